@@ -1,0 +1,1 @@
+"""Headrace: a fast language-model server that loses no request."""

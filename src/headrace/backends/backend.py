@@ -1,0 +1,79 @@
+"""What a runner needs of a backend: compile a forward pass, then run batches through it."""
+
+from collections.abc import Callable
+from typing import Final, Protocol
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from headrace.backends.ops import Context, Heads, Ops, Tensor
+from headrace.core.info import Limits
+from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
+from headrace.core.step import LogitEdits
+
+# Read in place of a token where the logits hold a NaN or +inf, or where every token is ruled out.
+NO_TOKEN: Final = -2
+
+Forward = Callable[[Context], Tensor]  # gives the logits of the readout rows
+
+
+class KvShape(Struct, frozen=True):
+    layers: int
+    heads: Heads
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Keys and values are stored in 16 bits."""
+        return self.layers * self.heads.kv * self.heads.size * 2 * 2
+
+
+class Readout(Struct, gc=False):
+    """What to do with the logits of one of the batch's tokens: draw the next token, or score a given one."""
+
+    index: int  # into `Batch.tokens`
+    choose: Sampler | int
+    logprobs: LogprobOptions | None = None
+    edits: LogitEdits | None = None
+
+
+class Batch(Struct):
+    """A step, flattened. Segment `s` owns `tokens[bounds[s]:bounds[s + 1]]`, from position `starts[s]`.
+
+    A segment may read pages that an earlier segment of the same batch writes. Slots past a segment's
+    last position hold leftovers, possibly NaN, which must not reach any result.
+    """
+
+    tokens: NDArray[np.int32]
+    bounds: NDArray[np.int32]
+    starts: NDArray[np.int32]
+    rows: NDArray[np.int32]
+    page_tables: NDArray[np.int32]  # [layer groups, rows, pages]; the same array in every batch
+    readouts: list[Readout]  # by rising index; there may be none, or one for every token
+
+
+class Readings(Struct):
+    tokens: list[int]  # for each readout
+    logprobs: dict[int, TokenLogprob]  # by readout, for those that asked and have a token
+
+
+class PendingReadings(Protocol):
+    def wait(self) -> Readings: ...
+
+
+class Program(Protocol):
+    """A forward pass with its KV pool, whose memory is touched only as pages are used."""
+
+    def launch(self, batch: Batch) -> PendingReadings: ...
+
+
+class Backend(Protocol):
+    @property
+    def ops(self) -> Ops: ...
+
+    @property
+    def description(self) -> str:
+        """For the log and the info routes, such as "cpu (avx2, 2 threads)"."""
+
+    def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
+        """A batch has at most `chunked_prefill_size + max_running_requests` tokens."""

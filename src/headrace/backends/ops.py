@@ -1,0 +1,79 @@
+"""The fused operations that a model is written against.
+
+A forward pass only passes tensors from one operation to the next, and never looks inside one. A
+backend may therefore run each call at once, or record the pass and replay it. Activations are
+`[tokens, width]`. Weights come in as NumPy arrays of bfloat16, float16 or float32 that may be views
+of a file: the backend copies them, keeping their precision.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NewType, Protocol
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+# Handles that only the backend which made them can read.
+Tensor = NewType("Tensor", object)
+Matrix = NewType("Matrix", object)
+Vector = NewType("Vector", object)
+Rotary = NewType("Rotary", object)
+Context = NewType("Context", object)  # the step's tokens, positions, page tables and KV
+
+HostArray = NDArray[Any]
+Activation = Literal["silu"]
+
+
+class Heads(Struct, frozen=True):
+    query: int
+    kv: int  # divides `query`
+    size: int  # even
+
+
+class Norm(Struct, frozen=True):
+    """`x / sqrt(mean(x * x) + eps) * weight`."""
+
+    weight: Vector
+    eps: float
+
+
+class Ops(Protocol):
+    def matrix(self, parts: Sequence[HostArray]) -> Matrix:
+        """Stack `[outputs, inputs]` parts of one dtype along their outputs."""
+
+    def gated_matrix(self, gate: HostArray, up: HostArray) -> Matrix:
+        """The weight of `gated_linear`."""
+
+    def vector(self, values: HostArray) -> Vector: ...
+
+    def rotary(self, frequencies: NDArray[np.float32], scale: float) -> Rotary:
+        """Pair `(i, i + size / 2)` turns by the float32 product `position * frequencies[i]`, times `scale`."""
+
+    def embed(self, context: Context, table: Matrix) -> Tensor:
+        """The table's row for each token. A tied model passes the same matrix to `linear`."""
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
+        """`x @ weight.T + bias + residual`. May overwrite `residual`, so the caller must not use it again."""
+
+    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation, bias: Vector | None = None) -> Tensor:
+        """`activation(x @ gate.T) * (x @ up.T)`. `bias` holds the gate's values, then up's."""
+
+    def rope_store(
+        self,
+        context: Context,
+        qkv: Tensor,
+        layer: int,
+        heads: Heads,
+        rotary: Rotary,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        """Norm each query and key head, rotate them, store keys and values, and return the queries."""
+
+    def attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
+        """Causal attention over the stored keys and values, this step's included."""
+
+    def readout_rows(self, context: Context, x: Tensor) -> Tensor:
+        """Keep the rows whose logits are read, one for each `Readout`."""

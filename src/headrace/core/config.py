@@ -1,0 +1,55 @@
+"""Launch arguments. The command line, YAML files and `Engine(**kwargs)` are all read from this one table."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+Positive = Annotated[int, Meta(ge=1)]
+
+
+def _flag(group: str, description: str, *aliases: str, secret: bool = False) -> Meta:
+    return Meta(description=description, extra={"group": group, "aliases": aliases, "secret": secret})
+
+
+class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model_path: Annotated[str, _flag("Model", "a Hugging Face id or a folder", "model")]
+    tokenizer_path: Annotated[str | None, _flag("Model", "take the tokenizer from another id or folder")] = None
+    served_model_name: Annotated[str | None, _flag("Model", "the name that clients see (the model path)")] = None
+    revision: Annotated[str | None, _flag("Model", "a branch, tag or commit on the hub")] = None
+    dtype: Annotated[
+        Literal["auto", "half", "float16", "bfloat16", "float", "float32"], _flag("Model", "weight precision")
+    ] = "auto"
+    context_length: Annotated[Positive | None, _flag("Model", "longest prompt plus output (the model's)")] = None
+    json_model_override_args: Annotated[dict[str, Any], _flag("Model", "JSON laid over config.json")] = {}
+    weight_version: Annotated[str, _flag("Model", "the label that replies give these weights")] = "default"
+
+    host: Annotated[str, _flag("Server", "address to listen on")] = "127.0.0.1"
+    port: Annotated[Annotated[int, Meta(ge=0, le=65535)], _flag("Server", "port to listen on")] = 30000
+    api_key: Annotated[str | None, _flag("Server", "bearer key for inference routes", secret=True)] = None
+    admin_api_key: Annotated[str | None, _flag("Server", "bearer key for admin routes", secret=True)] = None
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error", "critical"], _flag("Server", "least severe level to log")
+    ] = "info"
+
+    chat_template: Annotated[str | None, _flag("API", "a Jinja file to use in place of the model's")] = None
+    sampling_defaults: Annotated[Literal["model", "openai"], _flag("API", "whose defaults fill a chat request")] = (
+        "model"
+    )
+    preferred_sampling_params: Annotated[dict[str, Any], _flag("API", "JSON that fills unset sampling fields")] = {}
+    random_seed: Annotated[int | None, _flag("API", "seeds the requests that bring no seed")] = None
+    stream_interval: Annotated[Positive, _flag("API", "tokens per streamed frame")] = 1
+    incremental_streaming_output: Annotated[bool, _flag("API", "stream deltas from /generate")] = False
+    allow_auto_truncate: Annotated[bool, _flag("API", "clip requests that exceed the context")] = False
+
+    device: Annotated[Literal["auto", "cpu"], _flag("Resources", "where the model runs")] = "auto"
+    threads: Annotated[Positive | None, _flag("Resources", "compute threads (the usable cores)")] = None
+    max_total_tokens: Annotated[Positive | None, _flag("Resources", "KV pool size (from free memory)")] = None
+    mem_fraction_static: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None, _flag("Resources", "share of free memory for weights and KV")
+    ] = None
+
+    max_running_requests: Annotated[Positive | None, _flag("Scheduling", "most requests in a batch")] = None
+    chunked_prefill_size: Annotated[
+        int | None, _flag("Scheduling", "prompt tokens per step; -1 never splits a prompt")
+    ] = None
+    disable_radix_cache: Annotated[bool, _flag("Scheduling", "do not reuse KV between requests")] = False

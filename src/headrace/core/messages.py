@@ -1,0 +1,123 @@
+"""All that goes into an engine and all that comes out."""
+
+from typing import Final
+
+from msgspec import Struct
+
+from headrace.core.sampling import LogprobOptions, Sampler, StopMatch, StopRule, TokenLogprob
+from headrace.core.snapshot import Snapshot
+
+
+class GenerateReq(Struct, frozen=True):
+    """One sample of one prompt. The sender has validated it: it fits the context and the pool."""
+
+    serial: int  # chosen by the sender, rising and never reused; outputs carry it
+    rid: str
+    prompt: list[int]
+    sampler: Sampler
+    stop: StopRule
+    parents: tuple[str, ...] = ()  # the ids of the batch and of the `n > 1` prompt that it came from
+    logprobs: LogprobOptions | None = None
+    stream_interval: int | None = None  # tokens per output; None reports only the first token and the end
+    cache_namespace: tuple[str, ...] = ()  # prefixes are shared only within one namespace
+
+
+class SubmitReq(Struct, frozen=True, tag=True):
+    """The requests of one call, which arrive together."""
+
+    requests: list[GenerateReq]
+
+
+class Stopped(Struct, frozen=True, tag="stop"):
+    matched: int | StopMatch  # a stop token, or where the text matched
+
+
+class ReachedLength(Struct, frozen=True, tag="length"):
+    length: int
+
+
+class Aborted(Struct, frozen=True, tag="abort"):
+    message: str
+    status: int | None = None  # the HTTP status of a failure; None if someone asked for the abort
+
+
+FinishReason = Stopped | ReachedLength | Aborted
+
+ABORTED_ON_REQUEST: Final = Aborted("The request was aborted.")
+
+
+class AbortReq(Struct, frozen=True, tag=True):
+    rid: str = ""
+    abort_all: bool = False
+    prefix: bool = False
+    reason: Aborted = ABORTED_ON_REQUEST
+
+    def matches(self, rid: str, parents: tuple[str, ...] = ()) -> bool:
+        """Children are known by their `parents`, not by spelling: `a` leaves a stranger's `a_1` alone."""
+        if self.abort_all:
+            return True
+        if not self.rid:
+            return False
+        if self.prefix:
+            return any(name.startswith(self.rid) for name in (rid, *parents))
+        return self.rid == rid or self.rid in parents
+
+
+class FlushReq(Struct, frozen=True, tag=True):
+    """Empty the prefix cache once the engine is idle, or fail after `timeout` seconds."""
+
+    call: int  # echoed by the `ControlReply`
+    timeout: float = 0.0
+
+
+Message = SubmitReq | AbortReq | FlushReq
+
+
+class WeightSpan(Struct, frozen=True, gc=False):
+    """Output tokens `start` to `end`, half-open, came from the weights labelled `version`."""
+
+    version: str
+    start: int
+    end: int
+
+
+class Timings(Struct, frozen=True, gc=False):
+    """Seconds in the engine: before first admission, from there to the first token, and after it."""
+
+    queue: float
+    prefill: float
+    decode: float
+
+
+class Ending(Struct, frozen=True):
+    reason: FinishReason
+    weight_spans: list[WeightSpan]
+    timings: Timings
+
+
+class Output(Struct, gc=False):
+    """What is new for one request. Exactly one of its outputs has an `ending`, and it is the last."""
+
+    serial: int
+    tokens: list[int]  # a stop token is included
+    weight_version: str
+    cached_tokens: int
+    num_retractions: int
+    logprobs: list[TokenLogprob] | None = None  # aligned with `tokens`
+    prompt_logprobs: list[TokenLogprob] | None = None  # in the first output; from `prompt_start + 1` on
+    ending: Ending | None = None
+
+
+class ControlReply(Struct, frozen=True):
+    call: int
+    success: bool
+    message: str
+
+
+class Update(Struct):
+    """One message for each change. The snapshot already reflects the rest."""
+
+    snapshot: Snapshot
+    accepted: list[int]  # serials that are now queued; a refused request gets its ending instead
+    outputs: list[Output]
+    replies: list[ControlReply]

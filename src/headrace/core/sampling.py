@@ -1,0 +1,71 @@
+"""How a request draws its tokens, when it stops and what it reports. Already validated."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+
+class Sampler(Struct, frozen=True, gc=False):
+    """Turns logits into a token.
+
+    The order is fixed: repetition, frequency and presence penalties; `logit_bias`; bans and masks;
+    temperature; top-k; top-p over what top-k left; min-p. Logprobs are read after temperature and
+    before the three filters. Equal logits rank by token id. The randomness is a function of
+    (`seed`, `choice`, the absolute position of the token drawn) and of nothing else.
+    """
+
+    temperature: float = 0.0  # 0 is greedy, with logprobs at temperature 1
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # in [0, 2**63)
+    choice: int = 0  # which of `n` samples
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # each token at most once
+
+    @property
+    def penalizes(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1.0, 0.0, 0.0)
+
+
+class StopRule(Struct, frozen=True, gc=False):
+    """Where an answer ends. Nothing stops it before `min_new_tokens`."""
+
+    max_new_tokens: int  # 0 only computes the prompt
+    min_new_tokens: int = 0
+    token_ids: frozenset[int] = frozenset()  # with the model's EOS ids, unless they are ignored
+    strings: tuple[str, ...] = ()
+    regexes: tuple[str, ...] = ()
+    skip_special_tokens: bool = True  # how the text that `strings` and `regexes` see is decoded
+
+
+class StopMatch(Struct, frozen=True, gc=False):
+    """A stop string or regex found at characters `start` to `end` of the output text."""
+
+    pattern: str
+    start: int
+    end: int
+
+
+class StopMatcher(Protocol):
+    """Watches one request's text. Made by `text`, driven by the scheduler at commit."""
+
+    def feed(self, token: int) -> StopMatch | None:
+        """Take the next output token, and return the first match that it completes."""
+
+
+class LogprobOptions(Struct, frozen=True, gc=False):
+    top: int = 0  # how many of the likeliest tokens to list
+    token_ids: tuple[int, ...] = ()  # tokens to score at every position
+    prompt_start: int | None = None  # score the prompt tokens after this position; None skips the prompt
+
+
+class TokenLogprob(Struct, frozen=True, array_like=True, gc=False):
+    """One position's scores. All are finite: an impossible token scores the lowest float32."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # likeliest first, without impossible tokens
+    asked: tuple[float, ...] = ()  # aligned with `LogprobOptions.token_ids`

@@ -1,0 +1,55 @@
+"""The engine's state as every reader sees it. A new one is published after each change."""
+
+from msgspec import Struct
+
+from headrace.core.list_kind import ListKind, Load
+
+
+class ListStats(Struct, frozen=True, gc=False):
+    requests: int = 0
+    tokens: int = 0  # known tokens, counted as each request joined
+
+
+class PoolStats(Struct, frozen=True, gc=False):
+    """KV in tokens, by whole pages. `free + evictable + used == capacity`."""
+
+    capacity: int
+    free: int
+    evictable: int
+    used: int
+
+
+class Totals(Struct, gc=False):
+    """Counts since launch."""
+
+    received_requests: int = 0
+    received_tokens: int = 0
+    admitted_prompt_tokens: int = 0  # at first admission
+    cached_prompt_tokens: int = 0  # the part of those that the prefix cache held
+    prefill_tokens: int = 0  # computed, recomputation included
+    prefill_steps: int = 0
+    prefill_seconds: float = 0.0
+    generated_tokens: int = 0
+    retractions: int = 0
+    retracted_input_tokens: int = 0
+    retracted_output_tokens: int = 0
+
+
+class Snapshot(Struct, frozen=True):
+    lists: dict[ListKind, ListStats]  # every kind
+    pool: PoolStats
+    totals: Totals
+    max_running_requests: int
+    weight_version: str
+    tokens_per_second: float  # generated lately; 0 when idle
+    recent_cache_hit_rate: float  # of the latest step that admitted a prompt
+    step_started_at: float | None  # `time.monotonic()` at the launch of the oldest step in flight
+
+    def requests(self, load: Load) -> int:
+        return sum(stats.requests for kind, stats in self.lists.items() if kind.load is load)
+
+    def tokens(self, load: Load) -> int:
+        return sum(stats.tokens for kind, stats in self.lists.items() if kind.load is load)
+
+    def pressure(self, load: Load) -> float:
+        return self.requests(load) / self.max_running_requests

@@ -1,0 +1,76 @@
+"""The boundary between the scheduler and a runner: a plan goes out, a result comes back."""
+
+from typing import Final, Protocol
+
+from msgspec import Struct
+
+from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
+
+PAGE_TOKENS: Final = 16
+
+# Stands for the token that the same row draws in the step before, while that step is in flight.
+PENDING_TOKEN: Final = -1
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class LogitEdits(Struct, gc=False):
+    """The part of sampling that changes from one token to the next."""
+
+    history: list[int]  # what the penalties count: the output so far, or nothing if there are none
+    banned: frozenset[int] = frozenset()
+    allowed: bytes | None = None  # token t may be drawn if bit t % 8 of byte t // 8 is set
+
+
+class Scoring(Struct, gc=False):
+    """Prompt logprobs: the logits of the segment's token `first + i` score `targets[i]`, unedited."""
+
+    first: int
+    targets: list[int]
+
+
+class Segment(Struct, gc=False):
+    """One request's share of a step: compute KV for `tokens` from position `start`, then maybe draw."""
+
+    row: int  # below `max_running_requests`, and the request's own for as long as `lease` is
+    lease: int  # never reused; while it is unchanged, the row's page tables only grow
+    start: int
+    tokens: list[int]
+    page_tables: tuple[list[int], ...]  # one per layer group; borrowed, so valid only during `launch`
+    sampler: Sampler | None  # draws the token that follows the last one
+    logprobs: LogprobOptions | None = None
+    edits: LogitEdits | None = None
+    scoring: Scoring | None = None
+
+
+class StepPlan(Struct):
+    """A segment may read pages that an earlier segment of the same plan writes."""
+
+    segments: list[Segment]
+    weight_version: str
+
+
+class StepResult(Struct):
+    """What a step produced. The dicts are sparse, keyed by the segment's index in the plan."""
+
+    tokens: list[list[int]]  # zero to many for each segment
+    logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `tokens`
+    prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `Scoring.targets`
+    errors: dict[int, str] = {}  # fails that request alone
+
+
+class LaunchedStep(Protocol):
+    def result(self) -> StepResult:
+        """Block until the step is done."""
+
+
+class StepRunner(Protocol):
+    """Runs plans in the order of their launch. Either call may raise, which fails that step's requests."""
+
+    @property
+    def max_in_flight(self) -> int:
+        """How many steps may be launched and not yet collected. Above 1, plans hold `PENDING_TOKEN`."""
+
+    def launch(self, plan: StepPlan) -> LaunchedStep: ...

@@ -1,0 +1,1 @@
+"""Architectures over `Ops`, and the checkpoints that fill them."""

@@ -1,0 +1,1 @@
+"""Runs a `StepPlan` on a backend."""

@@ -1,0 +1,1 @@
+"""One async API over an engine, shared by every protocol."""
