@@ -1,0 +1,47 @@
+"""Runs a forward pass by calling it, once for each batch."""
+
+import numpy as np
+from msgspec import Struct
+
+from headrace.backends.backend import Batch, Forward, KvShape, PendingReadings, Program, Readings
+from headrace.backends.ops import Context, Ops
+from headrace.backends.reference.ops import ReferenceOps, Step, floats
+from headrace.backends.reference.sampling import read
+from headrace.core.info import Limits
+
+
+class _Finished(Struct):
+    readings: Readings
+
+    def wait(self) -> Readings:
+        return self.readings
+
+
+class _ReferenceProgram:
+    def __init__(self, forward: Forward, kv: KvShape, limits: Limits) -> None:
+        shape = (kv.layers, limits.max_total_tokens, kv.heads.kv, kv.heads.size)
+        self._forward = forward
+        self._keys = np.zeros(shape, np.float16)
+        self._values = np.zeros(shape, np.float16)
+
+    # An overflow is an ordinary outcome here: it ends in a probability of zero, or in NO_TOKEN.
+    @np.errstate(all="ignore")
+    def launch(self, batch: Batch) -> PendingReadings:
+        step = Step(batch, self._keys, self._values)
+        logits = floats(self._forward(Context(step)))
+        positions = [position for position, _ in step.tokens()]
+        readings = Readings([], {})
+        for index, (row, readout) in enumerate(zip(logits, batch.readouts, strict=True)):
+            token, logprob = read(row, readout, positions[readout.index] + 1)
+            readings.tokens.append(token)
+            if logprob is not None:
+                readings.logprobs[index] = logprob
+        return _Finished(readings)
+
+
+class ReferenceBackend:
+    ops: Ops = ReferenceOps()
+    description = "reference (NumPy)"
+
+    def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
+        return _ReferenceProgram(forward, kv, limits)

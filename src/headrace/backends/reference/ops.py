@@ -1,0 +1,122 @@
+"""Each operation, written as its definition and run at once."""
+
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from headrace.backends.backend import Batch
+from headrace.backends.ops import Activation, Context, Heads, HostArray, Matrix, Norm, Rotary, Tensor, Vector
+from headrace.core.step import PAGE_TOKENS
+
+Floats = NDArray[np.float32]
+
+
+class Step(Struct):
+    """What a `Context` holds. Keys and values are `[layers, slots, kv heads, head size]`."""
+
+    batch: Batch
+    keys: NDArray[np.float16]
+    values: NDArray[np.float16]
+
+    def tokens(self) -> Iterator[tuple[int, NDArray[np.int64]]]:
+        """Each token's position, and the slots of its sequence up to and including its own."""
+        batch = self.batch
+        for row, start, count in zip(batch.rows, batch.starts, np.diff(batch.bounds), strict=True):
+            positions = np.arange(start + count)
+            slots = batch.page_tables[0, row, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+            for position in range(start, start + count):
+                yield position, slots[: position + 1]
+
+
+class _Rotation(Struct):
+    frequencies: Floats
+    scale: float
+
+    def apply(self, heads: Floats, position: int) -> Floats:
+        angles = np.float32(position) * self.frequencies
+        cos, sin = np.cos(angles) * self.scale, np.sin(angles) * self.scale
+        first, second = np.split(heads, 2, axis=-1)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def floats(handle: Tensor | Matrix | Vector) -> Floats:
+    return cast(Floats, handle)
+
+
+def _normed(x: Floats, norm: Norm | None) -> Floats:
+    if norm is None:
+        return x
+    root: Floats = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + norm.eps)
+    return x / root * floats(norm.weight)
+
+
+class ReferenceOps:
+    """Tokens are computed one at a time, so that no result depends on the rest of the batch."""
+
+    def matrix(self, parts: Sequence[HostArray]) -> Matrix:
+        return Matrix(np.concatenate([part.astype(np.float32) for part in parts]))
+
+    def gated_matrix(self, gate: HostArray, up: HostArray) -> Matrix:
+        return self.matrix([gate, up])
+
+    def vector(self, values: HostArray) -> Vector:
+        return Vector(values.astype(np.float32))
+
+    def rotary(self, frequencies: NDArray[np.float32], scale: float) -> Rotary:
+        return Rotary(_Rotation(frequencies.copy(), float(scale)))
+
+    def embed(self, context: Context, table: Matrix) -> Tensor:
+        return Tensor(floats(table)[cast(Step, context).batch.tokens])
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return Tensor(_normed(floats(x), norm))
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
+        result = np.empty((len(floats(x)), len(floats(weight))), np.float32)
+        for index, row in enumerate(floats(x)):
+            result[index] = floats(weight) @ row
+        if bias is not None:
+            result += floats(bias)
+        if residual is not None:
+            result += floats(residual)
+        return Tensor(result)
+
+    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation, bias: Vector | None = None) -> Tensor:
+        gate, up = np.split(floats(self.linear(x, weight, bias)), 2, axis=-1)
+        return Tensor(gate / (1 + np.exp(-gate)) * up)
+
+    def rope_store(
+        self,
+        context: Context,
+        qkv: Tensor,
+        layer: int,
+        heads: Heads,
+        rotary: Rotary,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        step, rotation = cast(Step, context), cast(_Rotation, rotary)
+        queries = []
+        for row, (position, slots) in zip(floats(qkv), step.tokens(), strict=True):
+            query, key, value = np.split(row.reshape(-1, heads.size), [heads.query, heads.query + heads.kv])
+            step.keys[layer, slots[-1]] = rotation.apply(_normed(key, key_norm), position)
+            step.values[layer, slots[-1]] = value
+            queries.append(rotation.apply(_normed(query, query_norm), position).ravel())
+        return Tensor(np.stack(queries))
+
+    def attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
+        step = cast(Step, context)
+        outputs = []
+        for row, (_, slots) in zip(floats(queries), step.tokens(), strict=True):
+            keys = step.keys[layer, slots].astype(np.float32).transpose(1, 2, 0)  # [kv heads, size, positions]
+            values = step.values[layer, slots].astype(np.float32).transpose(1, 0, 2)
+            scores = row.reshape(heads.kv, -1, heads.size) @ keys * np.float32(scale)
+            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            outputs.append((weights / weights.sum(axis=-1, keepdims=True) @ values).ravel())
+        return Tensor(np.stack(outputs))
+
+    def readout_rows(self, context: Context, x: Tensor) -> Tensor:
+        return Tensor(floats(x)[[readout.index for readout in cast(Step, context).batch.readouts]])

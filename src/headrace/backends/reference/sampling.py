@@ -1,0 +1,88 @@
+"""From one row of logits to a token and its scores, in the order that `Sampler` lays down."""
+
+from collections import Counter
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends.backend import NO_TOKEN, Readout
+from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
+from headrace.core.step import LogitEdits
+
+Scores = NDArray[np.float64]
+
+_LOWEST: Final = float(np.finfo(np.float32).min)
+_WORD: Final = 2**64 - 1
+
+
+def read(logits: NDArray[np.float32], readout: Readout, position: int) -> tuple[int, TokenLogprob | None]:
+    """Draw or score the token at `position`."""
+    choose = readout.choose
+    if np.isnan(logits).any() or np.isposinf(logits).any():
+        return NO_TOKEN, None
+    scores = logits.astype(np.float64)
+    if isinstance(choose, Sampler):
+        _edit(scores, choose, readout.edits or LogitEdits([]))
+    if not np.isfinite(scores.max()):
+        return NO_TOKEN, None
+    scores -= scores.max()
+    if not isinstance(choose, Sampler):
+        token = choose
+    elif choose.temperature == 0:
+        token = int(scores.argmax())
+    else:
+        scores /= choose.temperature
+        token = _draw(scores, choose, position)
+    return token, None if readout.logprobs is None else _report(scores, token, readout.logprobs)
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """The number in [0, 1) behind a draw. Every backend computes this one."""
+    return (_mix(_mix(_mix(seed) ^ choice) ^ position) >> 11) * 2.0**-53
+
+
+def _mix(z: int) -> int:
+    """One step of splitmix64."""
+    z = (z + 0x9E3779B97F4A7C15) & _WORD
+    z = ((z ^ z >> 30) * 0xBF58476D1CE4E5B9) & _WORD
+    z = ((z ^ z >> 27) * 0x94D049BB133111EB) & _WORD
+    return z ^ z >> 31
+
+
+def _edit(scores: Scores, sampler: Sampler, edits: LogitEdits) -> None:
+    for token, count in Counter(edits.history).items():
+        scores[token] *= 1 / sampler.repetition_penalty if scores[token] > 0 else sampler.repetition_penalty
+        scores[token] -= sampler.frequency_penalty * count + sampler.presence_penalty
+    for token, bias in sampler.logit_bias:
+        scores[token] += bias
+    scores[list(edits.banned)] = -np.inf
+    if edits.allowed is not None:
+        mask = np.frombuffer(edits.allowed.ljust(len(scores), b"\0"), np.uint8)
+        scores[np.unpackbits(mask, count=len(scores), bitorder="little") == 0] = -np.inf
+
+
+def _ranked(scores: Scores) -> NDArray[np.intp]:
+    return np.argsort(-scores, kind="stable")
+
+
+def _draw(scores: Scores, sampler: Sampler, position: int) -> int:
+    weights = np.exp(scores)  # the likeliest token weighs 1
+    kept = _ranked(scores)[: sampler.top_k or None]
+    if sampler.top_p < 1:
+        mass = weights[kept].cumsum()
+        kept = kept[: np.searchsorted(mass, sampler.top_p * mass[-1]) + 1]
+    kept = np.sort(kept[weights[kept] >= sampler.min_p])
+    mass = weights[kept].cumsum()
+    return int(kept[np.argmax(mass > uniform(sampler.seed, sampler.choice, position) * mass[-1])])
+
+
+def _report(scores: Scores, token: int, options: LogprobOptions) -> TokenLogprob:
+    logprobs = np.maximum(scores - np.log(np.exp(scores).sum()), _LOWEST).astype(np.float32)
+    likeliest = _ranked(scores)[: options.top] if options.top else ()
+    return TokenLogprob(
+        token,
+        float(logprobs[token]),
+        tuple((int(other), float(logprobs[other])) for other in likeliest if scores[other] > -np.inf),
+        tuple(float(logprobs[other]) for other in options.token_ids),
+    )
