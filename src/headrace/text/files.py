@@ -1,0 +1,46 @@
+"""Reads the small files that describe a tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from headrace.core.errors import LaunchError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise LaunchError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise LaunchError(f"Cannot read {path}: it is not UTF-8 text.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(read_text(path), type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise LaunchError(f"Cannot read {path}: {error}.") from None
+
+
+def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    """`tokenizer_config.json`. In older checkpoints, which list no added tokens there, a second file overrides it."""
+    main, older = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
+    config = read_json(main) if main.exists() else {}
+    if "added_tokens_decoder" not in config and older.exists():
+        config |= read_json(older)
+    return config
+
+
+def token_content(entry: object) -> str | None:
+    """A config gives a token as its text, or as an object that holds it."""
+    content = entry.get("content") if isinstance(entry, dict) else entry
+    return content if isinstance(content, str) else None
+
+
+def named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and their like."""
+    extra = config.get("extra_special_tokens")
+    entries = config | extra if isinstance(extra, dict) else config
+    return {name: text for name, entry in entries.items() if name.endswith("_token") and (text := token_content(entry))}

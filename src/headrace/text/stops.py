@@ -1,0 +1,98 @@
+"""Finds stop strings and stop regexes in text that is still growing."""
+
+from collections.abc import Iterable
+from typing import Any, Final
+
+import re2
+
+from headrace.core.errors import InvalidRequestError
+from headrace.core.sampling import StopMatch, StopRule
+from headrace.text.detokenizer import Detokenizer
+from headrace.text.tokenizer import Tokenizer
+
+# RE2's worst case is the text's length times the program's size, so these two bound the work for one token.
+MAX_REGEX_MATCH: Final = 4096  # characters
+MAX_REGEX_PROGRAM: Final = 2048  # instructions, over all of a request's patterns
+MAX_REGEX_LENGTH: Final = 2048  # characters of one pattern
+
+
+class TextStopMatcher:
+    """Offsets count characters of the text that a `Detokenizer` gives for the same tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], rule: StopRule) -> None:
+        self._detokenizer = Detokenizer(tokenizer, prompt, rule.skip_special_tokens)
+        self._strings = tuple(filter(None, rule.strings))
+        self._regexes = {pattern: _compile(pattern) for pattern in rule.regexes}
+        self._resume = dict.fromkeys(rule.regexes, 0)  # every match that starts earlier has been reported
+        self._keep = max([MAX_REGEX_MATCH if rule.regexes else 1, *map(len, self._strings)])
+        self._tail = ""
+        self._dropped = 0  # characters before `_tail`
+
+    def feed(self, token: int) -> StopMatch | None:
+        new = self._detokenizer.push([token])
+        if not new:
+            return None
+        seen = len(self._tail)
+        text = self._tail + new
+        matches = [match for string in self._strings if (match := self._find_string(string, text, seen))]
+        matches += [match for pattern in self._regexes if (match := self._find_regex(pattern, text, seen))]
+        self._tail = text[-self._keep :]
+        self._dropped += len(text) - len(self._tail)
+        return min(matches, key=lambda match: (match.start, match.end)) if matches else None
+
+    def _find_string(self, string: str, text: str, seen: int) -> StopMatch | None:
+        start = text.find(string, max(0, seen - len(string) + 1))
+        return StopMatch(string, self._dropped + start, self._dropped + start + len(string)) if start >= 0 else None
+
+    def _find_regex(self, pattern: str, text: str, seen: int) -> StopMatch | None:
+        # Once text has been dropped, the first character is only context, so that `^` cannot match there.
+        start = max(self._resume[pattern] - self._dropped, min(self._dropped, 1))
+        while found := self._regexes[pattern].search(text, start):
+            if found.end() > seen:
+                return StopMatch(pattern, self._dropped + found.start(), self._dropped + found.end())
+            start = max(found.end(), found.start() + 1)
+            self._resume[pattern] = self._dropped + start
+        return None
+
+
+def check_stop_regexes(patterns: Iterable[str]) -> None:
+    program = 0
+    for pattern in patterns:
+        if len(pattern) > MAX_REGEX_LENGTH:
+            raise _refuse(f"is longer than {MAX_REGEX_LENGTH} characters")
+        try:
+            regex = _compile(pattern)
+        except UnicodeEncodeError:
+            raise _refuse("has a lone surrogate") from None
+        except re2.error as error:
+            reason = error.args[0].decode(errors="replace")
+            raise _refuse(f"{pattern!r} is not an RE2 pattern (no lookaround, no backreferences): {reason}") from None
+        if regex.search(""):
+            raise _refuse(f"{pattern!r} matches empty text, so it would stop every answer at once")
+        program += regex.programsize
+        if program > MAX_REGEX_PROGRAM:
+            raise _refuse(f"is too complex: it may compile to {MAX_REGEX_PROGRAM} instructions in all")
+
+
+def held_back(text: str, stops: tuple[str, ...]) -> int:
+    """How many characters at the end of `text` could still grow into a stop string."""
+    longest = 0
+    for stop in filter(None, stops):
+        start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+        while start >= 0 and not stop.startswith(text[start:]):
+            start = text.find(stop[0], start + 1)
+        if start >= 0:
+            longest = max(longest, len(text) - start)
+    return longest
+
+
+def _compile(pattern: str) -> Any:
+    options = re2.Options()
+    options.log_errors = False
+    options.never_capture = True
+    options.max_mem = 1 << 20
+    return re2.compile(pattern, options)
+
+
+def _refuse(problem: str) -> InvalidRequestError:
+    return InvalidRequestError(f"stop_regex {problem}.", "stop_regex")
