@@ -15,10 +15,12 @@ class Load(StrEnum):
 class ListKind(Enum):
     """Readers go by `load` and `blocks_idle`, so a new kind shows up in all of them."""
 
+    GRAMMAR = ("grammar", Load.DEFERRED)  # its grammar is compiling
     WAITING = ("waiting", Load.CAPACITY)  # new or retracted; owns no KV
     CHUNKED = ("chunked", Load.RUNNING)  # partway through its prompt
     PREFILL_LAUNCHED = ("prefill_launched", Load.RUNNING)  # its last chunk is in flight
     DECODING = ("decoding", Load.RUNNING)
+    WITHHELD = ("withheld", Load.NONE, False)  # finished, its KV free and its final reply deferred
 
     _value_: str
     load: Load

@@ -1,9 +1,10 @@
 """All that goes into an engine and all that comes out."""
 
-from typing import Final
+from typing import Final, Literal
 
 from msgspec import Struct
 
+from headrace.core.constraint import Grammar
 from headrace.core.sampling import LogprobOptions, Sampler, StopMatch, StopRule, TokenLogprob
 from headrace.core.snapshot import Snapshot
 
@@ -20,6 +21,11 @@ class GenerateReq(Struct, frozen=True):
     logprobs: LogprobOptions | None = None
     stream_interval: int | None = None  # tokens per output; None reports only the first token and the end
     cache_namespace: tuple[str, ...] = ()  # prefixes are shared only within one namespace
+    grammar: Grammar | None = None
+    priority: int = 0  # higher goes first
+    priority_label: str = ""  # for gauges, so the sender keeps the number of labels small
+    pin: str | None = None  # once finished, keep its KV under this name, in place of the name's earlier KV
+    withhold: bool = False  # once finished, hold the ending back until a `SettleReq`
 
 
 class SubmitReq(Struct, frozen=True, tag=True):
@@ -70,7 +76,39 @@ class FlushReq(Struct, frozen=True, tag=True):
     timeout: float = 0.0
 
 
-Message = SubmitReq | AbortReq | FlushReq
+PauseMode = Literal["abort", "retract", "in_place"]
+
+
+class PauseReq(Struct, frozen=True, tag=True):
+    """Launch no more steps. Answered once none is in flight. New requests queue up meanwhile."""
+
+    call: int
+    mode: PauseMode = "abort"
+
+
+class ContinueReq(Struct, frozen=True, tag=True):
+    call: int
+
+
+class RelabelReq(Struct, frozen=True, tag=True):
+    """Stamp later steps with another weight version."""
+
+    call: int
+    weight_version: str
+
+
+class UnpinReq(Struct, frozen=True, tag=True):
+    pin: str
+
+
+class SettleReq(Struct, frozen=True, tag=True):
+    """Send a withheld ending, or `failure` in its place. Does nothing if the request was aborted first."""
+
+    serial: int
+    failure: Aborted | None = None
+
+
+Message = SubmitReq | AbortReq | FlushReq | PauseReq | ContinueReq | RelabelReq | UnpinReq | SettleReq
 
 
 class WeightSpan(Struct, frozen=True, gc=False):
@@ -106,6 +144,7 @@ class Output(Struct, gc=False):
     logprobs: list[TokenLogprob] | None = None  # aligned with `tokens`
     prompt_logprobs: list[TokenLogprob] | None = None  # in the first output; from `prompt_start + 1` on
     ending: Ending | None = None
+    withheld: Ending | None = None  # the ending that a `SettleReq` will release; no tokens follow
 
 
 class ControlReply(Struct, frozen=True):

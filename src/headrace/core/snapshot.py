@@ -8,6 +8,7 @@ from headrace.core.list_kind import ListKind, Load
 class ListStats(Struct, frozen=True, gc=False):
     requests: int = 0
     tokens: int = 0  # known tokens, counted as each request joined
+    by_priority: dict[str, int] = {}  # requests by `GenerateReq.priority_label`, where they have one
 
 
 class PoolStats(Struct, frozen=True, gc=False):
@@ -17,6 +18,7 @@ class PoolStats(Struct, frozen=True, gc=False):
     free: int
     evictable: int
     used: int
+    pinned_sessions: int = 0
 
 
 class Totals(Struct, gc=False):
@@ -41,6 +43,7 @@ class Snapshot(Struct, frozen=True):
     totals: Totals
     max_running_requests: int
     weight_version: str
+    paused: bool
     tokens_per_second: float  # generated lately; 0 when idle
     recent_cache_hit_rate: float  # of the latest step that admitted a prompt
     step_started_at: float | None  # `time.monotonic()` at the launch of the oldest step in flight

@@ -1,0 +1,85 @@
+"""Leases over the page pool and the prefix cache."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import count
+
+from headrace.cache.page_pool import PagePool
+from headrace.cache.radix_tree import Edge, RadixTree, edge_of
+from headrace.core.lease import KvLease, Namespace
+from headrace.core.step import PAGE_TOKENS
+
+
+class KvCache:
+    """Ask `available_with` first, then take: no call here fails halfway."""
+
+    def __init__(self, pages: int) -> None:
+        self.pool = PagePool(pages)
+        self.tree = RadixTree()
+        self._epoch = 0
+        self._lease_serials = count()
+
+    @property
+    def available(self) -> int:
+        return len(self.pool) + len(self.tree.evictable)
+
+    def match(self, namespace: Namespace | None, tokens: list[int], max_tokens: int) -> list[int]:
+        return [] if namespace is None else self.tree.match(namespace, tokens, max_tokens // PAGE_TOKENS)
+
+    def available_with(self, hit: list[int], released: Iterable[KvLease] = ()) -> int:
+        """How many pages could be taken if `hit` were locked and those leases released."""
+        locks = self.tree.locks
+        pages = self.available - sum(page not in locks for page in hit)
+        unlocks: Counter[int] = Counter()
+        for lease in released:
+            pages += len(lease.pages) - lease.shared
+            unlocks.update(lease.pages[: lease.shared])
+        return pages + sum(unlocks[page] == locks[page] for page in unlocks.keys() - hit)
+
+    def acquire(self, row: int, namespace: Namespace | None, hit: list[int], pages: int) -> KvLease:
+        """Lease `pages` pages in all, of which `hit` are the first."""
+        self.tree.lock(hit)
+        table = list(hit)
+        lease = KvLease(next(self._lease_serials), row, table, (table,), len(hit), namespace, self._epoch)
+        for _ in range(pages - len(hit)):
+            self.grow(lease)
+        return lease
+
+    def grow(self, lease: KvLease) -> None:
+        page = self.pool.take()
+        lease.pages.append(self.tree.evict() if page is None else page)
+
+    def publish(self, lease: KvLease, tokens: list[int], length: int) -> None:
+        """Share the whole pages below `length`. Stops at a page that the cache has a copy of."""
+        while (edge := self._next_edge(lease, tokens, length)) and self.tree.find(edge) is None:
+            self.tree.insert(edge, lease.pages[lease.shared])
+            lease.shared += 1
+
+    def settle(self, lease: KvLease, tokens: list[int], length: int) -> None:
+        """Share all whole pages below `length` and free the others. No step may touch the lease again."""
+        while edge := self._next_edge(lease, tokens, length):
+            copy = self.tree.find(edge)
+            if copy is None:
+                self.tree.insert(edge, lease.pages[lease.shared])
+            else:
+                self.tree.lock([copy])
+                self.pool.give_back([lease.pages[lease.shared]])
+                lease.pages[lease.shared] = copy
+            lease.shared += 1
+        self.pool.give_back(reversed(lease.pages[lease.shared :]))
+        del lease.pages[lease.shared :]
+
+    def release(self, lease: KvLease) -> None:
+        """End a settled lease. Its pages stay cached until their memory is needed."""
+        self.pool.give_back(self.tree.unlock(lease.pages))
+
+    def invalidate(self) -> None:
+        """Never share any KV that exists now, nor any that today's leases go on to compute."""
+        self._epoch += 1
+        self.pool.give_back(self.tree.clear())
+
+    def _next_edge(self, lease: KvLease, tokens: list[int], length: int) -> Edge | None:
+        if lease.namespace is None or lease.epoch != self._epoch or lease.shared >= length // PAGE_TOKENS:
+            return None
+        parent = lease.pages[lease.shared - 1] if lease.shared else lease.namespace
+        return edge_of(parent, tokens, lease.shared)

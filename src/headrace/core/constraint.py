@@ -1,0 +1,27 @@
+"""Grammars: which tokens an answer may go on with."""
+
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+
+class Grammar(Struct, frozen=True, gc=False):
+    """The source of a constraint. `kind` is also the name of the request field that carried it."""
+
+    kind: Literal["json_schema", "regex", "ebnf", "structural_tag"]
+    text: str
+
+
+class Constraint(Protocol):
+    """One request's place in its grammar. Made by `text`, driven by the scheduler.
+
+    `mask` and `advance` raise `RequestError` if the grammar cannot go on, which fails that request alone.
+    """
+
+    def mask(self) -> bytes:
+        """The tokens that may come next, as `LogitEdits.allowed`. An EOS token is one where the text may end."""
+
+    def advance(self, token: int) -> bool:
+        """Take an allowed token, and say whether it was the EOS that ends the text."""
+
+    def roll_back(self, tokens: int) -> None: ...

@@ -1,0 +1,17 @@
+"""A request's hold on KV memory."""
+
+from msgspec import Struct
+
+Namespace = tuple[str, ...]
+
+
+class KvLease(Struct, eq=False):
+    """`pages[:shared]` are locked in the prefix cache, and the rest belong to this lease alone."""
+
+    serial: int
+    row: int
+    pages: list[int]
+    page_tables: tuple[list[int], ...]  # `pages`, in the form that a `Segment` takes
+    shared: int
+    namespace: Namespace | None  # None shares nothing
+    epoch: int  # of the prefix cache; KV from an earlier one is never shared again

@@ -1,0 +1,69 @@
+"""A live request, as the scheduler keeps it."""
+
+from collections.abc import Callable
+
+from headrace.core.constraint import Constraint
+from headrace.core.lease import KvLease
+from headrace.core.list_kind import ListKind
+from headrace.core.messages import Ending, GenerateReq
+from headrace.core.sampling import StopMatcher, TokenLogprob
+
+
+class Request:
+    """`computed <= scheduled`: KV below the first is final, and a launched step is writing the rest.
+
+    A step spends its budget on the gap between `scheduled` and the tokens known. Prefill, decode and
+    the recomputation after a retraction differ only in how wide that gap is.
+    """
+
+    __slots__ = (
+        "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint",
+        "edits_logits", "first_token_at", "lease", "logprobs", "max_length", "next_report", "num_retractions",
+        "owner", "prompt_length", "prompt_logprobs", "reported", "scheduled", "serial", "spec", "stop_matcher",
+        "tokens", "version", "version_starts", "withheld",
+    )  # fmt: skip
+
+    def __init__(self, spec: GenerateReq, arrived_at: float, stop_matcher: StopMatcher | None = None) -> None:
+        self.spec = spec
+        self.serial = spec.serial
+        self.owner: ListKind | None = None
+
+        self.tokens = list(spec.prompt)  # the prompt, then the committed output
+        self.prompt_length = len(spec.prompt)
+        self.max_length = self.prompt_length + spec.stop.max_new_tokens
+        self.lease: KvLease | None = None
+        self.computed = 0
+        self.scheduled = 0
+
+        self.stop_matcher = stop_matcher
+        self.constraint: Constraint | None = None
+        self.allowed: bytes | None = None  # the constraint's mask for the next token
+        self.edits_logits = bool(spec.sampler.penalizes or spec.stop.min_new_tokens or spec.grammar)
+        self.cancel_wait: Callable[[], object] | None = None  # gives up outside work that it waits for
+
+        self.version: str | None = None  # of the weights that gave its latest token
+        self.version_starts: list[tuple[str, int]] = []  # each version, with its first output token
+        self.logprobs: list[TokenLogprob] = []  # not yet reported
+        self.prompt_logprobs: list[TokenLogprob] = []
+        self.reported = self.prompt_length  # the client knows the tokens below this
+        self.next_report = self.prompt_length + 1
+        self.withheld: Ending | None = None
+
+        self.cached_tokens = 0
+        self.num_retractions = 0
+        self.arrived_at = arrived_at
+        self.admitted_at: float | None = None
+        self.first_token_at: float | None = None
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def first_unscored(self) -> int | None:
+        """The first position whose logits a prompt logprob still needs, if any."""
+        options = self.spec.logprobs
+        if options is None or options.prompt_start is None:
+            return None
+        position = options.prompt_start + len(self.prompt_logprobs)
+        return position if position < self.prompt_length - 1 else None

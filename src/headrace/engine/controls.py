@@ -1,0 +1,65 @@
+"""Control calls that may have to wait for the scheduler to reach some state."""
+
+from collections import deque
+
+from headrace.core.messages import Aborted, AbortReq, ContinueReq, ControlReply, FlushReq, PauseReq, RelabelReq
+from headrace.scheduler.outbox import Clock
+from headrace.scheduler.scheduler import Scheduler
+
+
+class Controls:
+    """Call `advance` after every change."""
+
+    def __init__(self, scheduler: Scheduler, clock: Clock) -> None:
+        self._scheduler = scheduler
+        self._clock = clock
+        self._switches: deque[PauseReq | ContinueReq] = deque()
+        self._flushes: list[tuple[float, FlushReq]] = []
+        self._replies: list[ControlReply] = []
+
+    @property
+    def next_deadline(self) -> float | None:
+        return min((deadline for deadline, _ in self._flushes), default=None)
+
+    def add(self, call: FlushReq | PauseReq | ContinueReq | RelabelReq) -> None:
+        match call:
+            case FlushReq():
+                self._flushes.append((self._clock() + call.timeout, call))
+            case RelabelReq():
+                self._scheduler.outbox.weight_version = call.weight_version
+                self._replies.append(ControlReply(call.call, True, "Weight version updated."))
+            case PauseReq() | ContinueReq():
+                self._switches.append(call)
+                if isinstance(call, PauseReq) and call.mode == "abort":
+                    self._scheduler.abort(AbortReq(abort_all=True, reason=Aborted("Generation was paused.")))
+
+    def advance(self) -> list[ControlReply]:
+        """Carry out the calls that can be, and return the replies that are due."""
+        while self._switches and self._switch(self._switches[0]):
+            self._switches.popleft()
+        if self._flushes:
+            self._flushes = [(deadline, call) for deadline, call in self._flushes if not self._flush(call, deadline)]
+        replies, self._replies = self._replies, []
+        return replies
+
+    def _switch(self, call: PauseReq | ContinueReq) -> bool:
+        self._scheduler.paused = isinstance(call, PauseReq)
+        if isinstance(call, ContinueReq):
+            self._replies.append(ControlReply(call.call, True, "Generation continued."))
+            return True
+        if self._scheduler.flights:
+            return False
+        if call.mode == "retract":
+            self._scheduler.retract_all()
+        self._replies.append(ControlReply(call.call, True, "Generation paused."))
+        return True
+
+    def _flush(self, call: FlushReq, deadline: float) -> bool:
+        if self._scheduler.is_idle():
+            self._scheduler.memory.invalidate()
+            self._replies.append(ControlReply(call.call, True, "Cache flushed."))
+        elif self._clock() >= deadline:
+            self._replies.append(ControlReply(call.call, False, "Cache not flushed: requests are running or waiting."))
+        else:
+            return False
+        return True

@@ -1,0 +1,61 @@
+"""Brings compiled grammars back to the requests that wait for them."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Final
+
+from headrace.core.constraint import Constraint, Grammar
+from headrace.core.errors import RequestError
+from headrace.core.list_kind import ListKind
+from headrace.core.messages import Aborted
+from headrace.core.request import Request
+from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.timeouts import Timeout
+
+logger = logging.getLogger(__name__)
+
+# Returns at once. The future fails with a `RequestError` if the grammar is bad, and may be cancelled.
+CompileGrammar = Callable[[Grammar], Future[Constraint]]
+
+COMPILE_SECONDS: Final = 60.0
+COMPILE_TIMEOUT: Final = Timeout(
+    COMPILE_SECONDS,
+    lambda req: req.owner is ListKind.GRAMMAR,
+    Aborted(f"The grammar did not compile within {COMPILE_SECONDS:g} s.", 400),
+)
+
+
+class GrammarJobs:
+    def __init__(self, scheduler: Scheduler, compile_grammar: CompileGrammar, wake: Callable[[], None]) -> None:
+        self._scheduler = scheduler
+        self._compile = compile_grammar
+        self._wake = wake
+        self._done: deque[tuple[int, Future[Constraint]]] = deque()  # filled from the compiling threads
+
+    def start(self, req: Request, grammar: Grammar) -> None:
+        job = self._compile(grammar)
+        req.cancel_wait = job.cancel
+        self._scheduler.deadlines.start(req, COMPILE_TIMEOUT)
+        job.add_done_callback(partial(self._on_done, req.serial))
+        self.collect()  # a cached grammar is ready at once, and keeps its place in the queue
+
+    def collect(self) -> None:
+        intake = self._scheduler.intake
+        while self._done:
+            serial, job = self._done.popleft()
+            match job.exception():
+                case None:
+                    intake.grammar_ready(serial, job.result())
+                case RequestError() as error:
+                    intake.grammar_failed(serial, Aborted(error.message, error.status))
+                case error:
+                    logger.error("Compiling a grammar failed", exc_info=error)
+                    intake.grammar_failed(serial, Aborted(f"Compiling the grammar failed: {error}", 500))
+
+    def _on_done(self, serial: int, job: Future[Constraint]) -> None:
+        if not job.cancelled():
+            self._done.append((serial, job))
+            self._wake()

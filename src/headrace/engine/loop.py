@@ -1,0 +1,133 @@
+"""The step loop."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from headrace.core.messages import Aborted, AbortReq, GenerateReq, Message, SettleReq, SubmitReq, UnpinReq, Update
+from headrace.core.request import Request
+from headrace.core.sampling import StopMatcher
+from headrace.core.step import LaunchedStep, StepPlan, StepResult, StepRunner
+from headrace.engine.controls import Controls
+from headrace.engine.grammar_jobs import CompileGrammar, GrammarJobs
+from headrace.engine.handle import Deliver
+from headrace.scheduler.outbox import Clock
+from headrace.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+
+class MakeStopMatcher(Protocol):
+    def __call__(self, spec: GenerateReq, /) -> StopMatcher | None: ...
+
+
+class _FailedLaunch:
+    """Fails in its turn, after the steps launched before it."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def result(self) -> StepResult:
+        raise self._error
+
+
+class EngineLoop:
+    """One thread calls `turn`, and any thread calls `handle`.
+
+    The scheduler is locked only to plan, to commit and to take a message, never while the model runs.
+    So an arrival or an abort takes effect, and shows in the snapshot, in the middle of a step.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: StepRunner,
+        make_stop_matcher: MakeStopMatcher,
+        compile_grammar: CompileGrammar,
+        deliver: Deliver,
+        clock: Clock,
+    ) -> None:
+        self.changed = threading.Event()  # set by anything but `turn` that may give the loop work
+        self._scheduler = scheduler
+        self._runner = runner
+        self._make_stop_matcher = make_stop_matcher
+        self._deliver = deliver
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._launched: deque[LaunchedStep] = deque()
+        self._controls = Controls(scheduler, clock)
+        self._grammars = GrammarJobs(scheduler, compile_grammar, self.changed.set)
+        self._publish()
+
+    def turn(self) -> bool:
+        """Launch a step, collect one, or both. False if there was nothing to do."""
+        with self._scheduling():
+            self._grammars.collect()
+            self._scheduler.deadlines.expire()
+            plan = self._scheduler.plan()
+        if plan:
+            self._launched.append(self._launch(plan))
+            if len(self._launched) < self._runner.max_in_flight:
+                return True
+        if not self._launched:
+            return False
+        self._collect(self._launched.popleft())
+        return True
+
+    def handle(self, message: Message) -> None:
+        with self._scheduling():
+            match message:
+                case SubmitReq():
+                    for spec in message.requests:
+                        self._submit(spec)
+                case AbortReq():
+                    self._scheduler.abort(message)
+                case SettleReq():
+                    self._scheduler.settle(message.serial, message.failure)
+                case UnpinReq():
+                    self._scheduler.memory.unpin(message.pin)
+                case _:
+                    self._controls.add(message)
+        self.changed.set()
+
+    def next_deadline(self) -> float | None:
+        """When `turn` has work even if nothing changes."""
+        with self._lock:
+            deadlines = (self._scheduler.deadlines.next, self._controls.next_deadline)
+        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+
+    def _submit(self, spec: GenerateReq) -> None:
+        req = Request(spec, self._clock(), self._make_stop_matcher(spec))
+        if self._scheduler.add(req) and spec.grammar:
+            self._grammars.start(req, spec.grammar)
+
+    def _launch(self, plan: StepPlan) -> LaunchedStep:
+        try:
+            return self._runner.launch(plan)
+        except Exception as error:
+            return _FailedLaunch(error)
+
+    def _collect(self, step: LaunchedStep) -> None:
+        try:
+            result = step.result()
+        except Exception as error:
+            logger.exception("A step failed, and its requests with it")
+            with self._scheduling():
+                self._scheduler.fail(Aborted(f"The model step failed: {error}", 500))
+        else:
+            with self._scheduling():
+                self._scheduler.commit(result)
+
+    @contextmanager
+    def _scheduling(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            self._publish()
+
+    def _publish(self) -> None:
+        replies = self._controls.advance()
+        accepted, outputs = self._scheduler.outbox.drain()
+        self._deliver(Update(self._scheduler.snapshot(), accepted, outputs, replies))

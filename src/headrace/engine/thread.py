@@ -1,0 +1,62 @@
+"""An engine in a thread of this process."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Final
+
+from headrace.core.info import EngineInfo
+from headrace.core.messages import Aborted, AbortReq, Message
+from headrace.engine.handle import Deliver
+from headrace.engine.ledger import Ledger
+from headrace.engine.loop import EngineLoop
+
+logger = logging.getLogger(__name__)
+
+SHUTTING_DOWN: Final = Aborted("The server is shutting down.", 503)
+
+
+class ThreadEngine:
+    def __init__(self, info: EngineInfo, make_loop: Callable[[Deliver], EngineLoop], deliver: Deliver) -> None:
+        self.info = info
+        self._ledger = Ledger(deliver)
+        self._loop = make_loop(self._ledger.deliver)
+        self._thread = threading.Thread(target=self._guarded, args=[self._run], name="headrace-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def failure(self) -> str | None:
+        return self._ledger.failure.message if self._ledger.failure else None
+
+    def send(self, message: Message) -> None:
+        if self._ledger.enter(message):
+            self._guarded(lambda: self._loop.handle(message))
+
+    def close(self) -> None:
+        if not self._ledger.failure:
+            self.send(AbortReq(abort_all=True, reason=SHUTTING_DOWN))
+            self._stop(SHUTTING_DOWN)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            self._loop.changed.clear()
+            if self._ledger.failure:
+                return
+            if not self._loop.turn():
+                deadline = self._loop.next_deadline()
+                timeout = None if deadline is None else min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+                self._loop.changed.wait(timeout)
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        """An error here is a bug in scheduling, after which no state can be trusted."""
+        try:
+            work()
+        except Exception as error:
+            logger.exception("The engine has stopped")
+            self._stop(Aborted(f"The engine has stopped: {error!r}", 500))
+
+    def _stop(self, reason: Aborted) -> None:
+        self._ledger.fail(reason)
+        self._loop.changed.set()

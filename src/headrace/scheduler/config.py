@@ -1,0 +1,20 @@
+"""The settings that scheduling depends on."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from headrace.core.info import Limits
+
+Policy = Literal["fcfs", "lpm", "lof"]
+
+
+class SchedulerConfig(Struct, frozen=True):
+    limits: Limits
+    weight_version: str = "default"
+    prefix_cache: bool = True
+    policy: Policy = "fcfs"
+    preemption_threshold: int | None = None  # None never preempts
+    max_queued_requests: int | None = None
+    waiting_timeout: float | None = None  # seconds from arrival to first admission
+    running_timeout: float | None = None  # seconds from first admission to the last token

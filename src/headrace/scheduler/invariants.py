@@ -1,0 +1,57 @@
+"""What must hold between any two calls into the scheduler. Costs time in proportion to the pool."""
+
+from collections import Counter
+
+from headrace.core.list_kind import ListKind, Load
+from headrace.core.step import PAGE_TOKENS
+from headrace.scheduler.scheduler import Scheduler
+
+
+class InvariantError(AssertionError):
+    pass
+
+
+def check_invariants(scheduler: Scheduler) -> None:
+    _check_lists(scheduler)
+    _check_memory(scheduler)
+
+
+def _require(holds: bool, broken: str) -> None:
+    if not holds:
+        raise InvariantError(broken)
+
+
+def _check_lists(scheduler: Scheduler) -> None:
+    lists = scheduler.request_lists()
+    _require(lists.keys() == set(ListKind), "a kind has no list")
+    serials = [req.serial for requests in lists.values() for req in requests]
+    _require(len(serials) == len(set(serials)), "a request is in two lists")
+    in_flight = {segment.lease for flight in scheduler.flights for segment in flight.plan.segments}
+    for kind, requests in lists.items():
+        for req in requests:
+            where = f"{req.spec.rid!r} in {kind.value}"
+            _require(req.owner is kind, f"{where} records {req.owner} as its list")
+            _require((req.lease is not None) == (kind.load is Load.RUNNING), f"{where} is wrong to hold KV, or not to")
+            if req.lease:
+                slots = len(req.lease.pages) * PAGE_TOKENS
+                _require(req.computed <= req.scheduled <= slots, f"{where} has scheduled tokens without pages")
+                launched = req.lease.serial in in_flight
+                _require(launched == (req.scheduled > req.computed), f"{where} disagrees with the steps in flight")
+
+
+def _check_memory(scheduler: Scheduler) -> None:
+    memory, cache = scheduler.memory, scheduler.memory.cache
+    held = [req.lease for requests in scheduler.request_lists().values() for req in requests if req.lease]
+    with_rows = [*held, *memory.awaiting_steps()]
+    rows = sorted([*memory.free_rows, *(lease.row for lease in with_rows)])
+    _require(rows == list(range(scheduler.config.limits.max_running_requests)), "rows do not add up")
+
+    touched = {segment.lease for flight in scheduler.flights for segment in flight.plan.segments}
+    _require(touched <= {lease.serial for lease in with_rows}, "a launched step touches freed memory")
+
+    leases = [*with_rows, *memory.pins()]
+    locks = Counter(page for lease in leases for page in lease.pages[: lease.shared])
+    _require(dict(locks) == cache.tree.locks, "the prefix cache's locks differ from the leases")
+    private = (page for lease in leases for page in lease.pages[lease.shared :])
+    pages = sorted([*cache.pool, *cache.tree.evictable, *locks, *private])
+    _require(pages == list(range(cache.pool.capacity)), "pages do not add up")

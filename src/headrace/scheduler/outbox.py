@@ -1,0 +1,58 @@
+"""What clients are told. Every request leaves the scheduler through `finish`."""
+
+from collections.abc import Callable
+
+from headrace.core.messages import Ending, FinishReason, Output, Timings, WeightSpan
+from headrace.core.request import Request
+
+Clock = Callable[[], float]
+
+
+class Outbox:
+    def __init__(self, clock: Clock, weight_version: str) -> None:
+        self.weight_version = weight_version  # the server's, for requests that have no token yet
+        self._clock = clock
+        self._accepted: list[int] = []
+        self._outputs: list[Output] = []
+
+    def accept(self, req: Request) -> None:
+        self._accepted.append(req.serial)
+
+    def report(self, req: Request) -> Output:
+        """Send the tokens that the client has not seen."""
+        spec, tokens = req.spec, req.tokens
+        version = self.weight_version if req.version is None else req.version
+        output = Output(req.serial, tokens[req.reported :], version, req.cached_tokens, req.num_retractions)
+        if spec.logprobs is not None:
+            output.logprobs, req.logprobs = req.logprobs, []
+            is_first = req.reported == req.prompt_length and req.withheld is None
+            if is_first and spec.logprobs.prompt_start is not None:
+                output.prompt_logprobs = req.prompt_logprobs
+        req.reported = len(tokens)
+        req.next_report = req.reported + spec.stream_interval if spec.stream_interval else req.max_length
+        self._outputs.append(output)
+        return output
+
+    def withhold(self, req: Request, reason: FinishReason) -> None:
+        output = self.report(req)
+        req.withheld = output.withheld = self._ending(req, reason)
+
+    def finish(self, req: Request, reason: FinishReason) -> None:
+        assert req.owner is None and req.lease is None, "a request must own nothing when it ends"
+        self.report(req).ending = self._ending(req, reason)
+
+    def drain(self) -> tuple[list[int], list[Output]]:
+        accepted, outputs = self._accepted, self._outputs
+        self._accepted, self._outputs = [], []
+        return accepted, outputs
+
+    def _ending(self, req: Request, reason: FinishReason) -> Ending:
+        if req.withheld:
+            return Ending(reason, req.withheld.weight_spans, req.withheld.timings)
+        starts = req.version_starts or [(self.weight_version, 0)]
+        ends = [*(start for _, start in starts[1:]), req.output_length]
+        spans = [WeightSpan(version, start, end) for (version, start), end in zip(starts, ends, strict=True)]
+        now = self._clock()
+        admitted = now if req.admitted_at is None else req.admitted_at
+        first_token = now if req.first_token_at is None else req.first_token_at
+        return Ending(reason, spans, Timings(admitted - req.arrived_at, first_token - admitted, now - first_token))

@@ -1,0 +1,52 @@
+"""Who goes first, and who makes room."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice, takewhile
+from typing import Final, NamedTuple
+
+from headrace.core.request import Request
+from headrace.scheduler.config import Policy
+
+# `lpm` looks this far down the queue, and lets this many requests pass the one at its head.
+LPM_WINDOW: Final = 64
+
+
+class QueueKey(NamedTuple):
+    """The lowest goes first. Nothing in it changes while a request waits."""
+
+    rank: int
+    is_new: bool  # a retracted request has a client in the middle of an answer
+    preference: int
+    serial: int
+
+
+def queue_key(req: Request, policy: Policy) -> QueueKey:
+    preference = -req.spec.stop.max_new_tokens if policy == "lof" else 0
+    return QueueKey(-req.spec.priority, req.admitted_at is None, preference, req.serial)
+
+
+def retraction_key(req: Request) -> tuple[int, int, int]:
+    """The lowest is retracted first. The highest never is while others run, so someone always advances."""
+    return req.spec.priority, req.output_length, -req.serial
+
+
+def preemption_key(req: Request) -> tuple[int, int]:
+    return req.spec.priority, -req.serial
+
+
+class LongestPrefixFirst:
+    """Among the equals at the head of the queue, prefers the one with the most cached."""
+
+    def __init__(self, cached_pages: Callable[[Request], int]) -> None:
+        self._cached_pages = cached_pages
+        self._passes = 0
+
+    def choose(self, queue: Iterator[Request]) -> Request:
+        head = next(queue)
+        if head.admitted_at is not None or self._passes >= LPM_WINDOW:
+            return head
+        equals = takewhile(lambda req: req.spec.priority == head.spec.priority, islice(queue, LPM_WINDOW - 1))
+        return max([head, *equals], key=self._cached_pages)
+
+    def admitted(self, was_head: bool) -> None:
+        self._passes = 0 if was_head else self._passes + 1

@@ -1,0 +1,36 @@
+"""Adds drawn tokens to a request. Where an answer ends depends on its tokens alone, never on load."""
+
+from headrace.core.errors import RequestError
+from headrace.core.messages import Aborted, FinishReason, ReachedLength, Stopped
+from headrace.core.request import Request
+
+
+def extend(req: Request, tokens: list[int], version: str) -> FinishReason | None:
+    """Append tokens up to the first that ends the answer, and say why it ends."""
+    stop = req.spec.stop
+    for token in tokens:
+        if version != req.version:
+            req.version = version
+            req.version_starts.append((version, req.output_length))
+        req.tokens.append(token)
+        if token in stop.token_ids:
+            return Stopped(token)
+        if (req.stop_matcher or req.constraint) and (reason := _follow_text(req, token)):
+            return reason
+        if len(req.tokens) == req.max_length:
+            break
+    return ReachedLength(stop.max_new_tokens) if len(req.tokens) == req.max_length else None
+
+
+def _follow_text(req: Request, token: int) -> FinishReason | None:
+    try:
+        match = req.stop_matcher.feed(token) if req.stop_matcher else None
+        if match and req.output_length >= req.spec.stop.min_new_tokens:
+            return Stopped(match)
+        if req.constraint:
+            if req.constraint.advance(token):
+                return Stopped(token)
+            req.allowed = req.constraint.mask()
+    except RequestError as error:
+        return Aborted(error.message, error.status)
+    return None

@@ -1,0 +1,117 @@
+"""The one kind of container that holds requests."""
+
+from abc import ABC, abstractmethod
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterator, Sequence
+
+from headrace.core.list_kind import ListKind
+from headrace.core.messages import Aborted, AbortReq
+from headrace.core.request import Request
+from headrace.core.snapshot import ListStats
+
+
+class ListError(AssertionError):
+    """A request was about to be in two lists, or to leave one that it is not in. Always a bug."""
+
+
+class RequestList(ABC):
+    """Keeps join order, holds by identity, and joins and leaves in O(1).
+
+    Each kind of list says in `_end` what a request owns while it is there.
+    """
+
+    def __init__(self, kind: ListKind) -> None:
+        self.kind = kind
+        self.changes = 0
+        self._members: OrderedDict[int, Request] = OrderedDict()
+        self._serials_by_name: dict[str, dict[int, None]] = {}
+        self._tokens_at_join: dict[int, int] = {}
+        self._tokens = 0
+        self._priority_labels: Counter[str] = Counter()
+        self._stats: ListStats | None = None
+        self.get = self._members.get  # by serial; bound once because commit calls it for every token
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._members.values())
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __contains__(self, req: Request) -> bool:
+        return self._members.get(req.serial) is req
+
+    def join(self, req: Request) -> None:
+        if req.owner is not None or req.serial in self._members:
+            raise ListError(f"{req.spec.rid!r} cannot join {self.kind.value}: it is in {req.owner or self.kind}")
+        req.owner = self.kind
+        self._members[req.serial] = req
+        for name in {req.spec.rid, *req.spec.parents}:
+            self._serials_by_name.setdefault(name, {})[req.serial] = None
+        self._tokens_at_join[req.serial] = len(req.tokens)
+        self._count(req, len(req.tokens), 1)
+
+    def leave(self, req: Request) -> None:
+        self.expect([req])
+        req.owner = None
+        del self._members[req.serial]
+        for name in {req.spec.rid, *req.spec.parents}:
+            del self._serials_by_name[name][req.serial]
+            if not self._serials_by_name[name]:
+                del self._serials_by_name[name]
+        self._count(req, -self._tokens_at_join.pop(req.serial), -1)
+
+    def expect(self, reqs: Collection[Request]) -> None:
+        for req in reqs:
+            if req not in self:
+                raise ListError(f"{req.spec.rid!r} is not in {self.kind.value}")
+
+    def take(self, order: AbortReq) -> list[Request]:
+        """Remove and return the requests that `order` names."""
+        if order.abort_all:
+            return self.clear()
+        # The index only narrows the search, so that a crowd of leaving clients is not quadratic.
+        serials = self._members if order.prefix else self._serials_by_name.get(order.rid, ())
+        candidates = [self._members[serial] for serial in serials]
+        return self._remove([req for req in candidates if order.matches(req.spec.rid, req.spec.parents)])
+
+    def clear(self) -> list[Request]:
+        return self._remove(list(self))
+
+    def abort(self, order: AbortReq) -> None:
+        for req in self.take(order):
+            self._end(req, order.reason)
+
+    def abort_one(self, req: Request, reason: Aborted) -> None:
+        self.leave(req)
+        self._end(req, reason)
+
+    def stats(self) -> ListStats:
+        if self._stats is None:
+            self._stats = ListStats(len(self), self._tokens, +self._priority_labels)
+        return self._stats
+
+    @abstractmethod
+    def _end(self, req: Request, reason: Aborted) -> None:
+        """Release what `req`, which has just left, owned here, and send its final reply."""
+
+    def _remove(self, reqs: list[Request]) -> list[Request]:
+        for req in reqs:
+            self.leave(req)
+        return reqs
+
+    def _count(self, req: Request, tokens: int, requests: int) -> None:
+        self.changes += 1
+        self._tokens += tokens
+        self._stats = None
+        if req.spec.priority_label:
+            self._priority_labels[req.spec.priority_label] += requests
+
+
+def move(reqs: Sequence[Request], src: RequestList, dst: RequestList) -> None:
+    """The only hand-over between lists. If it raises, nothing has changed."""
+    src.expect(reqs)
+    if len({req.serial for req in reqs}) != len(reqs):
+        raise ListError(f"a request is named twice in a move from {src.kind.value} to {dst.kind.value}")
+    for req in reqs:
+        src.leave(req)
+        dst.join(req)

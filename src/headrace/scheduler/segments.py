@@ -1,0 +1,47 @@
+"""A request's share of a step."""
+
+from headrace.core.request import Request
+from headrace.core.step import PENDING_TOKEN, LogitEdits, Scoring, Segment
+
+
+def decode_segment(req: Request) -> Segment:
+    lease, spec, start = req.lease, req.spec, req.scheduled
+    assert lease is not None
+    req.scheduled = start + 1
+    tokens = req.tokens[start:] or [PENDING_TOKEN]
+    edits = _edits(req) if req.edits_logits else None
+    return Segment(lease.row, lease.serial, start, tokens, lease.page_tables, spec.sampler, spec.logprobs, edits)
+
+
+def prefill_segment(req: Request, budget: int) -> Segment:
+    lease, start = req.lease, req.scheduled
+    assert lease is not None
+    end = req.scheduled = min(len(req.tokens), start + budget)
+    segment = Segment(lease.row, lease.serial, start, req.tokens[start:end], lease.page_tables, None, req.spec.logprobs)
+    if end == len(req.tokens) < req.max_length:
+        segment.sampler = req.spec.sampler
+        segment.edits = _edits(req) if req.edits_logits else None
+    if (unscored := req.first_unscored) is not None:
+        first = max(unscored, start)
+        if targets := req.tokens[first + 1 : min(end + 1, req.prompt_length)]:
+            segment.scoring = Scoring(first - start, targets)
+    return segment
+
+
+def _edits(req: Request) -> LogitEdits:
+    """For the token after the scheduled ones. The token before it may still be pending."""
+    pending = req.scheduled - len(req.tokens)
+    history = req.tokens[req.prompt_length :] + [PENDING_TOKEN] * pending if req.spec.sampler.penalizes else []
+    edits = LogitEdits(history, allowed=req.allowed)
+    stop = req.spec.stop
+    if req.output_length + pending < stop.min_new_tokens and _leaves_a_choice(req.allowed, stop.token_ids):
+        edits.banned = stop.token_ids
+    return edits
+
+
+def _leaves_a_choice(allowed: bytes | None, banned: frozenset[int]) -> bool:
+    """A grammar that can only end wins over the minimum length."""
+    if allowed is None:
+        return True
+    mask = int.from_bytes(allowed, "little")
+    return mask.bit_count() > sum(mask >> token & 1 for token in banned)
