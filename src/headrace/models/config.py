@@ -1,0 +1,88 @@
+"""Reads `config.json` and `generation_config.json`, in the older and the current spelling of transformers."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, structs
+
+from headrace.core.info import ModelInfo
+from headrace.models.architecture import Architecture
+from headrace.models.documents import convert, read_object, without_nulls
+from headrace.models.registry import find_family
+from headrace.models.tensors import absence
+
+
+class _Identity(Struct):
+    architectures: tuple[str, ...] = ()
+    model_type: str = ""
+
+
+class _SpecialTokens(Struct):
+    eos_token_id: int | list[int] = []
+    bos_token_id: int | None = None
+    pad_token_id: int | None = None
+
+    @property
+    def eos_ids(self) -> list[int]:
+        return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id
+
+
+class _SamplingDefaults(Struct):
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+
+
+class ModelConfig(Struct, frozen=True):
+    architecture: Architecture
+    name: str  # such as "LlamaForCausalLM"
+    special_tokens: tuple[_SpecialTokens, _SpecialTokens]  # of config.json, and of generation_config.json
+    sampling_defaults: dict[str, float]
+
+    def info(self, dtype: str, weight_bytes: int) -> ModelInfo:
+        vocab_size = self.architecture.vocab_size
+        main, generation = self.special_tokens
+        return ModelInfo(
+            model_type=self.architecture.model_type,
+            architectures=(self.name,),
+            vocab_size=vocab_size,
+            eos_token_ids=tuple(sorted({eos for eos in main.eos_ids + generation.eos_ids if 0 <= eos < vocab_size})),
+            bos_token_id=generation.bos_token_id if main.bos_token_id is None else main.bos_token_id,
+            pad_token_id=generation.pad_token_id if main.pad_token_id is None else main.pad_token_id,
+            sampling_defaults=self.sampling_defaults,
+            dtype=dtype,
+            weight_bytes=weight_bytes,
+        )
+
+
+def read_config(folder: Path, overrides: dict[str, Any]) -> ModelConfig:
+    path, generation_path = folder / "config.json", folder / "generation_config.json"
+    if not path.is_file():
+        raise absence(folder, path.name)
+    origin = f"{path} with --json-model-override-args" if overrides else path
+    fields = _respelled(read_object(path)) | _respelled(overrides)
+    identity = convert(fields, _Identity, origin)
+    name, family = find_family(identity.architectures, identity.model_type)
+    architecture = convert(fields, family, origin)
+    architecture.check()
+    generation = read_object(generation_path) if generation_path.is_file() else {}
+    return ModelConfig(
+        architecture,
+        name,
+        (convert(fields, _SpecialTokens, origin), convert(generation, _SpecialTokens, generation_path)),
+        without_nulls(structs.asdict(convert(generation, _SamplingDefaults, generation_path))),
+    )
+
+
+def _respelled(fields: dict[str, Any]) -> dict[str, Any]:
+    """Split `rope_parameters` into `rope_scaling` and `rope_theta`, so that an override in either spelling wins."""
+    fields = dict(fields)
+    for spelling in ("rope_parameters", "rope_scaling"):
+        rope = fields.get(spelling)
+        if isinstance(rope, dict) and rope.get("rope_theta") is not None:
+            fields["rope_theta"] = rope["rope_theta"]
+    if "rope_parameters" in fields:
+        fields["rope_scaling"] = fields.get("rope_scaling") or fields["rope_parameters"]
+    return fields

@@ -1,0 +1,35 @@
+"""A checkpoint's JSON files, read into typed values or refused in one line."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from headrace.core.errors import LaunchError
+
+T = TypeVar("T")
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise LaunchError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise LaunchError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(document, dict):
+        raise LaunchError(f"{path} does not hold a JSON object")
+    return document
+
+
+def convert(fields: dict[str, Any], kind: type[T], origin: object) -> T:
+    """Check `fields` against `kind`. A null counts as absent, since transformers writes one for "unset"."""
+    try:
+        return msgspec.convert(without_nulls(fields), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise LaunchError(f"{origin}: {error}") from error
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,23 @@
+"""Llama 1 to 3, and the many models saved in its layout, such as SmolLM2."""
+
+from headrace.backends.backend import Forward
+from headrace.core.config import Positive
+from headrace.models.architecture import Architecture
+from headrace.models.decoder import Decoder, Variant
+from headrace.models.weights import Weights
+
+
+class Llama(Architecture, frozen=True, kw_only=True):
+    model_type = "llama"
+
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    sliding_window: Positive | None = None
+
+    @property
+    def window(self) -> int | None:
+        return self.sliding_window
+
+    def build(self, weights: Weights) -> Forward:
+        variant = Variant(qkv_bias=self.attention_bias, output_bias=self.attention_bias, mlp_bias=self.mlp_bias)
+        return Decoder(self, variant, weights)

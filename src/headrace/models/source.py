@@ -1,0 +1,100 @@
+"""Finds a model's files: in a folder, in the Hugging Face cache, or else on the hub."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Final
+
+from msgspec import Struct
+
+from headrace.core.errors import LaunchError
+
+logger = logging.getLogger(__name__)
+
+_HUB_ID: Final = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+# Small, and mostly optional. They are downloaded first, so a cache that holds the large files holds these too.
+_METADATA: Final = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+class Source(Struct, frozen=True):
+    """A folder whose small files are in place, so that a model can be refused before its weights are downloaded."""
+
+    name: str
+    folder: Path
+    on_hub: bool = False
+
+    def fetch(self, files: Sequence[str]) -> None:
+        """Download those of `files` that the hub has and the folder lacks."""
+        if self.on_hub and (missing := _missing(self.folder, files)):
+            logger.info("Downloading %s from %s", missing[0] if len(missing) == 1 else "weights", self.name)
+            _download(self.name, self.folder.name, missing)  # a snapshot is named after its commit
+
+
+def locate(name: str, revision: str | None, needed: Callable[[Path], Sequence[str]]) -> Source:
+    """`needed` lists what a cached snapshot must hold for the network to be left alone."""
+    path = Path(name)
+    try:
+        path = path.expanduser()
+        is_folder, is_file = path.is_dir(), path.is_file()
+    except (OSError, RuntimeError) as error:
+        raise LaunchError(f"cannot open {name!r}: {error}") from error
+    if is_folder:
+        return Source(name, path.resolve())
+    if is_file:
+        reason = "GGUF checkpoints are not supported" if path.suffix == ".gguf" else "it is a file"
+        raise LaunchError(f"cannot load {name!r}: {reason}; give a folder with config.json and safetensors weights")
+    if not _HUB_ID.fullmatch(name):
+        raise LaunchError(f"there is no folder {name!r}")
+    snapshot = _cached_snapshot(name, revision or "main")
+    if not snapshot.is_dir() or _missing(snapshot, needed(snapshot)):
+        snapshot = _download(name, revision, _METADATA)
+    return Source(name, snapshot, on_hub=True)
+
+
+def tokenizer_folder(name: str, revision: str | None) -> Path:
+    files = ["tokenizer.json"]
+    source = locate(name, revision, lambda _: files)
+    source.fetch(files)
+    return source.folder
+
+
+def _missing(folder: Path, files: Sequence[str]) -> list[str]:
+    return [file for file in files if not (folder / file).is_file()]
+
+
+def _cached_snapshot(repo: str, revision: str) -> Path:
+    # The cache's layout is a documented format. The hub's own look-up would import an HTTP client,
+    # at a cost of 0.2 s and 20 MiB on every start.
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    home = Path(HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    ref = home / "refs" / revision
+    return home / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
+
+
+def _download(repo: str, revision: str | None, files: Sequence[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=list(files)))
+    except errors.GatedRepoError as error:
+        raise LaunchError(f"{repo} is gated: request access on its Hugging Face page, then set HF_TOKEN") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise LaunchError(
+            f"{repo!r} is neither a folder nor a model on the Hugging Face hub (a private model needs HF_TOKEN)"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise LaunchError(f"{repo} has no revision {revision!r}") from error
+    except Exception as error:  # the network, the disk and the hub's transports share no narrower base
+        cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+        raise LaunchError(f"{repo!r} is not a folder, and downloading it from the hub failed: {cause}") from error

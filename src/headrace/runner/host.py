@@ -1,0 +1,45 @@
+"""How much of this machine the process may use."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Set
+from pathlib import Path
+
+from headrace.runner import cgroups
+
+
+def usable_threads() -> tuple[int, str]:
+    """How many threads can compute at once, and why."""
+    if sys.platform == "darwin":
+        return _performance_cores(), "the performance cores"
+    return threads_for(os.sched_getaffinity(0), Path("/"))
+
+
+def threads_for(cpus: Set[int], root: Path) -> tuple[int, str]:
+    topology = root / "sys/devices/system/cpu"
+    cores = {tuple(cgroups.read_words(topology / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus}
+    choices = [(len(cpus), "the CPUs that this process may run on")]
+    # Hyperthreads share their core's vector units, so they are left idle unless that leaves a single thread.
+    if len(cores) > 1:
+        choices.append((len(cores), f"the physical cores behind {len(cpus)} CPUs"))
+    # Rounded down, because a throttled thread holds up all the others at the next barrier.
+    if (quota := cgroups.cpu_quota(root)) is not None:
+        choices.append((max(1, int(quota)), f"a cgroup quota of {quota:g} CPUs"))
+    return min(choices, key=lambda choice: choice[0])
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that can be taken without swapping or being killed."""
+    kibibytes = cgroups.read_table(root / "proc/meminfo").get("MemAvailable:")
+    if kibibytes is None:
+        # macOS keeps its memory full and makes room on demand, so its free count says little.
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
+    headroom = cgroups.memory_headroom(root)
+    return kibibytes * 1024 if headroom is None else min(kibibytes * 1024, headroom)
+
+
+def _performance_cores() -> int:
+    # Older Intel Macs have only the second name, and -i passes over the first.
+    command = ["/usr/sbin/sysctl", "-in", "hw.perflevel0.physicalcpu", "hw.physicalcpu"]
+    return int(subprocess.run(command, capture_output=True, check=True).stdout.split()[0])

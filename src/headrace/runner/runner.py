@@ -1,0 +1,92 @@
+"""Flattens each plan into a batch, and sorts the readings back into its segments."""
+
+from typing import Final
+
+import numpy as np
+from msgspec import Struct
+
+from headrace.backends.backend import NO_TOKEN, Batch, PendingReadings, Program, Readout
+from headrace.core.info import Limits
+from headrace.core.sampling import LogprobOptions
+from headrace.core.step import LaunchedStep, Segment, StepPlan, StepResult, pages_for
+
+_NO_TOKEN_ERROR: Final = "no token could be chosen: the logits are not finite, or the request rules out every token"
+
+
+class _PageTables:
+    """The backend's copy of every row's pages. A step writes only what is new."""
+
+    def __init__(self, groups: int, limits: Limits) -> None:
+        rows = limits.max_running_requests
+        self.array = np.zeros((groups, rows, pages_for(limits.max_request_tokens)), np.int32)
+        self._written: dict[tuple[int, int], tuple[int, int]] = {}  # (group, row) -> (lease, pages)
+
+    def update(self, segment: Segment) -> None:
+        for group, pages in enumerate(segment.page_tables):
+            lease, known = self._written.get((group, segment.row), (segment.lease, 0))
+            if lease != segment.lease:
+                known = 0
+            if known < len(pages):
+                self.array[group, segment.row, known : len(pages)] = pages[known:]
+                self._written[group, segment.row] = (segment.lease, len(pages))
+
+
+class _Step(Struct):
+    pending: PendingReadings
+    segments: int
+    draws: dict[int, int]  # segment -> its readout
+    scorings: dict[int, range]  # segment -> its readouts
+
+    def result(self) -> StepResult:
+        readings = self.pending.wait()
+        result = StepResult([[] for _ in range(self.segments)])
+        for segment, readouts in self.scorings.items():
+            if NO_TOKEN in readings.tokens[readouts.start : readouts.stop]:
+                result.errors[segment] = _NO_TOKEN_ERROR
+            else:
+                result.prompt_logprobs[segment] = [readings.logprobs[readout] for readout in readouts]
+        for segment, readout in self.draws.items():
+            token = readings.tokens[readout]
+            if token == NO_TOKEN or segment in result.errors:
+                result.errors[segment] = _NO_TOKEN_ERROR
+                continue
+            result.tokens[segment].append(token)
+            if readout in readings.logprobs:
+                result.logprobs[segment] = [readings.logprobs[readout]]
+        return result
+
+
+class ModelRunner:
+    """A `StepRunner` over one compiled model."""
+
+    max_in_flight: Final = 1
+
+    def __init__(self, program: Program, limits: Limits) -> None:
+        self._program = program
+        self._page_tables = _PageTables(groups=1, limits=limits)
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        tokens: list[int] = []
+        bounds = [0]
+        readouts: list[Readout] = []
+        draws, scorings = {}, {}
+        for index, segment in enumerate(plan.segments):
+            self._page_tables.update(segment)
+            if (scoring := segment.scoring) is not None:
+                options, first = segment.logprobs or LogprobOptions(), len(tokens) + scoring.first
+                scorings[index] = range(len(readouts), len(readouts) + len(scoring.targets))
+                readouts += [Readout(at, target, options) for at, target in enumerate(scoring.targets, first)]
+            tokens += segment.tokens
+            bounds.append(len(tokens))
+            if segment.sampler is not None:
+                draws[index] = len(readouts)
+                readouts.append(Readout(len(tokens) - 1, segment.sampler, segment.logprobs, segment.edits))
+        batch = Batch(
+            tokens=np.array(tokens, np.int32),
+            bounds=np.array(bounds, np.int32),
+            starts=np.array([segment.start for segment in plan.segments], np.int32),
+            rows=np.array([segment.row for segment in plan.segments], np.int32),
+            page_tables=self._page_tables.array,
+            readouts=readouts,
+        )
+        return _Step(self._program.launch(batch), len(plan.segments), draws, scorings)
