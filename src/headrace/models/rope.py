@@ -114,6 +114,8 @@ def read_rope(scaling: dict[str, Any], max_positions: int) -> Rope:
     kind = str(scaling.get("rope_type", scaling.get("type", "default")))
     if kind not in _KINDS:
         raise LaunchError(f"config.json: rope type {kind!r} is not supported (supported: {', '.join(_KINDS)})")
+    if any(isinstance(value, dict) for value in scaling.values()):
+        raise LaunchError("config.json: rope parameters by layer type are not supported")
     for option, neutral in (("partial_rotary_factor", 1), ("mrope_section", None)):
         if scaling.get(option, neutral) != neutral:
             raise LaunchError(f"config.json: {option} {scaling[option]!r} is not supported")

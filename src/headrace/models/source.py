@@ -1,6 +1,7 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or else on the hub."""
 
 import logging
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from headrace.core.errors import LaunchError
 
 logger = logging.getLogger(__name__)
 
-_HUB_ID: Final = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID: Final = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 # Small, and mostly optional. They are downloaded first, so a cache that holds the large files holds these too.
 _METADATA: Final = (
@@ -42,16 +43,12 @@ class Source(Struct, frozen=True):
 
 def locate(name: str, revision: str | None, needed: Callable[[Path], Sequence[str]]) -> Source:
     """`needed` lists what a cached snapshot must hold for the network to be left alone."""
-    path = Path(name)
-    try:
-        path = path.expanduser()
-        is_folder, is_file = path.is_dir(), path.is_file()
-    except (OSError, RuntimeError) as error:
-        raise LaunchError(f"cannot open {name!r}: {error}") from error
-    if is_folder:
-        return Source(name, path.resolve())
-    if is_file:
-        reason = "GGUF checkpoints are not supported" if path.suffix == ".gguf" else "it is a file"
+    # Unlike pathlib, os.path takes neither "" for "." nor an unusable name for an exception.
+    path = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
+        return Source(name, Path(path).resolve())
+    if os.path.isfile(path):  # noqa: PTH113
+        reason = "GGUF checkpoints are not supported" if path.endswith(".gguf") else "it is a file"
         raise LaunchError(f"cannot load {name!r}: {reason}; give a folder with config.json and safetensors weights")
     if not _HUB_ID.fullmatch(name):
         raise LaunchError(f"there is no folder {name!r}")

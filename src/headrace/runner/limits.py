@@ -13,6 +13,7 @@ from headrace.core.step import PAGE_TOKENS, pages_for
 logger = logging.getLogger(__name__)
 
 _DEFAULT_RUNNING_REQUESTS: Final = 64
+_MOST_RUNNING_REQUESTS: Final = 65_536
 _DEFAULT_CHUNK: Final = 512
 
 
@@ -37,6 +38,8 @@ def resolve_limits(args: ServerArgs, model_context: int, memory: Memory) -> Limi
         )
     chunk = _chunk(args.chunked_prefill_size, context)
     running = args.max_running_requests or _DEFAULT_RUNNING_REQUESTS
+    if running > _MOST_RUNNING_REQUESTS:
+        raise LaunchError(f"--max-running-requests may be at most {_MOST_RUNNING_REQUESTS}")
     pages, reason = _pool_pages(args, memory, pages_for(context), running)
     pool = pages * PAGE_TOKENS
     # No step can compute more tokens than the pool holds, and activations are sized by the chunk.
@@ -72,8 +75,8 @@ def _pool_pages(args: ServerArgs, memory: Memory, context_pages: int, running: i
             raise LaunchError(f"--max-total-tokens {asked} is less than one page of {PAGE_TOKENS} tokens")
         if asked // PAGE_TOKENS > fitting:
             raise LaunchError(
-                f"--max-total-tokens {asked} needs {format_bytes(asked * memory.kv_per_token)}, "
-                f"but only {fitting * PAGE_TOKENS} tokens fit beside the weights in {room}"
+                f"--max-total-tokens {asked} is too many: "
+                f"only {fitting * PAGE_TOKENS} tokens fit beside the weights in {room}"
             )
         return asked // PAGE_TOKENS, "--max-total-tokens"
     if args.mem_fraction_static:

@@ -1,0 +1,78 @@
+"""Every family, rope and storage format against transformers in float32."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.checkpoints import SMOL, random_weights, write_checkpoint
+from tests.support.plans import generate, load
+
+QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
+QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
+
+VARIANTS = {
+    "llama": {},
+    "llama-tied-float16": {"tie_word_embeddings": True, "torch_dtype": "float16"},
+    "llama-float32": {"torch_dtype": "float32"},
+    "llama-biases": {"attention_bias": True, "mlp_bias": True},
+    "llama-ungrouped": {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": None},
+    "linear-rope": {"rope_scaling": {"type": "linear", "factor": 3.0}},
+    "llama3-rope": {
+        "rope_theta": 500.0,
+        "rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | STRETCH,
+    },
+    "yarn": {"rope_scaling": {"rope_type": "yarn"} | STRETCH},
+    "yarn-mscale": {"rope_scaling": {"type": "yarn", "mscale": 2.0, "mscale_all_dim": 0.5, "beta_fast": 4} | STRETCH},
+    "yarn-untruncated": {"rope_scaling": {"type": "yarn", "truncate": False, "attention_factor": 0.8} | STRETCH},
+    "qwen2": QWEN2 | {"rope_theta": 1e6, "use_sliding_window": False, "sliding_window": 8, "max_window_layers": 1},
+    "qwen3": QWEN3 | {"num_key_value_heads": 1, "tie_word_embeddings": True},
+    "qwen3-biases-yarn": QWEN3 | {"attention_bias": True, "rope_scaling": {"type": "yarn"} | STRETCH},
+}
+
+PROMPT = np.random.default_rng(0).integers(331, size=100).tolist()
+
+
+def compare(model, runner, prompt, new_tokens):
+    """Each token's logprob error, and how far each greedy token falls short of transformers' choice."""
+    scored, drawn = generate(runner, prompt, new_tokens)
+    tokens = torch.tensor(prompt + [score.token for score in drawn])
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        logprobs = oracle(tokens[None, :-1]).logits[0].log_softmax(-1)
+    expected = logprobs.gather(1, tokens[1:, None])[:, 0].numpy()
+    errors = np.abs(expected - [score.logprob for score in scored + drawn])
+    return errors, (logprobs.max(-1).values.numpy() - expected)[-new_tokens:]
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_random_checkpoint_agrees_with_transformers(tmp_path, config, variant, backend):
+    config |= VARIANTS[variant]
+    write_checkpoint(tmp_path, config, random_weights(config), shards=3)
+    errors, shortfalls = compare(tmp_path, load(tmp_path, backend)[0], PROMPT, 20)
+    assert errors.mean() < 0.004
+    assert shortfalls.max() < 0.02
+
+
+@pytest.mark.parametrize("variant", ["llama", "llama3-rope", "qwen2", "qwen3-biases-yarn"])
+def test_the_current_spelling_gives_the_same_model(tmp_path, config, variant):
+    config |= VARIANTS[variant]
+    write_checkpoint(tmp_path, config, random_weights(config))
+    older = generate(load(tmp_path)[0], PROMPT, 2)
+    AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert "rope_parameters" in json.loads((tmp_path / "config.json").read_text())
+    assert generate(load(tmp_path)[0], PROMPT, 2) == older
+
+
+def test_smollm2_agrees_with_transformers():
+    runner, info = load(SMOL, "cpu")
+    tokenizer = AutoTokenizer.from_pretrained(info.tokenizer_folder)
+    chat = [{"role": "user", "content": "Explain how a water wheel turns the flow of a river into useful work."}]
+    prompt = tokenizer.encode(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+    errors, shortfalls = compare(info.tokenizer_folder, runner, prompt, 48)
+    assert errors.mean() < 0.01
+    assert shortfalls.max() < 0.05

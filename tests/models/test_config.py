@@ -1,0 +1,105 @@
+import json
+
+import pytest
+
+from headrace.core.errors import LaunchError
+from headrace.models.config import read_config
+
+QWEN2 = {"architectures": ["Qwen2ForCausalLM"]}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+
+
+def read(folder, config, **overrides):
+    (folder / "config.json").write_text(json.dumps(config))
+    return read_config(folder, overrides)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*supported: LlamaForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": None, "model_type": "mamba"}, "mamba"),
+        ({"architectures": None, "model_type": None}, "neither architectures nor model_type"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope type 'longrope'"),
+        ({"rope_parameters": {"full_attention": YARN}}, "rope parameters by layer type"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 0}}, "factor"),
+        ({"rope_scaling": "yarn"}, "rope_scaling"),
+        ({"rope_theta": float("nan")}, "rope_theta"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"is_causal": False}, "is_causal"),
+        ({"sliding_window": 64}, "sliding_window"),
+        (QWEN2 | {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}, "sliding_window"),
+        (QWEN2 | {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"head_dim": 21}, "head_dim"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+    ],
+)
+def test_a_refusal_names_its_cause_in_one_line(tmp_path, config, change, named):
+    with pytest.raises(LaunchError, match=named) as refusal:
+        read(tmp_path, config | change)
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"architectures": None},
+        {"quantization_config": None, "rope_scaling": None, "partial_rotary_factor": 1.0, "rope_interleaved": False},
+        {"sliding_window": 256},
+        {"auto_map": {"AutoModelForCausalLM": "never_run.Model"}},
+        QWEN2 | {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2},
+    ],
+)
+def test_an_option_without_effect_is_accepted(tmp_path, config, change):
+    plain, changed = read(tmp_path, config).architecture, read(tmp_path, config | change).architecture
+    assert (changed.kv, changed.rope) == (plain.kv, plain.rope)
+
+
+@pytest.mark.parametrize("content", [b"", b'{"vocab_size": 3', b"[]", b"\xff\x00\x01", b"[" * 100_000], ids=range(5))
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_a_malformed_file_is_named(tmp_path, config, file, content):
+    read(tmp_path, config)
+    (tmp_path / file).write_bytes(content)
+    with pytest.raises(LaunchError, match=f"/{file}"):
+        read_config(tmp_path, {})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, config, encoding):
+    clean = read(tmp_path, config)
+    (tmp_path / "config.json").write_text(json.dumps(config, indent=2), encoding, newline="\r\n")
+    assert read_config(tmp_path, {}) == clean
+
+
+@pytest.mark.parametrize("override", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"rope_theta": None, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}},
+    ],
+)
+def test_an_override_wins_in_either_spelling(tmp_path, config, saved, override):
+    assert read(tmp_path, config | saved).architecture.rope.context_length == 512
+    stretched = read(tmp_path, config | saved, **{override: YARN}).architecture.rope
+    assert (stretched.context_length, stretched.rope_theta) == (1024, 500.0)
+    assert read(tmp_path, config | saved, **{override: None}).architecture.rope.context_length == 256
+    assert read(tmp_path, config | saved, rope_theta=7.0).architecture.rope.rope_theta == 7.0
+
+
+def test_both_files_give_special_tokens_and_one_gives_defaults(tmp_path, config):
+    generation = {"eos_token_id": [7, 2, 331], "pad_token_id": 9, "temperature": 0.6, "top_k": 20, "top_p": None}
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    info = read(tmp_path, config | {"eos_token_id": 5, "pad_token_id": None}).info("bfloat16", 0)
+    assert (info.eos_token_ids, info.bos_token_id, info.pad_token_id) == ((2, 5, 7), 1, 9)
+    assert info.sampling_defaults == {"temperature": 0.6, "top_k": 20}

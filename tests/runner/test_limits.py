@@ -1,0 +1,50 @@
+import pytest
+
+from headrace.core.config import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.info import Limits
+from headrace.runner.limits import Memory, resolve_limits
+
+# Beside the weights, 64,000 tokens fit.
+MEMORY = Memory(available=100_000_000, weights=36_000_000, kv_per_token=1000)
+
+
+def resolve(model_context=4096, **args):
+    return resolve_limits(ServerArgs(model_path="model", **args), model_context, MEMORY)
+
+
+@pytest.mark.parametrize(
+    ("args", "limits"),
+    [
+        ({}, Limits(4096, 16_000, 64, 512)),
+        ({"model_context": 20_000}, Limits(20_000, 20_000, 64, 512)),
+        ({"model_context": 131_072}, Limits(131_072, 32_000, 64, 512)),
+        ({"max_running_requests": 2, "context_length": 100}, Limits(100, 224, 2, 224)),
+        ({"mem_fraction_static": 0.84}, Limits(4096, 48_000, 64, 512)),
+        ({"max_total_tokens": 1000}, Limits(4096, 992, 64, 512)),
+        ({"max_total_tokens": 64_015, "max_running_requests": 1}, Limits(4096, 64_000, 1, 512)),
+        ({"chunked_prefill_size": -1}, Limits(4096, 16_000, 64, 4096)),
+        ({"chunked_prefill_size": 1, "context_length": 4096}, Limits(4096, 16_000, 64, 1)),
+        ({"chunked_prefill_size": 10**12}, Limits(4096, 16_000, 64, 16_000)),
+    ],
+)
+def test_limits_are_resolved(args, limits):
+    assert resolve(**args) == limits
+
+
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        ({"context_length": 4097}, "--context-length 4097 is more than the model's 4096"),
+        ({"max_total_tokens": 15}, "--max-total-tokens 15 is less than one page"),
+        ({"max_total_tokens": 64_016}, "--max-total-tokens 64016 .* only 64000 tokens fit"),
+        ({"max_total_tokens": 10**400}, "only 64000 tokens fit"),
+        ({"max_running_requests": 10**12}, "--max-running-requests"),
+        ({"mem_fraction_static": 0.3}, "no room for KV in --mem-fraction-static 0.3"),
+        ({"chunked_prefill_size": 0}, "--chunked-prefill-size"),
+        ({"chunked_prefill_size": -2}, "--chunked-prefill-size"),
+    ],
+)
+def test_an_impossible_limit_names_its_flag(args, named):
+    with pytest.raises(LaunchError, match=named):
+        resolve(**args)

@@ -1,0 +1,35 @@
+"""Drives a runner with hand-written plans, without a scheduler."""
+
+from headrace.backends.reference import ReferenceBackend
+from headrace.core.config import ServerArgs
+from headrace.core.sampling import LogprobOptions, Sampler
+from headrace.core.step import Scoring, Segment, StepPlan, pages_for
+from headrace.runner.load import load_runner
+
+POOL_TOKENS = 2048
+
+
+def load(model, backend="reference", **args):
+    args = ServerArgs(**{"model_path": str(model), "max_total_tokens": POOL_TOKENS} | args)
+    return load_runner(args, ReferenceBackend() if backend == "reference" else None)
+
+
+def run(runner, *segments):
+    return runner.launch(StepPlan(list(segments), "default")).result()
+
+
+def generate(runner, prompt, new_tokens, chunk=29, lease=0):
+    """The scores of `prompt[1:]` and of a greedy continuation, with the prompt chunked over scattered pages."""
+    pages = ([page * 37 % pages_for(POOL_TOKENS) for page in range(pages_for(len(prompt) + new_tokens))],)
+    options, scored = LogprobOptions(top=2), []
+    for start in range(0, len(prompt), chunk):
+        sampler = Sampler() if start + chunk >= len(prompt) else None
+        scoring = Scoring(0, prompt[start + 1 : start + chunk + 1])
+        result = run(
+            runner, Segment(0, lease, start, prompt[start : start + chunk], pages, sampler, options, None, scoring)
+        )
+        scored += result.prompt_logprobs[0]
+    drawn = result.logprobs[0]
+    for position in range(len(prompt), len(prompt) + new_tokens - 1):
+        drawn += run(runner, Segment(0, lease, position, [drawn[-1].token], pages, Sampler(), options)).logprobs[0]
+    return scored, drawn
