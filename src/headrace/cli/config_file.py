@@ -1,0 +1,43 @@
+"""Reads a YAML `--config` file."""
+
+from pathlib import Path
+from typing import Any, Final
+
+import yaml
+
+from headrace.core.errors import LaunchError
+from headrace.core.flags import resolve_name, spell
+
+# YAML would turn the version 1.10 into 1.1 and the key 0123 into 83, so each flag reads these from the text itself.
+_KEPT_AS_TEXT: Final = tuple(f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "timestamp"))
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    try:
+        return _options(yaml.compose(path.read_bytes(), yaml.SafeLoader))
+    except OSError as error:
+        problem = f"{error.strerror}."
+    except yaml.MarkedYAMLError as error:
+        # The error's own text quotes the line, which may hold a key.
+        where = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
+        problem = f"{where} is not valid YAML: {error.problem}."
+    except yaml.YAMLError:
+        problem = "it is not UTF-8 text."
+    except LaunchError as error:
+        problem = str(error)
+    raise LaunchError(f"--config {path}: {problem}")
+
+
+def _options(document: yaml.Node | None) -> dict[str, Any]:
+    if document is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise LaunchError("it must hold `flag: value` lines.")
+    options: dict[str, Any] = {}
+    for key, node in document.value:
+        name = resolve_name(str(key.value).removeprefix("--"), prefixes=True)
+        if name in options:
+            raise LaunchError(f"line {key.start_mark.line + 1} sets {spell(name)} a second time.")
+        as_text = node.tag in _KEPT_AS_TEXT or node.value == ""
+        options[name] = node.value if as_text else yaml.safe_load(yaml.serialize(node))
+    return options

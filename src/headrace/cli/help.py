@@ -1,0 +1,114 @@
+"""`headrace serve --help` and `docs/flags.md`, both written from the flag table."""
+
+from collections.abc import Iterable
+from typing import Final
+
+from msgspec import inspect
+
+from headrace.core import sglang_flags
+from headrace.core.flags import ADMIN_KEY_VARIABLE, Flag, choices, flags, spell
+
+_COLUMN: Final = 36
+_PLACEHOLDERS: Final[dict[type, str]] = {
+    inspect.BoolType: "",
+    inspect.IntType: "N",
+    inspect.FloatType: "X",
+    inspect.DictType: "JSON",
+}
+
+_INTRODUCTION: Final = f"""\
+# Launch flags
+
+<!-- `make docs` writes this page from src/headrace/core/config.py and sglang_flags.py. -->
+
+```sh
+headrace serve --model-path HuggingFaceTB/SmolLM2-360M-Instruct --port 8000
+headrace serve --config server.yaml --port 8001    # the command line wins over the file
+```
+
+```yaml
+model-path: HuggingFaceTB/SmolLM2-360M-Instruct    # dashes or underscores
+context-length: 8Ki
+disable-radix-cache: true
+preferred-sampling-params: {{temperature: 0.7}}
+```
+
+- `headrace.Engine(...)` takes the same flags as keywords, in snake_case.
+- On the command line and in YAML, a unique prefix stands for a flag: `--tp` is `--tp-size`.
+- Whole numbers take the suffixes `k`, `M` and `G` (powers of 1,000), and `Ki`, `Mi` and `Gi` (powers of 1,024).
+- `--admin-api-key` defaults to the variable `{ADMIN_KEY_VARIABLE}`. An empty key stops the launch.
+- Where a table shows no default, the words in parentheses say what applies.
+"""
+
+
+def serve_help() -> str:
+    lines = ["usage: headrace serve --model-path ID_OR_FOLDER [flags]", ""]
+    lines.append(f"  {'--config FILE':{_COLUMN}}read flags from YAML; the command line wins")
+    for group, members in _groups().items():
+        lines += ["", f"{group}:"]
+        for flag in members:
+            default = f" ({_default(flag)})" if _default(flag) else ""
+            lines.append(f"  {_usage(flag) + ' ':{_COLUMN}}{flag.description}{default}")
+            if choices(flag):
+                lines.append(f"  {'':{_COLUMN}}{' | '.join(choices(flag))}")
+    lines += ["", "SGLang's other flags are accepted where they cannot change an answer. docs/flags.md lists them."]
+    return "\n".join(lines)
+
+
+def flags_page() -> str:
+    lines = [_INTRODUCTION]
+    for group, members in _groups().items():
+        lines += [f"## {group}", "", "| Flag | Default | Meaning |", "|---|---|---|", *map(_row, members), ""]
+    return "\n".join([*lines, *_sglang_section()])
+
+
+def _groups() -> dict[str, list[Flag]]:
+    groups: dict[str, list[Flag]] = {}
+    for flag in flags().values():
+        groups.setdefault(flag.group, []).append(flag)
+    return groups
+
+
+def _usage(flag: Flag) -> str:
+    placeholder = "CHOICE" if choices(flag) else _PLACEHOLDERS.get(type(flag.kind), "TEXT")
+    return f"{', '.join(map(spell, (flag.name, *flag.aliases)))} {placeholder}".rstrip()
+
+
+def _default(flag: Flag) -> str:
+    return "" if flag.default is None or flag.default is False else str(flag.default)
+
+
+def _row(flag: Flag) -> str:
+    default = f"`{_default(flag)}`" if _default(flag) else ""
+    among = ": " + ", ".join(f"`{choice}`" for choice in choices(flag)) if choices(flag) else ""
+    return f"| `{_usage(flag)}` | {default} | {flag.description}{among} |"
+
+
+def _foreign(names: Iterable[str]) -> list[str]:
+    own = {name.replace("-", "_") for flag in flags().values() for name in (flag.name, *flag.aliases)}
+    return sorted(set(names) - own)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{spell(name)}`" for name in _foreign(names))
+
+
+def _sglang_section() -> list[str]:
+    unsupported, spellings = sglang_flags.UNSUPPORTED, sglang_flags.OTHER_SPELLINGS
+    neutral = [f"`{spell(name)} {value}`" for name in _foreign(unsupported) for value in unsupported[name]]
+    renamed = [f"`{spell(name)}` is `{spell(spellings[name])}`" for name in _foreign(spellings)]
+    paragraphs = [
+        "## SGLang's other flags",
+        "A flag that is on neither this list nor the tables above stops the launch, and the nearest name is offered.",
+        "### Accepted",
+        f"Headrace needs no flag for these: {_listed(sglang_flags.ALWAYS_ON)}.",
+        f"These values ask for nothing: {', '.join(neutral)}.",
+        f"Other spellings: {'; '.join(renamed)}.",
+        "### Ignored, with one warning",
+        "They tune or trace SGLang's internals, or a feature that is off. A checkpoint's own code is never run.",
+        f"{_listed(sglang_flags.IGNORED)}.",
+        "### Refused",
+        "They would change answers or behaviour, so they stop the launch unless they are off or have a value above.",
+        f"{_listed(unsupported)}.",
+    ]
+    return ["\n\n".join(paragraphs)]

@@ -1,0 +1,62 @@
+"""The `headrace` command. Heavy imports wait until a command needs them, so help and mistakes answer at once."""
+
+import logging
+import os
+import sys
+from typing import Final
+
+from headrace.cli.arguments import read_options
+from headrace.cli.help import serve_help
+from headrace.core.errors import LaunchError
+from headrace.core.flags import parse_server_args
+
+USAGE: Final = """\
+usage: headrace serve --model-path ID_OR_FOLDER [flags]
+       headrace serve --help
+       headrace --version"""
+
+_INTERRUPTED: Final = 130
+
+# Libraries read these as they load. Their thread pools would only compete with the kernels' own.
+_SINGLE_THREADED_LIBRARIES: Final = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        _run(sys.argv[1:] if argv is None else argv)
+    except LaunchError as error:
+        print("headrace:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0
+
+
+def _run(argv: list[str]) -> None:
+    match argv:
+        case [] | ["-h" | "--help", *_]:
+            print(USAGE)
+        case ["--version", *_]:
+            from importlib.metadata import version
+
+            print("headrace", version("headrace"))
+        case ["serve", *words] if "-h" in words or "--help" in words:
+            print(serve_help())
+        case ["serve", *words]:
+            _serve(words)
+        case [command, *_]:
+            raise LaunchError(f"{command!r} is not a command. Try `headrace serve --help`.")
+
+
+def _serve(words: list[str]) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", level=logging.WARNING)
+    args = parse_server_args(read_options(words))
+    level = logging.getLevelNamesMapping()[args.log_level.upper()]
+    logging.getLogger("headrace").setLevel(level)
+    logging.getLogger().setLevel(max(level, logging.WARNING))
+    for name, value in _SINGLE_THREADED_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+
+    from headrace.api.http.server import serve
+
+    serve(args)
