@@ -1,0 +1,69 @@
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+RECENT := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c '$(RECENT)' 2>/dev/null && echo $$python && break; done)
+
+# Folders are listed too, so that deleting a file also rebuilds.
+NATIVE := $(shell find native -not -name '.*')
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+fail = { echo "headrace: $(1)" >&2; exit 1; }
+
+.PHONY: serve install test lint format docs bench
+.NOTPARALLEL:
+
+# make serve MODEL=Qwen/Qwen3-0.6B ARGS='--port 8000'
+serve: install
+	@exec $(BIN)/headrace serve --model-path "$(or $(MODEL),HuggingFaceTB/SmolLM2-360M-Instruct)" $(ARGS)
+
+install: $(VENV)/.installed
+
+test: install $(VENV)/.dev-installed
+	$(BIN)/pytest $(ARGS)
+
+lint: install $(VENV)/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: $(VENV)/.dev-installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+docs: install
+	$(BIN)/python -c 'from headrace.cli.help import flags_page; print(flags_page())' > $(VENV)/flags.md
+	mv $(VENV)/flags.md docs/flags.md
+
+# make bench ROUNDS=1 WORKLOADS='solo batch'; also MODEL=, LLAMA_SERVER=, GGUF= and LOAD=
+bench: install $(VENV)/.dev-installed
+	@$(BIN)/python -m benchmarks.compare $(WORKLOADS) \
+		$(if $(MODEL),--model "$(MODEL)") $(if $(ROUNDS),--rounds $(ROUNDS)) $(if $(LOAD),--load "$(LOAD)") \
+		$(if $(LLAMA_SERVER),--llama-server "$(LLAMA_SERVER)") $(if $(GGUF),--gguf "$(GGUF)")
+
+$(BIN)/pip:
+	@$(or $(PYTHON),false) -c '$(RECENT)' 2>/dev/null || \
+		$(call fail,Python 3.11 or newer is needed. Install it or name it with PYTHON=/path/to/python.)
+	@$(PYTHON) -c 'import ensurepip; import venv' 2>/dev/null || \
+		$(call fail,Python's venv module is missing. On Debian or Ubuntu: sudo apt install python3-venv)
+	@echo "Creating $(VENV)"
+	@$(PYTHON) -m venv $(VENV)
+
+# The build tools stay in the environment, so that a change in native/ recompiles only what it touches.
+$(VENV)/.installed: pyproject.toml $(NATIVE) | $(BIN)/pip
+	@command -v $(firstword $(CXX)) >/dev/null || command -v c++ >/dev/null || \
+		$(call fail,A C++ compiler is needed. On Debian or Ubuntu: sudo apt install g++; on macOS: xcode-select --install)
+	@test -f "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" || \
+		$(call fail,Python's headers are missing. On Debian or Ubuntu: sudo apt install python3-dev)
+	@echo "Installing Headrace and building its kernels"
+	@$(PIP) --constraint requirements-dev.txt cmake ninja nanobind scikit-build-core
+	@$(PIP) --constraint requirements-dev.txt --no-build-isolation --editable .
+	@touch $@
+
+$(VENV)/.dev-installed: requirements-dev.txt | $(BIN)/pip
+	@echo "Installing the development dependencies"
+	@$(PIP) --requirement requirements-dev.txt
+	@touch $@

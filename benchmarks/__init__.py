@@ -1,0 +1,1 @@
+"""Headrace beside llama.cpp's server. `make bench` runs it."""

@@ -1,0 +1,73 @@
+"""Runs a server for the length of a benchmark, and reads its costs from Linux's /proc."""
+
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+from benchmarks.client import BenchmarkError, Client
+from benchmarks.workloads import random_tokens
+
+LAUNCH_LIMIT_SECONDS: Final = 600
+IDLE_SECONDS: Final = 3
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    url: str
+    pid: int
+    first_token_seconds: float  # after launch
+
+    def check_text(self) -> str:
+        answer = Client(self.url).ask("What is the capital of France?")
+        if "Paris" not in answer:
+            raise BenchmarkError(f"{self.name} does not produce sane text. For France's capital it gave {answer!r}")
+        return answer
+
+    def resident_mib(self) -> float:
+        pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
+        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+    def idle_cpu_percent(self) -> float:
+        """Of one core."""
+        before = self._cpu_seconds()
+        time.sleep(IDLE_SECONDS)
+        return 100 * (self._cpu_seconds() - before) / IDLE_SECONDS
+
+    def _cpu_seconds(self) -> float:
+        user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+@contextmanager
+def launch(name: str, command: list[str]) -> Iterator[Server]:
+    """Starts `command` on a free port, and waits for its first token."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.NamedTemporaryFile() as log:
+        started = time.perf_counter()
+        process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
+        try:
+            while not _gives_token(url):
+                if process.poll() is not None or time.perf_counter() - started > LAUNCH_LIMIT_SECONDS:
+                    raise BenchmarkError(f"{name} did not start:\n{Path(log.name).read_text(errors='replace')[-2000:]}")
+                time.sleep(0.02)
+            yield Server(name, url, process.pid, time.perf_counter() - started)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _gives_token(url: str) -> bool:
+    with suppress(OSError, BenchmarkError):
+        Client(url).generate(random_tokens(8), 1)
+        return True
+    return False
