@@ -41,6 +41,15 @@ class Hub:
                 self.sent.append(file)
         return str(snapshot)
 
+    def hf_hub_download(self, repo, file, revision):
+        if not (self.folder / file).exists():
+            raise refusal(errors.RemoteEntryNotFoundError)
+        self.snapshot_download(repo, revision, [file])
+
+
+def refusal(kind):
+    return kind("404\n\nat length", response=httpx2.Response(404, request=httpx2.Request("GET", "/")))
+
 
 @pytest.fixture
 def hub(tmp_path, config, monkeypatch):
@@ -49,6 +58,7 @@ def hub(tmp_path, config, monkeypatch):
         (folder / file).touch()
     hub = Hub(folder, tmp_path / "cache")
     monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub.cache))
     return hub
 
@@ -77,6 +87,12 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
     assert not set(hub.sent) & set(SHARDS)
 
 
+def test_a_hub_model_without_safetensors_is_refused(hub):
+    (hub.folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(LaunchError, match=r"no model.safetensors.*\.bin and GGUF"):
+        load("org/tiny")
+
+
 def test_a_tokenizer_from_the_hub_brings_no_weights(hub):
     _, info = load(hub.folder, tokenizer_path="org/other")
     assert "models--org--other" in info.tokenizer_folder
@@ -93,7 +109,7 @@ def test_a_tokenizer_from_the_hub_brings_no_weights(hub):
     ],
 )
 def test_the_hubs_refusal_becomes_one_line(hub, kind, named):
-    hub.error = kind("404\n\nat length", response=httpx2.Response(404, request=httpx2.Request("GET", "/")))
+    hub.error = refusal(kind)
     with pytest.raises(LaunchError, match=named):
         load("org/tiny", revision="v9")
 

@@ -3,7 +3,8 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
@@ -24,6 +25,7 @@ _METADATA: Final = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/*.jinja",
 )
 
 
@@ -36,9 +38,9 @@ class Source(Struct, frozen=True):
 
     def fetch(self, files: Sequence[str]) -> None:
         """Download those of `files` that the hub has and the folder lacks."""
-        if self.on_hub and (missing := _missing(self.folder, files)):
-            logger.info("Downloading %s from %s", missing[0] if len(missing) == 1 else "weights", self.name)
-            _download(self.name, self.folder.name, missing)  # a snapshot is named after its commit
+        for file in _missing(self.folder, files) if self.on_hub else ():
+            logger.info("Downloading %s from %s", file, self.name)
+            _download_file(self.name, self.folder.name, file)  # a snapshot is named after its commit
 
 
 def locate(name: str, revision: str | None, needed: Callable[[Path], Sequence[str]]) -> Source:
@@ -54,7 +56,7 @@ def locate(name: str, revision: str | None, needed: Callable[[Path], Sequence[st
         raise LaunchError(f"there is no folder {name!r}")
     snapshot = _cached_snapshot(name, revision or "main")
     if not snapshot.is_dir() or _missing(snapshot, needed(snapshot)):
-        snapshot = _download(name, revision, _METADATA)
+        snapshot = _download_metadata(name, revision)
     return Source(name, snapshot, on_hub=True)
 
 
@@ -79,11 +81,28 @@ def _cached_snapshot(repo: str, revision: str) -> Path:
     return home / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
 
 
-def _download(repo: str, revision: str | None, files: Sequence[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def _download_metadata(repo: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    with _reaching_hub(repo, revision), disable_progress_bars():
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=list(_METADATA)))
+
+
+def _download_file(repo: str, commit: str, file: str) -> None:
+    from huggingface_hub import errors, hf_hub_download
+
+    # Whoever reads the file explains its absence, as for a folder.
+    with _reaching_hub(repo, commit), suppress(errors.RemoteEntryNotFoundError):
+        hf_hub_download(repo, file, revision=commit)
+
+
+@contextmanager
+def _reaching_hub(repo: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=list(files)))
+        yield
     except errors.GatedRepoError as error:
         raise LaunchError(f"{repo} is gated: request access on its Hugging Face page, then set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

@@ -52,7 +52,10 @@ def absence(folder: Path, file: str) -> LaunchError:
     foreign = [name for name in names if name.endswith(_FOREIGN_SUFFIXES)]
     if foreign and not any(name.endswith(".safetensors") for name in names):
         return LaunchError(f"{folder} holds {foreign[0]}, but only safetensors checkpoints are supported")
-    return LaunchError(f"{folder} has no {file}: a checkpoint needs config.json and all of its safetensors files")
+    return LaunchError(
+        f"{folder} has no {file}: a checkpoint needs config.json and all of its safetensors files "
+        "(.bin and GGUF weights are not supported)"
+    )
 
 
 class Safetensors:
