@@ -5,7 +5,7 @@ from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.lists import Lists
-from headrace.scheduler.memory import Memory, lease_of
+from headrace.scheduler.memory import Memory
 from headrace.scheduler.meter import Meter
 from headrace.scheduler.outbox import Clock
 from headrace.scheduler.policies import LongestPrefixFirst, preemption_key, retraction_key
@@ -49,7 +49,7 @@ class Admission:
         return req
 
     def preemption_victims(self) -> list[Request]:
-        """The fewest of the worst running requests whose leaving lets the first waiter in. None if none would."""
+        """The fewest of the worst running requests whose leaving lets the first waiter in. Empty if no set would."""
         if self._preemption_threshold is None or not self._lists.waiting:
             return []
         head = next(self._lists.waiting.first_to_last())
@@ -66,7 +66,7 @@ class Admission:
 
     def grow(self, decoders: list[Request]) -> bool:
         """Give a page to each decoder that has filled its last. False, giving none, if there are too few."""
-        full = [lease_of(req) for req in decoders if not req.scheduled % PAGE_TOKENS]
+        full = [lease for req in decoders if (lease := req.lease) and req.scheduled == len(lease.pages) * PAGE_TOKENS]
         if not self._memory.make_available(len(full)):
             return False
         for lease in full:

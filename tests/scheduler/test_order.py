@@ -1,0 +1,122 @@
+"""Priorities, policies, the queue limit and timeouts."""
+
+import pytest
+
+from headrace.core.messages import Aborted, PauseReq, ReachedLength
+from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
+from headrace.scheduler.policies import LPM_WINDOW
+from tests.support.rig import Rig, tokens
+
+
+def arrive_in_turn(priorities, **config):
+    rig = Rig(rows=1, max_queued_requests=3, preemption_threshold=10, **config)
+    for priority in priorities:
+        rig.submit(tokens(4), 30, priority=priority)
+        rig.turn()
+    rig.finish()
+    return rig
+
+
+@pytest.mark.parametrize(
+    ("arrivals", "order"),
+    [
+        ([0, 1, 1, 2], [0, 3, 1, 2]),
+        ([0, 11, 22], [2, 1, 0]),
+        ([0, 5], [0, 1]),
+        ([0, 10], [0, 1]),
+        ([0, 10, 20], [2, 1, 0]),
+    ],
+)
+def test_finishing_order(arrivals, order):
+    assert [reply.spec.serial for reply in arrive_in_turn(arrivals).ended] == order
+
+
+@pytest.mark.parametrize(
+    ("arrivals", "lost", "reason"),
+    [([1, 2, 3, 4, 5, 6, 7], [2, 3, 4], DISPLACED), ([7, 6, 5, 4, 3, 2, 1], [3, 2, 1], QUEUE_FULL)],
+)
+def test_a_full_queue_loses_its_worst(arrivals, lost, reason):
+    aborted = [reply for reply in arrive_in_turn(arrivals).ended if isinstance(reply.ending.reason, Aborted)]
+    assert [(reply.spec.priority, reply.ending.reason) for reply in aborted] == [(each, reason) for each in lost]
+
+
+def test_a_burst_between_two_steps_fills_the_rows_before_the_queue():
+    rig = Rig(rows=4, max_queued_requests=2)
+    replies = [rig.submit(tokens(4)) for _ in range(8)]
+    rig.finish()
+    assert [reply.ending.reason for reply in replies] == [ReachedLength(4)] * 6 + [QUEUE_FULL] * 2
+
+
+def test_the_queue_limit_holds_when_memory_is_what_is_short():
+    rig = Rig(pool=64, rows=8, max_queued_requests=1)
+    rig.submit(tokens(40), 20)
+    rig.submit(tokens(40, 1))
+    rig.turn()
+    assert rig.submit(tokens(4)).ending.reason == QUEUE_FULL
+
+
+def test_a_retracted_request_never_faces_the_queue_limit():
+    rig = Rig(rows=1, max_queued_requests=0)
+    retracted = rig.submit(tokens(4), 30)
+    rig.turns(2)
+    rig.send(PauseReq(0, "retract"))
+    assert rig.submit(tokens(4), priority=99).ending.reason == QUEUE_FULL
+    assert (retracted.ending, retracted.was_in.value) == (None, "waiting")
+
+
+def test_nobody_is_preempted_unless_enough_room_results():
+    rig = Rig(pool=160, preemption_threshold=10)
+    small, large = rig.submit(tokens(4, 1), 10), rig.submit(tokens(90, 2), 10, priority=50)
+    rig.turns(3)
+    rig.submit(tokens(100, 3), priority=50)
+    rig.finish()
+    assert (small.last.num_retractions, large.last.num_retractions) == (0, 0)
+
+
+def test_the_worst_and_newest_is_preempted():
+    rig = Rig(rows=3, preemption_threshold=10)
+    running = [rig.submit(tokens(4), 30, priority=priority) for priority in (0, 0, 5)]
+    rig.turns(2)
+    rig.submit(tokens(4), priority=50)
+    rig.finish()
+    assert [reply.last.num_retractions for reply in running] == [0, 1, 0]
+
+
+def test_lof_starts_the_longest_output_first():
+    rig = Rig(rows=1, policy="lof")
+    for new in (2, 9, 5):
+        rig.submit(tokens(4), new)
+    rig.finish()
+    assert [len(reply.tokens) for reply in rig.ended] == [9, 5, 2]
+
+
+def test_lpm_prefers_cached_prompts_but_starves_nobody():
+    rig = Rig(rows=1, policy="lpm")
+    rig.submit(tokens(40), 1)
+    rig.run()
+    cold = rig.submit(tokens(40, 1), 1)
+    while not cold.ending:
+        rig.submit(tokens(40), 1)
+        rig.turn()
+    assert rig.ended.index(cold) == 1 + LPM_WINDOW
+
+
+def test_the_waiting_timeout_spares_those_that_started():
+    rig = Rig(rows=1, waiting_timeout=5.0)
+    started, waiting = rig.submit(tokens(4), 30), rig.submit(tokens(4))
+    rig.turn()
+    rig.now = 5.0
+    rig.finish()
+    assert started.ending.reason == ReachedLength(30)
+    assert waiting.ending.reason == Aborted("The request waited for more than 5 s without starting.", 503)
+
+
+def test_the_running_timeout_counts_from_admission_and_keeps_the_output():
+    rig = Rig(running_timeout=5.0)
+    reply = rig.submit(tokens(4), 30)
+    rig.now = 100.0
+    rig.turns(2)
+    rig.now = 105.0
+    rig.finish()
+    assert (reply.ending.reason, len(reply.tokens)) == (Aborted("The request ran for more than 5 s.", 503), 2)
+    assert (reply.ending.timings.queue, reply.ending.timings.prefill, reply.ending.timings.decode) == (100, 0, 5)

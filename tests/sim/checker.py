@@ -1,0 +1,137 @@
+"""Judges a run. Shares no logic with the scheduler: it keeps its own account of what was asked and answered."""
+
+from collections import Counter
+from itertools import groupby
+
+from headrace.core.list_kind import ListKind, Load
+from headrace.core.messages import Aborted, WeightSpan
+from headrace.core.step import PAGE_TOKENS
+from tests.sim.model import Alone
+
+
+class Reply:
+    """What one client has received."""
+
+    def __init__(self, spec):
+        self.spec = spec
+        self.tokens, self.logprobs, self.prompt_logprobs = [], [], []
+        self.accepted = False
+        self.withheld = None
+        self.ending = None
+        self.last = None
+        self.was_in = None
+
+    def take(self, output):
+        assert self.withheld is None or (output.ending and not output.tokens), "output after a withheld ending"
+        self.tokens += output.tokens
+        self.logprobs += output.logprobs or []
+        self.prompt_logprobs += output.prompt_logprobs or []
+        self.withheld = self.withheld or output.withheld
+        self.ending = output.ending
+        self.last = output
+
+
+class Checker:
+    def __init__(self, scheduler, runner):
+        self.live = {}
+        self.snapshot = None
+        self._scheduler = scheduler
+        self._runner = runner
+        self._limits = scheduler.config.limits
+        self._every_page = list(range(self._limits.max_total_tokens // PAGE_TOKENS))
+
+    def expect(self, spec):
+        self.live[spec.serial] = reply = Reply(spec)
+        return reply
+
+    def observe(self, update):
+        """Check one published state, and return the replies that it ends."""
+        self.snapshot = update.snapshot
+        for serial in update.accepted:
+            assert not self.live[serial].accepted, "accepted twice"
+            self.live[serial].accepted = True
+        ended = []
+        for output in update.outputs:
+            assert output.serial in self.live, f"request {output.serial} was answered after its ending"
+            self.live[output.serial].take(output)
+            if output.ending:
+                ended.append(self.live.pop(output.serial))
+                self._check_answer(ended[-1])
+        self._check_pages(self._check_lists(update.snapshot), update.snapshot.pool)
+        return ended
+
+    def check_at_rest(self):
+        assert not self.live, f"stuck once the faults stopped: {[(s, r.was_in) for s, r in self.live.items()]}"
+        pool = self.snapshot.pool
+        assert (pool.used, pool.free + pool.evictable) == (0, pool.capacity), "pages leaked"
+        assert len(self._scheduler.memory.free_rows) == self._limits.max_running_requests, "rows leaked"
+        assert self.snapshot.step_started_at is None
+
+    def _check_lists(self, snapshot):
+        listed, leases = [], []
+        lists = self._scheduler.request_lists()
+        assert len(lists) == len(snapshot.lists) == len(ListKind)
+        for kind, requests in lists.items():
+            stats, members = snapshot.lists[kind], list(requests)
+            assert stats.requests == len(members), f"the gauge of {kind} is stale"
+            labels = [req.spec.priority_label for req in members if req.spec.priority_label]
+            assert stats.by_priority == {label: labels.count(label) for label in labels}
+            for req in members:
+                assert req.serial in self.live, f"request {req.serial} is still in {kind} after its ending"
+                assert (req.lease is not None) == (kind.load is Load.RUNNING)
+                self.live[req.serial].was_in = kind
+                listed.append(req.serial)
+                if req.lease:
+                    leases.append(req.lease)
+        assert sorted(listed) == sorted(self.live), "a live request is in no list, or in two"
+        return leases
+
+    def _check_pages(self, leases, stats):
+        memory = self._scheduler.memory
+        leases += memory.awaiting_steps()
+        holders = {lease.serial: lease for lease in leases}
+        for step in self._runner.in_flight:
+            for segment, pages in step.segments:
+                lease = holders.get(segment.lease)
+                assert lease and lease.pages[: len(pages)] == pages, "a page was freed under a launched step"
+        rows = [*memory.free_rows, *(lease.row for lease in leases)]
+        assert len(rows) == len(set(rows)) == self._limits.max_running_requests, "rows do not add up"
+
+        shared, private = set(), []
+        for lease in (*leases, *memory.pins()):
+            shared.update(lease.pages[: lease.shared])
+            private += lease.pages[lease.shared :]
+        free, evictable = list(memory.cache.pool), memory.cache.tree.evictable
+        pages = sorted([*free, *evictable, *shared, *private])
+        assert pages == self._every_page, f"pages do not add up: {_miscounted(pages, self._every_page)}"
+        counted = [len(free), len(evictable), len(shared) + len(private)]
+        assert [stats.free, stats.evictable, stats.used] == [count * PAGE_TOKENS for count in counted]
+
+    def _check_answer(self, reply):
+        spec, alone, reason = reply.spec, Alone(reply.spec), reply.ending.reason
+        count = len(reply.tokens)
+        cut_short = isinstance(reason, Aborted) and reason != alone.reason
+        assert reply.tokens == (alone.tokens[:count] if cut_short else alone.tokens), f"{spec.rid} got wrong tokens"
+        assert cut_short or reason == alone.reason
+        assert reply.accepted or isinstance(reason, Aborted)
+        if not isinstance(reason, Aborted):
+            assert (reply.withheld is not None) == spec.withhold
+        if spec.logprobs:
+            assert reply.logprobs == alone.logprobs[:count]
+            scored = len(reply.prompt_logprobs) if isinstance(reason, Aborted) and not count else None
+            assert reply.prompt_logprobs == alone.prompt_logprobs[:scored]
+        assert reply.last.cached_tokens < len(spec.prompt)
+        if not reply.withheld or count:
+            assert reply.ending.weight_spans == self._spans(spec, count)
+
+    def _spans(self, spec, count):
+        versions = [self._runner.drawn_under[spec.sampler, len(spec.prompt) + index] for index in range(count)]
+        spans, start = [], 0
+        for version, run in groupby(versions):
+            spans.append(WeightSpan(version, start, start := start + len(list(run))))
+        return spans or [WeightSpan(self._runner.version, 0, 0)]
+
+
+def _miscounted(pages, expected):
+    counts = Counter(pages)
+    return {page: counts[page] for page in expected if counts[page] != 1}

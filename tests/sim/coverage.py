@@ -1,0 +1,53 @@
+"""Which events have met a request in which list."""
+
+from collections import Counter
+from enum import Enum, auto
+
+from headrace.core.list_kind import ListKind, Load
+
+
+class Event(Enum):
+    # These hit one request, and count for the list that it was in.
+    ABORT = auto()
+    DISCONNECT = auto()
+    TIMEOUT = auto()
+    STEP_FAILURE = auto()
+    GRAMMAR_FAILURE = auto()
+    DISPLACEMENT = auto()
+    RETRACTION = auto()
+    # These hit the server, and count for every list that held a request.
+    ARRIVAL = auto()
+    ABORT_ALL = auto()
+    PAUSE_ABORT = auto()
+    PAUSE_RETRACT = auto()
+    PAUSE_IN_PLACE = auto()
+    CONTINUE = auto()
+    FLUSH = auto()
+    VERSION_CHANGE = auto()
+    UNPIN = auto()
+
+
+def is_possible(kind, event):
+    """Everything is, unless it is ruled out here: a new kind of list demands coverage."""
+    match event:
+        case Event.STEP_FAILURE | Event.RETRACTION:
+            return kind.load is Load.RUNNING
+        case Event.GRAMMAR_FAILURE:
+            return kind in (ListKind.GRAMMAR, ListKind.PREFILL_LAUNCHED, ListKind.DECODING)
+        case Event.DISPLACEMENT:
+            return kind.load is Load.CAPACITY
+        case Event.TIMEOUT:
+            return kind is not ListKind.WITHHELD
+    return True
+
+
+class Coverage(Counter):
+    def missing(self):
+        return [(k, e) for k in ListKind for e in Event if is_possible(k, e) and not self[k, e]]
+
+    def table(self):
+        rows = [["", *(kind.value for kind in ListKind)]]
+        for event in Event:
+            cells = [str(self[kind, event]) if is_possible(kind, event) else "-" for kind in ListKind]
+            rows.append([event.name.lower(), *cells])
+        return "\n".join("".join(f"{cell:>18}" for cell in row) for row in rows)

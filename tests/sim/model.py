@@ -1,0 +1,117 @@
+"""A fake model, grammar and stop matcher, and the answer that they give a request run alone."""
+
+from headrace.core.errors import InvalidRequestError
+from headrace.core.messages import Aborted, ReachedLength, Stopped
+from headrace.core.sampling import StopMatch, TokenLogprob
+from headrace.core.step import PAGE_TOKENS
+
+VOCAB = 48
+EOS = 0
+POISON = VOCAB - 1  # a prompt that ends with it gives logits that cannot be sampled
+EVERY_TOKEN = tuple(range(VOCAB))
+GRAMMAR_GAVE_UP = "the grammar gave up"
+BAD_LOGITS = "the logits are not finite"
+
+
+def kv_value(token, position, digest):
+    """Depends on everything before it, as real KV does."""
+    return hash((token, position, digest)) % 1_000_003
+
+
+def page_weight(position):
+    """Makes the digest of a context depend on the order of its pages."""
+    return position // PAGE_TOKENS + 1
+
+
+def score(digest, token):
+    return TokenLogprob(token, -(hash((digest, token)) % 1000) / 100)
+
+
+def draw(digest, sampler, history, banned, allowed):
+    choices = EVERY_TOKEN
+    if banned or allowed is not None:
+        mask = -1 if allowed is None else int.from_bytes(allowed, "little")
+        choices = [token for token in choices if mask >> token & 1 and token not in banned]
+    return choices[hash((digest, sampler.seed, sampler.choice, sum(history))) % len(choices)]
+
+
+class FakeConstraint:
+    """Grammar `"5"` is five tokens that alternate in parity, then EOS. `"5!"` fails where it would end."""
+
+    def __init__(self, text):
+        self._length, self._gives_up = int(text.rstrip("!")), text.endswith("!")
+        self._taken = 0
+
+    def mask(self):
+        if self._taken == self._length and self._gives_up:
+            raise InvalidRequestError(GRAMMAR_GAVE_UP)
+        tokens = [EOS] if self._taken == self._length else range(1 + self._taken % 2, VOCAB, 2)
+        return sum(1 << token for token in tokens).to_bytes(VOCAB // 8, "little")
+
+    def advance(self, token):
+        assert int.from_bytes(self.mask(), "little") >> token & 1, "a token broke its grammar"
+        self._taken += 1
+        return token == EOS
+
+    def roll_back(self, tokens):
+        self._taken -= tokens
+
+
+class FakeStopMatcher:
+    """Matches where two tokens in a row add up to a multiple of 13."""
+
+    def __init__(self):
+        self._seen = []
+
+    def feed(self, token):
+        self._seen.append(token)
+        count = len(self._seen)
+        return StopMatch("stop", count - 2, count) if count > 1 and sum(self._seen[-2:]) % 13 == 0 else None
+
+
+def stop_matcher_for(spec):
+    return FakeStopMatcher() if spec.stop.strings else None
+
+
+class Alone:
+    """The right answer, from a loop with no pages, batches, chunks or cache."""
+
+    def __init__(self, spec):
+        self.tokens, self.logprobs, self.prompt_logprobs = [], [], []
+        self._digest = self._position = 0
+        start = spec.logprobs.prompt_start if spec.logprobs else None
+        for token in spec.prompt:
+            if start is not None and self._position > start:
+                self.prompt_logprobs.append(score(self._digest, token))
+            self._read(token)
+        try:
+            self.reason = self._generate(spec)
+        except InvalidRequestError as error:
+            self.reason = Aborted(error.message, 400)
+
+    def _read(self, token):
+        self._digest += page_weight(self._position) * kv_value(token, self._position, self._digest)
+        self._position += 1
+
+    def _generate(self, spec):
+        stop, matcher = spec.stop, stop_matcher_for(spec)
+        constraint = FakeConstraint(spec.grammar.text) if spec.grammar else None
+        allowed = constraint.mask() if constraint else None
+        if stop.max_new_tokens and spec.prompt[-1] == POISON:
+            return Aborted(BAD_LOGITS, 500)
+        while len(self.tokens) < stop.max_new_tokens:
+            must_end = allowed is not None and allowed[0] & 1
+            banned = stop.token_ids if len(self.tokens) < stop.min_new_tokens and not must_end else ()
+            token = draw(self._digest, spec.sampler, self.tokens if spec.sampler.penalizes else [], banned, allowed)
+            self.tokens.append(token)
+            self.logprobs.append(score(self._digest, token))
+            self._read(token)
+            if token in stop.token_ids:
+                return Stopped(token)
+            if matcher and (match := matcher.feed(token)) and len(self.tokens) >= stop.min_new_tokens:
+                return Stopped(match)
+            if constraint:
+                if constraint.advance(token):
+                    return Stopped(token)
+                allowed = constraint.mask()
+        return ReachedLength(stop.max_new_tokens)

@@ -1,0 +1,63 @@
+import pytest
+
+from headrace.cache.kv_cache import KvCache
+from headrace.core.list_kind import ListKind
+from headrace.scheduler.memory import Memory
+from headrace.scheduler.scheduler import Scheduler
+from tests.sim.simulate import simulate
+
+
+def test_no_request_is_lost_and_every_event_meets_every_list():
+    _, coverage = simulate(20_000)
+    assert coverage.missing() == []
+
+
+def leak_a_page(monkeypatch):
+    settle = KvCache.settle
+
+    def settle_but_forget_one(cache, lease, tokens, length):
+        if len(lease.pages) > length // 16 + 1:
+            lease.pages.pop()
+        settle(cache, lease, tokens, length)
+
+    monkeypatch.setattr(KvCache, "settle", settle_but_forget_one)
+
+
+def skip_a_list_on_abort(monkeypatch):
+    def abort(scheduler, order):
+        for kind, requests in scheduler.request_lists().items():
+            if kind is not ListKind.PREFILL_LAUNCHED:
+                requests.abort(order)
+
+    monkeypatch.setattr(Scheduler, "abort", abort)
+
+
+def free_under_a_launched_step(monkeypatch):
+    release = Memory.release
+
+    def release_at_once(memory, req, pin=None):
+        req.scheduled = req.computed
+        release(memory, req, pin)
+
+    monkeypatch.setattr(Memory, "release", release_at_once)
+
+
+def keep_the_kv_of_a_failed_step(monkeypatch):
+    monkeypatch.setattr(KvCache, "invalidate", lambda cache: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "verdict"),
+    [
+        (leak_a_page, "pages do not add up"),
+        (skip_a_list_on_abort, "missed .*PREFILL_LAUNCHED"),
+        (free_under_a_launched_step, "freed under a launched step"),
+        (keep_the_kv_of_a_failed_step, "wrong tokens"),
+    ],
+)
+def test_a_planted_bug_is_caught_with_its_seed(monkeypatch, plant, verdict):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=verdict) as caught:
+        simulate(20_000)
+    assert "--seed" in caught.value.__notes__[0]
+    print(plant.__name__, caught.value.__notes__[0])

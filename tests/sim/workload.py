@@ -1,0 +1,88 @@
+"""Seeded configurations and requests."""
+
+from itertools import count
+
+from headrace.core.constraint import Grammar
+from headrace.core.info import Limits
+from headrace.core.messages import GenerateReq
+from headrace.core.sampling import LogprobOptions, Sampler, StopRule
+from headrace.core.step import PAGE_TOKENS
+from headrace.scheduler.config import SchedulerConfig
+from tests.sim.model import EOS, VOCAB
+
+PINS = ("pin-a", "pin-b", "pin-c")
+
+
+def random_config(rng):
+    limits = Limits(
+        context_length=rng.choice([40, 64, 100]),
+        max_total_tokens=PAGE_TOKENS * rng.choice([2, 3, 5, 8, 14, 32]),
+        max_running_requests=rng.choice([1, 2, 3, 8, 16]),
+        chunked_prefill_size=rng.choice([5, 16, 17, 32, 128]),
+    )
+    return SchedulerConfig(
+        limits,
+        prefix_cache=rng.random() < 0.8,
+        policy=rng.choice(["fcfs", "lpm", "lof"]),
+        preemption_threshold=rng.choice([None, 0, 10]),
+        max_queued_requests=rng.choice([None, None, 0, 4]),
+        waiting_timeout=rng.choice([None, None, 20.0]),
+        running_timeout=rng.choice([None, None, 20.0]),
+    )
+
+
+class Workload:
+    def __init__(self, rng, config):
+        self._rng = rng
+        self._longest = config.limits.max_request_tokens
+        self._priorities = rng.choice([[0], [0, 5, 11, 30]])
+        self._stems = [self._tokens(self._longest) for _ in range(3)]
+        self._serials = count()
+
+    def remember(self, tokens):
+        """Later prompts continue earlier answers, as chats do."""
+        self._stems[self._rng.randrange(len(self._stems))] = tokens
+
+    def call(self):
+        """The requests of one call: usually one, sometimes several samples of one prompt."""
+        rng = self._rng
+        # Lengths cluster at page boundaries and at the very end of the pool, where off-by-ones live.
+        length = rng.choice([rng.randint(1, 20), rng.randint(1, self._longest), 16, 17, 32, self._longest - 1])
+        prompt = rng.choice(self._stems)[: rng.randint(0, length) if rng.random() < 0.5 else length]
+        prompt = prompt + self._tokens(length - len(prompt))
+        room = self._longest - length
+        new = min(room, rng.choice([0, 1, 2, 3, 6, 12, 20, room]))
+        samples = rng.choice([1, 1, 1, 1, 3])
+        serials = [next(self._serials) for _ in range(samples)]
+        name = f"r{serials[0]}"
+        if samples == 1:
+            return [self._request(serials[0], name, (), prompt, new)]
+        return [self._request(serial, f"{name}_{i}", (name,), prompt, new) for i, serial in enumerate(serials)]
+
+    def _request(self, serial, rid, parents, prompt, new):
+        rng = self._rng
+        priority = rng.choice(self._priorities)
+        return GenerateReq(
+            serial,
+            rid,
+            prompt,
+            Sampler(seed=serial, presence_penalty=rng.choice([0.0, 0.0, 1.0])),
+            StopRule(
+                max_new_tokens=new,
+                min_new_tokens=rng.choice([0, 0, min(new, 4)]),
+                token_ids=rng.choice([frozenset(), frozenset({EOS}), frozenset({EOS, 3, 4})]),
+                strings=rng.choice([(), (), ("stop",)]),
+            ),
+            parents=parents,
+            logprobs=rng.choice([None, None, LogprobOptions(), LogprobOptions(0, (), rng.randrange(len(prompt)))]),
+            stream_interval=rng.choice([None, 1, 3]),
+            cache_namespace=rng.choice([(), (), (), ("salt",)]),
+            grammar=Grammar("regex", f"{rng.randint(0, 6)}{rng.choice(['', '', '!'])}") if rng.random() < 0.2 else None,
+            priority=priority,
+            priority_label=str(priority) if len(self._priorities) > 1 else "",
+            pin=rng.choice(PINS) if rng.random() < 0.15 else None,
+            withhold=rng.random() < 0.15,
+        )
+
+    def _tokens(self, length):
+        return self._rng.choices(range(VOCAB), k=length)

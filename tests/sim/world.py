@@ -1,0 +1,229 @@
+"""One seeded run of the real engine loop, scheduler and cache among fake clients, compilers and faults."""
+
+import random
+from concurrent.futures import Future
+from itertools import count
+
+from headrace.core.errors import InvalidRequestError
+from headrace.core.list_kind import ListKind, Load
+from headrace.core.messages import (
+    Aborted,
+    AbortReq,
+    ContinueReq,
+    FlushReq,
+    PauseReq,
+    RelabelReq,
+    SettleReq,
+    SubmitReq,
+    UnpinReq,
+)
+from headrace.core.step import PAGE_TOKENS
+from headrace.engine.loop import EngineLoop
+from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
+from headrace.scheduler.invariants import check_invariants
+from headrace.scheduler.scheduler import Scheduler
+from tests.sim.checker import Checker
+from tests.sim.coverage import Event
+from tests.sim.model import BAD_LOGITS, GRAMMAR_GAVE_UP, FakeConstraint, stop_matcher_for
+from tests.sim.runner import FakeRunner
+from tests.sim.workload import PINS, Workload, random_config
+
+BAD_GRAMMAR = "the grammar is bad"
+HOOK_FAILED = Aborted("the hook failed", 500)
+PAUSES = {"abort": Event.PAUSE_ABORT, "retract": Event.PAUSE_RETRACT, "in_place": Event.PAUSE_IN_PLACE}
+CAUSES = {
+    "waited for more": Event.TIMEOUT,
+    "ran for more": Event.TIMEOUT,
+    "did not compile within": Event.TIMEOUT,
+    "step failed: planted": Event.STEP_FAILURE,
+    BAD_LOGITS: Event.STEP_FAILURE,
+    BAD_GRAMMAR: Event.GRAMMAR_FAILURE,
+    GRAMMAR_GAVE_UP: Event.GRAMMAR_FAILURE,
+    DISPLACED.message: Event.DISPLACEMENT,
+}
+
+
+class World:
+    def __init__(self, seed, coverage):
+        self._rng = rng = random.Random(seed)
+        self._coverage = coverage
+        self._config = config = random_config(rng)
+        self._now = 0.0
+        self._workload = Workload(rng, config)
+        self._scheduler = Scheduler(config, lambda: self._now)
+        self._runner = FakeRunner(config.limits.max_total_tokens // PAGE_TOKENS, rng.choice([1, 2]))
+        self._checker = Checker(self._scheduler, self._runner)
+        self._fault_rate = rng.choice([0.0, 0.05, 0.3])
+        self._arrival_rate = rng.choice([0.05, 0.15, 0.5])
+        self._compiles = []
+        self._calls = count()
+        self._unanswered_calls = set()
+        self._excused = set()  # the requests that the event under way may abort, and must
+        self._paused = False
+        self._submitted = self._to_submit = 0
+        self._runner.during_step = self._pass_time
+        self._runner.should_fail = lambda: rng.random() < self._fault_rate / 20
+        self._loop = EngineLoop(
+            self._scheduler, self._runner, stop_matcher_for, self._compile, self._deliver, lambda: self._now
+        )
+
+    def run(self, requests):
+        """Returns how many requests it made: at least `requests`."""
+        self._to_submit = requests
+        while self._submitted < requests:
+            self._pass_time()
+            self._loop.turn()
+        self._come_to_rest()
+        return self._submitted
+
+    def _come_to_rest(self):
+        self._fault_rate = 0.0
+        self._control(ContinueReq)
+        # Each step gives some request a token or a chunk, so this is far more than enough.
+        for _ in range(200 * len(self._checker.live) + 10):
+            self._pass_time()
+            if not (self._loop.turn() or self._checker.live or self._unanswered_calls):
+                break
+        for pin in PINS:
+            self._loop.handle(UnpinReq(pin))
+        assert not self._unanswered_calls, "a control call was never answered"
+        self._checker.check_at_rest()
+        check_invariants(self._scheduler)
+
+    def _pass_time(self):
+        """Runs between turns, and again while each step is in flight."""
+        rng, live = self._rng, self._checker.live
+        self._now += rng.random()
+        if self._submitted < self._to_submit and len(live) < 24 and (not live or rng.random() < self._arrival_rate):
+            self._arrive()
+        if self._compiles and rng.random() < 0.3:
+            self._finish_compile(*self._compiles.pop(rng.randrange(len(self._compiles))))
+        if self._checker.snapshot.lists[ListKind.WITHHELD].requests and rng.random() < 0.3:
+            serial = rng.choice([serial for serial, reply in live.items() if reply.withheld])
+            self._loop.handle(SettleReq(serial, HOOK_FAILED if rng.random() < self._fault_rate else None))
+        if self._paused and rng.random() < 0.2:
+            self._continue()
+        if rng.random() < self._fault_rate:
+            faults = [self._abort, self._disconnect, self._abort_all, self._pause, self._flush, self._relabel]
+            rng.choices([*faults, self._unpin, self._stall], [5, 5, 0.5, 2, 2, 3, 1, 0.5])[0]()
+
+    def _arrive(self):
+        self._meet_every_list(Event.ARRIVAL)
+        specs = self._workload.call()
+        for spec in specs:
+            self._checker.expect(spec)
+            self._runner.poison(spec)
+        self._submitted += len(specs)
+        self._loop.handle(SubmitReq(specs))
+
+    def _abort(self):
+        """By id, by a prefix of ids, or of an id that is empty or long gone."""
+        rid = self._rng.choice([*(reply.spec.rid for reply in self._checker.live.values()), "", "r0"])
+        if rid and self._rng.random() < 0.1:
+            self._end(AbortReq(rid[:-1], prefix=True), Event.ABORT, lambda spec: spec.rid.startswith(rid[:-1]))
+        else:
+            self._end(AbortReq(rid), Event.ABORT, lambda spec: rid in (spec.rid, *spec.parents))
+
+    def _disconnect(self):
+        """A client that leaves takes all of its call with it."""
+        if live := list(self._checker.live.values()):
+            call = self._rng.choice(live).spec.rid.split("_")[0]
+            self._end(AbortReq(call), Event.DISCONNECT, lambda spec: spec.rid.split("_")[0] == call)
+
+    def _abort_all(self):
+        self._end(AbortReq(abort_all=True), Event.ABORT_ALL, lambda _: True)
+
+    def _end(self, message, event, is_hit):
+        hit = {serial: reply.was_in for serial, reply in self._checker.live.items() if is_hit(reply.spec)}
+        self._coverage.update((kind, event) for kind in hit.values())
+        self._excused = set(hit)
+        self._loop.handle(message)
+        survivors = [(serial, hit[serial]) for serial in hit if serial in self._checker.live]
+        assert not survivors, f"{message} missed {survivors}"
+        self._excused = set()
+
+    def _pause(self):
+        mode = self._rng.choice(list(PAUSES))
+        self._paused = True
+        call = PauseReq(self._new_call(), mode)
+        if mode == "abort":
+            self._end(call, Event.PAUSE_ABORT, lambda _: True)
+        else:
+            self._meet_every_list(PAUSES[mode])
+            self._loop.handle(call)
+
+    def _continue(self):
+        self._meet_every_list(Event.CONTINUE)
+        self._paused = False
+        self._control(ContinueReq)
+
+    def _flush(self):
+        self._meet_every_list(Event.FLUSH)
+        self._control(FlushReq, self._rng.choice([0.0, 3.0]))
+
+    def _relabel(self):
+        self._meet_every_list(Event.VERSION_CHANGE)
+        self._runner.version = self._rng.choice(["v1", "v2", "v3"])
+        self._control(RelabelReq, self._runner.version)
+
+    def _unpin(self):
+        self._meet_every_list(Event.UNPIN)
+        self._loop.handle(UnpinReq(self._rng.choice(PINS)))
+
+    def _stall(self):
+        self._now += 70.0
+
+    def _control(self, kind, *arguments):
+        self._loop.handle(kind(self._new_call(), *arguments))
+
+    def _new_call(self):
+        self._unanswered_calls.add(call := next(self._calls))
+        return call
+
+    def _compile(self, grammar):
+        job = Future()
+        if self._rng.random() < 0.3:
+            self._finish_compile(job, grammar)
+        else:
+            if self._rng.random() < 0.5:
+                job.set_running_or_notify_cancel()  # too late to cancel, so its result will come regardless
+            self._compiles.append((job, grammar))
+        return job
+
+    def _finish_compile(self, job, grammar):
+        if job.cancelled():
+            return
+        if self._rng.random() < self._fault_rate:
+            job.set_exception(InvalidRequestError(BAD_GRAMMAR))
+        else:
+            job.set_result(FakeConstraint(grammar.text))
+
+    def _deliver(self, update):
+        checker = self._checker
+        was_running = checker.snapshot and update.snapshot.totals.retractions > checker.snapshot.totals.retractions
+        before = {serial: reply.was_in for serial, reply in checker.live.items()} if was_running else {}
+        for reply in checker.observe(update):
+            self._account_for(reply)
+        for serial, kind in before.items():
+            if kind and kind.load is Load.RUNNING and self._scheduler.request_lists()[ListKind.WAITING].get(serial):
+                self._coverage[kind, Event.RETRACTION] += 1
+        for reply in update.replies:
+            self._unanswered_calls.remove(reply.call)
+
+    def _account_for(self, reply):
+        """No request is aborted without a cause."""
+        reason = reply.ending.reason
+        if not isinstance(reason, Aborted):
+            self._workload.remember(reply.spec.prompt + reply.tokens)
+        elif reply.spec.serial in self._excused or reason == HOOK_FAILED:
+            pass
+        elif reason == QUEUE_FULL:
+            assert self._config.max_queued_requests is not None and not reply.accepted
+        else:
+            event = next((event for words, event in CAUSES.items() if words in reason.message), None)
+            assert event, f"{reply.spec.rid} was aborted without a cause: {reason}"
+            assert event is not Event.DISPLACEMENT or not reply.last.num_retractions
+            self._coverage[reply.was_in, event] += 1
+
+    def _meet_every_list(self, event):
+        self._coverage.update((kind, event) for kind, stats in self._checker.snapshot.lists.items() if stats.requests)

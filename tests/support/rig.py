@@ -1,0 +1,76 @@
+"""The real engine loop over the simulator's fake model, stepped by hand."""
+
+from concurrent.futures import Future
+from itertools import count
+
+from msgspec import structs
+
+from headrace.core.info import Limits
+from headrace.core.messages import GenerateReq, SubmitReq
+from headrace.core.sampling import Sampler, StopRule
+from headrace.core.step import PAGE_TOKENS
+from headrace.engine.loop import EngineLoop
+from headrace.scheduler.config import SchedulerConfig
+from headrace.scheduler.invariants import check_invariants
+from headrace.scheduler.scheduler import Scheduler
+from tests.sim.checker import Checker
+from tests.sim.model import POISON, stop_matcher_for
+from tests.sim.runner import FakeRunner
+
+
+def tokens(length, stem=0):
+    """A prompt. Those of one stem are prefixes of each other, and those of two stems share nothing."""
+    return [(stem + position * (stem + 1)) % POISON for position in range(length)]
+
+
+def generate_req(serial, prompt, new, **fields):
+    spec = GenerateReq(serial, f"r{serial}", prompt, Sampler(seed=serial), StopRule(new), stream_interval=1)
+    return structs.replace(spec, **fields)
+
+
+class Rig:
+    """Every change is judged by the simulator's checker and by the invariant check."""
+
+    def __init__(self, pool=1024, rows=8, chunk=64, in_flight=1, **config):
+        self.now = 0.0
+        self.ended = []
+        self.control_replies = []
+        self.compiles = []
+        self.scheduler = Scheduler(SchedulerConfig(Limits(pool, pool, rows, chunk), **config), lambda: self.now)
+        self.runner = FakeRunner(pool // PAGE_TOKENS, in_flight)
+        self._checker = Checker(self.scheduler, self.runner)
+        self._serials = count()
+        loop = EngineLoop(self.scheduler, self.runner, stop_matcher_for, self._compile, self._deliver, lambda: self.now)
+        self.send, self.turn = loop.handle, loop.turn
+
+    @property
+    def snapshot(self):
+        return self._checker.snapshot
+
+    def submit(self, prompt, new=4, **fields):
+        spec = generate_req(next(self._serials), prompt, new, **fields)
+        reply = self._checker.expect(spec)
+        self.send(SubmitReq([spec]))
+        return reply
+
+    def turns(self, count):
+        for _ in range(count):
+            self.turn()
+
+    def run(self):
+        while self.turn():
+            pass
+
+    def finish(self):
+        """Run to the end, and check that nothing is left behind."""
+        self.run()
+        self._checker.check_at_rest()
+
+    def _compile(self, grammar):
+        self.compiles.append(Future())
+        return self.compiles[-1]
+
+    def _deliver(self, update):
+        self.ended += self._checker.observe(update)
+        self.control_replies += update.replies
+        check_invariants(self.scheduler)
