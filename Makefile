@@ -4,6 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 RECENT := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c '$(RECENT)' 2>/dev/null && echo $$python && break; done)
+COMPILER := $(if $(filter default,$(origin CXX)),c++,$(CXX))
 
 # Folders are listed too, so that deleting a file also rebuilds.
 NATIVE := $(shell find native -not -name '.*')
@@ -54,7 +55,7 @@ $(BIN)/pip:
 
 # The build tools stay in the environment, so that a change in native/ recompiles only what it touches.
 $(VENV)/.installed: pyproject.toml $(NATIVE) | $(BIN)/pip
-	@command -v $(firstword $(CXX)) >/dev/null || command -v c++ >/dev/null || \
+	@command -v $(firstword $(COMPILER)) >/dev/null || \
 		$(call fail,A C++ compiler is needed. On Debian or Ubuntu: sudo apt install g++; on macOS: xcode-select --install)
 	@test -f "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" || \
 		$(call fail,Python's headers are missing. On Debian or Ubuntu: sudo apt install python3-dev)

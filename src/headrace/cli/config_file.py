@@ -39,5 +39,5 @@ def _options(document: yaml.Node | None) -> dict[str, Any]:
         if name in options:
             raise LaunchError(f"line {key.start_mark.line + 1} sets {spell(name)} a second time.")
         as_text = node.tag in _KEPT_AS_TEXT or node.value == ""
-        options[name] = node.value if as_text else yaml.safe_load(yaml.serialize(node))
+        options[name] = node.value if as_text else yaml.constructor.SafeConstructor().construct_object(node, deep=True)
     return options

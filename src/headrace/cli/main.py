@@ -5,6 +5,7 @@ import os
 import sys
 from typing import Final
 
+import headrace
 from headrace.cli.arguments import read_options
 from headrace.cli.help import serve_help
 from headrace.core.errors import LaunchError
@@ -37,9 +38,7 @@ def _run(argv: list[str]) -> None:
         case [] | ["-h" | "--help", *_]:
             print(USAGE)
         case ["--version", *_]:
-            from importlib.metadata import version
-
-            print("headrace", version("headrace"))
+            print("headrace", headrace.__version__)
         case ["serve", *words] if "-h" in words or "--help" in words:
             print(serve_help())
         case ["serve", *words]:

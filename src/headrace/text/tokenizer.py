@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Final
 
 import tokenizers
-from tokenizers import AddedToken, pre_tokenizers
+from tokenizers import AddedToken, decoders, pre_tokenizers
 
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.text.files import named_tokens, read_text, read_tokenizer_config, token_content
@@ -116,6 +116,8 @@ def _split_as_declared_class(backend: tokenizers.Tokenizer, config: dict[str, An
         scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        if prefix_space is False:
+            backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
 
 
 def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
