@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig
 
 from tests.support.checkpoints import SMOL, random_weights, write_checkpoint
+from tests.support.oracle import PROMPTS, compare, compare_published, load_oracle
 from tests.support.plans import generate, load
 
 QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
@@ -36,24 +36,12 @@ VARIANTS = {
 PROMPT = np.random.default_rng(0).integers(331, size=100).tolist()
 
 
-def compare(model, runner, prompt, new_tokens):
-    """Each token's logprob error, and how far each greedy token falls short of transformers' choice."""
-    scored, drawn = generate(runner, prompt, new_tokens)
-    tokens = torch.tensor(prompt + [score.token for score in drawn])
-    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    with torch.no_grad():
-        logprobs = oracle(tokens[None, :-1]).logits[0].log_softmax(-1)
-    expected = logprobs.gather(1, tokens[1:, None])[:, 0].numpy()
-    errors = np.abs(expected - [score.logprob for score in scored + drawn])
-    return errors, (logprobs.max(-1).values.numpy() - expected)[-new_tokens:]
-
-
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_random_checkpoint_agrees_with_transformers(tmp_path, config, variant, backend):
     config |= VARIANTS[variant]
     write_checkpoint(tmp_path, config, random_weights(config), shards=3)
-    errors, shortfalls = compare(tmp_path, load(tmp_path, backend)[0], PROMPT, 20)
+    errors, shortfalls = compare(load_oracle(tmp_path), load(tmp_path, backend)[0], PROMPT, 20)
     assert errors.mean() < 0.004
     assert shortfalls.max() < 0.02
 
@@ -69,10 +57,6 @@ def test_the_current_spelling_gives_the_same_model(tmp_path, config, variant):
 
 
 def test_smollm2_agrees_with_transformers():
-    runner, info = load(SMOL, "cpu")
-    tokenizer = AutoTokenizer.from_pretrained(info.tokenizer_folder)
-    chat = [{"role": "user", "content": "Explain how a water wheel turns the flow of a river into useful work."}]
-    prompt = tokenizer.encode(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
-    errors, shortfalls = compare(info.tokenizer_folder, runner, prompt, 48)
+    errors, shortfalls = compare_published(SMOL, PROMPTS[:2])
     assert errors.mean() < 0.01
     assert shortfalls.max() < 0.05

@@ -1,0 +1,51 @@
+"""Compares a runner with transformers in float32. `python -m tests.support.oracle MODEL...` prints a table."""
+
+import sys
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.plans import generate, load
+
+PROMPTS = [
+    "A water wheel turns the flow of a river into useful work. The channel that leads water to it is called",
+    'def merge(left, right):\n    """Merge two sorted lists into one."""\n',
+    "Traduis en anglais : « Le moulin tourne tant que la rivière coule. » 水车 🌊",
+    "".join(f"On day {day} the mill ground {day * 37 % 101} sacks of flour.\n" for day in range(1, 81)) + "In total,",
+]
+
+
+def load_oracle(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def compare(oracle, runner, prompt, new_tokens, lease=0):
+    """Each token's logprob error, and how far each greedy token falls short of the oracle's choice."""
+    scored, drawn = generate(runner, prompt, new_tokens, lease=lease)
+    tokens = torch.tensor(prompt + [score.token for score in drawn])
+    with torch.no_grad():
+        logprobs = oracle(tokens[None, :-1]).logits[0].log_softmax(-1)
+    expected = logprobs.gather(1, tokens[1:, None])[:, 0].numpy()
+    errors = np.abs(expected - [score.logprob for score in scored + drawn])
+    return errors, (logprobs.max(-1).values.numpy() - expected)[-new_tokens:]
+
+
+def compare_published(model, prompts):
+    """`compare` on the cpu backend, over several texts. A model with a chat template gets them as questions."""
+    runner, info = load(model, "cpu")
+    oracle, tokenizer = load_oracle(info.tokenizer_folder), AutoTokenizer.from_pretrained(info.tokenizer_folder)
+    results = []
+    for lease, text in enumerate(prompts):
+        if tokenizer.chat_template:
+            chat = [{"role": "user", "content": text}]
+            text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        results.append(compare(oracle, runner, tokenizer.encode(text), 48, lease))
+    return map(np.concatenate, zip(*results, strict=True))
+
+
+if __name__ == "__main__":
+    for model in sys.argv[1:]:
+        errors, shortfalls = compare_published(model, PROMPTS)
+        same = f"{np.sum(shortfalls == 0)} of {len(shortfalls)}"
+        print(f"| {model} | {len(errors)} | {errors.mean():.4f} | {errors.max():.4f} | {same} |")
