@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.18)
+project(headrace LANGUAGES CXX)
+
+option(HEADRACE_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+if(HEADRACE_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1 -O1)
+  add_link_options(-fsanitize=address,undefined)
+  set(CMAKE_CXX_FLAGS_RELEASE "")
+endif()
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+# Left to itself, a compiler fuses a multiply and an add in one tile shape and not in another, and answers differ.
+add_library(options INTERFACE)
+target_compile_options(options INTERFACE -Wall -Wextra -ffp-contract=off -fno-math-errno)
+target_include_directories(options INTERFACE .)
+
+add_library(runtime STATIC
+  runtime/instruction_sets.cpp runtime/kv_pool.cpp runtime/memory.cpp runtime/operations.cpp runtime/program.cpp
+  runtime/sampler.cpp runtime/step.cpp runtime/thread_pool.cpp runtime/weights.cpp)
+target_link_libraries(runtime PUBLIC options Threads::Threads)
+
+# Compiles the kernels once more, into the namespace `name`, with the flags that follow it.
+function(add_kernels name)
+  add_library(${name} OBJECT
+    kernels/attention.cpp kernels/kernels.cpp kernels/logits.cpp kernels/matmul.cpp kernels/rows.cpp)
+  target_compile_definitions(${name} PRIVATE HEADRACE_ISA=${name} HEADRACE_ISA_HEADER="kernels/isa/${name}.h")
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE options)
+  target_sources(runtime PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_kernels(neon)
+endif()
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP module.cpp)
+target_link_libraries(_native PRIVATE runtime)
+install(TARGETS _native LIBRARY DESTINATION headrace)

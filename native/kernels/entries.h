@@ -1,0 +1,19 @@
+// One instruction set's kernels, as `Kernels` describes them.
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace headrace::HEADRACE_ISA {
+
+void matmul(const MatmulTask& task);
+void unpack_row(const Panels& table, Index row, float* output);
+void rms_norm(const float* input, Index width, Norm norm, float* output);
+void rope_store(const RopeTask& task);
+void attention(const AttentionTask& task);
+Peak peak(const float* logits, Index count);
+Index find(const float* values, Index from, Index count, float floor);
+double weigh(const float* logits, Index count, float peak, float coldness, float* weights);
+
+extern const Kernels kKernels;
+
+}  // namespace headrace::HEADRACE_ISA

@@ -1,0 +1,32 @@
+// x86 with AVX-512 F, DQ, BW and VL.
+#pragma once
+
+#include <immintrin.h>
+
+#include "kernels/kernels.h"
+
+namespace headrace::avx512 {
+
+constexpr Index kLanes = 16;
+constexpr int kRegisters = 32;
+constexpr int kTileRows = 8;  // more would spill the row pointers
+
+using Floats = float __attribute__((vector_size(64)));
+
+// The unmasked conversions are the same instructions, but GCC 12 warns about its own header for them.
+constexpr __mmask16 kAllLanes = 0xFFFF;
+
+inline Floats splat(float value) { return _mm512_set1_ps(value); }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline bool any_at_least(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ) != 0; }
+
+inline Floats load_halves(const Half* from) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+
+inline void store_halves(Half* to, Floats values) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+}  // namespace headrace::avx512

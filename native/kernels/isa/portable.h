@@ -1,0 +1,48 @@
+// Any little-endian processor: the compiler's own vectors, with neither a fused multiply-add nor float16.
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace headrace::portable {
+
+constexpr Index kLanes = 4;
+constexpr int kRegisters = 16;
+constexpr int kTileRows = 4;
+
+using Floats = float __attribute__((vector_size(16)));
+using Ints = std::int32_t __attribute__((vector_size(16)));
+
+constexpr int kExtraMantissaBits = 13;
+constexpr int kExtraBias = (127 - 15) << 23;
+constexpr int kInfinityBits = 0x7F800000;
+
+inline Floats splat(float value) { return Floats{value, value, value, value}; }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+inline bool any_at_least(Floats a, Floats b) {
+  const Ints found = a >= b;
+  return (found[0] | found[1] | found[2] | found[3]) != 0;
+}
+
+inline Floats load_halves(const Half* from) {
+  const Ints halves = {from[0], from[1], from[2], from[3]};
+  const Ints magnitude = halves & 0x7FFF;
+  Ints bits = (magnitude << kExtraMantissaBits) + kExtraBias;
+  bits = magnitude < 0x0400 ? Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f) : bits;
+  bits = magnitude >= 0x7C00 ? bits | kInfinityBits : bits;
+  return Floats(bits | ((halves > 0x7FFF) & Ints(splat(-0.0f))));
+}
+
+// Rounds to nearest even. The values must be NaN or within float16's range.
+inline void store_halves(Half* to, Floats values) {
+  const Ints magnitude = Ints(values) & 0x7FFFFFFF;
+  const Ints odd = (magnitude >> kExtraMantissaBits) & 1;
+  Ints halves = (magnitude - kExtraBias + 0x0FFF + odd) >> kExtraMantissaBits;
+  // The last bit of 0.5 is worth 2^-24, like that of a subnormal float16, so the addition does the rounding.
+  halves = Floats(magnitude) < 0x1p-14f ? Ints(Floats(magnitude) + 0.5f) - Ints(splat(0.5f)) : halves;
+  halves = magnitude > kInfinityBits ? Ints{} + 0x7E00 : halves;
+  halves |= (Ints(values) >> 16) & 0x8000;
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<Half>(halves[lane]);
+}
+
+}  // namespace headrace::portable

@@ -1,0 +1,23 @@
+#include "kernels/entries.h"
+#include "kernels/vector.h"
+
+#define HEADRACE_QUOTE(name) #name
+#define HEADRACE_NAME_OF(macro) HEADRACE_QUOTE(macro)
+
+namespace headrace::HEADRACE_ISA {
+
+constinit const Kernels kKernels = {
+    .name = HEADRACE_NAME_OF(HEADRACE_ISA),
+    .lanes = kLanes,
+    .tile_rows = kTileRows,
+    .matmul = matmul,
+    .unpack_row = unpack_row,
+    .rms_norm = rms_norm,
+    .rope_store = rope_store,
+    .attention = attention,
+    .peak = peak,
+    .find = find,
+    .weigh = weigh,
+};
+
+}  // namespace headrace::HEADRACE_ISA

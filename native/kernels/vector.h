@@ -1,0 +1,82 @@
+// Vector arithmetic over the few primitives that each header in isa/ defines.
+#pragma once
+
+#include HEADRACE_ISA_HEADER
+
+// Accumulators stay in registers only if every loop over them is unrolled and every call is inlined.
+#define HEADRACE_INLINE inline __attribute__((always_inline))
+#define HEADRACE_UNROLL _Pragma("GCC unroll 16")
+
+namespace headrace::HEADRACE_ISA {
+
+using Bits = std::uint32_t __attribute__((vector_size(sizeof(Floats))));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504f;
+constexpr Index kCacheLine = 64;
+
+constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+// Both give `b` where either is NaN.
+inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
+inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+inline Floats load(const void* from) {
+  Floats values;
+  __builtin_memcpy(&values, from, sizeof values);
+  return values;
+}
+
+inline void store(float* to, Floats values) { __builtin_memcpy(to, &values, sizeof values); }
+
+inline void store_first(Index count, float* to, Floats values) {
+  if (count >= kLanes) return store(to, values);
+  for (Index lane = 0; lane < count; ++lane) to[lane] = values[lane];
+}
+
+inline Floats keep_first(Index count, Floats values, float otherwise) {
+  static constexpr float kLaneNumbers[kMaxLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kLaneNumbers) < splat(static_cast<float>(count)) ? values : splat(otherwise);
+}
+
+// Asks for a line that will be read soon. The address need not be valid.
+inline void prefetch(std::uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
+// Combines the lanes as a tree, by halves.
+template <class Vector, class Combine>
+HEADRACE_INLINE float reduce(Vector values, Combine combine) {
+  if constexpr (sizeof values == 4 * sizeof(float)) {
+    return combine(combine(values[0], values[2]), combine(values[1], values[3]));
+  } else {
+    typedef float Part __attribute__((vector_size(sizeof(Vector) / 2)));
+    Part parts[2];
+    __builtin_memcpy(parts, &values, sizeof values);
+    return reduce(combine(parts[0], parts[1]), combine);
+  }
+}
+
+inline float sum_of(Floats values) {
+  return reduce(values, [](auto a, auto b) { return a + b; });
+}
+
+inline float max_of(Floats values) {
+  return reduce(values, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// 2^x for x up to 127, to about two units in the last place. Exactly 1 at 0, and exactly 0 from -127 down.
+inline Floats exp2(Floats x) {
+  // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  x = max(splat(-127), x);
+  const Floats whole = x + kRounder;
+  const Floats fraction = x - (whole - kRounder);
+  Floats power = multiply_add(splat(0.00132647272f), fraction, splat(0.00967151281f));
+  power = multiply_add(power, fraction, splat(0.0555073374f));
+  power = multiply_add(power, fraction, splat(0.240222421f));
+  power = multiply_add(power, fraction, splat(0.693146978f));
+  power = multiply_add(power, fraction, splat(1));
+  return power * Floats(Bits(whole) << 23);
+}
+
+}  // namespace headrace::HEADRACE_ISA

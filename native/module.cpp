@@ -1,0 +1,156 @@
+// The Python binding. src/headrace/_native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "runtime/program.h"
+
+namespace nb = nanobind;
+
+namespace headrace {
+namespace {
+
+template <class T, std::size_t Dimensions>
+using Array = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+T field(nb::handle object, const char* name) {
+  return nb::cast<T>(object.attr(name));
+}
+
+auto span_of(const auto& array) { return std::span(array.data(), array.size()); }
+
+Sampling read_sampling(nb::handle sampler, nb::handle edits) {
+  Sampling sampling;
+  sampling.temperature = field<double>(sampler, "temperature");
+  sampling.top_k = field<Index>(sampler, "top_k");
+  sampling.top_p = field<double>(sampler, "top_p");
+  sampling.min_p = field<double>(sampler, "min_p");
+  sampling.seed = field<std::uint64_t>(sampler, "seed");
+  sampling.choice = field<std::uint64_t>(sampler, "choice");
+  sampling.repetition_penalty = field<double>(sampler, "repetition_penalty");
+  sampling.frequency_penalty = field<double>(sampler, "frequency_penalty");
+  sampling.presence_penalty = field<double>(sampler, "presence_penalty");
+  sampling.logit_bias = field<std::vector<TokenValue>>(sampler, "logit_bias");
+  if (edits.is_none()) return sampling;
+  sampling.history = field<std::vector<Index>>(edits, "history");
+  for (nb::handle token : field<nb::object>(edits, "banned")) sampling.banned.push_back(nb::cast<Index>(token));
+  if (const nb::object allowed = edits.attr("allowed"); !allowed.is_none()) {
+    const auto bits = nb::cast<nb::bytes>(allowed);
+    sampling.allowed.emplace(bits.c_str(), bits.size());
+  }
+  return sampling;
+}
+
+Readout read_readout(nb::handle source) {
+  Readout readout;
+  if (const nb::object choose = source.attr("choose"); nb::isinstance<nb::int_>(choose)) {
+    readout.target = nb::cast<Index>(choose);
+  } else {
+    readout.sampling = read_sampling(choose, field<nb::object>(source, "edits"));
+  }
+  if (const nb::object options = source.attr("logprobs"); !options.is_none()) {
+    readout.logprobs = {field<Index>(options, "top"), field<std::vector<Index>>(options, "token_ids")};
+  }
+  return readout;
+}
+
+nb::tuple run(Program& program, Array<std::int32_t, 1> tokens, Array<std::int32_t, 1> bounds,
+              Array<std::int32_t, 1> starts, Array<std::int32_t, 1> rows, Array<std::int32_t, 2> page_tables,
+              nb::list sources) {
+  Batch batch{span_of(tokens),
+              span_of(bounds),
+              span_of(starts),
+              span_of(rows),
+              span_of(page_tables),
+              static_cast<Index>(page_tables.shape(1)),
+              {}};
+  std::vector<Readout> readouts;
+  for (nb::handle source : sources) {
+    batch.readouts.push_back(field<Index>(source, "index"));
+    readouts.push_back(read_readout(source));
+  }
+  std::vector<Reading> readings;
+  {
+    const nb::gil_scoped_release unlocked;
+    readings = program.run(batch, readouts);
+  }
+  nb::list chosen, scores;
+  for (std::size_t i = 0; i < readings.size(); ++i) {
+    const Reading& reading = readings[i];
+    chosen.append(reading.token);
+    if (!readouts[i].logprobs || reading.token == kNoToken) continue;
+    scores.append(nb::make_tuple(i, reading.logprob, reading.top, reading.asked));
+  }
+  return nb::make_tuple(chosen, scores);
+}
+
+void pack(Matrix* self, Device& device, Format format, const std::vector<Array<std::uint8_t, 2>>& arrays, bool gated) {
+  std::vector<HostMatrix> parts;
+  for (const auto& array : arrays) {
+    parts.push_back({reinterpret_cast<const std::byte*>(array.data()), static_cast<Index>(array.shape(0)),
+                     static_cast<Index>(array.shape(1))});
+  }
+  const nb::gil_scoped_release unlocked;
+  new (self) Matrix(device, format, parts, gated);
+}
+
+void bind_memory(nb::module_& module) {
+  nb::enum_<Format>(module, "Format")
+      .value("bfloat16", Format::kBfloat16)
+      .value("float16", Format::kFloat16)
+      .value("float32", Format::kFloat32);
+  nb::enum_<Extent>(module, "Extent").value("tokens", Extent::kTokens).value("readouts", Extent::kReadouts);
+  nb::class_<Device>(module, "Device").def(nb::init<std::string_view, int>());
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__", pack)
+      .def_prop_ro("inputs", &Matrix::inputs)
+      .def_prop_ro("outputs", &Matrix::outputs);
+  nb::class_<Vector>(module, "Vector")
+      .def("__init__", [](Vector* self, Array<float, 1> values) { new (self) Vector(span_of(values)); })
+      .def("__len__", &Vector::size);
+  nb::class_<Buffer>(module, "Buffer").def(nb::init<Index, Index, Extent>());
+  nb::class_<Heads>(module, "Heads").def(nb::init<Index, Index, Index>());
+  nb::class_<KvPool>(module, "KvPool").def(nb::init<Index, Heads, Index>());
+  nb::class_<Workspace>(module, "Workspace").def(nb::init<std::shared_ptr<Device>, KvPool, Index>());
+}
+
+void bind_operations(nb::module_& module) {
+  const auto needed = nb::arg();
+  const auto optional = nb::arg().none();
+  nb::enum_<Activation>(module, "Activation").value("none", Activation::kNone).value("silu", Activation::kSilu);
+  nb::class_<NormWeights>(module, "Norm").def(nb::init<>()).def(nb::init<VectorRef, float>());
+  nb::class_<Embed>(module, "Embed").def(nb::init<MatrixRef, BufferRef>());
+  nb::class_<RmsNorm>(module, "RmsNorm").def(nb::init<BufferRef, NormWeights, BufferRef>());
+  nb::class_<Linear>(module, "Linear")
+      .def(nb::init<BufferRef, MatrixRef, Activation, VectorRef, BufferRef, BufferRef>(), needed, needed, needed,
+           optional, optional, needed);
+  nb::class_<Turns>(module, "Turns").def(nb::init<VectorRef, float, BufferRef>());
+  nb::class_<RopeStore>(module, "RopeStore")
+      .def(nb::init<BufferRef, BufferRef, Index, NormWeights, NormWeights, BufferRef>());
+  nb::class_<Attention>(module, "Attention").def(nb::init<BufferRef, Index, float, BufferRef>());
+  nb::class_<ReadoutRows>(module, "ReadoutRows").def(nb::init<BufferRef, BufferRef>());
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<Workspace, std::vector<Operation>, BufferRef, MatrixRef, VectorRef>(), needed, needed, needed,
+           needed, optional)
+      .def("run", run);
+}
+
+}  // namespace
+}  // namespace headrace
+
+NB_MODULE(_native, module) {
+  // A daemon thread may well hold a program when the interpreter exits.
+  nb::set_leak_warnings(false);
+  module.def("instruction_sets", [] {
+    nb::list names;
+    for (const headrace::Kernels* kernels : headrace::supported_kernels()) names.append(kernels->name);
+    return names;
+  });
+  headrace::bind_memory(module);
+  headrace::bind_operations(module);
+}

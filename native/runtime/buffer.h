@@ -1,0 +1,35 @@
+#pragma once
+
+#include "runtime/memory.h"
+#include "runtime/step.h"
+
+namespace headrace {
+
+// Room for rows of floats, each with the slack that kernels count on.
+class Buffer {
+ public:
+  Buffer(Index capacity, Index width, Extent extent)
+      : capacity_(capacity), width_(width), extent_(extent), memory_(checked_bytes()) {}
+
+  Index capacity() const { return capacity_; }
+  Index width() const { return width_; }
+  Extent extent() const { return extent_; }
+
+  float* row(Index index) const { return memory_.as<float>() + index * stride(); }
+  Rows from(Index first_row, Index column = 0) const { return {row(first_row) + column, stride()}; }
+
+ private:
+  // An odd number of cache lines, so that the rows of a tile do not compete for one cache set.
+  Index stride() const { return (ceil_div(width_ + kSlack, 16) | 1) * 16; }
+
+  Index checked_bytes() const {
+    require(capacity_ > 0 && width_ > 0 && 1.0 * capacity_ * width_ < 0x1p50, "a buffer's size is out of range");
+    return capacity_ * stride() * sizeof(float);
+  }
+
+  Index capacity_, width_;
+  Extent extent_;
+  Mapping memory_;
+};
+
+}  // namespace headrace

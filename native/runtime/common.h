@@ -1,0 +1,25 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "kernels/kernels.h"
+
+namespace headrace {
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index multiple) { return ceil_div(a, multiple) * multiple; }
+
+// Both throw what Python sees as a ValueError.
+inline void require(bool holds, const char* otherwise) {
+  if (!holds) throw std::invalid_argument(otherwise);
+}
+
+inline void require_below(Index value, Index limit, const char* what) {
+  if (value < 0 || value >= limit) {
+    throw std::invalid_argument(std::string(what) + " " + std::to_string(value) + " is outside [0, " +
+                                std::to_string(limit) + ")");
+  }
+}
+
+}  // namespace headrace

@@ -1,0 +1,16 @@
+#include "runtime/kv_pool.h"
+
+namespace headrace {
+
+KvPool::KvPool(Index layers, Heads heads, Index pages)
+    : layers_(layers), heads_(heads), pages_(pages), memory_(checked_bytes()) {}
+
+Index KvPool::checked_bytes() const {
+  require(layers_ > 0 && pages_ > 0, "the KV pool needs at least one layer and one page");
+  require(heads_.kv > 0 && heads_.query > 0 && heads_.query % heads_.kv == 0, "KV heads must divide query heads");
+  require(heads_.size > 0 && heads_.size % 2 == 0, "the head size must be even");
+  require(1.0 * layers_ * heads_.query * heads_.size * pages_ < 0x1p50, "the KV pool is too large");
+  return (ceil_div(pages_, kSlabPages) * slab_size() + kSlack) * sizeof(Half);
+}
+
+}  // namespace headrace

@@ -1,0 +1,120 @@
+#include "runtime/thread_pool.h"
+
+#include <chrono>
+#include <utility>
+
+namespace headrace {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kMostThreads = 4096;
+constexpr int kPausesPerYield = 128;
+constexpr auto kPatience = std::chrono::microseconds(300);
+
+void pause_core() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+}  // namespace
+
+template <class Condition>
+void Signal::await(Condition holds) {
+  if (holds()) return;
+  const auto deadline = Clock::now() + kPatience;
+  do {
+    for (int i = 0; i < kPausesPerYield; ++i) {
+      if (holds()) return;
+      pause_core();
+    }
+    // The thread that we wait for may be waiting for this core.
+    std::this_thread::yield();
+  } while (Clock::now() < deadline);
+  std::unique_lock lock(mutex_);
+  ++sleepers_;
+  wake_.wait(lock, holds);
+  --sleepers_;
+}
+
+void Signal::notify() {
+  if (sleepers_ == 0) return;
+  // Taking the lock waits out a sleeper that has seen the old state and is not yet asleep.
+  std::unique_lock{mutex_}.unlock();
+  wake_.notify_all();
+}
+
+ThreadPool::ThreadPool(int threads) {
+  require(threads >= 1 && threads <= kMostThreads, "threads must be between 1 and 4096");
+  shares_ = std::vector<Share>(threads);
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  stopping_ = true;
+  ++loops_;
+  started_.notify();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::run(Index count, const void* body, Call call) {
+  if (count == 0) return;
+  const std::lock_guard lock(one_loop_);
+  body_ = body;
+  call_ = call;
+  unfinished_.store(count, std::memory_order_relaxed);
+  const auto boundary = [&](int thread) { return static_cast<std::uint32_t>(ceil_div(count * thread, threads())); };
+  for (int thread = 0; thread < threads(); ++thread) {
+    shares_[thread].range.store({boundary(thread), boundary(thread + 1)}, std::memory_order_release);
+  }
+  ++loops_;
+  started_.notify();
+  work(0);
+  finished_.await([&] { return unfinished_ == 0; });
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+void ThreadPool::serve(int thread) {
+  for (std::uint64_t seen = 0;;) {
+    started_.await([&] { return loops_ != seen; });
+    seen = loops_;
+    if (stopping_) return;
+    work(thread);
+  }
+}
+
+void ThreadPool::work(int thread) {
+  Index done = 0;
+  for (int i = 0; i < threads(); ++i) {
+    std::atomic<Range>& share = shares_[(thread + i) % threads()].range;
+    for (Range range = share; range.begin < range.end;) {
+      const Range rest = i == 0 ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
+      if (!share.compare_exchange_weak(range, rest)) continue;
+      execute(i == 0 ? range.begin : rest.end, thread);
+      ++done;
+      range = rest;
+    }
+  }
+  if (done > 0 && unfinished_.fetch_sub(done) == done) finished_.notify();
+}
+
+void ThreadPool::execute(Index task, int thread) {
+  try {
+    call_(body_, task, thread);
+  } catch (...) {
+    const std::lock_guard lock(failure_mutex_);
+    if (!failure_) failure_ = std::current_exception();
+  }
+}
+
+}  // namespace headrace

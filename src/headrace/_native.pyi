@@ -1,0 +1,106 @@
+"""The compiled half of the `cpu` backend. Whatever is out of range or of the wrong shape raises `ValueError`."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import TypeAlias, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+def instruction_sets() -> list[str]: ...
+
+class Format(Enum):
+    bfloat16 = ...
+    float16 = ...
+    float32 = ...
+
+class Extent(Enum):
+    tokens = ...
+    readouts = ...
+
+class Activation(Enum):
+    none = ...
+    silu = ...
+
+class Device:
+    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+
+class Matrix:
+    def __init__(self, device: Device, format: Format, parts: Sequence[NDArray[np.uint8]], gated: bool, /) -> None: ...
+    @property
+    def inputs(self) -> int: ...
+    @property
+    def outputs(self) -> int: ...
+
+class Vector:
+    def __init__(self, values: NDArray[np.float32], /) -> None: ...
+    def __len__(self) -> int: ...
+
+class Buffer:
+    def __init__(self, capacity: int, width: int, extent: Extent, /) -> None: ...
+
+class Heads:
+    def __init__(self, query: int, kv: int, size: int, /) -> None: ...
+
+class KvPool:
+    def __init__(self, layers: int, heads: Heads, pages: int, /) -> None: ...
+
+class Workspace:
+    def __init__(self, device: Device, kv: KvPool, token_limit: int, /) -> None: ...
+
+class Norm:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, weight: Vector, eps: float, /) -> None: ...
+
+class Embed:
+    def __init__(self, table: Matrix, output: Buffer, /) -> None: ...
+
+class RmsNorm:
+    def __init__(self, input: Buffer, norm: Norm, output: Buffer, /) -> None: ...
+
+class Linear:
+    def __init__(
+        self,
+        input: Buffer,
+        weight: Matrix,
+        activation: Activation,
+        bias: Vector | None,
+        residual: Buffer | None,
+        output: Buffer,
+        /,
+    ) -> None: ...
+
+class Turns:
+    def __init__(self, frequencies: Vector, scale: float, output: Buffer, /) -> None: ...
+
+class RopeStore:
+    def __init__(
+        self, qkv: Buffer, turns: Buffer, layer: int, query_norm: Norm, key_norm: Norm, output: Buffer, /
+    ) -> None: ...
+
+class Attention:
+    def __init__(self, queries: Buffer, layer: int, scale: float, output: Buffer, /) -> None: ...
+
+class ReadoutRows:
+    def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
+
+_Operation: TypeAlias = Embed | RmsNorm | Linear | Turns | RopeStore | Attention | ReadoutRows
+_Scores: TypeAlias = tuple[int, float, list[tuple[int, float]], list[float]]  # readout, logprob, top, asked
+
+class Program:
+    def __init__(
+        self, space: Workspace, body: Sequence[_Operation], hidden: Buffer, head: Matrix, bias: Vector | None, /
+    ) -> None: ...
+    def run(
+        self,
+        tokens: NDArray[np.int32],
+        bounds: NDArray[np.int32],
+        starts: NDArray[np.int32],
+        rows: NDArray[np.int32],
+        page_tables: NDArray[np.int32],
+        readouts: Sequence[object],
+        /,
+    ) -> tuple[list[int], list[_Scores]]:
+        """Run a `Batch` without the GIL. `readouts` is its list of `Readout`."""

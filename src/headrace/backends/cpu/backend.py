@@ -1,0 +1,65 @@
+"""Compiles a forward pass into a native program, and runs batches through it."""
+
+from dataclasses import dataclass
+from typing import cast
+
+from headrace import _native as native
+from headrace.backends.backend import Batch, Forward, KvShape, PendingReadings, Program, Readings
+from headrace.backends.cpu.graph import lower, narrow
+from headrace.backends.cpu.ops import CpuOps, Tape, Traced
+from headrace.backends.ops import Context, Ops
+from headrace.core.info import Limits
+from headrace.core.sampling import TokenLogprob
+from headrace.core.step import pages_for
+
+
+class CpuBackend:
+    """Native kernels on `threads` threads, the caller's included. `instruction_set` defaults to the best one here."""
+
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        self.threads = threads
+        self.instruction_set = instruction_set or native.instruction_sets()[0]
+        self._device = native.Device(self.instruction_set, threads)
+        self.ops: Ops = CpuOps(self._device)
+
+    @property
+    def description(self) -> str:
+        return f"cpu ({self.instruction_set}, {self.threads} thread{'s' if self.threads > 1 else ''})"
+
+    def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
+        tape = Tape(kv.heads)
+        logits = cast(Traced, forward(Context(tape)))
+        head = logits.projection
+        if head is None or logits.node is not tape.nodes[-1] or logits.node.extent is not native.Extent.readouts:
+            raise ValueError("a forward pass must end with a plain linear operation over the readout rows")
+        token_limit = limits.chunked_prefill_size + limits.max_running_requests
+        body, hidden = lower(*narrow(tape.nodes[:-1], head.source), token_limit)
+        heads = native.Heads(kv.heads.query, kv.heads.kv, kv.heads.size)
+        pool = native.KvPool(kv.layers, heads, pages_for(limits.max_total_tokens))
+        space = native.Workspace(self._device, pool, token_limit)
+        return _CpuProgram(native.Program(space, body, hidden, head.weight, head.bias))
+
+
+@dataclass(frozen=True, slots=True)
+class _Finished:
+    readings: Readings
+
+    def wait(self) -> Readings:
+        return self.readings
+
+
+@dataclass(frozen=True, slots=True)
+class _CpuProgram:
+    program: native.Program
+
+    def launch(self, batch: Batch) -> PendingReadings:
+        """The calling thread is one of the workers, so the step is done when this returns."""
+        (page_tables,) = batch.page_tables
+        tokens, scores = self.program.run(
+            batch.tokens, batch.bounds, batch.starts, batch.rows, page_tables, batch.readouts
+        )
+        logprobs = {
+            readout: TokenLogprob(tokens[readout], logprob, tuple(top), tuple(asked))
+            for readout, logprob, top, asked in scores
+        }
+        return _Finished(Readings(tokens, logprobs))

@@ -1,0 +1,177 @@
+"""`Ops` that pack weights at once, and only record what is done with activations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace import _native as native
+from headrace.backends.cpu.graph import Node, readout_rows
+from headrace.backends.ops import Activation, Context, Heads, HostArray, Matrix, Norm, Rotary, Tensor, Vector
+
+
+@dataclass(frozen=True)
+class _Rotary:
+    frequencies: native.Vector
+    scale: float
+
+
+@dataclass
+class Tape:
+    """The `Context` of a pass that is being recorded."""
+
+    heads: Heads
+    nodes: list[Node] = field(default_factory=list)
+    turns: dict[_Rotary, Node] = field(default_factory=dict)
+
+    def record(self, node: Node, projection: "Projection | None" = None) -> Tensor:
+        self.nodes.append(node)
+        return Tensor(Traced(self, node, projection))
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A plain linear operation. The last one of a pass makes the logits."""
+
+    source: Node
+    weight: native.Matrix
+    bias: native.Vector | None
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The `Tensor` of a pass that is being recorded."""
+
+    tape: Tape
+    node: Node
+    projection: Projection | None  # what made it, if one did
+
+
+class CpuOps:
+    def __init__(self, device: native.Device) -> None:
+        self._device = device
+
+    def matrix(self, parts: Sequence[HostArray]) -> Matrix:
+        return self._pack(parts, gated=False)
+
+    def gated_matrix(self, gate: HostArray, up: HostArray) -> Matrix:
+        return self._pack((gate, up), gated=True)
+
+    def vector(self, values: HostArray) -> Vector:
+        return Vector(_vector(values))
+
+    def rotary(self, frequencies: NDArray[np.float32], scale: float) -> Rotary:
+        return Rotary(_Rotary(_vector(frequencies), scale))
+
+    def embed(self, context: Context, table: Matrix) -> Tensor:
+        matrix = cast(native.Matrix, table)
+        node = Node(lambda out: native.Embed(matrix, out), (), matrix.inputs, native.Extent.tokens)
+        return cast(Tape, context).record(node)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        tape, source = _open(x)
+        return tape.record(
+            Node(
+                lambda x, out: native.RmsNorm(x, _norm(norm), out),
+                (source,),
+                source.width,
+                source.extent,
+                row_wise=True,
+            )
+        )
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
+        tape, source = _open(x)
+        projection = Projection(source, cast(native.Matrix, weight), cast(native.Vector | None, bias))
+        if residual is None:
+            return tape.record(_linear(projection, native.Activation.none), projection)
+        return tape.record(_linear(projection, native.Activation.none, _open(residual)[1]))
+
+    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation, bias: Vector | None = None) -> Tensor:
+        tape, source = _open(x)
+        projection = Projection(source, cast(native.Matrix, weight), cast(native.Vector | None, bias))
+        return tape.record(_linear(projection, native.Activation[activation]))
+
+    def rope_store(
+        self,
+        context: Context,
+        qkv: Tensor,
+        layer: int,
+        heads: Heads,
+        rotary: Rotary,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        tape = _tape_for(context, heads)
+        return tape.record(
+            Node(
+                lambda qkv, turns, out: native.RopeStore(qkv, turns, layer, _norm(query_norm), _norm(key_norm), out),
+                (_open(qkv)[1], _turns(tape, cast(_Rotary, rotary))),
+                heads.query * heads.size,
+                native.Extent.tokens,
+            )
+        )
+
+    def attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
+        _, source = _open(queries)
+        return _tape_for(context, heads).record(
+            Node(
+                lambda queries, out: native.Attention(queries, layer, scale, out),
+                (source,),
+                source.width,
+                source.extent,
+                row_wise=True,
+            )
+        )
+
+    def readout_rows(self, context: Context, x: Tensor) -> Tensor:
+        return cast(Tape, context).record(readout_rows(_open(x)[1]))
+
+    def _pack(self, parts: Sequence[HostArray], gated: bool) -> Matrix:
+        dtypes = sorted({part.dtype.name for part in parts})
+        if len(dtypes) != 1 or dtypes[0] not in native.Format.__members__:
+            raise ValueError(f"a matrix must be all bfloat16, all float16 or all float32, not {dtypes}")
+        raw = [np.ascontiguousarray(part).view(np.uint8) for part in parts]
+        return Matrix(native.Matrix(self._device, native.Format[dtypes[0]], raw, gated))
+
+
+def _open(x: Tensor) -> tuple[Tape, Node]:
+    traced = cast(Traced, x)
+    return traced.tape, traced.node
+
+
+def _tape_for(context: Context, heads: Heads) -> Tape:
+    tape = cast(Tape, context)
+    if heads != tape.heads:
+        raise ValueError(f"the KV pool was made for {tape.heads}, not {heads}")
+    return tape
+
+
+def _vector(values: HostArray) -> native.Vector:
+    return native.Vector(np.array(values, np.float32))
+
+
+def _norm(norm: Norm | None) -> native.Norm:
+    return native.Norm() if norm is None else native.Norm(cast(native.Vector, norm.weight), norm.eps)
+
+
+def _linear(projection: Projection, activation: native.Activation, residual: Node | None = None) -> Node:
+    source, weight, bias = projection.source, projection.weight, projection.bias
+
+    def build(x: native.Buffer, *rest: native.Buffer) -> native.Linear:
+        return native.Linear(x, weight, activation, bias, rest[0] if residual else None, rest[-1])
+
+    inputs = (source, residual) if residual else (source,)
+    return Node(build, inputs, weight.outputs, source.extent, row_wise=True, in_place=residual is not None)
+
+
+def _turns(tape: Tape, rotary: _Rotary) -> Node:
+    """The step's cosines and sines, computed once for all the layers that use them."""
+    if rotary not in tape.turns:
+        width = 2 * len(rotary.frequencies)
+        node = Node(lambda out: native.Turns(rotary.frequencies, rotary.scale, out), (), width, native.Extent.tokens)
+        tape.record(node)
+        tape.turns[rotary] = node
+    return tape.turns[rotary]

@@ -1,0 +1,109 @@
+"""Native code refuses what would take it out of bounds."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from headrace.backends.backend import KvShape, Readout
+from headrace.backends.cpu import CpuBackend, instruction_sets
+from headrace.backends.ops import Heads, Norm
+from headrace.core.sampling import LogprobOptions, Sampler
+from headrace.core.step import LogitEdits
+from tests.backends.cpu.rig import LIMITS, ONE_HEAD, PAGES, ROWS, Shape, make_batch, page_tables, toy_program
+
+V = Shape.vocabulary
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"tokens": ints(1, V, 1)}, f"token {V} is outside"),
+        ({"tokens": ints(1, -1, 1)}, "token -1 is outside"),
+        ({"tokens": np.ones(2000, np.int32), "bounds": ints(0, 2000)}, "token count 2000"),
+        ({"bounds": ints(0, 4)}, "bounds must rise"),
+        ({"bounds": ints(0, 5, 3), "starts": ints(0, 0), "rows": ints(0, 1)}, "bounds must rise"),
+        ({"bounds": ints()}, "one bound more"),
+        ({"rows": ints()}, "a row for each segment"),
+        ({"rows": ints(ROWS)}, f"row {ROWS} is outside"),
+        ({"starts": ints(-1)}, "position -1"),
+        ({"starts": ints(LIMITS.context_length - 2)}, "sequence length"),
+        ({"page_tables": page_tables() + PAGES}, f"page {PAGES} is outside"),
+        ({"page_tables": page_tables() - 1}, "page -1 is outside"),
+        ({"page_tables": zeros(1, ROWS, 0, dtype=np.int32)}, "position 0"),
+        ({"readouts": [Readout(3, 1)]}, "readout index 3"),
+        ({"readouts": [Readout(1, 1), Readout(1, 1)]}, "must rise"),
+        ({"readouts": [Readout(2, V)]}, "scored token"),
+        ({"readouts": [Readout(2, Sampler(logit_bias=((V, 1.0),)))]}, "biased token"),
+        ({"readouts": [Readout(2, Sampler(), edits=LogitEdits([-1]))]}, "penalized token"),
+        ({"readouts": [Readout(2, Sampler(), edits=LogitEdits([], frozenset({V})))]}, "banned token"),
+        ({"readouts": [Readout(2, Sampler(), LogprobOptions(token_ids=(V,)))]}, "asked token"),
+        ({"readouts": [Readout(2, Sampler(), LogprobOptions(top=-1))]}, "top logprobs"),
+        ({"readouts": [Readout(2, Sampler(float("nan")))]}, "sampling parameter"),
+        ({"readouts": [Readout(2, Sampler(1.0, top_p=float("nan")))]}, "sampling parameter"),
+    ],
+)
+def test_a_bad_batch_raises_and_the_next_one_runs(change, message):
+    program = toy_program(CpuBackend(2), Shape(Heads(2, 1, 4)))
+    batch = make_batch([(0, 0, [1, 2, V - 1])], [Readout(2, Sampler(), LogprobOptions())])
+    before = program.launch(batch).wait()
+    with pytest.raises(ValueError, match=message):
+        program.launch(replace(batch, **change))
+    assert program.launch(batch).wait() == before
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda ops, c, x: ops.linear(x, ops.matrix([zeros(6, 5)])), "width"),
+        (lambda ops, c, x: ops.linear(x, ops.matrix([zeros(6, 6)]), ops.vector(zeros(5))), "vector's size"),
+        (lambda ops, c, x: ops.linear(x, ops.matrix([zeros(5, 6)]), residual=x), "width"),
+        (lambda ops, c, x: ops.linear(x, ops.gated_matrix(zeros(6, 6), zeros(6, 6))), "gated"),
+        (lambda ops, c, x: ops.rms_norm(x, Norm(ops.vector(zeros(7)), 1e-5)), "width"),
+        (lambda ops, c, x: ops.rope_store(c, x, 1, ONE_HEAD, ops.rotary(zeros(1), 1)), "layer 1"),
+        (lambda ops, c, x: ops.rope_store(c, x, 0, ONE_HEAD, ops.rotary(zeros(2), 1)), "width"),
+        (lambda ops, c, x: ops.attention(c, x, 0, Heads(3, 1, 2), 1), "KV pool was made for"),
+        (lambda ops, c, x: ops.matrix([zeros(2, 3), zeros(2, 4)]), "same number of inputs"),
+        (lambda ops, c, x: ops.matrix([zeros(2, 3), zeros(2, 3, dtype=np.float16)]), "all float16"),
+        (lambda ops, c, x: ops.matrix([zeros(2, 3, dtype=np.float64)]), "float64"),
+        (lambda ops, c, x: ops.matrix([zeros(0, 3)]), "empty"),
+        (lambda ops, c, x: ops.gated_matrix(zeros(2, 3), zeros(3, 3)), "one shape"),
+    ],
+)
+def test_a_misshapen_model_is_refused(body, message):
+    backend = CpuBackend(1)
+    ops = backend.ops
+
+    def forward(context):
+        x = body(ops, context, ops.embed(context, ops.matrix([zeros(4, 6)])))
+        return ops.linear(ops.readout_rows(context, x), ops.matrix([zeros(4, x.node.width)]))
+
+    with pytest.raises(ValueError, match=message):
+        backend.compile(forward, KvShape(1, ONE_HEAD), LIMITS)
+
+
+def test_a_pass_must_end_in_logits():
+    backend = CpuBackend(1)
+    table = backend.ops.matrix([zeros(4, 6)])
+    with pytest.raises(ValueError, match="must end with"):
+        backend.compile(lambda context: backend.ops.embed(context, table), KvShape(1, ONE_HEAD), LIMITS)
+
+
+def test_the_best_instruction_set_is_the_default():
+    assert instruction_sets()[-1] == "portable"
+    assert CpuBackend(2).description == f"cpu ({instruction_sets()[0]}, 2 threads)"
+    assert CpuBackend(1, "portable").description == "cpu (portable, 1 thread)"
+
+
+def test_impossible_settings_are_refused():
+    with pytest.raises(ValueError, match=r"'mmx', only .*portable"):
+        CpuBackend(1, "mmx")
+    with pytest.raises(ValueError, match="threads"):
+        CpuBackend(0)

@@ -1,0 +1,106 @@
+"""A token's logprobs are the same bits, however the work around it is arranged."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from headrace.backends.cpu import CpuBackend
+from headrace.backends.ops import Heads
+from headrace.core.step import PAGE_TOKENS
+from tests.backends.cpu.rig import LIMITS, POISON, ROWS, Shape, logprobs, page_tables, prompt, toy_program
+
+TOKENS = prompt(300)
+
+
+@pytest.fixture(
+    params=[Shape(Heads(2, 2, 6), dtype=np.float32), Shape(Heads(6, 2, 64)), Shape(Heads(7, 1, 20), dtype=np.float16)],
+    ids=str,
+)
+def shape(request):
+    return request.param
+
+
+@pytest.fixture
+def alone(backend, shape):
+    """The logprobs of a sequence that has a fresh program to itself."""
+
+    def run(tokens):
+        found = logprobs(toy_program(backend, shape), [(0, 0, tokens)])
+        assert np.isfinite(found).all()
+        return found
+
+    return run
+
+
+@pytest.fixture
+def program(backend, shape):
+    return toy_program(backend, shape)
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 5, 16, 127])
+def test_chunks(program, alone, chunk):
+    found = [logprobs(program, [(0, start, TOKENS[start : start + chunk])]) for start in range(0, len(TOKENS), chunk)]
+    assert np.array_equal(np.concatenate(found), alone(TOKENS))
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_thread_counts(backend, shape, alone, threads):
+    program = toy_program(CpuBackend(threads, backend.instruction_set), shape)
+    assert np.array_equal(logprobs(program, [(0, 0, TOKENS)]), alone(TOKENS))
+
+
+def test_a_random_crowd_on_shuffled_pages(program, alone):
+    rng, tables = np.random.default_rng(0), page_tables(seed=1)
+    prompts = [prompt(rng.integers(100, 300), seed=row) for row in range(ROWS)]
+    found = [[] for _ in prompts]
+    while live := [row for row in rng.permutation(ROWS) if len(found[row]) < len(prompts[row])]:
+        starts = {row: len(found[row]) for row in live[: rng.integers(1, ROWS + 1)]}
+        segments = [(row, at, prompts[row][at : at + rng.choice([1, 1, 3, 40])]) for row, at in starts.items()]
+        scores = iter(logprobs(program, segments, tables))
+        for row, _, tokens in segments:
+            found[row] += [next(scores) for _ in tokens]
+    for tokens, scores in zip(prompts, found, strict=True):
+        assert np.array_equal(scores, alone(tokens))
+
+
+def test_sequences_that_share_pages(program, alone):
+    """The prefix is written by the first segment of the batch in which the others first read it."""
+    shared_pages = [17, 17, 16, 8, 17, 1, 17]
+    tables, segments, prompts = page_tables(seed=2), [(0, 0, TOKENS)], []
+    for row, pages in enumerate(shared_pages, 1):
+        tables[0, row, :pages] = tables[0, 0, :pages]
+        prompts.append(TOKENS[: pages * PAGE_TOKENS] + prompt(row + 1, seed=row))
+        segments.append((row, pages * PAGE_TOKENS, prompts[-1][pages * PAGE_TOKENS : -1]))
+    prefill = logprobs(program, segments, tables)[len(TOKENS) :]
+    decode = logprobs(program, [(row, len(p) - 1, p[-1:]) for row, p in enumerate(prompts, 1)], tables)
+    expected = [alone(tokens)[pages * PAGE_TOKENS :] for tokens, pages in zip(prompts, shared_pages, strict=True)]
+    assert np.array_equal(prefill, np.concatenate([scores[:-1] for scores in expected]))
+    assert np.array_equal(decode, [scores[-1] for scores in expected])
+
+
+@pytest.mark.parametrize("read", [[], [299], [0, 1, 130, 131, 257]])
+def test_which_rows_are_read(program, alone, read):
+    expected = alone([*TOKENS, 5])
+    assert np.array_equal(logprobs(program, [(0, 0, TOKENS)], read=read), expected[read])
+    assert np.array_equal(logprobs(program, [(0, len(TOKENS), [5])]), expected[-1:])
+
+
+def test_nan_left_in_pages_and_buffers(program, alone):
+    assert np.isnan(logprobs(program, [(0, 0, [POISON] * LIMITS.context_length)])).all()
+    found = [logprobs(program, [(0, start, TOKENS[start : start + 7])]) for start in range(0, len(TOKENS), 7)]
+    assert np.array_equal(np.concatenate(found), alone(TOKENS))
+
+
+@pytest.mark.parametrize("length", [1, 17, 128, 131])
+def test_nan_in_a_later_token_or_a_neighbour(program, alone, length):
+    found = logprobs(program, [(0, 0, [*TOKENS[:length], POISON, 3]), (1, 0, TOKENS[:length])])
+    assert np.array_equal(found[:length], alone(TOKENS[:length]))
+    assert np.isnan(found[length : length + 2]).all()
+    assert np.array_equal(found[length + 2 :], found[:length])
+
+
+def test_programs_that_share_a_pool_from_several_threads(backend, shape, alone):
+    with ThreadPoolExecutor(4) as callers:
+        found = list(callers.map(alone, [TOKENS] * 8))
+    assert all(np.array_equal(scores, found[0]) for scores in found)

@@ -1,0 +1,126 @@
+"""The native sampler against the reference, which draws with the same random numbers."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from headrace.backends.backend import NO_TOKEN, Readout
+from headrace.backends.reference import ReferenceBackend
+from headrace.core.sampling import LogprobOptions, Sampler
+from headrace.core.step import LogitEdits
+from tests.backends.cpu.rig import fixed_logits_program, make_batch
+
+LOWEST = float(np.finfo(np.float32).min)
+SPREAD = np.random.default_rng(0).normal(0, 2, 1003)
+TIED = np.random.default_rng(1).integers(-3, 3, 203)
+
+
+def read(backend, logits, choose, options=None, edits=None, count=1):
+    """The readings at `count` positions in a row."""
+    batch = make_batch([(0, 0, [0] * count)], [Readout(index, choose, options, edits) for index in range(count)])
+    return fixed_logits_program(backend, logits).launch(batch).wait()
+
+
+@pytest.mark.parametrize("logits", [SPREAD, TIED, [0.5]], ids=["spread", "tied", "single"])
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        Sampler(),
+        Sampler(1.0, seed=2**63 - 1, choice=3),
+        Sampler(0.7, top_k=1),
+        Sampler(0.7, top_k=50),
+        Sampler(1.0, top_k=2**40),
+        Sampler(1.3, top_p=0.9),
+        Sampler(1.0, top_p=1e-9),
+        Sampler(1.0, top_p=0.99999),
+        Sampler(1.0, min_p=0.1),
+        Sampler(1.0, min_p=1.0),
+        Sampler(2.0, top_p=0.61, min_p=0.02),
+        Sampler(2.0, top_k=90, top_p=0.81, min_p=0.2, seed=7),
+    ],
+    ids=lambda s: f"t{s.temperature}-k{s.top_k}-p{s.top_p}-m{s.min_p}",
+)
+def test_draws_and_logprobs_match_the_reference(backend, logits, sampler):
+    options = LogprobOptions(top=40, token_ids=(0, len(logits) - 1))
+    found, expected = (read(each, logits, sampler, options, count=60) for each in (backend, ReferenceBackend()))
+    assert found.tokens == expected.tokens
+    assert_same_scores(found.logprobs[59], expected.logprobs[59])
+
+
+def assert_same_scores(found, expected):
+    assert found.token == expected.token
+    assert found.logprob == pytest.approx(expected.logprob, abs=1e-5)
+    assert found.asked == pytest.approx(expected.asked, abs=1e-5)
+    assert [token for token, _ in found.top] == [token for token, _ in expected.top]
+    assert dict(found.top) == pytest.approx(dict(expected.top), abs=1e-5)
+
+
+@pytest.mark.parametrize("allowed", [None, b"\xf7\x55\x01", b"\xaa" * 200])
+def test_edits_match_the_reference(backend, allowed):
+    sampler = Sampler(
+        0.9, repetition_penalty=1.7, frequency_penalty=0.3, presence_penalty=-0.2, logit_bias=((1, 4.0), (5, 9.0))
+    )
+    edits = LogitEdits([6, 1, 4, 6, 1002, 6, 0], frozenset({5, 7}), allowed)
+    options = LogprobOptions(top=30, token_ids=tuple(range(len(SPREAD))))
+    found, expected = (read(each, SPREAD, sampler, options, edits, 20) for each in (backend, ReferenceBackend()))
+    assert found.tokens == expected.tokens
+    assert_same_scores(found.logprobs[0], expected.logprobs[0])
+
+
+def test_a_given_token_is_scored_unedited(backend):
+    readings = read(backend, np.log([0.5, 0.125, 0.375]), 1, LogprobOptions(), LogitEdits([], frozenset({0})))
+    assert readings.tokens == [1]
+    assert readings.logprobs[0].logprob == pytest.approx(np.log(0.125))
+
+
+@pytest.mark.parametrize(
+    ("filters", "shares"),
+    [
+        ({}, [0.1, 0.4, 0.2, 0.3]),
+        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
+        ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
+        ({"min_p": 0.4}, [0, 4 / 9, 2 / 9, 3 / 9]),
+    ],
+)
+def test_draws_follow_the_distribution(backend, filters, shares):
+    logits, counts = np.log([0.1, 0.4, 0.2, 0.3]), Counter()
+    for seed in range(20):
+        counts.update(read(backend, logits, Sampler(1.0, seed=seed, **filters), count=300).tokens)
+    assert set(counts) == set(np.flatnonzero(shares))
+    assert [counts[token] / 6000 for token in range(4)] == pytest.approx(shares, abs=0.025)
+
+
+def test_top_p_stops_as_soon_as_it_is_reached(backend):
+    assert set(read(backend, [1, 1, 1, 1], Sampler(1.0, top_p=0.5), count=100).tokens) == {0, 1}
+
+
+@pytest.mark.parametrize("choose", [Sampler(), Sampler(1.0, top_k=3), 2])
+@pytest.mark.parametrize("where", [0, 18, 36])
+@pytest.mark.parametrize("broken", [np.nan, np.inf])
+def test_broken_logits_give_no_token(backend, choose, where, broken):
+    logits = np.zeros(37)
+    logits[where] = broken
+    readings = read(backend, logits, choose, LogprobOptions(top=2), LogitEdits([], frozenset({where})))
+    assert (readings.tokens, readings.logprobs) == ([NO_TOKEN], {})
+
+
+@pytest.mark.parametrize("edits", [LogitEdits([], allowed=b""), LogitEdits([], frozenset({0}), b"\x01")])
+def test_ruling_out_every_token_gives_no_token(backend, edits):
+    assert read(backend, SPREAD, Sampler(1.0), edits=edits).tokens == [NO_TOKEN]
+
+
+@pytest.mark.parametrize(("temperature", "drawn"), [(5e-324, {2}), (1e-30, {2}), (1e30, {0, 2, 3}), (1e308, {0, 2, 3})])
+def test_extreme_temperatures(backend, temperature, drawn):
+    options = LogprobOptions(top=4, token_ids=(0, 1, 2, 3))
+    readings = read(backend, [-40, -np.inf, 30, 29.99], Sampler(temperature, top_p=0.999), options, count=50)
+    assert set(readings.tokens) == drawn
+    assert np.isfinite(readings.logprobs[0].asked).all()
+    assert readings.logprobs[0].asked[1] == LOWEST
+    assert 1 not in dict(readings.logprobs[0].top)
+
+
+def test_an_extreme_penalty_does_not_overflow(backend):
+    sampler = Sampler(1.0, repetition_penalty=1e-300)
+    assert read(backend, [5, 1, -1], sampler, edits=LogitEdits([1, 2]), count=5).tokens == [1] * 5
