@@ -1,1 +1,21 @@
 """Headrace: a fast language-model server that loses no request."""
+
+from typing import TYPE_CHECKING
+
+from headrace.core.errors import HeadraceError, InvalidRequestError, LaunchError, RequestError
+
+if TYPE_CHECKING:
+    from headrace.service.embedded import Engine
+
+__version__ = "0.1.0"
+
+__all__ = ["Engine", "HeadraceError", "InvalidRequestError", "LaunchError", "RequestError", "__version__"]
+
+
+def __getattr__(name: str) -> object:
+    """`Engine` takes time to import, which `headrace --help` should not spend."""
+    if name == "Engine":
+        from headrace.service.embedded import Engine
+
+        return Engine
+    raise AttributeError(f"module 'headrace' has no attribute {name!r}")

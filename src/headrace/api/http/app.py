@@ -1,0 +1,55 @@
+"""The table of routes, and the ASGI application made from it."""
+
+from http import HTTPMethod
+from typing import Final, NoReturn
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp
+
+from headrace.api.access import Access
+from headrace.api.http import native
+from headrace.api.http.endpoint import Endpoint, Operation
+from headrace.api.http.gate import Gate
+from headrace.api.http.openai import chat, completions, errors, models
+from headrace.api.http.wire import Incoming
+from headrace.core.errors import RequestError
+from headrace.service.service import Service
+
+_GET: Final = ("GET", "HEAD")
+_POST: Final = ("POST",)
+
+OPERATIONS: Final = (
+    Operation(("/generate",), ("POST", "PUT"), native.generate, native.error_body),
+    Operation(("/v1/chat/completions",), _POST, chat.chat_completions, errors.error_body),
+    Operation(("/v1/completions",), _POST, completions.completions, errors.error_body),
+    Operation(("/v1/models",), _GET, models.list_models, errors.error_body),
+    Operation(("/v1/models/{model:path}",), _GET, models.get_model, errors.error_body),
+    Operation(("/tokenize", "/v1/tokenize"), _POST, native.tokenize, native.error_body),
+    Operation(("/detokenize", "/v1/detokenize"), _POST, native.detokenize, native.error_body),
+    Operation(("/model_info", "/get_model_info"), _GET, native.model_info, native.error_body),
+    Operation(("/server_info", "/get_server_info"), _GET, native.server_info, native.error_body),
+    Operation(("/v1/loads",), _GET, native.loads, native.error_body),
+    Operation(("/get_load",), _GET, native.get_load, native.error_body),
+    Operation(("/abort_request",), _POST, native.abort_request, native.error_body, Access.OPERATOR),
+    Operation(("/flush_cache",), ("GET", "POST"), native.flush_cache, native.error_body, Access.OPERATOR),
+    Operation(("/health", "/health_generate", "/ready"), _GET, native.health, native.error_body, Access.PUBLIC),
+    Operation(("/metrics", "/metrics/"), _GET, native.scrape, native.error_body, Access.PUBLIC),
+)
+
+
+def create_app(service: Service) -> ASGIApp:
+    gate = Gate(service.args)
+    routes = [
+        Route(path, Endpoint(path, operation, service, gate)) for operation in OPERATIONS for path in operation.paths
+    ]
+    unknown = Operation((), tuple(HTTPMethod), _not_found, errors.error_body)
+    router = Router(routes, redirect_slashes=False, default=Endpoint("other", unknown, service, gate))
+    if not gate.keys.guard(Access.CLIENT):
+        return router
+    # A browser never adds a bearer key by itself, so a page that sends one was given it.
+    return CORSMiddleware(router, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
+
+
+async def _not_found(incoming: Incoming) -> NoReturn:
+    raise RequestError("There is no such route.", 404)

@@ -1,0 +1,94 @@
+"""What every route does around its handler: count, check the caller, read the body, notice a disconnect."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from http import HTTPMethod
+
+from msgspec import Struct
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from headrace.api.access import Access
+from headrace.api.http.gate import Gate
+from headrace.api.http.wire import Incoming, Json, read_body
+from headrace.core.errors import RequestError
+from headrace.service.service import Service
+
+logger = logging.getLogger(__name__)
+
+
+class Operation(Struct, frozen=True):
+    paths: tuple[str, ...]
+    methods: tuple[str, ...]
+    handler: Callable[[Incoming], Awaitable[ASGIApp]]
+    error_body: Callable[[RequestError], object]
+    access: Access = Access.CLIENT
+
+
+class Endpoint:
+    """One path's ASGI application. Metrics name it by `label`, so no client can add a series."""
+
+    def __init__(self, label: str, operation: Operation, service: Service, gate: Gate) -> None:
+        self._label = label
+        self._operation = operation
+        self._service = service
+        self._gate = gate
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        stats = self._service.stats
+        labels = (self._label, scope["method"] if scope["method"] in HTTPMethod.__members__ else "other")
+        stats.http_requests[labels] += 1
+
+        def counting_send(message: Message) -> Awaitable[None]:
+            if "status" in message:
+                stats.http_responses[*labels, str(message["status"])] += 1
+            return send(message)
+
+        request = Request(scope, receive)
+        try:
+            self._admit(request)
+            incoming = Incoming(self._service, request, await read_body(request))
+        except RequestError as error:
+            await self._error(error)(scope, receive, counting_send)
+        except ClientDisconnect:
+            pass
+        else:
+            await _until_disconnect(self._respond(incoming, counting_send), receive)
+
+    def _admit(self, request: Request) -> None:
+        preflight = request.method == "OPTIONS"
+        self._gate.check(Access.PUBLIC if preflight else self._operation.access, request.headers)
+        if request.method not in self._operation.methods:
+            raise RequestError(f"This route takes {' or '.join(self._operation.methods)}.", 405)
+
+    async def _respond(self, incoming: Incoming, send: Send) -> None:
+        try:
+            response = await self._operation.handler(incoming)
+        except RequestError as error:
+            response = self._error(error)
+        except Exception:
+            logger.exception("%s failed", self._label)
+            response = self._error(RequestError("The server failed to handle this request; see its log.", 500))
+        await response(incoming.request.scope, incoming.request.receive, send)
+
+    def _error(self, error: RequestError) -> Response:
+        headers = {
+            401: {"www-authenticate": "Bearer"},
+            405: {"allow": ", ".join(self._operation.methods)},
+            503: {"retry-after": "1"},
+        }
+        return Json(self._operation.error_body(error), error.status, headers.get(error.status))
+
+
+async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:
+    """Cancel `work` if the client leaves. With the body read, a disconnect is all that `receive` can bring."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+        unfinished = working.cancel()
+    if not unfinished:
+        working.result()

@@ -1,0 +1,144 @@
+"""SGLang's own routes."""
+
+from typing import Any
+
+from msgspec import Struct
+from starlette.responses import PlainTextResponse, Response
+from starlette.types import ASGIApp
+
+from headrace.api.http.wire import EventStream, Incoming, Json
+from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.core.messages import AbortReq
+from headrace.service import metrics
+from headrace.service.call import Conversation
+from headrace.service.generate_reply import GenerateReplies, Reply
+from headrace.service.generate_request import GenerateRequest
+from headrace.service.parsing import MalformedRequestError, UnknownFieldError, token_lists
+from headrace.service.reports import loads_as_metrics
+
+
+class AbortRequest(Struct):
+    rid: str = ""
+    abort_all: bool = False
+    prefix: bool = False
+
+
+class TokenizeRequest(Struct):
+    prompt: str | list[str] | None = None
+    add_special_tokens: bool = True
+    messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class DetokenizeRequest(Struct):
+    tokens: list[int | list[int]]
+    skip_special_tokens: bool = True
+
+
+def error_body(error: RequestError) -> object:
+    """SGLang has three shapes, and its clients know which to expect."""
+    if isinstance(error, UnknownFieldError) or error.status in (401, 403):
+        return {"error": error.message}
+    if isinstance(error, InvalidRequestError) and not isinstance(error, MalformedRequestError):
+        return {"error": {"message": error.message}}
+    kind = "Bad Request" if error.status == 400 else str(error.status)
+    return {"object": "error", "message": error.message, "type": kind, "param": error.field, "code": error.status}
+
+
+async def generate(incoming: Incoming) -> ASGIApp:
+    request = incoming.json(GenerateRequest)
+    call = request.to_call()
+    generation = await incoming.service.submit(call)
+    replies = GenerateReplies(request, call, generation, incoming.service.args.incremental_streaming_output)
+
+    async def read() -> list[Reply] | None:
+        return await replies.frames() or None
+
+    return EventStream(generation, read) if call.stream else Json(await replies.whole())
+
+
+async def abort_request(incoming: Incoming) -> Response:
+    request = incoming.json(AbortRequest)
+    incoming.service.abort(AbortReq(request.rid, request.abort_all, request.prefix))
+    return Response()
+
+
+async def flush_cache(incoming: Incoming) -> Response:
+    reply = await incoming.service.flush_cache(incoming.query("timeout", float, 0.0))
+    return PlainTextResponse("Cache flushed.\n") if reply.success else PlainTextResponse(f"{reply.message}\n", 400)
+
+
+async def tokenize(incoming: Incoming) -> Response:
+    request = incoming.json(TokenizeRequest)
+    sequences = await incoming.service.tokenize(_sources(request), request.add_special_tokens)
+    batch = isinstance(request.prompt, list)
+    return Json(
+        {
+            "tokens": sequences if batch else sequences[0],
+            "count": [len(ids) for ids in sequences] if batch else len(sequences[0]),
+            "max_model_len": incoming.service.info.limits.max_request_tokens,
+        }
+    )
+
+
+def _sources(request: TokenizeRequest) -> list[str] | list[Conversation]:
+    if request.prompt is not None and request.messages is None:
+        return [request.prompt] if isinstance(request.prompt, str) else request.prompt
+    if request.messages is None or request.prompt is not None:
+        raise InvalidRequestError("Give exactly one of `prompt` and `messages`.", "prompt")
+    conversation = Conversation(
+        messages=request.messages,
+        tools=request.tools or None,
+        add_generation_prompt=request.add_generation_prompt,
+        continue_final_message=request.continue_final_message,
+        template_kwargs=request.chat_template_kwargs,
+    )
+    return [conversation]
+
+
+async def detokenize(incoming: Incoming) -> Response:
+    request = incoming.json(DetokenizeRequest)
+    sequences, batch = token_lists("tokens", request.tokens)
+    texts = await incoming.service.detokenize(sequences, request.skip_special_tokens)
+    return Json({"text": texts if batch else texts[0]})
+
+
+async def health(incoming: Incoming) -> Response:
+    failure = incoming.service.failure
+    return Response() if failure is None else PlainTextResponse(f"{failure}\n", 503)
+
+
+async def model_info(incoming: Incoming) -> Response:
+    return Json(incoming.service.reports.model_info())
+
+
+async def server_info(incoming: Incoming) -> Response:
+    return Json(incoming.service.reports.server_info())
+
+
+async def loads(incoming: Incoming) -> Response:
+    include = [section.strip() for section in (incoming.query("include", str, "") or "all").split(",")]
+    report = incoming.service.reports.loads(include, incoming.query("dp_rank", int, 0))
+    if incoming.query("format", str, "json") == "prometheus":
+        return Response(loads_as_metrics(report), media_type=metrics.CONTENT_TYPE)
+    return Json(report)
+
+
+async def get_load(incoming: Incoming) -> Response:
+    load = incoming.service.reports.load()
+    entry = {
+        "dp_rank": load["dp_rank"],
+        "num_reqs": load["num_running_reqs"] + load["num_waiting_reqs"],
+        "num_waiting_reqs": load["num_waiting_reqs"],
+        "num_tokens": load["num_total_tokens"],
+        "num_pending_tokens": load["num_total_tokens"] - load["num_used_tokens"],
+        "ts_tic": load["timestamp"],
+    }
+    return Json([entry])
+
+
+async def scrape(incoming: Incoming) -> Response:
+    return Response(incoming.service.reports.metrics(), media_type=metrics.CONTENT_TYPE)

@@ -1,0 +1,1 @@
+"""OpenAI's dialect, with SGLang's extensions."""

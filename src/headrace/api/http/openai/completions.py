@@ -1,0 +1,107 @@
+"""`/v1/completions`."""
+
+from collections import Counter
+
+from starlette.types import ASGIApp
+
+from headrace.api.http.openai.reply import Fields, respond
+from headrace.api.http.openai.request import OpenAIRequest
+from headrace.api.http.wire import Incoming
+from headrace.core.sampling import TokenLogprob
+from headrace.service.call import Call, LogprobRequest, Source
+from headrace.service.generation import Choice, Delta, Generation
+from headrace.service.limits import MAX_SAMPLES, check_limit
+from headrace.service.parsing import token_lists
+from headrace.text.tokenizer import Tokenizer
+
+
+class CompletionRequest(OpenAIRequest, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    echo: bool = False
+    logprobs: int | bool | None = None
+
+    def sources(self) -> tuple[list[Source], bool]:
+        """The prompts, and whether they came as a batch."""
+        if isinstance(self.prompt, str):
+            return [self.prompt], False
+        if self.prompt and isinstance(self.prompt[0], str):
+            texts: list[Source] = [item for item in self.prompt if isinstance(item, str)]
+            if len(texts) == len(self.prompt):
+                return texts, True
+        sequences, batch = token_lists("prompt", self.prompt)
+        return [*sequences], batch
+
+    def logprob_request(self) -> LogprobRequest:
+        if self.logprobs is None or self.logprobs is False:
+            return LogprobRequest()
+        return LogprobRequest(enabled=True, top=int(self.logprobs), start=0 if self.echo else -1)
+
+
+async def completions(incoming: Incoming) -> ASGIApp:
+    request = incoming.json(CompletionRequest)
+    sources, batch = request.sources()
+    check_limit("prompt", len(sources), MAX_SAMPLES, "prompts")
+    logprobs = request.logprob_request()
+    call = Call(
+        prompts=request.prompts(sources, logprobs),
+        batch=batch,
+        rid=request.rid,
+        stream=request.stream,
+        default_max_tokens=16,
+    )
+    names = {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs", "return_logprob": "logprobs"}
+    writer = _CompletionWriter(sources if request.echo else None, logprobs.enabled)
+    return await respond(incoming.service, request, call, writer, names)
+
+
+class _CompletionWriter:
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, echoed: list[Source] | None, with_logprobs: bool) -> None:
+        self._echoed = echoed
+        self._with_logprobs = with_logprobs
+        self._offsets: Counter[int] = Counter()
+
+    def whole(self, generation: Generation, delta: Delta) -> Fields:
+        return self.chunk(generation, delta)
+
+    def chunk(self, generation: Generation, delta: Delta) -> Fields:
+        tokenizer, choice = generation.tokenizer, delta.choice
+        text = delta.text
+        scores: list[TokenLogprob | int] = [*delta.logprobs]
+        if self._echoed is not None and delta.first:
+            text = _prompt_text(tokenizer, self._echoed[choice.prompt_index], choice) + text
+            scores = [*choice.prompt_ids[:1], *choice.prompt_logprobs, *scores]
+        return {"text": text, "logprobs": self._logprobs(tokenizer, choice, scores) if self._with_logprobs else None}
+
+    def _logprobs(self, tokenizer: Tokenizer, choice: Choice, scores: list[TokenLogprob | int]) -> Fields:
+        """A bare token stands for the first of a prompt, which has no score."""
+        tokens = [score if isinstance(score, int) else score.token for score in scores]
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[choice.index])
+            self._offsets[choice.index] += _characters_begun(tokenizer.token_bytes(token))
+        return {
+            "tokens": [tokenizer.token_text(token) for token in tokens],
+            "token_logprobs": [None if isinstance(score, int) else score.logprob for score in scores],
+            "top_logprobs": [None if isinstance(score, int) else _top(tokenizer, score) for score in scores],
+            "text_offset": offsets,
+        }
+
+
+def _prompt_text(tokenizer: Tokenizer, source: Source, choice: Choice) -> str:
+    if isinstance(source, str):
+        return source
+    return tokenizer.decode(choice.prompt_ids, skip_special_tokens=choice.sampling.stop.skip_special_tokens)
+
+
+def _top(tokenizer: Tokenizer, score: TokenLogprob) -> dict[str, float]:
+    top: dict[str, float] = {}
+    for token, logprob in score.top:
+        top.setdefault(tokenizer.token_text(token), logprob)  # of two tokens that read alike, the likelier stays
+    return top
+
+
+def _characters_begun(piece: bytes) -> int:
+    """A token may hold part of a character; UTF-8 marks the bytes that only continue one."""
+    return sum(byte & 0xC0 != 0x80 for byte in piece)

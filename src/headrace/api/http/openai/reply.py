@@ -1,0 +1,131 @@
+"""The envelope of chat and completion replies, whole or streamed."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+from starlette.types import ASGIApp
+
+from headrace.api.http.openai.errors import error_body, renamed
+from headrace.api.http.openai.request import OpenAIRequest, StreamOptions
+from headrace.api.http.wire import EventStream, Json
+from headrace.core.errors import InvalidRequestError
+from headrace.core.messages import ReachedLength, Stopped
+from headrace.service.call import Call
+from headrace.service.generate_reply import matched_stop
+from headrace.service.generation import Choice, Delta, Generation
+from headrace.service.service import Service
+
+Fields = dict[str, Any]
+
+
+class ChoiceWriter(Protocol):
+    """What sets one route's choices apart from the other's."""
+
+    whole_object: str
+    chunk_object: str
+
+    def whole(self, generation: Generation, delta: Delta) -> Fields: ...
+
+    def chunk(self, generation: Generation, delta: Delta) -> Fields: ...
+
+
+async def respond(
+    service: Service, request: OpenAIRequest, call: Call, writer: ChoiceWriter, field_names: Mapping[str, str]
+) -> ASGIApp:
+    model = request.model_name(service.reports.model_name)
+    try:
+        generation = await service.submit(call)
+    except InvalidRequestError as error:
+        raise renamed(error, {**request.field_names(), **field_names}) from None
+    reply = _Reply(request, generation, writer, model)
+    return EventStream(generation, reply.chunks) if call.stream else Json(await reply.whole())
+
+
+class _Reply:
+    def __init__(self, request: OpenAIRequest, generation: Generation, writer: ChoiceWriter, model: str) -> None:
+        self._generation = generation
+        self._writer = writer
+        self._with_token_ids = request.return_token_ids
+        self._options = request.stream_options or StreamOptions()
+        self._ended = False
+        self._head = {
+            # An id that `/abort_request` knows.
+            "id": generation.names[1 if isinstance(request.rid, list) else 0],
+            "object": writer.chunk_object if request.stream else writer.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    async def whole(self) -> Fields:
+        generation = self._generation
+        with generation:
+            deltas = await generation.result()
+        first = generation.choices[0]
+        return self._head | {
+            "choices": [self._choice(delta, self._writer.whole(generation, delta)) for delta in deltas],
+            "usage": _usage(generation.choices),
+            "metadata": {
+                "weight_version": first.weight_version,
+                "weight_versions": first.ending and first.ending.weight_spans,
+            },
+        }
+
+    async def chunks(self) -> list[Fields] | None:
+        if self._ended:
+            return None
+        deltas = await self._generation.read()
+        if not deltas:
+            self._ended = True
+            usage = self._head | {"choices": [], "usage": _usage(self._generation.choices)}
+            return [usage] if self._options.include_usage else None
+        chunks: list[Fields] = []
+        for delta in deltas:
+            choice = delta.choice
+            if delta.text or delta.logprobs or delta.first or choice.ending or self._with_token_ids:
+                chunks.append(self._chunk(delta))
+            if choice.ending and (failure := choice.failure):
+                self._ended = True
+                return [*chunks, error_body(failure)]
+        return chunks
+
+    def _chunk(self, delta: Delta) -> Fields:
+        chunk = self._head | {"choices": [self._choice(delta, self._writer.chunk(self._generation, delta))]}
+        if self._options.continuous_usage_stats:
+            chunk["usage"] = _usage([delta.choice])
+        elif self._options.include_usage:
+            chunk["usage"] = None
+        return chunk
+
+    def _choice(self, delta: Delta, content: Fields) -> Fields:
+        choice = delta.choice
+        fields = {"index": choice.index, **content, "finish_reason": None, "matched_stop": None}
+        if choice.ending is not None:
+            reason = choice.ending.reason
+            if isinstance(reason, Stopped):
+                fields |= {"finish_reason": "stop", "matched_stop": matched_stop(reason)}
+            else:
+                fields["finish_reason"] = "length" if isinstance(reason, ReachedLength) else "abort"
+        if self._with_token_ids:
+            fields["token_ids"] = delta.tokens
+            if delta.first:
+                fields["prompt_token_ids"] = choice.prompt_ids
+        return fields
+
+
+def _usage(choices: Iterable[Choice]) -> Fields:
+    """A prompt counts once, however many samples it has."""
+    prompts: dict[int, Choice] = {}
+    completion_tokens = 0
+    for choice in choices:
+        prompts.setdefault(choice.prompt_index, choice)
+        completion_tokens += choice.completion_tokens
+    prompt_tokens = sum(len(choice.prompt_ids) for choice in prompts.values())
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in prompts.values())},
+        "completion_tokens_details": {"reasoning_tokens": 0},
+        "reasoning_tokens": 0,
+    }

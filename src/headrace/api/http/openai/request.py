@@ -1,0 +1,76 @@
+"""The fields that chat and completion requests have in common."""
+
+from typing import Any, Final
+
+from msgspec import Struct
+
+from headrace.core.errors import InvalidRequestError
+from headrace.service.call import LogprobRequest, Prompt, Source
+from headrace.service.parsing import per_prompt
+
+# Those that `sampling_params` has too, by their names there. The service checks their values.
+_SAMPLING_FIELDS: Final = {
+    "min_new_tokens": "min_tokens",
+    "sampling_seed": "seed",
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "n", "logit_bias")},
+    **{name: name for name in ("frequency_penalty", "presence_penalty", "repetition_penalty")},
+    **{name: name for name in ("stop", "stop_regex", "stop_token_ids")},
+    **{name: name for name in ("ignore_eos", "no_stop_trim", "skip_special_tokens")},
+}
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class OpenAIRequest(Struct, kw_only=True):
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    rid: str | list[str] | None = None
+    cache_salt: str | list[str | None] | None = None
+    extra_key: str | list[str | None] | None = None
+    return_token_ids: bool = False
+
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    n: int | None = None
+    logit_bias: dict[str, float] | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    stop: str | list[str] | None = None
+    stop_regex: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    no_stop_trim: bool | None = None
+    skip_special_tokens: bool | None = None
+
+    def field_names(self) -> dict[str, str]:
+        """This request's name for each sampling field of `/generate`."""
+        length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        return {**_SAMPLING_FIELDS, "max_new_tokens": length}
+
+    def model_name(self, served: str) -> str:
+        """Any name means the one model, except that `base:adapter` asks for a LoRA adapter."""
+        if self.model != served and ":" in self.model:
+            message = f"`model` names a LoRA adapter after its colon, but this server has only {served!r}."
+            raise InvalidRequestError(message, "model")
+        return self.model or served
+
+    def prompts(self, sources: list[Source], logprobs: LogprobRequest) -> list[Prompt]:
+        values = {native: getattr(self, name) for native, name in self.field_names().items()}
+        sampling: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
+        salts = per_prompt("cache_salt", self.cache_salt, len(sources))
+        keys = per_prompt("extra_key", self.extra_key, len(sources))
+        return [
+            Prompt(source=source, sampling=sampling, logprobs=logprobs, cache_salt=salt or "", extra_key=key or "")
+            for source, salt, key in zip(sources, salts, keys, strict=True)
+        ]

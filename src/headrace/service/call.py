@@ -1,0 +1,45 @@
+"""A call for text, in no protocol's dialect. Every front end translates its requests into one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+
+class Conversation(Struct, frozen=True, kw_only=True):
+    """Messages in OpenAI's form, for the chat template to render."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_kwargs: dict[str, Any] | None = None
+
+
+Source = str | list[int] | Conversation
+
+
+class LogprobRequest(Struct, frozen=True, kw_only=True):
+    enabled: bool = False
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+    start: int = -1  # the first prompt position to report; -1 reports none
+
+
+class Prompt(Struct, frozen=True, kw_only=True):
+    source: Source
+    sampling: Mapping[str, Any]  # `SamplingParams` as the caller gave them; a batch may share one object
+    logprobs: LogprobRequest = LogprobRequest()
+    cache_salt: str = ""
+    extra_key: str = ""
+
+
+class Call(Struct, frozen=True, kw_only=True):
+    """Errors name its parts as `/generate` does, in backticks."""
+
+    prompts: list[Prompt]
+    batch: bool = False  # even a batch of one gives its prompt a child id
+    rid: str | list[str] | None = None
+    stream: bool = False
+    default_max_tokens: int | None = 128  # None fills the context
+    model_defaults: bool = False  # whether the checkpoint's generation defaults apply

@@ -1,0 +1,122 @@
+"""`headrace.Engine`: the service inside the caller's own process."""
+
+import atexit
+from collections.abc import Sequence
+from typing import Any, Self
+
+import msgspec
+from msgspec import Struct
+
+from headrace.core.errors import InvalidRequestError
+from headrace.core.flags import parse_server_args
+from headrace.core.messages import AbortReq
+from headrace.service.generate_reply import GenerateReplies, Reply
+from headrace.service.generate_request import GenerateRequest
+from headrace.service.loop_thread import LoopThread
+from headrace.service.parsing import is_unsupported, parse
+from headrace.service.service import Service
+from headrace.service.stream import Stream
+
+# `/generate` takes these too, and they change nothing on this server.
+_IGNORED_OPTIONS = frozenset({"priority", "routing_key", "session_id", "require_reasoning"})
+
+
+class FlushResult(Struct, frozen=True):
+    success: bool
+    message: str
+
+
+class Engine:
+    """A model served in this process. Keyword arguments are the flags of `headrace serve`, in snake_case.
+
+    Every method is safe from any thread, and the async ones from any event loop.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._args = parse_server_args(options)
+        self._thread = LoopThread()
+        try:
+            self._service = Service(self._args, self._thread.loop)
+        except BaseException:
+            self._thread.close()
+            raise
+        atexit.register(self.shutdown)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: dict[str, Any] | Sequence[dict[str, Any]] | None = None,
+        input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        **options: Any,
+    ) -> Any:
+        """Take the fields of `/generate`, with `prompt` for `text`, and return its reply.
+
+        That is a dict, a list of them for a batch or for `n > 1`, or with `stream=True` an iterator of them.
+        """
+        request = _request(prompt, sampling_params, input_ids, options)
+        return self._thread.call(lambda: self._generate(request))
+
+    async def async_generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: dict[str, Any] | Sequence[dict[str, Any]] | None = None,
+        input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        **options: Any,
+    ) -> Any:
+        """As `generate`. Cancelling the call aborts its requests."""
+        request = _request(prompt, sampling_params, input_ids, options)
+        return await self._thread.async_call(lambda: self._generate(request))
+
+    def abort(self, rid: str = "", *, abort_all: bool = False, prefix: bool = False) -> None:
+        """End a request with its children, all whose id starts with `rid`, or all. Each returns what it has."""
+        fields = parse({"rid": rid, "abort_all": abort_all, "prefix": prefix}, AbortReq)
+        self._thread.post(lambda: self._service.abort(fields))
+
+    def flush_cache(self, timeout: float = 0.0) -> FlushResult:
+        """Empty the prefix cache, waiting up to `timeout` seconds for the engine to be idle."""
+        reply = self._thread.call(lambda: self._service.flush_cache(timeout))
+        return FlushResult(reply.success, reply.message)
+
+    def get_server_info(self) -> dict[str, Any]:
+        return self._service.reports.server_info()
+
+    def get_model_info(self) -> dict[str, Any]:
+        return self._service.reports.model_info()
+
+    def shutdown(self) -> None:
+        """End the live requests and stop the engine. Calling it again does nothing."""
+        atexit.unregister(self.shutdown)
+        self._thread.close(self._wind_down)
+
+    def _wind_down(self) -> None:
+        self._service.stop()
+        self._service.close()
+
+    async def _generate(self, request: GenerateRequest) -> Reply | list[Reply] | Stream:
+        call = request.to_call()
+        generation = await self._service.submit(call)
+        replies = GenerateReplies(request, call, generation, self._args.incremental_streaming_output)
+        return Stream(replies, self._thread) if call.stream else await replies.whole()
+
+
+def _request(prompt: object, sampling_params: object, input_ids: object, options: dict[str, Any]) -> GenerateRequest:
+    for name in options:
+        if name not in GenerateRequest.__struct_fields__ and name not in _IGNORED_OPTIONS and not is_unsupported(name):
+            raise TypeError(f"generate() got an unexpected keyword argument {name!r}")
+    fields = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **options}
+    return parse({name: _as_json(name, value) for name, value in fields.items()}, GenerateRequest)
+
+
+def _as_json(name: str, value: object) -> object:
+    """Copy `value` as a client would have sent it: arrays and tuples become lists, and keys become strings."""
+    try:
+        plain = msgspec.to_builtins(value, str_keys=True, enc_hook=lambda array: array.tolist())
+    except (AttributeError, TypeError, RecursionError):
+        raise InvalidRequestError(f"`{name}` must be made of numbers, strings, lists and dicts.", name) from None
+    return list(plain) if isinstance(plain, tuple) else plain

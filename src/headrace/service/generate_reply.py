@@ -1,0 +1,122 @@
+"""SGLang's `/generate` replies, which HTTP and the Python API share."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from headrace.core.messages import FinishReason, ReachedLength, Stopped
+from headrace.core.sampling import LogprobOptions, TokenLogprob
+from headrace.service.call import Call
+from headrace.service.generate_request import GenerateRequest
+from headrace.service.generation import Choice, Delta, Generation
+
+Reply = dict[str, Any]
+Columns = dict[str, list[Any]]
+
+
+class GenerateReplies:
+    """Words one generation's output. No frame shares a list with a later one."""
+
+    def __init__(self, request: GenerateRequest, call: Call, generation: Generation, incremental: bool) -> None:
+        self.generation = generation
+        self._many = call.batch or len(generation.choices) > 1
+        self._incremental = incremental
+        self._with_prompt_ids = request.return_prompt_token_ids
+        self._token_text = generation.tokenizer.token_text if request.return_text_in_logprobs else _no_text
+        self._so_far: dict[int, tuple[str, list[int], Columns]] = {}
+
+    async def whole(self) -> Reply | list[Reply]:
+        with self.generation:
+            replies = [self._reply(delta) for delta in await self.generation.result()]
+        return replies if self._many else replies[0]
+
+    async def frames(self) -> list[Reply]:
+        """The next frames of a stream; none once it has ended."""
+        return [
+            self._reply(delta) | {"index": delta.choice.index} if self._many else self._reply(delta)
+            for delta in await self.generation.read()
+        ]
+
+    def _reply(self, delta: Delta) -> Reply:
+        choice = delta.choice
+        text, ids, columns = delta.text, delta.tokens, logprob_columns(delta, self._token_text)
+        if before := self._so_far.pop(choice.index, None):
+            text, ids = before[0] + text, before[1] + ids
+            columns = {name: column + columns[name] for name, column in before[2].items()}
+        if choice.ending is None and not self._incremental:
+            self._so_far[choice.index] = (text, ids.copy(), {name: column.copy() for name, column in columns.items()})
+        reply = {"text": text, "output_ids": ids, "meta_info": meta_info(self.generation, choice, columns)}
+        if self._with_prompt_ids:
+            reply["prompt_token_ids"] = choice.prompt_ids.copy()
+        return reply
+
+
+def meta_info(generation: Generation, choice: Choice, logprobs: Columns) -> Reply:
+    meta: Reply = {
+        "id": choice.rid,
+        "finish_reason": None,
+        "prompt_tokens": len(choice.prompt_ids),
+        "completion_tokens": choice.completion_tokens,
+        "cached_tokens": choice.cached_tokens,
+        "cached_tokens_details": {"device": choice.cached_tokens, "host": 0} if choice.cached_tokens else None,
+        "reasoning_tokens": 0,
+        "num_retractions": choice.num_retractions,
+        "weight_version": choice.weight_version,
+        "dp_rank": None,
+    }
+    if logprobs:
+        meta |= logprobs
+        meta["output_token_logprobs_length"] = choice.completion_tokens
+    if choice.ending is not None:
+        meta["finish_reason"] = _finish_reason(choice.ending.reason)
+        meta["e2e_latency"] = choice.last_output_at - generation.arrived_at
+        meta["weight_versions"] = msgspec.to_builtins(choice.ending.weight_spans)
+    return meta
+
+
+def matched_stop(reason: Stopped) -> int | str:
+    return reason.matched if isinstance(reason.matched, int) else reason.matched.pattern
+
+
+def _finish_reason(reason: FinishReason) -> Reply:
+    if isinstance(reason, Stopped):
+        return {"type": "stop", "matched": matched_stop(reason)}
+    if isinstance(reason, ReachedLength):
+        return {"type": "length", "length": reason.length}
+    return {"type": "abort", "message": reason.message, "status_code": reason.status, "err_type": None}
+
+
+def _no_text(token: int) -> None:
+    return None
+
+
+def logprob_columns(delta: Delta, token_text: Callable[[int], str | None] = _no_text) -> Columns:
+    """The logprob lists of `meta_info`, for what is new in `delta`."""
+    choice = delta.choice
+    options = choice.request.logprobs if choice.request else None
+    if options is None:
+        return {}
+    start = options.prompt_start if delta.first else None
+    prompt = _columns("input", [] if start is None else choice.prompt_logprobs, options, token_text)
+    if start is not None:
+        # The position that the scores start from has none of its own.
+        token = choice.prompt_ids[start]
+        for name, column in prompt.items():
+            column.insert(0, (None, token, token_text(token)) if name == "input_token_logprobs" else None)
+    return prompt | _columns("output", delta.logprobs, options, token_text)
+
+
+def _columns(
+    side: str, scores: list[TokenLogprob], options: LogprobOptions, token_text: Callable[[int], str | None]
+) -> Columns:
+    def triples(pairs: Iterable[tuple[int, float]]) -> list[tuple[float, int, str | None]]:
+        return [(logprob, token, token_text(token)) for token, logprob in pairs]
+
+    columns: Columns = {f"{side}_token_logprobs": triples((score.token, score.logprob) for score in scores)}
+    if options.top:
+        columns[f"{side}_top_logprobs"] = [triples(score.top) for score in scores]
+    if options.token_ids:
+        named = (zip(options.token_ids, score.asked, strict=True) for score in scores)
+        columns[f"{side}_token_ids_logprobs"] = [triples(pairs) for pairs in named]
+    return columns

@@ -1,0 +1,67 @@
+"""SGLang's `/generate` request, which HTTP and the Python API share."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from headrace.core.errors import InvalidRequestError
+from headrace.service import limits
+from headrace.service.call import Call, LogprobRequest, Prompt, Source
+from headrace.service.limits import check_limit
+from headrace.service.parsing import one_each, per_prompt, token_lists
+
+
+class GenerateRequest(Struct, kw_only=True):
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
+    rid: str | list[str] | None = None
+    stream: bool = False
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: int | list[int] = -1
+    top_logprobs_num: int | list[int] = 0
+    token_ids_logprob: list[int | list[int] | None] = []
+    return_text_in_logprobs: bool = False
+    return_prompt_token_ids: bool = False
+    cache_salt: str | list[str | None] | None = None
+    extra_key: str | list[str | None] | None = None
+
+    def to_call(self) -> Call:
+        sources, batch = self._sources()
+        count = len(sources)
+        check_limit("text" if self.input_ids is None else "input_ids", count, limits.MAX_SAMPLES, "prompts")
+        prompts = [
+            Prompt(source=source, sampling=sampling, logprobs=logprobs, cache_salt=salt or "", extra_key=key or "")
+            for source, sampling, logprobs, salt, key in zip(
+                sources,
+                per_prompt("sampling_params", self.sampling_params, count),
+                self._logprobs(count),
+                per_prompt("cache_salt", self.cache_salt, count),
+                per_prompt("extra_key", self.extra_key, count),
+                strict=True,
+            )
+        ]
+        return Call(prompts=prompts, batch=batch, rid=self.rid, stream=self.stream)
+
+    def _sources(self) -> tuple[list[Source], bool]:
+        if self.input_ids is not None and self.text is None:
+            sequences, batch = token_lists("input_ids", self.input_ids)
+            return [*sequences], batch
+        if self.text is not None and self.input_ids is None:
+            return ([self.text], False) if isinstance(self.text, str) else ([*self.text], True)
+        raise InvalidRequestError("Give exactly one of `text` and `input_ids`.", "text")
+
+    def _logprobs(self, count: int) -> list[LogprobRequest]:
+        named = [[] if item is None else item for item in self.token_ids_logprob]
+        id_lists, each = token_lists("token_ids_logprob", named)
+        token_ids = [tuple(ids) for ids in id_lists]
+        return [
+            LogprobRequest(enabled=enabled, top=top, token_ids=ids, start=start)
+            for enabled, top, ids, start in zip(
+                per_prompt("return_logprob", self.return_logprob, count),
+                per_prompt("top_logprobs_num", self.top_logprobs_num, count),
+                one_each("token_ids_logprob", token_ids, count) if each else token_ids * count,
+                per_prompt("logprob_start_len", self.logprob_start_len, count),
+                strict=True,
+            )
+        ]

@@ -1,0 +1,23 @@
+"""The most that one call may ask for. `docs/http-api.md` states each of these."""
+
+from typing import Final
+
+from headrace.core.errors import InvalidRequestError
+
+MAX_BODY_BYTES: Final = 32 << 20
+MAX_N: Final = 4096
+MAX_SAMPLES: Final = 65_536  # prompts times `n`
+MAX_CALL_TOKENS: Final = 1 << 25  # prompt tokens over all samples
+MAX_ID_CHARS: Final = 1024
+MAX_STOPS: Final = 32  # of strings, and of regexes
+MAX_STOP_CHARS: Final = 1024
+MAX_LOGPROBS_PER_TOKEN: Final = 1024  # of top tokens, and of named ones
+MAX_CALL_LOGPROBS: Final = 1 << 23
+MAX_CHARS_PER_TOKEN: Final = 128  # a text that could fit only by averaging more is refused unread
+MAX_TOKENIZE_SIZE: Final = 1 << 22  # characters to tokenize, or tokens to detokenize
+MAX_WAIT_SECONDS: Final = 86_400
+
+
+def check_limit(field: str, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise InvalidRequestError(f"`{field}` comes to {count} {unit}, but the limit is {limit}.", field)

@@ -1,0 +1,121 @@
+"""The Prometheus page, under SGLang's names. Gauges come from the snapshot at the moment of the scrape."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
+from typing import Final
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+
+from headrace.core.list_kind import Load
+from headrace.core.snapshot import Snapshot
+from headrace.service.stats import Histogram, Labels, RequestStats
+
+CONTENT_TYPE: Final = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def render_metrics(model_name: str, snapshot: Snapshot, stats: RequestStats) -> bytes:
+    labels = {"model_name": model_name, "engine_type": "unified"}
+    scheduler = _Source({**labels, "tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"})
+    return render_families(
+        [
+            *_scheduler_gauges(scheduler, snapshot),
+            *_scheduler_totals(scheduler, snapshot, stats),
+            *_request_counters(_Source(labels), stats),
+            *_request_histograms(_Source(labels), stats),
+            *_http_counters(_Source({}), stats),
+        ]
+    )
+
+
+def render_families(families: Iterable[Metric]) -> bytes:
+    return generate_latest(_Page(families))
+
+
+class _Page(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+class _Source:
+    """Makes families that share a set of labels. `by` names the further labels that key `values`."""
+
+    def __init__(self, labels: dict[str, str]) -> None:
+        self._labels = labels
+
+    def gauge(self, name: str, doc: str, values: float | Mapping[Labels, float], *by: str) -> Metric:
+        return self._fill(GaugeMetricFamily(f"sglang:{name}", doc, labels=[*self._labels, *by]), values)
+
+    def counter(self, name: str, doc: str, values: float | Mapping[Labels, float], *by: str) -> Metric:
+        return self._fill(CounterMetricFamily(f"sglang:{name}", doc, labels=[*self._labels, *by]), values)
+
+    def histogram(self, name: str, doc: str, histogram: Histogram, *by: str) -> Metric:
+        family = HistogramMetricFamily(f"sglang:{name}", doc, labels=[*self._labels, *by])
+        bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+        for key, counts in histogram.counts.items():
+            buckets = list(zip(bounds, accumulate(counts), strict=True))
+            family.add_metric([*self._labels.values(), *key], buckets, histogram.sums[key])
+        return family
+
+    def _fill(self, family: GaugeMetricFamily | CounterMetricFamily, values: float | Mapping[Labels, float]) -> Metric:
+        for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+            family.add_metric([*self._labels.values(), *key], value)
+        return family
+
+
+def _scheduler_gauges(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
+    pool, gauge = snapshot.pool, source.gauge
+    pressure: dict[Labels, float] = {(load.value,): snapshot.pressure(load) for load in (Load.CAPACITY, Load.DEFERRED)}
+    yield gauge("num_running_reqs", "Requests that hold a slot.", snapshot.requests(Load.RUNNING))
+    yield gauge("num_queue_reqs", "Requests that wait for a slot or for KV.", snapshot.requests(Load.CAPACITY))
+    yield gauge("scheduler_queue_pressure", "Waiting requests per slot.", pressure, "reason")
+    yield gauge("utilization", "Share of the slots in use.", snapshot.pressure(Load.RUNNING))
+    yield gauge("token_usage", "Share of the KV pool that requests hold.", pool.used / pool.capacity)
+    yield gauge("num_used_tokens", "KV tokens that requests hold.", pool.used)
+    yield gauge("kv_available_tokens", "KV tokens that are free.", pool.free)
+    yield gauge("kv_evictable_tokens", "KV tokens that only the prefix cache holds.", pool.evictable)
+    yield gauge("max_total_num_tokens", "KV tokens in the pool.", pool.capacity)
+    yield gauge("cache_hit_rate", "Cached share of the latest prompts admitted.", snapshot.recent_cache_hit_rate)
+    yield gauge("gen_throughput", "Tokens generated per second, lately.", snapshot.tokens_per_second)
+
+
+def _scheduler_totals(source: _Source, snapshot: Snapshot, stats: RequestStats) -> Iterator[Metric]:
+    totals, counter = snapshot.totals, source.counter
+    by_mode: dict[Labels, float] = {
+        ("prefill_compute",): totals.prefill_tokens,
+        ("prefill_cache",): totals.cached_prompt_tokens,
+        ("decode",): totals.generated_tokens,
+    }
+    yield counter("realtime_tokens", "Tokens, counted step by step.", by_mode, "mode")
+    yield counter("num_retracted_requests", "Retractions.", totals.retractions)
+    yield counter("num_retracted_input_tokens", "Prompt tokens retracted.", totals.retracted_input_tokens)
+    yield counter("num_retracted_output_tokens", "Output tokens retracted.", totals.retracted_output_tokens)
+    yield source.histogram("queue_time_seconds", "Wait before first admission.", stats.queue_seconds)
+
+
+def _request_counters(source: _Source, stats: RequestStats) -> Iterator[Metric]:
+    counter = source.counter
+    yield counter("num_requests", "Requests that have ended.", stats.requests, "is_streaming")
+    yield counter("prompt_tokens", "Prompt tokens of ended requests.", stats.prompt_tokens, "is_streaming")
+    yield counter("generation_tokens", "Output tokens of ended requests.", stats.generation_tokens, "is_streaming")
+    yield counter("cached_tokens", "Prompt tokens found cached.", {("device",): stats.cached_tokens}, "cache_source")
+    yield counter("num_aborted_requests", "Requests that ended in an abort or a failure.", stats.aborted_requests)
+
+
+def _request_histograms(source: _Source, stats: RequestStats) -> Iterator[Metric]:
+    histogram, by = source.histogram, "is_streaming"
+    yield histogram("time_to_first_token_seconds", "From arrival to first token.", stats.first_token_seconds, by)
+    yield histogram("e2e_request_latency_seconds", "From arrival to the end.", stats.request_seconds, by)
+    yield histogram("request_time_per_output_token_seconds", "A request's mean gap.", stats.seconds_per_token, by)
+    yield histogram("inter_token_latency_seconds", "Gap before each token but the first.", stats.inter_token_seconds)
+    yield histogram("prompt_tokens_histogram", "Prompt lengths.", stats.prompt_lengths)
+    yield histogram("generation_tokens_histogram", "Output lengths.", stats.generation_lengths)
+
+
+def _http_counters(source: _Source, stats: RequestStats) -> Iterator[Metric]:
+    yield source.counter("http_requests", "HTTP requests.", stats.http_requests, "endpoint", "method")
+    yield source.counter("http_responses", "HTTP responses.", stats.http_responses, "endpoint", "method", "status_code")

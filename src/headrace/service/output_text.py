@@ -1,0 +1,44 @@
+"""An answer's text as a client sees it: without its stop, and the same however it is cut into frames."""
+
+from headrace.core.messages import FinishReason, Stopped
+from headrace.core.sampling import StopMatch, StopRule
+from headrace.text.detokenizer import Detokenizer
+from headrace.text.stops import MAX_REGEX_MATCH, held_back
+from headrace.text.tokenizer import Tokenizer
+
+
+class OutputText:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: StopRule, trim_stop: bool) -> None:
+        self._detokenizer = Detokenizer(tokenizer, prompt, stop.skip_special_tokens)
+        self._trim_stop = trim_stop
+        self._stops = stop.strings if trim_stop else ()
+        self._regex_reach = max(map(_reach, stop.regexes), default=0) if trim_stop else 0
+        self._held = ""
+        self._released_chars = 0
+
+    def advance(self, tokens: list[int]) -> str:
+        """Return the new text that no stop can claim any more."""
+        text = self._held + self._detokenizer.push(tokens)
+        if not self._stops and not self._regex_reach:
+            self._released_chars += len(text)
+            return text
+        safe = max(0, len(text) - max(held_back(text, self._stops), self._regex_reach))
+        self._held = text[safe:]
+        self._released_chars += safe
+        return text[:safe]
+
+    def finish(self, tokens: list[int], reason: FinishReason) -> str:
+        """Return all the text that is left."""
+        matched = reason.matched if isinstance(reason, Stopped) else None
+        if isinstance(matched, int) and self._trim_stop:
+            tokens = tokens[:-1]
+        text = self._held + self._detokenizer.push(tokens) + self._detokenizer.flush()
+        if isinstance(matched, StopMatch):
+            end = matched.start if self._trim_stop else matched.end
+            return text[: max(0, end - self._released_chars)]
+        return text
+
+
+def _reach(regex: str) -> int:
+    """The most characters that a match can span. Only repetition makes one longer than its pattern."""
+    return MAX_REGEX_MATCH if set(regex) & set("*+{") else len(regex)

@@ -1,0 +1,121 @@
+"""From a caller's plain data to typed structs, with errors that name the field."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, TypeVar
+
+import msgspec
+
+from headrace.core.errors import InvalidRequestError
+
+T = TypeVar("T")
+
+
+class MalformedRequestError(InvalidRequestError):
+    """The input has the wrong shape, where other invalid input has a wrong value."""
+
+
+class UnknownFieldError(InvalidRequestError):
+    """A key that might have been meant to change the result."""
+
+
+# Fields that would change the result, each with the values that ask for nothing.
+_UNSUPPORTED: Final[Mapping[str, tuple[object, ...]]] = {
+    **dict.fromkeys(("json_schema", "regex", "ebnf", "structural_tag"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
+    **dict.fromkeys(("lora_path", "session_params", "custom_logit_processor", "custom_params"), ()),
+    **dict.fromkeys(("input_embeds", "image_data", "audio_data", "video_data"), ()),
+    **dict.fromkeys(("return_hidden_states", "return_routed_experts"), ()),
+    **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), ()),
+    **dict.fromkeys(("suffix", "functions", "audio", "web_search_options"), ()),
+    "routed_dp_rank": (0,),
+    "disagg_prefill_dp_rank": (0,),
+    "beam_width": (1,),
+    "best_of": (1,),
+    "modalities": ("text",),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("auto", "none"),
+    "function_call": ("auto", "none"),
+}
+
+
+def parse(raw: object, shape: type[T]) -> T:
+    """Read a request body. A null is the same as an absent field."""
+    if not isinstance(raw, dict):
+        raise MalformedRequestError("The request body must be a JSON object.")
+    fields = _without_nulls(raw)
+    for name, value in fields.items():
+        _check_encodable(name, value)
+    refuse_unsupported(fields)
+    return convert(fields, shape, MalformedRequestError)
+
+
+def convert(fields: Mapping[str, Any], shape: type[T], error_class: type[InvalidRequestError]) -> T:
+    try:
+        return msgspec.convert(fields, shape)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).rpartition(" - at `$.")
+        if not problem:
+            raise error_class(f"{error}.") from None
+        path = path.rstrip("`")
+        raise error_class(f"`{path}` is invalid: {problem}.", path) from None
+
+
+def refuse_unsupported(fields: Mapping[str, Any]) -> None:
+    for name, value in fields.items():
+        neutral = _UNSUPPORTED.get(name)
+        if neutral is None:
+            continue
+        if not all(_asks_nothing(item, neutral) for item in (value if isinstance(value, list) else [value])):
+            raise InvalidRequestError(f"`{name}` asks for something that this server does not support.", name)
+
+
+def _asks_nothing(value: object, neutral: tuple[object, ...]) -> bool:
+    if isinstance(value, dict):
+        value = _without_nulls(value)
+    return value is False or value in (None, "", {}, [], *neutral)
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def is_unsupported(name: str) -> bool:
+    return name in _UNSUPPORTED
+
+
+def _check_encodable(name: str, value: object) -> None:
+    """Half a surrogate pair is valid in JSON and in Python, but no tokenizer or reply can carry it."""
+    try:
+        msgspec.json.encode((name, value))
+    except (UnicodeEncodeError, RecursionError):
+        label = ascii(name)[1:-1]
+        raise MalformedRequestError(f"`{label}` holds invalid Unicode or is nested too deeply.", label) from None
+
+
+def token_lists(field: str, value: Sequence[object]) -> tuple[list[list[int]], bool]:
+    """Read one list of token ids or a list of such lists, and say whether it was the latter."""
+    shapes = set(map(type, value))
+    if shapes == {list}:
+        return msgspec.convert(value, list[list[int]]), True
+    if shapes <= {int}:
+        return [msgspec.convert(value, list[int])], False
+    raise MalformedRequestError(f"`{field}` mixes items of different types.", field)
+
+
+def per_prompt(field: str, value: list[T] | T, count: int) -> list[T]:
+    """Spread a value over a batch, unless it already has one item for each prompt."""
+    if not isinstance(value, list):
+        return [value] * count
+    return one_each(field, value, count)
+
+
+def one_each(field: str, values: list[T], count: int) -> list[T]:
+    if len(values) != count:
+        raise InvalidRequestError(f"`{field}` has {len(values)} items for {count} prompts.", field)
+    return values
+
+
+def check_token_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        wrong = min(ids) if min(ids) < 0 else max(ids)
+        raise InvalidRequestError(f"`{field}` holds token id {wrong}, outside 0 to {vocab_size - 1}.", field)

@@ -1,0 +1,146 @@
+"""Turns prompts into tokens that fit the model. Pure work, safe on any thread."""
+
+from collections.abc import Iterable
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace.core.config import ServerArgs
+from headrace.core.errors import InvalidRequestError
+from headrace.core.info import EngineInfo
+from headrace.core.sampling import LogprobOptions, StopRule
+from headrace.service import limits
+from headrace.service.call import Conversation, LogprobRequest, Prompt, Source
+from headrace.service.limits import check_limit
+from headrace.service.parsing import check_token_ids
+from headrace.service.sampling import Sampling
+from headrace.text.chat import load_chat_template
+from headrace.text.stops import check_stop_regexes
+from headrace.text.tokenizer import load_tokenizer
+
+
+class ReadyPrompt(Struct, frozen=True):
+    """What the samples of one prompt have in common."""
+
+    ids: list[int]
+    stop: StopRule
+    logprobs: LogprobOptions | None
+    cache_namespace: tuple[str, ...]
+
+
+def effort(source: Source) -> int:
+    """Roughly the microseconds that it takes to turn `source` into checked tokens."""
+    if isinstance(source, Conversation):
+        return len(msgspec.json.encode(source))
+    return 20 + (len(source) if isinstance(source, str) else len(source) // 16)
+
+
+class Prompter:
+    def __init__(self, args: ServerArgs, info: EngineInfo) -> None:
+        self.tokenizer = load_tokenizer(info.tokenizer_folder)
+        self._template = load_chat_template(info.tokenizer_folder, args.chat_template)
+        self._vocab_size = info.model.vocab_size
+        self._max_tokens = info.limits.max_request_tokens
+        self._truncate = args.allow_auto_truncate
+
+    def prepare(self, prompts: Iterable[tuple[Prompt, Sampling]]) -> list[ReadyPrompt]:
+        ready: list[ReadyPrompt] = []
+        tokens = scores = 0
+        for prompt, sampling in prompts:
+            ready.append(self._prepare(prompt, sampling))
+            tokens += sampling.n * len(ready[-1].ids)
+            scores += sampling.n * _promised_logprobs(ready[-1], sampling)
+            check_limit(_field(prompt.source), tokens, limits.MAX_CALL_TOKENS, "tokens over all samples")
+            check_limit("return_logprob", scores, limits.MAX_CALL_LOGPROBS, "logprobs over all samples")
+        return ready
+
+    def tokenize(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
+        if isinstance(source, Conversation):
+            return self.tokenizer.encode(self._render(source), add_special_tokens=False)
+        return self.tokenizer.encode(source, add_special_tokens=add_special_tokens)
+
+    def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
+        check_token_ids("tokens", ids, self._vocab_size)
+        return self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def _prepare(self, prompt: Prompt, sampling: Sampling) -> ReadyPrompt:
+        check_stop_regexes(sampling.stop.regexes)
+        ids, stop = self._fit(self._ids(prompt.source), sampling, _field(prompt.source))
+        namespace = (prompt.cache_salt, prompt.extra_key)
+        return ReadyPrompt(ids, stop, self._logprobs(prompt.logprobs, len(ids)), namespace if any(namespace) else ())
+
+    def _render(self, conversation: Conversation) -> str:
+        return self._template.render(
+            conversation.messages,
+            tools=conversation.tools,
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
+            template_kwargs=conversation.template_kwargs,
+        )
+
+    def _ids(self, source: Source) -> list[int]:
+        field = _field(source)
+        if isinstance(source, list):
+            ids = source
+        else:
+            text = source if isinstance(source, str) else self._render(source)
+            most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
+            if len(text) > most_chars and not self._truncate:
+                raise self._too_long(f"`{field}` has {len(text)} characters", field)
+            # A template writes its own special tokens.
+            ids = self.tokenizer.encode(text[:most_chars], add_special_tokens=isinstance(source, str)) if text else []
+        if not ids:
+            raise InvalidRequestError(f"`{field}` is empty.", field)
+        check_token_ids(field, ids, self._vocab_size)
+        return ids
+
+    def _fit(self, ids: list[int], sampling: Sampling, field: str) -> tuple[list[int], StopRule]:
+        wanted, least = sampling.stop.max_new_tokens, sampling.stop.min_new_tokens
+        if least > wanted:
+            raise InvalidRequestError(f"`min_new_tokens` is above `max_new_tokens`, {wanted}.", "min_new_tokens")
+        longest_prompt = self._max_tokens - min(wanted, 1)
+        if len(ids) > longest_prompt:
+            if not self._truncate:
+                raise self._too_long(f"`{field}` has {len(ids)} tokens, which leaves no room for output", field)
+            ids = ids[:longest_prompt]
+        room = self._max_tokens - len(ids)
+        needed, name = (wanted, "max_new_tokens") if sampling.explicit_length else (least, "min_new_tokens")
+        if needed > room and not self._truncate:
+            raise self._too_long(f"`{field}` has {len(ids)} tokens and `{name}` asks for {needed} more", name)
+        return ids, replace(sampling.stop, max_new_tokens=min(wanted, room), min_new_tokens=min(least, room))
+
+    def _too_long(self, problem: str, field: str) -> InvalidRequestError:
+        # Clients match this wording.
+        message = f"This model's maximum context length is {self._max_tokens} tokens, but {problem}."
+        return InvalidRequestError(message, field)
+
+    def _logprobs(self, asked: LogprobRequest, prompt_tokens: int) -> LogprobOptions | None:
+        most = min(limits.MAX_LOGPROBS_PER_TOKEN, self._vocab_size)
+        if not 0 <= asked.top <= most:
+            raise InvalidRequestError(f"`top_logprobs_num` must be from 0 to the limit of {most}.", "top_logprobs_num")
+        check_limit("token_ids_logprob", len(asked.token_ids), limits.MAX_LOGPROBS_PER_TOKEN, "ids")
+        check_token_ids("token_ids_logprob", asked.token_ids, self._vocab_size)
+        if not asked.enabled:
+            return None
+        if not -1 <= asked.start <= prompt_tokens:
+            message = f"`logprob_start_len` must be from -1 to the prompt's length, {prompt_tokens}."
+            raise InvalidRequestError(message, "logprob_start_len")
+        return LogprobOptions(asked.top, asked.token_ids, asked.start if 0 <= asked.start < prompt_tokens else None)
+
+
+def _field(source: Source) -> str:
+    if isinstance(source, Conversation):
+        return "messages"
+    return "text" if isinstance(source, str) else "input_ids"
+
+
+def _promised_logprobs(prompt: ReadyPrompt, sampling: Sampling) -> int:
+    """An output of unstated length does not count: it rarely comes near the context's."""
+    options = prompt.logprobs
+    if options is None:
+        return 0
+    positions = prompt.stop.max_new_tokens if sampling.explicit_length else 0
+    if options.prompt_start is not None:
+        positions += len(prompt.ids) - options.prompt_start
+    return positions * (1 + options.top + len(options.token_ids))

@@ -1,0 +1,72 @@
+"""An engine whose every output a test writes by hand."""
+
+import asyncio
+
+from headrace.core.config import ServerArgs
+from headrace.core.info import EngineInfo, Limits, ModelInfo
+from headrace.core.list_kind import ListKind
+from headrace.core.messages import AbortReq, Ending, Output, SubmitReq, Timings, Update, WeightSpan
+from headrace.core.snapshot import ListStats, PoolStats, Snapshot, Totals
+from headrace.service.service import Service
+
+IDLE = Snapshot(
+    lists=dict.fromkeys(ListKind, ListStats()),
+    pool=PoolStats(capacity=4096, free=4096, evictable=0, used=0),
+    totals=Totals(),
+    max_running_requests=4,
+    weight_version="default",
+    paused=False,
+    tokens_per_second=0.0,
+    recent_cache_hit_rate=0.0,
+    step_started_at=None,
+)
+
+
+class ScriptedEngine:
+    """Accepts every request, unless `refusal` says why not, and honours aborts."""
+
+    def __init__(self, tokenizer_folder, sampling_defaults):
+        model = ModelInfo("llama", ("LlamaForCausalLM",), 49152, (7,), 1, 2, sampling_defaults, "bfloat16", 1000)
+        self.info = EngineInfo(model, Limits(4096, 4096, 4, 512), tokenizer_folder, "cpu", "cpu", 1000)
+        self.failure = None
+        self.refusal = None
+        self.submits = []
+        self.live = {}
+
+    def launch(self, args, deliver):
+        self.deliver = deliver
+        deliver(Update(IDLE, [], [], []))
+        return self
+
+    def send(self, message):
+        if isinstance(message, SubmitReq):
+            self.submits.append(message.requests)
+            for request in message.requests:
+                self.live[request.rid] = request
+                if self.refusal and (reason := self.refusal(request)):
+                    self.emit(request.rid, [], reason)
+                else:
+                    self.deliver(Update(IDLE, [request.serial], [], []))
+        elif isinstance(message, AbortReq):
+            for request in [*self.live.values()]:
+                if message.matches(request.rid, request.parents):
+                    self.emit(request.rid, [], message.reason)
+
+    def emit(self, rid, tokens, reason=None):
+        request = self.live.pop(rid) if reason else self.live[rid]
+        ending = reason and Ending(reason, [WeightSpan("default", 0, 0)], Timings(0, 0, 0))
+        self.deliver(Update(IDLE, [], [Output(request.serial, tokens, "default", 0, 0, ending=ending)], []))
+
+    def close(self):
+        pass
+
+
+def scripted_service(tokenizer_folder, model_defaults=None, **args):
+    """Call it on a running loop."""
+    engine = ScriptedEngine(tokenizer_folder, model_defaults or {})
+    return Service(ServerArgs(model_path="scripted", **args), asyncio.get_running_loop(), engine.launch), engine
+
+
+async def settle(condition):
+    while not condition():
+        await asyncio.sleep(0)
