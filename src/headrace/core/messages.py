@@ -153,7 +153,7 @@ class ControlReply(Struct, frozen=True):
     message: str
 
 
-class Update(Struct):
+class Update(Struct, tag=True):
     """One message for each change. The snapshot already reflects the rest."""
 
     snapshot: Snapshot

@@ -39,6 +39,12 @@ class ThreadEngine:
             self._stop(SHUTTING_DOWN)
         self._thread.join()
 
+    def wait(self) -> str:
+        """Block until the engine stops, and say why it did."""
+        self._thread.join()
+        assert self.failure is not None
+        return self.failure
+
     def _run(self) -> None:
         while True:
             self._loop.changed.clear()

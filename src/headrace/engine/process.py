@@ -1,0 +1,90 @@
+"""An engine in a process of its own, where the front end's work cannot hold up a launch."""
+
+import logging
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from multiprocessing import Pipe
+from typing import Final
+
+import msgspec
+
+from headrace.core.config import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.info import EngineInfo
+from headrace.core.messages import Aborted, Message, Update
+from headrace.engine.channel import Channel, Failed, FromEngine, Launched, LogLine
+from headrace.engine.handle import Deliver
+from headrace.engine.ledger import Ledger
+from headrace.engine.thread import SHUTTING_DOWN
+
+logger = logging.getLogger(__name__)
+
+# Not `multiprocessing`: its children import the caller's script, which would then need a main guard.
+WORKER_COMMAND: Final = (sys.executable, "-P", "-m", "headrace.engine.worker")
+
+
+class ProcessEngine:
+    """If either process dies, the other sees their connection close."""
+
+    def __init__(self, args: ServerArgs, deliver: Deliver, command: tuple[str, ...] = WORKER_COMMAND) -> None:
+        self._ledger = Ledger(deliver)
+        self._launched: Future[EngineInfo] = Future()
+        self._connection, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [*command, str(theirs.fileno())], pass_fds=[theirs.fileno()], start_new_session=True
+            )
+        self._channel: Channel[ServerArgs | Message, FromEngine] = Channel(self._connection, FromEngine)
+        self._channel.send(msgspec.structs.replace(args, api_key=None, admin_api_key=None))
+        self._reader = threading.Thread(target=self._read, name="headrace-engine", daemon=True)
+        self._reader.start()
+        try:
+            self.info = self._launched.result()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def failure(self) -> str | None:
+        return self._ledger.failure.message if self._ledger.failure else None
+
+    def send(self, message: Message) -> None:
+        if self._ledger.enter(message):
+            self._channel.send(message)
+
+    def close(self) -> None:
+        """The process holds nothing that outlives it, so not even a stuck step is waited for."""
+        self._ledger.fail(SHUTTING_DOWN)
+        self.process.kill()
+        self._reader.join()
+
+    def _read(self) -> None:
+        cause = None
+        try:
+            for message in self._channel:
+                match message:
+                    case Update():
+                        self._ledger.deliver(message)
+                    case LogLine():
+                        logging.getLogger(message.name).log(message.level, "%s", message.message)
+                    case Launched():
+                        self._launched.set_result(message.info)
+                    case Failed():
+                        cause = message.message
+        finally:
+            self._end(cause)
+
+    def _end(self, cause: str | None) -> None:
+        self.process.kill()
+        status = self.process.wait()
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        cause = cause or f"The engine's process {how}."
+        if not self._launched.done():
+            self._launched.set_exception(LaunchError(cause))
+        elif not self._ledger.failure:
+            logger.error("%s", cause)
+        self._ledger.fail(Aborted(cause, 500))
+        self._channel.flush()
+        self._connection.close()

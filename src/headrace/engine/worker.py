@@ -1,0 +1,74 @@
+"""The program that a `ProcessEngine` starts."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import msgspec
+
+from headrace.core.config import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.messages import Message
+from headrace.engine.channel import Channel, Failed, FromEngine, Launched, LogLine
+from headrace.engine.handle import Deliver
+from headrace.engine.launch import launch_in_thread
+from headrace.engine.thread import ThreadEngine
+
+logger = logging.getLogger("headrace.engine.worker")
+
+
+class _LogForwarder(logging.Handler):
+    def __init__(self, channel: Channel[FromEngine, Message]) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record).encode(errors="backslashreplace").decode()
+        self._channel.send(LogLine(record.name, record.levelno, text))
+
+
+def main(launch: Callable[[ServerArgs, Deliver], ThreadEngine] = launch_in_thread) -> NoReturn:
+    # A supervisor may signal every process of the server, but draining is the front end's call.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    connection = Connection(int(sys.argv[1]))
+    args = msgspec.msgpack.decode(connection.recv_bytes(), type=ServerArgs)
+    channel: Channel[FromEngine, Message] = Channel(connection, Message)
+    logging.getLogger().addHandler(_LogForwarder(channel))
+    logging.getLogger("headrace").setLevel(args.log_level.upper())
+    engine: Future[ThreadEngine] = Future()
+    threading.Thread(target=_take_messages, args=[channel, engine], daemon=True).start()
+    try:
+        engine.set_result(launch(args, channel.send))
+        gc.freeze()  # what exists now is here to stay, and a collection that walked it would idle the device
+        channel.send(Launched(engine.result().info))
+        cause = engine.result().wait()
+    except LaunchError as error:
+        cause = str(error)
+    except Exception as error:
+        logger.exception("The engine did not start")
+        cause = f"The engine did not start: {error!r}"
+    channel.send(Failed(cause))
+    channel.flush()
+    os._exit(1)
+
+
+def _take_messages(channel: Channel[FromEngine, Message], engine: Future[ThreadEngine]) -> NoReturn:
+    """Exits with the front end, even in the middle of a load or of a stuck step."""
+    try:
+        for message in channel:
+            engine.result().send(message)
+    except Exception:
+        logger.exception("The engine could not read a message")
+        channel.flush()
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()
