@@ -42,7 +42,7 @@ def test_a_busy_port_fails_in_one_line_before_the_model_is_read(tmp_path):
 
 
 def test_a_keyed_server_with_a_small_pool(tiny_model):
-    """One launch serves three checks: requests that overfill the pool, a quiet log, and a light import."""
+    """One launch serves several checks: an overfull pool, a hidden key, a quiet log and light imports."""
     flags = ["--max-total-tokens", 512, "--api-key", "client-secret"]
     with Server(tiny_model, *flags, key="client-secret", python_flags=["-X", "importtime"]) as server:
         params = {"max_new_tokens": 300, "ignore_eos": True}
@@ -52,6 +52,7 @@ def test_a_keyed_server_with_a_small_pool(tiny_model):
         assert server.metrics()("num_retracted_requests_total") == retractions > 0
         chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
         assert server.post("/v1/chat/completions", chat).status_code == 200
+        assert "--api-key '[hidden]'" in server.http.get("/server_info").json()["launch_command"]
         server.assert_healthy()
     imported = {line.split("|")[-1].strip() for line in server.log if line.startswith("import time:")}
     assert "starlette" in imported and not imported & {"torch", "transformers"}

@@ -158,6 +158,11 @@ def test_an_oversized_body_of_unstated_length_is_refused(server):
     assert server.http.post("/generate", content=megabytes).status_code == 413
 
 
+def test_an_offer_of_http2_that_loses_the_body_is_named(server):
+    response = server.http.post("/generate", json={"text": "a"}, headers={"connection": "upgrade", "upgrade": "h2c"})
+    assert response.status_code == 400 and "HTTP/1.1" in response.json()["message"]
+
+
 @pytest.mark.parametrize(("method", "path", "status"), [("GET", "/nothing", 404), ("GET", "/generate", 405)])
 def test_a_wrong_route_gets_a_json_error(server, method, path, status):
     response = server.http.request(method, path)

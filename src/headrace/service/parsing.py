@@ -1,7 +1,7 @@
 """From a caller's plain data to typed structs, with errors that name the field."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Final, TypeVar
+from typing import Any, Final, TypeVar, cast
 
 import msgspec
 
@@ -92,13 +92,13 @@ def _check_encodable(name: str, value: object) -> None:
         raise MalformedRequestError(f"`{label}` holds invalid Unicode or is nested too deeply.", label) from None
 
 
-def token_lists(field: str, value: Sequence[object]) -> tuple[list[list[int]], bool]:
+def token_lists(field: str, value: Sequence[int | str | list[int]]) -> tuple[list[list[int]], bool]:
     """Read one list of token ids or a list of such lists, and say whether it was the latter."""
     shapes = set(map(type, value))
     if shapes == {list}:
-        return msgspec.convert(value, list[list[int]]), True
+        return cast(list[list[int]], value), True
     if shapes <= {int}:
-        return [msgspec.convert(value, list[int])], False
+        return [cast(list[int], value)], False
     raise MalformedRequestError(f"`{field}` mixes items of different types.", field)
 
 

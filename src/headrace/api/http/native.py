@@ -1,5 +1,6 @@
 """SGLang's own routes."""
 
+import sys
 from typing import Any
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from starlette.types import ASGIApp
 
 from headrace.api.http.wire import EventStream, Incoming, Json
 from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.core.flags import public_command
 from headrace.core.messages import AbortReq
 from headrace.service import metrics
 from headrace.service.call import Conversation
@@ -116,7 +118,7 @@ async def model_info(incoming: Incoming) -> Response:
 
 
 async def server_info(incoming: Incoming) -> Response:
-    return Json(incoming.service.reports.server_info())
+    return Json(incoming.service.reports.server_info() | {"launch_command": public_command(sys.argv)})
 
 
 async def loads(incoming: Incoming) -> Response:

@@ -43,7 +43,8 @@ class Incoming(msgspec.Struct, frozen=True):
 
 async def read_body(request: Request) -> bytes:
     too_large = f"The request body is over the limit of {MAX_BODY_BYTES} bytes."
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    declared = int(request.headers.get("content-length", 0))
+    if declared > MAX_BODY_BYTES:
         raise RequestError(too_large, 413)
     chunks, size = [], 0
     async for chunk in request.stream():
@@ -51,6 +52,11 @@ async def read_body(request: Request) -> bytes:
         if size > MAX_BODY_BYTES:
             raise RequestError(too_large, 413)
         chunks.append(chunk)
+    if size < declared and "upgrade" in request.headers:
+        # Java's client offers HTTP/2 this way by default, and the HTTP parser then drops the body.
+        raise MalformedRequestError(
+            "A request with an `Upgrade` header cannot carry a body. Set the client to HTTP/1.1."
+        )
     return b"".join(chunks)
 
 

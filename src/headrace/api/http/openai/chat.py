@@ -10,7 +10,6 @@ from headrace.api.http.wire import Incoming
 from headrace.service.call import Call, Conversation, LogprobRequest, Source
 from headrace.service.generate_reply import logprob_columns, meta_info
 from headrace.service.generation import Delta, Generation
-from headrace.text.tokenizer import Tokenizer
 
 
 class ChatRequest(OpenAIRequest, kw_only=True):
@@ -62,7 +61,7 @@ class _ChatWriter:
     def whole(self, generation: Generation, delta: Delta) -> Fields:
         fields = {
             "message": {"role": "assistant", "content": delta.text, "reasoning_content": None, "tool_calls": None},
-            "logprobs": self._logprobs(generation.tokenizer, delta),
+            "logprobs": self._logprobs(generation, delta),
         }
         if self._request.return_meta_info:
             fields["meta_info"] = meta_info(generation, delta.choice, logprob_columns(delta))
@@ -70,14 +69,16 @@ class _ChatWriter:
 
     def chunk(self, generation: Generation, delta: Delta) -> Fields:
         content = {"role": "assistant", "content": delta.text} if delta.first else {"content": delta.text}
-        return {"delta": content, "logprobs": self._logprobs(generation.tokenizer, delta)}
+        return {"delta": content, "logprobs": self._logprobs(generation, delta)}
 
-    def _logprobs(self, tokenizer: Tokenizer, delta: Delta) -> Fields | None:
+    def _logprobs(self, generation: Generation, delta: Delta) -> Fields | None:
+        if not self._request.logprobs:
+            return None
+        tokenizer = generation.tokenizer
+
         def entry(token: int, logprob: float) -> Fields:
             return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": [*tokenizer.token_bytes(token)]}
 
-        if not self._request.logprobs:
-            return None
         content = [
             entry(score.token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.top]}
             for score in delta.logprobs

@@ -12,7 +12,6 @@ from headrace.service.call import Call, LogprobRequest, Source
 from headrace.service.generation import Choice, Delta, Generation
 from headrace.service.limits import MAX_SAMPLES, check_limit
 from headrace.service.parsing import token_lists
-from headrace.text.tokenizer import Tokenizer
 
 
 class CompletionRequest(OpenAIRequest, kw_only=True):
@@ -66,39 +65,40 @@ class _CompletionWriter:
         return self.chunk(generation, delta)
 
     def chunk(self, generation: Generation, delta: Delta) -> Fields:
-        tokenizer, choice = generation.tokenizer, delta.choice
-        text = delta.text
+        choice, text = delta.choice, delta.text
         scores: list[TokenLogprob | int] = [*delta.logprobs]
         if self._echoed is not None and delta.first:
-            text = _prompt_text(tokenizer, self._echoed[choice.prompt_index], choice) + text
+            text = _prompt_text(generation, self._echoed[choice.prompt_index], choice) + text
             scores = [*choice.prompt_ids[:1], *choice.prompt_logprobs, *scores]
-        return {"text": text, "logprobs": self._logprobs(tokenizer, choice, scores) if self._with_logprobs else None}
+        return {"text": text, "logprobs": self._logprobs(generation, choice, scores) if self._with_logprobs else None}
 
-    def _logprobs(self, tokenizer: Tokenizer, choice: Choice, scores: list[TokenLogprob | int]) -> Fields:
+    def _logprobs(self, generation: Generation, choice: Choice, scores: list[TokenLogprob | int]) -> Fields:
         """A bare token stands for the first of a prompt, which has no score."""
         tokens = [score if isinstance(score, int) else score.token for score in scores]
         offsets = []
         for token in tokens:
             offsets.append(self._offsets[choice.index])
-            self._offsets[choice.index] += _characters_begun(tokenizer.token_bytes(token))
+            self._offsets[choice.index] += _characters_begun(generation.tokenizer.token_bytes(token))
         return {
-            "tokens": [tokenizer.token_text(token) for token in tokens],
+            "tokens": [generation.tokenizer.token_text(token) for token in tokens],
             "token_logprobs": [None if isinstance(score, int) else score.logprob for score in scores],
-            "top_logprobs": [None if isinstance(score, int) else _top(tokenizer, score) for score in scores],
+            "top_logprobs": [None if isinstance(score, int) else _top(generation, score) for score in scores],
             "text_offset": offsets,
         }
 
 
-def _prompt_text(tokenizer: Tokenizer, source: Source, choice: Choice) -> str:
+def _prompt_text(generation: Generation, source: Source, choice: Choice) -> str:
     if isinstance(source, str):
         return source
-    return tokenizer.decode(choice.prompt_ids, skip_special_tokens=choice.sampling.stop.skip_special_tokens)
+    return generation.tokenizer.decode(choice.prompt_ids, skip_special_tokens=choice.sampling.stop.skip_special_tokens)
 
 
-def _top(tokenizer: Tokenizer, score: TokenLogprob) -> dict[str, float]:
+def _top(generation: Generation, score: TokenLogprob) -> dict[str, float]:
     top: dict[str, float] = {}
     for token, logprob in score.top:
-        top.setdefault(tokenizer.token_text(token), logprob)  # of two tokens that read alike, the likelier stays
+        top.setdefault(
+            generation.tokenizer.token_text(token), logprob
+        )  # of two tokens that read alike, the likelier stays
     return top
 
 
