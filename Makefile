@@ -8,6 +8,8 @@ COMPILER := $(if $(filter default,$(origin CXX)),c++,$(CXX))
 
 # Folders are listed too, so that deleting a file also rebuilds.
 NATIVE := $(shell find native -not -name '.*')
+# An editable install remembers each module's file, which goes stale when a module becomes a package.
+PACKAGES := $(shell find src -name __init__.py)
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -54,7 +56,7 @@ $(BIN)/pip:
 	@$(PYTHON) -m venv $(VENV)
 
 # The build tools stay in the environment, so that a change in native/ recompiles only what it touches.
-$(VENV)/.installed: pyproject.toml $(NATIVE) | $(BIN)/pip
+$(VENV)/.installed: pyproject.toml $(NATIVE) $(PACKAGES) | $(BIN)/pip
 	@command -v $(firstword $(COMPILER)) >/dev/null || \
 		$(call fail,A C++ compiler is needed. On Debian or Ubuntu: sudo apt install g++; on macOS: xcode-select --install)
 	@test -f "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" || \

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +11,9 @@ from huggingface_hub import snapshot_download
 
 from benchmarks import peer
 from benchmarks.client import BenchmarkError
-from benchmarks.server import Server, launch
+from benchmarks.server import Server, busy_cores, launch
 from benchmarks.workloads import WORKLOADS, measure
+from headrace.runner.host import usable_threads
 
 Rates = dict[str, dict[str, list[float]]]  # by workload, then by server; one for each round
 
@@ -91,11 +91,13 @@ def compare(servers: list[Server], arguments: argparse.Namespace) -> list[str]:
 
 def main() -> None:
     arguments = parse_arguments()
-    threads = len(os.sched_getaffinity(0))
+    threads, _ = usable_threads()  # what Headrace takes by default
     folder = model_folder(arguments.model)  # fetched first, so that no download counts as launch time
     binary = arguments.llama_server or peer.built_server(threads)
     gguf = arguments.gguf or peer.converted_model(folder)
     print(f"{arguments.model}, {threads} threads", flush=True)
+    if (busy := busy_cores()) > 0.3:
+        print(f"Warning: other programs keep {busy:.1f} cores busy, so these figures will mislead.", flush=True)
     with (
         launch("Headrace", [sys.executable, "-m", "headrace", "serve", "--model-path", arguments.model]) as ours,
         launch("llama-server", [str(binary), "-m", str(gguf), "-t", str(threads), "-np", "16", "-c", "36864"]) as other,

@@ -69,6 +69,8 @@ def _source() -> Path:
 
 def _run(*command: object, **variables: str) -> None:
     words = [str(word) for word in command]
-    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | variables)
+    done = subprocess.run(
+        words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | variables
+    )
     if done.returncode:
         raise BenchmarkError(f"`{' '.join(words)}` failed:\n{done.stdout[-3000:]}")

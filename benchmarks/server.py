@@ -71,3 +71,15 @@ def _gives_token(url: str) -> bool:
         Client(url).generate(random_tokens(8), 1)
         return True
     return False
+
+
+def busy_cores() -> float:
+    """How much of the machine other programs are using."""
+
+    def busy_seconds() -> float:
+        user, nice, system = Path("/proc/stat").read_text().split()[1:4]
+        return (int(user) + int(nice) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+    before = busy_seconds()
+    time.sleep(1)
+    return busy_seconds() - before

@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
 def project(tmp_path):
     for name in ("Makefile", "pyproject.toml", "requirements-dev.txt"):
         shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "src").mkdir()
     (tmp_path / "native").mkdir()
     (tmp_path / "native/kernel.cpp").touch()
     return tmp_path
