@@ -58,5 +58,5 @@ def test_the_current_spelling_gives_the_same_model(tmp_path, config, variant):
 
 def test_smollm2_agrees_with_transformers():
     errors, shortfalls = compare_published(SMOL, PROMPTS[:2])
-    assert errors.mean() < 0.01
+    assert errors.mean() < 0.002
     assert shortfalls.max() < 0.05

@@ -133,4 +133,4 @@ def test_a_model_that_the_real_client_cached_loads_without_heavy_imports():
     script = f"import sys, tests.support.plans as plans; plans.load({SMOL!r}, 'cpu'); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "headrace.runner.load" in modules
-    assert not {"torch", "transformers", "httpx2", "huggingface_hub.file_download"} & set(modules)
+    assert not {"torch", "transformers", "ml_dtypes", "httpx2", "huggingface_hub.file_download"} & set(modules)

@@ -67,6 +67,8 @@ def test_dtype_decides_how_weights_are_stored(tmp_path, config, saved, flag, sto
     config["torch_dtype"] = saved
     _, info = load(write_checkpoint(tmp_path, config, random_weights(config)), dtype=flag)
     assert info.model.dtype == stored
+    converted, exact = answer(tmp_path, "cpu", dtype=flag)[0], answer(tmp_path, dtype="float32")[0]
+    assert [score.logprob for score in converted] == pytest.approx([score.logprob for score in exact], abs=0.15)
     assert ("Storing float32 weights as float16" in caplog.text) == ((saved, flag) == ("float32", "auto"))
 
 

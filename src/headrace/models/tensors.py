@@ -1,16 +1,17 @@
 """Reads tensors by their checkpoint names."""
 
+import json
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Final, Protocol
+from typing import Final, Protocol
 
-import ml_dtypes
 import numpy as np
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 
+from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from headrace.backends.ops import HostArray
 from headrace.core.errors import LaunchError
 from headrace.models.documents import convert, read_object
@@ -18,10 +19,7 @@ from headrace.models.documents import convert, read_object
 _SINGLE: Final = "model.safetensors"
 _INDEX: Final = "model.safetensors.index.json"
 _FOREIGN_SUFFIXES: Final = (".gguf", ".bin", ".pth", ".pt")
-
-# Importing ml_dtypes is also what lets safetensors hand out bfloat16 arrays.
-BFLOAT16: Final[np.dtype[Any]] = np.dtype(ml_dtypes.bfloat16)
-_READABLE: Final = ("BF16", "F16", "F32")
+_DTYPES: Final = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 
 
 class TensorSource(Protocol):
@@ -58,54 +56,56 @@ def absence(folder: Path, file: str) -> LaunchError:
     )
 
 
-class Safetensors:
-    """A checkpoint's open shards."""
+class _Entry(Struct):
+    path: Path
+    dtype: str
+    shape: list[int]
+    offset: int  # in the file
 
-    def __init__(self, folder: Path, shards: Mapping[Path, Any]) -> None:
+
+class Safetensors:
+    """A checkpoint's shards. Tensors are copied out one at a time, so no page of a file stays resident."""
+
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._shards = shards
-        self._homes = {name: path for path, shard in shards.items() for name in shard.offset_keys()}
-        self.unread = set(self._homes)
+        self._entries = {name: entry for file in weight_files(folder) for name, entry in _entries(folder / file)}
+        self.unread = set(self._entries)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._homes
+        return name in self._entries
 
     def count_values(self) -> int:
-        return sum(math.prod(self._shards[path].get_slice(name).get_shape()) for name, path in self._homes.items())
+        return sum(math.prod(entry.shape) for entry in self._entries.values())
 
     def read(self, name: str, shape: tuple[int, ...]) -> HostArray:
-        if name not in self._homes:
+        entry = self._entries.get(name)
+        if entry is None:
             raise LaunchError(f"the weights in {self._folder} have no tensor {name}, which config.json calls for")
-        path = self._homes[name]
-        header = self._shards[path].get_slice(name)
-        if header.get_dtype() not in _READABLE:
-            raise LaunchError(f"{path}: {name} is {header.get_dtype()}, but only {', '.join(_READABLE)} are supported")
-        if tuple(header.get_shape()) != shape:
-            raise LaunchError(f"{path}: {name} has shape {header.get_shape()}, but config.json implies {list(shape)}")
+        if entry.dtype not in _DTYPES:
+            raise LaunchError(f"{entry.path}: {name} is {entry.dtype}, but only {', '.join(_DTYPES)} are supported")
+        if entry.shape != list(shape):
+            raise LaunchError(f"{entry.path}: {name} has shape {entry.shape}, but config.json implies {list(shape)}")
         self.unread.discard(name)
-        with _reading(path):
-            values: HostArray = self._shards[path].get_tensor(name)
-        return values
+        with _reading(entry.path):
+            return np.fromfile(entry.path, _DTYPES[entry.dtype], math.prod(shape), offset=entry.offset).reshape(shape)
 
 
-@contextmanager
-def open_safetensors(folder: Path) -> Iterator[Safetensors]:
-    with ExitStack() as stack:
-        shards = {}
-        for path in (folder / file for file in weight_files(folder)):
-            if not path.is_file():
-                raise absence(folder, path.name)
-            with _reading(path):
-                # Mapping the file would keep every page resident beside its packed copy.
-                shards[path] = stack.enter_context(safe_open(path, "numpy", backend="pread"))
-        yield Safetensors(folder, shards)
+def _entries(path: Path) -> Iterator[tuple[str, _Entry]]:
+    if not path.is_file():
+        raise absence(path.parent, path.name)
+    # The library checks the header against the file, but cannot hand out bfloat16 without ml_dtypes.
+    with _reading(path), path.open("rb") as file, safe_open(path, "numpy", backend="pread") as checked:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        for name in checked.offset_keys():
+            fields = header[name]
+            yield name, _Entry(path, fields["dtype"], fields["shape"], file.tell() + fields["data_offsets"][0])
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except SafetensorError as error:
+    except (SafetensorError, ValueError) as error:
         raise LaunchError(f"{path} is truncated or damaged; download it again ({error})") from error
     except OSError as error:
         raise LaunchError(f"cannot read {path}: {error}") from error

@@ -8,23 +8,21 @@ from typing import Any, Final
 import numpy as np
 from msgspec import Struct
 
+from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32, round_to_bfloat16, widen
 from headrace.backends.ops import HostArray, Matrix, Norm, Ops, Vector
 from headrace.core.errors import LaunchError
-from headrace.models.tensors import BFLOAT16, TensorSource
+from headrace.models.tensors import TensorSource
 
 logger = logging.getLogger(__name__)
-
-_FLOAT16: Final[np.dtype[Any]] = np.dtype(np.float16)
-_FLOAT32: Final[np.dtype[Any]] = np.dtype(np.float32)
 
 # By the values of `--dtype`. None leaves the choice to each tensor.
 _PRECISIONS: Final = {
     "auto": None,
-    "half": _FLOAT16,
-    "float16": _FLOAT16,
+    "half": FLOAT16,
+    "float16": FLOAT16,
     "bfloat16": BFLOAT16,
-    "float": _FLOAT32,
-    "float32": _FLOAT32,
+    "float": FLOAT32,
+    "float32": FLOAT32,
 }
 
 
@@ -79,20 +77,22 @@ class Weights:
         return matrices[0], matrices[-1]
 
     def _equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
-        return np.array_equal(self._source.read(f"{first}.weight", shape), self._source.read(f"{second}.weight", shape))
+        one, other = (self._source.read(f"{module}.weight", shape) for module in (first, second))
+        # By rows, since two whole float32 copies could set the peak.
+        return all(map(np.array_equal, map(widen, one), map(widen, other)))
 
     def _bias(self, outputs: Mapping[str, int]) -> Vector:
         parts = [self._source.read(f"{module}.bias", (width,)) for module, width in outputs.items()]
-        return self._vector(np.concatenate([part.astype(_FLOAT32) for part in parts]))
+        return self._vector(np.concatenate([widen(part) for part in parts]))
 
     def _vector(self, values: HostArray) -> Vector:
-        self._bytes_by_dtype[_FLOAT32.name] += values.size * _FLOAT32.itemsize
-        return self.ops.vector(values)
+        self._bytes_by_dtype[FLOAT32.name] += values.size * FLOAT32.itemsize
+        return self.ops.vector(widen(values))
 
     def _parts(self, outputs: Mapping[str, int], inputs: int) -> list[HostArray]:
         parts = [self._stored(f"{module}.weight", (width, inputs)) for module, width in outputs.items()]
         if len({part.dtype for part in parts}) > 1:
-            parts = [part.astype(_FLOAT32) for part in parts]  # the only dtype that holds the others exactly
+            parts = [widen(part) for part in parts]  # the only dtype that holds the others exactly
         self._bytes_by_dtype[parts[0].dtype.name] += sum(part.nbytes for part in parts)
         return parts
 
@@ -103,12 +103,12 @@ class Weights:
             if converted is None:
                 raise LaunchError(f"{name} holds values too large for {self._precision.name}; use --dtype auto")
             return converted
-        if values.dtype != _FLOAT32:
+        if values.dtype != FLOAT32:
             return values
         if not self._narrowed:
             self._narrowed = True
             logger.info("Storing float32 weights as float16 wherever they fit; --dtype float32 keeps them as they are")
-        converted = _convert(values, _FLOAT16)
+        converted = _convert(values, FLOAT16)
         return values if converted is None else converted
 
 
@@ -116,8 +116,10 @@ def _convert(values: HostArray, dtype: np.dtype[Any]) -> HostArray | None:
     """None if a value would overflow."""
     if values.dtype == dtype:
         return values
+    if dtype == BFLOAT16:
+        return round_to_bfloat16(widen(values))
     try:
         with np.errstate(over="raise"):
-            return values.astype(_FLOAT32, copy=False).astype(dtype, copy=False)
+            return widen(values).astype(dtype, copy=False)
     except FloatingPointError:
         return None

@@ -12,7 +12,7 @@ from headrace.core.info import EngineInfo
 from headrace.core.step import StepRunner
 from headrace.models.config import read_config
 from headrace.models.source import locate, tokenizer_folder
-from headrace.models.tensors import open_safetensors, weight_files
+from headrace.models.tensors import Safetensors, weight_files
 from headrace.models.weights import Weights, bytes_per_value
 from headrace.runner.host import available_memory, usable_threads
 from headrace.runner.limits import Memory, format_bytes, resolve_limits
@@ -28,15 +28,13 @@ def load_runner(args: ServerArgs, backend: Backend | None = None) -> tuple[StepR
     source.fetch(weight_files(source.folder))
     architecture, kv = config.architecture, config.architecture.kv
     started = time.monotonic()
+    tensors = Safetensors(source.folder)
+    memory = Memory(available_memory(), tensors.count_values() * bytes_per_value(args.dtype), kv.bytes_per_token)
+    limits = resolve_limits(args, architecture.rope.context_length, memory)
+    backend = backend or _cpu_backend(args.threads)
+    weights = Weights(backend.ops, tensors, args.dtype)
     try:
-        with open_safetensors(source.folder) as tensors:
-            weight_bytes = tensors.count_values() * bytes_per_value(args.dtype)
-            memory = Memory(available_memory(), weight_bytes, kv.bytes_per_token)
-            limits = resolve_limits(args, architecture.rope.context_length, memory)
-            backend = backend or _cpu_backend(args.threads)
-            weights = Weights(backend.ops, tensors, args.dtype)
-            forward = architecture.build(weights)
-        runner = ModelRunner(backend.compile(forward, kv, limits), limits)
+        runner = ModelRunner(backend.compile(architecture.build(weights), kv, limits), limits)
     except MemoryError as error:
         raise LaunchError(
             "out of memory while loading: lower --max-total-tokens, --max-running-requests or --chunked-prefill-size"

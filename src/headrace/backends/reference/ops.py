@@ -8,6 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.backends.backend import Batch
+from headrace.backends.dtypes import widen
 from headrace.backends.ops import Activation, Context, Heads, HostArray, Matrix, Norm, Rotary, Tensor, Vector
 from headrace.core.step import PAGE_TOKENS
 
@@ -46,6 +47,11 @@ def floats(handle: Tensor | Matrix | Vector) -> Floats:
     return cast(Floats, handle)
 
 
+def _saturated(x: Floats) -> Floats:
+    largest = float(np.finfo(np.float16).max)
+    return np.clip(x, -largest, largest)
+
+
 def _normed(x: Floats, norm: Norm | None) -> Floats:
     if norm is None:
         return x
@@ -57,13 +63,13 @@ class ReferenceOps:
     """Tokens are computed one at a time, so that no result depends on the rest of the batch."""
 
     def matrix(self, parts: Sequence[HostArray]) -> Matrix:
-        return Matrix(np.concatenate([part.astype(np.float32) for part in parts]))
+        return Matrix(np.concatenate([widen(part) for part in parts]))
 
     def gated_matrix(self, gate: HostArray, up: HostArray) -> Matrix:
         return self.matrix([gate, up])
 
     def vector(self, values: HostArray) -> Vector:
-        return Vector(values.astype(np.float32))
+        return Vector(widen(values).copy())
 
     def rotary(self, frequencies: NDArray[np.float32], scale: float) -> Rotary:
         return Rotary(_Rotation(frequencies.copy(), float(scale)))
@@ -102,8 +108,8 @@ class ReferenceOps:
         queries = []
         for row, (position, slots) in zip(floats(qkv), step.tokens(), strict=True):
             query, key, value = np.split(row.reshape(-1, heads.size), [heads.query, heads.query + heads.kv])
-            step.keys[layer, slots[-1]] = rotation.apply(_normed(key, key_norm), position)
-            step.values[layer, slots[-1]] = value
+            step.keys[layer, slots[-1]] = _saturated(rotation.apply(_normed(key, key_norm), position))
+            step.values[layer, slots[-1]] = _saturated(value)
             queries.append(rotation.apply(_normed(query, query_norm), position).ravel())
         return Tensor(np.stack(queries))
 
