@@ -31,6 +31,21 @@ def test_a_signal_gives_every_client_a_final_reply(tiny_model, signal_number):
         assert "Traceback" not in "".join(server.log)
 
 
+def test_a_client_that_stops_reading_stalls_neither_others_nor_the_exit(tiny_model):
+    # With these logprobs, the last frame alone is larger than the socket buffers.
+    params = {"max_new_tokens": 300, "ignore_eos": True}
+    with (
+        Server(tiny_model) as server,
+        server.stream(text="a", sampling_params=params, return_logprob=True, top_logprobs_num=1024),
+    ):
+        server.assert_healthy()
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: "Shutting down" in server.log[-1])
+        server.process.send_signal(signal.SIGTERM)
+        assert server.wait() == 0
+        assert "Traceback" not in "".join(server.log)
+
+
 def test_a_busy_port_fails_in_one_line_before_the_model_is_read(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -56,7 +56,6 @@ class _Server(uvicorn.Server):
             proxy_headers=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_LAST_FRAME_SECONDS,
         )
         super().__init__(config)
         self._service = service
@@ -70,14 +69,19 @@ class _Server(uvicorn.Server):
         await self._signalled.wait()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.force_exit = self.should_exit
+        self._loop.call_soon_threadsafe(self._hang_up if self.should_exit else self._signalled.set)
         self.should_exit = True
-        self._loop.call_soon_threadsafe(self._signalled.set)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Shutting down")
         self._service.stop()
+        self._loop.call_later(_LAST_FRAME_SECONDS, self._hang_up)
         await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        """Their handlers then end as they do when a client leaves."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def _announce(service: Service) -> None:
