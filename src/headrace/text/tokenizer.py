@@ -59,6 +59,10 @@ class Tokenizer:
             data = self._bytes[token] = self._spell(token, after=["a"])
         return data
 
+    def all_token_bytes(self, count: int) -> list[bytes]:
+        """`token_bytes` of the first `count` ids, without keeping them."""
+        return [self._spell(token, after=["a"]) for token in range(count)]
+
     def opening_bytes(self, token: int) -> bytes:
         """What the token adds as the first of a text, where SentencePiece drops a leading space."""
         return self._spell(token, after=[])

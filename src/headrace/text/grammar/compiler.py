@@ -1,0 +1,154 @@
+"""Compiles grammars in the background, and remembers the results."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Collection
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Final, TypeAlias
+
+from headrace.core.constraint import Constraint, Grammar
+from headrace.core.errors import InvalidRequestError
+from headrace.text.grammar.limits import GrammarError, check_grammar, refusal
+from headrace.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from headrace.text.grammar.matcher import CompiledGrammar, Vocabulary
+
+MAX_CACHED: Final = 256
+MAX_CACHED_CHARS: Final = 4_000_000  # of the grammars and their translations, which memory roughly follows
+THREADS: Final = 2  # so that one slow grammar holds up no other
+
+_Outcome: TypeAlias = "CompiledGrammar | str"  # or the message that refuses it
+_Waiters = dict[Future[Constraint], None]
+
+
+class GrammarCompiler:
+    """Safe from any thread."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+        self._model = tokenizer, vocab_size, eos_token_ids
+        self._vocabulary: Vocabulary | None = None
+        self._vocabulary_lock = threading.Lock()
+        self._lock = threading.Lock()
+        self._cache = _Cache()
+        self._queued: dict[Grammar, _Waiters] = {}
+        self._compiling: dict[Grammar, _Waiters] = {}
+        self._threads = 0
+
+    def compile(self, grammar: Grammar) -> Future[Constraint]:
+        """Returns at once. A bad grammar fails the future with an `InvalidRequestError`."""
+        waiter: Future[Constraint] = Future()
+        waiter.add_done_callback(partial(self._forget, grammar))
+        with self._lock:
+            outcome = self._cache.get(grammar)
+            if outcome is None:
+                self._enqueue(grammar, waiter)
+                return waiter
+        _answer(waiter, grammar, outcome)
+        return waiter
+
+    def clear(self) -> None:
+        """Empty the cache. Running and waiting requests are not affected."""
+        with self._lock:
+            self._cache = _Cache()
+
+    def _enqueue(self, grammar: Grammar, waiter: Future[Constraint]) -> None:
+        jobs = self._compiling if grammar in self._compiling else self._queued
+        if grammar not in jobs and self._threads < THREADS:
+            try:
+                self._start_thread()
+            except RuntimeError as error:  # the system has no thread to give, which must not stop the engine
+                if not self._threads:
+                    waiter.set_exception(error)
+                    return
+        jobs.setdefault(grammar, {})[waiter] = None
+
+    def _start_thread(self) -> None:
+        threading.Thread(target=self._work, name="headrace-grammar", daemon=True).start()
+        self._threads += 1
+
+    def _forget(self, grammar: Grammar, waiter: Future[Constraint]) -> None:
+        if not waiter.cancelled():
+            return
+        with self._lock:
+            for jobs in (self._queued, self._compiling):
+                jobs.get(grammar, {}).pop(waiter, None)
+            if not self._queued.get(grammar):
+                self._queued.pop(grammar, None)
+
+    def _work(self) -> None:
+        while grammar := self._take():
+            try:
+                outcome: _Outcome | Exception = self._compile(grammar)
+            except BaseException as error:  # a panic in Rust is no `Exception`
+                outcome = error if isinstance(error, Exception) else RuntimeError(str(error))
+            with self._lock:
+                waiters = self._compiling.pop(grammar)
+                if not isinstance(outcome, Exception):
+                    self._cache.put(grammar, outcome)
+            for waiter in waiters:
+                _answer(waiter, grammar, outcome)
+
+    def _take(self) -> Grammar | None:
+        with self._lock:
+            grammar = next(iter(self._queued), None)
+            if grammar is None:
+                self._threads -= 1
+            else:
+                self._compiling[grammar] = self._queued.pop(grammar)
+            return grammar
+
+    def _compile(self, grammar: Grammar) -> _Outcome:
+        try:
+            check_grammar(grammar)
+            return self._load_vocabulary().compile(grammar)
+        except InvalidRequestError as error:
+            return error.message
+        except GrammarError as error:
+            return refusal(grammar.kind, error).message
+
+    def _load_vocabulary(self) -> "Vocabulary":
+        """A server that never sees a grammar spends neither time nor memory on llguidance."""
+        from headrace.text.grammar.matcher import Vocabulary
+
+        with self._vocabulary_lock:
+            if self._vocabulary is None:
+                self._vocabulary = Vocabulary(*self._model)
+            return self._vocabulary
+
+
+def _answer(waiter: Future[Constraint], grammar: Grammar, outcome: "_Outcome | Exception") -> None:
+    if not waiter.set_running_or_notify_cancel():
+        return
+    if isinstance(outcome, str):
+        waiter.set_exception(InvalidRequestError(outcome, grammar.kind))
+    elif isinstance(outcome, Exception):
+        waiter.set_exception(outcome)
+    else:
+        waiter.set_result(outcome.start())
+
+
+class _Cache:
+    """Drops the least recently used."""
+
+    def __init__(self) -> None:
+        self._outcomes: OrderedDict[Grammar, _Outcome] = OrderedDict()
+        self._chars = 0
+
+    def get(self, grammar: Grammar) -> "_Outcome | None":
+        if grammar in self._outcomes:
+            self._outcomes.move_to_end(grammar)
+        return self._outcomes.get(grammar)
+
+    def put(self, grammar: Grammar, outcome: _Outcome) -> None:
+        if (size := _size(grammar, outcome)) > MAX_CACHED_CHARS:
+            return
+        self._outcomes[grammar] = outcome
+        self._chars += size
+        while len(self._outcomes) > MAX_CACHED or self._chars > MAX_CACHED_CHARS:
+            self._chars -= _size(*self._outcomes.popitem(last=False))
+
+
+def _size(grammar: Grammar, outcome: _Outcome) -> int:
+    return len(grammar.text) + (len(outcome) if isinstance(outcome, str) else outcome.size)

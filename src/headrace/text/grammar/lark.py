@@ -1,0 +1,85 @@
+"""Writes a tree in llguidance's dialect of Lark, where upper-case names are lexemes and lower-case ones are rules."""
+
+import json
+from collections.abc import Callable
+from typing import Final
+
+from headrace.text.grammar.lexemes import choose_lexemes
+from headrace.text.grammar.tree import Chars, Choice, FreeText, Json, Node, Repeat, Rule, Series, Token
+
+# Forcing would tokenize all the text that a grammar dictates, of any length, inside one mask.
+_OPTIONS: Final = '%llguidance {"no_forcing": true}'
+_ANYTHING: Final = "(?s:.*)"
+
+
+def to_lark(root: Node) -> str:
+    return _Writer(choose_lexemes(root)).write(root)
+
+
+class _Writer:
+    """Gives each node a line of its own, so that neither sharing nor depth costs anything."""
+
+    def __init__(self, is_lexeme: Callable[[Node], bool]) -> None:
+        self._is_lexeme = is_lexeme
+        self._names: dict[tuple[Node, bool], str] = {}
+        self._unwritten: list[tuple[Node, bool]] = []
+
+    def write(self, root: Node) -> str:
+        lines = [_OPTIONS, f"start: {self._name(root, lexical=False)}"]
+        while self._unwritten:
+            node, lexical = key = self._unwritten.pop()
+            lazy = "[lazy]" if isinstance(node, FreeText) and node.lazy and not lexical else ""
+            lines.append(f"{self._names[key]}{lazy}: {self._body(node, lexical)}")
+        return "\n".join(lines)
+
+    def _name(self, node: Node, lexical: bool) -> str:
+        key = node, lexical or self._is_lexeme(node)
+        if key not in self._names:
+            self._names[key] = f"{'T' if key[1] else 'r'}{len(self._names)}"
+            self._unwritten.append(key)
+        return self._names[key]
+
+    def _body(self, node: Node, lexical: bool) -> str:
+        match node:
+            case Chars():
+                return "/[" + "".join(f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in node.ranges) + "]/"
+            case Series(items=[]) | Repeat(most=0):
+                return '""'
+            case Series() if lexical and (text := _fixed_text(node)):
+                return f"/{_escape(text)}/"
+            case Series():
+                return " ".join(self._name(item, lexical) for item in node.items)
+            case Choice():
+                return " | ".join(self._name(item, lexical) for item in node.items)
+            case Repeat():
+                return f"{self._name(node.item, lexical)}{{{node.least},{node.most or ''}}}"
+            case Rule():
+                return self._name(node.body, lexical)
+            case Json():
+                return f"%json {json.dumps(node.schema)}"
+            case Token():
+                return f"<[{node.id}]>"
+            case FreeText():
+                return _free_text(node) if lexical else self._name(node, lexical=True)
+
+
+def _fixed_text(node: Series) -> str | None:
+    letters = []
+    for item in node.items:
+        match item:
+            case Chars(ranges=[(low, high)]) if low == high:
+                letters.append(chr(low))
+            case _:
+                return None
+    return "".join(letters)
+
+
+def _free_text(node: FreeText) -> str:
+    if not node.excludes:
+        return f"/{_ANYTHING}{_escape(node.ending)}/"
+    text = f"(/{_ANYTHING}/ & ~/{_ANYTHING}({'|'.join(map(_escape, node.excludes))}){_ANYTHING}/)"
+    return f"{text} /{_escape(node.ending)}/" if node.ending else text
+
+
+def _escape(text: str) -> str:
+    return "".join(letter if letter.isalnum() else f"\\x{{{ord(letter):x}}}" for letter in text)

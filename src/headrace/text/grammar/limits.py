@@ -1,0 +1,51 @@
+"""What can be said of a grammar without compiling it."""
+
+from typing import Any, Final
+
+import msgspec
+
+from headrace.core.constraint import Grammar
+from headrace.core.errors import InvalidRequestError
+
+MAX_CHARS: Final = {"json_schema": 1_000_000, "structural_tag": 1_000_000, "ebnf": 250_000, "regex": 100_000}
+MAX_DEPTH: Final = 100
+
+TOO_DEEP: Final = f"it is nested more than {MAX_DEPTH} levels deep"
+
+
+class GrammarError(Exception):
+    """What is wrong with a grammar, as a clause."""
+
+
+def refusal(field: str, cause: object) -> InvalidRequestError:
+    return InvalidRequestError(f"`{field}` cannot be used: {cause}.", field)
+
+
+def check_grammar(grammar: Grammar) -> None:
+    """Quick enough for the event loop."""
+    if len(grammar.text) > (limit := MAX_CHARS[grammar.kind]):
+        raise refusal(grammar.kind, f"it has {len(grammar.text):,} characters, and the limit is {limit:,}")
+    try:
+        grammar.text.encode()
+        if grammar.kind in ("json_schema", "structural_tag"):
+            read_json(grammar.text)
+    except UnicodeEncodeError as error:
+        raise refusal(grammar.kind, f"it has a lone surrogate at character {error.start}") from None
+    except GrammarError as error:
+        raise refusal(grammar.kind, error) from None
+
+
+def read_json(text: str) -> Any:
+    try:
+        document = msgspec.json.decode(text.removeprefix("\ufeff"))
+    except msgspec.DecodeError as error:
+        raise GrammarError(str(error)) from None
+    except RecursionError:
+        raise GrammarError(TOO_DEEP) from None
+    level = [document] if isinstance(document, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        level = [child for child in children if isinstance(child, (dict, list))]
+    if level:
+        raise GrammarError(TOO_DEEP)
+    return document

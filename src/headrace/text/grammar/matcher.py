@@ -1,0 +1,181 @@
+"""Everything that touches llguidance. Importing this module loads it."""
+
+import re
+import time
+from collections.abc import Collection
+from typing import Final
+
+import llguidance
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from headrace.core.constraint import Grammar
+from headrace.text.grammar.ebnf import read_ebnf
+from headrace.text.grammar.lark import to_lark
+from headrace.text.grammar.limits import TOO_DEEP, GrammarError, read_json, refusal
+from headrace.text.grammar.regex import read_regex
+from headrace.text.grammar.schema import read_schema
+from headrace.text.grammar.tags import read_structural_tag
+from headrace.text.grammar.tree import Node
+from headrace.text.grammar.trial import survives_compiling
+from headrace.text.tokenizer import Tokenizer
+
+# Counts of work and not of time, so that a grammar fails at the same token under any load.
+_LIMITS: Final = {
+    "initial_lexer_fuel": 10_000_000,
+    "max_grammar_size": 500_000,
+    "max_lexer_states": 250_000,
+    "max_items_in_row": 20_000,
+    "step_lexer_fuel": 500_000,
+    "step_max_items": 200_000,
+}
+
+# Those counts miss most of the work in a very ambiguous grammar. So a request also has an allowance of processor
+# time, of which each mask earns a little back. Usual masks take a hundredth of that.
+ALLOWANCE_SECONDS: Final = 0.25
+SECONDS_PER_MASK: Final = 0.025
+
+_DEAD_END: Final = "no token of this model can continue the text"
+_TOO_COMPLEX: Final = "it is too ambiguous or too complex to follow"
+_REWORDED: Final = {
+    "^NoExtension": _DEAD_END,
+    "^(parser|lexer) error: [Tt]oo many": _TOO_COMPLEX,
+    "oneOf constraints are not supported": "the branches of a `oneOf` may overlap; use `anyOf` if that does no harm",
+}
+_MAX_CAUSE_CHARS: Final = 240
+
+
+class Vocabulary:
+    """The model's tokens, which may be more or fewer than its tokenizer knows."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_token_ids: Collection[int]) -> None:
+        self.eos_ids = frozenset(token for token in eos_token_ids if 0 <= token < size)
+        if not self.eos_ids:
+            raise GrammarError("the model has no end-of-sequence token")
+        special = {token for token in tokenizer.special_ids if token < size}
+        self._special_tokens = {tokenizer.token_text(token): token for token in special}
+        pieces = _Pieces(tokenizer, size, special | self.eos_ids, min(self.eos_ids))
+        self._tokens = LLTokenizer(TokenizerWrapper(pieces), eos_token=sorted(self.eos_ids))
+        self.mask_bytes = (size + 7) // 8
+
+    def compile(self, grammar: Grammar) -> "CompiledGrammar":
+        try:
+            source = to_lark(self._read(grammar))
+        except RecursionError:
+            raise GrammarError(TOO_DEEP) from None
+        if not survives_compiling(source, _LIMITS, llguidance.__path__[0]):
+            raise GrammarError("compiling it takes too much time or memory")
+        limits = LLParserLimits(**_LIMITS, precompute_large_lexemes=True, verbose_errors=False)
+        matcher = LLMatcher(self._tokens, source, log_level=0, limits=limits)
+        if warnings := matcher.get_grammar_warnings():  # each is a part of the grammar that would not be enforced
+            raise GrammarError(_cause(warnings[0]))
+        return CompiledGrammar(grammar.kind, self, matcher, len(source))
+
+    def _read(self, grammar: Grammar) -> Node:
+        match grammar.kind:
+            case "json_schema":
+                return read_schema(read_json(grammar.text))
+            case "regex":
+                return read_regex(grammar.text)
+            case "ebnf":
+                return read_ebnf(grammar.text)
+            case "structural_tag":
+                return read_structural_tag(read_json(grammar.text), self._special_tokens)
+
+
+class _Pieces:
+    """A tokenizer in the shape that `TokenizerWrapper` reads."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, special: set[int], eos: int) -> None:
+        # llguidance marks special tokens with the byte 0xFF, which is never part of a text.
+        self.tokens = [b"" if b"\xff" in piece else piece for piece in tokenizer.all_token_bytes(size)]
+        self.special_token_ids = sorted(special)
+        self.eos_token_id = eos
+        self.bos_token_id = None
+        self._tokenizer = tokenizer
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+class CompiledGrammar:
+    """Never advanced, so every request starts from the same state."""
+
+    def __init__(self, field: str, vocabulary: Vocabulary, matcher: LLMatcher, size: int) -> None:
+        self.field = field
+        self.vocabulary = vocabulary
+        self.matcher = matcher
+        self.size = size
+        self.first_mask = _mask(matcher, vocabulary)
+
+    def start(self) -> "Matcher":
+        return Matcher(self)
+
+
+class Matcher:
+    """A `Constraint`. Making one and asking for its first mask cost nothing."""
+
+    def __init__(self, grammar: CompiledGrammar) -> None:
+        self._grammar = grammar
+        self._own: LLMatcher | None = None
+        self._mask: bytes | None = grammar.first_mask
+        self._allowance = ALLOWANCE_SECONDS
+        self._ended = False  # llguidance is not told of the EOS, so that rolling it back is the same everywhere
+
+    def mask(self) -> bytes:
+        if self._mask is None:
+            try:
+                self._mask = self._next_mask()
+            except GrammarError as error:
+                raise refusal(self._grammar.field, error) from None
+        return self._mask
+
+    def advance(self, token: int) -> bool:
+        if self._ended or not self.mask()[token // 8] >> token % 8 & 1:
+            raise refusal(self._grammar.field, f"it does not allow token {token} here")
+        if token in self._grammar.vocabulary.eos_ids:
+            self._ended = True
+        else:
+            self._mask = None
+            self._matcher().consume_token(token)  # a failure sticks, and the next mask reports it
+        return self._ended
+
+    def roll_back(self, tokens: int) -> None:
+        if tokens and self._ended:
+            self._ended = False
+            tokens -= 1
+        if tokens:
+            self._mask = None
+            self._matcher().rollback(tokens)
+
+    def _next_mask(self) -> bytes:
+        started = time.thread_time()
+        mask = _mask(self._matcher(), self._grammar.vocabulary)
+        self._allowance = min(self._allowance + SECONDS_PER_MASK, ALLOWANCE_SECONDS) - (time.thread_time() - started)
+        if self._allowance < 0:
+            raise GrammarError(_TOO_COMPLEX)
+        return mask
+
+    def _matcher(self) -> LLMatcher:
+        if self._own is None:
+            self._own = self._grammar.matcher.deep_copy()
+        return self._own
+
+
+def _mask(matcher: LLMatcher, vocabulary: Vocabulary) -> bytes:
+    """When llguidance fails or meets a dead end, its mask offers the EOS as if the text were complete."""
+    mask = matcher.compute_bitmask()
+    if matcher.is_error():
+        raise GrammarError(_cause(matcher.get_error()))
+    if matcher.is_stopped() and not matcher.is_accepting():
+        raise GrammarError(_DEAD_END)
+    return mask[: vocabulary.mask_bytes]
+
+
+def _cause(error: str) -> str:
+    """llguidance quotes the Lark source, which the user never saw, and may add a backtrace."""
+    for pattern, cause in _REWORDED.items():
+        if re.search(pattern, error.partition("\n")[0]):
+            return cause
+    first, *rest = re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: ", "", error).splitlines()
+    details = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
+    return " ".join([first, *details[:1]])[:_MAX_CAUSE_CHARS].rstrip(". ")

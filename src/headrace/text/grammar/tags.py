@@ -1,0 +1,144 @@
+"""Reads a structural tag: free text, with constrained stretches between markers."""
+
+import re
+from collections.abc import Mapping
+
+import msgspec
+
+from headrace.text.grammar import tag_formats as formats
+from headrace.text.grammar.ebnf import read_ebnf
+from headrace.text.grammar.limits import GrammarError, read_json
+from headrace.text.grammar.regex import read_regex
+from headrace.text.grammar.schema import read_schema
+from headrace.text.grammar.tree import Choice, FreeText, Node, Repeat, Series, Token, choice, literal, series
+
+# The strings of which one closes a format. "" is the end of the output, and None means that something else follows.
+_Ends = tuple[str, ...] | None
+
+
+def read_structural_tag(document: object, special_tokens: Mapping[str, int]) -> Node:
+    try:
+        if isinstance(document, dict) and "structures" in document:
+            root: formats.Format = msgspec.convert(document, formats.LegacyStructuralTag).format
+        else:
+            root = msgspec.convert(document, formats.StructuralTag).format
+    except msgspec.ValidationError as error:
+        raise GrammarError(str(error)) from None
+    return _Reader(special_tokens).read(root, ("",))
+
+
+class _Reader:
+    def __init__(self, special_tokens: Mapping[str, int]) -> None:
+        self._special_ids = special_tokens
+        longest_first = sorted(special_tokens, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def read(self, form: formats.Format, ends: _Ends) -> Node:
+        """`form` and then one of `ends`. They are read together because free text must know what stops it."""
+        match form:
+            case formats.AnyText():
+                return self._text_until_end(form.excludes, ends)
+            case formats.TriggeredTags():
+                return self._triggered(form, ends)
+            case formats.Sequence():
+                return self._sequence(form.elements, ends)
+            case formats.Or():
+                return choice([self.read(element, ends) for element in form.elements])
+            case formats.Maybe():
+                return Choice([self.read(form.content, ends), self._end(ends)])
+            case formats.Tag():
+                return Series([self._marker(form.begin), self._after_begin(form, ends)])
+            case formats.ConstString():
+                node = self._marker(form.value)
+            case formats.JsonSchema(json_schema=schema):
+                node = read_schema(read_json(schema) if isinstance(schema, str) else schema)
+            case formats.Regex():
+                node = read_regex(form.pattern)
+            case formats.Ebnf():
+                node = read_ebnf(form.grammar)
+            case formats.Star() | formats.Plus():
+                node = Repeat(self.read(form.content, None), int(isinstance(form, formats.Plus)), None)
+            case formats.Times():
+                node = Repeat(self.read(form.content, None), form.min, None if form.max < 0 else form.max)
+            case formats.SeparatedTags():
+                node = self._separated(form)
+        return Series([node, self._end(ends)])
+
+    def _sequence(self, elements: list[formats.Format], ends: _Ends) -> Node:
+        items: list[Node] = []
+        pending = elements[::-1]
+        while pending:
+            element = pending.pop()
+            if not pending:
+                return series([*items, self.read(element, ends)])
+            if isinstance(closer := pending[-1], formats.ConstString) and closer.value:
+                items.append(self.read(element, (closer.value,)))
+                pending.pop()
+            else:
+                items.append(self.read(element, None))
+        return Series([*items, self._end(ends)])
+
+    def _after_begin(self, tag: formats.Tag, ends: _Ends) -> Node:
+        own = (tag.end,) if isinstance(tag.end, str) else tuple(tag.end)
+        if not any(own):
+            return self.read(tag.content, ends)
+        if all(own) or ends == ("",):
+            return Series([self.read(tag.content, own), self._end(ends)])
+        return Series([self.read(tag.content, None), self._end(own), self._end(ends)])
+
+    def _separated(self, form: formats.SeparatedTags) -> Node:
+        tags = tag = choice([self.read(each, None) for each in form.tags])
+        if not form.stop_after_first:
+            tags = Series([tag, Repeat(Series([self._marker(form.separator), tag]), 0, None)])
+        return tags if form.at_least_one else Repeat(tags, 0, 1)
+
+    def _triggered(self, form: formats.TriggeredTags, ends: _Ends) -> Node:
+        triggers = [_trigger_of(tag, form.triggers) for tag in form.tags]
+        # A trigger that no tag answers would lead nowhere.
+        excludes = (*form.excludes, *(each for each in form.triggers if not each.startswith(tuple(triggers))))
+        at_once: list[Node] = []
+        after_text: list[Node] = []
+        for tag, trigger in zip(form.tags, triggers, strict=True):
+            rest = self._after_begin(tag, None)
+            at_once.append(Series([self._marker(tag.begin), rest]))
+            after_text.append(Series([self._text_until(excludes, tag.begin, len(trigger)), rest]))
+        first = choice(at_once if form.at_least_one else after_text)
+        if form.stop_after_first:
+            tagged = Series([first, self._end(ends)])
+            return tagged if form.at_least_one else Choice([tagged, self._text_until_end(excludes, ends)])
+        more = Series([Repeat(choice(after_text), 0, None), self._text_until_end(excludes, ends)])
+        return Series([first, more]) if form.at_least_one else more
+
+    def _text_until_end(self, excludes: tuple[str, ...], ends: _Ends) -> Node:
+        if ends is None:
+            raise GrammarError("free text must come last, or right before a `const_string` or the `end` of its tag")
+        return choice([self._text_until(excludes, end, len(end)) if end else FreeText(excludes) for end in ends])
+
+    def _text_until(self, excludes: tuple[str, ...], marker: str, trigger: int) -> Node:
+        """Free text and then `marker`, whose first `trigger` characters commit to the rest."""
+        spelled = Series([FreeText(excludes, marker[:trigger], lazy=True), self._marker(marker[trigger:])])
+        special = self._special.search(marker)
+        if not special or special.start() >= trigger:
+            return spelled
+        text = FreeText(excludes, marker[: special.start()])
+        return Choice(
+            [spelled, Series([text, Token(self._special_ids[special[0]]), self._marker(marker[special.end() :])])]
+        )
+
+    def _end(self, ends: _Ends) -> Node:
+        return choice([self._marker(end) for end in ends or ("",)])
+
+    def _marker(self, text: str) -> Node:
+        """A special token in `text` may be written as itself, or spelled out."""
+        items: list[Node] = []
+        for piece in filter(None, self._special.split(text)):
+            token = self._special_ids.get(piece)
+            items.append(literal(piece) if token is None else Choice([Token(token), literal(piece)]))
+        return series(items)
+
+
+def _trigger_of(tag: formats.Tag, triggers: list[str]) -> str:
+    matching = [trigger for trigger in triggers if tag.begin.startswith(trigger)]
+    if not matching:
+        raise GrammarError(f"no trigger is a prefix of the `begin` {tag.begin[:80]!r}")
+    return min(matching, key=len)

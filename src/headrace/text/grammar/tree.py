@@ -1,0 +1,118 @@
+"""The tree that every dialect is read into. Nodes may be shared, and those with children compare by identity."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from headrace.text.grammar.limits import GrammarError
+
+Ranges = tuple[tuple[int, int], ...]  # code points, both ends included
+
+_SURROGATES: Final = (0xD800, 0xDFFF)
+_MAX_REPEATS: Final = 1_000_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Chars:
+    """One character out of a set."""
+
+    ranges: Ranges
+
+
+@dataclass(eq=False, slots=True)
+class Series:
+    items: list["Node"]
+    regular: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.regular = all(map(is_regular, self.items))
+
+
+@dataclass(eq=False, slots=True)
+class Choice:
+    items: list["Node"]
+    regular: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.regular = all(map(is_regular, self.items))
+
+
+@dataclass(eq=False, slots=True)
+class Repeat:
+    item: "Node"
+    least: int
+    most: int | None
+    regular: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.regular = is_regular(self.item)
+        if self.most is not None and self.most < self.least:
+            raise GrammarError(f"the repetition {{{self.least},{self.most}}} has its bounds the wrong way round")
+        if max(self.least, self.most or 0) > _MAX_REPEATS:
+            raise GrammarError(f"a repetition count is over {_MAX_REPEATS:,}")
+
+
+@dataclass(eq=False, slots=True)
+class Rule:
+    """The only way to form a cycle: `body` is filled in after the nodes that refer to the rule."""
+
+    body: "Node"
+
+
+@dataclass(eq=False, slots=True)
+class Json:
+    schema: dict[str, Any]  # with llguidance's options
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """A special token, which no text matches."""
+
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
+class FreeText:
+    """Any text without `excludes`, then `ending`. It must be followed by a `Token` or by nothing, unless it is lazy."""
+
+    excludes: tuple[str, ...]
+    ending: str = ""
+    lazy: bool = False  # stops at the first `ending`
+
+
+Node = Chars | Series | Choice | Repeat | Rule | Json | Token | FreeText
+
+
+def is_regular(node: Node) -> bool:
+    """Whether the node can be written as a regular expression."""
+    return node.regular if isinstance(node, (Series, Choice, Repeat)) else isinstance(node, Chars)
+
+
+def series(items: list[Node]) -> Node:
+    return items[0] if len(items) == 1 else Series(items)
+
+
+def choice(items: list[Node]) -> Node:
+    return items[0] if len(items) == 1 else Choice(items)
+
+
+def literal(text: str) -> Node:
+    return series([Chars(((code, code),)) for code in map(ord, text)])
+
+
+def chars(ranges: Iterable[tuple[int, int]], negated: bool = False) -> Chars:
+    """Sorted, merged and without surrogates, which UTF-8 cannot spell."""
+    kept = complement([*(ranges if negated else complement(ranges)), _SURROGATES])
+    if not kept:
+        raise GrammarError("a character class matches nothing")
+    return Chars(kept)
+
+
+def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    gaps, start = [], 0
+    for low, high in [*sorted(ranges), (sys.maxunicode + 1, sys.maxunicode + 1)]:
+        if low > start:
+            gaps.append((start, low - 1))
+        start = max(start, high + 1)
+    return tuple(gaps)

@@ -1,0 +1,39 @@
+import subprocess
+import sys
+
+import pytest
+
+from headrace.core.constraint import Grammar
+from headrace.core.errors import InvalidRequestError
+from headrace.text.grammar.limits import MAX_CHARS, MAX_DEPTH, check_grammar
+
+
+def nested(depth):
+    return '{"items":' * (depth - 1) + "{}" + "}" * (depth - 1)
+
+
+@pytest.mark.parametrize("kind", MAX_CHARS)
+def test_size(kind):
+    check_grammar(Grammar(kind, "{}".ljust(MAX_CHARS[kind])))
+    with pytest.raises(InvalidRequestError, match=f"`{kind}`.*the limit is {MAX_CHARS[kind]:,}"):
+        check_grammar(Grammar(kind, "{}".ljust(MAX_CHARS[kind] + 1)))
+
+
+@pytest.mark.parametrize("depth", [MAX_DEPTH + 1, 90_000])
+def test_depth(depth):
+    with pytest.raises(InvalidRequestError, match="nested more than 100"):
+        check_grammar(Grammar("json_schema", nested(depth)))
+
+
+def test_the_deepest_schema_that_passes_also_compiles(grammars):
+    assert grammars.accepts("json_schema", nested(MAX_DEPTH), "[[[1]]]")
+
+
+def test_a_lone_surrogate():
+    with pytest.raises(InvalidRequestError, match="lone surrogate at character 1"):
+        check_grammar(Grammar("regex", "a\ud800"))
+
+
+def test_llguidance_is_not_loaded_before_a_grammar_arrives():
+    code = "import sys, headrace.engine.launch, headrace.text.grammar.limits; sys.exit('llguidance' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
