@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.messages import Aborted, PauseReq, ReachedLength
+from headrace.core.messages import Aborted, AbortReq, PauseReq, ReachedLength
 from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
 from headrace.scheduler.policies import LPM_WINDOW
 from tests.support.rig import Rig, tokens
@@ -53,6 +53,8 @@ def test_the_queue_limit_holds_when_memory_is_what_is_short():
     rig.submit(tokens(40, 1))
     rig.turn()
     assert rig.submit(tokens(4)).ending.reason == QUEUE_FULL
+    rig.send(AbortReq(abort_all=True))
+    assert [rig.submit(tokens(4)).accepted for _ in range(4)] == [True] * 4
 
 
 def test_a_retracted_request_never_faces_the_queue_limit():

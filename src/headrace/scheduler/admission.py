@@ -23,7 +23,12 @@ class Admission:
         self._clock = clock
         self._lpm = LongestPrefixFirst(lambda req: len(memory.match(req))) if config.policy == "lpm" else None
         self._refused_at: tuple[int, int] | None = None
-        self.short_of_pages = False  # whether KV, rather than rows, is what the queue waits for
+        self._refused_serial = -1
+
+    @property
+    def short_of_pages(self) -> bool:
+        """Whether a request still waits that had a row, and was turned away for want of KV."""
+        return self._lists.waiting.get(self._refused_serial) is not None
 
     def admit_next(self) -> Request | None:
         """Move the request whose turn it is to the chunked list. Nobody passes one that does not fit."""
@@ -34,9 +39,8 @@ class Admission:
         req = self._lpm.choose(waiting.first_to_last()) if self._lpm else head
         hit = memory.match(req)
         # A spare page for each running request, so that the next step does not undo this admission.
-        self.short_of_pages = not memory.fits(req, hit, self._lists.count(Load.RUNNING))
-        if self.short_of_pages:
-            self._refused_at = (waiting.changes, memory.releases)
+        if not memory.fits(req, hit, self._lists.count(Load.RUNNING)):
+            self._refused_at, self._refused_serial = (waiting.changes, memory.releases), req.serial
             return None
         move([req], waiting, self._lists.chunked)
         memory.admit(req, hit)

@@ -61,7 +61,7 @@ class Intake:
         queued = lists.waiting.never_admitted + lists.count(Load.DEFERRED)
         # Those that the coming steps will admit are not queueing, however they fell between two steps.
         resuming = len(lists.waiting) - lists.waiting.never_admitted
-        stalled = paused or (self._admission.short_of_pages and bool(lists.waiting))
+        stalled = paused or self._admission.short_of_pages
         open_rows = 0 if stalled else max(self._rows - lists.count(Load.RUNNING) - resuming, 0)
         return queued - open_rows >= self._max_queued
 
