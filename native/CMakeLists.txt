@@ -33,12 +33,17 @@ add_library(runtime STATIC
   runtime/sampler.cpp runtime/step.cpp runtime/thread_pool.cpp runtime/weights.cpp)
 target_link_libraries(runtime PUBLIC options Threads::Threads)
 
+# A tile needs every vector register, and each of these passes makes GCC spill some.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set(keep_tiles_in_registers -fira-region=one -fno-predictive-commoning -fno-peel-loops -fno-split-loops -fno-tree-ter)
+endif()
+
 # Compiles the kernels once more, into the namespace `name`, with the flags that follow it.
 function(add_kernels name)
   add_library(${name} OBJECT
     kernels/attention.cpp kernels/kernels.cpp kernels/logits.cpp kernels/matmul.cpp kernels/rows.cpp)
   target_compile_definitions(${name} PRIVATE HEADRACE_ISA=${name} HEADRACE_ISA_HEADER="kernels/isa/${name}.h")
-  target_compile_options(${name} PRIVATE ${ARGN})
+  target_compile_options(${name} PRIVATE ${ARGN} ${keep_tiles_in_registers})
   target_link_libraries(${name} PRIVATE options)
   target_sources(runtime PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()

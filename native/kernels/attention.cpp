@@ -31,21 +31,33 @@ struct State {
 struct Block {
   const Half* pages[kBlockPages];
   Index size;
+  // From each page to its counterpart in the block that comes next. A tile that fetches asks for what it finds there.
+  Index onward[kBlockPages];
 };
 
-template <int Height>
+void fetch(const Half* address) { prefetch(reinterpret_cast<std::uintptr_t>(address)); }
+
+template <int Height, bool Fetches>
 __attribute__((noinline)) void score(const Block& block, Index keys, const float* queries, Index stride,
                                      float* scores) {
   constexpr int Width = kWidth<Height>;
+  constexpr Index kPages = ceil_div(Width * kLanes, kPageTokens);
   for (Index first = 0; first < keys; first += Width * kLanes) {
-    const Half* const* pages = block.pages + first / kPageTokens;
-    const Index slot = Width * kLanes < kPageTokens ? first % kPageTokens : 0;
+    const Index page = first / kPageTokens, slot = Width * kLanes < kPageTokens ? first % kPageTokens : 0;
     Tile<Height, Width> tile;
     tile.clear();
-    _Pragma("GCC unroll 2") for (Index i = 0; i < block.size; ++i) {
+    const auto add_dimension = [&](Index i) __attribute__((always_inline)) {
       tile.add(queries + i, stride, [&](int v) {
-        return load_halves(pages[v * kLanes / kPageTokens] + i * kPageTokens + slot + v * kLanes % kPageTokens);
+        const Index key = v * kLanes;
+        return load_halves(block.pages[page + key / kPageTokens] + i * kPageTokens + slot + key % kPageTokens);
       });
+    };
+    for (Index i = 0; i < block.size; i += 2) {
+      if constexpr (Fetches) {
+        for (Index p = 0; p < kPages; ++p) fetch(block.pages[page + p] + block.onward[page + p] + i * kPageTokens);
+      }
+      add_dimension(i);
+      add_dimension(i + 1);
     }
     tile.store_to(scores + first, kKeyBlock);
   }
@@ -74,7 +86,7 @@ void soften(const State& state, Index row, float* scores, Index keys) {
 }
 
 // Adds the weighted values of keys `from` to `to` to each row's mix, from `column` on.
-template <int Height, int Width = kWidth<Height>>
+template <int Height, bool Fetches, int Width = kWidth<Height>>
 __attribute__((noinline)) void gather(const Block& block, Index from, Index to, const float* weights, float* mix,
                                       Index stride, Index column = 0) {
   const Index size = block.size;
@@ -82,31 +94,41 @@ __attribute__((noinline)) void gather(const Block& block, Index from, Index to, 
     Tile<Height, Width> tile;
     tile.load_from(mix + column, stride);
     for (Index key = from; key < to;) {
-      const Half* value = block.pages[key / kPageTokens] + (kPageTokens + key % kPageTokens) * size + column;
-      const Index page_end = min(to, (key / kPageTokens + 1) * kPageTokens);
-      for (; key < page_end; ++key, value += size) {
+      const Index page = key / kPageTokens, end = min(to, (page + 1) * kPageTokens), onward = block.onward[page];
+      const Half* value = block.pages[page] + (kPageTokens + key % kPageTokens) * size + column;
+#pragma GCC unroll 4
+      for (; key < end; ++key, value += size) {
+        if constexpr (Fetches) {
+          for (Index i = 0; i < Width * kLanes; i += kCacheLine / sizeof(Half)) fetch(value + onward + i);
+        }
         tile.add(weights + key, kKeyBlock, [&](int v) { return load_halves(value + v * kLanes); });
       }
     }
     tile.store_to(mix + column, stride);
   }
   if constexpr (Width > 1) {
-    if (column < size) gather<Height, Width / 2>(block, from, to, weights, mix, stride, column);
+    if (column < size) gather<Height, Fetches, Width / 2>(block, from, to, weights, mix, stride, column);
   }
 }
 
 // `keys` tells how many of the block's keys each row sees. It never falls from one row to the next.
-template <int Height>
+template <int Height, bool Fetches>
 void attend_tile(const State& state, const Block& block, Index first_row, const Index* keys) {
   alignas(kCacheLine) float scores[Height * kKeyBlock];
-  score<Height>(block, keys[Height - 1], state.query(first_row), state.stride(), scores);
+  score<Height, Fetches>(block, keys[Height - 1], state.query(first_row), state.stride(), scores);
   for (int i = 0; i < Height; ++i) soften(state, first_row + i, scores + i * kKeyBlock, keys[i]);
-  gather<Height>(block, 0, keys[0], scores, state.mix(first_row), state.stride());
+  gather<Height, Fetches>(block, 0, keys[0], scores, state.mix(first_row), state.stride());
   // A zero weight would not do as a mask: the value under it may be NaN.
   for (int i = 1; i < Height; ++i) {
-    if (keys[i] > keys[0]) gather<1>(block, keys[0], keys[i], scores + i * kKeyBlock, state.mix(first_row + i), 0);
+    if (keys[i] == keys[0]) continue;
+    gather<1, false>(block, keys[0], keys[i], scores + i * kKeyBlock, state.mix(first_row + i), 0);
   }
 }
+
+// The queries from `first` to `end`, which have the block of keys at `start` in common.
+struct Party {
+  Index start, first, end;
+};
 
 Index keys_seen(const Query& query, Index start) { return min(query.position + 1 - start, kKeyBlock); }
 
@@ -118,19 +140,34 @@ bool shares_block(const Query& query, const Query& next, Index start) {
          __builtin_memcmp(query.pages + page, next.pages + page, ceil_div(keys, kPageTokens) * sizeof(Index)) == 0;
 }
 
-// Takes the queries from `first` to `end`, which share the block at `start`, through it.
-void attend_block(const AttentionTask& task, const State& state, Index first, Index end, Index start) {
-  const Query& furthest = task.queries[end - 1];
-  const Index last_page = furthest.position / kPageTokens;
-  Block block{{}, task.size};
-  for (Index i = 0; i < kBlockPages; ++i) {
-    block.pages[i] = task.kv + furthest.pages[min(start / kPageTokens + i, last_page)];
+// The first party at `start` among the queries from `first` on, or an empty one.
+Party find_party(const AttentionTask& task, Index start, Index first) {
+  while (first < task.count && task.queries[first].position < start) ++first;
+  Index end = min(first + 1, task.count);
+  while (end < task.count && shares_block(task.queries[end - 1], task.queries[end], start)) ++end;
+  return {start, first, end};
+}
+
+Index page_offset(const AttentionTask& task, Party party, Index page) {
+  const Query& furthest = task.queries[party.end - 1];
+  return furthest.pages[min(party.start / kPageTokens + page, furthest.position / kPageTokens)];
+}
+
+void attend_block(const AttentionTask& task, const State& state, Party party, Party next) {
+  Block block;
+  block.size = task.size;
+  for (Index page = 0; page < kBlockPages; ++page) {
+    const Index offset = page_offset(task, party, page);
+    block.pages[page] = task.kv + offset;
+    block.onward[page] = next.first < next.end ? page_offset(task, next, page) - offset : 0;
   }
-  for_each_tile<kMostRows>((end - first) * task.group, [&](Index offset, Index height) {
-    const Index row = first * task.group + offset;
+  for_each_tile<kMostRows>((party.end - party.first) * task.group, [&](Index offset, Index height) {
+    const Index row = party.first * task.group + offset;
     Index keys[kMostRows];
-    for (Index i = 0; i < height; ++i) keys[i] = keys_seen(task.queries[(row + i) / task.group], start);
-    with_constant<kMostRows>(height, [&]<int Height>(Constant<Height>) { attend_tile<Height>(state, block, row, keys); });
+    for (Index i = 0; i < height; ++i) keys[i] = keys_seen(task.queries[(row + i) / task.group], party.start);
+    with_constant<kMostRows>(height, [&]<int Height>(Constant<Height>) {
+      (offset == 0 ? attend_tile<Height, true> : attend_tile<Height, false>)(state, block, row, keys);
+    });
   });
 }
 
@@ -160,13 +197,10 @@ void attention(const AttentionTask& task) {
   const State state{task.scratch, ceil_div(task.size, kLanes) * kLanes};
   const Index rows = task.count * task.group;
   for (Index row = 0; row < rows; ++row) begin_row(task, state, row);
-  for (Index start = 0, unfinished = task.count; unfinished > 0; start += kKeyBlock) {
-    for (Index first = 0, end = 1; first < task.count; first = end++) {
-      if (task.queries[first].position < start) continue;
-      while (end < task.count && shares_block(task.queries[end - 1], task.queries[end], start)) ++end;
-      attend_block(task, state, first, end, start);
-      for (Index i = first; i < end; ++i) unfinished -= task.queries[i].position < start + kKeyBlock;
-    }
+  for (Party party = find_party(task, 0, 0), next; party.first < party.end; party = next) {
+    next = find_party(task, party.start, party.end);
+    if (next.first == next.end) next = find_party(task, party.start + kKeyBlock, 0);
+    attend_block(task, state, party, next);
   }
   for (Index row = 0; row < rows; ++row) end_row(task, state, row);
 }

@@ -7,17 +7,12 @@ namespace headrace::HEADRACE_ISA {
 namespace {
 
 constexpr Index kPanelWidth = 2 * kLanes;
-constexpr Index kUnroll = 4;
-constexpr Index kStreamAhead = 1024;  // bytes
 
-// The weights to ask for while a tile is computed: `lines` cache lines' worth of requests, `step` bytes apart.
+// The weights to ask for while a tile is computed: one request for each cache line that it reads, `step` bytes apart.
 struct Lookahead {
   std::uintptr_t address;
   Index step;
 };
-
-template <class Weights>
-constexpr Index kRequestsPerTurn = ceil_div(kUnroll * Weights::kLineBytes, kCacheLine);
 
 Floats silu(Floats x) { return x / (1.0f + exp2(min(splat(126), x * -kLog2E))); }
 
@@ -47,6 +42,8 @@ void finish(const MatmulTask& task, const float* sums, Index stride, Index first
 
 template <class Weights, int Height, int PanelCount>
 __attribute__((noinline)) void multiply_tile(const MatmulTask& task, Index row, Index panel, Lookahead ahead) {
+  constexpr Index kUnroll = Height + 2 > kTileRows ? 8 : 4;
+  constexpr Index kRequests = kUnroll * Weights::kLineBytes / kCacheLine;
   const Index depth = task.weights.depth, stride = task.input.stride;
   const Index panel_bytes = depth * Weights::kLineBytes;
   const std::byte* line = task.weights.data + panel * panel_bytes;
@@ -58,16 +55,17 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, Index row, 
     tile.add(input++, stride, [&](int v) { return Weights::widen(line + v / 2 * panel_bytes, v % 2); });
     line += Weights::kLineBytes;
   };
+#pragma GCC unroll 1
+  for (Index left = depth % kUnroll; left > 0; --left) add_line();
   for (Index turn = depth / kUnroll; turn > 0; --turn) {
     HEADRACE_UNROLL
-    for (int request = 0; request < kRequestsPerTurn<Weights>; ++request, ahead.address += ahead.step) {
+    for (int request = 0; request < kRequests; ++request, ahead.address += ahead.step) {
       HEADRACE_UNROLL
       for (int p = 0; p < PanelCount; ++p) prefetch(ahead.address + p * panel_bytes);
     }
     HEADRACE_UNROLL
     for (int i = 0; i < kUnroll; ++i) add_line();
   }
-  for (Index left = depth % kUnroll; left > 0; --left) add_line();
 
   constexpr Index kWidth = PanelCount * kPanelWidth;
   float sums[Height * kWidth];
@@ -79,16 +77,16 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, Index row, 
 // time, to have enough sums in flight.
 template <class Weights, int Height>
 void stream(const MatmulTask& task) {
-  const auto ahead_of = [&](Index panel) {
+  const auto ahead_of = [&](Index panel, Index bytes) {
     const auto start = task.weights.data + panel * task.weights.depth * Weights::kLineBytes;
-    return Lookahead{reinterpret_cast<std::uintptr_t>(start) + kStreamAhead, kCacheLine};
+    return Lookahead{reinterpret_cast<std::uintptr_t>(start) + bytes, kCacheLine};
   };
   Index panel = task.first_panel;
   const Index end = panel + task.panel_count;
   if constexpr (2 * Height <= kTileRows) {
-    for (; panel + 2 <= end; panel += 2) multiply_tile<Weights, Height, 2>(task, 0, panel, ahead_of(panel));
+    for (; panel + 2 <= end; panel += 2) multiply_tile<Weights, Height, 2>(task, 0, panel, ahead_of(panel, 1024));
   }
-  for (; panel < end; ++panel) multiply_tile<Weights, Height, 1>(task, 0, panel, ahead_of(panel));
+  for (; panel < end; ++panel) multiply_tile<Weights, Height, 1>(task, 0, panel, ahead_of(panel, 4096));
 }
 
 // Tiles take turns over panels that stay in cache. Between them they fetch the next task's panels, at an even pace.
