@@ -16,7 +16,7 @@ from headrace.text.tokenizer import load_tokenizer
 
 REQUESTS = 16
 TOKENS = 48
-ROUNDS = 5
+ROUNDS = 9
 
 PERSON = {
     "type": "object",
