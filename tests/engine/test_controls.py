@@ -1,5 +1,7 @@
 """Pause, flush, versions, grammars and withheld endings, one step at a time."""
 
+import json
+
 import pytest
 
 from headrace.core.constraint import Grammar
@@ -9,11 +11,13 @@ from headrace.core.messages import (
     Aborted,
     AbortReq,
     ContinueReq,
+    EndTraceReq,
     FlushReq,
     PauseReq,
     ReachedLength,
     RelabelReq,
     SettleReq,
+    TraceReq,
     WeightSpan,
 )
 from tests.sim.model import FakeConstraint
@@ -125,3 +129,18 @@ def test_a_withheld_request_holds_no_kv_and_gets_one_reply(message, reason):
     rig.send(SettleReq(0))
     rig.finish()
     assert (rig.ended, reply.ending.reason) == ([reply], reason)
+
+
+@pytest.mark.parametrize(("steps", "names"), [(2, ["prefill", "decode"]), (None, ["prefill", "decode", "decode"])])
+def test_a_trace_times_the_steps_asked_for(steps, names):
+    rig = Rig(chunk=32)
+    rig.runner.during_step = lambda: setattr(rig, "now", rig.now + 0.5)
+    rig.send(TraceReq(0, skip=1, steps=steps))
+    rig.send(TraceReq(1))
+    rig.submit(tokens(40), 3)
+    rig.finish()
+    rig.send(EndTraceReq(2))
+    assert successes(rig) == {0: True, 1: False, 2: steps is None}
+    events = json.loads(next(reply.document for reply in rig.control_replies if reply.call == 0))["traceEvents"]
+    assert [(event["name"], event["dur"]) for event in events] == [(name, 500_000) for name in names]
+    assert events[0]["args"] == {"requests": 1, "tokens": 8, "context_tokens": 40}

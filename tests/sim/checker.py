@@ -3,6 +3,7 @@
 from collections import Counter
 from itertools import groupby
 
+from headrace.core.kv_events import CacheCleared, PageEvicted, PageStored
 from headrace.core.list_kind import ListKind, Load
 from headrace.core.messages import Aborted, WeightSpan
 from headrace.core.step import PAGE_TOKENS
@@ -35,6 +36,7 @@ class Checker:
     def __init__(self, scheduler, runner):
         self.live = {}
         self.snapshot = None
+        self._mirror = None  # the prefix cache as its events describe it, once there are any
         self._scheduler = scheduler
         self._runner = runner
         self._limits = scheduler.config.limits
@@ -50,6 +52,7 @@ class Checker:
         for serial in update.accepted:
             assert not self.live[serial].accepted, "accepted twice"
             self.live[serial].accepted = True
+        self._follow(update.kv_events)
         ended = []
         for output in update.outputs:
             assert output.serial in self.live, f"request {output.serial} was answered after its ending"
@@ -66,6 +69,22 @@ class Checker:
         assert (pool.used, pool.free + pool.evictable) == (0, pool.capacity), "pages leaked"
         assert len(self._scheduler.memory.free_rows) == self._limits.max_running_requests, "rows leaked"
         assert self.snapshot.step_started_at is None
+
+    def _follow(self, kv_events):
+        for event in kv_events:
+            match event:
+                case CacheCleared():
+                    self._mirror = {}
+                case PageStored(page, parent, tokens):
+                    assert page not in self._mirror and (isinstance(parent, tuple) or parent in self._mirror)
+                    self._mirror[page] = (parent, tokens)
+                case PageEvicted(page):
+                    del self._mirror[page]
+                    assert page not in [parent for parent, _ in self._mirror.values()], "an inner page was evicted"
+        if kv_events:
+            tree = self._scheduler.memory.cache.tree
+            assert all(tree.find(edge) == page for page, edge in self._mirror.items())
+            assert all(page in self._mirror for page in tree.evictable)
 
     def _check_lists(self, snapshot):
         listed, leases = [], []

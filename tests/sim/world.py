@@ -16,6 +16,7 @@ from headrace.core.messages import (
     SettleReq,
     SubmitReq,
     UnpinReq,
+    WatchCacheReq,
 )
 from headrace.core.step import PAGE_TOKENS
 from headrace.engine.loop import EngineLoop
@@ -105,7 +106,7 @@ class World:
             self._continue()
         if rng.random() < self._fault_rate:
             faults = [self._abort, self._disconnect, self._abort_all, self._pause, self._flush, self._relabel]
-            rng.choices([*faults, self._unpin, self._stall], [5, 5, 0.5, 2, 2, 3, 1, 0.5])[0]()
+            rng.choices([*faults, self._unpin, self._stall, self._watch], [5, 5, 0.5, 2, 2, 3, 1, 0.5, 0.2])[0]()
 
     def _arrive(self):
         self._meet_every_list(Event.ARRIVAL)
@@ -169,6 +170,9 @@ class World:
     def _unpin(self):
         self._meet_every_list(Event.UNPIN)
         self._loop.handle(UnpinReq(self._rng.choice(PINS)))
+
+    def _watch(self):
+        self._control(WatchCacheReq)
 
     def _stall(self):
         self._now += 70.0

@@ -10,6 +10,7 @@ from headrace.core.messages import GenerateReq, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
 from headrace.core.step import PAGE_TOKENS
 from headrace.engine.loop import EngineLoop
+from headrace.engine.tracer import Tracer
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
@@ -36,11 +37,12 @@ class Rig:
         self.ended = []
         self.control_replies = []
         self.compiles = []
-        self.scheduler = Scheduler(SchedulerConfig(Limits(pool, pool, rows, chunk), **config), lambda: self.now)
+        self.scheduler = Scheduler(SchedulerConfig(Limits(pool, pool, rows, chunk), **config), self._clock)
         self.runner = FakeRunner(pool // PAGE_TOKENS, in_flight)
         self._checker = Checker(self.scheduler, self.runner)
         self._serials = count()
-        loop = EngineLoop(self.scheduler, self.runner, stop_matcher_for, self._compile, self._deliver, lambda: self.now)
+        tracer = Tracer(self.runner, self._clock)
+        loop = EngineLoop(self.scheduler, tracer, stop_matcher_for, self._compile, self._deliver, self._clock, [tracer])
         self.send, self.turn = loop.handle, loop.turn
 
     @property
@@ -65,6 +67,9 @@ class Rig:
         """Run to the end, and check that nothing is left behind."""
         self.run()
         self._checker.check_at_rest()
+
+    def _clock(self):
+        return self.now
 
     def _compile(self, grammar):
         self.compiles.append(Future())

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 
+from headrace.core.kv_events import CacheCleared, KvEvent, PageEvicted, PageStored
 from headrace.core.lease import Namespace
 from headrace.core.step import PAGE_TOKENS
 
@@ -27,6 +28,7 @@ class RadixTree:
         self._edges: dict[int, Edge] = {}
         self._locks: dict[int, int] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._events: list[KvEvent] | None = None  # None while nobody watches
 
     @property
     def locks(self) -> Mapping[int, int]:
@@ -56,6 +58,8 @@ class RadixTree:
         self._pages[edge] = page
         self._edges[page] = edge
         self._locks[page] = 1
+        if self._events is not None:
+            self._events.append(PageStored(page, *edge))
 
     def lock(self, path: Sequence[int]) -> None:
         for page in path:
@@ -79,6 +83,8 @@ class RadixTree:
         """Give up the least recently used page."""
         page, _ = self._evictable.popitem(last=False)
         del self._pages[self._edges.pop(page)]
+        if self._events is not None:
+            self._events.append(PageEvicted(page))
         return page
 
     def clear(self) -> list[int]:
@@ -87,4 +93,18 @@ class RadixTree:
         self._pages.clear()
         self._edges.clear()
         self._evictable.clear()
+        if self._events is not None:
+            self._events.append(CacheCleared())
         return freed
+
+    def watch(self, on: bool) -> None:
+        """The first events rebuild the tree as it stands. Insertion order has parents before children."""
+        self._events = (
+            [CacheCleared(), *(PageStored(page, *edge) for page, edge in self._edges.items())] if on else None
+        )
+
+    def take_events(self) -> list[KvEvent]:
+        if not self._events:
+            return []
+        events, self._events = self._events, []
+        return events

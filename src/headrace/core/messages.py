@@ -5,6 +5,7 @@ from typing import Final, Literal
 from msgspec import Struct
 
 from headrace.core.constraint import Grammar
+from headrace.core.kv_events import KvEvent
 from headrace.core.sampling import LogprobOptions, Sampler, StopMatch, StopRule, TokenLogprob
 from headrace.core.snapshot import Snapshot
 
@@ -97,6 +98,25 @@ class RelabelReq(Struct, frozen=True, tag=True):
     weight_version: str
 
 
+class WatchCacheReq(Struct, frozen=True, tag=True):
+    """Start or stop `Update.kv_events`. A start opens with `CacheCleared`, then stores every cached page."""
+
+    call: int
+    watch: bool = True
+
+
+class TraceReq(Struct, frozen=True, tag=True):
+    """Time `steps` steps, after `skip` more. Answered at the end, with a Chrome trace as the reply's `document`."""
+
+    call: int
+    skip: int = 0
+    steps: int | None = None  # None goes on until an `EndTraceReq`
+
+
+class EndTraceReq(Struct, frozen=True, tag=True):
+    call: int
+
+
 class UnpinReq(Struct, frozen=True, tag=True):
     pin: str
 
@@ -108,7 +128,10 @@ class SettleReq(Struct, frozen=True, tag=True):
     failure: Aborted | None = None
 
 
-Message = SubmitReq | AbortReq | FlushReq | PauseReq | ContinueReq | RelabelReq | UnpinReq | SettleReq
+# Each of these gets one `ControlReply`.
+ControlCall = FlushReq | PauseReq | ContinueReq | RelabelReq | WatchCacheReq | TraceReq | EndTraceReq
+
+Message = SubmitReq | AbortReq | UnpinReq | SettleReq | ControlCall
 
 
 class WeightSpan(Struct, frozen=True, gc=False):
@@ -151,6 +174,7 @@ class ControlReply(Struct, frozen=True):
     call: int
     success: bool
     message: str
+    document: bytes = b""
 
 
 class Update(Struct, tag=True):
@@ -160,3 +184,4 @@ class Update(Struct, tag=True):
     accepted: list[int]  # serials that are now queued; a refused request gets its ending instead
     outputs: list[Output]
     replies: list[ControlReply]
+    kv_events: list[KvEvent] = []

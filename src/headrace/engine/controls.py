@@ -1,16 +1,38 @@
 """Control calls that may have to wait for the scheduler to reach some state."""
 
 from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
 
-from headrace.core.messages import Aborted, AbortReq, ContinueReq, ControlReply, FlushReq, PauseReq, RelabelReq
+from headrace.core.messages import (
+    Aborted,
+    AbortReq,
+    ContinueReq,
+    ControlCall,
+    ControlReply,
+    FlushReq,
+    PauseReq,
+    RelabelReq,
+    WatchCacheReq,
+)
 from headrace.scheduler.outbox import Clock
 from headrace.scheduler.scheduler import Scheduler
+
+
+class ControlPlugin(Protocol):
+    """A system with control calls of its own. Both methods run under the scheduler's lock."""
+
+    def handle(self, call: ControlCall) -> None:
+        """Sees every call that the engine itself does not answer, and ignores those of other plugins."""
+
+    def take_replies(self) -> list[ControlReply]: ...
 
 
 class Controls:
     """Call `advance` after every change."""
 
-    def __init__(self, scheduler: Scheduler, clock: Clock) -> None:
+    def __init__(self, scheduler: Scheduler, plugins: Sequence[ControlPlugin], clock: Clock) -> None:
+        self._plugins = plugins
         self._scheduler = scheduler
         self._clock = clock
         self._switches: deque[PauseReq | ContinueReq] = deque()
@@ -21,17 +43,23 @@ class Controls:
     def next_deadline(self) -> float | None:
         return min((deadline for deadline, _ in self._flushes), default=None)
 
-    def add(self, call: FlushReq | PauseReq | ContinueReq | RelabelReq) -> None:
+    def add(self, call: ControlCall) -> None:
         match call:
             case FlushReq():
                 self._flushes.append((self._clock() + call.timeout, call))
             case RelabelReq():
                 self._scheduler.outbox.weight_version = call.weight_version
                 self._replies.append(ControlReply(call.call, True, "Weight version updated."))
+            case WatchCacheReq():
+                self._scheduler.memory.cache.tree.watch(call.watch)
+                self._replies.append(ControlReply(call.call, True, "Cache events switched."))
             case PauseReq() | ContinueReq():
                 self._switches.append(call)
                 if isinstance(call, PauseReq) and call.mode == "abort":
                     self._scheduler.abort(AbortReq(abort_all=True, reason=Aborted("Generation was paused.")))
+            case _:
+                for plugin in self._plugins:
+                    plugin.handle(call)
 
     def advance(self) -> list[ControlReply]:
         """Carry out the calls that can be, and return the replies that are due."""
@@ -40,6 +68,8 @@ class Controls:
         if self._flushes:
             self._flushes = [(deadline, call) for deadline, call in self._flushes if not self._flush(call, deadline)]
         replies, self._replies = self._replies, []
+        for plugin in self._plugins:
+            replies += plugin.take_replies()
         return replies
 
     def _switch(self, call: PauseReq | ContinueReq) -> bool:

@@ -6,15 +6,13 @@ from msgspec import structs
 
 from headrace.core.messages import (
     Aborted,
-    AbortReq,
+    ControlCall,
     ControlReply,
     Ending,
     Message,
     Output,
-    SettleReq,
     SubmitReq,
     Timings,
-    UnpinReq,
     Update,
     WeightSpan,
 )
@@ -38,7 +36,7 @@ class Ledger:
         with self._lock:
             if isinstance(message, SubmitReq):
                 self._tokens_sent.update((req.serial, 0) for req in message.requests)
-            elif not isinstance(message, AbortReq | UnpinReq | SettleReq):
+            elif isinstance(message, ControlCall):
                 self._calls.add(message.call)
             if self.failure:
                 self._answer_all(self.failure)

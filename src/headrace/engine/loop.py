@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -11,7 +11,7 @@ from headrace.core.messages import Aborted, AbortReq, GenerateReq, Message, Sett
 from headrace.core.request import Request
 from headrace.core.sampling import StopMatcher
 from headrace.core.step import LaunchedStep, StepPlan, StepResult, StepRunner
-from headrace.engine.controls import Controls
+from headrace.engine.controls import ControlPlugin, Controls
 from headrace.engine.grammar_jobs import CompileGrammar, GrammarJobs
 from headrace.engine.handle import Deliver
 from headrace.scheduler.outbox import Clock
@@ -49,6 +49,7 @@ class EngineLoop:
         compile_grammar: CompileGrammar,
         deliver: Deliver,
         clock: Clock,
+        plugins: Sequence[ControlPlugin] = (),
     ) -> None:
         self.changed = threading.Event()  # set by anything but `turn` that may give the loop work
         self._scheduler = scheduler
@@ -58,7 +59,7 @@ class EngineLoop:
         self._clock = clock
         self._lock = threading.Lock()
         self._launched: deque[LaunchedStep] = deque()
-        self._controls = Controls(scheduler, clock)
+        self._controls = Controls(scheduler, plugins, clock)
         self._grammars = GrammarJobs(scheduler, compile_grammar, self.changed.set)
         self._publish()
 
@@ -130,4 +131,5 @@ class EngineLoop:
     def _publish(self) -> None:
         replies = self._controls.advance()
         accepted, outputs = self._scheduler.outbox.drain()
-        self._deliver(Update(self._scheduler.snapshot(), accepted, outputs, replies))
+        kv_events = self._scheduler.memory.cache.tree.take_events()
+        self._deliver(Update(self._scheduler.snapshot(), accepted, outputs, replies, kv_events))

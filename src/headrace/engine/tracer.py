@@ -1,0 +1,96 @@
+"""Records when each step ran and what it held."""
+
+from typing import Final
+
+import msgspec
+from msgspec import Struct
+
+from headrace.core.messages import ControlCall, ControlReply, EndTraceReq, TraceReq
+from headrace.core.step import LaunchedStep, StepPlan, StepResult, StepRunner
+from headrace.scheduler.outbox import Clock
+
+MAX_TRACED_STEPS: Final = 100_000
+
+
+class _Slice(Struct):
+    """An event of the Chrome trace format, which Perfetto opens. Times are in microseconds."""
+
+    name: str
+    ts: float
+    dur: float
+    tid: int  # steps in flight together overlap, so they take turns on separate tracks
+    args: dict[str, int]
+    ph: str = "X"
+    pid: int = 0
+
+
+class _Trace(Struct):
+    call: int
+    to_skip: int
+    steps: int
+    slices: list[_Slice] = []
+
+
+class _TracedStep(Struct):
+    step: LaunchedStep
+    slice: _Slice
+    trace: _Trace
+    clock: Clock
+
+    def result(self) -> StepResult:
+        result = self.step.result()
+        self.slice.dur = self.clock() * 1e6 - self.slice.ts
+        self.trace.slices.append(self.slice)
+        return result
+
+
+class Tracer:
+    """A `StepRunner` around another, and the `ControlPlugin` that switches it on."""
+
+    def __init__(self, runner: StepRunner, clock: Clock) -> None:
+        self.max_in_flight = runner.max_in_flight
+        self._runner = runner
+        self._clock = clock
+        self._launches = 0
+        self._trace: _Trace | None = None
+        self._replies: list[ControlReply] = []
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        if (trace := self._trace) is None:
+            return self._runner.launch(plan)
+        if trace.to_skip:
+            trace.to_skip -= 1
+            return self._runner.launch(plan)
+        tokens = sum(len(segment.tokens) for segment in plan.segments)
+        sizes = {
+            "requests": len(plan.segments),
+            "tokens": tokens,
+            "context_tokens": tokens + sum(segment.start for segment in plan.segments),
+        }
+        self._launches += 1
+        name = "decode" if tokens == len(plan.segments) else "prefill"
+        event = _Slice(name, self._clock() * 1e6, 0.0, self._launches % self.max_in_flight, sizes)
+        return _TracedStep(self._runner.launch(plan), event, trace, self._clock)
+
+    def handle(self, call: ControlCall) -> None:
+        match call:
+            case TraceReq() if self._trace is None:
+                self._trace = _Trace(call.call, call.skip, min(call.steps or MAX_TRACED_STEPS, MAX_TRACED_STEPS))
+            case TraceReq():
+                self._replies.append(ControlReply(call.call, False, "A profile is already being taken."))
+            case EndTraceReq() if self._trace is not None:
+                self._end(self._trace)
+                self._replies.append(ControlReply(call.call, True, "The profile has ended."))
+            case EndTraceReq():
+                self._replies.append(ControlReply(call.call, False, "No profile is being taken."))
+
+    def take_replies(self) -> list[ControlReply]:
+        if self._trace and len(self._trace.slices) >= self._trace.steps:
+            self._end(self._trace)
+        replies, self._replies = self._replies, []
+        return replies
+
+    def _end(self, trace: _Trace) -> None:
+        self._trace = None
+        document = msgspec.json.encode({"traceEvents": trace.slices[: trace.steps]})
+        self._replies.append(ControlReply(trace.call, True, "The profile has ended.", document))
