@@ -8,6 +8,7 @@ from headrace.service import limits
 V = 49152
 NAN, INF = float("nan"), float("inf")
 HI = [{"role": "user", "content": "Hi"}]
+BAD_FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"properties": {"age": 7}}}}
 TOO_LONG = "maximum context length is 4096 tokens"
 
 BAD_SAMPLING = [
@@ -25,7 +26,11 @@ BAD_SAMPLING = [
     {"sampling_seed": "x"},
     {"temprature": 1},
     {"min_new_tokens": 1, "stop_token_ids": list(range(V))},
-    *({name: "a"} for name in ("regex", "ebnf", "json_schema", "structural_tag")),
+    *({name: value} for name in ("regex", "ebnf", "json_schema", "structural_tag") for value in ("(", 5)),
+    {"json_schema": '{"type":"object","properties":{"age":7}}'},
+    {"json_schema": "[" * 101 + "]" * 101},
+    {"regex": "a" * 100_001},
+    {"regex": "a", "ebnf": 'root ::= "a"'},
 ]
 
 BAD_GENERATE = [
@@ -62,6 +67,7 @@ BAD_GENERATE = [
         for name, value in {
             "lora_path": "a",
             "session_params": {"id": "s"},
+            "priority": -(2**63) - 1,
             "image_data": ["x"],
             "input_embeds": [[0.0]],
             "return_hidden_states": True,
@@ -80,7 +86,12 @@ BAD_OPENAI = [
     ("chat/completions", {"messages": HI, "min_tokens": 9, "max_tokens": 8}, "min_tokens"),
     ("chat/completions", {"messages": HI, "logprobs": True, "top_logprobs": V + 1}, "top_logprobs"),
     ("chat/completions", {"messages": HI, "temperature": NAN}, "temperature"),
-    ("chat/completions", {"messages": HI, "response_format": {"type": "json_object"}}, "response_format"),
+    ("chat/completions", {"messages": HI, "response_format": {"type": "yaml"}}, "response_format"),
+    ("chat/completions", {"messages": HI, "response_format": {"type": "json_schema"}}, "response_format"),
+    ("chat/completions", {"messages": HI, "response_format": BAD_FORMAT}, "response_format"),
+    ("chat/completions", {"messages": HI, "response_format": {"type": "structural_tag"}}, "response_format"),
+    ("chat/completions", {"messages": HI, "response_format": {"type": "json_object"}, "regex": "a"}, "response_format"),
+    ("chat/completions", {"messages": HI, "priority": 2**63}, "priority"),
     ("chat/completions", {"messages": HI, "tool_choice": "required"}, "tool_choice"),
     ("chat/completions", {"messages": HI, "tool_choice": {"type": "function"}}, "tool_choice"),
     ("chat/completions", {"messages": HI, "model": "org/tiny:adapter"}, "model"),
@@ -120,6 +131,10 @@ def test_bad_fields_of_the_other_routes_are_refused_by_name(server):
     assert "prompt" in refusal(server, "/tokenize", {}).text
     assert "limit" in refusal(server, "/tokenize", {"prompt": "a" * (limits.MAX_TOKENIZE_SIZE + 1)}).text
     assert "tokens" in refusal(server, "/detokenize", {"tokens": [5, V]}).text
+    assert "mode" in refusal(server, "/pause_generation", {"mode": "nap"}).text
+    assert "timeout" in refusal(server, "/open_session", {"timeout": NAN}).text
+    assert "session_id" in refusal(server, "/open_session", {"session_id": "x" * 1025}).text
+    assert "session_id" in refusal(server, "/close_session", {}).text
     assert "rid" in refusal(server, "/abort_request", {"rid": 5}).text
     for target in ("/flush_cache?timeout=nan", "/flush_cache?timeout=x", "/v1/loads?include=x", "/v1/loads?dp_rank=1"):
         response = server.http.get(target)
@@ -158,9 +173,34 @@ def test_an_oversized_body_of_unstated_length_is_refused(server):
     assert server.http.post("/generate", content=megabytes).status_code == 413
 
 
-def test_an_offer_of_http2_that_loses_the_body_is_named(server):
-    response = server.http.post("/generate", json={"text": "a"}, headers={"connection": "upgrade", "upgrade": "h2c"})
-    assert response.status_code == 400 and "HTTP/1.1" in response.json()["message"]
+@pytest.mark.parametrize(("item", "count"), [(b"5,", limits.MAX_BODY_COMMAS), (b"[5],", limits.MAX_BODY_NESTS)])
+def test_a_body_of_too_many_values_is_refused_unparsed(server, item, count):
+    response = server.http.post("/generate", content=b'{"input_ids": [' + item * (count + 1) + b"not JSON")
+    assert response.status_code == 413 and str(count) in response.text
+
+
+def test_a_large_body_is_read_like_a_small_one(server):
+    def post(text):
+        body = f'\ufeff{{"text": {text}, "rid": null, "sampling_params": {{"max_new_tokens": 1}}}}'
+        return server.http.post("/generate", content=body.encode() + b" " * 2**19).status_code
+
+    assert [post(text) for text in ('"a"', '"\\ud83d"', "NaN", "5", "[" * 100_000)] == [200, 400, 400, 400, 400]
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_an_offer_of_http2_is_declined_and_keeps_its_body(server, split):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEAAEAA"}
+    body = b'{"tokens": [2382]}'
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    for _ in range(2):  # the connection stays good
+        if split:
+            connection.request("POST", "/detokenize", iter([body[:5], body[5:]]), offer)
+        else:
+            connection.request("POST", "/detokenize", body, offer)
+        assert json.load(connection.getresponse()) == {"text": " red"}
+    connection.request("GET", "/health", headers=offer)
+    assert connection.getresponse().status == 200
+    connection.close()
 
 
 @pytest.mark.parametrize(("method", "path", "status"), [("GET", "/nothing", 404), ("GET", "/generate", 405)])

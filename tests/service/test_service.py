@@ -178,7 +178,7 @@ async def test_a_caller_that_leaves_during_tokenization_counts_and_frees_its_id(
     pending.cancel()
     await asyncio.wait([pending])
     await service.submit(call([5], rid="r"))
-    assert (service.stats.aborted_requests, len(engine.submits)) == (1, 1)
+    assert (service.stats.aborted_requests.total(), len(engine.submits)) == (1, 1)
 
 
 async def test_an_abort_that_overtakes_its_request_ends_one_arrival(tiny_model):

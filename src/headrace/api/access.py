@@ -2,6 +2,7 @@
 
 import hmac
 from enum import Enum, auto
+from ipaddress import ip_address
 
 from headrace.core.config import ServerArgs
 from headrace.core.errors import RequestError
@@ -11,11 +12,14 @@ class Access(Enum):
     PUBLIC = auto()  # probes and metrics
     CLIENT = auto()  # the API key, if there is one
     OPERATOR = auto()  # the admin key if there is one, or else the API key, if there is one
+    ADMIN = auto()  # the same, but with neither key it is open only on a loopback bind
 
 
 class Keys:
     def __init__(self, args: ServerArgs) -> None:
-        keys = {Access.CLIENT: args.api_key, Access.OPERATOR: args.admin_api_key or args.api_key}
+        self.on_loopback = is_loopback(args.host)
+        admin_key = args.admin_api_key or args.api_key
+        keys = {Access.CLIENT: args.api_key, Access.OPERATOR: admin_key, Access.ADMIN: admin_key}
         self._keys = {access: key.encode() for access, key in keys.items() if key}
 
     def guard(self, access: Access) -> bool:
@@ -24,7 +28,16 @@ class Keys:
     def check(self, access: Access, authorization: bytes) -> None:
         key = self._keys.get(access)
         if key is None:
+            if access is Access.ADMIN and not self.on_loopback:
+                raise RequestError("This route needs a server with --admin-api-key, or one bound to loopback.", 403)
             return
         scheme, _, offered = authorization.partition(b" ")
         if scheme.lower() != b"bearer" or not hmac.compare_digest(offered.strip(), key):
             raise RequestError("Unauthorized", 401)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -6,7 +6,7 @@ from typing import Final
 from msgspec import inspect
 
 from headrace.core import sglang_flags
-from headrace.core.flags import ADMIN_KEY_VARIABLE, Flag, choices, flags, spell
+from headrace.core.flags import ADMIN_KEY_VARIABLE, TIMEOUT_VARIABLES, Flag, choices, flags, spell
 
 _COLUMN: Final = 36
 _PLACEHOLDERS: Final[dict[type, str]] = {
@@ -37,6 +37,7 @@ preferred-sampling-params: {{temperature: 0.7}}
 - On the command line and in YAML, a unique prefix stands for a flag: `--tp` is `--tp-size`.
 - Whole numbers take the suffixes `k`, `M` and `G` (powers of 1,000), and `Ki`, `Mi` and `Gi` (powers of 1,024).
 - `--admin-api-key` defaults to the variable `{ADMIN_KEY_VARIABLE}`. An empty key stops the launch.
+- `--waiting-timeout` and `--running-timeout` default to `{"` and `".join(TIMEOUT_VARIABLES.values())}`.
 - Where a table shows no default, the words in parentheses say what applies.
 """
 

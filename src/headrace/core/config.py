@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 Positive = Annotated[int, Meta(ge=1)]
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 
 def _flag(group: str, description: str, *aliases: str, secret: bool = False) -> Meta:
@@ -19,6 +21,9 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     dtype: Annotated[
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"], _flag("Model", "weight precision")
     ] = "auto"
+    load_format: Annotated[Literal["auto", "safetensors", "dummy"], _flag("Model", "dummy serves random weights")] = (
+        "auto"
+    )
     context_length: Annotated[Positive | None, _flag("Model", "longest prompt plus output (the model's)")] = None
     json_model_override_args: Annotated[dict[str, Any], _flag("Model", "JSON laid over config.json")] = {}
     weight_version: Annotated[str, _flag("Model", "the label that replies give these weights")] = "default"
@@ -30,6 +35,7 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error", "critical"], _flag("Server", "least severe level to log")
     ] = "info"
+    watchdog_timeout: Annotated[Seconds, _flag("Server", "seconds in one step that fail /health")] = 300
 
     chat_template: Annotated[str | None, _flag("API", "a Jinja file to use in place of the model's")] = None
     sampling_defaults: Annotated[Literal["model", "openai"], _flag("API", "whose defaults fill a chat request")] = (
@@ -41,15 +47,39 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     incremental_streaming_output: Annotated[bool, _flag("API", "stream deltas from /generate")] = False
     allow_auto_truncate: Annotated[bool, _flag("API", "clip requests that exceed the context")] = False
 
-    device: Annotated[Literal["auto", "cpu"], _flag("Resources", "where the model runs")] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], _flag("Resources", "where the model runs")] = "auto"
     threads: Annotated[Positive | None, _flag("Resources", "compute threads (the usable cores)")] = None
     max_total_tokens: Annotated[Positive | None, _flag("Resources", "KV pool size (from free memory)")] = None
     mem_fraction_static: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None, _flag("Resources", "share of free memory for weights and KV")
     ] = None
 
+    base_gpu_id: Annotated[Annotated[int, Meta(ge=0)], _flag("GPU", "which of the visible GPUs to use")] = 0
+    cuda_graph_max_bs: Annotated[
+        Positive | None, _flag("GPU", "most requests in a CUDA graph (512)", "cuda_graph_max_bs_decode")
+    ] = None
+    disable_cuda_graph: Annotated[bool, _flag("GPU", "decode without CUDA graphs", "disable_decode_cuda_graph")] = False
+    disable_overlap_schedule: Annotated[bool, _flag("GPU", "plan a step only once the last has ended")] = False
+    enable_deterministic_inference: Annotated[bool, _flag("GPU", "the same answer under any load, as on a CPU")] = False
+
     max_running_requests: Annotated[Positive | None, _flag("Scheduling", "most requests in a batch")] = None
     chunked_prefill_size: Annotated[
         int | None, _flag("Scheduling", "prompt tokens per step; -1 never splits a prompt")
     ] = None
     disable_radix_cache: Annotated[bool, _flag("Scheduling", "do not reuse KV between requests")] = False
+    schedule_policy: Annotated[Literal["fcfs", "lpm", "lof"], _flag("Scheduling", "the queue's order")] = "fcfs"
+
+    max_queued_requests: Annotated[
+        Annotated[int, Meta(ge=0)] | None, _flag("Overload", "most requests that wait; more get 503 (no limit)")
+    ] = None
+    waiting_timeout: Annotated[Seconds | None, _flag("Overload", "seconds that a request may wait (no limit)")] = None
+    running_timeout: Annotated[Seconds | None, _flag("Overload", "seconds that a request may run (no limit)")] = None
+    max_sessions: Annotated[Positive, _flag("Overload", "most sessions open at once")] = 4096
+
+    enable_priority_scheduling: Annotated[bool, _flag("Priority", "serve requests by their priority")] = False
+    schedule_low_priority_values_first: Annotated[bool, _flag("Priority", "lower values go first")] = False
+    default_priority_value: Annotated[Int64 | None, _flag("Priority", "for requests with none (the worst)")] = None
+    priority_scheduling_preemption_threshold: Annotated[
+        Annotated[int, Meta(ge=0)], _flag("Priority", "a larger lead in priority preempts")
+    ] = 10
+    disable_priority_preemption: Annotated[bool, _flag("Priority", "never retract a request for a better one")] = False

@@ -4,11 +4,13 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+GrammarKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
+
 
 class Grammar(Struct, frozen=True, gc=False):
     """The source of a constraint. `kind` is also the name of the request field that carried it."""
 
-    kind: Literal["json_schema", "regex", "ebnf", "structural_tag"]
+    kind: GrammarKind
     text: str
 
 

@@ -20,6 +20,10 @@ log = logging.getLogger(__name__)
 
 HIDDEN: Final = "[hidden]"
 ADMIN_KEY_VARIABLE: Final = "SGLANG_ADMIN_API_KEY"
+TIMEOUT_VARIABLES: Final = {
+    "waiting_timeout": "SGLANG_REQ_WAITING_TIMEOUT",
+    "running_timeout": "SGLANG_REQ_RUNNING_TIMEOUT",
+}
 _MULTIPLES: Final = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 
 
@@ -83,6 +87,9 @@ def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
         if not key.strip():
             raise LaunchError(f"{ADMIN_KEY_VARIABLE} is empty. Give a key, or unset the variable.")
         values["admin_api_key"] = key
+    for name, variable in TIMEOUT_VARIABLES.items():
+        if name not in values:
+            values[name] = _timeout_from(variable, flags()[name])
     if "model_path" not in values:
         raise LaunchError("--model-path is required: a Hugging Face id or a folder.")
     if ignored:
@@ -131,6 +138,15 @@ def _spellings() -> Mapping[str, str]:
     foreign = (*sglang_flags.ALWAYS_ON, *sglang_flags.IGNORED, *sglang_flags.UNSUPPORTED)
     own = {name.replace("-", "_"): flag.name for flag in flags().values() for name in (*flag.aliases, flag.name)}
     return {name: name for name in foreign} | sglang_flags.OTHER_SPELLINGS | own
+
+
+def _timeout_from(variable: str, flag: Flag) -> Any:
+    """As in SGLang, zero or less means none."""
+    text = os.environ.get(variable, "").strip()
+    try:
+        return None if not text or float(text) <= 0 else _convert(flag, float(text))
+    except (ValueError, LaunchError):
+        raise LaunchError(f"{variable} cannot be {text!r}. Give a number of seconds, or unset it.") from None
 
 
 def _is_off(value: Any) -> bool:

@@ -9,20 +9,18 @@ def _names(text: str) -> frozenset[str]:
 
 # Accepted in silence: Headrace always behaves this way.
 ALWAYS_ON: Final = _names("""
-    collect_tokens_histogram enable_cache_report enable_deterministic_inference enable_metrics
-    enable_metrics_for_all_schedulers enable_mixed_chunk skip_server_warmup sleep_on_idle
+    collect_tokens_histogram enable_cache_report enable_metrics enable_metrics_for_all_schedulers enable_mixed_chunk
+    enable_streaming_session skip_server_warmup sleep_on_idle
 """)
 
 # Accepted with a warning: they tune or trace SGLang's internals, or a feature that another flag would turn on.
 IGNORED: Final = _names("""
-    attention_backend base_gpu_id bucket_e2e_request_latency bucket_inter_token_latency bucket_time_to_first_token
-    cpu_offload_gb crash_dump_folder cuda_graph_backend_decode cuda_graph_backend_prefill cuda_graph_bs
-    cuda_graph_max_bs cuda_graph_max_bs_decode cuda_graph_max_bs_prefill decode_attention_backend decode_log_interval
-    deepep_config deepep_mode default_priority_value detokenizer_worker_num disable_chunked_prefix_cache
-    disable_cuda_graph disable_cuda_graph_padding disable_custom_all_reduce disable_decode_cuda_graph
-    disable_fast_image_processor disable_flashinfer disable_flashinfer_autotune disable_flashinfer_sampling
-    disable_hybrid_swa_memory disable_mla disable_outlines_disk_cache disable_overlap_schedule
-    disable_piecewise_cuda_graph disable_prefill_cuda_graph disable_shared_experts_fusion
+    attention_backend bucket_e2e_request_latency bucket_inter_token_latency bucket_time_to_first_token cpu_offload_gb
+    crash_dump_folder cuda_graph_backend_decode cuda_graph_backend_prefill cuda_graph_bs cuda_graph_max_bs_prefill
+    decode_attention_backend decode_log_interval deepep_config deepep_mode detokenizer_worker_num
+    disable_chunked_prefix_cache disable_cuda_graph_padding disable_custom_all_reduce disable_fast_image_processor
+    disable_flashinfer disable_flashinfer_autotune disable_flashinfer_sampling disable_hybrid_swa_memory disable_mla
+    disable_outlines_disk_cache disable_piecewise_cuda_graph disable_prefill_cuda_graph disable_shared_experts_fusion
     disable_tokenizer_batch_decode disaggregation_bootstrap_port disaggregation_decode_polling_interval
     disaggregation_ib_device disaggregation_transfer_backend dist_init_addr dist_timeout enable_cudagraph_gc
     enable_dp_attention enable_dp_lm_head enable_dynamic_batch_tokenizer enable_dynamic_chunking enable_ep_moe
@@ -39,12 +37,11 @@ IGNORED: Final = _names("""
     max_mamba_cache_size max_prefill_tokens mm_attention_backend model_impl model_loader_extra_config moe_a2a_backend
     moe_dense_tp_size moe_runner_backend nccl_port num_continuous_decode_steps num_reserved_decode_tokens numa_node
     otlp_traces_endpoint page_size piecewise_cuda_graph_max_tokens pp_max_micro_batch_size prefill_attention_backend
-    prefill_max_requests priority_scheduling_preemption_threshold prompt_tokens_buckets radix_eviction_policy
-    sampling_backend schedule_conservativeness schedule_low_priority_values_first schedule_policy
+    prefill_max_requests prompt_tokens_buckets radix_eviction_policy sampling_backend schedule_conservativeness
     scheduler_recv_interval show_time_cost soft_watchdog_timeout speculative_attention_mode speculative_eagle_topk
     speculative_num_draft_tokens speculative_num_steps swa_full_tokens_ratio tokenizer_backend tokenizer_mode
     tokenizer_worker_num torch_compile_max_bs triton_attention_num_kv_splits triton_attention_reduce_in_fp32
-    trust_remote_code uvicorn_access_log_exclude_prefixes warmups watchdog_timeout weight_loader_disable_mmap
+    trust_remote_code uvicorn_access_log_exclude_prefixes warmups weight_loader_disable_mmap
 """)
 
 _OFF_ONLY = _names("""
@@ -52,12 +49,12 @@ _OFF_ONLY = _names("""
     constrained_json_whitespace_pattern custom_weight_loader delete_ckpt_after_loading dllm_algorithm download_dir
     enable_custom_logit_processor enable_double_sparsity enable_fp32_lm_head enable_hierarchical_cache enable_hisparse
     enable_http2 enable_lmcache enable_lora enable_multimodal enable_pdmux enable_prefill_weight_versions
-    enable_priority_scheduling enable_return_hidden_states enable_return_routed_experts enable_trace encoder_only
-    export_metrics_to_file extra_metric_labels fastapi_root_path forward_hooks grpc_mode grpc_port
-    hf_chat_template_name hicache_storage_backend is_embedding kv_events_config lora_paths max_queued_requests
-    model_checksum modelopt_quant quantization quantization_param_path reasoning_parser rl_on_policy_target
-    skip_tokenizer_init speculative_algorithm speculative_draft_model_path ssl_ca_certs ssl_certfile ssl_keyfile
-    ssl_keyfile_password tool_call_parser tool_server torchao_config
+    enable_return_hidden_states enable_return_routed_experts enable_trace encoder_only export_metrics_to_file
+    extra_metric_labels fastapi_root_path forward_hooks grpc_mode grpc_port hf_chat_template_name
+    hicache_storage_backend is_embedding kv_events_config lora_paths model_checksum modelopt_quant quantization
+    quantization_param_path reasoning_parser rl_on_policy_target skip_tokenizer_init speculative_algorithm
+    speculative_draft_model_path ssl_ca_certs ssl_certfile ssl_keyfile ssl_keyfile_password tool_call_parser
+    tool_server torchao_config
 """)
 
 # They stop the launch, unless they are off or have one of these values, which ask for nothing.
@@ -66,7 +63,6 @@ UNSUPPORTED: Final[dict[str, tuple[str, ...]]] = {
     **dict.fromkeys(("attn_cp_size", "attn_dp_size", "dp_size", "ep_size", "nnodes", "pp_size", "tp_size"), ("1",)),
     "disaggregation_mode": ("null",),
     "kv_cache_dtype": ("auto",),
-    "load_format": ("auto", "safetensors"),
     "node_rank": ("0",),
 }
 

@@ -10,18 +10,22 @@ from headrace.core.sampling import StopMatcher
 from headrace.core.step import StepRunner
 from headrace.engine.handle import Deliver, EngineHandle
 from headrace.engine.loop import EngineLoop
+from headrace.engine.process import ProcessEngine
 from headrace.engine.thread import ThreadEngine
+from headrace.engine.tracer import Tracer
+from headrace.runner.device import resolve_device
 from headrace.runner.load import load_runner
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.scheduler import Scheduler
 from headrace.text.grammar.compiler import GrammarCompiler
 from headrace.text.stops import TextStopMatcher
-from headrace.text.tokenizer import Tokenizer, load_tokenizer
+from headrace.text.tokenizer import Tokenizer, served_tokenizer
 
 
 def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
     """Load the model, and deliver a first snapshot before returning."""
-    return launch_in_thread(args, deliver)
+    launch = ProcessEngine if resolve_device(args) == "cuda" else launch_in_thread
+    return launch(args, deliver)
 
 
 def launch_in_thread(args: ServerArgs, deliver: Deliver) -> ThreadEngine:
@@ -30,12 +34,27 @@ def launch_in_thread(args: ServerArgs, deliver: Deliver) -> ThreadEngine:
 
 
 def make_loop(args: ServerArgs, info: EngineInfo, runner: StepRunner, deliver: Deliver) -> EngineLoop:
-    tokenizer = load_tokenizer(info.tokenizer_folder)
-    config = SchedulerConfig(info.limits, args.weight_version, prefix_cache=not args.disable_radix_cache)
-    scheduler = Scheduler(config, time.monotonic)
+    tokenizer = served_tokenizer(args, info)
+    scheduler = Scheduler(_scheduler_config(args, info), time.monotonic)
     eos_token_ids = [token for token in (*info.model.eos_token_ids, tokenizer.eos_token_id) if token is not None]
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, eos_token_ids)
-    return EngineLoop(scheduler, runner, partial(_stop_matcher, tokenizer), grammars.compile, deliver, time.monotonic)
+    tracer = Tracer(runner, time.monotonic)
+    stop_matchers = partial(_stop_matcher, tokenizer)
+    return EngineLoop(scheduler, tracer, stop_matchers, grammars.compile, deliver, time.monotonic, [tracer])
+
+
+def _scheduler_config(args: ServerArgs, info: EngineInfo) -> SchedulerConfig:
+    preempts = args.enable_priority_scheduling and not args.disable_priority_preemption
+    return SchedulerConfig(
+        info.limits,
+        args.weight_version,
+        prefix_cache=not args.disable_radix_cache,
+        policy=args.schedule_policy,
+        preemption_threshold=args.priority_scheduling_preemption_threshold if preempts else None,
+        max_queued_requests=args.max_queued_requests,
+        waiting_timeout=args.waiting_timeout,
+        running_timeout=args.running_timeout,
+    )
 
 
 def _stop_matcher(tokenizer: Tokenizer, spec: GenerateReq) -> StopMatcher | None:

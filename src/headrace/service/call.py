@@ -5,6 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from headrace.core.messages import PauseMode
+
 
 class Conversation(Struct, frozen=True, kw_only=True):
     """Messages in OpenAI's form, for the chat template to render."""
@@ -34,6 +36,17 @@ class Prompt(Struct, frozen=True, kw_only=True):
     extra_key: str = ""
 
 
+class SessionParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Which history a call's prompts go on from."""
+
+    id: str
+    rid: str | None = None
+    offset: int | None = None
+    drop_previous_output: bool | None = None
+    replace: bool | None = None
+    share_history: bool | None = None  # asks for nothing: every turn's KV is in the prefix cache
+
+
 class Call(Struct, frozen=True, kw_only=True):
     """Errors name its parts as `/generate` does, in backticks."""
 
@@ -43,3 +56,9 @@ class Call(Struct, frozen=True, kw_only=True):
     stream: bool = False
     default_max_tokens: int | None = 128  # None fills the context
     model_defaults: bool = False  # whether the checkpoint's generation defaults apply
+    priority: int | None = None
+    session: SessionParams | None = None
+
+
+class PauseOptions(Struct, frozen=True):
+    mode: PauseMode = "abort"

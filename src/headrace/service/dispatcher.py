@@ -5,11 +5,13 @@ import itertools
 import random
 import time
 from collections.abc import Callable
+from typing import Final
 
 from msgspec.structs import replace
 
 from headrace.core.config import ServerArgs
 from headrace.core.messages import (
+    Aborted,
     AbortReq,
     ControlReply,
     Ending,
@@ -23,12 +25,23 @@ from headrace.core.messages import (
 )
 from headrace.core.snapshot import Snapshot
 from headrace.engine.handle import Deliver, EngineHandle
-from headrace.service.generation import Choice, Generation
+from headrace.service.choice import Choice
+from headrace.service.deferrals import Deferrals
+from headrace.service.generation import Generation
 from headrace.service.ids import IdRegistry
+from headrace.service.limits import MAX_CALL_LOGPROBS
+from headrace.service.priorities import Priorities
 from headrace.service.prompts import ReadyPrompt
 from headrace.service.stats import RequestStats
 
 Launch = Callable[[ServerArgs, Deliver], EngineHandle]
+
+# The engine is locked while it takes a message, so a large call goes in several.
+_REQUESTS_PER_MESSAGE: Final = 256
+_TOKENS_PER_MESSAGE: Final = 1 << 18
+_SCORED_TOKENS_PER_REPORT: Final = 64
+
+_TOO_MANY_SCORES: Final = Aborted(f"The output's logprobs have passed the limit of {MAX_CALL_LOGPROBS}.", 400)
 
 
 class Dispatcher:
@@ -37,40 +50,54 @@ class Dispatcher:
     snapshot: Snapshot  # set by the engine's first update, during its launch
 
     def __init__(self, args: ServerArgs, loop: asyncio.AbstractEventLoop, launch: Launch) -> None:
-        self.stats = RequestStats()
-        self._loop = loop
+        self.loop = loop
+        self.priorities = Priorities(args)
+        self.stats = RequestStats(self.priorities.labels)
+        self.idle = asyncio.Event()  # set while no call is live
+        self.idle.set()
         self._ids = IdRegistry()
         self._serials = itertools.count()
         self._seeds = random.Random(args.random_seed)
-        self._unsent: set[Generation] = set()
+        self._unsent: set[Generation] = set()  # those with any choice still to send
         self._sent: dict[int, tuple[Generation, Choice]] = {}
         self._controls: dict[int, asyncio.Future[ControlReply]] = {}
         self.engine = launch(args, self._deliver)
+        self._deferrals = Deferrals(self.engine.send)
 
-    def open(self, generation: Generation) -> None:
+    def open(self, generation: Generation, priority: int | None) -> None:
         """From here on, aborts reach it."""
         self._ids.claim(generation.names)
         self._unsent.add(generation)
+        self.idle.clear()
+        generation.priority = self.priorities.resolve(priority)
 
     def discard(self, generation: Generation) -> None:
-        """Forget a call that turned out to be invalid."""
-        self._unsent.remove(generation)
+        """Forget a call that has ended, or that turned out to be invalid."""
+        self._unsent.discard(generation)
         self._ids.release(generation.names)
+        if not self._unsent and not self._sent:
+            self.idle.set()
 
-    def send(self, generation: Generation, prompts: list[ReadyPrompt]) -> None:
+    async def send(self, generation: Generation, prompts: list[ReadyPrompt]) -> None:
+        """Stops early if a choice is refused, and the caller must then withdraw the rest."""
         for rid in self._ids.take_early_aborts(generation.names):
             self._abort_unsent(generation, AbortReq(rid))
-        self._unsent.discard(generation)
         seeds = [self._seeds.getrandbits(63) for _ in prompts]
-        requests = []
-        for choice in generation.choices:
-            if choice.ending is None:
-                index = choice.prompt_index
-                choice.request = self._request(choice, prompts[index], seeds[index], generation.stream)
-                self._sent[choice.request.serial] = (generation, choice)
-                requests.append(choice.request)
-        if requests:
-            self.engine.send(SubmitReq(requests))
+        longest = max((len(prompt.ids) for prompt in prompts), default=1)
+        step = max(1, min(_REQUESTS_PER_MESSAGE, _TOKENS_PER_MESSAGE // longest))
+        for start in range(0, len(generation.choices), step):
+            if start:
+                await asyncio.sleep(0)
+            if generation.failure:
+                return
+            choices = [choice for choice in generation.choices[start : start + step] if choice.ending is None]
+            requests = [
+                self._enter(generation, choice, prompts[choice.prompt_index], seeds[choice.prompt_index])
+                for choice in choices
+            ]
+            if requests:
+                self.engine.send(SubmitReq(requests))
+        self._unsent.discard(generation)
 
     def abort(self, abort: AbortReq) -> None:
         if not abort.abort_all and not abort.prefix:
@@ -84,20 +111,19 @@ class Dispatcher:
         abort = AbortReq(generation.names[0])
         if generation in self._unsent:
             self._abort_unsent(generation, abort)
-        else:
-            self.engine.send(abort)
+        self.engine.send(abort)
 
-    async def control(self, make_message: Callable[[int], Message]) -> ControlReply:
-        """Send the message made from a fresh call number, and wait for its reply."""
+    def control(self, make_message: Callable[[int], Message]) -> asyncio.Future[ControlReply]:
+        """Send the message made from a fresh call number. It takes effect whether or not its reply is awaited."""
         call = next(self._serials)
-        self._controls[call] = self._loop.create_future()
+        self._controls[call] = self.loop.create_future()
         self.engine.send(make_message(call))
-        return await asyncio.shield(self._controls[call])
+        return asyncio.shield(self._controls[call])
 
-    def _request(self, choice: Choice, prompt: ReadyPrompt, spare_seed: int, stream: bool) -> GenerateReq:
+    def _enter(self, generation: Generation, choice: Choice, prompt: ReadyPrompt, spare_seed: int) -> GenerateReq:
         sampling = choice.sampling
         seed = spare_seed if sampling.seed is None else sampling.seed
-        return GenerateReq(
+        choice.request = GenerateReq(
             serial=next(self._serials),
             rid=choice.rid,
             parents=choice.parents,
@@ -105,23 +131,30 @@ class Dispatcher:
             sampler=replace(sampling.sampler, seed=seed, choice=choice.sample_index),
             stop=prompt.stop,
             logprobs=prompt.logprobs,
-            stream_interval=sampling.stream_interval if stream else None,
+            stream_interval=_report_interval(generation, choice, prompt),
             cache_namespace=prompt.cache_namespace,
+            grammar=sampling.grammar,
+            priority=generation.priority.rank,
+            priority_label=generation.priority.label,
+            pin=generation.pin,
+            withhold=generation.defer is not None,
         )
+        self._sent[choice.request.serial] = (generation, choice)
+        return choice.request
 
     def _abort_unsent(self, generation: Generation, abort: AbortReq) -> None:
         now, version = time.monotonic(), self.snapshot.weight_version
         ending = Ending(abort.reason, [WeightSpan(version, 0, 0)], Timings(0.0, 0.0, 0.0))
         output = Output(serial=-1, tokens=[], weight_version=version, cached_tokens=0, num_retractions=0, ending=ending)
         for choice in generation.choices:
-            if choice.ending is None and abort.matches(choice.rid, choice.parents):
+            if choice.request is None and choice.ending is None and abort.matches(choice.rid, choice.parents):
                 self._add(generation, choice, output, now)
 
     def _deliver(self, update: Update) -> None:
         """Runs on the engine's thread. Most steps of a request that is not streamed wake nobody."""
         self.snapshot = update.snapshot
         if update.outputs or update.accepted or update.replies:
-            self._loop.call_soon_threadsafe(self._apply, update)
+            self.loop.call_soon_threadsafe(self._apply, update)
 
     def _apply(self, update: Update) -> None:
         now = time.monotonic()
@@ -137,9 +170,21 @@ class Dispatcher:
     def _add(self, generation: Generation, choice: Choice, output: Output, now: float) -> None:
         if output.tokens:
             self.stats.count_tokens(generation, choice, len(output.tokens), now)
+        scores = generation.scores
         generation.add(choice, output, now)
+        if scores <= MAX_CALL_LOGPROBS < generation.scores:
+            self.engine.send(AbortReq(generation.names[0], reason=_TOO_MANY_SCORES))
+        if output.withheld is not None and (defer := generation.defer):
+            self._deferrals.start(output.serial, lambda: defer(generation, choice.preview(generation.tokenizer)))
         if output.ending is not None:
+            self._deferrals.end(output.serial)
             self.stats.count_ending(generation, choice, output.ending)
             if generation.finished:
-                self._unsent.discard(generation)
-                self._ids.release(generation.names)
+                self.discard(generation)
+
+
+def _report_interval(generation: Generation, choice: Choice, prompt: ReadyPrompt) -> int | None:
+    """Logprobs come in as they are made even without a stream, so that their limit can be held."""
+    if generation.stream:
+        return choice.sampling.stream_interval
+    return _SCORED_TOKENS_PER_REPORT if prompt.logprobs else None

@@ -1,24 +1,34 @@
 """`headrace.Engine`: the service inside the caller's own process."""
 
 import atexit
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from headrace.core.errors import InvalidRequestError
 from headrace.core.flags import parse_server_args
-from headrace.core.messages import AbortReq
+from headrace.core.messages import AbortReq, PauseMode
+from headrace.service.call import Call, PauseOptions
+from headrace.service.choice import Delta
+from headrace.service.deferrals import Pending
 from headrace.service.generate_reply import GenerateReplies, Reply
 from headrace.service.generate_request import GenerateRequest
+from headrace.service.generation import Generation
 from headrace.service.loop_thread import LoopThread
 from headrace.service.parsing import is_unsupported, parse
 from headrace.service.service import Service
+from headrace.service.sessions import SessionOptions
 from headrace.service.stream import Stream
 
+T = TypeVar("T")
+
+ReplyHook = Callable[[Reply], Pending]
+
 # `/generate` takes these too, and they change nothing on this server.
-_IGNORED_OPTIONS = frozenset({"priority", "routing_key", "session_id", "require_reasoning"})
+_IGNORED_OPTIONS = frozenset({"routing_key", "session_id", "require_reasoning"})
 
 
 class FlushResult(Struct, frozen=True):
@@ -34,6 +44,7 @@ class Engine:
 
     def __init__(self, **options: Any) -> None:
         self._args = parse_server_args(options)
+        self._hook: ReplyHook | None = None
         self._thread = LoopThread()
         try:
             self._service = Service(self._args, self._thread.loop)
@@ -60,7 +71,7 @@ class Engine:
         That is a dict, a list of them for a batch or for `n > 1`, or with `stream=True` an iterator of them.
         """
         request = _request(prompt, sampling_params, input_ids, options)
-        return self._thread.call(lambda: self._generate(request))
+        return self._thread.call(partial(self._generate, request, request.to_call(), self._hook))
 
     async def async_generate(
         self,
@@ -71,7 +82,15 @@ class Engine:
     ) -> Any:
         """As `generate`. Cancelling the call aborts its requests."""
         request = _request(prompt, sampling_params, input_ids, options)
-        return await self._thread.async_call(lambda: self._generate(request))
+        return await self._thread.async_call(partial(self._generate, request, request.to_call(), self._hook))
+
+    def defer_replies(self, hook: ReplyHook | None) -> None:
+        """From now on, hand each finished reply to `hook`, and withhold it until what `hook` returns is done.
+
+        That is a future or an awaitable, or None for no delay. If it fails, so does the request, with status 500.
+        If the request is aborted first, it is cancelled. `hook` runs on the engine's event loop, so it must not block.
+        """
+        self._hook = hook
 
     def abort(self, rid: str = "", *, abort_all: bool = False, prefix: bool = False) -> None:
         """End a request with its children, all whose id starts with `rid`, or all. Each returns what it has."""
@@ -82,6 +101,28 @@ class Engine:
         """Empty the prefix cache, waiting up to `timeout` seconds for the engine to be idle."""
         reply = self._thread.call(lambda: self._service.flush_cache(timeout))
         return FlushResult(reply.success, reply.message)
+
+    def pause_generation(self, mode: PauseMode = "abort") -> None:
+        """Stop generating, and return once no step is in flight. New requests wait."""
+        options = parse({"mode": mode}, PauseOptions)
+        self._thread.call(lambda: self._service.pause(options.mode))
+
+    def continue_generation(self) -> None:
+        self._thread.call(self._service.resume)
+
+    def open_session(
+        self,
+        capacity_of_str_len: int | None = None,
+        session_id: str | None = None,
+        streaming: bool = False,
+        timeout: float | None = None,
+    ) -> str:
+        """Return the id for `session_params`. The first argument is SGLang's, and has no effect."""
+        options = parse({"session_id": session_id, "streaming": streaming, "timeout": timeout}, SessionOptions)
+        return self._on_loop(lambda: self._service.open_session(options))
+
+    def close_session(self, session_id: str) -> None:
+        self._on_loop(lambda: self._service.close_session(session_id))
 
     def get_server_info(self) -> dict[str, Any]:
         return self._service.reports.server_info()
@@ -98,11 +139,23 @@ class Engine:
         self._service.stop()
         self._service.close()
 
-    async def _generate(self, request: GenerateRequest) -> Reply | list[Reply] | Stream:
-        call = request.to_call()
-        generation = await self._service.submit(call)
+    def _on_loop(self, action: Callable[[], T]) -> T:
+        async def run() -> T:
+            return action()
+
+        return self._thread.call(run)
+
+    async def _generate(
+        self, request: GenerateRequest, call: Call, hook: ReplyHook | None
+    ) -> Reply | list[Reply] | Stream:
+        defer = None if hook is None else partial(_show_reply, hook, request, call)
+        generation = await self._service.submit(call, defer)
         replies = GenerateReplies(request, call, generation, self._args.incremental_streaming_output)
         return Stream(replies, self._thread) if call.stream else await replies.whole()
+
+
+def _show_reply(hook: ReplyHook, request: GenerateRequest, call: Call, generation: Generation, whole: Delta) -> Pending:
+    return hook(GenerateReplies(request, call, generation, incremental=False).reply(whole))
 
 
 def _request(prompt: object, sampling_params: object, input_ids: object, options: dict[str, Any]) -> GenerateRequest:

@@ -8,8 +8,9 @@ import msgspec
 from headrace.core.messages import FinishReason, ReachedLength, Stopped
 from headrace.core.sampling import LogprobOptions, TokenLogprob
 from headrace.service.call import Call
+from headrace.service.choice import Choice, Delta
 from headrace.service.generate_request import GenerateRequest
-from headrace.service.generation import Choice, Delta, Generation
+from headrace.service.generation import Generation
 
 Reply = dict[str, Any]
 Columns = dict[str, list[Any]]
@@ -28,17 +29,18 @@ class GenerateReplies:
 
     async def whole(self) -> Reply | list[Reply]:
         with self.generation:
-            replies = [self._reply(delta) for delta in await self.generation.result()]
+            deltas = await self.generation.result()
+        replies = await self.generation.word(deltas, lambda deltas: list(map(self.reply, deltas)))
         return replies if self._many else replies[0]
 
     async def frames(self) -> list[Reply]:
         """The next frames of a stream; none once it has ended."""
-        return [
-            self._reply(delta) | {"index": delta.choice.index} if self._many else self._reply(delta)
-            for delta in await self.generation.read()
-        ]
+        return await self.generation.word(await self.generation.read(), lambda deltas: list(map(self._frame, deltas)))
 
-    def _reply(self, delta: Delta) -> Reply:
+    def _frame(self, delta: Delta) -> Reply:
+        return self.reply(delta) | {"index": delta.choice.index} if self._many else self.reply(delta)
+
+    def reply(self, delta: Delta) -> Reply:
         choice = delta.choice
         text, ids, columns = delta.text, delta.tokens, logprob_columns(delta, self._token_text)
         if before := self._so_far.pop(choice.index, None):
@@ -71,6 +73,7 @@ def meta_info(generation: Generation, choice: Choice, logprobs: Columns) -> Repl
     if choice.ending is not None:
         meta["finish_reason"] = _finish_reason(choice.ending.reason)
         meta["e2e_latency"] = choice.last_output_at - generation.arrived_at
+        meta["timings"] = msgspec.structs.asdict(choice.ending.timings)
         meta["weight_versions"] = msgspec.to_builtins(choice.ending.weight_spans)
     return meta
 

@@ -4,9 +4,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
 from headrace.service import limits
-from headrace.service.call import Call, LogprobRequest, Prompt, Source
+from headrace.service.call import Call, LogprobRequest, Prompt, SessionParams, Source
 from headrace.service.limits import check_limit
 from headrace.service.parsing import one_each, per_prompt, token_lists
 
@@ -25,6 +26,8 @@ class GenerateRequest(Struct, kw_only=True):
     return_prompt_token_ids: bool = False
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
+    priority: Int64 | None = None
+    session_params: SessionParams | None = None
 
     def to_call(self) -> Call:
         sources, batch = self._sources()
@@ -41,7 +44,14 @@ class GenerateRequest(Struct, kw_only=True):
                 strict=True,
             )
         ]
-        return Call(prompts=prompts, batch=batch, rid=self.rid, stream=self.stream)
+        return Call(
+            prompts=prompts,
+            batch=batch,
+            rid=self.rid,
+            stream=self.stream,
+            priority=self.priority,
+            session=self.session_params,
+        )
 
     def _sources(self) -> tuple[list[Source], bool]:
         if self.input_ids is not None and self.text is None:

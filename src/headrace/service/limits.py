@@ -5,6 +5,8 @@ from typing import Final
 from headrace.core.errors import InvalidRequestError
 
 MAX_BODY_BYTES: Final = 32 << 20
+MAX_BODY_COMMAS: Final = 1 << 22
+MAX_BODY_NESTS: Final = 1 << 19  # `[`, `{` and `:`
 MAX_N: Final = 4096
 MAX_SAMPLES: Final = 65_536  # prompts times `n`
 MAX_CALL_TOKENS: Final = 1 << 25  # prompt tokens over all samples
@@ -15,6 +17,7 @@ MAX_LOGPROBS_PER_TOKEN: Final = 1024  # of top tokens, and of named ones
 MAX_CALL_LOGPROBS: Final = 1 << 23
 MAX_CHARS_PER_TOKEN: Final = 128  # a text that could fit only by averaging more is refused unread
 MAX_TOKENIZE_SIZE: Final = 1 << 22  # characters to tokenize, or tokens to detokenize
+MAX_SESSION_BYTES: Final = 256 << 20  # over all sessions
 MAX_WAIT_SECONDS: Final = 86_400
 
 

@@ -21,6 +21,7 @@ class LoopThread:
 
     def call(self, work: Callable[[], Awaitable[T]]) -> T:
         """Block until `work` is done. An interrupt cancels it."""
+        self._refuse_own_thread()
         future = self._start(work)
         try:
             return future.result()
@@ -38,6 +39,7 @@ class LoopThread:
 
     def close(self, wind_down: Callable[[], None] | None = None) -> None:
         """Take no more work, run `wind_down` on the loop, and let the work in hand end."""
+        self._refuse_own_thread()
         with self._lock:
             if not self._open:
                 return
@@ -46,6 +48,10 @@ class LoopThread:
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
+
+    def _refuse_own_thread(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise RuntimeError("A hook runs on the engine's event loop, where a blocking call would never return.")
 
     def _start(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
         async def run() -> T:

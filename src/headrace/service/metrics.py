@@ -1,6 +1,6 @@
 """The Prometheus page, under SGLang's names. Gauges come from the snapshot at the moment of the scrape."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Final
 
@@ -8,22 +8,28 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
-from headrace.core.list_kind import Load
+from headrace.core.list_kind import ListKind, Load
 from headrace.core.snapshot import Snapshot
 from headrace.service.stats import Histogram, Labels, RequestStats
 
 CONTENT_TYPE: Final = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def render_metrics(model_name: str, snapshot: Snapshot, stats: RequestStats) -> bytes:
+def render_metrics(model_name: str, snapshot: Snapshot, stats: RequestStats, priorities: Sequence[str]) -> bytes:
+    """`priorities` are the labels in use, of which there are none without priority scheduling."""
     labels = {"model_name": model_name, "engine_type": "unified"}
-    scheduler = _Source({**labels, "tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"})
+    ranks = {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
+    by_priority = ("priority",) if priorities else ()
+    overall = _Source(labels | ranks | dict.fromkeys(by_priority, ""))
+    scheduler, front_end = _Source(labels | ranks, *by_priority), _Source(labels, *by_priority)
     return render_families(
         [
-            *_scheduler_gauges(scheduler, snapshot),
-            *_scheduler_totals(scheduler, snapshot, stats),
-            *_request_counters(_Source(labels), stats),
-            *_request_histograms(_Source(labels), stats),
+            *_queue_gauges(scheduler, snapshot, priorities),
+            *_scheduler_gauges(overall, snapshot),
+            *_scheduler_totals(overall, snapshot),
+            scheduler.histogram("queue_time_seconds", "Wait before first admission.", stats.queue_seconds),
+            *_request_counters(front_end, stats),
+            *_request_histograms(front_end, stats),
             *_http_counters(_Source({}), stats),
         ]
     )
@@ -42,19 +48,20 @@ class _Page(Collector):
 
 
 class _Source:
-    """Makes families that share a set of labels. `by` names the further labels that key `values`."""
+    """Makes families that share a set of labels. `by` names the further labels that key `values`, in order."""
 
-    def __init__(self, labels: dict[str, str]) -> None:
+    def __init__(self, labels: dict[str, str], *by: str) -> None:
         self._labels = labels
+        self._names = (*labels, *by)
 
     def gauge(self, name: str, doc: str, values: float | Mapping[Labels, float], *by: str) -> Metric:
-        return self._fill(GaugeMetricFamily(f"sglang:{name}", doc, labels=[*self._labels, *by]), values)
+        return self._fill(GaugeMetricFamily(f"sglang:{name}", doc, labels=[*self._names, *by]), values)
 
     def counter(self, name: str, doc: str, values: float | Mapping[Labels, float], *by: str) -> Metric:
-        return self._fill(CounterMetricFamily(f"sglang:{name}", doc, labels=[*self._labels, *by]), values)
+        return self._fill(CounterMetricFamily(f"sglang:{name}", doc, labels=[*self._names, *by]), values)
 
     def histogram(self, name: str, doc: str, histogram: Histogram, *by: str) -> Metric:
-        family = HistogramMetricFamily(f"sglang:{name}", doc, labels=[*self._labels, *by])
+        family = HistogramMetricFamily(f"sglang:{name}", doc, labels=[*self._names, *by])
         bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
         for key, counts in histogram.counts.items():
             buckets = list(zip(bounds, accumulate(counts), strict=True))
@@ -67,11 +74,22 @@ class _Source:
         return family
 
 
+def _queue_gauges(source: _Source, snapshot: Snapshot, priorities: Sequence[str]) -> Iterator[Metric]:
+    def count(wanted: ListKind | Load) -> dict[Labels, float]:
+        lists = [stats for kind, stats in snapshot.lists.items() if wanted in (kind, kind.load)]
+        counts: dict[Labels, float] = {("",) if priorities else (): sum(stats.requests for stats in lists)}
+        for label in priorities:
+            counts[label,] = sum(stats.by_priority.get(label, 0) for stats in lists)
+        return counts
+
+    yield source.gauge("num_running_reqs", "Requests that hold a slot.", count(Load.RUNNING))
+    yield source.gauge("num_queue_reqs", "Requests that wait for a slot or for KV.", count(Load.CAPACITY))
+    yield source.gauge("num_grammar_queue_reqs", "Requests whose grammar is compiling.", count(ListKind.GRAMMAR))
+
+
 def _scheduler_gauges(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
     pool, gauge = snapshot.pool, source.gauge
     pressure: dict[Labels, float] = {(load.value,): snapshot.pressure(load) for load in (Load.CAPACITY, Load.DEFERRED)}
-    yield gauge("num_running_reqs", "Requests that hold a slot.", snapshot.requests(Load.RUNNING))
-    yield gauge("num_queue_reqs", "Requests that wait for a slot or for KV.", snapshot.requests(Load.CAPACITY))
     yield gauge("scheduler_queue_pressure", "Waiting requests per slot.", pressure, "reason")
     yield gauge("utilization", "Share of the slots in use.", snapshot.pressure(Load.RUNNING))
     yield gauge("token_usage", "Share of the KV pool that requests hold.", pool.used / pool.capacity)
@@ -83,7 +101,7 @@ def _scheduler_gauges(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
     yield gauge("gen_throughput", "Tokens generated per second, lately.", snapshot.tokens_per_second)
 
 
-def _scheduler_totals(source: _Source, snapshot: Snapshot, stats: RequestStats) -> Iterator[Metric]:
+def _scheduler_totals(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
     totals, counter = snapshot.totals, source.counter
     by_mode: dict[Labels, float] = {
         ("prefill_compute",): totals.prefill_tokens,
@@ -94,7 +112,6 @@ def _scheduler_totals(source: _Source, snapshot: Snapshot, stats: RequestStats) 
     yield counter("num_retracted_requests", "Retractions.", totals.retractions)
     yield counter("num_retracted_input_tokens", "Prompt tokens retracted.", totals.retracted_input_tokens)
     yield counter("num_retracted_output_tokens", "Output tokens retracted.", totals.retracted_output_tokens)
-    yield source.histogram("queue_time_seconds", "Wait before first admission.", stats.queue_seconds)
 
 
 def _request_counters(source: _Source, stats: RequestStats) -> Iterator[Metric]:
@@ -102,8 +119,9 @@ def _request_counters(source: _Source, stats: RequestStats) -> Iterator[Metric]:
     yield counter("num_requests", "Requests that have ended.", stats.requests, "is_streaming")
     yield counter("prompt_tokens", "Prompt tokens of ended requests.", stats.prompt_tokens, "is_streaming")
     yield counter("generation_tokens", "Output tokens of ended requests.", stats.generation_tokens, "is_streaming")
-    yield counter("cached_tokens", "Prompt tokens found cached.", {("device",): stats.cached_tokens}, "cache_source")
+    yield counter("cached_tokens", "Prompt tokens found cached.", stats.cached_tokens, "cache_source")
     yield counter("num_aborted_requests", "Requests that ended in an abort or a failure.", stats.aborted_requests)
+    yield counter("num_so_requests", "Ended requests that had a grammar.", stats.grammar_requests)
 
 
 def _request_histograms(source: _Source, stats: RequestStats) -> Iterator[Metric]:

@@ -1,6 +1,6 @@
 """From a caller's plain data to typed structs, with errors that name the field."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final, TypeVar, cast
 
 import msgspec
@@ -8,6 +8,9 @@ import msgspec
 from headrace.core.errors import InvalidRequestError
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Sequence[Any])
+
+_SLICE_ITEMS: Final = 1 << 16
 
 
 class MalformedRequestError(InvalidRequestError):
@@ -20,9 +23,8 @@ class UnknownFieldError(InvalidRequestError):
 
 # Fields that would change the result, each with the values that ask for nothing.
 _UNSUPPORTED: Final[Mapping[str, tuple[object, ...]]] = {
-    **dict.fromkeys(("json_schema", "regex", "ebnf", "structural_tag"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("lora_path", "session_params", "custom_logit_processor", "custom_params"), ()),
+    **dict.fromkeys(("lora_path", "custom_logit_processor", "custom_params"), ()),
     **dict.fromkeys(("input_embeds", "image_data", "audio_data", "video_data"), ()),
     **dict.fromkeys(("return_hidden_states", "return_routed_experts"), ()),
     **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), ()),
@@ -32,7 +34,6 @@ _UNSUPPORTED: Final[Mapping[str, tuple[object, ...]]] = {
     "beam_width": (1,),
     "best_of": (1,),
     "modalities": ("text",),
-    "response_format": ({"type": "text"},),
     "tool_choice": ("auto", "none"),
     "function_call": ("auto", "none"),
 }
@@ -40,13 +41,23 @@ _UNSUPPORTED: Final[Mapping[str, tuple[object, ...]]] = {
 
 def parse(raw: object, shape: type[T]) -> T:
     """Read a request body. A null is the same as an absent field."""
+    if isinstance(raw, dict):
+        for name, value in _without_nulls(raw).items():
+            _check_encodable(name, value)
+    return parse_decoded(raw, shape)
+
+
+def parse_decoded(raw: object, shape: type[T]) -> T:
+    """As `parse`, for what msgspec has decoded, which holds only valid text."""
     if not isinstance(raw, dict):
         raise MalformedRequestError("The request body must be a JSON object.")
-    fields = _without_nulls(raw)
-    for name, value in fields.items():
-        _check_encodable(name, value)
+    fields = {name: value for name, value in raw.items() if value is not None and not _is_blank_session(name, value)}
     refuse_unsupported(fields)
     return convert(fields, shape, MalformedRequestError)
+
+
+def _is_blank_session(name: str, value: object) -> bool:
+    return name == "session_params" and _asks_nothing(value, ())
 
 
 def convert(fields: Mapping[str, Any], shape: type[T], error_class: type[InvalidRequestError]) -> T:
@@ -94,12 +105,17 @@ def _check_encodable(name: str, value: object) -> None:
 
 def token_lists(field: str, value: Sequence[int | str | list[int]]) -> tuple[list[list[int]], bool]:
     """Read one list of token ids or a list of such lists, and say whether it was the latter."""
-    shapes = set(map(type, value))
+    shapes = {shape for piece in slices(value) for shape in set(map(type, piece))}
     if shapes == {list}:
         return cast(list[list[int]], value), True
     if shapes <= {int}:
         return [cast(list[int], value)], False
     raise MalformedRequestError(f"`{field}` mixes items of different types.", field)
+
+
+def slices(items: S) -> Iterator[S]:
+    """Between C calls on these, other threads get a turn."""
+    return (cast(S, items[start : start + _SLICE_ITEMS]) for start in range(0, len(items), _SLICE_ITEMS))
 
 
 def per_prompt(field: str, value: list[T] | T, count: int) -> list[T]:
@@ -116,6 +132,6 @@ def one_each(field: str, values: list[T], count: int) -> list[T]:
 
 
 def check_token_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
-    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
-        wrong = min(ids) if min(ids) < 0 else max(ids)
-        raise InvalidRequestError(f"`{field}` holds token id {wrong}, outside 0 to {vocab_size - 1}.", field)
+    for piece in slices(ids):
+        if (wrong := min(piece)) < 0 or (wrong := max(piece)) >= vocab_size:
+            raise InvalidRequestError(f"`{field}` holds token id {wrong}, outside 0 to {vocab_size - 1}.", field)

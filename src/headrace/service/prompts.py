@@ -17,7 +17,7 @@ from headrace.service.parsing import check_token_ids
 from headrace.service.sampling import Sampling
 from headrace.text.chat import load_chat_template
 from headrace.text.stops import check_stop_regexes
-from headrace.text.tokenizer import load_tokenizer
+from headrace.text.tokenizer import Tokenizer, served_tokenizer
 
 
 class ReadyPrompt(Struct, frozen=True):
@@ -38,17 +38,21 @@ def effort(source: Source) -> int:
 
 class Prompter:
     def __init__(self, args: ServerArgs, info: EngineInfo) -> None:
-        self.tokenizer = load_tokenizer(info.tokenizer_folder)
+        self.tokenizer = served_tokenizer(args, info)
         self._template = load_chat_template(info.tokenizer_folder, args.chat_template)
         self._vocab_size = info.model.vocab_size
         self._max_tokens = info.limits.max_request_tokens
         self._truncate = args.allow_auto_truncate
+        self._bos = _added_bos(self.tokenizer)
+        ends = (*info.model.eos_token_ids, self.tokenizer.eos_token_id)
+        self.eos_token_ids = frozenset(token for token in ends if token is not None and 0 <= token < self._vocab_size)
 
-    def prepare(self, prompts: Iterable[tuple[Prompt, Sampling]]) -> list[ReadyPrompt]:
+    def prepare(self, prompts: Iterable[tuple[Prompt, Sampling]], history: list[int]) -> list[ReadyPrompt]:
+        """Each prompt goes on from `history`."""
         ready: list[ReadyPrompt] = []
         tokens = scores = 0
         for prompt, sampling in prompts:
-            ready.append(self._prepare(prompt, sampling))
+            ready.append(self._prepare(prompt, sampling, history))
             tokens += sampling.n * len(ready[-1].ids)
             scores += sampling.n * _promised_logprobs(ready[-1], sampling)
             check_limit(_field(prompt.source), tokens, limits.MAX_CALL_TOKENS, "tokens over all samples")
@@ -64,9 +68,15 @@ class Prompter:
         check_token_ids("tokens", ids, self._vocab_size)
         return self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
-    def _prepare(self, prompt: Prompt, sampling: Sampling) -> ReadyPrompt:
+    def _prepare(self, prompt: Prompt, sampling: Sampling, history: list[int]) -> ReadyPrompt:
         check_stop_regexes(sampling.stop.regexes)
-        ids, stop = self._fit(self._ids(prompt.source), sampling, _field(prompt.source))
+        field, ids = _field(prompt.source), self._ids(prompt.source)
+        if history:
+            ids = history + (ids[1:] if ids and ids[0] == self._bos else ids)
+        if not ids:
+            raise InvalidRequestError(f"`{field}` is empty.", field)
+        ids, stop = self._fit(ids, sampling, field)
+        check_token_ids(field, ids, self._vocab_size)
         namespace = (prompt.cache_salt, prompt.extra_key)
         return ReadyPrompt(ids, stop, self._logprobs(prompt.logprobs, len(ids)), namespace if any(namespace) else ())
 
@@ -80,20 +90,14 @@ class Prompter:
         )
 
     def _ids(self, source: Source) -> list[int]:
-        field = _field(source)
         if isinstance(source, list):
-            ids = source
-        else:
-            text = source if isinstance(source, str) else self._render(source)
-            most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
-            if len(text) > most_chars and not self._truncate:
-                raise self._too_long(f"`{field}` has {len(text)} characters", field)
-            # A template writes its own special tokens.
-            ids = self.tokenizer.encode(text[:most_chars], add_special_tokens=isinstance(source, str)) if text else []
-        if not ids:
-            raise InvalidRequestError(f"`{field}` is empty.", field)
-        check_token_ids(field, ids, self._vocab_size)
-        return ids
+            return source
+        text = source if isinstance(source, str) else self._render(source)
+        most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
+        if len(text) > most_chars and not self._truncate:
+            raise self._too_long(f"`{_field(source)}` has {len(text)} characters", _field(source))
+        # A template writes its own special tokens.
+        return self.tokenizer.encode(text[:most_chars], add_special_tokens=isinstance(source, str)) if text else []
 
     def _fit(self, ids: list[int], sampling: Sampling, field: str) -> tuple[list[int], StopRule]:
         wanted, least = sampling.stop.max_new_tokens, sampling.stop.min_new_tokens
@@ -127,6 +131,12 @@ class Prompter:
             message = f"`logprob_start_len` must be from -1 to the prompt's length, {prompt_tokens}."
             raise InvalidRequestError(message, "logprob_start_len")
         return LogprobOptions(asked.top, asked.token_ids, asked.start if 0 <= asked.start < prompt_tokens else None)
+
+
+def _added_bos(tokenizer: Tokenizer) -> int | None:
+    """The token that the tokenizer puts before every text. Some configs call the marker of each chat turn BOS."""
+    first = tokenizer.encode("a")[:1]
+    return first[0] if first and first != tokenizer.encode("a", add_special_tokens=False)[:1] else None
 
 
 def _field(source: Source) -> str:

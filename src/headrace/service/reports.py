@@ -37,7 +37,7 @@ class Reports:
             "is_generation": True,
             "preferred_sampling_params": self._args.preferred_sampling_params or None,
             "weight_version": self._dispatcher.snapshot.weight_version,
-            "load_format": "safetensors",
+            "load_format": "dummy" if self._args.load_format == "dummy" else "safetensors",
             "reasoning_parser": None,
             "tool_call_parser": None,
             "disaggregation_mode": "null",
@@ -138,7 +138,8 @@ class Reports:
         return load
 
     def metrics(self) -> bytes:
-        return render_metrics(self.model_name, self._dispatcher.snapshot, self._dispatcher.stats)
+        dispatcher = self._dispatcher
+        return render_metrics(self.model_name, dispatcher.snapshot, dispatcher.stats, dispatcher.priorities.labels)
 
     def _memory(self) -> dict[str, float]:
         return {

@@ -2,21 +2,27 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, get_args
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from headrace.core.config import ServerArgs
+from headrace.core.constraint import Grammar, GrammarKind
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.info import ModelInfo
 from headrace.core.sampling import Sampler, StopRule
 from headrace.service import limits
 from headrace.service.call import Call
+from headrace.service.limits import check_limit
 from headrace.service.parsing import UnknownFieldError, check_token_ids, convert, is_unsupported, refuse_unsupported
+from headrace.text.grammar.limits import check_grammar
 
 # With these bounds no edit of a logit can overflow a float32.
 _NEARLY_ZERO: Final = 1e-6
 _LARGEST_BIAS: Final = 1e12
+
+GRAMMAR_FIELDS: Final[tuple[GrammarKind, ...]] = get_args(GrammarKind)
+
 
 _Count = Annotated[int, Meta(ge=0, lt=2**62)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -40,6 +46,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     stop: _Stops = []
     stop_regex: _Stops = []
     stop_token_ids: list[int] = []
+    json_schema: str | dict[str, Any] = ""
+    regex: str = ""
+    ebnf: str = ""
+    structural_tag: str | dict[str, Any] = ""
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
@@ -53,6 +63,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     sampler: Sampler  # without its seed and choice
     stop: StopRule  # its `max_new_tokens` is not yet fitted to the context
     explicit_length: bool  # the caller chose `max_new_tokens`, so it may not be clipped
+    grammar: Grammar | None
     n: int
     seed: int | None
     trim_stop: bool
@@ -83,6 +94,7 @@ class SamplingRules:
             sampler=self._sampler(params),
             stop=self._stop_rule(params),
             explicit_length=given.get("max_new_tokens") is not None,
+            grammar=_grammar(params),
             n=params.n,
             seed=None if params.sampling_seed is None else params.sampling_seed % 2**63,
             trim_stop=not params.no_stop_trim,
@@ -105,6 +117,7 @@ class SamplingRules:
         )
 
     def _logit_bias(self, given: dict[str, float]) -> tuple[tuple[int, float], ...]:
+        check_limit("logit_bias", len(given), self._vocab_size, "tokens")
         try:
             biases = {int(token): bias for token, bias in given.items()}
         except ValueError:
@@ -115,6 +128,7 @@ class SamplingRules:
         return tuple((token, max(-_LARGEST_BIAS, min(bias, _LARGEST_BIAS))) for token, bias in biases.items())
 
     def _stop_rule(self, params: SamplingParams) -> StopRule:
+        check_limit("stop_token_ids", len(params.stop_token_ids), self._vocab_size, "ids")
         check_token_ids("stop_token_ids", params.stop_token_ids, self._vocab_size)
         token_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._eos_token_ids)
         if params.min_new_tokens and len(token_ids) >= self._vocab_size:
@@ -137,6 +151,18 @@ def _parse(fields: dict[str, Any]) -> SamplingParams:
         if name not in SamplingParams.__struct_fields__ and not is_unsupported(name):
             raise UnknownFieldError(f"`sampling_params` has the unknown key `{name}`.", name)
     return convert(fields, SamplingParams, InvalidRequestError)
+
+
+def _grammar(params: SamplingParams) -> Grammar | None:
+    kinds = [kind for kind in GRAMMAR_FIELDS if getattr(params, kind) != ""]
+    if not kinds:
+        return None
+    if len(kinds) > 1:
+        raise InvalidRequestError(f"Give only one of `{kinds[0]}` and `{kinds[1]}`.", kinds[1])
+    source = getattr(params, kinds[0])
+    grammar = Grammar(kinds[0], source if isinstance(source, str) else json.encode(source).decode())
+    check_grammar(grammar)
+    return grammar
 
 
 def _model_defaults(model: ModelInfo) -> dict[str, float]:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Final
 
 from headrace.core.messages import Aborted, Ending
-from headrace.service.generation import Choice, Generation
+from headrace.service.choice import Choice
+from headrace.service.generation import Generation
 
 _FIRST_TOKEN_SECONDS: Final = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.2, 0.4, 0.6, 0.8),
@@ -36,14 +37,21 @@ class Histogram:
 
 
 class RequestStats:
-    """Each sample counts as a request, whether or not its client stayed to read it."""
+    """Each sample counts as a request, whether or not its client stayed to read it.
 
-    def __init__(self) -> None:
-        self.requests = _counter_by_streaming()
-        self.prompt_tokens = _counter_by_streaming()
-        self.generation_tokens = _counter_by_streaming()
-        self.cached_tokens = 0
-        self.aborted_requests = 0
+    Under priority scheduling, the labels of all but the HTTP counters begin with the priority's.
+    """
+
+    def __init__(self, priority_labels: Sequence[str]) -> None:
+        # These series exist from the start, so that a rate sees the first request.
+        priority = tuple(priority_labels[:1])
+        both: dict[Labels, int] = {(*priority, "false"): 0, (*priority, "true"): 0}
+        self.requests = Counter(both)
+        self.prompt_tokens = Counter(both)
+        self.generation_tokens = Counter(both)
+        self.cached_tokens: Counter[Labels] = Counter({(*priority, "device"): 0})
+        self.aborted_requests = Counter({priority: 0})
+        self.grammar_requests = Counter({priority: 0})
         self.first_token_seconds = Histogram(_FIRST_TOKEN_SECONDS)
         self.request_seconds = Histogram(_REQUEST_SECONDS)
         self.seconds_per_token = Histogram(_TOKEN_SECONDS)
@@ -57,30 +65,30 @@ class RequestStats:
     def count_tokens(self, generation: Generation, choice: Choice, tokens: int, now: float) -> None:
         """Call it before `choice` takes the tokens."""
         if choice.completion_tokens:
-            self.inter_token_seconds.observe((now - choice.last_output_at) / tokens, times=tokens)
+            self.inter_token_seconds.observe((now - choice.last_token_at) / tokens, _priority(generation), tokens)
         else:
-            self.first_token_seconds.observe(now - generation.arrived_at, _streaming(generation.stream))
+            self.first_token_seconds.observe(now - generation.arrived_at, _priority_and_streaming(generation))
 
     def count_ending(self, generation: Generation, choice: Choice, ending: Ending) -> None:
-        labels = _streaming(generation.stream)
-        self.requests[labels] += 1
-        self.prompt_tokens[labels] += len(choice.prompt_ids)
-        self.generation_tokens[labels] += choice.completion_tokens
-        self.cached_tokens += choice.cached_tokens
-        self.aborted_requests += isinstance(ending.reason, Aborted)
-        self.request_seconds.observe(choice.last_output_at - generation.arrived_at, labels)
-        self.queue_seconds.observe(ending.timings.queue)
-        self.prompt_lengths.observe(len(choice.prompt_ids))
-        self.generation_lengths.observe(choice.completion_tokens)
+        priority, both = _priority(generation), _priority_and_streaming(generation)
+        self.requests[both] += 1
+        self.prompt_tokens[both] += len(choice.prompt_ids)
+        self.generation_tokens[both] += choice.completion_tokens
+        self.cached_tokens[*priority, "device"] += choice.cached_tokens
+        self.aborted_requests[priority] += isinstance(ending.reason, Aborted)
+        self.grammar_requests[priority] += choice.sampling.grammar is not None
+        self.request_seconds.observe(choice.last_output_at - generation.arrived_at, both)
+        self.queue_seconds.observe(ending.timings.queue, priority)
+        self.prompt_lengths.observe(len(choice.prompt_ids), priority)
+        self.generation_lengths.observe(choice.completion_tokens, priority)
         if choice.completion_tokens > 1:
-            decoding = choice.last_output_at - choice.first_token_at
-            self.seconds_per_token.observe(decoding / (choice.completion_tokens - 1), labels)
+            decoding = choice.last_token_at - choice.first_token_at
+            self.seconds_per_token.observe(decoding / (choice.completion_tokens - 1), both)
 
 
-def _streaming(stream: bool) -> Labels:
-    return ("true",) if stream else ("false",)
+def _priority(generation: Generation) -> Labels:
+    return (generation.priority.label,) if generation.priority.label else ()
 
 
-def _counter_by_streaming() -> Counter[Labels]:
-    """Both series exist from the start, so that a rate sees the first request."""
-    return Counter({_streaming(False): 0, _streaming(True): 0})
+def _priority_and_streaming(generation: Generation) -> Labels:
+    return (*_priority(generation), "true" if generation.stream else "false")

@@ -8,11 +8,11 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from headrace.api.access import Access
-from headrace.api.http import native
+from headrace.api.http import control, native
 from headrace.api.http.endpoint import Endpoint, Operation
 from headrace.api.http.gate import Gate
+from headrace.api.http.incoming import Incoming
 from headrace.api.http.openai import chat, completions, errors, models
-from headrace.api.http.wire import Incoming
 from headrace.core.errors import RequestError
 from headrace.service.service import Service
 
@@ -31,9 +31,14 @@ OPERATIONS: Final = (
     Operation(("/server_info", "/get_server_info"), _GET, native.server_info, native.error_body),
     Operation(("/v1/loads",), _GET, native.loads, native.error_body),
     Operation(("/get_load",), _GET, native.get_load, native.error_body),
-    Operation(("/abort_request",), _POST, native.abort_request, native.error_body, Access.OPERATOR),
-    Operation(("/flush_cache",), ("GET", "POST"), native.flush_cache, native.error_body, Access.OPERATOR),
-    Operation(("/health", "/health_generate", "/ready"), _GET, native.health, native.error_body, Access.PUBLIC),
+    Operation(("/abort_request",), _POST, control.abort_request, native.error_body, Access.OPERATOR),
+    Operation(("/flush_cache",), ("GET", "POST"), control.flush_cache, native.error_body, Access.OPERATOR),
+    Operation(("/pause_generation",), _POST, control.pause_generation, native.error_body, Access.ADMIN),
+    Operation(("/continue_generation",), _POST, control.continue_generation, native.error_body, Access.ADMIN),
+    Operation(("/open_session",), ("GET", "POST"), control.open_session, native.error_body),
+    Operation(("/close_session",), ("GET", "POST"), control.close_session, native.error_body),
+    Operation(("/health", "/health_generate"), _GET, control.health, native.error_body, Access.PUBLIC),
+    Operation(("/ready",), _GET, control.ready, native.error_body, Access.PUBLIC),
     Operation(("/metrics", "/metrics/"), _GET, native.scrape, native.error_body, Access.PUBLIC),
 )
 

@@ -12,7 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.api.access import Access
 from headrace.api.http.gate import Gate
-from headrace.api.http.wire import Incoming, Json, read_body
+from headrace.api.http.incoming import Incoming, read_body
+from headrace.api.http.outgoing import Json
 from headrace.core.errors import RequestError
 from headrace.service.service import Service
 

@@ -1,11 +1,10 @@
 """Keys, and the rule that keeps web pages away from a server that has none."""
 
-from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from headrace.api.access import Access, Keys
+from headrace.api.access import Access, Keys, is_loopback
 from headrace.core.config import ServerArgs
 from headrace.core.errors import RequestError
 
@@ -13,7 +12,6 @@ from headrace.core.errors import RequestError
 class Gate:
     def __init__(self, args: ServerArgs) -> None:
         self.keys = Keys(args)
-        self._on_loopback = _is_loopback(args.host)
 
     def check(self, access: Access, headers: Headers) -> None:
         # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
@@ -31,12 +29,5 @@ class Gate:
             return False
         # A page can point its own domain name at a loopback address, and `Host` would then agree with it.
         return page.netloc.lower() == host.lower() != "" and (
-            not self._on_loopback or _is_loopback(page.hostname or "")
+            not self.keys.on_loopback or is_loopback(page.hostname or "")
         )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -1,28 +1,22 @@
-"""SGLang's own routes."""
+"""SGLang's routes for text, tokens and reports."""
 
 import sys
 from typing import Any
 
 from msgspec import Struct
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from headrace.api.http.wire import EventStream, Incoming, Json
+from headrace.api.http.incoming import Incoming
+from headrace.api.http.outgoing import EventStream, Json, json_of_any_size
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.flags import public_command
-from headrace.core.messages import AbortReq
 from headrace.service import metrics
 from headrace.service.call import Conversation
 from headrace.service.generate_reply import GenerateReplies, Reply
 from headrace.service.generate_request import GenerateRequest
 from headrace.service.parsing import MalformedRequestError, UnknownFieldError, token_lists
 from headrace.service.reports import loads_as_metrics
-
-
-class AbortRequest(Struct):
-    rid: str = ""
-    abort_all: bool = False
-    prefix: bool = False
 
 
 class TokenizeRequest(Struct):
@@ -51,33 +45,22 @@ def error_body(error: RequestError) -> object:
 
 
 async def generate(incoming: Incoming) -> ASGIApp:
-    request = incoming.json(GenerateRequest)
-    call = request.to_call()
+    request = await incoming.json(GenerateRequest)
+    call = await incoming.work(request.to_call)
     generation = await incoming.service.submit(call)
     replies = GenerateReplies(request, call, generation, incoming.service.args.incremental_streaming_output)
 
     async def read() -> list[Reply] | None:
         return await replies.frames() or None
 
-    return EventStream(generation, read) if call.stream else Json(await replies.whole())
+    return EventStream(generation, read) if call.stream else json_of_any_size(await replies.whole())
 
 
-async def abort_request(incoming: Incoming) -> Response:
-    request = incoming.json(AbortRequest)
-    incoming.service.abort(AbortReq(request.rid, request.abort_all, request.prefix))
-    return Response()
-
-
-async def flush_cache(incoming: Incoming) -> Response:
-    reply = await incoming.service.flush_cache(incoming.query("timeout", float, 0.0))
-    return PlainTextResponse("Cache flushed.\n") if reply.success else PlainTextResponse(f"{reply.message}\n", 400)
-
-
-async def tokenize(incoming: Incoming) -> Response:
-    request = incoming.json(TokenizeRequest)
+async def tokenize(incoming: Incoming) -> ASGIApp:
+    request = await incoming.json(TokenizeRequest)
     sequences = await incoming.service.tokenize(_sources(request), request.add_special_tokens)
     batch = isinstance(request.prompt, list)
-    return Json(
+    return json_of_any_size(
         {
             "tokens": sequences if batch else sequences[0],
             "count": [len(ids) for ids in sequences] if batch else len(sequences[0]),
@@ -102,15 +85,10 @@ def _sources(request: TokenizeRequest) -> list[str] | list[Conversation]:
 
 
 async def detokenize(incoming: Incoming) -> Response:
-    request = incoming.json(DetokenizeRequest)
-    sequences, batch = token_lists("tokens", request.tokens)
+    request = await incoming.json(DetokenizeRequest)
+    sequences, batch = await incoming.work(lambda: token_lists("tokens", request.tokens))
     texts = await incoming.service.detokenize(sequences, request.skip_special_tokens)
     return Json({"text": texts if batch else texts[0]})
-
-
-async def health(incoming: Incoming) -> Response:
-    failure = incoming.service.failure
-    return Response() if failure is None else PlainTextResponse(f"{failure}\n", 503)
 
 
 async def model_info(incoming: Incoming) -> Response:

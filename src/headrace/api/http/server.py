@@ -3,7 +3,10 @@
 import asyncio
 import gc
 import logging
+import os
 import socket
+import sys
+import threading
 from types import FrameType
 from typing import Final
 
@@ -12,6 +15,7 @@ import uvloop
 from msgspec.structs import replace
 
 from headrace.api.http.app import create_app
+from headrace.api.http.protocol import Http1Protocol
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.service.service import Service
@@ -20,17 +24,35 @@ logger = logging.getLogger(__name__)
 
 _BACKLOG: Final = 4096
 _KEEP_ALIVE_SECONDS: Final = 120  # longer than clients keep an idle connection, so none is closed under a request
-_LAST_FRAME_SECONDS: Final = 5  # how long an exit waits for a client that has stopped reading
+_SWITCH_SECONDS: Final = 0.001  # a step takes the GIL several times, and waits this long for a busy thread each time
+
+# How long an exit waits for clients to read their last frames, after a drain and after an abort, and then for a step.
+_DRAINED_SECONDS: Final = 30
+_ABORTED_SECONDS: Final = 5
+_LAST_STEP_SECONDS: Final = 2
 
 
 def serve(args: ServerArgs) -> None:
     # The port comes first: a busy one should not cost a model load. Early clients wait in the backlog.
     with _listen(args.host, args.port) as listener, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         service = Service(replace(args, port=listener.getsockname()[1]), runner.get_loop())
+        sys.setswitchinterval(_SWITCH_SECONDS)
         try:
             runner.run(_Server(service, runner.get_loop()).serve([listener]))
-        finally:
+        except BaseException:
             service.close()
+            raise
+        _close_or_exit(service)
+
+
+def _close_or_exit(service: Service) -> None:
+    """Every client has its answer by now. A thread that is stuck in native code cannot be stopped, only left."""
+    closing = threading.Thread(target=service.close, name="headrace-close", daemon=True)
+    closing.start()
+    closing.join(_LAST_STEP_SECONDS)
+    if closing.is_alive():
+        logger.warning("Exiting while a model step is still running")
+        os._exit(0)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -46,7 +68,7 @@ class _Server(uvicorn.Server):
     def __init__(self, service: Service, loop: asyncio.AbstractEventLoop) -> None:
         config = uvicorn.Config(
             create_app(service),
-            http="httptools",
+            http=Http1Protocol,
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -60,6 +82,7 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._service = service
         self._loop = loop
+        self._signals = 0
         self._signalled = asyncio.Event()
 
     async def main_loop(self) -> None:
@@ -67,16 +90,28 @@ class _Server(uvicorn.Server):
         gc.freeze()  # what exists now is here to stay, and later collections need not walk it
         _announce(self._service)
         await self._signalled.wait()
+        await self._service.drain()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._loop.call_soon_threadsafe(self._hang_up if self.should_exit else self._signalled.set)
-        self.should_exit = True
+        self._loop.call_soon_threadsafe(self._take_signal)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Shutting down")
         self._service.stop()
-        self._loop.call_later(_LAST_FRAME_SECONDS, self._hang_up)
+        self._loop.call_later(_DRAINED_SECONDS, self._hang_up)
         await super().shutdown(sockets)
+
+    def _take_signal(self) -> None:
+        self._signals += 1
+        if self._signals == 1:
+            logger.info("Draining: live requests will finish. Press Ctrl-C or signal again to abort them.")
+            self._signalled.set()
+        elif self._signals == 2:
+            logger.info("Aborting live requests")
+            self._service.stop()
+            self._loop.call_later(_ABORTED_SECONDS, self._hang_up)
+        else:
+            self._hang_up()
 
     def _hang_up(self) -> None:
         """Their handlers then end as they do when a client leaves."""

@@ -4,12 +4,13 @@ from typing import Any
 
 from starlette.types import ASGIApp
 
+from headrace.api.http.incoming import Incoming
 from headrace.api.http.openai.reply import Fields, respond
 from headrace.api.http.openai.request import OpenAIRequest
-from headrace.api.http.wire import Incoming
 from headrace.service.call import Call, Conversation, LogprobRequest, Source
+from headrace.service.choice import Delta
 from headrace.service.generate_reply import logprob_columns, meta_info
-from headrace.service.generation import Delta, Generation
+from headrace.service.generation import Generation
 
 
 class ChatRequest(OpenAIRequest, kw_only=True):
@@ -39,13 +40,15 @@ class ChatRequest(OpenAIRequest, kw_only=True):
 
 
 async def chat_completions(incoming: Incoming) -> ASGIApp:
-    request = incoming.json(ChatRequest)
+    request = await incoming.json(ChatRequest)
     call = Call(
         prompts=request.prompts([request.source()], LogprobRequest(enabled=request.logprobs, top=request.top_logprobs)),
         rid=request.rid,
         stream=request.stream,
         default_max_tokens=None,
         model_defaults=True,
+        priority=request.priority,
+        session=request.session_params,
     )
     names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
     return await respond(incoming.service, request, call, _ChatWriter(request), names)

@@ -4,12 +4,13 @@ from collections import Counter
 
 from starlette.types import ASGIApp
 
+from headrace.api.http.incoming import Incoming
 from headrace.api.http.openai.reply import Fields, respond
 from headrace.api.http.openai.request import OpenAIRequest
-from headrace.api.http.wire import Incoming
 from headrace.core.sampling import TokenLogprob
 from headrace.service.call import Call, LogprobRequest, Source
-from headrace.service.generation import Choice, Delta, Generation
+from headrace.service.choice import Choice, Delta
+from headrace.service.generation import Generation
 from headrace.service.limits import MAX_SAMPLES, check_limit
 from headrace.service.parsing import token_lists
 
@@ -37,16 +38,18 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
 
 
 async def completions(incoming: Incoming) -> ASGIApp:
-    request = incoming.json(CompletionRequest)
-    sources, batch = request.sources()
+    request = await incoming.json(CompletionRequest)
+    sources, batch = await incoming.work(request.sources)
     check_limit("prompt", len(sources), MAX_SAMPLES, "prompts")
     logprobs = request.logprob_request()
     call = Call(
-        prompts=request.prompts(sources, logprobs),
+        prompts=await incoming.work(lambda: request.prompts(sources, logprobs)),
         batch=batch,
         rid=request.rid,
         stream=request.stream,
         default_max_tokens=16,
+        priority=request.priority,
+        session=request.session_params,
     )
     names = {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs", "return_logprob": "logprobs"}
     writer = _CompletionWriter(sources if request.echo else None, logprobs.enabled)

@@ -2,7 +2,8 @@
 
 from starlette.responses import Response
 
-from headrace.api.http.wire import Incoming, Json
+from headrace.api.http.incoming import Incoming
+from headrace.api.http.outgoing import Json
 from headrace.core.errors import RequestError
 from headrace.service.service import Service
 

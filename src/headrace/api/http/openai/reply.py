@@ -8,12 +8,13 @@ from starlette.types import ASGIApp
 
 from headrace.api.http.openai.errors import error_body, renamed
 from headrace.api.http.openai.request import OpenAIRequest, StreamOptions
-from headrace.api.http.wire import EventStream, Json
+from headrace.api.http.outgoing import EventStream, json_of_any_size
 from headrace.core.errors import InvalidRequestError
 from headrace.core.messages import ReachedLength, Stopped
 from headrace.service.call import Call
+from headrace.service.choice import Choice, Delta
 from headrace.service.generate_reply import matched_stop
-from headrace.service.generation import Choice, Delta, Generation
+from headrace.service.generation import Generation
 from headrace.service.service import Service
 
 Fields = dict[str, Any]
@@ -39,7 +40,7 @@ async def respond(
     except InvalidRequestError as error:
         raise renamed(error, {**request.field_names(), **field_names}) from None
     reply = _Reply(request, generation, writer, model)
-    return EventStream(generation, reply.chunks) if call.stream else Json(await reply.whole())
+    return EventStream(generation, reply.chunks) if call.stream else json_of_any_size(await reply.whole())
 
 
 class _Reply:
@@ -61,6 +62,10 @@ class _Reply:
         generation = self._generation
         with generation:
             deltas = await generation.result()
+        return await generation.word(deltas, self._whole)
+
+    def _whole(self, deltas: list[Delta]) -> Fields:
+        generation = self._generation
         first = generation.choices[0]
         return self._head | {
             "choices": [self._choice(delta, self._writer.whole(generation, delta)) for delta in deltas],
@@ -79,6 +84,9 @@ class _Reply:
             self._ended = True
             usage = self._head | {"choices": [], "usage": _usage(self._generation.choices)}
             return [usage] if self._options.include_usage else None
+        return await self._generation.word(deltas, self._chunks)
+
+    def _chunks(self, deltas: list[Delta]) -> list[Fields]:
         chunks: list[Fields] = []
         for delta in deltas:
             choice = delta.choice
@@ -101,7 +109,7 @@ class _Reply:
         choice = delta.choice
         fields = {"index": choice.index, **content, "finish_reason": None, "matched_stop": None}
         if choice.ending is not None:
-            reason = choice.ending.reason
+            reason, fields["timings"] = choice.ending.reason, choice.ending.timings
             if isinstance(reason, Stopped):
                 fields |= {"finish_reason": "stop", "matched_stop": matched_stop(reason)}
             else:

@@ -4,9 +4,12 @@ from typing import Any, Final
 
 from msgspec import Struct
 
+from headrace.api.http.openai.response_format import grammar_field
+from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import LogprobRequest, Prompt, Source
+from headrace.service.call import LogprobRequest, Prompt, SessionParams, Source
 from headrace.service.parsing import per_prompt
+from headrace.service.sampling import GRAMMAR_FIELDS
 
 # Those that `sampling_params` has too, by their names there. The service checks their values.
 _SAMPLING_FIELDS: Final = {
@@ -16,6 +19,7 @@ _SAMPLING_FIELDS: Final = {
     **{name: name for name in ("frequency_penalty", "presence_penalty", "repetition_penalty")},
     **{name: name for name in ("stop", "stop_regex", "stop_token_ids")},
     **{name: name for name in ("ignore_eos", "no_stop_trim", "skip_special_tokens")},
+    **{name: name for name in GRAMMAR_FIELDS},
 }
 
 
@@ -32,6 +36,9 @@ class OpenAIRequest(Struct, kw_only=True):
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
     return_token_ids: bool = False
+    priority: Int64 | None = None
+    session_params: SessionParams | None = None
+    response_format: dict[str, Any] | None = None
 
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -49,14 +56,17 @@ class OpenAIRequest(Struct, kw_only=True):
     stop: str | list[str] | None = None
     stop_regex: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
 
     def field_names(self) -> dict[str, str]:
         """This request's name for each sampling field of `/generate`."""
-        length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        return {**_SAMPLING_FIELDS, "max_new_tokens": length}
+        return self._plain_fields() | dict.fromkeys(grammar_field(self.response_format), "response_format")
 
     def model_name(self, served: str) -> str:
         """Any name means the one model, except that `base:adapter` asks for a LoRA adapter."""
@@ -66,11 +76,22 @@ class OpenAIRequest(Struct, kw_only=True):
         return self.model or served
 
     def prompts(self, sources: list[Source], logprobs: LogprobRequest) -> list[Prompt]:
-        values = {native: getattr(self, name) for native, name in self.field_names().items()}
-        sampling: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
+        sampling = self._sampling()
         salts = per_prompt("cache_salt", self.cache_salt, len(sources))
         keys = per_prompt("extra_key", self.extra_key, len(sources))
         return [
             Prompt(source=source, sampling=sampling, logprobs=logprobs, cache_salt=salt or "", extra_key=key or "")
             for source, salt, key in zip(sources, salts, keys, strict=True)
         ]
+
+    def _plain_fields(self) -> dict[str, str]:
+        length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        return {**_SAMPLING_FIELDS, "max_new_tokens": length}
+
+    def _sampling(self) -> dict[str, Any]:
+        values = {native: getattr(self, name) for native, name in self._plain_fields().items()}
+        grammar = grammar_field(self.response_format)
+        for name in GRAMMAR_FIELDS if grammar else ():
+            if values[name] not in (None, ""):
+                raise InvalidRequestError(f"Give only one of `{name}` and `response_format`.", "response_format")
+        return {name: value for name, value in values.items() if value is not None} | grammar

@@ -1,0 +1,61 @@
+"""SGLang's routes that steer the server: aborts, pauses, the cache, sessions and probes."""
+
+from msgspec import Struct
+from starlette.responses import PlainTextResponse, Response
+
+from headrace.api.http.incoming import Incoming
+from headrace.api.http.outgoing import Json
+from headrace.core.messages import AbortReq
+from headrace.service.call import PauseOptions
+from headrace.service.sessions import SessionOptions
+
+
+class AbortRequest(Struct):
+    rid: str = ""
+    abort_all: bool = False
+    prefix: bool = False
+
+
+class CloseSessionRequest(Struct):
+    session_id: str
+
+
+async def abort_request(incoming: Incoming) -> Response:
+    request = await incoming.json(AbortRequest)
+    incoming.service.abort(AbortReq(request.rid, request.abort_all, request.prefix))
+    return Response()
+
+
+async def flush_cache(incoming: Incoming) -> Response:
+    reply = await incoming.service.flush_cache(incoming.query("timeout", float, 0.0))
+    return PlainTextResponse("Cache flushed.\n") if reply.success else PlainTextResponse(f"{reply.message}\n", 400)
+
+
+async def pause_generation(incoming: Incoming) -> Response:
+    options = await incoming.json(PauseOptions) if incoming.body else PauseOptions()
+    return Json({"message": await incoming.service.pause(options.mode), "status": "ok"})
+
+
+async def continue_generation(incoming: Incoming) -> Response:
+    return Json({"message": await incoming.service.resume(), "status": "ok"})
+
+
+async def open_session(incoming: Incoming) -> Response:
+    return Json(incoming.service.open_session(await incoming.json(SessionOptions)))
+
+
+async def close_session(incoming: Incoming) -> Response:
+    incoming.service.close_session((await incoming.json(CloseSessionRequest)).session_id)
+    return Response()
+
+
+async def health(incoming: Incoming) -> Response:
+    return _probe(incoming.service.failure)
+
+
+async def ready(incoming: Incoming) -> Response:
+    return _probe(incoming.service.unready)
+
+
+def _probe(problem: str | None) -> Response:
+    return Response() if problem is None else PlainTextResponse(f"{problem}\n", 503)

@@ -1,0 +1,75 @@
+"""Reads a request's body and query."""
+
+import codecs
+import json
+from collections.abc import Awaitable, Callable
+from typing import Final, TypeVar
+
+import msgspec
+from starlette.requests import Request
+
+from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.service.limits import MAX_BODY_BYTES, MAX_BODY_COMMAS, MAX_BODY_NESTS
+from headrace.service.parsing import MalformedRequestError, parse, parse_decoded, slices
+from headrace.service.service import Service
+
+T = TypeVar("T")
+
+_SMALL_BODY_BYTES: Final = 1 << 18
+
+
+class Incoming(msgspec.Struct, frozen=True):
+    """A request that has passed the gate and arrived whole."""
+
+    service: Service
+    request: Request
+    body: bytes
+
+    def json(self, shape: type[T]) -> Awaitable[T]:
+        return self.work(lambda: _parse_body(self.body, shape))
+
+    def work(self, task: Callable[[], T]) -> Awaitable[T]:
+        """For a task that takes time in proportion to the body."""
+        return self.service.workers.run(task, len(self.body) // 16)
+
+    def query(self, name: str, read: Callable[[str], T], default: T) -> T:
+        value = self.request.query_params.get(name)
+        try:
+            return default if value is None else read(value)
+        except ValueError:
+            raise InvalidRequestError(f"The query parameter `{name}` is not a valid number.", name) from None
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = f"The request body is over the limit of {MAX_BODY_BYTES} bytes."
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise RequestError(too_large, 413)
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        if size > MAX_BODY_BYTES:
+            raise RequestError(too_large, 413)
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def _parse_body(body: bytes, shape: type[T]) -> T:
+    if len(body) <= _SMALL_BODY_BYTES:
+        # Unlike msgspec's, this slower parser reads NaN and half characters, so an error can name their field.
+        return parse(_decode(json.loads, body), shape)
+    _check_count(body, b",", MAX_BODY_COMMAS, "commas")
+    _check_count(body, b"[{:", MAX_BODY_NESTS, "opening brackets and colons")
+    return parse_decoded(_decode(msgspec.json.decode, body.removeprefix(codecs.BOM_UTF8)), shape)
+
+
+def _decode(decode: Callable[[bytes], object], body: bytes) -> object:
+    try:
+        return decode(body)
+    except (ValueError, RecursionError) as error:
+        raise MalformedRequestError(f"The request body is not valid JSON: {error}.") from None
+
+
+def _check_count(body: bytes, marks: bytes, limit: int, name: str) -> None:
+    """Parsing stops every other thread, for a time that follows the number of values. Punctuation bounds that."""
+    if sum(piece.count(mark) for piece in slices(body) for mark in marks) > limit:
+        raise RequestError(f"The request body is over the limit of {limit} {name}. Split it into several.", 413)

@@ -1,0 +1,32 @@
+"""OpenAI's `response_format`, as one of the grammar fields of `/generate`."""
+
+from typing import Any
+
+from msgspec.json import encode
+
+from headrace.core.errors import InvalidRequestError
+
+
+def grammar_field(response_format: dict[str, Any] | None) -> dict[str, str]:
+    """The sampling field that asks for the same, or none for plain text."""
+    form = {name: value for name, value in (response_format or {}).items() if value is not None}
+    match form:
+        case {"type": "text"}:
+            return {}
+        case {"type": "json_schema", "json_schema": {"schema": dict() | bool() as schema}}:
+            return {"json_schema": encode(schema).decode()}
+        case {"type": "json_schema" | "json_object", "schema": schema}:  # as SGLang and llama.cpp also read it
+            return {"json_schema": encode(schema).decode()}
+        case {"type": "json_schema"}:
+            raise _refuse("of type json_schema needs a schema, as an object in json_schema.schema")
+        case {"type": "json_object"}:
+            return {"json_schema": '{"type":"object"}'}
+        case {"type": "structural_tag"}:
+            return {"structural_tag": encode(form).decode()}
+    if form:
+        raise _refuse("needs a type of text, json_object, json_schema or structural_tag")
+    return {}
+
+
+def _refuse(problem: str) -> InvalidRequestError:
+    return InvalidRequestError(f"`response_format` {problem}.", "response_format")

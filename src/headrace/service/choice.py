@@ -1,0 +1,112 @@
+"""One sample of one prompt, and the pieces in which it is read."""
+
+from copy import copy
+
+from msgspec import Struct
+
+from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.core.messages import Aborted, Ending, GenerateReq, Output
+from headrace.core.sampling import TokenLogprob
+from headrace.service.output_text import OutputText
+from headrace.service.sampling import Sampling
+from headrace.text.tokenizer import Tokenizer
+
+
+class Choice:
+    """Output gathers here until it is read, so a slow reader holds up nobody."""
+
+    def __init__(self, index: int, rid: str, parents: tuple[str, ...], sampling: Sampling, weight_version: str) -> None:
+        self.index = index
+        self.rid = rid
+        self.parents = parents
+        self.sampling = sampling
+        self.prompt_index, self.sample_index = divmod(index, sampling.n)
+        self.request: GenerateReq | None = None  # until it is sent, and for good if it is aborted before that
+        self.accepted = False
+        self.output_ids: list[int] = []
+        self.completion_tokens = 0
+        self.cached_tokens = 0
+        self.num_retractions = 0
+        self.weight_version = weight_version
+        self.prompt_logprobs: list[TokenLogprob] = []
+        self.withheld: Ending | None = None
+        self.ending: Ending | None = None
+        self.first_token_at = 0.0
+        self.last_token_at = 0.0
+        self.last_output_at = 0.0
+        self._logprobs: list[TokenLogprob] = []
+        self._text: OutputText | None = None
+        self._taken: int | None = None  # tokens read so far; None before the first read
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return self.request.prompt if self.request else []
+
+    @property
+    def scores_per_token(self) -> int:
+        options = self.request.logprobs if self.request else None
+        return 0 if options is None else 1 + options.top + len(options.token_ids)
+
+    @property
+    def failure(self) -> RequestError | None:
+        """The error that ended it. An abort that someone asked for is none."""
+        reason = self.ending.reason if self.ending else None
+        if not isinstance(reason, Aborted) or reason.status is None:
+            return None
+        if reason.status == 400:
+            return InvalidRequestError(reason.message, self.sampling.grammar.kind if self.sampling.grammar else None)
+        return RequestError(reason.message, reason.status)
+
+    def add(self, output: Output, now: float) -> None:
+        if output.tokens:
+            self.first_token_at = self.first_token_at or now
+            self.last_token_at = now
+        self.last_output_at = now
+        self.output_ids += output.tokens
+        self.completion_tokens += len(output.tokens)
+        self.cached_tokens = output.cached_tokens
+        self.num_retractions = output.num_retractions
+        self.weight_version = output.weight_version
+        self.withheld = self.withheld or output.withheld
+        self.ending = output.ending
+        if output.logprobs:
+            self._logprobs += output.logprobs
+        if output.prompt_logprobs:
+            self.prompt_logprobs += output.prompt_logprobs
+
+    def take(self, tokenizer: Tokenizer) -> "Delta":
+        start, self._taken = self._taken, self.completion_tokens
+        tokens = self.output_ids[start:]
+        return Delta(self, start is None, self._take_text(tokenizer, tokens), tokens, self._logprobs[start:])
+
+    def preview(self, tokenizer: Tokenizer) -> "Delta":
+        """The whole of a withheld answer, as it will read once it is released."""
+        released = copy(self)
+        released.ending, released._text, released._taken = self.withheld, None, None
+        return released.take(tokenizer)
+
+    def _take_text(self, tokenizer: Tokenizer, tokens: list[int]) -> str:
+        if self._text is None:
+            self._text = OutputText(tokenizer, self.prompt_ids, self.sampling.stop, self.sampling.trim_stop)
+        if self.ending is None:
+            return self._text.advance(tokens)
+        text, self._text = self._text, None
+        # An answer that reached its stop is cut there, even if it was then aborted while withheld.
+        return text.finish(tokens, (self.withheld or self.ending).reason)
+
+
+class Delta(Struct, gc=False):
+    """What a choice has gained since the last read. `choice` moves on at the reader's next `await`."""
+
+    choice: Choice
+    first: bool
+    text: str
+    tokens: list[int]
+    logprobs: list[TokenLogprob]
+
+    @property
+    def effort(self) -> int:
+        """Roughly the microseconds that it takes to word."""
+        choice = self.choice
+        prompt = len(choice.prompt_ids) // 16 + len(choice.prompt_logprobs) * choice.scores_per_token
+        return 10 + len(self.logprobs) * choice.scores_per_token + (prompt if self.first else 0)

@@ -1,0 +1,44 @@
+"""The tokens of a session's turns. A turn stores only what it added, and is never changed."""
+
+from array import array
+from typing import Final
+
+from msgspec import Struct
+
+
+class History(Struct, frozen=True):
+    """The first `length` tokens of a turn's prompt and output."""
+
+    turn: "Turn | None"
+    length: int
+
+    def cut(self, length: int) -> "History":
+        turn = self.turn
+        while turn is not None and length <= turn.before.length:
+            turn = turn.before.turn
+        return History(turn, length)
+
+    def tokens(self) -> list[int]:
+        pieces, history = [], self
+        while (turn := history.turn) is not None:
+            pieces.append(turn.added[: history.length - turn.before.length])
+            history = turn.before
+        return [token for piece in reversed(pieces) for token in piece]
+
+    def extend(self, prompt: list[int], output: list[int]) -> "Turn":
+        """`prompt` begins with this history, or with as much of it as truncation left."""
+        before = self.cut(min(self.length, len(prompt)))
+        return Turn(before, array("I", prompt[before.length :] + output), len(prompt))
+
+
+class Turn(Struct, frozen=True):
+    before: History
+    added: "array[int]"
+    prompt_length: int
+
+    @property
+    def length(self) -> int:
+        return self.before.length + len(self.added)
+
+
+NO_HISTORY: Final = History(None, 0)

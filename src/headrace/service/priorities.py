@@ -1,0 +1,39 @@
+"""From a caller's priority to the engine's, where higher always goes first, and to a metric label."""
+
+from typing import Final
+
+from msgspec import Struct
+
+from headrace.core.config import ServerArgs
+
+MAX_LABELS: Final = 32
+_LOWEST: Final = -(2**63)
+_HIGHEST: Final = 2**63 - 1
+
+
+class Priority(Struct, frozen=True):
+    rank: int = 0
+    label: str = ""
+
+
+class Priorities:
+    def __init__(self, args: ServerArgs) -> None:
+        self.enabled = args.enable_priority_scheduling
+        self._low_first = args.schedule_low_priority_values_first
+        worst = _HIGHEST if self._low_first else _LOWEST
+        self._default = worst if args.default_priority_value is None else args.default_priority_value
+        self.labels = [str(self._default)] if self.enabled else []  # every one given out so far
+
+    def resolve(self, given: int | None) -> Priority:
+        if not self.enabled:
+            return Priority()
+        value = self._default if given is None else given
+        # Unlike negation, the complement keeps every value within 64 bits.
+        return Priority(~value if self._low_first else value, self._label(str(value)))
+
+    def _label(self, label: str) -> str:
+        if label not in self.labels and len(self.labels) >= MAX_LABELS:
+            label = "other"
+        if label not in self.labels:
+            self.labels.append(label)
+        return label

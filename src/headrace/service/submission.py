@@ -1,0 +1,111 @@
+"""The way from a call to the engine's queue. Nothing reaches the engine unless it has been checked here."""
+
+from collections.abc import Callable, Sized
+from functools import partial
+from itertools import takewhile
+from typing import Final
+
+from headrace.core.config import ServerArgs
+from headrace.core.errors import InvalidRequestError
+from headrace.core.messages import UnpinReq
+from headrace.service import limits
+from headrace.service.call import Call
+from headrace.service.choice import Choice
+from headrace.service.dispatcher import Dispatcher
+from headrace.service.generation import Defer, Generation
+from headrace.service.history import NO_HISTORY, History
+from headrace.service.ids import name_samples
+from headrace.service.limits import check_limit
+from headrace.service.prompts import Prompter, ReadyPrompt, effort
+from headrace.service.sampling import Sampling, SamplingRules
+from headrace.service.sessions import Sessions
+from headrace.service.workers import INLINE_EFFORT, Workers
+
+_SMALL_BATCH: Final = 64  # merely weighing a larger one would take long
+
+
+class Submissions:
+    def __init__(self, args: ServerArgs, dispatcher: Dispatcher, prompter: Prompter, workers: Workers) -> None:
+        self.sessions = Sessions(args.max_sessions, dispatcher.loop, lambda pin: dispatcher.engine.send(UnpinReq(pin)))
+        self._dispatcher = dispatcher
+        self._prompter = prompter
+        self._workers = workers
+        self._rules = SamplingRules(args, dispatcher.engine.info.model, prompter.eos_token_ids)
+
+    async def submit(self, call: Call, defer: Defer | None, check_accepting: Callable[[], None]) -> Generation:
+        samplings = await self._workers.run(lambda: self._resolve_sampling(call), _sampling_effort(call))
+        samples = len(samplings) * samplings[0].n
+        generation = await self._workers.run(lambda: self._make_generation(call, samplings), 4 * samples)
+        generation.defer = defer
+        check_accepting()  # with no wait between this and `open`, a drain misses nobody
+        self._dispatcher.open(generation, call.priority)
+        prompts = await self._prepare(generation, call, samplings)
+        try:
+            await self._dispatcher.send(generation, prompts)
+            await generation.acceptance()
+        except BaseException:
+            generation.close()
+            raise
+        return generation
+
+    def _resolve_sampling(self, call: Call) -> list[Sampling]:
+        check_limit("text", len(call.prompts), limits.MAX_SAMPLES, "prompts")
+        if not call.prompts:
+            raise InvalidRequestError("`text` is empty.", "text")
+        distinct = {id(prompt.sampling): prompt.sampling for prompt in call.prompts}
+        resolved = {key: self._rules.resolve(given, call) for key, given in distinct.items()}
+        samplings = [resolved[id(prompt.sampling)] for prompt in call.prompts]
+        if any(sampling.n != samplings[0].n for sampling in resolved.values()):
+            raise InvalidRequestError("`n` must be the same for every prompt of a batch.", "n")
+        check_limit("n", samplings[0].n * len(samplings), limits.MAX_SAMPLES, "samples over all prompts")
+        return samplings
+
+    def _make_generation(self, call: Call, samplings: list[Sampling]) -> Generation:
+        n, version = samplings[0].n, self._dispatcher.snapshot.weight_version
+        names, samples = name_samples(call, n)
+        choices = [
+            Choice(index, rid, parents, samplings[index // n], version) for index, (rid, parents) in enumerate(samples)
+        ]
+        tokenizer = self._prompter.tokenizer
+        return Generation(choices, names, call.stream, tokenizer, self._workers, self._dispatcher.withdraw)
+
+    async def _prepare(self, generation: Generation, call: Call, samplings: list[Sampling]) -> list[ReadyPrompt]:
+        visit = None
+        try:
+            if call.session:
+                visit = self.sessions.enter(call.session, len(generation.choices))
+                generation.pin, generation.on_ending = visit.pin, partial(self.sessions.record, visit)
+            return await self._tokenize(generation, call, samplings, visit.history if visit else NO_HISTORY)
+        except Exception:
+            self._dispatcher.discard(generation)
+            if visit:
+                self.sessions.leave(visit)
+            raise
+        except BaseException:  # the caller has left
+            generation.close()
+            raise
+
+    async def _tokenize(
+        self, generation: Generation, call: Call, samplings: list[Sampling], history: History
+    ) -> list[ReadyPrompt]:
+        """If the call is aborted meanwhile, give up at once with no prompts."""
+        wanted = takewhile(lambda _: not generation.finished, zip(call.prompts, samplings, strict=True))
+        if len(call.prompts) > _SMALL_BATCH or any(sampling.stop.regexes for sampling in samplings):
+            cost = INLINE_EFFORT
+        else:
+            cost = sum(effort(prompt.source) + history.length // 8 for prompt in call.prompts)
+        job = self._workers.run(lambda: self._prompter.prepare(wanted, history.tokens()), cost)
+        try:
+            if not job.done():
+                job.add_done_callback(lambda _: generation.wake())
+                await generation.until(lambda: job.done() or generation.finished)
+            return [] if generation.finished else job.result()
+        finally:
+            job.cancel()
+
+
+def _sampling_effort(call: Call) -> int:
+    if len(call.prompts) > _SMALL_BATCH:
+        return INLINE_EFFORT
+    values = (value for prompt in call.prompts for value in prompt.sampling.values())
+    return sum(len(value) for value in values if isinstance(value, Sized)) // 4

@@ -1,0 +1,36 @@
+"""Keeps long work off the event loop, which carries every stream."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Final, TypeVar
+
+T = TypeVar("T")
+
+# Efforts are rough microseconds. Below this one, waking a thread on a busy machine costs more than the work does.
+INLINE_EFFORT: Final = 2000
+_THREADS: Final = 4
+
+
+class Workers:
+    """Python code gives way to other threads, but one C call does not. A task must keep its C calls short."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._threads: ThreadPoolExecutor | None = ThreadPoolExecutor(_THREADS, thread_name_prefix="headrace-worker")
+
+    def run(self, task: Callable[[], T], effort: int) -> asyncio.Future[T]:
+        if effort >= INLINE_EFFORT and self._threads:
+            return self._loop.run_in_executor(self._threads, task)
+        done: asyncio.Future[T] = self._loop.create_future()
+        try:
+            done.set_result(task())
+        except Exception as error:
+            done.set_exception(error)
+        return done
+
+    def close(self) -> None:
+        """Tasks in hand still end, and later ones run inline: they word the last replies."""
+        if self._threads:
+            self._threads.shutdown(wait=False)
+            self._threads = None
