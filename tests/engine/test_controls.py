@@ -144,3 +144,12 @@ def test_a_trace_times_the_steps_asked_for(steps, names):
     events = json.loads(next(reply.document for reply in rig.control_replies if reply.call == 0))["traceEvents"]
     assert [(event["name"], event["dur"]) for event in events] == [(name, 500_000) for name in names]
     assert events[0]["args"] == {"requests": 1, "tokens": 8, "context_tokens": 40}
+
+
+def test_kv_from_before_a_flush_stays_out_of_the_cache_even_if_it_is_released_later():
+    rig = Rig()
+    reply = rig.submit(tokens(20), 40)
+    rig.turns(20)
+    rig.runner.during_step = lambda: [rig.send(AbortReq(reply.spec.rid)), rig.send(FlushReq(0))]
+    rig.finish()
+    assert (successes(rig), rig.snapshot.pool.evictable) == ({0: True}, 0)

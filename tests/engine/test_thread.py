@@ -1,6 +1,7 @@
 import queue
 import threading
 import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -77,12 +78,13 @@ def test_closing_answers_those_before_and_after(start):
     assert running.endings.empty()
 
 
-def test_a_bug_in_scheduling_answers_everyone_and_shows_as_a_failure(start):
+@pytest.mark.parametrize("error", [ZeroDivisionError, BaseException])
+def test_a_bug_in_scheduling_answers_everyone_and_shows_as_a_failure(start, error):
     running = start()
-    running.scheduler.commit = lambda result: 1 / 0
+    running.scheduler.commit = Mock(side_effect=error)
     running.engine.send(SubmitReq([generate_req(serial, tokens(4), 4) for serial in range(3)]))
     endings = [running.endings.get() for _ in range(3)]
     assert [(serial, reason.status) for serial, reason in endings] == [(0, 500), (1, 500), (2, 500)]
-    assert "ZeroDivisionError" in running.engine.failure
+    assert error.__name__ in running.engine.failure
     running.engine.send(FlushReq(7))
     assert (running.replies.get_nowait().success, running.snapshot.requests(Load.CAPACITY)) == (False, 0)

@@ -1,11 +1,15 @@
 """Chunks, the prefix cache and retraction. The rig compares every answer with that of the request run alone."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from headrace.core.list_kind import ListKind, Load
 from headrace.core.messages import Aborted, AbortReq, ReachedLength
+from headrace.core.request import Request
 from headrace.core.sampling import LogprobOptions
-from tests.support.rig import Rig, tokens
+from headrace.scheduler.progress import extend
+from tests.support.rig import Rig, generate_req, tokens
 
 both_depths = pytest.mark.parametrize("in_flight", [1, 2])
 
@@ -144,3 +148,8 @@ def test_a_failed_step_fails_only_its_own_requests(in_flight):
     rig.finish()
     assert own.ending.reason == Aborted("The model step failed: planted", 500)
     assert sharing.ending.reason == ReachedLength(4)
+
+
+def test_a_broken_stop_matcher_fails_only_its_own_request():
+    req = Request(generate_req(0, tokens(4), 9), 0.0, Mock(feed=Mock(side_effect=ValueError("broken"))))
+    assert extend(req, [5], "default") == Aborted("Following the answer's text failed: ValueError('broken')", 500)

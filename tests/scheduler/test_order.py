@@ -2,6 +2,7 @@
 
 import pytest
 
+from headrace.core.constraint import Grammar
 from headrace.core.messages import Aborted, AbortReq, PauseReq, ReachedLength
 from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
 from headrace.scheduler.policies import LPM_WINDOW
@@ -122,3 +123,39 @@ def test_the_running_timeout_counts_from_admission_and_keeps_the_output():
     rig.finish()
     assert (reply.ending.reason, len(reply.tokens)) == (Aborted("The request ran for more than 5 s.", 503), 2)
     assert (reply.ending.timings.queue, reply.ending.timings.prefill, reply.ending.timings.decode) == (100, 0, 5)
+
+
+def test_memory_pressure_retracts_the_lowest_priority_which_resumes_before_newcomers():
+    rig = Rig(pool=96, rows=2, policy="lof")
+    low, high = rig.submit(tokens(4, 1), 70), rig.submit(tokens(4, 2), 70, priority=1)
+    rig.turn()
+    newcomer = rig.submit(tokens(4, 3), 90)
+    rig.finish()
+    assert (low.last.num_retractions, high.last.num_retractions) == (1, 0)
+    assert rig.ended == [high, low, newcomer]
+
+
+def test_a_newcomer_waits_rather_than_take_the_room_that_a_long_answer_needs():
+    rig = Rig(pool=160)
+    rig.submit(tokens(4, 1), 150)
+    rig.turns(100)
+    rig.submit(tokens(30, 2), 100)
+    rig.finish()
+    assert rig.snapshot.totals.retractions == 0
+
+
+def test_lpm_admits_the_request_that_a_victim_made_room_for():
+    rig = Rig(pool=160, rows=2, policy="lpm", preemption_threshold=10)
+    rig.submit(tokens(64, 1), 60, priority=50)
+    rig.submit(tokens(4, 2), 60)
+    rig.turns(3)
+    head, _ = rig.submit(tokens(4, 3), priority=50), rig.submit(tokens(150, 1), priority=50)
+    rig.turn()
+    assert len(head.tokens) == 1
+
+
+def test_a_request_whose_grammar_is_compiling_can_be_displaced():
+    rig = Rig(rows=1, max_queued_requests=0)
+    compiling = rig.submit(tokens(4), grammar=Grammar("regex", "3"))
+    assert rig.submit(tokens(4), priority=1).accepted
+    assert (compiling.ending.reason, rig.compiles[0].cancelled()) == (DISPLACED, True)

@@ -21,6 +21,7 @@ class Reply:
         self.ending = None
         self.last = None
         self.was_in = None
+        self.arrived_at = self.admitted_at = None
 
     def take(self, output):
         assert self.withheld is None or (output.ending and not output.tokens), "output after a withheld ending"
@@ -33,17 +34,21 @@ class Reply:
 
 
 class Checker:
-    def __init__(self, scheduler, runner):
+    def __init__(self, scheduler, runner, clock):
         self.live = {}
         self.snapshot = None
         self._mirror = None  # the prefix cache as its events describe it, once there are any
         self._scheduler = scheduler
         self._runner = runner
+        self._clock = clock
         self._limits = scheduler.config.limits
+        runner.salt_of = self._salt_of
+        self._salts = {}  # by lease
         self._every_page = list(range(self._limits.max_total_tokens // PAGE_TOKENS))
 
     def expect(self, spec):
         self.live[spec.serial] = reply = Reply(spec)
+        reply.arrived_at = self._clock()
         return reply
 
     def observe(self, update):
@@ -69,6 +74,9 @@ class Checker:
         assert (pool.used, pool.free + pool.evictable) == (0, pool.capacity), "pages leaked"
         assert len(self._scheduler.memory.free_rows) == self._limits.max_running_requests, "rows leaked"
         assert self.snapshot.step_started_at is None
+
+    def _salt_of(self, segment):
+        return self._salts[segment.lease]
 
     def _follow(self, kv_events):
         for event in kv_events:
@@ -101,7 +109,10 @@ class Checker:
                 self.live[req.serial].was_in = kind
                 listed.append(req.serial)
                 if req.lease:
+                    if self.live[req.serial].admitted_at is None:
+                        self.live[req.serial].admitted_at = self._clock()
                     leases.append(req.lease)
+                    self._salts[req.lease.serial] = len(req.spec.cache_namespace)
         assert sorted(listed) == sorted(self.live), "a live request is in no list, or in two"
         return leases
 

@@ -35,7 +35,7 @@ def is_possible(kind, event):
         case Event.GRAMMAR_FAILURE:
             return kind in (ListKind.GRAMMAR, ListKind.PREFILL_LAUNCHED, ListKind.DECODING)
         case Event.DISPLACEMENT:
-            return kind.load is Load.CAPACITY
+            return kind.load in (Load.CAPACITY, Load.DEFERRED)
         case Event.TIMEOUT:
             return kind is not ListKind.WITHHELD
     return True

@@ -13,9 +13,9 @@ GRAMMAR_GAVE_UP = "the grammar gave up"
 BAD_LOGITS = "the logits are not finite"
 
 
-def kv_value(token, position, digest):
-    """Depends on everything before it, as real KV does."""
-    return hash((token, position, digest)) % 1_000_003
+def kv_value(token, position, digest, salt):
+    """Depends on everything before it, as real KV does, and on a namespace that must not be crossed."""
+    return hash((token, position, digest, salt)) % 1_000_003
 
 
 def page_weight(position):
@@ -79,6 +79,7 @@ class Alone:
     def __init__(self, spec):
         self.tokens, self.logprobs, self.prompt_logprobs = [], [], []
         self._digest = self._position = 0
+        self._salt = len(spec.cache_namespace)
         start = spec.logprobs.prompt_start if spec.logprobs else None
         for token in spec.prompt:
             if start is not None and self._position > start:
@@ -90,7 +91,7 @@ class Alone:
             self.reason = Aborted(error.message, 400)
 
     def _read(self, token):
-        self._digest += page_weight(self._position) * kv_value(token, self._position, self._digest)
+        self._digest += page_weight(self._position) * kv_value(token, self._position, self._digest, self._salt)
         self._position += 1
 
     def _generate(self, spec):

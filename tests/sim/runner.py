@@ -18,6 +18,7 @@ class FakeStep:
     def __init__(self, runner, plan):
         self._runner = runner
         self.version = runner.version
+        self.salts = [runner.salt_of(segment) for segment in plan.segments]
         self.segments = [
             (segment, segment.page_tables[0][: pages_for(segment.start + len(segment.tokens))])
             for segment in plan.segments
@@ -33,7 +34,7 @@ class FakeStep:
             raise StepFaultError("planted")
         result = StepResult([])
         for index, (segment, pages) in enumerate(self.segments):
-            runner.run(segment, pages, index, result, self.version)
+            runner.run(segment, pages, index, result, self.version, self.salts[index])
         return result
 
 
@@ -46,6 +47,9 @@ class FakeRunner:
         self.drawn_under = {}  # by sampler and position
         self.during_step = lambda: None
         self.should_fail = lambda: False
+        self.salt_of = lambda segment: 0
+        self.tokens_per_draw = lambda: 1  # as with speculation, where a step may give none or several
+        self.on_launch = lambda: None
         self._kv = [[GARBAGE] * PAGE_TOKENS for _ in range(pages)]
         self._last_drawn = {}  # by row
         self._poisoned = set()
@@ -56,6 +60,7 @@ class FakeRunner:
 
     def launch(self, plan):
         assert len(self.in_flight) < self.max_in_flight
+        self.on_launch()
         self.plans.append(plan)
         step = FakeStep(self, plan)
         if self.should_fail():
@@ -69,13 +74,13 @@ class FakeRunner:
             for position in range(segment.start, segment.start + len(segment.tokens)):
                 self._kv[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = GARBAGE
 
-    def run(self, segment, pages, index, result, version):
+    def run(self, segment, pages, index, result, version, salt):
         pending = self._last_drawn.get(segment.row, 1)
         digest = self._read(pages, segment.start)
         scoring, scores = segment.scoring, []
         for offset, token in enumerate(segment.tokens):
             position = segment.start + offset
-            value = kv_value(pending if token == PENDING_TOKEN else token, position, digest)
+            value = kv_value(pending if token == PENDING_TOKEN else token, position, digest, salt)
             self._kv[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = value
             digest += page_weight(position) * value
             if scoring and 0 <= offset - scoring.first < len(scoring.targets):
@@ -91,12 +96,14 @@ class FakeRunner:
             return
         edits = segment.edits
         history = [pending if token == PENDING_TOKEN else token for token in edits.history] if edits else []
-        token = draw(digest, segment.sampler, history, edits.banned if edits else (), edits.allowed if edits else None)
-        result.tokens[index].append(token)
-        self._last_drawn[segment.row] = token
-        self.drawn_under[where] = version
-        if segment.logprobs:
-            result.logprobs[index] = [score(digest, token)]
+        banned, allowed = (edits.banned, edits.allowed) if edits else ((), None)
+        for position in range(where[1], where[1] + (1 if edits else self.tokens_per_draw())):
+            token = self._last_drawn[segment.row] = draw(digest, segment.sampler, history, banned, allowed)
+            result.tokens[index].append(token)
+            self.drawn_under[segment.sampler, position] = version
+            if segment.logprobs:
+                result.logprobs.setdefault(index, []).append(score(digest, token))
+            digest += page_weight(position) * kv_value(token, position, digest, salt)
 
     def _read(self, pages, length):
         return sum(

@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import pytest
 
 from headrace.cache.kv_cache import KvCache
@@ -43,7 +45,13 @@ def free_under_a_launched_step(monkeypatch):
 
 
 def keep_the_kv_of_a_failed_step(monkeypatch):
-    monkeypatch.setattr(KvCache, "invalidate", lambda cache: None)
+    fail = Scheduler.fail
+
+    def fail_but_keep_the_cache(scheduler, reason):
+        with patch.object(scheduler.memory, "invalidate"):
+            fail(scheduler, reason)
+
+    monkeypatch.setattr(Scheduler, "fail", fail_but_keep_the_cache)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from headrace.core.messages import (
     WatchCacheReq,
 )
 from headrace.core.step import PAGE_TOKENS
+from headrace.engine.grammar_jobs import COMPILE_SECONDS
 from headrace.engine.loop import EngineLoop
 from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
 from headrace.scheduler.invariants import check_invariants
@@ -53,17 +54,21 @@ class World:
         self._workload = Workload(rng, config)
         self._scheduler = Scheduler(config, lambda: self._now)
         self._runner = FakeRunner(config.limits.max_total_tokens // PAGE_TOKENS, rng.choice([1, 2]))
-        self._checker = Checker(self._scheduler, self._runner)
+        self._checker = Checker(self._scheduler, self._runner, lambda: self._now)
         self._fault_rate = rng.choice([0.0, 0.05, 0.3])
         self._arrival_rate = rng.choice([0.05, 0.15, 0.5])
         self._compiles = []
         self._calls = count()
-        self._unanswered_calls = set()
+        self._unanswered_calls = {}
         self._excused = set()  # the requests that the event under way may abort, and must
         self._paused = False
+        self._asleep = False
         self._submitted = self._to_submit = 0
         self._runner.during_step = self._pass_time
         self._runner.should_fail = lambda: rng.random() < self._fault_rate / 20
+        self._runner.on_launch = self._check_not_paused
+        if self._runner.max_in_flight == 1 and rng.random() < 0.3:
+            self._runner.tokens_per_draw = lambda: rng.choice([0, 1, 2, 5, 20])
         self._loop = EngineLoop(
             self._scheduler, self._runner, stop_matcher_for, self._compile, self._deliver, lambda: self._now
         )
@@ -71,11 +76,25 @@ class World:
     def run(self, requests):
         """Returns how many requests it made: at least `requests`."""
         self._to_submit = requests
+        self._watch()
         while self._submitted < requests:
             self._pass_time()
-            self._loop.turn()
+            self._turn()
         self._come_to_rest()
         return self._submitted
+
+    def _turn(self):
+        """Sleeps as the engine's thread does, so that a lost wake-up leaves a request stuck."""
+        if self._asleep and not self._loop.changed.is_set():
+            deadline = self._loop.next_deadline()
+            if deadline is None or deadline > self._now:
+                return False
+        self._loop.changed.clear()
+        self._asleep = not self._loop.turn()
+        return not self._asleep
+
+    def _check_not_paused(self):
+        assert not self._checker.snapshot.paused, "a step was launched during a pause"
 
     def _come_to_rest(self):
         self._fault_rate = 0.0
@@ -83,7 +102,7 @@ class World:
         # Each step gives some request a token or a chunk, so this is far more than enough.
         for _ in range(200 * len(self._checker.live) + 10):
             self._pass_time()
-            if not (self._loop.turn() or self._checker.live or self._unanswered_calls):
+            if not (self._turn() or self._checker.live or self._unanswered_calls):
                 break
         for pin in PINS:
             self._loop.handle(UnpinReq(pin))
@@ -146,7 +165,7 @@ class World:
     def _pause(self):
         mode = self._rng.choice(list(PAUSES))
         self._paused = True
-        call = PauseReq(self._new_call(), mode)
+        call = self._call(PauseReq, mode)
         if mode == "abort":
             self._end(call, Event.PAUSE_ABORT, lambda _: True)
         else:
@@ -178,10 +197,11 @@ class World:
         self._now += 70.0
 
     def _control(self, kind, *arguments):
-        self._loop.handle(kind(self._new_call(), *arguments))
+        self._loop.handle(self._call(kind, *arguments))
 
-    def _new_call(self):
-        self._unanswered_calls.add(call := next(self._calls))
+    def _call(self, kind, *arguments):
+        call = kind(next(self._calls), *arguments)
+        self._unanswered_calls[call.call] = call
         return call
 
     def _compile(self, grammar):
@@ -212,7 +232,8 @@ class World:
             if kind and kind.load is Load.RUNNING and self._scheduler.request_lists()[ListKind.WAITING].get(serial):
                 self._coverage[kind, Event.RETRACTION] += 1
         for reply in update.replies:
-            self._unanswered_calls.remove(reply.call)
+            if isinstance(self._unanswered_calls.pop(reply.call), FlushReq) and reply.success:
+                assert not update.snapshot.pool.evictable, "a flush left pages in the cache"
 
     def _account_for(self, reply):
         """No request is aborted without a cause."""
@@ -227,7 +248,15 @@ class World:
             event = next((event for words, event in CAUSES.items() if words in reason.message), None)
             assert event, f"{reply.spec.rid} was aborted without a cause: {reason}"
             assert event is not Event.DISPLACEMENT or not reply.last.num_retractions
+            assert event is not Event.TIMEOUT or self._is_overdue(reply, reason.message), f"too early: {reason}"
             self._coverage[reply.was_in, event] += 1
+
+    def _is_overdue(self, reply, message):
+        if "ran for" in message:
+            return self._now >= reply.admitted_at + self._config.running_timeout
+        if "waited for" in message:
+            return reply.admitted_at is None and self._now >= reply.arrived_at + self._config.waiting_timeout
+        return reply.was_in is ListKind.GRAMMAR and self._now >= reply.arrived_at + COMPILE_SECONDS
 
     def _meet_every_list(self, event):
         self._coverage.update((kind, event) for kind, stats in self._checker.snapshot.lists.items() if stats.requests)

@@ -39,7 +39,7 @@ class Rig:
         self.compiles = []
         self.scheduler = Scheduler(SchedulerConfig(Limits(pool, pool, rows, chunk), **config), self._clock)
         self.runner = FakeRunner(pool // PAGE_TOKENS, in_flight)
-        self._checker = Checker(self.scheduler, self.runner)
+        self._checker = Checker(self.scheduler, self.runner, self._clock)
         self._serials = count()
         tracer = Tracer(self.runner, self._clock)
         loop = EngineLoop(self.scheduler, tracer, stop_matcher_for, self._compile, self._deliver, self._clock, [tracer])

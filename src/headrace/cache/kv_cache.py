@@ -1,7 +1,7 @@
 """Leases over the page pool and the prefix cache."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import count
 
 from headrace.cache.page_pool import PagePool
@@ -11,7 +11,7 @@ from headrace.core.step import PAGE_TOKENS
 
 
 class KvCache:
-    """Ask `available_with` first, then take: no call here fails halfway."""
+    """Ask `room` first, then take: no call here fails halfway."""
 
     def __init__(self, pages: int) -> None:
         self.pool = PagePool(pages)
@@ -26,15 +26,18 @@ class KvCache:
     def match(self, namespace: Namespace | None, tokens: list[int], max_tokens: int) -> list[int]:
         return [] if namespace is None else self.tree.match(namespace, tokens, max_tokens // PAGE_TOKENS)
 
-    def available_with(self, hit: list[int], released: Iterable[KvLease] = ()) -> int:
-        """How many pages could be taken if `hit` were locked and those leases released."""
-        locks = self.tree.locks
+    def room(self, hit: list[int], released: Iterable[KvLease] = ()) -> Iterator[int]:
+        """How many pages could be taken if `hit` were locked: now, and after each release in turn."""
+        locks, kept = self.tree.locks, set(hit)
         pages = self.available - sum(page not in locks for page in hit)
+        yield pages
         unlocks: Counter[int] = Counter()
         for lease in released:
-            pages += len(lease.pages) - lease.shared
-            unlocks.update(lease.pages[: lease.shared])
-        return pages + sum(unlocks[page] == locks[page] for page in unlocks.keys() - hit)
+            shared = lease.pages[: lease.shared]
+            unlocks.update(shared)
+            pages += len(lease.pages) - len(shared)
+            pages += sum(unlocks[page] == locks[page] and page not in kept for page in shared)
+            yield pages
 
     def acquire(self, row: int, namespace: Namespace | None, hit: list[int], pages: int) -> KvLease:
         """Lease `pages` pages in all, of which `hit` are the first."""

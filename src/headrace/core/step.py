@@ -55,7 +55,7 @@ class StepPlan(Struct):
 class StepResult(Struct):
     """What a step produced. The dicts are sparse, keyed by the segment's index in the plan."""
 
-    tokens: list[list[int]]  # zero to many for each segment
+    tokens: list[list[int]]  # zero to many for each segment; exactly one per draw if steps overlap
     logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `tokens`
     prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `Scoring.targets`
     errors: dict[int, str] = {}  # fails that request alone

@@ -59,10 +59,12 @@ class ThreadEngine:
         """An error here is a bug in scheduling, after which no state can be trusted."""
         try:
             work()
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no `Exception`
             logger.exception("The engine has stopped")
             self._stop(Aborted(f"The engine has stopped: {error!r}", 500))
 
     def _stop(self, reason: Aborted) -> None:
-        self._ledger.fail(reason)
-        self._loop.changed.set()
+        try:
+            self._ledger.fail(reason)
+        finally:
+            self._loop.changed.set()

@@ -1,8 +1,10 @@
 """Who gets a row and KV, and who gives them up."""
 
-from headrace.core.list_kind import Load
+from bisect import bisect_left
+from collections.abc import Iterable
+
 from headrace.core.request import Request
-from headrace.core.step import PAGE_TOKENS
+from headrace.core.step import PAGE_TOKENS, pages_for
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.memory import Memory
@@ -13,7 +15,7 @@ from headrace.scheduler.request_list import move
 
 
 class Admission:
-    """Optimistic: a request needs room for its known tokens only, and retraction covers the rest."""
+    """Optimistic: a request needs room for little more than its known tokens, and retraction covers the rest."""
 
     def __init__(self, config: SchedulerConfig, lists: Lists, memory: Memory, meter: Meter, clock: Clock) -> None:
         self._preemption_threshold = config.preemption_threshold
@@ -21,8 +23,10 @@ class Admission:
         self._memory = memory
         self._meter = meter
         self._clock = clock
-        self._lpm = LongestPrefixFirst(lambda req: len(memory.match(req))) if config.policy == "lpm" else None
-        self._refused_at: tuple[int, int] | None = None
+        self._lpm = LongestPrefixFirst(memory) if config.policy == "lpm" else None
+        # A refusal stands until the queue changes or memory is released, so a decode step does not repeat it.
+        self._refused_in: tuple[int, int] | None = None
+        self._nobody_preempted_in: tuple[int, int] | None = None
         self._refused_serial = -1
 
     @property
@@ -31,49 +35,50 @@ class Admission:
         return self._lists.waiting.get(self._refused_serial) is not None
 
     def admit_next(self) -> Request | None:
-        """Move the request whose turn it is to the chunked list. Nobody passes one that does not fit."""
+        """Move the request whose turn it is to the chunked list. Nobody else passes a head that does not fit."""
         waiting, memory = self._lists.waiting, self._memory
-        if not waiting or not memory.free_rows or self._refused_at == (waiting.changes, memory.releases):
+        if not waiting or not memory.free_rows or self._refused_in == self._state():
             return None
         head = next(waiting.first_to_last())
-        req = self._lpm.choose(waiting.first_to_last()) if self._lpm else head
-        hit = memory.match(req)
-        # A spare page for each running request, so that the next step does not undo this admission.
-        if not memory.fits(req, hit, self._lists.count(Load.RUNNING)):
-            self._refused_at, self._refused_serial = (waiting.changes, memory.releases), req.serial
-            return None
-        move([req], waiting, self._lists.chunked)
-        memory.admit(req, hit)
-        if self._lpm:
-            self._lpm.admitted(was_head=req is head)
-        if req.admitted_at is None:
-            req.admitted_at = self._clock()
-            req.cached_tokens = req.computed
-            self._meter.first_admitted(req)
-        return req
+        preferred = self._lpm.choose(waiting.first_to_last()) if self._lpm else head
+        for req in dict.fromkeys([preferred, head]):
+            hit = memory.match(req)
+            if memory.fits(req, hit, _spare_pages(self._lists.running())):
+                if self._lpm:
+                    self._lpm.admitted(was_head=req is head)
+                return self._admit(req, hit)
+        self._refused_in, self._refused_serial = self._state(), head.serial
+        return None
 
     def preemption_victims(self) -> list[Request]:
         """The fewest of the worst running requests whose leaving lets the first waiter in. Empty if no set would."""
-        if self._preemption_threshold is None or not self._lists.waiting:
+        if self._preemption_threshold is None or not self._lists.waiting or self._nobody_preempted_in == self._state():
             return []
         head = next(self._lists.waiting.first_to_last())
-        running = self._lists.running()
-        bar = head.spec.priority - self._preemption_threshold
-        beaten = sorted((req for req in running if req.spec.priority < bar), key=preemption_key)
-        if not beaten:
-            return []
-        hit = self._memory.match(head)
-        for count in range(len(beaten) + 1):
-            if self._memory.fits(head, hit, len(running) - count, without=beaten[:count]):
-                return beaten[:count]
+        running = sorted(self._lists.running(), key=preemption_key)
+        beaten = sum(req.spec.priority < head.spec.priority - self._preemption_threshold for req in running)
+        if beaten:
+            hit = self._memory.match(head)
+
+            def fits_without(count: int) -> bool:
+                return self._memory.fits(head, hit, _spare_pages(running[count:]), without=running[:count])
+
+            if fits_without(beaten):
+                return running[: bisect_left(range(beaten), True, key=fits_without)]
+        self._nobody_preempted_in = self._state()
         return []
 
     def grow(self, decoders: list[Request]) -> bool:
-        """Give a page to each decoder that has filled its last. False, giving none, if there are too few."""
-        full = [lease for req in decoders if (lease := req.lease) and req.scheduled == len(lease.pages) * PAGE_TOKENS]
-        if not self._memory.make_available(len(full)):
+        """Give each decoder the pages for its next segment. False, giving none, if there are too few."""
+        wanted = []
+        for req in decoders:
+            assert req.lease is not None
+            slots = len(req.lease.pages) * PAGE_TOKENS
+            if req.scheduled >= slots or len(req.tokens) > slots:
+                wanted += [req.lease] * pages_for(max(req.scheduled + 1, len(req.tokens)) - slots)
+        if not self._memory.make_available(len(wanted)):
             return False
-        for lease in full:
+        for lease in wanted:
             self._memory.cache.grow(lease)
         return True
 
@@ -86,3 +91,27 @@ class Admission:
         req.num_retractions += 1
         self._meter.retracted(req)
         move([req], self._lists.of(req), self._lists.waiting)
+
+    def _admit(self, req: Request, hit: list[int]) -> Request:
+        move([req], self._lists.waiting, self._lists.chunked)
+        self._memory.admit(req, hit)
+        if req.admitted_at is None:
+            req.admitted_at = self._clock()
+            req.cached_tokens = req.computed
+            self._meter.first_admitted(req)
+        return req
+
+    def _state(self) -> tuple[int, int]:
+        return self._lists.waiting.changes, self._memory.releases
+
+
+def _spare_pages(running: Iterable[Request]) -> int:
+    """Room for each answer to grow by half, and by a page at least: one that is long will likely go on.
+
+    With less, a newcomer would soon be retracted, and its work done again.
+    """
+    return sum(
+        pages_for(min(len(req.tokens) + PAGE_TOKENS + req.output_length // 2, req.max_length - 1))
+        - pages_for(len(req.tokens) - 1)
+        for req in running
+    )

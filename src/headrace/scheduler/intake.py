@@ -1,5 +1,6 @@
 """The way into the queue, and the limits on staying there."""
 
+from itertools import islice
 from typing import Final
 
 from headrace.core.constraint import Constraint
@@ -11,6 +12,7 @@ from headrace.scheduler.admission import Admission
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.outbox import Outbox
+from headrace.scheduler.policies import preemption_key
 from headrace.scheduler.request_list import move
 
 QUEUE_FULL: Final = Aborted("The request queue is full.", 503)
@@ -67,8 +69,9 @@ class Intake:
 
     def _displace_for(self, req: Request) -> bool:
         """A retracted request was admitted once, and never faces the limit again."""
-        last = next((each for each in self._lists.waiting.last_to_first() if each.admitted_at is None), None)
-        if last is None or last.spec.priority >= req.spec.priority:
+        waiters = (each for each in self._lists.waiting.last_to_first() if each.admitted_at is None)
+        worst = min([*islice(waiters, 1), *self._lists.grammar], key=preemption_key, default=None)
+        if worst is None or worst.spec.priority >= req.spec.priority:
             return False
-        self._lists.waiting.abort_one(last, DISPLACED)
+        self._lists.of(worst).abort_one(worst, DISPLACED)
         return True

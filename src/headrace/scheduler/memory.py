@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from msgspec import Struct
 
@@ -34,7 +35,7 @@ class Memory:
         self._prefix_cache = config.prefix_cache
         self._pins: dict[str, KvLease | None] = {}  # least recently used first; None until its step ends
         self._after_steps: deque[_Release] = deque()
-        self._steps_launched = 0
+        self.steps_launched = 0
 
     def match(self, req: Request) -> list[int]:
         """The last token is always computed, for its logits, and so is every token still to be scored."""
@@ -44,14 +45,15 @@ class Memory:
     def fits(self, req: Request, hit: list[int], spare_pages: int, without: Sequence[Request] = ()) -> bool:
         """Whether `req` could be admitted once those requests left. Pins give way, so they are no obstacle."""
         needed = pages_for(len(req.tokens)) - len(hit) + spare_pages
-        released = [*map(lease_of, without), *self.pins()]
-        return bool(self.free_rows or without) and self.cache.available_with(hit, released) >= needed
+        room = self.cache.room(hit, chain(map(lease_of, without), self.pins()))
+        return bool(self.free_rows or without) and any(pages >= needed for pages in room)
 
     def admit(self, req: Request, hit: list[int]) -> None:
         """Lease pages for every known token at once, so that a prompt never runs dry between chunks."""
         pages = pages_for(len(req.tokens))
-        while self.cache.available_with(hit) < pages - len(hit):
-            self.unpin(next(iter(self._pins)))
+        while next(self.cache.room(hit)) < pages - len(hit):
+            # A pin that the hit covers, such as that of the request's own session, would free nothing.
+            self.unpin(next(pin for pin, held in self._pins.items() if held and held.pages != hit[: held.shared]))
         req.lease = self.cache.acquire(self.free_rows.pop(), self._namespace(req), hit, pages)
         req.computed = req.scheduled = len(hit) * PAGE_TOKENS
 
@@ -62,7 +64,7 @@ class Memory:
 
     def release(self, req: Request, pin: str | None = None) -> None:
         """Take the lease from `req` now, and free it once no launched step touches it."""
-        release = _Release(lease_of(req), req.tokens, req.computed, pin, self._steps_launched)
+        release = _Release(lease_of(req), req.tokens, req.computed, pin, self.steps_launched)
         if pin is not None:
             self._pins[pin] = self._pins.pop(pin, None)
         if req.scheduled > req.computed:
@@ -84,8 +86,8 @@ class Memory:
         self.releases += 1
 
     def step_launched(self) -> int:
-        self._steps_launched += 1
-        return self._steps_launched
+        self.steps_launched += 1
+        return self.steps_launched
 
     def step_ended(self, step: int) -> None:
         while self._after_steps and self._after_steps[0].after_step <= step:

@@ -74,7 +74,7 @@ class Scheduler:
             self._admission.retract(req)
 
     def is_idle(self) -> bool:
-        """While paused, requests that hold no KV do not count."""
+        """While paused, requests without KV do not count. A step may still be in flight for some that left."""
         busy = (kind for kind, requests in self.request_lists().items() if requests and kind.blocks_idle)
         return not any(kind.load is Load.RUNNING or not self.paused for kind in busy)
 
@@ -118,6 +118,8 @@ class Scheduler:
                 req.logprobs += result.logprobs[index][: len(req.tokens) - known]
             if reason is not None:
                 self._finish(req, reason)
+            elif len(req.tokens) == known:
+                req.computed = req.scheduled = known - 1  # no token came, so its last position runs again
             elif len(req.tokens) >= req.next_report:
                 self.outbox.report(req)
         self.memory.step_ended(flight.number)

@@ -7,8 +7,8 @@ from headrace.core.step import PENDING_TOKEN, LogitEdits, Scoring, Segment
 def decode_segment(req: Request) -> Segment:
     lease, spec, start = req.lease, req.spec, req.scheduled
     assert lease is not None
-    req.scheduled = start + 1
     tokens = req.tokens[start:] or [PENDING_TOKEN]
+    req.scheduled = start + len(tokens)
     edits = _edits(req) if req.edits_logits else None
     return Segment(lease.row, lease.serial, start, tokens, lease.page_tables, spec.sampler, spec.logprobs, edits)
 
