@@ -15,7 +15,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 fail = { echo "headrace: $(1)" >&2; exit 1; }
 
-.PHONY: serve install test lint format docs bench
+.PHONY: serve install test test-cuda bench-cuda soak sanitize lint format docs bench
 .NOTPARALLEL:
 
 # make serve MODEL=Qwen/Qwen3-0.6B ARGS='--port 8000'
@@ -26,6 +26,28 @@ install: $(VENV)/.installed
 
 test: install $(VENV)/.dev-installed
 	$(BIN)/pytest $(ARGS)
+
+# On a GPU if there is one, else in Triton's interpreter. QUICK=1 runs the part that CI does.
+test-cuda: install $(VENV)/.cuda-installed
+	$(BIN)/pytest tests/backends/cuda $(if $(QUICK),-m 'not slow') $(ARGS)
+
+bench-cuda: install $(VENV)/.cuda-installed
+	@$(BIN)/python -m benchmarks.cuda
+
+# These are about the CPU, even on a machine that has a GPU.
+test soak bench: export CUDA_VISIBLE_DEVICES :=
+
+soak: install $(VENV)/.dev-installed
+	$(BIN)/python -m tests.sim.simulate --requests 1000000
+	$(BIN)/python -m tests.soak.overload --seconds 600
+
+# Python is not instrumented, so GCC's runtime is preloaded. The C++ one comes too, or a throw would abort.
+sanitize: install $(VENV)/.dev-installed
+	cmake -S native -B build/sanitize -G Ninja -DHEADRACE_SANITIZE=ON -DCMAKE_CXX_COMPILER=g++ \
+		-DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
+	cmake --build build/sanitize
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		$(BIN)/python -m tests.support.with_native build/sanitize/_native.*.so --capture=sys tests/backends/cpu $(ARGS)
 
 lint: install $(VENV)/.dev-installed
 	$(BIN)/ruff check .
@@ -69,4 +91,9 @@ $(VENV)/.installed: pyproject.toml $(NATIVE) $(PACKAGES) | $(BIN)/pip
 $(VENV)/.dev-installed: requirements-dev.txt | $(BIN)/pip
 	@echo "Installing the development dependencies"
 	@$(PIP) --requirement requirements-dev.txt
+	@touch $@
+
+$(VENV)/.cuda-installed: requirements-cuda.txt | $(VENV)/.dev-installed
+	@echo "Installing Triton"
+	@$(PIP) --requirement requirements-cuda.txt
 	@touch $@

@@ -1,0 +1,122 @@
+"""Request bodies drawn from each route's own schema: mostly well typed, at the edges, with some junk."""
+
+import asyncio
+import json
+from contextlib import suppress
+
+from hypothesis import strategies as st
+from msgspec import inspect
+
+from headrace.service.sampling import SamplingParams
+
+VOCAB = 49_152
+INTS = st.sampled_from(
+    [0, 1, 1, 2, 2, 3, 5, 17, -1, -2, VOCAB - 1, VOCAB, 2**31, 2**63 - 1, 2**63, -(2**63) - 1, 10**30]
+)
+FLOATS = st.sampled_from([0.0, 0.5, 0.5, 1.0, 1.0, 2.0, -1.0, 1e-9, 5e-324, 1e38, 1e308, float("nan"), float("inf")])
+WORDS = ["", "a", "Hello there", "5", "-1", "é😀", "\0", "\ud800", "<|im_end|>", "{{ 1 }}", "%s", "(", "x" * 3000]
+TEXTS = st.sampled_from(WORDS) | st.text(max_size=8)
+JUNK = st.recursive(
+    st.none() | st.booleans() | INTS | FLOATS | TEXTS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+def mostly(good, other=JUNK):
+    return st.integers(0, 9).flatmap(lambda roll: good if roll < 9 else other)
+
+
+def record(**fields):
+    return st.fixed_dictionaries({name: mostly(values) for name, values in fields.items()})
+
+
+SCHEMAS = st.recursive(
+    st.sampled_from([{}, {"type": "string"}, {"type": "integer", "minimum": 3, "maximum": 1}, {"$ref": "#"}, False]),
+    lambda inner: (
+        record(type=st.just("object"), properties=st.dictionaries(TEXTS, inner, max_size=2))
+        | record(type=st.just("array"), items=inner, minItems=INTS)
+        | record(enum=st.lists(JUNK, max_size=2))
+    ),
+    max_leaves=3,
+)
+TAGS = record(
+    type=st.just("structural_tag"),
+    structures=st.lists(record(begin=TEXTS, schema=SCHEMAS, end=TEXTS), max_size=2),
+    triggers=st.lists(TEXTS, max_size=2),
+)
+CALLS = st.lists(record(id=TEXTS, function=record(name=TEXTS, arguments=JUNK.map(json.dumps))), max_size=2)
+ROLES = st.sampled_from(["user", "assistant", "system", "tool"])
+CONTENT = TEXTS | st.lists(record(type=st.just("text"), text=TEXTS), max_size=2)
+PATTERNS = st.sampled_from(["a+", "[0-9]{3}", "(a|b)*c", "", ".*", "a{99999999}", "[^\\s\\S]", "(?=a)", "\\"])
+SESSIONS = st.sampled_from(["s1", "s2"])
+
+# Fields whose schema says only "a string" or "an object", but which have a structure of their own.
+STRUCTURED = {
+    "messages": st.lists(record(role=ROLES, content=CONTENT) | record(role=ROLES, tool_calls=CALLS), max_size=3),
+    "tools": st.lists(record(type=st.just("function"), function=record(name=TEXTS, parameters=SCHEMAS)), max_size=2),
+    "json_schema": SCHEMAS.map(json.dumps),
+    "structural_tag": TAGS.map(json.dumps),
+    "regex": PATTERNS,
+    "stop_regex": PATTERNS,
+    "ebnf": st.sampled_from(
+        ['root ::= "a" | "b" root', "root ::= root", "root ::= missing", 'root ::= ""', "root ::="]
+    ),
+    "response_format": TAGS
+    | record(type=st.sampled_from(["json_object", "text"]))
+    | record(type=st.just("json_schema"), json_schema=record(name=TEXTS, schema=SCHEMAS)),
+    "logit_bias": st.dictionaries(INTS.map(str), FLOATS, max_size=2),
+    "session_id": SESSIONS,
+    "session_params": st.fixed_dictionaries(
+        {"id": SESSIONS}, optional={"rid": TEXTS, "offset": INTS, "drop_previous_output": st.booleans()}
+    ),
+}
+
+NAMES_A_FOLDER = {"output_dir"}  # a random one would be created on the machine that runs the tests
+
+
+def values(shape):
+    match shape:
+        case inspect.UnionType():
+            return st.one_of([values(each) for each in shape.types])
+        case inspect.StructType():
+            return fields_of(shape)
+        case inspect.ListType() | inspect.VarTupleType():
+            return st.lists(values(shape.item_type), max_size=3)
+        case inspect.DictType():
+            return st.dictionaries(TEXTS, values(shape.value_type), max_size=2)
+        case inspect.LiteralType():
+            return st.sampled_from(shape.values)
+    plain = {inspect.IntType: INTS, inspect.FloatType: FLOATS, inspect.StrType: TEXTS, inspect.BoolType: st.booleans()}
+    return plain.get(type(shape), JUNK)
+
+
+def fields_of(struct):
+    """A few fields at a time, since one bad field hides all the others."""
+
+    def field_values(field):
+        if field.name == "sampling_params":
+            return fields_of(inspect.type_info(SamplingParams))
+        return STRUCTURED[field.name] if field.name in STRUCTURED else values(field.type)
+
+    fields = [field for field in struct.fields if field.name not in NAMES_A_FOLDER]
+    pairs = [st.tuples(st.just(field.encode_name), mostly(field_values(field))) for field in fields]
+    return st.lists(st.one_of(pairs), max_size=4).map(dict) if pairs else st.just({})
+
+
+class _Spy:
+    """Stands in for a request, to learn which schema a handler reads it with."""
+
+    shape = None
+
+    async def json(self, shape):
+        self.shape = shape
+        raise LookupError
+
+
+def bodies_for(operation):
+    """None if the route reads no JSON."""
+    spy = _Spy()
+    with suppress(LookupError, AttributeError):
+        asyncio.run(operation.handler(spy))
+    return spy.shape and fields_of(inspect.type_info(spy.shape))

@@ -1,0 +1,95 @@
+"""No request gives a 500, hangs or harms a bystander. `HEADRACE_FUZZ_EXAMPLES` makes the search longer."""
+
+import json
+import os
+import threading
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from headrace.api.http.app import OPERATIONS
+from tests.fuzz.bodies import TEXTS, bodies_for, mostly
+from tests.support.server import Server, events
+
+EXAMPLES = int(os.environ.get("HEADRACE_FUZZ_EXAMPLES", 200))
+BYSTANDER = {
+    "text": "The bystander said",
+    "rid": "\1bystander",
+    "sampling_params": {"max_new_tokens": 20, "sampling_seed": 1, "ignore_eos": True},
+    "return_logprob": True,
+}
+# What makes a request valid, so that the drawn fields get past the first check.
+VALID = {
+    "/generate": {"text": "Hello"},
+    "/v1/completions": {"prompt": "Hello"},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3},
+    "/tokenize": {"prompt": "Hello"},
+    "/detokenize": {"tokens": [5]},
+    "/open_session": {"capacity_of_str_len": 1},
+}
+QUERIES = st.dictionaries(
+    st.sampled_from(["timeout", "include", "dp_rank", "format"]), TEXTS.map(ascii) | st.just("nan")
+)
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with Server(
+        tiny_model, "--context-length", 48, "--max-total-tokens", 256, "--enable-priority-scheduling"
+    ) as server:
+        yield server
+
+
+@pytest.fixture
+def bystander(server):
+    """Repeats one request for as long as the test runs. It may be aborted on purpose, but never changed."""
+
+    def answer():
+        reply = server.generate(**BYSTANDER)
+        return reply["meta_info"]["finish_reason"]["type"], reply["meta_info"]["output_token_logprobs"]
+
+    def repeat():
+        while not done.wait(0.05):
+            answers.append(answer())
+
+    done, answers, (_, alone) = threading.Event(), [], answer()
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    yield answers
+    assert thread.is_alive()
+    done.set()
+    thread.join()
+    assert all(scores == (alone[: len(scores)] if reason == "abort" else alone) for reason, scores in answers)
+    for session in ("s1", "s2"):
+        server.post("/close_session", {"session_id": session})
+    server.assert_healthy()
+
+
+def check(response):
+    assert response.status_code < 500, response.text
+    if response.headers.get("content-type", "").startswith("text/event-stream"):
+        assert not [frame for frame in events(response) if '"status_code": 500' in json.dumps(frame)]
+
+
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.paths[0])
+def test_any_request_gets_an_answer_or_a_4xx(server, bystander, operation):
+    path, bodies = operation.paths[0], bodies_for(operation)
+    generates = path in ("/generate", "/v1/completions", "/v1/chat/completions")
+    statuses = set()
+    server.post("/open_session", {"capacity_of_str_len": 1, "session_id": "s1"})
+
+    @settings(max_examples=EXAMPLES if generates else EXAMPLES // 10, suppress_health_check=list(HealthCheck))
+    @given(QUERIES if bodies is None else mostly(bodies.map(lambda drawn: VALID.get(path, {}) | drawn)))
+    def send(drawn):
+        response = server.http.get(path, params=drawn) if bodies is None else server.post(path, drawn)
+        if path == "/pause_generation":
+            server.post("/continue_generation", {})
+        statuses.add(response.status_code)
+        check(response)
+
+    send()
+    if generates:
+        assert {200, 400} <= statuses
+    if path not in ("/abort_request", "/pause_generation"):
+        assert "abort" not in [reason for reason, _ in bystander]
