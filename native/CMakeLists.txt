@@ -35,7 +35,8 @@ target_link_libraries(runtime PUBLIC options Threads::Threads)
 
 # A tile needs every vector register, and each of these passes makes GCC spill some.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  set(keep_tiles_in_registers -fira-region=one -fno-predictive-commoning -fno-peel-loops -fno-split-loops -fno-tree-ter)
+  set(keep_tiles_in_registers
+    -fira-region=one -fno-peel-loops -fno-predictive-commoning -fno-schedule-insns -fno-split-loops -fno-tree-ter)
 endif()
 
 # Compiles the kernels once more, into the namespace `name`, with the flags that follow it.

@@ -188,7 +188,8 @@ void begin_row(const AttentionTask& task, const State& state, Index row) {
 void end_row(const AttentionTask& task, const State& state, Index row) {
   float* output = head_of(task, task.output, row);
   const float factor = 1 / sum_of(load(state.weight_sums(row)));
-  for (Index i = 0; i < task.size; i += kLanes) store_first(task.size - i, output + i, load(state.mix(row) + i) * factor);
+  for (Index i = 0; i < task.size; i += kLanes)
+    store_first(task.size - i, output + i, load(state.mix(row) + i) * factor);
 }
 
 }  // namespace

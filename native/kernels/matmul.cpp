@@ -55,9 +55,9 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, Index row, 
     tile.add(input++, stride, [&](int v) { return Weights::widen(line + v / 2 * panel_bytes, v % 2); });
     line += Weights::kLineBytes;
   };
-#pragma GCC unroll 1
-  for (Index left = depth % kUnroll; left > 0; --left) add_line();
-  for (Index turn = depth / kUnroll; turn > 0; --turn) {
+  Index left = depth;
+  for (; left % kUnroll != 0; --left) add_line();
+  for (; left > 0; left -= kUnroll) {
     HEADRACE_UNROLL
     for (int request = 0; request < kRequests; ++request, ahead.address += ahead.step) {
       HEADRACE_UNROLL

@@ -11,6 +11,10 @@ namespace headrace::HEADRACE_ISA {
 
 using Bits = std::uint32_t __attribute__((vector_size(sizeof(Floats))));
 
+struct __attribute__((packed, may_alias)) Unaligned {
+  Floats values;
+};
+
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLog2E = 1.44269504f;
 constexpr Index kCacheLine = 64;
@@ -22,13 +26,8 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
-inline Floats load(const void* from) {
-  Floats values;
-  __builtin_memcpy(&values, from, sizeof values);
-  return values;
-}
-
-inline void store(float* to, Floats values) { __builtin_memcpy(to, &values, sizeof values); }
+inline Floats load(const void* from) { return static_cast<const Unaligned*>(from)->values; }
+inline void store(float* to, Floats values) { reinterpret_cast<Unaligned*>(to)->values = values; }
 
 inline void store_first(Index count, float* to, Floats values) {
   if (count >= kLanes) return store(to, values);

@@ -32,7 +32,8 @@ Step::Segment Step::read_segment(const Batch& batch, Index index, const KvPool& 
   require_below(end, batch.table_width * kPageTokens + 1, "sequence length");
   require_below(batch.rows[index], std::ssize(batch.page_tables) / batch.table_width, "page table row");
   const Index first_page = std::ssize(page_offsets_);
-  for (const Index page : batch.page_tables.subspan(batch.rows[index] * batch.table_width, ceil_div(end, kPageTokens))) {
+  for (const Index page :
+       batch.page_tables.subspan(batch.rows[index] * batch.table_width, ceil_div(end, kPageTokens))) {
     require_below(page, kv.pages(), "page");
     page_offsets_.push_back(kv.offset(page));
   }

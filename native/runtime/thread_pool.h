@@ -39,7 +39,8 @@ class ThreadPool {
   template <class Body>
   void run(Index count, const Body& body) {
     if (count == 1) return body(0, 0);
-    run(count, &body, [](const void* erased, Index task, int thread) { (*static_cast<const Body*>(erased))(task, thread); });
+    run(count, &body,
+        [](const void* erased, Index task, int thread) { (*static_cast<const Body*>(erased))(task, thread); });
   }
 
  private:
