@@ -1,7 +1,9 @@
 VENV := .venv
 BIN := $(VENV)/bin
+CLIENTS := $(VENV)/clients
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 RECENT := import sys; sys.exit(sys.version_info < (3, 11))
+SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c '$(RECENT)' 2>/dev/null && echo $$python && break; done)
 COMPILER := $(if $(filter default,$(origin CXX)),c++,$(CXX))
@@ -15,7 +17,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 fail = { echo "headrace: $(1)" >&2; exit 1; }
 
-.PHONY: serve install test test-cuda bench-cuda soak sanitize lint format docs bench
+.PHONY: serve install test test-clients test-cuda bench-cuda soak sanitize lint format docs bench
 .NOTPARALLEL:
 
 # make serve MODEL=Qwen/Qwen3-0.6B ARGS='--port 8000'
@@ -36,6 +38,9 @@ bench-cuda: install $(VENV)/.cuda-installed
 
 # These are about the CPU, even on a machine that has a GPU.
 test soak bench: export CUDA_VISIBLE_DEVICES :=
+
+test-clients: install $(CLIENTS)/.installed $(CLIENTS)/bin/grpcurl
+	$(BIN)/pytest -m '' tests/clients $(ARGS)
 
 soak: install $(VENV)/.dev-installed
 	$(BIN)/python -m tests.sim.simulate --requests 1000000
@@ -97,3 +102,19 @@ $(VENV)/.cuda-installed: requirements-cuda.txt | $(VENV)/.dev-installed
 	@echo "Installing Triton"
 	@$(PIP) --requirement requirements-cuda.txt
 	@touch $@
+
+# Heavy clients get an environment of their own. It sees through to the main one, so PyTorch is installed once.
+$(CLIENTS)/.installed: requirements-clients.txt $(VENV)/.dev-installed
+	@echo "Installing the clients"
+	@$(BIN)/python -m venv $(CLIENTS)
+	@$(BIN)/python -c '$(SITE)' > "$$($(CLIENTS)/bin/python -c '$(SITE)')/main.pth"
+	@$(CLIENTS)/bin/python -m pip install --quiet --disable-pip-version-check --requirement requirements-clients.txt
+	@touch $@
+
+$(CLIENTS)/bin/grpcurl: | $(CLIENTS)/.installed
+	@if found=$$(command -v grpcurl); then ln -sf "$$found" $@; \
+	elif conda=$$(command -v micromamba || command -v conda); then \
+		echo "Installing grpcurl" && \
+		"$$conda" create --quiet --yes --prefix "$(CURDIR)/$(VENV)/grpcurl" --override-channels --channel conda-forge grpcurl && \
+		ln -sf ../../grpcurl/bin/grpcurl $@; \
+	else $(call fail,grpcurl is needed. Put it on PATH (https://github.com/fullstorydev/grpcurl) or install micromamba.); fi

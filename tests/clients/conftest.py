@@ -1,0 +1,43 @@
+"""Clients that others wrote, run unmodified against a real server. A test that needs `program` is marked `clients`."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import Server
+
+CLIENTS = Path(sys.prefix, "clients")
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Gives the path of a program that `make test-clients` has installed."""
+
+    def find(name):
+        path = CLIENTS / "bin" / name
+        assert path.exists(), f"{name} is missing. Run `make test-clients`."
+        return str(path)
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def offline_env():
+    """The environment for a client's process: no hub, and no proxy between it and loopback."""
+    kept = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    return kept | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+
+
+@pytest.fixture(scope="session")
+def smollm_server(smollm):
+    with Server(smollm, "--served-model-name", "smol", "--max-total-tokens", 16384) as server:
+        yield server
+
+
+@pytest.fixture
+def smol(smollm_server):
+    """SmolLM2-135M-Instruct, served as "smol" and checked after each test."""
+    yield smollm_server
+    smollm_server.assert_healthy()
