@@ -7,11 +7,21 @@ from msgspec import Struct
 GrammarKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
 
 
+class Thinking(Struct, frozen=True, gc=False):
+    """An answer may begin with thought between two markers."""
+
+    start: str
+    end: str
+    begun: bool  # the thought is under way from the first token; otherwise only the start marker begins one
+    budget: int | None = None  # tokens of thought, after which the end marker is forced
+
+
 class Grammar(Struct, frozen=True, gc=False):
     """The source of a constraint. `kind` is also the name of the request field that carried it."""
 
-    kind: GrammarKind
-    text: str
+    kind: GrammarKind | Literal["tools", "thinking_budget"]
+    text: str  # empty for a `thinking_budget`, which leaves the answer itself free
+    thinking: Thinking | None = None  # the grammar sleeps through it
 
 
 class Constraint(Protocol):
@@ -20,7 +30,7 @@ class Constraint(Protocol):
     `mask` and `advance` raise `RequestError` if the grammar cannot go on, which fails that request alone.
     """
 
-    def mask(self) -> bytes:
+    def mask(self) -> bytes | None:
         """The tokens that may come next, as `LogitEdits.allowed`. An EOS token is one where the text may end."""
 
     def advance(self, token: int) -> bool:

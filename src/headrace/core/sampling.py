@@ -39,6 +39,7 @@ class StopRule(Struct, frozen=True, gc=False):
     strings: tuple[str, ...] = ()
     regexes: tuple[str, ...] = ()
     skip_special_tokens: bool = True  # how the text that `strings` and `regexes` see is decoded
+    shown_tokens: frozenset[int] = frozenset()  # special tokens that are never skipped, because a parser reads them
 
 
 class StopMatch(Struct, frozen=True, gc=False):

@@ -24,8 +24,9 @@ class _NamedTemplate(msgspec.Struct):
 
 
 class ChatTemplate:
-    def __init__(self, templates: dict[str, Template], special_tokens: dict[str, str]) -> None:
-        self._templates = templates
+    def __init__(self, sources: dict[str, str], special_tokens: dict[str, str]) -> None:
+        self._templates = _compile(sources)
+        self.source = "".join(sources[name] for name in self._templates)  # tells which formats the model knows
         self._special_tokens = special_tokens
 
     def render(
@@ -41,7 +42,7 @@ class ChatTemplate:
         template = self._choose(bool(tools))
         if not messages:
             raise InvalidRequestError("messages must hold at least one message.", "messages")
-        plain = [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        plain = plain_messages(messages)
         if continue_final_message:
             plain[-1]["content"] += _CUT
         request = {
@@ -73,15 +74,14 @@ def load_chat_template(folder: str, override: str | None) -> ChatTemplate:
     config = read_tokenizer_config(Path(folder))
     if override is not None:
         try:
-            return ChatTemplate(_compile(_override_sources(Path(override))), named_tokens(config))
+            return ChatTemplate(_override_sources(Path(override)), named_tokens(config))
         except LaunchError as error:
             raise LaunchError(f"--chat-template: {error}") from None
     try:
-        templates = _compile(_checkpoint_sources(Path(folder), config))
+        return ChatTemplate(_checkpoint_sources(Path(folder), config), named_tokens(config))
     except LaunchError as error:
         log.warning("Chat is off, because the model's template is broken. %s", error)
-        templates = {}
-    return ChatTemplate(templates, named_tokens(config))
+        return ChatTemplate({}, named_tokens(config))
 
 
 def _override_sources(path: Path) -> dict[str, str]:
@@ -118,6 +118,10 @@ def _compile(sources: dict[str, str]) -> dict[str, Template]:
         return {name: compile_template(sources[name]) for name in ("default", "tool_use") if name in sources}
     except TemplateSyntaxError as error:
         raise LaunchError(f"Line {error.lineno} of the template is not valid Jinja: {error.message}") from None
+
+
+def plain_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
 def _plain_message(message: Any, where: str) -> dict[str, Any]:

@@ -11,9 +11,12 @@ _LONGEST_UNFINISHED_CHARACTER = 3  # in bytes, so also in tokens
 class Detokenizer:
     """Streams each token's bytes through a UTF-8 decoder, so the text cannot depend on how tokens are grouped."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, shown: frozenset[int] = frozenset()
+    ) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._shown = shown
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         tail = islice(filter(None, map(self._bytes, reversed(prompt))), _LONGEST_UNFINISHED_CHARACTER)
         self._context: bytes | None = b"".join(reversed(list(tail)))  # None once the output has begun
@@ -35,4 +38,4 @@ class Detokenizer:
         return self._utf8.decode(b"", final=True)
 
     def _bytes(self, token: int) -> bytes:
-        return b"" if token in self._skipped else self._tokenizer.token_bytes(token)
+        return b"" if token in self._skipped and token not in self._shown else self._tokenizer.token_bytes(token)

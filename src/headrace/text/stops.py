@@ -20,7 +20,7 @@ class TextStopMatcher:
     """Offsets count characters of the text that a `Detokenizer` gives for the same tokens."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], rule: StopRule) -> None:
-        self._detokenizer = Detokenizer(tokenizer, prompt, rule.skip_special_tokens)
+        self._detokenizer = Detokenizer(tokenizer, prompt, rule.skip_special_tokens, rule.shown_tokens)
         self._strings = tuple(filter(None, rule.strings))
         self._regexes = {pattern: _compile(pattern) for pattern in rule.regexes}
         self._resume = dict.fromkeys(rule.regexes, 0)  # every match that starts earlier has been reported

@@ -8,6 +8,7 @@ from headrace.core.constraint import Grammar
 from headrace.core.errors import InvalidRequestError
 from headrace.text.grammar.compiler import GrammarCompiler
 from headrace.text.tokenizer import load_tokenizer
+from tests.support.markers import write_marker_model
 
 
 class Grammars:
@@ -61,3 +62,9 @@ class Grammars:
 @pytest.fixture(scope="session")
 def grammars(smollm):
     return Grammars(load_tokenizer(smollm))
+
+
+@pytest.fixture(scope="session")
+def marker_grammars(tmp_path_factory):
+    """With a tokenizer whose markers are special tokens."""
+    return Grammars(load_tokenizer(write_marker_model(tmp_path_factory.mktemp("markers"))))

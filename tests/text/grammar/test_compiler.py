@@ -75,13 +75,11 @@ def test_queued_work_that_nobody_awaits_is_dropped(rig):
     assert rig.compiled[THREADS:] == ["y"]
 
 
-def test_hits_are_finished_at_once_until_the_cache_is_cleared(rig):
+def test_hits_are_finished_at_once(rig):
     rig.finish("a", "(")
     good, bad = rig.compile("a"), rig.compile("(")
     assert good.done() and bad.done() and bad.exception().status == 400
-    rig.compiler.clear()
-    rig.finish("a")
-    assert rig.compiled == ["a", "(", "a"]
+    assert rig.compiled == ["a", "("]
 
 
 def test_the_cache_drops_the_least_recently_used(rig, monkeypatch):

@@ -7,9 +7,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Final, TypeAlias
 
-from headrace.core.constraint import Constraint, Grammar
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace.core.constraint import Constraint, Grammar, Thinking
 from headrace.core.errors import InvalidRequestError
 from headrace.text.grammar.limits import GrammarError, check_grammar, refusal
+from headrace.text.grammar.thinking import MarkerMasks, SleepingConstraint
 from headrace.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -19,8 +23,21 @@ MAX_CACHED: Final = 256
 MAX_CACHED_CHARS: Final = 4_000_000  # of the grammars and their translations, which memory roughly follows
 THREADS: Final = 2  # so that one slow grammar holds up no other
 
-_Outcome: TypeAlias = "CompiledGrammar | str"  # or the message that refuses it
-_Waiters = dict[Future[Constraint], None]
+
+class _Compiled(Struct, frozen=True):
+    grammar: "CompiledGrammar | None"
+    masks: MarkerMasks | None
+
+    def start(self, thinking: Thinking | None) -> Constraint:
+        matcher = self.grammar.start() if self.grammar else None
+        if self.masks and thinking:
+            return SleepingConstraint(self.masks, thinking, matcher)
+        assert matcher is not None
+        return matcher
+
+
+_Outcome: TypeAlias = _Compiled | str  # or the message that refuses it
+_Waiters = dict[Future[Constraint], Grammar]  # each with the grammar as it asked for it
 
 
 class GrammarCompiler:
@@ -39,21 +56,17 @@ class GrammarCompiler:
     def compile(self, grammar: Grammar) -> Future[Constraint]:
         """Returns at once. A bad grammar fails the future with an `InvalidRequestError`."""
         waiter: Future[Constraint] = Future()
-        waiter.add_done_callback(partial(self._forget, grammar))
+        shared = _shared(grammar)
+        waiter.add_done_callback(partial(self._forget, shared))
         with self._lock:
-            outcome = self._cache.get(grammar)
+            outcome = self._cache.get(shared)
             if outcome is None:
-                self._enqueue(grammar, waiter)
+                self._enqueue(shared, waiter, grammar)
                 return waiter
         _answer(waiter, grammar, outcome)
         return waiter
 
-    def clear(self) -> None:
-        """Empty the cache. Running and waiting requests are not affected."""
-        with self._lock:
-            self._cache = _Cache()
-
-    def _enqueue(self, grammar: Grammar, waiter: Future[Constraint]) -> None:
+    def _enqueue(self, grammar: Grammar, waiter: Future[Constraint], asked: Grammar) -> None:
         jobs = self._compiling if grammar in self._compiling else self._queued
         if grammar not in jobs and self._threads < THREADS:
             try:
@@ -62,7 +75,7 @@ class GrammarCompiler:
                 if not self._threads:
                     waiter.set_exception(error)
                     return
-        jobs.setdefault(grammar, {})[waiter] = None
+        jobs.setdefault(grammar, {})[waiter] = asked
 
     def _start_thread(self) -> None:
         threading.Thread(target=self._work, name="headrace-grammar", daemon=True).start()
@@ -87,8 +100,8 @@ class GrammarCompiler:
                 waiters = self._compiling.pop(grammar)
                 if not isinstance(outcome, Exception):
                     self._cache.put(grammar, outcome)
-            for waiter in waiters:
-                _answer(waiter, grammar, outcome)
+            for waiter, asked in waiters.items():
+                _answer(waiter, asked, outcome)
 
     def _take(self) -> Grammar | None:
         with self._lock:
@@ -102,7 +115,9 @@ class GrammarCompiler:
     def _compile(self, grammar: Grammar) -> _Outcome:
         try:
             check_grammar(grammar)
-            return self._load_vocabulary().compile(grammar)
+            vocabulary = self._load_vocabulary()
+            masks = vocabulary.marker_masks(grammar.thinking) if grammar.thinking else None
+            return _Compiled(vocabulary.compile(grammar), masks)
         except InvalidRequestError as error:
             return error.message
         except GrammarError as error:
@@ -118,6 +133,12 @@ class GrammarCompiler:
             return self._vocabulary
 
 
+def _shared(grammar: Grammar) -> Grammar:
+    """Requests that differ only in their budget, or in whether their thought has begun, share one compilation."""
+    thinking = grammar.thinking
+    return replace(grammar, thinking=Thinking(thinking.start, thinking.end, begun=True)) if thinking else grammar
+
+
 def _answer(waiter: Future[Constraint], grammar: Grammar, outcome: "_Outcome | Exception") -> None:
     if not waiter.set_running_or_notify_cancel():
         return
@@ -126,7 +147,7 @@ def _answer(waiter: Future[Constraint], grammar: Grammar, outcome: "_Outcome | E
     elif isinstance(outcome, Exception):
         waiter.set_exception(outcome)
     else:
-        waiter.set_result(outcome.start())
+        waiter.set_result(outcome.start(grammar.thinking))
 
 
 class _Cache:
@@ -151,4 +172,6 @@ class _Cache:
 
 
 def _size(grammar: Grammar, outcome: _Outcome) -> int:
-    return len(grammar.text) + (len(outcome) if isinstance(outcome, str) else outcome.size)
+    if isinstance(outcome, str):
+        return len(grammar.text) + len(outcome)
+    return len(grammar.text) + (outcome.grammar.size if outcome.grammar else 0)

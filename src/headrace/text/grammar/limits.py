@@ -7,7 +7,9 @@ import msgspec
 from headrace.core.constraint import Grammar
 from headrace.core.errors import InvalidRequestError
 
-MAX_CHARS: Final = {"json_schema": 1_000_000, "structural_tag": 1_000_000, "ebnf": 250_000, "regex": 100_000}
+_IN_JSON: Final = ("json_schema", "structural_tag", "tools")
+
+MAX_CHARS: Final = {**dict.fromkeys(_IN_JSON, 1_000_000), "ebnf": 250_000, "regex": 100_000}
 MAX_DEPTH: Final = 100
 
 TOO_DEEP: Final = f"it is nested more than {MAX_DEPTH} levels deep"
@@ -23,11 +25,13 @@ def refusal(field: str, cause: object) -> InvalidRequestError:
 
 def check_grammar(grammar: Grammar) -> None:
     """Quick enough for the event loop."""
+    if grammar.kind == "thinking_budget":  # it has no text
+        return
     if len(grammar.text) > (limit := MAX_CHARS[grammar.kind]):
         raise refusal(grammar.kind, f"it has {len(grammar.text):,} characters, and the limit is {limit:,}")
     try:
         grammar.text.encode()
-        if grammar.kind in ("json_schema", "structural_tag"):
+        if grammar.kind in _IN_JSON:
             read_json(grammar.text)
     except UnicodeEncodeError as error:
         raise refusal(grammar.kind, f"it has a lone surrogate at character {error.start}") from None

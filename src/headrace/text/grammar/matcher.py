@@ -8,13 +8,15 @@ from typing import Final
 import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from headrace.core.constraint import Grammar
+from headrace.core.constraint import Grammar, Thinking
 from headrace.text.grammar.ebnf import read_ebnf
 from headrace.text.grammar.lark import to_lark
 from headrace.text.grammar.limits import TOO_DEEP, GrammarError, read_json, refusal
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.schema import read_schema
 from headrace.text.grammar.tags import read_structural_tag
+from headrace.text.grammar.thinking import MarkerMasks
+from headrace.text.grammar.tools import read_tools
 from headrace.text.grammar.tree import Node
 from headrace.text.grammar.trial import survives_compiling
 from headrace.text.tokenizer import Tokenizer
@@ -56,10 +58,29 @@ class Vocabulary:
         pieces = _Pieces(tokenizer, size, special | self.eos_ids, min(self.eos_ids))
         self._tokens = LLTokenizer(TokenizerWrapper(pieces), eos_token=sorted(self.eos_ids))
         self.mask_bytes = (size + 7) // 8
+        self._model = tokenizer, size, self.eos_ids
+        self._marker_masks: dict[tuple[str, str], MarkerMasks] = {}
 
-    def compile(self, grammar: Grammar) -> "CompiledGrammar":
+    def marker_masks(self, thinking: Thinking) -> MarkerMasks:
+        key = thinking.start, thinking.end
+        if key not in self._marker_masks:
+            self._marker_masks[key] = MarkerMasks(*self._model, thinking)
+        return self._marker_masks[key]
+
+    def compile(self, grammar: Grammar) -> "CompiledGrammar | None":
+        """None for a grammar that leaves the answer free."""
         try:
-            source = to_lark(self._read(grammar))
+            return self._compile(grammar, outline=False)
+        except GrammarError:
+            if grammar.kind != "tools":
+                raise
+            return self._compile(grammar, outline=True)
+
+    def _compile(self, grammar: Grammar, outline: bool) -> "CompiledGrammar | None":
+        try:
+            if (tree := self._read(grammar, outline)) is None:
+                return None
+            source = to_lark(tree)
         except RecursionError:
             raise GrammarError(TOO_DEEP) from None
         if not survives_compiling(source, _LIMITS, llguidance.__path__[0]):
@@ -70,7 +91,7 @@ class Vocabulary:
             raise GrammarError(_cause(warnings[0]))
         return CompiledGrammar(grammar.kind, self, matcher, len(source))
 
-    def _read(self, grammar: Grammar) -> Node:
+    def _read(self, grammar: Grammar, outline: bool) -> Node | None:
         match grammar.kind:
             case "json_schema":
                 return read_schema(read_json(grammar.text))
@@ -80,6 +101,10 @@ class Vocabulary:
                 return read_ebnf(grammar.text)
             case "structural_tag":
                 return read_structural_tag(read_json(grammar.text), self._special_tokens)
+            case "tools":
+                return read_tools(grammar.text, self._special_tokens, outline)
+            case "thinking_budget":
+                return None
 
 
 class _Pieces:

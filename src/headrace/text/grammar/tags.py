@@ -24,14 +24,41 @@ def read_structural_tag(document: object, special_tokens: Mapping[str, int]) -> 
             root = msgspec.convert(document, formats.StructuralTag).format
     except msgspec.ValidationError as error:
         raise GrammarError(str(error)) from None
-    return _Reader(special_tokens).read(root, ("",))
+    return _Reader(Speller(special_tokens)).read(root, ("",))
 
 
-class _Reader:
+class Speller:
+    """Writes markers, which may hold special tokens."""
+
     def __init__(self, special_tokens: Mapping[str, int]) -> None:
         self._special_ids = special_tokens
         longest_first = sorted(special_tokens, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def marker(self, text: str) -> Node:
+        """A special token in `text` may be written as itself, or spelled out."""
+        items: list[Node] = []
+        for piece in filter(None, self._special.split(text)):
+            token = self._special_ids.get(piece)
+            items.append(literal(piece) if token is None else Choice([Token(token), literal(piece)]))
+        return series(items)
+
+    def text_until(self, excludes: tuple[str, ...], marker: str, trigger: int) -> Node:
+        """Free text and then `marker`, whose first `trigger` characters commit to the rest."""
+        spelled = Series([FreeText(excludes, marker[:trigger], lazy=True), self.marker(marker[trigger:])])
+        special = self._special.search(marker)
+        if not special or special.start() >= trigger:
+            return spelled
+        text = FreeText(excludes, marker[: special.start()])
+        return Choice(
+            [spelled, Series([text, Token(self._special_ids[special[0]]), self.marker(marker[special.end() :])])]
+        )
+
+
+class _Reader:
+    def __init__(self, speller: Speller) -> None:
+        self._marker = speller.marker
+        self._text_until = speller.text_until
 
     def read(self, form: formats.Format, ends: _Ends) -> Node:
         """`form` and then one of `ends`. They are read together because free text must know what stops it."""
@@ -114,27 +141,8 @@ class _Reader:
             raise GrammarError("free text must come last, or right before a `const_string` or the `end` of its tag")
         return choice([self._text_until(excludes, end, len(end)) if end else FreeText(excludes) for end in ends])
 
-    def _text_until(self, excludes: tuple[str, ...], marker: str, trigger: int) -> Node:
-        """Free text and then `marker`, whose first `trigger` characters commit to the rest."""
-        spelled = Series([FreeText(excludes, marker[:trigger], lazy=True), self._marker(marker[trigger:])])
-        special = self._special.search(marker)
-        if not special or special.start() >= trigger:
-            return spelled
-        text = FreeText(excludes, marker[: special.start()])
-        return Choice(
-            [spelled, Series([text, Token(self._special_ids[special[0]]), self._marker(marker[special.end() :])])]
-        )
-
     def _end(self, ends: _Ends) -> Node:
         return choice([self._marker(end) for end in ends or ("",)])
-
-    def _marker(self, text: str) -> Node:
-        """A special token in `text` may be written as itself, or spelled out."""
-        items: list[Node] = []
-        for piece in filter(None, self._special.split(text)):
-            token = self._special_ids.get(piece)
-            items.append(literal(piece) if token is None else Choice([Token(token), literal(piece)]))
-        return series(items)
 
 
 def _trigger_of(tag: formats.Tag, triggers: list[str]) -> str:

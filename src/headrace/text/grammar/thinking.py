@@ -1,0 +1,117 @@
+"""Puts a grammar to sleep while the model thinks, and ends the thinking when its budget is spent."""
+
+from collections.abc import Collection, Iterable
+
+from msgspec import Struct
+
+from headrace.core.constraint import Constraint, Thinking
+from headrace.text.parsers.thought import Phase, Place, ThoughtTracker
+from headrace.text.tokenizer import Tokenizer
+
+
+class MarkerMasks:
+    """One vocabulary's masks around a pair of markers. Each table is indexed by how many bytes have matched."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: Collection[int], thinking: Thinking) -> None:
+        self.tokenizer = tokenizer
+        self._size = size
+        start, end = thinking.start.encode(), thinking.end.encode()
+        pieces = {
+            token: piece
+            for token, piece in enumerate(tokenizer.all_token_bytes(size))
+            if piece and (start[-1] in piece or end[-1] in piece or piece in start or piece in end)
+            if token not in tokenizer.special_ids or piece in start or piece in end
+        }
+        self.opening = [self._mask(_spelling(start[at:], pieces)) for at in range(len(start))]
+        self.closing = [self._mask(_longest(end[at:], pieces)) for at in range(len(end))]
+        # Sleep may not end the answer, nor run past the marker into text that the grammar never saw.
+        self.sleeping = [
+            self._mask([*eos_ids, *_overshooting(end[:at], end, pieces)], inverted=True) for at in range(len(end))
+        ]
+
+    def _mask(self, tokens: Iterable[int], inverted: bool = False) -> bytes:
+        bits = sum(1 << token for token in set(tokens))
+        return (bits ^ ((1 << self._size) - 1) if inverted else bits).to_bytes((self._size + 7) // 8, "little")
+
+
+def _spelling(rest: bytes, pieces: dict[int, bytes]) -> list[int]:
+    return [token for token, piece in pieces.items() if rest.startswith(piece) or piece.rstrip(b"\n") == rest]
+
+
+def _longest(rest: bytes, pieces: dict[int, bytes]) -> list[int]:
+    """Of two tokens that read alike, the later is the added one, which the model was trained on."""
+    fitting = [(len(piece), token) for token, piece in pieces.items() if rest.startswith(piece)]
+    return [token for _, token in sorted(fitting)[-1:]]
+
+
+def _overshooting(matched: bytes, end: bytes, pieces: dict[int, bytes]) -> list[int]:
+    """Line breaks after the marker do no harm, because they are no part of the answer."""
+    return [token for token, piece in pieces.items() if (matched + piece).partition(end)[2].strip(b"\n")]
+
+
+class _State(Struct, frozen=True, gc=False):
+    place: Place
+    token: int = -1  # that led here
+    fed: int = 0  # tokens that the grammar has taken
+    viable: bool = True  # whether the grammar can still follow; not once only the start marker can
+
+
+class SleepingConstraint:
+    """A `Constraint`. With no `grammar` it only keeps the budget."""
+
+    def __init__(self, masks: MarkerMasks, thinking: Thinking, grammar: Constraint | None) -> None:
+        self._masks = masks
+        self._budget = thinking.budget
+        self._grammar = grammar
+        self._tracker = ThoughtTracker(masks.tokenizer, thinking)
+        self._states = [_State(self._tracker.first)]
+
+    def mask(self) -> bytes | None:
+        state = self._states[-1]
+        place, matched = state.place, len(state.place.matched)
+        if place.phase is Phase.THINKING and self._budget is not None and place.tokens >= self._budget:
+            return self._masks.closing[matched]
+        if self._grammar is None:
+            return None
+        if place.phase is Phase.THINKING:
+            return self._masks.sleeping[matched]
+        if place.phase is Phase.ANSWERING:
+            return self._grammar.mask()
+        opening = self._masks.opening[matched]
+        return _union(opening, self._grammar.mask()) if state.viable else opening
+
+    def advance(self, token: int) -> bool:
+        state = self._states[-1]
+        place = self._tracker.step(state.place, token)
+        if self._grammar is None or Phase.THINKING in (state.place.phase, place.phase):
+            if self._grammar:
+                self._grammar.roll_back(state.fed)  # what it took was the start marker after all
+            self._states.append(_State(place, token))
+            return False
+        if place.phase is Phase.UNDECIDED and not (state.viable and _allows(self._grammar.mask(), token)):
+            self._states.append(_State(place, token, state.fed, viable=False))
+            return False
+        ended = self._grammar.advance(token)
+        self._states.append(_State(place, token, state.fed + 1))
+        return ended
+
+    def roll_back(self, tokens: int) -> None:
+        kept = len(self._states) - tokens
+        # Before the start marker the grammar was fed tokens that it may since have dropped, so those are fed again.
+        restart = 1 if self._states[kept - 1].place.phase is Phase.UNDECIDED else kept
+        again = [state.token for state in self._states[restart:kept]]
+        if self._grammar:
+            self._grammar.roll_back(self._states[-1].fed - self._states[restart - 1].fed)
+        del self._states[restart:]
+        for token in again:
+            self.advance(token)
+
+
+def _allows(mask: bytes | None, token: int) -> bool:
+    return mask is None or bool(mask[token // 8] >> token % 8 & 1)
+
+
+def _union(first: bytes, second: bytes | None) -> bytes | None:
+    if second is None:
+        return None
+    return (int.from_bytes(first, "little") | int.from_bytes(second, "little")).to_bytes(len(first), "little")

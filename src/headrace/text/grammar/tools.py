@@ -1,0 +1,151 @@
+"""Grammars that make a model call tools, in the form that its format's parser reads."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Final
+
+import msgspec
+from msgspec import Struct
+
+from headrace.core.constraint import Grammar
+from headrace.text.grammar.keywords import keyword_arguments
+from headrace.text.grammar.limits import read_json
+from headrace.text.grammar.regex import read_regex
+from headrace.text.grammar.schema import Schema, read_schema
+from headrace.text.grammar.tags import Speller
+from headrace.text.grammar.tree import Choice, FreeText, Node, Repeat, Rule, Series, choice, literal
+from headrace.text.parsers import tool_formats as formats
+
+_JSON_TYPES: Final = ("array", "boolean", "integer", "null", "number", "object", "string")
+_OPEN_ENDED: Final = frozenset(("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"))
+
+
+class Function(Struct, frozen=True):
+    name: str
+    parameters: Schema
+    strict: bool  # the schema must hold; otherwise it is followed as far as it can be
+
+
+class ToolRules(Struct, frozen=True):
+    format: formats.FormatName
+    functions: list[Function]
+    required: bool  # the answer is calls and nothing else
+    parallel: bool
+    answer_schema: str | None = None  # unless calls are required, the answer is either calls or JSON of this schema
+
+    def grammar(self) -> Grammar:
+        return Grammar("tools", msgspec.json.encode(self).decode())
+
+
+class _Forms(Struct, frozen=True):
+    """Each marker that opens a call, with the rest of that call."""
+
+    rests: dict[str, Node]
+    separator: str | None  # between calls; None if one opener covers them all
+
+
+_Schemas = dict[str, Schema]
+
+
+def read_tools(text: str, special_tokens: Mapping[str, int], outline: bool) -> Node:
+    """With `outline`, functions that are not strict keep only the names and types of their parameters."""
+    rules = msgspec.json.decode(text, type=ToolRules)
+    speller = Speller(special_tokens)
+    schemas = {function.name: _arguments(function, outline) for function in rules.functions}
+    forms = _FORMS[rules.format](schemas, rules.parallel, speller)
+    rests = {opener: Rule(rest) for opener, rest in forms.rests.items()}
+    if not rules.required and rules.answer_schema is None:
+        call = choice([Series([speller.text_until((), each, len(each)), rest]) for each, rest in rests.items()])
+        return Series([Repeat(call, 0, None), FreeText(())]) if rules.parallel else Choice([call, FreeText(())])
+    if not rules.required:  # the lexer could not tell a bare JSON call from the answer
+        rests = {opener: rest for opener, rest in rests.items() if not opener.startswith("{")}
+    calls = choice([Series([speller.marker(opener), rest]) for opener, rest in rests.items()])
+    if forms.separator is not None:
+        calls = _several(calls, forms.separator, rules.parallel)
+    if rules.required or rules.answer_schema is None:
+        return calls
+    return Choice([calls, read_schema(read_json(rules.answer_schema))])
+
+
+def _arguments(function: Function, outline: bool) -> Schema:
+    """An object, which takes only the keys that it lists unless it says otherwise."""
+    schema = _outline(function.parameters) if outline and not function.strict else function.parameters
+    if "$ref" not in schema:
+        schema = schema | {"type": "object"}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(listed, dict) and isinstance(required, list) and not _OPEN_ENDED & schema.keys():
+        return schema | {"additionalProperties": not all(isinstance(name, str) and name in listed for name in required)}
+    return schema
+
+
+def _outline(schema: Schema) -> Schema:
+    def type_of(value: Any) -> Schema:
+        return {"type": value["type"]} if isinstance(value, dict) and value.get("type") in _JSON_TYPES else {}
+
+    listed, required = schema.get("properties"), schema.get("required")
+    if not isinstance(listed, dict):
+        return {}
+    return {
+        "properties": {name: type_of(value) for name, value in listed.items()},
+        "required": [name for name in listed if isinstance(required, list) and name in required],
+    }
+
+
+def _several(call: Node, separator: str, parallel: bool) -> Node:
+    return Series([call, Repeat(Series([literal(separator), call]), 0, None)]) if parallel else call
+
+
+def _optional(node: Node) -> Node:
+    return Repeat(node, 0, 1)
+
+
+def _after_name_key(arguments: dict[str, Node], key: str) -> Node:
+    """A JSON call from after `{"name"` to before its last brace."""
+    named: list[Node] = [Series([literal(f'{name}", "{key}": '), value]) for name, value in arguments.items()]
+    return Rule(Series([literal(': "'), choice(named)]))
+
+
+def _as_json(schemas: _Schemas) -> dict[str, Node]:
+    return {name: read_schema(schema) for name, schema in schemas.items()}
+
+
+def _hermes(schemas: _Schemas, parallel: bool, speller: Speller) -> _Forms:
+    call = _after_name_key(_as_json(schemas), "arguments")
+    rest = Series([literal('\n{"name"'), call, speller.marker("}\n" + formats.HERMES_CLOSE)])
+    return _Forms({formats.HERMES_OPEN: rest}, "\n")
+
+
+def _llama3(schemas: _Schemas, parallel: bool, speller: Speller) -> _Forms:
+    named = Series([_after_name_key(_as_json(schemas), "parameters"), literal("}")])
+    bare: dict[str, Node] = {formats.LLAMA_NAMED: named, formats.LLAMA_TYPED: Series([literal(', "name"'), named])}
+    tagged = Choice([Series([literal(opener), rest]) for opener, rest in bare.items()])
+    return _Forms(bare | {formats.LLAMA_TAG: tagged}, "; ")
+
+
+def _mistral(schemas: _Schemas, parallel: bool, speller: Speller) -> _Forms:
+    """Both forms are open, and a model keeps to the one that it was trained on."""
+    arguments, call_id = _as_json(schemas), read_regex("[a-zA-Z0-9]{9}")
+    id_key = _optional(Series([literal(', "id": "'), call_id, literal('"')]))
+    item = Series([literal('{"name"'), _after_name_key(arguments, "arguments"), id_key, literal("}")])
+    listed = Series([_optional(literal(" ")), literal("["), _several(item, ", ", parallel), literal("]")])
+    id_marker = _optional(Series([speller.marker(formats.MISTRAL_ID), call_id]))
+    between = Rule(Series([id_marker, speller.marker(formats.MISTRAL_ARGS)]))
+    named = [Series([literal(name), between, value]) for name, value in arguments.items()]
+    return _Forms({formats.MISTRAL_CALLS: Choice([listed, *named])}, "")
+
+
+def _pythonic(schemas: _Schemas, parallel: bool, speller: Speller) -> _Forms:
+    arguments = {name: Rule(Series([keyword_arguments(schema), literal(")")])) for name, schema in schemas.items()}
+    call = choice([Series([literal(f"{name}("), rest]) for name, rest in arguments.items()])
+    more = Repeat(Series([literal(", "), call]), 0, None if parallel else 0)
+    close = Rule(Series([more, literal("]")]))
+    rests: dict[str, Node] = {f"[{name}(": Series([rest, close]) for name, rest in arguments.items()}
+    tagged = Series([literal("["), call, close, _optional(speller.marker(formats.PYTHON_CLOSE))])
+    return _Forms(rests | {formats.PYTHON_OPEN: tagged}, None)
+
+
+_FORMS: Final[dict[formats.FormatName, Callable[[_Schemas, bool, Speller], _Forms]]] = {
+    "hermes": _hermes,
+    "llama3": _llama3,
+    "mistral": _mistral,
+    "pythonic": _pythonic,
+}

@@ -1,0 +1,1 @@
+"""Finds reasoning and tool calls in an answer while it is being written."""

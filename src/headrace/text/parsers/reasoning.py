@@ -1,0 +1,38 @@
+"""The markers that models put around their thinking, and where an answer starts in relation to them."""
+
+from typing import Final
+
+from msgspec import Struct
+
+from headrace.core.constraint import Thinking
+
+
+class ReasoningFormat(Struct, frozen=True):
+    start: str = "<think>"
+    end: str = "</think>"
+    always: bool = False  # the model thinks even if nothing writes the start marker
+
+    def after(self, prompt: str, wanted: bool) -> Thinking | None:
+        """How the answer to a chat prompt thinks, if it may. What the template wrote counts before what is `wanted`."""
+        tail = prompt.rstrip()
+        if tail.endswith(self.start):
+            return Thinking(self.start, self.end, begun=True)
+        return Thinking(self.start, self.end, self.always) if wanted and not tail.endswith(self.end) else None
+
+    def continuing(self, text: str) -> Thinking | None:
+        """How the rest of an answer that begins with `text` thinks."""
+        unclosed = text.lstrip().startswith(self.start) and self.end not in text
+        return Thinking(self.start, self.end, begun=True) if unclosed else None
+
+
+# By their names for `--reasoning-parser`.
+REASONING_FORMATS: Final = {
+    **dict.fromkeys(("deepseek-r1", "minimax", "qwen3-thinking", "step3", "step3p5"), ReasoningFormat(always=True)),
+    **dict.fromkeys(("deepseek-v3", "glm45", "interns1", "kimi_k2", "mimo", "nemotron_3", "qwen3"), ReasoningFormat()),
+    "kimi": ReasoningFormat("◁think▷", "◁/think▷"),
+    "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
+}
+
+
+def detect_reasoning_parser(template: str) -> str | None:
+    return next((name for name in ("qwen3", "kimi", "mistral") if REASONING_FORMATS[name].end in template), None)

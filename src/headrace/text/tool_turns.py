@@ -1,0 +1,90 @@
+"""Fits a conversation with tools to a chat template, which may know of no tools at all."""
+
+import hashlib
+import json
+import re
+from typing import Any, Final
+
+from headrace.core.errors import InvalidRequestError
+from headrace.text.chat import plain_messages
+from headrace.text.parsers.pieces import ToolCall
+from headrace.text.parsers.tool_formats import ToolFormat
+
+Message = dict[str, Any]
+
+_INSTRUCTIONS: Final = """\
+You can call these functions:
+
+{functions}
+
+To call one, write exactly this form:
+
+{example}
+
+Its result then comes back to you inside <tool_response> tags. If no function is needed, just answer."""
+_EXAMPLE: Final = ToolCall("function_name", '{"parameter": "value"}')
+_MISTRAL_ID: Final = re.compile(r"[a-zA-Z0-9]{9}")
+
+
+class ToolTurns:
+    def __init__(self, template_source: str, form: ToolFormat) -> None:
+        self._form = form
+        self._lists_tools = bool(re.search(r"\{[{%][^}]*\btools\b", template_source))
+        self._writes_calls = "tool_calls" in template_source
+        self._knows_results = bool(re.search(r"""["']tool["']""", template_source))
+        self._knows_developer = bool(re.search(r"""["']developer["']""", template_source))
+
+    def fit(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
+        """What the template would leave out is written into the messages' text."""
+        fitted: list[Message] = []
+        after_result = False
+        for message in plain_messages(messages):
+            if self._form.name == "mistral":
+                _shorten_ids(message)
+            if message["role"] == "developer" and not self._knows_developer:
+                message["role"] = "system"
+            if "tool_calls" in message and not self._writes_calls:
+                calls = self._form.write([_call(call) for call in message.pop("tool_calls")])
+                message["content"] = f"{message['content']}\n{calls}" if message["content"] else calls
+            is_result = message["role"] == "tool" and not self._knows_results and not self._writes_calls
+            if is_result:
+                earlier = fitted.pop()["content"] + "\n" if after_result else ""
+                message = {
+                    "role": "user",
+                    "content": f"{earlier}<tool_response>\n{message['content']}\n</tool_response>",
+                }
+            fitted.append(message)
+            after_result = is_result
+        if tools and fitted and not self._lists_tools:
+            self._describe(tools, fitted[0])
+        return fitted
+
+    def _describe(self, tools: list[dict[str, Any]], first: Message) -> None:
+        """A system message of its own would displace the template's default one, and some templates take none."""
+        functions = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+        text = _INSTRUCTIONS.format(functions=functions, example=self._form.write([_EXAMPLE]))
+        first["content"] = "\n\n".join(
+            (first["content"], text) if first["role"] == "system" else (text, first["content"])
+        )
+
+
+def _call(call: dict[str, Any]) -> ToolCall:
+    match call:
+        case {"function": {"name": str(name)} as function} if isinstance(function.get("arguments") or {}, dict):
+            return ToolCall(name, json.dumps(function.get("arguments") or {}, ensure_ascii=False))
+    raise InvalidRequestError(
+        "Each of `tool_calls` needs a function with a name and an object of arguments.", "messages"
+    )
+
+
+def _shorten_ids(message: Message) -> None:
+    """Mistral's templates refuse any id but nine letters and digits."""
+
+    def short(call_id: object) -> str:
+        text = str(call_id)
+        return text if _MISTRAL_ID.fullmatch(text) else hashlib.sha256(text.encode()).hexdigest()[:9]
+
+    if "tool_call_id" in message:
+        message["tool_call_id"] = short(message["tool_call_id"])
+    if "tool_calls" in message:
+        message["tool_calls"] = [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]

@@ -1,0 +1,100 @@
+import json
+
+import pytest
+
+from headrace.text.grammar.tools import Function, ToolRules
+from headrace.text.parsers.answer import AnswerParser
+from headrace.text.parsers.pieces import ToolCall
+from headrace.text.parsers.tool_formats import TOOL_FORMATS
+
+MOVE = {
+    "type": "object",
+    "properties": {"fast": {"type": "boolean"}, "to": {"$ref": "#/$defs/way"}, "steps": {"enum": [1, 12]}},
+    "required": ["to"],
+    "$defs": {"way": {"enum": ["up", "down"]}},
+}
+FUNCTIONS = [Function("move", MOVE, True), Function("move_on", {"properties": {}}, True)]
+UP, ON, WRONG = ToolCall("move", '{"to": "up"}'), ToolCall("move_on", "{}"), ToolCall("move", '{"to": "left"}')
+
+every_format = pytest.mark.parametrize("name", ["hermes", "llama3", "mistral", "pythonic"])
+
+
+def rules(name, required, parallel=True, functions=FUNCTIONS, answer=None):
+    return ToolRules(name, functions, required, parallel, answer).grammar().text
+
+
+def written(name, *calls):
+    return TOOL_FORMATS[name].write(list(calls))
+
+
+@every_format
+@pytest.mark.parametrize("parallel", [True, False])
+def test_whatever_a_forced_grammar_allows_parses_as_valid_calls(grammars, name, parallel):
+    for text in grammars.walks("tools", rules(name, True, parallel), count=8):
+        calls = AnswerParser(None, TOOL_FORMATS[name], ("move", "move_on")).finish(text, cut_short=False)
+        assert calls and all(isinstance(call, ToolCall) for call in calls), text
+        assert parallel or len(calls) == 1
+        for call in calls:
+            arguments = json.loads(call.arguments)
+            assert arguments == {} if call.name == "move_on" else arguments["to"] in ("up", "down")
+            assert arguments.keys() <= MOVE["properties"].keys()
+
+
+@every_format
+def test_required(grammars, name):
+    def accepts(text, parallel=True):
+        return grammars.accepts("tools", rules(name, True, parallel), text)
+
+    full = ToolCall("move", '{"fast": true, "to": "down", "steps": 12}')
+    assert accepts(written(name, UP, ON, full)) and accepts(written(name, ON), parallel=False)
+    assert not accepts(written(name, UP, ON), parallel=False)
+    missing, unknown = ToolCall("move", "{}"), ToolCall("jump", "{}")
+    for text in ("", "Hello", "Hi " + written(name, UP), *(written(name, call) for call in (WRONG, missing, unknown))):
+        assert not accepts(text), text
+
+
+@every_format
+def test_auto_frees_the_text_and_binds_the_calls(grammars, name):
+    def accepts(text, parallel=True):
+        return grammars.accepts("tools", rules(name, False, parallel), text)
+
+    up = written(name, UP)
+    assert accepts("") and accepts('No call [1] {"a": 1} <b>', parallel=False)
+    assert accepts(f"One: {up} two: {written(name, ON, UP)} end") and accepts(f"One: {up}", parallel=False)
+    assert not accepts(f"One: {written(name, WRONG)}")
+    assert not accepts(up + up, parallel=False) and not accepts(written(name, UP, UP), parallel=False)
+
+
+@every_format
+def test_an_answer_is_either_calls_or_json(grammars, name):
+    source = rules(name, False, answer='{"properties": {"name": {"const": 1}}, "type": "object"}')
+    tag = "<|python_tag|>" if name == "llama3" else ""
+    assert grammars.accepts("tools", source, tag + written(name, UP))
+    assert grammars.accepts("tools", source, '{"name": 1}') and not grammars.accepts("tools", source, "Hello")
+
+
+@every_format
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(grammars, name):
+    schema = {"properties": {"ids": {"type": "array", "uniqueItems": True}}, "required": ["ids"]}
+    assert "uniqueItems" in grammars.refusal("tools", rules(name, True, functions=[Function("f", schema, True)]))
+    source = rules(name, True, functions=[Function("f", schema, False), Function("g", {}, False)])
+    assert grammars.accepts("tools", source, written(name, ToolCall("f", '{"ids": [1]}'), ToolCall("g", '{"x": 1}')))
+    assert not grammars.accepts("tools", source, written(name, ToolCall("f", '{"ids": 1}')))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", written("hermes", UP)),
+        ("llama3", "<|python_tag|>" + written("llama3", UP)),
+        ("mistral", '[TOOL_CALLS] [{"name": "move", "arguments": {"to": "up"}, "id": "a1b2c3d4e"}]'),
+        ("mistral", '[TOOL_CALLS]move[ARGS]{"to": "up"}[TOOL_CALLS]move_on[CALL_ID]a1b2c3d4e[ARGS]{}'),
+        ("pythonic", '<|python_start|>[move(fast=True, to="up")]<|python_end|>'),
+    ],
+)
+def test_markers_may_be_special_tokens(grammars, marker_grammars, name, text):
+    assert marker_grammars.tokenizer.encode(text, False)[0] in marker_grammars.tokenizer.special_ids
+    for each in (grammars, marker_grammars):
+        assert each.accepts("tools", rules(name, True), text)
+        assert each.accepts("tools", rules(name, False), "Well. " + text)
+        assert not each.accepts("tools", rules(name, False), "Well. " + text.replace("up", "left"))

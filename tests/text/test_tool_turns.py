@@ -1,0 +1,48 @@
+import pytest
+
+from headrace.core.errors import InvalidRequestError
+from headrace.text.chat import plain_messages
+from headrace.text.parsers.tool_formats import HERMES, TOOL_FORMATS
+from headrace.text.tool_turns import ToolTurns
+
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds."}}]
+CALL = {"id": "call_0123456789", "type": "function", "function": {"name": "add", "arguments": '{"a":1}'}}
+MESSAGES = [
+    {"role": "user", "content": [{"type": "text", "text": "Add."}]},
+    {"role": "assistant", "content": None, "tool_calls": [CALL, CALL]},
+    {"role": "tool", "tool_call_id": CALL["id"], "content": "1"},
+    {"role": "tool", "tool_call_id": CALL["id"], "content": "2"},
+]
+KNOWING = "{% if tools %}{% endif %}{{ message.tool_calls }}{% if message.role == 'tool' %}"
+IGNORANT = "You have no tools. {{ message.content }}"
+
+
+def test_a_template_that_knows_tools_gets_the_messages_as_they_are():
+    assert ToolTurns(KNOWING, HERMES).fit(MESSAGES, TOOLS) == plain_messages(MESSAGES)
+
+
+def test_any_other_template_gets_tools_calls_and_results_as_text():
+    question, calls, results = ToolTurns(IGNORANT, HERMES).fit(MESSAGES, TOOLS)
+    assert '{"name": "add", "description": "Adds."}' in question["content"] and question["content"].endswith("\n\nAdd.")
+    call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+    assert calls == {"role": "assistant", "content": f"{call}\n{call}"}
+    assert results["role"] == "user"
+    assert results["content"] == "<tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>"
+    assert MESSAGES[1]["content"] is None
+
+
+def test_tools_are_described_in_the_system_message_if_there_is_one():
+    system, question = ToolTurns(IGNORANT, HERMES).fit([{"role": "developer", "content": "Be."}, MESSAGES[0]], TOOLS)
+    assert system["role"] == "system" and system["content"].startswith("Be.\n\nYou can call")
+    assert question["content"] == "Add."
+
+
+def test_mistral_gets_ids_of_nine_characters_that_still_match():
+    _, calls, result, _ = ToolTurns(KNOWING, TOOL_FORMATS["mistral"]).fit(MESSAGES, TOOLS)
+    assert calls["tool_calls"][0]["id"] == result["tool_call_id"] and len(result["tool_call_id"]) == 9
+
+
+@pytest.mark.parametrize("call", [{}, {"function": {"name": "add", "arguments": "[1]"}}])
+def test_a_call_that_cannot_be_written_is_refused(call):
+    with pytest.raises(InvalidRequestError, match="tool_calls"):
+        ToolTurns(IGNORANT, HERMES).fit([{"role": "assistant", "tool_calls": [call]}], None)
