@@ -58,7 +58,7 @@ def test_values_may_be_typed_or_text(name, given, expected):
         ({"max_runing_requests": 1}, "Did you mean --max-running-requests"),
         ({"zzz": 1}, "Unknown flag '--zzz'.*--help"),
         ({"tensor_parallel_size": 2}, "--tp-size .*not support. Set it to 1"),
-        ({"load_format": "dummy"}, "--load-format .*auto or safetensors"),
+        ({"load_format": "gguf"}, "--load-format .*auto, dummy, safetensors"),
         ({"ssl_keyfile": "key.pem"}, "--ssl-keyfile .*Leave it out"),
     ],
 )
@@ -112,6 +112,17 @@ def test_the_admin_key_defaults_to_the_environment(monkeypatch):
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "")
     with pytest.raises(LaunchError, match="SGLANG_ADMIN_API_KEY is empty"):
         parse()
+
+
+def test_timeouts_default_to_sglangs_variables(monkeypatch):
+    monkeypatch.setenv("SGLANG_REQ_WAITING_TIMEOUT", "2.5")
+    monkeypatch.setenv("SGLANG_REQ_RUNNING_TIMEOUT", "-1")
+    assert (parse().waiting_timeout, parse().running_timeout) == (2.5, None)
+    assert parse(waiting_timeout=1).waiting_timeout == 1
+    for value in ("soon", "nan"):
+        monkeypatch.setenv("SGLANG_REQ_RUNNING_TIMEOUT", value)
+        with pytest.raises(LaunchError, match="SGLANG_REQ_RUNNING_TIMEOUT"):
+            parse()
 
 
 def test_keys_are_hidden():

@@ -1,7 +1,7 @@
 """What a runner needs of a backend: compile a forward pass, then run batches through it."""
 
 from collections.abc import Callable
-from typing import Final, Protocol
+from typing import Final, Protocol, runtime_checkable
 
 import numpy as np
 from msgspec import Struct
@@ -50,6 +50,7 @@ class Batch(Struct):
     rows: NDArray[np.int32]
     page_tables: NDArray[np.int32]  # [layer groups, rows, pages]; the same array in every batch
     readouts: list[Readout]  # by rising index; there may be none, or one for every token
+    new_pages: list[int] = []  # the flat indexes of `page_tables` that were written since the batch before
 
 
 class Readings(Struct):
@@ -77,3 +78,13 @@ class Backend(Protocol):
 
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
         """A batch has at most `chunked_prefill_size + max_running_requests` tokens."""
+
+
+@runtime_checkable
+class Accelerator(Backend, Protocol):
+    """A backend with memory and a queue of its own. Its programs take `PENDING_TOKEN`, in tokens and in histories."""
+
+    def free_memory(self) -> int: ...
+
+    def working_memory(self, forward: Forward, kv: KvShape, limits: Limits) -> int:
+        """The bytes to leave free beside the weights and the KV pool, measured by running the largest step."""

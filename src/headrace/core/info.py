@@ -35,6 +35,6 @@ class EngineInfo(Struct, frozen=True):
     model: ModelInfo
     limits: Limits
     tokenizer_folder: str
-    device: str  # "cpu"
+    device: str  # "cpu" or "cuda"
     accelerator: str  # for people, such as "cpu (avx2, 2 threads)"
     kv_bytes: int

@@ -16,7 +16,7 @@ from headrace.models.tensors import TensorSource
 logger = logging.getLogger(__name__)
 
 # By the values of `--dtype`. None leaves the choice to each tensor.
-_PRECISIONS: Final = {
+PRECISIONS: Final = {
     "auto": None,
     "half": FLOAT16,
     "float16": FLOAT16,
@@ -27,7 +27,7 @@ _PRECISIONS: Final = {
 
 
 def bytes_per_value(dtype: str) -> int:
-    precision = _PRECISIONS[dtype]
+    precision = PRECISIONS[dtype]
     return 2 if precision is None else precision.itemsize
 
 
@@ -42,7 +42,7 @@ class Weights:
     def __init__(self, ops: Ops, source: TensorSource, dtype: str) -> None:
         self.ops = ops
         self._source = source
-        self._precision = _PRECISIONS[dtype]
+        self._precision = PRECISIONS[dtype]
         self._bytes_by_dtype: Counter[str] = Counter()
         self._narrowed = False
 

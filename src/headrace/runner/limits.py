@@ -12,9 +12,20 @@ from headrace.core.step import PAGE_TOKENS, pages_for
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_RUNNING_REQUESTS: Final = 64
 _MOST_RUNNING_REQUESTS: Final = 65_536
-_DEFAULT_CHUNK: Final = 512
+
+
+class Defaults(Struct, frozen=True):
+    running_requests: int
+    chunk: int
+
+
+CPU_DEFAULTS: Final = Defaults(64, 512)
+
+
+def gpu_defaults(memory: int) -> Defaults:
+    """A small card spends less of its memory on activations."""
+    return Defaults(256, 8192 if memory >= 32 << 30 else 2048)
 
 
 class Memory(Struct, frozen=True):
@@ -23,27 +34,38 @@ class Memory(Struct, frozen=True):
     available: int  # before the weights are loaded
     weights: int
     kv_per_token: int
+    working: int | None = None  # what steps need of a GPU, whose pool takes all the rest
 
 
 def format_bytes(count: int) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
-def resolve_limits(args: ServerArgs, model_context: int, memory: Memory) -> Limits:
+def widest_limits(args: ServerArgs, model_context: int, defaults: Defaults) -> Limits:
+    """The limits if memory were no object."""
     context = args.context_length or model_context
     if context > model_context:
         raise LaunchError(
             f"--context-length {context} is more than the model's {model_context}; "
             "to extend the model, give it a rope_scaling in --json-model-override-args"
         )
-    chunk = _chunk(args.chunked_prefill_size, context)
-    running = args.max_running_requests or _DEFAULT_RUNNING_REQUESTS
+    chunk = _chunk(args.chunked_prefill_size, context, defaults.chunk)
+    running = args.max_running_requests or defaults.running_requests
     if running > _MOST_RUNNING_REQUESTS:
         raise LaunchError(f"--max-running-requests may be at most {_MOST_RUNNING_REQUESTS}")
-    pages, reason = _pool_pages(args, memory, pages_for(context), running)
+    pool = args.max_total_tokens or running * pages_for(context) * PAGE_TOKENS
+    if pool < PAGE_TOKENS:
+        raise LaunchError(f"--max-total-tokens {pool} is less than one page of {PAGE_TOKENS} tokens")
+    return Limits(context, pool // PAGE_TOKENS * PAGE_TOKENS, running, min(chunk, pool))
+
+
+def resolve_limits(args: ServerArgs, model_context: int, memory: Memory, defaults: Defaults = CPU_DEFAULTS) -> Limits:
+    widest = widest_limits(args, model_context, defaults)
+    context, running = widest.context_length, widest.max_running_requests
+    pages, reason = pool_pages(args, memory, widest)
     pool = pages * PAGE_TOKENS
     # No step can compute more tokens than the pool holds, and activations are sized by the chunk.
-    limits = Limits(context, pool, running, min(chunk, pool))
+    limits = Limits(context, pool, running, min(widest.chunked_prefill_size, pool))
     logger.info("KV pool: %d tokens, up to %s (%s)", pool, format_bytes(pool * memory.kv_per_token), reason)
     logger.info("Context: %d tokens (%s)", context, "--context-length" if args.context_length else "the model's")
     logger.info("Batches: up to %d requests, and %d prompt tokens a step", running, limits.chunked_prefill_size)
@@ -52,9 +74,9 @@ def resolve_limits(args: ServerArgs, model_context: int, memory: Memory) -> Limi
     return limits
 
 
-def _chunk(asked: int | None, context: int) -> int:
+def _chunk(asked: int | None, context: int, default: int) -> int:
     if asked is None:
-        return _DEFAULT_CHUNK
+        return default
     if asked == -1:
         return context
     if asked < 1:
@@ -62,29 +84,39 @@ def _chunk(asked: int | None, context: int) -> int:
     return asked
 
 
-def _pool_pages(args: ServerArgs, memory: Memory, context_pages: int, running: int) -> tuple[int, str]:
-    budget = int(memory.available * (args.mem_fraction_static or 1))
-    room = f"{format_bytes(memory.available)} of available memory"
-    if args.mem_fraction_static:
-        room = f"--mem-fraction-static {args.mem_fraction_static:g} of {room}"
+def pool_pages(args: ServerArgs, memory: Memory, widest: Limits) -> tuple[int, str]:
+    """How many, and why."""
+    budget, room = _budget(args, memory)
     fitting = (budget - memory.weights) // (memory.kv_per_token * PAGE_TOKENS)
     if fitting < 1:
         raise LaunchError(f"the weights need {format_bytes(memory.weights)}, which leaves no room for KV in {room}")
-    if (asked := args.max_total_tokens) is not None:
-        if asked < PAGE_TOKENS:
-            raise LaunchError(f"--max-total-tokens {asked} is less than one page of {PAGE_TOKENS} tokens")
-        if asked // PAGE_TOKENS > fitting:
+    most = widest.max_total_tokens // PAGE_TOKENS
+    if args.max_total_tokens is not None:
+        if most > fitting:
             raise LaunchError(
-                f"--max-total-tokens {asked} is too many: "
+                f"--max-total-tokens {args.max_total_tokens} is too many: "
                 f"only {fitting * PAGE_TOKENS} tokens fit beside the weights in {room}"
             )
-        return asked // PAGE_TOKENS, "--max-total-tokens"
-    if args.mem_fraction_static:
+        return most, "--max-total-tokens"
+    if args.mem_fraction_static or memory.working is not None:
         pages, reason = fitting, room
     else:
         # The prefix cache fills the pool in time, and the machine may be someone's laptop: take a quarter
         # of what the weights leave, or up to half where that is what one whole context needs.
-        pages, reason = max(1, fitting // 4, min(context_pages, fitting // 2)), f"a share of {room}"
-    if pages > running * context_pages:
-        return running * context_pages, f"a whole context for each of {running} requests"
+        pages = max(1, fitting // 4, min(pages_for(widest.context_length), fitting // 2))
+        reason = f"a share of {room}"
+    if pages > most:
+        return most, f"a whole context for each of {widest.max_running_requests} requests"
     return pages, reason
+
+
+def _budget(args: ServerArgs, memory: Memory) -> tuple[int, str]:
+    """The bytes for weights and KV, and where they come from."""
+    room = f"{format_bytes(memory.available)} of available memory"
+    share = int(memory.available * (args.mem_fraction_static or 1))
+    if memory.working and share > memory.available - memory.working:
+        working = f"{format_bytes(memory.working)} for steps, which a lower --chunked-prefill-size would shrink"
+        return memory.available - memory.working, f"{room}, less {working}"
+    if args.mem_fraction_static:
+        room = f"--mem-fraction-static {args.mem_fraction_static:g} of {room}"
+    return share, room

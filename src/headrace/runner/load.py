@@ -2,59 +2,118 @@
 
 import logging
 import time
-from collections.abc import Set
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Final
 
-from headrace.backends.backend import Backend
+from headrace.backends.backend import Accelerator, Backend
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
-from headrace.core.info import EngineInfo
+from headrace.core.info import EngineInfo, Limits
 from headrace.core.step import StepRunner
+from headrace.models.architecture import Architecture
 from headrace.models.config import read_config
+from headrace.models.dummy import DummyTensors
 from headrace.models.source import locate, tokenizer_folder
 from headrace.models.tensors import Safetensors, weight_files
 from headrace.models.weights import Weights, bytes_per_value
+from headrace.runner.device import resolve_device
 from headrace.runner.host import available_memory, usable_threads
-from headrace.runner.limits import Memory, format_bytes, resolve_limits
+from headrace.runner.limits import Memory, format_bytes, gpu_defaults, pool_pages, resolve_limits, widest_limits
 from headrace.runner.runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
+_DEFAULT_GRAPH_LIMIT: Final = 512
+
+Tensors = Safetensors | DummyTensors
+
 
 def load_runner(args: ServerArgs, backend: Backend | None = None) -> tuple[StepRunner, EngineInfo]:
-    source = locate(args.model_path, args.revision, lambda folder: ["config.json", *weight_files(folder)])
+    if backend is None and resolve_device(args) == "cuda":
+        backend = _cuda_backend(args)
+    dummy = args.load_format == "dummy"
+    source = locate(args.model_path, args.revision, lambda at: ["config.json", *([] if dummy else weight_files(at))])
     config = read_config(source.folder, args.json_model_override_args)
-    tokenizer = _tokenizer_folder(args)
-    source.fetch(weight_files(source.folder))
-    architecture, kv = config.architecture, config.architecture.kv
+    tokenizer, architecture = _tokenizer_folder(args), config.architecture
+    if not dummy:
+        source.fetch(weight_files(source.folder))
     started = time.monotonic()
-    tensors = Safetensors(source.folder)
-    memory = Memory(available_memory(), tensors.count_values() * bytes_per_value(args.dtype), kv.bytes_per_token)
-    limits = resolve_limits(args, architecture.rope.context_length, memory)
-    backend = backend or _cpu_backend(args.threads)
-    weights = Weights(backend.ops, tensors, args.dtype)
-    try:
-        runner = ModelRunner(backend.compile(architecture.build(weights), kv, limits), limits)
-    except MemoryError as error:
-        raise LaunchError(
-            "out of memory while loading: lower --max-total-tokens, --max-running-requests or --chunked-prefill-size"
-        ) from error
-    _warn_of_unused(tensors.unread)
+    tensors = DummyTensors(architecture, args.dtype) if dummy else Safetensors(source.folder)
+    if isinstance(backend, Accelerator):
+        runner, limits, weights = _load_on_gpu(args, architecture, tensors, backend)
+    else:
+        backend = backend or _cpu_backend(args.threads)
+        runner, limits, weights = _load_on_host(args, architecture, tensors, backend)
+    if isinstance(tensors, Safetensors):
+        _warn_of_unused(tensors.unread)
+    else:
+        logger.warning("The weights are random (--load-format dummy), so answers mean nothing")
     size, seconds = format_bytes(weights.nbytes), time.monotonic() - started
     logger.info("Loaded %s: %s, %s of %s, in %.1f s", args.model_path, config.name, size, weights.dtype, seconds)
     return runner, EngineInfo(
         model=config.info(weights.dtype, weights.nbytes),
         limits=limits,
         tokenizer_folder=str(tokenizer),
-        device="cpu",
+        device="cuda" if isinstance(backend, Accelerator) else "cpu",
         accelerator=backend.description,
-        kv_bytes=limits.max_total_tokens * kv.bytes_per_token,
+        kv_bytes=limits.max_total_tokens * architecture.kv.bytes_per_token,
     )
+
+
+def _load_on_host(
+    args: ServerArgs, architecture: Architecture, tensors: Tensors, backend: Backend
+) -> tuple[StepRunner, Limits, Weights]:
+    kv, weights = architecture.kv, Weights(backend.ops, tensors, args.dtype)
+    memory = Memory(available_memory(), tensors.count_values() * bytes_per_value(args.dtype), kv.bytes_per_token)
+    limits = resolve_limits(args, architecture.rope.context_length, memory)
+    with _if_out_of_memory("lower --max-total-tokens, --max-running-requests or --chunked-prefill-size"):
+        return ModelRunner(backend.compile(architecture.build(weights), kv, limits), limits), limits, weights
+
+
+def _load_on_gpu(
+    args: ServerArgs, architecture: Architecture, tensors: Tensors, gpu: Accelerator
+) -> tuple[StepRunner, Limits, Weights]:
+    """The pool takes what is left once the weights are in place and the largest step has run."""
+    kv, context, weights = architecture.kv, architecture.rope.context_length, Weights(gpu.ops, tensors, args.dtype)
+    with _if_out_of_memory("free the GPU's memory, or choose another with --base-gpu-id"):
+        available = gpu.free_memory()
+        defaults = gpu_defaults(available)
+        widest = widest_limits(args, context, defaults)
+        expected = tensors.count_values() * bytes_per_value(args.dtype)
+        pool_pages(args, Memory(available, expected, kv.bytes_per_token, working=0), widest)
+        forward = architecture.build(weights)
+    logger.info("Device: %s. Compiling its kernels, which is slow only the first time", gpu.description)
+    with _if_out_of_memory("lower --chunked-prefill-size or --max-running-requests"):
+        working = gpu.working_memory(forward, kv, widest)
+    memory = Memory(available, available - gpu.free_memory(), kv.bytes_per_token, working)
+    limits = resolve_limits(args, context, memory, defaults)
+    with _if_out_of_memory("lower --mem-fraction-static, --max-total-tokens or --cuda-graph-max-bs"):
+        program = gpu.compile(forward, kv, limits)
+    return ModelRunner(program, limits, 1 if args.disable_overlap_schedule else 2), limits, weights
+
+
+@contextmanager
+def _if_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise LaunchError(f"out of memory while loading: {advice}") from error
 
 
 def _tokenizer_folder(args: ServerArgs) -> Path:
     name = args.tokenizer_path or args.model_path
     return tokenizer_folder(name, args.revision if name == args.model_path else None)
+
+
+def _cuda_backend(args: ServerArgs) -> Accelerator:
+    from headrace.backends.cuda import CudaBackend, open_gpu
+
+    graph_limit = 0 if args.disable_cuda_graph else args.cuda_graph_max_bs or _DEFAULT_GRAPH_LIMIT
+    return CudaBackend(
+        open_gpu(args.base_gpu_id), deterministic=args.enable_deterministic_inference, graph_limit=graph_limit
+    )
 
 
 def _cpu_backend(threads: int | None) -> Backend:

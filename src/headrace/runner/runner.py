@@ -21,7 +21,7 @@ class _PageTables:
         self.array = np.zeros((groups, rows, pages_for(limits.max_request_tokens)), np.int32)
         self._written: dict[tuple[int, int], tuple[int, int]] = {}  # (group, row) -> (lease, pages)
 
-    def update(self, segment: Segment) -> None:
+    def update(self, segment: Segment, new_pages: list[int]) -> None:
         for group, pages in enumerate(segment.page_tables):
             lease, known = self._written.get((group, segment.row), (segment.lease, 0))
             if lease != segment.lease:
@@ -29,6 +29,9 @@ class _PageTables:
             if known < len(pages):
                 self.array[group, segment.row, known : len(pages)] = pages[known:]
                 self._written[group, segment.row] = (segment.lease, len(pages))
+                _, rows, width = self.array.shape
+                first = (group * rows + segment.row) * width
+                new_pages += range(first + known, first + len(pages))
 
 
 class _Step(Struct):
@@ -59,9 +62,8 @@ class _Step(Struct):
 class ModelRunner:
     """A `StepRunner` over one compiled model."""
 
-    max_in_flight: Final = 1
-
-    def __init__(self, program: Program, limits: Limits) -> None:
+    def __init__(self, program: Program, limits: Limits, max_in_flight: int = 1) -> None:
+        self.max_in_flight: Final = max_in_flight
         self._program = program
         self._page_tables = _PageTables(groups=1, limits=limits)
 
@@ -69,9 +71,10 @@ class ModelRunner:
         tokens: list[int] = []
         bounds = [0]
         readouts: list[Readout] = []
+        new_pages: list[int] = []
         draws, scorings = {}, {}
         for index, segment in enumerate(plan.segments):
-            self._page_tables.update(segment)
+            self._page_tables.update(segment, new_pages)
             if (scoring := segment.scoring) is not None:
                 options, first = segment.logprobs or LogprobOptions(), len(tokens) + scoring.first
                 scorings[index] = range(len(readouts), len(readouts) + len(scoring.targets))
@@ -88,5 +91,6 @@ class ModelRunner:
             rows=np.array([segment.row for segment in plan.segments], np.int32),
             page_tables=self._page_tables.array,
             readouts=readouts,
+            new_pages=new_pages,
         )
         return _Step(self._program.launch(batch), len(plan.segments), draws, scorings)

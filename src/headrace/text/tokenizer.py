@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, Final
 
 import tokenizers
-from tokenizers import AddedToken, decoders, pre_tokenizers
+from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
+from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError, LaunchError
+from headrace.core.info import EngineInfo
 from headrace.text.files import named_tokens, read_text, read_tokenizer_config, token_content
 
 _BYTE_PIECE: Final = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -78,6 +80,24 @@ class Tokenizer:
         if text.endswith("\ufffd") and (byte := _BYTE_PIECE.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return text[len(after) :].encode()
+
+
+def served_tokenizer(args: ServerArgs, info: EngineInfo) -> Tokenizer:
+    """Random weights need no tokenizer of their own."""
+    may_lack_one = args.load_format == "dummy" and not args.tokenizer_path
+    if may_lack_one and not Path(info.tokenizer_folder, "tokenizer.json").is_file():
+        return _made_up(info.model.vocab_size)
+    return load_tokenizer(info.tokenizer_folder)
+
+
+@lru_cache(maxsize=1)
+def _made_up(vocab_size: int) -> Tokenizer:
+    """Text is read as its bytes, and each later id is written as a space and its number."""
+    vocabulary = _BYTE_OF_LETTER | {f"Ġ{token}": token for token in range(256, vocab_size)}
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return Tokenizer(backend, eos_token=None)
 
 
 def load_tokenizer(folder: str) -> Tokenizer:

@@ -1,0 +1,59 @@
+"""Prepares a forward pass for serving, so that no request waits for a compiler or a capture."""
+
+from typing import Final
+
+from headrace.backends.backend import Forward, KvShape, Program
+from headrace.backends.cuda.device import Device
+from headrace.backends.cuda.ops import CudaOps, memory_errors
+from headrace.backends.cuda.program import CudaProgram, allocate
+from headrace.backends.cuda.tiling import Tiling
+from headrace.backends.cuda.warmup import rehearsals
+from headrace.core.info import Limits
+from headrace.core.step import pages_for
+
+# Beyond a step's own tensors: the allocator's gaps, then graphs, cuBLAS's workspaces and kernels that load later.
+_FRAGMENTATION: Final = 1.25
+_MARGIN_BYTES: Final = 1 << 30
+
+
+class CudaBackend:
+    """Decode steps of up to `graph_limit` requests replay a graph."""
+
+    def __init__(self, device: Device, *, deterministic: bool, graph_limit: int) -> None:
+        self.ops = CudaOps(device, deterministic)
+        self._device = device
+        self._deterministic = deterministic
+        self._graph_limit = graph_limit
+
+    @property
+    def description(self) -> str:
+        return f"cuda ({self._device.chip.name}{', deterministic' if self._deterministic else ''})"
+
+    @memory_errors()
+    def free_memory(self) -> int:
+        return self._device.free_memory()
+
+    @memory_errors()
+    def working_memory(self, forward: Forward, kv: KvShape, limits: Limits) -> int:
+        largest = next(rehearsals(limits))
+        peak = self._device.peak_memory(lambda: self._program(forward, kv, limits, pages=1).launch(largest).wait())
+        return int(peak * _FRAGMENTATION) + _MARGIN_BYTES
+
+    @memory_errors()
+    def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
+        program = self._program(forward, kv, limits, pages_for(limits.max_total_tokens))
+        program.capture(graph_sizes(min(self._graph_limit, limits.max_running_requests)))
+        # After the captures, which empty the allocator's cache: serving starts with the largest step's blocks in it.
+        for batch in rehearsals(limits):
+            program.launch(batch).wait()
+        return program
+
+    def _program(self, forward: Forward, kv: KvShape, limits: Limits, pages: int) -> CudaProgram:
+        state = allocate(self._device, kv, limits, pages, self.ops.dtype)
+        tiling = Tiling(self._device.chip, kv.heads, self._deterministic)
+        return CudaProgram(self._device, forward, kv, state, tiling)
+
+
+def graph_sizes(limit: int) -> list[int]:
+    sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, 1024, 32), *range(1024, limit, 256)]
+    return [size for size in sizes if size < limit] + [limit] if limit else []

@@ -1,0 +1,49 @@
+"""The little that this backend needs of a GPU beyond tensors and kernels."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+import torch
+from msgspec import Struct
+
+T = TypeVar("T")
+
+
+class Chip(Struct, frozen=True):
+    name: str
+    processors: int
+    shared_bytes: int  # the most shared memory that one program may have
+
+
+class Event(Protocol):
+    def synchronize(self) -> None: ...
+
+
+class Device(Protocol):
+    """Copies, kernels and replays form one queue, which runs in order and behind the host."""
+
+    @property
+    def chip(self) -> Chip: ...
+
+    @property
+    def place(self) -> torch.device: ...
+
+    def activate(self) -> None:
+        """Send the calling thread's work here."""
+
+    def pinned(self, size: int) -> torch.Tensor:
+        """Bytes of host memory that `copy` can use."""
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Queue a copy to or from pinned memory, which the host must leave alone until a later mark is reached."""
+
+    def mark(self) -> Event:
+        """The present end of the queue."""
+
+    def capture(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Record what `work` queues. A replay's result is valid until the next replay of any recording."""
+
+    def free_memory(self) -> int: ...
+
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        """The most that `work` takes at one time."""

@@ -1,0 +1,117 @@
+"""Runs batches through a forward pass: from a graph where each segment is one token, else kernel by kernel."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+import numpy as np
+import torch
+
+from headrace.backends.backend import Batch, Forward, KvShape, PendingReadings, Readings
+from headrace.backends.cuda.device import Device, Event
+from headrace.backends.cuda.kernels.matmul import matmul
+from headrace.backends.cuda.layout import Layout
+from headrace.backends.cuda.ops import Product, State, Step
+from headrace.backends.cuda.sampling import Sampled, sample
+from headrace.backends.cuda.staging import Staging
+from headrace.backends.cuda.tiling import Tiling
+from headrace.backends.ops import Context
+from headrace.core.info import Limits
+from headrace.core.step import PAGE_TOKENS, pages_for
+
+# Logits exist for this many readouts at a time, however long a prompt is scored.
+READOUT_BLOCK: Final = 256
+
+
+class _Graph(NamedTuple):
+    size: int
+    inputs: torch.Tensor
+    replay: Callable[[], Product]
+
+
+@dataclass(slots=True)
+class _Launched:
+    ended: Event
+    blocks: list[Sampled]
+    staging: Staging
+    spare: list[Staging]
+    readings: Readings | None = None
+
+    def wait(self) -> Readings:
+        if self.readings is None:
+            self.ended.synchronize()
+            self.readings = Readings([], {})
+            for block in self.blocks:
+                block.add_to(self.readings)
+            self.staging.reset()
+            self.spare.append(self.staging)
+        return self.readings
+
+
+class CudaProgram:
+    """`launch` only adds to the device's queue, whose order keeps one step's tensors safe from the next."""
+
+    def __init__(self, device: Device, forward: Forward, kv: KvShape, state: State, tiling: Tiling) -> None:
+        self._device = device
+        self._forward = forward
+        self._heads = kv.heads
+        self._state = state
+        self._tiling = tiling
+        self._scratch_page = len(state.pool[0][0]) - 1
+        self._graphs: list[_Graph] = []  # by rising size
+        self._spare = [Staging(device), Staging(device)]
+
+    def capture(self, sizes: list[int]) -> None:
+        """The largest goes first, so that the others fit in the memory that it leaves."""
+        self._graphs = [self._capture(size) for size in sorted(sizes, reverse=True)][::-1]
+
+    def launch(self, batch: Batch) -> PendingReadings:
+        self._device.activate()
+        staging = self._spare.pop() if self._spare else Staging(self._device)
+        if batch.new_pages:
+            places = np.array(batch.new_pages, np.int64)
+            pages = staging.upload(batch.page_tables.ravel()[places])
+            self._state.page_tables.view(-1).index_copy_(0, staging.upload(places), pages)
+        graph = self._graph_for(batch)
+        layout = Layout(batch, self._tiling, self._scratch_page, graph.size if graph else None)
+        inputs = staging.upload(layout.packed(), graph.inputs if graph else None)
+        head = graph.replay() if graph else self._run(layout, inputs)
+        blocks = []
+        for start in range(0, len(batch.readouts), READOUT_BLOCK):
+            block = slice(start, min(start + READOUT_BLOCK, len(batch.readouts)))
+            logits = matmul(self._device.chip, head.x[block], head.weight, head.bias, torch.float32)
+            tokens = layout.tokens[layout.readouts[block]]
+            blocks.append(sample(logits, batch.readouts[block], tokens, self._state.drawn, staging))
+        return _Launched(self._device.mark(), blocks, staging, self._spare)
+
+    def _graph_for(self, batch: Batch) -> _Graph | None:
+        if len(batch.tokens) > len(batch.rows):
+            return None
+        index = bisect_left(self._graphs, max(len(batch.tokens), len(batch.readouts)), key=lambda graph: graph.size)
+        return self._graphs[index] if index < len(self._graphs) else None
+
+    def _capture(self, size: int) -> _Graph:
+        none = np.zeros(0, np.int32)
+        empty = Batch(none, np.zeros(1, np.int32), none, none, np.zeros((1, 1, 1), np.int32), [])
+        layout = Layout(empty, self._tiling, self._scratch_page, size)
+        inputs = torch.from_numpy(layout.packed()).to(self._device.place)
+        return _Graph(size, inputs, self._device.capture(lambda: self._run(layout, inputs)))
+
+    def _run(self, layout: Layout, inputs: torch.Tensor) -> Product:
+        head = self._forward(Context(Step(self._state, layout.unpack(inputs, self._heads))))
+        if not isinstance(head, Product) or head.residual is not None:
+            raise ValueError("a forward pass must end with a plain linear operation over the readout rows")
+        return head
+
+
+def allocate(device: Device, kv: KvShape, limits: Limits, pages: int, activations: torch.dtype) -> State:
+    """With one page more than `pages`: the scratch page, which padding writes to and nothing reads."""
+    dtype = torch.bfloat16 if activations == torch.bfloat16 else torch.float16
+    shape, place = (pages + 1, kv.heads.kv, PAGE_TOKENS, kv.heads.size), device.place
+    rows = limits.max_running_requests
+    return State(
+        [(layer[0], layer[1]) for layer in torch.empty((kv.layers, 2, *shape), dtype=dtype, device=place)],
+        torch.zeros((rows, pages_for(limits.max_request_tokens)), dtype=torch.int32, device=place),
+        torch.zeros(rows, dtype=torch.int32, device=place),
+    )

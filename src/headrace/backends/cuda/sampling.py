@@ -1,0 +1,168 @@
+"""Queues the kernels that turn a block of logits into tokens, and reads their results once the step has ended."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from headrace.backends.backend import NO_TOKEN, Readings, Readout
+from headrace.backends.cuda.kernels import choice, cutoff, edits
+from headrace.backends.cuda.kernels.scores import (
+    LAST_RANK,
+    LISTED,
+    ROW,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    UNIFORM,
+    summarise,
+)
+from headrace.backends.cuda.staging import Staging
+from headrace.backends.cuda.tiling import Integers
+from headrace.backends.ops import HostArray
+from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
+
+_LOWEST: Final = float(np.finfo(np.float32).min)
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    """A block's results, in arrays that the device fills."""
+
+    readouts: Sequence[Readout]
+    choices: HostArray
+    likeliest: HostArray | None
+    asked: HostArray | None  # the logits of every readout's `token_ids`, end to end
+    vocabulary: int
+
+    def add_to(self, readings: Readings) -> None:
+        first, asked_so_far = len(readings.tokens), 0
+        readings.tokens += self.choices[:, 0].astype(np.int32).tolist()
+        for index, readout in enumerate(self.readouts):
+            if (options := readout.logprobs) is not None:
+                if readings.tokens[first + index] != NO_TOKEN:
+                    readings.logprobs[first + index] = self._report(index, options, asked_so_far)
+                asked_so_far += len(options.token_ids)
+
+    def _report(self, index: int, options: LogprobOptions, first_asked: int) -> TokenLogprob:
+        token, logit, peak, mass = self.choices[index].tolist()
+        choose = self.readouts[index].choose
+        temperature = (choose.temperature if isinstance(choose, Sampler) else 0) or 1
+        log_mass = math.log(mass)
+
+        def logprob(logit: float) -> float:
+            return max((logit - peak) / temperature - log_mass, _LOWEST)
+
+        top, asked = [], []
+        if self.likeliest is not None:
+            top = self.likeliest[index, : min(options.top, self.vocabulary)].tolist()
+            top.sort(key=lambda entry: (-entry[1], entry[0]))
+        if self.asked is not None:
+            asked = self.asked[first_asked : first_asked + len(options.token_ids)].tolist()
+        possible = tuple((int(other), logprob(score)) for other, score in top if score > -math.inf)
+        return TokenLogprob(int(token), logprob(logit), possible, tuple(map(logprob, asked)))
+
+
+def sample(
+    logits: torch.Tensor, readouts: Sequence[Readout], tokens: Integers, drawn: torch.Tensor, staging: Staging
+) -> Sampled:
+    """`tokens` holds each readout's row of the step's table of tokens. `logits` is edited in place."""
+    vocabulary = logits.shape[1]
+    _edit(logits, readouts, tokens[:, 3].tolist(), drawn, staging)
+    _mask(logits, readouts, staging)
+    settings = _settings(readouts, tokens, vocabulary)
+    most = settings.max(axis=0)
+    scores = summarise(logits, staging.upload(settings))
+
+    def cutoffs(*columns: int) -> torch.Tensor:
+        ranks = logits.new_full((len(readouts),), LAST_RANK, dtype=torch.int64)
+        for column in columns:
+            if most[column]:
+                cutoff.tighten(scores, ranks, column)
+        return ranks
+
+    choices = choice.choose(scores, cutoffs(TOP_K.value, TOP_P.value), drawn, all_greedy=not most[TEMPERATURE.value])
+    likeliest = asked = None
+    if width := int(most[LISTED.value]):
+        likeliest = staging.download(choice.list_within(scores, cutoffs(LISTED.value), width))
+    if places := _asked_places(readouts, vocabulary):
+        asked = staging.download(logits.view(-1).index_select(0, staging.upload(np.array(places, np.int64))))
+    return Sampled(readouts, staging.download(choices), likeliest, asked, vocabulary)
+
+
+def _settings(readouts: Sequence[Readout], tokens: Integers, vocabulary: int) -> NDArray[np.float64]:
+    values: list[float] = []
+    seeds: list[int] = []
+    for readout in readouts:
+        how, listed = readout.choose, min(readout.logprobs.top, vocabulary) if readout.logprobs else 0
+        if isinstance(how, Sampler) and how.temperature:
+            top_k, top_p = how.top_k if how.top_k < vocabulary else 0, how.top_p if how.top_p < 1 else 0
+            values += (how.temperature, top_k, top_p, how.min_p, 0, -1, 0, listed)
+            seeds += (how.seed, how.choice)
+        else:
+            values += (0, 0, 0, 0, 0, -1 if isinstance(how, Sampler) else how, 0, listed)
+    settings = np.array(values, np.float64).reshape(len(readouts), -1)
+    settings[:, ROW.value] = tokens[:, 3]
+    if seeds:
+        drawing = settings[:, TEMPERATURE.value] > 0
+        seed, nth = np.array(seeds, np.uint64).reshape(-1, 2).T
+        position = tokens[drawing, 1].astype(np.uint64) + 1
+        settings[drawing, UNIFORM.value] = (_mix(_mix(_mix(seed) ^ nth) ^ position) >> 11) * 2.0**-53
+    return settings
+
+
+def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """One step of splitmix64."""
+    z = z + np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return z ^ z >> np.uint64(31)
+
+
+def _edit(
+    logits: torch.Tensor, readouts: Sequence[Readout], rows: list[int], drawn: torch.Tensor, staging: Staging
+) -> None:
+    # Neither starts empty, so that each has an address on the device.
+    histories = array("i", [0])
+    biases: list[tuple[int, float]] = [(0, 0.0)]
+    table = []
+    for index, readout in enumerate(readouts):
+        how, changes = readout.choose, readout.edits
+        if not isinstance(how, Sampler) or not (how.logit_bias or (changes and (changes.history or changes.banned))):
+            continue
+        history_start, bias_start, added = len(histories), len(biases), dict(how.logit_bias)
+        if changes:
+            histories.fromlist(changes.history)
+            added |= dict.fromkeys(changes.banned, -math.inf)
+        biases += added.items()
+        penalties = how.repetition_penalty, how.frequency_penalty, how.presence_penalty
+        table.append((index, rows[index], history_start, len(histories), bias_start, len(biases), *penalties))
+    if table:
+        arrays = np.array(table, np.float64), np.frombuffer(histories, np.int32), np.array(biases, np.float32)
+        edits.edit(logits, staging.upload(arrays[0]), staging.upload(arrays[1]), staging.upload(arrays[2]), drawn)
+
+
+def _mask(logits: torch.Tensor, readouts: Sequence[Readout], staging: Staging) -> None:
+    size = -(-logits.shape[1] // 8)
+    masks = {
+        index: readout.edits.allowed[:size].ljust(size, b"\0")
+        for index, readout in enumerate(readouts)
+        if readout.edits and readout.edits.allowed is not None and isinstance(readout.choose, Sampler)
+    }
+    if masks:
+        bits = np.frombuffer(bytearray().join(masks.values()), np.uint8)
+        edits.mask(logits, staging.upload(np.array(list(masks), np.int32)), staging.upload(bits))
+
+
+def _asked_places(readouts: Sequence[Readout], vocabulary: int) -> list[int]:
+    return [
+        index * vocabulary + token
+        for index, readout in enumerate(readouts)
+        if readout.logprobs
+        for token in readout.logprobs.token_ids
+    ]

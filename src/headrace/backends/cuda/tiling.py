@@ -1,0 +1,102 @@
+"""Cuts a step's attention into pieces of similar cost, so that no long sequence holds up the chip."""
+
+from typing import Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends.cuda.device import Chip
+from headrace.backends.cuda.kernels.attention import MERGE_COLUMNS, PIECE_COLUMNS, Tile, padded_size
+from headrace.backends.ops import Heads
+
+Integers = NDArray[np.signedinteger]
+
+_PROGRAMS_PER_PROCESSOR: Final = 4
+_HOPPER_SHARED_BYTES: Final = 227 << 10
+_AMPERE_SHARED_BYTES: Final = 163 << 10
+
+
+class Plan(NamedTuple):
+    tile: Tile
+    pieces: Integers
+    merges: Integers
+    partials: int
+
+
+class Tiling:
+    """Single tokens take a narrow tile, which is bound by memory, and longer segments take a wide one.
+
+    In deterministic mode all take one tile and none is split. A row then goes through the same instructions over
+    the same blocks of keys, whichever rows lie beside it.
+    """
+
+    def __init__(self, chip: Chip, heads: Heads, deterministic: bool) -> None:
+        group = heads.query // heads.kv
+        # Sizes are for heads of up to 128. Stages are shared between a page's number and its contents.
+        shrink = max(1, padded_size(heads) // 128)
+        stages = 5 if chip.shared_bytes >= _AMPERE_SHARED_BYTES else 3
+
+        def tile(rows: int, keys: int, warps: int, stages: int, skips_masks: bool, least_span: int | None) -> Tile:
+            rows = max(rows, 1 << (group - 1).bit_length())
+            return Tile(rows // group, rows, max(16, keys // shrink), warps, stages, skips_masks, least_span)
+
+        if deterministic:
+            self._narrow = self._wide = tile(64, 64, 4, 3, False, None)
+        else:
+            self._narrow = tile(16, 64, 4, stages, False, 128)._replace(tokens=1)
+            self._wide = tile(max(16, 128 // shrink), 64, 8, stages, True, 1024)
+        # How many pieces fill the chip. Splitting adds at most this many, and involves at most twice as many.
+        self._budget = max(2, -(-_PROGRAMS_PER_PROCESSOR * chip.processors // heads.kv))
+
+    def plan(self, segments: Integers) -> list[Plan]:
+        """A segment is its first token, its number of tokens, its first position and its row."""
+        single = segments[:, 1] == 1
+        if self._narrow is self._wide:
+            return [self._plan(self._wide, segments)]
+        groups = (self._wide, segments[~single]), (self._narrow, segments[single])
+        return [self._plan(tile, members) for tile, members in groups if len(members)]
+
+    def plan_padded(self, segments: Integers, size: int) -> Plan:
+        """For up to `size` single tokens, in tables whose shapes depend on `size` alone."""
+        tile, pieces, merges, _ = self._plan(self._narrow, segments)
+        extra = self._budget if tile.least_span else 0
+        return Plan(tile, padded(pieces, size + extra), padded(merges, min(size, extra)), 2 * extra)
+
+    def _plan(self, tile: Tile, segments: Integers) -> Plan:
+        segment, nth = spread(-(-segments[:, 1] // tile.tokens))
+        tiles, skipped = segments[segment], nth * tile.tokens
+        tiles[:, 0] += skipped
+        tiles[:, 1] = np.minimum(tiles[:, 1] - skipped, tile.tokens)
+        tiles[:, 2] += skipped
+        ends = tiles[:, 2] + tiles[:, 1]
+
+        span = 2**31
+        if tile.least_span:
+            span = max(tile.least_span, -(-int(ends.sum()) // (self._budget * tile.keys)) * tile.keys)
+        parts = -(-ends // span)
+        owner, part = spread(parts)
+        split = parts[owner] > 1
+        partial = np.where(split, split.cumsum() - 1, -1)
+
+        pieces = np.zeros((len(owner), PIECE_COLUMNS.value), np.int64)
+        pieces[:, :4] = tiles[owner]
+        pieces[:, 4] = part * span
+        pieces[:, 5] = np.minimum(ends[owner], pieces[:, 4] + span)
+        pieces[:, 6] = partial
+        merges = pieces[split & (part == 0), : MERGE_COLUMNS.value]
+        merges[:, 2] = partial[split & (part == 0)]
+        merges[:, 3] = parts[parts > 1]
+        longest_first = np.argsort(pieces[:, 4] - pieces[:, 5], kind="stable")
+        return Plan(tile, pieces[longest_first], merges, int(split.sum()))
+
+
+def spread(counts: Integers) -> tuple[Integers, Integers]:
+    """With `counts[i]` items for each owner `i`: every item's owner, and its place among that owner's items."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+
+
+def padded(table: Integers, rows: int) -> Integers:
+    result = np.zeros((rows, *table.shape[1:]), table.dtype)
+    result[: len(table)] = table
+    return result

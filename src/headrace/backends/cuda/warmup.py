@@ -1,0 +1,38 @@
+"""Made-up batches that between them launch every kernel in every form, and reach a step's peak of memory."""
+
+from collections.abc import Iterator
+from typing import Final
+
+import numpy as np
+
+from headrace.backends.backend import Batch, Readout
+from headrace.backends.cuda.program import READOUT_BLOCK
+from headrace.core.info import Limits
+from headrace.core.sampling import LogprobOptions, Sampler
+from headrace.core.step import LogitEdits, pages_for
+
+_LONG_ENOUGH_TO_SPLIT: Final = 4096
+
+
+def rehearsals(limits: Limits) -> Iterator[Batch]:
+    """The largest step, then each power of two below it. All write to page 0, and list no page as new."""
+    rows = limits.max_running_requests
+    most = min(limits.chunked_prefill_size + rows, rows * limits.max_request_tokens)
+    yield _batch(limits, most)
+    for power in reversed(range((most - 1).bit_length())):
+        yield _batch(limits, 1 << power)
+
+
+def _batch(limits: Limits, count: int) -> Batch:
+    longest = limits.max_request_tokens
+    bounds = np.array([*range(0, count, longest), count], np.int32)
+    starts = np.minimum(longest - np.diff(bounds), _LONG_ENOUGH_TO_SPLIT).astype(np.int32)
+    page_tables = np.zeros((1, len(starts), pages_for(longest)), np.int32)
+    everything = Sampler(temperature=1, top_k=1, top_p=0.5), LogprobOptions(1, (0,)), LogitEdits([0], allowed=b"\1")
+    readouts = [Readout(0, *everything)]
+    readouts += [Readout(index, Sampler(), None, LogitEdits([0])) for index in range(1, min(count, READOUT_BLOCK))]
+    if count > READOUT_BLOCK:
+        readouts += [Readout(index, 0) for index in range(READOUT_BLOCK, count)]
+    return Batch(
+        np.zeros(count, np.int32), bounds, starts, np.arange(len(starts), dtype=np.int32), page_tables, readouts
+    )

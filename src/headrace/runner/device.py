@@ -1,0 +1,29 @@
+"""Which device a launch means. This neither imports torch nor starts CUDA, so the front end may ask."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Final, Literal
+
+from headrace.core.config import ServerArgs
+from headrace.core.errors import LaunchError
+
+# A container has device files only for the GPUs that it was given. WSL has none, and mounts the driver instead.
+_SIGNS_OF_A_GPU: Final = ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so.1")
+
+
+def resolve_device(args: ServerArgs, root: Path = Path("/")) -> Literal["cpu", "cuda"]:
+    if args.device == "cpu":
+        return "cpu"
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    if hidden or not any(any(root.glob(sign)) for sign in _SIGNS_OF_A_GPU):
+        if args.device == "cuda":
+            cause = "CUDA_VISIBLE_DEVICES hides every GPU" if hidden else "no NVIDIA GPU with a loaded driver was found"
+            raise LaunchError(f"--device cuda: {cause}; use --device cpu to run without one")
+        return "cpu"
+    if missing := [package for package in ("torch", "triton") if find_spec(package) is None]:
+        raise LaunchError(
+            f"this machine has an NVIDIA GPU, but Python lacks {' and '.join(missing)}: "
+            "run pip install '.[cuda]' in Headrace's folder, or use --device cpu"
+        )
+    return "cuda"

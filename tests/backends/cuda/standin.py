@@ -1,0 +1,84 @@
+"""A `Device` of CPU tensors. It runs work at once, but holds the host to the rules of a queue that runs late."""
+
+from collections import deque
+from types import SimpleNamespace
+
+import torch
+
+from headrace.backends.cuda.device import Chip
+
+SMALL_CHIP = Chip("stand-in", processors=4, shared_bytes=227 << 10)
+
+
+class StandIn:
+    place = torch.device("cpu")
+
+    def __init__(self, chip=SMALL_CHIP, memory=4 << 30):
+        self.chip = chip
+        self.replays = 0
+        self.most_marks_ahead = 0
+        self._memory = memory
+        self._pinned = []
+        self._queue = deque()  # what is left to do as the device reaches each copy; a mark is an entry too
+        self._marks_ahead = 0
+
+    def activate(self):
+        pass
+
+    def pinned(self, size):
+        self._pinned.append(torch.empty(size, dtype=torch.uint8))
+        return self._pinned[-1]
+
+    def copy(self, target, source):
+        assert (target.shape, target.dtype) == (source.shape, source.dtype)
+        sent = _bytes(source).clone()
+        if self._is_pinned(source):
+            target.copy_(source)
+            self._queue.append(lambda: _check_unchanged(source, sent))
+        else:
+            assert self._is_pinned(target), "a copy through pageable memory would wait for the device"
+            _bytes(target).fill_(255)
+            self._queue.append(lambda: _bytes(target).copy_(sent))
+
+    def mark(self):
+        def reach():
+            self._marks_ahead -= 1
+
+        def synchronize():
+            while reach in self._queue:
+                self._queue.popleft()()
+
+        self._queue.append(reach)
+        self._marks_ahead += 1
+        self.most_marks_ahead = max(self.most_marks_ahead, self._marks_ahead)
+        return SimpleNamespace(synchronize=synchronize)
+
+    def capture(self, work):
+        """`work` takes no arguments, so a replay can differ from the last only through the tensors that it holds."""
+
+        def replay():
+            self.replays += 1
+            queued = len(self._queue)
+            result = work()
+            assert len(self._queue) == queued, "a graph would repeat this copy from stale memory"
+            return result
+
+        return replay
+
+    def free_memory(self):
+        return self._memory
+
+    def peak_memory(self, work):
+        work()
+        return 0
+
+    def _is_pinned(self, tensor):
+        return any(block.data_ptr() == tensor.untyped_storage().data_ptr() for block in self._pinned)
+
+
+def _bytes(tensor):
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _check_unchanged(source, sent):
+    assert torch.equal(_bytes(source), sent), "pinned memory was rewritten before the device had read it"

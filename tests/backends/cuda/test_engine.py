@@ -1,0 +1,166 @@
+"""A tiny checkpoint, loaded as a server loads it, through the real scheduler and step loop."""
+
+from collections import defaultdict
+from itertools import count
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from headrace.backends.cuda import CudaBackend
+from headrace.backends.reference import ReferenceBackend
+from headrace.core.config import ServerArgs
+from headrace.core.constraint import Grammar
+from headrace.core.messages import Aborted, AbortReq, GenerateReq, Stopped, SubmitReq
+from headrace.core.sampling import LogprobOptions, Sampler, StopRule
+from headrace.engine.launch import make_loop
+from headrace.runner.load import load_runner
+from headrace.text.tokenizer import _made_up
+from tests.backends.cuda.rig import NATIVE, device
+from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
+
+POISON = 299  # its embedding is NaN
+CONFIG = TINY_LLAMA | {"vocab_size": 300, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
+NO_POISON = ((POISON, -100.0),)
+SCORES = LogprobOptions()
+
+
+class Engine:
+    """Stepped by hand."""
+
+    def __init__(self, folder, backend, **flags):
+        sizes = {"max_total_tokens": 64, "max_running_requests": 4, "chunked_prefill_size": 12, "dtype": "float32"}
+        self._args = ServerArgs(model_path=str(folder), **sizes | flags)
+        self.runner, self.info = load_runner(self._args, backend)
+        self._serials = count()
+        self._outputs = defaultdict(list)
+        self.loop = make_loop(self._args, self.info, self.runner, self._deliver)
+
+    def submit(self, prompt, sampler, stop, **fields):
+        serial = next(self._serials)
+        self.loop.handle(SubmitReq([GenerateReq(serial, f"r{serial}", prompt, sampler, stop, **fields)]))
+        return serial
+
+    def answer(self, serial):
+        while not any(output.ending for output in self._outputs[serial]):
+            assert self.loop.turn() or self.loop.changed.wait(60)
+        while self.loop.turn():
+            pass
+        outputs = self._outputs[serial]
+        scored = [each for output in outputs for each in (output.prompt_logprobs or []) + (output.logprobs or [])]
+        return SimpleNamespace(
+            tokens=[token for output in outputs for token in output.tokens],
+            logprobs=[each.logprob for each in scored],
+            ending=outputs[-1].ending,
+            cached=outputs[-1].cached_tokens,
+            retractions=outputs[-1].num_retractions,
+        )
+
+    def answers(self, requests):
+        return list(map(self.answer, [self.submit(*request[:3], **request[3]) for request in requests]))
+
+    def _deliver(self, update):
+        for output in update.outputs:
+            self._outputs[output.serial].append(output)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    weights = random_weights(CONFIG)
+    weights["model.embed_tokens.weight"][POISON] = np.nan
+    folder = write_checkpoint(tmp_path_factory.mktemp("model"), CONFIG, weights)
+    _made_up(300)._backend.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def gpu():
+    return device()
+
+
+@pytest.fixture(scope="module")
+def engine(folder, gpu):
+    return Engine(folder, CudaBackend(gpu, deterministic=False, graph_limit=4))
+
+
+@pytest.fixture
+def reference(folder):
+    return Engine(folder, ReferenceBackend())
+
+
+def prompt(length, seed):
+    return np.random.default_rng(seed).integers(3, POISON, length).tolist()
+
+
+def assert_same(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.tokens, ours.ending.reason) == (theirs.tokens, theirs.ending.reason)
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-2)
+
+
+def crowd():
+    """Three requests that outgrow the pool's four pages."""
+    penalties = Sampler(frequency_penalty=-2, repetition_penalty=1.2, logit_bias=NO_POISON)
+    return [
+        (prompt(13, 0), penalties, StopRule(7), {"logprobs": SCORES}),
+        (prompt(14, 1), Sampler(0.3, seed=5, logit_bias=NO_POISON), StopRule(6), {"logprobs": SCORES}),
+        (prompt(12, 2), Sampler(logit_bias=NO_POISON), StopRule(7), {"logprobs": LogprobOptions(prompt_start=8)}),
+    ]
+
+
+def test_overlapped_steps_with_penalties_and_retraction_match_the_reference(engine, gpu, reference):
+    found = engine.answers(crowd())
+    assert_same(found, reference.answers(crowd()))
+    assert any(answer.retractions for answer in found)
+    assert (engine.info.device, engine.runner.max_in_flight) == ("cuda", 2)
+    assert NATIVE or (gpu.replays > 3 and gpu.most_marks_ahead == 2)
+
+
+def test_a_stop_an_abort_and_a_failure_with_a_step_in_flight_harm_nobody(engine, reference):
+    greedy = Sampler(logit_bias=NO_POISON)
+    [plain] = reference.answers([(prompt(3, 3), greedy, StopRule(5), {})])
+    requests = [
+        (prompt(3, 3), greedy, StopRule(5, token_ids=frozenset(plain.tokens[1:2])), {}),
+        (prompt(2, 4), Sampler(presence_penalty=1, logit_bias=((POISON, 100.0),)), StopRule(5), {}),
+        (prompt(2, 5), greedy, StopRule(5), {"logprobs": SCORES}),
+        (prompt(3, 6), greedy, StopRule(2), {"logprobs": SCORES}),  # takes over a row
+    ]
+    victim = engine.submit(prompt(2, 7), greedy, StopRule(12))
+    serials = [engine.submit(*request[:3], **request[3]) for request in requests]
+    for _ in range(3):
+        engine.loop.turn()
+    engine.loop.handle(AbortReq(f"r{victim}"))
+    found = list(map(engine.answer, serials))
+    assert_same(found, reference.answers(requests))
+    assert [type(answer.ending.reason) for answer in (engine.answer(victim), *found[:2])] == [Aborted, Stopped, Aborted]
+
+
+@pytest.mark.slow
+def test_a_grammar_holds_beside_a_free_stream(engine, reference):
+    requests = [
+        (prompt(3, 8), Sampler(0.5, seed=1), StopRule(6), {"grammar": Grammar("regex", "[a-f]{3}")}),
+        (prompt(3, 9), Sampler(logit_bias=NO_POISON), StopRule(6), {}),
+    ]
+    found = engine.answers(requests)
+    assert_same(found, reference.answers(requests))
+    assert set(bytes(found[0].tokens[:3])) <= set(b"abcdef")
+
+
+@pytest.mark.slow
+def test_without_graphs_or_overlap(folder, reference):
+    gpu = device()
+    engine = Engine(folder, CudaBackend(gpu, deterministic=False, graph_limit=0), disable_overlap_schedule=True)
+    assert_same(engine.answers(crowd()), reference.answers(crowd()))
+    assert NATIVE or (gpu.replays, gpu.most_marks_ahead) == (0, 1)
+
+
+@pytest.mark.slow
+def test_deterministic_answers_are_equal_in_a_crowd_alone_and_from_the_cache(folder):
+    backend = CudaBackend(device(), deterministic=True, graph_limit=4)
+    engine = Engine(folder, backend, dtype="bfloat16" if NATIVE else "float16")
+    long = (prompt(19, 10), Sampler(1.0, seed=3, logit_bias=NO_POISON), StopRule(2), {"logprobs": SCORES})
+    crowded = engine.answers([*crowd(), long])
+    alone = [engine.answers([request])[0] for request in (long, *crowd())]
+    assert [(a.tokens, a.logprobs) for a in alone] == [(a.tokens, a.logprobs) for a in (crowded[-1], *crowded[:-1])]
+    assert alone[0].cached == 16
+    assert any(answer.retractions for answer in crowded)

@@ -1,0 +1,104 @@
+"""Whole passes of a toy decoder that uses every operation, against the reference."""
+
+import numpy as np
+import pytest
+
+from headrace.backends.dtypes import round_to_bfloat16, widen
+from headrace.backends.ops import Heads
+from headrace.backends.reference import ReferenceBackend
+from tests.backends.cpu.rig import POISON, Shape, logprobs, page_tables, prompt, toy_program
+from tests.backends.cuda.rig import DTYPES, ColdBackend
+
+slow = pytest.mark.slow
+TABLES = page_tables(seed=1)
+SMALL = Shape(Heads(4, 2, 16), dtype=np.float16)
+
+
+def assert_close(found, expected, dtype=np.float16):
+    assert not np.isnan(expected).any()
+    tolerance = {"float32": 5e-3, "float16": 2e-2, "bfloat16": 0.2}[np.dtype(dtype).name]
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
+
+
+def last_tokens(segments):
+    return (np.cumsum([len(tokens) for *_, tokens in segments]) - 1).tolist()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *(Shape(Heads(6, 2, 10), dtype=dtype) for dtype in DTYPES),
+        pytest.param(Shape(Heads(1, 1, 2), dtype=np.float16), marks=slow),
+        pytest.param(Shape(Heads(14, 2, 64), hidden=128, inner=1100, dtype=np.float16), marks=slow),
+        pytest.param(Shape(Heads(9, 9, 80), hidden=1100, dtype=np.float16, layers=1), marks=slow),
+        pytest.param(Shape(Heads(71, 1, 16), dtype=np.float16, layers=1), marks=slow),
+        pytest.param(Shape(Heads(2, 1, 256), dtype=np.float16, layers=1), marks=slow),
+    ],
+    ids=str,
+)
+def test_ragged_mixed_steps_match_the_reference(shape, deterministic):
+    steps = [
+        [(0, 0, prompt(45)), (3, 0, prompt(1, 1)), (5, 0, prompt(16, 2))],
+        [(3, 1, [9]), (5, 16, [4]), (0, 45, prompt(23, 3))],
+        [(0, 68, [7]), (5, 17, [8]), (3, 2, [6])],
+    ]
+    ours, reference = toy_program(ColdBackend(deterministic, [4]), shape), toy_program(ReferenceBackend(), shape)
+    for segments in steps:
+        read = sorted({0, 1, *last_tokens(segments)})
+        expected = logprobs(reference, segments, TABLES, read=read)
+        assert_close(logprobs(ours, segments, TABLES, read=read), expected, shape.dtype)
+
+
+def test_bfloat16_weights_arrive_bit_for_bit():
+    parts = np.split(round_to_bfloat16(np.random.default_rng(0).standard_normal((5, 3), np.float32)), [2])
+    parts[0].flags.writeable = False
+    np.testing.assert_array_equal(ColdBackend().ops.matrix(parts).float().cpu(), widen(np.concatenate(parts)))
+
+
+def test_a_later_segment_reads_the_pages_that_an_earlier_one_writes():
+    tables = TABLES.copy()
+    tables[0, 1, 0] = tables[0, 0, 0]
+    segments = [(0, 0, prompt(17)), (1, 16, [5])]
+    found, expected = (
+        logprobs(toy_program(backend, SMALL), segments, tables, read=[16, 17])
+        for backend in (ColdBackend(), ReferenceBackend())
+    )
+    assert_close(found, expected)
+
+
+def test_a_broken_token_harms_neither_its_prefix_nor_its_neighbours():
+    segments = [(0, 0, [*prompt(16), POISON, 3]), (1, 0, [4])]
+    found, expected = (
+        logprobs(toy_program(backend, SMALL), segments, TABLES, read=[15, 16, 17, 18])
+        for backend in (ColdBackend(), ReferenceBackend())
+    )
+    assert np.isnan(found[1:3]).all()
+    assert_close(found[[0, 3]], expected[[0, 3]])
+
+
+def test_padding_writes_to_the_scratch_page_alone():
+    program = toy_program(ColdBackend(graph_sizes=[4]), SMALL)
+    logprobs(program, [(2, 0, [5])], TABLES)
+    for keys, values in program.inner._state.pool:
+        for half in keys, values:
+            written = ~half[:-1].isnan().all(-1).all(1)
+            assert written.nonzero().tolist() == [[TABLES[0, 2, 0], 0]]
+
+
+def test_deterministic_answers_do_not_depend_on_batch_chunking_or_pages():
+    tokens, shape = prompt(70), Shape(Heads(6, 2, 16), hidden=80, dtype=DTYPES[-1] if len(DTYPES) > 2 else np.float16)
+    read = [20, 63, 64, 69]
+    whole = logprobs(toy_program(ColdBackend(True), shape), [(0, 0, tokens)], read=read)
+
+    program = toy_program(ColdBackend(True, [2]), shape)
+    pieces = [
+        logprobs(program, [(1, 0, prompt(3, 1)), (4, 0, tokens[:21])], TABLES, read=[23]),
+        logprobs(program, [(4, 21, tokens[21:64]), (1, 3, [2])], TABLES, read=[42]),
+        logprobs(program, [(4, 64, tokens[64:65])], TABLES, read=[0]),
+    ]
+    borrowing = TABLES.copy()
+    borrowing[0, 7, :4] = TABLES[0, 4, :4]
+    pieces.append(logprobs(program, [(7, 64, tokens[64:])], borrowing, read=[5]))
+    assert not np.isnan(whole).any()
+    np.testing.assert_array_equal(np.concatenate(pieces), whole)
