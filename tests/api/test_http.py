@@ -47,7 +47,16 @@ async def test_each_key_opens_its_own_routes(connect, args, clients, operators):
     for key in (None, "user", "admin"):
         assert (await http.get("/v1/models", headers=bearer(key))).status_code == (200 if key in clients else 401)
         abort = await http.post("/abort_request", json={}, headers=bearer(key))
-        assert abort.status_code == (200 if key in operators else 401)
+        pause = await http.post("/pause_generation", json={}, headers=bearer(key))
+        assert abort.status_code == pause.status_code == (200 if key in operators else 401)
+
+
+@pytest.mark.parametrize(("key", "status"), [(None, 403), ("user", 200)])
+async def test_admin_routes_need_a_key_beyond_loopback(connect, key, status):
+    http, _ = connect(host="0.0.0.0", api_key=key)
+    for path in ("/pause_generation", "/continue_generation"):
+        assert (await http.post(path, json={}, headers=bearer(key))).status_code == status
+    assert (await http.post("/abort_request", json={}, headers=bearer(key))).status_code == 200
 
 
 async def test_only_probes_and_metrics_need_no_key(connect):

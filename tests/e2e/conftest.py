@@ -1,5 +1,9 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
 import pytest
 
+from tests.support import faulty_server
 from tests.support.server import Server
 
 # Long enough that an endless request outlasts any test.
@@ -44,3 +48,32 @@ def two_slots(two_slot_server):
 @pytest.fixture
 def smol(smollm_server):
     yield from _checked(smollm_server)
+
+
+@pytest.fixture
+def client(smol):
+    http_client = openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(base_url=f"{smol.url}/v1", api_key="unused", max_retries=0, http_client=http_client) as client:
+        yield client
+
+
+@pytest.fixture
+def launch_faulty(tiny_model, tmp_path):
+    """Gives a new server in which some work hangs, and the function that lets that work go on."""
+    release = tmp_path / "release"
+    script = [faulty_server.__file__, release]
+    return lambda *flags: (Server(tiny_model, "--max-total-tokens", 4096, *flags, python_flags=script), release.touch)
+
+
+@pytest.fixture
+def faulty(launch_faulty):
+    server, release = launch_faulty()
+    with server:
+        yield server, release
+
+
+@pytest.fixture
+def pool():
+    pool = ThreadPoolExecutor()
+    yield pool
+    pool.shutdown(wait=False)

@@ -15,7 +15,9 @@ def test_a_reply_has_sglangs_shape(server):
     meta = reply["meta_info"]
     assert reply["text"] == server.post("/detokenize", {"tokens": reply["output_ids"]}).json()["text"]
     assert reply["prompt_token_ids"] == server.post("/tokenize", {"prompt": "Hello there"}).json()["tokens"]
-    assert meta.pop("e2e_latency") > 0
+    timings = meta.pop("timings")
+    assert list(timings) == ["queue", "prefill", "decode"] and min(timings.values()) > 0
+    assert sum(timings.values()) < meta.pop("e2e_latency")
     assert meta == {
         "id": "shape",
         "finish_reason": {"type": "length", "length": 8},
@@ -35,6 +37,17 @@ def test_a_batch_is_flat_and_prompt_major(server):
     replies = server.generate(input_ids=[[5, 6], [7, 8, 9]], sampling_params=GREEDY | {"n": 2}, rid="b")
     assert [reply["meta_info"]["id"] for reply in replies] == ["b_0_0", "b_0_1", "b_1_0", "b_1_1"]
     assert replies[2]["output_ids"] == server.generate(input_ids=[7, 8, 9], sampling_params=GREEDY)["output_ids"]
+
+
+def test_a_large_batch_and_its_large_reply_come_through_whole(server):
+    prompts = [[100 + index] for index in range(600)]
+    body = {"sampling_params": GREEDY | {"max_new_tokens": 2}, "return_logprob": True, "top_logprobs_num": 20}
+    replies = server.generate(input_ids=prompts, **body)
+    with server.stream(input_ids=prompts, **body) as frames:
+        last = {frame["index"]: frame for frame in frames}
+    scores = [reply["meta_info"]["output_top_logprobs"] for reply in replies]
+    assert scores == [last[index]["meta_info"]["output_top_logprobs"] for index in range(600)]
+    assert scores[-1] == server.generate(input_ids=prompts[-1], **body)["meta_info"]["output_top_logprobs"]
 
 
 def test_a_batch_takes_one_value_for_each_prompt(server):
@@ -57,7 +70,8 @@ def test_frames_are_cumulative_and_end_in_the_whole_reply(server):
         assert frame["meta_info"]["finish_reason"] is None
         assert whole["text"].startswith(frame["text"])
         assert frame["output_ids"] == whole["output_ids"][: frame["meta_info"]["completion_tokens"]]
-    del whole["meta_info"]["e2e_latency"], last["meta_info"]["e2e_latency"]
+    for meta in (whole["meta_info"], last["meta_info"]):
+        del meta["e2e_latency"], meta["timings"]
     assert last == whole
 
 

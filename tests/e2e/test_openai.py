@@ -8,13 +8,6 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 COLOURS = "red green blue\nred green blue\nred green blue\nred green blue\n"
 
 
-@pytest.fixture
-def client(smol):
-    http_client = openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(base_url=f"{smol.url}/v1", api_key="unused", max_retries=0, http_client=http_client) as client:
-        yield client
-
-
 def chat(client, messages=QUESTION, **options):
     return client.chat.completions.create(model="smol", messages=messages, **{"temperature": 0} | options)
 

@@ -1,49 +1,8 @@
-import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
-from tests.e2e.conftest import LONG_CONTEXT
-from tests.support.server import PATIENCE, Server, serve_command, wait_until
-
-ENDLESS = {"max_new_tokens": 100_000, "ignore_eos": True}
-
-
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_gives_every_client_a_final_reply(tiny_model, signal_number):
-    flags = ["--json-model-override-args", LONG_CONTEXT, "--max-total-tokens", 131072, "--max-running-requests", 2]
-    with (
-        ThreadPoolExecutor() as pool,
-        Server(tiny_model, *flags) as server,
-        server.stream(text="a", sampling_params=ENDLESS) as native,
-        server.stream("/v1/completions", prompt="a", max_tokens=100_000, ignore_eos=True) as chunks,
-    ):
-        whole = pool.submit(server.post, "/generate", {"text": "a", "sampling_params": ENDLESS})
-        wait_until(lambda: server.load()["num_waiting_reqs"] == 1)
-        server.process.send_signal(signal_number)
-        assert [*native][-1]["meta_info"]["finish_reason"]["status_code"] == 503
-        assert "shutting down" in [*chunks][-1]["error"]["message"]
-        assert (whole.result().status_code, whole.result().json()["type"]) == (503, "503")
-        assert server.wait() == 0
-        assert "Traceback" not in "".join(server.log)
-
-
-def test_a_client_that_stops_reading_stalls_neither_others_nor_the_exit(tiny_model):
-    # With these logprobs, the last frame alone is larger than the socket buffers.
-    params = {"max_new_tokens": 300, "ignore_eos": True}
-    with (
-        Server(tiny_model) as server,
-        server.stream(text="a", sampling_params=params, return_logprob=True, top_logprobs_num=1024),
-    ):
-        server.assert_healthy()
-        server.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: "Shutting down" in server.log[-1])
-        server.process.send_signal(signal.SIGTERM)
-        assert server.wait() == 0
-        assert "Traceback" not in "".join(server.log)
+from tests.support.server import PATIENCE, Server, serve_command
 
 
 def test_a_busy_port_fails_in_one_line_before_the_model_is_read(tmp_path):

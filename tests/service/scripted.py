@@ -5,7 +5,19 @@ import asyncio
 from headrace.core.config import ServerArgs
 from headrace.core.info import EngineInfo, Limits, ModelInfo
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import AbortReq, Ending, Output, SubmitReq, Timings, Update, WeightSpan
+from headrace.core.messages import (
+    AbortReq,
+    ContinueReq,
+    ControlReply,
+    Ending,
+    Output,
+    PauseReq,
+    SubmitReq,
+    Timings,
+    UnpinReq,
+    Update,
+    WeightSpan,
+)
 from headrace.core.snapshot import ListStats, PoolStats, Snapshot, Totals
 from headrace.service.service import Service
 
@@ -32,6 +44,8 @@ class ScriptedEngine:
         self.refusal = None
         self.submits = []
         self.live = {}
+        self.unpinned = []
+        self.snapshot = IDLE  # what control calls publish
 
     def launch(self, args, deliver):
         self.deliver = deliver
@@ -51,11 +65,15 @@ class ScriptedEngine:
             for request in [*self.live.values()]:
                 if message.matches(request.rid, request.parents):
                     self.emit(request.rid, [], message.reason)
+        elif isinstance(message, UnpinReq):
+            self.unpinned.append(message.pin)
+        elif isinstance(message, PauseReq | ContinueReq):
+            self.deliver(Update(self.snapshot, [], [], [ControlReply(message.call, True, "Done.")]))
 
-    def emit(self, rid, tokens, reason=None):
+    def emit(self, rid, tokens, reason=None, **fields):
         request = self.live.pop(rid) if reason else self.live[rid]
         ending = reason and Ending(reason, [WeightSpan("default", 0, 0)], Timings(0, 0, 0))
-        self.deliver(Update(IDLE, [], [Output(request.serial, tokens, "default", 0, 0, ending=ending)], []))
+        self.deliver(Update(IDLE, [], [Output(request.serial, tokens, "default", 0, 0, ending=ending, **fields)], []))
 
     def close(self):
         pass

@@ -97,6 +97,16 @@ def test_abort_ends_a_call_on_another_thread(engine):
     assert pending.result()["meta_info"]["finish_reason"]["type"] == "abort"
 
 
+def test_a_paused_engine_holds_new_requests(engine):
+    engine.pause_generation("in_place")
+    stream = engine.generate("a", GREEDY, stream=True, priority=3)
+    assert engine.flush_cache().success
+    engine.continue_generation()
+    assert len([*stream][-1]["output_ids"]) == 6
+    with pytest.raises(headrace.InvalidRequestError, match="mode"):
+        engine.pause_generation("nap")
+
+
 def test_info_is_that_of_the_routes(engine, tiny_model):
     assert engine.get_model_info()["model_path"] == tiny_model
     assert engine.get_server_info()["max_total_num_tokens"] == 131072

@@ -1,13 +1,17 @@
 import asyncio
 import threading
+import time
 
 import pytest
+from msgspec.structs import replace
 
 from headrace import InvalidRequestError, LaunchError, RequestError
 from headrace.core.messages import Aborted, AbortReq, ReachedLength, Update
-from headrace.service.call import Call, Prompt
+from headrace.core.sampling import TokenLogprob
+from headrace.service.call import Call, LogprobRequest, Prompt
 from headrace.service.generate_reply import GenerateReplies
 from headrace.service.generate_request import GenerateRequest
+from headrace.service.limits import MAX_CALL_LOGPROBS
 from headrace.text.tokenizer import Tokenizer
 from tests.service.scripted import IDLE, scripted_service, settle
 
@@ -186,6 +190,33 @@ async def test_an_abort_that_overtakes_its_request_ends_one_arrival(tiny_model):
     service.abort(AbortReq("r"))
     assert (await service.submit(call([5], [6], rid="r"))).finished and engine.submits == []
     assert not (await service.submit(call([5], rid="r"))).finished
+
+
+async def test_a_large_call_goes_in_several_messages_and_an_abort_between_them_ends_all_of_it(tiny_model):
+    service, engine = scripted_service(tiny_model)
+    pending = asyncio.create_task(service.submit(call([5], sampling={"n": 4096}, rid="r")))
+    await settle(lambda: engine.submits)
+    service.abort(AbortReq("r"))
+    assert len(await (await pending).result()) == service.stats.aborted_requests.total() == 4096
+    assert sum(map(len, engine.submits)) < 4096 and engine.live == {}
+
+
+async def test_an_unread_stream_of_unstated_length_is_ended_at_the_limit_on_logprobs(tiny_model):
+    service, engine = scripted_service(tiny_model)
+    prompt = Prompt(source=[5], sampling={}, logprobs=LogprobRequest(enabled=True, top=1023))
+    generation = await service.submit(Call(prompts=[prompt], rid="r", stream=True, default_max_tokens=None))
+    tokens = MAX_CALL_LOGPROBS // 1024 + 1
+    engine.emit("r", [9] * tokens, logprobs=[TokenLogprob(9, 0.0)] * tokens)
+    with pytest.raises(InvalidRequestError, match=str(MAX_CALL_LOGPROBS)):
+        await generation.result()
+
+
+async def test_a_drain_gives_up_on_a_stuck_step(tiny_model):
+    service, engine = scripted_service(tiny_model, watchdog_timeout=100)
+    generation = await service.submit(call([5]))
+    engine.snapshot = replace(IDLE, step_started_at=time.monotonic() - 101)
+    await service.drain()
+    assert "100 s" in service.failure and not generation.finished
 
 
 async def test_a_stopped_service_ends_its_calls_and_takes_no_more(tiny_model):

@@ -87,7 +87,8 @@ class Server:
         """Yield an iterator of frames. Leaving early drops the connection."""
         with self.http.stream("POST", path, json=body | {"stream": True}) as response:
             assert response.status_code == 200, response.read()
-            yield events(response)
+            frames = events(response)  # held here, because dropping it would close the connection
+            yield frames
 
     def load(self):
         return self.http.get("/v1/loads").json()["loads"][0]

@@ -1,0 +1,27 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headrace.service.history import NO_HISTORY, History
+
+TOKENS = st.lists(st.integers(0, 2**31), max_size=5)
+
+
+@given(st.data())
+def test_a_tree_of_turns_reads_like_plain_lists(data):
+    known = [(NO_HISTORY, [])]
+    for _ in range(8):
+        history, plain = data.draw(st.sampled_from(known))
+        keep, new, output = data.draw(st.integers(0, len(plain))), data.draw(TOKENS), data.draw(TOKENS)
+        turn = history.cut(keep).extend(plain[:keep] + new, output)
+        assert list(turn.added) == new + output
+        known.append((History(turn, turn.length), plain[:keep] + new + output))
+    assert all(history.tokens() == plain for history, plain in known)
+
+
+def test_a_long_chain_is_read_and_freed_without_recursion():
+    history, prompt = NO_HISTORY, []
+    for token in range(200_000):
+        history = History(history.extend(prompt, [token]), token + 1)
+        prompt.append(token)
+    assert history.tokens() == prompt
+    del history
