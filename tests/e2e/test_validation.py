@@ -179,6 +179,14 @@ def test_a_body_of_too_many_values_is_refused_unparsed(server, item, count):
     assert response.status_code == 413 and str(count) in response.text
 
 
+def test_no_depth_of_nesting_gives_a_500(server):
+    for depth in range(900, 1010, 2):
+        nested = b"[" * depth + b"]" * depth
+        body = b'{"messages": [{"role": "user", "a": %b}], "json_schema": {"enum": %b}}' % (nested, nested)
+        for padding in (b"", b" " * 2**18):
+            assert server.http.post("/v1/chat/completions", content=body + padding).status_code == 400
+
+
 def test_a_large_body_is_read_like_a_small_one(server):
     def post(text):
         body = f'\ufeff{{"text": {text}, "rid": null, "sampling_params": {{"max_new_tokens": 1}}}}'

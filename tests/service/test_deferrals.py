@@ -139,8 +139,10 @@ def test_shutdown_answers_withheld_requests_and_cancels_their_work(tiny_model):
         reached = []
         engine.defer_replies(lambda reply: reached.append(reply) or asyncio.Event().wait())
         pending.append(pool.submit(engine.generate, "a", {"max_new_tokens": 1}))
-        wait_until(lambda: reached)
+        streamed = pool.submit(list, engine.generate("a", {"max_new_tokens": 1}, stream=True))
+        wait_until(lambda: len(reached) == 2)
     assert [each.exception().status for each in pending] == [503, 503] and future.cancelled()
+    assert [ending["status_code"] for ending in endings(streamed.result())] == [503]
 
 
 def test_the_example_saves_what_it_prints(tiny_model, tmp_path):

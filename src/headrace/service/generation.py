@@ -63,6 +63,11 @@ class Generation:
     def finished(self) -> bool:
         return not self._unfinished
 
+    @property
+    def exhausted(self) -> bool:
+        """Whether every ending has been read."""
+        return self.finished and not self._unread
+
     def close(self) -> None:
         if not self.finished:
             self._withdraw(self)

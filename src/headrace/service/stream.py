@@ -51,6 +51,6 @@ class Stream:
         self.close()
 
     def _close_if_dry(self) -> None:
-        """A read that brought nothing has met the end, or was interrupted and may have lost frames."""
-        if not self._frames:
-            self.close()
+        """A read that brought nothing was interrupted, and may have lost frames. After the last, the engine may go."""
+        if not self._frames or self._replies.generation.exhausted:
+            self._abort()

@@ -15,6 +15,7 @@ from headrace.api.http.gate import Gate
 from headrace.api.http.incoming import Incoming, read_body
 from headrace.api.http.outgoing import Json
 from headrace.core.errors import RequestError
+from headrace.service.parsing import MalformedRequestError
 from headrace.service.service import Service
 
 logger = logging.getLogger(__name__)
@@ -69,6 +70,8 @@ class Endpoint:
             response = await self._operation.handler(incoming)
         except RequestError as error:
             response = self._error(error)
+        except RecursionError:  # nesting that only just parsed
+            response = self._error(MalformedRequestError("The request body is nested too deeply."))
         except Exception:
             logger.exception("%s failed", self._label)
             response = self._error(RequestError("The server failed to handle this request; see its log.", 500))
