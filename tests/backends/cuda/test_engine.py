@@ -29,7 +29,7 @@ class Engine:
     """Stepped by hand."""
 
     def __init__(self, folder, backend, **flags):
-        sizes = {"max_total_tokens": 64, "max_running_requests": 4, "chunked_prefill_size": 12, "dtype": "float32"}
+        sizes = {"max_total_tokens": 80, "max_running_requests": 4, "chunked_prefill_size": 12, "dtype": "float32"}
         self._args = ServerArgs(model_path=str(folder), **sizes | flags)
         self.runner, self.info = load_runner(self._args, backend)
         self._serials = count()
@@ -99,12 +99,12 @@ def assert_same(found, expected):
 
 
 def crowd():
-    """Three requests that outgrow the pool's four pages."""
+    """Three requests that outgrow the pool's five pages."""
     penalties = Sampler(frequency_penalty=-2, repetition_penalty=1.2, logit_bias=NO_POISON)
     return [
-        (prompt(13, 0), penalties, StopRule(7), {"logprobs": SCORES}),
-        (prompt(14, 1), Sampler(0.3, seed=5, logit_bias=NO_POISON), StopRule(6), {"logprobs": SCORES}),
-        (prompt(12, 2), Sampler(logit_bias=NO_POISON), StopRule(7), {"logprobs": LogprobOptions(prompt_start=8)}),
+        (prompt(13, 0), penalties, StopRule(9), {"logprobs": SCORES}),
+        (prompt(14, 1), Sampler(0.3, seed=5, logit_bias=NO_POISON), StopRule(7), {"logprobs": SCORES}),
+        (prompt(15, 2), Sampler(logit_bias=NO_POISON), StopRule(6), {"logprobs": LogprobOptions(prompt_start=10)}),
     ]
 
 

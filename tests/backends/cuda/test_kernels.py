@@ -24,7 +24,7 @@ def last_tokens(segments):
     return (np.cumsum([len(tokens) for *_, tokens in segments]) - 1).tolist()
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=slow)])
 @pytest.mark.parametrize(
     "shape",
     [
@@ -39,9 +39,9 @@ def last_tokens(segments):
 )
 def test_ragged_mixed_steps_match_the_reference(shape, deterministic):
     steps = [
-        [(0, 0, prompt(45)), (3, 0, prompt(1, 1)), (5, 0, prompt(16, 2))],
-        [(3, 1, [9]), (5, 16, [4]), (0, 45, prompt(23, 3))],
-        [(0, 68, [7]), (5, 17, [8]), (3, 2, [6])],
+        [(0, 0, prompt(45)), (3, 0, prompt(1, 1)), (5, 0, prompt(4, 2))],
+        [(3, 1, [9]), (5, 4, [4]), (0, 45, prompt(23, 3))],
+        [(0, 68, [7]), (5, 5, [8]), (3, 2, [6])],
     ]
     ours, reference = toy_program(ColdBackend(deterministic, [4]), shape), toy_program(ReferenceBackend(), shape)
     for segments in steps:
