@@ -15,7 +15,7 @@ from headrace.core.errors import LaunchError
 def serve(args):
     {body}
 
-sys.modules["headrace.api.http.server"] = types.SimpleNamespace(serve=serve)
+sys.modules["headrace.api.server"] = types.SimpleNamespace(serve=serve)
 sys.exit(main())
 """
 

@@ -108,6 +108,7 @@ def _sglang_section() -> list[str]:
         "### Ignored, with one warning",
         "They tune or trace SGLang's internals, or a feature that is off. A checkpoint's own code is never run.",
         f"{_listed(sglang_flags.IGNORED)}.",
+        *(f"`{spell(name)}`: {note}" for name, note in sglang_flags.IN_PART.items()),
         "### Refused",
         "They would change answers or behaviour, so they stop the launch unless they are off or have a value above.",
         f"{_listed(unsupported)}.",

@@ -56,6 +56,6 @@ def _serve(words: list[str]) -> None:
     for name, value in _SINGLE_THREADED_LIBRARIES.items():
         os.environ.setdefault(name, value)
 
-    from headrace.api.http.server import serve
+    from headrace.api.server import serve
 
     serve(args)

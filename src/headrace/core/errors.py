@@ -24,3 +24,7 @@ class InvalidRequestError(RequestError, ValueError):
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message, 400, field)
+
+
+class ConstraintError(InvalidRequestError):
+    """The grammar compiled, but the answer reached a place from which it cannot go on."""

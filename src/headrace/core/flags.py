@@ -83,6 +83,8 @@ def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
             _require_neutral(name, value)
         elif name in sglang_flags.IGNORED:
             ignored.append(spell(name))
+        elif name in sglang_flags.IN_PART:
+            log.warning("Ignoring %s: %s", spell(name), sglang_flags.IN_PART[name])
     if "admin_api_key" not in values and (key := os.environ.get(ADMIN_KEY_VARIABLE)) is not None:
         if not key.strip():
             raise LaunchError(f"{ADMIN_KEY_VARIABLE} is empty. Give a key, or unset the variable.")
@@ -135,7 +137,7 @@ def _describe(field: msgspec.structs.FieldInfo) -> Flag:
 
 @cache
 def _spellings() -> Mapping[str, str]:
-    foreign = (*sglang_flags.ALWAYS_ON, *sglang_flags.IGNORED, *sglang_flags.UNSUPPORTED)
+    foreign = (*sglang_flags.ALWAYS_ON, *sglang_flags.IGNORED, *sglang_flags.IN_PART, *sglang_flags.UNSUPPORTED)
     own = {name.replace("-", "_"): flag.name for flag in flags().values() for name in (*flag.aliases, flag.name)}
     return {name: name for name in foreign} | sglang_flags.OTHER_SPELLINGS | own
 

@@ -46,6 +46,7 @@ class ReachedLength(Struct, frozen=True, tag="length"):
 class Aborted(Struct, frozen=True, tag="abort"):
     message: str
     status: int | None = None  # the HTTP status of a failure; None if someone asked for the abort
+    by_constraint: bool = False  # its grammar could not go on
 
 
 FinishReason = Stopped | ReachedLength | Aborted

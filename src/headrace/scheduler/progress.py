@@ -32,7 +32,7 @@ def _follow_text(req: Request, token: int) -> FinishReason | None:
                 return Stopped(token)
             req.allowed = req.constraint.mask()
     except RequestError as error:
-        return Aborted(error.message, error.status)
+        return Aborted(error.message, error.status, by_constraint=True)
     except Exception as error:  # the fault is in this request's own matcher, so the others can go on
         return Aborted(f"Following the answer's text failed: {error!r}", 500)
     return None

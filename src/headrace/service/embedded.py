@@ -1,6 +1,7 @@
 """`headrace.Engine`: the service inside the caller's own process."""
 
 import atexit
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -19,6 +20,7 @@ from headrace.service.generate_request import GenerateRequest
 from headrace.service.generation import Generation
 from headrace.service.loop_thread import LoopThread
 from headrace.service.parsing import is_unsupported, parse
+from headrace.service.profiles import ProfileOptions
 from headrace.service.service import Service
 from headrace.service.sessions import SessionOptions
 from headrace.service.stream import Stream
@@ -123,6 +125,18 @@ class Engine:
 
     def close_session(self, session_id: str) -> None:
         self._on_loop(lambda: self._service.close_session(session_id))
+
+    def start_profile(self, **options: Any) -> str:
+        """Take the fields of `/start_profile`, and return the path that the trace will have."""
+        if unknown := options.keys() - set(ProfileOptions.__struct_fields__):
+            raise TypeError(f"start_profile() got an unexpected keyword argument {min(unknown)!r}")
+        plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in options.items()}
+        fields = parse({name: _as_json(name, value) for name, value in plain.items()}, ProfileOptions)
+        return str(self._thread.call(lambda: self._service.start_profile(fields)))
+
+    def stop_profile(self) -> str:
+        """Return the path of the trace, once it is written."""
+        return str(self._thread.call(self._service.stop_profile))
 
     def get_server_info(self) -> dict[str, Any]:
         return self._service.reports.server_info()

@@ -1,4 +1,4 @@
-"""SGLang's routes that steer the server: aborts, pauses, the cache, sessions and probes."""
+"""SGLang's routes that steer the server: aborts, pauses, the cache, sessions, profiles and probes."""
 
 from msgspec import Struct
 from starlette.responses import PlainTextResponse, Response
@@ -7,6 +7,7 @@ from headrace.api.http.incoming import Incoming
 from headrace.api.http.outgoing import Json
 from headrace.core.messages import AbortReq
 from headrace.service.call import PauseOptions
+from headrace.service.profiles import ProfileOptions
 from headrace.service.sessions import SessionOptions
 
 
@@ -47,6 +48,15 @@ async def open_session(incoming: Incoming) -> Response:
 async def close_session(incoming: Incoming) -> Response:
     incoming.service.close_session((await incoming.json(CloseSessionRequest)).session_id)
     return Response()
+
+
+async def start_profile(incoming: Incoming) -> Response:
+    options = await incoming.json(ProfileOptions) if incoming.body else ProfileOptions()
+    return PlainTextResponse(f"Start profiling. The trace will be at {await incoming.service.start_profile(options)}\n")
+
+
+async def stop_profile(incoming: Incoming) -> Response:
+    return PlainTextResponse(f"Stop profiling. The trace is at {await incoming.service.stop_profile()}\n")
 
 
 async def health(incoming: Incoming) -> Response:

@@ -1,0 +1,41 @@
+"""The gateway's `HealthCheck`, and the standard health service. Neither waits for a step."""
+
+import asyncio
+from typing import Final
+
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from headrace.api.grpc.rpc import Rpc
+from headrace.core.errors import RequestError
+
+_NAMES: Final = ("", pb.DESCRIPTOR.services_by_name["SglangScheduler"].full_name)
+_WATCH_SECONDS: Final = 0.2  # a stuck step announces itself to nobody, so a watch has to look
+
+
+async def health_check(rpc: Rpc, _: pb.HealthCheckRequest) -> pb.HealthCheckResponse:
+    refusal = rpc.service.refusal
+    return pb.HealthCheckResponse(healthy=refusal is None, message=refusal or "Serving.")
+
+
+async def check(rpc: Rpc, request: HealthCheckRequest) -> HealthCheckResponse:
+    if request.service not in _NAMES:
+        raise RequestError("There is no such service.", 404)
+    return HealthCheckResponse(status=_status(rpc, request))
+
+
+async def watch(rpc: Rpc, request: HealthCheckRequest) -> None:
+    sent = None
+    while True:
+        stopped, status = rpc.service.stopped, _status(rpc, request)
+        if status != sent:
+            await rpc.write(HealthCheckResponse(status=(sent := status)))
+        if stopped:
+            return
+        await asyncio.sleep(_WATCH_SECONDS)
+
+
+def _status(rpc: Rpc, request: HealthCheckRequest) -> int:
+    if request.service not in _NAMES:
+        return HealthCheckResponse.SERVICE_UNKNOWN
+    return HealthCheckResponse.NOT_SERVING if rpc.service.refusal else HealthCheckResponse.SERVING

@@ -1,0 +1,87 @@
+"""`SubscribeKvEvents`: changes to the prefix cache, each batch with the server's load."""
+
+import time
+from collections.abc import Sequence
+from typing import Final
+
+import msgspec
+from grpc import StatusCode
+from smg_grpc_proto.generated import common_pb2 as common
+
+from headrace.api.grpc.reports import filled
+from headrace.api.grpc.rpc import Rpc, StatusError
+from headrace.core.errors import RequestError
+from headrace.core.lease import Namespace
+from headrace.service.kv_blocks import Block, BlockRemoved, Change
+from headrace.service.kv_feed import Batch, HistoryGoneError, Subscription
+from headrace.service.reports import Reports
+
+_LOAD_CHECK_SECONDS: Final = 0.1
+_HEARTBEAT_SECONDS: Final = 1.0  # the gateway stops routing to a worker whose stream falls silent
+
+
+async def subscribe(rpc: Rpc, request: common.SubscribeKvEventsRequest) -> None:
+    async with rpc.service.kv_feed.subscribe(request.start_sequence_number) as subscription:
+        try:
+            await _relay(rpc, subscription)
+        except HistoryGoneError as error:
+            raise StatusError(StatusCode.DATA_LOSS, f"This subscriber fell behind. {error.message}") from None
+
+
+async def _relay(rpc: Rpc, subscription: Subscription) -> None:
+    samples, sent_at, sent_load = 0, 0.0, None
+    while True:
+        batch = await subscription.read(_LOAD_CHECK_SECONDS)
+        if failure := rpc.service.failure:
+            raise RequestError(failure, 503)
+        load = _load(rpc.service.reports)
+        if batch is None and load == sent_load and time.monotonic() - sent_at < _HEARTBEAT_SECONDS:
+            continue
+        message = _batch(batch or Batch(subscription.cursor, time.time(), ()))
+        samples, sent_at, sent_load = samples + 1, time.monotonic(), load
+        message.load.CopyFrom(load)
+        message.load.sample, message.load.load_only = samples, batch is None
+        await rpc.write(message)
+
+
+def _load(reports: Reports) -> common.EngineLoad:
+    load = reports.load(["all"])
+    respelled = {
+        "running_requests": load["num_running_reqs"],
+        "waiting_requests": load["num_waiting_reqs"],
+        "waiting_uncached_tokens": load["num_waiting_uncached_tokens"],
+        "active_token_usage": load["token_usage"],
+    }
+    return filled(common.EngineLoad(), load | respelled)
+
+
+def _batch(batch: Batch) -> common.KvEventBatch:
+    message = common.KvEventBatch(sequence_number=batch.sequence, timestamp=batch.made_at, dp_rank=0)
+    if batch.snapshot:
+        filled(message.snapshot, msgspec.structs.asdict(batch.snapshot))
+    _add_events(message, batch.changes)
+    return message
+
+
+def _add_events(message: common.KvEventBatch, changes: Sequence[Change]) -> None:
+    """A run of blocks along one prefix makes one event, and so does a run of removals."""
+    previous: Change | None = None
+    for change in changes:
+        if isinstance(change, Block):
+            if not (isinstance(previous, Block) and previous.hash == change.parent):
+                stored = common.KvBlocksStored(parent_block_hash=change.parent, cache_salt=_salt(change.namespace))
+                message.events.add(stored=stored)
+            blocks = message.events[-1].stored.blocks
+            blocks.add(block_hash=change.hash, token_ids=change.tokens, block_size=len(change.tokens))
+        elif isinstance(change, BlockRemoved):
+            if not isinstance(previous, BlockRemoved):
+                message.events.add()
+            message.events[-1].removed.block_hashes.append(change.hash)
+        else:
+            message.events.add().cleared.SetInParent()
+        previous = change
+
+
+def _salt(namespace: Namespace) -> str | None:
+    """The wire has no place for `extra_key`, and its blocks must not pass for anyone else's."""
+    return "\0".join(namespace).rstrip("\0") if namespace else None

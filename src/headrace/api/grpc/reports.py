@@ -1,0 +1,81 @@
+"""The info and load calls. They say what the HTTP routes say, wherever the messages have a field for it."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, Final, TypeVar
+
+import msgspec
+from google.protobuf.message import Message
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from headrace import __version__
+from headrace.api.grpc.rpc import Rpc
+
+M = TypeVar("M", bound=Message)
+
+NO_TOKEN: Final = -1  # the fields cannot be absent, and 0 is a real token
+_INT32_MAX: Final = 2**31 - 1
+
+
+def filled(message: M, report: Mapping[str, Any]) -> M:
+    """Copy the numbers, strings and sections that `message` has fields for."""
+    for name in message.DESCRIPTOR.fields_by_name.keys() & report.keys():
+        match value := report[name]:
+            case dict():
+                getattr(message, name).SetInParent()
+                filled(getattr(message, name), value)
+            case list():
+                getattr(message, name).extend(value)
+            case bool() | float() | str():
+                setattr(message, name, value)
+            case int():
+                setattr(message, name, min(value, _INT32_MAX))
+    return message
+
+
+async def get_model_info(rpc: Rpc, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
+    info = rpc.service.reports.model_info()
+    respelled = {
+        "preferred_sampling_params": _json(info["preferred_sampling_params"]),
+        "default_sampling_params_json": _json(info["default_sampling_params"]),
+        "supports_vision": info["has_image_understanding"],
+    }
+    return filled(pb.GetModelInfoResponse(bos_token_id=NO_TOKEN, pad_token_id=NO_TOKEN), info | respelled)
+
+
+def _json(fields: dict[str, Any] | None) -> str:
+    return msgspec.json.encode(fields).decode() if fields else ""
+
+
+async def get_server_info(rpc: Rpc, _: pb.GetServerInfoRequest) -> pb.GetServerInfoResponse:
+    reports = rpc.service.reports
+    scheduler_info = reports.scheduler_info()
+    response = pb.GetServerInfoResponse(
+        uptime_seconds=time.time() - reports.started_at, sglang_version=__version__, server_type="grpc"
+    )
+    response.server_args.update(reports.server_args())
+    response.scheduler_info.update(scheduler_info)
+    response.start_time.FromMicroseconds(round(reports.started_at * 1e6))
+    return filled(response, scheduler_info | reports.activity())
+
+
+async def get_loads(rpc: Rpc, request: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
+    report = rpc.service.reports.loads(request.include or ["all"], request.dp_rank)
+    loads = [filled(pb.SchedulerLoad(), load) for load in report["loads"]]
+    for load in loads:
+        load.num_total_reqs = load.num_running_reqs + load.num_waiting_reqs
+    aggregate = pb.AggregateMetrics(
+        total_running_reqs=sum(load.num_running_reqs for load in loads),
+        total_waiting_reqs=sum(load.num_waiting_reqs for load in loads),
+        total_reqs=sum(load.num_total_reqs for load in loads),
+        avg_token_usage=sum(load.token_usage for load in loads) / len(loads),
+        avg_throughput=sum(load.gen_throughput for load in loads) / len(loads),
+        avg_utilization=sum(load.utilization for load in loads) / len(loads),
+    )
+    return pb.GetLoadsResponse(
+        timestamp=report["timestamp"],
+        version=report["version"],
+        dp_rank_count=len(loads),
+        loads=loads,
+        aggregate=aggregate,
+    )

@@ -1,0 +1,92 @@
+"""The table of calls, and the gRPC server made from it. It runs on the service's own event loop."""
+
+import asyncio
+import socket
+from typing import Any, Final, NoReturn
+
+import grpc
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from headrace.api.access import Access, Keys
+from headrace.api.grpc import control, generate, health, kv_events, reports
+from headrace.api.grpc.rpc import Endpoint, Method, Rpc
+from headrace.api.grpc.tokenizer import TokenizerArchive
+from headrace.api.ports import authority
+from headrace.core.errors import InvalidRequestError, LaunchError
+from headrace.service.limits import MAX_BODY_BYTES
+from headrace.service.service import Service
+
+_SCHEDULER: Final = pb.DESCRIPTOR.services_by_name["SglangScheduler"]
+_HEALTH: Final = health_pb2.DESCRIPTOR.services_by_name["Health"]
+
+_OPTIONS: Final = (
+    ("grpc.so_reuseport", 0),  # or a second server would silently take half the calls
+    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    # The gateway pings idle connections, and by default that gets them closed.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    # A burst waits for the event loop, and by default most of it is refused.
+    ("grpc.server.max_pending_requests", 1 << 16),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
+)
+
+
+def _methods(service: Service) -> dict[Any, dict[str, Method]]:
+    """By service descriptor, and then by name."""
+    tokenizer = TokenizerArchive(service.info.tokenizer_folder, service.args.chat_template)
+    scheduler = {
+        "Generate": Method(generate.generate),
+        "Embed": Method(_embed),
+        "GetModelInfo": Method(reports.get_model_info),
+        "GetServerInfo": Method(reports.get_server_info),
+        "GetLoads": Method(reports.get_loads),
+        "GetTokenizer": Method(tokenizer.send),
+        "Abort": Method(control.abort, Access.OPERATOR),
+        "FlushCache": Method(control.flush_cache, Access.OPERATOR),
+        "SubscribeKvEvents": Method(kv_events.subscribe, Access.OPERATOR),  # it shows every client's tokens
+        "StartProfile": Method(control.start_profile, Access.ADMIN),
+        "StopProfile": Method(control.stop_profile, Access.ADMIN),
+        "HealthCheck": Method(health.health_check, Access.PUBLIC),
+    }
+    standard = {"Check": Method(health.check, Access.PUBLIC), "Watch": Method(health.watch, Access.PUBLIC)}
+    return {_SCHEDULER: scheduler, _HEALTH: standard}
+
+
+async def _embed(rpc: Rpc, request: pb.EmbedRequest) -> NoReturn:
+    raise InvalidRequestError("This model generates text, and gives no embeddings.")
+
+
+class GrpcServer:
+    """Make it on the running loop. gRPC binds its own socket, so `reserved` only holds the port until then."""
+
+    def __init__(self, service: Service, reserved: socket.socket) -> None:
+        self._reserved = reserved
+        self._server = grpc.aio.server(options=_OPTIONS)
+        self._hanging_up: asyncio.Task[None] | None = None
+        keys, tables = Keys(service.args), _methods(service)
+        for descriptor, methods in tables.items():
+            handlers = {
+                name: Endpoint(descriptor.methods_by_name[name], method, service, keys).as_handler()
+                for name, method in methods.items()
+            }
+            generic = grpc.method_handlers_generic_handler(descriptor.full_name, handlers)
+            self._server.add_generic_rpc_handlers([generic])
+        names = [*(descriptor.full_name for descriptor in tables), reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._server)
+
+    async def start(self) -> None:
+        address = authority(*self._reserved.getsockname()[:2])
+        self._reserved.close()
+        try:
+            self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise LaunchError(f"Cannot listen on {address} for gRPC.") from None
+        await self._server.start()
+
+    async def close(self) -> None:
+        await self._server.stop(grace=86_400)  # `hang_up` cuts it short
+
+    def hang_up(self) -> None:
+        self._hanging_up = asyncio.create_task(self._server.stop(grace=None))

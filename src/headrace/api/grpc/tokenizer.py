@@ -1,0 +1,67 @@
+"""`GetTokenizer`: the files from which the gateway builds its own tokenizer and chat template."""
+
+import asyncio
+import codecs
+import hashlib
+import io
+from pathlib import Path
+from typing import Final
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
+
+from smg_grpc_proto.generated import common_pb2 as common
+
+from headrace.api.grpc.rpc import Rpc
+from headrace.core.errors import RequestError
+
+_FILES: Final = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "config.json",
+    "generation_config.json",
+)
+_TEMPLATES: Final = ("chat_template.jinja", "chat_template.json")
+_CHUNK_BYTES: Final = 64 << 10
+
+
+class TokenizerArchive:
+    """Made for its first caller, and then kept."""
+
+    def __init__(self, folder: str, template_override: str | None) -> None:
+        self._folder = Path(folder)
+        self._template_override = template_override
+        self._lock = asyncio.Lock()
+        self._chunks: list[common.GetTokenizerChunk] = []
+
+    async def send(self, rpc: Rpc, _: common.GetTokenizerRequest) -> None:
+        async with self._lock:
+            self._chunks = self._chunks or await asyncio.to_thread(self._make_chunks)
+        for chunk in self._chunks:
+            await rpc.write(chunk)
+
+    def _make_chunks(self) -> list[common.GetTokenizerChunk]:
+        try:
+            archive = _zip(self._paths())
+        except FileNotFoundError as error:
+            raise RequestError(f"The server has no {Path(error.filename).name} to send.", 404) from None
+        starts = range(0, len(archive), _CHUNK_BYTES)
+        chunks = [common.GetTokenizerChunk(data=archive[start : start + _CHUNK_BYTES]) for start in starts]
+        chunks[-1].sha256 = hashlib.sha256(archive).hexdigest()
+        return chunks
+
+    def _paths(self) -> dict[str, Path]:
+        names = _FILES if self._template_override else _FILES + _TEMPLATES
+        paths = {name: path for name in names if (path := self._folder / name).is_file() or name == "tokenizer.json"}
+        if self._template_override:
+            override = Path(self._template_override)
+            paths["chat_template.json" if override.suffix == ".json" else "chat_template.jinja"] = override
+        return paths
+
+
+def _zip(paths: dict[str, Path]) -> bytes:
+    """It holds no dates, so workers with the same files send the same digest."""
+    buffer = io.BytesIO()
+    with ZipFile(buffer, "w") as archive:
+        for name, path in paths.items():
+            archive.writestr(ZipInfo(name), path.read_bytes().removeprefix(codecs.BOM_UTF8), ZIP_DEFLATED)
+    return buffer.getvalue()

@@ -1,0 +1,58 @@
+"""Which protocol listens where. Ports are taken before the model is read, so a busy one costs no load."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Final
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace.core.config import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.flags import spell
+
+BACKLOG: Final = 4096
+_LAST_PORT: Final = 65535
+
+
+class Ports(Struct, frozen=True):
+    args: ServerArgs  # with the port that was chosen in place of each 0
+    http: socket.socket
+    grpc: socket.socket | None
+
+
+@contextmanager
+def open_ports(args: ServerArgs) -> Iterator[Ports]:
+    with ExitStack() as stack:
+        sockets = {flag: stack.enter_context(_listen(args.host, port, flag)) for flag, port in _wanted(args).items()}
+        chosen = replace(args, **{flag: listener.getsockname()[1] for flag, listener in sockets.items()})
+        if args.grpc_mode:
+            yield Ports(chosen, http=sockets["grpc_http_sidecar_port"], grpc=sockets["port"])
+        else:
+            yield Ports(chosen, http=sockets["port"], grpc=sockets.get("grpc_port"))
+
+
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _wanted(args: ServerArgs) -> dict[str, int]:
+    if not args.grpc_mode:
+        return {"port": args.port} | ({} if args.grpc_port is None else {"grpc_port": args.grpc_port})
+    if args.grpc_port is not None:
+        raise LaunchError("--grpc-mode serves gRPC on --port, and --grpc-port serves it beside HTTP. Give only one.")
+    sidecar = args.grpc_http_sidecar_port
+    if sidecar is None and args.port == _LAST_PORT:
+        raise LaunchError(f"No port follows {_LAST_PORT}. Give --grpc-http-sidecar-port.")
+    next_port = args.port + 1 if args.port else 0
+    return {"port": args.port, "grpc_http_sidecar_port": next_port if sidecar is None else sidecar}
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise LaunchError(f"Cannot listen on {host}:{port}: {cause}. Choose another {spell(flag)} or --host.") from None

@@ -1,0 +1,127 @@
+"""Serves one engine over HTTP, gRPC or both, until a signal stops it."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from typing import Final, Protocol
+
+import uvloop
+
+from headrace.api.http.server import HttpServer
+from headrace.api.ports import Ports, authority, open_ports
+from headrace.core.config import ServerArgs
+from headrace.service.service import Service
+
+logger = logging.getLogger(__name__)
+
+_SWITCH_SECONDS: Final = 0.001  # a step takes the GIL several times, and waits this long for a busy thread each time
+
+# How long an exit waits for clients to read their last frames, after a drain and after an abort, and then for a step.
+_DRAINED_SECONDS: Final = 30
+_ABORTED_SECONDS: Final = 5
+_LAST_STEP_SECONDS: Final = 2
+
+
+class Front(Protocol):
+    """The server of one protocol."""
+
+    async def start(self) -> None: ...
+
+    async def close(self) -> None:
+        """Take no more calls, and wait until those in hand have ended."""
+
+    def hang_up(self) -> None:
+        """Drop every connection. Their handlers then end as they do when a client leaves."""
+
+
+def serve(args: ServerArgs) -> None:
+    with open_ports(args) as ports, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        service = Service(ports.args, runner.get_loop())
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        try:
+            runner.run(_run(service, ports))
+        except BaseException:
+            service.close()
+            raise
+        _close_or_exit(service)
+
+
+async def _run(service: Service, ports: Ports) -> None:
+    fronts: list[Front] = [HttpServer(service, ports.http)]
+    if ports.grpc:
+        from headrace.api.grpc.server import GrpcServer
+
+        fronts.append(GrpcServer(service, ports.grpc))
+    exit_ = _Exit(service, fronts)
+    for front in fronts:
+        await front.start()
+    gc.freeze()  # what exists now is here to stay, and later collections need not walk it
+    _announce(service)
+    await exit_.wait()
+
+
+class _Exit:
+    """The first signal drains, the second aborts the live requests, and the third hangs up."""
+
+    def __init__(self, service: Service, fronts: list[Front]) -> None:
+        self._service = service
+        self._fronts = fronts
+        self._loop = asyncio.get_running_loop()
+        self._signals = 0
+        self._signalled = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self._loop.add_signal_handler(number, self._take_signal)
+
+    async def wait(self) -> None:
+        await self._signalled.wait()
+        await self._service.drain()
+        logger.info("Shutting down")
+        self._service.stop()
+        self._loop.call_later(_DRAINED_SECONDS, self._hang_up)
+        await asyncio.gather(*(front.close() for front in self._fronts))
+
+    def _take_signal(self) -> None:
+        self._signals += 1
+        if self._signals == 1:
+            logger.info("Draining: live requests will finish. Press Ctrl-C or signal again to abort them.")
+            self._signalled.set()
+        elif self._signals == 2:
+            logger.info("Aborting live requests")
+            self._service.stop()
+            self._loop.call_later(_ABORTED_SECONDS, self._hang_up)
+        else:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        for front in self._fronts:
+            front.hang_up()
+
+
+def _close_or_exit(service: Service) -> None:
+    """Every client has its answer by now. A thread that is stuck in native code cannot be stopped, only left."""
+    closing = threading.Thread(target=service.close, name="headrace-close", daemon=True)
+    closing.start()
+    closing.join(_LAST_STEP_SECONDS)
+    if closing.is_alive():
+        logger.warning("Exiting while a model step is still running")
+        os._exit(0)
+
+
+def _announce(service: Service) -> None:
+    args, name = service.args, service.reports.model_name
+    main = authority(args.host, args.port)
+    key = ' -H "Authorization: Bearer $KEY"' if args.api_key else ""
+    if args.grpc_mode:
+        logger.info("Serving %s at grpc://%s", name, main)
+        logger.info("Serving metrics and health at http://%s", authority(args.host, args.grpc_http_sidecar_port or 0))
+        logger.info("Try: grpcurl -plaintext%s %s sglang.grpc.scheduler.SglangScheduler/GetModelInfo", key, main)
+        return
+    if args.grpc_port:
+        logger.info("Serving %s at grpc://%s", name, authority(args.host, args.grpc_port))
+    body = '{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}'
+    logger.info("Serving %s at http://%s", name, main)
+    logger.info("Try: curl http://%s/v1/chat/completions%s -d '%s'", main, key, body)

@@ -1,0 +1,16 @@
+import pytest
+
+from tests.api.grpc.worker import ROOMY, Worker
+
+
+@pytest.fixture(scope="session")
+def shared_worker(tiny_model):
+    with Worker(tiny_model, *ROOMY, "--served-model-name", "org/tiny", "--weight-version", "v7") as worker:
+        yield worker
+
+
+@pytest.fixture
+def worker(shared_worker):
+    """A tiny model behind both protocols, checked after each test."""
+    yield shared_worker
+    shared_worker.assert_healthy()
