@@ -1,5 +1,6 @@
 """`headrace serve --help` and `docs/flags.md`, both written from the flag table."""
 
+import textwrap
 from collections.abc import Iterable
 from typing import Final
 
@@ -9,6 +10,7 @@ from headrace.core import sglang_flags
 from headrace.core.flags import ADMIN_KEY_VARIABLE, TIMEOUT_VARIABLES, Flag, choices, flags, spell
 
 _COLUMN: Final = 36
+_WIDTH: Final = 100
 _PLACEHOLDERS: Final[dict[type, str]] = {
     inspect.BoolType: "",
     inspect.IntType: "N",
@@ -48,10 +50,7 @@ def serve_help() -> str:
     for group, members in _groups().items():
         lines += ["", f"{group}:"]
         for flag in members:
-            default = f" ({_default(flag)})" if _default(flag) else ""
-            lines.append(f"  {_usage(flag) + ' ':{_COLUMN}}{flag.description}{default}")
-            if choices(flag):
-                lines.append(f"  {'':{_COLUMN}}{' | '.join(choices(flag))}")
+            lines += _entry(flag)
     lines += ["", "SGLang's other flags are accepted where they cannot change an answer. docs/flags.md lists them."]
     return "\n".join(lines)
 
@@ -68,6 +67,14 @@ def _groups() -> dict[str, list[Flag]]:
     for flag in flags().values():
         groups.setdefault(flag.group, []).append(flag)
     return groups
+
+
+def _entry(flag: Flag) -> list[str]:
+    default = f" ({_default(flag)})" if _default(flag) else ""
+    indent = " " * (_COLUMN + 2)
+    wrap = textwrap.TextWrapper(_WIDTH, subsequent_indent=indent, break_on_hyphens=False).wrap
+    usage = f"  {_usage(flag) + ' ':{_COLUMN}}{flag.description}{default}"
+    return wrap(usage) + wrap(indent + " | ".join(choices(flag)))
 
 
 def _usage(flag: Flag) -> str:
