@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.clients.agents import KEY, THINKING_TEMPLATE
+from tests.support.markers import write_marker_model
 from tests.support.server import Server
 
 CLIENTS = Path(sys.prefix, "clients")
@@ -41,3 +43,19 @@ def smol(smollm_server):
     """SmolLM2-135M-Instruct, served as "smol" and checked after each test."""
     yield smollm_server
     smollm_server.assert_healthy()
+
+
+@pytest.fixture(scope="session")
+def thinking_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("thinker")
+    (folder / "chat_template.jinja").write_text(THINKING_TEMPLATE)
+    flags = ["--reasoning-parser", "auto", "--api-key", KEY, "--context-length", 1024]
+    with Server(write_marker_model(folder), *flags, key=KEY) as server:
+        yield server
+
+
+@pytest.fixture
+def thinker(thinking_server):
+    """A random model that thinks until its budget is spent. Its markers are special tokens, and it has a key."""
+    yield thinking_server
+    thinking_server.assert_healthy()

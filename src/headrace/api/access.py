@@ -25,14 +25,16 @@ class Keys:
     def guard(self, access: Access) -> bool:
         return access in self._keys
 
-    def check(self, access: Access, authorization: bytes) -> None:
+    def check(self, access: Access, authorization: bytes, api_key: bytes = b"") -> None:
+        """`api_key` is Anthropic's header. Its clients may send both, of which one is enough."""
         key = self._keys.get(access)
         if key is None:
             if access is Access.ADMIN and not self.on_loopback:
                 raise RequestError("This route needs a server with --admin-api-key, or one bound to loopback.", 403)
             return
         scheme, _, offered = authorization.partition(b" ")
-        if scheme.lower() != b"bearer" or not hmac.compare_digest(offered.strip(), key):
+        bearer = scheme.lower() == b"bearer" and hmac.compare_digest(offered.strip(), key)
+        if not bearer and not hmac.compare_digest(api_key, key):
             raise RequestError("Unauthorized", 401)
 
 

@@ -4,8 +4,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+ToolCallParser = Literal["auto", "hermes", "llama3", "mistral", "pythonic", "qwen", "qwen25"]
+ReasoningParser = Literal[
+    "auto", "deepseek-r1", "deepseek-v3", "glm45", "interns1", "kimi", "kimi_k2", "mimo", "minimax", "mistral",
+    "nemotron_3", "qwen3", "qwen3-thinking", "step3", "step3p5",
+]  # fmt: skip
 Positive = Annotated[int, Meta(ge=1)]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 
@@ -29,7 +35,7 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     weight_version: Annotated[str, _flag("Model", "the label that replies give these weights")] = "default"
 
     host: Annotated[str, _flag("Server", "address to listen on")] = "127.0.0.1"
-    port: Annotated[Annotated[int, Meta(ge=0, le=65535)], _flag("Server", "port to listen on")] = 30000
+    port: Annotated[Port, _flag("Server", "port to listen on")] = 30000
     api_key: Annotated[str | None, _flag("Server", "bearer key for inference routes", secret=True)] = None
     admin_api_key: Annotated[str | None, _flag("Server", "bearer key for admin routes", secret=True)] = None
     log_level: Annotated[
@@ -37,7 +43,15 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "info"
     watchdog_timeout: Annotated[Seconds, _flag("Server", "seconds in one step that fail /health")] = 300
 
+    grpc_mode: Annotated[bool, _flag("gRPC", "serve gRPC on --port, in place of HTTP")] = False
+    grpc_port: Annotated[Port | None, _flag("gRPC", "serve gRPC on this port, beside HTTP")] = None
+    grpc_http_sidecar_port: Annotated[
+        Port | None, _flag("gRPC", "metrics and health under --grpc-mode (--port + 1)", "smg_http_sidecar_port")
+    ] = None
+
     chat_template: Annotated[str | None, _flag("API", "a Jinja file to use in place of the model's")] = None
+    tool_call_parser: Annotated[ToolCallParser, _flag("API", "how the model writes tool calls")] = "auto"
+    reasoning_parser: Annotated[ReasoningParser | None, _flag("API", "how the model marks its thinking (off)")] = None
     sampling_defaults: Annotated[Literal["model", "openai"], _flag("API", "whose defaults fill a chat request")] = (
         "model"
     )

@@ -44,16 +44,22 @@ IGNORED: Final = _names("""
     trust_remote_code uvicorn_access_log_exclude_prefixes warmups weight_loader_disable_mmap
 """)
 
+# Accepted with a warning of their own, because part of what they ask for is there.
+IN_PART: Final = {
+    "kv_events_config": "ZMQ publishing is not offered. Routers get KV events from gRPC's SubscribeKvEvents, "
+    "which needs no flag.",
+}
+
 _OFF_ONLY = _names("""
     abort_on_priority_when_disabled completion_template constrained_json_disable_any_whitespace
     constrained_json_whitespace_pattern custom_weight_loader delete_ckpt_after_loading dllm_algorithm download_dir
     enable_custom_logit_processor enable_double_sparsity enable_fp32_lm_head enable_hierarchical_cache enable_hisparse
     enable_http2 enable_lmcache enable_lora enable_multimodal enable_pdmux enable_prefill_weight_versions
     enable_return_hidden_states enable_return_routed_experts enable_trace encoder_only export_metrics_to_file
-    extra_metric_labels fastapi_root_path forward_hooks grpc_mode grpc_port hf_chat_template_name
-    hicache_storage_backend is_embedding kv_events_config lora_paths model_checksum modelopt_quant quantization
-    quantization_param_path reasoning_parser rl_on_policy_target skip_tokenizer_init speculative_algorithm
-    speculative_draft_model_path ssl_ca_certs ssl_certfile ssl_keyfile ssl_keyfile_password tool_call_parser
+    extra_metric_labels fastapi_root_path forward_hooks hf_chat_template_name
+    hicache_storage_backend is_embedding lora_paths model_checksum modelopt_quant quantization
+    quantization_param_path rl_on_policy_target skip_tokenizer_init speculative_algorithm
+    speculative_draft_model_path ssl_ca_certs ssl_certfile ssl_keyfile ssl_keyfile_password
     tool_server torchao_config
 """)
 

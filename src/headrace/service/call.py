@@ -8,6 +8,16 @@ from msgspec import Struct
 from headrace.core.messages import PauseMode
 
 
+class ToolUse(Struct, frozen=True, kw_only=True):
+    required: bool = False
+    only: frozenset[str] | None = None  # the functions that may be called; None for all
+    parallel: bool = True
+
+    @classmethod
+    def forcing(cls, name: str) -> "ToolUse":
+        return cls(required=True, only=frozenset([name]), parallel=False)
+
+
 class Conversation(Struct, frozen=True, kw_only=True):
     """Messages in OpenAI's form, for the chat template to render."""
 
@@ -16,6 +26,10 @@ class Conversation(Struct, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: dict[str, Any] | None = None
+    ids: list[int] | None = None  # the prompt, if the caller has rendered it
+    tool_use: ToolUse = ToolUse()
+    think: bool | None = None  # None leaves it to the template
+    separate_reasoning: bool = True
 
 
 Source = str | list[int] | Conversation
@@ -34,6 +48,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
     logprobs: LogprobRequest = LogprobRequest()
     cache_salt: str = ""
     extra_key: str = ""
+    require_reasoning: bool = False  # the answer thinks from its first token, whatever the prompt ends with
 
 
 class SessionParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -55,6 +70,7 @@ class Call(Struct, frozen=True, kw_only=True):
     rid: str | list[str] | None = None
     stream: bool = False
     default_max_tokens: int | None = 128  # None fills the context
+    clip_length: bool = False  # even a stated length gives way to the context's
     model_defaults: bool = False  # whether the checkpoint's generation defaults apply
     priority: int | None = None
     session: SessionParams | None = None

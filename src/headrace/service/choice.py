@@ -1,13 +1,15 @@
 """One sample of one prompt, and the pieces in which it is read."""
 
 from copy import copy
+from typing import Literal
 
 from msgspec import Struct
 
-from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.core.messages import Aborted, Ending, GenerateReq, Output
+from headrace.core.errors import ConstraintError, InvalidRequestError, RequestError
+from headrace.core.messages import Aborted, Ending, GenerateReq, Output, ReachedLength
 from headrace.core.sampling import TokenLogprob
-from headrace.service.output_text import OutputText
+from headrace.service.answer_reader import AnswerReader, Piece
+from headrace.service.chat import AnswerPlan
 from headrace.service.sampling import Sampling
 from headrace.text.tokenizer import Tokenizer
 
@@ -22,9 +24,11 @@ class Choice:
         self.sampling = sampling
         self.prompt_index, self.sample_index = divmod(index, sampling.n)
         self.request: GenerateReq | None = None  # until it is sent, and for good if it is aborted before that
+        self.plan = AnswerPlan()
         self.accepted = False
         self.output_ids: list[int] = []
         self.completion_tokens = 0
+        self.reasoning_tokens = 0  # of those that have been read
         self.cached_tokens = 0
         self.num_retractions = 0
         self.weight_version = weight_version
@@ -35,7 +39,8 @@ class Choice:
         self.last_token_at = 0.0
         self.last_output_at = 0.0
         self._logprobs: list[TokenLogprob] = []
-        self._text: OutputText | None = None
+        self._reader: AnswerReader | None = None
+        self._has_calls = False
         self._taken: int | None = None  # tokens read so far; None before the first read
 
     @property
@@ -54,8 +59,20 @@ class Choice:
         if not isinstance(reason, Aborted) or reason.status is None:
             return None
         if reason.status == 400:
-            return InvalidRequestError(reason.message, self.sampling.grammar.kind if self.sampling.grammar else None)
+            error = ConstraintError if reason.by_constraint else InvalidRequestError
+            return error(reason.message, self.plan.grammar.kind if self.plan.grammar else None)
         return RequestError(reason.message, reason.status)
+
+    @property
+    def outcome(self) -> Literal["stop", "tool_calls", "length", "abort"] | None:
+        """How a chat ended, once its ending has been read. One that was cut short says so, even after whole calls."""
+        if self.ending is None:
+            return None
+        if isinstance(self.ending.reason, Aborted):
+            return "abort"
+        if isinstance(self.ending.reason, ReachedLength):
+            return "length"
+        return "tool_calls" if self._has_calls else "stop"
 
     def add(self, output: Output, now: float) -> None:
         if output.tokens:
@@ -77,22 +94,22 @@ class Choice:
     def take(self, tokenizer: Tokenizer) -> "Delta":
         start, self._taken = self._taken, self.completion_tokens
         tokens = self.output_ids[start:]
-        return Delta(self, start is None, self._take_text(tokenizer, tokens), tokens, self._logprobs[start:])
+        return Delta(self, start is None, *self._read(tokenizer, tokens), tokens, self._logprobs[start:])
 
     def preview(self, tokenizer: Tokenizer) -> "Delta":
         """The whole of a withheld answer, as it will read once it is released."""
         released = copy(self)
-        released.ending, released._text, released._taken = self.withheld, None, None
+        released.ending, released._reader, released._taken = self.withheld, None, None
         return released.take(tokenizer)
 
-    def _take_text(self, tokenizer: Tokenizer, tokens: list[int]) -> str:
-        if self._text is None:
-            self._text = OutputText(tokenizer, self.prompt_ids, self.sampling.stop, self.sampling.trim_stop)
-        if self.ending is None:
-            return self._text.advance(tokens)
-        text, self._text = self._text, None
+    def _read(self, tokenizer: Tokenizer, tokens: list[int]) -> tuple[str, list[Piece]]:
+        stop = self.request.stop if self.request else self.sampling.stop
+        reader = self._reader or AnswerReader(tokenizer, self.prompt_ids, stop, self.sampling.trim_stop, self.plan)
+        self._reader = None if self.ending else reader
         # An answer that reached its stop is cut there, even if it was then aborted while withheld.
-        return text.finish(tokens, (self.withheld or self.ending).reason)
+        read = reader.read(tokens, (self.withheld or self.ending).reason if self.ending else None)
+        self.reasoning_tokens, self._has_calls = reader.reasoning_tokens, reader.has_calls
+        return read
 
 
 class Delta(Struct, gc=False):
@@ -101,6 +118,7 @@ class Delta(Struct, gc=False):
     choice: Choice
     first: bool
     text: str
+    pieces: list[Piece]  # of the text, as a chat shows it
     tokens: list[int]
     logprobs: list[TokenLogprob]
 

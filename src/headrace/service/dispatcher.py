@@ -10,6 +10,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from headrace.core.config import ServerArgs
+from headrace.core.kv_events import KvEvent
 from headrace.core.messages import (
     Aborted,
     AbortReq,
@@ -48,6 +49,7 @@ class Dispatcher:
     """A choice is either unsent, and ends here if it is aborted, or sent, and ends when the engine says so."""
 
     snapshot: Snapshot  # set by the engine's first update, during its launch
+    updated_at: float  # `time.time()` at the latest
 
     def __init__(self, args: ServerArgs, loop: asyncio.AbstractEventLoop, launch: Launch) -> None:
         self.loop = loop
@@ -55,6 +57,7 @@ class Dispatcher:
         self.stats = RequestStats(self.priorities.labels)
         self.idle = asyncio.Event()  # set while no call is live
         self.idle.set()
+        self.on_kv_events: Callable[[list[KvEvent]], None] | None = None
         self._ids = IdRegistry()
         self._serials = itertools.count()
         self._seeds = random.Random(args.random_seed)
@@ -123,6 +126,7 @@ class Dispatcher:
     def _enter(self, generation: Generation, choice: Choice, prompt: ReadyPrompt, spare_seed: int) -> GenerateReq:
         sampling = choice.sampling
         seed = spare_seed if sampling.seed is None else sampling.seed
+        choice.plan = prompt.answer
         choice.request = GenerateReq(
             serial=next(self._serials),
             rid=choice.rid,
@@ -133,7 +137,7 @@ class Dispatcher:
             logprobs=prompt.logprobs,
             stream_interval=_report_interval(generation, choice, prompt),
             cache_namespace=prompt.cache_namespace,
-            grammar=sampling.grammar,
+            grammar=prompt.answer.grammar,
             priority=generation.priority.rank,
             priority_label=generation.priority.label,
             pin=generation.pin,
@@ -152,8 +156,8 @@ class Dispatcher:
 
     def _deliver(self, update: Update) -> None:
         """Runs on the engine's thread. Most steps of a request that is not streamed wake nobody."""
-        self.snapshot = update.snapshot
-        if update.outputs or update.accepted or update.replies:
+        self.snapshot, self.updated_at = update.snapshot, time.time()
+        if update.outputs or update.accepted or update.replies or update.kv_events:
             self.loop.call_soon_threadsafe(self._apply, update)
 
     def _apply(self, update: Update) -> None:
@@ -164,6 +168,8 @@ class Dispatcher:
         for output in update.outputs:
             generation, choice = self._sent[output.serial] if output.ending is None else self._sent.pop(output.serial)
             self._add(generation, choice, output, now)
+        if update.kv_events and self.on_kv_events:
+            self.on_kv_events(update.kv_events)
         for reply in update.replies:
             self._controls.pop(reply.call).set_result(reply)
 

@@ -62,7 +62,7 @@ def meta_info(generation: Generation, choice: Choice, logprobs: Columns) -> Repl
         "completion_tokens": choice.completion_tokens,
         "cached_tokens": choice.cached_tokens,
         "cached_tokens_details": {"device": choice.cached_tokens, "host": 0} if choice.cached_tokens else None,
-        "reasoning_tokens": 0,
+        "reasoning_tokens": choice.reasoning_tokens,
         "num_retractions": choice.num_retractions,
         "weight_version": choice.weight_version,
         "dp_rank": None,

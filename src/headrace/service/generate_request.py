@@ -24,6 +24,7 @@ class GenerateRequest(Struct, kw_only=True):
     token_ids_logprob: list[int | list[int] | None] = []
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
+    require_reasoning: bool | list[bool] = False
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
     priority: Int64 | None = None
@@ -34,13 +35,21 @@ class GenerateRequest(Struct, kw_only=True):
         count = len(sources)
         check_limit("text" if self.input_ids is None else "input_ids", count, limits.MAX_SAMPLES, "prompts")
         prompts = [
-            Prompt(source=source, sampling=sampling, logprobs=logprobs, cache_salt=salt or "", extra_key=key or "")
-            for source, sampling, logprobs, salt, key in zip(
+            Prompt(
+                source=source,
+                sampling=sampling,
+                logprobs=logprobs,
+                cache_salt=salt or "",
+                extra_key=key or "",
+                require_reasoning=thinks,
+            )
+            for source, sampling, logprobs, salt, key, thinks in zip(
                 sources,
                 per_prompt("sampling_params", self.sampling_params, count),
                 self._logprobs(count),
                 per_prompt("cache_salt", self.cache_salt, count),
                 per_prompt("extra_key", self.extra_key, count),
+                per_prompt("require_reasoning", self.require_reasoning, count),
                 strict=True,
             )
         ]

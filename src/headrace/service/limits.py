@@ -18,6 +18,10 @@ MAX_CALL_LOGPROBS: Final = 1 << 23
 MAX_CHARS_PER_TOKEN: Final = 128  # a text that could fit only by averaging more is refused unread
 MAX_TOKENIZE_SIZE: Final = 1 << 22  # characters to tokenize, or tokens to detokenize
 MAX_SESSION_BYTES: Final = 256 << 20  # over all sessions
+MAX_TOOLS: Final = 1024
+MAX_TOOL_NAME_CHARS: Final = 256
+MAX_STORED_RESPONSES: Final = 10_000
+MAX_STORED_BYTES: Final = 128 << 20  # over all stored responses
 MAX_WAIT_SECONDS: Final = 86_400
 
 

@@ -9,7 +9,7 @@ from headrace.text.tokenizer import Tokenizer
 
 class OutputText:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: StopRule, trim_stop: bool) -> None:
-        self._detokenizer = Detokenizer(tokenizer, prompt, stop.skip_special_tokens)
+        self._detokenizer = Detokenizer(tokenizer, prompt, stop.skip_special_tokens, stop.shown_tokens)
         self._trim_stop = trim_stop
         self._stops = stop.strings if trim_stop else ()
         self._regex_reach = max(map(_reach, stop.regexes), default=0) if trim_stop else 0

@@ -24,7 +24,7 @@ class UnknownFieldError(InvalidRequestError):
 # Fields that would change the result, each with the values that ask for nothing.
 _UNSUPPORTED: Final[Mapping[str, tuple[object, ...]]] = {
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("lora_path", "custom_logit_processor", "custom_params"), ()),
+    **dict.fromkeys(("lora_path", "custom_logit_processor"), ()),
     **dict.fromkeys(("input_embeds", "image_data", "audio_data", "video_data"), ()),
     **dict.fromkeys(("return_hidden_states", "return_routed_experts"), ()),
     **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), ()),
@@ -34,7 +34,6 @@ _UNSUPPORTED: Final[Mapping[str, tuple[object, ...]]] = {
     "beam_width": (1,),
     "best_of": (1,),
     "modalities": ("text",),
-    "tool_choice": ("auto", "none"),
     "function_call": ("auto", "none"),
 }
 

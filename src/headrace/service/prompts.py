@@ -12,10 +12,10 @@ from headrace.core.info import EngineInfo
 from headrace.core.sampling import LogprobOptions, StopRule
 from headrace.service import limits
 from headrace.service.call import Conversation, LogprobRequest, Prompt, Source
+from headrace.service.chat import AnswerPlan, ChatModel
 from headrace.service.limits import check_limit
 from headrace.service.parsing import check_token_ids
 from headrace.service.sampling import Sampling
-from headrace.text.chat import load_chat_template
 from headrace.text.stops import check_stop_regexes
 from headrace.text.tokenizer import Tokenizer, served_tokenizer
 
@@ -27,6 +27,7 @@ class ReadyPrompt(Struct, frozen=True):
     stop: StopRule
     logprobs: LogprobOptions | None
     cache_namespace: tuple[str, ...]
+    answer: AnswerPlan
 
 
 def effort(source: Source) -> int:
@@ -39,7 +40,7 @@ def effort(source: Source) -> int:
 class Prompter:
     def __init__(self, args: ServerArgs, info: EngineInfo) -> None:
         self.tokenizer = served_tokenizer(args, info)
-        self._template = load_chat_template(info.tokenizer_folder, args.chat_template)
+        self.chat = ChatModel(args, info.tokenizer_folder, self.tokenizer)
         self._vocab_size = info.model.vocab_size
         self._max_tokens = info.limits.max_request_tokens
         self._truncate = args.allow_auto_truncate
@@ -61,7 +62,7 @@ class Prompter:
 
     def tokenize(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
         if isinstance(source, Conversation):
-            return self.tokenizer.encode(self._render(source), add_special_tokens=False)
+            return self.tokenizer.encode(self.chat.render(source), add_special_tokens=False)
         return self.tokenizer.encode(source, add_special_tokens=add_special_tokens)
 
     def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
@@ -78,21 +79,16 @@ class Prompter:
         ids, stop = self._fit(ids, sampling, field)
         check_token_ids(field, ids, self._vocab_size)
         namespace = (prompt.cache_salt, prompt.extra_key)
-        return ReadyPrompt(ids, stop, self._logprobs(prompt.logprobs, len(ids)), namespace if any(namespace) else ())
-
-    def _render(self, conversation: Conversation) -> str:
-        return self._template.render(
-            conversation.messages,
-            tools=conversation.tools,
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=conversation.continue_final_message,
-            template_kwargs=conversation.template_kwargs,
-        )
+        answer, logprobs = self.chat.plan(prompt, sampling, ids), self._logprobs(prompt.logprobs, len(ids))
+        stop = replace(stop, shown_tokens=answer.shown_tokens)
+        return ReadyPrompt(ids, stop, logprobs, namespace if any(namespace) else (), answer)
 
     def _ids(self, source: Source) -> list[int]:
         if isinstance(source, list):
             return source
-        text = source if isinstance(source, str) else self._render(source)
+        if isinstance(source, Conversation) and source.ids is not None:
+            return source.ids
+        text = source if isinstance(source, str) else self.chat.render(source)
         most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
         if len(text) > most_chars and not self._truncate:
             raise self._too_long(f"`{_field(source)}` has {len(text)} characters", _field(source))
@@ -141,7 +137,7 @@ def _added_bos(tokenizer: Tokenizer) -> int | None:
 
 def _field(source: Source) -> str:
     if isinstance(source, Conversation):
-        return "messages"
+        return "messages" if source.ids is None else "input_ids"
     return "text" if isinstance(source, str) else "input_ids"
 
 

@@ -13,19 +13,22 @@ from headrace.core.errors import InvalidRequestError
 from headrace.core.flags import public_args
 from headrace.core.list_kind import Load
 from headrace.core.step import PAGE_TOKENS
+from headrace.service.chat import ChatModel
 from headrace.service.dispatcher import Dispatcher
 from headrace.service.metrics import render_families, render_metrics
+from headrace.service.sampling import chat_sampling_defaults
 
 _GIB: Final = 1 << 30
 _LOAD_SECTIONS: Final = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 
 
 class Reports:
-    def __init__(self, args: ServerArgs, dispatcher: Dispatcher, started_at: float) -> None:
+    def __init__(self, args: ServerArgs, dispatcher: Dispatcher, chat: ChatModel, started_at: float) -> None:
         self.model_name = args.served_model_name or args.model_path
         self.started_at = started_at
         self._args = args
         self._dispatcher = dispatcher
+        self._parsers = {"reasoning_parser": chat.reasoning_parser, "tool_call_parser": chat.tool_call_parser}
         self._info = dispatcher.engine.info
 
     def model_info(self) -> dict[str, Any]:
@@ -38,8 +41,7 @@ class Reports:
             "preferred_sampling_params": self._args.preferred_sampling_params or None,
             "weight_version": self._dispatcher.snapshot.weight_version,
             "load_format": "dummy" if self._args.load_format == "dummy" else "safetensors",
-            "reasoning_parser": None,
-            "tool_call_parser": None,
+            **self._parsers,
             "disaggregation_mode": "null",
             "has_image_understanding": False,
             "has_audio_understanding": False,
@@ -47,6 +49,11 @@ class Reports:
             "architectures": list(model.architectures),
             "vocab_size": model.vocab_size,
             "max_context_length": limits.context_length,
+            "max_req_input_len": limits.max_request_tokens - 1,
+            "bos_token_id": model.bos_token_id,
+            "eos_token_ids": list(model.eos_token_ids),
+            "pad_token_id": model.pad_token_id,
+            "default_sampling_params": chat_sampling_defaults(self._args, model),
         }
 
     def server_args(self) -> dict[str, Any]:
@@ -61,6 +68,7 @@ class Reports:
             "max_total_tokens": limits.max_total_tokens,
             "max_running_requests": limits.max_running_requests,
             "chunked_prefill_size": limits.chunked_prefill_size,
+            **self._parsers,
             # Routers read these, although no flag sets them.
             "page_size": PAGE_TOKENS,
             "tp_size": 1,
@@ -81,14 +89,24 @@ class Reports:
                 "token_capacity": memory["token_capacity"],
             },
         }
-        return args | {
+        return args | self.scheduler_info() | {"version": __version__, "internal_states": [args | state]}
+
+    def scheduler_info(self) -> dict[str, Any]:
+        limits = self._info.limits
+        return {
             "status": "ready",
-            "version": __version__,
             "accelerator": self._info.accelerator,
             "max_total_num_tokens": limits.max_total_tokens,
             "max_req_len": limits.max_request_tokens,
             "max_req_input_len": limits.max_request_tokens - 1,
-            "internal_states": [args | state],
+        }
+
+    def activity(self) -> dict[str, Any]:
+        snapshot = self._dispatcher.snapshot
+        return {
+            "active_requests": sum(stats.requests for stats in snapshot.lists.values()),
+            "is_paused": snapshot.paused,
+            "last_receive_timestamp": self._dispatcher.updated_at,
         }
 
     def loads(self, include: Collection[str] = ("all",), dp_rank: int = 0) -> dict[str, Any]:

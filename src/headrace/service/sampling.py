@@ -30,6 +30,10 @@ _Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
 _Stops = _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOPS)]
 
 
+class _CustomParams(Struct, frozen=True, forbid_unknown_fields=True):
+    thinking_budget: Annotated[int, Meta(ge=-1, lt=2**62)] | None = None  # -1 for no limit
+
+
 class SamplingParams(Struct, frozen=True, kw_only=True):
     max_new_tokens: _Count | None = None
     min_new_tokens: _Count = 0
@@ -50,6 +54,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     regex: str = ""
     ebnf: str = ""
     structural_tag: str | dict[str, Any] = ""
+    custom_params: _CustomParams = _CustomParams()
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
@@ -64,6 +69,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     stop: StopRule  # its `max_new_tokens` is not yet fitted to the context
     explicit_length: bool  # the caller chose `max_new_tokens`, so it may not be clipped
     grammar: Grammar | None
+    thinking_budget: int | None
     n: int
     seed: int | None
     trim_stop: bool
@@ -90,11 +96,13 @@ class SamplingRules:
             # A null length means "fill the context"; any other null leaves the default alone.
             fields |= {name: value for name, value in layer.items() if value is not None or name == "max_new_tokens"}
         params = _parse(fields)
+        budget = params.custom_params.thinking_budget
         return Sampling(
             sampler=self._sampler(params),
             stop=self._stop_rule(params),
-            explicit_length=given.get("max_new_tokens") is not None,
+            explicit_length=given.get("max_new_tokens") is not None and not call.clip_length,
             grammar=_grammar(params),
+            thinking_budget=None if budget == -1 else budget,
             n=params.n,
             seed=None if params.sampling_seed is None else params.sampling_seed % 2**63,
             trim_stop=not params.no_stop_trim,
@@ -163,6 +171,13 @@ def _grammar(params: SamplingParams) -> Grammar | None:
     grammar = Grammar(kinds[0], source if isinstance(source, str) else json.encode(source).decode())
     check_grammar(grammar)
     return grammar
+
+
+def chat_sampling_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, float]:
+    """For a router that fills in a chat request by itself."""
+    defaults = _model_defaults(model) if args.sampling_defaults == "model" else {}
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    return defaults | {name: value for name in names if (value := args.preferred_sampling_params.get(name)) is not None}
 
 
 def _model_defaults(model: ModelInfo) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Final
 
 from headrace.core.config import ServerArgs
@@ -13,9 +14,12 @@ from headrace.service import limits
 from headrace.service.call import Call, Conversation
 from headrace.service.dispatcher import Dispatcher, Launch
 from headrace.service.generation import Defer, Generation
+from headrace.service.kv_feed import KvFeed
 from headrace.service.limits import check_limit
+from headrace.service.profiles import ProfileOptions, Profiler
 from headrace.service.prompts import Prompter, effort
 from headrace.service.reports import Reports
+from headrace.service.response_store import ResponseStore
 from headrace.service.sessions import SessionOptions
 from headrace.service.submission import Submissions
 from headrace.service.workers import Workers
@@ -33,11 +37,15 @@ class Service:
         self._dispatcher = Dispatcher(args, loop, launch)
         self.info = self._dispatcher.engine.info
         self.stats = self._dispatcher.stats
-        self.reports = Reports(args, self._dispatcher, started_at)
+        self.responses = ResponseStore()
         self.workers = Workers(loop)
-        self._draining = self._stopped = False
+        self.kv_feed = KvFeed(self._dispatcher)
+        self._profiler = Profiler(self._dispatcher)
+        self._draining = self.stopped = False
         try:
             self._prompter = Prompter(args, self.info)
+            self.chat = self._prompter.chat
+            self.reports = Reports(args, self._dispatcher, self.chat, started_at)
             self._submissions = Submissions(args, self._dispatcher, self._prompter, self.workers)
         except BaseException:
             self.close()
@@ -46,7 +54,7 @@ class Service:
     @property
     def failure(self) -> str | None:
         """Why no request can be served, if none can. Being busy or paused is no such reason."""
-        if self._stopped:
+        if self.stopped:
             return _SHUTTING_DOWN.message
         started_at, patience = self._dispatcher.snapshot.step_started_at, self.args.watchdog_timeout
         if started_at is not None and time.monotonic() - started_at > patience:
@@ -54,9 +62,14 @@ class Service:
         return self._dispatcher.engine.failure
 
     @property
+    def refusal(self) -> str | None:
+        """Why new requests are refused, if they are."""
+        return _SHUTTING_DOWN.message if self._draining else self.failure
+
+    @property
     def unready(self) -> str | None:
         """Why new requests should go elsewhere, if they should."""
-        return self._refusal or ("Generation is paused." if self._dispatcher.snapshot.paused else None)
+        return self.refusal or ("Generation is paused." if self._dispatcher.snapshot.paused else None)
 
     async def submit(self, call: Call, defer: Defer | None = None) -> Generation:
         """Return once the engine has taken the whole call, so that any refusal comes before a reply starts."""
@@ -87,6 +100,13 @@ class Service:
     async def resume(self) -> str:
         return _message(await self._dispatcher.control(ContinueReq))
 
+    async def start_profile(self, options: ProfileOptions) -> Path:
+        self._check_accepting()
+        return await self._profiler.start(options)
+
+    async def stop_profile(self) -> Path:
+        return await self._profiler.stop()
+
     async def tokenize(self, sources: list[str] | list[Conversation], add_special_tokens: bool) -> list[list[int]]:
         check_limit("prompt", len(sources), limits.MAX_SAMPLES, "texts")
         size = sum(len(source) if isinstance(source, str) else effort(source) for source in sources)
@@ -114,7 +134,7 @@ class Service:
 
     def stop(self) -> None:
         """Refuse new calls, and end the live ones with a 503 that their readers will still get."""
-        self._stopped = True
+        self.stopped = True
         self.abort(AbortReq(abort_all=True, reason=_SHUTTING_DOWN))
 
     def close(self) -> None:
@@ -122,12 +142,8 @@ class Service:
         self.workers.close()
         self._dispatcher.engine.close()
 
-    @property
-    def _refusal(self) -> str | None:
-        return _SHUTTING_DOWN.message if self._draining else self.failure
-
     def _check_accepting(self) -> None:
-        if (refusal := self._refusal) is not None:
+        if (refusal := self.refusal) is not None:
             raise RequestError(refusal, 503)
 
 

@@ -9,10 +9,12 @@ from starlette.types import ASGIApp
 
 from headrace.api.access import Access
 from headrace.api.http import control, native
+from headrace.api.http.anthropic import errors as anthropic_errors
+from headrace.api.http.anthropic import messages
 from headrace.api.http.endpoint import Endpoint, Operation
 from headrace.api.http.gate import Gate
 from headrace.api.http.incoming import Incoming
-from headrace.api.http.openai import chat, completions, errors, models
+from headrace.api.http.openai import chat, completions, errors, models, responses
 from headrace.core.errors import RequestError
 from headrace.service.service import Service
 
@@ -23,6 +25,10 @@ OPERATIONS: Final = (
     Operation(("/generate",), ("POST", "PUT"), native.generate, native.error_body),
     Operation(("/v1/chat/completions",), _POST, chat.chat_completions, errors.error_body),
     Operation(("/v1/completions",), _POST, completions.completions, errors.error_body),
+    Operation(("/v1/responses",), _POST, responses.create_response, errors.error_body),
+    Operation(("/v1/responses/{id}",), ("GET", "DELETE"), responses.stored_response, errors.error_body),
+    Operation(("/v1/messages",), _POST, messages.messages, anthropic_errors.error_body),
+    Operation(("/v1/messages/count_tokens",), _POST, messages.count_tokens, anthropic_errors.error_body),
     Operation(("/v1/models",), _GET, models.list_models, errors.error_body),
     Operation(("/v1/models/{model:path}",), _GET, models.get_model, errors.error_body),
     Operation(("/tokenize", "/v1/tokenize"), _POST, native.tokenize, native.error_body),
@@ -35,6 +41,8 @@ OPERATIONS: Final = (
     Operation(("/flush_cache",), ("GET", "POST"), control.flush_cache, native.error_body, Access.OPERATOR),
     Operation(("/pause_generation",), _POST, control.pause_generation, native.error_body, Access.ADMIN),
     Operation(("/continue_generation",), _POST, control.continue_generation, native.error_body, Access.ADMIN),
+    Operation(("/start_profile",), ("GET", "POST"), control.start_profile, native.error_body, Access.ADMIN),
+    Operation(("/stop_profile",), ("GET", "POST"), control.stop_profile, native.error_body, Access.ADMIN),
     Operation(("/open_session",), ("GET", "POST"), control.open_session, native.error_body),
     Operation(("/close_session",), ("GET", "POST"), control.close_session, native.error_body),
     Operation(("/health", "/health_generate"), _GET, control.health, native.error_body, Access.PUBLIC),
@@ -45,8 +53,11 @@ OPERATIONS: Final = (
 
 def create_app(service: Service) -> ASGIApp:
     gate = Gate(service.args)
+    # Beside `--grpc-mode`, HTTP is for probes, metrics and the admin routes.
+    levels = (Access.PUBLIC, Access.ADMIN) if service.args.grpc_mode else tuple(Access)
+    operations = [operation for operation in OPERATIONS if operation.access in levels]
     routes = [
-        Route(path, Endpoint(path, operation, service, gate)) for operation in OPERATIONS for path in operation.paths
+        Route(path, Endpoint(path, operation, service, gate)) for operation in operations for path in operation.paths
     ]
     unknown = Operation((), tuple(HTTPMethod), _not_found, errors.error_body)
     router = Router(routes, redirect_slashes=False, default=Endpoint("other", unknown, service, gate))

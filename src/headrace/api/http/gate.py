@@ -15,7 +15,7 @@ class Gate:
 
     def check(self, access: Access, headers: Headers) -> None:
         # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
-        self.keys.check(access, headers.get("authorization", "").encode("latin-1"))
+        self.keys.check(access, *(headers.get(name, "").encode("latin-1") for name in ("authorization", "x-api-key")))
         origin = headers.get("origin")
         if origin is None or self.keys.guard(Access.CLIENT) or self.keys.guard(access):
             return

@@ -1,6 +1,7 @@
 """Writes JSON and server-sent events. A large reply goes out in pieces, and other streams get turns between them."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, Final
 
@@ -12,6 +13,7 @@ from headrace.service.generation import Generation
 
 _PIECE_VALUES: Final = 1 << 14
 _PIECE_BYTES: Final = 1 << 16
+_KEEP_ALIVE_SECONDS: Final = 10.0
 
 
 class Json(Response):
@@ -31,9 +33,15 @@ def json_of_any_size(content: object) -> ASGIApp:
 
 
 class EventStream:
-    """Sends what `read` returns until it returns None. However the stream ends, `generation` ends with it."""
+    """Sends what `read` returns until it returns None. However the stream ends, `generation` ends with it.
 
-    def __init__(self, generation: Generation, read: Callable[[], Awaitable[Sequence[object] | None]]) -> None:
+    `named` events carry their frame's `type`, and need no `[DONE]` after them.
+    """
+
+    def __init__(
+        self, generation: Generation, read: Callable[[], Awaitable[Sequence[Any] | None]], named: bool = False
+    ) -> None:
+        self._named = named
         self._generation = generation
         self._read = read
 
@@ -45,10 +53,14 @@ class EventStream:
         ]
         with self._generation:
             await send({"type": "http.response.start", "status": 200, "headers": headers})
+            sent_at = time.monotonic()
             # `send` waits while the client is not reading, and output then gathers into fewer frames.
             while (frames := await self._read()) is not None:
-                await _send_pieces(send, _events(frames))
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+                # While a long tool call is held back, a comment keeps proxies from hanging up.
+                if frames or time.monotonic() - sent_at > _KEEP_ALIVE_SECONDS:
+                    await _send_pieces(send, _events(frames, self._named) if frames else [b": working\n\n"])
+                    sent_at = time.monotonic()
+        await send({"type": "http.response.body", "body": b"" if self._named else b"data: [DONE]\n\n"})
 
 
 def json_pieces(value: object) -> Iterator[bytes]:
@@ -76,9 +88,9 @@ def _values(value: object) -> int:
     return len(value) * _values(value[-1]) if isinstance(value, list) and value else 1
 
 
-def _events(frames: Iterable[object]) -> Iterator[bytes]:
+def _events(frames: Iterable[Any], named: bool) -> Iterator[bytes]:
     for frame in frames:
-        yield b"data: "
+        yield b"event: %b\ndata: " % frame["type"].encode() if named else b"data: "
         yield from json_pieces(frame)
         yield b"\n\n"
 

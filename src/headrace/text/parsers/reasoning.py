@@ -12,12 +12,18 @@ class ReasoningFormat(Struct, frozen=True):
     end: str = "</think>"
     always: bool = False  # the model thinks even if nothing writes the start marker
 
+    @property
+    def markers(self) -> tuple[str, str]:
+        return self.start, self.end
+
     def after(self, prompt: str, wanted: bool) -> Thinking | None:
         """How the answer to a chat prompt thinks, if it may. What the template wrote counts before what is `wanted`."""
         tail = prompt.rstrip()
         if tail.endswith(self.start):
             return Thinking(self.start, self.end, begun=True)
-        return Thinking(self.start, self.end, self.always) if wanted and not tail.endswith(self.end) else None
+        if tail.endswith(self.end) or not (wanted or self.always):
+            return None
+        return Thinking(self.start, self.end, begun=wanted and self.always)
 
     def continuing(self, text: str) -> Thinking | None:
         """How the rest of an answer that begins with `text` thinks."""

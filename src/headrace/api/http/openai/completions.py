@@ -64,10 +64,10 @@ class _CompletionWriter:
         self._with_logprobs = with_logprobs
         self._offsets: Counter[int] = Counter()
 
-    def whole(self, generation: Generation, delta: Delta) -> Fields:
-        return self.chunk(generation, delta)
+    def chunk(self, generation: Generation, delta: Delta) -> tuple[Fields, bool]:
+        return self.whole(generation, delta), bool(delta.text)
 
-    def chunk(self, generation: Generation, delta: Delta) -> Fields:
+    def whole(self, generation: Generation, delta: Delta) -> Fields:
         choice, text = delta.choice, delta.text
         scores: list[TokenLogprob | int] = [*delta.logprobs]
         if self._echoed is not None and delta.first:

@@ -10,7 +10,7 @@ from headrace.api.http.openai.errors import error_body, renamed
 from headrace.api.http.openai.request import OpenAIRequest, StreamOptions
 from headrace.api.http.outgoing import EventStream, json_of_any_size
 from headrace.core.errors import InvalidRequestError
-from headrace.core.messages import ReachedLength, Stopped
+from headrace.core.messages import Stopped
 from headrace.service.call import Call
 from headrace.service.choice import Choice, Delta
 from headrace.service.generate_reply import matched_stop
@@ -28,7 +28,8 @@ class ChoiceWriter(Protocol):
 
     def whole(self, generation: Generation, delta: Delta) -> Fields: ...
 
-    def chunk(self, generation: Generation, delta: Delta) -> Fields: ...
+    def chunk(self, generation: Generation, delta: Delta) -> tuple[Fields, bool]:
+        """Also says whether the chunk shows any new output."""
 
 
 async def respond(
@@ -90,15 +91,16 @@ class _Reply:
         chunks: list[Fields] = []
         for delta in deltas:
             choice = delta.choice
-            if delta.text or delta.logprobs or delta.first or choice.ending or self._with_token_ids:
-                chunks.append(self._chunk(delta))
+            content, shows_output = self._writer.chunk(self._generation, delta)
+            if shows_output or delta.logprobs or delta.first or choice.ending or self._with_token_ids:
+                chunks.append(self._chunk(delta, content))
             if choice.ending and (failure := choice.failure):
                 self._ended = True
                 return [*chunks, error_body(failure)]
         return chunks
 
-    def _chunk(self, delta: Delta) -> Fields:
-        chunk = self._head | {"choices": [self._choice(delta, self._writer.chunk(self._generation, delta))]}
+    def _chunk(self, delta: Delta, content: Fields) -> Fields:
+        chunk = self._head | {"choices": [self._choice(delta, content)]}
         if self._options.continuous_usage_stats:
             chunk["usage"] = _usage([delta.choice])
         elif self._options.include_usage:
@@ -107,13 +109,11 @@ class _Reply:
 
     def _choice(self, delta: Delta, content: Fields) -> Fields:
         choice = delta.choice
-        fields = {"index": choice.index, **content, "finish_reason": None, "matched_stop": None}
+        fields = {"index": choice.index, **content, "finish_reason": choice.outcome, "matched_stop": None}
         if choice.ending is not None:
             reason, fields["timings"] = choice.ending.reason, choice.ending.timings
             if isinstance(reason, Stopped):
-                fields |= {"finish_reason": "stop", "matched_stop": matched_stop(reason)}
-            else:
-                fields["finish_reason"] = "length" if isinstance(reason, ReachedLength) else "abort"
+                fields["matched_stop"] = matched_stop(reason)
         if self._with_token_ids:
             fields["token_ids"] = delta.tokens
             if delta.first:
@@ -124,16 +124,17 @@ class _Reply:
 def _usage(choices: Iterable[Choice]) -> Fields:
     """A prompt counts once, however many samples it has."""
     prompts: dict[int, Choice] = {}
-    completion_tokens = 0
+    completion_tokens = reasoning_tokens = 0
     for choice in choices:
         prompts.setdefault(choice.prompt_index, choice)
         completion_tokens += choice.completion_tokens
+        reasoning_tokens += choice.reasoning_tokens
     prompt_tokens = sum(len(choice.prompt_ids) for choice in prompts.values())
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in prompts.values())},
-        "completion_tokens_details": {"reasoning_tokens": 0},
-        "reasoning_tokens": 0,
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        "reasoning_tokens": reasoning_tokens,
     }

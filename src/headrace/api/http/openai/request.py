@@ -12,13 +12,13 @@ from headrace.service.parsing import per_prompt
 from headrace.service.sampling import GRAMMAR_FIELDS
 
 # Those that `sampling_params` has too, by their names there. The service checks their values.
-_SAMPLING_FIELDS: Final = {
+_SAMPLING_FIELDS: Final[dict[str, str]] = {
     "min_new_tokens": "min_tokens",
     "sampling_seed": "seed",
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "n", "logit_bias")},
     **{name: name for name in ("frequency_penalty", "presence_penalty", "repetition_penalty")},
     **{name: name for name in ("stop", "stop_regex", "stop_token_ids")},
-    **{name: name for name in ("ignore_eos", "no_stop_trim", "skip_special_tokens")},
+    **{name: name for name in ("ignore_eos", "no_stop_trim", "skip_special_tokens", "custom_params")},
     **{name: name for name in GRAMMAR_FIELDS},
 }
 
@@ -36,6 +36,7 @@ class OpenAIRequest(Struct, kw_only=True):
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
     return_token_ids: bool = False
+    require_reasoning: bool = False
     priority: Int64 | None = None
     session_params: SessionParams | None = None
     response_format: dict[str, Any] | None = None
@@ -60,6 +61,7 @@ class OpenAIRequest(Struct, kw_only=True):
     regex: str | None = None
     ebnf: str | None = None
     structural_tag: str | dict[str, Any] | None = None
+    custom_params: dict[str, Any] | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
@@ -80,7 +82,14 @@ class OpenAIRequest(Struct, kw_only=True):
         salts = per_prompt("cache_salt", self.cache_salt, len(sources))
         keys = per_prompt("extra_key", self.extra_key, len(sources))
         return [
-            Prompt(source=source, sampling=sampling, logprobs=logprobs, cache_salt=salt or "", extra_key=key or "")
+            Prompt(
+                source=source,
+                sampling=sampling,
+                logprobs=logprobs,
+                cache_salt=salt or "",
+                extra_key=key or "",
+                require_reasoning=self.require_reasoning,
+            )
             for source, salt, key in zip(sources, salts, keys, strict=True)
         ]
 

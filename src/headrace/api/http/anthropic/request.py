@@ -1,0 +1,168 @@
+"""A Messages request, as a conversation."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from headrace.api.http.turns import Message, Turns, function_tool, refuse_part
+from headrace.core.config import Int64
+from headrace.core.errors import InvalidRequestError
+from headrace.service.call import Call, Conversation, Prompt, ToolUse
+
+Content = str | list[dict[str, Any]]
+
+
+class _Message(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: Content
+
+
+class _Tool(Struct):
+    type: str | None = None
+    name: str = ""
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Annotated[int, Meta(ge=0, lt=2**62)] | None = None
+
+
+class _Format(Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class _OutputConfig(Struct):
+    format: _Format | None = None
+    effort: str | None = None
+
+
+class CountRequest(Struct, kw_only=True):
+    messages: list[_Message]
+    system: Content = ""
+    tools: list[_Tool] = []
+    tool_choice: _ToolChoice | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    mcp_servers: list[Any] = []
+
+    def conversation(self) -> Conversation:
+        if self.mcp_servers:
+            raise InvalidRequestError("`mcp_servers` asks for something that this server does not support.")
+        if not self.messages:
+            raise InvalidRequestError("`messages` must hold at least one message.")
+        choice = self.tool_choice or _ToolChoice("auto")
+        tools = [_function(tool, index) for index, tool in enumerate(self.tools)]
+        messages = self._messages()
+        effort = self.output_config and self.output_config.effort
+        return Conversation(
+            messages=messages,
+            tools=tools if tools and choice.type != "none" else None,
+            tool_use=_tool_use(choice),
+            continue_final_message=self.messages[-1].role == "assistant" and _is_prefill(messages),
+            think=self.thinking is not None and self.thinking.type != "disabled",
+            template_kwargs=({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs,
+        )
+
+    def _messages(self) -> list[Message]:
+        turns = Turns()
+        if system := _text(self.system, "system"):
+            turns.say("system", system)
+        for index, message in enumerate(self.messages):
+            content = message.content
+            blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+            for place, block in enumerate(blocks):
+                _add_block(turns, message.role, block, f"messages[{index}].content[{place}]")
+        return turns.messages()
+
+
+class MessagesRequest(CountRequest, kw_only=True):
+    max_tokens: int
+    model: str = ""
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    stop_sequences: list[str] | None = None
+    output_format: _Format | None = None  # the older place of `output_config.format`
+    priority: Int64 | None = None
+    cache_salt: str = ""
+
+    def call(self, rid: str, can_think: bool) -> Call:
+        """Agents always send a thinking budget and a generous length, so neither is held against them."""
+        form = (self.output_config and self.output_config.format) or self.output_format
+        budget = self.thinking.budget_tokens if self.thinking and can_think else None
+        sampling = {
+            "max_new_tokens": self.max_tokens,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k or None,
+            "stop": self.stop_sequences,
+            "json_schema": form and form.schema,
+            "custom_params": None if budget is None else {"thinking_budget": budget},
+            "n": 1,
+        }
+        return Call(
+            prompts=[Prompt(source=self.conversation(), sampling=sampling, cache_salt=self.cache_salt)],
+            rid=rid,
+            stream=self.stream,
+            clip_length=True,
+            model_defaults=True,
+            priority=self.priority,
+        )
+
+
+def _function(tool: _Tool, index: int) -> dict[str, Any]:
+    if tool.type not in (None, "custom"):
+        raise InvalidRequestError(f"tools[{index}] is the built-in tool {tool.type[:80]!r}, which this server lacks.")
+    return function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+
+
+def _tool_use(choice: _ToolChoice) -> ToolUse:
+    if choice.type == "tool":
+        return ToolUse.forcing(choice.name or "")
+    return ToolUse(required=choice.type == "any", parallel=not choice.disable_parallel_tool_use)
+
+
+def _is_prefill(messages: list[Message]) -> bool:
+    return bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+
+
+def _add_block(turns: Turns, role: str, block: dict[str, Any], where: str) -> None:
+    match role, block:
+        case _, {"type": "text", "text": str(text)}:
+            turns.say(role, text)
+        case "assistant", {"type": "thinking", "thinking": str(text)}:
+            turns.think(text)
+        case "assistant", {"type": "redacted_thinking"}:
+            pass  # only its author could read it
+        case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
+            turns.call(call_id, name, arguments)
+        case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
+            text = _text(block.get("content") or "", f"{where}.content")
+            turns.result(call_id, f"Error: {text}" if block.get("is_error") else text)
+        case _:
+            raise refuse_part(where, block, "text, thinking, tool_use and tool_result blocks, each in its own role")
+
+
+def _text(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for index, block in enumerate(content if isinstance(content, list) else [content]):
+        match block:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case _:
+                raise refuse_part(f"{where}[{index}]", block, "text")
+    return "\n".join(texts)

@@ -1,0 +1,153 @@
+"""A Responses request, as a conversation."""
+
+from typing import Any, Final
+
+from msgspec import Struct, field, to_builtins
+from msgspec.structs import replace
+
+from headrace.api.http.openai.request import OpenAIRequest
+from headrace.api.http.openai.tool_choice import ToolChoice, tool_use
+from headrace.api.http.turns import Message, Turns, function_tool, refuse_part
+from headrace.core.errors import InvalidRequestError
+from headrace.service.call import Call, Conversation, LogprobRequest
+
+Item = dict[str, Any]
+
+_UNSUPPORTED: Final = ("background", "conversation", "prompt", "context_management", "top_logprobs")
+
+
+class _Tool(Struct):
+    type: str
+    name: str = ""
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Text(Struct):
+    format: dict[str, Any] | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
+
+
+class ResponsesRequest(OpenAIRequest, kw_only=True):
+    input: str | list[Item] = field(default_factory=list)
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    max_output_tokens: int | None = None
+    tools: list[_Tool] = field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: _Text = field(default_factory=_Text)
+    reasoning: _Reasoning = field(default_factory=_Reasoning)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    include: list[str] = field(default_factory=list)
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    background: bool = False
+    conversation: Any = None
+    prompt: Any = None
+    context_management: Any = None
+    top_logprobs: int = 0
+
+    def messages(self, earlier: list[Message]) -> list[Message]:
+        """Without the instructions, which do not carry over to the next response."""
+        return earlier + as_messages(
+            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        )
+
+    def call(self, rid: str, messages: list[Message]) -> Call:
+        self._refuse_unsupported()
+        effort = self.reasoning.effort
+        conversation = Conversation(
+            messages=_instructed(messages, self.instructions),
+            tools=[function_tool(each.name, each.description, each.parameters, each.strict) for each in self.tools]
+            if self.tool_choice != "none"
+            else None,
+            tool_use=tool_use(self.tool_choice, self.parallel_tool_calls),
+            think=effort != "none" if effort else None,
+            template_kwargs=({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs,
+        )
+        as_chat = replace(
+            self,
+            max_tokens=self.max_tokens if self.max_output_tokens is None else self.max_output_tokens,
+            response_format=self.text.format or self.response_format,
+            n=1,
+        )
+        return Call(
+            prompts=as_chat.prompts([conversation], LogprobRequest()),
+            rid=self.rid or rid,
+            stream=self.stream,
+            default_max_tokens=None,
+            model_defaults=True,
+            priority=self.priority,
+            session=self.session_params,
+        )
+
+    def field_names(self) -> dict[str, str]:
+        own = {"max_new_tokens": "max_output_tokens", "messages": "input", "response_format": "text.format"}
+        return super().field_names() | own | ({"json_schema": "text.format"} if self.text.format else {})
+
+    def echo(self) -> Item:
+        """The settings that a response repeats."""
+        names = ("instructions", "previous_response_id", "store", "max_output_tokens", "temperature", "top_p")
+        more = ("tools", "tool_choice", "parallel_tool_calls", "reasoning", "metadata", "background")
+        settings = {name: to_builtins(getattr(self, name)) for name in (*names, *more)}
+        return settings | {"text": {"format": self.text.format or {"type": "text"}}, "truncation": "disabled"}
+
+    def _refuse_unsupported(self) -> None:
+        asked = [name for name in _UNSUPPORTED if getattr(self, name)]
+        asked += ["include"] * ("message.output_text.logprobs" in self.include) + ["n"] * (self.n not in (None, 1))
+        if asked:
+            raise InvalidRequestError(f"`{asked[0]}` asks for something that this route does not support.", asked[0])
+        for index, tool in enumerate(self.tools):
+            if tool.type != "function":
+                message = f"tools[{index}] has type {tool.type[:80]!r}, but this server runs no tool itself."
+                raise InvalidRequestError(f"{message} Offer it as a function.", "tools")
+
+
+def as_messages(items: list[Item]) -> list[Message]:
+    turns = Turns()
+    for index, item in enumerate(items):
+        where = f"input[{index}]"
+        match item.get("type") or "message", item:
+            case "message", {"role": "user" | "assistant" | "system" | "developer" as role, "content": content}:
+                turns.say("system" if role == "developer" else role, _text(content, f"{where}.content"))
+            case "reasoning", _:
+                if text := _text(item.get("content") or item.get("summary") or "", f"{where}.content"):
+                    turns.think(text)
+            case "function_call", {"call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
+                turns.call(call_id, name, arguments)
+            case "function_call_output", {"call_id": str(call_id), "output": output}:
+                turns.result(call_id, _text(output, f"{where}.output"))
+            case _:
+                raise refuse_part(where, item, "message, reasoning, function_call and function_call_output items")
+    return turns.messages()
+
+
+def _text(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for index, part in enumerate(content if isinstance(content, list) else [content]):
+        match part:
+            case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
+            case _:
+                raise refuse_part(f"{where}[{index}]", part, "text")
+    return "".join(texts)
+
+
+def _instructed(messages: list[Message], instructions: str | None) -> list[Message]:
+    if not messages:
+        raise InvalidRequestError("`input` is empty.", "input")
+    if not instructions:
+        return messages
+    if messages[0]["role"] == "system":
+        return [{"role": "system", "content": f"{instructions}\n{messages[0]['content']}"}, *messages[1:]]
+    return [{"role": "system", "content": instructions}, *messages]

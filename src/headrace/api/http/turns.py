@@ -1,0 +1,55 @@
+"""Builds a conversation, in the form that templates read, from a dialect's flat list of items."""
+
+from typing import Any
+
+from headrace.core.errors import InvalidRequestError
+
+Message = dict[str, Any]
+
+_TEXTS = ("content", "reasoning_content")
+
+
+class Turns:
+    """Neighbours of one role become one message, since many templates insist that roles alternate."""
+
+    def __init__(self) -> None:
+        self._messages: list[Message] = []  # with each text as a list of its parts
+
+    def messages(self) -> list[Message]:
+        return [each | {key: "\n".join(each[key]) for key in _TEXTS if key in each} for each in self._messages]
+
+    def say(self, role: str, text: str) -> None:
+        self._turn(role)["content"].append(text)
+
+    def think(self, text: str) -> None:
+        self._turn("assistant").setdefault("reasoning_content", []).append(text)
+
+    def call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        self._turn("assistant").setdefault("tool_calls", []).append(call)
+
+    def result(self, call_id: str, text: str) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": [text]})
+
+    def _turn(self, role: str) -> Message:
+        if not self._messages or self._messages[-1]["role"] != role:
+            self._messages.append({"role": role, "content": []})
+        return self._messages[-1]
+
+
+def function_tool(
+    name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None
+) -> dict[str, Any]:
+    """Templates read a description and parameters without asking whether there are any."""
+    function = {
+        "name": name,
+        "description": description or "",
+        "parameters": {"type": "object", "properties": {}} if parameters is None else parameters,
+    }
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+
+
+def refuse_part(where: str, part: object, supported: str) -> InvalidRequestError:
+    kind = str(part.get("type"))[:80] if isinstance(part, dict) else type(part).__name__
+    message = f"{where}, of type {kind!r}, is incomplete or not supported. Here this server takes {supported}."
+    return InvalidRequestError(message, where)

@@ -1,0 +1,116 @@
+"""How the served model converses: its template, how it thinks and how it calls tools."""
+
+from typing import Any, Final
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace.core.config import ServerArgs
+from headrace.core.constraint import Grammar, Thinking
+from headrace.core.errors import InvalidRequestError
+from headrace.service.call import Conversation, Prompt
+from headrace.service.sampling import Sampling
+from headrace.service.tools import callable_functions, tool_grammar
+from headrace.text.chat import load_chat_template, plain_messages
+from headrace.text.parsers.answer import AnswerParser
+from headrace.text.parsers.reasoning import REASONING_FORMATS, detect_reasoning_parser
+from headrace.text.parsers.tool_formats import HERMES, TOOL_FORMATS, ToolFormat, detect_tool_parser
+from headrace.text.tokenizer import Tokenizer
+from headrace.text.tool_turns import ToolTurns
+
+_THINKING_SWITCHES: Final = ("enable_thinking", "thinking")  # as templates spell it
+_TAIL_TOKENS: Final = 16  # hold a marker and the line breaks after it
+
+
+class AnswerPlan(Struct, frozen=True, kw_only=True):
+    """How one prompt's answers are constrained and read."""
+
+    grammar: Grammar | None = None
+    thinking: Thinking | None = None
+    separate_reasoning: bool = False
+    tool_format: ToolFormat | None = None
+    tool_names: frozenset[str] = frozenset()
+    shown_tokens: frozenset[int] = frozenset()
+
+    def parser(self) -> AnswerParser | None:
+        thinking = self.thinking if self.separate_reasoning else None
+        return AnswerParser(thinking, self.tool_format, self.tool_names) if thinking or self.tool_format else None
+
+
+class ChatModel:
+    """Safe on any thread."""
+
+    def __init__(self, args: ServerArgs, tokenizer_folder: str, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._template = load_chat_template(tokenizer_folder, args.chat_template)
+        source = self._template.source
+        self.tool_call_parser = detect_tool_parser(source) if args.tool_call_parser == "auto" else args.tool_call_parser
+        self.reasoning_parser = (
+            detect_reasoning_parser(source) if args.reasoning_parser == "auto" else args.reasoning_parser
+        )
+        # A grammar can make any model write a format, so there is always one.
+        self._tool_format = TOOL_FORMATS[self.tool_call_parser] if self.tool_call_parser else HERMES
+        self._reasoning = REASONING_FORMATS[self.reasoning_parser] if self.reasoning_parser else None
+        self._turns = ToolTurns(source, self._tool_format)
+        self._tool_tokens = self._special_tokens(*self._tool_format.special)
+        self._thinking_tokens = self._special_tokens(*(self._reasoning.markers if self._reasoning else ()))
+
+    def render(self, conversation: Conversation) -> str:
+        switches = {} if conversation.think is None else dict.fromkeys(_THINKING_SWITCHES, conversation.think)
+        return self._template.render(
+            self._turns.fit(conversation.messages, conversation.tools),
+            tools=conversation.tools,
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
+            template_kwargs=switches | (conversation.template_kwargs or {}),
+        )
+
+    def plan(self, prompt: Prompt, sampling: Sampling, ids: list[int]) -> AnswerPlan:
+        thinking, source = self._thinking(prompt, sampling.thinking_budget, ids), prompt.source
+        if not isinstance(source, Conversation):
+            return AnswerPlan(grammar=_sleeping(sampling.grammar, thinking), thinking=thinking)
+        functions = callable_functions(source)
+        grammar = tool_grammar(self._tool_format.name, functions, source.tool_use, sampling.grammar)
+        shown = [*(self._tool_tokens if functions else ()), *(self._thinking_tokens if thinking else ())]
+        return AnswerPlan(
+            grammar=_sleeping(grammar, thinking),
+            thinking=thinking,
+            separate_reasoning=source.separate_reasoning,
+            tool_format=self._tool_format if functions else None,
+            tool_names=frozenset(function.name for function in functions),
+            shown_tokens=frozenset(shown),
+        )
+
+    def _thinking(self, prompt: Prompt, budget: int | None, ids: list[int]) -> Thinking | None:
+        form, source = self._reasoning, prompt.source
+        if form is None:
+            if budget is not None:
+                raise InvalidRequestError("`thinking_budget` needs a server with --reasoning-parser.", "custom_params")
+            return None
+        if prompt.require_reasoning:
+            thinking: Thinking | None = Thinking(form.start, form.end, begun=True)
+        elif not isinstance(source, Conversation):
+            thinking = None if budget is None else form.after(self._tail(ids), wanted=True)
+        elif source.continue_final_message and source.messages:
+            thinking = form.continuing(plain_messages(source.messages[-1:])[0]["content"])
+        else:
+            thinking = form.after(self._tail(ids), _wants_thought(source.think, source.template_kwargs or {}))
+        return thinking and replace(thinking, budget=budget)
+
+    def _tail(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids[-_TAIL_TOKENS:], skip_special_tokens=False)
+
+    def _special_tokens(self, *markers: str) -> list[int]:
+        texts = ((token, self._tokenizer.token_text(token)) for token in self._tokenizer.special_ids if markers)
+        return [token for token, text in texts if any(text in marker for marker in markers)]
+
+
+def _wants_thought(think: bool | None, template_kwargs: dict[str, Any]) -> bool:
+    switches = (template_kwargs.get(name) for name in _THINKING_SWITCHES)
+    return next((bool(switch) for switch in (*switches, think) if switch is not None), True)
+
+
+def _sleeping(grammar: Grammar | None, thinking: Thinking | None) -> Grammar | None:
+    if grammar:
+        return replace(grammar, thinking=thinking)
+    return Grammar("thinking_budget", "", thinking) if thinking and thinking.budget is not None else None

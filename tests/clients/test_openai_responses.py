@@ -1,0 +1,118 @@
+import json
+import re
+from itertools import groupby
+
+import openai
+import pytest
+
+from tests.clients.agents import CALL, QUESTION, WEATHER, City, openai_client
+
+TOOL = {"type": "function", "name": "get_weather", "description": "Gets weather.", "parameters": WEATHER}
+NAMED = {"type": "function", "name": "get_weather"}
+PLAIN = {"model": "m", "temperature": 0, "max_output_tokens": 100}
+
+
+@pytest.fixture
+def client(smol):
+    with openai_client(smol, strict=True) as client:
+        yield client
+
+
+@pytest.fixture
+def thinking(thinker):
+    with openai_client(thinker, strict=True) as client:
+        yield client
+
+
+def whole(client, **fields):
+    return client.responses.parse(**PLAIN | fields)
+
+
+def streamed(client, **fields):
+    with client.responses.stream(**PLAIN | fields) as stream:
+        return stream.get_final_response()
+
+
+@pytest.mark.parametrize("respond", [whole, streamed])
+def test_a_whole_tool_loop_and_structured_output(client, respond):
+    first = respond(client, input=QUESTION, tools=[TOOL], tool_choice=NAMED)
+    (call,) = first.output
+    assert (first.status, call.name, json.loads(call.arguments)) == ("completed", "get_weather", {"city": "Paris"})
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "It is 23 degrees in Paris."}
+    rest = {"tools": [TOOL], "tool_choice": "none", "text_format": City}
+    stored = respond(client, input=[result], previous_response_id=first.id, **rest)
+    replayed = respond(client, input=[*QUESTION, call.model_dump(), result], store=False, **rest)
+    assert isinstance(stored.output_parsed, City) and stored.output_text == replayed.output_text
+    assert stored.usage.input_tokens == replayed.usage.input_tokens
+
+
+def test_the_events_of_reasoning_text_and_calls(thinking):
+    extra = {
+        "regex": re.escape(f"Looking.\n{CALL % 'Paris'}\n{CALL % 'Rome'}"),
+        "custom_params": {"thinking_budget": 4},
+    }
+    fields = PLAIN | {"input": "Hi", "tools": [TOOL], "max_output_tokens": 300, "extra_body": extra}
+    events = list(thinking.responses.create(stream=True, **fields))
+
+    def item(*inner):
+        return ["output_item.added", *inner, "output_item.done"]
+
+    def text(kind):
+        return item("content_part.added", f"{kind}.delta", f"{kind}.done", "content_part.done")
+
+    call = item("function_call_arguments.delta", "function_call_arguments.done")
+    expected = ["created", "in_progress", *text("reasoning_text"), *text("output_text"), *call, *call, "completed"]
+    assert [kind for kind, _ in groupby(event.type.removeprefix("response.") for event in events)] == expected
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    response = events[-1].response
+    assert response.output == [event.item for event in events if event.type == "response.output_item.done"]
+    assert response.output_text == "Looking." and response.usage.output_tokens_details.reasoning_tokens == 4 + 1
+    thought = "".join(event.delta for event in events if event.type == "response.reasoning_text.delta")
+    assert thinking.responses.create(**fields).output[0].content[0].text == thought
+
+
+def test_a_response_that_is_cut_short_is_incomplete(thinking):
+    fields = PLAIN | {"input": "Hi", "max_output_tokens": 3, "reasoning": {"effort": "none"}}
+    *_, last = thinking.responses.create(stream=True, **fields)
+    assert (last.type, last.response.incomplete_details.reason) == ("response.incomplete", "max_output_tokens")
+    assert [(item.type, item.status) for item in last.response.output] == [("message", "incomplete")]
+
+
+def test_responses_are_stored_fetched_and_deleted(thinking):
+    def create(**fields):
+        return thinking.responses.create(**PLAIN | {"input": "Hi", "max_output_tokens": 2} | fields)
+
+    plain, instructed, unstored = create(), create(instructions="Be brief.", metadata={"a": "b"}), create(store=False)
+    assert thinking.responses.retrieve(instructed.id) == instructed and instructed.metadata == {"a": "b"}
+    assert instructed.usage.input_tokens > plain.usage.input_tokens
+    follower = create(previous_response_id=plain.id)
+    thinking.responses.delete(plain.id)
+    assert create(previous_response_id=follower.id).usage.input_tokens > follower.usage.input_tokens
+    for gone in (plain.id, unstored.id):
+        for use in (thinking.responses.retrieve, thinking.responses.delete, lambda id: create(previous_response_id=id)):
+            with pytest.raises(openai.NotFoundError):
+                use(gone)
+
+
+def test_instructions_do_not_carry_over(thinking):
+    fields = PLAIN | {"input": "Hi", "reasoning": {"effort": "none"}, "extra_body": {"regex": "Yes"}}
+    firsts = [thinking.responses.create(instructions=text, **fields) for text in ("Be brief.", None)]
+    seconds = [thinking.responses.create(previous_response_id=first.id, **fields) for first in firsts]
+    assert seconds[0].usage.input_tokens == seconds[1].usage.input_tokens
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"background": True}, "background"),
+        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "input_image"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
+        ({"input": []}, "`input`"),
+        ({"max_output_tokens": 10**6}, "`max_output_tokens`"),
+        ({"text": {"format": {"type": "json_schema", "name": "a", "schema": {"not": {}}}}}, "text.format"),
+    ],
+)
+def test_a_refusal_names_its_cause(thinking, fields, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        thinking.responses.create(stream=True, **PLAIN | {"input": "Hi"} | fields)
