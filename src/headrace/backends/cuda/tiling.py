@@ -13,7 +13,7 @@ Integers = NDArray[np.signedinteger]
 
 _PROGRAMS_PER_PROCESSOR: Final = 4
 _HOPPER_SHARED_BYTES: Final = 227 << 10
-_AMPERE_SHARED_BYTES: Final = 163 << 10
+_A100_SHARED_BYTES: Final = 163 << 10
 
 
 class Plan(NamedTuple):
@@ -34,7 +34,9 @@ class Tiling:
         group = heads.query // heads.kv
         # Sizes are for heads of up to 128. Stages are shared between a page's number and its contents.
         shrink = max(1, padded_size(heads) // 128)
-        stages = 5 if chip.shared_bytes >= _AMPERE_SHARED_BYTES else 3
+        narrow_stages = 5 if chip.shared_bytes >= _A100_SHARED_BYTES else 3
+        # Before Hopper the tensor cores take their operands from registers, which 64 keys would overflow.
+        wide_keys = 64 if chip.shared_bytes >= _HOPPER_SHARED_BYTES else 32
 
         def tile(rows: int, keys: int, warps: int, stages: int, skips_masks: bool, least_span: int | None) -> Tile:
             rows = max(rows, 1 << (group - 1).bit_length())
@@ -43,8 +45,8 @@ class Tiling:
         if deterministic:
             self._narrow = self._wide = tile(64, 64, 4, 3, False, None)
         else:
-            self._narrow = tile(16, 64, 4, stages, False, 128)._replace(tokens=1)
-            self._wide = tile(max(16, 128 // shrink), 64, 8, stages, True, 1024)
+            self._narrow = tile(16, 64, 4, narrow_stages, False, 128)._replace(tokens=1)
+            self._wide = tile(max(16, 128 // shrink), wide_keys, 8, 5, True, 1024)
         # How many pieces fill the chip. Splitting adds at most this many, and involves at most twice as many.
         self._budget = max(2, -(-_PROGRAMS_PER_PROCESSOR * chip.processors // heads.kv))
 
