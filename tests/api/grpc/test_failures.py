@@ -10,11 +10,14 @@ from grpc import StatusCode
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from msgspec.structs import replace
+from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from headrace.api.grpc.server import GrpcServer
-from headrace.core.messages import Aborted, Update
+from headrace.core.kv_events import CacheCleared
+from headrace.core.messages import Aborted, ControlReply, Update
+from headrace.service import kv_feed
 from tests.api.grpc.worker import ends_with, request
 from tests.service.scripted import IDLE, scripted_service, settle
 
@@ -63,5 +66,21 @@ def test_health_follows_a_stuck_step_and_a_dead_engine(tiny_model):
             assert (await watch.read()).status == HealthCheckResponse.NOT_SERVING
             verdict = await SglangSchedulerStub(channel).HealthCheck(pb.HealthCheckRequest())
             assert (verdict.healthy, verdict.message) == (False, "It died.")
+
+    asyncio.run(scenario())
+
+
+def test_a_subscriber_that_falls_behind_is_told_to_start_again(tiny_model, monkeypatch):
+    monkeypatch.setattr(kv_feed, "HISTORY_CHANGES", 1)
+
+    async def scenario():
+        async with serving(tiny_model) as (channel, engine):
+            engine.send = lambda watch: engine.deliver(Update(IDLE, [], [], [ControlReply(watch.call, True, "")]))
+            events = SglangSchedulerStub(channel).SubscribeKvEvents(common.SubscribeKvEventsRequest())
+            await events.read()
+            engine.deliver(Update(IDLE, [], [], [], [CacheCleared()] * 2))
+            with ends_with(StatusCode.DATA_LOSS, "Subscribe from 0"):
+                while True:
+                    assert (await events.read()).load.load_only
 
     asyncio.run(scenario())

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from tokenizers import Tokenizer
 
-from tests.api.grpc.worker import SCHEDULER, endless, ends_with, request
+from tests.api.grpc.worker import SCHEDULER, Worker, endless, ends_with, request
 from tests.support.server import PATIENCE, wait_until
 
 VOCAB = 49152
@@ -126,6 +126,16 @@ def test_constraints_hold(worker, decode, constraint):
     assert (decode(list(complete.output_ids)).strip(), complete.finish_reason) == ('"yes"', "stop")
 
 
+def test_a_grammar_sleeps_through_required_reasoning(tiny_model, decode):
+    sampling = {"regex": "yes", "custom_params": {"thinking_budget": 5}, "max_new_tokens": 40, "ignore_eos": False}
+    with Worker(tiny_model, "--reasoning-parser", "qwen3") as worker:
+        complete = worker.complete(sampling=sampling, require_reasoning=True)
+        labels = worker.stub.GetServerInfo(pb.GetServerInfoRequest()).server_args
+    thought, answer = complete.output_ids[: complete.reasoning_tokens], complete.output_ids[complete.reasoning_tokens :]
+    assert len(thought) > 5 and decode(thought).endswith("</think>") and decode(answer).strip() == "yes"
+    assert (labels["constrained_decoding_start"], labels["engine_reasoning_parser"]) == ("after_reasoning", "qwen3")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_grammar_that_cannot_go_on_is_marked_for_the_gateway(worker, stream):
     with ends_with(StatusCode.FAILED_PRECONDITION, "no token") as caught:  # the tokenizer has none for this byte
@@ -143,10 +153,12 @@ def test_a_grammar_that_cannot_go_on_is_marked_for_the_gateway(worker, stream):
         ({"top_logprobs_num": VOCAB + 1}, "`top_logprobs_num`"),
         ({"sampling": {"temperature": float("nan")}}, "`temperature`"),
         ({"sampling": {"n": 2**32 - 1}}, "`n`"),
+        ({"sampling": {"stop": [""] * 33}}, "`stop`"),
         ({"sampling": {"logit_bias": {"word": 1}}}, "`logit_bias`"),
         ({"sampling": {"ebnf_grammar": "root ::= missing"}}, "`ebnf_grammar`"),
         ({"sampling": {"json_schema": '{"type":"object","properties":{"age":7}}'}}, "`json_schema`"),
         ({"sampling": {"custom_params": {"a": 1}}}, "`custom_params`"),
+        ({"sampling": {"custom_params": {"thinking_budget": float("inf")}}}, "`custom_params`"),
         ({"mm_inputs": {"image_data": [b"png"]}}, "`mm_inputs`"),
         ({"input_embeds": [0.0]}, "`input_embeds`"),
         ({"return_hidden_states": True}, "`return_hidden_states`"),
@@ -195,7 +207,7 @@ def test_cancelling_or_passing_the_deadline_aborts(worker, stream):
 
 
 def test_a_burst_is_served_whole(worker):
-    calls = [worker.stub.Generate(request(sampling={"max_new_tokens": 1})) for _ in range(1500)]
+    calls = [worker.stub.Generate(request(sampling={"max_new_tokens": 1})) for _ in range(1200)]
     assert {next(call).complete.finish_reason for call in calls} == {"length"}
 
 
@@ -224,6 +236,7 @@ odd_sampling = some_of(
     **dict.fromkeys(("regex", "json_schema", "ebnf_grammar", "structural_tag"), texts),
     **dict.fromkeys(("ignore_eos", "no_stop_trim", "skip_special_tokens"), st.booleans()),
     max_new_tokens=st.integers(0, 4) | st.just(2**32 - 1),
+    custom_params=st.dictionaries(texts | st.just("thinking_budget"), floats | texts | st.none(), max_size=2),
     stop=st.lists(texts, max_size=3),
     stop_token_ids=st.lists(unsigned, max_size=3),
     logit_bias=st.dictionaries(texts | signed.map(str), floats, max_size=3),

@@ -66,6 +66,7 @@ def test_server_info_agrees_with_http_and_follows_the_engine(worker):
     call.cancel()
     args, scheduler = MessageToDict(info.server_args), MessageToDict(info.scheduler_info)
     assert args["grpc_port"] == int(worker.address.rpartition(":")[2]) and "internal_states" not in args | scheduler
+    assert args.pop("constrained_decoding_start") == "first_token"
     assert (args | scheduler).items() <= over_http.items()
     assert info.max_total_num_tokens == scheduler["max_total_num_tokens"] == 131072
     assert (info.active_requests, info.is_paused) == (1, True)

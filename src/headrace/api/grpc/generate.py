@@ -19,7 +19,8 @@ _CONSTRAINT_TRAILERS: Final = (("smg-constraint-failed", "engine"),)
 
 
 async def generate(rpc: Rpc, request: pb.GenerateRequest) -> None:
-    call = await rpc.service.workers.run(lambda: to_call(request), rpc.request_bytes // 16)
+    vocab_size = rpc.service.info.model.vocab_size
+    call = await rpc.service.workers.run(lambda: to_call(request, vocab_size), rpc.request_bytes // 16)
     try:
         with await rpc.service.submit(call) as generation:
             await _send(rpc, generation, _Replies(generation, scores_only(request)))
@@ -91,6 +92,7 @@ class _Replies:
         message.prompt_tokens = len(choice.prompt_ids)
         message.cached_tokens = choice.cached_tokens
         message.completion_tokens = 0 if self._hide_output else choice.completion_tokens
+        message.reasoning_tokens = 0 if self._hide_output else choice.reasoning_tokens
         options = choice.request.logprobs if choice.request else None
         if options is None:
             return

@@ -1,14 +1,17 @@
 """From a `GenerateRequest` to a `Call`."""
 
-from collections.abc import Sized
 from typing import Any, Final
 
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.core.errors import InvalidRequestError
+from headrace.service import limits
 from headrace.service.call import Call, LogprobRequest, Prompt
-from headrace.service.limits import MAX_BODY_COMMAS, check_limit
+from headrace.service.limits import check_limit
 
+_CUSTOM_PARAMS_BYTES: Final = 1 << 16
 _UNSUPPORTED: Final = (
     "mm_inputs",
     "input_embeds",
@@ -37,8 +40,9 @@ def scores_only(request: pb.GenerateRequest) -> bool:
     return no_output and request.return_logprob and bool(request.token_ids_logprob)
 
 
-def to_call(request: pb.GenerateRequest) -> Call:
-    _check(request)
+def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
+    _refuse_unsupported(request)
+    _check_sizes(request, vocab_size)
     params = request.sampling_params
     if scores_only(request):
         # Scores come with a drawn token, which the reply leaves out.
@@ -49,26 +53,31 @@ def to_call(request: pb.GenerateRequest) -> Call:
         token_ids=tuple(request.token_ids_logprob),
         start=request.logprob_start_len,
     )
-    prompt = Prompt(source=list(request.tokenized.input_ids), sampling=_sampling(params), logprobs=logprobs)
+    prompt = Prompt(
+        source=list(request.tokenized.input_ids),
+        sampling=_sampling(params),
+        logprobs=logprobs,
+        require_reasoning=request.require_reasoning,
+    )
     return Call(prompts=[prompt], rid=request.request_id or None, stream=request.stream, default_max_tokens=None)
 
 
-def _check(request: pb.GenerateRequest) -> None:
-    params = request.sampling_params
-    asked = {name: getattr(request, name) for name in _UNSUPPORTED} | {"custom_params": params.custom_params}
-    for name, value in asked.items():
-        if value.ByteSize() if hasattr(value, "ByteSize") else value:
+def _refuse_unsupported(request: pb.GenerateRequest) -> None:
+    for name in _UNSUPPORTED:
+        value = getattr(request, name)
+        if value.ByteSize() if isinstance(value, Message) else value:
             raise InvalidRequestError(f"`{name}` asks for something that this server does not support.", name)
-    # An item can take one byte on the wire, and forty once it is read.
-    lists: dict[str, Sized] = {
-        "input_ids": request.tokenized.input_ids,
-        "token_ids_logprob": request.token_ids_logprob,
-        "stop": params.stop,
-        "stop_token_ids": params.stop_token_ids,
-        "logit_bias": params.logit_bias,
-    }
-    for name, items in lists.items():
-        check_limit(name, len(items), MAX_BODY_COMMAS, "items")
+
+
+def _check_sizes(request: pb.GenerateRequest, vocab_size: int) -> None:
+    """Before anything is copied: an item can take one byte on the wire, and forty in Python."""
+    params = request.sampling_params
+    check_limit("input_ids", len(request.tokenized.input_ids), limits.MAX_BODY_COMMAS, "tokens")
+    check_limit("token_ids_logprob", len(request.token_ids_logprob), limits.MAX_LOGPROBS_PER_TOKEN, "ids")
+    check_limit("stop", len(params.stop), limits.MAX_STOPS, "strings")
+    check_limit("stop_token_ids", len(params.stop_token_ids), vocab_size, "ids")
+    check_limit("logit_bias", len(params.logit_bias), vocab_size, "tokens")
+    check_limit("custom_params", params.custom_params.ByteSize(), _CUSTOM_PARAMS_BYTES, "bytes")
 
 
 def _sampling(params: pb.SamplingParams) -> dict[str, Any]:
@@ -82,9 +91,20 @@ def _sampling(params: pb.SamplingParams) -> dict[str, Any]:
         "stop": list(params.stop) or None,
         "stop_token_ids": list(params.stop_token_ids) or None,
         "logit_bias": dict(params.logit_bias) or None,
+        "custom_params": _custom_params(params),
     }
     if params.HasField("max_new_tokens"):
         sampling["max_new_tokens"] = params.max_new_tokens
     if kind := params.WhichOneof("constraint"):
         sampling[kind.removesuffix("_grammar")] = getattr(params, kind)
     return sampling
+
+
+def _custom_params(params: pb.SamplingParams) -> dict[str, Any] | None:
+    try:
+        fields = MessageToDict(params.custom_params)
+    except ValueError:
+        raise InvalidRequestError("`custom_params` holds a number that is not finite.", "custom_params") from None
+    # A `Struct` has no integers.
+    whole = {name: int(value) for name, value in fields.items() if isinstance(value, float) and value.is_integer()}
+    return fields | whole or None

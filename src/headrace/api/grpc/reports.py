@@ -53,10 +53,17 @@ async def get_server_info(rpc: Rpc, _: pb.GetServerInfoRequest) -> pb.GetServerI
     response = pb.GetServerInfoResponse(
         uptime_seconds=time.time() - reports.started_at, sglang_version=__version__, server_type="grpc"
     )
-    response.server_args.update(reports.server_args())
+    response.server_args.update(reports.server_args() | _grammar_labels(rpc.service.chat.reasoning_parser))
     response.scheduler_info.update(scheduler_info)
     response.start_time.FromMicroseconds(round(reports.started_at * 1e6))
     return filled(response, scheduler_info | reports.activity())
+
+
+def _grammar_labels(reasoning_parser: str | None) -> dict[str, str]:
+    """They tell the gateway whether its grammar for a forced tool call must leave room for thought."""
+    if reasoning_parser is None:
+        return {"constrained_decoding_start": "first_token"}
+    return {"constrained_decoding_start": "after_reasoning", "engine_reasoning_parser": reasoning_parser}
 
 
 async def get_loads(rpc: Rpc, request: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
