@@ -44,7 +44,7 @@ def saying(server, text, **fields):
 
 
 def test_a_whole_tool_loop_on_a_model_whose_template_knows_no_tools(smol):
-    first = ask(smol, tools=[CLOCK, TOOL], tool_choice=NAMED).choices[0]
+    first = ask(smol, tools=[CLOCK, TOOL], tool_choice="required").choices[0]
     assert (first.finish_reason, first.message.content) == ("tool_calls", None)
     assert calls_of(first.message) == [("get_weather", {"city": "Paris"})]
     result = {"role": "tool", "tool_call_id": first.message.tool_calls[0].id, "content": "It is 23 degrees in Paris."}
@@ -129,8 +129,7 @@ def test_generate_counts_reasoning_and_lets_its_grammar_sleep(thinker):
     params = {"regex": "yes", "temperature": 0, "skip_special_tokens": False}
     plain = thinker.generate(text="Hi", sampling_params=params)
     assert (plain["text"], plain["meta_info"]["reasoning_tokens"]) == ("yes", 0)
-    params["custom_params"] = {"thinking_budget": 3}
-    thought = thinker.generate(text="Hi", sampling_params=params, require_reasoning=True)
+    thought = thinker.generate(text="Hi", sampling_params=params, require_reasoning=True, max_thinking_tokens=3)
     assert thought["text"].endswith("</think>yes") and thought["meta_info"]["reasoning_tokens"] == 3 + 1
 
 

@@ -47,14 +47,33 @@ TAGS = record(
 )
 CALLS = st.lists(record(id=TEXTS, function=record(name=TEXTS, arguments=JUNK.map(json.dumps))), max_size=2)
 ROLES = st.sampled_from(["user", "assistant", "system", "tool"])
-CONTENT = TEXTS | st.lists(record(type=st.just("text"), text=TEXTS), max_size=2)
+NAMES = st.sampled_from(["f", "f", "g", "a b"])
+BLOCKS = (
+    record(type=st.just("text"), text=TEXTS)
+    | record(type=st.just("thinking"), thinking=TEXTS)
+    | record(type=st.just("tool_use"), id=TEXTS, name=NAMES, input=SCHEMAS)
+    | record(type=st.just("tool_result"), tool_use_id=TEXTS, content=TEXTS)
+)
+CONTENT = TEXTS | st.lists(record(type=st.just("text"), text=TEXTS) | BLOCKS, max_size=2)
+ITEMS = (
+    record(role=ROLES, content=CONTENT)
+    | record(type=st.just("reasoning"), content=CONTENT)
+    | record(type=st.just("function_call"), call_id=TEXTS, name=NAMES, arguments=JUNK.map(json.dumps))
+    | record(type=st.just("function_call_output"), call_id=TEXTS, output=CONTENT)
+)
+FUNCTIONS = record(name=NAMES, parameters=SCHEMAS, input_schema=SCHEMAS, strict=st.booleans())
+TOOLS = FUNCTIONS | FUNCTIONS.map(lambda function: {"type": "function", "function": function, **function})
 PATTERNS = st.sampled_from(["a+", "[0-9]{3}", "(a|b)*c", "", ".*", "a{99999999}", "[^\\s\\S]", "(?=a)", "\\"])
 SESSIONS = st.sampled_from(["s1", "s2"])
 
 # Fields whose schema says only "a string" or "an object", but which have a structure of their own.
 STRUCTURED = {
     "messages": st.lists(record(role=ROLES, content=CONTENT) | record(role=ROLES, tool_calls=CALLS), max_size=3),
-    "tools": st.lists(record(type=st.just("function"), function=record(name=TEXTS, parameters=SCHEMAS)), max_size=2),
+    "tools": st.lists(TOOLS, max_size=2),
+    "tool_choice": st.sampled_from(["required", "none"])
+    | record(type=st.sampled_from(["function", "tool", "any"]), name=NAMES),
+    "input": TEXTS | st.lists(ITEMS, max_size=3),
+    "custom_params": record(thinking_budget=INTS),
     "json_schema": SCHEMAS.map(json.dumps),
     "structural_tag": TAGS.map(json.dumps),
     "regex": PATTERNS,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 
 import pytest
@@ -24,10 +25,14 @@ VALID = {
     "/generate": {"text": "Hello"},
     "/v1/completions": {"prompt": "Hello"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 3},
+    "/v1/messages": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3},
+    "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "Hello"}]},
     "/tokenize": {"prompt": "Hello"},
     "/detokenize": {"tokens": [5]},
     "/open_session": {"capacity_of_str_len": 1},
 }
+ENDINGS = ("message_stop", "error", "response.completed", "response.incomplete", "response.failed")
 QUERIES = st.dictionaries(
     st.sampled_from(["timeout", "include", "dp_rank", "format"]), TEXTS.map(ascii) | st.just("nan")
 )
@@ -35,9 +40,9 @@ QUERIES = st.dictionaries(
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    with Server(
-        tiny_model, "--context-length", 48, "--max-total-tokens", 256, "--enable-priority-scheduling"
-    ) as server:
+    sizes = ["--context-length", 160, "--max-total-tokens", 512]  # room for the description of a tool
+    answers = ["--preferred-sampling-params", '{"max_new_tokens": 16}', "--reasoning-parser", "deepseek-r1"]
+    with Server(tiny_model, *sizes, *answers, "--enable-priority-scheduling") as server:
         yield server
 
 
@@ -68,14 +73,17 @@ def bystander(server):
 
 def check(response):
     assert response.status_code < 500, response.text
-    if response.headers.get("content-type", "").startswith("text/event-stream"):
+    if response.text.startswith("event: "):
+        last = json.loads(response.text.rpartition("\n\nevent: ")[2].partition("\ndata: ")[2])
+        assert last["type"] in ENDINGS and not re.search('"(api|server)_error"', response.text), response.text
+    elif response.headers.get("content-type", "").startswith("text/event-stream"):
         assert not [frame for frame in events(response) if '"status_code": 500' in json.dumps(frame)]
 
 
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.paths[0])
 def test_any_request_gets_an_answer_or_a_4xx(server, bystander, operation):
     path, bodies = operation.paths[0], bodies_for(operation)
-    generates = path in ("/generate", "/v1/completions", "/v1/chat/completions")
+    generates = path in ("/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
     statuses = set()
     server.post("/open_session", {"capacity_of_str_len": 1, "session_id": "s1"})
 

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.core.errors import InvalidRequestError
-from headrace.text.chat import plain_messages
+from headrace.text.chat import ChatTemplate, plain_messages
 from headrace.text.parsers.tool_formats import HERMES, TOOL_FORMATS
 from headrace.text.tool_turns import ToolTurns
 
@@ -13,8 +13,13 @@ MESSAGES = [
     {"role": "tool", "tool_call_id": CALL["id"], "content": "1"},
     {"role": "tool", "tool_call_id": CALL["id"], "content": "2"},
 ]
-KNOWING = "{% if tools %}{% endif %}{{ message.tool_calls }}{% if message.role == 'tool' %}"
-IGNORANT = "You have no tools. {{ message.content }}"
+KNOWING = ChatTemplate(
+    {"default": "{{ tools | tojson }}{% for each in messages %}{{ each.tool_calls }}{% endfor %}"}, {}
+)
+# Like DeepSeek's first, it mentions calls but would not write these.
+IGNORANT = ChatTemplate(
+    {"default": "No tools. {% for each in messages if each.content is none %}{{ each.tool_calls }}{% endfor %}"}, {}
+)
 
 
 def test_a_template_that_knows_tools_gets_the_messages_as_they_are():
@@ -40,6 +45,14 @@ def test_tools_are_described_in_the_system_message_if_there_is_one():
 def test_mistral_gets_ids_of_nine_characters_that_still_match():
     _, calls, result, _ = ToolTurns(KNOWING, TOOL_FORMATS["mistral"]).fit(MESSAGES, TOOLS)
     assert calls["tool_calls"][0]["id"] == result["tool_call_id"] and len(result["tool_call_id"]) == 9
+
+
+def test_llama_gets_parallel_calls_one_by_one_each_with_its_result():
+    calls = {"role": "assistant", "tool_calls": [CALL | {"id": name} for name in "abc"]}
+    results = [{"role": "tool", "tool_call_id": name} for name in "ba"]
+    fitted = ToolTurns(KNOWING, TOOL_FORMATS["llama3"]).fit([MESSAGES[0], calls, *results, MESSAGES[0]], TOOLS)
+    ids = [each.get("tool_call_id") or [call["id"] for call in each.get("tool_calls", ())] for each in fitted]
+    assert ids == [[], ["b"], "b", ["a"], "a", ["c"], []]
 
 
 @pytest.mark.parametrize("call", [{}, {"function": {"name": "add", "arguments": "[1]"}}])

@@ -51,7 +51,7 @@ class ChatModel:
         # A grammar can make any model write a format, so there is always one.
         self._tool_format = TOOL_FORMATS[self.tool_call_parser] if self.tool_call_parser else HERMES
         self._reasoning = REASONING_FORMATS[self.reasoning_parser] if self.reasoning_parser else None
-        self._turns = ToolTurns(source, self._tool_format)
+        self._turns = ToolTurns(self._template, self._tool_format)
         self._tool_tokens = self._special_tokens(*self._tool_format.special)
         self._thinking_tokens = self._special_tokens(*(self._reasoning.markers if self._reasoning else ()))
 
@@ -69,8 +69,10 @@ class ChatModel:
         thinking, source = self._thinking(prompt, sampling.thinking_budget, ids), prompt.source
         if not isinstance(source, Conversation):
             return AnswerPlan(grammar=_sleeping(sampling.grammar, thinking), thinking=thinking)
-        functions = callable_functions(source)
-        grammar = tool_grammar(self._tool_format.name, functions, source.tool_use, sampling.grammar)
+        functions, use = callable_functions(source), source.tool_use
+        if use.required and not self._turns.lists_tools:  # a model that never learnt to call repeats itself for ever
+            use = replace(use, parallel=False)
+        grammar = tool_grammar(self._tool_format.name, functions, use, sampling.grammar)
         shown = [*(self._tool_tokens if functions else ()), *(self._thinking_tokens if thinking else ())]
         return AnswerPlan(
             grammar=_sleeping(grammar, thinking),

@@ -25,6 +25,7 @@ class GenerateRequest(Struct, kw_only=True):
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
     require_reasoning: bool | list[bool] = False
+    max_thinking_tokens: int | None = None
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
     priority: Int64 | None = None
@@ -45,7 +46,7 @@ class GenerateRequest(Struct, kw_only=True):
             )
             for source, sampling, logprobs, salt, key, thinks in zip(
                 sources,
-                per_prompt("sampling_params", self.sampling_params, count),
+                per_prompt("sampling_params", self._sampling_params(), count),
                 self._logprobs(count),
                 per_prompt("cache_salt", self.cache_salt, count),
                 per_prompt("extra_key", self.extra_key, count),
@@ -61,6 +62,13 @@ class GenerateRequest(Struct, kw_only=True):
             priority=self.priority,
             session=self.session_params,
         )
+
+    def _sampling_params(self) -> dict[str, Any] | list[dict[str, Any]]:
+        given = self.sampling_params
+        if self.max_thinking_tokens is None:
+            return given
+        budget = {"custom_params": {"thinking_budget": self.max_thinking_tokens}}
+        return [each | budget for each in given] if isinstance(given, list) else given | budget
 
     def _sources(self) -> tuple[list[Source], bool]:
         if self.input_ids is not None and self.text is None:

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import re
+from collections import deque
+from itertools import chain
 from typing import Any, Final
 
 from headrace.core.errors import InvalidRequestError
-from headrace.text.chat import plain_messages
+from headrace.text.chat import ChatTemplate, plain_messages
 from headrace.text.parsers.pieces import ToolCall
 from headrace.text.parsers.tool_formats import ToolFormat
 
@@ -26,13 +28,26 @@ _EXAMPLE: Final = ToolCall("function_name", '{"parameter": "value"}')
 _MISTRAL_ID: Final = re.compile(r"[a-zA-Z0-9]{9}")
 
 
+# A conversation that shows what a template does with tools.
+_PROBE_TOOL: Final = {
+    "name": "probe_name",
+    "description": "probe_description",
+    "parameters": {"type": "object", "properties": {}},
+}
+_PROBE_CALL: Final = {"name": "probe_name", "arguments": {"key": "probe_argument"}}
+_PROBE: Final[list[Message]] = [
+    {"role": "user", "content": "a"},
+    {"role": "assistant", "tool_calls": [{"id": "123456789", "type": "function", "function": _PROBE_CALL}]},
+    {"role": "tool", "tool_call_id": "123456789", "name": "probe_name", "content": "b"},
+]
+
+
 class ToolTurns:
-    def __init__(self, template_source: str, form: ToolFormat) -> None:
+    def __init__(self, template: ChatTemplate, form: ToolFormat) -> None:
         self._form = form
-        self._lists_tools = bool(re.search(r"\{[{%][^}]*\btools\b", template_source))
-        self._writes_calls = "tool_calls" in template_source
-        self._knows_results = bool(re.search(r"""["']tool["']""", template_source))
-        self._knows_developer = bool(re.search(r"""["']developer["']""", template_source))
+        self.lists_tools = "probe_description" in _rendered(template, _PROBE[:1])
+        self._writes_calls = "probe_argument" in _rendered(template, _PROBE)
+        self._knows_developer = bool(re.search(r"""["']developer["']""", template.source))
 
     def fit(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
         """What the template would leave out is written into the messages' text."""
@@ -46,7 +61,7 @@ class ToolTurns:
             if "tool_calls" in message and not self._writes_calls:
                 calls = self._form.write([_call(call) for call in message.pop("tool_calls")])
                 message["content"] = f"{message['content']}\n{calls}" if message["content"] else calls
-            is_result = message["role"] == "tool" and not self._knows_results and not self._writes_calls
+            is_result = message["role"] == "tool" and not self._writes_calls
             if is_result:
                 earlier = fitted.pop()["content"] + "\n" if after_result else ""
                 message = {
@@ -55,9 +70,9 @@ class ToolTurns:
                 }
             fitted.append(message)
             after_result = is_result
-        if tools and fitted and not self._lists_tools:
+        if tools and fitted and not self.lists_tools:
             self._describe(tools, fitted[0])
-        return fitted
+        return _one_call_each(fitted) if self._form.name == "llama3" else fitted
 
     def _describe(self, tools: list[dict[str, Any]], first: Message) -> None:
         """A system message of its own would displace the template's default one, and some templates take none."""
@@ -66,6 +81,30 @@ class ToolTurns:
         first["content"] = "\n\n".join(
             (first["content"], text) if first["role"] == "system" else (text, first["content"])
         )
+
+
+def _rendered(template: ChatTemplate, messages: list[Message]) -> str:
+    try:
+        return template.render(messages, tools=[{"type": "function", "function": _PROBE_TOOL}])
+    except InvalidRequestError:
+        return ""
+
+
+def _one_call_each(messages: list[Message]) -> list[Message]:
+    """Llama's templates refuse parallel calls, so each becomes a turn of its own, followed by its result."""
+    split: list[Message] = []
+    waiting: dict[str, deque[Message]] = {}  # calls whose result has not come yet, by id
+    for message in messages:
+        if message["role"] == "tool" and (turns := waiting.get(str(message.get("tool_call_id")))):
+            split.append(turns.popleft())
+        else:
+            split += chain.from_iterable(waiting.values())
+            waiting = {}
+        for call in message.get("tool_calls", ()):
+            waiting.setdefault(str(call.get("id")), deque()).append(message | {"tool_calls": [call]})
+        if "tool_calls" not in message:
+            split.append(message)
+    return [*split, *chain.from_iterable(waiting.values())]
 
 
 def _call(call: dict[str, Any]) -> ToolCall:

@@ -1,0 +1,10 @@
+from typing import get_args
+
+from headrace.core.config import ReasoningParser, ToolCallParser
+from headrace.text.parsers.reasoning import REASONING_FORMATS
+from headrace.text.parsers.tool_formats import TOOL_FORMATS
+
+
+def test_the_flags_offer_exactly_the_parsers_that_exist():
+    assert set(get_args(ToolCallParser)) == {"auto", *TOOL_FORMATS}
+    assert set(get_args(ReasoningParser)) == {"auto", *REASONING_FORMATS}
