@@ -26,12 +26,12 @@ IGNORED: Final = _names("""
     enable_dp_attention enable_dp_lm_head enable_dynamic_batch_tokenizer enable_dynamic_chunking enable_ep_moe
     enable_eplb enable_flashinfer_allreduce_fusion enable_flashinfer_mla enable_fused_qk_norm_rope enable_memory_saver
     enable_mscclpp enable_nan_detection enable_nccl_nvls enable_p2p_check enable_piecewise_cuda_graph
-    enable_prefill_delayer enable_request_time_stats_logging enable_single_batch_overlap enable_symm_mem
-    enable_tokenizer_batch_encode enable_torch_compile enable_torch_symm_mem enable_two_batch_overlap
+    enable_prefill_delayer enable_request_time_stats_logging enable_single_batch_overlap enable_strict_thinking
+    enable_symm_mem enable_tokenizer_batch_encode enable_torch_compile enable_torch_symm_mem enable_two_batch_overlap
     enable_weights_cpu_backup ep_dispatch_algorithm ep_num_redundant_experts file_storage_path
-    flashinfer_mla_disable_ragged fp4_gemm_backend fp8_gemm_backend gc_warning_threshold_secs
-    generation_tokens_buckets gpu_id_step grammar_backend hicache_io_backend hicache_mem_layout hicache_ratio
-    hicache_size hicache_storage_prefetch_policy hicache_write_policy load_balance_method log_level_http log_requests
+    flashinfer_mla_disable_ragged fp4_gemm_backend fp8_gemm_backend gc_warning_threshold_secs generation_tokens_buckets
+    gpu_id_step grammar_backend hicache_io_backend hicache_mem_layout hicache_ratio hicache_size
+    hicache_storage_prefetch_policy hicache_write_policy load_balance_method log_level_http log_requests
     log_requests_format log_requests_level log_requests_target lora_backend lora_eviction_policy lora_target_modules
     mamba_full_memory_ratio mamba_scheduler_strategy max_device_loras max_loaded_loras max_lora_rank
     max_mamba_cache_size max_prefill_tokens mm_attention_backend model_impl model_loader_extra_config moe_a2a_backend
