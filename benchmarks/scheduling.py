@@ -22,7 +22,7 @@ def step_microseconds(waiting: int, policy: Policy) -> float:
     for serial in range(RUNNING + waiting):
         prompt = [serial] * (64 + serial % 16)
         stop = StopRule(2 * STEPS, token_ids=frozenset({0}))
-        scheduler.add(Request(GenerateReq(serial, f"r{serial}", prompt, Sampler(), stop, stream_interval=1), 0.0))
+        scheduler.add([Request(GenerateReq(serial, f"r{serial}", prompt, Sampler(), stop, stream_interval=1), 0.0)])
     result = StepResult([[7]] * RUNNING)
     seconds = []
     for _ in range(STEPS):

@@ -20,7 +20,7 @@ def test_a_reply_has_sglangs_shape(server):
     assert sum(timings.values()) < meta.pop("e2e_latency")
     assert meta == {
         "id": "shape",
-        "finish_reason": {"type": "length", "length": 8},
+        "finish_reason": {"type": "length", "length": 8, "ignored_stop": None},
         "prompt_tokens": 2,
         "completion_tokens": 8,
         "cached_tokens": 0,

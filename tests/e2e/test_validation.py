@@ -18,7 +18,7 @@ BAD_SAMPLING = [
     *({"n": value} for value in (0, 4097, 10**30)),
     *({"max_new_tokens": value} for value in (-1, 4096, 10**30, True)),
     *({"min_new_tokens": value} for value in (-1, 129, 10**30)),
-    *({"logit_bias": value} for value in ({"x": 1}, {str(V): 1}, {"-1": 1}, {"5": NAN}, {"5": -INF}, {"5": "a"}, [1])),
+    *({"logit_bias": value} for value in ({"x": 1}, {str(V): 1}, {"-1": 1}, {"5": NAN}, {"5": "a"}, [1])),
     *({"stop_token_ids": value} for value in ([V], [-1], [10**30], ["a"])),
     *({"stop": value} for value in (["a"] * 33, "a" * 1025, [5])),
     {"stop_regex": "("},
@@ -40,6 +40,7 @@ BAD_GENERATE = [
     ({"text": "a", "input_ids": [5]}, "input_ids"),
     ({"input_ids": [5] * 4096}, TOO_LONG),
     ({"text": "word " * 5000}, TOO_LONG),
+    ({"text": "word " * 100_000}, "has more than 4968 tokens"),
     ({"text": "a" * (4096 * limits.MAX_CHARS_PER_TOKEN + 1)}, "524289 characters"),
     ({"input_ids": [5] * 4090, "sampling_params": {"max_new_tokens": 7}}, TOO_LONG),
     ({"input_ids": [5] * 4090, "sampling_params": {"min_new_tokens": 7}}, TOO_LONG),
@@ -55,10 +56,11 @@ BAD_GENERATE = [
     ({"input_ids": [[5] * 3000] * 3, "sampling_params": {"n": 4096}}, "tokens over all samples"),
     (
         {
-            "text": "a",
+            "input_ids": [5] * 999,
             "return_logprob": True,
+            "logprob_start_len": 0,
             "top_logprobs_num": 1024,
-            "sampling_params": {"n": 9, "max_new_tokens": 999},
+            "sampling_params": {"n": 9},
         },
         "logprobs over all samples",
     ),
@@ -215,3 +217,17 @@ def test_an_offer_of_http2_is_declined_and_keeps_its_body(server, split):
 def test_a_wrong_route_gets_a_json_error(server, method, path, status):
     response = server.http.request(method, path)
     assert response.status_code == status and "route" in str(response.json())
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [{"logit_bias": {"5": -INF}}, {"custom_params": {"mine": 1}}, {"stop_regex": ["Answer:.{0,80}\n", "[^\n]{100}"]}],
+)
+def test_what_users_really_send_is_served(server, sampling):
+    reply = server.generate(text="a", sampling_params=sampling | {"max_new_tokens": 2, "ignore_eos": True})
+    assert len(reply["output_ids"]) == 2
+
+
+def test_a_long_text_that_fits_is_read_whole(server):
+    text = " international" * 4000
+    assert server.generate(text=text, sampling_params={"max_new_tokens": 0})["meta_info"]["prompt_tokens"] == 4000

@@ -3,9 +3,11 @@
 import pytest
 
 from headrace.core.constraint import Grammar
+from headrace.core.errors import InvalidRequestError
 from headrace.core.messages import Aborted, AbortReq, PauseReq, ReachedLength
 from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
 from headrace.scheduler.policies import LPM_WINDOW
+from tests.sim.model import FakeConstraint
 from tests.support.rig import Rig, tokens
 
 
@@ -159,3 +161,31 @@ def test_a_request_whose_grammar_is_compiling_can_be_displaced():
     compiling = rig.submit(tokens(4), grammar=Grammar("regex", "3"))
     assert rig.submit(tokens(4), priority=1).accepted
     assert (compiling.ending.reason, rig.compiles[0].cancelled()) == (DISPLACED, True)
+
+
+def full_queue():
+    rig = Rig(rows=1, max_queued_requests=3)
+    rig.submit(tokens(4), 50)
+    rig.turn()
+    return rig, rig.submit_call(3, tokens(4))
+
+
+def test_a_call_that_is_refused_displaces_nobody():
+    rig, waiters = full_queue()
+    assert [reply.ending.reason for reply in rig.submit_call(4, tokens(4), priority=1)] == [QUEUE_FULL] * 4
+    assert [reply.ending for reply in waiters] == [None] * 3
+    assert [reply.accepted for reply in rig.submit_call(2, tokens(4), priority=1)] == [True] * 2
+    assert [reply.ending and reply.ending.reason for reply in waiters] == [None, DISPLACED, DISPLACED]
+
+
+def test_only_a_grammar_that_compiles_displaces_anybody():
+    rig, waiters = full_queue()
+    replies = [rig.submit(tokens(4), priority=1, grammar=Grammar("regex", "3")) for _ in range(4)]
+    assert replies[3].ending.reason == QUEUE_FULL
+    for job in rig.compiles[:2]:
+        job.set_exception(InvalidRequestError("bad"))
+    rig.turn()
+    assert [reply.ending for reply in waiters] == [None] * 3
+    rig.compiles[2].set_result(FakeConstraint("3"))
+    rig.turn()
+    assert [reply.ending and reply.ending.reason for reply in waiters] == [None, None, DISPLACED]

@@ -28,6 +28,7 @@ IDLE = Snapshot(
     max_running_requests=4,
     weight_version="default",
     paused=False,
+    retracted_requests=0,
     tokens_per_second=0.0,
     recent_cache_hit_rate=0.0,
     step_started_at=None,

@@ -105,7 +105,12 @@ def test_a_broken_hook_fails_only_its_request(engine):
     async def fail_later(reply):
         raise OSError("disk full")
 
+    async def exit_later(reply):
+        sys.exit("gave up")
+
     for hook, cause in [
+        (lambda reply: sys.exit("gave up"), "gave up"),
+        (exit_later, "gave up"),
         (lambda reply: 1 / 0, "ZeroDivisionError"),
         (lambda reply: "no future", "TypeError"),
         (fail_later, "disk full"),

@@ -165,6 +165,31 @@ async def test_an_abort_ends_a_call_that_is_being_tokenized(tiny_model, slow_tok
     assert isinstance(delta.choice.ending.reason, Aborted) and [*engine.live] == ["bystander"]
 
 
+async def test_an_abort_pause_ends_a_call_that_is_being_tokenized(tiny_model, slow_tokenizer):
+    service, engine = scripted_service(tiny_model)
+    pending = asyncio.create_task(service.submit(call(LONG_TEXT)))
+    await settle(slow_tokenizer[0].is_set)
+    await service.pause("abort")
+    (delta,) = await (await pending).result()
+    assert (delta.choice.ending.reason.message, engine.submits) == ("Generation was paused.", [])
+
+
+async def test_a_refused_request_counts_as_aborted_but_not_as_served(tiny_model):
+    service, engine = scripted_service(tiny_model)
+    engine.refusal = lambda request: Aborted("The request queue is full.", 503)
+    with pytest.raises(RequestError):
+        await service.submit(call([5, 6]))
+    stats = service.stats
+    assert (stats.aborted_requests.total(), stats.prompt_tokens.total(), stats.request_seconds.counts) == (1, 0, {})
+
+
+async def test_a_call_that_no_queue_could_ever_hold_is_invalid(tiny_model):
+    service, _ = scripted_service(tiny_model, max_queued_requests=2)
+    with pytest.raises(RequestError, match="the limit is 6") as caught:
+        await service.submit(call([5], sampling={"n": 7}))
+    assert caught.value.status == 400
+
+
 async def test_an_abort_during_tokenization_spares_the_rest_of_the_batch(tiny_model, slow_tokenizer):
     service, engine = scripted_service(tiny_model)
     pending = asyncio.create_task(service.submit(call(LONG_TEXT, "b", rid="r")))

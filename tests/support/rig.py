@@ -50,10 +50,13 @@ class Rig:
         return self._checker.snapshot
 
     def submit(self, prompt, new=4, **fields):
-        spec = generate_req(next(self._serials), prompt, new, **fields)
-        reply = self._checker.expect(spec)
-        self.send(SubmitReq([spec]))
-        return reply
+        return self.submit_call(1, prompt, new, **fields)[0]
+
+    def submit_call(self, samples, prompt, new=4, **fields):
+        specs = [generate_req(next(self._serials), prompt, new, **fields) for _ in range(samples)]
+        replies = [self._checker.expect(spec) for spec in specs]
+        self.send(SubmitReq(specs))
+        return replies
 
     def turns(self, count):
         for _ in range(count):

@@ -30,7 +30,7 @@ class GenerateReq(Struct, frozen=True):
 
 
 class SubmitReq(Struct, frozen=True, tag=True):
-    """The requests of one call, which arrive together."""
+    """The requests of one call, at least one. A full queue takes all of them or none."""
 
     requests: list[GenerateReq]
 
@@ -52,6 +52,7 @@ class Aborted(Struct, frozen=True, tag="abort"):
 FinishReason = Stopped | ReachedLength | Aborted
 
 ABORTED_ON_REQUEST: Final = Aborted("The request was aborted.")
+ABORTED_BY_PAUSE: Final = Aborted("Generation was paused.")
 
 
 class AbortReq(Struct, frozen=True, tag=True):

@@ -44,12 +44,18 @@ class Snapshot(Struct, frozen=True):
     max_running_requests: int
     weight_version: str
     paused: bool
+    retracted_requests: int  # those of the waiting list that have run before
     tokens_per_second: float  # generated lately; 0 when idle
     recent_cache_hit_rate: float  # of the latest step that admitted a prompt
     step_started_at: float | None  # `time.monotonic()` at the launch of the oldest step in flight
 
     def requests(self, load: Load) -> int:
         return sum(stats.requests for kind, stats in self.lists.items() if kind.load is load)
+
+    @property
+    def paused_requests(self) -> int:
+        """Those that a pause keeps from running."""
+        return self.requests(Load.RUNNING) + self.requests(Load.CAPACITY) if self.paused else 0
 
     def tokens(self, load: Load) -> int:
         return sum(stats.tokens for kind, stats in self.lists.items() if kind.load is load)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from headrace.core.messages import (
-    Aborted,
+    ABORTED_BY_PAUSE,
     AbortReq,
     ContinueReq,
     ControlCall,
@@ -56,7 +56,7 @@ class Controls:
             case PauseReq() | ContinueReq():
                 self._switches.append(call)
                 if isinstance(call, PauseReq) and call.mode == "abort":
-                    self._scheduler.abort(AbortReq(abort_all=True, reason=Aborted("Generation was paused.")))
+                    self._scheduler.abort(AbortReq(abort_all=True, reason=ABORTED_BY_PAUSE))
             case _:
                 for plugin in self._plugins:
                     plugin.handle(call)

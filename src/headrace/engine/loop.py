@@ -82,8 +82,7 @@ class EngineLoop:
         with self._scheduling():
             match message:
                 case SubmitReq():
-                    for spec in message.requests:
-                        self._submit(spec)
+                    self._submit(message.requests)
                 case AbortReq():
                     self._scheduler.abort(message)
                 case SettleReq():
@@ -100,10 +99,12 @@ class EngineLoop:
             deadlines = (self._scheduler.deadlines.next, self._controls.next_deadline)
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
-    def _submit(self, spec: GenerateReq) -> None:
-        req = Request(spec, self._clock(), self._make_stop_matcher(spec))
-        if self._scheduler.add(req) and spec.grammar:
-            self._grammars.start(req, spec.grammar)
+    def _submit(self, specs: list[GenerateReq]) -> None:
+        reqs = [Request(spec, self._clock(), self._make_stop_matcher(spec)) for spec in specs]
+        if self._scheduler.add(reqs):
+            for req in reqs:
+                if req.spec.grammar:
+                    self._grammars.start(req, req.spec.grammar)
 
     def _launch(self, plan: StepPlan) -> LaunchedStep:
         try:

@@ -1,5 +1,6 @@
 """The way into the queue, and the limits on staying there."""
 
+from collections.abc import Sequence
 from itertools import islice
 from typing import Final
 
@@ -27,19 +28,27 @@ class Intake:
         self._outbox = outbox
         self._admission = admission
 
-    def add(self, req: Request, paused: bool) -> bool:
-        """Queue `req`, or answer it. One with a grammar waits for `grammar_ready`."""
-        if self._is_full(paused) and not self._displace_for(req):
-            self._outbox.finish(req, QUEUE_FULL)
+    def add(self, reqs: Sequence[Request], paused: bool) -> bool:
+        """Queue all of a call's requests, or answer them all. One with a grammar waits for `grammar_ready`."""
+        excess = self._excess(paused, len(reqs))
+        # A grammar may turn out bad, so its request displaces nobody until it has compiled.
+        certain = sum(req.spec.grammar is None for req in reqs)
+        needed = min(excess, len(reqs)) if certain == len(reqs) else excess
+        victims = self._displaceable(needed, min(req.spec.priority for req in reqs))
+        if len(victims) < needed:
+            for req in reqs:
+                self._outbox.finish(req, QUEUE_FULL)
             return False
-        if req.spec.grammar:
-            self._lists.grammar.join(req)
-        else:
-            self._lists.waiting.join(req)
-            self._outbox.accept(req)
+        self._displace(victims[:certain])
+        for req in reqs:
+            if req.spec.grammar:
+                self._lists.grammar.join(req)
+            else:
+                self._lists.waiting.join(req)
+                self._outbox.accept(req)
         return True
 
-    def grammar_ready(self, serial: int, constraint: Constraint) -> None:
+    def grammar_ready(self, serial: int, constraint: Constraint, paused: bool) -> None:
         """A result for a request that has left revives nothing."""
         if not (req := self._lists.grammar.get(serial)):
             return
@@ -49,6 +58,7 @@ class Intake:
             self.grammar_failed(serial, Aborted(error.message, error.status))
             return
         req.constraint, req.cancel_wait = constraint, None
+        self._displace(self._displaceable(min(self._excess(paused, 0), 1), req.spec.priority))
         move([req], self._lists.grammar, self._lists.waiting)
         self._outbox.accept(req)
 
@@ -56,22 +66,25 @@ class Intake:
         if req := self._lists.grammar.get(serial):
             self._lists.grammar.abort_one(req, reason)
 
-    def _is_full(self, paused: bool) -> bool:
+    def _excess(self, paused: bool, newcomers: int) -> int:
+        """By how many requests the queue would pass its limit."""
         if self._max_queued is None:
-            return False
+            return 0
         lists = self._lists
-        queued = lists.waiting.never_admitted + lists.count(Load.DEFERRED)
+        queued = lists.waiting.never_admitted + lists.count(Load.DEFERRED) + newcomers
         # Those that the coming steps will admit are not queueing, however they fell between two steps.
-        resuming = len(lists.waiting) - lists.waiting.never_admitted
         stalled = paused or self._admission.short_of_pages
-        open_rows = 0 if stalled else max(self._rows - lists.count(Load.RUNNING) - resuming, 0)
-        return queued - open_rows >= self._max_queued
+        open_rows = 0 if stalled else max(self._rows - lists.count(Load.RUNNING) - lists.waiting.retracted, 0)
+        return max(queued - open_rows - self._max_queued, 0)
 
-    def _displace_for(self, req: Request) -> bool:
-        """A retracted request was admitted once, and never faces the limit again."""
-        waiters = (each for each in self._lists.waiting.last_to_first() if each.admitted_at is None)
-        worst = min([*islice(waiters, 1), *self._lists.grammar], key=preemption_key, default=None)
-        if worst is None or worst.spec.priority >= req.spec.priority:
-            return False
-        self._lists.of(worst).abort_one(worst, DISPLACED)
-        return True
+    def _displaceable(self, count: int, priority: int) -> list[Request]:
+        """Up to `count` of the worst that `priority` beats. A retracted request never faces the limit again."""
+        if not count:
+            return []
+        waiters = (req for req in self._lists.waiting.last_to_first() if req.admitted_at is None)
+        worst = sorted([*islice(waiters, count), *self._lists.grammar], key=preemption_key)[:count]
+        return [req for req in worst if req.spec.priority < priority]
+
+    def _displace(self, victims: list[Request]) -> None:
+        for req in victims:
+            self._lists.of(req).abort_one(req, DISPLACED)

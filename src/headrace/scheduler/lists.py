@@ -46,6 +46,10 @@ class WaitingList(RequestList):
         del self._turns[bisect_left(self._turns, queue_key(req, self._policy))]
         self.never_admitted -= req.admitted_at is None
 
+    @property
+    def retracted(self) -> int:
+        return len(self) - self.never_admitted
+
     def first_to_last(self) -> Iterator[Request]:
         return (self._members[key.serial] for key in self._turns)
 

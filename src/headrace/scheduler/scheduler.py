@@ -1,7 +1,7 @@
 """Plans steps and commits their results."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, structs
 
@@ -52,12 +52,13 @@ class Scheduler:
     def request_lists(self) -> Mapping[ListKind, RequestList]:
         return self._lists.by_kind
 
-    def add(self, req: Request) -> bool:
-        """False if the request was refused, and has been answered."""
-        self._meter.received(req)
-        queued = self.intake.add(req, self.paused)
-        if queued and self.config.waiting_timeout:
-            self.deadlines.start(req, waiting_timeout(self.config.waiting_timeout))
+    def add(self, reqs: Sequence[Request]) -> bool:
+        """False if the requests were refused, and have been answered."""
+        queued = self.intake.add(reqs, self.paused)
+        for req in reqs:
+            self._meter.received(req)
+            if queued and self.config.waiting_timeout:
+                self.deadlines.start(req, waiting_timeout(self.config.waiting_timeout))
         return queued
 
     def abort(self, order: AbortReq) -> None:
@@ -146,6 +147,7 @@ class Scheduler:
             max_running_requests=self.config.limits.max_running_requests,
             weight_version=self.outbox.weight_version,
             paused=self.paused,
+            retracted_requests=self._lists.waiting.retracted,
             tokens_per_second=self._meter.tokens_per_second if is_generating else 0.0,
             recent_cache_hit_rate=self._meter.recent_cache_hit_rate,
             step_started_at=self.flights[0].launched_at if self.flights else None,

@@ -27,9 +27,11 @@ class Deferrals:
             if pending is None:
                 self._send(SettleReq(serial))
                 return
+            if asyncio.iscoroutine(pending):
+                pending = _without_exit(pending)
             future = pending if isinstance(pending, Future) else asyncio.ensure_future(pending)
             _on_its_thread(future, partial(future.add_done_callback, partial(self._settle, serial)))
-        except (Exception, asyncio.CancelledError) as error:
+        except BaseException as error:  # even `sys.exit` must not stop the loop that answers everyone
             self._send(SettleReq(serial, _failure(error)))
         else:
             self._waiting[serial] = future
@@ -47,6 +49,14 @@ class Deferrals:
         else:
             error = future.exception()
             self._send(SettleReq(serial, None if error is None else _failure(error)))
+
+
+async def _without_exit(work: Awaitable[object]) -> None:
+    """A task lets these two stop its whole loop."""
+    try:
+        await work
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise RuntimeError(repr(error)) from error
 
 
 def _on_its_thread(future: _AnyFuture, action: Callable[[], object]) -> None:

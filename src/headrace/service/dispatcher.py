@@ -67,12 +67,15 @@ class Dispatcher:
         self.engine = launch(args, self._deliver)
         self._deferrals = Deferrals(self.engine.send)
 
-    def open(self, generation: Generation, priority: int | None) -> None:
+    def is_live(self, rid: str) -> bool:
+        return rid in self._ids
+
+    def open(self, generation: Generation) -> None:
         """From here on, aborts reach it."""
         self._ids.claim(generation.names)
         self._unsent.add(generation)
         self.idle.clear()
-        generation.priority = self.priorities.resolve(priority)
+        generation.priority = self.priorities.resolve(None)
 
     def discard(self, generation: Generation) -> None:
         """Forget a call that has ended, or that turned out to be invalid."""
@@ -81,8 +84,9 @@ class Dispatcher:
         if not self._unsent and not self._sent:
             self.idle.set()
 
-    async def send(self, generation: Generation, prompts: list[ReadyPrompt]) -> None:
+    async def send(self, generation: Generation, prompts: list[ReadyPrompt], priority: int | None) -> None:
         """Stops early if a choice is refused, and the caller must then withdraw the rest."""
+        generation.priority = self.priorities.resolve(priority)  # only now, so that no invalid call takes a label
         for rid in self._ids.take_early_aborts(generation.names):
             self._abort_unsent(generation, AbortReq(rid))
         seeds = [self._seeds.getrandbits(63) for _ in prompts]

@@ -86,7 +86,7 @@ def _finish_reason(reason: FinishReason) -> Reply:
     if isinstance(reason, Stopped):
         return {"type": "stop", "matched": matched_stop(reason)}
     if isinstance(reason, ReachedLength):
-        return {"type": "length", "length": reason.length}
+        return {"type": "length", "length": reason.length, "ignored_stop": None}
     return {"type": "abort", "message": reason.message, "status_code": reason.status, "err_type": None}
 
 

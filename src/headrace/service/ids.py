@@ -64,6 +64,9 @@ class IdRegistry:
         self._finished = _RecentIds(clock)
         self._aborted_early = _RecentIds(clock)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._live
+
     def claim(self, names: list[str]) -> None:
         claimed: set[str] = set()
         for name in names:

@@ -91,6 +91,8 @@ def _scheduler_gauges(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
     pool, gauge = snapshot.pool, source.gauge
     pressure: dict[Labels, float] = {(load.value,): snapshot.pressure(load) for load in (Load.CAPACITY, Load.DEFERRED)}
     yield gauge("scheduler_queue_pressure", "Waiting requests per slot.", pressure, "reason")
+    yield gauge("num_retracted_reqs", "Retracted requests that wait to resume.", snapshot.retracted_requests)
+    yield gauge("num_paused_reqs", "Requests that a pause keeps from running.", snapshot.paused_requests)
     yield gauge("utilization", "Share of the slots in use.", snapshot.pressure(Load.RUNNING))
     yield gauge("token_usage", "Share of the KV pool that requests hold.", pool.used / pool.capacity)
     yield gauge("num_used_tokens", "KV tokens that requests hold.", pool.used)

@@ -1,6 +1,7 @@
 """Turns prompts into tokens that fit the model. Pure work, safe on any thread."""
 
 from collections.abc import Iterable
+from typing import Final
 
 import msgspec
 from msgspec import Struct
@@ -18,6 +19,9 @@ from headrace.service.parsing import check_token_ids
 from headrace.service.sampling import Sampling
 from headrace.text.stops import check_stop_regexes
 from headrace.text.tokenizer import Tokenizer, served_tokenizer
+
+_TYPICAL_CHARS_PER_TOKEN: Final = 6
+_CUT_TOKENS: Final = 256  # more than cutting a text can change
 
 
 class ReadyPrompt(Struct, frozen=True):
@@ -55,7 +59,7 @@ class Prompter:
         for prompt, sampling in prompts:
             ready.append(self._prepare(prompt, sampling, history))
             tokens += sampling.n * len(ready[-1].ids)
-            scores += sampling.n * _promised_logprobs(ready[-1], sampling)
+            scores += sampling.n * _prompt_logprobs(ready[-1])
             check_limit(_field(prompt.source), tokens, limits.MAX_CALL_TOKENS, "tokens over all samples")
             check_limit("return_logprob", scores, limits.MAX_CALL_LOGPROBS, "logprobs over all samples")
         return ready
@@ -92,8 +96,22 @@ class Prompter:
         most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
         if len(text) > most_chars and not self._truncate:
             raise self._too_long(f"`{_field(source)}` has {len(text)} characters", _field(source))
-        # A template writes its own special tokens.
-        return self.tokenizer.encode(text[:most_chars], add_special_tokens=isinstance(source, str)) if text else []
+        return self._encode(text[:most_chars], source) if text else []
+
+    def _encode(self, text: str, source: Source) -> list[int]:
+        """Reads ever longer heads of a long text, since encoding all of a hopeless one can take a gigabyte."""
+        chars = (self._max_tokens + _CUT_TOKENS) * _TYPICAL_CHARS_PER_TOKEN
+        while True:
+            # A template writes its own special tokens.
+            ids = self.tokenizer.encode(text[:chars], add_special_tokens=isinstance(source, str))
+            is_over = len(ids) > self._max_tokens + _CUT_TOKENS
+            if chars >= len(text) or (is_over and self._truncate):
+                return ids
+            if is_over:
+                raise self._too_long(
+                    f"`{_field(source)}` has more than {len(ids) - _CUT_TOKENS} tokens", _field(source)
+                )
+            chars *= 2
 
     def _fit(self, ids: list[int], sampling: Sampling, field: str) -> tuple[list[int], StopRule]:
         wanted, least = sampling.stop.max_new_tokens, sampling.stop.min_new_tokens
@@ -141,12 +159,9 @@ def _field(source: Source) -> str:
     return "text" if isinstance(source, str) else "input_ids"
 
 
-def _promised_logprobs(prompt: ReadyPrompt, sampling: Sampling) -> int:
-    """An output of unstated length does not count: it rarely comes near the context's."""
+def _prompt_logprobs(prompt: ReadyPrompt) -> int:
+    """The output's are counted as they come: an answer is rarely as long as it may be."""
     options = prompt.logprobs
-    if options is None:
+    if options is None or options.prompt_start is None:
         return 0
-    positions = prompt.stop.max_new_tokens if sampling.explicit_length else 0
-    if options.prompt_start is not None:
-        positions += len(prompt.ids) - options.prompt_start
-    return positions * (1 + options.top + len(options.token_ids))
+    return (len(prompt.ids) - options.prompt_start) * (1 + options.top + len(options.token_ids))

@@ -74,6 +74,8 @@ class Reports:
             "tp_size": 1,
             "pp_size": 1,
             "dp_size": 1,
+            "enable_metrics": True,
+            "speculative_algorithm": None,
             "disaggregation_mode": "null",
             "is_embedding": False,
         }
@@ -153,6 +155,7 @@ class Reports:
             load["memory"] = self._memory()
         if "queues" in include or "all" in include:
             load["queues"] = {kind.value: stats.requests for kind, stats in snapshot.lists.items()}
+            load["queues"] |= {"paused": snapshot.paused_requests, "retracted": snapshot.retracted_requests}
         return load
 
     def metrics(self) -> bytes:

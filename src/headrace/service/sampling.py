@@ -30,7 +30,9 @@ _Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
 _Stops = _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOPS)]
 
 
-class _CustomParams(Struct, frozen=True, forbid_unknown_fields=True):
+class _CustomParams(Struct, frozen=True):
+    """Other keys are for a `custom_logit_processor`, which is refused by itself."""
+
     thinking_budget: Annotated[int, Meta(ge=-1, lt=2**62)] | None = None  # -1 for no limit
 
 
@@ -131,8 +133,8 @@ class SamplingRules:
         except ValueError:
             raise InvalidRequestError("The keys of `logit_bias` must be token ids.", "logit_bias") from None
         check_token_ids("logit_bias", list(biases), self._vocab_size)
-        if not all(map(math.isfinite, biases.values())):
-            raise InvalidRequestError("The values of `logit_bias` must be finite.", "logit_bias")
+        if any(map(math.isnan, biases.values())):
+            raise InvalidRequestError("The values of `logit_bias` must not be NaN.", "logit_bias")
         return tuple((token, max(-_LARGEST_BIAS, min(bias, _LARGEST_BIAS))) for token, bias in biases.items())
 
     def _stop_rule(self, params: SamplingParams) -> StopRule:

@@ -8,7 +8,16 @@ from typing import Final
 
 from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.core.messages import Aborted, AbortReq, ContinueReq, ControlReply, FlushReq, PauseMode, PauseReq
+from headrace.core.messages import (
+    ABORTED_BY_PAUSE,
+    Aborted,
+    AbortReq,
+    ContinueReq,
+    ControlReply,
+    FlushReq,
+    PauseMode,
+    PauseReq,
+)
 from headrace.engine.launch import launch_engine
 from headrace.service import limits
 from headrace.service.call import Call, Conversation
@@ -95,6 +104,8 @@ class Service:
     async def pause(self, mode: PauseMode) -> str:
         """Return once no step is in flight."""
         self._check_accepting()
+        if mode == "abort":  # the engine has not seen the calls that are still being tokenized
+            self.abort(AbortReq(abort_all=True, reason=ABORTED_BY_PAUSE))
         return _message(await self._dispatcher.control(lambda call: PauseReq(call, mode)))
 
     async def resume(self) -> str:

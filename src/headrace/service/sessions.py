@@ -101,6 +101,11 @@ class Sessions:
             session.closed = True
             self._rest(session)
 
+    def is_busy(self, params: SessionParams | None) -> bool:
+        """Whether a turn would have to follow one that has not ended."""
+        session = self._open.get(params.id) if params and not params.offset else None
+        return session is not None and session.appending
+
     def enter(self, params: SessionParams, samples: int) -> Visit:
         """Follow it with one `record` for each sample, or with `leave`."""
         session = self._open.get(params.id)

@@ -71,12 +71,15 @@ class RequestStats:
 
     def count_ending(self, generation: Generation, choice: Choice, ending: Ending) -> None:
         priority, both = _priority(generation), _priority_and_streaming(generation)
+        aborted = isinstance(ending.reason, Aborted)
         self.requests[both] += 1
+        self.aborted_requests[priority] += aborted
+        self.grammar_requests[priority] += choice.sampling.grammar is not None
+        if aborted and not (ending.timings.prefill or choice.completion_tokens):
+            return  # it never ran, and shedding load must not look like fast service
         self.prompt_tokens[both] += len(choice.prompt_ids)
         self.generation_tokens[both] += choice.completion_tokens
         self.cached_tokens[*priority, "device"] += choice.cached_tokens
-        self.aborted_requests[priority] += isinstance(ending.reason, Aborted)
-        self.grammar_requests[priority] += choice.sampling.grammar is not None
         self.request_seconds.observe(choice.last_output_at - generation.arrived_at, both)
         self.queue_seconds.observe(ending.timings.queue, priority)
         self.prompt_lengths.observe(len(choice.prompt_ids), priority)

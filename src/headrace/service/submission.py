@@ -1,5 +1,6 @@
 """The way from a call to the engine's queue. Nothing reaches the engine unless it has been checked here."""
 
+import asyncio
 from collections.abc import Callable, Sized
 from functools import partial
 from itertools import takewhile
@@ -22,6 +23,8 @@ from headrace.service.sessions import Sessions
 from headrace.service.workers import INLINE_EFFORT, Workers
 
 _SMALL_BATCH: Final = 64  # merely weighing a larger one would take long
+_GRACE_POLLS: Final = 12
+_GRACE_POLL_SECONDS: Final = 0.005
 
 
 class Submissions:
@@ -30,6 +33,8 @@ class Submissions:
         self._dispatcher = dispatcher
         self._prompter = prompter
         self._workers = workers
+        queue = args.max_queued_requests
+        self._most_live = None if queue is None else queue + dispatcher.engine.info.limits.max_running_requests
         self._rules = SamplingRules(args, dispatcher.engine.info.model, prompter.eos_token_ids)
 
     async def submit(self, call: Call, defer: Defer | None, check_accepting: Callable[[], None]) -> Generation:
@@ -37,16 +42,24 @@ class Submissions:
         samples = len(samplings) * samplings[0].n
         generation = await self._workers.run(lambda: self._make_generation(call, samplings), 4 * samples)
         generation.defer = defer
+        await self._let_predecessor_leave(generation, call)
         check_accepting()  # with no wait between this and `open`, a drain misses nobody
-        self._dispatcher.open(generation, call.priority)
+        self._dispatcher.open(generation)
         prompts = await self._prepare(generation, call, samplings)
         try:
-            await self._dispatcher.send(generation, prompts)
+            await self._dispatcher.send(generation, prompts, call.priority)
             await generation.acceptance()
         except BaseException:
             generation.close()
             raise
         return generation
+
+    async def _let_predecessor_leave(self, generation: Generation, call: Call) -> None:
+        """A client that hangs up and resends at once can overtake its own abort, and find its id or session busy."""
+        for _ in range(_GRACE_POLLS):
+            if not (self._dispatcher.is_live(generation.names[0]) or self.sessions.is_busy(call.session)):
+                return
+            await asyncio.sleep(_GRACE_POLL_SECONDS)
 
     def _resolve_sampling(self, call: Call) -> list[Sampling]:
         check_limit("text", len(call.prompts), limits.MAX_SAMPLES, "prompts")
@@ -57,7 +70,10 @@ class Submissions:
         samplings = [resolved[id(prompt.sampling)] for prompt in call.prompts]
         if any(sampling.n != samplings[0].n for sampling in resolved.values()):
             raise InvalidRequestError("`n` must be the same for every prompt of a batch.", "n")
-        check_limit("n", samplings[0].n * len(samplings), limits.MAX_SAMPLES, "samples over all prompts")
+        samples = samplings[0].n * len(samplings)
+        check_limit("n", samples, limits.MAX_SAMPLES, "samples over all prompts")
+        if self._most_live is not None:  # a 503 would invite retries that can never succeed
+            check_limit("n", samples, self._most_live, "samples, which must all fit the batch and the queue")
         return samplings
 
     def _make_generation(self, call: Call, samplings: list[Sampling]) -> Generation:

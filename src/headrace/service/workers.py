@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 # Efforts are rough microseconds. Below this one, waking a thread on a busy machine costs more than the work does.
 INLINE_EFFORT: Final = 2000
-_THREADS: Final = 4
+_HEAVY_EFFORT: Final = 200_000
 
 
 class Workers:
@@ -17,11 +17,14 @@ class Workers:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._threads: ThreadPoolExecutor | None = ThreadPoolExecutor(_THREADS, thread_name_prefix="headrace-worker")
+        self._light = ThreadPoolExecutor(4, thread_name_prefix="headrace-worker")
+        # Huge inputs queue among themselves, which also bounds the memory that they take at once.
+        self._heavy = ThreadPoolExecutor(2, thread_name_prefix="headrace-heavy-worker")
+        self._closed = False
 
     def run(self, task: Callable[[], T], effort: int) -> asyncio.Future[T]:
-        if effort >= INLINE_EFFORT and self._threads:
-            return self._loop.run_in_executor(self._threads, task)
+        if effort >= INLINE_EFFORT and not self._closed:
+            return self._loop.run_in_executor(self._heavy if effort >= _HEAVY_EFFORT else self._light, task)
         done: asyncio.Future[T] = self._loop.create_future()
         try:
             done.set_result(task())
@@ -31,6 +34,6 @@ class Workers:
 
     def close(self) -> None:
         """Tasks in hand still end, and later ones run inline: they word the last replies."""
-        if self._threads:
-            self._threads.shutdown(wait=False)
-            self._threads = None
+        self._closed = True
+        self._light.shutdown(wait=False)
+        self._heavy.shutdown(wait=False)

@@ -11,8 +11,8 @@ from headrace.text.detokenizer import Detokenizer
 from headrace.text.tokenizer import Tokenizer
 
 # RE2's worst case is the text's length times the program's size, so these two bound the work for one token.
-MAX_REGEX_MATCH: Final = 4096  # characters
-MAX_REGEX_PROGRAM: Final = 512  # instructions, over all of a request's patterns
+MAX_REGEX_MATCH: Final = 1024  # characters
+MAX_REGEX_PROGRAM: Final = 2048  # instructions, over all of a request's patterns
 MAX_REGEX_LENGTH: Final = 2048  # characters of one pattern
 
 

@@ -42,7 +42,8 @@ async def continue_generation(incoming: Incoming) -> Response:
 
 
 async def open_session(incoming: Incoming) -> Response:
-    return Json(incoming.service.open_session(await incoming.json(SessionOptions)))
+    options = await incoming.json(SessionOptions) if incoming.body else SessionOptions()
+    return Json(incoming.service.open_session(options))
 
 
 async def close_session(incoming: Incoming) -> Response:
