@@ -59,16 +59,19 @@ Readout read_readout(nb::handle source) {
   return readout;
 }
 
-nb::tuple run(Program& program, Array<std::int32_t, 1> tokens, Array<std::int32_t, 1> bounds,
-              Array<std::int32_t, 1> starts, Array<std::int32_t, 1> rows, Array<std::int32_t, 2> page_tables,
+using Indices = Array<std::int32_t, 1>;
+using PageTables = Array<std::int32_t, 2>;
+
+// It borrows the arrays.
+Batch view_batch(const Indices& tokens, const Indices& bounds, const Indices& starts, const Indices& rows,
+                 const PageTables& page_tables) {
+  const auto width = static_cast<Index>(page_tables.shape(1));
+  return {span_of(tokens), span_of(bounds), span_of(starts), span_of(rows), span_of(page_tables), width, {}};
+}
+
+nb::tuple run(Program& program, Indices tokens, Indices bounds, Indices starts, Indices rows, PageTables page_tables,
               nb::list sources) {
-  Batch batch{span_of(tokens),
-              span_of(bounds),
-              span_of(starts),
-              span_of(rows),
-              span_of(page_tables),
-              static_cast<Index>(page_tables.shape(1)),
-              {}};
+  Batch batch = view_batch(tokens, bounds, starts, rows, page_tables);
   std::vector<Readout> readouts;
   for (nb::handle source : sources) {
     batch.readouts.push_back(field<Index>(source, "index"));
@@ -87,6 +90,19 @@ nb::tuple run(Program& program, Array<std::int32_t, 1> tokens, Array<std::int32_
     scores.append(nb::make_tuple(i, reading.logprob, reading.top, reading.asked));
   }
   return nb::make_tuple(chosen, scores);
+}
+
+nb::bytes embed(Embedder& embedder, Indices tokens, Indices bounds, Indices starts, Indices rows,
+                PageTables page_tables, Indices token_types, Indices readouts) {
+  Batch batch = view_batch(tokens, bounds, starts, rows, page_tables);
+  batch.token_types = span_of(token_types);
+  batch.readouts.assign(readouts.data(), readouts.data() + readouts.size());
+  std::vector<float> values;
+  {
+    const nb::gil_scoped_release unlocked;
+    values = embedder.run(batch);
+  }
+  return nb::bytes(values.data(), values.size() * sizeof(float));
 }
 
 void pack(Matrix* self, Device& device, Format format, const std::vector<Array<std::uint8_t, 2>>& arrays, bool gated) {
@@ -132,12 +148,26 @@ void bind_operations(nb::module_& module) {
   nb::class_<Turns>(module, "Turns").def(nb::init<VectorRef, float, BufferRef>());
   nb::class_<RopeStore>(module, "RopeStore")
       .def(nb::init<BufferRef, BufferRef, Index, NormWeights, NormWeights, BufferRef>());
-  nb::class_<Attention>(module, "Attention").def(nb::init<BufferRef, Index, float, BufferRef>());
+  nb::class_<Attention>(module, "Attention").def(nb::init<BufferRef, Index, float, bool, BufferRef>());
   nb::class_<ReadoutRows>(module, "ReadoutRows").def(nb::init<BufferRef, BufferRef>());
   nb::class_<Program>(module, "Program")
       .def(nb::init<Workspace, std::vector<Operation>, BufferRef, MatrixRef, VectorRef>(), needed, needed, needed,
            needed, optional)
       .def("run", run);
+}
+
+void bind_embedding(nb::module_& module) {
+  nb::enum_<Curve>(module, "Curve").value("gelu", Curve::kGelu).value("tanh", Curve::kTanh);
+  nb::enum_<TokenProperty>(module, "TokenProperty")
+      .value("position", TokenProperty::kPosition)
+      .value("type", TokenProperty::kType);
+  nb::class_<AddEmbedding>(module, "AddEmbedding").def(nb::init<BufferRef, MatrixRef, TokenProperty, BufferRef>());
+  nb::class_<LayerNorm>(module, "LayerNorm").def(nb::init<BufferRef, NormWeights, VectorRef, BufferRef>());
+  nb::class_<Activate>(module, "Activate").def(nb::init<BufferRef, Curve, BufferRef>());
+  nb::class_<MeanRows>(module, "MeanRows").def(nb::init<BufferRef, BufferRef>());
+  nb::class_<Embedder>(module, "Embedder")
+      .def(nb::init<Workspace, std::vector<Operation>, BufferRef>())
+      .def("run", embed);
 }
 
 }  // namespace
@@ -153,4 +183,5 @@ NB_MODULE(_native, module) {
   });
   headrace::bind_memory(module);
   headrace::bind_operations(module);
+  headrace::bind_embedding(module);
 }

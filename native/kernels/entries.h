@@ -8,6 +8,8 @@ namespace headrace::HEADRACE_ISA {
 void matmul(const MatmulTask& task);
 void unpack_row(const Panels& table, Index row, float* output);
 void rms_norm(const float* input, Index width, Norm norm, float* output);
+void layer_norm(const float* input, Index width, Norm norm, const float* bias, float* output);
+void activate(const float* input, Index width, Curve curve, float* output);
 void rope_store(const RopeTask& task);
 void attention(const AttentionTask& task);
 Peak peak(const float* logits, Index count);

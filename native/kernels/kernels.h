@@ -14,6 +14,7 @@ using Half = std::uint16_t;  // the bits of a float16
 
 enum class Format { kBfloat16, kFloat16, kFloat32 };
 enum class Activation { kNone, kSilu };
+enum class Curve { kGelu, kTanh };
 
 constexpr Index kPageTokens = 16;
 constexpr Index kKeyBlock = 128;  // softmax state is carried across multiples of this position
@@ -100,6 +101,8 @@ struct Kernels {
   void (*matmul)(const MatmulTask&);
   void (*unpack_row)(const Panels&, Index row, float* output);
   void (*rms_norm)(const float* input, Index width, Norm, float* output);
+  void (*layer_norm)(const float* input, Index width, Norm, const float* bias, float* output);
+  void (*activate)(const float* input, Index width, Curve, float* output);
   void (*rope_store)(const RopeTask&);
   void (*attention)(const AttentionTask&);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <functional>
 
 namespace headrace {
 namespace {
@@ -46,6 +47,20 @@ Index attention_scratch(Heads heads) {
   return Workspace::kMostQueries * (heads.query / heads.kv) * 2 * (heads.size + kSlack);
 }
 
+// The step's queries, each as if it stood last in its segment. Causal attention then sees the whole segment.
+std::vector<Query> moved_to_segment_ends(const Step& step, Extent extent) {
+  std::vector<Query> queries(step.queries(extent).begin(), step.queries(extent).end());
+  for (Query& query : queries) {
+    const Index row = extent == Extent::kTokens ? query.row : step.readout_row(query.row);
+    query.position += step.segment_around(row).second - 1 - row;
+  }
+  return queries;
+}
+
+Index table_row(const Step& step, TokenProperty by, Index row) {
+  return by == TokenProperty::kPosition ? step.token(row).position : step.token_types()[row];
+}
+
 }  // namespace
 
 Workspace::Workspace(std::shared_ptr<Device> device, KvPool kv, Index token_limit)
@@ -65,6 +80,30 @@ void Embed::run(const Workspace& space, const Step& step) const {
   });
 }
 
+void AddEmbedding::check(const Workspace& space) const {
+  require_packed(space, *table, false);
+  require_shape(space, *input, Extent::kTokens, table->inputs());
+  require_shape(space, *output, Extent::kTokens, table->inputs());
+  require(input != output, "adding an embedding cannot overwrite its input");
+}
+
+void AddEmbedding::check(const Step& step) const {
+  const Index rows = step.rows(Extent::kTokens);
+  const bool by_type = by == TokenProperty::kType;
+  require(!by_type || std::ssize(step.token_types()) == rows, "a batch needs a type for each token");
+  for (Index row = 0; row < rows; ++row) {
+    require_below(table_row(step, by, row), table->outputs(), by_type ? "token type" : "position");
+  }
+}
+
+void AddEmbedding::run(const Workspace& space, const Step& step) const {
+  for_each_row(space, step.rows(Extent::kTokens), kCheapRowsPerTask, [&](Index row, int) {
+    float* sum = output->row(row);
+    space.device->kernels.unpack_row(table->panels(), table_row(step, by, row), sum);
+    std::transform(sum, sum + output->width(), input->row(row), sum, std::plus());
+  });
+}
+
 void RmsNorm::check(const Workspace& space) const {
   require(norm.weight != nullptr, "a norm needs its weight");
   require_shape(space, *input, output->extent(), norm.weight->size());
@@ -74,6 +113,28 @@ void RmsNorm::check(const Workspace& space) const {
 void RmsNorm::run(const Workspace& space, const Step& step) const {
   for_each_row(space, step.rows(input->extent()), kCheapRowsPerTask, [&](Index row, int) {
     space.device->kernels.rms_norm(input->row(row), input->width(), norm.view(), output->row(row));
+  });
+}
+
+void LayerNorm::check(const Workspace& space) const {
+  RmsNorm{input, norm, output}.check(space);
+  require_size(bias, input->width());
+}
+
+void LayerNorm::run(const Workspace& space, const Step& step) const {
+  for_each_row(space, step.rows(input->extent()), kCheapRowsPerTask, [&](Index row, int) {
+    space.device->kernels.layer_norm(input->row(row), input->width(), norm.view(), bias->data(), output->row(row));
+  });
+}
+
+void Activate::check(const Workspace& space) const {
+  require_shape(space, *input, output->extent(), output->width());
+  require_shape(space, *output, input->extent(), input->width());
+}
+
+void Activate::run(const Workspace& space, const Step& step) const {
+  for_each_row(space, step.rows(input->extent()), kCheapRowsPerTask, [&](Index row, int) {
+    space.device->kernels.activate(input->row(row), input->width(), curve, output->row(row));
   });
 }
 
@@ -173,7 +234,8 @@ void Attention::check(const Workspace& space) const {
 
 void Attention::run(const Workspace& space, const Step& step) const {
   const Heads heads = space.kv.heads();
-  const std::span<const Query> all = step.queries(queries->extent());
+  const std::vector<Query> moved = two_way ? moved_to_segment_ends(step, queries->extent()) : std::vector<Query>();
+  const std::span<const Query> all = two_way ? moved : step.queries(queries->extent());
   const Index count = std::ssize(all), group = heads.query / heads.kv;
   const Index per_task = task_size(space, count * heads.kv, 1, Workspace::kMostQueries);
   const Index tasks_per_head = ceil_div(count, per_task);
@@ -202,6 +264,20 @@ void ReadoutRows::check(const Workspace& space) const {
 void ReadoutRows::run(const Workspace& space, const Step& step) const {
   for_each_row(space, step.rows(Extent::kReadouts), kCheapRowsPerTask, [&](Index row, int) {
     std::copy_n(input->row(step.readout_row(row)), input->width(), output->row(row));
+  });
+}
+
+void MeanRows::check(const Workspace& space) const { ReadoutRows{input, output}.check(space); }
+
+void MeanRows::run(const Workspace& space, const Step& step) const {
+  for_each_row(space, step.rows(Extent::kReadouts), 1, [&](Index readout, int) {
+    const auto [first, end] = step.segment_around(step.readout_row(readout));
+    const std::span mean(output->row(readout), output->width());
+    std::ranges::fill(mean, 0.0f);
+    for (Index row = first; row < end; ++row) {
+      std::transform(mean.begin(), mean.end(), input->row(row), mean.begin(), std::plus());
+    }
+    for (float& sum : mean) sum /= static_cast<float>(end - first);
   });
 }
 

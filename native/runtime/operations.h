@@ -40,10 +40,42 @@ struct Embed {
   void run(const Workspace&, const Step&) const;
 };
 
+enum class TokenProperty { kPosition, kType };
+
+struct AddEmbedding {
+  BufferRef input;
+  MatrixRef table;
+  TokenProperty by;
+  BufferRef output;
+
+  void check(const Workspace&) const;
+  void check(const Step&) const;
+  void run(const Workspace&, const Step&) const;
+};
+
 struct RmsNorm {
   BufferRef input;
   NormWeights norm;
   BufferRef output;
+
+  void check(const Workspace&) const;
+  void run(const Workspace&, const Step&) const;
+};
+
+struct LayerNorm {
+  BufferRef input;
+  NormWeights norm;
+  VectorRef bias;
+  BufferRef output;  // may be the input
+
+  void check(const Workspace&) const;
+  void run(const Workspace&, const Step&) const;
+};
+
+struct Activate {
+  BufferRef input;
+  Curve curve;
+  BufferRef output;  // may be the input
 
   void check(const Workspace&) const;
   void run(const Workspace&, const Step&) const;
@@ -89,6 +121,7 @@ struct Attention {
   BufferRef queries;
   Index layer;
   float scale;
+  bool two_way;  // a token sees to the end of its segment
   BufferRef output;
 
   void check(const Workspace&) const;
@@ -102,6 +135,15 @@ struct ReadoutRows {
   void run(const Workspace&, const Step&) const;
 };
 
-using Operation = std::variant<Embed, RmsNorm, Linear, Turns, RopeStore, Attention, ReadoutRows>;
+// For each readout, the mean of its segment's rows.
+struct MeanRows {
+  BufferRef input, output;
+
+  void check(const Workspace&) const;
+  void run(const Workspace&, const Step&) const;
+};
+
+using Operation = std::variant<Embed, AddEmbedding, RmsNorm, LayerNorm, Activate, Linear, Turns, RopeStore, Attention,
+                               ReadoutRows, MeanRows>;
 
 }  // namespace headrace

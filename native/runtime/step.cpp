@@ -6,7 +6,10 @@
 namespace headrace {
 
 Step::Step(const Batch& batch, const KvPool& kv, Index token_limit, Index vocabulary)
-    : token_ids_(batch.tokens.begin(), batch.tokens.end()), readout_rows_(batch.readouts) {
+    : token_ids_(batch.tokens.begin(), batch.tokens.end()),
+      token_types_(batch.token_types.begin(), batch.token_types.end()),
+      bounds_(batch.bounds.begin(), batch.bounds.end()),
+      readout_rows_(batch.readouts) {
   const Index count = std::ssize(token_ids_);
   require_below(count, token_limit + 1, "the batch's token count");
   for (const Index token : token_ids_) require_below(token, vocabulary, "token");
@@ -23,6 +26,11 @@ Step::Step(const Batch& batch, const KvPool& kv, Index token_limit, Index vocabu
   for (Index i = 0; i < std::ssize(batch.starts); ++i) segments.push_back(read_segment(batch, i, kv));
   place_tokens(std::move(segments));
   place_readouts();
+}
+
+std::pair<Index, Index> Step::segment_around(Index row) const {
+  const auto end = std::upper_bound(bounds_.begin(), bounds_.end(), row);
+  return {end[-1], end[0]};
 }
 
 Step::Segment Step::read_segment(const Batch& batch, Index index, const KvPool& kv) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "runtime/kv_pool.h"
@@ -12,7 +13,8 @@ struct Batch {
   std::span<const std::int32_t> tokens, bounds, starts, rows;
   std::span<const std::int32_t> page_tables;  // [rows][table_width]
   Index table_width;
-  std::vector<Index> readouts;  // indices into `tokens`
+  std::vector<Index> readouts;                     // indices into `tokens`
+  std::span<const std::int32_t> token_types = {};  // aligned with `tokens`, if the pass reads them
 };
 
 // Which rows an activation has: one for each token of the step, or one for each readout.
@@ -29,6 +31,11 @@ class Step {
   const Query& token(Index row) const { return tokens_[row]; }
   Index readout_row(Index readout) const { return readout_rows_[readout]; }
 
+  std::span<const Index> token_types() const { return token_types_; }
+
+  // The first row of a token's segment, and the row after its last.
+  std::pair<Index, Index> segment_around(Index row) const;
+
   // Every row, ordered so that sequences with a common prefix are neighbours.
   std::span<const Query> queries(Extent extent) const {
     return extent == Extent::kTokens ? token_queries_ : readout_queries_;
@@ -43,7 +50,7 @@ class Step {
   void place_tokens(std::vector<Segment> segments);
   void place_readouts();
 
-  std::vector<Index> token_ids_, readout_rows_, page_offsets_;
+  std::vector<Index> token_ids_, token_types_, bounds_, readout_rows_, page_offsets_;
   std::vector<Query> tokens_, token_queries_, readout_queries_;
 };
 

@@ -22,6 +22,14 @@ class Activation(Enum):
     none = ...
     silu = ...
 
+class Curve(Enum):
+    gelu = ...
+    tanh = ...
+
+class TokenProperty(Enum):
+    position = ...
+    type = ...
+
 class Device:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
 
@@ -57,8 +65,17 @@ class Norm:
 class Embed:
     def __init__(self, table: Matrix, output: Buffer, /) -> None: ...
 
+class AddEmbedding:
+    def __init__(self, input: Buffer, table: Matrix, by: TokenProperty, output: Buffer, /) -> None: ...
+
 class RmsNorm:
     def __init__(self, input: Buffer, norm: Norm, output: Buffer, /) -> None: ...
+
+class LayerNorm:
+    def __init__(self, input: Buffer, norm: Norm, bias: Vector, output: Buffer, /) -> None: ...
+
+class Activate:
+    def __init__(self, input: Buffer, curve: Curve, output: Buffer, /) -> None: ...
 
 class Linear:
     def __init__(
@@ -81,12 +98,16 @@ class RopeStore:
     ) -> None: ...
 
 class Attention:
-    def __init__(self, queries: Buffer, layer: int, scale: float, output: Buffer, /) -> None: ...
+    def __init__(self, queries: Buffer, layer: int, scale: float, two_way: bool, output: Buffer, /) -> None: ...
 
 class ReadoutRows:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
 
-_Operation: TypeAlias = Embed | RmsNorm | Linear | Turns | RopeStore | Attention | ReadoutRows
+class MeanRows:
+    def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
+
+_EmbeddingOperation: TypeAlias = AddEmbedding | LayerNorm | Activate | MeanRows
+_Operation: TypeAlias = Embed | RmsNorm | Linear | Turns | RopeStore | Attention | ReadoutRows | _EmbeddingOperation
 _Scores: TypeAlias = tuple[int, float, list[tuple[int, float]], list[float]]  # readout, logprob, top, asked
 
 class Program:
@@ -104,3 +125,18 @@ class Program:
         /,
     ) -> tuple[list[int], list[_Scores]]:
         """Run a `Batch` without the GIL. `readouts` is its list of `Readout`."""
+
+class Embedder:
+    def __init__(self, space: Workspace, body: Sequence[_Operation], result: Buffer, /) -> None: ...
+    def run(
+        self,
+        tokens: NDArray[np.int32],
+        bounds: NDArray[np.int32],
+        starts: NDArray[np.int32],
+        rows: NDArray[np.int32],
+        page_tables: NDArray[np.int32],
+        token_types: NDArray[np.int32],
+        readouts: NDArray[np.int32],
+        /,
+    ) -> bytes:
+        """Run a `Batch` without the GIL, and return a row of float32 for each of the tokens at `readouts`."""

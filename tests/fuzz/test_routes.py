@@ -28,6 +28,7 @@ VALID = {
     "/v1/responses": {"input": "Hello", "max_output_tokens": 3},
     "/v1/messages": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3},
     "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "Hello"}]},
+    "/v1/score": {"query": "Hello", "items": ["!"], "label_token_ids": [5]},
     "/tokenize": {"prompt": "Hello"},
     "/detokenize": {"tokens": [5]},
     "/open_session": {"capacity_of_str_len": 1},

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.ops import Context, Heads, Ops, Tensor
+from headrace.backends.ops import Context, EmbeddingOps, Heads, Ops, Tensor
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
 from headrace.core.step import LogitEdits
@@ -15,7 +15,7 @@ from headrace.core.step import LogitEdits
 # Read in place of a token where the logits hold a NaN or +inf, or where every token is ruled out.
 NO_TOKEN: Final = -2
 
-Forward = Callable[[Context], Tensor]  # gives the logits of the readout rows
+Forward = Callable[[Context], Tensor]  # gives the logits of the readout rows, or a pooled row for each segment
 
 
 class KvShape(Struct, frozen=True):
@@ -51,6 +51,7 @@ class Batch(Struct):
     page_tables: NDArray[np.int32]  # [layer groups, rows, pages]; the same array in every batch
     readouts: list[Readout]  # by rising index; there may be none, or one for every token
     new_pages: list[int] = []  # the flat indexes of `page_tables` that were written since the batch before
+    token_types: NDArray[np.int32] | None = None  # aligned with `tokens`; an `Embedder` needs them
 
 
 class Readings(Struct):
@@ -78,6 +79,21 @@ class Backend(Protocol):
 
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
         """A batch has at most `chunked_prefill_size + max_running_requests` tokens."""
+
+
+class Embedder(Protocol):
+    """A forward pass that pools, with its KV pool."""
+
+    def embed(self, batch: Batch) -> NDArray[np.float32]:
+        """A row for each segment. The batch has no readouts."""
+
+
+@runtime_checkable
+class EmbeddingBackend(Backend, Protocol):
+    @property
+    def ops(self) -> EmbeddingOps: ...
+
+    def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> Embedder: ...
 
 
 @runtime_checkable

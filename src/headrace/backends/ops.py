@@ -13,6 +13,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from headrace.core.info import Pooling
+
 # Handles that only the backend which made them can read.
 Tensor = NewType("Tensor", object)
 Matrix = NewType("Matrix", object)
@@ -22,6 +24,8 @@ Context = NewType("Context", object)  # the step's tokens, positions, page table
 
 HostArray = NDArray[Any]
 Activation = Literal["silu"]
+Curve = Literal["gelu", "tanh"]  # GELU is the exact one, with erf
+TokenProperty = Literal["position", "type"]
 
 
 class Heads(Struct, frozen=True):
@@ -35,6 +39,13 @@ class Norm(Struct, frozen=True):
 
     weight: Vector
     eps: float
+
+
+class LayerNorm(Struct, frozen=True):
+    """`norm` of `x - mean(x)`, plus `bias`."""
+
+    norm: Norm
+    bias: Vector
 
 
 class Ops(Protocol):
@@ -77,3 +88,20 @@ class Ops(Protocol):
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
         """Keep the rows whose logits are read, one for each `Readout`."""
+
+
+class EmbeddingOps(Ops, Protocol):
+    """What encoders and pooled decoders need besides."""
+
+    def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:
+        """Add the table's row for each token's position or type."""
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor: ...
+
+    def activate(self, x: Tensor, curve: Curve) -> Tensor: ...
+
+    def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
+        """As `attention`, but a token sees to the end of its segment."""
+
+    def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
+        """One row for each segment, from that segment's rows. A pass pools once."""

@@ -32,6 +32,7 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     )
     context_length: Annotated[Positive | None, _flag("Model", "longest prompt plus output (the model's)")] = None
     json_model_override_args: Annotated[dict[str, Any], _flag("Model", "JSON laid over config.json")] = {}
+    is_embedding: Annotated[bool, _flag("Model", "serve a decoder's embeddings, in place of text")] = False
     weight_version: Annotated[str, _flag("Model", "the label that replies give these weights")] = "default"
 
     host: Annotated[str, _flag("Server", "address to listen on")] = "127.0.0.1"

@@ -1,6 +1,24 @@
 """Facts that are settled at launch."""
 
+from typing import Literal
+
 from msgspec import Struct
+
+Pooling = Literal["first", "mean", "last"]  # over an input's tokens
+
+
+class EmbeddingInfo(Struct, frozen=True, kw_only=True):
+    """A model that gives one vector for each input, and no text."""
+
+    pooling: Pooling
+    normalize: bool
+    width: int
+    max_tokens: int  # the checkpoint's own choice, which may be below what its positions allow
+    whole_prompts: bool  # an input runs in one step, and shares no prefix
+    lower_case: bool
+    token_types: int
+    labels: tuple[str, ...]  # of a classifier, whose vector holds their logits
+    sigmoid: bool  # turns a cross-encoder's logit into its score
 
 
 class ModelInfo(Struct, frozen=True):
@@ -15,6 +33,7 @@ class ModelInfo(Struct, frozen=True):
     sampling_defaults: dict[str, float]  # any of temperature, top_p, top_k, min_p and repetition_penalty
     dtype: str  # of the weights in memory
     weight_bytes: int
+    embedding: EmbeddingInfo | None = None
 
 
 class Limits(Struct, frozen=True):

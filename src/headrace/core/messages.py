@@ -27,6 +27,7 @@ class GenerateReq(Struct, frozen=True):
     priority_label: str = ""  # for gauges, so the sender keeps the number of labels small
     pin: str | None = None  # once finished, keep its KV under this name, in place of the name's earlier KV
     withhold: bool = False  # once finished, hold the ending back until a `SettleReq`
+    token_types: tuple[int, ...] = ()  # aligned with `prompt`, unless all are 0
 
 
 class SubmitReq(Struct, frozen=True, tag=True):
@@ -170,6 +171,7 @@ class Output(Struct, gc=False):
     prompt_logprobs: list[TokenLogprob] | None = None  # in the first output; from `prompt_start + 1` on
     ending: Ending | None = None
     withheld: Ending | None = None  # the ending that a `SettleReq` will release; no tokens follow
+    embedding: bytes = b""  # float32, from an embedding model, once the prompt is computed
 
 
 class ControlReply(Struct, frozen=True):

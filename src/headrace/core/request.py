@@ -18,9 +18,9 @@ class Request:
 
     __slots__ = (
         "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint",
-        "edits_logits", "first_token_at", "lease", "logprobs", "max_length", "next_report", "num_retractions",
-        "owner", "prompt_length", "prompt_logprobs", "reported", "scheduled", "serial", "spec", "stop_matcher",
-        "tokens", "version", "version_starts", "withheld",
+        "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "next_report",
+        "num_retractions", "owner", "prompt_length", "prompt_logprobs", "reported", "scheduled", "serial", "spec",
+        "stop_matcher", "tokens", "version", "version_starts", "withheld",
     )  # fmt: skip
 
     def __init__(self, spec: GenerateReq, arrived_at: float, stop_matcher: StopMatcher | None = None) -> None:
@@ -45,6 +45,7 @@ class Request:
         self.version_starts: list[tuple[str, int]] = []  # each version, with its first output token
         self.logprobs: list[TokenLogprob] = []  # not yet reported
         self.prompt_logprobs: list[TokenLogprob] = []
+        self.embedding = b""
         self.reported = self.prompt_length  # the client knows the tokens below this
         self.next_report = self.prompt_length + 1
         self.withheld: Ending | None = None

@@ -57,7 +57,7 @@ _OFF_ONLY = _names("""
     enable_http2 enable_lmcache enable_lora enable_multimodal enable_pdmux enable_prefill_weight_versions
     enable_return_hidden_states enable_return_routed_experts enable_trace encoder_only export_metrics_to_file
     extra_metric_labels fastapi_root_path forward_hooks hf_chat_template_name
-    hicache_storage_backend is_embedding lora_paths model_checksum modelopt_quant quantization
+    hicache_storage_backend lora_paths model_checksum modelopt_quant quantization
     quantization_param_path rl_on_policy_target skip_tokenizer_init speculative_algorithm
     speculative_draft_model_path ssl_ca_certs ssl_certfile ssl_keyfile ssl_keyfile_password
     tool_server torchao_config

@@ -43,6 +43,7 @@ class Segment(Struct, gc=False):
     logprobs: LogprobOptions | None = None
     edits: LogitEdits | None = None
     scoring: Scoring | None = None
+    token_types: tuple[int, ...] = ()  # aligned with `tokens`, unless all are 0
 
 
 class StepPlan(Struct):
@@ -59,6 +60,7 @@ class StepResult(Struct):
     logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `tokens`
     prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `Scoring.targets`
     errors: dict[int, str] = {}  # fails that request alone
+    embeddings: dict[int, bytes] = {}  # float32, of the input as far as the segment goes
 
 
 class LaunchedStep(Protocol):

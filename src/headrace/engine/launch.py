@@ -45,10 +45,12 @@ def make_loop(args: ServerArgs, info: EngineInfo, runner: StepRunner, deliver: D
 
 def _scheduler_config(args: ServerArgs, info: EngineInfo) -> SchedulerConfig:
     preempts = args.enable_priority_scheduling and not args.disable_priority_preemption
+    whole_prompts = info.model.embedding is not None and info.model.embedding.whole_prompts
     return SchedulerConfig(
         info.limits,
         args.weight_version,
-        prefix_cache=not args.disable_radix_cache,
+        prefix_cache=not (args.disable_radix_cache or whole_prompts),
+        whole_prompts=whole_prompts,
         policy=args.schedule_policy,
         preemption_threshold=args.priority_scheduling_preemption_threshold if preempts else None,
         max_queued_requests=args.max_queued_requests,

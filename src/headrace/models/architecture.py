@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from headrace.backends.backend import Forward, KvShape
 from headrace.backends.ops import Heads
 from headrace.core.config import Positive
 from headrace.core.errors import LaunchError
+from headrace.core.info import Pooling
 from headrace.models.rope import Rope, read_rope
 from headrace.models.weights import Weights
 
@@ -18,6 +19,10 @@ class Architecture(Struct, frozen=True, kw_only=True):
     """A family adds its own fields, with transformers' names and defaults, and implements `build`."""
 
     model_type: ClassVar[str]
+    causal: ClassVar[bool] = True
+
+    # Set by the launch, never by `config.json`. With it, `build` gives a vector for each input in place of logits.
+    pooling: Pooling | None = field(default=None, name="$pooling")
 
     vocab_size: Positive
     hidden_size: Positive
@@ -70,13 +75,28 @@ class Architecture(Struct, frozen=True, kw_only=True):
         """The sliding window, where some layer uses one."""
         return None
 
+    @property
+    def activations(self) -> tuple[str, ...]:
+        """The names that `hidden_act` may have."""
+        return ("silu", "swish")
+
+    @property
+    def token_types(self) -> int:
+        return 1
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A classifier's."""
+        return ()
+
     def check(self) -> None:
         """Refuse, by name, whatever `build` would get wrong."""
         heads, context_length = self.heads, self.rope.context_length
         if self.quantization_config:
             raise LaunchError("config.json: quantization_config is not supported; use an unquantized checkpoint")
-        if self.hidden_act not in ("silu", "swish"):
-            raise LaunchError(f"config.json: hidden_act {self.hidden_act!r} is not supported (supported: silu)")
+        if self.hidden_act not in self.activations:
+            supported = self.activations[0]
+            raise LaunchError(f"config.json: hidden_act {self.hidden_act!r} is not supported (supported: {supported})")
         if others := sorted(set(self.layer_types) - {"full_attention"}):
             raise LaunchError(f"config.json: layer_types {others[0]!r} is not supported (supported: full_attention)")
         if not self.layer_types and self.window is not None and self.window < context_length:

@@ -5,10 +5,12 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
-from headrace.core.info import ModelInfo
+from headrace.core.info import EmbeddingInfo, ModelInfo
 from headrace.models.architecture import Architecture
 from headrace.models.documents import convert, read_object, without_nulls
+from headrace.models.pooling import read_embedding
 from headrace.models.registry import find_family
+from headrace.models.source import Source
 from headrace.models.tensors import absence
 
 
@@ -40,6 +42,7 @@ class ModelConfig(Struct, frozen=True):
     name: str  # such as "LlamaForCausalLM"
     special_tokens: tuple[_SpecialTokens, _SpecialTokens]  # of config.json, and of generation_config.json
     sampling_defaults: dict[str, float]
+    embedding: EmbeddingInfo | None
 
     def info(self, dtype: str, weight_bytes: int) -> ModelInfo:
         vocab_size = self.architecture.vocab_size
@@ -54,10 +57,14 @@ class ModelConfig(Struct, frozen=True):
             sampling_defaults=self.sampling_defaults,
             dtype=dtype,
             weight_bytes=weight_bytes,
+            embedding=self.embedding,
         )
 
 
-def read_config(folder: Path, overrides: dict[str, Any]) -> ModelConfig:
+def read_config(source: Source | Path, overrides: dict[str, Any], is_embedding: bool = False) -> ModelConfig:
+    """A model without a language head embeds, whatever `is_embedding` says."""
+    source = source if isinstance(source, Source) else Source(str(source), source)
+    folder = source.folder
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     if not path.is_file():
         raise absence(folder, path.name)
@@ -68,11 +75,14 @@ def read_config(folder: Path, overrides: dict[str, Any]) -> ModelConfig:
     architecture = convert(fields, family, origin)
     architecture.check()
     generation = read_object(generation_path) if generation_path.is_file() else {}
+    embeds = is_embedding or not name.endswith("ForCausalLM")
+    embedding = read_embedding(source, architecture, fields) if embeds else None
     return ModelConfig(
-        architecture,
+        structs.replace(architecture, pooling=embedding.pooling if embedding else None),
         name,
         (convert(fields, _SpecialTokens, origin), convert(generation, _SpecialTokens, generation_path)),
         without_nulls(structs.asdict(convert(generation, _SamplingDefaults, generation_path))),
+        embedding,
     )
 
 

@@ -11,13 +11,17 @@ from headrace.core.errors import LaunchError
 T = TypeVar("T")
 
 
-def read_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> object:
     try:
-        document = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise LaunchError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise LaunchError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    document = read_json(path)
     if not isinstance(document, dict):
         raise LaunchError(f"{path} does not hold a JSON object")
     return document

@@ -3,7 +3,7 @@
 from headrace.backends.backend import Forward
 from headrace.core.config import Positive
 from headrace.models.architecture import Architecture
-from headrace.models.decoder import Decoder, Variant
+from headrace.models.decoder import Variant, build_decoder
 from headrace.models.weights import Weights
 
 
@@ -20,4 +20,4 @@ class Llama(Architecture, frozen=True, kw_only=True):
 
     def build(self, weights: Weights) -> Forward:
         variant = Variant(qkv_bias=self.attention_bias, output_bias=self.attention_bias, mlp_bias=self.mlp_bias)
-        return Decoder(self, variant, weights)
+        return build_decoder(self, variant, weights)

@@ -3,7 +3,7 @@
 from headrace.backends.backend import Forward
 from headrace.core.config import Positive
 from headrace.models.architecture import Architecture, Positions
-from headrace.models.decoder import Decoder, Variant
+from headrace.models.decoder import Variant, build_decoder
 from headrace.models.weights import Weights
 
 
@@ -21,7 +21,7 @@ class Qwen2(Architecture, frozen=True, kw_only=True):
         return self.sliding_window if in_use else None
 
     def build(self, weights: Weights) -> Forward:
-        return Decoder(self, Variant(qkv_bias=True), weights)
+        return build_decoder(self, Variant(qkv_bias=True), weights)
 
 
 class Qwen3(Qwen2, frozen=True, kw_only=True):
@@ -32,4 +32,4 @@ class Qwen3(Qwen2, frozen=True, kw_only=True):
 
     def build(self, weights: Weights) -> Forward:
         variant = Variant(qkv_bias=self.attention_bias, output_bias=self.attention_bias, head_norms=True)
-        return Decoder(self, variant, weights)
+        return build_decoder(self, variant, weights)

@@ -5,6 +5,7 @@ from typing import Final
 
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
+from headrace.models.bert import Bert, BertClassifier
 from headrace.models.llama import Llama
 from headrace.models.qwen import Qwen2, Qwen3
 
@@ -12,6 +13,11 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "LlamaForCausalLM": Llama,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
+    "LlamaModel": Llama,
+    "Qwen2Model": Qwen2,
+    "Qwen3Model": Qwen3,
+    "BertModel": Bert,
+    "BertForSequenceClassification": BertClassifier,
 }
 
 

@@ -42,6 +42,23 @@ class Source(Struct, frozen=True):
             logger.info("Downloading %s from %s", file, self.name)
             _download_file(self.name, self.folder.name, file)  # a snapshot is named after its commit
 
+    def fetch_optional(self, files: Sequence[str]) -> None:
+        """As `fetch`, but a file that the hub lacks is asked for only once, and a hub out of reach is no error."""
+        absent = self.folder.parent.parent / ".no_exist" / self.folder.name  # where the hub's client notes them too
+        unknown = _missing(absent, _missing(self.folder, files)) if self.on_hub else []
+        if not unknown:
+            return
+        try:
+            listed = _list_files(self.name, self.folder.name)
+        except LaunchError as error:
+            logger.warning("Going on without %s, which the model may have: %s", " and ".join(unknown), error)
+            return
+        self.fetch([file for file in unknown if file in listed])
+        with suppress(OSError):  # the cache may be read-only
+            absent.mkdir(parents=True, exist_ok=True)
+            for file in set(unknown).difference(listed):
+                (absent / file).touch()
+
 
 def locate(name: str, revision: str | None, needed: Callable[[Path], Sequence[str]]) -> Source:
     """`needed` lists what a cached snapshot must hold for the network to be left alone."""
@@ -87,6 +104,13 @@ def _download_metadata(repo: str, revision: str | None) -> Path:
 
     with _reaching_hub(repo, revision), disable_progress_bars():
         return Path(snapshot_download(repo, revision=revision, allow_patterns=list(_METADATA)))
+
+
+def _list_files(repo: str, commit: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    with _reaching_hub(repo, commit):
+        return list_repo_files(repo, revision=commit)
 
 
 def _download_file(repo: str, commit: str, file: str) -> None:

@@ -3,13 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 from msgspec import Struct
 
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32, round_to_bfloat16, widen
-from headrace.backends.ops import HostArray, Matrix, Norm, Ops, Vector
+from headrace.backends.ops import EmbeddingOps, HostArray, LayerNorm, Matrix, Norm, Ops, Vector
 from headrace.core.errors import LaunchError
 from headrace.models.tensors import TensorSource
 
@@ -55,6 +55,14 @@ class Weights:
         """The one that takes the most memory."""
         return self._bytes_by_dtype.most_common(1)[0][0]
 
+    @property
+    def embedding_ops(self) -> EmbeddingOps:
+        """For a model that pools, which is loaded only on an `EmbeddingBackend`."""
+        return cast(EmbeddingOps, self.ops)
+
+    def has(self, module: str) -> bool:
+        return f"{module}.weight" in self._source
+
     def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Linear:
         """Modules that share an input, fused. `outputs` gives each one's width."""
         return Linear(self.ops.matrix(self._parts(outputs, inputs)), self._bias(outputs) if bias else None)
@@ -66,9 +74,12 @@ class Weights:
     def norm(self, module: str, size: int, eps: float) -> Norm:
         return Norm(self._vector(self._source.read(f"{module}.weight", (size,))), eps)
 
+    def layer_norm(self, module: str, size: int, eps: float) -> LayerNorm:
+        return LayerNorm(self.norm(module, size, eps), self._bias({module: size}))
+
     def embeddings(self, table: str, head: str, shape: tuple[int, int], tied: bool) -> tuple[Matrix, Matrix]:
         """The input table and the output head. A tied pair may be saved under either name, or under both."""
-        saved = [module for module in (table, head) if f"{module}.weight" in self._source]
+        saved = [module for module in (table, head) if self.has(module)]
         if tied and len(saved) == 2 and not self._equal(table, head, shape):
             logger.warning("config.json ties %s to %s, but their weights differ, so they are kept apart", head, table)
             tied = False

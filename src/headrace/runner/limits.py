@@ -4,6 +4,7 @@ import logging
 from typing import Final
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
@@ -72,6 +73,12 @@ def resolve_limits(args: ServerArgs, model_context: int, memory: Memory, default
     if pool < context:
         logger.warning("The KV pool is smaller than the context, so a request may total at most %d tokens", pool)
     return limits
+
+
+def with_room_for_whole_prompts(args: ServerArgs, model_context: int) -> ServerArgs:
+    context = args.context_length or model_context
+    chunk = _chunk(args.chunked_prefill_size, context, CPU_DEFAULTS.chunk)
+    return replace(args, chunked_prefill_size=max(chunk, context))
 
 
 def _chunk(asked: int | None, context: int, default: int) -> int:

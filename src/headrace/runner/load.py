@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Final
 
-from headrace.backends.backend import Accelerator, Backend
+from headrace.backends.backend import Accelerator, Backend, EmbeddingBackend
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
-from headrace.core.info import EngineInfo, Limits
+from headrace.core.info import EmbeddingInfo, EngineInfo, Limits
 from headrace.core.step import StepRunner
 from headrace.models.architecture import Architecture
 from headrace.models.config import read_config
@@ -19,13 +19,30 @@ from headrace.models.source import locate, tokenizer_folder
 from headrace.models.tensors import Safetensors, weight_files
 from headrace.models.weights import Weights, bytes_per_value
 from headrace.runner.device import resolve_device
+from headrace.runner.embedding import EmbeddingRunner
 from headrace.runner.host import available_memory, usable_threads
-from headrace.runner.limits import Memory, format_bytes, gpu_defaults, pool_pages, resolve_limits, widest_limits
+from headrace.runner.limits import (
+    Memory,
+    format_bytes,
+    gpu_defaults,
+    pool_pages,
+    resolve_limits,
+    widest_limits,
+    with_room_for_whole_prompts,
+)
 from headrace.runner.runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_GRAPH_LIMIT: Final = 512
+# What older checkpoints save although the config determines it, and the heads that an embedding does without.
+_OFTEN_UNUSED: Final = (
+    "rotary_emb.inv_freq",
+    "position_ids",
+    "pooler.dense.weight",
+    "pooler.dense.bias",
+    "lm_head.weight",
+)
 
 Tensors = Safetensors | DummyTensors
 
@@ -35,7 +52,9 @@ def load_runner(args: ServerArgs, backend: Backend | None = None) -> tuple[StepR
         backend = _cuda_backend(args)
     dummy = args.load_format == "dummy"
     source = locate(args.model_path, args.revision, lambda at: ["config.json", *([] if dummy else weight_files(at))])
-    config = read_config(source.folder, args.json_model_override_args)
+    config = read_config(source, args.json_model_override_args, args.is_embedding)
+    if config.embedding and isinstance(backend, Accelerator):
+        raise LaunchError("embedding models do not run on the cuda backend; use --device cpu")
     tokenizer, architecture = _tokenizer_folder(args), config.architecture
     if not dummy:
         source.fetch(weight_files(source.folder))
@@ -45,7 +64,7 @@ def load_runner(args: ServerArgs, backend: Backend | None = None) -> tuple[StepR
         runner, limits, weights = _load_on_gpu(args, architecture, tensors, backend)
     else:
         backend = backend or _cpu_backend(args.threads)
-        runner, limits, weights = _load_on_host(args, architecture, tensors, backend)
+        runner, limits, weights = _load_on_host(args, architecture, tensors, backend, config.embedding)
     if isinstance(tensors, Safetensors):
         _warn_of_unused(tensors.unread)
     else:
@@ -63,13 +82,21 @@ def load_runner(args: ServerArgs, backend: Backend | None = None) -> tuple[StepR
 
 
 def _load_on_host(
-    args: ServerArgs, architecture: Architecture, tensors: Tensors, backend: Backend
+    args: ServerArgs, architecture: Architecture, tensors: Tensors, backend: Backend, embedding: EmbeddingInfo | None
 ) -> tuple[StepRunner, Limits, Weights]:
+    # An embedding model's own limit is only a default: --context-length may go up to what its positions allow.
+    context = embedding.max_tokens if embedding and not args.context_length else architecture.rope.context_length
+    if embedding and embedding.whole_prompts:
+        args = with_room_for_whole_prompts(args, context)
     kv, weights = architecture.kv, Weights(backend.ops, tensors, args.dtype)
     memory = Memory(available_memory(), tensors.count_values() * bytes_per_value(args.dtype), kv.bytes_per_token)
-    limits = resolve_limits(args, architecture.rope.context_length, memory)
+    limits = resolve_limits(args, context, memory)
     with _if_out_of_memory("lower --max-total-tokens, --max-running-requests or --chunked-prefill-size"):
-        return ModelRunner(backend.compile(architecture.build(weights), kv, limits), limits), limits, weights
+        forward = architecture.build(weights)
+        if embedding is None:
+            return ModelRunner(backend.compile(forward, kv, limits), limits), limits, weights
+        assert isinstance(backend, EmbeddingBackend)
+        return EmbeddingRunner(backend.compile_embedder(forward, kv, limits), limits), limits, weights
 
 
 def _load_on_gpu(
@@ -127,6 +154,5 @@ def _cpu_backend(threads: int | None) -> Backend:
 
 
 def _warn_of_unused(names: Set[str]) -> None:
-    # Older checkpoints save their rotary frequencies, which the config determines.
-    if unused := sorted(name for name in names if not name.endswith("rotary_emb.inv_freq")):
+    if unused := sorted(name for name in names if not name.endswith(_OFTEN_UNUSED)):
         logger.warning("config.json has no use for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])

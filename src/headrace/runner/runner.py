@@ -13,7 +13,7 @@ from headrace.core.step import LaunchedStep, Segment, StepPlan, StepResult, page
 _NO_TOKEN_ERROR: Final = "no token could be chosen: the logits are not finite, or the request rules out every token"
 
 
-class _PageTables:
+class PageTables:
     """The backend's copy of every row's pages. A step writes only what is new."""
 
     def __init__(self, groups: int, limits: Limits) -> None:
@@ -65,7 +65,7 @@ class ModelRunner:
     def __init__(self, program: Program, limits: Limits, max_in_flight: int = 1) -> None:
         self.max_in_flight: Final = max_in_flight
         self._program = program
-        self._page_tables = _PageTables(groups=1, limits=limits)
+        self._page_tables = PageTables(groups=1, limits=limits)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         tokens: list[int] = []

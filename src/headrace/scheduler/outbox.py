@@ -39,7 +39,8 @@ class Outbox:
 
     def finish(self, req: Request, reason: FinishReason) -> None:
         assert req.owner is None and req.lease is None, "a request must own nothing when it ends"
-        self.report(req).ending = self._ending(req, reason)
+        output = self.report(req)
+        output.ending, output.embedding = self._ending(req, reason), req.embedding
 
     def drain(self) -> tuple[list[int], list[Output]]:
         accepted, outputs = self._accepted, self._outputs

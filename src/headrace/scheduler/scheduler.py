@@ -88,6 +88,8 @@ class Scheduler:
         serials = [req.serial for req in decoders]
         budget = self.config.limits.chunked_prefill_size
         while budget and (req := next(iter(self._lists.chunked), None) or self._admit_next()):
+            if self.config.whole_prompts and len(req.tokens) > budget:
+                break  # it opens the next step
             segments.append(self._prefill(req, budget))
             serials.append(req.serial)
             budget -= len(segments[-1].tokens)
@@ -197,6 +199,7 @@ class Scheduler:
         if req.computed < len(req.tokens):
             return False
         move([req], self._lists.prefill_launched, self._lists.decoding)
+        req.embedding = result.embeddings.get(index, b"")
         if req.first_token_at is None:
             req.first_token_at = now
         return True

@@ -18,6 +18,7 @@ def prefill_segment(req: Request, budget: int) -> Segment:
     assert lease is not None
     end = req.scheduled = min(len(req.tokens), start + budget)
     segment = Segment(lease.row, lease.serial, start, req.tokens[start:end], lease.page_tables, None, req.spec.logprobs)
+    segment.token_types = req.spec.token_types[start:end]
     if end == len(req.tokens) < req.max_length:
         segment.sampler = req.spec.sampler
         segment.edits = _edits(req) if req.edits_logits else None

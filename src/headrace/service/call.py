@@ -49,6 +49,8 @@ class Prompt(Struct, frozen=True, kw_only=True):
     cache_salt: str = ""
     extra_key: str = ""
     require_reasoning: bool = False  # the answer thinks from its first token, whatever the prompt ends with
+    query: str = ""  # for a cross-encoder: the text before `source`, which is then the document
+    token_types: tuple[int, ...] = ()  # for an encoder, beside a `source` of ids
 
 
 class SessionParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -74,6 +76,7 @@ class Call(Struct, frozen=True, kw_only=True):
     model_defaults: bool = False  # whether the checkpoint's generation defaults apply
     priority: int | None = None
     session: SessionParams | None = None
+    embed: bool = False  # it asks an embedding model for vectors, in place of text
 
 
 class PauseOptions(Struct, frozen=True):

@@ -33,6 +33,7 @@ class Choice:
         self.num_retractions = 0
         self.weight_version = weight_version
         self.prompt_logprobs: list[TokenLogprob] = []
+        self.embedding = b""
         self.withheld: Ending | None = None
         self.ending: Ending | None = None
         self.first_token_at = 0.0
@@ -85,7 +86,7 @@ class Choice:
         self.num_retractions = output.num_retractions
         self.weight_version = output.weight_version
         self.withheld = self.withheld or output.withheld
-        self.ending = output.ending
+        self.ending, self.embedding = output.ending, output.embedding
         if output.logprobs:
             self._logprobs += output.logprobs
         if output.prompt_logprobs:

@@ -146,6 +146,7 @@ class Dispatcher:
             priority_label=generation.priority.label,
             pin=generation.pin,
             withhold=generation.defer is not None,
+            token_types=prompt.token_types,
         )
         self._sent[choice.request.serial] = (generation, choice)
         return choice.request

@@ -12,6 +12,7 @@ from msgspec import Struct
 from headrace.core.errors import InvalidRequestError
 from headrace.core.flags import parse_server_args
 from headrace.core.messages import AbortReq, PauseMode
+from headrace.service import embeddings, scores
 from headrace.service.call import Call, PauseOptions
 from headrace.service.choice import Delta
 from headrace.service.deferrals import Pending
@@ -26,6 +27,7 @@ from headrace.service.sessions import SessionOptions
 from headrace.service.stream import Stream
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Struct)
 
 ReplyHook = Callable[[Reply], Pending]
 
@@ -36,6 +38,10 @@ _IGNORED_OPTIONS = frozenset({"routing_key", "session_id", "require_reasoning"})
 class FlushResult(Struct, frozen=True):
     success: bool
     message: str
+
+
+class _Pairs(embeddings.Routing, kw_only=True):
+    prompt: list[tuple[str, str]]
 
 
 class Engine:
@@ -85,6 +91,34 @@ class Engine:
         """As `generate`. Cancelling the call aborts its requests."""
         request = _request(prompt, sampling_params, input_ids, options)
         return await self._thread.async_call(partial(self._generate, request, request.to_call(), self._hook))
+
+    def encode(self, prompt: str | Sequence[str] | None = None, **options: Any) -> Any:
+        """Take the fields of `/encode`, with `prompt` for `text`, and return its reply: a dict, or a list of them."""
+        request = _arguments("encode", embeddings.EncodeRequest, text=prompt, **options)
+        return self._thread.call(partial(embeddings.encode, self._service, request))
+
+    async def async_encode(self, prompt: str | Sequence[str] | None = None, **options: Any) -> Any:
+        request = _arguments("async_encode", embeddings.EncodeRequest, text=prompt, **options)
+        return await self._thread.async_call(partial(embeddings.encode, self._service, request))
+
+    def rerank(self, prompt: Sequence[Sequence[str]], **options: Any) -> list[Reply]:
+        """Score each `[query, document]` pair. The replies keep their order, and `embedding` holds the score."""
+        request = _arguments("rerank", _Pairs, prompt=prompt, **options)
+        scored = self._thread.call(partial(embeddings.score_pairs, self._service, request.prompt, request))
+        return [{"embedding": score, "meta_info": meta_info} for score, meta_info in scored]
+
+    def score(self, query: Any, items: Any, label_token_ids: Sequence[int], **options: Any) -> scores.ScoreResult:
+        """Take the fields of `/v1/score`. The result has `scores` and `prompt_tokens`."""
+        fields = {"query": query, "items": items, "label_token_ids": label_token_ids, **options}
+        request = _arguments("score", scores.ScoreRequest, **fields)
+        return self._thread.call(partial(scores.score, self._service, request))
+
+    async def async_score(
+        self, query: Any, items: Any, label_token_ids: Sequence[int], **options: Any
+    ) -> scores.ScoreResult:
+        fields = {"query": query, "items": items, "label_token_ids": label_token_ids, **options}
+        request = _arguments("async_score", scores.ScoreRequest, **fields)
+        return await self._thread.async_call(partial(scores.score, self._service, request))
 
     def defer_replies(self, hook: ReplyHook | None) -> None:
         """From now on, hand each finished reply to `hook`, and withhold it until what `hook` returns is done.
@@ -178,6 +212,13 @@ def _request(prompt: object, sampling_params: object, input_ids: object, options
             raise TypeError(f"generate() got an unexpected keyword argument {name!r}")
     fields = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **options}
     return parse({name: _as_json(name, value) for name, value in fields.items()}, GenerateRequest)
+
+
+def _arguments(method: str, shape: type[S], /, **fields: Any) -> S:
+    for name in fields:
+        if name not in shape.__struct_fields__ and not is_unsupported(name):
+            raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
+    return parse({name: _as_json(name, value) for name, value in fields.items()}, shape)
 
 
 def _as_json(name: str, value: object) -> object:

@@ -10,7 +10,7 @@ from typing import Final, Self, TypeAlias, TypeVar
 from msgspec.structs import replace
 
 from headrace.core.errors import RequestError
-from headrace.core.messages import Output
+from headrace.core.messages import Aborted, Output
 from headrace.service.choice import Choice, Delta
 from headrace.service.deferrals import Pending
 from headrace.service.priorities import Priority
@@ -85,6 +85,13 @@ class Generation:
         await self._succeed(lambda: self.finished)
         effort = sum(10 + choice.completion_tokens // 2 for choice in self.choices)
         return await self._workers.run(lambda: [choice.take(self.tokenizer) for choice in self.choices], effort)
+
+    async def completion(self) -> None:
+        """Wait until every choice has run to its end. For a reply that cannot be partial, an abort is an error too."""
+        await self._succeed(lambda: self.finished)
+        for choice in self.choices:
+            if choice.ending and isinstance(choice.ending.reason, Aborted):
+                raise RequestError(choice.ending.reason.message, 409)
 
     async def word(self, deltas: list[Delta], write: Callable[[list[Delta]], T]) -> T:
         """Apply `write` to deltas that were just read, on another thread if they are large."""

@@ -15,6 +15,7 @@ MAX_STOPS: Final = 32  # of strings, and of regexes
 MAX_STOP_CHARS: Final = 1024
 MAX_LOGPROBS_PER_TOKEN: Final = 1024  # of top tokens, and of named ones
 MAX_CALL_LOGPROBS: Final = 1 << 23
+MAX_CALL_DIMENSIONS: Final = 1 << 23  # of embeddings, over all inputs
 MAX_CHARS_PER_TOKEN: Final = 128  # a text that could fit only by averaging more is refused unread
 MAX_TOKENIZE_SIZE: Final = 1 << 22  # characters to tokenize, or tokens to detokenize
 MAX_SESSION_BYTES: Final = 256 << 20  # over all sessions
@@ -28,3 +29,8 @@ MAX_WAIT_SECONDS: Final = 86_400
 def check_limit(field: str, count: int, limit: int, unit: str) -> None:
     if count > limit:
         raise InvalidRequestError(f"`{field}` comes to {count} {unit}, but the limit is {limit}.", field)
+
+
+def too_long(max_tokens: int, problem: str, field: str) -> InvalidRequestError:
+    # Clients match this wording.
+    return InvalidRequestError(f"This model's maximum context length is {max_tokens} tokens, but {problem}.", field)

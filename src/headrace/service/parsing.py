@@ -1,5 +1,6 @@
 """From a caller's plain data to typed structs, with errors that name the field."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final, TypeVar, cast
 
@@ -29,6 +30,8 @@ _UNSUPPORTED: Final[Mapping[str, tuple[object, ...]]] = {
     **dict.fromkeys(("return_hidden_states", "return_routed_experts"), ()),
     **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), ()),
     **dict.fromkeys(("suffix", "functions", "audio", "web_search_options"), ()),
+    "mm_inputs": (),
+    "data_parallel_rank": (0,),
     "routed_dp_rank": (0,),
     "disagg_prefill_dp_rank": (0,),
     "beam_width": (1,),
@@ -110,6 +113,23 @@ def token_lists(field: str, value: Sequence[int | str | list[int]]) -> tuple[lis
     if shapes <= {int}:
         return [cast(list[int], value)], False
     raise MalformedRequestError(f"`{field}` mixes items of different types.", field)
+
+
+def texts_or_token_lists(
+    field: str, value: str | Sequence[int | str | list[int]]
+) -> tuple[Sequence[str | list[int]], bool]:
+    """As `token_lists`, for a field that may also hold a text or a list of them."""
+    if isinstance(value, str):
+        return [value], False
+    if value and all(isinstance(item, str) for item in value):
+        return cast(list[str], value), True
+    return token_lists(field, value)
+
+
+def renamed(error: InvalidRequestError, names: Mapping[str, str]) -> InvalidRequestError:
+    """The service names fields as `/generate` does. `names` maps those to the ones that the client sent."""
+    message = re.sub(r"`(\w+)`", lambda field: f"`{names.get(field[1], field[1])}`", error.message)
+    return InvalidRequestError(message, error.field and names.get(error.field, error.field))
 
 
 def slices(items: S) -> Iterator[S]:

@@ -14,6 +14,7 @@ from headrace.core.sampling import LogprobOptions, StopRule
 from headrace.service import limits
 from headrace.service.call import Conversation, LogprobRequest, Prompt, Source
 from headrace.service.chat import AnswerPlan, ChatModel
+from headrace.service.embedding_inputs import EmbeddingInputs
 from headrace.service.limits import check_limit
 from headrace.service.parsing import check_token_ids
 from headrace.service.sampling import Sampling
@@ -32,6 +33,7 @@ class ReadyPrompt(Struct, frozen=True):
     logprobs: LogprobOptions | None
     cache_namespace: tuple[str, ...]
     answer: AnswerPlan
+    token_types: tuple[int, ...] = ()
 
 
 def effort(source: Source) -> int:
@@ -48,6 +50,8 @@ class Prompter:
         self._vocab_size = info.model.vocab_size
         self._max_tokens = info.limits.max_request_tokens
         self._truncate = args.allow_auto_truncate
+        embedding = info.model.embedding
+        self._inputs = embedding and EmbeddingInputs(self.tokenizer, embedding, self._max_tokens, self._truncate)
         self._bos = _added_bos(self.tokenizer)
         ends = (*info.model.eos_token_ids, self.tokenizer.eos_token_id)
         self.eos_token_ids = frozenset(token for token in ends if token is not None and 0 <= token < self._vocab_size)
@@ -74,6 +78,10 @@ class Prompter:
         return self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def _prepare(self, prompt: Prompt, sampling: Sampling, history: list[int]) -> ReadyPrompt:
+        if self._inputs:
+            ids, types = self._inputs.tokens(prompt)
+            check_token_ids(_field(prompt.source), ids, self._vocab_size)
+            return ReadyPrompt(ids, StopRule(0), None, (), AnswerPlan(), types)
         check_stop_regexes(sampling.stop.regexes)
         field, ids = _field(prompt.source), self._ids(prompt.source)
         if history:
@@ -129,9 +137,7 @@ class Prompter:
         return ids, replace(sampling.stop, max_new_tokens=min(wanted, room), min_new_tokens=min(least, room))
 
     def _too_long(self, problem: str, field: str) -> InvalidRequestError:
-        # Clients match this wording.
-        message = f"This model's maximum context length is {self._max_tokens} tokens, but {problem}."
-        return InvalidRequestError(message, field)
+        return limits.too_long(self._max_tokens, problem, field)
 
     def _logprobs(self, asked: LogprobRequest, prompt_tokens: int) -> LogprobOptions | None:
         most = min(limits.MAX_LOGPROBS_PER_TOKEN, self._vocab_size)

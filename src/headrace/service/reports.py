@@ -11,6 +11,7 @@ from headrace import __version__
 from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.flags import public_args
+from headrace.core.info import EmbeddingInfo
 from headrace.core.list_kind import Load
 from headrace.core.step import PAGE_TOKENS
 from headrace.service.chat import ChatModel
@@ -37,7 +38,7 @@ class Reports:
             "model_path": self._args.model_path,
             "served_model_name": self.model_name,
             "tokenizer_path": self._args.tokenizer_path or self._args.model_path,
-            "is_generation": True,
+            "is_generation": model.embedding is None,
             "preferred_sampling_params": self._args.preferred_sampling_params or None,
             "weight_version": self._dispatcher.snapshot.weight_version,
             "load_format": "dummy" if self._args.load_format == "dummy" else "safetensors",
@@ -49,11 +50,12 @@ class Reports:
             "architectures": list(model.architectures),
             "vocab_size": model.vocab_size,
             "max_context_length": limits.context_length,
-            "max_req_input_len": limits.max_request_tokens - 1,
+            "max_req_input_len": self._longest_input(),
             "bos_token_id": model.bos_token_id,
             "eos_token_ids": list(model.eos_token_ids),
             "pad_token_id": model.pad_token_id,
             "default_sampling_params": chat_sampling_defaults(self._args, model),
+            **_embedding_facts(model.embedding),
         }
 
     def server_args(self) -> dict[str, Any]:
@@ -64,6 +66,7 @@ class Reports:
             "tokenizer_path": self._args.tokenizer_path or self._args.model_path,
             "dtype": self._info.model.dtype,
             "device": self._info.device,
+            "is_embedding": self._info.model.embedding is not None,
             "context_length": limits.context_length,
             "max_total_tokens": limits.max_total_tokens,
             "max_running_requests": limits.max_running_requests,
@@ -77,7 +80,6 @@ class Reports:
             "enable_metrics": True,
             "speculative_algorithm": None,
             "disaggregation_mode": "null",
-            "is_embedding": False,
         }
 
     def server_info(self) -> dict[str, Any]:
@@ -100,7 +102,7 @@ class Reports:
             "accelerator": self._info.accelerator,
             "max_total_num_tokens": limits.max_total_tokens,
             "max_req_len": limits.max_request_tokens,
-            "max_req_input_len": limits.max_request_tokens - 1,
+            "max_req_input_len": self._longest_input(),
         }
 
     def activity(self) -> dict[str, Any]:
@@ -162,12 +164,24 @@ class Reports:
         dispatcher = self._dispatcher
         return render_metrics(self.model_name, dispatcher.snapshot, dispatcher.stats, dispatcher.priorities.labels)
 
+    def _longest_input(self) -> int:
+        """A model that generates needs room for a token."""
+        return self._info.limits.max_request_tokens - (self._info.model.embedding is None)
+
     def _memory(self) -> dict[str, float]:
         return {
             "weight_gb": round(self._info.model.weight_bytes / _GIB, 6),
             "kv_cache_gb": round(self._info.kv_bytes / _GIB, 6),
             "token_capacity": self._info.limits.max_total_tokens,
         }
+
+
+def _embedding_facts(model: EmbeddingInfo | None) -> dict[str, Any]:
+    if model is None:
+        return {}
+    if model.labels:
+        return {"num_labels": len(model.labels), "id2label": {str(at): name for at, name in enumerate(model.labels)}}
+    return {"embedding_dim": model.width, "pooling": model.pooling, "normalize": model.normalize}
 
 
 def loads_as_metrics(loads: dict[str, Any]) -> bytes:

@@ -83,13 +83,20 @@ class Service:
     async def submit(self, call: Call, defer: Defer | None = None) -> Generation:
         """Return once the engine has taken the whole call, so that any refusal comes before a reply starts."""
         self._check_accepting()
+        if not call.embed:
+            self.check_generates()
         return await self._submissions.submit(call, defer, self._check_accepting)
+
+    def check_generates(self) -> None:
+        if self.info.model.embedding:
+            raise InvalidRequestError("This is an embedding model, which generates no text.")
 
     def abort(self, abort: AbortReq) -> None:
         self._dispatcher.abort(abort)
 
     def open_session(self, options: SessionOptions) -> str:
         self._check_accepting()
+        self.check_generates()
         return self._submissions.sessions.open(options)
 
     def close_session(self, session_id: str) -> None:

@@ -109,7 +109,7 @@ class Submissions:
         if len(call.prompts) > _SMALL_BATCH or any(sampling.stop.regexes for sampling in samplings):
             cost = INLINE_EFFORT
         else:
-            cost = sum(effort(prompt.source) + history.length // 8 for prompt in call.prompts)
+            cost = sum(effort(prompt.source) + len(prompt.query) + history.length // 8 for prompt in call.prompts)
         job = self._workers.run(lambda: self._prompter.prepare(wanted, history.tokens()), cost)
         try:
             if not job.done():

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Final
 
 import tokenizers
+from msgspec import Struct
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from headrace.core.config import ServerArgs
@@ -24,6 +25,12 @@ _BYTE_OF_LETTER: Final = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+class Encoded(Struct, frozen=True):
+    ids: list[int]
+    types: list[int]
+    parts: list[int | None]  # which text each token came from; None for a marker that the tokenizer added
+
+
 class Tokenizer:
     """Safe to share between threads. An id outside the vocabulary decodes to nothing."""
 
@@ -37,13 +44,17 @@ class Tokenizer:
         self.vocab_size: int = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(f"The text has a lone surrogate at character {error.start}.") from None
+        _check_encodable(text)
         # The batch call is the one that releases the GIL and skips offsets.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def encode_parts(self, texts: list[str]) -> Encoded:
+        """One text or a pair, with the markers around them."""
+        for text in texts:
+            _check_encodable(text)
+        (encoding,) = self._backend.encode_batch_fast([tuple(texts) if len(texts) > 1 else texts[0]])
+        return Encoded(encoding.ids, encoding.type_ids, encoding.sequence_ids)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         known = [token for token in ids if 0 <= token < self.vocab_size]
@@ -80,6 +91,13 @@ class Tokenizer:
         if text.endswith("\ufffd") and (byte := _BYTE_PIECE.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return text[len(after) :].encode()
+
+
+def _check_encodable(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"The text has a lone surrogate at character {error.start}.") from None
 
 
 def served_tokenizer(args: ServerArgs, info: EngineInfo) -> Tokenizer:

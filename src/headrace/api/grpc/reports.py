@@ -38,6 +38,7 @@ async def get_model_info(rpc: Rpc, _: pb.GetModelInfoRequest) -> pb.GetModelInfo
     respelled = {
         "preferred_sampling_params": _json(info["preferred_sampling_params"]),
         "default_sampling_params_json": _json(info["default_sampling_params"]),
+        "id2label_json": _json(info.get("id2label")),
         "supports_vision": info["has_image_understanding"],
     }
     return filled(pb.GetModelInfoResponse(bos_token_id=NO_TOKEN, pad_token_id=NO_TOKEN), info | respelled)

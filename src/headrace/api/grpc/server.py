@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from typing import Any, Final, NoReturn
+from typing import Any, Final
 
 import grpc
 from grpc_health.v1 import health_pb2
@@ -10,11 +10,11 @@ from grpc_reflection.v1alpha import reflection
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.api.access import Access, Keys
-from headrace.api.grpc import control, generate, health, kv_events, reports
-from headrace.api.grpc.rpc import Endpoint, Method, Rpc
+from headrace.api.grpc import control, embed, generate, health, kv_events, reports
+from headrace.api.grpc.rpc import Endpoint, Method
 from headrace.api.grpc.tokenizer import TokenizerArchive
 from headrace.api.ports import authority
-from headrace.core.errors import InvalidRequestError, LaunchError
+from headrace.core.errors import LaunchError
 from headrace.service.limits import MAX_BODY_BYTES
 from headrace.service.service import Service
 
@@ -38,7 +38,7 @@ def _methods(service: Service) -> dict[Any, dict[str, Method]]:
     tokenizer = TokenizerArchive(service.info.tokenizer_folder, service.args.chat_template)
     scheduler = {
         "Generate": Method(generate.generate),
-        "Embed": Method(_embed),
+        "Embed": Method(embed.embed),
         "GetModelInfo": Method(reports.get_model_info),
         "GetServerInfo": Method(reports.get_server_info),
         "GetLoads": Method(reports.get_loads),
@@ -52,10 +52,6 @@ def _methods(service: Service) -> dict[Any, dict[str, Method]]:
     }
     standard = {"Check": Method(health.check, Access.PUBLIC), "Watch": Method(health.watch, Access.PUBLIC)}
     return {_SCHEDULER: scheduler, _HEALTH: standard}
-
-
-async def _embed(rpc: Rpc, request: pb.EmbedRequest) -> NoReturn:
-    raise InvalidRequestError("This model generates text, and gives no embeddings.")
 
 
 class GrpcServer:

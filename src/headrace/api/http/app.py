@@ -8,7 +8,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from headrace.api.access import Access
-from headrace.api.http import control, native
+from headrace.api.http import control, embeddings, native
 from headrace.api.http.anthropic import errors as anthropic_errors
 from headrace.api.http.anthropic import messages
 from headrace.api.http.endpoint import Endpoint, Operation
@@ -29,6 +29,10 @@ OPERATIONS: Final = (
     Operation(("/v1/responses/{id}",), ("GET", "DELETE"), responses.stored_response, errors.error_body),
     Operation(("/v1/messages",), _POST, messages.messages, anthropic_errors.error_body),
     Operation(("/v1/messages/count_tokens",), _POST, messages.count_tokens, anthropic_errors.error_body),
+    Operation(("/v1/embeddings",), _POST, embeddings.openai_embeddings, errors.error_body),
+    Operation(("/encode",), ("POST", "PUT"), embeddings.encode, native.error_body),
+    Operation(("/v1/rerank",), ("POST", "PUT"), embeddings.rerank, errors.error_body),
+    Operation(("/v1/score",), _POST, embeddings.score, errors.error_body),
     Operation(("/v1/models",), _GET, models.list_models, errors.error_body),
     Operation(("/v1/models/{model:path}",), _GET, models.get_model, errors.error_body),
     Operation(("/tokenize", "/v1/tokenize"), _POST, native.tokenize, native.error_body),

@@ -5,13 +5,13 @@ from typing import Any, Protocol
 
 from starlette.types import ASGIApp
 
-from headrace.api.http.openai.errors import renamed
 from headrace.api.http.outgoing import EventStream, Json
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.service.answer_reader import Piece, ToolCall, joined
 from headrace.service.call import Call
 from headrace.service.choice import Choice, Delta
 from headrace.service.generation import Generation
+from headrace.service.parsing import renamed
 from headrace.service.service import Service
 
 Event = dict[str, Any]

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import cast
 
+import numpy as np
+from numpy.typing import NDArray
+
 from headrace import _native as native
-from headrace.backends.backend import Batch, Forward, KvShape, PendingReadings, Program, Readings
+from headrace.backends.backend import Batch, Embedder, Forward, KvShape, PendingReadings, Program, Readings
 from headrace.backends.cpu.graph import lower, narrow
 from headrace.backends.cpu.ops import CpuOps, Tape, Traced
-from headrace.backends.ops import Context, Ops
-from headrace.core.info import Limits
+from headrace.backends.ops import Context, EmbeddingOps
+from headrace.core.info import Limits, Pooling
 from headrace.core.sampling import TokenLogprob
 from headrace.core.step import pages_for
 
@@ -20,7 +23,7 @@ class CpuBackend:
         self.threads = threads
         self.instruction_set = instruction_set or native.instruction_sets()[0]
         self._device = native.Device(self.instruction_set, threads)
-        self.ops: Ops = CpuOps(self._device)
+        self.ops: EmbeddingOps = CpuOps(self._device)
 
     @property
     def description(self) -> str:
@@ -32,12 +35,25 @@ class CpuBackend:
         head = logits.projection
         if head is None or logits.node is not tape.nodes[-1] or logits.node.extent is not native.Extent.readouts:
             raise ValueError("a forward pass must end with a plain linear operation over the readout rows")
-        token_limit = limits.chunked_prefill_size + limits.max_running_requests
-        body, hidden = lower(*narrow(tape.nodes[:-1], head.source), token_limit)
+        body, hidden = lower(*narrow(tape.nodes[:-1], head.source), _token_limit(limits))
+        return _CpuProgram(native.Program(self._workspace(kv, limits), body, hidden, head.weight, head.bias))
+
+    def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> Embedder:
+        tape = Tape(kv.heads)
+        result = cast(Traced, forward(Context(tape)))
+        if tape.pooling is None:
+            raise ValueError("a pass that embeds must pool")
+        body, rows = lower(*narrow(tape.nodes, result.node), _token_limit(limits))
+        return _CpuEmbedder(native.Embedder(self._workspace(kv, limits), body, rows), tape.pooling)
+
+    def _workspace(self, kv: KvShape, limits: Limits) -> native.Workspace:
         heads = native.Heads(kv.heads.query, kv.heads.kv, kv.heads.size)
         pool = native.KvPool(kv.layers, heads, pages_for(limits.max_total_tokens))
-        space = native.Workspace(self._device, pool, token_limit)
-        return _CpuProgram(native.Program(space, body, hidden, head.weight, head.bias))
+        return native.Workspace(self._device, pool, _token_limit(limits))
+
+
+def _token_limit(limits: Limits) -> int:
+    return limits.chunked_prefill_size + limits.max_running_requests
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,3 +79,16 @@ class _CpuProgram:
             for readout, logprob, top, asked in scores
         }
         return _Finished(Readings(tokens, logprobs))
+
+
+@dataclass(frozen=True, slots=True)
+class _CpuEmbedder:
+    embedder: native.Embedder
+    pooling: Pooling
+
+    def embed(self, batch: Batch) -> NDArray[np.float32]:
+        (page_tables,), types = batch.page_tables, batch.token_types
+        assert types is not None
+        readouts = batch.bounds[:-1] if self.pooling == "first" else batch.bounds[1:] - 1
+        rows = self.embedder.run(batch.tokens, batch.bounds, batch.starts, batch.rows, page_tables, types, readouts)
+        return np.frombuffer(rows, np.float32).reshape(len(readouts), -1)

@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from headrace._native import Buffer, Extent, ReadoutRows
 
 if TYPE_CHECKING:
     from headrace._native import _Operation
 
+Build: TypeAlias = Callable[..., "_Operation"]  # takes the buffers of the inputs, then that of the output
+
 
 @dataclass(eq=False)
 class Node:
     """An operation and the activation that it makes."""
 
-    build: Callable[..., _Operation]  # takes the buffers of the inputs, then that of the output
+    build: Build
     inputs: tuple[Node, ...]
     width: int
     extent: Extent
@@ -40,6 +42,8 @@ def narrow(nodes: list[Node], result: Node) -> tuple[list[Node], Node]:
 
     def narrowed_form(node: Node) -> Node:
         if node not in narrowed:
+            if node.extent is Extent.readouts:
+                return node
             narrowed[node] = readout_rows(node)
             kept.append(narrowed[node])
         return narrowed[node]

@@ -8,8 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace import _native as native
-from headrace.backends.cpu.graph import Node, readout_rows
-from headrace.backends.ops import Activation, Context, Heads, HostArray, Matrix, Norm, Rotary, Tensor, Vector
+from headrace.backends.cpu.graph import Build, Node, readout_rows
+from headrace.backends.ops import (
+    Activation,
+    Context,
+    Curve,
+    Heads,
+    HostArray,
+    LayerNorm,
+    Matrix,
+    Norm,
+    Rotary,
+    Tensor,
+    TokenProperty,
+    Vector,
+)
+from headrace.core.info import Pooling
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,7 @@ class Tape:
     heads: Heads
     nodes: list[Node] = field(default_factory=list)
     turns: dict[_Rotary, Node] = field(default_factory=dict)
+    pooling: Pooling | None = None
 
     def record(self, node: Node, projection: "Projection | None" = None) -> Tensor:
         self.nodes.append(node)
@@ -71,16 +86,7 @@ class CpuOps:
         return cast(Tape, context).record(node)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        tape, source = _open(x)
-        return tape.record(
-            Node(
-                lambda x, out: native.RmsNorm(x, _norm(norm), out),
-                (source,),
-                source.width,
-                source.extent,
-                row_wise=True,
-            )
-        )
+        return _row_by_row(x, lambda x, out: native.RmsNorm(x, _norm(norm), out))
 
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
         tape, source = _open(x)
@@ -115,19 +121,36 @@ class CpuOps:
         )
 
     def attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
-        _, source = _open(queries)
-        return _tape_for(context, heads).record(
-            Node(
-                lambda queries, out: native.Attention(queries, layer, scale, out),
-                (source,),
-                source.width,
-                source.extent,
-                row_wise=True,
-            )
-        )
+        _tape_for(context, heads)
+        return _row_by_row(queries, lambda x, out: native.Attention(x, layer, scale, False, out))
+
+    def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
+        _tape_for(context, heads)
+        return _row_by_row(queries, lambda x, out: native.Attention(x, layer, scale, True, out))
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
         return cast(Tape, context).record(readout_rows(_open(x)[1]))
+
+    def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:
+        (tape, source), matrix, key = _open(x), cast(native.Matrix, table), native.TokenProperty[by]
+        return tape.record(
+            Node(lambda x, out: native.AddEmbedding(x, matrix, key, out), (source,), source.width, source.extent)
+        )
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
+        bias = cast(native.Vector, norm.bias)
+        return _row_by_row(x, lambda x, out: native.LayerNorm(x, _norm(norm.norm), bias, out), in_place=True)
+
+    def activate(self, x: Tensor, curve: Curve) -> Tensor:
+        return _row_by_row(x, lambda x, out: native.Activate(x, native.Curve[curve], out), in_place=True)
+
+    def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
+        """Each segment gets one readout: at its first token for "first", and otherwise at its last."""
+        tape, source = _open(x)
+        tape.pooling = pooling
+        if pooling == "mean":
+            return tape.record(Node(native.MeanRows, (source,), source.width, native.Extent.readouts))
+        return tape.record(readout_rows(source))
 
     def _pack(self, parts: Sequence[HostArray], gated: bool) -> Matrix:
         dtypes = sorted({part.dtype.name for part in parts})
@@ -140,6 +163,11 @@ class CpuOps:
 def _open(x: Tensor) -> tuple[Tape, Node]:
     traced = cast(Traced, x)
     return traced.tape, traced.node
+
+
+def _row_by_row(x: Tensor, build: Build, in_place: bool = False) -> Tensor:
+    tape, source = _open(x)
+    return tape.record(Node(build, (source,), source.width, source.extent, row_wise=True, in_place=in_place))
 
 
 def _tape_for(context: Context, heads: Heads) -> Tape:

@@ -2,9 +2,10 @@
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
-from headrace.backends.backend import Batch, Forward, KvShape, PendingReadings, Program, Readings
-from headrace.backends.ops import Context, Ops
+from headrace.backends.backend import Batch, Embedder, Forward, KvShape, PendingReadings, Program, Readings
+from headrace.backends.ops import Context, EmbeddingOps
 from headrace.backends.reference.ops import ReferenceOps, Step, floats
 from headrace.backends.reference.sampling import read
 from headrace.core.info import Limits
@@ -38,10 +39,17 @@ class _ReferenceProgram:
                 readings.logprobs[index] = logprob
         return _Finished(readings)
 
+    @np.errstate(all="ignore")
+    def embed(self, batch: Batch) -> NDArray[np.float32]:
+        return floats(self._forward(Context(Step(batch, self._keys, self._values))))
+
 
 class ReferenceBackend:
-    ops: Ops = ReferenceOps()
+    ops: EmbeddingOps = ReferenceOps()
     description = "reference (NumPy)"
 
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
+        return _ReferenceProgram(forward, kv, limits)
+
+    def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> Embedder:
         return _ReferenceProgram(forward, kv, limits)

@@ -1,5 +1,6 @@
 """Each operation, written as its definition and run at once."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
@@ -9,7 +10,21 @@ from numpy.typing import NDArray
 
 from headrace.backends.backend import Batch
 from headrace.backends.dtypes import widen
-from headrace.backends.ops import Activation, Context, Heads, HostArray, Matrix, Norm, Rotary, Tensor, Vector
+from headrace.backends.ops import (
+    Activation,
+    Context,
+    Curve,
+    Heads,
+    HostArray,
+    LayerNorm,
+    Matrix,
+    Norm,
+    Rotary,
+    Tensor,
+    TokenProperty,
+    Vector,
+)
+from headrace.core.info import Pooling
 from headrace.core.step import PAGE_TOKENS
 
 Floats = NDArray[np.float32]
@@ -22,14 +37,14 @@ class Step(Struct):
     keys: NDArray[np.float16]
     values: NDArray[np.float16]
 
-    def tokens(self) -> Iterator[tuple[int, NDArray[np.int64]]]:
-        """Each token's position, and the slots of its sequence up to and including its own."""
+    def tokens(self, two_way: bool = False) -> Iterator[tuple[int, NDArray[np.int64]]]:
+        """Each token's position, and the slots of its sequence up to and including its own, or its segment's last."""
         batch = self.batch
         for row, start, count in zip(batch.rows, batch.starts, np.diff(batch.bounds), strict=True):
             positions = np.arange(start + count)
             slots = batch.page_tables[0, row, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
             for position in range(start, start + count):
-                yield position, slots[: position + 1]
+                yield position, slots if two_way else slots[: position + 1]
 
 
 class _Rotation(Struct):
@@ -57,6 +72,17 @@ def _normed(x: Floats, norm: Norm | None) -> Floats:
         return x
     root: Floats = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + norm.eps)
     return x / root * floats(norm.weight)
+
+
+def _attend(step: Step, queries: Floats, layer: int, heads: Heads, scale: float, two_way: bool) -> Tensor:
+    outputs = []
+    for row, (_, slots) in zip(queries, step.tokens(two_way), strict=True):
+        keys = step.keys[layer, slots].astype(np.float32).transpose(1, 2, 0)  # [kv heads, size, positions]
+        values = step.values[layer, slots].astype(np.float32).transpose(1, 0, 2)
+        scores = row.reshape(heads.kv, -1, heads.size) @ keys * np.float32(scale)
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        outputs.append((weights / weights.sum(axis=-1, keepdims=True) @ values).ravel())
+    return Tensor(np.stack(outputs))
 
 
 class ReferenceOps:
@@ -114,15 +140,29 @@ class ReferenceOps:
         return Tensor(np.stack(queries))
 
     def attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
-        step = cast(Step, context)
-        outputs = []
-        for row, (_, slots) in zip(floats(queries), step.tokens(), strict=True):
-            keys = step.keys[layer, slots].astype(np.float32).transpose(1, 2, 0)  # [kv heads, size, positions]
-            values = step.values[layer, slots].astype(np.float32).transpose(1, 0, 2)
-            scores = row.reshape(heads.kv, -1, heads.size) @ keys * np.float32(scale)
-            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-            outputs.append((weights / weights.sum(axis=-1, keepdims=True) @ values).ravel())
-        return Tensor(np.stack(outputs))
+        return _attend(cast(Step, context), floats(queries), layer, heads, scale, two_way=False)
+
+    def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
+        return _attend(cast(Step, context), floats(queries), layer, heads, scale, two_way=True)
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
         return Tensor(floats(x)[[readout.index for readout in cast(Step, context).batch.readouts]])
+
+    def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:
+        step = cast(Step, context)
+        rows = [position for position, _ in step.tokens()] if by == "position" else step.batch.token_types
+        assert rows is not None
+        return Tensor(floats(x) + floats(table)[rows])
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
+        return Tensor(_normed(floats(x) - floats(x).mean(axis=-1, keepdims=True), norm.norm) + floats(norm.bias))
+
+    def activate(self, x: Tensor, curve: Curve) -> Tensor:
+        function = math.tanh if curve == "tanh" else lambda value: value * math.erfc(-value / math.sqrt(2)) / 2
+        return Tensor(np.vectorize(function, otypes=[np.float32])(floats(x)))
+
+    def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
+        segments = np.split(floats(x), cast(Step, context).batch.bounds[1:-1])
+        if pooling == "mean":
+            return Tensor(np.stack([rows.mean(axis=0) for rows in segments]))
+        return Tensor(np.stack([rows[0 if pooling == "first" else -1] for rows in segments]))

@@ -1,9 +1,6 @@
-"""OpenAI's error body, and its names for the fields that an error can name."""
+"""OpenAI's error body."""
 
-import re
-from collections.abc import Mapping
-
-from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.core.errors import RequestError
 
 
 def error_body(error: RequestError) -> dict[str, object]:
@@ -15,12 +12,6 @@ def error_body(error: RequestError) -> dict[str, object]:
             "code": _code(error),
         }
     }
-
-
-def renamed(error: InvalidRequestError, names: Mapping[str, str]) -> InvalidRequestError:
-    """The service names fields as `/generate` does. `names` maps those to the ones that the client sent."""
-    message = re.sub(r"`(\w+)`", lambda field: f"`{names.get(field[1], field[1])}`", error.message)
-    return InvalidRequestError(message, error.field and names.get(error.field, error.field))
 
 
 def _code(error: RequestError) -> str | None:

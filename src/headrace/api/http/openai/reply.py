@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from starlette.types import ASGIApp
 
-from headrace.api.http.openai.errors import error_body, renamed
+from headrace.api.http.openai.errors import error_body
 from headrace.api.http.openai.request import OpenAIRequest, StreamOptions
 from headrace.api.http.outgoing import EventStream, json_of_any_size
 from headrace.core.errors import InvalidRequestError
@@ -15,6 +15,7 @@ from headrace.service.call import Call
 from headrace.service.choice import Choice, Delta
 from headrace.service.generate_reply import matched_stop
 from headrace.service.generation import Generation
+from headrace.service.parsing import renamed
 from headrace.service.service import Service
 
 Fields = dict[str, Any]

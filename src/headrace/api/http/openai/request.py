@@ -71,11 +71,7 @@ class OpenAIRequest(Struct, kw_only=True):
         return self._plain_fields() | dict.fromkeys(grammar_field(self.response_format), "response_format")
 
     def model_name(self, served: str) -> str:
-        """Any name means the one model, except that `base:adapter` asks for a LoRA adapter."""
-        if self.model != served and ":" in self.model:
-            message = f"`model` names a LoRA adapter after its colon, but this server has only {served!r}."
-            raise InvalidRequestError(message, "model")
-        return self.model or served
+        return reply_model(self.model, served)
 
     def prompts(self, sources: list[Source], logprobs: LogprobRequest) -> list[Prompt]:
         sampling = self._sampling()
@@ -104,3 +100,11 @@ class OpenAIRequest(Struct, kw_only=True):
             if values[name] not in (None, ""):
                 raise InvalidRequestError(f"Give only one of `{name}` and `response_format`.", "response_format")
         return {name: value for name, value in values.items() if value is not None} | grammar
+
+
+def reply_model(asked: str, served: str) -> str:
+    """Any name means the one model, except that `base:adapter` asks for a LoRA adapter."""
+    if asked != served and ":" in asked:
+        message = f"`model` names a LoRA adapter after its colon, but this server has only {served!r}."
+        raise InvalidRequestError(message, "model")
+    return asked or served

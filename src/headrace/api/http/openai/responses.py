@@ -12,13 +12,13 @@ from starlette.types import ASGIApp
 
 from headrace.api.http.blocks import Event, respond_in_blocks
 from headrace.api.http.incoming import Incoming
-from headrace.api.http.openai.errors import renamed
 from headrace.api.http.openai.responses_request import Item, ResponsesRequest, as_messages
 from headrace.api.http.outgoing import Json
 from headrace.api.http.turns import Message
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.service.answer_reader import Piece, Reasoning, Text, ToolCall
 from headrace.service.choice import Choice
+from headrace.service.parsing import renamed
 from headrace.service.response_store import ResponseStore, StoredResponse
 
 _STATUSES: Final = {"stop": "completed", "tool_calls": "completed", "length": "incomplete", "abort": "cancelled"}

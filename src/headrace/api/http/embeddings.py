@@ -1,0 +1,100 @@
+"""The routes for embeddings and scores: OpenAI's `/v1/embeddings`, and SGLang's other three."""
+
+from base64 import b64encode
+from typing import Any, Final, Literal
+
+from starlette.types import ASGIApp
+
+from headrace.api.http.incoming import Incoming
+from headrace.api.http.openai.request import reply_model
+from headrace.api.http.outgoing import json_of_any_size
+from headrace.core.config import Positive
+from headrace.core.errors import InvalidRequestError
+from headrace.service import embeddings, scores
+from headrace.service.embeddings import EncodeRequest, Floats, Routing
+from headrace.service.limits import MAX_SAMPLES, check_limit
+from headrace.service.parsing import renamed, texts_or_token_lists
+
+_INPUT: Final = {"text": "input", "input_ids": "input"}
+
+
+class EmbeddingsRequest(Routing, kw_only=True):
+    input: str | list[str | int | list[int]]
+    model: str = ""
+    dimensions: int | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class RerankRequest(Routing, kw_only=True):
+    query: str
+    documents: list[str]
+    top_n: Positive | None = None
+    return_documents: bool = True
+    instruct: str = ""
+
+
+async def encode(incoming: Incoming) -> ASGIApp:
+    request = await incoming.json(EncodeRequest)
+    return json_of_any_size(await embeddings.encode(incoming.service, request))
+
+
+async def openai_embeddings(incoming: Incoming) -> ASGIApp:
+    request, service = await incoming.json(EmbeddingsRequest), incoming.service
+    if embeddings.embedding_model(service).labels:
+        raise InvalidRequestError("This model is a classifier, and gives no embeddings. Use /v1/rerank or /encode.")
+    model = reply_model(request.model, service.reports.model_name)
+    sources, batch = await incoming.work(lambda: texts_or_token_lists("input", request.input))
+    try:
+        embedded = await embeddings.embed_sources(service, sources, batch, request, request.dimensions)
+    except InvalidRequestError as error:
+        raise renamed(error, _INPUT) from None
+    spell = _base64 if request.encoding_format == "base64" else _floats
+
+    def word() -> list[dict[str, Any]]:
+        vectors = enumerate(embedded.vectors)
+        return [{"object": "embedding", "index": index, "embedding": spell(vector)} for index, vector in vectors]
+
+    data = await service.workers.run(word, embeddings.wording_effort(embedded))
+    return json_of_any_size({"object": "list", "data": data, "model": model, "usage": _usage(embedded.prompt_tokens)})
+
+
+async def rerank(incoming: Incoming) -> ASGIApp:
+    request = await incoming.json(RerankRequest)
+    if request.instruct:
+        raise InvalidRequestError("`instruct` asks for something that a cross-encoder does not support.", "instruct")
+    check_limit("documents", len(request.documents), MAX_SAMPLES, "texts")
+    pairs = [(request.query, document) for document in request.documents]
+    try:
+        scored = await embeddings.score_pairs(incoming.service, pairs, request)
+    except InvalidRequestError as error:
+        raise renamed(error, {"text": "documents"}) from None
+
+    def entry(index: int) -> dict[str, Any]:
+        document = request.documents[index] if request.return_documents else None
+        return {"score": scored[index][0], "document": document, "index": index, "meta_info": scored[index][1]}
+
+    def word() -> list[dict[str, Any]]:
+        ranking = sorted(range(len(scored)), key=lambda index: -scored[index][0])
+        return list(map(entry, ranking[: request.top_n]))
+
+    return json_of_any_size(await incoming.work(word))
+
+
+async def score(incoming: Incoming) -> ASGIApp:
+    request = await incoming.json(scores.ScoreRequest)
+    model = reply_model(request.model, incoming.service.reports.model_name)
+    result = await scores.score(incoming.service, request)
+    usage = _usage(result.prompt_tokens)
+    return json_of_any_size({"object": "scoring", "scores": result.scores, "model": model, "usage": usage})
+
+
+def _floats(vector: Floats) -> object:
+    return vector.tolist()
+
+
+def _base64(vector: Floats) -> object:
+    return b64encode(vector.astype("<f4").tobytes()).decode()
+
+
+def _usage(tokens: int) -> dict[str, int]:
+    return {"prompt_tokens": tokens, "total_tokens": tokens}

@@ -1,0 +1,58 @@
+"""Runs plans on a model that gives a vector for each input."""
+
+from typing import Final
+
+import numpy as np
+from msgspec import Struct
+
+from headrace.backends.backend import Batch, Embedder
+from headrace.core.info import Limits
+from headrace.core.step import LaunchedStep, StepPlan, StepResult
+from headrace.runner.runner import PageTables
+
+
+class _Finished(Struct):
+    outcome: StepResult
+
+    def result(self) -> StepResult:
+        return self.outcome
+
+
+class EmbeddingRunner:
+    """A `StepRunner` that draws no tokens. Every segment gets a vector, and the scheduler keeps a prompt's last."""
+
+    max_in_flight: Final = 1
+
+    def __init__(self, embedder: Embedder, limits: Limits) -> None:
+        self._embedder = embedder
+        self._page_tables = PageTables(groups=1, limits=limits)
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        result = StepResult([[] for _ in plan.segments])
+        for index, vector in enumerate(self._embedder.embed(self._batch(plan))):
+            if np.isfinite(vector).all():
+                result.embeddings[index] = vector.tobytes()
+            else:
+                result.errors[index] = "the embedding is not finite"
+        return _Finished(result)
+
+    def _batch(self, plan: StepPlan) -> Batch:
+        tokens: list[int] = []
+        types: list[int] = []
+        bounds = [0]
+        new_pages: list[int] = []
+        for segment in plan.segments:
+            self._page_tables.update(segment, new_pages)
+            tokens += segment.tokens
+            types += segment.token_types or [0] * len(segment.tokens)
+            bounds.append(len(tokens))
+        return Batch(
+            tokens=np.array(tokens, np.int32),
+            bounds=np.array(bounds, np.int32),
+            starts=np.array([segment.start for segment in plan.segments], np.int32),
+            rows=np.array([segment.row for segment in plan.segments], np.int32),
+            page_tables=self._page_tables.array,
+            readouts=[],
+            new_pages=new_pages,
+            token_types=np.array(types, np.int32),
+        )

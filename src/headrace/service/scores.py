@@ -1,0 +1,89 @@
+"""How likely a generation model finds each of some label tokens, after each of some prompts."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Final
+
+from msgspec import Meta, Struct
+
+from headrace.core.errors import InvalidRequestError
+from headrace.service import limits
+from headrace.service.call import Call, LogprobRequest, Prompt, Source
+from headrace.service.embeddings import Routing
+from headrace.service.limits import check_limit
+from headrace.service.parsing import renamed, texts_or_token_lists
+from headrace.service.sampling import GRAMMAR_FIELDS
+from headrace.service.service import Service
+
+# Scores come with one drawn token. The rest keeps the server's preferred parameters away from the logits.
+_UNEDITED: Final = {
+    "max_new_tokens": 1,
+    "min_new_tokens": 0,
+    "n": 1,
+    "temperature": 0,
+    "logit_bias": {},
+    "custom_params": {},
+    **{str(name): "" for name in GRAMMAR_FIELDS},
+}
+_FIELD_NAMES: Final = {"text": "items", "input_ids": "items", "token_ids_logprob": "label_token_ids"}
+
+
+class ScoreRequest(Routing, kw_only=True):
+    query: str | list[int]
+    items: str | list[str | int | list[int]]
+    label_token_ids: tuple[int, ...] = ()
+    apply_softmax: bool = False
+    item_first: bool = False
+    temperature: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1.0
+    model: str = ""
+
+
+class ScoreResult(Struct, frozen=True):
+    scores: list[list[float]]  # a row for each item, and a column for each label
+    prompt_tokens: int
+
+
+async def score(service: Service, request: ScoreRequest) -> ScoreResult:
+    service.check_generates()
+    try:
+        call = await service.workers.run(lambda: _call(request), len(request.items) * (1 + len(request.query) // 256))
+        with await service.submit(call) as generation:
+            await generation.completion()
+    except InvalidRequestError as error:
+        raise renamed(error, _FIELD_NAMES | {"return_logprob": "label_token_ids"}) from None
+    deltas = await generation.result()
+    rows = await generation.word(deltas, lambda deltas: [_row(request, delta.logprobs[0].asked) for delta in deltas])
+    return ScoreResult(rows, sum(len(choice.prompt_ids) for choice in generation.choices))
+
+
+def _call(request: ScoreRequest) -> Call:
+    if not request.label_token_ids:
+        raise InvalidRequestError("`label_token_ids` must name at least one token.", "label_token_ids")
+    if request.temperature != 1 and not request.apply_softmax:
+        raise InvalidRequestError("`temperature` applies only with `apply_softmax`.", "temperature")
+    if not request.items:
+        raise InvalidRequestError("`items` is empty.", "items")
+    items, _ = texts_or_token_lists("items", request.items)
+    check_limit("items", len(items), limits.MAX_SAMPLES, "items")
+    check_limit("query", len(request.query) * len(items), limits.MAX_CALL_TOKENS, "characters or ids over all items")
+    logprobs = LogprobRequest(enabled=True, token_ids=request.label_token_ids)
+    pairs = ((item, request.query) if request.item_first else (request.query, item) for item in items)
+    prompts = [Prompt(source=_joined(*pair), sampling=_UNEDITED, logprobs=logprobs) for pair in pairs]
+    return Call(prompts=prompts, batch=True, rid=request.rid, priority=request.priority)
+
+
+def _joined(first: str | list[int], second: str | list[int]) -> Source:
+    if isinstance(first, str) and isinstance(second, str):
+        return first + second
+    if isinstance(first, list) and isinstance(second, list):
+        return first + second
+    raise InvalidRequestError("`query` and `items` must both be text, or both be token ids.", "items")
+
+
+def _row(request: ScoreRequest, logprobs: Sequence[float]) -> list[float]:
+    if not request.apply_softmax:
+        return list(map(math.exp, logprobs))
+    peak = max(logprobs)
+    weights = [math.exp((logprob - peak) / request.temperature) for logprob in logprobs]
+    total = sum(weights)
+    return [weight / total for weight in weights]

@@ -1,0 +1,55 @@
+"""Embeddings and scores through `headrace.Engine`."""
+
+import asyncio
+import math
+
+import pytest
+
+from headrace import Engine
+from tests.support.checkpoints import write_tiny_llama
+from tests.support.embedders import MARCO, write_modules
+
+TEXT = "One sentence, said again and again. " * 8
+
+
+def test_a_decoder_read_at_its_last_token_keeps_chunks_and_the_cache(tiny_model):
+    with Engine(model_path=tiny_model, is_embedding=True, disable_radix_cache=True) as plain:
+        expected = plain.encode(TEXT)["embedding"]
+        with pytest.raises(TypeError, match="dimension'"):
+            plain.encode(TEXT, dimension=3)
+    with Engine(model_path=tiny_model, is_embedding=True, chunked_prefill_size=7) as engine:
+        first, (again, _) = engine.encode(TEXT), asyncio.run(engine.async_encode([TEXT, "Another"]))
+        assert engine.get_server_info()["chunked_prefill_size"] == 7
+    assert first["embedding"] == again["embedding"] == expected
+    assert (first["meta_info"]["cached_tokens"], again["meta_info"]["cached_tokens"]) == (0, 64)
+    assert math.hypot(*expected) == pytest.approx(1)
+
+
+def test_a_decoder_that_is_averaged_runs_whole_and_shares_nothing(tmp_path):
+    files = {"sentence_bert_config.json": {"max_seq_length": 100, "do_lower_case": True}}
+    folder = write_modules(write_tiny_llama(tmp_path), {"pooling_mode": "mean"}, files=files)
+    with Engine(model_path=str(folder), is_embedding=True, chunked_prefill_size=7) as engine:
+        alone, batch = engine.encode(TEXT), engine.encode([TEXT, TEXT.upper(), TEXT])
+    assert [(reply["embedding"], reply["meta_info"]["cached_tokens"]) for reply in batch] == [
+        (alone["embedding"], 0)
+    ] * 3
+    assert math.hypot(*alone["embedding"]) != pytest.approx(1)
+
+
+def test_rerank_keeps_the_order_and_applies_the_checkpoints_activation():
+    pairs = [["Where is Paris?", "Cats purr."], ("Where is Paris?", "Paris is in France.")]
+    with Engine(model_path=MARCO) as engine:
+        logits = [reply["embedding"] for reply in engine.rerank(pairs)]
+    with Engine(model_path=MARCO, json_model_override_args={"sbert_ce_default_activation_function": None}) as engine:
+        scores = [reply["embedding"] for reply in engine.rerank(pairs)]
+    assert logits[0] < 0 < logits[1]
+    assert scores == pytest.approx([1 / (1 + math.exp(-logit)) for logit in logits])
+
+
+def test_scores_ignore_the_servers_preferred_sampling(tiny_model):
+    preferred = {"temperature": 0.3, "n": 2, "logit_bias": {"5": 9}, "regex": "a+"}
+    with Engine(model_path=tiny_model) as engine:
+        expected = engine.score([7, 8], [[9], [10, 11]], [5, 6])
+    with Engine(model_path=tiny_model, preferred_sampling_params=preferred) as engine:
+        assert asyncio.run(engine.async_score([7, 8], [[9], [10, 11]], [5, 6])) == expected
+    assert ([len(row) for row in expected.scores], expected.prompt_tokens) == ([2, 2], 7)
