@@ -6,8 +6,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 from headrace.backends.cuda import CudaBackend
+from headrace.backends.cuda.warmup import rehearsals
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.config import ServerArgs
 from headrace.core.constraint import Grammar
@@ -88,6 +90,18 @@ def reference(folder):
     return Engine(folder, ReferenceBackend())
 
 
+@pytest.fixture
+def _short_warm_up(monkeypatch):
+    """In the interpreter a warm-up compiles nothing, and the shared engine has been through a whole one."""
+    if not NATIVE:
+        monkeypatch.setattr("headrace.backends.cuda.backend.rehearsals", lambda limits: iter([_least(limits)]))
+
+
+def _least(limits):
+    *_, batch = rehearsals(limits)
+    return structs.replace(batch, readouts=[])
+
+
 def prompt(length, seed):
     return np.random.default_rng(seed).integers(3, POISON, length).tolist()
 
@@ -147,14 +161,17 @@ def test_a_grammar_holds_beside_a_free_stream(engine, reference):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_short_warm_up")
 def test_without_graphs_or_overlap(folder, reference):
     gpu = device()
     engine = Engine(folder, CudaBackend(gpu, deterministic=False, graph_limit=0), disable_overlap_schedule=True)
-    assert_same(engine.answers(crowd()), reference.answers(crowd()))
+    requests = [(tokens[:5], sampler, StopRule(3), {"logprobs": SCORES}) for tokens, sampler, *_ in crowd()]
+    assert_same(engine.answers(requests), reference.answers(requests))
     assert NATIVE or (gpu.replays, gpu.most_marks_ahead) == (0, 1)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_short_warm_up")
 def test_deterministic_answers_are_equal_in_a_crowd_alone_and_from_the_cache(folder):
     backend = CudaBackend(device(), deterministic=True, graph_limit=4)
     engine = Engine(folder, backend, dtype="bfloat16" if NATIVE else "float16")

@@ -7,11 +7,19 @@ from headrace.backends.dtypes import round_to_bfloat16, widen
 from headrace.backends.ops import Heads
 from headrace.backends.reference import ReferenceBackend
 from tests.backends.cpu.rig import POISON, Shape, logprobs, page_tables, prompt, toy_program
-from tests.backends.cuda.rig import DTYPES, ColdBackend
+from tests.backends.cuda.rig import DTYPES, NATIVE, ColdBackend
 
 slow = pytest.mark.slow
 TABLES = page_tables(seed=1)
 SMALL = Shape(Heads(4, 2, 16), dtype=np.float16)
+PLAIN = [Shape(Heads(6, 2, 10), dtype=dtype) for dtype in DTYPES]
+ODD = [
+    Shape(Heads(1, 1, 2), dtype=np.float16, layers=1),
+    Shape(Heads(14, 2, 64), hidden=128, inner=1100, dtype=np.float16, layers=1),
+    Shape(Heads(9, 9, 80), hidden=1100, dtype=np.float16, layers=1),
+    Shape(Heads(71, 1, 16), dtype=np.float16, layers=1),
+    Shape(Heads(2, 1, 256), dtype=np.float16, layers=1),
+]
 
 
 def assert_close(found, expected, dtype=np.float16):
@@ -24,24 +32,23 @@ def last_tokens(segments):
     return (np.cumsum([len(tokens) for *_, tokens in segments]) - 1).tolist()
 
 
-@pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=slow)])
 @pytest.mark.parametrize(
-    "shape",
+    ("shape", "deterministic"),
     [
-        *(Shape(Heads(6, 2, 10), dtype=dtype) for dtype in DTYPES),
-        pytest.param(Shape(Heads(1, 1, 2), dtype=np.float16), marks=slow),
-        pytest.param(Shape(Heads(14, 2, 64), hidden=128, inner=1100, dtype=np.float16), marks=slow),
-        pytest.param(Shape(Heads(9, 9, 80), hidden=1100, dtype=np.float16, layers=1), marks=slow),
-        pytest.param(Shape(Heads(71, 1, 16), dtype=np.float16, layers=1), marks=slow),
-        pytest.param(Shape(Heads(2, 1, 256), dtype=np.float16, layers=1), marks=slow),
+        (PLAIN[0], False),
+        *(pytest.param(shape, False, marks=slow) for shape in PLAIN[1:] + ODD),
+        # The mode changes only the matmul and attention's tile, which few shapes are needed to cover.
+        *(pytest.param(shape, True, marks=slow) for shape in (PLAIN + ODD if NATIVE else [PLAIN[1], ODD[-1]])),
     ],
     ids=str,
 )
 def test_ragged_mixed_steps_match_the_reference(shape, deterministic):
+    # The interpreter's time goes by the token, so there the odd shapes cross a page and no more.
+    first, second = (45, 23) if NATIVE or shape in PLAIN else (13, 5)
     steps = [
-        [(0, 0, prompt(45)), (3, 0, prompt(1, 1)), (5, 0, prompt(4, 2))],
-        [(3, 1, [9]), (5, 4, [4]), (0, 45, prompt(23, 3))],
-        [(0, 68, [7]), (5, 5, [8]), (3, 2, [6])],
+        [(0, 0, prompt(first)), (3, 0, prompt(1, 1)), (5, 0, prompt(4, 2))],
+        [(3, 1, [9]), (5, 4, [4]), (0, first, prompt(second, 3))],
+        [(0, first + second, [7]), (5, 5, [8]), (3, 2, [6])],
     ]
     ours, reference = toy_program(ColdBackend(deterministic, [4]), shape), toy_program(ReferenceBackend(), shape)
     for segments in steps:
@@ -86,6 +93,7 @@ def test_padding_writes_to_the_scratch_page_alone():
             assert written.nonzero().tolist() == [[TABLES[0, 2, 0], 0]]
 
 
+@slow
 def test_deterministic_answers_do_not_depend_on_batch_chunking_or_pages():
     tokens, shape = prompt(70), Shape(Heads(6, 2, 16), hidden=80, dtype=DTYPES[-1] if len(DTYPES) > 2 else np.float16)
     read = [20, 63, 64, 69]

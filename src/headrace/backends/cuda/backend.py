@@ -2,12 +2,13 @@
 
 from typing import Final
 
-from headrace.backends.backend import Forward, KvShape, Program
-from headrace.backends.cuda.device import Device
+from headrace.backends.backend import Batch, Forward, KvShape, Program
+from headrace.backends.cuda.device import Device, DeviceLost
 from headrace.backends.cuda.ops import CudaOps, memory_errors
 from headrace.backends.cuda.program import CudaProgram, allocate
 from headrace.backends.cuda.tiling import Tiling
 from headrace.backends.cuda.warmup import rehearsals
+from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 from headrace.core.step import pages_for
 
@@ -36,7 +37,7 @@ class CudaBackend:
     @memory_errors()
     def working_memory(self, forward: Forward, kv: KvShape, limits: Limits) -> int:
         largest = next(rehearsals(limits))
-        peak = self._device.peak_memory(lambda: self._program(forward, kv, limits, pages=1).launch(largest).wait())
+        peak = self._device.peak_memory(lambda: _rehearse(self._program(forward, kv, limits, pages=1), largest))
         return int(peak * _FRAGMENTATION) + _MARGIN_BYTES
 
     @memory_errors()
@@ -45,13 +46,23 @@ class CudaBackend:
         program.capture(graph_sizes(min(self._graph_limit, limits.max_running_requests)))
         # After the captures, which empty the allocator's cache: serving starts with the largest step's blocks in it.
         for batch in rehearsals(limits):
-            program.launch(batch).wait()
+            _rehearse(program, batch)
         return program
 
     def _program(self, forward: Forward, kv: KvShape, limits: Limits, pages: int) -> CudaProgram:
         state = allocate(self._device, kv, limits, pages, self.ops.dtype)
         tiling = Tiling(self._device.chip, kv.heads, self._deterministic)
         return CudaProgram(self._device, forward, kv, state, tiling)
+
+
+def _rehearse(program: Program, batch: Batch) -> None:
+    try:
+        program.launch(batch).wait()
+    except DeviceLost as error:
+        raise LaunchError(
+            f"the GPU failed in a trial step of {len(batch.tokens)} tokens ({error}); to find the kernel, "
+            "set CUDA_LAUNCH_BLOCKING=1 and run make test-cuda"
+        ) from error
 
 
 def graph_sizes(limit: int) -> list[int]:

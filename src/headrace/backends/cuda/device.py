@@ -9,6 +9,13 @@ from msgspec import Struct
 T = TypeVar("T")
 
 
+class DeviceLost(BaseException):
+    """After a fault in a kernel or in the hardware, CUDA refuses all work until its process ends.
+
+    This is no `Exception`, so that it stops the engine instead of failing one step after another.
+    """
+
+
 class Chip(Struct, frozen=True):
     name: str
     processors: int

@@ -1,7 +1,9 @@
 """A real GPU."""
 
+import gc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Final
 
 import torch
@@ -49,6 +51,18 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing an older graph in the middle of a capture would spoil it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class _Gpu:
     """The queue is the default stream, which every thread shares."""
 
@@ -78,7 +92,8 @@ class _Gpu:
         with torch.cuda.stream(self._capture_stream):
             work()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local"):
+        recording = torch.cuda.graph(graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local")
+        with _no_garbage_collection(), recording:
             result = work()
 
         def replay() -> T:

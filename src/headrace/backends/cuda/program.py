@@ -1,7 +1,8 @@
 """Runs batches through a forward pass: from a graph where each segment is one token, else kernel by kernel."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
@@ -9,7 +10,8 @@ import numpy as np
 import torch
 
 from headrace.backends.backend import Batch, Forward, KvShape, PendingReadings, Readings
-from headrace.backends.cuda.device import Device, Event
+from headrace.backends.cuda.device import Device, DeviceLost, Event
+from headrace.backends.cuda.histories import Histories
 from headrace.backends.cuda.kernels.matmul import matmul
 from headrace.backends.cuda.layout import Layout
 from headrace.backends.cuda.ops import Product, State, Step
@@ -22,6 +24,14 @@ from headrace.core.step import PAGE_TOKENS, pages_for
 
 # Logits exist for this many readouts at a time, however long a prompt is scored.
 READOUT_BLOCK: Final = 256
+
+
+@contextmanager
+def _fatal() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise DeviceLost(str(error).partition("\n")[0]) from error
 
 
 class _Graph(NamedTuple):
@@ -40,7 +50,8 @@ class _Launched:
 
     def wait(self) -> Readings:
         if self.readings is None:
-            self.ended.synchronize()
+            with _fatal():
+                self.ended.synchronize()
             self.readings = Readings([], {})
             for block in self.blocks:
                 block.add_to(self.readings)
@@ -60,6 +71,7 @@ class CudaProgram:
         self._tiling = tiling
         self._scratch_page = len(state.pool[0][0]) - 1
         self._graphs: list[_Graph] = []  # by rising size
+        self._histories = Histories()
         self._spare = [Staging(device), Staging(device)]
 
     def capture(self, sizes: list[int]) -> None:
@@ -67,6 +79,15 @@ class CudaProgram:
         self._graphs = [self._capture(size) for size in sorted(sizes, reverse=True)][::-1]
 
     def launch(self, batch: Batch) -> PendingReadings:
+        try:
+            return self._launch(batch)
+        except Exception:
+            # A fault shows in whichever call comes next. A device that can still empty its queue has had none.
+            with _fatal():
+                self._device.mark().synchronize()
+            raise
+
+    def _launch(self, batch: Batch) -> PendingReadings:
         self._device.activate()
         staging = self._spare.pop() if self._spare else Staging(self._device)
         if batch.new_pages:
@@ -82,7 +103,7 @@ class CudaProgram:
             block = slice(start, min(start + READOUT_BLOCK, len(batch.readouts)))
             logits = matmul(self._device.chip, head.x[block], head.weight, head.bias, torch.float32)
             tokens = layout.tokens[layout.readouts[block]]
-            blocks.append(sample(logits, batch.readouts[block], tokens, self._state.drawn, staging))
+            blocks.append(sample(logits, batch.readouts[block], tokens, self._state.drawn, self._histories, staging))
         return _Launched(self._device.mark(), blocks, staging, self._spare)
 
     def _graph_for(self, batch: Batch) -> _Graph | None:

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.backends.backend import NO_TOKEN, Readings, Readout
+from headrace.backends.cuda.histories import Histories
 from headrace.backends.cuda.kernels import choice, cutoff, edits
 from headrace.backends.cuda.kernels.scores import (
     LAST_RANK,
@@ -69,11 +70,16 @@ class Sampled:
 
 
 def sample(
-    logits: torch.Tensor, readouts: Sequence[Readout], tokens: Integers, drawn: torch.Tensor, staging: Staging
+    logits: torch.Tensor,
+    readouts: Sequence[Readout],
+    tokens: Integers,
+    drawn: torch.Tensor,
+    known: Histories,
+    staging: Staging,
 ) -> Sampled:
     """`tokens` holds each readout's row of the step's table of tokens. `logits` is edited in place."""
     vocabulary = logits.shape[1]
-    _edit(logits, readouts, tokens[:, 3].tolist(), drawn, staging)
+    _edit(logits, readouts, tokens[:, 3].tolist(), drawn, known, staging)
     _mask(logits, readouts, staging)
     settings = _settings(readouts, tokens, vocabulary)
     most = settings.max(axis=0)
@@ -125,7 +131,12 @@ def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def _edit(
-    logits: torch.Tensor, readouts: Sequence[Readout], rows: list[int], drawn: torch.Tensor, staging: Staging
+    logits: torch.Tensor,
+    readouts: Sequence[Readout],
+    rows: list[int],
+    drawn: torch.Tensor,
+    known: Histories,
+    staging: Staging,
 ) -> None:
     # Neither starts empty, so that each has an address on the device.
     histories = array("i", [0])
@@ -137,7 +148,7 @@ def _edit(
             continue
         history_start, bias_start, added = len(histories), len(biases), dict(how.logit_bias)
         if changes:
-            histories.fromlist(changes.history)
+            histories += known.packed(rows[index], changes.history)
             added |= dict.fromkeys(changes.banned, -math.inf)
         biases += added.items()
         penalties = how.repetition_penalty, how.frequency_penalty, how.presence_penalty
