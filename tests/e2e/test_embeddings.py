@@ -151,6 +151,7 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "model
     [
         ("minilm", "/v1/embeddings", {"input": "word " * 255}, "length is 256 tokens, but `input` has 257 tokens"),
         ("minilm", "/v1/embeddings", {"input": "x" * 40_000}, "`input` has 40000 characters"),
+        ("minilm", "/v1/embeddings", {"input": "word " * 2000}, "`input` has more than"),
         ("minilm", "/v1/embeddings", {"input": [5] * 257}, "`input` has 257 tokens"),
         ("minilm", "/v1/embeddings", {"input": ["a", ""]}, "`input` is empty"),
         ("minilm", "/v1/embeddings", {"input": []}, "`input` is empty"),

@@ -6,6 +6,7 @@ from headrace.core.errors import InvalidRequestError
 from headrace.core.info import EmbeddingInfo
 from headrace.service import limits
 from headrace.service.call import Prompt
+from headrace.service.long_text import encode_enough
 from headrace.text.tokenizer import Encoded, Tokenizer
 
 
@@ -29,11 +30,17 @@ class EmbeddingInputs:
         return ids, tuple(types) if any(types) else ()
 
     def _from_text(self, text: str, query: str) -> tuple[list[int], list[int]]:
-        encoded = self._tokenizer.encode_parts([self._clean(part) for part in ([query, text] if query else [text])])
+        encoded = self._encode(self._clean(text), self._clean(query))
         if not (query or text) or not encoded.ids:
             raise InvalidRequestError("`text` is empty.", "text")
         kept = range(len(encoded.ids)) if len(encoded.ids) <= self._max_tokens else self._survivors(encoded)
         return [encoded.ids[at] for at in kept], [encoded.types[at] for at in kept]
+
+    def _encode(self, text: str, query: str) -> Encoded:
+        encode = self._tokenizer.encode_parts
+        if query:  # how a pair is cut depends on both whole lengths, and a cross-encoder's context is short
+            return encode([query, text])
+        return encode_enough(lambda head: encode([head]), text, self._max_tokens, self._truncate, "text")
 
     def _clean(self, text: str) -> str:
         most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN

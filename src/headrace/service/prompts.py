@@ -1,7 +1,7 @@
 """Turns prompts into tokens that fit the model. Pure work, safe on any thread."""
 
 from collections.abc import Iterable
-from typing import Final
+from functools import partial
 
 import msgspec
 from msgspec import Struct
@@ -16,13 +16,11 @@ from headrace.service.call import Conversation, LogprobRequest, Prompt, Source
 from headrace.service.chat import AnswerPlan, ChatModel
 from headrace.service.embedding_inputs import EmbeddingInputs
 from headrace.service.limits import check_limit
+from headrace.service.long_text import encode_enough
 from headrace.service.parsing import check_token_ids
 from headrace.service.sampling import Sampling
 from headrace.text.stops import check_stop_regexes
 from headrace.text.tokenizer import Tokenizer, served_tokenizer
-
-_TYPICAL_CHARS_PER_TOKEN: Final = 6
-_CUT_TOKENS: Final = 256  # more than cutting a text can change
 
 
 class ReadyPrompt(Struct, frozen=True):
@@ -104,22 +102,11 @@ class Prompter:
         most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
         if len(text) > most_chars and not self._truncate:
             raise self._too_long(f"`{_field(source)}` has {len(text)} characters", _field(source))
-        return self._encode(text[:most_chars], source) if text else []
-
-    def _encode(self, text: str, source: Source) -> list[int]:
-        """Reads ever longer heads of a long text, since encoding all of a hopeless one can take a gigabyte."""
-        chars = (self._max_tokens + _CUT_TOKENS) * _TYPICAL_CHARS_PER_TOKEN
-        while True:
-            # A template writes its own special tokens.
-            ids = self.tokenizer.encode(text[:chars], add_special_tokens=isinstance(source, str))
-            is_over = len(ids) > self._max_tokens + _CUT_TOKENS
-            if chars >= len(text) or (is_over and self._truncate):
-                return ids
-            if is_over:
-                raise self._too_long(
-                    f"`{_field(source)}` has more than {len(ids) - _CUT_TOKENS} tokens", _field(source)
-                )
-            chars *= 2
+        # A template writes its own special tokens.
+        encode = partial(self.tokenizer.encode, add_special_tokens=isinstance(source, str))
+        if not text:
+            return []
+        return encode_enough(encode, text[:most_chars], self._max_tokens, self._truncate, _field(source))
 
     def _fit(self, ids: list[int], sampling: Sampling, field: str) -> tuple[list[int], StopRule]:
         wanted, least = sampling.stop.max_new_tokens, sampling.stop.min_new_tokens

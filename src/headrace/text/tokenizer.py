@@ -30,6 +30,9 @@ class Encoded(Struct, frozen=True):
     types: list[int]
     parts: list[int | None]  # which text each token came from; None for a marker that the tokenizer added
 
+    def __len__(self) -> int:
+        return len(self.ids)
+
 
 class Tokenizer:
     """Safe to share between threads. An id outside the vocabulary decodes to nothing."""
