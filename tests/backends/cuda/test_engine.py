@@ -3,6 +3,7 @@
 from collections import defaultdict
 from itertools import count
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -27,13 +28,20 @@ NO_POISON = ((POISON, -100.0),)
 SCORES = LogprobOptions()
 
 
+def one_rehearsal(limits):
+    """In the interpreter a warm-up is slow and compiles nothing, so only one test goes through it all."""
+    *_, least = rehearsals(limits)
+    yield structs.replace(least, readouts=[])
+
+
 class Engine:
     """Stepped by hand."""
 
-    def __init__(self, folder, backend, **flags):
+    def __init__(self, folder, backend, warm=NATIVE, **flags):
         sizes = {"max_total_tokens": 80, "max_running_requests": 4, "chunked_prefill_size": 12, "dtype": "float32"}
         self._args = ServerArgs(model_path=str(folder), **sizes | flags)
-        self.runner, self.info = load_runner(self._args, backend)
+        with patch("headrace.backends.cuda.backend.rehearsals", rehearsals if warm else one_rehearsal):
+            self.runner, self.info = load_runner(self._args, backend)
         self._serials = count()
         self._outputs = defaultdict(list)
         self.loop = make_loop(self._args, self.info, self.runner, self._deliver)
@@ -88,18 +96,6 @@ def engine(folder, gpu):
 @pytest.fixture
 def reference(folder):
     return Engine(folder, ReferenceBackend())
-
-
-@pytest.fixture
-def _short_warm_up(monkeypatch):
-    """In the interpreter a warm-up compiles nothing, and the shared engine has been through a whole one."""
-    if not NATIVE:
-        monkeypatch.setattr("headrace.backends.cuda.backend.rehearsals", lambda limits: iter([_least(limits)]))
-
-
-def _least(limits):
-    *_, batch = rehearsals(limits)
-    return structs.replace(batch, readouts=[])
 
 
 def prompt(length, seed):
@@ -161,17 +157,16 @@ def test_a_grammar_holds_beside_a_free_stream(engine, reference):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("_short_warm_up")
 def test_without_graphs_or_overlap(folder, reference):
     gpu = device()
-    engine = Engine(folder, CudaBackend(gpu, deterministic=False, graph_limit=0), disable_overlap_schedule=True)
+    backend = CudaBackend(gpu, deterministic=False, graph_limit=0)
+    engine = Engine(folder, backend, warm=True, disable_overlap_schedule=True)
     requests = [(tokens[:5], sampler, StopRule(3), {"logprobs": SCORES}) for tokens, sampler, *_ in crowd()]
     assert_same(engine.answers(requests), reference.answers(requests))
     assert NATIVE or (gpu.replays, gpu.most_marks_ahead) == (0, 1)
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("_short_warm_up")
 def test_deterministic_answers_are_equal_in_a_crowd_alone_and_from_the_cache(folder):
     backend = CudaBackend(device(), deterministic=True, graph_limit=4)
     engine = Engine(folder, backend, dtype="bfloat16" if NATIVE else "float16")
