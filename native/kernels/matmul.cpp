@@ -73,8 +73,8 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, Index row, 
   for (int p = 0; p < PanelCount; ++p) finish(task, sums + p * kPanelWidth, kWidth, row, Height, panel + p);
 }
 
-// One tile holds every row, so each weight is used once and memory sets the pace. Very few rows take two panels at a
-// time, to have enough sums in flight.
+// One tile holds every row, so each weight is used once and memory sets the pace. Very few rows take several panels at a
+// time, to have enough sums and streams of memory in flight.
 template <class Weights, int Height>
 void stream(const MatmulTask& task) {
   const auto ahead_of = [&](Index panel, Index bytes) {
@@ -83,6 +83,9 @@ void stream(const MatmulTask& task) {
   };
   Index panel = task.first_panel;
   const Index end = panel + task.panel_count;
+  if constexpr (Height == 1) {
+    for (; panel + 4 <= end; panel += 4) multiply_tile<Weights, Height, 4>(task, 0, panel, ahead_of(panel, 256));
+  }
   if constexpr (2 * Height <= kTileRows) {
     for (; panel + 2 <= end; panel += 2) multiply_tile<Weights, Height, 2>(task, 0, panel, ahead_of(panel, 1024));
   }

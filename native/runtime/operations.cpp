@@ -161,8 +161,9 @@ void Linear::run_rows(const Workspace& space, Index first, Index rows) const {
   const Index blocks = ceil_div(tiles, kMatmulTilesPerTask);
   const auto block_start = [&](Index block) { return std::min(rows, tiles * block / blocks * kernels.tile_rows); };
   const Index panels = weight->panel_count();
-  const Index group = blocks > 1 ? task_size(space, panels * blocks, 1, kMatmulBytesPerTask / weight->panel_bytes())
-                                 : (tiles > 1 ? 1 : 2);
+  const Index group = blocks > 1  ? task_size(space, panels * blocks, 1, kMatmulBytesPerTask / weight->panel_bytes())
+                      : tiles > 1 ? 1
+                                  : task_size(space, panels, 2, rows == 1 ? 4 : 2);
 
   space.device->pool.run(ceil_div(panels, group) * blocks, [&](Index task, int) {
     const Index row = block_start(task % blocks), panel = task / blocks * group;

@@ -10,7 +10,9 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int kMostThreads = 4096;
 constexpr int kPausesPerYield = 128;
-constexpr auto kPatience = std::chrono::microseconds(300);
+// Longer than the gap between two steps. In a virtual machine a sleeping core is handed to another guest, and getting
+// it back can take milliseconds.
+constexpr auto kPatience = std::chrono::milliseconds(20);
 
 void pause_core() {
 #if defined(__x86_64__)
