@@ -103,28 +103,30 @@ class Scheduler:
 
     def commit(self, result: StepResult) -> None:
         flight, now = self.flights.popleft(), self._clock()
-        version, decoding, generated = flight.plan.weight_version, self._lists.decoding, 0
+        version, errors, logprobs, generated = flight.plan.weight_version, result.errors, result.logprobs, 0
+        find_decoding, report, decoding = self._lists.decoding.get, self.outbox.report, ListKind.DECODING
         for index, (serial, segment) in enumerate(zip(flight.serials, flight.plan.segments, strict=True)):
-            req = decoding.get(serial) or self._lists.find(serial)
+            req = find_decoding(serial) or self._lists.find(serial)
             if req is None or req.lease is None or req.lease.serial != segment.lease:
                 continue  # it ended or was retracted while the step ran
             req.computed = segment.start + len(segment.tokens)
-            if index in result.errors:
-                self._lists.of(req).abort_one(req, Aborted(result.errors[index], 500))
+            if index in errors:
+                self._lists.of(req).abort_one(req, Aborted(errors[index], 500))
                 continue
-            if req.owner is not decoding.kind and not self._commit_prefill(req, result, index, now):
+            if req.owner is not decoding and not self._commit_prefill(req, result, index, now):
                 continue
             known = len(req.tokens)
             reason = extend(req, result.tokens[index], version)
-            generated += len(req.tokens) - known
-            if index in result.logprobs:
-                req.logprobs += result.logprobs[index][: len(req.tokens) - known]
+            added = len(req.tokens) - known
+            generated += added
+            if index in logprobs:
+                req.logprobs += logprobs[index][:added]
             if reason is not None:
                 self._finish(req, reason)
-            elif len(req.tokens) == known:
+            elif not added:
                 req.computed = req.scheduled = known - 1  # no token came, so its last position runs again
-            elif len(req.tokens) >= req.next_report:
-                self.outbox.report(req)
+            elif known + added >= req.next_report:
+                report(req)
         self.memory.step_ended(flight.number)
         self._meter.step_ended(flight.launched_at, now, flight.prefill_tokens, generated)
 
