@@ -97,6 +97,24 @@ def test_tokens_are_counted_as_a_message_and_a_chat_count_them(thinker, thinking
     )
 
 
+def test_a_billing_line_stays_out_of_the_prompt(thinking):
+    def send(*texts):
+        system = [{"type": "text", "text": text} for text in (*texts, "Be kind. " * 40)]
+        return thinking.messages.create(**PLAIN | {"system": system, "max_tokens": 1})
+
+    plain, billed = send(), send("x-anthropic-billing-header: cc_version=2.1; cch=1a2b3;")
+    assert prompt_tokens(billed) == prompt_tokens(plain) and billed.usage.input_tokens <= 16
+
+
+def test_a_tool_search_may_return_references(thinking):
+    def count(content):
+        call = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "search", "input": {}}]}
+        result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": content}]}
+        return thinking.messages.count_tokens(model="m", messages=[*QUESTION, call, result]).input_tokens
+
+    assert count([{"type": "tool_reference", "tool_name": "find"}]) == count("The tool find is available.")
+
+
 def test_a_length_beyond_the_context_is_clipped(thinking):
     message = ask(thinking, messages=[{"role": "user", "content": " a" * 1000}], max_tokens=8000)
     assert message.stop_reason == "model_context_window_exceeded"
@@ -129,6 +147,7 @@ def test_a_wrong_key_is_refused(thinker):
         ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "image"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "other"}}, "other"),
+        ({"messages": [{"role": "user", "content": " a" * 2000}]}, "prompt is too long: .* 1024 tokens"),
         ({"max_tokens": -1}, "`max_tokens`"),
         ({"stop_sequences": ["a"] * 99}, "`stop_sequences`"),
     ],

@@ -15,4 +15,6 @@ _TYPES: Final = {
 
 def error_body(error: RequestError) -> dict[str, Any]:
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    # Agents know an overflow by Anthropic's words, and then shorten their history.
+    prefix = "prompt is too long: " if "maximum context length" in error.message else ""
+    return {"type": "error", "error": {"type": kind, "message": prefix + error.message}}

@@ -1,6 +1,7 @@
 """A Messages request, as a conversation."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Final, Literal
 
 from msgspec import Meta, Struct
 
@@ -10,6 +11,9 @@ from headrace.core.errors import InvalidRequestError
 from headrace.service.call import Call, Conversation, Prompt, ToolUse
 
 Content = str | list[dict[str, Any]]
+
+# Claude Code opens `system` with this line. It differs between requests, so nothing after it would stay cached.
+_BILLING_LINE: Final = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class _Message(Struct):
@@ -76,7 +80,7 @@ class CountRequest(Struct, kw_only=True):
 
     def _messages(self) -> list[Message]:
         turns = Turns()
-        if system := _text(self.system, "system"):
+        if system := _BILLING_LINE.sub("", _text(self.system, "system")):
             turns.say("system", system)
         for index, message in enumerate(self.messages):
             content = message.content
@@ -163,6 +167,8 @@ def _text(content: object, where: str) -> str:
         match block:
             case {"type": "text", "text": str(text)}:
                 texts.append(text)
+            case {"type": "tool_reference", "tool_name": str(name)}:  # the prompt already lists every tool
+                texts.append(f"The tool {name} is available.")
             case _:
                 raise refuse_part(f"{where}[{index}]", block, "text")
     return "\n".join(texts)
