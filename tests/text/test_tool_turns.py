@@ -59,3 +59,23 @@ def test_llama_gets_parallel_calls_one_by_one_each_with_its_result():
 def test_a_call_that_cannot_be_written_is_refused(call):
     with pytest.raises(InvalidRequestError, match="tool_calls"):
         ToolTurns(IGNORANT, HERMES).fit([{"role": "assistant", "tool_calls": [call]}], None)
+
+
+@pytest.mark.parametrize("late_system", ["{{ raise_exception('Roles must alternate') }}", ""])
+def test_a_later_system_message_joins_a_neighbour_if_the_template_would_refuse_or_drop_it(late_system):
+    source = (
+        "{% for each in messages %}{% if each.role == 'system' and not loop.first %}"
+        + late_system
+        + "{% else %}{{ each.content }}{% endif %}{% endfor %}"
+    )
+    roles = ["system", "developer", "user", "system", "assistant", "system", "user", "assistant", "system"]
+    messages = [{"role": role, "content": str(at)} for at, role in enumerate(roles)]
+    fitted = ToolTurns(ChatTemplate({"default": source}, {}), HERMES).fit(messages, None)
+    assert [each["role"] for each in fitted] == ["system", "user", "assistant", "user", "assistant", "user"]
+    assert [each["content"] for each in fitted] == ["0\n\n1", "2\n\n3", "4", "5\n\n6", "7", "8"]
+
+
+def test_a_later_system_message_stays_if_the_template_writes_it():
+    template = ChatTemplate({"default": "{% for each in messages %}{{ each.content }}{% endfor %}"}, {})
+    messages = [{"role": role, "content": "a"} for role in ("user", "system")]
+    assert ToolTurns(template, HERMES).fit(messages, None) == messages

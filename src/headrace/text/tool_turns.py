@@ -40,6 +40,12 @@ _PROBE: Final[list[Message]] = [
     {"role": "assistant", "tool_calls": [{"id": "123456789", "type": "function", "function": _PROBE_CALL}]},
     {"role": "tool", "tool_call_id": "123456789", "name": "probe_name", "content": "b"},
 ]
+_LATE_SYSTEM_PROBE: Final[list[Message]] = [
+    {"role": "user", "content": "a"},
+    {"role": "assistant", "content": "b"},
+    {"role": "system", "content": "probe_instruction"},
+    {"role": "user", "content": "c"},
+]
 
 
 class ToolTurns:
@@ -47,6 +53,7 @@ class ToolTurns:
         self._form = form
         self.lists_tools = "probe_description" in _rendered(template, _PROBE[:1])
         self._writes_calls = "probe_argument" in _rendered(template, _PROBE)
+        self._writes_late_system = "probe_instruction" in _rendered(template, _LATE_SYSTEM_PROBE)
         self._knows_developer = bool(re.search(r"""["']developer["']""", template.source))
 
     def fit(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
@@ -70,6 +77,8 @@ class ToolTurns:
                 }
             fitted.append(message)
             after_result = is_result
+        if not self._writes_late_system:
+            fitted = _without_late_system(fitted)
         if tools and fitted and not self.lists_tools:
             self._describe(tools, fitted[0])
         return _one_call_each(fitted) if self._form.name == "llama3" else fitted
@@ -88,6 +97,20 @@ def _rendered(template: ChatTemplate, messages: list[Message]) -> str:
         return template.render(messages, tools=[{"type": "function", "function": _PROBE_TOOL}])
     except InvalidRequestError:
         return ""
+
+
+def _without_late_system(messages: list[Message]) -> list[Message]:
+    """Agents send instructions midway. Each joins its neighbour, so that roles still alternate."""
+    turns: list[list[Message]] = []
+    for message in messages:
+        after_assistant = not turns or turns[-1][0]["role"] == "assistant"
+        after_late_system = len(turns) > 1 and turns[-1][0]["role"] == turns[-1][-1]["role"] == "system"
+        if (message["role"] == "system" and not after_assistant) or (message["role"] == "user" and after_late_system):
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    joined = [turn[0] | {"content": "\n\n".join(each["content"] for each in turn)} for turn in turns]
+    return joined[:1] + [each | {"role": "user"} if each["role"] == "system" else each for each in joined[1:]]
 
 
 def _one_call_each(messages: list[Message]) -> list[Message]:
