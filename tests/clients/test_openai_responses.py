@@ -71,6 +71,28 @@ def test_the_events_of_reasoning_text_and_calls(thinking):
     assert thinking.responses.create(**fields).output[0].content[0].text == thought
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_function_in_a_namespace_is_called_by_both_names(thinking, stream):
+    space = {"type": "namespace", "name": "sky", "description": "The sky.", "tools": [TOOL]}
+    fields = PLAIN | {"reasoning": {"effort": "none"}, "max_output_tokens": 200}
+    tools = [TOOL, space, {"type": "web_search", "external_web_access": False}]
+    text = f"{CALL % 'Paris'}\n{(CALL % 'Rome').replace('get_weather', 'sky.get_weather')}"
+    reply = thinking.responses.create(
+        input=QUESTION, tools=tools, stream=stream, extra_body={"regex": re.escape(text)}, **fields
+    )
+    first = list(reply)[-1].response if stream else reply
+    assert [(call.namespace, call.name) for call in first.output] == [(None, "get_weather"), ("sky", "get_weather")]
+
+    def next_prompt(**history):
+        return thinking.responses.create(**fields | {"max_output_tokens": 1} | history).usage.input_tokens
+
+    plain, inside = (call.model_dump() for call in first.output)
+    flat = inside | {"namespace": None, "name": "sky.get_weather"}
+    stored = next_prompt(input="On.", previous_response_id=first.id)
+    for call in (inside, flat):
+        assert next_prompt(input=[*QUESTION, plain, call, {"role": "user", "content": "On."}]) == stored
+
+
 def test_a_response_that_is_cut_short_is_incomplete(thinking):
     fields = PLAIN | {"input": "Hi", "max_output_tokens": 3, "reasoning": {"effort": "none"}}
     *_, last = thinking.responses.create(stream=True, **fields)
@@ -108,6 +130,7 @@ def test_instructions_do_not_carry_over(thinking):
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "input_image"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom", "name": "b"}]}]}, "custom"),
         ({"input": []}, "`input`"),
         ({"max_output_tokens": 10**6}, "`max_output_tokens`"),
         ({"text": {"format": {"type": "json_schema", "name": "a", "schema": {"not": {}}}}}, "text.format"),

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 from headrace.api.http.blocks import Event, respond_in_blocks
 from headrace.api.http.incoming import Incoming
 from headrace.api.http.openai.responses_request import Item, ResponsesRequest, as_messages
+from headrace.api.http.openai.responses_tools import namespaced
 from headrace.api.http.outgoing import Json
 from headrace.api.http.turns import Message
 from headrace.core.errors import InvalidRequestError, RequestError
@@ -35,7 +36,8 @@ async def create_response(incoming: Incoming) -> ASGIApp:
         call = await incoming.work(lambda: request.call(rid, messages))
     except InvalidRequestError as error:
         raise renamed(error, names) from None
-    writer = _ResponseWriter(head | request.echo(), messages, service.responses)
+    renames = await incoming.work(lambda: namespaced(request.tools))
+    writer = _ResponseWriter(head | request.echo(), messages, renames, service.responses)
     return await respond_in_blocks(service, call, writer, names)
 
 
@@ -58,10 +60,13 @@ def _find(store: ResponseStore, rid: str, field: str) -> StoredResponse:
 
 
 class _ResponseWriter:
-    def __init__(self, head: Event, messages: list[Message], store: ResponseStore) -> None:
+    def __init__(
+        self, head: Event, messages: list[Message], renames: dict[str, dict[str, str]], store: ResponseStore
+    ) -> None:
         self._response: Event = head | {"created_at": int(time.time()), "status": "in_progress", "output": []}
         self._response |= dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
         self._messages = messages
+        self._renames = renames
         self._store = store
         self._output: list[Item] = []
         self._item: Item = {}  # the open one, as it was announced
@@ -73,6 +78,8 @@ class _ResponseWriter:
 
     def open(self, first: Piece) -> Iterator[Event]:
         self._item = _empty_item(first) | {"status": "in_progress"}
+        if isinstance(first, ToolCall):
+            self._item |= self._renames.get(first.name, {})
         yield self._event("output_item.added", output_index=len(self._output), item=self._item)
         if not isinstance(first, ToolCall):
             yield self._in_item("content_part.added", content_index=0, part=_part(type(first)("")))
@@ -87,7 +94,7 @@ class _ResponseWriter:
         item = self._item | {"status": "incomplete" if cut_short else "completed"}
         if isinstance(block, ToolCall):
             item["arguments"] = block.arguments
-            yield self._in_item("function_call_arguments.done", name=block.name, arguments=block.arguments)
+            yield self._in_item("function_call_arguments.done", name=item["name"], arguments=block.arguments)
         else:
             item["content"] = [_part(block)]
             yield self._of_text(block, "done", text=block.text)

@@ -6,22 +6,15 @@ from msgspec import Struct, field, to_builtins
 from msgspec.structs import replace
 
 from headrace.api.http.openai.request import OpenAIRequest
+from headrace.api.http.openai.responses_tools import Tool, flat_name, functions
 from headrace.api.http.openai.tool_choice import ToolChoice, tool_use
-from headrace.api.http.turns import Message, Turns, function_tool, refuse_part
+from headrace.api.http.turns import Message, Turns, refuse_part
 from headrace.core.errors import InvalidRequestError
 from headrace.service.call import Call, Conversation, LogprobRequest
 
 Item = dict[str, Any]
 
 _UNSUPPORTED: Final = ("background", "conversation", "prompt", "context_management", "top_logprobs")
-
-
-class _Tool(Struct):
-    type: str
-    name: str = ""
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
 
 
 class _Text(Struct):
@@ -38,7 +31,7 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
     previous_response_id: str | None = None
     store: bool = True
     max_output_tokens: int | None = None
-    tools: list[_Tool] = field(default_factory=list)
+    tools: list[Tool] = field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: _Text = field(default_factory=_Text)
@@ -64,9 +57,7 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
         effort = self.reasoning.effort
         conversation = Conversation(
             messages=_instructed(messages, self.instructions),
-            tools=[function_tool(each.name, each.description, each.parameters, each.strict) for each in self.tools]
-            if self.tool_choice != "none"
-            else None,
+            tools=functions(self.tools) if self.tool_choice != "none" else None,
             tool_use=tool_use(self.tool_choice, self.parallel_tool_calls),
             think=effort != "none" if effort else None,
             template_kwargs=({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs,
@@ -103,10 +94,6 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
         asked += ["include"] * ("message.output_text.logprobs" in self.include) + ["n"] * (self.n not in (None, 1))
         if asked:
             raise InvalidRequestError(f"`{asked[0]}` asks for something that this route does not support.", asked[0])
-        for index, tool in enumerate(self.tools):
-            if tool.type != "function":
-                message = f"tools[{index}] has type {tool.type[:80]!r}, but this server runs no tool itself."
-                raise InvalidRequestError(f"{message} Offer it as a function.", "tools")
 
 
 def as_messages(items: list[Item]) -> list[Message]:
@@ -120,7 +107,7 @@ def as_messages(items: list[Item]) -> list[Message]:
                 if text := _text(item.get("content") or item.get("summary") or "", f"{where}.content"):
                     turns.think(text)
             case "function_call", {"call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
-                turns.call(call_id, name, arguments)
+                turns.call(call_id, flat_name(item.get("namespace"), name), arguments)
             case "function_call_output", {"call_id": str(call_id), "output": output}:
                 turns.result(call_id, _text(output, f"{where}.output"))
             case _:
