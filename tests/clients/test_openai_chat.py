@@ -145,7 +145,7 @@ def test_generate_counts_reasoning_and_lets_its_grammar_sleep(thinker):
         ({"tools": [{"function": {"name": "a", "strict": True, "parameters": {"not": {}}}}]}, "tools", "not"),
         ({"tools": [STRICT], "regex": "a"}, "regex", "combined"),
         ({"custom_params": {"thinking_budget": 5}}, "custom_params", "--reasoning-parser"),
-        ({"custom_params": {"other": 5}}, "custom_params", "other"),
+        ({"custom_params": {"thinking_budget": -2}}, "custom_params.thinking_budget", ">= -1"),
     ],
 )
 def test_a_refusal_names_its_cause_before_any_stream(smol, fields, param, cause):

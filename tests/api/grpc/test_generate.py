@@ -157,7 +157,7 @@ def test_a_grammar_that_cannot_go_on_is_marked_for_the_gateway(worker, stream):
         ({"sampling": {"logit_bias": {"word": 1}}}, "`logit_bias`"),
         ({"sampling": {"ebnf_grammar": "root ::= missing"}}, "`ebnf_grammar`"),
         ({"sampling": {"json_schema": '{"type":"object","properties":{"age":7}}'}}, "`json_schema`"),
-        ({"sampling": {"custom_params": {"a": 1}}}, "`custom_params`"),
+        ({"sampling": {"custom_params": {"thinking_budget": 1.5}}}, "`custom_params.thinking_budget`"),
         ({"sampling": {"custom_params": {"thinking_budget": float("inf")}}}, "`custom_params`"),
         ({"mm_inputs": {"image_data": [b"png"]}}, "`mm_inputs`"),
         ({"input_embeds": [0.0]}, "`input_embeds`"),
