@@ -170,9 +170,11 @@ def soak(model, seconds):
 
     async def run(server):
         limits = httpx.Limits(max_connections=None)
-        async with httpx.AsyncClient(base_url=server.url, timeout=PATIENCE, limits=limits, trust_env=False) as http:
+        async with httpx.AsyncClient(base_url=server.url, timeout=None, limits=limits, trust_env=False) as http:
             watching = asyncio.create_task(_watch_memory(server.process.pid, samples, seconds / 100))
-            await (overload := Overload(http, seconds)).run()
+            # A low priority may starve for as long as the overload lasts, but no longer.
+            async with asyncio.timeout(seconds + PATIENCE):
+                await (overload := Overload(http, seconds)).run()
             watching.cancel()
             return overload.outcomes
 
