@@ -7,9 +7,17 @@ import pytest
 
 from headrace.core.info import Limits
 from headrace.core.list_kind import Load
-from headrace.core.messages import ABORTED_ON_REQUEST, AbortReq, FlushReq, PauseReq, ReachedLength, SubmitReq
+from headrace.core.messages import (
+    ABORTED_ON_REQUEST,
+    SHUTTING_DOWN,
+    AbortReq,
+    FlushReq,
+    PauseReq,
+    ReachedLength,
+    SubmitReq,
+)
 from headrace.engine.loop import EngineLoop
-from headrace.engine.thread import SHUTTING_DOWN, ThreadEngine
+from headrace.engine.thread import ThreadEngine
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.scheduler import Scheduler
 from tests.sim.model import stop_matcher_for

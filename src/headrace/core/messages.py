@@ -54,6 +54,7 @@ FinishReason = Stopped | ReachedLength | Aborted
 
 ABORTED_ON_REQUEST: Final = Aborted("The request was aborted.")
 ABORTED_BY_PAUSE: Final = Aborted("Generation was paused.")
+SHUTTING_DOWN: Final = Aborted("The server is shutting down.", 503)
 
 
 class AbortReq(Struct, frozen=True, tag=True):

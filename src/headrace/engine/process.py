@@ -13,11 +13,10 @@ import msgspec
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import EngineInfo
-from headrace.core.messages import Aborted, Message, Update
+from headrace.core.messages import SHUTTING_DOWN, Aborted, Message, Update
 from headrace.engine.channel import Channel, Failed, FromEngine, Launched, LogLine
 from headrace.engine.handle import Deliver
 from headrace.engine.ledger import Ledger
-from headrace.engine.thread import SHUTTING_DOWN
 
 logger = logging.getLogger(__name__)
 

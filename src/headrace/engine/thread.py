@@ -4,17 +4,14 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Final
 
 from headrace.core.info import EngineInfo
-from headrace.core.messages import Aborted, AbortReq, Message
+from headrace.core.messages import SHUTTING_DOWN, Aborted, AbortReq, Message
 from headrace.engine.handle import Deliver
 from headrace.engine.ledger import Ledger
 from headrace.engine.loop import EngineLoop
 
 logger = logging.getLogger(__name__)
-
-SHUTTING_DOWN: Final = Aborted("The server is shutting down.", 503)
 
 
 class ThreadEngine:

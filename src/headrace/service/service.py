@@ -10,7 +10,7 @@ from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.messages import (
     ABORTED_BY_PAUSE,
-    Aborted,
+    SHUTTING_DOWN,
     AbortReq,
     ContinueReq,
     ControlReply,
@@ -33,7 +33,6 @@ from headrace.service.sessions import SessionOptions
 from headrace.service.submission import Submissions
 from headrace.service.workers import Workers
 
-_SHUTTING_DOWN: Final = Aborted("The server is shutting down.", 503)
 _DRAIN_CHECK_SECONDS: Final = 1.0  # how often a drain looks for a stuck step
 
 
@@ -64,7 +63,7 @@ class Service:
     def failure(self) -> str | None:
         """Why no request can be served, if none can. Being busy or paused is no such reason."""
         if self.stopped:
-            return _SHUTTING_DOWN.message
+            return SHUTTING_DOWN.message
         started_at, patience = self._dispatcher.snapshot.step_started_at, self.args.watchdog_timeout
         if started_at is not None and time.monotonic() - started_at > patience:
             return f"A model step has run for more than {patience:g} s."
@@ -73,7 +72,7 @@ class Service:
     @property
     def refusal(self) -> str | None:
         """Why new requests are refused, if they are."""
-        return _SHUTTING_DOWN.message if self._draining else self.failure
+        return SHUTTING_DOWN.message if self._draining else self.failure
 
     @property
     def unready(self) -> str | None:
@@ -153,7 +152,7 @@ class Service:
     def stop(self) -> None:
         """Refuse new calls, and end the live ones with a 503 that their readers will still get."""
         self.stopped = True
-        self.abort(AbortReq(abort_all=True, reason=_SHUTTING_DOWN))
+        self.abort(AbortReq(abort_all=True, reason=SHUTTING_DOWN))
 
     def close(self) -> None:
         """Free the engine. It blocks for the step in flight, and must come before the loop is closed."""
