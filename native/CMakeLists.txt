@@ -28,9 +28,10 @@ add_library(options INTERFACE)
 target_compile_options(options INTERFACE -Wall -Wextra -ffp-contract=off -fno-math-errno)
 target_include_directories(options INTERFACE .)
 
-add_library(runtime STATIC
-  runtime/instruction_sets.cpp runtime/kv_pool.cpp runtime/memory.cpp runtime/operations.cpp runtime/program.cpp
-  runtime/sampler.cpp runtime/step.cpp runtime/thread_pool.cpp runtime/weights.cpp)
+file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
+
+add_library(runtime STATIC ${runtime_sources})
 target_link_libraries(runtime PUBLIC options Threads::Threads)
 
 # A tile needs every vector register, and each of these passes makes GCC spill some.
@@ -41,8 +42,7 @@ endif()
 
 # Compiles the kernels once more, into the namespace `name`, with the flags that follow it.
 function(add_kernels name)
-  add_library(${name} OBJECT
-    kernels/attention.cpp kernels/kernels.cpp kernels/logits.cpp kernels/matmul.cpp kernels/rows.cpp)
+  add_library(${name} OBJECT ${kernel_sources})
   target_compile_definitions(${name} PRIVATE HEADRACE_ISA=${name} HEADRACE_ISA_HEADER="kernels/isa/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN} ${keep_tiles_in_registers})
   target_link_libraries(${name} PRIVATE options)
@@ -52,7 +52,9 @@ endfunction()
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
+  set(avx512_flags -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni -mfma -mf16c)
+  add_kernels(avx512 ${avx512_flags})
+  add_kernels(avx512_bf16 ${avx512_flags} -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(neon)
 endif()

@@ -131,7 +131,7 @@ void bind_memory(nb::module_& module) {
       .def("__len__", &Vector::size);
   nb::class_<Buffer>(module, "Buffer").def(nb::init<Index, Index, Extent>());
   nb::class_<Heads>(module, "Heads").def(nb::init<Index, Index, Index>());
-  nb::class_<KvPool>(module, "KvPool").def(nb::init<Index, Heads, Index>());
+  nb::class_<KvPool>(module, "KvPool").def(nb::init<Index, Heads, Index, bool>());
   nb::class_<Workspace>(module, "Workspace").def(nb::init<std::shared_ptr<Device>, KvPool, Index>());
 }
 

@@ -1,33 +1,16 @@
 // What the runtime asks of an instruction set. A kernel runs on one thread, allocates nothing and checks nothing.
 //
-// The linker keeps one copy of each inline function, and it could be the one compiled for AVX-512. So this header
-// holds plain data only, and the kernels use nothing inline from outside their own namespace: no std::min, no <cmath>.
+// The linker keeps one copy of each inline function, and it could be the one compiled for AVX-512. So these headers
+// hold plain data only, and the kernels use nothing inline from outside their own namespace: no std::min, no <cmath>.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "kernels/attention.h"
 
 namespace headrace {
-
-using Index = std::ptrdiff_t;
-using Half = std::uint16_t;  // the bits of a float16
 
 enum class Format { kBfloat16, kFloat16, kFloat32 };
 enum class Activation { kNone, kSilu };
 enum class Curve { kGelu, kTanh };
-
-constexpr Index kPageTokens = 16;
-constexpr Index kKeyBlock = 128;  // softmax state is carried across multiples of this position
-constexpr Index kMaxLanes = 16;
-
-// Every array of floats has room for this many past its end, so that a kernel need not stop in mid-vector.
-// What lies there is junk, and only ever flows into other junk.
-constexpr Index kSlack = 2 * kMaxLanes;
-
-struct Rows {
-  float* data;
-  Index stride;
-};
 
 // Weights, two vectors of columns at a time: [panel][depth][2 * lanes]. A gated matrix has a vector of gate columns,
 // then their up columns. In bfloat16 the two vectors are interleaved, so that widening is a shift and a mask.
@@ -47,45 +30,6 @@ struct MatmulTask {
   const float* bias;      // or null
   Rows residual;          // or null data; may be the output
   Rows output;
-};
-
-struct Heads {
-  Index query, kv, size;
-};
-
-struct Norm {
-  const float* weight;  // null for no norm
-  float eps;
-};
-
-// A page holds, for one layer and KV head, its keys as [size][kPageTokens] and then its values as [kPageTokens][size].
-struct RopeTask {
-  const float* qkv;
-  const float* turns;  // size / 2 cosines, then the sines
-  Heads heads;
-  Norm query_norm, key_norm;
-  float* queries;
-  Half* page;         // of the first KV head
-  Index head_stride;  // to the next head's page
-  Index slot;
-  float* scratch;  // one head
-};
-
-struct Query {
-  const Index* pages;  // where each page of its sequence starts, from `AttentionTask::kv`
-  Index position;
-  Index row;
-};
-
-// All the query heads of one KV head, for a few tokens. Neighbours that have pages in common read them together.
-struct AttentionTask {
-  const Query* queries;
-  Index count;
-  Index group, size;
-  float scale;
-  const Half* kv;
-  Rows input, output;  // from the group's first column
-  float* scratch;      // count * group * 2 * (size + kSlack)
 };
 
 struct Peak {

@@ -6,6 +6,7 @@
 namespace headrace {
 
 // clang-format off
+namespace avx512_bf16 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
@@ -17,7 +18,8 @@ std::vector<const Kernels*> supported_kernels() {
 #if defined(__x86_64__)
   // These also ask whether the system saves the registers. Every processor with AVX2 has F16C.
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl")) {
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
+    if (__builtin_cpu_supports("avx512bf16")) found.push_back(&avx512_bf16::kKernels);
     found.push_back(&avx512::kKernels);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2::kKernels);

@@ -2,8 +2,10 @@
 
 namespace headrace {
 
-KvPool::KvPool(Index layers, Heads heads, Index pages)
-    : layers_(layers), heads_(heads), pages_(pages), memory_(checked_bytes()) {}
+KvPool::KvPool(Index layers, Heads heads, Index pages, bool int8)
+    : layers_(layers), heads_(heads), pages_(pages), memory_(checked_bytes()) {
+  require(!int8, "KV cannot be stored in 8 bits");
+}
 
 Index KvPool::checked_bytes() const {
   require(layers_ > 0 && pages_ > 0, "the KV pool needs at least one layer and one page");

@@ -10,7 +10,7 @@ namespace headrace {
 // pages follow each other, so attention reads long runs.
 class KvPool {
  public:
-  KvPool(Index layers, Heads heads, Index pages);
+  KvPool(Index layers, Heads heads, Index pages, bool int8);
 
   Index layers() const { return layers_; }
   Heads heads() const { return heads_; }

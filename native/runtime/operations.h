@@ -1,36 +1,12 @@
 // The operations of a recorded pass. Each checks its shapes once, and splits its work over the pool at every step.
 #pragma once
 
-#include <memory>
 #include <variant>
 
-#include "runtime/buffer.h"
-#include "runtime/weights.h"
+#include "runtime/attention.h"
+#include "runtime/linear.h"
 
 namespace headrace {
-
-using BufferRef = std::shared_ptr<const Buffer>;
-using MatrixRef = std::shared_ptr<const Matrix>;
-using VectorRef = std::shared_ptr<const Vector>;
-
-// What operations run on.
-struct Workspace {
-  static constexpr Index kMostQueries = 32;  // in one attention task
-
-  Workspace(std::shared_ptr<Device> device, KvPool kv, Index token_limit);
-
-  std::shared_ptr<Device> device;
-  KvPool kv;
-  Index token_limit;
-  Buffer scratch;  // a row for each thread
-};
-
-struct NormWeights {
-  VectorRef weight;  // null for no norm
-  float eps;
-
-  Norm view() const { return {weight ? weight->data() : nullptr, eps}; }
-};
 
 struct Embed {
   MatrixRef table;
@@ -76,53 +52,6 @@ struct Activate {
   BufferRef input;
   Curve curve;
   BufferRef output;  // may be the input
-
-  void check(const Workspace&) const;
-  void run(const Workspace&, const Step&) const;
-};
-
-struct Linear {
-  BufferRef input;
-  MatrixRef weight;
-  Activation activation;
-  VectorRef bias;      // or null
-  BufferRef residual;  // or null; may be the output
-  BufferRef output;
-
-  void check(const Workspace&) const;
-  void run(const Workspace&, const Step&) const;
-
-  // For an output that holds only some rows: `run_rows` reads `rows` rows from `first` on, and writes them at its top.
-  void check_inputs(const Workspace&) const;
-  void run_rows(const Workspace&, Index first, Index rows) const;
-};
-
-// The cosines and sines of each token's position, which all layers share.
-struct Turns {
-  VectorRef frequencies;
-  float scale;
-  BufferRef output;
-
-  void check(const Workspace&) const;
-  void run(const Workspace&, const Step&) const;
-};
-
-struct RopeStore {
-  BufferRef qkv, turns;
-  Index layer;
-  NormWeights query_norm, key_norm;
-  BufferRef output;
-
-  void check(const Workspace&) const;
-  void run(const Workspace&, const Step&) const;
-};
-
-struct Attention {
-  BufferRef queries;
-  Index layer;
-  float scale;
-  bool two_way;  // a token sees to the end of its segment
-  BufferRef output;
 
   void check(const Workspace&) const;
   void run(const Workspace&, const Step&) const;

@@ -1,11 +1,11 @@
-// x86 with AVX-512 F, DQ, BW and VL.
+// x86 with AVX-512 F, DQ, BW, VL and VNNI.
 #pragma once
 
 #include <immintrin.h>
 
 #include "kernels/kernels.h"
 
-namespace headrace::avx512 {
+namespace headrace::HEADRACE_ISA {
 
 constexpr Index kLanes = 16;
 constexpr int kRegisters = 32;
@@ -29,4 +29,4 @@ inline void store_halves(Half* to, Floats values) {
                       _mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-}  // namespace headrace::avx512
+}  // namespace headrace::HEADRACE_ISA

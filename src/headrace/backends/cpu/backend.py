@@ -48,7 +48,7 @@ class CpuBackend:
 
     def _workspace(self, kv: KvShape, limits: Limits) -> native.Workspace:
         heads = native.Heads(kv.heads.query, kv.heads.kv, kv.heads.size)
-        pool = native.KvPool(kv.layers, heads, pages_for(limits.max_total_tokens))
+        pool = native.KvPool(kv.layers, heads, pages_for(limits.max_total_tokens), kv.int8)
         return native.Workspace(self._device, pool, _token_limit(limits))
 
 

@@ -1,0 +1,36 @@
+#include "runtime/workspace.h"
+
+#include <bit>
+
+#include "runtime/attention.h"
+
+namespace headrace {
+
+Workspace::Workspace(std::shared_ptr<Device> device, KvPool kv, Index token_limit)
+    : device(device),
+      kv(kv),
+      token_limit(token_limit),
+      scratch(device->pool.threads(), attention_scratch(kv.heads()), Extent::kTokens) {}
+
+void require_shape(const Workspace& space, const Buffer& buffer, Extent extent, Index width) {
+  require(buffer.width() == width, "an activation's width does not match the operation");
+  require(buffer.extent() == extent, "an operation mixes token rows with readout rows");
+  require(buffer.capacity() >= space.token_limit, "a buffer has too few rows");
+}
+
+void require_size(const VectorRef& vector, Index size) {
+  require(!vector || vector->size() == size, "a vector's size does not match the operation");
+}
+
+void require_packed(const Workspace& space, const Matrix& matrix, bool gated) {
+  require(matrix.packed_for(space.device->kernels), "the matrix was packed for another instruction set");
+  require(matrix.gated() == gated, "a gated matrix needs an activation, and no other takes one");
+}
+
+Index task_size(const Workspace& space, Index work, Index least, Index most) {
+  constexpr Index kTasksPerThread = 4;  // at least, where the work allows: spare tasks even out the threads
+  const Index even_share = work / (kTasksPerThread * space.device->pool.threads());
+  return static_cast<Index>(std::bit_floor<std::size_t>(std::max(least, std::min(even_share, most))));
+}
+
+}  // namespace headrace

@@ -1,0 +1,50 @@
+// What operations run on, and the checks and loops that they share.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+
+#include "runtime/buffer.h"
+#include "runtime/weights.h"
+
+namespace headrace {
+
+constexpr Index kCheapRowsPerTask = 16;
+
+using BufferRef = std::shared_ptr<const Buffer>;
+using MatrixRef = std::shared_ptr<const Matrix>;
+using VectorRef = std::shared_ptr<const Vector>;
+
+struct Workspace {
+  Workspace(std::shared_ptr<Device> device, KvPool kv, Index token_limit);
+
+  std::shared_ptr<Device> device;
+  KvPool kv;
+  Index token_limit;
+  Buffer scratch;  // a row for each thread
+};
+
+struct NormWeights {
+  VectorRef weight;  // null for no norm
+  float eps;
+
+  Norm view() const { return {weight ? weight->data() : nullptr, eps}; }
+};
+
+void require_shape(const Workspace& space, const Buffer& buffer, Extent extent, Index width);
+void require_size(const VectorRef& vector, Index size);
+void require_packed(const Workspace& space, const Matrix& matrix, bool gated);
+
+// The largest power of two, from `least` to `most`, that cuts `work` into enough tasks.
+Index task_size(const Workspace& space, Index work, Index least, Index most);
+
+// Calls `body(row, thread)` for each row. A task's worth of rows stays on the calling thread, and needs no barrier.
+template <class Body>
+void for_each_row(const Workspace& space, Index rows, Index rows_per_task, const Body& body) {
+  space.device->pool.run(ceil_div(rows, rows_per_task), [&](Index task, int thread) {
+    const Index end = std::min(rows, (task + 1) * rows_per_task);
+    for (Index row = task * rows_per_task; row < end; ++row) body(row, thread);
+  });
+}
+
+}  // namespace headrace
