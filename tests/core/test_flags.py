@@ -58,7 +58,7 @@ def test_values_may_be_typed_or_text(name, given, expected):
         ({"max_runing_requests": 1}, "Did you mean --max-running-requests"),
         ({"zzz": 1}, "Unknown flag '--zzz'.*--help"),
         ({"tensor_parallel_size": 2}, "--tp-size .*not support. Set it to 1"),
-        ({"load_format": "gguf"}, "--load-format .*auto, dummy, safetensors"),
+        ({"load_format": "pt"}, "--load-format .*auto, dummy, gguf, safetensors"),
         ({"ssl_keyfile": "key.pem"}, "--ssl-keyfile .*Leave it out"),
     ],
 )
@@ -73,6 +73,12 @@ def test_flags_that_ask_for_nothing_pass_in_silence(caplog):
     off = {"quantization": None, "enable_lora": False, "lora_paths": [], "enable_torch_compile": False}
     assert parse(enable_metrics=True, enable_mixed_chunk=True, **neutral, **off) == ServerArgs(model_path="m")
     assert not caplog.records
+
+
+@pytest.mark.parametrize("off", ["None", "false", False, "[]"])
+def test_any_spelling_of_off_leaves_a_feature_off(off):
+    names = ("quantization", "kv_cache_dtype", "enable_lora", "lora_paths", "max_lora_rank", "speculative_algorithm")
+    assert parse(**dict.fromkeys(names, off)) == ServerArgs(model_path="m")
 
 
 def test_tuning_flags_share_one_warning(caplog):

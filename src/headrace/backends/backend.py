@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.ops import Context, EmbeddingOps, Heads, Ops, Tensor
+from headrace.backends.ops import Context, EmbeddingOps, Heads, LiveOps, Tensor
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
 from headrace.core.step import LogitEdits
@@ -21,11 +21,11 @@ Forward = Callable[[Context], Tensor]  # gives the logits of the readout rows, o
 class KvShape(Struct, frozen=True):
     layers: int
     heads: Heads
+    int8: bool = False  # each key and value of each head has a float32 scale; otherwise they are stored in 16 bits
 
     @property
     def bytes_per_token(self) -> int:
-        """Keys and values are stored in 16 bits."""
-        return self.layers * self.heads.kv * self.heads.size * 2 * 2
+        return self.layers * self.heads.kv * 2 * (self.heads.size + 4 if self.int8 else self.heads.size * 2)
 
 
 class Readout(Struct, gc=False):
@@ -52,6 +52,7 @@ class Batch(Struct):
     readouts: list[Readout]  # by rising index; there may be none, or one for every token
     new_pages: list[int] = []  # the flat indexes of `page_tables` that were written since the batch before
     token_types: NDArray[np.int32] | None = None  # aligned with `tokens`; an `Embedder` needs them
+    adapters: NDArray[np.int32] | None = None  # each segment's LoRA slot, where 0 is none; None if all are 0
 
 
 class Readings(Struct):
@@ -71,7 +72,7 @@ class Program(Protocol):
 
 class Backend(Protocol):
     @property
-    def ops(self) -> Ops: ...
+    def ops(self) -> LiveOps: ...
 
     @property
     def description(self) -> str:

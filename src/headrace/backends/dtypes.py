@@ -5,7 +5,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.ops import HostArray
+HostArray = NDArray[Any]
 
 # Two opaque bytes, so that arithmetic on them fails. NumPy appends the width to the name: "bfloat16".
 BFLOAT16: Final[np.dtype[Any]] = np.dtype((type("bfloat", (np.void,), {}), 2))

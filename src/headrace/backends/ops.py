@@ -6,13 +6,15 @@ backend may therefore run each call at once, or record the pass and replay it. A
 of a file: the backend copies them, keeping their precision.
 """
 
-from collections.abc import Sequence
-from typing import Any, Literal, NewType, Protocol
+from collections.abc import Callable, Sequence
+from typing import Literal, NewType, Protocol
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from headrace.backends.dtypes import HostArray as HostArray
+from headrace.backends.quantized import Quantized, Scheme
 from headrace.core.info import Pooling
 
 # Handles that only the backend which made them can read.
@@ -22,7 +24,8 @@ Vector = NewType("Vector", object)
 Rotary = NewType("Rotary", object)
 Context = NewType("Context", object)  # the step's tokens, positions, page tables and KV
 
-HostArray = NDArray[Any]
+HostMatrix = HostArray | Quantized
+Change = Callable[[], None]  # prepared while steps run, and called at most once, between two of them
 Activation = Literal["silu"]
 Curve = Literal["gelu", "tanh"]  # GELU is the exact one, with erf
 TokenProperty = Literal["position", "type"]
@@ -48,12 +51,23 @@ class LayerNorm(Struct, frozen=True):
     bias: Vector
 
 
-class Ops(Protocol):
-    def matrix(self, parts: Sequence[HostArray]) -> Matrix:
-        """Stack `[outputs, inputs]` parts of one dtype along their outputs."""
+class LowRank(Struct, frozen=True):
+    """Adds `x @ down.T @ up.T * scale` to the outputs of one part of a matrix, before any activation."""
 
-    def gated_matrix(self, gate: HostArray, up: HostArray) -> Matrix:
-        """The weight of `gated_linear`."""
+    down: HostArray  # [rank, inputs]
+    up: HostArray  # [outputs, rank]
+    scale: float
+
+
+class Ops(Protocol):
+    def quantize(self, values: HostArray, scheme: Scheme) -> Quantized:
+        """`scheme.block` divides the number of inputs."""
+
+    def matrix(self, parts: Sequence[HostMatrix]) -> Matrix:
+        """Stack `[outputs, inputs]` parts along their outputs. Those that are not quantised have one dtype."""
+
+    def gated_matrix(self, gate: HostMatrix, up: HostMatrix) -> Matrix:
+        """The weight of `gated_linear`. Its parts, 0 and 1, are stored in the same way."""
 
     def vector(self, values: HostArray) -> Vector: ...
 
@@ -90,7 +104,25 @@ class Ops(Protocol):
         """Keep the rows whose logits are read, one for each `Readout`."""
 
 
-class EmbeddingOps(Ops, Protocol):
+class LiveOps(Ops, Protocol):
+    """Changes to weights that a program already uses. Any thread may call these, even while a step runs."""
+
+    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> Change:
+        """`values` has the part's shape and storage. Until the change is called or dropped, it holds a packed copy."""
+
+    def assignment(self, vector: Vector, start: int, values: NDArray[np.float32]) -> Change: ...
+
+    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LowRank | None]) -> Change:
+        """Set what segments with this adapter slot (from 1) add to each part. All None empties the slot."""
+
+    def read_rows(self, matrix: Matrix, part: int, rows: int) -> NDArray[np.float32]:
+        """The first rows of a part, as the backend holds them."""
+
+    def stow(self, matrices: Sequence[Matrix]) -> Change:
+        """Give their memory back, and return what restores them. In between, no program and no other call uses them."""
+
+
+class EmbeddingOps(LiveOps, Protocol):
     """What encoders and pooled decoders need besides."""
 
     def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:

@@ -16,6 +16,7 @@ _PLACEHOLDERS: Final[dict[type, str]] = {
     inspect.IntType: "N",
     inspect.FloatType: "X",
     inspect.DictType: "JSON",
+    inspect.VarTupleType: "TEXT...",
 }
 
 _INTRODUCTION: Final = f"""\
@@ -83,7 +84,7 @@ def _usage(flag: Flag) -> str:
 
 
 def _default(flag: Flag) -> str:
-    return "" if flag.default is None or flag.default is False else str(flag.default)
+    return "" if flag.default is None or flag.default is False or flag.default == () else str(flag.default)
 
 
 def _row(flag: Flag) -> str:

@@ -20,20 +20,40 @@ def _flag(group: str, description: str, *aliases: str, secret: bool = False) -> 
 
 
 class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    model_path: Annotated[str, _flag("Model", "a Hugging Face id or a folder", "model")]
+    model_path: Annotated[str, _flag("Model", "a Hugging Face id, a folder or a GGUF file", "model")]
     tokenizer_path: Annotated[str | None, _flag("Model", "take the tokenizer from another id or folder")] = None
     served_model_name: Annotated[str | None, _flag("Model", "the name that clients see (the model path)")] = None
     revision: Annotated[str | None, _flag("Model", "a branch, tag or commit on the hub")] = None
     dtype: Annotated[
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"], _flag("Model", "weight precision")
     ] = "auto"
-    load_format: Annotated[Literal["auto", "safetensors", "dummy"], _flag("Model", "dummy serves random weights")] = (
-        "auto"
-    )
+    quantization: Annotated[Literal["int8", "int4"] | None, _flag("Model", "quantise the weights at load")] = None
+    kv_cache_dtype: Annotated[Literal["auto", "int8"], _flag("Model", "KV precision; auto is 16 bits")] = "auto"
+    load_format: Annotated[
+        Literal["auto", "safetensors", "gguf", "dummy"], _flag("Model", "dummy serves random weights")
+    ] = "auto"
     context_length: Annotated[Positive | None, _flag("Model", "longest prompt plus output (the model's)")] = None
     json_model_override_args: Annotated[dict[str, Any], _flag("Model", "JSON laid over config.json")] = {}
     is_embedding: Annotated[bool, _flag("Model", "serve a decoder's embeddings, in place of text")] = False
-    weight_version: Annotated[str, _flag("Model", "the label that replies give these weights")] = "default"
+
+    weight_version: Annotated[str, _flag("RL", "the label that replies give these weights")] = "default"
+    enable_prefill_weight_versions: Annotated[bool, _flag("RL", "report which weights read each prompt token")] = False
+    skip_tokenizer_init: Annotated[bool, _flag("RL", "load no tokenizer: token ids go in and come out")] = False
+
+    enable_lora: Annotated[bool, _flag("LoRA", "let a GPU load adapters later; a CPU always can")] = False
+    lora_paths: Annotated[tuple[str, ...], _flag("LoRA", "adapters to load at launch, each PATH or NAME=PATH")] = ()
+    max_lora_rank: Annotated[Positive | None, _flag("LoRA", "refuse adapters of a higher rank (256)")] = None
+    max_loaded_loras: Annotated[Positive | None, _flag("LoRA", "most adapters loaded at once (256)")] = None
+
+    speculative_algorithm: Annotated[
+        Literal["NGRAM", "STANDALONE"] | None, _flag("Speculation", "draft from the request's text, or with a model")
+    ] = None
+    speculative_draft_model_path: Annotated[
+        str | None, _flag("Speculation", "the model that drafts for STANDALONE", "speculative_draft_model")
+    ] = None
+    speculative_num_draft_tokens: Annotated[
+        Positive | None, _flag("Speculation", "most tokens that a request verifies in one step")
+    ] = None
 
     host: Annotated[str, _flag("Server", "address to listen on")] = "127.0.0.1"
     port: Annotated[Port, _flag("Server", "port to listen on")] = 30000

@@ -25,6 +25,7 @@ TIMEOUT_VARIABLES: Final = {
     "running_timeout": "SGLANG_REQ_RUNNING_TIMEOUT",
 }
 _MULTIPLES: Final = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
+_TEXT: Final = (inspect.StrType, inspect.DictType)
 
 
 class Flag(msgspec.Struct, frozen=True):
@@ -75,7 +76,7 @@ def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
         if flag := flags().get(name):
             if flag.secret and isinstance(value, str) and not value.strip():
                 raise LaunchError(f"{spell(name)} is empty. Give a key, or leave the flag out.")
-            if value is not None and value != "":
+            if not _leaves_unset(flag, value):
                 values[name] = _convert(flag, value)
         elif _is_off(value):
             continue
@@ -153,6 +154,12 @@ def _timeout_from(variable: str, flag: Flag) -> Any:
 
 def _is_off(value: Any) -> bool:
     return value is None or str(value).lower() in ("", "false", "none", "[]", "{}")
+
+
+def _leaves_unset(flag: Flag, value: Any) -> bool:
+    """Launchers spell an option that is off in many ways. As text, though, any of them may be meant."""
+    can_be_off = flag.default in (None, False, (), "auto") and not isinstance(flag.kind, _TEXT)
+    return value is None or value == "" or (can_be_off and _is_off(value))
 
 
 def _require_neutral(name: str, value: Any) -> None:

@@ -43,6 +43,7 @@ class Limits(Struct, frozen=True):
     max_total_tokens: int  # the KV pool, a whole number of pages
     max_running_requests: int
     chunked_prefill_size: int  # prompt tokens per step, always positive; decode tokens come on top
+    max_adapters: int = 0  # LoRA slots; 0 where none can be loaded
 
     @property
     def max_request_tokens(self) -> int:

@@ -8,6 +8,7 @@ from headrace.core.constraint import Grammar
 from headrace.core.kv_events import KvEvent
 from headrace.core.sampling import LogprobOptions, Sampler, StopMatch, StopRule, TokenLogprob
 from headrace.core.snapshot import Snapshot
+from headrace.core.weight_calls import AdapterCall, WeightCall
 
 
 class GenerateReq(Struct, frozen=True):
@@ -28,6 +29,7 @@ class GenerateReq(Struct, frozen=True):
     pin: str | None = None  # once finished, keep its KV under this name, in place of the name's earlier KV
     withhold: bool = False  # once finished, hold the ending back until a `SettleReq`
     token_types: tuple[int, ...] = ()  # aligned with `prompt`, unless all are 0
+    adapter: int = 0  # the slot of a LoRA adapter, or 0; the sender puts the load's identity in `cache_namespace`
 
 
 class SubmitReq(Struct, frozen=True, tag=True):
@@ -133,7 +135,9 @@ class SettleReq(Struct, frozen=True, tag=True):
 
 
 # Each of these gets one `ControlReply`.
-ControlCall = FlushReq | PauseReq | ContinueReq | RelabelReq | WatchCacheReq | TraceReq | EndTraceReq
+ControlCall = (
+    FlushReq | PauseReq | ContinueReq | RelabelReq | WatchCacheReq | TraceReq | EndTraceReq | WeightCall | AdapterCall
+)
 
 Message = SubmitReq | AbortReq | UnpinReq | SettleReq | ControlCall
 
@@ -154,10 +158,20 @@ class Timings(Struct, frozen=True, gc=False):
     decode: float
 
 
+class DraftCounts(Struct, gc=False):
+    """What speculation did for one request."""
+
+    steps: int = 0  # that gave it tokens after its first, with a draft or without
+    proposed: int = 0
+    accepted: int = 0
+
+
 class Ending(Struct, frozen=True):
     reason: FinishReason
     weight_spans: list[WeightSpan]
     timings: Timings
+    prefill_spans: list[WeightSpan] | None = None  # over the prompt's KV, with `--enable-prefill-weight-versions`
+    drafts: DraftCounts | None = None  # on a server that speculates
 
 
 class Output(Struct, gc=False):

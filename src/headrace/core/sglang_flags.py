@@ -9,8 +9,8 @@ def _names(text: str) -> frozenset[str]:
 
 # Accepted in silence: Headrace always behaves this way.
 ALWAYS_ON: Final = _names("""
-    collect_tokens_histogram enable_cache_report enable_metrics enable_metrics_for_all_schedulers enable_mixed_chunk
-    enable_streaming_session skip_server_warmup sleep_on_idle
+    collect_tokens_histogram enable_cache_report enable_memory_saver enable_metrics enable_metrics_for_all_schedulers
+    enable_mixed_chunk enable_streaming_session skip_server_warmup sleep_on_idle
 """)
 
 # Accepted with a warning: they tune or trace SGLang's internals, or a feature that another flag would turn on.
@@ -24,24 +24,24 @@ IGNORED: Final = _names("""
     disable_tokenizer_batch_decode disaggregation_bootstrap_port disaggregation_decode_polling_interval
     disaggregation_ib_device disaggregation_transfer_backend dist_init_addr dist_timeout enable_cudagraph_gc
     enable_dp_attention enable_dp_lm_head enable_dynamic_batch_tokenizer enable_dynamic_chunking enable_ep_moe
-    enable_eplb enable_flashinfer_allreduce_fusion enable_flashinfer_mla enable_fused_qk_norm_rope enable_memory_saver
-    enable_mscclpp enable_nan_detection enable_nccl_nvls enable_p2p_check enable_piecewise_cuda_graph
-    enable_prefill_delayer enable_request_time_stats_logging enable_single_batch_overlap enable_strict_thinking
-    enable_symm_mem enable_tokenizer_batch_encode enable_torch_compile enable_torch_symm_mem enable_two_batch_overlap
+    enable_eplb enable_flashinfer_allreduce_fusion enable_flashinfer_mla enable_fused_qk_norm_rope enable_mscclpp
+    enable_nan_detection enable_nccl_nvls enable_p2p_check enable_piecewise_cuda_graph enable_prefill_delayer
+    enable_request_time_stats_logging enable_single_batch_overlap enable_strict_thinking enable_symm_mem
+    enable_tokenizer_batch_encode enable_torch_compile enable_torch_symm_mem enable_two_batch_overlap
     enable_weights_cpu_backup ep_dispatch_algorithm ep_num_redundant_experts file_storage_path
     flashinfer_mla_disable_ragged fp4_gemm_backend fp8_gemm_backend gc_warning_threshold_secs generation_tokens_buckets
     gpu_id_step grammar_backend hicache_io_backend hicache_mem_layout hicache_ratio hicache_size
     hicache_storage_prefetch_policy hicache_write_policy load_balance_method log_level_http log_requests
     log_requests_format log_requests_level log_requests_target lora_backend lora_eviction_policy lora_target_modules
-    mamba_full_memory_ratio mamba_scheduler_strategy max_device_loras max_loaded_loras max_lora_rank
-    max_mamba_cache_size max_prefill_tokens mm_attention_backend model_impl model_loader_extra_config moe_a2a_backend
-    moe_dense_tp_size moe_runner_backend nccl_port num_continuous_decode_steps num_reserved_decode_tokens numa_node
-    otlp_traces_endpoint page_size piecewise_cuda_graph_max_tokens pp_max_micro_batch_size prefill_attention_backend
-    prefill_max_requests prompt_tokens_buckets radix_eviction_policy sampling_backend schedule_conservativeness
-    scheduler_recv_interval show_time_cost soft_watchdog_timeout speculative_attention_mode speculative_eagle_topk
-    speculative_num_draft_tokens speculative_num_steps swa_full_tokens_ratio tokenizer_backend tokenizer_mode
-    tokenizer_worker_num torch_compile_max_bs triton_attention_num_kv_splits triton_attention_reduce_in_fp32
-    trust_remote_code uvicorn_access_log_exclude_prefixes warmups weight_loader_disable_mmap
+    mamba_full_memory_ratio mamba_scheduler_strategy max_device_loras max_mamba_cache_size max_prefill_tokens
+    mm_attention_backend model_impl model_loader_extra_config moe_a2a_backend moe_dense_tp_size moe_runner_backend
+    nccl_port num_continuous_decode_steps num_reserved_decode_tokens numa_node otlp_traces_endpoint page_size
+    piecewise_cuda_graph_max_tokens pp_max_micro_batch_size prefill_attention_backend prefill_max_requests
+    prompt_tokens_buckets radix_eviction_policy sampling_backend schedule_conservativeness scheduler_recv_interval
+    show_time_cost soft_watchdog_timeout speculative_attention_mode speculative_eagle_topk speculative_num_steps
+    swa_full_tokens_ratio tokenizer_backend tokenizer_mode tokenizer_worker_num torch_compile_max_bs
+    triton_attention_num_kv_splits triton_attention_reduce_in_fp32 trust_remote_code uvicorn_access_log_exclude_prefixes
+    warmups weight_loader_disable_mmap
 """)
 
 # Accepted with a warning of their own, because part of what they ask for is there.
@@ -54,13 +54,10 @@ _OFF_ONLY = _names("""
     abort_on_priority_when_disabled completion_template constrained_json_disable_any_whitespace
     constrained_json_whitespace_pattern custom_weight_loader delete_ckpt_after_loading dllm_algorithm download_dir
     enable_custom_logit_processor enable_double_sparsity enable_fp32_lm_head enable_hierarchical_cache enable_hisparse
-    enable_http2 enable_lmcache enable_lora enable_multimodal enable_pdmux enable_prefill_weight_versions
-    enable_return_hidden_states enable_return_routed_experts enable_trace encoder_only export_metrics_to_file
-    extra_metric_labels fastapi_root_path forward_hooks hf_chat_template_name
-    hicache_storage_backend lora_paths model_checksum modelopt_quant quantization
-    quantization_param_path rl_on_policy_target skip_tokenizer_init speculative_algorithm
-    speculative_draft_model_path ssl_ca_certs ssl_certfile ssl_keyfile ssl_keyfile_password
-    tool_server torchao_config
+    enable_http2 enable_lmcache enable_multimodal enable_pdmux enable_return_hidden_states enable_return_routed_experts
+    enable_trace encoder_only export_metrics_to_file extra_metric_labels fastapi_root_path forward_hooks
+    hf_chat_template_name hicache_storage_backend model_checksum modelopt_quant quantization_param_path
+    rl_on_policy_target ssl_ca_certs ssl_certfile ssl_keyfile ssl_keyfile_password tool_server torchao_config
 """)
 
 # They stop the launch, unless they are off or have one of these values, which ask for nothing.
@@ -68,7 +65,6 @@ UNSUPPORTED: Final[dict[str, tuple[str, ...]]] = {
     **dict.fromkeys(_OFF_ONLY, ()),
     **dict.fromkeys(("attn_cp_size", "attn_dp_size", "dp_size", "ep_size", "nnodes", "pp_size", "tp_size"), ("1",)),
     "disaggregation_mode": ("null",),
-    "kv_cache_dtype": ("auto",),
     "node_rank": ("0",),
 }
 
@@ -78,7 +74,6 @@ OTHER_SPELLINGS: Final = {
     "max_loras_per_batch": "max_device_loras",
     "nccl_init_addr": "dist_init_addr",
     "pipeline_parallel_size": "pp_size",
-    "speculative_draft_model": "speculative_draft_model_path",
     "stream_output": "incremental_streaming_output",
     "tensor_parallel_size": "tp_size",
 }

@@ -35,6 +35,9 @@ class Totals(Struct, gc=False):
     retractions: int = 0
     retracted_input_tokens: int = 0
     retracted_output_tokens: int = 0
+    verify_steps: int = 0  # these three add up every request's `DraftCounts`
+    proposed_drafts: int = 0
+    accepted_drafts: int = 0
 
 
 class Snapshot(Struct, frozen=True):
@@ -48,6 +51,7 @@ class Snapshot(Struct, frozen=True):
     tokens_per_second: float  # generated lately; 0 when idle
     recent_cache_hit_rate: float  # of the latest step that admitted a prompt
     step_started_at: float | None  # `time.monotonic()` at the launch of the oldest step in flight
+    asleep: bool = False  # its memory is released, so no step can run; `paused` is then true as well
 
     def requests(self, load: Load) -> int:
         return sum(stats.requests for kind, stats in self.lists.items() if kind.load is load)

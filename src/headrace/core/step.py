@@ -44,6 +44,7 @@ class Segment(Struct, gc=False):
     edits: LogitEdits | None = None
     scoring: Scoring | None = None
     token_types: tuple[int, ...] = ()  # aligned with `tokens`, unless all are 0
+    adapter: int = 0  # as in `GenerateReq`
 
 
 class StepPlan(Struct):

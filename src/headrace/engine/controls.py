@@ -48,7 +48,7 @@ class Controls:
             case FlushReq():
                 self._flushes.append((self._clock() + call.timeout, call))
             case RelabelReq():
-                self._scheduler.outbox.weight_version = call.weight_version
+                self._scheduler.relabel(call.weight_version)
                 self._replies.append(ControlReply(call.call, True, "Weight version updated."))
             case WatchCacheReq():
                 self._scheduler.memory.cache.tree.watch(call.watch)

@@ -9,7 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from headrace.backends.dtypes import BFLOAT16, round_to_bfloat16
 from headrace.backends.ops import HostArray, Ops
 from headrace.models.architecture import Architecture
-from headrace.models.weights import PRECISIONS, Weights
+from headrace.models.storage import DTYPES, Precision
+from headrace.models.weights import Weights
 
 _STOCK_VALUES: Final = 1 << 20
 _DEVIATION: Final = 0.02
@@ -20,7 +21,7 @@ class DummyTensors:
 
     def __init__(self, architecture: Architecture, dtype: str) -> None:
         self._architecture = architecture
-        self._dtype = PRECISIONS[dtype] or BFLOAT16
+        self._dtype = DTYPES[dtype] or BFLOAT16
         self._random = np.random.default_rng(0)
         stock = self._random.standard_normal(_STOCK_VALUES, np.float32) * _DEVIATION
         self._stock = round_to_bfloat16(stock) if self._dtype == BFLOAT16 else stock.astype(self._dtype)
@@ -31,7 +32,7 @@ class DummyTensors:
 
     def count_values(self) -> int:
         census = _Census()
-        self._architecture.build(Weights(cast(Ops, census), census, "auto"))
+        self._architecture.build(Weights(cast(Ops, census), census, Precision()))
         return census.values
 
     def read(self, name: str, shape: tuple[int, ...]) -> HostArray:

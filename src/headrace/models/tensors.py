@@ -12,7 +12,7 @@ from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from headrace.backends.ops import HostArray
+from headrace.backends.ops import HostArray, HostMatrix
 from headrace.core.errors import LaunchError
 from headrace.models.documents import convert, read_object
 
@@ -25,8 +25,8 @@ _DTYPES: Final = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 class TensorSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, shape: tuple[int, ...]) -> HostArray:
-        """The tensor in bfloat16, float16 or float32. Raises `LaunchError` if it is absent or has another shape."""
+    def read(self, name: str, shape: tuple[int, ...]) -> HostMatrix:
+        """In bfloat16, float16, float32 or quantised. Raises `LaunchError` if it is absent or has another shape."""
 
 
 class _Index(Struct):

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Final
 
-from headrace.backends.backend import Accelerator, Backend, EmbeddingBackend
+from msgspec.structs import replace
+
+from headrace.backends.backend import Accelerator, Backend, EmbeddingBackend, KvShape
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import EmbeddingInfo, EngineInfo, Limits
@@ -16,8 +18,9 @@ from headrace.models.architecture import Architecture
 from headrace.models.config import read_config
 from headrace.models.dummy import DummyTensors
 from headrace.models.source import locate, tokenizer_folder
+from headrace.models.storage import precision_of
 from headrace.models.tensors import Safetensors, weight_files
-from headrace.models.weights import Weights, bytes_per_value
+from headrace.models.weights import Weights
 from headrace.runner.device import resolve_device
 from headrace.runner.embedding import EmbeddingRunner
 from headrace.runner.host import available_memory, usable_threads
@@ -77,7 +80,7 @@ def load_runner(args: ServerArgs, backend: Backend | None = None) -> tuple[StepR
         tokenizer_folder=str(tokenizer),
         device="cuda" if isinstance(backend, Accelerator) else "cpu",
         accelerator=backend.description,
-        kv_bytes=limits.max_total_tokens * architecture.kv.bytes_per_token,
+        kv_bytes=limits.max_total_tokens * _kv_shape(args, architecture).bytes_per_token,
     )
 
 
@@ -88,8 +91,8 @@ def _load_on_host(
     context = embedding.max_tokens if embedding and not args.context_length else architecture.rope.context_length
     if embedding and embedding.whole_prompts:
         args = with_room_for_whole_prompts(args, context)
-    kv, weights = architecture.kv, Weights(backend.ops, tensors, args.dtype)
-    memory = Memory(available_memory(), tensors.count_values() * bytes_per_value(args.dtype), kv.bytes_per_token)
+    kv, weights = _kv_shape(args, architecture), Weights(backend.ops, tensors, precision_of(args))
+    memory = Memory(available_memory(), precision_of(args).nbytes(tensors.count_values()), kv.bytes_per_token)
     limits = resolve_limits(args, context, memory)
     with _if_out_of_memory("lower --max-total-tokens, --max-running-requests or --chunked-prefill-size"):
         forward = architecture.build(weights)
@@ -103,12 +106,13 @@ def _load_on_gpu(
     args: ServerArgs, architecture: Architecture, tensors: Tensors, gpu: Accelerator
 ) -> tuple[StepRunner, Limits, Weights]:
     """The pool takes what is left once the weights are in place and the largest step has run."""
-    kv, context, weights = architecture.kv, architecture.rope.context_length, Weights(gpu.ops, tensors, args.dtype)
+    kv, context = _kv_shape(args, architecture), architecture.rope.context_length
+    weights = Weights(gpu.ops, tensors, precision_of(args))
     with _if_out_of_memory("free the GPU's memory, or choose another with --base-gpu-id"):
         available = gpu.free_memory()
         defaults = gpu_defaults(available)
         widest = widest_limits(args, context, defaults)
-        expected = tensors.count_values() * bytes_per_value(args.dtype)
+        expected = precision_of(args).nbytes(tensors.count_values())
         pool_pages(args, Memory(available, expected, kv.bytes_per_token, working=0), widest)
         forward = architecture.build(weights)
     logger.info("Device: %s. Compiling its kernels, which is slow only the first time", gpu.description)
@@ -119,6 +123,10 @@ def _load_on_gpu(
     with _if_out_of_memory("lower --mem-fraction-static, --max-total-tokens or --cuda-graph-max-bs"):
         program = gpu.compile(forward, kv, limits)
     return ModelRunner(program, limits, 1 if args.disable_overlap_schedule else 2), limits, weights
+
+
+def _kv_shape(args: ServerArgs, architecture: Architecture) -> KvShape:
+    return replace(architecture.kv, int8=args.kv_cache_dtype == "int8")
 
 
 @contextmanager

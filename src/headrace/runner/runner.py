@@ -4,6 +4,7 @@ from typing import Final
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from headrace.backends.backend import NO_TOKEN, Batch, PendingReadings, Program, Readout
 from headrace.core.info import Limits
@@ -32,6 +33,11 @@ class PageTables:
                 _, rows, width = self.array.shape
                 first = (group * rows + segment.row) * width
                 new_pages += range(first + known, first + len(pages))
+
+
+def adapters_of(plan: StepPlan) -> NDArray[np.int32] | None:
+    slots = [segment.adapter for segment in plan.segments]
+    return np.array(slots, np.int32) if any(slots) else None
 
 
 class _Step(Struct):
@@ -92,5 +98,6 @@ class ModelRunner:
             page_tables=self._page_tables.array,
             readouts=readouts,
             new_pages=new_pages,
+            adapters=adapters_of(plan),
         )
         return _Step(self._program.launch(batch), len(plan.segments), draws, scorings)

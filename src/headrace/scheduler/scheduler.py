@@ -39,6 +39,8 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, clock: Clock) -> None:
         self.config = config
         self.paused = False
+        self.asleep = False  # the device's memory is released; like a pause, but `continue` does not end it
+        self.held = False  # something is about to change between two steps
         self.flights: deque[Flight] = deque()
         self.outbox = Outbox(clock, config.weight_version)
         self.memory = Memory(config)
@@ -49,12 +51,16 @@ class Scheduler:
         self.intake = Intake(config, self._lists, self.outbox, self._admission)
         self.deadlines = Deadlines(self._lists, clock)
 
+    @property
+    def halted(self) -> bool:
+        return self.paused or self.asleep
+
     def request_lists(self) -> Mapping[ListKind, RequestList]:
         return self._lists.by_kind
 
     def add(self, reqs: Sequence[Request]) -> bool:
         """False if the requests were refused, and have been answered."""
-        queued = self.intake.add(reqs, self.paused)
+        queued = self.intake.add(reqs, self.halted)
         for req in reqs:
             self._meter.received(req)
             if queued and self.config.waiting_timeout:
@@ -74,14 +80,25 @@ class Scheduler:
         for req in self._lists.running():
             self._admission.retract(req)
 
+    def relabel(self, version: str) -> None:
+        """Stamp the steps that are launched from now on."""
+        self.outbox.weight_version = version
+
+    def weights_changed(self, version: str | None) -> None:
+        """No step is in flight. Running requests go on with the KV that they have, but nobody else gets it."""
+        assert not self.flights
+        self.memory.invalidate()
+        if version is not None:
+            self.relabel(version)
+
     def is_idle(self) -> bool:
         """While paused, requests without KV do not count. A step may still be in flight for some that left."""
         busy = (kind for kind, requests in self.request_lists().items() if requests and kind.blocks_idle)
-        return not any(kind.load is Load.RUNNING or not self.paused for kind in busy)
+        return not any(kind.load is Load.RUNNING or not self.halted for kind in busy)
 
     def plan(self) -> StepPlan | None:
         """A token for every decoder, then a budget of prompt tokens. None if there is nothing to launch yet."""
-        decoders = None if self.paused else self._make_room()
+        decoders = None if self.halted or self.held else self._make_room()
         if decoders is None:
             return None
         segments = list(map(decode_segment, decoders))
@@ -143,18 +160,19 @@ class Scheduler:
 
     def snapshot(self) -> Snapshot:
         lists = {kind: requests.stats() for kind, requests in self.request_lists().items()}
-        is_generating = not self.paused and self._lists.count(Load.RUNNING) > 0
+        is_generating = not self.halted and self._lists.count(Load.RUNNING) > 0
         return Snapshot(
             lists=lists,
             pool=self.memory.stats(),
             totals=structs.replace(self._meter.totals),
             max_running_requests=self.config.limits.max_running_requests,
             weight_version=self.outbox.weight_version,
-            paused=self.paused,
+            paused=self.halted,
             retracted_requests=self._lists.waiting.retracted,
             tokens_per_second=self._meter.tokens_per_second if is_generating else 0.0,
             recent_cache_hit_rate=self._meter.recent_cache_hit_rate,
             step_started_at=self.flights[0].launched_at if self.flights else None,
+            asleep=self.asleep,
         )
 
     def _make_room(self) -> list[Request] | None:

@@ -10,7 +10,9 @@ def decode_segment(req: Request) -> Segment:
     tokens = req.tokens[start:] or [PENDING_TOKEN]
     req.scheduled = start + len(tokens)
     edits = _edits(req) if req.edits_logits else None
-    return Segment(lease.row, lease.serial, start, tokens, lease.page_tables, spec.sampler, spec.logprobs, edits)
+    segment = Segment(lease.row, lease.serial, start, tokens, lease.page_tables, spec.sampler, spec.logprobs, edits)
+    segment.adapter = spec.adapter
+    return segment
 
 
 def prefill_segment(req: Request, budget: int) -> Segment:
@@ -18,7 +20,7 @@ def prefill_segment(req: Request, budget: int) -> Segment:
     assert lease is not None
     end = req.scheduled = min(len(req.tokens), start + budget)
     segment = Segment(lease.row, lease.serial, start, req.tokens[start:end], lease.page_tables, None, req.spec.logprobs)
-    segment.token_types = req.spec.token_types[start:end]
+    segment.token_types, segment.adapter = req.spec.token_types[start:end], req.spec.adapter
     if end == len(req.tokens) < req.max_length:
         segment.sampler = req.spec.sampler
         segment.edits = _edits(req) if req.edits_logits else None

@@ -28,6 +28,7 @@ from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits, pages_for
 from headrace.models.llama import Llama
 from headrace.models.qwen import Qwen2, Qwen3
+from headrace.models.storage import DTYPES, Precision
 from headrace.models.weights import Weights
 
 CHIPS = {
@@ -115,7 +116,7 @@ def build(chip, model, deterministic):
         return Matrix(corner.new_empty((sum(map(len, parts)), corner.shape[1])))
 
     backend.ops.matrix = matrix
-    forward = architecture.build(Weights(backend.ops, Blank(dtype), dtype.name))
+    forward = architecture.build(Weights(backend.ops, Blank(dtype), Precision(DTYPES[dtype.name])))
     return backend.compile(forward, architecture.kv, LIMITS)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -12,11 +13,14 @@ from headrace.backends.backend import Batch
 from headrace.backends.dtypes import widen
 from headrace.backends.ops import (
     Activation,
+    Change,
     Context,
     Curve,
     Heads,
     HostArray,
+    HostMatrix,
     LayerNorm,
+    LowRank,
     Matrix,
     Norm,
     Rotary,
@@ -24,6 +28,8 @@ from headrace.backends.ops import (
     TokenProperty,
     Vector,
 )
+from headrace.backends.quantized import Quantized, Scheme
+from headrace.backends.reference.matrix import Stack, quantize, stack_of
 from headrace.core.info import Pooling
 from headrace.core.step import PAGE_TOKENS
 
@@ -58,8 +64,19 @@ class _Rotation(Struct):
         return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
-def floats(handle: Tensor | Matrix | Vector) -> Floats:
-    return cast(Floats, handle)
+class _Rows(Struct):
+    """What a `Tensor` holds."""
+
+    values: Floats
+    adapters: NDArray[np.int32]  # the slot of each row's
+
+
+def floats(handle: Tensor | Vector) -> Floats:
+    return handle.values if isinstance(handle, _Rows) else cast(Floats, handle)
+
+
+def _like(x: Tensor, values: Floats) -> Tensor:
+    return Tensor(_Rows(values, cast(_Rows, x).adapters))
 
 
 def _saturated(x: Floats) -> Floats:
@@ -74,25 +91,44 @@ def _normed(x: Floats, norm: Norm | None) -> Floats:
     return x / root * floats(norm.weight)
 
 
-def _attend(step: Step, queries: Floats, layer: int, heads: Heads, scale: float, two_way: bool) -> Tensor:
+def _attend(step: Step, queries: Tensor, layer: int, heads: Heads, scale: float, two_way: bool) -> Tensor:
     outputs = []
-    for row, (_, slots) in zip(queries, step.tokens(two_way), strict=True):
+    for row, (_, slots) in zip(floats(queries), step.tokens(two_way), strict=True):
         keys = step.keys[layer, slots].astype(np.float32).transpose(1, 2, 0)  # [kv heads, size, positions]
         values = step.values[layer, slots].astype(np.float32).transpose(1, 0, 2)
         scores = row.reshape(heads.kv, -1, heads.size) @ keys * np.float32(scale)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         outputs.append((weights / weights.sum(axis=-1, keepdims=True) @ values).ravel())
-    return Tensor(np.stack(outputs))
+    return _like(queries, np.stack(outputs))
 
 
 class ReferenceOps:
     """Tokens are computed one at a time, so that no result depends on the rest of the batch."""
 
-    def matrix(self, parts: Sequence[HostArray]) -> Matrix:
-        return Matrix(np.concatenate([widen(part) for part in parts]))
+    def quantize(self, values: HostArray, scheme: Scheme) -> Quantized:
+        return quantize(values, scheme)
 
-    def gated_matrix(self, gate: HostArray, up: HostArray) -> Matrix:
+    def matrix(self, parts: Sequence[HostMatrix]) -> Matrix:
+        return Matrix(Stack(parts))
+
+    def gated_matrix(self, gate: HostMatrix, up: HostMatrix) -> Matrix:
         return self.matrix([gate, up])
+
+    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> Change:
+        return partial(np.copyto, stack_of(matrix).parts[part], Stack([values]).values)
+
+    def assignment(self, vector: Vector, start: int, values: Floats) -> Change:
+        return partial(np.copyto, floats(vector)[start : start + len(values)], values.copy())
+
+    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LowRank | None]) -> Change:
+        return partial(stack_of(matrix).adapters.update, {slot: list(parts)})
+
+    def read_rows(self, matrix: Matrix, part: int, rows: int) -> Floats:
+        return np.array(stack_of(matrix).parts[part][:rows])
+
+    def stow(self, matrices: Sequence[Matrix]) -> Change:
+        """An oracle has no memory worth giving back."""
+        return lambda: None
 
     def vector(self, values: HostArray) -> Vector:
         return Vector(widen(values).copy())
@@ -101,24 +137,26 @@ class ReferenceOps:
         return Rotary(_Rotation(frequencies.copy(), float(scale)))
 
     def embed(self, context: Context, table: Matrix) -> Tensor:
-        return Tensor(floats(table)[cast(Step, context).batch.tokens])
+        batch = cast(Step, context).batch
+        adapters = np.zeros_like(batch.rows) if batch.adapters is None else batch.adapters
+        return Tensor(_Rows(stack_of(table).values[batch.tokens], np.repeat(adapters, np.diff(batch.bounds))))
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return Tensor(_normed(floats(x), norm))
+        return _like(x, _normed(floats(x), norm))
 
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
-        result = np.empty((len(floats(x)), len(floats(weight))), np.float32)
+        result = np.empty((len(floats(x)), len(stack_of(weight).values)), np.float32)
         for index, row in enumerate(floats(x)):
-            result[index] = floats(weight) @ row
+            result[index] = stack_of(weight).times(row, cast(_Rows, x).adapters[index])
         if bias is not None:
             result += floats(bias)
         if residual is not None:
             result += floats(residual)
-        return Tensor(result)
+        return _like(x, result)
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation, bias: Vector | None = None) -> Tensor:
         gate, up = np.split(floats(self.linear(x, weight, bias)), 2, axis=-1)
-        return Tensor(gate / (1 + np.exp(-gate)) * up)
+        return _like(x, gate / (1 + np.exp(-gate)) * up)
 
     def rope_store(
         self,
@@ -137,32 +175,35 @@ class ReferenceOps:
             step.keys[layer, slots[-1]] = _saturated(rotation.apply(_normed(key, key_norm), position))
             step.values[layer, slots[-1]] = _saturated(value)
             queries.append(rotation.apply(_normed(query, query_norm), position).ravel())
-        return Tensor(np.stack(queries))
+        return _like(qkv, np.stack(queries))
 
     def attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
-        return _attend(cast(Step, context), floats(queries), layer, heads, scale, two_way=False)
+        return _attend(cast(Step, context), queries, layer, heads, scale, two_way=False)
 
     def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
-        return _attend(cast(Step, context), floats(queries), layer, heads, scale, two_way=True)
+        return _attend(cast(Step, context), queries, layer, heads, scale, two_way=True)
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
-        return Tensor(floats(x)[[readout.index for readout in cast(Step, context).batch.readouts]])
+        kept = [readout.index for readout in cast(Step, context).batch.readouts]
+        return Tensor(_Rows(floats(x)[kept], cast(_Rows, x).adapters[kept]))
 
     def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:
         step = cast(Step, context)
         rows = [position for position, _ in step.tokens()] if by == "position" else step.batch.token_types
         assert rows is not None
-        return Tensor(floats(x) + floats(table)[rows])
+        return _like(x, floats(x) + stack_of(table).values[rows])
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
-        return Tensor(_normed(floats(x) - floats(x).mean(axis=-1, keepdims=True), norm.norm) + floats(norm.bias))
+        return _like(x, _normed(floats(x) - floats(x).mean(axis=-1, keepdims=True), norm.norm) + floats(norm.bias))
 
     def activate(self, x: Tensor, curve: Curve) -> Tensor:
         function = math.tanh if curve == "tanh" else lambda value: value * math.erfc(-value / math.sqrt(2)) / 2
-        return Tensor(np.vectorize(function, otypes=[np.float32])(floats(x)))
+        return _like(x, np.vectorize(function, otypes=[np.float32])(floats(x)))
 
     def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
-        segments = np.split(floats(x), cast(Step, context).batch.bounds[1:-1])
-        if pooling == "mean":
-            return Tensor(np.stack([rows.mean(axis=0) for rows in segments]))
-        return Tensor(np.stack([rows[0 if pooling == "first" else -1] for rows in segments]))
+        bounds = cast(Step, context).batch.bounds
+        segments = np.split(floats(x), bounds[1:-1])
+        pooled = [
+            rows.mean(axis=0) if pooling == "mean" else rows[0 if pooling == "first" else -1] for rows in segments
+        ]
+        return Tensor(_Rows(np.stack(pooled), cast(_Rows, x).adapters[bounds[:-1]]))

@@ -1,0 +1,116 @@
+"""Drives procedures, each from one wait to the next."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from msgspec import Struct
+
+from headrace.core.errors import HeadraceError
+from headrace.core.messages import ControlCall, ControlReply
+from headrace.core.procedure import Procedure, Procedures, Until
+from headrace.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+Start = Callable[[Callable[[], Any]], Future[Any]]
+
+
+class _Run(Struct, eq=False):
+    call: int
+    procedure: Procedure
+    awaited: Until | Future[Any] | None = None
+
+
+def start_in_thread(work: Callable[[], Any]) -> Future[Any]:
+    """A daemon's, because a trainer that never answers must not keep the process from ending."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="headrace-control", daemon=True).start()
+    return future
+
+
+class ProcedureRunner:
+    """A `ControlPlugin`. `wake` is called, from any thread, when `take_replies` has work to do."""
+
+    def __init__(
+        self,
+        systems: Sequence[Procedures],
+        scheduler: Scheduler,
+        wake: Callable[[], None],
+        start: Start = start_in_thread,
+    ) -> None:
+        self._systems = systems
+        self._scheduler = scheduler
+        self._wake = wake
+        self._start = start
+        self._runs: list[_Run] = []
+        self._turns: deque[_Run] = deque()  # those that asked to be alone; the first is
+
+    def handle(self, call: ControlCall) -> None:
+        procedures = (system.procedure_for(call) for system in self._systems)
+        self._runs += [_Run(call.call, procedure) for procedure in procedures if procedure]
+
+    def take_replies(self) -> list[ControlReply]:
+        replies = []
+        while run := next(filter(self._is_due, self._runs), None):
+            if reply := self._resume(run):
+                self._retire(run)
+                replies.append(reply)
+        return replies
+
+    def _is_due(self, run: _Run) -> bool:
+        match run.awaited:
+            case Until.ALONE:
+                return self._turns[0] is run
+            case Until.STILL:
+                return not self._scheduler.flights
+        return run.awaited is None or run.awaited.done()
+
+    def _resume(self, run: _Run) -> ControlReply | None:
+        done = run.awaited if isinstance(run.awaited, Future) else None
+        try:
+            if done and (failure := done.exception()):
+                wanted = run.procedure.throw(failure)
+            else:
+                wanted = run.procedure.send(done.result() if done else None)
+        except StopIteration as end:
+            is_document = isinstance(end.value, bytes)
+            return (
+                ControlReply(run.call, True, "", end.value) if is_document else ControlReply(run.call, True, end.value)
+            )
+        except HeadraceError as error:
+            return ControlReply(run.call, False, str(error))
+        except Exception as error:
+            logger.exception("A control call failed")
+            return ControlReply(run.call, False, f"The call failed: {error!r}")
+        self._await(run, wanted)
+        return None
+
+    def _await(self, run: _Run, wanted: Until | Callable[[], Any]) -> None:
+        if not isinstance(wanted, Until):
+            run.awaited = self._start(wanted)
+            run.awaited.add_done_callback(lambda _: self._wake())
+            return
+        run.awaited = wanted
+        if wanted is Until.STILL:
+            assert self._turns[0] is run
+            self._scheduler.held = True
+        elif run not in self._turns:
+            self._turns.append(run)
+
+    def _retire(self, run: _Run) -> None:
+        self._runs.remove(run)
+        if self._turns and self._turns[0] is run:
+            self._turns.popleft()
+            self._scheduler.held = False
+            self._wake()

@@ -1,0 +1,35 @@
+"""Where a backend keeps each of a checkpoint's tensors."""
+
+import math
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from headrace.backends.ops import Matrix, Vector
+from headrace.models.storage import Storage
+
+
+class HeldMatrix(Struct, frozen=True, eq=False):
+    matrix: Matrix
+    part: int
+    parts: int  # of `matrix`
+    shape: tuple[int, int]
+    storage: Storage
+
+    @property
+    def nbytes(self) -> int:
+        return self.storage.nbytes(math.prod(self.shape))
+
+
+class HeldVector(Struct, eq=False):
+    vector: Vector
+    start: int
+    values: NDArray[np.float32]  # a copy of the backend's
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+
+Held = HeldMatrix | HeldVector

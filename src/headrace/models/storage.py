@@ -1,0 +1,92 @@
+"""The form in which each matrix is kept."""
+
+from typing import Any, Final
+
+import numpy as np
+from msgspec import Struct
+
+from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32, round_to_bfloat16, widen
+from headrace.backends.ops import HostArray, HostMatrix, Ops
+from headrace.backends.quantized import INPUT_MULTIPLE, INT4, INT8, Quantized, Scheme, dense
+from headrace.core.config import ServerArgs
+from headrace.core.errors import LaunchError
+
+# By the values of `--dtype`. None leaves the choice to each tensor.
+DTYPES: Final = {
+    "auto": None,
+    "half": FLOAT16,
+    "float16": FLOAT16,
+    "bfloat16": BFLOAT16,
+    "float": FLOAT32,
+    "float32": FLOAT32,
+}
+_SCHEMES: Final = {None: None, "int8": INT8, "int4": INT4}
+
+
+class Storage(Struct, frozen=True):
+    """Values are rounded to `dtype`, and then quantised if there is a `scheme`."""
+
+    dtype: np.dtype[Any]
+    scheme: Scheme | None = None
+
+    @property
+    def name(self) -> str:
+        return f"int{self.scheme.bits}" if self.scheme else self.dtype.name
+
+    def nbytes(self, values: int) -> int:
+        return int(values * self.scheme.bits_per_weight / 8) if self.scheme else values * self.dtype.itemsize
+
+    def convert(self, ops: Ops, name: str, values: HostMatrix) -> HostMatrix:
+        """A load and an update both come through here, so that the same values give the same bits."""
+        if isinstance(values, Quantized) and values.scheme == self.scheme:
+            return values
+        rounded = _rounded(dense(values), self.dtype)
+        if rounded is None:
+            raise LaunchError(f"{name} holds values too large for {self.dtype.name}")
+        return ops.quantize(rounded, self.scheme) if self.scheme else rounded
+
+
+def storage_of(values: HostMatrix) -> Storage:
+    return Storage(FLOAT32, values.scheme) if isinstance(values, Quantized) else Storage(values.dtype)
+
+
+class Precision(Struct, frozen=True):
+    """What the launch asked for. What it leaves open follows the checkpoint."""
+
+    dtype: np.dtype[Any] | None = None
+    scheme: Scheme | None = None
+
+    def nbytes(self, values: int) -> int:
+        """An estimate, for before the weights are read."""
+        return Storage(self.dtype or FLOAT16, self.scheme).nbytes(values)
+
+    def round(self, name: str, values: HostMatrix) -> HostMatrix:
+        if isinstance(values, Quantized):
+            return values
+        rounded = _rounded(values, self.dtype or (FLOAT16 if values.dtype == FLOAT32 else values.dtype))
+        if rounded is None and self.dtype:
+            raise LaunchError(f"{name} holds values too large for {self.dtype.name}; use --dtype auto")
+        return values if rounded is None else rounded
+
+    def storage(self, rounded: HostMatrix, vocabulary: bool) -> Storage:
+        """Four bits cost the embeddings and the output head too much, so they keep eight."""
+        if self.scheme is None or isinstance(rounded, Quantized) or rounded.shape[1] % INPUT_MULTIPLE:
+            return storage_of(rounded)
+        return Storage(rounded.dtype, INT8 if vocabulary else self.scheme)
+
+
+def precision_of(args: ServerArgs) -> Precision:
+    return Precision(DTYPES[args.dtype], _SCHEMES[args.quantization])
+
+
+def _rounded(values: HostArray, dtype: np.dtype[Any]) -> HostArray | None:
+    """None if a value would overflow."""
+    if values.dtype == dtype:
+        return values
+    if dtype == BFLOAT16:
+        return round_to_bfloat16(widen(values))
+    try:
+        with np.errstate(over="raise"):
+            return widen(values).astype(dtype, copy=False)
+    except FloatingPointError:
+        return None

@@ -1,0 +1,1 @@
+"""Changes the weights of a running engine, and lends its memory to a trainer."""
