@@ -4,14 +4,15 @@ from headrace.backends.reference import ReferenceBackend
 from headrace.core.config import ServerArgs
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import Scoring, Segment, StepPlan, pages_for
-from headrace.runner.load import load_runner
+from headrace.runner.load import load_model
 
 POOL_TOKENS = 2048
 
 
 def load(model, backend="reference", **args):
     args = ServerArgs(**{"model_path": str(model), "max_total_tokens": POOL_TOKENS} | args)
-    return load_runner(args, ReferenceBackend() if backend == "reference" else None)
+    model = load_model(args, ReferenceBackend() if backend == "reference" else None)
+    return model, model.info
 
 
 def run(runner, *segments):

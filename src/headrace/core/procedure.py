@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 class Until(Enum):
     ALONE = auto()  # every procedure that asked earlier has ended, and later ones wait for this one's end
-    STILL = auto()  # after `ALONE`: no step is in flight, and none is launched until this one ends
+    STILL = auto()  # after `ALONE`: no step is in flight, and none is launched until this one ends or is `ALONE` again
 
 
 Steps = Generator[Until | Callable[[], Any], Any, T]

@@ -6,15 +6,18 @@ from functools import partial
 from headrace.core.config import ServerArgs
 from headrace.core.info import EngineInfo
 from headrace.core.messages import GenerateReq
+from headrace.core.procedure import Procedures
 from headrace.core.sampling import StopMatcher
-from headrace.core.step import StepRunner
+from headrace.engine.controls import ControlPlugin
 from headrace.engine.handle import Deliver, EngineHandle
 from headrace.engine.loop import EngineLoop
+from headrace.engine.procedures import ProcedureRunner
 from headrace.engine.process import ProcessEngine
 from headrace.engine.thread import ThreadEngine
 from headrace.engine.tracer import Tracer
 from headrace.runner.device import resolve_device
-from headrace.runner.load import load_runner
+from headrace.runner.load import load_model
+from headrace.runner.model import LoadedModel
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.scheduler import Scheduler
 from headrace.text.grammar.compiler import GrammarCompiler
@@ -29,18 +32,22 @@ def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
 
 
 def launch_in_thread(args: ServerArgs, deliver: Deliver) -> ThreadEngine:
-    runner, info = load_runner(args)
-    return ThreadEngine(info, partial(make_loop, args, info, runner), deliver)
+    model = load_model(args)
+    return ThreadEngine(model.info, partial(make_loop, args, model), deliver)
 
 
-def make_loop(args: ServerArgs, info: EngineInfo, runner: StepRunner, deliver: Deliver) -> EngineLoop:
+def make_loop(args: ServerArgs, model: LoadedModel, deliver: Deliver) -> EngineLoop:
+    info = model.info
     tokenizer = served_tokenizer(args, info)
     scheduler = Scheduler(_scheduler_config(args, info), time.monotonic)
     eos_token_ids = [token for token in (*info.model.eos_token_ids, tokenizer.eos_token_id) if token is not None]
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, eos_token_ids)
-    tracer = Tracer(runner, time.monotonic)
+    tracer = Tracer(model, time.monotonic)
+    systems: list[Procedures] = []
+    plugins: list[ControlPlugin] = [tracer, ProcedureRunner(systems, scheduler, lambda: loop.changed.set())]
     stop_matchers = partial(_stop_matcher, tokenizer)
-    return EngineLoop(scheduler, tracer, stop_matchers, grammars.compile, deliver, time.monotonic, [tracer])
+    loop: EngineLoop = EngineLoop(scheduler, tracer, stop_matchers, grammars.compile, deliver, time.monotonic, plugins)
+    return loop
 
 
 def _scheduler_config(args: ServerArgs, info: EngineInfo) -> SchedulerConfig:

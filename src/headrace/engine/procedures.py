@@ -105,12 +105,17 @@ class ProcedureRunner:
         if wanted is Until.STILL:
             assert self._turns[0] is run
             self._scheduler.held = True
-        elif run not in self._turns:
+        elif run in self._turns:
+            self._let_steps_run()
+        else:
             self._turns.append(run)
 
     def _retire(self, run: _Run) -> None:
         self._runs.remove(run)
         if self._turns and self._turns[0] is run:
             self._turns.popleft()
-            self._scheduler.held = False
-            self._wake()
+            self._let_steps_run()
+
+    def _let_steps_run(self) -> None:
+        self._scheduler.held = False
+        self._wake()

@@ -1,4 +1,4 @@
-"""From launch arguments to a runner. Whatever can be refused is refused before the weights are read."""
+"""From launch arguments to a model in memory. Whatever can be refused is refused before the weights are read."""
 
 import logging
 import time
@@ -12,10 +12,9 @@ from msgspec.structs import replace
 from headrace.backends.backend import Accelerator, Backend, EmbeddingBackend, KvShape
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
-from headrace.core.info import EmbeddingInfo, EngineInfo, Limits
-from headrace.core.step import StepRunner
+from headrace.core.info import EngineInfo, Limits
 from headrace.models.architecture import Architecture
-from headrace.models.config import read_config
+from headrace.models.config import ModelConfig, read_config
 from headrace.models.dummy import DummyTensors
 from headrace.models.source import locate, tokenizer_folder
 from headrace.models.storage import precision_of
@@ -33,11 +32,13 @@ from headrace.runner.limits import (
     widest_limits,
     with_room_for_whole_prompts,
 )
+from headrace.runner.model import Compile, LoadedModel
 from headrace.runner.runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_GRAPH_LIMIT: Final = 512
+_HOST_ADVICE: Final = "lower --max-total-tokens, --max-running-requests or --chunked-prefill-size"
 # What older checkpoints save although the config determines it, and the heads that an embedding does without.
 _OFTEN_UNUSED: Final = (
     "rotary_emb.inv_freq",
@@ -47,12 +48,11 @@ _OFTEN_UNUSED: Final = (
     "lm_head.weight",
 )
 
-Tensors = Safetensors | DummyTensors
 
-
-def load_runner(args: ServerArgs, backend: Backend | None = None) -> tuple[StepRunner, EngineInfo]:
-    if backend is None and resolve_device(args) == "cuda":
-        backend = _cuda_backend(args)
+def load_model(args: ServerArgs, backend: Backend | None = None) -> LoadedModel:
+    if isinstance(backend, Accelerator) or (backend is None and resolve_device(args) == "cuda"):
+        _refuse_cpu_flags(args)
+        backend = backend or _cuda_backend(args)
     dummy = args.load_format == "dummy"
     source = locate(args.model_path, args.revision, lambda at: ["config.json", *([] if dummy else weight_files(at))])
     config = read_config(source, args.json_model_override_args, args.is_embedding)
@@ -63,18 +63,15 @@ def load_runner(args: ServerArgs, backend: Backend | None = None) -> tuple[StepR
         source.fetch(weight_files(source.folder))
     started = time.monotonic()
     tensors = DummyTensors(architecture, args.dtype) if dummy else Safetensors(source.folder)
+    backend = backend or _cpu_backend(args.threads)
+    weights, expected = Weights(backend.ops, tensors, precision_of(args)), tensors.count_values()
     if isinstance(backend, Accelerator):
-        runner, limits, weights = _load_on_gpu(args, architecture, tensors, backend)
+        limits, compile_runner = _load_on_gpu(args, architecture, weights, expected, backend)
+        advice = "lower --mem-fraction-static, --max-total-tokens or --cuda-graph-max-bs"
     else:
-        backend = backend or _cpu_backend(args.threads)
-        runner, limits, weights = _load_on_host(args, architecture, tensors, backend, config.embedding)
-    if isinstance(tensors, Safetensors):
-        _warn_of_unused(tensors.unread)
-    else:
-        logger.warning("The weights are random (--load-format dummy), so answers mean nothing")
-    size, seconds = format_bytes(weights.nbytes), time.monotonic() - started
-    logger.info("Loaded %s: %s, %s of %s, in %.1f s", args.model_path, config.name, size, weights.dtype, seconds)
-    return runner, EngineInfo(
+        limits, compile_runner = _load_on_host(args, config, weights, expected, backend)
+        advice = _HOST_ADVICE
+    info = EngineInfo(
         model=config.info(weights.dtype, weights.nbytes),
         limits=limits,
         tokenizer_folder=str(tokenizer),
@@ -82,47 +79,61 @@ def load_runner(args: ServerArgs, backend: Backend | None = None) -> tuple[StepR
         accelerator=backend.description,
         kv_bytes=limits.max_total_tokens * _kv_shape(args, architecture).bytes_per_token,
     )
+    with _if_out_of_memory(advice):
+        model = LoadedModel(config, backend, weights, info, compile_runner)
+    if isinstance(tensors, Safetensors):
+        _warn_of_unused(tensors.unread)
+    else:
+        logger.warning("The weights are random (--load-format dummy), so answers mean nothing")
+    size, seconds = format_bytes(weights.nbytes), time.monotonic() - started
+    logger.info("Loaded %s: %s, %s of %s, in %.1f s", args.model_path, config.name, size, weights.dtype, seconds)
+    return model
 
 
 def _load_on_host(
-    args: ServerArgs, architecture: Architecture, tensors: Tensors, backend: Backend, embedding: EmbeddingInfo | None
-) -> tuple[StepRunner, Limits, Weights]:
+    args: ServerArgs, config: ModelConfig, weights: Weights, values: int, backend: Backend
+) -> tuple[Limits, Compile]:
+    architecture, embedding = config.architecture, config.embedding
     # An embedding model's own limit is only a default: --context-length may go up to what its positions allow.
     context = embedding.max_tokens if embedding and not args.context_length else architecture.rope.context_length
     if embedding and embedding.whole_prompts:
         args = with_room_for_whole_prompts(args, context)
-    kv, weights = _kv_shape(args, architecture), Weights(backend.ops, tensors, precision_of(args))
-    memory = Memory(available_memory(), precision_of(args).nbytes(tensors.count_values()), kv.bytes_per_token)
+    kv = _kv_shape(args, architecture)
+    memory = Memory(available_memory(), precision_of(args).nbytes(values), kv.bytes_per_token)
     limits = resolve_limits(args, context, memory)
-    with _if_out_of_memory("lower --max-total-tokens, --max-running-requests or --chunked-prefill-size"):
+    with _if_out_of_memory(_HOST_ADVICE):
         forward = architecture.build(weights)
-        if embedding is None:
-            return ModelRunner(backend.compile(forward, kv, limits), limits), limits, weights
-        assert isinstance(backend, EmbeddingBackend)
-        return EmbeddingRunner(backend.compile_embedder(forward, kv, limits), limits), limits, weights
+    if embedding is None:
+        return limits, lambda: ModelRunner(backend.compile(forward, kv, limits), limits)
+    assert isinstance(backend, EmbeddingBackend)
+    return limits, lambda: EmbeddingRunner(backend.compile_embedder(forward, kv, limits), limits)
 
 
 def _load_on_gpu(
-    args: ServerArgs, architecture: Architecture, tensors: Tensors, gpu: Accelerator
-) -> tuple[StepRunner, Limits, Weights]:
+    args: ServerArgs, architecture: Architecture, weights: Weights, values: int, gpu: Accelerator
+) -> tuple[Limits, Compile]:
     """The pool takes what is left once the weights are in place and the largest step has run."""
     kv, context = _kv_shape(args, architecture), architecture.rope.context_length
-    weights = Weights(gpu.ops, tensors, precision_of(args))
     with _if_out_of_memory("free the GPU's memory, or choose another with --base-gpu-id"):
         available = gpu.free_memory()
         defaults = gpu_defaults(available)
         widest = widest_limits(args, context, defaults)
-        expected = precision_of(args).nbytes(tensors.count_values())
-        pool_pages(args, Memory(available, expected, kv.bytes_per_token, working=0), widest)
+        pool_pages(args, Memory(available, precision_of(args).nbytes(values), kv.bytes_per_token, working=0), widest)
         forward = architecture.build(weights)
     logger.info("Device: %s. Compiling its kernels, which is slow only the first time", gpu.description)
     with _if_out_of_memory("lower --chunked-prefill-size or --max-running-requests"):
         working = gpu.working_memory(forward, kv, widest)
     memory = Memory(available, available - gpu.free_memory(), kv.bytes_per_token, working)
     limits = resolve_limits(args, context, memory, defaults)
-    with _if_out_of_memory("lower --mem-fraction-static, --max-total-tokens or --cuda-graph-max-bs"):
-        program = gpu.compile(forward, kv, limits)
-    return ModelRunner(program, limits, 1 if args.disable_overlap_schedule else 2), limits, weights
+    in_flight = 1 if args.disable_overlap_schedule else 2
+    return limits, lambda: ModelRunner(gpu.compile(forward, kv, limits), limits, in_flight)
+
+
+def _refuse_cpu_flags(args: ServerArgs) -> None:
+    if args.quantization:
+        raise LaunchError(f"--quantization {args.quantization} does not run on the cuda backend; use --device cpu")
+    if args.kv_cache_dtype == "int8":
+        raise LaunchError("--kv-cache-dtype int8 does not run on the cuda backend; use --device cpu")
 
 
 def _kv_shape(args: ServerArgs, architecture: Architecture) -> KvShape:

@@ -1,0 +1,38 @@
+"""A model in memory, as the engine and its plugins see it."""
+
+from collections.abc import Callable
+from typing import Final
+
+from headrace.backends.backend import Backend
+from headrace.core.info import EngineInfo
+from headrace.core.step import LaunchedStep, StepPlan, StepRunner
+from headrace.models.config import ModelConfig
+from headrace.models.weights import Weights
+
+Compile = Callable[[], StepRunner]
+
+
+class LoadedModel:
+    """A `StepRunner` whose program can be dropped and compiled again, while no step runs."""
+
+    def __init__(
+        self, config: ModelConfig, backend: Backend, weights: Weights, info: EngineInfo, compile_runner: Compile
+    ) -> None:
+        self.config: Final = config
+        self.backend: Final = backend
+        self.weights: Final = weights
+        self.info: Final = info
+        self._compile = compile_runner
+        self._runner: StepRunner | None = compile_runner()
+        self.max_in_flight: Final = self._runner.max_in_flight
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        assert self._runner is not None
+        return self._runner.launch(plan)
+
+    def drop_program(self) -> None:
+        """Its KV pool, buffers and graphs go with it."""
+        self._runner = None
+
+    def restore_program(self) -> None:
+        self._runner = self._runner or self._compile()
