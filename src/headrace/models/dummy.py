@@ -19,6 +19,8 @@ _DEVIATION: Final = 0.02
 class DummyTensors:
     """The same on every start. A row is a copy of some stretch of one random stock, which is far quicker to make."""
 
+    unread: Final[frozenset[str]] = frozenset()
+
     def __init__(self, architecture: Architecture, dtype: str) -> None:
         self._architecture = architecture
         self._dtype = DTYPES[dtype] or BFLOAT16
@@ -34,6 +36,9 @@ class DummyTensors:
         census = _Census()
         self._architecture.build(Weights(cast(Ops, census), census, Precision()))
         return census.values
+
+    def nbytes(self, precision: Precision) -> int:
+        return precision.nbytes(self.count_values())
 
     def read(self, name: str, shape: tuple[int, ...]) -> HostArray:
         if len(shape) == 1:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Final, Protocol
@@ -15,6 +15,7 @@ from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from headrace.backends.ops import HostArray, HostMatrix
 from headrace.core.errors import LaunchError
 from headrace.models.documents import convert, read_object
+from headrace.models.storage import Precision
 
 _SINGLE: Final = "model.safetensors"
 _INDEX: Final = "model.safetensors.index.json"
@@ -27,6 +28,17 @@ class TensorSource(Protocol):
 
     def read(self, name: str, shape: tuple[int, ...]) -> HostMatrix:
         """In bfloat16, float16, float32 or quantised. Raises `LaunchError` if it is absent or has another shape."""
+
+
+class Tensors(TensorSource, Protocol):
+    """All of a checkpoint's."""
+
+    @property
+    def unread(self) -> Set[str]:
+        """The names that nobody has asked for yet."""
+
+    def nbytes(self, precision: Precision) -> int:
+        """About what they will take once loaded."""
 
 
 class _Index(Struct):
@@ -76,6 +88,9 @@ class Safetensors:
 
     def count_values(self) -> int:
         return sum(math.prod(entry.shape) for entry in self._entries.values())
+
+    def nbytes(self, precision: Precision) -> int:
+        return precision.nbytes(self.count_values())
 
     def read(self, name: str, shape: tuple[int, ...]) -> HostArray:
         entry = self._entries.get(name)
