@@ -10,9 +10,10 @@ from statistics import median
 from huggingface_hub import snapshot_download
 
 from benchmarks import peer
-from benchmarks.client import BenchmarkError
 from benchmarks.server import Server, busy_cores, launch
-from benchmarks.workloads import WORKLOADS, measure
+from headrace.bench.errors import BenchmarkError
+from headrace.bench.load import measure
+from headrace.bench.workloads import WORKLOADS
 from headrace.runner.host import usable_threads
 
 Rates = dict[str, dict[str, list[float]]]  # by workload, then by server; one for each round

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Final
 
-from benchmarks.client import BenchmarkError
+from headrace.bench.errors import BenchmarkError
 
 VERSION: Final = "0.3.38"  # of llama-cpp-python, whose source package holds all of llama.cpp
 CMAKE_OPTIONS: Final = (

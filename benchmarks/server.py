@@ -3,16 +3,18 @@
 import os
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
-from benchmarks.client import BenchmarkError, Client
-from benchmarks.workloads import random_tokens
+from headrace.bench.client import Client
+from headrace.bench.errors import BenchmarkError
+from headrace.bench.workloads import random_tokens
 
 LAUNCH_LIMIT_SECONDS: Final = 600
 IDLE_SECONDS: Final = 3
@@ -26,7 +28,7 @@ class Server:
     first_token_seconds: float  # after launch
 
     def check_text(self) -> str:
-        answer = Client(self.url).ask("What is the capital of France?")
+        answer = Client(self.url).ask("What is the capital of France?").text
         if "Paris" not in answer:
             raise BenchmarkError(f"{self.name} does not produce sane text. For France's capital it gave {answer!r}")
         return answer
@@ -37,11 +39,11 @@ class Server:
 
     def idle_cpu_percent(self) -> float:
         """Of one core."""
-        before = self._cpu_seconds()
+        before = self.cpu_seconds()
         time.sleep(IDLE_SECONDS)
-        return 100 * (self._cpu_seconds() - before) / IDLE_SECONDS
+        return 100 * (self.cpu_seconds() - before) / IDLE_SECONDS
 
-    def _cpu_seconds(self) -> float:
+    def cpu_seconds(self) -> float:
         user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
         return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
@@ -64,6 +66,10 @@ def launch(name: str, command: list[str]) -> Iterator[Server]:
         finally:
             process.kill()
             process.wait()
+
+
+def headrace(model: object, *flags: object) -> AbstractContextManager[Server]:
+    return launch("Headrace", [sys.executable, "-m", "headrace", "serve", "--model-path", *map(str, (model, *flags))])
 
 
 def _gives_token(url: str) -> bool:

@@ -4,9 +4,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from benchmarks.client import BenchmarkError
 from benchmarks.compare import rate_rows
-from benchmarks.workloads import WORKLOADS, measure
+from headrace.bench.errors import BenchmarkError
+from headrace.bench.load import measure
+from headrace.bench.workloads import WORKLOADS
 
 
 class Completions(BaseHTTPRequestHandler):
@@ -17,7 +18,7 @@ class Completions(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
         drawn = min(body["max_tokens"], self.server.stops_after)
-        self.reply({"usage": {"prompt_tokens": len(body["prompt"]), "completion_tokens": drawn}})
+        self.reply({"choices": [{"finish_reason": "length"}], "usage": {"prompt_tokens": len(body["prompt"]), "completion_tokens": drawn}})
 
     def reply(self, body):
         self.send_response(200)

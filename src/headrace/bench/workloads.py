@@ -1,0 +1,59 @@
+"""What a benchmark asks of a server."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Final
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    requests: int
+    clients: int  # the most requests in flight
+    common_prefix: int = 0
+    own_prompt: int
+    output: int
+    rates_prompt: bool = False  # the throughput counts prompt tokens, and not output tokens
+    request_rate: float | None = None  # per second; without it, a client asks again as soon as it has its answer
+    seed: int = 0  # of the arrivals
+
+    @property
+    def prompt(self) -> int:
+        return self.common_prefix + self.own_prompt
+
+    @property
+    def rated_tokens(self) -> int:
+        return self.requests * (self.prompt if self.rates_prompt else self.output)
+
+    @property
+    def unit(self) -> str:
+        return "prompt tokens/s" if self.rates_prompt else "output tokens/s"
+
+    def fresh_prompts(self) -> Iterator[list[int]]:
+        """Unseeded, so that no server finds them in its cache from an earlier run."""
+        prefix = random_tokens(self.common_prefix)
+        return (prefix + random_tokens(self.own_prompt) for _ in range(self.requests))
+
+    def arrivals(self) -> list[float]:
+        """When each request is due, in seconds from the start: a Poisson process, if there is a rate."""
+        draw, rate = random.Random(self.seed).expovariate, self.request_rate
+        return list(accumulate((draw(rate) if rate else 0.0 for _ in range(self.requests - 1)), initial=0.0))
+
+    def describe(self) -> str:
+        prompt = f"{self.common_prefix:,} common + {self.own_prompt:,}" if self.common_prefix else f"{self.prompt:,}"
+        pace = f"{self.request_rate:g} a second, up to " if self.request_rate else ""
+        return f"{self.requests:,} x ({prompt} in, {self.output:,} out), {pace}{self.clients:,} at a time"
+
+
+WORKLOADS: Final = {
+    "solo": Workload(requests=2, clients=1, own_prompt=16, output=192),
+    "batch": Workload(requests=32, clients=16, own_prompt=64, output=96),
+    "prefill": Workload(requests=2, clients=1, own_prompt=2048, output=1, rates_prompt=True),
+    "agents": Workload(requests=32, clients=16, common_prefix=1024, own_prompt=32, output=48),
+}
+
+
+def random_tokens(count: int) -> list[int]:
+    """Ids that are ordinary text in any real vocabulary."""
+    return random.choices(range(300, 20_000), k=count)
