@@ -12,7 +12,7 @@ from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 from headrace.core.step import Segment
 from headrace.runner.embedding import EmbeddingRunner
-from headrace.runner.load import load_runner
+from headrace.runner.load import load_model
 from tests.models.conftest import ODD_SHAPE
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.embedders import embed, outputs_of, write_modules, write_tiny_bert
@@ -37,7 +37,7 @@ def write_headless_qwen(folder):
 
 def load(folder, backend, threads=2, **args):
     args = ServerArgs(**{"model_path": str(folder), "max_total_tokens": 2048, "is_embedding": True} | args)
-    return load_runner(args, ReferenceBackend() if backend == "reference" else CpuBackend(threads, backend))[0]
+    return load_model(args, ReferenceBackend() if backend == "reference" else CpuBackend(threads, backend))
 
 
 @pytest.fixture(

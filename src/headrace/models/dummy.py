@@ -32,10 +32,13 @@ class DummyTensors:
         """Nothing is saved, so nothing optional is found."""
         return False
 
-    def count_values(self) -> int:
+    def shapes(self) -> dict[str, tuple[int, ...]]:
         census = _Census()
         self._architecture.build(Weights(cast(Ops, census), census, Precision()))
-        return census.values
+        return census.shapes
+
+    def count_values(self) -> int:
+        return sum(map(math.prod, self.shapes().values()))
 
     def nbytes(self, precision: Precision) -> int:
         return precision.nbytes(self.count_values())
@@ -49,16 +52,16 @@ class DummyTensors:
 
 
 class _Census:
-    """Stands in for both the checkpoint and the backend while a model is built, to count what it asks for."""
+    """Stands in for both the checkpoint and the backend while a model is built, to list what it asks for."""
 
     def __init__(self) -> None:
-        self.values = 0
+        self.shapes: dict[str, tuple[int, ...]] = {}
 
     def __contains__(self, name: str) -> bool:
         return False
 
     def read(self, name: str, shape: tuple[int, ...]) -> HostArray:
-        self.values += math.prod(shape)
+        self.shapes[name] = shape
         return np.broadcast_to(np.float16(0), shape)
 
     def _discard(self, *_: object) -> None:

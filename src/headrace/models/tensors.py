@@ -2,10 +2,11 @@
 
 import json
 import math
-from collections.abc import Iterator, Set
+import weakref
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Final, Protocol
+from typing import Any, Final, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -36,6 +37,8 @@ class Tensors(TensorSource, Protocol):
     @property
     def unread(self) -> Set[str]:
         """The names that nobody has asked for yet."""
+
+    def shapes(self) -> dict[str, tuple[int, ...]]: ...
 
     def nbytes(self, precision: Precision) -> int:
         """About what they will take once loaded."""
@@ -68,26 +71,46 @@ def absence(folder: Path, file: str) -> LaunchError:
     )
 
 
+class TensorFile:
+    """Tensors are copied out, so no page of the file stays resident. It stays open, and so may be deleted."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with _reading(path):
+            self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+
+    def read(self, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> HostArray:
+        with _reading(self.path):
+            self._file.seek(offset)
+            return np.fromfile(self._file, dtype, math.prod(shape)).reshape(shape)
+
+
 class _Entry(Struct):
-    path: Path
+    file: TensorFile
     dtype: str
-    shape: list[int]
+    shape: tuple[int, ...]
     offset: int  # in the file
 
 
 class Safetensors:
-    """A checkpoint's shards. Tensors are copied out one at a time, so no page of a file stays resident."""
+    """A checkpoint's shards, or else the named `files` in `folder`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: Sequence[str] | None = None) -> None:
         self._folder = folder
-        self._entries = {name: entry for file in weight_files(folder) for name, entry in _entries(folder / file)}
+        self._entries = {
+            name: entry for file in files or weight_files(folder) for name, entry in _entries(folder / file)
+        }
         self.unread = set(self._entries)
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: entry.shape for name, entry in self._entries.items()}
+
     def count_values(self) -> int:
-        return sum(math.prod(entry.shape) for entry in self._entries.values())
+        return sum(map(math.prod, self.shapes().values()))
 
     def nbytes(self, precision: Precision) -> int:
         return precision.nbytes(self.count_values())
@@ -96,24 +119,25 @@ class Safetensors:
         entry = self._entries.get(name)
         if entry is None:
             raise LaunchError(f"the weights in {self._folder} have no tensor {name}, which config.json calls for")
+        where = f"{entry.file.path}: {name}"
         if entry.dtype not in _DTYPES:
-            raise LaunchError(f"{entry.path}: {name} is {entry.dtype}, but only {', '.join(_DTYPES)} are supported")
-        if entry.shape != list(shape):
-            raise LaunchError(f"{entry.path}: {name} has shape {entry.shape}, but config.json implies {list(shape)}")
+            raise LaunchError(f"{where} is {entry.dtype}, but only {', '.join(_DTYPES)} are supported")
+        if entry.shape != shape:
+            raise LaunchError(f"{where} has shape {list(entry.shape)}, but config.json implies {list(shape)}")
         self.unread.discard(name)
-        with _reading(entry.path):
-            return np.fromfile(entry.path, _DTYPES[entry.dtype], math.prod(shape), offset=entry.offset).reshape(shape)
+        return entry.file.read(entry.offset, _DTYPES[entry.dtype], shape)
 
 
 def _entries(path: Path) -> Iterator[tuple[str, _Entry]]:
     if not path.is_file():
         raise absence(path.parent, path.name)
+    opened = TensorFile(path)
     # The library checks the header against the file, but cannot hand out bfloat16 without ml_dtypes.
     with _reading(path), path.open("rb") as file, safe_open(path, "numpy", backend="pread") as checked:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         for name in checked.offset_keys():
             fields = header[name]
-            yield name, _Entry(path, fields["dtype"], fields["shape"], file.tell() + fields["data_offsets"][0])
+            yield name, _Entry(opened, fields["dtype"], tuple(fields["shape"]), file.tell() + fields["data_offsets"][0])
 
 
 @contextmanager
