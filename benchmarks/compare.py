@@ -94,7 +94,7 @@ def main() -> None:
     arguments = parse_arguments()
     threads, _ = usable_threads()  # what Headrace takes by default
     folder = model_folder(arguments.model)  # fetched first, so that no download counts as launch time
-    binary = arguments.llama_server or peer.built_server(threads)
+    binary = arguments.llama_server or peer.built("llama-server")
     gguf = arguments.gguf or peer.converted_model(folder)
     print(f"{arguments.model}, {threads} threads", flush=True)
     if (busy := busy_cores()) > 0.3:

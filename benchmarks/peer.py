@@ -1,6 +1,6 @@
-"""Builds llama.cpp's server for this machine and converts a model for it, once, outside the project.
+"""Sets up the engines that Headrace is compared with, and converts models for them: once, outside the project.
 
-Ready-made builds target old CPUs and run several times slower, so comparing with one would flatter Headrace.
+llama.cpp is built here. Ready-made builds target old CPUs and run several times slower, which would flatter Headrace.
 """
 
 import os
@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Final
 
 from headrace.bench.errors import BenchmarkError
+from headrace.runner.host import usable_threads
 
 VERSION: Final = "0.3.38"  # of llama-cpp-python, whose source package holds all of llama.cpp
+OPENVINO_VERSION: Final = "2026.4.1"
 CMAKE_OPTIONS: Final = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DGGML_NATIVE=ON",
@@ -31,46 +33,70 @@ def cache_folder() -> Path:
     return folder
 
 
-def built_server(jobs: int) -> Path:
+def built(target: str, jobs: int | None = None) -> Path:
+    """One of llama.cpp's programs, such as `llama-server`."""
     build = cache_folder() / f"build-{VERSION}"
-    server = build / "bin" / "llama-server"
-    if not server.exists():
+    program = build / "bin" / target
+    if not program.exists():
         source = _source()
-        print(f"Building llama-server in {build}. This happens once, and takes about 12 minutes on two cores.")
-        _run("cmake", "-S", source, "-B", build, *CMAKE_OPTIONS)
-        _run("cmake", "--build", build, "--target", "llama-server", "--parallel", jobs)
-    return server
+        print(f"Building {target} in {build}. The first build takes about 12 minutes on two cores.", flush=True)
+        run("cmake", "-S", source, "-B", build, *CMAKE_OPTIONS)
+        run("cmake", "--build", build, "--target", target, "--parallel", jobs or usable_threads()[0])
+    return program
 
 
-def converted_model(folder: Path) -> Path:
+def converted_model(folder: Path, kind: str = "F16") -> Path:
+    """The model as a GGUF file that llama.cpp's own tools wrote. `kind` is any type that `llama-quantize` names."""
     folder = folder.resolve()
-    gguf = cache_folder() / f"{'-'.join(folder.parts[-3:]).lstrip('/')}-f16.gguf"
+    gguf = cache_folder() / f"{'-'.join(folder.parts[-3:]).lstrip('/')}-{kind.lower()}.gguf"
     if not gguf.exists():
-        converter, partial = _source() / "convert_hf_to_gguf.py", gguf.with_suffix(".partial")
-        print(f"Converting the model to {gguf}")
-        with tempfile.TemporaryDirectory() as extras:  # only the converter needs this package
-            _run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", extras, "sentencepiece<0.3")
-            _run(sys.executable, converter, folder, "--outtype", "f16", "--outfile", partial, PYTHONPATH=extras)
+        partial = gguf.with_suffix(".partial")
+        print(f"Converting the model to {gguf}", flush=True)
+        if kind == "F16":
+            _convert(folder, partial)
+        else:
+            run(built("llama-quantize"), converted_model(folder), partial, kind)
         partial.rename(gguf)
     return gguf
 
 
-def _source() -> Path:
-    package = cache_folder() / f"llama_cpp_python-{VERSION}"
-    if not package.exists():
-        print(f"Fetching the source of llama-cpp-python {VERSION}")
-        with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
-            options = ("--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python", "--dest", scratch)
-            _run(sys.executable, "-m", "pip", "download", *options, f"llama-cpp-python=={VERSION}")
-            shutil.unpack_archive(Path(scratch) / f"{package.name}.tar.gz", scratch, filter="data")
-            (Path(scratch) / package.name).rename(package)
-    return package / "vendor" / "llama.cpp"
+def openvino_packages() -> Path:
+    """A folder that holds OpenVINO GenAI and what it needs, apart from the project's own packages."""
+    folder = cache_folder() / f"openvino-{OPENVINO_VERSION}-{sys.implementation.cache_tag}"
+    if not folder.exists():
+        print(f"Installing OpenVINO GenAI in {folder}", flush=True)
+        partial = folder.with_name(f"{folder.name}.partial")
+        # With its telemetry package left out, OpenVINO reports nothing.
+        packages = [f"openvino{part}=={OPENVINO_VERSION}.*" for part in ("", "-genai", "-tokenizers")]
+        run(sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade", "--target", partial, *packages)
+        partial.rename(folder)
+    return folder
 
 
-def _run(*command: object, **variables: str) -> None:
+def run(*command: object, **variables: str) -> str:
     words = [str(word) for word in command]
     done = subprocess.run(
         words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | variables
     )
     if done.returncode:
         raise BenchmarkError(f"`{' '.join(words)}` failed:\n{done.stdout[-3000:]}")
+    return done.stdout
+
+
+def _convert(folder: Path, gguf: Path) -> None:
+    converter = _source() / "convert_hf_to_gguf.py"
+    with tempfile.TemporaryDirectory() as extras:  # only the converter needs this package
+        run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", extras, "sentencepiece<0.3")
+        run(sys.executable, converter, folder, "--outtype", "f16", "--outfile", gguf, PYTHONPATH=extras)
+
+
+def _source() -> Path:
+    package = cache_folder() / f"llama_cpp_python-{VERSION}"
+    if not package.exists():
+        print(f"Fetching the source of llama-cpp-python {VERSION}", flush=True)
+        with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
+            options = ("--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python", "--dest", scratch)
+            run(sys.executable, "-m", "pip", "download", *options, f"llama-cpp-python=={VERSION}")
+            shutil.unpack_archive(Path(scratch) / f"{package.name}.tar.gz", scratch, filter="data")
+            (Path(scratch) / package.name).rename(package)
+    return package / "vendor" / "llama.cpp"

@@ -18,7 +18,12 @@ class Completions(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
         drawn = min(body["max_tokens"], self.server.stops_after)
-        self.reply({"choices": [{"finish_reason": "length"}], "usage": {"prompt_tokens": len(body["prompt"]), "completion_tokens": drawn}})
+        self.reply(
+            {
+                "choices": [{"finish_reason": "length"}],
+                "usage": {"prompt_tokens": len(body["prompt"]), "completion_tokens": drawn},
+            }
+        )
 
     def reply(self, body):
         self.send_response(200)
