@@ -1,6 +1,7 @@
 """Judges a run. Shares no logic with the scheduler: it keeps its own account of what was asked and answered."""
 
 from collections import Counter
+from functools import partial
 from itertools import groupby
 
 from headrace.core.kv_events import CacheCleared, PageEvicted, PageStored
@@ -40,10 +41,11 @@ class Checker:
         self._mirror = None  # the prefix cache as its events describe it, once there are any
         self._scheduler = scheduler
         self._runner = runner
+        self._version = runner.version  # before the change that is being judged
         self._clock = clock
         self._limits = scheduler.config.limits
-        runner.salt_of = self._salt_of
-        self._salts = {}  # by lease
+        self._specs = {}  # by lease
+        runner.spec_of = lambda segment: self._specs[segment.lease]
         self._every_page = list(range(self._limits.max_total_tokens // PAGE_TOKENS))
 
     def expect(self, spec):
@@ -65,6 +67,8 @@ class Checker:
             if output.ending:
                 ended.append(self.live.pop(output.serial))
                 self._check_answer(ended[-1])
+        self._version = self._runner.version
+        assert update.snapshot.weight_version == self._version
         self._check_pages(self._check_lists(update.snapshot), update.snapshot.pool)
         return ended
 
@@ -74,9 +78,6 @@ class Checker:
         assert (pool.used, pool.free + pool.evictable) == (0, pool.capacity), "pages leaked"
         assert len(self._scheduler.memory.free_rows) == self._limits.max_running_requests, "rows leaked"
         assert self.snapshot.step_started_at is None
-
-    def _salt_of(self, segment):
-        return self._salts[segment.lease]
 
     def _follow(self, kv_events):
         for event in kv_events:
@@ -112,7 +113,7 @@ class Checker:
                     if self.live[req.serial].admitted_at is None:
                         self.live[req.serial].admitted_at = self._clock()
                     leases.append(req.lease)
-                    self._salts[req.lease.serial] = len(req.spec.cache_namespace)
+                    self._specs[req.lease.serial] = req.spec
         assert sorted(listed) == sorted(self.live), "a live request is in no list, or in two"
         return leases
 
@@ -138,7 +139,8 @@ class Checker:
         assert [stats.free, stats.evictable, stats.used] == [count * PAGE_TOKENS for count in counted]
 
     def _check_answer(self, reply):
-        spec, alone, reason = reply.spec, Alone(reply.spec), reply.ending.reason
+        spec, reason = reply.spec, reply.ending.reason
+        alone = Alone(spec, partial(self._weights_before, spec))
         count = len(reply.tokens)
         cut_short = isinstance(reason, Aborted) and reason != alone.reason
         assert reply.tokens == (alone.tokens[:count] if cut_short else alone.tokens), f"{spec.rid} got wrong tokens"
@@ -151,15 +153,30 @@ class Checker:
             scored = len(reply.prompt_logprobs) if isinstance(reason, Aborted) and not count else None
             assert reply.prompt_logprobs == alone.prompt_logprobs[:scored]
         assert reply.last.cached_tokens < len(spec.prompt)
-        if not reply.withheld or count:
-            assert reply.ending.weight_spans == self._spans(spec, count)
+        self._check_spans(reply)
 
-    def _spans(self, spec, count):
-        versions = [self._runner.drawn_under[spec.sampler, len(spec.prompt) + index] for index in range(count)]
-        spans, start = [], 0
-        for version, run in groupby(versions):
-            spans.append(WeightSpan(version, start, start := start + len(list(run))))
-        return spans or [WeightSpan(self._runner.version, 0, 0)]
+    def _weights_before(self, spec, position):
+        """Any will do past the point where a request was cut short."""
+        origin = self._runner.origins.get((spec.serial, position))
+        return origin.context.weights[:position] if origin else [0] * position
+
+    def _check_spans(self, reply):
+        spec, ending, count = reply.spec, reply.ending, len(reply.tokens)
+        origins = [self._runner.origins.get((spec.serial, len(spec.prompt) + index)) for index in range(count or 1)]
+        spans = _spans(origin.version for origin in origins[:count]) or [WeightSpan(self._version, 0, 0)]
+        assert ending.weight_spans == spans, f"{spec.rid} got wrong spans"
+        assert reply.last.weight_version == spans[-1].version
+        was_computed = count or reply.withheld or not isinstance(ending.reason, Aborted)
+        is_due = was_computed and self._scheduler.config.prefill_spans
+        expected = _spans(origins[-1].context.prompt_versions) if is_due else None
+        assert ending.prefill_spans == expected, f"{spec.rid} got wrong prefill spans"
+
+
+def _spans(versions):
+    spans, start = [], 0
+    for version, run in groupby(versions):
+        spans.append(WeightSpan(version, start, start := start + len(list(run))))
+    return spans
 
 
 def _miscounted(pages, expected):

@@ -24,6 +24,10 @@ class Event(Enum):
     CONTINUE = auto()
     FLUSH = auto()
     VERSION_CHANGE = auto()
+    WEIGHT_SWAP = auto()
+    FAILED_UPDATE = auto()
+    SLEEP = auto()
+    WAKE = auto()
     UNPIN = auto()
 
 
@@ -36,6 +40,8 @@ def is_possible(kind, event):
             return kind in (ListKind.GRAMMAR, ListKind.PREFILL_LAUNCHED, ListKind.DECODING)
         case Event.DISPLACEMENT:
             return kind.load in (Load.CAPACITY, Load.DEFERRED)
+        case Event.WEIGHT_SWAP | Event.SLEEP:
+            return kind is not ListKind.PREFILL_LAUNCHED  # they wait for the steps in flight
         case Event.TIMEOUT:
             return kind is not ListKind.WITHHELD
     return True

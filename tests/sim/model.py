@@ -13,9 +13,13 @@ GRAMMAR_GAVE_UP = "the grammar gave up"
 BAD_LOGITS = "the logits are not finite"
 
 
-def kv_value(token, position, digest, salt):
+def kv_value(token, position, digest, weights, adapter, salt):
     """Depends on everything before it, as real KV does, and on a namespace that must not be crossed."""
-    return hash((token, position, digest, salt)) % 1_000_003
+    return hash((token, position, digest, weights, adapter, salt)) % 1_000_003
+
+
+def salt_of(spec):
+    return len("".join(spec.cache_namespace))
 
 
 def page_weight(position):
@@ -74,25 +78,34 @@ def stop_matcher_for(spec):
 
 
 class Alone:
-    """The right answer, from a loop with no pages, batches, chunks or cache."""
+    """The right answer, from a loop with no pages, batches, chunks or cache.
 
-    def __init__(self, spec):
+    `weights_before(position)` gives the weights that must have read each token before that one.
+    """
+
+    def __init__(self, spec, weights_before):
         self.tokens, self.logprobs, self.prompt_logprobs = [], [], []
-        self._digest = self._position = 0
-        self._salt = len(spec.cache_namespace)
-        start = spec.logprobs.prompt_start if spec.logprobs else None
-        for token in spec.prompt:
-            if start is not None and self._position > start:
-                self.prompt_logprobs.append(score(self._digest, token))
-            self._read(token)
+        self._spec, self._weights_before, self._salt = spec, weights_before, salt_of(spec)
+        self._digest, self._read_by = 0, []
+        if spec.logprobs and spec.logprobs.prompt_start is not None:
+            for position in range(spec.logprobs.prompt_start + 1, len(spec.prompt)):
+                self.prompt_logprobs.append(score(self._digest_of(spec.prompt[:position]), spec.prompt[position]))
         try:
             self.reason = self._generate(spec)
         except InvalidRequestError as error:
             self.reason = Aborted(error.message, 400)
 
-    def _read(self, token):
-        self._digest += page_weight(self._position) * kv_value(token, self._position, self._digest, self._salt)
-        self._position += 1
+    def _digest_of(self, tokens):
+        weights = self._weights_before(len(tokens))
+        if weights[: len(self._read_by)] != self._read_by:
+            self._digest, self._read_by = 0, []
+        for position in range(len(self._read_by), len(tokens)):
+            value = kv_value(
+                tokens[position], position, self._digest, weights[position], self._spec.adapter, self._salt
+            )
+            self._digest += page_weight(position) * value
+        self._read_by = weights
+        return self._digest
 
     def _generate(self, spec):
         stop, matcher = spec.stop, stop_matcher_for(spec)
@@ -103,10 +116,10 @@ class Alone:
         while len(self.tokens) < stop.max_new_tokens:
             must_end = allowed is not None and allowed[0] & 1
             banned = stop.token_ids if len(self.tokens) < stop.min_new_tokens and not must_end else ()
-            token = draw(self._digest, spec.sampler, self.tokens if spec.sampler.penalizes else [], banned, allowed)
+            digest = self._digest_of(spec.prompt + self.tokens)
+            token = draw(digest, spec.sampler, self.tokens if spec.sampler.penalizes else [], banned, allowed)
             self.tokens.append(token)
-            self.logprobs.append(score(self._digest, token))
-            self._read(token)
+            self.logprobs.append(score(digest, token))
             if token in stop.token_ids:
                 return Stopped(token)
             if matcher and (match := matcher.feed(token)) and len(self.tokens) >= stop.min_new_tokens:

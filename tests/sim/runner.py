@@ -1,15 +1,35 @@
 """A runner over fake KV pages. Each token comes from what it reads back through the page table."""
 
-from collections import deque
+from collections import defaultdict, deque
+from typing import NamedTuple
 
+from headrace.core.messages import GenerateReq
+from headrace.core.sampling import Sampler, StopRule
 from headrace.core.step import PAGE_TOKENS, PENDING_TOKEN, StepResult, pages_for
-from tests.sim.model import BAD_LOGITS, POISON, draw, kv_value, page_weight, score
+from tests.sim.model import BAD_LOGITS, POISON, draw, kv_value, page_weight, salt_of, score
 
 GARBAGE = 999_999_937
+_ANYONE = GenerateReq(-1, "", [], Sampler(), StopRule(1))  # where no checker says whose a segment is
 
 
 class StepFaultError(Exception):
     pass
+
+
+class Context:
+    """What one lease has really read."""
+
+    def __init__(self):
+        self.weights = []  # for each position; a prefix hit must be of the weights that run the first step
+        self.prompt_versions = None  # for each prompt token
+        self.has_drawn = False
+
+
+class Origin(NamedTuple):
+    """Where the logits for one position of one request came from."""
+
+    version: str
+    context: Context
 
 
 class FakeStep:
@@ -18,7 +38,7 @@ class FakeStep:
     def __init__(self, runner, plan):
         self._runner = runner
         self.version = runner.version
-        self.salts = [runner.salt_of(segment) for segment in plan.segments]
+        self.specs = [runner.spec_of(segment) for segment in plan.segments]
         self.segments = [
             (segment, segment.page_tables[0][: pages_for(segment.start + len(segment.tokens))])
             for segment in plan.segments
@@ -34,7 +54,7 @@ class FakeStep:
             raise StepFaultError("planted")
         result = StepResult([])
         for index, (segment, pages) in enumerate(self.segments):
-            runner.run(segment, pages, index, result, self.version, self.salts[index])
+            runner.run(segment, pages, index, result, self.version, self.specs[index])
         return result
 
 
@@ -42,15 +62,18 @@ class FakeRunner:
     def __init__(self, pages, max_in_flight=1, version="default"):
         self.max_in_flight = max_in_flight
         self.version = version  # the label that the weights really have
+        self.weights = 0
         self.in_flight = deque()
         self.plans = deque(maxlen=1000)
-        self.drawn_under = {}  # by sampler and position
+        self.origins = {}  # by serial and position
         self.during_step = lambda: None
         self.should_fail = lambda: False
-        self.salt_of = lambda segment: 0
-        self.tokens_per_draw = lambda: 1  # as with speculation, where a step may give none or several
+        self.spec_of = lambda segment: _ANYONE
+        self.gives_no_token = lambda: False  # a step may leave a decoder where it was
         self.on_launch = lambda: None
         self._kv = [[GARBAGE] * PAGE_TOKENS for _ in range(pages)]
+        self._versions = [[None] * PAGE_TOKENS for _ in range(pages)]
+        self._contexts = defaultdict(Context)  # by lease
         self._last_drawn = {}  # by row
         self._poisoned = set()
 
@@ -74,36 +97,53 @@ class FakeRunner:
             for position in range(segment.start, segment.start + len(segment.tokens)):
                 self._kv[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = GARBAGE
 
-    def run(self, segment, pages, index, result, version, salt):
+    def lose_kv(self):
+        self._kv = [[GARBAGE] * PAGE_TOKENS for _ in self._kv]
+
+    def run(self, segment, pages, index, result, version, spec):
         pending = self._last_drawn.get(segment.row, 1)
-        digest = self._read(pages, segment.start)
-        scoring, scores = segment.scoring, []
-        for offset, token in enumerate(segment.tokens):
-            position = segment.start + offset
-            value = kv_value(pending if token == PENDING_TOKEN else token, position, digest, salt)
-            self._kv[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = value
-            digest += page_weight(position) * value
-            if scoring and 0 <= offset - scoring.first < len(scoring.targets):
-                scores.append(score(digest, scoring.targets[offset - scoring.first]))
-        if scoring:
-            result.prompt_logprobs[index] = scores
+        context, end = self._contexts[segment.lease], segment.start + len(segment.tokens)
+        del context.weights[segment.start :]
+        context.weights += [self.weights] * (end - len(context.weights))
+        digests = self._write(segment, pages, pending, version, salt_of(spec))
+        if context.prompt_versions is None and end >= len(spec.prompt):
+            context.prompt_versions = [label for page in pages for label in self._versions[page]][: len(spec.prompt)]
+
+        def logits(offset):
+            self.origins[spec.serial, segment.start + offset + 1] = Origin(version, context)
+            return digests[offset]
+
+        if scoring := segment.scoring:
+            targets = enumerate(scoring.targets, scoring.first)
+            result.prompt_logprobs[index] = [score(logits(offset), target) for offset, target in targets]
         result.tokens.append([])
-        if segment.sampler is None:
+        if not spec.stop.max_new_tokens:
+            logits(len(digests) - 1)
+        if segment.sampler is None or (context.has_drawn and self.gives_no_token()):
             return
-        where = (segment.sampler, segment.start + len(segment.tokens))
-        if where in self._poisoned:
+        if (segment.sampler, end) in self._poisoned:
             result.errors[index] = BAD_LOGITS
             return
-        edits = segment.edits
+        edits, digest = segment.edits, logits(len(digests) - 1)
         history = [pending if token == PENDING_TOKEN else token for token in edits.history] if edits else []
         banned, allowed = (edits.banned, edits.allowed) if edits else ((), None)
-        for position in range(where[1], where[1] + (1 if edits else self.tokens_per_draw())):
-            token = self._last_drawn[segment.row] = draw(digest, segment.sampler, history, banned, allowed)
-            result.tokens[index].append(token)
-            self.drawn_under[segment.sampler, position] = version
-            if segment.logprobs:
-                result.logprobs.setdefault(index, []).append(score(digest, token))
-            digest += page_weight(position) * kv_value(token, position, digest, salt)
+        token = self._last_drawn[segment.row] = draw(digest, segment.sampler, history, banned, allowed)
+        result.tokens[index].append(token)
+        context.has_drawn = True
+        if segment.logprobs:
+            result.logprobs[index] = [score(digest, token)]
+
+    def _write(self, segment, pages, pending, version, salt):
+        """Returns the digest after each token."""
+        digest, digests = self._read(pages, segment.start), []
+        for position, token in enumerate(segment.tokens, segment.start):
+            known = pending if token == PENDING_TOKEN else token
+            value = kv_value(known, position, digest, self.weights, segment.adapter, salt)
+            page, slot = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+            self._kv[page][slot], self._versions[page][slot] = value, version
+            digest += page_weight(position) * value
+            digests.append(digest)
+        return digests
 
     def _read(self, pages, length):
         return sum(

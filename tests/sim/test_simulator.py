@@ -4,6 +4,8 @@ import pytest
 
 from headrace.cache.kv_cache import KvCache
 from headrace.core.list_kind import ListKind
+from headrace.core.step import StepPlan
+from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.memory import Memory
 from headrace.scheduler.scheduler import Scheduler
 from tests.sim.simulate import simulate
@@ -54,6 +56,34 @@ def keep_the_kv_of_a_failed_step(monkeypatch):
     monkeypatch.setattr(Scheduler, "fail", fail_but_keep_the_cache)
 
 
+def keep_the_kv_of_older_weights(monkeypatch):
+    def only_relabel(scheduler, version):
+        scheduler.relabel(version or scheduler.outbox.weight_version)
+
+    monkeypatch.setattr(Scheduler, "weights_changed", only_relabel)
+
+
+def label_only_the_kv_of_prompts(monkeypatch):
+    stamp = KvVersions.stamp
+
+    def stamp_but_skip_decoders(versions, plan):
+        stamp(
+            versions, StepPlan([segment for segment in plan.segments if len(segment.tokens) > 1], plan.weight_version)
+        )
+
+    monkeypatch.setattr(KvVersions, "stamp", stamp_but_skip_decoders)
+
+
+def label_tokens_at_commit(monkeypatch):
+    commit = Scheduler.commit
+
+    def commit_under_the_present_label(scheduler, result):
+        scheduler.flights[0].plan.weight_version = scheduler.outbox.weight_version
+        commit(scheduler, result)
+
+    monkeypatch.setattr(Scheduler, "commit", commit_under_the_present_label)
+
+
 @pytest.mark.parametrize(
     ("plant", "verdict"),
     [
@@ -61,6 +91,9 @@ def keep_the_kv_of_a_failed_step(monkeypatch):
         (skip_a_list_on_abort, "missed .*PREFILL_LAUNCHED"),
         (free_under_a_launched_step, "freed under a launched step"),
         (keep_the_kv_of_a_failed_step, "wrong tokens"),
+        (keep_the_kv_of_older_weights, "wrong tokens"),
+        (label_only_the_kv_of_prompts, "wrong prefill spans"),
+        (label_tokens_at_commit, "wrong spans"),
     ],
 )
 def test_a_planted_bug_is_caught_with_its_seed(monkeypatch, plant, verdict):

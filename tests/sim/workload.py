@@ -23,6 +23,7 @@ def random_config(rng):
     return SchedulerConfig(
         limits,
         prefix_cache=rng.random() < 0.8,
+        prefill_spans=rng.random() < 0.5,
         policy=rng.choice(["fcfs", "lpm", "lof"]),
         preemption_threshold=rng.choice([None, 0, 10]),
         max_queued_requests=rng.choice([None, None, 0, 4]),
@@ -61,7 +62,7 @@ class Workload:
 
     def _request(self, serial, rid, parents, prompt, new):
         rng = self._rng
-        priority = rng.choice(self._priorities)
+        priority, adapter = rng.choice(self._priorities), rng.choice([0, 0, 0, 0, 1, 2])
         return GenerateReq(
             serial,
             rid,
@@ -76,12 +77,13 @@ class Workload:
             parents=parents,
             logprobs=rng.choice([None, None, LogprobOptions(), LogprobOptions(0, (), rng.randrange(len(prompt)))]),
             stream_interval=rng.choice([None, 1, 3]),
-            cache_namespace=rng.choice([(), (), (), ("salt",)]),
+            cache_namespace=rng.choice([(), (), (), ("salt",)]) + ("+",) * adapter,
             grammar=Grammar("regex", f"{rng.randint(0, 6)}{rng.choice(['', '', '!'])}") if rng.random() < 0.2 else None,
             priority=priority,
             priority_label=str(priority) if len(self._priorities) > 1 else "",
             pin=rng.choice(PINS) if rng.random() < 0.15 else None,
             withhold=rng.random() < 0.15,
+            adapter=adapter,
         )
 
     def _tokens(self, length):

@@ -19,8 +19,10 @@ from headrace.core.messages import (
     WatchCacheReq,
 )
 from headrace.core.step import PAGE_TOKENS
+from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
 from headrace.engine.grammar_jobs import COMPILE_SECONDS
 from headrace.engine.loop import EngineLoop
+from headrace.engine.procedures import ProcedureRunner
 from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
@@ -28,6 +30,7 @@ from tests.sim.checker import Checker
 from tests.sim.coverage import Event
 from tests.sim.model import BAD_LOGITS, GRAMMAR_GAVE_UP, FakeConstraint, stop_matcher_for
 from tests.sim.runner import FakeRunner
+from tests.sim.trainer import BAD_CHECKPOINT, Trainer
 from tests.sim.workload import PINS, Workload, random_config
 
 BAD_GRAMMAR = "the grammar is bad"
@@ -62,15 +65,25 @@ class World:
         self._unanswered_calls = {}
         self._excused = set()  # the requests that the event under way may abort, and must
         self._paused = False
+        self._verdict = None
+        self._released = False
         self._asleep = False
+        self._faults = {
+            self._abort: 5, self._disconnect: 5, self._abort_all: 0.5, self._pause: 2, self._flush: 2, self._relabel: 3,
+            self._update: 2, self._sleep: 0.5, self._unpin: 1, self._stall: 0.5, self._watch: 0.2,
+        }  # fmt: skip
         self._submitted = self._to_submit = 0
-        self._runner.during_step = self._pass_time
+        self._runner.during_step = self._pass_time_in_a_step
         self._runner.should_fail = lambda: rng.random() < self._fault_rate / 20
         self._runner.on_launch = self._check_not_paused
         if self._runner.max_in_flight == 1 and rng.random() < 0.3:
-            self._runner.tokens_per_draw = lambda: rng.choice([0, 1, 2, 5, 20])
+            self._runner.gives_no_token = lambda: rng.random() < 0.2
+        self._trainer = Trainer(self._scheduler, self._runner, self._meet_every_list)
+        plugin = ProcedureRunner(
+            [self._trainer], self._scheduler, lambda: self._loop.changed.set(), self._trainer.start
+        )
         self._loop = EngineLoop(
-            self._scheduler, self._runner, stop_matcher_for, self._compile, self._deliver, lambda: self._now
+            self._scheduler, self._runner, stop_matcher_for, self._compile, self._deliver, lambda: self._now, [plugin]
         )
 
     def run(self, requests):
@@ -95,12 +108,14 @@ class World:
 
     def _check_not_paused(self):
         assert not self._checker.snapshot.paused, "a step was launched during a pause"
+        assert not self._trainer.is_writing, "a step was launched while the weights were written"
 
     def _come_to_rest(self):
         self._fault_rate = 0.0
         self._control(ContinueReq)
+        self._wake()
         # Each step gives some request a token or a chunk, so this is far more than enough.
-        for _ in range(200 * len(self._checker.live) + 10):
+        for _ in range(200 * len(self._checker.live) + 50 * len(self._unanswered_calls) + 10):
             self._pass_time()
             if not (self._turn() or self._checker.live or self._unanswered_calls):
                 break
@@ -109,6 +124,12 @@ class World:
         assert not self._unanswered_calls, "a control call was never answered"
         self._checker.check_at_rest()
         check_invariants(self._scheduler)
+
+    def _pass_time_in_a_step(self):
+        try:
+            self._pass_time()
+        except AssertionError as error:
+            self._verdict = error  # the engine would take it for a failed step
 
     def _pass_time(self):
         """Runs between turns, and again while each step is in flight."""
@@ -123,9 +144,12 @@ class World:
             self._loop.handle(SettleReq(serial, HOOK_FAILED if rng.random() < self._fault_rate else None))
         if self._paused and rng.random() < 0.2:
             self._continue()
+        if self._trainer.job and rng.random() < 0.5:
+            self._trainer.finish_job()
+        if self._released and rng.random() < 0.2:
+            self._wake()
         if rng.random() < self._fault_rate:
-            faults = [self._abort, self._disconnect, self._abort_all, self._pause, self._flush, self._relabel]
-            rng.choices([*faults, self._unpin, self._stall, self._watch], [5, 5, 0.5, 2, 2, 3, 1, 0.5, 0.2])[0]()
+            rng.choices(list(self._faults), list(self._faults.values()))[0]()
 
     def _arrive(self):
         self._meet_every_list(Event.ARRIVAL)
@@ -186,6 +210,19 @@ class World:
         self._runner.version = self._rng.choice(["v1", "v2", "v3"])
         self._control(RelabelReq, self._runner.version)
 
+    def _update(self):
+        path = self._rng.choice([BAD_CHECKPOINT, "good", "good"])
+        self._control(UpdateFromDiskReq, path, self._rng.choice([None, "v1", "v2", "v3"]))
+
+    def _sleep(self):
+        self._released = True
+        self._control(ReleaseMemoryReq, ("kv_cache",))
+
+    def _wake(self):
+        self._meet_every_list(Event.WAKE)
+        self._released = False
+        self._control(ResumeMemoryReq, ("kv_cache",))
+
     def _unpin(self):
         self._meet_every_list(Event.UNPIN)
         self._loop.handle(UnpinReq(self._rng.choice(PINS)))
@@ -223,6 +260,8 @@ class World:
             job.set_result(FakeConstraint(grammar.text))
 
     def _deliver(self, update):
+        if self._verdict:
+            raise self._verdict
         checker = self._checker
         was_running = checker.snapshot and update.snapshot.totals.retractions > checker.snapshot.totals.retractions
         before = {serial: reply.was_in for serial, reply in checker.live.items()} if was_running else {}
@@ -232,8 +271,11 @@ class World:
             if kind and kind.load is Load.RUNNING and self._scheduler.request_lists()[ListKind.WAITING].get(serial):
                 self._coverage[kind, Event.RETRACTION] += 1
         for reply in update.replies:
-            if isinstance(self._unanswered_calls.pop(reply.call), FlushReq) and reply.success:
-                assert not update.snapshot.pool.evictable, "a flush left pages in the cache"
+            match self._unanswered_calls.pop(reply.call):
+                case FlushReq() if reply.success:
+                    assert not update.snapshot.pool.evictable, "a flush left pages in the cache"
+                case UpdateFromDiskReq(model_path=path):
+                    assert reply.success == (path != BAD_CHECKPOINT), reply.message
 
     def _account_for(self, reply):
         """No request is aborted without a cause."""

@@ -6,10 +6,12 @@ from itertools import count
 from msgspec import structs
 
 from headrace.core.info import Limits
-from headrace.core.messages import GenerateReq, SubmitReq
+from headrace.core.messages import GenerateReq, RelabelReq, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
 from headrace.core.step import PAGE_TOKENS
+from headrace.core.weight_calls import UpdateFromDiskReq
 from headrace.engine.loop import EngineLoop
+from headrace.engine.procedures import ProcedureRunner
 from headrace.engine.tracer import Tracer
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.invariants import check_invariants
@@ -17,6 +19,7 @@ from headrace.scheduler.scheduler import Scheduler
 from tests.sim.checker import Checker
 from tests.sim.model import POISON, stop_matcher_for
 from tests.sim.runner import FakeRunner
+from tests.sim.trainer import Trainer
 
 
 def tokens(length, stem=0):
@@ -29,6 +32,12 @@ def generate_req(serial, prompt, new, **fields):
     return structs.replace(spec, **fields)
 
 
+def _at_once(work):
+    job = Future()
+    job.set_result(work())
+    return job
+
+
 class Rig:
     """Every change is judged by the simulator's checker and by the invariant check."""
 
@@ -38,11 +47,15 @@ class Rig:
         self.control_replies = []
         self.compiles = []
         self.scheduler = Scheduler(SchedulerConfig(Limits(pool, pool, rows, chunk), **config), self._clock)
-        self.runner = FakeRunner(pool // PAGE_TOKENS, in_flight)
+        self.runner = FakeRunner(pool // PAGE_TOKENS, in_flight, self.scheduler.config.weight_version)
         self._checker = Checker(self.scheduler, self.runner, self._clock)
         self._serials = count()
         tracer = Tracer(self.runner, self._clock)
-        loop = EngineLoop(self.scheduler, tracer, stop_matcher_for, self._compile, self._deliver, self._clock, [tracer])
+        plugins = [
+            tracer,
+            ProcedureRunner([Trainer(self.scheduler, self.runner)], self.scheduler, lambda: None, _at_once),
+        ]
+        loop = EngineLoop(self.scheduler, tracer, stop_matcher_for, self._compile, self._deliver, self._clock, plugins)
         self.send, self.turn = loop.handle, loop.turn
 
     @property
@@ -57,6 +70,16 @@ class Rig:
         replies = [self._checker.expect(spec) for spec in specs]
         self.send(SubmitReq(specs))
         return replies
+
+    def relabel(self, version):
+        self.runner.version = version
+        self.send(RelabelReq(-1, version))
+
+    def change_weights(self, version):
+        """Lets the steps in flight end first."""
+        self.send(UpdateFromDiskReq(-1, "good", version))
+        while self.scheduler.held:
+            self.turn()
 
     def turns(self, count):
         for _ in range(count):

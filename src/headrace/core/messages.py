@@ -170,7 +170,7 @@ class Ending(Struct, frozen=True):
     reason: FinishReason
     weight_spans: list[WeightSpan]
     timings: Timings
-    prefill_spans: list[WeightSpan] | None = None  # over the prompt's KV, with `--enable-prefill-weight-versions`
+    prefill_spans: list[WeightSpan] | None = None  # over the prompt's KV, if enabled and the prompt was computed
     drafts: DraftCounts | None = None  # on a server that speculates
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from headrace.core.constraint import Constraint
 from headrace.core.lease import KvLease
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import Ending, GenerateReq
+from headrace.core.messages import Ending, GenerateReq, WeightSpan
 from headrace.core.sampling import StopMatcher, TokenLogprob
 
 
@@ -19,8 +19,8 @@ class Request:
     __slots__ = (
         "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint",
         "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "next_report",
-        "num_retractions", "owner", "prompt_length", "prompt_logprobs", "reported", "scheduled", "serial", "spec",
-        "stop_matcher", "tokens", "version", "version_starts", "withheld",
+        "num_retractions", "owner", "prefill_spans", "prompt_length", "prompt_logprobs", "reported", "scheduled",
+        "serial", "spec", "stop_matcher", "tokens", "version", "version_starts", "withheld",
     )  # fmt: skip
 
     def __init__(self, spec: GenerateReq, arrived_at: float, stop_matcher: StopMatcher | None = None) -> None:
@@ -43,6 +43,7 @@ class Request:
 
         self.version: str | None = None  # of the weights that gave its latest token
         self.version_starts: list[tuple[str, int]] = []  # each version, with its first output token
+        self.prefill_spans: list[WeightSpan] | None = None  # as of its latest complete prefill
         self.logprobs: list[TokenLogprob] = []  # not yet reported
         self.prompt_logprobs: list[TokenLogprob] = []
         self.embedding = b""

@@ -48,12 +48,14 @@ class Outbox:
         return accepted, outputs
 
     def _ending(self, req: Request, reason: FinishReason) -> Ending:
-        if req.withheld:
-            return Ending(reason, req.withheld.weight_spans, req.withheld.timings)
         starts = req.version_starts or [(self.weight_version, 0)]
         ends = [*(start for _, start in starts[1:]), req.output_length]
         spans = [WeightSpan(version, start, end) for (version, start), end in zip(starts, ends, strict=True)]
+        timings = req.withheld.timings if req.withheld else self._timings(req)
+        return Ending(reason, spans, timings, req.prefill_spans)
+
+    def _timings(self, req: Request) -> Timings:
         now = self._clock()
         admitted = now if req.admitted_at is None else req.admitted_at
         first_token = now if req.first_token_at is None else req.first_token_at
-        return Ending(reason, spans, Timings(admitted - req.arrived_at, first_token - admitted, now - first_token))
+        return Timings(admitted - req.arrived_at, first_token - admitted, now - first_token)

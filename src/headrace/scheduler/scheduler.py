@@ -13,6 +13,7 @@ from headrace.core.step import Segment, StepPlan, StepResult
 from headrace.scheduler.admission import Admission
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.intake import Intake
+from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.memory import Memory, lease_of
 from headrace.scheduler.meter import Meter
@@ -46,6 +47,7 @@ class Scheduler:
         self.memory = Memory(config)
         self._clock = clock
         self._meter = Meter()
+        self._kv_versions = KvVersions() if config.prefill_spans else None
         self._lists = Lists(self.outbox, self.memory, config.policy)
         self._admission = Admission(config, self._lists, self.memory, self._meter, clock)
         self.intake = Intake(config, self._lists, self.outbox, self._admission)
@@ -113,6 +115,8 @@ class Scheduler:
         if not segments:
             return None
         plan = StepPlan(segments, self.outbox.weight_version)
+        if self._kv_versions:
+            self._kv_versions.stamp(plan)
         prefill_tokens = self.config.limits.chunked_prefill_size - budget
         self.flights.append(Flight(self.memory.step_launched(), plan, serials, prefill_tokens, self._clock()))
         self._meter.step_launched()
@@ -219,6 +223,8 @@ class Scheduler:
         if req.computed < len(req.tokens):
             return False
         move([req], self._lists.prefill_launched, self._lists.decoding)
+        if self._kv_versions:
+            req.prefill_spans = self._kv_versions.spans(lease_of(req).pages, req.prompt_length)
         req.embedding = result.embeddings.get(index, b"")
         if req.first_token_at is None:
             req.first_token_at = now

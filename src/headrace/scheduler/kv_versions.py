@@ -1,0 +1,26 @@
+"""Which weight version computed each slot of the KV pool."""
+
+from collections import defaultdict
+from itertools import chain, groupby, islice
+
+from headrace.core.messages import WeightSpan
+from headrace.core.step import PAGE_TOKENS, StepPlan
+
+
+class KvVersions:
+    """The label belongs to the slot, so it is right for whoever reads that: its writer, a neighbour or a later hit."""
+
+    def __init__(self) -> None:
+        self._pages: defaultdict[int, list[str]] = defaultdict(lambda: [""] * PAGE_TOKENS)
+
+    def stamp(self, plan: StepPlan) -> None:
+        for segment in plan.segments:
+            pages = segment.page_tables[0]
+            for position in range(segment.start, segment.start + len(segment.tokens)):
+                self._pages[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = plan.weight_version
+
+    def spans(self, pages: list[int], length: int) -> list[WeightSpan]:
+        spans, start = [], 0
+        for version, run in groupby(islice(chain.from_iterable(self._pages[page] for page in pages), length)):
+            spans.append(WeightSpan(version, start, start := start + len(list(run))))
+        return spans

@@ -1,0 +1,175 @@
+"""Which weights gave each token, and which computed each prompt token's KV. The rig's checker judges every answer."""
+
+import pytest
+
+from headrace.core.constraint import Grammar
+from headrace.core.list_kind import ListKind
+from headrace.core.messages import AbortReq, ContinueReq, PauseReq, SettleReq, Stopped
+from headrace.core.sampling import StopRule
+from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
+from headrace.scheduler.intake import QUEUE_FULL
+from tests.sim.model import FakeConstraint
+from tests.support.rig import Rig, tokens
+
+
+def make_rig(**config):
+    return Rig(weight_version="v1", prefill_spans=True, **config)
+
+
+def spans_of(reply):
+    """Over the output, and over the prompt."""
+    both = reply.ending.weight_spans, reply.ending.prefill_spans
+    return tuple(spans and [(span.version, span.start, span.end) for span in spans] for spans in both)
+
+
+# Each case leaves a request in its list, and then gives the way out and the spans to expect.
+def in_grammar(rig):
+    reply = rig.submit(tokens(40), 6, grammar=Grammar("regex", "9"))
+    return reply, lambda: rig.compiles[0].set_result(FakeConstraint("9")), [("v2", 0, 6)], [("v2", 0, 40)]
+
+
+def in_waiting(rig):
+    reply = rig.submit(tokens(12), 4)
+    rig.turns(2)
+    rig.send(PauseReq(0, "retract"))
+    rig.run()
+    return reply, lambda: rig.send(ContinueReq(1)), [("v1", 0, 2), ("v2", 2, 4)], [("v2", 0, 12)]
+
+
+def in_chunked(rig):
+    reply = rig.submit(tokens(40), 6)
+    rig.turn()
+    return reply, None, [("v2", 0, 6)], [("v1", 0, 20), ("v2", 20, 40)]
+
+
+def in_prefill_launched(rig):
+    reply = rig.submit(tokens(40), 6)
+    rig.turns(2)
+    return reply, None, [("v1", 0, 1), ("v2", 1, 6)], [("v1", 0, 40)]
+
+
+def in_decoding(rig):
+    reply = rig.submit(tokens(40), 6)
+    rig.turns(4)
+    return reply, None, [("v1", 0, 3), ("v2", 3, 6)], [("v1", 0, 40)]
+
+
+def in_withheld(rig):
+    reply = rig.submit(tokens(40), 6, withhold=True)
+    rig.run()
+    return reply, lambda: rig.send(SettleReq(reply.spec.serial)), [("v1", 0, 6)], [("v1", 0, 40)]
+
+
+CASES = {
+    ListKind.GRAMMAR: in_grammar,
+    ListKind.WAITING: in_waiting,
+    ListKind.CHUNKED: in_chunked,
+    ListKind.PREFILL_LAUNCHED: in_prefill_launched,
+    ListKind.DECODING: in_decoding,
+    ListKind.WITHHELD: in_withheld,
+}
+
+
+@pytest.mark.parametrize("change", [Rig.relabel, Rig.change_weights])
+@pytest.mark.parametrize("kind", ListKind)
+def test_a_request_in_any_list_gets_exact_spans(kind, change):
+    assert kind in CASES, f"Add a case that changes the version while a request is in {kind}."
+    rig = make_rig(chunk=20, in_flight=2)
+    reply, let_out, *expected = CASES[kind](rig)
+    assert reply.was_in is kind
+    change(rig, "v2")
+    if let_out:
+        let_out()
+    rig.finish()
+    assert spans_of(reply) == tuple(expected)
+
+
+def test_equal_neighbours_merge_and_empty_spans_vanish():
+    rig = make_rig()
+    reply = rig.submit(tokens(4), 7)
+    for steps, version in [(1, "v1"), (1, None), (1, "v2"), (0, "v1"), (1, "v3"), (2, "v1")]:
+        rig.turns(steps)
+        rig.change_weights(version)
+    rig.finish()
+    assert spans_of(reply)[0] == [("v1", 0, 4), ("v3", 4, 6), ("v1", 6, 7)]
+
+
+def test_a_stop_token_counts_and_the_step_behind_it_does_not():
+    alone = make_rig()
+    known = alone.submit(tokens(4), 3)
+    alone.finish()
+    rig = make_rig(in_flight=2)
+    reply = rig.submit(tokens(4), stop=StopRule(9, token_ids=frozenset(known.tokens[2:])))
+    rig.turns(3)
+    rig.relabel("v2")
+    rig.finish()
+    assert (reply.ending.reason, reply.last.weight_version) == (Stopped(known.tokens[2]), "v1")
+    assert (spans_of(reply)[0], rig.runner.plans[-1].weight_version) == ([("v1", 0, 3)], "v2")
+
+
+def test_an_abort_while_retracted_keeps_the_spans_so_far():
+    rig = make_rig()
+    reply = rig.submit(tokens(4), 9)
+    rig.turns(3)
+    rig.send(PauseReq(0, "retract"))
+    rig.change_weights("v2")
+    rig.send(AbortReq(abort_all=True))
+    assert (spans_of(reply), reply.last.weight_version) == (([("v1", 0, 3)], [("v1", 0, 4)]), "v1")
+
+
+@pytest.mark.parametrize(("new", "prefill_spans"), [(0, [("v1", 0, 20)]), (5, None)])
+def test_no_output_is_one_empty_span_under_the_present_label(new, prefill_spans):
+    rig = make_rig(chunk=20)
+    reply = rig.submit(tokens(20 + new), new, withhold=True)
+    rig.turn()
+    rig.relabel("v2")
+    rig.send(AbortReq(abort_all=True))
+    assert (spans_of(reply), reply.last.weight_version) == (([("v2", 0, 0)], prefill_spans), "v2")
+
+
+def test_a_hit_keeps_the_labels_of_its_kv_even_inside_a_page():
+    rig = make_rig()
+    first = rig.submit(tokens(20), 14)
+    rig.turns(3)
+    rig.relabel("v2")
+    rig.run()
+    rig.relabel("v3")
+    second, sharing_its_step = rig.submit_call(2, first.spec.prompt + first.tokens + tokens(20))
+    rig.finish()
+    assert (second.last.cached_tokens, sharing_its_step.last.cached_tokens) == (32, 48)
+    assert spans_of(second)[1] == spans_of(sharing_its_step)[1] == [("v1", 0, 22), ("v2", 22, 32), ("v3", 32, 54)]
+
+
+def test_nobody_reuses_the_kv_that_a_survivor_of_an_update_releases():
+    rig = make_rig()
+    rig.submit(tokens(40), 20)
+    rig.turns(3)
+    rig.change_weights("v2")
+    rig.run()
+    later = rig.submit(tokens(40))
+    rig.finish()
+    assert (later.last.cached_tokens, spans_of(later)[1]) == (0, [("v2", 0, 40)])
+
+
+def test_a_retract_pause_that_meets_an_update_leaves_no_old_kv():
+    rig = make_rig(in_flight=2)
+    reply = rig.submit(tokens(40), 6)
+    rig.turns(2)
+    rig.send(UpdateFromDiskReq(0, "good", "v2"))
+    rig.send(PauseReq(1, "retract"))
+    rig.run()
+    assert ({answer.call for answer in rig.control_replies}, rig.snapshot.pool.evictable) == ({0, 1}, 0)
+    rig.send(ContinueReq(2))
+    rig.finish()
+    assert spans_of(reply) == ([("v1", 0, 2), ("v2", 2, 6)], [("v2", 0, 40)])
+
+
+def test_sleep_outlasts_a_continue_and_queues_like_a_pause():
+    rig = make_rig(max_queued_requests=1)
+    rig.send(ReleaseMemoryReq(0, ("kv_cache",)))
+    rig.send(ContinueReq(1))
+    queued, refused = rig.submit(tokens(4)), rig.submit(tokens(4))
+    assert (rig.turn(), refused.ending.reason) == (False, QUEUE_FULL)
+    rig.send(ResumeMemoryReq(2, ("kv_cache",)))
+    rig.finish()
+    assert len(queued.tokens) == 4

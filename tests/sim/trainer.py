@@ -1,0 +1,70 @@
+"""Procedures that change the fake runner's weights and take its memory away, as the real ones do to a model."""
+
+from concurrent.futures import Future
+
+from headrace.core.errors import InvalidRequestError
+from headrace.core.procedure import Until, offload
+from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
+from tests.sim.coverage import Event
+
+BAD_CHECKPOINT = "bad"
+
+
+class Trainer:
+    def __init__(self, scheduler, runner, on_event=lambda _: None):
+        self.job = None  # offloaded work, which ends when the world says so
+        self.is_writing = False
+        self._scheduler = scheduler
+        self._runner = runner
+        self._on_event = on_event
+
+    def procedure_for(self, call):
+        procedures = {UpdateFromDiskReq: self._update, ReleaseMemoryReq: self._sleep, ResumeMemoryReq: self._wake}
+        return procedures[type(call)](call) if type(call) in procedures else None
+
+    def start(self, work):
+        assert self.job is None, "two procedures ran together, though each asked to be alone"
+        self.job = (Future(), work)
+        return self.job[0]
+
+    def finish_job(self):
+        (future, work), self.job = self.job, None
+        try:
+            future.set_result(work())
+        except InvalidRequestError as error:
+            future.set_exception(error)
+
+    def _update(self, call):
+        yield Until.ALONE
+        yield from offload(lambda: self._stage(call.model_path))
+        yield Until.STILL
+        self._on_event(Event.WEIGHT_SWAP)
+        self.is_writing = True
+        yield from offload(self._swap)
+        self.is_writing = False
+        self._runner.version = call.weight_version or self._runner.version
+        self._scheduler.weights_changed(call.weight_version)
+        return "updated"
+
+    def _stage(self, path):
+        if path == BAD_CHECKPOINT:
+            self._on_event(Event.FAILED_UPDATE)
+            raise InvalidRequestError("the checkpoint is bad")
+
+    def _swap(self):
+        self._runner.weights += 1
+
+    def _sleep(self, _):
+        yield Until.ALONE
+        yield Until.STILL
+        self._on_event(Event.SLEEP)
+        self._scheduler.asleep = True
+        self._scheduler.retract_all()
+        self._scheduler.weights_changed(None)
+        yield from offload(self._runner.lose_kv)
+        return "asleep"
+
+    def _wake(self, _):
+        yield Until.ALONE
+        self._scheduler.asleep = False
+        return "awake"
