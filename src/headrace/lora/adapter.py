@@ -1,0 +1,88 @@
+"""Matches an adapter's tensors with the base model's linear modules."""
+
+import math
+from collections.abc import Mapping
+from typing import Final
+
+import numpy as np
+
+from headrace.backends.dtypes import FLOAT32, widen
+from headrace.backends.ops import HostArray, LowRank
+from headrace.lora.config import AdapterError
+from headrace.lora.files import open_adapter
+from headrace.models.held import Held, HeldMatrix
+
+_WRAPPER: Final = "base_model.model."  # what peft puts before a module's name
+_ROOTS: Final = ("model.", "bert.")  # before the modules of a model with a head; its adapter fits one without, too
+_VOCABULARY: Final = ("embed_tokens", "lm_head", "word_embeddings", "position_embeddings", "token_type_embeddings")
+_CLASSIFIER: Final = ("pooler.dense", "classifier")
+_LARGEST: Final = float(np.finfo(np.float32).max)
+
+
+def linear_modules(held: Mapping[str, Held]) -> dict[str, HeldMatrix]:
+    """Those that an adapter may change, by their names below the root."""
+    modules = {_bare(name).removesuffix(".weight"): each for name, each in held.items() if isinstance(each, HeldMatrix)}
+    return {name: each for name, each in modules.items() if not name.endswith(_VOCABULARY + _CLASSIFIER)}
+
+
+class Adapter:
+    """Names, ranks and shapes are checked at once, and values as they are read."""
+
+    def __init__(self, path: str, held: Mapping[str, Held], max_rank: int) -> None:
+        self._path = path
+        self._config, self._tensors = open_adapter(path)
+        saved = self._tensors.shapes()
+        if not any(name.endswith("pooler.dense.weight") for name in held):  # an embedding never goes through it
+            saved = {name: shape for name, shape in saved.items() if "pooler.dense." not in name}
+        self._root = next((root for root in _ROOTS for name in saved if name.startswith(_WRAPPER + root)), "")
+        self._shapes: dict[str, tuple[int, int]] = {}
+        for module, matrix in linear_modules(held).items():
+            if self._config.targets(self._root + module):
+                rank, (outputs, inputs) = self._config.rank(self._root + module), matrix.shape
+                if rank > max_rank:
+                    raise AdapterError(f"{path}: {module} has rank {rank}, which is above --max-lora-rank {max_rank}")
+                self._shapes |= zip(self._names(module), ((rank, inputs), (outputs, rank)), strict=True)
+        self._check(saved)
+
+    @property
+    def nbytes(self) -> int:
+        """At most, in a backend."""
+        return sum(map(math.prod, self._shapes.values())) * FLOAT32.itemsize
+
+    def read(self, module: str) -> LowRank | None:
+        down, up = self._names(module)
+        if down not in self._shapes:
+            return None
+        scale = self._config.scale(self._root + module)
+        if not abs(scale) <= _LARGEST:
+            raise AdapterError(f"{self._path}: lora_alpha or alpha_pattern gives {module} the scale {scale}")
+        return LowRank(self._values(down), self._values(up), scale)
+
+    def _names(self, module: str) -> tuple[str, str]:
+        return f"{_WRAPPER}{self._root}{module}.lora_A.weight", f"{_WRAPPER}{self._root}{module}.lora_B.weight"
+
+    def _check(self, saved: Mapping[str, tuple[int, ...]]) -> None:
+        for name in sorted(saved.keys() - self._shapes.keys()):
+            if any(f".{module}." in name for module in _VOCABULARY + _CLASSIFIER):
+                raise AdapterError(f"{self._path} holds {name}, but adapting embeddings or a head is not supported")
+            raise AdapterError(f"{self._path} holds {name}, which fits no module of this model in target_modules")
+        if not self._shapes:
+            raise AdapterError(f"{self._path}: target_modules selects none of this model's linear modules")
+        for name, shape in self._shapes.items():
+            if name not in saved:
+                raise AdapterError(f"{self._path} has no tensor {name}, although target_modules selects that module")
+            if saved[name] != shape:
+                raise AdapterError(
+                    f"{self._path}: {name} has shape {list(saved[name])}, but this model and the rank in "
+                    f"adapter_config.json call for {list(shape)}; was it trained on another base model?"
+                )
+
+    def _values(self, name: str) -> HostArray:
+        values = self._tensors.read(name, self._shapes[name])
+        if not np.isfinite(widen(values)).all():
+            raise AdapterError(f"{self._path}: {name} holds values that are not finite")
+        return values
+
+
+def _bare(name: str) -> str:
+    return next((name.removeprefix(root) for root in _ROOTS if name.startswith(root)), name)

@@ -1,0 +1,121 @@
+"""An `adapter_config.json`: the modules that it targets, and each one's rank and scale, by peft's rules."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Final, TypeVar
+
+from msgspec import Struct
+
+from headrace.core.config import Positive
+from headrace.core.errors import HeadraceError
+from headrace.models.documents import convert, read_object, without_nulls
+
+T = TypeVar("T")
+
+# These describe the adapter or its training, or act only together with an option that is refused.
+_IGNORED: Final = frozenset(
+    """
+    astra_config auto_mapping base_model_name_or_path corda_config ensure_weight_tying eva_config fan_in_fan_out
+    inference_mode loftq_config lora_dropout lora_ga_config megatron_config megatron_core peft_version
+    qalora_group_size revision runtime_config task_type
+    """.split()  # noqa: SIM905
+)
+# Any other option must be switched off. The initialisations that are missing here change the base weights.
+_SUPPORTED_VALUES: Final = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+_MERGE: Final = "merge the adapter into its base model with peft's merge_and_unload(), and serve the result"
+_DEFAULT_TARGETS: Final = ("q_proj", "v_proj", "query", "value")
+
+
+class AdapterError(HeadraceError):
+    """An adapter cannot be loaded."""
+
+
+class AdapterConfig(Struct, frozen=True, kw_only=True):
+    r: Positive = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, Positive] = {}
+    alpha_pattern: dict[str, float] = {}
+    target_modules: str | tuple[str, ...] = _DEFAULT_TARGETS
+    exclude_modules: str | tuple[str, ...] = ()
+    layers_to_transform: int | tuple[int, ...] = ()
+    layers_pattern: str | tuple[str, ...] = ()
+
+    def targets(self, module: str) -> bool:
+        if self._selects("exclude_modules", module):
+            return False
+        if isinstance(self.target_modules, str):
+            return self.target_modules.lower() == "all-linear" or self._selects("target_modules", module)
+        # A module that is named in full is taken whatever its layer.
+        return module in self.target_modules or (self._selects("target_modules", module) and self._in_layers(module))
+
+    def rank(self, module: str) -> int:
+        with _as_regex("rank_pattern"):
+            return _look_up(self.rank_pattern, module, self.r)
+
+    def scale(self, module: str) -> float:
+        rank = self.rank(module)
+        with _as_regex("alpha_pattern"):
+            alpha = _look_up(self.alpha_pattern, module, self.lora_alpha)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def _selects(self, option: str, module: str) -> bool:
+        """One string is a regex for the whole name. A list holds the ends of names."""
+        choice = getattr(self, option)
+        if isinstance(choice, str):
+            with _as_regex(option):
+                return re.fullmatch(choice, module) is not None
+        return any(f".{module}".endswith(f".{end}") for end in choice)
+
+    def _in_layers(self, module: str) -> bool:
+        layers, lists = self.layers_to_transform, self.layers_pattern
+        if layers == ():
+            return True
+        names = (lists,) if isinstance(lists, str) else lists
+        starts = [rf"(?:^|.*?\.){name}" for name in names] if lists else [r".*?\.[^.]*"]
+        with _as_regex("layers_pattern"):
+            found = next(filter(None, (re.match(rf"{start}\.(?P<layer>\d+)\.", module) for start in starts)), None)
+        return found is not None and int(found["layer"]) in ((layers,) if isinstance(layers, int) else layers)
+
+
+def read_adapter_config(path: Path) -> AdapterConfig:
+    fields = without_nulls(read_object(path))
+    # The type goes first, because it explains whatever else is unknown.
+    for option, value in ({"peft_type": fields.get("peft_type")} | fields).items():
+        if not _is_supported(option, value):
+            raise AdapterError(f"{path}: {option}={value!r:.80} is not supported; {_advice(option)}")
+    return convert(fields, AdapterConfig, path)
+
+
+def _is_supported(option: str, value: Any) -> bool:
+    if option in _SUPPORTED_VALUES:
+        return value in _SUPPORTED_VALUES[option]
+    # An empty object asks for a variant with its default settings.
+    is_off = not value and (value != {} or option == "trainable_token_indices")
+    return is_off or option in _IGNORED or option in AdapterConfig.__struct_fields__
+
+
+def _advice(option: str) -> str:
+    if option == "init_lora_weights":
+        return f"it changes the base weights, so save it with path_initial_model_for_weight_conversion, or {_MERGE}"
+    return "only 'LORA' is" if option == "peft_type" else _MERGE
+
+
+def _look_up(patterns: Mapping[str, T], module: str, default: T) -> T:
+    """The first key that matches the end of the name decides."""
+    return next((value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", module)), default)
+
+
+@contextmanager
+def _as_regex(option: str) -> Iterator[None]:
+    try:
+        yield
+    except (re.error, OverflowError, RecursionError) as error:
+        raise AdapterError(f"{option} in adapter_config.json is not a valid regex: {error}") from error

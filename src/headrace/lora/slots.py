@@ -1,0 +1,68 @@
+"""Fills and empties the backend's adapter slots while serving goes on."""
+
+import logging
+from collections.abc import Callable
+from typing import Final
+
+from headrace.backends.ops import Change, LowRank, Matrix
+from headrace.core.messages import ControlCall
+from headrace.core.procedure import Procedure, Steps, Until, offload
+from headrace.core.weight_calls import LoadAdapterReq, UnloadAdapterReq
+from headrace.lora.adapter import Adapter, linear_modules
+from headrace.lora.config import AdapterError
+from headrace.runner.limits import format_bytes
+from headrace.runner.model import LoadedModel
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_MAX_RANK: Final = 256
+
+
+class AdapterSlots:
+    """`Procedures`. Each one sets its slot in every matrix, so nothing of an earlier adapter can stay behind."""
+
+    def __init__(self, model: LoadedModel, max_rank: int | None) -> None:
+        self._model = model
+        self._max_rank = max_rank or _DEFAULT_MAX_RANK
+
+    def procedure_for(self, call: ControlCall) -> Procedure | None:
+        match call:
+            case LoadAdapterReq():
+                return self._load(call.slot, call.path)
+            case UnloadAdapterReq():
+                return self._unload(call.slot)
+        return None
+
+    def _load(self, slot: int, path: str) -> Procedure:
+        adapter = yield from offload(lambda: Adapter(path, self._model.weights.held, self._max_rank))
+        yield Until.ALONE  # only now, so that a download holds up no weight update
+        try:
+            if adapter.nbytes > (yield from offload(self._model.spare_memory)):
+                raise MemoryError
+            yield from self._set(slot, adapter.read)
+        except MemoryError as error:
+            raise AdapterError(
+                f"there is too little memory for the {format_bytes(adapter.nbytes)} of {path}: "
+                "unload another adapter, or launch with a lower --max-total-tokens"
+            ) from error
+        logger.info("Loaded the adapter in %r", path)
+        return ""
+
+    def _unload(self, slot: int) -> Procedure:
+        yield Until.ALONE
+        yield from self._set(slot, lambda _: None)
+        return ""
+
+    def _set(self, slot: int, read: Callable[[str], LowRank | None]) -> Steps[None]:
+        changes = yield from offload(lambda: self._prepare(slot, read))
+        yield Until.STILL
+        for change in changes:
+            change()
+
+    def _prepare(self, slot: int, read: Callable[[str], LowRank | None]) -> list[Change]:
+        weights = self._model.weights
+        modules: dict[int, tuple[Matrix, list[str]]] = {}  # by identity, since a handle need not be hashable
+        for name, held in linear_modules(weights.held).items():
+            modules.setdefault(id(held.matrix), (held.matrix, [""] * held.parts))[1][held.part] = name
+        ops = self._model.backend.ops
+        return [ops.adaptation(matrix, slot, list(map(read, names))) for matrix, names in modules.values()]
