@@ -2,31 +2,16 @@
 
 import asyncio
 
-import httpx
 import pytest
 
-from headrace.api.http.app import OPERATIONS, create_app
+from headrace.api.http.app import OPERATIONS
 from headrace.core.messages import Aborted
-from tests.service.scripted import scripted_service, settle
+from tests.service.scripted import settle
 from tests.support.server import events
 
 pytestmark = pytest.mark.anyio
 
 OPEN_PATHS = {"/health", "/health_generate", "/ready", "/metrics", "/metrics/"}
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
-def connect(tiny_model):
-    def connect(url="http://127.0.0.1:30000", **args):
-        service, engine = scripted_service(tiny_model, **args)
-        return httpx.AsyncClient(transport=httpx.ASGITransport(create_app(service)), base_url=url), engine
-
-    return connect
 
 
 def bearer(key):

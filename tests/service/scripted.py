@@ -7,11 +7,10 @@ from headrace.core.info import EngineInfo, Limits, ModelInfo
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import (
     AbortReq,
-    ContinueReq,
+    ControlCall,
     ControlReply,
     Ending,
     Output,
-    PauseReq,
     SubmitReq,
     Timings,
     UnpinReq,
@@ -46,6 +45,8 @@ class ScriptedEngine:
         self.submits = []
         self.live = {}
         self.unpinned = []
+        self.calls = []  # the control calls
+        self.verdict = lambda call: (True, "Done.")  # the fields of a call's reply; None leaves it to `answer`
         self.snapshot = IDLE  # what control calls publish
 
     def launch(self, args, deliver):
@@ -68,8 +69,13 @@ class ScriptedEngine:
                     self.emit(request.rid, [], message.reason)
         elif isinstance(message, UnpinReq):
             self.unpinned.append(message.pin)
-        elif isinstance(message, PauseReq | ContinueReq):
-            self.deliver(Update(self.snapshot, [], [], [ControlReply(message.call, True, "Done.")]))
+        elif isinstance(message, ControlCall):
+            self.calls.append(message)
+            if verdict := self.verdict(message):
+                self.answer(message, *verdict)
+
+    def answer(self, call, *verdict):
+        self.deliver(Update(self.snapshot, [], [], [ControlReply(call.call, *verdict)]))
 
     def emit(self, rid, tokens, reason=None, **fields):
         request = self.live.pop(rid) if reason else self.live[rid]

@@ -127,6 +127,15 @@ class Dispatcher:
         self.engine.send(make_message(call))
         return asyncio.shield(self._controls[call])
 
+    def abandon_controls(self, message: str) -> None:
+        """Answer the calls that still wait. Some wait for a trainer, which may never come."""
+        for call in list(self._controls):
+            self._answer(ControlReply(call, False, message))
+
+    def _answer(self, reply: ControlReply) -> None:
+        if waiter := self._controls.pop(reply.call, None):
+            waiter.set_result(reply)
+
     def _enter(self, generation: Generation, choice: Choice, prompt: ReadyPrompt, spare_seed: int) -> GenerateReq:
         sampling = choice.sampling
         seed = spare_seed if sampling.seed is None else sampling.seed
@@ -176,7 +185,7 @@ class Dispatcher:
         if update.kv_events and self.on_kv_events:
             self.on_kv_events(update.kv_events)
         for reply in update.replies:
-            self._controls.pop(reply.call).set_result(reply)
+            self._answer(reply)
 
     def _add(self, generation: Generation, choice: Choice, output: Output, now: float) -> None:
         if output.tokens:

@@ -1,38 +1,34 @@
 """`headrace.Engine`: the service inside the caller's own process."""
 
 import atexit
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-import msgspec
 from msgspec import Struct
 
-from headrace.core.errors import InvalidRequestError
 from headrace.core.flags import parse_server_args
 from headrace.core.messages import AbortReq, PauseMode
 from headrace.service import embeddings, scores
+from headrace.service.arguments import arguments
 from headrace.service.call import Call, PauseOptions
 from headrace.service.choice import Delta
 from headrace.service.deferrals import Pending
+from headrace.service.embedded_trainer import TrainerMethods
 from headrace.service.generate_reply import GenerateReplies, Reply
 from headrace.service.generate_request import GenerateRequest
 from headrace.service.generation import Generation
 from headrace.service.loop_thread import LoopThread
-from headrace.service.parsing import is_unsupported, parse
+from headrace.service.parsing import parse
 from headrace.service.profiles import ProfileOptions
 from headrace.service.service import Service
 from headrace.service.sessions import SessionOptions
 from headrace.service.stream import Stream
 
-T = TypeVar("T")
-S = TypeVar("S", bound=Struct)
-
 ReplyHook = Callable[[Reply], Pending]
 
 # `/generate` takes these too, and they change nothing on this server.
-_IGNORED_OPTIONS = frozenset({"routing_key", "session_id", "require_reasoning"})
+_IGNORED_OPTIONS = frozenset({"routing_key", "session_id"})
 
 
 class FlushResult(Struct, frozen=True):
@@ -44,7 +40,7 @@ class _Pairs(embeddings.Routing, kw_only=True):
     prompt: list[tuple[str, str]]
 
 
-class Engine:
+class Engine(TrainerMethods):
     """A model served in this process. Keyword arguments are the flags of `headrace serve`, in snake_case.
 
     Every method is safe from any thread, and the async ones from any event loop.
@@ -59,6 +55,7 @@ class Engine:
         except BaseException:
             self._thread.close()
             raise
+        super().__init__(self._service, self._thread)
         atexit.register(self.shutdown)
 
     def __enter__(self) -> Self:
@@ -94,30 +91,30 @@ class Engine:
 
     def encode(self, prompt: str | Sequence[str] | None = None, **options: Any) -> Any:
         """Take the fields of `/encode`, with `prompt` for `text`, and return its reply: a dict, or a list of them."""
-        request = _arguments("encode", embeddings.EncodeRequest, text=prompt, **options)
+        request = arguments("encode", embeddings.EncodeRequest, text=prompt, **options)
         return self._thread.call(partial(embeddings.encode, self._service, request))
 
     async def async_encode(self, prompt: str | Sequence[str] | None = None, **options: Any) -> Any:
-        request = _arguments("async_encode", embeddings.EncodeRequest, text=prompt, **options)
+        request = arguments("async_encode", embeddings.EncodeRequest, text=prompt, **options)
         return await self._thread.async_call(partial(embeddings.encode, self._service, request))
 
     def rerank(self, prompt: Sequence[Sequence[str]], **options: Any) -> list[Reply]:
         """Score each `[query, document]` pair. The replies keep their order, and `embedding` holds the score."""
-        request = _arguments("rerank", _Pairs, prompt=prompt, **options)
+        request = arguments("rerank", _Pairs, prompt=prompt, **options)
         scored = self._thread.call(partial(embeddings.score_pairs, self._service, request.prompt, request))
         return [{"embedding": score, "meta_info": meta_info} for score, meta_info in scored]
 
     def score(self, query: Any, items: Any, label_token_ids: Sequence[int], **options: Any) -> scores.ScoreResult:
         """Take the fields of `/v1/score`. The result has `scores` and `prompt_tokens`."""
         fields = {"query": query, "items": items, "label_token_ids": label_token_ids, **options}
-        request = _arguments("score", scores.ScoreRequest, **fields)
+        request = arguments("score", scores.ScoreRequest, **fields)
         return self._thread.call(partial(scores.score, self._service, request))
 
     async def async_score(
         self, query: Any, items: Any, label_token_ids: Sequence[int], **options: Any
     ) -> scores.ScoreResult:
         fields = {"query": query, "items": items, "label_token_ids": label_token_ids, **options}
-        request = _arguments("async_score", scores.ScoreRequest, **fields)
+        request = arguments("async_score", scores.ScoreRequest, **fields)
         return await self._thread.async_call(partial(scores.score, self._service, request))
 
     def defer_replies(self, hook: ReplyHook | None) -> None:
@@ -155,17 +152,14 @@ class Engine:
     ) -> str:
         """Return the id for `session_params`. The first argument is SGLang's, and has no effect."""
         options = parse({"session_id": session_id, "streaming": streaming, "timeout": timeout}, SessionOptions)
-        return self._on_loop(lambda: self._service.open_session(options))
+        return self._thread.run(lambda: self._service.open_session(options))
 
     def close_session(self, session_id: str) -> None:
-        self._on_loop(lambda: self._service.close_session(session_id))
+        self._thread.run(lambda: self._service.close_session(session_id))
 
     def start_profile(self, **options: Any) -> str:
         """Take the fields of `/start_profile`, and return the path that the trace will have."""
-        if unknown := options.keys() - set(ProfileOptions.__struct_fields__):
-            raise TypeError(f"start_profile() got an unexpected keyword argument {min(unknown)!r}")
-        plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in options.items()}
-        fields = parse({name: _as_json(name, value) for name, value in plain.items()}, ProfileOptions)
+        fields = arguments("start_profile", ProfileOptions, **options)
         return str(self._thread.call(lambda: self._service.start_profile(fields)))
 
     def stop_profile(self) -> str:
@@ -187,12 +181,6 @@ class Engine:
         self._service.stop()
         self._service.close()
 
-    def _on_loop(self, action: Callable[[], T]) -> T:
-        async def run() -> T:
-            return action()
-
-        return self._thread.call(run)
-
     async def _generate(
         self, request: GenerateRequest, call: Call, hook: ReplyHook | None
     ) -> Reply | list[Reply] | Stream:
@@ -207,24 +195,6 @@ def _show_reply(hook: ReplyHook, request: GenerateRequest, call: Call, generatio
 
 
 def _request(prompt: object, sampling_params: object, input_ids: object, options: dict[str, Any]) -> GenerateRequest:
-    for name in options:
-        if name not in GenerateRequest.__struct_fields__ and name not in _IGNORED_OPTIONS and not is_unsupported(name):
-            raise TypeError(f"generate() got an unexpected keyword argument {name!r}")
-    fields = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **options}
-    return parse({name: _as_json(name, value) for name, value in fields.items()}, GenerateRequest)
-
-
-def _arguments(method: str, shape: type[S], /, **fields: Any) -> S:
-    for name in fields:
-        if name not in shape.__struct_fields__ and not is_unsupported(name):
-            raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
-    return parse({name: _as_json(name, value) for name, value in fields.items()}, shape)
-
-
-def _as_json(name: str, value: object) -> object:
-    """Copy `value` as a client would have sent it: arrays and tuples become lists, and keys become strings."""
-    try:
-        plain = msgspec.to_builtins(value, str_keys=True, enc_hook=lambda array: array.tolist())
-    except (AttributeError, TypeError, RecursionError):
-        raise InvalidRequestError(f"`{name}` must be made of numbers, strings, lists and dicts.", name) from None
-    return list(plain) if isinstance(plain, tuple) else plain
+    wanted = {name: value for name, value in options.items() if name not in _IGNORED_OPTIONS}
+    fields = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **wanted}
+    return arguments("generate", GenerateRequest, **fields)

@@ -7,10 +7,14 @@ from headrace.core.errors import InvalidRequestError
 MAX_BODY_BYTES: Final = 32 << 20
 MAX_BODY_COMMAS: Final = 1 << 22
 MAX_BODY_NESTS: Final = 1 << 19  # `[`, `{` and `:`
+MAX_UPLOAD_MODELS: Final = 16  # times the weights in memory, which may have 4 bits where a trainer has 32
+MAX_UPLOAD_SILENCE_SECONDS: Final = 60
 MAX_N: Final = 4096
 MAX_SAMPLES: Final = 65_536  # prompts times `n`
 MAX_CALL_TOKENS: Final = 1 << 25  # prompt tokens over all samples
 MAX_ID_CHARS: Final = 1024
+MAX_LABEL_CHARS: Final = 256  # of a weight version, or the name of a group or an adapter
+MAX_PATH_CHARS: Final = 4096
 MAX_STOPS: Final = 32  # of strings, and of regexes
 MAX_STOP_CHARS: Final = 1024
 MAX_LOGPROBS_PER_TOKEN: Final = 1024  # of top tokens, and of named ones

@@ -28,6 +28,14 @@ class LoopThread:
         finally:
             future.cancel()
 
+    def run(self, action: Callable[[], T]) -> T:
+        """As `call`, for a plain function."""
+
+        async def work() -> T:
+            return action()
+
+        return self.call(work)
+
     async def async_call(self, work: Callable[[], Awaitable[T]]) -> T:
         return await asyncio.wrap_future(self._start(work))
 

@@ -62,9 +62,11 @@ def _is_blank_session(name: str, value: object) -> bool:
     return name == "session_params" and _asks_nothing(value, ())
 
 
-def convert(fields: Mapping[str, Any], shape: type[T], error_class: type[InvalidRequestError]) -> T:
+def convert(
+    fields: Mapping[str, Any], shape: type[T], error_class: type[InvalidRequestError], strict: bool = True
+) -> T:
     try:
-        return msgspec.convert(fields, shape)
+        return msgspec.convert(fields, shape, strict=strict)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).rpartition(" - at `$.")
         if not problem:

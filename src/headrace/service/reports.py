@@ -18,24 +18,28 @@ from headrace.service.chat import ChatModel
 from headrace.service.dispatcher import Dispatcher
 from headrace.service.metrics import render_families, render_metrics
 from headrace.service.sampling import chat_sampling_defaults
+from headrace.service.weights import Weights
 
 _GIB: Final = 1 << 30
 _LOAD_SECTIONS: Final = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 
 
 class Reports:
-    def __init__(self, args: ServerArgs, dispatcher: Dispatcher, chat: ChatModel, started_at: float) -> None:
+    def __init__(
+        self, args: ServerArgs, dispatcher: Dispatcher, weights: Weights, chat: ChatModel, started_at: float
+    ) -> None:
         self.model_name = args.served_model_name or args.model_path
         self.started_at = started_at
         self._args = args
         self._dispatcher = dispatcher
+        self._weights = weights
         self._parsers = {"reasoning_parser": chat.reasoning_parser, "tool_call_parser": chat.tool_call_parser}
         self._info = dispatcher.engine.info
 
     def model_info(self) -> dict[str, Any]:
         model, limits = self._info.model, self._info.limits
         return {
-            "model_path": self._args.model_path,
+            "model_path": self._weights.model_path,
             "served_model_name": self.model_name,
             "tokenizer_path": self._args.tokenizer_path or self._args.model_path,
             "is_generation": model.embedding is None,
@@ -62,6 +66,8 @@ class Reports:
         """The launch arguments, with what Headrace chose in place of "auto", and with secrets hidden."""
         limits = self._info.limits
         return public_args(self._args) | {
+            "model_path": self._weights.model_path,
+            "weight_version": self._dispatcher.snapshot.weight_version,
             "served_model_name": self.model_name,
             "tokenizer_path": self._args.tokenizer_path or self._args.model_path,
             "dtype": self._info.model.dtype,

@@ -31,6 +31,7 @@ from headrace.service.reports import Reports
 from headrace.service.response_store import ResponseStore
 from headrace.service.sessions import SessionOptions
 from headrace.service.submission import Submissions
+from headrace.service.weights import Weights
 from headrace.service.workers import Workers
 
 _DRAIN_CHECK_SECONDS: Final = 1.0  # how often a drain looks for a stuck step
@@ -48,12 +49,13 @@ class Service:
         self.responses = ResponseStore()
         self.workers = Workers(loop)
         self.kv_feed = KvFeed(self._dispatcher)
+        self.weights = Weights(args.model_path, self._dispatcher, self._check_accepting)
         self._profiler = Profiler(self._dispatcher)
         self._draining = self.stopped = False
         try:
             self._prompter = Prompter(args, self.info)
             self.chat = self._prompter.chat
-            self.reports = Reports(args, self._dispatcher, self.chat, started_at)
+            self.reports = Reports(args, self._dispatcher, self.weights, self.chat, started_at)
             self._submissions = Submissions(args, self._dispatcher, self._prompter, self.workers)
         except BaseException:
             self.close()
@@ -77,7 +79,9 @@ class Service:
     @property
     def unready(self) -> str | None:
         """Why new requests should go elsewhere, if they should."""
-        return self.refusal or ("Generation is paused." if self._dispatcher.snapshot.paused else None)
+        snapshot = self._dispatcher.snapshot
+        pause = "The model's memory is released." if snapshot.asleep else "Generation is paused."
+        return self.refusal or (pause if snapshot.paused else None)
 
     async def submit(self, call: Call, defer: Defer | None = None) -> Generation:
         """Return once the engine has taken the whole call, so that any refusal comes before a reply starts."""
@@ -145,7 +149,7 @@ class Service:
         self._draining = True
         self._dispatcher.control(ContinueReq)
         idle = self._dispatcher.idle
-        while not idle.is_set() and self.failure is None:
+        while not idle.is_set() and self.failure is None and not self._dispatcher.snapshot.asleep:
             with suppress(TimeoutError):
                 await asyncio.wait_for(idle.wait(), _DRAIN_CHECK_SECONDS)
 
@@ -153,6 +157,7 @@ class Service:
         """Refuse new calls, and end the live ones with a 503 that their readers will still get."""
         self.stopped = True
         self.abort(AbortReq(abort_all=True, reason=SHUTTING_DOWN))
+        self._dispatcher.abandon_controls(SHUTTING_DOWN.message)
 
     def close(self) -> None:
         """Free the engine. It blocks for the step in flight, and must come before the loop is closed."""

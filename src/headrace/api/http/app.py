@@ -1,5 +1,6 @@
 """The table of routes, and the ASGI application made from it."""
 
+from functools import partial
 from http import HTTPMethod
 from typing import Final, NoReturn
 
@@ -8,7 +9,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from headrace.api.access import Access
-from headrace.api.http import control, embeddings, native
+from headrace.api.http import control, embeddings, native, weights
 from headrace.api.http.anthropic import errors as anthropic_errors
 from headrace.api.http.anthropic import messages
 from headrace.api.http.endpoint import Endpoint, Operation
@@ -20,6 +21,9 @@ from headrace.service.service import Service
 
 _GET: Final = ("GET", "HEAD")
 _POST: Final = ("POST",)
+_EITHER: Final = ("GET", "POST")
+
+_weight_call = partial(Operation, methods=_POST, error_body=weights.error_body, access=Access.ADMIN)
 
 OPERATIONS: Final = (
     Operation(("/generate",), ("POST", "PUT"), native.generate, native.error_body),
@@ -42,13 +46,24 @@ OPERATIONS: Final = (
     Operation(("/v1/loads",), _GET, native.loads, native.error_body),
     Operation(("/get_load",), _GET, native.get_load, native.error_body),
     Operation(("/abort_request",), _POST, control.abort_request, native.error_body, Access.OPERATOR),
-    Operation(("/flush_cache",), ("GET", "POST"), control.flush_cache, native.error_body, Access.OPERATOR),
+    Operation(("/flush_cache",), _EITHER, control.flush_cache, native.error_body, Access.OPERATOR),
     Operation(("/pause_generation",), _POST, control.pause_generation, native.error_body, Access.ADMIN),
     Operation(("/continue_generation",), _POST, control.continue_generation, native.error_body, Access.ADMIN),
-    Operation(("/start_profile",), ("GET", "POST"), control.start_profile, native.error_body, Access.ADMIN),
-    Operation(("/stop_profile",), ("GET", "POST"), control.stop_profile, native.error_body, Access.ADMIN),
-    Operation(("/open_session",), ("GET", "POST"), control.open_session, native.error_body),
-    Operation(("/close_session",), ("GET", "POST"), control.close_session, native.error_body),
+    Operation(("/start_profile",), _EITHER, control.start_profile, native.error_body, Access.ADMIN),
+    Operation(("/stop_profile",), _EITHER, control.stop_profile, native.error_body, Access.ADMIN),
+    _weight_call(("/update_weights_from_disk",), handler=weights.update_from_disk),
+    _weight_call(("/update_weights_from_tensor",), handler=weights.update_from_tensor, reads_body=True),
+    _weight_call(("/update_weights_from_distributed",), handler=weights.update_from_distributed, reads_body=True),
+    _weight_call(("/init_weights_update_group",), handler=weights.init_group),
+    _weight_call(("/destroy_weights_update_group",), handler=weights.destroy_group),
+    _weight_call(("/begin_weight_update",), handler=weights.begin_update),
+    _weight_call(("/end_weight_update",), handler=weights.end_update),
+    _weight_call(("/update_weight_version",), handler=weights.update_version),
+    Operation(("/get_weights_by_name",), _EITHER, weights.get_by_name, native.error_body, Access.ADMIN),
+    Operation(("/release_memory_occupation",), _EITHER, weights.release_memory, native.error_body, Access.ADMIN),
+    Operation(("/resume_memory_occupation",), _EITHER, weights.resume_memory, native.error_body, Access.ADMIN),
+    Operation(("/open_session",), _EITHER, control.open_session, native.error_body),
+    Operation(("/close_session",), _EITHER, control.close_session, native.error_body),
     Operation(("/health", "/health_generate"), _GET, control.health, native.error_body, Access.PUBLIC),
     Operation(("/ready",), _GET, control.ready, native.error_body, Access.PUBLIC),
     Operation(("/metrics", "/metrics/"), _GET, native.scrape, native.error_body, Access.PUBLIC),

@@ -33,7 +33,7 @@ async def flush_cache(incoming: Incoming) -> Response:
 
 
 async def pause_generation(incoming: Incoming) -> Response:
-    options = await incoming.json(PauseOptions) if incoming.body else PauseOptions()
+    options = await incoming.options(PauseOptions)
     return Json({"message": await incoming.service.pause(options.mode), "status": "ok"})
 
 
@@ -42,7 +42,7 @@ async def continue_generation(incoming: Incoming) -> Response:
 
 
 async def open_session(incoming: Incoming) -> Response:
-    options = await incoming.json(SessionOptions) if incoming.body else SessionOptions()
+    options = await incoming.options(SessionOptions)
     return Json(incoming.service.open_session(options))
 
 
@@ -52,7 +52,7 @@ async def close_session(incoming: Incoming) -> Response:
 
 
 async def start_profile(incoming: Incoming) -> Response:
-    options = await incoming.json(ProfileOptions) if incoming.body else ProfileOptions()
+    options = await incoming.options(ProfileOptions)
     return PlainTextResponse(f"Start profiling. The trace will be at {await incoming.service.start_profile(options)}\n")
 
 

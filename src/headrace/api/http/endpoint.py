@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.api.access import Access
 from headrace.api.http.gate import Gate
-from headrace.api.http.incoming import Incoming, read_body
+from headrace.api.http.incoming import Incoming
 from headrace.api.http.outgoing import Json
 from headrace.core.errors import RequestError
 from headrace.service.parsing import MalformedRequestError
@@ -27,6 +27,7 @@ class Operation(Struct, frozen=True):
     handler: Callable[[Incoming], Awaitable[ASGIApp]]
     error_body: Callable[[RequestError], object]
     access: Access = Access.CLIENT
+    reads_body: bool = False  # the handler does, and then runs to its end even if the client leaves
 
 
 class Endpoint:
@@ -51,7 +52,11 @@ class Endpoint:
         request = Request(scope, receive)
         try:
             self._admit(request)
-            incoming = Incoming(self._service, request, await read_body(request))
+            incoming = Incoming(self._service, request)
+            if self._operation.reads_body:
+                await self._respond(incoming, counting_send)
+                return
+            incoming = await incoming.whole()
         except RequestError as error:
             await self._error(error)(scope, receive, counting_send)
         except ClientDisconnect:
@@ -70,6 +75,8 @@ class Endpoint:
             response = await self._operation.handler(incoming)
         except RequestError as error:
             response = self._error(error)
+        except ClientDisconnect:
+            return
         except RecursionError:  # nesting that only just parsed
             response = self._error(MalformedRequestError("The request body is nested too deeply."))
         except Exception:

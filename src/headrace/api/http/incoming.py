@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Final, TypeVar
 
 import msgspec
@@ -19,14 +19,23 @@ _SMALL_BODY_BYTES: Final = 1 << 18
 
 
 class Incoming(msgspec.Struct, frozen=True):
-    """A request that has passed the gate and arrived whole."""
+    """A request that has passed the gate."""
 
     service: Service
     request: Request
-    body: bytes
+    body: bytes = b""
+
+    async def whole(self) -> "Incoming":
+        """The request with its body, which only a handler that `reads_body` still lacks."""
+        chunks = [chunk async for chunk in body_chunks(self.request, MAX_BODY_BYTES)]
+        return Incoming(self.service, self.request, b"".join(chunks))
 
     def json(self, shape: type[T]) -> Awaitable[T]:
         return self.work(lambda: _parse_body(self.body, shape))
+
+    async def options(self, shape: type[T]) -> T:
+        """As `json`, for a body that may be left out."""
+        return await self.json(shape) if self.body else shape()
 
     def work(self, task: Callable[[], T]) -> Awaitable[T]:
         """For a task that takes time in proportion to the body."""
@@ -40,17 +49,16 @@ class Incoming(msgspec.Struct, frozen=True):
             raise InvalidRequestError(f"The query parameter `{name}` is not a valid number.", name) from None
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = f"The request body is over the limit of {MAX_BODY_BYTES} bytes."
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def body_chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
+    too_large = f"The request body is over the limit of {limit} bytes."
+    if int(request.headers.get("content-length", 0)) > limit:
         raise RequestError(too_large, 413)
-    chunks, size = [], 0
+    size = 0
     async for chunk in request.stream():
         size += len(chunk)
-        if size > MAX_BODY_BYTES:
+        if size > limit:
             raise RequestError(too_large, 413)
-        chunks.append(chunk)
-    return b"".join(chunks)
+        yield chunk
 
 
 def _parse_body(body: bytes, shape: type[T]) -> T:

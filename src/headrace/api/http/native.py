@@ -34,7 +34,7 @@ class DetokenizeRequest(Struct):
     skip_special_tokens: bool = True
 
 
-def error_body(error: RequestError) -> object:
+def error_body(error: RequestError) -> dict[str, object]:
     """SGLang has three shapes, and its clients know which to expect."""
     if isinstance(error, UnknownFieldError) or error.status in (401, 403):
         return {"error": error.message}

@@ -1,0 +1,80 @@
+"""A body of tensors, which may be as large as the model."""
+
+import asyncio
+import codecs
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Final, Self
+
+from starlette.requests import Request
+
+from headrace.api.http.incoming import body_chunks
+from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.service import limits
+from headrace.service.named_tensors import temporary_file
+
+_LENGTH_BYTES: Final = 8  # a safetensors file opens with the length of its header
+_WRITE_BYTES: Final = 1 << 22
+
+
+class Upload:
+    """Its first bytes say which form it has. Its content type may not: `curl` calls every body a form."""
+
+    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
+        self._chunks = chunks
+        self._head = b""
+
+    @classmethod
+    async def open(cls, request: Request, weight_bytes: int) -> Self:
+        upload = cls(body_chunks(request, limits.MAX_BODY_BYTES + limits.MAX_UPLOAD_MODELS * weight_bytes))
+        upload._head = await upload._take(_LENGTH_BYTES)
+        if not upload._is_safetensors and not upload.is_json:
+            raise InvalidRequestError("The request body is neither a safetensors file nor a JSON object.")
+        return upload
+
+    @property
+    def is_json(self) -> bool:
+        return not self._is_safetensors and self._head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+
+    @property
+    def _is_safetensors(self) -> bool:
+        """No header is 4 GiB long, and no JSON holds a zero byte."""
+        return self._head[4:_LENGTH_BYTES] == bytes(4)
+
+    async def read(self) -> bytes:
+        return await asyncio.to_thread(b"".join, [piece async for piece in self._pieces()])
+
+    @asynccontextmanager
+    async def saved(self) -> AsyncIterator[str]:
+        """The path of a file that holds it, until the block ends."""
+        try:
+            file = await asyncio.to_thread(temporary_file)
+            try:
+                async for piece in self._pieces():
+                    await asyncio.to_thread(file.write, piece)
+                await asyncio.to_thread(file.flush)
+                yield file.name
+            finally:
+                await asyncio.to_thread(file.close)
+        except OSError as error:
+            raise RequestError(f"The tensors cannot be saved in the temporary folder: {error.strerror}.", 507) from None
+
+    async def _pieces(self) -> AsyncIterator[bytes]:
+        piece = self._head
+        while piece:
+            yield piece
+            piece = await self._take(_WRITE_BYTES)
+
+    async def _take(self, least: int) -> bytes:
+        """Fewer bytes come only at the end."""
+        chunks, size = [], 0
+        try:
+            while size < least:
+                async with asyncio.timeout(limits.MAX_UPLOAD_SILENCE_SECONDS):
+                    chunks.append(await anext(self._chunks))
+                size += len(chunks[-1])
+        except StopAsyncIteration:
+            pass
+        except TimeoutError:
+            raise RequestError(f"The upload was silent for {limits.MAX_UPLOAD_SILENCE_SECONDS} s.", 408) from None
+        return b"".join(chunks)

@@ -1,0 +1,95 @@
+"""SGLang's routes for a trainer: weights, their version and their memory."""
+
+import asyncio
+
+from starlette.responses import Response
+
+from headrace.api.http import native
+from headrace.api.http.incoming import Incoming
+from headrace.api.http.outgoing import Json
+from headrace.api.http.upload import Upload
+from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.core.messages import ControlReply
+from headrace.service import weight_requests as requests
+from headrace.service.named_tensors import sole_pickle
+from headrace.service.parsing import convert
+from headrace.service.weights import Parcel
+
+
+def error_body(error: RequestError) -> object:
+    """Trainers read `success` and `message`, whatever went wrong."""
+    verdict = {} if error.status in (401, 403) else {"success": False, "message": error.message}
+    return verdict | native.error_body(error)
+
+
+async def update_from_disk(incoming: Incoming) -> Response:
+    reply = await incoming.service.weights.from_disk(await incoming.json(requests.DiskUpdate))
+    return _verdict(reply, num_paused_requests=0)
+
+
+async def update_from_tensor(incoming: Incoming) -> Response:
+    service = incoming.service
+    with service.weights.parcel() as parcel:
+        upload = await Upload.open(incoming.request, service.info.model.weight_bytes)
+        if upload.is_json:
+            return _verdict(await _from_pickle(incoming, parcel, upload))
+        query = dict(incoming.request.query_params)
+        options = convert(query, requests.UpdateOptions, InvalidRequestError, strict=False)
+        async with upload.saved() as path:
+            return _verdict(await service.weights.from_file(parcel, path, options))
+
+
+async def _from_pickle(incoming: Incoming, parcel: Parcel, upload: Upload) -> ControlReply:
+    if not incoming.service.args.admin_api_key:
+        raise RequestError("Pickled tensors need a server with --admin-api-key. Send a safetensors file instead.", 403)
+    update = await Incoming(incoming.service, incoming.request, await upload.read()).json(requests.PickledUpdate)
+    pickle = await asyncio.to_thread(sole_pickle, "serialized_named_tensors", update.serialized_named_tensors)
+    return await incoming.service.weights.from_pickle(parcel, pickle, update)
+
+
+async def update_from_distributed(incoming: Incoming) -> Response:
+    weights = incoming.service.weights
+    with weights.parcel() as parcel:
+        update = await (await incoming.whole()).json(requests.GroupUpdate)
+        return _verdict(await weights.from_group(parcel, update))
+
+
+async def init_group(incoming: Incoming) -> Response:
+    return _verdict(await incoming.service.weights.join_group(await incoming.json(requests.GroupOptions)))
+
+
+async def destroy_group(incoming: Incoming) -> Response:
+    return _verdict(await incoming.service.weights.leave_group(await incoming.options(requests.GroupName)))
+
+
+async def begin_update(incoming: Incoming) -> Response:
+    await incoming.options(requests.BeginOptions)
+    return _verdict(await incoming.service.weights.begin())
+
+
+async def end_update(incoming: Incoming) -> Response:
+    return _verdict(await incoming.service.weights.end(await incoming.options(requests.UpdateOptions)))
+
+
+async def update_version(incoming: Incoming) -> Response:
+    request = await incoming.json(requests.Relabelling)
+    return _verdict(await incoming.service.weights.relabel(request), new_version=request.new_version)
+
+
+async def get_by_name(incoming: Incoming) -> Response:
+    values = await incoming.service.weights.read(await incoming.json(requests.WeightQuery))
+    return Response(values, media_type=Json.media_type)
+
+
+async def release_memory(incoming: Incoming) -> Response:
+    await incoming.service.weights.release_memory(await incoming.options(requests.MemoryOptions))
+    return Json(None)
+
+
+async def resume_memory(incoming: Incoming) -> Response:
+    await incoming.service.weights.resume_memory(await incoming.options(requests.MemoryOptions))
+    return Json(None)
+
+
+def _verdict(reply: ControlReply, **more: object) -> Response:
+    return Json({"success": reply.success, "message": reply.message, **more}, 200 if reply.success else 400)

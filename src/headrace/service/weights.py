@@ -1,0 +1,141 @@
+"""A trainer's calls: new weights, their label, the group that brings them, and the memory that they take."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from headrace.core import weight_calls as calls
+from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.core.messages import AbortReq, ControlReply, Message, RelabelReq
+from headrace.service import weight_requests as requests
+from headrace.service.dispatcher import Dispatcher
+
+
+class Parcel:
+    """The tensors of one call, from its first byte until the engine is told of them."""
+
+
+class Weights:
+    """An update is answered with the engine's verdict. The other calls raise if they are refused."""
+
+    def __init__(self, model_path: str, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
+        self.model_path = model_path  # the latest that came from disk
+        self._dispatcher = dispatcher
+        self._check_accepting = check_accepting
+        self._arriving: set[Parcel] = set()
+
+    @contextmanager
+    def parcel(self) -> Iterator[Parcel]:
+        """A parcel that is lost on its way fails an open bracket, which would otherwise end without its tensors."""
+        parcel = self.expect()
+        try:
+            yield parcel
+        except BaseException as error:
+            self.lose(parcel, error)
+            raise
+
+    def expect(self) -> Parcel:
+        self._check_accepting()
+        self._arriving.add(parcel := Parcel())
+        return parcel
+
+    def lose(self, parcel: Parcel, error: BaseException) -> None:
+        if parcel in self._arriving:
+            self._arriving.remove(parcel)
+            self._spoil(error.message if isinstance(error, RequestError) else "A call was cut short.")
+
+    async def from_disk(self, update: requests.DiskUpdate) -> ControlReply:
+        def follow(reply: asyncio.Future[ControlReply]) -> None:
+            if reply.result().success:
+                self.model_path = update.model_path
+
+        reply = self._update(
+            lambda call: calls.UpdateFromDiskReq(call, update.model_path, update.weight_version), update
+        )
+        reply.add_done_callback(follow)
+        return await asyncio.shield(reply)
+
+    async def from_file(self, parcel: Parcel, path: str, update: requests.UpdateOptions) -> ControlReply:
+        return await self._hand_over(
+            parcel, lambda call: calls.UpdateFromFileReq(call, path, update.weight_version), update
+        )
+
+    async def from_pickle(self, parcel: Parcel, pickle: bytes, update: requests.TensorUpdate) -> ControlReply:
+        return await self._hand_over(
+            parcel,
+            lambda call: calls.UpdateFromPickleReq(call, pickle, update.flattened, update.weight_version),
+            update,
+        )
+
+    async def from_group(self, parcel: Parcel, update: requests.GroupUpdate) -> ControlReply:
+        fields = (update.group_name, update.tensors(), update.flattened, update.weight_version)
+        return await self._hand_over(parcel, lambda call: calls.UpdateFromGroupReq(call, *fields), update)
+
+    async def begin(self) -> ControlReply:
+        self._cut_off()
+        return await self._ask(calls.BeginUpdateReq)
+
+    async def end(self, update: requests.UpdateOptions) -> ControlReply:
+        self._cut_off()
+        return await asyncio.shield(self._update(lambda call: calls.EndUpdateReq(call, update.weight_version), update))
+
+    async def relabel(self, request: requests.Relabelling) -> ControlReply:
+        self._check_accepting()
+        if request.abort_all_requests:
+            self._dispatcher.abort(AbortReq(abort_all=True))
+        return await self._ask(lambda call: RelabelReq(call, request.new_version))
+
+    async def join_group(self, group: requests.GroupOptions) -> ControlReply:
+        place = (group.master_address, group.master_port, group.rank_offset, group.world_size, group.backend)
+        return await self._ask(lambda call: calls.JoinGroupReq(call, group.group_name, *place))
+
+    async def leave_group(self, group: requests.GroupName) -> ControlReply:
+        return await self._ask(lambda call: calls.LeaveGroupReq(call, group.group_name))
+
+    async def read(self, query: requests.WeightQuery) -> bytes:
+        """A JSON array."""
+        return await self._demand(lambda call: calls.ReadWeightReq(call, query.name, query.truncate_size))
+
+    async def release_memory(self, options: requests.MemoryOptions) -> None:
+        await self._demand(lambda call: calls.ReleaseMemoryReq(call, options.chosen))
+
+    async def resume_memory(self, options: requests.MemoryOptions) -> None:
+        await self._demand(lambda call: calls.ResumeMemoryReq(call, options.chosen))
+
+    async def _hand_over(
+        self, parcel: Parcel, message: Callable[[int], Message], update: requests.UpdateOptions
+    ) -> ControlReply:
+        if parcel not in self._arriving:
+            raise InvalidRequestError("A weight update began or ended while these tensors were arriving.")
+        self._arriving.remove(parcel)
+        return await asyncio.shield(self._update(message, update))
+
+    def _update(
+        self, message: Callable[[int], Message], update: requests.UpdateOptions
+    ) -> asyncio.Future[ControlReply]:
+        def abort(reply: asyncio.Future[ControlReply]) -> None:
+            if update.abort_all_requests and reply.result().success:
+                self._dispatcher.abort(AbortReq(abort_all=True))
+
+        reply = self._ask(message)
+        reply.add_done_callback(abort)
+        return reply
+
+    def _cut_off(self) -> None:
+        """A parcel belongs to the bracket in which it set out. Its sender may have died unnoticed."""
+        if self._arriving:
+            self._arriving.clear()
+            self._spoil("A call's tensors had not all arrived.")
+
+    def _spoil(self, cause: str) -> None:
+        self._dispatcher.control(lambda call: calls.SpoilUpdateReq(call, cause))
+
+    def _ask(self, message: Callable[[int], Message]) -> asyncio.Future[ControlReply]:
+        self._check_accepting()
+        return self._dispatcher.control(message)
+
+    async def _demand(self, message: Callable[[int], Message]) -> bytes:
+        reply = await self._ask(message)
+        if not reply.success:
+            raise InvalidRequestError(reply.message)
+        return reply.document

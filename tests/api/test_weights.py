@@ -1,0 +1,214 @@
+"""The weight routes, over a scripted engine. `tests/updates` has what the real one makes of their calls."""
+
+import asyncio
+import base64
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+from safetensors.numpy import save
+from starlette.requests import ClientDisconnect
+
+from headrace.core import weight_calls as calls
+from headrace.core.messages import RelabelReq
+from headrace.service import limits
+from tests.service.scripted import IDLE, settle
+
+pytestmark = pytest.mark.anyio
+
+TENSOR, GROUP = "/update_weights_from_tensor", "/update_weights_from_distributed"
+FILE = save({"model.norm.weight": np.arange(64, dtype=np.float32)})
+ADMIN = {"authorization": "Bearer admin"}
+PLACE = {"master_address": "trainer.invalid", "master_port": 9, "rank_offset": 1, "world_size": 2}
+ANNOUNCED = {"names": ["w"], "dtypes": ["bfloat16"], "shapes": [[2, 3]]}
+
+
+@pytest.fixture
+def temporary_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return lambda: list(tmp_path.iterdir())
+
+
+def sent(engine):
+    return [replace(call, call=0) for call in engine.calls]
+
+
+def kinds(engine):
+    return [type(call) for call in engine.calls]
+
+
+async def in_pieces(*pieces):
+    """An event among them is waited for, and an exception is raised."""
+    for piece in pieces:
+        if isinstance(piece, asyncio.Event):
+            await piece.wait()
+        elif isinstance(piece, Exception):
+            raise piece
+        else:
+            yield piece
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "call", "more"),
+    [
+        (
+            "/update_weights_from_disk",
+            {"model_path": "next", "weight_version": "2", "load_format": None, "flush_cache": False},
+            calls.UpdateFromDiskReq(0, "next", "2"),
+            {"num_paused_requests": 0},
+        ),
+        (
+            GROUP,
+            ANNOUNCED | {"group_name": "g", "load_format": "flattened_bucket"},
+            calls.UpdateFromGroupReq(0, "g", [calls.AnnouncedTensor("w", "bfloat16", (2, 3))], True),
+            {},
+        ),
+        ("/init_weights_update_group", PLACE, calls.JoinGroupReq(0, "weight_update_group", *PLACE.values()), {}),
+        ("/destroy_weights_update_group", {"group_name": "g"}, calls.LeaveGroupReq(0, "g"), {}),
+        ("/begin_weight_update", None, calls.BeginUpdateReq(0), {}),
+        ("/end_weight_update", {"weight_version": "3"}, calls.EndUpdateReq(0, "3"), {}),
+        ("/update_weight_version", {"new_version": '<"é\n'}, RelabelReq(0, '<"é\n'), {"new_version": '<"é\n'}),
+    ],
+)
+async def test_a_call_gets_the_engines_verdict(connect, path, body, call, more):
+    http, engine = connect()
+    for success, status in ((True, 200), (False, 400)):
+        engine.verdict = lambda _, success=success: (success, "Why.")
+        response = await http.post(path, json=body)
+        assert (response.status_code, response.json()) == (status, {"success": success, "message": "Why.", **more})
+    assert sent(engine) == [call, call]
+    outsider, _ = connect(host="0.0.0.0")
+    assert (await outsider.post(path, json=body)).status_code == 403
+
+
+async def test_reading_and_releasing_have_bodies_of_their_own(connect):
+    http, engine = connect()
+    engine.verdict = lambda _: (True, "", b"[0.5]")
+    assert (await http.post("/get_weights_by_name", json={"name": "w"})).json() == [0.5]
+    assert (await http.get("/release_memory_occupation")).text == "null"
+    engine.verdict = lambda _: (False, "Why.")
+    response = await http.post("/resume_memory_occupation", json={"tags": ["weights"]})
+    assert (response.status_code, response.json()) == (400, {"error": {"message": "Why."}})
+    assert sent(engine) == [
+        calls.ReadWeightReq(0, "w", 100),
+        calls.ReleaseMemoryReq(0, ("kv_cache", "weights", "cuda_graph")),
+        calls.ResumeMemoryReq(0, ("weights",)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        ("/update_weights_from_disk", {}, "model_path"),
+        ("/update_weights_from_disk", {"model_path": "next", "load_format": "pt"}, "load_format"),
+        ("/update_weight_version", {"new_version": "v" * (limits.MAX_LABEL_CHARS + 1)}, "new_version"),
+        ("/init_weights_update_group", PLACE | {"master_port": 70000}, "master_port"),
+        ("/begin_weight_update", {"selector": "draft"}, "selector"),
+        ("/release_memory_occupation", {"tags": ["everything"]}, "tags"),
+    ],
+)
+async def test_a_bad_field_is_named_and_reaches_no_engine(connect, path, body, field):
+    http, engine = connect()
+    response = await http.post(path, json=body)
+    assert response.status_code == 400 and field in response.json()["message"] and not engine.calls
+
+
+@pytest.mark.parametrize("content_type", ["application/x-www-form-urlencoded", "application/json"])
+@pytest.mark.parametrize("version", ["v 1é", "null", "7"])
+async def test_a_safetensors_body_is_a_file_until_the_engine_answers(connect, temporary_files, content_type, version):
+    http, engine = connect()
+    engine.verdict = lambda call: (Path(call.path).read_bytes() == FILE, call.weight_version)
+    body = in_pieces(FILE[:3], FILE[3:9], FILE[9:])
+    query = {"weight_version": version, "flush_cache": "True"}
+    response = await http.post(TENSOR, content=body, params=query, headers={"content-type": content_type})
+    assert response.json() == {"success": True, "message": version} and not temporary_files()
+
+
+async def test_a_header_length_that_reads_as_a_brace_is_no_json(connect):
+    http, engine = connect()
+    await http.post(TENSOR, content=ord("{").to_bytes(8, "little") + b"{}".ljust(ord("{")))
+    assert kinds(engine) == [calls.UpdateFromFileReq]
+
+
+async def test_pickles_need_an_admin_key_and_may_pass_the_usual_limit(connect):
+    pickle = bytes(range(256)) * (limits.MAX_BODY_BYTES * 3 // 4 // 256)
+    body = {"serialized_named_tensors": [base64.b64encode(pickle).decode()], "load_format": "flattened_bucket"}
+    for keys in ({}, {"api_key": "admin"}):
+        http, engine = connect(**keys)
+        response = await http.post(TENSOR, json={"serialized_named_tensors": ["AAAA"]}, headers=ADMIN)
+        assert response.status_code == 403 and "--admin-api-key" in response.json()["error"]
+        assert kinds(engine) == [calls.SpoilUpdateReq]
+    http, engine = connect(admin_api_key="admin")
+    assert (await http.post(TENSOR, content=b"\xef\xbb\xbf\r\n" + json.dumps(body).encode(), headers=ADMIN)).is_success
+    assert sent(engine) == [calls.UpdateFromPickleReq(0, pickle, True)]
+
+
+@pytest.mark.parametrize(
+    ("path", "request_", "status", "cause"),
+    [
+        (TENSOR, {"content": b""}, 400, "neither"),
+        (TENSOR, {"content": b"PK\3\4 a zip file"}, 400, "neither"),
+        (TENSOR, {"content": b'{"serialized'}, 400, "not valid JSON"),
+        (TENSOR, {"json": {"serialized_named_tensors": ["AAAA", "AAAA"]}}, 400, "1 rank"),
+        (TENSOR, {"json": {"serialized_named_tensors": ["é"]}}, 400, "base64"),
+        (TENSOR, {"content": FILE, "params": {"abort_all_requests": "perhaps"}}, 400, "abort_all_requests"),
+        (TENSOR, {"content": FILE, "headers": ADMIN | {"content-length": str(1 << 40)}}, 413, "limit"),
+        (GROUP, {"json": ANNOUNCED | {"dtypes": []}}, 400, "one length"),
+        (GROUP, {"json": ANNOUNCED | {"shapes": [[-1]]}}, 400, "shapes"),
+    ],
+)
+async def test_a_refused_tensor_call_spoils_the_bracket(connect, temporary_files, path, request_, status, cause):
+    http, engine = connect(admin_api_key="admin")
+    assert (await http.post(path, content=FILE)).status_code == 401 and not engine.calls
+    response = await http.post(path, **{"headers": ADMIN} | request_)
+    assert response.status_code == status and response.json()["success"] is False
+    (spoil,) = engine.calls
+    assert spoil.cause == response.json()["message"] and cause in spoil.cause and not temporary_files()
+
+
+@pytest.mark.parametrize("fault", ["cut", "silent", "endless"])
+async def test_a_broken_upload_leaves_no_file(connect, temporary_files, monkeypatch, fault):
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", 0)
+    monkeypatch.setattr(limits, "MAX_UPLOAD_SILENCE_SECONDS", 0.01)
+    http, engine = connect()
+    rest = {"cut": ClientDisconnect(), "silent": asyncio.Event(), "endless": bytes(16_000)}[fault]
+    (outcome,) = await asyncio.gather(http.post(TENSOR, content=in_pieces(FILE, rest)), return_exceptions=True)
+    assert getattr(outcome, "status_code", None) == {"cut": None, "silent": 408, "endless": 413}[fault]
+    assert kinds(engine) == [calls.SpoilUpdateReq] and not temporary_files()
+
+
+@pytest.mark.parametrize(
+    ("path", "call"), [("/end_weight_update", calls.EndUpdateReq), ("/begin_weight_update", calls.BeginUpdateReq)]
+)
+async def test_tensors_that_outlast_their_bracket_spoil_it_and_no_other(connect, temporary_files, path, call):
+    http, engine = connect()
+    late = asyncio.Event()
+    upload = asyncio.create_task(http.post(TENSOR, content=in_pieces(FILE[:20], late, FILE[20:])))
+    await settle(temporary_files)
+    await http.post(path)
+    late.set()
+    assert (await upload).status_code == 400 and kinds(engine) == [calls.SpoilUpdateReq, call]
+
+
+async def test_info_follows_the_updates_that_succeed(connect):
+    http, engine = connect()
+    engine.snapshot = replace(IDLE, weight_version="2")
+    engine.verdict = lambda call: (call.model_path == "good", "")
+    for path in ("good", "bad"):
+        await http.post("/update_weights_from_disk", json={"model_path": path})
+    server_info = (await http.get("/server_info")).json()
+    for info in ((await http.get("/model_info")).json(), server_info, *server_info["internal_states"]):
+        assert (info["model_path"], info["served_model_name"], info["weight_version"]) == ("good", "scripted", "2")
+
+
+@pytest.mark.parametrize(("fields", "aborted"), [({}, True), ({"abort_all_requests": False}, False)])
+async def test_a_new_label_aborts_everyone_by_default(connect, fields, aborted):
+    http, engine = connect()
+    request = asyncio.create_task(http.post("/generate", json={"input_ids": [5]}))
+    await settle(lambda: engine.live)
+    await http.post("/update_weight_version", json={"new_version": "2"} | fields)
+    assert bool(engine.live) != aborted
+    request.cancel()
