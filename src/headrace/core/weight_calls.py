@@ -1,4 +1,7 @@
-"""The control calls that change what a model computes. A `weight_version` of None keeps the label."""
+"""The control calls that change what a model computes.
+
+A `weight_version` of None keeps the label. It and `abort_all` take effect with the new weights, and not if they fail.
+"""
 
 from typing import Literal
 
@@ -11,6 +14,7 @@ class UpdateFromDiskReq(Struct, frozen=True, tag=True):
     call: int
     model_path: str
     weight_version: str | None = None
+    abort_all: bool = False
 
 
 class UpdateFromFileReq(Struct, frozen=True, tag=True):
@@ -19,6 +23,7 @@ class UpdateFromFileReq(Struct, frozen=True, tag=True):
     call: int
     path: str
     weight_version: str | None = None
+    abort_all: bool = False
 
 
 class UpdateFromPickleReq(Struct, frozen=True, tag=True):
@@ -28,6 +33,7 @@ class UpdateFromPickleReq(Struct, frozen=True, tag=True):
     pickle: bytes
     flattened: bool = False
     weight_version: str | None = None
+    abort_all: bool = False
 
 
 class AnnouncedTensor(Struct, frozen=True):
@@ -44,6 +50,7 @@ class UpdateFromGroupReq(Struct, frozen=True, tag=True):
     tensors: list[AnnouncedTensor]
     flattened: bool = False
     weight_version: str | None = None
+    abort_all: bool = False
 
 
 class JoinGroupReq(Struct, frozen=True, tag=True):
@@ -75,6 +82,7 @@ class SpoilUpdateReq(Struct, frozen=True, tag=True):
 class EndUpdateReq(Struct, frozen=True, tag=True):
     call: int
     weight_version: str | None = None
+    abort_all: bool = False
 
 
 class ReadWeightReq(Struct, frozen=True, tag=True):

@@ -1,5 +1,6 @@
 """Assembles an engine from launch arguments."""
 
+import threading
 import time
 from functools import partial
 
@@ -42,12 +43,11 @@ def make_loop(args: ServerArgs, model: LoadedModel, deliver: Deliver) -> EngineL
     scheduler = Scheduler(_scheduler_config(args, info), time.monotonic)
     eos_token_ids = [token for token in (*info.model.eos_token_ids, tokenizer.eos_token_id) if token is not None]
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, eos_token_ids)
-    tracer = Tracer(model, time.monotonic)
+    tracer, changed = Tracer(model, time.monotonic), threading.Event()
     systems: list[Procedures] = []
-    plugins: list[ControlPlugin] = [tracer, ProcedureRunner(systems, scheduler, lambda: loop.changed.set())]
+    plugins: list[ControlPlugin] = [tracer, ProcedureRunner(systems, scheduler, changed.set)]
     stop_matchers = partial(_stop_matcher, tokenizer)
-    loop: EngineLoop = EngineLoop(scheduler, tracer, stop_matchers, grammars.compile, deliver, time.monotonic, plugins)
-    return loop
+    return EngineLoop(scheduler, tracer, stop_matchers, grammars.compile, deliver, time.monotonic, plugins, changed)
 
 
 def _scheduler_config(args: ServerArgs, info: EngineInfo) -> SchedulerConfig:

@@ -50,8 +50,9 @@ class EngineLoop:
         deliver: Deliver,
         clock: Clock,
         plugins: Sequence[ControlPlugin] = (),
+        changed: threading.Event | None = None,
     ) -> None:
-        self.changed = threading.Event()  # set by anything but `turn` that may give the loop work
+        self.changed = changed or threading.Event()  # set by anything but `turn` that may give the loop work
         self._scheduler = scheduler
         self._runner = runner
         self._make_stop_matcher = make_stop_matcher

@@ -1,6 +1,7 @@
 """Where a backend keeps each of a checkpoint's tensors."""
 
 import math
+from typing import Final
 
 import numpy as np
 from msgspec import Struct
@@ -8,6 +9,15 @@ from numpy.typing import NDArray
 
 from headrace.backends.ops import Matrix, Vector
 from headrace.models.storage import Storage
+
+# What older checkpoints save although the config determines it, and the heads that an embedding does without.
+_OFTEN_UNUSED: Final = (
+    "rotary_emb.inv_freq",
+    "position_ids",
+    "pooler.dense.weight",
+    "pooler.dense.bias",
+    "lm_head.weight",
+)
 
 
 class HeldMatrix(Struct, frozen=True, eq=False):
@@ -33,3 +43,8 @@ class HeldVector(Struct, eq=False):
 
 
 Held = HeldMatrix | HeldVector
+
+
+def is_often_unused(name: str) -> bool:
+    """Whether a model that does not hold this tensor should pass over it in silence."""
+    return name.endswith(_OFTEN_UNUSED)

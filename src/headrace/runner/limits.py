@@ -14,6 +14,7 @@ from headrace.core.step import PAGE_TOKENS, pages_for
 logger = logging.getLogger(__name__)
 
 _MOST_RUNNING_REQUESTS: Final = 65_536
+_DEFAULT_ADAPTER_SLOTS: Final = 256
 
 
 class Defaults(Struct, frozen=True):
@@ -73,6 +74,10 @@ def resolve_limits(args: ServerArgs, model_context: int, memory: Memory, default
     if pool < context:
         logger.warning("The KV pool is smaller than the context, so a request may total at most %d tokens", pool)
     return limits
+
+
+def adapter_slots(args: ServerArgs) -> int:
+    return args.max_loaded_loras or _DEFAULT_ADAPTER_SLOTS
 
 
 def with_room_for_whole_prompts(args: ServerArgs, model_context: int) -> ServerArgs:

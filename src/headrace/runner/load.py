@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Final
 
 from msgspec.structs import replace
@@ -14,17 +13,17 @@ from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import EngineInfo, Limits
 from headrace.models.architecture import Architecture
-from headrace.models.config import ModelConfig, read_config
-from headrace.models.dummy import DummyTensors
-from headrace.models.source import locate, tokenizer_folder
+from headrace.models.checkpoint import find_tokenizer, open_checkpoint
+from headrace.models.config import ModelConfig
+from headrace.models.held import is_often_unused
 from headrace.models.storage import precision_of
-from headrace.models.tensors import Safetensors, weight_files
 from headrace.models.weights import Weights
 from headrace.runner.device import resolve_device
 from headrace.runner.embedding import EmbeddingRunner
 from headrace.runner.host import available_memory, usable_threads
 from headrace.runner.limits import (
     Memory,
+    adapter_slots,
     format_bytes,
     gpu_defaults,
     pool_pages,
@@ -39,32 +38,20 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_GRAPH_LIMIT: Final = 512
 _HOST_ADVICE: Final = "lower --max-total-tokens, --max-running-requests or --chunked-prefill-size"
-# What older checkpoints save although the config determines it, and the heads that an embedding does without.
-_OFTEN_UNUSED: Final = (
-    "rotary_emb.inv_freq",
-    "position_ids",
-    "pooler.dense.weight",
-    "pooler.dense.bias",
-    "lm_head.weight",
-)
 
 
 def load_model(args: ServerArgs, backend: Backend | None = None) -> LoadedModel:
     if isinstance(backend, Accelerator) or (backend is None and resolve_device(args) == "cuda"):
         _refuse_cpu_flags(args)
         backend = backend or _cuda_backend(args)
-    dummy = args.load_format == "dummy"
-    source = locate(args.model_path, args.revision, lambda at: ["config.json", *([] if dummy else weight_files(at))])
-    config = read_config(source, args.json_model_override_args, args.is_embedding)
+    checkpoint = open_checkpoint(args)
+    config, architecture = checkpoint.config, checkpoint.config.architecture
     if config.embedding and isinstance(backend, Accelerator):
         raise LaunchError("embedding models do not run on the cuda backend; use --device cpu")
-    tokenizer, architecture = _tokenizer_folder(args), config.architecture
-    if not dummy:
-        source.fetch(weight_files(source.folder))
-    started = time.monotonic()
-    tensors = DummyTensors(architecture, args.dtype) if dummy else Safetensors(source.folder)
+    tokenizer = "" if args.skip_tokenizer_init else find_tokenizer(args)
+    tensors, started = checkpoint.open_tensors(), time.monotonic()
     backend = backend or _cpu_backend(args.threads)
-    weights, expected = Weights(backend.ops, tensors, precision_of(args)), tensors.count_values()
+    weights, expected = Weights(backend.ops, tensors, precision_of(args)), tensors.nbytes(precision_of(args))
     if isinstance(backend, Accelerator):
         limits, compile_runner = _load_on_gpu(args, architecture, weights, expected, backend)
         advice = "lower --mem-fraction-static, --max-total-tokens or --cuda-graph-max-bs"
@@ -81,9 +68,8 @@ def load_model(args: ServerArgs, backend: Backend | None = None) -> LoadedModel:
     )
     with _if_out_of_memory(advice):
         model = LoadedModel(config, backend, weights, info, compile_runner)
-    if isinstance(tensors, Safetensors):
-        _warn_of_unused(tensors.unread)
-    else:
+    _warn_of_unused(tensors.unread)
+    if checkpoint.format == "dummy":
         logger.warning("The weights are random (--load-format dummy), so answers mean nothing")
     size, seconds = format_bytes(weights.nbytes), time.monotonic() - started
     logger.info("Loaded %s: %s, %s of %s, in %.1f s", args.model_path, config.name, size, weights.dtype, seconds)
@@ -91,7 +77,7 @@ def load_model(args: ServerArgs, backend: Backend | None = None) -> LoadedModel:
 
 
 def _load_on_host(
-    args: ServerArgs, config: ModelConfig, weights: Weights, values: int, backend: Backend
+    args: ServerArgs, config: ModelConfig, weights: Weights, weight_bytes: int, backend: Backend
 ) -> tuple[Limits, Compile]:
     architecture, embedding = config.architecture, config.embedding
     # An embedding model's own limit is only a default: --context-length may go up to what its positions allow.
@@ -99,8 +85,8 @@ def _load_on_host(
     if embedding and embedding.whole_prompts:
         args = with_room_for_whole_prompts(args, context)
     kv = _kv_shape(args, architecture)
-    memory = Memory(available_memory(), precision_of(args).nbytes(values), kv.bytes_per_token)
-    limits = resolve_limits(args, context, memory)
+    memory = Memory(available_memory(), weight_bytes, kv.bytes_per_token)
+    limits = replace(resolve_limits(args, context, memory), max_adapters=adapter_slots(args))
     with _if_out_of_memory(_HOST_ADVICE):
         forward = architecture.build(weights)
     if embedding is None:
@@ -110,21 +96,22 @@ def _load_on_host(
 
 
 def _load_on_gpu(
-    args: ServerArgs, architecture: Architecture, weights: Weights, values: int, gpu: Accelerator
+    args: ServerArgs, architecture: Architecture, weights: Weights, weight_bytes: int, gpu: Accelerator
 ) -> tuple[Limits, Compile]:
     """The pool takes what is left once the weights are in place and the largest step has run."""
     kv, context = _kv_shape(args, architecture), architecture.rope.context_length
     with _if_out_of_memory("free the GPU's memory, or choose another with --base-gpu-id"):
         available = gpu.free_memory()
         defaults = gpu_defaults(available)
-        widest = widest_limits(args, context, defaults)
-        pool_pages(args, Memory(available, precision_of(args).nbytes(values), kv.bytes_per_token, working=0), widest)
+        adapters = adapter_slots(args) if args.enable_lora or args.lora_paths else 0
+        widest = replace(widest_limits(args, context, defaults), max_adapters=adapters)
+        pool_pages(args, Memory(available, weight_bytes, kv.bytes_per_token, working=0), widest)
         forward = architecture.build(weights)
     logger.info("Device: %s. Compiling its kernels, which is slow only the first time", gpu.description)
     with _if_out_of_memory("lower --chunked-prefill-size or --max-running-requests"):
         working = gpu.working_memory(forward, kv, widest)
     memory = Memory(available, available - gpu.free_memory(), kv.bytes_per_token, working)
-    limits = resolve_limits(args, context, memory, defaults)
+    limits = replace(resolve_limits(args, context, memory, defaults), max_adapters=adapters)
     in_flight = 1 if args.disable_overlap_schedule else 2
     return limits, lambda: ModelRunner(gpu.compile(forward, kv, limits), limits, in_flight)
 
@@ -148,11 +135,6 @@ def _if_out_of_memory(advice: str) -> Iterator[None]:
         raise LaunchError(f"out of memory while loading: {advice}") from error
 
 
-def _tokenizer_folder(args: ServerArgs) -> Path:
-    name = args.tokenizer_path or args.model_path
-    return tokenizer_folder(name, args.revision if name == args.model_path else None)
-
-
 def _cuda_backend(args: ServerArgs) -> Accelerator:
     from headrace.backends.cuda import CudaBackend, open_gpu
 
@@ -173,5 +155,5 @@ def _cpu_backend(threads: int | None) -> Backend:
 
 
 def _warn_of_unused(names: Set[str]) -> None:
-    if unused := sorted(name for name in names if not name.endswith(_OFTEN_UNUSED)):
+    if unused := sorted(name for name in names if not is_often_unused(name)):
         logger.warning("config.json has no use for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])

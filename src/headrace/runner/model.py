@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Final
 
-from headrace.backends.backend import Backend
+from headrace.backends.backend import Accelerator, Backend
 from headrace.core.info import EngineInfo
 from headrace.core.step import LaunchedStep, StepPlan, StepRunner
 from headrace.models.config import ModelConfig
 from headrace.models.weights import Weights
+from headrace.runner.host import available_memory
 
 Compile = Callable[[], StepRunner]
 
@@ -29,6 +30,10 @@ class LoadedModel:
     def launch(self, plan: StepPlan) -> LaunchedStep:
         assert self._runner is not None
         return self._runner.launch(plan)
+
+    def spare_memory(self) -> int:
+        """The bytes that more weights can take while serving goes on."""
+        return self.backend.spare_memory() if isinstance(self.backend, Accelerator) else available_memory()
 
     def drop_program(self) -> None:
         """Its KV pool, buffers and graphs go with it."""
