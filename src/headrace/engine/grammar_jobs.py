@@ -48,7 +48,7 @@ class GrammarJobs:
             serial, job = self._done.popleft()
             match job.exception():
                 case None:
-                    intake.grammar_ready(serial, job.result(), self._scheduler.paused)
+                    intake.grammar_ready(serial, job.result(), self._scheduler.halted)
                 case RequestError() as error:
                     intake.grammar_failed(serial, Aborted(error.message, error.status))
                 case error:

@@ -58,6 +58,7 @@ def _scheduler_config(args: ServerArgs, info: EngineInfo) -> SchedulerConfig:
         args.weight_version,
         prefix_cache=not (args.disable_radix_cache or whole_prompts),
         whole_prompts=whole_prompts,
+        prefill_spans=args.enable_prefill_weight_versions,
         policy=args.schedule_policy,
         preemption_threshold=args.priority_scheduling_preemption_threshold if preempts else None,
         max_queued_requests=args.max_queued_requests,
