@@ -19,10 +19,11 @@ from urllib.parse import urlsplit
 import tokenizers
 import torch
 
-from benchmarks.client import BenchmarkError
 from benchmarks.cuda_limits import Ceilings, Costs, measure_ceilings, watching_idleness
 from benchmarks.server import launch
-from benchmarks.workloads import Workload, measure, random_tokens
+from headrace.bench.errors import BenchmarkError
+from headrace.bench.load import measure
+from headrace.bench.workloads import Workload, random_tokens
 
 LLAMA_8B: Final = {
     "architectures": ["LlamaForCausalLM"],

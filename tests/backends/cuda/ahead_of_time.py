@@ -19,10 +19,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from headrace.backends.backend import Batch, Readout
-from headrace.backends.cuda import CudaBackend
+from headrace.backends.cuda import CudaBackend, weights
 from headrace.backends.cuda.device import Chip
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from headrace.backends.ops import Matrix
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits, pages_for
@@ -45,7 +44,7 @@ MODELS = {
     "odd-float16": (Llama, FLOAT16, (32001, 3200, 8640, 32, 32, 100)),
     "wide-float32": (Llama, FLOAT32, (151936, 576, 1536, 9, 3, 256)),
 }
-LIMITS = Limits(context_length=32768, max_total_tokens=3 << 20, max_running_requests=300, chunked_prefill_size=8192)
+LIMITS = Limits(32768, max_total_tokens=3 << 20, max_running_requests=300, chunked_prefill_size=8192, max_adapters=256)
 
 
 class ShapesOnly:
@@ -57,6 +56,9 @@ class ShapesOnly:
         self.chip = chip
 
     def activate(self):
+        pass
+
+    def release(self):
         pass
 
     def pinned(self, size):
@@ -109,13 +111,7 @@ def build(chip, model, deterministic):
         msgspec.convert(config, family),
         CudaBackend(chip, deterministic=deterministic, graph_limit=256),
     )
-    upload = backend.ops.matrix
-
-    def matrix(parts):
-        corner = upload([parts[0][:1]])
-        return Matrix(corner.new_empty((sum(map(len, parts)), corner.shape[1])))
-
-    backend.ops.matrix = matrix
+    weights._on_host = lambda values: torch.empty(values.shape, device="meta")
     forward = architecture.build(Weights(backend.ops, Blank(dtype), Precision(DTYPES[dtype.name])))
     return backend.compile(forward, architecture.kv, LIMITS)
 
@@ -134,7 +130,8 @@ def traffic(random):
         read = range(bounds[-1]) if random.integers(8) == 0 else (bounds[1:] - 1)[random.integers(2) :]
         readouts = [Readout(int(index), sampler, options, edits) for index in read]
         rows = np.arange(len(counts), dtype=np.int32)
-        yield Batch(np.zeros(bounds[-1], np.int32), bounds, starts, rows, tables, readouts, [0, 1])
+        adapters = random.integers(0, 257, len(counts), np.int32) if random.integers(2) else None
+        yield Batch(np.zeros(bounds[-1], np.int32), bounds, starts, rows, tables, readouts, [0, 1], adapters=adapters)
 
 
 def describe(kernel):

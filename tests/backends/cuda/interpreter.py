@@ -1,17 +1,28 @@
 """Makes Triton's interpreter quicker, and stricter where a GPU would be."""
 
+import weakref
+
 import numpy as np
 from triton.runtime import interpreter
 
+from headrace.backends.cuda.weights import DeviceMatrix
+
 _launch = interpreter.GridExecutor.__call__
 _patch_lang = interpreter._patch_lang
+_factors = DeviceMatrix._factors
 
 
 def adapt():
     builder, bounds, patched = interpreter.InterpreterBuilder, [], set()
+    adapters = weakref.WeakValueDictionary()  # a kernel reaches them through their addresses, while they live
+
+    def factors(matrix, pair):
+        tensor = _factors(matrix, pair)
+        adapters[id(tensor)] = tensor
+        return tensor
 
     def launch(executor, *args, **kwargs):
-        tensors = [arg for arg in args if hasattr(arg, "data_ptr")]
+        tensors = [arg for arg in args if hasattr(arg, "data_ptr")] + list(adapters.values())
         assert all(tensor.is_contiguous() for tensor in tensors)
         bounds[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
         patched.clear()
@@ -40,6 +51,7 @@ def adapt():
         exact = np.matmul(a.data, b.data, dtype=np.float64) + sums.data
         return interpreter.TensorHandle(exact.astype(sums.data.dtype), sums.dtype.scalar)
 
+    DeviceMatrix._factors = factors
     interpreter.GridExecutor.__call__ = launch
     interpreter.InterpretedFunction.__call__ = call
     builder.create_masked_load = checked(builder.create_masked_load, 0)

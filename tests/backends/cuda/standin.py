@@ -16,6 +16,7 @@ class StandIn:
     def __init__(self, chip=SMALL_CHIP, memory=4 << 30):
         self.chip = chip
         self.replays = 0
+        self.releases = 0
         self.most_marks_ahead = 0
         self._memory = memory
         self._pinned = []
@@ -64,6 +65,9 @@ class StandIn:
             return result
 
         return replay
+
+    def release(self):
+        self.releases += 1
 
     def free_memory(self):
         return self._memory

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from headrace.backends.backend import Batch
 from headrace.backends.cuda.device import Chip
 from headrace.backends.cuda.kernels import attention, rope
-from headrace.backends.cuda.layout import Layout
+from headrace.backends.cuda.layout import AdapterLimits, Layout
 from headrace.backends.cuda.tiling import Tiling
 from headrace.backends.ops import Heads
 from headrace.core.step import PAGE_TOKENS, pages_for
@@ -24,7 +24,9 @@ def tables_for(segments, page_tables, place, deterministic=False):
     starts, counts = np.array(segments, np.int32).T
     bounds, rows = np.cumsum([0, *counts], dtype=np.int32), np.arange(len(segments), dtype=np.int32)
     batch = Batch(np.zeros(bounds[-1], np.int32), bounds, starts, rows, page_tables[None], [])
-    layout = Layout(batch, Tiling(Chip("", 132, device().chip.shared_bytes), HEADS, deterministic), 0)
+    layout = Layout(
+        batch, Tiling(Chip("", 132, device().chip.shared_bytes), HEADS, deterministic), 0, AdapterLimits(0, 0)
+    )
     return layout.unpack(torch.from_numpy(layout.packed()).to(place), HEADS)
 
 

@@ -48,6 +48,7 @@ def test_kernels_compile_fit_the_chip_and_are_all_warmed_up(chip, model, mode):
     assert [kernel for kernel in kernels if kernel["stack"] and kernel["name"] != "_turns"] == []
     heavy = [kernel for kernel in kernels if kernel["name"] in ("_attend", "_matmul")]
     assert all(kernel["tensor_cores"] and kernel["pipelined"] for kernel in heavy)
+    assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"] in ("_shrink", "_expand"))
     if mode == "deterministic":
         assert len({kernel["tensor_cores"] for kernel in heavy}) == 1
         assert sum(kernel["name"] == "_attend" for kernel in heavy) == 1

@@ -17,7 +17,7 @@ from headrace.core.constraint import Grammar
 from headrace.core.messages import Aborted, AbortReq, GenerateReq, Stopped, SubmitReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.engine.launch import make_loop
-from headrace.runner.load import load_runner
+from headrace.runner.load import load_model
 from headrace.text.tokenizer import _made_up
 from tests.backends.cuda.rig import NATIVE, device
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
@@ -41,10 +41,11 @@ class Engine:
         sizes = {"max_total_tokens": 80, "max_running_requests": 4, "chunked_prefill_size": 12, "dtype": "float32"}
         self._args = ServerArgs(model_path=str(folder), **sizes | flags)
         with patch("headrace.backends.cuda.backend.rehearsals", rehearsals if warm else one_rehearsal):
-            self.runner, self.info = load_runner(self._args, backend)
+            self.runner = load_model(self._args, backend)
+        self.info = self.runner.info
         self._serials = count()
         self._outputs = defaultdict(list)
-        self.loop = make_loop(self._args, self.info, self.runner, self._deliver)
+        self.loop = make_loop(self._args, self.runner, self._deliver)
 
     def submit(self, prompt, sampler, stop, **fields):
         serial = next(self._serials)

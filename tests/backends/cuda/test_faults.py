@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from headrace.backends.cuda import CudaBackend
-from headrace.backends.cuda.program import CudaProgram
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.messages import GenerateReq, SubmitReq
@@ -33,7 +32,8 @@ def launch(tmp_path, monkeypatch):
     backend = CudaBackend(StandIn(), deterministic=False, graph_limit=0)
     monkeypatch.setattr("headrace.runner.load.resolve_device", lambda _: "cuda")
     monkeypatch.setattr("headrace.runner.load._cuda_backend", lambda _: backend)
-    monkeypatch.setattr(CudaProgram, "_run", lambda *_: SimpleNamespace(x=torch.empty(0), weight=None, bias=None))
+    head = SimpleNamespace(x=torch.empty(0), weight=SimpleNamespace(values=None), bias=None)
+    monkeypatch.setattr("headrace.backends.cuda.program._run", lambda *_: head)
     monkeypatch.setattr("headrace.backends.cuda.program.matmul", lambda *_: None)
     monkeypatch.setattr("headrace.backends.cuda.program.sample", lambda *_: SimpleNamespace(add_to=lambda _: None))
     args = ServerArgs(model_path=str(tmp_path), load_format="dummy", max_total_tokens=32, max_running_requests=2)

@@ -60,7 +60,7 @@ def test_ragged_mixed_steps_match_the_reference(shape, deterministic):
 def test_bfloat16_weights_arrive_bit_for_bit():
     parts = np.split(round_to_bfloat16(np.random.default_rng(0).standard_normal((5, 3), np.float32)), [2])
     parts[0].flags.writeable = False
-    np.testing.assert_array_equal(ColdBackend().ops.matrix(parts).float().cpu(), widen(np.concatenate(parts)))
+    np.testing.assert_array_equal(ColdBackend().ops.matrix(parts).values.float().cpu(), widen(np.concatenate(parts)))
 
 
 def test_a_later_segment_reads_the_pages_that_an_earlier_one_writes():

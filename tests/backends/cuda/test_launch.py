@@ -10,7 +10,7 @@ from headrace.backends.cuda.backend import graph_sizes
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.flags import parse_server_args
-from headrace.runner.load import load_runner
+from headrace.runner.load import load_model
 from tests.backends.cuda.standin import StandIn
 from tests.support.checkpoints import TINY_LLAMA
 
@@ -27,7 +27,7 @@ def load(tmp_path, monkeypatch):
 
     def load(memory=8 * GIB, **flags):
         args = ServerArgs(model_path=str(tmp_path), load_format="dummy", **flags)
-        return load_runner(args, CudaBackend(StandIn(memory=memory), deterministic=False, graph_limit=0))[1]
+        return load_model(args, CudaBackend(StandIn(memory=memory), deterministic=False, graph_limit=0)).info
 
     return load
 
@@ -76,9 +76,9 @@ def test_flags_reach_the_backend(load, tmp_path, monkeypatch, flags, graphs, in_
     monkeypatch.setattr(backend, "graph_sizes", limits.append)
     monkeypatch.setattr("headrace.runner.load.resolve_device", lambda _: "cuda")
     monkeypatch.setattr("headrace.backends.cuda.open_gpu", {3: StandIn()}.get)
-    runner, info = load_runner(parse_server_args(dict(flags, model=tmp_path, load_format="dummy", base_gpu_id=3)))
-    assert (limits, runner.max_in_flight) == ([graphs], in_flight)
-    assert ("deterministic" in info.accelerator) == ("enable_deterministic_inference" in flags)
+    model = load_model(parse_server_args(dict(flags, model=tmp_path, load_format="dummy", base_gpu_id=3)))
+    assert (limits, model.max_in_flight) == ([graphs], in_flight)
+    assert ("deterministic" in model.info.accelerator) == ("enable_deterministic_inference" in flags)
 
 
 def too_old():

@@ -3,8 +3,9 @@
 from typing import Final
 
 from headrace.backends.backend import Batch, Forward, KvShape, Program
-from headrace.backends.cuda.device import Device, DeviceLost
-from headrace.backends.cuda.ops import CudaOps, memory_errors
+from headrace.backends.cuda.device import Device, DeviceLost, memory_errors
+from headrace.backends.cuda.layout import AdapterLimits
+from headrace.backends.cuda.ops import CudaOps
 from headrace.backends.cuda.program import CudaProgram, allocate
 from headrace.backends.cuda.tiling import Tiling
 from headrace.backends.cuda.warmup import rehearsals
@@ -15,16 +16,19 @@ from headrace.core.step import pages_for
 # Beyond a step's own tensors: the allocator's gaps, then graphs, cuBLAS's workspaces and kernels that load later.
 _FRAGMENTATION: Final = 1.25
 _MARGIN_BYTES: Final = 1 << 30
+_MARGIN_BYTES_WHILE_SERVING: Final = 256 << 20  # by then the graphs and the libraries have taken their part
+_ADAPTERS_SHARE: Final = 0.05  # of the memory that the weights leave
 
 
 class CudaBackend:
-    """Decode steps of up to `graph_limit` requests replay a graph."""
+    """Decode steps of up to `graph_limit` tokens replay a graph."""
 
     def __init__(self, device: Device, *, deterministic: bool, graph_limit: int) -> None:
         self.ops = CudaOps(device, deterministic)
         self._device = device
         self._deterministic = deterministic
         self._graph_limit = graph_limit
+        self._step_bytes = 0
 
     @property
     def description(self) -> str:
@@ -32,13 +36,19 @@ class CudaBackend:
 
     @memory_errors()
     def free_memory(self) -> int:
+        self._device.activate()
         return self._device.free_memory()
+
+    def spare_memory(self) -> int:
+        return max(0, self.free_memory() - self._step_bytes - _MARGIN_BYTES_WHILE_SERVING)
 
     @memory_errors()
     def working_memory(self, forward: Forward, kv: KvShape, limits: Limits) -> int:
         largest = next(rehearsals(limits))
         peak = self._device.peak_memory(lambda: _rehearse(self._program(forward, kv, limits, pages=1), largest))
-        return int(peak * _FRAGMENTATION) + _MARGIN_BYTES
+        self._step_bytes = max(self._step_bytes, int(peak * _FRAGMENTATION))
+        for_adapters = int(self.free_memory() * _ADAPTERS_SHARE) if limits.max_adapters else 0
+        return int(peak * _FRAGMENTATION) + _MARGIN_BYTES + for_adapters
 
     @memory_errors()
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
@@ -50,9 +60,11 @@ class CudaBackend:
         return program
 
     def _program(self, forward: Forward, kv: KvShape, limits: Limits, pages: int) -> CudaProgram:
+        self._device.activate()
         state = allocate(self._device, kv, limits, pages, self.ops.dtype)
         tiling = Tiling(self._device.chip, kv.heads, self._deterministic)
-        return CudaProgram(self._device, forward, kv, state, tiling)
+        adapters = AdapterLimits(limits.max_adapters, getattr(limits, "max_adapter_rank", 256))
+        return CudaProgram(self._device, forward, kv, state, tiling, adapters)
 
 
 def _rehearse(program: Program, batch: Batch) -> None:

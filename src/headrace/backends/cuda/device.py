@@ -1,6 +1,7 @@
 """The little that this backend needs of a GPU beyond tensors and kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
 import torch
@@ -14,6 +15,17 @@ class DeviceLost(BaseException):
 
     This is no `Exception`, so that it stops the engine instead of failing one step after another.
     """
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    """torch, the driver and cuBLAS each have their own way to say that the device is full."""
+    try:
+        yield
+    except RuntimeError as error:
+        if any(sign in str(error) for sign in ("out of memory", "ALLOC_FAILED", "can't allocate memory")):
+            raise MemoryError from error
+        raise
 
 
 class Chip(Struct, frozen=True):
@@ -49,6 +61,9 @@ class Device(Protocol):
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         """Record what `work` queues. A replay's result is valid until the next replay of any recording."""
+
+    def release(self) -> None:
+        """Hand the memory of dropped tensors and recordings back to the driver, where other processes can have it."""
 
     def free_memory(self) -> int: ...
 

@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Final
@@ -71,7 +72,7 @@ class _Gpu:
         self.chip = Chip(torch.cuda.get_device_name(index), limits["multiprocessor_count"], limits["max_shared_mem"])
         self.place = torch.device("cuda", index)
         self._capture_stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
-        self._graph_pool = torch.cuda.graph_pool_handle()
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def activate(self) -> None:
         torch.cuda.set_device(self.place)
@@ -91,10 +92,12 @@ class _Gpu:
         torch.cuda.synchronize(self.place)
         with torch.cuda.stream(self._capture_stream):
             work()
-        graph = torch.cuda.CUDAGraph()
-        recording = torch.cuda.graph(graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local")
+        # The graphs share a pool, which ends with the last of them.
+        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
+        recording = torch.cuda.graph(graph, pool, self._capture_stream, capture_error_mode="thread_local")
         with _no_garbage_collection(), recording:
             result = work()
+        self._graphs.add(graph)
 
         def replay() -> T:
             graph.replay()
@@ -102,8 +105,11 @@ class _Gpu:
 
         return replay
 
-    def free_memory(self) -> int:
+    def release(self) -> None:
         torch.cuda.empty_cache()
+
+    def free_memory(self) -> int:
+        self.release()
         return torch.cuda.mem_get_info(self.place)[0]
 
     def peak_memory(self, work: Callable[[], object]) -> int:

@@ -1,9 +1,10 @@
-"""Runs batches through a forward pass: from a graph where each segment is one token, else kernel by kernel."""
+"""Runs batches through a forward pass: from a graph where every segment is short, else kernel by kernel."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -13,17 +14,19 @@ from headrace.backends.backend import Batch, Forward, KvShape, PendingReadings, 
 from headrace.backends.cuda.device import Device, DeviceLost, Event
 from headrace.backends.cuda.histories import Histories
 from headrace.backends.cuda.kernels.matmul import matmul
-from headrace.backends.cuda.layout import Layout
+from headrace.backends.cuda.layout import AdapterLimits, Layout
 from headrace.backends.cuda.ops import Product, State, Step
 from headrace.backends.cuda.sampling import Sampled, sample
 from headrace.backends.cuda.staging import Staging
 from headrace.backends.cuda.tiling import Tiling
-from headrace.backends.ops import Context
+from headrace.backends.ops import Context, Heads
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
 
 # Logits exist for this many readouts at a time, however long a prompt is scored.
 READOUT_BLOCK: Final = 256
+# In a graph each token reads its keys anew, which is worth it for a draft and not for a prompt.
+_LONGEST_IN_GRAPH: Final = 16
 
 
 @contextmanager
@@ -63,16 +66,25 @@ class _Launched:
 class CudaProgram:
     """`launch` only adds to the device's queue, whose order keeps one step's tensors safe from the next."""
 
-    def __init__(self, device: Device, forward: Forward, kv: KvShape, state: State, tiling: Tiling) -> None:
+    def __init__(
+        self, device: Device, forward: Forward, kv: KvShape, state: State, tiling: Tiling, adapters: AdapterLimits
+    ) -> None:
         self._device = device
-        self._forward = forward
-        self._heads = kv.heads
+        self._run = partial(_run, forward, state, kv.heads)
         self._state = state
+        self._adapters = adapters
         self._tiling = tiling
         self._scratch_page = len(state.pool[0][0]) - 1
         self._graphs: list[_Graph] = []  # by rising size
         self._histories = Histories()
         self._spare = [Staging(device), Staging(device)]
+
+    def __del__(self) -> None:
+        """torch would keep the memory of the pool and the graphs for itself."""
+        device = self._device
+        vars(self).clear()
+        with suppress(RuntimeError):  # from a device that is lost
+            device.release()
 
     def capture(self, sizes: list[int]) -> None:
         """The largest goes first, so that the others fit in the memory that it leaves."""
@@ -95,19 +107,19 @@ class CudaProgram:
             pages = staging.upload(batch.page_tables.ravel()[places])
             self._state.page_tables.view(-1).index_copy_(0, staging.upload(places), pages)
         graph = self._graph_for(batch)
-        layout = Layout(batch, self._tiling, self._scratch_page, graph.size if graph else None)
+        layout = Layout(batch, self._tiling, self._scratch_page, self._adapters, graph.size if graph else None)
         inputs = staging.upload(layout.packed(), graph.inputs if graph else None)
         head = graph.replay() if graph else self._run(layout, inputs)
-        blocks = []
+        blocks, bias = [], head.bias.values if head.bias else None
         for start in range(0, len(batch.readouts), READOUT_BLOCK):
             block = slice(start, min(start + READOUT_BLOCK, len(batch.readouts)))
-            logits = matmul(self._device.chip, head.x[block], head.weight, head.bias, torch.float32)
-            tokens = layout.tokens[layout.readouts[block]]
-            blocks.append(sample(logits, batch.readouts[block], tokens, self._state.drawn, self._histories, staging))
+            logits = matmul(self._device.chip, head.x[block], head.weight.values, bias, torch.float32)
+            read = batch.readouts[block], layout.tokens[layout.readouts[block]], layout.ends_segment[block]
+            blocks.append(sample(logits, *read, self._state.drawn, self._histories, staging))
         return _Launched(self._device.mark(), blocks, staging, self._spare)
 
     def _graph_for(self, batch: Batch) -> _Graph | None:
-        if len(batch.tokens) > len(batch.rows):
+        if np.diff(batch.bounds).max() > _LONGEST_IN_GRAPH:
             return None
         index = bisect_left(self._graphs, max(len(batch.tokens), len(batch.readouts)), key=lambda graph: graph.size)
         return self._graphs[index] if index < len(self._graphs) else None
@@ -115,15 +127,16 @@ class CudaProgram:
     def _capture(self, size: int) -> _Graph:
         none = np.zeros(0, np.int32)
         empty = Batch(none, np.zeros(1, np.int32), none, none, np.zeros((1, 1, 1), np.int32), [])
-        layout = Layout(empty, self._tiling, self._scratch_page, size)
+        layout = Layout(empty, self._tiling, self._scratch_page, self._adapters, size)
         inputs = torch.from_numpy(layout.packed()).to(self._device.place)
-        return _Graph(size, inputs, self._device.capture(lambda: self._run(layout, inputs)))
+        return _Graph(size, inputs, self._device.capture(partial(self._run, layout, inputs)))
 
-    def _run(self, layout: Layout, inputs: torch.Tensor) -> Product:
-        head = self._forward(Context(Step(self._state, layout.unpack(inputs, self._heads))))
-        if not isinstance(head, Product) or head.residual is not None:
-            raise ValueError("a forward pass must end with a plain linear operation over the readout rows")
-        return head
+
+def _run(forward: Forward, state: State, heads: Heads, layout: Layout, inputs: torch.Tensor) -> Product:
+    head = forward(Context(Step(state, layout.unpack(inputs, heads))))
+    if not isinstance(head, Product) or head.residual is not None:
+        raise ValueError("a forward pass must end with a plain linear operation over the readout rows")
+    return head
 
 
 def allocate(device: Device, kv: KvShape, limits: Limits, pages: int, activations: torch.dtype) -> State:

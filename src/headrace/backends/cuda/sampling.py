@@ -73,6 +73,7 @@ def sample(
     logits: torch.Tensor,
     readouts: Sequence[Readout],
     tokens: Integers,
+    ends_segment: NDArray[np.bool_],
     drawn: torch.Tensor,
     known: Histories,
     staging: Staging,
@@ -82,6 +83,8 @@ def sample(
     _edit(logits, readouts, tokens[:, 3].tolist(), drawn, known, staging)
     _mask(logits, readouts, staging)
     settings = _settings(readouts, tokens, vocabulary)
+    # A segment with a draft has several draws. Only the last is pending in the next step.
+    settings[:, ROW.value] = np.where(ends_segment, tokens[:, 3], -1)
     most = settings.max(axis=0)
     scores = summarise(logits, staging.upload(settings))
 
@@ -113,7 +116,6 @@ def _settings(readouts: Sequence[Readout], tokens: Integers, vocabulary: int) ->
         else:
             values += (0, 0, 0, 0, 0, -1 if isinstance(how, Sampler) else how, 0, listed)
     settings = np.array(values, np.float64).reshape(len(readouts), -1)
-    settings[:, ROW.value] = tokens[:, 3]
     if seeds:
         drawing = settings[:, TEMPERATURE.value] > 0
         seed, nth = np.array(seeds, np.uint64).reshape(-1, 2).T

@@ -33,6 +33,6 @@ def _batch(limits: Limits, count: int) -> Batch:
     readouts += [Readout(index, Sampler(), None, LogitEdits([0])) for index in range(1, min(count, READOUT_BLOCK))]
     if count > READOUT_BLOCK:
         readouts += [Readout(index, 0) for index in range(READOUT_BLOCK, count)]
-    return Batch(
-        np.zeros(count, np.int32), bounds, starts, np.arange(len(starts), dtype=np.int32), page_tables, readouts
-    )
+    rows = np.arange(len(starts), dtype=np.int32)
+    adapters = np.zeros_like(rows) if limits.max_adapters else None  # the kernels are launched, and find no work
+    return Batch(np.zeros(count, np.int32), bounds, starts, rows, page_tables, readouts, adapters=adapters)

@@ -83,11 +83,12 @@ def _choose(
     tl.store(choice + 1, read_logits(logits, row, tl.maximum(token, 0), VOCABULARY))
     tl.store(choice + 2, peak)
     tl.store(choice + 3, tl.sum(masses * share_of(peaks, peak, read_sharpness(settings, row))))
-    tl.store(drawn + read_setting(settings, row, ROW).to(tl.int32), token, given < 0)
+    owner = read_setting(settings, row, ROW).to(tl.int32)
+    tl.store(drawn + owner, token, (given < 0) & (owner >= 0))
 
 
 def choose(scores: Scores, cutoffs: torch.Tensor, drawn: torch.Tensor, all_greedy: bool) -> torch.Tensor:
-    """A draw walks the kept tokens by rising id. Its token also goes to `drawn`, for the next step to read."""
+    """A draw walks the kept tokens by rising id. Its token also goes to `drawn`, unless its row is -1."""
     count = scores.grid[0]
     weights = cutoffs.new_empty(scores.grid)
     choices = scores.logits.new_empty((count, CHOICE_COLUMNS.value))

@@ -1,0 +1,81 @@
+"""Random LoRA adapters in peft's format, and what peft makes of them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from msgspec import structs
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+from headrace.core.procedure import Until
+from headrace.core.weight_calls import LoadAdapterReq, UnloadAdapterReq
+from headrace.lora.slots import AdapterSlots
+
+LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def adapter_weights(model, targets=LINEAR, rank=4, seed=0, dtype=np.float32):
+    rng, weights = np.random.default_rng(seed), {}
+    with safe_open(Path(model) / "model.safetensors", "numpy") as file:
+        for name in sorted(file.keys()):
+            module = name.removesuffix(".weight")
+            if module.endswith(tuple(targets)):
+                outputs, inputs = file.get_slice(name).get_shape()
+                for half, shape in ("A", (rank, inputs)), ("B", (outputs, rank)):
+                    values = rng.normal(0, 0.5 / shape[1] ** 0.5, shape)
+                    weights[f"base_model.model.{module}.lora_{half}.weight"] = values.astype(dtype)
+    return weights
+
+
+def write_adapter(folder, model, targets=LINEAR, rank=4, seed=0, weights=None, **options) -> str:
+    """For the checkpoint in `model`. It needs no torch."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": targets} | options
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    weights = adapter_weights(model, targets, rank, seed) if weights is None else weights
+    save_file(weights, folder / "adapter_model.safetensors")
+    return str(folder)
+
+
+def write_with_peft(folder, base, dtype="float32", **options):
+    """Returns `base` with the adapter, as peft reads it back. The `unload` of that gives `base` again."""
+    import peft
+    import torch
+
+    torch.manual_seed(0)
+    model = peft.get_peft_model(base, peft.LoraConfig(**options))
+    for name, values in model.named_parameters():
+        if "lora_" in name:
+            values.data = (torch.randn_like(values) * 0.4 / values.shape[-1] ** 0.5).to(getattr(torch, dtype))
+    model.save_pretrained(folder)
+    return peft.PeftModel.from_pretrained(model.unload(), folder)
+
+
+def set_slot(model, slot, path=None):
+    """Load an adapter into a `LoadedModel`, or with no path unload it, as the engine would between steps."""
+    call = UnloadAdapterReq(0, slot) if path is None else LoadAdapterReq(0, slot, str(path))
+    procedure = AdapterSlots(model, None).procedure_for(call)
+    try:
+        wanted = next(procedure)
+        while True:
+            try:
+                result = None if isinstance(wanted, Until) else wanted()
+            except Exception as error:
+                wanted = procedure.throw(error)
+            else:
+                wanted = procedure.send(result)
+    except StopIteration:
+        pass
+
+
+class Adapted:
+    """A runner whose every segment uses one slot."""
+
+    def __init__(self, runner, slot):
+        self._runner, self._slot = runner, slot
+
+    def launch(self, plan):
+        segments = [structs.replace(segment, adapter=self._slot) for segment in plan.segments]
+        return self._runner.launch(structs.replace(plan, segments=segments))
