@@ -93,15 +93,15 @@ class Architecture(Struct, frozen=True, kw_only=True):
         """Refuse, by name, whatever `build` would get wrong."""
         heads, context_length = self.heads, self.rope.context_length
         if self.quantization_config:
-            raise LaunchError("config.json: quantization_config is not supported; use an unquantized checkpoint")
+            raise LaunchError("quantization_config is not supported; use an unquantized checkpoint")
         if self.hidden_act not in self.activations:
             supported = self.activations[0]
-            raise LaunchError(f"config.json: hidden_act {self.hidden_act!r} is not supported (supported: {supported})")
+            raise LaunchError(f"hidden_act {self.hidden_act!r} is not supported (supported: {supported})")
         if others := sorted(set(self.layer_types) - {"full_attention"}):
-            raise LaunchError(f"config.json: layer_types {others[0]!r} is not supported (supported: full_attention)")
+            raise LaunchError(f"layer_types {others[0]!r} is not supported (supported: full_attention)")
         if not self.layer_types and self.window is not None and self.window < context_length:
-            raise LaunchError(f"config.json: sliding_window {self.window} is not supported")
+            raise LaunchError(f"sliding_window {self.window} is not supported")
         if heads.query % heads.kv:
-            raise LaunchError(f"config.json: num_key_value_heads {heads.kv} does not divide {heads.query} query heads")
+            raise LaunchError(f"num_key_value_heads {heads.kv} does not divide {heads.query} query heads")
         if heads.size % 2 or not heads.size:
-            raise LaunchError(f"config.json: head_dim must be positive and even, not {heads.size}")
+            raise LaunchError(f"head_dim must be positive and even, not {heads.size}")

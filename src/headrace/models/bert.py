@@ -41,9 +41,9 @@ class Bert(Architecture, frozen=True, kw_only=True):
     def check(self) -> None:
         super().check()
         if self.rope_scaling:
-            raise LaunchError("config.json: rope_scaling is not supported for BERT, whose positions are learned")
+            raise LaunchError("rope_scaling is not supported for BERT, whose positions are learned")
         if self.hidden_size % self.num_attention_heads:
-            raise LaunchError(f"config.json: num_attention_heads does not divide hidden_size {self.hidden_size}")
+            raise LaunchError(f"num_attention_heads does not divide hidden_size {self.hidden_size}")
 
     @property
     def activations(self) -> tuple[str, ...]:

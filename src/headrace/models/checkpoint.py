@@ -7,8 +7,15 @@ from pathlib import Path
 from msgspec import Struct
 
 from headrace.core.config import ServerArgs
-from headrace.models.config import ModelConfig, read_config
+from headrace.core.errors import LaunchError
+from headrace.core.gguf.header import read_header
+from headrace.core.gguf.tokenizer import GgufTokenizer
+from headrace.models.config import Documents, ModelConfig, make_config, read_config
 from headrace.models.dummy import DummyTensors
+from headrace.models.gguf.config import config_fields, family_of, generation_fields
+from headrace.models.gguf.files import find_gguf
+from headrace.models.gguf.stored import stored_tensors
+from headrace.models.gguf.tensors import GgufTensors
 from headrace.models.source import Source, locate, tokenizer_folder
 from headrace.models.tensors import Safetensors, Tensors, weight_files
 
@@ -20,17 +27,50 @@ class Checkpoint(Struct, frozen=True):
 
 
 def open_checkpoint(args: ServerArgs) -> Checkpoint:
-    dummy = args.load_format == "dummy"
-    source = locate(args.model_path, args.revision, lambda at: ["config.json", *([] if dummy else weight_files(at))])
-    config = read_config(source, args.json_model_override_args, args.is_embedding)
-    if dummy:
-        return Checkpoint("dummy", config, partial(DummyTensors, config.architecture, args.dtype))
-    return Checkpoint("safetensors", config, partial(_safetensors, source))
+    gguf = _find_gguf(args)
+    checkpoint = _open_gguf(gguf, args) if gguf else _open_folder(args)
+    if args.load_format == "dummy":
+        return Checkpoint("dummy", checkpoint.config, partial(DummyTensors, checkpoint.config.architecture, args.dtype))
+    return checkpoint
 
 
 def find_tokenizer(args: ServerArgs) -> Path:
-    name = args.tokenizer_path or args.model_path
-    return tokenizer_folder(name, args.revision if name == args.model_path else None)
+    """A folder or a GGUF file."""
+    if not args.tokenizer_path:
+        return _find_gguf(args) or tokenizer_folder(args.model_path, args.revision)
+    name, revision = args.tokenizer_path, args.revision if args.tokenizer_path == args.model_path else None
+    return find_gguf(name, revision, preferred="tokenizer.json") or tokenizer_folder(name, revision)
+
+
+def _find_gguf(args: ServerArgs) -> Path | None:
+    if args.load_format == "safetensors":
+        return None
+    required = args.load_format == "gguf"
+    path = find_gguf(args.model_path, args.revision, preferred=None if required else "*.safetensors")
+    if required and path is None:
+        raise LaunchError(
+            f"--load-format gguf: {args.model_path!r} is not a GGUF file, a folder with one, "
+            "or one on the hub named as OWNER/REPOSITORY/FILE.gguf"
+        )
+    return path
+
+
+def _open_gguf(path: Path, args: ServerArgs) -> Checkpoint:
+    header = read_header(path)
+    family, stored = family_of(header), stored_tensors(header)
+    documents = Documents(config_fields(header, family, stored), path, generation_fields(header), path)
+    # The file stands for a folder without optional files, so that nothing is taken from its neighbours.
+    config = make_config(Source(args.model_path, path), documents, args.json_model_override_args, args.is_embedding)
+    if not (args.tokenizer_path or args.skip_tokenizer_init):
+        GgufTokenizer(header)  # refuses now what would otherwise be refused after the weights have been read
+    return Checkpoint("gguf", config, partial(GgufTensors, path, stored, config.architecture))
+
+
+def _open_folder(args: ServerArgs) -> Checkpoint:
+    dummy = args.load_format == "dummy"
+    source = locate(args.model_path, args.revision, lambda at: ["config.json", *([] if dummy else weight_files(at))])
+    config = read_config(source, args.json_model_override_args, args.is_embedding)
+    return Checkpoint("safetensors", config, partial(_safetensors, source))
 
 
 def _safetensors(source: Source) -> Safetensors:

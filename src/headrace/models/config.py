@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
+from headrace.core.errors import LaunchError
 from headrace.core.info import EmbeddingInfo, ModelInfo
 from headrace.models.architecture import Architecture
 from headrace.models.documents import convert, read_object, without_nulls
@@ -61,20 +62,37 @@ class ModelConfig(Struct, frozen=True):
         )
 
 
+class Documents(Struct, frozen=True):
+    """The fields of both files, and what an error should name as their origin."""
+
+    config: dict[str, Any]
+    config_path: Path
+    generation: dict[str, Any]
+    generation_path: Path
+
+
 def read_config(source: Source | Path, overrides: dict[str, Any], is_embedding: bool = False) -> ModelConfig:
-    """A model without a language head embeds, whatever `is_embedding` says."""
     source = source if isinstance(source, Source) else Source(str(source), source)
     folder = source.folder
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     if not path.is_file():
         raise absence(folder, path.name)
+    generation = read_object(generation_path) if generation_path.is_file() else {}
+    return make_config(source, Documents(read_object(path), path, generation, generation_path), overrides, is_embedding)
+
+
+def make_config(source: Source, documents: Documents, overrides: dict[str, Any], is_embedding: bool) -> ModelConfig:
+    """A model without a language head embeds, whatever `is_embedding` says."""
+    path, generation, generation_path = documents.config_path, documents.generation, documents.generation_path
     origin = f"{path} with --json-model-override-args" if overrides else path
-    fields = _respelled(read_object(path)) | _respelled(overrides)
+    fields = _respelled(documents.config) | _respelled(overrides)
     identity = convert(fields, _Identity, origin)
     name, family = find_family(identity.architectures, identity.model_type)
     architecture = convert(fields, family, origin)
-    architecture.check()
-    generation = read_object(generation_path) if generation_path.is_file() else {}
+    try:
+        architecture.check()
+    except LaunchError as error:
+        raise LaunchError(f"{origin}: {error}") from None
     embeds = is_embedding or not name.endswith("ForCausalLM")
     embedding = read_embedding(source, architecture, fields) if embeds else None
     return ModelConfig(

@@ -102,22 +102,39 @@ class _Yarn(Rope, frozen=True, kw_only=True):
         return plain * (1 - slowed) + plain / self._factor * slowed
 
 
+class _Divided(Rope, frozen=True, kw_only=True):
+    """A divisor for each pair, which is how a GGUF file records Llama 3's scaling."""
+
+    divisors: tuple[Factor, ...]
+
+    def _stretch(self, plain: Frequencies) -> Frequencies:
+        if len(self.divisors) != len(plain):
+            raise LaunchError(f"rope_freqs has {len(self.divisors)} values, but a head has {len(plain)} pairs")
+        return plain / np.array(self.divisors, np.float32)
+
+
 def _ramp(values: Frequencies, start: float, end: float) -> Frequencies:
     return np.clip((values - start) / (end - start or 1e-3), 0, 1)
 
 
-_KINDS: Final[dict[str, type[Rope]]] = {"default": Rope, "linear": _Linear, "llama3": _Llama3, "yarn": _Yarn}
+_KINDS: Final[dict[str, type[Rope]]] = {
+    "default": Rope,
+    "linear": _Linear,
+    "llama3": _Llama3,
+    "yarn": _Yarn,
+    "rope_freqs": _Divided,
+}
 
 
 def read_rope(scaling: dict[str, Any], max_positions: int) -> Rope:
     scaling = without_nulls(scaling)
     kind = str(scaling.get("rope_type", scaling.get("type", "default")))
     if kind not in _KINDS:
-        raise LaunchError(f"config.json: rope type {kind!r} is not supported (supported: {', '.join(_KINDS)})")
+        raise LaunchError(f"rope type {kind!r} is not supported (supported: {', '.join(_KINDS)})")
     if any(isinstance(value, dict) for value in scaling.values()):
-        raise LaunchError("config.json: rope parameters by layer type are not supported")
+        raise LaunchError("rope parameters by layer type are not supported")
     for option, neutral in (("partial_rotary_factor", 1), ("mrope_section", None)):
         if scaling.get(option, neutral) != neutral:
-            raise LaunchError(f"config.json: {option} {scaling[option]!r} is not supported")
+            raise LaunchError(f"{option} {scaling[option]!r} is not supported")
     lengths = {"max_position_embeddings": max_positions, "original_max_position_embeddings": max_positions}
-    return convert(lengths | scaling, _KINDS[kind], f"config.json: {kind} rope")
+    return convert(lengths | scaling, _KINDS[kind], f"{kind} rope")

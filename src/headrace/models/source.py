@@ -67,8 +67,7 @@ def locate(name: str, revision: str | None, needed: Callable[[Path], Sequence[st
     if os.path.isdir(path):  # noqa: PTH112
         return Source(name, Path(path).resolve())
     if os.path.isfile(path):  # noqa: PTH113
-        reason = "GGUF checkpoints are not supported" if path.endswith(".gguf") else "it is a file"
-        raise LaunchError(f"cannot load {name!r}: {reason}; give a folder with config.json and safetensors weights")
+        raise LaunchError(f"cannot load {name!r}: it is a file; give a folder with config.json and safetensors weights")
     if not _HUB_ID.fullmatch(name):
         raise LaunchError(f"there is no folder {name!r}")
     snapshot = _cached_snapshot(name, revision or "main")

@@ -20,7 +20,7 @@ from headrace.models.storage import Precision
 
 _SINGLE: Final = "model.safetensors"
 _INDEX: Final = "model.safetensors.index.json"
-_FOREIGN_SUFFIXES: Final = (".gguf", ".bin", ".pth", ".pt")
+_FOREIGN_SUFFIXES: Final = (".bin", ".pth", ".pt")
 _DTYPES: Final = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 
 
@@ -64,10 +64,10 @@ def absence(folder: Path, file: str) -> LaunchError:
     names = sorted(path.name for path in folder.glob("*"))
     foreign = [name for name in names if name.endswith(_FOREIGN_SUFFIXES)]
     if foreign and not any(name.endswith(".safetensors") for name in names):
-        return LaunchError(f"{folder} holds {foreign[0]}, but only safetensors checkpoints are supported")
+        return LaunchError(f"{folder} holds {foreign[0]}, but only safetensors and GGUF checkpoints are supported")
     return LaunchError(
         f"{folder} has no {file}: a checkpoint needs config.json and all of its safetensors files "
-        "(.bin and GGUF weights are not supported)"
+        "(.bin weights are not supported; a GGUF file on the hub is named as OWNER/REPOSITORY/FILE.gguf)"
     )
 
 

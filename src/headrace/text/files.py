@@ -6,6 +6,8 @@ from typing import Any
 import msgspec
 
 from headrace.core.errors import LaunchError
+from headrace.core.gguf.header import read_header
+from headrace.core.gguf.tokenizer import GgufTokenizer
 
 
 def read_text(path: Path) -> str:
@@ -26,6 +28,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     """`tokenizer_config.json`. In older checkpoints, which list no added tokens there, a second file overrides it."""
+    if folder.is_file():
+        return GgufTokenizer(read_header(folder)).config()
     main, older = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
     config = read_json(main) if main.exists() else {}
     if "added_tokens_decoder" not in config and older.exists():

@@ -13,6 +13,8 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError, LaunchError
+from headrace.core.gguf.header import damaged, read_header
+from headrace.core.gguf.tokenizer import GgufTokenizer
 from headrace.core.info import EngineInfo
 from headrace.text.files import named_tokens, read_text, read_tokenizer_config, token_content
 
@@ -106,7 +108,8 @@ def _check_encodable(text: str) -> None:
 def served_tokenizer(args: ServerArgs, info: EngineInfo) -> Tokenizer:
     """Random weights need no tokenizer of their own."""
     may_lack_one = args.load_format == "dummy" and not args.tokenizer_path
-    if may_lack_one and not Path(info.tokenizer_folder, "tokenizer.json").is_file():
+    path = Path(info.tokenizer_folder)
+    if may_lack_one and path.is_dir() and not (path / "tokenizer.json").is_file():
         return _made_up(info.model.vocab_size)
     return load_tokenizer(info.tokenizer_folder)
 
@@ -122,8 +125,10 @@ def _made_up(vocab_size: int) -> Tokenizer:
 
 
 def load_tokenizer(folder: str) -> Tokenizer:
-    """Callers that name the same unchanged folder share one instance."""
+    """`folder` may be a GGUF file. Callers that name the same unchanged one share one instance."""
     path = Path(folder).resolve()
+    if path.is_file():
+        return _load_gguf(path, path.stat().st_mtime_ns)
     if not (path / "tokenizer.json").is_file():
         raise LaunchError(f"{folder} has no tokenizer.json. Name a model that has one with --tokenizer-path.")
     return _load(path, max(file.stat().st_mtime_ns for file in path.glob("*token*.json")))
@@ -142,6 +147,16 @@ def _load(folder: Path, _modified_ns: int) -> Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     return Tokenizer(backend, named_tokens(config).get("eos_token"))
+
+
+@lru_cache(maxsize=2)
+def _load_gguf(path: Path, _modified_ns: int) -> Tokenizer:
+    documents = GgufTokenizer(read_header(path))
+    try:
+        backend = tokenizers.Tokenizer.from_buffer(documents.json())
+    except ValueError as error:
+        raise damaged(path, str(error)) from None
+    return Tokenizer(backend, documents.config().get("eos_token"))
 
 
 def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:

@@ -1,0 +1,159 @@
+"""Parses the front of a GGUF file. The `gguf` package's reader takes 7 s over Qwen's vocabulary."""
+
+import mmap
+import struct
+from pathlib import Path
+from typing import Any, Final, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from headrace.core.errors import LaunchError
+
+T = TypeVar("T")
+
+MAGIC: Final = b"GGUF"
+
+_VERSIONS: Final = (2, 3)
+_MAX_BYTES: Final = 64 << 20  # a vocabulary of 260,000 tokens takes about 15 MiB
+_MAX_DIMENSIONS: Final = 4
+_DEFAULT_ALIGNMENT: Final = 32
+
+_FLOAT32, _STRING, _ARRAY = 6, 8, 9
+_NUMBERS: Final = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", _FLOAT32: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_LENGTH: Final = struct.Struct("<Q")
+
+
+class TensorInfo(Struct, frozen=True):
+    shape: tuple[int, ...]  # outermost first, as in NumPy
+    type: int
+    offset: int  # from `Header.data_start`
+
+
+class Header(Struct, frozen=True):
+    path: Path
+    fields: dict[str, Any]
+    tensors: dict[str, TensorInfo]
+    data_start: int
+    file_size: int
+
+    def under(self, prefix: str) -> dict[str, Any]:
+        """The fields whose keys start with `prefix`, by the rest of their keys."""
+        return {key.removeprefix(prefix): value for key, value in self.fields.items() if key.startswith(prefix)}
+
+    def section(self, prefix: str, kind: type[T]) -> T:
+        try:
+            return msgspec.convert(self.under(prefix), kind)
+        except msgspec.ValidationError as error:
+            raise LaunchError(f"{self.path}: under {prefix}*: {error}") from None
+
+
+def unsupported(path: Path, what: str, supported: str | None = None) -> LaunchError:
+    return LaunchError(f"{path}: {what} is not supported" + (f" (supported: {supported})" if supported else ""))
+
+
+def damaged(path: Path, cause: str) -> LaunchError:
+    return LaunchError(f"{path} is truncated or damaged; download it again ({cause})")
+
+
+def read_header(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            if file.read(len(MAGIC)) != MAGIC:
+                raise LaunchError(f"{path} is not a GGUF file: it does not start with {MAGIC.decode()}")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _Parser(path, data).header()
+    except OSError as error:
+        raise LaunchError(f"cannot read {path}: {error.strerror}") from None
+
+
+class _Parser:
+    """Every count and length is held against the bytes that are left, before anything is made of it."""
+
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path, self._data = path, data
+        self._at, self._end = len(MAGIC), min(len(data), _MAX_BYTES)
+        self._reading = "the header"
+
+    def header(self) -> Header:
+        version = self._number("I")
+        if version not in _VERSIONS:
+            which = "big-endian GGUF" if version >> 24 in _VERSIONS else f"GGUF version {version}"
+            raise unsupported(self._path, which, "versions 2 and 3, little-endian")
+        tensor_count, field_count = self._numbers("Q", 2)
+        self._need(tensor_count + field_count)
+        fields: dict[str, Any] = {}
+        for _ in range(field_count):
+            key = self._name(fields)
+            fields[key] = self._value(self._number("I"))
+        tensors: dict[str, TensorInfo] = {}
+        for _ in range(tensor_count):
+            name = self._name(tensors)
+            tensors[name] = self._tensor()
+        alignment = fields.get("general.alignment", _DEFAULT_ALIGNMENT)
+        if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
+            raise damaged(self._path, "general.alignment is no power of two")
+        return Header(self._path, fields, tensors, self._at + -self._at % alignment, len(self._data))
+
+    def _name(self, taken: dict[str, Any]) -> str:
+        (name,) = self._strings(1)
+        if not (0 < len(name) < 256 and name.isprintable()):
+            raise self._fault("is followed by no valid name")
+        self._reading = name
+        if name in taken:
+            raise self._fault("occurs twice")
+        return name
+
+    def _value(self, kind: int) -> Any:
+        if kind == _ARRAY:
+            return self._values(self._number("I"), self._number("Q"))
+        (value,) = self._values(kind, 1)
+        return float(f"{value:.7g}") if kind == _FLOAT32 else value  # 0.7 as it was written, not 0.699999988
+
+    def _values(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return self._strings(count)
+        if kind not in _NUMBERS:
+            raise self._fault(f"has the unknown value type {kind}")
+        return self._numbers(_NUMBERS[kind], count)
+
+    def _tensor(self) -> TensorInfo:
+        dimensions = self._number("I")
+        if not 1 <= dimensions <= _MAX_DIMENSIONS:
+            raise self._fault(f"has {dimensions} dimensions")
+        return TensorInfo(tuple(reversed(self._numbers("Q", dimensions))), self._number("I"), self._number("Q"))
+
+    def _number(self, code: str) -> int:
+        number: int = self._numbers(code, 1)[0]
+        return number
+
+    def _numbers(self, code: str, count: int) -> list[Any]:
+        start, size = self._at, count * struct.calcsize(f"<{code}")
+        self._need(size)
+        self._at += size
+        return list(struct.unpack_from(f"<{count}{code}", self._data, start))
+
+    def _strings(self, count: int) -> list[str]:
+        self._need(count * _LENGTH.size)
+        data, at, end, strings = self._data, self._at, self._end, []
+        try:
+            for _ in range(count):
+                start = at + _LENGTH.size
+                at = start + _LENGTH.unpack_from(data, at)[0] if start <= end else start
+                if at > end:
+                    break
+                strings.append(data[start:at].decode())
+        except UnicodeDecodeError:
+            raise self._fault("holds text that is not UTF-8") from None
+        self._need(at - self._at)
+        self._at = at
+        return strings
+
+    def _need(self, size: int) -> None:
+        if self._at + size > len(self._data):
+            raise self._fault("runs past the end of the file")
+        if self._at + size > self._end:
+            raise self._fault(f"runs past the {_MAX_BYTES >> 20} MiB that a header may take")
+
+    def _fault(self, problem: str) -> LaunchError:
+        return damaged(self._path, f"{self._reading} {problem}")

@@ -1,0 +1,1 @@
+"""GGUF files as checkpoints: found, checked, and presented under transformers' names."""
