@@ -89,7 +89,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
 
 def test_a_hub_model_without_safetensors_is_refused(hub):
     (hub.folder / "model.safetensors.index.json").unlink()
-    with pytest.raises(LaunchError, match=r"no model.safetensors.*\.bin and GGUF"):
+    with pytest.raises(LaunchError, match=r"no model.safetensors.*\.bin weights.*FILE\.gguf"):
         load("org/tiny")
 
 

@@ -129,7 +129,7 @@ def test_a_bad_index_is_named(tmp_path, config, weights, index, named):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("file", ["pytorch_model.bin", "model-q4.gguf"])
+@pytest.mark.parametrize("file", ["pytorch_model.bin"])
 def test_another_format_is_named(tmp_path, config, file):
     (tmp_path / file).touch()
     for _ in ("without a config", "with one"):

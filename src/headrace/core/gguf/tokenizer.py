@@ -21,7 +21,6 @@ _UNSUPPORTED_OPTIONS: Final = (
     "suppress_tokens",
     "normalizer.lowercase",
     "normalizer.strip_accents",
-    "metaspace.prepend_scheme",
 )
 
 
@@ -35,6 +34,8 @@ class GgufTokenizer:
             raise self._refusal(f"model {vocabulary.model!r:.80}", "gpt2, llama")
         if vocabulary.model == "gpt2" and vocabulary.pre not in SPLITTINGS:
             raise self._refusal(f"pre {vocabulary.pre!r:.80}", ", ".join(SPLITTINGS))
+        if vocabulary.model == "gpt2" and vocabulary.prepend_scheme:
+            raise self._refusal("metaspace.prepend_scheme, on a byte-level vocabulary,")
         for option in _UNSUPPORTED_OPTIONS:
             if header.fields.get(PREFIX + option):
                 raise self._refusal(option)
@@ -104,18 +105,24 @@ def _byte_level(vocabulary: Vocabulary) -> Document:
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> Document:
-    normalizers: list[Document] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
+    scheme = vocabulary.prepend_scheme if vocabulary.add_space_prefix else "never"
     decoders: list[Document] = [
         {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
         {"type": "ByteFallback"},
         {"type": "Fuse"},
     ]
-    if vocabulary.add_space_prefix:
-        normalizers.append({"type": "Prepend", "prepend": _SPACE})
+    if scheme != "never":
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     unknown = vocabulary.token(vocabulary.unknown_token_id)
     return {
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        # Without a scheme, a text and each part after a special token gain a space even if they begin with one.
+        "normalizer": None if scheme else {"type": "Prepend", "prepend": _SPACE},
+        "pre_tokenizer": {
+            "type": "Metaspace",
+            "replacement": _SPACE,
+            "prepend_scheme": scheme or "never",
+            "split": False,
+        },
         "model": {"merges": _merges(vocabulary), "byte_fallback": True, "unk_token": unknown, "fuse_unk": True},
         "post_processor": _markers(vocabulary, adds_bos=True),
         "decoder": {"type": "Sequence", "decoders": decoders},

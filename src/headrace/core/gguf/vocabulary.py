@@ -1,7 +1,7 @@
 """The tokens of a GGUF file, and the roles that it gives them."""
 
 from enum import IntEnum
-from typing import Final
+from typing import Final, Literal
 
 from msgspec import Struct, field, structs
 
@@ -43,6 +43,7 @@ class Vocabulary(Struct, frozen=True):
     add_eos_token: bool = False
     add_space_prefix: bool = True
     nfc: bool = field(default=False, name="normalizer.nfc")
+    prepend_scheme: Literal["first", "always", "never"] | None = field(default=None, name="metaspace.prepend_scheme")
 
     def token(self, index: int | None) -> str | None:
         """Some files say "none" with an id outside the vocabulary."""
