@@ -56,7 +56,7 @@ def write_with_peft(folder, base, dtype="float32", **options):
 def set_slot(model, slot, path=None):
     """Load an adapter into a `LoadedModel`, or with no path unload it, as the engine would between steps."""
     call = UnloadAdapterReq(0, slot) if path is None else LoadAdapterReq(0, slot, str(path))
-    procedure = AdapterSlots(model, None).procedure_for(call)
+    procedure = AdapterSlots(model).procedure_for(call)
     try:
         wanted = next(procedure)
         while True:

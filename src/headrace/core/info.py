@@ -44,6 +44,7 @@ class Limits(Struct, frozen=True):
     max_running_requests: int
     chunked_prefill_size: int  # prompt tokens per step, always positive; decode tokens come on top
     max_adapters: int = 0  # LoRA slots; 0 where none can be loaded
+    max_adapter_rank: int = 256
 
     @property
     def max_request_tokens(self) -> int:

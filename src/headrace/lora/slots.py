@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from typing import Final
 
 from headrace.backends.ops import Change, LowRank, Matrix
 from headrace.core.messages import ControlCall
@@ -15,15 +14,13 @@ from headrace.runner.model import LoadedModel
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_MAX_RANK: Final = 256
-
 
 class AdapterSlots:
     """`Procedures`. Each one sets its slot in every matrix, so nothing of an earlier adapter can stay behind."""
 
-    def __init__(self, model: LoadedModel, max_rank: int | None) -> None:
+    def __init__(self, model: LoadedModel, max_rank: int | None = None) -> None:
         self._model = model
-        self._max_rank = max_rank or _DEFAULT_MAX_RANK
+        self._max_rank = max_rank or model.info.limits.max_adapter_rank
 
     def procedure_for(self, call: ControlCall) -> Procedure | None:
         match call:

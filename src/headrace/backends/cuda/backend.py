@@ -63,7 +63,7 @@ class CudaBackend:
         self._device.activate()
         state = allocate(self._device, kv, limits, pages, self.ops.dtype)
         tiling = Tiling(self._device.chip, kv.heads, self._deterministic)
-        adapters = AdapterLimits(limits.max_adapters, getattr(limits, "max_adapter_rank", 256))
+        adapters = AdapterLimits(limits.max_adapters, limits.max_adapter_rank)
         return CudaProgram(self._device, forward, kv, state, tiling, adapters)
 
 
