@@ -3,14 +3,17 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
-from headrace.bench.dialect import Dialect
+from headrace.bench.dialect import Dialect, negotiate
 from headrace.bench.endpoint import TIMEOUT_SECONDS, Endpoint
 from headrace.bench.errors import BenchmarkError, RefusedError
 from headrace.bench.reply import Frame, Reply, decode_frame
+from headrace.bench.workloads import random_tokens
+
+_DONE: Final = b"[DONE]"
 
 
 class _Model(msgspec.Struct):
@@ -30,6 +33,14 @@ class Client:
         self.endpoint = Endpoint(url, key, timeout)
         self.model = model or self._first_model()
         self.dialect = Dialect()
+
+    def adapt(self, stream: bool) -> None:
+        """Finds what the server takes, with a few short requests that also warm it up."""
+
+        def attempt(dialect: Dialect) -> None:
+            self._send(dialect.route, dialect.body(random_tokens(8), stream) | {"max_tokens": 4}, stream)
+
+        self.dialect = negotiate(attempt)
 
     def generate(self, prompt: list[int], count: int, *, stream: bool = False, **fields: Any) -> Reply:
         """Asks for exactly `count` tokens, so that every server does the same work."""
@@ -59,13 +70,14 @@ class Client:
     def _send(self, route: str, fields: dict[str, Any], stream: bool) -> Reply:
         with self.endpoint.open(route, {"model": self.model, "temperature": 0, "stream": stream} | fields) as response:
             if stream and "event-stream" not in response.headers.get("Content-Type", ""):
-                raise RefusedError(f"{self.endpoint.url} did not stream its reply. Try --no-stream.")
+                raise BenchmarkError(f"{self.endpoint.url} did not stream its reply. Try --no-stream.")
             # Chunks are only stamped as they come, so that decoding one never delays the stamp of another.
             events = list(_events(response)) if stream else [(0.0, response.read())]
             ended = time.perf_counter()
-            frames = [(arrived, self._checked(decode_frame(data))) for arrived, data in events]
+            frames = [(arrived, self._checked(decode_frame(data))) for arrived, data in events if data != _DONE]
         reply = Reply.gather(frames, ended, stream)
-        if reply.finish_reason in (None, "abort", "error"):
+        closed = any(frame.choices for _, frame in frames) and (not stream or events[-1][1] == _DONE)
+        if reply.finish_reason in ("abort", "error") or not (reply.finish_reason or closed):
             raise BenchmarkError(f"{self.endpoint.url} ended a reply before it was finished.")
         return reply
 
@@ -78,6 +90,6 @@ class Client:
 def _events(lines: Iterable[bytes]) -> Iterator[tuple[float, bytes]]:
     for line in lines:
         if line.startswith(b"data:") and (data := line[5:].strip()):
-            if data == b"[DONE]":
-                return
             yield time.perf_counter(), data
+            if data == _DONE:
+                return

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from headrace.bench.errors import BenchmarkError, RefusedError
+from headrace.bench.wording import printable
 
 TIMEOUT_SECONDS: Final = 1800.0
 _CONNECTIONS: Final = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
@@ -57,4 +58,5 @@ class Endpoint:
 
     def quote(self, text: str) -> str:
         """A server's words as one short line. Some servers repeat the key in their errors."""
-        return " ".join((text.replace(self._key, "***") if self._key else text).split())[:_QUOTE_LIMIT]
+        words = (text.replace(self._key, "***") if self._key else text).split()
+        return printable(" ".join(words)[:_QUOTE_LIMIT])

@@ -3,14 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Final
+from typing import Annotated, Any, Final
 
 import msgspec
 
+_Count = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
+
 
 class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
 
 
 class _Message(msgspec.Struct):
@@ -61,7 +63,8 @@ class Reply:
         texts, finish_reason, usage, counted = [], None, _Usage(), 0
         chunks: list[tuple[float, int | None]] = []
         for arrived, frame in frames:
-            usage = frame.usage or usage
+            if frame.usage and frame.usage.completion_tokens:  # some servers fill it with zeros
+                usage = frame.usage
             if not frame.choices:
                 continue
             texts.append(frame.text)
@@ -75,7 +78,7 @@ class Reply:
         return cls(
             text="".join(texts),
             finish_reason=finish_reason,
-            prompt_tokens=usage.prompt_tokens,
+            prompt_tokens=usage.prompt_tokens or None,
             output_tokens=usage.completion_tokens,
             chunks=chunks,
             ended=ended,

@@ -30,10 +30,10 @@ class Workload:
     def unit(self) -> str:
         return "prompt tokens/s" if self.rates_prompt else "output tokens/s"
 
-    def fresh_prompts(self) -> Iterator[list[int]]:
+    def fresh_prompts(self, prefix: list[int] | None = None) -> Iterator[list[int]]:
         """Unseeded, so that no server finds them in its cache from an earlier run."""
-        prefix = random_tokens(self.common_prefix)
-        return (prefix + random_tokens(self.own_prompt) for _ in range(self.requests))
+        common = prefix or random_tokens(self.common_prefix)
+        return (common + random_tokens(self.own_prompt) for _ in range(self.requests))
 
     def arrivals(self) -> list[float]:
         """When each request is due, in seconds from the start: a Poisson process, if there is a rate."""

@@ -8,12 +8,14 @@ from typing import Final
 import headrace
 from headrace.cli.arguments import read_options
 from headrace.cli.help import serve_help
-from headrace.core.errors import LaunchError
+from headrace.core.errors import HeadraceError, LaunchError
 from headrace.core.flags import parse_server_args
 
 USAGE: Final = """\
 usage: headrace serve --model-path ID_OR_FOLDER [flags]
+       headrace bench URL... [flags]
        headrace serve --help
+       headrace bench --help
        headrace --version"""
 
 _INTERRUPTED: Final = 130
@@ -25,7 +27,7 @@ _SINGLE_THREADED_LIBRARIES: Final = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PA
 def main(argv: list[str] | None = None) -> int:
     try:
         _run(sys.argv[1:] if argv is None else argv)
-    except LaunchError as error:
+    except HeadraceError as error:
         print("headrace:", *str(error).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -43,8 +45,12 @@ def _run(argv: list[str]) -> None:
             print(serve_help())
         case ["serve", *words]:
             _serve(words)
+        case ["bench", *words]:
+            from headrace.cli.bench import bench
+
+            bench(words)
         case [command, *_]:
-            raise LaunchError(f"{command!r} is not a command. Try `headrace serve --help`.")
+            raise LaunchError(f"{command!r} is not a command. Try `headrace --help`.")
 
 
 def _serve(words: list[str]) -> None:

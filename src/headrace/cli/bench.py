@@ -1,0 +1,82 @@
+"""`headrace bench`."""
+
+import os
+from collections.abc import Container
+from itertools import count
+from pathlib import Path
+
+from msgspec.structs import replace
+from rich.console import Console
+
+from headrace.bench import report, results
+from headrace.bench.client import Client
+from headrace.bench.errors import BenchmarkError
+from headrace.bench.results import Result
+from headrace.bench.session import run_all
+from headrace.bench.wording import printable
+from headrace.cli.bench_arguments import read_arguments
+
+
+def bench(words: list[str]) -> None:
+    arguments = read_arguments(words)
+    known: list[Result] = []
+    servers: dict[str, Client] = {}
+    for name, source in map(_split, arguments.sources):
+        taken = {*servers, *(result.name for result in known)}
+        if "://" in source:
+            client = Client(source, model=arguments.model, key=arguments.api_key, timeout=arguments.timeout)
+            servers[_unique(name or client.endpoint.url.partition("://")[2], taken)] = client
+        else:
+            known += _saved(Path(source), name, taken)
+
+    failed = 0
+    try:
+        for result in run_all(servers, arguments.workloads, arguments.stream):
+            known.append(result)
+            failed += result.figures.failed
+    finally:  # after Ctrl-C too, for the workloads that had ended
+        if known:
+            _present(known, arguments.json, arguments.chart)
+    if failed:
+        raise BenchmarkError(f"{failed:,} of the requests failed.")
+
+
+def _split(source: str) -> tuple[str, str]:
+    """`NAME=` comes first, unless the whole is a URL or a file."""
+    name, equals, rest = source.partition("=")
+    if not equals or "://" in name or os.path.exists(source):  # noqa: PTH110 (`Path.exists` may raise)
+        return "", source
+    return printable(name), rest
+
+
+def _saved(path: Path, label: str, taken: set[str]) -> list[Result]:
+    """Runs on one port have one name, so the file's name tells them apart."""
+    saved = results.read(path)
+    names = dict.fromkeys((result.name for result in saved), "")
+    for name in names:
+        if label:
+            wanted = label if len(names) == 1 else f"{label}: {name}"
+        else:
+            wanted = printable(f"{path.stem}: {name}") if name in taken else name
+        names[name] = _unique(wanted, {*taken, *names.values()})
+    return [replace(result, name=names[result.name]) for result in saved]
+
+
+def _unique(name: str, taken: Container[str]) -> str:
+    return name if name not in taken else next(new for n in count(2) if (new := f"{name} ({n})") not in taken)
+
+
+def _present(known: list[Result], json_path: Path | None, chart_path: Path | None) -> None:
+    """Files come first, since whatever reads the tables may have gone."""
+    try:
+        for path, render in ((json_path, results.encode), (chart_path, report.chart)):
+            if path:
+                path.write_text(render(known), encoding="utf-8")
+    except OSError as error:
+        raise BenchmarkError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        console = Console()
+        if not console.is_terminal:
+            console.width = 160
+        for part in report.tables(known):
+            console.print(part)
