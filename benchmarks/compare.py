@@ -1,37 +1,58 @@
-"""Runs Headrace and llama-server in turn on the standard workloads, and prints medians and ratios."""
+"""Runs Headrace, llama-server and OpenVINO GenAI in turn at each precision, and prints medians and ratios."""
 
 import argparse
 import json
-import subprocess
+import re
+import signal
 import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
-from statistics import median
+from typing import Final
 
+import msgspec
 from huggingface_hub import snapshot_download
 
 from benchmarks import peer
-from benchmarks.server import Server, busy_cores, launch
+from benchmarks.ceilings import Shape, ceiling, take_probe
+from benchmarks.engines import OURS, PEERS, Setup, launchers
+from benchmarks.record import Cell, Costs, Record, Turn, chart, cost_table, method, rate_table
+from benchmarks.server import Process, Server, busy_cores
 from headrace.bench.errors import BenchmarkError
-from headrace.bench.load import measure
-from headrace.bench.workloads import WORKLOADS
+from headrace.bench.workloads import WORKLOADS, Workload, random_tokens
 from headrace.runner.host import usable_threads
 
-Rates = dict[str, dict[str, list[float]]]  # by workload, then by server; one for each round
+# The second goes on from the first one's prompt, which the engine has in its cache before the clock starts.
+LONG_WORKLOADS: Final = {
+    "long-prefill": Workload(requests=1, clients=1, common_prefix=8000, own_prompt=0, output=1, rates_prompt=True),
+    "long-decode": Workload(requests=1, clients=1, common_prefix=8000, own_prompt=1, output=128),
+}
+BEATEN: Final = 0.75  # of the better peer's rate
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"any of {', '.join(WORKLOADS)}")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--llama-server", type=Path, help="a build made for this machine")
-    parser.add_argument("--gguf", type=Path, help="the same model at F16")
-    parser.add_argument("--load", type=Path, help='a driver: `LOAD URL NAME` prints {"NAME": tokens per second}')
+    add, names = parser.add_argument, [*WORKLOADS, *LONG_WORKLOADS]
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--bits", nargs="+", type=int, choices=[16, 8, 4], default=[16, 8, 4])
+    add("--workloads", nargs="+", choices=names, default=list(WORKLOADS))
+    add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
+    add("--rounds", type=int, default=3)
+    add("--shrink", type=int, default=1, metavar="N", help="divide the length of every prompt and answer by N")
+    add("--one-wave", action="store_true", help="each client sends one request, not two")
+    add("--skip-beaten", action="store_true", help=f"rest a peer that began under {BEATEN} of the other's rate")
+    add("--load", type=Path, help='a driver for the servers: `LOAD URL NAME` prints {"NAME": tokens per second}')
+    add("--json", type=Path, help="the record, saved after every turn (build/bench/MODEL.json)")
+    add("--resume", action="store_true", help="keep the turns that the record has")
+    add("--chart", type=Path, help="the SVG (beside the record)")
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"no workload is called {min(unknown)}; choose from {', '.join(WORKLOADS)}")
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(arguments.rounds, arguments.shrink) < 1:
+        parser.error("--rounds and --shrink must be at least 1")
+    if arguments.load and (arguments.shrink > 1 or arguments.one_wave or LONG_WORKLOADS.keys() & arguments.workloads):
+        parser.error("--load knows only the standard workloads, at their full size")
+    arguments.json = arguments.json or Path("build/bench") / f"{Path(arguments.model).name}.json"
+    arguments.chart = arguments.chart or arguments.json.with_suffix(".svg")
     return arguments
 
 
@@ -41,73 +62,101 @@ def model_folder(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.safetensors"], ignore_patterns="*/*"))
 
 
-def rate(server: Server, workload: str, driver: Path | None) -> float:
-    if driver is None:
-        return measure(server.url, WORKLOADS[workload])
-    output = subprocess.run([sys.executable, driver, server.url, workload], stdout=subprocess.PIPE, check=True).stdout
-    return float(json.loads(output)[workload])
+def machine(threads: int) -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{found[1] if found else 'a CPU'}, {threads} threads"
 
 
-def run_rounds(servers: list[Server], arguments: argparse.Namespace) -> Rates:
-    """A machine's speed drifts, so the two take turns at each workload, and swap who goes first."""
-    rates: Rates = {workload: {server.name: [] for server in servers} for workload in arguments.workloads}
+def shrunk(workload: Workload, divisor: int, one_wave: bool) -> Workload:
+    lengths = {name: -(-getattr(workload, name) // divisor) for name in ("common_prefix", "own_prompt", "output")}
+    return replace(workload, requests=workload.clients if one_wave else workload.requests, **lengths)
+
+
+def rate(engine: Process, cell: Cell, prompts: list[list[int]], driver: Path | None) -> float:
+    if driver and isinstance(engine, Server):
+        return float(json.loads(peer.run(sys.executable, driver, engine.url, cell.name))[cell.name])
+    if cell.name == "long-decode":
+        prefix = prompts[0][: cell.workload.common_prefix]
+        engine.rate(replace(cell.workload, own_prompt=0, output=1), [prefix])
+    return engine.rate(cell.workload, prompts)
+
+
+def contenders(cell: Cell, skip_beaten: bool) -> list[str]:
+    """A machine's speed drifts, so another engine goes first in each round."""
+    names = cell.engines
+    if skip_beaten and cell.turns and (best := cell.better_peer()):
+        names = [name for name in names if name == OURS or cell.rate(name) >= BEATEN * best]
+    first = len(cell.turns) % len(names)
+    return names[first:] + names[:first]
+
+
+def run_rounds(
+    engines: dict[str, Process], cells: list[Cell], setup: Setup, record: Record, arguments: argparse.Namespace
+) -> None:
     for index in range(arguments.rounds):
-        for workload, by_server in rates.items():
-            for server in servers[::-1] if index % 2 else servers:
-                by_server[server.name].append(rate(server, workload, arguments.load))
-            figures = ", ".join(f"{name} {taken[-1]:.1f}" for name, taken in by_server.items())
-            print(f"Round {index + 1}, {workload}: {figures} tokens/s", flush=True)
-    return rates
+        long_prefix = random_tokens(cells[0].workload.common_prefix)
+        for cell in (cell for cell in cells if len(cell.turns) == index):
+            prompts = list(cell.workload.fresh_prompts(long_prefix if cell.name in LONG_WORKLOADS else None))
+            probe = take_probe(setup.threads)
+            names = contenders(cell, arguments.skip_beaten)
+            rates = {name: rate(engines[name], cell, prompts, arguments.load) for name in names}
+            limit = ceiling(setup.shape, cell.workload, probe) if cell.bits == 16 else None
+            cell.turns.append(Turn(datetime.now(UTC).isoformat(timespec="seconds"), probe, limit, rates))
+            record.save(arguments.json)
+            figures = ", ".join(f"{name} {taken:.1f}" for name, taken in rates.items())
+            print(f"{cell.bits} bits, round {index + 1}, {cell.name}: {figures}", flush=True)
 
 
-def rate_rows(rates: Rates) -> list[str]:
-    rows = []
-    for workload, by_server in rates.items():
-        ours, theirs = map(median, by_server.values())
-        rows.append(f"| `{workload}`, tokens/s | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f}x |")
-    return rows
-
-
-def cost_row(label: str, figures: list[float], digits: int) -> str:
-    return f"| {label} | {' | '.join(f'{figure:.{digits}f}' for figure in figures)} | |"
-
-
-def compare(servers: list[Server], arguments: argparse.Namespace) -> list[str]:
-    for server in servers:
-        print(f"{server.name} says: {server.check_text()!r}", flush=True)
-    fresh_memory = [server.resident_mib() for server in servers]
-    rates = run_rounds(servers, arguments)
-    for server in servers:
-        server.check_text()
-    return [
-        f"| Median of {arguments.rounds} | {' | '.join(server.name for server in servers)} | Ratio |",
-        "|---|---:|---:|---:|",
-        *rate_rows(rates),
-        cost_row("First token after launch, s", [server.first_token_seconds for server in servers], 2),
-        cost_row("Resident after one chat, MiB", fresh_memory, 0),
-        cost_row("Resident after all rounds, MiB", [server.resident_mib() for server in servers], 0),
-        cost_row("Idle CPU, % of a core", [server.idle_cpu_percent() for server in servers], 1),
-    ]
+def compare(cells: list[Cell], setup: Setup, record: Record, arguments: argparse.Namespace) -> dict[str, Costs]:
+    with ExitStack() as stack:
+        engines = {name: stack.enter_context(start(setup)) for name, start in launchers(arguments.peers).items()}
+        for name, engine in engines.items():
+            print(f"{name} at {setup.bits} bits says: {engine.check_text()!r}", flush=True)
+        fresh = {name: engine.resident_mib() for name, engine in engines.items()}
+        run_rounds(engines, cells, setup, record, arguments)
+        costs = {
+            name: Costs(engine.first_token_seconds, fresh[name], engine.resident_mib(), engine.idle_cpu_percent())
+            for name, engine in engines.items()
+        }
+        for engine in engines.values():
+            engine.check_text()
+    return costs
 
 
 def main() -> None:
     arguments = parse_arguments()
     threads, _ = usable_threads()  # what Headrace takes by default
     folder = model_folder(arguments.model)  # fetched first, so that no download counts as launch time
-    binary = arguments.llama_server or peer.built("llama-server")
-    gguf = arguments.gguf or peer.converted_model(folder)
-    print(f"{arguments.model}, {threads} threads", flush=True)
+    shape = msgspec.json.decode((folder / "config.json").read_text("utf-8-sig"), type=Shape)
+    record = Record.open(arguments.json, arguments.model, machine(threads))
     if (busy := busy_cores()) > 0.3:
         print(f"Warning: other programs keep {busy:.1f} cores busy, so these figures will mislead.", flush=True)
-    with (
-        launch("Headrace", [sys.executable, "-m", "headrace", "serve", "--model-path", arguments.model]) as ours,
-        launch("llama-server", [str(binary), "-m", str(gguf), "-t", str(threads), "-np", "16", "-c", "36864"]) as other,
-    ):
-        print("", *compare([ours, other], arguments), sep="\n")
+    names, shown = list(launchers(arguments.peers)), []
+    for bits in dict.fromkeys(arguments.bits):
+        # The long workloads get a launch of their own, because llama-server reserves the longest context in every slot.
+        for family in (WORKLOADS, LONG_WORKLOADS):
+            chosen = {
+                name: shrunk(workload, arguments.shrink, arguments.one_wave)
+                for name, workload in family.items()
+                if name in arguments.workloads
+            }
+            cells = [record.cell(Cell(bits, name, work, names), arguments.resume) for name, work in chosen.items()]
+            shown += cells
+            if any(len(cell.turns) < arguments.rounds for cell in cells):
+                costs = compare(cells, Setup(folder, shape, bits, threads, list(chosen.values())), record, arguments)
+                if family is WORKLOADS:
+                    record.costs[bits] = costs
+                    record.save(arguments.json)
+    print("", *rate_table(shown), "", *method(record, shown), "", *cost_table(record, arguments.bits), sep="\n")
+    arguments.chart.write_text(chart(record, shown), encoding="utf-8")
+    print(f"\nWrote {arguments.json} and {arguments.chart}")
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines are stopped too
     try:
         main()
-    except (BenchmarkError, OSError, subprocess.CalledProcessError) as error:
+    except (BenchmarkError, OSError) as error:
         sys.exit(f"bench: {error}")
+    except KeyboardInterrupt:
+        sys.exit("bench: interrupted. Add --resume to go on from the last turn.")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -14,21 +15,29 @@ from typing import Final
 
 from headrace.bench.client import Client
 from headrace.bench.errors import BenchmarkError
-from headrace.bench.workloads import random_tokens
+from headrace.bench.load import measure
+from headrace.bench.workloads import Workload, random_tokens
 
 LAUNCH_LIMIT_SECONDS: Final = 600
-IDLE_SECONDS: Final = 3
+IDLE_SECONDS: Final = 1
 
 
 @dataclass(frozen=True)
-class Server:
+class Process(ABC):
+    """A running engine."""
+
     name: str
-    url: str
     pid: int
     first_token_seconds: float  # after launch
 
+    @abstractmethod
+    def ask(self, question: str) -> str: ...
+
+    @abstractmethod
+    def rate(self, workload: Workload, prompts: list[list[int]]) -> float: ...
+
     def check_text(self) -> str:
-        answer = Client(self.url).ask("What is the capital of France?").text
+        answer = self.ask("What is the capital of France?")
         if "Paris" not in answer:
             raise BenchmarkError(f"{self.name} does not produce sane text. For France's capital it gave {answer!r}")
         return answer
@@ -48,6 +57,17 @@ class Server:
         return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
+@dataclass(frozen=True)
+class Server(Process):
+    url: str
+
+    def ask(self, question: str) -> str:
+        return Client(self.url).ask(question).text
+
+    def rate(self, workload: Workload, prompts: list[list[int]]) -> float:
+        return measure(self.url, workload, prompts=prompts)
+
+
 @contextmanager
 def launch(name: str, command: list[str]) -> Iterator[Server]:
     """Starts `command` on a free port, and waits for its first token."""
@@ -62,7 +82,7 @@ def launch(name: str, command: list[str]) -> Iterator[Server]:
                 if process.poll() is not None or time.perf_counter() - started > LAUNCH_LIMIT_SECONDS:
                     raise BenchmarkError(f"{name} did not start:\n{Path(log.name).read_text(errors='replace')[-2000:]}")
                 time.sleep(0.02)
-            yield Server(name, url, process.pid, time.perf_counter() - started)
+            yield Server(name, process.pid, time.perf_counter() - started, url)
         finally:
             process.kill()
             process.wait()
