@@ -1,6 +1,7 @@
 // The Python binding. src/headrace/_native.pyi describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string_view.h>
@@ -64,14 +65,16 @@ using PageTables = Array<std::int32_t, 2>;
 
 // It borrows the arrays.
 Batch view_batch(const Indices& tokens, const Indices& bounds, const Indices& starts, const Indices& rows,
-                 const PageTables& page_tables) {
+                 const PageTables& page_tables, const Indices& adapters) {
   const auto width = static_cast<Index>(page_tables.shape(1));
-  return {span_of(tokens), span_of(bounds), span_of(starts), span_of(rows), span_of(page_tables), width, {}};
+  Batch batch{span_of(tokens), span_of(bounds), span_of(starts), span_of(rows), span_of(page_tables), width, {}};
+  batch.adapters = span_of(adapters);
+  return batch;
 }
 
 nb::tuple run(Program& program, Indices tokens, Indices bounds, Indices starts, Indices rows, PageTables page_tables,
-              nb::list sources) {
-  Batch batch = view_batch(tokens, bounds, starts, rows, page_tables);
+              Indices adapters, nb::list sources) {
+  Batch batch = view_batch(tokens, bounds, starts, rows, page_tables, adapters);
   std::vector<Readout> readouts;
   for (nb::handle source : sources) {
     batch.readouts.push_back(field<Index>(source, "index"));
@@ -93,8 +96,8 @@ nb::tuple run(Program& program, Indices tokens, Indices bounds, Indices starts, 
 }
 
 nb::bytes embed(Embedder& embedder, Indices tokens, Indices bounds, Indices starts, Indices rows,
-                PageTables page_tables, Indices token_types, Indices readouts) {
-  Batch batch = view_batch(tokens, bounds, starts, rows, page_tables);
+                PageTables page_tables, Indices adapters, Indices token_types, Indices readouts) {
+  Batch batch = view_batch(tokens, bounds, starts, rows, page_tables, adapters);
   batch.token_types = span_of(token_types);
   batch.readouts.assign(readouts.data(), readouts.data() + readouts.size());
   std::vector<float> values;
@@ -105,30 +108,85 @@ nb::bytes embed(Embedder& embedder, Indices tokens, Indices bounds, Indices star
   return nb::bytes(values.data(), values.size() * sizeof(float));
 }
 
-void pack(Matrix* self, Device& device, Format format, const std::vector<Array<std::uint8_t, 2>>& arrays, bool gated) {
-  std::vector<HostMatrix> parts;
-  for (const auto& array : arrays) {
-    parts.push_back({reinterpret_cast<const std::byte*>(array.data()), static_cast<Index>(array.shape(0)),
-                     static_cast<Index>(array.shape(1))});
-  }
-  const nb::gil_scoped_release unlocked;
-  new (self) Matrix(device, format, parts, gated);
+using Bytes = Array<std::uint8_t, 2>;
+
+template <class T>
+using Output = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+
+// It borrows the arrays.
+HostMatrix view_matrix(Format format, const Bytes& values, const std::optional<Bytes>& scales = {},
+                       const std::optional<Bytes>& offsets = {}) {
+  const auto bytes = [](const std::optional<Bytes>& array) {
+    return array ? std::as_bytes(span_of(*array)) : std::span<const std::byte>();
+  };
+  const Index value_bytes = std::max<Index>(1, kLayouts[static_cast<int>(format)].bits / 8);
+  const auto outputs = static_cast<Index>(values.shape(0)), inputs = static_cast<Index>(values.shape(1)) / value_bytes;
+  return {format, outputs, inputs, std::as_bytes(span_of(values)), bytes(scales), bytes(offsets)};
 }
 
-void bind_memory(nb::module_& module) {
+void pack(Band* self, Device& device, Format format, Bytes values, std::optional<Bytes> scales,
+          std::optional<Bytes> offsets) {
+  const HostMatrix source = view_matrix(format, values, scales, offsets);
+  const nb::gil_scoped_release unlocked;
+  new (self) Band(device, source);
+}
+
+void quantize_into(Device& device, Format from, Bytes values, Format to, Output<std::uint8_t> codes,
+                   Output<Half> scales, Output<Half> offsets) {
+  const HostMatrix source = view_matrix(from, values);
+  const nb::gil_scoped_release unlocked;
+  quantize(device.kernels, source, to, span_of(codes), span_of(scales), span_of(offsets));
+}
+
+void read_rows(const Band& band, Output<float> rows) {
+  const Index count = static_cast<Index>(rows.size()) / band.inputs();
+  require_below(count, band.outputs() + 1, "the number of rows");
+  const nb::gil_scoped_release unlocked;
+  for (Index row = 0; row < count; ++row) band.read_row(row, rows.data() + row * band.inputs());
+}
+
+nb::object view_memory(const Band& band) {
+  const auto memory = band.memory();
+  return nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(memory.data()), std::ssize(memory), PyBUF_WRITE));
+}
+
+void bind_weights(nb::module_& module) {
+  const auto needed = nb::arg();
+  const auto optional = nb::arg().none();
   nb::enum_<Format>(module, "Format")
       .value("bfloat16", Format::kBfloat16)
       .value("float16", Format::kFloat16)
-      .value("float32", Format::kFloat32);
-  nb::enum_<Extent>(module, "Extent").value("tokens", Extent::kTokens).value("readouts", Extent::kReadouts);
-  nb::class_<Device>(module, "Device").def(nb::init<std::string_view, int>());
+      .value("float32", Format::kFloat32)
+      .value("int8", Format::kInt8)
+      .value("int6", Format::kInt6)
+      .value("int5", Format::kInt5)
+      .value("int4", Format::kInt4)
+      .value("int5_offset", Format::kInt5Offset)
+      .value("int4_offset", Format::kInt4Offset);
+  nb::class_<Device>(module, "Device").def(nb::init<std::string_view, int>()).def("quantize", quantize_into);
+  nb::class_<Band>(module, "Band")
+      .def("__init__", pack, needed, needed, needed, optional, optional)
+      .def("read_rows", read_rows)
+      .def("memory", view_memory)
+      .def("drop", &Band::drop)
+      .def("renew", &Band::renew)
+      .def_prop_ro("outputs", &Band::outputs);
+  nb::class_<LowRank>(module, "LowRank").def(nb::init<BandRef, BandRef>());
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", pack)
+      .def(nb::init<std::vector<BandRef>, bool>())
+      .def("swap_band", &Matrix::swap_band)
+      .def("set_adapter", &Matrix::set_adapter)
+      .def_prop_ro("bands", &Matrix::bands)
       .def_prop_ro("inputs", &Matrix::inputs)
       .def_prop_ro("outputs", &Matrix::outputs);
   nb::class_<Vector>(module, "Vector")
       .def("__init__", [](Vector* self, Array<float, 1> values) { new (self) Vector(span_of(values)); })
+      .def("assign", [](Vector& self, Index start, Array<float, 1> values) { self.assign(start, span_of(values)); })
       .def("__len__", &Vector::size);
+}
+
+void bind_memory(nb::module_& module) {
+  nb::enum_<Extent>(module, "Extent").value("tokens", Extent::kTokens).value("readouts", Extent::kReadouts);
   nb::class_<Buffer>(module, "Buffer").def(nb::init<Index, Index, Extent>());
   nb::class_<Heads>(module, "Heads").def(nb::init<Index, Index, Index>());
   nb::class_<KvPool>(module, "KvPool").def(nb::init<Index, Heads, Index, bool>());
@@ -181,6 +239,7 @@ NB_MODULE(_native, module) {
     for (const headrace::Kernels* kernels : headrace::supported_kernels()) names.append(kernels->name);
     return names;
   });
+  headrace::bind_weights(module);
   headrace::bind_memory(module);
   headrace::bind_operations(module);
   headrace::bind_embedding(module);

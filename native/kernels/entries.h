@@ -5,8 +5,12 @@
 
 namespace headrace::HEADRACE_ISA {
 
+Arithmetic arithmetic(Format format);
+void prepare(const PrepareTask& task);
 void matmul(const MatmulTask& task);
-void unpack_row(const Panels& table, Index row, float* output);
+void widen(Format format, const std::byte* values, Index count, float* output);
+void quantize(const QuantizeTask& task);
+void unpack_row(Format format, const std::byte* panel, Index lane, Index count, float* output);
 void rms_norm(const float* input, Index width, Norm norm, float* output);
 void layer_norm(const float* input, Index width, Norm norm, const float* bias, float* output);
 void activate(const float* input, Index width, Curve curve, float* output);

@@ -1,42 +1,92 @@
-// How each weight format widens. A line is one step along a panel's depth: two vectors of columns.
+// How each weight format is read. `Layout` describes them.
 #pragma once
 
-#include "kernels/vector.h"
+#include "kernels/lanes.h"
 
 namespace headrace::HEADRACE_ISA {
 
-struct Bfloat16 {
-  static constexpr Index kLineBytes = 2 * kLanes * 2;
-  static HEADRACE_INLINE Floats widen(const std::byte* line, int vector) {
-    const Bits pairs = Bits(load(line));
-    return Floats(vector == 0 ? pairs << 16 : pairs & 0xFFFF0000u);
+constexpr Index kLineBytes = sizeof(Floats);
+
+// A floating-point format takes a block in 16 steps, each with four bytes of every row's operand.
+constexpr int kFloatSteps = 16;
+
+struct Widened {
+  static constexpr Index kDepth = kFloatSteps;
+  static HEADRACE_INLINE Floats multiply(Floats a, Floats b, Floats sums) { return multiply_add(a, b, sums); }
+};
+
+struct Float32 : Widened {
+  static constexpr Index kBytes = kDepth * kLineBytes;
+  static HEADRACE_INLINE Floats step(const std::byte* block, Index i) { return load(block + i * kLineBytes); }
+};
+
+struct Float16 : Widened {
+  static constexpr Index kBytes = kDepth * kLineBytes / 2;
+  static HEADRACE_INLINE Floats step(const std::byte* block, Index i) {
+    return load_halves(reinterpret_cast<const Half*>(block) + i * kLanes);
   }
 };
 
-struct Float16 {
-  static constexpr Index kLineBytes = 2 * kLanes * 2;
-  static HEADRACE_INLINE Floats widen(const std::byte* line, int vector) {
-    return load_halves(reinterpret_cast<const Half*>(line) + vector * kLanes);
+struct Bfloat16 : Widened {
+  static constexpr Index kBytes = kDepth * kLineBytes / 2;
+  static HEADRACE_INLINE Floats step(const std::byte* block, Index i) {
+    const Bits pairs = Bits(load(block + i / 2 * kLineBytes));
+    return Floats(i % 2 == 0 ? pairs << 16 : pairs & 0xFFFF0000u);
   }
 };
 
-struct Float32 {
-  static constexpr Index kLineBytes = 2 * kLanes * 4;
-  static HEADRACE_INLINE Floats widen(const std::byte* line, int vector) {
-    return load(line + vector * sizeof(Floats));
+#ifdef HEADRACE_BFLOAT16_DOTS
+struct Bfloat16Pairs : Float32 {
+  static constexpr Index kDepth = 2 * kFloatSteps;
+  static HEADRACE_INLINE Floats multiply(Floats a, Floats b, Floats sums) { return dot_pairs(a, b, sums); }
+};
+#endif
+
+// An integer format takes a block in 8 steps of four inputs.
+constexpr int kIntegerSteps = 8;
+
+template <Format kFormat>
+struct Integers {
+  static constexpr Layout kLayout = kLayouts[static_cast<int>(kFormat)];
+  static constexpr int kBits = kLayout.bits, kScales = kLayout.scales;
+  static constexpr bool kOffsets = kLayout.offsets > 0;
+  static constexpr int kZero = kOffsets ? 0 : 1 << (kBits - 1);
+  static constexpr Index kBytes = kBits * kLineBytes + (kScales + kOffsets) * kLanes * sizeof(Half);
+
+  static HEADRACE_INLINE Ints codes(const std::byte* block, int step) {
+    if constexpr (kBits == 8) return load_ints(block + step * kLineBytes);
+    constexpr int kHigh = kBits - 4;
+    Bits bytes = Bits(load(block + step / 2 * kLineBytes)) >> (step % 2 * 4) & 0x0F0F0F0Fu;
+    if constexpr (kHigh == 1 || kHigh == 2) {
+      const Bits high = Bits(load(block + (4 + step * kHigh / 8) * kLineBytes));
+      const int bit = step * kHigh % 8;
+      bytes |= (bit < 4 ? high << (4 - bit) : high >> (bit - 4)) & 0x10101010u * (2 * kHigh - 1);
+    }
+    return Ints(bytes);
   }
+
+  static HEADRACE_INLINE Floats scale(const std::byte* block, int index) {
+    return load_halves(reinterpret_cast<const Half*>(block + kBits * kLineBytes) + index * kLanes);
+  }
+
+  static HEADRACE_INLINE Floats offset(const std::byte* block) { return scale(block, kScales); }
 };
 
 template <class Body>
-HEADRACE_INLINE void with_format(Format format, Body body) {
-  switch (format) {
-    case Format::kBfloat16:
-      return body(Bfloat16{});
-    case Format::kFloat16:
-      return body(Float16{});
-    case Format::kFloat32:
-      return body(Float32{});
-  }
+HEADRACE_INLINE void with_float_format(Format format, Body body) {
+  if (format == Format::kBfloat16) return body(Bfloat16{});
+  if (format == Format::kFloat16) return body(Float16{});
+  if (format == Format::kFloat32) return body(Float32{});
+}
+
+template <class Body>
+HEADRACE_INLINE void with_integer_format(Format format, Body body) {
+  if (format == Format::kInt8) return body(Integers<Format::kInt8>{});
+  if (format == Format::kInt6) return body(Integers<Format::kInt6>{});
+  if (format == Format::kInt5) return body(Integers<Format::kInt5>{});
+  if (format == Format::kInt4) return body(Integers<Format::kInt4>{});
+  if (format == Format::kInt5Offset) return body(Integers<Format::kInt5Offset>{});
+  if (format == Format::kInt4Offset) return body(Integers<Format::kInt4Offset>{});
 }
 
 }  // namespace headrace::HEADRACE_ISA

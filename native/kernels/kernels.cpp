@@ -9,8 +9,11 @@ namespace headrace::HEADRACE_ISA {
 constinit const Kernels kKernels = {
     .name = HEADRACE_NAME_OF(HEADRACE_ISA),
     .lanes = kLanes,
-    .tile_rows = kTileRows,
+    .arithmetic = arithmetic,
+    .prepare = prepare,
     .matmul = matmul,
+    .widen = widen,
+    .quantize = quantize,
     .unpack_row = unpack_row,
     .rms_norm = rms_norm,
     .layer_norm = layer_norm,

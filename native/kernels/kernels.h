@@ -5,32 +5,11 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/matmul.h"
 
 namespace headrace {
 
-enum class Format { kBfloat16, kFloat16, kFloat32 };
-enum class Activation { kNone, kSilu };
 enum class Curve { kGelu, kTanh };
-
-// Weights, two vectors of columns at a time: [panel][depth][2 * lanes]. A gated matrix has a vector of gate columns,
-// then their up columns. In bfloat16 the two vectors are interleaved, so that widening is a shift and a mask.
-struct Panels {
-  const std::byte* data;
-  Format format;
-  Index depth;
-};
-
-struct MatmulTask {
-  Rows input;
-  Index rows;
-  Panels weights;
-  Index first_panel, panel_count;
-  Activation activation;  // any but kNone means a gated matrix
-  Index outputs;          // of the whole matrix
-  const float* bias;      // or null
-  Rows residual;          // or null data; may be the output
-  Rows output;
-};
 
 struct Peak {
   float value;
@@ -40,10 +19,14 @@ struct Peak {
 struct Kernels {
   const char* name;
   Index lanes;
-  Index tile_rows;  // a matmul is fastest on a multiple of this
 
+  Arithmetic (*arithmetic)(Format);
+  void (*prepare)(const PrepareTask&);
   void (*matmul)(const MatmulTask&);
-  void (*unpack_row)(const Panels&, Index row, float* output);
+  void (*widen)(Format, const std::byte* values, Index count, float* output);  // whole vectors of a checkpoint's row
+  void (*quantize)(const QuantizeTask&);
+  void (*unpack_row)(Format, const std::byte* panel, Index lane, Index count, float* output);
+
   void (*rms_norm)(const float* input, Index width, Norm, float* output);
   void (*layer_norm)(const float* input, Index width, Norm, const float* bias, float* output);
   void (*activate)(const float* input, Index width, Curve, float* output);

@@ -1,6 +1,6 @@
 // Kernels that work on one token at a time.
 #include "kernels/entries.h"
-#include "kernels/formats.h"
+#include "kernels/vector.h"
 
 namespace headrace::HEADRACE_ISA {
 namespace {
@@ -19,16 +19,6 @@ Floats gelu(Floats x) {
 Floats hyperbolic_tangent(Floats x) { return 1.0f - 2.0f / (exp2(min(splat(126), x * (2 * kLog2E))) + 1.0f); }
 
 }  // namespace
-
-void unpack_row(const Panels& table, Index row, float* output) {
-  with_format(table.format, [&]<class Weights>(Weights) {
-    const std::byte* line = table.data + row / (2 * kLanes) * table.depth * Weights::kLineBytes;
-    const int vector = row / kLanes % 2;
-    for (Index i = 0; i < table.depth; ++i, line += Weights::kLineBytes) {
-      output[i] = Weights::widen(line, vector)[row % kLanes];
-    }
-  });
-}
 
 void rms_norm(const float* input, Index width, Norm norm, float* output) {
   Floats squares{};

@@ -34,6 +34,14 @@ inline void store_first(Index count, float* to, Floats values) {
   for (Index lane = 0; lane < count; ++lane) to[lane] = values[lane];
 }
 
+// Zeros stand for the rest, which are not read: another thread may be writing them.
+inline Floats load_first(Index count, const float* from) {
+  if (count >= kLanes) return load(from);
+  Floats values{};
+  for (Index lane = 0; lane < count; ++lane) values[lane] = from[lane];
+  return values;
+}
+
 inline Floats keep_first(Index count, Floats values, float otherwise) {
   static constexpr float kLaneNumbers[kMaxLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load(kLaneNumbers) < splat(static_cast<float>(count)) ? values : splat(otherwise);

@@ -5,6 +5,9 @@
 
 namespace headrace {
 
+// The floats from one row to the next: an odd number of cache lines, so that rows do not compete for one cache set.
+constexpr Index padded_stride(Index width) { return (ceil_div(width + kSlack, 16) | 1) * 16; }
+
 // Room for rows of floats, each with the slack that kernels count on.
 class Buffer {
  public:
@@ -19,8 +22,7 @@ class Buffer {
   Rows from(Index first_row, Index column = 0) const { return {row(first_row) + column, stride()}; }
 
  private:
-  // An odd number of cache lines, so that the rows of a tile do not compete for one cache set.
-  Index stride() const { return (ceil_div(width_ + kSlack, 16) | 1) * 16; }
+  Index stride() const { return padded_stride(width_); }
 
   Index checked_bytes() const {
     require(capacity_ > 0 && width_ > 0 && 1.0 * capacity_ * width_ < 0x1p50, "a buffer's size is out of range");

@@ -3,12 +3,17 @@
 #include <stdexcept>
 #include <string>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace headrace {
 
 // clang-format off
 namespace avx512_bf16 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
+namespace neon_dot { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
 namespace portable { extern const Kernels kKernels; }
 // clang-format on
@@ -24,6 +29,11 @@ std::vector<const Kernels*> supported_kernels() {
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2::kKernels);
 #elif defined(__aarch64__)
+#ifdef __linux__
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon_dot::kKernels);
+#elif defined(__APPLE__)
+  found.push_back(&neon_dot::kKernels);
+#endif
   found.push_back(&neon::kKernels);
 #endif
   found.push_back(&portable::kKernels);

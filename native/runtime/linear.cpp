@@ -1,10 +1,50 @@
 #include "runtime/linear.h"
 
+#include "runtime/low_rank.h"
+#include "runtime/products.h"
+
 namespace headrace {
 namespace {
 
-constexpr Index kMatmulTilesPerTask = 16;
-constexpr Index kMatmulBytesPerTask = 96 << 10;  // this task's weights and the next one's stay in the level 2 cache
+constexpr Index kTilesPerTask = 16;
+constexpr Index kBytesPerTask = 96 << 10;  // this task's weights and the next one's stay in the level 2 cache
+
+Tiles prepare(const Workspace& space, Arithmetic arithmetic, Rows input, Index rows, Index width) {
+  const Index tiles = ceil_div(rows, arithmetic.tile_rows), row_bytes = operand_bytes(arithmetic.operand, width);
+  std::byte* data = space.operands[static_cast<int>(arithmetic.operand)].reserve<std::byte>(rows * row_bytes);
+  for_each_row(space, tiles, kCheapRowsPerTask / arithmetic.tile_rows, [&](Index tile, int) {
+    const Index first = rows * tile / tiles;
+    PrepareTask task{{}, rows * (tile + 1) / tiles - first, width, arithmetic.operand, data + first * row_bytes};
+    for (Index i = 0; i < task.count; ++i) task.rows[i] = input.data + (first + i) * input.stride;
+    space.device->kernels.prepare(task);
+  });
+  return {data, rows, tiles, row_bytes};
+}
+
+// A product, cut into tasks: groups of panels, each against blocks of tiles.
+struct Work {
+  MatmulTask whole;
+  Index blocks, group;
+
+  Work(const Workspace& space, const MatmulTask& product, Index parts)
+      : whole(product), blocks(ceil_div(whole.end_tile, kTilesPerTask)) {
+    const Index most = std::max<Index>(1, kBytesPerTask / (2 * whole.panel_bytes));
+    group = blocks > 1           ? task_size(space, parts * whole.end_panel * blocks, 1, most)
+            : whole.end_tile > 1 ? 1
+                                 : task_size(space, parts * whole.end_panel, 2, 4);
+  }
+
+  Index tasks() const { return ceil_div(whole.end_panel, group) * blocks; }
+
+  MatmulTask task(Index index) const {
+    MatmulTask part = whole;
+    part.first_tile = whole.end_tile * (index % blocks) / blocks;
+    part.end_tile = whole.end_tile * (index % blocks + 1) / blocks;
+    part.first_panel = index / blocks * group;
+    part.end_panel = std::min(part.first_panel + group, whole.end_panel);
+    return part;
+  }
+};
 
 }  // namespace
 
@@ -22,33 +62,40 @@ void Linear::check_inputs(const Workspace& space) const {
   if (residual) require_shape(space, *residual, input->extent(), weight->outputs());
 }
 
-void Linear::run(const Workspace& space, const Step& step) const { run_rows(space, 0, step.rows(input->extent())); }
+void Linear::run(const Workspace& space, const Step& step) const {
+  run_rows(space, step, 0, step.rows(input->extent()));
+}
 
-void Linear::run_rows(const Workspace& space, Index first, Index rows) const {
+void Linear::run_rows(const Workspace& space, const Step& step, Index first, Index rows) const {
   if (rows == 0) return;
   const Kernels& kernels = space.device->kernels;
-  const Index tiles = ceil_div(rows, kernels.tile_rows);
-  const Index blocks = ceil_div(tiles, kMatmulTilesPerTask);
-  const auto block_start = [&](Index block) { return std::min(rows, tiles * block / blocks * kernels.tile_rows); };
-  const Index panels = weight->panel_count();
-  const Index group = blocks > 1  ? task_size(space, panels * blocks, 1, kMatmulBytesPerTask / weight->panel_bytes())
-                      : tiles > 1 ? 1
-                                  : task_size(space, panels, 2, rows == 1 ? 4 : 2);
+  const std::span<const Index> slots = step.adapters(input->extent());
+  const std::vector<const float*> addends =
+      low_rank_addends(space, *weight, input->from(first), slots.empty() ? slots : slots.subspan(first, rows));
 
-  space.device->pool.run(ceil_div(panels, group) * blocks, [&](Index task, int) {
-    const Index row = block_start(task % blocks), panel = task / blocks * group;
-    kernels.matmul({
-        .input = input->from(first + row),
-        .rows = block_start(task % blocks + 1) - row,
-        .weights = weight->panels(),
-        .first_panel = panel,
-        .panel_count = std::min(group, panels - panel),
-        .activation = activation,
-        .outputs = weight->outputs(),
-        .bias = bias ? bias->data() : nullptr,
-        .residual = residual ? residual->from(first + row) : Rows{},
-        .output = output->from(row),
-    });
+  const Band* up = weight->gated() ? weight->bands()[1].get() : nullptr;
+  const auto bands = std::span(weight->bands()).first(up ? 1 : weight->bands().size());
+  Tiles prepared[std::size(kOperandBytes)] = {};
+  std::vector<Work> works;
+  works.reserve(bands.size());
+  Index column = 0, tasks = 0;
+  for (const BandRef& band : bands) {
+    const Arithmetic arithmetic = kernels.arithmetic(band->format());
+    Tiles& tiles = prepared[static_cast<int>(arithmetic.operand)];
+    if (!tiles.data) tiles = prepare(space, arithmetic, input->from(first), rows, input->width());
+    MatmulTask whole = product(kernels, tiles, *band, column, output->from(0), up);
+    whole.activation = activation;
+    whole.bias = bias ? bias->data() : nullptr;
+    whole.addends = addends.empty() ? nullptr : addends.data();
+    whole.residual = residual ? residual->from(first) : Rows{};
+    tasks += works.emplace_back(space, whole, std::ssize(bands)).tasks();
+    column += band->outputs();
+  }
+
+  space.device->pool.run(tasks, [&](Index task, int) {
+    auto work = works.begin();
+    while (task >= work->tasks()) task -= (work++)->tasks();
+    kernels.matmul(work->task(task));
   });
 }
 

@@ -17,7 +17,7 @@ struct Linear {
 
   // For an output that holds only some rows: `run_rows` reads `rows` rows from `first` on, and writes them at its top.
   void check_inputs(const Workspace&) const;
-  void run_rows(const Workspace&, Index first, Index rows) const;
+  void run_rows(const Workspace&, const Step&, Index first, Index rows) const;
 };
 
 }  // namespace headrace

@@ -1,6 +1,7 @@
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <new>
@@ -11,6 +12,11 @@ namespace {
 constexpr Index kHugePage = 2 << 20;
 constexpr Index kArenaBytes = 128 << 20;
 constexpr Index kAlignment = 128;
+
+void give_back(std::byte* start, Index bytes) {
+  const Index page = sysconf(_SC_PAGESIZE), skipped = -reinterpret_cast<std::uintptr_t>(start) % page;
+  if (bytes > skipped) madvise(start + skipped, (bytes - skipped) / page * page, MADV_DONTNEED);
+}
 
 }  // namespace
 
@@ -36,7 +42,7 @@ std::shared_ptr<std::byte> Arena::allocate(Index bytes) {
   }
   std::byte* start = mapping->as<std::byte>() + used_;
   used_ += round_up(bytes, kAlignment);
-  return {mapping, start};
+  return {start, [mapping, bytes](std::byte* ended) mutable { give_back(ended, bytes), mapping.reset(); }};
 }
 
 }  // namespace headrace

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "runtime/common.h"
 
@@ -22,7 +23,25 @@ class Mapping {
   std::byte* start_;
 };
 
-// Lays weights end to end, so that small matrices share huge pages. A mapping is freed with its last allocation.
+// Memory that grows to the most that was ever asked of it. Each call may discard what the last one gave.
+class Scratch {
+ public:
+  template <class T>
+  T* reserve(Index count) {
+    if (const Index bytes = count * sizeof(T); bytes > bytes_) {
+      mapping_ = Mapping(2 * bytes);
+      bytes_ = 2 * bytes;
+    }
+    return mapping_->as<T>();
+  }
+
+ private:
+  std::optional<Mapping> mapping_;
+  Index bytes_ = 0;
+};
+
+// Lays zeroed weights end to end, so that small matrices share huge pages. An allocation gives back its whole pages
+// when it ends, and a mapping is freed with its last allocation.
 class Arena {
  public:
   std::shared_ptr<std::byte> allocate(Index bytes);

@@ -18,9 +18,8 @@ void Embed::check(const Workspace& space) const {
 }
 
 void Embed::run(const Workspace& space, const Step& step) const {
-  for_each_row(space, step.rows(Extent::kTokens), 2, [&](Index row, int) {
-    space.device->kernels.unpack_row(table->panels(), step.token_id(row), output->row(row));
-  });
+  for_each_row(space, step.rows(Extent::kTokens), 2,
+               [&](Index row, int) { table->read_row(step.token_id(row), output->row(row)); });
 }
 
 void AddEmbedding::check(const Workspace& space) const {
@@ -42,7 +41,7 @@ void AddEmbedding::check(const Step& step) const {
 void AddEmbedding::run(const Workspace& space, const Step& step) const {
   for_each_row(space, step.rows(Extent::kTokens), kCheapRowsPerTask, [&](Index row, int) {
     float* sum = output->row(row);
-    space.device->kernels.unpack_row(table->panels(), table_row(step, by, row), sum);
+    table->read_row(table_row(step, by, row), sum);
     std::transform(sum, sum + output->width(), input->row(row), sum, std::plus());
   });
 }

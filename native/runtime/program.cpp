@@ -45,7 +45,7 @@ std::vector<Reading> Program::run(const Batch& batch, const std::vector<Readout>
   std::vector<Reading> readings(readouts.size());
   for (Index first = 0; first < std::ssize(readouts); first += kLogitRows) {
     const Index rows = std::min(kLogitRows, std::ssize(readouts) - first);
-    head_.run_rows(pass_.space(), first, rows);
+    head_.run_rows(pass_.space(), step, first, rows);
     pass_.space().device->pool.run(rows, [&](Index row, int thread) {
       const Index position = step.token(step.readout_row(first + row)).position + 1;
       readings[first + row] = samplers_[thread].read(head_.output->row(row), readouts[first + row], position);

@@ -26,6 +26,7 @@ Step::Step(const Batch& batch, const KvPool& kv, Index token_limit, Index vocabu
   for (Index i = 0; i < std::ssize(batch.starts); ++i) segments.push_back(read_segment(batch, i, kv));
   place_tokens(std::move(segments));
   place_readouts();
+  if (!batch.adapters.empty()) place_adapters(batch.adapters);
 }
 
 std::pair<Index, Index> Step::segment_around(Index row) const {
@@ -69,6 +70,13 @@ void Step::place_readouts() {
     if (found == readout_rows_.end() || *found != query.row) continue;
     readout_queries_.push_back({query.pages, query.position, found - readout_rows_.begin()});
   }
+}
+
+void Step::place_adapters(std::span<const std::int32_t> slots) {
+  require(slots.size() + 1 == bounds_.size(), "a batch needs an adapter slot for each segment, or none");
+  for (Index segment = 0; segment < std::ssize(slots); ++segment)
+    token_adapters_.resize(bounds_[segment + 1], slots[segment]);
+  for (const Index row : readout_rows_) readout_adapters_.push_back(token_adapters_[row]);
 }
 
 }  // namespace headrace

@@ -15,6 +15,7 @@ struct Batch {
   Index table_width;
   std::vector<Index> readouts;                     // indices into `tokens`
   std::span<const std::int32_t> token_types = {};  // aligned with `tokens`, if the pass reads them
+  std::span<const std::int32_t> adapters = {};     // a slot for each segment, or empty if none has an adapter
 };
 
 // Which rows an activation has: one for each token of the step, or one for each readout.
@@ -33,6 +34,11 @@ class Step {
 
   std::span<const Index> token_types() const { return token_types_; }
 
+  // Each row's slot, or empty if none has an adapter.
+  std::span<const Index> adapters(Extent extent) const {
+    return extent == Extent::kTokens ? token_adapters_ : readout_adapters_;
+  }
+
   // The first row of a token's segment, and the row after its last.
   std::pair<Index, Index> segment_around(Index row) const;
 
@@ -49,8 +55,10 @@ class Step {
   Segment read_segment(const Batch& batch, Index index, const KvPool& kv);
   void place_tokens(std::vector<Segment> segments);
   void place_readouts();
+  void place_adapters(std::span<const std::int32_t> slots);
 
-  std::vector<Index> token_ids_, token_types_, bounds_, readout_rows_, page_offsets_;
+  std::vector<Index> token_ids_, token_types_, bounds_, readout_rows_, page_offsets_, token_adapters_,
+      readout_adapters_;
   std::vector<Query> tokens_, token_queries_, readout_queries_;
 };
 

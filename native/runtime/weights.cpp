@@ -1,56 +1,56 @@
 #include "runtime/weights.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace headrace {
 
-Vector::Vector(std::span<const float> values) : values_(values.size() + kSlack) {
-  std::copy(values.begin(), values.end(), values_.begin());
+Vector::Vector(std::span<const float> values) : values_(values.size() + kSlack) { assign(0, values); }
+
+void Vector::assign(Index start, std::span<const float> values) {
+  require_below(start, size() - std::ssize(values) + 1, "the start of a vector's part");
+  std::ranges::copy(values, values_.begin() + start);
 }
 
-Matrix::Matrix(Device& device, Format format, const std::vector<HostMatrix>& parts, bool gated)
-    : format_(format), gated_(gated), lanes_(device.kernels.lanes) {
-  require(!parts.empty(), "a matrix needs at least one part");
-  require(!gated || (parts.size() == 2 && parts[0].rows == parts[1].rows), "gate and up must have one shape");
-  inputs_ = parts[0].row_bytes / element_bytes();
-  for (const HostMatrix& part : parts) {
-    require(part.row_bytes == inputs_ * element_bytes(), "the parts of a matrix must have the same number of inputs");
-    outputs_ += part.rows;
+Matrix::Matrix(std::vector<BandRef> bands, bool gated) : bands_(std::move(bands)), gated_(gated) {
+  require(!bands_.empty() && std::ranges::count(bands_, nullptr) == 0, "a matrix needs at least one part");
+  require(!gated || (bands_.size() == 2 && bands_[0]->stands_in_for(*bands_[1])),
+          "gate and up must have one shape and one format");
+  for (const BandRef& band : bands_) {
+    require(band->inputs() == inputs(), "the parts of a matrix must have the same number of inputs");
+    columns_ += band->outputs();
   }
-  if (gated) outputs_ /= 2;
-  require(inputs_ > 0 && outputs_ > 0, "a matrix must not be empty");
-  data_ = device.arena.allocate(panel_count() * panel_bytes());
-  device.pool.run(panel_count(), [&](Index panel, int) {
-    format == Format::kFloat32 ? pack<std::uint32_t>(parts, panel) : pack<std::uint16_t>(parts, panel);
-  });
 }
 
-// The row that becomes a panel's column, or null past the last output.
-const std::byte* Matrix::source_of(const std::vector<HostMatrix>& parts, Index panel, Index column) const {
-  Index row = gated_ ? panel * lanes_ + column % lanes_ : panel * 2 * lanes_ + column;
-  if (row >= outputs_) return nullptr;
-  auto part = parts.begin() + (gated_ ? column / lanes_ : 0);
-  while (row >= part->rows) row -= (part++)->rows;
-  return part->data + row * part->row_bytes;
+void Matrix::read_row(Index row, float* output) const {
+  auto band = bands_.begin();
+  while (row >= (*band)->outputs()) row -= (*band++)->outputs();
+  (*band)->read_row(row, output);
 }
 
-template <class Element>
-void Matrix::pack(const std::vector<HostMatrix>& parts, Index panel) {
-  constexpr Index kDepthInCache = 128;
-  const Index width = 2 * lanes_;
-  Element* lines = reinterpret_cast<Element*>(data_.get() + panel * panel_bytes());
-  for (Index start = 0; start < inputs_; start += kDepthInCache) {
-    const Index end = std::min(start + kDepthInCache, inputs_);
-    for (Index column = 0; column < width; ++column) {
-      const std::byte* source = source_of(parts, panel, column);
-      if (!source) continue;
-      const Index slot = format_ == Format::kBfloat16 ? column % lanes_ * 2 + column / lanes_ : column;
-      for (Index i = start; i < end; ++i) {
-        std::memcpy(lines + i * width + slot, source + i * sizeof(Element), sizeof(Element));
-      }
-    }
+void Matrix::swap_band(Index index, Band& other) {
+  require_below(index, std::ssize(bands_), "part");
+  require(other.stands_in_for(*bands_[index]), "a part's replacement must have its shape and its format");
+  std::swap(*bands_[index], other);
+}
+
+const Adapter* Matrix::adapter(Index slot) const {
+  const auto found = adapters_.find(slot);
+  return found == adapters_.end() ? nullptr : &found->second;
+}
+
+void Matrix::set_adapter(Index slot, Adapter adapter) {
+  require(slot > 0 && adapter.size() == bands_.size(), "an adapter needs a slot from 1, and an entry for each part");
+  bool empty = true;
+  for (std::size_t i = 0; i < adapter.size(); ++i) {
+    if (!adapter[i]) continue;
+    const Band &down = *adapter[i]->down, &up = *adapter[i]->up;
+    require(down.inputs() == inputs() && down.outputs() == up.inputs() && up.outputs() == bands_[i]->outputs(),
+            "an adapter's shape does not match the part");
+    require(down.format() == Format::kFloat16 && up.format() == Format::kFloat16, "an adapter must be float16");
+    empty = false;
   }
+  adapters_.erase(slot);
+  if (!empty) adapters_[slot] = std::move(adapter);
 }
 
 }  // namespace headrace

@@ -1,10 +1,11 @@
+// What operations hold of a model. Whoever changes any of it sees to it that no step is running.
 #pragma once
 
-#include <memory>
-#include <span>
+#include <map>
+#include <optional>
 #include <vector>
 
-#include "runtime/device.h"
+#include "runtime/band.h"
 
 namespace headrace {
 
@@ -14,42 +15,44 @@ class Vector {
 
   const float* data() const { return values_.data(); }
   Index size() const { return std::ssize(values_) - kSlack; }
+  void assign(Index start, std::span<const float> values);
 
  private:
   std::vector<float> values_;
 };
 
-// A row-major [rows, inputs] array as a checkpoint holds it, perhaps unaligned.
-struct HostMatrix {
-  const std::byte* data;
-  Index rows, row_bytes;
+using BandRef = std::shared_ptr<Band>;
+
+// Adds `up` times `down` times the input to one band's outputs. Both are float16.
+struct LowRank {
+  BandRef down, up;
 };
 
-// Weights packed into the panels that the device's kernels read.
+using Adapter = std::vector<std::optional<LowRank>>;  // for each band
+
+// Bands that share an input, stacked along their outputs. If `gated`, they are the gate and up.
 class Matrix {
  public:
-  // Stacks the parts along their outputs. If `gated`, they are the gate and up.
-  Matrix(Device& device, Format format, const std::vector<HostMatrix>& parts, bool gated);
+  Matrix(std::vector<BandRef> bands, bool gated);
 
-  Index inputs() const { return inputs_; }
-  Index outputs() const { return outputs_; }
+  const std::vector<BandRef>& bands() const { return bands_; }
+  Index inputs() const { return bands_[0]->inputs(); }
+  Index columns() const { return columns_; }
+  Index outputs() const { return gated_ ? columns_ / 2 : columns_; }
   bool gated() const { return gated_; }
-  bool packed_for(const Kernels& kernels) const { return kernels.lanes == lanes_; }
+  void read_row(Index row, float* output) const;
 
-  Panels panels() const { return {data_.get(), format_, inputs_}; }
-  Index panel_count() const { return ceil_div(outputs_, gated_ ? lanes_ : 2 * lanes_); }
-  Index panel_bytes() const { return inputs_ * 2 * lanes_ * element_bytes(); }
+  // Leaves the old weights in `other`, so that the caller chooses when they are freed.
+  void swap_band(Index index, Band& other);
+
+  const Adapter* adapter(Index slot) const;
+  void set_adapter(Index slot, Adapter adapter);
 
  private:
-  Index element_bytes() const { return format_ == Format::kFloat32 ? 4 : 2; }
-  const std::byte* source_of(const std::vector<HostMatrix>& parts, Index panel, Index column) const;
-  template <class Element>
-  void pack(const std::vector<HostMatrix>& parts, Index panel);
-
-  Format format_;
+  std::vector<BandRef> bands_;
   bool gated_;
-  Index lanes_, inputs_ = 0, outputs_ = 0;
-  std::shared_ptr<std::byte> data_;
+  Index columns_ = 0;
+  std::map<Index, Adapter> adapters_;
 };
 
 }  // namespace headrace

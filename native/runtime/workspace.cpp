@@ -23,7 +23,9 @@ void require_size(const VectorRef& vector, Index size) {
 }
 
 void require_packed(const Workspace& space, const Matrix& matrix, bool gated) {
-  require(matrix.packed_for(space.device->kernels), "the matrix was packed for another instruction set");
+  for (const BandRef& band : matrix.bands()) {
+    require(band->packed_for(space.device->kernels), "the matrix was packed for another instruction set");
+  }
   require(matrix.gated() == gated, "a gated matrix needs an activation, and no other takes one");
 }
 

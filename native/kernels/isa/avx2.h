@@ -10,8 +10,10 @@ namespace headrace::avx2 {
 constexpr Index kLanes = 8;
 constexpr int kRegisters = 16;
 constexpr int kTileRows = 6;
+constexpr int kIntegerTileRows = 4;
 
 using Floats = float __attribute__((vector_size(32)));
+using Ints = std::int32_t __attribute__((vector_size(32)));
 
 inline Floats splat(float value) { return _mm256_set1_ps(value); }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -24,5 +26,28 @@ inline Floats load_halves(const Half* from) {
 inline void store_halves(Half* to, Floats values) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
+
+// Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
+template <int CodeBits>
+struct ByteDot {
+  // Two products must fit 16 bits, so 8-bit codes pass their signs to the values. A block of 4-bit ones fits whole.
+  static constexpr int kZero = CodeBits == 8 ? 128 : 0;
+  static constexpr bool kNarrow = CodeBits == 4;
+
+  static Ints widen(__m256i pairs) { return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
+  static Ints begin(Ints start) { return kNarrow ? Ints{} : start; }
+  static Ints end(Ints sums, Ints start) { return kNarrow ? widen(__m256i(sums)) + start : sums; }
+
+  static Ints add(Ints sums, Ints codes, Ints values) {
+    __m256i sizes = __m256i(codes), signs = __m256i(values);
+    if constexpr (kZero) {
+      const __m256i centred = _mm256_xor_si256(sizes, _mm256_set1_epi8(-128));
+      sizes = _mm256_abs_epi8(centred);
+      signs = _mm256_sign_epi8(signs, centred);
+    }
+    const __m256i pairs = _mm256_maddubs_epi16(sizes, signs);
+    return kNarrow ? Ints(_mm256_add_epi16(__m256i(sums), pairs)) : sums + widen(pairs);
+  }
+};
 
 }  // namespace headrace::avx2

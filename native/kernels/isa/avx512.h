@@ -9,9 +9,11 @@ namespace headrace::HEADRACE_ISA {
 
 constexpr Index kLanes = 16;
 constexpr int kRegisters = 32;
-constexpr int kTileRows = 8;  // more would spill the row pointers
+constexpr int kTileRows = 8;
+constexpr int kIntegerTileRows = 8;
 
 using Floats = float __attribute__((vector_size(64)));
+using Ints = std::int32_t __attribute__((vector_size(64)));
 
 // The unmasked conversions are the same instructions, but GCC 12 warns about its own header for them.
 constexpr __mmask16 kAllLanes = 0xFFFF;
@@ -28,5 +30,17 @@ inline void store_halves(Half* to, Floats values) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
                       _mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT));
 }
+
+// Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
+template <int CodeBits>
+struct ByteDot {
+  static constexpr int kZero = 0;
+
+  static Ints begin(Ints start) { return start; }
+  static Ints end(Ints sums, Ints) { return sums; }
+  static Ints add(Ints sums, Ints codes, Ints values) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(values)));
+  }
+};
 
 }  // namespace headrace::HEADRACE_ISA

@@ -1,17 +1,19 @@
-// 64-bit Arm.
+// 64-bit Arm, with or without its dot products.
 #pragma once
 
 #include <arm_neon.h>
 
 #include "kernels/kernels.h"
 
-namespace headrace::neon {
+namespace headrace::HEADRACE_ISA {
 
 constexpr Index kLanes = 4;
 constexpr int kRegisters = 32;
 constexpr int kTileRows = 8;
+constexpr int kIntegerTileRows = 8;
 
 using Floats = float __attribute__((vector_size(16)));
+using Ints = std::int32_t __attribute__((vector_size(16)));
 
 inline Floats splat(float value) { return vdupq_n_f32(value); }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
@@ -20,4 +22,23 @@ inline bool any_at_least(Floats a, Floats b) { return vmaxvq_u32(vcgeq_f32(a, b)
 inline Floats load_halves(const Half* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 inline void store_halves(Half* to, Floats values) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values))); }
 
-}  // namespace headrace::neon
+// Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
+template <int CodeBits>
+struct ByteDot {
+  static constexpr int kZero = CodeBits == 8 ? 128 : 0;
+
+  static Ints begin(Ints start) { return start; }
+  static Ints end(Ints sums, Ints) { return sums; }
+
+  static Ints add(Ints sums, Ints codes, Ints values) {
+    const int8x16_t a = veorq_s8(int8x16_t(codes), vdupq_n_s8(-kZero)), b = int8x16_t(values);
+#ifdef __ARM_FEATURE_DOTPROD
+    return Ints(vdotq_s32(int32x4_t(sums), a, b));
+#else
+    const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+    return Ints(vpadalq_s16(int32x4_t(sums), pairs));
+#endif
+  }
+};
+
+}  // namespace headrace::HEADRACE_ISA

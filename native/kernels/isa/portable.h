@@ -8,6 +8,7 @@ namespace headrace::portable {
 constexpr Index kLanes = 4;
 constexpr int kRegisters = 16;
 constexpr int kTileRows = 4;
+constexpr int kIntegerTileRows = 2;
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = std::int32_t __attribute__((vector_size(16)));
@@ -44,5 +45,21 @@ inline void store_halves(Half* to, Floats values) {
   halves |= (Ints(values) >> 16) & 0x8000;
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<Half>(halves[lane]);
 }
+
+// Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
+template <int CodeBits>
+struct ByteDot {
+  static constexpr std::int16_t kZero = CodeBits == 8 ? 128 : 0;
+
+  static Ints begin(Ints start) { return start; }
+  static Ints end(Ints sums, Ints) { return sums; }
+
+  static Ints add(Ints sums, Ints codes, Ints values) {
+    using Shorts = std::int16_t __attribute__((vector_size(16)));
+    const Shorts a = Shorts(codes), b = Shorts(values);
+    const Ints pairs = Ints(((a & 0xFF) - kZero) * (((b & 0xFF) ^ 0x80) - 0x80) + ((a >> 8 & 0xFF) - kZero) * (b >> 8));
+    return sums + (pairs >> 16) + (((pairs & 0xFFFF) ^ 0x8000) - 0x8000);
+  }
+};
 
 }  // namespace headrace::portable

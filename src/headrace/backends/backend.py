@@ -103,5 +103,8 @@ class Accelerator(Backend, Protocol):
 
     def free_memory(self) -> int: ...
 
+    def spare_memory(self) -> int:
+        """What can be taken while serving, beyond what steps need."""
+
     def working_memory(self, forward: Forward, kv: KvShape, limits: Limits) -> int:
         """The bytes to leave free beside the weights and the KV pool, measured by running the largest step."""

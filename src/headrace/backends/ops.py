@@ -119,7 +119,7 @@ class LiveOps(Ops, Protocol):
         """The first rows of a part, as the backend holds them."""
 
     def stow(self, matrices: Sequence[Matrix]) -> Change:
-        """Give their memory back, and return what restores them. In between, no program and no other call uses them."""
+        """Give their memory back, and return what restores them. In between, they can only be adapted."""
 
 
 class EmbeddingOps(LiveOps, Protocol):

@@ -1,7 +1,7 @@
 """Compiles a forward pass into a native program, and runs batches through it."""
 
 from dataclasses import dataclass
-from typing import cast
+from typing import Final, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,10 @@ from headrace.backends.ops import Context, EmbeddingOps
 from headrace.core.info import Limits, Pooling
 from headrace.core.sampling import TokenLogprob
 from headrace.core.step import pages_for
+
+Indices = NDArray[np.int32]
+
+_NO_ADAPTERS: Final = np.zeros(0, np.int32)
 
 
 class CpuBackend:
@@ -56,6 +60,12 @@ def _token_limit(limits: Limits) -> int:
     return limits.chunked_prefill_size + limits.max_running_requests
 
 
+def _arrays(batch: Batch) -> tuple[Indices, Indices, Indices, Indices, Indices, Indices]:
+    (page_tables,) = batch.page_tables
+    adapters = _NO_ADAPTERS if batch.adapters is None else batch.adapters
+    return batch.tokens, batch.bounds, batch.starts, batch.rows, page_tables, adapters
+
+
 @dataclass(frozen=True, slots=True)
 class _Finished:
     readings: Readings
@@ -70,10 +80,7 @@ class _CpuProgram:
 
     def launch(self, batch: Batch) -> PendingReadings:
         """The calling thread is one of the workers, so the step is done when this returns."""
-        (page_tables,) = batch.page_tables
-        tokens, scores = self.program.run(
-            batch.tokens, batch.bounds, batch.starts, batch.rows, page_tables, batch.readouts
-        )
+        tokens, scores = self.program.run(*_arrays(batch), batch.readouts)
         logprobs = {
             readout: TokenLogprob(tokens[readout], logprob, tuple(top), tuple(asked))
             for readout, logprob, top, asked in scores
@@ -87,8 +94,7 @@ class _CpuEmbedder:
     pooling: Pooling
 
     def embed(self, batch: Batch) -> NDArray[np.float32]:
-        (page_tables,), types = batch.page_tables, batch.token_types
-        assert types is not None
+        assert batch.token_types is not None
         readouts = batch.bounds[:-1] if self.pooling == "first" else batch.bounds[1:] - 1
-        rows = self.embedder.run(batch.tokens, batch.bounds, batch.starts, batch.rows, page_tables, types, readouts)
+        rows = self.embedder.run(*_arrays(batch), batch.token_types, readouts)
         return np.frombuffer(rows, np.float32).reshape(len(readouts), -1)

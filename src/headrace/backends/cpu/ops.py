@@ -1,6 +1,5 @@
-"""`Ops` that pack weights at once, and only record what is done with activations."""
+"""`Ops` that only record what is done with activations."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -9,12 +8,12 @@ from numpy.typing import NDArray
 
 from headrace import _native as native
 from headrace.backends.cpu.graph import Build, Node, readout_rows
+from headrace.backends.cpu.weights import CpuWeights
 from headrace.backends.ops import (
     Activation,
     Context,
     Curve,
     Heads,
-    HostArray,
     LayerNorm,
     Matrix,
     Norm,
@@ -64,21 +63,9 @@ class Traced:
     projection: Projection | None  # what made it, if one did
 
 
-class CpuOps:
-    def __init__(self, device: native.Device) -> None:
-        self._device = device
-
-    def matrix(self, parts: Sequence[HostArray]) -> Matrix:
-        return self._pack(parts, gated=False)
-
-    def gated_matrix(self, gate: HostArray, up: HostArray) -> Matrix:
-        return self._pack((gate, up), gated=True)
-
-    def vector(self, values: HostArray) -> Vector:
-        return Vector(_vector(values))
-
+class CpuOps(CpuWeights):
     def rotary(self, frequencies: NDArray[np.float32], scale: float) -> Rotary:
-        return Rotary(_Rotary(_vector(frequencies), scale))
+        return Rotary(_Rotary(cast(native.Vector, self.vector(frequencies)), scale))
 
     def embed(self, context: Context, table: Matrix) -> Tensor:
         matrix = cast(native.Matrix, table)
@@ -152,13 +139,6 @@ class CpuOps:
             return tape.record(Node(native.MeanRows, (source,), source.width, native.Extent.readouts))
         return tape.record(readout_rows(source))
 
-    def _pack(self, parts: Sequence[HostArray], gated: bool) -> Matrix:
-        dtypes = sorted({part.dtype.name for part in parts})
-        if len(dtypes) != 1 or dtypes[0] not in native.Format.__members__:
-            raise ValueError(f"a matrix must be all bfloat16, all float16 or all float32, not {dtypes}")
-        raw = [np.ascontiguousarray(part).view(np.uint8) for part in parts]
-        return Matrix(native.Matrix(self._device, native.Format[dtypes[0]], raw, gated))
-
 
 def _open(x: Tensor) -> tuple[Tape, Node]:
     traced = cast(Traced, x)
@@ -175,10 +155,6 @@ def _tape_for(context: Context, heads: Heads) -> Tape:
     if heads != tape.heads:
         raise ValueError(f"the KV pool was made for {tape.heads}, not {heads}")
     return tape
-
-
-def _vector(values: HostArray) -> native.Vector:
-    return native.Vector(np.array(values, np.float32))
 
 
 def _norm(norm: Norm | None) -> native.Norm:

@@ -1,0 +1,84 @@
+// Each sum is one lane of one register, and takes its terms in the order of the inputs. So the shape of a tile, and a
+// row's place in it, cannot change a result.
+#include "kernels/sweep.h"
+
+namespace headrace::HEADRACE_ISA {
+namespace {
+
+// `Width` panels: from the first strip alone, from both, or the next pair too.
+template <class Weights, int Height, int Width>
+__attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeting& meeting) {
+  constexpr int kUnroll = 4;
+  constexpr Index kStride = ceil_div(Width, 2) * 2 * kLanes;
+  const std::byte* panels[Width];
+  Floats sums[Height][Width];
+  HEADRACE_UNROLL
+  for (int v = 0; v < Width; ++v) {
+    panels[v] = panel_of(task, v % 2, meeting.panel + v / 2);
+    HEADRACE_UNROLL
+    for (int row = 0; row < Height; ++row) sums[row][v] = Floats{};
+  }
+
+  const float* operands = reinterpret_cast<const float*>(meeting.rows);
+  const Index end = task.panel_bytes, pace = meeting.pace;
+  for (Index at = 0, ahead = meeting.ahead; at < end; operands += (Height - 1) * kFloatSteps) {
+#pragma GCC unroll 1
+    for (int part = 0; part < kFloatSteps / kUnroll; ++part, operands += kUnroll) {
+      constexpr Index kBytes = Weights::kBytes * kUnroll / kFloatSteps;
+      look_ahead<kBytes>(panels, ahead, pace);
+      HEADRACE_UNROLL
+      for (int i = 0; i < kUnroll; ++i) {
+        Floats weights[Width];
+        HEADRACE_UNROLL
+        for (int v = 0; v < Width; ++v) weights[v] = Weights::step(panels[v] + at, i);
+        HEADRACE_UNROLL
+        for (int row = 0; row < Height; ++row) {
+          const Floats operand = splat(operands[row * kFloatSteps + i]);
+          HEADRACE_UNROLL
+          for (int v = 0; v < Width; ++v) sums[row][v] = Weights::multiply(operand, weights[v], sums[row][v]);
+        }
+      }
+      at += kBytes;
+    }
+  }
+
+  float stored[Height * kStride];
+  HEADRACE_UNROLL
+  for (int row = 0; row < Height; ++row) {
+    HEADRACE_UNROLL
+    for (int v = 0; v < kStride / kLanes; ++v) store(stored + row * kStride + v * kLanes, sums[row][v % Width]);
+  }
+  for (int v = 0; v < Width; v += 2) {
+    finish(task, stored + v * kLanes, kStride, meeting.first_row, Height, meeting.panel + v / 2);
+  }
+}
+
+template <class Weights>
+void multiply(const MatmulTask& task) {
+  sweep<kTileRows>(task, [&]<int Height>(Constant<Height>, const Meeting& meeting) {
+    // Narrow vectors need more sums under way to keep up with memory.
+    if constexpr (Height <= 2 && kLanes < kMaxLanes) {
+      if (meeting.panel + 2 <= task.end_panel) return multiply_tile<Weights, Height, 4>(task, meeting), 2;
+    }
+    // An adapter's rank often fits one panel.
+    if constexpr (__is_same(Weights, Float16) && kLanes == kMaxLanes) {
+      if (!has_panel(task.strips[1], meeting.panel)) return multiply_tile<Weights, Height, 1>(task, meeting), 1;
+    }
+    return multiply_tile<Weights, Height, 2>(task, meeting), 1;
+  });
+}
+
+}  // namespace
+
+void multiply_floats(const MatmulTask& task) {
+  with_float_format(task.format, [&]<class Weights>(Weights) {
+#ifdef HEADRACE_BFLOAT16_DOTS
+    if constexpr (__is_same(Weights, Bfloat16)) {
+      multiply<Bfloat16Pairs>(task);
+    } else
+#endif
+      multiply<Weights>(task);
+  });
+}
+
+}  // namespace headrace::HEADRACE_ISA

@@ -1,0 +1,122 @@
+#include "runtime/band.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+namespace headrace {
+namespace {
+
+using Word = std::uint32_t;
+constexpr Index kWordBytes = sizeof(Word);
+
+Layout layout_of(Format format) { return kLayouts[static_cast<int>(format)]; }
+
+// Of one output's share of a block.
+Index block_bytes(Layout layout) { return layout.depth * layout.bits / 8 + (layout.scales + layout.offsets) * 2; }
+
+// Copies units of `Bytes` that follow each other to places `stride` bytes apart. The last may be cut short.
+template <Index Bytes>
+void spread(std::span<const std::byte> from, std::byte* to, Index stride) {
+  const Index whole = std::ssize(from) / Bytes;
+  for (Index i = 0; i < whole; ++i) std::memcpy(to + i * stride, from.data() + i * Bytes, Bytes);
+  std::ranges::copy(from.subspan(whole * Bytes), to + whole * stride);
+}
+
+// A block's 8 words of codes, a byte each, as `bits` words.
+void squeeze(Word (&words)[8], Index bits) {
+  if (bits == 8) return;
+  const Index high_bits = bits - 4;
+  const Word high_mask = 0x01010101u * ((1 << high_bits) - 1);
+  Word squeezed[8] = {};
+  for (Index step = 0; step < 8; ++step) {
+    squeezed[step / 2] |= (words[step] & 0x0F0F0F0Fu) << step % 2 * 4;
+    squeezed[4 + step * high_bits / 8] |= (words[step] >> 4 & high_mask) << step * high_bits % 8;
+  }
+  std::ranges::copy(squeezed, words);
+}
+
+void pack_integers(const HostMatrix& source, Index row, std::byte* panel, Index lane, Index lanes) {
+  const Layout layout = layout_of(source.format);
+  const Index blocks = source.inputs / layout.depth;
+  for (Index block = row * blocks; block < (row + 1) * blocks; ++block, panel += block_bytes(layout) * lanes) {
+    Word words[8];
+    std::memcpy(words, &source.values[block * layout.depth], sizeof words);
+    squeeze(words, layout.bits);
+    spread<kWordBytes>(std::as_bytes(std::span(words, layout.bits)), panel + lane * kWordBytes, lanes * kWordBytes);
+    std::byte* halves = panel + layout.bits * lanes * kWordBytes + lane * 2;
+    spread<2>(source.scales.subspan(block * layout.scales * 2, layout.scales * 2), halves, lanes * 2);
+    if (layout.offsets) spread<2>(source.offsets.subspan(block * 2, 2), halves + layout.scales * lanes * 2, 0);
+  }
+}
+
+void pack_row(const HostMatrix& source, Index row, std::byte* panel, Index lane, Index lanes) {
+  const Layout layout = layout_of(source.format);
+  if (layout.scales) return pack_integers(source, row, panel, lane, lanes);
+  const Index row_bytes = source.inputs * layout.bits / 8;
+  const auto values = source.values.subspan(row * row_bytes, row_bytes);
+  if (source.format == Format::kFloat16) return spread<2>(values, panel + lane * 2, lanes * 2);
+  spread<kWordBytes>(values, panel + lane * kWordBytes, lanes * kWordBytes);
+}
+
+void require_integer_sizes(Format format, Index outputs, Index inputs, Index codes, Index scales, Index offsets) {
+  const Layout layout = layout_of(format);
+  require(layout.scales && inputs % layout.depth == 0, "a quantised matrix needs a multiple of 32 inputs");
+  const Index blocks = outputs * inputs / layout.depth;
+  require(codes == outputs * inputs && scales == blocks * layout.scales && offsets == blocks * layout.offsets,
+          "a quantised matrix needs a code for each weight, and the scales and offsets of its scheme");
+}
+
+}  // namespace
+
+void HostMatrix::check() const {
+  require(inputs > 0 && outputs > 0, "a matrix must not be empty");
+  if (layout_of(format).scales) {
+    return require_integer_sizes(format, outputs, inputs, std::ssize(values), std::ssize(scales) / 2,
+                                 std::ssize(offsets) / 2);
+  }
+  require(std::ssize(values) == outputs * inputs * layout_of(format).bits / 8, "a matrix's bytes do not fit its shape");
+}
+
+void quantize(const Kernels& kernels, const HostMatrix& source, Format format, std::span<std::uint8_t> codes,
+              std::span<Half> scales, std::span<Half> offsets) {
+  source.check();
+  require(!layout_of(source.format).scales, "the matrix is already quantised");
+  require_integer_sizes(format, source.outputs, source.inputs, std::ssize(codes), std::ssize(scales),
+                        std::ssize(offsets));
+  const Index row_bytes = std::ssize(source.values) / source.outputs;
+  std::vector<float> weights(source.inputs);
+  for (Index row = 0; row < source.outputs; ++row) {
+    kernels.widen(source.format, &source.values[row * row_bytes], source.inputs, weights.data());
+    const auto row_of = [&](auto all) { return all.data() + row * (std::ssize(all) / source.outputs); };
+    kernels.quantize({weights.data(), source.inputs, format, row_of(codes), row_of(scales), row_of(offsets)});
+  }
+}
+
+Band::Band(Device& device, const HostMatrix& source)
+    : kernels_(&device.kernels), format_(source.format), inputs_(source.inputs), outputs_(source.outputs) {
+  source.check();
+  const Layout layout = layout_of(format_);
+  const Index lanes = kernels_->lanes;
+  panel_bytes_ = ceil_div(inputs_, layout.depth) * block_bytes(layout) * lanes;
+  renew(device);
+  for (Index row = 0; row < outputs_; ++row) {
+    pack_row(source, row, data_.get() + row / lanes * panel_bytes_, row % lanes, lanes);
+  }
+}
+
+bool Band::stands_in_for(const Band& other) const {
+  return kernels_ == other.kernels_ && format_ == other.format_ && inputs_ == other.inputs_ &&
+         outputs_ == other.outputs_;
+}
+
+void Band::read_row(Index row, float* output) const {
+  kernels_->unpack_row(format_, panel(row / kernels_->lanes), row % kernels_->lanes, inputs_, output);
+}
+
+std::span<std::byte> Band::memory() const {
+  require(data_ != nullptr, "the weights' memory has been released");
+  return {data_.get(), static_cast<std::size_t>(panel_count() * panel_bytes_)};
+}
+
+}  // namespace headrace

@@ -1,0 +1,104 @@
+"""Packs weights for the native kernels, and changes them under a program that has been recorded."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace import _native as native
+from headrace.backends.dtypes import widen
+from headrace.backends.ops import Change, HostArray, HostMatrix, LowRank, Matrix, Vector
+from headrace.backends.quantized import Quantized, Scheme
+
+
+class CpuWeights:
+    def __init__(self, device: native.Device) -> None:
+        self._device = device
+
+    def quantize(self, values: HostArray, scheme: Scheme) -> Quantized:
+        codes = np.empty(values.shape, np.uint8)
+        scales = np.empty((len(values), values.shape[1] // scheme.block), np.float16)
+        offsets = np.empty(scales.shape if scheme.offsets else 0, np.float16)
+        halves = scales.view(np.uint16), offsets.view(np.uint16)
+        self._device.quantize(_float_format(values), _raw(values), _integer_format(scheme), codes, *halves)
+        return Quantized(scheme, codes, scales, offsets if scheme.offsets else None)
+
+    def matrix(self, parts: Sequence[HostMatrix]) -> Matrix:
+        return Matrix(native.Matrix(list(map(self._band, parts)), False))
+
+    def gated_matrix(self, gate: HostMatrix, up: HostMatrix) -> Matrix:
+        return Matrix(native.Matrix([self._band(gate), self._band(up)], True))
+
+    def vector(self, values: HostArray) -> Vector:
+        return Vector(native.Vector(np.array(values, np.float32)))
+
+    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> Change:
+        """The change ends up holding the old weights, so they are freed wherever it is dropped."""
+        return partial(cast(native.Matrix, matrix).swap_band, part, self._band(values))
+
+    def assignment(self, vector: Vector, start: int, values: NDArray[np.float32]) -> Change:
+        return partial(cast(native.Vector, vector).assign, start, values.copy())
+
+    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LowRank | None]) -> Change:
+        return partial(cast(native.Matrix, matrix).set_adapter, slot, [part and self._low_rank(part) for part in parts])
+
+    def read_rows(self, matrix: Matrix, part: int, rows: int) -> NDArray[np.float32]:
+        packed = cast(native.Matrix, matrix)
+        values = np.empty((min(rows, packed.bands[part].outputs), packed.inputs), np.float32)
+        packed.bands[part].read_rows(values)
+        return values
+
+    def stow(self, matrices: Sequence[Matrix]) -> Change:
+        """They wait in a temporary file, which has no name and so cannot outlive the process."""
+        bands = [band for matrix in dict.fromkeys(matrices) for band in cast(native.Matrix, matrix).bands]
+        with ExitStack() as on_failure:
+            file = on_failure.enter_context(tempfile.TemporaryFile())
+            file.writelines(band.memory() for band in bands)
+            file.flush()
+            on_failure.pop_all()
+        for band in bands:
+            band.drop()
+
+        def restore() -> None:
+            file.seek(0)
+            for band in bands:
+                band.renew(self._device)
+                file.readinto(band.memory())
+            file.close()
+
+        return restore
+
+    def _band(self, values: HostMatrix) -> native.Band:
+        if not isinstance(values, Quantized):
+            return native.Band(self._device, _float_format(values), _raw(values), None, None)
+        offsets = None if values.offsets is None else _raw(values.offsets)
+        return native.Band(
+            self._device, _integer_format(values.scheme), _raw(values.codes), _raw(values.scales), offsets
+        )
+
+    def _low_rank(self, pair: LowRank) -> native.LowRank:
+        """In float16, with the factors scaled to one size so that neither overflows or fades."""
+        down, up = widen(pair.down), widen(pair.up) * np.float32(pair.scale)
+        down_size, up_size = np.abs(down).max(), np.abs(up).max()
+        shift = (np.frexp(up_size)[1] - np.frexp(down_size)[1]) // 2
+        return native.LowRank(
+            *(self._band(part.astype(np.float16)) for part in (np.ldexp(down, shift), np.ldexp(up, -shift)))
+        )
+
+
+def _raw(values: HostArray) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(values).view(np.uint8)
+
+
+def _float_format(values: HostArray) -> native.Format:
+    if values.dtype.name not in ("bfloat16", "float16", "float32"):
+        raise ValueError(f"a matrix must be bfloat16, float16 or float32, not {values.dtype.name}")
+    return native.Format[values.dtype.name]
+
+
+def _integer_format(scheme: Scheme) -> native.Format:
+    return native.Format[f"int{scheme.bits}{'_offset' if scheme.offsets else ''}"]
