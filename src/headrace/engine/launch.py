@@ -16,14 +16,17 @@ from headrace.engine.procedures import ProcedureRunner
 from headrace.engine.process import ProcessEngine
 from headrace.engine.thread import ThreadEngine
 from headrace.engine.tracer import Tracer
+from headrace.lora.slots import AdapterSlots
 from headrace.runner.device import resolve_device
 from headrace.runner.load import load_model
 from headrace.runner.model import LoadedModel
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.scheduler import Scheduler
 from headrace.text.grammar.compiler import GrammarCompiler
+from headrace.text.served import choose_tokenizer, end_tokens
 from headrace.text.stops import TextStopMatcher
-from headrace.text.tokenizer import Tokenizer, served_tokenizer
+from headrace.text.tokenizer import Tokenizer
+from headrace.updates.system import WeightUpdates
 
 
 def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
@@ -39,12 +42,11 @@ def launch_in_thread(args: ServerArgs, deliver: Deliver) -> ThreadEngine:
 
 def make_loop(args: ServerArgs, model: LoadedModel, deliver: Deliver) -> EngineLoop:
     info = model.info
-    tokenizer = served_tokenizer(args, info)
+    tokenizer = choose_tokenizer(args, info)
     scheduler = Scheduler(_scheduler_config(args, info), time.monotonic)
-    eos_token_ids = [token for token in (*info.model.eos_token_ids, tokenizer.eos_token_id) if token is not None]
-    grammars = GrammarCompiler(tokenizer, info.model.vocab_size, eos_token_ids)
+    grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
-    systems: list[Procedures] = []
+    systems: list[Procedures] = [WeightUpdates(args, model, scheduler), AdapterSlots(model, args.max_lora_rank)]
     plugins: list[ControlPlugin] = [tracer, ProcedureRunner(systems, scheduler, changed.set)]
     stop_matchers = partial(_stop_matcher, tokenizer)
     return EngineLoop(scheduler, tracer, stop_matchers, grammars.compile, deliver, time.monotonic, plugins, changed)

@@ -39,6 +39,14 @@ def start_in_thread(work: Callable[[], Any]) -> Future[Any]:
     return future
 
 
+def _explain(error: Exception) -> str:
+    if not isinstance(error, HeadraceError):
+        logger.exception("A control call failed")
+    # Its frames form a cycle with it, and may hold a model's worth of memory.
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return str(error) if isinstance(error, HeadraceError) else f"The call failed: {error!r}"
+
+
 class ProcedureRunner:
     """A `ControlPlugin`. `wake` is called, from any thread, when `take_replies` has work to do."""
 
@@ -88,11 +96,8 @@ class ProcedureRunner:
             return (
                 ControlReply(run.call, True, "", end.value) if is_document else ControlReply(run.call, True, end.value)
             )
-        except HeadraceError as error:
-            return ControlReply(run.call, False, str(error))
         except Exception as error:
-            logger.exception("A control call failed")
-            return ControlReply(run.call, False, f"The call failed: {error!r}")
+            return ControlReply(run.call, False, _explain(error))
         self._await(run, wanted)
         return None
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from typing import Final
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace.backends.backend import Accelerator, Backend, EmbeddingBackend, KvShape
@@ -40,7 +41,24 @@ _DEFAULT_GRAPH_LIMIT: Final = 512
 _HOST_ADVICE: Final = "lower --max-total-tokens, --max-running-requests or --chunked-prefill-size"
 
 
-def load_model(args: ServerArgs, backend: Backend | None = None) -> LoadedModel:
+class Footprint(Struct, frozen=True):
+    """A model's share of memory, in bytes."""
+
+    weights: int = 0
+    kv_per_token: int = 0
+
+
+_NOTHING: Final = Footprint()
+
+
+def footprint(args: ServerArgs) -> Footprint:
+    checkpoint = open_checkpoint(args)
+    kv = _kv_shape(args, checkpoint.config.architecture)
+    return Footprint(checkpoint.open_tensors().nbytes(precision_of(args)), kv.bytes_per_token)
+
+
+def load_model(args: ServerArgs, backend: Backend | None = None, beside: Footprint = _NOTHING) -> LoadedModel:
+    """The pool leaves room for a model `beside` this one, with as many tokens of KV."""
     if isinstance(backend, Accelerator) or (backend is None and resolve_device(args) == "cuda"):
         _refuse_cpu_flags(args)
         backend = backend or _cuda_backend(args)
@@ -53,10 +71,10 @@ def load_model(args: ServerArgs, backend: Backend | None = None) -> LoadedModel:
     backend = backend or _cpu_backend(args.threads)
     weights, expected = Weights(backend.ops, tensors, precision_of(args)), tensors.nbytes(precision_of(args))
     if isinstance(backend, Accelerator):
-        limits, compile_runner = _load_on_gpu(args, architecture, weights, expected, backend)
+        limits, compile_runner = _load_on_gpu(args, architecture, weights, expected, beside, backend)
         advice = "lower --mem-fraction-static, --max-total-tokens or --cuda-graph-max-bs"
     else:
-        limits, compile_runner = _load_on_host(args, config, weights, expected, backend)
+        limits, compile_runner = _load_on_host(args, config, weights, expected, beside, backend)
         advice = _HOST_ADVICE
     info = EngineInfo(
         model=config.info(weights.dtype, weights.nbytes),
@@ -77,7 +95,7 @@ def load_model(args: ServerArgs, backend: Backend | None = None) -> LoadedModel:
 
 
 def _load_on_host(
-    args: ServerArgs, config: ModelConfig, weights: Weights, weight_bytes: int, backend: Backend
+    args: ServerArgs, config: ModelConfig, weights: Weights, weight_bytes: int, beside: Footprint, backend: Backend
 ) -> tuple[Limits, Compile]:
     architecture, embedding = config.architecture, config.embedding
     # An embedding model's own limit is only a default: --context-length may go up to what its positions allow.
@@ -85,7 +103,7 @@ def _load_on_host(
     if embedding and embedding.whole_prompts:
         args = with_room_for_whole_prompts(args, context)
     kv = _kv_shape(args, architecture)
-    memory = Memory(available_memory(), weight_bytes, kv.bytes_per_token)
+    memory = Memory(available_memory(), weight_bytes + beside.weights, kv.bytes_per_token + beside.kv_per_token)
     limits = replace(resolve_limits(args, context, memory), max_adapters=adapter_slots(args))
     with _if_out_of_memory(_HOST_ADVICE):
         forward = architecture.build(weights)
@@ -96,21 +114,27 @@ def _load_on_host(
 
 
 def _load_on_gpu(
-    args: ServerArgs, architecture: Architecture, weights: Weights, weight_bytes: int, gpu: Accelerator
+    args: ServerArgs,
+    architecture: Architecture,
+    weights: Weights,
+    weight_bytes: int,
+    beside: Footprint,
+    gpu: Accelerator,
 ) -> tuple[Limits, Compile]:
     """The pool takes what is left once the weights are in place and the largest step has run."""
     kv, context = _kv_shape(args, architecture), architecture.rope.context_length
+    kv_per_token = kv.bytes_per_token + beside.kv_per_token
     with _if_out_of_memory("free the GPU's memory, or choose another with --base-gpu-id"):
         available = gpu.free_memory()
         defaults = gpu_defaults(available)
         adapters = adapter_slots(args) if args.enable_lora or args.lora_paths else 0
         widest = replace(widest_limits(args, context, defaults), max_adapters=adapters)
-        pool_pages(args, Memory(available, weight_bytes, kv.bytes_per_token, working=0), widest)
+        pool_pages(args, Memory(available, weight_bytes + beside.weights, kv_per_token, working=0), widest)
         forward = architecture.build(weights)
     logger.info("Device: %s. Compiling its kernels, which is slow only the first time", gpu.description)
     with _if_out_of_memory("lower --chunked-prefill-size or --max-running-requests"):
         working = gpu.working_memory(forward, kv, widest)
-    memory = Memory(available, available - gpu.free_memory(), kv.bytes_per_token, working)
+    memory = Memory(available, available - gpu.free_memory() + beside.weights, kv_per_token, working)
     limits = replace(resolve_limits(args, context, memory, defaults), max_adapters=adapters)
     in_flight = 1 if args.disable_overlap_schedule else 2
     return limits, lambda: ModelRunner(gpu.compile(forward, kv, limits), limits, in_flight)

@@ -35,6 +35,11 @@ class LoadedModel:
         """The bytes that more weights can take while serving goes on."""
         return self.backend.spare_memory() if isinstance(self.backend, Accelerator) else available_memory()
 
+    def return_freed_memory(self) -> None:
+        """Allocators keep what is freed for their own later use."""
+        if isinstance(self.backend, Accelerator):
+            self.backend.free_memory()
+
     def drop_program(self) -> None:
         """Its KV pool, buffers and graphs go with it."""
         self._runner = None

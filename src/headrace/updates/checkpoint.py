@@ -1,0 +1,50 @@
+"""A whole checkpoint as an update."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Final
+
+import numpy as np
+from msgspec import structs
+
+from headrace.core.config import ServerArgs
+from headrace.models.architecture import Architecture
+from headrace.models.checkpoint import open_checkpoint
+from headrace.runner.model import LoadedModel
+from headrace.updates.incoming import Incoming, UpdateError
+
+# Each library and format spells these in its own way, so they are compared by their effect or not at all.
+_RESPELLED: Final = frozenset({
+    "num_key_value_heads", "head_dim", "layer_types", "quantization_config", "max_position_embeddings",
+    "rope_theta", "rope_scaling", "partial_rotary_factor", "original_max_position_embeddings",
+})  # fmt: skip
+
+
+def in_checkpoint(path: str, args: ServerArgs, model: LoadedModel) -> list[Incoming]:
+    """Every tensor that the model holds. As at launch, the config is overridden and other tensors are left out."""
+    revision = args.revision if path == args.model_path else None
+    checkpoint = open_checkpoint(structs.replace(args, model_path=path, revision=revision, load_format="auto"))
+    ours, theirs = _settings(model.config.architecture), _settings(checkpoint.config.architecture)
+    for (field, served), (_, offered) in zip(ours, theirs, strict=True):
+        if served != offered:
+            values = "" if isinstance(served, bytes) else f" ({offered}, not {served})"
+            raise UpdateError(f"{path} differs from the served model in {field}{values}; only weights can be updated")
+    tensors, held = checkpoint.open_tensors(), model.weights.held
+    shapes = {name: shape for name, shape in tensors.shapes().items() if name in held}
+    found = {held[name] for name in shapes}
+    # What remains is absent, and reading it fails, unless the format gives it a default.
+    shapes |= {name: target.shape for name, target in held.items() if target not in found}
+    return [Incoming(name, shape, partial(tensors.read, name, shape)) for name, shape in shapes.items()]
+
+
+def _settings(architecture: Architecture) -> Iterator[tuple[str, Any]]:
+    """What decides the computation, under the names that `config.json` gives it."""
+    heads, rope = architecture.heads, architecture.rope
+    yield "model_type", architecture.model_type
+    for field, value in structs.asdict(architecture).items():
+        if field not in _RESPELLED:
+            yield field, np.float32(value) if isinstance(value, float) else value
+    yield "num_key_value_heads", heads.kv
+    yield "head_dim", heads.size
+    yield "rope_theta", np.float32(rope.rope_theta)
+    yield "rope_scaling", np.float32(rope.scale).tobytes() + rope.frequencies(heads.size).tobytes()

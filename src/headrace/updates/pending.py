@@ -1,0 +1,76 @@
+"""An update that has been checked against the model, and not yet applied."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+
+from headrace.backends.dtypes import widen
+from headrace.backends.ops import HostMatrix
+from headrace.backends.quantized import dense
+from headrace.models.held import Held, is_often_unused
+from headrace.models.weights import Weights
+from headrace.runner.host import available_memory
+from headrace.updates.incoming import Incoming, Load, UpdateError
+from headrace.updates.spool import Spool
+
+
+class PendingUpdate:
+    def __init__(self, weights: Weights) -> None:
+        self.weight_version: str | None = None
+        self.abort_all = False
+        self._held = weights.held
+        self._loads: defaultdict[Held, dict[str, Load]] = defaultdict(dict)  # a tied pair has two names
+        self._spool = Spool(lambda: available_memory() - 2 * weights.nbytes)  # the staged copy comes first
+
+    def __len__(self) -> int:
+        return len(self._loads)
+
+    @property
+    def targets(self) -> Iterable[Held]:
+        return self._loads.keys()
+
+    def add(self, tensors: Iterable[Incoming], keep: bool) -> None:
+        """Without `keep`, they are read only when the update is applied. A name that comes again replaces itself."""
+        for tensor in tensors:
+            if held := _target(self._held, tensor):
+                self._loads[held][tensor.name] = self._spool.keep(dense(tensor.load())) if keep else tensor.load
+
+    def end_with(self, weight_version: str | None, abort_all: bool) -> None:
+        self.weight_version = self.weight_version if weight_version is None else weight_version
+        self.abort_all |= abort_all
+
+    def read(self) -> Iterator[tuple[str, Held, HostMatrix]]:
+        for held, loads in self._loads.items():
+            (name, load), *twins = loads.items()
+            values = load()
+            for twin, load_twin in twins:
+                if not _equal(values, load_twin()):
+                    raise UpdateError(f"this model ties {twin} to {name}, but the update gives them different values")
+            yield name, held, values
+
+    def clear(self) -> None:
+        self._loads.clear()
+
+
+def find_held(held: Mapping[str, Held], name: str) -> Held:
+    if name not in held:
+        nearest = difflib.get_close_matches(name[:200], held, n=1)
+        raise UpdateError(f"the model has no tensor {name[:200]!r}" + "".join(f"; the nearest is {n}" for n in nearest))
+    return held[name]
+
+
+def _target(held: Mapping[str, Held], tensor: Incoming) -> Held | None:
+    if tensor.name not in held and is_often_unused(tensor.name):
+        return None
+    target = find_held(held, tensor.name)
+    if tensor.shape != target.shape:
+        raise UpdateError(f"{tensor.name} has shape {list(tensor.shape)}, but the model's is {list(target.shape)}")
+    return target
+
+
+def _equal(first: HostMatrix, second: HostMatrix) -> bool:
+    # In slices, since two whole float32 copies could set the peak.
+    slices = zip(*(np.array_split(dense(values), 64) for values in (first, second)), strict=True)
+    return all(np.array_equal(widen(one), widen(other), equal_nan=True) for one, other in slices)

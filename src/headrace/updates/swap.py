@@ -1,0 +1,77 @@
+"""Puts an update into the model, between two steps."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from headrace.backends.dtypes import widen
+from headrace.backends.ops import Change, LiveOps
+from headrace.backends.quantized import dense
+from headrace.core.messages import AbortReq
+from headrace.core.procedure import BrokenModelError, Steps, Until, offload
+from headrace.models.held import HeldMatrix
+from headrace.runner.model import LoadedModel
+from headrace.scheduler.scheduler import Scheduler
+from headrace.updates.pending import PendingUpdate
+
+logger = logging.getLogger(__name__)
+
+
+def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate) -> Steps[None]:
+    """The caller is `ALONE`. Whatever can be wrong with the update shows before anything changes."""
+    staged = yield from offload(partial(_stage, model, update))
+    yield Until.STILL
+    yield from offload(partial(_apply, _changes(model.backend.ops, update) if staged is None else staged))
+    if update.abort_all:
+        scheduler.abort(AbortReq(abort_all=True))
+    if update:
+        scheduler.weights_changed(update.weight_version)
+    elif update.weight_version is not None:
+        scheduler.relabel(update.weight_version)
+    yield Until.ALONE
+    yield from offload(partial(_discard, staged or [], update))
+
+
+def _stage(model: LoadedModel, update: PendingUpdate) -> list[Change] | None:
+    """None where memory cannot hold a second copy. Each tensor has then been prepared once, and dropped."""
+    if _staging_bytes(update) <= model.spare_memory():
+        with suppress(MemoryError):
+            return list(_changes(model.backend.ops, update))
+    for change in _changes(model.backend.ops, update):
+        del change
+    logger.warning("Memory cannot hold a second copy of the weights, so steps wait while the update is written")
+    return None
+
+
+def _staging_bytes(update: PendingUpdate) -> int:
+    """The packed copies, and as much again as the largest takes in passing."""
+    sizes = [held.nbytes for held in update.targets if isinstance(held, HeldMatrix)]
+    return sum(sizes) + 2 * max(sizes, default=0)
+
+
+def _changes(ops: LiveOps, update: PendingUpdate) -> Iterator[Change]:
+    for name, held, values in update.read():
+        if isinstance(held, HeldMatrix):
+            yield ops.replacement(held.matrix, held.part, held.storage.convert(ops, name, values))
+        else:
+            floats = widen(dense(values))
+            yield ops.assignment(held.vector, held.start, floats)
+            yield partial(np.copyto, held.values, floats)
+
+
+def _apply(changes: Iterable[Change]) -> None:
+    try:
+        for change in changes:
+            change()
+            del change
+    except Exception as error:
+        raise BrokenModelError(f"a weight update broke off, with some of its tensors written: {error}") from error
+
+
+def _discard(staged: list[Change], update: PendingUpdate) -> None:
+    """Freeing a model's worth of memory takes too long to do while steps wait."""
+    staged.clear()
+    update.clear()

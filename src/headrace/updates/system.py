@@ -1,0 +1,154 @@
+"""The weight calls, as procedures."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from headrace.core import weight_calls as calls
+from headrace.core.config import ServerArgs
+from headrace.core.messages import ControlCall
+from headrace.core.procedure import Procedure, Until, offload
+from headrace.models.held import HeldMatrix
+from headrace.runner.model import LoadedModel
+from headrace.scheduler.scheduler import Scheduler
+from headrace.updates.bracket import Bracket
+from headrace.updates.checkpoint import in_checkpoint
+from headrace.updates.groups import Groups
+from headrace.updates.incoming import Incoming, UpdateError, in_file
+from headrace.updates.memory import Occupation
+from headrace.updates.pending import PendingUpdate, find_held
+from headrace.updates.pickles import in_pickle
+from headrace.updates.swap import swap
+
+logger = logging.getLogger(__name__)
+
+PATIENCE: Final = 600.0  # seconds for which a trainer may be silent: in a bracket, a rendezvous or a broadcast
+MAX_VALUES_READ: Final = 1 << 24
+
+TensorCall = calls.UpdateFromFileReq | calls.UpdateFromPickleReq | calls.UpdateFromGroupReq
+
+
+class WeightUpdates:
+    """A `Procedures`. Updates go to `model`; the `drafts` only give up their memory with it."""
+
+    def __init__(
+        self, args: ServerArgs, model: LoadedModel, scheduler: Scheduler, drafts: Sequence[LoadedModel] = ()
+    ) -> None:
+        self._args = args
+        self._model = model
+        self._scheduler = scheduler
+        self._groups = Groups(model.info.device, args.base_gpu_id, PATIENCE)
+        self._occupation = Occupation([model, *drafts], scheduler)
+        self._bracket: Bracket | None = None
+
+    def procedure_for(self, call: ControlCall) -> Procedure | None:
+        match call:
+            case calls.UpdateFromDiskReq():
+                return self._from_disk(call)
+            case calls.UpdateFromFileReq() | calls.UpdateFromPickleReq() | calls.UpdateFromGroupReq():
+                return self._from_tensors(call)
+            case calls.BeginUpdateReq():
+                return self._begin()
+            case calls.SpoilUpdateReq():
+                return self._spoil(call.cause)
+            case calls.EndUpdateReq():
+                return self._end(call)
+            case calls.ReadWeightReq():
+                return self._read(call.name, call.count)
+            case calls.JoinGroupReq():
+                return self._groups.join(call)
+            case calls.LeaveGroupReq():
+                return self._groups.leave(call.group_name)
+            case calls.ReleaseMemoryReq():
+                return self._occupation.release(call.tags)
+            case calls.ResumeMemoryReq():
+                return self._occupation.resume(call.tags)
+        return None
+
+    def _from_disk(self, call: calls.UpdateFromDiskReq) -> Procedure:
+        yield Until.ALONE
+        update = PendingUpdate(self._model.weights)
+        yield from offload(lambda: update.add(in_checkpoint(call.model_path, self._args, self._model), keep=False))
+        update.end_with(call.weight_version, call.abort_all)
+        reply = yield from self._apply(update)
+        if self._bracket and self._bracket.holds_tensors:
+            self._bracket.spoil("an update from disk came in between")
+        return reply
+
+    def _from_tensors(self, call: TensorCall) -> Procedure:
+        yield Until.ALONE
+        if self._bracket is None:
+            update = PendingUpdate(self._model.weights)
+            keep = isinstance(call, calls.UpdateFromGroupReq)
+            yield from offload(partial(self._receive, call, lambda: update, keep))
+            return (yield from self._apply(update))
+        with self._bracket.call():
+            yield from offload(partial(self._receive, call, self._bracket.update, keep=True))
+        return "The tensors are staged until the update ends."
+
+    def _receive(self, call: TensorCall, find_update: Callable[[], PendingUpdate], keep: bool) -> None:
+        """The tensors are opened first, because a sender waits for that even if they are then refused."""
+        with self._open(call) as tensors:
+            update = find_update()
+            update.add(tensors, keep)
+        update.end_with(call.weight_version, call.abort_all)
+
+    def _open(self, call: TensorCall) -> AbstractContextManager[Iterable[Incoming]]:
+        match call:
+            case calls.UpdateFromFileReq():
+                return nullcontext(in_file(Path(call.path)))
+            case calls.UpdateFromPickleReq():
+                return nullcontext(in_pickle(call.pickle, call.flattened))
+            case calls.UpdateFromGroupReq():
+                return self._groups.broadcasts(call)
+
+    def _begin(self) -> Procedure:
+        yield Until.ALONE
+        if self._bracket:
+            logger.warning("A weight update that was begun and never ended is discarded")
+            self._bracket.spoil("another was begun")
+        self._bracket = Bracket(PendingUpdate(self._model.weights), PATIENCE)
+        return "The update has begun."
+
+    def _spoil(self, cause: str) -> Procedure:
+        yield Until.ALONE
+        if self._bracket:
+            self._bracket.spoil(f"a call failed: {cause}")
+        return "The failure is noted."
+
+    def _end(self, call: calls.EndUpdateReq) -> Procedure:
+        yield Until.ALONE
+        bracket, self._bracket = self._bracket, None
+        if bracket is None:
+            raise UpdateError("no update has been begun")
+        update = bracket.update()
+        update.end_with(call.weight_version, call.abort_all)
+        return (yield from self._apply(update))
+
+    def _apply(self, update: PendingUpdate) -> Procedure:
+        self._occupation.require_weights()
+        count = len(update)
+        yield from swap(self._model, self._scheduler, update)
+        logger.info("Updated %d tensors; the weight version is %r", count, self._scheduler.outbox.weight_version)
+        return "The weights are updated."
+
+    def _read(self, name: str, count: int) -> Procedure:
+        yield Until.ALONE
+        self._occupation.require_weights()
+        return (yield from offload(partial(self._first_values, name, count)))
+
+    def _first_values(self, name: str, count: int) -> bytes:
+        held = find_held(self._model.weights.held, name)
+        if not isinstance(held, HeldMatrix):
+            return msgspec.json.encode(held.values[:count].tolist())
+        rows, width = min(count, held.shape[0]), held.shape[1]
+        if rows * width > MAX_VALUES_READ:
+            raise UpdateError(f"at most {MAX_VALUES_READ // width} rows of {name} can be read at once")
+        # Row by row, so that steps get their turns at the GIL.
+        values = self._model.backend.ops.read_rows(held.matrix, held.part, rows)
+        return b"[%b]" % b",".join(msgspec.json.encode(row.tolist()) for row in values)

@@ -1,0 +1,69 @@
+"""The program that stands for the server in a trainer's group. Its standard input is a socket to the engine."""
+
+import json
+import os
+import socket
+import threading
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any, Final, NoReturn
+
+import torch
+from torch.distributed import Backend, PrefixStore, TCPStore
+from torch.distributed.distributed_c10d import _new_process_group_helper
+
+_FOR_EVER: Final = timedelta(days=1)  # the engine keeps the time, and ends this process
+_UNWRITTEN: Final = 0xFF  # twice at a float's end, it makes a NaN that no arithmetic gives
+
+
+class _Group:
+    def __init__(self, name: str, host: str, port: int, rank: int, size: int, backend: str, gpu: int) -> None:
+        """Meets as trainers do: apart from any default group, under the group's name in rank 0's store."""
+        self._device = torch.device("cuda", gpu) if backend == "nccl" else torch.device("cpu")
+        if backend == "nccl":
+            torch.cuda.set_device(self._device)
+        store = PrefixStore(name, TCPStore(host, port, size, timeout=_FOR_EVER))
+        self._group, _ = _new_process_group_helper(  # type: ignore[no-untyped-call]
+            size, rank, [], Backend(backend), store, group_name=name, timeout=_FOR_EVER
+        )
+
+    def receive(self, size: int) -> memoryview:
+        data = torch.empty(size, dtype=torch.uint8, device=self._device)
+        data[-2:] = _UNWRITTEN  # Gloo takes a message that is too short without a word
+        self._group.broadcast(data, 0).wait()
+        if data[-2:].tolist() == [_UNWRITTEN] * 2:
+            raise ValueError(f"a broadcast was shorter than the {size} bytes announced for it")
+        return data.cpu().numpy().data
+
+
+def main() -> NoReturn:
+    engine = socket.socket(fileno=0)
+    orders: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_take_orders, args=[engine, orders], daemon=True).start()
+    try:
+        group = _Group(**orders.get())
+        engine.sendall(b"\n")
+        while True:
+            _answer(engine, group.receive(orders.get()))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        engine.sendall(f"talking to the trainer failed: {cause}\n".encode(errors="backslashreplace"))
+    os._exit(1)
+
+
+def _answer(engine: socket.socket, data: memoryview) -> None:
+    engine.sendall(b"\n")
+    engine.sendall(data)
+
+
+def _take_orders(engine: socket.socket, orders: SimpleQueue[Any]) -> NoReturn:
+    """Exits with the engine, even in the middle of a rendezvous or a broadcast."""
+    try:
+        for line in engine.makefile("rb"):
+            orders.put(json.loads(line))
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
