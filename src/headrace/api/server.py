@@ -51,6 +51,7 @@ def serve(args: ServerArgs) -> None:
 
 
 async def _run(service: Service, ports: Ports) -> None:
+    await service.start()
     fronts: list[Front] = [HttpServer(service, ports.http)]
     if ports.grpc:
         from headrace.api.grpc.server import GrpcServer

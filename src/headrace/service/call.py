@@ -32,6 +32,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
     separate_reasoning: bool = True
 
 
+PerPrompt = str | list[str | None] | None
 Source = str | list[int] | Conversation
 
 
@@ -40,6 +41,7 @@ class LogprobRequest(Struct, frozen=True, kw_only=True):
     top: int = 0
     token_ids: tuple[int, ...] = ()
     start: int = -1  # the first prompt position to report; -1 reports none
+    with_text: bool = False
 
 
 class Prompt(Struct, frozen=True, kw_only=True):
@@ -64,6 +66,14 @@ class SessionParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     share_history: bool | None = None  # asks for nothing: every turn's KV is in the prefix cache
 
 
+class AdapterChoice(Struct, frozen=True, kw_only=True):
+    """The ways to ask for a LoRA adapter. The first that names one counts."""
+
+    lora_id: str = ""
+    model: str = ""
+    lora_path: PerPrompt = None  # an adapter's name, in spite of its own
+
+
 class Call(Struct, frozen=True, kw_only=True):
     """Errors name its parts as `/generate` does, in backticks."""
 
@@ -76,6 +86,7 @@ class Call(Struct, frozen=True, kw_only=True):
     model_defaults: bool = False  # whether the checkpoint's generation defaults apply
     priority: int | None = None
     session: SessionParams | None = None
+    adapter: AdapterChoice = AdapterChoice()
     embed: bool = False  # it asks an embedding model for vectors, in place of text
 
 

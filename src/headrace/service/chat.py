@@ -11,10 +11,11 @@ from headrace.core.errors import InvalidRequestError
 from headrace.service.call import Conversation, Prompt
 from headrace.service.sampling import Sampling
 from headrace.service.tools import callable_functions, tool_grammar
-from headrace.text.chat import load_chat_template, plain_messages
+from headrace.text.chat import ChatTemplate, load_chat_template, plain_messages
 from headrace.text.parsers.answer import AnswerParser
 from headrace.text.parsers.reasoning import REASONING_FORMATS, detect_reasoning_parser
 from headrace.text.parsers.tool_formats import HERMES, TOOL_FORMATS, ToolFormat, detect_tool_parser
+from headrace.text.served import require_tokenizer
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tool_turns import ToolTurns
 
@@ -42,7 +43,10 @@ class ChatModel:
 
     def __init__(self, args: ServerArgs, tokenizer_folder: str, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._template = load_chat_template(tokenizer_folder, args.chat_template)
+        if args.skip_tokenizer_init:
+            self._template = ChatTemplate({}, {})
+        else:
+            self._template = load_chat_template(tokenizer_folder, args.chat_template)
         source = self._template.source
         self.tool_call_parser = detect_tool_parser(source) if args.tool_call_parser == "auto" else args.tool_call_parser
         self.reasoning_parser = (
@@ -89,6 +93,8 @@ class ChatModel:
             if budget is not None:
                 raise InvalidRequestError("`thinking_budget` needs a server with --reasoning-parser.", "custom_params")
             return None
+        if prompt.require_reasoning or budget is not None:
+            require_tokenizer(self._tokenizer, "require_reasoning" if budget is None else "thinking_budget")
         if prompt.require_reasoning:
             thinking: Thinking | None = Thinking(form.start, form.end, begun=True)
         elif not isinstance(source, Conversation):

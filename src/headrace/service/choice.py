@@ -8,6 +8,7 @@ from msgspec import Struct
 from headrace.core.errors import ConstraintError, InvalidRequestError, RequestError
 from headrace.core.messages import Aborted, Ending, GenerateReq, Output, ReachedLength
 from headrace.core.sampling import TokenLogprob
+from headrace.service.adapter import Adapter
 from headrace.service.answer_reader import AnswerReader, Piece
 from headrace.service.chat import AnswerPlan
 from headrace.service.sampling import Sampling
@@ -24,6 +25,7 @@ class Choice:
         self.sampling = sampling
         self.prompt_index, self.sample_index = divmod(index, sampling.n)
         self.request: GenerateReq | None = None  # until it is sent, and for good if it is aborted before that
+        self.adapter: Adapter | None = None
         self.plan = AnswerPlan()
         self.accepted = False
         self.output_ids: list[int] = []
@@ -75,6 +77,14 @@ class Choice:
             return "length"
         return "tool_calls" if self._has_calls else "stop"
 
+    def hold(self, adapter: Adapter | None) -> None:
+        """Keep `adapter` loaded for this choice, and let go of the one before."""
+        if self.adapter:
+            self.adapter.leave(self)
+        if adapter:
+            adapter.enter(self)
+        self.adapter = adapter
+
     def add(self, output: Output, now: float) -> None:
         if output.tokens:
             self.first_token_at = self.first_token_at or now
@@ -84,9 +94,10 @@ class Choice:
         self.completion_tokens += len(output.tokens)
         self.cached_tokens = output.cached_tokens
         self.num_retractions = output.num_retractions
-        self.weight_version = output.weight_version
         self.withheld = self.withheld or output.withheld
         self.ending, self.embedding = output.ending, output.embedding
+        ending = self.ending or self.withheld
+        self.weight_version = ending.weight_spans[-1].version if ending else output.weight_version
         if output.logprobs:
             self._logprobs += output.logprobs
         if output.prompt_logprobs:

@@ -26,6 +26,7 @@ from headrace.core.messages import (
 )
 from headrace.core.snapshot import Snapshot
 from headrace.engine.handle import Deliver, EngineHandle
+from headrace.service.adapter import Adapter
 from headrace.service.choice import Choice
 from headrace.service.deferrals import Deferrals
 from headrace.service.generation import Generation
@@ -70,9 +71,11 @@ class Dispatcher:
     def is_live(self, rid: str) -> bool:
         return rid in self._ids
 
-    def open(self, generation: Generation) -> None:
-        """From here on, aborts reach it."""
+    def open(self, generation: Generation, adapters: list[Adapter | None]) -> None:
+        """From here on, aborts reach it, and an unload waits for it. Each prompt has its own adapter."""
         self._ids.claim(generation.names)
+        for choice in generation.choices:
+            choice.hold(adapters[choice.prompt_index])
         self._unsent.add(generation)
         self.idle.clear()
         generation.priority = self.priorities.resolve(None)
@@ -81,6 +84,8 @@ class Dispatcher:
         """Forget a call that has ended, or that turned out to be invalid."""
         self._unsent.discard(generation)
         self._ids.release(generation.names)
+        for choice in generation.choices:
+            choice.hold(None)
         if not self._unsent and not self._sent:
             self.idle.set()
 
@@ -139,7 +144,7 @@ class Dispatcher:
     def _enter(self, generation: Generation, choice: Choice, prompt: ReadyPrompt, spare_seed: int) -> GenerateReq:
         sampling = choice.sampling
         seed = spare_seed if sampling.seed is None else sampling.seed
-        choice.plan = prompt.answer
+        choice.plan, adapter = prompt.answer, choice.adapter
         choice.request = GenerateReq(
             serial=next(self._serials),
             rid=choice.rid,
@@ -149,13 +154,14 @@ class Dispatcher:
             stop=prompt.stop,
             logprobs=prompt.logprobs,
             stream_interval=_report_interval(generation, choice, prompt),
-            cache_namespace=prompt.cache_namespace,
+            cache_namespace=adapter.namespace(prompt.cache_namespace) if adapter else prompt.cache_namespace,
             grammar=prompt.answer.grammar,
             priority=generation.priority.rank,
             priority_label=generation.priority.label,
             pin=generation.pin,
             withhold=generation.defer is not None,
             token_types=prompt.token_types,
+            adapter=adapter.slot if adapter else 0,
         )
         self._sent[choice.request.serial] = (generation, choice)
         return choice.request
@@ -197,6 +203,7 @@ class Dispatcher:
         if output.withheld is not None and (defer := generation.defer):
             self._deferrals.start(output.serial, lambda: defer(generation, choice.preview(generation.tokenizer)))
         if output.ending is not None:
+            choice.hold(None)
             self._deferrals.end(output.serial)
             self.stats.count_ending(generation, choice, output.ending)
             if generation.finished:

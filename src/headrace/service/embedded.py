@@ -57,6 +57,11 @@ class Engine(TrainerMethods):
             raise
         super().__init__(self._service, self._thread)
         atexit.register(self.shutdown)
+        try:
+            self._thread.call(self._service.start)
+        except BaseException:
+            self.shutdown()
+            raise
 
     def __enter__(self) -> Self:
         return self

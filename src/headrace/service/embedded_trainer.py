@@ -10,12 +10,14 @@ import msgspec
 
 from headrace.core.messages import ControlReply
 from headrace.service import weight_requests as requests
+from headrace.service.adapter import AdapterName, AdapterResult, AdapterSource
 from headrace.service.arguments import arguments
 from headrace.service.loop_thread import LoopThread
 from headrace.service.named_tensors import pickle_or_pairs, temporary_file, write_safetensors
 from headrace.service.service import Service
 from headrace.service.weights import Parcel
 
+PathLike = str | os.PathLike[str]
 Verdict = tuple[bool, str]  # success, and a message
 
 
@@ -24,10 +26,11 @@ class TrainerMethods:
 
     def __init__(self, service: Service, thread: LoopThread) -> None:
         self._weights = service.weights
+        self._adapters = service.adapters
         self._thread = thread
 
     def update_weights_from_disk(
-        self, model_path: str | os.PathLike[str], load_format: str | None = None, **options: Any
+        self, model_path: PathLike, load_format: str | None = None, **options: Any
     ) -> tuple[bool, str, int]:
         """The last of the result is SGLang's count of paused requests, and none is ever paused."""
         fields = {"model_path": model_path, "load_format": load_format, **options}
@@ -118,6 +121,20 @@ class TrainerMethods:
         options = arguments("resume_memory_occupation", requests.MemoryOptions, tags=tags)
         self._thread.call(lambda: self._weights.resume_memory(options))
 
+    def load_lora_adapter(self, lora_name: str, lora_path: PathLike, pinned: bool = False) -> AdapterResult:
+        """The result has `success`, `error_message` and `loaded_adapters`."""
+        return self._thread.call(partial(self._adapters.load, _source(lora_name, lora_path, pinned)))
+
+    async def async_load_lora_adapter(self, lora_name: str, lora_path: PathLike, pinned: bool = False) -> AdapterResult:
+        return await self._thread.async_call(partial(self._adapters.load, _source(lora_name, lora_path, pinned)))
+
+    def unload_lora_adapter(self, lora_name: str) -> AdapterResult:
+        """Return once the adapter's requests have ended."""
+        return self._thread.call(partial(self._adapters.unload, _named(lora_name)))
+
+    async def async_unload_lora_adapter(self, lora_name: str) -> AdapterResult:
+        return await self._thread.async_call(partial(self._adapters.unload, _named(lora_name)))
+
     def _verdict(self, work: Callable[[], Awaitable[ControlReply]]) -> Verdict:
         reply = self._thread.call(work)
         return reply.success, reply.message
@@ -131,3 +148,11 @@ class TrainerMethods:
         except BaseException as error:
             self._thread.post(partial(self._weights.lose, parcel, error))
             raise
+
+
+def _source(name: str, path: PathLike, pinned: bool) -> AdapterSource:
+    return arguments("load_lora_adapter", AdapterSource, lora_name=name, lora_path=path, pinned=pinned)
+
+
+def _named(name: str) -> AdapterName:
+    return arguments("unload_lora_adapter", AdapterName, lora_name=name)

@@ -12,7 +12,7 @@ from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
 from headrace.core.info import EmbeddingInfo
 from headrace.service import limits
-from headrace.service.call import Call, Prompt
+from headrace.service.call import AdapterChoice, Call, PerPrompt, Prompt
 from headrace.service.generate_reply import Reply, meta_info
 from headrace.service.generation import Generation
 from headrace.service.limits import check_limit
@@ -25,10 +25,26 @@ _NO_OUTPUT: Final = {"max_new_tokens": 0, "n": 1}
 
 
 class Routing(Struct, kw_only=True):
-    """What every request here may say of its place in the queue."""
+    """What every request here may say of its place in the queue, and of its adapter."""
 
     rid: str | list[str] | None = None
     priority: Int64 | None = None
+    lora_path: PerPrompt = None
+
+    def call(self, prompts: list[Prompt], batch: bool, embed: bool) -> Call:
+        return Call(
+            prompts=prompts, batch=batch, rid=self.rid, priority=self.priority, adapter=self._adapter(), embed=embed
+        )
+
+    def _adapter(self) -> AdapterChoice:
+        return AdapterChoice(lora_path=self.lora_path)
+
+
+class ModelRouting(Routing, kw_only=True):
+    model: str = ""
+
+    def _adapter(self) -> AdapterChoice:
+        return AdapterChoice(model=self.model, lora_path=self.lora_path)
 
 
 class EncodeRequest(Routing, kw_only=True):
@@ -69,8 +85,7 @@ async def embed(
     if dimensions is not None and not 1 <= dimensions <= model.width:
         raise InvalidRequestError(f"`dimensions` must be from 1 to the model's {model.width}.", "dimensions")
     check_limit("text", len(prompts) * model.width, limits.MAX_CALL_DIMENSIONS, "dimensions over all inputs")
-    call = Call(prompts=prompts, batch=batch, rid=routing.rid, priority=routing.priority, embed=True)
-    with await service.submit(call) as generation:
+    with await service.submit(routing.call(prompts, batch, embed=True)) as generation:
         await generation.completion()
 
     def vectors() -> list[Floats]:

@@ -11,6 +11,7 @@ from headrace.service.call import Call
 from headrace.service.choice import Choice, Delta
 from headrace.service.generate_request import GenerateRequest
 from headrace.service.generation import Generation
+from headrace.service.speculation_reports import request_figures
 
 Reply = dict[str, Any]
 Columns = dict[str, list[Any]]
@@ -49,6 +50,8 @@ class GenerateReplies:
         if choice.ending is None and not self._incremental:
             self._so_far[choice.index] = (text, ids.copy(), {name: column.copy() for name, column in columns.items()})
         reply = {"text": text, "output_ids": ids, "meta_info": meta_info(self.generation, choice, columns)}
+        if not self.generation.has_text:
+            del reply["text"]
         if self._with_prompt_ids:
             reply["prompt_token_ids"] = choice.prompt_ids.copy()
         return reply
@@ -64,7 +67,7 @@ def meta_info(generation: Generation, choice: Choice, logprobs: Columns) -> Repl
         "cached_tokens_details": {"device": choice.cached_tokens, "host": 0} if choice.cached_tokens else None,
         "reasoning_tokens": choice.reasoning_tokens,
         "num_retractions": choice.num_retractions,
-        "weight_version": choice.weight_version,
+        **weight_versions(choice),
         "dp_rank": None,
     }
     if logprobs:
@@ -74,8 +77,18 @@ def meta_info(generation: Generation, choice: Choice, logprobs: Columns) -> Repl
         meta["finish_reason"] = _finish_reason(choice.ending.reason)
         meta["e2e_latency"] = choice.last_output_at - generation.arrived_at
         meta["timings"] = msgspec.structs.asdict(choice.ending.timings)
-        meta["weight_versions"] = msgspec.to_builtins(choice.ending.weight_spans)
+        meta |= request_figures(choice.ending.drafts, choice.completion_tokens)
     return meta
+
+
+def weight_versions(choice: Choice) -> Reply:
+    """Which weights made it. The spans come with its ending."""
+    fields: Reply = {"weight_version": choice.weight_version}
+    if ending := choice.ending:
+        fields["weight_versions"] = msgspec.to_builtins(ending.weight_spans)
+        if ending.prefill_spans is not None:
+            fields["prefill_weight_versions"] = msgspec.to_builtins(ending.prefill_spans)
+    return fields
 
 
 def matched_stop(reason: Stopped) -> int | str:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
 from headrace.service import limits
-from headrace.service.call import Call, LogprobRequest, Prompt, SessionParams, Source
+from headrace.service.call import AdapterChoice, Call, LogprobRequest, PerPrompt, Prompt, SessionParams, Source
 from headrace.service.limits import check_limit
 from headrace.service.parsing import one_each, per_prompt, token_lists
 
@@ -26,8 +26,9 @@ class GenerateRequest(Struct, kw_only=True):
     return_prompt_token_ids: bool = False
     require_reasoning: bool | list[bool] = False
     max_thinking_tokens: int | None = None
-    cache_salt: str | list[str | None] | None = None
-    extra_key: str | list[str | None] | None = None
+    cache_salt: PerPrompt = None
+    extra_key: PerPrompt = None
+    lora_path: PerPrompt = None
     priority: Int64 | None = None
     session_params: SessionParams | None = None
 
@@ -61,6 +62,7 @@ class GenerateRequest(Struct, kw_only=True):
             stream=self.stream,
             priority=self.priority,
             session=self.session_params,
+            adapter=AdapterChoice(lora_path=self.lora_path),
         )
 
     def _sampling_params(self) -> dict[str, Any] | list[dict[str, Any]]:
@@ -83,7 +85,7 @@ class GenerateRequest(Struct, kw_only=True):
         id_lists, each = token_lists("token_ids_logprob", named)
         token_ids = [tuple(ids) for ids in id_lists]
         return [
-            LogprobRequest(enabled=enabled, top=top, token_ids=ids, start=start)
+            LogprobRequest(enabled=enabled, top=top, token_ids=ids, start=start, with_text=self.return_text_in_logprobs)
             for enabled, top, ids, start in zip(
                 per_prompt("return_logprob", self.return_logprob, count),
                 per_prompt("top_logprobs_num", self.top_logprobs_num, count),

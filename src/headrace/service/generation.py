@@ -15,6 +15,7 @@ from headrace.service.choice import Choice, Delta
 from headrace.service.deferrals import Pending
 from headrace.service.priorities import Priority
 from headrace.service.workers import INLINE_EFFORT, Workers
+from headrace.text.served import NoTokenizer
 from headrace.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class Generation:
         self.names = names  # every id that it answers to; the first covers all its choices
         self.stream = stream
         self.tokenizer = tokenizer
+        self.has_text = not isinstance(tokenizer, NoTokenizer)
         self.arrived_at = time.monotonic()
         self.priority = Priority()
         self.pin: str | None = None

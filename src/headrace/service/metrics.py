@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from headrace.core.list_kind import ListKind, Load
 from headrace.core.snapshot import Snapshot
+from headrace.service.speculation_reports import accept_length, accept_rate
 from headrace.service.stats import Histogram, Labels, RequestStats
 
 CONTENT_TYPE: Final = "text/plain; version=0.0.4; charset=utf-8"
@@ -101,6 +102,8 @@ def _scheduler_gauges(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
     yield gauge("max_total_num_tokens", "KV tokens in the pool.", pool.capacity)
     yield gauge("cache_hit_rate", "Cached share of the latest prompts admitted.", snapshot.recent_cache_hit_rate)
     yield gauge("gen_throughput", "Tokens generated per second, lately.", snapshot.tokens_per_second)
+    yield gauge("spec_accept_length", "Tokens that a speculating step gives a request.", accept_length(snapshot.totals))
+    yield gauge("spec_accept_rate", "Share of the draft tokens that were right.", accept_rate(snapshot.totals))
 
 
 def _scheduler_totals(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
@@ -124,6 +127,7 @@ def _request_counters(source: _Source, stats: RequestStats) -> Iterator[Metric]:
     yield counter("cached_tokens", "Prompt tokens found cached.", stats.cached_tokens, "cache_source")
     yield counter("num_aborted_requests", "Requests that ended in an abort or a failure.", stats.aborted_requests)
     yield counter("num_so_requests", "Ended requests that had a grammar.", stats.grammar_requests)
+    yield counter("spec_verify_calls", "Speculating steps of ended requests.", stats.verify_steps)
 
 
 def _request_histograms(source: _Source, stats: RequestStats) -> Iterator[Metric]:

@@ -25,12 +25,11 @@ class UnknownFieldError(InvalidRequestError):
 # Fields that would change the result, each with the values that ask for nothing.
 _UNSUPPORTED: Final[Mapping[str, tuple[object, ...]]] = {
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("lora_path", "custom_logit_processor"), ()),
     **dict.fromkeys(("input_embeds", "image_data", "audio_data", "video_data"), ()),
     **dict.fromkeys(("return_hidden_states", "return_routed_experts"), ()),
     **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), ()),
     **dict.fromkeys(("suffix", "functions", "audio", "web_search_options"), ()),
-    "mm_inputs": (),
+    **dict.fromkeys(("mm_inputs", "custom_logit_processor"), ()),
     "data_parallel_rank": (0,),
     "routed_dp_rank": (0,),
     "disagg_prefill_dp_rank": (0,),

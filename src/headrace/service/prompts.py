@@ -19,8 +19,9 @@ from headrace.service.limits import check_limit
 from headrace.service.long_text import encode_enough
 from headrace.service.parsing import check_token_ids
 from headrace.service.sampling import Sampling
+from headrace.text.served import choose_tokenizer, end_tokens, require_tokenizer
 from headrace.text.stops import check_stop_regexes
-from headrace.text.tokenizer import Tokenizer, served_tokenizer
+from headrace.text.tokenizer import Tokenizer
 
 
 class ReadyPrompt(Struct, frozen=True):
@@ -43,7 +44,7 @@ def effort(source: Source) -> int:
 
 class Prompter:
     def __init__(self, args: ServerArgs, info: EngineInfo) -> None:
-        self.tokenizer = served_tokenizer(args, info)
+        self.tokenizer = choose_tokenizer(args, info)
         self.chat = ChatModel(args, info.tokenizer_folder, self.tokenizer)
         self._vocab_size = info.model.vocab_size
         self._max_tokens = info.limits.max_request_tokens
@@ -51,8 +52,7 @@ class Prompter:
         embedding = info.model.embedding
         self._inputs = embedding and EmbeddingInputs(self.tokenizer, embedding, self._max_tokens, self._truncate)
         self._bos = _added_bos(self.tokenizer)
-        ends = (*info.model.eos_token_ids, self.tokenizer.eos_token_id)
-        self.eos_token_ids = frozenset(token for token in ends if token is not None and 0 <= token < self._vocab_size)
+        self.eos_token_ids = end_tokens(info.model, self.tokenizer)
 
     def prepare(self, prompts: Iterable[tuple[Prompt, Sampling]], history: list[int]) -> list[ReadyPrompt]:
         """Each prompt goes on from `history`."""
@@ -67,15 +67,19 @@ class Prompter:
         return ready
 
     def tokenize(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
+        require_tokenizer(self.tokenizer, "prompt" if isinstance(source, str) else "messages")
         if isinstance(source, Conversation):
             return self.tokenizer.encode(self.chat.render(source), add_special_tokens=False)
         return self.tokenizer.encode(source, add_special_tokens=add_special_tokens)
 
     def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
+        require_tokenizer(self.tokenizer, "tokens")
         check_token_ids("tokens", ids, self._vocab_size)
         return self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def _prepare(self, prompt: Prompt, sampling: Sampling, history: list[int]) -> ReadyPrompt:
+        if field := _text_field(prompt, sampling):
+            require_tokenizer(self.tokenizer, field)
         if self._inputs:
             ids, types = self._inputs.tokens(prompt)
             check_token_ids(_field(prompt.source), ids, self._vocab_size)
@@ -150,6 +154,18 @@ def _field(source: Source) -> str:
     if isinstance(source, Conversation):
         return "messages" if source.ids is None else "input_ids"
     return "text" if isinstance(source, str) else "input_ids"
+
+
+def _text_field(prompt: Prompt, sampling: Sampling) -> str | None:
+    """One of the fields, if any, that ask for more than token ids."""
+    uses = {
+        "text": isinstance(prompt.source, str),
+        "messages": isinstance(prompt.source, Conversation),
+        "stop": sampling.stop.strings,
+        "stop_regex": sampling.stop.regexes,
+        "return_text_in_logprobs": prompt.logprobs.with_text,
+    }
+    return next((field for field, used in uses.items() if used), sampling.grammar.kind if sampling.grammar else None)
 
 
 def _prompt_logprobs(prompt: ReadyPrompt) -> int:

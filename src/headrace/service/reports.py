@@ -14,25 +14,38 @@ from headrace.core.flags import public_args
 from headrace.core.info import EmbeddingInfo
 from headrace.core.list_kind import Load
 from headrace.core.step import PAGE_TOKENS
+from headrace.service.adapters import Adapters
 from headrace.service.chat import ChatModel
 from headrace.service.dispatcher import Dispatcher
 from headrace.service.metrics import render_families, render_metrics
 from headrace.service.sampling import chat_sampling_defaults
+from headrace.service.speculation_reports import accept_length, accept_rate
 from headrace.service.weights import Weights
 
 _GIB: Final = 1 << 30
 _LOAD_SECTIONS: Final = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 
 
+def served_name(args: ServerArgs) -> str:
+    return args.served_model_name or args.model_path
+
+
 class Reports:
     def __init__(
-        self, args: ServerArgs, dispatcher: Dispatcher, weights: Weights, chat: ChatModel, started_at: float
+        self,
+        args: ServerArgs,
+        dispatcher: Dispatcher,
+        weights: Weights,
+        adapters: Adapters,
+        chat: ChatModel,
+        started_at: float,
     ) -> None:
-        self.model_name = args.served_model_name or args.model_path
+        self.model_name = served_name(args)
         self.started_at = started_at
         self._args = args
         self._dispatcher = dispatcher
         self._weights = weights
+        self._adapters = adapters
         self._parsers = {"reasoning_parser": chat.reasoning_parser, "tool_call_parser": chat.tool_call_parser}
         self._info = dispatcher.engine.info
 
@@ -84,7 +97,6 @@ class Reports:
             "pp_size": 1,
             "dp_size": 1,
             "enable_metrics": True,
-            "speculative_algorithm": None,
             "disaggregation_mode": "null",
         }
 
@@ -99,6 +111,8 @@ class Reports:
                 "token_capacity": memory["token_capacity"],
             },
         }
+        if self._args.speculative_algorithm:
+            state["avg_spec_accept_length"] = accept_length(self._dispatcher.snapshot.totals)
         return args | self.scheduler_info() | {"version": __version__, "internal_states": [args | state]}
 
     def scheduler_info(self) -> dict[str, Any]:
@@ -159,9 +173,15 @@ class Reports:
             "total_prefill_steps": totals.prefill_steps,
             "total_prefill_busy_us": round(totals.prefill_seconds * 1e6),
         }
-        if "memory" in include or "all" in include:
+        sections = _LOAD_SECTIONS if "all" in include else include
+        if "memory" in sections:
             load["memory"] = self._memory()
-        if "queues" in include or "all" in include:
+        if "spec" in sections and self._args.speculative_algorithm:
+            load["speculative"] = {"accept_length": accept_length(totals), "accept_rate": accept_rate(totals)}
+        used, slots = len(self._adapters.held), self._adapters.slots
+        if "lora" in sections and (used or self._args.enable_lora):
+            load["lora"] = {"slots_used": used, "slots_total": slots, "utilization": used / slots}
+        if "queues" in sections:
             load["queues"] = {kind.value: stats.requests for kind, stats in snapshot.lists.items()}
             load["queues"] |= {"paused": snapshot.paused_requests, "retracted": snapshot.retracted_requests}
         return load

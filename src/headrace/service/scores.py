@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 from headrace.core.errors import InvalidRequestError
 from headrace.service import limits
 from headrace.service.call import Call, LogprobRequest, Prompt, Source
-from headrace.service.embeddings import Routing
+from headrace.service.embeddings import ModelRouting
+from headrace.service.generate_reply import Reply, weight_versions
 from headrace.service.limits import check_limit
 from headrace.service.parsing import renamed, texts_or_token_lists
 from headrace.service.sampling import GRAMMAR_FIELDS
@@ -28,19 +29,19 @@ _UNEDITED: Final = {
 _FIELD_NAMES: Final = {"text": "items", "input_ids": "items", "token_ids_logprob": "label_token_ids"}
 
 
-class ScoreRequest(Routing, kw_only=True):
+class ScoreRequest(ModelRouting, kw_only=True):
     query: str | list[int]
     items: str | list[str | int | list[int]]
     label_token_ids: tuple[int, ...] = ()
     apply_softmax: bool = False
     item_first: bool = False
     temperature: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1.0
-    model: str = ""
 
 
 class ScoreResult(Struct, frozen=True):
     scores: list[list[float]]  # a row for each item, and a column for each label
     prompt_tokens: int
+    metadata: Reply  # the weight versions of the first row
 
 
 async def score(service: Service, request: ScoreRequest) -> ScoreResult:
@@ -53,7 +54,8 @@ async def score(service: Service, request: ScoreRequest) -> ScoreResult:
         raise renamed(error, _FIELD_NAMES | {"return_logprob": "label_token_ids"}) from None
     deltas = await generation.result()
     rows = await generation.word(deltas, lambda deltas: [_row(request, delta.logprobs[0].asked) for delta in deltas])
-    return ScoreResult(rows, sum(len(choice.prompt_ids) for choice in generation.choices))
+    prompt_tokens = sum(len(choice.prompt_ids) for choice in generation.choices)
+    return ScoreResult(rows, prompt_tokens, weight_versions(generation.choices[0]))
 
 
 def _call(request: ScoreRequest) -> Call:
@@ -69,7 +71,7 @@ def _call(request: ScoreRequest) -> Call:
     logprobs = LogprobRequest(enabled=True, token_ids=request.label_token_ids)
     pairs = ((item, request.query) if request.item_first else (request.query, item) for item in items)
     prompts = [Prompt(source=_joined(*pair), sampling=_UNEDITED, logprobs=logprobs) for pair in pairs]
-    return Call(prompts=prompts, batch=True, rid=request.rid, priority=request.priority)
+    return request.call(prompts, batch=True, embed=False)
 
 
 def _joined(first: str | list[int], second: str | list[int]) -> Source:

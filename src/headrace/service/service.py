@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from headrace.core.config import ServerArgs
-from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.core.errors import InvalidRequestError, LaunchError, RequestError
 from headrace.core.messages import (
     ABORTED_BY_PAUSE,
     SHUTTING_DOWN,
@@ -20,6 +20,8 @@ from headrace.core.messages import (
 )
 from headrace.engine.launch import launch_engine
 from headrace.service import limits
+from headrace.service.adapter import launch_source
+from headrace.service.adapters import Adapters
 from headrace.service.call import Call, Conversation
 from headrace.service.dispatcher import Dispatcher, Launch
 from headrace.service.generation import Defer, Generation
@@ -27,22 +29,24 @@ from headrace.service.kv_feed import KvFeed
 from headrace.service.limits import check_limit
 from headrace.service.profiles import ProfileOptions, Profiler
 from headrace.service.prompts import Prompter, effort
-from headrace.service.reports import Reports
+from headrace.service.reports import Reports, served_name
 from headrace.service.response_store import ResponseStore
 from headrace.service.sessions import SessionOptions
 from headrace.service.submission import Submissions
 from headrace.service.weights import Weights
 from headrace.service.workers import Workers
+from headrace.text.served import require_tokenizer
 
 _DRAIN_CHECK_SECONDS: Final = 1.0  # how often a drain looks for a stuck step
 
 
 class Service:
-    """Making one loads the model, and blocks. After that, call it only on `loop`."""
+    """Making one loads the model, and blocks. After that, call it only on `loop`, beginning with `start`."""
 
     def __init__(self, args: ServerArgs, loop: asyncio.AbstractEventLoop, launch: Launch = launch_engine) -> None:
         started_at = time.time()
         self.args = args
+        self._launch_adapters = list(map(launch_source, args.lora_paths))
         self._dispatcher = Dispatcher(args, loop, launch)
         self.info = self._dispatcher.engine.info
         self.stats = self._dispatcher.stats
@@ -50,16 +54,22 @@ class Service:
         self.workers = Workers(loop)
         self.kv_feed = KvFeed(self._dispatcher)
         self.weights = Weights(args.model_path, self._dispatcher, self._check_accepting)
+        self.adapters = Adapters(served_name(args), self._dispatcher, self._check_accepting)
         self._profiler = Profiler(self._dispatcher)
         self._draining = self.stopped = False
         try:
             self._prompter = Prompter(args, self.info)
             self.chat = self._prompter.chat
-            self.reports = Reports(args, self._dispatcher, self.weights, self.chat, started_at)
-            self._submissions = Submissions(args, self._dispatcher, self._prompter, self.workers)
+            self.reports = Reports(args, self._dispatcher, self.weights, self.adapters, self.chat, started_at)
+            self._submissions = Submissions(args, self._dispatcher, self._prompter, self.adapters, self.workers)
         except BaseException:
             self.close()
             raise
+
+    async def start(self) -> None:
+        for source in self._launch_adapters:
+            if not (result := await self.adapters.load(source)).success:
+                raise LaunchError(f"--lora-paths: cannot load {source.lora_name!r}: {result.error_message}")
 
     @property
     def failure(self) -> str | None:
@@ -93,6 +103,9 @@ class Service:
     def check_generates(self) -> None:
         if self.info.model.embedding:
             raise InvalidRequestError("This is an embedding model, which generates no text.")
+
+    def check_has_text(self, field: str) -> None:
+        require_tokenizer(self._prompter.tokenizer, field)
 
     def abort(self, abort: AbortReq) -> None:
         self._dispatcher.abort(abort)

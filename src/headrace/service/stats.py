@@ -52,6 +52,7 @@ class RequestStats:
         self.cached_tokens: Counter[Labels] = Counter({(*priority, "device"): 0})
         self.aborted_requests = Counter({priority: 0})
         self.grammar_requests = Counter({priority: 0})
+        self.verify_steps = Counter({priority: 0})
         self.first_token_seconds = Histogram(_FIRST_TOKEN_SECONDS)
         self.request_seconds = Histogram(_REQUEST_SECONDS)
         self.seconds_per_token = Histogram(_TOKEN_SECONDS)
@@ -75,6 +76,7 @@ class RequestStats:
         self.requests[both] += 1
         self.aborted_requests[priority] += aborted
         self.grammar_requests[priority] += choice.sampling.grammar is not None
+        self.verify_steps[priority] += ending.drafts.steps if ending.drafts else 0
         if aborted and not (ending.timings.prefill or choice.completion_tokens):
             return  # it never ran, and shedding load must not look like fast service
         self.prompt_tokens[both] += len(choice.prompt_ids)

@@ -10,6 +10,7 @@ from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.messages import UnpinReq
 from headrace.service import limits
+from headrace.service.adapters import Adapters
 from headrace.service.call import Call
 from headrace.service.choice import Choice
 from headrace.service.dispatcher import Dispatcher
@@ -28,10 +29,13 @@ _GRACE_POLL_SECONDS: Final = 0.005
 
 
 class Submissions:
-    def __init__(self, args: ServerArgs, dispatcher: Dispatcher, prompter: Prompter, workers: Workers) -> None:
+    def __init__(
+        self, args: ServerArgs, dispatcher: Dispatcher, prompter: Prompter, adapters: Adapters, workers: Workers
+    ) -> None:
         self.sessions = Sessions(args.max_sessions, dispatcher.loop, lambda pin: dispatcher.engine.send(UnpinReq(pin)))
         self._dispatcher = dispatcher
         self._prompter = prompter
+        self._adapters = adapters
         self._workers = workers
         queue = args.max_queued_requests
         self._most_live = None if queue is None else queue + dispatcher.engine.info.limits.max_running_requests
@@ -44,7 +48,7 @@ class Submissions:
         generation.defer = defer
         await self._let_predecessor_leave(generation, call)
         check_accepting()  # with no wait between this and `open`, a drain misses nobody
-        self._dispatcher.open(generation)
+        self._dispatcher.open(generation, self._adapters.choose(call.adapter, len(call.prompts)))
         prompts = await self._prepare(generation, call, samplings)
         try:
             await self._dispatcher.send(generation, prompts, call.priority)

@@ -20,6 +20,11 @@ class UpdateOptions(Struct, frozen=True, kw_only=True):
     flush_cache: bool = True  # these two ask for nothing: no update leaves old KV to be reused, or old weights
     torch_empty_cache: bool = False
 
+    @property
+    def effects(self) -> tuple[str | None, bool]:
+        """The last fields of every update's message."""
+        return self.weight_version, self.abort_all_requests
+
 
 class DiskUpdate(UpdateOptions, frozen=True, kw_only=True):
     model_path: Location

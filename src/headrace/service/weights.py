@@ -49,27 +49,20 @@ class Weights:
             if reply.result().success:
                 self.model_path = update.model_path
 
-        reply = self._update(
-            lambda call: calls.UpdateFromDiskReq(call, update.model_path, update.weight_version), update
-        )
+        reply = self._ask(lambda call: calls.UpdateFromDiskReq(call, update.model_path, *update.effects))
         reply.add_done_callback(follow)
         return await asyncio.shield(reply)
 
     async def from_file(self, parcel: Parcel, path: str, update: requests.UpdateOptions) -> ControlReply:
-        return await self._hand_over(
-            parcel, lambda call: calls.UpdateFromFileReq(call, path, update.weight_version), update
-        )
+        return await self._hand_over(parcel, lambda call: calls.UpdateFromFileReq(call, path, *update.effects))
 
     async def from_pickle(self, parcel: Parcel, pickle: bytes, update: requests.TensorUpdate) -> ControlReply:
-        return await self._hand_over(
-            parcel,
-            lambda call: calls.UpdateFromPickleReq(call, pickle, update.flattened, update.weight_version),
-            update,
-        )
+        fields = (pickle, update.flattened, *update.effects)
+        return await self._hand_over(parcel, lambda call: calls.UpdateFromPickleReq(call, *fields))
 
     async def from_group(self, parcel: Parcel, update: requests.GroupUpdate) -> ControlReply:
-        fields = (update.group_name, update.tensors(), update.flattened, update.weight_version)
-        return await self._hand_over(parcel, lambda call: calls.UpdateFromGroupReq(call, *fields), update)
+        fields = (update.group_name, update.tensors(), update.flattened, *update.effects)
+        return await self._hand_over(parcel, lambda call: calls.UpdateFromGroupReq(call, *fields))
 
     async def begin(self) -> ControlReply:
         self._cut_off()
@@ -77,7 +70,7 @@ class Weights:
 
     async def end(self, update: requests.UpdateOptions) -> ControlReply:
         self._cut_off()
-        return await asyncio.shield(self._update(lambda call: calls.EndUpdateReq(call, update.weight_version), update))
+        return await self._ask(lambda call: calls.EndUpdateReq(call, *update.effects))
 
     async def relabel(self, request: requests.Relabelling) -> ControlReply:
         self._check_accepting()
@@ -102,24 +95,11 @@ class Weights:
     async def resume_memory(self, options: requests.MemoryOptions) -> None:
         await self._demand(lambda call: calls.ResumeMemoryReq(call, options.chosen))
 
-    async def _hand_over(
-        self, parcel: Parcel, message: Callable[[int], Message], update: requests.UpdateOptions
-    ) -> ControlReply:
+    async def _hand_over(self, parcel: Parcel, message: Callable[[int], Message]) -> ControlReply:
         if parcel not in self._arriving:
             raise InvalidRequestError("A weight update began or ended while these tensors were arriving.")
         self._arriving.remove(parcel)
-        return await asyncio.shield(self._update(message, update))
-
-    def _update(
-        self, message: Callable[[int], Message], update: requests.UpdateOptions
-    ) -> asyncio.Future[ControlReply]:
-        def abort(reply: asyncio.Future[ControlReply]) -> None:
-            if update.abort_all_requests and reply.result().success:
-                self._dispatcher.abort(AbortReq(abort_all=True))
-
-        reply = self._ask(message)
-        reply.add_done_callback(abort)
-        return reply
+        return await self._ask(message)
 
     def _cut_off(self) -> None:
         """A parcel belongs to the bracket in which it set out. Its sender may have died unnoticed."""

@@ -1,34 +1,27 @@
 """The tokenizer and the end tokens that the engine and the service share."""
 
-from collections.abc import Iterable
-
 import tokenizers
 
 from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.info import EngineInfo, ModelInfo
-from headrace.text.tokenizer import Encoded, Tokenizer, served_tokenizer
-
-
-class NoTokenizerError(InvalidRequestError):
-    def __init__(self, need: str, field: str | None = None) -> None:
-        super().__init__(f"{need} needs a tokenizer, but the server runs with --skip-tokenizer-init.", field)
+from headrace.text.tokenizer import Tokenizer, served_tokenizer
 
 
 class NoTokenizer(Tokenizer):
-    """It reads no text, and spells every token as nothing."""
+    """It knows no token, so every answer's text is empty. `require_tokenizer` keeps text away from it."""
 
     def __init__(self) -> None:
         super().__init__(tokenizers.Tokenizer(tokenizers.models.BPE()), eos_token=None)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        raise NoTokenizerError("Reading text")
+    def token_text(self, token: int) -> str:
+        """Where a reply keys logprobs by text, they must stay apart."""
+        return f"token_id:{token}"
 
-    def encode_parts(self, texts: list[str]) -> Encoded:
-        raise NoTokenizerError("Reading text")
 
-    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        raise NoTokenizerError("Writing text")
+def require_tokenizer(tokenizer: Tokenizer, field: str) -> None:
+    if isinstance(tokenizer, NoTokenizer):
+        raise InvalidRequestError(f"`{field}` needs a tokenizer, but the server has --skip-tokenizer-init.", field)
 
 
 def choose_tokenizer(args: ServerArgs, info: EngineInfo) -> Tokenizer:

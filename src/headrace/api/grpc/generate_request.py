@@ -8,7 +8,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.core.errors import InvalidRequestError
 from headrace.service import limits
-from headrace.service.call import Call, LogprobRequest, Prompt
+from headrace.service.call import AdapterChoice, Call, LogprobRequest, Prompt
 from headrace.service.limits import check_limit
 
 _CUSTOM_PARAMS_BYTES: Final = 1 << 16
@@ -18,7 +18,6 @@ _UNSUPPORTED: Final = (
     "return_hidden_states",
     "disaggregated_params",
     "custom_logit_processor",
-    "lora_id",
     "data_parallel_rank",
 )
 _PLAIN_SAMPLING: Final = (
@@ -59,7 +58,13 @@ def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
         logprobs=logprobs,
         require_reasoning=request.require_reasoning,
     )
-    return Call(prompts=[prompt], rid=request.request_id or None, stream=request.stream, default_max_tokens=None)
+    return Call(
+        prompts=[prompt],
+        rid=request.request_id or None,
+        stream=request.stream,
+        default_max_tokens=None,
+        adapter=AdapterChoice(lora_id=request.lora_id),
+    )
 
 
 def _refuse_unsupported(request: pb.GenerateRequest) -> None:

@@ -11,7 +11,7 @@ from smg_grpc_proto.generated import common_pb2 as common
 from headrace.api.grpc.reports import filled
 from headrace.api.grpc.rpc import Rpc, StatusError
 from headrace.core.errors import RequestError
-from headrace.core.lease import Namespace
+from headrace.service.adapter import namespace_parts
 from headrace.service.kv_blocks import Block, BlockRemoved, Change
 from headrace.service.kv_feed import Batch, HistoryGoneError, Subscription
 from headrace.service.reports import Reports
@@ -69,8 +69,7 @@ def _add_events(message: common.KvEventBatch, changes: Sequence[Change]) -> None
     for change in changes:
         if isinstance(change, Block):
             if not (isinstance(previous, Block) and previous.hash == change.parent):
-                stored = common.KvBlocksStored(parent_block_hash=change.parent, cache_salt=_salt(change.namespace))
-                message.events.add(stored=stored)
+                message.events.add(stored=_stored(change))
             blocks = message.events[-1].stored.blocks
             blocks.add(block_hash=change.hash, token_ids=change.tokens, block_size=len(change.tokens))
         elif isinstance(change, BlockRemoved):
@@ -82,6 +81,8 @@ def _add_events(message: common.KvEventBatch, changes: Sequence[Change]) -> None
         previous = change
 
 
-def _salt(namespace: Namespace) -> str | None:
-    """The wire has no place for `extra_key`, and its blocks must not pass for anyone else's."""
-    return "\0".join(namespace).rstrip("\0") if namespace else None
+def _stored(first: Block) -> common.KvBlocksStored:
+    plain, adapter = namespace_parts(first.namespace)
+    # The wire has no place for `extra_key`, and its blocks must not pass for anyone else's.
+    salt = "\0".join(plain).rstrip("\0") or None
+    return common.KvBlocksStored(parent_block_hash=first.parent, cache_salt=salt, lora_name=adapter)

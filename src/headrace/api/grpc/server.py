@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.api.access import Access, Keys
-from headrace.api.grpc import control, embed, generate, health, kv_events, reports
+from headrace.api.grpc import adapters, control, embed, generate, health, kv_events, reports
 from headrace.api.grpc.rpc import Endpoint, Method
 from headrace.api.grpc.tokenizer import TokenizerArchive
 from headrace.api.ports import authority
@@ -48,6 +48,9 @@ def _methods(service: Service) -> dict[Any, dict[str, Method]]:
         "SubscribeKvEvents": Method(kv_events.subscribe, Access.OPERATOR),  # it shows every client's tokens
         "StartProfile": Method(control.start_profile, Access.ADMIN),
         "StopProfile": Method(control.stop_profile, Access.ADMIN),
+        "LoadLoRAAdapter": Method(adapters.load, Access.ADMIN),
+        "UnloadLoRAAdapter": Method(adapters.unload, Access.ADMIN),
+        "ListLoadedLoRAAdapters": Method(adapters.list_loaded),
         "HealthCheck": Method(health.health_check, Access.PUBLIC),
     }
     standard = {"Check": Method(health.check, Access.PUBLIC), "Watch": Method(health.watch, Access.PUBLIC)}

@@ -11,7 +11,8 @@ from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 from smg_grpc_proto.generated import common_pb2 as common
 
 from headrace.api.grpc.rpc import Rpc
-from headrace.core.errors import RequestError
+from headrace.core.errors import LaunchError, RequestError
+from headrace.core.gguf.tokenizer import tokenizer_files
 
 _FILES: Final = (
     "tokenizer.json",
@@ -27,13 +28,14 @@ _CHUNK_BYTES: Final = 64 << 10
 class TokenizerArchive:
     """Made for its first caller, and then kept."""
 
-    def __init__(self, folder: str, template_override: str | None) -> None:
-        self._folder = Path(folder)
+    def __init__(self, source: str, template_override: str | None) -> None:
+        self._source = Path(source)  # a folder, or a GGUF file
         self._template_override = template_override
         self._lock = asyncio.Lock()
         self._chunks: list[common.GetTokenizerChunk] = []
 
     async def send(self, rpc: Rpc, _: common.GetTokenizerRequest) -> None:
+        rpc.service.check_has_text("GetTokenizer")
         async with self._lock:
             self._chunks = self._chunks or await asyncio.to_thread(self._make_chunks)
         for chunk in self._chunks:
@@ -41,27 +43,33 @@ class TokenizerArchive:
 
     def _make_chunks(self) -> list[common.GetTokenizerChunk]:
         try:
-            archive = _zip(self._paths())
+            archive = _zip(self._files())
         except FileNotFoundError as error:
             raise RequestError(f"The server has no {Path(error.filename).name} to send.", 404) from None
+        except LaunchError as error:
+            raise RequestError(str(error), 404) from None
         starts = range(0, len(archive), _CHUNK_BYTES)
         chunks = [common.GetTokenizerChunk(data=archive[start : start + _CHUNK_BYTES]) for start in starts]
         chunks[-1].sha256 = hashlib.sha256(archive).hexdigest()
         return chunks
 
-    def _paths(self) -> dict[str, Path]:
-        names = _FILES if self._template_override else _FILES + _TEMPLATES
-        paths = {name: path for name in names if (path := self._folder / name).is_file() or name == "tokenizer.json"}
+    def _files(self) -> dict[str, bytes]:
+        if self._source.is_file():
+            files = tokenizer_files(self._source)
+        else:
+            names = _FILES if self._template_override else _FILES + _TEMPLATES
+            paths = (self._source / name for name in names)
+            files = {path.name: path.read_bytes() for path in paths if path.is_file() or path.name == "tokenizer.json"}
         if self._template_override:
             override = Path(self._template_override)
-            paths["chat_template.json" if override.suffix == ".json" else "chat_template.jinja"] = override
-        return paths
+            files["chat_template.json" if override.suffix == ".json" else "chat_template.jinja"] = override.read_bytes()
+        return files
 
 
-def _zip(paths: dict[str, Path]) -> bytes:
+def _zip(files: dict[str, bytes]) -> bytes:
     """It holds no dates, so workers with the same files send the same digest."""
     buffer = io.BytesIO()
     with ZipFile(buffer, "w") as archive:
-        for name, path in paths.items():
-            archive.writestr(ZipInfo(name), path.read_bytes().removeprefix(codecs.BOM_UTF8), ZIP_DEFLATED)
+        for name, content in files.items():
+            archive.writestr(ZipInfo(name), content.removeprefix(codecs.BOM_UTF8), ZIP_DEFLATED)
     return buffer.getvalue()

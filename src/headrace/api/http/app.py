@@ -9,7 +9,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from headrace.api.access import Access
-from headrace.api.http import control, embeddings, native, weights
+from headrace.api.http import adapters, control, embeddings, native, weights
 from headrace.api.http.anthropic import errors as anthropic_errors
 from headrace.api.http.anthropic import messages
 from headrace.api.http.endpoint import Endpoint, Operation
@@ -62,6 +62,8 @@ OPERATIONS: Final = (
     Operation(("/get_weights_by_name",), _EITHER, weights.get_by_name, native.error_body, Access.ADMIN),
     Operation(("/release_memory_occupation",), _EITHER, weights.release_memory, native.error_body, Access.ADMIN),
     Operation(("/resume_memory_occupation",), _EITHER, weights.resume_memory, native.error_body, Access.ADMIN),
+    Operation(("/load_lora_adapter",), _POST, adapters.load, native.error_body, Access.ADMIN),
+    Operation(("/unload_lora_adapter",), _POST, adapters.unload, native.error_body, Access.ADMIN),
     Operation(("/open_session",), _EITHER, control.open_session, native.error_body),
     Operation(("/close_session",), _EITHER, control.close_session, native.error_body),
     Operation(("/health", "/health_generate"), _GET, control.health, native.error_body, Access.PUBLIC),

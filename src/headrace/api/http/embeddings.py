@@ -6,21 +6,20 @@ from typing import Any, Final, Literal
 from starlette.types import ASGIApp
 
 from headrace.api.http.incoming import Incoming
-from headrace.api.http.openai.request import reply_model
 from headrace.api.http.outgoing import json_of_any_size
 from headrace.core.config import Positive
 from headrace.core.errors import InvalidRequestError
 from headrace.service import embeddings, scores
-from headrace.service.embeddings import EncodeRequest, Floats, Routing
+from headrace.service.embeddings import EncodeRequest, Floats, ModelRouting, Routing
+from headrace.service.generate_reply import weight_versions
 from headrace.service.limits import MAX_SAMPLES, check_limit
 from headrace.service.parsing import renamed, texts_or_token_lists
 
 _INPUT: Final = {"text": "input", "input_ids": "input"}
 
 
-class EmbeddingsRequest(Routing, kw_only=True):
+class EmbeddingsRequest(ModelRouting, kw_only=True):
     input: str | list[str | int | list[int]]
-    model: str = ""
     dimensions: int | None = None
     encoding_format: Literal["float", "base64"] = "float"
 
@@ -42,7 +41,6 @@ async def openai_embeddings(incoming: Incoming) -> ASGIApp:
     request, service = await incoming.json(EmbeddingsRequest), incoming.service
     if embeddings.embedding_model(service).labels:
         raise InvalidRequestError("This model is a classifier, and gives no embeddings. Use /v1/rerank or /encode.")
-    model = reply_model(request.model, service.reports.model_name)
     sources, batch = await incoming.work(lambda: texts_or_token_lists("input", request.input))
     try:
         embedded = await embeddings.embed_sources(service, sources, batch, request, request.dimensions)
@@ -55,7 +53,8 @@ async def openai_embeddings(incoming: Incoming) -> ASGIApp:
         return [{"object": "embedding", "index": index, "embedding": spell(vector)} for index, vector in vectors]
 
     data = await service.workers.run(word, embeddings.wording_effort(embedded))
-    return json_of_any_size({"object": "list", "data": data, "model": model, "usage": _usage(embedded.prompt_tokens)})
+    about = _about(incoming, request, embedded.prompt_tokens, weight_versions(embedded.generation.choices[0]))
+    return json_of_any_size({"object": "list", "data": data, **about})
 
 
 async def rerank(incoming: Incoming) -> ASGIApp:
@@ -82,10 +81,9 @@ async def rerank(incoming: Incoming) -> ASGIApp:
 
 async def score(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(scores.ScoreRequest)
-    model = reply_model(request.model, incoming.service.reports.model_name)
     result = await scores.score(incoming.service, request)
-    usage = _usage(result.prompt_tokens)
-    return json_of_any_size({"object": "scoring", "scores": result.scores, "model": model, "usage": usage})
+    about = _about(incoming, request, result.prompt_tokens, result.metadata)
+    return json_of_any_size({"object": "scoring", "scores": result.scores, **about})
 
 
 def _floats(vector: Floats) -> object:
@@ -96,5 +94,6 @@ def _base64(vector: Floats) -> object:
     return b64encode(vector.astype("<f4").tobytes()).decode()
 
 
-def _usage(tokens: int) -> dict[str, int]:
-    return {"prompt_tokens": tokens, "total_tokens": tokens}
+def _about(incoming: Incoming, request: ModelRouting, tokens: int, metadata: dict[str, Any]) -> dict[str, Any]:
+    model = request.model or incoming.service.reports.model_name
+    return {"model": model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}, "metadata": metadata}

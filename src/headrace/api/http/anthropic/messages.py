@@ -5,6 +5,7 @@ from typing import Final
 from uuid import uuid4
 
 from msgspec import Raw
+from msgspec.structs import replace
 from starlette.types import ASGIApp
 
 from headrace.api.http.anthropic.errors import error_body
@@ -16,7 +17,9 @@ from headrace.core.errors import RequestError
 from headrace.core.messages import Stopped
 from headrace.core.sampling import StopMatch
 from headrace.service.answer_reader import Piece, Reasoning, Text, ToolCall
+from headrace.service.call import AdapterChoice
 from headrace.service.choice import Choice
+from headrace.service.generate_reply import weight_versions
 
 _FIELD_NAMES: Final = {"max_new_tokens": "max_tokens", "stop": "stop_sequences", "json_schema": "output_config.format"}
 # An aborted turn can be sent back to be continued, which is what `pause_turn` says.
@@ -28,6 +31,8 @@ async def messages(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(MessagesRequest)
     service, rid = incoming.service, f"msg_{uuid4().hex}"
     call = await incoming.work(lambda: request.call(rid, can_think=service.chat.reasoning_parser is not None))
+    model = request.model if service.adapters.is_meant_by(request.model) else ""
+    call = replace(call, adapter=AdapterChoice(model=model, lora_path=request.lora_path))
     writer = _MessageWriter(rid, request.model or service.reports.model_name, request.max_tokens)
     return await respond_in_blocks(service, call, writer, _FIELD_NAMES)
 
@@ -77,8 +82,9 @@ class _MessageWriter:
             "output_tokens": choice.completion_tokens,
             "output_tokens_details": {"thinking_tokens": choice.reasoning_tokens},
         }
-        self._message |= {"content": self._content, **stop, "usage": usage}
-        yield {"type": "message_delta", "delta": stop, "usage": usage}
+        totals = {"usage": usage, "metadata": weight_versions(choice)}
+        self._message |= {"content": self._content, **stop, **totals}
+        yield {"type": "message_delta", "delta": stop, **totals}
         yield {"type": "message_stop"}
 
     def fail(self, error: RequestError) -> Iterator[Event]:

@@ -93,6 +93,7 @@ class CountRequest(Struct, kw_only=True):
 class MessagesRequest(CountRequest, kw_only=True):
     max_tokens: int
     model: str = ""
+    lora_path: str | None = None
     stream: bool = False
     temperature: float | None = None
     top_p: float | None = None

@@ -59,6 +59,7 @@ async def chat_completions(incoming: Incoming) -> ASGIApp:
         model_defaults=True,
         priority=request.priority,
         session=request.session_params,
+        adapter=request.adapter(),
     )
     names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
     return await respond(incoming.service, request, call, _ChatWriter(request), names)

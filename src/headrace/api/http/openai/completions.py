@@ -39,6 +39,8 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
 
 async def completions(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(CompletionRequest)
+    if request.echo:
+        incoming.service.check_has_text("echo")
     sources, batch = await incoming.work(request.sources)
     check_limit("prompt", len(sources), MAX_SAMPLES, "prompts")
     logprobs = request.logprob_request()
@@ -50,6 +52,7 @@ async def completions(incoming: Incoming) -> ASGIApp:
         default_max_tokens=16,
         priority=request.priority,
         session=request.session_params,
+        adapter=request.adapter(),
     )
     names = {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs", "return_logprob": "logprobs"}
     writer = _CompletionWriter(sources if request.echo else None, logprobs.enabled)

@@ -9,23 +9,28 @@ from headrace.service.service import Service
 
 
 async def list_models(incoming: Incoming) -> Response:
-    return Json({"object": "list", "data": [_card(incoming.service)]})
+    return Json({"object": "list", "data": list(_cards(incoming.service).values())})
 
 
 async def get_model(incoming: Incoming) -> Response:
     name = incoming.service.reports.model_name
-    if incoming.request.path_params["model"] != name:
+    card = _cards(incoming.service).get(incoming.request.path_params["model"].removeprefix(f"{name}:"))
+    if card is None:
         raise RequestError(f"There is no such `model`. This server has {name!r}.", 404, "model")
-    return Json(_card(incoming.service))
+    return Json(card)
 
 
-def _card(service: Service) -> dict[str, object]:
-    return {
-        "id": service.reports.model_name,
+def _cards(service: Service) -> dict[str, dict[str, object]]:
+    """The base model's comes first."""
+    base = service.reports.model_name
+    card = {
+        "id": base,
         "object": "model",
         "created": int(service.reports.started_at),
         "owned_by": "sglang",  # gateways choose a worker's protocol by this
-        "root": service.args.model_path,
+        "root": service.weights.model_path,
         "parent": None,
         "max_model_len": service.info.limits.max_request_tokens,
     }
+    roots = {name: adapter.source.lora_path for name, adapter in service.adapters.loaded.items()}
+    return {base: card} | {name: card | {"id": name, "root": root, "parent": base} for name, root in roots.items()}

@@ -13,7 +13,7 @@ from headrace.core.errors import InvalidRequestError
 from headrace.core.messages import Stopped
 from headrace.service.call import Call
 from headrace.service.choice import Choice, Delta
-from headrace.service.generate_reply import matched_stop
+from headrace.service.generate_reply import matched_stop, weight_versions
 from headrace.service.generation import Generation
 from headrace.service.parsing import renamed
 from headrace.service.service import Service
@@ -36,12 +36,11 @@ class ChoiceWriter(Protocol):
 async def respond(
     service: Service, request: OpenAIRequest, call: Call, writer: ChoiceWriter, field_names: Mapping[str, str]
 ) -> ASGIApp:
-    model = request.model_name(service.reports.model_name)
     try:
         generation = await service.submit(call)
     except InvalidRequestError as error:
         raise renamed(error, {**request.field_names(), **field_names}) from None
-    reply = _Reply(request, generation, writer, model)
+    reply = _Reply(request, generation, writer, request.model or service.reports.model_name)
     return EventStream(generation, reply.chunks) if call.stream else json_of_any_size(await reply.whole())
 
 
@@ -49,7 +48,7 @@ class _Reply:
     def __init__(self, request: OpenAIRequest, generation: Generation, writer: ChoiceWriter, model: str) -> None:
         self._generation = generation
         self._writer = writer
-        self._with_token_ids = request.return_token_ids
+        self._with_token_ids = request.return_token_ids or not generation.has_text
         self._options = request.stream_options or StreamOptions()
         self._ended = False
         self._head = {
@@ -68,14 +67,10 @@ class _Reply:
 
     def _whole(self, deltas: list[Delta]) -> Fields:
         generation = self._generation
-        first = generation.choices[0]
         return self._head | {
             "choices": [self._choice(delta, self._writer.whole(generation, delta)) for delta in deltas],
             "usage": _usage(generation.choices),
-            "metadata": {
-                "weight_version": first.weight_version,
-                "weight_versions": first.ending and first.ending.weight_spans,
-            },
+            "metadata": weight_versions(generation.choices[0]),
         }
 
     async def chunks(self) -> list[Fields] | None:
@@ -102,6 +97,8 @@ class _Reply:
 
     def _chunk(self, delta: Delta, content: Fields) -> Fields:
         chunk = self._head | {"choices": [self._choice(delta, content)]}
+        if delta.choice.ending:
+            chunk["metadata"] = weight_versions(delta.choice)
         if self._options.continuous_usage_stats:
             chunk["usage"] = _usage([delta.choice])
         elif self._options.include_usage:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from headrace.api.http.openai.response_format import grammar_field
 from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import LogprobRequest, Prompt, SessionParams, Source
+from headrace.service.call import AdapterChoice, LogprobRequest, PerPrompt, Prompt, SessionParams, Source
 from headrace.service.parsing import per_prompt
 from headrace.service.sampling import GRAMMAR_FIELDS
 
@@ -33,8 +33,9 @@ class OpenAIRequest(Struct, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     rid: str | list[str] | None = None
-    cache_salt: str | list[str | None] | None = None
-    extra_key: str | list[str | None] | None = None
+    cache_salt: PerPrompt = None
+    extra_key: PerPrompt = None
+    lora_path: PerPrompt = None
     return_token_ids: bool = False
     require_reasoning: bool = False
     priority: Int64 | None = None
@@ -70,8 +71,8 @@ class OpenAIRequest(Struct, kw_only=True):
         """This request's name for each sampling field of `/generate`."""
         return self._plain_fields() | dict.fromkeys(grammar_field(self.response_format), "response_format")
 
-    def model_name(self, served: str) -> str:
-        return reply_model(self.model, served)
+    def adapter(self) -> AdapterChoice:
+        return AdapterChoice(model=self.model, lora_path=self.lora_path)
 
     def prompts(self, sources: list[Source], logprobs: LogprobRequest) -> list[Prompt]:
         sampling = self._sampling()
@@ -100,11 +101,3 @@ class OpenAIRequest(Struct, kw_only=True):
             if values[name] not in (None, ""):
                 raise InvalidRequestError(f"Give only one of `{name}` and `response_format`.", "response_format")
         return {name: value for name, value in values.items() if value is not None} | grammar
-
-
-def reply_model(asked: str, served: str) -> str:
-    """Any name means the one model, except that `base:adapter` asks for a LoRA adapter."""
-    if asked != served and ":" in asked:
-        message = f"`model` names a LoRA adapter after its colon, but this server has only {served!r}."
-        raise InvalidRequestError(message, "model")
-    return asked or served

@@ -19,6 +19,7 @@ from headrace.api.http.turns import Message
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.service.answer_reader import Piece, Reasoning, Text, ToolCall
 from headrace.service.choice import Choice
+from headrace.service.generate_reply import weight_versions
 from headrace.service.parsing import renamed
 from headrace.service.response_store import ResponseStore, StoredResponse
 
@@ -28,7 +29,7 @@ _STATUSES: Final = {"stop": "completed", "tool_calls": "completed", "length": "i
 async def create_response(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(ResponsesRequest)
     service, rid, previous = incoming.service, f"resp_{uuid4().hex}", request.previous_response_id
-    head = {"id": rid, "object": "response", "model": request.model_name(service.reports.model_name)}
+    head = {"id": rid, "object": "response", "model": request.model or service.reports.model_name}
     earlier = decode(_find(service.responses, previous, "previous_response_id").messages) if previous else []
     names = request.field_names()
     try:
@@ -111,6 +112,7 @@ class _ResponseWriter:
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "output": self._output,
             "usage": _usage(choice),
+            **weight_versions(choice),  # `metadata` is the caller's own here
         }
         if self._response["store"]:
             messages = self._messages + (as_messages(self._output) or [{"role": "assistant", "content": ""}])

@@ -76,6 +76,7 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
             model_defaults=True,
             priority=self.priority,
             session=self.session_params,
+            adapter=self.adapter(),
         )
 
     def field_names(self) -> dict[str, str]:

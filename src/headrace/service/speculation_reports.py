@@ -1,0 +1,26 @@
+"""How well speculation does, under SGLang's names."""
+
+from headrace.core.messages import DraftCounts
+from headrace.core.snapshot import Totals
+
+
+def request_figures(drafts: DraftCounts | None, completion_tokens: int) -> dict[str, float]:
+    """For `meta_info`. As in SGLang, the length shares the first token out among the steps too."""
+    if drafts is None or not drafts.steps:
+        return {}
+    return {
+        "spec_accept_length": completion_tokens / drafts.steps,
+        "spec_accept_rate": drafts.accepted / max(drafts.proposed, 1),
+        "spec_verify_ct": drafts.steps,
+        "spec_num_correct_drafts": drafts.accepted,
+        "spec_num_proposed_drafts": drafts.proposed,
+    }
+
+
+def accept_length(totals: Totals) -> float:
+    """Tokens for each step of a request, since launch."""
+    return (totals.verify_steps + totals.accepted_drafts) / max(totals.verify_steps, 1)
+
+
+def accept_rate(totals: Totals) -> float:
+    return totals.accepted_drafts / max(totals.proposed_drafts, 1)
