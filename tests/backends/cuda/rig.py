@@ -6,6 +6,7 @@ import torch
 from msgspec import structs
 
 from headrace.backends.cuda import CudaBackend, open_gpu
+from headrace.backends.cuda.warmup import rehearsals
 from headrace.core.step import pages_for
 from tests.backends.cuda.standin import StandIn
 
@@ -16,6 +17,12 @@ DTYPES = [np.float16, np.float32, *([ml_dtypes.bfloat16] if NATIVE else [])]
 
 def device():
     return open_gpu(0) if NATIVE else StandIn()
+
+
+def one_rehearsal(limits):
+    """In the interpreter a warm-up is slow and compiles nothing, so only one test goes through it all."""
+    *_, least = rehearsals(limits)
+    yield structs.replace(least, readouts=[])
 
 
 class ColdBackend(CudaBackend):

@@ -16,7 +16,6 @@ class StandIn:
     def __init__(self, chip=SMALL_CHIP, memory=4 << 30):
         self.chip = chip
         self.replays = 0
-        self.releases = 0
         self.most_marks_ahead = 0
         self._memory = memory
         self._pinned = []
@@ -67,7 +66,7 @@ class StandIn:
         return replay
 
     def release(self):
-        self.releases += 1
+        pass
 
     def free_memory(self):
         return self._memory

@@ -7,7 +7,6 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from msgspec import structs
 
 from headrace.backends.cuda import CudaBackend
 from headrace.backends.cuda.warmup import rehearsals
@@ -19,19 +18,13 @@ from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.engine.launch import make_loop
 from headrace.runner.load import load_model
 from headrace.text.tokenizer import _made_up
-from tests.backends.cuda.rig import NATIVE, device
+from tests.backends.cuda.rig import NATIVE, device, one_rehearsal
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 
 POISON = 299  # its embedding is NaN
 CONFIG = TINY_LLAMA | {"vocab_size": 300, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
 NO_POISON = ((POISON, -100.0),)
 SCORES = LogprobOptions()
-
-
-def one_rehearsal(limits):
-    """In the interpreter a warm-up is slow and compiles nothing, so only one test goes through it all."""
-    *_, least = rehearsals(limits)
-    yield structs.replace(least, readouts=[])
 
 
 class Engine:
