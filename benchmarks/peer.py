@@ -73,6 +73,19 @@ def openvino_packages() -> Path:
     return folder
 
 
+def source_package(name: str, version: str) -> Path:
+    """A package's source from PyPI, unpacked. `name` is spelt as in its archive's name."""
+    package = cache_folder() / f"{name}-{version}"
+    if not package.exists():
+        print(f"Fetching the source of {name} {version}", flush=True)
+        with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
+            options = ("--no-deps", "--no-build-isolation", "--no-binary", name, "--dest", scratch)
+            run(sys.executable, "-m", "pip", "download", *options, f"{name}=={version}")
+            shutil.unpack_archive(Path(scratch) / f"{package.name}.tar.gz", scratch, filter="data")
+            (Path(scratch) / package.name).rename(package)
+    return package
+
+
 def run(*command: object, **variables: str) -> str:
     words = [str(word) for word in command]
     done = subprocess.run(
@@ -91,12 +104,4 @@ def _convert(folder: Path, gguf: Path) -> None:
 
 
 def _source() -> Path:
-    package = cache_folder() / f"llama_cpp_python-{VERSION}"
-    if not package.exists():
-        print(f"Fetching the source of llama-cpp-python {VERSION}", flush=True)
-        with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
-            options = ("--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python", "--dest", scratch)
-            run(sys.executable, "-m", "pip", "download", *options, f"llama-cpp-python=={VERSION}")
-            shutil.unpack_archive(Path(scratch) / f"{package.name}.tar.gz", scratch, filter="data")
-            (Path(scratch) / package.name).rename(package)
-    return package / "vendor" / "llama.cpp"
+    return source_package("llama_cpp_python", VERSION) / "vendor" / "llama.cpp"

@@ -69,7 +69,7 @@ class Reply:
                 continue
             texts.append(frame.text)
             finish_reason = frame.choices[0].finish_reason or finish_reason
-            so_far = frame.usage and frame.usage.completion_tokens
+            so_far = frame.usage.completion_tokens if frame.usage else None
             # A token may have no text. A closing chunk that only gives the total, though, brings no token.
             counts_as_it_goes = counted or not chunks
             if streamed and (frame.text or (counts_as_it_goes and so_far and so_far > counted)):
