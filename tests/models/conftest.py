@@ -1,6 +1,8 @@
+import huggingface_hub
 import pytest
 
-from tests.support.checkpoints import TINY_LLAMA
+from tests.models.hub import Hub
+from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 
 # No size is a multiple of a vector's width, and the heads do not add up to the hidden size.
 ODD_SHAPE = {
@@ -17,3 +19,15 @@ ODD_SHAPE = {
 @pytest.fixture
 def config():
     return TINY_LLAMA | ODD_SHAPE
+
+
+@pytest.fixture
+def hub(tmp_path, config, monkeypatch):
+    folder = write_checkpoint(tmp_path / "hub", config, random_weights(config), shards=2)
+    for file in ("tokenizer.json", "chat_template.jinja", "pytorch_model.bin", "modeling.py"):
+        (folder / file).touch()
+    hub = Hub(folder, tmp_path / "cache")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub.cache))
+    return hub

@@ -108,4 +108,4 @@ def test_a_gpu_refuses_in_one_line(tmp_path):
         free_memory = working_memory = staticmethod(lambda *_: 0)
 
     with pytest.raises(LaunchError, match="do not run on the cuda backend; use --device cpu"):
-        load_runner(ServerArgs(model_path=str(write_tiny_bert(tmp_path))), Gpu())
+        load_model(ServerArgs(model_path=str(write_tiny_bert(tmp_path))), Gpu())

@@ -1,66 +1,15 @@
-import shutil
 import subprocess
 import sys
 
-import httpx2
-import huggingface_hub
 import pytest
 from huggingface_hub import errors
 
 from headrace.core.errors import LaunchError
-from tests.support.checkpoints import SMOL, random_weights, write_checkpoint
+from tests.models.hub import COMMIT, refusal
+from tests.support.checkpoints import SMOL
 from tests.support.plans import load
 
-COMMIT = "c0ffee" + "0" * 34
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
-
-
-class Hub:
-    """Serves one folder under any id, into a cache with the real one's layout."""
-
-    def __init__(self, folder, cache):
-        self.folder, self.cache = folder, cache
-        self.sent = []
-        self.error = None
-        self.breaks_at = None
-
-    def snapshot_download(self, repo, revision, allow_patterns):
-        if self.error:
-            raise self.error
-        home = self.cache / f"models--{repo.replace('/', '--')}"
-        snapshot = home / "snapshots" / COMMIT
-        for folder in (snapshot, home / "refs"):
-            folder.mkdir(parents=True, exist_ok=True)
-        if revision != COMMIT:
-            (home / "refs" / (revision or "main")).write_text(COMMIT)
-        for file in allow_patterns:
-            if file == self.breaks_at:
-                raise ConnectionResetError("connection reset\nby peer")
-            if (self.folder / file).exists() and not (snapshot / file).exists():
-                shutil.copy(self.folder / file, snapshot)
-                self.sent.append(file)
-        return str(snapshot)
-
-    def hf_hub_download(self, repo, file, revision):
-        if not (self.folder / file).exists():
-            raise refusal(errors.RemoteEntryNotFoundError)
-        self.snapshot_download(repo, revision, [file])
-
-
-def refusal(kind):
-    return kind("404\n\nat length", response=httpx2.Response(404, request=httpx2.Request("GET", "/")))
-
-
-@pytest.fixture
-def hub(tmp_path, config, monkeypatch):
-    folder = write_checkpoint(tmp_path / "hub", config, random_weights(config), shards=2)
-    for file in ("tokenizer.json", "chat_template.jinja", "pytorch_model.bin", "modeling.py"):
-        (folder / file).touch()
-    hub = Hub(folder, tmp_path / "cache")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub.cache))
-    return hub
 
 
 @pytest.mark.parametrize("revision", [None, "v2", COMMIT])

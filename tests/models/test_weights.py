@@ -129,10 +129,9 @@ def test_a_bad_index_is_named(tmp_path, config, weights, index, named):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("file", ["pytorch_model.bin"])
-def test_another_format_is_named(tmp_path, config, file):
-    (tmp_path / file).touch()
+def test_another_format_is_named(tmp_path, config):
+    (tmp_path / "pytorch_model.bin").touch()
     for _ in ("without a config", "with one"):
-        with pytest.raises(LaunchError, match=f"{file}, but only safetensors"):
+        with pytest.raises(LaunchError, match=r"pytorch_model\.bin, but only safetensors and GGUF"):
             load(tmp_path)
         (tmp_path / "config.json").write_text(json.dumps(config))

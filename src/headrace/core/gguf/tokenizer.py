@@ -39,10 +39,13 @@ class GgufTokenizer:
         for option in _UNSUPPORTED_OPTIONS:
             if header.fields.get(PREFIX + option):
                 raise self._refusal(option)
-        if not vocabulary.tokens or len(set(vocabulary.tokens)) != len(vocabulary.tokens):
+        tokens = set(vocabulary.tokens)
+        if not tokens or len(tokens) != len(vocabulary.tokens):
             raise damaged(header.path, f"{PREFIX}tokens is empty, or holds a token twice")
-        if vocabulary.model == "gpt2" and f"{PREFIX}merges" not in header.fields:
-            raise damaged(header.path, f"it has no {PREFIX}merges")
+        # The tokenizers library panics on a merge that makes no token.
+        merged = {merge.replace(" ", "") for merge in vocabulary.merges}
+        if vocabulary.model == "gpt2" and not (merged and merged <= tokens):
+            raise damaged(header.path, f"{PREFIX}merges is empty, or makes something that is no token")
 
     def config(self) -> Document:
         """`tokenizer_config.json`"""

@@ -1,0 +1,85 @@
+"""The files that llama.cpp wrote. `samples.py` says how."""
+
+import gguf
+import numpy as np
+import pytest
+
+from headrace.backends.dtypes import widen
+from headrace.backends.quantized import dense
+from headrace.core.config import ServerArgs
+from headrace.models.checkpoint import open_checkpoint
+from headrace.models.gguf.blocks import TYPES
+from headrace.models.storage import Precision
+from headrace.text.tokenizer import load_tokenizer
+from tests.models.gguf.samples import FOLDER, MODELS, PROMPT, answers, sample
+from tests.support.checkpoints import random_weights
+from tests.support.plans import generate, load
+
+
+def errors(path, name, backend="reference", **args):
+    expected = answers(name)
+    scored, _ = generate(load(path, backend, **args)[0], expected["prompt"] + expected["tokens"], 1)
+    return np.abs(np.array([score.logprob for score in scored[-len(expected["tokens"]) :]]) - expected["logprobs"])
+
+
+def test_the_samples_hold_every_quantised_type():
+    held = {tensor.tensor_type.name for path in FOLDER.glob("*.gguf") for tensor in gguf.GGUFReader(path).tensors}
+    assert held >= {kind.name for kind in TYPES.values() if kind.packing}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_ids_and_logprobs_are_those_of_llama_cpp(name):
+    assert load_tokenizer(str(sample(name))).encode(PROMPT) == answers(name)["prompt"]
+    assert errors(sample(name), name).max() < 0.01
+
+
+@pytest.mark.parametrize("name", ["biased-llama", "wide-llama", "qwen2"])
+def test_rope_scaling_matters_to_those_logprobs_and_can_be_overridden(name):
+    assert errors(sample(name), name, json_model_override_args={"rope_scaling": {}}).max() > 0.1
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_tensors_come_back_as_the_converter_was_given_them(name):
+    original, tensors = random_weights(MODELS[name][1]), open_checkpoint(ServerArgs(model_path=str(sample(name))))
+    tensors = tensors.open_tensors()
+    assert tensors.shapes() == {key: values.shape for key, values in original.items()}
+    for key, values in original.items():
+        error = widen(dense(tensors.read(key, values.shape))) - widen(values)
+        assert np.linalg.norm(error) < 0.12 * np.linalg.norm(widen(values)), key
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_weights_stay_quantised_and_take_what_was_estimated(name):
+    estimate = open_checkpoint(ServerArgs(model_path=str(sample(name)))).open_tensors().nbytes(Precision())
+    taken = load(sample(name))[1].model.weight_bytes
+    assert estimate == pytest.approx(taken, rel=0.1)
+    assert taken < 1.1 * sum(path.stat().st_size for path in FOLDER.glob(f"{name}*"))
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16"])
+def test_floats_are_read_in_each_width(edited, kind):
+    kind = gguf.GGMLQuantizationType[kind]
+    tensors = {
+        tensor.name: (gguf.quantize(gguf.dequantize(tensor.data, tensor.tensor_type), kind), kind)
+        for tensor in gguf.GGUFReader(sample("wide-llama")).tensors
+    }
+    path = edited({"general.alignment": 256}, tensors, "wide-llama")
+    assert errors(path, "wide-llama").max() < 0.05
+    assert load(path, quantization="int8")[1].model.dtype == "int8"
+
+
+def test_the_file_gives_the_special_tokens_and_the_sampling_defaults(edited):
+    model = load(edited({"tokenizer.ggml.eot_token_id": 7}))[1].model
+    assert (model.architectures, model.vocab_size) == (("Qwen3ForCausalLM",), 48)
+    assert (model.bos_token_id, model.eos_token_ids) == (1, (2, 7))
+    assert model.sampling_defaults == {"temperature": 0.7, "top_k": 20}
+
+
+def test_one_bias_does_not_call_for_the_others(edited):
+    path = edited(tensors={"blk.0.attn_v.bias": np.zeros(16, np.float32)}, name="wide-llama")
+    assert errors(path, "wide-llama").max() < 0.01
+
+
+def test_a_file_that_pools_its_last_token_embeds(edited):
+    config = open_checkpoint(ServerArgs(model_path=str(edited({"qwen3.pooling_type": 3})))).config
+    assert (config.embedding.pooling, config.embedding.width) == ("last", 256)

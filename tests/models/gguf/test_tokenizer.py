@@ -1,0 +1,117 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from headrace.core.errors import LaunchError
+from headrace.core.gguf.splitting import SPLITTINGS
+from headrace.core.gguf.tokenizer import tokenizer_files
+from headrace.text.chat import load_chat_template
+from headrace.text.tokenizer import load_tokenizer
+from tests.models.gguf.samples import sample
+from tests.support.plans import load
+from tests.text.conftest import write_sentencepiece
+
+PIECES = [" ", "  ", " " * 17, "\n", "\r\n", "\t", "red", "the", "green", "I'M", "don't", "1", "12345", "é", "e\u0301"]
+PIECES += ["水车", "🌊", "...", "\u00a0", "²", "\x00", "▁", "<s>", "</s>", "<|im_end|>", "<0x41>"]
+TEXTS = ["".join(random.Random(seed).choices(PIECES, k=seed % 12)) for seed in range(300)]
+
+
+def fields_of(folder, **more):
+    """What the converter makes of a `tokenizer.json`."""
+    document = json.loads(Path(folder, "tokenizer.json").read_text())
+    tokens = sorted(document["model"]["vocab"], key=document["model"]["vocab"].get)
+    special = {token["content"] for token in document["added_tokens"]}
+    fields = {
+        "tokens": tokens,
+        "token_type": [3 if token in special else 6 if token.startswith("<0x") else 1 for token in tokens],
+        "scores": None,
+        "merges": [pair if isinstance(pair, str) else " ".join(pair) for pair in document["model"]["merges"]],
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in (fields | more).items()}
+
+
+def assert_same(path, folder):
+    ours, original = load_tokenizer(str(path)), tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    for text in TEXTS:
+        ids = original.encode(text).ids
+        assert ours.encode(text) == ids, text
+        assert ours.decode(ids) == original.decode(ids), text
+
+
+def test_a_real_byte_level_vocabulary_gives_the_original_ids(edited, smollm):
+    path = edited(fields_of(smollm, model="gpt2", pre="smollm", add_bos_token=False))
+    assert_same(path, smollm)
+    assert load(path)[1].model.eos_token_ids == (0, 2)  # <|endoftext|> ends a text too
+
+
+@pytest.mark.parametrize("scheme", [None, "first"])
+def test_sentencepiece_gives_the_original_ids(edited, tmp_path, scheme):
+    folder = write_sentencepiece(tmp_path / "original", older_form=not scheme)
+    assert_same(edited(fields_of(folder, merges=None, **{"metaspace.prepend_scheme": scheme})), folder)
+
+
+def made_of(edited, tokens, types=None, **more):
+    fields = {"tokens": tokens, "token_type": types, "scores": None, "add_bos_token": False} | more
+    return load_tokenizer(str(edited({f"tokenizer.ggml.{key}": value for key, value in fields.items()})))
+
+
+def test_sentencepiece_merges_by_score_and_then_from_the_left(edited):
+    tokens = ["▁", "a", "b", "c", "ab", "bc", "▁▁", "▁▁▁", "▁▁▁▁"]
+    tokenizer = made_of(edited, tokens, scores=[0.0] * 4 + [-2.0, -1.0] + [-9.0] * 3, add_space_prefix=False)
+    assert [tokens[index] for index in tokenizer.encode("abc" + " " * 5)] == ["a", "bc", "▁▁▁▁", "▁"]
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-2", ["I", "'", "M", " 1234", " (", "camelCase", ").", "\n"]),
+        ("smollm", ["I", "'", "M", " ", "1", "2", "3", "4", " (", "camelCase", ").", "\n"]),
+        ("llama-bpe", ["I", "'M", " ", "123", "4", " (", "camelCase", ").\n"]),
+        ("qwen2", ["I", "'M", " ", "1", "2", "3", "4", " (", "camelCase", ").\n"]),
+        ("tekken", ["I", "'M", " ", "1", "2", "3", "4", " (", "camel", "Case", ").\n"]),
+        ("deepseek-coder", ["I", "'", "M", " ", "1", "2", "3", "4", " (", "camelCase", ").", "\n"]),
+    ],
+)
+def test_each_family_cuts_words_its_own_way(pre, words):
+    pieces = ["".join(words)]
+    for pattern in SPLITTINGS[pre].patterns:
+        split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+        pieces = [word for piece in pieces for word, _ in split.pre_tokenize_str(piece)]
+    assert pieces == words
+
+
+def test_llama_3_adds_a_bos_and_takes_whole_words_and_qwen_composes_accents(edited):
+    tokens, more = ["a", "b", "c", "ab", "abc", "Ã", "©"], {"model": "gpt2", "merges": ["a b"], "add_bos_token": None}
+    assert made_of(edited, tokens, pre="llama-bpe", **more).encode("abc") == [1, 4]
+    assert made_of(edited, tokens, pre="qwen2", **more).encode("abc" + "e\u0301") == [3, 2, 5, 6]
+
+
+def test_added_tokens_keep_their_kind_and_padding_has_no_text(edited):
+    tokens = ["▁", "<s>", "</s>", "a", "<think>", "[PAD5]"]
+    tokenizer = made_of(edited, tokens, [1, 3, 3, 1, 4, 5], add_eos_token=True)
+    assert tokenizer.encode("<think>a") == [4, 0, 3, 2]
+    assert tokenizer.decode([4, 3, 2, 5]) == "<think>a"
+    assert (tokenizer.vocab_size, tokenizer.eos_token_id, tokenizer.special_ids) == (5, 2, {1, 2})
+
+
+@pytest.mark.parametrize("merge", ["a z", "ab", "ab ab", "a b "])
+def test_a_merge_that_makes_no_token_is_damage(edited, merge):
+    with pytest.raises(LaunchError, match="truncated or damaged"):
+        made_of(edited, ["a", "b", "ab"], model="gpt2", pre="gpt-2", merges=[merge])
+
+
+def test_the_chat_templates_are_the_files_own(edited):
+    template = load_chat_template(str(edited({"tokenizer.chat_template.tool_use": "{{ tools | length }} tools"})), None)
+    messages = [{"role": "user", "content": "red"}]
+    assert (template.render(messages), template.render(messages, tools=[{}])) == ("<s>red</s>", "1 tools")
+
+
+def test_the_files_for_a_gateway_make_the_same_tokenizer(tmp_path):
+    for name, data in tokenizer_files(sample("biased-llama")).items():
+        (tmp_path / name).write_bytes(data)
+    assert_same(sample("biased-llama"), tmp_path)
+    assert load_chat_template(str(tmp_path), None).render([{"role": "user", "content": "red"}]) == "<s>red</s>"
+    assert json.loads((tmp_path / "generation_config.json").read_text())["eos_token_id"] == [2]

@@ -1,0 +1,42 @@
+import shutil
+
+import httpx2
+from huggingface_hub import errors
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Hub:
+    """Serves one folder under any id, into a cache with the real one's layout."""
+
+    def __init__(self, folder, cache):
+        self.folder, self.cache = folder, cache
+        self.sent = []
+        self.error = None
+        self.breaks_at = None
+
+    def snapshot_download(self, repo, revision, allow_patterns):
+        if self.error:
+            raise self.error
+        home = self.cache / f"models--{repo.replace('/', '--')}"
+        snapshot = home / "snapshots" / COMMIT
+        for folder in (snapshot, home / "refs"):
+            folder.mkdir(parents=True, exist_ok=True)
+        if revision != COMMIT:
+            (home / "refs" / (revision or "main")).write_text(COMMIT)
+        for file in allow_patterns:
+            if file == self.breaks_at:
+                raise ConnectionResetError("connection reset\nby peer")
+            if (self.folder / file).exists() and not (snapshot / file).exists():
+                shutil.copy(self.folder / file, snapshot)
+                self.sent.append(file)
+        return str(snapshot)
+
+    def hf_hub_download(self, repo, file, revision):
+        if not (self.folder / file).exists():
+            raise refusal(errors.RemoteEntryNotFoundError)
+        self.snapshot_download(repo, revision, [file])
+
+
+def refusal(kind):
+    return kind("404\n\nat length", response=httpx2.Response(404, request=httpx2.Request("GET", "/")))
