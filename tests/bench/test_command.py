@@ -58,6 +58,7 @@ def test_a_real_server(tiny_model, bench, tmp_path, capsys):
         ({"refuses": lambda body: "stream_options" in body}, (40, 24), "^$"),
         ({"routes": {"/v1/models", "/v1/chat/completions"}}, (40, 24), "chat messages"),
         ({"stops_after": 2}, (40, 8), "4 of 4 did not have the 6"),
+        ({"stops_after": 0}, (40, 0), "^4 of 4 did not have the 6"),
         ({"gives_usage": False}, (40, 24), "^$"),
         ({"gives_usage": False, "stops_after": 2}, (40, None), "4 of 4 gave no token count"),
     ],

@@ -13,7 +13,7 @@ _MARGIN: Final = 20
 _COLUMN: Final = 170
 _ROW: Final = 22
 _FIGURE: Final = 58  # the room after the longest bar
-_LETTER: Final = 7.5  # no font is at hand to measure with, so this is generous
+_LETTER: Final = 8  # no font is at hand to measure with, so this is generous
 _MAX_NAME: Final = 32
 _COLOURS: Final = ("#1f77d0", "#d9822b", "#2f9e78", "#a371d6", "#d1607f", "#8b949e")
 _STYLE: Final = """
@@ -28,7 +28,7 @@ text { font: 13px system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-s
 @dataclass(frozen=True)
 class Column:
     title: str
-    unit: str
+    subtitle: str
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,16 @@ class Bar:
 
 def draw(title: str, bars: list[Bar], footnote: str = "") -> str:
     """Every scale starts at zero."""
-    left = _MARGIN + round(_LETTER * max(len(_clipped(bar.series, _MAX_NAME)) for bar in bars)) + 12
+    left = _MARGIN + _LETTER * max(len(_clipped(bar.series, _MAX_NAME)) for bar in bars) + 16
     columns = {column: left + _COLUMN * index for index, column in enumerate(_distinct(bar.column for bar in bars))}
     colours = {name: _COLOURS[n % len(_COLOURS)] for n, name in enumerate(_distinct(bar.series for bar in bars))}
     longest = {(bar.column, bar.scale): bar.value or 0 for bar in sorted(bars, key=lambda bar: bar.value or 0)}
-    width = max(left + _COLUMN * len(columns), 520) + _MARGIN
+    width = max(left + _COLUMN * len(columns), 600) + _MARGIN
     room = width - 2 * _MARGIN
 
-    shapes = [_text(_MARGIN, 32, _clipped(title, room // 9), "title")]
+    shapes = [_text(_MARGIN, 32, _clipped(title, room // 11), "title")]
     for column, x in columns.items():
-        shapes += [_text(x, 60, _clipped(column.title, 21), "strong"), _text(x, 75, column.unit, "faint")]
+        shapes += [_text(x, 60, _clipped(column.title, 21), "strong"), _text(x, 75, column.subtitle, "faint")]
     y = 76
     for group in _distinct(bar.group for bar in bars):
         y += 8

@@ -40,8 +40,8 @@ class Endpoint:
     @contextmanager
     def open(self, route: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
         """A failure to read or decode the response inside the block becomes a `BenchmarkError` too."""
-        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         try:
+            method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
             with closing(_CONNECTIONS[self._parts.scheme](self._parts.netloc, timeout=self._timeout)) as connection:
                 connection.request(method, self._parts.path + route, data, self._headers)
                 with connection.getresponse() as response:
@@ -53,7 +53,7 @@ class Endpoint:
             raise BenchmarkError(f"{self.url} was silent for {self._timeout:g} s.") from None
         except (OSError, UnicodeError, http.client.HTTPException) as error:
             raise BenchmarkError(f"The connection to {self.url} failed: {self.quote(str(error))}") from None
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise BenchmarkError(f"{self.url}{route} does not answer in OpenAI's format: {error}") from None
 
     def quote(self, text: str) -> str:

@@ -51,8 +51,12 @@ def run(
         slots.acquire()
         # At a given rate, the wait for a free client is part of the latency. Leaving it out would hide an overload.
         asked = due if workload.request_rate else time.perf_counter()
-        # Daemons, so that Ctrl-C waits for no reply.
-        threading.Thread(target=request, args=(prompt, fields(index), asked), daemon=True).start()
+        # A daemon, so that Ctrl-C waits for no reply.
+        thread = threading.Thread(target=request, args=(prompt, fields(index), asked), daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            raise BenchmarkError("This machine allows no more threads. Lower --concurrency.") from None
     for _ in range(workload.clients):
         slots.acquire()
     outcome.seconds = time.perf_counter() - outcome.started

@@ -63,7 +63,9 @@ class Reply:
         texts, finish_reason, usage, counted = [], None, _Usage(), 0
         chunks: list[tuple[float, int | None]] = []
         for arrived, frame in frames:
-            if frame.usage and frame.usage.completion_tokens:  # some servers fill it with zeros
+            if frame.usage and (
+                frame.usage.prompt_tokens or frame.usage.completion_tokens
+            ):  # some servers fill it with zeros
                 usage = frame.usage
             if not frame.choices:
                 continue

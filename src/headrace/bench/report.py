@@ -40,17 +40,20 @@ def tables(results: list[Result]) -> Iterator[RenderableType]:
 
 
 def chart(results: list[Result]) -> str:
+    units = sorted({result.workload.unit for result in results})
+    rates = f"Throughput in {' or, with 1 out, '.join(units)} (higher is better)"
     bars = []
     for name, members in _by_workload(results).items():
+        workload = members[0].workload
+        column = Column(name, f"{workload.prompt:,} in, {workload.output:,} out")
         for result in members:
             figures, flagged = result.figures, bool(result.figures.notes)
-            column = Column(name, result.workload.unit)
-            bars.append(Bar(result.name, column, figures.tokens_per_second, "Throughput (higher is better)", flagged))
-            for title, latency in (("First token", figures.first_token_ms), ("Inter-token", figures.inter_token_ms)):
+            bars.append(Bar(result.name, column, figures.tokens_per_second, rates, flagged))
+            for title, latency in (("First-token", figures.first_token_ms), ("Inter-token", figures.inter_token_ms)):
                 if latency:
                     group = f"{title} latency, median in ms (lower is better)"
                     bars.append(Bar(result.name, column, latency.p50, group, flagged, scale=title))
-    models = ", ".join(dict.fromkeys(result.model for result in results))
+    models = ", ".join(dict.fromkeys(result.model.rstrip("/").rpartition("/")[2] for result in results))
     footnote = "* Requests failed, or the work differed: see the notes in the results."
     return draw(models, bars, footnote if any(bar.flagged for bar in bars) else "")
 
