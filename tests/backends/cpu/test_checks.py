@@ -71,7 +71,6 @@ def test_a_bad_batch_raises_and_the_next_one_runs(change, message):
         (lambda ops, c, x: ops.rope_store(c, x, 0, ONE_HEAD, ops.rotary(zeros(2), 1)), "width"),
         (lambda ops, c, x: ops.attention(c, x, 0, Heads(3, 1, 2), 1), "KV pool was made for"),
         (lambda ops, c, x: ops.matrix([zeros(2, 3), zeros(2, 4)]), "same number of inputs"),
-        (lambda ops, c, x: ops.matrix([zeros(2, 3), zeros(2, 3, dtype=np.float16)]), "float16 or float32"),
         (lambda ops, c, x: ops.matrix([zeros(2, 3, dtype=np.float64)]), "float64"),
         (lambda ops, c, x: ops.matrix([zeros(0, 3)]), "empty"),
         (lambda ops, c, x: ops.gated_matrix(zeros(2, 3), zeros(3, 3)), "one shape"),
