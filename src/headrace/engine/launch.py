@@ -46,7 +46,7 @@ def make_loop(args: ServerArgs, model: LoadedModel, deliver: Deliver) -> EngineL
     scheduler = Scheduler(_scheduler_config(args, info), time.monotonic)
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
-    systems: list[Procedures] = [WeightUpdates(args, model, scheduler), AdapterSlots(model, args.max_lora_rank)]
+    systems: list[Procedures] = [WeightUpdates(args, model, scheduler), AdapterSlots(model)]
     plugins: list[ControlPlugin] = [tracer, ProcedureRunner(systems, scheduler, changed.set)]
     stop_matchers = partial(_stop_matcher, tokenizer)
     return EngineLoop(scheduler, tracer, stop_matchers, grammars.compile, deliver, time.monotonic, plugins, changed)

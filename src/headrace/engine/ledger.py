@@ -27,7 +27,7 @@ class Ledger:
         self.failure: Aborted | None = None
         self._deliver = deliver
         self._lock = threading.Lock()
-        self._tokens_sent: dict[int, int] = {}  # for each unanswered request
+        self._sent: dict[int, list[WeightSpan]] = {}  # to each unanswered request
         self._calls: set[int] = set()
         self._snapshot: Snapshot | None = None
 
@@ -35,7 +35,7 @@ class Ledger:
         """Note what `message` is owed. False if the engine is gone, and it has been answered here."""
         with self._lock:
             if isinstance(message, SubmitReq):
-                self._tokens_sent.update((req.serial, 0) for req in message.requests)
+                self._sent.update((req.serial, []) for req in message.requests)
             elif isinstance(message, ControlCall):
                 self._calls.add(message.call)
             if self.failure:
@@ -49,9 +49,9 @@ class Ledger:
             self._snapshot = update.snapshot
             for output in update.outputs:
                 if output.ending:
-                    del self._tokens_sent[output.serial]
-                else:
-                    self._tokens_sent[output.serial] += len(output.tokens)
+                    del self._sent[output.serial]
+                elif output.tokens:
+                    _extend(self._sent[output.serial], output)
             for reply in update.replies:
                 self._calls.remove(reply.call)
             self._deliver(update)
@@ -67,12 +67,20 @@ class Ledger:
             return
         lists = dict.fromkeys(self._snapshot.lists, ListStats())
         snapshot = structs.replace(self._snapshot, lists=lists, tokens_per_second=0.0, step_started_at=None)
-        version = snapshot.weight_version
-        outputs = [
-            Output(serial, [], version, 0, 0, ending=Ending(reason, [WeightSpan(version, 0, sent)], Timings(0, 0, 0)))
-            for serial, sent in self._tokens_sent.items()
-        ]
+        empty = [WeightSpan(snapshot.weight_version, 0, 0)]
+        outputs = [_last_output(serial, spans or empty, reason) for serial, spans in self._sent.items()]
         replies = [ControlReply(call, False, reason.message) for call in self._calls]
-        self._tokens_sent.clear()
+        self._sent.clear()
         self._calls.clear()
         self._deliver(Update(snapshot, [], outputs, replies))
+
+
+def _extend(spans: list[WeightSpan], output: Output) -> None:
+    start = end = spans[-1].end if spans else 0
+    if spans and spans[-1].version == output.weight_version:
+        start = spans.pop().start
+    spans.append(WeightSpan(output.weight_version, start, end + len(output.tokens)))
+
+
+def _last_output(serial: int, spans: list[WeightSpan], reason: Aborted) -> Output:
+    return Output(serial, [], spans[-1].version, 0, 0, ending=Ending(reason, spans, Timings(0, 0, 0)))

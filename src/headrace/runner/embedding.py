@@ -8,7 +8,7 @@ from msgspec import Struct
 from headrace.backends.backend import Batch, Embedder
 from headrace.core.info import Limits
 from headrace.core.step import LaunchedStep, StepPlan, StepResult
-from headrace.runner.runner import PageTables
+from headrace.runner.runner import PageTables, adapters_of
 
 
 class _Finished(Struct):
@@ -55,4 +55,5 @@ class EmbeddingRunner:
             readouts=[],
             new_pages=new_pages,
             token_types=np.array(types, np.int32),
+            adapters=adapters_of(plan),
         )

@@ -76,8 +76,11 @@ def resolve_limits(args: ServerArgs, model_context: int, memory: Memory, default
     return limits
 
 
-def adapter_slots(args: ServerArgs) -> int:
-    return args.max_loaded_loras or _DEFAULT_ADAPTER_SLOTS
+def with_adapters(args: ServerArgs, limits: Limits, by_default: bool) -> Limits:
+    if not (by_default or args.enable_lora or args.lora_paths):
+        return limits
+    slots, rank = args.max_loaded_loras or _DEFAULT_ADAPTER_SLOTS, args.max_lora_rank or limits.max_adapter_rank
+    return replace(limits, max_adapters=slots, max_adapter_rank=rank)
 
 
 def with_room_for_whole_prompts(args: ServerArgs, model_context: int) -> ServerArgs:

@@ -24,12 +24,12 @@ from headrace.runner.embedding import EmbeddingRunner
 from headrace.runner.host import available_memory, usable_threads
 from headrace.runner.limits import (
     Memory,
-    adapter_slots,
     format_bytes,
     gpu_defaults,
     pool_pages,
     resolve_limits,
     widest_limits,
+    with_adapters,
     with_room_for_whole_prompts,
 )
 from headrace.runner.model import Compile, LoadedModel
@@ -104,7 +104,7 @@ def _load_on_host(
         args = with_room_for_whole_prompts(args, context)
     kv = _kv_shape(args, architecture)
     memory = Memory(available_memory(), weight_bytes + beside.weights, kv.bytes_per_token + beside.kv_per_token)
-    limits = replace(resolve_limits(args, context, memory), max_adapters=adapter_slots(args))
+    limits = with_adapters(args, resolve_limits(args, context, memory), by_default=True)
     with _if_out_of_memory(_HOST_ADVICE):
         forward = architecture.build(weights)
     if embedding is None:
@@ -127,15 +127,14 @@ def _load_on_gpu(
     with _if_out_of_memory("free the GPU's memory, or choose another with --base-gpu-id"):
         available = gpu.free_memory()
         defaults = gpu_defaults(available)
-        adapters = adapter_slots(args) if args.enable_lora or args.lora_paths else 0
-        widest = replace(widest_limits(args, context, defaults), max_adapters=adapters)
+        widest = with_adapters(args, widest_limits(args, context, defaults), by_default=False)
         pool_pages(args, Memory(available, weight_bytes + beside.weights, kv_per_token, working=0), widest)
         forward = architecture.build(weights)
     logger.info("Device: %s. Compiling its kernels, which is slow only the first time", gpu.description)
     with _if_out_of_memory("lower --chunked-prefill-size or --max-running-requests"):
         working = gpu.working_memory(forward, kv, widest)
     memory = Memory(available, available - gpu.free_memory() + beside.weights, kv_per_token, working)
-    limits = replace(resolve_limits(args, context, memory, defaults), max_adapters=adapters)
+    limits = with_adapters(args, resolve_limits(args, context, memory, defaults), by_default=False)
     in_flight = 1 if args.disable_overlap_schedule else 2
     return limits, lambda: ModelRunner(gpu.compile(forward, kv, limits), limits, in_flight)
 

@@ -27,7 +27,7 @@ def in_checkpoint(path: str, args: ServerArgs, model: LoadedModel) -> list[Incom
     ours, theirs = _settings(model.config.architecture), _settings(checkpoint.config.architecture)
     for (field, served), (_, offered) in zip(ours, theirs, strict=True):
         if served != offered:
-            values = "" if isinstance(served, bytes) else f" ({offered}, not {served})"
+            values = "" if isinstance(served, bytes) else f" ({offered!s}, not {served!s})"
             raise UpdateError(f"{path} differs from the served model in {field}{values}; only weights can be updated")
     tensors, held = checkpoint.open_tensors(), model.weights.held
     shapes = {name: shape for name, shape in tensors.shapes().items() if name in held}

@@ -36,7 +36,7 @@ class _Member:
         with theirs:
             process = subprocess.Popen(_MEMBER_COMMAND, stdin=theirs.fileno(), start_new_session=True)
         self._socket.settimeout(patience)
-        self._process = process
+        self.joined = False
         self._failure = "it was destroyed"
         self.close = weakref.finalize(self, _stop, process, self._socket)
 
@@ -104,6 +104,7 @@ class Groups:
             "gpu": self._gpu,
         }
         yield from offload(partial(member.ask, order))
+        member.joined = True
         return "The group is joined."
 
     def leave(self, name: str) -> Procedure:
@@ -116,7 +117,10 @@ class Groups:
     @contextmanager
     def broadcasts(self, call: UpdateFromGroupReq) -> Iterator[Iterator[Incoming]]:
         """All are received even if one is refused. The trainer then does not hang, and the group stays usable."""
-        tensors = _receive(self._member(call.group_name), call)
+        member = self._member(call.group_name)
+        if member.close.alive and not member.joined:
+            raise UpdateError(f"the group {call.group_name!r} is still being joined; wait for that call's reply")
+        tensors = _receive(member, call)
         try:
             yield tensors
         finally:

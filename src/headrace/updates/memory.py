@@ -48,6 +48,8 @@ class Occupation:
             yield from offload(partial(self._arrange_or_undo, released))
         except MemoryError as error:
             raise UpdateError("there is not enough free memory; free the trainer's, and call again") from error
+        except OSError as error:
+            raise UpdateError(f"the weights could not be moved to a temporary file or back: {error}") from error
         finally:
             self._scheduler.asleep = bool(self._released)
 
