@@ -7,7 +7,7 @@ from itertools import groupby
 from headrace.core.kv_events import CacheCleared, PageEvicted, PageStored
 from headrace.core.list_kind import ListKind, Load
 from headrace.core.messages import Aborted, WeightSpan
-from headrace.core.step import PAGE_TOKENS
+from headrace.core.step import PAGE_TOKENS, pages_for
 from tests.sim.model import Alone
 
 
@@ -110,6 +110,8 @@ class Checker:
                 self.live[req.serial].was_in = kind
                 listed.append(req.serial)
                 if req.lease:
+                    if not self._scheduler.flights:
+                        assert len(req.lease.pages) <= pages_for(len(req.tokens)), "a guess kept its page"
                     if self.live[req.serial].admitted_at is None:
                         self.live[req.serial].admitted_at = self._clock()
                     leases.append(req.lease)
@@ -122,6 +124,7 @@ class Checker:
         leases += memory.awaiting_steps()
         holders = {lease.serial: lease for lease in leases}
         for step in self._runner.in_flight:
+            assert step.tokens <= self._limits.chunked_prefill_size + self._limits.max_running_requests
             for segment, pages in step.segments:
                 lease = holders.get(segment.lease)
                 assert lease and lease.pages[: len(pages)] == pages, "a page was freed under a launched step"
@@ -153,6 +156,11 @@ class Checker:
             scored = len(reply.prompt_logprobs) if isinstance(reason, Aborted) and not count else None
             assert reply.prompt_logprobs == alone.prompt_logprobs[:scored]
         assert reply.last.cached_tokens < len(spec.prompt)
+        if drafts := reply.ending.drafts:
+            assert (
+                drafts.accepted <= min(drafts.proposed, count - 1)
+                and count - 1 <= drafts.steps + drafts.accepted + reply.last.num_retractions
+            )
         self._check_spans(reply)
 
     def _weights_before(self, spec, position):

@@ -15,6 +15,7 @@ class Event(Enum):
     GRAMMAR_FAILURE = auto()
     DISPLACEMENT = auto()
     RETRACTION = auto()
+    RIGHT_GUESS = auto()
     # These hit the server, and count for every list that held a request.
     ARRIVAL = auto()
     ABORT_ALL = auto()
@@ -38,6 +39,8 @@ def is_possible(kind, event):
             return kind.load is Load.RUNNING
         case Event.GRAMMAR_FAILURE:
             return kind in (ListKind.GRAMMAR, ListKind.PREFILL_LAUNCHED, ListKind.DECODING)
+        case Event.RIGHT_GUESS:
+            return kind is ListKind.DECODING
         case Event.DISPLACEMENT:
             return kind.load in (Load.CAPACITY, Load.DEFERRED)
         case Event.WEIGHT_SWAP | Event.SLEEP:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import Sampler, StopRule
-from headrace.core.step import PAGE_TOKENS, PENDING_TOKEN, StepResult, pages_for
+from headrace.core.step import PAGE_TOKENS, PENDING_TOKEN, Guess, StepResult, pages_for
 from tests.sim.model import BAD_LOGITS, POISON, draw, kv_value, page_weight, salt_of, score
 
 GARBAGE = 999_999_937
@@ -14,6 +14,10 @@ _ANYONE = GenerateReq(-1, "", [], Sampler(), StopRule(1))  # where no checker sa
 
 class StepFaultError(Exception):
     pass
+
+
+def _inputs(segment):
+    return segment.tokens + [guess.token for guess in segment.guesses]
 
 
 class Context:
@@ -38,9 +42,10 @@ class FakeStep:
     def __init__(self, runner, plan):
         self._runner = runner
         self.version = runner.version
+        self.tokens = sum(len(_inputs(segment)) for segment in plan.segments)
         self.specs = [runner.spec_of(segment) for segment in plan.segments]
         self.segments = [
-            (segment, segment.page_tables[0][: pages_for(segment.start + len(segment.tokens))])
+            (segment, segment.page_tables[0][: pages_for(segment.start + len(_inputs(segment)))])
             for segment in plan.segments
         ]
 
@@ -94,7 +99,7 @@ class FakeRunner:
 
     def scribble(self, segments):
         for segment, pages in segments:
-            for position in range(segment.start, segment.start + len(segment.tokens)):
+            for position in range(segment.start, segment.start + len(_inputs(segment))):
                 self._kv[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = GARBAGE
 
     def lose_kv(self):
@@ -104,7 +109,7 @@ class FakeRunner:
         pending = self._last_drawn.get(segment.row, 1)
         context, end = self._contexts[segment.lease], segment.start + len(segment.tokens)
         del context.weights[segment.start :]
-        context.weights += [self.weights] * (end - len(context.weights))
+        context.weights += [self.weights] * (end + len(segment.guesses) - len(context.weights))
         digests = self._write(segment, pages, pending, version, salt_of(spec))
         if context.prompt_versions is None and end >= len(spec.prompt):
             context.prompt_versions = [label for page in pages for label in self._versions[page]][: len(spec.prompt)]
@@ -124,19 +129,22 @@ class FakeRunner:
         if (segment.sampler, end) in self._poisoned:
             result.errors[index] = BAD_LOGITS
             return
-        edits, digest = segment.edits, logits(len(digests) - 1)
-        history = [pending if token == PENDING_TOKEN else token for token in edits.history] if edits else []
-        banned, allowed = (edits.banned, edits.allowed) if edits else ((), None)
-        token = self._last_drawn[segment.row] = draw(digest, segment.sampler, history, banned, allowed)
-        result.tokens[index].append(token)
         context.has_drawn = True
-        if segment.logprobs:
-            result.logprobs[index] = [score(digest, token)]
+        for offset, guess in enumerate([Guess(None, segment.edits), *segment.guesses], len(segment.tokens) - 1):
+            if result.tokens[index] and result.tokens[index][-1] != guess.token:
+                break
+            edits, digest = guess.edits, logits(offset)
+            history = [pending if token == PENDING_TOKEN else token for token in edits.history] if edits else []
+            banned, allowed = (edits.banned, edits.allowed) if edits else ((), None)
+            token = self._last_drawn[segment.row] = draw(digest, segment.sampler, history, banned, allowed)
+            result.tokens[index].append(token)
+            if segment.logprobs:
+                result.logprobs.setdefault(index, []).append(score(digest, token))
 
     def _write(self, segment, pages, pending, version, salt):
         """Returns the digest after each token."""
         digest, digests = self._read(pages, segment.start), []
-        for position, token in enumerate(segment.tokens, segment.start):
+        for position, token in enumerate(_inputs(segment), segment.start):
             known = pending if token == PENDING_TOKEN else token
             value = kv_value(known, position, digest, self.weights, segment.adapter, salt)
             page, slot = pages[position // PAGE_TOKENS], position % PAGE_TOKENS

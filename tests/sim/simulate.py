@@ -14,16 +14,16 @@ REQUESTS_PER_SEED = 100
 
 def run_seed(seed):
     coverage = Coverage()
-    engine_log = logging.getLogger("headrace.engine")
-    level = engine_log.level
-    engine_log.setLevel(logging.CRITICAL)  # planted step failures would each log a traceback
+    log = logging.getLogger("headrace")
+    level = log.level
+    log.setLevel(logging.CRITICAL)  # planted step failures would each log a traceback
     try:
         return World(seed, coverage).run(REQUESTS_PER_SEED), coverage
     except Exception as error:
         error.add_note(f"Replay with: python -m tests.sim.simulate --seed {seed}")
         raise
     finally:
-        engine_log.setLevel(level)
+        log.setLevel(level)
 
 
 def simulate(requests, first_seed=0, map_seeds=map):

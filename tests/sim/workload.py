@@ -24,6 +24,7 @@ def random_config(rng):
         limits,
         prefix_cache=rng.random() < 0.8,
         prefill_spans=rng.random() < 0.5,
+        most_guesses=rng.choice([1, 4, 20]) if rng.random() < 0.3 else 0,
         policy=rng.choice(["fcfs", "lpm", "lof"]),
         preemption_threshold=rng.choice([None, 0, 10]),
         max_queued_requests=rng.choice([None, None, 0, 4]),
@@ -37,6 +38,7 @@ class Workload:
         self._rng = rng
         self._longest = config.limits.max_request_tokens
         self._priorities = rng.choice([[0], [0, 5, 11, 30]])
+        self._adapters = rng.choice([[0], [0], [0, 1, 2]])
         self._stems = [self._tokens(self._longest) for _ in range(3)]
         self._serials = count()
 
@@ -62,7 +64,7 @@ class Workload:
 
     def _request(self, serial, rid, parents, prompt, new):
         rng = self._rng
-        priority, adapter = rng.choice(self._priorities), rng.choice([0, 0, 0, 0, 1, 2])
+        priority, adapter = rng.choice(self._priorities), rng.choice(self._adapters)
         return GenerateReq(
             serial,
             rid,

@@ -28,6 +28,7 @@ from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
 from tests.sim.checker import Checker
 from tests.sim.coverage import Event
+from tests.sim.drafting import speculating
 from tests.sim.model import BAD_LOGITS, GRAMMAR_GAVE_UP, FakeConstraint, stop_matcher_for
 from tests.sim.runner import FakeRunner
 from tests.sim.trainer import BAD_CHECKPOINT, Trainer
@@ -56,7 +57,8 @@ class World:
         self._now = 0.0
         self._workload = Workload(rng, config)
         self._scheduler = Scheduler(config, lambda: self._now)
-        self._runner = FakeRunner(config.limits.max_total_tokens // PAGE_TOKENS, rng.choice([1, 2]))
+        in_flight = 1 if config.most_guesses else rng.choice([1, 2, 2])
+        self._runner = FakeRunner(config.limits.max_total_tokens // PAGE_TOKENS, in_flight)
         self._checker = Checker(self._scheduler, self._runner, lambda: self._now)
         self._fault_rate = rng.choice([0.0, 0.05, 0.3])
         self._arrival_rate = rng.choice([0.05, 0.15, 0.5])
@@ -82,8 +84,9 @@ class World:
         plugin = ProcedureRunner(
             [self._trainer], self._scheduler, lambda: self._loop.changed.set(), self._trainer.start
         )
+        runner = speculating(self._runner, config, rng) if config.most_guesses else self._runner
         self._loop = EngineLoop(
-            self._scheduler, self._runner, stop_matcher_for, self._compile, self._deliver, lambda: self._now, [plugin]
+            self._scheduler, runner, stop_matcher_for, self._compile, self._deliver, lambda: self._now, [plugin]
         )
 
     def run(self, requests):
@@ -123,13 +126,15 @@ class World:
             self._loop.handle(UnpinReq(pin))
         assert not self._unanswered_calls, "a control call was never answered"
         self._checker.check_at_rest()
+        self._coverage[ListKind.DECODING, Event.RIGHT_GUESS] += self._checker.snapshot.totals.accepted_drafts
         check_invariants(self._scheduler)
 
     def _pass_time_in_a_step(self):
         try:
             self._pass_time()
         except AssertionError as error:
-            self._verdict = error  # the engine would take it for a failed step
+            self._verdict = error  # the engine takes it for a failed step
+            raise
 
     def _pass_time(self):
         """Runs between turns, and again while each step is in flight."""

@@ -52,6 +52,11 @@ class KvCache:
         page = self.pool.take()
         lease.pages.append(self.tree.evict() if page is None else page)
 
+    def shrink(self, lease: KvLease, pages: int) -> None:
+        """Keep the first `pages`, which include every shared one."""
+        self.pool.give_back(reversed(lease.pages[pages:]))
+        del lease.pages[pages:]
+
     def publish(self, lease: KvLease, tokens: list[int], length: int) -> None:
         """Share the whole pages below `length`. Stops at a page that the cache has a copy of."""
         while (edge := self._next_edge(lease, tokens, length)) and self.tree.find(edge) is None:
@@ -69,8 +74,7 @@ class KvCache:
                 self.pool.give_back([lease.pages[lease.shared]])
                 lease.pages[lease.shared] = copy
             lease.shared += 1
-        self.pool.give_back(reversed(lease.pages[lease.shared :]))
-        del lease.pages[lease.shared :]
+        self.shrink(lease, lease.shared)
 
     def release(self, lease: KvLease) -> None:
         """End a settled lease. Its pages stay cached until their memory is needed."""

@@ -36,4 +36,5 @@ class Constraint(Protocol):
     def advance(self, token: int) -> bool:
         """Take an allowed token, and say whether it was the EOS that ends the text."""
 
-    def roll_back(self, tokens: int) -> None: ...
+    def roll_back(self, tokens: int) -> None:
+        """Forget the latest tokens that `advance` took, and any failure that they led to."""

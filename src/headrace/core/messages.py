@@ -171,7 +171,7 @@ class Ending(Struct, frozen=True):
     weight_spans: list[WeightSpan]
     timings: Timings
     prefill_spans: list[WeightSpan] | None = None  # over the prompt's KV, if enabled and the prompt was computed
-    drafts: DraftCounts | None = None  # on a server that speculates
+    drafts: DraftCounts | None = None  # on a server that speculates, once the request has decoded
 
 
 class Output(Struct, gc=False):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from headrace.core.constraint import Constraint
 from headrace.core.lease import KvLease
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import Ending, GenerateReq, WeightSpan
+from headrace.core.messages import DraftCounts, Ending, GenerateReq, WeightSpan
 from headrace.core.sampling import StopMatcher, TokenLogprob
 
 
@@ -17,7 +17,7 @@ class Request:
     """
 
     __slots__ = (
-        "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint",
+        "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint", "drafts",
         "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "next_report",
         "num_retractions", "owner", "prefill_spans", "prompt_length", "prompt_logprobs", "reported", "scheduled",
         "serial", "spec", "stop_matcher", "tokens", "version", "version_starts", "withheld",
@@ -53,6 +53,7 @@ class Request:
 
         self.cached_tokens = 0
         self.num_retractions = 0
+        self.drafts: DraftCounts | None = None
         self.arrived_at = arrived_at
         self.admitted_at: float | None = None
         self.first_token_at: float | None = None

@@ -1,9 +1,12 @@
 """The boundary between the scheduler and a runner: a plan goes out, a result comes back."""
 
+from collections.abc import Hashable, Sequence
 from typing import Final, Protocol
 
 from msgspec import Struct
 
+from headrace.core.constraint import Constraint
+from headrace.core.messages import GenerateReq
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
 
 PAGE_TOKENS: Final = 16
@@ -31,11 +34,18 @@ class Scoring(Struct, gc=False):
     targets: list[int]
 
 
+class Guess(Struct, gc=False):
+    """A token to compute on trust. The draw after it counts only if every guess so far equals the draw before it."""
+
+    token: int
+    edits: LogitEdits | None  # for the draw after it
+
+
 class Segment(Struct, gc=False):
     """One request's share of a step: compute KV for `tokens` from position `start`, then maybe draw."""
 
     row: int  # below `max_running_requests`, and the request's own for as long as `lease` is
-    lease: int  # never reused; while it is unchanged, the row's page tables only grow
+    lease: int  # never reused; while it is unchanged, so are the pages that hold computed tokens
     start: int
     tokens: list[int]
     page_tables: tuple[list[int], ...]  # one per layer group; borrowed, so valid only during `launch`
@@ -45,6 +55,18 @@ class Segment(Struct, gc=False):
     scoring: Scoring | None = None
     token_types: tuple[int, ...] = ()  # aligned with `tokens`, unless all are 0
     adapter: int = 0  # as in `GenerateReq`
+    guesses: Sequence[Guess] = ()  # follow `tokens`
+
+
+class Opening(Struct, gc=False):
+    """A decoder whose pages have room for guesses. All of it is borrowed, so valid only during `launch`."""
+
+    segment: Segment
+    room: int
+    spec: GenerateReq
+    tokens: list[int]  # the prompt and the output
+    constraint: Constraint | None  # to be left where it was found
+    scope: Hashable  # requests share prefixes only where this is equal
 
 
 class StepPlan(Struct):
@@ -52,12 +74,14 @@ class StepPlan(Struct):
 
     segments: list[Segment]
     weight_version: str
+    openings: Sequence[Opening] = ()  # for a runner that speculates
+    spare_tokens: int = 0  # how many guesses the step can hold in all
 
 
 class StepResult(Struct):
     """What a step produced. The dicts are sparse, keyed by the segment's index in the plan."""
 
-    tokens: list[list[int]]  # zero to many for each segment; exactly one per draw if steps overlap
+    tokens: list[list[int]]  # for each segment: one for its draw, and one more for each guess that held
     logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `tokens`
     prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `Scoring.targets`
     errors: dict[int, str] = {}  # fails that request alone

@@ -1,5 +1,6 @@
 """Flattens each plan into a batch, and sorts the readings back into its segments."""
 
+from collections.abc import Sequence
 from typing import Final
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from headrace.backends.backend import NO_TOKEN, Batch, PendingReadings, Program, Readout
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions
-from headrace.core.step import LaunchedStep, Segment, StepPlan, StepResult, pages_for
+from headrace.core.step import Guess, LaunchedStep, Segment, StepPlan, StepResult, pages_for
 
 _NO_TOKEN_ERROR: Final = "no token could be chosen: the logits are not finite, or the request rules out every token"
 
@@ -25,8 +26,8 @@ class PageTables:
     def update(self, segment: Segment, new_pages: list[int]) -> None:
         for group, pages in enumerate(segment.page_tables):
             lease, known = self._written.get((group, segment.row), (segment.lease, 0))
-            if lease != segment.lease:
-                known = 0
+            # Pages past the computed tokens may have been lent for guesses, and since exchanged.
+            known = min(known, pages_for(segment.start)) if lease == segment.lease else 0
             if known < len(pages):
                 self.array[group, segment.row, known : len(pages)] = pages[known:]
                 self._written[group, segment.row] = (segment.lease, len(pages))
@@ -45,6 +46,7 @@ class _Step(Struct):
     segments: int
     draws: dict[int, int]  # segment -> its readout
     scorings: dict[int, range]  # segment -> its readouts
+    guesses: dict[int, Sequence[Guess]]  # by segment; their readouts follow its draw's
 
     def result(self) -> StepResult:
         readings = self.pending.wait()
@@ -62,6 +64,15 @@ class _Step(Struct):
             result.tokens[segment].append(token)
             if readout in readings.logprobs:
                 result.logprobs[segment] = [readings.logprobs[readout]]
+        for segment, guesses in self.guesses.items():
+            drawn = result.tokens[segment]
+            for readout, guess in enumerate(guesses, self.draws[segment] + 1):
+                # A draw that fails after a right guess fails again in the next step, as it would with no guess.
+                if drawn[-1:] != [guess.token] or readings.tokens[readout] == NO_TOKEN:
+                    break
+                drawn.append(readings.tokens[readout])
+                if readout in readings.logprobs:
+                    result.logprobs[segment].append(readings.logprobs[readout])
         return result
 
 
@@ -78,7 +89,7 @@ class ModelRunner:
         bounds = [0]
         readouts: list[Readout] = []
         new_pages: list[int] = []
-        draws, scorings = {}, {}
+        draws, scorings, guesses = {}, {}, {}
         for index, segment in enumerate(plan.segments):
             self._page_tables.update(segment, new_pages)
             if (scoring := segment.scoring) is not None:
@@ -86,10 +97,14 @@ class ModelRunner:
                 scorings[index] = range(len(readouts), len(readouts) + len(scoring.targets))
                 readouts += [Readout(at, target, options) for at, target in enumerate(scoring.targets, first)]
             tokens += segment.tokens
-            bounds.append(len(tokens))
             if segment.sampler is not None:
                 draws[index] = len(readouts)
                 readouts.append(Readout(len(tokens) - 1, segment.sampler, segment.logprobs, segment.edits))
+                for guess in segment.guesses:
+                    guesses[index] = segment.guesses
+                    readouts.append(Readout(len(tokens), segment.sampler, segment.logprobs, guess.edits))
+                    tokens.append(guess.token)
+            bounds.append(len(tokens))
         batch = Batch(
             tokens=np.array(tokens, np.int32),
             bounds=np.array(bounds, np.int32),
@@ -100,4 +115,4 @@ class ModelRunner:
             new_pages=new_pages,
             adapters=adapters_of(plan),
         )
-        return _Step(self._program.launch(batch), len(plan.segments), draws, scorings)
+        return _Step(self._program.launch(batch), len(plan.segments), draws, scorings, guesses)

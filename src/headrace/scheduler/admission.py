@@ -69,16 +69,11 @@ class Admission:
         return []
 
     def grow(self, decoders: list[Request]) -> bool:
-        """Give each decoder the pages for its next segment. False, giving none, if there are too few."""
-        wanted = []
-        for req in decoders:
-            assert req.lease is not None
-            slots = len(req.lease.pages) * PAGE_TOKENS
-            if req.scheduled >= slots or len(req.tokens) > slots:
-                wanted += [req.lease] * pages_for(max(req.scheduled + 1, len(req.tokens)) - slots)
-        if not self._memory.make_available(len(wanted)):
+        """Give each decoder a slot for its next token. False, giving none, if there are too few pages."""
+        full = [lease for req in decoders if (lease := req.lease) and req.scheduled >= len(lease.pages) * PAGE_TOKENS]
+        if not self._memory.make_available(len(full)):
             return False
-        for lease in wanted:
+        for lease in full:
             self._memory.cache.grow(lease)
         return True
 

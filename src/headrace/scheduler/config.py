@@ -14,6 +14,7 @@ class SchedulerConfig(Struct, frozen=True):
     weight_version: str = "default"
     prefix_cache: bool = True
     prefill_spans: bool = False  # report which versions computed each prompt
+    most_guesses: int = 0  # for one request in one step
     whole_prompts: bool = False  # never split one; each fits a step's budget
     policy: Policy = "fcfs"
     preemption_threshold: int | None = None  # None never preempts

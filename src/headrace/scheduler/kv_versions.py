@@ -14,9 +14,10 @@ class KvVersions:
         self._pages: defaultdict[int, list[str]] = defaultdict(lambda: [""] * PAGE_TOKENS)
 
     def stamp(self, plan: StepPlan) -> None:
+        """Call as the step ends, when its guesses are known and its pages are still held."""
         for segment in plan.segments:
             pages = segment.page_tables[0]
-            for position in range(segment.start, segment.start + len(segment.tokens)):
+            for position in range(segment.start, segment.start + len(segment.tokens) + len(segment.guesses)):
                 self._pages[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = plan.weight_version
 
     def spans(self, pages: list[int], length: int) -> list[WeightSpan]:

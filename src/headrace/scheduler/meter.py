@@ -3,6 +3,7 @@
 import math
 from typing import Final
 
+from headrace.core.messages import DraftCounts
 from headrace.core.request import Request
 from headrace.core.snapshot import Totals
 
@@ -38,6 +39,15 @@ class Meter:
         self.totals.retractions += 1
         self.totals.retracted_input_tokens += req.prompt_length
         self.totals.retracted_output_tokens += req.output_length
+
+    def verified(self, req: Request, proposed: int, accepted: int) -> None:
+        counts = req.drafts = req.drafts or DraftCounts()
+        counts.steps += 1
+        counts.proposed += proposed
+        counts.accepted += accepted
+        self.totals.verify_steps += 1
+        self.totals.proposed_drafts += proposed
+        self.totals.accepted_drafts += accepted
 
     def step_launched(self) -> None:
         self._step_prompt_tokens = self._step_cached_tokens = 0

@@ -52,7 +52,7 @@ class Outbox:
         ends = [*(start for _, start in starts[1:]), req.output_length]
         spans = [WeightSpan(version, start, end) for (version, start), end in zip(starts, ends, strict=True)]
         timings = req.withheld.timings if req.withheld else self._timings(req)
-        return Ending(reason, spans, timings, req.prefill_spans)
+        return Ending(reason, spans, timings, req.prefill_spans, req.drafts)
 
     def _timings(self, req: Request) -> Timings:
         now = self._clock()

@@ -17,6 +17,7 @@ from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.memory import Memory, lease_of
 from headrace.scheduler.meter import Meter
+from headrace.scheduler.openings import Openings
 from headrace.scheduler.outbox import Clock, Outbox
 from headrace.scheduler.progress import extend
 from headrace.scheduler.request_list import RequestList, move
@@ -48,6 +49,7 @@ class Scheduler:
         self._clock = clock
         self._meter = Meter()
         self._kv_versions = KvVersions() if config.prefill_spans else None
+        self._openings = Openings(config, self.memory.cache, self._meter) if config.most_guesses else None
         self._lists = Lists(self.outbox, self.memory, config.policy)
         self._admission = Admission(config, self._lists, self.memory, self._meter, clock)
         self.intake = Intake(config, self._lists, self.outbox, self._admission)
@@ -115,8 +117,8 @@ class Scheduler:
         if not segments:
             return None
         plan = StepPlan(segments, self.outbox.weight_version)
-        if self._kv_versions:
-            self._kv_versions.stamp(plan)
+        if self._openings:
+            self._openings.offer(plan, decoders)
         prefill_tokens = self.config.limits.chunked_prefill_size - budget
         self.flights.append(Flight(self.memory.step_launched(), plan, serials, prefill_tokens, self._clock()))
         self._meter.step_launched()
@@ -126,6 +128,9 @@ class Scheduler:
         flight, now = self.flights.popleft(), self._clock()
         version, errors, logprobs, generated = flight.plan.weight_version, result.errors, result.logprobs, 0
         find_decoding, report, decoding = self._lists.decoding.get, self.outbox.report, ListKind.DECODING
+        openings, opened = self._openings, len(flight.plan.openings)
+        if self._kv_versions:
+            self._kv_versions.stamp(flight.plan)
         for index, (serial, segment) in enumerate(zip(flight.serials, flight.plan.segments, strict=True)):
             req = find_decoding(serial) or self._lists.find(serial)
             if req is None or req.lease is None or req.lease.serial != segment.lease:
@@ -142,6 +147,8 @@ class Scheduler:
             generated += added
             if index in logprobs:
                 req.logprobs += logprobs[index][:added]
+            if openings and index < opened:
+                openings.close(req, segment, added)
             if reason is not None:
                 self._finish(req, reason)
             elif not added:

@@ -1,5 +1,6 @@
 """A request's share of a step."""
 
+from headrace.core.messages import GenerateReq
 from headrace.core.request import Request
 from headrace.core.step import PENDING_TOKEN, LogitEdits, Scoring, Segment
 
@@ -31,15 +32,17 @@ def prefill_segment(req: Request, budget: int) -> Segment:
     return segment
 
 
-def _edits(req: Request) -> LogitEdits:
-    """For the token after the scheduled ones. The token before it may still be pending."""
-    pending = req.scheduled - len(req.tokens)
-    history = req.tokens[req.prompt_length :] + [PENDING_TOKEN] * pending if req.spec.sampler.penalizes else []
-    edits = LogitEdits(history, allowed=req.allowed)
-    stop = req.spec.stop
-    if req.output_length + pending < stop.min_new_tokens and _leaves_a_choice(req.allowed, stop.token_ids):
+def edits_after(spec: GenerateReq, tokens: list[int], unsettled: list[int], allowed: bytes | None) -> LogitEdits:
+    """For the draw after a request's `tokens` and some more, which are pending or guessed."""
+    prompt_length, stop = len(spec.prompt), spec.stop
+    edits = LogitEdits(tokens[prompt_length:] + unsettled if spec.sampler.penalizes else [], allowed=allowed)
+    if len(tokens) + len(unsettled) - prompt_length < stop.min_new_tokens and _leaves_a_choice(allowed, stop.token_ids):
         edits.banned = stop.token_ids
     return edits
+
+
+def _edits(req: Request) -> LogitEdits:
+    return edits_after(req.spec, req.tokens, [PENDING_TOKEN] * (req.scheduled - len(req.tokens)), req.allowed)
 
 
 def _leaves_a_choice(allowed: bytes | None, banned: frozenset[int]) -> bool:

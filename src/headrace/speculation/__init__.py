@@ -1,1 +1,1 @@
-"""Guesses the next few tokens, so that one step can verify them all."""
+"""Guesses the next tokens, so that one step can give a request several. It never changes which."""

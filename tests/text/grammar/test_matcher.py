@@ -30,6 +30,18 @@ def test_rolling_back_restores_each_mask(grammars, kind, source, text):
             assert constraint.advance(token) == (token == grammars.eos)
 
 
+def test_rolling_back_leaves_a_dead_end(grammars):
+    constraint = grammars.start("regex", "0(1\x04|23)")  # SmolLM2 has no token for this byte
+    zero, one, two, three = grammars.tokenizer.encode("0123")
+    constraint.advance(zero)
+    constraint.advance(one)
+    with pytest.raises(InvalidRequestError, match="no token"):
+        constraint.mask()
+    constraint.roll_back(1)
+    constraint.advance(two)
+    assert list(grammars.allowed(constraint)) == [three]
+
+
 def test_requests_do_not_share_a_place(grammars):
     first, second = grammars.start("regex", "12"), grammars.start("regex", "12")
     one, two = grammars.tokenizer.encode("12")

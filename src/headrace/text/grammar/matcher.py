@@ -144,6 +144,7 @@ class Matcher:
         self._own: LLMatcher | None = None
         self._mask: bytes | None = grammar.first_mask
         self._allowance = ALLOWANCE_SECONDS
+        self._fed: list[tuple[int, float]] = []  # each token, with the allowance before it
         self._ended = False  # llguidance is not told of the EOS, so that rolling it back is the same everywhere
 
     def mask(self) -> bytes:
@@ -161,15 +162,23 @@ class Matcher:
             self._ended = True
         else:
             self._mask = None
+            self._fed.append((token, self._allowance))
             self._matcher().consume_token(token)  # a failure sticks, and the next mask reports it
         return self._ended
 
     def roll_back(self, tokens: int) -> None:
+        """Also undoes a failure that those tokens led to."""
         if tokens and self._ended:
             self._ended = False
             tokens -= 1
-        if tokens:
-            self._mask = None
+        if not tokens:
+            return
+        self._mask, (_, self._allowance) = None, self._fed[-tokens]
+        del self._fed[-tokens:]
+        if self._matcher().is_error():
+            self._own = None
+            self._matcher().consume_tokens([token for token, _ in self._fed])
+        else:
             self._matcher().rollback(tokens)
 
     def _next_mask(self) -> bytes:

@@ -1,0 +1,33 @@
+"""How many guesses one step is better off with."""
+
+from collections.abc import Iterable
+from typing import Final, NamedTuple
+
+from headrace.core.step import StepPlan
+from headrace.speculation.costs import StepCosts
+
+
+class Choice(NamedTuple):
+    rate: float  # expected tokens for a unit of cost
+    guesses: int
+
+
+class Budget:
+    """A guess is worth its reach in tokens, and the aim is the most tokens for the step's cost."""
+
+    def __init__(self, plan: StepPlan, costs: StepCosts) -> None:
+        self.costs: Final = costs
+        self.tokens: Final = sum(len(segment.tokens) for segment in plan.segments)
+        self.spent = 0.0  # on drafting, in the units of `costs`
+        # No guess pays whose reach is lower, because the cost of one more token only rises.
+        self.least_reach: Final = self.tokens * (costs.of(self.tokens + 1) / costs.of(self.tokens) - 1)
+        self._spare = plan.spare_tokens
+
+    def best(self, reaches: Iterable[float], more_drafting: float = 0.0) -> Choice:
+        """How many of these guesses to run, taking the likeliest first."""
+        drafting, expected = self.spent + more_drafting, float(self.tokens)
+        best = expected / (self.costs.of(self.tokens) + drafting), 0
+        for count, reach in enumerate(sorted(reaches, reverse=True)[: self._spare], 1):
+            expected += reach
+            best = max(best, (expected / (self.costs.of(self.tokens, count) + drafting), count))
+        return Choice(*best)

@@ -1,0 +1,90 @@
+"""What a step costs, by the number of its tokens. Learnt from the steps that ran."""
+
+import math
+from functools import lru_cache
+from itertools import pairwise
+from operator import mul
+from typing import Final, NamedTuple
+
+# Between two of these, the cost is a power of the token count.
+_KNOTS: Final = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, math.inf)
+_SPANS: Final = [(math.log(low), math.log(high)) for low, high in pairwise(_KNOTS)]
+_LEAST_TERM: Final = 0.01  # keeps the curve rising, so that a hopeless guess is never free
+_MOST_TERM: Final = 2.0
+_LEARNING_RATE: Final = 0.15
+_WORST_SURPRISE: Final = 0.3  # in log seconds; more is likelier to be a busy machine than a wrong curve
+_FORGETTING: Final = 0.002  # for each step, so that a size which was unlucky is tried again
+
+
+class _Timed(NamedTuple):
+    requests: int
+    features: list[float]
+    log_seconds: float
+
+
+class StepCosts:
+    """In units of a step of one token. It starts flat up to about `knee` tokens, and proportional beyond.
+
+    Only neighbouring steps are compared, so longer contexts and a slower machine do not bend the curve.
+    """
+
+    def __init__(self, knee: float) -> None:
+        # The first term is the price of guessing at all, which on a GPU is the loss of its graphs.
+        self._priors = [_LEAST_TERM, *(max(low**2 / (low**2 + knee**2), _LEAST_TERM) for low in _KNOTS[1:-1]), 1.0]
+        self._terms = self._priors
+        self._latest: _Timed | None = None
+        self._unit_seconds: float | None = None  # as of the latest step without a prompt
+
+    def of(self, tokens: int, guesses: int = 0) -> float:
+        return math.exp(self._log_cost(_features(tokens, guesses)))
+
+    def seconds(self, tokens: int) -> float | None:
+        return self._unit_seconds and self._unit_seconds * self.of(tokens)
+
+    def record(self, requests: int, tokens: int, guesses: int, seconds: float) -> None:
+        """`tokens` does not count the guesses."""
+        before, self._latest = self._latest, None
+        if tokens == requests and seconds > 0:
+            self._latest = _Timed(requests, _features(tokens, guesses), math.log(seconds))
+            if before and before.requests == requests:
+                self._learn(before, self._latest)
+            self._unit_seconds = seconds / self.of(tokens, guesses)
+
+    def _learn(self, before: _Timed, after: _Timed) -> None:
+        """One round of normalised least mean squares."""
+        changes = [new - old for new, old in zip(after.features, before.features, strict=True)]
+        surprise = after.log_seconds - before.log_seconds - self._log_cost(changes)
+        gain = _LEARNING_RATE * _clamp(surprise, -_WORST_SURPRISE, _WORST_SURPRISE)
+        gain /= sum(change**2 for change in changes) + 0.1
+        self._terms = [
+            _clamp(term + gain * change + _FORGETTING * (prior - term), _LEAST_TERM, _MOST_TERM)
+            for term, prior, change in zip(self._terms, self._priors, changes, strict=True)
+        ]
+
+    def _log_cost(self, features: list[float]) -> float:
+        return sum(map(mul, self._terms, features))
+
+
+class Share:
+    """The cost of a draft model's step over that of the served model's."""
+
+    def __init__(self, expected: float) -> None:
+        self.value = self._expected = expected
+
+    def record(self, seconds: float, served_seconds: float | None) -> None:
+        if seconds > 0 and served_seconds:
+            surprise = math.log(seconds / served_seconds / self.value)
+            self.value *= math.exp(_LEARNING_RATE * _clamp(surprise, -_WORST_SURPRISE, _WORST_SURPRISE))
+
+    def age(self) -> None:
+        self.value += _FORGETTING * (self._expected - self.value)
+
+
+@lru_cache(4096)
+def _features(tokens: int, guesses: int) -> list[float]:
+    size = math.log(tokens + guesses)
+    return [float(guesses > 0), *(_clamp(size, low, high) - low for low, high in _SPANS)]
+
+
+def _clamp(value: float, least: float, most: float) -> float:
+    return min(max(value, least), most)

@@ -1,0 +1,61 @@
+"""One request's guesses for one step."""
+
+from typing import Final
+
+from headrace.core.step import Guess, LogitEdits, Opening
+from headrace.scheduler.segments import edits_after
+
+
+class Draft:
+    """Walks the request's grammar along the guesses, until `close` takes it back."""
+
+    def __init__(self, opening: Opening) -> None:
+        self.opening: Final = opening
+        self.tokens: list[int] = []
+        self.reaches: list[float] = []  # for each guess, the chance that it and all before it are right
+        self.room = opening.room  # for more
+        self.edits: LogitEdits | None = opening.segment.edits  # for the draw after the guesses
+        self._guesses: list[Guess] = []
+        self._advanced = 0
+
+    @property
+    def reach(self) -> float:
+        return self.reaches[-1] if self.reaches else 1.0
+
+    def add(self, token: int, chance: float) -> None:
+        """A token that nothing can follow ends the draft instead: the draw before it will give it anyway."""
+        try:
+            allowed = self._follow(token)
+        except Exception:  # if the answer really comes this way, its own commit meets the fault
+            self.room = 0
+            return
+        self.room -= 1
+        self.reaches.append(self.reach * chance)
+        self.tokens.append(token)
+        if self.edits:
+            self.edits = edits_after(self.opening.spec, self.opening.tokens, self.tokens, allowed)
+        self._guesses.append(Guess(token, self.edits))
+
+    def close(self, length: int) -> None:
+        """Put the first `length` guesses into the step."""
+        self.opening.segment.guesses = self._guesses[:length]
+        if self.opening.constraint and self._advanced:
+            self.opening.constraint.roll_back(self._advanced)
+
+    def _follow(self, token: int) -> bytes | None:
+        """The mask after `token`."""
+        if token in self.opening.spec.stop.token_ids:
+            raise _DeadEndError
+        if (constraint := self.opening.constraint) is None:
+            return None
+        if self.edits and (allowed := self.edits.allowed) is not None and not allowed[token // 8] >> token % 8 & 1:
+            raise _DeadEndError
+        ended = constraint.advance(token)
+        self._advanced += 1
+        if ended:
+            raise _DeadEndError
+        return constraint.mask()
+
+
+class _DeadEndError(Exception):
+    pass

@@ -1,0 +1,50 @@
+"""Adds guesses to each plan on its way to the runner, outside the scheduler's lock."""
+
+from collections import Counter
+from typing import Final, Protocol
+
+from msgspec import Struct
+
+from headrace.core.step import LaunchedStep, StepPlan, StepResult, StepRunner
+from headrace.scheduler.outbox import Clock
+from headrace.speculation.budget import Budget
+from headrace.speculation.costs import StepCosts
+from headrace.speculation.draft import Draft
+
+
+class Drafter(Protocol):
+    def fill(self, drafts: list[Draft], budget: Budget) -> None:
+        """Sees every decoder in every step. The budget may then keep only some of its guesses."""
+
+
+class _Ended(Struct):
+    ended: StepResult
+
+    def result(self) -> StepResult:
+        return self.ended
+
+
+class Speculator:
+    """A `StepRunner` around another. Its timings choose the guesses, and no guess can change a result."""
+
+    max_in_flight: Final = 1  # the next guesses follow from this step's tokens
+
+    def __init__(self, runner: StepRunner, drafter: Drafter, costs: StepCosts, clock: Clock) -> None:
+        self._runner = runner
+        self._drafter = drafter
+        self._costs = costs
+        self._clock = clock
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        budget, drafts = Budget(plan, self._costs), list(map(Draft, plan.openings))
+        self._drafter.fill(drafts, budget)
+        # A draft's reaches only fall, so the likeliest guesses are the first of each.
+        ranked = sorted((-reach, index) for index, draft in enumerate(drafts) for reach in draft.reaches)
+        guesses = budget.best(-reach for reach, _ in ranked).guesses
+        lengths = Counter(index for _, index in ranked[:guesses])
+        for index, draft in enumerate(drafts):
+            draft.close(lengths[index])
+        started = self._clock()
+        result = self._runner.launch(plan).result()
+        self._costs.record(len(plan.segments), budget.tokens, guesses, self._clock() - started)
+        return _Ended(result)

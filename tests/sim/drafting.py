@@ -1,0 +1,45 @@
+"""The real speculator and drafters, over a draft model that is the fake model with mistakes and failures."""
+
+from msgspec import structs
+
+from headrace.core.step import PAGE_TOKENS
+from headrace.speculation.costs import Share, StepCosts
+from headrace.speculation.ngram import NgramDrafter
+from headrace.speculation.speculator import Speculator
+from headrace.speculation.standalone import ModelDrafter
+from tests.sim.model import VOCAB
+from tests.sim.runner import FakeRunner
+
+
+class FakeDraftModel(FakeRunner):
+    """Always right until `mistake` gives a token in place of its own, or its KV is of other weights."""
+
+    def __init__(self, served, limits, mistake=lambda: None):
+        super().__init__(limits.max_total_tokens // PAGE_TOKENS)
+        self.spec_of = served.spec_of
+        self._served = served
+        self._mistake = mistake
+
+    def run(self, segment, pages, index, result, version, spec):
+        self.weights = self._served.weights
+        super().run(structs.replace(segment, adapter=spec.adapter), pages, index, result, version, spec)
+        if index in result.logprobs:
+            token = self._mistake()
+            token = result.tokens[index][0] if token is None else token
+            result.logprobs[index] = [structs.replace(result.logprobs[index][0], token=token, logprob=0.0)]
+
+
+def speculator(runner, limits, draft_model=None):
+    """Its clock stands still, so it keeps its first belief: that guesses cost next to nothing."""
+    drafter = ModelDrafter(draft_model, limits, VOCAB, Share(0.001), lambda: 0.0) if draft_model else NgramDrafter()
+    return Speculator(runner, drafter, StepCosts(knee=1000), lambda: 0.0)
+
+
+def speculating(runner, config, rng):
+    if rng.random() < 0.2:
+        return speculator(runner, config.limits)
+    draft_model = FakeDraftModel(
+        runner, config.limits, lambda: rng.randrange(VOCAB + 1) if rng.random() < 0.2 else None
+    )
+    draft_model.should_fail = runner.should_fail
+    return speculator(runner, config.limits, draft_model)
