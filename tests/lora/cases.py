@@ -34,8 +34,8 @@ OPTIONS = {
 PROMPT = np.random.default_rng(0).integers(331, size=35).tolist()
 
 
-def write_base(folder, family="llama", **overrides):
-    config = TINY_LLAMA | ODD_SHAPE | FAMILIES[family] | overrides
+def write_base(folder, family="llama"):
+    config = TINY_LLAMA | ODD_SHAPE | FAMILIES[family] | {"torch_dtype": "float16"}
     return write_checkpoint(folder, config, random_weights(config))
 
 

@@ -18,9 +18,8 @@ logger = logging.getLogger(__name__)
 class AdapterSlots:
     """`Procedures`. Each one sets its slot in every matrix, so nothing of an earlier adapter can stay behind."""
 
-    def __init__(self, model: LoadedModel, max_rank: int | None = None) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         self._model = model
-        self._max_rank = max_rank or model.info.limits.max_adapter_rank
 
     def procedure_for(self, call: ControlCall) -> Procedure | None:
         match call:
@@ -31,7 +30,8 @@ class AdapterSlots:
         return None
 
     def _load(self, slot: int, path: str) -> Procedure:
-        adapter = yield from offload(lambda: Adapter(path, self._model.weights.held, self._max_rank))
+        held, max_rank = self._model.weights.held, self._model.info.limits.max_adapter_rank
+        adapter = yield from offload(lambda: Adapter(path, held, max_rank))
         yield Until.ALONE  # only now, so that a download holds up no weight update
         try:
             if adapter.nbytes > (yield from offload(self._model.spare_memory)):

@@ -178,7 +178,7 @@ def test_adapters_agree_with_peft(tmp_path, family):
     from tests.lora.cases import PROMPT, oracle_with, write_base
     from tests.support.oracle import compare
 
-    base = write_base(tmp_path / "base", family, torch_dtype="float16")
+    base = write_base(tmp_path / "base", family)
     model = on_gpu(base)
     for options in "all-linear", "rslora", "patterns", "regex", "layers":
         oracle = oracle_with(tmp_path / options, base, options)

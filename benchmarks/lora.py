@@ -1,0 +1,75 @@
+"""What it costs to spread four rank-16 adapters, on every linear module, over the `batch` workload's requests."""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import Final
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from benchmarks.compare import model_folder
+from benchmarks.server import headrace
+from headrace.bench.errors import BenchmarkError
+from headrace.bench.load import Fields, measure
+from headrace.bench.workloads import WORKLOADS
+from headrace.models.tensors import Safetensors
+
+ADAPTERS: Final = ("a", "b", "c", "d")
+RANK: Final = 16
+CASES: Final[dict[str, Fields]] = {
+    "No adapters": lambda _: {},
+    "Four adapters": lambda index: {"lora_path": ADAPTERS[index % len(ADAPTERS)]},
+}
+
+
+def write_adapter(folder: Path, model: Path, seed: int) -> Path:
+    """In float32, as peft saves one."""
+    random, tensors = np.random.default_rng(seed), {}
+    for name, shape in Safetensors(model).shapes().items():
+        if name.endswith("_proj.weight"):
+            for half, size in ("lora_A", (RANK, shape[1])), ("lora_B", (shape[0], RANK)):
+                values = random.standard_normal(size, np.float32) * 0.02
+                tensors[f"base_model.model.{name.removesuffix('weight')}{half}.weight"] = values
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": "all-linear"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def run_rounds(url: str, rounds: int) -> list[float]:
+    """Each case's median. A machine's speed drifts, so they take turns, and swap who goes first."""
+    rates: dict[str, list[float]] = {case: [] for case in CASES}
+    for index in range(rounds):
+        for case in reversed(CASES) if index % 2 else CASES:
+            rates[case].append(measure(url, WORKLOADS["batch"], fields=CASES[case]))
+            print(f"Round {index + 1}, {case.lower()}: {rates[case][-1]:.1f} tokens/s", flush=True)
+    return [median(taken) for taken in rates.values()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Any other flag goes to the server.")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments, flags = parser.parse_known_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    model = model_folder(arguments.model)
+    with tempfile.TemporaryDirectory() as scratch:
+        paths = [f"{name}={write_adapter(Path(scratch, name), model, seed)}" for seed, name in enumerate(ADAPTERS)]
+        with headrace(model, *flags, "--lora-paths", *paths) as server:
+            server.check_text()
+            plain, adapted = run_rounds(server.url, arguments.rounds)
+    print(f"\n| Median of {arguments.rounds} | {' | '.join(CASES)} | Cost |\n|---|---:|---:|---:|")
+    print(f"| `batch`, tokens/s | {plain:.1f} | {adapted:.1f} | {1 - adapted / plain:.1%} |")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (BenchmarkError, OSError) as error:
+        sys.exit(str(error))
