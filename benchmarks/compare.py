@@ -40,7 +40,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
     add("--rounds", type=int, default=3)
     add("--shrink", type=int, default=1, metavar="N", help="divide the length of every prompt and answer by N")
-    add("--one-wave", action="store_true", help="each client sends one request, not two")
     add("--skip-beaten", action="store_true", help=f"rest a peer that began under {BEATEN} of the other's rate")
     add("--load", type=Path, help='a driver for the servers: `LOAD URL NAME` prints {"NAME": tokens per second}')
     add("--json", type=Path, help="the record, saved after every turn (build/bench/MODEL.json)")
@@ -49,7 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if min(arguments.rounds, arguments.shrink) < 1:
         parser.error("--rounds and --shrink must be at least 1")
-    if arguments.load and (arguments.shrink > 1 or arguments.one_wave or LONG_WORKLOADS.keys() & arguments.workloads):
+    if arguments.load and (arguments.shrink > 1 or LONG_WORKLOADS.keys() & arguments.workloads):
         parser.error("--load knows only the standard workloads, at their full size")
     arguments.json = arguments.json or Path("build/bench") / f"{Path(arguments.model).name}.json"
     arguments.chart = arguments.chart or arguments.json.with_suffix(".svg")
@@ -64,12 +63,12 @@ def model_folder(model: str) -> Path:
 
 def machine(threads: int) -> str:
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{found[1] if found else 'a CPU'}, {threads} threads"
+    return f"{found[1] if found else 'a CPU'}, {threads} thread{'s' * (threads > 1)}"
 
 
-def shrunk(workload: Workload, divisor: int, one_wave: bool) -> Workload:
+def shrunk(workload: Workload, divisor: int) -> Workload:
     lengths = {name: -(-getattr(workload, name) // divisor) for name in ("common_prefix", "own_prompt", "output")}
-    return replace(workload, requests=workload.clients if one_wave else workload.requests, **lengths)
+    return replace(workload, **lengths)
 
 
 def rate(engine: Process, cell: Cell, prompts: list[list[int]], driver: Path | None) -> float:
@@ -136,7 +135,7 @@ def main() -> None:
         # The long workloads get a launch of their own, because llama-server reserves the longest context in every slot.
         for family in (WORKLOADS, LONG_WORKLOADS):
             chosen = {
-                name: shrunk(workload, arguments.shrink, arguments.one_wave)
+                name: shrunk(workload, arguments.shrink)
                 for name, workload in family.items()
                 if name in arguments.workloads
             }

@@ -103,9 +103,10 @@ def method(record: Record, cells: list[Cell]) -> list[str]:
     rounds = " or ".join(map(str, sorted({len(cell.turns) for cell in cells})))
     skipped = any(len(turn.rates) < len(cell.engines) for cell in cells for turn in cell.turns)
     return [
-        f"{record.model} on {record.machine}. Medians of {rounds} round(s).",
-        *["* One round only, in which this peer was far behind the other."] * skipped,
+        f"{record.model} on {record.machine}. Rounds: {rounds}, of which each figure is the median.",
+        *["An asterisk marks a peer that was so far behind the other that it ran only once."] * skipped,
         f"The probe gave {', '.join(spans)}.",
+        "",
         *dict.fromkeys(f"- `{cell.name}`: {cell.workload.describe()}. In {cell.workload.unit}." for cell in cells),
     ]
 

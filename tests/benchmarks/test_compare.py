@@ -33,10 +33,10 @@ def test_engines_take_turns_to_go_first_and_only_a_beaten_peer_rests():
     assert contenders(cell((1, 60, 20)), skip_beaten=True) == ["one", "Headrace"]
 
 
-def test_shrinking_keeps_the_clients():
-    expected = Workload(requests=16, clients=16, common_prefix=256, own_prompt=8, output=12)
-    assert shrunk(WORKLOADS["agents"], 4, one_wave=True) == expected
-    assert shrunk(WORKLOADS["prefill"], 4, one_wave=False).output == 1
+def test_shrinking_keeps_the_requests_and_clients():
+    expected = Workload(requests=32, clients=16, common_prefix=256, own_prompt=8, output=12)
+    assert shrunk(WORKLOADS["agents"], 4) == expected
+    assert shrunk(WORKLOADS["prefill"], 4).output == 1
 
 
 def test_a_record_resumes_only_the_same_work_on_the_same_machine(tmp_path):

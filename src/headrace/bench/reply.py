@@ -63,9 +63,8 @@ class Reply:
         texts, finish_reason, usage, counted = [], None, _Usage(), 0
         chunks: list[tuple[float, int | None]] = []
         for arrived, frame in frames:
-            if frame.usage and (
-                frame.usage.prompt_tokens or frame.usage.completion_tokens
-            ):  # some servers fill it with zeros
+            # Some servers fill the usage with zeros.
+            if frame.usage and (frame.usage.prompt_tokens or frame.usage.completion_tokens):
                 usage = frame.usage
             if not frame.choices:
                 continue

@@ -41,7 +41,8 @@ class Workload:
         return list(accumulate((draw(rate) if rate else 0.0 for _ in range(self.requests - 1)), initial=0.0))
 
     def describe(self) -> str:
-        prompt = f"{self.common_prefix:,} common + {self.own_prompt:,}" if self.common_prefix else f"{self.prompt:,}"
+        shares = self.common_prefix and self.own_prompt
+        prompt = f"{self.common_prefix:,} common + {self.own_prompt:,}" if shares else f"{self.prompt:,}"
         pace = f"{self.request_rate:g} a second, up to " if self.request_rate else ""
         return f"{self.requests:,} x ({prompt} in, {self.output:,} out), {pace}{self.clients:,} at a time"
 
