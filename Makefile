@@ -68,11 +68,9 @@ docs: install
 	$(BIN)/python -c 'from headrace.cli.help import flags_page; print(flags_page())' > $(VENV)/flags.md
 	mv $(VENV)/flags.md docs/flags.md
 
-# make bench ROUNDS=1 WORKLOADS='solo batch'; also MODEL=, LLAMA_SERVER=, GGUF= and LOAD=
+# make bench ARGS='--bits 16 --workloads solo batch --rounds 1'
 bench: install $(VENV)/.dev-installed
-	@$(BIN)/python -m benchmarks.compare $(WORKLOADS) \
-		$(if $(MODEL),--model "$(MODEL)") $(if $(ROUNDS),--rounds $(ROUNDS)) $(if $(LOAD),--load "$(LOAD)") \
-		$(if $(LLAMA_SERVER),--llama-server "$(LLAMA_SERVER)") $(if $(GGUF),--gguf "$(GGUF)")
+	@$(BIN)/python -m benchmarks.compare $(ARGS)
 
 $(BIN)/pip:
 	@$(or $(PYTHON),false) -c '$(RECENT)' 2>/dev/null || \

@@ -48,7 +48,7 @@ inline Floats keep_first(Index count, Floats values, float otherwise) {
 }
 
 // Asks for a line that will be read soon. The address need not be valid.
-inline void prefetch(std::uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+HEADRACE_INLINE void prefetch(std::uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
 
 // Combines the lanes as a tree, by halves.
 template <class Vector, class Combine>

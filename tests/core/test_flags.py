@@ -81,6 +81,18 @@ def test_any_spelling_of_off_leaves_a_feature_off(off):
     assert parse(**dict.fromkeys(names, off)) == ServerArgs(model_path="m")
 
 
+@pytest.mark.parametrize(
+    ("given", "read"),
+    [
+        (Path("a"), ("a",)),
+        ({"a": Path("b")}, ("a=b",)),
+        ([Path("a"), {"lora_name": "b", "lora_path": Path("c")}], ("a", '{"lora_name": "b", "lora_path": "c"}')),
+    ],
+)
+def test_adapters_may_be_listed_in_any_of_sglangs_ways(given, read):
+    assert parse(lora_paths=given).lora_paths == read
+
+
 def test_tuning_flags_share_one_warning(caplog):
     assert parse(attention_backend="fa3", cuda_graph_bs=[1, 2]) == ServerArgs(model_path="m")
     (record,) = caplog.records

@@ -1,6 +1,7 @@
 """Turns the options that a user gave, in any of the three ways, into checked `ServerArgs`."""
 
 import difflib
+import json
 import logging
 import os
 import re
@@ -191,8 +192,12 @@ def _loosen(kind: inspect.Type, value: Any) -> Any:
             return str(value)
         case inspect.DictType(), str():
             return msgspec.json.decode(value)
-        case inspect.ListType() | inspect.VarTupleType(), str():
-            return [value]
+        case inspect.VarTupleType(), str() | os.PathLike():
+            return [str(value)]
+        case inspect.VarTupleType(), dict():
+            return [f"{name}={item}" for name, item in value.items()]
+        case inspect.VarTupleType(), list() | tuple():
+            return [json.dumps(item, default=str) if isinstance(item, dict) else str(item) for item in value]
         case inspect.LiteralType(values=values), str():
             return next((choice for choice in values if str(choice).lower() == value.lower()), value)
         case inspect.IntType(), str() if scaled := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)(k|M|G|Ki|Mi|Gi)", value):

@@ -34,6 +34,7 @@ class ModelInfo(Struct, frozen=True):
     dtype: str  # of the weights in memory
     weight_bytes: int
     embedding: EmbeddingInfo | None = None
+    load_format: str = "safetensors"
 
 
 class Limits(Struct, frozen=True):

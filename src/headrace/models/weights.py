@@ -48,6 +48,10 @@ class Weights:
         """For a model that pools, which is loaded only on an `EmbeddingBackend`."""
         return cast(EmbeddingOps, self.ops)
 
+    def finish(self) -> None:
+        """Let go of the checkpoint, whose open files would otherwise keep their space after a trainer deletes them."""
+        del self._source
+
     def has(self, module: str) -> bool:
         return f"{module}.weight" in self._source
 
