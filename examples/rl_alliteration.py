@@ -28,7 +28,7 @@ def logprobs(policy: torch.nn.Module, prompt: list[int], answers: torch.Tensor) 
     return logits.log_softmax(-1).gather(-1, answers[..., None])[..., 0]
 
 
-def main(model: str, steps: str = "30") -> None:
+def main(model: str, steps: str = "20") -> None:
     prompt = AutoTokenizer.from_pretrained(model).encode(PROMPT)
     policy = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
     policy.model.layers[-TRAINED_LAYERS:].requires_grad_(True)

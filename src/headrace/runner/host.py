@@ -1,5 +1,6 @@
 """How much of this machine the process may use."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -37,6 +38,12 @@ def available_memory(root: Path = Path("/")) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
     headroom = cgroups.memory_headroom(root)
     return kibibytes * 1024 if headroom is None else min(kibibytes * 1024, headroom)
+
+
+def trim_heap() -> None:
+    """Glibc keeps freed arrays of up to 32 MiB for itself. Other C libraries give them back unasked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _performance_cores() -> int:

@@ -8,7 +8,7 @@ from headrace.core.info import EngineInfo
 from headrace.core.step import LaunchedStep, StepPlan, StepRunner
 from headrace.models.config import ModelConfig
 from headrace.models.weights import Weights
-from headrace.runner.host import available_memory
+from headrace.runner.host import available_memory, trim_heap
 
 Compile = Callable[[], StepRunner]
 
@@ -37,6 +37,7 @@ class LoadedModel:
 
     def return_freed_memory(self) -> None:
         """Allocators keep what is freed for their own later use."""
+        trim_heap()
         if isinstance(self.backend, Accelerator):
             self.backend.free_memory()
 

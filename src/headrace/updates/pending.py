@@ -52,6 +52,7 @@ class PendingUpdate:
 
     def clear(self) -> None:
         self._loads.clear()
+        self._spool.clear()
 
 
 def find_held(held: Mapping[str, Held], name: str) -> Held:

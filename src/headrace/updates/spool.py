@@ -32,6 +32,10 @@ class Spool:
 
         return read
 
+    def clear(self) -> None:
+        if "_file" in vars(self):
+            self._file.close()
+
     @cached_property
     def _file(self) -> IO[bytes]:
         file = tempfile.TemporaryFile()  # noqa: SIM115

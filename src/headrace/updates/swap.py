@@ -32,7 +32,7 @@ def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate) -> Ste
     elif update.weight_version is not None:
         scheduler.relabel(update.weight_version)
     yield Until.ALONE
-    yield from offload(partial(_discard, staged or [], update))
+    yield from offload(partial(_discard, model, staged or [], update))
 
 
 def _stage(model: LoadedModel, update: PendingUpdate) -> list[Change] | None:
@@ -71,7 +71,8 @@ def _apply(changes: Iterable[Change]) -> None:
         raise BrokenModelError(f"a weight update broke off, with some of its tensors written: {error}") from error
 
 
-def _discard(staged: list[Change], update: PendingUpdate) -> None:
+def _discard(model: LoadedModel, staged: list[Change], update: PendingUpdate) -> None:
     """Freeing a model's worth of memory takes too long to do while steps wait."""
     staged.clear()
     update.clear()
+    model.return_freed_memory()
