@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from functools import partial
 
 from headrace.core.config import ServerArgs
@@ -18,10 +19,10 @@ from headrace.engine.thread import ThreadEngine
 from headrace.engine.tracer import Tracer
 from headrace.lora.slots import AdapterSlots
 from headrace.runner.device import resolve_device
-from headrace.runner.load import load_model
 from headrace.runner.model import LoadedModel
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.scheduler import Scheduler
+from headrace.speculation.launch import load_models, most_guesses, speculating
 from headrace.text.grammar.compiler import GrammarCompiler
 from headrace.text.served import choose_tokenizer, end_tokens
 from headrace.text.stops import TextStopMatcher
@@ -36,20 +37,21 @@ def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
 
 
 def launch_in_thread(args: ServerArgs, deliver: Deliver) -> ThreadEngine:
-    model = load_model(args)
-    return ThreadEngine(model.info, partial(make_loop, args, model), deliver)
+    model, *drafts = load_models(args)
+    return ThreadEngine(model.info, partial(make_loop, args, model, drafts=drafts), deliver)
 
 
-def make_loop(args: ServerArgs, model: LoadedModel, deliver: Deliver) -> EngineLoop:
+def make_loop(args: ServerArgs, model: LoadedModel, deliver: Deliver, drafts: Sequence[LoadedModel] = ()) -> EngineLoop:
     info = model.info
     tokenizer = choose_tokenizer(args, info)
     scheduler = Scheduler(_scheduler_config(args, info), time.monotonic)
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
-    systems: list[Procedures] = [WeightUpdates(args, model, scheduler), AdapterSlots(model)]
+    systems: list[Procedures] = [WeightUpdates(args, model, scheduler, drafts), AdapterSlots(model)]
     plugins: list[ControlPlugin] = [tracer, ProcedureRunner(systems, scheduler, changed.set)]
     stop_matchers = partial(_stop_matcher, tokenizer)
-    return EngineLoop(scheduler, tracer, stop_matchers, grammars.compile, deliver, time.monotonic, plugins, changed)
+    runner = speculating(args, tracer, [model, *drafts])
+    return EngineLoop(scheduler, runner, stop_matchers, grammars.compile, deliver, time.monotonic, plugins, changed)
 
 
 def _scheduler_config(args: ServerArgs, info: EngineInfo) -> SchedulerConfig:
@@ -61,6 +63,7 @@ def _scheduler_config(args: ServerArgs, info: EngineInfo) -> SchedulerConfig:
         prefix_cache=not (args.disable_radix_cache or whole_prompts),
         whole_prompts=whole_prompts,
         prefill_spans=args.enable_prefill_weight_versions,
+        most_guesses=most_guesses(args),
         policy=args.schedule_policy,
         preemption_threshold=args.priority_scheduling_preemption_threshold if preempts else None,
         max_queued_requests=args.max_queued_requests,

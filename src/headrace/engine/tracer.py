@@ -65,6 +65,7 @@ class Tracer:
         sizes = {
             "requests": len(plan.segments),
             "tokens": tokens,
+            "guesses": sum(len(segment.guesses) for segment in plan.segments),
             "context_tokens": tokens + sum(segment.start for segment in plan.segments),
         }
         self._launches += 1
