@@ -18,13 +18,13 @@ class FakeDraftModel(FakeRunner):
         super().__init__(limits.max_total_tokens // PAGE_TOKENS)
         self.spec_of = served.spec_of
         self._served = served
-        self._mistake = mistake
+        self.mistake = mistake
 
     def run(self, segment, pages, index, result, version, spec):
         self.weights = self._served.weights
         super().run(structs.replace(segment, adapter=spec.adapter), pages, index, result, version, spec)
         if index in result.logprobs:
-            token = self._mistake()
+            token = self.mistake()
             token = result.tokens[index][0] if token is None else token
             result.logprobs[index] = [structs.replace(result.logprobs[index][0], token=token, logprob=0.0)]
 

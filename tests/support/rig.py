@@ -17,6 +17,7 @@ from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
 from tests.sim.checker import Checker
+from tests.sim.drafting import FakeDraftModel, speculator
 from tests.sim.model import POISON, stop_matcher_for
 from tests.sim.runner import FakeRunner
 from tests.sim.trainer import Trainer
@@ -46,7 +47,8 @@ class Rig:
         self.ended = []
         self.control_replies = []
         self.compiles = []
-        self.scheduler = Scheduler(SchedulerConfig(Limits(pool, pool, rows, chunk), **config), self._clock)
+        limits = Limits(pool, pool, rows, chunk)
+        self.scheduler = Scheduler(SchedulerConfig(limits, **config), self._clock)
         self.runner = FakeRunner(pool // PAGE_TOKENS, in_flight, self.scheduler.config.weight_version)
         self._checker = Checker(self.scheduler, self.runner, self._clock)
         self._serials = count()
@@ -55,7 +57,9 @@ class Rig:
             tracer,
             ProcedureRunner([Trainer(self.scheduler, self.runner)], self.scheduler, lambda: None, _at_once),
         ]
-        loop = EngineLoop(self.scheduler, tracer, stop_matcher_for, self._compile, self._deliver, self._clock, plugins)
+        self.draft_model = FakeDraftModel(self.runner, limits)
+        runner = speculator(tracer, limits, self.draft_model) if config.get("most_guesses") else tracer
+        loop = EngineLoop(self.scheduler, runner, stop_matcher_for, self._compile, self._deliver, self._clock, plugins)
         self.send, self.turn = loop.handle, loop.turn
 
     @property

@@ -7,7 +7,7 @@ from operator import mul
 from typing import Final, NamedTuple
 
 # Between two of these, the cost is a power of the token count.
-_KNOTS: Final = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, math.inf)
+_KNOTS: Final = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 64, 128, 256, 512, math.inf)
 _SPANS: Final = [(math.log(low), math.log(high)) for low, high in pairwise(_KNOTS)]
 _LEAST_TERM: Final = 0.01  # keeps the curve rising, so that a hopeless guess is never free
 _MOST_TERM: Final = 2.0
@@ -70,11 +70,13 @@ class Share:
 
     def __init__(self, expected: float) -> None:
         self.value = self._expected = expected
+        self._timings = 0
 
     def record(self, seconds: float, served_seconds: float | None) -> None:
         if seconds > 0 and served_seconds:
-            surprise = math.log(seconds / served_seconds / self.value)
-            self.value *= math.exp(_LEARNING_RATE * _clamp(surprise, -_WORST_SURPRISE, _WORST_SURPRISE))
+            self._timings += 1
+            surprise = _clamp(math.log(seconds / served_seconds / self.value), -_WORST_SURPRISE, _WORST_SURPRISE)
+            self.value *= math.exp(max(_LEARNING_RATE, 2 / self._timings**0.5) * surprise)
 
     def age(self) -> None:
         self.value += _FORGETTING * (self._expected - self.value)

@@ -1,0 +1,125 @@
+"""How long drafts get, for a text that is known beforehand on a machine whose costs are."""
+
+import random
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+
+from headrace.core.info import Limits
+from headrace.core.messages import GenerateReq
+from headrace.core.sampling import Sampler, StopRule, TokenLogprob
+from headrace.core.step import Opening, Segment, StepPlan, StepResult
+from headrace.speculation.costs import Share, StepCosts
+from headrace.speculation.ngram import NgramDrafter
+from headrace.speculation.speculator import Speculator
+from headrace.speculation.standalone import ModelDrafter
+
+VOCABULARY = 50_000
+LIMITS = Limits(16_384, 16_384, 64, 512)
+
+
+class Machine:
+    """Steps take one second up to `knee` tokens, and a proportional time beyond."""
+
+    def __init__(self, knee=8, draft_accuracy=None, draft_share=0.08):
+        self.seconds, self.guesses, self.draft_tokens = 0.0, [], 0
+        self._cost = lambda tokens: max(1, tokens / knee)
+        self._accuracy, self._share = draft_accuracy, draft_share
+        self._rng, self._leases = random.Random(0), count()
+        drafter = NgramDrafter()
+        if draft_accuracy is not None:
+            draft_model = SimpleNamespace(launch=self._draft)
+            drafter = ModelDrafter(draft_model, LIMITS, VOCABULARY, Share(0.08), lambda: self.seconds)
+        self._runner = Speculator(SimpleNamespace(launch=self._serve), drafter, StepCosts(6), lambda: self.seconds)
+
+    def speedup(self, prompt, output, streams=1):
+        self._text, started = prompt + output, self.seconds
+        spec = GenerateReq(0, "", prompt, Sampler(), StopRule(len(output)))
+        live = {next(self._leases): prompt + output[:1] for _ in range(streams)}
+        while live:
+            openings = [self._opening(lease, spec, tokens) for lease, tokens in live.items()]
+            result = self._runner.launch(StepPlan([each.segment for each in openings], "", openings, 512)).result()
+            for tokens, drawn in zip(live.values(), result.tokens, strict=True):
+                tokens += drawn
+            live = {lease: tokens for lease, tokens in live.items() if len(tokens) < len(self._text)}
+        return (len(output) - 1) * self._cost(streams) / (self.seconds - started)
+
+    def _opening(self, lease, spec, tokens):
+        segment = Segment(0, lease, len(tokens) - 1, tokens[-1:], (range(1024),), spec.sampler)
+        return Opening(segment, min(15, len(self._text) - len(tokens) - 1), spec, tokens, None, ())
+
+    def _serve(self, plan):
+        result = StepResult([])
+        for segment in plan.segments:
+            truth = self._text[segment.start + 1 :]
+            misses = (index for index, guess in enumerate(segment.guesses) if guess.token != truth[index])
+            result.tokens.append(truth[: next(misses, len(segment.guesses)) + 1])
+        self.guesses.append(sum(len(segment.guesses) for segment in plan.segments))
+        self.seconds += self._cost(len(plan.segments) + self.guesses[-1]) * self._rng.uniform(0.95, 1.05)
+        return SimpleNamespace(result=lambda: result)
+
+    def _draft(self, plan):
+        result, tokens = StepResult([]), sum(len(segment.tokens) for segment in plan.segments)
+        for index, segment in enumerate(plan.segments):
+            if segment.sampler:
+                token = self._text[segment.start + len(segment.tokens)] ^ (self._rng.random() >= self._accuracy)
+                result.logprobs[index] = [TokenLogprob(token, -0.5)]
+        self.draft_tokens += tokens
+        self.seconds += self._share * self._cost(tokens)
+        return SimpleNamespace(result=lambda: result)
+
+
+def text(length, seed=0, words=VOCABULARY):
+    return random.Random(seed).choices(range(words), k=length)
+
+
+def test_an_edit_is_copied_from_the_prompt_between_its_changes():
+    prompt = text(400)
+    edited = [token ^ (index % 40 == 0) for index, token in enumerate(prompt)]
+    assert Machine().speedup(prompt, edited) > 4
+
+
+def test_a_loop_is_guessed_past_the_end_of_the_text():
+    machine = Machine()
+    machine.speedup(text(10), [1, 2, 3] * 100)
+    assert max(machine.guesses) > 6
+
+
+def test_a_long_prompt_is_indexed_over_several_steps():
+    machine, prompt = Machine(), text(10_000)
+    assert machine.speedup(prompt, prompt[9000:9200]) > 4
+    assert machine.guesses[:2] == [0, 0]
+
+
+def test_matches_that_lead_nowhere_cost_next_to_nothing():
+    assert Machine(knee=1.5).speedup(text(300, words=12), text(600, 1, words=12)) > 0.97
+
+
+@pytest.mark.parametrize(("knee", "fewest", "most"), [(3, 1, 4), (32, 6, 15)])
+def test_drafts_fit_the_measured_costs(knee, fewest, most):
+    machine = Machine(knee, draft_accuracy=0.85, draft_share=0.02)
+    machine.speedup(text(20), text(2000, 1))
+    assert fewest < sum(machine.guesses[-100:]) / 100 < most
+
+
+def test_drafting_ends_under_load_and_returns_after_it():
+    machine = Machine(draft_accuracy=0.75)
+    machine.speedup(text(20), text(50, 1), streams=32)
+    assert (machine.draft_tokens, sum(machine.guesses)) == (0, 0)
+    assert machine.speedup(text(20), text(200, 1)) > 2
+
+
+@pytest.mark.parametrize(("accuracy", "share"), [(0.0, 0.08), (0.6, 1.0)], ids=["wrong", "slow"])
+def test_a_useless_draft_model_costs_next_to_nothing(accuracy, share):
+    assert Machine(draft_accuracy=accuracy, draft_share=share).speedup(text(20), text(600, 1)) > 0.95
+
+
+def test_the_draft_model_reads_a_long_prompt_only_for_a_long_answer_and_only_once():
+    machine, prompt = Machine(draft_accuracy=0.8), text(2000)
+    machine.speedup(prompt, text(20, 1))
+    assert machine.draft_tokens == 0
+    assert machine.speedup(prompt, text(600, 1)) > 1.5
+    machine.draft_tokens = 0
+    assert machine.speedup(prompt, text(40, 2)) > 1.5
+    assert machine.draft_tokens < 100

@@ -1,0 +1,16 @@
+"""Makes a speculating engine guess as much as it can, however its steps are timed."""
+
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+from headrace.speculation.costs import Share, StepCosts
+
+
+@contextmanager
+def eager_guesses():
+    """Hold it around the engine's whole life."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(StepCosts, "record"))
+        stack.enter_context(patch("headrace.speculation.launch.StepCosts", lambda _: StepCosts(knee=1000)))
+        stack.enter_context(patch("headrace.speculation.launch.Share", lambda _: Share(0.001)))
+        yield
