@@ -83,6 +83,15 @@ def test_chunked_and_retracted(launch, alone):
     assert answers(replies) == alone * 2
 
 
+def test_with_speculation(launch):
+    request = {"input_ids": [PROMPT] * 3, "lora_path": CHOICES, "return_logprob": True}
+    repetitive = SAMPLING | {"logit_bias": {"7": 9.0}}
+    with launch() as plain, launch(speculative_algorithm="NGRAM") as engine:
+        expected, found = (one.generate(**request, sampling_params=repetitive) for one in (plain, engine))
+    assert max(each(found, "spec_accept_length")) > 1
+    assert answers(found) == answers(expected)
+
+
 def test_a_name_that_is_loaded_again_from_the_same_folder_reuses_nothing(launch, adapters, alone, tmp_path):
     with launch(lora_paths=[], max_loaded_loras=1) as engine:
         for name in "a", "b":

@@ -15,7 +15,7 @@ from headrace.lora.slots import AdapterSlots
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-def adapter_weights(model, targets=LINEAR, rank=4, seed=0, dtype=np.float32):
+def adapter_weights(model, targets=LINEAR, rank=4, seed=0):
     rng, weights = np.random.default_rng(seed), {}
     with safe_open(Path(model) / "model.safetensors", "numpy") as file:
         for name in sorted(file.keys()):
@@ -24,7 +24,7 @@ def adapter_weights(model, targets=LINEAR, rank=4, seed=0, dtype=np.float32):
                 outputs, inputs = file.get_slice(name).get_shape()
                 for half, shape in ("A", (rank, inputs)), ("B", (outputs, rank)):
                     values = rng.normal(0, 0.5 / shape[1] ** 0.5, shape)
-                    weights[f"base_model.model.{module}.lora_{half}.weight"] = values.astype(dtype)
+                    weights[f"base_model.model.{module}.lora_{half}.weight"] = values.astype(np.float32)
     return weights
 
 

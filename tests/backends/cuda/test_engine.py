@@ -16,7 +16,8 @@ from headrace.core.constraint import Grammar
 from headrace.core.messages import Aborted, AbortReq, GenerateReq, Stopped, SubmitReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.engine.launch import make_loop
-from headrace.runner.load import load_model
+from headrace.speculation.costs import Share, StepCosts
+from headrace.speculation.launch import load_models
 from headrace.text.tokenizer import _made_up
 from tests.backends.cuda.rig import NATIVE, device, one_rehearsal
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
@@ -34,11 +35,11 @@ class Engine:
         sizes = {"max_total_tokens": 80, "max_running_requests": 4, "chunked_prefill_size": 12, "dtype": "float32"}
         self._args = ServerArgs(model_path=str(folder), **sizes | flags)
         with patch("headrace.backends.cuda.backend.rehearsals", rehearsals if warm else one_rehearsal):
-            self.runner = load_model(self._args, backend)
+            self.runner, *drafts = load_models(self._args, backend)
         self.info = self.runner.info
         self._serials = count()
         self._outputs = defaultdict(list)
-        self.loop = make_loop(self._args, self.runner, self._deliver)
+        self.loop = make_loop(self._args, self.runner, self._deliver, drafts)
 
     def submit(self, prompt, sampler, stop, **fields):
         serial = next(self._serials)
@@ -137,6 +138,24 @@ def test_a_stop_an_abort_and_a_failure_with_a_step_in_flight_harm_nobody(engine,
     found = list(map(engine.answer, serials))
     assert_same(found, reference.answers(requests))
     assert [type(answer.ending.reason) for answer in (engine.answer(victim), *found[:2])] == [Aborted, Stopped, Aborted]
+
+
+@pytest.mark.parametrize("algorithm", ["NGRAM", pytest.param("STANDALONE", marks=pytest.mark.slow)])
+def test_speculation_with_penalties_matches_the_reference(folder, reference, monkeypatch, algorithm):
+    # Drafts must not depend on the interpreter's timings, and the model drafts for itself at little cost.
+    monkeypatch.setattr(StepCosts, "record", lambda *_: None)
+    monkeypatch.setattr(Share, "record", lambda *_: None)
+    monkeypatch.setattr("headrace.speculation.launch.Share", lambda _: Share(0.01))
+    draft = str(folder) if algorithm == "STANDALONE" else None
+    flags = {"speculative_algorithm": algorithm, "speculative_draft_model_path": draft}
+    engine = Engine(folder, CudaBackend(device(), deterministic=False, graph_limit=4), **flags)
+    # It says 5 until the penalty outweighs the bias, so some guesses are right and then one is wrong.
+    sampler = Sampler(frequency_penalty=2, logit_bias=((5, 14.0), *NO_POISON))
+    requests = [([5] * 6, sampler, StopRule(8), {"logprobs": SCORES})]
+    [found] = engine.answers(requests)
+    assert_same([found], reference.answers(requests))
+    assert found.ending.drafts.accepted > 0
+    assert draft or found.ending.drafts.proposed > found.ending.drafts.accepted
 
 
 @pytest.mark.slow

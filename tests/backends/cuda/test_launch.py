@@ -39,6 +39,13 @@ def test_the_pool_takes_its_share_and_leaves_room_for_steps(load, fraction, gibi
     assert (info.limits.max_running_requests, info.limits.chunked_prefill_size) == (256, 2048)
 
 
+def test_adapters_get_room_that_steps_do_not_need(load, tmp_path):
+    assert (load().limits.max_adapters, load(enable_lora=True).limits.max_adapters) == (0, 256)
+    assert load().kv_bytes - load(enable_lora=True).kv_bytes == pytest.approx(8 * GIB / 20, rel=1e-3)
+    gpu = CudaBackend(StandIn(memory=8 * GIB), deterministic=False, graph_limit=0)
+    assert load_model(ServerArgs(model_path=str(tmp_path), load_format="dummy"), gpu).spare_memory() == 6.75 * GIB
+
+
 def test_a_card_that_is_too_small_names_the_flag(load):
     with pytest.raises(LaunchError, match="the weights need"):
         load(memory=1 << 20)

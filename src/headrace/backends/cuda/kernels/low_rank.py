@@ -114,4 +114,4 @@ def add_low_rank(
 
 
 def padded_rank(rank: int) -> int:
-    return rank + -rank % RANK_BLOCK.value
+    return rank + -rank % int(RANK_BLOCK.value)
