@@ -27,11 +27,6 @@ LOOP_TURNS = 20  # more than it takes a stream to read an output
 
 
 @pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
 def play(tiny_model):
     """Send a request, have the engine write `texts` and end, and return the reply and the engine's request."""
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from safetensors.numpy import save
 from starlette.requests import ClientDisconnect
 
+from headrace.api.http import incoming
 from headrace.core import weight_calls as calls
 from headrace.core.messages import RelabelReq
 from headrace.service import limits
@@ -56,8 +57,8 @@ async def in_pieces(*pieces):
     [
         (
             "/update_weights_from_disk",
-            {"model_path": "next", "weight_version": "2", "load_format": None, "flush_cache": False},
-            calls.UpdateFromDiskReq(0, "next", "2"),
+            {"model_path": "next", "weight_version": "2", "flush_cache": False, "abort_all_requests": True},
+            calls.UpdateFromDiskReq(0, "next", "2", abort_all=True),
             {"num_paused_requests": 0},
         ),
         (
@@ -133,8 +134,10 @@ async def test_a_header_length_that_reads_as_a_brace_is_no_json(connect):
     assert kinds(engine) == [calls.UpdateFromFileReq]
 
 
-async def test_pickles_need_an_admin_key_and_may_pass_the_usual_limit(connect):
-    pickle = bytes(range(256)) * (limits.MAX_BODY_BYTES * 3 // 4 // 256)
+async def test_pickles_need_an_admin_key_and_may_pass_the_usual_limit(connect, monkeypatch):
+    pickle = bytes(range(256)) * 300
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", len(pickle) * 4 // 3)
+    monkeypatch.setattr(incoming, "MAX_BODY_BYTES", limits.MAX_BODY_BYTES)
     body = {"serialized_named_tensors": [base64.b64encode(pickle).decode()], "load_format": "flattened_bucket"}
     for keys in ({}, {"api_key": "admin"}):
         http, engine = connect(**keys)

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import re
 from contextlib import suppress
 
 from hypothesis import strategies as st
 from msgspec import inspect
 
 from headrace.service.sampling import SamplingParams
+from headrace.service.weight_requests import GroupUpdate, PickledUpdate
 
 VOCAB = 49_152
 INTS = st.sampled_from(
@@ -85,13 +87,17 @@ STRUCTURED = {
     | record(type=st.sampled_from(["json_object", "text"]))
     | record(type=st.just("json_schema"), json_schema=record(name=TEXTS, schema=SCHEMAS)),
     "logit_bias": st.dictionaries(INTS.map(str), FLOATS, max_size=2),
+    "model": TEXTS | TEXTS.map("base:{}".format),
     "session_id": SESSIONS,
     "session_params": st.fixed_dictionaries(
         {"id": SESSIONS}, optional={"rid": TEXTS, "offset": INTS, "drop_previous_output": st.booleans()}
     ),
 }
 
-NAMES_A_FOLDER = {"output_dir"}  # a random one would be created on the machine that runs the tests
+_SHAPES_READ_LATE = {"/update_weights_from_tensor": PickledUpdate, "/update_weights_from_distributed": GroupUpdate}
+
+# Never drawn: the server would create such a folder, download such a model or connect to such a peer.
+NAMES_A_PLACE = re.compile(r"(^|_)(dir|path|file|url|address|host|port)s?$")
 
 
 def values(shape):
@@ -118,9 +124,16 @@ def fields_of(struct):
             return fields_of(inspect.type_info(SamplingParams))
         return STRUCTURED[field.name] if field.name in STRUCTURED else values(field.type)
 
-    fields = [field for field in struct.fields if field.name not in NAMES_A_FOLDER]
+    fields = [field for field in struct.fields if not NAMES_A_PLACE.search(field.name)]
     pairs = [st.tuples(st.just(field.encode_name), mostly(field_values(field))) for field in fields]
     return st.lists(st.one_of(pairs), max_size=4).map(dict) if pairs else st.just({})
+
+
+def without_places(body):
+    """Junk has keys of any name."""
+    if not isinstance(body, dict):
+        return body
+    return {name: value for name, value in body.items() if not NAMES_A_PLACE.search(name)}
 
 
 class _Spy:
@@ -132,10 +145,16 @@ class _Spy:
         self.shape = shape
         raise LookupError
 
+    options = json
+
+    def __getattr__(self, _):
+        return self
+
 
 def bodies_for(operation):
     """None if the route reads no JSON."""
     spy = _Spy()
-    with suppress(LookupError, AttributeError):
+    spy.shape = _SHAPES_READ_LATE.get(operation.paths[0])
+    with suppress(LookupError, TypeError):
         asyncio.run(operation.handler(spy))
     return spy.shape and fields_of(inspect.type_info(spy.shape))

@@ -20,6 +20,8 @@ from headrace.core.messages import (
 from headrace.core.snapshot import ListStats, PoolStats, Snapshot, Totals
 from headrace.service.service import Service
 
+LONG_TEXT = "word " * 1000  # is tokenized off the event loop
+
 IDLE = Snapshot(
     lists=dict.fromkeys(ListKind, ListStats()),
     pool=PoolStats(capacity=4096, free=4096, evictable=0, used=0),
@@ -39,7 +41,7 @@ class ScriptedEngine:
 
     def __init__(self, tokenizer_folder, sampling_defaults):
         model = ModelInfo("llama", ("LlamaForCausalLM",), 49152, (7,), 1, 2, sampling_defaults, "bfloat16", 1000)
-        self.info = EngineInfo(model, Limits(4096, 4096, 4, 512), tokenizer_folder, "cpu", "cpu", 1000)
+        self.info = EngineInfo(model, Limits(4096, 4096, 4, 512, max_adapters=2), tokenizer_folder, "cpu", "cpu", 1000)
         self.failure = None
         self.refusal = None
         self.submits = []
@@ -78,8 +80,10 @@ class ScriptedEngine:
         self.deliver(Update(self.snapshot, [], [], [ControlReply(call.call, *verdict)]))
 
     def emit(self, rid, tokens, reason=None, **fields):
+        """`reason` may be a whole `Ending`."""
         request = self.live.pop(rid) if reason else self.live[rid]
-        ending = reason and Ending(reason, [WeightSpan("default", 0, 0)], Timings(0, 0, 0))
+        plain = reason and not isinstance(reason, Ending)
+        ending = Ending(reason, [WeightSpan("default", 0, 0)], Timings(0, 0, 0)) if plain else reason
         self.deliver(Update(IDLE, [], [Output(request.serial, tokens, "default", 0, 0, ending=ending, **fields)], []))
 
     def close(self):

@@ -1,5 +1,4 @@
 import asyncio
-import threading
 import time
 
 import pytest
@@ -9,36 +8,13 @@ from headrace import InvalidRequestError, LaunchError, RequestError
 from headrace.core.messages import Aborted, AbortReq, ReachedLength, Update
 from headrace.core.sampling import TokenLogprob
 from headrace.service.call import Call, LogprobRequest, Prompt
-from headrace.service.generate_reply import GenerateReplies
+from headrace.service.generate_reply import GenerateReplies, weight_versions
 from headrace.service.generate_request import GenerateRequest
 from headrace.service.limits import MAX_CALL_LOGPROBS
-from headrace.text.tokenizer import Tokenizer
-from tests.service.scripted import IDLE, scripted_service, settle
+from headrace.service.weight_requests import GroupName, Relabelling
+from tests.service.scripted import IDLE, LONG_TEXT, scripted_service, settle
 
 pytestmark = pytest.mark.anyio
-
-LONG_TEXT = "word " * 1000
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
-def slow_tokenizer(monkeypatch):
-    """Holds a long text inside the tokenizer until the test ends or `release` is set."""
-    entered, release, encode = threading.Event(), threading.Event(), Tokenizer.encode
-
-    def held(self, text, **options):
-        if text == LONG_TEXT:
-            entered.set()
-            release.wait()
-        return encode(self, text, **options)
-
-    monkeypatch.setattr(Tokenizer, "encode", held)
-    yield entered, release
-    release.set()
 
 
 def call(*sources, sampling=None, **options):
@@ -251,3 +227,37 @@ async def test_a_stopped_service_ends_its_calls_and_takes_no_more(tiny_model):
     for attempt in (generation.result, lambda: service.submit(call([5])), service.flush_cache):
         with pytest.raises(RequestError, match="shutting down"):
             await attempt()
+
+
+async def test_a_sleeping_engine_is_unready_and_holds_up_no_drain(tiny_model):
+    service, engine = scripted_service(tiny_model)
+    generation = await service.submit(call([5]))
+    engine.snapshot = replace(IDLE, paused=True, asleep=True)
+    await service.resume()
+    assert "memory is released" in service.unready and service.failure is None
+    await service.drain()
+    service.stop()
+    with pytest.raises(RequestError, match="shutting down"):
+        await generation.result()
+
+
+async def test_stopping_answers_a_call_that_waits_for_a_trainer(tiny_model):
+    service, engine = scripted_service(tiny_model)
+    engine.verdict = lambda _: None
+    joining = asyncio.create_task(service.weights.leave_group(GroupName()))
+    await settle(lambda: engine.calls)
+    service.stop()
+    engine.answer(engine.calls[0], True, "Too late.")
+    assert (await joining).message == "The server is shutting down."
+
+
+async def test_a_call_aborted_before_the_engine_saw_it_has_one_empty_span(tiny_model, slow_tokenizer):
+    service, engine = scripted_service(tiny_model)
+    submitting = asyncio.create_task(service.submit(call(LONG_TEXT)))
+    await settle(slow_tokenizer[0].is_set)
+    engine.snapshot = replace(IDLE, weight_version="2")
+    await service.weights.relabel(Relabelling("2", abort_all_requests=False))
+    service.abort(AbortReq(abort_all=True))
+    (choice,) = (await submitting).choices
+    spans = [{"version": "2", "start": 0, "end": 0}]
+    assert weight_versions(choice) == {"weight_version": "2", "weight_versions": spans}

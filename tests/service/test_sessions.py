@@ -16,11 +16,6 @@ pytestmark = pytest.mark.anyio
 BOS, RED = 1, 2382
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 async def turn(service, engine, source, rid, after=None, session="s"):
     """Return the turn's whole prompt. Its output is token 9."""
     call = Call(prompts=[Prompt(source=source, sampling={})], rid=rid, session=SessionParams(id=session, rid=after))

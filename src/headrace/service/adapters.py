@@ -41,7 +41,7 @@ class Adapters:
             return [self._by_id(choice.lora_id)] * prompts
         if name := self._name_in(choice.model):
             return [self._by_name(name, "model")] * prompts
-        names = per_prompt("lora_path", choice.lora_path or None, prompts)
+        names = per_prompt("lora_path", choice.lora_path if any(choice.lora_path or ()) else None, prompts)
         return [self._by_name(name, "lora_path") if name else None for name in names]
 
     def is_meant_by(self, model: str) -> bool:

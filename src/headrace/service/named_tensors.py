@@ -4,7 +4,7 @@ import base64
 import pickle
 import struct
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import IO, Any, Final
 
 import msgspec
@@ -43,7 +43,7 @@ def pickle_or_pairs(given: Any, flattened: bool) -> bytes | Pairs:
     """Sort out what `Engine.update_weights_from_tensor` was given."""
     if isinstance(given, Mapping):
         return pickle.dumps(given) if flattened else _pairs(list(given.items()))
-    items = [given] if isinstance(given, str | bytes) else list(given)
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     if items and all(isinstance(item, str | bytes) for item in items):
         return sole_pickle(_FIELD, items)
     pairs = _pairs(items)
@@ -84,6 +84,6 @@ def _dtype(name: str, tensor: Any) -> str:
 def _bytes(tensor: Any) -> memoryview:
     if isinstance(tensor, np.ndarray | np.generic):
         return np.ravel(tensor).view(np.uint8).data
-    flat = tensor.detach().cpu().contiguous().view(-1)
+    flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
     uint8 = flat[:0].byte().dtype  # torch's, which this layer does not import
     return memoryview(flat.view(uint8).numpy())

@@ -211,11 +211,9 @@ def test_a_burst_is_served_whole(worker):
     assert {next(call).complete.finish_reason for call in calls} == {"length"}
 
 
-def test_a_generation_model_refuses_to_embed_and_has_no_lora_calls(worker):
+def test_a_generation_model_refuses_to_embed(worker):
     with ends_with(StatusCode.INVALID_ARGUMENT, "embedding"):
         worker.stub.Embed(pb.EmbedRequest(tokenized={"input_ids": [5]}))
-    with ends_with(StatusCode.UNIMPLEMENTED):
-        worker.stub.ListLoadedLoRAAdapters(pb.ListLoadedLoRAAdaptersRequest())
 
 
 def some_of(**fields):

@@ -41,7 +41,7 @@ OPERATIONS: Final = (
     Operation(("/v1/models/{model:path}",), _GET, models.get_model, errors.error_body),
     Operation(("/tokenize", "/v1/tokenize"), _POST, native.tokenize, native.error_body),
     Operation(("/detokenize", "/v1/detokenize"), _POST, native.detokenize, native.error_body),
-    Operation(("/model_info", "/get_model_info"), _GET, native.model_info, native.error_body),
+    Operation(("/model_info", "/get_model_info", "/get_weight_version"), _GET, native.model_info, native.error_body),
     Operation(("/server_info", "/get_server_info"), _GET, native.server_info, native.error_body),
     Operation(("/v1/loads",), _GET, native.loads, native.error_body),
     Operation(("/get_load",), _GET, native.get_load, native.error_body),
