@@ -58,7 +58,7 @@ class Reports:
             "is_generation": model.embedding is None,
             "preferred_sampling_params": self._args.preferred_sampling_params or None,
             "weight_version": self._dispatcher.snapshot.weight_version,
-            "load_format": "dummy" if self._args.load_format == "dummy" else "safetensors",
+            "load_format": model.load_format,
             **self._parsers,
             "disaggregation_mode": "null",
             "has_image_understanding": False,
