@@ -14,6 +14,8 @@ from headrace.engine.launch import launch_in_thread
 from headrace.engine.process import ProcessEngine
 from headrace.service.call import Call, LogprobRequest, Prompt
 from headrace.service.service import Service
+from headrace.service.weight_requests import DiskUpdate
+from tests.support.checkpoints import write_tiny_llama
 
 ENDLESS = {"max_new_tokens": 4000, "ignore_eos": True}
 
@@ -49,6 +51,24 @@ def test_gives_the_answers_of_a_thread_and_logs_through_the_front_end(tiny_model
         in_a_process = with_service(args, answer)
     assert "KV pool" in caplog.text
     assert in_a_process == with_service(args, answer, launch_in_thread)
+
+
+def test_takes_new_weights(tiny_model, tmp_path):
+    new = str(write_tiny_llama(tmp_path, seed=1))
+
+    async def answer(service, _):
+        (delta,) = await (await service.submit(call({"temperature": 0, "max_new_tokens": 8}))).result()
+        return delta.text
+
+    async def update_and_answer(service, engine):
+        before = await answer(service, engine)
+        assert (await service.weights.from_disk(DiskUpdate(model_path=new))).success
+        after = await answer(service, engine)
+        assert after != before
+        return after
+
+    updated = with_service(ServerArgs(model_path=tiny_model), update_and_answer)
+    assert updated == with_service(ServerArgs(model_path=new), answer, launch_in_thread)
 
 
 def test_a_refused_launch_keeps_its_message(tiny_model):

@@ -3,6 +3,7 @@ import pytest
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.runner import device
+from headrace.runner.load import load_model
 
 
 @pytest.fixture
@@ -47,3 +48,10 @@ def test_the_device_is_chosen(resolve, asked, machine, chosen):
 def test_there_is_no_silent_fallback(resolve, asked, machine, named):
     with pytest.raises(LaunchError, match=f"{named}.*--device cpu"):
         resolve(asked, **machine)
+
+
+@pytest.mark.parametrize("flag", ["quantization", "kv_cache_dtype"])
+def test_the_cpus_own_flags_are_refused_on_a_gpu(monkeypatch, flag):
+    monkeypatch.setattr("headrace.runner.load.resolve_device", lambda _: "cuda")
+    with pytest.raises(LaunchError, match=f"--{flag.replace('_', '-')} int8 does not run on the cuda backend"):
+        load_model(ServerArgs(model_path="absent", **{flag: "int8"}))

@@ -12,7 +12,7 @@ from headrace.core.messages import GenerateReq, SubmitReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.core.weight_calls import UpdateFromFileReq
 from headrace.engine.launch import make_loop
-from headrace.runner.load import load_model
+from headrace.speculation.launch import load_models
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 
 # With biases, so that vectors are fused too.
@@ -40,13 +40,13 @@ class Shelf:
 class Engine:
     def __init__(self, shelf, weights=OLD, config=(), **flags):
         sizes = {"max_total_tokens": 1024, "max_running_requests": 4, "chunked_prefill_size": 128}
-        path = shelf.checkpoint(weights, **dict(config))
+        path = flags.pop("model_path", None) or shelf.checkpoint(weights, **dict(config))
         args = ServerArgs(model_path=path, skip_tokenizer_init=True, weight_version="old", **sizes | flags)
-        self.shelf = shelf
-        self.model = load_model(args, CpuBackend(1))
+        self.shelf, self.args = shelf, args
+        self.model, *self.drafts = load_models(args, CpuBackend(1))
         self.outputs, self.replies = defaultdict(list), {}
         self._serials = count()
-        self.loop = make_loop(args, self.model, self._deliver)
+        self.loop = make_loop(args, self.model, self.deliver, self.drafts)
 
     def start(self, kind, *args, **fields):
         self.loop.handle(kind(call := next(self._serials), *args, **fields))
@@ -101,7 +101,7 @@ class Engine:
                 return
             assert busy or self.loop.changed.wait(60)
 
-    def _deliver(self, update):
+    def deliver(self, update):
         self.snapshot = update.snapshot
         self.replies |= {reply.call: reply for reply in update.replies}
         for output in update.outputs:

@@ -1,8 +1,19 @@
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 from headrace.core.messages import ContinueReq, PauseReq
-from headrace.core.weight_calls import ReadWeightReq, ReleaseMemoryReq, ResumeMemoryReq, UpdateFromFileReq
-from tests.updates.rig import KEY, NEW
+from headrace.core.weight_calls import (
+    ReadWeightReq,
+    ReleaseMemoryReq,
+    ResumeMemoryReq,
+    UpdateFromDiskReq,
+    UpdateFromFileReq,
+)
+from tests.updates.rig import EMBEDDING, HEAD, KEY, NEW, OLD, Engine
 
 ALL = ("kv_cache", "weights", "cuda_graph")
 
@@ -49,6 +60,27 @@ def test_resuming_what_is_not_released_disturbs_nobody(engine):
     engine.scores()
     engine.call(ResumeMemoryReq, ALL)
     assert engine.finish(engine.submit()).cached == 192
+
+
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_updates_leak_nothing_and_a_release_frees_the_model_and_its_draft(shelf):
+    table, config = np.resize(OLD[EMBEDDING], (1 << 17, 32)), {"vocab_size": 1 << 17}  # 8 MiB
+    path = shelf.checkpoint(OLD | {EMBEDDING: table, HEAD: table}, **config)
+    flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": path}
+    engine = Engine(shelf, model_path=path, **flags)
+    before, sizes = engine.scores(), []
+    for _ in range(6):
+        engine.call(UpdateFromDiskReq, path)
+        sizes.append(resident_mib())
+    assert sizes[-1] < sizes[0] + 8
+    engine.call(ReleaseMemoryReq, ALL)
+    assert resident_mib() < sizes[-1] - 28
+    engine.call(ResumeMemoryReq, ALL)
+    assert engine.scores() == before
 
 
 def raise_(error):

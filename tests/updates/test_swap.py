@@ -2,15 +2,20 @@ import json
 import random
 import threading
 import weakref
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from headrace.core.messages import ABORTED_ON_REQUEST, ContinueReq, PauseReq, ReachedLength
-from headrace.core.procedure import BrokenModelError
+from headrace.core.messages import ABORTED_ON_REQUEST, ContinueReq, PauseReq, ReachedLength, SubmitReq
 from headrace.core.weight_calls import ReadWeightReq, UpdateFromDiskReq, UpdateFromFileReq
+from headrace.engine.launch import make_loop
+from headrace.engine.thread import ThreadEngine
 from headrace.updates.incoming import UpdateError
+from tests.models.gguf.samples import MODELS, sample
+from tests.support.rig import generate_req
+from tests.support.server import wait_until
 from tests.updates.rig import EMBEDDING, HEAD, KEY, NEW, NORM, OLD, PROMPT, Engine
 
 TIED = {"tie_word_embeddings": True}
@@ -152,6 +157,24 @@ def test_a_config_may_be_respelled_and_is_overridden_as_at_launch(shelf):
     assert engine.scores() == Engine(shelf, NEW, **flags).scores()
 
 
+@pytest.mark.parametrize("config", [{}, TIED])
+def test_a_server_that_starts_on_random_weights_becomes_a_fresh_one(shelf, config):
+    weights = without(NEW, HEAD) if config else NEW
+    engine = Engine(shelf, config=config, load_format="dummy")
+    engine.call(UpdateFromDiskReq, shelf.checkpoint(weights, **config))
+    assert engine.scores() == Engine(shelf, weights, config).scores()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_gguf_file_is_a_checkpoint_too(shelf, name):
+    engine, prompt = Engine(shelf, model_path=str(sample(name)), max_total_tokens=64), [5, 6, 7]
+    fresh = engine.scores(prompt)
+    engine.send_tensors({each: np.ones(held.shape, np.float32) for each, held in engine.model.weights.held.items()})
+    assert engine.scores(prompt) != fresh
+    engine.call(UpdateFromDiskReq, str(sample(name)))
+    assert engine.scores(prompt) == fresh
+
+
 def test_what_a_launch_ignores_is_ignored(engine, new_scores):
     engine.send_tensors(NEW | {"model.rotary_emb.inv_freq": np.ones(8), "model.position_ids": np.arange(4)})
     assert engine.scores() == new_scores
@@ -218,10 +241,16 @@ def test_a_failed_update_frees_what_it_staged_at_once(shelf, monkeypatch):
     assert [change() for change in made] == [None] * 6
 
 
-def test_a_write_in_place_that_breaks_stops_the_engine(shelf, monkeypatch):
+def test_a_write_in_place_that_breaks_stops_the_engine_and_answers_everyone(shelf, monkeypatch):
     engine = Engine(shelf)
     engine.model.spare_memory = lambda: 0
     matrices = sum(values.ndim == 2 for values in NEW.values())
     fail_at(engine.model.backend.ops, monkeypatch, matrices + 5, lambda: OSError("the disk is gone"))
-    with pytest.raises(BrokenModelError, match="the disk is gone"):
-        engine.send_tensors(NEW)
+    running = ThreadEngine(None, partial(make_loop, engine.args, engine.model), engine.deliver)
+    running.send(PauseReq(0, "in_place"))
+    running.send(SubmitReq([generate_req(1, PROMPT, 4)]))
+    running.send(UpdateFromFileReq(2, shelf.file(NEW)))
+    assert "some of its tensors written: the disk is gone" in running.wait()
+    wait_until(lambda: 2 in engine.replies)
+    assert not engine.replies[2].success
+    assert engine.outputs[1][-1].ending.reason.status == 500

@@ -76,8 +76,9 @@ def load_model(args: ServerArgs, backend: Backend | None = None, beside: Footpri
     else:
         limits, compile_runner = _load_on_host(args, config, weights, expected, beside, backend)
         advice = _HOST_ADVICE
+    weights.finish()
     info = EngineInfo(
-        model=config.info(weights.dtype, weights.nbytes),
+        model=replace(config.info(weights.dtype, weights.nbytes), load_format=checkpoint.format),
         limits=limits,
         tokenizer_folder=str(tokenizer),
         device="cuda" if isinstance(backend, Accelerator) else "cpu",

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from headrace.runner.host import trim_heap
 from headrace.updates.incoming import UpdateError
 from headrace.updates.pending import PendingUpdate
 
@@ -45,7 +46,11 @@ class Bracket:
         return contents
 
     def _start_timer(self) -> threading.Timer:
-        timer = threading.Timer(self._patience, self.spoil, [f"no call came for {self._patience:g} seconds"])
+        timer = threading.Timer(self._patience, self._expire)
         timer.daemon = True
         timer.start()
         return timer
+
+    def _expire(self) -> None:
+        self.spoil(f"no call came for {self._patience:g} seconds")
+        trim_heap()
