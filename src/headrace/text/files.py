@@ -28,7 +28,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     """`tokenizer_config.json`. In older checkpoints, which list no added tokens there, a second file overrides it."""
-    if folder.is_file():
+    if folder.is_file():  # GGUF, which stands for a folder with no other files
         return GgufTokenizer(read_header(folder)).config()
     main, older = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
     config = read_json(main) if main.exists() else {}

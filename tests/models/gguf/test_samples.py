@@ -33,6 +33,11 @@ def test_ids_and_logprobs_are_those_of_llama_cpp(name):
     assert errors(sample(name), name).max() < 0.01
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_the_cpu_backend_differs_only_by_its_rounded_activations(name):
+    assert errors(sample(name), name, "cpu").max() < 0.1
+
+
 @pytest.mark.parametrize("name", ["biased-llama", "wide-llama", "qwen2"])
 def test_rope_scaling_matters_to_those_logprobs_and_can_be_overridden(name):
     assert errors(sample(name), name, json_model_override_args={"rope_scaling": {}}).max() > 0.1
