@@ -32,6 +32,7 @@ ABSURD = struct.pack("<Q", 2**62)
         ({"qwen3.rope.scaling.type": "longrope"}, "gguf: rope type 'longrope'"),
         ({"qwen3.attention.head_count_kv": [1, 2]}, r"head_count_kv = \[1, 2\]"),
         ({"qwen3.attention.head_count": 0}, "head_count = 0"),
+        ({"qwen3.block_count": 2**30}, "block_count is 1073741824, but it has tensors for 1"),
         ({"qwen3.block_count": None}, "it has no qwen3.block_count"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer.ggml.model 't5'.*--tokenizer-path"),
         ({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "falcon"}, "tokenizer.ggml.pre 'falcon'"),

@@ -66,22 +66,15 @@ def family_of(header: Header) -> str:
 
 
 def config_fields(header: Header, family: str, tensors: Mapping[str, Stored]) -> dict[str, Any]:
-    keys = header.under(f"{family}.")
-    if missing := [f"{family}.{key}" for key in _REQUIRED if key not in keys]:
-        raise damaged(header.path, f"it has no {missing[0]}")
+    keys, sizes = header.under(f"{family}."), _sizes(header, family)
+    _refuse_other_keys(header, family, sizes["head_dim"])
     if "token_embd.weight" not in tensors:
         raise damaged(header.path, "it has no tensor token_embd.weight")
-    fields = _renamed(keys, _REQUIRED | _OPTIONAL)
-    for key, name in (_REQUIRED | _OPTIONAL).items():
-        if name in fields and not (isinstance(fields[name], int | float) and fields[name] > 0):
-            raise unsupported(header.path, f"{family}.{key} = {fields[name]!r:.80}", "one positive number")
-    head_size = fields.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
-    neutral = _NEUTRAL | {"attention.value_length": head_size, "rope.dimension_count": head_size}
-    for key, value in keys.items():
-        if key not in (*_REQUIRED, *_OPTIONAL, *_SCALING, *_HARMLESS) and value != neutral.get(key):
-            raise unsupported(header.path, f"{family}.{key} = {value!r:.80}")
+    layers = len({name.split(".")[1] for name in tensors if name.startswith("blk.")})
+    if layers != keys["block_count"]:
+        raise damaged(header.path, f"{family}.block_count is {keys['block_count']}, but it has tensors for {layers}")
     biased = {name.split(".")[-2].partition("_")[0] for name in tensors if name.endswith(".bias")}
-    return fields | {
+    return sizes | {
         "architectures": [_FAMILIES[family] + ("Model" if "pooling_type" in keys else "ForCausalLM")],
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
@@ -93,6 +86,25 @@ def config_fields(header: Header, family: str, tensors: Mapping[str, Stored]) ->
 
 def generation_fields(header: Header) -> dict[str, Any]:
     return read_vocabulary(header).generation_config | _renamed(header.under("general.sampling."), _SAMPLING)
+
+
+def _sizes(header: Header, family: str) -> dict[str, Any]:
+    keys = header.under(f"{family}.")
+    for key in _REQUIRED | _OPTIONAL:
+        if key in _REQUIRED and key not in keys:
+            raise damaged(header.path, f"it has no {family}.{key}")
+        if key in keys and not (isinstance(keys[key], int | float) and keys[key] > 0):
+            raise unsupported(header.path, f"{family}.{key} = {keys[key]!r:.80}", "one positive number")
+    return {"head_dim": keys["embedding_length"] // keys["attention.head_count"]} | _renamed(
+        keys, _REQUIRED | _OPTIONAL
+    )
+
+
+def _refuse_other_keys(header: Header, family: str, head_size: int) -> None:
+    neutral = _NEUTRAL | {"attention.value_length": head_size, "rope.dimension_count": head_size}
+    for key, value in header.under(f"{family}.").items():
+        if key not in (*_REQUIRED, *_OPTIONAL, *_SCALING, *_HARMLESS) and value != neutral.get(key):
+            raise unsupported(header.path, f"{family}.{key} = {value!r:.80}")
 
 
 def _rope_scaling(header: Header, scaling: dict[str, Any], divisors: Stored | None) -> dict[str, Any]:
