@@ -43,7 +43,8 @@ def test_adapters_get_room_that_steps_do_not_need(load, tmp_path):
     assert (load().limits.max_adapters, load(enable_lora=True).limits.max_adapters) == (0, 256)
     assert load().kv_bytes - load(enable_lora=True).kv_bytes == pytest.approx(8 * GIB / 20, rel=1e-3)
     gpu = CudaBackend(StandIn(memory=8 * GIB), deterministic=False, graph_limit=0)
-    assert load_model(ServerArgs(model_path=str(tmp_path), load_format="dummy"), gpu).spare_memory() == 6.75 * GIB
+    model = load_model(ServerArgs(model_path=str(tmp_path), load_format="dummy"), gpu)
+    assert model.spare_memory() == pytest.approx(6.75 * GIB)  # the stand-in's memory is always free
 
 
 def test_a_card_that_is_too_small_names_the_flag(load):
