@@ -11,15 +11,16 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import timedelta
 from itertools import cycle, pairwise
 from pathlib import Path
 from typing import Any, Final
 
 import httpx
-import torch.distributed as dist
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
-from torch.distributed.distributed_c10d import _new_process_group_helper
+from torch._C._distributed_c10d import PrefixStore, TCPStore
+from torch.distributed.distributed_c10d import GroupName, _new_process_group_helper
 
 from benchmarks.server import Server, headrace
 from headrace.bench.errors import BenchmarkError
@@ -28,7 +29,7 @@ from headrace.bench.workloads import random_tokens
 OLD, NEW = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
 FLAGS: Final = ("--max-total-tokens", 32768)
 STREAMS: Final = 8
-GROUP: Final = "benchmark"
+GROUP: Final = GroupName("benchmark")
 
 
 class Trainer:
@@ -58,9 +59,8 @@ class Trainer:
             port = probe.getsockname()[1]
         place = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "world_size": 2}
         joined = self._calls.submit(self.post, "/init_weights_update_group", group_name=GROUP, backend="gloo", **place)
-        store = dist.PrefixStore(GROUP, dist.TCPStore("127.0.0.1", port, 2, is_master=True))
-        timeout = dist.default_pg_timeout
-        self._group, _ = _new_process_group_helper(2, 0, [], "gloo", store, GROUP, timeout=timeout)  # type: ignore[no-untyped-call]
+        store = PrefixStore(GROUP, TCPStore("127.0.0.1", port, 2, is_master=True))
+        self._group, _ = _new_process_group_helper(2, 0, [], "gloo", store, GROUP, timeout=timedelta(minutes=10))
         joined.result()
 
     def _from_disk(self, folder: Path, version: str) -> None:

@@ -37,7 +37,7 @@ def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate) -> Ste
 
 def _stage(model: LoadedModel, update: PendingUpdate) -> list[Change] | None:
     """None where memory cannot hold a second copy. Each tensor has then been prepared once, and dropped."""
-    if _staging_bytes(update) <= model.spare_memory():
+    if _staging_bytes(model, update) <= model.spare_memory():
         with suppress(MemoryError):
             return list(_changes(model.backend.ops, update))
     for change in _changes(model.backend.ops, update):
@@ -46,10 +46,10 @@ def _stage(model: LoadedModel, update: PendingUpdate) -> list[Change] | None:
     return None
 
 
-def _staging_bytes(update: PendingUpdate) -> int:
-    """The packed copies, and as much again as the largest takes in passing."""
+def _staging_bytes(model: LoadedModel, update: PendingUpdate) -> int:
+    """The packed copies, and what the largest takes in passing: on a host, up to four copies in float32."""
     sizes = [held.nbytes for held in update.targets if isinstance(held, HeldMatrix)]
-    return sum(sizes) + 2 * max(sizes, default=0)
+    return sum(sizes) + (8 if model.info.device == "cpu" else 1) * max(sizes, default=0)
 
 
 def _changes(ops: LiveOps, update: PendingUpdate) -> Iterator[Change]:

@@ -9,8 +9,8 @@ from queue import SimpleQueue
 from typing import Any, Final, NoReturn
 
 import torch
-from torch.distributed import Backend, PrefixStore, TCPStore
-from torch.distributed.distributed_c10d import _new_process_group_helper
+from torch._C._distributed_c10d import PrefixStore, TCPStore
+from torch.distributed.distributed_c10d import GroupName, _new_process_group_helper
 
 _FOR_EVER: Final = timedelta(days=1)  # the engine keeps the time, and ends this process
 _UNWRITTEN: Final = 0xFF  # twice at a float's end, it makes a NaN that no arithmetic gives
@@ -23,9 +23,7 @@ class _Group:
         if backend == "nccl":
             torch.cuda.set_device(self._device)
         store = PrefixStore(name, TCPStore(host, port, size, timeout=_FOR_EVER))
-        self._group, _ = _new_process_group_helper(  # type: ignore[no-untyped-call]
-            size, rank, [], Backend(backend), store, group_name=name, timeout=_FOR_EVER
-        )
+        self._group, _ = _new_process_group_helper(size, rank, [], backend, store, GroupName(name), timeout=_FOR_EVER)
 
     def receive(self, size: int) -> memoryview:
         data = torch.empty(size, dtype=torch.uint8, device=self._device)
