@@ -146,7 +146,12 @@ async def test_pickles_need_an_admin_key_and_may_pass_the_usual_limit(connect, m
         assert kinds(engine) == [calls.SpoilUpdateReq]
     http, engine = connect(admin_api_key="admin")
     assert (await http.post(TENSOR, content=b"\xef\xbb\xbf\r\n" + json.dumps(body).encode(), headers=ADMIN)).is_success
-    assert sent(engine) == [calls.UpdateFromPickleReq(0, pickle, True)]
+    escaped = rb'{"serialized_named_tensors": ["AA\/\u0041"], "weight_version": "2"}'
+    assert (await http.post(TENSOR, content=escaped, headers=ADMIN)).is_success
+    assert sent(engine) == [
+        calls.UpdateFromPickleReq(0, pickle, True),
+        calls.UpdateFromPickleReq(0, b"\0\x0f\xc0", False, "2"),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,8 @@ def temporary_file() -> IO[bytes]:
     return tempfile.NamedTemporaryFile(prefix="headrace-weights-", suffix=".safetensors")
 
 
-def sole_pickle(field: str, payloads: Sequence[str | bytes]) -> bytes:
-    """SGLang's trainers send one payload for each rank, in base64 if it is text."""
+def sole_pickle(field: str, payloads: Sequence[str | memoryview | bytes]) -> bytes:
+    """SGLang's trainers send one payload for each rank, in base64 unless it is `bytes`."""
     if len(payloads) != 1:
         raise InvalidRequestError(f"`{field}` has {len(payloads)} payloads, but this server has 1 rank.", field)
     if isinstance(payload := payloads[0], bytes):

@@ -9,6 +9,7 @@ from google.protobuf.json_format import MessageToDict
 from grpc import StatusCode
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+from tokenizers import Tokenizer
 
 import headrace
 from tests.api.grpc.worker import Worker, endless, ends_with
@@ -20,7 +21,7 @@ def archive(worker):
     chunks = list(worker.stub.GetTokenizer(common.GetTokenizerRequest()))
     data = b"".join(chunk.data for chunk in chunks)
     assert [chunk.sha256 for chunk in chunks] == [""] * (len(chunks) - 1) + [hashlib.sha256(data).hexdigest()]
-    assert max(len(chunk.data) for chunk in chunks) == 64 << 10
+    assert max(len(chunk.data) for chunk in chunks) == min(len(data), 64 << 10)
     return ZipFile(io.BytesIO(data))
 
 
@@ -105,3 +106,11 @@ def test_the_tokenizer_comes_without_the_weights(worker, tiny_model):
     files = archive(worker)
     assert set(files.namelist()) == {path.name for path in Path(tiny_model).glob("*.json")}
     assert files.read("tokenizer.json") == Path(tiny_model, "tokenizer.json").read_bytes()
+
+
+def test_a_gguf_files_tokenizer_comes_as_the_usual_files():
+    with Worker(Path(__file__).parents[2] / "models/gguf/written/qwen2.gguf", "--max-total-tokens", 64) as worker:
+        files = archive(worker)
+        expected = worker.post("/tokenize", {"prompt": "Hello there"}).json()["tokens"]
+    assert Tokenizer.from_buffer(files.read("tokenizer.json")).encode("Hello there").ids == expected
+    assert "tokenizer_config.json" in files.namelist()

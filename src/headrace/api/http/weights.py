@@ -1,6 +1,8 @@
 """SGLang's routes for a trainer: weights, their version and their memory."""
 
 import asyncio
+import re
+from typing import Final
 
 from starlette.responses import Response
 
@@ -14,6 +16,9 @@ from headrace.service import weight_requests as requests
 from headrace.service.named_tensors import sole_pickle
 from headrace.service.parsing import convert
 from headrace.service.weights import Parcel
+
+_PAYLOAD_OPENING: Final = re.compile(rb'"serialized_named_tensors"\s*:\s*\[\s*"')
+_MOST_BEFORE_PAYLOAD: Final = 1 << 16
 
 
 def error_body(error: RequestError) -> object:
@@ -42,9 +47,21 @@ async def update_from_tensor(incoming: Incoming) -> Response:
 async def _from_pickle(incoming: Incoming, parcel: Parcel, upload: Upload) -> ControlReply:
     if not incoming.service.args.admin_api_key:
         raise RequestError("Pickled tensors need a server with --admin-api-key. Send a safetensors file instead.", 403)
-    update = await Incoming(incoming.service, incoming.request, await upload.read()).json(requests.PickledUpdate)
-    pickle = await asyncio.to_thread(sole_pickle, "serialized_named_tensors", update.serialized_named_tensors)
+    rest, lifted = await asyncio.to_thread(_lift_payload, await upload.read())
+    update = await Incoming(incoming.service, incoming.request, rest).json(requests.PickledUpdate)
+    payloads = [payload or lifted for payload in update.serialized_named_tensors]
+    pickle = await asyncio.to_thread(sole_pickle, "serialized_named_tensors", payloads)
     return await incoming.service.weights.from_pickle(parcel, pickle, update)
+
+
+def _lift_payload(body: bytes) -> tuple[bytes, memoryview]:
+    """Leave an empty string in its place. A parser would hold up every stream for as long as it took to read it."""
+    opening = _PAYLOAD_OPENING.search(body, endpos=_MOST_BEFORE_PAYLOAD)
+    start = opening.end() if opening else len(body)
+    end = body.find(b'"', start)
+    if end < 0 or body.find(b"\\", start, end) >= 0:
+        return body, memoryview(b"")
+    return body[:start] + body[end:], memoryview(body)[start:end]
 
 
 async def update_from_distributed(incoming: Incoming) -> Response:
