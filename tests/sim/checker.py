@@ -157,10 +157,9 @@ class Checker:
             assert reply.prompt_logprobs == alone.prompt_logprobs[:scored]
         assert reply.last.cached_tokens < len(spec.prompt)
         if drafts := reply.ending.drafts:
-            assert (
-                drafts.accepted <= min(drafts.proposed, count - 1)
-                and count - 1 <= drafts.steps + drafts.accepted + reply.last.num_retractions
-            )
+            prefills = 1 + reply.last.num_retractions
+            assert drafts.accepted <= drafts.proposed and drafts.accepted < count
+            assert count <= prefills + drafts.steps + drafts.accepted
         self._check_spans(reply)
 
     def _weights_before(self, spec, position):

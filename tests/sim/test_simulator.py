@@ -8,6 +8,7 @@ from headrace.core.step import StepPlan
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.memory import Memory
 from headrace.scheduler.scheduler import Scheduler
+from headrace.speculation.draft import Draft
 from tests.sim.simulate import simulate
 
 
@@ -84,6 +85,18 @@ def label_tokens_at_commit(monkeypatch):
     monkeypatch.setattr(Scheduler, "commit", commit_under_the_present_label)
 
 
+def verify_every_guess_under_the_first_edits(monkeypatch):
+    close = Draft.close
+
+    def close_with_stale_edits(draft, length):
+        close(draft, length)
+        for guess in draft.opening.segment.guesses:
+            if not draft.opening.constraint:
+                guess.edits = draft.opening.segment.edits
+
+    monkeypatch.setattr(Draft, "close", close_with_stale_edits)
+
+
 @pytest.mark.parametrize(
     ("plant", "verdict"),
     [
@@ -94,6 +107,7 @@ def label_tokens_at_commit(monkeypatch):
         (keep_the_kv_of_older_weights, "wrong tokens"),
         (label_only_the_kv_of_prompts, "wrong prefill spans"),
         (label_tokens_at_commit, "wrong spans"),
+        (verify_every_guess_under_the_first_edits, "wrong tokens"),
     ],
 )
 def test_a_planted_bug_is_caught_with_its_seed(monkeypatch, plant, verdict):

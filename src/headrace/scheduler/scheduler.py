@@ -128,7 +128,6 @@ class Scheduler:
         flight, now = self.flights.popleft(), self._clock()
         version, errors, logprobs, generated = flight.plan.weight_version, result.errors, result.logprobs, 0
         find_decoding, report, decoding = self._lists.decoding.get, self.outbox.report, ListKind.DECODING
-        openings, opened = self._openings, len(flight.plan.openings)
         if self._kv_versions:
             self._kv_versions.stamp(flight.plan)
         for index, (serial, segment) in enumerate(zip(flight.serials, flight.plan.segments, strict=True)):
@@ -147,8 +146,8 @@ class Scheduler:
             generated += added
             if index in logprobs:
                 req.logprobs += logprobs[index][:added]
-            if openings and index < opened:
-                openings.close(req, segment, added)
+            if self._openings and index < len(flight.plan.openings):
+                self._openings.close(req, segment, added)
             if reason is not None:
                 self._finish(req, reason)
             elif not added:

@@ -9,7 +9,7 @@ def decode_segment(req: Request) -> Segment:
     lease, spec, start = req.lease, req.spec, req.scheduled
     assert lease is not None
     tokens = req.tokens[start:] or [PENDING_TOKEN]
-    req.scheduled = start + len(tokens)
+    req.scheduled = start + 1
     edits = _edits(req) if req.edits_logits else None
     segment = Segment(lease.row, lease.serial, start, tokens, lease.page_tables, spec.sampler, spec.logprobs, edits)
     segment.adapter = spec.adapter

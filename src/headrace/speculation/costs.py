@@ -29,7 +29,7 @@ class StepCosts:
     """
 
     def __init__(self, knee: float) -> None:
-        # The first term is the price of guessing at all, which on a GPU is the loss of its graphs.
+        # The first term is the price of guessing at all, such as that of slower attention kernels. The rest are the powers.
         self._priors = [_LEAST_TERM, *(max(low**2 / (low**2 + knee**2), _LEAST_TERM) for low in _KNOTS[1:-1]), 1.0]
         self._terms = self._priors
         self._latest: _Timed | None = None
@@ -62,7 +62,7 @@ class StepCosts:
         ]
 
     def _log_cost(self, features: list[float]) -> float:
-        return sum(map(mul, self._terms, features))
+        return math.fsum(map(mul, self._terms, features))
 
 
 class Share:
@@ -76,7 +76,7 @@ class Share:
         if seconds > 0 and served_seconds:
             self._timings += 1
             surprise = _clamp(math.log(seconds / served_seconds / self.value), -_WORST_SURPRISE, _WORST_SURPRISE)
-            self.value *= math.exp(max(_LEARNING_RATE, 2 / self._timings**0.5) * surprise)
+            self.value *= math.exp(max(_LEARNING_RATE, 3 / self._timings) * surprise)
 
     def age(self) -> None:
         self.value += _FORGETTING * (self._expected - self.value)

@@ -1,5 +1,6 @@
 """One request's guesses for one step."""
 
+from contextlib import suppress
 from typing import Final
 
 from headrace.core.step import Guess, LogitEdits, Opening
@@ -16,6 +17,7 @@ class Draft:
         self.room = opening.room  # for more
         self.edits: LogitEdits | None = opening.segment.edits  # for the draw after the guesses
         self._guesses: list[Guess] = []
+        self._allowed = self.edits.allowed if self.edits else None
         self._advanced = 0
 
     @property
@@ -24,16 +26,14 @@ class Draft:
 
     def add(self, token: int, chance: float) -> None:
         """A token that nothing can follow ends the draft instead: the draw before it will give it anyway."""
-        try:
-            allowed = self._follow(token)
-        except Exception:  # if the answer really comes this way, its own commit meets the fault
+        if token in self.opening.spec.stop.token_ids or not self._grammar_goes_on(token):
             self.room = 0
             return
         self.room -= 1
         self.reaches.append(self.reach * chance)
         self.tokens.append(token)
         if self.edits:
-            self.edits = edits_after(self.opening.spec, self.opening.tokens, self.tokens, allowed)
+            self.edits = edits_after(self.opening.spec, self.opening.tokens, self.tokens, self._allowed)
         self._guesses.append(Guess(token, self.edits))
 
     def close(self, length: int) -> None:
@@ -42,20 +42,15 @@ class Draft:
         if self.opening.constraint and self._advanced:
             self.opening.constraint.roll_back(self._advanced)
 
-    def _follow(self, token: int) -> bytes | None:
-        """The mask after `token`."""
-        if token in self.opening.spec.stop.token_ids:
-            raise _DeadEndError
+    def _grammar_goes_on(self, token: int) -> bool:
         if (constraint := self.opening.constraint) is None:
-            return None
-        if self.edits and (allowed := self.edits.allowed) is not None and not allowed[token // 8] >> token % 8 & 1:
-            raise _DeadEndError
-        ended = constraint.advance(token)
-        self._advanced += 1
-        if ended:
-            raise _DeadEndError
-        return constraint.mask()
-
-
-class _DeadEndError(Exception):
-    pass
+            return True
+        if self._allowed is not None and not self._allowed[token // 8] >> token % 8 & 1:
+            return False
+        with suppress(Exception):  # if the answer really comes this way, its own commit meets the fault
+            ended = constraint.advance(token)
+            self._advanced += 1
+            if not ended:
+                self._allowed = constraint.mask()
+                return True
+        return False

@@ -1,7 +1,7 @@
 """How often guesses of each kind have been right."""
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Final, Self
 
 _PRIOR_WEIGHT: Final = 4.0  # in guesses
 _REQUEST_MEMORY: Final = 24.0
@@ -11,7 +11,7 @@ _SERVER_MEMORY: Final = 200.0
 class HitRates:
     """A server's rates start from fixed ones, and a request's from the server's. Old outcomes count for less."""
 
-    def __init__(self, priors: "Sequence[float] | HitRates") -> None:
+    def __init__(self, priors: Sequence[float] | Self) -> None:
         self._priors = priors
         self._keep = 1 - 1 / (_REQUEST_MEMORY if isinstance(priors, HitRates) else _SERVER_MEMORY)
         self._counts: dict[int, tuple[float, float]] = {}  # hits and guesses, by kind

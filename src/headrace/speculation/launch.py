@@ -24,15 +24,17 @@ from headrace.text.tokenizer import load_tokenizer
 logger = logging.getLogger(__name__)
 
 _DEFAULT_VERIFIED_TOKENS: Final = 16
+_MOST_VERIFIED_TOKENS: Final = 64  # more would gain nothing, and the pages lent for them would evict cached ones
 # About where a step's arithmetic begins to outlast reading the weights. Only a first guess.
 _KNEES: Final = {"cpu": 6.0, "cuda": 128.0}
-_GPU_GRAPH_BYTES: Final = 1 << 30
+_GPU_GRAPH_BYTES: Final = 1 << 30  # for a second model's graphs and buffers
 _COMPARED_EVERY: Final = 16  # tokens; two vocabularies that differ do so all over
 
 
 def most_guesses(args: ServerArgs) -> int:
     """As in SGLang, the flag also counts the token that a step starts from."""
-    return (args.speculative_num_draft_tokens or _DEFAULT_VERIFIED_TOKENS) - 1 if args.speculative_algorithm else 0
+    verified = min(args.speculative_num_draft_tokens or _DEFAULT_VERIFIED_TOKENS, _MOST_VERIFIED_TOKENS)
+    return verified - 1 if args.speculative_algorithm else 0
 
 
 def load_models(args: ServerArgs, backend: Backend | None = None) -> list[LoadedModel]:
@@ -56,7 +58,7 @@ def load_models(args: ServerArgs, backend: Backend | None = None) -> list[Loaded
     graphs = _GPU_GRAPH_BYTES if resolve_device(args) == "cuda" else 0
     model = load_model(args, backend, replace(size, weights=size.weights + graphs))
     limits = model.info.limits
-    logger.info("The draft model follows")
+    logger.info("Loading the draft model, with the same limits")
     draft = replace(
         draft,
         context_length=min(context, limits.context_length),
