@@ -1,133 +1,52 @@
-// Causal attention over pages, as two matmuls around a running softmax.
+// Causal attention over pages.
 //
-// A row is one query head of one token. Each row meets its keys in the blocks that kKeyBlock fixes, in order, and
-// never takes a term from past its own position. Which rows share a tile therefore changes nothing.
+// A row is one query head of one token. It makes a summary of each block of keys, which depends on nothing but the keys
+// up to its own position, and absorbs the summaries in order. Who shares a tile or a task therefore changes nothing.
+#include "kernels/attention_block.h"
 #include "kernels/entries.h"
 #include "kernels/tile.h"
 
 namespace headrace::HEADRACE_ISA {
 namespace {
 
-constexpr int kMostRows = kRegisters > 16 ? 6 : kTileRows;
-constexpr Index kBlockPages = kKeyBlock / kPageTokens;
+// The scratch has two summaries' room for each row. One is for all its keys so far, and the other holds its query.
+Summary& running(const AttentionTask& task, Index row) {
+  return summary_at({task.scratch, 2 * task.summary_size}, row);
+}
+float& query_unit(const AttentionTask& task, Index row) { return task.scratch[(2 * row + 1) * task.summary_size]; }
+std::int16_t* query_numbers(const AttentionTask& task, Index row) {
+  return reinterpret_cast<std::int16_t*>(&query_unit(task, row) + kSummaryHeader);
+}
 
-// As many vectors as the registers hold, beside the operands.
-template <int Height>
-constexpr int kWidth = 5 * Height < kRegisters ? 4 : 2;
+float* head_of(const AttentionTask& task, Rows rows, Index query, Index head) {
+  return rows.data + task.queries[query].row * rows.stride + head * task.size;
+}
 
-// What each row carries from block to block.
-struct State {
-  float* data;
-  Index padded_size;
+void clear(Summary& summary, Index size) {
+  summary = {-__FLT_MAX__, 0, 1};
+  for (Index i = 0; i < size; i += kLanes) store(summary.mix() + i, Floats{});
+}
 
-  Index stride() const { return 2 * padded_size + 2 * kLanes; }
-  float* query(Index row) const { return data + row * stride(); }  // scaled, so that scores are powers of two
-  float* mix(Index row) const { return query(row) + padded_size; }
-  float* weight_sums(Index row) const { return mix(row) + padded_size; }
-  float* peak(Index row) const { return weight_sums(row) + kLanes; }  // the same in every lane
-};
-
-// The pages of one block of keys. The last stands in for any that are missing, whose scores nobody reads.
-struct Block {
-  const Half* pages[kBlockPages];
-  Index size;
-  // From each page to its counterpart in the block that comes next. A tile that fetches asks for what it finds there.
-  Index onward[kBlockPages];
-};
-
-void fetch(const Half* address) { prefetch(reinterpret_cast<std::uintptr_t>(address)); }
-
-template <int Height, bool Fetches>
-__attribute__((noinline)) void score(const Block& block, Index keys, const float* queries, Index stride,
-                                     float* scores) {
-  constexpr int Width = kWidth<Height>;
-  constexpr Index kPages = ceil_div(Width * kLanes, kPageTokens);
-  for (Index first = 0; first < keys; first += Width * kLanes) {
-    const Index page = first / kPageTokens, slot = Width * kLanes < kPageTokens ? first % kPageTokens : 0;
-    Tile<Height, Width> tile;
-    tile.clear();
-    const auto add_dimension = [&](Index i) __attribute__((always_inline)) {
-      tile.add(queries + i, stride, [&](int v) {
-        const Index key = v * kLanes;
-        return load_halves(block.pages[page + key / kPageTokens] + i * kPageTokens + slot + key % kPageTokens);
-      });
-    };
-    for (Index i = 0; i < block.size; i += 2) {
-      if constexpr (Fetches) {
-        for (Index p = 0; p < kPages; ++p) fetch(block.pages[page + p] + block.onward[page + p] + i * kPageTokens);
-      }
-      add_dimension(i);
-      add_dimension(i + 1);
-    }
-    tile.store_to(scores + first, kKeyBlock);
+void absorb(Summary& all, Summary& block, Index size) {
+  const float peak = block.peak > all.peak ? block.peak : all.peak;
+  const Floats fade = exp2(splat(all.peak - peak)), gain = exp2(splat(block.peak - peak)), unit = gain * block.unit;
+  all.peak = peak;
+  all.total_weight = all.total_weight * fade[0] + block.total_weight * gain[0];
+  for (Index i = 0; i < size; i += kLanes) {
+    store(all.mix() + i, multiply_add(load(block.mix() + i), unit, load(all.mix() + i) * fade));
   }
 }
 
-// Turns one row's scores into weights, and rescales what it has gathered if they hold a new peak.
-void soften(const State& state, Index row, float* scores, Index keys) {
-  const Index last = (keys - 1) / kLanes * kLanes;
-  if (keys - last < kLanes) store(scores + last, keep_first(keys - last, load(scores + last), -kInfinity));
-  const Floats old_peak = load(state.peak(row));
-  Floats highest = old_peak;
-  for (Index i = 0; i < keys; i += kLanes) highest = max(load(scores + i), highest);
-  const Floats peak = splat(max_of(highest));
-
-  Floats sums{};
-  for (Index i = 0; i < keys; i += kLanes) {
-    const Floats weights = exp2(load(scores + i) - peak);
-    store(scores + i, weights);
-    sums += weights;
-  }
-  const Floats fade = exp2(old_peak - peak);
-  float* mix = state.mix(row);
-  for (Index i = 0; i < state.padded_size; i += kLanes) store(mix + i, load(mix + i) * fade);
-  store(state.weight_sums(row), multiply_add(load(state.weight_sums(row)), fade, sums));
-  store(state.peak(row), peak);
-}
-
-// Adds the weighted values of keys `from` to `to` to each row's mix, from `column` on.
-template <int Height, bool Fetches, int Width = kWidth<Height>>
-__attribute__((noinline)) void gather(const Block& block, Index from, Index to, const float* weights, float* mix,
-                                      Index stride, Index column = 0) {
-  const Index size = block.size;
-  for (; column + (Width - 1) * kLanes < size; column += Width * kLanes) {
-    Tile<Height, Width> tile;
-    tile.load_from(mix + column, stride);
-    for (Index key = from; key < to;) {
-      const Index page = key / kPageTokens, end = min(to, (page + 1) * kPageTokens), onward = block.onward[page];
-      const Half* value = block.pages[page] + (kPageTokens + key % kPageTokens) * size + column;
-#pragma GCC unroll 4
-      for (; key < end; ++key, value += size) {
-        if constexpr (Fetches) {
-          for (Index i = 0; i < Width * kLanes; i += kCacheLine / sizeof(Half)) fetch(value + onward + i);
-        }
-        tile.add(weights + key, kKeyBlock, [&](int v) { return load_halves(value + v * kLanes); });
-      }
-    }
-    tile.store_to(mix + column, stride);
-  }
-  if constexpr (Width > 1) {
-    if (column < size) gather<Height, Fetches, Width / 2>(block, from, to, weights, mix, stride, column);
-  }
-}
-
-// `keys` tells how many of the block's keys each row sees. It never falls from one row to the next.
-template <int Height, bool Fetches>
-void attend_tile(const State& state, const Block& block, Index first_row, const Index* keys) {
-  alignas(kCacheLine) float scores[Height * kKeyBlock];
-  score<Height, Fetches>(block, keys[Height - 1], state.query(first_row), state.stride(), scores);
-  for (int i = 0; i < Height; ++i) soften(state, first_row + i, scores + i * kKeyBlock, keys[i]);
-  gather<Height, Fetches>(block, 0, keys[0], scores, state.mix(first_row), state.stride());
-  // A zero weight would not do as a mask: the value under it may be NaN.
-  for (int i = 1; i < Height; ++i) {
-    if (keys[i] == keys[0]) continue;
-    gather<1, false>(block, keys[0], keys[i], scores + i * kKeyBlock, state.mix(first_row + i), 0);
-  }
+void conclude(Summary& all, Index size, float* output) {
+  const float factor = 1 / all.total_weight;
+  for (Index i = 0; i < size; i += kLanes) store_first(size - i, output + i, load(all.mix() + i) * factor);
 }
 
 // The queries from `first` to `end`, which have the block of keys at `start` in common.
 struct Party {
   Index start, first, end;
+
+  explicit operator bool() const { return first < end; }
 };
 
 Index keys_seen(const Query& query, Index start) { return min(query.position + 1 - start, kKeyBlock); }
@@ -142,68 +61,125 @@ bool shares_block(const Query& query, const Query& next, Index start) {
 
 // The first party at `start` among the queries from `first` on, or an empty one.
 Party find_party(const AttentionTask& task, Index start, Index first) {
+  if (start == task.end_block * kKeyBlock) return {};
   while (first < task.count && task.queries[first].position < start) ++first;
   Index end = min(first + 1, task.count);
   while (end < task.count && shares_block(task.queries[end - 1], task.queries[end], start)) ++end;
   return {start, first, end};
 }
 
-Index page_offset(const AttentionTask& task, Party party, Index page) {
-  const Query& furthest = task.queries[party.end - 1];
-  return furthest.pages[min(party.start / kPageTokens + page, furthest.position / kPageTokens)];
+Index page_count(const AttentionTask& task, Party party) {
+  return party ? ceil_div(keys_seen(task.queries[party.end - 1], party.start), kPageTokens) : 0;
 }
 
-void attend_block(const AttentionTask& task, const State& state, Party party, Party next) {
-  Block block;
+Index place_of(const AttentionTask& task, Party party, Index page) {
+  return task.queries[party.end - 1].pages[party.start / kPageTokens + page];
+}
+
+const std::byte* page_of(const AttentionTask& task, Party party, Index page) {
+  return task.kv.numbers + place_of(task, party, page) * task.kv.page_bytes;
+}
+
+// Fetches the units of a party's pages, and the whole of those from `first_whole` on.
+void fetch_pages(const AttentionTask& task, Party party, Index first_whole) {
+  for (Index page = 0, pages = page_count(task, party); page < pages; ++page) {
+    const PageUnits& units = task.kv.units[place_of(task, party, page)];
+    fetch_lines<1>(units.keys);
+    fetch_lines<1>(units.values);
+    if (page < first_whole) continue;
+    const std::byte* start = page_of(task, party, page);
+    for (Index i = 0; i < task.kv.page_bytes; i += kFetchBytes) fetch_lines<1>(start + i);
+  }
+}
+
+// `seen` tells how many of the block's keys each row sees. It never falls from one row to the next.
+template <class Number>
+void summarize(const AttentionTask& task, const KeyBlock& block, Index first_row, Index height, const Index* seen,
+               Rows summaries) {
+  alignas(kCacheLine) float scores[kAttendingRows * kScoreStride];
+  alignas(kCacheLine) std::int16_t weights[kAttendingRows * kKeyBlock];
+  const Index keys = seen[height - 1], query_stride = query_numbers(task, 1) - query_numbers(task, 0);
+  float units[kAttendingRows];
+  for (Index i = 0; i < height; ++i) units[i] = query_unit(task, first_row + i);
+  with_constant<kAttendingRows>(height, [&]<int Height>(Constant<Height>) {
+    score_keys<Number, Height>(block, keys, query_numbers(task, first_row), query_stride, scores);
+  });
+  soften(block, keys, height, seen, units, scores, weights, summaries);
+  with_constant<kAttendingRows>(
+      height, [&]<int Height>(Constant<Height>) { mix_values<Number, Height>(block, keys, weights, summaries); });
+}
+
+void attend_block(const AttentionTask& task, Party party, Party next) {
+  const Index pages = page_count(task, party), next_pages = min(pages, page_count(task, next));
+  const Index rows = (party.end - party.first) * task.group, tiles = ceil_div(rows, kAttendingRows);
+  KeyBlock block;
   block.size = task.size;
   for (Index page = 0; page < kBlockPages; ++page) {
-    const Index offset = page_offset(task, party, page);
-    block.pages[page] = task.kv + offset;
-    block.onward[page] = next.first < next.end ? page_offset(task, next, page) - offset : 0;
+    block.pages[page] = page_of(task, party, min(page, pages - 1));
+    block.units[page] = task.kv.units + place_of(task, party, min(page, pages - 1));
   }
-  for_each_tile<kMostRows>((party.end - party.first) * task.group, [&](Index offset, Index height) {
+  fetch_pages(task, next, pages);
+
+  const Rows spare{task.scratch + 2 * task.count * task.group * task.summary_size, task.summary_size};
+  Index tile = 0, query = party.first, head = 0;
+  for_each_tile<kAttendingRows>(rows, [&](Index offset, Index height) {
+    // The tiles take turns at fetching the next party's pages, so that memory is busy all the time.
+    __builtin_memcpy(block.ahead, block.pages, sizeof block.pages);
+    for (Index page = tile++; page < next_pages; page += tiles) block.ahead[page] = page_of(task, next, page);
+    Index seen[kAttendingRows];
+    for (Index i = 0; i < height; ++i) {
+      seen[i] = keys_seen(task.queries[query], party.start);
+      if (++head == task.group) head = 0, ++query;
+    }
     const Index row = party.first * task.group + offset;
-    Index keys[kMostRows];
-    for (Index i = 0; i < height; ++i) keys[i] = keys_seen(task.queries[(row + i) / task.group], party.start);
-    with_constant<kMostRows>(height, [&]<int Height>(Constant<Height>) {
-      (offset == 0 ? attend_tile<Height, true> : attend_tile<Height, false>)(state, block, row, keys);
-    });
+    const auto [kept, stride] = task.summaries;
+    const Rows found = kept ? Rows{kept + row * stride + party.start / kKeyBlock * task.summary_size, stride} : spare;
+    (task.kv.int8 ? summarize<std::int8_t> : summarize<std::int16_t>)(task, block, row, height, seen, found);
+    if (kept) return;
+    for (Index i = 0; i < height; ++i) absorb(running(task, row + i), summary_at(found, i), task.size);
   });
 }
 
-float* head_of(const AttentionTask& task, Rows rows, Index row) {
-  return rows.data + task.queries[row / task.group].row * rows.stride + row % task.group * task.size;
-}
-
-void begin_row(const AttentionTask& task, const State& state, Index row) {
-  const float* query = head_of(task, task.input, row);
-  for (Index i = 0; i < task.size; i += kLanes) {
-    store(state.query(row) + i, load(query + i) * (task.scale * kLog2E));
-    store(state.mix(row) + i, Floats{});
+// Calls `body(row, query, head)`.
+template <class Body>
+void for_each_head(const AttentionTask& task, Body body) {
+  for (Index query = 0; query < task.count; ++query) {
+    for (Index head = 0; head < task.group; ++head) body(query * task.group + head, query, head);
   }
-  store(state.weight_sums(row), Floats{});
-  store(state.peak(row), splat(-__FLT_MAX__));
-}
-
-void end_row(const AttentionTask& task, const State& state, Index row) {
-  float* output = head_of(task, task.output, row);
-  const float factor = 1 / sum_of(load(state.weight_sums(row)));
-  for (Index i = 0; i < task.size; i += kLanes)
-    store_first(task.size - i, output + i, load(state.mix(row) + i) * factor);
 }
 
 }  // namespace
 
 void attention(const AttentionTask& task) {
-  const State state{task.scratch, ceil_div(task.size, kLanes) * kLanes};
-  const Index rows = task.count * task.group;
-  for (Index row = 0; row < rows; ++row) begin_row(task, state, row);
-  for (Party party = find_party(task, 0, 0), next; party.first < party.end; party = next) {
+  Party party = find_party(task, task.first_block * kKeyBlock, 0);
+  fetch_pages(task, party, 0);
+  for_each_head(task, [&](Index row, Index query, Index head) {
+    const float* input = head_of(task, task.input, query, head);
+    const float unit = shorts::quantize(input, task.size, shorts::kLargest, query_numbers(task, row));
+    query_unit(task, row) = unit * task.scale * kLog2E;  // so that scores are powers of two
+    clear(running(task, row), task.size);
+  });
+  for (Party next; party; party = next) {
     next = find_party(task, party.start, party.end);
-    if (next.first == next.end) next = find_party(task, party.start + kKeyBlock, 0);
-    attend_block(task, state, party, next);
+    if (!next) next = find_party(task, party.start + kKeyBlock, 0);
+    attend_block(task, party, next);
   }
-  for (Index row = 0; row < rows; ++row) end_row(task, state, row);
+  if (task.summaries.data) return;
+  for_each_head(task, [&](Index row, Index query, Index head) {
+    conclude(running(task, row), task.size, head_of(task, task.output, query, head));
+  });
+}
+
+void merge_attention(const AttentionTask& task) {
+  for_each_head(task, [&](Index row, Index query, Index head) {
+    const Rows blocks{task.summaries.data + row * task.summaries.stride, task.summary_size};
+    Summary& all = running(task, 0);
+    clear(all, task.size);
+    for (Index block = 0; block <= task.queries[query].position / kKeyBlock; ++block) {
+      absorb(all, summary_at(blocks, block), task.size);
+    }
+    conclude(all, task.size, head_of(task, task.output, query, head));
+  });
 }
 
 }  // namespace headrace::HEADRACE_ISA

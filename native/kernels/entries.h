@@ -16,6 +16,7 @@ void layer_norm(const float* input, Index width, Norm norm, const float* bias, f
 void activate(const float* input, Index width, Curve curve, float* output);
 void rope_store(const RopeTask& task);
 void attention(const AttentionTask& task);
+void merge_attention(const AttentionTask& task);
 Peak peak(const float* logits, Index count);
 Index find(const float* values, Index from, Index count, float floor);
 double weigh(const float* logits, Index count, float peak, float coldness, float* weights);

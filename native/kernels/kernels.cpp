@@ -20,6 +20,7 @@ constinit const Kernels kKernels = {
     .activate = activate,
     .rope_store = rope_store,
     .attention = attention,
+    .merge_attention = merge_attention,
     .peak = peak,
     .find = find,
     .weigh = weigh,

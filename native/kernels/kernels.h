@@ -32,6 +32,7 @@ struct Kernels {
   void (*activate)(const float* input, Index width, Curve, float* output);
   void (*rope_store)(const RopeTask&);
   void (*attention)(const AttentionTask&);
+  void (*merge_attention)(const AttentionTask&);
 
   Peak (*peak)(const float* logits, Index count);
   // The first index from `from` on whose value is at least `floor`, or `count`.

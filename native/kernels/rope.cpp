@@ -1,20 +1,9 @@
 // Rotates a token's queries and keys, and stores its keys and values.
 #include "kernels/entries.h"
-#include "kernels/vector.h"
+#include "kernels/shorts.h"
 
 namespace headrace::HEADRACE_ISA {
 namespace {
-
-constexpr float kLargestHalf = 65504;
-
-// Stores `count` values `stride` apart. One that float16 cannot hold saturates; a NaN stays a NaN.
-void store_saturated(const float* values, Index count, Half* to, Index stride) {
-  for (Index i = 0; i < count; i += kLanes) {
-    Half halves[kLanes];
-    store_halves(halves, min(splat(kLargestHalf), max(splat(-kLargestHalf), load(values + i))));
-    for (Index lane = 0; lane < min(kLanes, count - i); ++lane) to[(i + lane) * stride] = halves[lane];
-  }
-}
 
 void norm_and_rotate(const RopeTask& task, const float* head, Norm norm, float* output) {
   if (norm.weight) {
@@ -30,20 +19,62 @@ void norm_and_rotate(const RopeTask& task, const float* head, Norm norm, float* 
   }
 }
 
+// A few channels of a key are far larger than the rest, and would use up 8 bits. A Hadamard transform spreads them over
+// the head. It is a rotation, so doing the same to queries leaves the scores as they were.
+void spread(float* __restrict head, Index size, float* __restrict spare) {
+  constexpr float kRootHalf = 0.70710678f;
+  const Index pairs = size / 2;
+  for (Index rest = size; rest % 2 == 0; rest /= 2) {
+    for (Index i = 0; i < pairs; ++i) {
+      spare[i] = (head[2 * i] + head[2 * i + 1]) * kRootHalf;
+      spare[pairs + i] = (head[2 * i] - head[2 * i + 1]) * kRootHalf;
+    }
+    __builtin_memcpy(head, spare, size * sizeof(float));
+  }
+}
+
+// Other threads write the page's other slots, so this writes no byte but its own.
+template <class Number>
+void store_head(const RopeTask& task, Index page, const float* key, const float* value, std::int16_t* rounded) {
+  const Index size = task.heads.size, slot = task.slot;
+  Number* numbers = reinterpret_cast<Number*>(task.kv.numbers + page * task.kv.page_bytes);
+  constexpr float kLargest = (1 << (8 * sizeof(Number) - 1)) - 1;
+  Number* keys = numbers + 2 * slot;
+  Number* values = numbers + (kPageTokens + slot / 2 * 2) * size + slot % 2;
+
+  const float key_unit = shorts::quantize(key, size, kLargest, rounded);
+  for (Index i = 0; i < size; i += 2) {
+    const Number pair[] = {static_cast<Number>(rounded[i]), static_cast<Number>(rounded[i + 1])};
+    __builtin_memcpy(keys + i * kPageTokens, pair, sizeof pair);
+  }
+  const float value_unit = shorts::quantize(value, size, kLargest, rounded);
+  for (Index i = 0; i < size; ++i) values[2 * i] = static_cast<Number>(rounded[i]);
+
+  const bool finite = key_unit + value_unit < kInfinity;
+  PageUnits& units = task.kv.units[page];
+  units.keys[slot] = finite ? key_unit : __builtin_nanf("");
+  units.values[slot] = finite ? value_unit : 0;
+}
+
 }  // namespace
 
 void rope_store(const RopeTask& task) {
   const auto [query_heads, kv_heads, size] = task.heads;
+  float* spare = task.scratch + size + kSlack;
+  const auto turn = [&](const float* head, Norm norm, float* output) {
+    norm_and_rotate(task, head, norm, output);
+    if (task.kv.int8) spread(output, task.heads.size, spare);
+  };
   for (Index head = 0; head < query_heads; ++head) {
-    norm_and_rotate(task, task.qkv + head * size, task.query_norm, task.queries + head * size);
+    turn(task.qkv + head * size, task.query_norm, task.queries + head * size);
   }
   const float* keys = task.qkv + query_heads * size;
   const float* values = keys + kv_heads * size;
   for (Index head = 0; head < kv_heads; ++head) {
-    Half* page = task.page + head * task.head_stride;
-    norm_and_rotate(task, keys + head * size, task.key_norm, task.scratch);
-    store_saturated(task.scratch, size, page + task.slot, kPageTokens);
-    store_saturated(values + head * size, size, page + (kPageTokens + task.slot) * size, 1);
+    turn(keys + head * size, task.key_norm, task.scratch);
+    (task.kv.int8 ? store_head<std::int8_t> : store_head<std::int16_t>)(task, task.page + head * task.head_stride,
+                                                                        task.scratch, values + head * size,
+                                                                        reinterpret_cast<std::int16_t*>(spare));
   }
 }
 

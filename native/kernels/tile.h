@@ -1,4 +1,4 @@
-// The block of sums that matmul and attention both keep in registers.
+// From a count of rows to tiles, whose heights the compiler must know.
 #pragma once
 
 #include "kernels/vector.h"
@@ -28,62 +28,5 @@ HEADRACE_INLINE void for_each_tile(Index rows, Body body) {
     first += count;
   }
 }
-
-// Each sum is one lane of one register, and takes its terms in the order given. So the shape of a tile, and a row's
-// place in it, cannot change a result.
-template <int Height, int Width>
-struct Tile {
-  Floats sums[Height][Width];
-
-  HEADRACE_INLINE void clear() {
-    HEADRACE_UNROLL
-    for (int row = 0; row < Height; ++row) {
-      HEADRACE_UNROLL
-      for (int v = 0; v < Width; ++v) sums[row][v] = Floats{};
-    }
-  }
-
-  HEADRACE_INLINE void load_from(const float* from, Index stride) {
-    HEADRACE_UNROLL
-    for (int row = 0; row < Height; ++row) {
-      HEADRACE_UNROLL
-      for (int v = 0; v < Width; ++v) sums[row][v] = load(from + row * stride + v * kLanes);
-    }
-  }
-
-  HEADRACE_INLINE void store_to(float* to, Index stride) const {
-    HEADRACE_UNROLL
-    for (int row = 0; row < Height; ++row) {
-      HEADRACE_UNROLL
-      for (int v = 0; v < Width; ++v) store(to + row * stride + v * kLanes, sums[row][v]);
-    }
-  }
-
-  // sums[row][v] += scalars[row * stride] * vector(v). The shorter side is held in registers while the other streams.
-  template <class LoadVector>
-  HEADRACE_INLINE void add(const float* scalars, Index stride, LoadVector vector) {
-    if constexpr (Width <= Height) {
-      Floats held[Width];
-      HEADRACE_UNROLL
-      for (int v = 0; v < Width; ++v) held[v] = vector(v);
-      HEADRACE_UNROLL
-      for (int row = 0; row < Height; ++row) {
-        const Floats scalar = splat(scalars[row * stride]);
-        HEADRACE_UNROLL
-        for (int v = 0; v < Width; ++v) sums[row][v] = multiply_add(scalar, held[v], sums[row][v]);
-      }
-    } else {
-      Floats held[Height];
-      HEADRACE_UNROLL
-      for (int row = 0; row < Height; ++row) held[row] = splat(scalars[row * stride]);
-      HEADRACE_UNROLL
-      for (int v = 0; v < Width; ++v) {
-        const Floats values = vector(v);
-        HEADRACE_UNROLL
-        for (int row = 0; row < Height; ++row) sums[row][v] = multiply_add(held[row], values, sums[row][v]);
-      }
-    }
-  }
-};
 
 }  // namespace headrace::HEADRACE_ISA

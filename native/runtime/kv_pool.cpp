@@ -3,16 +3,24 @@
 namespace headrace {
 
 KvPool::KvPool(Index layers, Heads heads, Index pages, bool int8)
-    : layers_(layers), heads_(heads), pages_(pages), memory_(checked_bytes()) {
-  require(!int8, "KV cannot be stored in 8 bits");
+    : layers_(layers),
+      heads_(heads),
+      pages_(pages),
+      int8_(int8),
+      units_(checked_size() * sizeof(PageUnits)),
+      numbers_(checked_size() * page_bytes() + kSlack * sizeof(float)) {}
+
+KvPages KvPool::of(Index layer, Index head) const {
+  const Index first = (layer * heads_.kv + head) * kSlabPages;
+  return {numbers_.as<std::byte>() + first * page_bytes(), units_.as<PageUnits>() + first, page_bytes(), int8_};
 }
 
-Index KvPool::checked_bytes() const {
+Index KvPool::checked_size() const {
   require(layers_ > 0 && pages_ > 0, "the KV pool needs at least one layer and one page");
   require(heads_.kv > 0 && heads_.query > 0 && heads_.query % heads_.kv == 0, "KV heads must divide query heads");
   require(heads_.size > 0 && heads_.size % 2 == 0, "the head size must be even");
-  require(1.0 * layers_ * heads_.query * heads_.size * pages_ < 0x1p50, "the KV pool is too large");
-  return (ceil_div(pages_, kSlabPages) * slab_size() + kSlack) * sizeof(Half);
+  require(1.0 * layers_ * heads_.query * heads_.size * pages_ < 0x1p48, "the KV pool is too large");
+  return ceil_div(pages_, kSlabPages) * slab_size();
 }
 
 }  // namespace headrace

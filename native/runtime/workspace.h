@@ -22,7 +22,7 @@ struct Workspace {
   KvPool kv;
   Index token_limit;
   Buffer scratch;  // a row for each thread
-  mutable Scratch operands[std::size(kOperandBytes)], addends, low_rank;
+  mutable Scratch operands[std::size(kOperandBytes)], addends, low_rank, summaries;
 };
 
 struct NormWeights {

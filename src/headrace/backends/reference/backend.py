@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.backend import Batch, Embedder, Forward, KvShape, PendingReadings, Program, Readings
 from headrace.backends.ops import Context, EmbeddingOps
+from headrace.backends.reference.kv import Int8Kv, Kv
 from headrace.backends.reference.ops import ReferenceOps, Step, floats
 from headrace.backends.reference.sampling import read
 from headrace.core.info import Limits
@@ -20,15 +21,13 @@ class _Finished(Struct):
 
 class _ReferenceProgram:
     def __init__(self, forward: Forward, kv: KvShape, limits: Limits) -> None:
-        shape = (kv.layers, limits.max_total_tokens, kv.heads.kv, kv.heads.size)
         self._forward = forward
-        self._keys = np.zeros(shape, np.float16)
-        self._values = np.zeros(shape, np.float16)
+        self._kv = (Int8Kv if kv.int8 else Kv)(kv, limits.max_total_tokens)
 
     # An overflow is an ordinary outcome here: it ends in a probability of zero, or in NO_TOKEN.
     @np.errstate(all="ignore")
     def launch(self, batch: Batch) -> PendingReadings:
-        step = Step(batch, self._keys, self._values)
+        step = Step(batch, self._kv)
         logits = floats(self._forward(Context(step)))
         positions = [position for position, _ in step.tokens()]
         readings = Readings([], {})
@@ -41,7 +40,7 @@ class _ReferenceProgram:
 
     @np.errstate(all="ignore")
     def embed(self, batch: Batch) -> NDArray[np.float32]:
-        return floats(self._forward(Context(Step(batch, self._keys, self._values))))
+        return floats(self._forward(Context(Step(batch, self._kv))))
 
 
 class ReferenceBackend:

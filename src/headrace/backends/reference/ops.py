@@ -29,6 +29,7 @@ from headrace.backends.ops import (
     Vector,
 )
 from headrace.backends.quantized import Quantized, Scheme
+from headrace.backends.reference.kv import Kv
 from headrace.backends.reference.matrix import Stack, quantize, stack_of
 from headrace.core.info import Pooling
 from headrace.core.step import PAGE_TOKENS
@@ -37,11 +38,10 @@ Floats = NDArray[np.float32]
 
 
 class Step(Struct):
-    """What a `Context` holds. Keys and values are `[layers, slots, kv heads, head size]`."""
+    """What a `Context` holds."""
 
     batch: Batch
-    keys: NDArray[np.float16]
-    values: NDArray[np.float16]
+    kv: Kv
 
     def tokens(self, two_way: bool = False) -> Iterator[tuple[int, NDArray[np.int64]]]:
         """Each token's position, and the slots of its sequence up to and including its own, or its segment's last."""
@@ -79,11 +79,6 @@ def _like(x: Tensor, values: Floats) -> Tensor:
     return Tensor(_Rows(values, cast(_Rows, x).adapters))
 
 
-def _saturated(x: Floats) -> Floats:
-    largest = float(np.finfo(np.float16).max)
-    return np.clip(x, -largest, largest)
-
-
 def _normed(x: Floats, norm: Norm | None) -> Floats:
     if norm is None:
         return x
@@ -94,8 +89,8 @@ def _normed(x: Floats, norm: Norm | None) -> Floats:
 def _attend(step: Step, queries: Tensor, layer: int, heads: Heads, scale: float, two_way: bool) -> Tensor:
     outputs = []
     for row, (_, slots) in zip(floats(queries), step.tokens(two_way), strict=True):
-        keys = step.keys[layer, slots].astype(np.float32).transpose(1, 2, 0)  # [kv heads, size, positions]
-        values = step.values[layer, slots].astype(np.float32).transpose(1, 0, 2)
+        keys = step.kv.keys[layer, slots].transpose(1, 2, 0)  # [kv heads, size, positions]
+        values = step.kv.values[layer, slots].transpose(1, 0, 2)
         scores = row.reshape(heads.kv, -1, heads.size) @ keys * np.float32(scale)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         outputs.append((weights / weights.sum(axis=-1, keepdims=True) @ values).ravel())
@@ -172,9 +167,8 @@ class ReferenceOps:
         queries = []
         for row, (position, slots) in zip(floats(qkv), step.tokens(), strict=True):
             query, key, value = np.split(row.reshape(-1, heads.size), [heads.query, heads.query + heads.kv])
-            step.keys[layer, slots[-1]] = _saturated(rotation.apply(_normed(key, key_norm), position))
-            step.values[layer, slots[-1]] = _saturated(value)
-            queries.append(rotation.apply(_normed(query, query_norm), position).ravel())
+            step.kv.store(layer, slots[-1], rotation.apply(_normed(key, key_norm), position), value)
+            queries.append(step.kv.turned(rotation.apply(_normed(query, query_norm), position)).ravel())
         return _like(qkv, np.stack(queries))
 
     def attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:

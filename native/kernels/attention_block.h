@@ -1,0 +1,170 @@
+// A few rows against one block of keys: two matmuls in whole numbers, around a softmax.
+#pragma once
+
+#include "kernels/shorts.h"
+
+namespace headrace::HEADRACE_ISA {
+
+constexpr int kAttendingWidth = kLanes == 8 ? 2 : 4;  // in vectors; they span whole pages of keys
+constexpr Index kBlockPages = kKeyBlock / kPageTokens;
+constexpr Index kScoreStride = kKeyBlock + kMaxLanes;
+// A processor drops prefetches that come faster than memory can serve them, and brings in neighbouring lines unasked.
+constexpr Index kFetchBytes = 2 * kCacheLine;
+
+// Key k weighs 2^(score[k] - peak). `mix` times `unit` is the sum of the weighted values.
+struct __attribute__((may_alias)) Summary {
+  float peak, total_weight, unit;
+
+  float* mix() { return reinterpret_cast<float*>(this) + kSummaryHeader; }
+};
+
+inline Summary& summary_at(Rows rows, Index row) { return *reinterpret_cast<Summary*>(rows.data + row * rows.stride); }
+
+// The last page stands in for any that are missing, whose scores nobody reads.
+struct KeyBlock {
+  const std::byte* pages[kBlockPages];
+  const std::byte* ahead[kBlockPages];  // the page to fetch from memory while each is being read
+  const PageUnits* units[kBlockPages];
+  Index size;
+};
+
+template <class Number>
+const Number* numbers_in(const std::byte* page) {
+  return reinterpret_cast<const Number*>(page);
+}
+
+template <Index Bytes>
+HEADRACE_INLINE void fetch_lines(const void* from) {
+  HEADRACE_UNROLL
+  for (Index i = 0; i < Bytes; i += kFetchBytes) __builtin_prefetch(static_cast<const char*>(from) + i, 0, 2);
+  asm volatile("");  // GCC drops a call to a function that only prefetches
+}
+
+template <int Height, int Width>
+struct PairTile {
+  Ints sums[Height][Width] = {};
+
+  // Adds the pair at `pairs[row * stride]` times `vector(v)` to each sum.
+  template <class ReadVector>
+  HEADRACE_INLINE void add(const std::int16_t* pairs, Index stride, ReadVector vector) {
+    shorts::Pairs held[Width];
+    HEADRACE_UNROLL
+    for (int v = 0; v < Width; ++v) held[v] = shorts::in_register(vector(v));
+    HEADRACE_UNROLL
+    for (int row = 0; row < Height; ++row) {
+      const auto pair = shorts::Pairs(splat_word(pairs + row * stride));
+      HEADRACE_UNROLL
+      for (int v = 0; v < Width; ++v) sums[row][v] = shorts::dot(pair, held[v], sums[row][v]);
+    }
+  }
+
+  template <class Finish>
+  HEADRACE_INLINE void store_to(float* to, Index stride, Finish finish) const {
+    HEADRACE_UNROLL
+    for (int v = 0; v < Width; ++v) {
+      HEADRACE_UNROLL
+      for (int row = 0; row < Height; ++row) {
+        store(to + row * stride + v * kLanes, finish(v, to_floats(sums[row][v])));
+      }
+    }
+  }
+};
+
+// Writes each row's scores, in its query's unit.
+template <class Number, int Height>
+__attribute__((noinline)) void score_keys(const KeyBlock& block, Index keys, const std::int16_t* queries, Index stride,
+                                          float* scores) {
+  constexpr Index kPages = kAttendingWidth * kLanes / kPageTokens;
+  constexpr Index kFetchedDimensions = kFetchBytes / (kPageTokens * sizeof(Number));
+  const Index size = block.size;
+  for (Index first = 0; first < keys; first += kPages * kPageTokens) {
+    const Index page = first / kPageTokens;
+    PairTile<Height, kAttendingWidth> tile;
+    for (Index i = 0; i < size; i += 2) {
+      HEADRACE_UNROLL
+      for (Index p = 0; p < kPages; ++p)
+        fetch_lines<1>(numbers_in<Number>(block.ahead[page + p]) + (i & -kFetchedDimensions) * kPageTokens);
+      tile.add(queries + i, stride, [&](int v) {
+        const Index key = v * kLanes;
+        return shorts::read(numbers_in<Number>(block.pages[page + key / kPageTokens]) + i * kPageTokens +
+                            key % kPageTokens * 2);
+      });
+    }
+    Floats units[kAttendingWidth];
+    HEADRACE_UNROLL
+    for (int v = 0; v < kAttendingWidth; ++v) {
+      units[v] = load(block.units[page + v * kLanes / kPageTokens]->keys + v * kLanes % kPageTokens);
+    }
+    tile.store_to(scores + first, kScoreStride, [&](int v, Floats sums) { return sums * units[v]; });
+  }
+}
+
+// Turns scores into whole weights, which include the values' units, and writes all of each summary but its mix. A row
+// sees `seen[row]` of the keys, and gives the others a weight of zero. Each pass takes all rows, to overlap their
+// waits.
+inline void soften(const KeyBlock& block, Index keys, Index height, const Index* seen, const float* query_units,
+                   float* scores, std::int16_t* weights, Rows summaries) {
+  const Index end = ceil_div(keys, shorts::kCount) * shorts::kCount;
+  float highest[kAttendingRows], mass[kAttendingRows];
+  for (Index row = 0; row < height; ++row) {
+    float* own = scores + row * kScoreStride;
+    for (Index i = seen[row] / kLanes * kLanes; i < end; i += kLanes) {
+      store(own + i, keep_first(seen[row] - i, load(own + i), -kInfinity));
+    }
+    Floats even = splat(-kInfinity), odd = even;
+    for (Index i = 0; i < end; i += shorts::kCount) {
+      even = max(load(own + i), even);
+      odd = max(load(own + i + kLanes), odd);
+    }
+    highest[row] = max_of(max(even, odd));
+  }
+  for (Index row = 0; row < height; ++row) {
+    float* own = scores + row * kScoreStride;
+    const Floats peak = splat(highest[row]), unit = splat(query_units[row]);
+    Floats totals{}, masses{};
+#pragma GCC unroll 2
+    for (std::size_t i = 0; i < static_cast<std::size_t>(end); i += kLanes) {
+      const Floats weight = exp2((load(own + i) - peak) * unit);
+      const Floats scaled = weight * load(block.units[i / kPageTokens]->values + i % kPageTokens);
+      store(own + i, scaled);
+      totals += weight;
+      masses += scaled;
+    }
+    mass[row] = sum_of(masses);
+    summary_at(summaries, row) = {highest[row] * query_units[row], sum_of(totals), mass[row] * (1 / shorts::kLargest)};
+  }
+  // A row's weights add up to the largest number, so its weighted values fit in 32 bits.
+  for (Index row = 0; row < height; ++row) {
+    const float* own = scores + row * kScoreStride;
+    const Floats factor = splat(shorts::kLargest / mass[row]);
+    for (Index i = 0; i < end; i += shorts::kCount) {
+      shorts::write(weights + row * kKeyBlock + i,
+                    shorts::rounded(load(own + i) * factor, load(own + i + kLanes) * factor));
+    }
+  }
+}
+
+// Writes each row's mix, from `column` on.
+template <class Number, int Height, int Width = kAttendingWidth>
+__attribute__((noinline)) void mix_values(const KeyBlock& block, Index keys, const std::int16_t* weights,
+                                          Rows summaries, Index column = 0) {
+  constexpr Index kRead = Width * shorts::kCount;  // numbers, for each pair of keys
+  const Index size = block.size;
+  for (; column + (Width - 2) * kLanes < size; column += Width * kLanes) {
+    PairTile<Height, Width> tile;
+    for (Index key = 0, page = 0; key < keys; ++page) {
+      const Number* values = numbers_in<Number>(block.pages[page]) + kPageTokens * size + 2 * column;
+      const Number* ahead = numbers_in<Number>(block.ahead[page]) + kPageTokens * (size + column);
+      for (const Index end = min(keys, key + kPageTokens); key < end; key += 2, values += 2 * size, ahead += kRead) {
+        fetch_lines<kRead * sizeof(Number)>(ahead);
+        tile.add(weights + key, kKeyBlock, [&](int v) { return shorts::read(values + v * shorts::kCount); });
+      }
+    }
+    tile.store_to(summary_at(summaries, 0).mix() + column, summaries.stride, [](int, Floats sums) { return sums; });
+  }
+  if constexpr (Width > 2) {
+    if (column < size) mix_values<Number, Height, Width / 2>(block, keys, weights, summaries, column);
+  }
+}
+
+}  // namespace headrace::HEADRACE_ISA

@@ -1,0 +1,117 @@
+// Arithmetic on 16-bit whole numbers, two to a lane. Its sums are exact, so their order cannot matter.
+#pragma once
+
+#include "kernels/lanes.h"
+
+namespace headrace::HEADRACE_ISA::shorts {
+
+using Pairs = std::int16_t __attribute__((vector_size(sizeof(Floats))));
+
+constexpr Index kCount = 2 * kLanes;  // of numbers in a vector
+constexpr float kLargest = 32767;
+
+inline Pairs read(const std::int16_t* from) { return Pairs(load(from)); }
+inline void write(std::int16_t* to, Pairs values) { __builtin_memcpy(to, &values, sizeof values); }
+
+// Keeps the compiler from loading a vector again for each use.
+inline Pairs in_register(Pairs values) {
+#if defined(__AVX2__)
+  asm("" : "+v"(values));
+#endif
+  return values;
+}
+
+// `read` widens 8-bit numbers. `dot` adds both products of a lane to its sum. `rounded` holds `first` and then
+// `second`, which must be within range or give junk.
+#if defined(__AVX512VNNI__)
+
+inline Pairs read(const std::int8_t* from) {
+  return Pairs(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
+}
+
+inline Ints dot(Pairs a, Pairs b, Ints sums) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));  // around the intrinsic, GCC 12 copies and spills sums
+  return sums;
+}
+
+inline Pairs rounded(Floats first, Floats second) {
+  const __m512i packed =
+      _mm512_packs_epi32(_mm512_maskz_cvtps_epi32(kAllLanes, first), _mm512_maskz_cvtps_epi32(kAllLanes, second));
+  return Pairs(__builtin_shufflevector(packed, packed, 0, 2, 4, 6, 1, 3, 5, 7));
+}
+
+#elif defined(__AVX2__)
+
+inline Pairs read(const std::int8_t* from) {
+  return Pairs(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+
+inline Ints dot(Pairs a, Pairs b, Ints sums) {
+  sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  keep_order(sums);
+  return sums;
+}
+
+inline Pairs rounded(Floats first, Floats second) {
+  const __m256i packed = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
+  return Pairs(_mm256_permute4x64_epi64(packed, 0b11'01'10'00));
+}
+
+#elif defined(__aarch64__)
+
+inline Pairs read(const std::int8_t* from) { return vmovl_s8(vld1_s8(from)); }
+
+inline Ints dot(Pairs a, Pairs b, Ints sums) {
+  // A tile sorts each operand once, however often it uses it.
+  const auto sorted = [](Pairs x) { return __builtin_shufflevector(x, x, 0, 2, 4, 6, 1, 3, 5, 7); };
+  a = sorted(a), b = sorted(b);
+  return Ints(vmlal_high_s16(vmlal_s16(int32x4_t(sums), vget_low_s16(a), vget_low_s16(b)), a, b));
+}
+
+inline Pairs rounded(Floats first, Floats second) {
+  return vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(first)), vcvtnq_s32_f32(second));
+}
+
+#else
+
+inline Pairs read(const std::int8_t* from) {
+  std::int8_t __attribute__((vector_size(kCount))) bytes;
+  __builtin_memcpy(&bytes, from, sizeof bytes);
+  return __builtin_convertvector(bytes, Pairs);
+}
+
+inline Ints dot(Pairs a, Pairs b, Ints sums) {
+  const auto low = [](Pairs x) { return Ints(Bits(x) << 16) >> 16; };
+  const auto high = [](Pairs x) { return Ints(x) >> 16; };
+  return Ints(Bits(sums) + Bits(low(a) * low(b)) + Bits(high(a) * high(b)));  // junk may wrap around
+}
+
+inline Pairs rounded(Floats first, Floats second) {
+  const Ints a = nearest(first), b = nearest(second);
+  Pairs pairs{};
+  for (int lane = 0; lane < kLanes; ++lane) pairs[lane] = a[lane], pairs[kLanes + lane] = b[lane];
+  return pairs;
+}
+
+#endif
+
+// Writes a head as whole numbers up to `largest`, padded to a whole vector, and returns their unit. That is positive,
+// or else not finite, like the head.
+inline float quantize(const float* head, Index size, float largest, std::int16_t* to) {
+  constexpr float kLongest = 46000;  // the dot product of two vectors this long fits in 32 bits
+  constexpr float kLeastUnit = 1e-20f;
+  Floats squares{}, highest{};
+  for (Index i = 0; i < size; i += kLanes) {
+    const Floats values = i + kLanes <= size ? load(head + i) : keep_first(size - i, load(head + i), 0);
+    squares = multiply_add(values, values, squares);
+    highest = max(max(values, -values), highest);
+  }
+  const float by_peak = max_of(highest) / largest + kLeastUnit, by_length = __builtin_sqrtf(sum_of(squares)) / kLongest;
+  const float unit = by_peak > by_length ? by_peak : by_length, factor = 1 / unit;
+  for (Index i = 0; i < size; i += kCount) {
+    write(to + i, rounded(load(head + i) * factor, load(head + i + kLanes) * factor));
+  }
+  return unit;
+}
+
+}  // namespace headrace::HEADRACE_ISA::shorts
