@@ -5,6 +5,7 @@ import pytest
 from headrace.core.constraint import Grammar
 from headrace.core.messages import DraftCounts, Stopped
 from headrace.core.sampling import StopRule
+from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq
 from tests.sim.model import GRAMMAR_GAVE_UP, FakeConstraint
 from tests.support.rig import Rig, tokens
 
@@ -51,6 +52,18 @@ def test_a_grammar_that_fails_ahead_of_the_answer_fails_it_only_there():
     rig.compiles[0].set_result(FakeConstraint("6!"))
     rig.finish()
     assert (len(reply.tokens), reply.ending.reason.message, reply.ending.drafts.accepted) == (6, GRAMMAR_GAVE_UP, 4)
+
+
+def test_the_draft_model_reads_a_prompt_again_after_a_sleep():
+    rig = Rig(most_guesses=4)
+    before = rig.submit(tokens(40), 7)
+    rig.run()
+    rig.send(ReleaseMemoryReq(0, ("kv_cache",)))
+    rig.draft_model.lose_kv()
+    rig.send(ResumeMemoryReq(1, ("kv_cache",)))
+    after = rig.submit(tokens(40), 7)
+    rig.finish()
+    assert after.ending.drafts == before.ending.drafts == DraftCounts(steps=2, proposed=4, accepted=4)
 
 
 @pytest.mark.parametrize("fault", ["should_fail", "mistake"])

@@ -66,7 +66,7 @@ class Opening(Struct, gc=False):
     spec: GenerateReq
     tokens: list[int]  # the prompt and the output
     constraint: Constraint | None  # to be left where it was found
-    scope: Hashable  # requests share prefixes only where this is equal
+    scope: Hashable  # requests share prefixes only where this is equal; a flush, an update or a sleep changes it
 
 
 class StepPlan(Struct):

@@ -29,7 +29,7 @@ class StepCosts:
     """
 
     def __init__(self, knee: float) -> None:
-        # The first term is the price of guessing at all, such as that of slower attention kernels. The rest are the powers.
+        # The first term is the price of guessing at all, and the rest are the powers.
         self._priors = [_LEAST_TERM, *(max(low**2 / (low**2 + knee**2), _LEAST_TERM) for low in _KNOTS[1:-1]), 1.0]
         self._terms = self._priors
         self._latest: _Timed | None = None
