@@ -170,6 +170,7 @@ void bind_weights(nb::module_& module) {
       .def("memory", view_memory)
       .def("drop", &Band::drop)
       .def("renew", &Band::renew)
+      .def_prop_ro("format", &Band::format)
       .def_prop_ro("outputs", &Band::outputs);
   nb::class_<LowRank>(module, "LowRank").def(nb::init<BandRef, BandRef>());
   nb::class_<Matrix>(module, "Matrix")

@@ -7,28 +7,27 @@ namespace headrace::HEADRACE_ISA {
 
 constexpr Index kLineBytes = sizeof(Floats);
 
-// A floating-point format takes a block in 16 steps, each with four bytes of every row's operand.
+// A floating-point format takes four bytes of every row's operand in each step. Rows take turns after this many.
 constexpr int kFloatSteps = 16;
 
 struct Widened {
-  static constexpr Index kDepth = kFloatSteps;
   static HEADRACE_INLINE Floats multiply(Floats a, Floats b, Floats sums) { return multiply_add(a, b, sums); }
 };
 
 struct Float32 : Widened {
-  static constexpr Index kBytes = kDepth * kLineBytes;
+  static constexpr Index kStepBytes = kLineBytes;
   static HEADRACE_INLINE Floats step(const std::byte* block, Index i) { return load(block + i * kLineBytes); }
 };
 
 struct Float16 : Widened {
-  static constexpr Index kBytes = kDepth * kLineBytes / 2;
+  static constexpr Index kStepBytes = kLineBytes / 2;
   static HEADRACE_INLINE Floats step(const std::byte* block, Index i) {
     return load_halves(reinterpret_cast<const Half*>(block) + i * kLanes);
   }
 };
 
 struct Bfloat16 : Widened {
-  static constexpr Index kBytes = kDepth * kLineBytes / 2;
+  static constexpr Index kStepBytes = kLineBytes / 2;
   static HEADRACE_INLINE Floats step(const std::byte* block, Index i) {
     const Bits pairs = Bits(load(block + i / 2 * kLineBytes));
     return Floats(i % 2 == 0 ? pairs << 16 : pairs & 0xFFFF0000u);
@@ -37,7 +36,6 @@ struct Bfloat16 : Widened {
 
 #ifdef HEADRACE_BFLOAT16_DOTS
 struct Bfloat16Pairs : Float32 {
-  static constexpr Index kDepth = 2 * kFloatSteps;
   static HEADRACE_INLINE Floats multiply(Floats a, Floats b, Floats sums) { return dot_pairs(a, b, sums); }
 };
 #endif

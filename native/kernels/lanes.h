@@ -31,10 +31,21 @@ HEADRACE_INLINE Ints nearest(Floats values) {
   return Ints(Bits(values + kRounder) - Bits(splat(kRounder)));
 }
 
-HEADRACE_INLINE void store_low_bytes(void* to, Ints values) {
-  using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
-  const Bytes bytes = __builtin_convertvector(values, Bytes);
-  __builtin_memcpy(to, &bytes, kLanes);
+template <int Distance, int... Lanes, class Vector>
+HEADRACE_INLINE Vector exchange(Vector values) {
+  if constexpr (sizeof...(Lanes) == kLanes) {
+    return __builtin_shufflevector(values, values, (Lanes ^ Distance)...);
+  } else {
+    return exchange<Distance, Lanes..., sizeof...(Lanes)>(values);
+  }
+}
+
+// Every lane gets the combination of all.
+template <int Distance = kLanes / 2, class Vector, class Combine>
+HEADRACE_INLINE Vector across_lanes(Vector values, Combine combine) {
+  values = combine(values, exchange<Distance>(values));
+  if constexpr (Distance > 1) values = across_lanes<Distance / 2>(values, combine);
+  return values;
 }
 
 }  // namespace headrace::HEADRACE_ISA

@@ -6,28 +6,42 @@ namespace {
 
 Floats silu(Floats x) { return x / (1.0f + exp2(min(splat(126), x * -kLog2E))); }
 
-}  // namespace
-
-void finish(const MatmulTask& task, const float* sums, Index stride, Index first_row, Index rows, Index panel) {
-  const Index columns[2] = {task.strips[0].column + panel * kLanes, task.strips[1].column + panel * kLanes};
-  const Index counts[2] = {task.strips[0].end_column - columns[0], task.strips[1].end_column - columns[1]};
-  const Floats biases[2] = {task.bias ? load(task.bias + columns[0]) : Floats{},
-                            task.bias ? load(task.bias + columns[1]) : Floats{}};
+// `Whole` panels lie wholly within their strips.
+template <bool Gated, bool Whole>
+void finish_rows(const MatmulTask& task, const float* sums, Index stride, Index first_row, Index rows, Index panel) {
+  Index columns[2], counts[2];
+  Floats biases[2];
+  for (int v = 0; v < 2; ++v) {
+    columns[v] = task.strips[v].column + panel * kLanes;
+    counts[v] = Whole ? kLanes : task.strips[v].end_column - columns[v];
+    biases[v] = task.bias ? load(task.bias + columns[v]) : Floats{};
+  }
   const Rows output = task.output, residual = task.residual;
-  const bool gated = task.activation != Activation::kNone;
+  const float* const* addends = task.addends;
   for (Index row = first_row; row < first_row + rows; ++row, sums += stride) {
-    const float* addend = task.addends ? task.addends[row] : nullptr;
+    const float* addend = addends ? addends[row] : nullptr;
     Floats values[2];
     HEADRACE_UNROLL
     for (int v = 0; v < 2; ++v) {
       values[v] = load(sums + v * kLanes) + biases[v];
       if (addend) values[v] += load_first(counts[v], addend + columns[v]);
-      if (residual.data) values[v] += load_first(counts[v], residual.data + row * residual.stride + columns[v]);
+      if (!Gated && residual.data)
+        values[v] += load_first(counts[v], residual.data + row * residual.stride + columns[v]);
     }
     float* to = output.data + row * output.stride;
-    store_first(counts[0], to + columns[0], gated ? silu(values[0]) * values[1] : values[0]);
-    if (!gated) store_first(counts[1], to + columns[1], values[1]);
+    store_first(counts[0], to + columns[0], Gated ? silu(values[0]) * values[1] : values[0]);
+    if (!Gated) store_first(counts[1], to + columns[1], values[1]);
   }
+}
+
+}  // namespace
+
+void finish(const MatmulTask& task, const float* sums, Index stride, Index first_row, Index rows, Index panel) {
+  const bool whole = task.strips[1].column + (panel + 1) * kLanes <= task.strips[1].end_column;
+  const auto write = task.activation == Activation::kNone
+                         ? (whole ? finish_rows<false, true> : finish_rows<false, false>)
+                         : (whole ? finish_rows<true, true> : finish_rows<true, false>);
+  write(task, sums, stride, first_row, rows, panel);
 }
 
 Arithmetic arithmetic(Format format) {

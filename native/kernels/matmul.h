@@ -24,8 +24,8 @@ struct Layout {
 
 constexpr Index kBlockDepth = 32;
 constexpr Layout kLayouts[] = {
-    {16, 32, 0, 0}, {16, 16, 0, 0}, {32, 16, 0, 0}, {8, 32, 1, 0}, {6, 32, 2, 0},
-    {5, 32, 1, 0},  {4, 32, 1, 0},  {5, 32, 1, 1},  {4, 32, 1, 1},
+    {16, 8, 0, 0}, {16, 4, 0, 0}, {32, 4, 0, 0}, {8, 32, 1, 0}, {6, 32, 2, 0},
+    {5, 32, 1, 0}, {4, 32, 1, 0}, {5, 32, 1, 1}, {4, 32, 1, 1},
 };
 
 // What activations become before they meet weights. A row is converted alone, so it never depends on the batch.

@@ -9,6 +9,7 @@ namespace {
 template <class Weights, int Height, int Width>
 __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeting& meeting) {
   constexpr int kUnroll = 4;
+  constexpr Index kBytes = kUnroll * Weights::kStepBytes;
   constexpr Index kStride = ceil_div(Width, 2) * 2 * kLanes;
   const std::byte* panels[Width];
   Floats sums[Height][Width];
@@ -21,25 +22,22 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeti
 
   const float* operands = reinterpret_cast<const float*>(meeting.rows);
   const Index end = task.panel_bytes, pace = meeting.pace;
-  for (Index at = 0, ahead = meeting.ahead; at < end; operands += (Height - 1) * kFloatSteps) {
-#pragma GCC unroll 1
-    for (int part = 0; part < kFloatSteps / kUnroll; ++part, operands += kUnroll) {
-      constexpr Index kBytes = Weights::kBytes * kUnroll / kFloatSteps;
-      look_ahead<kBytes>(panels, ahead, pace);
+  for (Index at = 0, step = 0, ahead = meeting.ahead; at < end; at += kBytes) {
+    look_ahead<kBytes>(panels, ahead, pace);
+    HEADRACE_UNROLL
+    for (int i = 0; i < kUnroll; ++i) {
+      Floats weights[Width];
       HEADRACE_UNROLL
-      for (int i = 0; i < kUnroll; ++i) {
-        Floats weights[Width];
+      for (int v = 0; v < Width; ++v) weights[v] = Weights::step(panels[v] + at, i);
+      HEADRACE_UNROLL
+      for (int row = 0; row < Height; ++row) {
+        const Floats operand = splat(operands[row * kFloatSteps + i]);
         HEADRACE_UNROLL
-        for (int v = 0; v < Width; ++v) weights[v] = Weights::step(panels[v] + at, i);
-        HEADRACE_UNROLL
-        for (int row = 0; row < Height; ++row) {
-          const Floats operand = splat(operands[row * kFloatSteps + i]);
-          HEADRACE_UNROLL
-          for (int v = 0; v < Width; ++v) sums[row][v] = Weights::multiply(operand, weights[v], sums[row][v]);
-        }
+        for (int v = 0; v < Width; ++v) sums[row][v] = Weights::multiply(operand, weights[v], sums[row][v]);
       }
-      at += kBytes;
     }
+    step += kUnroll;
+    operands += kUnroll + (step % kFloatSteps == 0 ? (Height - 1) * kFloatSteps : 0);
   }
 
   float stored[Height * kStride];
@@ -61,7 +59,7 @@ void multiply(const MatmulTask& task) {
       if (meeting.panel + 2 <= task.end_panel) return multiply_tile<Weights, Height, 4>(task, meeting), 2;
     }
     // An adapter's rank often fits one panel.
-    if constexpr (__is_same(Weights, Float16) && kLanes == kMaxLanes) {
+    if constexpr (kLanes == kMaxLanes && !__is_same(Weights, Float32)) {
       if (!has_panel(task.strips[1], meeting.panel)) return multiply_tile<Weights, Height, 1>(task, meeting), 1;
     }
     return multiply_tile<Weights, Height, 2>(task, meeting), 1;

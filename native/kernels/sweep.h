@@ -11,8 +11,8 @@ namespace headrace::HEADRACE_ISA {
 struct Meeting {
   const std::byte* rows;
   Index first_row, panel;
-  Index ahead,
-      pace;  // for each cache line that it reads, it asks for the one `ahead` bytes into the panel, and moves on
+  Index ahead;  // how far from each panel's start the weights to ask for begin
+  Index pace;   // the bytes to ask for with each cache line that it reads
 };
 
 void multiply_floats(const MatmulTask& task);
@@ -28,14 +28,23 @@ inline const std::byte* panel_of(const MatmulTask& task, int strip, Index panel)
   return task.strips[has_panel(task.strips[strip], panel) ? strip : 0].panels + panel * task.panel_bytes;
 }
 
+// For `Bytes` of each panel that the tile reads.
 template <Index Bytes, int Width>
 HEADRACE_INLINE void look_ahead(const std::byte* const (&panels)[Width], Index& ahead, Index pace) {
-  constexpr Index kRequests = ceil_div(Bytes, kCacheLine);
-  const Index step = pace * Bytes / (kRequests * kCacheLine);
-  HEADRACE_UNROLL
-  for (int request = 0; request < kRequests; ++request, ahead += step) {
+  const Index end = ahead + ceil_div(pace * Bytes, kCacheLine);
+#pragma GCC unroll 1
+  for (; ahead < end; ahead += kCacheLine) {
     HEADRACE_UNROLL
     for (int v = 0; v < Width; ++v) prefetch(reinterpret_cast<std::uintptr_t>(panels[v]) + ahead);
+  }
+  ahead = end;
+}
+
+// Rows lie far apart, so the processor would not foresee where a tile's results go.
+HEADRACE_INLINE void fetch_outputs(const MatmulTask& task, Index first_row, Index rows, Index panel) {
+  for (int strip = 0; strip < (task.activation == Activation::kNone ? 2 : 1); ++strip) {
+    const float* to = task.output.data + first_row * task.output.stride + task.strips[strip].column + panel * kLanes;
+    for (Index row = 0; row < rows; ++row) __builtin_prefetch(to + row * task.output.stride, 1);
   }
 }
 
@@ -55,6 +64,7 @@ HEADRACE_INLINE void sweep(const MatmulTask& task, Meet meet) {
     with_constant<MostRows>(height, [&](auto constant) {
       for (Index panel = task.first_panel; panel < task.end_panel; fetched += share) {
         const Index ahead = tiles == 1 ? kStreamAhead : fetched - panel * task.panel_bytes;
+        if (tiles > 1) fetch_outputs(task, row, height, panel);
         panel += meet(constant, Meeting{input.data + row * input.row_bytes, row, panel, ahead, pace});
       }
     });

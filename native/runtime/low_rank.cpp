@@ -11,9 +11,10 @@ struct Group {
   Index first, count;
 };
 
-// The rows of `source` times `band`. `operands` is scratch.
+// The rows of `source` times `band`.
 void multiply(const Kernels& kernels, PrepareTask source, const Band& band, Index column, Rows output) {
   source.width = band.inputs();
+  source.operand = kernels.arithmetic(band.format()).operand;
   kernels.prepare(source);
   kernels.matmul(product(kernels, {source.output, source.count, 1, 0}, band, column, output));
 }

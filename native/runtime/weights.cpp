@@ -46,7 +46,7 @@ void Matrix::set_adapter(Index slot, Adapter adapter) {
     const Band &down = *adapter[i]->down, &up = *adapter[i]->up;
     require(down.inputs() == inputs() && down.outputs() == up.inputs() && up.outputs() == bands_[i]->outputs(),
             "an adapter's shape does not match the part");
-    require(down.format() == Format::kFloat16 && up.format() == Format::kFloat16, "an adapter must be float16");
+    require(std::max(down.format(), up.format()) <= Format::kFloat32, "an adapter cannot be quantised");
     empty = false;
   }
   adapters_.erase(slot);

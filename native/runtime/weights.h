@@ -23,7 +23,7 @@ class Vector {
 
 using BandRef = std::shared_ptr<Band>;
 
-// Adds `up` times `down` times the input to one band's outputs. Both are float16.
+// Adds `up` times `down` times the input to one band's outputs. Neither is quantised.
 struct LowRank {
   BandRef down, up;
 };

@@ -31,6 +31,10 @@ inline void store_halves(Half* to, Floats values) {
                       _mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline void store_low_bytes(void* to, Ints values) {
+  _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(kAllLanes, __m512i(values)));
+}
+
 // Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
 template <int CodeBits>
 struct ByteDot {

@@ -22,6 +22,12 @@ inline bool any_at_least(Floats a, Floats b) { return vmaxvq_u32(vcgeq_f32(a, b)
 inline Floats load_halves(const Half* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 inline void store_halves(Half* to, Floats values) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values))); }
 
+inline void store_low_bytes(void* to, Ints values) {
+  const int16x4_t shorts = vmovn_s32(int32x4_t(values));
+  const int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));
+  __builtin_memcpy(to, &bytes, kLanes);
+}
+
 // Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
 template <int CodeBits>
 struct ByteDot {

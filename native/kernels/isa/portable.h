@@ -46,6 +46,10 @@ inline void store_halves(Half* to, Floats values) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<Half>(halves[lane]);
 }
 
+inline void store_low_bytes(void* to, Ints values) {
+  for (int lane = 0; lane < kLanes; ++lane) static_cast<std::uint8_t*>(to)[lane] = values[lane] & 0xFF;
+}
+
 // Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
 template <int CodeBits>
 struct ByteDot {

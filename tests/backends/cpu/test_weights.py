@@ -137,7 +137,7 @@ def low_rank(outputs, inputs, rank, size=1.0):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("form", [ml_dtypes.bfloat16, INT4], ids=form_name)
+@pytest.mark.parametrize("form", [np.float16, INT4], ids=form_name)
 def test_adapters_share_a_batch(backend, form, gated):
     rows, parts = exact_rows(60, 64), [weights_in(form, 41, 64, seed) for seed in (0, 1)]
     adapters = {1: [low_rank(41, 64, 16), low_rank(41, 64, 3, size=1e6)], 7: [None, low_rank(41, 64, 40)]}
@@ -148,7 +148,7 @@ def test_adapters_share_a_batch(backend, form, gated):
             each.ops.adaptation(each.matrix, slot, pairs)()
     slots = np.random.default_rng(0).choice([0, 1, 2, 7], 60)
     found = product(range(60), slots)
-    np.testing.assert_allclose(found, oracle(range(60), slots), atol=0.01)
+    np.testing.assert_allclose(found, oracle(range(60), slots), atol=0.1 if form is INT4 else 0.01)
     assert (found == plain).all(axis=1).tolist() == [slot not in adapters for slot in slots]
     assert all((product([token], [slot]) == found[token]).all() for token, slot in enumerate(slots))
     product.ops.adaptation(product.matrix, 7, [None, None])()

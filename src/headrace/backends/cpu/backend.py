@@ -27,7 +27,7 @@ class CpuBackend:
         self.threads = threads
         self.instruction_set = instruction_set or native.instruction_sets()[0]
         self._device = native.Device(self.instruction_set, threads)
-        self.ops: EmbeddingOps = CpuOps(self._device)
+        self.ops: EmbeddingOps = CpuOps(self._device, bfloat16_dots=self.instruction_set.endswith("bf16"))
 
     @property
     def description(self) -> str:

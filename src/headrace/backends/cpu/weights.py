@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace import _native as native
-from headrace.backends.dtypes import widen
+from headrace.backends.dtypes import round_to_bfloat16, widen
 from headrace.backends.ops import Change, HostArray, HostMatrix, LowRank, Matrix, Vector
 from headrace.backends.quantized import Quantized, Scheme
 
 
 class CpuWeights:
-    def __init__(self, device: native.Device) -> None:
+    def __init__(self, device: native.Device, bfloat16_dots: bool) -> None:
+        self._bfloat16_dots = bfloat16_dots
         self._device = device
 
     def quantize(self, values: HostArray, scheme: Scheme) -> Quantized:
@@ -44,7 +45,9 @@ class CpuWeights:
         return partial(cast(native.Vector, vector).assign, start, values.copy())
 
     def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LowRank | None]) -> Change:
-        return partial(cast(native.Matrix, matrix).set_adapter, slot, [part and self._low_rank(part) for part in parts])
+        packed = cast(native.Matrix, matrix)
+        pairs = [pair and self._low_rank(pair, band) for pair, band in zip(parts, packed.bands, strict=True)]
+        return partial(packed.set_adapter, slot, pairs)
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> NDArray[np.float32]:
         packed = cast(native.Matrix, matrix)
@@ -80,14 +83,15 @@ class CpuWeights:
             self._device, _integer_format(values.scheme), _raw(values.codes), _raw(values.scales), offsets
         )
 
-    def _low_rank(self, pair: LowRank) -> native.LowRank:
-        """In float16, with the factors scaled to one size so that neither overflows or fades."""
+    def _low_rank(self, pair: LowRank, base: native.Band) -> native.LowRank:
         down, up = widen(pair.down), widen(pair.up) * np.float32(pair.scale)
-        down_size, up_size = np.abs(down).max(), np.abs(up).max()
-        shift = (np.frexp(up_size)[1] - np.frexp(down_size)[1]) // 2
-        return native.LowRank(
-            *(self._band(part.astype(np.float16)) for part in (np.ldexp(down, shift), np.ldexp(up, -shift)))
-        )
+        # Where the base rounds its activations anyway, the adapter takes the quicker arithmetic too.
+        if self._bfloat16_dots and base.format not in (native.Format.float16, native.Format.float32):
+            return native.LowRank(self._band(round_to_bfloat16(down)), self._band(round_to_bfloat16(up)))
+        # Brought to one size, neither factor overflows float16 or fades in it.
+        shift = (np.frexp(np.abs(up).max())[1] - np.frexp(np.abs(down).max())[1]) // 2
+        down, up = np.ldexp(down, shift), np.ldexp(up, -shift)
+        return native.LowRank(self._band(down.astype(np.float16)), self._band(up.astype(np.float16)))
 
 
 def _raw(values: HostArray) -> NDArray[np.uint8]:
