@@ -29,7 +29,7 @@ from headrace.text.tokenizer import load_tokenizer
 
 MODEL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOW: Final = 512  # tokens. As in llama-perplexity, the first half is only context.
-MAX_WINDOWS: Final = 64  # that the book fills
+MAX_WINDOWS: Final = 64  # the book fills a few more
 SCORED: Final = WINDOW // 2 - 1
 LISTED: Final = 256  # likeliest tokens that are kept of each distribution
 
@@ -60,7 +60,7 @@ class Scores:
         return float(np.exp(self.losses.mean()))
 
     def divergence_from(self, base: "Scores") -> float:
-        """The mean KL divergence. Tokens that are not in both lists count as one, which makes it slightly too low."""
+        """The mean KL divergence. Tokens that are not in both lists count as one, which makes it a little too low."""
         total, sides = 0.0, (base.listed, self.listed, base.logprobs, self.logprobs)
         for base_ids, ids, base_logprobs, logprobs in zip(*(side.reshape(-1, LISTED) for side in sides), strict=True):
             _, in_base, in_own = np.intersect1d(base_ids, ids, assume_unique=True, return_indices=True)

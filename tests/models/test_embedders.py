@@ -57,7 +57,8 @@ def case(request, tmp_path_factory):
 def test_vectors_match_transformers_and_do_not_depend_on_the_batch(case, backend):
     folder, given, expected = case
     together = embed(load(folder, backend), given)
-    np.testing.assert_allclose(together, expected, atol=0.01)
+    # With bfloat16 dot products, activations keep only eight significant bits.
+    np.testing.assert_allclose(together, expected, atol=0.05 if backend == "avx512_bf16" else 0.01)
     one_thread = load(folder, backend, threads=1)
     np.testing.assert_array_equal([embed(one_thread, [one], lease)[0] for lease, one in enumerate(given)], together)
 
@@ -105,7 +106,7 @@ def test_an_encoder_takes_dummy_weights(tmp_path):
 
 def test_a_gpu_refuses_in_one_line(tmp_path):
     class Gpu(ReferenceBackend):
-        free_memory = working_memory = staticmethod(lambda *_: 0)
+        free_memory = spare_memory = working_memory = staticmethod(lambda *_: 0)
 
     with pytest.raises(LaunchError, match="do not run on the cuda backend; use --device cpu"):
         load_model(ServerArgs(model_path=str(write_tiny_bert(tmp_path))), Gpu())
