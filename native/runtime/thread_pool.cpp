@@ -9,7 +9,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int kMostThreads = 4096;
-constexpr int kPausesPerYield = 128;
+// About 10 microseconds, which outlasts most gaps between two loops. A loop that starts during a yield starts late.
+constexpr int kPausesPerYield = 512;
 // Longer than the gap between two steps. In a virtual machine a sleeping core is handed to another guest, and getting
 // it back can take milliseconds.
 constexpr auto kPatience = std::chrono::milliseconds(20);

@@ -62,7 +62,7 @@ class ThreadPool {
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
-  std::mutex one_loop_, failure_mutex_;
+  std::mutex failure_mutex_;
   std::exception_ptr failure_;
   Signal started_, finished_;
 
@@ -72,6 +72,7 @@ class ThreadPool {
   std::atomic<std::uint64_t> loops_ = 0;
   std::atomic<bool> stopping_ = false;
   alignas(kApart) std::atomic<Index> unfinished_ = 0;
+  alignas(kApart) std::mutex one_loop_;
 };
 
 }  // namespace headrace
