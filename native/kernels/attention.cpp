@@ -9,13 +9,19 @@
 namespace headrace::HEADRACE_ISA {
 namespace {
 
-// The scratch has two summaries' room for each row. One is for all its keys so far, and the other holds its query.
+// The scratch holds a tile's summaries of one block, each row's of all its keys so far, and then the queries.
+Index row_count(const AttentionTask& task) { return task.count * task.group; }
+// The queries are padded to an odd number of cache lines, so that their pairs do not compete for one cache set.
+Index padded_rows(const AttentionTask& task) { return (ceil_div(row_count(task), 16) | 1) * 16; }
+Rows summaries_in_scratch(const AttentionTask& task) { return {task.scratch, task.summary_size}; }
 Summary& running(const AttentionTask& task, Index row) {
-  return summary_at({task.scratch, 2 * task.summary_size}, row);
+  return summary_at(summaries_in_scratch(task), kAttendingRows + row);
 }
-float& query_unit(const AttentionTask& task, Index row) { return task.scratch[(2 * row + 1) * task.summary_size]; }
-std::int16_t* query_numbers(const AttentionTask& task, Index row) {
-  return reinterpret_cast<std::int16_t*>(&query_unit(task, row) + kSummaryHeader);
+float* query_units(const AttentionTask& task) {
+  return task.scratch + (kAttendingRows + row_count(task)) * task.summary_size;
+}
+std::int16_t* query_pairs(const AttentionTask& task) {
+  return reinterpret_cast<std::int16_t*>(query_units(task) + row_count(task));
 }
 
 float* head_of(const AttentionTask& task, Rows rows, Index query, Index head) {
@@ -98,13 +104,11 @@ void summarize(const AttentionTask& task, const KeyBlock& block, Index first_row
                Rows summaries) {
   alignas(kCacheLine) float scores[kAttendingRows * kScoreStride];
   alignas(kCacheLine) std::int16_t weights[kAttendingRows * kKeyBlock];
-  const Index keys = seen[height - 1], query_stride = query_numbers(task, 1) - query_numbers(task, 0);
-  float units[kAttendingRows];
-  for (Index i = 0; i < height; ++i) units[i] = query_unit(task, first_row + i);
+  const Index keys = seen[height - 1];
   with_constant<kAttendingRows>(height, [&]<int Height>(Constant<Height>) {
-    score_keys<Number, Height>(block, keys, query_numbers(task, first_row), query_stride, scores);
+    score_keys<Number, Height>(block, keys, query_pairs(task) + 2 * first_row, padded_rows(task), scores);
   });
-  soften(block, keys, height, seen, units, scores, weights, summaries);
+  soften(block, keys, height, seen, query_units(task) + first_row, scores, weights, summaries);
   with_constant<kAttendingRows>(
       height, [&]<int Height>(Constant<Height>) { mix_values<Number, Height>(block, keys, weights, summaries); });
 }
@@ -120,7 +124,6 @@ void attend_block(const AttentionTask& task, Party party, Party next) {
   }
   fetch_pages(task, next, pages);
 
-  const Rows spare{task.scratch + 2 * task.count * task.group * task.summary_size, task.summary_size};
   Index tile = 0, query = party.first, head = 0;
   for_each_tile<kAttendingRows>(rows, [&](Index offset, Index height) {
     // The tiles take turns at fetching the next party's pages, so that memory is busy all the time.
@@ -133,11 +136,28 @@ void attend_block(const AttentionTask& task, Party party, Party next) {
     }
     const Index row = party.first * task.group + offset;
     const auto [kept, stride] = task.summaries;
-    const Rows found = kept ? Rows{kept + row * stride + party.start / kKeyBlock * task.summary_size, stride} : spare;
+    const Rows found = kept ? Rows{kept + row * stride + party.start / kKeyBlock * task.summary_size, stride}
+                            : summaries_in_scratch(task);
     (task.kv.int8 ? summarize<std::int8_t> : summarize<std::int16_t>)(task, block, row, height, seen, found);
     if (kept) return;
     for (Index i = 0; i < height; ++i) absorb(running(task, row + i), summary_at(found, i), task.size);
   });
+}
+
+void begin_row(const AttentionTask& task, Index row, Index query, Index head) {
+  const float* later = head_of(task, task.input, min(query + 2, task.count - 1), head);
+  for (Index i = 0; i < task.size; i += kCacheLine / sizeof(float)) {
+    fetch_lines<1>(later + i);
+    if (!task.summaries.data) fetch_lines<1>(head_of(task, task.output, query, head) + i);
+  }
+  auto* numbers = reinterpret_cast<std::int16_t*>(task.scratch);
+  const float unit = shorts::quantize(head_of(task, task.input, query, head), task.size, shorts::kLargest, numbers);
+  query_units(task)[row] = unit * task.scale * kLog2E;  // so that scores are powers of two
+  std::int16_t* pairs = query_pairs(task) + 2 * row;
+  for (Index i = 0, size = task.size, rows = padded_rows(task); i < size; i += 2) {
+    __builtin_memcpy(pairs + i * rows, numbers + i, 2 * sizeof *pairs);
+  }
+  clear(running(task, row), task.size);
 }
 
 // Calls `body(row, query, head)`.
@@ -153,12 +173,7 @@ void for_each_head(const AttentionTask& task, Body body) {
 void attention(const AttentionTask& task) {
   Party party = find_party(task, task.first_block * kKeyBlock, 0);
   fetch_pages(task, party, 0);
-  for_each_head(task, [&](Index row, Index query, Index head) {
-    const float* input = head_of(task, task.input, query, head);
-    const float unit = shorts::quantize(input, task.size, shorts::kLargest, query_numbers(task, row));
-    query_unit(task, row) = unit * task.scale * kLog2E;  // so that scores are powers of two
-    clear(running(task, row), task.size);
-  });
+  for_each_head(task, [&](Index row, Index query, Index head) { begin_row(task, row, query, head); });
   for (Party next; party; party = next) {
     next = find_party(task, party.start, party.end);
     if (!next) next = find_party(task, party.start + kKeyBlock, 0);

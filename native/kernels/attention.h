@@ -60,7 +60,7 @@ struct AttentionTask {
   KvPages kv;
   Rows input, output;  // from the group's first column
   Index summary_size;  // with the head rounded up to a multiple of kSlack
-  float* scratch;      // 2 * count * group + kAttendingRows summaries
+  float* scratch;      // 2 * max(count * group, 32) + kAttendingRows summaries
 
   // Tasks can divide the keys between them. Each then writes no output, but a summary for each of its blocks, as
   // [query][head of the group][block]. Merging those gives the same bits as one task would.

@@ -36,7 +36,7 @@ const Number* numbers_in(const std::byte* page) {
 template <Index Bytes>
 HEADRACE_INLINE void fetch_lines(const void* from) {
   HEADRACE_UNROLL
-  for (Index i = 0; i < Bytes; i += kFetchBytes) __builtin_prefetch(static_cast<const char*>(from) + i, 0, 2);
+  for (Index i = 0; i < Bytes; i += kFetchBytes) prefetch(reinterpret_cast<std::uintptr_t>(from) + i);
   asm volatile("");  // GCC drops a call to a function that only prefetches
 }
 
@@ -70,9 +70,9 @@ struct PairTile {
   }
 };
 
-// Writes each row's scores, in its query's unit.
+// Writes each row's scores, in its query's unit. The queries are [size / 2][rows][2].
 template <class Number, int Height>
-__attribute__((noinline)) void score_keys(const KeyBlock& block, Index keys, const std::int16_t* queries, Index stride,
+__attribute__((noinline)) void score_keys(const KeyBlock& block, Index keys, const std::int16_t* queries, Index rows,
                                           float* scores) {
   constexpr Index kPages = kAttendingWidth * kLanes / kPageTokens;
   constexpr Index kFetchedDimensions = kFetchBytes / (kPageTokens * sizeof(Number));
@@ -84,7 +84,7 @@ __attribute__((noinline)) void score_keys(const KeyBlock& block, Index keys, con
       HEADRACE_UNROLL
       for (Index p = 0; p < kPages; ++p)
         fetch_lines<1>(numbers_in<Number>(block.ahead[page + p]) + (i & -kFetchedDimensions) * kPageTokens);
-      tile.add(queries + i, stride, [&](int v) {
+      tile.add(queries + i * rows, 2, [&](int v) {
         const Index key = v * kLanes;
         return shorts::read(numbers_in<Number>(block.pages[page + key / kPageTokens]) + i * kPageTokens +
                             key % kPageTokens * 2);
@@ -104,7 +104,8 @@ __attribute__((noinline)) void score_keys(const KeyBlock& block, Index keys, con
 // waits.
 inline void soften(const KeyBlock& block, Index keys, Index height, const Index* seen, const float* query_units,
                    float* scores, std::int16_t* weights, Rows summaries) {
-  const Index end = ceil_div(keys, shorts::kCount) * shorts::kCount;
+  constexpr int kAtOnce = 4;
+  const Index end = ceil_div(keys, kAtOnce * kLanes) * kAtOnce * kLanes;
   float highest[kAttendingRows], mass[kAttendingRows];
   for (Index row = 0; row < height; ++row) {
     float* own = scores + row * kScoreStride;
@@ -122,13 +123,18 @@ inline void soften(const KeyBlock& block, Index keys, Index height, const Index*
     float* own = scores + row * kScoreStride;
     const Floats peak = splat(highest[row]), unit = splat(query_units[row]);
     Floats totals{}, masses{};
-#pragma GCC unroll 2
-    for (std::size_t i = 0; i < static_cast<std::size_t>(end); i += kLanes) {
-      const Floats weight = exp2((load(own + i) - peak) * unit);
-      const Floats scaled = weight * load(block.units[i / kPageTokens]->values + i % kPageTokens);
-      store(own + i, scaled);
-      totals += weight;
-      masses += scaled;
+    for (Index i = 0, page = 0; i < end; i += kAtOnce * kLanes, page += kAtOnce * kLanes / kPageTokens) {
+      Floats some[kAtOnce];
+      HEADRACE_UNROLL
+      for (int v = 0; v < kAtOnce; ++v) some[v] = (load(own + i + v * kLanes) - peak) * unit;
+      exp2_each(some);
+      totals += (some[0] + some[1]) + (some[2] + some[3]);
+      HEADRACE_UNROLL
+      for (int v = 0; v < kAtOnce; ++v) {
+        some[v] *= load(block.units[page + v * kLanes / kPageTokens]->values + v * kLanes % kPageTokens);
+        store(own + i + v * kLanes, some[v]);
+      }
+      masses += (some[0] + some[1]) + (some[2] + some[3]);
     }
     mass[row] = sum_of(masses);
     summary_at(summaries, row) = {highest[row] * query_units[row], sum_of(totals), mass[row] * (1 / shorts::kLargest)};

@@ -48,7 +48,9 @@ inline Floats keep_first(Index count, Floats values, float otherwise) {
 }
 
 // Asks for a line that will be read soon. The address need not be valid.
-HEADRACE_INLINE void prefetch(std::uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+HEADRACE_INLINE void prefetch(std::uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
 
 // Combines the lanes as a tree, by halves.
 template <class Vector, class Combine>
@@ -72,18 +74,34 @@ inline float max_of(Floats values) {
 }
 
 // 2^x for x up to 127, to about two units in the last place. Exactly 1 at 0, and exactly 0 from -127 down.
-inline Floats exp2(Floats x) {
+// Each step takes all of the vectors, since one alone is a chain that the processor mostly waits on.
+template <int Count>
+HEADRACE_INLINE void exp2_each(Floats (&x)[Count]) {
   // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
   constexpr float kRounder = 0x1.8p23f + 127;
-  x = max(splat(-127), x);
-  const Floats whole = x + kRounder;
-  const Floats fraction = x - (whole - kRounder);
-  Floats power = multiply_add(splat(0.00132647272f), fraction, splat(0.00967151281f));
-  power = multiply_add(power, fraction, splat(0.0555073374f));
-  power = multiply_add(power, fraction, splat(0.240222421f));
-  power = multiply_add(power, fraction, splat(0.693146978f));
-  power = multiply_add(power, fraction, splat(1));
-  return power * Floats(Bits(whole) << 23);
+  constexpr float kTerms[] = {0.00132647272f, 0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1};
+  Floats whole[Count], power[Count];
+  HEADRACE_UNROLL
+  for (int v = 0; v < Count; ++v) {
+    x[v] = max(splat(-127), x[v]);
+    whole[v] = x[v] + kRounder;
+    power[v] = splat(kTerms[0]);
+  }
+  HEADRACE_UNROLL
+  for (int v = 0; v < Count; ++v) x[v] -= whole[v] - kRounder;
+  HEADRACE_UNROLL
+  for (int term = 1; term < 6; ++term) {
+    HEADRACE_UNROLL
+    for (int v = 0; v < Count; ++v) power[v] = multiply_add(power[v], x[v], splat(kTerms[term]));
+  }
+  HEADRACE_UNROLL
+  for (int v = 0; v < Count; ++v) x[v] = power[v] * Floats(Bits(whole[v]) << 23);
+}
+
+inline Floats exp2(Floats x) {
+  Floats one[] = {x};
+  exp2_each(one);
+  return one[0];
 }
 
 }  // namespace headrace::HEADRACE_ISA
