@@ -18,8 +18,10 @@ void rope_store(const RopeTask& task);
 void attention(const AttentionTask& task);
 void merge_attention(const AttentionTask& task);
 Peak peak(const float* logits, Index count);
-Index find(const float* values, Index from, Index count, float floor);
+Index find(const float* values, Index from, Index count, float floor, float ceiling);
+void mask(float* logits, Index count, const char* allowed);
 double weigh(const float* logits, Index count, float peak, float coldness, float* weights);
+double mass_from(const float* weights, Index count, float floor);
 
 extern const Kernels kKernels;
 

@@ -23,7 +23,9 @@ constinit const Kernels kKernels = {
     .merge_attention = merge_attention,
     .peak = peak,
     .find = find,
+    .mask = mask,
     .weigh = weigh,
+    .mass_from = mass_from,
 };
 
 }  // namespace headrace::HEADRACE_ISA

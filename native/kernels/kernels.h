@@ -35,10 +35,14 @@ struct Kernels {
   void (*merge_attention)(const AttentionTask&);
 
   Peak (*peak)(const float* logits, Index count);
-  // The first index from `from` on whose value is at least `floor`, or `count`.
-  Index (*find)(const float* values, Index from, Index count, float floor);
+  // The first index from `from` on whose value is at least `floor` and below `ceiling`, or `count`.
+  Index (*find)(const float* values, Index from, Index count, float floor, float ceiling);
+  // Sets to -inf each logit whose bit is clear. Reads up to a byte past the last one that it needs.
+  void (*mask)(float* logits, Index count, const char* allowed);
   // Writes exp((logit - peak) * coldness), and returns the sum.
   double (*weigh)(const float* logits, Index count, float peak, float coldness, float* weights);
+  // The sum of the weights that are at least `floor`.
+  double (*mass_from)(const float* weights, Index count, float floor);
 };
 
 }  // namespace headrace

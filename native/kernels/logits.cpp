@@ -1,9 +1,11 @@
 // The sampler's passes over a whole vocabulary.
 #include "kernels/entries.h"
-#include "kernels/vector.h"
+#include "kernels/lanes.h"
 
 namespace headrace::HEADRACE_ISA {
 namespace {
+
+constexpr Index kRun = 32 * kLanes;  // few enough terms for a float32 sum
 
 Floats load_logits(const float* logits, Index at, Index count) {
   return at + kLanes <= count ? load(logits + at) : keep_first(count - at, load(logits + at), -kInfinity);
@@ -22,14 +24,26 @@ Peak peak(const float* logits, Index count) {
   return {max_of(highest), !any_at_least(Floats(unsound & Bits(splat(1))), splat(1))};
 }
 
-Index find(const float* values, Index from, Index count, float floor) {
-  while (from < count && !any_at_least(load(values + from), splat(floor))) from += kLanes;
-  while (from < count && values[from] < floor) ++from;
+Index find(const float* values, Index from, Index count, float floor, float ceiling) {
+  for (; from < count; from += kLanes) {
+    const Floats some = load(values + from);
+    if (any_at_least(some < ceiling ? some : splat(-kInfinity), splat(floor))) break;
+  }
+  while (from < count && !(values[from] >= floor && values[from] < ceiling)) ++from;
   return min(from, count);
 }
 
+void mask(float* logits, Index count, const char* allowed) {
+  static constexpr std::int32_t kLaneBits[kMaxLanes] = {1,   2,   4,    8,    16,   32,   64,    128,
+                                                        256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+  for (Index i = 0; i < count; i += kLanes) {
+    std::uint16_t bits;
+    __builtin_memcpy(&bits, allowed + i / 8, sizeof bits);
+    store(logits + i, (load_ints(kLaneBits) & (bits >> i % 8)) != 0 ? load(logits + i) : splat(-kInfinity));
+  }
+}
+
 double weigh(const float* logits, Index count, float peak, float coldness, float* weights) {
-  constexpr Index kRun = 32 * kLanes;  // few enough terms for a float32 sum
   double total = 0;
   for (Index start = 0; start < count; start += kRun) {
     Floats sums{};
@@ -41,6 +55,23 @@ double weigh(const float* logits, Index count, float peak, float coldness, float
     total += sum_of(sums);
   }
   return total;
+}
+
+double mass_from(const float* weights, Index count, float floor) {
+  const auto heavy = [&](Floats some) { return some >= floor ? some : Floats{}; };
+  double total = 0;
+  Index i = 0;
+  for (; i + kRun <= count; i += kRun) {
+    Floats sums[4] = {};
+    for (Index at = i; at < i + kRun; at += 4 * kLanes) {
+      HEADRACE_UNROLL
+      for (int v = 0; v < 4; ++v) sums[v] += heavy(load(weights + at + v * kLanes));
+    }
+    total += sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+  Floats rest{};
+  for (; i < count; i += kLanes) rest += heavy(keep_first(count - i, load(weights + i), 0));
+  return total + sum_of(rest);
 }
 
 }  // namespace headrace::HEADRACE_ISA

@@ -7,7 +7,8 @@
 namespace headrace {
 namespace {
 
-constexpr float kImpossible = -std::numeric_limits<float>::infinity();
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kImpossible = -kInfinity;
 constexpr double kLargest = std::numeric_limits<float>::max();
 constexpr double kSmallest = std::numeric_limits<float>::min();
 
@@ -39,14 +40,6 @@ void penalize(float* logits, const Sampling& sampling) {
   }
 }
 
-void mask(float* logits, Index vocabulary, const std::string& allowed) {
-  const Index covered = std::min(vocabulary, 8 * std::ssize(allowed));
-  for (Index token = 0; token < covered; ++token) {
-    if (!(allowed[token / 8] >> token % 8 & 1)) logits[token] = kImpossible;
-  }
-  std::fill(logits + covered, logits + vocabulary, kImpossible);
-}
-
 }  // namespace
 
 void Readout::check(Index vocabulary) const {
@@ -75,7 +68,7 @@ Reading Sampler::read(float* logits, const Readout& readout, Index position) {
   }
   Reading reading;
   reading.token = readout.target ? *readout.target
-                  : greedy       ? kernels_.find(logits, 0, vocabulary_, row.peak)
+                  : greedy       ? kernels_.find(logits, 0, vocabulary_, row.peak, kInfinity)
                                  : draw(row, sampling, uniform(sampling, position));
   if (readout.logprobs) report(row, *readout.logprobs, reading);
   return reading;
@@ -88,23 +81,26 @@ bool Sampler::edit(float* logits, const Sampling& sampling) const {
     if (logits[token] != kImpossible) logits[token] = saturate(logits[token] + bias);
   }
   for (const Index token : sampling.banned) logits[token] = kImpossible;
-  if (sampling.allowed) mask(logits, vocabulary_, *sampling.allowed);
+  if (sampling.allowed) {
+    const Index covered = std::min(vocabulary_, 8 * std::ssize(*sampling.allowed));
+    kernels_.mask(logits, covered, sampling.allowed->c_str());
+    std::fill(logits + covered, logits + vocabulary_, kImpossible);
+  }
   return !sampling.history.empty() || !sampling.logit_bias.empty() || !sampling.banned.empty() || sampling.allowed;
 }
 
 Index Sampler::draw(const Distribution& row, const Sampling& sampling, double uniform) {
-  const auto kept_mass = [&] { return mass_of(kept_.data(), kept_.data() + kept_.size()); };
-  double total = row.total;
-  if (sampling.top_k > 0 && sampling.top_k < vocabulary_) {
-    collect_likeliest(row.logits, sampling.top_k);
-    total = kept_mass();
-  } else {
-    // Tokens lighter than this cannot, all together, make up the mass that top-p leaves out.
-    const double outside_nucleus = (1 - sampling.top_p) * total / static_cast<double>(vocabulary_);
-    collect_heavy(row.logits, std::max({sampling.min_p, outside_nucleus / 2, kSmallest}));
+  if (sampling.top_k == 0 || sampling.top_k >= vocabulary_) {
+    const double floor = sampling.top_p < 1 ? trim_to_nucleus(row, sampling.top_p) : kSmallest;
+    return draw_from(static_cast<float>(std::max(floor, sampling.min_p)), uniform);
   }
-  if (sampling.top_p < 1) keep_nucleus(sampling.top_p * total);
-  if (sampling.min_p > 0) std::erase_if(kept_, [&](Candidate c) { return weights_[c.token] < sampling.min_p; });
+  const auto kept_mass = [&] { return mass_of(kept_.data(), kept_.data() + kept_.size()); };
+  collect_likeliest(row.logits, sampling.top_k);
+  if (sampling.top_p < 1) {
+    const Candidate last = end_of_nucleus(sampling.top_p * kept_mass());
+    std::erase_if(kept_, [&](Candidate candidate) { return last < candidate; });
+  }
+  std::erase_if(kept_, [&](Candidate candidate) { return weights_[candidate.token] < sampling.min_p; });
 
   const double threshold = uniform * kept_mass();
   double mass = 0;
@@ -115,6 +111,57 @@ Index Sampler::draw(const Distribution& row, const Sampling& sampling, double un
   return kNoToken;
 }
 
+// Draws among the tokens that weigh at least `floor`: first a run of them, and then one of the run.
+Index Sampler::draw_from(float floor, double uniform) {
+  constexpr Index kRun = 512;
+  masses_.assign(1, 0);  // before each run, and after the last
+  for (Index first = 0; first < vocabulary_; first += kRun) {
+    masses_.push_back(masses_.back() +
+                      kernels_.mass_from(&weights_[first], std::min(kRun, vocabulary_ - first), floor));
+  }
+  const double threshold = uniform * masses_.back();
+  const Index run = std::ranges::upper_bound(masses_, threshold) - masses_.begin() - 1;
+  double mass = masses_[run];
+  Index drawn = kNoToken;  // the run's last, should rounding leave its mass short
+  for (Index token = run * kRun; token < std::min((run + 1) * kRun, vocabulary_) && mass <= threshold; ++token) {
+    if (weights_[token] < floor) continue;
+    mass += weights_[token];
+    drawn = token;
+  }
+  return drawn;
+}
+
+// Returns a floor that only the weights of the nucleus reach. Whole passes narrow down the band of weights in which the
+// nucleus ends. Only the tokens in that band are ranked, and those that are left out lose their weight.
+float Sampler::trim_to_nucleus(const Distribution& row, double top_p) {
+  constexpr int kMostPasses = 8, kFewTokens = 64;
+  const double wanted = top_p * row.total;
+  // Tokens lighter than this cannot, all together, make up the mass that top-p leaves out.
+  float floor = static_cast<float>(std::max((row.total - wanted) / static_cast<double>(2 * vocabulary_), kSmallest));
+  float ceiling = 2;
+  double from_floor = row.total, from_ceiling = 0;
+  for (int pass = 0; pass < kMostPasses && from_floor - from_ceiling > kFewTokens * floor; ++pass) {
+    const float middle = std::sqrt(floor * ceiling);
+    const double mass = kernels_.mass_from(weights_.data(), vocabulary_, middle);
+    if (mass >= wanted && mass > 0) {
+      floor = middle, from_floor = mass;
+    } else {
+      ceiling = middle, from_ceiling = mass;
+    }
+  }
+  kept_.clear();
+  for (Index token = 0; (token = kernels_.find(weights_.data(), token, vocabulary_, floor, ceiling)) < vocabulary_;
+       ++token) {
+    kept_.push_back({row.logits[token], static_cast<std::int32_t>(token)});
+  }
+  if (kept_.empty()) return floor;
+  const Candidate last = end_of_nucleus(wanted - from_ceiling);
+  for (const Candidate& candidate : kept_) {
+    if (last < candidate) weights_[candidate.token] = 0;
+  }
+  return floor;
+}
+
 // Keeps the `count` best possible tokens, in one pass whose bar rises as better ones turn up.
 void Sampler::collect_likeliest(const float* logits, Index count) {
   float bar = -kLargest;
@@ -123,28 +170,19 @@ void Sampler::collect_likeliest(const float* logits, Index count) {
     std::nth_element(ranking_.begin(), ranking_.begin() + count - 1, ranking_.end());
     const Candidate last = ranking_[count - 1];
     std::erase_if(kept_, [&](Candidate candidate) { return last < candidate; });
-    bar = std::nextafter(last.logit, -kImpossible);  // a later token loses a tie
+    bar = std::nextafter(last.logit, kInfinity);  // a later token loses a tie
   };
   kept_.clear();
-  for (Index token = 0; (token = kernels_.find(logits, token, vocabulary_, bar)) < vocabulary_; ++token) {
+  for (Index token = 0; (token = kernels_.find(logits, token, vocabulary_, bar, kInfinity)) < vocabulary_; ++token) {
     kept_.push_back({logits[token], static_cast<std::int32_t>(token)});
     if (std::ssize(kept_) == 2 * count) trim();
   }
   if (std::ssize(kept_) > count) trim();
 }
 
-void Sampler::collect_heavy(const float* logits, double least_weight) {
-  kept_.resize(vocabulary_);
-  Index count = 0;
-  for (std::int32_t token = 0; token < vocabulary_; ++token) {
-    kept_[count] = {logits[token], token};
-    count += weights_[token] >= least_weight;  // without a branch, which would be unpredictable
-  }
-  kept_.resize(count);
-}
-
-// Keeps the fewest best tokens that weigh `mass` together, or all. Bisects the ranking, and so never sorts it.
-void Sampler::keep_nucleus(double mass) {
+// The last of the fewest best kept tokens that weigh `mass` together, or of all. Bisects the ranking, and never sorts
+// it.
+Sampler::Candidate Sampler::end_of_nucleus(double mass) {
   ranking_ = kept_;
   Candidate *low = ranking_.data(), *high = low + ranking_.size();  // the last token to keep is between them
   while (high - low > 1) {
@@ -158,7 +196,7 @@ void Sampler::keep_nucleus(double mass) {
       low = middle;
     }
   }
-  std::erase_if(kept_, [&](Candidate candidate) { return *low < candidate; });
+  return *low;
 }
 
 double Sampler::mass_of(const Candidate* begin, const Candidate* end) const {

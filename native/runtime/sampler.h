@@ -73,15 +73,17 @@ class Sampler {
 
   bool edit(float* logits, const Sampling& sampling) const;
   Index draw(const Distribution& row, const Sampling& sampling, double uniform);
+  Index draw_from(float floor, double uniform);
+  float trim_to_nucleus(const Distribution& row, double top_p);
   void collect_likeliest(const float* logits, Index count);
-  void collect_heavy(const float* logits, double least_weight);
-  void keep_nucleus(double mass);
+  Candidate end_of_nucleus(double mass);
   double mass_of(const Candidate* begin, const Candidate* end) const;
   void report(const Distribution& row, const LogprobOptions& options, Reading& reading);
 
   const Kernels& kernels_;
   Index vocabulary_;
   std::vector<float> weights_;
+  std::vector<double> masses_;
   std::vector<Candidate> kept_;  // by token id
   std::vector<Candidate> ranking_;
 };

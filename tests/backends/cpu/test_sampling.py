@@ -48,6 +48,14 @@ def test_draws_and_logprobs_match_the_reference(backend, logits, sampler):
     assert_same_scores(found.logprobs[59], expected.logprobs[59])
 
 
+@pytest.mark.parametrize("top_p", [0.05, 0.5, 0.97, 1])
+@pytest.mark.parametrize("decimals", [1, 6], ids=["tied", "distinct"])
+def test_a_nucleus_of_thousands_matches_the_reference(backend, top_p, decimals):
+    logits, sampler = np.random.default_rng(2).normal(0, 0.5, 5001).round(decimals), Sampler(1.0, top_p=top_p)
+    found, expected = (read(each, logits, sampler, count=20).tokens for each in (backend, ReferenceBackend()))
+    assert found == expected
+
+
 def assert_same_scores(found, expected):
     assert found.token == expected.token
     assert found.logprob == pytest.approx(expected.logprob, abs=1e-5)
