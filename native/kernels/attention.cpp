@@ -88,13 +88,17 @@ const std::byte* page_of(const AttentionTask& task, Party party, Index page) {
 
 // Fetches the units of a party's pages, and the whole of those from `first_whole` on.
 void fetch_pages(const AttentionTask& task, Party party, Index first_whole) {
+  Pace pace(true);
   for (Index page = 0, pages = page_count(task, party); page < pages; ++page) {
     const PageUnits& units = task.kv.units[place_of(task, party, page)];
     fetch_lines<1>(units.keys);
     fetch_lines<1>(units.values);
     if (page < first_whole) continue;
     const std::byte* start = page_of(task, party, page);
-    for (Index i = 0; i < task.kv.page_bytes; i += kFetchBytes) fetch_lines<1>(start + i);
+    for (Index i = 0; i < task.kv.page_bytes; i += kCacheLine) {
+      fetch_lines<1>(start + i);
+      pace.fetched<kCacheLine * 3 / 2>();  // nothing else takes time here
+    }
   }
 }
 
@@ -118,6 +122,7 @@ void attend_block(const AttentionTask& task, Party party, Party next) {
   const Index rows = (party.end - party.first) * task.group, tiles = ceil_div(rows, kAttendingRows);
   KeyBlock block;
   block.size = task.size;
+  block.fetches = next_pages > 0;
   for (Index page = 0; page < kBlockPages; ++page) {
     block.pages[page] = page_of(task, party, min(page, pages - 1));
     block.units[page] = task.kv.units + place_of(task, party, min(page, pages - 1));

@@ -6,10 +6,9 @@
 namespace headrace::HEADRACE_ISA {
 
 constexpr int kAttendingWidth = kLanes == 8 ? 2 : 4;  // in vectors; they span whole pages of keys
+constexpr int kShortTile = 4;
 constexpr Index kBlockPages = kKeyBlock / kPageTokens;
 constexpr Index kScoreStride = kKeyBlock + kMaxLanes;
-// A processor drops prefetches that come faster than memory can serve them, and brings in neighbouring lines unasked.
-constexpr Index kFetchBytes = 2 * kCacheLine;
 
 // Key k weighs 2^(score[k] - peak). `mix` times `unit` is the sum of the weighted values.
 struct __attribute__((may_alias)) Summary {
@@ -26,6 +25,7 @@ struct KeyBlock {
   const std::byte* ahead[kBlockPages];  // the page to fetch from memory while each is being read
   const PageUnits* units[kBlockPages];
   Index size;
+  bool fetches;  // whether any page ahead is another
 };
 
 template <class Number>
@@ -36,9 +36,31 @@ const Number* numbers_in(const std::byte* page) {
 template <Index Bytes>
 HEADRACE_INLINE void fetch_lines(const void* from) {
   HEADRACE_UNROLL
-  for (Index i = 0; i < Bytes; i += kFetchBytes) prefetch(reinterpret_cast<std::uintptr_t>(from) + i);
+  for (Index i = 0; i < Bytes; i += kCacheLine) prefetch(reinterpret_cast<std::uintptr_t>(from) + i);
   asm volatile("");  // GCC drops a call to a function that only prefetches
 }
+
+// A short tile, or a bare loop, would ask for lines faster than memory can serve them. The processor then drops
+// requests, and each costs a whole wait later. A chain of multiplications beside the tile's work keeps it to six cycles
+// a line.
+class Pace {
+ public:
+  explicit Pace(bool needed) : needed_(needed) {}
+
+  template <Index Bytes>
+  HEADRACE_INLINE void fetched() {
+    if (!needed_) return;
+    HEADRACE_UNROLL
+    for (Index i = 0; i < 2 * Bytes / kCacheLine; ++i) {
+      chain_ *= chain_;
+      asm volatile("" : "+r"(chain_));
+    }
+  }
+
+ private:
+  bool needed_;
+  std::uint32_t chain_ = 1;
+};
 
 template <int Height, int Width>
 struct PairTile {
@@ -75,15 +97,15 @@ template <class Number, int Height>
 __attribute__((noinline)) void score_keys(const KeyBlock& block, Index keys, const std::int16_t* queries, Index rows,
                                           float* scores) {
   constexpr Index kPages = kAttendingWidth * kLanes / kPageTokens;
-  constexpr Index kFetchedDimensions = kFetchBytes / (kPageTokens * sizeof(Number));
   const Index size = block.size;
+  Pace pace(Height <= kShortTile && block.fetches);
   for (Index first = 0; first < keys; first += kPages * kPageTokens) {
     const Index page = first / kPageTokens;
     PairTile<Height, kAttendingWidth> tile;
     for (Index i = 0; i < size; i += 2) {
       HEADRACE_UNROLL
-      for (Index p = 0; p < kPages; ++p)
-        fetch_lines<1>(numbers_in<Number>(block.ahead[page + p]) + (i & -kFetchedDimensions) * kPageTokens);
+      for (Index p = 0; p < kPages; ++p) fetch_lines<1>(numbers_in<Number>(block.ahead[page + p]) + i * kPageTokens);
+      pace.fetched<kPages * kPageTokens * 2 * sizeof(Number)>();
       tile.add(queries + i * rows, 2, [&](int v) {
         const Index key = v * kLanes;
         return shorts::read(numbers_in<Number>(block.pages[page + key / kPageTokens]) + i * kPageTokens +
@@ -156,6 +178,7 @@ __attribute__((noinline)) void mix_values(const KeyBlock& block, Index keys, con
                                           Rows summaries, Index column = 0) {
   constexpr Index kRead = Width * shorts::kCount;  // numbers, for each pair of keys
   const Index size = block.size;
+  Pace pace(Height <= kShortTile && block.fetches);
   for (; column + (Width - 2) * kLanes < size; column += Width * kLanes) {
     PairTile<Height, Width> tile;
     for (Index key = 0, page = 0; key < keys; ++page) {
@@ -163,6 +186,7 @@ __attribute__((noinline)) void mix_values(const KeyBlock& block, Index keys, con
       const Number* ahead = numbers_in<Number>(block.ahead[page]) + kPageTokens * (size + column);
       for (const Index end = min(keys, key + kPageTokens); key < end; key += 2, values += 2 * size, ahead += kRead) {
         fetch_lines<kRead * sizeof(Number)>(ahead);
+        pace.fetched<kRead * sizeof(Number)>();
         tile.add(weights + key, kKeyBlock, [&](int v) { return shorts::read(values + v * shorts::kCount); });
       }
     }

@@ -33,6 +33,15 @@ void spread(float* __restrict head, Index size, float* __restrict spare) {
   }
 }
 
+// Asks early for the lines that hold a token's units and value, which are seldom in a cache.
+HEADRACE_INLINE void fetch_slot(const RopeTask& task, Index page) {
+  prefetch(reinterpret_cast<std::uintptr_t>(task.kv.units[page].keys));
+  prefetch(reinterpret_cast<std::uintptr_t>(task.kv.units[page].values));
+  const Index pair_bytes = task.kv.page_bytes / kPageTokens;
+  const std::byte* pair = task.kv.numbers + page * task.kv.page_bytes + (kPageTokens + task.slot) / 2 * pair_bytes;
+  for (Index i = 0; i < pair_bytes; i += kCacheLine) prefetch(reinterpret_cast<std::uintptr_t>(pair + i));
+}
+
 // Other threads write the page's other slots, so this writes no byte but its own.
 template <class Number>
 void store_head(const RopeTask& task, Index page, const float* key, const float* value, std::int16_t* rounded) {
@@ -65,6 +74,7 @@ void rope_store(const RopeTask& task) {
     norm_and_rotate(task, head, norm, output);
     if (task.kv.int8) spread(output, task.heads.size, spare);
   };
+  for (Index head = 0; head < kv_heads; ++head) fetch_slot(task, task.page + head * task.head_stride);
   for (Index head = 0; head < query_heads; ++head) {
     turn(task.qkv + head * size, task.query_norm, task.queries + head * size);
   }
