@@ -57,7 +57,7 @@ def test_values_may_be_typed_or_text(name, given, expected):
         ({"api_key": ["se", "cret"]}, "--api-key cannot be that value"),
         ({"max_runing_requests": 1}, "Did you mean --max-running-requests"),
         ({"zzz": 1}, "Unknown flag '--zzz'.*--help"),
-        ({"tensor_parallel_size": 2}, "--tp-size .*not support. Set it to 1"),
+        ({"pipeline_parallel_size": 2}, "--pp-size .*not support. Set it to 1"),
         ({"load_format": "pt"}, "--load-format .*auto, dummy, gguf, safetensors"),
         ({"ssl_keyfile": "key.pem"}, "--ssl-keyfile .*Leave it out"),
     ],

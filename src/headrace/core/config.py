@@ -89,6 +89,30 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Annotated[float, Meta(gt=0, le=1)] | None, _flag("Resources", "share of free memory for weights and KV")
     ] = None
 
+    tp_size: Annotated[Positive, _flag("Parallel", "ranks that share each layer", "tensor_parallel_size")] = 1
+    dp_size: Annotated[Positive, _flag("Parallel", "replicas behind the one port", "data_parallel_size")] = 1
+    nnodes: Annotated[Positive, _flag("Parallel", "machines that the ranks are spread over")] = 1
+    node_rank: Annotated[Annotated[int, Meta(ge=0)], _flag("Parallel", "this machine's number; 0 serves")] = 0
+    dist_init_addr: Annotated[
+        str | None, _flag("Parallel", "HOST:PORT on machine 0, where the ranks meet", "nccl_init_addr")
+    ] = None
+
+    disaggregation_mode: Annotated[
+        Literal["null", "prefill", "decode"], _flag("Disaggregation", "do one half of each request")
+    ] = "null"
+    disaggregation_bootstrap_port: Annotated[Port, _flag("Disaggregation", "where a prefill worker hands out KV")] = (
+        8998
+    )
+    disaggregation_decode_allocation_policy: Annotated[
+        Literal["early", "prefill_complete"], _flag("Disaggregation", "when a decode worker sets KV aside")
+    ] = "early"
+    optimistic_prefill_attempts: Annotated[
+        Annotated[int, Meta(ge=0)], _flag("Disaggregation", "times that a prompt may start before its peer is ready")
+    ] = 0
+    disaggregation_peers: Annotated[
+        tuple[str, ...], _flag("Disaggregation", "the only hosts or networks that a decode worker connects to (any)")
+    ] = ()
+
     base_gpu_id: Annotated[Annotated[int, Meta(ge=0)], _flag("GPU", "which of the visible GPUs to use")] = 0
     cuda_graph_max_bs: Annotated[
         Positive | None, _flag("GPU", "most requests in a CUDA graph (512)", "cuda_graph_max_bs_decode")

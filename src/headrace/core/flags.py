@@ -159,7 +159,7 @@ def _is_off(value: Any) -> bool:
 
 def _leaves_unset(flag: Flag, value: Any) -> bool:
     """Launchers spell an option that is off in many ways. As text, though, any of them may be meant."""
-    can_be_off = flag.default in (None, False, (), "auto") and not isinstance(flag.kind, _TEXT)
+    can_be_off = flag.default in (None, False, (), "auto", "null") and not isinstance(flag.kind, _TEXT)
     return value is None or value == "" or (can_be_off and _is_off(value))
 
 

@@ -21,27 +21,27 @@ IGNORED: Final = _names("""
     disable_chunked_prefix_cache disable_cuda_graph_padding disable_custom_all_reduce disable_fast_image_processor
     disable_flashinfer disable_flashinfer_autotune disable_flashinfer_sampling disable_hybrid_swa_memory disable_mla
     disable_outlines_disk_cache disable_piecewise_cuda_graph disable_prefill_cuda_graph disable_shared_experts_fusion
-    disable_tokenizer_batch_decode disaggregation_bootstrap_port disaggregation_decode_polling_interval
-    disaggregation_ib_device disaggregation_transfer_backend dist_init_addr dist_timeout enable_cudagraph_gc
-    enable_dp_attention enable_dp_lm_head enable_dynamic_batch_tokenizer enable_dynamic_chunking enable_ep_moe
-    enable_eplb enable_flashinfer_allreduce_fusion enable_flashinfer_mla enable_fused_qk_norm_rope enable_mscclpp
-    enable_nan_detection enable_nccl_nvls enable_p2p_check enable_piecewise_cuda_graph enable_prefill_delayer
-    enable_request_time_stats_logging enable_single_batch_overlap enable_strict_thinking enable_symm_mem
-    enable_tokenizer_batch_encode enable_torch_compile enable_torch_symm_mem enable_two_batch_overlap
-    enable_weights_cpu_backup ep_dispatch_algorithm ep_num_redundant_experts file_storage_path
-    flashinfer_mla_disable_ragged fp4_gemm_backend fp8_gemm_backend gc_warning_threshold_secs generation_tokens_buckets
-    gpu_id_step grammar_backend hicache_io_backend hicache_mem_layout hicache_ratio hicache_size
-    hicache_storage_prefetch_policy hicache_write_policy load_balance_method log_level_http log_requests
-    log_requests_format log_requests_level log_requests_target lora_backend lora_eviction_policy lora_target_modules
-    mamba_full_memory_ratio mamba_scheduler_strategy max_device_loras max_mamba_cache_size max_prefill_tokens
-    mm_attention_backend model_impl model_loader_extra_config moe_a2a_backend moe_dense_tp_size moe_runner_backend
-    nccl_port num_continuous_decode_steps num_reserved_decode_tokens numa_node otlp_traces_endpoint page_size
-    piecewise_cuda_graph_max_tokens pp_max_micro_batch_size prefill_attention_backend prefill_max_requests
-    prompt_tokens_buckets radix_eviction_policy sampling_backend schedule_conservativeness scheduler_recv_interval
-    show_time_cost soft_watchdog_timeout speculative_attention_mode speculative_eagle_topk speculative_num_steps
-    swa_full_tokens_ratio tokenizer_backend tokenizer_mode tokenizer_worker_num torch_compile_max_bs
-    triton_attention_num_kv_splits triton_attention_reduce_in_fp32 trust_remote_code uvicorn_access_log_exclude_prefixes
-    warmups weight_loader_disable_mmap
+    disable_tokenizer_batch_decode disaggregation_decode_polling_interval disaggregation_ib_device
+    disaggregation_transfer_backend dist_timeout enable_cudagraph_gc enable_dp_attention enable_dp_lm_head
+    enable_dynamic_batch_tokenizer enable_dynamic_chunking enable_ep_moe enable_eplb enable_flashinfer_allreduce_fusion
+    enable_flashinfer_mla enable_fused_qk_norm_rope enable_mscclpp enable_nan_detection enable_nccl_nvls
+    enable_p2p_check enable_piecewise_cuda_graph enable_prefill_delayer enable_request_time_stats_logging
+    enable_single_batch_overlap enable_strict_thinking enable_symm_mem enable_tokenizer_batch_encode
+    enable_torch_compile enable_torch_symm_mem enable_two_batch_overlap enable_weights_cpu_backup ep_dispatch_algorithm
+    ep_num_redundant_experts file_storage_path flashinfer_mla_disable_ragged fp4_gemm_backend fp8_gemm_backend
+    gc_warning_threshold_secs generation_tokens_buckets gpu_id_step grammar_backend hicache_io_backend
+    hicache_mem_layout hicache_ratio hicache_size hicache_storage_prefetch_policy hicache_write_policy
+    load_balance_method log_level_http log_requests log_requests_format log_requests_level log_requests_target
+    lora_backend lora_eviction_policy lora_target_modules mamba_full_memory_ratio mamba_scheduler_strategy
+    max_device_loras max_mamba_cache_size max_prefill_tokens mm_attention_backend model_impl model_loader_extra_config
+    moe_a2a_backend moe_dense_tp_size moe_runner_backend nccl_port num_continuous_decode_steps
+    num_reserved_decode_tokens numa_node otlp_traces_endpoint page_size piecewise_cuda_graph_max_tokens
+    pp_max_micro_batch_size prefill_attention_backend prefill_max_requests prompt_tokens_buckets radix_eviction_policy
+    sampling_backend schedule_conservativeness scheduler_recv_interval show_time_cost soft_watchdog_timeout
+    speculative_attention_mode speculative_eagle_topk speculative_num_steps swa_full_tokens_ratio tokenizer_backend
+    tokenizer_mode tokenizer_worker_num torch_compile_max_bs triton_attention_num_kv_splits
+    triton_attention_reduce_in_fp32 trust_remote_code uvicorn_access_log_exclude_prefixes warmups
+    weight_loader_disable_mmap
 """)
 
 # Accepted with a warning of their own, because part of what they ask for is there.
@@ -63,17 +63,12 @@ _OFF_ONLY = _names("""
 # They stop the launch, unless they are off or have one of these values, which ask for nothing.
 UNSUPPORTED: Final[dict[str, tuple[str, ...]]] = {
     **dict.fromkeys(_OFF_ONLY, ()),
-    **dict.fromkeys(("attn_cp_size", "attn_dp_size", "dp_size", "ep_size", "nnodes", "pp_size", "tp_size"), ("1",)),
-    "disaggregation_mode": ("null",),
-    "node_rank": ("0",),
+    **dict.fromkeys(("attn_cp_size", "attn_dp_size", "ep_size", "pp_size"), ("1",)),
 }
 
 OTHER_SPELLINGS: Final = {
-    "data_parallel_size": "dp_size",
     "expert_parallel_size": "ep_size",
     "max_loras_per_batch": "max_device_loras",
-    "nccl_init_addr": "dist_init_addr",
     "pipeline_parallel_size": "pp_size",
     "stream_output": "incremental_streaming_output",
-    "tensor_parallel_size": "tp_size",
 }
