@@ -11,6 +11,15 @@ from headrace.core.snapshot import Snapshot
 from headrace.core.weight_calls import AdapterCall, WeightCall
 
 
+class Bootstrap(Struct, frozen=True, gc=False):
+    """Pairs a request on a prefill worker with its twin on a decode worker."""
+
+    host: str  # of the prefill worker
+    port: int
+    room: int
+    adapter: str = ""  # what both workers know its LoRA adapter by
+
+
 class GenerateReq(Struct, frozen=True):
     """One sample of one prompt. The sender has validated it: it fits the context and the pool."""
 
@@ -30,6 +39,7 @@ class GenerateReq(Struct, frozen=True):
     withhold: bool = False  # once finished, hold the ending back until a `SettleReq`
     token_types: tuple[int, ...] = ()  # aligned with `prompt`, unless all are 0
     adapter: int = 0  # the slot of a LoRA adapter, or 0; the sender puts the load's identity in `cache_namespace`
+    bootstrap: Bootstrap | None = None  # without one, a worker of any role serves the whole request
 
 
 class SubmitReq(Struct, frozen=True, tag=True):
@@ -134,12 +144,19 @@ class SettleReq(Struct, frozen=True, tag=True):
     failure: Aborted | None = None
 
 
+class RefusedReq(Struct, frozen=True, tag=True):
+    """A request with this `bootstrap` was answered without reaching the engine. Its twin must end too."""
+
+    bootstrap: Bootstrap
+    reason: Aborted
+
+
 # Each of these gets one `ControlReply`.
 ControlCall = (
     FlushReq | PauseReq | ContinueReq | RelabelReq | WatchCacheReq | TraceReq | EndTraceReq | WeightCall | AdapterCall
 )
 
-Message = SubmitReq | AbortReq | UnpinReq | SettleReq | ControlCall
+Message = SubmitReq | AbortReq | UnpinReq | SettleReq | RefusedReq | ControlCall
 
 
 class WeightSpan(Struct, frozen=True, gc=False):
@@ -166,12 +183,20 @@ class DraftCounts(Struct, gc=False):
     accepted: int = 0
 
 
+class Transferred(Struct, gc=False):
+    """The KV that a prefill worker sent for one request."""
+
+    nbytes: int = 0
+    seconds: float = 0.0
+
+
 class Ending(Struct, frozen=True):
     reason: FinishReason
     weight_spans: list[WeightSpan]
     timings: Timings
     prefill_spans: list[WeightSpan] | None = None  # over the prompt's KV, if enabled and the prompt was computed
     drafts: DraftCounts | None = None  # on a server that speculates, once the request has decoded
+    transferred: Transferred | None = None  # on a prefill worker, once all of it is sent
 
 
 class Output(Struct, gc=False):

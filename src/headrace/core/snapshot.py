@@ -38,6 +38,12 @@ class Totals(Struct, gc=False):
     verify_steps: int = 0  # these three add up every request's `DraftCounts`
     proposed_drafts: int = 0
     accepted_drafts: int = 0
+    transfers: int = 0  # these three add up every request's `Transferred`
+    transfer_bytes: int = 0
+    transfer_seconds: float = 0.0
+    bootstrap_failures: int = 0  # requests that a peer, a link or a timeout ended before memory was set aside
+    transfer_failures: int = 0  # and after
+    prefill_retries: int = 0  # prompts that started ahead of their peer, and had to give way
 
 
 class Snapshot(Struct, frozen=True):

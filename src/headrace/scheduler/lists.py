@@ -29,8 +29,8 @@ class OutsideWaitList(RequestList):
 class WaitingList(RequestList):
     """Requests that wait for a row and for KV. They own nothing. Also knows whose turn it is."""
 
-    def __init__(self, outbox: Outbox, policy: Policy) -> None:
-        super().__init__(ListKind.WAITING)
+    def __init__(self, kind: ListKind, outbox: Outbox, policy: Policy) -> None:
+        super().__init__(kind)
         self._outbox = outbox
         self._policy = policy
         self._turns: list[QueueKey] = []  # sorted
@@ -78,11 +78,17 @@ class Lists:
 
     def __init__(self, outbox: Outbox, memory: Memory, policy: Policy) -> None:
         self.grammar = OutsideWaitList(ListKind.GRAMMAR, outbox)
-        self.waiting = WaitingList(outbox, policy)
+        self.waiting = WaitingList(ListKind.WAITING, outbox, policy)
         self.chunked = RunningList(ListKind.CHUNKED, outbox, memory)
         self.prefill_launched = RunningList(ListKind.PREFILL_LAUNCHED, outbox, memory)
         self.decoding = RunningList(ListKind.DECODING, outbox, memory)
         self.withheld = OutsideWaitList(ListKind.WITHHELD, outbox)
+        self.bootstrap = OutsideWaitList(ListKind.PD_BOOTSTRAP, outbox)
+        self.sending = RunningList(ListKind.PD_SENDING, outbox, memory)
+        self.prealloc = OutsideWaitList(ListKind.PD_PREALLOC, outbox)
+        self.receiving = RunningList(ListKind.PD_RECEIVING, outbox, memory)
+        self.retracted = WaitingList(ListKind.PD_RETRACTED, outbox, policy)
+        self.held = WaitingList(ListKind.PD_HELD, outbox, policy)
         self.by_kind: dict[ListKind, RequestList] = {each.kind: each for each in vars(self).values()}
 
     def of(self, req: Request) -> RequestList:
