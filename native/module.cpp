@@ -186,11 +186,25 @@ void bind_weights(nb::module_& module) {
       .def("__len__", &Vector::size);
 }
 
+void read_pages(const KvPool& pool, Indices pages, Index tokens, Output<std::uint8_t> bytes) {
+  const nb::gil_scoped_release unlocked;
+  pool.read(span_of(pages), tokens, span_of(bytes));
+}
+
+void write_pages(const KvPool& pool, Indices pages, Array<std::uint8_t, 3> bytes) {
+  const nb::gil_scoped_release unlocked;
+  pool.write(span_of(pages), span_of(bytes));
+}
+
 void bind_memory(nb::module_& module) {
   nb::enum_<Extent>(module, "Extent").value("tokens", Extent::kTokens).value("readouts", Extent::kReadouts);
   nb::class_<Buffer>(module, "Buffer").def(nb::init<Index, Index, Extent>());
   nb::class_<Heads>(module, "Heads").def(nb::init<Index, Index, Index>());
-  nb::class_<KvPool>(module, "KvPool").def(nb::init<Index, Heads, Index, bool>());
+  nb::class_<KvPool>(module, "KvPool")
+      .def(nb::init<Index, Heads, Index, bool>())
+      .def("read", read_pages)
+      .def("write", write_pages)
+      .def_prop_ro("head_bytes", &KvPool::head_bytes);
   nb::class_<Workspace>(module, "Workspace").def(nb::init<std::shared_ptr<Device>, KvPool, Index>());
 }
 

@@ -1,6 +1,32 @@
 #include "runtime/kv_pool.h"
 
+#include <cmath>
+#include <cstring>
+
 namespace headrace {
+namespace {
+
+void blank_slots(Index first, Index size, Index number_bytes, PageUnits& units, std::uint8_t* numbers) {
+  std::uint8_t* values = numbers + kPageTokens * size * number_bytes;
+  for (Index slot = first; slot < kPageTokens; ++slot) {
+    units.keys[slot] = units.values[slot] = 0;
+    for (Index i = 0; i < size; ++i) {
+      std::memset(numbers + ((i / 2 * kPageTokens + slot) * 2 + i % 2) * number_bytes, 0, number_bytes);
+      std::memset(values + ((slot / 2 * size + i) * 2 + slot % 2) * number_bytes, 0, number_bytes);
+    }
+  }
+}
+
+// A page's next owner counts on its leftover values' units to be finite.
+void keep_values_finite(PageUnits& units) {
+  for (Index slot = 0; slot < kPageTokens; ++slot) {
+    if (std::isfinite(units.values[slot])) continue;
+    units.keys[slot] = NAN;
+    units.values[slot] = 0;
+  }
+}
+
+}  // namespace
 
 KvPool::KvPool(Index layers, Heads heads, Index pages, bool int8)
     : layers_(layers),
@@ -13,6 +39,40 @@ KvPool::KvPool(Index layers, Heads heads, Index pages, bool int8)
 KvPages KvPool::of(Index layer, Index head) const {
   const Index first = (layer * heads_.kv + head) * kSlabPages;
   return {numbers_.as<std::byte>() + first * page_bytes(), units_.as<PageUnits>() + first, page_bytes(), int8_};
+}
+
+template <class Body>
+void KvPool::for_each_part(std::span<const std::int32_t> pages, Index bytes, const Body& body) const {
+  require(bytes == std::ssize(pages) * heads_.kv * head_bytes(), "the bytes are not those of the pages");
+  for (const Index page : pages) require_below(page, pages_, "page");
+  Index place = 0;
+  for (Index index = 0; index < std::ssize(pages); ++index) {
+    const Index at = offset(pages[index]);
+    for (Index head = 0; head < heads_.kv; ++head) {
+      for (Index layer = 0; layer < layers_; ++layer, place += sizeof(PageUnits) + page_bytes()) {
+        const KvPages kv = of(layer, head);
+        body(index, kv.units[at], kv.numbers + at * page_bytes(), place);
+      }
+    }
+  }
+}
+
+void KvPool::read(std::span<const std::int32_t> pages, Index tokens, std::span<std::uint8_t> bytes) const {
+  require(tokens >= 0 && ceil_div(tokens, kPageTokens) == std::ssize(pages), "the tokens do not end in the last page");
+  for_each_part(pages, std::ssize(bytes), [&](Index index, PageUnits units, const std::byte* numbers, Index place) {
+    std::uint8_t* copied = &bytes[place + sizeof units];
+    std::memcpy(copied, numbers, page_bytes());
+    blank_slots(tokens - index * kPageTokens, heads_.size, int8_ ? 1 : 2, units, copied);
+    std::memcpy(&bytes[place], &units, sizeof units);
+  });
+}
+
+void KvPool::write(std::span<const std::int32_t> pages, std::span<const std::uint8_t> bytes) const {
+  for_each_part(pages, std::ssize(bytes), [&](Index, PageUnits& units, std::byte* numbers, Index place) {
+    std::memcpy(&units, &bytes[place], sizeof units);
+    keep_values_finite(units);
+    std::memcpy(numbers, &bytes[place + sizeof units], page_bytes());
+  });
 }
 
 Index KvPool::checked_size() const {

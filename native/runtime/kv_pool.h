@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstdint>
+#include <span>
+
 #include "runtime/memory.h"
 
 namespace headrace {
@@ -22,7 +25,16 @@ class KvPool {
   KvPages of(Index layer, Index head) const;
   Index offset(Index page) const { return page / kSlabPages * slab_size() + page % kSlabPages; }
 
+  // Pages travel as [page][KV head][layer], each the units and then the numbers. core/kv_store.py has the contract.
+  Index head_bytes() const { return layers_ * (sizeof(PageUnits) + page_bytes()); }
+  void read(std::span<const std::int32_t> pages, Index tokens, std::span<std::uint8_t> bytes) const;
+  void write(std::span<const std::int32_t> pages, std::span<const std::uint8_t> bytes) const;
+
  private:
+  // Calls `body(index in pages, units, numbers, place in the bytes)` for each layer and head of each page.
+  template <class Body>
+  void for_each_part(std::span<const std::int32_t> pages, Index bytes, const Body& body) const;
+
   Index page_bytes() const { return 2 * kPageTokens * heads_.size * (int8_ ? 1 : 2); }
   Index slab_size() const { return layers_ * heads_.kv * kSlabPages; }
   Index checked_size() const;

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.ops import Context, EmbeddingOps, Heads, LiveOps, Tensor
 from headrace.core.info import Limits
+from headrace.core.kv_store import KvLayout, KvStore
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
 from headrace.core.step import LogitEdits
 
@@ -26,6 +27,9 @@ class KvShape(Struct, frozen=True):
     @property
     def bytes_per_token(self) -> int:
         return self.layers * self.heads.kv * 2 * (self.heads.size + 4 if self.int8 else self.heads.size * 2)
+
+    def layout(self, backend: str, dtype: str, head_bytes: int) -> KvLayout:
+        return KvLayout(backend, dtype, self.layers, self.heads.kv, self.heads.size, head_bytes)
 
 
 class Readout(Struct, gc=False):
@@ -66,6 +70,9 @@ class PendingReadings(Protocol):
 
 class Program(Protocol):
     """A forward pass with its KV pool, whose memory is touched only as pages are used."""
+
+    @property
+    def kv(self) -> KvStore: ...
 
     def launch(self, batch: Batch) -> PendingReadings: ...
 

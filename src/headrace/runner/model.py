@@ -5,10 +5,12 @@ from typing import Final
 
 from headrace.backends.backend import Accelerator, Backend
 from headrace.core.info import EngineInfo
+from headrace.core.kv_store import KvStore
 from headrace.core.step import LaunchedStep, StepPlan, StepRunner
 from headrace.models.config import ModelConfig
 from headrace.models.weights import Weights
 from headrace.runner.host import available_memory, trim_heap
+from headrace.runner.runner import ModelRunner
 
 Compile = Callable[[], StepRunner]
 
@@ -27,6 +29,12 @@ class LoadedModel:
         self._compile = compile_runner
         self._runner: StepRunner | None = compile_runner()
         self.max_in_flight: Final = self._runner.max_in_flight
+
+    @property
+    def kv(self) -> KvStore:
+        """Not to be kept, or the pool would outlive its program."""
+        assert isinstance(self._runner, ModelRunner)
+        return self._runner.kv
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         assert self._runner is not None

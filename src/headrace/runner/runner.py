@@ -81,6 +81,7 @@ class ModelRunner:
 
     def __init__(self, program: Program, limits: Limits, max_in_flight: int = 1) -> None:
         self.max_in_flight: Final = max_in_flight
+        self.kv: Final = program.kv
         self._program = program
         self._page_tables = PageTables(groups=1, limits=limits)
 

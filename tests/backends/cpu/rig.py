@@ -32,7 +32,7 @@ class Shape:
         return f"{self.heads.query}x{self.heads.kv}x{self.heads.size}-{np.dtype(self.dtype).name}"
 
 
-def toy_program(backend, shape):
+def toy_program(backend, shape, int8=False):
     """A decoder that uses every operation. Every other layer has biases and head norms."""
     ops, heads, rng = backend.ops, shape.heads, np.random.default_rng(0)
     query, kv = heads.query * heads.size, heads.kv * heads.size
@@ -76,7 +76,7 @@ def toy_program(backend, shape):
             x = layer(context, x)
         return ops.linear(ops.rms_norm(ops.readout_rows(context, x), last), head)
 
-    return backend.compile(forward, KvShape(shape.layers, heads), LIMITS)
+    return backend.compile(forward, KvShape(shape.layers, heads, int8), LIMITS)
 
 
 def fixed_logits_program(backend, logits):

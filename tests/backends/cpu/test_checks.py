@@ -106,3 +106,10 @@ def test_impossible_settings_are_refused():
         CpuBackend(1, "mmx")
     with pytest.raises(ValueError, match="threads"):
         CpuBackend(0)
+
+
+@pytest.mark.parametrize("pages", [[-1], [PAGES], [0, 1]])
+def test_bytes_go_only_to_pages_that_exist_and_that_they_fill(pages):
+    kv = toy_program(CpuBackend(1), Shape(ONE_HEAD)).kv
+    with pytest.raises(ValueError, match="page"):
+        kv.write(pages, kv.read([0], 1))

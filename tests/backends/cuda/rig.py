@@ -43,7 +43,7 @@ class ColdBackend(CudaBackend):
 
 class _AllPagesNew:
     def __init__(self, program):
-        self.inner = program
+        self.inner, self.kv = program, program.kv
 
     def launch(self, batch):
         return self.inner.launch(structs.replace(batch, new_pages=list(range(batch.page_tables.size))))

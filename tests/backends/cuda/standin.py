@@ -1,6 +1,7 @@
 """A `Device` of CPU tensors. It runs work at once, but holds the host to the rules of a queue that runs late."""
 
 from collections import deque
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
@@ -24,6 +25,13 @@ class StandIn:
 
     def activate(self):
         pass
+
+    @contextmanager
+    def aside(self):
+        steps, self._queue = self._queue, deque()
+        yield
+        assert not self._queue, "the next step would not wait for this work"
+        self._queue = steps
 
     def pinned(self, size):
         self._pinned.append(torch.empty(size, dtype=torch.uint8))

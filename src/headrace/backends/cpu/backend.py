@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from headrace import _native as native
 from headrace.backends.backend import Batch, Embedder, Forward, KvShape, PendingReadings, Program, Readings
 from headrace.backends.cpu.graph import lower, narrow
+from headrace.backends.cpu.kv import CpuKv
 from headrace.backends.cpu.ops import CpuOps, Tape, Traced
 from headrace.backends.ops import Context, EmbeddingOps
 from headrace.core.info import Limits, Pooling
 from headrace.core.sampling import TokenLogprob
-from headrace.core.step import pages_for
 
 Indices = NDArray[np.int32]
 
@@ -40,7 +40,8 @@ class CpuBackend:
         if head is None or logits.node is not tape.nodes[-1] or logits.node.extent is not native.Extent.readouts:
             raise ValueError("a forward pass must end with a plain linear operation over the readout rows")
         body, hidden = lower(*narrow(tape.nodes[:-1], head.source), _token_limit(limits))
-        return _CpuProgram(native.Program(self._workspace(kv, limits), body, hidden, head.weight, head.bias))
+        store = CpuKv(kv, limits)
+        return _CpuProgram(native.Program(self._workspace(store, limits), body, hidden, head.weight, head.bias), store)
 
     def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> Embedder:
         tape = Tape(kv.heads)
@@ -48,12 +49,10 @@ class CpuBackend:
         if tape.pooling is None:
             raise ValueError("a pass that embeds must pool")
         body, rows = lower(*narrow(tape.nodes, result.node), _token_limit(limits))
-        return _CpuEmbedder(native.Embedder(self._workspace(kv, limits), body, rows), tape.pooling)
+        return _CpuEmbedder(native.Embedder(self._workspace(CpuKv(kv, limits), limits), body, rows), tape.pooling)
 
-    def _workspace(self, kv: KvShape, limits: Limits) -> native.Workspace:
-        heads = native.Heads(kv.heads.query, kv.heads.kv, kv.heads.size)
-        pool = native.KvPool(kv.layers, heads, pages_for(limits.max_total_tokens), kv.int8)
-        return native.Workspace(self._device, pool, _token_limit(limits))
+    def _workspace(self, kv: CpuKv, limits: Limits) -> native.Workspace:
+        return native.Workspace(self._device, kv.pool, _token_limit(limits))
 
 
 def _token_limit(limits: Limits) -> int:
@@ -77,6 +76,7 @@ class _Finished:
 @dataclass(frozen=True, slots=True)
 class _CpuProgram:
     program: native.Program
+    kv: CpuKv
 
     def launch(self, batch: Batch) -> PendingReadings:
         """The calling thread is one of the workers, so the step is done when this returns."""

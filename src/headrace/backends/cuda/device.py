@@ -1,7 +1,7 @@
 """The little that this backend needs of a GPU beyond tensors and kernels."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol, TypeVar
 
 import torch
@@ -49,6 +49,9 @@ class Device(Protocol):
 
     def activate(self) -> None:
         """Send the calling thread's work here."""
+
+    def aside(self) -> AbstractContextManager[object]:
+        """Within it, the calling thread's work forms a second queue, which neither waits for steps nor delays them."""
 
     def pinned(self, size: int) -> torch.Tensor:
         """Bytes of host memory that `copy` can use."""

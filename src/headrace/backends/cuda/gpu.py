@@ -4,7 +4,7 @@ import gc
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Final
 
 import torch
@@ -72,10 +72,15 @@ class _Gpu:
         self.chip = Chip(torch.cuda.get_device_name(index), limits["multiprocessor_count"], limits["max_shared_mem"])
         self.place = torch.device("cuda", index)
         self._capture_stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+        self._side_stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def activate(self) -> None:
         torch.cuda.set_device(self.place)
+
+    def aside(self) -> AbstractContextManager[object]:
+        self.activate()
+        return torch.cuda.stream(self._side_stream)
 
     def pinned(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)

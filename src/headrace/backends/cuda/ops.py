@@ -27,7 +27,8 @@ class _Rotation:
 class State:
     """What stays on the device from one step to the next."""
 
-    pool: list[tuple[torch.Tensor, torch.Tensor]]  # each layer's keys and values
+    kv: torch.Tensor  # [layer, key or value, page, KV head, slot, head size]
+    pool: list[tuple[torch.Tensor, torch.Tensor]]  # views of each layer's keys and values
     page_tables: torch.Tensor
     drawn: torch.Tensor  # each row's last token
 

@@ -14,6 +14,7 @@ from headrace.backends.backend import Batch, Forward, KvShape, PendingReadings, 
 from headrace.backends.cuda.device import Device, DeviceLost, Event
 from headrace.backends.cuda.histories import Histories
 from headrace.backends.cuda.kernels.matmul import matmul
+from headrace.backends.cuda.kv import CudaKv
 from headrace.backends.cuda.layout import AdapterLimits, Layout
 from headrace.backends.cuda.ops import Product, State, Step
 from headrace.backends.cuda.sampling import Sampled, sample
@@ -69,6 +70,7 @@ class CudaProgram:
     def __init__(
         self, device: Device, forward: Forward, kv: KvShape, state: State, tiling: Tiling, adapters: AdapterLimits
     ) -> None:
+        self.kv = CudaKv(device, kv, state.kv)
         self._device = device
         self._run = partial(_run, forward, state, kv.heads)
         self._state = state
@@ -144,8 +146,10 @@ def allocate(device: Device, kv: KvShape, limits: Limits, pages: int, activation
     dtype = torch.bfloat16 if activations == torch.bfloat16 else torch.float16
     shape, place = (pages + 1, kv.heads.kv, PAGE_TOKENS, kv.heads.size), device.place
     rows = limits.max_running_requests
+    pool = torch.empty((kv.layers, 2, *shape), dtype=dtype, device=place)
     return State(
-        [(layer[0], layer[1]) for layer in torch.empty((kv.layers, 2, *shape), dtype=dtype, device=place)],
+        pool,
+        [(layer[0], layer[1]) for layer in pool],
         torch.zeros((rows, pages_for(limits.max_request_tokens)), dtype=torch.int32, device=place),
         torch.zeros(rows, dtype=torch.int32, device=place),
     )

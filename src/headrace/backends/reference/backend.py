@@ -22,12 +22,12 @@ class _Finished(Struct):
 class _ReferenceProgram:
     def __init__(self, forward: Forward, kv: KvShape, limits: Limits) -> None:
         self._forward = forward
-        self._kv = (Int8Kv if kv.int8 else Kv)(kv, limits.max_total_tokens)
+        self.kv = (Int8Kv if kv.int8 else Kv)(kv, limits.max_total_tokens)
 
     # An overflow is an ordinary outcome here: it ends in a probability of zero, or in NO_TOKEN.
     @np.errstate(all="ignore")
     def launch(self, batch: Batch) -> PendingReadings:
-        step = Step(batch, self._kv)
+        step = Step(batch, self.kv)
         logits = floats(self._forward(Context(step)))
         positions = [position for position, _ in step.tokens()]
         readings = Readings([], {})
@@ -40,7 +40,7 @@ class _ReferenceProgram:
 
     @np.errstate(all="ignore")
     def embed(self, batch: Batch) -> NDArray[np.float32]:
-        return floats(self._forward(Context(Step(batch, self._kv))))
+        return floats(self._forward(Context(Step(batch, self.kv))))
 
 
 class ReferenceBackend:

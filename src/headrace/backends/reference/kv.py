@@ -1,9 +1,13 @@
 """How keys and values are stored."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.backend import KvShape
+from headrace.core.kv_store import PageBytes
+from headrace.core.step import PAGE_TOKENS
 
 Floats = NDArray[np.float32]
 
@@ -12,7 +16,19 @@ class Kv:
     """Keys and values as `[layers, slots, kv heads, head size]`, rounded to float16."""
 
     def __init__(self, shape: KvShape, slots: int) -> None:
-        self.keys, self.values = np.zeros((2, shape.layers, slots, shape.heads.kv, shape.heads.size), np.float32)
+        both = np.zeros((2, shape.layers, slots, shape.heads.kv, shape.heads.size), np.float32)
+        self.keys, self.values = both
+        # A view, as [page, kv head, key or value, layer, slot, head size].
+        self._pages = both.reshape(2, shape.layers, -1, PAGE_TOKENS, *both.shape[3:]).transpose(2, 4, 0, 1, 3, 5)
+        self.layout = shape.layout("reference", "int8" if shape.int8 else "float16", self._pages[0, 0].nbytes)
+
+    def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
+        data = np.ascontiguousarray(self._pages[list(pages)])
+        data[-1, ..., (tokens - 1) % PAGE_TOKENS + 1 :, :] = 0
+        return data.reshape(len(pages), self.layout.heads, -1).view(np.uint8)
+
+    def write(self, pages: Sequence[int], data: PageBytes) -> None:
+        self._pages[list(pages)] = data.view(np.float32).reshape(len(pages), *self._pages.shape[1:])
 
     def turned(self, heads: Floats) -> Floats:
         """Queries or keys, in the basis that keys are stored in."""

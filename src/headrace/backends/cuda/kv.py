@@ -1,0 +1,42 @@
+"""The device's KV pool, as a `KvStore`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from headrace.backends.backend import KvShape
+from headrace.backends.cuda.device import Device
+from headrace.core.kv_store import PageBytes
+from headrace.core.step import PAGE_TOKENS
+
+
+class CudaKv:
+    """Copies run beside the steps. The host orders the two: a copy begins once its pages' steps have been waited
+    for, and has ended when the call returns."""
+
+    def __init__(self, device: Device, kv: KvShape, pool: torch.Tensor) -> None:
+        self._device = device
+        self._pages = pool.permute(2, 3, 0, 1, 4, 5)  # a view, as [page, KV head, layer, key or value, slot, head size]
+        self.layout = kv.layout("cuda", str(pool.dtype).removeprefix("torch."), self._pages[0, 0].nbytes)
+
+    def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
+        with self._device.aside():
+            gathered = self._pages[self._upload(np.array(pages, np.int64).view(np.uint8)).view(torch.int64)]
+            gathered[-1, ..., (tokens - 1) % PAGE_TOKENS + 1 :, :] = 0
+            host = self._device.pinned(gathered.nbytes)
+            self._device.copy(host, gathered.contiguous().view(-1).view(torch.uint8))
+            self._device.mark().synchronize()
+        return host.numpy().reshape(len(pages), self.layout.heads, -1)
+
+    def write(self, pages: Sequence[int], data: PageBytes) -> None:
+        with self._device.aside():
+            places = self._upload(np.array(pages, np.int64).view(np.uint8)).view(torch.int64)
+            self._pages[places] = self._upload(data).view(self._pages.dtype).view(len(pages), *self._pages.shape[1:])
+            self._device.mark().synchronize()
+
+    def _upload(self, data: PageBytes) -> torch.Tensor:
+        host, uploaded = self._device.pinned(data.size), self._pages.new_empty(data.size, dtype=torch.uint8)
+        host.numpy()[:] = data.reshape(-1)
+        self._device.copy(uploaded, host)
+        return uploaded

@@ -1,0 +1,48 @@
+"""What every backend's `KvStore` must do."""
+
+import numpy as np
+
+from headrace.backends.ops import Heads
+from tests.backends.cpu.rig import Shape, logprobs, page_tables, prompt, toy_program
+
+SHAPE = Shape(Heads(4, 2, 16), dtype=np.float16)
+LENGTH = 21  # ends between the two slots of a pair
+HERE, THERE = page_tables(1), page_tables(2)
+
+
+def _pages(tables):
+    return tables[0, 0, :2].tolist()
+
+
+def _run(program, tables, tokens, start=0):
+    return logprobs(program, [(0, start, tokens)], tables, read=[len(tokens) - 1])
+
+
+def a_prompt_goes_on_in_another_pool(backend, int8):
+    source, target = (toy_program(backend, SHAPE, int8) for _ in range(2))
+    _run(source, HERE, prompt(LENGTH))
+    data = source.kv.read(_pages(HERE), LENGTH)
+    assert data.shape == (2, SHAPE.heads.kv, target.kv.layout.head_bytes)
+    target.kv.write(_pages(THERE), data)
+    assert np.array_equal(_run(target, THERE, [7], LENGTH), _run(source, HERE, [7], LENGTH))
+
+
+def no_leftovers_leave(backend, int8):
+    program = toy_program(backend, SHAPE, int8)
+    _run(program, HERE, prompt(LENGTH))
+    clean = program.kv.read(_pages(HERE), LENGTH)
+    _run(program, HERE, prompt(32 - LENGTH, seed=1), LENGTH)
+    assert np.array_equal(program.kv.read(_pages(HERE), LENGTH), clean)
+    assert not np.array_equal(program.kv.read(_pages(HERE), LENGTH + 1), clean)
+
+
+def no_bytes_harm_a_pages_next_owner(backend, int8):
+    program = toy_program(backend, SHAPE, int8)
+    expected = _run(program, HERE, prompt(LENGTH))
+    shape = program.kv.read(_pages(HERE), LENGTH).shape
+    for data in np.full(shape, 255, np.uint8), np.random.default_rng(0).integers(0, 256, shape, np.uint8):
+        program.kv.write(_pages(HERE), data)
+        assert np.array_equal(_run(program, HERE, prompt(LENGTH)), expected)
+
+
+CHECKS = [a_prompt_goes_on_in_another_pool, no_leftovers_leave, no_bytes_harm_a_pages_next_owner]
