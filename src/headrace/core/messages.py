@@ -17,6 +17,7 @@ class Bootstrap(Struct, frozen=True, gc=False):
     host: str  # of the prefill worker
     port: int
     room: int
+    prefill_rank: int | None = None  # which of that server's replicas; None leaves it to the room
     adapter: str = ""  # what both workers know its LoRA adapter by
 
 
@@ -133,6 +134,13 @@ class EndTraceReq(Struct, frozen=True, tag=True):
     call: int
 
 
+class CommitReq(Struct, frozen=True, tag=True):
+    """The verdict on a replica's call that was answered as staged. It reuses that call's number."""
+
+    call: int
+    refusal: str | None = None
+
+
 class UnpinReq(Struct, frozen=True, tag=True):
     pin: str
 
@@ -153,7 +161,16 @@ class RefusedReq(Struct, frozen=True, tag=True):
 
 # Each of these gets one `ControlReply`.
 ControlCall = (
-    FlushReq | PauseReq | ContinueReq | RelabelReq | WatchCacheReq | TraceReq | EndTraceReq | WeightCall | AdapterCall
+    FlushReq
+    | PauseReq
+    | ContinueReq
+    | RelabelReq
+    | WatchCacheReq
+    | TraceReq
+    | EndTraceReq
+    | CommitReq
+    | WeightCall
+    | AdapterCall
 )
 
 Message = SubmitReq | AbortReq | UnpinReq | SettleReq | RefusedReq | ControlCall

@@ -44,7 +44,7 @@ LinkEvent = Received | PagesSent | LinkLost
 class Landing(Copy, Protocol):
     @property
     def landed(self) -> int:
-        """The index after the page that was written last; `first` until one is.
+        """The index after the page that was written last; 0 until one is.
 
         A sender may start again from an earlier page. A page past this index would leave a gap, and is dropped.
         """
@@ -69,11 +69,14 @@ class Transport(Protocol):
 
     def send(self, link: int, message: PeerMessage) -> None: ...
 
-    def send_pages(self, link: int, transfer: int, first: int, pages: Sequence[int]) -> Copy:
-        """Read these pages of the pool later, and send them as the transfer's pages from index `first` on."""
+    def send_pages(self, link: int, transfer: int, first: int, pages: Sequence[int], tokens: int) -> Copy:
+        """Read these pages of the pool later, and send them as the transfer's pages from index `first` on.
 
-    def receive_pages(self, link: int, transfer: int, first: int, pages: Sequence[int]) -> Landing:
-        """Write the transfer's pages from index `first` on to these of the pool. Pages with no landing are dropped."""
+        They hold `tokens` tokens. The slots past those may be another request's, and stay here.
+        """
+
+    def receive_pages(self, link: int, transfer: int, pages: Sequence[int]) -> Landing:
+        """Write the transfer's pages to these of the pool. Pages with no landing are dropped."""
 
     def close(self) -> None:
         """End every link, so that the peers learn of it at once."""

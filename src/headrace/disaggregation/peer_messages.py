@@ -15,13 +15,6 @@ MAX_CAUSE_LENGTH: Final = 1000
 Count = Annotated[int, Meta(ge=0)]
 
 
-class Weights(Struct, frozen=True, array_like=True):
-    """Two workers that agree on this can use each other's KV as their own."""
-
-    version: str
-    unlabelled_updates: int  # since that label was given
-
-
 class Cause(Struct, frozen=True, array_like=True):
     message: Annotated[str, Meta(max_length=MAX_CAUSE_LENGTH)]
     status: Annotated[int, Meta(ge=400, le=599)] | None
@@ -34,20 +27,26 @@ class Ask(Struct, frozen=True, tag=True):
     room: int
     digest: bytes  # of the prompt and the adapter
     after_prefill: bool  # make the offer only once the whole prompt is computed
+    replicas: int | None  # how many it took the prefill server to have, to choose one by room; None if it was told
+
+
+class Misplaced(Struct, frozen=True, tag=True):
+    """From prefill: that count is wrong, so ask again."""
+
+    transfer: int
+    replicas: Annotated[int, Meta(ge=1, le=1024)]
 
 
 class Offer(Struct, frozen=True, tag=True):
     """From prefill: the same request is here, so memory that is set aside for it will be filled."""
 
     transfer: int
-    weights: Weights
 
 
 class Pull(Struct, frozen=True, tag=True):
-    """From decode: memory is set aside. It has the pages before `first_page` already."""
+    """From decode: memory is set aside."""
 
     transfer: int
-    first_page: Count
 
 
 class Handover(Struct, frozen=True, tag=True):
@@ -57,7 +56,6 @@ class Handover(Struct, frozen=True, tag=True):
     tokens: list[Count]  # the first of the answer, or none if it asks for none
     logprobs: list[TokenLogprob]
     version: str  # of the weights that drew it
-    weights: Weights | None  # that computed the KV; None if they changed meanwhile
     cached_tokens: Count
     prefill_spans: list[WeightSpan] | None
 
@@ -76,4 +74,4 @@ class Refuse(Struct, frozen=True, tag=True):
     cause: Cause
 
 
-PeerMessage = Ask | Offer | Pull | Handover | Cancel | Refuse
+PeerMessage = Ask | Misplaced | Offer | Pull | Handover | Cancel | Refuse
