@@ -1,31 +1,39 @@
 """`headrace.Engine`: the service inside the caller's own process."""
 
 import atexit
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
+import msgspec
 from msgspec import Struct
 
 from headrace.core.flags import parse_server_args
-from headrace.core.messages import AbortReq, PauseMode
+from headrace.core.messages import AbortReq, ControlReply, PauseMode
 from headrace.service import embeddings, scores
+from headrace.service import weight_requests as requests
+from headrace.service.adapter import AdapterName, AdapterResult, AdapterSource
 from headrace.service.arguments import arguments
 from headrace.service.call import Call, PauseOptions
 from headrace.service.choice import Delta
 from headrace.service.deferrals import Pending
-from headrace.service.embedded_trainer import TrainerMethods
 from headrace.service.generate_reply import GenerateReplies, Reply
 from headrace.service.generate_request import GenerateRequest
 from headrace.service.generation import Generation
 from headrace.service.loop_thread import LoopThread
+from headrace.service.named_tensors import pickle_or_pairs, temporary_file, write_safetensors
 from headrace.service.parsing import parse
 from headrace.service.profiles import ProfileOptions
 from headrace.service.service import Service
 from headrace.service.sessions import SessionOptions
 from headrace.service.stream import Stream
+from headrace.service.weights import Parcel
 
 ReplyHook = Callable[[Reply], Pending]
+PathLike = str | os.PathLike[str]
+Verdict = tuple[bool, str]  # success, and a message
 
 # `/generate` takes these too, and they change nothing on this server.
 _IGNORED_OPTIONS = frozenset({"routing_key", "session_id"})
@@ -40,10 +48,11 @@ class _Pairs(embeddings.Routing, kw_only=True):
     prompt: list[tuple[str, str]]
 
 
-class Engine(TrainerMethods):
+class Engine:
     """A model served in this process. Keyword arguments are the flags of `headrace serve`, in snake_case.
 
-    Every method is safe from any thread, and the async ones from any event loop.
+    Every method is safe from any thread, and the async ones from any event loop. Each weight update also takes
+    `weight_version` and `abort_all_requests`.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -55,7 +64,6 @@ class Engine(TrainerMethods):
         except BaseException:
             self._thread.close()
             raise
-        super().__init__(self._service, self._thread)
         atexit.register(self.shutdown)
         try:
             self._thread.call(self._service.start)
@@ -148,6 +156,114 @@ class Engine(TrainerMethods):
     def continue_generation(self) -> None:
         self._thread.call(self._service.resume)
 
+    def update_weights_from_disk(
+        self, model_path: PathLike, load_format: str | None = None, **options: Any
+    ) -> tuple[bool, str, int]:
+        """The last of the result is SGLang's count of paused requests, and none is ever paused."""
+        fields = {"model_path": model_path, "load_format": load_format, **options}
+        update = arguments("update_weights_from_disk", requests.DiskUpdate, **fields)
+        return *self._verdict(lambda: self._service.weights.from_disk(update)), 0
+
+    def update_weights_from_tensor(
+        self, named_tensors: Any, load_format: str | None = None, flush_cache: bool = True, **options: Any
+    ) -> Verdict:
+        """Take pairs or a dict of torch tensors or NumPy arrays, or what SGLang's serializer made of them."""
+        with self._parcel() as parcel:
+            update = arguments("update_weights_from_tensor", requests.TensorUpdate, load_format=load_format, **options)
+            tensors = pickle_or_pairs(named_tensors, update.flattened)
+            if isinstance(tensors, bytes):
+                return self._verdict(lambda: self._service.weights.from_pickle(parcel, tensors, update))
+            with temporary_file() as file:
+                write_safetensors(tensors, file)
+                return self._verdict(lambda: self._service.weights.from_file(parcel, file.name, update))
+
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[Any],
+        shapes: Sequence[Sequence[int]],
+        group_name: str | None = None,
+        flush_cache: bool = True,
+        load_format: str | None = None,
+        **options: Any,
+    ) -> Verdict:
+        """Receive these tensors, which the group's rank 0 broadcasts meanwhile."""
+        with self._parcel() as parcel:
+            fields = {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
+            options |= {"group_name": group_name, "load_format": load_format}
+            update = arguments("update_weights_from_distributed", requests.GroupUpdate, **fields, **options)
+            return self._verdict(lambda: self._service.weights.from_group(parcel, update))
+
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str | None = None,
+        backend: str | None = None,
+    ) -> Verdict:
+        """Join a trainer's process group. The default backend is Gloo on a CPU, and NCCL on a GPU."""
+        group = arguments(
+            "init_weights_update_group",
+            requests.GroupOptions,
+            master_address=master_address,
+            master_port=master_port,
+            rank_offset=rank_offset,
+            world_size=world_size,
+            group_name=group_name,
+            backend=backend,
+        )
+        return self._verdict(lambda: self._service.weights.join_group(group))
+
+    def destroy_weights_update_group(self, group_name: str | None = None) -> Verdict:
+        group = arguments("destroy_weights_update_group", requests.GroupName, group_name=group_name)
+        return self._verdict(lambda: self._service.weights.leave_group(group))
+
+    def begin_weight_update(self, selector: str = "all") -> Verdict:
+        """Make the tensors of the calls up to `end_weight_update` one update."""
+        arguments("begin_weight_update", requests.BeginOptions, selector=selector)
+        return self._verdict(self._service.weights.begin)
+
+    def end_weight_update(self, **options: Any) -> Verdict:
+        update = arguments("end_weight_update", requests.UpdateOptions, **options)
+        return self._verdict(lambda: self._service.weights.end(update))
+
+    def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> Verdict:
+        """Change only the label."""
+        fields = {"new_version": new_version, "abort_all_requests": abort_all_requests}
+        request = arguments("update_weight_version", requests.Relabelling, **fields)
+        return self._verdict(lambda: self._service.weights.relabel(request))
+
+    def get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any]:
+        """The first rows of a matrix, or the first values of a vector."""
+        query = arguments("get_weights_by_name", requests.WeightQuery, name=name, truncate_size=truncate_size)
+        return msgspec.json.decode(self._thread.call(lambda: self._service.weights.read(query)), type=list[Any])
+
+    def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        options = arguments("release_memory_occupation", requests.MemoryOptions, tags=tags)
+        self._thread.call(lambda: self._service.weights.release_memory(options))
+
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        options = arguments("resume_memory_occupation", requests.MemoryOptions, tags=tags)
+        self._thread.call(lambda: self._service.weights.resume_memory(options))
+
+    def load_lora_adapter(self, lora_name: str, lora_path: PathLike, pinned: bool = False) -> AdapterResult:
+        """The result has `success`, `error_message` and `loaded_adapters`."""
+        return self._thread.call(partial(self._service.adapters.load, _source(lora_name, lora_path, pinned)))
+
+    async def async_load_lora_adapter(self, lora_name: str, lora_path: PathLike, pinned: bool = False) -> AdapterResult:
+        return await self._thread.async_call(
+            partial(self._service.adapters.load, _source(lora_name, lora_path, pinned))
+        )
+
+    def unload_lora_adapter(self, lora_name: str) -> AdapterResult:
+        """Return once the adapter's requests have ended."""
+        return self._thread.call(partial(self._service.adapters.unload, _named(lora_name)))
+
+    async def async_unload_lora_adapter(self, lora_name: str) -> AdapterResult:
+        return await self._thread.async_call(partial(self._service.adapters.unload, _named(lora_name)))
+
     def open_session(
         self,
         capacity_of_str_len: int | None = None,
@@ -182,6 +298,20 @@ class Engine(TrainerMethods):
         atexit.unregister(self.shutdown)
         self._thread.close(self._wind_down)
 
+    def _verdict(self, work: Callable[[], Awaitable[ControlReply]]) -> Verdict:
+        reply = self._thread.call(work)
+        return reply.success, reply.message
+
+    @contextmanager
+    def _parcel(self) -> Iterator[Parcel]:
+        """`Weights.parcel`, for the caller's thread."""
+        parcel = self._thread.run(self._service.weights.expect)
+        try:
+            yield parcel
+        except BaseException as error:
+            self._thread.post(partial(self._service.weights.lose, parcel, error))
+            raise
+
     def _wind_down(self) -> None:
         self._service.stop()
         self._service.close()
@@ -203,3 +333,11 @@ def _request(prompt: object, sampling_params: object, input_ids: object, options
     wanted = {name: value for name, value in options.items() if name not in _IGNORED_OPTIONS}
     fields = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **wanted}
     return arguments("generate", GenerateRequest, **fields)
+
+
+def _source(name: str, path: PathLike, pinned: bool) -> AdapterSource:
+    return arguments("load_lora_adapter", AdapterSource, lora_name=name, lora_path=path, pinned=pinned)
+
+
+def _named(name: str) -> AdapterName:
+    return arguments("unload_lora_adapter", AdapterName, lora_name=name)
