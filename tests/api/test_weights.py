@@ -163,6 +163,7 @@ async def test_pickles_need_an_admin_key_and_may_pass_the_usual_limit(connect, m
         (TENSOR, {"json": {"serialized_named_tensors": ["AAAA", "AAAA"]}}, 400, "1 rank"),
         (TENSOR, {"json": {"serialized_named_tensors": ["é"]}}, 400, "base64"),
         (TENSOR, {"content": FILE, "params": {"abort_all_requests": "perhaps"}}, 400, "abort_all_requests"),
+        (TENSOR, {"content": FILE, "params": {"version": "7"}}, 400, "'version' is none of weight_version"),
         (TENSOR, {"content": FILE, "headers": ADMIN | {"content-length": str(1 << 40)}}, 413, "limit"),
         (GROUP, {"json": ANNOUNCED | {"dtypes": []}}, 400, "one length"),
         (GROUP, {"json": ANNOUNCED | {"shapes": [[-1]]}}, 400, "shapes"),

@@ -2,7 +2,9 @@ import io
 import os
 import pickle
 import random
+import socket
 import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import resource_sharer
@@ -161,6 +163,17 @@ def test_a_handle_that_leads_nowhere_is_explained(tmp_path):
     ]:
         tensor = Calling(reductions.rebuild_tensor, torch.Tensor, storage, (0, (4,), (1,), False))
         with pytest.raises(UpdateError, match=message):
+            in_pickle(pickle.dumps([(NORM, tensor)]), flattened=False)
+
+
+def test_a_frozen_sender_times_out(monkeypatch):
+    monkeypatch.setattr("headrace.updates.descriptors.PATIENCE", 0.05)
+    frozen = object.__new__(resource_sharer.DupFd)
+    storage = Calling(reductions.rebuild_storage_fd, torch.UntypedStorage, frozen, 4)
+    tensor = Calling(reductions.rebuild_tensor, torch.Tensor, storage, (0, (4,), (1,), False))
+    with tempfile.TemporaryDirectory() as folder, socket.create_server(f"{folder}/s", family=socket.AF_UNIX):
+        frozen._id = (f"{folder}/s", 1)  # `tmp_path` can be too long for a socket
+        with pytest.raises(UpdateError, match=r"silent for 0\.05 seconds"):
             in_pickle(pickle.dumps([(NORM, tensor)]), flattened=False)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from headrace.backends.dtypes import widen
-from headrace.backends.ops import HostMatrix
+from headrace.backends.ops import HostArray, HostMatrix
 from headrace.backends.quantized import dense
 from headrace.models.held import Held, is_often_unused
 from headrace.models.weights import Weights
@@ -45,6 +45,8 @@ class PendingUpdate:
         for held, loads in self._loads.items():
             (name, load), *twins = loads.items()
             values = load()
+            if isinstance(values, np.ndarray) and not _is_finite(values):
+                raise UpdateError(f"{name} holds a NaN or an infinity")
             for twin, load_twin in twins:
                 if not _equal(values, load_twin()):
                     raise UpdateError(f"this model ties {twin} to {name}, but the update gives them different values")
@@ -71,7 +73,13 @@ def _target(held: Mapping[str, Held], tensor: Incoming) -> Held | None:
     return target
 
 
+def _is_finite(values: HostArray) -> bool:
+    """As integers, floats of one sign sort with the infinity and the NaNs last. This is fast, and copies nothing."""
+    extremes = (values.view(f"{kind}{values.itemsize}").max(keepdims=True) for kind in "iu")
+    return all(np.isfinite(widen(bits.view(values.dtype))).all() for bits in extremes)
+
+
 def _equal(first: HostMatrix, second: HostMatrix) -> bool:
     # In slices, since two whole float32 copies could set the peak.
     slices = zip(*(np.array_split(dense(values), 64) for values in (first, second)), strict=True)
-    return all(np.array_equal(widen(one), widen(other), equal_nan=True) for one, other in slices)
+    return all(np.array_equal(widen(one), widen(other)) for one, other in slices)

@@ -4,7 +4,6 @@ import io
 import mmap
 import os
 import re
-from multiprocessing import AuthenticationError, resource_sharer
 from typing import Any, Final
 
 import msgspec
@@ -13,6 +12,7 @@ from msgspec import Struct
 
 from headrace.backends.ops import HostArray
 from headrace.core.errors import HeadraceError
+from headrace.updates.descriptors import fetch_descriptor
 from headrace.updates.incoming import ITEM_SIZES, Bytes, Incoming, UpdateError, as_weights, in_bytes
 from headrace.updates.inert import STORAGE_DTYPES, Record, read_inert
 from headrace.updates.trainer import require_torch
@@ -140,16 +140,7 @@ def _saved_storage(saved: bytes) -> tuple[str, Bytes]:
 
 
 def _shared_descriptor(handle: Record, size: int) -> Bytes:
-    """The sender hands it over a Unix socket, and only to a process that has its own `authkey`."""
-    duplicate = object.__new__(resource_sharer.DupFd)
-    vars(duplicate)["_id"] = msgspec.convert(handle.state["_id"], tuple[str, int])  # never a TCP address
-    try:
-        descriptor = duplicate.detach()
-    except (AuthenticationError, OSError, EOFError) as error:
-        raise UpdateError(
-            f"the sender did not hand over a tensor's shared memory ({error}); send safetensors or a plain pickle, "
-            'or call torch.multiprocessing.set_sharing_strategy("file_system") there'
-        ) from error
+    descriptor = fetch_descriptor(*msgspec.convert(handle.state["_id"], tuple[str, int]))
     try:
         return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
     finally:

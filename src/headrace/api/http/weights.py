@@ -38,10 +38,18 @@ async def update_from_tensor(incoming: Incoming) -> Response:
         upload = await Upload.open(incoming.request, service.info.model.weight_bytes)
         if upload.is_json:
             return _verdict(await _from_pickle(incoming, parcel, upload))
-        query = dict(incoming.request.query_params)
-        options = convert(query, requests.UpdateOptions, InvalidRequestError, strict=False)
+        options = _query_options(incoming)
         async with upload.saved() as path:
             return _verdict(await service.weights.from_file(parcel, path, options))
+
+
+def _query_options(incoming: Incoming) -> requests.UpdateOptions:
+    """A misspelt `weight_version` would put new weights under the old label."""
+    query, known = dict(incoming.request.query_params), requests.UpdateOptions.__struct_fields__
+    for name in query:
+        if name not in known:
+            raise InvalidRequestError(f"The query parameter {name[:80]!r} is none of {', '.join(known)}.")
+    return convert(query, requests.UpdateOptions, InvalidRequestError, strict=False)
 
 
 async def _from_pickle(incoming: Incoming, parcel: Parcel, upload: Upload) -> ControlReply:
