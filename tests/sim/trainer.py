@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 
 from headrace.core.errors import InvalidRequestError
+from headrace.core.messages import RelabelReq
 from headrace.core.procedure import Until, offload
 from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
 from tests.sim.coverage import Event
@@ -19,6 +20,8 @@ class Trainer:
         self._on_event = on_event
 
     def procedure_for(self, call):
+        if isinstance(call, RelabelReq):
+            return self._relabel(call)
         procedures = {UpdateFromDiskReq: self._update, ReleaseMemoryReq: self._sleep, ResumeMemoryReq: self._wake}
         return procedures[type(call)](call) if type(call) in procedures else None
 
@@ -33,6 +36,13 @@ class Trainer:
             future.set_result(work())
         except InvalidRequestError as error:
             future.set_exception(error)
+
+    def _relabel(self, call):
+        """It waits for nothing, so that labels change in the middle of updates too."""
+        yield from ()
+        self._runner.version = call.weight_version
+        self._scheduler.relabel(call.weight_version)
+        return "Weight version updated."
 
     def _update(self, call):
         yield Until.ALONE

@@ -212,8 +212,7 @@ class World:
 
     def _relabel(self):
         self._meet_every_list(Event.VERSION_CHANGE)
-        self._runner.version = self._rng.choice(["v1", "v2", "v3"])
-        self._control(RelabelReq, self._runner.version)
+        self._control(RelabelReq, self._rng.choice(["v1", "v2", "v3"]))
 
     def _update(self):
         path = self._rng.choice([BAD_CHECKPOINT, "good", "good"])

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from headrace.core.messages import RelabelReq
 from headrace.core.weight_calls import (
     BeginUpdateReq,
     EndUpdateReq,
@@ -85,3 +86,10 @@ def test_calls_take_effect_in_the_order_of_their_arrival(engine, shelf, new_scor
     ]
     assert all(engine.reply(call).success for call in files + bracket)
     assert engine.scores() == new_scores
+
+
+def test_a_label_does_not_overtake_an_update(engine, shelf):
+    update = engine.start(UpdateFromFileReq, shelf.file(NEW), "first")
+    label = engine.start(RelabelReq, "second")
+    assert engine.reply(label).success and update in engine.replies
+    assert engine.snapshot.weight_version == "second"

@@ -1,6 +1,8 @@
 import socket
 import subprocess
 import sys
+import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,8 +14,12 @@ from headrace.core.weight_calls import (
     EndUpdateReq,
     JoinGroupReq,
     LeaveGroupReq,
+    UpdateFromFileReq,
     UpdateFromGroupReq,
 )
+from headrace.engine.launch import make_loop
+from headrace.engine.thread import ThreadEngine
+from tests.support.server import wait_until
 from tests.support.trainer import LOOPBACK, Trainer
 from tests.updates.rig import KEY, NEW, NORM, OLD, Engine
 
@@ -121,3 +127,28 @@ def test_what_cannot_work_is_refused_at_once(engine, monkeypatch, silent_port):
     assert "there is no group 'g'" in engine.refusal(LeaveGroupReq, "g")
     monkeypatch.setitem(sys.modules, "torch", None)
     assert "install headrace[distributed]" in engine.refusal(JoinGroupReq, *place, 1, 2)
+
+
+def test_a_waiting_call_never_reads_from_the_next_trainers_group(engine, shelf, monkeypatch, silent_port):
+    turn = threading.Event()
+    monkeypatch.setattr("headrace.updates.system.in_file", lambda _: turn.wait(60) and [])
+    first = engine.start(JoinGroupReq, "g", "127.0.0.1", silent_port, 1, 2)
+    engine.start(UpdateFromFileReq, shelf.file(NEW))
+    stale = engine.start(UpdateFromGroupReq, "g", announced(NEW))
+    engine.start(JoinGroupReq, "g", "127.0.0.1", silent_port, 1, 2)
+    assert not engine.reply(first).success
+    turn.set()
+    assert "it was destroyed" in engine.reply(stale).message
+    engine.call(LeaveGroupReq, "g")
+
+
+def test_no_process_or_timer_outlives_the_engine(engine, monkeypatch, silent_port):
+    children, popen, earlier = [], subprocess.Popen, set(threading.enumerate())
+    monkeypatch.setattr(subprocess, "Popen", lambda *args, **kw: children.append(popen(*args, **kw)) or children[-1])
+    running = ThreadEngine(None, partial(make_loop, engine.args, engine.model), engine.deliver)
+    running.send(BeginUpdateReq(0))
+    running.send(JoinGroupReq(1, "g", "127.0.0.1", silent_port, 1, 2))
+    wait_until(lambda: children)
+    running.close()
+    assert children[0].poll() is not None and not engine.replies[1].success
+    wait_until(lambda: set(threading.enumerate()) <= earlier)

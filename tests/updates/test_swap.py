@@ -3,6 +3,7 @@ import random
 import threading
 import weakref
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -108,6 +109,14 @@ def test_requests_are_aborted_only_if_the_update_succeeds(engine, shelf):
 )
 def test_one_bad_tensor_changes_nothing(engine, shelf, old_scores, change, message):
     assert message in engine.refusal(UpdateFromFileReq, shelf.file(NEW | change), "new")
+    assert (engine.scores(), engine.snapshot.weight_version) == (old_scores, "old")
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
+def test_the_weights_of_a_trainer_that_diverged_change_nothing(engine, shelf, old_scores, value):
+    for name, dtype in product((KEY, NORM), (NEW[KEY].dtype, np.float16, np.float32)):
+        (values := NEW[name].astype(dtype)).flat[5] = value
+        assert f"{name} holds a NaN" in engine.refusal(UpdateFromFileReq, shelf.file(NEW | {name: values}), "new")
     assert (engine.scores(), engine.snapshot.weight_version) == (old_scores, "old")
 
 
@@ -254,3 +263,18 @@ def test_a_write_in_place_that_breaks_stops_the_engine_and_answers_everyone(shel
     wait_until(lambda: 2 in engine.replies)
     assert not engine.replies[2].success
     assert engine.outputs[1][-1].ending.reason.status == 500
+
+
+def test_closing_waits_for_an_update_that_is_being_prepared(shelf, monkeypatch, pool):
+    engine, entered, leave = Engine(shelf), threading.Event(), threading.Event()
+    monkeypatch.setattr("headrace.updates.swap._stage", lambda *_: entered.set() or leave.wait(60))
+    running = ThreadEngine(None, partial(make_loop, engine.args, engine.model), engine.deliver)
+    running.send(UpdateFromFileReq(0, shelf.file(NEW)))
+    assert entered.wait(60)
+    closing = pool.submit(running.close)
+    wait_until(lambda: engine.replies)
+    with pytest.raises(TimeoutError):
+        closing.result(0.05)
+    leave.set()
+    closing.result(60)
+    assert not engine.replies[0].success

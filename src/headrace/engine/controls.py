@@ -12,7 +12,6 @@ from headrace.core.messages import (
     ControlReply,
     FlushReq,
     PauseReq,
-    RelabelReq,
     WatchCacheReq,
 )
 from headrace.scheduler.outbox import Clock
@@ -47,9 +46,6 @@ class Controls:
         match call:
             case FlushReq():
                 self._flushes.append((self._clock() + call.timeout, call))
-            case RelabelReq():
-                self._scheduler.relabel(call.weight_version)
-                self._replies.append(ControlReply(call.call, True, "Weight version updated."))
             case WatchCacheReq():
                 self._scheduler.memory.cache.tree.watch(call.watch)
                 self._replies.append(ControlReply(call.call, True, "Cache events switched."))

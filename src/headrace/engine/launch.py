@@ -8,7 +8,6 @@ from functools import partial
 from headrace.core.config import ServerArgs
 from headrace.core.info import EngineInfo
 from headrace.core.messages import GenerateReq
-from headrace.core.procedure import Procedures
 from headrace.core.sampling import StopMatcher
 from headrace.engine.controls import ControlPlugin
 from headrace.engine.handle import Deliver, EngineHandle
@@ -47,11 +46,15 @@ def make_loop(args: ServerArgs, model: LoadedModel, deliver: Deliver, drafts: Se
     scheduler = Scheduler(_scheduler_config(args, info), time.monotonic)
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
-    systems: list[Procedures] = [WeightUpdates(args, model, scheduler, drafts), AdapterSlots(model)]
-    plugins: list[ControlPlugin] = [tracer, ProcedureRunner(systems, scheduler, changed.set)]
+    updates = WeightUpdates(args, model, scheduler, drafts)
+    procedures = ProcedureRunner([updates, AdapterSlots(model)], scheduler, changed.set)
+    plugins: list[ControlPlugin] = [tracer, procedures]
+    closers = [updates.close, procedures.close]  # the first ends the work that waits for a trainer
     stop_matchers = partial(_stop_matcher, tokenizer)
     runner = speculating(args, tracer, [model, *drafts])
-    return EngineLoop(scheduler, runner, stop_matchers, grammars.compile, deliver, time.monotonic, plugins, changed)
+    return EngineLoop(
+        scheduler, runner, stop_matchers, grammars.compile, deliver, time.monotonic, plugins, changed, closers
+    )
 
 
 def _scheduler_config(args: ServerArgs, info: EngineInfo) -> SchedulerConfig:

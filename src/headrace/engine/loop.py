@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -51,6 +51,7 @@ class EngineLoop:
         clock: Clock,
         plugins: Sequence[ControlPlugin] = (),
         changed: threading.Event | None = None,
+        closers: Sequence[Callable[[], None]] = (),
     ) -> None:
         self.changed = changed or threading.Event()  # set by anything but `turn` that may give the loop work
         self._scheduler = scheduler
@@ -58,6 +59,7 @@ class EngineLoop:
         self._make_stop_matcher = make_stop_matcher
         self._deliver = deliver
         self._clock = clock
+        self._closers = closers
         self._lock = threading.Lock()
         self._launched: deque[LaunchedStep] = deque()
         self._controls = Controls(scheduler, plugins, clock)
@@ -99,6 +101,12 @@ class EngineLoop:
         with self._lock:
             deadlines = (self._scheduler.deadlines.next, self._controls.next_deadline)
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
+
+    def close(self) -> None:
+        """After the last turn."""
+        with self._lock:
+            for close in self._closers:
+                close()
 
     def _submit(self, specs: list[GenerateReq]) -> None:
         reqs = [Request(spec, self._clock(), self._make_stop_matcher(spec)) for spec in specs]

@@ -4,8 +4,8 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import Any
+from concurrent.futures import Future, wait
+from typing import Any, Final
 
 from msgspec import Struct
 
@@ -15,6 +15,8 @@ from headrace.core.procedure import Procedure, Procedures, Until
 from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
+
+_CLOSING_SECONDS: Final = 60  # enough to pack a model; a download may take longer, and is safe to leave
 
 Start = Callable[[Callable[[], Any]], Future[Any]]
 
@@ -75,6 +77,10 @@ class ProcedureRunner:
                 self._retire(run)
                 replies.append(reply)
         return replies
+
+    def close(self) -> None:
+        """Waits for offloaded work. Python aborts if it exits while a thread is in a kernel."""
+        wait([run.awaited for run in self._runs if isinstance(run.awaited, Future)], _CLOSING_SECONDS)
 
     def _is_due(self, run: _Run) -> bool:
         match run.awaited:

@@ -19,7 +19,7 @@ class ThreadEngine:
         self.info = info
         self._ledger = Ledger(deliver)
         self._loop = make_loop(self._ledger.deliver)
-        self._thread = threading.Thread(target=self._guarded, args=[self._run], name="headrace-engine", daemon=True)
+        self._thread = threading.Thread(target=self._live, name="headrace-engine", daemon=True)
         self._thread.start()
 
     @property
@@ -41,6 +41,10 @@ class ThreadEngine:
         self._thread.join()
         assert self.failure is not None
         return self.failure
+
+    def _live(self) -> None:
+        self._guarded(self._run)
+        self._loop.close()
 
     def _run(self) -> None:
         while True:

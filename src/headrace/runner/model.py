@@ -23,7 +23,6 @@ class LoadedModel:
         self.backend: Final = backend
         self.weights: Final = weights
         self.info: Final = info
-        self.drops = 0  # rises whenever the KV pool loses its contents
         self._compile = compile_runner
         self._runner: StepRunner | None = compile_runner()
         self.max_in_flight: Final = self._runner.max_in_flight
@@ -45,7 +44,6 @@ class LoadedModel:
     def drop_program(self) -> None:
         """Its KV pool, buffers and graphs go with it."""
         self._runner = None
-        self.drops += 1
 
     def restore_program(self) -> None:
         self._runner = self._runner or self._compile()

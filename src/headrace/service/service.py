@@ -173,7 +173,7 @@ class Service:
         self._dispatcher.abandon_controls(SHUTTING_DOWN.message)
 
     def close(self) -> None:
-        """Free the engine. It blocks for the step in flight, and must come before the loop is closed."""
+        """Free the engine. It blocks for the step or update in hand, and must come before the loop is closed."""
         self.workers.close()
         self._dispatcher.engine.close()
 

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Final
@@ -90,7 +90,7 @@ class Groups:
         if not 0 < call.rank_offset < call.world_size:
             raise UpdateError("rank_offset must be above 0, which is the trainer's rank, and below world_size")
         require_torch("a weight update group")
-        member = yield from offload(partial(_Member, self._patience))
+        member = _Member(self._patience)
         earlier, self._members[call.group_name] = self._members.get(call.group_name), member
         if earlier:
             yield from offload(earlier.close)
@@ -109,27 +109,36 @@ class Groups:
 
     def leave(self, name: str) -> Procedure:
         """This also ends a rendezvous or a broadcast that is under way."""
-        member = self._member(name)
-        del self._members[name]
+        member = _require(self._members.pop(name, None), name)
         yield from offload(member.close)
         return "The group is destroyed."
 
-    @contextmanager
-    def broadcasts(self, call: UpdateFromGroupReq) -> Iterator[Iterator[Incoming]]:
-        """All are received even if one is refused. The trainer then does not hang, and the group stays usable."""
-        member = self._member(call.group_name)
-        if member.close.alive and not member.joined:
-            raise UpdateError(f"the group {call.group_name!r} is still being joined; wait for that call's reply")
-        tensors = _receive(member, call)
-        try:
-            yield tensors
-        finally:
-            deque(tensors, maxlen=0)
+    def broadcasts(self, call: UpdateFromGroupReq) -> AbstractContextManager[Iterator[Incoming]]:
+        """From the group that has the name now. By the call's turn, it may be that of another trainer."""
+        return _broadcasts(self._members.get(call.group_name), call)
 
-    def _member(self, name: str) -> _Member:
-        if name not in self._members:
-            raise UpdateError(f"there is no group {name!r}; initialise it first")
-        return self._members[name]
+    def close(self) -> None:
+        for member in self._members.values():
+            member.close()
+
+
+def _require(member: _Member | None, name: str) -> _Member:
+    if member is None:
+        raise UpdateError(f"there is no group {name!r}; initialise it first")
+    return member
+
+
+@contextmanager
+def _broadcasts(member: _Member | None, call: UpdateFromGroupReq) -> Iterator[Iterator[Incoming]]:
+    """All are received even if one is refused. The trainer then does not hang, and the group stays usable."""
+    member = _require(member, call.group_name)
+    if member.close.alive and not member.joined:
+        raise UpdateError(f"the group {call.group_name!r} is still being joined; wait for that call's reply")
+    tensors = _receive(member, call)
+    try:
+        yield tensors
+    finally:
+        deque(tensors, maxlen=0)
 
 
 def _receive(member: _Member, call: UpdateFromGroupReq) -> Iterator[Incoming]:

@@ -1,8 +1,8 @@
 """The weight calls, as procedures."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Final
@@ -11,7 +11,7 @@ import msgspec
 
 from headrace.core import weight_calls as calls
 from headrace.core.config import ServerArgs
-from headrace.core.messages import ControlCall
+from headrace.core.messages import ControlCall, RelabelReq
 from headrace.core.procedure import Procedure, Until, offload
 from headrace.models.held import HeldMatrix
 from headrace.runner.model import LoadedModel
@@ -31,6 +31,7 @@ PATIENCE: Final = 600.0  # seconds for which a trainer may be silent: in a brack
 MAX_VALUES_READ: Final = 1 << 24
 
 TensorCall = calls.UpdateFromFileReq | calls.UpdateFromPickleReq | calls.UpdateFromGroupReq
+Source = AbstractContextManager[Iterable[Incoming]]  # does nothing until it is entered
 
 
 class WeightUpdates:
@@ -50,14 +51,20 @@ class WeightUpdates:
         match call:
             case calls.UpdateFromDiskReq():
                 return self._from_disk(call)
-            case calls.UpdateFromFileReq() | calls.UpdateFromPickleReq() | calls.UpdateFromGroupReq():
-                return self._from_tensors(call)
+            case calls.UpdateFromFileReq():
+                return self._from_tensors(call, _on_entry(partial(in_file, Path(call.path))))
+            case calls.UpdateFromPickleReq():
+                return self._from_tensors(call, _on_entry(partial(in_pickle, call.pickle, call.flattened)))
+            case calls.UpdateFromGroupReq():
+                return self._from_tensors(call, self._groups.broadcasts(call))
             case calls.BeginUpdateReq():
                 return self._begin()
             case calls.SpoilUpdateReq():
                 return self._spoil(call.cause)
             case calls.EndUpdateReq():
                 return self._end(call)
+            case RelabelReq():
+                return self._relabel(call.weight_version)
             case calls.ReadWeightReq():
                 return self._read(call.name, call.count)
             case calls.JoinGroupReq():
@@ -70,6 +77,12 @@ class WeightUpdates:
                 return self._occupation.resume(call.tags)
         return None
 
+    def close(self) -> None:
+        """A group's process and a bracket's timer would outlive the engine."""
+        self._groups.close()
+        if self._bracket:
+            self._bracket.spoil("the engine has stopped")
+
     def _from_disk(self, call: calls.UpdateFromDiskReq) -> Procedure:
         yield Until.ALONE
         update = PendingUpdate(self._model.weights)
@@ -80,32 +93,16 @@ class WeightUpdates:
             self._bracket.spoil("an update from disk came in between")
         return reply
 
-    def _from_tensors(self, call: TensorCall) -> Procedure:
+    def _from_tensors(self, call: TensorCall, source: Source) -> Procedure:
         yield Until.ALONE
         if self._bracket is None:
             update = PendingUpdate(self._model.weights)
             keep = isinstance(call, calls.UpdateFromGroupReq)
-            yield from offload(partial(self._receive, call, lambda: update, keep))
+            yield from offload(partial(_receive, call, source, lambda: update, keep))
             return (yield from self._apply(update))
         with self._bracket.call():
-            yield from offload(partial(self._receive, call, self._bracket.update, keep=True))
+            yield from offload(partial(_receive, call, source, self._bracket.update, keep=True))
         return "The tensors are staged until the update ends."
-
-    def _receive(self, call: TensorCall, find_update: Callable[[], PendingUpdate], keep: bool) -> None:
-        """The tensors are opened first, because a sender waits for that even if they are then refused."""
-        with self._open(call) as tensors:
-            update = find_update()
-            update.add(tensors, keep)
-        update.end_with(call.weight_version, call.abort_all)
-
-    def _open(self, call: TensorCall) -> AbstractContextManager[Iterable[Incoming]]:
-        match call:
-            case calls.UpdateFromFileReq():
-                return nullcontext(in_file(Path(call.path)))
-            case calls.UpdateFromPickleReq():
-                return nullcontext(in_pickle(call.pickle, call.flattened))
-            case calls.UpdateFromGroupReq():
-                return self._groups.broadcasts(call)
 
     def _begin(self) -> Procedure:
         yield Until.ALONE
@@ -137,6 +134,11 @@ class WeightUpdates:
         logger.info("Updated %d tensors; the weight version is %r", count, self._scheduler.outbox.weight_version)
         return "The weights are updated."
 
+    def _relabel(self, version: str) -> Procedure:
+        yield Until.ALONE  # or it could name weights that an earlier call is about to replace
+        self._scheduler.relabel(version)
+        return "Weight version updated."
+
     def _read(self, name: str, count: int) -> Procedure:
         yield Until.ALONE
         self._occupation.require_weights()
@@ -152,3 +154,16 @@ class WeightUpdates:
         # Row by row, so that steps get their turns at the GIL.
         values = self._model.backend.ops.read_rows(held.matrix, held.part, rows)
         return b"[%b]" % b",".join(msgspec.json.encode(row.tolist()) for row in values)
+
+
+@contextmanager
+def _on_entry(open_tensors: Callable[[], list[Incoming]]) -> Iterator[list[Incoming]]:
+    yield open_tensors()
+
+
+def _receive(call: TensorCall, source: Source, find_update: Callable[[], PendingUpdate], keep: bool) -> None:
+    """The tensors are opened first, because a sender waits for that even if they are then refused."""
+    with source as tensors:
+        update = find_update()
+        update.add(tensors, keep)
+    update.end_with(call.weight_version, call.abort_all)
