@@ -5,7 +5,7 @@ from functools import partial
 from itertools import groupby
 
 from headrace.core.kv_events import CacheCleared, PageEvicted, PageStored
-from headrace.core.list_kind import ListKind, Load
+from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, WeightSpan
 from headrace.core.step import PAGE_TOKENS, pages_for
 from tests.sim.model import Alone
@@ -106,7 +106,7 @@ class Checker:
             assert stats.by_priority == {label: labels.count(label) for label in labels}
             for req in members:
                 assert req.serial in self.live, f"request {req.serial} is still in {kind} after its ending"
-                assert (req.lease is not None) == (kind.load is Load.RUNNING)
+                assert (req.lease is not None) == kind.holds_kv
                 self.live[req.serial].was_in = kind
                 listed.append(req.serial)
                 if req.lease:

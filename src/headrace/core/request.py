@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from headrace.core.constraint import Constraint
-from headrace.core.lease import KvLease
+from headrace.core.lease import KvLease, Namespace
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import DraftCounts, Ending, GenerateReq, WeightSpan
+from headrace.core.messages import DraftCounts, Ending, FinishReason, GenerateReq, Transferred, WeightSpan
 from headrace.core.sampling import StopMatcher, TokenLogprob
 
 
@@ -18,9 +18,9 @@ class Request:
 
     __slots__ = (
         "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint", "drafts",
-        "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "next_report",
-        "num_retractions", "owner", "prefill_spans", "prompt_length", "prompt_logprobs", "reported", "scheduled",
-        "serial", "spec", "stop_matcher", "tokens", "version", "version_starts", "withheld",
+        "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "namespace", "next_report",
+        "num_retractions", "on_end", "owner", "prefill_spans", "prompt_length", "prompt_logprobs", "reported",
+        "scheduled", "serial", "spec", "stop_matcher", "tokens", "transferred", "version", "version_starts", "withheld",
     )  # fmt: skip
 
     def __init__(self, spec: GenerateReq, arrived_at: float, stop_matcher: StopMatcher | None = None) -> None:
@@ -31,6 +31,7 @@ class Request:
         self.tokens = list(spec.prompt)  # the prompt, then the committed output
         self.prompt_length = len(spec.prompt)
         self.max_length = self.prompt_length + spec.stop.max_new_tokens
+        self.namespace: Namespace = spec.cache_namespace
         self.lease: KvLease | None = None
         self.computed = 0
         self.scheduled = 0
@@ -40,6 +41,7 @@ class Request:
         self.allowed: bytes | None = None  # the constraint's mask for the next token
         self.edits_logits = bool(spec.sampler.penalizes or spec.stop.min_new_tokens or spec.grammar)
         self.cancel_wait: Callable[[], object] | None = None  # gives up outside work that it waits for
+        self.on_end: Callable[[FinishReason], None] | None = None  # called with its final reply
 
         self.version: str | None = None  # of the weights that gave its latest token
         self.version_starts: list[tuple[str, int]] = []  # each version, with its first output token
@@ -54,6 +56,7 @@ class Request:
         self.cached_tokens = 0
         self.num_retractions = 0
         self.drafts: DraftCounts | None = None
+        self.transferred: Transferred | None = None
         self.arrived_at = arrived_at
         self.admitted_at: float | None = None
         self.first_token_at: float | None = None

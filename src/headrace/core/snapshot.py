@@ -41,8 +41,8 @@ class Totals(Struct, gc=False):
     transfers: int = 0  # these three add up every request's `Transferred`
     transfer_bytes: int = 0
     transfer_seconds: float = 0.0
-    bootstrap_failures: int = 0  # requests that a peer, a link or a timeout ended before memory was set aside
-    transfer_failures: int = 0  # and after
+    bootstrap_failures: int = 0  # requests with a peer that failed before it had set memory aside
+    transfer_failures: int = 0  # and from then until the handover
     prefill_retries: int = 0  # prompts that started ahead of their peer, and had to give way
 
 
@@ -53,7 +53,7 @@ class Snapshot(Struct, frozen=True):
     max_running_requests: int
     weight_version: str
     paused: bool
-    retracted_requests: int  # those of the waiting list that have run before
+    retracted_requests: int  # those that wait for KV and have run before
     tokens_per_second: float  # generated lately; 0 when idle
     recent_cache_hit_rate: float  # of the latest step that admitted a prompt
     step_started_at: float | None  # `time.monotonic()` at the launch of the oldest step in flight

@@ -1,7 +1,8 @@
 """The boundary between scheduling and a transport, which owns all I/O: handshakes, keys, heartbeats and copies.
 
-A decode worker opens links, and a prefill worker accepts them. A link carries messages and pages, reliably and in
-the order of the calls. Pages are named by their index in the prompt, so neither side can name the other's memory.
+A decode worker opens links, and a prefill worker accepts them. A link carries messages and pages, reliably, and
+within one transfer in the order of the calls. Pages are named by their index in the prompt, so neither side can name
+the other's memory.
 """
 
 from collections.abc import Callable, Sequence

@@ -9,6 +9,7 @@ from headrace.core.config import ServerArgs
 from headrace.core.info import EngineInfo
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import StopMatcher
+from headrace.disaggregation.launch import role_of
 from headrace.engine.controls import ControlPlugin
 from headrace.engine.handle import Deliver, EngineHandle
 from headrace.engine.loop import EngineLoop
@@ -43,7 +44,7 @@ def launch_in_thread(args: ServerArgs, deliver: Deliver) -> ThreadEngine:
 def make_loop(args: ServerArgs, model: LoadedModel, deliver: Deliver, drafts: Sequence[LoadedModel] = ()) -> EngineLoop:
     info = model.info
     tokenizer = choose_tokenizer(args, info)
-    scheduler = Scheduler(_scheduler_config(args, info), time.monotonic)
+    scheduler = Scheduler(_scheduler_config(args, info), time.monotonic, role_of(args, model))
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
     updates = WeightUpdates(args, model, scheduler, drafts)

@@ -7,7 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from headrace.core.messages import Aborted, AbortReq, GenerateReq, Message, SettleReq, SubmitReq, UnpinReq, Update
+from headrace.core.messages import (
+    Aborted,
+    AbortReq,
+    GenerateReq,
+    Message,
+    RefusedReq,
+    SettleReq,
+    SubmitReq,
+    UnpinReq,
+    Update,
+)
 from headrace.core.request import Request
 from headrace.core.sampling import StopMatcher
 from headrace.core.step import LaunchedStep, StepPlan, StepResult, StepRunner
@@ -64,13 +74,18 @@ class EngineLoop:
         self._launched: deque[LaunchedStep] = deque()
         self._controls = Controls(scheduler, plugins, clock)
         self._grammars = GrammarJobs(scheduler, compile_grammar, self.changed.set)
+        self._fault: BaseException | None = None
         self._publish()
+        scheduler.role.start(self._attend)
 
     def turn(self) -> bool:
         """Launch a step, collect one, or both. False if there was nothing to do."""
+        if self._fault:
+            raise self._fault
         with self._scheduling():
             self._grammars.collect()
             self._scheduler.deadlines.expire()
+            self._scheduler.role.advance()
             plan = self._scheduler.plan()
         if plan:
             self._launched.append(self._launch(plan))
@@ -90,11 +105,17 @@ class EngineLoop:
                     self._scheduler.abort(message)
                 case SettleReq():
                     self._scheduler.settle(message.serial, message.failure)
+                case RefusedReq():
+                    self._scheduler.role.refused(message.bootstrap, message.reason)
                 case UnpinReq():
                     self._scheduler.memory.unpin(message.pin)
                 case _:
                     self._controls.add(message)
         self.changed.set()
+
+    def leave_peers(self) -> None:
+        """The engine has stopped, though a step may still be running."""
+        self._scheduler.role.close()
 
     def next_deadline(self) -> float | None:
         """When `turn` has work even if nothing changes."""
@@ -112,8 +133,17 @@ class EngineLoop:
         reqs = [Request(spec, self._clock(), self._make_stop_matcher(spec)) for spec in specs]
         if self._scheduler.add(reqs):
             for req in reqs:
-                if req.spec.grammar:
+                if req.spec.grammar and req.owner:
                     self._grammars.start(req, req.spec.grammar)
+
+    def _attend(self) -> None:
+        """In the thread that has news for the role, so that no peer waits for a step to end."""
+        try:
+            with self._scheduling():
+                self._scheduler.role.advance()
+        except BaseException as error:
+            self._fault = error  # for `turn` to raise, which stops the engine
+        self.changed.set()
 
     def _launch(self, plan: StepPlan) -> LaunchedStep:
         try:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from itertools import chain
 
 from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, pages_for
@@ -12,16 +13,20 @@ from headrace.scheduler.meter import Meter
 from headrace.scheduler.outbox import Clock
 from headrace.scheduler.policies import LongestPrefixFirst, preemption_key, retraction_key
 from headrace.scheduler.request_list import move
+from headrace.scheduler.role import Role
 
 
 class Admission:
     """Optimistic: a request needs room for little more than its known tokens, and retraction covers the rest."""
 
-    def __init__(self, config: SchedulerConfig, lists: Lists, memory: Memory, meter: Meter, clock: Clock) -> None:
+    def __init__(
+        self, config: SchedulerConfig, lists: Lists, memory: Memory, meter: Meter, role: Role, clock: Clock
+    ) -> None:
         self._preemption_threshold = config.preemption_threshold
         self._lists = lists
         self._memory = memory
         self._meter = meter
+        self._role = role
         self._clock = clock
         self._lpm = LongestPrefixFirst(memory) if config.policy == "lpm" else None
         # A refusal stands until the queue changes or memory is released, so a decode step does not repeat it.
@@ -32,18 +37,22 @@ class Admission:
     @property
     def short_of_pages(self) -> bool:
         """Whether a request still waits that had a row, and was turned away for want of KV."""
-        return self._lists.waiting.get(self._refused_serial) is not None
+        return any(queue.get(self._refused_serial) for queue in (self._lists.waiting, self._lists.retracted))
+
+    def head_fits(self) -> bool:
+        head = next(self._lists.next_queue().first_to_last())
+        return self._memory.fits(head, self._memory.match(head), _spare_pages(self._lists.holders()))
 
     def admit_next(self) -> Request | None:
         """Move the request whose turn it is to the chunked list. Nobody else passes a head that does not fit."""
-        waiting, memory = self._lists.waiting, self._memory
+        waiting, memory = self._lists.next_queue(), self._memory
         if not waiting or not memory.free_rows or self._refused_in == self._state():
             return None
         head = next(waiting.first_to_last())
         preferred = self._lpm.choose(waiting.first_to_last()) if self._lpm else head
         for req in dict.fromkeys([preferred, head]):
             hit = memory.match(req)
-            if memory.fits(req, hit, _spare_pages(self._lists.running())):
+            if memory.fits(req, hit, _spare_pages(self._lists.holders())):
                 if self._lpm:
                     self._lpm.admitted(was_head=req is head)
                 return self._admit(req, hit)
@@ -52,16 +61,18 @@ class Admission:
 
     def preemption_victims(self) -> list[Request]:
         """The fewest of the worst running requests whose leaving lets the first waiter in. Empty if no set would."""
-        if self._preemption_threshold is None or not self._lists.waiting or self._nobody_preempted_in == self._state():
+        if self._preemption_threshold is None or self._nobody_preempted_in == self._state():
             return []
-        head = next(self._lists.waiting.first_to_last())
+        if not (head := next(self._lists.next_queue().first_to_last(), None)):
+            return []
         running = sorted(self._lists.running(), key=preemption_key)
         beaten = sum(req.spec.priority < head.spec.priority - self._preemption_threshold for req in running)
         if beaten:
             hit = self._memory.match(head)
 
             def fits_without(count: int) -> bool:
-                return self._memory.fits(head, hit, _spare_pages(running[count:]), without=running[:count])
+                staying = chain(running[count:], self._lists.sending, self._lists.receiving)
+                return self._memory.fits(head, hit, _spare_pages(staying), without=running[:count])
 
             if fits_without(beaten):
                 return running[: bisect_left(range(beaten), True, key=fits_without)]
@@ -82,13 +93,14 @@ class Admission:
 
     def retract(self, req: Request) -> None:
         """It keeps its output. Its KV stays cached until needed, so resuming may cost little."""
+        queue = self._role.retracting(req)
         self._memory.release(req)
         req.num_retractions += 1
         self._meter.retracted(req)
-        move([req], self._lists.of(req), self._lists.waiting)
+        move([req], self._lists.of(req), queue)
 
     def _admit(self, req: Request, hit: list[int]) -> Request:
-        move([req], self._lists.waiting, self._lists.chunked)
+        move([req], self._lists.of(req), self._lists.chunked)
         self._memory.admit(req, hit)
         if req.admitted_at is None:
             req.admitted_at = self._clock()
@@ -97,7 +109,9 @@ class Admission:
         return req
 
     def _state(self) -> tuple[int, int]:
-        return self._lists.waiting.changes, self._memory.releases
+        # A request that has received its KV becomes one that can be preempted.
+        changes = self._lists.waiting.changes + self._lists.retracted.changes + self._lists.receiving.changes
+        return changes, self._memory.releases
 
 
 def _spare_pages(running: Iterable[Request]) -> int:

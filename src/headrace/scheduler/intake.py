@@ -1,12 +1,11 @@
 """The way into the queue, and the limits on staying there."""
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Final
 
 from headrace.core.constraint import Constraint
 from headrace.core.errors import RequestError
-from headrace.core.list_kind import Load
 from headrace.core.messages import Aborted
 from headrace.core.request import Request
 from headrace.scheduler.admission import Admission
@@ -15,18 +14,20 @@ from headrace.scheduler.lists import Lists
 from headrace.scheduler.outbox import Outbox
 from headrace.scheduler.policies import preemption_key
 from headrace.scheduler.request_list import move
+from headrace.scheduler.role import Role
 
 QUEUE_FULL: Final = Aborted("The request queue is full.", 503)
 DISPLACED: Final = Aborted("The request is aborted by a higher priority request.", 503)
 
 
 class Intake:
-    def __init__(self, config: SchedulerConfig, lists: Lists, outbox: Outbox, admission: Admission) -> None:
+    def __init__(self, config: SchedulerConfig, lists: Lists, outbox: Outbox, admission: Admission, role: Role) -> None:
         self._max_queued = config.max_queued_requests
         self._rows = config.limits.max_running_requests
         self._lists = lists
         self._outbox = outbox
         self._admission = admission
+        self._role = role
 
     def add(self, reqs: Sequence[Request], paused: bool) -> bool:
         """Queue all of a call's requests, or answer them all. One with a grammar waits for `grammar_ready`."""
@@ -38,14 +39,16 @@ class Intake:
         if len(victims) < needed:
             for req in reqs:
                 self._outbox.finish(req, QUEUE_FULL)
+                self._role.refused(req.spec.bootstrap, QUEUE_FULL)
             return False
         self._displace(victims[:certain])
         for req in reqs:
             if req.spec.grammar:
                 self._lists.grammar.join(req)
             else:
-                self._lists.waiting.join(req)
+                self._role.queue_for(req).join(req)
                 self._outbox.accept(req)
+            self._role.arrived(req)
         return True
 
     def grammar_ready(self, serial: int, constraint: Constraint, paused: bool) -> None:
@@ -59,7 +62,7 @@ class Intake:
             return
         req.constraint, req.cancel_wait = constraint, None
         self._displace(self._displaceable(min(self._excess(paused, 0), 1), req.spec.priority))
-        move([req], self._lists.grammar, self._lists.waiting)
+        move([req], self._lists.grammar, self._role.queue_for(req))
         self._outbox.accept(req)
 
     def grammar_failed(self, serial: int, reason: Aborted) -> None:
@@ -71,10 +74,10 @@ class Intake:
         if self._max_queued is None:
             return 0
         lists = self._lists
-        queued = lists.waiting.never_admitted + lists.count(Load.DEFERRED) + newcomers
+        queued = lists.waiting.never_admitted + sum(map(len, lists.deferred())) + newcomers
         # Those that the coming steps will admit are not queueing, however they fell between two steps.
         stalled = paused or self._admission.short_of_pages
-        open_rows = 0 if stalled else max(self._rows - lists.count(Load.RUNNING) - lists.waiting.retracted, 0)
+        open_rows = 0 if stalled else max(self._rows - len(lists.holders()) - lists.resuming, 0)
         return max(queued - open_rows - self._max_queued, 0)
 
     def _displaceable(self, count: int, priority: int) -> list[Request]:
@@ -82,7 +85,8 @@ class Intake:
         if not count:
             return []
         waiters = (req for req in self._lists.waiting.last_to_first() if req.admitted_at is None)
-        worst = sorted([*islice(waiters, count), *self._lists.grammar], key=preemption_key)[:count]
+        deferred = (req for req in chain(*self._lists.deferred()) if req.admitted_at is None)
+        worst = sorted([*islice(waiters, count), *deferred], key=preemption_key)[:count]
         return [req for req in worst if req.spec.priority < priority]
 
     def _displace(self, victims: list[Request]) -> None:

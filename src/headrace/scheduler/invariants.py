@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from headrace.core.list_kind import ListKind, Load
+from headrace.core.list_kind import ListKind
 from headrace.core.step import PAGE_TOKENS
 from headrace.scheduler.scheduler import Scheduler
 
@@ -31,7 +31,7 @@ def _check_lists(scheduler: Scheduler) -> None:
         for req in requests:
             where = f"{req.spec.rid!r} in {kind.value}"
             _require(req.owner is kind, f"{where} records {req.owner} as its list")
-            _require((req.lease is not None) == (kind.load is Load.RUNNING), f"{where} is wrong to hold KV, or not to")
+            _require((req.lease is not None) == kind.holds_kv, f"{where} is wrong to hold KV, or not to")
             if req.lease:
                 slots = len(req.lease.pages) * PAGE_TOKENS
                 _require(req.computed <= req.scheduled <= slots, f"{where} has scheduled tokens without pages")

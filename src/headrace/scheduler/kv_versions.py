@@ -20,6 +20,12 @@ class KvVersions:
             for position in range(segment.start, segment.start + len(segment.tokens) + len(segment.guesses)):
                 self._pages[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = plan.weight_version
 
+    def adopt(self, pages: list[int], spans: list[WeightSpan]) -> None:
+        """For KV that was computed elsewhere."""
+        for span in spans:
+            for position in range(span.start, span.end):
+                self._pages[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = span.version
+
     def spans(self, pages: list[int], length: int) -> list[WeightSpan]:
         spans, start = [], 0
         for version, run in groupby(islice(chain.from_iterable(self._pages[page] for page in pages), length)):

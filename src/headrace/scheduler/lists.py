@@ -50,6 +50,10 @@ class WaitingList(RequestList):
     def retracted(self) -> int:
         return len(self) - self.never_admitted
 
+    @property
+    def first_key(self) -> QueueKey:
+        return self._turns[0]
+
     def first_to_last(self) -> Iterator[Request]:
         return (self._members[key.serial] for key in self._turns)
 
@@ -60,8 +64,8 @@ class WaitingList(RequestList):
         self._outbox.finish(req, reason)
 
 
-class RunningList(RequestList):
-    """Requests that own a row and KV."""
+class HoldingList(RequestList):
+    """Requests that own a row and KV, and any copy to or from it."""
 
     def __init__(self, kind: ListKind, outbox: Outbox, memory: Memory) -> None:
         super().__init__(kind)
@@ -79,14 +83,14 @@ class Lists:
     def __init__(self, outbox: Outbox, memory: Memory, policy: Policy) -> None:
         self.grammar = OutsideWaitList(ListKind.GRAMMAR, outbox)
         self.waiting = WaitingList(ListKind.WAITING, outbox, policy)
-        self.chunked = RunningList(ListKind.CHUNKED, outbox, memory)
-        self.prefill_launched = RunningList(ListKind.PREFILL_LAUNCHED, outbox, memory)
-        self.decoding = RunningList(ListKind.DECODING, outbox, memory)
+        self.chunked = HoldingList(ListKind.CHUNKED, outbox, memory)
+        self.prefill_launched = HoldingList(ListKind.PREFILL_LAUNCHED, outbox, memory)
+        self.decoding = HoldingList(ListKind.DECODING, outbox, memory)
         self.withheld = OutsideWaitList(ListKind.WITHHELD, outbox)
         self.bootstrap = OutsideWaitList(ListKind.PD_BOOTSTRAP, outbox)
-        self.sending = RunningList(ListKind.PD_SENDING, outbox, memory)
+        self.sending = HoldingList(ListKind.PD_SENDING, outbox, memory)
         self.prealloc = OutsideWaitList(ListKind.PD_PREALLOC, outbox)
-        self.receiving = RunningList(ListKind.PD_RECEIVING, outbox, memory)
+        self.receiving = HoldingList(ListKind.PD_RECEIVING, outbox, memory)
         self.retracted = WaitingList(ListKind.PD_RETRACTED, outbox, policy)
         self.held = WaitingList(ListKind.PD_HELD, outbox, policy)
         self.by_kind: dict[ListKind, RequestList] = {each.kind: each for each in vars(self).values()}
@@ -98,8 +102,28 @@ class Lists:
     def find(self, serial: int) -> Request | None:
         return next((req for each in self.by_kind.values() if (req := each.get(serial))), None)
 
-    def count(self, load: Load) -> int:
-        return sum(len(each) for kind, each in self.by_kind.items() if kind.load is load)
+    def require(self, serial: int) -> Request:
+        req = self.find(serial)
+        assert req is not None
+        return req
+
+    def next_queue(self) -> WaitingList:
+        """The list whose head is the next to get KV."""
+        if self.retracted and (not self.waiting or self.retracted.first_key < self.waiting.first_key):
+            return self.retracted
+        return self.waiting
+
+    @property
+    def resuming(self) -> int:
+        """How many have had KV, and wait to have it again."""
+        return self.waiting.retracted + len(self.retracted) + len(self.held)
 
     def running(self) -> list[Request]:
         return [req for kind, each in self.by_kind.items() if kind.load is Load.RUNNING for req in each]
+
+    def holders(self) -> list[Request]:
+        return [req for kind, each in self.by_kind.items() if kind.holds_kv for req in each]
+
+    def deferred(self) -> list[RequestList]:
+        """The lists that are part of the queue, though their requests do not wait for KV yet."""
+        return [each for kind, each in self.by_kind.items() if kind.load is Load.DEFERRED and not kind.holds_kv]

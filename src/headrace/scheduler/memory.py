@@ -37,10 +37,15 @@ class Memory:
         self._after_steps: deque[_Release] = deque()
         self.steps_launched = 0
 
+    def namespace(self, req: Request) -> Namespace | None:
+        if self._prefix_cache:
+            return req.namespace
+        return None if req.spec.pin is None else (req.spec.pin, *req.namespace)
+
     def match(self, req: Request) -> list[int]:
         """The last token is always computed, for its logits, and so is every token still to be scored."""
         unscored = req.first_unscored
-        return self.cache.match(self._namespace(req), req.tokens, len(req.tokens) - 1 if unscored is None else unscored)
+        return self.cache.match(self.namespace(req), req.tokens, len(req.tokens) - 1 if unscored is None else unscored)
 
     def fits(self, req: Request, hit: list[int], spare_pages: int, without: Sequence[Request] = ()) -> bool:
         """Whether `req` could be admitted once those requests left. Pins give way, so they are no obstacle."""
@@ -54,7 +59,7 @@ class Memory:
         while next(self.cache.room(hit)) < pages - len(hit):
             # A pin that the hit covers, such as that of the request's own session, would free nothing.
             self.unpin(next(pin for pin, held in self._pins.items() if held and held.pages != hit[: held.shared]))
-        req.lease = self.cache.acquire(self.free_rows.pop(), self._namespace(req), hit, pages)
+        req.lease = self.cache.acquire(self.free_rows.pop(), self.namespace(req), hit, pages)
         req.computed = req.scheduled = len(hit) * PAGE_TOKENS
 
     def make_available(self, pages: int) -> bool:
@@ -65,6 +70,8 @@ class Memory:
     def release(self, req: Request, pin: str | None = None) -> None:
         """Take the lease from `req` now, and free it once no launched step touches it."""
         release = _Release(lease_of(req), req.tokens, req.computed, pin, self.steps_launched)
+        while release.lease.copies:
+            release.lease.copies.pop().revoke()
         if pin is not None:
             self._pins[pin] = self._pins.pop(pin, None)
         if req.scheduled > req.computed:
@@ -105,11 +112,6 @@ class Memory:
         return PoolStats(
             capacity * PAGE_TOKENS, free * PAGE_TOKENS, evictable * PAGE_TOKENS, used * PAGE_TOKENS, len(self._pins)
         )
-
-    def _namespace(self, req: Request) -> Namespace | None:
-        if self._prefix_cache:
-            return req.spec.cache_namespace
-        return None if req.spec.pin is None else (req.spec.pin, *req.spec.cache_namespace)
 
     def _free(self, release: _Release) -> None:
         self.cache.settle(release.lease, release.tokens, release.computed)

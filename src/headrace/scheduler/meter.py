@@ -3,7 +3,7 @@
 import math
 from typing import Final
 
-from headrace.core.messages import DraftCounts
+from headrace.core.messages import DraftCounts, Transferred
 from headrace.core.request import Request
 from headrace.core.snapshot import Totals
 
@@ -48,6 +48,12 @@ class Meter:
         self.totals.verify_steps += 1
         self.totals.proposed_drafts += proposed
         self.totals.accepted_drafts += accepted
+
+    def transferred(self, transferred: Transferred, tokens: int) -> None:
+        self.totals.transfers += 1
+        self.totals.transfer_bytes += transferred.nbytes
+        self.totals.transfer_seconds += transferred.seconds
+        self.totals.generated_tokens += tokens
 
     def step_launched(self) -> None:
         self._step_prompt_tokens = self._step_cached_tokens = 0

@@ -41,6 +41,8 @@ class Outbox:
         assert req.owner is None and req.lease is None, "a request must own nothing when it ends"
         output = self.report(req)
         output.ending, output.embedding = self._ending(req, reason), req.embedding
+        if req.on_end:
+            req.on_end(reason)
 
     def drain(self) -> tuple[list[int], list[Output]]:
         accepted, outputs = self._accepted, self._outputs
@@ -52,7 +54,7 @@ class Outbox:
         ends = [*(start for _, start in starts[1:]), req.output_length]
         spans = [WeightSpan(version, start, end) for (version, start), end in zip(starts, ends, strict=True)]
         timings = req.withheld.timings if req.withheld else self._timings(req)
-        return Ending(reason, spans, timings, req.prefill_spans, req.drafts)
+        return Ending(reason, spans, timings, req.prefill_spans, req.drafts, req.transferred)
 
     def _timings(self, req: Request) -> Timings:
         now = self._clock()

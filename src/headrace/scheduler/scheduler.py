@@ -1,11 +1,11 @@
 """Plans steps and commits their results."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct, structs
 
-from headrace.core.list_kind import ListKind, Load
+from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, AbortReq, FinishReason
 from headrace.core.request import Request
 from headrace.core.snapshot import Snapshot
@@ -21,8 +21,11 @@ from headrace.scheduler.openings import Openings
 from headrace.scheduler.outbox import Clock, Outbox
 from headrace.scheduler.progress import extend
 from headrace.scheduler.request_list import RequestList, move
+from headrace.scheduler.role import Draw, Role
 from headrace.scheduler.segments import decode_segment, prefill_segment
 from headrace.scheduler.timeouts import Deadlines, running_timeout, waiting_timeout
+
+MakeRole = Callable[["Scheduler"], Role]
 
 
 class Flight(Struct):
@@ -38,7 +41,7 @@ class Flight(Struct):
 class Scheduler:
     """Every `plan` is launched, and is later answered, in order, by one `commit` or one `fail`."""
 
-    def __init__(self, config: SchedulerConfig, clock: Clock) -> None:
+    def __init__(self, config: SchedulerConfig, clock: Clock, make_role: MakeRole | None = None) -> None:
         self.config = config
         self.paused = False
         self.asleep = False  # the device's memory is released; like a pause, but `continue` does not end it
@@ -46,27 +49,28 @@ class Scheduler:
         self.flights: deque[Flight] = deque()
         self.outbox = Outbox(clock, config.weight_version)
         self.memory = Memory(config)
-        self._clock = clock
-        self._meter = Meter()
-        self._kv_versions = KvVersions() if config.prefill_spans else None
-        self._openings = Openings(config, self.memory.cache, self._meter) if config.most_guesses else None
-        self._lists = Lists(self.outbox, self.memory, config.policy)
-        self._admission = Admission(config, self._lists, self.memory, self._meter, clock)
-        self.intake = Intake(config, self._lists, self.outbox, self._admission)
-        self.deadlines = Deadlines(self._lists, clock)
+        self.clock = clock
+        self.meter = Meter()
+        self.kv_versions = KvVersions() if config.prefill_spans else None
+        self._openings = Openings(config, self.memory.cache, self.meter) if config.most_guesses else None
+        self.lists = Lists(self.outbox, self.memory, config.policy)
+        self.role = make_role(self) if make_role else Role(self.lists)
+        self.admission = Admission(config, self.lists, self.memory, self.meter, self.role, clock)
+        self.intake = Intake(config, self.lists, self.outbox, self.admission, self.role)
+        self.deadlines = Deadlines(self.lists, clock)
 
     @property
     def halted(self) -> bool:
         return self.paused or self.asleep
 
     def request_lists(self) -> Mapping[ListKind, RequestList]:
-        return self._lists.by_kind
+        return self.lists.by_kind
 
     def add(self, reqs: Sequence[Request]) -> bool:
         """False if the requests were refused, and have been answered."""
         queued = self.intake.add(reqs, self.halted)
         for req in reqs:
-            self._meter.received(req)
+            self.meter.received(req)
             if queued and self.config.waiting_timeout:
                 self.deadlines.start(req, waiting_timeout(self.config.waiting_timeout))
         return queued
@@ -76,13 +80,29 @@ class Scheduler:
             requests.abort(order)
 
     def settle(self, serial: int, failure: Aborted | None) -> None:
-        if (req := self._lists.withheld.get(serial)) and req.withheld:
-            self._lists.withheld.leave(req)
+        if (req := self.lists.withheld.get(serial)) and req.withheld:
+            self.lists.withheld.leave(req)
             self.outbox.finish(req, failure or req.withheld.reason)
 
+    def finish(self, req: Request, reason: FinishReason) -> None:
+        """Its answer is complete, or cannot go on."""
+        requests = self.lists.of(req)
+        if isinstance(reason, Aborted):
+            requests.abort_one(req, reason)
+            return
+        if req.lease:
+            self.memory.release(req, req.spec.pin)
+        if req.spec.withhold:
+            move([req], requests, self.lists.withheld)
+            self.outbox.withhold(req, reason)
+        else:
+            requests.leave(req)
+            self.outbox.finish(req, reason)
+
     def retract_all(self) -> None:
-        for req in self._lists.running():
-            self._admission.retract(req)
+        self.role.retract_all()
+        for req in self.lists.running():
+            self.admission.retract(req)
 
     def relabel(self, version: str) -> None:
         """Stamp the steps that are launched from now on."""
@@ -98,7 +118,7 @@ class Scheduler:
     def is_idle(self) -> bool:
         """While paused, requests without KV do not count. A step may still be in flight for some that left."""
         busy = (kind for kind, requests in self.request_lists().items() if requests and kind.blocks_idle)
-        return not any(kind.load is Load.RUNNING or not self.halted for kind in busy)
+        return not any(kind.holds_kv or not self.halted for kind in busy)
 
     def plan(self) -> StepPlan | None:
         """A token for every decoder, then a budget of prompt tokens. None if there is nothing to launch yet."""
@@ -108,7 +128,7 @@ class Scheduler:
         segments = list(map(decode_segment, decoders))
         serials = [req.serial for req in decoders]
         budget = self.config.limits.chunked_prefill_size
-        while budget and (req := next(iter(self._lists.chunked), None) or self._admit_next()):
+        while budget and (req := next(iter(self.lists.chunked), None) or self._admit_next()):
             if self.config.whole_prompts and len(req.tokens) > budget:
                 break  # it opens the next step
             segments.append(self._prefill(req, budget))
@@ -120,25 +140,25 @@ class Scheduler:
         if self._openings:
             self._openings.offer(plan, decoders)
         prefill_tokens = self.config.limits.chunked_prefill_size - budget
-        self.flights.append(Flight(self.memory.step_launched(), plan, serials, prefill_tokens, self._clock()))
-        self._meter.step_launched()
+        self.flights.append(Flight(self.memory.step_launched(), plan, serials, prefill_tokens, self.clock()))
+        self.meter.step_launched()
         return plan
 
     def commit(self, result: StepResult) -> None:
-        flight, now = self.flights.popleft(), self._clock()
+        flight, now = self.flights.popleft(), self.clock()
         version, errors, logprobs, generated = flight.plan.weight_version, result.errors, result.logprobs, 0
-        find_decoding, report, decoding = self._lists.decoding.get, self.outbox.report, ListKind.DECODING
-        if self._kv_versions:
-            self._kv_versions.stamp(flight.plan)
+        find_decoding, report, decoding = self.lists.decoding.get, self.outbox.report, ListKind.DECODING
+        if self.kv_versions:
+            self.kv_versions.stamp(flight.plan)
         for index, (serial, segment) in enumerate(zip(flight.serials, flight.plan.segments, strict=True)):
-            req = find_decoding(serial) or self._lists.find(serial)
+            req = find_decoding(serial) or self.lists.find(serial)
             if req is None or req.lease is None or req.lease.serial != segment.lease:
                 continue  # it ended or was retracted while the step ran
             req.computed = segment.start + len(segment.tokens)
             if index in errors:
-                self._lists.of(req).abort_one(req, Aborted(errors[index], 500))
+                self.lists.of(req).abort_one(req, Aborted(errors[index], 500))
                 continue
-            if req.owner is not decoding and not self._commit_prefill(req, result, index, now):
+            if req.owner is not decoding and not self._commit_prefill(req, result, index, version, now):
                 continue
             known = len(req.tokens)
             reason = extend(req, result.tokens[index], version)
@@ -149,38 +169,40 @@ class Scheduler:
             if self._openings and index < len(flight.plan.openings):
                 self._openings.close(req, segment, added)
             if reason is not None:
-                self._finish(req, reason)
+                self.finish(req, reason)
             elif not added:
                 req.computed = req.scheduled = known - 1  # no token came, so its last position runs again
             elif known + added >= req.next_report:
                 report(req)
         self.memory.step_ended(flight.number)
-        self._meter.step_ended(flight.launched_at, now, flight.prefill_tokens, generated)
+        self.meter.step_ended(flight.launched_at, now, flight.prefill_tokens, generated)
 
     def fail(self, reason: Aborted) -> None:
         """The oldest step raised. Its requests fail, and nothing is built on the KV that it left."""
         flight = self.flights.popleft()
         self.memory.invalidate()
         for req in self._still_in(flight):
-            self._lists.of(req).abort_one(req, reason)
+            self.lists.of(req).abort_one(req, reason)
         for later in self.flights:
             for req in self._still_in(later):
-                self._admission.retract(req)
+                self.admission.retract(req)
         self.memory.step_ended(flight.number)
 
     def snapshot(self) -> Snapshot:
         lists = {kind: requests.stats() for kind, requests in self.request_lists().items()}
-        is_generating = not self.halted and self._lists.count(Load.RUNNING) > 0
+        is_generating = not self.halted and bool(
+            self.lists.decoding or self.lists.chunked or self.lists.prefill_launched
+        )
         return Snapshot(
             lists=lists,
             pool=self.memory.stats(),
-            totals=structs.replace(self._meter.totals),
+            totals=structs.replace(self.meter.totals),
             max_running_requests=self.config.limits.max_running_requests,
             weight_version=self.outbox.weight_version,
             paused=self.halted,
-            retracted_requests=self._lists.waiting.retracted,
-            tokens_per_second=self._meter.tokens_per_second if is_generating else 0.0,
-            recent_cache_hit_rate=self._meter.recent_cache_hit_rate,
+            retracted_requests=self.lists.resuming,
+            tokens_per_second=self.meter.tokens_per_second if is_generating else 0.0,
+            recent_cache_hit_rate=self.meter.recent_cache_hit_rate,
             step_started_at=self.flights[0].launched_at if self.flights else None,
             asleep=self.asleep,
         )
@@ -191,28 +213,30 @@ class Scheduler:
         Nobody is retracted under a launched step: that would free nothing until it ends, and its
         end may free enough.
         """
-        victims = self._admission.preemption_victims()
+        victims = self.admission.preemption_victims()
         while True:
             if victims and self.flights:
                 return None
             for req in victims:
-                self._admission.retract(req)
+                self.admission.retract(req)
             decoders = [
                 req
-                for requests in (self._lists.decoding, self._lists.prefill_launched)
+                for requests in (self.lists.decoding, self.lists.prefill_launched)
                 for req in requests
                 if req.scheduled + 1 < req.max_length
             ]
             if self.flights and any(req.constraint for req in decoders):
                 return None  # a mask needs the token before it
-            if self._admission.grow(decoders):
+            if self.admission.grow(decoders):
                 return decoders
-            victims = [self._admission.retraction_victim()]
+            victims = [self.admission.retraction_victim()]
 
     def _admit_next(self) -> Request | None:
-        req = self._admission.admit_next()
-        if req and self.config.running_timeout and not req.num_retractions:
-            self.deadlines.start(req, running_timeout(self.config.running_timeout))
+        while req := self.admission.admit_next():
+            if self.config.running_timeout and not req.num_retractions:
+                self.deadlines.start(req, running_timeout(self.config.running_timeout))
+            if not self.role.takes_admitted(req):
+                break
         return req
 
     def _prefill(self, req: Request, budget: int) -> Segment:
@@ -220,34 +244,23 @@ class Scheduler:
         # Shared as soon as they are planned, so requests that arrive together compute a prefix once.
         self.memory.cache.publish(lease_of(req), req.tokens, req.scheduled)
         if req.scheduled == len(req.tokens):
-            move([req], self._lists.chunked, self._lists.prefill_launched)
+            move([req], self.lists.chunked, self.lists.prefill_launched)
         return segment
 
-    def _commit_prefill(self, req: Request, result: StepResult, index: int, now: float) -> bool:
-        """Whether that was its last chunk."""
+    def _commit_prefill(self, req: Request, result: StepResult, index: int, version: str, now: float) -> bool:
+        """Whether that was its last chunk, and it goes on to decode."""
         req.prompt_logprobs += result.prompt_logprobs.get(index, ())
         if req.computed < len(req.tokens):
+            self.role.chunk_computed(req)
             return False
-        move([req], self._lists.prefill_launched, self._lists.decoding)
-        if self._kv_versions:
-            req.prefill_spans = self._kv_versions.spans(lease_of(req).pages, req.prompt_length)
+        move([req], self.lists.prefill_launched, self.lists.decoding)
+        if self.kv_versions:
+            req.prefill_spans = self.kv_versions.spans(lease_of(req).pages, req.prompt_length)
         req.embedding = result.embeddings.get(index, b"")
         if req.first_token_at is None:
             req.first_token_at = now
-        return True
-
-    def _finish(self, req: Request, reason: FinishReason) -> None:
-        if isinstance(reason, Aborted):
-            self._lists.decoding.abort_one(req, reason)
-            return
-        self.memory.release(req, req.spec.pin)
-        if req.spec.withhold:
-            move([req], self._lists.decoding, self._lists.withheld)
-            self.outbox.withhold(req, reason)
-        else:
-            self._lists.decoding.leave(req)
-            self.outbox.finish(req, reason)
+        return not self.role.takes_draw(req, Draw(result.tokens[index], result.logprobs.get(index, []), version))
 
     def _still_in(self, flight: Flight) -> list[Request]:
-        found = zip(map(self._lists.find, flight.serials), flight.plan.segments, strict=True)
+        found = zip(map(self.lists.find, flight.serials), flight.plan.segments, strict=True)
         return [req for req, segment in found if req and req.lease and req.lease.serial == segment.lease]

@@ -1,0 +1,168 @@
+"""The role that takes each prompt's KV and first token from a prefill worker, and writes the rest of the answer.
+
+A client names the prefill worker, and that may hold other weights, so its KV serves the one request and no other.
+KV that is lost, to a retraction or on the way, is computed again here.
+"""
+
+import secrets
+from functools import partial
+from itertools import count
+from typing import Final
+
+from msgspec import Struct, structs
+
+from headrace.core.messages import Aborted, Bootstrap, FinishReason, WeightSpan
+from headrace.core.request import Request
+from headrace.disaggregation.directory import Directory
+from headrace.disaggregation.handover import misfit
+from headrace.disaggregation.links import Landing, LinkEvent, LinkLost, Received, Transport
+from headrace.disaggregation.peer_messages import Ask, Cancel, Handover, Misplaced, Offer, PeerMessage, Pull, Refuse
+from headrace.disaggregation.side import PATIENCE, Side, cause_of, digest_of, ended_by, needing_peer
+from headrace.scheduler.memory import lease_of
+from headrace.scheduler.progress import extend
+from headrace.scheduler.request_list import RequestList, move
+from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.timeouts import Timeout
+
+TIMED_OUT: Final = Aborted(f"The request's KV did not come from its prefill worker within {PATIENCE:g} s.", 500)
+
+
+class Incoming(Struct, eq=False):
+    number: int
+    serial: int
+    bootstrap: Bootstrap
+    digest: bytes
+    link: int = -1
+    asks: int = 0
+    offered: bool = False
+    landing: Landing | None = None  # from its one pull on
+
+
+class Decode(Side):
+    def __init__(self, scheduler: Scheduler, transport: Transport, vocab_size: int, after_prefill: bool) -> None:
+        super().__init__(scheduler, transport)
+        self._vocab_size = vocab_size
+        self._after_prefill = after_prefill
+        self._directory = Directory(transport)
+        self._numbers = count()
+        self._transfers: dict[int, Incoming] = {}  # by number; kept after the handover, which a `Cancel` may follow
+        self._awaited: dict[int, Incoming] = {}  # by serial, until the handover
+        self._secret = secrets.token_hex()  # makes namespaces that no client can name
+        self._timeout = Timeout(PATIENCE, lambda req: req.serial in self._awaited, TIMED_OUT)
+
+    def advance(self) -> None:
+        super().advance()
+        if self._lists.held and not self._scheduler.halted:
+            move(list(self._lists.held), self._lists.held, self._lists.retracted)
+
+    def queue_for(self, req: Request) -> RequestList:
+        transfer = self._awaited.get(req.serial)
+        is_ready = transfer.offered if transfer else not needing_peer(req.spec.bootstrap)
+        return self._lists.waiting if is_ready else self._lists.prealloc
+
+    def arrived(self, req: Request) -> None:
+        if not (bootstrap := needing_peer(req.spec.bootstrap)):
+            return
+        if options := req.spec.logprobs:  # the prefill worker's reply scores the prompt
+            req.spec = structs.replace(req.spec, logprobs=structs.replace(options, prompt_start=None))
+        transfer = Incoming(next(self._numbers), req.serial, bootstrap, digest_of(req.spec, bootstrap))
+        self._transfers[transfer.number] = self._awaited[req.serial] = transfer
+        req.namespace = (self._secret, str(transfer.number))
+        req.on_end = partial(self._ended, transfer)
+        self._scheduler.deadlines.start(req, self._timeout)
+        self._ask(transfer)
+
+    def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
+        if bootstrap := needing_peer(bootstrap):
+            self._transport.send(self._directory.link_for(bootstrap), Refuse(bootstrap.room, cause_of(reason)))
+
+    def takes_admitted(self, req: Request) -> bool:
+        if not (transfer := self._awaited.get(req.serial)):
+            return False
+        move([req], self._lists.chunked, self._lists.receiving)
+        lease = lease_of(req)
+        lease.namespace = None
+        transfer.landing = self._transport.receive_pages(transfer.link, transfer.number, list(lease.pages))
+        lease.copies.append(transfer.landing)
+        self._transport.send(transfer.link, Pull(transfer.number))
+        return True
+
+    def retracting(self, req: Request) -> RequestList:
+        if req.serial in self._awaited:
+            return self._lists.prealloc  # its first token will still come
+        lease_of(req).namespace = self._scheduler.memory.namespace(req)  # so that it finds what is left of its KV
+        return self._resuming()
+
+    def retract_all(self) -> None:
+        for req in list(self._lists.receiving):
+            self._scheduler.admission.retract(req)
+        move(list(self._lists.retracted), self._lists.retracted, self._lists.held)
+
+    def _resuming(self) -> RequestList:
+        return self._lists.held if self._scheduler.halted else self._lists.retracted
+
+    def _ask(self, transfer: Incoming) -> None:
+        bootstrap, replicas = transfer.bootstrap, self._directory.replicas(transfer.bootstrap)
+        transfer.link = self._directory.link_for(bootstrap)
+        transfer.asks += 1
+        ask = Ask(transfer.number, bootstrap.room, transfer.digest, self._after_prefill, replicas)
+        self._transport.send(transfer.link, ask)
+
+    def _handle(self, event: LinkEvent) -> None:
+        match event:
+            case Received(link, Misplaced() | Offer() | Handover() | Cancel() as message):
+                if (transfer := self._transfers.get(message.transfer)) and transfer.link == link:
+                    self._told(transfer, self._lists.require(transfer.serial), message)
+            case LinkLost(link, cause, status):
+                self._directory.lost(link)
+                for serial in [serial for serial, transfer in self._awaited.items() if transfer.link == link]:
+                    self._abort(serial, Aborted(cause, status))
+
+    def _told(self, transfer: Incoming, req: Request, message: PeerMessage) -> None:
+        match message:
+            case Cancel(_, cause):
+                self._abort(req.serial, ended_by("prefill", cause))
+            case Misplaced(_, replicas) if transfer.asks == 1 and not transfer.offered:
+                self._directory.learn(transfer.bootstrap, replicas)
+                self._ask(transfer)
+            case Offer() if not transfer.offered:
+                transfer.offered = True
+                if req in self._lists.prealloc:
+                    move([req], self._lists.prealloc, self._lists.waiting)
+            case Handover() if transfer.landing is not None and req.serial in self._awaited:
+                if part := misfit(message, req, self._vocab_size):
+                    self._abort(req.serial, Aborted(f"The prefill worker's {part} cannot be this request's.", 500))
+                else:
+                    del self._awaited[req.serial]
+                    self._take_over(req, transfer.landing, message)
+            case _:
+                self._abort(req.serial, Aborted("The prefill worker sent a message out of turn.", 500))
+
+    def _take_over(self, req: Request, landing: Landing, handover: Handover) -> None:
+        landing.revoke()
+        spans = handover.prefill_spans or [WeightSpan(handover.version, 0, req.prompt_length)]
+        if req.lease and landing.landed == len(req.lease.pages):
+            req.computed = req.scheduled = req.prompt_length
+        if versions := self._scheduler.kv_versions:
+            req.prefill_spans = spans
+            if req.computed:
+                versions.adopt(lease_of(req).pages, spans)
+        req.cached_tokens, req.first_token_at = handover.cached_tokens, self._scheduler.clock()
+        req.logprobs += handover.logprobs
+        if reason := extend(req, handover.tokens, handover.version):
+            self._scheduler.finish(req, reason)
+            return
+        if req.computed:
+            move([req], self._lists.receiving, self._lists.decoding)
+        elif req.lease:
+            self._scheduler.admission.retract(req)
+        else:
+            move([req], self._lists.prealloc, self._resuming())
+        self._scheduler.outbox.report(req)
+
+    def _ended(self, transfer: Incoming, reason: FinishReason) -> None:
+        del self._transfers[transfer.number]
+        if self._awaited.pop(transfer.serial, None):
+            assert isinstance(reason, Aborted)
+            self._count_failure(reason, pulled=transfer.landing is not None)
+            self._transport.send(transfer.link, Cancel(transfer.number, cause_of(reason)))

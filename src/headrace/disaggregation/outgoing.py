@@ -1,0 +1,54 @@
+"""One request's transfer, as its prefill worker sees it."""
+
+from msgspec import Struct, field
+
+from headrace.core.messages import Transferred
+from headrace.core.request import Request
+from headrace.core.step import PAGE_TOKENS, pages_for
+from headrace.disaggregation.links import Transport
+from headrace.disaggregation.peer_messages import Handover, Offer
+from headrace.disaggregation.rooms import Peer
+from headrace.scheduler.memory import lease_of
+from headrace.scheduler.role import Draw
+
+
+class Outgoing(Struct, eq=False):
+    serial: int
+    room: int
+    digest: bytes
+    peer: Peer | None = None
+    after_prefill: bool = False  # as in its `Ask`
+    offered: bool = False
+    pulled: bool = False
+    handed_over: bool = False
+    retries: int = 0
+    transferred: Transferred = field(default_factory=Transferred)
+    # These three describe its present lease.
+    ready: int = 0  # tokens whose KV may leave. A prefix hit is not, until a step ends: it may still be being written.
+    sent: int = 0  # pages
+    draw: Draw | None = None  # kept out of the request until the end, so that starting again has nothing to undo
+
+    def start_again(self) -> None:
+        """The weights may change before the next lease, so its pages replace all that were sent."""
+        self.ready, self.sent, self.draw = 0, 0, None
+
+    def proceed(self, req: Request, transport: Transport) -> None:
+        """Send whatever is due."""
+        if self.peer is None:
+            return
+        link, transfer = self.peer
+        if not self.offered and (self.draw or not self.after_prefill):
+            self.offered = True
+            transport.send(link, Offer(transfer))
+        if not self.pulled:
+            return
+        end = pages_for(self.ready) if self.draw else self.ready // PAGE_TOKENS
+        if self.sent < end:
+            lease, tokens = lease_of(req), min(self.ready, end * PAGE_TOKENS) - self.sent * PAGE_TOKENS
+            lease.copies.append(transport.send_pages(link, transfer, self.sent, lease.pages[self.sent : end], tokens))
+            self.sent = end
+        if draw := self.draw:
+            self.handed_over = True
+            transport.send(
+                link, Handover(transfer, draw.tokens, draw.logprobs, draw.version, req.cached_tokens, req.prefill_spans)
+            )

@@ -1,0 +1,191 @@
+"""The role that computes prompts, and hands each one's KV and first token to a decode worker."""
+
+from functools import partial
+from typing import Final
+
+from headrace.core.messages import Aborted, Bootstrap, FinishReason, ReachedLength
+from headrace.core.request import Request
+from headrace.disaggregation.claims import Claims
+from headrace.disaggregation.links import LinkEvent, LinkLost, PagesSent, Received, Transport
+from headrace.disaggregation.outgoing import Outgoing
+from headrace.disaggregation.peer_messages import Ask, Cancel, Misplaced, Pull, Refuse
+from headrace.disaggregation.rooms import EarlyAsks, Farewells, Peer
+from headrace.disaggregation.side import PATIENCE, Side, cause_of, digest_of, ended_by, needing_peer
+from headrace.scheduler.progress import extend
+from headrace.scheduler.request_list import RequestList, move
+from headrace.scheduler.role import Draw
+from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.timeouts import Timeout
+
+ROOM_TAKEN: Final = Aborted("Another request is using this bootstrap_room.", 400)
+NOT_TWINS: Final = Aborted("The two workers got different prompts or adapters for this bootstrap_room.", 400)
+TOO_MANY_ASKS: Final = Aborted("Too many requests have reached a decode worker and not this one.", 503)
+TIMED_OUT: Final = Aborted(f"No decode worker took the request's KV within {PATIENCE:g} s.", 500)
+
+
+class Prefill(Side):
+    def __init__(self, scheduler: Scheduler, transport: Transport, attempts: int = 0, replicas: int = 1) -> None:
+        super().__init__(scheduler, transport)
+        self._replicas = replicas
+        self._transfers: dict[int, Outgoing] = {}  # by serial
+        self._by_room: dict[int, Outgoing] = {}
+        self._by_peer: dict[Peer, Outgoing] = {}
+        self._early_asks = EarlyAsks()
+        self._ended_here = Farewells(scheduler.clock)
+        self._ended_there = Farewells(scheduler.clock)
+        self._timeout = Timeout(PATIENCE, lambda req: req.serial in self._transfers, TIMED_OUT)
+        self.claims = Claims(scheduler, self._transfers, attempts)
+
+    def advance(self) -> None:
+        super().advance()
+        self.claims.arrange()
+
+    def queue_for(self, req: Request) -> RequestList:
+        return self._lists.bootstrap if needing_peer(req.spec.bootstrap) else self._lists.waiting
+
+    def arrived(self, req: Request) -> None:
+        if not (bootstrap := needing_peer(req.spec.bootstrap)):
+            return
+        room = bootstrap.room
+        if room in self._by_room:
+            self._abort(req.serial, ROOM_TAKEN)
+            return
+        self._ended_here.take(room)
+        if reason := self._ended_there.take(room):
+            self._count_failure(reason, pulled=False)
+            self._abort(req.serial, reason)
+            return
+        transfer = Outgoing(req.serial, room, digest_of(req.spec, bootstrap))
+        self._transfers[req.serial] = self._by_room[room] = transfer
+        req.on_end = partial(self._ended, transfer)
+        req.max_length = min(req.max_length, req.prompt_length + 1)
+        self._scheduler.deadlines.start(req, self._timeout)
+        if self._early_asks.has(room):
+            self._pair(transfer, *self._early_asks.take(room))
+
+    def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
+        if not (bootstrap := needing_peer(bootstrap)) or bootstrap.room in self._by_room:
+            return
+        if self._early_asks.has(bootstrap.room):
+            self._cancel(self._early_asks.take(bootstrap.room)[0], reason)
+        elif not self._ended_there.take(bootstrap.room):
+            self._ended_here.leave(bootstrap.room, reason)
+
+    def chunk_computed(self, req: Request) -> None:
+        if transfer := self._transfers.get(req.serial):
+            transfer.ready = req.computed
+            transfer.proceed(req, self._transport)
+
+    def takes_draw(self, req: Request, draw: Draw) -> bool:
+        if not (transfer := self._transfers.get(req.serial)):
+            return False
+        move([req], self._lists.decoding, self._lists.sending)
+        transfer.draw = draw
+        self.chunk_computed(req)
+        return True
+
+    def retracting(self, req: Request) -> RequestList:
+        if transfer := self._transfers.get(req.serial):
+            transfer.start_again()
+        return self._lists.waiting
+
+    def retract_all(self) -> None:
+        for req in list(self._lists.sending):
+            if (transfer := self._transfers[req.serial]).handed_over:
+                self._finish(transfer)  # if that cuts its pages short, its decode worker computes them
+            else:
+                self._scheduler.admission.retract(req)
+
+    def _handle(self, event: LinkEvent) -> None:
+        match event:
+            case Received(link, Ask() as ask):
+                self._asked(Peer(link, ask.transfer), ask)
+            case Received(link, Pull(number)):
+                if (transfer := self._by_peer.get(Peer(link, number))) and transfer.offered and not transfer.pulled:
+                    transfer.pulled = True
+                    transfer.proceed(self._lists.require(transfer.serial), self._transport)
+            case Received(link, Cancel(number, cause)):
+                self._peer_left(Peer(link, number), ended_by("decode", cause))
+            case Received(_, Refuse(room, cause)):
+                self._peer_refused(room, ended_by("decode", cause))
+            case PagesSent(link, number):
+                if transfer := self._by_peer.get(Peer(link, number)):
+                    self._pages_sent(transfer, event)
+            case LinkLost(link, cause, status):
+                for peer in [*self._early_asks.on(link), *(peer for peer in self._by_peer if peer.link == link)]:
+                    self._peer_left(peer, Aborted(cause, status))
+
+    def _asked(self, peer: Peer, ask: Ask) -> None:
+        if peer in self._by_peer or peer in self._early_asks:
+            return
+        transfer = self._by_room.get(ask.room)
+        if ask.replicas not in (None, self._replicas):
+            self._transport.send(peer.link, Misplaced(peer.transfer, self._replicas))
+        elif self._early_asks.has(ask.room) or (transfer and transfer.peer):
+            self._cancel(peer, ROOM_TAKEN)
+        elif transfer:
+            self._pair(transfer, peer, ask)
+        elif reason := self._ended_here.take(ask.room):
+            self._cancel(peer, reason)
+        elif self._early_asks.is_full:
+            self._cancel(peer, TOO_MANY_ASKS)
+        else:
+            self._ended_there.take(ask.room)
+            self._early_asks.add(peer, ask)
+
+    def _pair(self, transfer: Outgoing, peer: Peer, ask: Ask) -> None:
+        transfer.peer, transfer.after_prefill = peer, ask.after_prefill
+        self._by_peer[peer] = transfer
+        if ask.digest == transfer.digest:
+            transfer.proceed(self._lists.require(transfer.serial), self._transport)
+        else:
+            self._abort(transfer.serial, NOT_TWINS)
+
+    def _peer_left(self, peer: Peer, reason: Aborted) -> None:
+        if transfer := self._by_peer.get(peer):
+            self._abort(transfer.serial, reason)
+        elif peer in self._early_asks:
+            self._ended_there.leave(self._early_asks.withdraw(peer), reason)
+
+    def _peer_refused(self, room: int, reason: Aborted) -> None:
+        transfer = self._by_room.get(room)
+        if self._early_asks.has(room) or (transfer and transfer.peer):
+            return  # it was not the twin of the request that has this room
+        if transfer:
+            self._abort(transfer.serial, reason)
+        if not self._ended_here.take(room):
+            self._ended_there.leave(room, reason)
+
+    def _pages_sent(self, transfer: Outgoing, pages: PagesSent) -> None:
+        transfer.transferred.nbytes += pages.count * self._transport.page_bytes
+        transfer.transferred.seconds += pages.seconds
+        # The last page leaves once only, so an earlier lease's event is never taken for the end.
+        if transfer.handed_over and pages.first + pages.count == transfer.sent:
+            self._finish(transfer)
+
+    def _finish(self, transfer: Outgoing) -> None:
+        req, draw = self._lists.require(transfer.serial), transfer.draw
+        assert draw is not None
+        self._forget(transfer)
+        req.on_end, req.transferred = None, transfer.transferred
+        self._scheduler.meter.transferred(transfer.transferred, len(draw.tokens))
+        extend(req, draw.tokens, draw.version)  # whether that ends the answer is for the decode worker to find
+        req.logprobs += draw.logprobs
+        self._scheduler.finish(req, ReachedLength(0))
+
+    def _ended(self, transfer: Outgoing, reason: FinishReason) -> None:
+        assert isinstance(reason, Aborted)
+        self._forget(transfer)
+        self._count_failure(reason, transfer.pulled)
+        if transfer.peer:
+            self._cancel(transfer.peer, reason)
+        else:
+            self._ended_here.leave(transfer.room, reason)
+
+    def _forget(self, transfer: Outgoing) -> None:
+        del self._transfers[transfer.serial], self._by_room[transfer.room]
+        if transfer.peer:
+            del self._by_peer[transfer.peer]
+
+    def _cancel(self, peer: Peer, reason: Aborted) -> None:
+        self._transport.send(peer.link, Cancel(peer.transfer, cause_of(reason)))
