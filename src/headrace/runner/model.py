@@ -8,6 +8,7 @@ from headrace.core.info import EngineInfo
 from headrace.core.kv_store import KvStore
 from headrace.core.step import LaunchedStep, StepPlan, StepRunner
 from headrace.models.config import ModelConfig
+from headrace.models.fingerprint import fingerprint
 from headrace.models.weights import Weights
 from headrace.runner.host import available_memory, trim_heap
 from headrace.runner.runner import ModelRunner
@@ -25,6 +26,7 @@ class LoadedModel:
         self.backend: Final = backend
         self.weights: Final = weights
         self.info: Final = info
+        self.after_update: list[Callable[[], None]] = []  # called while the weights are present and cannot change
         self._compile = compile_runner
         self._runner: StepRunner | None = compile_runner()
         self.max_in_flight: Final = self._runner.max_in_flight
@@ -38,6 +40,9 @@ class LoadedModel:
     def launch(self, plan: StepPlan) -> LaunchedStep:
         assert self._runner is not None
         return self._runner.launch(plan)
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.weights, self.backend.ops)
 
     def spare_memory(self) -> int:
         """The bytes that more weights can take while serving goes on."""

@@ -32,6 +32,8 @@ def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate) -> Ste
     elif update.weight_version is not None:
         scheduler.relabel(update.weight_version)
     yield Until.ALONE
+    for observer in model.after_update:
+        yield from offload(observer)
     yield from offload(partial(_discard, model, staged or [], update))
 
 

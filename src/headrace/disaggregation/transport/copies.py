@@ -1,0 +1,59 @@
+"""The only code that touches the pool. Each copy is of one frame, under the lock that revokes it."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+from headrace.core.kv_store import KvStore, PageBytes
+from headrace.core.step import PAGE_TOKENS
+
+
+class Departure:
+    """Pages that wait to be sent. They stay in the pool until the socket can take them."""
+
+    def __init__(self, first: int, pages: Sequence[int], tokens: int) -> None:
+        self.first = first
+        self.taken = 0
+        self.seconds = 0.0
+        self.revoked = False
+        self._pages = list(pages)
+        self._tokens = tokens
+        self._lock = threading.Lock()
+
+    @property
+    def done(self) -> bool:
+        return self.taken == len(self._pages)
+
+    def take(self, pool: Callable[[], KvStore], most: int) -> PageBytes | None:
+        with self._lock:
+            if self.revoked or self.done:
+                return None
+            pages = self._pages[self.taken : self.taken + most]
+            data = pool().read(pages, min(self._tokens - self.taken * PAGE_TOKENS, len(pages) * PAGE_TOKENS))
+            self.taken += len(pages)
+            return data
+
+    def revoke(self) -> None:
+        with self._lock:
+            self.revoked = True
+
+
+class Arrival:
+    """A `Landing`. The peer names pages by their index in it, so it can reach no others."""
+
+    def __init__(self, pages: Sequence[int], forget: Callable[[], object]) -> None:
+        self.landed = 0
+        self._pages = list(pages)
+        self._forget = forget
+        self._lock = threading.Lock()
+
+    def put(self, pool: Callable[[], KvStore], first: int, data: PageBytes) -> None:
+        with self._lock:
+            if first <= self.landed and (pages := self._pages[first : first + len(data)]):
+                pool().write(pages, data[: len(pages)])
+                self.landed = first + len(pages)
+
+    def revoke(self) -> None:
+        with self._lock:
+            if self._pages:
+                self._pages = []
+                self._forget()

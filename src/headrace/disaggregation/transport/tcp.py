@@ -1,0 +1,194 @@
+"""A `Transport` whose links all share one thread. A second thread wakes the scheduler, so no lock delays a beat."""
+
+import asyncio
+import itertools
+import logging
+import socket
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Final
+
+from headrace.core.kv_store import KvStore
+from headrace.disaggregation.links import LinkEvent, LinkLost
+from headrace.disaggregation.peer_messages import PeerMessage
+from headrace.disaggregation.transport.addresses import Peers
+from headrace.disaggregation.transport.copies import Arrival, Departure
+from headrace.disaggregation.transport.handshake import Identity, StrangerError, introduce, welcome
+from headrace.disaggregation.transport.link import Link, patience, silence
+from headrace.disaggregation.transport.wire import LinkError, Wire
+
+logger = logging.getLogger(__name__)
+
+MAX_UNPROVEN: Final = 256  # connections that have yet to shake hands; one more ends the oldest
+_MAX_EVENTS: Final = 4096  # that the scheduler has yet to take, before the links wait for it
+_RETRY_SECONDS: Final = 0.05
+_GOODBYE_SECONDS: Final = 2.0
+
+
+class TcpTransport:
+    def __init__(
+        self,
+        pool: Callable[[], KvStore],
+        identity: Identity,
+        key: str | None,
+        peers: Peers,
+        listener: socket.socket | None,
+    ) -> None:
+        layout = pool().layout
+        self.page_bytes: Final = layout.page_bytes
+        self.port: Final[int | None] = listener.getsockname()[1] if listener else None
+        self._new_link = partial(Link, pool=pool, layout=layout, emit=self._emit)
+        self._identity = identity
+        self._key = key
+        self._peers = peers
+        self._listener = listener
+        self._numbers = itertools.count()
+        self._links: dict[int, Link] = {}
+        self._unproven: dict[socket.socket, None] = {}  # oldest first
+        self._events: deque[LinkEvent] = deque()
+        self._news = threading.Event()
+        self._loop = asyncio.SelectorEventLoop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closing = asyncio.Event()
+        self._thread = threading.Thread(target=self._run, name="headrace-transport", daemon=True)
+
+    def start(self, wake: Callable[[], None]) -> None:
+        self._thread.start()
+        threading.Thread(target=self._announce, args=[wake], name="headrace-transport-events", daemon=True).start()
+
+    def take_events(self) -> list[LinkEvent]:
+        return [self._events.popleft() for _ in range(len(self._events))]
+
+    def connect(self, host: str, port: int) -> int:
+        link = self._new_link(next(self._numbers))
+        self._links[link.number] = link
+        name = f"The prefill worker at {host} port {port}"
+        self._soon(lambda: self._spawn(self._keep(link, name, self._call(link, host, port))))
+        return link.number
+
+    def send(self, link: int, message: PeerMessage) -> None:
+        if found := self._links.get(link):
+            self._soon(partial(found.queue_message, message))
+
+    def send_pages(self, link: int, transfer: int, first: int, pages: Sequence[int], tokens: int) -> Departure:
+        departure = Departure(first, pages, tokens)
+        if found := self._links.get(link):
+            self._soon(partial(found.queue_pages, transfer, departure))
+        return departure
+
+    def receive_pages(self, link: int, transfer: int, pages: Sequence[int]) -> Arrival:
+        arrivals = found.arrivals if (found := self._links.get(link)) else {}
+        arrivals[transfer] = Arrival(pages, forget=partial(arrivals.pop, transfer, None))
+        return arrivals[transfer]
+
+    def close(self) -> None:
+        self._soon(self._closing.set)
+        if self._thread.is_alive():
+            self._thread.join()
+        self._loop.close()
+        if self._listener:
+            self._listener.close()
+
+    def _soon(self, work: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # once it is closed
+            self._loop.call_soon_threadsafe(work)
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.remove)
+
+    def _run(self) -> None:
+        if self._listener:
+            self._spawn(self._accept(self._listener))
+        self._loop.run_until_complete(self._stay_open())
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(self._tasks))
+        self._news.set()
+
+    async def _stay_open(self) -> None:
+        """A worker that has drained may still owe its last handover to the network."""
+        await self._closing.wait()
+        for link in self._links.values():
+            link.end()
+        deadline = self._loop.time() + _GOODBYE_SECONDS
+        while self._links and self._loop.time() < deadline:
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def _announce(self, wake: Callable[[], None]) -> None:
+        while self._news.wait() and not self._closing.is_set():
+            self._news.clear()
+            wake()
+
+    async def _emit(self, event: LinkEvent) -> None:
+        while len(self._events) >= _MAX_EVENTS:
+            await asyncio.sleep(_RETRY_SECONDS)
+        self._events.append(event)
+        self._news.set()
+
+    async def _keep(self, link: Link, name: str, life: Awaitable[None]) -> None:
+        try:
+            await life
+        except Exception as error:
+            lost = _as_link_error(error)
+            del self._links[link.number]
+            if not self._closing.is_set():
+                logger.warning("%r", f"{name} {lost}")  # a client chose the host's name
+            await self._emit(LinkLost(link.number, f"{name} {lost}.", lost.status))
+
+    async def _call(self, link: Link, host: str, port: int) -> None:
+        with ExitStack() as stack:
+            async with patience():
+                wire = Wire(stack.enter_context(await self._peers.call(host, port)))
+                await introduce(wire, self._key, self._identity)
+            await link.run(wire)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                connection, address = await self._loop.sock_accept(listener)
+            except OSError:  # such as too many open files
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            self._spawn(self._answer(connection, f"The decode worker at {address[0]}"))
+            await asyncio.sleep(0)
+
+    async def _answer(self, connection: socket.socket, name: str) -> None:
+        with connection:
+            if wire := await self._screen(connection, name):
+                link = self._new_link(next(self._numbers))
+                self._links[link.number] = link
+                await self._keep(link, name, link.run(wire))
+
+    async def _screen(self, connection: socket.socket, name: str) -> Wire | None:
+        if len(self._unproven) >= MAX_UNPROVEN:
+            del self._unproven[oldest := next(iter(self._unproven))]
+            with suppress(OSError):
+                oldest.shutdown(socket.SHUT_RDWR)
+        self._unproven[connection] = None
+        try:
+            wire = Wire(connection)
+            async with patience():
+                await welcome(wire, self._key, self._identity)
+            return wire
+        except (OSError, StrangerError):
+            return None
+        except LinkError as error:
+            logger.warning("%s %s", name, error)
+            return None
+        finally:
+            self._unproven.pop(connection, None)
+
+
+def _as_link_error(error: Exception) -> LinkError:
+    if isinstance(error, LinkError):
+        return error
+    if isinstance(error, OSError):
+        return silence() if isinstance(error, TimeoutError) else LinkError("has closed the connection")
+    logger.error("A KV transfer failed", exc_info=error)
+    return LinkError(f"was lost to an error in a transfer ({error!r})")

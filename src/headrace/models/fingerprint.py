@@ -1,0 +1,19 @@
+"""Tells whether two workers hold the same weights, however each came by them."""
+
+import hashlib
+from typing import Final
+
+from headrace.backends.ops import LiveOps
+from headrace.models.held import HeldMatrix
+from headrace.models.weights import Weights
+
+_SAMPLED_VALUES: Final = 64
+
+
+def fingerprint(weights: Weights, ops: LiveOps) -> str:
+    """Of the first values of every tensor, as the backend holds them. Training moves some; a narrow edit may not."""
+    digest = hashlib.blake2b(digest_size=8)
+    for _, held in sorted(weights.held.items()):
+        values = ops.read_rows(held.matrix, held.part, 1)[0] if isinstance(held, HeldMatrix) else held.values
+        digest.update(values[:_SAMPLED_VALUES].tobytes())
+    return digest.hexdigest()
