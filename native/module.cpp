@@ -1,6 +1,7 @@
 // The Python binding. src/headrace/_native.pyi describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -145,9 +146,17 @@ void read_rows(const Band& band, Output<float> rows) {
   for (Index row = 0; row < count; ++row) band.read_row(row, rows.data() + row * band.inputs());
 }
 
-nb::object view_memory(const Band& band) {
-  const auto memory = band.memory();
+nb::object view_memory(std::span<std::byte> memory) {
   return nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(memory.data()), std::ssize(memory), PyBUF_WRITE));
+}
+
+void sum_ranks(SumRanks* self, BufferRef input, std::function<void(nb::handle)> total, BufferRef residual,
+               BufferRef output) {
+  const auto call = [total](std::span<float> values) {
+    const nb::gil_scoped_acquire locked;
+    total(view_memory(std::as_writable_bytes(values)));
+  };
+  new (self) SumRanks{input, call, residual, output};
 }
 
 void bind_weights(nb::module_& module) {
@@ -167,7 +176,7 @@ void bind_weights(nb::module_& module) {
   nb::class_<Band>(module, "Band")
       .def("__init__", pack, needed, needed, needed, optional, optional)
       .def("read_rows", read_rows)
-      .def("memory", view_memory)
+      .def("memory", [](const Band& band) { return view_memory(band.memory()); })
       .def("drop", &Band::drop)
       .def("renew", &Band::renew)
       .def_prop_ro("format", &Band::format)
@@ -223,6 +232,7 @@ void bind_operations(nb::module_& module) {
       .def(nb::init<BufferRef, BufferRef, Index, NormWeights, NormWeights, BufferRef>());
   nb::class_<Attention>(module, "Attention").def(nb::init<BufferRef, Index, float, bool, BufferRef>());
   nb::class_<ReadoutRows>(module, "ReadoutRows").def(nb::init<BufferRef, BufferRef>());
+  nb::class_<SumRanks>(module, "SumRanks").def("__init__", sum_ranks, needed, needed, optional, needed);
   nb::class_<Program>(module, "Program")
       .def(nb::init<Workspace, std::vector<Operation>, BufferRef, MatrixRef, VectorRef>(), needed, needed, needed,
            needed, optional)

@@ -105,4 +105,23 @@ void MeanRows::run(const Workspace& space, const Step& step) const {
   });
 }
 
+void SumRanks::check(const Workspace& space) const {
+  require_shape(space, *input, output->extent(), output->width());
+  require_shape(space, *output, input->extent(), input->width());
+  if (residual) require_shape(space, *residual, input->extent(), input->width());
+}
+
+void SumRanks::run(const Workspace& space, const Step& step) const {
+  const Index rows = step.rows(input->extent()), width = input->width(), count = std::max<Index>(1, rows * width);
+  float* sums = space.addends.reserve<float>(count);
+  for_each_row(space, rows, kCheapRowsPerTask,
+               [&](Index row, int) { std::copy_n(input->row(row), width, sums + row * width); });
+  total(std::span(sums, count));
+  for_each_row(space, rows, kCheapRowsPerTask, [&](Index row, int) {
+    float* sum = sums + row * width;
+    if (residual) std::transform(sum, sum + width, residual->row(row), sum, std::plus());
+    std::copy_n(sum, width, output->row(row));
+  });
+}
+
 }  // namespace headrace

@@ -1,6 +1,7 @@
 // The operations of a recorded pass. Each checks its shapes once, and splits its work over the pool at every step.
 #pragma once
 
+#include <functional>
 #include <variant>
 
 #include "runtime/attention.h"
@@ -72,7 +73,18 @@ struct MeanRows {
   void run(const Workspace&, const Step&) const;
 };
 
+// `total` sums the rows over all ranks, in place. It is called even for no rows, so that the ranks stay in step.
+struct SumRanks {
+  BufferRef input;
+  std::function<void(std::span<float>)> total;
+  BufferRef residual;  // or null
+  BufferRef output;    // may be either of them
+
+  void check(const Workspace&) const;
+  void run(const Workspace&, const Step&) const;
+};
+
 using Operation = std::variant<Embed, AddEmbedding, RmsNorm, LayerNorm, Activate, Linear, Turns, RopeStore, Attention,
-                               ReadoutRows, MeanRows>;
+                               ReadoutRows, MeanRows, SumRanks>;
 
 }  // namespace headrace

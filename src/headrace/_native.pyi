@@ -1,6 +1,6 @@
 """The compiled half of the `cpu` backend. Whatever is out of range or of the wrong shape raises `ValueError`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import TypeAlias, overload
 
@@ -147,11 +147,18 @@ class Attention:
 class ReadoutRows:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
 
+class SumRanks:
+    def __init__(
+        self, input: Buffer, total: Callable[[memoryview], None], residual: Buffer | None, output: Buffer, /
+    ) -> None:
+        """`total` gets the step's rows end to end, in memory that is valid until it returns."""
+
 class MeanRows:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
 
 _EmbeddingOperation: TypeAlias = AddEmbedding | LayerNorm | Activate | MeanRows
-_Operation: TypeAlias = Embed | RmsNorm | Linear | Turns | RopeStore | Attention | ReadoutRows | _EmbeddingOperation
+_DecoderOperation: TypeAlias = Embed | RmsNorm | Linear | Turns | RopeStore | Attention | ReadoutRows | SumRanks
+_Operation: TypeAlias = _DecoderOperation | _EmbeddingOperation
 _Scores: TypeAlias = tuple[int, float, list[tuple[int, float]], list[float]]  # readout, logprob, top, asked
 
 class Program:

@@ -7,7 +7,7 @@ of a file: the backend copies them, keeping their precision.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NewType, Protocol
+from typing import Any, Literal, NewType, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -26,6 +26,8 @@ Context = NewType("Context", object)  # the step's tokens, positions, page table
 
 HostMatrix = HostArray | Quantized
 Change = Callable[[], None]  # prepared while steps run, and called at most once, between two of them
+# Replaces a contiguous array by its sum over all ranks: NumPy's float32 on a host, and torch's on a GPU.
+RankSum = Callable[[Any], None]
 Activation = Literal["silu"]
 Curve = Literal["gelu", "tanh"]  # GELU is the exact one, with erf
 TokenProperty = Literal["position", "type"]
@@ -102,6 +104,9 @@ class Ops(Protocol):
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
         """Keep the rows whose logits are read, one for each `Readout`."""
+
+    def sum_ranks(self, x: Tensor, total: RankSum, residual: Tensor | None = None) -> Tensor:
+        """`x` summed over the ranks, plus `residual`. It may overwrite both. Every pass calls `total`, rows or none."""
 
 
 class LiveOps(Ops, Protocol):

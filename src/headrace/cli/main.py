@@ -62,6 +62,11 @@ def _serve(words: list[str]) -> None:
     for name, value in _SINGLE_THREADED_LIBRARIES.items():
         os.environ.setdefault(name, value)
 
+    if args.node_rank:
+        from headrace.ranks.follower import serve_node
+
+        serve_node(args)
+
     from headrace.api.server import serve
 
     serve(args)

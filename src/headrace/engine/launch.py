@@ -18,7 +18,9 @@ from headrace.engine.process import ProcessEngine
 from headrace.engine.thread import ThreadEngine
 from headrace.engine.tracer import Tracer
 from headrace.lora.slots import AdapterSlots
+from headrace.ranks.terms import check_leader
 from headrace.runner.device import resolve_device
+from headrace.runner.load import Load, load_model
 from headrace.runner.model import LoadedModel
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.scheduler import Scheduler
@@ -32,12 +34,13 @@ from headrace.updates.system import WeightUpdates
 
 def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
     """Load the model, and deliver a first snapshot before returning."""
-    launch = ProcessEngine if resolve_device(args) == "cuda" else launch_in_thread
+    check_leader(args)
+    launch = ProcessEngine if resolve_device(args) == "cuda" or args.tp_size > 1 else launch_in_thread
     return launch(args, deliver)
 
 
-def launch_in_thread(args: ServerArgs, deliver: Deliver) -> ThreadEngine:
-    model, *drafts = load_models(args)
+def launch_in_thread(args: ServerArgs, deliver: Deliver, load: Load = load_model) -> ThreadEngine:
+    model, *drafts = load_models(args, load=load)
     return ThreadEngine(model.info, partial(make_loop, args, model, drafts=drafts), deliver)
 
 

@@ -1,10 +1,13 @@
 """An engine in a process of its own, where the front end's work cannot hold up a launch."""
 
 import logging
+import os
+import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Final
 
@@ -76,7 +79,8 @@ class ProcessEngine:
             self._end(cause)
 
     def _end(self, cause: str | None) -> None:
-        self.process.kill()
+        with suppress(OSError):
+            os.killpg(self.process.pid, signal.SIGKILL)  # with this machine's other ranks, even frozen ones
         status = self.process.wait()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         cause = cause or f"The engine's process {how}."

@@ -6,8 +6,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -17,9 +17,10 @@ from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.messages import Message
 from headrace.engine.channel import Channel, Failed, FromEngine, Launched, LogLine
-from headrace.engine.handle import Deliver
 from headrace.engine.launch import launch_in_thread
 from headrace.engine.thread import ThreadEngine
+from headrace.ranks.leader import load_on_ranks
+from headrace.runner.load import load_model
 
 logger = logging.getLogger("headrace.engine.worker")
 
@@ -34,7 +35,7 @@ class _LogForwarder(logging.Handler):
         self._channel.send(LogLine(record.name, record.levelno, text))
 
 
-def main(launch: Callable[[ServerArgs, Deliver], ThreadEngine] = launch_in_thread) -> NoReturn:
+def main() -> NoReturn:
     # A supervisor may signal every process of the server, but draining is the front end's call.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection = Connection(int(sys.argv[1]))
@@ -44,8 +45,9 @@ def main(launch: Callable[[ServerArgs, Deliver], ThreadEngine] = launch_in_threa
     logging.getLogger("headrace").setLevel(args.log_level.upper())
     engine: Future[ThreadEngine] = Future()
     threading.Thread(target=_take_messages, args=[channel, engine], daemon=True).start()
+    load = partial(load_on_ranks, partial(_exit_saying, channel)) if args.tp_size > 1 else load_model
     try:
-        engine.set_result(launch(args, channel.send))
+        engine.set_result(launch_in_thread(args, channel.send, load))
         gc.freeze()  # what exists now is here to stay, and a collection that walked it would idle the device
         channel.send(Launched(engine.result().info))
         cause = engine.result().wait()
@@ -54,6 +56,10 @@ def main(launch: Callable[[ServerArgs, Deliver], ThreadEngine] = launch_in_threa
     except Exception as error:
         logger.exception("The engine did not start")
         cause = f"The engine did not start: {error!r}"
+    _exit_saying(channel, cause)
+
+
+def _exit_saying(channel: Channel[FromEngine, Message], cause: str) -> NoReturn:
     channel.send(Failed(cause))
     channel.flush()
     os._exit(1)

@@ -61,5 +61,5 @@ class AdapterSlots:
         modules: dict[int, tuple[Matrix, list[str]]] = {}  # by identity, since a handle need not be hashable
         for name, held in linear_modules(weights.held).items():
             modules.setdefault(id(held.matrix), (held.matrix, [""] * held.parts))[1][held.part] = name
-        ops = self._model.backend.ops
+        ops = self._model.ops
         return [ops.adaptation(matrix, slot, list(map(read, names))) for matrix, names in modules.values()]

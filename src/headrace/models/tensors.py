@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import weakref
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
@@ -85,6 +86,11 @@ class TensorFile:
             self._file.seek(offset)
             return np.fromfile(self._file, dtype, math.prod(shape)).reshape(shape)
 
+    def read_rows(self, offsets: range, dtype: np.dtype[Any], width: int) -> HostArray:
+        with _reading(self.path):
+            data = b"".join(os.pread(self._file.fileno(), width * dtype.itemsize, offset) for offset in offsets)
+            return np.frombuffer(data, dtype).reshape(len(offsets), width)
+
 
 class _Entry(Struct):
     file: TensorFile
@@ -116,6 +122,20 @@ class Safetensors:
         return precision.nbytes(self.count_values())
 
     def read(self, name: str, shape: tuple[int, ...]) -> HostArray:
+        entry = self._entry(name, shape)
+        return entry.file.read(entry.offset, _DTYPES[entry.dtype], shape)
+
+    def read_part(self, name: str, shape: tuple[int, ...], axis: int, span: range) -> HostArray:
+        """Only these rows (axis 0) or columns (axis 1) are taken from the file."""
+        entry = self._entry(name, shape)
+        dtype = _DTYPES[entry.dtype]
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        if axis == 0:
+            return entry.file.read(entry.offset + span.start * row_bytes, dtype, (len(span), *shape[1:]))
+        first = entry.offset + span.start * dtype.itemsize
+        return entry.file.read_rows(range(first, first + shape[0] * row_bytes, row_bytes), dtype, len(span))
+
+    def _entry(self, name: str, shape: tuple[int, ...]) -> _Entry:
         entry = self._entries.get(name)
         if entry is None:
             raise LaunchError(f"the weights in {self._folder} have no tensor {name}, which config.json calls for")
@@ -125,7 +145,7 @@ class Safetensors:
         if entry.shape != shape:
             raise LaunchError(f"{where} has shape {list(entry.shape)}, but config.json implies {list(shape)}")
         self.unread.discard(name)
-        return entry.file.read(entry.offset, _DTYPES[entry.dtype], shape)
+        return entry
 
 
 def _entries(path: Path) -> Iterator[tuple[str, _Entry]]:

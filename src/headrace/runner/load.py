@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from typing import Final
 
@@ -34,6 +34,7 @@ from headrace.runner.limits import (
 )
 from headrace.runner.model import Compile, LoadedModel
 from headrace.runner.runner import ModelRunner
+from headrace.runner.share import WHOLE, Share
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,9 @@ class Footprint(Struct, frozen=True):
     kv_per_token: int = 0
 
 
-_NOTHING: Final = Footprint()
+NOTHING: Final = Footprint()
+
+Load = Callable[[ServerArgs, Backend | None, Footprint], LoadedModel]
 
 
 def footprint(args: ServerArgs) -> Footprint:
@@ -57,24 +60,27 @@ def footprint(args: ServerArgs) -> Footprint:
     return Footprint(checkpoint.open_tensors().nbytes(precision_of(args)), kv.bytes_per_token)
 
 
-def load_model(args: ServerArgs, backend: Backend | None = None, beside: Footprint = _NOTHING) -> LoadedModel:
+def load_model(
+    args: ServerArgs, backend: Backend | None = None, beside: Footprint = NOTHING, share: Share = WHOLE
+) -> LoadedModel:
     """The pool leaves room for a model `beside` this one, with as many tokens of KV."""
     if isinstance(backend, Accelerator) or (backend is None and resolve_device(args) == "cuda"):
         _refuse_cpu_flags(args)
         backend = backend or _cuda_backend(args)
-    checkpoint = open_checkpoint(args)
+    checkpoint = share.checkpoint(open_checkpoint(args))
     config, architecture = checkpoint.config, checkpoint.config.architecture
     if config.embedding and isinstance(backend, Accelerator):
         raise LaunchError("embedding models do not run on the cuda backend; use --device cpu")
     tokenizer = "" if args.skip_tokenizer_init else find_tokenizer(args)
     tensors, started = checkpoint.open_tensors(), time.monotonic()
     backend = backend or _cpu_backend(args.threads)
-    weights, expected = Weights(backend.ops, tensors, precision_of(args)), tensors.nbytes(precision_of(args))
+    precision = precision_of(args)
+    weights, expected = Weights(share.ops(backend.ops), tensors, precision), tensors.nbytes(precision)
     if isinstance(backend, Accelerator):
-        limits, compile_runner = _load_on_gpu(args, architecture, weights, expected, beside, backend)
+        limits, compile_runner = _load_on_gpu(args, architecture, weights, expected, beside, backend, share)
         advice = "lower --mem-fraction-static, --max-total-tokens or --cuda-graph-max-bs"
     else:
-        limits, compile_runner = _load_on_host(args, config, weights, expected, beside, backend)
+        limits, compile_runner = _load_on_host(args, config, weights, expected, beside, backend, share)
         advice = _HOST_ADVICE
     weights.finish()
     info = EngineInfo(
@@ -96,7 +102,13 @@ def load_model(args: ServerArgs, backend: Backend | None = None, beside: Footpri
 
 
 def _load_on_host(
-    args: ServerArgs, config: ModelConfig, weights: Weights, weight_bytes: int, beside: Footprint, backend: Backend
+    args: ServerArgs,
+    config: ModelConfig,
+    weights: Weights,
+    weight_bytes: int,
+    beside: Footprint,
+    backend: Backend,
+    share: Share,
 ) -> tuple[Limits, Compile]:
     architecture, embedding = config.architecture, config.embedding
     # An embedding model's own limit is only a default: --context-length may go up to what its positions allow.
@@ -104,8 +116,9 @@ def _load_on_host(
     if embedding and embedding.whole_prompts:
         args = with_room_for_whole_prompts(args, context)
     kv = _kv_shape(args, architecture)
-    memory = Memory(available_memory(), weight_bytes + beside.weights, kv.bytes_per_token + beside.kv_per_token)
-    limits = with_adapters(args, resolve_limits(args, context, memory), by_default=True)
+    available = share.host_memory(available_memory())
+    memory = Memory(available, weight_bytes + beside.weights, kv.bytes_per_token + beside.kv_per_token)
+    limits = share.agree(with_adapters(args, resolve_limits(args, context, memory), by_default=True))
     with _if_out_of_memory(_HOST_ADVICE):
         forward = architecture.build(weights)
     if embedding is None:
@@ -121,6 +134,7 @@ def _load_on_gpu(
     weight_bytes: int,
     beside: Footprint,
     gpu: Accelerator,
+    share: Share,
 ) -> tuple[Limits, Compile]:
     """The pool takes what is left once the weights are in place and the largest step has run."""
     kv, context = _kv_shape(args, architecture), architecture.rope.context_length
@@ -128,14 +142,14 @@ def _load_on_gpu(
     with _if_out_of_memory("free the GPU's memory, or choose another with --base-gpu-id"):
         available = gpu.free_memory()
         defaults = gpu_defaults(available)
-        widest = with_adapters(args, widest_limits(args, context, defaults), by_default=False)
+        widest = share.agree(with_adapters(args, widest_limits(args, context, defaults), by_default=False))
         pool_pages(args, Memory(available, weight_bytes + beside.weights, kv_per_token, working=0), widest)
         forward = architecture.build(weights)
     logger.info("Device: %s. Compiling its kernels, which is slow only the first time", gpu.description)
     with _if_out_of_memory("lower --chunked-prefill-size or --max-running-requests"):
         working = gpu.working_memory(forward, kv, widest)
     memory = Memory(available, available - gpu.free_memory() + beside.weights, kv_per_token, working)
-    limits = with_adapters(args, resolve_limits(args, context, memory, defaults), by_default=False)
+    limits = share.agree(with_adapters(args, resolve_limits(args, context, memory, defaults), by_default=False))
     in_flight = 1 if args.disable_overlap_schedule else 2
     return limits, lambda: ModelRunner(gpu.compile(forward, kv, limits), limits, in_flight)
 

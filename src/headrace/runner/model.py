@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Final
 
 from headrace.backends.backend import Accelerator, Backend
+from headrace.backends.ops import Change, LiveOps
 from headrace.core.info import EngineInfo
 from headrace.core.kv_store import KvStore
 from headrace.core.step import LaunchedStep, StepPlan, StepRunner
 from headrace.models.config import ModelConfig
 from headrace.models.fingerprint import fingerprint
+from headrace.models.held import HeldMatrix
 from headrace.models.weights import Weights
 from headrace.runner.host import available_memory, trim_heap
 from headrace.runner.runner import ModelRunner
@@ -24,6 +26,7 @@ class LoadedModel:
     ) -> None:
         self.config: Final = config
         self.backend: Final = backend
+        self.ops: LiveOps = backend.ops  # for the handles in `weights.held`
         self.weights: Final = weights
         self.info: Final = info
         self.after_update: list[Callable[[], None]] = []  # called while the weights are present and cannot change
@@ -42,7 +45,7 @@ class LoadedModel:
         return self._runner.launch(plan)
 
     def fingerprint(self) -> str:
-        return fingerprint(self.weights, self.backend.ops)
+        return fingerprint(self.weights, self.ops)
 
     def spare_memory(self) -> int:
         """The bytes that more weights can take while serving goes on."""
@@ -53,6 +56,11 @@ class LoadedModel:
         trim_heap()
         if isinstance(self.backend, Accelerator):
             self.backend.free_memory()
+
+    def stow(self) -> Change:
+        """Give the weights' memory back, and return what restores them."""
+        matrices = {id(held.matrix): held.matrix for held in self.weights.held.values() if isinstance(held, HeldMatrix)}
+        return self.ops.stow(list(matrices.values()))
 
     def drop_program(self) -> None:
         """Its KV pool, buffers and graphs go with it."""

@@ -13,7 +13,7 @@ from headrace.core.errors import LaunchError
 from headrace.core.step import StepRunner
 from headrace.models.checkpoint import find_tokenizer, open_checkpoint
 from headrace.runner.device import resolve_device
-from headrace.runner.load import footprint, load_model
+from headrace.runner.load import NOTHING, Load, footprint, load_model
 from headrace.runner.model import LoadedModel
 from headrace.speculation.costs import Share, StepCosts
 from headrace.speculation.ngram import NgramDrafter
@@ -37,14 +37,14 @@ def most_guesses(args: ServerArgs) -> int:
     return verified - 1 if args.speculative_algorithm else 0
 
 
-def load_models(args: ServerArgs, backend: Backend | None = None) -> list[LoadedModel]:
-    """The served model, then its draft model if it has one."""
+def load_models(args: ServerArgs, backend: Backend | None = None, load: Load = load_model) -> list[LoadedModel]:
+    """The served model, which `load` loads, then its draft model if it has one."""
     if (args.speculative_algorithm == "STANDALONE") != bool(args.speculative_draft_model_path):
         raise LaunchError("--speculative-algorithm STANDALONE and --speculative-draft-model-path need each other")
     if args.speculative_algorithm and open_checkpoint(args).config.embedding:
         raise LaunchError("an embedding model writes no tokens, so it has no use for --speculative-algorithm")
     if not args.speculative_draft_model_path:
-        return [load_model(args, backend)]
+        return [load(args, backend, NOTHING)]
     draft = ServerArgs(
         model_path=args.speculative_draft_model_path,
         dtype=args.dtype,
@@ -56,7 +56,7 @@ def load_models(args: ServerArgs, backend: Backend | None = None) -> list[Loaded
     context = _check_draft(args, draft)
     size = footprint(draft)
     graphs = _GPU_GRAPH_BYTES if resolve_device(args) == "cuda" else 0
-    model = load_model(args, backend, replace(size, weights=size.weights + graphs))
+    model = load(args, backend, replace(size, weights=size.weights + graphs))
     limits = model.info.limits
     logger.info("Loading the draft model, with the same limits")
     draft = replace(

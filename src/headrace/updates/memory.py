@@ -7,7 +7,6 @@ from functools import partial
 from headrace.backends.ops import Change
 from headrace.core.procedure import Procedure, Steps, Until, offload
 from headrace.core.weight_calls import MemoryTag
-from headrace.models.held import HeldMatrix
 from headrace.runner.model import LoadedModel
 from headrace.scheduler.scheduler import Scheduler
 from headrace.updates.incoming import UpdateError
@@ -67,7 +66,7 @@ class Occupation:
             model.drop_program()
         for model in self._models:
             if "weights" in released and model not in self._restorations:
-                self._restorations[model] = _stow(model)
+                self._restorations[model] = model.stow()
             elif "weights" not in released and model in self._restorations:
                 self._restorations[model]()
                 del self._restorations[model]
@@ -75,8 +74,3 @@ class Occupation:
             model.restore_program()
         self._models[0].return_freed_memory()
         self._released = released
-
-
-def _stow(model: LoadedModel) -> Change:
-    matrices = {id(held.matrix): held.matrix for held in model.weights.held.values() if isinstance(held, HeldMatrix)}
-    return model.backend.ops.stow(list(matrices.values()))

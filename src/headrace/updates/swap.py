@@ -24,7 +24,7 @@ def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate) -> Ste
     """The caller is `ALONE`. Whatever can be wrong with the update shows before anything changes."""
     staged = yield from offload(partial(_stage, model, update))
     yield Until.STILL
-    yield from offload(partial(_apply, _changes(model.backend.ops, update) if staged is None else staged))
+    yield from offload(partial(_apply, _changes(model.ops, update) if staged is None else staged))
     if update.abort_all:
         scheduler.abort(AbortReq(abort_all=True))
     if update:
@@ -41,8 +41,8 @@ def _stage(model: LoadedModel, update: PendingUpdate) -> list[Change] | None:
     """None where memory cannot hold a second copy. Each tensor has then been prepared once, and dropped."""
     if _staging_bytes(model, update) <= model.spare_memory():
         with suppress(MemoryError):
-            return list(_changes(model.backend.ops, update))
-    for change in _changes(model.backend.ops, update):
+            return list(_changes(model.ops, update))
+    for change in _changes(model.ops, update):
         del change
     logger.warning("Memory cannot hold a second copy of the weights, so steps wait while the update is written")
     return None

@@ -152,7 +152,7 @@ class WeightUpdates:
         if rows * width > MAX_VALUES_READ:
             raise UpdateError(f"at most {MAX_VALUES_READ // width} rows of {name} can be read at once")
         # Row by row, so that steps get their turns at the GIL.
-        values = self._model.backend.ops.read_rows(held.matrix, held.part, rows)
+        values = self._model.ops.read_rows(held.matrix, held.part, rows)
         return b"[%b]" % b",".join(msgspec.json.encode(row.tolist()) for row in values)
 
 

@@ -17,6 +17,7 @@ from headrace.backends.ops import (
     LayerNorm,
     Matrix,
     Norm,
+    RankSum,
     Rotary,
     Tensor,
     TokenProperty,
@@ -117,6 +118,17 @@ class CpuOps(CpuWeights):
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
         return cast(Tape, context).record(readout_rows(_open(x)[1]))
+
+    def sum_ranks(self, x: Tensor, total: RankSum, residual: Tensor | None = None) -> Tensor:
+        def call(values: memoryview) -> None:
+            total(np.frombuffer(values, np.float32))
+
+        def build(x: native.Buffer, *rest: native.Buffer) -> native.SumRanks:
+            return native.SumRanks(x, call, rest[0] if residual else None, rest[-1])
+
+        tape, source = _open(x)
+        inputs = (source, _open(residual)[1]) if residual else (source,)
+        return tape.record(Node(build, inputs, source.width, source.extent, row_wise=True, in_place=True))
 
     def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:
         (tape, source), matrix, key = _open(x), cast(native.Matrix, table), native.TokenProperty[by]

@@ -1,6 +1,6 @@
 """Each operation queues its kernels at once, except `linear`, which waits to see what uses it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
@@ -14,7 +14,7 @@ from headrace.backends.cuda.kernels.matmul import matmul
 from headrace.backends.cuda.layout import Tables
 from headrace.backends.cuda.live import WeightOps
 from headrace.backends.cuda.weights import DeviceMatrix, DeviceVector
-from headrace.backends.ops import Activation, Context, Heads, Matrix, Norm, Rotary, Tensor, Vector
+from headrace.backends.ops import Activation, Context, Heads, Matrix, Norm, RankSum, Rotary, Tensor, Vector
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -60,6 +60,7 @@ class Product:
     bias: DeviceVector | None
     residual: torch.Tensor | None
     result: torch.Tensor | None = None
+    total: RankSum | None = None  # comes before the residual, so that the ranks exchange 16 bits
 
 
 class CudaOps(WeightOps):
@@ -118,8 +119,15 @@ class CudaOps(WeightOps):
         kept, adapted = tables.readouts, tables.adapted_readouts
         if isinstance(x, Product) and x.result is None and x.residual is not None:
             inputs, stream = x.x.index_select(0, kept), x.residual.index_select(0, kept)
-            return Tensor(Product(inputs, adapted, x.weight, x.bias, stream))
+            return Tensor(replace(x, x=inputs, adapted=adapted, residual=stream))
         return Tensor(_Rows(self._dense(x).index_select(0, kept), adapted))
+
+    def sum_ranks(self, x: Tensor, total: RankSum, residual: Tensor | None = None) -> Tensor:
+        stream = None if residual is None else self._dense(residual)
+        if isinstance(x, Product) and x.result is None and x.residual is None:
+            return Tensor(replace(x, residual=stream, total=total))
+        total(values := self._dense(x))
+        return _like(x, values if stream is None else stream.add_(values))
 
     def _dense(self, x: Tensor) -> torch.Tensor:
         if not isinstance(x, Product):
@@ -136,6 +144,8 @@ class CudaOps(WeightOps):
             out = torch.nn.functional.linear(x, weight, bias.as_dtype(x.dtype) if bias else None)
         if product.adapted:
             product.weight.add_adapters(out, x, product.adapted)
+        if product.total:
+            product.total(out)
         return out
 
 

@@ -23,6 +23,7 @@ from headrace.backends.ops import (
     LowRank,
     Matrix,
     Norm,
+    RankSum,
     Rotary,
     Tensor,
     TokenProperty,
@@ -180,6 +181,10 @@ class ReferenceOps:
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
         kept = [readout.index for readout in cast(Step, context).batch.readouts]
         return Tensor(_Rows(floats(x)[kept], cast(_Rows, x).adapters[kept]))
+
+    def sum_ranks(self, x: Tensor, total: RankSum, residual: Tensor | None = None) -> Tensor:
+        total(floats(x) if floats(x).size else np.zeros(1, np.float32))
+        return x if residual is None else _like(x, floats(x) + floats(residual))
 
     def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:
         step = cast(Step, context)

@@ -1,0 +1,113 @@
+"""Every rank but the first. As a program, it is a child of its machine's first rank."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Final, NoReturn
+
+from headrace.backends.backend import Backend
+from headrace.core.config import ServerArgs
+from headrace.models.checkpoint import open_checkpoint
+from headrace.ranks import orders
+from headrace.ranks.children import Brief, start_children
+from headrace.ranks.fuse import Fuse, RankLost
+from headrace.ranks.layout import split
+from headrace.ranks.link import Link, decode, encode, read_frame
+from headrace.ranks.meeting import Address, join, meeting_place
+from headrace.ranks.member import Member
+from headrace.ranks.terms import args_for, local_ranks, terms_of
+from headrace.runner.load import load_model
+
+logger = logging.getLogger("headrace.ranks.follower")
+
+_QUIET_SECONDS: Final = 2.0  # without a step, after which rank 0 has nothing left to drain
+
+
+def serve_node(args: ServerArgs) -> NoReturn:
+    """A machine other than the first serves no port, and runs until any rank ends."""
+    first, *others = local_ranks(args)
+    stopping = threading.Event()
+    address, fuse = meeting_place(args), Fuse(first, lambda cause: _exit_saying(cause, 0 if stopping.is_set() else 1))
+    split(open_checkpoint(args).config.architecture, args.tp_size)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for a collective to end
+    start_children(args, others, address, fuse)
+    member = follow(args, first, address, fuse)
+    logger.info("Running the steps of rank 0")
+    signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+    stopping.wait()
+    logger.info("Leaving once the steps have ended, since machine 0 may be draining. Press Ctrl-C to leave now.")
+    while member.idle_seconds < _QUIET_SECONDS:
+        time.sleep(_QUIET_SECONDS / 10)
+    raise fuse.blow(f"machine {args.node_rank} was stopped")
+
+
+def follow(
+    args: ServerArgs, rank: int, address: Address, fuse: Fuse, backend: Backend | None = None, parent: int | None = None
+) -> Member:
+    """Load a shard, which then obeys on threads of its own. `parent` is rank 0's process, if that started this one."""
+    with fuse.guard():
+        from headrace.ranks.group import Group, join_store
+        from headrace.ranks.sharding import Sharding
+
+        own = args_for(args, rank)
+        checkpoint = open_checkpoint(own)
+        shard, terms = split(checkpoint.config.architecture, args.tp_size)[rank], terms_of(own, checkpoint)
+        logger.info("Rank %d is looking for rank 0 at %s:%d", rank, *address)
+        links, host = join(address, own, rank, terms, fuse)
+        if parent:
+            fuse.on_blow(lambda _: _kill_if_frozen(parent, *links.values()))
+        group = Group(own, rank, join_store(address[0], links["steps"].receive(int)), host, fuse)
+        model = load_model(own, backend, share=Sharding(shard, group, len(local_ranks(args))))
+        group.exchange(model.info)
+        member = Member(model, fuse)
+        gc.freeze()
+        for link in links.values():
+            threading.Thread(target=_obey, args=[link, member, fuse], name="headrace-rank", daemon=True).start()
+        return member
+
+
+def _obey(link: Link, member: Member, fuse: Fuse) -> None:
+    with suppress(RankLost), fuse.guard():
+        while True:
+            match order := link.receive(orders.AnyOrder):
+                case orders.Run():
+                    member.run(order)
+                case orders.Forget():
+                    member.forget(order.change)
+                case _:
+                    link.send(encode(member.answer(order)))
+            del order
+
+
+def _kill_if_frozen(parent: int, *links: Link) -> None:
+    """Its front end then learns of it, which it would not while the server is idle."""
+    if any(link.silent for link in links) and os.getppid() == parent:
+        os.kill(parent, signal.SIGKILL)
+
+
+def _exit_saying(cause: str, status: int) -> NoReturn:
+    try:
+        print("headrace:", cause, file=sys.stderr, flush=True)
+    finally:
+        os._exit(status)
+
+
+def main() -> NoReturn:
+    # A supervisor may signal every process of the server, but draining is the front end's call.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    brief: Brief = decode(read_frame(sys.stdin.buffer)[0], Brief)  # type: ignore[arg-type]
+    logging.basicConfig(format=f"rank {brief.rank}: %(levelname)s %(message)s", level=logging.ERROR)
+    fuse, parent = Fuse(brief.rank, lambda _: os._exit(1)), None if brief.args.node_rank else os.getppid()
+    threading.Thread(target=follow, args=[brief.args, brief.rank, brief.address, fuse, None, parent]).start()
+    os.read(sys.stdin.fileno(), 1)  # until the parent has gone
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

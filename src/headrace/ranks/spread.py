@@ -1,0 +1,92 @@
+"""A model over several ranks, as the engine and its plugins see it."""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Final, cast
+
+import numpy as np
+from msgspec.structs import replace
+
+from headrace.backends.ops import LiveOps
+from headrace.core.info import EngineInfo
+from headrace.core.kv_store import KvLayout, KvStore, PageBytes
+from headrace.core.step import LaunchedStep, StepPlan
+from headrace.models.checkpoint import Checkpoint
+from headrace.ranks import orders
+from headrace.ranks.crew import Crew
+from headrace.ranks.fuse import Fuse
+from headrace.ranks.outline import Outliner
+from headrace.ranks.whole import WholeOps, whole_held
+from headrace.runner.model import LoadedModel
+
+
+class _Runner:
+    """A `StepRunner`. Rank 0 alone has logits, so its result is the step's."""
+
+    def __init__(self, own: LoadedModel, crew: Crew, fuse: Fuse) -> None:
+        self.max_in_flight: Final = own.max_in_flight
+        self._own = own
+        self._crew = crew
+        self._fuse = fuse
+        self._outliner = Outliner()
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        with self._fuse.guard():
+            self._crew.tell("steps", orders.Run(list(map(self._outliner.outline, plan.segments))))
+            return self._own.launch(plan)
+
+
+class _Pages:
+    """A `KvStore` with every rank's heads, so that a peer may have another number of ranks."""
+
+    def __init__(self, crew: Crew, own: KvLayout) -> None:
+        self.layout: Final = replace(own, heads=crew.shards[0].whole.heads.kv)
+        self._crew = crew
+
+    def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
+        whole = np.empty((len(pages), self.layout.heads, self.layout.head_bytes), np.uint8)
+        for shard, part in self._crew.ask("pages", lambda _: orders.ReadPages(list(pages), tokens)):
+            whole[:, shard.kv] = part
+        return whole
+
+    def write(self, pages: Sequence[int], data: PageBytes) -> None:
+        self._crew.ask("pages", lambda shard: orders.WritePages(list(pages), data.take(shard.kv, axis=1)))
+
+
+class SpreadModel(LoadedModel):
+    """`own` is rank 0's shard, and `infos` has every rank's."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, own: LoadedModel, infos: Sequence[EngineInfo], crew: Crew, fuse: Fuse
+    ) -> None:
+        weights = copy(own.weights)
+        weights.held = whole_held(own.weights.held, crew.shards[0], checkpoint.open_tensors())
+        info = replace(
+            own.info,
+            model=replace(own.info.model, weight_bytes=sum(each.model.weight_bytes for each in infos)),
+            accelerator=f"{len(infos)} x {own.info.accelerator}",
+            kv_bytes=sum(each.kv_bytes for each in infos),
+        )
+        super().__init__(checkpoint.config, own.backend, weights, info, lambda: _Runner(own, crew, fuse))
+        self.ops = cast(LiveOps, WholeOps(crew, weights.held))
+        self._own = own
+        self._crew = crew
+
+    @property
+    def kv(self) -> KvStore:
+        return _Pages(self._crew, self._own.kv.layout)
+
+    def spare_memory(self) -> int:
+        """Each rank has a GPU of its own. One that lacks its part says so when a change is prepared."""
+        return self._own.spare_memory() * (len(self._crew.shards) if self.info.device == "cuda" else 1)
+
+    def return_freed_memory(self) -> None:
+        self._crew.ask("weights", lambda _: orders.ReturnMemory())
+
+    def drop_program(self) -> None:
+        super().drop_program()
+        self._crew.ask("steps", lambda _: orders.DropProgram())
+
+    def restore_program(self) -> None:
+        self._crew.ask("steps", lambda _: orders.RestoreProgram())
+        super().restore_program()
