@@ -103,7 +103,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     brief: Brief = decode(read_frame(sys.stdin.buffer)[0], Brief)  # type: ignore[arg-type]
     logging.basicConfig(format=f"rank {brief.rank}: %(levelname)s %(message)s", level=logging.ERROR)
-    fuse, parent = Fuse(brief.rank, lambda _: os._exit(1)), None if brief.args.node_rank else os.getppid()
+    parent = None if brief.args.node_rank else os.getppid()
+    fuse = Fuse(brief.rank, lambda cause: os._exit(1) if parent else _exit_saying(cause, 1))  # rank 0 says it there
     threading.Thread(target=follow, args=[brief.args, brief.rank, brief.address, fuse, None, parent]).start()
     os.read(sys.stdin.fileno(), 1)  # until the parent has gone
     os._exit(1)

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
-from headrace.ranks.fuse import Fuse
+from headrace.ranks.fuse import Fuse, RankLost
 from headrace.ranks.link import Link, decode, encode, read_frame, write_frame
 from headrace.ranks.terms import Terms, disagreement
 from headrace.runner.device import resolve_device
@@ -87,7 +87,7 @@ def join(address: Address, args: ServerArgs, rank: int, terms: Terms, fuse: Fuse
     links: Links = {}
     deadline = time.monotonic() + MEETING_SECONDS
     for lane in LANES:
-        connection = _connect(address, deadline)
+        connection = _connect(address, deadline, fuse)
         host = connection.getsockname()[0]
         connection.settimeout(MEETING_SECONDS)
         try:
@@ -113,11 +113,12 @@ def _hear(connection: socket.socket) -> _Hello | None:
     return None
 
 
-def _connect(address: Address, deadline: float) -> socket.socket:
-    while True:
+def _connect(address: Address, deadline: float, fuse: Fuse) -> socket.socket:
+    while not fuse.cause:
         try:
             return socket.create_connection(address, _HELLO_SECONDS)
         except (OSError, UnicodeError) as error:
             if isinstance(error, UnicodeError) or time.monotonic() > deadline:
                 raise LaunchError(f"--dist-init-addr: cannot reach {address[0]}:{address[1]}: {error}") from error
             time.sleep(_RETRY_SECONDS)
+    raise RankLost(fuse.cause)
