@@ -46,7 +46,7 @@ def test_a_leading_word_is_the_model():
         (["--api-key="], "--api-key is empty"),
         (["--port", "1", "2"], "--port cannot be"),
         (["--trust-remote-code", "-tp", "2"], "two dashes"),
-        (["--tp", "2"], "--tp-size"),
+        (["--pp", "2"], "--pp-size"),
         (["--config"], "--config needs"),
         (["--config", "absent.yaml"], "absent.yaml: No such file"),
         (["--"], "Unknown flag"),

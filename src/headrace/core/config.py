@@ -88,6 +88,9 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     mem_fraction_static: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None, _flag("Resources", "share of free memory for weights and KV")
     ] = None
+    host_memory: Annotated[
+        Positive | None, _flag("Resources", "bytes of memory to size a CPU model for (what is free)")
+    ] = None
 
     tp_size: Annotated[Positive, _flag("Parallel", "ranks that share each layer", "tensor_parallel_size")] = 1
     dp_size: Annotated[Positive, _flag("Parallel", "replicas behind the one port", "data_parallel_size")] = 1

@@ -236,6 +236,7 @@ class ControlReply(Struct, frozen=True):
     success: bool
     message: str
     document: bytes = b""
+    staged: bool = False  # nothing has changed yet, and the call waits for a `CommitReq`
 
 
 class Update(Struct, tag=True):

@@ -16,6 +16,7 @@ T = TypeVar("T")
 class Until(Enum):
     ALONE = auto()  # every procedure that asked earlier has ended, and later ones wait for this one's end
     STILL = auto()  # after `ALONE`: no step is in flight, and none is launched until this one ends or is `ALONE` again
+    AGREED = auto()  # every replica has come this far; if one has failed instead, this raises
 
 
 Steps = Generator[Until | Callable[[], Any], Any, T]

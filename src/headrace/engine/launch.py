@@ -35,7 +35,8 @@ from headrace.updates.system import WeightUpdates
 def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
     """Load the model, and deliver a first snapshot before returning."""
     check_leader(args)
-    launch = ProcessEngine if resolve_device(args) == "cuda" or args.tp_size > 1 else launch_in_thread
+    apart = args.dp_size > 1 or args.tp_size > 1 or resolve_device(args) == "cuda"  # threads would share one GIL
+    launch = ProcessEngine if apart else launch_in_thread
     return launch(args, deliver)
 
 
@@ -51,7 +52,7 @@ def make_loop(args: ServerArgs, model: LoadedModel, deliver: Deliver, drafts: Se
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
     updates = WeightUpdates(args, model, scheduler, drafts)
-    procedures = ProcedureRunner([updates, AdapterSlots(model)], scheduler, changed.set)
+    procedures = ProcedureRunner([updates, AdapterSlots(model)], scheduler, changed.set, replicated=args.dp_size > 1)
     plugins: list[ControlPlugin] = [tracer, procedures]
     closers = [updates.close, procedures.close]  # the first ends the work that waits for a trainer
     stop_matchers = partial(_stop_matcher, tokenizer)

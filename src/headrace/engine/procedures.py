@@ -10,7 +10,7 @@ from typing import Any, Final
 from msgspec import Struct
 
 from headrace.core.errors import HeadraceError
-from headrace.core.messages import ControlCall, ControlReply
+from headrace.core.messages import CommitReq, ControlCall, ControlReply
 from headrace.core.procedure import Procedure, Procedures, Until
 from headrace.scheduler.scheduler import Scheduler
 
@@ -49,6 +49,15 @@ def _explain(error: Exception) -> str:
     return str(error) if isinstance(error, HeadraceError) else f"The call failed: {error!r}"
 
 
+def _verdict(call: CommitReq) -> Future[None]:
+    verdict: Future[None] = Future()
+    if call.refusal is None:
+        verdict.set_result(None)
+    else:
+        verdict.set_exception(HeadraceError(call.refusal))
+    return verdict
+
+
 class ProcedureRunner:
     """A `ControlPlugin`. `wake` is called, from any thread, when `take_replies` has work to do."""
 
@@ -58,7 +67,9 @@ class ProcedureRunner:
         scheduler: Scheduler,
         wake: Callable[[], None],
         start: Start = start_in_thread,
+        replicated: bool = False,
     ) -> None:
+        self._replicated = replicated
         self._systems = systems
         self._scheduler = scheduler
         self._wake = wake
@@ -67,6 +78,10 @@ class ProcedureRunner:
         self._turns: deque[_Run] = deque()  # those that asked to be alone; the first is
 
     def handle(self, call: ControlCall) -> None:
+        if isinstance(call, CommitReq):
+            run = next(run for run in self._runs if run.call == call.call)
+            run.awaited = _verdict(call)
+            return
         procedures = (system.procedure_for(call) for system in self._systems)
         self._runs += [_Run(call.call, procedure) for procedure in procedures if procedure]
 
@@ -74,7 +89,8 @@ class ProcedureRunner:
         replies = []
         while run := next(filter(self._is_due, self._runs), None):
             if reply := self._resume(run):
-                self._retire(run)
+                if not reply.staged:
+                    self._retire(run)
                 replies.append(reply)
         return replies
 
@@ -88,6 +104,8 @@ class ProcedureRunner:
                 return self._turns[0] is run
             case Until.STILL:
                 return not self._scheduler.flights
+            case Until.AGREED:
+                return not self._replicated
         return run.awaited is None or run.awaited.done()
 
     def _resume(self, run: _Run) -> ControlReply | None:
@@ -104,6 +122,9 @@ class ProcedureRunner:
             )
         except Exception as error:
             return ControlReply(run.call, False, _explain(error))
+        if wanted is Until.AGREED:
+            run.awaited = wanted
+            return ControlReply(run.call, True, "", staged=True) if self._replicated else None
         self._await(run, wanted)
         return None
 

@@ -116,7 +116,7 @@ def _load_on_host(
     if embedding and embedding.whole_prompts:
         args = with_room_for_whole_prompts(args, context)
     kv = _kv_shape(args, architecture)
-    available = share.host_memory(available_memory())
+    available = share.host_memory(args.host_memory or available_memory())
     memory = Memory(available, weight_bytes + beside.weights, kv.bytes_per_token + beside.kv_per_token)
     limits = share.agree(with_adapters(args, resolve_limits(args, context, memory), by_default=True))
     with _if_out_of_memory(_HOST_ADVICE):

@@ -17,7 +17,7 @@ class Adapters:
 
     def __init__(self, model_name: str, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
         self.loaded: dict[str, Adapter] = {}  # those that take requests
-        self.slots = dispatcher.engine.info.limits.max_adapters
+        self.slots = dispatcher.replicas.info.limits.max_adapters
         self._model_name = model_name
         self._dispatcher = dispatcher
         self._check_accepting = check_accepting
@@ -106,9 +106,11 @@ class Adapters:
         return AdapterResult(success, message, {name: each.source.lora_path for name, each in self.loaded.items()})
 
     async def _load(self, adapter: Adapter) -> ControlReply:
-        reply = await self._dispatcher.control(
+        reply = await self._dispatcher.controls.ask(
             lambda call: LoadAdapterReq(call, adapter.slot, adapter.source.lora_path)
         )
+        if not reply.success and len(self._dispatcher.replicas) > 1:  # some of them may hold it
+            await self._dispatcher.controls.ask(lambda call: UnloadAdapterReq(call, adapter.slot))
         del self._changing[adapter]
         if reply.success:
             self.loaded[adapter.name] = adapter
@@ -117,6 +119,6 @@ class Adapters:
 
     async def _unload(self, adapter: Adapter) -> ControlReply:
         await adapter.unused()
-        reply = await self._dispatcher.control(lambda call: UnloadAdapterReq(call, adapter.slot))
+        reply = await self._dispatcher.controls.ask(lambda call: UnloadAdapterReq(call, adapter.slot))
         del self._changing[adapter]
         return reply

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from headrace.core.messages import PauseMode
 
@@ -74,6 +74,18 @@ class AdapterChoice(Struct, frozen=True, kw_only=True):
     lora_path: PerPrompt = None  # an adapter's name, in spite of its own
 
 
+class Placement(Struct, kw_only=True):
+    """What a gateway adds to a request. Every request that reaches the engine derives from it."""
+
+    # One value, or one for each prompt, or one for each sample.
+    bootstrap_host: str | list[str | None] | None = None
+    bootstrap_port: int | list[int | None] | None = None
+    bootstrap_room: int | list[int | None] | None = None
+    disagg_prefill_dp_rank: int | None = None
+    routed_dp_rank: int | None = None
+    data_parallel_rank: int | None = None  # the older name of `routed_dp_rank`
+
+
 class Call(Struct, frozen=True, kw_only=True):
     """Errors name its parts as `/generate` does, in backticks."""
 
@@ -87,6 +99,7 @@ class Call(Struct, frozen=True, kw_only=True):
     priority: int | None = None
     session: SessionParams | None = None
     adapter: AdapterChoice = AdapterChoice()
+    placement: Placement = field(default_factory=Placement)
     embed: bool = False  # it asks an embedding model for vectors, in place of text
 
 

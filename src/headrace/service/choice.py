@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from headrace.core.errors import ConstraintError, InvalidRequestError, RequestError
-from headrace.core.messages import Aborted, Ending, GenerateReq, Output, ReachedLength
+from headrace.core.messages import Aborted, Bootstrap, Ending, GenerateReq, Output, ReachedLength
 from headrace.core.sampling import TokenLogprob
 from headrace.service.adapter import Adapter
 from headrace.service.answer_reader import AnswerReader, Piece
@@ -26,6 +26,8 @@ class Choice:
         self.prompt_index, self.sample_index = divmod(index, sampling.n)
         self.request: GenerateReq | None = None  # until it is sent, and for good if it is aborted before that
         self.adapter: Adapter | None = None
+        self.dp_rank: int | None = None  # None on a server with one replica, and until a replica is chosen
+        self.bootstrap: Bootstrap | None = None
         self.plan = AnswerPlan()
         self.accepted = False
         self.output_ids: list[int] = []

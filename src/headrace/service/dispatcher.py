@@ -1,10 +1,12 @@
-"""Carries messages between one engine and the calls that wait on it."""
+"""Carries messages between the engines and the calls that wait on them."""
 
 import asyncio
 import itertools
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Final
 
 from msgspec.structs import replace
@@ -14,29 +16,26 @@ from headrace.core.kv_events import KvEvent
 from headrace.core.messages import (
     Aborted,
     AbortReq,
-    ControlReply,
     Ending,
     GenerateReq,
-    Message,
     Output,
     SubmitReq,
     Timings,
     Update,
     WeightSpan,
 )
-from headrace.core.snapshot import Snapshot
-from headrace.engine.handle import Deliver, EngineHandle
 from headrace.service.adapter import Adapter
 from headrace.service.choice import Choice
+from headrace.service.control_calls import ControlCalls
 from headrace.service.deferrals import Deferrals
 from headrace.service.generation import Generation
 from headrace.service.ids import IdRegistry
 from headrace.service.limits import MAX_CALL_LOGPROBS
+from headrace.service.placement import Placer
 from headrace.service.priorities import Priorities
 from headrace.service.prompts import ReadyPrompt
+from headrace.service.replicas import Launch, Replica, Replicas
 from headrace.service.stats import RequestStats
-
-Launch = Callable[[ServerArgs, Deliver], EngineHandle]
 
 # The engine is locked while it takes a message, so a large call goes in several.
 _REQUESTS_PER_MESSAGE: Final = 256
@@ -48,9 +47,6 @@ _TOO_MANY_SCORES: Final = Aborted(f"The output's logprobs have passed the limit 
 
 class Dispatcher:
     """A choice is either unsent, and ends here if it is aborted, or sent, and ends when the engine says so."""
-
-    snapshot: Snapshot  # set by the engine's first update, during its launch
-    updated_at: float  # `time.time()` at the latest
 
     def __init__(self, args: ServerArgs, loop: asyncio.AbstractEventLoop, launch: Launch) -> None:
         self.loop = loop
@@ -64,9 +60,11 @@ class Dispatcher:
         self._seeds = random.Random(args.random_seed)
         self._unsent: set[Generation] = set()  # those with any choice still to send
         self._sent: dict[int, tuple[Generation, Choice]] = {}
-        self._controls: dict[int, asyncio.Future[ControlReply]] = {}
-        self.engine = launch(args, self._deliver)
-        self._deferrals = Deferrals(self.engine.send)
+        self._scores_prompts = args.disaggregation_mode != "decode"
+        self.replicas = Replicas(args, launch, partial(loop.call_soon_threadsafe, self._apply))
+        self.controls = ControlCalls(self.replicas, loop)
+        self.placer = Placer(args, self.replicas)
+        self._deferrals = Deferrals(self.replicas.tell_all)
 
     def is_live(self, rid: str) -> bool:
         return rid in self._ids
@@ -102,13 +100,14 @@ class Dispatcher:
                 await asyncio.sleep(0)
             if generation.failure:
                 return
-            choices = [choice for choice in generation.choices[start : start + step] if choice.ending is None]
-            requests = [
-                self._enter(generation, choice, prompts[choice.prompt_index], seeds[choice.prompt_index])
-                for choice in choices
-            ]
-            if requests:
-                self.engine.send(SubmitReq(requests))
+            requests: defaultdict[Replica, list[GenerateReq]] = defaultdict(list)
+            for choice in generation.choices[start : start + step]:
+                if choice.ending is None:
+                    replica, index = self.placer.replica_for(choice, generation.choices), choice.prompt_index
+                    replica.unanswered += 1
+                    requests[replica].append(self._enter(generation, choice, prompts[index], seeds[index]))
+            for replica, share in requests.items():
+                replica.engine.send(SubmitReq(share))
         self._unsent.discard(generation)
 
     def abort(self, abort: AbortReq) -> None:
@@ -116,35 +115,24 @@ class Dispatcher:
             self._ids.note_abort(abort.rid)
         for generation in list(self._unsent):
             self._abort_unsent(generation, abort)
-        self.engine.send(abort)
+        self.replicas.tell_all(abort)
 
     def withdraw(self, generation: Generation) -> None:
         """Its reader has left. The engine's endings still come, and are counted."""
         abort = AbortReq(generation.names[0])
         if generation in self._unsent:
             self._abort_unsent(generation, abort)
-        self.engine.send(abort)
-
-    def control(self, make_message: Callable[[int], Message]) -> asyncio.Future[ControlReply]:
-        """Send the message made from a fresh call number. It takes effect whether or not its reply is awaited."""
-        call = next(self._serials)
-        self._controls[call] = self.loop.create_future()
-        self.engine.send(make_message(call))
-        return asyncio.shield(self._controls[call])
-
-    def abandon_controls(self, message: str) -> None:
-        """Answer the calls that still wait. Some wait for a trainer, which may never come."""
-        for call in list(self._controls):
-            self._answer(ControlReply(call, False, message))
-
-    def _answer(self, reply: ControlReply) -> None:
-        if waiter := self._controls.pop(reply.call, None):
-            waiter.set_result(reply)
+        self.replicas.tell_all(abort)
 
     def _enter(self, generation: Generation, choice: Choice, prompt: ReadyPrompt, spare_seed: int) -> GenerateReq:
         sampling = choice.sampling
         seed = spare_seed if sampling.seed is None else sampling.seed
         choice.plan, adapter = prompt.answer, choice.adapter
+        bootstrap, logprobs = choice.bootstrap, prompt.logprobs
+        if bootstrap and adapter:
+            bootstrap = replace(bootstrap, adapter=adapter.name)
+        if bootstrap and logprobs and not self._scores_prompts:  # the gateway adds the prefill worker's
+            logprobs = replace(logprobs, prompt_start=None)
         choice.request = GenerateReq(
             serial=next(self._serials),
             rid=choice.rid,
@@ -152,7 +140,7 @@ class Dispatcher:
             prompt=prompt.ids,
             sampler=replace(sampling.sampler, seed=seed, choice=choice.sample_index),
             stop=prompt.stop,
-            logprobs=prompt.logprobs,
+            logprobs=logprobs,
             stream_interval=_report_interval(generation, choice, prompt),
             cache_namespace=adapter.namespace(prompt.cache_namespace) if adapter else prompt.cache_namespace,
             grammar=prompt.answer.grammar,
@@ -162,36 +150,33 @@ class Dispatcher:
             withhold=generation.defer is not None,
             token_types=prompt.token_types,
             adapter=adapter.slot if adapter else 0,
+            bootstrap=bootstrap,
         )
         self._sent[choice.request.serial] = (generation, choice)
         return choice.request
 
     def _abort_unsent(self, generation: Generation, abort: AbortReq) -> None:
-        now, version = time.monotonic(), self.snapshot.weight_version
+        now, version = time.monotonic(), self.replicas.weight_version
         ending = Ending(abort.reason, [WeightSpan(version, 0, 0)], Timings(0.0, 0.0, 0.0))
         output = Output(serial=-1, tokens=[], weight_version=version, cached_tokens=0, num_retractions=0, ending=ending)
         for choice in generation.choices:
             if choice.request is None and choice.ending is None and abort.matches(choice.rid, choice.parents):
+                self.placer.end_twin(choice.dp_rank, choice.bootstrap, abort.reason)
                 self._add(generation, choice, output, now)
 
-    def _deliver(self, update: Update) -> None:
-        """Runs on the engine's thread. Most steps of a request that is not streamed wake nobody."""
-        self.snapshot, self.updated_at = update.snapshot, time.time()
-        if update.outputs or update.accepted or update.replies or update.kv_events:
-            self.loop.call_soon_threadsafe(self._apply, update)
-
-    def _apply(self, update: Update) -> None:
+    def _apply(self, replica: Replica, update: Update) -> None:
         now = time.monotonic()
         for serial in update.accepted:
             generation, choice = self._sent[serial]
             generation.accept(choice)
         for output in update.outputs:
             generation, choice = self._sent[output.serial] if output.ending is None else self._sent.pop(output.serial)
+            replica.unanswered -= output.ending is not None
             self._add(generation, choice, output, now)
         if update.kv_events and self.on_kv_events:
             self.on_kv_events(update.kv_events)
         for reply in update.replies:
-            self._answer(reply)
+            self.controls.answer(replica, reply)
 
     def _add(self, generation: Generation, choice: Choice, output: Output, now: float) -> None:
         if output.tokens:
@@ -199,7 +184,7 @@ class Dispatcher:
         scores = generation.scores
         generation.add(choice, output, now)
         if scores <= MAX_CALL_LOGPROBS < generation.scores:
-            self.engine.send(AbortReq(generation.names[0], reason=_TOO_MANY_SCORES))
+            self.replicas.tell_all(AbortReq(generation.names[0], reason=_TOO_MANY_SCORES))
         if output.withheld is not None and (defer := generation.defer):
             self._deferrals.start(output.serial, lambda: defer(generation, choice.preview(generation.tokenizer)))
         if output.ending is not None:

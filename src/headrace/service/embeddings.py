@@ -12,7 +12,7 @@ from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
 from headrace.core.info import EmbeddingInfo
 from headrace.service import limits
-from headrace.service.call import AdapterChoice, Call, PerPrompt, Prompt
+from headrace.service.call import AdapterChoice, Call, PerPrompt, Placement, Prompt
 from headrace.service.generate_reply import Reply, meta_info
 from headrace.service.generation import Generation
 from headrace.service.limits import check_limit
@@ -24,7 +24,7 @@ Floats = NDArray[np.float32]
 _NO_OUTPUT: Final = {"max_new_tokens": 0, "n": 1}
 
 
-class Routing(Struct, kw_only=True):
+class Routing(Placement, kw_only=True):
     """What every request here may say of its place in the queue, and of its adapter."""
 
     rid: str | list[str] | None = None
@@ -33,7 +33,13 @@ class Routing(Struct, kw_only=True):
 
     def call(self, prompts: list[Prompt], batch: bool, embed: bool) -> Call:
         return Call(
-            prompts=prompts, batch=batch, rid=self.rid, priority=self.priority, adapter=self._adapter(), embed=embed
+            prompts=prompts,
+            batch=batch,
+            rid=self.rid,
+            priority=self.priority,
+            adapter=self._adapter(),
+            placement=self,
+            embed=embed,
         )
 
     def _adapter(self) -> AdapterChoice:

@@ -68,7 +68,7 @@ def meta_info(generation: Generation, choice: Choice, logprobs: Columns) -> Repl
         "reasoning_tokens": choice.reasoning_tokens,
         "num_retractions": choice.num_retractions,
         **weight_versions(choice),
-        "dp_rank": None,
+        "dp_rank": choice.dp_rank,
     }
     if logprobs:
         meta |= logprobs

@@ -2,26 +2,35 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import field
 
 from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
 from headrace.service import limits
-from headrace.service.call import AdapterChoice, Call, LogprobRequest, PerPrompt, Prompt, SessionParams, Source
+from headrace.service.call import (
+    AdapterChoice,
+    Call,
+    LogprobRequest,
+    PerPrompt,
+    Placement,
+    Prompt,
+    SessionParams,
+    Source,
+)
 from headrace.service.limits import check_limit
 from headrace.service.parsing import one_each, per_prompt, token_lists
 
 
-class GenerateRequest(Struct, kw_only=True):
+class GenerateRequest(Placement, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
-    sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
+    sampling_params: dict[str, Any] | list[dict[str, Any]] = field(default_factory=dict)
     rid: str | list[str] | None = None
     stream: bool = False
     return_logprob: bool | list[bool] = False
     logprob_start_len: int | list[int] = -1
     top_logprobs_num: int | list[int] = 0
-    token_ids_logprob: list[int | list[int] | None] = []
+    token_ids_logprob: list[int | list[int] | None] = field(default_factory=list)
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
     require_reasoning: bool | list[bool] = False
@@ -63,6 +72,7 @@ class GenerateRequest(Struct, kw_only=True):
             priority=self.priority,
             session=self.session_params,
             adapter=AdapterChoice(lora_path=self.lora_path),
+            placement=self,
         )
 
     def _sampling_params(self) -> dict[str, Any] | list[dict[str, Any]]:

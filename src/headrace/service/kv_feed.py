@@ -132,7 +132,7 @@ class KvFeed:
         if self._watch is None:
             watch = Watch(self._dispatcher.loop)
             self._dispatcher.on_kv_events = watch.take
-            self._watch = watch, self._dispatcher.control(WatchCacheReq)
+            self._watch = watch, self._dispatcher.controls.ask(WatchCacheReq)
         watch, consent = self._watch
         await asyncio.shield(consent)
         while watch.backlog:
@@ -141,7 +141,7 @@ class KvFeed:
 
     def _end(self) -> None:
         self._watch = self._dispatcher.on_kv_events = None
-        self._dispatcher.control(lambda call: WatchCacheReq(call, watch=False))
+        self._dispatcher.controls.ask(lambda call: WatchCacheReq(call, watch=False))
 
 
 def _snapshot(blocks: list[Block], sequence: int) -> list[Batch]:

@@ -15,25 +15,48 @@ from headrace.service.stats import Histogram, Labels, RequestStats
 
 CONTENT_TYPE: Final = "text/plain; version=0.0.4; charset=utf-8"
 
+# By SGLang's names, in `/v1/loads` and as gauges.
+DISAGGREGATION_QUEUES: Final = {
+    "prefill_bootstrap_queue_reqs": ((ListKind.PD_BOOTSTRAP,), "Requests whose decode worker is not ready."),
+    "prefill_inflight_queue_reqs": ((ListKind.PD_SENDING,), "Computed prompts whose KV has yet to leave."),
+    "decode_prealloc_queue_reqs": ((ListKind.PD_PREALLOC,), "Requests with no KV set aside yet."),
+    "decode_transfer_queue_reqs": ((ListKind.PD_RECEIVING,), "Requests whose KV is arriving."),
+    "decode_retracted_queue_reqs": ((ListKind.PD_RETRACTED, ListKind.PD_HELD), "Requests that have lost their KV."),
+}
 
-def render_metrics(model_name: str, snapshot: Snapshot, stats: RequestStats, priorities: Sequence[str]) -> bytes:
-    """`priorities` are the labels in use, of which there are none without priority scheduling."""
-    labels = {"model_name": model_name, "engine_type": "unified"}
-    ranks = {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
+
+def render_metrics(
+    labels: dict[str, str], snapshots: Sequence[Snapshot], stats: RequestStats, priorities: Sequence[str]
+) -> bytes:
+    """`snapshots` go by rank. `priorities` are the labels in use, and there are none without priority scheduling."""
+    ranks = labels | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
     by_priority = ("priority",) if priorities else ()
-    overall = _Source(labels | ranks | dict.fromkeys(by_priority, ""))
-    scheduler, front_end = _Source(labels | ranks, *by_priority), _Source(labels, *by_priority)
+    by_replica = ("dp_rank",) if len(snapshots) > 1 else ()
+    families: list[Metric] = []
+    for rank, snapshot in enumerate(snapshots):
+        own = ranks | dict.fromkeys(by_replica, str(rank))
+        overall = _Source(own | dict.fromkeys(by_priority, ""))
+        families += _queue_gauges(_Source(own, *by_priority), snapshot, priorities)
+        families += [*_scheduler_gauges(overall, snapshot), *_scheduler_totals(overall, snapshot)]
+    front_end = _Source(labels, *by_priority)
     return render_families(
         [
-            *_queue_gauges(scheduler, snapshot, priorities),
-            *_scheduler_gauges(overall, snapshot),
-            *_scheduler_totals(overall, snapshot),
-            scheduler.histogram("queue_time_seconds", "Wait before first admission.", stats.queue_seconds),
+            *_merged(families),
+            *_scheduler_histograms(_Source(ranks, *by_priority, *by_replica), stats),
             *_request_counters(front_end, stats),
             *_request_histograms(front_end, stats),
             *_http_counters(_Source({}), stats),
         ]
     )
+
+
+def _merged(families: list[Metric]) -> Iterable[Metric]:
+    """A page names each family once."""
+    by_name: dict[str, Metric] = {}
+    for family in families:
+        if (first := by_name.setdefault(family.name, family)) is not family:
+            first.samples += family.samples
+    return by_name.values()
 
 
 def render_families(families: Iterable[Metric]) -> bytes:
@@ -76,8 +99,8 @@ class _Source:
 
 
 def _queue_gauges(source: _Source, snapshot: Snapshot, priorities: Sequence[str]) -> Iterator[Metric]:
-    def count(wanted: ListKind | Load) -> dict[Labels, float]:
-        lists = [stats for kind, stats in snapshot.lists.items() if wanted in (kind, kind.load)]
+    def count(*wanted: ListKind | Load) -> dict[Labels, float]:
+        lists = [stats for kind, stats in snapshot.lists.items() if kind in wanted or kind.load in wanted]
         counts: dict[Labels, float] = {("",) if priorities else (): sum(stats.requests for stats in lists)}
         for label in priorities:
             counts[label,] = sum(stats.by_priority.get(label, 0) for stats in lists)
@@ -86,6 +109,8 @@ def _queue_gauges(source: _Source, snapshot: Snapshot, priorities: Sequence[str]
     yield source.gauge("num_running_reqs", "Requests that hold a slot.", count(Load.RUNNING))
     yield source.gauge("num_queue_reqs", "Requests that wait for a slot or for KV.", count(Load.CAPACITY))
     yield source.gauge("num_grammar_queue_reqs", "Requests whose grammar is compiling.", count(ListKind.GRAMMAR))
+    for name, (kinds, doc) in DISAGGREGATION_QUEUES.items():
+        yield source.gauge(f"num_{name}", doc, count(*kinds))
 
 
 def _scheduler_gauges(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
@@ -117,6 +142,15 @@ def _scheduler_totals(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
     yield counter("num_retracted_requests", "Retractions.", totals.retractions)
     yield counter("num_retracted_input_tokens", "Prompt tokens retracted.", totals.retracted_input_tokens)
     yield counter("num_retracted_output_tokens", "Output tokens retracted.", totals.retracted_output_tokens)
+    yield counter("num_bootstrap_failed_reqs", "Requests that never paired.", totals.bootstrap_failures)
+    yield counter("num_transfer_failed_reqs", "Paired requests whose transfer broke off.", totals.transfer_failures)
+    yield counter("num_prefill_retries", "Optimistic prefills that had to give way.", totals.prefill_retries)
+
+
+def _scheduler_histograms(source: _Source, stats: RequestStats) -> Iterator[Metric]:
+    yield source.histogram("queue_time_seconds", "Wait before first admission.", stats.queue_seconds)
+    yield source.histogram("kv_transfer_latency_ms", "Time to send a request's KV.", stats.transfer_milliseconds)
+    yield source.histogram("kv_transfer_speed_gb_s", "Speed at which a request's KV left.", stats.transfer_speeds)
 
 
 def _request_counters(source: _Source, stats: RequestStats) -> Iterator[Metric]:

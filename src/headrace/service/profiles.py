@@ -58,7 +58,7 @@ class Profiler:
         path = await asyncio.to_thread(_choose_path, options)
         if self._taking and not self._taking[1].done():
             raise ProfileStateError("A profile is already being taken.")
-        trace = self._dispatcher.control(lambda call: TraceReq(call, options.start_step, options.num_steps))
+        trace = self._dispatcher.controls.ask(lambda call: TraceReq(call, options.start_step, options.num_steps))
         self._taking = path, asyncio.create_task(_save(trace, path))
         return path
 
@@ -67,7 +67,7 @@ class Profiler:
         if self._taking is None:
             raise ProfileStateError("No profile is being taken.")
         path, saving = taking = self._taking
-        self._dispatcher.control(EndTraceReq)
+        self._dispatcher.controls.ask(EndTraceReq)
         problem = await asyncio.shield(saving)
         if self._taking is taking:
             self._taking = None

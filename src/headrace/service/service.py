@@ -1,4 +1,4 @@
-"""One async API over an engine."""
+"""One async API over the engines."""
 
 import asyncio
 import time
@@ -23,12 +23,13 @@ from headrace.service import limits
 from headrace.service.adapter import launch_source
 from headrace.service.adapters import Adapters
 from headrace.service.call import Call, Conversation
-from headrace.service.dispatcher import Dispatcher, Launch
+from headrace.service.dispatcher import Dispatcher
 from headrace.service.generation import Defer, Generation
 from headrace.service.kv_feed import KvFeed
 from headrace.service.limits import check_limit
 from headrace.service.profiles import ProfileOptions, Profiler
 from headrace.service.prompts import Prompter, effort
+from headrace.service.replicas import Launch
 from headrace.service.reports import Reports, served_name
 from headrace.service.response_store import ResponseStore
 from headrace.service.sessions import SessionOptions
@@ -48,12 +49,13 @@ class Service:
         self.args = args
         self._launch_adapters = list(map(launch_source, args.lora_paths))
         self._dispatcher = Dispatcher(args, loop, launch)
-        self.info = self._dispatcher.engine.info
+        self._replicas, self._controls = self._dispatcher.replicas, self._dispatcher.controls
+        self.info = self._replicas.info
         self.stats = self._dispatcher.stats
         self.responses = ResponseStore()
         self.workers = Workers(loop)
         self.kv_feed = KvFeed(self._dispatcher)
-        self.weights = Weights(args.model_path, self._dispatcher, self._check_accepting)
+        self.weights = Weights(args, self._dispatcher, self._check_accepting)
         self.adapters = Adapters(served_name(args), self._dispatcher, self._check_accepting)
         self._profiler = Profiler(self._dispatcher)
         self._draining = self.stopped = False
@@ -76,10 +78,12 @@ class Service:
         """Why no request can be served, if none can. Being busy or paused is no such reason."""
         if self.stopped:
             return SHUTTING_DOWN.message
-        started_at, patience = self._dispatcher.snapshot.step_started_at, self.args.watchdog_timeout
-        if started_at is not None and time.monotonic() - started_at > patience:
-            return f"A model step has run for more than {patience:g} s."
-        return self._dispatcher.engine.failure
+        patience = self.args.watchdog_timeout
+        for replica in self._replicas:
+            started_at = replica.snapshot.step_started_at
+            if started_at is not None and time.monotonic() - started_at > patience:
+                return self._replicas.blame(replica, f"A model step has run for more than {patience:g} s.")
+        return self._replicas.failure
 
     @property
     def refusal(self) -> str | None:
@@ -89,13 +93,11 @@ class Service:
     @property
     def unready(self) -> str | None:
         """Why new requests should go elsewhere, if they should."""
-        snapshot = self._dispatcher.snapshot
-        pause = "The model's memory is released." if snapshot.asleep else "Generation is paused."
-        return self.refusal or (pause if snapshot.paused else None)
+        pause = "The model's memory is released." if self._replicas.asleep else "Generation is paused."
+        return self.refusal or (pause if self._replicas.paused else None)
 
     async def submit(self, call: Call, defer: Defer | None = None) -> Generation:
         """Return once the engine has taken the whole call, so that any refusal comes before a reply starts."""
-        self._check_accepting()
         if not call.embed:
             self.check_generates()
         return await self._submissions.submit(call, defer, self._check_accepting)
@@ -122,17 +124,17 @@ class Service:
         self._check_accepting()
         if not 0 <= timeout <= limits.MAX_WAIT_SECONDS:
             raise InvalidRequestError(f"`timeout` must be from 0 to {limits.MAX_WAIT_SECONDS} seconds.", "timeout")
-        return await self._dispatcher.control(lambda call: FlushReq(call, timeout))
+        return await self._controls.ask(lambda call: FlushReq(call, timeout))
 
     async def pause(self, mode: PauseMode) -> str:
         """Return once no step is in flight."""
         self._check_accepting()
         if mode == "abort":  # the engine has not seen the calls that are still being tokenized
             self.abort(AbortReq(abort_all=True, reason=ABORTED_BY_PAUSE))
-        return _message(await self._dispatcher.control(lambda call: PauseReq(call, mode)))
+        return _message(await self._controls.ask(lambda call: PauseReq(call, mode)))
 
     async def resume(self) -> str:
-        return _message(await self._dispatcher.control(ContinueReq))
+        return _message(await self._controls.ask(ContinueReq))
 
     async def start_profile(self, options: ProfileOptions) -> Path:
         self._check_accepting()
@@ -160,9 +162,9 @@ class Service:
     async def drain(self) -> None:
         """Refuse new calls, and wait until the live ones have ended or never can. A pause is lifted for them."""
         self._draining = True
-        self._dispatcher.control(ContinueReq)
+        self._controls.ask(ContinueReq)
         idle = self._dispatcher.idle
-        while not idle.is_set() and self.failure is None and not self._dispatcher.snapshot.asleep:
+        while not idle.is_set() and self.failure is None and not self._replicas.asleep:
             with suppress(TimeoutError):
                 await asyncio.wait_for(idle.wait(), _DRAIN_CHECK_SECONDS)
 
@@ -170,12 +172,12 @@ class Service:
         """Refuse new calls, and end the live ones with a 503 that their readers will still get."""
         self.stopped = True
         self.abort(AbortReq(abort_all=True, reason=SHUTTING_DOWN))
-        self._dispatcher.abandon_controls(SHUTTING_DOWN.message)
+        self._controls.abandon(SHUTTING_DOWN.message)
 
     def close(self) -> None:
         """Free the engine. It blocks for the step or update in hand, and must come before the loop is closed."""
         self.workers.close()
-        self._dispatcher.engine.close()
+        self._replicas.close()
 
     def _check_accepting(self) -> None:
         if (refusal := self.refusal) is not None:

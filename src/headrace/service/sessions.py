@@ -33,6 +33,7 @@ class _Session:
         self.name = name
         self.pin = pin  # only a streaming session has one
         self.timeout = timeout
+        self.rank: int | None = None  # of the replica that has its KV
         self.timer: asyncio.TimerHandle | None = None
         self.turns: dict[str, Turn] = {}
         self.last: Turn | None = None

@@ -18,6 +18,8 @@ _TOKEN_SECONDS: Final = (
     *(0.002, 0.004, 0.006, 0.008, 0.01, 0.015, 0.02, 0.025, 0.03, 0.035, 0.04, 0.06, 0.08),
     *(0.1, 0.2, 0.4, 0.6, 0.8, 1, 2, 4, 6, 8),
 )
+_TRANSFER_MILLISECONDS: Final = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000)
+_TRANSFER_GIB_PER_SECOND: Final = (0.1, 0.5, 1, 5, 10, 25, 50, 100, 200, 400)
 _TOKENS: Final = tuple(2**power for power in range(4, 21))
 
 Labels = tuple[str, ...]
@@ -57,7 +59,9 @@ class RequestStats:
         self.request_seconds = Histogram(_REQUEST_SECONDS)
         self.seconds_per_token = Histogram(_TOKEN_SECONDS)
         self.inter_token_seconds = Histogram(_TOKEN_SECONDS)
-        self.queue_seconds = Histogram(_FIRST_TOKEN_SECONDS)
+        self.queue_seconds = Histogram(_FIRST_TOKEN_SECONDS)  # these three go by replica too, if there are several
+        self.transfer_milliseconds = Histogram(_TRANSFER_MILLISECONDS)
+        self.transfer_speeds = Histogram(_TRANSFER_GIB_PER_SECOND)
         self.prompt_lengths = Histogram(_TOKENS)
         self.generation_lengths = Histogram(_TOKENS)
         self.http_requests: Counter[Labels] = Counter()  # by endpoint and method
@@ -83,7 +87,11 @@ class RequestStats:
         self.generation_tokens[both] += choice.completion_tokens
         self.cached_tokens[*priority, "device"] += choice.cached_tokens
         self.request_seconds.observe(choice.last_output_at - generation.arrived_at, both)
-        self.queue_seconds.observe(ending.timings.queue, priority)
+        on_replica = priority if choice.dp_rank is None else (*priority, str(choice.dp_rank))
+        self.queue_seconds.observe(ending.timings.queue, on_replica)
+        if (sent := ending.transferred) and sent.seconds:
+            self.transfer_milliseconds.observe(1000 * sent.seconds, on_replica)
+            self.transfer_speeds.observe(sent.nbytes / sent.seconds / 2**30, on_replica)
         self.prompt_lengths.observe(len(choice.prompt_ids), priority)
         self.generation_lengths.observe(choice.completion_tokens, priority)
         if choice.completion_tokens > 1:

@@ -32,23 +32,28 @@ class Submissions:
     def __init__(
         self, args: ServerArgs, dispatcher: Dispatcher, prompter: Prompter, adapters: Adapters, workers: Workers
     ) -> None:
-        self.sessions = Sessions(args.max_sessions, dispatcher.loop, lambda pin: dispatcher.engine.send(UnpinReq(pin)))
+        replicas = dispatcher.replicas
+        self.sessions = Sessions(args.max_sessions, dispatcher.loop, lambda pin: replicas.tell_all(UnpinReq(pin)))
         self._dispatcher = dispatcher
         self._prompter = prompter
         self._adapters = adapters
         self._workers = workers
         queue = args.max_queued_requests
-        self._most_live = None if queue is None else queue + dispatcher.engine.info.limits.max_running_requests
-        self._rules = SamplingRules(args, dispatcher.engine.info.model, prompter.eos_token_ids)
+        self._most_live = None if queue is None else queue + replicas.info.limits.max_running_requests
+        self._rules = SamplingRules(args, replicas.info.model, prompter.eos_token_ids)
 
     async def submit(self, call: Call, defer: Defer | None, check_accepting: Callable[[], None]) -> Generation:
-        samplings = await self._workers.run(lambda: self._resolve_sampling(call), _sampling_effort(call))
-        samples = len(samplings) * samplings[0].n
-        generation = await self._workers.run(lambda: self._make_generation(call, samplings), 4 * samples)
-        generation.defer = defer
-        await self._let_predecessor_leave(generation, call)
-        check_accepting()  # with no wait between this and `open`, a drain misses nobody
-        self._dispatcher.open(generation, self._adapters.choose(call.adapter, len(call.prompts)))
+        try:
+            check_accepting()
+            samplings = await self._workers.run(lambda: self._resolve_sampling(call), _sampling_effort(call))
+            samples = len(samplings) * samplings[0].n
+            generation = await self._workers.run(lambda: self._make_generation(call, samplings, defer), 4 * samples)
+            await self._let_predecessor_leave(generation, call)
+            check_accepting()  # with no wait between this and `open`, a drain misses nobody
+            self._dispatcher.open(generation, self._adapters.choose(call.adapter, len(call.prompts)))
+        except BaseException as error:
+            self._dispatcher.placer.turn_down(call, error)
+            raise
         prompts = await self._prepare(generation, call, samplings)
         try:
             await self._dispatcher.send(generation, prompts, call.priority)
@@ -80,14 +85,17 @@ class Submissions:
             check_limit("n", samples, self._most_live, "samples, which must all fit the batch and the queue")
         return samplings
 
-    def _make_generation(self, call: Call, samplings: list[Sampling]) -> Generation:
-        n, version = samplings[0].n, self._dispatcher.snapshot.weight_version
+    def _make_generation(self, call: Call, samplings: list[Sampling], defer: Defer | None) -> Generation:
+        n, version = samplings[0].n, self._dispatcher.replicas.weight_version
         names, samples = name_samples(call, n)
         choices = [
             Choice(index, rid, parents, samplings[index // n], version) for index, (rid, parents) in enumerate(samples)
         ]
+        self._dispatcher.placer.place(call, choices, deferred=defer is not None)
         tokenizer = self._prompter.tokenizer
-        return Generation(choices, names, call.stream, tokenizer, self._workers, self._dispatcher.withdraw)
+        generation = Generation(choices, names, call.stream, tokenizer, self._workers, self._dispatcher.withdraw)
+        generation.defer = defer
+        return generation
 
     async def _prepare(self, generation: Generation, call: Call, samplings: list[Sampling]) -> list[ReadyPrompt]:
         visit = None
@@ -95,8 +103,10 @@ class Submissions:
             if call.session:
                 visit = self.sessions.enter(call.session, len(generation.choices))
                 generation.pin, generation.on_ending = visit.pin, partial(self.sessions.record, visit)
+                visit.session.rank = self._dispatcher.placer.gather(generation.choices, visit.session.rank)
             return await self._tokenize(generation, call, samplings, visit.history if visit else NO_HISTORY)
-        except Exception:
+        except Exception as error:
+            self._dispatcher.placer.turn_down(call, error)
             self._dispatcher.discard(generation)
             if visit:
                 self.sessions.leave(visit)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from headrace.core import weight_calls as calls
+from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.core.messages import AbortReq, ControlReply, Message, RelabelReq
+from headrace.core.messages import AbortReq, ControlCall, ControlReply, RelabelReq
 from headrace.service import weight_requests as requests
 from headrace.service.dispatcher import Dispatcher
 
@@ -18,8 +19,9 @@ class Parcel:
 class Weights:
     """An update is answered with the engine's verdict. The other calls raise if they are refused."""
 
-    def __init__(self, model_path: str, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
-        self.model_path = model_path  # the latest that came from disk
+    def __init__(self, args: ServerArgs, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
+        self.model_path = args.model_path  # the latest that came from disk
+        self._args = args
         self._dispatcher = dispatcher
         self._check_accepting = check_accepting
         self._arriving: set[Parcel] = set()
@@ -79,8 +81,15 @@ class Weights:
         return await self._ask(lambda call: RelabelReq(call, request.new_version))
 
     async def join_group(self, group: requests.GroupOptions) -> ControlReply:
-        place = (group.master_address, group.master_port, group.rank_offset, group.world_size, group.backend)
-        return await self._ask(lambda call: calls.JoinGroupReq(call, group.group_name, *place))
+        """Each rank of each replica is a member, from `rank_offset` on."""
+        self._check_accepting()
+        first, width, replicas = group.rank_offset, self._args.tp_size, self._args.dp_size
+        if replicas > 1 and not 0 < first <= group.world_size - replicas * width:  # or some would wait in vain
+            return ControlReply(0, False, f"rank_offset must be above 0, with {replicas * width} ranks from there on.")
+        meeting = (group.group_name, group.master_address, group.master_port)
+        return await self._dispatcher.controls.ask_each(
+            lambda call, rank: calls.JoinGroupReq(call, *meeting, first + rank * width, group.world_size, group.backend)
+        )
 
     async def leave_group(self, group: requests.GroupName) -> ControlReply:
         return await self._ask(lambda call: calls.LeaveGroupReq(call, group.group_name))
@@ -95,7 +104,7 @@ class Weights:
     async def resume_memory(self, options: requests.MemoryOptions) -> None:
         await self._demand(lambda call: calls.ResumeMemoryReq(call, options.chosen))
 
-    async def _hand_over(self, parcel: Parcel, message: Callable[[int], Message]) -> ControlReply:
+    async def _hand_over(self, parcel: Parcel, message: Callable[[int], ControlCall]) -> ControlReply:
         if parcel not in self._arriving:
             raise InvalidRequestError("A weight update began or ended while these tensors were arriving.")
         self._arriving.remove(parcel)
@@ -108,13 +117,13 @@ class Weights:
             self._spoil("A call's tensors had not all arrived.")
 
     def _spoil(self, cause: str) -> None:
-        self._dispatcher.control(lambda call: calls.SpoilUpdateReq(call, cause))
+        self._dispatcher.controls.ask(lambda call: calls.SpoilUpdateReq(call, cause))
 
-    def _ask(self, message: Callable[[int], Message]) -> asyncio.Future[ControlReply]:
+    def _ask(self, message: Callable[[int], ControlCall]) -> asyncio.Future[ControlReply]:
         self._check_accepting()
-        return self._dispatcher.control(message)
+        return self._dispatcher.controls.ask(message)
 
-    async def _demand(self, message: Callable[[int], Message]) -> bytes:
+    async def _demand(self, message: Callable[[int], ControlCall]) -> bytes:
         reply = await self._ask(message)
         if not reply.success:
             raise InvalidRequestError(reply.message)

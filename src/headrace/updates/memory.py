@@ -29,6 +29,8 @@ class Occupation:
         yield Until.ALONE
         if not self._scheduler.is_idle():
             raise UpdateError("requests are running or waiting; wait for them, or pause with the mode retract")
+        yield Until.STILL
+        yield Until.AGREED
         yield from self._change_to(self._released | set(tags))
         return "Memory released."
 

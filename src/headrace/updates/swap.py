@@ -20,9 +20,10 @@ from headrace.updates.pending import PendingUpdate
 logger = logging.getLogger(__name__)
 
 
-def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate) -> Steps[None]:
+def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate, replicas: int = 1) -> Steps[None]:
     """The caller is `ALONE`. Whatever can be wrong with the update shows before anything changes."""
-    staged = yield from offload(partial(_stage, model, update))
+    staged = yield from offload(partial(_stage, model, update, replicas))
+    yield Until.AGREED
     yield Until.STILL
     yield from offload(partial(_apply, _changes(model.ops, update) if staged is None else staged))
     if update.abort_all:
@@ -37,9 +38,10 @@ def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate) -> Ste
     yield from offload(partial(_discard, model, staged or [], update))
 
 
-def _stage(model: LoadedModel, update: PendingUpdate) -> list[Change] | None:
+def _stage(model: LoadedModel, update: PendingUpdate, replicas: int) -> list[Change] | None:
     """None where memory cannot hold a second copy. Each tensor has then been prepared once, and dropped."""
-    if _staging_bytes(model, update) <= model.spare_memory():
+    copies = replicas if model.info.device == "cpu" else 1  # a host's replicas all stage at once
+    if copies * _staging_bytes(model, update) <= model.spare_memory():
         with suppress(MemoryError):
             return list(_changes(model.ops, update))
     for change in _changes(model.ops, update):

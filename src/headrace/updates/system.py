@@ -130,7 +130,7 @@ class WeightUpdates:
     def _apply(self, update: PendingUpdate) -> Procedure:
         self._occupation.require_weights()
         count = len(update)
-        yield from swap(self._model, self._scheduler, update)
+        yield from swap(self._model, self._scheduler, update, self._args.dp_size)
         logger.info("Updated %d tensors; the weight version is %r", count, self._scheduler.outbox.weight_version)
         return "The weights are updated."
 

@@ -162,7 +162,7 @@ def test_a_grammar_that_cannot_go_on_is_marked_for_the_gateway(worker, stream):
         ({"mm_inputs": {"image_data": [b"png"]}}, "`mm_inputs`"),
         ({"input_embeds": [0.0]}, "`input_embeds`"),
         ({"return_hidden_states": True}, "`return_hidden_states`"),
-        ({"disaggregated_params": {"bootstrap_room": 4}}, "`disaggregated_params`"),
+        ({"disaggregated_params": {"bootstrap_room": 4}}, "`bootstrap_room`"),
         ({"custom_logit_processor": "code"}, "`custom_logit_processor`"),
         ({"lora_id": "adapter"}, "`lora_id`"),
         ({"data_parallel_rank": 1}, "`data_parallel_rank`"),

@@ -14,16 +14,16 @@ async def embed(rpc: Rpc, request: pb.EmbedRequest) -> pb.EmbedResponse:
     service = rpc.service
     model = (embeddings.cross_encoder if request.is_cross_encoder else embeddings.embedding_model)(service)
     prompt = await service.workers.run(lambda: _prompt(request), rpc.request_bytes // 16)
-    embedded = await embeddings.embed(service, [prompt], False, embeddings.Routing(rid=request.request_id or None))
+    # This message cannot tell rank 0 from none.
+    routing = embeddings.Routing(rid=request.request_id or None, routed_dp_rank=request.data_parallel_rank or None)
+    embedded = await embeddings.embed(service, [prompt], False, routing)
     (vector,) = embedded.vectors
     values = [embeddings.relevance(model, vector)] if request.is_cross_encoder else vector.tolist()
     return pb.EmbedResponse(embedding=values, embedding_dim=len(values), prompt_tokens=embedded.prompt_tokens)
 
 
 def _prompt(request: pb.EmbedRequest) -> Prompt:
-    refuse_unsupported(
-        {"mm_inputs": request.mm_inputs.ByteSize() > 0, "data_parallel_rank": request.data_parallel_rank}
-    )
+    refuse_unsupported({"mm_inputs": request.mm_inputs.ByteSize() > 0})
     ids, types = request.tokenized.input_ids, request.token_type_ids
     check_limit("input_ids", max(len(ids), len(types)), MAX_BODY_COMMAS, "items")
     if ids or not request.texts:

@@ -8,7 +8,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.core.errors import InvalidRequestError
 from headrace.service import limits
-from headrace.service.call import AdapterChoice, Call, LogprobRequest, Prompt
+from headrace.service.call import AdapterChoice, Call, LogprobRequest, Placement, Prompt
 from headrace.service.limits import check_limit
 
 _CUSTOM_PARAMS_BYTES: Final = 1 << 16
@@ -16,9 +16,7 @@ _UNSUPPORTED: Final = (
     "mm_inputs",
     "input_embeds",
     "return_hidden_states",
-    "disaggregated_params",
     "custom_logit_processor",
-    "data_parallel_rank",
 )
 _PLAIN_SAMPLING: Final = (
     "temperature",
@@ -64,7 +62,16 @@ def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
         stream=request.stream,
         default_max_tokens=None,
         adapter=AdapterChoice(lora_id=request.lora_id),
+        placement=_placement(request),
     )
+
+
+def _placement(request: pb.GenerateRequest) -> Placement:
+    placement = Placement(routed_dp_rank=request.data_parallel_rank if request.HasField("data_parallel_rank") else None)
+    if (pairing := request.disaggregated_params).ByteSize():
+        placement.bootstrap_host, placement.bootstrap_room = pairing.bootstrap_host, pairing.bootstrap_room
+        placement.bootstrap_port = pairing.bootstrap_port or None
+    return placement
 
 
 def _refuse_unsupported(request: pb.GenerateRequest) -> None:

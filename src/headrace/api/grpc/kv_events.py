@@ -21,6 +21,8 @@ _HEARTBEAT_SECONDS: Final = 1.0  # the gateway stops routing to a worker whose s
 
 
 async def subscribe(rpc: Rpc, request: common.SubscribeKvEventsRequest) -> None:
+    if rpc.service.args.dp_size > 1:  # the gateway then follows the prompts that it routes
+        raise StatusError(StatusCode.UNIMPLEMENTED, "A server with --dp-size sends no KV events.")
     async with rpc.service.kv_feed.subscribe(request.start_sequence_number) as subscription:
         try:
             await _relay(rpc, subscription)
@@ -45,7 +47,7 @@ async def _relay(rpc: Rpc, subscription: Subscription) -> None:
 
 
 def _load(reports: Reports) -> common.EngineLoad:
-    load = reports.load(["all"])
+    load = reports.load(0, ["all"])
     respelled = {
         "running_requests": load["num_running_reqs"],
         "waiting_requests": load["num_waiting_reqs"],

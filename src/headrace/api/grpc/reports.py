@@ -68,10 +68,13 @@ def _grammar_labels(reasoning_parser: str | None) -> dict[str, str]:
 
 
 async def get_loads(rpc: Rpc, request: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
-    report = rpc.service.reports.loads(request.include or ["all"], request.dp_rank)
+    rank = request.dp_rank if request.HasField("dp_rank") else None
+    report = rpc.service.reports.loads(request.include or ["all"], rank)
     loads = [filled(pb.SchedulerLoad(), load) for load in report["loads"]]
-    for load in loads:
+    for load, entry in zip(loads, report["loads"], strict=True):
         load.num_total_reqs = load.num_running_reqs + load.num_waiting_reqs
+        if section := entry.get("disaggregation"):
+            load.disaggregation.prefill_prealloc_queue_reqs = section["prefill_bootstrap_queue_reqs"]
     aggregate = pb.AggregateMetrics(
         total_running_reqs=sum(load.num_running_reqs for load in loads),
         total_waiting_reqs=sum(load.num_waiting_reqs for load in loads),

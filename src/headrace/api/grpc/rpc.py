@@ -27,7 +27,12 @@ _CODES: Final = {
     429: StatusCode.RESOURCE_EXHAUSTED,
     503: StatusCode.UNAVAILABLE,
 }
-_FIELD_NAMES: Final = {"rid": "request_id", "ebnf": "ebnf_grammar", "timeout": "timeout_s"}
+_FIELD_NAMES: Final = {
+    "rid": "request_id",
+    "ebnf": "ebnf_grammar",
+    "timeout": "timeout_s",
+    "routed_dp_rank": "data_parallel_rank",
+}
 _DETAILS_BYTES: Final = 2000  # escaped, they still fit the 8 KiB of trailers that clients accept
 
 

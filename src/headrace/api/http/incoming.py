@@ -9,6 +9,7 @@ import msgspec
 from starlette.requests import Request
 
 from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.service.call import Placement
 from headrace.service.limits import MAX_BODY_BYTES, MAX_BODY_COMMAS, MAX_BODY_NESTS
 from headrace.service.parsing import MalformedRequestError, parse, parse_decoded, slices
 from headrace.service.service import Service
@@ -31,7 +32,15 @@ class Incoming(msgspec.Struct, frozen=True):
         return Incoming(self.service, self.request, b"".join(chunks))
 
     def json(self, shape: type[T]) -> Awaitable[T]:
-        return self.work(lambda: _parse_body(self.body, shape))
+        return self.work(lambda: self._ranked(_parse_body(self.body, shape)))
+
+    def _ranked(self, parsed: T) -> T:
+        if isinstance(parsed, Placement) and (rank := self.request.headers.get("x-data-parallel-rank")):
+            try:
+                parsed.routed_dp_rank = int(rank)
+            except ValueError:
+                raise InvalidRequestError("The header X-Data-Parallel-Rank is not a valid number.") from None
+        return parsed
 
     async def options(self, shape: type[T]) -> T:
         """As `json`, for a body that may be left out."""

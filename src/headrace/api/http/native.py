@@ -15,8 +15,8 @@ from headrace.service import metrics
 from headrace.service.call import Conversation
 from headrace.service.generate_reply import GenerateReplies, Reply
 from headrace.service.generate_request import GenerateRequest
+from headrace.service.loads import loads_as_metrics
 from headrace.service.parsing import MalformedRequestError, UnknownFieldError, token_lists
-from headrace.service.reports import loads_as_metrics
 
 
 class TokenizeRequest(Struct):
@@ -101,15 +101,18 @@ async def server_info(incoming: Incoming) -> Response:
 
 async def loads(incoming: Incoming) -> Response:
     include = [section.strip() for section in (incoming.query("include", str, "") or "all").split(",")]
-    report = incoming.service.reports.loads(include, incoming.query("dp_rank", int, 0))
+    report = incoming.service.reports.loads(include, incoming.query("dp_rank", int, None))
     if incoming.query("format", str, "json") == "prometheus":
         return Response(loads_as_metrics(report), media_type=metrics.CONTENT_TYPE)
     return Json(report)
 
 
 async def get_load(incoming: Incoming) -> Response:
-    load = incoming.service.reports.load()
-    entry = {
+    return Json(list(map(_brief_load, incoming.service.reports.loads(["core"])["loads"])))
+
+
+def _brief_load(load: dict[str, Any]) -> dict[str, Any]:
+    return {
         "dp_rank": load["dp_rank"],
         "num_reqs": load["num_running_reqs"] + load["num_waiting_reqs"],
         "num_waiting_reqs": load["num_waiting_reqs"],
@@ -117,7 +120,6 @@ async def get_load(incoming: Incoming) -> Response:
         "num_pending_tokens": load["num_total_tokens"] - load["num_used_tokens"],
         "ts_tic": load["timestamp"],
     }
-    return Json([entry])
 
 
 async def scrape(incoming: Incoming) -> Response:

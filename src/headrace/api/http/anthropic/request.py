@@ -3,12 +3,12 @@
 import re
 from typing import Annotated, Any, Final, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from headrace.api.http.turns import Message, Turns, function_tool, refuse_part
 from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import Call, Conversation, Prompt, ToolUse
+from headrace.service.call import Call, Conversation, Placement, Prompt, ToolUse
 
 Content = str | list[dict[str, Any]]
 
@@ -50,15 +50,15 @@ class _OutputConfig(Struct):
     effort: str | None = None
 
 
-class CountRequest(Struct, kw_only=True):
+class CountRequest(Placement, kw_only=True):
     messages: list[_Message]
     system: Content = ""
-    tools: list[_Tool] = []
+    tools: list[_Tool] = field(default_factory=list)
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    mcp_servers: list[Any] = []
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    mcp_servers: list[Any] = field(default_factory=list)
 
     def conversation(self) -> Conversation:
         if self.mcp_servers:
@@ -124,6 +124,7 @@ class MessagesRequest(CountRequest, kw_only=True):
             clip_length=True,
             model_defaults=True,
             priority=self.priority,
+            placement=self,
         )
 
 

@@ -60,6 +60,7 @@ async def chat_completions(incoming: Incoming) -> ASGIApp:
         priority=request.priority,
         session=request.session_params,
         adapter=request.adapter(),
+        placement=request,
     )
     names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
     return await respond(incoming.service, request, call, _ChatWriter(request), names)

@@ -7,6 +7,7 @@ from starlette.types import ASGIApp
 from headrace.api.http.incoming import Incoming
 from headrace.api.http.openai.reply import Fields, respond
 from headrace.api.http.openai.request import OpenAIRequest
+from headrace.core.errors import InvalidRequestError
 from headrace.core.sampling import TokenLogprob
 from headrace.service.call import Call, LogprobRequest, Source
 from headrace.service.choice import Choice, Delta
@@ -44,6 +45,8 @@ async def completions(incoming: Incoming) -> ASGIApp:
     sources, batch = await incoming.work(request.sources)
     check_limit("prompt", len(sources), MAX_SAMPLES, "prompts")
     logprobs = request.logprob_request()
+    if logprobs.start == 0 and incoming.service.args.disaggregation_mode == "decode":
+        raise InvalidRequestError("A decode worker has no logprobs for `echo`. Use /generate.", "echo")
     call = Call(
         prompts=await incoming.work(lambda: request.prompts(sources, logprobs)),
         batch=batch,
@@ -53,6 +56,7 @@ async def completions(incoming: Incoming) -> ASGIApp:
         priority=request.priority,
         session=request.session_params,
         adapter=request.adapter(),
+        placement=request,
     )
     names = {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs", "return_logprob": "logprobs"}
     writer = _CompletionWriter(sources if request.echo else None, logprobs.enabled)

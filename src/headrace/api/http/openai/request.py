@@ -7,7 +7,7 @@ from msgspec import Struct
 from headrace.api.http.openai.response_format import grammar_field
 from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import AdapterChoice, LogprobRequest, PerPrompt, Prompt, SessionParams, Source
+from headrace.service.call import AdapterChoice, LogprobRequest, PerPrompt, Placement, Prompt, SessionParams, Source
 from headrace.service.parsing import per_prompt
 from headrace.service.sampling import GRAMMAR_FIELDS
 
@@ -28,7 +28,7 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class OpenAIRequest(Struct, kw_only=True):
+class OpenAIRequest(Placement, kw_only=True):
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions | None = None

@@ -77,6 +77,7 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
             priority=self.priority,
             session=self.session_params,
             adapter=self.adapter(),
+            placement=self,
         )
 
     def field_names(self) -> dict[str, str]:

@@ -1,0 +1,57 @@
+"""`--dp-size`: several whole engines, each with its share of the machine."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from typing import Final
+
+from msgspec.structs import replace
+
+from headrace.core.config import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.engine.handle import EngineHandle
+from headrace.engine.procedures import start_in_thread
+from headrace.runner.host import available_memory, usable_threads
+
+MOST_REPLICAS: Final = 256
+_PORTS: Final = 65536
+
+
+def replica_args(args: ServerArgs) -> list[ServerArgs]:
+    """By rank. Memory is measured here, once, because each replica would see what the others had loaded so far."""
+    count, port = args.dp_size, args.disaggregation_bootstrap_port
+    if count > MOST_REPLICAS:
+        raise LaunchError(f"--dp-size may be at most {MOST_REPLICAS}.")
+    if args.nnodes > 1 or args.dist_init_addr:
+        raise LaunchError("--dp-size stays on one machine. Leave out --nnodes and --dist-init-addr.")
+    listens = args.disaggregation_mode == "prefill"
+    if listens and not 0 < port <= _PORTS - count:
+        raise LaunchError(f"--disaggregation-bootstrap-port must be the first of {count} free ports, one a replica.")
+    threads = max(1, (args.threads or usable_threads()[0]) // count)
+    memory = max(1, (args.host_memory or available_memory()) // count)
+    return [
+        replace(
+            args,
+            threads=threads,
+            host_memory=memory,
+            base_gpu_id=args.base_gpu_id + rank * args.tp_size,
+            disaggregation_bootstrap_port=port + rank if listens else port,
+        )
+        for rank in range(count)
+    ]
+
+
+def launch_together(launches: Sequence[Callable[[], EngineHandle]]) -> list[EngineHandle]:
+    """If one does not start, none stays."""
+    started = list(map(start_in_thread, launches))
+    try:
+        wait(started)
+        return [future.result() for future in started]
+    except BaseException:
+        for future in started:
+            future.add_done_callback(_close)
+        raise
+
+
+def _close(started: Future[EngineHandle]) -> None:
+    if not started.exception():
+        started.result().close()

@@ -1,0 +1,90 @@
+"""Control calls. Each goes to every replica, and gets one reply for them all."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from headrace.core.messages import CommitReq, ControlCall, ControlReply, EndTraceReq, TraceReq
+from headrace.core.weight_calls import ReadWeightReq
+from headrace.service.replicas import Replica, Replicas
+
+Reply = asyncio.Future[ControlReply]
+
+
+class ControlCalls:
+    """A call takes effect whether or not its reply is awaited. Every replica gets the calls in the same order."""
+
+    def __init__(self, replicas: Replicas, loop: asyncio.AbstractEventLoop) -> None:
+        self._replicas = replicas
+        self._loop = loop
+        self._numbers = itertools.count()
+        self._waiting: dict[tuple[Replica, int], Reply] = {}
+
+    def ask(self, make_call: Callable[[int], ControlCall]) -> Reply:
+        """Send the call made from a fresh number."""
+        return self.ask_each(lambda number, _: make_call(number))
+
+    def ask_each(self, make_call: Callable[[int, int], ControlCall]) -> Reply:
+        """As `ask`, for a call that is made from the replica's rank too."""
+        number = next(self._numbers)
+        calls = [make_call(number, replica.rank) for replica in self._replicas]
+        replies = list(map(self._send, self._replicas, calls))
+        return asyncio.shield(replies[0] if len(replies) == 1 else self._loop.create_task(self._all(calls[0], replies)))
+
+    def answer(self, replica: Replica, reply: ControlReply) -> None:
+        if waiter := self._waiting.pop((replica, reply.call), None):
+            waiter.set_result(reply)
+
+    def abandon(self, message: str) -> None:
+        """Answer the calls that still wait. Some wait for a trainer, which may never come."""
+        for replica, number in list(self._waiting):
+            self.answer(replica, ControlReply(number, False, message))
+
+    def _send(self, replica: Replica, call: ControlCall) -> Reply:
+        reply = self._waiting[replica, call.call] = self._loop.create_future()
+        replica.engine.send(call)
+        return reply
+
+    async def _all(self, call: ControlCall, pending: list[Reply]) -> ControlReply:
+        if isinstance(call, TraceReq):  # an idle replica would never reach its count of steps
+            await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            self.ask(EndTraceReq)
+        replies = await self._commit(await asyncio.gather(*pending))
+        if failure := self._failure(replies):
+            return failure
+        documents = [reply.document for reply in replies]
+        if isinstance(call, TraceReq):
+            return replace(replies[0], document=await asyncio.to_thread(_one_trace, documents))
+        if isinstance(call, ReadWeightReq):
+            return replace(replies[0], document=b"[%b]" % b",".join(documents))
+        return replies[0]
+
+    async def _commit(self, replies: list[ControlReply]) -> list[ControlReply]:
+        """Those that have staged a change make it, unless any replica has failed."""
+        failure = self._failure(replies)
+        verdict = CommitReq(replies[0].call, failure.message if failure else None)
+        staged = [replica for replica in self._replicas if replies[replica.rank].staged]
+        outcomes = await asyncio.gather(*(self._send(replica, verdict) for replica in staged))
+        if not failure:
+            for replica, outcome in zip(staged, outcomes, strict=True):
+                replies[replica.rank] = outcome
+        return replies
+
+    def _failure(self, replies: list[ControlReply]) -> ControlReply | None:
+        """It names a replica only where they differ."""
+        for replica, reply in zip(self._replicas, replies, strict=True):
+            if not reply.success:
+                shared = all(other == reply for other in replies)
+                return reply if shared else replace(reply, message=self._replicas.blame(replica, reply.message))
+        return None
+
+
+def _one_trace(documents: list[bytes]) -> bytes:
+    """Each replica is a process of the trace. They share one clock."""
+    traces: list[Any] = list(map(msgspec.json.decode, documents))
+    events = [event | {"pid": rank} for rank, trace in enumerate(traces) for event in trace["traceEvents"]]
+    return msgspec.json.encode({"traceEvents": events})
