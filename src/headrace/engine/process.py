@@ -39,7 +39,8 @@ class ProcessEngine:
                 [*command, str(theirs.fileno())], pass_fds=[theirs.fileno()], start_new_session=True
             )
         self._channel: Channel[ServerArgs | Message, FromEngine] = Channel(self._connection, FromEngine)
-        self._channel.send(msgspec.structs.replace(args, api_key=None, admin_api_key=None))
+        keyless = msgspec.structs.replace(args, api_key=None, admin_api_key=None)
+        self._channel.send(keyless if args.disaggregation_mode == "null" else args)  # the transfer port checks a key
         self._reader = threading.Thread(target=self._read, name="headrace-engine", daemon=True)
         self._reader.start()
         try:
