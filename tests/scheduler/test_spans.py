@@ -4,16 +4,17 @@ import pytest
 
 from headrace.core.constraint import Grammar
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import AbortReq, ContinueReq, PauseReq, SettleReq, Stopped
+from headrace.core.messages import AbortReq, ContinueReq, FlushReq, PauseReq, SettleReq, Stopped
 from headrace.core.sampling import StopRule
 from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
 from headrace.scheduler.intake import QUEUE_FULL
 from tests.sim.model import FakeConstraint
+from tests.support.pair import Pair
 from tests.support.rig import Rig, tokens
 
 
-def make_rig(**config):
-    return Rig(weight_version="v1", prefill_spans=True, **config)
+def make_rig(kind=Rig, **config):
+    return kind(weight_version="v1", prefill_spans=True, **config)
 
 
 def spans_of(reply):
@@ -60,7 +61,57 @@ def in_withheld(rig):
     return reply, lambda: rig.send(SettleReq(reply.spec.serial)), [("v1", 0, 6)], [("v1", 0, 40)]
 
 
-CASES = {
+def in_bootstrap(pair):
+    spec = pair.spec(tokens(40), 6)
+    reply = pair.to_prefill(spec)
+    return reply, lambda: pair.to_decode(spec), [("v2", 0, 1)], [("v2", 0, 40)]
+
+
+def in_sending(pair):
+    reply, _ = pair.submit(tokens(40), 6)
+    pair.until(reply, ListKind.PD_SENDING)
+    return reply, None, [("v1", 0, 1)], [("v1", 0, 40)]
+
+
+def in_prealloc(pair):
+    spec = pair.spec(tokens(40), 6)
+    reply = pair.to_decode(spec)
+    return reply, lambda: pair.to_prefill(spec), [("v2", 0, 6)], [("v2", 0, 40)]
+
+
+def in_receiving(pair):
+    sender, reply = pair.submit(tokens(40), 6)
+    pair.until(sender, ListKind.PD_SENDING)
+    return reply, None, [("v1", 0, 1), ("v2", 1, 6)], [("v1", 0, 40)]
+
+
+def in_retracted(pair):
+    reply, _, *spans = in_held(pair)
+    pair.decode.submit(tokens(1000), 1, priority=1)  # leaves it no room
+    pair.decode.send(ContinueReq(1))
+    pair.decode.turn()
+    return reply, None, *spans
+
+
+def in_held(pair):
+    _, reply = pair.submit(tokens(40), 6)
+    pair.until(reply, ListKind.DECODING)
+    pair.decode.turns(2)
+    pair.decode.send(PauseReq(0, "retract"))
+    pair.decode.send(FlushReq(2, timeout=1.0))
+    pair.decode.run()
+    return reply, lambda: pair.decode.send(ContinueReq(1)), [("v1", 0, 3), ("v2", 3, 6)], [("v2", 0, 40)]
+
+
+PAIRED_CASES = {
+    ListKind.PD_BOOTSTRAP: in_bootstrap,
+    ListKind.PD_SENDING: in_sending,
+    ListKind.PD_PREALLOC: in_prealloc,
+    ListKind.PD_RECEIVING: in_receiving,
+    ListKind.PD_RETRACTED: in_retracted,
+    ListKind.PD_HELD: in_held,
+}
+CASES = PAIRED_CASES | {
     ListKind.GRAMMAR: in_grammar,
     ListKind.WAITING: in_waiting,
     ListKind.CHUNKED: in_chunked,
@@ -70,14 +121,14 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("change", [Rig.relabel, Rig.change_weights])
+@pytest.mark.parametrize("change", ["relabel", "change_weights"])
 @pytest.mark.parametrize("kind", ListKind)
 def test_a_request_in_any_list_gets_exact_spans(kind, change):
     assert kind in CASES, f"Add a case that changes the version while a request is in {kind}."
-    rig = make_rig(chunk=20, in_flight=2)
+    rig = make_rig(Pair if kind in PAIRED_CASES else Rig, chunk=20, in_flight=2)
     reply, let_out, *expected = CASES[kind](rig)
     assert reply.was_in is kind
-    change(rig, "v2")
+    getattr(rig, change)("v2")
     if let_out:
         let_out()
     rig.finish()

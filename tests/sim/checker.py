@@ -6,16 +6,18 @@ from itertools import groupby
 
 from headrace.core.kv_events import CacheCleared, PageEvicted, PageStored
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import Aborted, WeightSpan
+from headrace.core.messages import Aborted, ReachedLength, WeightSpan
 from headrace.core.step import PAGE_TOKENS, pages_for
+from headrace.disaggregation.side import needing_peer
 from tests.sim.model import Alone
 
 
 class Reply:
     """What one client has received."""
 
-    def __init__(self, spec):
+    def __init__(self, spec, half=None):
         self.spec = spec
+        self.half = half  # "prefill" or "decode", if another worker does the rest
         self.tokens, self.logprobs, self.prompt_logprobs = [], [], []
         self.accepted = False
         self.withheld = None
@@ -35,7 +37,7 @@ class Reply:
 
 
 class Checker:
-    def __init__(self, scheduler, runner, clock):
+    def __init__(self, scheduler, runner, clock, half=None):
         self.live = {}
         self.snapshot = None
         self._mirror = None  # the prefix cache as its events describe it, once there are any
@@ -43,13 +45,15 @@ class Checker:
         self._runner = runner
         self._version = runner.version  # before the change that is being judged
         self._clock = clock
+        self._half = half
         self._limits = scheduler.config.limits
         self._specs = {}  # by lease
         runner.spec_of = lambda segment: self._specs[segment.lease]
+        runner.adopts = lambda spec: half == "decode" and spec.bootstrap
         self._every_page = list(range(self._limits.max_total_tokens // PAGE_TOKENS))
 
     def expect(self, spec):
-        self.live[spec.serial] = reply = Reply(spec)
+        self.live[spec.serial] = reply = Reply(spec, self._half if needing_peer(spec.bootstrap) else None)
         reply.arrived_at = self._clock()
         return reply
 
@@ -144,6 +148,10 @@ class Checker:
     def _check_answer(self, reply):
         spec, reason = reply.spec, reply.ending.reason
         alone = Alone(spec, partial(self._weights_before, spec))
+        if reply.half == "prefill":
+            alone.tokens, alone.reason = alone.tokens[:1], ReachedLength(0)
+        elif reply.half == "decode":
+            alone.prompt_logprobs = []
         count = len(reply.tokens)
         cut_short = isinstance(reason, Aborted) and reason != alone.reason
         assert reply.tokens == (alone.tokens[:count] if cut_short else alone.tokens), f"{spec.rid} got wrong tokens"

@@ -5,6 +5,8 @@ from enum import Enum, auto
 
 from headrace.core.list_kind import ListKind, Load
 
+_RESUMING = (ListKind.PD_RETRACTED, ListKind.PD_HELD)
+
 
 class Event(Enum):
     # These hit one request, and count for the list that it was in.
@@ -16,6 +18,9 @@ class Event(Enum):
     DISPLACEMENT = auto()
     RETRACTION = auto()
     RIGHT_GUESS = auto()
+    RETRY = auto()
+    TWIN_ENDED = auto()
+    LINK_LOST = auto()
     # These hit the server, and count for every list that held a request.
     ARRIVAL = auto()
     ABORT_ALL = auto()
@@ -30,19 +35,27 @@ class Event(Enum):
     SLEEP = auto()
     WAKE = auto()
     UNPIN = auto()
+    CUT = auto()
+    RESTART = auto()  # of another worker
 
 
 def is_possible(kind, event):
     """Everything is, unless it is ruled out here: a new kind of list demands coverage."""
     match event:
-        case Event.STEP_FAILURE | Event.RETRACTION:
+        case Event.STEP_FAILURE:
             return kind.load is Load.RUNNING
+        case Event.RETRACTION:
+            return kind.holds_kv
+        case Event.RETRY:
+            return kind in (ListKind.CHUNKED, ListKind.PREFILL_LAUNCHED, ListKind.PD_SENDING)
+        case Event.TWIN_ENDED | Event.LINK_LOST:
+            return kind not in (*_RESUMING, ListKind.DECODING, ListKind.WITHHELD)  # the handover is behind those
         case Event.GRAMMAR_FAILURE:
-            return kind in (ListKind.GRAMMAR, ListKind.PREFILL_LAUNCHED, ListKind.DECODING)
+            return kind in (ListKind.GRAMMAR, ListKind.PREFILL_LAUNCHED, ListKind.DECODING, ListKind.PD_RECEIVING)
         case Event.RIGHT_GUESS:
             return kind is ListKind.DECODING
         case Event.DISPLACEMENT:
-            return kind.load in (Load.CAPACITY, Load.DEFERRED)
+            return kind.load in (Load.CAPACITY, Load.DEFERRED) and not kind.holds_kv and kind not in _RESUMING
         case Event.WEIGHT_SWAP | Event.SLEEP:
             return kind is not ListKind.PREFILL_LAUNCHED  # they wait for the steps in flight
         case Event.TIMEOUT:

@@ -76,8 +76,10 @@ class FakeRunner:
         self.spec_of = lambda segment: _ANYONE
         self.gives_no_token = lambda: False  # a step may leave a decoder where it was
         self.on_launch = lambda: None
+        self.adopts = lambda spec: False  # whether its KV may be of another worker's weights
         self._kv = [[GARBAGE] * PAGE_TOKENS for _ in range(pages)]
         self._versions = [[None] * PAGE_TOKENS for _ in range(pages)]
+        self._writers = [[0] * PAGE_TOKENS for _ in range(pages)]  # the weights that computed each slot
         self._contexts = defaultdict(Context)  # by lease
         self._last_drawn = {}  # by row
         self._poisoned = set()
@@ -105,9 +107,18 @@ class FakeRunner:
     def lose_kv(self):
         self._kv = [[GARBAGE] * PAGE_TOKENS for _ in self._kv]
 
+    def read_page(self, page, tokens):
+        return self._kv[page][:tokens], self._versions[page][:tokens], self._writers[page][:tokens]
+
+    def write_page(self, page, data):
+        for pool, slots in zip((self._kv, self._versions, self._writers), data, strict=True):
+            pool[page] = slots + [GARBAGE] * (PAGE_TOKENS - len(slots))
+
     def run(self, segment, pages, index, result, version, spec):
         pending = self._last_drawn.get(segment.row, 1)
         context, end = self._contexts[segment.lease], segment.start + len(segment.tokens)
+        if not context.weights and self.adopts(spec):
+            context.weights = [writer for page in pages for writer in self._writers[page]]
         del context.weights[segment.start :]
         context.weights += [self.weights] * (end + len(segment.guesses) - len(context.weights))
         digests = self._write(segment, pages, pending, version, salt_of(spec))
@@ -148,7 +159,7 @@ class FakeRunner:
             known = pending if token == PENDING_TOKEN else token
             value = kv_value(known, position, digest, self.weights, segment.adapter, salt)
             page, slot = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
-            self._kv[page][slot], self._versions[page][slot] = value, version
+            self._kv[page][slot], self._versions[page][slot], self._writers[page][slot] = value, version, self.weights
             digest += page_weight(position) * value
             digests.append(digest)
         return digests

@@ -7,6 +7,7 @@ from functools import partial
 from multiprocessing import Pool
 
 from tests.sim.coverage import Coverage
+from tests.sim.fleet import Fleet
 from tests.sim.world import World
 
 REQUESTS_PER_SEED = 100
@@ -18,7 +19,7 @@ def run_seed(seed):
     level = log.level
     log.setLevel(logging.CRITICAL)  # planted step failures would each log a traceback
     try:
-        return World(seed, coverage).run(REQUESTS_PER_SEED), coverage
+        return (Fleet if seed % 2 else World)(seed, coverage).run(REQUESTS_PER_SEED), coverage
     except Exception as error:
         error.add_note(f"Replay with: python -m tests.sim.simulate --seed {seed}")
         raise
@@ -50,7 +51,7 @@ def main():
         total, coverage = simulate(args.requests, args.first_seed, partial(pool.imap, chunksize=10))
     print(f"{coverage.table()}\n{total:,} requests, no fault found.")
     if missing := coverage.missing():
-        sys.exit(f"Never reached: {missing}")
+        sys.exit(f"Never reached: {', '.join(f'{event.name} in {kind.name}' for kind, event in missing)}")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ import pytest
 from headrace.cache.kv_cache import KvCache
 from headrace.core.list_kind import ListKind
 from headrace.core.step import StepPlan
+from headrace.disaggregation.claims import Claims
+from headrace.disaggregation.prefill import Prefill
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.memory import Memory
 from headrace.scheduler.scheduler import Scheduler
@@ -97,6 +99,24 @@ def verify_every_guess_under_the_first_edits(monkeypatch):
     monkeypatch.setattr(Draft, "close", close_with_stale_edits)
 
 
+def free_under_a_transfer(monkeypatch):
+    release = Memory.release
+
+    def release_without_revoking(memory, req, pin=None):
+        req.lease.copies.clear()
+        release(memory, req, pin)
+
+    monkeypatch.setattr(Memory, "release", release_without_revoking)
+
+
+def tell_no_decode_worker(monkeypatch):
+    monkeypatch.setattr(Prefill, "_cancel", lambda *_: None)
+
+
+def never_give_way(monkeypatch):
+    monkeypatch.setattr(Claims, "_clear_the_way", lambda *_: None)
+
+
 @pytest.mark.parametrize(
     ("plant", "verdict"),
     [
@@ -108,6 +128,9 @@ def verify_every_guess_under_the_first_edits(monkeypatch):
         (label_only_the_kv_of_prompts, "wrong prefill spans"),
         (label_tokens_at_commit, "wrong spans"),
         (verify_every_guess_under_the_first_edits, "wrong tokens"),
+        (free_under_a_transfer, "a copy touched a page"),
+        (tell_no_decode_worker, "outlived its twin"),
+        (never_give_way, "deadlock"),
     ],
 )
 def test_a_planted_bug_is_caught_with_its_seed(monkeypatch, plant, verdict):

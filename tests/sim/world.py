@@ -1,308 +1,77 @@
-"""One seeded run of the real engine loop, scheduler and cache among fake clients, compilers and faults."""
+"""One seeded run: a clock, clients, and the workers that they call."""
 
 import random
-from concurrent.futures import Future
-from itertools import count
 
-from headrace.core.errors import InvalidRequestError
-from headrace.core.list_kind import ListKind, Load
-from headrace.core.messages import (
-    Aborted,
-    AbortReq,
-    ContinueReq,
-    FlushReq,
-    PauseReq,
-    RelabelReq,
-    SettleReq,
-    SubmitReq,
-    UnpinReq,
-    WatchCacheReq,
-)
-from headrace.core.step import PAGE_TOKENS
-from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
-from headrace.engine.grammar_jobs import COMPILE_SECONDS
-from headrace.engine.loop import EngineLoop
-from headrace.engine.procedures import ProcedureRunner
-from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
-from headrace.scheduler.invariants import check_invariants
-from headrace.scheduler.scheduler import Scheduler
-from tests.sim.checker import Checker
-from tests.sim.coverage import Event
-from tests.sim.drafting import speculating
-from tests.sim.model import BAD_LOGITS, GRAMMAR_GAVE_UP, FakeConstraint, stop_matcher_for
-from tests.sim.runner import FakeRunner
-from tests.sim.trainer import BAD_CHECKPOINT, Trainer
-from tests.sim.workload import PINS, Workload, random_config
-
-BAD_GRAMMAR = "the grammar is bad"
-HOOK_FAILED = Aborted("the hook failed", 500)
-PAUSES = {"abort": Event.PAUSE_ABORT, "retract": Event.PAUSE_RETRACT, "in_place": Event.PAUSE_IN_PLACE}
-CAUSES = {
-    "waited for more": Event.TIMEOUT,
-    "ran for more": Event.TIMEOUT,
-    "did not compile within": Event.TIMEOUT,
-    "step failed: planted": Event.STEP_FAILURE,
-    BAD_LOGITS: Event.STEP_FAILURE,
-    BAD_GRAMMAR: Event.GRAMMAR_FAILURE,
-    GRAMMAR_GAVE_UP: Event.GRAMMAR_FAILURE,
-    DISPLACED.message: Event.DISPLACEMENT,
-}
+from headrace.core.messages import Aborted
+from tests.sim.worker import Worker
+from tests.sim.workload import Workload, random_config
 
 
 class World:
+    """Has one worker, which does the whole of each request."""
+
     def __init__(self, seed, coverage):
-        self._rng = rng = random.Random(seed)
-        self._coverage = coverage
-        self._config = config = random_config(rng)
-        self._now = 0.0
-        self._workload = Workload(rng, config)
-        self._scheduler = Scheduler(config, lambda: self._now)
-        in_flight = 1 if config.most_guesses else rng.choice([1, 2, 2])
-        self._runner = FakeRunner(config.limits.max_total_tokens // PAGE_TOKENS, in_flight)
-        self._checker = Checker(self._scheduler, self._runner, lambda: self._now)
-        self._fault_rate = rng.choice([0.0, 0.05, 0.3])
+        self.rng = rng = random.Random(seed)
+        self.coverage = coverage
+        self.now = 0.0
+        self.origins = {}  # of every token, whichever worker drew it
+        self.fault_rate = rng.choice([0.0, 0.05, 0.3])
         self._arrival_rate = rng.choice([0.05, 0.15, 0.5])
-        self._compiles = []
-        self._calls = count()
-        self._unanswered_calls = {}
-        self._excused = set()  # the requests that the event under way may abort, and must
-        self._paused = False
-        self._verdict = None
-        self._released = False
-        self._asleep = False
-        self._faults = {
-            self._abort: 5, self._disconnect: 5, self._abort_all: 0.5, self._pause: 2, self._flush: 2, self._relabel: 3,
-            self._update: 2, self._sleep: 0.5, self._unpin: 1, self._stall: 0.5, self._watch: 0.2,
-        }  # fmt: skip
         self._submitted = self._to_submit = 0
-        self._runner.during_step = self._pass_time_in_a_step
-        self._runner.should_fail = lambda: rng.random() < self._fault_rate / 20
-        self._runner.on_launch = self._check_not_paused
-        if self._runner.max_in_flight == 1 and rng.random() < 0.3:
-            self._runner.gives_no_token = lambda: rng.random() < 0.2
-        self._trainer = Trainer(self._scheduler, self._runner, self._meet_every_list)
-        plugin = ProcedureRunner(
-            [self._trainer], self._scheduler, lambda: self._loop.changed.set(), self._trainer.start
-        )
-        runner = speculating(self._runner, config, rng) if config.most_guesses else self._runner
-        self._loop = EngineLoop(
-            self._scheduler, runner, stop_matcher_for, self._compile, self._deliver, lambda: self._now, [plugin]
-        )
+        self.workers = self._start_workers()
+        smallest = min((worker.config for worker in self.workers), key=lambda config: config.limits.max_request_tokens)
+        self._workload = Workload(rng, smallest)
 
     def run(self, requests):
         """Returns how many requests it made: at least `requests`."""
         self._to_submit = requests
-        self._watch()
         while self._submitted < requests:
-            self._pass_time()
+            self.pass_time()
             self._turn()
         self._come_to_rest()
         return self._submitted
 
-    def _turn(self):
-        """Sleeps as the engine's thread does, so that a lost wake-up leaves a request stuck."""
-        if self._asleep and not self._loop.changed.is_set():
-            deadline = self._loop.next_deadline()
-            if deadline is None or deadline > self._now:
-                return False
-        self._loop.changed.clear()
-        self._asleep = not self._loop.turn()
-        return not self._asleep
+    def clock(self):
+        return self.now
 
-    def _check_not_paused(self):
-        assert not self._checker.snapshot.paused, "a step was launched during a pause"
-        assert not self._trainer.is_writing, "a step was launched while the weights were written"
+    def stall(self):
+        self.now += 70.0
+
+    def pass_time(self):
+        """Runs between turns, and again while each step is in flight."""
+        self.now += self.rng.random()
+        live = self._live()
+        if self._submitted < self._to_submit and live < 24 and (not live or self.rng.random() < self._arrival_rate):
+            specs = self._workload.call()
+            self._submitted += len(specs)
+            self._route(specs)
+        for worker in self.workers:
+            worker.pass_time()
+
+    def ended(self, worker, reply):
+        if not isinstance(reply.ending.reason, Aborted):
+            self._workload.remember(reply.spec.prompt + reply.tokens)
+
+    def _start_workers(self):
+        return [Worker(self, random_config(self.rng))]
+
+    def _route(self, specs):
+        self.workers[0].submit(specs)
+
+    def _live(self):
+        return len(self.workers[0].live)
+
+    def _turn(self):
+        return any([worker.turn() for worker in self.workers])  # noqa: C419
 
     def _come_to_rest(self):
-        self._fault_rate = 0.0
-        self._control(ContinueReq)
-        self._wake()
+        self.fault_rate = 0.0
+        for worker in self.workers:
+            worker.resume()
         # Each step gives some request a token or a chunk, so this is far more than enough.
-        for _ in range(200 * len(self._checker.live) + 50 * len(self._unanswered_calls) + 10):
-            self._pass_time()
-            if not (self._turn() or self._checker.live or self._unanswered_calls):
+        for _ in range(200 * (self._live() + sum(worker.owed for worker in self.workers)) + 10):
+            self.pass_time()
+            if not (self._turn() or self._live() or any(worker.owed for worker in self.workers)):
                 break
-        for pin in PINS:
-            self._loop.handle(UnpinReq(pin))
-        assert not self._unanswered_calls, "a control call was never answered"
-        self._checker.check_at_rest()
-        self._coverage[ListKind.DECODING, Event.RIGHT_GUESS] += self._checker.snapshot.totals.accepted_drafts
-        check_invariants(self._scheduler)
-
-    def _pass_time_in_a_step(self):
-        try:
-            self._pass_time()
-        except AssertionError as error:
-            self._verdict = error  # the engine takes it for a failed step
-            raise
-
-    def _pass_time(self):
-        """Runs between turns, and again while each step is in flight."""
-        rng, live = self._rng, self._checker.live
-        self._now += rng.random()
-        if self._submitted < self._to_submit and len(live) < 24 and (not live or rng.random() < self._arrival_rate):
-            self._arrive()
-        if self._compiles and rng.random() < 0.3:
-            self._finish_compile(*self._compiles.pop(rng.randrange(len(self._compiles))))
-        if self._checker.snapshot.lists[ListKind.WITHHELD].requests and rng.random() < 0.3:
-            serial = rng.choice([serial for serial, reply in live.items() if reply.withheld])
-            self._loop.handle(SettleReq(serial, HOOK_FAILED if rng.random() < self._fault_rate else None))
-        if self._paused and rng.random() < 0.2:
-            self._continue()
-        if self._trainer.job and rng.random() < 0.5:
-            self._trainer.finish_job()
-        if self._released and rng.random() < 0.2:
-            self._wake()
-        if rng.random() < self._fault_rate:
-            rng.choices(list(self._faults), list(self._faults.values()))[0]()
-
-    def _arrive(self):
-        self._meet_every_list(Event.ARRIVAL)
-        specs = self._workload.call()
-        for spec in specs:
-            self._checker.expect(spec)
-            self._runner.poison(spec)
-        self._submitted += len(specs)
-        self._loop.handle(SubmitReq(specs))
-
-    def _abort(self):
-        """By id, by a prefix of ids, or of an id that is empty or long gone."""
-        rid = self._rng.choice([*(reply.spec.rid for reply in self._checker.live.values()), "", "r0"])
-        if rid and self._rng.random() < 0.1:
-            self._end(AbortReq(rid[:-1], prefix=True), Event.ABORT, lambda spec: spec.rid.startswith(rid[:-1]))
-        else:
-            self._end(AbortReq(rid), Event.ABORT, lambda spec: rid in (spec.rid, *spec.parents))
-
-    def _disconnect(self):
-        """A client that leaves takes all of its call with it."""
-        if live := list(self._checker.live.values()):
-            call = self._rng.choice(live).spec.rid.split("_")[0]
-            self._end(AbortReq(call), Event.DISCONNECT, lambda spec: spec.rid.split("_")[0] == call)
-
-    def _abort_all(self):
-        self._end(AbortReq(abort_all=True), Event.ABORT_ALL, lambda _: True)
-
-    def _end(self, message, event, is_hit):
-        hit = {serial: reply.was_in for serial, reply in self._checker.live.items() if is_hit(reply.spec)}
-        self._coverage.update((kind, event) for kind in hit.values())
-        self._excused = set(hit)
-        self._loop.handle(message)
-        survivors = [(serial, hit[serial]) for serial in hit if serial in self._checker.live]
-        assert not survivors, f"{message} missed {survivors}"
-        self._excused = set()
-
-    def _pause(self):
-        mode = self._rng.choice(list(PAUSES))
-        self._paused = True
-        call = self._call(PauseReq, mode)
-        if mode == "abort":
-            self._end(call, Event.PAUSE_ABORT, lambda _: True)
-        else:
-            self._meet_every_list(PAUSES[mode])
-            self._loop.handle(call)
-
-    def _continue(self):
-        self._meet_every_list(Event.CONTINUE)
-        self._paused = False
-        self._control(ContinueReq)
-
-    def _flush(self):
-        self._meet_every_list(Event.FLUSH)
-        self._control(FlushReq, self._rng.choice([0.0, 3.0]))
-
-    def _relabel(self):
-        self._meet_every_list(Event.VERSION_CHANGE)
-        self._control(RelabelReq, self._rng.choice(["v1", "v2", "v3"]))
-
-    def _update(self):
-        path = self._rng.choice([BAD_CHECKPOINT, "good", "good"])
-        self._control(UpdateFromDiskReq, path, self._rng.choice([None, "v1", "v2", "v3"]))
-
-    def _sleep(self):
-        self._released = True
-        self._control(ReleaseMemoryReq, ("kv_cache",))
-
-    def _wake(self):
-        self._meet_every_list(Event.WAKE)
-        self._released = False
-        self._control(ResumeMemoryReq, ("kv_cache",))
-
-    def _unpin(self):
-        self._meet_every_list(Event.UNPIN)
-        self._loop.handle(UnpinReq(self._rng.choice(PINS)))
-
-    def _watch(self):
-        self._control(WatchCacheReq)
-
-    def _stall(self):
-        self._now += 70.0
-
-    def _control(self, kind, *arguments):
-        self._loop.handle(self._call(kind, *arguments))
-
-    def _call(self, kind, *arguments):
-        call = kind(next(self._calls), *arguments)
-        self._unanswered_calls[call.call] = call
-        return call
-
-    def _compile(self, grammar):
-        job = Future()
-        if self._rng.random() < 0.3:
-            self._finish_compile(job, grammar)
-        else:
-            if self._rng.random() < 0.5:
-                job.set_running_or_notify_cancel()  # too late to cancel, so its result will come regardless
-            self._compiles.append((job, grammar))
-        return job
-
-    def _finish_compile(self, job, grammar):
-        if job.cancelled():
-            return
-        if self._rng.random() < self._fault_rate:
-            job.set_exception(InvalidRequestError(BAD_GRAMMAR))
-        else:
-            job.set_result(FakeConstraint(grammar.text))
-
-    def _deliver(self, update):
-        if self._verdict:
-            raise self._verdict
-        checker = self._checker
-        was_running = checker.snapshot and update.snapshot.totals.retractions > checker.snapshot.totals.retractions
-        before = {serial: reply.was_in for serial, reply in checker.live.items()} if was_running else {}
-        for reply in checker.observe(update):
-            self._account_for(reply)
-        for serial, kind in before.items():
-            if kind and kind.load is Load.RUNNING and self._scheduler.request_lists()[ListKind.WAITING].get(serial):
-                self._coverage[kind, Event.RETRACTION] += 1
-        for reply in update.replies:
-            match self._unanswered_calls.pop(reply.call):
-                case FlushReq() if reply.success:
-                    assert not update.snapshot.pool.evictable, "a flush left pages in the cache"
-                case UpdateFromDiskReq(model_path=path):
-                    assert reply.success == (path != BAD_CHECKPOINT), reply.message
-
-    def _account_for(self, reply):
-        """No request is aborted without a cause."""
-        reason = reply.ending.reason
-        if not isinstance(reason, Aborted):
-            self._workload.remember(reply.spec.prompt + reply.tokens)
-        elif reply.spec.serial in self._excused or reason == HOOK_FAILED:
-            pass
-        elif reason == QUEUE_FULL:
-            assert self._config.max_queued_requests is not None and not reply.accepted
-        else:
-            event = next((event for words, event in CAUSES.items() if words in reason.message), None)
-            assert event, f"{reply.spec.rid} was aborted without a cause: {reason}"
-            assert event is not Event.DISPLACEMENT or not reply.last.num_retractions
-            assert event is not Event.TIMEOUT or self._is_overdue(reply, reason.message), f"too early: {reason}"
-            self._coverage[reply.was_in, event] += 1
-
-    def _is_overdue(self, reply, message):
-        if "ran for" in message:
-            return self._now >= reply.admitted_at + self._config.running_timeout
-        if "waited for" in message:
-            return reply.admitted_at is None and self._now >= reply.arrived_at + self._config.waiting_timeout
-        return reply.was_in is ListKind.GRAMMAR and self._now >= reply.arrived_at + COMPILE_SECONDS
-
-    def _meet_every_list(self, event):
-        self._coverage.update((kind, event) for kind, stats in self._checker.snapshot.lists.items() if stats.requests)
+        for worker in self.workers:
+            worker.check_at_rest()

@@ -1,6 +1,7 @@
 """The real engine loop over the simulator's fake model, stepped by hand."""
 
 from concurrent.futures import Future
+from functools import partial
 from itertools import count
 
 from msgspec import structs
@@ -42,15 +43,16 @@ def _at_once(work):
 class Rig:
     """Every change is judged by the simulator's checker and by the invariant check."""
 
-    def __init__(self, pool=1024, rows=8, chunk=64, in_flight=1, **config):
+    def __init__(self, pool=1024, rows=8, chunk=64, in_flight=1, side=None, **config):
         self.now = 0.0
         self.ended = []
         self.control_replies = []
         self.compiles = []
         limits = Limits(pool, pool, rows, chunk)
-        self.scheduler = Scheduler(SchedulerConfig(limits, **config), self._clock)
-        self.runner = FakeRunner(pool // PAGE_TOKENS, in_flight, self.scheduler.config.weight_version)
-        self._checker = Checker(self.scheduler, self.runner, self._clock)
+        settings = SchedulerConfig(limits, **config)
+        self.runner = FakeRunner(pool // PAGE_TOKENS, in_flight, settings.weight_version)
+        self.scheduler = Scheduler(settings, self._clock, side and partial(side.make_role, self.runner))
+        self._checker = Checker(self.scheduler, self.runner, self._clock, side and side.half)
         self._serials = count()
         tracer = Tracer(self.runner, self._clock)
         plugins = [
@@ -70,7 +72,9 @@ class Rig:
         return self.submit_call(1, prompt, new, **fields)[0]
 
     def submit_call(self, samples, prompt, new=4, **fields):
-        specs = [generate_req(next(self._serials), prompt, new, **fields) for _ in range(samples)]
+        return self.submit_specs([generate_req(next(self._serials), prompt, new, **fields) for _ in range(samples)])
+
+    def submit_specs(self, specs):
         replies = [self._checker.expect(spec) for spec in specs]
         self.send(SubmitReq(specs))
         return replies

@@ -11,7 +11,7 @@ from typing import Final
 
 from msgspec import Struct, structs
 
-from headrace.core.messages import Aborted, Bootstrap, FinishReason, WeightSpan
+from headrace.core.messages import Aborted, Bootstrap, FinishReason
 from headrace.core.request import Request
 from headrace.disaggregation.directory import Directory
 from headrace.disaggregation.handover import misfit
@@ -25,6 +25,7 @@ from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.timeouts import Timeout
 
 TIMED_OUT: Final = Aborted(f"The request's KV did not come from its prefill worker within {PATIENCE:g} s.", 500)
+NO_SPANS: Final = Aborted("--enable-prefill-weight-versions is set on the decode worker and not on its peer.", 500)
 
 
 class Incoming(Struct, eq=False):
@@ -132,6 +133,8 @@ class Decode(Side):
             case Handover() if transfer.landing is not None and req.serial in self._awaited:
                 if part := misfit(message, req, self._vocab_size):
                     self._abort(req.serial, Aborted(f"The prefill worker's {part} cannot be this request's.", 500))
+                elif self._scheduler.kv_versions and message.prefill_spans is None:
+                    self._abort(req.serial, NO_SPANS)
                 else:
                     del self._awaited[req.serial]
                     self._take_over(req, transfer.landing, message)
@@ -140,10 +143,9 @@ class Decode(Side):
 
     def _take_over(self, req: Request, landing: Landing, handover: Handover) -> None:
         landing.revoke()
-        spans = handover.prefill_spans or [WeightSpan(handover.version, 0, req.prompt_length)]
         if req.lease and landing.landed == len(req.lease.pages):
             req.computed = req.scheduled = req.prompt_length
-        if versions := self._scheduler.kv_versions:
+        if (versions := self._scheduler.kv_versions) and (spans := handover.prefill_spans):
             req.prefill_spans = spans
             if req.computed:
                 versions.adopt(lease_of(req).pages, spans)

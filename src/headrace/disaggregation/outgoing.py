@@ -49,6 +49,5 @@ class Outgoing(Struct, eq=False):
             self.sent = end
         if draw := self.draw:
             self.handed_over = True
-            transport.send(
-                link, Handover(transfer, draw.tokens, draw.logprobs, draw.version, req.cached_tokens, req.prefill_spans)
-            )
+            first = Handover(transfer, draw.tokens, draw.logprobs, draw.version, req.cached_tokens, draw.prefill_spans)
+            transport.send(link, first)

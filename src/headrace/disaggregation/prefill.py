@@ -167,7 +167,7 @@ class Prefill(Side):
         req, draw = self._lists.require(transfer.serial), transfer.draw
         assert draw is not None
         self._forget(transfer)
-        req.on_end, req.transferred = None, transfer.transferred
+        req.on_end, req.transferred, req.prefill_spans = None, transfer.transferred, draw.prefill_spans
         self._scheduler.meter.transferred(transfer.transferred, len(draw.tokens))
         extend(req, draw.tokens, draw.version)  # whether that ends the answer is for the decode worker to find
         req.logprobs += draw.logprobs

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from headrace.core.messages import Aborted, Bootstrap
+from headrace.core.messages import Aborted, Bootstrap, WeightSpan
 from headrace.core.request import Request
 from headrace.core.sampling import TokenLogprob
 from headrace.scheduler.lists import Lists
@@ -17,6 +17,7 @@ class Draw(Struct):
     tokens: list[int]
     logprobs: list[TokenLogprob]
     version: str
+    prefill_spans: list[WeightSpan] | None
 
 
 class Role:

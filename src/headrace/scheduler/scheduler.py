@@ -254,12 +254,14 @@ class Scheduler:
             self.role.chunk_computed(req)
             return False
         move([req], self.lists.prefill_launched, self.lists.decoding)
-        if self.kv_versions:
-            req.prefill_spans = self.kv_versions.spans(lease_of(req).pages, req.prompt_length)
         req.embedding = result.embeddings.get(index, b"")
         if req.first_token_at is None:
             req.first_token_at = now
-        return not self.role.takes_draw(req, Draw(result.tokens[index], result.logprobs.get(index, []), version))
+        spans = self.kv_versions.spans(lease_of(req).pages, req.prompt_length) if self.kv_versions else None
+        if self.role.takes_draw(req, Draw(result.tokens[index], result.logprobs.get(index, []), version, spans)):
+            return False
+        req.prefill_spans = spans
+        return True
 
     def _still_in(self, flight: Flight) -> list[Request]:
         found = zip(map(self.lists.find, flight.serials), flight.plan.segments, strict=True)

@@ -1,0 +1,109 @@
+"""Whatever ends one half ends the other, and frees both."""
+
+import pytest
+
+from headrace.core.list_kind import ListKind
+from headrace.core.messages import Aborted, AbortReq, RefusedReq
+from headrace.disaggregation.side import PATIENCE
+from tests.sim.network import LINK_LOST, SILENT_TICKS
+from tests.support.pair import Pair
+from tests.support.rig import tokens
+
+CAUSE = Aborted("It was too hot.", 503)
+HALVES = ["prefill", "decode"]
+
+
+def relayed(half):
+    return Aborted(f"The request ended on its {half} worker: It was too hot.", 503)
+
+
+def test_a_request_that_only_the_decode_worker_has_seen_is_freed_at_once():
+    pair = Pair()
+    reply = pair.to_decode(pair.spec(tokens(40)))
+    pair.run()
+    pair.decode.send(AbortReq(""))
+    assert reply.ending is None
+    pair.decode.send(AbortReq(reply.spec.rid))
+    assert isinstance(reply.ending.reason, Aborted)
+    pair.decode.finish()
+
+
+@pytest.mark.parametrize("after_prefill", [False, True])
+@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("kind", [ListKind.PD_BOOTSTRAP, ListKind.CHUNKED, ListKind.PD_SENDING])
+def test_the_twin_ends_with_the_cause_and_needs_no_step(kind, half, after_prefill):
+    pair = Pair(after_prefill=after_prefill, chunk=40)
+    sender, receiver = pair.submit(tokens(200))
+    pair.until(sender, kind)
+    getattr(pair, half).send(AbortReq(sender.spec.rid, reason=CAUSE))
+    pair.talk()
+    assert (receiver if half == "prefill" else sender).ending.reason == relayed(half)
+    pair.finish()
+
+
+@pytest.mark.parametrize("twin_is_first", [False, True])
+@pytest.mark.parametrize("half", HALVES)
+def test_a_refusal_ends_the_twin_whichever_comes_first(half, twin_is_first):
+    pair = Pair()
+    spec = pair.spec(tokens(40))
+    submit = pair.to_decode if half == "prefill" else pair.to_prefill
+    twin = submit(spec) if twin_is_first else None
+    pair.run()
+    getattr(pair, half).send(RefusedReq(spec.bootstrap, CAUSE))
+    pair.run()
+    twin = twin or submit(spec)
+    pair.finish()
+    assert twin.ending.reason == relayed(half)
+
+
+def test_a_twin_that_never_comes_is_given_up():
+    pair = Pair(attempts=1)
+    replies = pair.to_prefill(pair.spec(tokens(40))), pair.to_decode(pair.spec(tokens(40)))
+    pair.run()
+    pair.prefill.now = pair.decode.now = PATIENCE
+    pair.finish()
+    assert [reply.ending.reason.status for reply in replies] == [500, 500]
+    assert [rig.snapshot.totals.bootstrap_failures for rig in (pair.prefill, pair.decode)] == [1, 1]
+
+
+def test_a_silent_peer_keeps_no_page_and_its_late_writes_land_nowhere():
+    pair = Pair(decode={"pool": 64}, chunk=16)
+    unheard = []
+    for stem in range(8):  # six times the pool
+        sender, reply = pair.submit(tokens(48, stem))
+        pair.until(sender, ListKind.PD_SENDING if stem % 2 else ListKind.CHUNKED)
+        assert reply.was_in is ListKind.PD_RECEIVING
+        unheard += [(stem, page, pair.prefill.runner.read_page(page, 16)) for page in range(3)]
+        pair.decode.send(AbortReq(reply.spec.rid))
+        assert pair.decode.snapshot.pool.used == 0
+        pair.talk()
+    _, tenant = pair.submit(tokens(48, 9), 12)
+    pair.until(tenant, ListKind.DECODING)
+    for frame in unheard:
+        pair.decode_side.transport.ends[0].receive(*frame)
+    pair.finish()
+    assert (len(tenant.tokens), pair.decode.snapshot.totals.prefill_tokens) == (12, 0)
+
+
+def test_a_lost_link_frees_both_sides_and_spares_those_past_their_handover():
+    pair = Pair(chunk=40)
+    _, past = pair.submit(tokens(20), 50)
+    pair.until(past, ListKind.DECODING)
+    caught = pair.submit(tokens(200, 1))
+    pair.until(caught[0], ListKind.CHUNKED)
+    pair.network.cut(pair.network.ends[0], noticed_after=SILENT_TICKS)
+    pair.finish()
+    assert [reply.ending.reason for reply in caught] == [Aborted(LINK_LOST, 500)] * 2
+    assert (len(past.tokens), pair.decode.snapshot.totals.transfer_failures) == (50, 1)
+
+
+def test_a_restarted_peer_works_again():
+    pair = Pair()
+    _, caught = pair.submit(tokens(40))
+    pair.until(caught, ListKind.PD_RECEIVING)
+    pair.network.leave(pair.prefill_side.transport)
+    pair.start_prefill()
+    pair.finish()
+    _, later = pair.submit(tokens(40))
+    pair.finish()
+    assert (caught.ending.reason.message, len(later.tokens)) == (LINK_LOST, 4)

@@ -1,0 +1,143 @@
+"""A run of prefill and decode workers behind a fake router, on a network that delays, cuts and restarts."""
+
+from msgspec import structs
+
+from headrace.core.info import Limits
+from headrace.core.messages import Aborted, Bootstrap
+from tests.sim.coverage import Event
+from tests.sim.network import SILENT_TICKS, Network
+from tests.sim.sides import HOST, DecodeSide, PrefillSide
+from tests.sim.worker import Worker
+from tests.sim.workload import random_config
+from tests.sim.world import World
+
+INVALID = Aborted("The request is invalid.", 400)
+VANISHED = Aborted("Its worker was killed.", 502)
+PROMPTLY = 3 * SILENT_TICKS
+
+
+class Twins:
+    """The two halves of one request."""
+
+    def __init__(self, spec, prefill, decode, heard, now):
+        self.spec, self.workers, self.heard, self.routed_at = spec, (prefill, decode), heard, now
+        self.reasons = {}  # by worker
+        self.ticks_alone = 0  # since one half was cut short
+
+    @property
+    def survivor(self):
+        """The worker whose half still waits for one that is gone."""
+        if any(isinstance(reason, Aborted) for reason in self.reasons.values()):
+            for worker in self.workers:
+                reply = worker not in self.reasons and worker.live.get(self.spec.serial)
+                if reply and not (reply.tokens or reply.withheld):
+                    return worker
+        return None
+
+    @property
+    def are_waiting(self):
+        replies = [worker.live.get(self.spec.serial) for worker in self.workers]
+        return not self.reasons and all(reply and not reply.withheld for reply in replies)
+
+
+class Fleet(World):
+    def pass_time(self):
+        rng = self.rng
+        super().pass_time()
+        self._network.tick(lambda: rng.choice(self._speeds), lambda: rng.random() < 0.8)
+        for half in [half for half in self._on_the_way if rng.random() < 0.6]:
+            self._on_the_way.remove(half)
+            self._hand_in(*half)
+        if rng.random() < self.fault_rate / (2 if any(worker.is_in_a_rare_state for worker in self.workers) else 12):
+            rng.choice([self._cut, self._restart])()
+        self._check_twins()
+        free = [worker for worker in self.workers if not worker.in_turn]
+        if free and len(free) == len(self.workers) - 1 and rng.random() < 0.5:
+            rng.choice(free).turn()  # in the middle of another's step
+
+    def stall(self):
+        super().stall()
+        self._stalled_at = self.now
+
+    def ended(self, worker, reply):
+        super().ended(worker, reply)
+        if reply.half and worker in self.workers:
+            twins, reason = self._twins[reply.spec.serial], reply.ending.reason
+            if isinstance(reason, Aborted) and "ended on its" in reason.message:
+                (cause,) = twins.reasons.values()
+                assert (reason.message.split(" worker: ")[1], reason.status) == (cause.message, cause.status)
+            twins.reasons[worker] = reason
+
+    def _start_workers(self):
+        rng = self.rng
+        self._network, self._twins, self._on_the_way, self._stalled_at = Network(), {}, [], -1.0
+        self._speeds = rng.choice([[0, 0, 1, 4], [1, 8], [20]])  # frames in a tick
+        self._ports = rng.choice([[9000], [9000], [9000, 9001]])
+        self._replicas = rng.choice([1, len(self._ports)])  # of one server, or servers of their own
+        self._sides = [PrefillSide(self._network, port, rng.choice([0, 1, 3]), self._replicas) for port in self._ports]
+        self._sides += [DecodeSide(self._network, rng.random() < 0.4) for _ in range(rng.choice([1, 1, 2]))]
+        spans = rng.random() < 0.5
+        configs = [structs.replace(random_config(rng), prefill_spans=spans) for _ in self._sides]
+        if rng.random() < 0.6:  # so that more requests get as far as decoding, and crowd each other there
+            configs = [structs.replace(config, max_queued_requests=None, waiting_timeout=None) for config in configs]
+            configs[-1] = structs.replace(configs[-1], limits=Limits(64, 80, 8, 16), preemption_threshold=0)
+        return [Worker(self, config, side) for config, side in zip(configs, self._sides, strict=True)]
+
+    def _route(self, specs):
+        rng, prefills = self.rng, len(self._ports)
+        if rng.random() < 0.1:
+            rng.choice(self.workers).submit(specs)
+            return
+        rank, decode = rng.randrange(prefills), rng.choice(self.workers[prefills:])
+        port = self._ports[0 if self._replicas > 1 else rank]
+        named = rank if self._replicas > 1 and rng.random() < 0.5 else None
+        specs = [
+            structs.replace(spec, bootstrap=Bootstrap(HOST, port, 2 * spec.serial + rank, named)) for spec in specs
+        ]
+        for spec in specs:
+            self._twins[spec.serial] = Twins(spec, self.workers[rank], decode, self._sides[rank].heard, self.now)
+        self._on_the_way += [(self.workers[rank], specs), (decode, specs)]
+
+    def _hand_in(self, worker, specs):
+        if worker not in self.workers:
+            return
+        if self.rng.random() >= self.fault_rate / 5:
+            worker.submit(specs)
+            return
+        for spec in specs:
+            self._twins[spec.serial].reasons[worker] = INVALID
+            worker.refuse(spec, INVALID)
+
+    def _live(self):
+        return max(len(self._twins), *(len(worker.live) for worker in self.workers))
+
+    def _cut(self):
+        if ends := self._network.ends:
+            for worker in self.workers:
+                worker.meet_every_list(Event.CUT)
+            self._network.cut(self.rng.choice(ends), self.rng.choice([0, SILENT_TICKS]))
+
+    def _restart(self):
+        index = self.rng.randrange(len(self.workers))
+        killed, side = self.workers[index], self._sides[index]
+        self._network.leave(side.transport, self.rng.choice([0, SILENT_TICKS]))
+        self.workers = [*self.workers[:index], Worker(self, killed.config, side), *self.workers[index + 1 :]]
+        for worker in self.workers:
+            worker.meet_every_list(Event.RESTART)
+        for twins in self._twins.values():
+            if killed in twins.workers:
+                twins.reasons.setdefault(killed, VANISHED)
+
+    def _check_twins(self):
+        is_still = self._network.is_quiet and all(worker.is_settled and not worker.in_turn for worker in self.workers)
+        for serial, twins in list(self._twins.items()):
+            assert not (is_still and twins.are_waiting), f"{twins.spec.rid} is in a deadlock"
+            if len(twins.reasons) == 2:
+                del self._twins[serial]
+            elif twins.reasons and (survivor := twins.survivor):
+                twins.ticks_alone += 1
+                # Where word of the end cannot have reached it, it is the router that hangs up.
+                was_told = twins.spec.bootstrap.room in twins.heard and twins.routed_at > self._stalled_at
+                assert not (was_told and twins.ticks_alone > PROMPTLY), f"{twins.spec.rid} outlived its twin"
+                if not was_told and twins.ticks_alone > SILENT_TICKS + 5:
+                    survivor.hang_up(twins.spec.rid)

@@ -1,0 +1,177 @@
+"""A fake network behind the `Transport` interface. It moves frames only when told to, and copies fake KV pages."""
+
+from collections import deque
+from itertools import count
+
+import msgspec
+
+from headrace.core.step import PAGE_TOKENS
+from headrace.disaggregation.links import LinkLost, PagesSent, Received
+from headrace.disaggregation.peer_messages import PeerMessage
+
+LINK_LOST = "The link to the peer was lost."
+PAGE_BYTES = 100
+SILENT_TICKS = 20  # until each end of a silent link gives up
+WINDOW = 4  # frames that have left and not arrived
+
+_DECODER = msgspec.msgpack.Decoder(PeerMessage)
+
+
+class FakeCopy:
+    """Like a real one, it knows only page numbers, and goes on until it is revoked."""
+
+    def __init__(self, transport, pages, first=0, tokens=0):
+        self.pages, self.first, self.tokens = list(pages), first, tokens
+        self.taken = self.landed = 0
+        self.revoked = False
+        self._holders = transport.lists.holders
+
+    def revoke(self):
+        self.revoked = True
+
+    def page(self, index):
+        held = (req.lease.pages for req in self._holders() if self in req.lease.copies)
+        assert self.pages[index] in next(held, ()), "a copy touched a page that its request had given up"
+        return self.pages[index]
+
+
+class End:
+    """One worker's half of a link. Each transfer keeps its order, and may pass another."""
+
+    def __init__(self, transport):
+        self.transport, self.number = transport, next(transport.numbers)
+        self.other = None
+        self.silent_for = None
+        self.messages, self.turns, self.on_the_wire, self.landings = deque(), {}, deque(), {}
+        transport.ends[self.number] = self
+
+    @property
+    def is_quiet(self):
+        return self.silent_for is None and not (self.messages or self.turns or self.on_the_wire)
+
+    def pump(self):
+        """Deliver one frame, and send as many as the window takes."""
+        if self.silent_for is None:
+            if self.on_the_wire:
+                self.other.receive(*self.on_the_wire.popleft())
+            while len(self.on_the_wire) < WINDOW and (self.messages or self.turns):
+                self._send()
+
+    def receive(self, transfer, index, data):
+        if transfer is None:
+            self.transport.on_message(message := _DECODER.decode(data))
+            self.transport.events.append(Received(self.number, message))
+        elif (landing := self.landings.get(transfer)) and not landing.revoked and index <= landing.landed:
+            self.transport.runner.write_page(landing.page(index), data)
+            landing.landed = index + 1
+
+    def lose(self):
+        del self.transport.ends[self.number]
+        self.transport.events.append(LinkLost(self.number, LINK_LOST))
+
+    def _send(self):
+        if self.messages:
+            self.on_the_wire.append((None, None, msgspec.msgpack.encode(self.messages.popleft())))
+            return
+        queue = self.turns.pop(transfer := next(iter(self.turns)))
+        if not (copy := queue[0]).revoked:
+            data = self.transport.runner.read_page(copy.page(copy.taken), copy.tokens - copy.taken * PAGE_TOKENS)
+            self.on_the_wire.append((transfer, copy.first + copy.taken, data))
+            copy.taken += 1
+            if copy.taken == len(copy.pages):
+                self.transport.events.append(PagesSent(self.number, transfer, copy.first, copy.taken, 0.5))
+        if copy.revoked or copy.taken == len(copy.pages):
+            queue.popleft()
+        while queue and not isinstance(queue[0], FakeCopy):
+            self.messages.append(queue.popleft())
+        if queue:
+            self.turns[transfer] = queue
+
+
+class FakeTransport:
+    page_bytes = PAGE_BYTES
+
+    def __init__(self, network, runner, lists):
+        self.runner, self.lists = runner, lists
+        self.numbers = count()
+        self.ends, self.events = {}, []
+        self.wake = None
+        self.on_message = lambda message: None
+        self._network = network
+
+    def start(self, wake):
+        self.wake = wake
+
+    def take_events(self):
+        events, self.events = self.events, []
+        return events
+
+    def connect(self, host, port):
+        end = End(self)
+        if self in self._network.transports and (listener := self._network.listeners.get((host, port))):
+            end.other = End(listener)
+            end.other.other = end
+        else:
+            end.silent_for = SILENT_TICKS - 2
+        return end.number
+
+    def send(self, link, message):
+        if end := self.ends.get(link):
+            end.turns.get(getattr(message, "transfer", None), end.messages).append(message)
+
+    def send_pages(self, link, transfer, first, pages, tokens):
+        copy = FakeCopy(self, pages, first, tokens)
+        if end := self.ends.get(link):
+            end.turns.setdefault(transfer, deque()).append(copy)
+        return copy
+
+    def receive_pages(self, link, transfer, pages):
+        landing = FakeCopy(self, pages)
+        if end := self.ends.get(link):
+            end.landings[transfer] = landing
+        return landing
+
+
+class Network:
+    def __init__(self):
+        self.transports, self.listeners = [], {}
+
+    @property
+    def ends(self):
+        return [end for transport in self.transports for end in transport.ends.values()]
+
+    @property
+    def is_quiet(self):
+        return all(end.is_quiet for end in self.ends) and not any(each.events for each in self.transports)
+
+    def join(self, runner, lists, address=None):
+        self.transports.append(transport := FakeTransport(self, runner, lists))
+        if address:
+            self.listeners[address] = transport
+        return transport
+
+    def leave(self, transport, noticed_after=0):
+        """Its process has been killed."""
+        for end in transport.ends.values():
+            self.cut(end, noticed_after)
+        self.transports.remove(transport)
+        self.listeners = {address: each for address, each in self.listeners.items() if each is not transport}
+
+    def cut(self, end, noticed_after=0):
+        """Nothing more crosses, and both ends learn of it some ticks later."""
+        for each in filter(None, [end, end.other]):
+            if each.silent_for is None:
+                each.silent_for = SILENT_TICKS - noticed_after
+
+    def tick(self, frames=lambda: 1, wakes=lambda: True):
+        for end in self.ends:
+            if end.silent_for is None:
+                for _ in range(frames()):
+                    end.pump()
+            elif end.silent_for >= SILENT_TICKS:
+                end.lose()
+            else:
+                end.silent_for += 1
+        for transport in self.transports:
+            if transport.events and wakes():
+                transport.wake()
