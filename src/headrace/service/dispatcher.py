@@ -60,7 +60,7 @@ class Dispatcher:
         self._seeds = random.Random(args.random_seed)
         self._unsent: set[Generation] = set()  # those with any choice still to send
         self._sent: dict[int, tuple[Generation, Choice]] = {}
-        self._scores_prompts = args.disaggregation_mode != "decode"
+        self._decodes = args.disaggregation_mode == "decode"
         self.replicas = Replicas(args, launch, partial(loop.call_soon_threadsafe, self._apply))
         self.controls = ControlCalls(self.replicas, loop)
         self.placer = Placer(args, self.replicas)
@@ -131,7 +131,7 @@ class Dispatcher:
         bootstrap, logprobs = choice.bootstrap, prompt.logprobs
         if bootstrap and adapter:
             bootstrap = replace(bootstrap, adapter=adapter.name)
-        if bootstrap and logprobs and not self._scores_prompts:  # the gateway adds the prefill worker's
+        if bootstrap and logprobs and self._decodes:  # the gateway adds the prefill worker's
             logprobs = replace(logprobs, prompt_start=None)
         choice.request = GenerateReq(
             serial=next(self._serials),
@@ -168,7 +168,9 @@ class Dispatcher:
         now = time.monotonic()
         for serial in update.accepted:
             generation, choice = self._sent[serial]
-            generation.accept(choice)
+            # A gateway stops waiting for a prefill worker only if its twin fails with a status, before any stream.
+            if not (self._decodes and choice.bootstrap):
+                generation.accept(choice)
         for output in update.outputs:
             generation, choice = self._sent[output.serial] if output.ending is None else self._sent.pop(output.serial)
             replica.unanswered -= output.ending is not None

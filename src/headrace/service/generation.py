@@ -131,8 +131,9 @@ class Generation:
             self._unread.pop(choice.index, None)  # its last tokens go out with its ending
             return
         self._unread[choice.index] = choice
-        if output.ending is not None:
+        if not choice.accepted:
             self.accept(choice)
+        if output.ending is not None:
             self._unfinished -= 1
             self.failure = self.failure or choice.failure
             if self.on_ending:
