@@ -1,12 +1,12 @@
 """Clients that others wrote, run unmodified against a real server. A test that needs `program` is marked `clients`."""
 
-import os
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.clients.agents import KEY, THINKING_TEMPLATE
+from tests.support.gateway import offline_environment
 from tests.support.markers import write_marker_model
 from tests.support.server import Server
 
@@ -27,9 +27,7 @@ def program():
 
 @pytest.fixture(scope="session")
 def offline_env():
-    """The environment for a client's process: no hub, and no proxy between it and loopback."""
-    kept = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    return kept | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+    return offline_environment()
 
 
 @pytest.fixture(scope="session")

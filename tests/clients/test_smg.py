@@ -2,50 +2,15 @@
 
 import json
 import signal
-import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack
 from threading import Event
 
-import httpx
 import pytest
 
 from tests.api.grpc.worker import Worker
-from tests.support.server import PATIENCE, events, wait_until
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-
-
-@contextmanager
-def gateway(urls, log, env):
-    port, metrics_port = free_ports(2)
-    command = [
-        *(Path(sys.executable).with_name("smg"), "launch", "--policy", "cache_aware", "--worker-urls", *urls),
-        *("--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port),
-    ]
-    with log.open("w") as output:
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=env)
-    try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE, trust_env=False) as http:
-            wait_until(lambda: process.poll() is not None or is_ready(http, len(urls)))
-            assert process.poll() is None, log.read_text()
-            yield http, f"http://127.0.0.1:{metrics_port}/metrics"
-    finally:
-        process.kill()
-        process.wait()
-
-
-def is_ready(http, workers):
-    with suppress(httpx.TransportError):
-        healthy = [worker for worker in http.get("/workers").json()["workers"] if worker["is_healthy"]]
-        return len(healthy) == workers and http.get("/readiness").is_success
-    return False
+from tests.support.gateway import gateway
+from tests.support.server import events, wait_until
 
 
 class Fleet:
@@ -80,13 +45,13 @@ def chat_body(content, **fields):
 
 
 @pytest.fixture(scope="module", params=["http", "grpc"])
-def fleet(request, smollm, tmp_path_factory, offline_env):
+def fleet(request, smollm):
     flags = ["--served-model-name", "smol", "--max-total-tokens", 4096, "--threads", 1]
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(smollm, *flags)) for _ in range(2)]
         urls = [worker.url if request.param == "http" else f"grpc://{worker.address}" for worker in workers]
-        log = tmp_path_factory.mktemp("gateway") / "log"
-        yield Fleet(request.param, workers, *stack.enter_context(gateway(urls, log, offline_env)))
+        routed = gateway(len(urls), "--policy", "cache_aware", "--worker-urls", *urls)
+        yield Fleet(request.param, workers, *stack.enter_context(routed))
 
 
 def test_chat_whole_and_streamed_equals_the_workers_own(fleet):

@@ -20,7 +20,8 @@ class Worker(Server):
     """Give it `--grpc-mode`, or it serves gRPC beside HTTP."""
 
     def __init__(self, model, *flags, **options):
-        super().__init__(model, *flags, *(() if "--grpc-mode" in flags else ("--grpc-port", 0)), **options)
+        chosen = {"--grpc-mode", "--grpc-port"} & set(flags)
+        super().__init__(model, *flags, *(() if chosen else ("--grpc-port", 0)), **options)
         self.address = re.search(r"grpc://(\S+)", "".join(self.log))[1]
         options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
         self.channel = grpc.insecure_channel(self.address, options)
