@@ -65,6 +65,7 @@ def test_an_adapter(ranks, whole, folders, tmp_path):
 
 @pytest.mark.parametrize("rows", [1, 40, 1000])
 def test_weights_read_back_whole(ranks, whole, rows):
+    assert ranks.model.fingerprint() == whole.fingerprint()
     for name, held in whole.weights.held.items():
         spread_out = ranks.model.weights.held[name]
         assert spread_out.shape == held.shape

@@ -17,14 +17,17 @@ def as_torch(values):
 
 
 class Trainer:
-    def __init__(self):
-        self._store = TCPStore("127.0.0.1", 0, 2, is_master=True, timeout=PATIENCE, wait_for_workers=False)
+    def __init__(self, size=2):
+        self._size = size
+        self._store = TCPStore("127.0.0.1", 0, size, is_master=True, timeout=PATIENCE, wait_for_workers=False)
         self.port = self._store.port
         self.name = f"weights-{self.port}"
 
     def join(self):
         store = PrefixStore(self.name, self._store)
-        self._group, _ = _new_process_group_helper(2, 0, [], Backend("gloo"), store, self.name, timeout=PATIENCE)
+        self._group, _ = _new_process_group_helper(
+            self._size, 0, [], Backend("gloo"), store, self.name, timeout=PATIENCE
+        )
 
     def broadcast(self, *arrays):
         for values in arrays:

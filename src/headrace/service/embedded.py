@@ -170,7 +170,7 @@ class Engine:
         """Take pairs or a dict of torch tensors or NumPy arrays, or what SGLang's serializer made of them."""
         with self._parcel() as parcel:
             update = arguments("update_weights_from_tensor", requests.TensorUpdate, load_format=load_format, **options)
-            tensors = pickle_or_pairs(named_tensors, update.flattened)
+            tensors = pickle_or_pairs(named_tensors, update.flattened, self._service.args.tp_size)
             if isinstance(tensors, bytes):
                 return self._verdict(lambda: self._service.weights.from_pickle(parcel, tensors, update))
             with temporary_file() as file:

@@ -27,10 +27,11 @@ def temporary_file() -> IO[bytes]:
     return tempfile.NamedTemporaryFile(prefix="headrace-weights-", suffix=".safetensors")
 
 
-def sole_pickle(field: str, payloads: Sequence[str | memoryview | bytes]) -> bytes:
-    """SGLang's trainers send one payload for each rank, in base64 unless it is `bytes`."""
-    if len(payloads) != 1:
-        raise InvalidRequestError(f"`{field}` has {len(payloads)} payloads, but this server has 1 rank.", field)
+def sole_pickle(field: str, payloads: Sequence[str | memoryview | bytes], ranks: int) -> bytes:
+    """SGLang's trainers send each rank the same whole tensors, in base64 unless the payload is `bytes`."""
+    if len(payloads) not in (1, ranks):
+        has = f"{ranks} ranks" if ranks > 1 else "1 rank"
+        raise InvalidRequestError(f"`{field}` has {len(payloads)} payloads, but this server has {has}.", field)
     if isinstance(payload := payloads[0], bytes):
         return payload
     try:
@@ -39,13 +40,13 @@ def sole_pickle(field: str, payloads: Sequence[str | memoryview | bytes]) -> byt
         raise InvalidRequestError(f"`{field}` is not valid base64.", field) from None
 
 
-def pickle_or_pairs(given: Any, flattened: bool) -> bytes | Pairs:
+def pickle_or_pairs(given: Any, flattened: bool, ranks: int = 1) -> bytes | Pairs:
     """Sort out what `Engine.update_weights_from_tensor` was given."""
     if isinstance(given, Mapping):
         return pickle.dumps(given) if flattened else _pairs(list(given.items()))
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     if items and all(isinstance(item, str | bytes) for item in items):
-        return sole_pickle(_FIELD, items)
+        return sole_pickle(_FIELD, items, ranks)
     pairs = _pairs(items)
     return pickle.dumps(pairs) if any(type(value).__name__ == "LocalSerializedTensor" for _, value in pairs) else pairs
 

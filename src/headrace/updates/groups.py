@@ -9,7 +9,7 @@ import subprocess
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import accumulate
@@ -18,6 +18,7 @@ from typing import Final
 import msgspec
 import numpy as np
 
+from headrace.core.config import ServerArgs
 from headrace.core.procedure import Procedure, offload
 from headrace.core.weight_calls import JoinGroupReq, UpdateFromGroupReq
 from headrace.runner.host import available_memory
@@ -27,27 +28,39 @@ from headrace.updates.trainer import require_torch
 
 _MEMBER_COMMAND: Final = (sys.executable, "-P", "-m", "headrace.updates.trainer.member")
 
+_Seat = tuple[subprocess.Popen[bytes], socket.socket]  # one rank of a group
+
 
 class _Member:
     """Sends a line of JSON for each order. The answer is a line that holds an error, or an empty one and the data."""
 
-    def __init__(self, patience: float) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(_MEMBER_COMMAND, stdin=theirs.fileno(), start_new_session=True)
-        self._socket.settimeout(patience)
+    def __init__(self, seats: int, patience: float) -> None:
+        self._seats = [_start(patience) for _ in range(seats)]
+        self._patience = patience
         self.joined = False
         self._failure = "it was destroyed"
-        self.close = weakref.finalize(self, _stop, process, self._socket)
+        self.close = weakref.finalize(self, _stop, self._seats)
 
-    def ask(self, order: object, size: int = 0) -> Bytes:
+    def join(self, place: dict[str, object], rank: int, gpu: int) -> None:
+        """Trainers count each of the server's ranks. Every broadcast is whole, so only the first seat passes it on."""
+        seats = range(len(self._seats))
+        self._ask([place | {"rank": rank + seat, "gpu": gpu + seat, "passes_on": not seat} for seat in seats], 0)
+        self.joined = True
+
+    def receive(self, size: int) -> Bytes:
+        return self._ask([size] * len(self._seats), size)
+
+    def _ask(self, orders: Sequence[object], size: int) -> Bytes:
         """Any failure ends the membership, because the group's order of calls is lost."""
         if not self.close.alive:
             raise UpdateError(f"the group is closed, because {self._failure}; initialise it again")
         try:
-            return self._exchange(order, size)
+            for (_, connection), order in zip(self._seats, orders, strict=True):
+                connection.sendall(msgspec.json.encode(order) + b"\n")
+            data, *_ = [self._answer(each, 0 if seat else size) for seat, (_, each) in enumerate(self._seats)]
+            return data
         except TimeoutError:
-            raise self.fail(f"the trainer was silent for {self._socket.gettimeout():g} seconds") from None
+            raise self.fail(f"the trainer was silent for {self._patience:g} seconds") from None
         except (OSError, EOFError):
             raise self.fail("the connection to the trainer broke") from None
 
@@ -57,10 +70,9 @@ class _Member:
             self.close()
         return UpdateError(f"the group is closed, because {self._failure}")
 
-    def _exchange(self, order: object, size: int) -> Bytes:
+    def _answer(self, connection: socket.socket, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
-        self._socket.sendall(msgspec.json.encode(order) + b"\n")
-        with self._socket.makefile("rb") as answer:
+        with connection.makefile("rb") as answer:
             line = answer.readline()
             if line.strip():
                 raise self.fail(line.decode().strip())
@@ -69,16 +81,24 @@ class _Member:
         return data
 
 
-def _stop(process: subprocess.Popen[bytes], connection: socket.socket) -> None:
-    process.kill()
-    process.wait()
-    connection.close()
+def _start(patience: float) -> _Seat:
+    ours, theirs = socket.socketpair()
+    ours.settimeout(patience)
+    with theirs:
+        return subprocess.Popen(_MEMBER_COMMAND, stdin=theirs.fileno(), start_new_session=True), ours
+
+
+def _stop(seats: list[_Seat]) -> None:
+    for process, connection in seats:
+        process.kill()
+        process.wait()
+        connection.close()
 
 
 class Groups:
-    def __init__(self, device: str, gpu: int, patience: float) -> None:
+    def __init__(self, args: ServerArgs, device: str, patience: float) -> None:
+        self._args = args
         self._backend = "nccl" if device == "cuda" else "gloo"
-        self._gpu = gpu
         self._patience = patience
         self._members: dict[str, _Member] = {}
 
@@ -89,22 +109,25 @@ class Groups:
             raise UpdateError(f"backend {backend!r} does not run on this server's device; use {' or '.join(usable)}")
         if not 0 < call.rank_offset < call.world_size:
             raise UpdateError("rank_offset must be above 0, which is the trainer's rank, and below world_size")
+        if call.rank_offset + (seats := self._args.tp_size) > call.world_size:
+            raise UpdateError(
+                f"with --tp-size {seats}, world_size must have room for {seats} ranks from rank_offset on"
+            )
+        if backend == "nccl" and self._args.nnodes > 1:
+            raise UpdateError("with --nnodes, only machine 0 joins, and NCCL needs a GPU for each rank; use gloo")
         require_torch("a weight update group")
-        member = _Member(self._patience)
+        member = _Member(seats, self._patience)
         earlier, self._members[call.group_name] = self._members.get(call.group_name), member
         if earlier:
             yield from offload(earlier.close)
-        order = {
+        place: dict[str, object] = {
             "name": call.group_name,
             "host": call.master_address,
             "port": call.master_port,
-            "rank": call.rank_offset,
             "size": call.world_size,
             "backend": backend,
-            "gpu": self._gpu,
         }
-        yield from offload(partial(member.ask, order))
-        member.joined = True
+        yield from offload(partial(member.join, place, call.rank_offset, self._args.base_gpu_id))
         return "The group is joined."
 
     def leave(self, name: str) -> Procedure:
@@ -150,8 +173,8 @@ def _receive(member: _Member, call: UpdateFromGroupReq) -> Iterator[Incoming]:
     if (largest := sum(sizes) if call.flattened else max(sizes, default=0)) > available_memory() // 2:
         raise member.fail(f"memory cannot hold a broadcast of {format_bytes(min(largest, 1 << 70))}")
     if call.flattened:
-        parts = iter(np.split(member.ask(largest, largest), list(accumulate(sizes))))
+        parts = iter(np.split(member.receive(largest), list(accumulate(sizes))))
     else:
-        parts = (member.ask(size, size) for size in sizes)
+        parts = (member.receive(size) for size in sizes)
     for tensor, data in zip(tensors, parts, strict=False):
         yield in_bytes(*tensor, data)

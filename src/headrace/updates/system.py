@@ -43,7 +43,7 @@ class WeightUpdates:
         self._args = args
         self._model = model
         self._scheduler = scheduler
-        self._groups = Groups(model.info.device, args.base_gpu_id, PATIENCE)
+        self._groups = Groups(args, model.info.device, PATIENCE)
         self._occupation = Occupation([model, *drafts], scheduler)
         self._bracket: Bracket | None = None
 

@@ -58,7 +58,7 @@ async def _from_pickle(incoming: Incoming, parcel: Parcel, upload: Upload) -> Co
     rest, lifted = await asyncio.to_thread(_lift_payload, await upload.read())
     update = await Incoming(incoming.service, incoming.request, rest).json(requests.PickledUpdate)
     payloads = [payload or lifted for payload in update.serialized_named_tensors]
-    pickle = await asyncio.to_thread(sole_pickle, "serialized_named_tensors", payloads)
+    pickle = await asyncio.to_thread(sole_pickle, "serialized_named_tensors", payloads, incoming.service.args.tp_size)
     return await incoming.service.weights.from_pickle(parcel, pickle, update)
 
 

@@ -17,9 +17,12 @@ _UNWRITTEN: Final = 0xFF  # twice at a float's end, it makes a NaN that no arith
 
 
 class _Group:
-    def __init__(self, name: str, host: str, port: int, rank: int, size: int, backend: str, gpu: int) -> None:
+    def __init__(
+        self, name: str, host: str, port: int, rank: int, size: int, backend: str, gpu: int, passes_on: bool
+    ) -> None:
         """Meets as trainers do: apart from any default group, under the group's name in rank 0's store."""
         self._device = torch.device("cuda", gpu) if backend == "nccl" else torch.device("cpu")
+        self._passes_on = passes_on
         if backend == "nccl":
             torch.cuda.set_device(self._device)
         store = PrefixStore(name, TCPStore(host, port, size, timeout=_FOR_EVER))
@@ -31,7 +34,7 @@ class _Group:
         self._group.broadcast(data, 0).wait()
         if data[-2:].tolist() == [_UNWRITTEN] * 2:
             raise ValueError(f"a broadcast was shorter than the {size} bytes announced for it")
-        return data.cpu().numpy().data
+        return data.cpu().numpy().data if self._passes_on else memoryview(b"")
 
 
 def main() -> NoReturn:

@@ -1,0 +1,89 @@
+"""Two ranks in the interpreter, joined by Gloo. As a program, this is the second: the interpreter has one thread."""
+
+import subprocess
+import sys
+import threading
+
+import msgspec
+import numpy as np
+import pytest
+
+import tests.backends.cuda.conftest  # noqa: F401
+from headrace.backends.cuda import CudaBackend
+from headrace.backends.cuda import backend as backend_module
+from headrace.backends.reference import ReferenceBackend
+from headrace.core.config import ServerArgs
+from headrace.core.sampling import LogprobOptions, Sampler
+from headrace.core.step import PENDING_TOKEN, Segment, StepPlan
+from headrace.ranks.follower import follow
+from headrace.ranks.fuse import Fuse
+from headrace.ranks.leader import load_on_ranks
+from headrace.ranks.meeting import meeting_place
+from headrace.runner.load import NOTHING, load_model
+from tests.backends.cuda.rig import NATIVE, device, one_rehearsal
+from tests.ranks.rig import CONFIG, PROMPT, node_args
+from tests.support.adapters import set_slot, write_adapter
+from tests.support.checkpoints import random_weights, write_checkpoint
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(NATIVE, reason="NCCL needs a GPU for each rank")]
+
+SMALL = CONFIG | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 64}
+FLAGS = {"max_total_tokens": 80, "max_running_requests": 2, "chunked_prefill_size": 16, "enable_lora": True}
+
+
+def backend():
+    return CudaBackend(device(), deterministic=True, graph_limit=2)
+
+
+def logprobs(model, lease, chunk=12, adapter=0):
+    """Of the token after a prompt, and of the next, which is launched before its input is known if it can be."""
+
+    def launch(start, tokens, draws):
+        sampler = Sampler() if draws else None
+        segment = Segment(0, lease, start, tokens, ([1],), sampler, LogprobOptions(), adapter=adapter)
+        return model.launch(StepPlan([segment], ""))
+
+    *_, first = [launch(start, PROMPT[start : start + chunk], start + chunk == 12) for start in range(0, 12, chunk)]
+    second = launch(12, [PENDING_TOKEN] if model.max_in_flight > 1 else first.result().tokens[0], True)
+    return [step.result().logprobs[0][0].logprob for step in (first, second)]
+
+
+def test_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setattr(backend_module, "rehearsals", one_rehearsal)
+    folder = write_checkpoint(tmp_path / "model", SMALL, random_weights(SMALL))
+    args, adapter = node_args(folder, 2, **FLAGS), write_adapter(tmp_path / "adapter", folder)
+    with subprocess.Popen([sys.executable, "-m", "tests.backends.cuda.test_ranks", msgspec.json.encode(args)]) as other:
+        try:
+            model, oracle = load_on_ranks(print, args, backend(), NOTHING), load_model(args, ReferenceBackend())
+            for each in model, oracle:
+                set_slot(each, 1, adapter)
+            plain = logprobs(model, 0)
+            np.testing.assert_allclose(plain, logprobs(oracle, 0), atol=0.02)
+            np.testing.assert_allclose(logprobs(model, 1, adapter=1), logprobs(oracle, 1, adapter=1), atol=0.02)
+            assert model.fingerprint() == oracle.fingerprint()
+
+            model.drop_program()
+            model.stow()()
+            model.restore_program()
+            assert logprobs(model, 2, chunk=6) == plain
+            pages = model.kv.read([1], 13)
+            model.kv.write([2], pages)
+            assert np.array_equal(model.kv.read([2], 13), pages)
+
+            name = "model.layers.0.self_attn.o_proj.weight"
+            for each in model, oracle:
+                each.ops.replacement(each.weights.held[name].matrix, 0, random_weights(SMALL, 1)[name])()
+            np.testing.assert_allclose(logprobs(model, 3), logprobs(oracle, 3), atol=0.02)
+            assert logprobs(model, 4) != plain
+        finally:
+            other.kill()
+
+
+if __name__ == "__main__":
+    backend_module.rehearsals = one_rehearsal
+    own, ended = (
+        msgspec.structs.replace(msgspec.json.decode(sys.argv[1], type=ServerArgs), node_rank=1),
+        threading.Event(),
+    )
+    follow(own, 1, meeting_place(own), Fuse(1, lambda _: ended.set()), backend())
+    ended.wait()
