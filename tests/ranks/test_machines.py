@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -32,9 +33,9 @@ def two_machines(model, ranks, *flags):
             other.kill()
 
 
-def greedy_logprobs(server):
+def greedy_logprobs(server, **fields):
     sampling = {"max_new_tokens": 20, "temperature": 0, "ignore_eos": True}
-    reply = server.generate(input_ids=PROMPT, sampling_params=sampling, return_logprob=True)
+    reply = server.generate(input_ids=PROMPT, sampling_params=sampling, return_logprob=True, **fields)
     return [scored[:2] for scored in reply["meta_info"]["output_token_logprobs"]]
 
 
@@ -51,7 +52,28 @@ def test_two_machines_serve_with_a_draft_model_and_drain_together(folders):
         assert (server.wait(), other.wait(PATIENCE)) == (0, 0)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
+def test_ranks_hand_a_prompt_to_replicas_of_ranks(folders):
+    with Server(folders[0], *FLAGS, "--tp-size", 2) as mixed:
+        unsplit = greedy_logprobs(mixed)
+    port = int(free_address().rpartition(":")[2])
+    flags = [*FLAGS, "--tp-size", 2, "--chunked-prefill-size", 16, "--disaggregation-mode"]
+    with (
+        Server(folders[0], *flags, "prefill", "--disaggregation-bootstrap-port", port) as prefill,
+        Server(folders[0], *flags, "decode", "--dp-size", 2) as decode,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        for replica in 0, 1:
+            room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": replica + 1}
+            prefilled = pool.submit(greedy_logprobs, prefill, **room)
+            assert greedy_logprobs(decode, routed_dp_rank=replica, **room) == unsplit
+            prefilled.result()
+        processes = descendants(decode.process.pid)
+        assert len(processes) == 4
+    wait_until(lambda: not any(map(is_alive, processes)))
+
+
+@pytest.mark.soak
 @pytest.mark.parametrize(("victim", "how"), [(3, signal.SIGSTOP), (0, signal.SIGSTOP), (0, signal.SIGKILL)])
 def test_whichever_rank_dies_or_freezes_all_end(folders, victim, how):
     with two_machines(folders[0], 4) as (server, other):
@@ -67,7 +89,7 @@ def test_whichever_rank_dies_or_freezes_all_end(folders, victim, how):
         assert "rank" in other.stderr.read()
 
 
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("frozen", [pytest.param(False, marks=pytest.mark.soak), True])
 def test_no_rank_outlives_a_server_that_ends_while_it_loads(folders, frozen):
     with subprocess.Popen(serve_command(folders[0], *FLAGS, "--port", 0, "--tp-size", 2)) as server:
         try:

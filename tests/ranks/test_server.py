@@ -109,6 +109,7 @@ def test_an_update_that_one_rank_refuses_changes_none(server, first, tmp_path):
     assert answer(server) == first
 
 
+@pytest.mark.soak
 def test_a_trainer_counts_both_ranks_in_its_group(server, first):
     trainer, name = Trainer(3), "model.layers.0.mlp.down_proj.weight"
     group = {"master_address": "127.0.0.1", "master_port": trainer.port, "rank_offset": 1, "group_name": trainer.name}
