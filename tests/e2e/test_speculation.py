@@ -162,6 +162,22 @@ def test_drafting_goes_on_after_memory_was_released(engine, plain):
     same_answers(engine, plain, SEEDED)
 
 
+@pytest.mark.parametrize(("served_rows", "draft_rows"), [(49152, 49280), (49280, 49152)])
+def test_quantised_models_whose_vocabularies_are_padded_differently(tmp_path, served_rows, draft_rows):
+    config = TINY_LLAMA | {"vocab_size": 49280}
+    weights, folders = random_weights(config), []
+    for rows in (served_rows, draft_rows):
+        own = {name: values[:rows] for name, values in weights.items()}
+        folders.append(write_checkpoint(write_tiny_llama(tmp_path / str(rows)), config | {"vocab_size": rows}, own))
+    flags = {"model_path": str(folders[0]), "quantization": "int4", "kv_cache_dtype": "int8", "threads": 1}
+    drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(folders[1])}
+    with eager_guesses(), headrace.Engine(**flags) as plain, headrace.Engine(**flags, **drafting) as engine:
+        for sampling in (SEEDED | PENALTIES, SEEDED | {"regex": "[a-z ]{500}", "min_new_tokens": 9}):
+            replies = ask(engine, sampling, PROMPTS[:1])
+            assert list(map(answer, replies)) == list(map(answer, ask(plain, sampling, PROMPTS[:1])))
+            assert total(replies, "spec_num_correct_drafts") > 30
+
+
 def test_a_real_model_copies_a_text_in_few_steps(smollm):
     text = "The old mill stands where the river bends, a mile below the village, and its wheel has begun to turn again."
     prompt = f"<|im_start|>user\nRepeat this text.\n\n{text}<|im_end|>\n<|im_start|>assistant\n"

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from transformers import AutoConfig
 
-from headrace.backends.cpu import instruction_sets
 from tests.support.checkpoints import SMOL, random_weights, write_checkpoint
 from tests.support.oracle import PROMPTS, compare, compare_published, load_oracle
-from tests.support.plans import generate, load
+from tests.support.plans import BEST_SETS, generate, load
 
 QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
@@ -35,19 +34,21 @@ VARIANTS = {
 }
 
 PROMPT = np.random.default_rng(0).integers(331, size=100).tolist()
-# Dot products in bfloat16 round activations to three bits fewer than float16 keeps of keys and values.
-BFLOAT16_SLACK = 8 if instruction_sets()[0] == "avx512_bf16" else 1
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def slack(backend):
+    """Dot products in bfloat16 round activations. Their kernels are held to exact sums in tests/backends/cpu."""
+    return 8 if backend.endswith("bf16") else 1
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_random_checkpoint_agrees_with_transformers(tmp_path, config, variant, backend):
+def test_a_random_checkpoint_agrees_with_transformers(tmp_path, config, variant):
     config |= VARIANTS[variant]
-    write_checkpoint(tmp_path, config, random_weights(config), shards=3)
-    errors, shortfalls = compare(load_oracle(tmp_path), load(tmp_path, backend)[0], PROMPT, 20)
-    slack = BFLOAT16_SLACK if backend == "cpu" and config["torch_dtype"] == "bfloat16" else 1
-    assert errors.mean() < 0.004 * slack
-    assert shortfalls.max() < 0.02 * slack
+    oracle = load_oracle(write_checkpoint(tmp_path, config, random_weights(config), shards=3))
+    for backend in ("reference", *BEST_SETS):
+        errors, shortfalls = compare(oracle, load(tmp_path, backend)[0], PROMPT, 20)
+        assert errors.mean() < 0.004 * slack(backend), backend
+        assert shortfalls.max() < 0.02 * slack(backend), backend
 
 
 @pytest.mark.parametrize("variant", ["llama", "llama3-rope", "qwen2", "qwen3-biases-yarn"])
@@ -60,7 +61,8 @@ def test_the_current_spelling_gives_the_same_model(tmp_path, config, variant):
     assert generate(load(tmp_path)[0], PROMPT, 2) == older
 
 
-def test_smollm2_agrees_with_transformers():
-    errors, shortfalls = compare_published(SMOL, PROMPTS[:2])
-    assert errors.mean() < 0.002 * BFLOAT16_SLACK
-    assert shortfalls.max() < 0.05 * BFLOAT16_SLACK
+@pytest.mark.parametrize("backend", BEST_SETS)
+def test_smollm2_agrees_with_transformers(backend):
+    errors, shortfalls = compare_published(SMOL, PROMPTS[:2], backend)
+    assert errors.mean() < 0.002 * slack(backend)
+    assert shortfalls.max() < 0.05 * slack(backend)

@@ -4,10 +4,9 @@ import logging
 import numpy as np
 import pytest
 
-from headrace.backends.cpu import instruction_sets
 from headrace.core.errors import LaunchError
 from tests.support.checkpoints import random_weights, write_checkpoint
-from tests.support.plans import generate, load
+from tests.support.plans import FLOAT32_SET, generate, load
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 KEYS = "model.layers.1.self_attn.k_proj.weight"
@@ -43,14 +42,12 @@ def test_a_head_that_differs_is_not_tied(tmp_path, config, weights, caplog):
     assert "kept apart" in caplog.text
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("backend", ["reference", FLOAT32_SET])
 def test_dtypes_may_be_mixed_even_within_a_fused_matrix(tmp_path, config, weights, backend):
     halves = {name: weights[name].astype(np.float16) for name in (KEYS, HEAD, "model.norm.weight")}
     expected = answer(write_checkpoint(tmp_path, config, widened(weights | halves)), backend, dtype="float32")
     scored, _ = answer(write_checkpoint(tmp_path, config, weights | halves), backend)
-    # Bfloat16 dot products round the activations too.
-    tolerance = 0.05 if backend == "cpu" and instruction_sets()[0] == "avx512_bf16" else 1e-4
-    assert [score.logprob for score in scored] == pytest.approx([score.logprob for score in expected[0]], abs=tolerance)
+    assert [score.logprob for score in scored] == pytest.approx([score.logprob for score in expected[0]], abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """Compares a runner with transformers in float32. `python -m tests.support.oracle MODEL...` prints a table."""
 
 import sys
+from itertools import product
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.plans import generate, load
+from tests.support.plans import BEST_SETS, generate, load
 
 PROMPTS = [
     "A water wheel turns the flow of a river into useful work. The channel that leads water to it is called",
@@ -31,9 +32,9 @@ def compare(oracle, runner, prompt, new_tokens, lease=0):
     return errors, (logprobs.max(-1).values.numpy() - expected)[-new_tokens:]
 
 
-def compare_published(model, prompts):
-    """`compare` on the cpu backend, over several texts. A model with a chat template gets them as questions."""
-    runner, info = load(model, "cpu")
+def compare_published(model, prompts, backend):
+    """`compare` over several texts. A model with a chat template gets them as questions."""
+    runner, info = load(model, backend)
     oracle, tokenizer = load_oracle(info.tokenizer_folder), AutoTokenizer.from_pretrained(info.tokenizer_folder)
     results = []
     for lease, text in enumerate(prompts):
@@ -45,7 +46,7 @@ def compare_published(model, prompts):
 
 
 if __name__ == "__main__":
-    for model in sys.argv[1:]:
-        errors, shortfalls = compare_published(model, PROMPTS)
+    for model, backend in product(sys.argv[1:], BEST_SETS):
+        errors, shortfalls = compare_published(model, PROMPTS, backend)
         same = f"{np.sum(shortfalls == 0)} of {len(shortfalls)}"
-        print(f"| {model} | {len(errors)} | {errors.mean():.4f} | {errors.max():.4f} | {same} |")
+        print(f"| {model} | `{backend}` | {len(errors):,} | {errors.mean():.4f} | {errors.max():.4f} | {same} |")

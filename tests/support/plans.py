@@ -1,5 +1,6 @@
 """Drives a runner with hand-written plans, without a scheduler."""
 
+from headrace.backends.cpu import CpuBackend, instruction_sets
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.config import ServerArgs
 from headrace.core.sampling import LogprobOptions, Sampler
@@ -7,11 +8,18 @@ from headrace.core.step import Scoring, Segment, StepPlan, pages_for
 from headrace.runner.load import load_model
 
 POOL_TOKENS = 2048
+# The best instruction set that keeps activations in float32. Tight tolerances hold only on such a one.
+FLOAT32_SET = next(name for name in instruction_sets() if not name.endswith("bf16"))
+BEST_SETS = list(dict.fromkeys([FLOAT32_SET, instruction_sets()[0]]))
 
 
 def load(model, backend="reference", **args):
+    """`backend` is "reference", an instruction set, or "cpu" for the one that a server would choose."""
     args = ServerArgs(**{"model_path": str(model), "max_total_tokens": POOL_TOKENS} | args)
-    model = load_model(args, ReferenceBackend() if backend == "reference" else None)
+    if backend in instruction_sets():
+        model = load_model(args, CpuBackend(2, backend))
+    else:
+        model = load_model(args, ReferenceBackend() if backend == "reference" else None)
     return model, model.info
 
 
