@@ -106,6 +106,9 @@ def test_an_option_is_refused_by_name(tmp_path, base, refusal, option, value):
         ({f"{AT}layers.0.mlp.up_proj.lora_magnitude_vector": lambda _: np.ones(1)}, "fits no module"),
         ({f"{AT}embed_tokens.lora_embedding_A": lambda _: np.ones(1)}, "embeddings or a head"),
         ({"base_model.model.lm_head.lora_A.weight": lambda _: np.ones(1)}, "embeddings or a head"),
+        ({"lm_head.lora_A.weight": lambda _: np.ones(1)}, "embeddings or a head"),
+        ({f"{AT}embed_tokens.weight": lambda _: np.ones(1)}, "save_embedding_layers=False"),
+        ({LAST.replace("B.", "B.reference."): lambda _: np.ones(1)}, "a folder of its own"),
     ],
 )
 def test_a_tensor_is_refused_by_name(tmp_path, base, refusal, change, words):
@@ -140,6 +143,23 @@ def test_a_path_that_is_no_folder(tmp_path, base, refusal):
     assert "give the folder" in refusal(base / "config.json")
 
 
+def test_a_folder_of_adapters_is_refused_with_their_names(tmp_path, base, refusal):
+    for name in "policy", "checkpoint-500":
+        write_adapter(tmp_path / "run" / name, base)
+    assert "such as checkpoint-500, policy" in refusal(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("usual", "spelt"),
+    [("base_model.model.", ""), (".weight", ".default.weight"), (AT, "_orig_mod.base_model.model._orig_mod.model.")],
+)
+def test_tensors_that_a_trainer_saved_under_their_own_names(tmp_path, base, model, usual, spelt):
+    weights = {name.replace(usual, spelt): values for name, values in adapter_weights(base).items()}
+    set_slot(model, 1, write_adapter(tmp_path / "usual", base))
+    set_slot(model, 2, write_adapter(tmp_path / "spelt", base, weights=weights))
+    assert scores(model, 2) == scores(model, 1)
+
+
 def test_too_little_memory(tmp_path, base, model, monkeypatch):
     def full(*_):
         raise MemoryError
@@ -147,8 +167,8 @@ def test_too_little_memory(tmp_path, base, model, monkeypatch):
     for owner, name, stand_in in (model, "spare_memory", lambda: 1000), (model.backend.ops, "adaptation", full):
         with monkeypatch.context() as patch, pytest.raises(HeadraceError, match="too little memory"):
             patch.setattr(owner, name, stand_in)
-            set_slot(model, 2, write_adapter(tmp_path, base))
-    assert scores(model, 2) == scores(model, 0)
+            set_slot(model, 3, write_adapter(tmp_path, base))
+    assert scores(model, 3) == scores(model, 0)
 
 
 def test_a_config_saved_on_windows_with_options_that_change_nothing(tmp_path, base, model):

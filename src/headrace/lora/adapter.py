@@ -1,7 +1,8 @@
 """Matches an adapter's tensors with the base model's linear modules."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Final
 
 import numpy as np
@@ -13,6 +14,8 @@ from headrace.lora.files import open_adapter
 from headrace.models.held import Held, HeldMatrix
 
 _WRAPPER: Final = "base_model.model."  # what peft puts before a module's name
+# What a model's own `state_dict()` adds to a name: torch.compile's wrapper, and the adapter's name.
+_INFIX: Final = re.compile(r"_orig_mod\.|(?<=\.lora_[AB]\.)[^.]+\.(?=weight$)")
 _ROOTS: Final = ("model.", "bert.")  # before the modules of a model with a head; its adapter fits one without, too
 _VOCABULARY: Final = ("embed_tokens", "lm_head", "word_embeddings", "position_embeddings", "token_type_embeddings")
 _CLASSIFIER: Final = ("pooler.dense", "classifier")
@@ -31,7 +34,9 @@ class Adapter:
     def __init__(self, path: str, held: Mapping[str, Held], max_rank: int) -> None:
         self._path = path
         self._config, self._tensors = open_adapter(path)
-        saved = self._tensors.shapes()
+        shapes = self._tensors.shapes()
+        self._spellings = _by_pefts_names(path, shapes)
+        saved = {name: shapes[spelling] for name, spelling in self._spellings.items()}
         if not any(name.endswith("pooler.dense.weight") for name in held):  # an embedding never goes through it
             saved = {name: shape for name, shape in saved.items() if "pooler.dense." not in name}
         self._root = next((root for root in _ROOTS for name in saved if name.startswith(_WRAPPER + root)), "")
@@ -62,8 +67,13 @@ class Adapter:
         return f"{_WRAPPER}{self._root}{module}.lora_A.weight", f"{_WRAPPER}{self._root}{module}.lora_B.weight"
 
     def _check(self, saved: Mapping[str, tuple[int, ...]]) -> None:
-        for name in sorted(saved.keys() - self._shapes.keys()):
-            if any(f".{module}." in name for module in _VOCABULARY + _CLASSIFIER):
+        for name in sorted(self._spellings[extra] for extra in saved.keys() - self._shapes.keys()):
+            if name.endswith(tuple(f"{module}.weight" for module in _VOCABULARY)):
+                raise AdapterError(
+                    f"{self._path} holds a whole copy of {name}, which an adapter cannot replace; "
+                    "if it was not trained, save again with save_embedding_layers=False"
+                )
+            if any(f".{module}." in f".{name}" for module in _VOCABULARY + _CLASSIFIER):
                 raise AdapterError(f"{self._path} holds {name}, but adapting embeddings or a head is not supported")
             raise AdapterError(f"{self._path} holds {name}, which fits no module of this model in target_modules")
         if not self._shapes:
@@ -73,15 +83,25 @@ class Adapter:
                 raise AdapterError(f"{self._path} has no tensor {name}, although target_modules selects that module")
             if saved[name] != shape:
                 raise AdapterError(
-                    f"{self._path}: {name} has shape {list(saved[name])}, but this model and the rank in "
-                    f"adapter_config.json call for {list(shape)}; was it trained on another base model?"
+                    f"{self._path}: {self._spellings[name]} has shape {list(saved[name])}, but this model and the rank "
+                    f"in adapter_config.json call for {list(shape)}; was it trained on another base model?"
                 )
 
     def _values(self, name: str) -> HostArray:
-        values = self._tensors.read(name, self._shapes[name])
+        values = self._tensors.read(self._spellings[name], self._shapes[name])
         if not np.isfinite(widen(values)).all():
-            raise AdapterError(f"{self._path}: {name} holds values that are not finite")
+            raise AdapterError(f"{self._path}: {self._spellings[name]} holds values that are not finite")
         return values
+
+
+def _by_pefts_names(path: str, spellings: Iterable[str]) -> dict[str, str]:
+    """Transformers and trainers that save tensors themselves spell them otherwise than `PeftModel` does."""
+    found: dict[str, str] = {}
+    for spelling in spellings:
+        other = found.setdefault(_WRAPPER + _INFIX.sub("", spelling).removeprefix(_WRAPPER), spelling)
+        if other != spelling:
+            raise AdapterError(f"{path} holds both {other} and {spelling}; save each adapter in a folder of its own")
+    return found
 
 
 def _bare(name: str) -> str:
