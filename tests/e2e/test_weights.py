@@ -76,6 +76,15 @@ def test_a_stream_runs_through_an_update_and_later_answers_are_a_fresh_servers(t
     assert answer(server) == (192 if pause == "retract" else 0, fresh[1])  # a retraction recomputes the prompt
 
 
+def test_a_server_that_starts_on_random_weights_reports_the_checkpoint_that_it_is_given(trained):
+    _, old, new, fresh = trained
+    with Server(old, "--skip-tokenizer-init", "--load-format", "dummy", "--max-total-tokens", 1024) as server:
+        assert server.http.get("/model_info").json()["load_format"] == "dummy"
+        from_disk(server, new, "1")
+        info = server.http.get("/model_info").json()
+        assert (info["load_format"], info["model_path"], answer(server)) == ("safetensors", str(new), fresh)
+
+
 def test_a_refused_update_is_a_400_and_changes_nothing(trained, tmp_path):
     server, _, new, fresh = trained
     from_disk(server, new, "good")

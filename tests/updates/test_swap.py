@@ -15,6 +15,7 @@ from headrace.engine.launch import make_loop
 from headrace.engine.thread import ThreadEngine
 from headrace.updates.incoming import UpdateError
 from tests.models.gguf.samples import MODELS, sample
+from tests.support.adapters import write_adapter
 from tests.support.rig import generate_req
 from tests.support.server import wait_until
 from tests.updates.rig import EMBEDDING, HEAD, KEY, NEW, NORM, OLD, PROMPT, Engine
@@ -128,9 +129,26 @@ def test_a_bad_checkpoint_changes_nothing(engine, shelf, old_scores):
         (shelf.checkpoint(without(NEW, HEAD)), "no tensor lm_head.weight"),
         (str(truncated.parent), "truncated or damaged"),
         (str(truncated.parent / "absent"), "there is no folder"),
+        (write_adapter(truncated.parent / "adapter", engine.args.model_path), "holds a LoRA adapter"),
     ]:
         assert message in engine.refusal(UpdateFromDiskReq, path, "new")
     assert (engine.scores(), engine.snapshot.weight_version) == (old_scores, "old")
+
+
+def test_a_bad_upload_is_explained_without_its_temporary_path(engine, shelf):
+    wide = Path(shelf.file({NORM: NEW[NORM].astype(np.float64)}))
+    assert engine.refusal(UpdateFromFileReq, str(wide)).startswith(f"{NORM} is F64")
+    wide.write_bytes(wide.read_bytes()[:-1])
+    message = engine.refusal(UpdateFromFileReq, str(wide))
+    assert "not a whole safetensors file" in message and str(wide) not in message
+
+
+def test_no_checkpoint_stays_open_to_keep_its_space_once_deleted(shelf):
+    engine = Engine(shelf)
+    engine.call(UpdateFromDiskReq, shelf.checkpoint(NEW))
+    engine.send_tensors(NEW)
+    folder = Path(engine.args.model_path).parent
+    assert not [path for path in Path("/proc/self/fd").iterdir() if path.resolve().is_relative_to(folder)]
 
 
 def test_a_value_that_the_models_dtype_cannot_hold_changes_nothing(shelf):
@@ -180,7 +198,7 @@ def test_a_gguf_file_is_a_checkpoint_too(shelf, name):
     fresh = engine.scores(prompt)
     engine.send_tensors({each: np.ones(held.shape, np.float32) for each, held in engine.model.weights.held.items()})
     assert engine.scores(prompt) != fresh
-    engine.call(UpdateFromDiskReq, str(sample(name)))
+    assert engine.call(UpdateFromDiskReq, str(sample(name))).document == b"gguf"
     assert engine.scores(prompt) == fresh
 
 

@@ -1,7 +1,7 @@
 """Control work that is too slow to do under the scheduler's lock, written as a generator.
 
 A procedure's own code runs under that lock, so it may use the scheduler and must be quick. It yields what it waits
-for. It returns its reply's message or document, or raises a `HeadraceError` to fail its call alone.
+for. It returns its reply's message, alone or with a document, or raises a `HeadraceError` to fail its call alone.
 """
 
 from collections.abc import Callable, Generator
@@ -19,7 +19,7 @@ class Until(Enum):
 
 
 Steps = Generator[Until | Callable[[], Any], Any, T]
-Procedure = Steps[str | bytes]
+Procedure = Steps[str | tuple[str, bytes]]
 
 
 def offload(work: Callable[[], T]) -> Steps[T]:

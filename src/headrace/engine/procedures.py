@@ -98,10 +98,8 @@ class ProcedureRunner:
             else:
                 wanted = run.procedure.send(done.result() if done else None)
         except StopIteration as end:
-            is_document = isinstance(end.value, bytes)
-            return (
-                ControlReply(run.call, True, "", end.value) if is_document else ControlReply(run.call, True, end.value)
-            )
+            message, document = (end.value, b"") if isinstance(end.value, str) else end.value
+            return ControlReply(run.call, True, message, document)
         except Exception as error:
             return ControlReply(run.call, False, _explain(error))
         self._await(run, wanted)

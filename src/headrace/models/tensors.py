@@ -62,6 +62,8 @@ def weight_files(folder: Path) -> list[str]:
 def absence(folder: Path, file: str) -> LaunchError:
     """Explains why a folder lacks a file that every supported checkpoint has."""
     names = sorted(path.name for path in folder.glob("*"))
+    if "adapter_config.json" in names:
+        return LaunchError(f"{folder} holds a LoRA adapter: give it to --lora-paths or /load_lora_adapter instead")
     foreign = [name for name in names if name.endswith(_FOREIGN_SUFFIXES)]
     if foreign and not any(name.endswith(".safetensors") for name in names):
         return LaunchError(f"{folder} holds {foreign[0]}, but only safetensors and GGUF checkpoints are supported")

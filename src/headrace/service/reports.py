@@ -58,7 +58,7 @@ class Reports:
             "is_generation": model.embedding is None,
             "preferred_sampling_params": self._args.preferred_sampling_params or None,
             "weight_version": self._dispatcher.snapshot.weight_version,
-            "load_format": model.load_format,
+            "load_format": self._weights.load_format,
             **self._parsers,
             "disaggregation_mode": "null",
             "has_image_understanding": False,

@@ -20,6 +20,7 @@ class Weights:
 
     def __init__(self, model_path: str, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
         self.model_path = model_path  # the latest that came from disk
+        self.load_format = dispatcher.engine.info.model.load_format
         self._dispatcher = dispatcher
         self._check_accepting = check_accepting
         self._arriving: set[Parcel] = set()
@@ -47,7 +48,7 @@ class Weights:
     async def from_disk(self, update: requests.DiskUpdate) -> ControlReply:
         def follow(reply: asyncio.Future[ControlReply]) -> None:
             if reply.result().success:
-                self.model_path = update.model_path
+                self.model_path, self.load_format = update.model_path, reply.result().document.decode()
 
         reply = self._ask(lambda call: calls.UpdateFromDiskReq(call, update.model_path, *update.effects))
         reply.add_done_callback(follow)

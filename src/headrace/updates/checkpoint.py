@@ -12,6 +12,7 @@ from headrace.models.architecture import Architecture
 from headrace.models.checkpoint import open_checkpoint
 from headrace.runner.model import LoadedModel
 from headrace.updates.incoming import Incoming, UpdateError
+from headrace.updates.pending import PendingUpdate
 
 # Each library and format spells these in its own way, so they are compared by their effect or not at all.
 _RESPELLED: Final = frozenset({
@@ -20,8 +21,8 @@ _RESPELLED: Final = frozenset({
 })  # fmt: skip
 
 
-def in_checkpoint(path: str, args: ServerArgs, model: LoadedModel) -> list[Incoming]:
-    """Every tensor that the model holds. As at launch, the config is overridden and other tensors are left out."""
+def add_checkpoint(update: PendingUpdate, path: str, args: ServerArgs, model: LoadedModel) -> str:
+    """Returns its format. As at launch, the config is overridden, and tensors that the model lacks are left out."""
     revision = args.revision if path == args.model_path else None
     checkpoint = open_checkpoint(structs.replace(args, model_path=path, revision=revision, load_format="auto"))
     ours, theirs = _settings(model.config.architecture), _settings(checkpoint.config.architecture)
@@ -34,7 +35,10 @@ def in_checkpoint(path: str, args: ServerArgs, model: LoadedModel) -> list[Incom
     found = {held[name] for name in shapes}
     # What remains is absent, and reading it fails, unless the format gives it a default.
     shapes |= {name: target.shape for name, target in held.items() if target not in found}
-    return [Incoming(name, shape, partial(tensors.read, name, shape)) for name, shape in shapes.items()]
+    update.add(
+        (Incoming(name, shape, partial(tensors.read, name, shape)) for name, shape in shapes.items()), keep=False
+    )
+    return checkpoint.format
 
 
 def _settings(architecture: Architecture) -> Iterator[tuple[str, Any]]:

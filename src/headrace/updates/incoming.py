@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from headrace.backends.ops import HostArray, HostMatrix
-from headrace.core.errors import HeadraceError
+from headrace.core.errors import HeadraceError, LaunchError
 from headrace.models.tensors import Safetensors
 
 Bytes = NDArray[np.uint8]
@@ -39,8 +39,19 @@ class Incoming(Struct, frozen=True):
 
 
 def in_file(path: Path) -> list[Incoming]:
-    file = Safetensors(path.parent, [path.name])
-    return [Incoming(name, shape, partial(file.read, name, shape)) for name, shape in file.shapes().items()]
+    """Errors leave out its path, which is a temporary one that the sender has never seen."""
+    try:
+        file = Safetensors(path.parent, [path.name])
+    except LaunchError as error:
+        raise UpdateError(f"the tensors are not a whole safetensors file: {error.__cause__ or error}") from error
+
+    def load(name: str, shape: tuple[int, ...]) -> HostArray:
+        try:
+            return file.read(name, shape)
+        except LaunchError as error:
+            raise UpdateError(str(error).removeprefix(f"{path}: ")) from error
+
+    return [Incoming(name, shape, partial(load, name, shape)) for name, shape in file.shapes().items()]
 
 
 def in_bytes(name: str, dtype: str, shape: tuple[int, ...], data: Bytes) -> Incoming:

@@ -12,12 +12,12 @@ import msgspec
 from headrace.core import weight_calls as calls
 from headrace.core.config import ServerArgs
 from headrace.core.messages import ControlCall, RelabelReq
-from headrace.core.procedure import Procedure, Until, offload
+from headrace.core.procedure import Procedure, Steps, Until, offload
 from headrace.models.held import HeldMatrix
 from headrace.runner.model import LoadedModel
 from headrace.scheduler.scheduler import Scheduler
 from headrace.updates.bracket import Bracket
-from headrace.updates.checkpoint import in_checkpoint
+from headrace.updates.checkpoint import add_checkpoint
 from headrace.updates.groups import Groups
 from headrace.updates.incoming import Incoming, UpdateError, in_file
 from headrace.updates.memory import Occupation
@@ -86,12 +86,12 @@ class WeightUpdates:
     def _from_disk(self, call: calls.UpdateFromDiskReq) -> Procedure:
         yield Until.ALONE
         update = PendingUpdate(self._model.weights)
-        yield from offload(lambda: update.add(in_checkpoint(call.model_path, self._args, self._model), keep=False))
+        load_format = yield from offload(partial(add_checkpoint, update, call.model_path, self._args, self._model))
         update.end_with(call.weight_version, call.abort_all)
-        reply = yield from self._apply(update)
+        message = yield from self._apply(update)
         if self._bracket and self._bracket.holds_tensors:
             self._bracket.spoil("an update from disk came in between")
-        return reply
+        return message, load_format.encode()
 
     def _from_tensors(self, call: TensorCall, source: Source) -> Procedure:
         yield Until.ALONE
@@ -127,7 +127,7 @@ class WeightUpdates:
         update.end_with(call.weight_version, call.abort_all)
         return (yield from self._apply(update))
 
-    def _apply(self, update: PendingUpdate) -> Procedure:
+    def _apply(self, update: PendingUpdate) -> Steps[str]:
         self._occupation.require_weights()
         count = len(update)
         yield from swap(self._model, self._scheduler, update)
@@ -142,7 +142,7 @@ class WeightUpdates:
     def _read(self, name: str, count: int) -> Procedure:
         yield Until.ALONE
         self._occupation.require_weights()
-        return (yield from offload(partial(self._first_values, name, count)))
+        return "", (yield from offload(partial(self._first_values, name, count)))
 
     def _first_values(self, name: str, count: int) -> bytes:
         held = find_held(self._model.weights.held, name)
