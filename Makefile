@@ -12,6 +12,8 @@ COMPILER := $(if $(filter default,$(origin CXX)),c++,$(CXX))
 NATIVE := $(shell find native -not -name '.*')
 # An editable install remembers each module's file, which goes stale when a module becomes a package.
 PACKAGES := $(shell find src -name __init__.py)
+# A file's tests share servers, so they stay in one process. More than four would only fight over the cores.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -27,11 +29,11 @@ serve: install
 install: $(VENV)/.installed
 
 test: install $(VENV)/.dev-installed
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # On a GPU if there is one, else in Triton's interpreter. QUICK=1 runs the part that CI does.
 test-cuda: install $(VENV)/.cuda-installed
-	$(BIN)/pytest tests/backends/cuda $(if $(QUICK),-m 'not slow') $(ARGS)
+	$(if $(QUICK),$(PYTEST) -m 'not slow',$(BIN)/pytest) tests/backends/cuda $(ARGS)
 
 bench-cuda: install $(VENV)/.cuda-installed
 	@$(BIN)/python -m benchmarks.cuda
