@@ -76,7 +76,7 @@ class Scores:
 
 def _with_rest(logprobs: NDArray[np.float32]) -> NDArray[np.float64]:
     listed = np.exp(logprobs, dtype=np.float64)
-    shares = np.append(listed, max(1 - listed.sum(), 1e-6))  # rounding can leave the rest nothing
+    shares: NDArray[np.float64] = np.append(listed, max(1 - listed.sum(), 1e-6))  # rounding can leave nothing
     return shares / float(shares.sum())
 
 

@@ -110,7 +110,7 @@ class _Divided(Rope, frozen=True, kw_only=True):
     def _stretch(self, plain: Frequencies) -> Frequencies:
         if len(self.divisors) != len(plain):
             raise LaunchError(f"rope_freqs has {len(self.divisors)} values, but a head has {len(plain)} pairs")
-        return (plain / np.array(self.divisors)).astype(np.float32)
+        return np.asarray(plain / np.array(self.divisors), np.float32)
 
 
 def _ramp(values: Frequencies, start: float, end: float) -> Frequencies:

@@ -46,7 +46,7 @@ class CpuWeights:
 
     def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LowRank | None]) -> Change:
         packed = cast(native.Matrix, matrix)
-        pairs = [pair and self._low_rank(pair, band) for pair, band in zip(parts, packed.bands, strict=True)]
+        pairs = [self._low_rank(pair, band) if pair else None for pair, band in zip(parts, packed.bands, strict=True)]
         return partial(packed.set_adapter, slot, pairs)
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> NDArray[np.float32]:

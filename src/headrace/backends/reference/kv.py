@@ -40,4 +40,5 @@ class Int8Kv(Kv):
 
     def _rounded(self, heads: Floats) -> Floats:
         unit: Floats = np.abs(heads).max(axis=-1, keepdims=True) / 127 + 1e-20
-        return np.rint(heads / unit) * unit
+        rounded: Floats = np.rint(heads / unit) * unit
+        return rounded
