@@ -54,7 +54,7 @@ HEADRACE_INLINE void fetch_outputs(const MatmulTask& task, Index first_row, Inde
 // over panels that stay in cache, and between them fetch the next task's at an even pace.
 template <int MostRows, class Meet>
 HEADRACE_INLINE void sweep(const MatmulTask& task, Meet meet) {
-  constexpr Index kStreamAhead = 1024;
+  constexpr Index kStreamAhead = 64 * kLineBytes;
   const Tiles input = task.input;
   const Index tiles = task.end_tile - task.first_tile;
   const Index share = ceil_div(task.panel_bytes, tiles), pace = ceil_div(kCacheLine, tiles);

@@ -8,11 +8,27 @@ KvPool::KvPool(Index layers, Heads heads, Index pages, bool int8)
       pages_(pages),
       int8_(int8),
       units_(checked_size() * sizeof(PageUnits)),
-      numbers_(checked_size() * page_bytes() + kSlack * sizeof(float)) {}
+      numbers_(checked_size() * page_bytes() + kSlack * sizeof(float)),
+      touched_(ceil_div(pages, kSlabPages)) {}
 
 KvPages KvPool::of(Index layer, Index head) const {
   const Index first = (layer * heads_.kv + head) * kSlabPages;
   return {numbers_.as<std::byte>() + first * page_bytes(), units_.as<PageUnits>() + first, page_bytes(), int8_};
+}
+
+void KvPool::touch(std::span<const Query> tokens, ThreadPool& pool) const {
+  const Index slab_bytes = slab_size() * page_bytes();
+  std::vector<std::pair<Index, Index>> stretches;  // each within a huge page
+  for (const Query& token : tokens) {
+    const Index slab = token.pages[token.position / kPageTokens] / slab_size();
+    if (touched_[slab]) continue;
+    touched_[slab] = true;
+    for (Index start = slab * slab_bytes, end = start + slab_bytes; start < end; start = stretches.back().second) {
+      stretches.emplace_back(start, std::min(end, round_up(start + 1, kHugePage)));
+    }
+  }
+  pool.run(std::ssize(stretches),
+           [&](Index task, int) { numbers_.touch(stretches[task].first, stretches[task].second); });
 }
 
 Index KvPool::checked_size() const {

@@ -1,6 +1,10 @@
 #pragma once
 
+#include <span>
+#include <vector>
+
 #include "runtime/memory.h"
+#include "runtime/thread_pool.h"
 
 namespace headrace {
 
@@ -22,6 +26,10 @@ class KvPool {
   KvPages of(Index layer, Index head) const;
   Index offset(Index page) const { return page / kSlabPages * slab_size() + page % kSlabPages; }
 
+  // Has the system back the slabs that these tokens are the first to use. Left to the stores, one thread would clear
+  // each huge page while the others wait for it.
+  void touch(std::span<const Query> tokens, ThreadPool& pool) const;
+
  private:
   Index page_bytes() const { return 2 * kPageTokens * heads_.size * (int8_ ? 1 : 2); }
   Index slab_size() const { return layers_ * heads_.kv * kSlabPages; }
@@ -32,6 +40,7 @@ class KvPool {
   Index pages_;
   bool int8_;
   Mapping units_, numbers_;
+  mutable std::vector<bool> touched_;  // for each slab
 };
 
 }  // namespace headrace

@@ -66,6 +66,20 @@ void Linear::run(const Workspace& space, const Step& step) const {
   run_rows(space, step, 0, step.rows(input->extent()));
 }
 
+Foresight Linear::foresight() const {
+  const auto address = [](const std::byte* panel) { return reinterpret_cast<std::uintptr_t>(panel); };
+  const std::vector<BandRef>& bands = weight->bands();
+  const bool gated = weight->gated();
+  Foresight foresight;
+  for (Index i = 0; i < std::min<Index>(gated ? 1 : std::ssize(bands), Foresight::kMostStrips); ++i) {
+    const Band& band = *bands[i];
+    const Index panels = strip_panels(band, gated);
+    const std::byte* second = gated ? bands[1]->panel(0) : band.panel(panels);
+    foresight.strips[i] = {address(band.panel(0)), address(second), panels * band.panel_bytes()};
+  }
+  return foresight;
+}
+
 void Linear::run_rows(const Workspace& space, const Step& step, Index first, Index rows) const {
   if (rows == 0) return;
   const Kernels& kernels = space.device->kernels;

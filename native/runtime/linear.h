@@ -15,6 +15,8 @@ struct Linear {
   void check(const Workspace&) const;
   void run(const Workspace&, const Step&) const;
 
+  Foresight foresight() const;
+
   // For an output that holds only some rows: `run_rows` reads `rows` rows from `first` on, and writes them at its top.
   void check_inputs(const Workspace&) const;
   void run_rows(const Workspace&, const Step&, Index first, Index rows) const;

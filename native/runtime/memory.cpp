@@ -9,7 +9,6 @@
 namespace headrace {
 namespace {
 
-constexpr Index kHugePage = 2 << 20;
 constexpr Index kArenaBytes = 128 << 20;
 constexpr Index kAlignment = 128;
 
@@ -29,6 +28,11 @@ Mapping::Mapping(Index bytes) {
 #ifdef MADV_HUGEPAGE
   madvise(start_, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 #endif
+}
+
+void Mapping::touch(Index start, Index end) const {
+  constexpr Index kSmallestPage = 4096;
+  for (; start < end; start += kSmallestPage) __atomic_fetch_or(as<volatile char>() + start, 0, __ATOMIC_RELAXED);
 }
 
 std::shared_ptr<std::byte> Arena::allocate(Index bytes) {

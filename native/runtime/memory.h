@@ -8,6 +8,8 @@
 
 namespace headrace {
 
+constexpr Index kHugePage = 2 << 20;
+
 // Zeroed memory that costs nothing until it is touched, on huge pages where the system has them.
 class Mapping {
  public:
@@ -17,6 +19,9 @@ class Mapping {
   T* as() const {
     return reinterpret_cast<T*>(start_);
   }
+
+  // Changes no byte, even if another thread is writing there.
+  void touch(Index start, Index end) const;
 
  private:
   std::shared_ptr<void> region_;

@@ -24,7 +24,15 @@ void Pass::run(const Step& step) const {
   for (const Operation& operation : body_) {
     if (const AddEmbedding* add = std::get_if<AddEmbedding>(&operation)) add->check(step);
   }
-  for (const Operation& operation : body_) std::visit([&](const auto& each) { each.run(space_, step); }, operation);
+  space_.kv.touch(step.queries(Extent::kTokens), space_.device->pool);
+  const auto end = body_.end();
+  for (auto operation = body_.begin(), linear = operation; operation != end; ++operation) {
+    if (operation == linear) {
+      linear = std::find_if(operation + 1, end, [](const Operation& each) { return std::get_if<Linear>(&each); });
+      space_.device->pool.foresee(linear == end ? Foresight{} : std::get<Linear>(*linear).foresight());
+    }
+    std::visit([&](const auto& each) { each.run(space_, step); }, *operation);
+  }
 }
 
 Program::Program(Workspace space, std::vector<Operation> body, BufferRef hidden, MatrixRef head, VectorRef bias)

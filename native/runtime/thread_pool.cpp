@@ -26,12 +26,13 @@ void pause_core() {
 }  // namespace
 
 template <class Condition>
-void Signal::await(Condition holds) {
+void Signal::await(Condition holds, Fetcher& meanwhile) {
   if (holds()) return;
   const auto deadline = Clock::now() + kPatience;
   do {
     for (int i = 0; i < kPausesPerYield; ++i) {
       if (holds()) return;
+      meanwhile.fetch_some();
       pause_core();
     }
     // The thread that we wait for may be waiting for this core.
@@ -50,7 +51,7 @@ void Signal::notify() {
   wake_.notify_all();
 }
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads) : callers_fetcher_(0, threads) {
   require(threads >= 1 && threads <= kMostThreads, "threads must be between 1 and 4096");
   shares_ = std::vector<Share>(threads);
   try {
@@ -70,11 +71,17 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
+void ThreadPool::foresee(const Foresight& foresight) {
+  const std::lock_guard lock(one_loop_);
+  next_foresight_ = foresight;
+}
+
 void ThreadPool::run(Index count, const void* body, Call call) {
   if (count == 0) return;
   const std::lock_guard lock(one_loop_);
   body_ = body;
   call_ = call;
+  foresight_ = next_foresight_;
   unfinished_.store(count, std::memory_order_relaxed);
   const auto boundary = [&](int thread) { return static_cast<std::uint32_t>(ceil_div(count * thread, threads())); };
   for (int thread = 0; thread < threads(); ++thread) {
@@ -82,21 +89,22 @@ void ThreadPool::run(Index count, const void* body, Call call) {
   }
   ++loops_;
   started_.notify();
-  work(0);
-  finished_.await([&] { return unfinished_ == 0; });
+  work(0, callers_fetcher_);
+  finished_.await([&] { return unfinished_ == 0; }, callers_fetcher_);
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
 void ThreadPool::serve(int thread) {
+  Fetcher fetcher(thread, threads());
   for (std::uint64_t seen = 0;;) {
-    started_.await([&] { return loops_ != seen; });
+    started_.await([&] { return loops_ != seen; }, fetcher);
     seen = loops_;
     if (stopping_) return;
-    work(thread);
+    work(thread, fetcher);
   }
 }
 
-void ThreadPool::work(int thread) {
+void ThreadPool::work(int thread, Fetcher& fetcher) {
   Index done = 0;
   for (int i = 0; i < threads(); ++i) {
     std::atomic<Range>& share = shares_[(thread + i) % threads()].range;
@@ -108,7 +116,9 @@ void ThreadPool::work(int thread) {
       range = rest;
     }
   }
-  if (done > 0 && unfinished_.fetch_sub(done) == done) finished_.notify();
+  if (done == 0) return;
+  fetcher.follow(foresight_);
+  if (unfinished_.fetch_sub(done) == done) finished_.notify();
 }
 
 void ThreadPool::execute(Index task, int thread) {

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "runtime/common.h"
+#include "runtime/foresight.h"
 
 namespace headrace {
 
@@ -15,7 +15,7 @@ namespace headrace {
 class Signal {
  public:
   template <class Condition>
-  void await(Condition holds);
+  void await(Condition holds, Fetcher& meanwhile);
   void notify();  // after the condition has changed
 
  private:
@@ -34,6 +34,9 @@ class ThreadPool {
   ~ThreadPool();
 
   int threads() const { return static_cast<int>(shares_.size()); }
+
+  // For the waits during and after the next loops.
+  void foresee(const Foresight& foresight);
 
   // Calls `body(task, thread)` for each task below `count`, and rethrows the first exception.
   template <class Body>
@@ -56,7 +59,7 @@ class ThreadPool {
 
   void run(Index count, const void* body, Call call);
   void serve(int thread);
-  void work(int thread);
+  void work(int thread, Fetcher& fetcher);
   void execute(Index task, int thread);
   void stop();
 
@@ -69,10 +72,13 @@ class ThreadPool {
   // A thread reads the loop only while it holds one of its tasks.
   alignas(kApart) const void* body_ = nullptr;
   Call call_ = nullptr;
+  Foresight foresight_;
   std::atomic<std::uint64_t> loops_ = 0;
   std::atomic<bool> stopping_ = false;
   alignas(kApart) std::atomic<Index> unfinished_ = 0;
   alignas(kApart) std::mutex one_loop_;
+  Foresight next_foresight_;
+  Fetcher callers_fetcher_;
 };
 
 }  // namespace headrace
