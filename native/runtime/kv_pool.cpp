@@ -34,7 +34,8 @@ KvPool::KvPool(Index layers, Heads heads, Index pages, bool int8)
       pages_(pages),
       int8_(int8),
       units_(checked_size() * sizeof(PageUnits)),
-      numbers_(checked_size() * page_bytes() + kSlack * sizeof(float)) {}
+      numbers_(checked_size() * page_bytes() + kSlack * sizeof(float)),
+      touched_(ceil_div(pages, kSlabPages)) {}
 
 KvPages KvPool::of(Index layer, Index head) const {
   const Index first = (layer * heads_.kv + head) * kSlabPages;
@@ -73,6 +74,21 @@ void KvPool::write(std::span<const std::int32_t> pages, std::span<const std::uin
     keep_values_finite(units);
     std::memcpy(numbers, &bytes[place + sizeof units], page_bytes());
   });
+}
+
+void KvPool::touch(std::span<const Query> tokens, ThreadPool& pool) const {
+  const Index slab_bytes = slab_size() * page_bytes();
+  std::vector<std::pair<Index, Index>> stretches;  // each within a huge page
+  for (const Query& token : tokens) {
+    const Index slab = token.pages[token.position / kPageTokens] / slab_size();
+    if (touched_[slab]) continue;
+    touched_[slab] = true;
+    for (Index start = slab * slab_bytes, end = start + slab_bytes; start < end; start = stretches.back().second) {
+      stretches.emplace_back(start, std::min(end, round_up(start + 1, kHugePage)));
+    }
+  }
+  pool.run(std::ssize(stretches),
+           [&](Index task, int) { numbers_.touch(stretches[task].first, stretches[task].second); });
 }
 
 Index KvPool::checked_size() const {

@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "runtime/memory.h"
+#include "runtime/thread_pool.h"
 
 namespace headrace {
 
@@ -30,6 +32,10 @@ class KvPool {
   void read(std::span<const std::int32_t> pages, Index tokens, std::span<std::uint8_t> bytes) const;
   void write(std::span<const std::int32_t> pages, std::span<const std::uint8_t> bytes) const;
 
+  // Has the system back the slabs that these tokens are the first to use. Left to the stores, one thread would clear
+  // each huge page while the others wait for it.
+  void touch(std::span<const Query> tokens, ThreadPool& pool) const;
+
  private:
   // Calls `body(index in pages, units, numbers, place in the bytes)` for each layer and head of each page.
   template <class Body>
@@ -44,6 +50,7 @@ class KvPool {
   Index pages_;
   bool int8_;
   Mapping units_, numbers_;
+  mutable std::vector<bool> touched_;  // for each slab
 };
 
 }  // namespace headrace

@@ -22,6 +22,7 @@ class Weights:
     def __init__(self, args: ServerArgs, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
         self.model_path = args.model_path  # the latest that came from disk
         self._args = args
+        self.load_format = dispatcher.replicas[0].engine.info.model.load_format
         self._dispatcher = dispatcher
         self._check_accepting = check_accepting
         self._arriving: set[Parcel] = set()
@@ -49,7 +50,7 @@ class Weights:
     async def from_disk(self, update: requests.DiskUpdate) -> ControlReply:
         def follow(reply: asyncio.Future[ControlReply]) -> None:
             if reply.result().success:
-                self.model_path = update.model_path
+                self.model_path, self.load_format = update.model_path, reply.result().document.decode()
 
         reply = self._ask(lambda call: calls.UpdateFromDiskReq(call, update.model_path, *update.effects))
         reply.add_done_callback(follow)
