@@ -5,6 +5,7 @@ import pytest
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import ContinueReq, FlushReq, PauseReq, WeightSpan
 from headrace.core.sampling import LogprobOptions
+from headrace.disaggregation.side import PATIENCE
 from headrace.scheduler.request_list import ListError
 from tests.support.pair import Pair
 from tests.support.rig import tokens
@@ -136,6 +137,22 @@ def test_a_paused_prefill_worker_sends_every_page_again():
     pair.prefill.send(ContinueReq(2))
     pair.finish()
     assert (reply.ending.prefill_spans, pair.decode.snapshot.totals.prefill_tokens) == ([WeightSpan("v2", 0, 100)], 0)
+
+
+def test_a_long_pause_times_nobody_out():
+    pair = Pair()
+    _, reply = pair.submit(tokens(40))
+    lonely = pair.to_decode(pair.spec(tokens(40)))
+    for call in PauseReq(0, "retract"), ContinueReq(1):
+        for rig in pair.prefill, pair.decode:
+            rig.send(call)
+            rig.turn()
+            rig.now += PATIENCE * (1.9 if rig.snapshot.paused else 0.5)
+        pair.run()
+    assert (len(reply.tokens), lonely.ending) == (4, None)
+    pair.decode.now += PATIENCE
+    pair.finish()
+    assert lonely.ending.reason.status == 500
 
 
 def test_a_decode_worker_speculates_over_received_kv():

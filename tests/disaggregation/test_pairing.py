@@ -5,12 +5,11 @@ from msgspec import structs
 
 from headrace.core.constraint import Grammar
 from headrace.core.list_kind import ListKind, Load
-from headrace.core.messages import Bootstrap, ReachedLength, Transferred
+from headrace.core.messages import ReachedLength, Transferred
 from headrace.core.sampling import LogprobOptions, TokenLogprob
 from headrace.disaggregation.decode import NO_SPANS
 from headrace.disaggregation.peer_messages import Handover, Offer
 from headrace.disaggregation.prefill import NOT_TWINS, ROOM_TAKEN
-from headrace.disaggregation.side import PROBE_HOST
 from tests.sim.model import VOCAB, FakeConstraint
 from tests.sim.network import PAGE_BYTES
 from tests.support.pair import Pair
@@ -78,10 +77,9 @@ def test_either_grammar_may_compile_last(last):
     assert [token % 2 for token in reply.tokens] == [1, 0, 1, 0]
 
 
-@pytest.mark.parametrize("bootstrap", [None, Bootstrap(PROBE_HOST, 0, 0)])
-def test_either_worker_serves_a_request_without_a_twin(bootstrap):
+def test_either_worker_serves_a_request_without_a_twin():
     pair = Pair()
-    replies = pair.submit(tokens(20), 5, bootstrap=bootstrap)
+    replies = pair.submit(tokens(20), 5, bootstrap=None)
     pair.finish()
     assert ([len(reply.tokens) for reply in replies], pair.network.ends) == ([5, 5], [])
 

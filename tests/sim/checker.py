@@ -8,7 +8,6 @@ from headrace.core.kv_events import CacheCleared, PageEvicted, PageStored
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, ReachedLength, WeightSpan
 from headrace.core.step import PAGE_TOKENS, pages_for
-from headrace.disaggregation.side import needing_peer
 from tests.sim.model import Alone
 
 
@@ -53,7 +52,7 @@ class Checker:
         self._every_page = list(range(self._limits.max_total_tokens // PAGE_TOKENS))
 
     def expect(self, spec):
-        self.live[spec.serial] = reply = Reply(spec, self._half if needing_peer(spec.bootstrap) else None)
+        self.live[spec.serial] = reply = Reply(spec, self._half if spec.bootstrap else None)
         reply.arrived_at = self._clock()
         return reply
 

@@ -17,12 +17,11 @@ from headrace.disaggregation.directory import Directory
 from headrace.disaggregation.handover import misfit
 from headrace.disaggregation.links import Landing, LinkEvent, LinkLost, Received, Transport
 from headrace.disaggregation.peer_messages import Ask, Cancel, Handover, Misplaced, Offer, PeerMessage, Pull, Refuse
-from headrace.disaggregation.side import PATIENCE, Side, cause_of, digest_of, ended_by, needing_peer
+from headrace.disaggregation.side import PATIENCE, Side, cause_of, digest_of, ended_by
 from headrace.scheduler.memory import lease_of
 from headrace.scheduler.progress import extend
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduler import Scheduler
-from headrace.scheduler.timeouts import Timeout
 
 TIMED_OUT: Final = Aborted(f"The request's KV did not come from its prefill worker within {PATIENCE:g} s.", 500)
 NO_SPANS: Final = Aborted("--enable-prefill-weight-versions is set on the decode worker and not on its peer.", 500)
@@ -41,7 +40,7 @@ class Incoming(Struct, eq=False):
 
 class Decode(Side):
     def __init__(self, scheduler: Scheduler, transport: Transport, vocab_size: int, after_prefill: bool) -> None:
-        super().__init__(scheduler, transport)
+        super().__init__(scheduler, transport, TIMED_OUT)
         self._vocab_size = vocab_size
         self._after_prefill = after_prefill
         self._directory = Directory(transport)
@@ -49,7 +48,6 @@ class Decode(Side):
         self._transfers: dict[int, Incoming] = {}  # by number; kept after the handover, which a `Cancel` may follow
         self._awaited: dict[int, Incoming] = {}  # by serial, until the handover
         self._secret = secrets.token_hex()  # makes namespaces that no client can name
-        self._timeout = Timeout(PATIENCE, lambda req: req.serial in self._awaited, TIMED_OUT)
 
     def advance(self) -> None:
         super().advance()
@@ -58,11 +56,11 @@ class Decode(Side):
 
     def queue_for(self, req: Request) -> RequestList:
         transfer = self._awaited.get(req.serial)
-        is_ready = transfer.offered if transfer else not needing_peer(req.spec.bootstrap)
+        is_ready = transfer.offered if transfer else not req.spec.bootstrap
         return self._lists.waiting if is_ready else self._lists.prealloc
 
     def arrived(self, req: Request) -> None:
-        if not (bootstrap := needing_peer(req.spec.bootstrap)):
+        if not (bootstrap := req.spec.bootstrap):
             return
         if options := req.spec.logprobs:  # the prefill worker's reply scores the prompt
             req.spec = structs.replace(req.spec, logprobs=structs.replace(options, prompt_start=None))
@@ -74,7 +72,7 @@ class Decode(Side):
         self._ask(transfer)
 
     def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
-        if bootstrap := needing_peer(bootstrap):
+        if bootstrap:
             self._transport.send(self._directory.link_for(bootstrap), Refuse(bootstrap.room, cause_of(reason)))
 
     def takes_admitted(self, req: Request) -> bool:
@@ -98,6 +96,9 @@ class Decode(Side):
         for req in list(self._lists.receiving):
             self._scheduler.admission.retract(req)
         move(list(self._lists.retracted), self._lists.retracted, self._lists.held)
+
+    def _awaits_handover(self, req: Request) -> bool:
+        return req.serial in self._awaited
 
     def _resuming(self) -> RequestList:
         return self._lists.held if self._scheduler.halted else self._lists.retracted

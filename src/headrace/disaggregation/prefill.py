@@ -10,12 +10,11 @@ from headrace.disaggregation.links import LinkEvent, LinkLost, PagesSent, Receiv
 from headrace.disaggregation.outgoing import Outgoing
 from headrace.disaggregation.peer_messages import Ask, Cancel, Misplaced, Pull, Refuse
 from headrace.disaggregation.rooms import EarlyAsks, Farewells, Peer
-from headrace.disaggregation.side import PATIENCE, Side, cause_of, digest_of, ended_by, needing_peer
+from headrace.disaggregation.side import PATIENCE, Side, cause_of, digest_of, ended_by
 from headrace.scheduler.progress import extend
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.role import Draw
 from headrace.scheduler.scheduler import Scheduler
-from headrace.scheduler.timeouts import Timeout
 
 ROOM_TAKEN: Final = Aborted("Another request is using this bootstrap_room.", 400)
 NOT_TWINS: Final = Aborted("The two workers got different prompts or adapters for this bootstrap_room.", 400)
@@ -25,7 +24,7 @@ TIMED_OUT: Final = Aborted(f"No decode worker took the request's KV within {PATI
 
 class Prefill(Side):
     def __init__(self, scheduler: Scheduler, transport: Transport, attempts: int = 0, replicas: int = 1) -> None:
-        super().__init__(scheduler, transport)
+        super().__init__(scheduler, transport, TIMED_OUT)
         self._replicas = replicas
         self._transfers: dict[int, Outgoing] = {}  # by serial
         self._by_room: dict[int, Outgoing] = {}
@@ -33,18 +32,16 @@ class Prefill(Side):
         self._early_asks = EarlyAsks()
         self._ended_here = Farewells(scheduler.clock)
         self._ended_there = Farewells(scheduler.clock)
-        self._timeout = Timeout(PATIENCE, lambda req: req.serial in self._transfers, TIMED_OUT)
         self.claims = Claims(scheduler, self._transfers, attempts)
 
-    def advance(self) -> None:
-        super().advance()
+    def arrange(self) -> None:
         self.claims.arrange()
 
     def queue_for(self, req: Request) -> RequestList:
-        return self._lists.bootstrap if needing_peer(req.spec.bootstrap) else self._lists.waiting
+        return self._lists.bootstrap if req.spec.bootstrap else self._lists.waiting
 
     def arrived(self, req: Request) -> None:
-        if not (bootstrap := needing_peer(req.spec.bootstrap)):
+        if not (bootstrap := req.spec.bootstrap):
             return
         room = bootstrap.room
         if room in self._by_room:
@@ -64,7 +61,7 @@ class Prefill(Side):
             self._pair(transfer, *self._early_asks.take(room))
 
     def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
-        if not (bootstrap := needing_peer(bootstrap)) or bootstrap.room in self._by_room:
+        if not bootstrap or bootstrap.room in self._by_room:
             return
         if self._early_asks.has(bootstrap.room):
             self._cancel(self._early_asks.take(bootstrap.room)[0], reason)
@@ -96,14 +93,16 @@ class Prefill(Side):
             else:
                 self._scheduler.admission.retract(req)
 
+    def _awaits_handover(self, req: Request) -> bool:
+        return req.serial in self._transfers
+
     def _handle(self, event: LinkEvent) -> None:
         match event:
             case Received(link, Ask() as ask):
                 self._asked(Peer(link, ask.transfer), ask)
             case Received(link, Pull(number)):
                 if (transfer := self._by_peer.get(Peer(link, number))) and transfer.offered and not transfer.pulled:
-                    transfer.pulled = True
-                    transfer.proceed(self._lists.require(transfer.serial), self._transport)
+                    self._pulled(transfer)
             case Received(link, Cancel(number, cause)):
                 self._peer_left(Peer(link, number), ended_by("decode", cause))
             case Received(_, Refuse(room, cause)):
@@ -140,6 +139,12 @@ class Prefill(Side):
             transfer.proceed(self._lists.require(transfer.serial), self._transport)
         else:
             self._abort(transfer.serial, NOT_TWINS)
+
+    def _pulled(self, transfer: Outgoing) -> None:
+        req, transfer.pulled = self._lists.require(transfer.serial), True
+        if req in self._lists.bootstrap:
+            move([req], self._lists.bootstrap, self._lists.waiting)
+        transfer.proceed(req, self._transport)
 
     def _peer_left(self, peer: Peer, reason: Aborted) -> None:
         if transfer := self._by_peer.get(peer):

@@ -1,6 +1,7 @@
 """What the two roles have in common."""
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Final
@@ -8,17 +9,14 @@ from typing import Final
 import msgspec
 
 from headrace.core.messages import Aborted, Bootstrap, GenerateReq
+from headrace.core.request import Request
 from headrace.disaggregation.links import LinkEvent, Transport
 from headrace.disaggregation.peer_messages import MAX_CAUSE_LENGTH, Cause
 from headrace.scheduler.role import Role
 from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.timeouts import Timeout
 
-PROBE_HOST: Final = "2.2.2.2"  # how a router marks a health probe, which has no twin
 PATIENCE: Final = 300.0  # seconds from a request's arrival until its KV has crossed
-
-
-def needing_peer(bootstrap: Bootstrap | None) -> Bootstrap | None:
-    return None if bootstrap is None or bootstrap.host == PROBE_HOST else bootstrap
 
 
 def digest_of(spec: GenerateReq, bootstrap: Bootstrap) -> bytes:
@@ -37,11 +35,13 @@ def ended_by(worker: str, cause: Cause) -> Aborted:
 class Side(Role, ABC):
     """Names its requests by serial, and hears through `Request.on_end` of whatever ends one."""
 
-    def __init__(self, scheduler: Scheduler, transport: Transport) -> None:
+    def __init__(self, scheduler: Scheduler, transport: Transport, timed_out: Aborted) -> None:
         super().__init__(scheduler.lists)
         self._scheduler = scheduler
         self._transport = transport
         self._totals = scheduler.meter.totals
+        self._timeout = Timeout(PATIENCE, self._is_overdue, timed_out)
+        self._patient_until = 0.0
 
     def start(self, wake: Callable[[], None]) -> None:
         self._transport.start(wake)
@@ -50,12 +50,28 @@ class Side(Role, ABC):
         self._transport.close()
 
     def advance(self) -> None:
+        if self._scheduler.halted:
+            self._patient_until = math.inf
+        elif self._patient_until == math.inf:
+            self._patient_until = self._scheduler.clock() + PATIENCE
         for event in self._transport.take_events():
             self._handle(event)
 
     @abstractmethod
     def _handle(self, event: LinkEvent) -> None:
         """A peer may say anything at any time, and can harm only the requests that are paired with it."""
+
+    @abstractmethod
+    def _awaits_handover(self, req: Request) -> bool: ...
+
+    def _is_overdue(self, req: Request) -> bool:
+        """A pause may last as long as a trainer likes, so it starts the wait again."""
+        if not self._awaits_handover(req):
+            return False
+        if self._scheduler.clock() < self._patient_until:
+            self._scheduler.deadlines.start(req, self._timeout)
+            return False
+        return True
 
     def _abort(self, serial: int, reason: Aborted) -> None:
         req = self._lists.require(serial)

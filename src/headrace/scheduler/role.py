@@ -33,7 +33,10 @@ class Role:
         """The engine has stopped. Any thread may call this, and more than once."""
 
     def advance(self) -> None:
-        """Act on what has happened outside. Also called before each plan."""
+        """Act on what has happened outside. Also called before each plan, so it must be quick."""
+
+    def arrange(self) -> None:
+        """A step is about to be planned."""
 
     def arrived(self, req: Request) -> None:
         """It has joined its first list."""

@@ -122,6 +122,7 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """A token for every decoder, then a budget of prompt tokens. None if there is nothing to launch yet."""
+        self.role.arrange()
         decoders = None if self.halted or self.held else self._make_room()
         if decoders is None:
             return None
