@@ -48,7 +48,8 @@ class Fleet(World):
         for half in [half for half in self._on_the_way if rng.random() < 0.6]:
             self._on_the_way.remove(half)
             self._hand_in(*half)
-        if rng.random() < self.fault_rate / (2 if any(worker.is_in_a_rare_state for worker in self.workers) else 12):
+        is_rare = self.fault_rate and any(worker.is_in_a_rare_state for worker in self.workers)
+        if rng.random() < (0.2 if is_rare else self.fault_rate / 12):
             rng.choice([self._cut, self._restart])()
         self._check_twins()
         free = [worker for worker in self.workers if not worker.in_turn]

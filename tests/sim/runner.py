@@ -133,7 +133,7 @@ class FakeRunner:
             targets = enumerate(scoring.targets, scoring.first)
             result.prompt_logprobs[index] = [score(logits(offset), target) for offset, target in targets]
         result.tokens.append([])
-        if not spec.stop.max_new_tokens:
+        if not spec.stop.max_new_tokens and end == len(spec.prompt):
             logits(len(digests) - 1)
         if segment.sampler is None or (context.has_drawn and self.gives_no_token()):
             return
