@@ -1,7 +1,9 @@
 """The collectives, which are torch.distributed's. Only a launch with several ranks imports this module."""
 
+import ctypes
 import os
 import socket
+import time
 from datetime import timedelta
 from itertools import count
 from typing import Any, Final, TypeVar
@@ -18,6 +20,8 @@ T = TypeVar("T")
 
 _FOR_EVER: Final = timedelta(days=1)  # links keep the time, and another rank may be loading for long
 _COLLECTIVE_PATIENCE: Final = timedelta(minutes=30)  # a rank may be compiling kernels
+_POLL_SECONDS: Final = 0.02  # a core that sleeps through a collective doubles its latency
+_yield_core: Final = ctypes.CDLL(None).sched_yield  # unlike Python 3.11's own, it lets go of the GIL too
 
 
 def host_store(listener: socket.socket) -> distributed.TCPStore:
@@ -43,6 +47,7 @@ class Group:
         self._rounds = count()
         on_gpu = resolve_device(args) == "cuda"
         self._in_any_order = on_gpu and not args.enable_deterministic_inference
+        self._poll_seconds = 0.0 if on_gpu else _POLL_SECONDS
         torch.set_num_threads(1)
         self._group = self._nccl(args.nnodes) if on_gpu else self._gloo(host)
 
@@ -67,7 +72,10 @@ class Group:
 
     def _wait(self, work: distributed.Work) -> None:
         """With NCCL it is the device's queue that waits, so a graph can record this."""
+        deadline = time.monotonic() + self._poll_seconds
         try:
+            while time.monotonic() < deadline and not work.is_completed():
+                _yield_core()
             work.wait()
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0]
