@@ -231,3 +231,10 @@ def test_what_users_really_send_is_served(server, sampling):
 def test_a_long_text_that_fits_is_read_whole(server):
     text = " international" * 4000
     assert server.generate(text=text, sampling_params={"max_new_tokens": 0})["meta_info"]["prompt_tokens"] == 4000
+
+
+@pytest.mark.parametrize("route", ["chat/completions", "completions", "responses", "messages"])
+def test_every_dialect_reads_a_gateways_fields(server, route):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "bootstrap_host": "prefill"}
+    response = server.post(f"/v1/{route}", body | {"prompt" if route == "completions" else "input": "Hi"})
+    assert response.status_code == 400 and "`bootstrap_host` needs a server with --disaggregation-mode" in response.text

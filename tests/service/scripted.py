@@ -11,6 +11,7 @@ from headrace.core.messages import (
     ControlReply,
     Ending,
     Output,
+    RefusedReq,
     SubmitReq,
     Timings,
     UnpinReq,
@@ -47,12 +48,13 @@ class ScriptedEngine:
         self.submits = []
         self.live = {}
         self.unpinned = []
+        self.refused = []  # each `RefusedReq`
         self.calls = []  # the control calls
         self.verdict = lambda call: (True, "Done.")  # the fields of a call's reply; None leaves it to `answer`
         self.snapshot = IDLE  # what control calls publish
 
     def launch(self, args, deliver):
-        self.deliver = deliver
+        self.args, self.deliver = args, deliver
         deliver(Update(IDLE, [], [], []))
         return self
 
@@ -71,6 +73,8 @@ class ScriptedEngine:
                     self.emit(request.rid, [], message.reason)
         elif isinstance(message, UnpinReq):
             self.unpinned.append(message.pin)
+        elif isinstance(message, RefusedReq):
+            self.refused.append(message)
         elif isinstance(message, ControlCall):
             self.calls.append(message)
             if verdict := self.verdict(message):
@@ -94,6 +98,17 @@ def scripted_service(tokenizer_folder, model_defaults=None, **args):
     """Call it on a running loop."""
     engine = ScriptedEngine(tokenizer_folder, model_defaults or {})
     return Service(ServerArgs(model_path="scripted", **args), asyncio.get_running_loop(), engine.launch), engine
+
+
+def scripted_replicas(tokenizer_folder, count, **args):
+    engines = [ScriptedEngine(tokenizer_folder, {}) for _ in range(count)]
+
+    def launch(share, deliver):
+        return engines[share.base_gpu_id // share.tp_size].launch(share, deliver)
+
+    return Service(
+        ServerArgs(model_path="scripted", dp_size=count, **args), asyncio.get_running_loop(), launch
+    ), engines
 
 
 async def settle(condition):

@@ -6,7 +6,6 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Final
 
 from msgspec.structs import replace
@@ -61,7 +60,9 @@ class Dispatcher:
         self._unsent: set[Generation] = set()  # those with any choice still to send
         self._sent: dict[int, tuple[Generation, Choice]] = {}
         self._decodes = args.disaggregation_mode == "decode"
-        self.replicas = Replicas(args, launch, partial(loop.call_soon_threadsafe, self._apply))
+        self.replicas = Replicas(
+            args, launch, lambda replica, update: loop.call_soon_threadsafe(self._apply, replica, update)
+        )
         self.controls = ControlCalls(self.replicas, loop)
         self.placer = Placer(args, self.replicas)
         self._deferrals = Deferrals(self.replicas.tell_all)

@@ -1,0 +1,74 @@
+"""Offline batches, as a stage of a Ray Data pipeline."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, Final
+
+import pyarrow as pa
+from ray.data import ActorPoolStrategy, Dataset
+
+from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.core.flags import parse_server_args
+from headrace.ray.placement import resources
+from headrace.service.embedded import Engine
+
+# Stated, because a batch of errors alone would otherwise have other types than the rest.
+_RESULT: Final = pa.schema(
+    {"text": pa.string(), "output_ids": pa.list_(pa.int32()), "finish_reason": pa.string(), "error": pa.string()}
+)
+
+
+def generate(
+    dataset: Dataset,
+    flags: Mapping[str, Any],
+    sampling_params: Mapping[str, Any] | None = None,
+    *,
+    workers: int = 1,
+    batch_size: int = 256,
+) -> Dataset:
+    """Answer each row's `prompt` or `input_ids`. A row's own `sampling_params` are laid over these.
+
+    Each row keeps its columns, and gains `text`, `output_ids` and `finish_reason`, or else an `error`.
+    """
+    return dataset.map_batches(
+        _Stage,
+        fn_constructor_args=(dict(flags), dict(sampling_params or {})),
+        batch_size=batch_size,
+        batch_format="pyarrow",
+        compute=ActorPoolStrategy(size=workers),
+        **resources(parse_server_args(flags)),
+    )
+
+
+class _Stage:
+    """Ray keeps several batches in an async stage at once, so the last rows of one do not run alone."""
+
+    def __init__(self, flags: dict[str, Any], sampling_params: dict[str, Any]) -> None:
+        self._engine = Engine(**flags)
+        self._sampling_params = sampling_params
+
+    async def __call__(self, batch: pa.Table) -> AsyncIterator[pa.Table]:
+        if taken := sorted({*batch.column_names} & {*_RESULT.names}):
+            raise ValueError(f"The results would overwrite the column {taken[0]!r}. Rename it.")
+        results = pa.Table.from_pylist(await asyncio.gather(*map(self._result, batch.to_pylist())), _RESULT)
+        yield pa.table([*batch.columns, *results.columns], [*batch.column_names, *results.column_names])
+
+    async def _result(self, row: dict[str, Any]) -> dict[str, Any]:
+        try:
+            reply = await self._reply(row)
+        except RequestError as error:
+            if error.status == 503:  # the engine is gone, and every later row would fail too
+                raise RuntimeError(error.message) from None
+            return {"error": error.message}
+        return reply | {"finish_reason": reply["meta_info"]["finish_reason"]["type"]}
+
+    async def _reply(self, row: dict[str, Any]) -> dict[str, Any]:
+        own = row.get("sampling_params") or {}
+        if not isinstance(own, dict):
+            raise InvalidRequestError("`sampling_params` must be a dict.")
+        # Arrow gives every row the keys of all rows, with nulls.
+        sampling = self._sampling_params | {name: value for name, value in own.items() if value is not None}
+        reply = await self._engine.async_generate(row.get("prompt"), sampling, row.get("input_ids"))
+        if not isinstance(reply, dict):
+            raise InvalidRequestError("A row takes one prompt, and an `n` of 1. Repeat the row for more samples.")
+        return reply

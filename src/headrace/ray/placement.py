@@ -1,0 +1,24 @@
+"""What one worker asks of the cluster."""
+
+from typing import Final
+
+from headrace.core.config import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.flags import flags, spell
+
+# Ray chooses a worker's machine and GPUs, and nothing reaches a worker except through Ray.
+_NOT_UNDER_RAY: Final = ("nnodes", "dist_init_addr", "base_gpu_id", "grpc_mode", "grpc_port", "disaggregation_mode")
+
+
+def resources(args: ServerArgs) -> dict[str, int]:
+    """As Ray's options for an actor. The caller's own machine says nothing of the cluster's, so none is detected."""
+    for name in _NOT_UNDER_RAY:
+        if getattr(args, name) != flags()[name].default:
+            raise LaunchError(f"{spell(name)} does not work under Ray. Leave it out.")
+    memory = {"memory": args.host_memory} if args.host_memory else {}
+    if args.device == "cuda":
+        gpus = args.tp_size * args.dp_size
+        return {"num_gpus": gpus, "num_cpus": gpus + 1, **memory}  # a core to drive each GPU, and the front end's
+    if args.device == "cpu" and args.threads:
+        return {"num_cpus": args.threads, **memory}
+    raise LaunchError('Ray must know what a worker needs: give device="cuda", or device="cpu" with threads.')

@@ -1,0 +1,53 @@
+"""The HTTP API as a Ray Serve application."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any, Final
+
+from msgspec.structs import replace
+from ray import serve
+from starlette.types import ASGIApp
+
+from headrace.api.http.app import create_app
+from headrace.core.config import ServerArgs
+from headrace.core.errors import HeadraceError
+from headrace.core.flags import parse_server_args
+from headrace.ray.placement import resources
+from headrace.service.service import Service
+
+_DEPLOYMENT_DEFAULTS: Final = {
+    "name": "Headrace",
+    "max_ongoing_requests": 4096,  # Serve's own 5 would starve the batch; the engine has a queue and a limit for it
+    "graceful_shutdown_timeout_s": 300,
+}
+
+
+def build_app(options: Mapping[str, Any]) -> serve.Application:
+    """`options` are the flags of `headrace serve` in snake_case, and as `deployment` those of `serve.deployment`."""
+    args = parse_server_args({name: value for name, value in options.items() if name != "deployment"})
+    config = _DEPLOYMENT_DEFAULTS | options.get("deployment", {})
+    config["ray_actor_options"] = resources(args) | config.get("ray_actor_options", {})
+    # Anyone may be behind Serve's proxy, so the rules of a public address hold.
+    return serve.deployment(serve.ingress()(Worker), **config).bind(replace(args, host="0.0.0.0"))
+
+
+class Worker:
+    """One of Serve's replicas."""
+
+    async def __init__(self, args: ServerArgs) -> None:  # type: ignore[misc]  # Serve awaits it
+        self._service = Service(args, asyncio.get_running_loop())
+        await self._service.start()
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return create_app(self._service)
+
+    async def check_health(self) -> None:
+        """Serve replaces a worker that raises."""
+        if failure := self._service.failure:
+            raise HeadraceError(failure)
+
+    async def __del__(self) -> None:
+        """Serve calls it once the live requests have ended, and also after a launch that failed."""
+        if service := getattr(self, "_service", None):
+            service.stop()
+            service.close()
