@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Final
 
 from headrace.bench.client import Client
+from headrace.bench.endpoint import TIMEOUT_SECONDS, Endpoint
 from headrace.bench.errors import BenchmarkError
 from headrace.bench.load import measure
 from headrace.bench.workloads import Workload, random_tokens
@@ -70,7 +71,7 @@ class Server(Process):
 
 @contextmanager
 def launch(name: str, command: list[str]) -> Iterator[Server]:
-    """Starts `command` on a free port, and waits for its first token."""
+    """Starts `command` on a free port, and waits for its first token if it can give one alone."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -78,7 +79,7 @@ def launch(name: str, command: list[str]) -> Iterator[Server]:
         started = time.perf_counter()
         process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
         try:
-            while not _gives_token(url):
+            while not (_is_healthy if "--disaggregation-mode" in command else _gives_token)(url):
                 if process.poll() is not None or time.perf_counter() - started > LAUNCH_LIMIT_SECONDS:
                     raise BenchmarkError(f"{name} did not start:\n{Path(log.name).read_text(errors='replace')[-2000:]}")
                 time.sleep(0.02)
@@ -95,6 +96,12 @@ def headrace(model: object, *flags: object) -> AbstractContextManager[Server]:
 def _gives_token(url: str) -> bool:
     with suppress(OSError, BenchmarkError):
         Client(url).generate(random_tokens(8), 1)
+        return True
+    return False
+
+
+def _is_healthy(url: str) -> bool:
+    with suppress(OSError, BenchmarkError), Endpoint(url, None, TIMEOUT_SECONDS).open("/health"):
         return True
     return False
 

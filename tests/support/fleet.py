@@ -1,10 +1,13 @@
 """Prefill and decode workers, each a process that keeps its ports when it is started again."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.api.grpc.worker import Worker
 from tests.support.gateway import free_ports, gateway
-from tests.support.server import PATIENCE, wait_until
+from tests.support.server import PATIENCE
+
+SETTLING_SECONDS = 10
 
 
 class Member:
@@ -31,7 +34,10 @@ class Member:
 
     def assert_nothing_is_held(self):
         server = self.server
-        wait_until(lambda: not any(server.load()["queues"].values()) and server.load()["num_used_tokens"] == 0)
+        deadline = time.monotonic() + SETTLING_SECONDS
+        while any((load := server.load())["queues"].values()) or load["num_used_tokens"]:
+            assert time.monotonic() < deadline, f"a {self.role} worker still has {load['queues']}"
+            time.sleep(0.02)
         metric = server.metrics()
         assert metric("kv_available_tokens") + metric("kv_evictable_tokens") == metric("max_total_num_tokens")
         assert server.http.post("/flush_cache").is_success, "a request is still in some list"
