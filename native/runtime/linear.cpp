@@ -8,6 +8,9 @@ namespace {
 
 constexpr Index kTilesPerTask = 16;
 constexpr Index kBytesPerTask = 96 << 10;  // this task's weights and the next one's stay in the level 2 cache
+// With this many rows for each thread, threads divide the rows and not the weights. Each must then read all the
+// weights, but activations stay in the cache of the core that made them.
+constexpr Index kOwnRows = 96;
 
 Tiles prepare(const Workspace& space, Arithmetic arithmetic, Rows input, Index rows, Index width) {
   const Index tiles = ceil_div(rows, arithmetic.tile_rows), row_bytes = operand_bytes(arithmetic.operand, width);
@@ -24,22 +27,22 @@ Tiles prepare(const Workspace& space, Arithmetic arithmetic, Rows input, Index r
 // A product, cut into tasks: groups of panels, each against blocks of tiles.
 struct Work {
   MatmulTask whole;
-  Index blocks, group;
+  Index tiles, blocks, group;
 
   Work(const Workspace& space, const MatmulTask& product, Index parts)
-      : whole(product), blocks(ceil_div(whole.end_tile, kTilesPerTask)) {
+      : whole(product), tiles(whole.end_tile - whole.first_tile), blocks(ceil_div(tiles, kTilesPerTask)) {
     const Index most = std::max<Index>(1, kBytesPerTask / (2 * whole.panel_bytes));
-    group = blocks > 1           ? task_size(space, parts * whole.end_panel * blocks, 1, most)
-            : whole.end_tile > 1 ? 1
-                                 : task_size(space, parts * whole.end_panel, 2, 4);
+    group = whole.input.tiles > kTilesPerTask ? task_size(space, parts * whole.end_panel * blocks, 1, most)
+            : tiles > 1                       ? 1
+                                              : task_size(space, parts * whole.end_panel, 2, 4);
   }
 
   Index tasks() const { return ceil_div(whole.end_panel, group) * blocks; }
 
   MatmulTask task(Index index) const {
     MatmulTask part = whole;
-    part.first_tile = whole.end_tile * (index % blocks) / blocks;
-    part.end_tile = whole.end_tile * (index % blocks + 1) / blocks;
+    part.first_tile = whole.first_tile + tiles * (index % blocks) / blocks;
+    part.end_tile = whole.first_tile + tiles * (index % blocks + 1) / blocks;
     part.first_panel = index / blocks * group;
     part.end_panel = std::min(part.first_panel + group, whole.end_panel);
     return part;
@@ -91,19 +94,25 @@ void Linear::run_rows(const Workspace& space, const Step& step, Index first, Ind
   const auto bands = std::span(weight->bands()).first(up ? 1 : weight->bands().size());
   Tiles prepared[std::size(kOperandBytes)] = {};
   std::vector<Work> works;
-  works.reserve(bands.size());
-  Index column = 0, tasks = 0;
-  for (const BandRef& band : bands) {
-    const Arithmetic arithmetic = kernels.arithmetic(band->format());
-    Tiles& tiles = prepared[static_cast<int>(arithmetic.operand)];
-    if (!tiles.data) tiles = prepare(space, arithmetic, input->from(first), rows, input->width());
-    MatmulTask whole = product(kernels, tiles, *band, column, output->from(0), up);
-    whole.activation = activation;
-    whole.bias = bias ? bias->data() : nullptr;
-    whole.addends = addends.empty() ? nullptr : addends.data();
-    whole.residual = residual ? residual->from(first) : Rows{};
-    tasks += works.emplace_back(space, whole, std::ssize(bands)).tasks();
-    column += band->outputs();
+  const Index threads = space.device->pool.threads(), shares = rows >= threads * kOwnRows ? threads : 1;
+  works.reserve(shares * bands.size());
+  Index tasks = 0;
+  for (Index share = 0; share < shares; ++share) {
+    Index column = 0;
+    for (const BandRef& band : bands) {
+      const Arithmetic arithmetic = kernels.arithmetic(band->format());
+      Tiles& tiles = prepared[static_cast<int>(arithmetic.operand)];
+      if (!tiles.data) tiles = prepare(space, arithmetic, input->from(first), rows, input->width());
+      MatmulTask whole = product(kernels, tiles, *band, column, output->from(0), up);
+      whole.first_tile = tiles.tiles * share / shares;
+      whole.end_tile = tiles.tiles * (share + 1) / shares;
+      whole.activation = activation;
+      whole.bias = bias ? bias->data() : nullptr;
+      whole.addends = addends.empty() ? nullptr : addends.data();
+      whole.residual = residual ? residual->from(first) : Rows{};
+      tasks += works.emplace_back(space, whole, shares * std::ssize(bands)).tasks();
+      column += band->outputs();
+    }
   }
 
   space.device->pool.run(tasks, [&](Index task, int) {
