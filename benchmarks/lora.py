@@ -41,20 +41,20 @@ def write_adapter(folder: Path, model: Path, seed: int) -> Path:
     return folder
 
 
-def run_rounds(url: str, rounds: int) -> list[float]:
-    """Each case's median. A machine's speed drifts, so they take turns, and swap who goes first."""
+def run_rounds(url: str, rounds: int) -> list[list[float]]:
+    """Each case's rates. A machine's speed drifts, so they take turns, and swap who goes first."""
     rates: dict[str, list[float]] = {case: [] for case in CASES}
     for index in range(rounds):
         for case in reversed(CASES) if index % 2 else CASES:
             rates[case].append(measure(url, WORKLOADS["batch"], fields=CASES[case]))
             print(f"Round {index + 1}, {case.lower()}: {rates[case][-1]:.1f} tokens/s", flush=True)
-    return [median(taken) for taken in rates.values()]
+    return list(rates.values())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Any other flag goes to the server.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     arguments, flags = parser.parse_known_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -64,8 +64,10 @@ def main() -> None:
         with headrace(model, *flags, "--lora-paths", *paths) as server:
             server.check_text()
             plain, adapted = run_rounds(server.url, arguments.rounds)
-    print(f"\n| Median of {arguments.rounds} | {' | '.join(CASES)} | Cost |\n|---|---:|---:|---:|")
-    print(f"| `batch`, tokens/s | {plain:.1f} | {adapted:.1f} | {1 - adapted / plain:.1%} |")
+    print(f"\n| Median of {arguments.rounds} | {' | '.join(CASES)} | Cost in a round |\n|---|---:|---:|---:|")
+    costs = [1 - slow / fast for fast, slow in zip(plain, adapted, strict=True)]
+    cost = f"{median(costs):.0%} ({min(costs):.0%} to {max(costs):.0%})"
+    print(f"| `batch`, tokens/s | {median(plain):.0f} | {median(adapted):.0f} | {cost} |")
 
 
 if __name__ == "__main__":

@@ -48,6 +48,14 @@ HEADRACE_INLINE void fetch_outputs(const MatmulTask& task, Index first_row, Inde
   }
 }
 
+// Nor where their adapters' terms lie, which an earlier loop wrote, often on another core.
+HEADRACE_INLINE void fetch_addends(const MatmulTask& task, Index first_row, Index rows, Index panel) {
+  for (Index row = first_row; row < first_row + rows; ++row) {
+    if (!task.addends[row]) continue;
+    for (const Strip& strip : task.strips) __builtin_prefetch(task.addends[row] + strip.column + panel * kLanes);
+  }
+}
+
 // Calls `meet(Constant<height>, meeting)`, which returns how many panels it took.
 //
 // A single tile uses each weight once, so memory sets the pace and it looks only a little ahead. Several take turns
@@ -65,6 +73,7 @@ HEADRACE_INLINE void sweep(const MatmulTask& task, Meet meet) {
       for (Index panel = task.first_panel; panel < task.end_panel; fetched += share) {
         const Index ahead = tiles == 1 ? kStreamAhead : fetched - panel * task.panel_bytes;
         if (tiles > 1) fetch_outputs(task, row, height, panel);
+        if (task.addends) fetch_addends(task, row, height, panel);
         panel += meet(constant, Meeting{input.data + row * input.row_bytes, row, panel, ahead, pace});
       }
     });
