@@ -46,6 +46,8 @@ class Limits(Struct, frozen=True):
     chunked_prefill_size: int  # prompt tokens per step, always positive; decode tokens come on top
     max_adapters: int = 0  # LoRA slots; 0 where none can be loaded
     max_adapter_rank: int = 256
+    max_window_tokens: int = 0  # the KV pool of the layers with a window, a whole number of pages; 0 without any
+    window: int = 0  # how many tokens those layers see, a token's own included; 0 without any
 
     @property
     def max_request_tokens(self) -> int:
