@@ -1,13 +1,14 @@
 """What a runner needs of a backend: compile a forward pass, then run batches through it."""
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from typing import Final, Protocol, runtime_checkable
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.ops import Context, EmbeddingOps, Heads, LiveOps, Tensor
+from headrace.backends.ops import Context, EmbeddingOps, EncoderOps, Heads, LiveOps, Tensor
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvLayout, KvStore
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
@@ -16,19 +17,37 @@ from headrace.core.step import LogitEdits
 # Read in place of a token where the logits hold a NaN or +inf, or where every token is ruled out.
 NO_TOKEN: Final = -2
 
-Forward = Callable[[Context], Tensor]  # gives the logits of the readout rows, or a pooled row for each segment
+Forward = Callable[
+    [Context], Tensor
+]  # gives the logits of the readout rows, or what an `Embedder` or `Encoder` returns
 
 
 class KvShape(Struct, frozen=True):
     layers: int
     heads: Heads
-    int8: bool = False  # each key and value of each head has a float32 scale; otherwise they are stored in 16 bits
+    int8: bool = False  # each key and value of each head has a float32 scale; otherwise 16 bits, as latent heads are
+    window: int = 0  # a token at position `p` sees those above `p - window`; 0 if no layer has a window
+    window_layers: tuple[int, ...] = ()  # rising
+
+    @property
+    def groups(self) -> tuple["KvShape", ...]:
+        """A pool each: the layers that see everything, which may be none, and then any that have the window."""
+        counts = [self.layers - len(self.window_layers), len(self.window_layers)] if self.window else [self.layers]
+        return tuple(KvShape(count, self.heads, self.int8) for count in counts)
+
+    def place(self, layer: int) -> tuple[int, int]:
+        """The layer's group, and its index there."""
+        before = bisect_left(self.window_layers, layer)
+        return (1, before) if layer in self.window_layers else (0, layer - before)
 
     @property
     def bytes_per_token(self) -> int:
-        return self.layers * self.heads.kv * 2 * (self.heads.size + 4 if self.int8 else self.heads.size * 2)
+        """Over all groups."""
+        size, copies = self.heads.size, 1 if self.heads.latent else 2
+        return self.layers * self.heads.kv * copies * (size + 4 if self.int8 else size * 2)
 
     def layout(self, backend: str, dtype: str, head_bytes: int) -> KvLayout:
+        """Of one of the `groups`."""
         return KvLayout(backend, dtype, self.layers, self.heads.kv, self.heads.size, head_bytes)
 
 
@@ -41,11 +60,19 @@ class Readout(Struct, gc=False):
     edits: LogitEdits | None = None
 
 
+class GivenRows(Struct):
+    """Rows that stand in for some tokens' embeddings. Those tokens are still in the vocabulary."""
+
+    indexes: NDArray[np.int32]  # into `Batch.tokens`, rising
+    values: NDArray[np.float32]  # [indexes, width], contiguous
+
+
 class Batch(Struct):
     """A step, flattened. Segment `s` owns `tokens[bounds[s]:bounds[s + 1]]`, from position `starts[s]`.
 
     A segment may read pages that an earlier segment of the same batch writes. Slots past a segment's
-    last position hold leftovers, possibly NaN, which must not reach any result.
+    last position hold leftovers, possibly NaN, which must not reach any result. The same holds in group 1 for
+    slots before a token's window, and a page that lies wholly before it may be any page of that pool.
     """
 
     tokens: NDArray[np.int32]
@@ -57,6 +84,8 @@ class Batch(Struct):
     new_pages: list[int] = []  # the flat indexes of `page_tables` that were written since the batch before
     token_types: NDArray[np.int32] | None = None  # aligned with `tokens`; an `Embedder` needs them
     adapters: NDArray[np.int32] | None = None  # each segment's LoRA slot, where 0 is none; None if all are 0
+    given: GivenRows | None = None
+    rotary_positions: NDArray[np.int32] | None = None  # [3, tokens], for a rotary with axes; None means the KV's
 
 
 class Readings(Struct):
@@ -72,7 +101,12 @@ class Program(Protocol):
     """A forward pass with its KV pool, whose memory is touched only as pages are used."""
 
     @property
-    def kv(self) -> KvStore: ...
+    def kv(self) -> KvStore:
+        """Group 0, of `max_total_tokens`. Without layers, its pages have no bytes."""
+
+    @property
+    def window_kv(self) -> KvStore | None:
+        """Group 1, of `max_window_tokens`."""
 
     def launch(self, batch: Batch) -> PendingReadings: ...
 
@@ -94,6 +128,22 @@ class Embedder(Protocol):
 
     def embed(self, batch: Batch) -> NDArray[np.float32]:
         """A row for each segment. The batch has no readouts."""
+
+
+class Encoder(Protocol):
+    """Passes that begin with `given_rows`. They share a KV pool and a workspace, touched only as they are used."""
+
+    def run(self, stage: int, batch: Batch) -> NDArray[np.float32]:
+        """A fresh row for each token, whose bits no other segment affects. The batch has no readouts, its segments
+        start at 0, and any entry of its page tables may have changed."""
+
+
+@runtime_checkable
+class EncodingBackend(Backend, Protocol):
+    @property
+    def ops(self) -> EncoderOps: ...
+
+    def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> Encoder: ...
 
 
 @runtime_checkable

@@ -7,7 +7,7 @@ of a file: the backend copies them, keeping their precision.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NewType, Protocol
+from typing import Any, Final, Literal, NewType, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -22,14 +22,19 @@ Tensor = NewType("Tensor", object)
 Matrix = NewType("Matrix", object)
 Vector = NewType("Vector", object)
 Rotary = NewType("Rotary", object)
+Mixture = NewType("Mixture", object)
 Context = NewType("Context", object)  # the step's tokens, positions, page tables and KV
 
 HostMatrix = HostArray | Quantized
 Change = Callable[[], None]  # prepared while steps run, and called at most once, between two of them
 # Replaces a contiguous array by its sum over all ranks: NumPy's float32 on a host, and torch's on a GPU.
 RankSum = Callable[[Any], None]
-Activation = Literal["silu"]
-Curve = Literal["gelu", "tanh"]  # GELU is the exact one, with erf
+# "silu" and "gelu_tanh" give `f(gate) * up`. "clamped" first limits `gate` from above and `up` on both sides to
+# `CLAMPED_LIMIT`, and gives `gate * sigmoid(CLAMPED_SLOPE * gate) * (up + 1)`.
+Activation = Literal["silu", "gelu_tanh", "clamped"]
+CLAMPED_LIMIT: Final = 7.0
+CLAMPED_SLOPE: Final = 1.702
+Curve = Literal["gelu", "gelu_tanh", "tanh"]  # "gelu" is the exact one, with erf
 TokenProperty = Literal["position", "type"]
 
 
@@ -37,6 +42,11 @@ class Heads(Struct, frozen=True):
     query: int
     kv: int  # divides `query`
     size: int  # even
+    latent: int = 0  # if set, there is one KV head, whose value is the first `latent` numbers of its key
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.size
 
 
 class Norm(Struct, frozen=True):
@@ -61,9 +71,36 @@ class LowRank(Struct, frozen=True):
     scale: float
 
 
+class Expert(Struct, frozen=True):
+    """`linear(gated_linear(x, up, activation, up_bias), down, down_bias)`. Adapters do not apply to it."""
+
+    up: Matrix  # from `gated_matrix`
+    down: Matrix
+    up_bias: Vector | None = None
+    down_bias: Vector | None = None
+
+
+class Routing(Struct, frozen=True):
+    """From a token's router logits to its experts and their weights. Every tie goes to the lowest index.
+
+    `scoring` turns the logits into scores, and an expert's merit is its score plus `bias`. The experts form `groups`
+    equal runs, of which the `kept_groups` with the largest sum of their two best merits stay. Of those experts, the
+    `chosen` with the most merit are used. Their weights are their scores, divided by their sum plus 1e-20 if
+    `renormalize`, times `scale`. Logits that hold a NaN give NaN, from experts that exist.
+    """
+
+    chosen: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True
+    scale: float = 1.0
+    bias: Vector | None = None
+    groups: int = 1
+    kept_groups: int = 1
+
+
 class Ops(Protocol):
     def quantize(self, values: HostArray, scheme: Scheme) -> Quantized:
-        """`scheme.block` divides the number of inputs."""
+        """`scheme` is one of `SCHEMES`, and its block divides the number of inputs."""
 
     def matrix(self, parts: Sequence[HostMatrix]) -> Matrix:
         """Stack `[outputs, inputs]` parts along their outputs. Those that are not quantised have one dtype."""
@@ -73,19 +110,45 @@ class Ops(Protocol):
 
     def vector(self, values: HostArray) -> Vector: ...
 
-    def rotary(self, frequencies: NDArray[np.float32], scale: float) -> Rotary:
-        """Pair `(i, i + size / 2)` turns by the float32 product `position * frequencies[i]`, times `scale`."""
+    def mixture(self, experts: Sequence[Expert], routing: Routing, activation: Activation) -> Mixture:
+        """The experts agree in shapes, storage and having biases. Their weights can still be changed and stowed."""
 
-    def embed(self, context: Context, table: Matrix) -> Tensor:
-        """The table's row for each token. A tied model passes the same matrix to `linear`."""
+    def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
+        """With `n` frequencies, pair `(i, i + n)` turns by the float32 product `position * frequencies[i]`, times
+        `scale`. The rest of a head, past `2 * n`, stays as it is.
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+        With `axes`, pair `i` takes its position from `Batch.rotary_positions[axes[i]]`, where a batch has those.
+        """
+
+    def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
+        """The table's row for each token, times `scale`, or else its row of `Batch.given`, as that is.
+
+        A tied model passes the same matrix to `linear`.
+        """
+
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """The norm of `x`, plus `residual`, which it may overwrite."""
+
+    def reorder(self, x: Tensor, order: Vector) -> Tensor:
+        """Column `j` of the result is column `order[j]` of `x`. `order` holds a permutation."""
 
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias + residual`. May overwrite `residual`, so the caller must not use it again."""
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation, bias: Vector | None = None) -> Tensor:
-        """`activation(x @ gate.T) * (x @ up.T)`. `bias` holds the gate's values, then up's."""
+        """`activation` of `x @ gate.T` and `x @ up.T`. `bias` holds the gate's values, then up's."""
+
+    def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        """`weight` has an equal, unquantised part for each head, which multiplies only that head's run of `x`."""
+
+    def mix(self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor) -> Tensor:
+        """The weighted sum of each token's experts, in an order that the token alone decides, plus `residual`.
+
+        It reads only the chosen experts, and may overwrite `residual`. `logits` comes from a plain `linear`.
+        """
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(logits / cap)`, only as the last operation of a pass, straight after its output head."""
 
     def rope_store(
         self,
@@ -99,8 +162,28 @@ class Ops(Protocol):
     ) -> Tensor:
         """Norm each query and key head, rotate them, store keys and values, and return the queries."""
 
-    def attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
-        """Causal attention over the stored keys and values, this step's included."""
+    def latent_store(
+        self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: Heads, rotary: Rotary, norm: Norm
+    ) -> Tensor:
+        """`rope_store` for latent heads. Norm the first `heads.latent` numbers of the key, rotate the rest of it and
+        of each query as if that rest were a head, store the key, and return the queries."""
+
+    def attention(
+        self,
+        context: Context,
+        queries: Tensor,
+        layer: int,
+        heads: Heads,
+        scale: float,
+        cap: float | None = None,
+        sinks: Vector | None = None,
+    ) -> Tensor:
+        """Causal attention over the stored keys and values, this step's included, within the layer's window if
+        `KvShape` gives it one. Each query head gives `heads.value_size` numbers.
+
+        A scaled score `s` becomes `cap * tanh(s / cap)`. A head's sink is one more score, neither scaled nor capped,
+        whose value is zero.
+        """
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
         """Keep the rows whose logits are read, one for each `Readout`."""
@@ -127,11 +210,11 @@ class LiveOps(Ops, Protocol):
         """Give their memory back, and return what restores them. In between, they can only be adapted."""
 
 
-class EmbeddingOps(LiveOps, Protocol):
-    """What encoders and pooled decoders need besides."""
+class EncoderOps(LiveOps, Protocol):
+    """What a vision tower needs besides."""
 
-    def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:
-        """Add the table's row for each token's position or type."""
+    def given_rows(self, context: Context, width: int) -> Tensor:
+        """Begins a pass in place of `embed`. `Batch.given` then has a row for every token."""
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor: ...
 
@@ -139,6 +222,13 @@ class EmbeddingOps(LiveOps, Protocol):
 
     def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
         """As `attention`, but a token sees to the end of its segment."""
+
+
+class EmbeddingOps(EncoderOps, Protocol):
+    """What text encoders and pooled decoders need besides."""
+
+    def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:
+        """Add the table's row for each token's position or type."""
 
     def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
         """One row for each segment, from that segment's rows. A pass pools once."""

@@ -1,6 +1,6 @@
-"""Weights as small integers with a scale for each block of inputs. GGUF's types take this form too."""
+"""Weights as small codes with a scale for each block of inputs. GGUF's types take this form too."""
 
-from typing import Final
+from typing import Final, Literal
 
 import numpy as np
 from msgspec import Struct
@@ -13,10 +13,15 @@ class Scheme(Struct, frozen=True):
     bits: int
     block: int
     offsets: bool
+    code: Literal["integer", "e4m3", "e2m1"] = "integer"
+
+    @property
+    def name(self) -> str:
+        return {"integer": f"int{self.bits}", "e4m3": "fp8", "e2m1": "mxfp4"}[self.code]
 
     @property
     def bits_per_weight(self) -> float:
-        return self.bits + (32 if self.offsets else 16) / self.block
+        return self.bits + (32 if self.offsets or self.code == "e4m3" else 16) / self.block
 
 
 INT8: Final = Scheme(8, 32, offsets=False)
@@ -27,15 +32,34 @@ INT5_OFFSET: Final = Scheme(5, 32, offsets=True)
 INT4_OFFSET: Final = Scheme(4, 32, offsets=True)
 SCHEMES: Final = (INT8, INT6, INT5, INT4, INT5_OFFSET, INT4_OFFSET)
 
+# These only ever come from a checkpoint. FP8 has float32 scales, and its activations are not quantised.
+FP8: Final = Scheme(8, 128, offsets=False, code="e4m3")
+FP8_32: Final = Scheme(8, 32, offsets=False, code="e4m3")  # where 128 does not divide the inputs, or a scale's run
+MXFP4: Final = Scheme(4, 32, offsets=False, code="e2m1")
+FLOAT_SCHEMES: Final = (FP8, FP8_32, MXFP4)
+
 INPUT_MULTIPLE: Final = 32  # of any quantised matrix
 
 
-class Quantized(Struct, frozen=True):
-    """A weight is `scale * code + offset`, or where there are no offsets, `scale * (code - 2 ** (bits - 1))`."""
+def _small_floats(exponent_bits: int, mantissa_bits: int) -> NDArray[np.float32]:
+    """The value of each code: a sign, an exponent and a mantissa, with subnormals and no infinity."""
+    exponents, mantissas = np.divmod(np.arange(1 << exponent_bits + mantissa_bits), 1 << mantissa_bits)
+    bias = (1 << exponent_bits - 1) - 1
+    sizes = np.ldexp((exponents > 0) + mantissas / (1 << mantissa_bits), np.maximum(exponents, 1) - bias)
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
 
-    scheme: Scheme  # one of `SCHEMES`
+
+# By code. The two NaNs of e4m3, 0x7F and 0xFF, are refused at load and never reach a backend.
+CODE_VALUES: Final = {"e4m3": _small_floats(4, 3), "e2m1": _small_floats(2, 1)}
+
+
+class Quantized(Struct, frozen=True):
+    """An integer weight is `scale * code + offset`, or where there are no offsets, `scale * (code - 2 ** (bits - 1))`.
+    Any other is `scale * CODE_VALUES[scheme.code][code]`."""
+
+    scheme: Scheme  # one of `SCHEMES` or `FLOAT_SCHEMES`
     codes: NDArray[np.uint8]  # [outputs, inputs], one to a byte
-    scales: NDArray[np.float16]  # [outputs, inputs / block]
+    scales: HostArray  # [outputs, inputs / block], in float16 but for FP8
     offsets: NDArray[np.float16] | None = None
 
     @property
@@ -47,8 +71,10 @@ def dense(values: HostArray | Quantized) -> HostArray:
     """Float32 if `values` is quantised, and otherwise `values` itself."""
     if not isinstance(values, Quantized):
         return values
-    codes = values.codes.reshape(*values.scales.shape, -1).astype(np.float32)
-    scales = values.scales[..., None]
+    blocks, scales = values.codes.reshape(*values.scales.shape, -1), values.scales[..., None]
+    if values.scheme.code != "integer":
+        return np.reshape(CODE_VALUES[values.scheme.code][blocks] * scales, values.shape)
+    codes = blocks.astype(np.float32)
     if values.offsets is None:
         return ((codes - (1 << values.scheme.bits - 1)) * scales).reshape(values.shape)
     return (codes * scales + values.offsets[..., None]).reshape(values.shape)

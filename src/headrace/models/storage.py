@@ -31,7 +31,7 @@ class Storage(Struct, frozen=True):
 
     @property
     def name(self) -> str:
-        return f"int{self.scheme.bits}" if self.scheme else self.dtype.name
+        return self.scheme.name if self.scheme else self.dtype.name
 
     def nbytes(self, values: int) -> int:
         return int(values * self.scheme.bits_per_weight / 8) if self.scheme else values * self.dtype.itemsize

@@ -1,13 +1,16 @@
 """Runs a forward pass by calling it, once for each batch."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.backend import Batch, Embedder, Forward, KvShape, PendingReadings, Program, Readings
+from headrace.backends.backend import Batch, Embedder, Encoder, Forward, KvShape, PendingReadings, Program, Readings
 from headrace.backends.ops import Context, EmbeddingOps
+from headrace.backends.reference.attention import Step
 from headrace.backends.reference.kv import Int8Kv, Kv
-from headrace.backends.reference.ops import ReferenceOps, Step, floats
+from headrace.backends.reference.ops import ReferenceOps, floats
 from headrace.backends.reference.sampling import read
 from headrace.core.info import Limits
 
@@ -20,16 +23,21 @@ class _Finished(Struct):
 
 
 class _ReferenceProgram:
-    def __init__(self, forward: Forward, kv: KvShape, limits: Limits) -> None:
-        self._forward = forward
-        self.kv = (Int8Kv if kv.int8 else Kv)(kv, limits.max_total_tokens)
+    def __init__(self, passes: Sequence[Forward], kv: KvShape, limits: Limits) -> None:
+        self._passes = passes
+        self._shape = kv
+        self._pools = list(
+            map(Int8Kv if kv.int8 else Kv, kv.groups, (limits.max_total_tokens, limits.max_window_tokens))
+        )
+        self.kv = self._pools[0]
+        self.window_kv = self._pools[1] if kv.window else None
 
     # An overflow is an ordinary outcome here: it ends in a probability of zero, or in NO_TOKEN.
     @np.errstate(all="ignore")
     def launch(self, batch: Batch) -> PendingReadings:
-        step = Step(batch, self.kv)
-        logits = floats(self._forward(Context(step)))
-        positions = [position for position, _ in step.tokens()]
+        step = Step(batch, self._shape, self._pools)
+        logits = floats(self._passes[0](Context(step)))
+        positions = step.positions()
         readings = Readings([], {})
         for index, (row, readout) in enumerate(zip(logits, batch.readouts, strict=True)):
             token, logprob = read(row, readout, positions[readout.index] + 1)
@@ -39,8 +47,11 @@ class _ReferenceProgram:
         return _Finished(readings)
 
     @np.errstate(all="ignore")
+    def run(self, stage: int, batch: Batch) -> NDArray[np.float32]:
+        return floats(self._passes[stage](Context(Step(batch, self._shape, self._pools))))
+
     def embed(self, batch: Batch) -> NDArray[np.float32]:
-        return floats(self._forward(Context(Step(batch, self.kv))))
+        return self.run(0, batch)
 
 
 class ReferenceBackend:
@@ -48,7 +59,10 @@ class ReferenceBackend:
     description = "reference (NumPy)"
 
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
-        return _ReferenceProgram(forward, kv, limits)
+        return _ReferenceProgram([forward], kv, limits)
 
     def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> Embedder:
-        return _ReferenceProgram(forward, kv, limits)
+        return _ReferenceProgram([forward], kv, limits)
+
+    def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> Encoder:
+        return _ReferenceProgram(stages, kv, limits)

@@ -16,16 +16,18 @@ class Kv:
     """Keys and values as `[layers, slots, kv heads, head size]`, rounded to float16."""
 
     def __init__(self, shape: KvShape, slots: int) -> None:
-        both = np.zeros((2, shape.layers, slots, shape.heads.kv, shape.heads.size), np.float32)
-        self.keys, self.values = both
+        heads, copies = shape.heads, 1 if shape.heads.latent else 2
+        both = np.zeros((copies, shape.layers, slots, heads.kv, heads.size), np.float32)
+        self.keys, self.values = both[0], both[-1, ..., : heads.value_size]
         # A view, as [page, kv head, key or value, layer, slot, head size].
-        self._pages = both.reshape(2, shape.layers, -1, PAGE_TOKENS, *both.shape[3:]).transpose(2, 4, 0, 1, 3, 5)
+        self._pages = both.reshape(copies, shape.layers, slots // PAGE_TOKENS, PAGE_TOKENS, heads.kv, heads.size)
+        self._pages = self._pages.transpose(2, 4, 0, 1, 3, 5)
         self.layout = shape.layout("reference", "int8" if shape.int8 else "float16", self._pages[0, 0].nbytes)
 
     def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
         data = np.ascontiguousarray(self._pages[list(pages)])
         data[-1, ..., (tokens - 1) % PAGE_TOKENS + 1 :, :] = 0
-        return data.reshape(len(pages), self.layout.heads, -1).view(np.uint8)
+        return data.view(np.uint8).reshape(len(pages), self.layout.heads, self.layout.head_bytes)
 
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
         self._pages[list(pages)] = data.view(np.float32).reshape(len(pages), *self._pages.shape[1:])

@@ -1,7 +1,6 @@
 """Each operation, written as its definition and run at once."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
@@ -16,53 +15,30 @@ from headrace.backends.ops import (
     Change,
     Context,
     Curve,
+    Expert,
     Heads,
     HostArray,
     HostMatrix,
     LayerNorm,
     LowRank,
     Matrix,
+    Mixture,
     Norm,
     RankSum,
     Rotary,
+    Routing,
     Tensor,
     TokenProperty,
     Vector,
 )
 from headrace.backends.quantized import Quantized, Scheme
-from headrace.backends.reference.kv import Kv
+from headrace.backends.reference.attention import Rotation, Scoring, Step, attend
+from headrace.backends.reference.curves import CURVES, gated
+from headrace.backends.reference.experts import Experts
 from headrace.backends.reference.matrix import Stack, quantize, stack_of
 from headrace.core.info import Pooling
-from headrace.core.step import PAGE_TOKENS
 
 Floats = NDArray[np.float32]
-
-
-class Step(Struct):
-    """What a `Context` holds."""
-
-    batch: Batch
-    kv: Kv
-
-    def tokens(self, two_way: bool = False) -> Iterator[tuple[int, NDArray[np.int64]]]:
-        """Each token's position, and the slots of its sequence up to and including its own, or its segment's last."""
-        batch = self.batch
-        for row, start, count in zip(batch.rows, batch.starts, np.diff(batch.bounds), strict=True):
-            positions = np.arange(start + count)
-            slots = batch.page_tables[0, row, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-            for position in range(start, start + count):
-                yield position, slots if two_way else slots[: position + 1]
-
-
-class _Rotation(Struct):
-    frequencies: Floats
-    scale: float
-
-    def apply(self, heads: Floats, position: int) -> Floats:
-        angles = np.float32(position) * self.frequencies
-        cos, sin = np.cos(angles) * self.scale, np.sin(angles) * self.scale
-        first, second = np.split(heads, 2, axis=-1)
-        return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
 class _Rows(Struct):
@@ -80,6 +56,11 @@ def _like(x: Tensor, values: Floats) -> Tensor:
     return Tensor(_Rows(values, cast(_Rows, x).adapters))
 
 
+def _first(batch: Batch, values: Floats) -> Tensor:
+    adapters = np.zeros_like(batch.rows) if batch.adapters is None else batch.adapters
+    return Tensor(_Rows(values, np.repeat(adapters, np.diff(batch.bounds))))
+
+
 def _normed(x: Floats, norm: Norm | None) -> Floats:
     if norm is None:
         return x
@@ -87,15 +68,9 @@ def _normed(x: Floats, norm: Norm | None) -> Floats:
     return x / root * floats(norm.weight)
 
 
-def _attend(step: Step, queries: Tensor, layer: int, heads: Heads, scale: float, two_way: bool) -> Tensor:
-    outputs = []
-    for row, (_, slots) in zip(floats(queries), step.tokens(two_way), strict=True):
-        keys = step.kv.keys[layer, slots].transpose(1, 2, 0)  # [kv heads, size, positions]
-        values = step.kv.values[layer, slots].transpose(1, 0, 2)
-        scores = row.reshape(heads.kv, -1, heads.size) @ keys * np.float32(scale)
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        outputs.append((weights / weights.sum(axis=-1, keepdims=True) @ values).ravel())
-    return _like(queries, np.stack(outputs))
+def _each_row(x: Tensor, function: Callable[..., Floats], width: int, *others: Tensor) -> Floats:
+    rows = map(function, floats(x), *map(floats, others))
+    return np.array(list(rows), np.float32).reshape(len(floats(x)), width)
 
 
 class ReferenceOps:
@@ -129,16 +104,29 @@ class ReferenceOps:
     def vector(self, values: HostArray) -> Vector:
         return Vector(widen(values).copy())
 
-    def rotary(self, frequencies: NDArray[np.float32], scale: float) -> Rotary:
-        return Rotary(_Rotation(frequencies.copy(), float(scale)))
+    def mixture(self, experts: Sequence[Expert], routing: Routing, activation: Activation) -> Mixture:
+        return Mixture(Experts(experts, routing, activation))
 
-    def embed(self, context: Context, table: Matrix) -> Tensor:
+    def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
+        return Rotary(Rotation(frequencies.copy(), float(scale), axes))
+
+    def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
         batch = cast(Step, context).batch
-        adapters = np.zeros_like(batch.rows) if batch.adapters is None else batch.adapters
-        return Tensor(_Rows(stack_of(table).values[batch.tokens], np.repeat(adapters, np.diff(batch.bounds))))
+        values = stack_of(table).values[batch.tokens] * np.float32(scale)
+        if batch.given is not None:
+            values[batch.given.indexes] = batch.given.values
+        return _first(batch, values)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return _like(x, _normed(floats(x), norm))
+    def given_rows(self, context: Context, width: int) -> Tensor:
+        batch = cast(Step, context).batch
+        assert batch.given is not None
+        return _first(batch, batch.given.values.reshape(len(batch.tokens), width).copy())
+
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        return _like(x, _normed(floats(x), norm) + (0 if residual is None else floats(residual)))
+
+    def reorder(self, x: Tensor, order: Vector) -> Tensor:
+        return _like(x, floats(x).take(floats(order).astype(np.intp), axis=1))
 
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
         result = np.empty((len(floats(x)), len(stack_of(weight).values)), np.float32)
@@ -151,8 +139,21 @@ class ReferenceOps:
         return _like(x, result)
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation, bias: Vector | None = None) -> Tensor:
-        gate, up = np.split(floats(self.linear(x, weight, bias)), 2, axis=-1)
-        return _like(x, gate / (1 + np.exp(-gate)) * up)
+        return _like(x, gated(floats(self.linear(x, weight, bias)), activation))
+
+    def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        stack = stack_of(weight)
+
+        def multiply(row: Floats) -> Floats:
+            return np.concatenate(list(map(np.matmul, stack.parts, np.split(row, len(stack.parts)))))
+
+        return _like(x, _each_row(x, multiply, len(stack.values)))
+
+    def mix(self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor) -> Tensor:
+        return _like(x, _each_row(x, cast(Experts, mixture), floats(residual).shape[1], logits) + floats(residual))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return _like(logits, np.tanh(floats(logits) / cap) * cap)
 
     def rope_store(
         self,
@@ -164,19 +165,42 @@ class ReferenceOps:
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> Tensor:
-        step, rotation = cast(Step, context), cast(_Rotation, rotary)
-        queries = []
-        for row, (position, slots) in zip(floats(qkv), step.tokens(), strict=True):
+        step, rotation = cast(Step, context), cast(Rotation, rotary)
+        (kv, index), queries = step.pool(layer), []
+        for row, slots, angles in zip(floats(qkv), step.slots(layer), rotation.angles(step), strict=True):
             query, key, value = np.split(row.reshape(-1, heads.size), [heads.query, heads.query + heads.kv])
-            step.kv.store(layer, slots[-1], rotation.apply(_normed(key, key_norm), position), value)
-            queries.append(step.kv.turned(rotation.apply(_normed(query, query_norm), position)).ravel())
+            kv.store(index, slots[-1], rotation.apply(_normed(key, key_norm), angles), value)
+            queries.append(kv.turned(rotation.apply(_normed(query, query_norm), angles)).ravel())
         return _like(qkv, np.stack(queries))
 
-    def attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
-        return _attend(cast(Step, context), queries, layer, heads, scale, two_way=False)
+    def latent_store(
+        self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: Heads, rotary: Rotary, norm: Norm
+    ) -> Tensor:
+        step, rotation, rank = cast(Step, context), cast(Rotation, rotary), heads.latent
+        (kv, index), turned = step.pool(layer), floats(queries).reshape(-1, heads.query, heads.size).copy()
+        for query, row, slots, angles in zip(
+            turned, floats(key), step.slots(layer), rotation.angles(step), strict=True
+        ):
+            value = _normed(row[:rank], norm)
+            kv.store(index, slots[-1], np.concatenate([value, rotation.apply(row[rank:], angles)]), value)
+            query[:, rank:] = rotation.apply(query[:, rank:], angles)
+        return _like(queries, turned.reshape(len(turned), -1))
+
+    def attention(
+        self,
+        context: Context,
+        queries: Tensor,
+        layer: int,
+        heads: Heads,
+        scale: float,
+        cap: float | None = None,
+        sinks: Vector | None = None,
+    ) -> Tensor:
+        scoring = Scoring(scale, cap, None if sinks is None else floats(sinks))
+        return _like(queries, attend(cast(Step, context), floats(queries), layer, heads, scoring, two_way=False))
 
     def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
-        return _attend(cast(Step, context), queries, layer, heads, scale, two_way=True)
+        return _like(queries, attend(cast(Step, context), floats(queries), layer, heads, Scoring(scale), two_way=True))
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
         kept = [readout.index for readout in cast(Step, context).batch.readouts]
@@ -188,7 +212,7 @@ class ReferenceOps:
 
     def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:
         step = cast(Step, context)
-        rows = [position for position, _ in step.tokens()] if by == "position" else step.batch.token_types
+        rows = step.positions() if by == "position" else step.batch.token_types
         assert rows is not None
         return _like(x, floats(x) + stack_of(table).values[rows])
 
@@ -196,8 +220,7 @@ class ReferenceOps:
         return _like(x, _normed(floats(x) - floats(x).mean(axis=-1, keepdims=True), norm.norm) + floats(norm.bias))
 
     def activate(self, x: Tensor, curve: Curve) -> Tensor:
-        function = math.tanh if curve == "tanh" else lambda value: value * math.erfc(-value / math.sqrt(2)) / 2
-        return _like(x, np.vectorize(function, otypes=[np.float32])(floats(x)))
+        return _like(x, CURVES[curve](floats(x)))
 
     def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
         bounds = cast(Step, context).batch.bounds

@@ -1,0 +1,80 @@
+"""Positions, the slots that each token sees, and attention over them."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from headrace.backends.backend import Batch, KvShape
+from headrace.backends.ops import Heads
+from headrace.backends.reference.kv import Floats, Kv
+from headrace.core.step import PAGE_TOKENS
+
+
+class Step(Struct):
+    """What a `Context` holds."""
+
+    batch: Batch
+    shape: KvShape
+    pools: Sequence[Kv]
+
+    def positions(self) -> list[int]:
+        segments = zip(self.batch.starts, np.diff(self.batch.bounds), strict=True)
+        return [position for start, count in segments for position in range(start, start + count)]
+
+    def pool(self, layer: int) -> tuple[Kv, int]:
+        group, index = self.shape.place(layer)
+        return self.pools[group], index
+
+    def slots(self, layer: int, two_way: bool = False) -> Iterator[NDArray[np.int64]]:
+        """Those that each token sees, up to and including its own, or its segment's last."""
+        batch, (group, _) = self.batch, self.shape.place(layer)
+        for row, start, count in zip(batch.rows, batch.starts, np.diff(batch.bounds), strict=True):
+            positions = np.arange(start + count)
+            slots = batch.page_tables[group, row, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+            for end in range(start + 1, start + count + 1):
+                yield slots if two_way else slots[max(0, end - self.shape.window) if group else 0 : end]
+
+
+class Rotation(Struct):
+    frequencies: Floats
+    scale: float
+    axes: NDArray[np.int32] | None
+
+    def angles(self, step: Step) -> Floats:
+        """`[tokens, pairs]`."""
+        given = step.batch.rotary_positions
+        positions = np.array(step.positions())[:, None] if self.axes is None or given is None else given[self.axes].T
+        return positions.astype(np.float32) * self.frequencies
+
+    def apply(self, heads: Floats, angles: Floats) -> Floats:
+        cos, sin = np.cos(angles) * self.scale, np.sin(angles) * self.scale
+        first, second, rest = np.split(heads, [len(angles), 2 * len(angles)], axis=-1)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+
+class Scoring(Struct):
+    scale: float
+    cap: float | None = None
+    sinks: Floats | None = None
+
+    def weights(self, products: Floats) -> Floats:
+        """Both are `[kv heads, queries of each, positions]`."""
+        scores = products * np.float32(self.scale)
+        if self.cap is not None:
+            scores = np.tanh(scores / self.cap) * self.cap
+        if self.sinks is not None:
+            scores = np.concatenate([scores, self.sinks.reshape(*scores.shape[:2], 1)], axis=-1)
+        powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        shares: Floats = powers / powers.sum(axis=-1, keepdims=True)
+        return shares[..., : products.shape[-1]]
+
+
+def attend(step: Step, queries: Floats, layer: int, heads: Heads, scoring: Scoring, two_way: bool) -> Floats:
+    (kv, index), outputs = step.pool(layer), []
+    for row, slots in zip(queries, step.slots(layer, two_way), strict=True):
+        keys = kv.keys[index, slots].transpose(1, 2, 0)  # [kv heads, size, positions]
+        values = kv.values[index, slots].transpose(1, 0, 2)
+        outputs.append((scoring.weights(row.reshape(heads.kv, -1, heads.size) @ keys) @ values).ravel())
+    return np.stack(outputs)
