@@ -1,0 +1,67 @@
+"""Images as the engine sees them, and what a checkpoint asks of their preparation."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from msgspec import Struct
+
+FIRST_PSEUDO_TOKEN: Final = 1 << 62
+
+
+class Picture(Struct, frozen=True, gc=False):
+    """What the vision tower encodes in one go: a tile, or a whole image. Its rows stand in for `length` tokens."""
+
+    token: int  # a hash of the size and the pixels, from `FIRST_PSEUDO_TOKEN` up and within int64
+    start: int  # in the prompt
+    length: int
+    height: int
+    width: int
+    pixels: bytes  # RGB, row by row
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+def overlapping(pictures: Sequence[Picture], start: int, end: int) -> list[Picture]:
+    return [picture for picture in pictures if picture.start < end and start < picture.end]
+
+
+def with_pseudo_tokens(prompt: list[int], pictures: Sequence[Picture]) -> list[int]:
+    """A copy in which different pictures read differently, so that the prefix cache tells them apart."""
+    tokens = list(prompt)
+    for picture in pictures:
+        tokens[picture.start : picture.end] = [picture.token] * picture.length
+    return tokens
+
+
+class Tiling(Struct, frozen=True, tag=True):
+    """An image is scaled, and cut into square tiles. A last tile shows all of it."""
+
+    tile: int
+    longest_edge: int | None  # None leaves its scale as it is
+    split: bool  # without it, there is only the last tile
+
+
+class Fitting(Struct, frozen=True, tag=True):
+    """An image stays whole, at about its own size and shape."""
+
+    min_pixels: int
+    max_pixels: int
+    frames: int  # a patch holds this many copies of its pixels
+
+
+class ImageInfo(Struct, frozen=True, kw_only=True):
+    placeholder: int  # the token that holds a row's place in a prompt
+    layout: Tiling | Fitting
+    patch: int  # pixels along its side
+    merge: int  # patches along the side of a token
+    resample: int  # Pillow's number for the filter
+    # By channel, the tower reads `level * scale + offset`.
+    scale: tuple[float, ...]
+    offset: tuple[float, ...]
+
+    @property
+    def cell(self) -> int:
+        """Pixels along the side of a token."""
+        return self.patch * self.merge
