@@ -19,7 +19,7 @@ NO_TOKEN: Final = -2
 
 Forward = Callable[
     [Context], Tensor
-]  # gives the logits of the readout rows, or what an `Embedder` or `Encoder` returns
+]  # gives the readout rows' logits, or what an `Embedder` or `Encoder` returns
 
 
 class KvShape(Struct, frozen=True):

@@ -141,10 +141,10 @@ class Ops(Protocol):
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """`weight` has an equal, unquantised part for each head, which multiplies only that head's run of `x`."""
 
-    def mix(self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor) -> Tensor:
+    def mix(self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
         """The weighted sum of each token's experts, in an order that the token alone decides, plus `residual`.
 
-        It reads only the chosen experts, and may overwrite `residual`. `logits` comes from a plain `linear`.
+        It is as wide as `x`, reads only the chosen experts, and may overwrite `residual`. `logits` is a plain `linear`.
         """
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:

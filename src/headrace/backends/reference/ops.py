@@ -149,8 +149,9 @@ class ReferenceOps:
 
         return _like(x, _each_row(x, multiply, len(stack.values)))
 
-    def mix(self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor) -> Tensor:
-        return _like(x, _each_row(x, cast(Experts, mixture), floats(residual).shape[1], logits) + floats(residual))
+    def mix(self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
+        mixed = _each_row(x, cast(Experts, mixture), floats(x).shape[1], logits)
+        return _like(x, mixed if residual is None else mixed + floats(residual))
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         return _like(logits, np.tanh(floats(logits) / cap) * cap)
