@@ -82,6 +82,18 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     incremental_streaming_output: Annotated[bool, _flag("API", "stream deltas from /generate")] = False
     allow_auto_truncate: Annotated[bool, _flag("API", "clip requests that exceed the context")] = False
 
+    allowed_media_domains: Annotated[
+        tuple[str, ...], _flag("Images", "the only hosts that image URLs may name, each HOST or HOST:PORT (none)")
+    ] = ()
+    max_image_bytes: Annotated[Positive, _flag("Images", "largest image file")] = 20 << 20
+    max_image_pixels: Annotated[Positive, _flag("Images", "most pixels of an image, before resizing")] = 1 << 26
+    limit_mm_data_per_request: Annotated[
+        dict[str, Any], _flag("Images", "JSON whose `image` is the most in a prompt (16)")
+    ] = {}
+    mm_process_config: Annotated[
+        dict[str, Any], _flag("Images", "JSON whose `image` is laid over preprocessor_config.json")
+    ] = {}
+
     device: Annotated[Literal["auto", "cpu", "cuda"], _flag("Resources", "where the model runs")] = "auto"
     threads: Annotated[Positive | None, _flag("Resources", "compute threads (the usable cores)")] = None
     max_total_tokens: Annotated[Positive | None, _flag("Resources", "KV pool size (from free memory)")] = None

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from headrace.core.images import ImageInfo
+
 Pooling = Literal["first", "mean", "last"]  # over an input's tokens
 
 
@@ -35,6 +37,7 @@ class ModelInfo(Struct, frozen=True):
     weight_bytes: int
     embedding: EmbeddingInfo | None = None
     load_format: str = "safetensors"
+    images: ImageInfo | None = None
 
 
 class Limits(Struct, frozen=True):

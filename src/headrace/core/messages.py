@@ -5,6 +5,7 @@ from typing import Final, Literal
 from msgspec import Struct
 
 from headrace.core.constraint import Grammar
+from headrace.core.images import Picture
 from headrace.core.kv_events import KvEvent
 from headrace.core.sampling import LogprobOptions, Sampler, StopMatch, StopRule, TokenLogprob
 from headrace.core.snapshot import Snapshot
@@ -41,6 +42,7 @@ class GenerateReq(Struct, frozen=True):
     token_types: tuple[int, ...] = ()  # aligned with `prompt`, unless all are 0
     adapter: int = 0  # the slot of a LoRA adapter, or 0; the sender puts the load's identity in `cache_namespace`
     bootstrap: Bootstrap | None = None  # without one, a worker of any role serves the whole request
+    pictures: tuple[Picture, ...] = ()  # by rising start; `prompt` has placeholders there
 
 
 class SubmitReq(Struct, frozen=True, tag=True):

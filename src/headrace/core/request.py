@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from headrace.core.constraint import Constraint
+from headrace.core.images import with_pseudo_tokens
 from headrace.core.lease import KvLease, Namespace
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import DraftCounts, Ending, FinishReason, GenerateReq, Transferred, WeightSpan
@@ -28,7 +29,7 @@ class Request:
         self.serial = spec.serial
         self.owner: ListKind | None = None
 
-        self.tokens = list(spec.prompt)  # the prompt, then the committed output
+        self.tokens = with_pseudo_tokens(spec.prompt, spec.pictures)  # the prompt, then the committed output
         self.prompt_length = len(spec.prompt)
         self.max_length = self.prompt_length + spec.stop.max_new_tokens
         self.namespace: Namespace = spec.cache_namespace

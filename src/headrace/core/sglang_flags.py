@@ -10,7 +10,7 @@ def _names(text: str) -> frozenset[str]:
 # Accepted in silence: Headrace always behaves this way.
 ALWAYS_ON: Final = _names("""
     collect_tokens_histogram enable_cache_report enable_memory_saver enable_metrics enable_metrics_for_all_schedulers
-    enable_mixed_chunk enable_streaming_session skip_server_warmup sleep_on_idle
+    enable_mixed_chunk enable_multimodal enable_streaming_session skip_server_warmup sleep_on_idle
 """)
 
 # Accepted with a warning: they tune or trace SGLang's internals, or a feature that another flag would turn on.
@@ -54,7 +54,7 @@ _OFF_ONLY = _names("""
     abort_on_priority_when_disabled completion_template constrained_json_disable_any_whitespace
     constrained_json_whitespace_pattern custom_weight_loader delete_ckpt_after_loading dllm_algorithm download_dir
     enable_custom_logit_processor enable_double_sparsity enable_fp32_lm_head enable_hierarchical_cache enable_hisparse
-    enable_http2 enable_lmcache enable_multimodal enable_pdmux enable_return_hidden_states enable_return_routed_experts
+    enable_http2 enable_lmcache enable_pdmux enable_return_hidden_states enable_return_routed_experts
     enable_trace encoder_only export_metrics_to_file extra_metric_labels fastapi_root_path forward_hooks
     hf_chat_template_name hicache_storage_backend model_checksum modelopt_quant quantization_param_path
     rl_on_policy_target ssl_ca_certs ssl_certfile ssl_keyfile ssl_keyfile_password tool_server torchao_config

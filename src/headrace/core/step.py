@@ -6,6 +6,7 @@ from typing import Final, Protocol
 from msgspec import Struct
 
 from headrace.core.constraint import Constraint
+from headrace.core.images import Picture
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
 
@@ -56,6 +57,7 @@ class Segment(Struct, gc=False):
     token_types: tuple[int, ...] = ()  # aligned with `tokens`, unless all are 0
     adapter: int = 0  # as in `GenerateReq`
     guesses: Sequence[Guess] = ()  # follow `tokens`
+    pictures: Sequence[Picture] = ()  # all of its request's; `tokens` and `scoring` have their pseudo-tokens
 
 
 class Opening(Struct, gc=False):
@@ -76,6 +78,7 @@ class StepPlan(Struct):
     weight_version: str
     openings: Sequence[Opening] = ()  # for a runner that speculates
     spare_tokens: int = 0  # how many guesses the step can hold in all
+    encode: Sequence[Picture] = ()  # what the next chunk of a prompt waits for; there may then be no segment
 
 
 class StepResult(Struct):
