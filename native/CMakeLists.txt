@@ -28,6 +28,7 @@ add_library(options INTERFACE)
 target_compile_options(options INTERFACE -Wall -Wextra -ffp-contract=off -fno-math-errno)
 target_include_directories(options INTERFACE .)
 
+file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.cpp)
 file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
 
@@ -60,6 +61,6 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(neon_dot neon -march=armv8.2-a+dotprod)
 endif()
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP module.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP ${binding_sources})
 target_link_libraries(_native PRIVATE runtime)
 install(TARGETS _native LIBRARY DESTINATION headrace)

@@ -9,7 +9,7 @@
 
 namespace headrace {
 
-enum class Curve { kGelu, kTanh };
+enum class Curve { kGelu, kGeluTanh, kTanh };
 
 struct Peak {
   float value;
@@ -27,10 +27,13 @@ struct Kernels {
   void (*quantize)(const QuantizeTask&);
   void (*unpack_row)(Format, const std::byte* panel, Index lane, Index count, float* output);
 
-  void (*rms_norm)(const float* input, Index width, Norm, float* output);
+  void (*rms_norm)(const float* input, Index width, Norm, const float* addend,
+                   float* output);  // the addend may be null
   void (*layer_norm)(const float* input, Index width, Norm, const float* bias, float* output);
   void (*activate)(const float* input, Index width, Curve, float* output);
+  void (*soft_cap)(float* values, Index count, float cap);
   void (*rope_store)(const RopeTask&);
+  void (*latent_store)(const RopeTask&);
   void (*attention)(const AttentionTask&);
   void (*merge_attention)(const AttentionTask&);
 

@@ -1,14 +1,14 @@
 // Chooses a format's arithmetic, and applies bias, adapter, gate and residual to its sums.
+#include "kernels/curves.h"
 #include "kernels/sweep.h"
 
 namespace headrace::HEADRACE_ISA {
 namespace {
 
-Floats silu(Floats x) { return x / (1.0f + exp2(min(splat(126), x * -kLog2E))); }
-
 // `Whole` panels lie wholly within their strips.
-template <bool Gated, bool Whole>
+template <Activation kActivation, bool Whole>
 void finish_rows(const MatmulTask& task, const float* sums, Index stride, Index first_row, Index rows, Index panel) {
+  constexpr bool kGated = kActivation != Activation::kNone;
   Index columns[2], counts[2];
   Floats biases[2];
   for (int v = 0; v < 2; ++v) {
@@ -25,22 +25,28 @@ void finish_rows(const MatmulTask& task, const float* sums, Index stride, Index 
     for (int v = 0; v < 2; ++v) {
       values[v] = load(sums + v * kLanes) + biases[v];
       if (addend) values[v] += load_first(counts[v], addend + columns[v]);
-      if (!Gated && residual.data)
+      if (!kGated && residual.data)
         values[v] += load_first(counts[v], residual.data + row * residual.stride + columns[v]);
     }
     float* to = output.data + row * output.stride;
-    store_first(counts[0], to + columns[0], Gated ? silu(values[0]) * values[1] : values[0]);
-    if (!Gated) store_first(counts[1], to + columns[1], values[1]);
+    store_first(counts[0], to + columns[0], kGated ? gated<kActivation>(values[0], values[1]) : values[0]);
+    if (!kGated) store_first(counts[1], to + columns[1], values[1]);
   }
+}
+
+template <Activation kActivation>
+constexpr auto finisher(bool whole) {
+  return whole ? finish_rows<kActivation, true> : finish_rows<kActivation, false>;
 }
 
 }  // namespace
 
 void finish(const MatmulTask& task, const float* sums, Index stride, Index first_row, Index rows, Index panel) {
   const bool whole = task.strips[1].column + (panel + 1) * kLanes <= task.strips[1].end_column;
-  const auto write = task.activation == Activation::kNone
-                         ? (whole ? finish_rows<false, true> : finish_rows<false, false>)
-                         : (whole ? finish_rows<true, true> : finish_rows<true, false>);
+  const auto write = task.activation == Activation::kNone       ? finisher<Activation::kNone>(whole)
+                     : task.activation == Activation::kSilu     ? finisher<Activation::kSilu>(whole)
+                     : task.activation == Activation::kGeluTanh ? finisher<Activation::kGeluTanh>(whole)
+                                                                : finisher<Activation::kClamped>(whole);
   write(task, sums, stride, first_row, rows, panel);
 }
 

@@ -6,7 +6,7 @@
 namespace headrace {
 
 enum class Format { kBfloat16, kFloat16, kFloat32, kInt8, kInt6, kInt5, kInt4, kInt5Offset, kInt4Offset };
-enum class Activation { kNone, kSilu };
+enum class Activation { kNone, kSilu, kGeluTanh, kClamped };
 
 // Weights are cut into panels of one vector of outputs, and a panel into blocks along the inputs. A block is made of
 // lines, which give each output four bytes:

@@ -1,11 +1,12 @@
 #include "runtime/attention.h"
 
 #include <cmath>
+#include <limits>
 
 namespace headrace {
 namespace {
 
-constexpr Index kMostQueries = 32, kMostBlocks = 8;  // in one task
+constexpr Index kMostQueries = 32, kMostLatentRows = 128, kMostBlocks = 8;  // in one task
 constexpr Index kMostSummaryFloats = 4 << 20;
 
 // The step's queries, each as if it stood last in its segment. Causal attention then sees the whole segment.
@@ -20,19 +21,41 @@ std::vector<Query> moved_to_segment_ends(const Step& step, Extent extent) {
 
 Index summary_size(Heads heads) { return kSummaryHeader + round_up(heads.size, kSlack); }
 
+Index value_size(Heads heads) { return heads.latent ? heads.latent : heads.size; }
+
+Index most_queries(Heads heads) {
+  return heads.latent ? std::clamp<Index>(kMostLatentRows / heads.query, 1, kMostQueries) : kMostQueries;
+}
+
+Index summaries_scratch(Heads heads) {
+  const Index rows = std::max(most_queries(heads) * (heads.query / heads.kv), kMostQueries);
+  return (2 * rows + kAttendingRows) * summary_size(heads);
+}
+
+// The first block that any of the queries sees, and the one after the last.
+std::pair<Index, Index> blocks_seen(std::span<const Query> queries, Index window) {
+  const auto [first, last] = std::ranges::minmax(queries, {}, &Query::position);
+  return {std::max<Index>(0, first.position + 1 - window) / kKeyBlock, last.position / kKeyBlock + 1};
+}
+
+void require_layer(const Workspace& space, KvLayer layer) {
+  require_below(layer.group, std::ssize(space.pools), "layer group");
+  require_below(layer.index, space.pools[layer.group].layers(), "layer");
+}
+
 // Whether to cut the work along the keys. Cutting a few queries apart would leave threads idle, or have each of them
 // read the same prefix.
 bool divides_keys(const Workspace& space, Index queries, Index blocks) {
-  const Heads heads = space.kv.heads();
+  const Heads heads = space.heads();
   const Index threads = space.device->pool.threads();
-  return threads > 1 && blocks > 1 && queries <= kMostQueries && heads.kv < 4 * threads &&
+  return threads > 1 && blocks > 1 && queries <= most_queries(heads) && heads.kv < 4 * threads &&
          queries * heads.query * blocks * summary_size(heads) <= kMostSummaryFloats;
 }
 
 // Cuts each KV head's `count` items into runs of one length, and calls `body(head, first, length, thread)` for each.
 template <class Body>
 void for_each_run(const Workspace& space, Index count, Index longest, const Body& body) {
-  const Index heads = space.kv.heads().kv;
+  const Index heads = space.heads().kv;
   const Index length = task_size(space, count * heads, 1, longest), runs = ceil_div(count, length);
   space.device->pool.run(heads * runs,
                          [&](Index task, int thread) { body(task / runs, task % runs * length, length, thread); });
@@ -41,11 +64,14 @@ void for_each_run(const Workspace& space, Index count, Index longest, const Body
 }  // namespace
 
 Index attention_scratch(Heads heads) {
-  return (2 * kMostQueries * (heads.query / heads.kv) + kAttendingRows) * summary_size(heads);
+  return summaries_scratch(heads) + (heads.latent ? kKeyBlock * (heads.latent + kTurnedPadding) / 2 : 0);
 }
 
 void Turns::check(const Workspace& space) const {
   require_shape(space, *output, Extent::kTokens, 2 * frequencies->size());
+  require(axes.empty() || std::ssize(axes) == frequencies->size(),
+          "a rotary needs an axis for each frequency, or none");
+  for (const Index axis : axes) require_below(axis, kRotaryAxes, "rotary axis");
 }
 
 void Turns::run(const Workspace& space, const Step& step) const {
@@ -53,7 +79,8 @@ void Turns::run(const Workspace& space, const Step& step) const {
   for_each_row(space, step.rows(Extent::kTokens), kCheapRowsPerTask, [&](Index row, int) {
     float* turns = output->row(row);
     for (Index i = 0; i < pairs; ++i) {
-      const float angle = static_cast<float>(step.token(row).position) * frequencies->data()[i];
+      const Index position = axes.empty() ? step.token(row).position : step.rotary_position(axes[i], row);
+      const float angle = static_cast<float>(position) * frequencies->data()[i];
       turns[i] = std::cos(angle) * scale;
       turns[pairs + i] = std::sin(angle) * scale;
     }
@@ -61,27 +88,34 @@ void Turns::run(const Workspace& space, const Step& step) const {
 }
 
 void RopeStore::check(const Workspace& space) const {
-  const Heads heads = space.kv.heads();
-  require_below(layer, space.kv.layers(), "layer");
-  require_shape(space, *qkv, Extent::kTokens, (heads.query + 2 * heads.kv) * heads.size);
-  require_shape(space, *turns, Extent::kTokens, heads.size);
+  const Heads heads = space.heads();
+  require_layer(space, layer);
+  require(!key == !heads.latent, "latent heads have a store of their own, and no others take it");
+  require_shape(space, *input, Extent::kTokens, (heads.query + (key ? 0 : 2 * heads.kv)) * heads.size);
+  if (key) require_shape(space, *key, Extent::kTokens, heads.size);
+  require_shape(space, *turns, Extent::kTokens, std::min(turns->width(), heads.size - heads.latent) / 2 * 2);
   require_shape(space, *output, Extent::kTokens, heads.query * heads.size);
+  require(!key || (key_norm.weight && !query_norm.weight), "latent heads norm their key, and no query");
   require_size(query_norm.weight, heads.size);
-  require_size(key_norm.weight, heads.size);
+  require_size(key_norm.weight, value_size(heads));
 }
 
 void RopeStore::run(const Workspace& space, const Step& step) const {
+  const Heads heads = space.heads();
   const Index rows = step.rows(Extent::kTokens);
+  const auto store = key ? space.device->kernels.latent_store : space.device->kernels.rope_store;
   for_each_row(space, rows, task_size(space, rows, 2, kPageTokens), [&](Index row, int thread) {
-    const Query& token = step.token(row);
-    space.device->kernels.rope_store({
-        .qkv = qkv->row(row),
+    const Query& token = step.token(row, layer.group);
+    store({
+        .input = input->row(row),
+        .keys = key ? key->row(row) : input->row(row) + heads.query * heads.size,
         .turns = turns->row(row),
-        .heads = space.kv.heads(),
+        .pairs = turns->width() / 2,
+        .heads = heads,
         .query_norm = query_norm.view(),
         .key_norm = key_norm.view(),
         .queries = output->row(row),
-        .kv = space.kv.of(layer, 0),
+        .kv = space.pools[layer.group].of(layer.index, 0),
         .page = token.pages[token.position / kPageTokens],
         .head_stride = KvPool::kSlabPages,
         .slot = token.position % kPageTokens,
@@ -91,38 +125,50 @@ void RopeStore::run(const Workspace& space, const Step& step) const {
 }
 
 void Attention::check(const Workspace& space) const {
-  const Heads heads = space.kv.heads();
-  require_below(layer, space.kv.layers(), "layer");
-  require(scale > 0, "attention's scale must be positive");
+  const Heads heads = space.heads();
+  require_layer(space, layer);
+  require(scale > 0 && cap >= 0, "attention's scale and cap must be positive");
+  require(!two_way || (layer.group == 0 && !space.pools[0].window()), "two-way attention takes no window");
+  require_size(sinks, heads.query);
   require_shape(space, *queries, output->extent(), heads.query * heads.size);
-  require_shape(space, *output, queries->extent(), heads.query * heads.size);
+  require_shape(space, *output, queries->extent(), heads.query * value_size(heads));
 }
 
 void Attention::run(const Workspace& space, const Step& step) const {
-  const Heads heads = space.kv.heads();
+  const Heads heads = space.heads();
+  const KvPool& kv = space.pools[layer.group];
   const std::vector<Query> moved = two_way ? moved_to_segment_ends(step, queries->extent()) : std::vector<Query>();
-  const std::span<const Query> all = two_way ? moved : step.queries(queries->extent());
+  const std::span<const Query> all = two_way ? moved : step.queries(queries->extent(), layer.group);
   const Index count = std::ssize(all), group = heads.query / heads.kv;
   if (count == 0) return;
-  const Index blocks = std::ranges::max(all, {}, &Query::position).position / kKeyBlock + 1;
+  const Index window = kv.window() ? kv.window() : std::numeric_limits<Index>::max();
+  const std::pair<Index, Index> seen = blocks_seen(all, window);
+  const Index blocks = seen.second - seen.first, stride = blocks * summary_size(heads);
   const bool divided = divides_keys(space, count, blocks);
-  const Index stride = blocks * summary_size(heads);
   float* summaries = divided ? space.summaries.reserve<float>(count * heads.query * stride) : nullptr;
 
   const auto task_for = [&](Index head, Index first, Index most, int thread) {
+    const std::span<const Query> own = all.subspan(first, std::min(most, count - first));
+    const auto [first_block, end_block] = blocks_seen(own, window);
     return AttentionTask{
-        .queries = &all[first],
-        .count = std::min(most, count - first),
+        .queries = own.data(),
+        .count = std::ssize(own),
         .group = group,
         .size = heads.size,
+        .latent = heads.latent,
+        .window = window,
         .scale = scale,
-        .kv = space.kv.of(layer, head),
+        .cap = cap,
+        .sinks = sinks ? sinks->data() + head * group : nullptr,
+        .kv = kv.of(layer.index, head),
         .input = queries->from(0, head * group * heads.size),
-        .output = output->from(0, head * group * heads.size),
+        .output = output->from(0, head * group * value_size(heads)),
         .summary_size = summary_size(heads),
         .scratch = space.scratch.row(thread),
-        .first_block = 0,
-        .end_block = blocks,
+        .turned = reinterpret_cast<std::int16_t*>(space.scratch.row(thread) + summaries_scratch(heads)),
+        .first_block = first_block,
+        .end_block = end_block,
+        .base_block = seen.first,
         .summaries = {divided ? summaries + (head * count + first) * group * stride : nullptr, stride},
     };
   };
@@ -130,12 +176,12 @@ void Attention::run(const Workspace& space, const Step& step) const {
   if (divided) {
     for_each_run(space, blocks, kMostBlocks, [&](Index head, Index first, Index most, int thread) {
       AttentionTask task = task_for(head, 0, count, thread);
-      task.first_block = first;
-      task.end_block = first + most;
+      task.first_block += first;
+      task.end_block = task.first_block + most;
       kernels.attention(task);
     });
   }
-  for_each_run(space, count, kMostQueries, [&](Index head, Index first, Index most, int thread) {
+  for_each_run(space, count, most_queries(heads), [&](Index head, Index first, Index most, int thread) {
     (divided ? kernels.merge_attention : kernels.attention)(task_for(head, first, most, thread));
   });
 }

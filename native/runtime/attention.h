@@ -8,10 +8,16 @@ namespace headrace {
 // The floats that each thread needs.
 Index attention_scratch(Heads heads);
 
+// Where a layer's KV is.
+struct KvLayer {
+  Index group, index;
+};
+
 // The cosines and sines of each token's position, which all layers share.
 struct Turns {
   VectorRef frequencies;
   float scale;
+  std::vector<Index> axes;  // for each frequency, or none
   BufferRef output;
 
   void check(const Workspace&) const;
@@ -19,8 +25,10 @@ struct Turns {
 };
 
 struct RopeStore {
-  BufferRef qkv, turns;
-  Index layer;
+  BufferRef input;  // queries, and then keys and values
+  BufferRef key;    // null, but for latent heads, whose input holds only queries
+  BufferRef turns;
+  KvLayer layer;
   NormWeights query_norm, key_norm;
   BufferRef output;
 
@@ -30,9 +38,11 @@ struct RopeStore {
 
 struct Attention {
   BufferRef queries;
-  Index layer;
+  KvLayer layer;
   float scale;
-  bool two_way;  // a token sees to the end of its segment
+  float cap;        // or 0
+  VectorRef sinks;  // or null
+  bool two_way;     // a token sees to the end of its segment
   BufferRef output;
 
   void check(const Workspace&) const;

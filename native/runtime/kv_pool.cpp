@@ -6,13 +6,14 @@
 namespace headrace {
 namespace {
 
-void blank_slots(Index first, Index size, Index number_bytes, PageUnits& units, std::uint8_t* numbers) {
+void blank_slots(Index first, Heads heads, Index number_bytes, PageUnits& units, std::uint8_t* numbers) {
+  const Index size = heads.size;
   std::uint8_t* values = numbers + kPageTokens * size * number_bytes;
   for (Index slot = first; slot < kPageTokens; ++slot) {
     units.keys[slot] = units.values[slot] = 0;
     for (Index i = 0; i < size; ++i) {
       std::memset(numbers + ((i / 2 * kPageTokens + slot) * 2 + i % 2) * number_bytes, 0, number_bytes);
-      std::memset(values + ((slot / 2 * size + i) * 2 + slot % 2) * number_bytes, 0, number_bytes);
+      if (!heads.latent) std::memset(values + ((slot / 2 * size + i) * 2 + slot % 2) * number_bytes, 0, number_bytes);
     }
   }
 }
@@ -28,11 +29,12 @@ void keep_values_finite(PageUnits& units) {
 
 }  // namespace
 
-KvPool::KvPool(Index layers, Heads heads, Index pages, bool int8)
+KvPool::KvPool(Index layers, Heads heads, Index pages, bool int8, Index window)
     : layers_(layers),
       heads_(heads),
       pages_(pages),
       int8_(int8),
+      window_(window),
       units_(checked_size() * sizeof(PageUnits)),
       numbers_(checked_size() * page_bytes() + kSlack * sizeof(float)),
       touched_(ceil_div(pages, kSlabPages)) {}
@@ -63,20 +65,23 @@ void KvPool::read(std::span<const std::int32_t> pages, Index tokens, std::span<s
   for_each_part(pages, std::ssize(bytes), [&](Index index, PageUnits units, const std::byte* numbers, Index place) {
     std::uint8_t* copied = &bytes[place + sizeof units];
     std::memcpy(copied, numbers, page_bytes());
-    blank_slots(tokens - index * kPageTokens, heads_.size, int8_ ? 1 : 2, units, copied);
+    blank_slots(tokens - index * kPageTokens, heads_, int8_ ? 1 : 2, units, copied);
     std::memcpy(&bytes[place], &units, sizeof units);
   });
 }
 
 void KvPool::write(std::span<const std::int32_t> pages, std::span<const std::uint8_t> bytes) const {
   for_each_part(pages, std::ssize(bytes), [&](Index, PageUnits& units, std::byte* numbers, Index place) {
-    std::memcpy(&units, &bytes[place], sizeof units);
-    keep_values_finite(units);
+    PageUnits given;
+    std::memcpy(&given, &bytes[place], sizeof given);
+    keep_values_finite(given);
+    units = given;
     std::memcpy(numbers, &bytes[place + sizeof units], page_bytes());
   });
 }
 
 void KvPool::touch(std::span<const Query> tokens, ThreadPool& pool) const {
+  if (layers_ == 0) return;
   const Index slab_bytes = slab_size() * page_bytes();
   std::vector<std::pair<Index, Index>> stretches;  // each within a huge page
   for (const Query& token : tokens) {
@@ -92,9 +97,12 @@ void KvPool::touch(std::span<const Query> tokens, ThreadPool& pool) const {
 }
 
 Index KvPool::checked_size() const {
-  require(layers_ > 0 && pages_ > 0, "the KV pool needs at least one layer and one page");
+  require(layers_ >= 0 && pages_ > 0 && window_ >= 0, "the KV pool needs at least one page");
   require(heads_.kv > 0 && heads_.query > 0 && heads_.query % heads_.kv == 0, "KV heads must divide query heads");
   require(heads_.size > 0 && heads_.size % 2 == 0, "the head size must be even");
+  require(!heads_.latent || (heads_.kv == 1 && !int8_), "latent heads have one KV head, of 16 bits");
+  require(heads_.latent >= 0 && heads_.latent < heads_.size && heads_.latent % 2 == 0,
+          "the latent part of a head must be even, and smaller than the head");
   require(1.0 * layers_ * heads_.query * heads_.size * pages_ < 0x1p48, "the KV pool is too large");
   return ceil_div(pages_, kSlabPages) * slab_size();
 }

@@ -17,11 +17,13 @@ class KvPool {
  public:
   static constexpr Index kSlabPages = 16;
 
-  KvPool(Index layers, Heads heads, Index pages, bool int8);
+  // There may be no layers. With a window, a token sees that many of the last ones, its own included.
+  KvPool(Index layers, Heads heads, Index pages, bool int8, Index window);
 
   Index layers() const { return layers_; }
   Heads heads() const { return heads_; }
   Index pages() const { return pages_; }
+  Index window() const { return window_; }
 
   // A page of one layer and head is number `offset(page)` of `of(layer, head)`.
   KvPages of(Index layer, Index head) const;
@@ -41,7 +43,7 @@ class KvPool {
   template <class Body>
   void for_each_part(std::span<const std::int32_t> pages, Index bytes, const Body& body) const;
 
-  Index page_bytes() const { return 2 * kPageTokens * heads_.size * (int8_ ? 1 : 2); }
+  Index page_bytes() const { return (heads_.latent ? 1 : 2) * kPageTokens * heads_.size * (int8_ ? 1 : 2); }
   Index slab_size() const { return layers_ * heads_.kv * kSlabPages; }
   Index checked_size() const;
 
@@ -49,6 +51,7 @@ class KvPool {
   Heads heads_;
   Index pages_;
   bool int8_;
+  Index window_;
   Mapping units_, numbers_;
   mutable std::vector<bool> touched_;  // for each slab
 };

@@ -1,6 +1,7 @@
 #include "runtime/operations.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
 namespace headrace {
@@ -13,13 +14,25 @@ Index table_row(const Step& step, TokenProperty by, Index row) {
 }  // namespace
 
 void Embed::check(const Workspace& space) const {
-  require_packed(space, *table, false);
-  require_shape(space, *output, Extent::kTokens, table->inputs());
+  if (table) require_packed(space, *table, false);
+  require_shape(space, *output, Extent::kTokens, table ? table->inputs() : output->width());
+}
+
+void Embed::check(const Step& step) const {
+  const auto given = std::ranges::count(step.given(), output->width(), std::ranges::ssize);
+  const auto others = std::ranges::count(step.given(), 0, std::ranges::ssize);
+  require(given + others == std::ssize(step.given()), "the given rows' width is not the model's");
+  require(table || given == step.rows(Extent::kTokens), "this pass needs a given row for each token");
 }
 
 void Embed::run(const Workspace& space, const Step& step) const {
-  for_each_row(space, step.rows(Extent::kTokens), 2,
-               [&](Index row, int) { table->read_row(step.token_id(row), output->row(row)); });
+  for_each_row(space, step.rows(Extent::kTokens), 2, [&](Index row, int) {
+    float* values = output->row(row);
+    if (!step.given().empty() && !step.given()[row].empty()) return void(std::ranges::copy(step.given()[row], values));
+    table->read_row(step.token_id(row), values);
+    if (scale == 1) return;
+    for (float& value : std::span(values, output->width())) value *= scale;
+  });
 }
 
 void AddEmbedding::check(const Workspace& space) const {
@@ -50,16 +63,33 @@ void RmsNorm::check(const Workspace& space) const {
   require(norm.weight != nullptr, "a norm needs its weight");
   require_shape(space, *input, output->extent(), norm.weight->size());
   require_shape(space, *output, input->extent(), norm.weight->size());
+  if (residual) require_shape(space, *residual, input->extent(), input->width());
 }
 
 void RmsNorm::run(const Workspace& space, const Step& step) const {
   for_each_row(space, step.rows(input->extent()), kCheapRowsPerTask, [&](Index row, int) {
-    space.device->kernels.rms_norm(input->row(row), input->width(), norm.view(), output->row(row));
+    space.device->kernels.rms_norm(input->row(row), input->width(), norm.view(),
+                                   residual ? residual->row(row) : nullptr, output->row(row));
+  });
+}
+
+void Reorder::check(const Workspace& space) const {
+  require_shape(space, *input, output->extent(), order->size());
+  require_shape(space, *output, input->extent(), order->size());
+  require(input != output, "reordering cannot overwrite its input");
+}
+
+void Reorder::run(const Workspace& space, const Step& step) const {
+  const float width = static_cast<float>(order->size());
+  for_each_row(space, step.rows(input->extent()), kCheapRowsPerTask, [&](Index row, int) {
+    std::transform(
+        order->data(), order->data() + order->size(), output->row(row),
+        [&, from = input->row(row)](float at) { return at >= 0 && at < width ? from[static_cast<Index>(at)] : NAN; });
   });
 }
 
 void LayerNorm::check(const Workspace& space) const {
-  RmsNorm{input, norm, output}.check(space);
+  RmsNorm{input, norm, nullptr, output}.check(space);
   require_size(bias, input->width());
 }
 

@@ -9,11 +9,14 @@
 
 namespace headrace {
 
+// Each token's given row, or else its row of the table, scaled.
 struct Embed {
-  MatrixRef table;
+  MatrixRef table;  // null if every token has a given row
+  float scale;
   BufferRef output;
 
   void check(const Workspace&) const;
+  void check(const Step&) const;
   void run(const Workspace&, const Step&) const;
 };
 
@@ -33,6 +36,17 @@ struct AddEmbedding {
 struct RmsNorm {
   BufferRef input;
   NormWeights norm;
+  BufferRef residual;  // or null; may be the output
+  BufferRef output;
+
+  void check(const Workspace&) const;
+  void run(const Workspace&, const Step&) const;
+};
+
+// Column `i` of the output is column `order[i]` of the input, or NaN if there is none.
+struct Reorder {
+  BufferRef input;
+  VectorRef order;
   BufferRef output;
 
   void check(const Workspace&) const;
@@ -84,7 +98,7 @@ struct SumRanks {
   void run(const Workspace&, const Step&) const;
 };
 
-using Operation = std::variant<Embed, AddEmbedding, RmsNorm, LayerNorm, Activate, Linear, Turns, RopeStore, Attention,
-                               ReadoutRows, MeanRows, SumRanks>;
+using Operation = std::variant<Embed, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, Linear, Turns, RopeStore,
+                               Attention, ReadoutRows, MeanRows, SumRanks>;
 
 }  // namespace headrace

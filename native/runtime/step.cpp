@@ -2,14 +2,40 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 
 namespace headrace {
+namespace {
 
-Step::Step(const Batch& batch, const KvPool& kv, Index token_limit, Index vocabulary)
+std::span<const std::int32_t> pages_of(const Batch& batch, Index group, Index segment) {
+  const Index end = Index{batch.starts[segment]} + batch.bounds[segment + 1] - batch.bounds[segment];
+  const Index row = group * batch.table_rows + batch.rows[segment];
+  return batch.page_tables.subspan(row * batch.table_width, ceil_div(end, kPageTokens));
+}
+
+// Checks the segments, and orders them by their pages in the first group, which a window never leaves stale.
+std::vector<Index> sorted_segments(const Batch& batch) {
+  std::vector<Index> segments(batch.starts.size());
+  std::iota(segments.begin(), segments.end(), 0);
+  for (const Index segment : segments) {
+    const Index start = batch.starts[segment], end = start + batch.bounds[segment + 1] - batch.bounds[segment];
+    require_below(start, batch.table_width * kPageTokens, "position");
+    require_below(end, batch.table_width * kPageTokens + 1, "sequence length");
+    require_below(batch.rows[segment], batch.table_rows, "page table row");
+  }
+  std::ranges::sort(segments, std::ranges::lexicographical_compare,
+                    [&](Index segment) { return pages_of(batch, 0, segment); });
+  return segments;
+}
+
+}  // namespace
+
+Step::Step(const Batch& batch, std::span<const KvPool> pools, Index token_limit, Index vocabulary)
     : token_ids_(batch.tokens.begin(), batch.tokens.end()),
       token_types_(batch.token_types.begin(), batch.token_types.end()),
       bounds_(batch.bounds.begin(), batch.bounds.end()),
-      readout_rows_(batch.readouts) {
+      readout_rows_(batch.readouts),
+      rotary_positions_(batch.rotary_positions.begin(), batch.rotary_positions.end()) {
   const Index count = std::ssize(token_ids_);
   require_below(count, token_limit + 1, "the batch's token count");
   for (const Index token : token_ids_) require_below(token, vocabulary, "token");
@@ -21,11 +47,14 @@ Step::Step(const Batch& batch, const KvPool& kv, Index token_limit, Index vocabu
   require(batch.bounds.front() == 0 && batch.bounds.back() == count &&
               std::is_sorted(batch.bounds.begin(), batch.bounds.end()),
           "bounds must rise from 0 to the number of tokens");
+  require(batch.table_groups == std::ssize(pools), "a batch needs page tables for each group of layers");
+  require(rotary_positions_.empty() || std::ssize(rotary_positions_) == kRotaryAxes * count,
+          "a batch needs three rotary positions for each token, or none");
 
-  std::vector<Segment> segments;
-  for (Index i = 0; i < std::ssize(batch.starts); ++i) segments.push_back(read_segment(batch, i, kv));
-  place_tokens(std::move(segments));
-  place_readouts();
+  const std::vector<Index> segments = sorted_segments(batch);
+  groups_.reserve(pools.size());
+  for (const KvPool& kv : pools) groups_.push_back(place(batch, segments, std::ssize(groups_), kv));
+  if (!batch.given_indices.empty()) place_given(batch.given_indices, batch.given_values);
   if (!batch.adapters.empty()) place_adapters(batch.adapters);
 }
 
@@ -34,41 +63,36 @@ std::pair<Index, Index> Step::segment_around(Index row) const {
   return {end[-1], end[0]};
 }
 
-Step::Segment Step::read_segment(const Batch& batch, Index index, const KvPool& kv) {
-  const Index first_row = batch.bounds[index], end_row = batch.bounds[index + 1];
-  const Index start = batch.starts[index], end = start + end_row - first_row;
-  require_below(start, batch.table_width * kPageTokens, "position");
-  require_below(end, batch.table_width * kPageTokens + 1, "sequence length");
-  require_below(batch.rows[index], std::ssize(batch.page_tables) / batch.table_width, "page table row");
-  const Index first_page = std::ssize(page_offsets_);
-  for (const Index page :
-       batch.page_tables.subspan(batch.rows[index] * batch.table_width, ceil_div(end, kPageTokens))) {
-    require_below(page, kv.pages(), "page");
-    page_offsets_.push_back(kv.offset(page));
-  }
-  return {first_row, end_row, start, first_page, std::ssize(page_offsets_)};
-}
-
-void Step::place_tokens(std::vector<Segment> segments) {
-  const Index* pages = page_offsets_.data();
-  std::sort(segments.begin(), segments.end(), [&](const Segment& a, const Segment& b) {
-    return std::lexicographical_compare(pages + a.first_page, pages + a.end_page, pages + b.first_page,
-                                        pages + b.end_page);
-  });
-  tokens_.resize(token_ids_.size());
-  for (const Segment& segment : segments) {
-    for (Index row = segment.first_row; row < segment.end_row; ++row) {
-      tokens_[row] = {pages + segment.first_page, segment.start + row - segment.first_row, row};
-      token_queries_.push_back(tokens_[row]);
+Step::Group Step::place(const Batch& batch, std::span<const Index> segments, Index group, const KvPool& kv) const {
+  Group placed;
+  for (const Index segment : segments) {
+    for (const Index page : pages_of(batch, group, segment)) {
+      require_below(page, kv.pages(), "page");
+      placed.page_offsets.push_back(kv.offset(page));
     }
   }
+  placed.tokens.resize(token_ids_.size());
+  const Index* pages = placed.page_offsets.data();
+  for (const Index segment : segments) {
+    for (Index row = bounds_[segment], position = batch.starts[segment]; row < bounds_[segment + 1];
+         ++row, ++position) {
+      placed.tokens[row] = placed.token_queries.emplace_back(Query{pages, position, row});
+      const auto found = std::ranges::lower_bound(readout_rows_, row);
+      if (found == readout_rows_.end() || *found != row) continue;
+      placed.readout_queries.push_back({pages, position, found - readout_rows_.begin()});
+    }
+    pages += pages_of(batch, group, segment).size();
+  }
+  return placed;
 }
 
-void Step::place_readouts() {
-  for (const Query& query : token_queries_) {
-    const auto found = std::lower_bound(readout_rows_.begin(), readout_rows_.end(), query.row);
-    if (found == readout_rows_.end() || *found != query.row) continue;
-    readout_queries_.push_back({query.pages, query.position, found - readout_rows_.begin()});
+void Step::place_given(std::span<const std::int32_t> indices, std::span<const float> values) {
+  require(!values.empty() && values.size() % indices.size() == 0, "a batch needs a given row for each given index");
+  given_.resize(token_ids_.size());
+  const std::size_t width = values.size() / indices.size();
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    require_below(indices[i], std::ssize(given_), "given index");
+    given_[indices[i]] = values.subspan(i * width, width);
   }
 }
 

@@ -8,31 +8,43 @@
 
 namespace headrace {
 
+constexpr Index kRotaryAxes = 3;
+
 // `Batch` in backend.py, unchecked.
 struct Batch {
   std::span<const std::int32_t> tokens, bounds, starts, rows;
-  std::span<const std::int32_t> page_tables;  // [rows][table_width]
-  Index table_width;
+  std::span<const std::int32_t> page_tables;  // [table_groups][table_rows][table_width]
+  Index table_groups, table_rows, table_width;
   std::vector<Index> readouts;                     // indices into `tokens`
-  std::span<const std::int32_t> token_types = {};  // aligned with `tokens`, if the pass reads them
-  std::span<const std::int32_t> adapters = {};     // a slot for each segment, or empty if none has an adapter
+  std::span<const std::int32_t> token_types;       // aligned with `tokens`, if the pass reads them
+  std::span<const std::int32_t> adapters;          // a slot for each segment, or empty if none has an adapter
+  std::span<const std::int32_t> rotary_positions;  // [kRotaryAxes][tokens], or empty
+  std::span<const std::int32_t> given_indices;
+  std::span<const float> given_values;  // a row for each of those
 };
 
 // Which rows an activation has: one for each token of the step, or one for each readout.
 enum class Extent { kTokens, kReadouts };
 
-// A batch, checked and copied into the form that operations read.
+// A batch, checked and copied into the form that operations read. It only borrows the given rows.
 class Step {
  public:
-  Step(const Batch& batch, const KvPool& kv, Index token_limit, Index vocabulary);
+  Step(const Batch& batch, std::span<const KvPool> pools, Index token_limit, Index vocabulary);
   Step(const Step&) = delete;
 
   Index rows(Extent extent) const { return std::ssize(queries(extent)); }
   Index token_id(Index row) const { return token_ids_[row]; }
-  const Query& token(Index row) const { return tokens_[row]; }
+  const Query& token(Index row, Index group = 0) const { return groups_[group].tokens[row]; }
   Index readout_row(Index readout) const { return readout_rows_[readout]; }
 
   std::span<const Index> token_types() const { return token_types_; }
+
+  Index rotary_position(Index axis, Index row) const {
+    return rotary_positions_.empty() ? token(row).position : rotary_positions_[axis * std::ssize(token_ids_) + row];
+  }
+
+  // For each token what stands in for its embedding, or an empty row. Empty if none has one.
+  std::span<const std::span<const float>> given() const { return given_; }
 
   // Each row's slot, or empty if none has an adapter.
   std::span<const Index> adapters(Extent extent) const {
@@ -43,23 +55,25 @@ class Step {
   std::pair<Index, Index> segment_around(Index row) const;
 
   // Every row, ordered so that sequences with a common prefix are neighbours.
-  std::span<const Query> queries(Extent extent) const {
-    return extent == Extent::kTokens ? token_queries_ : readout_queries_;
+  std::span<const Query> queries(Extent extent, Index group = 0) const {
+    return extent == Extent::kTokens ? groups_[group].token_queries : groups_[group].readout_queries;
   }
 
  private:
-  struct Segment {
-    Index first_row, end_row, start, first_page, end_page;
+  // The rows as one KV pool has them.
+  struct Group {
+    std::vector<Index> page_offsets;
+    std::vector<Query> tokens, token_queries, readout_queries;
   };
 
-  Segment read_segment(const Batch& batch, Index index, const KvPool& kv);
-  void place_tokens(std::vector<Segment> segments);
-  void place_readouts();
+  Group place(const Batch& batch, std::span<const Index> segments, Index group, const KvPool& kv) const;
   void place_adapters(std::span<const std::int32_t> slots);
+  void place_given(std::span<const std::int32_t> indices, std::span<const float> values);
 
-  std::vector<Index> token_ids_, token_types_, bounds_, readout_rows_, page_offsets_, token_adapters_,
+  std::vector<Index> token_ids_, token_types_, bounds_, readout_rows_, rotary_positions_, token_adapters_,
       readout_adapters_;
-  std::vector<Query> tokens_, token_queries_, readout_queries_;
+  std::vector<Group> groups_;
+  std::vector<std::span<const float>> given_;
 };
 
 }  // namespace headrace

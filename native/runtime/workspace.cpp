@@ -1,16 +1,27 @@
 #include "runtime/workspace.h"
 
+#include <array>
 #include <bit>
 
 #include "runtime/attention.h"
 
 namespace headrace {
+namespace {
 
-Workspace::Workspace(std::shared_ptr<Device> device, KvPool kv, Index token_limit)
+Heads common_heads(const std::vector<KvPool>& pools) {
+  require(!pools.empty(), "a workspace needs a KV pool");
+  const auto shape = [](const KvPool& pool) { return std::bit_cast<std::array<Index, 4>>(pool.heads()); };
+  for (const KvPool& pool : pools) require(shape(pool) == shape(pools[0]), "the KV pools must have the same heads");
+  return pools[0].heads();
+}
+
+}  // namespace
+
+Workspace::Workspace(std::shared_ptr<Device> device, std::vector<KvPool> pools, Index token_limit)
     : device(device),
-      kv(kv),
+      pools(pools),
       token_limit(token_limit),
-      scratch(device->pool.threads(), attention_scratch(kv.heads()), Extent::kTokens) {}
+      scratch(device->pool.threads(), attention_scratch(common_heads(pools)), Extent::kTokens) {}
 
 void require_shape(const Workspace& space, const Buffer& buffer, Extent extent, Index width) {
   require(buffer.width() == width, "an activation's width does not match the operation");

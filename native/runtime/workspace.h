@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <mutex>
 
 #include "runtime/buffer.h"
 #include "runtime/weights.h"
@@ -16,14 +17,19 @@ using MatrixRef = std::shared_ptr<const Matrix>;
 using VectorRef = std::shared_ptr<const Vector>;
 
 struct Workspace {
-  Workspace(std::shared_ptr<Device> device, KvPool kv, Index token_limit);
+  Workspace(std::shared_ptr<Device> device, std::vector<KvPool> pools, Index token_limit);
+
+  Heads heads() const { return pools[0].heads(); }
 
   std::shared_ptr<Device> device;
-  KvPool kv;
+  std::vector<KvPool> pools;  // for each group of layers
   Index token_limit;
   Buffer scratch;  // a row for each thread
   mutable Scratch operands[std::size(kOperandBytes)], addends, low_rank, summaries;
+  mutable std::mutex one_step;
 };
+
+using WorkspaceRef = std::shared_ptr<const Workspace>;
 
 struct NormWeights {
   VectorRef weight;  // null for no norm

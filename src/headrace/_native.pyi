@@ -29,9 +29,12 @@ class Extent(Enum):
 class Activation(Enum):
     none = ...
     silu = ...
+    gelu_tanh = ...
+    clamped = ...
 
 class Curve(Enum):
     gelu = ...
+    gelu_tanh = ...
     tanh = ...
 
 class TokenProperty(Enum):
@@ -88,17 +91,20 @@ class Buffer:
     def __init__(self, capacity: int, width: int, extent: Extent, /) -> None: ...
 
 class Heads:
-    def __init__(self, query: int, kv: int, size: int, /) -> None: ...
+    def __init__(self, query: int, kv: int, size: int, latent: int, /) -> None: ...
 
 class KvPool:
-    def __init__(self, layers: int, heads: Heads, pages: int, int8: bool, /) -> None: ...
+    def __init__(self, layers: int, heads: Heads, pages: int, int8: bool, window: int, /) -> None: ...
     @property
     def head_bytes(self) -> int: ...
     def read(self, pages: NDArray[np.int32], tokens: int, into: NDArray[np.uint8], /) -> None: ...
     def write(self, pages: NDArray[np.int32], data: NDArray[np.uint8], /) -> None: ...
 
 class Workspace:
-    def __init__(self, device: Device, kv: KvPool, token_limit: int, /) -> None: ...
+    def __init__(self, device: Device, pools: Sequence[KvPool], token_limit: int, /) -> None: ...
+
+class KvLayer:
+    def __init__(self, group: int, index: int, /) -> None: ...
 
 class Norm:
     @overload
@@ -107,13 +113,16 @@ class Norm:
     def __init__(self, weight: Vector, eps: float, /) -> None: ...
 
 class Embed:
-    def __init__(self, table: Matrix, output: Buffer, /) -> None: ...
+    def __init__(self, table: Matrix | None, scale: float, output: Buffer, /) -> None: ...
 
 class AddEmbedding:
     def __init__(self, input: Buffer, table: Matrix, by: TokenProperty, output: Buffer, /) -> None: ...
 
 class RmsNorm:
-    def __init__(self, input: Buffer, norm: Norm, output: Buffer, /) -> None: ...
+    def __init__(self, input: Buffer, norm: Norm, residual: Buffer | None, output: Buffer, /) -> None: ...
+
+class Reorder:
+    def __init__(self, input: Buffer, order: Vector, output: Buffer, /) -> None: ...
 
 class LayerNorm:
     def __init__(self, input: Buffer, norm: Norm, bias: Vector, output: Buffer, /) -> None: ...
@@ -134,15 +143,33 @@ class Linear:
     ) -> None: ...
 
 class Turns:
-    def __init__(self, frequencies: Vector, scale: float, output: Buffer, /) -> None: ...
+    def __init__(self, frequencies: Vector, scale: float, axes: Sequence[int], output: Buffer, /) -> None: ...
 
 class RopeStore:
     def __init__(
-        self, qkv: Buffer, turns: Buffer, layer: int, query_norm: Norm, key_norm: Norm, output: Buffer, /
+        self,
+        input: Buffer,
+        key: Buffer | None,
+        turns: Buffer,
+        layer: KvLayer,
+        query_norm: Norm,
+        key_norm: Norm,
+        output: Buffer,
+        /,
     ) -> None: ...
 
 class Attention:
-    def __init__(self, queries: Buffer, layer: int, scale: float, two_way: bool, output: Buffer, /) -> None: ...
+    def __init__(
+        self,
+        queries: Buffer,
+        layer: KvLayer,
+        scale: float,
+        cap: float,
+        sinks: Vector | None,
+        two_way: bool,
+        output: Buffer,
+        /,
+    ) -> None: ...
 
 class ReadoutRows:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
@@ -157,39 +184,27 @@ class MeanRows:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
 
 _EmbeddingOperation: TypeAlias = AddEmbedding | LayerNorm | Activate | MeanRows
-_DecoderOperation: TypeAlias = Embed | RmsNorm | Linear | Turns | RopeStore | Attention | ReadoutRows | SumRanks
-_Operation: TypeAlias = _DecoderOperation | _EmbeddingOperation
+_RowOperation: TypeAlias = Embed | RmsNorm | Reorder | Linear | ReadoutRows | SumRanks
+_Operation: TypeAlias = _RowOperation | Turns | RopeStore | Attention | _EmbeddingOperation
 _Scores: TypeAlias = tuple[int, float, list[tuple[int, float]], list[float]]  # readout, logprob, top, asked
 
 class Program:
     def __init__(
-        self, space: Workspace, body: Sequence[_Operation], hidden: Buffer, head: Matrix, bias: Vector | None, /
-    ) -> None: ...
-    def run(
         self,
-        tokens: NDArray[np.int32],
-        bounds: NDArray[np.int32],
-        starts: NDArray[np.int32],
-        rows: NDArray[np.int32],
-        page_tables: NDArray[np.int32],
-        adapters: NDArray[np.int32],
-        readouts: Sequence[object],
+        space: Workspace,
+        body: Sequence[_Operation],
+        hidden: Buffer,
+        head: Matrix,
+        bias: Vector | None,
+        cap: float,
         /,
-    ) -> tuple[list[int], list[_Scores]]:
-        """Run a `Batch` without the GIL. `readouts` is its list of `Readout`."""
+    ) -> None: ...
+    def run(self, batch: object, /) -> tuple[list[int], list[_Scores]]:
+        """Run a `Batch` without the GIL."""
 
 class Embedder:
     def __init__(self, space: Workspace, body: Sequence[_Operation], result: Buffer, /) -> None: ...
-    def run(
-        self,
-        tokens: NDArray[np.int32],
-        bounds: NDArray[np.int32],
-        starts: NDArray[np.int32],
-        rows: NDArray[np.int32],
-        page_tables: NDArray[np.int32],
-        adapters: NDArray[np.int32],
-        token_types: NDArray[np.int32],
-        readouts: NDArray[np.int32],
-        /,
-    ) -> bytes:
-        """Run a `Batch` without the GIL, and return a row of float32 for each of the tokens at `readouts`."""
+    @property
+    def width(self) -> int: ...
+    def run(self, batch: object, readouts: NDArray[np.int32], into: NDArray[np.float32], /) -> None:
+        """Run a `Batch` without the GIL, with readouts at these of its tokens, and write the result's rows."""

@@ -1,5 +1,7 @@
 """Dropping rows early and reusing buffers leave any pass's result alone."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 
@@ -65,5 +67,5 @@ def test_rows_are_dropped_right_after_the_last_operation_that_needs_them_all():
 
 def test_a_long_chain_needs_two_buffers():
     nodes = chain(*[False] * 30)
-    outputs, _ = lower(nodes, nodes[-1], 4)
+    outputs, _ = lower(nodes, nodes[-1], 4, defaultdict(list))
     assert len(set(outputs)) == 2

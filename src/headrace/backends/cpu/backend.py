@@ -1,23 +1,22 @@
 """Compiles a forward pass into a native program, and runs batches through it."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Final, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace import _native as native
-from headrace.backends.backend import Batch, Embedder, Forward, KvShape, PendingReadings, Program, Readings
-from headrace.backends.cpu.graph import lower, narrow
-from headrace.backends.cpu.kv import CpuKv
-from headrace.backends.cpu.ops import CpuOps, Tape, Traced
+from headrace.backends.backend import Batch, Embedder, Encoder, Forward, KvShape, PendingReadings, Program, Readings
+from headrace.backends.cpu.graph import FreeBuffers, lower, narrow
+from headrace.backends.cpu.kv import CpuKv, kv_pools
+from headrace.backends.cpu.ops import CpuOps
+from headrace.backends.cpu.tape import Tape, Traced
 from headrace.backends.ops import Context, EmbeddingOps
 from headrace.core.info import Limits, Pooling
 from headrace.core.sampling import TokenLogprob
-
-Indices = NDArray[np.int32]
-
-_NO_ADAPTERS: Final = np.zeros(0, np.int32)
 
 
 class CpuBackend:
@@ -34,35 +33,40 @@ class CpuBackend:
         return f"cpu ({self.instruction_set}, {self.threads} thread{'s' if self.threads > 1 else ''})"
 
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
-        tape = Tape(kv.heads)
-        logits = cast(Traced, forward(Context(tape)))
-        head = logits.projection
-        if head is None or logits.node is not tape.nodes[-1] or logits.node.extent is not native.Extent.readouts:
+        logits = _record(forward, kv)
+        head, nodes = logits.projection, logits.tape.nodes
+        if head is None or logits.node is not nodes[-1] or logits.node.extent is not native.Extent.readouts:
             raise ValueError("a forward pass must end with a plain linear operation over the readout rows")
-        body, hidden = lower(*narrow(tape.nodes[:-1], head.source), _token_limit(limits))
-        store = CpuKv(kv, limits)
-        return _CpuProgram(native.Program(self._workspace(store, limits), body, hidden, head.weight, head.bias), store)
+        body, hidden = lower(*narrow(nodes[:-1], head.source), _token_limit(limits), defaultdict(list))
+        pools = kv_pools(kv, limits)
+        program = native.Program(self._workspace(pools, limits), body, hidden, head.weight, head.bias, head.cap)
+        return _CpuProgram(program, *pools)
 
     def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> Embedder:
-        tape = Tape(kv.heads)
-        result = cast(Traced, forward(Context(tape)))
-        if tape.pooling is None:
+        result = _record(forward, kv)
+        if result.tape.pooling is None or result.node.extent is not native.Extent.readouts:
             raise ValueError("a pass that embeds must pool")
-        body, rows = lower(*narrow(tape.nodes, result.node), _token_limit(limits))
-        return _CpuEmbedder(native.Embedder(self._workspace(CpuKv(kv, limits), limits), body, rows), tape.pooling)
+        body, rows = lower(*narrow(result.tape.nodes, result.node), _token_limit(limits), defaultdict(list))
+        embedder = native.Embedder(self._workspace(kv_pools(kv, limits), limits), body, rows)
+        return _CpuEmbedder(embedder, result.tape.pooling)
 
-    def _workspace(self, kv: CpuKv, limits: Limits) -> native.Workspace:
-        return native.Workspace(self._device, kv.pool, _token_limit(limits))
+    def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> Encoder:
+        space = self._workspace(kv_pools(kv, limits), limits)
+        free: FreeBuffers = defaultdict(list)
+        results = [_record(stage, kv) for stage in stages]
+        passes = [lower(result.tape.nodes, result.node, _token_limit(limits), free) for result in results]
+        return _CpuEncoder([native.Embedder(space, body, rows) for body, rows in passes])
+
+    def _workspace(self, pools: list[CpuKv], limits: Limits) -> native.Workspace:
+        return native.Workspace(self._device, [kv.pool for kv in pools], _token_limit(limits))
+
+
+def _record(forward: Forward, kv: KvShape) -> Traced:
+    return cast(Traced, forward(Context(Tape(kv))))
 
 
 def _token_limit(limits: Limits) -> int:
     return limits.chunked_prefill_size + limits.max_running_requests
-
-
-def _arrays(batch: Batch) -> tuple[Indices, Indices, Indices, Indices, Indices, Indices]:
-    (page_tables,) = batch.page_tables
-    adapters = _NO_ADAPTERS if batch.adapters is None else batch.adapters
-    return batch.tokens, batch.bounds, batch.starts, batch.rows, page_tables, adapters
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,10 +81,11 @@ class _Finished:
 class _CpuProgram:
     program: native.Program
     kv: CpuKv
+    window_kv: CpuKv | None = None
 
     def launch(self, batch: Batch) -> PendingReadings:
         """The calling thread is one of the workers, so the step is done when this returns."""
-        tokens, scores = self.program.run(*_arrays(batch), batch.readouts)
+        tokens, scores = self.program.run(batch)
         logprobs = {
             readout: TokenLogprob(tokens[readout], logprob, tuple(top), tuple(asked))
             for readout, logprob, top, asked in scores
@@ -94,7 +99,17 @@ class _CpuEmbedder:
     pooling: Pooling
 
     def embed(self, batch: Batch) -> NDArray[np.float32]:
-        assert batch.token_types is not None
         readouts = batch.bounds[:-1] if self.pooling == "first" else batch.bounds[1:] - 1
-        rows = self.embedder.run(*_arrays(batch), batch.token_types, readouts)
-        return np.frombuffer(rows, np.float32).reshape(len(readouts), -1)
+        rows = np.empty((len(readouts), self.embedder.width), np.float32)
+        self.embedder.run(batch, readouts, rows)
+        return rows
+
+
+@dataclass(frozen=True, slots=True)
+class _CpuEncoder:
+    stages: list[native.Embedder]
+
+    def run(self, stage: int, batch: Batch) -> NDArray[np.float32]:
+        rows = np.empty((len(batch.tokens), self.stages[stage].width), np.float32)
+        self.stages[stage].run(batch, np.zeros(0, np.int32), rows)
+        return rows

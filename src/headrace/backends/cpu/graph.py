@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from headrace._native import _Operation
 
 Build: TypeAlias = Callable[..., "_Operation"]  # takes the buffers of the inputs, then that of the output
+FreeBuffers: TypeAlias = defaultdict[tuple[int, Extent], list[Buffer]]  # by width and extent
 
 
 @dataclass(eq=False)
@@ -68,10 +69,12 @@ def _needed_whole(nodes: list[Node]) -> set[Node]:
     return whole
 
 
-def lower(nodes: list[Node], result: Node, capacity: int) -> tuple[list[_Operation], Buffer]:
-    """Give each node a buffer, reusing those whose last reader has run. Returns the operations and the result's."""
+def lower(nodes: list[Node], result: Node, capacity: int, free: FreeBuffers) -> tuple[list[_Operation], Buffer]:
+    """Give each node a buffer, reusing those whose last reader has run. Returns the operations and the result's.
+
+    Passes that take turns can share `free`, and with it their buffers.
+    """
     last_reader = {source: node for node in nodes for source in node.inputs if source is not result}
-    free: defaultdict[tuple[int, Extent], list[Buffer]] = defaultdict(list)
     buffers: dict[Node, Buffer] = {}
     operations = []
     for node in nodes:
@@ -84,4 +87,5 @@ def lower(nodes: list[Node], result: Node, capacity: int) -> tuple[list[_Operati
         operations.append(node.build(*(buffers[source] for source in node.inputs), buffers[node]))
         for source in dying:
             free[source.width, source.extent].append(buffers[source])
+    free[result.width, result.extent].append(buffers[result])
     return operations, buffers[result]

@@ -1,6 +1,6 @@
 """`Ops` that only record what is done with activations."""
 
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from headrace import _native as native
 from headrace.backends.cpu.graph import Build, Node, readout_rows
+from headrace.backends.cpu.tape import Frequencies, Projection, Tape, Traced, node_of, onto, row_by_row
 from headrace.backends.cpu.weights import CpuWeights
 from headrace.backends.ops import (
     Activation,
@@ -26,67 +27,40 @@ from headrace.backends.ops import (
 from headrace.core.info import Pooling
 
 
-@dataclass(frozen=True)
-class _Rotary:
-    frequencies: native.Vector
-    scale: float
-
-
-@dataclass
-class Tape:
-    """The `Context` of a pass that is being recorded."""
-
-    heads: Heads
-    nodes: list[Node] = field(default_factory=list)
-    turns: dict[_Rotary, Node] = field(default_factory=dict)
-    pooling: Pooling | None = None
-
-    def record(self, node: Node, projection: "Projection | None" = None) -> Tensor:
-        self.nodes.append(node)
-        return Tensor(Traced(self, node, projection))
-
-
-@dataclass(frozen=True)
-class Projection:
-    """A plain linear operation. The last one of a pass makes the logits."""
-
-    source: Node
-    weight: native.Matrix
-    bias: native.Vector | None
-
-
-@dataclass(frozen=True)
-class Traced:
-    """The `Tensor` of a pass that is being recorded."""
-
-    tape: Tape
-    node: Node
-    projection: Projection | None  # what made it, if one did
-
-
 class CpuOps(CpuWeights):
-    def rotary(self, frequencies: NDArray[np.float32], scale: float) -> Rotary:
-        return Rotary(_Rotary(cast(native.Vector, self.vector(frequencies)), scale))
+    def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
+        values = cast(native.Vector, self.vector(frequencies))
+        return Rotary(Frequencies(values, scale, () if axes is None else tuple(axes.tolist())))
 
-    def embed(self, context: Context, table: Matrix) -> Tensor:
+    def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
         matrix = cast(native.Matrix, table)
-        node = Node(lambda out: native.Embed(matrix, out), (), matrix.inputs, native.Extent.tokens)
+        node = Node(lambda out: native.Embed(matrix, scale, out), (), matrix.inputs, native.Extent.tokens)
         return cast(Tape, context).record(node)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return _row_by_row(x, lambda x, out: native.RmsNorm(x, _norm(norm), out))
+    def given_rows(self, context: Context, width: int) -> Tensor:
+        return cast(Tape, context).record(Node(lambda out: native.Embed(None, 1, out), (), width, native.Extent.tokens))
+
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        return onto(residual, lambda x, addend, out: native.RmsNorm(x, _norm(norm), addend, out), x)
+
+    def reorder(self, x: Tensor, order: Vector) -> Tensor:
+        return row_by_row(lambda x, out: native.Reorder(x, cast(native.Vector, order), out), x)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
-        tape, source = _open(x)
-        projection = Projection(source, cast(native.Matrix, weight), cast(native.Vector | None, bias))
-        if residual is None:
-            return tape.record(_linear(projection, native.Activation.none), projection)
-        return tape.record(_linear(projection, native.Activation.none, _open(residual)[1]))
+        projection = Projection(node_of(x), cast(native.Matrix, weight), cast(native.Vector | None, bias))
+        result = _linear(x, projection, native.Activation.none, residual)
+        return Tensor(replace(cast(Traced, result), projection=projection)) if residual is None else result
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation, bias: Vector | None = None) -> Tensor:
-        tape, source = _open(x)
-        projection = Projection(source, cast(native.Matrix, weight), cast(native.Vector | None, bias))
-        return tape.record(_linear(projection, native.Activation[activation]))
+        projection = Projection(node_of(x), cast(native.Matrix, weight), cast(native.Vector | None, bias))
+        return _linear(x, projection, native.Activation[activation], None)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """The program applies it, as it does the head, so nothing is recorded."""
+        traced = cast(Traced, logits)
+        if traced.projection is None:
+            raise ValueError("a soft cap must follow the output head")
+        return Tensor(replace(traced, projection=replace(traced.projection, cap=cap)))
 
     def rope_store(
         self,
@@ -98,96 +72,87 @@ class CpuOps(CpuWeights):
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> Tensor:
-        tape = _tape_for(context, heads)
-        return tape.record(
-            Node(
-                lambda qkv, turns, out: native.RopeStore(qkv, turns, layer, _norm(query_norm), _norm(key_norm), out),
-                (_open(qkv)[1], _turns(tape, cast(_Rotary, rotary))),
-                heads.query * heads.size,
-                native.Extent.tokens,
-            )
+        place, norms = cast(Tape, context).place(layer, heads), (_norm(query_norm), _norm(key_norm))
+        return _store(
+            context, heads, rotary, lambda qkv, turns, out: native.RopeStore(qkv, None, turns, place, *norms, out), qkv
         )
 
-    def attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
-        _tape_for(context, heads)
-        return _row_by_row(queries, lambda x, out: native.Attention(x, layer, scale, False, out))
+    def latent_store(
+        self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: Heads, rotary: Rotary, norm: Norm
+    ) -> Tensor:
+        place, norms = cast(Tape, context).place(layer, heads), (native.Norm(), _norm(norm))
+        return _store(
+            context,
+            heads,
+            rotary,
+            lambda q, k, turns, out: native.RopeStore(q, k, turns, place, *norms, out),
+            queries,
+            key,
+        )
+
+    def attention(
+        self,
+        context: Context,
+        queries: Tensor,
+        layer: int,
+        heads: Heads,
+        scale: float,
+        cap: float | None = None,
+        sinks: Vector | None = None,
+    ) -> Tensor:
+        place, vector = cast(Tape, context).place(layer, heads), cast(native.Vector | None, sinks)
+        width = heads.query * heads.value_size
+        return row_by_row(
+            lambda x, out: native.Attention(x, place, scale, cap or 0, vector, False, out), queries, width=width
+        )
 
     def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
-        _tape_for(context, heads)
-        return _row_by_row(queries, lambda x, out: native.Attention(x, layer, scale, True, out))
+        place = cast(Tape, context).place(layer, heads)
+        return row_by_row(lambda x, out: native.Attention(x, place, scale, 0, None, True, out), queries)
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
-        return cast(Tape, context).record(readout_rows(_open(x)[1]))
+        return cast(Tape, context).record(readout_rows(node_of(x)))
 
     def sum_ranks(self, x: Tensor, total: RankSum, residual: Tensor | None = None) -> Tensor:
         def call(values: memoryview) -> None:
             total(np.frombuffer(values, np.float32))
 
-        def build(x: native.Buffer, *rest: native.Buffer) -> native.SumRanks:
-            return native.SumRanks(x, call, rest[0] if residual else None, rest[-1])
-
-        tape, source = _open(x)
-        inputs = (source, _open(residual)[1]) if residual else (source,)
-        return tape.record(Node(build, inputs, source.width, source.extent, row_wise=True, in_place=True))
+        return onto(residual, lambda x, addend, out: native.SumRanks(x, call, addend, out), x)
 
     def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:
-        (tape, source), matrix, key = _open(x), cast(native.Matrix, table), native.TokenProperty[by]
-        return tape.record(
+        source, matrix, key = node_of(x), cast(native.Matrix, table), native.TokenProperty[by]
+        return cast(Tape, context).record(
             Node(lambda x, out: native.AddEmbedding(x, matrix, key, out), (source,), source.width, source.extent)
         )
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
         bias = cast(native.Vector, norm.bias)
-        return _row_by_row(x, lambda x, out: native.LayerNorm(x, _norm(norm.norm), bias, out), in_place=True)
+        return row_by_row(lambda x, out: native.LayerNorm(x, _norm(norm.norm), bias, out), x, in_place=True)
 
     def activate(self, x: Tensor, curve: Curve) -> Tensor:
-        return _row_by_row(x, lambda x, out: native.Activate(x, native.Curve[curve], out), in_place=True)
+        return row_by_row(lambda x, out: native.Activate(x, native.Curve[curve], out), x, in_place=True)
 
     def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
         """Each segment gets one readout: at its first token for "first", and otherwise at its last."""
-        tape, source = _open(x)
+        tape, source = cast(Tape, context), node_of(x)
         tape.pooling = pooling
         if pooling == "mean":
             return tape.record(Node(native.MeanRows, (source,), source.width, native.Extent.readouts))
         return tape.record(readout_rows(source))
 
 
-def _open(x: Tensor) -> tuple[Tape, Node]:
-    traced = cast(Traced, x)
-    return traced.tape, traced.node
-
-
-def _row_by_row(x: Tensor, build: Build, in_place: bool = False) -> Tensor:
-    tape, source = _open(x)
-    return tape.record(Node(build, (source,), source.width, source.extent, row_wise=True, in_place=in_place))
-
-
-def _tape_for(context: Context, heads: Heads) -> Tape:
-    tape = cast(Tape, context)
-    if heads != tape.heads:
-        raise ValueError(f"the KV pool was made for {tape.heads}, not {heads}")
-    return tape
-
-
 def _norm(norm: Norm | None) -> native.Norm:
     return native.Norm() if norm is None else native.Norm(cast(native.Vector, norm.weight), norm.eps)
 
 
-def _linear(projection: Projection, activation: native.Activation, residual: Node | None = None) -> Node:
-    source, weight, bias = projection.source, projection.weight, projection.bias
-
-    def build(x: native.Buffer, *rest: native.Buffer) -> native.Linear:
-        return native.Linear(x, weight, activation, bias, rest[0] if residual else None, rest[-1])
-
-    inputs = (source, residual) if residual else (source,)
-    return Node(build, inputs, weight.outputs, source.extent, row_wise=True, in_place=residual is not None)
+def _linear(x: Tensor, projection: Projection, activation: native.Activation, residual: Tensor | None) -> Tensor:
+    weight, bias = projection.weight, projection.bias
+    return onto(
+        residual, lambda x, addend, out: native.Linear(x, weight, activation, bias, addend, out), x, weight.outputs
+    )
 
 
-def _turns(tape: Tape, rotary: _Rotary) -> Node:
-    """The step's cosines and sines, computed once for all the layers that use them."""
-    if rotary not in tape.turns:
-        width = 2 * len(rotary.frequencies)
-        node = Node(lambda out: native.Turns(rotary.frequencies, rotary.scale, out), (), width, native.Extent.tokens)
-        tape.record(node)
-        tape.turns[rotary] = node
-    return tape.turns[rotary]
+def _store(context: Context, heads: Heads, rotary: Rotary, build: Build, *inputs: Tensor) -> Tensor:
+    tape = cast(Tape, context)
+    sources = (*map(node_of, inputs), tape.turns(cast(Frequencies, rotary)))
+    return tape.record(Node(build, sources, heads.query * heads.size, native.Extent.tokens))

@@ -1,0 +1,15 @@
+#include "binding/common.h"
+
+NB_MODULE(_native, module) {
+  // A daemon thread may well hold a program when the interpreter exits.
+  nb::set_leak_warnings(false);
+  module.def("instruction_sets", [] {
+    nb::list names;
+    for (const headrace::Kernels* kernels : headrace::supported_kernels()) names.append(kernels->name);
+    return names;
+  });
+  headrace::bind_weights(module);
+  headrace::bind_memory(module);
+  headrace::bind_operations(module);
+  headrace::bind_programs(module);
+}

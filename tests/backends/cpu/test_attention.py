@@ -1,0 +1,148 @@
+"""Windows, soft caps, sinks and latent heads."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pytest
+
+from headrace.backends.backend import KvShape
+from headrace.backends.cpu import CpuBackend
+from headrace.backends.ops import Heads, Norm
+from headrace.backends.reference import ReferenceBackend
+from headrace.core.info import Limits
+from headrace.core.step import PAGE_TOKENS
+from tests.backends.cpu.rig import logprobs
+
+LENGTH, PAGES_PER_ROW, ROWS, OUTPUTS = 600, 38, 4, 7
+TOKENS, POISON = list(range(LENGTH)), LENGTH
+SPOILT_PAGE = ROWS * PAGES_PER_ROW
+
+
+@dataclass(frozen=True)
+class Case:
+    heads: Heads
+    window: int = 0
+    cap: float | None = None
+    sinks: bool = False
+    int8: bool = False
+
+    def __str__(self):
+        extras = [f"{name}={value}" for name, value in vars(self).items() if value and name != "heads"]
+        return "-".join([f"{self.heads.query}x{self.heads.kv}x{self.heads.size}x{self.heads.latent}", *extras])
+
+
+CASES = [
+    Case(Heads(3, 3, 6), window=1),
+    Case(Heads(7, 1, 20), window=37, sinks=True),
+    Case(Heads(4, 2, 64), window=300, cap=3.0, sinks=True),
+    Case(Heads(2, 1, 16), window=256, int8=True),
+    Case(Heads(2, 2, 10), cap=50.0, sinks=True),
+    Case(Heads(5, 1, 16, latent=10)),
+    Case(Heads(17, 1, 160, latent=136), window=270, cap=4.0, sinks=True),
+]
+
+
+class Layer:
+    """Attention alone, with a rotary on part of each head. The logits are a few mixtures of its outputs."""
+
+    def __init__(self, backend, case):
+        ops, heads, rng = backend.ops, case.heads, np.random.default_rng(0)
+
+        def table(width):
+            rows = rng.normal(0, 1.3, (LENGTH + 1, width)).astype(np.float32)
+            rows[POISON] = np.nan
+            return ops.matrix([rows])
+
+        inputs = table((heads.query + (0 if heads.latent else 2 * heads.kv)) * heads.size)
+        keys, width = table(heads.size), heads.query * heads.value_size
+        head = ops.matrix([rng.normal(0, width**-0.5, (OUTPUTS, width)).astype(np.float32)])
+        norm = Norm(ops.vector(rng.uniform(0.5, 1.5, heads.value_size).astype(np.float32)), 1e-5)
+        rotary = ops.rotary(rng.uniform(0, 1, (heads.size - heads.latent) // 3).astype(np.float32), 1.1)
+        sinks = ops.vector(rng.normal(2, 2, heads.query).astype(np.float32)) if case.sinks else None
+
+        def forward(context):
+            x = ops.embed(context, inputs)
+            if heads.latent:
+                queries = ops.latent_store(context, x, ops.embed(context, keys), 0, heads, rotary, norm)
+            else:
+                queries = ops.rope_store(context, x, 0, heads, rotary, key_norm=norm)
+            mixed = ops.attention(context, queries, 0, heads, heads.size**-0.5, case.cap, sinks)
+            return ops.linear(ops.readout_rows(context, mixed), head)
+
+        kv, tokens = KvShape(1, heads, case.int8, case.window, (0,) if case.window else ()), (SPOILT_PAGE + 1) * 16
+        limits = Limits(PAGES_PER_ROW * PAGE_TOKENS, tokens, ROWS, 1024, max_window_tokens=tokens)
+        self.case, self.program = case, backend.compile(forward, kv, limits)
+        pages = [rng.permutation(SPOILT_PAGE) for _ in kv.groups]
+        self.tables = np.array(pages, np.int32).reshape(-1, ROWS, PAGES_PER_ROW)
+        logprobs(self.program, [(0, 0, [POISON] * 16)], np.full_like(self.tables, SPOILT_PAGE), read=[])
+
+    def __call__(self, *segments):
+        """Pages before a segment's window are replaced by one that is full of NaN."""
+        tables = self.tables.copy()
+        for row, start, _ in segments if self.case.window else ():
+            tables[1, row, : max(0, start + 1 - self.case.window) // PAGE_TOKENS] = SPOILT_PAGE
+        return logprobs(self.program, segments, tables, OUTPUTS)
+
+
+@cache
+def expected_of(case):
+    return Layer(ReferenceBackend(), case)((0, 0, TOKENS))
+
+
+@pytest.fixture(params=CASES, ids=str)
+def case(request):
+    return request.param
+
+
+@pytest.fixture
+def whole(backend, case):
+    return _whole(backend.instruction_set, case)
+
+
+@cache
+def _whole(instruction_set, case):
+    return Layer(CpuBackend(2, instruction_set), case)((0, 0, TOKENS))
+
+
+def test_a_prompt_agrees_with_the_reference(case, whole):
+    error = np.abs(whole - expected_of(case))
+    assert error.max() < (2e-2 if case.int8 else 5e-3)
+    assert error.mean() < 5e-4
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_crowd_behind_one_prefix_gets_the_same_bits_as_a_prompt(backend, case, whole, threads):
+    layer, rng = Layer(CpuBackend(threads, backend.instruction_set), case), np.random.default_rng(threads)
+    positions = [520, 30 * PAGE_TOKENS, 31 * PAGE_TOKENS, 0]
+    assert np.array_equal(layer((0, 0, TOKENS[:520])), whole[:520])
+    for row, at in enumerate(positions[1:], 1):
+        layer.tables[:, row, : at // PAGE_TOKENS] = layer.tables[:, 0, : at // PAGE_TOKENS]
+    while live := [row for row in range(3) if positions[row] < LENGTH]:
+        rows = rng.permutation([*live, 3])[: rng.integers(1, ROWS + 1)]
+        segments = [(row, positions[row], TOKENS[positions[row] :][: rng.choice([1, 1, 2, 19])]) for row in rows]
+        assert np.array_equal(layer(*segments), np.concatenate([whole[tokens] for *_, tokens in segments]))
+        for row, _, tokens in segments:
+            positions[row] += len(tokens)
+
+
+def test_nan_spoils_only_the_tokens_that_see_it(backend, case, whole):
+    found = Layer(backend, case)((0, 0, [*TOKENS[:250], POISON, *TOKENS[251:]]))
+    spoilt = np.s_[250 : 250 + (case.window or LENGTH)]
+    assert np.isnan(found[spoilt]).all()
+    assert np.array_equal(np.delete(found, spoilt, 0), np.delete(whole, spoilt, 0))
+
+
+def test_a_prompt_goes_on_in_another_pool(backend, case, whole):
+    source, target = Layer(backend, case), Layer(backend, case)
+    source((0, 0, TOKENS[:45]))
+    for group, name in enumerate(["kv", "window_kv"][: len(source.tables)]):
+        data = getattr(source.program, name).read(source.tables[group, 0, :3], 37)
+        getattr(target.program, name).write(target.tables[group, 1, :3], data)
+    assert np.array_equal(target((1, 37, [37])), whole[37:38])
+
+
+def test_a_latent_key_is_stored_once_and_layers_only_in_their_own_pool():
+    program = Layer(CpuBackend(1), CASES[-1]).program
+    assert program.kv.layout.page_bytes == 0
+    assert program.window_kv.layout.page_bytes == PAGE_TOKENS * (160 * 2 + 2 * 4)
