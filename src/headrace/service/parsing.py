@@ -49,7 +49,8 @@ def parse_decoded(raw: object, shape: type[T]) -> T:
     if not isinstance(raw, dict):
         raise MalformedRequestError("The request body must be a JSON object.")
     fields = {name: value for name, value in raw.items() if value is not None and not _is_blank_session(name, value)}
-    refuse_unsupported(fields)
+    declared = getattr(shape, "__struct_fields__", ())
+    refuse_unsupported({name: value for name, value in fields.items() if name not in declared})
     return convert(fields, shape, MalformedRequestError)
 
 
