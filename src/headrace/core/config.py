@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-ToolCallParser = Literal["auto", "hermes", "llama3", "mistral", "pythonic", "qwen", "qwen25"]
+ToolCallParser = Literal["auto", "gpt-oss", "hermes", "llama3", "mistral", "pythonic", "qwen", "qwen25"]
 ReasoningParser = Literal[
-    "auto", "deepseek-r1", "deepseek-v3", "glm45", "interns1", "kimi", "kimi_k2", "mimo", "minimax", "mistral",
-    "nemotron_3", "qwen3", "qwen3-thinking", "step3", "step3p5",
+    "auto", "deepseek-r1", "deepseek-v3", "glm45", "gpt-oss", "interns1", "kimi", "kimi_k2", "mimo", "minimax",
+    "mistral", "nemotron_3", "qwen3", "qwen3-thinking", "step3", "step3p5",
 ]  # fmt: skip
 Positive = Annotated[int, Meta(ge=1)]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]

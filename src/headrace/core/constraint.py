@@ -22,6 +22,7 @@ class Grammar(Struct, frozen=True, gc=False):
     kind: GrammarKind | Literal["tools", "thinking_budget"]
     text: str  # empty for a `thinking_budget`, which leaves the answer itself free
     thinking: Thinking | None = None  # the grammar sleeps through it
+    leads: tuple[str, ...] = ()  # markers, one of which comes before the text that it describes
 
 
 class Constraint(Protocol):

@@ -8,11 +8,13 @@ from msgspec.structs import replace
 from headrace.core.config import ServerArgs
 from headrace.core.constraint import Grammar, Thinking
 from headrace.core.errors import InvalidRequestError
+from headrace.service import harmony
 from headrace.service.call import Conversation, Prompt
 from headrace.service.sampling import Sampling
 from headrace.service.tools import callable_functions, tool_grammar
 from headrace.text.chat import ChatTemplate, load_chat_template, plain_messages
 from headrace.text.parsers.answer import AnswerParser
+from headrace.text.parsers.harmony import FINAL, MARKERS, PARSER, HarmonyParser
 from headrace.text.parsers.reasoning import REASONING_FORMATS, detect_reasoning_parser
 from headrace.text.parsers.tool_formats import HERMES, TOOL_FORMATS, ToolFormat, detect_tool_parser
 from headrace.text.served import require_tokenizer
@@ -32,8 +34,11 @@ class AnswerPlan(Struct, frozen=True, kw_only=True):
     tool_format: ToolFormat | None = None
     tool_names: frozenset[str] = frozenset()
     shown_tokens: frozenset[int] = frozenset()
+    harmony_header: str | None = None  # of the message that the prompt leaves open; None for other formats
 
-    def parser(self) -> AnswerParser | None:
+    def parser(self) -> AnswerParser | HarmonyParser | None:
+        if self.harmony_header is not None:
+            return HarmonyParser(self.harmony_header, self.tool_names, self.separate_reasoning)
         thinking = self.thinking if self.separate_reasoning else None
         return AnswerParser(thinking, self.tool_format, self.tool_names) if thinking or self.tool_format else None
 
@@ -52,14 +57,24 @@ class ChatModel:
         self.reasoning_parser = (
             detect_reasoning_parser(source) if args.reasoning_parser == "auto" else args.reasoning_parser
         )
+        self._harmony = harmony.speaks_harmony(args, source)
+        if self._harmony:
+            self.tool_call_parser = self.reasoning_parser = PARSER
         # A grammar can make any model write a format, so there is always one.
-        self._tool_format = TOOL_FORMATS[self.tool_call_parser] if self.tool_call_parser else HERMES
+        self._tool_format = TOOL_FORMATS.get(self.tool_call_parser or "", HERMES)
         self._reasoning = REASONING_FORMATS[self.reasoning_parser] if self.reasoning_parser else None
         self._turns = ToolTurns(self._template, self._tool_format)
-        self._tool_tokens = self._special_tokens(*self._tool_format.special)
+        self._tool_tokens = self._special_tokens(*(MARKERS if self._harmony else self._tool_format.special))
         self._thinking_tokens = self._special_tokens(*(self._reasoning.markers if self._reasoning else ()))
 
     def render(self, conversation: Conversation) -> str:
+        if not self._harmony:
+            return self._render(conversation)
+        think = _wants_thought(conversation.think, conversation.template_kwargs or {})
+        prompt = self._render(harmony.fit(conversation, think))
+        return prompt if think else harmony.without_thought(prompt)
+
+    def _render(self, conversation: Conversation) -> str:
         switches = {} if conversation.think is None else dict.fromkeys(_THINKING_SWITCHES, conversation.think)
         return self._template.render(
             self._turns.fit(conversation.messages, conversation.tools),
@@ -74,6 +89,18 @@ class ChatModel:
         if not isinstance(source, Conversation):
             return AnswerPlan(grammar=_sleeping(sampling.grammar, thinking), thinking=thinking)
         functions, use = callable_functions(source), source.tool_use
+        names = frozenset(function.name for function in functions)
+        if self._harmony:
+            header = harmony.open_header(source, self._tail(ids))
+            thinking = None if header.startswith(FINAL) else thinking
+            return AnswerPlan(
+                grammar=_sleeping(harmony.answer_grammar(functions, use, sampling.grammar, thinking, header), thinking),
+                thinking=thinking,
+                separate_reasoning=source.separate_reasoning,
+                tool_names=names,
+                shown_tokens=frozenset(self._tool_tokens),
+                harmony_header=header,
+            )
         if use.required and not self._turns.lists_tools:  # a model that never learnt to call repeats itself for ever
             use = replace(use, parallel=False)
         grammar = tool_grammar(self._tool_format.name, functions, use, sampling.grammar)
@@ -83,7 +110,7 @@ class ChatModel:
             thinking=thinking,
             separate_reasoning=source.separate_reasoning,
             tool_format=self._tool_format if functions else None,
-            tool_names=frozenset(function.name for function in functions),
+            tool_names=names,
             shown_tokens=frozenset(shown),
         )
 

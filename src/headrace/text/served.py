@@ -5,6 +5,7 @@ import tokenizers
 from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.info import EngineInfo, ModelInfo
+from headrace.text.parsers.harmony import CALL, RETURN
 from headrace.text.tokenizer import Tokenizer, served_tokenizer
 
 
@@ -29,5 +30,7 @@ def choose_tokenizer(args: ServerArgs, info: EngineInfo) -> Tokenizer:
 
 
 def end_tokens(model: ModelInfo, tokenizer: Tokenizer) -> frozenset[int]:
-    ends = (*model.eos_token_ids, tokenizer.eos_token_id)
+    ends = [*model.eos_token_ids, tokenizer.eos_token_id]
+    if any(token is not None and tokenizer.token_text(token) == RETURN for token in ends):  # some configs omit a call's
+        ends += (token for token in tokenizer.special_ids if tokenizer.token_text(token) == CALL)
     return frozenset(token for token in ends if token is not None and 0 <= token < model.vocab_size)

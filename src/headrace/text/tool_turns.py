@@ -81,7 +81,7 @@ class ToolTurns:
             fitted = _without_late_system(fitted)
         if tools and fitted and not self.lists_tools:
             self._describe(tools, fitted[0])
-        return _one_call_each(fitted) if self._form.name == "llama3" else fitted
+        return one_call_each(fitted) if self._form.name == "llama3" else fitted
 
     def _describe(self, tools: list[dict[str, Any]], first: Message) -> None:
         """A system message of its own would displace the template's default one, and some templates take none."""
@@ -113,8 +113,8 @@ def _without_late_system(messages: list[Message]) -> list[Message]:
     return joined[:1] + [each | {"role": "user"} if each["role"] == "system" else each for each in joined[1:]]
 
 
-def _one_call_each(messages: list[Message]) -> list[Message]:
-    """Llama's templates refuse parallel calls, so each becomes a turn of its own, followed by its result."""
+def one_call_each(messages: list[Message]) -> list[Message]:
+    """For templates that take no parallel calls: each becomes a turn of its own, followed by its result."""
     split: list[Message] = []
     waiting: dict[str, deque[Message]] = {}  # calls whose result has not come yet, by id
     for message in messages:
@@ -123,8 +123,9 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
         else:
             split += chain.from_iterable(waiting.values())
             waiting = {}
-        for call in message.get("tool_calls", ()):
-            waiting.setdefault(str(call.get("id")), deque()).append(message | {"tool_calls": [call]})
+        for index, call in enumerate(message.get("tool_calls", ())):
+            turn = {"role": message["role"], "content": ""} if index else message
+            waiting.setdefault(str(call.get("id")), deque()).append(turn | {"tool_calls": [call]})
         if "tool_calls" not in message:
             split.append(message)
     return [*split, *chain.from_iterable(waiting.values())]

@@ -14,10 +14,10 @@ from headrace.text.grammar.lark import to_lark
 from headrace.text.grammar.limits import TOO_DEEP, GrammarError, read_json, refusal
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.schema import read_schema
-from headrace.text.grammar.tags import read_structural_tag
+from headrace.text.grammar.tags import Speller, read_structural_tag
 from headrace.text.grammar.thinking import MarkerMasks
 from headrace.text.grammar.tools import read_tools
-from headrace.text.grammar.tree import Node
+from headrace.text.grammar.tree import Choice, FreeText, Node, Series
 from headrace.text.grammar.trial import survives_compiling
 from headrace.text.tokenizer import Tokenizer
 
@@ -78,7 +78,11 @@ class Vocabulary:
 
     def _compile(self, grammar: Grammar, outline: bool) -> "CompiledGrammar | None":
         try:
-            if (tree := self._read(grammar, outline)) is None:
+            tree = self._read(grammar, outline)
+            if grammar.leads:
+                leads = map(Speller(self._special_tokens).marker, grammar.leads)
+                tree = Series([Choice(list(leads)), tree or FreeText(())])
+            if tree is None:
                 return None
             source = to_lark(tree)
         except RecursionError:

@@ -13,6 +13,7 @@ from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.schema import Schema, read_schema
 from headrace.text.grammar.tags import Speller
 from headrace.text.grammar.tree import Choice, FreeText, Node, Repeat, Rule, Series, choice, literal
+from headrace.text.parsers import harmony
 from headrace.text.parsers import tool_formats as formats
 
 _JSON_TYPES: Final = ("array", "boolean", "integer", "null", "number", "object", "string")
@@ -51,6 +52,8 @@ def read_tools(text: str, special_tokens: Mapping[str, int], outline: bool) -> N
     rules = msgspec.json.decode(text, type=ToolRules)
     speller = Speller(special_tokens)
     schemas = {function.name: _arguments(function, outline) for function in rules.functions}
+    if rules.format == "harmony":
+        return _harmony(rules, _as_json(schemas), speller)
     forms = _FORMS[rules.format](schemas, rules.parallel, speller)
     rests = {opener: Rule(rest) for opener, rest in forms.rests.items()}
     if not rules.required and rules.answer_schema is None:
@@ -141,6 +144,28 @@ def _pythonic(schemas: _Schemas, parallel: bool, speller: Speller) -> _Forms:
     rests: dict[str, Node] = {f"[{name}(": Series([rest, close]) for name, rest in arguments.items()}
     tagged = Series([literal("["), call, close, _optional(speller.marker(formats.PYTHON_CLOSE))])
     return _Forms(rests | {formats.PYTHON_OPEN: tagged}, None)
+
+
+def _harmony(rules: ToolRules, arguments: dict[str, Node], speller: Speller) -> Node:
+    """The messages after the thought. A call ends the turn, and names its function before or after its channel."""
+    marker, to = speller.marker, literal(harmony.TO_FUNCTION)
+    channel, start = marker(harmony.COMMENTARY), marker(harmony.ASSISTANT)
+    kinds = Choice([literal(" json"), Series([_optional(literal(" ")), marker(f"{harmony.CONSTRAIN}json")])])
+    body = Rule(Series([_optional(kinds), marker(harmony.MESSAGE)]))
+
+    def named(between: Node) -> Node:
+        return choice([Series([literal(name), between, value]) for name, value in arguments.items()])
+
+    call = Choice([Series([channel, to, named(body)]), Series([to, named(Rule(Series([channel, body])))])])
+    if rules.required:
+        return Series([_optional(start), call])
+    if rules.answer_schema is not None:
+        final = Series([marker(harmony.FINAL), body, read_schema(read_json(rules.answer_schema))])
+        return Series([_optional(start), Choice([call, final])])
+    words = speller.text_until((), harmony.END, len(harmony.END))
+    preamble = Series([channel, marker(harmony.MESSAGE), words, start])
+    final = Series([marker(harmony.FINAL), body, FreeText(())])
+    return Series([_optional(start), Repeat(preamble, 0, None), Choice([call, final])])
 
 
 _FORMS: Final[dict[formats.FormatName, Callable[[_Schemas, bool, Speller], _Forms]]] = {

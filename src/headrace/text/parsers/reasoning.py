@@ -5,6 +5,7 @@ from typing import Final
 from msgspec import Struct
 
 from headrace.core.constraint import Thinking
+from headrace.text.parsers import harmony
 
 
 class ReasoningFormat(Struct, frozen=True):
@@ -37,6 +38,7 @@ REASONING_FORMATS: Final = {
     **dict.fromkeys(("deepseek-v3", "glm45", "interns1", "kimi_k2", "mimo", "nemotron_3", "qwen3"), ReasoningFormat()),
     "kimi": ReasoningFormat("◁think▷", "◁/think▷"),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
+    harmony.PARSER: ReasoningFormat(harmony.ANALYSIS + harmony.MESSAGE, harmony.END),
 }
 
 

@@ -11,7 +11,7 @@ from headrace.text.parsers.cursor import SPACE, Cursor, Markers, Read
 from headrace.text.parsers.pieces import ToolCall
 from headrace.text.parsers.values import NotACallError, dump_arguments, expect, load_json, read_json, read_python
 
-FormatName = Literal["hermes", "llama3", "mistral", "pythonic"]
+FormatName = Literal["hermes", "llama3", "mistral", "pythonic", "harmony"]
 Names = Collection[str]
 
 NAME: Final = re.compile(r"[\w.:/$@-]*")  # of a function or of a keyword argument
