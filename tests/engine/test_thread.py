@@ -27,8 +27,9 @@ from tests.support.rig import generate_req, tokens
 
 class Running:
     def __init__(self, **config):
-        self.runner = FakeRunner(64)
-        self.scheduler = Scheduler(SchedulerConfig(Limits(1024, 1024, 1, 64), **config), time.monotonic)
+        limits = Limits(1024, 1024, 1, 64)
+        self.runner = FakeRunner(limits)
+        self.scheduler = Scheduler(SchedulerConfig(limits, **config), time.monotonic)
         self.endings, self.replies = queue.SimpleQueue(), queue.SimpleQueue()
         self.engine = ThreadEngine(None, self._make_loop, self._deliver)
 

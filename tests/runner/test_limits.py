@@ -48,3 +48,35 @@ def test_limits_are_resolved(args, limits):
 def test_an_impossible_limit_names_its_flag(args, named):
     with pytest.raises(LaunchError, match=named):
         resolve(**args)
+
+
+def pools(full_cost, context=131_072, **args):
+    """Of a model with a window of 1,024. A window and a chunk take 1,552 tokens."""
+    memory = Memory(100_000_000, 36_000_000, full_cost, window_per_token=1000 - full_cost)
+    limits = resolve_limits(ServerArgs(model_path="model", **args), context, memory, window=1024)
+    assert limits.max_total_tokens * full_cost + limits.max_window_tokens * (1000 - full_cost) <= 64_000_000
+    return limits.max_total_tokens, limits.max_window_tokens
+
+
+@pytest.mark.parametrize(
+    ("full_cost", "args", "expected"),
+    [
+        (200, {"context": 4096}, (16_000, 16_000)),
+        (200, {}, (80_000, 20_000)),
+        (100, {}, (131_072, 20_992)),
+        (0, {}, (131_072 + 8 * 32_000, 32_000)),
+        (200, {"max_running_requests": 1}, (131_072, 5216)),
+        (200, {"swa_full_tokens_ratio": 0.25}, (80_000, 20_000)),
+        (200, {"swa_full_tokens_ratio": 0.001, "max_total_tokens": 8000}, (8000, 1552)),
+        (200, {"max_total_tokens": 300_000}, (300_000, 4992)),
+        (0, {"max_total_tokens": 512}, (512, 512)),
+        (200, {"mem_fraction_static": 0.37}, (992, 992)),
+    ],
+)
+def test_memory_is_divided_between_whole_texts_and_windows(full_cost, args, expected):
+    assert pools(full_cost, **args) == expected
+
+
+def test_the_window_pool_keeps_room_for_a_window_and_a_chunk():
+    with pytest.raises(LaunchError, match="only 313792 tokens fit"):
+        pools(200, max_total_tokens=320_000)

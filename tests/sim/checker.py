@@ -79,6 +79,7 @@ class Checker:
         assert not self.live, f"stuck once the faults stopped: {[(s, r.was_in) for s, r in self.live.items()]}"
         pool = self.snapshot.pool
         assert (pool.used, pool.free + pool.evictable) == (0, pool.capacity), "pages leaked"
+        assert not (self.snapshot.window_pool and self.snapshot.window_pool.used), "window pages leaked"
         assert len(self._scheduler.memory.free_rows) == self._limits.max_running_requests, "rows leaked"
         assert self.snapshot.step_started_at is None
 
@@ -143,6 +144,26 @@ class Checker:
         assert pages == self._every_page, f"pages do not add up: {_miscounted(pages, self._every_page)}"
         counted = [len(free), len(evictable), len(shared) + len(private)]
         assert [stats.free, stats.evictable, stats.used] == [count * PAGE_TOKENS for count in counted]
+        if self._limits.window:
+            self._check_window_pages(holders)
+
+    def _check_window_pages(self, holders):
+        memory, window, stats = self._scheduler.memory, self._limits.window, self.snapshot.window_pool
+        for step in self._runner.in_flight:
+            for (segment, pages), table in zip(step.segments, step.window_tables, strict=True):
+                first, lease = max(segment.start - window + 1, 0) // PAGE_TOKENS, holders[segment.lease].window
+                is_held = lease.first <= first and lease.pages[first : len(pages)] == table[first : len(pages)]
+                assert is_held, "a window page was freed under a launched step"
+        for req in self._scheduler.lists.running():
+            kept = req.computed - req.lease.window.first * PAGE_TOKENS
+            assert kept < window + 2 * PAGE_TOKENS, "a page that no step can read is still held"
+        held = {page for lease in (*holders.values(), *memory.pins()) for page in lease.window.held}
+        free, evictable = list(memory.windows.pool), memory.windows.shared.evictable
+        every = list(range(self._limits.max_window_tokens // PAGE_TOKENS))
+        assert sorted([*free, *evictable, *held]) == every, "window pages do not add up"
+        assert [stats.free, stats.evictable, stats.used] == [
+            len(each) * PAGE_TOKENS for each in (free, evictable, held)
+        ]
 
     def _check_answer(self, reply):
         spec, reason = reply.spec, reply.ending.reason

@@ -2,7 +2,6 @@
 
 from msgspec import structs
 
-from headrace.core.step import PAGE_TOKENS
 from headrace.speculation.costs import Share, StepCosts
 from headrace.speculation.ngram import NgramDrafter
 from headrace.speculation.speculator import Speculator
@@ -15,7 +14,7 @@ class FakeDraftModel(FakeRunner):
     """Always right until `mistake` gives a token in place of its own, or its KV is of other weights."""
 
     def __init__(self, served, limits, mistake=lambda: None):
-        super().__init__(limits.max_total_tokens // PAGE_TOKENS)
+        super().__init__(structs.replace(limits, max_window_tokens=limits.max_total_tokens))
         self.spec_of = served.spec_of
         self._served = served
         self.mistake = mistake

@@ -48,6 +48,7 @@ class FakeStep:
             (segment, segment.page_tables[0][: pages_for(segment.start + len(_inputs(segment)))])
             for segment in plan.segments
         ]
+        self.window_tables = [list(segment.page_tables[-1]) for segment in plan.segments]
 
     def result(self):
         runner = self._runner
@@ -59,12 +60,16 @@ class FakeStep:
             raise StepFaultError("planted")
         result = StepResult([])
         for index, (segment, pages) in enumerate(self.segments):
+            runner.window_table = self.window_tables[index]
             runner.run(segment, pages, index, result, self.version, self.specs[index])
         return result
 
 
 class FakeRunner:
-    def __init__(self, pages, max_in_flight=1, version="default"):
+    def __init__(self, limits, max_in_flight=1, version="default"):
+        pages = limits.max_total_tokens // PAGE_TOKENS
+        self.window = limits.window
+        self.window_table = None  # of the segment that is running
         self.max_in_flight = max_in_flight
         self.version = version  # the label that the weights really have
         self.weights = 0
@@ -78,6 +83,7 @@ class FakeRunner:
         self.on_launch = lambda: None
         self.adopts = lambda spec: False  # whether its KV may be of another worker's weights
         self._kv = [[GARBAGE] * PAGE_TOKENS for _ in range(pages)]
+        self._window_kv = [[GARBAGE] * PAGE_TOKENS for _ in range(limits.max_window_tokens // PAGE_TOKENS)]
         self._versions = [[None] * PAGE_TOKENS for _ in range(pages)]
         self._writers = [[0] * PAGE_TOKENS for _ in range(pages)]  # the weights that computed each slot
         self._contexts = defaultdict(Context)  # by lease
@@ -106,6 +112,7 @@ class FakeRunner:
 
     def lose_kv(self):
         self._kv = [[GARBAGE] * PAGE_TOKENS for _ in self._kv]
+        self._window_kv = [[GARBAGE] * PAGE_TOKENS for _ in self._window_kv]
 
     def read_page(self, page, tokens):
         return self._kv[page][:tokens], self._versions[page][:tokens], self._writers[page][:tokens]
@@ -162,7 +169,21 @@ class FakeRunner:
             self._kv[page][slot], self._versions[page][slot], self._writers[page][slot] = value, version, self.weights
             digest += page_weight(position) * value
             digests.append(digest)
+        if self.window and not self._window_agrees(pages, segment.start, segment.start + len(digests)):
+            return [digest + 1 for digest in digests]
         return digests
+
+    def _window_agrees(self, pages, start, end):
+        """Window layers store what the others do, so a stale page shows as a difference."""
+        for position in range(start, end):
+            index, slot = divmod(position, PAGE_TOKENS)
+            self._window_kv[self.window_table[index]][slot] = self._kv[pages[index]][slot]
+        first = max(start - self.window + 1, 0)
+        indexes = range(first // PAGE_TOKENS, pages_for(end))
+        seen = [value for index in indexes for value in self._window_kv[self.window_table[index]]]
+        due = [value for index in indexes for value in self._kv[pages[index]]]
+        span = slice(first % PAGE_TOKENS, end - indexes.start * PAGE_TOKENS)
+        return seen[span] == due[span]
 
     def _read(self, pages, length):
         return sum(

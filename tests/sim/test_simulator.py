@@ -3,6 +3,7 @@ from unittest.mock import patch
 import pytest
 
 from headrace.cache.kv_cache import KvCache
+from headrace.cache.window_cache import WindowCache
 from headrace.core.list_kind import ListKind
 from headrace.core.step import StepPlan
 from headrace.disaggregation.claims import Claims
@@ -109,6 +110,20 @@ def free_under_a_transfer(monkeypatch):
     monkeypatch.setattr(Memory, "release", release_without_revoking)
 
 
+def use_a_hit_whose_window_is_gone(monkeypatch):
+    match = WindowCache.match
+
+    def match_by_the_last_page_alone(cache, namespace, digests, most):
+        with patch.object(cache, "behind", min(cache.behind, 1)):
+            return match(cache, namespace, digests, most)
+
+    monkeypatch.setattr(WindowCache, "match", match_by_the_last_page_alone)
+
+
+def keep_the_windows_of_older_weights(monkeypatch):
+    monkeypatch.setattr(WindowCache, "invalidate", lambda _: None)
+
+
 def tell_no_decode_worker(monkeypatch):
     monkeypatch.setattr(Prefill, "_cancel", lambda *_: None)
 
@@ -129,6 +144,8 @@ def never_give_way(monkeypatch):
         (label_tokens_at_commit, "wrong spans"),
         (verify_every_guess_under_the_first_edits, "wrong tokens"),
         (free_under_a_transfer, "a copy touched a page"),
+        (use_a_hit_whose_window_is_gone, "wrong tokens|window page"),
+        (keep_the_windows_of_older_weights, "wrong tokens"),
         (tell_no_decode_worker, "outlived its twin"),
         (never_give_way, "deadlock"),
     ],

@@ -19,7 +19,6 @@ from headrace.core.messages import (
     UnpinReq,
     WatchCacheReq,
 )
-from headrace.core.step import PAGE_TOKENS
 from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
 from headrace.disaggregation.side import PATIENCE
 from headrace.engine.grammar_jobs import COMPILE_SECONDS
@@ -67,7 +66,7 @@ class Worker:
         self.config = config
         self.in_turn = False
         in_flight = 1 if config.most_guesses else rng.choice([1, 2, 2])
-        self._runner = FakeRunner(config.limits.max_total_tokens // PAGE_TOKENS, in_flight)
+        self._runner = FakeRunner(config.limits, in_flight)
         self._runner.origins = world.origins
         self._scheduler = Scheduler(config, world.clock, side and partial(side.make_role, self._runner))
         self._checker = Checker(self._scheduler, self._runner, world.clock, side and side.half)

@@ -2,11 +2,13 @@
 
 from itertools import count
 
+from msgspec import structs
+
 from headrace.core.constraint import Grammar
 from headrace.core.info import Limits
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
-from headrace.core.step import PAGE_TOKENS
+from headrace.core.step import PAGE_TOKENS, pages_for
 from headrace.scheduler.config import SchedulerConfig
 from tests.sim.model import EOS, VOCAB
 
@@ -31,6 +33,13 @@ def random_config(rng):
         waiting_timeout=rng.choice([None, None, 20.0]),
         running_timeout=rng.choice([None, None, 20.0]),
     )
+
+
+def with_window(rng, config):
+    """Its pool starts at the least that serves a request alone."""
+    window = rng.choice([1, 5, 16, 17, 18, 40])
+    tokens = PAGE_TOKENS * (pages_for(window - 1) + rng.choice([1, 2, 3, 6, 12]))
+    return structs.replace(config, limits=structs.replace(config.limits, window=window, max_window_tokens=tokens))
 
 
 class Workload:

@@ -4,7 +4,7 @@ import random
 
 from headrace.core.messages import Aborted
 from tests.sim.worker import Worker
-from tests.sim.workload import Workload, random_config
+from tests.sim.workload import Workload, random_config, with_window
 
 
 class World:
@@ -53,7 +53,8 @@ class World:
             self._workload.remember(reply.spec.prompt + reply.tokens)
 
     def _start_workers(self):
-        return [Worker(self, random_config(self.rng))]
+        config = random_config(self.rng)
+        return [Worker(self, with_window(self.rng, config) if self.rng.random() < 0.4 else config)]
 
     def _route(self, specs):
         self.workers[0].submit(specs)

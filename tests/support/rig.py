@@ -9,7 +9,6 @@ from msgspec import structs
 from headrace.core.info import Limits
 from headrace.core.messages import GenerateReq, RelabelReq, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
-from headrace.core.step import PAGE_TOKENS
 from headrace.core.weight_calls import UpdateFromDiskReq
 from headrace.engine.loop import EngineLoop
 from headrace.engine.procedures import ProcedureRunner
@@ -43,14 +42,14 @@ def _at_once(work):
 class Rig:
     """Every change is judged by the simulator's checker and by the invariant check."""
 
-    def __init__(self, pool=1024, rows=8, chunk=64, in_flight=1, side=None, **config):
+    def __init__(self, pool=1024, rows=8, chunk=64, in_flight=1, side=None, window=0, window_pool=0, **config):
         self.now = 0.0
         self.ended = []
         self.control_replies = []
         self.compiles = []
-        limits = Limits(pool, pool, rows, chunk)
+        limits = Limits(pool, pool, rows, chunk, max_window_tokens=window_pool, window=window)
         settings = SchedulerConfig(limits, **config)
-        self.runner = FakeRunner(pool // PAGE_TOKENS, in_flight, settings.weight_version)
+        self.runner = FakeRunner(limits, in_flight, settings.weight_version)
         self.scheduler = Scheduler(settings, self._clock, side and partial(side.make_role, self.runner))
         self._checker = Checker(self.scheduler, self.runner, self._clock, side and side.half)
         self._serials = count()

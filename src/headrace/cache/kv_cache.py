@@ -16,7 +16,7 @@ class KvCache:
     def __init__(self, pages: int) -> None:
         self.pool = PagePool(pages)
         self.tree = RadixTree()
-        self._epoch = 0
+        self.epoch = 0
         self._lease_serials = count()
 
     @property
@@ -43,7 +43,7 @@ class KvCache:
         """Lease `pages` pages in all, of which `hit` are the first."""
         self.tree.lock(hit)
         table = list(hit)
-        lease = KvLease(next(self._lease_serials), row, table, (table,), len(hit), namespace, self._epoch)
+        lease = KvLease(next(self._lease_serials), row, table, (table,), len(hit), namespace, self.epoch)
         for _ in range(pages - len(hit)):
             self.grow(lease)
         return lease
@@ -82,11 +82,14 @@ class KvCache:
 
     def invalidate(self) -> None:
         """Never share any KV that exists now, nor any that today's leases go on to compute."""
-        self._epoch += 1
+        self.epoch += 1
         self.pool.give_back(self.tree.clear())
 
+    def shared_in(self, lease: KvLease) -> Namespace | None:
+        """Where others may find its KV, if anywhere."""
+        return lease.namespace if lease.epoch == self.epoch else None
+
     def _next_edge(self, lease: KvLease, tokens: list[int], length: int) -> Edge | None:
-        if lease.namespace is None or lease.epoch != self._epoch or lease.shared >= length // PAGE_TOKENS:
+        if lease.shared >= length // PAGE_TOKENS or (namespace := self.shared_in(lease)) is None:
             return None
-        parent = lease.pages[lease.shared - 1] if lease.shared else lease.namespace
-        return edge_of(parent, tokens, lease.shared)
+        return edge_of(lease.pages[lease.shared - 1] if lease.shared else namespace, tokens, lease.shared)

@@ -97,6 +97,9 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     device: Annotated[Literal["auto", "cpu", "cuda"], _flag("Resources", "where the model runs")] = "auto"
     threads: Annotated[Positive | None, _flag("Resources", "compute threads (the usable cores)")] = None
     max_total_tokens: Annotated[Positive | None, _flag("Resources", "KV pool size (from free memory)")] = None
+    swa_full_tokens_ratio: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None, _flag("Resources", "window layers' pool over that (from the window)")
+    ] = None
     mem_fraction_static: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None, _flag("Resources", "share of free memory for weights and KV")
     ] = None

@@ -14,14 +14,27 @@ class Copy(Protocol):
         """Once this returns, the pages are never touched again. It waits for one short local copy at most."""
 
 
+class WindowLease(Struct, eq=False):
+    """A hold on the pool of the layers with a window."""
+
+    pages: list[int]  # by their place in the whole text
+    first: int  # the entries before this one are stale
+    published: int  # those before this one have been offered to other requests
+
+    @property
+    def held(self) -> list[int]:
+        return self.pages[self.first :]
+
+
 class KvLease(Struct, eq=False):
     """`pages[:shared]` are locked in the prefix cache, and the rest belong to this lease alone."""
 
     serial: int
     row: int
     pages: list[int]
-    page_tables: tuple[list[int], ...]  # `pages`, in the form that a `Segment` takes
+    page_tables: tuple[list[int], ...]  # `pages` and any window's, in the form that a `Segment` takes
     shared: int
     namespace: Namespace | None  # None shares nothing
     epoch: int  # of the prefix cache; KV from an earlier one is never shared again
     copies: list[Copy] = []  # revoked before any page is freed
+    window: WindowLease | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from headrace.core.constraint import Constraint
+from headrace.core.digests import PageDigests
 from headrace.core.images import with_pseudo_tokens
 from headrace.core.lease import KvLease, Namespace
 from headrace.core.list_kind import ListKind
@@ -18,10 +19,11 @@ class Request:
     """
 
     __slots__ = (
-        "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint", "drafts",
-        "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "namespace", "next_report",
-        "num_retractions", "on_end", "owner", "prefill_spans", "prompt_length", "prompt_logprobs", "reported",
-        "scheduled", "serial", "spec", "stop_matcher", "tokens", "transferred", "version", "version_starts", "withheld",
+        "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint", "digests",
+        "drafts", "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "namespace",
+        "next_report", "num_retractions", "on_end", "owner", "prefill_spans", "prompt_length", "prompt_logprobs",
+        "reported", "scheduled", "serial", "spec", "stop_matcher", "tokens", "transferred", "version", "version_starts",
+        "withheld",
     )  # fmt: skip
 
     def __init__(self, spec: GenerateReq, arrived_at: float, stop_matcher: StopMatcher | None = None) -> None:
@@ -30,6 +32,7 @@ class Request:
         self.owner: ListKind | None = None
 
         self.tokens = with_pseudo_tokens(spec.prompt, spec.pictures)  # the prompt, then the committed output
+        self.digests = PageDigests(self.tokens)
         self.prompt_length = len(spec.prompt)
         self.max_length = self.prompt_length + spec.stop.max_new_tokens
         self.namespace: Namespace = spec.cache_namespace

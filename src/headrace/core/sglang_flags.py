@@ -38,7 +38,7 @@ IGNORED: Final = _names("""
     num_reserved_decode_tokens numa_node otlp_traces_endpoint page_size piecewise_cuda_graph_max_tokens
     pp_max_micro_batch_size prefill_attention_backend prefill_max_requests prompt_tokens_buckets radix_eviction_policy
     sampling_backend schedule_conservativeness scheduler_recv_interval show_time_cost soft_watchdog_timeout
-    speculative_attention_mode speculative_eagle_topk speculative_num_steps swa_full_tokens_ratio tokenizer_backend
+    speculative_attention_mode speculative_eagle_topk speculative_num_steps tokenizer_backend
     tokenizer_mode tokenizer_worker_num torch_compile_max_bs triton_attention_num_kv_splits
     triton_attention_reduce_in_fp32 trust_remote_code uvicorn_access_log_exclude_prefixes warmups
     weight_loader_disable_mmap

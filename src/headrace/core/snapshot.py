@@ -20,6 +20,10 @@ class PoolStats(Struct, frozen=True, gc=False):
     used: int
     pinned_sessions: int = 0
 
+    @property
+    def usage(self) -> float:
+        return self.used / self.capacity
+
 
 class Totals(Struct, gc=False):
     """Counts since launch."""
@@ -58,6 +62,12 @@ class Snapshot(Struct, frozen=True):
     recent_cache_hit_rate: float  # of the latest step that admitted a prompt
     step_started_at: float | None  # `time.monotonic()` at the launch of the oldest step in flight
     asleep: bool = False  # its memory is released, so no step can run; `paused` is then true as well
+    window_pool: PoolStats | None = None  # of a model with sliding windows
+
+    @property
+    def kv_usage(self) -> float:
+        """Of the fuller pool."""
+        return max(self.pool.usage, self.window_pool.usage if self.window_pool else 0.0)
 
     def requests(self, load: Load) -> int:
         return sum(stats.requests for kind, stats in self.lists.items() if kind.load is load)

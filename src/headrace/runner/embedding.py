@@ -25,7 +25,7 @@ class EmbeddingRunner:
 
     def __init__(self, embedder: Embedder, limits: Limits) -> None:
         self._embedder = embedder
-        self._page_tables = PageTables(groups=1, limits=limits)
+        self._page_tables = PageTables(limits)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         result = StepResult([[] for _ in plan.segments])

@@ -1,7 +1,7 @@
 """Settles the limits that the launch arguments leave open."""
 
 import logging
-from typing import Final
+from typing import Final, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,6 +10,7 @@ from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
+from headrace.runner.windows import divide, least_window_pages, most_window_pages
 
 logger = logging.getLogger(__name__)
 
@@ -35,15 +36,22 @@ class Memory(Struct, frozen=True):
 
     available: int  # before the weights are loaded
     weights: int
-    kv_per_token: int
+    kv_per_token: int  # in the layers without a window
     working: int | None = None  # what steps need of a GPU, whose pool takes all the rest
+    window_per_token: int = 0
+
+
+class Pools(NamedTuple):
+    pages: int
+    window_pages: int
+    reason: str
 
 
 def format_bytes(count: int) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
-def widest_limits(args: ServerArgs, model_context: int, defaults: Defaults) -> Limits:
+def widest_limits(args: ServerArgs, model_context: int, defaults: Defaults, window: int = 0) -> Limits:
     """The limits if memory were no object."""
     context = args.context_length or model_context
     if context > model_context:
@@ -58,17 +66,25 @@ def widest_limits(args: ServerArgs, model_context: int, defaults: Defaults) -> L
     pool = args.max_total_tokens or running * pages_for(context) * PAGE_TOKENS
     if pool < PAGE_TOKENS:
         raise LaunchError(f"--max-total-tokens {pool} is less than one page of {PAGE_TOKENS} tokens")
-    return Limits(context, pool // PAGE_TOKENS * PAGE_TOKENS, running, min(chunk, pool))
+    limits = Limits(context, pool // PAGE_TOKENS * PAGE_TOKENS, running, min(chunk, pool), window=window)
+    window_pages = most_window_pages(limits, args.swa_full_tokens_ratio) if window else 0
+    return replace(limits, max_window_tokens=window_pages * PAGE_TOKENS)
 
 
-def resolve_limits(args: ServerArgs, model_context: int, memory: Memory, defaults: Defaults = CPU_DEFAULTS) -> Limits:
-    widest = widest_limits(args, model_context, defaults)
+def resolve_limits(
+    args: ServerArgs, model_context: int, memory: Memory, defaults: Defaults = CPU_DEFAULTS, window: int = 0
+) -> Limits:
+    widest = widest_limits(args, model_context, defaults, window)
     context, running = widest.context_length, widest.max_running_requests
-    pages, reason = pool_pages(args, memory, widest)
-    pool = pages * PAGE_TOKENS
+    pages, window_pages, reason = pool_pages(args, memory, widest)
+    pool, window_pool = pages * PAGE_TOKENS, window_pages * PAGE_TOKENS
     # No step can compute more tokens than the pool holds, and activations are sized by the chunk.
-    limits = Limits(context, pool, running, min(widest.chunked_prefill_size, pool))
+    chunk = min(widest.chunked_prefill_size, pool)
+    limits = replace(widest, max_total_tokens=pool, max_window_tokens=window_pool, chunked_prefill_size=chunk)
     logger.info("KV pool: %d tokens, up to %s (%s)", pool, format_bytes(pool * memory.kv_per_token), reason)
+    if window:
+        size = format_bytes(window_pool * memory.window_per_token)
+        logger.info("KV pool of the layers with a window of %d: %d tokens, up to %s", window, window_pool, size)
     logger.info("Context: %d tokens (%s)", context, "--context-length" if args.context_length else "the model's")
     logger.info("Batches: up to %d requests, and %d prompt tokens a step", running, limits.chunked_prefill_size)
     if pool < context:
@@ -99,20 +115,27 @@ def _chunk(asked: int | None, context: int, default: int) -> int:
     return asked
 
 
-def pool_pages(args: ServerArgs, memory: Memory, widest: Limits) -> tuple[int, str]:
-    """How many, and why."""
+def pool_pages(args: ServerArgs, memory: Memory, widest: Limits) -> Pools:
     budget, room = _budget(args, memory)
-    fitting = (budget - memory.weights) // (memory.kv_per_token * PAGE_TOKENS)
+    spare, full_cost, window_cost = (
+        (budget - memory.weights) // PAGE_TOKENS,
+        memory.kv_per_token,
+        memory.window_per_token,
+    )
+    fitting = spare // (full_cost + window_cost)
     if fitting < 1:
         raise LaunchError(f"the weights need {format_bytes(memory.weights)}, which leaves no room for KV in {room}")
     most = widest.max_total_tokens // PAGE_TOKENS
     if args.max_total_tokens is not None:
-        if most > fitting:
+        for_windows = least_window_pages(widest) * window_cost
+        if most * full_cost + for_windows > spare:
+            fitting = max(fitting, (spare - for_windows) // max(full_cost, 1))
             raise LaunchError(
                 f"--max-total-tokens {args.max_total_tokens} is too many: "
                 f"only {fitting * PAGE_TOKENS} tokens fit beside the weights in {room}"
             )
-        return most, "--max-total-tokens"
+        window_pages = min(widest.max_window_tokens // PAGE_TOKENS, (spare - most * full_cost) // max(window_cost, 1))
+        return Pools(most, window_pages, "--max-total-tokens")
     if args.mem_fraction_static or memory.working is not None:
         pages, reason = fitting, room
     else:
@@ -120,9 +143,12 @@ def pool_pages(args: ServerArgs, memory: Memory, widest: Limits) -> tuple[int, s
         # of what the weights leave, or up to half where that is what one whole context needs.
         pages = max(1, fitting // 4, min(pages_for(widest.context_length), fitting // 2))
         reason = f"a share of {room}"
+    window_pages = 0
+    if widest.window:
+        pages, window_pages = divide(pages, full_cost, window_cost, widest, args.swa_full_tokens_ratio)
     if pages > most:
-        return most, f"a whole context for each of {widest.max_running_requests} requests"
-    return pages, reason
+        return Pools(most, window_pages, f"a whole context for each of {widest.max_running_requests} requests")
+    return Pools(pages, window_pages, reason)
 
 
 def _budget(args: ServerArgs, memory: Memory) -> tuple[int, str]:

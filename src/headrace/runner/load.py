@@ -71,6 +71,8 @@ def load_model(
     config, architecture = checkpoint.config, checkpoint.config.architecture
     if config.embedding and isinstance(backend, Accelerator):
         raise LaunchError("embedding models do not run on the cuda backend; use --device cpu")
+    if architecture.kv.window and args.disaggregation_mode != "null":
+        raise LaunchError(f"{config.name} has sliding windows, whose KV --disaggregation-mode cannot transfer")
     tokenizer = "" if args.skip_tokenizer_init else find_tokenizer(args)
     tensors, started = checkpoint.open_tensors(), time.monotonic()
     backend = backend or _cpu_backend(args.threads)
@@ -89,7 +91,7 @@ def load_model(
         tokenizer_folder=str(tokenizer),
         device="cuda" if isinstance(backend, Accelerator) else "cpu",
         accelerator=backend.description,
-        kv_bytes=limits.max_total_tokens * _kv_shape(args, architecture).bytes_per_token,
+        kv_bytes=_kv_bytes(_kv_shape(args, architecture), limits),
     )
     with _if_out_of_memory(advice):
         model = LoadedModel(config, backend, weights, info, compile_runner)
@@ -117,8 +119,8 @@ def _load_on_host(
         args = with_room_for_whole_prompts(args, context)
     kv = _kv_shape(args, architecture)
     available = share.host_memory(args.host_memory or available_memory())
-    memory = Memory(available, weight_bytes + beside.weights, kv.bytes_per_token + beside.kv_per_token)
-    limits = share.agree(with_adapters(args, resolve_limits(args, context, memory), by_default=True))
+    limits = resolve_limits(args, context, _memory(available, weight_bytes, kv, beside), window=kv.window)
+    limits = share.agree(with_adapters(args, limits, by_default=True))
     with _if_out_of_memory(_HOST_ADVICE):
         forward = architecture.build(weights)
     if embedding is None:
@@ -138,18 +140,18 @@ def _load_on_gpu(
 ) -> tuple[Limits, Compile]:
     """The pool takes what is left once the weights are in place and the largest step has run."""
     kv, context = _kv_shape(args, architecture), architecture.rope.context_length
-    kv_per_token = kv.bytes_per_token + beside.kv_per_token
     with _if_out_of_memory("free the GPU's memory, or choose another with --base-gpu-id"):
         available = gpu.free_memory()
         defaults = gpu_defaults(available)
-        widest = share.agree(with_adapters(args, widest_limits(args, context, defaults), by_default=False))
-        pool_pages(args, Memory(available, weight_bytes + beside.weights, kv_per_token, working=0), widest)
+        widest = share.agree(with_adapters(args, widest_limits(args, context, defaults, kv.window), by_default=False))
+        pool_pages(args, _memory(available, weight_bytes, kv, beside, working=0), widest)
         forward = architecture.build(weights)
     logger.info("Device: %s. Compiling its kernels, which is slow only the first time", gpu.description)
     with _if_out_of_memory("lower --chunked-prefill-size or --max-running-requests"):
         working = gpu.working_memory(forward, kv, widest)
-    memory = Memory(available, available - gpu.free_memory() + beside.weights, kv_per_token, working)
-    limits = share.agree(with_adapters(args, resolve_limits(args, context, memory, defaults), by_default=False))
+    memory = _memory(available, available - gpu.free_memory(), kv, beside, working)
+    limits = resolve_limits(args, context, memory, defaults, kv.window)
+    limits = share.agree(with_adapters(args, limits, by_default=False))
     in_flight = 1 if args.disable_overlap_schedule else 2
     return limits, lambda: ModelRunner(gpu.compile(forward, kv, limits), limits, in_flight)
 
@@ -163,6 +165,16 @@ def _refuse_cpu_flags(args: ServerArgs) -> None:
 
 def _kv_shape(args: ServerArgs, architecture: Architecture) -> KvShape:
     return replace(architecture.kv, int8=args.kv_cache_dtype == "int8")
+
+
+def _memory(available: int, weights: int, kv: KvShape, beside: Footprint, working: int | None = None) -> Memory:
+    full = kv.groups[0].bytes_per_token
+    return Memory(available, weights + beside.weights, full + beside.kv_per_token, working, kv.bytes_per_token - full)
+
+
+def _kv_bytes(kv: KvShape, limits: Limits) -> int:
+    tokens = (limits.max_total_tokens, limits.max_window_tokens)
+    return sum(group.bytes_per_token * count for group, count in zip(kv.groups, tokens, strict=False))
 
 
 @contextmanager

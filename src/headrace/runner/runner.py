@@ -18,8 +18,8 @@ _NO_TOKEN_ERROR: Final = "no token could be chosen: the logits are not finite, o
 class PageTables:
     """The backend's copy of every row's pages. A step writes only what is new."""
 
-    def __init__(self, groups: int, limits: Limits) -> None:
-        rows = limits.max_running_requests
+    def __init__(self, limits: Limits) -> None:
+        groups, rows = 2 if limits.window else 1, limits.max_running_requests
         self.array = np.zeros((groups, rows, pages_for(limits.max_request_tokens)), np.int32)
         self._written: dict[tuple[int, int], tuple[int, int]] = {}  # (group, row) -> (lease, pages)
 
@@ -83,7 +83,7 @@ class ModelRunner:
         self.max_in_flight: Final = max_in_flight
         self.kv: Final = program.kv
         self._program = program
-        self._page_tables = PageTables(groups=1, limits=limits)
+        self._page_tables = PageTables(limits)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         tokens: list[int] = []

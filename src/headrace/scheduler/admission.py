@@ -1,11 +1,8 @@
 """Who gets a row and KV, and who gives them up."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
-from itertools import chain
 
 from headrace.core.request import Request
-from headrace.core.step import PAGE_TOKENS, pages_for
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.memory import Memory
@@ -41,7 +38,7 @@ class Admission:
 
     def head_fits(self) -> bool:
         head = next(self._lists.next_queue().first_to_last())
-        return self._memory.fits(head, self._memory.match(head), _spare_pages(self._lists.holders()))
+        return self._memory.fits(head, self._memory.match(head), self._lists.holders())
 
     def admit_next(self) -> Request | None:
         """Move the request whose turn it is to the chunked list. Nobody else passes a head that does not fit."""
@@ -52,7 +49,7 @@ class Admission:
         preferred = self._lpm.choose(waiting.first_to_last()) if self._lpm else head
         for req in dict.fromkeys([preferred, head]):
             hit = memory.match(req)
-            if memory.fits(req, hit, _spare_pages(self._lists.holders())):
+            if memory.fits(req, hit, self._lists.holders()):
                 if self._lpm:
                     self._lpm.admitted(was_head=req is head)
                 return self._admit(req, hit)
@@ -71,22 +68,13 @@ class Admission:
             hit = self._memory.match(head)
 
             def fits_without(count: int) -> bool:
-                staying = chain(running[count:], self._lists.sending, self._lists.receiving)
-                return self._memory.fits(head, hit, _spare_pages(staying), without=running[:count])
+                staying = [*running[count:], *self._lists.sending, *self._lists.receiving]
+                return self._memory.fits(head, hit, staying, without=running[:count])
 
             if fits_without(beaten):
                 return running[: bisect_left(range(beaten), True, key=fits_without)]
         self._nobody_preempted_in = self._state()
         return []
-
-    def grow(self, decoders: list[Request]) -> bool:
-        """Give each decoder a slot for its next token. False, giving none, if there are too few pages."""
-        full = [lease for req in decoders if (lease := req.lease) and req.scheduled >= len(lease.pages) * PAGE_TOKENS]
-        if not self._memory.make_available(len(full)):
-            return False
-        for lease in full:
-            self._memory.cache.grow(lease)
-        return True
 
     def retraction_victim(self) -> Request:
         return min(self._lists.running(), key=retraction_key)
@@ -112,15 +100,3 @@ class Admission:
         # A request that has received its KV becomes one that can be preempted.
         changes = self._lists.waiting.changes + self._lists.retracted.changes + self._lists.receiving.changes
         return changes, self._memory.releases
-
-
-def _spare_pages(running: Iterable[Request]) -> int:
-    """Room for each answer to grow by half, and by a page at least: one that is long will likely go on.
-
-    With less, a newcomer would soon be retracted, and its work done again.
-    """
-    return sum(
-        pages_for(min(len(req.tokens) + PAGE_TOKENS + req.output_length // 2, req.max_length - 1))
-        - pages_for(len(req.tokens) - 1)
-        for req in running
-    )

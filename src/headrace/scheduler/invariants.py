@@ -2,9 +2,12 @@
 
 from collections import Counter
 
+from headrace.cache.window_cache import WindowCache
+from headrace.core.lease import KvLease
 from headrace.core.list_kind import ListKind
 from headrace.core.step import PAGE_TOKENS
 from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.window_memory import WindowMemory, window_of
 
 
 class InvariantError(AssertionError):
@@ -33,7 +36,7 @@ def _check_lists(scheduler: Scheduler) -> None:
             _require(req.owner is kind, f"{where} records {req.owner} as its list")
             _require((req.lease is not None) == kind.holds_kv, f"{where} is wrong to hold KV, or not to")
             if req.lease:
-                slots = len(req.lease.pages) * PAGE_TOKENS
+                slots = min(map(len, req.lease.page_tables)) * PAGE_TOKENS
                 _require(req.computed <= req.scheduled <= slots, f"{where} has scheduled tokens without pages")
                 launched = req.lease.serial in in_flight
                 _require(launched == (req.scheduled > req.computed), f"{where} disagrees with the steps in flight")
@@ -55,3 +58,12 @@ def _check_memory(scheduler: Scheduler) -> None:
     private = (page for lease in leases for page in lease.pages[lease.shared :])
     pages = sorted([*cache.pool, *cache.tree.evictable, *locks, *private])
     _require(pages == list(range(cache.pool.capacity)), "pages do not add up")
+    if isinstance(memory, WindowMemory):
+        _check_windows(memory.windows, leases)
+
+
+def _check_windows(windows: WindowCache, leases: list[KvLease]) -> None:
+    locks = Counter(page for lease in leases for page in window_of(lease).held)
+    _require(dict(locks) == windows.shared.locks, "the window pool's locks differ from the leases")
+    pages = sorted([*windows.pool, *windows.shared.evictable, *locks])
+    _require(pages == list(range(windows.pool.capacity)), "window pages do not add up")

@@ -1,12 +1,14 @@
 """Rows and KV for requests: who gets them, and when they are safe to reuse."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 
 from msgspec import Struct
 
 from headrace.cache.kv_cache import KvCache
+from headrace.cache.page_pool import PagePool
+from headrace.core.digests import PageDigests
 from headrace.core.lease import KvLease, Namespace
 from headrace.core.request import Request
 from headrace.core.snapshot import PoolStats
@@ -14,9 +16,10 @@ from headrace.core.step import PAGE_TOKENS, pages_for
 from headrace.scheduler.config import SchedulerConfig
 
 
-class _Release(Struct):
+class Release(Struct):
     lease: KvLease
     tokens: list[int]
+    digests: PageDigests
     computed: int
     pin: str | None
     after_step: int
@@ -27,14 +30,29 @@ def lease_of(req: Request) -> KvLease:
     return req.lease
 
 
+def expected_pages(req: Request) -> int:
+    """With room for its answer to grow by half, and by a page at least: one that is long will likely go on.
+
+    With less, a newcomer would soon be retracted, and its work done again.
+    """
+    return pages_for(min(len(req.tokens) + PAGE_TOKENS + req.output_length // 2, req.max_length - 1))
+
+
+def pool_stats(pool: PagePool, evictable: int, pins: int = 0) -> PoolStats:
+    capacity, free, evictable = pool.capacity * PAGE_TOKENS, len(pool) * PAGE_TOKENS, evictable * PAGE_TOKENS
+    return PoolStats(capacity, free, evictable, capacity - free - evictable, pins)
+
+
 class Memory:
+    """For a model whose layers all see the whole text."""
+
     def __init__(self, config: SchedulerConfig) -> None:
         self.cache = KvCache(config.limits.max_total_tokens // PAGE_TOKENS)
         self.free_rows = list(reversed(range(config.limits.max_running_requests)))
         self.releases = 0  # rises whenever a request that did not fit might fit now
         self._prefix_cache = config.prefix_cache
         self._pins: dict[str, KvLease | None] = {}  # least recently used first; None until its step ends
-        self._after_steps: deque[_Release] = deque()
+        self._after_steps: deque[Release] = deque()
         self.steps_launched = 0
 
     def namespace(self, req: Request) -> Namespace | None:
@@ -47,9 +65,10 @@ class Memory:
         unscored = req.first_unscored
         return self.cache.match(self.namespace(req), req.tokens, len(req.tokens) - 1 if unscored is None else unscored)
 
-    def fits(self, req: Request, hit: list[int], spare_pages: int, without: Sequence[Request] = ()) -> bool:
-        """Whether `req` could be admitted once those requests left. Pins give way, so they are no obstacle."""
-        needed = pages_for(len(req.tokens)) - len(hit) + spare_pages
+    def fits(self, req: Request, hit: list[int], beside: Sequence[Request], without: Sequence[Request] = ()) -> bool:
+        """Whether `req` could be admitted if only those `beside` it stayed. Pins give way, so they are no obstacle."""
+        spare = sum(expected_pages(other) - pages_for(len(other.tokens) - 1) for other in beside)
+        needed = pages_for(len(req.tokens)) - len(hit) + spare
         room = self.cache.room(hit, chain(map(lease_of, without), self.pins()))
         return bool(self.free_rows or without) and any(pages >= needed for pages in room)
 
@@ -62,14 +81,38 @@ class Memory:
         req.lease = self.cache.acquire(self.free_rows.pop(), self.namespace(req), hit, pages)
         req.computed = req.scheduled = len(hit) * PAGE_TOKENS
 
-    def make_available(self, pages: int) -> bool:
-        while self.cache.available < pages and self._pins:
-            self.unpin(next(iter(self._pins)))
-        return self.cache.available >= pages
+    def extend(self, req: Request, tokens: int) -> int:
+        """How many of these more tokens of its prompt can be computed now."""
+        return tokens
+
+    def publish(self, req: Request) -> None:
+        """Share a prompt's pages as soon as they are planned, so requests that arrive together compute them once."""
+        self.cache.publish(lease_of(req), req.tokens, req.scheduled)
+
+    def grow(self, decoders: list[Request]) -> bool:
+        """Give each decoder a slot for its next token. False, giving none, if there are too few pages."""
+        full = [lease for req in decoders if (lease := req.lease) and req.scheduled >= len(lease.pages) * PAGE_TOKENS]
+        if full and not self._unpin_until(lambda: self.cache.available >= len(full)):
+            return False
+        for lease in full:
+            self.cache.grow(lease)
+        return True
+
+    def lend(self, lease: KvLease, end: int) -> int:
+        """Slots towards position `end`, from pages that nobody holds. Says how far they go."""
+        while len(lease.pages) * PAGE_TOKENS < end and self.cache.available:
+            self.cache.grow(lease)
+        return min(end, len(lease.pages) * PAGE_TOKENS)
+
+    def take_back(self, lease: KvLease, end: int) -> None:
+        self.cache.shrink(lease, pages_for(end))
+
+    def slide(self, reqs: Iterable[Request]) -> None:
+        """A step has been committed. Free what none of these will read again."""
 
     def release(self, req: Request, pin: str | None = None) -> None:
         """Take the lease from `req` now, and free it once no launched step touches it."""
-        release = _Release(lease_of(req), req.tokens, req.computed, pin, self.steps_launched)
+        release = Release(lease_of(req), req.tokens, req.digests, req.computed, pin, self.steps_launched)
         while release.lease.copies:
             release.lease.copies.pop().revoke()
         if pin is not None:
@@ -83,7 +126,7 @@ class Memory:
 
     def unpin(self, pin: str) -> None:
         if lease := self._pins.pop(pin, None):
-            self.cache.release(lease)
+            self._let_go(lease)
             self.releases += 1
 
     def invalidate(self) -> None:
@@ -107,18 +150,28 @@ class Memory:
         return [release.lease for release in self._after_steps]
 
     def stats(self) -> PoolStats:
-        capacity, free, evictable = self.cache.pool.capacity, len(self.cache.pool), len(self.cache.tree.evictable)
-        used = capacity - free - evictable
-        return PoolStats(
-            capacity * PAGE_TOKENS, free * PAGE_TOKENS, evictable * PAGE_TOKENS, used * PAGE_TOKENS, len(self._pins)
-        )
+        return pool_stats(self.cache.pool, len(self.cache.tree.evictable), len(self._pins))
 
-    def _free(self, release: _Release) -> None:
-        self.cache.settle(release.lease, release.tokens, release.computed)
+    def window_stats(self) -> PoolStats | None:
+        return None
+
+    def _unpin_until(self, is_enough: Callable[[], bool]) -> bool:
+        while not is_enough() and self._pins:
+            self.unpin(next(iter(self._pins)))
+        return is_enough()
+
+    def _free(self, release: Release) -> None:
+        self._settle(release)
         self.free_rows.append(release.lease.row)
         self.releases += 1
         if release.pin is not None and release.pin in self._pins:
             self.unpin(release.pin)
             self._pins[release.pin] = release.lease
         else:
-            self.cache.release(release.lease)
+            self._let_go(release.lease)
+
+    def _settle(self, release: Release) -> None:
+        self.cache.settle(release.lease, release.tokens, release.computed)
+
+    def _let_go(self, lease: KvLease) -> None:
+        self.cache.release(lease)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 
 from msgspec import Struct, structs
 
@@ -24,6 +25,7 @@ from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.role import Draw, Role
 from headrace.scheduler.segments import decode_segment, prefill_segment
 from headrace.scheduler.timeouts import Deadlines, running_timeout, waiting_timeout
+from headrace.scheduler.window_memory import WindowMemory
 
 MakeRole = Callable[["Scheduler"], Role]
 
@@ -48,11 +50,11 @@ class Scheduler:
         self.held = False  # something is about to change between two steps
         self.flights: deque[Flight] = deque()
         self.outbox = Outbox(clock, config.weight_version)
-        self.memory = Memory(config)
+        self.memory = WindowMemory(config) if config.limits.window else Memory(config)
         self.clock = clock
         self.meter = Meter()
         self.kv_versions = KvVersions() if config.prefill_spans else None
-        self._openings = Openings(config, self.memory.cache, self.meter) if config.most_guesses else None
+        self._openings = Openings(config, self.memory, self.meter) if config.most_guesses else None
         self.lists = Lists(self.outbox, self.memory, config.policy)
         self.role = make_role(self) if make_role else Role(self.lists)
         self.admission = Admission(config, self.lists, self.memory, self.meter, self.role, clock)
@@ -130,9 +132,10 @@ class Scheduler:
         serials = [req.serial for req in decoders]
         budget = self.config.limits.chunked_prefill_size
         while budget and (req := next(iter(self.lists.chunked), None) or self._admit_next()):
-            if self.config.whole_prompts and len(req.tokens) > budget:
+            room = self.memory.extend(req, budget)
+            if room < (len(req.tokens) if self.config.whole_prompts else 1):
                 break  # it opens the next step
-            segments.append(self._prefill(req, budget))
+            segments.append(self._prefill(req, room))
             serials.append(req.serial)
             budget -= len(segments[-1].tokens)
         if not segments:
@@ -175,6 +178,7 @@ class Scheduler:
                 req.computed = req.scheduled = known - 1  # no token came, so its last position runs again
             elif known + added >= req.next_report:
                 report(req)
+        self.memory.slide(chain(self.lists.decoding, self.lists.prefill_launched, self.lists.chunked))
         self.memory.step_ended(flight.number)
         self.meter.step_ended(flight.launched_at, now, flight.prefill_tokens, generated)
 
@@ -187,6 +191,8 @@ class Scheduler:
         for later in self.flights:
             for req in self._still_in(later):
                 self.admission.retract(req)
+        for req in list(self.lists.chunked):  # it sat the step out, but its prefix hit may have been written there
+            self.admission.retract(req)
         self.memory.step_ended(flight.number)
 
     def snapshot(self) -> Snapshot:
@@ -206,6 +212,7 @@ class Scheduler:
             recent_cache_hit_rate=self.meter.recent_cache_hit_rate,
             step_started_at=self.flights[0].launched_at if self.flights else None,
             asleep=self.asleep,
+            window_pool=self.memory.window_stats(),
         )
 
     def _make_room(self) -> list[Request] | None:
@@ -228,7 +235,7 @@ class Scheduler:
             ]
             if self.flights and any(req.constraint for req in decoders):
                 return None  # a mask needs the token before it
-            if self.admission.grow(decoders):
+            if self.memory.grow(decoders):
                 return decoders
             victims = [self.admission.retraction_victim()]
 
@@ -242,8 +249,7 @@ class Scheduler:
 
     def _prefill(self, req: Request, budget: int) -> Segment:
         segment = prefill_segment(req, budget)
-        # Shared as soon as they are planned, so requests that arrive together compute a prefix once.
-        self.memory.cache.publish(lease_of(req), req.tokens, req.scheduled)
+        self.memory.publish(req)
         if req.scheduled == len(req.tokens):
             move([req], self.lists.chunked, self.lists.prefill_launched)
         return segment

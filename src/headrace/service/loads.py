@@ -29,7 +29,7 @@ def core_load(snapshot: Snapshot) -> dict[str, Any]:
         "num_active_tokens": max(0, total_tokens - sum(lists[kind].tokens for kind in _AWAITING_KV)),
         "max_total_num_tokens": pool.capacity,
         "max_running_requests": snapshot.max_running_requests,
-        "token_usage": pool.used / pool.capacity,
+        "token_usage": snapshot.kv_usage,
         "utilization": snapshot.pressure(Load.RUNNING),
         "gen_throughput": snapshot.tokens_per_second,
         "cache_hit_rate": totals.cached_prompt_tokens / max(totals.admitted_prompt_tokens, 1),

@@ -120,7 +120,10 @@ def _scheduler_gauges(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
     yield gauge("num_retracted_reqs", "Retracted requests that wait to resume.", snapshot.retracted_requests)
     yield gauge("num_paused_reqs", "Requests that a pause keeps from running.", snapshot.paused_requests)
     yield gauge("utilization", "Share of the slots in use.", snapshot.pressure(Load.RUNNING))
-    yield gauge("token_usage", "Share of the KV pool that requests hold.", pool.used / pool.capacity)
+    yield gauge("token_usage", "Share of the fuller KV pool that requests hold.", snapshot.kv_usage)
+    if windows := snapshot.window_pool:
+        yield gauge("full_token_usage", "The same for the layers without a window.", pool.usage)
+        yield gauge("swa_token_usage", "The same for the layers with a window.", windows.usage)
     yield gauge("num_used_tokens", "KV tokens that requests hold.", pool.used)
     yield gauge("kv_available_tokens", "KV tokens that are free.", pool.free)
     yield gauge("kv_evictable_tokens", "KV tokens that only the prefix cache holds.", pool.evictable)

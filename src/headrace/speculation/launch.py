@@ -63,6 +63,7 @@ def load_models(args: ServerArgs, backend: Backend | None = None, load: Load = l
         draft,
         context_length=min(context, limits.context_length),
         max_total_tokens=limits.max_total_tokens,
+        swa_full_tokens_ratio=1.0,
         max_running_requests=limits.max_running_requests,
         chunked_prefill_size=limits.chunked_prefill_size,
     )

@@ -111,7 +111,9 @@ class ModelDrafter:
     def _segment(self, draft: Draft, most: int) -> Segment:
         own, known, reader = draft.opening.segment, draft.opening.tokens, self._reader(draft)
         unread = draft.tokens[-1:] or known[reader.computed :]
-        segment = Segment(own.row, own.lease, reader.computed, unread[:most], own.page_tables, None)
+        # It may read a text long after the served model has, so its own window layers keep the whole of it too.
+        tables = own.page_tables[:1] * (2 if self._limits.window else 1)
+        segment = Segment(own.row, own.lease, reader.computed, unread[:most], tables, None)
         if len(unread) <= most:
             segment.sampler, segment.logprobs, segment.edits = own.sampler, _WITH_LOGPROB, draft.edits
         reader.read(draft.opening, len(segment.tokens))

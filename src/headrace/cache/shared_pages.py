@@ -1,0 +1,64 @@
+"""Pages that can be found by a key, with who holds them and which to give up first."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Generic, TypeVar
+
+Key = TypeVar("Key")
+
+
+class SharedPages(Generic[Key]):
+    def __init__(self) -> None:
+        self._pages: dict[Key, int] = {}
+        self._keys: dict[int, Key] = {}
+        self._locks: dict[int, int] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def locks(self) -> Mapping[int, int]:
+        return self._locks
+
+    @property
+    def evictable(self) -> Collection[int]:
+        return self._evictable
+
+    def find(self, key: Key) -> int | None:
+        return self._pages.get(key)
+
+    def insert(self, key: Key, page: int) -> None:
+        """It is then locked once."""
+        self._pages[key] = page
+        self._keys[page] = key
+        self._locks[page] = 1
+
+    def lock(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            self._evictable.pop(page, None)
+            self._locks[page] = self._locks.get(page, 0) + 1
+
+    def unlock(self, pages: Sequence[int]) -> list[int]:
+        """The last is evicted first. Returns the pages that are now free, because no key finds them."""
+        freed = []
+        for page in reversed(pages):
+            self._locks[page] -= 1
+            if self._locks[page] == 0:
+                del self._locks[page]
+                if page in self._keys:
+                    self._evictable[page] = None
+                else:
+                    freed.append(page)
+        return freed
+
+    def evict(self) -> int:
+        """Give up the least recently used page."""
+        page, _ = self._evictable.popitem(last=False)
+        del self._pages[self._keys.pop(page)]
+        return page
+
+    def clear(self) -> list[int]:
+        """Forget every key, and return the pages that nobody has locked."""
+        freed = list(self._evictable)
+        self._pages.clear()
+        self._keys.clear()
+        self._evictable.clear()
+        return freed

@@ -1,0 +1,121 @@
+"""Memory for a model with sliding windows, whose requests need room in a second pool."""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain
+
+from headrace.cache.window_cache import WindowCache
+from headrace.core.lease import KvLease, WindowLease
+from headrace.core.request import Request
+from headrace.core.snapshot import PoolStats
+from headrace.core.step import PAGE_TOKENS, pages_for
+from headrace.scheduler.config import SchedulerConfig
+from headrace.scheduler.memory import Memory, Release, expected_pages, lease_of, pool_stats
+
+
+def window_of(lease: KvLease) -> WindowLease:
+    assert lease.window is not None
+    return lease.window
+
+
+class WindowMemory(Memory):
+    """Window pages are taken step by step, and let go once they are behind every token still to be computed.
+
+    The pool holds a window and a page at least, so a request that is alone always advances.
+    """
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        super().__init__(config)
+        self.windows = WindowCache(config.limits.max_window_tokens // PAGE_TOKENS, config.limits.window)
+        self._decoder_pages = self.windows.behind + 2  # the most that one holds, with two steps in flight
+        chunk_pages = self.windows.behind + 1 + pages_for(config.limits.chunked_prefill_size)
+        self._prompt_pages = min(chunk_pages, self.windows.pool.capacity)
+
+    def match(self, req: Request) -> list[int]:
+        hit = super().match(req)
+        return hit[: len(self._window_hit(req, hit))]
+
+    def fits(self, req: Request, hit: list[int], beside: Sequence[Request], without: Sequence[Request] = ()) -> bool:
+        if not super().fits(req, hit, beside, without):
+            return False
+        table = self._window_hit(req, hit)
+        own = min(pages_for(len(req.tokens)) - len(hit), self._prompt_pages - len(self.windows.tail(table)))
+        released = map(window_of, chain(map(lease_of, without), self.pins()))
+        return self.windows.room(table, released) >= own + sum(map(self._spare_pages, beside))
+
+    def admit(self, req: Request, hit: list[int]) -> None:
+        window = self.windows.acquire(self._window_hit(req, hit))
+        super().admit(req, hit)
+        lease = lease_of(req)
+        lease.window, lease.page_tables = window, (lease.pages, window.pages)
+
+    def extend(self, req: Request, tokens: int) -> int:
+        window = window_of(lease_of(req))
+        wanted = pages_for(min(req.scheduled + tokens, len(req.tokens))) - len(window.pages)
+        self._make_window_available(wanted)
+        return self._grow_towards(window, req.scheduled + tokens, wanted) - req.scheduled
+
+    def publish(self, req: Request) -> None:
+        super().publish(req)
+        lease = lease_of(req)
+        if (namespace := self.cache.shared_in(lease)) is not None:
+            self.windows.publish(window_of(lease), namespace, req.digests, req.scheduled // PAGE_TOKENS)
+
+    def grow(self, decoders: list[Request]) -> bool:
+        windows = ((window_of(lease_of(req)), req.scheduled) for req in decoders)
+        full = [window for window, scheduled in windows if scheduled >= len(window.pages) * PAGE_TOKENS]
+        if not (self._make_window_available(len(full)) and super().grow(decoders)):
+            return False
+        for window in full:
+            self.windows.grow(window, len(window.pages) + 1)
+        return True
+
+    def lend(self, lease: KvLease, end: int) -> int:
+        end, window = super().lend(lease, end), window_of(lease)
+        return self._grow_towards(window, end, pages_for(end) - len(window.pages))
+
+    def take_back(self, lease: KvLease, end: int) -> None:
+        super().take_back(lease, end)
+        self.windows.shrink(window_of(lease), pages_for(end))
+
+    def slide(self, reqs: Iterable[Request]) -> None:
+        for req in reqs:
+            window, page = window_of(lease_of(req)), req.computed // PAGE_TOKENS
+            if (passed := page - self.windows.behind - window.first) > 0:
+                self.windows.slide(window, page)
+                self.releases += passed > 1  # a decoder only trades a page for the next
+
+    def invalidate(self) -> None:
+        super().invalidate()
+        self.windows.invalidate()
+
+    def window_stats(self) -> PoolStats:
+        return pool_stats(self.windows.pool, len(self.windows.shared.evictable))
+
+    def _settle(self, release: Release) -> None:
+        super()._settle(release)
+        lease, window = release.lease, window_of(release.lease)
+        self.windows.shrink(window, lease.shared)
+        self.windows.slide(window, lease.shared)
+        if (namespace := self.cache.shared_in(lease)) is not None:
+            self.windows.settle(window, namespace, release.digests)
+
+    def _let_go(self, lease: KvLease) -> None:
+        super()._let_go(lease)
+        self.windows.release(window_of(lease))
+
+    def _window_hit(self, req: Request, hit: list[int]) -> list[int]:
+        return self.windows.match(self.namespace(req), req.digests, len(hit))
+
+    def _spare_pages(self, req: Request) -> int:
+        """Passing a shared page may free nothing, so only a request's own count towards its window."""
+        window = window_of(lease_of(req))
+        own = len(window.pages) - max(window.published, window.first)
+        return max(min(expected_pages(req) - len(window.pages), self._decoder_pages - own), 0)
+
+    def _make_window_available(self, pages: int) -> bool:
+        return self._unpin_until(lambda: self.windows.available >= pages)
+
+    def _grow_towards(self, window: WindowLease, end: int, pages: int) -> int:
+        """Take as many of `pages` more as there are, and say how far towards `end` its slots then go."""
+        self.windows.grow(window, len(window.pages) + min(pages, self.windows.available))
+        return min(end, len(window.pages) * PAGE_TOKENS)
