@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from itertools import count
 
 import pytest
-from tests.support.gateway import free_ports
 
 from headrace import Engine
 from tests.support.adapters import write_adapter
+from tests.support.gateway import free_ports
 from tests.support.server import wait_until
 from tests.support.speculation import eager_guesses
 

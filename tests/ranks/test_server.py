@@ -20,7 +20,8 @@ from tests.support.trainer import LOOPBACK, Trainer
 
 SPOKEN = CONFIG | {"vocab_size": 49152}
 KEY = "admin"
-SEEDED = {"max_new_tokens": 12, "sampling_seed": 1, "frequency_penalty": 0.3, "ignore_eos": True}
+# Among 49,152 tokens of like probability, rounding would move a draw to its neighbour.
+SEEDED = {"max_new_tokens": 12, "sampling_seed": 1, "top_k": 4, "frequency_penalty": 0.3, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")

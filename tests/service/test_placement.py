@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from headrace import InvalidRequestError, RequestError
-from headrace.core.messages import ABORTED_ON_REQUEST, AbortReq, Bootstrap
+from headrace.core.messages import ABORTED_ON_REQUEST, Aborted, AbortReq, Bootstrap, ReachedLength
 from headrace.service.adapter import AdapterSource
 from headrace.service.generate_request import GenerateRequest
 from headrace.service.parsing import parse
@@ -19,6 +19,13 @@ PAIRED = {"bootstrap_host": "prefill", "bootstrap_port": 9000, "bootstrap_room":
 def call(n=1, **fields):
     body = {"input_ids": [[5], [6]], "sampling_params": {"n": n}} | PAIRED | fields
     return parse(body, GenerateRequest).to_call()
+
+
+def hasty_service(tiny_model, role):
+    """Its engine ends each request at once, because a decode worker accepts none before its first output."""
+    service, engine = scripted_service(tiny_model, disaggregation_mode=role)
+    engine.refusal = lambda _: ReachedLength(0)
+    return service, engine
 
 
 def rooms(messages):
@@ -36,13 +43,13 @@ def rooms(messages):
     ],
 )
 async def test_each_sample_gets_a_room(tiny_model, n, room, expected):
-    service, engine = scripted_service(tiny_model, disaggregation_mode="decode")
+    service, engine = hasty_service(tiny_model, "decode")
     await service.submit(call(n, bootstrap_room=room))
     assert rooms(engine.submits[0]) == expected
 
 
 async def test_a_bootstrap_holds_the_address_the_rank_and_the_adapter(tiny_model):
-    service, engine = scripted_service(tiny_model, disaggregation_mode="decode")
+    service, engine = hasty_service(tiny_model, "decode")
     await service.adapters.load(AdapterSource(lora_name="sql", lora_path="somewhere"))
     address = {"bootstrap_host": ["[::1]", "b"], "bootstrap_port": [None, 70]}
     await service.submit(call(**address, disagg_prefill_dp_rank=3, lora_path=["sql", None]))
@@ -83,9 +90,18 @@ async def test_a_probe_and_a_single_token_need_no_twin(tiny_model):
 
 @pytest.mark.parametrize(("role", "start"), [("prefill", 0), ("decode", None)])
 async def test_only_the_prefill_worker_scores_the_prompt(tiny_model, role, start):
-    service, engine = scripted_service(tiny_model, disaggregation_mode=role)
+    service, engine = hasty_service(tiny_model, role)
     await service.submit(call(input_ids=[5, 6], return_logprob=True, logprob_start_len=0))
     assert engine.submits[0][0].logprobs.prompt_start == start
+
+
+async def test_a_decode_worker_starts_no_reply_before_the_first_token(tiny_model):
+    service, engine = scripted_service(tiny_model, disaggregation_mode="decode")
+    submitting = asyncio.create_task(service.submit(call(input_ids=[5], rid="r", stream=True)))
+    await settle(lambda: engine.live)
+    engine.emit("r", [], Aborted("The peer has gone.", 500))
+    with pytest.raises(RequestError, match="has gone"):
+        await submitting
 
 
 @pytest.mark.parametrize("fields", [{"input_ids": [[5], [5] * 5000]}, {"lora_path": "absent"}, {"rid": ["a", "a"]}, {}])

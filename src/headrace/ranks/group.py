@@ -10,6 +10,7 @@ from typing import Any, Final, TypeVar
 
 import torch
 import torch.distributed as distributed
+from torch._C._distributed_c10d import Store, TCPStore
 
 from headrace.core.config import ServerArgs
 from headrace.ranks.fuse import Fuse
@@ -24,22 +25,22 @@ _POLL_SECONDS: Final = 0.02  # a core that sleeps through a collective doubles i
 _yield_core: Final = ctypes.CDLL(None).sched_yield  # unlike Python 3.11's own, it lets go of the GIL too
 
 
-def host_store(listener: socket.socket) -> distributed.TCPStore:
+def host_store(listener: socket.socket) -> TCPStore:
     """Takes over `listener`. Left to itself, torch would listen on every address."""
     host, port, *_ = listener.getsockname()
-    return distributed.TCPStore(
+    return TCPStore(
         host, port, is_master=True, timeout=_FOR_EVER, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
-def join_store(host: str, port: int) -> distributed.Store:
-    return distributed.TCPStore(host, port, timeout=_FOR_EVER)
+def join_store(host: str, port: int) -> Store:
+    return TCPStore(host, port, timeout=_FOR_EVER)
 
 
 class Group:
     """`host` is this rank's address as the others reach it."""
 
-    def __init__(self, args: ServerArgs, rank: int, store: distributed.Store, host: str, fuse: Fuse) -> None:
+    def __init__(self, args: ServerArgs, rank: int, store: Store, host: str, fuse: Fuse) -> None:
         self.rank = rank
         self._size = args.tp_size
         self._store = store
