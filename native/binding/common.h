@@ -37,6 +37,7 @@ inline nb::object view_memory(std::span<std::byte> memory) {
 void bind_weights(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_operations(nb::module_& module);
+void bind_experts(nb::module_& module);
 void bind_programs(nb::module_& module);
 
 }  // namespace headrace

@@ -38,6 +38,19 @@ void bind_memory(nb::module_& module) {
   nb::class_<KvLayer>(module, "KvLayer").def(nb::init<Index, Index>());
 }
 
+void bind_experts(nb::module_& module) {
+  nb::enum_<Scoring>(module, "Scoring").value("softmax", Scoring::kSoftmax).value("sigmoid", Scoring::kSigmoid);
+  nb::class_<Routing>(module, "Routing")
+      .def(nb::init<Index, Scoring, bool, float, VectorRef, Index, Index>(), needed, needed, needed, needed, optional,
+           needed, needed);
+  nb::class_<Expert>(module, "Expert")
+      .def(nb::init<MatrixRef, MatrixRef, VectorRef, VectorRef>(), needed, needed, optional, optional);
+  nb::class_<Mixture>(module, "Mixture").def(nb::init<std::vector<Expert>, Routing, Activation>());
+  nb::class_<Mix>(module, "Mix")
+      .def(nb::init<BufferRef, BufferRef, std::shared_ptr<const Mixture>, BufferRef, BufferRef>(), needed, needed,
+           needed, optional, needed);
+}
+
 void bind_operations(nb::module_& module) {
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
@@ -52,6 +65,7 @@ void bind_operations(nb::module_& module) {
   nb::class_<Linear>(module, "Linear")
       .def(nb::init<BufferRef, MatrixRef, Activation, VectorRef, BufferRef, BufferRef>(), needed, needed, needed,
            optional, optional, needed);
+  nb::class_<HeadLinear>(module, "HeadLinear").def(nb::init<BufferRef, MatrixRef, BufferRef>());
   nb::class_<Turns>(module, "Turns").def(nb::init<VectorRef, float, std::vector<Index>, BufferRef>());
   nb::class_<RopeStore>(module, "RopeStore")
       .def(nb::init<BufferRef, BufferRef, BufferRef, KvLayer, NormWeights, NormWeights, BufferRef>(), needed, optional,

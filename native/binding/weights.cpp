@@ -50,7 +50,10 @@ void bind_weights(nb::module_& module) {
       .value("int5", Format::kInt5)
       .value("int4", Format::kInt4)
       .value("int5_offset", Format::kInt5Offset)
-      .value("int4_offset", Format::kInt4Offset);
+      .value("int4_offset", Format::kInt4Offset)
+      .value("mxfp4", Format::kMxfp4)
+      .value("fp8", Format::kFp8)
+      .value("fp8_by_32", Format::kFp8By32);
   nb::class_<Device>(module, "Device").def(nb::init<std::string_view, int>()).def("quantize", quantize_into);
   nb::class_<Band>(module, "Band")
       .def("__init__", pack, needed, needed, needed, optional, optional)

@@ -81,7 +81,14 @@ void quantize(const QuantizeTask& task) {
 
 void unpack_row(Format format, const std::byte* panel, Index lane, Index count, float* output) {
   with_float_format(format, [&]<class Weights>(Weights) {
-    for (Index i = 0; i < count; ++i) output[i] = Weights::step(panel, i)[lane];
+    if constexpr (__is_same(Weights, Fp8)) {
+      const Index depth = kLayouts[static_cast<int>(format)].depth, code_bytes = depth * Fp8::kStepBytes;
+      for (const float* end = output + count; output < end; panel += code_bytes + kLineBytes) {
+        for (Index i = 0; i < depth; ++i) *output++ = Fp8::step(panel, i)[lane] * Fp8::scale(panel + code_bytes)[lane];
+      }
+    } else {
+      for (Index i = 0; i < count; ++i) output[i] = Weights::step(panel, i)[lane];
+    }
   });
   with_integer_format(format, [&]<class Weights>(Weights) {
     for (const float* end = output + count; output < end; panel += Weights::kBytes) {

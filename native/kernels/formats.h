@@ -1,7 +1,7 @@
 // How each weight format is read. `Layout` describes them.
 #pragma once
 
-#include "kernels/lanes.h"
+#include "kernels/shorts.h"
 
 namespace headrace::HEADRACE_ISA {
 
@@ -34,6 +34,21 @@ struct Bfloat16 : Widened {
   }
 };
 
+// Below a float16's sign and the top bit of its exponent, a code reads as 1/256 of its value, subnormal or not.
+struct Fp8 : Widened {
+  static constexpr Index kStepBytes = kLineBytes / 4;
+
+  static HEADRACE_INLINE Floats step(const std::byte* block, Index i) {
+    const shorts::Pairs codes = shorts::read(reinterpret_cast<const std::int8_t*>(block) + i / 2 * shorts::kCount);
+    const shorts::Pairs bits = codes << 7 & ~0x4000;
+    Half halves[shorts::kCount];
+    __builtin_memcpy(halves, &bits, sizeof halves);
+    return load_halves(halves + i % 2 * kLanes);
+  }
+
+  static HEADRACE_INLINE Floats scale(const std::byte* line) { return load(line) * 256; }
+};
+
 #ifdef HEADRACE_BFLOAT16_DOTS
 struct Bfloat16Pairs : Float32 {
   static HEADRACE_INLINE Floats multiply(Floats a, Floats b, Floats sums) { return dot_pairs(a, b, sums); }
@@ -47,6 +62,7 @@ template <Format kFormat>
 struct Integers {
   static constexpr Layout kLayout = kLayouts[static_cast<int>(kFormat)];
   static constexpr int kBits = kLayout.bits, kScales = kLayout.scales;
+  static constexpr int kCodeBits = kBits;  // of what `codes` gives
   static constexpr bool kOffsets = kLayout.offsets > 0;
   static constexpr int kZero = kOffsets ? 0 : 1 << (kBits - 1);
   static constexpr Index kBytes = kBits * kLineBytes + (kScales + kOffsets) * kLanes * sizeof(Half);
@@ -70,11 +86,26 @@ struct Integers {
   static HEADRACE_INLINE Floats offset(const std::byte* block) { return scale(block, kScales); }
 };
 
+// Twice a code's value is a whole number, so it takes the arithmetic of integers.
+struct Mxfp4 : Integers<Format::kMxfp4> {
+  static constexpr int kCodeBits = 5, kZero = 12;
+
+  static HEADRACE_INLINE Ints codes(const std::byte* block, int step) {
+    static constexpr std::uint8_t kDoubled[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return look_up(kDoubled, Integers::codes(block, step));
+  }
+
+  static HEADRACE_INLINE Floats scale(const std::byte* block, int index) {
+    return Integers::scale(block, index) * 0.5f;
+  }
+};
+
 template <class Body>
 HEADRACE_INLINE void with_float_format(Format format, Body body) {
   if (format == Format::kBfloat16) return body(Bfloat16{});
   if (format == Format::kFloat16) return body(Float16{});
   if (format == Format::kFloat32) return body(Float32{});
+  if (format == Format::kFp8 || format == Format::kFp8By32) return body(Fp8{});
 }
 
 template <class Body>
@@ -85,6 +116,7 @@ HEADRACE_INLINE void with_integer_format(Format format, Body body) {
   if (format == Format::kInt4) return body(Integers<Format::kInt4>{});
   if (format == Format::kInt5Offset) return body(Integers<Format::kInt5Offset>{});
   if (format == Format::kInt4Offset) return body(Integers<Format::kInt4Offset>{});
+  if (format == Format::kMxfp4) return body(Mxfp4{});
 }
 
 }  // namespace headrace::HEADRACE_ISA

@@ -51,7 +51,7 @@ void finish(const MatmulTask& task, const float* sums, Index stride, Index first
 }
 
 Arithmetic arithmetic(Format format) {
-  if (kLayouts[static_cast<int>(format)].scales) return {Operand::kBytes, kIntegerTileRows};
+  if (format >= Format::kInt8 && format <= Format::kMxfp4) return {Operand::kBytes, kIntegerTileRows};
 #ifdef HEADRACE_BFLOAT16_DOTS
   if (format == Format::kBfloat16) return {Operand::kBfloats, kTileRows};
 #endif

@@ -5,7 +5,20 @@
 
 namespace headrace {
 
-enum class Format { kBfloat16, kFloat16, kFloat32, kInt8, kInt6, kInt5, kInt4, kInt5Offset, kInt4Offset };
+enum class Format {
+  kBfloat16,
+  kFloat16,
+  kFloat32,
+  kInt8,
+  kInt6,
+  kInt5,
+  kInt4,
+  kInt5Offset,
+  kInt4Offset,
+  kMxfp4,
+  kFp8,
+  kFp8By32
+};
 enum class Activation { kNone, kSilu, kGeluTanh, kClamped };
 
 // Weights are cut into panels of one vector of outputs, and a panel into blocks along the inputs. A block is made of
@@ -15,17 +28,20 @@ enum class Activation { kNone, kSilu, kGeluTanh, kClamped };
 //   float16   two inputs, one after the other
 //   integers  four inputs. Below 8 bits, 4 lines hold the low nibbles of 8, and 1 or 2 more hold the bits above.
 //             Then come the block's scales, and its offsets, in float16.
+//   mxfp4     as 4-bit integers
+//   fp8       four inputs, one after the other. A last line holds the block's scales, in float32.
 struct Layout {
   Index bits;
   Index depth;    // the inputs in a block
-  Index scales;   // for each output of a block; 0 for floating point
+  Index scales;   // for each output of a block; 0 if not quantised
   Index offsets;  // likewise
+  Index scale_bytes = 2;
 };
 
 constexpr Index kBlockDepth = 32;
 constexpr Layout kLayouts[] = {
-    {16, 8, 0, 0}, {16, 4, 0, 0}, {32, 4, 0, 0}, {8, 32, 1, 0}, {6, 32, 2, 0},
-    {5, 32, 1, 0}, {4, 32, 1, 0}, {5, 32, 1, 1}, {4, 32, 1, 1},
+    {16, 8, 0, 0}, {16, 4, 0, 0}, {32, 4, 0, 0}, {8, 32, 1, 0}, {6, 32, 2, 0},     {5, 32, 1, 0},
+    {4, 32, 1, 0}, {5, 32, 1, 1}, {4, 32, 1, 1}, {4, 32, 1, 0}, {8, 128, 1, 0, 4}, {8, 32, 1, 0, 4},
 };
 
 // What activations become before they meet weights. A row is converted alone, so it never depends on the batch.
@@ -56,7 +72,7 @@ struct PrepareTask {
 
 // Prepared rows. Tile `t` begins at row `rows * t / tiles`: they are cut evenly, since a very short tile is slow.
 struct Tiles {
-  const std::byte* data;
+  std::byte* data;
   Index rows, tiles, row_bytes;
 };
 

@@ -8,7 +8,8 @@ namespace {
 // `Width` panels: from the first strip alone, from both, or the next pair too.
 template <class Weights, int Height, int Width>
 __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeting& meeting) {
-  constexpr int kUnroll = 4;
+  constexpr bool kScaled = __is_same(Weights, Fp8);
+  constexpr int kUnroll = kScaled ? 8 : 4;
   constexpr Index kBytes = kUnroll * Weights::kStepBytes;
   constexpr Index kStride = ceil_div(Width, 2) * 2 * kLanes;
   const std::byte* panels[Width];
@@ -19,6 +20,10 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeti
     HEADRACE_UNROLL
     for (int row = 0; row < Height; ++row) sums[row][v] = Floats{};
   }
+
+  // With scales, `sums` holds one block's products at a time.
+  Floats scaled[kScaled ? Height : 1][Width] = {};
+  const Index depth = kLayouts[static_cast<int>(task.format)].depth;
 
   const float* operands = reinterpret_cast<const float*>(meeting.rows);
   const Index end = task.panel_bytes, pace = meeting.pace;
@@ -38,13 +43,30 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeti
     }
     step += kUnroll;
     operands += kUnroll + (step % kFloatSteps == 0 ? (Height - 1) * kFloatSteps : 0);
+    if constexpr (kScaled) {
+      if (step & (depth - 1)) continue;
+      asm volatile("" : : "r"(scaled) : "memory");  // the tile needs the registers
+      HEADRACE_UNROLL
+      for (int v = 0; v < Width; ++v) {
+        const Floats scale = Weights::scale(panels[v] + at + kBytes);
+        HEADRACE_UNROLL
+        for (int row = 0; row < Height; ++row) {
+          scaled[row][v] = multiply_add(sums[row][v], scale, scaled[row][v]);
+          sums[row][v] = Floats{};
+        }
+      }
+      at += kLineBytes;
+      look_ahead<kLineBytes>(panels, ahead, pace);
+    }
   }
 
   float stored[Height * kStride];
   HEADRACE_UNROLL
   for (int row = 0; row < Height; ++row) {
     HEADRACE_UNROLL
-    for (int v = 0; v < kStride / kLanes; ++v) store(stored + row * kStride + v * kLanes, sums[row][v % Width]);
+    for (int v = 0; v < kStride / kLanes; ++v) {
+      store(stored + row * kStride + v * kLanes, kScaled ? scaled[row][v % Width] : sums[row][v % Width]);
+    }
   }
   for (int v = 0; v < Width; v += 2) {
     finish(task, stored + v * kLanes, kStride, meeting.first_row, Height, meeting.panel + v / 2);

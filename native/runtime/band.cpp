@@ -13,7 +13,9 @@ constexpr Index kWordBytes = sizeof(Word);
 Layout layout_of(Format format) { return kLayouts[static_cast<int>(format)]; }
 
 // Of one output's share of a block.
-Index block_bytes(Layout layout) { return layout.depth * layout.bits / 8 + (layout.scales + layout.offsets) * 2; }
+Index block_bytes(Layout layout) {
+  return layout.depth * layout.bits / 8 + (layout.scales + layout.offsets) * layout.scale_bytes;
+}
 
 // Copies units of `Bytes` that follow each other to places `stride` bytes apart. The last may be cut short.
 template <Index Bytes>
@@ -50,8 +52,18 @@ void pack_integers(const HostMatrix& source, Index row, std::byte* panel, Index 
   }
 }
 
+void pack_fp8(const HostMatrix& source, Index row, std::byte* panel, Index lane, Index lanes) {
+  const Layout layout = layout_of(source.format);
+  const Index blocks = source.inputs / layout.depth;
+  for (Index block = row * blocks; block < (row + 1) * blocks; ++block, panel += block_bytes(layout) * lanes) {
+    spread<1>(source.values.subspan(block * layout.depth, layout.depth), panel + lane, lanes);
+    std::memcpy(panel + layout.depth * lanes + lane * kWordBytes, &source.scales[block * kWordBytes], kWordBytes);
+  }
+}
+
 void pack_row(const HostMatrix& source, Index row, std::byte* panel, Index lane, Index lanes) {
   const Layout layout = layout_of(source.format);
+  if (layout.scale_bytes == sizeof(float)) return pack_fp8(source, row, panel, lane, lanes);
   if (layout.scales) return pack_integers(source, row, panel, lane, lanes);
   const Index row_bytes = source.inputs * layout.bits / 8;
   const auto values = source.values.subspan(row * row_bytes, row_bytes);
@@ -59,9 +71,9 @@ void pack_row(const HostMatrix& source, Index row, std::byte* panel, Index lane,
   spread<kWordBytes>(values, panel + lane * kWordBytes, lanes * kWordBytes);
 }
 
-void require_integer_sizes(Format format, Index outputs, Index inputs, Index codes, Index scales, Index offsets) {
+void require_quantized_sizes(Format format, Index outputs, Index inputs, Index codes, Index scales, Index offsets) {
   const Layout layout = layout_of(format);
-  require(layout.scales && inputs % layout.depth == 0, "a quantised matrix needs a multiple of 32 inputs");
+  require(inputs % layout.depth == 0, "a quantised matrix needs a multiple of 32 inputs, and whole blocks");
   const Index blocks = outputs * inputs / layout.depth;
   require(codes == outputs * inputs && scales == blocks * layout.scales && offsets == blocks * layout.offsets,
           "a quantised matrix needs a code for each weight, and the scales and offsets of its scheme");
@@ -71,9 +83,9 @@ void require_integer_sizes(Format format, Index outputs, Index inputs, Index cod
 
 void HostMatrix::check() const {
   require(inputs > 0 && outputs > 0, "a matrix must not be empty");
-  if (layout_of(format).scales) {
-    return require_integer_sizes(format, outputs, inputs, std::ssize(values), std::ssize(scales) / 2,
-                                 std::ssize(offsets) / 2);
+  if (const Layout layout = layout_of(format); layout.scales) {
+    return require_quantized_sizes(format, outputs, inputs, std::ssize(values), std::ssize(scales) / layout.scale_bytes,
+                                   std::ssize(offsets) / layout.scale_bytes);
   }
   require(std::ssize(values) == outputs * inputs * layout_of(format).bits / 8, "a matrix's bytes do not fit its shape");
 }
@@ -82,8 +94,9 @@ void quantize(const Kernels& kernels, const HostMatrix& source, Format format, s
               std::span<Half> scales, std::span<Half> offsets) {
   source.check();
   require(!layout_of(source.format).scales, "the matrix is already quantised");
-  require_integer_sizes(format, source.outputs, source.inputs, std::ssize(codes), std::ssize(scales),
-                        std::ssize(offsets));
+  require(format >= Format::kInt8 && format <= Format::kInt4Offset, "weights are quantised only to integers");
+  require_quantized_sizes(format, source.outputs, source.inputs, std::ssize(codes), std::ssize(scales),
+                          std::ssize(offsets));
   const Index row_bytes = std::ssize(source.values) / source.outputs;
   std::vector<float> weights(source.inputs);
   for (Index row = 0; row < source.outputs; ++row) {

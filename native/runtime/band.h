@@ -7,7 +7,7 @@
 
 namespace headrace {
 
-// A row-major [outputs, inputs] array as a checkpoint holds it, perhaps unaligned. Integer codes take a byte each.
+// A row-major [outputs, inputs] array as a checkpoint holds it, perhaps unaligned. Codes take a byte each.
 struct HostMatrix {
   Format format;
   Index outputs, inputs;

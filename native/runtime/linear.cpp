@@ -6,48 +6,27 @@
 namespace headrace {
 namespace {
 
-constexpr Index kTilesPerTask = 16;
-constexpr Index kBytesPerTask = 96 << 10;  // this task's weights and the next one's stay in the level 2 cache
 // With this many rows for each thread, threads divide the rows and not the weights. Each must then read all the
 // weights, but activations stay in the cache of the core that made them.
 constexpr Index kOwnRows = 96;
+constexpr Index kHeadTiles = 8;  // in one task
+
+PrepareTask tile_of(const Tiles& tiles, Index tile, Operand operand, Rows input, Index width) {
+  const Index first = tiles.rows * tile / tiles.tiles, count = tiles.rows * (tile + 1) / tiles.tiles - first;
+  PrepareTask task{{}, count, width, operand, tiles.data + first * tiles.row_bytes};
+  for (Index i = 0; i < count; ++i) task.rows[i] = input.data + (first + i) * input.stride;
+  return task;
+}
 
 Tiles prepare(const Workspace& space, Arithmetic arithmetic, Rows input, Index rows, Index width) {
   const Index tiles = ceil_div(rows, arithmetic.tile_rows), row_bytes = operand_bytes(arithmetic.operand, width);
   std::byte* data = space.operands[static_cast<int>(arithmetic.operand)].reserve<std::byte>(rows * row_bytes);
+  const Tiles prepared{data, rows, tiles, row_bytes};
   for_each_row(space, tiles, kCheapRowsPerTask / arithmetic.tile_rows, [&](Index tile, int) {
-    const Index first = rows * tile / tiles;
-    PrepareTask task{{}, rows * (tile + 1) / tiles - first, width, arithmetic.operand, data + first * row_bytes};
-    for (Index i = 0; i < task.count; ++i) task.rows[i] = input.data + (first + i) * input.stride;
-    space.device->kernels.prepare(task);
+    space.device->kernels.prepare(tile_of(prepared, tile, arithmetic.operand, input, width));
   });
-  return {data, rows, tiles, row_bytes};
+  return prepared;
 }
-
-// A product, cut into tasks: groups of panels, each against blocks of tiles.
-struct Work {
-  MatmulTask whole;
-  Index tiles, blocks, group;
-
-  Work(const Workspace& space, const MatmulTask& product, Index parts)
-      : whole(product), tiles(whole.end_tile - whole.first_tile), blocks(ceil_div(tiles, kTilesPerTask)) {
-    const Index most = std::max<Index>(1, kBytesPerTask / (2 * whole.panel_bytes));
-    group = whole.input.tiles > kTilesPerTask ? task_size(space, parts * whole.end_panel * blocks, 1, most)
-            : tiles > 1                       ? 1
-                                              : task_size(space, parts * whole.end_panel, 2, 4);
-  }
-
-  Index tasks() const { return ceil_div(whole.end_panel, group) * blocks; }
-
-  MatmulTask task(Index index) const {
-    MatmulTask part = whole;
-    part.first_tile = whole.first_tile + tiles * (index % blocks) / blocks;
-    part.end_tile = whole.first_tile + tiles * (index % blocks + 1) / blocks;
-    part.first_panel = index / blocks * group;
-    part.end_panel = std::min(part.first_panel + group, whole.end_panel);
-    return part;
-  }
-};
 
 }  // namespace
 
@@ -93,10 +72,8 @@ void Linear::run_rows(const Workspace& space, const Step& step, Index first, Ind
   const Band* up = weight->gated() ? weight->bands()[1].get() : nullptr;
   const auto bands = std::span(weight->bands()).first(up ? 1 : weight->bands().size());
   Tiles prepared[std::size(kOperandBytes)] = {};
-  std::vector<Work> works;
   const Index threads = space.device->pool.threads(), shares = rows >= threads * kOwnRows ? threads : 1;
-  works.reserve(shares * bands.size());
-  Index tasks = 0;
+  Products products(space, shares * std::ssize(bands));
   for (Index share = 0; share < shares; ++share) {
     Index column = 0;
     for (const BandRef& band : bands) {
@@ -110,15 +87,39 @@ void Linear::run_rows(const Workspace& space, const Step& step, Index first, Ind
       whole.bias = bias ? bias->data() : nullptr;
       whole.addends = addends.empty() ? nullptr : addends.data();
       whole.residual = residual ? residual->from(first) : Rows{};
-      tasks += works.emplace_back(space, whole, shares * std::ssize(bands)).tasks();
+      products.add(whole);
       column += band->outputs();
     }
   }
+  products.run();
+}
 
-  space.device->pool.run(tasks, [&](Index task, int) {
-    auto work = works.begin();
-    while (task >= work->tasks()) task -= (work++)->tasks();
-    kernels.matmul(work->task(task));
+void HeadLinear::check(const Workspace& space) const {
+  const std::vector<BandRef>& heads = weight->bands();
+  require_packed(space, *weight, false);
+  for (const BandRef& head : heads)
+    require(head->stands_in_for(*heads[0]), "the heads must have one shape and one format");
+  require_shape(space, *input, output->extent(), std::ssize(heads) * weight->inputs());
+  require_shape(space, *output, input->extent(), weight->outputs());
+  require(input != output, "a linear operation cannot overwrite its input");
+}
+
+void HeadLinear::run(const Workspace& space, const Step& step) const {
+  const Kernels& kernels = space.device->kernels;
+  const std::vector<BandRef>& heads = weight->bands();
+  const Arithmetic arithmetic = kernels.arithmetic(heads[0]->format());
+  const Index rows = step.rows(input->extent()), width = weight->inputs();
+  const Index most = kHeadTiles * arithmetic.tile_rows, runs = ceil_div(rows, most);
+  const Index row_bytes = operand_bytes(arithmetic.operand, width);
+  std::byte* scratch = space.operands[static_cast<int>(arithmetic.operand)].reserve<std::byte>(
+      space.device->pool.threads() * most * row_bytes);
+  space.device->pool.run(std::ssize(heads) * runs, [&](Index task, int thread) {
+    const Index head = task / runs, first = task % runs * most, count = std::min(most, rows - first);
+    const Tiles tiles{scratch + thread * most * row_bytes, count, ceil_div(count, arithmetic.tile_rows), row_bytes};
+    for (Index tile = 0; tile < tiles.tiles; ++tile) {
+      kernels.prepare(tile_of(tiles, tile, arithmetic.operand, input->from(first, head * width), width));
+    }
+    kernels.matmul(product(kernels, tiles, *heads[head], head * heads[0]->outputs(), output->from(first)));
   });
 }
 

@@ -22,4 +22,14 @@ struct Linear {
   void run_rows(const Workspace&, const Step&, Index first, Index rows) const;
 };
 
+// Each band of the weight is a head, which multiplies its own run of the input.
+struct HeadLinear {
+  BufferRef input;
+  MatrixRef weight;
+  BufferRef output;
+
+  void check(const Workspace&) const;
+  void run(const Workspace&, const Step&) const;
+};
+
 }  // namespace headrace

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "runtime/attention.h"
+#include "runtime/experts.h"
 #include "runtime/linear.h"
 
 namespace headrace {
@@ -98,7 +99,7 @@ struct SumRanks {
   void run(const Workspace&, const Step&) const;
 };
 
-using Operation = std::variant<Embed, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, Linear, Turns, RopeStore,
-                               Attention, ReadoutRows, MeanRows, SumRanks>;
+using Operation = std::variant<Embed, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, Linear, HeadLinear, Mix,
+                               Turns, RopeStore, Attention, ReadoutRows, MeanRows, SumRanks>;
 
 }  // namespace headrace

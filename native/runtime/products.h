@@ -1,7 +1,7 @@
-// Describes products to the matmul kernels.
+// Describes products to the matmul kernels, and shares them out among the threads.
 #pragma once
 
-#include "runtime/band.h"
+#include "runtime/workspace.h"
 
 namespace headrace {
 
@@ -36,5 +36,29 @@ inline MatmulTask product(const Kernels& kernels, Tiles input, const Band& band,
       .output = output,
   };
 }
+
+// Converts each run of the rows, from one bound to the next, into tiles of its own. They last until the next call.
+std::vector<Tiles> prepare_runs(const Workspace& space, Arithmetic arithmetic, std::span<const float* const> rows,
+                                std::span<const Index> bounds, Index width);
+
+// Runs `count` products in one loop.
+class Products {
+ public:
+  Products(const Workspace& space, Index count) : space_(space), count_(count) { works_.reserve(count); }
+
+  void add(const MatmulTask& whole);
+  void run() const;
+
+ private:
+  // A product, cut into tasks: groups of panels, each against blocks of tiles.
+  struct Work {
+    MatmulTask whole;
+    Index blocks, group, first_task;
+  };
+
+  const Workspace& space_;
+  Index count_, tasks_ = 0;
+  std::vector<Work> works_;
+};
 
 }  // namespace headrace

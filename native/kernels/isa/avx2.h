@@ -32,6 +32,12 @@ inline void store_low_bytes(void* to, Ints values) {
   _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1)));
 }
 
+// Each byte of `nibbles`, which is below 16, becomes that entry of the table.
+inline Ints look_up(const std::uint8_t (&table)[16], Ints nibbles) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(nibbles)));
+}
+
 // Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
 template <int CodeBits>
 struct ByteDot {

@@ -28,6 +28,11 @@ inline void store_low_bytes(void* to, Ints values) {
   __builtin_memcpy(to, &bytes, kLanes);
 }
 
+// Each byte of `nibbles`, which is below 16, becomes that entry of the table.
+inline Ints look_up(const std::uint8_t (&table)[16], Ints nibbles) {
+  return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(nibbles)));
+}
+
 // Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
 template <int CodeBits>
 struct ByteDot {

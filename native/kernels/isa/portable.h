@@ -50,6 +50,14 @@ inline void store_low_bytes(void* to, Ints values) {
   for (int lane = 0; lane < kLanes; ++lane) static_cast<std::uint8_t*>(to)[lane] = values[lane] & 0xFF;
 }
 
+// Each byte of `nibbles`, which is below 16, becomes that entry of the table.
+inline Ints look_up(const std::uint8_t (&table)[16], Ints nibbles) {
+  using Bytes = std::uint8_t __attribute__((vector_size(16)));
+  Bytes bytes = Bytes(nibbles);
+  for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+  return Ints(bytes);
+}
+
 // Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
 template <int CodeBits>
 struct ByteDot {

@@ -7,28 +7,29 @@ from msgspec.structs import replace
 
 from headrace.backends.backend import KvShape, Readout
 from headrace.backends.ops import LowRank
-from headrace.backends.quantized import INT4, INT6, INT8, SCHEMES, Quantized, dense
+from headrace.backends.quantized import CODE_VALUES, FLOAT_SCHEMES, FP8, INT4, INT6, INT8, SCHEMES, Quantized, dense
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.sampling import LogprobOptions, Sampler
 from tests.backends.cpu.rig import DTYPES, LIMITS, ONE_HEAD, make_batch
 
-FORMS = [*DTYPES, *SCHEMES]
+FORMS = [*DTYPES, *SCHEMES, *FLOAT_SCHEMES]
 ROW_COUNTS = [*range(1, 19), 150]
 
 
 def form_name(form):
-    return f"int{form.bits}{'+' * form.offsets}" if form in SCHEMES else np.dtype(form).name
+    return np.dtype(form).name if form in DTYPES else f"{form.name}{'+' * form.offsets}/{form.block}"
 
 
 def weights_in(form, outputs, inputs, seed=0):
     """Quantised ones use every code, the extremes included."""
     rng = np.random.default_rng(seed)
-    if form not in SCHEMES:
+    if form in DTYPES:
         return rng.normal(0, inputs**-0.5, (outputs, inputs)).astype(form)
     codes = rng.integers(1 << form.bits, size=(outputs, inputs), dtype=np.uint8)
     codes[0], codes[-1] = 0, (1 << form.bits) - 1
     scales, offsets = rng.normal(0, inputs**-0.5, (2, outputs, inputs // form.block))
-    scales = (scales / (1 << form.bits - 1)).astype(np.float16)
+    largest = 1 << form.bits - 1 if form in SCHEMES else CODE_VALUES[form.code].max()
+    scales = (scales / largest).astype(np.float32 if form.code == "e4m3" else np.float16)
     return Quantized(form, codes, scales, offsets.astype(np.float16) if form.offsets else None)
 
 
@@ -73,12 +74,13 @@ class Product:
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("form", FORMS, ids=form_name)
 def test_a_product_is_right_and_the_same_at_every_row_count(backend, form, gated):
-    inputs = 96 if form in SCHEMES else 77
+    inputs = 77 if form in DTYPES else 3 * max(form.block, 32)
     parts = [weights_in(form, outputs, inputs, seed) for seed, outputs in enumerate((41, 41) if gated else (70, 3, 32))]
     rows = exact_rows(max(ROW_COUNTS), inputs)
     product = Product(backend, rows, parts, gated)
     found = product(range(len(rows)))
-    np.testing.assert_allclose(found, Product(ReferenceBackend(), rows, parts, gated)(range(len(rows))), atol=1e-4)
+    expected = Product(ReferenceBackend(), rows, parts, gated)(range(len(rows)))
+    np.testing.assert_allclose(found, expected, rtol=5e-6, atol=1e-4)
     for count in ROW_COUNTS:
         assert (product(range(count)) == found[:count]).all()
 
@@ -106,10 +108,10 @@ def test_quantising_activations_hides_no_overflow(backend, poison):
 
 @pytest.mark.parametrize("form", FORMS, ids=form_name)
 def test_rows_read_back_as_they_were_given(backend, form):
-    parts = [weights_in(form, outputs, 64, outputs) for outputs in (5, 37)]
+    parts = [weights_in(form, outputs, 256, outputs) for outputs in (5, 37)]
     matrix = backend.ops.matrix(parts)
     np.testing.assert_array_equal(backend.ops.read_rows(matrix, 1, 100), dense(parts[1]).astype(np.float32))
-    assert backend.ops.read_rows(matrix, 0, 2).shape == (2, 64)
+    assert backend.ops.read_rows(matrix, 0, 2).shape == (2, 256)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -184,6 +186,8 @@ def test_changes_of_the_wrong_shape_are_refused(backend):
         lambda: ops.assignment(vector, 2, np.zeros(3, np.float32))(),
         lambda: ops.adaptation(matrix, 1, [low_rank(9, 64, 2)])(),
         lambda: ops.matrix([replace(part, scales=part.scales[1:])]),
+        lambda: ops.matrix([replace(weights_in(FP8, 8, 128), scales=np.ones((8, 1), np.float16))]),
+        lambda: ops.quantize(np.zeros((2, 128), np.float32), FP8),
         lambda: ops.quantize(np.zeros((2, 48), np.float32), INT6),
     ):
         with pytest.raises(ValueError):

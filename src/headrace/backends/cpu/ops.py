@@ -17,6 +17,7 @@ from headrace.backends.ops import (
     Heads,
     LayerNorm,
     Matrix,
+    Mixture,
     Norm,
     RankSum,
     Rotary,
@@ -54,6 +55,14 @@ class CpuOps(CpuWeights):
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation, bias: Vector | None = None) -> Tensor:
         projection = Projection(node_of(x), cast(native.Matrix, weight), cast(native.Vector | None, bias))
         return _linear(x, projection, native.Activation[activation], None)
+
+    def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        heads = cast(native.Matrix, weight)
+        return row_by_row(lambda x, out: native.HeadLinear(x, heads, out), x, width=heads.outputs)
+
+    def mix(self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
+        experts = cast(native.Mixture, mixture)
+        return onto(residual, lambda logits, x, addend, out: native.Mix(x, logits, experts, addend, out), logits, x)
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         """The program applies it, as it does the head, so nothing is recorded."""
@@ -148,7 +157,10 @@ def _norm(norm: Norm | None) -> native.Norm:
 def _linear(x: Tensor, projection: Projection, activation: native.Activation, residual: Tensor | None) -> Tensor:
     weight, bias = projection.weight, projection.bias
     return onto(
-        residual, lambda x, addend, out: native.Linear(x, weight, activation, bias, addend, out), x, weight.outputs
+        residual,
+        lambda x, addend, out: native.Linear(x, weight, activation, bias, addend, out),
+        x,
+        width=weight.outputs,
     )
 
 

@@ -79,8 +79,8 @@ def row_by_row(build: Build, *inputs: Tensor, width: int = 0, in_place: bool = F
     return last.tape.record(node)
 
 
-def onto(residual: Tensor | None, build: Build, x: Tensor, width: int = 0) -> Tensor:
-    """`row_by_row` for an operation that may add a residual. `build` takes `x`, that or None, and the output."""
+def onto(residual: Tensor | None, build: Build, *inputs: Tensor, width: int = 0) -> Tensor:
+    """`row_by_row` for an operation that may add a residual. `build` takes the inputs, that or None, and the output."""
     if residual is None:
-        return row_by_row(lambda x, out: build(x, None, out), x, width=width)
-    return row_by_row(build, x, residual, in_place=True)
+        return row_by_row(lambda *buffers: build(*buffers[:-1], None, buffers[-1]), *inputs, width=width)
+    return row_by_row(build, *inputs, residual, in_place=True)

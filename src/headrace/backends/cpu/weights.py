@@ -4,15 +4,29 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import cast
+from typing import Final, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace import _native as native
 from headrace.backends.dtypes import round_to_bfloat16, widen
-from headrace.backends.ops import Change, HostArray, HostMatrix, LowRank, Matrix, Vector
-from headrace.backends.quantized import Quantized, Scheme
+from headrace.backends.ops import (
+    Activation,
+    Change,
+    Expert,
+    HostArray,
+    HostMatrix,
+    LowRank,
+    Matrix,
+    Mixture,
+    Routing,
+    Vector,
+)
+from headrace.backends.quantized import FP8, FP8_32, MXFP4, Quantized, Scheme
+
+_FLOAT_CODES: Final = {MXFP4: native.Format.mxfp4, FP8: native.Format.fp8, FP8_32: native.Format.fp8_by_32}
+_EXACT_ACTIVATIONS: Final = (native.Format.float16, native.Format.float32, native.Format.fp8, native.Format.fp8_by_32)
 
 
 class CpuWeights:
@@ -25,7 +39,7 @@ class CpuWeights:
         scales = np.empty((len(values), values.shape[1] // scheme.block), np.float16)
         offsets = np.empty(scales.shape if scheme.offsets else 0, np.float16)
         halves = scales.view(np.uint16), offsets.view(np.uint16)
-        self._device.quantize(_float_format(values), _raw(values), _integer_format(scheme), codes, *halves)
+        self._device.quantize(_float_format(values), _raw(values), _quantized_format(scheme), codes, *halves)
         return Quantized(scheme, codes, scales, offsets if scheme.offsets else None)
 
     def matrix(self, parts: Sequence[HostMatrix]) -> Matrix:
@@ -36,6 +50,13 @@ class CpuWeights:
 
     def vector(self, values: HostArray) -> Vector:
         return Vector(native.Vector(np.array(values, np.float32)))
+
+    def mixture(self, experts: Sequence[Expert], routing: Routing, activation: Activation) -> Mixture:
+        scoring, bias = native.Scoring[routing.scoring], cast(native.Vector | None, routing.bias)
+        rules = native.Routing(
+            routing.chosen, scoring, routing.renormalize, routing.scale, bias, routing.groups, routing.kept_groups
+        )
+        return Mixture(native.Mixture(list(map(_expert, experts)), rules, native.Activation[activation]))
 
     def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> Change:
         """The change ends up holding the old weights, so they are freed wherever it is dropped."""
@@ -80,18 +101,23 @@ class CpuWeights:
             return native.Band(self._device, _float_format(values), _raw(values), None, None)
         offsets = None if values.offsets is None else _raw(values.offsets)
         return native.Band(
-            self._device, _integer_format(values.scheme), _raw(values.codes), _raw(values.scales), offsets
+            self._device, _quantized_format(values.scheme), _raw(values.codes), _raw(values.scales), offsets
         )
 
     def _low_rank(self, pair: LowRank, base: native.Band) -> native.LowRank:
         down, up = widen(pair.down), widen(pair.up) * np.float32(pair.scale)
         # Where the base rounds its activations anyway, the adapter takes the quicker arithmetic too.
-        if self._bfloat16_dots and base.format not in (native.Format.float16, native.Format.float32):
+        if self._bfloat16_dots and base.format not in _EXACT_ACTIVATIONS:
             return native.LowRank(self._band(round_to_bfloat16(down)), self._band(round_to_bfloat16(up)))
         # Brought to one size, neither factor overflows float16 or fades in it.
         shift = (np.frexp(np.abs(up).max())[1] - np.frexp(np.abs(down).max())[1]) // 2
         down, up = np.ldexp(down, shift), np.ldexp(up, -shift)
         return native.LowRank(self._band(down.astype(np.float16)), self._band(up.astype(np.float16)))
+
+
+def _expert(expert: Expert) -> native.Expert:
+    up_bias, down_bias = cast(native.Vector | None, expert.up_bias), cast(native.Vector | None, expert.down_bias)
+    return native.Expert(cast(native.Matrix, expert.up), cast(native.Matrix, expert.down), up_bias, down_bias)
 
 
 def _raw(values: HostArray) -> NDArray[np.uint8]:
@@ -104,5 +130,7 @@ def _float_format(values: HostArray) -> native.Format:
     return native.Format[values.dtype.name]
 
 
-def _integer_format(scheme: Scheme) -> native.Format:
+def _quantized_format(scheme: Scheme) -> native.Format:
+    if scheme in _FLOAT_CODES:
+        return _FLOAT_CODES[scheme]
     return native.Format[f"int{scheme.bits}{'_offset' if scheme.offsets else ''}"]

@@ -1,0 +1,130 @@
+"""Routing, the experts' products, and the linear operation that has a matrix for each head."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from headrace.backends.backend import KvShape
+from headrace.backends.cpu import CpuBackend
+from headrace.backends.ops import Expert, Routing
+from headrace.backends.quantized import FP8_32, INT4_OFFSET, MXFP4
+from headrace.backends.reference import ReferenceBackend
+from tests.backends.cpu.rig import DTYPES, LIMITS, ONE_HEAD, logprobs
+from tests.backends.cpu.test_weights import exact_rows, form_name, weights_in
+
+TOKENS, EXPERTS = 200, 12
+ROUTINGS = [
+    Routing(1),
+    Routing(3, renormalize=False),
+    Routing(EXPERTS, "sigmoid", scale=2.5),
+    Routing(4, "sigmoid", scale=2.5, bias=np.linspace(0, 0.3, EXPERTS, dtype=np.float32), groups=4, kept_groups=2),
+    Routing(2, bias=np.full(EXPERTS, -1, np.float32), groups=EXPERTS, kept_groups=3),
+]
+
+
+def random_logits():
+    """Whole numbers, so that there are many ties."""
+    return np.random.default_rng(0).integers(-3, 4, (TOKENS, EXPERTS)).astype(np.float32)
+
+
+def scorer(backend, body, width):
+    """The logits are what `body` makes of the tokens."""
+    ops = backend.ops
+    identity = ops.matrix([np.eye(width, dtype=np.float32)])
+    program = backend.compile(
+        lambda c: ops.linear(ops.readout_rows(c, body(c)), identity), KvShape(1, ONE_HEAD), LIMITS
+    )
+    return lambda tokens: logprobs(program, [(0, 0, tokens)], vocabulary=width)
+
+
+def mixer(backend, routing, form=np.float32, activation="silu", logits=None, extras=False, change=lambda experts: None):
+    """With `extras`, the experts have biases and there is a residual."""
+    ops, (width, inner) = backend.ops, (37, 21) if form in DTYPES else (64, 96)
+
+    def bias(size, seed):
+        return ops.vector(weights_in(np.float32, 1, size, seed)[0]) if extras else None
+
+    def expert(seed):
+        up = ops.gated_matrix(weights_in(form, inner, width, seed), weights_in(form, inner, width, seed + 20))
+        return Expert(up, ops.matrix([weights_in(form, width, inner, seed)]), bias(2 * inner, seed), bias(width, seed))
+
+    experts = list(map(expert, range(EXPERTS)))
+    change(experts)
+    routing = routing if routing.bias is None else replace(routing, bias=ops.vector(routing.bias))
+    mixture, rows = ops.mixture(experts, routing, activation), ops.matrix([exact_rows(TOKENS, width)])
+    router = ops.matrix([random_logits() if logits is None else logits])
+
+    def body(context):
+        x = ops.embed(context, rows)
+        return ops.mix(x, ops.embed(context, router), mixture, x if extras else None)
+
+    return scorer(backend, body, width)
+
+
+def assert_right_and_the_same_in_any_batch(found, expected, tolerance):
+    whole = found(range(TOKENS))
+    assert np.abs(whole - expected(range(TOKENS))).mean() < tolerance
+    for tokens in [7], [9, 3], range(40, 57), [5] * 130:
+        assert np.array_equal(found(tokens), whole[list(tokens)])
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_each_routing(backend, routing):
+    assert_right_and_the_same_in_any_batch(mixer(backend, routing), mixer(ReferenceBackend(), routing), 2e-6)
+
+
+@pytest.mark.parametrize(
+    ("form", "tolerance"), [(DTYPES[0], 2e-3), (FP8_32, 2e-6), (MXFP4, 3e-3), (INT4_OFFSET, 3e-2)], ids=str
+)
+def test_each_arithmetic(backend, form, tolerance):
+    found, expected = (mixer(each, Routing(3), form, "clamped", extras=True) for each in (backend, ReferenceBackend()))
+    assert_right_and_the_same_in_any_batch(found, expected, tolerance)
+    crowded = CpuBackend(5, backend.instruction_set)
+    assert np.array_equal(mixer(crowded, Routing(3), form, "clamped", extras=True)(range(30)), found(range(30)))
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_nan_among_the_logits_spoils_that_token_alone(backend, routing):
+    logits = random_logits()
+    logits[1, 0] = logits[2, -1] = logits[3] = np.nan
+    found = mixer(backend, routing, logits=logits)(range(5))
+    assert np.isnan(found[1:4]).all()
+    assert np.array_equal(found[[0, 4]], mixer(backend, routing)([0, 4]))
+
+
+def test_only_the_chosen_experts_are_read(backend):
+    logits = np.eye(TOKENS, EXPERTS, dtype=np.float32)
+    found = mixer(backend, Routing(1), logits=logits, change=lambda experts: backend.ops.stow([experts[2].up]))
+    assert np.array_equal(found([0, 1, 3]), mixer(backend, Routing(1), logits=logits)([0, 1, 3]))
+    with pytest.raises(ValueError, match="released"):
+        found([2])
+
+
+@pytest.mark.parametrize(
+    ("routing", "change", "message"),
+    [
+        (Routing(0), list, "experts to choose"),
+        (Routing(4, groups=4), list, "experts to choose"),
+        (Routing(1, groups=5), list, "equal groups"),
+        (Routing(1, bias=np.zeros(3, np.float32)), list, "vector's size"),
+        (Routing(1), list.clear, "experts to choose"),
+        (Routing(1), list.pop, "width"),
+        (Routing(1), lambda experts: experts.append(replace(experts.pop(), down=experts[0].up)), "gated"),
+    ],
+)
+def test_a_misshapen_mixture_is_refused(routing, change, message):
+    with pytest.raises(ValueError, match=message):
+        mixer(CpuBackend(1), routing, change=change)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=form_name)
+def test_a_matrix_for_each_head(backend, dtype):
+    def heads(backend):
+        ops = backend.ops
+        rows, weight = (
+            ops.matrix([exact_rows(TOKENS, 3 * 22)]),
+            ops.matrix([weights_in(dtype, 19, 22, seed) for seed in range(3)]),
+        )
+        return scorer(backend, lambda context: ops.head_linear(ops.embed(context, rows), weight), 3 * 19)
+
+    assert_right_and_the_same_in_any_batch(heads(backend), heads(ReferenceBackend()), 2e-6)
