@@ -65,3 +65,15 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
     def cell(self) -> int:
         """Pixels along the side of a token."""
         return self.patch * self.merge
+
+
+class Patches(Struct, frozen=True):
+    """An image that a gateway has resized, normalised and cut up already, as transformers' `pixel_values`."""
+
+    values: bytes  # float32
+    rows: int
+    columns: int
+
+
+class ImageError(ValueError):
+    """The message goes on from the image's name, as in "is too large"."""

@@ -8,6 +8,7 @@ from typing import Final
 
 import msgspec
 
+from headrace.core.images import with_pseudo_tokens
 from headrace.core.messages import Aborted, Bootstrap, GenerateReq
 from headrace.core.request import Request
 from headrace.disaggregation.links import LinkEvent, Transport
@@ -20,7 +21,8 @@ PATIENCE: Final = 300.0  # seconds from a request's arrival until its KV has cro
 
 
 def digest_of(spec: GenerateReq, bootstrap: Bootstrap) -> bytes:
-    return hashlib.blake2b(msgspec.msgpack.encode((spec.prompt, bootstrap.adapter)), digest_size=16).digest()
+    prompt = with_pseudo_tokens(spec.prompt, spec.pictures)
+    return hashlib.blake2b(msgspec.msgpack.encode((prompt, bootstrap.adapter)), digest_size=16).digest()
 
 
 def cause_of(reason: Aborted) -> Cause:

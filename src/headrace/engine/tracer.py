@@ -69,7 +69,7 @@ class Tracer:
             "context_tokens": tokens + sum(segment.start for segment in plan.segments),
         }
         self._launches += 1
-        name = "decode" if tokens == len(plan.segments) else "prefill"
+        name = "encode" if plan.encode else "decode" if tokens == len(plan.segments) else "prefill"
         event = _Slice(name, self._clock() * 1e6, 0.0, self._launches % self.max_in_flight, sizes)
         return _TracedStep(self._runner.launch(plan), event, trace, self._clock)
 

@@ -3,19 +3,11 @@
 from typing import Final
 
 import numpy as np
-from msgspec import Struct
 
 from headrace.backends.backend import Batch, Embedder
 from headrace.core.info import Limits
 from headrace.core.step import LaunchedStep, StepPlan, StepResult
-from headrace.runner.runner import PageTables, adapters_of
-
-
-class _Finished(Struct):
-    outcome: StepResult
-
-    def result(self) -> StepResult:
-        return self.outcome
+from headrace.runner.runner import Finished, PageTables, adapters_of
 
 
 class EmbeddingRunner:
@@ -34,7 +26,7 @@ class EmbeddingRunner:
                 result.embeddings[index] = vector.tobytes()
             else:
                 result.errors[index] = "the embedding is not finite"
-        return _Finished(result)
+        return Finished(result)
 
     def _batch(self, plan: StepPlan) -> Batch:
         tokens: list[int] = []

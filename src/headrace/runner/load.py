@@ -35,6 +35,7 @@ from headrace.runner.limits import (
 from headrace.runner.model import Compile, LoadedModel
 from headrace.runner.runner import ModelRunner
 from headrace.runner.share import WHOLE, Share
+from headrace.runner.sight import Sight, image_info
 
 logger = logging.getLogger(__name__)
 
@@ -73,20 +74,28 @@ def load_model(
         raise LaunchError("embedding models do not run on the cuda backend; use --device cpu")
     if architecture.kv.window and args.disaggregation_mode != "null":
         raise LaunchError(f"{config.name} has sliding windows, whose KV --disaggregation-mode cannot transfer")
+    images = image_info(args, config)
     tokenizer = "" if args.skip_tokenizer_init else find_tokenizer(args)
     tensors, started = checkpoint.open_tensors(), time.monotonic()
     backend = backend or _cpu_backend(args.threads)
     precision = precision_of(args)
     weights, expected = Weights(share.ops(backend.ops), tensors, precision), tensors.nbytes(precision)
+    with _if_out_of_memory("the vision tower's weights do not fit"):
+        sight = images and Sight(args, architecture, images, weights, backend)
+    if sight:
+        expected, beside = (
+            max(expected - weights.nbytes, 0),
+            replace(beside, weights=beside.weights + sight.working_bytes),
+        )
     if isinstance(backend, Accelerator):
-        limits, compile_runner = _load_on_gpu(args, architecture, weights, expected, beside, backend, share)
+        limits, compile_runner = _load_on_gpu(args, architecture, weights, expected, beside, backend, share, sight)
         advice = "lower --mem-fraction-static, --max-total-tokens or --cuda-graph-max-bs"
     else:
-        limits, compile_runner = _load_on_host(args, config, weights, expected, beside, backend, share)
+        limits, compile_runner = _load_on_host(args, config, weights, expected, beside, backend, share, sight)
         advice = _HOST_ADVICE
     weights.finish()
     info = EngineInfo(
-        model=replace(config.info(weights.dtype, weights.nbytes), load_format=checkpoint.format),
+        model=replace(config.info(weights.dtype, weights.nbytes), load_format=checkpoint.format, images=images),
         limits=limits,
         tokenizer_folder=str(tokenizer),
         device="cuda" if isinstance(backend, Accelerator) else "cpu",
@@ -111,6 +120,7 @@ def _load_on_host(
     beside: Footprint,
     backend: Backend,
     share: Share,
+    sight: Sight | None,
 ) -> tuple[Limits, Compile]:
     architecture, embedding = config.architecture, config.embedding
     # An embedding model's own limit is only a default: --context-length may go up to what its positions allow.
@@ -124,7 +134,9 @@ def _load_on_host(
     with _if_out_of_memory(_HOST_ADVICE):
         forward = architecture.build(weights)
     if embedding is None:
-        return limits, lambda: ModelRunner(backend.compile(forward, kv, limits), limits)
+        return limits, lambda: ModelRunner(
+            backend.compile(forward, kv, limits), limits, 1, sight and sight.compile(limits)
+        )
     assert isinstance(backend, EmbeddingBackend)
     return limits, lambda: EmbeddingRunner(backend.compile_embedder(forward, kv, limits), limits)
 
@@ -137,6 +149,7 @@ def _load_on_gpu(
     beside: Footprint,
     gpu: Accelerator,
     share: Share,
+    sight: Sight | None,
 ) -> tuple[Limits, Compile]:
     """The pool takes what is left once the weights are in place and the largest step has run."""
     kv, context = _kv_shape(args, architecture), architecture.rope.context_length
@@ -153,7 +166,9 @@ def _load_on_gpu(
     limits = resolve_limits(args, context, memory, defaults, kv.window)
     limits = share.agree(with_adapters(args, limits, by_default=False))
     in_flight = 1 if args.disable_overlap_schedule else 2
-    return limits, lambda: ModelRunner(gpu.compile(forward, kv, limits), limits, in_flight)
+    return limits, lambda: ModelRunner(
+        gpu.compile(forward, kv, limits), limits, in_flight, sight and sight.compile(limits)
+    )
 
 
 def _refuse_cpu_flags(args: ServerArgs) -> None:

@@ -1,10 +1,11 @@
 """A model in memory, as the engine and its plugins see it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Final
 
 from headrace.backends.backend import Accelerator, Backend
 from headrace.backends.ops import Change, LiveOps
+from headrace.core.images import Picture
 from headrace.core.info import EngineInfo
 from headrace.core.kv_store import KvStore
 from headrace.core.step import LaunchedStep, StepPlan, StepRunner
@@ -43,6 +44,10 @@ class LoadedModel:
     def launch(self, plan: StepPlan) -> LaunchedStep:
         assert self._runner is not None
         return self._runner.launch(plan)
+
+    def has_encoded(self, pictures: Sequence[Picture], epoch: int) -> bool:
+        assert isinstance(self._runner, ModelRunner) and self._runner.images
+        return self._runner.images.pictures.has(pictures, epoch)
 
     def fingerprint(self) -> str:
         return fingerprint(self.weights, self.ops)

@@ -11,6 +11,7 @@ from headrace.backends.backend import NO_TOKEN, Batch, PendingReadings, Program,
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions
 from headrace.core.step import Guess, LaunchedStep, Segment, StepPlan, StepResult, pages_for
+from headrace.runner.images import Images
 
 _NO_TOKEN_ERROR: Final = "no token could be chosen: the logits are not finite, or the request rules out every token"
 
@@ -39,6 +40,13 @@ class PageTables:
 def adapters_of(plan: StepPlan) -> NDArray[np.int32] | None:
     slots = [segment.adapter for segment in plan.segments]
     return np.array(slots, np.int32) if any(slots) else None
+
+
+class Finished(Struct):
+    outcome: StepResult
+
+    def result(self) -> StepResult:
+        return self.outcome
 
 
 class _Step(Struct):
@@ -79,19 +87,32 @@ class _Step(Struct):
 class ModelRunner:
     """A `StepRunner` over one compiled model."""
 
-    def __init__(self, program: Program, limits: Limits, max_in_flight: int = 1) -> None:
+    def __init__(self, program: Program, limits: Limits, max_in_flight: int = 1, images: Images | None = None) -> None:
         self.max_in_flight: Final = max_in_flight
         self.kv: Final = program.kv
+        self.images: Final = images
         self._program = program
         self._page_tables = PageTables(limits)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
+        if self.images is None:
+            return self._launch(plan, plan.segments)
+        # The segments come first, because encoding may evict their rows.
+        step = (
+            self._launch(plan, list(map(self.images.plain, plan.segments)))
+            if plan.segments
+            else Finished(StepResult([]))
+        )
+        self.images.pictures.work(plan.encode)
+        return step
+
+    def _launch(self, plan: StepPlan, segments: list[Segment]) -> LaunchedStep:
         tokens: list[int] = []
         bounds = [0]
         readouts: list[Readout] = []
         new_pages: list[int] = []
         draws, scorings, guesses = {}, {}, {}
-        for index, segment in enumerate(plan.segments):
+        for index, segment in enumerate(segments):
             self._page_tables.update(segment, new_pages)
             if (scoring := segment.scoring) is not None:
                 options, first = segment.logprobs or LogprobOptions(), len(tokens) + scoring.first
@@ -116,4 +137,6 @@ class ModelRunner:
             new_pages=new_pages,
             adapters=adapters_of(plan),
         )
+        if self.images:
+            self.images.fill(batch, segments)
         return _Step(self._program.launch(batch), len(plan.segments), draws, scorings, guesses)

@@ -6,6 +6,7 @@ from itertools import chain
 
 from msgspec import Struct, structs
 
+from headrace.core.images import Picture, overlapping
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, AbortReq, FinishReason
 from headrace.core.request import Request
@@ -28,6 +29,7 @@ from headrace.scheduler.timeouts import Deadlines, running_timeout, waiting_time
 from headrace.scheduler.window_memory import WindowMemory
 
 MakeRole = Callable[["Scheduler"], Role]
+HasEncoded = Callable[[Sequence[Picture], int], bool]  # whether the runner has their rows, from this epoch of the cache
 
 
 class Flight(Struct):
@@ -43,8 +45,15 @@ class Flight(Struct):
 class Scheduler:
     """Every `plan` is launched, and is later answered, in order, by one `commit` or one `fail`."""
 
-    def __init__(self, config: SchedulerConfig, clock: Clock, make_role: MakeRole | None = None) -> None:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        clock: Clock,
+        make_role: MakeRole | None = None,
+        has_encoded: HasEncoded = lambda *_: True,
+    ) -> None:
         self.config = config
+        self._has_encoded = has_encoded
         self.paused = False
         self.asleep = False  # the device's memory is released; like a pause, but `continue` does not end it
         self.held = False  # something is about to change between two steps
@@ -131,16 +140,19 @@ class Scheduler:
         segments = list(map(decode_segment, decoders))
         serials = [req.serial for req in decoders]
         budget = self.config.limits.chunked_prefill_size
+        encode: Sequence[Picture] = ()
         while budget and (req := next(iter(self.lists.chunked), None) or self._admit_next()):
             room = self.memory.extend(req, budget)
             if room < (len(req.tokens) if self.config.whole_prompts else 1):
                 break  # it opens the next step
+            if encode := self._awaited_pictures(req, room):
+                break
             segments.append(self._prefill(req, room))
             serials.append(req.serial)
             budget -= len(segments[-1].tokens)
-        if not segments:
+        if not (segments or encode):
             return None
-        plan = StepPlan(segments, self.outbox.weight_version)
+        plan = StepPlan(segments, self.outbox.weight_version, encode=encode)
         if self._openings:
             self._openings.offer(plan, decoders)
         prefill_tokens = self.config.limits.chunked_prefill_size - budget
@@ -246,6 +258,11 @@ class Scheduler:
             if not self.role.takes_admitted(req):
                 break
         return req
+
+    def _awaited_pictures(self, req: Request, tokens: int) -> Sequence[Picture]:
+        """All that its next chunk shows, if any is still to be encoded. Those under a prefix hit never are."""
+        shown = overlapping(req.spec.pictures, req.scheduled, req.scheduled + tokens)
+        return () if not shown or self._has_encoded(shown, self.memory.cache.epoch) else shown
 
     def _prefill(self, req: Request, budget: int) -> Segment:
         segment = prefill_segment(req, budget)

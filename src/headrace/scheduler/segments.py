@@ -12,7 +12,7 @@ def decode_segment(req: Request) -> Segment:
     req.scheduled = start + 1
     edits = _edits(req) if req.edits_logits else None
     segment = Segment(lease.row, lease.serial, start, tokens, lease.page_tables, spec.sampler, spec.logprobs, edits)
-    segment.adapter = spec.adapter
+    segment.adapter, segment.pictures = spec.adapter, spec.pictures
     return segment
 
 
@@ -22,6 +22,7 @@ def prefill_segment(req: Request, budget: int) -> Segment:
     end = req.scheduled = min(len(req.tokens), start + budget)
     segment = Segment(lease.row, lease.serial, start, req.tokens[start:end], lease.page_tables, None, req.spec.logprobs)
     segment.token_types, segment.adapter = req.spec.token_types[start:end], req.spec.adapter
+    segment.pictures = req.spec.pictures
     if end == len(req.tokens) < req.max_length:
         segment.sampler = req.spec.sampler
         segment.edits = _edits(req) if req.edits_logits else None

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Final
 
+from headrace.core.images import FIRST_PSEUDO_TOKEN
 from headrace.core.step import Guess, LogitEdits, Opening
 from headrace.scheduler.segments import edits_after
 
@@ -26,7 +27,7 @@ class Draft:
 
     def add(self, token: int, chance: float) -> None:
         """A token that nothing can follow ends the draft instead: the draw before it will give it anyway."""
-        if token in self.opening.spec.stop.token_ids or not self._grammar_goes_on(token):
+        if token in self.opening.spec.stop.token_ids or token >= FIRST_PSEUDO_TOKEN or not self._grammar_goes_on(token):
             self.room = 0
             return
         self.room -= 1

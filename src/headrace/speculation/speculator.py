@@ -36,6 +36,8 @@ class Speculator:
         self._clock = clock
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
+        if not plan.segments:
+            return self._runner.launch(plan)
         budget, drafts = Budget(plan, self._costs), list(map(Draft, plan.openings))
         self._drafter.fill(drafts, budget)
         # A draft's reaches only fall, so the likeliest guesses are the first of each.
@@ -46,5 +48,6 @@ class Speculator:
             draft.close(lengths[index])
         started = self._clock()
         result = self._runner.launch(plan).result()
-        self._costs.record(len(plan.segments), budget.tokens, guesses, self._clock() - started)
+        if not plan.encode:  # whose time says nothing of a step's
+            self._costs.record(len(plan.segments), budget.tokens, guesses, self._clock() - started)
         return _Ended(result)

@@ -1,0 +1,131 @@
+"""What a family that reads images must provide, and the parts that its towers share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Final, Literal, Protocol, runtime_checkable
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from headrace.backends.ops import Context, EncoderOps, Heads, Rotary, Tensor
+from headrace.core.errors import LaunchError
+from headrace.core.images import Fitting, ImageInfo, Picture, Tiling
+from headrace.models.documents import read_object
+from headrace.models.tensors import absence
+from headrace.models.vision.passes import Encoding, Layer, Passes, Rows
+from headrace.models.weights import Linear, Weights
+
+Channels = float | tuple[float, float, float]
+
+PREPROCESSOR_FILES: Final = ("processor_config.json", "preprocessor_config.json")
+
+
+class Tower(Protocol):
+    @property
+    def passes(self) -> Passes: ...
+
+    def encode(self, picture: Picture) -> Encoding:
+        """Gives a row for each of the picture's tokens."""
+
+
+@runtime_checkable
+class Sighted(Protocol):
+    """An `Architecture` with a tower."""
+
+    def image_info(self, preprocessor: dict[str, Any], origin: str) -> ImageInfo: ...
+
+    def build_tower(self, weights: Weights, info: ImageInfo, most_tokens: int) -> Tower:
+        """No picture that has more than `most_tokens` will come."""
+
+
+class Preprocessor(Struct, frozen=True, kw_only=True):
+    """What every `preprocessor_config.json` has. A family adds its own fields and defaults."""
+
+    resample: Annotated[int, Meta(ge=0, le=5)]
+    image_mean: Channels
+    image_std: Channels
+    do_rescale: bool = True
+    rescale_factor: Annotated[float, Meta(gt=0)] = 1 / 255
+    do_normalize: bool = True
+    do_center_crop: Literal[False] = False
+
+    def info(self, placeholder: int, layout: Tiling | Fitting, patch: int, merge: int) -> ImageInfo:
+        given = (self.image_mean, self.image_std) if self.do_normalize else (0.0, 1.0)
+        mean, deviation = (np.broadcast_to(each, 3) for each in given)
+        if not (deviation > 0).all():
+            raise LaunchError(f"image_std must be positive, not {self.image_std}")
+        scale = (self.rescale_factor if self.do_rescale else 1.0) / deviation
+        return ImageInfo(
+            placeholder=placeholder,
+            layout=layout,
+            patch=patch,
+            merge=merge,
+            resample=self.resample,
+            scale=tuple(scale.tolist()),
+            offset=tuple((-mean / deviation).tolist()),
+        )
+
+
+def read_image_info(family: Sighted, folder: Path, process_config: dict[str, Any]) -> ImageInfo:
+    """transformers now saves the settings inside `processor_config.json`, and prefers those."""
+    overrides = process_config.get("image") or {}
+    if not isinstance(overrides, dict):
+        raise LaunchError('--mm-process-config must look like {"image": {"max_pixels": 1000000}}')
+    path, older = (folder / name for name in PREPROCESSOR_FILES)
+    fields = read_object(path).get("image_processor") if path.is_file() else None
+    if not isinstance(fields, dict):
+        path = older
+        if not path.is_file():
+            raise absence(folder, path.name)
+        fields = read_object(path)
+    return family.image_info(fields | overrides, f"{path} with --mm-process-config" if overrides else str(path))
+
+
+def patches_of(picture: Picture, patch: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
+    """As `[rows, columns, channels, pixels]`. A margin that fills no patch is left out."""
+    rows, columns = picture.height // patch, picture.width // patch
+    pixels = np.frombuffer(picture.pixels, np.uint8).reshape(picture.height, picture.width, 3)
+    grid = pixels[: rows * patch, : columns * patch].reshape(rows, patch, columns, patch, 3)
+    return grid.transpose(0, 2, 4, 1, 3).reshape(rows, columns, 3, patch * patch)
+
+
+def normalized(patches: np.ndarray[Any, np.dtype[np.uint8]], info: ImageInfo) -> Rows:
+    """Of patches as `[patches, channels, pixels]`."""
+    scale, offset = (np.array(each, np.float32)[:, None] for each in (info.scale, info.offset))
+    return patches * scale + offset
+
+
+class Block(Struct, frozen=True, kw_only=True):
+    """A pre-norm layer with two-way attention."""
+
+    rotary: Rotary
+    norm: Callable[[Tensor], Tensor]
+    qkv: Linear
+    output: Linear
+    mlp: Callable[[Tensor], Tensor]  # with its norm and its residual
+    mlp_products: int
+
+    def add_to(self, passes: Passes, ops: EncoderOps) -> Layer:
+        heads = passes.kv.heads
+        width = heads.query * heads.size
+
+        def queries(context: Context, x: Tensor) -> Tensor:
+            return ops.rope_store(context, self.qkv(self.norm(x)), 0, heads, self.rotary)
+
+        def whole(context: Context) -> Tensor:
+            x = ops.given_rows(context, width)
+            attended = ops.two_way_attention(context, queries(context, x), 0, heads, heads.size**-0.5)
+            return self.mlp(self.output(attended, residual=x))
+
+        return Layer(
+            passes.stage(whole, 4 * width**2 + self.mlp_products, attends=True),
+            passes.stage(lambda context: queries(context, ops.given_rows(context, width)), 3 * width**2),
+        )
+
+
+def tower_heads(width: int, count: int, multiple: int) -> Heads:
+    if width % (count * multiple):
+        raise LaunchError(
+            f"vision_config: {count} heads do not divide hidden_size {width} into multiples of {multiple}"
+        )
+    return Heads(count, count, width // count)

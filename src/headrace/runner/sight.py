@@ -1,0 +1,58 @@
+"""Loads a model's vision tower."""
+
+from typing import Final
+
+from headrace.backends.backend import Backend, EncodingBackend
+from headrace.core.config import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.images import Fitting, ImageInfo
+from headrace.core.info import Limits
+from headrace.models.architecture import Architecture
+from headrace.models.config import ModelConfig
+from headrace.models.source import locate
+from headrace.models.vision.tower import PREPROCESSOR_FILES, Sighted, read_image_info
+from headrace.models.weights import Weights
+from headrace.runner.encoding import PictureRows
+from headrace.runner.images import Images
+
+_ROW_COPIES: Final = 16  # a pass's activations, in rows of the tower's width
+
+
+def image_info(args: ServerArgs, config: ModelConfig) -> ImageInfo | None:
+    family = config.architecture
+    if not isinstance(family, Sighted):
+        return None
+    if config.embedding:
+        raise LaunchError(f"{config.name} reads images, which --is-embedding does not support")
+    source = locate(args.model_path, args.revision, lambda _: ["config.json"])
+    source.fetch_optional(PREPROCESSOR_FILES)
+    info = read_image_info(family, source.folder, args.mm_process_config)
+    if info.placeholder >= family.vocab_size:
+        raise LaunchError(f"image_token_id {info.placeholder} is outside the vocabulary of {family.vocab_size}")
+    return info
+
+
+class Sight:
+    def __init__(
+        self, args: ServerArgs, family: Architecture, info: ImageInfo, weights: Weights, backend: Backend
+    ) -> None:
+        assert isinstance(family, Sighted)
+        assert isinstance(backend, EncodingBackend)
+        self._tower = family.build_tower(weights, info, args.context_length or family.rope.context_length)
+        self._info = info
+        self._backend = backend
+        heads = family.heads
+        inner = 2 * (heads.query + heads.kv) * heads.size + 3 * family.intermediate_size
+        self._token_products = family.num_hidden_layers * family.hidden_size * inner
+
+    @property
+    def working_bytes(self) -> int:
+        kv, limits = self._tower.passes.kv, self._tower.passes.limits
+        row = kv.heads.query * kv.heads.size * 4
+        return limits.max_total_tokens * kv.bytes_per_token + limits.chunked_prefill_size * _ROW_COPIES * row
+
+    def compile(self, limits: Limits) -> Images:
+        passes = self._tower.passes
+        encoder = self._backend.compile_encoder(passes.forwards, passes.kv, passes.limits)
+        pictures = PictureRows(self._tower, encoder, limits.chunked_prefill_size * self._token_products)
+        return Images(pictures, self._info, has_axes=isinstance(self._info.layout, Fitting))
