@@ -128,7 +128,7 @@ def test_instructions_do_not_carry_over(thinking):
     [
         ({"background": True}, "background"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "only text"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
         ({"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom", "name": "b"}]}]}, "custom"),
         ({"input": []}, "`input`"),

@@ -17,9 +17,7 @@ from headrace.core.step import LogitEdits
 # Read in place of a token where the logits hold a NaN or +inf, or where every token is ruled out.
 NO_TOKEN: Final = -2
 
-Forward = Callable[
-    [Context], Tensor
-]  # gives the readout rows' logits, or what an `Embedder` or `Encoder` returns
+Forward = Callable[[Context], Tensor]  # gives the readout rows' logits, or what an `Embedder` or `Encoder` returns
 
 
 class KvShape(Struct, frozen=True):

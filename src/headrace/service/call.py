@@ -53,6 +53,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
     require_reasoning: bool = False  # the answer thinks from its first token, whatever the prompt ends with
     query: str = ""  # for a cross-encoder: the text before `source`, which is then the document
     token_types: tuple[int, ...] = ()  # for an encoder, beside a `source` of ids
+    images: tuple[object, ...] = ()  # each a URL, base64, a file's bytes, a Pillow image or `Patches`
 
 
 class SessionParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -46,12 +46,12 @@ class AnswerPlan(Struct, frozen=True, kw_only=True):
 class ChatModel:
     """Safe on any thread."""
 
-    def __init__(self, args: ServerArgs, tokenizer_folder: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, args: ServerArgs, tokenizer_folder: str, tokenizer: Tokenizer, images: bool = False) -> None:
         self._tokenizer = tokenizer
         if args.skip_tokenizer_init:
             self._template = ChatTemplate({}, {})
         else:
-            self._template = load_chat_template(tokenizer_folder, args.chat_template)
+            self._template = load_chat_template(tokenizer_folder, args.chat_template, images)
         source = self._template.source
         self.tool_call_parser = detect_tool_parser(source) if args.tool_call_parser == "auto" else args.tool_call_parser
         self.reasoning_parser = (

@@ -5,12 +5,13 @@ import itertools
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Final
 
 from msgspec.structs import replace
 
 from headrace.core.config import ServerArgs
+from headrace.core.images import Picture
 from headrace.core.kv_events import KvEvent
 from headrace.core.messages import (
     Aborted,
@@ -69,6 +70,9 @@ class Dispatcher:
 
     def is_live(self, rid: str) -> bool:
         return rid in self._ids
+
+    def live_pictures(self) -> Iterator[Picture]:
+        return (picture for _, choice in self._sent.values() if choice.request for picture in choice.request.pictures)
 
     def open(self, generation: Generation, adapters: list[Adapter | None]) -> None:
         """From here on, aborts reach it, and an unload waits for it. Each prompt has its own adapter."""
@@ -152,6 +156,7 @@ class Dispatcher:
             token_types=prompt.token_types,
             adapter=adapter.slot if adapter else 0,
             bootstrap=bootstrap,
+            pictures=prompt.pictures,
         )
         self._sent[choice.request.serial] = (generation, choice)
         return choice.request

@@ -332,7 +332,8 @@ def _show_reply(hook: ReplyHook, request: GenerateRequest, call: Call, generatio
 def _request(prompt: object, sampling_params: object, input_ids: object, options: dict[str, Any]) -> GenerateRequest:
     wanted = {name: value for name, value in options.items() if name not in _IGNORED_OPTIONS}
     fields = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **wanted}
-    return arguments("generate", GenerateRequest, **fields)
+    images = fields.pop("image_data", None)  # Pillow's are no JSON
+    return msgspec.structs.replace(arguments("generate", GenerateRequest, **fields), image_data=images)
 
 
 def _source(name: str, path: PathLike, pinned: bool) -> AdapterSource:

@@ -40,6 +40,7 @@ class GenerateRequest(Placement, kw_only=True):
     lora_path: PerPrompt = None
     priority: Int64 | None = None
     session_params: SessionParams | None = None
+    image_data: Any = None
 
     def to_call(self) -> Call:
         sources, batch = self._sources()
@@ -53,14 +54,16 @@ class GenerateRequest(Placement, kw_only=True):
                 cache_salt=salt or "",
                 extra_key=key or "",
                 require_reasoning=thinks,
+                images=images,
             )
-            for source, sampling, logprobs, salt, key, thinks in zip(
+            for source, sampling, logprobs, salt, key, thinks, images in zip(
                 sources,
                 per_prompt("sampling_params", self._sampling_params(), count),
                 self._logprobs(count),
                 per_prompt("cache_salt", self.cache_salt, count),
                 per_prompt("extra_key", self.extra_key, count),
                 per_prompt("require_reasoning", self.require_reasoning, count),
+                self._images(count, batch),
                 strict=True,
             )
         ]
@@ -90,6 +93,13 @@ class GenerateRequest(Placement, kw_only=True):
             return ([self.text], False) if isinstance(self.text, str) else ([*self.text], True)
         raise InvalidRequestError("Give exactly one of `text` and `input_ids`.", "text")
 
+    def _images(self, count: int, batch: bool) -> list[tuple[object, ...]]:
+        """A batch takes one image for all prompts, or a list with an image, a list of them or null for each."""
+        given = self.image_data
+        if not batch or not isinstance(given, list | tuple) or not given:
+            return [_listed(given)] * count
+        return list(map(_listed, one_each("image_data", list(given), count)))
+
     def _logprobs(self, count: int) -> list[LogprobRequest]:
         named = [[] if item is None else item for item in self.token_ids_logprob]
         id_lists, each = token_lists("token_ids_logprob", named)
@@ -104,3 +114,9 @@ class GenerateRequest(Placement, kw_only=True):
                 strict=True,
             )
         ]
+
+
+def _listed(given: object) -> tuple[object, ...]:
+    images = given if isinstance(given, list | tuple) else [given]
+    named = (image.get("url", image) if isinstance(image, dict) else image for image in images)
+    return tuple(image for image in named if image is not None and not (isinstance(image, str) and not image))

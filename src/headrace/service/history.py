@@ -1,9 +1,12 @@
 """The tokens of a session's turns. A turn stores only what it added, and is never changed."""
 
 from array import array
+from collections.abc import Sequence
 from typing import Final
 
 from msgspec import Struct
+
+from headrace.core.images import Picture
 
 
 class History(Struct, frozen=True):
@@ -25,16 +28,26 @@ class History(Struct, frozen=True):
             history = turn.before
         return [token for piece in reversed(pieces) for token in piece]
 
-    def extend(self, prompt: list[int], output: list[int]) -> "Turn":
+    def pictures(self) -> tuple[Picture, ...]:
+        """Those that start in it."""
+        found, history = list[Picture](), self
+        while (turn := history.turn) is not None:
+            found += (picture for picture in reversed(turn.pictures) if picture.start < history.length)
+            history = turn.before
+        return tuple(reversed(found))
+
+    def extend(self, prompt: list[int], output: list[int], pictures: Sequence[Picture] = ()) -> "Turn":
         """`prompt` begins with this history, or with as much of it as truncation left."""
         before = self.cut(min(self.length, len(prompt)))
-        return Turn(before, array("I", prompt[before.length :] + output), len(prompt))
+        added = tuple(picture for picture in pictures if picture.start >= before.length)
+        return Turn(before, array("I", prompt[before.length :] + output), len(prompt), added)
 
 
 class Turn(Struct, frozen=True):
     before: History
     added: "array[int]"
     prompt_length: int
+    pictures: tuple[Picture, ...]  # among the added tokens
 
     @property
     def length(self) -> int:

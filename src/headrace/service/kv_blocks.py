@@ -7,6 +7,7 @@ from hashlib import blake2b
 import msgspec
 from msgspec import Struct
 
+from headrace.core.images import FIRST_PSEUDO_TOKEN
 from headrace.core.kv_events import CacheCleared, KvEvent, PageEvicted, PageStored
 from headrace.core.lease import Namespace
 
@@ -28,7 +29,8 @@ Change = Block | BlockRemoved | CacheCleared
 class CacheMirror:
     """Ignores events until one clears the cache, because it would lack their parents."""
 
-    def __init__(self) -> None:
+    def __init__(self, placeholder: int = 0) -> None:
+        self._placeholder = placeholder  # a router knows an image's tokens by it
         self._blocks: dict[int, Block] = {}  # by page
         self._following = False
 
@@ -51,18 +53,22 @@ class CacheMirror:
         return BlockRemoved(self._blocks.pop(event.page).hash)
 
     def _store(self, event: PageStored) -> Block:
+        tokens = event.tokens
+        if max(tokens) >= FIRST_PSEUDO_TOKEN:
+            tokens = tuple(self._placeholder if token >= FIRST_PSEUDO_TOKEN else token for token in tokens)
         if isinstance(event.parent, int):
             parent = self._blocks[event.parent]
-            block = Block(_chain(parent.hash, event.tokens), parent.hash, event.tokens, parent.namespace)
+            block = Block(_chain(parent.hash, event.tokens), parent.hash, tokens, parent.namespace)
         else:
             root = _hash(msgspec.json.encode(event.parent))
-            block = Block(_chain(root, event.tokens), None, event.tokens, event.parent)
+            block = Block(_chain(root, event.tokens), None, tokens, event.parent)
         self._blocks[event.page] = block
         return block
 
 
 def _chain(parent: int, tokens: tuple[int, ...]) -> int:
-    return _hash(struct.pack(f"<q{len(tokens)}I", parent, *tokens))
+    width = "q" if max(tokens) >= FIRST_PSEUDO_TOKEN else "I"
+    return _hash(struct.pack(f"<q{len(tokens)}{width}", parent, *tokens))
 
 
 def _hash(content: bytes) -> int:

@@ -64,8 +64,8 @@ class History:
 class Watch:
     """One spell of following the engine's cache."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.mirror = CacheMirror()
+    def __init__(self, loop: asyncio.AbstractEventLoop, placeholder: int = 0) -> None:
+        self.mirror = CacheMirror(placeholder)
         self.history = History()
         self.backlog: deque[KvEvent] = deque()
         self.changed = asyncio.Event()
@@ -130,7 +130,8 @@ class KvFeed:
         if self._ending:
             self._ending.cancel()
         if self._watch is None:
-            watch = Watch(self._dispatcher.loop)
+            images = self._dispatcher.replicas.info.model.images
+            watch = Watch(self._dispatcher.loop, images.placeholder if images else 0)
             self._dispatcher.on_kv_events = watch.take
             self._watch = watch, self._dispatcher.controls.ask(WatchCacheReq)
         watch, consent = self._watch

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
@@ -9,19 +10,25 @@ from msgspec.structs import replace
 
 from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError
+from headrace.core.images import Picture
 from headrace.core.info import EngineInfo
 from headrace.core.sampling import LogprobOptions, StopRule
 from headrace.service import limits
 from headrace.service.call import Conversation, LogprobRequest, Prompt, Source
 from headrace.service.chat import AnswerPlan, ChatModel
 from headrace.service.embedding_inputs import EmbeddingInputs
+from headrace.service.history import History
 from headrace.service.limits import check_limit
 from headrace.service.long_text import encode_enough
 from headrace.service.parsing import check_token_ids
 from headrace.service.sampling import Sampling
+from headrace.text.image_parts import find_images
 from headrace.text.served import choose_tokenizer, end_tokens, require_tokenizer
 from headrace.text.stops import check_stop_regexes
 from headrace.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from headrace.service.album import Album
 
 
 class ReadyPrompt(Struct, frozen=True):
@@ -33,6 +40,7 @@ class ReadyPrompt(Struct, frozen=True):
     cache_namespace: tuple[str, ...]
     answer: AnswerPlan
     token_types: tuple[int, ...] = ()
+    pictures: tuple[Picture, ...] = ()
 
 
 def effort(source: Source) -> int:
@@ -45,7 +53,7 @@ def effort(source: Source) -> int:
 class Prompter:
     def __init__(self, args: ServerArgs, info: EngineInfo) -> None:
         self.tokenizer = choose_tokenizer(args, info)
-        self.chat = ChatModel(args, info.tokenizer_folder, self.tokenizer)
+        self.chat = ChatModel(args, info.tokenizer_folder, self.tokenizer, info.model.images is not None)
         self._vocab_size = info.model.vocab_size
         self._max_tokens = info.limits.max_request_tokens
         self._truncate = args.allow_auto_truncate
@@ -54,12 +62,17 @@ class Prompter:
         self._bos = _added_bos(self.tokenizer)
         self.eos_token_ids = end_tokens(info.model, self.tokenizer)
 
-    def prepare(self, prompts: Iterable[tuple[Prompt, Sampling]], history: list[int]) -> list[ReadyPrompt]:
+    def prepare(
+        self, prompts: Iterable[tuple[Prompt, Sampling]], history: History, album: "Album | None" = None
+    ) -> list[ReadyPrompt]:
         """Each prompt goes on from `history`."""
         ready: list[ReadyPrompt] = []
         tokens = scores = 0
+        earlier, seen = history.tokens(), history.pictures()
+        if seen and seen[-1].end > len(earlier):
+            raise InvalidRequestError("`session_params.offset` falls inside an image.", "session_params")
         for prompt, sampling in prompts:
-            ready.append(self._prepare(prompt, sampling, history))
+            ready.append(self._prepare(prompt, sampling, earlier, seen, album))
             tokens += sampling.n * len(ready[-1].ids)
             scores += sampling.n * _prompt_logprobs(ready[-1])
             check_limit(_field(prompt.source), tokens, limits.MAX_CALL_TOKENS, "tokens over all samples")
@@ -72,12 +85,22 @@ class Prompter:
             return self.tokenizer.encode(self.chat.render(source), add_special_tokens=False)
         return self.tokenizer.encode(source, add_special_tokens=add_special_tokens)
 
+    def tokenize_with_images(self, prompt: Prompt, album: "Album") -> list[int]:
+        assert isinstance(prompt.source, Conversation)
+        text, chosen = find_images(self.chat.render(prompt.source), album.marker, len(prompt.images))
+        check_limit("messages", len(text), limits.MAX_TOKENIZE_SIZE, "characters")
+        return album.expand(prompt, self.tokenize(text, add_special_tokens=False), chosen)[0]
+
     def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
         require_tokenizer(self.tokenizer, "tokens")
         check_token_ids("tokens", ids, self._vocab_size)
         return self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
-    def _prepare(self, prompt: Prompt, sampling: Sampling, history: list[int]) -> ReadyPrompt:
+    def _prepare(
+        self, prompt: Prompt, sampling: Sampling, history: list[int], seen: tuple[Picture, ...], album: "Album | None"
+    ) -> ReadyPrompt:
+        if prompt.images and album is None:
+            raise InvalidRequestError("`image_data` is given, but this model takes only text.", "image_data")
         if field := _text_field(prompt, sampling):
             require_tokenizer(self.tokenizer, field)
         if self._inputs:
@@ -85,40 +108,53 @@ class Prompter:
             check_token_ids(_field(prompt.source), ids, self._vocab_size)
             return ReadyPrompt(ids, StopRule(0), None, (), AnswerPlan(), types)
         check_stop_regexes(sampling.stop.regexes)
-        field, ids = _field(prompt.source), self._ids(prompt.source)
+        album = album if prompt.images else None
+        truncate = self._truncate and not (album or seen)  # an answer about an image that was cut off would mislead
+        field, (ids, starts) = _field(prompt.source), self._ids(prompt, album, truncate)
         if history:
-            ids = history + (ids[1:] if ids and ids[0] == self._bos else ids)
+            own, ids = ids, history + (ids[1:] if ids and ids[0] == self._bos else ids)
+            starts = [start + len(ids) - len(own) for start in starts]
         if not ids:
             raise InvalidRequestError(f"`{field}` is empty.", field)
-        ids, stop = self._fit(ids, sampling, field)
+        ids, stop = self._fit(ids, sampling, field, truncate)
         check_token_ids(field, ids, self._vocab_size)
         namespace = (prompt.cache_salt, prompt.extra_key)
         answer, logprobs = self.chat.plan(prompt, sampling, ids), self._logprobs(prompt.logprobs, len(ids))
         stop = replace(stop, shown_tokens=answer.shown_tokens)
-        return ReadyPrompt(ids, stop, logprobs, namespace if any(namespace) else (), answer)
+        pictures = seen + album.pictures(prompt, starts) if album else seen
+        return ReadyPrompt(ids, stop, logprobs, namespace if any(namespace) else (), answer, pictures=pictures)
 
-    def _ids(self, source: Source) -> list[int]:
-        if isinstance(source, list):
-            return source
-        if isinstance(source, Conversation) and source.ids is not None:
-            return source.ids
-        text = source if isinstance(source, str) else self.chat.render(source)
+    def _ids(self, prompt: Prompt, album: "Album | None", truncate: bool) -> tuple[list[int], list[int]]:
+        """And where each picture starts."""
+        source, chosen = prompt.source, None
+        if not isinstance(source, Conversation):
+            ids = source if isinstance(source, list) else self._encode(source, source, truncate)
+        elif source.ids is not None:
+            ids = source.ids
+        else:
+            text = self.chat.render(source)
+            if album:
+                text, chosen = find_images(text, album.marker, len(prompt.images))
+            ids = self._encode(text, source, truncate)
+        return album.expand(prompt, ids, chosen) if album else (ids, [])
+
+    def _encode(self, text: str, source: Source, truncate: bool) -> list[int]:
         most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
-        if len(text) > most_chars and not self._truncate:
+        if len(text) > most_chars and not truncate:
             raise self._too_long(f"`{_field(source)}` has {len(text)} characters", _field(source))
         # A template writes its own special tokens.
         encode = partial(self.tokenizer.encode, add_special_tokens=isinstance(source, str))
         if not text:
             return []
-        return encode_enough(encode, text[:most_chars], self._max_tokens, self._truncate, _field(source))
+        return encode_enough(encode, text[:most_chars], self._max_tokens, truncate, _field(source))
 
-    def _fit(self, ids: list[int], sampling: Sampling, field: str) -> tuple[list[int], StopRule]:
+    def _fit(self, ids: list[int], sampling: Sampling, field: str, truncate: bool) -> tuple[list[int], StopRule]:
         wanted, least = sampling.stop.max_new_tokens, sampling.stop.min_new_tokens
         if least > wanted:
             raise InvalidRequestError(f"`min_new_tokens` is above `max_new_tokens`, {wanted}.", "min_new_tokens")
         longest_prompt = self._max_tokens - min(wanted, 1)
         if len(ids) > longest_prompt:
-            if not self._truncate:
+            if not truncate:
                 raise self._too_long(f"`{field}` has {len(ids)} tokens, which leaves no room for output", field)
             ids = ids[:longest_prompt]
         room = self._max_tokens - len(ids)

@@ -60,7 +60,7 @@ class Reports:
             "load_format": self._weights.load_format,
             **self._parsers,
             "disaggregation_mode": self._args.disaggregation_mode,
-            "has_image_understanding": False,
+            "has_image_understanding": model.images is not None,
             "has_audio_understanding": False,
             "model_type": model.model_type,
             "architectures": list(model.architectures),

@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError, LaunchError, RequestError
@@ -22,7 +22,7 @@ from headrace.engine.launch import launch_engine
 from headrace.service import limits
 from headrace.service.adapter import launch_source
 from headrace.service.adapters import Adapters
-from headrace.service.call import Call, Conversation
+from headrace.service.call import Call, Conversation, Prompt
 from headrace.service.dispatcher import Dispatcher
 from headrace.service.generation import Defer, Generation
 from headrace.service.kv_feed import KvFeed
@@ -35,8 +35,11 @@ from headrace.service.response_store import ResponseStore
 from headrace.service.sessions import SessionOptions
 from headrace.service.submission import Submissions
 from headrace.service.weights import Weights
-from headrace.service.workers import Workers
+from headrace.service.workers import HEAVY_EFFORT, Workers
 from headrace.text.served import require_tokenizer
+
+if TYPE_CHECKING:
+    from headrace.service.image_inputs import ImageInputs
 
 _DRAIN_CHECK_SECONDS: Final = 1.0  # how often a drain looks for a stuck step
 
@@ -63,7 +66,10 @@ class Service:
             self._prompter = Prompter(args, self.info)
             self.chat = self._prompter.chat
             self.reports = Reports(args, self._dispatcher, self.weights, self.adapters, self.chat, started_at)
-            self._submissions = Submissions(args, self._dispatcher, self._prompter, self.adapters, self.workers)
+            self._images = self._image_inputs()
+            self._submissions = Submissions(
+                args, self._dispatcher, self._prompter, self.adapters, self.workers, self._images
+            )
         except BaseException:
             self.close()
             raise
@@ -145,6 +151,12 @@ class Service:
 
     async def tokenize(self, sources: list[str] | list[Conversation], add_special_tokens: bool) -> list[list[int]]:
         check_limit("prompt", len(sources), limits.MAX_SAMPLES, "texts")
+        if self._images and sources and isinstance(sources[0], Conversation):
+            (prompt,), album = await self._images.gather([Prompt(source=source, sampling={}) for source in sources])
+            if album:
+                return [
+                    await self.workers.run(lambda: self._prompter.tokenize_with_images(prompt, album), HEAVY_EFFORT)
+                ]
         size = sum(len(source) if isinstance(source, str) else effort(source) for source in sources)
         check_limit("prompt", size, limits.MAX_TOKENIZE_SIZE, "characters")
         return await self.workers.run(
@@ -178,6 +190,13 @@ class Service:
         """Free the engine. It blocks for the step or update in hand, and must come before the loop is closed."""
         self.workers.close()
         self._replicas.close()
+
+    def _image_inputs(self) -> "ImageInputs | None":
+        if self.info.model.images is None:
+            return None
+        from headrace.service.image_inputs import ImageInputs  # Pillow would slow every other launch
+
+        return ImageInputs(self.args, self.info.model.images, self._prompter.tokenizer, self.workers)
 
     def _check_accepting(self) -> None:
         if (refusal := self.refusal) is not None:

@@ -126,8 +126,11 @@ class Sessions:
         """Take a sample that has ended. An aborted one leaves the history as it was."""
         session = visit.session
         if choice.ending and not isinstance(choice.ending.reason, Aborted) and not visit.is_fork:
-            turn = session.last = session.turns[choice.rid] = visit.history.extend(choice.prompt_ids, choice.output_ids)
+            pictures = choice.request.pictures if choice.request else ()
+            turn = visit.history.extend(choice.prompt_ids, choice.output_ids, pictures)
+            session.last = session.turns[choice.rid] = turn
             size = _TURN_BYTES + len(choice.rid) + len(turn.added) * turn.added.itemsize
+            size += sum(len(picture.pixels) for picture in turn.pictures)
             session.bytes += size
             self._bytes += size
         visit.samples_left -= 1

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Callable, Sized
 from functools import partial
 from itertools import takewhile
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from headrace.core.config import ServerArgs
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.messages import UnpinReq
 from headrace.service import limits
 from headrace.service.adapters import Adapters
-from headrace.service.call import Call
+from headrace.service.call import Call, Prompt
 from headrace.service.choice import Choice
 from headrace.service.dispatcher import Dispatcher
 from headrace.service.generation import Defer, Generation
@@ -21,7 +21,11 @@ from headrace.service.limits import check_limit
 from headrace.service.prompts import Prompter, ReadyPrompt, effort
 from headrace.service.sampling import Sampling, SamplingRules
 from headrace.service.sessions import Sessions
-from headrace.service.workers import INLINE_EFFORT, Workers
+from headrace.service.workers import HEAVY_EFFORT, INLINE_EFFORT, Workers
+
+if TYPE_CHECKING:
+    from headrace.service.album import Album
+    from headrace.service.image_inputs import ImageInputs
 
 _SMALL_BATCH: Final = 64  # merely weighing a larger one would take long
 _GRACE_POLLS: Final = 12
@@ -30,7 +34,13 @@ _GRACE_POLL_SECONDS: Final = 0.005
 
 class Submissions:
     def __init__(
-        self, args: ServerArgs, dispatcher: Dispatcher, prompter: Prompter, adapters: Adapters, workers: Workers
+        self,
+        args: ServerArgs,
+        dispatcher: Dispatcher,
+        prompter: Prompter,
+        adapters: Adapters,
+        workers: Workers,
+        images: "ImageInputs | None",
     ) -> None:
         replicas = dispatcher.replicas
         self.sessions = Sessions(args.max_sessions, dispatcher.loop, lambda pin: replicas.tell_all(UnpinReq(pin)))
@@ -38,6 +48,7 @@ class Submissions:
         self._prompter = prompter
         self._adapters = adapters
         self._workers = workers
+        self._images = images
         queue = args.max_queued_requests
         self._most_live = None if queue is None else queue + replicas.info.limits.max_running_requests
         self._rules = SamplingRules(args, replicas.info.model, prompter.eos_token_ids)
@@ -119,12 +130,18 @@ class Submissions:
         self, generation: Generation, call: Call, samplings: list[Sampling], history: History
     ) -> list[ReadyPrompt]:
         """If the call is aborted meanwhile, give up at once with no prompts."""
-        wanted = takewhile(lambda _: not generation.finished, zip(call.prompts, samplings, strict=True))
-        if len(call.prompts) > _SMALL_BATCH or any(sampling.stop.regexes for sampling in samplings):
-            cost = INLINE_EFFORT
-        else:
-            cost = sum(effort(prompt.source) + len(prompt.query) + history.length // 8 for prompt in call.prompts)
-        job = self._workers.run(lambda: self._prompter.prepare(wanted, history.tokens()), cost)
+
+        def start(prompts: list[Prompt], album: "Album | None") -> asyncio.Future[list[ReadyPrompt]]:
+            wanted = takewhile(lambda _: not generation.finished, zip(prompts, samplings, strict=True))
+            cost = HEAVY_EFFORT if album else _text_effort(prompts, samplings, history)
+            return self._workers.run(lambda: self._prompter.prepare(wanted, history, album), cost)
+
+        async def with_images(images: "ImageInputs") -> list[ReadyPrompt]:
+            ready = await start(*await images.gather(call.prompts))
+            self._check_pixel_memory(ready)
+            return ready
+
+        job = asyncio.create_task(with_images(self._images)) if self._images else start(call.prompts, None)
         try:
             if not job.done():
                 job.add_done_callback(lambda _: generation.wake())
@@ -132,6 +149,20 @@ class Submissions:
             return [] if generation.finished else job.result()
         finally:
             job.cancel()
+
+    def _check_pixel_memory(self, ready: list[ReadyPrompt]) -> None:
+        """A small file can come to many pixels, which stay in memory until their request ends."""
+        if new := [picture for prompt in ready for picture in prompt.pictures]:
+            sizes = {id(picture.pixels): len(picture.pixels) for picture in (*self._dispatcher.live_pictures(), *new)}
+            if sum(sizes.values()) > limits.MAX_LIVE_PIXEL_BYTES:
+                limit = limits.MAX_LIVE_PIXEL_BYTES
+                raise RequestError(f"The images of unfinished requests hold their limit of {limit} bytes.", 503)
+
+
+def _text_effort(prompts: list[Prompt], samplings: list[Sampling], history: History) -> int:
+    if len(prompts) > _SMALL_BATCH or any(sampling.stop.regexes for sampling in samplings):
+        return INLINE_EFFORT
+    return sum(effort(prompt.source) + len(prompt.query) + history.length // 8 for prompt in prompts)
 
 
 def _sampling_effort(call: Call) -> int:

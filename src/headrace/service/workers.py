@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 # Efforts are rough microseconds. Below this one, waking a thread on a busy machine costs more than the work does.
 INLINE_EFFORT: Final = 2000
-_HEAVY_EFFORT: Final = 200_000
+HEAVY_EFFORT: Final = 200_000
 
 
 class Workers:
@@ -24,7 +24,7 @@ class Workers:
 
     def run(self, task: Callable[[], T], effort: int) -> asyncio.Future[T]:
         if effort >= INLINE_EFFORT and not self._closed:
-            return self._loop.run_in_executor(self._heavy if effort >= _HEAVY_EFFORT else self._light, task)
+            return self._loop.run_in_executor(self._heavy if effort >= HEAVY_EFFORT else self._light, task)
         done: asyncio.Future[T] = self._loop.create_future()
         try:
             done.set_result(task())

@@ -9,6 +9,7 @@ from jinja2 import Template, TemplateSyntaxError
 
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.text.files import named_tokens, read_json, read_text, read_tokenizer_config
+from headrace.text.image_parts import IMAGE_MARK, as_parts
 from headrace.text.jinja import compile_template
 
 log = logging.getLogger(__name__)
@@ -24,10 +25,13 @@ class _NamedTemplate(msgspec.Struct):
 
 
 class ChatTemplate:
-    def __init__(self, sources: dict[str, str], special_tokens: dict[str, str]) -> None:
+    def __init__(self, sources: dict[str, str], special_tokens: dict[str, str], images: bool = False) -> None:
         self._templates = _compile(sources)
         self.source = "".join(sources[name] for name in self._templates)  # tells which formats the model knows
         self._special_tokens = special_tokens
+        self._images = images
+        self._always_parts = False
+        self._always_parts = images and not self._shows_strings()
 
     def render(
         self,
@@ -45,6 +49,9 @@ class ChatTemplate:
         plain = plain_messages(messages)
         if continue_final_message:
             plain[-1]["content"] += _CUT
+        for message in plain if self._images else ():
+            if self._always_parts or IMAGE_MARK in message["content"]:
+                message["content"] = as_parts(message["content"])
         request = {
             "messages": plain,
             "tools": tools or None,
@@ -55,8 +62,16 @@ class ChatTemplate:
         try:
             prompt = template.render({"documents": None, **self._special_tokens, **(template_kwargs or {}), **request})
         except Exception as error:  # a template is a program, and can fail in any way
-            raise InvalidRequestError(f"The chat template refused these messages: {error}", "messages") from None
+            cause = str(error).replace(IMAGE_MARK, "")
+            raise InvalidRequestError(f"The chat template refused these messages: {cause}", "messages") from None
         return _cut_at_marker(prompt) if continue_final_message else prompt
+
+    def _shows_strings(self) -> bool:
+        """Some processors' templates read content only as a list of parts."""
+        try:
+            return "probe_content" in self.render([{"role": "user", "content": "probe_content"}])
+        except InvalidRequestError:
+            return False
 
     def _choose(self, has_tools: bool) -> Template:
         name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
@@ -69,16 +84,16 @@ class ChatTemplate:
         return self._templates[name]
 
 
-def load_chat_template(folder: str, override: str | None) -> ChatTemplate:
+def load_chat_template(folder: str, override: str | None, images: bool = False) -> ChatTemplate:
     """A model whose own template is missing or broken still serves plain prompts."""
     config = read_tokenizer_config(Path(folder))
     if override is not None:
         try:
-            return ChatTemplate(_override_sources(Path(override)), named_tokens(config))
+            return ChatTemplate(_override_sources(Path(override)), named_tokens(config), images)
         except LaunchError as error:
             raise LaunchError(f"--chat-template: {error}") from None
     try:
-        return ChatTemplate(_checkpoint_sources(Path(folder), config), named_tokens(config))
+        return ChatTemplate(_checkpoint_sources(Path(folder), config, images), named_tokens(config), images)
     except LaunchError as error:
         log.warning("Chat is off, because the model's template is broken. %s", error)
         return ChatTemplate({}, named_tokens(config))
@@ -91,14 +106,14 @@ def _override_sources(path: Path) -> dict[str, str]:
     return sources
 
 
-def _checkpoint_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+def _checkpoint_sources(folder: Path, config: dict[str, Any], images: bool) -> dict[str, str]:
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (main := folder / "chat_template.jinja").exists():
         files["default"] = main
     if files:
         return {name: read_text(path) for name, path in files.items()}
-    # This file belongs to a processor, so a tokenizer's own template comes first.
-    if not config.get("chat_template") and (older := folder / "chat_template.json").exists():
+    # This file belongs to a processor, so for a text model the tokenizer's own template comes first.
+    if (images or not config.get("chat_template")) and (older := folder / "chat_template.json").exists():
         config = read_json(older)
     return _configured_sources(config)
 

@@ -8,11 +8,12 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.api.grpc.generate_request import scores_only, to_call
 from headrace.api.grpc.rpc import Rpc, StatusError
-from headrace.core.errors import ConstraintError, RequestError
+from headrace.core.errors import ConstraintError, InvalidRequestError, RequestError
 from headrace.core.messages import ReachedLength, Stopped
 from headrace.core.sampling import LogprobOptions, TokenLogprob
 from headrace.service.choice import Choice, Delta
 from headrace.service.generation import Generation
+from headrace.service.parsing import renamed
 
 # The gateway then blames the request and not the worker, and does not try again.
 _CONSTRAINT_TRAILERS: Final = (("smg-constraint-failed", "engine"),)
@@ -29,6 +30,8 @@ async def generate(rpc: Rpc, request: pb.GenerateRequest) -> None:
             await _send(rpc, generation, _Replies(generation, scores_only(request)))
     except ConstraintError as error:
         raise StatusError(StatusCode.FAILED_PRECONDITION, error.message, _CONSTRAINT_TRAILERS) from None
+    except InvalidRequestError as error:
+        raise renamed(error, {"image_data": "mm_inputs"}) from None
 
 
 async def _send(rpc: Rpc, generation: Generation, replies: "_Replies") -> None:

@@ -6,18 +6,14 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from headrace.api.grpc.images import images_of
 from headrace.core.errors import InvalidRequestError
 from headrace.service import limits
 from headrace.service.call import AdapterChoice, Call, LogprobRequest, Placement, Prompt
 from headrace.service.limits import check_limit
 
 _CUSTOM_PARAMS_BYTES: Final = 1 << 16
-_UNSUPPORTED: Final = (
-    "mm_inputs",
-    "input_embeds",
-    "return_hidden_states",
-    "custom_logit_processor",
-)
+_UNSUPPORTED: Final = ("input_embeds", "return_hidden_states", "custom_logit_processor")
 _PLAIN_SAMPLING: Final = (
     "temperature",
     "min_p",
@@ -55,6 +51,7 @@ def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
         sampling=_sampling(params),
         logprobs=logprobs,
         require_reasoning=request.require_reasoning,
+        images=images_of(request.mm_inputs),
     )
     return Call(
         prompts=[prompt],

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Final, Literal
 
 from msgspec import Meta, Struct, field
 
-from headrace.api.http.turns import Message, Turns, function_tool, refuse_part
+from headrace.api.http.turns import Message, Part, Turns, function_tool, image_part, refuse_part, runs
 from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
 from headrace.service.call import Call, Conversation, Placement, Prompt, ToolUse
@@ -148,6 +148,8 @@ def _add_block(turns: Turns, role: str, block: dict[str, Any], where: str) -> No
     match role, block:
         case _, {"type": "text", "text": str(text)}:
             turns.say(role, text)
+        case "user", {"type": "image"}:
+            turns.say(role, _image(block, where))
         case "assistant", {"type": "thinking", "thinking": str(text)}:
             turns.think(text)
         case "assistant", {"type": "redacted_thinking"}:
@@ -155,22 +157,37 @@ def _add_block(turns: Turns, role: str, block: dict[str, Any], where: str) -> No
         case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
             turns.call(call_id, name, arguments)
         case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
-            text = _text(block.get("content") or "", f"{where}.content")
-            turns.result(call_id, f"Error: {text}" if block.get("is_error") else text)
+            parts = _parts(block.get("content") or "", f"{where}.content")
+            turns.result(call_id, *(runs(["Error: ", *parts], "") if block.get("is_error") else parts))
         case _:
-            raise refuse_part(where, block, "text, thinking, tool_use and tool_result blocks, each in its own role")
+            raise refuse_part(
+                where, block, "text, image, thinking, tool_use and tool_result blocks, each in its own role"
+            )
+
+
+def _image(block: dict[str, Any], where: str) -> Part:
+    match block.get("source"):
+        case {"type": "base64", "data": str(source)} | {"type": "url", "url": str(source)}:
+            return image_part(source)
+    raise refuse_part(where, block, "images whose source is base64 or a URL")
 
 
 def _text(content: object, where: str) -> str:
+    return "".join(map(str, _parts(content, where, images=False)))
+
+
+def _parts(content: object, where: str, images: bool = True) -> list[Part]:
     if isinstance(content, str):
-        return content
-    texts = []
+        return [content]
+    parts: list[Part] = []
     for index, block in enumerate(content if isinstance(content, list) else [content]):
         match block:
             case {"type": "text", "text": str(text)}:
-                texts.append(text)
+                parts.append(text)
             case {"type": "tool_reference", "tool_name": str(name)}:  # the prompt already lists every tool
-                texts.append(f"The tool {name} is available.")
+                parts.append(f"The tool {name} is available.")
+            case {"type": "image"} if images:
+                parts.append(_image(block, f"{where}[{index}]"))
             case _:
-                raise refuse_part(f"{where}[{index}]", block, "text")
-    return "\n".join(texts)
+                raise refuse_part(f"{where}[{index}]", block, "text and images" if images else "text")
+    return runs(parts, "\n")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from headrace.api.http.openai.request import OpenAIRequest
 from headrace.api.http.openai.responses_tools import Tool, flat_name, functions
 from headrace.api.http.openai.tool_choice import ToolChoice, tool_use
-from headrace.api.http.turns import Message, Turns, refuse_part
+from headrace.api.http.turns import Message, Part, Turns, image_part, refuse_part, runs
 from headrace.core.errors import InvalidRequestError
 from headrace.service.call import Call, Conversation, LogprobRequest
 
@@ -103,7 +103,9 @@ def as_messages(items: list[Item]) -> list[Message]:
     for index, item in enumerate(items):
         where = f"input[{index}]"
         match item.get("type") or "message", item:
-            case "message", {"role": "user" | "assistant" | "system" | "developer" as role, "content": content}:
+            case "message", {"role": "user", "content": content}:
+                turns.say("user", *_parts(content, f"{where}.content"))
+            case "message", {"role": "assistant" | "system" | "developer" as role, "content": content}:
                 turns.say("system" if role == "developer" else role, _text(content, f"{where}.content"))
             case "reasoning", _:
                 if text := _text(item.get("content") or item.get("summary") or "", f"{where}.content"):
@@ -111,25 +113,31 @@ def as_messages(items: list[Item]) -> list[Message]:
             case "function_call", {"call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
                 turns.call(call_id, flat_name(item.get("namespace"), name), arguments)
             case "function_call_output", {"call_id": str(call_id), "output": output}:
-                turns.result(call_id, _text(output, f"{where}.output"))
+                turns.result(call_id, *_parts(output, f"{where}.output"))
             case _:
                 raise refuse_part(where, item, "message, reasoning, function_call and function_call_output items")
     return turns.messages()
 
 
 def _text(content: object, where: str) -> str:
+    return "".join(map(str, _parts(content, where, images=False)))
+
+
+def _parts(content: object, where: str, images: bool = True) -> list[Part]:
     if isinstance(content, str):
-        return content
-    texts = []
+        return [content]
+    parts: list[Part] = []
     for index, part in enumerate(content if isinstance(content, list) else [content]):
         match part:
             case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
-                texts.append(text)
+                parts.append(text)
             case {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
+                parts.append(text)
+            case {"type": "input_image", "image_url": str(url)} if images:
+                parts.append(image_part(url))
             case _:
-                raise refuse_part(f"{where}[{index}]", part, "text")
-    return "".join(texts)
+                raise refuse_part(f"{where}[{index}]", part, "text, and images by `image_url`" if images else "text")
+    return runs(parts, "") or [""]
 
 
 def _instructed(messages: list[Message], instructions: str | None) -> list[Message]:

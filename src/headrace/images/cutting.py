@@ -1,0 +1,102 @@
+"""Resizes and cuts an image. The sizes, the order of resizes and their rounding are those of transformers."""
+
+import math
+from hashlib import sha256
+from typing import Final
+
+from msgspec import Struct
+from PIL import Image
+
+from headrace.core.images import FIRST_PSEUDO_TOKEN, Fitting, ImageError, ImageInfo, Picture, Tiling
+
+Size = tuple[int, int]  # width and height
+
+_LONGEST_TILED_EDGE: Final = 4096
+_MOST_ELONGATION: Final = 200
+_FENCE: Final = "<fake_token_around_image>"
+
+
+class Cut(Struct, frozen=True):
+    """What becomes of an image of some size."""
+
+    resizes: tuple[Size, ...]  # one after the other
+    picture: Size  # of each tile, and of the whole image that comes last
+    rows: int = 0  # of tiles
+    columns: int = 0
+
+    @property
+    def count(self) -> int:
+        return self.rows * self.columns + 1
+
+    def tokens(self, info: ImageInfo) -> int:
+        """Of each picture."""
+        return math.prod(self.picture) // info.cell**2
+
+    def labelled(self, marker: str) -> str:
+        """How a tiled image reads in a prompt, with one `marker` for each picture."""
+        tiles = "\n".join(
+            "".join(f"{_FENCE}<row_{row + 1}_col_{column + 1}>{marker}" for column in range(self.columns))
+            for row in range(self.rows)
+        )
+        whole = f"{_FENCE}<global-img>{marker}{_FENCE}"
+        return f"{tiles}\n\n{whole}" if tiles else whole
+
+
+def plan_cut(size: Size, info: ImageInfo) -> Cut:
+    if isinstance(info.layout, Fitting):
+        return Cut((), _fitted(size, info.layout, info.cell))
+    return _tiled(size, info.layout)
+
+
+def cut_up(image: Image.Image, cut: Cut, info: ImageInfo, salt: str) -> list[Picture]:
+    """Each picture starts at 0. Equal pixels under another `salt` share nothing in the engine."""
+    for size in cut.resizes:
+        image = image.resize(size, info.resample)
+    width, height = cut.picture
+    corners = [(column * width, row * height) for row in range(cut.rows) for column in range(cut.columns)]
+    parts = [image.crop((left, top, left + width, top + height)) for left, top in corners]
+    pictures = []
+    for part in (*parts, image.resize(cut.picture, info.resample)):
+        pixels, digest = part.tobytes(), sha256(repr((salt, cut.picture)).encode())
+        digest.update(pixels)
+        token = FIRST_PSEUDO_TOKEN + int.from_bytes(digest.digest()) % FIRST_PSEUDO_TOKEN
+        pictures.append(Picture(token, 0, cut.tokens(info), height, width, pixels))
+    return pictures
+
+
+def _fitted(size: Size, layout: Fitting, cell: int) -> Size:
+    if max(size) / min(size) > _MOST_ELONGATION:
+        raise ImageError(f"has {size[0]} x {size[1]} pixels, but the limit of its aspect ratio is {_MOST_ELONGATION}")
+    sides = [round(side / cell) * cell for side in size]
+    if math.prod(sides) > layout.max_pixels:
+        shrink = math.sqrt(math.prod(size) / layout.max_pixels)
+        sides = [max(1, math.floor(side / shrink / cell)) * cell for side in size]
+    elif math.prod(sides) < layout.min_pixels:
+        grow = math.sqrt(layout.min_pixels / math.prod(size))
+        sides = [math.ceil(side * grow / cell) * cell for side in size]
+    return sides[0], sides[1]
+
+
+def _tiled(size: Size, layout: Tiling) -> Cut:
+    tile, resizes = layout.tile, []
+    if layout.longest_edge:
+        size = _scaled(size, layout.longest_edge, 2)
+        if max(size) > _LONGEST_TILED_EDGE:
+            size = _scaled(size, _LONGEST_TILED_EDGE, 1)
+        resizes.append(size)
+    if not layout.split:
+        return Cut(tuple(resizes), (tile, tile))
+    size = _scaled(size, _round_up(max(size), tile), tile, least=tile)
+    grid = (size[1] // tile, size[0] // tile) if max(size) > tile else (0, 0)
+    return Cut((*resizes, size), (tile, tile), *grid)
+
+
+def _scaled(size: Size, longest: int, multiple: int, least: int = 1) -> Size:
+    """The shorter side is rounded down to a pixel, and then up to a `multiple`."""
+    aspect = size[0] / size[1]
+    shorter = max(_round_up(int(longest / aspect if aspect >= 1 else longest * aspect), multiple), least)
+    return (longest, shorter) if aspect >= 1 else (shorter, longest)
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -1,0 +1,74 @@
+"""Opens images of every kind, and remembers the pictures of recent files: a chat sends them again with each turn."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from hashlib import sha256
+from math import prod
+from typing import Final
+
+from msgspec import Struct
+from PIL import Image
+
+from headrace.core.images import ImageInfo, Patches, Picture
+from headrace.images import patches
+from headrace.images.cutting import Cut, cut_up, plan_cut
+from headrace.images.files import ImageFile, check_bytes, from_base64
+
+_REMEMBERED_BYTES: Final = 128 << 20
+
+
+class OpenImage(Struct, frozen=True):
+    """Not yet decoded."""
+
+    cut: Cut
+    pixels: int  # before or after resizing, whichever has more
+    decode: Callable[[], Image.Image]
+    digest: bytes | None = None  # of its file
+
+
+class ImageReader:
+    """Safe on any thread. Its methods raise `ImageError`."""
+
+    def __init__(self, info: ImageInfo, max_bytes: int, max_pixels: int) -> None:
+        self._info = info
+        self._max_bytes = max_bytes
+        self._max_pixels = max_pixels
+        self._lock = threading.Lock()
+        self._recent: OrderedDict[tuple[bytes, str], list[Picture]] = OrderedDict()
+        self._recent_bytes = 0
+
+    def open(self, source: object) -> OpenImage:
+        if isinstance(source, Patches):
+            size = patches.size_of(source, self._info)
+            return OpenImage(Cut((), size), prod(size), partial(patches.restore, source, self._info))
+        if isinstance(source, str):
+            source = from_base64(source, self._max_bytes)
+        digest = None
+        if isinstance(source, bytes):
+            check_bytes(len(source), self._max_bytes)
+            digest = sha256(source).digest()
+        file = ImageFile(source, self._max_pixels)
+        cut = plan_cut(file.size, self._info)
+        return OpenImage(cut, max(prod(file.size), prod(cut.picture) * cut.count), file.decode, digest)
+
+    def pictures(self, image: OpenImage, salt: str) -> list[Picture]:
+        if image.digest is None:
+            return cut_up(image.decode(), image.cut, self._info, salt)
+        key = (image.digest, salt)
+        with self._lock:
+            if key in self._recent:
+                self._recent.move_to_end(key)
+                return self._recent[key]
+        pictures = cut_up(image.decode(), image.cut, self._info, salt)
+        with self._lock:
+            if self._recent.setdefault(key, pictures) is pictures:
+                self._recent_bytes += _size(key, pictures)
+            while self._recent_bytes > _REMEMBERED_BYTES:
+                self._recent_bytes -= _size(*self._recent.popitem(last=False))
+        return pictures
+
+
+def _size(key: tuple[bytes, str], pictures: list[Picture]) -> int:
+    return len(key[1]) + sum(len(picture.pixels) for picture in pictures)

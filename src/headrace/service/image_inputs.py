@@ -1,0 +1,103 @@
+"""Finds, counts, downloads and opens a call's images, off the event loop."""
+
+import asyncio
+from collections.abc import Hashable, Iterator
+from typing import Annotated, Final
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from headrace.core.config import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.images import ImageInfo
+from headrace.images.fetch import Fetcher, is_url
+from headrace.images.reader import ImageReader, OpenImage
+from headrace.service import limits
+from headrace.service.album import Album, blaming, identity, image_field
+from headrace.service.call import Conversation, Prompt
+from headrace.service.limits import check_limit
+from headrace.service.workers import INLINE_EFFORT, Workers
+from headrace.text.image_parts import take_images
+from headrace.text.tokenizer import Tokenizer
+
+Use = tuple[Prompt, int]  # an image's prompt, and its index there
+
+_DOWNLOADS_AT_ONCE: Final = 8
+
+
+class _Counts(Struct):
+    image: Annotated[int, Meta(ge=0)] = 16
+
+
+class ImageInputs:
+    def __init__(self, args: ServerArgs, info: ImageInfo, tokenizer: Tokenizer, workers: Workers) -> None:
+        try:
+            self._most = msgspec.convert(args.limit_mm_data_per_request, _Counts).image
+        except msgspec.ValidationError as error:
+            raise LaunchError(f"--limit-mm-data-per-request: {error}") from None
+        self._fetcher = Fetcher(args.allowed_media_domains, args.max_image_bytes)
+        self._reader = ImageReader(info, args.max_image_bytes, args.max_image_pixels)
+        self._info = info
+        self._tokenizer = tokenizer
+        self._workers = workers
+
+    async def gather(self, given: list[Prompt]) -> tuple[list[Prompt], Album | None]:
+        """The prompts, with each conversation's images moved out of its messages. No album if there are none."""
+        prompts, uses, urls = await self._workers.run(lambda: self._find(given), INLINE_EFFORT)
+        if not uses:
+            return prompts, None
+        files = await self._download(urls)
+        images = await self._workers.run(lambda: self._open(prompts, uses, files), INLINE_EFFORT)
+        return prompts, Album(images, self._reader, self._info, self._tokenizer)
+
+    def _find(self, given: list[Prompt]) -> tuple[list[Prompt], dict[Hashable, Use], dict[str, Use]]:
+        prompts, uses, urls = list(map(_with_images_apart, given)), {}, {}
+        for prompt in prompts:
+            check_limit(image_field(prompt), len(prompt.images), self._most, "images")
+            for index, source in enumerate(prompt.images):
+                uses[identity(source)] = (prompt, index)
+                if isinstance(source, str) and is_url(source) and source not in urls:
+                    urls[source] = (prompt, index)
+                    with blaming(prompt, index):
+                        self._fetcher.check(source)
+            check_limit(image_field(prompt), len(uses), limits.MAX_CALL_IMAGES, "images over all prompts")
+        return prompts, uses, urls
+
+    async def _download(self, urls: dict[str, Use]) -> dict[Hashable, bytes]:
+        files: dict[Hashable, bytes] = {}
+
+        async def take_turns(queue: Iterator[tuple[str, Use]]) -> None:
+            for url, (prompt, index) in queue:
+                with blaming(prompt, index):
+                    files[url] = await self._fetcher.fetch(url)
+                size = sum(map(len, files.values()))
+                check_limit(image_field(prompt), size, limits.MAX_CALL_DOWNLOAD_BYTES, "downloaded bytes")
+
+        queue = iter(urls.items())
+        tasks = [asyncio.create_task(take_turns(queue)) for _ in range(min(len(urls), _DOWNLOADS_AT_ONCE))]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        return files
+
+    def _open(
+        self, prompts: list[Prompt], uses: dict[Hashable, Use], files: dict[Hashable, bytes]
+    ) -> dict[Hashable, OpenImage]:
+        images = {}
+        for key, (prompt, index) in uses.items():
+            with blaming(prompt, index):
+                images[key] = self._reader.open(files.get(key, prompt.images[index]))
+        decoded = {(identity(source), prompt.cache_salt) for prompt in prompts for source in prompt.images}
+        pixels = sum(images[key].pixels for key, _ in decoded)
+        check_limit(image_field(prompts[0]), pixels, limits.MAX_CALL_PIXELS, "pixels over all images")
+        return images
+
+
+def _with_images_apart(prompt: Prompt) -> Prompt:
+    if not isinstance(prompt.source, Conversation):
+        return prompt
+    messages, urls = take_images(prompt.source.messages)
+    return replace(prompt, source=replace(prompt.source, messages=messages), images=tuple(urls)) if urls else prompt

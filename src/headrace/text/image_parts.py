@@ -1,0 +1,55 @@
+"""Carries a conversation's images through the code that edits its text, and through its template."""
+
+from itertools import accumulate
+from typing import Any, Final
+
+from headrace.core.errors import InvalidRequestError
+
+Message = dict[str, Any]
+
+# Stands for an image in a message's text. No request can hold half a surrogate pair, so no text can pass for it.
+IMAGE_MARK: Final = "\ud800"
+
+
+def take_images(messages: list[Message]) -> tuple[list[Message], list[str]]:
+    """The messages with a mark in place of each image part, and those parts' URLs."""
+    urls: list[str] = []
+
+    def marked(part: object, where: str) -> object:
+        match part:
+            case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+                urls.append(url)
+                return {"type": "text", "text": IMAGE_MARK}
+            case {"type": "image_url"}:
+                raise InvalidRequestError(f"{where}.image_url.url must be a string.", "messages")
+            case {"type": kind} if kind != "text":
+                problem = f"{where} has type {str(kind)[:80]!r}, but this model takes only text and image_url parts."
+                raise InvalidRequestError(problem, "messages")
+        return part
+
+    def without_images(index: int, message: Message) -> Message:
+        if not isinstance(parts := message.get("content"), list):
+            return message
+        return message | {
+            "content": [marked(each, f"messages[{index}].content[{at}]") for at, each in enumerate(parts)]
+        }
+
+    return [without_images(index, message) for index, message in enumerate(messages)], urls
+
+
+def as_parts(content: str) -> list[dict[str, str]]:
+    """The form in which templates read images. Each mark stays, behind its image, for `find_images`."""
+    first, *later = content.split(IMAGE_MARK)
+    parts = [{"type": "text", "text": first}] if first or not later else []
+    for text in later:
+        parts += [{"type": "image"}, {"type": "text", "text": IMAGE_MARK + text}]
+    return parts
+
+
+def find_images(prompt: str, marker: str, count: int) -> tuple[str, list[int]]:
+    """The prompt without its marks, and which of its `marker`s the template wrote. A user's text may spell others."""
+    pieces = prompt.split(IMAGE_MARK)
+    markers = [piece.count(marker) for piece in pieces[:-1]]
+    if len(markers) != count or not all(markers):
+        raise InvalidRequestError("The chat template does not show every image of `messages`.", "messages")
+    return "".join(pieces), [total - 1 for total in accumulate(markers)]
