@@ -22,6 +22,7 @@ from headrace.models.weights import Weights
 from headrace.runner.device import resolve_device
 from headrace.runner.embedding import EmbeddingRunner
 from headrace.runner.host import available_memory, usable_threads
+from headrace.runner.images import Images
 from headrace.runner.limits import (
     Memory,
     format_bytes,
@@ -81,7 +82,7 @@ def load_model(
     precision = precision_of(args)
     weights, expected = Weights(share.ops(backend.ops), tensors, precision), tensors.nbytes(precision)
     with _if_out_of_memory("the vision tower's weights do not fit"):
-        sight = images and Sight(args, architecture, images, weights, backend)
+        sight = Sight(args, architecture, images, weights, backend) if images else None
     if sight:
         expected, beside = (
             max(expected - weights.nbytes, 0),
@@ -134,9 +135,7 @@ def _load_on_host(
     with _if_out_of_memory(_HOST_ADVICE):
         forward = architecture.build(weights)
     if embedding is None:
-        return limits, lambda: ModelRunner(
-            backend.compile(forward, kv, limits), limits, 1, sight and sight.compile(limits)
-        )
+        return limits, lambda: ModelRunner(backend.compile(forward, kv, limits), limits, 1, _images(sight, limits))
     assert isinstance(backend, EmbeddingBackend)
     return limits, lambda: EmbeddingRunner(backend.compile_embedder(forward, kv, limits), limits)
 
@@ -166,9 +165,11 @@ def _load_on_gpu(
     limits = resolve_limits(args, context, memory, defaults, kv.window)
     limits = share.agree(with_adapters(args, limits, by_default=False))
     in_flight = 1 if args.disable_overlap_schedule else 2
-    return limits, lambda: ModelRunner(
-        gpu.compile(forward, kv, limits), limits, in_flight, sight and sight.compile(limits)
-    )
+    return limits, lambda: ModelRunner(gpu.compile(forward, kv, limits), limits, in_flight, _images(sight, limits))
+
+
+def _images(sight: Sight | None, limits: Limits) -> Images | None:
+    return sight.compile(limits) if sight else None
 
 
 def _refuse_cpu_flags(args: ServerArgs) -> None:
