@@ -4,8 +4,15 @@ import pytest
 
 from headrace.core.errors import LaunchError
 from headrace.models.config import read_config
+from tests.support.checkpoints import FAMILIES
 
 QWEN2 = {"architectures": ["Qwen2ForCausalLM"]}
+LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1] * 11,
+    "long_factor": [2] * 11,
+    "original_max_position_embeddings": 9,
+}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 
 
@@ -21,10 +28,13 @@ def read(folder, config, **overrides):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": None, "model_type": "mamba"}, "mamba"),
         ({"architectures": None, "model_type": None}, "neither architectures nor model_type"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method 'bitsandbytes'"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope type 'longrope'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor"),
+        ({"rope_scaling": LONGROPE | {"long_factor": [1.0]}}, "long_factor has 1 values"),
+        ({"rope_scaling": LONGROPE | {"long_mscale": 1.2}}, "long_mscale"),
+        ({"rope_scaling": {"type": "mrope", "mrope_section": [3, 4, 4]}}, "mrope_section"),
         ({"rope_parameters": {"full_attention": YARN}}, "rope parameters by layer type"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"rope_scaling": {"rope_type": "linear", "factor": 0}}, "factor"),
@@ -35,7 +45,22 @@ def read(folder, config, **overrides):
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"is_causal": False}, "is_causal"),
         ({"sliding_window": 64}, "sliding_window"),
-        (QWEN2 | {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}, "sliding_window"),
+        (FAMILIES["mistral"] | {"sliding_window": 0}, "sliding_window"),
+        (FAMILIES["mistral"] | {"layer_types": ["sliding_attention"]}, "layer_types has 1 entries"),
+        (FAMILIES["mistral"] | {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
+        (FAMILIES["mixtral"] | {"num_experts_per_tok": 6}, "num_experts_per_tok"),
+        (FAMILIES["qwen3_moe"] | {"num_experts_per_tok": 8}, "num_experts_per_tok"),
+        (FAMILIES["gemma2"] | {"hidden_activation": "gelu"}, "hidden_activation"),
+        (FAMILIES["gemma2"] | {"attention_bias": True}, "attention_bias"),
+        (FAMILIES["gemma3"] | {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        (FAMILIES["gemma3"] | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (FAMILIES["phi3"] | {"partial_rotary_factor": 0.01}, "partial_rotary_factor"),
+        (FAMILIES["gpt_oss"] | {"swiglu_limit": 5}, "swiglu_limit"),
+        (FAMILIES["deepseek_v3"] | {"scoring_func": "softmax"}, "scoring_func"),
+        (FAMILIES["deepseek_v3"] | {"topk_method": "greedy"}, "topk_method"),
+        (FAMILIES["deepseek_v3"] | {"n_group": 5}, "n_group"),
+        (FAMILIES["deepseek_v3"] | {"num_experts_per_tok": 7}, "num_experts_per_tok"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
         (QWEN2 | {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
@@ -56,6 +81,8 @@ def test_a_refusal_names_its_cause_in_one_line(tmp_path, config, change, named):
         {"architectures": None},
         {"quantization_config": None, "rope_scaling": None, "partial_rotary_factor": 1.0, "rope_interleaved": False},
         {"sliding_window": 256},
+        FAMILIES["mistral"] | {"sliding_window": None},
+        FAMILIES["mistral"] | {"sliding_window": 256},
         {"auto_map": {"AutoModelForCausalLM": "never_run.Model"}},
         QWEN2 | {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2},
     ],

@@ -74,7 +74,7 @@ class Adapted:
     """A runner whose every segment uses one slot."""
 
     def __init__(self, runner, slot):
-        self._runner, self._slot = runner, slot
+        self._runner, self._slot, self.info = runner, slot, runner.info
 
     def launch(self, plan):
         segments = [structs.replace(segment, adapter=self._slot) for segment in plan.segments]

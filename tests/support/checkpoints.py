@@ -8,6 +8,8 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from tests.support.layouts import published_shapes
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 TINY_LLAMA = {
@@ -32,8 +34,48 @@ TINY_LLAMA = {
 }
 
 
+# What to lay over TINY_LLAMA for each family, in the spelling of its published checkpoints. Windows are of 21 tokens.
+FAMILIES = {
+    "mistral": {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 21},
+    "mixtral": {
+        "architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "sliding_window": None,
+        "num_local_experts": 5, "num_experts_per_tok": 2,
+    },
+    "qwen3_moe": {
+        "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_experts": 7, "num_experts_per_tok": 3,
+        "moe_intermediate_size": 19, "norm_topk_prob": True,
+    },
+    "gemma2": {
+        "architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2", "num_hidden_layers": 3, "sliding_window": 21,
+        "query_pre_attn_scalar": 13, "attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0,
+        "hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True,
+    },
+    "gemma3": {
+        "architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text", "num_hidden_layers": 3,
+        "sliding_window": 21, "sliding_window_pattern": 2, "query_pre_attn_scalar": 13, "rope_local_base_freq": 70.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0}, "tie_word_embeddings": True,
+    },
+    "phi3": {"architectures": ["Phi3ForCausalLM"], "model_type": "phi3", "sliding_window": 21},
+    "gpt_oss": {
+        "architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "sliding_window": 21, "attention_bias": True,
+        "num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 7.0,
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "truncate": False, "original_max_position_embeddings": 64},
+    },
+    "deepseek_v3": {
+        "architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "num_attention_heads": 3,
+        "num_key_value_heads": 3, "q_lora_rank": 17, "kv_lora_rank": 26, "qk_nope_head_dim": 9, "qk_rope_head_dim": 6,
+        "head_dim": 6, "v_head_dim": 11, "first_k_dense_replace": 1, "moe_intermediate_size": 19, "n_shared_experts": 2,
+        "n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "routed_scaling_factor": 1.5,
+        "scoring_func": "sigmoid", "topk_method": "noaux_tc",
+        "rope_scaling": {
+            "type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 64,
+        },
+    },
+}  # fmt: skip
+
+
 def write_tiny_llama(folder, **config_overrides) -> Path:
-    """A random Llama with SmolLM2's tokenizer and chat template. `seed` picks other weights."""
+    """A random Llama with SmolLM2's tokenizer and chat template, or one of the `FAMILIES`. `seed` picks others."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     seed = config_overrides.pop("seed", 0)
@@ -60,48 +102,20 @@ def write_checkpoint(folder, config, weights, shards=1) -> Path:
 
 
 def random_weights(config, seed=0):
-    """Weights for a Llama, Qwen2 or Qwen3 config, large enough that attention is sharp and context matters."""
+    """Weights as the family publishes them, large enough that attention is sharp and context matters."""
     rng = np.random.default_rng(seed)
     dtype_name = config.get("dtype") or config["torch_dtype"]
     dtype = ml_dtypes.bfloat16 if dtype_name == "bfloat16" else np.dtype(dtype_name)
     weights = {}
-    for name, shape in _shapes(config).items():
+    for name, shape in published_shapes(config).items():
         values = rng.standard_normal(shape, dtype=np.float32)
         if "norm" in name:
-            values = 1 + values / 4
-        elif name.endswith("bias"):
-            values /= 2
+            values = values / 4 + ("gemma" not in config["model_type"])
+        elif name.endswith(("bias", "sinks")):
+            values /= 10 if "e_score" in name else 2
+        elif "embed" in name and "gemma" in config["model_type"]:
+            values /= shape[1] ** 0.5
         else:
             values *= (2 if "embed" in name or "lm_head" in name else 1.5) / shape[1] ** 0.5
         weights[name] = values.astype(dtype)
     return weights
-
-
-def _shapes(config):
-    hidden, inner, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
-    head = config.get("head_dim") or hidden // config["num_attention_heads"]
-    query, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
-    qkv_bias = attention_bias or family == "qwen2"
-    projections = {
-        "self_attn.q_proj": (query, hidden, qkv_bias),
-        "self_attn.k_proj": (kv, hidden, qkv_bias),
-        "self_attn.v_proj": (kv, hidden, qkv_bias),
-        "self_attn.o_proj": (hidden, query, attention_bias),
-        "mlp.gate_proj": (inner, hidden, mlp_bias),
-        "mlp.up_proj": (inner, hidden, mlp_bias),
-        "mlp.down_proj": (hidden, inner, mlp_bias),
-    }
-    layer = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-    for name, (outputs, inputs, bias) in projections.items():
-        layer[f"{name}.weight"] = (outputs, inputs)
-        if bias:
-            layer[f"{name}.bias"] = (outputs,)
-    if family == "qwen3":
-        layer |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
-    shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
-    for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    if not config.get("tie_word_embeddings"):
-        shapes["lm_head.weight"] = (config["vocab_size"], hidden)
-    return shapes

@@ -18,7 +18,11 @@ PROMPTS = [
 
 
 def load_oracle(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    oracle, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return oracle
 
 
 def compare(oracle, runner, prompt, new_tokens, lease=0):

@@ -27,9 +27,18 @@ def run(runner, *segments):
     return runner.launch(StepPlan(list(segments), "default")).result()
 
 
+def page_tables(limits, tokens, chunk):
+    """Window layers go round as few pages as they can, so the pages before a window hold later tokens."""
+    scattered = [page * 37 % pages_for(POOL_TOKENS) for page in range(pages_for(tokens))]
+    if not limits.window:
+        return (scattered,)
+    ring = pages_for(limits.window + chunk) + 1
+    return scattered, [page % ring for page in range(len(scattered))]
+
+
 def generate(runner, prompt, new_tokens, chunk=29, lease=0):
     """The scores of `prompt[1:]` and of a greedy continuation, with the prompt chunked over scattered pages."""
-    pages = ([page * 37 % pages_for(POOL_TOKENS) for page in range(pages_for(len(prompt) + new_tokens))],)
+    pages = page_tables(runner.info.limits, len(prompt) + new_tokens, chunk)
     options, scored = LogprobOptions(top=2), []
     for start in range(0, len(prompt), chunk):
         sampler = Sampler() if start + chunk >= len(prompt) else None

@@ -132,8 +132,8 @@ class Encoder(Protocol):
     """Passes that begin with `given_rows`. They share a KV pool and a workspace, touched only as they are used."""
 
     def run(self, stage: int, batch: Batch) -> NDArray[np.float32]:
-        """A fresh row for each token, whose bits no other segment affects. The batch has no readouts, its segments
-        start at 0, and any entry of its page tables may have changed."""
+        """A fresh row for each token, whose bits no other segment affects. The batch has no readouts, and any
+        entry of its page tables may have changed. A segment sees what earlier runs stored before its start."""
 
 
 @runtime_checkable

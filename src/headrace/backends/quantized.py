@@ -4,6 +4,7 @@ from typing import Final, Literal
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from headrace.backends.dtypes import HostArray
@@ -61,16 +62,34 @@ class Quantized(Struct, frozen=True):
     codes: NDArray[np.uint8]  # [outputs, inputs], one to a byte
     scales: HostArray  # [outputs, inputs / block], in float16 but for FP8
     offsets: NDArray[np.float16] | None = None
+    order: tuple[int, ...] = ()  # the input that each column is for, if not its own; a backend is given none
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.codes.shape
+
+    def rows(self, rows: slice) -> "Quantized":
+        offsets = None if self.offsets is None else self.offsets[rows]
+        return Quantized(self.scheme, self.codes[rows], self.scales[rows], offsets, self.order)
+
+    def columns(self, span: range) -> "Quantized | None":
+        """None where that would cut a block, or mix up an order."""
+        if self.order or span.start % INPUT_MULTIPLE or span.stop % INPUT_MULTIPLE:
+            return None
+        scheme, scales = self.scheme, self.scales
+        if span.start % scheme.block or span.stop % scheme.block:
+            scheme, scales = FP8_32, scales.repeat(FP8.block // FP8_32.block, axis=1)
+        blocks = slice(span.start // scheme.block, span.stop // scheme.block)
+        offsets = None if self.offsets is None else self.offsets[:, blocks]
+        return Quantized(scheme, self.codes[:, span.start : span.stop], scales[:, blocks], offsets)
 
 
 def dense(values: HostArray | Quantized) -> HostArray:
     """Float32 if `values` is quantised, and otherwise `values` itself."""
     if not isinstance(values, Quantized):
         return values
+    if values.order:
+        return dense(replace(values, order=())).take(np.argsort(values.order), axis=1)
     blocks, scales = values.codes.reshape(*values.scales.shape, -1), values.scales[..., None]
     if values.scheme.code != "integer":
         return np.reshape(CODE_VALUES[values.scheme.code][blocks] * scales, values.shape)

@@ -12,26 +12,31 @@ from headrace.backends.ops import HostArray, LowRank
 from headrace.lora.config import AdapterError
 from headrace.lora.files import open_adapter
 from headrace.models.held import Held, HeldMatrix
+from headrace.models.pieces import Fused
 
 _WRAPPER: Final = "base_model.model."  # what peft puts before a module's name
 # What a model's own `state_dict()` adds to a name: torch.compile's wrapper, and the adapter's name.
 _INFIX: Final = re.compile(r"_orig_mod\.|(?<=\.lora_[AB]\.)[^.]+\.(?=weight$)")
-_ROOTS: Final = ("model.", "bert.")  # before the modules of a model with a head; its adapter fits one without, too
+# Before the modules of a model with a head. Its adapter fits one without, too, and one that is nested otherwise.
+_ROOTS: Final = ("model.language_model.", "model.text_model.", "language_model.model.", "model.", "bert.")
 _VOCABULARY: Final = ("embed_tokens", "lm_head", "word_embeddings", "position_embeddings", "token_type_embeddings")
 _CLASSIFIER: Final = ("pooler.dense", "classifier")
+_UNADAPTABLE: Final = re.compile(r"\.(experts|gate|router|kv_b_proj|vision_tower|vision_model|visual)\.")
 _LARGEST: Final = float(np.finfo(np.float32).max)
 
 
 def linear_modules(held: Mapping[str, Held]) -> dict[str, HeldMatrix]:
     """Those that an adapter may change, by their names below the root."""
     modules = {_bare(name).removesuffix(".weight"): each for name, each in held.items() if isinstance(each, HeldMatrix)}
-    return {name: each for name, each in modules.items() if not name.endswith(_VOCABULARY + _CLASSIFIER)}
+    return {
+        name: each for name, each in modules.items() if each.adaptable and not name.endswith(_VOCABULARY + _CLASSIFIER)
+    }
 
 
 class Adapter:
     """Names, ranks and shapes are checked at once, and values as they are read."""
 
-    def __init__(self, path: str, held: Mapping[str, Held], max_rank: int) -> None:
+    def __init__(self, path: str, held: Mapping[str, Held], fused: Fused, max_rank: int) -> None:
         self._path = path
         self._config, self._tensors = open_adapter(path)
         shapes = self._tensors.shapes()
@@ -41,9 +46,10 @@ class Adapter:
             saved = {name: shape for name, shape in saved.items() if "pooler.dense." not in name}
         self._root = next((root for root in _ROOTS for name in saved if name.startswith(_WRAPPER + root)), "")
         self._shapes: dict[str, tuple[int, int]] = {}
-        for module, matrix in linear_modules(held).items():
+        self._homes = {module: _home(module, fused) for module in linear_modules(held)}
+        for module, (outputs, inputs) in self._base_shapes(held).items():
             if self._config.targets(self._root + module):
-                rank, (outputs, inputs) = self._config.rank(self._root + module), matrix.shape
+                rank = self._config.rank(self._root + module)
                 if rank > max_rank:
                     raise AdapterError(f"{path}: {module} has rank {rank}, which is above --max-lora-rank {max_rank}")
                 self._shapes |= zip(self._names(module), ((rank, inputs), (outputs, rank)), strict=True)
@@ -54,14 +60,23 @@ class Adapter:
         """At most, in a backend."""
         return sum(map(math.prod, self._shapes.values())) * FLOAT32.itemsize
 
-    def read(self, module: str) -> LowRank | None:
+    def read(self, own: str) -> LowRank | None:
+        module, rows = self._homes[own]
         down, up = self._names(module)
         if down not in self._shapes:
             return None
         scale = self._config.scale(self._root + module)
         if not abs(scale) <= _LARGEST:
             raise AdapterError(f"{self._path}: lora_alpha or alpha_pattern gives {module} the scale {scale}")
-        return LowRank(self._values(down), self._values(up), scale)
+        return LowRank(self._values(down), self._values(up)[rows], scale)
+
+    def _base_shapes(self, held: Mapping[str, Held]) -> dict[str, tuple[int, int]]:
+        """Of the modules that transformers has."""
+        shapes: dict[str, tuple[int, int]] = {}
+        for own, matrix in linear_modules(held).items():
+            module, _ = self._homes[own]
+            shapes[module] = shapes.get(module, (0, 0))[0] + matrix.shape[0], matrix.shape[1]
+        return shapes
 
     def _names(self, module: str) -> tuple[str, str]:
         return f"{_WRAPPER}{self._root}{module}.lora_A.weight", f"{_WRAPPER}{self._root}{module}.lora_B.weight"
@@ -75,6 +90,8 @@ class Adapter:
                 )
             if any(f".{module}." in f".{name}" for module in _VOCABULARY + _CLASSIFIER):
                 raise AdapterError(f"{self._path} holds {name}, but adapting embeddings or a head is not supported")
+            if unadaptable := _UNADAPTABLE.search(name):
+                raise AdapterError(f"{self._path} holds {name}, but adapting {unadaptable[1]} is not supported")
             raise AdapterError(f"{self._path} holds {name}, which fits no module of this model in target_modules")
         if not self._shapes:
             raise AdapterError(f"{self._path}: target_modules selects none of this model's linear modules")
@@ -102,6 +119,14 @@ def _by_pefts_names(path: str, spellings: Iterable[str]) -> dict[str, str]:
         if other != spelling:
             raise AdapterError(f"{path} holds both {other} and {spelling}; save each adapter in a folder of its own")
     return found
+
+
+def _home(module: str, fused: Fused) -> tuple[str, slice]:
+    """The module of transformers' that holds one of ours, and in which rows."""
+    parent, _, last = module.rpartition(".")
+    return next(
+        ((f"{parent}.{home}", parts[last]) for home, parts in fused.items() if last in parts), (module, slice(None))
+    )
 
 
 def _bare(name: str) -> str:

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Callable
 
-from headrace.backends.ops import Change, LowRank, Matrix
+from headrace.backends.ops import Change, LowRank
 from headrace.core.messages import ControlCall
 from headrace.core.procedure import Procedure, Steps, Until, offload
 from headrace.core.weight_calls import LoadAdapterReq, UnloadAdapterReq
 from headrace.lora.adapter import Adapter, linear_modules
 from headrace.lora.config import AdapterError
+from headrace.models.held import HeldMatrix
 from headrace.runner.limits import format_bytes
 from headrace.runner.model import LoadedModel
 
@@ -31,7 +32,7 @@ class AdapterSlots:
 
     def _load(self, slot: int, path: str) -> Procedure:
         held, max_rank = self._model.weights.held, self._model.info.limits.max_adapter_rank
-        adapter = yield from offload(lambda: Adapter(path, held, max_rank))
+        adapter = yield from offload(lambda: Adapter(path, held, self._model.config.architecture.fused, max_rank))
         yield Until.ALONE  # only now, so that a download holds up no weight update
         try:
             if adapter.nbytes > (yield from offload(self._model.spare_memory)):
@@ -58,8 +59,8 @@ class AdapterSlots:
 
     def _prepare(self, slot: int, read: Callable[[str], LowRank | None]) -> list[Change]:
         weights = self._model.weights
-        modules: dict[int, tuple[Matrix, list[str]]] = {}  # by identity, since a handle need not be hashable
+        modules: dict[int, tuple[HeldMatrix, list[str]]] = {}  # by identity, since a handle need not be hashable
         for name, held in linear_modules(weights.held).items():
-            modules.setdefault(id(held.matrix), (held.matrix, [""] * held.parts))[1][held.part] = name
+            modules.setdefault(id(held.matrix), (held, [""] * held.parts))[1][held.part] = name
         ops = self._model.ops
-        return [ops.adaptation(matrix, slot, list(map(read, names))) for matrix, names in modules.values()]
+        return [held.adaptation(ops, slot, list(map(read, names))) for held, names in modules.values()]

@@ -1,18 +1,27 @@
 """What every model family reads from `config.json`, and what it must provide."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Final, Literal
 
+import numpy as np
 from msgspec import Meta, Struct, field
+from numpy.typing import NDArray
 
 from headrace.backends.backend import Forward, KvShape
 from headrace.backends.ops import Heads
 from headrace.core.config import Positive
 from headrace.core.errors import LaunchError
 from headrace.core.info import Pooling
+from headrace.models.packed.formats import read_format
+from headrace.models.pieces import Fused, Piece, Shape, own_name, pieces_of
 from headrace.models.rope import Rope, read_rope
 from headrace.models.weights import Weights
 
 Positions = Annotated[int, Meta(ge=1, lt=2**31)]
+Epsilon = Annotated[float, Meta(ge=0, le=1)]
+
+_SLIDING: Final = "sliding_attention"
+_LAYER_TYPES: Final = ("full_attention", _SLIDING)
+_LARGEST_HEAD: Final = 4096
 
 
 class Architecture(Struct, frozen=True, kw_only=True):
@@ -20,22 +29,27 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     model_type: ClassVar[str]
     causal: ClassVar[bool] = True
+    partial_rotary: ClassVar[bool] = False
+    interleaved_experts: ClassVar[bool] = False  # see `pieces_of`
 
     # Set by the launch, never by `config.json`. With it, `build` gives a vector for each input in place of logits.
     pooling: Pooling | None = field(default=None, name="$pooling")
+    served_context: int | None = field(default=None, name="$context")  # likewise, from --context-length
 
     vocab_size: Positive
     hidden_size: Positive
     intermediate_size: Positive
-    num_hidden_layers: Positive
+    num_hidden_layers: Annotated[int, Meta(ge=1, le=4096)]
     num_attention_heads: Positive
     num_key_value_heads: Positive | None = None
     head_dim: Positive | None = None
     max_position_embeddings: Positions = 2048
-    rms_norm_eps: Annotated[float, Meta(ge=0, le=1)] = 1e-6
+    rms_norm_eps: Epsilon = 1e-6
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
     layer_types: tuple[str, ...] = ()
+    sliding_window: Positive | None = None
+    quantization_config: dict[str, Any] = {}
 
     rope_scaling: dict[str, Any] = {}
     rope_theta: float | None = None
@@ -43,13 +57,26 @@ class Architecture(Struct, frozen=True, kw_only=True):
     original_max_position_embeddings: int | None = None
 
     # Options that would change results. Each is accepted only at the value that leaves it off.
-    quantization_config: Any = None
     rope_interleaved: Literal[False] = False
     use_bidirectional_attention: Literal[False] = False
     is_causal: Literal[True] = True
 
+    @classmethod
+    def respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Some fields of `config.json`, with the family's other spellings turned into those that it declares."""
+        return fields
+
     def build(self, weights: Weights) -> Forward:
         raise NotImplementedError
+
+    def pieces(self, name: str, shape: Shape) -> list[Piece]:
+        """What `build` makes of a saved tensor. It passes over one without pieces."""
+        return pieces_of(own_name(name), shape, self.fused, self.interleaved_experts)
+
+    @property
+    def fused(self) -> Fused:
+        """The modules that transformers fuses, other than experts."""
+        return {}
 
     @property
     def heads(self) -> Heads:
@@ -58,7 +85,12 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     @property
     def kv(self) -> KvShape:
-        return KvShape(self.num_hidden_layers, self.heads)
+        """A window that holds the whole context is none."""
+        layers, window = self.num_hidden_layers, self.window
+        local = tuple(filter(self.is_local, range(layers)))
+        if not local or window is None or window >= (self.served_context or self.rope.context_length):
+            return KvShape(layers, self.heads)
+        return KvShape(layers, self.heads, window=window, window_layers=local)
 
     @property
     def rope(self) -> Rope:
@@ -68,12 +100,32 @@ class Architecture(Struct, frozen=True, kw_only=True):
             "original_max_position_embeddings": self.original_max_position_embeddings,
         }
         given = {name: value for name, value in outside.items() if value is not None}
-        return read_rope(self.rope_scaling | given, self.max_position_embeddings)
+        return read_rope(self.rope_scaling | given, self.max_position_embeddings, self.served_context)
+
+    @property
+    def ropes(self) -> tuple[Rope, Rope]:
+        """Of the other layers, and of the local ones."""
+        return self.rope, self.rope
+
+    @property
+    def rotary_axes(self) -> NDArray[np.int32] | None:
+        """As `Ops.rotary` takes them."""
+        return None
+
+    def rotation(self, rope: Rope) -> tuple[NDArray[np.float32], float]:
+        return rope.frequencies(self.heads.size - self.heads.latent), rope.scale
 
     @property
     def window(self) -> int | None:
-        """The sliding window, where some layer uses one."""
-        return None
+        """Of the local layers."""
+        return self.sliding_window
+
+    def slides(self, layer: int) -> bool:
+        """Whether a layer is local where `layer_types` is absent."""
+        return True
+
+    def is_local(self, layer: int) -> bool:
+        return self.layer_types[layer : layer + 1] == (_SLIDING,) if self.layer_types else self.slides(layer)
 
     @property
     def activations(self) -> tuple[str, ...]:
@@ -91,17 +143,31 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     def check(self) -> None:
         """Refuse, by name, whatever `build` would get wrong."""
-        heads, context_length = self.heads, self.rope.context_length
-        if self.quantization_config:
-            raise LaunchError("quantization_config is not supported; use an unquantized checkpoint")
+        heads = self.heads
+        read_format(self.quantization_config)
         if self.hidden_act not in self.activations:
             supported = self.activations[0]
             raise LaunchError(f"hidden_act {self.hidden_act!r} is not supported (supported: {supported})")
-        if others := sorted(set(self.layer_types) - {"full_attention"}):
-            raise LaunchError(f"layer_types {others[0]!r} is not supported (supported: full_attention)")
-        if not self.layer_types and self.window is not None and self.window < context_length:
-            raise LaunchError(f"sliding_window {self.window} is not supported")
         if heads.query % heads.kv:
             raise LaunchError(f"num_key_value_heads {heads.kv} does not divide {heads.query} query heads")
-        if heads.size % 2 or not heads.size:
-            raise LaunchError(f"head_dim must be positive and even, not {heads.size}")
+        if heads.size % 2 or not 0 < heads.size <= _LARGEST_HEAD:
+            raise LaunchError(f"head_dim must be even, positive and at most {_LARGEST_HEAD}, not {heads.size}")
+        self._check_layer_types()
+        self._check_ropes()
+
+    def _check_layer_types(self) -> None:
+        if others := sorted(set(self.layer_types).difference(_LAYER_TYPES)):
+            raise LaunchError(f"layer_types {others[0]!r} is not supported (supported: {', '.join(_LAYER_TYPES)})")
+        if _SLIDING in self.layer_types and self.window is None:
+            raise LaunchError(f"layer_types has {_SLIDING}, but no sliding_window is in use")
+        if _SLIDING in self.layer_types and len(self.layer_types) < self.num_hidden_layers:
+            raise LaunchError(f"layer_types has {len(self.layer_types)} entries for {self.num_hidden_layers} layers")
+
+    def _check_ropes(self) -> None:
+        for rope in self.ropes:
+            if rope.partial_rotary_factor != 1 and not self.partial_rotary:
+                raise LaunchError(f"partial_rotary_factor {rope.partial_rotary_factor} is not supported")
+            if not len(self.rotation(rope)[0]):
+                raise LaunchError(f"partial_rotary_factor {rope.partial_rotary_factor} leaves nothing to turn")
+        if self.rope_scaling.get("mrope_section") is not None and self.rotary_axes is None:
+            raise LaunchError(f"mrope_section is not supported for {self.model_type}")

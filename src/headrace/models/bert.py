@@ -9,7 +9,7 @@ from headrace.backends.backend import Forward, KvShape
 from headrace.backends.ops import Context, Heads, Rotary, Tensor
 from headrace.core.config import Positive
 from headrace.core.errors import LaunchError
-from headrace.models.architecture import Architecture, Positions
+from headrace.models.architecture import Architecture, Epsilon, Positions
 from headrace.models.weights import Weights
 
 
@@ -19,7 +19,7 @@ class Bert(Architecture, frozen=True, kw_only=True):
 
     max_position_embeddings: Positions = 512
     type_vocab_size: Positive = 2
-    layer_norm_eps: Annotated[float, Meta(ge=0, le=1)] = 1e-12
+    layer_norm_eps: Epsilon = 1e-12
     hidden_act: str = "gelu"
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: Literal[False] = False
@@ -69,8 +69,8 @@ class BertClassifier(Bert, frozen=True, kw_only=True):
         head = weights.linear({"classifier": len(self.labels)}, hidden, bias=True)
 
         def forward(context: Context) -> Tensor:
-            pooled = ops.activate(ops.linear(encoder(context), pooler.weight, pooler.bias), "tanh")
-            return ops.linear(pooled, head.weight, head.bias)
+            pooled = ops.activate(pooler(encoder(context)), "tanh")
+            return head(pooled)
 
         return forward
 
@@ -93,12 +93,10 @@ class Layer:
 
     def __call__(self, context: Context, x: Tensor) -> Tensor:
         ops, heads = self._ops, self._heads
-        queries = ops.rope_store(context, ops.linear(x, self._qkv.weight, self._qkv.bias), 0, heads, self._still)
+        queries = ops.rope_store(context, self._qkv(x), 0, heads, self._still)
         attended = ops.two_way_attention(context, queries, 0, heads, heads.size**-0.5)
-        x = ops.linear(attended, self._output.weight, self._output.bias, residual=x)
-        x = ops.layer_norm(x, self._attention_norm)
-        inner = ops.activate(ops.linear(x, self._up.weight, self._up.bias), "gelu")
-        return ops.layer_norm(ops.linear(inner, self._down.weight, self._down.bias, residual=x), self._mlp_norm)
+        x = ops.layer_norm(self._output(attended, x), self._attention_norm)
+        return ops.layer_norm(self._down(ops.activate(self._up(x), "gelu"), x), self._mlp_norm)
 
 
 class Encoder:

@@ -10,6 +10,8 @@ from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.gguf.header import read_header
 from headrace.core.gguf.tokenizer import GgufTokenizer
+from headrace.models.architecture import Architecture
+from headrace.models.arranged import arranged
 from headrace.models.config import Documents, ModelConfig, make_config, read_config
 from headrace.models.dummy import DummyTensors
 from headrace.models.gguf.config import config_fields, family_of, generation_fields
@@ -29,6 +31,10 @@ class Checkpoint(Struct, frozen=True):
 def open_checkpoint(args: ServerArgs) -> Checkpoint:
     gguf = _find_gguf(args)
     checkpoint = _open_gguf(gguf, args) if gguf else _open_folder(args)
+    if args.kv_cache_dtype == "int8" and checkpoint.config.architecture.heads.latent:
+        raise LaunchError(
+            "--kv-cache-dtype int8 is not supported with latent attention, whose KV is compressed already"
+        )
     if args.load_format == "dummy":
         return Checkpoint("dummy", checkpoint.config, partial(DummyTensors, checkpoint.config.architecture, args.dtype))
     return checkpoint
@@ -60,7 +66,8 @@ def _open_gguf(path: Path, args: ServerArgs) -> Checkpoint:
     family, stored = family_of(header), stored_tensors(header)
     documents = Documents(config_fields(header, family, stored), path, generation_fields(header), path)
     # The file stands for a folder without optional files, so that nothing is taken from its neighbours.
-    config = make_config(Source(args.model_path, path), documents, args.json_model_override_args, args.is_embedding)
+    source = Source(args.model_path, path)
+    config = make_config(source, documents, args.json_model_override_args, args.is_embedding, args.context_length)
     if not (args.tokenizer_path or args.skip_tokenizer_init):
         GgufTokenizer(header)  # refuses now what would otherwise be refused after the weights have been read
     return Checkpoint("gguf", config, partial(GgufTensors, path, stored, config.architecture))
@@ -69,10 +76,10 @@ def _open_gguf(path: Path, args: ServerArgs) -> Checkpoint:
 def _open_folder(args: ServerArgs) -> Checkpoint:
     dummy = args.load_format == "dummy"
     source = locate(args.model_path, args.revision, lambda at: ["config.json", *([] if dummy else weight_files(at))])
-    config = read_config(source, args.json_model_override_args, args.is_embedding)
-    return Checkpoint("safetensors", config, partial(_safetensors, source))
+    config = read_config(source, args.json_model_override_args, args.is_embedding, args.context_length)
+    return Checkpoint("safetensors", config, partial(_safetensors, source, config.architecture))
 
 
-def _safetensors(source: Source) -> Safetensors:
+def _safetensors(source: Source, architecture: Architecture) -> Tensors:
     source.fetch(weight_files(source.folder))
-    return Safetensors(source.folder)
+    return arranged(Safetensors(source.folder), architecture)

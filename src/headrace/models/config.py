@@ -1,7 +1,7 @@
 """Reads `config.json` and `generation_config.json`, in the older and the current spelling of transformers."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct, structs
 
@@ -13,6 +13,14 @@ from headrace.models.pooling import read_embedding
 from headrace.models.registry import find_family
 from headrace.models.source import Source
 from headrace.models.tensors import absence
+
+# Where these are null, they are off, whatever the family's default.
+_MEANT_NULLS: Final = frozenset({
+    "sliding_window", "attn_logit_softcapping", "final_logit_softcapping", "q_lora_rank", "norm_topk_prob",
+    "rope_interleave",
+})  # fmt: skip
+# What a multimodal config says of the whole model, whatever its `text_config` says.
+_OUTER: Final = ("architectures", "model_type", "quantization_config", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class _Identity(Struct):
@@ -71,29 +79,35 @@ class Documents(Struct, frozen=True):
     generation_path: Path
 
 
-def read_config(source: Source | Path, overrides: dict[str, Any], is_embedding: bool = False) -> ModelConfig:
+def read_config(
+    source: Source | Path, overrides: dict[str, Any], is_embedding: bool = False, context: int | None = None
+) -> ModelConfig:
     source = source if isinstance(source, Source) else Source(str(source), source)
     folder = source.folder
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     if not path.is_file():
         raise absence(folder, path.name)
     generation = read_object(generation_path) if generation_path.is_file() else {}
-    return make_config(source, Documents(read_object(path), path, generation, generation_path), overrides, is_embedding)
+    documents = Documents(read_object(path), path, generation, generation_path)
+    return make_config(source, documents, overrides, is_embedding, context)
 
 
-def make_config(source: Source, documents: Documents, overrides: dict[str, Any], is_embedding: bool) -> ModelConfig:
+def make_config(
+    source: Source, documents: Documents, overrides: dict[str, Any], is_embedding: bool, context: int | None
+) -> ModelConfig:
     """A model without a language head embeds, whatever `is_embedding` says."""
     path, generation, generation_path = documents.config_path, documents.generation, documents.generation_path
     origin = f"{path} with --json-model-override-args" if overrides else path
-    fields = _respelled(documents.config) | _respelled(overrides)
-    identity = convert(fields, _Identity, origin)
+    saved, overrides = _flattened(documents.config), _flattened(overrides)
+    identity = convert(saved | overrides, _Identity, origin)
     name, family = find_family(identity.architectures, identity.model_type)
-    architecture = convert(fields, family, origin)
+    fields = family.respelled(saved) | family.respelled(overrides)
+    architecture = structs.replace(convert(fields, family, origin, _MEANT_NULLS), served_context=context)
     try:
         architecture.check()
     except LaunchError as error:
         raise LaunchError(f"{origin}: {error}") from None
-    embeds = is_embedding or not name.endswith("ForCausalLM")
+    embeds = is_embedding or not name.endswith(("ForCausalLM", "ForConditionalGeneration"))
     embedding = read_embedding(source, architecture, fields) if embeds else None
     return ModelConfig(
         structs.replace(architecture, pooling=embedding.pooling if embedding else None),
@@ -104,6 +118,16 @@ def make_config(source: Source, documents: Documents, overrides: dict[str, Any],
     )
 
 
+def _flattened(fields: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal config keeps its decoder's fields in `text_config`. Releases differ on which of the two ties."""
+    outer, text = _respelled(fields), fields.get("text_config")
+    if not isinstance(text, dict):
+        return outer
+    kept = {name: outer[name] for name in _OUTER if outer.get(name) is not None}
+    kept |= {"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else {}
+    return outer | _respelled(text) | kept
+
+
 def _respelled(fields: dict[str, Any]) -> dict[str, Any]:
     """Split `rope_parameters` into `rope_scaling` and `rope_theta`, so that an override in either spelling wins."""
     fields = dict(fields)
@@ -111,6 +135,8 @@ def _respelled(fields: dict[str, Any]) -> dict[str, Any]:
         rope = fields.get(spelling)
         if isinstance(rope, dict) and rope.get("rope_theta") is not None:
             fields["rope_theta"] = rope["rope_theta"]
+    if "compression_config" in fields:
+        fields["quantization_config"] = fields.get("quantization_config") or fields["compression_config"]
     if "rope_parameters" in fields:
         fields["rope_scaling"] = fields.get("rope_scaling") or fields["rope_parameters"]
     return fields

@@ -1,6 +1,7 @@
 """A checkpoint's JSON files, read into typed values or refused in one line."""
 
 import json
+from collections.abc import Set
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,10 +28,12 @@ def read_object(path: Path) -> dict[str, Any]:
     return document
 
 
-def convert(fields: dict[str, Any], kind: type[T], origin: object) -> T:
-    """Check `fields` against `kind`. A null counts as absent, since transformers writes one for "unset"."""
+def convert(fields: dict[str, Any], kind: type[T], origin: object, meant: Set[str] = frozenset()) -> T:
+    """Check `fields` against `kind`. A null counts as absent, since transformers writes one for "unset", but for
+    the fields in `meant`."""
+    given = {name: value for name, value in fields.items() if value is not None or name in meant}
     try:
-        return msgspec.convert(without_nulls(fields), kind, strict=False)
+        return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
         raise LaunchError(f"{origin}: {error}") from error
 

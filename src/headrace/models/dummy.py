@@ -67,4 +67,4 @@ class _Census:
     def _discard(self, *_: object) -> None:
         return None
 
-    matrix = gated_matrix = vector = rotary = _discard
+    matrix = gated_matrix = mixture = vector = rotary = _discard

@@ -14,6 +14,6 @@ def fingerprint(weights: Weights, ops: LiveOps) -> str:
     """Of the first values of every tensor, as the backend holds them. Training moves some; a narrow edit may not."""
     digest = hashlib.blake2b(digest_size=8)
     for _, held in sorted(weights.held.items()):
-        values = ops.read_rows(held.matrix, held.part, 1)[0] if isinstance(held, HeldMatrix) else held.values
+        values = held.read_rows(ops, 1)[0] if isinstance(held, HeldMatrix) else held.values
         digest.update(values[:_SAMPLED_VALUES].tobytes())
     return digest.hexdigest()

@@ -1,7 +1,7 @@
 """Llama 1 to 3, and the many models saved in its layout, such as SmolLM2."""
 
 from headrace.backends.backend import Forward
-from headrace.core.config import Positive
+from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
 from headrace.models.decoder import Variant, build_decoder
 from headrace.models.weights import Weights
@@ -12,11 +12,11 @@ class Llama(Architecture, frozen=True, kw_only=True):
 
     attention_bias: bool = False
     mlp_bias: bool = False
-    sliding_window: Positive | None = None
 
-    @property
-    def window(self) -> int | None:
-        return self.sliding_window
+    def check(self) -> None:
+        super().check()
+        if self.kv.window:  # transformers ignores it, and other servers do not
+            raise LaunchError(f"sliding_window {self.window} is not supported for Llama; with one, it is a Mistral")
 
     def build(self, weights: Weights) -> Forward:
         variant = Variant(qkv_bias=self.attention_bias, output_bias=self.attention_bias, mlp_bias=self.mlp_bias)

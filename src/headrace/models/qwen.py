@@ -1,9 +1,15 @@
-"""Qwen2, Qwen2.5 and the dense Qwen3 models."""
+"""Qwen2, Qwen2.5 and Qwen3, dense or with experts."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from headrace.backends.backend import Forward
+from headrace.backends.ops import Routing
 from headrace.core.config import Positive
 from headrace.models.architecture import Architecture, Positions
-from headrace.models.decoder import Variant, build_decoder
+from headrace.models.decoder import Block, Layer, Mlp, Variant, build_decoder
+from headrace.models.experts import Experts, check_choice
 from headrace.models.weights import Weights
 
 
@@ -12,13 +18,15 @@ class Qwen2(Architecture, frozen=True, kw_only=True):
 
     max_position_embeddings: Positions = 32768
     use_sliding_window: bool = False
-    sliding_window: int = 4096
+    sliding_window: Annotated[int, Meta(ge=0)] | None = 4096
     max_window_layers: int = 28  # despite its name, the number of leading layers with full attention
 
     @property
     def window(self) -> int | None:
-        in_use = self.use_sliding_window and self.max_window_layers < self.num_hidden_layers
-        return self.sliding_window if in_use else None
+        return self.sliding_window if self.use_sliding_window and self.sliding_window else None
+
+    def slides(self, layer: int) -> bool:
+        return layer >= self.max_window_layers
 
     def build(self, weights: Weights) -> Forward:
         return build_decoder(self, Variant(qkv_bias=True), weights)
@@ -32,4 +40,37 @@ class Qwen3(Qwen2, frozen=True, kw_only=True):
 
     def build(self, weights: Weights) -> Forward:
         variant = Variant(qkv_bias=self.attention_bias, output_bias=self.attention_bias, head_norms=True)
-        return build_decoder(self, variant, weights)
+        return build_decoder(self, variant, weights, mlp=self._mlp)
+
+    def _mlp(self, layer: Layer) -> Block:
+        return Mlp(layer)
+
+
+class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
+    model_type = "qwen3_moe"
+
+    num_key_value_heads: Positive | None = 4
+    head_dim: Positive | None = None
+    num_experts: Positive = 128
+    num_experts_per_tok: Positive = 8
+    moe_intermediate_size: Positive = 768
+    norm_topk_prob: bool | None = False
+    decoder_sparse_step: Positive = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+    @classmethod
+    def respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"num_experts" if name == "num_local_experts" else name: value for name, value in fields.items()}
+
+    def slides(self, layer: int) -> bool:
+        return True
+
+    def check(self) -> None:
+        super().check()
+        check_choice(self.num_experts_per_tok, self.num_experts)
+
+    def _mlp(self, layer: Layer) -> Block:
+        if layer.index in self.mlp_only_layers or (layer.index + 1) % self.decoder_sparse_step:
+            return Mlp(layer)
+        routing = Routing(self.num_experts_per_tok, renormalize=bool(self.norm_topk_prob))
+        return Experts(layer, self.num_experts, self.moe_intermediate_size, routing)

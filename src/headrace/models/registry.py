@@ -6,13 +6,28 @@ from typing import Final
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
 from headrace.models.bert import Bert, BertClassifier
+from headrace.models.deepseek import DeepseekV3
+from headrace.models.gemma import Gemma2, Gemma3, Gemma3Multimodal
+from headrace.models.gpt_oss import GptOss
 from headrace.models.llama import Llama
-from headrace.models.qwen import Qwen2, Qwen3
+from headrace.models.mistral import Mistral, Mixtral
+from headrace.models.phi import Phi3
+from headrace.models.qwen import Qwen2, Qwen3, Qwen3Moe
 
 FAMILIES: Final[dict[str, type[Architecture]]] = {
     "LlamaForCausalLM": Llama,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
+    "Qwen3MoeForCausalLM": Qwen3Moe,
+    "MistralForCausalLM": Mistral,
+    "MinistralForCausalLM": Mistral,
+    "MixtralForCausalLM": Mixtral,
+    "Gemma2ForCausalLM": Gemma2,
+    "Gemma3ForCausalLM": Gemma3,
+    "Gemma3ForConditionalGeneration": Gemma3Multimodal,
+    "Phi3ForCausalLM": Phi3,
+    "GptOssForCausalLM": GptOss,
+    "DeepseekV3ForCausalLM": DeepseekV3,
     "LlamaModel": Llama,
     "Qwen2Model": Qwen2,
     "Qwen3Model": Qwen3,

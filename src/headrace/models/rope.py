@@ -18,6 +18,7 @@ Factor = Annotated[float, Meta(gt=0, le=1e30)]
 class Rope(Struct, frozen=True, kw_only=True):
     rope_theta: Annotated[float, Meta(gt=1, le=1e30)] = 10_000.0
     max_position_embeddings: Positive
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
 
     @property
     def context_length(self) -> int:
@@ -28,8 +29,14 @@ class Rope(Struct, frozen=True, kw_only=True):
         """Multiplies the rotated queries and keys."""
         return 1.0
 
+    @property
+    def sharpening(self) -> float:
+        """Multiplies whole scores, in a family where only a part of each head turns."""
+        return 1.0
+
     def frequencies(self, head_size: int) -> NDArray[np.float32]:
-        exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+        turning = int(head_size * self.partial_rotary_factor)
+        exponents = np.arange(0, turning, 2, dtype=np.float32) / turning
         return self._stretch(1 / np.float32(self.rope_theta) ** exponents).astype(np.float32)
 
     def _stretch(self, plain: Frequencies) -> Frequencies:
@@ -90,6 +97,10 @@ class _Yarn(Rope, frozen=True, kw_only=True):
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
 
+    @property
+    def sharpening(self) -> float:
+        return (1 + 0.1 * math.log(max(self._factor, 1)) * self.mscale_all_dim) ** 2
+
     def _stretch(self, plain: Frequencies) -> Frequencies:
         pairs = len(plain)
         first, last = (
@@ -108,9 +119,42 @@ class _Divided(Rope, frozen=True, kw_only=True):
     divisors: tuple[Factor, ...]
 
     def _stretch(self, plain: Frequencies) -> Frequencies:
-        if len(self.divisors) != len(plain):
-            raise LaunchError(f"rope_freqs has {len(self.divisors)} values, but a head has {len(plain)} pairs")
-        return np.asarray(plain / np.array(self.divisors), np.float32)
+        return _divided(plain, self.divisors, "rope_freqs")
+
+
+class LongRope(Rope, frozen=True, kw_only=True):
+    """Two sets of divisors. Transformers chooses by each text's length so far; here the served context decides, since
+    a key that is cached must not depend on what follows it."""
+
+    original_max_position_embeddings: Annotated[int, Meta(ge=2)]
+    short_factor: tuple[Factor, ...]
+    long_factor: tuple[Factor, ...]
+    factor: Factor | None = None
+    attention_factor: Factor | None = None
+    short_mscale: None = None
+    long_mscale: None = None
+    served_context: int | None = None
+
+    @property
+    def is_long(self) -> bool:
+        return (self.served_context or self.context_length) > self.original_max_position_embeddings
+
+    @property
+    def scale(self) -> float:
+        original = self.original_max_position_embeddings
+        factor = self.factor or self.max_position_embeddings / original
+        return self.attention_factor or math.sqrt(1 + math.log(max(factor, 1), original))
+
+    def _stretch(self, plain: Frequencies) -> Frequencies:
+        if self.is_long:
+            return _divided(plain, self.long_factor, "long_factor")
+        return _divided(plain, self.short_factor, "short_factor")
+
+
+def _divided(plain: Frequencies, divisors: tuple[float, ...], name: str) -> Frequencies:
+    if len(divisors) != len(plain):
+        raise LaunchError(f"{name} has {len(divisors)} values, but a head has {len(plain)} pairs")
+    return np.asarray(plain / np.array(divisors), np.float32)
 
 
 def _ramp(values: Frequencies, start: float, end: float) -> Frequencies:
@@ -122,19 +166,18 @@ _KINDS: Final[dict[str, type[Rope]]] = {
     "linear": _Linear,
     "llama3": _Llama3,
     "yarn": _Yarn,
+    "longrope": LongRope,
+    "mrope": Rope,
     "rope_freqs": _Divided,
 }
 
 
-def read_rope(scaling: dict[str, Any], max_positions: int) -> Rope:
+def read_rope(scaling: dict[str, Any], max_positions: int, served_context: int | None) -> Rope:
     scaling = without_nulls(scaling)
     kind = str(scaling.get("rope_type", scaling.get("type", "default")))
     if kind not in _KINDS:
         raise LaunchError(f"rope type {kind!r} is not supported (supported: {', '.join(_KINDS)})")
     if any(isinstance(value, dict) for value in scaling.values()):
         raise LaunchError("rope parameters by layer type are not supported")
-    for option, neutral in (("partial_rotary_factor", 1), ("mrope_section", None)):
-        if scaling.get(option, neutral) != neutral:
-            raise LaunchError(f"{option} {scaling[option]!r} is not supported")
     lengths = {"max_position_embeddings": max_positions, "original_max_position_embeddings": max_positions}
-    return convert(lengths | scaling, _KINDS[kind], f"{kind} rope")
+    return convert(lengths | scaling | {"served_context": served_context}, _KINDS[kind], f"{kind} rope")

@@ -4,10 +4,11 @@ from typing import Any, Final
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32, round_to_bfloat16, widen
 from headrace.backends.ops import HostArray, HostMatrix, Ops
-from headrace.backends.quantized import INPUT_MULTIPLE, INT4, INT8, Quantized, Scheme, dense
+from headrace.backends.quantized import FLOAT_SCHEMES, INPUT_MULTIPLE, INT4, INT8, Quantized, Scheme, dense
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 
@@ -28,6 +29,7 @@ class Storage(Struct, frozen=True):
 
     dtype: np.dtype[Any]
     scheme: Scheme | None = None
+    order: tuple[int, ...] = ()  # as in `Quantized`
 
     @property
     def name(self) -> str:
@@ -38,8 +40,13 @@ class Storage(Struct, frozen=True):
 
     def convert(self, ops: Ops, name: str, values: HostMatrix) -> HostMatrix:
         """A load and an update both come through here, so that the same values give the same bits."""
-        if isinstance(values, Quantized) and values.scheme == self.scheme:
-            return values
+        if isinstance(values, Quantized) and (values.scheme, values.order) == (self.scheme, self.order):
+            return replace(values, order=())
+        if self.order or self.scheme in FLOAT_SCHEMES:
+            form = f"{self.name}{' with an activation order' * bool(self.order)}"
+            raise LaunchError(
+                f"{name} is held as {form}, so only a checkpoint quantised in the same way can replace it"
+            )
         rounded = _rounded(dense(values), self.dtype)
         if rounded is None:
             raise LaunchError(f"{name} holds values too large for {self.dtype.name}")
@@ -47,7 +54,7 @@ class Storage(Struct, frozen=True):
 
 
 def storage_of(values: HostMatrix) -> Storage:
-    return Storage(FLOAT32, values.scheme) if isinstance(values, Quantized) else Storage(values.dtype)
+    return Storage(FLOAT32, values.scheme, values.order) if isinstance(values, Quantized) else Storage(values.dtype)
 
 
 class Precision(Struct, frozen=True):

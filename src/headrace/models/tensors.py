@@ -4,7 +4,7 @@ import json
 import math
 import os
 import weakref
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Collection, Iterator, Sequence, Set
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Final, Protocol
@@ -23,6 +23,7 @@ _SINGLE: Final = "model.safetensors"
 _INDEX: Final = "model.safetensors.index.json"
 _FOREIGN_SUFFIXES: Final = (".bin", ".pth", ".pt")
 _DTYPES: Final = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
+_RAW_DTYPES: Final[dict[str, Any]] = {"I8": "i1", "U8": "u1", "F8_E4M3": "u1", "I32": "<i4", "I64": "<i8"}
 
 
 class TensorSource(Protocol):
@@ -105,7 +106,7 @@ class Safetensors:
     """A checkpoint's shards, or else the named `files` in `folder`."""
 
     def __init__(self, folder: Path, files: Sequence[str] | None = None) -> None:
-        self._folder = folder
+        self.folder: Final = folder
         self._entries = {
             name: entry for file in files or weight_files(folder) for name, entry in _entries(folder / file)
         }
@@ -116,6 +117,18 @@ class Safetensors:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: entry.shape for name, entry in self._entries.items()}
+
+    def dtype(self, name: str) -> str:
+        return self._find(name).dtype
+
+    def shape(self, name: str, axes: int | None = None) -> tuple[int, ...]:
+        entry = self._find(name)
+        if axes is not None and (len(entry.shape) != axes or 0 in entry.shape):
+            raise LaunchError(f"{entry.file.path}: {name} has shape {list(entry.shape)}, but should have {axes} axes")
+        return entry.shape
+
+    def absent(self, name: str) -> LaunchError:
+        return LaunchError(f"the weights in {self.folder} have no tensor {name}, which config.json calls for")
 
     def count_values(self) -> int:
         return sum(map(math.prod, self.shapes().values()))
@@ -137,13 +150,22 @@ class Safetensors:
         first = entry.offset + span.start * dtype.itemsize
         return entry.file.read_rows(range(first, first + shape[0] * row_bytes, row_bytes), dtype, len(span))
 
-    def _entry(self, name: str, shape: tuple[int, ...]) -> _Entry:
-        entry = self._entries.get(name)
-        if entry is None:
-            raise LaunchError(f"the weights in {self._folder} have no tensor {name}, which config.json calls for")
+    def read_raw(self, name: str, shape: tuple[int, ...], *dtypes: str, index: int | None = None) -> HostArray:
+        """Codes or indexes, in one of `dtypes`. With `index`, only that slice of the first axis."""
+        entry = self._entry(name, shape, dtypes)
+        dtype, wanted = np.dtype(_RAW_DTYPES[entry.dtype]), shape if index is None else shape[1:]
+        return entry.file.read(entry.offset + (index or 0) * math.prod(wanted) * dtype.itemsize, dtype, wanted)
+
+    def _find(self, name: str) -> _Entry:
+        if name not in self._entries:
+            raise self.absent(name)
+        return self._entries[name]
+
+    def _entry(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = _DTYPES) -> _Entry:
+        entry = self._find(name)
         where = f"{entry.file.path}: {name}"
-        if entry.dtype not in _DTYPES:
-            raise LaunchError(f"{where} is {entry.dtype}, but only {', '.join(_DTYPES)} are supported")
+        if entry.dtype not in dtypes:
+            raise LaunchError(f"{where} is {entry.dtype}, but config.json calls for {' or '.join(dtypes)}")
         if entry.shape != shape:
             raise LaunchError(f"{where} has shape {list(entry.shape)}, but config.json implies {list(shape)}")
         self.unread.discard(name)

@@ -2,15 +2,17 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
-from typing import cast
+from collections.abc import Mapping, Sequence
+from typing import Literal, cast
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from headrace.backends.dtypes import FLOAT32, widen
-from headrace.backends.ops import EmbeddingOps, HostMatrix, LayerNorm, Matrix, Norm, Ops, Vector
+from headrace.backends.ops import Activation, EmbeddingOps, HostMatrix, LayerNorm, Matrix, Norm, Ops, Tensor, Vector
 from headrace.backends.quantized import dense
+from headrace.core.errors import LaunchError
 from headrace.models.held import Held, HeldMatrix, HeldVector
 from headrace.models.storage import Precision, storage_of
 from headrace.models.tensors import TensorSource
@@ -18,9 +20,24 @@ from headrace.models.tensors import TensorSource
 logger = logging.getLogger(__name__)
 
 
+# What a matrix is for. Only a "layer" takes adapters, and --quantization leaves an "exact" one alone.
+Role = Literal["layer", "vocabulary", "expert", "exact"]
+
+
 class Linear(Struct, frozen=True):
+    ops: Ops
     weight: Matrix
     bias: Vector | None
+    order: Vector | None  # in which it takes its inputs; only a "layer" can have one
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.ops.linear(self._ordered(x), self.weight, self.bias, residual)
+
+    def gated(self, x: Tensor, activation: Activation) -> Tensor:
+        return self.ops.gated_linear(self._ordered(x), self.weight, activation, self.bias)
+
+    def _ordered(self, x: Tensor) -> Tensor:
+        return x if self.order is None else self.ops.reorder(x, self.order)
 
 
 class Weights:
@@ -32,7 +49,7 @@ class Weights:
         self._source = source
         self._precision = precision
         self._bytes_by_dtype: Counter[str] = Counter()
-        self._narrowed = False
+        self._narrowed = self._expanded = False
 
     @property
     def nbytes(self) -> int:
@@ -55,19 +72,51 @@ class Weights:
     def has(self, module: str) -> bool:
         return f"{module}.weight" in self._source
 
-    def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Linear:
+    def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False, role: Role = "layer") -> Linear:
         """Modules that share an input, fused. `outputs` gives each one's width."""
-        return Linear(self._matrix(outputs, inputs), self._vector(outputs, "bias") if bias else None)
+        return self._linear(outputs, inputs, bias, role, gated=False)
 
-    def gated_linear(self, gate: str, up: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        modules = {gate: outputs, up: outputs}
-        return Linear(self._matrix(modules, inputs, gated=True), self._vector(modules, "bias") if bias else None)
+    def gated_linear(
+        self, gate: str, up: str, outputs: int, inputs: int, bias: bool = False, role: Role = "layer"
+    ) -> Linear:
+        return self._linear({gate: outputs, up: outputs}, inputs, bias, role, gated=True)
 
-    def norm(self, module: str, size: int, eps: float) -> Norm:
-        return Norm(self._vector({module: size}, "weight"), eps)
+    def by_head(self, name: str, heads: int, each: tuple[int, int]) -> Matrix:
+        """The weight of `head_linear`."""
+        shape = heads * each[0], each[1]
+        values = dense(self._rounded(name, dense(self._source.read(name, shape))))
+        matrix = self.ops.matrix(np.split(values, heads))
+        self._hold(name, HeldMatrix(matrix, 0, heads, shape, storage_of(values), adaptable=False, by_head=True))
+        return matrix
+
+    def norm(self, module: str, size: int, eps: float, offset: float = 0.0) -> Norm:
+        return Norm(self.vector({f"{module}.weight": size}, offset), eps)
 
     def layer_norm(self, module: str, size: int, eps: float) -> LayerNorm:
-        return LayerNorm(self.norm(module, size, eps), self._vector({module: size}, "bias"))
+        return LayerNorm(self.norm(module, size, eps), self.vector({f"{module}.bias": size}))
+
+    def vector(self, sizes: Mapping[str, int], offset: float = 0.0) -> Vector:
+        """Tensors, end to end."""
+        parts = {name: self.host(name, (size,)) for name, size in sizes.items()}
+        vector, start = self.ops.vector(np.concatenate(list(parts.values())) + np.float32(offset)), 0
+        for name, values in parts.items():
+            self.held[name] = HeldVector(vector, start, values.copy(), offset)
+            self._bytes_by_dtype[FLOAT32.name] += values.nbytes
+            start += len(values)
+        return vector
+
+    def host(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        """For the host's own use. It is not held, so no update reaches it."""
+        return widen(dense(self._source.read(name, shape)))
+
+    def require_alike(self, modules: Sequence[str]) -> None:
+        storages = [cast(HeldMatrix, self.held[f"{module}.weight"]).storage for module in modules]
+        for module, storage in zip(modules, storages, strict=True):
+            if storage != storages[0]:
+                raise LaunchError(
+                    f"{module} is {storage.name} and {modules[0]} is {storages[0].name}, "
+                    "but a layer's experts must all be stored in the same way"
+                )
 
     def embeddings(self, table: str, head: str, shape: tuple[int, int], tied: bool) -> tuple[Matrix, Matrix]:
         """The input table and the output head. A tied pair may be saved under either name, or under both."""
@@ -76,7 +125,7 @@ class Weights:
             logger.warning("config.json ties %s to %s, but their weights differ, so they are kept apart", head, table)
             tied = False
         modules = [saved[0] if saved else table] if tied else [table, head]
-        matrices = [self._matrix({module: shape[0]}, shape[1], vocabulary=True) for module in modules]
+        matrices = [self.linear({module: shape[0]}, shape[1], role="vocabulary").weight for module in modules]
         if tied:
             self.held |= dict.fromkeys((f"{table}.weight", f"{head}.weight"), self.held[f"{modules[0]}.weight"])
         return matrices[0], matrices[-1]
@@ -86,33 +135,43 @@ class Weights:
         # By rows, since two whole float32 copies could set the peak.
         return all(map(np.array_equal, map(widen, one), map(widen, other)))
 
-    def _vector(self, sizes: Mapping[str, int], kind: str) -> Vector:
-        names = {f"{module}.{kind}": size for module, size in sizes.items()}
-        parts = {name: widen(dense(self._source.read(name, (size,)))) for name, size in names.items()}
-        vector, start = self.ops.vector(np.concatenate(list(parts.values()))), 0
-        for name, values in parts.items():
-            self.held[name] = HeldVector(vector, start, values.copy())
-            self._bytes_by_dtype[FLOAT32.name] += values.nbytes
-            start += len(values)
-        return vector
-
-    def _matrix(self, outputs: Mapping[str, int], inputs: int, gated: bool = False, vocabulary: bool = False) -> Matrix:
+    def _linear(self, outputs: Mapping[str, int], inputs: int, bias: bool, role: Role, gated: bool) -> Linear:
         shapes = {f"{module}.weight": (width, inputs) for module, width in outputs.items()}
-        parts = [self._rounded(name, shape) for name, shape in shapes.items()]
-        if len({part.dtype for part in parts if isinstance(part, np.ndarray)}) > 1 or (
-            gated and storage_of(parts[0]) != storage_of(parts[1])
-        ):
-            parts = [widen(dense(part)) for part in parts]  # the only dtype that holds the others exactly
-        storages = [self._precision.storage(part, vocabulary) for part in parts]
+        parts = self._parts(shapes, role, gated)
+        storages = [
+            storage_of(part) if role == "exact" else self._precision.storage(part, role == "vocabulary")
+            for part in parts
+        ]
         parts = [each.convert(self.ops, name, part) for each, name, part in zip(storages, shapes, parts, strict=True)]
         matrix = self.ops.gated_matrix(*parts) if gated else self.ops.matrix(parts)
         for index, (storage, (name, shape)) in enumerate(zip(storages, shapes.items(), strict=True)):
-            self.held[name] = held = HeldMatrix(matrix, index, len(parts), shape, storage)
-            self._bytes_by_dtype[storage.name] += held.nbytes
-        return matrix
+            self._hold(name, HeldMatrix(matrix, index, len(parts), shape, storage, adaptable=role == "layer"))
+        biases = self.vector({f"{module}.bias": width for module, width in outputs.items()}) if bias else None
+        order = self.ops.vector(np.array(storages[0].order, np.float32)) if storages[0].order else None
+        return Linear(self.ops, matrix, biases, order)
 
-    def _rounded(self, name: str, shape: tuple[int, int]) -> HostMatrix:
-        values = self._source.read(name, shape)
+    def _parts(self, shapes: Mapping[str, tuple[int, int]], role: Role, gated: bool) -> list[HostMatrix]:
+        """In forms that one matrix can hold together."""
+        parts = [self._source.read(name, shape) for name, shape in shapes.items()]
+        orders = {storage_of(part).order for part in parts}
+        unordered = orders != {()} and (len(orders) > 1 or role != "layer")
+        if unordered and not self._expanded:
+            self._expanded = True
+            logger.warning("The activation order of %s cannot be kept, so it and its like are expanded", min(shapes))
+        if unordered or role == "exact":
+            parts = [dense(part) for part in parts]
+        parts = list(map(self._rounded, shapes, parts))
+        if len({part.dtype for part in parts if isinstance(part, np.ndarray)}) > 1 or (
+            gated and storage_of(parts[0]) != storage_of(parts[1])
+        ):
+            return [widen(dense(part)) for part in parts]  # the only dtype that holds the others exactly
+        return parts
+
+    def _hold(self, name: str, held: HeldMatrix) -> None:
+        self.held[name] = held
+        self._bytes_by_dtype[held.storage.name] += held.nbytes
+
+    def _rounded(self, name: str, values: HostMatrix) -> HostMatrix:
         rounded = self._precision.round(name, values)
         if self._precision.dtype is None and rounded is not values and not self._narrowed:
             self._narrowed = True

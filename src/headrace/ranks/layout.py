@@ -3,7 +3,6 @@
 from itertools import accumulate, pairwise
 from typing import Final
 
-import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -11,6 +10,8 @@ from headrace.backends.ops import Heads, HostMatrix, LowRank
 from headrace.backends.quantized import INPUT_MULTIPLE, Quantized, dense
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
+from headrace.models.deepseek import DeepseekV3
+from headrace.models.qwen import Qwen3Moe
 
 _VOCABULARY: Final = ("embed_tokens.weight", "lm_head.weight")
 _BLANK_TOKENS: Final = 64  # the vocabulary of every rank but the first
@@ -34,30 +35,29 @@ class Cut(Struct, frozen=True):
     def of(self, values: HostMatrix) -> HostMatrix:
         if not isinstance(values, Quantized):
             return values[self.index]
-        if self.axis and (self.span.start % INPUT_MULTIPLE or self.span.stop % INPUT_MULTIPLE):
-            return dense(values)[self.index]
-        block = values.scheme.block
-        blocks = np.s_[:, self.span.start // block : self.span.stop // block] if self.axis else self.index
-        offsets = None if values.offsets is None else values.offsets[blocks]
-        return Quantized(values.scheme, values.codes[self.index], values.scales[blocks], offsets)
+        part = values.columns(self.span) if self.axis else values.rows(self.index[0])
+        return part or dense(values)[self.index]
 
     def of_adapter(self, pair: LowRank) -> LowRank:
         return replace(pair, down=pair.down[self.index]) if self.axis else replace(pair, up=pair.up[self.index])
 
 
 class Shard(Struct, frozen=True):
-    """A rank's heads and its stretch of the MLP. Rank 0 alone has the embeddings and the output head."""
+    """A rank's heads and its stretch of each MLP and expert. Rank 0 alone has the embeddings and the output head."""
 
     whole: Architecture
     rank: int
     queries: range
     kv: range
     inner: range
+    expert: range
 
     @property
     def architecture(self) -> Architecture:
         """The smaller model that this rank builds."""
         whole = self.whole
+        if isinstance(whole, Qwen3Moe | DeepseekV3):
+            whole = replace(whole, moe_intermediate_size=len(self.expert))
         return replace(
             whole,
             num_attention_heads=len(self.queries),
@@ -72,37 +72,55 @@ class Shard(Struct, frozen=True):
 
     def cut(self, name: str) -> Cut | None:
         """None for a tensor that is not split."""
-        heads = self.whole.heads
-        queries = _scaled(self.queries, heads.size), heads.query * heads.size
-        inner = self.inner, self.whole.intermediate_size
+        whole, heads = self.whole, self.whole.heads
+        query = value = heads.size
+        inner = self.inner, whole.intermediate_size
+        if ".experts." in name:
+            inner = self.expert, _expert_units(whole)
+        if isinstance(whole, DeepseekV3):
+            query, value = whole.qk_nope_head_dim + whole.qk_rope_head_dim, whole.v_head_dim
+            if ".shared_experts." in name:
+                inner = _scaled(self.expert, whole.n_shared_experts), _expert_units(whole) * whole.n_shared_experts
         match name.split(".")[-2:]:
-            case ["q_proj", _]:
-                return Cut(0, *queries)
+            case ["q_proj" | "q_b_proj", _]:
+                return self._by_head(0, query)
             case ["k_proj" | "v_proj", _]:
                 return Cut(0, _scaled(self.kv, heads.size), heads.kv * heads.size)
+            case ["kv_b_proj", absorbed]:
+                return self._by_head(0, heads.size if absorbed == "keys" else value)
+            case [_, "sinks"]:
+                return self._by_head(0, 1)
             case ["o_proj", "weight"]:
-                return Cut(1, *queries)
+                return self._by_head(1, value)
             case ["gate_proj" | "up_proj", _]:
                 return Cut(0, *inner)
             case ["down_proj", "weight"]:
                 return Cut(1, *inner)
         return None
 
+    def _by_head(self, axis: int, size: int) -> Cut:
+        return Cut(axis, _scaled(self.queries, size), self.whole.heads.query * size)
+
 
 def split(whole: Architecture, ranks: int) -> list[Shard]:
-    heads, inner = whole.heads, whole.intermediate_size
+    heads, inner, expert = whole.heads, whole.intermediate_size, _expert_units(whole)
     if not whole.causal:
         raise LaunchError(f"--tp-size {ranks} splits only decoders, not {whole.model_type}; use --dp-size")
-    for count, parts in (heads.query, "attention heads"), (inner, "MLP units"):
+    for count, parts in (heads.query, "attention heads"), (inner, "MLP units"), (expert, "units in an expert"):
         if ranks > count:
             raise LaunchError(f"--tp-size {ranks} is more than the model's {count} {parts}")
-    grain = INPUT_MULTIPLE if inner >= ranks * INPUT_MULTIPLE else 1  # so that no quantised block is cut
-    stretches = [_scaled(each, grain) for each in _even(inner // grain, ranks)]
-    stretches[-1] = range(stretches[-1].start, inner)
-    return [
-        Shard(whole, rank, queries, kv, stretch)
-        for rank, ((queries, kv), stretch) in enumerate(zip(_split_heads(heads, ranks), stretches, strict=True))
-    ]
+    shares = zip(_split_heads(heads, ranks), _stretches(inner, ranks), _stretches(expert, ranks), strict=True)
+    return [Shard(whole, rank, *own, units, of_expert) for rank, (own, units, of_expert) in enumerate(shares)]
+
+
+def _expert_units(whole: Architecture) -> int:
+    return whole.moe_intermediate_size if isinstance(whole, Qwen3Moe | DeepseekV3) else whole.intermediate_size
+
+
+def _stretches(units: int, ranks: int) -> list[range]:
+    grain = INPUT_MULTIPLE if units >= ranks * INPUT_MULTIPLE else 1  # so that no quantised block is cut
+    *first, last = (_scaled(each, grain) for each in _even(units // grain, ranks))
+    return [*first, range(last.start, units)]
 
 
 def _split_heads(heads: Heads, ranks: int) -> list[tuple[range, range]]:

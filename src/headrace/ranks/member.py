@@ -6,9 +6,7 @@ import time
 from collections import deque
 from typing import cast
 
-from headrace.backends.dtypes import widen
-from headrace.backends.ops import Change, HostArray, HostMatrix
-from headrace.backends.quantized import dense
+from headrace.backends.ops import Change, HostArray
 from headrace.core.errors import HeadraceError
 from headrace.core.step import LaunchedStep
 from headrace.models.held import HeldMatrix
@@ -70,17 +68,17 @@ class Member:
             case orders.ReturnMemory():
                 model.return_freed_memory()
             case orders.Replace(change, name, values, quantized):
-                self._prepared[change] = self._replacement(name, quantized or cast(HostArray, values))
+                held = model.weights.held[name]
+                self._prepared[change] = held.replacement(model.ops, name, quantized or cast(HostArray, values))
             case orders.Adapt(change, name, slot, parts):
-                self._prepared[change] = model.ops.adaptation(self._matrix(name).matrix, slot, parts)
+                self._prepared[change] = self._matrix(name).adaptation(model.ops, slot, parts)
             case orders.Stow(change):
                 self._prepared[change] = model.stow()
             case orders.Apply(change) if change in self._prepared:
                 self._prepared[change]()
                 self._applied[change] = self._prepared.pop(change)
             case orders.ReadRows(name, rows):
-                held = self._matrix(name)
-                return model.ops.read_rows(held.matrix, held.part, rows)
+                return self._matrix(name).read_rows(model.ops, rows)
             case orders.ReadPages(pages, tokens):
                 return model.kv.read(pages, tokens)
             case orders.WritePages(pages, data):
@@ -89,9 +87,3 @@ class Member:
 
     def _matrix(self, name: str) -> HeldMatrix:
         return cast(HeldMatrix, self._model.weights.held[name])
-
-    def _replacement(self, name: str, values: HostMatrix) -> Change:
-        ops, held = self._model.ops, self._model.weights.held[name]
-        if isinstance(held, HeldMatrix):
-            return ops.replacement(held.matrix, held.part, held.storage.convert(ops, name, values))
-        return ops.assignment(held.vector, held.start, widen(dense(values)))

@@ -1,13 +1,26 @@
 """Has a rank build its shard as a small model of its own. The model's file knows nothing of ranks."""
 
 import math
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Any, cast
 
 import numpy as np
 from msgspec.structs import replace
 
-from headrace.backends.ops import Context, HostArray, HostMatrix, Matrix, Ops, Tensor, Vector
+from headrace.backends.ops import (
+    Activation,
+    Context,
+    Expert,
+    HostArray,
+    HostMatrix,
+    Matrix,
+    Mixture,
+    Norm,
+    Ops,
+    Routing,
+    Tensor,
+    Vector,
+)
 from headrace.backends.quantized import Quantized
 from headrace.core.info import Limits
 from headrace.models.checkpoint import Checkpoint
@@ -77,9 +90,20 @@ class ShardOps:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
-    def embed(self, context: Context, table: Matrix) -> Tensor:
+    def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
         """The other ranks' tables are blank, so they need not know the tokens, even those still being drawn."""
-        return self._ops.sum_ranks(self._ops.embed(context, table), self._group.sum)
+        return self._ops.sum_ranks(self._ops.embed(context, table, scale), self._group.sum)
+
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        return self._ops.rms_norm(x if residual is None else self._ops.sum_ranks(x, self._group.sum), norm, residual)
+
+    def mixture(self, experts: Sequence[Expert], routing: Routing, activation: Activation) -> Mixture:
+        """Every rank has the whole router and the same stream, and so makes the same choices."""
+        own = [replace(expert, down_bias=None) for expert in experts] if self._group.rank else experts
+        return self._ops.mixture(own, routing, activation)
+
+    def mix(self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
+        return self._ops.sum_ranks(self._ops.mix(x, logits, mixture), self._group.sum, residual)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
         if residual is None:
@@ -107,10 +131,11 @@ class Sharding(Share):
         return available // self._neighbours
 
     def agree(self, limits: Limits) -> Limits:
-        """Rank 0's, with the smallest pool and the smallest step."""
+        """Rank 0's, with the smallest pools and the smallest step."""
         offers = self._group.exchange(limits)
         return replace(
             offers[0],
             max_total_tokens=min(offer.max_total_tokens for offer in offers),
+            max_window_tokens=min(offer.max_window_tokens for offer in offers),
             chunked_prefill_size=min(offer.chunked_prefill_size for offer in offers),
         )

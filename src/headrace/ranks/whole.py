@@ -41,7 +41,9 @@ def whole_held(own: Mapping[str, Held], shard: Shard, source: TensorSource) -> d
             names = handles.setdefault(id(held.matrix), [""] * held.parts)
             names[held.part] = name
             storage = _Unconverted(held.storage.dtype, held.storage.scheme)
-            wholes[held] = HeldMatrix(Matrix(names), held.part, held.parts, (shape[0], shape[1]), storage)
+            wholes[held] = HeldMatrix(
+                Matrix(names), held.part, held.parts, (shape[0], shape[1]), storage, held.adaptable
+            )
     return {name: wholes[held] for name, held in own.items()}
 
 

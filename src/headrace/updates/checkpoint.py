@@ -18,6 +18,7 @@ from headrace.updates.pending import PendingUpdate
 _RESPELLED: Final = frozenset({
     "num_key_value_heads", "head_dim", "layer_types", "quantization_config", "max_position_embeddings",
     "rope_theta", "rope_scaling", "partial_rotary_factor", "original_max_position_embeddings",
+    "rope_local_scaling", "sliding_window", "sliding_window_pattern", "use_sliding_window", "max_window_layers",
 })  # fmt: skip
 
 
@@ -44,6 +45,7 @@ def add_checkpoint(update: PendingUpdate, path: str, args: ServerArgs, model: Lo
 def _settings(architecture: Architecture) -> Iterator[tuple[str, Any]]:
     """What decides the computation, under the names that `config.json` gives it."""
     heads, rope = architecture.heads, architecture.rope
+    sliding = bool(architecture.kv.window) or len(set(architecture.ropes)) > 1
     yield "model_type", architecture.model_type
     for field, value in structs.asdict(architecture).items():
         if field not in _RESPELLED:
@@ -51,4 +53,7 @@ def _settings(architecture: Architecture) -> Iterator[tuple[str, Any]]:
     yield "num_key_value_heads", heads.kv
     yield "head_dim", heads.size
     yield "rope_theta", np.float32(rope.rope_theta)
-    yield "rope_scaling", np.float32(rope.scale).tobytes() + rope.frequencies(heads.size).tobytes()
+    for frequencies, scale in map(architecture.rotation, architecture.ropes):
+        yield "rope_scaling", np.array([scale, rope.sharpening], np.float32).tobytes() + frequencies.tobytes()
+    yield "sliding_window", architecture.kv.window
+    yield "layer_types", bytes(map(architecture.is_local, range(architecture.num_hidden_layers))) * sliding

@@ -1,8 +1,10 @@
 """An update that has been checked against the model, and not yet applied."""
 
 import difflib
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -10,17 +12,21 @@ from headrace.backends.dtypes import widen
 from headrace.backends.ops import HostArray, HostMatrix
 from headrace.backends.quantized import dense
 from headrace.models.held import Held, is_often_unused
-from headrace.models.weights import Weights
+from headrace.models.pieces import Piece
 from headrace.runner.host import available_memory
+from headrace.runner.model import LoadedModel
 from headrace.updates.incoming import Incoming, Load, UpdateError
 from headrace.updates.spool import Spool
 
 
 class PendingUpdate:
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, model: LoadedModel) -> None:
+        weights = model.weights
         self.weight_version: str | None = None
         self.abort_all = False
         self._held = weights.held
+        self._pieces = model.config.architecture.pieces
+        self._latest = lru_cache(maxsize=1)(operator.call)  # a tensor's pieces are read one after another
         self._loads: defaultdict[Held, dict[str, Load]] = defaultdict(dict)  # a tied pair has two names
         self._spool = Spool(lambda: available_memory() - 2 * weights.nbytes)  # the staged copy comes first
 
@@ -34,8 +40,12 @@ class PendingUpdate:
     def add(self, tensors: Iterable[Incoming], keep: bool) -> None:
         """Without `keep`, they are read only when the update is applied. A name that comes again replaces itself."""
         for tensor in tensors:
-            if held := _target(self._held, tensor):
-                self._loads[held][tensor.name] = self._spool.keep(dense(tensor.load())) if keep else tensor.load
+            pieces = self._pieces(tensor.name, tensor.shape)
+            targets = [(piece, held) for piece in pieces if (held := _target(self._held, piece, tensor.name))]
+            load = self._spool.keep(dense(tensor.load())) if keep and targets else tensor.load
+            whole = partial(self._latest, load) if len(pieces) > 1 else load
+            for piece, held in targets:
+                self._loads[held][piece.name] = partial(_take, piece, whole)
 
     def end_with(self, weight_version: str | None, abort_all: bool) -> None:
         self.weight_version = self.weight_version if weight_version is None else weight_version
@@ -53,6 +63,7 @@ class PendingUpdate:
             yield name, held, values
 
     def clear(self) -> None:
+        self._latest.cache_clear()
         self._loads.clear()
         self._spool.clear()
 
@@ -64,13 +75,18 @@ def find_held(held: Mapping[str, Held], name: str) -> Held:
     return held[name]
 
 
-def _target(held: Mapping[str, Held], tensor: Incoming) -> Held | None:
-    if tensor.name not in held and is_often_unused(tensor.name):
+def _target(held: Mapping[str, Held], piece: Piece, sent: str) -> Held | None:
+    if piece.name not in held and is_often_unused(piece.name):
         return None
-    target = find_held(held, tensor.name)
-    if tensor.shape != target.shape:
-        raise UpdateError(f"{tensor.name} has shape {list(tensor.shape)}, but the model's is {list(target.shape)}")
+    target = find_held(held, piece.name)
+    if piece.shape != target.shape:
+        origin = sent if sent == piece.name else f"{piece.name}, taken from {sent},"
+        raise UpdateError(f"{origin} has shape {list(piece.shape)}, but the model's is {list(target.shape)}")
     return target
+
+
+def _take(piece: Piece, whole: Load) -> HostMatrix:
+    return piece.of(whole())
 
 
 def _is_finite(values: HostArray) -> bool:

@@ -5,11 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 
-import numpy as np
-
-from headrace.backends.dtypes import widen
 from headrace.backends.ops import Change, LiveOps
-from headrace.backends.quantized import dense
 from headrace.core.messages import AbortReq
 from headrace.core.procedure import BrokenModelError, Steps, Until, offload
 from headrace.models.held import HeldMatrix
@@ -58,12 +54,7 @@ def _staging_bytes(model: LoadedModel, update: PendingUpdate) -> int:
 
 def _changes(ops: LiveOps, update: PendingUpdate) -> Iterator[Change]:
     for name, held, values in update.read():
-        if isinstance(held, HeldMatrix):
-            yield ops.replacement(held.matrix, held.part, held.storage.convert(ops, name, values))
-        else:
-            floats = widen(dense(values))
-            yield ops.assignment(held.vector, held.start, floats)
-            yield partial(np.copyto, held.values, floats)
+        yield held.replacement(ops, name, values)
 
 
 def _apply(changes: Iterable[Change]) -> None:

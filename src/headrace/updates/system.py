@@ -85,7 +85,7 @@ class WeightUpdates:
 
     def _from_disk(self, call: calls.UpdateFromDiskReq) -> Procedure:
         yield Until.ALONE
-        update = PendingUpdate(self._model.weights)
+        update = PendingUpdate(self._model)
         load_format = yield from offload(partial(add_checkpoint, update, call.model_path, self._args, self._model))
         update.end_with(call.weight_version, call.abort_all)
         message = yield from self._apply(update)
@@ -96,7 +96,7 @@ class WeightUpdates:
     def _from_tensors(self, call: TensorCall, source: Source) -> Procedure:
         yield Until.ALONE
         if self._bracket is None:
-            update = PendingUpdate(self._model.weights)
+            update = PendingUpdate(self._model)
             keep = isinstance(call, calls.UpdateFromGroupReq)
             yield from offload(partial(_receive, call, source, lambda: update, keep))
             return (yield from self._apply(update))
@@ -109,7 +109,7 @@ class WeightUpdates:
         if self._bracket:
             logger.warning("A weight update that was begun and never ended is discarded")
             self._bracket.spoil("another was begun")
-        self._bracket = Bracket(PendingUpdate(self._model.weights), PATIENCE)
+        self._bracket = Bracket(PendingUpdate(self._model), PATIENCE)
         return "The update has begun."
 
     def _spoil(self, cause: str) -> Procedure:
@@ -152,7 +152,7 @@ class WeightUpdates:
         if rows * width > MAX_VALUES_READ:
             raise UpdateError(f"at most {MAX_VALUES_READ // width} rows of {name} can be read at once")
         # Row by row, so that steps get their turns at the GIL.
-        values = self._model.ops.read_rows(held.matrix, held.part, rows)
+        values = held.read_rows(self._model.ops, rows)
         return b"[%b]" % b",".join(msgspec.json.encode(row.tolist()) for row in values)
 
 

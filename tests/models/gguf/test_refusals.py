@@ -29,7 +29,7 @@ ABSURD = struct.pack("<Q", 2**62)
         ({"qwen3.rope.dimension_count": 8}, "dimension_count = 8"),
         ({"qwen3.attention.value_length": 8}, "value_length = 8"),
         ({"qwen3.pooling_type": 4}, "pooling_type = 4"),
-        ({"qwen3.rope.scaling.type": "longrope"}, "gguf: rope type 'longrope'"),
+        ({"qwen3.rope.scaling.type": "dynamic"}, "gguf: rope type 'dynamic'"),
         ({"qwen3.attention.head_count_kv": [1, 2]}, r"head_count_kv = \[1, 2\]"),
         ({"qwen3.attention.head_count": 0}, "head_count = 0"),
         ({"qwen3.block_count": 2**30}, "block_count is 1073741824, but it has tensors for 1"),

@@ -36,7 +36,7 @@ def route(logits: Floats, routing: Routing) -> tuple[NDArray[np.intp], Floats]:
     merits[_ranked(np.sort(merits)[:, -2:].sum(axis=1))[routing.kept_groups :]] = -np.inf
     chosen = _ranked(merits.ravel())[: routing.chosen]
     weights = scores[chosen] / (scores[chosen].sum() + 1e-20 if routing.renormalize else 1)
-    return chosen, weights * (np.nan if np.isnan(logits).any() else routing.scale)
+    return chosen, np.asarray(weights * (np.nan if np.isnan(logits).any() else routing.scale), np.float32)
 
 
 def _ranked(values: Floats) -> NDArray[np.intp]:
@@ -44,4 +44,5 @@ def _ranked(values: Floats) -> NDArray[np.intp]:
 
 
 def _linear(row: Floats, weight: Matrix, bias: Vector | None) -> Floats:
-    return stack_of(weight).values @ row + (0 if bias is None else cast(Floats, bias))
+    product = stack_of(weight).values @ row
+    return product if bias is None else product + cast(Floats, bias)

@@ -1,0 +1,87 @@
+"""DeepSeek-V3 and R1, and the models in their layout: latent attention, grouped routing and shared experts."""
+
+import re
+from functools import partial
+from typing import Annotated, Final, Literal
+
+from msgspec import Meta
+
+from headrace.backends.backend import Forward
+from headrace.backends.ops import Heads, Routing
+from headrace.core.config import Positive
+from headrace.core.errors import LaunchError
+from headrace.models.architecture import Architecture, Positions
+from headrace.models.decoder import Block, Layer, Mlp, Variant, build_decoder
+from headrace.models.experts import Experts, check_choice
+from headrace.models.latent import Latent, LatentAttention
+from headrace.models.pieces import Piece, Shape
+from headrace.models.rope import Factor
+from headrace.models.weights import Weights
+
+Count = Annotated[int, Meta(ge=0)]
+
+_LAYER: Final = re.compile(r"model\.layers\.([0-9]{1,9})\.")
+
+
+class DeepseekV3(Architecture, frozen=True, kw_only=True):
+    model_type = "deepseek_v3"
+
+    max_position_embeddings: Positions = 4096
+    q_lora_rank: Positive | None = 1536
+    kv_lora_rank: Positive = 512
+    qk_nope_head_dim: Positive = 128
+    qk_rope_head_dim: Annotated[int, Meta(ge=2, multiple_of=2)] = 64
+    v_head_dim: Positive = 128
+    rope_interleave: bool | None = True
+    first_k_dense_replace: Count = 3
+    moe_intermediate_size: Positive = 2048
+    n_routed_experts: Positive = 256
+    n_shared_experts: Count = 1
+    num_experts_per_tok: Positive = 8
+    n_group: Positive = 8
+    topk_group: Positive = 4
+    norm_topk_prob: bool | None = True
+    routed_scaling_factor: Factor = 2.5
+    num_nextn_predict_layers: Count = 1
+
+    attention_bias: Literal[False] = False
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    moe_layer_freq: Literal[1] = 1
+    sliding_window: None = None
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(self.num_attention_heads, 1, self.kv_lora_rank + self.qk_rope_head_dim, self.kv_lora_rank)
+
+    @property
+    def latent(self) -> Latent:
+        return Latent(self.heads, self.q_lora_rank, self.qk_nope_head_dim, self.v_head_dim, bool(self.rope_interleave))
+
+    def pieces(self, name: str, shape: Shape) -> list[Piece]:
+        """The layers that follow the last one only predict further tokens."""
+        layer = _LAYER.match(name)
+        if layer and 0 <= int(layer[1]) - self.num_hidden_layers < self.num_nextn_predict_layers:
+            return []
+        return self.latent.absorbed(name, shape) if name.endswith(".kv_b_proj.weight") else super().pieces(name, shape)
+
+    def check(self) -> None:
+        super().check()
+        size, left_over = divmod(self.n_routed_experts, self.n_group)
+        if left_over or size < 2 or self.topk_group > self.n_group:
+            raise LaunchError("n_group must be at least topk_group, and divide n_routed_experts into pairs or more")
+        check_choice(self.num_experts_per_tok, self.topk_group * size)
+
+    def build(self, weights: Weights) -> Forward:
+        scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * self.rope.sharpening
+        attention = partial(LatentAttention, self.latent)
+        return build_decoder(self, Variant(score_scale=scale), weights, attention, self._mlp)
+
+    def _mlp(self, layer: Layer) -> Block:
+        if layer.index < self.first_k_dense_replace:
+            return Mlp(layer)
+        count, inner, chosen = self.n_routed_experts, self.moe_intermediate_size, self.num_experts_per_tok
+        bias = layer.weights.vector({f"{layer.at}.mlp.gate.e_score_correction_bias": count})
+        renormalize, scale = bool(self.norm_topk_prob), self.routed_scaling_factor
+        routing = Routing(chosen, "sigmoid", renormalize, scale, bias, self.n_group, self.topk_group)
+        return Experts(layer, count, inner, routing, shared=inner * self.n_shared_experts)

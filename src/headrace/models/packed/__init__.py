@@ -1,0 +1,1 @@
+"""Quantised checkpoints in safetensors, as the libraries that make them lay them out."""

@@ -1,0 +1,120 @@
+"""The families with windows, experts or latent attention, against transformers in float32."""
+
+import json
+
+import numpy as np
+import pytest
+
+from headrace.core.errors import LaunchError
+from tests.models.conftest import ODD_SHAPE
+from tests.support.checkpoints import FAMILIES, TINY_LLAMA, random_weights, write_checkpoint
+from tests.support.oracle import compare, load_oracle
+from tests.support.plans import FLOAT32_SET, generate, load
+
+PROMPT = np.random.default_rng(0).integers(331, size=100).tolist()
+SLIDING = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+# A head of 22 has 8 pairs that turn.
+LONGROPE = {
+    "partial_rotary_factor": 0.75,
+    "head_dim": None,
+    "hidden_size": 132,
+    "rope_scaling": {
+        "type": "su",
+        "short_factor": [1, 1, 1, 1.5, 2, 2, 3, 3],
+        "long_factor": [1, 2, 4, 7, 9, 9, 20, 30],
+    },
+}
+VARIANTS = FAMILIES | {
+    "ministral": FAMILIES["mistral"] | {"layer_types": ["sliding_attention", "full_attention"]},
+    "mixtral-window": FAMILIES["mixtral"] | {"sliding_window": 16},
+    "qwen2-window": {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"} | SLIDING,
+    "qwen3-window": {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"} | SLIDING,
+    "qwen3_moe-mixed": FAMILIES["qwen3_moe"] | SLIDING | {
+        "norm_topk_prob": False, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1],
+    },
+    "gemma2-uncapped": FAMILIES["gemma2"] | {"attn_logit_softcapping": None, "final_logit_softcapping": None},
+    "phi3-longrope": FAMILIES["phi3"] | LONGROPE | {"sliding_window": None, "original_max_position_embeddings": 64},
+    "deepseek_v3-plain": FAMILIES["deepseek_v3"] | {
+        "q_lora_rank": None, "rope_scaling": None, "rope_interleave": False, "norm_topk_prob": False,
+        "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0,
+    },
+}  # fmt: skip
+
+
+def write(folder, variant, **changes):
+    config = TINY_LLAMA | ODD_SHAPE | VARIANTS[variant] | changes
+    config = {name: value for name, value in config.items() if value is not None or name != "head_dim"}
+    return write_checkpoint(folder, config, random_weights(config), shards=2)
+
+
+def answer(folder, **flags):
+    return generate(load(folder, FLOAT32_SET, skip_tokenizer_init=True, **flags)[0], PROMPT, 2)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_random_checkpoint_agrees_with_transformers_however_it_is_saved(tmp_path, variant, caplog):
+    published = write(tmp_path / "published", variant)
+    oracle = load_oracle(published)
+    for backend in ("reference", FLOAT32_SET):
+        errors, shortfalls = compare(oracle, load(published, backend)[0], PROMPT, 12)
+        assert errors.mean() < 0.004, backend
+        assert np.median(shortfalls) == 0, backend
+
+    # With the names that a model has in memory, which a trainer sends too.
+    oracle.bfloat16().save_pretrained(tmp_path / "current", save_original_format=False)
+    assert "rope_parameters" in json.loads((tmp_path / "current" / "config.json").read_text())
+    assert answer(tmp_path / "current") == answer(published)
+    assert "no use" not in caplog.text
+
+
+def test_the_served_context_chooses_between_longropes_factors(tmp_path):
+    folder = write(tmp_path, "phi3-longrope")
+    oracle = load_oracle(folder)
+    short, long = (compare(oracle, load(folder, context_length=each)[0], PROMPT[:60], 4)[0] for each in (64, 65))
+    assert short.mean() < 0.004 < 0.1 < long.mean()
+
+
+@pytest.mark.parametrize("root", ["language_model.model.", "model.language_model."])
+def test_the_text_side_of_a_multimodal_gemma_is_its_decoder(tmp_path, root, caplog):
+    text = TINY_LLAMA | ODD_SHAPE | FAMILIES["gemma3"]
+    config = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "eos_token_id": [1, 106]}
+    weights = {name.replace("model.", root, 1): values for name, values in random_weights(text).items()}
+    weights |= dict.fromkeys(["vision_tower.norm.weight", "model.multi_modal_projector.w"], np.ones(3, np.float32))
+    folder = write_checkpoint(tmp_path / "both", config | {"text_config": text}, weights)
+    assert answer(folder) == answer(write(tmp_path / "text", "gemma3"))
+    assert load(folder)[1].model.eos_token_ids == (1, 106)
+    assert "no use" not in caplog.text
+
+
+def test_deepseeks_layer_for_further_tokens_is_passed_over(tmp_path, caplog):
+    folder = write(tmp_path, "deepseek_v3", num_hidden_layers=3)
+    load(folder, json_model_override_args={"num_hidden_layers": 2})
+    assert "no use" not in caplog.text
+
+
+def test_latent_attention_caches_only_the_compressed_kv(tmp_path):
+    _, info = load(write(tmp_path, "deepseek_v3"))
+    assert info.kv_bytes == info.limits.max_total_tokens * 2 * (26 + 6) * 2
+    with pytest.raises(LaunchError, match="--kv-cache-dtype int8"):
+        load(tmp_path, kv_cache_dtype="int8")
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "named"),
+    [
+        ("phi3", {"num_key_value_heads": 3}, "v_proj.weight, taken from model.layers.0.self_attn.qkv_proj.weight, has"),
+        ("gpt_oss", {"intermediate_size": 70}, "taken from model.layers.0.mlp.experts.gate_up_proj, has shape"),
+        ("deepseek_v3", {"v_head_dim": 12}, "kv_b_proj.weight has shape"),
+        ("qwen3_moe", {"num_experts": 8}, "gate.weight has shape"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_named_as_it_was_saved(tmp_path, family, change, named):
+    with pytest.raises(LaunchError, match=named):
+        load(write(tmp_path, family), json_model_override_args=change)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_weights_are_as_large_as_saved_ones(tmp_path, family):
+    folder = write(tmp_path, family)
+    saved, random = (load(folder, load_format=each)[1].model.weight_bytes for each in ("auto", "dummy"))
+    assert saved == random

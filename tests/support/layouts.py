@@ -1,0 +1,90 @@
+"""The names and shapes of the tensors that each family's published checkpoints hold."""
+
+
+def published_shapes(config):
+    hidden = config["hidden_size"]
+    shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
+    norms = ["input", "post_attention", *["pre_feedforward", "post_feedforward"] * ("gemma" in config["model_type"])]
+    attention = _latent_attention(config) if config["model_type"] == "deepseek_v3" else _attention(config)
+    for index in range(config["num_hidden_layers"]):
+        layer = {f"{norm}_layernorm.weight": (hidden,) for norm in norms}
+        layer |= _under("self_attn", attention) | _feed_forward(config, index)
+        # The GGUF samples hold weights that were drawn in this order.
+        shapes |= _under(f"model.layers.{index}", dict(sorted(layer.items(), key=lambda item: "_norm." in item[0])))
+    if not config.get("tie_word_embeddings"):
+        shapes["lm_head.weight"] = (config["vocab_size"], hidden)
+    return shapes
+
+
+def _under(parent, shapes):
+    return {f"{parent}.{name}": shape for name, shape in shapes.items()}
+
+
+def _linears(bias=False, **modules):
+    shapes = {}
+    for name, shape in modules.items():
+        shapes |= {f"{name}.weight": shape} | ({f"{name}.bias": shape[:1]} if bias else {})
+    return shapes
+
+
+def _attention(config):
+    hidden, family, bias = config["hidden_size"], config["model_type"], config.get("attention_bias")
+    head = config.get("head_dim") or hidden // config["num_attention_heads"]
+    query, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    if family == "phi3":
+        return _linears(qkv_proj=(query + 2 * kv, hidden), o_proj=(hidden, query))
+    shapes = _linears(bias or family == "qwen2", q_proj=(query, hidden), k_proj=(kv, hidden), v_proj=(kv, hidden))
+    shapes |= _linears(bias, o_proj=(hidden, query))
+    if family in ("qwen3", "qwen3_moe", "gemma3_text"):
+        shapes |= {"q_norm.weight": (head,), "k_norm.weight": (head,)}
+    return shapes | ({"sinks": (config["num_attention_heads"],)} if family == "gpt_oss" else {})
+
+
+def _latent_attention(config):
+    hidden, heads, rank, narrow = map(config.get, ("hidden_size", "num_attention_heads", "kv_lora_rank", "q_lora_rank"))
+    still, turning, value = map(config.get, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    shapes = {"kv_a_layernorm.weight": (rank,)} | _linears(
+        kv_a_proj_with_mqa=(rank + turning, hidden),
+        kv_b_proj=(heads * (still + value), rank),
+        o_proj=(hidden, heads * value),
+    )
+    if narrow is None:
+        return shapes | _linears(q_proj=(heads * (still + turning), hidden))
+    shapes["q_a_layernorm.weight"] = (narrow,)
+    return shapes | _linears(q_a_proj=(narrow, hidden), q_b_proj=(heads * (still + turning), narrow))
+
+
+def _feed_forward(config, layer):
+    hidden, inner, small = map(config.get, ("hidden_size", "intermediate_size", "moe_intermediate_size"))
+    count = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts")
+
+    def mlp(units):
+        return _linears(
+            config.get("mlp_bias"), gate_proj=(units, hidden), up_proj=(units, hidden), down_proj=(hidden, units)
+        )
+
+    def experts(each):
+        shapes = _linears(gate=(count, hidden))
+        for expert in range(count):
+            shapes |= _under(f"experts.{expert}", each)
+        return shapes
+
+    match config["model_type"]:
+        case "phi3":
+            return _under("mlp", _linears(gate_up_proj=(2 * inner, hidden), down_proj=(hidden, inner)))
+        case "mixtral":
+            return _under(
+                "block_sparse_moe", experts(_linears(w1=(inner, hidden), w2=(hidden, inner), w3=(inner, hidden)))
+            )
+        case "qwen3_moe" if layer not in config.get("mlp_only_layers", ()):
+            return _under(
+                "mlp", mlp(inner) if (layer + 1) % config.get("decoder_sparse_step", 1) else experts(mlp(small))
+            )
+        case "deepseek_v3" if layer >= config["first_k_dense_replace"]:
+            shared = _under("shared_experts", mlp(small * config["n_shared_experts"]))
+            return _under("mlp", experts(mlp(small)) | shared | {"gate.e_score_correction_bias": (count,)})
+        case "gpt_oss":
+            stacks = {"gate_up_proj": (count, hidden, 2 * inner), "down_proj": (count, inner, hidden)}
+            stacks |= {f"{name}_bias": (count, shape[2]) for name, shape in stacks.items()}
+            return _under("mlp", _linears(True, router=(count, hidden)) | _under("experts", stacks))
+    return _under("mlp", mlp(inner))
