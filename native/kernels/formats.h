@@ -29,8 +29,15 @@ struct Float16 : Widened {
 struct Bfloat16 : Widened {
   static constexpr Index kStepBytes = kLineBytes / 2;
   static HEADRACE_INLINE Floats step(const std::byte* block, Index i) {
-    const Bits pairs = Bits(load(block + i / 2 * kLineBytes));
-    return Floats(i % 2 == 0 ? pairs << 16 : pairs & 0xFFFF0000u);
+    static constexpr Bits kHigh = Bits{} + 0xFFFF0000u;
+    Bits pairs = Bits(load(block + i / 2 * kLineBytes));
+    if (i % 2 == 0) return Floats(pairs << 16);
+#ifdef HEADRACE_FEW_REGISTERS
+    asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(kHigh));  // a tile has no register to spare for the mask
+#else
+    pairs &= kHigh;
+#endif
+    return Floats(pairs);
   }
 };
 

@@ -5,9 +5,19 @@
 namespace headrace::HEADRACE_ISA {
 namespace {
 
-// `Width` panels: from the first strip alone, from both, or the next pair too.
+// Left to choose, GCC moves AVX2's sums from register to register, and spills some.
+template <class Weights>
+HEADRACE_INLINE void add_product(Floats operand, Floats weights, Floats& sums) {
+#ifdef HEADRACE_FEW_REGISTERS
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(operand), "x"(weights) : "memory");
+#else
+  sums = Weights::multiply(operand, weights, sums);
+#endif
+}
+
+// `Width` panels: from the first strip alone, from both, or also the pair that lies `apart` from those.
 template <class Weights, int Height, int Width>
-__attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeting& meeting) {
+__attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeting& meeting, Index apart = 0) {
   constexpr bool kScaled = __is_same(Weights, Fp8);
   constexpr int kUnroll = kScaled ? 8 : 4;
   constexpr Index kBytes = kUnroll * Weights::kStepBytes;
@@ -16,7 +26,7 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeti
   Floats sums[Height][Width];
   HEADRACE_UNROLL
   for (int v = 0; v < Width; ++v) {
-    panels[v] = panel_of(task, v % 2, meeting.panel + v / 2);
+    panels[v] = panel_of(task, v % 2, meeting.panel + v / 2 * apart);
     HEADRACE_UNROLL
     for (int row = 0; row < Height; ++row) sums[row][v] = Floats{};
   }
@@ -28,7 +38,7 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeti
   const float* operands = reinterpret_cast<const float*>(meeting.rows);
   const Index end = task.panel_bytes, pace = meeting.pace;
   for (Index at = 0, step = 0, ahead = meeting.ahead; at < end; at += kBytes) {
-    look_ahead<kBytes>(panels, ahead, pace);
+    if constexpr (Width < 4) look_ahead<kBytes>(panels, ahead, pace);
     HEADRACE_UNROLL
     for (int i = 0; i < kUnroll; ++i) {
       Floats weights[Width];
@@ -38,7 +48,7 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeti
       for (int row = 0; row < Height; ++row) {
         const Floats operand = splat(operands[row * kFloatSteps + i]);
         HEADRACE_UNROLL
-        for (int v = 0; v < Width; ++v) sums[row][v] = Weights::multiply(operand, weights[v], sums[row][v]);
+        for (int v = 0; v < Width; ++v) add_product<Weights>(operand, weights[v], sums[row][v]);
       }
     }
     step += kUnroll;
@@ -56,7 +66,7 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeti
         }
       }
       at += kLineBytes;
-      look_ahead<kLineBytes>(panels, ahead, pace);
+      if constexpr (Width < 4) look_ahead<kLineBytes>(panels, ahead, pace);
     }
   }
 
@@ -69,16 +79,21 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeti
     }
   }
   for (int v = 0; v < Width; v += 2) {
-    finish(task, stored + v * kLanes, kStride, meeting.first_row, Height, meeting.panel + v / 2);
+    finish(task, stored + v * kLanes, kStride, meeting.first_row, Height, meeting.panel + v / 2 * apart);
   }
 }
 
 template <class Weights>
 void multiply(const MatmulTask& task) {
-  sweep<kTileRows>(task, [&]<int Height>(Constant<Height>, const Meeting& meeting) {
-    // Narrow vectors need more sums under way to keep up with memory.
+  sweep<kTileRows>(task, [&]<int Height>(Constant<Height>, const Meeting& meeting) -> Index {
+    // Narrow vectors need more sums under way to keep up with memory. The processor's own prefetching follows four
+    // long runs better than it follows ours.
     if constexpr (Height <= 2 && kLanes < kMaxLanes) {
-      if (meeting.panel + 2 <= task.end_panel) return multiply_tile<Weights, Height, 4>(task, meeting), 2;
+      if (const Index half = (task.end_panel - meeting.panel) / 2) {
+        for (Meeting next = meeting; next.panel < meeting.panel + half; ++next.panel)
+          multiply_tile<Weights, Height, 4>(task, next, half);
+        return 2 * half;
+      }
     }
     // An adapter's rank often fits one panel.
     if constexpr (kLanes == kMaxLanes && !__is_same(Weights, Float32)) {

@@ -33,7 +33,7 @@ void Products::add(const MatmulTask& whole) {
   const Index most = std::max<Index>(1, kBytesPerTask / (2 * whole.panel_bytes)), panels = count_ * whole.end_panel;
   const Index group = whole.input.tiles > kTilesPerTask ? task_size(space_, panels * blocks, 1, most)
                       : tiles > 1                       ? 1
-                                                        : task_size(space_, panels, 2, 4);
+                                                        : task_size(space_, panels, 2, std::max<Index>(4, 2 * most));
   works_.push_back({whole, blocks, group, tasks_});
   tasks_ += ceil_div(whole.end_panel, group) * blocks;
 }

@@ -5,6 +5,8 @@
 
 #include "kernels/kernels.h"
 
+#define HEADRACE_FEW_REGISTERS
+
 namespace headrace::avx2 {
 
 constexpr Index kLanes = 8;
