@@ -54,7 +54,7 @@ QWEN_PREPROCESSOR = {"patch_size": 3, "min_pixels": 144, "max_pixels": 160 * 160
 # Like SmolVLM2's, this template reads only lists of parts.
 _QWEN_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
-    "{% if part.type == 'image' %}<global-img><image><global-img>{% elif part.type == 'text' %}{{ part.text }}{% endif %}"
+    "{% if part.type == 'image' %}<global-img><image><global-img>{% else %}{{ part.text }}{% endif %}"
     "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 

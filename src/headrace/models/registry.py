@@ -13,6 +13,8 @@ from headrace.models.llama import Llama
 from headrace.models.mistral import Mistral, Mixtral
 from headrace.models.phi import Phi3
 from headrace.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from headrace.models.vision.qwen import Qwen25Vl
+from headrace.models.vision.smolvlm import Idefics3, SmolVlm
 
 FAMILIES: Final[dict[str, type[Architecture]]] = {
     "LlamaForCausalLM": Llama,
@@ -28,6 +30,9 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "Phi3ForCausalLM": Phi3,
     "GptOssForCausalLM": GptOss,
     "DeepseekV3ForCausalLM": DeepseekV3,
+    "Idefics3ForConditionalGeneration": Idefics3,
+    "SmolVLMForConditionalGeneration": SmolVlm,
+    "Qwen2_5_VLForConditionalGeneration": Qwen25Vl,
     "LlamaModel": Llama,
     "Qwen2Model": Qwen2,
     "Qwen3Model": Qwen3,

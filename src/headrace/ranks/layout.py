@@ -12,6 +12,7 @@ from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
 from headrace.models.deepseek import DeepseekV3
 from headrace.models.qwen import Qwen3Moe
+from headrace.models.vision.tower import Sighted
 
 _VOCABULARY: Final = ("embed_tokens.weight", "lm_head.weight")
 _BLANK_TOKENS: Final = 64  # the vocabulary of every rank but the first
@@ -104,6 +105,8 @@ class Shard(Struct, frozen=True):
 
 def split(whole: Architecture, ranks: int) -> list[Shard]:
     heads, inner, expert = whole.heads, whole.intermediate_size, _expert_units(whole)
+    if isinstance(whole, Sighted):
+        raise LaunchError(f"--tp-size {ranks} does not split {whole.model_type}, which reads images; use --dp-size")
     if not whole.causal:
         raise LaunchError(f"--tp-size {ranks} splits only decoders, not {whole.model_type}; use --dp-size")
     for count, parts in (heads.query, "attention heads"), (inner, "MLP units"), (expert, "units in an expert"):

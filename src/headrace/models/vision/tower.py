@@ -1,5 +1,6 @@
 """What a family that reads images must provide, and the parts that its towers share."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Protocol, runtime_checkable
@@ -8,9 +9,11 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from headrace.backends.ops import Context, EncoderOps, Heads, Rotary, Tensor
+from headrace.backends.quantized import dense
 from headrace.core.errors import LaunchError
 from headrace.core.images import Fitting, ImageInfo, Picture, Tiling
 from headrace.models.documents import read_object
+from headrace.models.pieces import Piece, Shape
 from headrace.models.tensors import absence
 from headrace.models.vision.passes import Encoding, Layer, Passes, Rows
 from headrace.models.weights import Linear, Weights
@@ -121,6 +124,12 @@ class Block(Struct, frozen=True, kw_only=True):
             passes.stage(whole, 4 * width**2 + self.mlp_products, attends=True),
             passes.stage(lambda context: queries(context, ops.given_rows(context, width)), 3 * width**2),
         )
+
+
+def flattened(name: str, shape: Shape) -> Piece:
+    """A convolution whose stride is its size is a matrix over patches."""
+    flat = (*shape[:1], math.prod(shape[1:]))
+    return Piece(name, flat, lambda values: dense(values).reshape(flat))
 
 
 def tower_heads(width: int, count: int, multiple: int) -> Heads:
