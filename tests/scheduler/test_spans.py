@@ -9,6 +9,7 @@ from headrace.core.sampling import StopRule
 from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
 from headrace.scheduler.intake import QUEUE_FULL
 from tests.sim.model import FakeConstraint
+from tests.sim.tiers import FlakyShelves
 from tests.support.pair import Pair
 from tests.support.rig import Rig, tokens
 
@@ -53,6 +54,15 @@ def in_decoding(rig):
     reply = rig.submit(tokens(40), 6)
     rig.turns(4)
     return reply, None, [("v1", 0, 3), ("v2", 3, 6)], [("v1", 0, 40)]
+
+
+def in_restoring(rig):
+    rig.submit(tokens(40), 1)
+    rig.run()
+    rig.send(FlushReq(0))
+    reply = rig.submit(tokens(40), 6)
+    rig.turn()
+    return reply, None, [("v2", 0, 6)], [("v1", 0, 32), ("v2", 32, 40)]
 
 
 def in_withheld(rig):
@@ -117,6 +127,7 @@ CASES = PAIRED_CASES | {
     ListKind.CHUNKED: in_chunked,
     ListKind.PREFILL_LAUNCHED: in_prefill_launched,
     ListKind.DECODING: in_decoding,
+    ListKind.RESTORING: in_restoring,
     ListKind.WITHHELD: in_withheld,
 }
 
@@ -125,8 +136,11 @@ CASES = PAIRED_CASES | {
 @pytest.mark.parametrize("kind", ListKind)
 def test_a_request_in_any_list_gets_exact_spans(kind, change):
     assert kind in CASES, f"Add a case that changes the version while a request is in {kind}."
-    rig = make_rig(Pair if kind in PAIRED_CASES else Rig, chunk=20, in_flight=2)
+    shelves = FlakyShelves(100) if kind is ListKind.RESTORING else None
+    rig = make_rig(Pair if kind in PAIRED_CASES else Rig, chunk=20, in_flight=2, shelves=shelves)
     reply, let_out, *expected = CASES[kind](rig)
+    if shelves and change == "change_weights":
+        expected[1] = [("v2", 0, 40)]  # it has not started, so it takes no KV of the old weights
     assert reply.was_in is kind
     getattr(rig, change)("v2")
     if let_out:

@@ -47,7 +47,7 @@ def is_possible(kind, event):
         case Event.RETRACTION:
             return kind.holds_kv
         case Event.RETRY:
-            return kind in (ListKind.CHUNKED, ListKind.PREFILL_LAUNCHED, ListKind.PD_SENDING)
+            return kind in (ListKind.RESTORING, ListKind.CHUNKED, ListKind.PREFILL_LAUNCHED, ListKind.PD_SENDING)
         case Event.TWIN_ENDED | Event.LINK_LOST:
             return kind not in (*_RESUMING, ListKind.DECODING, ListKind.WITHHELD)  # the handover is behind those
         case Event.GRAMMAR_FAILURE:

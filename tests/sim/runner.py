@@ -121,6 +121,15 @@ class FakeRunner:
         for pool, slots in zip((self._kv, self._versions, self._writers), data, strict=True):
             pool[page] = slots + [GARBAGE] * (PAGE_TOKENS - len(slots))
 
+    def export_page(self, group, page):
+        return (self._window_kv[page], [0] * PAGE_TOKENS) if group else (self._kv[page], self._writers[page])
+
+    def import_page(self, group, page, values, writers, version):
+        if group:
+            self._window_kv[page] = values
+        else:
+            self.write_page(page, (values, [version] * PAGE_TOKENS, writers))
+
     def run(self, segment, pages, index, result, version, spec):
         pending = self._last_drawn.get(segment.row, 1)
         context, end = self._contexts[segment.lease], segment.start + len(segment.tokens)

@@ -12,6 +12,7 @@ from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.memory import Memory
 from headrace.scheduler.scheduler import Scheduler
 from headrace.speculation.draft import Draft
+from headrace.tiers.entry import scope_of
 from tests.sim.simulate import simulate
 
 
@@ -124,6 +125,10 @@ def keep_the_windows_of_older_weights(monkeypatch):
     monkeypatch.setattr(WindowCache, "invalidate", lambda _: None)
 
 
+def restore_across_an_update(monkeypatch):
+    monkeypatch.setattr("headrace.tiers.system.scope_of", lambda _, adapter, salts: scope_of(b"", adapter, salts))
+
+
 def tell_no_decode_worker(monkeypatch):
     monkeypatch.setattr(Prefill, "_cancel", lambda *_: None)
 
@@ -146,6 +151,7 @@ def never_give_way(monkeypatch):
         (free_under_a_transfer, "a copy touched a page"),
         (use_a_hit_whose_window_is_gone, "wrong tokens|window page"),
         (keep_the_windows_of_older_weights, "wrong tokens"),
+        (restore_across_an_update, "wrong tokens"),
         (tell_no_decode_worker, "outlived its twin"),
         (never_give_way, "deadlock"),
     ],

@@ -33,13 +33,14 @@ from tests.sim.drafting import speculating
 from tests.sim.model import BAD_LOGITS, GRAMMAR_GAVE_UP, FakeConstraint, stop_matcher_for
 from tests.sim.network import LINK_LOST
 from tests.sim.runner import FakeRunner
+from tests.sim.tiers import FakeTiers
 from tests.sim.trainer import BAD_CHECKPOINT, Trainer
 from tests.sim.workload import PINS
 
 BAD_GRAMMAR = "the grammar is bad"
 HOOK_FAILED = Aborted("the hook failed", 500)
 PAUSES = {"abort": Event.PAUSE_ABORT, "retract": Event.PAUSE_RETRACT, "in_place": Event.PAUSE_IN_PLACE}
-RARE = (ListKind.WITHHELD, ListKind.PD_RETRACTED, ListKind.PD_HELD)
+RARE = (ListKind.RESTORING, ListKind.WITHHELD, ListKind.PD_RETRACTED, ListKind.PD_HELD)
 SETBACKS = {"retractions": Event.RETRACTION, "prefill_retries": Event.RETRY}
 CAUSES = {
     "ended on its": Event.TWIN_ENDED,
@@ -68,7 +69,11 @@ class Worker:
         in_flight = 1 if config.most_guesses else rng.choice([1, 2, 2])
         self._runner = FakeRunner(config.limits, in_flight)
         self._runner.origins = world.origins
-        self._scheduler = Scheduler(config, world.clock, side and partial(side.make_role, self._runner))
+        self._tiers = FakeTiers(self._runner, world.shelves)
+        make_role = side and partial(side.make_role, self._runner)
+        self._scheduler = Scheduler(
+            config, world.clock, make_role, make_backing=world.shelves and self._tiers.make_backing
+        )
         self._checker = Checker(self._scheduler, self._runner, world.clock, side and side.half)
         self.live = self._checker.live
         self._compiles = []
@@ -104,7 +109,7 @@ class Worker:
     @property
     def is_settled(self):
         """Nothing will happen to it unless something comes from outside."""
-        waits = self._paused or self._released or self._unanswered_calls or self._compiles
+        waits = self._paused or self._released or self._unanswered_calls or self._compiles or self._tiers.jobs
         return self._asleep and not (waits or self._loop.changed.is_set())
 
     @property
@@ -159,6 +164,8 @@ class Worker:
         if self._checker.snapshot.lists[ListKind.WITHHELD].requests and rng.random() < 0.3:
             serial = rng.choice([serial for serial, reply in live.items() if reply.withheld])
             self._loop.handle(SettleReq(serial, HOOK_FAILED if rng.random() < self._world.fault_rate else None))
+        if self._tiers.jobs and rng.random() < 0.15:
+            self._tiers.finish_job(rng.randrange(len(self._tiers.jobs)))
         if self._paused and rng.random() < 0.2:
             self._continue()
         if self._trainer.job and rng.random() < 0.5:

@@ -3,6 +3,7 @@
 import random
 
 from headrace.core.messages import Aborted
+from tests.sim.tiers import FlakyShelves
 from tests.sim.worker import Worker
 from tests.sim.workload import Workload, random_config, with_window
 
@@ -18,6 +19,9 @@ class World:
         self.fault_rate = rng.choice([0.0, 0.05, 0.3])
         self._arrival_rate = rng.choice([0.05, 0.15, 0.5])
         self._submitted = self._to_submit = 0
+        self.shelves = None  # for all workers, as a shared folder is
+        if rng.random() < 0.4:
+            self.shelves = FlakyShelves(rng.choice([6, 200, 200]), lambda: rng.random() < self.fault_rate / 3)
         self.workers = self._start_workers()
         smallest = min((worker.config for worker in self.workers), key=lambda config: config.limits.max_request_tokens)
         self._workload = Workload(rng, smallest)

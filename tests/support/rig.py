@@ -20,6 +20,7 @@ from tests.sim.checker import Checker
 from tests.sim.drafting import FakeDraftModel, speculator
 from tests.sim.model import POISON, stop_matcher_for
 from tests.sim.runner import FakeRunner
+from tests.sim.tiers import FakeTiers
 from tests.sim.trainer import Trainer
 
 
@@ -42,7 +43,9 @@ def _at_once(work):
 class Rig:
     """Every change is judged by the simulator's checker and by the invariant check."""
 
-    def __init__(self, pool=1024, rows=8, chunk=64, in_flight=1, side=None, window=0, window_pool=0, **config):
+    def __init__(
+        self, pool=1024, rows=8, chunk=64, in_flight=1, side=None, window=0, window_pool=0, shelves=None, **config
+    ):
         self.now = 0.0
         self.ended = []
         self.control_replies = []
@@ -50,7 +53,9 @@ class Rig:
         limits = Limits(pool, pool, rows, chunk, max_window_tokens=window_pool, window=window)
         settings = SchedulerConfig(limits, **config)
         self.runner = FakeRunner(limits, in_flight, settings.weight_version)
-        self.scheduler = Scheduler(settings, self._clock, side and partial(side.make_role, self.runner))
+        self.tiers = FakeTiers(self.runner, shelves)
+        make_role = side and partial(side.make_role, self.runner)
+        self.scheduler = Scheduler(settings, self._clock, make_role, make_backing=shelves and self.tiers.make_backing)
         self._checker = Checker(self.scheduler, self.runner, self._clock, side and side.half)
         self._serials = count()
         tracer = Tracer(self.runner, self._clock)
@@ -93,8 +98,9 @@ class Rig:
             self.turn()
 
     def run(self):
-        while self.turn():
-            pass
+        while self.turn() or self.tiers.jobs:
+            if self.tiers.jobs:
+                self.tiers.finish_job()
 
     def finish(self):
         """Run to the end, and check that nothing is left behind."""

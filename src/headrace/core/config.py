@@ -12,6 +12,7 @@ ReasoningParser = Literal[
 Positive = Annotated[int, Meta(ge=1)]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
+Size = Annotated[float, Meta(ge=0, le=1e6)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 
@@ -106,6 +107,15 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     host_memory: Annotated[
         Positive | None, _flag("Resources", "bytes of memory to size a CPU model for (what is free)")
     ] = None
+
+    enable_hierarchical_cache: Annotated[bool, _flag("Tiered cache", "keep KV beyond the pool and a restart")] = False
+    hicache_ratio: Annotated[Size | None, _flag("Tiered cache", "host memory over the pool (GPU: 2, CPU: 0)")] = None
+    hicache_size: Annotated[Size, _flag("Tiered cache", "host memory in GB; 0 goes by the ratio")] = 0
+    hicache_storage_backend: Annotated[Literal["file"], _flag("Tiered cache", "what lies behind that")] = "file"
+    hicache_storage_dir: Annotated[str | None, _flag("Tiered cache", "the folder (~/.cache/headrace/kv)")] = None
+    hicache_storage_size: Annotated[
+        Annotated[int, Meta(ge=0, le=2**60)], _flag("Tiered cache", "most bytes in the folder; 0 uses none")
+    ] = 10**10
 
     tp_size: Annotated[Positive, _flag("Parallel", "ranks that share each layer", "tensor_parallel_size")] = 1
     dp_size: Annotated[Positive, _flag("Parallel", "replicas behind the one port", "data_parallel_size")] = 1

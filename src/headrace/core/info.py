@@ -65,3 +65,4 @@ class EngineInfo(Struct, frozen=True):
     device: str  # "cpu" or "cuda"
     accelerator: str  # for people, such as "cpu (avx2, 2 threads)"
     kv_bytes: int
+    provenance: str = ""  # for the tiered cache, a digest of all that determined the bits of KV at launch

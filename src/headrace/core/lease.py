@@ -38,3 +38,4 @@ class KvLease(Struct, eq=False):
     epoch: int  # of the prefix cache; KV from an earlier one is never shared again
     copies: list[Copy] = []  # revoked before any page is freed
     window: WindowLease | None = None
+    saved: int = 0  # pages that have been offered to the tiered cache

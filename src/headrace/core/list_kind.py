@@ -20,6 +20,7 @@ class ListKind(Enum):
     CHUNKED = ("chunked", Load.RUNNING, True)  # partway through its prompt
     PREFILL_LAUNCHED = ("prefill_launched", Load.RUNNING, True)  # its last chunk is in flight
     DECODING = ("decoding", Load.RUNNING, True)
+    RESTORING = ("restoring", Load.DEFERRED, True)  # its prefix is coming back from host memory or a folder
     WITHHELD = ("withheld", Load.NONE, False, False)  # finished, its KV free and its final reply deferred
     # On a prefill worker:
     PD_BOOTSTRAP = ("pd_bootstrap", Load.DEFERRED)  # its decode worker is not ready

@@ -33,14 +33,14 @@ class GenerateReq(Struct, frozen=True):
     parents: tuple[str, ...] = ()  # the ids of the batch and of the `n > 1` prompt that it came from
     logprobs: LogprobOptions | None = None
     stream_interval: int | None = None  # tokens per output; None reports only the first token and the end
-    cache_namespace: tuple[str, ...] = ()  # prefixes are shared only within one namespace
+    cache_namespace: tuple[str, ...] = ()  # prefixes are shared only within one; two salts, then any adapter's load
     grammar: Grammar | None = None
     priority: int = 0  # higher goes first
     priority_label: str = ""  # for gauges, so the sender keeps the number of labels small
     pin: str | None = None  # once finished, keep its KV under this name, in place of the name's earlier KV
     withhold: bool = False  # once finished, hold the ending back until a `SettleReq`
     token_types: tuple[int, ...] = ()  # aligned with `prompt`, unless all are 0
-    adapter: int = 0  # the slot of a LoRA adapter, or 0; the sender puts the load's identity in `cache_namespace`
+    adapter: int = 0  # the slot of a LoRA adapter, or 0
     bootstrap: Bootstrap | None = None  # without one, a worker of any role serves the whole request
     pictures: tuple[Picture, ...] = ()  # by rising start; `prompt` has placeholders there
 
@@ -209,6 +209,16 @@ class Transferred(Struct, gc=False):
     seconds: float = 0.0
 
 
+Tier = Literal["host", "storage"]
+
+
+class Restored(Struct, frozen=True, gc=False):
+    """The part of a request's cached tokens that came back from the tiered cache."""
+
+    tier: Tier  # the slowest that any of it was in
+    tokens: int
+
+
 class Ending(Struct, frozen=True):
     reason: FinishReason
     weight_spans: list[WeightSpan]
@@ -231,6 +241,7 @@ class Output(Struct, gc=False):
     ending: Ending | None = None
     withheld: Ending | None = None  # the ending that a `SettleReq` will release; no tokens follow
     embedding: bytes = b""  # float32, from an embedding model, once the prompt is computed
+    restored: Restored | None = None
 
 
 class ControlReply(Struct, frozen=True):

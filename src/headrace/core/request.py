@@ -7,7 +7,7 @@ from headrace.core.digests import PageDigests
 from headrace.core.images import with_pseudo_tokens
 from headrace.core.lease import KvLease, Namespace
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import DraftCounts, Ending, FinishReason, GenerateReq, Transferred, WeightSpan
+from headrace.core.messages import DraftCounts, Ending, FinishReason, GenerateReq, Restored, Transferred, WeightSpan
 from headrace.core.sampling import StopMatcher, TokenLogprob
 
 
@@ -22,8 +22,8 @@ class Request:
         "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint", "digests",
         "drafts", "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "namespace",
         "next_report", "num_retractions", "on_end", "owner", "prefill_spans", "prompt_length", "prompt_logprobs",
-        "reported", "scheduled", "serial", "spec", "stop_matcher", "tokens", "transferred", "version", "version_starts",
-        "withheld",
+        "reported", "restored", "scheduled", "serial", "spec", "stop_matcher", "tokens", "transferred", "version",
+        "version_starts", "withheld",
     )  # fmt: skip
 
     def __init__(self, spec: GenerateReq, arrived_at: float, stop_matcher: StopMatcher | None = None) -> None:
@@ -58,6 +58,7 @@ class Request:
         self.withheld: Ending | None = None
 
         self.cached_tokens = 0
+        self.restored: Restored | None = None
         self.num_retractions = 0
         self.drafts: DraftCounts | None = None
         self.transferred: Transferred | None = None

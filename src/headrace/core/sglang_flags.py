@@ -30,7 +30,7 @@ IGNORED: Final = _names("""
     enable_torch_compile enable_torch_symm_mem enable_two_batch_overlap enable_weights_cpu_backup ep_dispatch_algorithm
     ep_num_redundant_experts file_storage_path flashinfer_mla_disable_ragged fp4_gemm_backend fp8_gemm_backend
     gc_warning_threshold_secs generation_tokens_buckets gpu_id_step grammar_backend hicache_io_backend
-    hicache_mem_layout hicache_ratio hicache_size hicache_storage_prefetch_policy hicache_write_policy
+    hicache_mem_layout hicache_storage_prefetch_policy hicache_write_policy
     load_balance_method log_level_http log_requests log_requests_format log_requests_level log_requests_target
     lora_backend lora_eviction_policy lora_target_modules mamba_full_memory_ratio mamba_scheduler_strategy
     max_device_loras max_mamba_cache_size max_prefill_tokens mm_attention_backend model_impl model_loader_extra_config
@@ -53,10 +53,10 @@ IN_PART: Final = {
 _OFF_ONLY = _names("""
     abort_on_priority_when_disabled completion_template constrained_json_disable_any_whitespace
     constrained_json_whitespace_pattern custom_weight_loader delete_ckpt_after_loading dllm_algorithm download_dir
-    enable_custom_logit_processor enable_double_sparsity enable_fp32_lm_head enable_hierarchical_cache enable_hisparse
+    enable_custom_logit_processor enable_double_sparsity enable_fp32_lm_head enable_hisparse
     enable_http2 enable_lmcache enable_pdmux enable_return_hidden_states enable_return_routed_experts
     enable_trace encoder_only export_metrics_to_file extra_metric_labels fastapi_root_path forward_hooks
-    hf_chat_template_name hicache_storage_backend model_checksum modelopt_quant quantization_param_path
+    hf_chat_template_name model_checksum modelopt_quant quantization_param_path
     rl_on_policy_target ssl_ca_certs ssl_certfile ssl_keyfile ssl_keyfile_password tool_server torchao_config
 """)
 

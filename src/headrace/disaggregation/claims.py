@@ -47,7 +47,7 @@ class Claims:
 
     def requeue(self, req: Request) -> None:
         """It gives up its row and its draw. Its KV stays cached until needed, so the next attempt may cost little."""
-        if req.owner not in (ListKind.CHUNKED, ListKind.PREFILL_LAUNCHED, ListKind.PD_SENDING):
+        if req.owner not in (ListKind.RESTORING, ListKind.CHUNKED, ListKind.PREFILL_LAUNCHED, ListKind.PD_SENDING):
             raise ListError(f"{req.spec.rid!r} cannot be requeued from {req.owner}")
         transfer = self._transfers[req.serial]
         transfer.retries += 1

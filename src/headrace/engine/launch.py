@@ -13,7 +13,7 @@ from headrace.disaggregation.launch import role_of
 from headrace.engine.controls import ControlPlugin
 from headrace.engine.handle import Deliver, EngineHandle
 from headrace.engine.loop import EngineLoop
-from headrace.engine.procedures import ProcedureRunner
+from headrace.engine.procedures import ProcedureRunner, start_in_thread
 from headrace.engine.process import ProcessEngine
 from headrace.engine.thread import ThreadEngine
 from headrace.engine.tracer import Tracer
@@ -29,6 +29,8 @@ from headrace.text.grammar.compiler import GrammarCompiler
 from headrace.text.served import choose_tokenizer, end_tokens
 from headrace.text.stops import TextStopMatcher
 from headrace.text.tokenizer import Tokenizer
+from headrace.tiers.folder import Folder
+from headrace.tiers.launch import open_folder, tiers_of
 from headrace.updates.system import WeightUpdates
 
 
@@ -41,14 +43,22 @@ def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
 
 
 def launch_in_thread(args: ServerArgs, deliver: Deliver, load: Load = load_model) -> ThreadEngine:
+    folder = open_folder(args)
     model, *drafts = load_models(args, load=load)
-    return ThreadEngine(model.info, partial(make_loop, args, model, drafts=drafts), deliver)
+    return ThreadEngine(model.info, partial(make_loop, args, model, drafts=drafts, folder=folder), deliver)
 
 
-def make_loop(args: ServerArgs, model: LoadedModel, deliver: Deliver, drafts: Sequence[LoadedModel] = ()) -> EngineLoop:
+def make_loop(
+    args: ServerArgs,
+    model: LoadedModel,
+    deliver: Deliver,
+    drafts: Sequence[LoadedModel] = (),
+    folder: Folder | None = None,
+) -> EngineLoop:
     info = model.info
     tokenizer = choose_tokenizer(args, info)
-    scheduler = Scheduler(_scheduler_config(args, info), time.monotonic, role_of(args, model), model.has_encoded)
+    tiers = tiers_of(args, model, folder, start_in_thread)
+    scheduler = Scheduler(_scheduler_config(args, info), time.monotonic, role_of(args, model), model.has_encoded, tiers)
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
     updates = WeightUpdates(args, model, scheduler, drafts)

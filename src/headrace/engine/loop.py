@@ -65,7 +65,7 @@ class EngineLoop:
     ) -> None:
         self.changed = changed or threading.Event()  # set by anything but `turn` that may give the loop work
         self._scheduler = scheduler
-        self._runner = runner
+        self._runner = scheduler.backing.attach(runner, self.changed.set)
         self._make_stop_matcher = make_stop_matcher
         self._deliver = deliver
         self._clock = clock
@@ -128,6 +128,7 @@ class EngineLoop:
         with self._lock:
             for close in self._closers:
                 close()
+            self._scheduler.backing.close()
 
     def _submit(self, specs: list[GenerateReq]) -> None:
         reqs = [Request(spec, self._clock(), self._make_stop_matcher(spec)) for spec in specs]

@@ -62,5 +62,9 @@ class AdapterSlots:
         modules: dict[int, tuple[HeldMatrix, list[str]]] = {}  # by identity, since a handle need not be hashable
         for name, held in linear_modules(weights.held).items():
             modules.setdefault(id(held.matrix), (held, [""] * held.parts))[1][held.part] = name
-        ops = self._model.ops
-        return [held.adaptation(ops, slot, list(map(read, names))) for held, names in modules.values()]
+        changes = []
+        for held, names in modules.values():
+            parts = list(map(read, names))
+            changes.append(held.adaptation(self._model.ops, slot, parts))
+            changes.append(self._model.provenance.adaptation(slot, names, parts))
+        return changes

@@ -79,10 +79,10 @@ class Member:
                 self._applied[change] = self._prepared.pop(change)
             case orders.ReadRows(name, rows):
                 return self._matrix(name).read_rows(model.ops, rows)
-            case orders.ReadPages(pages, tokens):
-                return model.kv.read(pages, tokens)
-            case orders.WritePages(pages, data):
-                model.kv.write(pages, data)
+            case orders.ReadPages(group, pages, tokens):
+                return model.pools[group].read(pages, tokens)
+            case orders.WritePages(group, pages, data):
+                model.pools[group].write(pages, data)
         return None
 
     def _matrix(self, name: str) -> HeldMatrix:

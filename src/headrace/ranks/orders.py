@@ -69,11 +69,13 @@ class ReadRows(Order):
 
 
 class ReadPages(Order):
+    group: int
     pages: list[int]
     tokens: int
 
 
 class WritePages(Order):
+    group: int
     pages: list[int]
     data: HostArray
 

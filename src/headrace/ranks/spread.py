@@ -39,18 +39,19 @@ class _Runner:
 class _Pages:
     """A `KvStore` with every rank's heads, so that a peer may have another number of ranks."""
 
-    def __init__(self, crew: Crew, own: KvLayout) -> None:
+    def __init__(self, crew: Crew, group: int, own: KvLayout) -> None:
         self.layout: Final = replace(own, heads=crew.shards[0].whole.heads.kv)
         self._crew = crew
+        self._group = group
 
     def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
         whole = np.empty((len(pages), self.layout.heads, self.layout.head_bytes), np.uint8)
-        for shard, part in self._crew.ask("pages", lambda _: orders.ReadPages(list(pages), tokens)):
+        for shard, part in self._crew.ask("pages", lambda _: orders.ReadPages(self._group, list(pages), tokens)):
             whole[:, shard.kv] = part
         return whole
 
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
-        self._crew.ask("pages", lambda shard: orders.WritePages(list(pages), data.take(shard.kv, axis=1)))
+        self._crew.ask("pages", lambda shard: orders.WritePages(self._group, list(pages), data.take(shard.kv, axis=1)))
 
 
 class SpreadModel(LoadedModel):
@@ -66,6 +67,7 @@ class SpreadModel(LoadedModel):
             model=replace(own.info.model, weight_bytes=sum(each.model.weight_bytes for each in infos)),
             accelerator=f"{len(infos)} x {own.info.accelerator}",
             kv_bytes=sum(each.kv_bytes for each in infos),
+            provenance="".join(each.provenance for each in infos),
         )
         super().__init__(checkpoint.config, own.backend, weights, info, lambda: _Runner(own, crew, fuse))
         self.ops = cast(LiveOps, WholeOps(crew, weights.held))
@@ -73,8 +75,8 @@ class SpreadModel(LoadedModel):
         self._crew = crew
 
     @property
-    def kv(self) -> KvStore:
-        return _Pages(self._crew, self._own.kv.layout)
+    def pools(self) -> Sequence[KvStore]:
+        return [_Pages(self._crew, group, pool.layout) for group, pool in enumerate(self._own.pools)]
 
     def spare_memory(self) -> int:
         """Each rank has a GPU of its own. One that lacks its part says so when a change is prepared."""

@@ -19,7 +19,7 @@ Terms = dict[str, str]  # by the name that an error gives each
 _SHARED_FLAGS: Final = (
     "tp_size", "nnodes", "dtype", "quantization", "kv_cache_dtype", "is_embedding", "context_length",
     "max_running_requests", "chunked_prefill_size", "cuda_graph_max_bs", "disable_cuda_graph",
-    "disable_overlap_schedule", "enable_deterministic_inference",
+    "disable_overlap_schedule", "enable_deterministic_inference", "enable_hierarchical_cache",
 )  # fmt: skip
 
 

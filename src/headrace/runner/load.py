@@ -34,6 +34,7 @@ from headrace.runner.limits import (
     with_room_for_whole_prompts,
 )
 from headrace.runner.model import Compile, LoadedModel
+from headrace.runner.provenance import DigestedTensors, launch_digest
 from headrace.runner.runner import ModelRunner
 from headrace.runner.share import WHOLE, Share
 from headrace.runner.sight import Sight, image_info
@@ -75,12 +76,15 @@ def load_model(
         raise LaunchError("embedding models do not run on the cuda backend; use --device cpu")
     if architecture.kv.window and args.disaggregation_mode != "null":
         raise LaunchError(f"{config.name} has sliding windows, whose KV --disaggregation-mode cannot transfer")
+    if config.embedding and args.enable_hierarchical_cache:
+        raise LaunchError("--enable-hierarchical-cache is for models that write text, and this is an embedding model")
     images = image_info(args, config)
     tokenizer = "" if args.skip_tokenizer_init else find_tokenizer(args)
     tensors, started = checkpoint.open_tensors(), time.monotonic()
     backend = backend or _cpu_backend(args.threads)
     precision = precision_of(args)
-    weights, expected = Weights(share.ops(backend.ops), tensors, precision), tensors.nbytes(precision)
+    source = DigestedTensors(tensors) if args.enable_hierarchical_cache else tensors
+    weights, expected = Weights(share.ops(backend.ops), source, precision), tensors.nbytes(precision)
     with _if_out_of_memory("the vision tower's weights do not fit"):
         sight = Sight(args, architecture, images, weights, backend) if images else None
     if sight:
@@ -103,6 +107,8 @@ def load_model(
         accelerator=backend.description,
         kv_bytes=_kv_bytes(_kv_shape(args, architecture), limits),
     )
+    if isinstance(source, DigestedTensors):
+        info = replace(info, provenance=launch_digest(args, backend, config, info.model, source))
     with _if_out_of_memory(advice):
         model = LoadedModel(config, backend, weights, info, compile_runner)
     _warn_of_unused(tensors.unread)

@@ -14,6 +14,7 @@ from headrace.models.fingerprint import fingerprint
 from headrace.models.held import HeldMatrix
 from headrace.models.weights import Weights
 from headrace.runner.host import available_memory, trim_heap
+from headrace.runner.provenance import Provenance
 from headrace.runner.runner import ModelRunner
 
 Compile = Callable[[], StepRunner]
@@ -30,16 +31,21 @@ class LoadedModel:
         self.ops: LiveOps = backend.ops  # for the handles in `weights.held`
         self.weights: Final = weights
         self.info: Final = info
+        self.provenance: Final = Provenance(info.provenance, weights.held)
         self.after_update: list[Callable[[], None]] = []  # called while the weights are present and cannot change
         self._compile = compile_runner
         self._runner: StepRunner | None = compile_runner()
         self.max_in_flight: Final = self._runner.max_in_flight
 
     @property
-    def kv(self) -> KvStore:
-        """Not to be kept, or the pool would outlive its program."""
+    def pools(self) -> Sequence[KvStore]:
+        """By layer group. Not to be kept, or they would outlive their program."""
         assert isinstance(self._runner, ModelRunner)
-        return self._runner.kv
+        return self._runner.pools
+
+    @property
+    def kv(self) -> KvStore:
+        return self.pools[0]
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         assert self._runner is not None

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.backend import NO_TOKEN, Batch, PendingReadings, Program, Readout
 from headrace.core.info import Limits
+from headrace.core.kv_store import KvStore
 from headrace.core.sampling import LogprobOptions
 from headrace.core.step import Guess, LaunchedStep, Segment, StepPlan, StepResult, pages_for
 from headrace.runner.images import Images
@@ -89,10 +90,13 @@ class ModelRunner:
 
     def __init__(self, program: Program, limits: Limits, max_in_flight: int = 1, images: Images | None = None) -> None:
         self.max_in_flight: Final = max_in_flight
-        self.kv: Final = program.kv
         self.images: Final = images
         self._program = program
         self._page_tables = PageTables(limits)
+
+    @property
+    def pools(self) -> list[KvStore]:
+        return [pool for pool in (self._program.kv, self._program.window_kv) if pool is not None]
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         if self.images is None:

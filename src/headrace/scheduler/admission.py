@@ -3,6 +3,7 @@
 from bisect import bisect_left
 
 from headrace.core.request import Request
+from headrace.scheduler.backing import Backing
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.memory import Memory
@@ -17,13 +18,21 @@ class Admission:
     """Optimistic: a request needs room for little more than its known tokens, and retraction covers the rest."""
 
     def __init__(
-        self, config: SchedulerConfig, lists: Lists, memory: Memory, meter: Meter, role: Role, clock: Clock
+        self,
+        config: SchedulerConfig,
+        lists: Lists,
+        memory: Memory,
+        meter: Meter,
+        role: Role,
+        backing: Backing,
+        clock: Clock,
     ) -> None:
         self._preemption_threshold = config.preemption_threshold
         self._lists = lists
         self._memory = memory
         self._meter = meter
         self._role = role
+        self._backing = backing
         self._clock = clock
         self._lpm = LongestPrefixFirst(memory) if config.policy == "lpm" else None
         # A refusal stands until the queue changes or memory is released, so a decode step does not repeat it.
@@ -49,6 +58,8 @@ class Admission:
         preferred = self._lpm.choose(waiting.first_to_last()) if self._lpm else head
         for req in dict.fromkeys([preferred, head]):
             hit = memory.match(req)
+            if self._backing.is_fetching(req, len(hit)):
+                return None
             if memory.fits(req, hit, self._lists.holders()):
                 if self._lpm:
                     self._lpm.admitted(was_head=req is head)
@@ -62,7 +73,7 @@ class Admission:
             return []
         if not (head := next(self._lists.next_queue().first_to_last(), None)):
             return []
-        running = sorted(self._lists.running(), key=preemption_key)
+        running = sorted(self._lists.retractable(), key=preemption_key)
         beaten = sum(req.spec.priority < head.spec.priority - self._preemption_threshold for req in running)
         if beaten:
             hit = self._memory.match(head)
@@ -77,7 +88,7 @@ class Admission:
         return []
 
     def retraction_victim(self) -> Request:
-        return min(self._lists.running(), key=retraction_key)
+        return min(self._lists.retractable(), key=retraction_key)
 
     def retract(self, req: Request) -> None:
         """It keeps its output. Its KV stays cached until needed, so resuming may cost little."""

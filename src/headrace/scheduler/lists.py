@@ -86,6 +86,7 @@ class Lists:
         self.chunked = HoldingList(ListKind.CHUNKED, outbox, memory)
         self.prefill_launched = HoldingList(ListKind.PREFILL_LAUNCHED, outbox, memory)
         self.decoding = HoldingList(ListKind.DECODING, outbox, memory)
+        self.restoring = HoldingList(ListKind.RESTORING, outbox, memory)
         self.withheld = OutsideWaitList(ListKind.WITHHELD, outbox)
         self.bootstrap = OutsideWaitList(ListKind.PD_BOOTSTRAP, outbox)
         self.sending = HoldingList(ListKind.PD_SENDING, outbox, memory)
@@ -120,6 +121,10 @@ class Lists:
 
     def running(self) -> list[Request]:
         return [req for kind, each in self.by_kind.items() if kind.load is Load.RUNNING for req in each]
+
+    def retractable(self) -> list[Request]:
+        """Those whose KV no peer has a part in."""
+        return [*self.running(), *self.restoring]
 
     def holders(self) -> list[Request]:
         return [req for kind, each in self.by_kind.items() if kind.holds_kv for req in each]

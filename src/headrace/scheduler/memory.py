@@ -30,6 +30,12 @@ def lease_of(req: Request) -> KvLease:
     return req.lease
 
 
+def most_cached_tokens(req: Request) -> int:
+    """The last token is always computed, for its logits, and so is every token still to be scored."""
+    unscored = req.first_unscored
+    return len(req.tokens) - 1 if unscored is None else unscored
+
+
 def expected_pages(req: Request) -> int:
     """With room for its answer to grow by half, and by a page at least: one that is long will likely go on.
 
@@ -61,9 +67,7 @@ class Memory:
         return None if req.spec.pin is None else (req.spec.pin, *req.namespace)
 
     def match(self, req: Request) -> list[int]:
-        """The last token is always computed, for its logits, and so is every token still to be scored."""
-        unscored = req.first_unscored
-        return self.cache.match(self.namespace(req), req.tokens, len(req.tokens) - 1 if unscored is None else unscored)
+        return self.cache.match(self.namespace(req), req.tokens, most_cached_tokens(req))
 
     def fits(self, req: Request, hit: list[int], beside: Sequence[Request], without: Sequence[Request] = ()) -> bool:
         """Whether `req` could be admitted if only those `beside` it stayed. Pins give way, so they are no obstacle."""
@@ -80,6 +84,10 @@ class Memory:
             self.unpin(next(pin for pin, held in self._pins.items() if held and held.pages != hit[: held.shared]))
         req.lease = self.cache.acquire(self.free_rows.pop(), self.namespace(req), hit, pages)
         req.computed = req.scheduled = len(hit) * PAGE_TOKENS
+
+    def skip(self, req: Request, page: int) -> bool:
+        """Hold all that its steps will read if they start at this later page. False, changing nothing, without room."""
+        return True
 
     def extend(self, req: Request, tokens: int) -> int:
         """How many of these more tokens of its prompt can be computed now."""

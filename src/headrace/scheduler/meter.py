@@ -3,7 +3,7 @@
 import math
 from typing import Final
 
-from headrace.core.messages import DraftCounts, Transferred
+from headrace.core.messages import DraftCounts, Restored, Transferred
 from headrace.core.request import Request
 from headrace.core.snapshot import Totals
 
@@ -34,6 +34,11 @@ class Meter:
         self._step_prompt_tokens += req.prompt_length
         self._step_cached_tokens += req.cached_tokens
         self.recent_cache_hit_rate = self._step_cached_tokens / self._step_prompt_tokens
+
+    def restored(self, req: Request, restored: Restored) -> None:
+        self.totals.cached_prompt_tokens += req.computed - req.cached_tokens
+        req.cached_tokens, req.restored = req.computed, restored
+        self.recent_cache_hit_rate = req.cached_tokens / req.prompt_length
 
     def retracted(self, req: Request) -> None:
         self.totals.retractions += 1

@@ -13,6 +13,7 @@ from headrace.core.request import Request
 from headrace.core.snapshot import Snapshot
 from headrace.core.step import Segment, StepPlan, StepResult
 from headrace.scheduler.admission import Admission
+from headrace.scheduler.backing import Backing
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.intake import Intake
 from headrace.scheduler.kv_versions import KvVersions
@@ -30,6 +31,7 @@ from headrace.scheduler.window_memory import WindowMemory
 
 MakeRole = Callable[["Scheduler"], Role]
 HasEncoded = Callable[[Sequence[Picture], int], bool]  # whether the runner has their rows, from this epoch of the cache
+MakeBacking = Callable[["Scheduler"], Backing]
 
 
 class Flight(Struct):
@@ -51,6 +53,7 @@ class Scheduler:
         clock: Clock,
         make_role: MakeRole | None = None,
         has_encoded: HasEncoded = lambda *_: True,
+        make_backing: MakeBacking | None = None,
     ) -> None:
         self.config = config
         self._has_encoded = has_encoded
@@ -66,7 +69,8 @@ class Scheduler:
         self._openings = Openings(config, self.memory, self.meter) if config.most_guesses else None
         self.lists = Lists(self.outbox, self.memory, config.policy)
         self.role = make_role(self) if make_role else Role(self.lists)
-        self.admission = Admission(config, self.lists, self.memory, self.meter, self.role, clock)
+        self.backing = make_backing(self) if make_backing else Backing()
+        self.admission = Admission(config, self.lists, self.memory, self.meter, self.role, self.backing, clock)
         self.intake = Intake(config, self.lists, self.outbox, self.admission, self.role)
         self.deadlines = Deadlines(self.lists, clock)
 
@@ -112,7 +116,7 @@ class Scheduler:
 
     def retract_all(self) -> None:
         self.role.retract_all()
-        for req in self.lists.running():
+        for req in self.lists.retractable():
             self.admission.retract(req)
 
     def relabel(self, version: str) -> None:
@@ -122,6 +126,8 @@ class Scheduler:
     def weights_changed(self, version: str | None) -> None:
         """No step is in flight. Running requests go on with the KV that they have, but nobody else gets it."""
         assert not self.flights
+        for req in list(self.lists.restoring):
+            self.admission.retract(req)
         self.memory.invalidate()
         if version is not None:
             self.relabel(version)
@@ -158,6 +164,7 @@ class Scheduler:
         prefill_tokens = self.config.limits.chunked_prefill_size - budget
         self.flights.append(Flight(self.memory.step_launched(), plan, serials, prefill_tokens, self.clock()))
         self.meter.step_launched()
+        self.backing.planned(plan, serials)
         return plan
 
     def commit(self, result: StepResult) -> None:
@@ -203,7 +210,7 @@ class Scheduler:
         for later in self.flights:
             for req in self._still_in(later):
                 self.admission.retract(req)
-        for req in list(self.lists.chunked):  # it sat the step out, but its prefix hit may have been written there
+        for req in [*self.lists.chunked, *self.lists.restoring]:  # their prefix hits may have been that step's work
             self.admission.retract(req)
         self.memory.step_ended(flight.number)
 
@@ -252,10 +259,12 @@ class Scheduler:
             victims = [self.admission.retraction_victim()]
 
     def _admit_next(self) -> Request | None:
+        if restored := self.backing.next_restored():
+            return restored
         while req := self.admission.admit_next():
             if self.config.running_timeout and not req.num_retractions:
                 self.deadlines.start(req, running_timeout(self.config.running_timeout))
-            if not self.role.takes_admitted(req):
+            if not (self.role.takes_admitted(req) or self.backing.takes_admitted(req)):
                 break
         return req
 

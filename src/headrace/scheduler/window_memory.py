@@ -48,6 +48,17 @@ class WindowMemory(Memory):
         lease = lease_of(req)
         lease.window, lease.page_tables = window, (lease.pages, window.pages)
 
+    def skip(self, req: Request, page: int) -> bool:
+        """It also gets the page itself, so that its first step cannot be kept waiting."""
+        window, locks = window_of(lease_of(req)), self.windows.shared.locks
+        first = max(page - self.windows.behind, window.first)
+        passed, wanted = window.pages[window.first : first], page + 1 - max(first, len(window.pages))
+        if not self._unpin_until(lambda: self.windows.available + sum(locks[each] == 1 for each in passed) >= wanted):
+            return False
+        self.windows.slide(window, page)
+        self.windows.grow(window, page + 1)
+        return True
+
     def extend(self, req: Request, tokens: int) -> int:
         window = window_of(lease_of(req))
         wanted = pages_for(min(req.scheduled + tokens, len(req.tokens))) - len(window.pages)

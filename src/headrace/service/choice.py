@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from headrace.core.errors import ConstraintError, InvalidRequestError, RequestError
-from headrace.core.messages import Aborted, Bootstrap, Ending, GenerateReq, Output, ReachedLength
+from headrace.core.messages import Aborted, Bootstrap, Ending, GenerateReq, Output, ReachedLength, Restored
 from headrace.core.sampling import TokenLogprob
 from headrace.service.adapter import Adapter
 from headrace.service.answer_reader import AnswerReader, Piece
@@ -34,6 +34,7 @@ class Choice:
         self.completion_tokens = 0
         self.reasoning_tokens = 0  # of those that have been read
         self.cached_tokens = 0
+        self._restored: Restored | None = None
         self.num_retractions = 0
         self.weight_version = weight_version
         self.prompt_logprobs: list[TokenLogprob] = []
@@ -51,6 +52,12 @@ class Choice:
     @property
     def prompt_ids(self) -> list[int]:
         return self.request.prompt if self.request else []
+
+    @property
+    def cached_by_tier(self) -> dict[str, int]:
+        if self._restored is None:
+            return {"device": self.cached_tokens}
+        return {"device": self.cached_tokens - self._restored.tokens, self._restored.tier: self._restored.tokens}
 
     @property
     def scores_per_token(self) -> int:
@@ -94,7 +101,7 @@ class Choice:
         self.last_output_at = now
         self.output_ids += output.tokens
         self.completion_tokens += len(output.tokens)
-        self.cached_tokens = output.cached_tokens
+        self.cached_tokens, self._restored = output.cached_tokens, output.restored
         self.num_retractions = output.num_retractions
         self.withheld = self.withheld or output.withheld
         self.ending, self.embedding = output.ending, output.embedding

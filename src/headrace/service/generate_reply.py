@@ -64,7 +64,7 @@ def meta_info(generation: Generation, choice: Choice, logprobs: Columns) -> Repl
         "prompt_tokens": len(choice.prompt_ids),
         "completion_tokens": choice.completion_tokens,
         "cached_tokens": choice.cached_tokens,
-        "cached_tokens_details": {"device": choice.cached_tokens, "host": 0} if choice.cached_tokens else None,
+        "cached_tokens_details": {"device": 0, "host": 0} | choice.cached_by_tier if choice.cached_tokens else None,
         "reasoning_tokens": choice.reasoning_tokens,
         "num_retractions": choice.num_retractions,
         **weight_versions(choice),

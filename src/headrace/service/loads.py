@@ -10,8 +10,8 @@ from headrace.core.list_kind import ListKind, Load
 from headrace.core.snapshot import Snapshot
 from headrace.service.metrics import DISAGGREGATION_QUEUES, render_families
 
-# SGLang counts these as waiting too, although they wait for a peer.
-_AWAITING_PEER: Final = (ListKind.PD_BOOTSTRAP, ListKind.PD_PREALLOC, ListKind.PD_RECEIVING)
+# SGLang counts these as waiting too, although they wait for a peer or a copy.
+_ALSO_WAITING: Final = (ListKind.RESTORING, ListKind.PD_BOOTSTRAP, ListKind.PD_PREALLOC, ListKind.PD_RECEIVING)
 _AWAITING_KV: Final = (ListKind.PD_PREALLOC, ListKind.PD_RECEIVING)
 
 
@@ -22,7 +22,7 @@ def core_load(snapshot: Snapshot) -> dict[str, Any]:
     return {
         "timestamp": time.time(),
         "num_running_reqs": snapshot.requests(Load.RUNNING),
-        "num_waiting_reqs": snapshot.requests(Load.CAPACITY) + sum(lists[kind].requests for kind in _AWAITING_PEER),
+        "num_waiting_reqs": snapshot.requests(Load.CAPACITY) + sum(lists[kind].requests for kind in _ALSO_WAITING),
         "num_waiting_uncached_tokens": snapshot.tokens(Load.CAPACITY) + lists[ListKind.PD_BOOTSTRAP].tokens,
         "num_used_tokens": pool.used,
         "num_total_tokens": total_tokens,

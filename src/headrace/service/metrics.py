@@ -109,6 +109,7 @@ def _queue_gauges(source: _Source, snapshot: Snapshot, priorities: Sequence[str]
     yield source.gauge("num_running_reqs", "Requests that hold a slot.", count(Load.RUNNING))
     yield source.gauge("num_queue_reqs", "Requests that wait for a slot or for KV.", count(Load.CAPACITY))
     yield source.gauge("num_grammar_queue_reqs", "Requests whose grammar is compiling.", count(ListKind.GRAMMAR))
+    yield source.gauge("num_restoring_queue_reqs", "Requests whose stored KV is on its way.", count(ListKind.RESTORING))
     for name, (kinds, doc) in DISAGGREGATION_QUEUES.items():
         yield source.gauge(f"num_{name}", doc, count(*kinds))
 

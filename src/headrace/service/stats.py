@@ -85,7 +85,7 @@ class RequestStats:
             return  # it never ran, and shedding load must not look like fast service
         self.prompt_tokens[both] += len(choice.prompt_ids)
         self.generation_tokens[both] += choice.completion_tokens
-        self.cached_tokens[*priority, "device"] += choice.cached_tokens
+        self.cached_tokens.update({(*priority, tier): tokens for tier, tokens in choice.cached_by_tier.items()})
         self.request_seconds.observe(choice.last_output_at - generation.arrived_at, both)
         on_replica = priority if choice.dp_rank is None else (*priority, str(choice.dp_rank))
         self.queue_seconds.observe(ending.timings.queue, on_replica)

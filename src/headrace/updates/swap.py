@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from headrace.backends.ops import Change, LiveOps
+from headrace.backends.ops import Change
 from headrace.core.messages import AbortReq
 from headrace.core.procedure import BrokenModelError, Steps, Until, offload
 from headrace.models.held import HeldMatrix
@@ -21,7 +21,7 @@ def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate, replic
     staged = yield from offload(partial(_stage, model, update, replicas))
     yield Until.AGREED
     yield Until.STILL
-    yield from offload(partial(_apply, _changes(model.ops, update) if staged is None else staged))
+    yield from offload(partial(_apply, _changes(model, update) if staged is None else staged))
     if update.abort_all:
         scheduler.abort(AbortReq(abort_all=True))
     if update:
@@ -39,8 +39,8 @@ def _stage(model: LoadedModel, update: PendingUpdate, replicas: int) -> list[Cha
     copies = replicas if model.info.device == "cpu" else 1  # a host's replicas all stage at once
     if copies * _staging_bytes(model, update) <= model.spare_memory():
         with suppress(MemoryError):
-            return list(_changes(model.ops, update))
-    for change in _changes(model.ops, update):
+            return list(_changes(model, update))
+    for change in _changes(model, update):
         del change
     logger.warning("Memory cannot hold a second copy of the weights, so steps wait while the update is written")
     return None
@@ -52,9 +52,10 @@ def _staging_bytes(model: LoadedModel, update: PendingUpdate) -> int:
     return sum(sizes) + (8 if model.info.device == "cpu" else 1) * max(sizes, default=0)
 
 
-def _changes(ops: LiveOps, update: PendingUpdate) -> Iterator[Change]:
+def _changes(model: LoadedModel, update: PendingUpdate) -> Iterator[Change]:
     for name, held, values in update.read():
-        yield held.replacement(ops, name, values)
+        yield held.replacement(model.ops, name, values)
+        yield model.provenance.replacement(held, values)
 
 
 def _apply(changes: Iterable[Change]) -> None:

@@ -1,0 +1,26 @@
+"""The stored format: how a page of KV is named, and what its file holds."""
+
+import struct
+import zlib
+from hashlib import sha256
+from typing import Final
+
+VERSION: Final = 1
+_MAGIC: Final = b"HEADRACE"
+_HEADER: Final = struct.Struct("<8sI32sQI")  # magic, version, key, the page's length and its CRC-32
+HEADER_BYTES: Final = _HEADER.size
+
+
+def scope_of(provenance: bytes, adapter: bytes, salts: tuple[str, ...]) -> bytes:
+    """All that a page's key depends on, besides its text and its layers."""
+    fields = [provenance, adapter, *(salt.encode(errors="surrogatepass") for salt in salts)]
+    return sha256(b"".join([struct.pack("<I", VERSION), *(sha256(field).digest() for field in fields)])).digest()
+
+
+def key_of(scope: bytes, group: int, digest: bytes) -> bytes:
+    return sha256(scope + bytes([group]) + digest).digest()
+
+
+def header_of(key: bytes, page: bytes) -> bytes:
+    """The page follows it. A file is valid only if it begins with exactly this."""
+    return _HEADER.pack(_MAGIC, VERSION, key, len(page), zlib.crc32(page))

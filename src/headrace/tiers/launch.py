@@ -1,0 +1,73 @@
+"""From launch arguments to the tiers."""
+
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Final
+
+from headrace.core.config import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.step import pages_for
+from headrace.runner.host import available_memory
+from headrace.runner.limits import format_bytes
+from headrace.runner.model import LoadedModel
+from headrace.scheduler.scheduler import MakeBacking
+from headrace.tiers.folder import Folder
+from headrace.tiers.shelves import Shelves
+from headrace.tiers.system import Source, Tiers
+
+logger = logging.getLogger(__name__)
+
+FOLDER_VARIABLE: Final = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"
+_GPU_RATIO: Final = 2.0
+_BUFFER_BYTES: Final = 256 << 20  # of pages on their way to the folder
+
+
+def open_folder(args: ServerArgs) -> Folder | None:
+    """Before the weights are read, so that a bad launch fails quickly."""
+    if not args.enable_hierarchical_cache:
+        return None
+    if args.disable_radix_cache:
+        raise LaunchError("--enable-hierarchical-cache extends the prefix cache, which --disable-radix-cache turns off")
+    if not args.hicache_storage_size:
+        return None
+    default = os.environ.get(FOLDER_VARIABLE) or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace", "kv")
+    path = args.hicache_storage_dir or default
+    try:
+        folder = Folder(Path(path).expanduser().absolute(), args.hicache_storage_size)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise LaunchError(f"KV cannot be kept in {str(path)!r}: {error}; give another --hicache-storage-dir") from error
+    logger.info("KV in %s: %s of %s", path, format_bytes(folder.nbytes), format_bytes(args.hicache_storage_size))
+    return folder
+
+
+def tiers_of(
+    args: ServerArgs, model: LoadedModel, folder: Folder | None, start: Callable[[Callable[[], None]], object]
+) -> MakeBacking | None:
+    if not args.enable_hierarchical_cache:
+        return None
+    if capacity := _host_bytes(args, model):
+        logger.info("KV in host memory: up to %s", format_bytes(capacity))
+        shelves = Shelves(capacity, folder)
+    elif folder:
+        chunk = pages_for(model.info.limits.chunked_prefill_size) * sum(pool.layout.page_bytes for pool in model.pools)
+        shelves = Shelves(max(_BUFFER_BYTES, 2 * chunk), folder, keeps=False)
+    else:
+        raise LaunchError("--enable-hierarchical-cache has nowhere to keep KV; raise --hicache-storage-size")
+    return partial(
+        Tiers, Source(lambda: model.pools, model.provenance.digest, model.provenance.adapter), shelves, start
+    )
+
+
+def _host_bytes(args: ServerArgs, model: LoadedModel) -> int:
+    """A CPU's pool is in host memory already, so it gets more only by asking."""
+    room = available_memory() // args.dp_size
+    if not (args.hicache_size or args.hicache_ratio):
+        return min(int(_GPU_RATIO * model.info.kv_bytes), room // 2) if model.info.device == "cuda" else 0
+    asked = int(args.hicache_size * 1e9 or (args.hicache_ratio or 0) * model.info.kv_bytes)
+    if asked > room:
+        flag = "--hicache-size" if args.hicache_size else "--hicache-ratio"
+        raise LaunchError(f"{flag} asks for {format_bytes(asked)}, and the host has {format_bytes(room)} available")
+    return asked

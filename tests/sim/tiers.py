@@ -1,0 +1,69 @@
+"""The real tiers over the fake runner's pages. Copies run when the world says so, and entries go missing."""
+
+from collections import deque
+from functools import partial
+
+import numpy as np
+
+from headrace.core.kv_store import KvLayout
+from headrace.core.step import PAGE_TOKENS
+from headrace.tiers.shelves import Shelves
+from headrace.tiers.system import Source, Tiers
+
+PAGE_BYTES = 2 * PAGE_TOKENS * 8
+
+
+class FlakyShelves(Shelves):
+    def __init__(self, pages, is_damaged=lambda: False):
+        super().__init__(pages * PAGE_BYTES)
+        self.is_damaged = is_damaged
+
+    def get(self, key, length):
+        return None if self.is_damaged() else super().get(key, length)
+
+
+class FakePool:
+    layout = KvLayout("fake", "int64", 1, 1, 1, PAGE_BYTES)
+
+    def __init__(self, tiers, group):
+        self._tiers, self._group = tiers, group
+
+    def read(self, pages, tokens):
+        rows = [self._tiers.runner.export_page(self._group, page) for page in pages]
+        return np.array(rows, np.int64).reshape(len(pages), 1, -1).view(np.uint8)
+
+    def write(self, pages, data):
+        self._tiers.written += [(self._group, page) for page in pages]
+        for page, (values, writers) in zip(
+            pages, data.view(np.int64).reshape(-1, 2, PAGE_TOKENS).tolist(), strict=True
+        ):
+            self._tiers.runner.import_page(self._group, page, values, writers, self._tiers.version)
+
+
+class FakeTiers:
+    def __init__(self, runner, shelves):
+        self.runner, self.shelves = runner, shelves
+        self.jobs, self.written = deque(), []
+        self.version = None  # that the pages of the job under way are to be labelled with
+        self._lists = None
+
+    def make_backing(self, scheduler):
+        self._lists = scheduler.lists
+        pools = [FakePool(self, group) for group in range(2 if self.runner.window else 1)]
+        source = Source(lambda: pools, lambda: b"%d" % self.runner.weights, lambda slot: bytes([slot]))
+        return Tiers(source, self.shelves, self._start, scheduler)
+
+    def finish_job(self, index=0):
+        self.jobs.rotate(-index)
+        self.jobs.popleft()()
+
+    def _start(self, work):
+        self.jobs.append(partial(self._run, work, self.runner.version))
+
+    def _run(self, work, version):
+        self.version, self.written = version, []
+        work()
+        leases = [req.lease for req in self._lists.restoring]
+        held = {(0, page) for lease in leases for page in lease.pages[lease.shared :]}
+        held |= {(1, page) for lease in leases if lease.window for page in lease.window.held}
+        assert held.issuperset(self.written), "a copy touched a page that its request had given up"
