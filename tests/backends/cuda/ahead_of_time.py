@@ -10,16 +10,18 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import msgspec
 import numpy as np
 import torch
 import triton
+from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
 from headrace.backends.backend import Batch, Readout
-from headrace.backends.cuda import CudaBackend, weights
+from headrace.backends.cuda import CudaBackend, packing
 from headrace.backends.cuda.device import Chip
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from headrace.core.info import Limits
@@ -29,6 +31,7 @@ from headrace.models.llama import Llama
 from headrace.models.qwen import Qwen2, Qwen3
 from headrace.models.storage import DTYPES, Precision
 from headrace.models.weights import Weights
+from tests.backends.cuda.outlines import OUTLINES, TOWER_KV, tower
 
 CHIPS = {
     "sm_80": Chip("A100", 108, 163 << 10),
@@ -44,7 +47,7 @@ MODELS = {
     "odd-float16": (Llama, FLOAT16, (32001, 3200, 8640, 32, 32, 100)),
     "wide-float32": (Llama, FLOAT32, (151936, 576, 1536, 9, 3, 256)),
 }
-LIMITS = Limits(32768, max_total_tokens=3 << 20, max_running_requests=300, chunked_prefill_size=8192, max_adapters=256)
+LIMITS = Limits(32768, 3 << 20, 300, chunked_prefill_size=8192, max_adapters=256, max_window_tokens=1 << 20)
 
 
 class ShapesOnly:
@@ -65,7 +68,7 @@ class ShapesOnly:
         return torch.empty(size, dtype=torch.uint8)
 
     def copy(self, target, source):
-        if source.is_meta:
+        if source.is_meta and target.numel() < 1 << 16:  # larger results are never read
             target.fill_(1)
 
     def mark(self):
@@ -105,20 +108,23 @@ def compile_instead_of_running(capability):
 
 
 def build(chip, model, deterministic):
+    """Returns what runs a batch."""
+    backend = CudaBackend(chip, deterministic=deterministic, graph_limit=256)
+    packing.on_host = lambda values: torch.empty(values.shape, dtype=packing.DTYPES[values.dtype.name], device="meta")
+    if model == "tower":
+        return partial(backend.compile_encoder([tower(backend.ops)], TOWER_KV, LIMITS).run, 0)
+    if outline := OUTLINES.get(model):
+        return backend.compile(outline.build(backend.ops), outline.kv, replace(LIMITS, max_adapters=0)).launch
     family, dtype, sizes = MODELS[model]
     config = dict(zip(FIELDS.split(), sizes, strict=True), num_hidden_layers=2, max_position_embeddings=32768)
-    architecture, backend = (
-        msgspec.convert(config, family),
-        CudaBackend(chip, deterministic=deterministic, graph_limit=256),
-    )
-    weights._on_host = lambda values: torch.empty(values.shape, device="meta")
+    architecture = msgspec.convert(config, family)
     forward = architecture.build(Weights(backend.ops, Blank(dtype), Precision(DTYPES[dtype.name])))
-    return backend.compile(forward, architecture.kv, LIMITS)
+    return backend.compile(forward, architecture.kv, LIMITS).launch
 
 
 def traffic(random):
     """Batches of every size and kind."""
-    tables = np.zeros((1, LIMITS.max_running_requests, pages_for(LIMITS.context_length)), np.int32)
+    tables = np.zeros((2, LIMITS.max_running_requests, pages_for(LIMITS.context_length)), np.int32)
     for _ in range(60):
         prompts = random.integers(2, 2 ** random.integers(2, 12), random.integers(0, 4))
         counts = np.concatenate([np.ones(int(2 ** random.uniform(0, 8.2)), int), prompts])
@@ -154,10 +160,10 @@ def describe(kernel):
 
 def main(chip, model, mode="fast"):
     kernels = compile_instead_of_running(int(chip.removeprefix("sm_")))
-    program = build(ShapesOnly(CHIPS[chip]), model, mode == "deterministic")
+    run = build(ShapesOnly(CHIPS[chip]), model, mode == "deterministic")
     warmed = set(kernels)
     for batch in traffic(np.random.default_rng(0)):
-        program.launch(batch)
+        run(batch if model in MODELS else replace(batch, adapters=None))
     for key, kernel in kernels.items():
         print(json.dumps(describe(kernel) | {"warmed": key in warmed, "limit": CHIPS[chip].shared_bytes}))
 

@@ -5,24 +5,31 @@ import weakref
 import numpy as np
 from triton.runtime import interpreter
 
+from headrace.backends.cuda.mixture import DeviceMixture
 from headrace.backends.cuda.weights import DeviceMatrix
 
 _launch = interpreter.GridExecutor.__call__
 _patch_lang = interpreter._patch_lang
 _factors = DeviceMatrix._factors
+_locate = DeviceMixture.locate
 
 
 def adapt():
     builder, bounds, patched = interpreter.InterpreterBuilder, [], set()
-    adapters = weakref.WeakValueDictionary()  # a kernel reaches them through their addresses, while they live
+    addressed = weakref.WeakValueDictionary()  # a kernel reaches them through their addresses, while they live
 
-    def factors(matrix, pair):
-        tensor = _factors(matrix, pair)
-        adapters[id(tensor)] = tensor
+    def factors(matrix, *args):
+        tensor = _factors(matrix, *args)
+        addressed[id(tensor)] = tensor
         return tensor
 
+    def locate(mixture):
+        _locate(mixture)
+        tensors = (each for side in mixture._sides for matrix, bias in side for each in (*matrix.bands[0], bias))
+        addressed.update({id(tensor): tensor for tensor in tensors if tensor is not None})
+
     def launch(executor, *args, **kwargs):
-        tensors = [arg for arg in args if hasattr(arg, "data_ptr")] + list(adapters.values())
+        tensors = [arg for arg in args if hasattr(arg, "data_ptr")] + list(addressed.values())
         assert all(tensor.is_contiguous() for tensor in tensors)
         bounds[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
         patched.clear()
@@ -51,7 +58,7 @@ def adapt():
         exact = np.matmul(a.data, b.data, dtype=np.float64) + sums.data
         return interpreter.TensorHandle(exact.astype(sums.data.dtype), sums.dtype.scalar)
 
-    DeviceMatrix._factors = factors
+    DeviceMatrix._factors, DeviceMixture.locate = factors, locate
     interpreter.GridExecutor.__call__ = launch
     interpreter.InterpretedFunction.__call__ = call
     builder.create_masked_load = checked(builder.create_masked_load, 0)

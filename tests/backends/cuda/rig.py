@@ -1,5 +1,7 @@
 """The cuda backend on whichever device there is, behind the helpers that test the cpu backend."""
 
+from unittest.mock import patch
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -7,7 +9,7 @@ from msgspec import structs
 
 from headrace.backends.cuda import CudaBackend, open_gpu
 from headrace.backends.cuda.warmup import rehearsals
-from headrace.core.step import pages_for
+from headrace.backends.quantized import Quantized
 from tests.backends.cuda.standin import StandIn
 
 NATIVE = torch.cuda.is_available()
@@ -33,17 +35,32 @@ class ColdBackend(CudaBackend):
         self._graph_sizes = list(graph_sizes)
 
     def compile(self, forward, kv, limits):
-        program = self._program(forward, kv, limits, pages_for(limits.max_total_tokens))
+        program = self._program(forward, kv, limits)
         for keys, values in program._state.pool:
             keys.fill_(np.nan)
             values.fill_(np.nan)
         program.capture(self._graph_sizes)
         return _AllPagesNew(program)
 
+    def compile_encoder(self, stages, kv, limits):
+        with patch("headrace.backends.cuda.backend.rehearsals", one_rehearsal):
+            return super().compile_encoder(stages, kv, limits)
+
 
 class _AllPagesNew:
     def __init__(self, program):
-        self.inner, self.kv = program, program.kv
+        self.inner, self.kv, self.window_kv = program, program.kv, program.window_kv
 
     def launch(self, batch):
         return self.inner.launch(structs.replace(batch, new_pages=list(range(batch.page_tables.size))))
+
+
+def random_codes(rng, scheme, outputs, inputs):
+    """Weights of about the size that keeps a product's. The first row starts with each code in turn."""
+    known = [code for code in range(1 << scheme.bits) if scheme.code != "e4m3" or code & 127 != 127]
+    codes = rng.choice(known, (outputs, inputs)).astype(np.uint8)
+    codes.flat[: len(known)] = known[: codes.size]
+    largest = {"integer": 1 << scheme.bits - 1, "e4m3": 448, "e2m1": 6}[scheme.code]
+    scales = rng.uniform(1, 2, (outputs, inputs // scheme.block)) / largest / inputs**0.5
+    offsets = (-scales * largest).astype(np.float16) if scheme.offsets else None
+    return Quantized(scheme, codes, scales.astype(np.float32 if scheme.code == "e4m3" else np.float16), offsets)

@@ -11,6 +11,9 @@ import pytest
 
 from headrace.backends.cuda import kernels as kernel_package
 
+EXPERT_KERNELS = {"_route", "_multiply_experts", "_combine"}
+LATER_KERNELS = EXPERT_KERNELS | {"_multiply_band", "_latent_store", "_activate"}  # those that no Llama needs
+
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
@@ -19,6 +22,15 @@ def slow(*values):
 def launched_kernels():
     sources = "".join(path.read_text() for path in Path(kernel_package.__file__).parent.glob("*.py"))
     return {name for name in re.findall(r"@triton.jit.*\ndef (\w+)", sources) if re.search(rf"\b{name}\[", sources)}
+
+
+def compiled(chip, model, mode):
+    command = [sys.executable, "-m", "tests.backends.cuda.ahead_of_time", chip, model, mode]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3])
+    kernels = list(map(json.loads, output.splitlines()))
+    assert [kernel for kernel in kernels if not kernel["warmed"] or kernel["shared"] > kernel["limit"]] == []
+    return kernels
 
 
 @pytest.mark.parametrize(
@@ -35,13 +47,9 @@ def launched_kernels():
     ],
 )
 def test_kernels_compile_fit_the_chip_and_are_all_warmed_up(chip, model, mode):
-    command = [sys.executable, "-m", "tests.backends.cuda.ahead_of_time", chip, model, mode]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3])
-    kernels = list(map(json.loads, output.splitlines()))
-    unused = {"_merge"} if mode == "deterministic" else set()
+    kernels = compiled(chip, model, mode)
+    unused = LATER_KERNELS | ({"_merge"} if mode == "deterministic" else set())
     assert {kernel["name"] for kernel in kernels} == launched_kernels() - unused
-    assert [kernel for kernel in kernels if not kernel["warmed"] or kernel["shared"] > kernel["limit"]] == []
     if "float" in model:
         return
     # The sine of a large angle is reduced in a small array on the stack. Any other stack is spilled registers.
@@ -52,3 +60,27 @@ def test_kernels_compile_fit_the_chip_and_are_all_warmed_up(chip, model, mode):
     if mode == "deterministic":
         assert len({kernel["tensor_cores"] for kernel in heavy}) == 1
         assert sum(kernel["name"] == "_attend" for kernel in heavy) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("chip", "model", "mode", "needed"),
+    [
+        ("sm_90", "gemma-2-9b-int4", "fast", {"_multiply_band", "_activate"}),
+        ("sm_89", "gemma-2-9b-int4", "deterministic", {"_multiply_band"}),
+        ("sm_90", "gpt-oss-20b", "fast", EXPERT_KERNELS),
+        ("sm_80", "gpt-oss-20b", "deterministic", EXPERT_KERNELS),
+        ("sm_90", "deepseek-v3", "fast", {"_latent_store"}),
+        ("sm_89", "deepseek-v3", "fast", {"_latent_store"}),
+        ("sm_89", "qwen3-30b-a3b", "fast", EXPERT_KERNELS),
+        ("sm_90", "tower", "fast", {"_activate"}),
+    ],
+)
+def test_the_other_families_kernels_compile_too(chip, model, mode, needed):
+    kernels = compiled(chip, model, mode)
+    assert needed <= {kernel["name"] for kernel in kernels}
+    spare = 0 if chip == "sm_90" else 64  # bytes of spilled registers
+    assert [kernel for kernel in kernels if kernel["stack"] > spare and kernel["name"] != "_turns"] == []
+    heavy = [kernel for kernel in kernels if kernel["name"] in ("_attend", "_multiply_band", "_multiply_experts")]
+    assert all(kernel["tensor_cores"] and kernel["pipelined"] for kernel in heavy)
+    assert len({kernel["tensor_cores"] for kernel in heavy if kernel["name"] != "_attend"}) <= 1

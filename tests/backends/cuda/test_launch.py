@@ -1,6 +1,7 @@
 """How memory is sized, and what a launch says when it cannot go on."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ def load(tmp_path, monkeypatch):
     """Loads on a card of 8 GiB, whose largest step peaks at 0.8 GiB. No kernel runs."""
     (tmp_path / "config.json").write_text(json.dumps(TINY_LLAMA | {"max_position_embeddings": 1 << 20}))
     monkeypatch.setattr(StandIn, "peak_memory", lambda *_: 4 * GIB // 5)
-    monkeypatch.setattr(CudaBackend, "_program", lambda *_: type("Program", (), {"capture": lambda *_: None})())
+    monkeypatch.setattr(CudaBackend, "_program", lambda *_: Mock())
     monkeypatch.setattr(backend, "rehearsals", lambda limits: iter([None] if limits.max_total_tokens > 1e8 else []))
 
     def load(memory=8 * GIB, **flags):

@@ -10,11 +10,8 @@ import pytest
 from headrace.backends.backend import Readout
 from headrace.backends.cuda import CudaBackend, program
 from headrace.backends.ops import Heads
-from headrace.backends.quantized import INT4, INT8, dense
 from headrace.backends.reference import ReferenceBackend
-from headrace.backends.reference.matrix import quantize
 from headrace.core.config import ServerArgs
-from headrace.core.errors import LaunchError
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PENDING_TOKEN, LogitEdits, Segment
 from headrace.models.held import HeldMatrix
@@ -119,18 +116,6 @@ def test_a_dropped_program_gives_its_pool_back_at_once(monkeypatch):
     monkeypatch.setattr(backend._device, "release", lambda: alive.append(pool() is not None))
     del dropped
     assert alive == [False]
-
-
-def test_quantised_parts_are_kept_in_16_bits_and_nothing_is_quantised(caplog):
-    ops, values = ColdBackend().ops, np.random.default_rng(0).normal(size=(3, 32)).astype(np.float32)
-    coarse, fine = quantize(values, INT4), quantize(values, INT8)
-    matrix, _ = ops.gated_matrix(coarse, coarse), ops.matrix([fine])
-    ops.replacement(matrix, 1, fine)()
-    for part, expected in enumerate((coarse, fine)):
-        np.testing.assert_array_equal(ops.read_rows(matrix, part, 9), dense(expected).astype(np.float16))
-    assert caplog.text.count("16 bits") == 1
-    with pytest.raises(LaunchError, match="--quantization"):
-        ops.quantize(values, INT8)
 
 
 @pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.slow)])

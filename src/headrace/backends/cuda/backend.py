@@ -1,17 +1,20 @@
 """Prepares a forward pass for serving, so that no request waits for a compiler or a capture."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Final
 
-from headrace.backends.backend import Batch, Forward, KvShape, Program
+from headrace.backends.backend import Batch, Encoder, Forward, KvShape, Program
 from headrace.backends.cuda.device import Device, DeviceLost, memory_errors
-from headrace.backends.cuda.layout import AdapterLimits
+from headrace.backends.cuda.encoder import CudaEncoder
+from headrace.backends.cuda.layout import AdapterLimits, Pool
 from headrace.backends.cuda.ops import CudaOps
-from headrace.backends.cuda.program import CudaProgram, allocate
+from headrace.backends.cuda.program import CudaProgram
+from headrace.backends.cuda.state import State
 from headrace.backends.cuda.tiling import Tiling
 from headrace.backends.cuda.warmup import rehearsals
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
-from headrace.core.step import pages_for
 
 # Beyond a step's own tensors: the allocator's gaps, then graphs, cuBLAS's workspaces and kernels that load later.
 _FRAGMENTATION: Final = 1.25
@@ -45,31 +48,50 @@ class CudaBackend:
     @memory_errors()
     def working_memory(self, forward: Forward, kv: KvShape, limits: Limits) -> int:
         largest = next(rehearsals(limits))
-        peak = self._device.peak_memory(lambda: _rehearse(self._program(forward, kv, limits, pages=1), largest))
+        peak = self._device.peak_memory(lambda: _rehearse(self._program(forward, kv, limits, full=False), largest))
         self._step_bytes = max(self._step_bytes, int(peak * _FRAGMENTATION))
         for_adapters = int(self.free_memory() * _ADAPTERS_SHARE) if limits.max_adapters else 0
         return int(peak * _FRAGMENTATION) + _MARGIN_BYTES + for_adapters
 
     @memory_errors()
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
-        program = self._program(forward, kv, limits, pages_for(limits.max_total_tokens))
+        program = self._program(forward, kv, limits)
         program.capture(graph_sizes(min(self._graph_limit, limits.max_running_requests)))
         # After the captures, which empty the allocator's cache: serving starts with the largest step's blocks in it.
         for batch in rehearsals(limits):
             _rehearse(program, batch)
         return program
 
-    def _program(self, forward: Forward, kv: KvShape, limits: Limits, pages: int) -> CudaProgram:
-        self._device.activate()
-        state = allocate(self._device, kv, limits, pages, self.ops.dtype)
-        tiling = Tiling(self._device.chip, kv.heads, self._deterministic)
+    @memory_errors()
+    def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> Encoder:
+        state, (pool,) = self._allocate(kv, limits, two_way=True)
+        encoder = CudaEncoder(self._device, self.ops, stages, state, pool)
+        for batch in rehearsals(limits):
+            for stage in range(len(stages)):
+                _try(partial(encoder.run, stage), batch)
+        return encoder
+
+    def _program(self, forward: Forward, kv: KvShape, limits: Limits, full: bool = True) -> CudaProgram:
         adapters = AdapterLimits(limits.max_adapters, limits.max_adapter_rank)
-        return CudaProgram(self._device, forward, kv, state, tiling, adapters)
+        return CudaProgram(self._device, forward, *self._allocate(kv, limits, full), adapters)
+
+    def _allocate(
+        self, kv: KvShape, limits: Limits, full: bool = True, two_way: bool = False
+    ) -> tuple[State, list[Pool]]:
+        self._device.activate()
+        state = State(self._device.place, kv, limits, self.ops.dtype, full)
+        tiling = partial(Tiling, self._device.chip, kv.heads, self._deterministic, two_way=two_way)
+        groups = zip(state.kv, (0, kv.window), strict=False)
+        return state, [Pool(tiling(window) if len(pool) else None, pool.shape[2] - 1) for pool, window in groups]
 
 
 def _rehearse(program: Program, batch: Batch) -> None:
+    _try(lambda batch: program.launch(batch).wait(), batch)
+
+
+def _try(run: Callable[[Batch], object], batch: Batch) -> None:
     try:
-        program.launch(batch).wait()
+        run(batch)
     except DeviceLost as error:
         raise LaunchError(
             f"the GPU failed in a trial step of {len(batch.tokens)} tokens ({error}); to find the kernel, "

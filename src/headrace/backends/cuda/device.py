@@ -33,6 +33,11 @@ class Chip(Struct, frozen=True):
     processors: int
     shared_bytes: int  # the most shared memory that one program may have
 
+    @property
+    def is_hopper(self) -> bool:
+        """Or newer. Earlier tensor cores take both operands from registers, which then hold smaller tiles."""
+        return self.shared_bytes >= 227 << 10
+
 
 class Event(Protocol):
     def synchronize(self) -> None: ...
@@ -72,3 +77,23 @@ class Device(Protocol):
 
     def peak_memory(self, work: Callable[[], object]) -> int:
         """The most that `work` takes at one time."""
+
+
+@contextmanager
+def losing_device() -> Iterator[None]:
+    """Around a wait for the device, which fails only after a fault."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise DeviceLost(str(error).partition("\n")[0]) from error
+
+
+@contextmanager
+def fatal_faults(device: Device) -> Iterator[None]:
+    """A fault shows in whichever call comes next. A device that can still empty its queue has had none."""
+    try:
+        yield
+    except Exception:
+        with losing_device():
+            device.mark().synchronize()
+        raise

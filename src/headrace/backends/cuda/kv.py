@@ -27,7 +27,7 @@ class CudaKv:
             host = self._device.pinned(gathered.nbytes)
             self._device.copy(host, gathered.contiguous().view(-1).view(torch.uint8))
             self._device.mark().synchronize()
-        return host.numpy().reshape(len(pages), self.layout.heads, -1)
+        return host.numpy().reshape(len(pages), self.layout.heads, self.layout.head_bytes)
 
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
         with self._device.aside():

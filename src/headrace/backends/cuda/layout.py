@@ -1,6 +1,7 @@
 """Lays a batch out as the tables that kernels read, in one array that takes one copy."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Final, NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from headrace.backends.backend import Batch
 from headrace.backends.cuda.kernels.attention import Work
 from headrace.backends.cuda.kernels.low_rank import GROUP_COLUMNS, GROUP_ROWS, Groups, programs_for
+from headrace.backends.cuda.kernels.rows import SLOT, WINDOW_SLOT
 from headrace.backends.cuda.tiling import Integers, Plan, Tiling, padded, spread
 from headrace.backends.ops import Heads
 from headrace.core.step import PAGE_TOKENS
@@ -19,35 +21,53 @@ class AdapterLimits(NamedTuple):
     max_rank: int
 
 
+NO_ADAPTERS: Final = AdapterLimits(0, 0)
+
+
+class Pool(NamedTuple):
+    """What a layout needs of one group of layers."""
+
+    tiling: Tiling | None  # None without layers
+    scratch_page: int
+
+
+class RowSet(NamedTuple):
+    """What is known of a tensor's rows, which are those of the step's tokens or of its readouts."""
+
+    live: torch.Tensor  # begins with how many are not padding
+    adapted: Groups | None
+
+
 class Tables(NamedTuple):
-    tokens: torch.Tensor  # each one's id, position, KV slot and row
+    tokens: torch.Tensor  # with the columns that `kernels.rows` names
     readouts: torch.Tensor  # indexes into `tokens`
-    attention: list[Work]
-    adapted_tokens: Groups | None = None
-    adapted_readouts: Groups | None = None
+    attention: list[list[Work]]  # for each group of layers
+    token_rows: RowSet
+    readout_rows: RowSet
 
 
 class Layout:
     """With a `size`, each token attends on its own and all is padded, so that every shape depends on `size` alone."""
 
-    def __init__(
-        self, batch: Batch, tiling: Tiling, scratch_page: int, adapters: AdapterLimits, size: int | None = None
-    ) -> None:
+    def __init__(self, batch: Batch, pools: Sequence[Pool], adapters: AdapterLimits, size: int | None = None) -> None:
         counts = np.diff(batch.bounds)
         segment, nth = spread(counts)
         rows, positions = batch.rows[segment], batch.starts[segment] + nth
-        slots = batch.page_tables[0, rows, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-        tokens = np.stack([batch.tokens, positions, slots, rows], axis=1)
+        slots = batch.page_tables[: len(pools), rows, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+        axes = [positions] * 3 if batch.rotary_positions is None else batch.rotary_positions
+        tokens = np.stack([batch.tokens, positions, slots[0], rows, slots[-1], *axes], axis=1)
         readouts = np.array([readout.index for readout in batch.readouts], np.int64)
-        self._plans: list[Plan]
+        live = np.array([[len(tokens)] * 4, [len(readouts)] * 4])
+        self._plans: list[list[Plan]]
         if size is None:
             segments = np.stack([batch.bounds[:-1], counts, batch.starts, batch.rows], axis=1, dtype=np.int64)
-            self._plans = tiling.plan(segments)
+            self._plans = [tiling.plan(segments) if tiling else [] for tiling, _ in pools]
         else:
             singles = np.stack([np.arange(len(rows)), np.ones_like(rows), positions, rows], axis=1, dtype=np.int64)
-            self._plans = [tiling.plan_padded(singles, size)]
+            self._plans = [[tiling.plan_padded(singles, size)] if tiling else [] for tiling, _ in pools]
             tokens = padded(tokens, size)
-            tokens[len(slots) :, 2] = scratch_page * PAGE_TOKENS
+            for column, pool in zip((SLOT, WINDOW_SLOT), pools, strict=False):
+                tokens[len(rows) :, column.value] = pool.scratch_page * PAGE_TOKENS
         self.tokens = tokens
         self.readouts = readouts
         self.ends_segment = (nth == counts[segment] - 1)[readouts]
@@ -59,8 +79,8 @@ class Layout:
             of_tokens = np.zeros_like(rows) if batch.adapters is None else batch.adapters[segment]
             groups = [_grouped(of_tokens, len(tokens), adapters), _grouped(of_tokens[readouts], len(read), adapters)]
         # Readouts go last, because the other tables' rows are multiples of 16 bytes, which keeps all of them aligned.
-        attention = [table for plan in self._plans for table in (plan.pieces, plan.merges)]
-        self._tables: list[Integers] = [tokens, *attention, *groups, read]
+        attention = [table for plans in self._plans for plan in plans for table in (plan.pieces, plan.merges)]
+        self._tables: list[Integers] = [tokens, live, *attention, *groups, read]
 
     def packed(self) -> NDArray[np.int32]:
         return np.concatenate([table.ravel() for table in self._tables], dtype=np.int32)
@@ -68,13 +88,17 @@ class Layout:
     def unpack(self, packed: torch.Tensor, heads: Heads) -> Tables:
         """Views of the device's copy of `packed()`, with room for attention's partial results."""
         parts = packed.split_with_sizes([table.size for table in self._tables])
-        tokens, *others, readouts = (part.view(table.shape) for part, table in zip(parts, self._tables, strict=True))
-        attention, groups = others[: 2 * len(self._plans)], others[2 * len(self._plans) :]
-        work = []
-        for plan, pieces, merges in zip(self._plans, attention[::2], attention[1::2], strict=True):
+        tokens, live, *others, read = (part.view(table.shape) for part, table in zip(parts, self._tables, strict=True))
+        unread = iter(others)
+
+        def work(plan: Plan) -> Work:
             masses = packed.new_empty((max(plan.partials, 1), plan.tile.tokens, heads.query), dtype=torch.float32)
-            work.append(Work(plan.tile, pieces, merges, masses.new_empty((*masses.shape, heads.size)), masses))
-        return Tables(tokens, readouts, work, *(Groups(table, *self._adapters) for table in groups))
+            partials = masses.new_empty((*masses.shape, heads.value_size))
+            return Work(plan.tile, next(unread), next(unread), partials, masses)
+
+        attention = [list(map(work, plans)) for plans in self._plans]
+        adapted: Sequence[Groups | None] = [Groups(table, *self._adapters) for table in unread] or [None, None]
+        return Tables(tokens, read, attention, *map(RowSet, live, adapted))
 
 
 def _grouped(slots: Integers, rows: int, limits: AdapterLimits) -> Integers:

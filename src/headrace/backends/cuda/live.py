@@ -1,6 +1,6 @@
 """Puts weights on the device, and changes them there."""
 
-import logging
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
@@ -9,13 +9,25 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from headrace.backends.cuda import packing
 from headrace.backends.cuda.device import Device, memory_errors
-from headrace.backends.cuda.weights import DTYPES, DeviceMatrix, DeviceVector
-from headrace.backends.ops import Change, HostArray, HostMatrix, LowRank, Matrix, Vector
+from headrace.backends.cuda.kernels.rope import Rotation
+from headrace.backends.cuda.mixture import DeviceMixture
+from headrace.backends.cuda.weights import DeviceMatrix, DeviceVector, values_of
+from headrace.backends.ops import (
+    Activation,
+    Change,
+    Expert,
+    HostArray,
+    HostMatrix,
+    LowRank,
+    Matrix,
+    Mixture,
+    Rotary,
+    Routing,
+    Vector,
+)
 from headrace.backends.quantized import Quantized, Scheme
-from headrace.core.errors import LaunchError
-
-logger = logging.getLogger(__name__)
 
 
 class WeightOps:
@@ -24,29 +36,24 @@ class WeightOps:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._dtype: torch.dtype | None = None
-        self._widened = False
+        self._mixtures: weakref.WeakSet[DeviceMixture] = weakref.WeakSet()
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of activations: that of the first matrix."""
-        assert self._dtype is not None
+        """Of activations: that of the first weights to come unquantised, if any have when it is first needed."""
+        self._dtype = self._dtype or torch.float16
         return self._dtype
 
     def quantize(self, values: HostArray, scheme: Scheme) -> Quantized:
-        raise LaunchError(
-            f"the cuda backend cannot quantise to int{scheme.bits}, as --quantization or an update of a GGUF model "
-            "needs; serve 16-bit weights, or use --device cpu"
-        )
+        self._dtype = self._dtype or packing.DTYPES[values.dtype.name]
+        with self._here():
+            return packing.quantize(values, scheme, self._device.place)
 
     def matrix(self, parts: Sequence[HostMatrix]) -> Matrix:
-        dtypes = [DTYPES[part.dtype.name] for part in parts if not isinstance(part, Quantized)]
-        if len(dtypes) < len(parts) and not self._widened:
-            self._widened = True
-            logger.warning("The cuda backend has no quantised kernels, so it keeps quantised weights in 16 bits")
-        dtype = dtypes[0] if dtypes else torch.float16
-        self._dtype = self._dtype or dtype
         with self._here():
-            return Matrix(DeviceMatrix(parts, dtype, self._device.place))
+            matrix = DeviceMatrix(parts, self._device.place)
+        self._dtype = self._dtype or matrix.dtype
+        return Matrix(matrix)
 
     def gated_matrix(self, gate: HostMatrix, up: HostMatrix) -> Matrix:
         return self.matrix([gate, up])
@@ -54,6 +61,16 @@ class WeightOps:
     def vector(self, values: HostArray) -> Vector:
         with self._here():
             return Vector(DeviceVector(values, self._device.place))
+
+    def mixture(self, experts: Sequence[Expert], routing: Routing, activation: Activation) -> Mixture:
+        with self._here():
+            self._mixtures.add(mixture := DeviceMixture(experts, routing, activation))
+        return Mixture(mixture)
+
+    def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
+        with self._here():
+            columns = None if axes is None else torch.tensor(axes, dtype=torch.int32, device=self._device.place)
+        return Rotary(Rotation(values_of(self.vector(frequencies)), scale, columns))
 
     def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> Change:
         with self._here():
@@ -64,12 +81,13 @@ class WeightOps:
             return self._later(cast(DeviceVector, vector).assignment(start, values))
 
     def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LowRank | None]) -> Change:
+        adapted = cast(DeviceMatrix, matrix)
         with self._here():
-            return self._later(cast(DeviceMatrix, matrix).adaptation(slot, parts))
+            return self._later(adapted.adaptation(slot, parts, adapted.dtype or self.dtype))
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> NDArray[np.float32]:
         with self._here():
-            return cast(DeviceMatrix, matrix).part(part)[:rows].cpu().to(torch.float32, copy=True).numpy()
+            return cast(DeviceMatrix, matrix).read_rows(part, rows).numpy()
 
     def stow(self, matrices: Sequence[Matrix]) -> Change:
         """They come back at other addresses, so a program from before is of no use."""
@@ -82,6 +100,8 @@ class WeightOps:
         def restore() -> None:
             for matrix in stowed:
                 matrix.restore()
+            for mixture in self._mixtures:
+                mixture.locate()
 
         return self._later(restore)
 

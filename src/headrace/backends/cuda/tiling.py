@@ -12,7 +12,6 @@ from headrace.backends.ops import Heads
 Integers = NDArray[np.signedinteger]
 
 _PROGRAMS_PER_PROCESSOR: Final = 4
-_HOPPER_SHARED_BYTES: Final = 227 << 10
 _A100_SHARED_BYTES: Final = 163 << 10
 
 
@@ -30,25 +29,29 @@ class Tiling:
     the same blocks of keys, whichever rows lie beside it.
     """
 
-    def __init__(self, chip: Chip, heads: Heads, deterministic: bool) -> None:
+    def __init__(self, chip: Chip, heads: Heads, deterministic: bool, window: int = 0, two_way: bool = False) -> None:
         group = heads.query // heads.kv
+        if heads.latent:  # the sums of all its query heads would not fit the registers
+            group = max(count for count in range(1, 17) if group % count == 0)
         # Sizes are for heads of up to 128. Stages are shared between a page's number and its contents.
-        shrink = max(1, padded_size(heads) // 128)
+        shrink = max(1, padded_size(heads.value_size) // 128)
         narrow_stages = 5 if chip.shared_bytes >= _A100_SHARED_BYTES else 3
-        # Before Hopper the tensor cores take their operands from registers, which 64 keys would overflow.
-        wide_keys = 64 if chip.shared_bytes >= _HOPPER_SHARED_BYTES else 32
+        wide_keys = 64 if chip.is_hopper else 32
 
         def tile(rows: int, keys: int, warps: int, stages: int, skips_masks: bool, least_span: int | None) -> Tile:
             rows = max(rows, 1 << (group - 1).bit_length())
-            return Tile(rows // group, rows, max(16, keys // shrink), warps, stages, skips_masks, least_span)
+            keys = max(16, keys // shrink)
+            return Tile(rows // group, group, rows, keys, warps, stages, skips_masks, least_span, window, two_way)
 
-        if deterministic:
+        if heads.latent:
+            self._narrow = self._wide = tile(16, 128, 4, 3, False, None if deterministic else 256)
+        elif deterministic:
             self._narrow = self._wide = tile(64, 64, 4, 3, False, None)
         else:
             self._narrow = tile(16, 64, 4, narrow_stages, False, 128)._replace(tokens=1)
             self._wide = tile(max(16, 128 // shrink), wide_keys, 8, 5, True, 1024)
         # How many pieces fill the chip. Splitting adds at most this many, and involves at most twice as many.
-        self._budget = max(2, -(-_PROGRAMS_PER_PROCESSOR * chip.processors // heads.kv))
+        self._budget = max(2, -(-_PROGRAMS_PER_PROCESSOR * chip.processors * group // heads.query))
 
     def plan(self, segments: Integers) -> list[Plan]:
         """A segment is its first token, its number of tokens, its first position and its row."""
@@ -70,21 +73,25 @@ class Tiling:
         tiles[:, 0] += skipped
         tiles[:, 1] = np.minimum(tiles[:, 1] - skipped, tile.tokens)
         tiles[:, 2] += skipped
-        ends = tiles[:, 2] + tiles[:, 1]
+        seen = segments[segment] if tile.two_way else tiles
+        ends, begins = seen[:, 2] + seen[:, 1], np.zeros(len(tiles), np.int64)
+        if tile.window:
+            begins = np.maximum(tiles[:, 2] - tile.window + 1, 0) // tile.keys * tile.keys
 
         span = 2**31
         if tile.least_span:
-            span = max(tile.least_span, -(-int(ends.sum()) // (self._budget * tile.keys)) * tile.keys)
-        parts = -(-ends // span)
+            span = max(tile.least_span, -(-int((ends - begins).sum()) // (self._budget * tile.keys)) * tile.keys)
+        parts = -((begins - ends) // span)
         owner, part = spread(parts)
         split = parts[owner] > 1
         partial = np.where(split, split.cumsum() - 1, -1)
 
         pieces = np.zeros((len(owner), PIECE_COLUMNS.value), np.int64)
         pieces[:, :4] = tiles[owner]
-        pieces[:, 4] = part * span
+        pieces[:, 4] = begins[owner] + part * span
         pieces[:, 5] = np.minimum(ends[owner], pieces[:, 4] + span)
         pieces[:, 6] = partial
+        pieces[:, 7] = part
         merges = pieces[split & (part == 0), : MERGE_COLUMNS.value]
         merges[:, 2] = partial[split & (part == 0)]
         merges[:, 3] = parts[parts > 1]

@@ -1,23 +1,21 @@
 """Weights on the device. A change copies into the tensors that graphs have recorded, in its turn in the queue."""
 
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import Final
+from collections.abc import Callable, Sequence
+from itertools import accumulate, groupby
+from typing import Final, cast, overload
 
 import numpy as np
 import torch
 
+from headrace.backends.cuda import packing
+from headrace.backends.cuda.device import Chip
 from headrace.backends.cuda.kernels import low_rank
-from headrace.backends.ops import Change, HostArray, HostMatrix, LowRank
-from headrace.backends.quantized import dense
+from headrace.backends.cuda.kernels.bands import Band, multiply_band
+from headrace.backends.cuda.kernels.matmul import matmul
+from headrace.backends.cuda.kernels.rows import TOKEN, TOKEN_COLUMNS, embed
+from headrace.backends.ops import Change, HostArray, HostMatrix, LowRank, Vector
+from headrace.backends.quantized import Quantized, Scheme
 from headrace.core.errors import HeadraceError
-
-DTYPES: Final = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-
-
-def _on_host(values: HostArray) -> torch.Tensor:
-    # As bytes, because torch does not know NumPy's bfloat16.
-    return torch.from_numpy(np.require(values, requirements=["C", "W"]).view(np.uint8)).view(DTYPES[values.dtype.name])
 
 
 class DeviceVector:
@@ -41,39 +39,87 @@ class DeviceVector:
         return assign
 
 
+@overload
+def values_of(vector: Vector) -> torch.Tensor: ...
+@overload
+def values_of(vector: Vector | None) -> torch.Tensor | None: ...
+def values_of(vector: Vector | None) -> torch.Tensor | None:
+    return None if vector is None else cast(DeviceVector, vector).values
+
+
 class DeviceMatrix:
-    def __init__(self, parts: Sequence[HostMatrix], dtype: torch.dtype, place: torch.device) -> None:
+    """Neighbouring parts that are stored alike form a band. Most matrices are one."""
+
+    def __init__(self, parts: Sequence[HostMatrix], place: torch.device) -> None:
         self._place = place
-        self._heights = [part.shape[0] for part in parts]
-        self.values = torch.empty((sum(self._heights), parts[0].shape[1]), dtype=dtype, device=place)
+        self.inputs = parts[0].shape[1]
+        self.heights = [part.shape[0] for part in parts]
+        self.bands: list[Band] = []
+        self.schemes: list[Scheme | None] = []  # of the bands
+        self._homes: list[tuple[int, int]] = []  # each part's band, and its first row there
+        for scheme, group in groupby(parts, lambda part: part.scheme if isinstance(part, Quantized) else None):
+            alike = list(group)
+            *firsts, rows = accumulate((part.shape[0] for part in alike), initial=0)
+            self._homes += ((len(self.bands), first) for first in firsts)
+            self.bands.append(packing.empty_band(alike[0], rows, place))
+            self.schemes.append(scheme)
         for index, part in enumerate(parts):
-            self.part(index).copy_(_on_host(dense(part)))
+            packing.fill(self._part(index), part)
+        # That of its inputs, or None if it is all quantised, and takes any.
+        self.dtype = next((band.values.dtype for band in self.bands if band.scales is None), None)
         self._entries: torch.Tensor | None = None  # the kernels' table, made by the first pass that can have adapters
         self._adapters: dict[int, tuple[torch.Tensor, list[torch.Tensor]]] = {}  # by slot: entries, what they point to
 
-    def part(self, index: int) -> torch.Tensor:
-        return self.values.split_with_sizes(self._heights)[index]
+    @property
+    def is_plain(self) -> bool:
+        return self.schemes == [None]
+
+    @property
+    def values(self) -> torch.Tensor:
+        """The weights, if it `is_plain`."""
+        return self.bands[0].values
+
+    def multiply(self, chip: Chip, x: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+        """No row of the result depends on another."""
+        if self.is_plain:
+            return matmul(chip, x, self.values, bias, dtype)
+        out, first = x.new_empty((len(x), sum(self.heights)), dtype=dtype), 0
+        for band, scheme in zip(self.bands, self.schemes, strict=True):
+            multiply_band(chip, out, x, band, scheme, bias, first)
+            first += len(band.values)
+        return out
+
+    def read_rows(self, part: int, rows: int) -> torch.Tensor:
+        (band, first), count = self._homes[part], min(rows, self.heights[part])
+        if self.schemes[band] is None:
+            return self._part(part).values[:count].cpu().to(torch.float32, copy=True)
+        tokens = torch.zeros((count, TOKEN_COLUMNS.value), dtype=torch.int32, device=self._place)
+        tokens[:, TOKEN.value] = torch.arange(first, first + count, device=self._place)
+        return embed(self.bands[band], self.schemes[band], self.inputs, tokens, tokens, 1).cpu()
 
     def replacement(self, part: int, values: HostMatrix) -> Change:
-        staged = DeviceMatrix([values], self.values.dtype, self._place)
+        (staged,) = DeviceMatrix([values], self._place).bands
 
         def replace() -> None:
-            self.part(part).copy_(staged.values)
+            for target, source in zip(self._part(part), staged, strict=True):
+                if target is not None and source is not None:
+                    target.copy_(source)
 
         return replace
 
     def stow(self) -> None:
         """Its adapters stay on the device."""
-        self.values = self.values.to("cpu", copy=True)
+        self._move(torch.device("cpu"))
 
     def restore(self) -> None:
-        self.values = self.values.to(self._place, copy=True)
+        self._move(self._place)
 
-    def adaptation(self, slot: int, parts: Sequence[LowRank | None]) -> Change:
+    def adaptation(self, slot: int, parts: Sequence[LowRank | None], dtype: torch.dtype) -> Change:
+        """`dtype` is that of its inputs."""
         entries, factors = np.zeros((len(parts), low_rank.ENTRY_COLUMNS.value), np.int64), []
-        for entry, pair, height, end in zip(entries, parts, self._heights, accumulate(self._heights), strict=True):
+        for entry, pair, height, end in zip(entries, parts, self.heights, accumulate(self.heights), strict=True):
             if pair is not None:
-                factors.append(self._factors(pair))
+                factors.append(self._factors(pair, dtype))
                 blocks = low_rank.padded_rank(len(pair.down)) // low_rank.RANK_BLOCK.value
                 entry[:] = factors[-1].data_ptr(), blocks, end - height, height, np.float32(pair.scale).view(np.int32)
         staged = torch.from_numpy(entries).to(self._place)
@@ -87,16 +133,27 @@ class DeviceMatrix:
 
     def add_adapters(self, product: torch.Tensor, x: torch.Tensor, groups: low_rank.Groups) -> None:
         if self._entries is None:
-            shape = groups.slots + 1, len(self._heights), low_rank.ENTRY_COLUMNS.value
+            shape = groups.slots + 1, len(self.heights), low_rank.ENTRY_COLUMNS.value
             self._entries = torch.zeros(shape, dtype=torch.int64, device=self._place)
             for slot, (entries, _) in self._adapters.items():
                 self._entries[slot].copy_(entries)
-        low_rank.add_low_rank(product, x, self._entries, self._heights, groups)
+        low_rank.add_low_rank(product, x, self._entries, self.heights, groups)
 
-    def _factors(self, pair: LowRank) -> torch.Tensor:
+    def _part(self, index: int) -> Band:
+        band, first = self._homes[index]
+        return _changed(self.bands[band], lambda tensor: tensor[first : first + self.heights[index]])
+
+    def _move(self, place: torch.device) -> None:
+        self.bands = [_changed(band, lambda tensor: tensor.to(place, copy=True)) for band in self.bands]
+
+    def _factors(self, pair: LowRank, dtype: torch.dtype) -> torch.Tensor:
         padding = 0, 0, 0, low_rank.padded_rank(len(pair.down)) - len(pair.down)
-        halves = (half.to(self.values.dtype) for half in (_on_host(pair.down), _on_host(pair.up).T))
+        halves = (half.to(dtype) for half in (packing.on_host(pair.down), packing.on_host(pair.up).T))
         values = torch.cat([torch.nn.functional.pad(half, padding).ravel() for half in halves])
         if not values.isfinite().all():
             raise HeadraceError("the adapter holds values too large for float16; launch with --dtype bfloat16")
         return values.to(self._place)
+
+
+def _changed(band: Band, change: Callable[[torch.Tensor], torch.Tensor]) -> Band:
+    return Band._make(None if tensor is None else change(tensor) for tensor in band)

@@ -1,7 +1,8 @@
-"""Causal attention over pages.
+"""Attention over pages.
 
 A tile's rows are consecutive tokens of one sequence times the query heads that share a key head, so keys are read
 once for the whole group. A *piece* is a tile and a range of its keys. A tile of several pieces is then *merged*.
+A latent key is read once, in two runs: the one that is also its value, and its *tail*.
 """
 
 from typing import NamedTuple
@@ -10,10 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
+from headrace.backends.cuda.kernels.curves import tanh
 from headrace.backends.cuda.kernels.rope import PAGE
 from headrace.backends.ops import Heads
 
-# A piece: first token, tokens, first position, row, first key, end of keys, partial result or -1, and a spare.
+# A piece: first token, tokens, first position, row, first key, end of keys, partial result or -1, and how many
+# of its tile's pieces come before it.
 PIECE_COLUMNS = tl.constexpr(8)
 # A merge: first token, tokens, first partial result, partial results. In both tables, a row of zeros is padding.
 MERGE_COLUMNS = tl.constexpr(4)
@@ -24,61 +27,85 @@ FLOOR = tl.constexpr(-1e30)  # finite, so that a row which sees no key of a piec
 
 class Tile(NamedTuple):
     tokens: int
+    heads: int  # of one token; all that share a key head, unless they are latent
     rows: int
     keys: int
     warps: int
     stages: int
     skips_masks: bool  # keys that every row sees get a loop of their own
     least_span: int | None  # the fewest keys that are worth a piece; None never splits
+    window: int
+    two_way: bool
 
 
 class Work(NamedTuple):
     tile: Tile
     pieces: torch.Tensor
     merges: torch.Tensor
-    partials: torch.Tensor  # [partial results, tile's tokens, query heads, head size]
+    partials: torch.Tensor  # [partial results, tile's tokens, query heads, value size]
     masses: torch.Tensor  # the same without the last axis: the log2 of each softmax's denominator
 
 
 @triton.jit
 def _walk(
-    sums, mass, peak, query, positions, keys, values, pages, start, end, scale,
-    KV: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+    sums, mass, peak, query, tail, positions, oldest, keys, values, pages, start, end, scale, squeeze,
+    KV: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr,
+    MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Carry an online softmax over keys `start` to `end`. `start` is a multiple of `KEYS`."""
+    """Carry an online softmax over keys `start` to `end`. `start` is a multiple of `KEYS`.
+
+    Slots before `oldest`, the first that any row sees, may hold anything.
+    """
     steps = tl.arange(0, KEYS)
-    dims = tl.arange(0, BLOCK)[None, :]
+    dims = tl.arange(0, query.shape[1])[None, :]
     in_page = (steps % PAGE * SIZE)[:, None] + dims
     for first in range(start, end, KEYS):
         if MASKED:
-            page = tl.load(pages + first // PAGE + steps // PAGE, first + steps < end, 0)
-            inside = (first + steps < end)[:, None] & (dims < SIZE)
+            present = first + steps < end
+            if WINDOW:
+                present &= first + steps >= oldest
+            page = tl.load(pages + first // PAGE + steps // PAGE, present, 0)
         else:
+            present = tl.full((KEYS,), 1, tl.int1)
             page = tl.load(pages + first // PAGE + steps // PAGE)
-            inside = dims < SIZE
+        inside = present[:, None] & (dims < VALUE)
         at = (page.to(tl.int64) * (KV * PAGE * SIZE))[:, None] + in_page
-        scores = tl.dot(query, tl.trans(tl.load(keys + at, inside, 0.0)))
+        block = tl.load(keys + at, inside, 0.0)
+        scores = tl.dot(query, tl.trans(block))
+        if tail is not None:
+            rest = VALUE + tl.arange(0, tail.shape[1])[None, :]
+            tails = keys + (page.to(tl.int64) * (PAGE * SIZE) + steps % PAGE * SIZE)[:, None] + rest
+            scores = tl.dot(tail, tl.trans(tl.load(tails, present[:, None] & (rest < SIZE), 0.0)), scores)
+        if squeeze is not None:
+            scores = tanh(scores * squeeze)
         if MASKED:
-            scores = tl.where((first + steps)[None, :] <= positions[:, None], scores, -float("inf"))
+            seen = (first + steps)[None, :] <= positions[:, None]
+            if WINDOW:
+                seen &= (first + steps)[None, :] > positions[:, None] - WINDOW
+            scores = tl.where(seen, scores, -float("inf"))
         # Each fused multiply-add is spelled out, so that the compiler cannot round one row unlike another.
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
         decay = tl.exp2(peak - new_peak)
         mass = tl.fma(mass, decay, tl.sum(weights, 1))
-        sums = tl.dot(weights.to(query.dtype), tl.load(values + at, inside, 0.0), sums * decay[:, None])
+        if tail is None:
+            block = tl.load(values + at, inside, 0.0)
+        sums = tl.dot(weights.to(query.dtype), block, sums * decay[:, None])
         peak = new_peak
     return sums, mass, peak
 
 
 @triton.jit(do_not_specialize=["table_width"])
 def _attend(
-    out, partials, masses, queries, keys, values, pieces, page_tables, table_width, scale,
-    QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SKIPS_MASKS: tl.constexpr,
+    out, partials, masses, queries, keys, values, pieces, page_tables, table_width, scale, squeeze, sinks,
+    QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
+    BLOCK: tl.constexpr, TAIL_BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    SKIPS_MASKS: tl.constexpr, WINDOW: tl.constexpr, TWO_WAY: tl.constexpr,
 ):  # fmt: skip
-    GROUP: tl.constexpr = QUERY // KV
-    kv_head = tl.program_id(0) % KV
-    piece = pieces + tl.program_id(0) // KV * PIECE_COLUMNS
+    """A score is `scale` times a product, or with `squeeze`, `scale * tanh(product * squeeze)`."""
+    first_head = tl.program_id(0) % (QUERY // HEADS) * HEADS
+    piece = pieces + tl.program_id(0) // (QUERY // HEADS) * PIECE_COLUMNS
     first_token = tl.load(piece).to(tl.int64)
     count = tl.load(piece + 1)
     position = tl.load(piece + 2)
@@ -89,36 +116,57 @@ def _attend(
     if count == 0:
         return
 
-    tokens = tl.arange(0, ROWS) // GROUP
-    heads = tokens * QUERY + kv_head * GROUP + tl.arange(0, ROWS) % GROUP
+    tokens = tl.arange(0, ROWS) // HEADS
+    heads = tokens * QUERY + first_head + tl.arange(0, ROWS) % HEADS
     dims = tl.arange(0, BLOCK)[None, :]
-    inside = (tokens < count)[:, None] & (dims < SIZE)
-    at = heads[:, None] * SIZE + dims
-    query = tl.load(queries + first_token * (QUERY * SIZE) + at, inside, 0.0)
-    keys += kv_head * (PAGE * SIZE)
-    values += kv_head * (PAGE * SIZE)
-    positions = position + tokens
+    inside = (tokens < count)[:, None] & (dims < VALUE)
+    queries += first_token * (QUERY * SIZE) + heads[:, None] * SIZE
+    query = tl.load(queries + dims, inside, 0.0)
+    tail = None
+    if VALUE < SIZE:
+        rest = VALUE + tl.arange(0, TAIL_BLOCK)[None, :]
+        tail = tl.load(queries + rest, (tokens < count)[:, None] & (rest < SIZE), 0.0)
+    keys += first_head // (QUERY // KV) * (PAGE * SIZE)
+    values += first_head // (QUERY // KV) * (PAGE * SIZE)
+    positions, oldest = position + tokens, position - WINDOW + 1
+    if TWO_WAY:
+        position = end - 1
+        positions = position + tl.full((ROWS,), 0, tl.int32)
     scale *= LOG2_E
 
     sums = tl.full((ROWS, BLOCK), 0.0, tl.float32)
     mass = tl.full((ROWS,), 0.0, tl.float32)
     peak = tl.full((ROWS,), FLOOR, tl.float32)
+    if sinks is not None:
+        opens = tl.load(piece + 7) == 0
+        mass = tl.where(opens, 1.0, mass)
+        peak = tl.where(opens, tl.maximum(tl.load(sinks + heads % QUERY) * LOG2_E, FLOOR), peak)
     if SKIPS_MASKS:
+        if WINDOW:
+            shared = tl.maximum(start, (tl.maximum(oldest + count - 1, 0) + KEYS - 1) // KEYS * KEYS)
+            sums, mass, peak = _walk(
+                sums, mass, peak, query, tail, positions, oldest, keys, values, pages, start, tl.minimum(shared, end),
+                scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, True,
+            )  # fmt: skip
+            start = shared
         seen = tl.maximum(start, tl.minimum(end, position + 1) // KEYS * KEYS)
         sums, mass, peak = _walk(
-            sums, mass, peak, query, positions, keys, values, pages, start, seen, scale, KV, SIZE, BLOCK, KEYS, False
-        )
+            sums, mass, peak, query, tail, positions, oldest, keys, values, pages, start, seen,
+            scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, False,
+        )  # fmt: skip
         start = seen
     sums, mass, peak = _walk(
-        sums, mass, peak, query, positions, keys, values, pages, start, end, scale, KV, SIZE, BLOCK, KEYS, True
-    )
+        sums, mass, peak, query, tail, positions, oldest, keys, values, pages, start, end,
+        scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, True,
+    )  # fmt: skip
 
     mass = tl.where(mass == 0, 1.0, mass)
     sums *= (1 / mass)[:, None]
+    at = heads[:, None] * VALUE + dims
     if partial < 0:
-        tl.store(out + first_token * (QUERY * SIZE) + at, sums, inside)
+        tl.store(out + first_token * (QUERY * VALUE) + at, sums, inside)
     else:
-        tl.store(partials + partial * (TOKENS * QUERY * SIZE) + at, sums, inside)
+        tl.store(partials + partial * (TOKENS * QUERY * VALUE) + at, sums, inside)
         tl.store(masses + partial * (TOKENS * QUERY) + heads, peak + tl.log2(mass), tokens < count)
 
 
@@ -154,8 +202,8 @@ def _merge(
     tl.store(out + (first_token * QUERY + head) * SIZE + dims, sums / mass, dims < SIZE)
 
 
-def padded_size(heads: Heads) -> int:
-    return max(16, 1 << (heads.size - 1).bit_length())
+def padded_size(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def attend(
@@ -166,15 +214,19 @@ def attend(
     work: Work,
     heads: Heads,
     scale: float,
+    cap: float | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> None:
-    """Fill the rows of `out` that `work` covers. `scale` is positive."""
-    tile, block = work.tile, padded_size(heads)
-    _attend[(work.pieces.shape[0] * heads.kv,)](
-        out, work.partials, work.masses, queries, *pool, work.pieces, page_tables, page_tables.shape[1], float(scale),
-        heads.query, heads.kv, heads.size, block, tile.tokens, tile.rows, tile.keys, tile.skips_masks,
+    """Fill the rows of `out` that `work` covers. `scale` and `cap` are positive."""
+    tile, size, block = work.tile, heads.value_size, padded_size(heads.value_size)
+    _attend[(work.pieces.shape[0] * (heads.query // tile.heads),)](
+        out, work.partials, work.masses, queries, *pool, work.pieces, page_tables, page_tables.shape[1],
+        float(cap or scale), scale / cap if cap else None, sinks,
+        heads.query, heads.kv, heads.size, size, block, padded_size(heads.size - size),
+        tile.tokens, tile.heads, tile.rows, tile.keys, tile.skips_masks, tile.window, tile.two_way,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if merges := work.merges.shape[0]:
         _merge[tile.tokens * heads.query, merges](
-            out, work.partials, work.masses, work.merges, heads.query, heads.size, block, tile.tokens, 32, num_stages=1
+            out, work.partials, work.masses, work.merges, heads.query, size, block, tile.tokens, 32, num_stages=1
         )

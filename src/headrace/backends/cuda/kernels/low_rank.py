@@ -60,10 +60,11 @@ def _shrink(
 
 @triton.jit
 def _expand(
-    out, partials, groups, entries,
+    out, partials, x, groups, entries,
     INPUTS: tl.constexpr, PARTS: tl.constexpr, SPANS: tl.constexpr, MAX_RANK: tl.constexpr, STEP: tl.constexpr,
     OUTPUTS: tl.constexpr, UNIT: tl.constexpr,
 ):  # fmt: skip
+    """`x` only shows the type of the factors."""
     part = tl.program_id(1)
     ranks, outputs = tl.arange(0, RANK_BLOCK), (tl.program_id(2) * STEP + tl.arange(0, STEP))[None, :]
     group = tl.program_id(0)
@@ -75,7 +76,7 @@ def _expand(
         height = tl.load(entry + HEIGHT).to(tl.int32) // UNIT * UNIT
         if tl.program_id(2) * STEP < height:
             rows = tl.load(groups + group * GROUP_COLUMNS + tl.arange(0, GROUP_ROWS)).to(tl.int64)[:, None]
-            up = tl.multiple_of(tl.load(entry + ADDRESS).to(out.dtype), 16) + rank * INPUTS
+            up = tl.multiple_of(tl.load(entry + ADDRESS).to(x.dtype), 16) + rank * INPUTS
             spans = partials + (rows * PARTS + part) * SPANS * MAX_RANK + ranks[None, :]
             sums = tl.full((GROUP_ROWS, STEP), 0.0, tl.float32)
             for first in range(0, rank, RANK_BLOCK):
@@ -110,7 +111,7 @@ def add_low_rank(
     partials = x.new_empty((count, parts, spans, max_rank), dtype=torch.float32)
     shared = groups.table, entries, inputs, parts, spans, max_rank, _STEP
     _shrink[programs, parts, spans](partials, x, *shared, span)
-    _expand[programs, parts, -(-max(heights) // _STEP)](out, partials, *shared, sum(heights), math.gcd(16, *heights))
+    _expand[programs, parts, -(-max(heights) // _STEP)](out, partials, x, *shared, sum(heights), math.gcd(16, *heights))
 
 
 def padded_rank(rank: int) -> int:

@@ -36,7 +36,7 @@ BAND = tl.constexpr(8)
 def _matmul(
     out, x, weight, bias, count,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr,
-    STEP: tl.constexpr,
+    STEP: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
     # Programs that run together take a band of rows, so that they share both operands in the L2 cache.
     PER_BAND: tl.constexpr = BAND * ((OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS)
@@ -46,8 +46,9 @@ def _matmul(
     rows = ((band_start + in_band % band_height) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     outputs = (in_band // band_height * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[None, :]
     steps = tl.arange(0, STEP)
-    x += rows.to(tl.int64) * INPUTS + steps[None, :]
-    weight += (outputs % OUTPUTS).to(tl.int64) * INPUTS + steps[:, None]
+    head = tl.program_id(1) if HEADS > 1 else 0
+    x += (rows.to(tl.int64) * HEADS + head) * INPUTS + steps[None, :]
+    weight += (head * OUTPUTS + outputs % OUTPUTS).to(tl.int64) * INPUTS + steps[:, None]
     sums = tl.full((TILE_ROWS, TILE_OUTPUTS), 0.0, tl.float32)
     for start in range(0, INPUTS, STEP):
         if INPUTS % STEP == 0:
@@ -59,7 +60,7 @@ def _matmul(
         sums = tl.dot(left, right, sums, input_precision="ieee")
     if bias is not None:
         sums += tl.load(bias + outputs, outputs < OUTPUTS)
-    tl.store(out + rows.to(tl.int64) * OUTPUTS + outputs, sums, (rows < count) & (outputs < OUTPUTS))
+    tl.store(out + (rows.to(tl.int64) * HEADS + head) * OUTPUTS + outputs, sums, (rows < count) & (outputs < OUTPUTS))
 
 
 @cache
@@ -78,14 +79,17 @@ def _tile(chip: Chip, rows: int, outputs: int, value_bytes: int) -> _Tile:
 
 
 def matmul(
-    chip: Chip, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
+    chip: Chip, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype, heads: int = 1
 ) -> torch.Tensor:
-    """`x @ weight.T + bias`. The tile changes only at powers of two, so a warm-up can meet every one."""
-    count, (outputs, inputs) = x.shape[0], weight.shape
-    tile = _tile(chip, 1 << (count - 1).bit_length(), outputs, weight.itemsize)
-    out = x.new_empty((count, outputs), dtype=dtype)
-    _matmul[(-(-count // tile.rows) * -(-outputs // tile.outputs),)](
-        out, x, weight, bias, count, outputs, inputs, tile.rows, tile.outputs, _STEP,
+    """`x @ weight.T + bias`. With `heads`, each run of `x` meets its own share of the weight's rows.
+
+    The tile changes only at powers of two, so a warm-up can meet every one.
+    """
+    count, outputs, inputs = x.shape[0], weight.shape[0] // heads, weight.shape[1]
+    tile = _tile(chip, 1 << (count - 1).bit_length(), outputs * heads, weight.itemsize)
+    out = x.new_empty((count, outputs * heads), dtype=dtype)
+    _matmul[-(-count // tile.rows) * -(-outputs // tile.outputs), heads](
+        out, x, weight, bias, count, outputs, inputs, tile.rows, tile.outputs, _STEP, heads,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out

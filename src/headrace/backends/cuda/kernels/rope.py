@@ -1,10 +1,12 @@
 """Norms and rotates queries and keys, and stores keys and values in their pages."""
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
 
-from headrace.backends.cuda.kernels.rows import POSITION, SLOT, TOKEN_COLUMNS
+from headrace.backends.cuda.kernels.rows import AXES, POSITION, SLOT, TOKEN_COLUMNS, WINDOW_SLOT
 from headrace.backends.ops import Heads
 from headrace.core.step import PAGE_TOKENS
 
@@ -13,23 +15,38 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 HeadNorm = tuple[torch.Tensor | None, float]  # its weight and its epsilon
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Rotation:
+    frequencies: torch.Tensor
+    scale: float
+    axes: torch.Tensor | None = None
+
+
 @triton.jit
-def _turns(out, tokens, frequencies, scale, HALF: tl.constexpr, BLOCK: tl.constexpr):
+def _turns(out, tokens, frequencies, axes, scale, HALF: tl.constexpr, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64)
     pairs = tl.arange(0, BLOCK)
     inside = pairs < HALF
-    position = tl.load(tokens + index * TOKEN_COLUMNS + POSITION)
+    if axes is None:
+        position = tl.load(tokens + index * TOKEN_COLUMNS + POSITION)
+    else:
+        position = tl.load(tokens + index * TOKEN_COLUMNS + AXES + tl.load(axes + pairs, inside, 0))
     angles = position.to(tl.float32) * tl.load(frequencies + pairs, inside, 0.0)
     tl.store(out + index * 2 * HALF + pairs, tl.cos(angles) * scale, inside)
     tl.store(out + index * 2 * HALF + HALF + pairs, tl.sin(angles) * scale, inside)
 
 
-def turns_for(tokens: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
+def turns_for(tokens: torch.Tensor, rotation: Rotation) -> torch.Tensor:
     """Each token's cosines, then its sines. Every layer of a step uses the same ones."""
+    frequencies, axes = rotation.frequencies, rotation.axes
     count, half = tokens.shape[0], frequencies.shape[0]
     out = frequencies.new_empty((count, 2 * half))
-    _turns[(count,)](out, tokens, frequencies, float(scale), half, 1 << (half - 1).bit_length(), num_warps=2)
+    _turns[(count,)](out, tokens, frequencies, axes, float(rotation.scale), half, _block(half), num_warps=2)
     return out
+
+
+def _block(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
 
 
 @triton.jit
@@ -40,26 +57,46 @@ def _saturated(x, target):
 
 
 @triton.jit
-def _rotate(target, source, inside, turns, weight, eps, HALF: tl.constexpr, BLOCK: tl.constexpr):
+def _finite(value):
+    """Attention weighs a later token's value by zero, which would not keep a NaN or an infinity out of a prefix that
+    other requests share. A broken token still shows, in its key and in its own row."""
+    return tl.where(tl.abs(value) < float("inf"), value, 0.0)
+
+
+@triton.jit
+def _rotate(
+    target, source, inside, turns, weight, eps,
+    SIZE: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     """`target` and `source` point to the start of each head."""
-    pairs = tl.arange(0, BLOCK)[None, :]
+    pairs = tl.arange(0, HALF_BLOCK)[None, :]
     paired = pairs < HALF
     first = tl.load(source + pairs, inside & paired, 0.0).to(tl.float32)
     second = tl.load(source + HALF + pairs, inside & paired, 0.0).to(tl.float32)
+    squares = tl.sum(first * first + second * second, 1)
+    if 2 * HALF < SIZE:
+        dims = 2 * HALF + tl.arange(0, BLOCK)[None, :]
+        rest = tl.load(source + dims, inside & (dims < SIZE), 0.0).to(tl.float32)
+        squares += tl.sum(rest * rest, 1)
     if weight is not None:
-        factor = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
+        factor = tl.rsqrt(squares / SIZE + eps)[:, None]
         first *= factor * tl.load(weight + pairs, paired)
         second *= factor * tl.load(weight + HALF + pairs, paired)
+        if 2 * HALF < SIZE:
+            rest *= factor * tl.load(weight + dims, dims < SIZE)
     cos = tl.load(turns + pairs, paired)
     sin = tl.load(turns + HALF + pairs, paired)
     tl.store(target + pairs, _saturated(first * cos - second * sin, target), inside & paired)
     tl.store(target + HALF + pairs, _saturated(second * cos + first * sin, target), inside & paired)
+    if 2 * HALF < SIZE:
+        tl.store(target + dims, _saturated(rest, target), inside & (dims < SIZE))
 
 
 @triton.jit
 def _rope_store(
     queries, keys, values, qkv, tokens, turns, query_weight, query_eps, key_weight, key_eps,
-    QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
+    QUERY: tl.constexpr, KV: tl.constexpr, BLOCK_HEADS: tl.constexpr, SLOT_COLUMN: tl.constexpr,
+    SIZE: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program takes one token's block of query heads, of key heads or of value heads."""
     QUERY_BLOCKS: tl.constexpr = (QUERY + BLOCK_HEADS - 1) // BLOCK_HEADS
@@ -67,24 +104,23 @@ def _rope_store(
     index = tl.program_id(0).to(tl.int64)
     block = tl.program_id(1)
     qkv += index * (QUERY + 2 * KV) * SIZE
-    turns += index * SIZE
+    turns += index * 2 * HALF
     if block < QUERY_BLOCKS:
         heads = block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-        target = queries + (index * QUERY + heads) * SIZE
-        _rotate(target, qkv + heads * SIZE, heads < QUERY, turns, query_weight, query_eps, SIZE // 2, BLOCK)
+        target, source = queries + (index * QUERY + heads) * SIZE, qkv + heads * SIZE
+        _rotate(target, source, heads < QUERY, turns, query_weight, query_eps, SIZE, HALF, HALF_BLOCK, BLOCK)
     else:
         heads = (block - QUERY_BLOCKS) % KV_BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-        slot = tl.load(tokens + index * TOKEN_COLUMNS + SLOT).to(tl.int64)
+        slot = tl.load(tokens + index * TOKEN_COLUMNS + SLOT_COLUMN).to(tl.int64)
         at = ((slot // PAGE * KV + heads) * PAGE + slot % PAGE) * SIZE
         if block < QUERY_BLOCKS + KV_BLOCKS:
-            _rotate(keys + at, qkv + (QUERY + heads) * SIZE, heads < KV, turns, key_weight, key_eps, SIZE // 2, BLOCK)
+            key = qkv + (QUERY + heads) * SIZE
+            _rotate(keys + at, key, heads < KV, turns, key_weight, key_eps, SIZE, HALF, HALF_BLOCK, BLOCK)
         else:
-            dims = tl.arange(0, 2 * BLOCK)[None, :]
+            dims = tl.arange(0, BLOCK)[None, :]
             inside = (heads < KV) & (dims < SIZE)
             value = _saturated(tl.load(qkv + (QUERY + KV + heads) * SIZE + dims, inside).to(tl.float32), values)
-            # Attention weighs a later token's value by zero, which would not keep a NaN or an infinity out of a
-            # prefix that other requests share. A broken token still shows, in its key and in its own row.
-            tl.store(values + at + dims, tl.where(tl.abs(value) < float("inf"), value, 0.0), inside)
+            tl.store(values + at + dims, _finite(value), inside)
 
 
 def rope_store(
@@ -92,16 +128,64 @@ def rope_store(
     tokens: torch.Tensor,
     turns: torch.Tensor,
     pool: tuple[torch.Tensor, torch.Tensor],
+    group: int,
     heads: Heads,
     query_norm: HeadNorm,
     key_norm: HeadNorm,
 ) -> torch.Tensor:
     """`pool` is a layer's keys and values, each `[pages, kv heads, tokens, head size]`. Queries take its dtype."""
-    count, block_heads = qkv.shape[0], 8
+    count, block_heads, half = qkv.shape[0], 8, turns.shape[1] // 2
     queries = pool[0].new_empty((count, heads.query * heads.size))
     blocks = -(-heads.query // block_heads) + 2 * -(-heads.kv // block_heads)
     _rope_store[count, blocks](
         queries, *pool, qkv, tokens, turns, *query_norm, *key_norm,
-        heads.query, heads.kv, heads.size, block_heads, 1 << (heads.size // 2 - 1).bit_length(), num_warps=2,
+        heads.query, heads.kv, block_heads, (SLOT, WINDOW_SLOT)[group].value,
+        heads.size, half, _block(half), _block(heads.size), num_warps=2,
     )  # fmt: skip
     return queries
+
+
+@triton.jit
+def _latent_store(
+    out, keys, queries, key, tokens, turns, weight, eps,
+    QUERY: tl.constexpr, BLOCK_HEADS: tl.constexpr, SLOT_COLUMN: tl.constexpr,
+    RANK: tl.constexpr, RANK_BLOCK: tl.constexpr,
+    TAIL: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A program takes one token's block of query heads, or its key."""
+    index, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_HEADS
+    dims = tl.arange(0, RANK_BLOCK)[None, :]
+    turns += index * 2 * HALF
+    if first < QUERY:
+        heads = first + tl.arange(0, BLOCK_HEADS)[:, None]
+        at, inside = (index * QUERY + heads) * (RANK + TAIL), heads < QUERY
+        absorbed = tl.load(queries + at + dims, inside & (dims < RANK)).to(tl.float32)
+        tl.store(out + at + dims, _saturated(absorbed, out), inside & (dims < RANK))
+        _rotate(out + at + RANK, queries + at + RANK, inside, turns, None, eps, TAIL, HALF, HALF_BLOCK, BLOCK)
+    else:
+        one = tl.full((1, 1), 0, tl.int64)
+        source = key + (index + one) * (RANK + TAIL)
+        target = keys + (tl.load(tokens + index * TOKEN_COLUMNS + SLOT_COLUMN) + one) * (RANK + TAIL)
+        value = tl.load(source + dims, dims < RANK, 0.0).to(tl.float32)
+        value *= tl.rsqrt(tl.sum(value * value) / RANK + eps) * tl.load(weight + dims, dims < RANK)
+        tl.store(target + dims, _finite(_saturated(value, keys)), dims < RANK)
+        _rotate(target + RANK, source + RANK, one == 0, turns, None, eps, TAIL, HALF, HALF_BLOCK, BLOCK)
+
+
+def latent_store(
+    queries: torch.Tensor,
+    key: torch.Tensor,
+    tokens: torch.Tensor,
+    turns: torch.Tensor,
+    keys: torch.Tensor,
+    group: int,
+    heads: Heads,
+    norm: HeadNorm,
+) -> torch.Tensor:
+    block_heads, tail, half = 8, heads.size - heads.latent, turns.shape[1] // 2
+    out = torch.empty_like(queries, dtype=keys.dtype)
+    _latent_store[len(queries), -(-heads.query // block_heads) + 1](
+        out, keys, queries, key, tokens, turns, *norm, heads.query, block_heads, (SLOT, WINDOW_SLOT)[group].value,
+        heads.latent, _block(heads.latent), tail, half, _block(half), _block(tail),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,119 @@
+"""One layer in the shapes of published models whose kernels Llama's do not cover. The weights have no contents."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.backends.backend import KvShape
+from headrace.backends.dtypes import BFLOAT16
+from headrace.backends.ops import Expert, Heads, LayerNorm, Norm, Routing
+from headrace.backends.quantized import FP8, INT4_OFFSET, INT6, INT8, MXFP4, Quantized, Scheme
+
+VOCABULARY = 128256  # sampling kernels are slow to compile and depend on it alone
+
+
+def blank(outputs, inputs, scheme=None):
+    def zeros(width, dtype):
+        return np.broadcast_to(np.zeros((), dtype), (outputs, width))
+
+    if scheme is None:
+        return zeros(inputs, BFLOAT16)
+    scales = zeros(inputs // scheme.block, np.float32 if scheme.code == "e4m3" else np.float16)
+    return Quantized(scheme, zeros(inputs, np.uint8), scales, scales if scheme.offsets else None)
+
+
+def vector(ops, size):
+    return ops.vector(np.zeros(size, np.float32))
+
+
+@dataclass(frozen=True)
+class Outline:
+    hidden: int
+    inner: int
+    heads: Heads
+    activation: str = "silu"
+    window: int = 0
+    cap: float | None = None
+    sinks: bool = False
+    experts: int = 0
+    routing: Routing | None = None
+    scheme: Scheme | None = None  # of the feed-forward weights
+    vocabulary_scheme: Scheme | None = None
+
+    @property
+    def kv(self):
+        return KvShape(2, self.heads, window=self.window, window_layers=(0,) if self.window else ())
+
+    def build(self, ops):
+        hidden, heads = self.hidden, self.heads
+        table, norm = ops.matrix([blank(VOCABULARY, hidden, self.vocabulary_scheme)]), Norm(vector(ops, hidden), 1e-6)
+        project = ops.matrix([blank((heads.query + 2 * heads.kv * (not heads.latent)) * heads.size, hidden)])
+        rotary = ops.rotary(np.ones((heads.size - heads.latent) // 2, np.float32), 1)
+        sinks = vector(ops, heads.query) if self.sinks else None
+        key, key_norm = ops.matrix([blank(heads.size, hidden)]), Norm(vector(ops, heads.value_size), 1e-6)
+        narrow, out = ops.matrix([blank(128, heads.value_size)] * heads.query), heads.query * min(128, heads.size)
+        out = ops.matrix([blank(hidden, out if heads.latent else heads.query * heads.size)])
+        up = ops.gated_matrix(*[blank(self.inner, hidden, self.scheme)] * 2)
+        down, router = ops.matrix([blank(hidden, self.inner, self.scheme)]), ops.matrix([blank(self.experts, hidden)])
+        biases = (vector(ops, 2 * self.inner), vector(ops, hidden)) if self.sinks else ()
+        mixture = self.experts and ops.mixture(
+            [Expert(up, down, *biases)] * self.experts, self.routing, self.activation
+        )
+
+        def attend(context, x, layer):
+            queries = ops.linear(x, project)
+            if heads.latent:
+                queries = ops.latent_store(context, queries, ops.linear(x, key), layer, heads, rotary, key_norm)
+            else:
+                queries = ops.rope_store(context, queries, layer, heads, rotary)
+            mixed = ops.attention(context, queries, layer, heads, 0.1, self.cap, sinks)
+            return ops.head_linear(mixed, narrow) if heads.latent else mixed
+
+        def forward(context):
+            x = ops.embed(context, table)
+            for layer in range(2):
+                x = ops.linear(attend(context, ops.rms_norm(x, norm), layer), out, residual=x)
+            normed = ops.rms_norm(x, norm)
+            if mixture:
+                x = ops.mix(normed, ops.linear(normed, router), mixture, x)
+            else:
+                x = ops.rms_norm(ops.linear(ops.gated_linear(normed, up, self.activation), down), norm, x)
+            logits = ops.linear(ops.rms_norm(ops.readout_rows(context, x), norm), table)
+            return ops.soft_cap(logits, self.cap) if self.cap else logits
+
+        return forward
+
+
+OUTLINES = {
+    "gemma-2-9b-int4": Outline(
+        3584, 14336, Heads(16, 8, 256), "gelu_tanh", 4096, 50.0, scheme=INT4_OFFSET, vocabulary_scheme=INT6
+    ),
+    "gpt-oss-20b": Outline(
+        2880, 2880, Heads(64, 8, 64), "clamped", 128, sinks=True, experts=32, routing=Routing(4), scheme=MXFP4
+    ),
+    "qwen3-30b-a3b": Outline(2048, 768, Heads(32, 4, 128), experts=128, routing=Routing(8), vocabulary_scheme=INT8),
+    "deepseek-v3": Outline(
+        7168,
+        2048,
+        Heads(128, 1, 576, latent=512),
+        experts=256,
+        routing=Routing(8, "sigmoid", groups=8, kept_groups=4),
+        scheme=FP8,
+    ),
+}
+
+TOWER_KV = KvShape(1, Heads(16, 16, 80))  # Qwen2.5-VL's
+
+
+def tower(ops):
+    heads, width = TOWER_KV.heads, 1280
+    norm, qkv = LayerNorm(Norm(vector(ops, width), 1e-6), vector(ops, width)), ops.matrix([blank(3 * width, width)])
+    rotary = ops.rotary(np.ones(40, np.float32), 1, np.arange(40, dtype=np.int32) // 20)
+
+    def stage(context):
+        x = ops.linear(ops.layer_norm(ops.given_rows(context, width), norm), qkv)
+        return ops.activate(
+            ops.two_way_attention(context, ops.rope_store(context, x, 0, heads, rotary), 0, heads, 1), "gelu"
+        )
+
+    return stage

@@ -1,0 +1,73 @@
+"""Each family and each packed form, loaded as a server loads it, against the reference."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from headrace.backends.cuda import CudaBackend
+from headrace.backends.reference import ReferenceBackend
+from headrace.core.config import ServerArgs
+from headrace.core.sampling import Sampler, StopRule
+from headrace.runner.load import load_model
+from headrace.text.tokenizer import _made_up
+from tests.backends.cuda.rig import NATIVE, device, one_rehearsal
+from tests.backends.cuda.test_engine import SCORES, Engine, assert_same, prompt
+from tests.support.checkpoints import FAMILIES, TINY_LLAMA, random_weights, write_checkpoint
+from tests.support.packing import write_packed
+from tests.support.plans import POOL_TOKENS, generate
+
+slow = pytest.mark.slow
+
+
+def write_family(folder, family, **changes):
+    config = TINY_LLAMA | FAMILIES[family] | {"vocab_size": 300} | changes
+    config |= {"sliding_window": 3} if config.get("sliding_window") else {}
+    return write_checkpoint(folder, config, random_weights(config))
+
+
+def errors(folder, dtype="float16", **flags):
+    """Of a prompt in two chunks, the second in a graph, and of the token that follows."""
+    sizes = {"max_total_tokens": POOL_TOKENS, "max_running_requests": 2, "chunked_prefill_size": 32}
+    args = ServerArgs(model_path=str(folder), skip_tokenizer_init=True, dtype=dtype, **sizes, **flags)
+    scores = []
+    for backend in CudaBackend(device(), deterministic=False, graph_limit=2), ReferenceBackend():
+        with patch("headrace.backends.cuda.backend.rehearsals", one_rehearsal):
+            scored, drawn = generate(load_model(args, backend), prompt(5, 0), 1, chunk=3)
+        scores.append([each.logprob for each in scored + drawn])
+    return np.abs(np.subtract(*scores))
+
+
+@pytest.mark.parametrize(
+    "family", [each if each == "deepseek_v3" else pytest.param(each, marks=slow) for each in FAMILIES]
+)
+def test_a_family_matches_the_reference(tmp_path, family):
+    assert errors(write_family(tmp_path, family)).mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("form", "family"),
+    [
+        ("mxfp4", "gpt_oss"),
+        pytest.param("fp8-block", "deepseek_v3", marks=slow),
+        pytest.param("fp8-tensor", None, marks=slow),
+        pytest.param("awq", "qwen3_moe", marks=slow),
+        pytest.param("gptq", None, marks=slow),
+    ],
+)
+def test_a_packed_checkpoint_matches_the_reference(tmp_path, form, family):
+    assert errors(write_packed(tmp_path, form, family)[0]).mean() < 0.01
+
+
+@slow
+def test_windows_and_experts_answer_alike_in_a_crowd_alone_and_from_the_cache(tmp_path):
+    folder = write_family(tmp_path, "gpt_oss", num_attention_heads=2, num_key_value_heads=1)
+    _made_up(300)._backend.save(str(folder / "tokenizer.json"))
+    flags = {"dtype": "bfloat16" if NATIVE else "float16", "max_total_tokens": 256}
+    engine = Engine(folder, CudaBackend(device(), deterministic=True, graph_limit=4), **flags)
+    requests = [(prompt(length, length), Sampler(), StopRule(3), {"logprobs": SCORES}) for length in (4, 34)]
+    crowded, alone = engine.answers(requests), [engine.answers([request])[0] for request in requests]
+    assert [(each.tokens, each.logprobs) for each in alone] == [(each.tokens, each.logprobs) for each in crowded]
+    assert alone[1].cached == 32
+    if not NATIVE:
+        assert_same(crowded, Engine(folder, ReferenceBackend(), **flags).answers(requests))
