@@ -4,9 +4,13 @@ import json
 
 import numpy as np
 import pytest
+import torch
+from transformers import AutoModel, Gemma3Config, Gemma3ForConditionalGeneration
 
+from headrace import Engine
 from headrace.core.errors import LaunchError
 from tests.models.conftest import ODD_SHAPE
+from tests.support.adapters import Adapted, set_slot, write_with_peft
 from tests.support.checkpoints import FAMILIES, TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.oracle import compare, load_oracle
 from tests.support.plans import FLOAT32_SET, generate, load
@@ -74,16 +78,36 @@ def test_the_served_context_chooses_between_longropes_factors(tmp_path):
     assert short.mean() < 0.004 < 0.1 < long.mean()
 
 
-@pytest.mark.parametrize("root", ["language_model.model.", "model.language_model."])
-def test_the_text_side_of_a_multimodal_gemma_is_its_decoder(tmp_path, root, caplog):
+def test_the_text_side_of_a_multimodal_gemma(tmp_path, caplog):
     text = TINY_LLAMA | ODD_SHAPE | FAMILIES["gemma3"]
-    config = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "eos_token_id": [1, 106]}
-    weights = {name.replace("model.", root, 1): values for name, values in random_weights(text).items()}
-    weights |= dict.fromkeys(["vision_tower.norm.weight", "model.multi_modal_projector.w"], np.ones(3, np.float32))
-    folder = write_checkpoint(tmp_path / "both", config | {"text_config": text}, weights)
-    assert answer(folder) == answer(write(tmp_path / "text", "gemma3"))
-    assert load(folder)[1].model.eos_token_ids == (1, 106)
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = Gemma3Config(text_config=dict(text), vision_config=tower, image_token_index=331, eos_token_id=[1, 106])
+    oracle = Gemma3ForConditionalGeneration(config).float()
+    decoder = write(tmp_path / "text", "gemma3")
+    oracle.model.language_model.load_state_dict(load_oracle(decoder).model.state_dict())
+
+    published = {"architectures": [type(oracle).__name__], "eos_token_id": [1, 106], "text_config": text}
+    weights = {f"language_model.{name}": values for name, values in random_weights(text).items()}
+    folders = [write_checkpoint(tmp_path / "published", published, weights), tmp_path / "saved", tmp_path / "in-memory"]
+    for folder, original in zip(folders[1:], (True, False), strict=True):
+        oracle.save_pretrained(folder, save_original_format=original)
+    for folder in folders:
+        model, info = load(folder, FLOAT32_SET, skip_tokenizer_init=True, dtype="bfloat16")
+        assert generate(model, PROMPT, 2) == answer(decoder)
+        assert (info.model.eos_token_ids, info.limits.context_length) == ((1, 106), 256)
     assert "no use" not in caplog.text
+
+    adapted = write_with_peft(tmp_path / "adapter", oracle.eval(), target_modules=["q_proj", "v_proj"])
+    set_slot(model, 1, tmp_path / "adapter")
+    assert compare(adapted, Adapted(model, 1), PROMPT, 2, lease=1)[0].mean() < 0.004
+
+
+def test_a_decoder_with_windows_embeds(tmp_path):
+    folder = write(tmp_path, "mistral", architectures=["MistralModel"])
+    expected = AutoModel.from_pretrained(folder).float()(torch.tensor([PROMPT]))[0][0, -1].detach().numpy()
+    with Engine(model_path=folder, skip_tokenizer_init=True, chunked_prefill_size=16) as engine:
+        found = engine.encode(input_ids=PROMPT)["embedding"]
+    np.testing.assert_allclose(found, expected / np.linalg.norm(expected), atol=0.01)
 
 
 def test_deepseeks_layer_for_further_tokens_is_passed_over(tmp_path, caplog):

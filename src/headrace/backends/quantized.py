@@ -62,7 +62,7 @@ class Quantized(Struct, frozen=True):
     codes: NDArray[np.uint8]  # [outputs, inputs], one to a byte
     scales: HostArray  # [outputs, inputs / block], in float16 but for FP8
     offsets: NDArray[np.float16] | None = None
-    order: tuple[int, ...] = ()  # the input that each column is for, if not its own; a backend is given none
+    order: bytes = b""  # see `inputs_in`; a backend is given none
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,12 +84,17 @@ class Quantized(Struct, frozen=True):
         return Quantized(scheme, self.codes[:, span.start : span.stop], scales[:, blocks], offsets)
 
 
+def inputs_in(order: bytes) -> NDArray[np.int32]:
+    """The input that each column is for. GPTQ's activation order sorts them, so that a block has one scale."""
+    return np.frombuffer(order, np.int32)
+
+
 def dense(values: HostArray | Quantized) -> HostArray:
     """Float32 if `values` is quantised, and otherwise `values` itself."""
     if not isinstance(values, Quantized):
         return values
     if values.order:
-        return dense(replace(values, order=())).take(np.argsort(values.order), axis=1)
+        return dense(replace(values, order=b"")).take(inputs_in(values.order).argsort(), axis=1)
     blocks, scales = values.codes.reshape(*values.scales.shape, -1), values.scales[..., None]
     if values.scheme.code != "integer":
         return np.reshape(CODE_VALUES[values.scheme.code][blocks] * scales, values.shape)

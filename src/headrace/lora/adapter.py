@@ -11,6 +11,7 @@ from headrace.backends.dtypes import FLOAT32, widen
 from headrace.backends.ops import HostArray, LowRank
 from headrace.lora.config import AdapterError
 from headrace.lora.files import open_adapter
+from headrace.models.architecture import Architecture
 from headrace.models.held import Held, HeldMatrix
 from headrace.models.pieces import Fused
 
@@ -36,17 +37,21 @@ def linear_modules(held: Mapping[str, Held]) -> dict[str, HeldMatrix]:
 class Adapter:
     """Names, ranks and shapes are checked at once, and values as they are read."""
 
-    def __init__(self, path: str, held: Mapping[str, Held], fused: Fused, max_rank: int) -> None:
+    def __init__(self, path: str, held: Mapping[str, Held], architecture: Architecture, max_rank: int) -> None:
         self._path = path
         self._config, self._tensors = open_adapter(path)
         shapes = self._tensors.shapes()
         self._spellings = _by_pefts_names(path, shapes)
         saved = {name: shapes[spelling] for name, spelling in self._spellings.items()}
+        # What the model passes over, such as a tower that it never runs, may be adapted at no cost.
+        saved = {
+            name: shape for name, shape in saved.items() if architecture.pieces(name.removeprefix(_WRAPPER), shape)
+        }
         if not any(name.endswith("pooler.dense.weight") for name in held):  # an embedding never goes through it
             saved = {name: shape for name, shape in saved.items() if "pooler.dense." not in name}
         self._root = next((root for root in _ROOTS for name in saved if name.startswith(_WRAPPER + root)), "")
         self._shapes: dict[str, tuple[int, int]] = {}
-        self._homes = {module: _home(module, fused) for module in linear_modules(held)}
+        self._homes = {module: _home(module, architecture.fused) for module in linear_modules(held)}
         for module, (outputs, inputs) in self._base_shapes(held).items():
             if self._config.targets(self._root + module):
                 rank = self._config.rank(self._root + module)

@@ -32,7 +32,7 @@ class AdapterSlots:
 
     def _load(self, slot: int, path: str) -> Procedure:
         held, max_rank = self._model.weights.held, self._model.info.limits.max_adapter_rank
-        adapter = yield from offload(lambda: Adapter(path, held, self._model.config.architecture.fused, max_rank))
+        adapter = yield from offload(lambda: Adapter(path, held, self._model.config.architecture, max_rank))
         yield Until.ALONE  # only now, so that a download holds up no weight update
         try:
             if adapter.nbytes > (yield from offload(self._model.spare_memory)):

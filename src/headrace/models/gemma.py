@@ -4,13 +4,14 @@ import re
 from typing import Any, Final, Literal
 
 from msgspec import field
+from msgspec.structs import replace
 
 from headrace.backends.backend import Forward
 from headrace.core.config import Positive
 from headrace.models.architecture import Architecture, Positions
 from headrace.models.decoder import Variant, build_decoder
 from headrace.models.pieces import Piece, Shape
-from headrace.models.rope import Factor, Rope, read_rope
+from headrace.models.rope import Factor, LinearRope, Rope, read_rope
 from headrace.models.weights import Weights
 
 _VISION: Final = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
@@ -79,6 +80,11 @@ class Gemma3(Gemma2, frozen=True, kw_only=True):
         return fields
 
     @property
+    def rope(self) -> Rope:
+        rope = super().rope
+        return replace(rope, stretched=True) if isinstance(rope, LinearRope) else rope
+
+    @property
     def ropes(self) -> tuple[Rope, Rope]:
         local = self.rope_local_scaling | {"rope_theta": self.rope_local_base_freq}
         return self.rope, read_rope(local, self.max_position_embeddings, self.served_context)
@@ -90,7 +96,7 @@ class Gemma3(Gemma2, frozen=True, kw_only=True):
 class Gemma3Multimodal(Gemma3, frozen=True, kw_only=True):
     model_type = "gemma3"
 
-    final_logit_softcapping: None = None  # nor this one, here
+    final_logit_softcapping: None = None  # which transformers would not apply here
 
     def pieces(self, name: str, shape: Shape) -> list[Piece]:
         return [] if _VISION.match(name) else super().pieces(name, shape)

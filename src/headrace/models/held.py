@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.dtypes import widen
 from headrace.backends.ops import Change, HostMatrix, LiveOps, LowRank, Matrix, Vector
-from headrace.backends.quantized import dense
+from headrace.backends.quantized import dense, inputs_in
 from headrace.models.storage import Storage
 
 # What older checkpoints save although the config determines it, and the heads that an embedding does without.
@@ -48,7 +48,7 @@ class HeldMatrix(Struct, frozen=True, eq=False):
     def adaptation(self, ops: LiveOps, slot: int, parts: Sequence[LowRank | None]) -> Change:
         """`parts` are for the whole matrix."""
         if order := self.storage.order:
-            parts = [pair and replace(pair, down=pair.down.take(order, axis=1)) for pair in parts]
+            parts = [pair and replace(pair, down=pair.down.take(inputs_in(order), axis=1)) for pair in parts]
         return ops.adaptation(self.matrix, slot, parts)
 
     def read_rows(self, ops: LiveOps, rows: int) -> NDArray[np.float32]:
@@ -57,7 +57,7 @@ class HeldMatrix(Struct, frozen=True, eq=False):
             starts = enumerate(range(0, min(rows, self.shape[0]), height))
             return np.concatenate([ops.read_rows(self.matrix, head, rows - start) for head, start in starts])
         values = ops.read_rows(self.matrix, self.part, rows)
-        return values.take(np.argsort(self.storage.order), axis=1) if self.storage.order else values
+        return values.take(inputs_in(self.storage.order).argsort(), axis=1) if self.storage.order else values
 
 
 class HeldVector(Struct, eq=False):

@@ -36,6 +36,7 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "LlamaModel": Llama,
     "Qwen2Model": Qwen2,
     "Qwen3Model": Qwen3,
+    "MistralModel": Mistral,
     "BertModel": Bert,
     "BertForSequenceClassification": BertClassifier,
 }

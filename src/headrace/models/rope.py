@@ -43,12 +43,13 @@ class Rope(Struct, frozen=True, kw_only=True):
         return plain
 
 
-class _Linear(Rope, frozen=True, kw_only=True):
+class LinearRope(Rope, frozen=True, kw_only=True):
     factor: Factor
+    stretched: bool = False  # `max_position_embeddings` counts the stretch already
 
     @property
     def context_length(self) -> int:
-        return max(self.max_position_embeddings, int(self.max_position_embeddings * self.factor))
+        return int(self.max_position_embeddings * (1 if self.stretched else max(self.factor, 1)))
 
     def _stretch(self, plain: Frequencies) -> Frequencies:
         return plain / self.factor
@@ -163,7 +164,7 @@ def _ramp(values: Frequencies, start: float, end: float) -> Frequencies:
 
 _KINDS: Final[dict[str, type[Rope]]] = {
     "default": Rope,
-    "linear": _Linear,
+    "linear": LinearRope,
     "llama3": _Llama3,
     "yarn": _Yarn,
     "longrope": LongRope,

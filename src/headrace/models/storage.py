@@ -29,7 +29,7 @@ class Storage(Struct, frozen=True):
 
     dtype: np.dtype[Any]
     scheme: Scheme | None = None
-    order: tuple[int, ...] = ()  # as in `Quantized`
+    order: bytes = b""  # as in `Quantized`
 
     @property
     def name(self) -> str:
@@ -41,7 +41,7 @@ class Storage(Struct, frozen=True):
     def convert(self, ops: Ops, name: str, values: HostMatrix) -> HostMatrix:
         """A load and an update both come through here, so that the same values give the same bits."""
         if isinstance(values, Quantized) and (values.scheme, values.order) == (self.scheme, self.order):
-            return replace(values, order=())
+            return replace(values, order=b"")
         if self.order or self.scheme in FLOAT_SCHEMES:
             form = f"{self.name}{' with an activation order' * bool(self.order)}"
             raise LaunchError(

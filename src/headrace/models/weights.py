@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.dtypes import FLOAT32, widen
 from headrace.backends.ops import Activation, EmbeddingOps, HostMatrix, LayerNorm, Matrix, Norm, Ops, Tensor, Vector
-from headrace.backends.quantized import dense
+from headrace.backends.quantized import dense, inputs_in
 from headrace.core.errors import LaunchError
 from headrace.models.held import Held, HeldMatrix, HeldVector
 from headrace.models.storage import Precision, storage_of
@@ -147,14 +147,14 @@ class Weights:
         for index, (storage, (name, shape)) in enumerate(zip(storages, shapes.items(), strict=True)):
             self._hold(name, HeldMatrix(matrix, index, len(parts), shape, storage, adaptable=role == "layer"))
         biases = self.vector({f"{module}.bias": width for module, width in outputs.items()}) if bias else None
-        order = self.ops.vector(np.array(storages[0].order, np.float32)) if storages[0].order else None
+        order = self.ops.vector(inputs_in(storages[0].order).astype(np.float32)) if storages[0].order else None
         return Linear(self.ops, matrix, biases, order)
 
     def _parts(self, shapes: Mapping[str, tuple[int, int]], role: Role, gated: bool) -> list[HostMatrix]:
         """In forms that one matrix can hold together."""
         parts = [self._source.read(name, shape) for name, shape in shapes.items()]
         orders = {storage_of(part).order for part in parts}
-        unordered = orders != {()} and (len(orders) > 1 or role != "layer")
+        unordered = any(orders) and (len(orders) > 1 or role != "layer")
         if unordered and not self._expanded:
             self._expanded = True
             logger.warning("The activation order of %s cannot be kept, so it and its like are expanded", min(shapes))

@@ -105,7 +105,7 @@ def integers(name: str, codes: Codes, bits: int, scales: Floats, zeros: Codes | 
         codes if in_order else codes.take(order, axis=1),
         halves.take(blocks, axis=1),
         None if symmetric else (-widen(halves) * zeros).astype(np.float16).take(blocks, axis=1),
-        () if in_order else tuple(order.tolist()),
+        b"" if in_order else order.astype(np.int32).tobytes(),
     )
 
 
