@@ -50,8 +50,7 @@ def test_there_is_no_silent_fallback(resolve, asked, machine, named):
         resolve(asked, **machine)
 
 
-@pytest.mark.parametrize("flag", ["quantization", "kv_cache_dtype"])
-def test_the_cpus_own_flags_are_refused_on_a_gpu(monkeypatch, flag):
+def test_int8_kv_is_refused_on_a_gpu(monkeypatch):
     monkeypatch.setattr("headrace.runner.load.resolve_device", lambda _: "cuda")
-    with pytest.raises(LaunchError, match=f"--{flag.replace('_', '-')} int8 does not run on the cuda backend"):
-        load_model(ServerArgs(model_path="absent", **{flag: "int8"}))
+    with pytest.raises(LaunchError, match="--kv-cache-dtype int8 does not run on the cuda backend"):
+        load_model(ServerArgs(model_path="absent", kv_cache_dtype="int8"))

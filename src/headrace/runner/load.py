@@ -179,8 +179,6 @@ def _images(sight: Sight | None, limits: Limits) -> Images | None:
 
 
 def _refuse_cpu_flags(args: ServerArgs) -> None:
-    if args.quantization:
-        raise LaunchError(f"--quantization {args.quantization} does not run on the cuda backend; use --device cpu")
     if args.kv_cache_dtype == "int8":
         raise LaunchError("--kv-cache-dtype int8 does not run on the cuda backend; use --device cpu")
 
