@@ -51,6 +51,9 @@ void bind_weights(nb::module_& module) {
       .value("int4", Format::kInt4)
       .value("int5_offset", Format::kInt5Offset)
       .value("int4_offset", Format::kInt4Offset)
+      .value("int8_fine", Format::kInt8Fine)
+      .value("int4_fine", Format::kInt4Fine)
+      .value("int4_offset_fine", Format::kInt4OffsetFine)
       .value("mxfp4", Format::kMxfp4)
       .value("fp8", Format::kFp8)
       .value("fp8_by_32", Format::kFp8By32);

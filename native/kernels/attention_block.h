@@ -76,36 +76,6 @@ class Pace {
   std::uint32_t chain_ = 1;
 };
 
-template <int Height, int Width>
-struct PairTile {
-  Ints sums[Height][Width] = {};
-
-  // Adds the pair at `pairs[row * stride]` times `vector(v)` to each sum.
-  template <class ReadVector>
-  HEADRACE_INLINE void add(const std::int16_t* pairs, Index stride, ReadVector vector) {
-    shorts::Pairs held[Width];
-    HEADRACE_UNROLL
-    for (int v = 0; v < Width; ++v) held[v] = shorts::in_register(vector(v));
-    HEADRACE_UNROLL
-    for (int row = 0; row < Height; ++row) {
-      const auto pair = shorts::Pairs(splat_word(pairs + row * stride));
-      HEADRACE_UNROLL
-      for (int v = 0; v < Width; ++v) sums[row][v] = shorts::dot(pair, held[v], sums[row][v]);
-    }
-  }
-
-  template <class Finish>
-  HEADRACE_INLINE void store_to(float* to, Index stride, Finish finish) const {
-    HEADRACE_UNROLL
-    for (int v = 0; v < Width; ++v) {
-      HEADRACE_UNROLL
-      for (int row = 0; row < Height; ++row) {
-        store(to + row * stride + v * kLanes, finish(v, to_floats(sums[row][v])));
-      }
-    }
-  }
-};
-
 // Writes each row's scores, in its query's unit. The queries are [size / 2][rows][2].
 template <class Number, int Height>
 __attribute__((noinline)) void score_keys(const KeyBlock& block, const Part& part, Range keys,
@@ -116,16 +86,17 @@ __attribute__((noinline)) void score_keys(const KeyBlock& block, const Part& par
   Pace pace(Height <= kShortTile && block.fetches);
   for (Index first = keys.first; first < keys.end; first += kPages * kPageTokens) {
     const Index page = first / kPageTokens;
-    PairTile<Height, kAttendingWidth> tile;
+    shorts::PairTile<Height, kAttendingWidth> tile;
     for (Index i = start; i < end; i += 2) {
       HEADRACE_UNROLL
       for (Index p = 0; p < kPages; ++p) fetch_lines<1>(numbers_in<Number>(block.ahead[page + p]) + i * kPageTokens);
       pace.fetched<kPages * kPageTokens * 2 * sizeof(Number)>();
-      tile.add(queries + i * rows, 2, [&](int v) {
-        const Index key = v * kLanes;
-        return shorts::read(numbers_in<Number>(block.pages[page + key / kPageTokens]) + i * kPageTokens +
-                            key % kPageTokens * 2);
-      });
+      tile.add([&](int row) { return queries + i * rows + 2 * row; },
+               [&](int v) {
+                 const Index key = v * kLanes;
+                 return shorts::read(numbers_in<Number>(block.pages[page + key / kPageTokens]) + i * kPageTokens +
+                                     key % kPageTokens * 2);
+               });
     }
     Floats units[kAttendingWidth];
     HEADRACE_UNROLL
@@ -203,7 +174,7 @@ __attribute__((noinline)) void mix_values(const KeyBlock& block, const Part& par
   const Index start = part.first * kPageTokens, size = part.size;
   Pace pace(Height <= kShortTile && block.fetches);
   for (; column + (Width - 2) * kLanes < size; column += Width * kLanes) {
-    PairTile<Height, Width> tile;
+    shorts::PairTile<Height, Width> tile;
     for (Index key = keys.first, page = key / kPageTokens; key < keys.end; ++page) {
       const Number* values = numbers_in<Number>(block.pages[page]) + start + 2 * column;
       const Number* ahead = numbers_in<Number>(block.ahead[page]) + start + kPageTokens * column;
@@ -211,7 +182,8 @@ __attribute__((noinline)) void mix_values(const KeyBlock& block, const Part& par
            key += 2, values += 2 * size, ahead += kRead) {
         fetch_lines<kRead * sizeof(Number)>(ahead);
         pace.fetched<kRead * sizeof(Number)>();
-        tile.add(weights + key, kKeyBlock, [&](int v) { return shorts::read(values + v * shorts::kCount); });
+        tile.add([&](int row) { return weights + row * kKeyBlock + key; },
+                 [&](int v) { return shorts::read(values + v * shorts::kCount); });
       }
     }
     tile.store_to(summary_at(summaries, 0).mix() + column, summaries.stride, [](int, Floats sums) { return sums; });

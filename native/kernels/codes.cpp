@@ -1,6 +1,6 @@
 // Between a row of weights and the way in which it is stored.
 #include "kernels/entries.h"
-#include "kernels/formats.h"
+#include "kernels/fine_formats.h"
 
 namespace headrace::HEADRACE_ISA {
 namespace {
@@ -80,11 +80,20 @@ void quantize(const QuantizeTask& task) {
 }
 
 void unpack_row(Format format, const std::byte* panel, Index lane, Index count, float* output) {
+  with_fine_format(format, [&]<class Weights>(Weights) {
+    for (const float* end = output + count; output < end; panel += Weights::kBytes) {
+      const float scale = Weights::scale(panel)[lane], offset = Weights::kOffsets ? Weights::offset(panel)[lane] : 0;
+      for (int i = 0; i < kBlockDepth; ++i) *output++ = Weights::step(panel, i / 2)[2 * lane + i % 2] * scale + offset;
+    }
+  });
   with_float_format(format, [&]<class Weights>(Weights) {
     if constexpr (__is_same(Weights, Fp8)) {
       const Index depth = kLayouts[static_cast<int>(format)].depth, code_bytes = depth * Fp8::kStepBytes;
       for (const float* end = output + count; output < end; panel += code_bytes + kLineBytes) {
-        for (Index i = 0; i < depth; ++i) *output++ = Fp8::step(panel, i)[lane] * Fp8::scale(panel + code_bytes)[lane];
+        alignas(Floats) std::byte halves[Fp8::kDeepest * Float16::kStepBytes];
+        Fp8::widen(panel, depth, halves);
+        const float scale = Fp8::scale(panel + code_bytes)[lane];
+        for (Index i = 0; i < depth; ++i) *output++ = Fp8::step(halves, i)[lane] * scale;
       }
     } else {
       for (Index i = 0; i < count; ++i) output[i] = Weights::step(panel, i)[lane];

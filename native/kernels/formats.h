@@ -42,15 +42,16 @@ struct Bfloat16 : Widened {
 };
 
 // Below a float16's sign and the top bit of its exponent, a code reads as 1/256 of its value, subnormal or not.
-struct Fp8 : Widened {
-  static constexpr Index kStepBytes = kLineBytes / 4;
+struct Fp8 : Float16 {
+  static constexpr Index kStepBytes = kLineBytes / 4, kDeepest = 128;
 
-  static HEADRACE_INLINE Floats step(const std::byte* block, Index i) {
-    const shorts::Pairs codes = shorts::read(reinterpret_cast<const std::int8_t*>(block) + i / 2 * shorts::kCount);
-    const shorts::Pairs bits = codes << 7 & ~0x4000;
-    Half halves[shorts::kCount];
-    __builtin_memcpy(halves, &bits, sizeof halves);
-    return load_halves(halves + i % 2 * kLanes);
+  // Writes an even number of steps as the float16 that `step` reads.
+  static HEADRACE_INLINE void widen(const std::byte* codes, Index steps, std::byte* halves) {
+    HEADRACE_UNROLL
+    for (Index i = 0; i < steps * kLanes; i += shorts::kCount) {
+      const shorts::Pairs bits = shorts::read(reinterpret_cast<const std::int8_t*>(codes) + i) << 7 & ~0x4000;
+      shorts::write(reinterpret_cast<std::int16_t*>(halves) + i, bits);
+    }
   }
 
   static HEADRACE_INLINE Floats scale(const std::byte* line) { return load(line) * 256; }
@@ -69,7 +70,6 @@ template <Format kFormat>
 struct Integers {
   static constexpr Layout kLayout = kLayouts[static_cast<int>(kFormat)];
   static constexpr int kBits = kLayout.bits, kScales = kLayout.scales;
-  static constexpr int kCodeBits = kBits;  // of what `codes` gives
   static constexpr bool kOffsets = kLayout.offsets > 0;
   static constexpr int kZero = kOffsets ? 0 : 1 << (kBits - 1);
   static constexpr Index kBytes = kBits * kLineBytes + (kScales + kOffsets) * kLanes * sizeof(Half);
@@ -93,20 +93,6 @@ struct Integers {
   static HEADRACE_INLINE Floats offset(const std::byte* block) { return scale(block, kScales); }
 };
 
-// Twice a code's value is a whole number, so it takes the arithmetic of integers.
-struct Mxfp4 : Integers<Format::kMxfp4> {
-  static constexpr int kCodeBits = 5, kZero = 12;
-
-  static HEADRACE_INLINE Ints codes(const std::byte* block, int step) {
-    static constexpr std::uint8_t kDoubled[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-    return look_up(kDoubled, Integers::codes(block, step));
-  }
-
-  static HEADRACE_INLINE Floats scale(const std::byte* block, int index) {
-    return Integers::scale(block, index) * 0.5f;
-  }
-};
-
 template <class Body>
 HEADRACE_INLINE void with_float_format(Format format, Body body) {
   if (format == Format::kBfloat16) return body(Bfloat16{});
@@ -123,7 +109,6 @@ HEADRACE_INLINE void with_integer_format(Format format, Body body) {
   if (format == Format::kInt4) return body(Integers<Format::kInt4>{});
   if (format == Format::kInt5Offset) return body(Integers<Format::kInt5Offset>{});
   if (format == Format::kInt4Offset) return body(Integers<Format::kInt4Offset>{});
-  if (format == Format::kMxfp4) return body(Mxfp4{});
 }
 
 }  // namespace headrace::HEADRACE_ISA

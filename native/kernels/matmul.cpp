@@ -51,7 +51,8 @@ void finish(const MatmulTask& task, const float* sums, Index stride, Index first
 }
 
 Arithmetic arithmetic(Format format) {
-  if (format >= Format::kInt8 && format <= Format::kMxfp4) return {Operand::kBytes, kIntegerTileRows};
+  if (format >= Format::kInt8Fine) return {Operand::kShorts, kIntegerTileRows};
+  if (format >= Format::kInt8 && format <= Format::kInt4Offset) return {Operand::kBytes, kIntegerTileRows};
 #ifdef HEADRACE_BFLOAT16_DOTS
   if (format == Format::kBfloat16) return {Operand::kBfloats, kTileRows};
 #endif
@@ -59,6 +60,7 @@ Arithmetic arithmetic(Format format) {
 }
 
 void matmul(const MatmulTask& task) {
+  if (arithmetic(task.format).operand == Operand::kShorts) return multiply_fine(task);
   (arithmetic(task.format).operand == Operand::kBytes ? multiply_integers : multiply_floats)(task);
 }
 

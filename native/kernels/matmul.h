@@ -15,9 +15,13 @@ enum class Format {
   kInt4,
   kInt5Offset,
   kInt4Offset,
-  kMxfp4,
   kFp8,
-  kFp8By32
+  kFp8By32,
+  // The fine formats, whose activations keep 15 bits.
+  kInt8Fine,
+  kInt4Fine,
+  kInt4OffsetFine,
+  kMxfp4,
 };
 enum class Activation { kNone, kSilu, kGeluTanh, kClamped };
 
@@ -28,7 +32,9 @@ enum class Activation { kNone, kSilu, kGeluTanh, kClamped };
 //   float16   two inputs, one after the other
 //   integers  four inputs. Below 8 bits, 4 lines hold the low nibbles of 8, and 1 or 2 more hold the bits above.
 //             Then come the block's scales, and its offsets, in float16.
-//   mxfp4     as 4-bit integers
+//   fine      four inputs of 8 bits, as two pairs one after the other; or eight of 4 bits, the even ones in a lane's
+//   low
+//             half and the odd ones above. Integers without offsets are signed. Scales and offsets follow, as above.
 //   fp8       four inputs, one after the other. A last line holds the block's scales, in float32.
 struct Layout {
   Index bits;
@@ -40,12 +46,13 @@ struct Layout {
 
 constexpr Index kBlockDepth = 32;
 constexpr Layout kLayouts[] = {
-    {16, 8, 0, 0}, {16, 4, 0, 0}, {32, 4, 0, 0}, {8, 32, 1, 0}, {6, 32, 2, 0},     {5, 32, 1, 0},
-    {4, 32, 1, 0}, {5, 32, 1, 1}, {4, 32, 1, 1}, {4, 32, 1, 0}, {8, 128, 1, 0, 4}, {8, 32, 1, 0, 4},
+    {16, 8, 0, 0},    {16, 4, 0, 0}, {32, 4, 0, 0}, {8, 32, 1, 0}, {6, 32, 2, 0},
+    {5, 32, 1, 0},    {4, 32, 1, 0}, {5, 32, 1, 1}, {4, 32, 1, 1}, {8, 128, 1, 0, 4},
+    {8, 32, 1, 0, 4}, {8, 32, 1, 0}, {4, 32, 1, 0}, {4, 32, 1, 1}, {4, 32, 1, 0},
 };
 
 // What activations become before they meet weights. A row is converted alone, so it never depends on the batch.
-enum class Operand { kFloats, kBfloats, kBytes };
+enum class Operand { kFloats, kBfloats, kBytes, kShorts };
 
 struct ByteBlock {
   std::int8_t values[kBlockDepth];
@@ -54,7 +61,14 @@ struct ByteBlock {
   std::int32_t minus_first, minus_both;  // the sum of the first half of the values, and of all, negated
 };
 
-constexpr Index kOperandBytes[] = {4 * kBlockDepth, 2 * kBlockDepth, sizeof(ByteBlock)};  // for kBlockDepth inputs
+struct ShortBlock {
+  std::int16_t values[kBlockDepth];  // of 15 bits, so that a block's products add up within 32
+  float scale;
+  float sum;  // before rounding
+};
+
+// For kBlockDepth inputs.
+constexpr Index kOperandBytes[] = {4 * kBlockDepth, 2 * kBlockDepth, sizeof(ByteBlock), sizeof(ShortBlock)};
 constexpr Index kMostTileRows = 8;
 
 struct Arithmetic {

@@ -39,11 +39,17 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeti
   const Index end = task.panel_bytes, pace = meeting.pace;
   for (Index at = 0, step = 0, ahead = meeting.ahead; at < end; at += kBytes) {
     if constexpr (Width < 4) look_ahead<kBytes>(panels, ahead, pace);
+    alignas(Floats) std::byte halves[kScaled ? Width : 1][2 * kBytes];
+    if constexpr (kScaled) {
+      HEADRACE_UNROLL
+      for (int v = 0; v < Width; ++v) Weights::widen(panels[v] + at, kUnroll, halves[v]);
+      asm("" : "+m"(halves));  // converting from memory saves a shuffle, and registers
+    }
     HEADRACE_UNROLL
     for (int i = 0; i < kUnroll; ++i) {
       Floats weights[Width];
       HEADRACE_UNROLL
-      for (int v = 0; v < Width; ++v) weights[v] = Weights::step(panels[v] + at, i);
+      for (int v = 0; v < Width; ++v) weights[v] = Weights::step(kScaled ? halves[v] : panels[v] + at, i);
       HEADRACE_UNROLL
       for (int row = 0; row < Height; ++row) {
         const Floats operand = splat(operands[row * kFloatSteps + i]);

@@ -11,7 +11,7 @@ constexpr int kWidth = 2;
 template <class Weights, int Height, int Part>
 HEADRACE_INLINE void add_part(const std::byte* const (&panels)[kWidth], Index at, const ByteBlock* operands,
                               Floats (&sums)[Height][kWidth]) {
-  using Dot = ByteDot<Weights::kCodeBits>;
+  using Dot = ByteDot<Weights::kBits>;
   constexpr int kSteps = kIntegerSteps / Weights::kScales;
   // What the codes' zero point takes away from a row's products.
   const auto start = [&](int row) __attribute__((always_inline)) {

@@ -22,9 +22,10 @@ HEADRACE_INLINE void for_each_row(const PrepareTask& task, Index start, Body bod
   }
 }
 
-// In two passes over the rows, since each step of a pass waits for the one before.
-void write_bytes(const PrepareTask& task, Index start, ByteBlock* blocks) {
-  float inverses[kMostTileRows];
+// Sets the scale that brings each row's block within `Largest`, and writes its inverse. This is a pass of its own over
+// the rows, since each step of a pass waits for the one before.
+template <int Largest, class Block>
+HEADRACE_INLINE void find_scales(const PrepareTask& task, Index start, Block* blocks, float* inverses) {
   for_each_row(task, start, [&](const Values& values, Index row) {
     // As bits, a NaN is larger than any number, so it reaches the scale.
     const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
@@ -32,9 +33,29 @@ void write_bytes(const PrepareTask& task, Index start, ByteBlock* blocks) {
     HEADRACE_UNROLL
     for (int v = 0; v < kVectors; ++v) sizes = larger(sizes, Ints(values[v]) & 0x7FFFFFFF);
     const float peak = Floats(across_lanes(sizes, larger))[0];
-    blocks[row].scale = peak * (1.0f / 127);
-    inverses[row] = 127 / (peak + 0x1p-100f);
+    blocks[row].scale = peak * (1.0f / Largest);
+    inverses[row] = Largest / (peak + 0x1p-100f);
   });
+}
+
+void write_shorts(const PrepareTask& task, Index start, ShortBlock* blocks) {
+  float inverses[kMostTileRows];
+  find_scales<16383>(task, start, blocks, inverses);
+  for_each_row(task, start, [&](const Values& values, Index row) {
+    Floats sums{};
+    HEADRACE_UNROLL
+    for (int v = 0; v < kVectors; v += 2) {
+      const Floats first = values[v], second = values[v + 1];
+      shorts::write(blocks[row].values + v * kLanes, shorts::rounded(first * inverses[row], second * inverses[row]));
+      sums += first + second;
+    }
+    blocks[row].sum = sum_of(sums);
+  });
+}
+
+void write_bytes(const PrepareTask& task, Index start, ByteBlock* blocks) {
+  float inverses[kMostTileRows];
+  find_scales<127>(task, start, blocks, inverses);
   for_each_row(task, start, [&](const Values& values, Index row) {
     ByteBlock& block = blocks[row];
     Bits sums{};  // of both halves in the low 16 bits, and of the first half above them
@@ -73,6 +94,8 @@ void prepare(const PrepareTask& task) {
   for (Index start = 0; start < task.width; start += kBlockDepth) {
     if (task.operand == Operand::kBytes) {
       write_bytes(task, start, reinterpret_cast<ByteBlock*>(blocks));
+    } else if (task.operand == Operand::kShorts) {
+      write_shorts(task, start, reinterpret_cast<ShortBlock*>(blocks));
     } else {
       write_floats(task, start, reinterpret_cast<float*>(blocks));
     }

@@ -95,6 +95,36 @@ inline Pairs rounded(Floats first, Floats second) {
 
 #endif
 
+template <int Height, int Width>
+struct PairTile {
+  Ints sums[Height][Width] = {};
+
+  // Adds the pair at `pair_of(row)` times `vector(v)` to each sum.
+  template <class FindPair, class ReadVector>
+  HEADRACE_INLINE void add(FindPair pair_of, ReadVector vector) {
+    Pairs held[Width];
+    HEADRACE_UNROLL
+    for (int v = 0; v < Width; ++v) held[v] = in_register(vector(v));
+    HEADRACE_UNROLL
+    for (int row = 0; row < Height; ++row) {
+      const auto pair = Pairs(splat_word(pair_of(row)));
+      HEADRACE_UNROLL
+      for (int v = 0; v < Width; ++v) sums[row][v] = dot(pair, held[v], sums[row][v]);
+    }
+  }
+
+  template <class Finish>
+  HEADRACE_INLINE void store_to(float* to, Index stride, Finish finish) const {
+    HEADRACE_UNROLL
+    for (int v = 0; v < Width; ++v) {
+      HEADRACE_UNROLL
+      for (int row = 0; row < Height; ++row) {
+        store(to + row * stride + v * kLanes, finish(v, to_floats(sums[row][v])));
+      }
+    }
+  }
+};
+
 // Writes a head as whole numbers up to `largest`, padded to a whole vector, and returns their unit. That is positive,
 // or else not finite, like the head.
 inline float quantize(const float* head, Index size, float largest, std::int16_t* to) {

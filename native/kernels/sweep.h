@@ -17,6 +17,7 @@ struct Meeting {
 
 void multiply_floats(const MatmulTask& task);
 void multiply_integers(const MatmulTask& task);
+void multiply_fine(const MatmulTask& task);
 
 // Writes out the sums of one panel of each strip, which lie side by side in rows `stride` apart.
 void finish(const MatmulTask& task, const float* sums, Index stride, Index first_row, Index rows, Index panel);

@@ -38,14 +38,31 @@ void squeeze(Word (&words)[8], Index bits) {
   std::ranges::copy(squeezed, words);
 }
 
+// The same for a fine format.
+void squeeze_in_pairs(Word (&words)[8], Format format) {
+  const Word sign = format == Format::kInt8Fine ? 0x80808080u : format == Format::kInt4Fine ? 0x08080808u : 0;
+  for (Word& word : words) word ^= sign;
+  if (format == Format::kInt8Fine) return;
+  // The nibbles of four bytes go to bits 0, 16, 4 and 20.
+  const auto four = [](Word codes) {
+    return (codes & 0xF) | (codes << 8 & 0xF0000) | (codes >> 12 & 0xF0) | (codes >> 4 & 0xF00000);
+  };
+  for (Index line = 0; line < 4; ++line) words[line] = four(words[2 * line]) | four(words[2 * line + 1]) << 8;
+}
+
 void pack_integers(const HostMatrix& source, Index row, std::byte* panel, Index lane, Index lanes) {
   const Layout layout = layout_of(source.format);
   const Index blocks = source.inputs / layout.depth;
   for (Index block = row * blocks; block < (row + 1) * blocks; ++block, panel += block_bytes(layout) * lanes) {
     Word words[8];
     std::memcpy(words, &source.values[block * layout.depth], sizeof words);
-    squeeze(words, layout.bits);
-    spread<kWordBytes>(std::as_bytes(std::span(words, layout.bits)), panel + lane * kWordBytes, lanes * kWordBytes);
+    source.format >= Format::kInt8Fine ? squeeze_in_pairs(words, source.format) : squeeze(words, layout.bits);
+    const auto codes = std::as_bytes(std::span(words, layout.bits));
+    if (source.format == Format::kInt8Fine) {
+      spread<2>(codes, panel + lane * 2, lanes * 2);
+    } else {
+      spread<kWordBytes>(codes, panel + lane * kWordBytes, lanes * kWordBytes);
+    }
     std::byte* halves = panel + layout.bits * lanes * kWordBytes + lane * 2;
     spread<2>(source.scales.subspan(block * layout.scales * 2, layout.scales * 2), halves, lanes * 2);
     if (layout.offsets) spread<2>(source.offsets.subspan(block * 2, 2), halves + layout.scales * lanes * 2, 0);

@@ -15,6 +15,7 @@ class Scheme(Struct, frozen=True):
     block: int
     offsets: bool
     code: Literal["integer", "e4m3", "e2m1"] = "integer"
+    fine: bool = False  # integers whose activations must not be rounded to 8 bits
 
     @property
     def name(self) -> str:
@@ -38,6 +39,7 @@ FP8: Final = Scheme(8, 128, offsets=False, code="e4m3")
 FP8_32: Final = Scheme(8, 32, offsets=False, code="e4m3")  # where 128 does not divide the inputs, or a scale's run
 MXFP4: Final = Scheme(4, 32, offsets=False, code="e2m1")
 FLOAT_SCHEMES: Final = (FP8, FP8_32, MXFP4)
+FINE_SCHEMES: Final = tuple(replace(scheme, fine=True) for scheme in (INT8, INT4, INT4_OFFSET))
 
 INPUT_MULTIPLE: Final = 32  # of any quantised matrix
 
@@ -58,7 +60,7 @@ class Quantized(Struct, frozen=True):
     """An integer weight is `scale * code + offset`, or where there are no offsets, `scale * (code - 2 ** (bits - 1))`.
     Any other is `scale * CODE_VALUES[scheme.code][code]`."""
 
-    scheme: Scheme  # one of `SCHEMES` or `FLOAT_SCHEMES`
+    scheme: Scheme  # one of `SCHEMES`, `FINE_SCHEMES` or `FLOAT_SCHEMES`
     codes: NDArray[np.uint8]  # [outputs, inputs], one to a byte
     scales: HostArray  # [outputs, inputs / block], in float16 but for FP8
     offsets: NDArray[np.float16] | None = None

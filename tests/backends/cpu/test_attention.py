@@ -38,8 +38,8 @@ CASES = [
     Case(Heads(4, 2, 64), window=300, cap=3.0, sinks=True),
     Case(Heads(2, 1, 16), window=256, int8=True),
     Case(Heads(2, 2, 10), cap=50.0, sinks=True),
-    Case(Heads(5, 1, 16, latent=10)),
-    Case(Heads(17, 1, 160, latent=136), window=270, cap=4.0, sinks=True),
+    Case(Heads(9, 1, 16, latent=10)),
+    Case(Heads(2, 1, 160, latent=136), window=270, cap=4.0, sinks=True),
 ]
 
 

@@ -74,7 +74,7 @@ def test_each_routing(backend, routing):
 
 
 @pytest.mark.parametrize(
-    ("form", "tolerance"), [(DTYPES[0], 2e-3), (FP8_32, 2e-6), (MXFP4, 3e-3), (INT4_OFFSET, 3e-2)], ids=str
+    ("form", "tolerance"), [(DTYPES[0], 2e-3), (FP8_32, 2e-6), (MXFP4, 3e-5), (INT4_OFFSET, 3e-2)], ids=str
 )
 def test_each_arithmetic(backend, form, tolerance):
     found, expected = (mixer(each, Routing(3), form, "clamped", extras=True) for each in (backend, ReferenceBackend()))

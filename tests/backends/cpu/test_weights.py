@@ -7,17 +7,31 @@ from msgspec.structs import replace
 
 from headrace.backends.backend import KvShape, Readout
 from headrace.backends.ops import LowRank
-from headrace.backends.quantized import CODE_VALUES, FLOAT_SCHEMES, FP8, INT4, INT6, INT8, SCHEMES, Quantized, dense
+from headrace.backends.quantized import (
+    CODE_VALUES,
+    FINE_SCHEMES,
+    FLOAT_SCHEMES,
+    FP8,
+    INT4,
+    INT6,
+    INT8,
+    MXFP4,
+    SCHEMES,
+    Quantized,
+    dense,
+)
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.sampling import LogprobOptions, Sampler
 from tests.backends.cpu.rig import DTYPES, LIMITS, ONE_HEAD, make_batch
 
-FORMS = [*DTYPES, *SCHEMES, *FLOAT_SCHEMES]
+FORMS = [*DTYPES, *SCHEMES, *FINE_SCHEMES, *FLOAT_SCHEMES]
 ROW_COUNTS = [*range(1, 19), 150]
 
 
 def form_name(form):
-    return np.dtype(form).name if form in DTYPES else f"{form.name}{'+' * form.offsets}/{form.block}"
+    return (
+        np.dtype(form).name if form in DTYPES else f"{form.name}{'+' * form.offsets}/{form.block}{'-fine' * form.fine}"
+    )
 
 
 def weights_in(form, outputs, inputs, seed=0):
@@ -28,7 +42,7 @@ def weights_in(form, outputs, inputs, seed=0):
     codes = rng.integers(1 << form.bits, size=(outputs, inputs), dtype=np.uint8)
     codes[0], codes[-1] = 0, (1 << form.bits) - 1
     scales, offsets = rng.normal(0, inputs**-0.5, (2, outputs, inputs // form.block))
-    largest = 1 << form.bits - 1 if form in SCHEMES else CODE_VALUES[form.code].max()
+    largest = 1 << form.bits - 1 if form.code == "integer" else CODE_VALUES[form.code].max()
     scales = (scales / largest).astype(np.float32 if form.code == "e4m3" else np.float16)
     return Quantized(form, codes, scales, offsets.astype(np.float16) if form.offsets else None)
 
@@ -98,11 +112,19 @@ def test_an_outlier_costs_only_its_own_block_precision(backend):
     np.testing.assert_allclose(Product(backend, rows, [part])(range(5)), expected, atol=0.03)
 
 
+@pytest.mark.parametrize("form", [*FINE_SCHEMES, MXFP4], ids=form_name)
+def test_published_formats_barely_round_their_activations(backend, form):
+    rows, part = np.random.default_rng(0).normal(size=(5, 128)).astype(np.float32), weights_in(form, 40, 128)
+    expected = Product(ReferenceBackend(), rows, [part])(range(5))
+    np.testing.assert_allclose(Product(backend, rows, [part])(range(5)), expected, atol=1e-3)
+
+
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_quantising_activations_hides_no_overflow(backend, poison):
+@pytest.mark.parametrize("form", [INT8, MXFP4], ids=form_name)
+def test_quantising_activations_hides_no_overflow(backend, form, poison):
     rows = exact_rows(3, 64)
     rows[1, 5] = poison
-    found = Product(backend, rows, [weights_in(INT8, 8, 64)])(range(3))
+    found = Product(backend, rows, [weights_in(form, 8, 64)])(range(3))
     assert np.isnan(found).all(axis=1).tolist() == [False, True, False]
 
 

@@ -23,10 +23,9 @@ from headrace.backends.ops import (
     Routing,
     Vector,
 )
-from headrace.backends.quantized import FP8, FP8_32, MXFP4, Quantized, Scheme
+from headrace.backends.quantized import FP8, FP8_32, MXFP4, SCHEMES, Quantized, Scheme
 
 _FLOAT_CODES: Final = {MXFP4: native.Format.mxfp4, FP8: native.Format.fp8, FP8_32: native.Format.fp8_by_32}
-_EXACT_ACTIVATIONS: Final = (native.Format.float16, native.Format.float32, native.Format.fp8, native.Format.fp8_by_32)
 
 
 class CpuWeights:
@@ -107,7 +106,7 @@ class CpuWeights:
     def _low_rank(self, pair: LowRank, base: native.Band) -> native.LowRank:
         down, up = widen(pair.down), widen(pair.up) * np.float32(pair.scale)
         # Where the base rounds its activations anyway, the adapter takes the quicker arithmetic too.
-        if self._bfloat16_dots and base.format not in _EXACT_ACTIVATIONS:
+        if self._bfloat16_dots and base.format in (native.Format.bfloat16, *map(_quantized_format, SCHEMES)):
             return native.LowRank(self._band(round_to_bfloat16(down)), self._band(round_to_bfloat16(up)))
         # Brought to one size, neither factor overflows float16 or fades in it.
         shift = (np.frexp(np.abs(up).max())[1] - np.frexp(np.abs(down).max())[1]) // 2
@@ -133,4 +132,4 @@ def _float_format(values: HostArray) -> native.Format:
 def _quantized_format(scheme: Scheme) -> native.Format:
     if scheme in _FLOAT_CODES:
         return _FLOAT_CODES[scheme]
-    return native.Format[f"int{scheme.bits}{'_offset' if scheme.offsets else ''}"]
+    return native.Format[f"int{scheme.bits}{'_offset' if scheme.offsets else ''}{'_fine' if scheme.fine else ''}"]

@@ -5,6 +5,7 @@ from typing import Final
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from headrace.backends.dtypes import widen
@@ -83,7 +84,7 @@ def read_grid(files: Safetensors, name: str, shape: tuple[int, int], sizes: Coll
 
 
 def integer_scheme(bits: int, symmetric: bool) -> Scheme:
-    return INT8 if bits == 8 else INT4 if symmetric else INT4_OFFSET
+    return replace(INT8 if bits == 8 else INT4 if symmetric else INT4_OFFSET, fine=True)
 
 
 def integers(name: str, codes: Codes, bits: int, scales: Floats, zeros: Codes | None, groups: Groups) -> HostMatrix:
