@@ -1,5 +1,6 @@
 """Makes Triton's interpreter quicker, and stricter where a GPU would be."""
 
+import warnings
 import weakref
 
 import numpy as np
@@ -33,7 +34,7 @@ def adapt():
         assert all(tensor.is_contiguous() for tensor in tensors)
         bounds[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
         patched.clear()
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             _launch(executor, *args, **kwargs)
 
     def call(function, *args, **kwargs):

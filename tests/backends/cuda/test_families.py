@@ -5,6 +5,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+import headrace
 from headrace.backends.cuda import CudaBackend
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.config import ServerArgs
@@ -33,7 +34,7 @@ def errors(folder, dtype="float16", **flags):
     scores = []
     for backend in CudaBackend(device(), deterministic=False, graph_limit=2), ReferenceBackend():
         with patch("headrace.backends.cuda.backend.rehearsals", one_rehearsal):
-            scored, drawn = generate(load_model(args, backend), prompt(5, 0), 1, chunk=3)
+            scored, drawn = generate(load_model(args, backend), [5, 9, 17, 3, 11], 1, chunk=3)
         scores.append([each.logprob for each in scored + drawn])
     return np.abs(np.subtract(*scores))
 
@@ -71,3 +72,25 @@ def test_windows_and_experts_answer_alike_in_a_crowd_alone_and_from_the_cache(tm
     assert alone[1].cached == 32
     if not NATIVE:
         assert_same(crowded, Engine(folder, ReferenceBackend(), **flags).answers(requests))
+
+
+@slow
+@pytest.mark.parametrize("family", ["smolvlm", "qwen"])
+def test_a_picture_is_read_as_on_a_cpu(tmp_path, monkeypatch, family):
+    from tests.support import vision
+
+    getattr(vision, f"write_tiny_{family}")(tmp_path)
+    one_tile = {"image": {"do_image_splitting": False}} if family == "smolvlm" else {}
+
+    def scores():
+        flags = {"max_total_tokens": 256, "max_running_requests": 1, "mm_process_config": one_tile, "device": "cpu"}
+        with headrace.Engine(model_path=str(tmp_path), dtype="float16", **flags) as engine:
+            sampling, picture = {"temperature": 0, "max_new_tokens": 2}, vision.noise(18, 12)
+            reply = engine.generate("<image>?", sampling, image_data=[picture], return_logprob=True)
+        return [each[:2] for each in reply["meta_info"]["output_token_logprobs"]]
+
+    expected, backend = scores(), CudaBackend(device(), deterministic=False, graph_limit=1)
+    monkeypatch.setattr("headrace.runner.load._cpu_backend", lambda _: backend)
+    monkeypatch.setattr("headrace.backends.cuda.backend.rehearsals", one_rehearsal)
+    np.testing.assert_allclose(scores(), expected, rtol=0, atol=0.02)
+    assert NATIVE or backend._device.replays
