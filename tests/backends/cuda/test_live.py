@@ -20,6 +20,7 @@ from tests.backends.cpu.rig import Shape, fixed_logits_program, logprobs, make_b
 from tests.backends.cuda.rig import NATIVE, ColdBackend, device, one_rehearsal
 from tests.support.adapters import Adapted, set_slot, write_adapter
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
+from tests.support.packing import write_packed
 from tests.support.plans import run
 
 SIZES = {"vocab_size": 40, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
@@ -38,9 +39,9 @@ def _short_warm_up():
         yield
 
 
-def load(folder, backend, enable_lora=True):
+def load(folder, backend, enable_lora=True, **flags):
     sizes = {"max_total_tokens": 2048, "max_running_requests": 4, "chunked_prefill_size": 32}
-    args = ServerArgs(model_path=str(folder), skip_tokenizer_init=True, enable_lora=enable_lora, **sizes)
+    args = ServerArgs(model_path=str(folder), skip_tokenizer_init=True, enable_lora=enable_lora, **sizes, **flags)
     return load_model(args, backend)
 
 
@@ -169,3 +170,15 @@ def test_adapters_agree_with_peft(tmp_path, family):
         oracle = oracle_with(tmp_path / options, base, options)
         set_slot(model, 1, tmp_path / options)
         assert compare(oracle, Adapted(model, 1), PROMPT[:5], 2)[0].max() < 0.05
+
+
+@pytest.mark.slow
+def test_an_adapter_adds_to_quantised_weights(tmp_path):
+    packed, plain = write_packed(tmp_path, "awq")
+    models = on_gpu(packed, dtype="float16"), load(packed, ReferenceBackend(), dtype="float16")
+    adapter = write_adapter(tmp_path / "a", plain)
+    for model in models:
+        set_slot(model, 1, adapter)
+    found, expected = (scores(model, [1, 0]) for model in models)
+    assert_close(found, expected)
+    assert np.abs(found[0] - found[1]).max() > 0.3
