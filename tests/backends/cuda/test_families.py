@@ -94,3 +94,9 @@ def test_a_picture_is_read_as_on_a_cpu(tmp_path, monkeypatch, family):
     monkeypatch.setattr("headrace.backends.cuda.backend.rehearsals", one_rehearsal)
     np.testing.assert_allclose(scores(), expected, rtol=0, atol=0.02)
     assert NATIVE or backend._device.replays
+
+
+@slow
+def test_the_quantization_flag_quantises_on_the_device(tmp_path):
+    """The reference rounds in another way, so the two differ by the noise of eight bits."""
+    assert 0 < errors(write_packed(tmp_path, "awq")[1], quantization="int8").mean() < 0.05
