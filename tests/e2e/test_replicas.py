@@ -4,10 +4,8 @@ import gzip
 import json
 import os
 import signal
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -19,6 +17,7 @@ import headrace
 from tests.api.grpc.worker import ROOMY, Worker, ends_with
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
+from tests.support.gateway import free_ports
 from tests.support.server import wait_until
 
 CONFIG = TINY_LLAMA | {"vocab_size": 320}
@@ -125,16 +124,8 @@ def test_a_profile_shows_each_replica_as_a_process(server, tmp_path):
     server.assert_healthy()
 
 
-def two_free_ports():
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as first, suppress(OSError, OverflowError):
-            port = first.getsockname()[1]
-            with socket.create_server(("127.0.0.1", port + 1)):
-                return port
-
-
 def test_a_decode_worker_finds_the_prefill_replica_by_room_or_by_name(server, checkpoints):
-    port = two_free_ports()
+    (port,) = free_ports(1)
     role = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": port}
     flags = {"model_path": checkpoints[0], "skip_tokenizer_init": True, "max_total_tokens": 4096, "api_key": "sesame"}
     body = {"input_ids": [list(range(40))] * 2, "sampling_params": SHORT, "return_logprob": True}

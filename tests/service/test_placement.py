@@ -130,8 +130,9 @@ async def test_a_prefill_replica_is_chosen_by_room_unless_one_is_named(tiny_mode
     service, engines = scripted_replicas(tiny_model, 2, disaggregation_mode="prefill")
     await service.submit(call(bootstrap_room=[3, 8]))
     await service.submit(call(bootstrap_room=[4, 6], routed_dp_rank=1))
+    await service.submit(call(bootstrap_room=[10, 12], data_parallel_rank=1))
     with pytest.raises(InvalidRequestError):
         await service.submit(call(bootstrap_room=[21, 20], lora_path="absent"))
-    assert [list(map(rooms, engine.submits)) for engine in engines] == [[[8]], [[3], [4, 6]]]
+    assert [list(map(rooms, engine.submits)) for engine in engines] == [[[8], [10, 12]], [[3], [4, 6]]]
     assert [rooms(engine.refused) for engine in engines] == [[20], [21]]
     assert [engine.args.disaggregation_bootstrap_port for engine in engines] == [8998, 8999]

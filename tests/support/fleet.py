@@ -73,6 +73,8 @@ class Fleet:
         for member in self.members:
             member.kill()
 
-    def gateway(self, protocol, *flags):
+    def gateway(self, protocol, *flags, replicas=1):
+        """With `--dp-aware` it counts each of a worker's `replicas` as a worker."""
         workers = [flag for member in self.members for flag in member.gateway_flags(protocol)]
-        return gateway(len(self.members), "--pd-disaggregation", *workers, "--worker-wedge-secs", PATIENCE, *flags)
+        count = replicas * len(self.members)
+        return gateway(count, "--pd-disaggregation", *workers, "--worker-wedge-secs", PATIENCE, *flags)

@@ -20,8 +20,15 @@ def offline_environment():
 
 
 def free_ports(count):
+    """The port after each is free too, for a second replica."""
+    ports = []
     with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        while len(ports) < count:
+            port = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            with suppress(OSError, OverflowError):
+                stack.enter_context(socket.create_server(("127.0.0.1", port + 1)))
+                ports.append(port)
+    return ports
 
 
 @contextmanager

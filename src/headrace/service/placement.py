@@ -84,7 +84,8 @@ class Placer:
         rank = _asked_rank(placement)
         if not _is_given(placement.bootstrap_host):
             return [(rank, None)] * (prompts * n)
-        by_room = self._role == "prefill" and rank is None  # which is where the decode worker looks
+        # That is where the decode worker looks. Only `routed_dp_rank` comes with a field that tells it otherwise.
+        by_room = self._role == "prefill" and placement.routed_dp_rank is None
         return [
             (each.room % len(self._replicas) if by_room else rank, None if each.host == _PROBE_HOST else each)
             for each in _bootstraps(placement, prompts, n)

@@ -67,7 +67,8 @@ def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
 
 
 def _placement(request: pb.GenerateRequest) -> Placement:
-    placement = Placement(routed_dp_rank=request.data_parallel_rank if request.HasField("data_parallel_rank") else None)
+    rank = request.data_parallel_rank if request.HasField("data_parallel_rank") else None
+    placement = Placement(data_parallel_rank=rank)
     if (pairing := request.disaggregated_params).ByteSize():
         placement.bootstrap_host, placement.bootstrap_room = pairing.bootstrap_host, pairing.bootstrap_room
         placement.bootstrap_port = pairing.bootstrap_port or None
