@@ -2,6 +2,9 @@
 
 import json
 import sys
+import threading
+import time
+from contextlib import suppress
 
 import psutil
 import ray
@@ -32,8 +35,22 @@ def undeploy():
     serve.delete("default", _blocking=False)
 
 
+def engines():
+    return [child for child in descendants() if "headrace.engine.worker" in child.cmdline()]
+
+
 def kill_an_engine():
-    next(child for child in descendants() if "headrace.engine.worker" in child.cmdline()).kill()
+    engines()[0].kill()
+
+
+def kill_the_busy_engine():
+    """Loading takes far less CPU time than this."""
+    while True:
+        with suppress(psutil.Error):
+            for engine in engines():
+                if engine.cpu_times().user > 3:
+                    return engine.kill()
+        time.sleep(0.2)
 
 
 def listening_hosts():
@@ -47,6 +64,15 @@ def descendants():
 
 def batch(rows, flags, sampling_params):
     return generate(ray.data.from_items(rows), flags, sampling_params, batch_size=2).take_all()
+
+
+def doomed_batch(*arguments):
+    """The job's error, or its rows if it had none."""
+    threading.Thread(target=kill_the_busy_engine, daemon=True).start()
+    try:
+        return batch(*arguments)
+    except Exception as error:
+        return str(error)
 
 
 if __name__ == "__main__":

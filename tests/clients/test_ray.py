@@ -92,6 +92,12 @@ def test_each_row_gets_a_result_or_an_error(cluster, flags, expected):
         assert row["error"] is None if cause is None else cause in row["error"]
 
 
+def test_a_job_fails_if_its_engine_dies_under_the_last_row(cluster, flags):
+    roomy = {"max_total_tokens": 131072, "json_model_override_args": {"max_position_embeddings": 131072}}
+    endless = GREEDY | {"max_new_tokens": 100_000}
+    assert "killed by signal 9" in cluster("doomed_batch", [{"prompt": "One"}], flags | roomy | {"dp_size": 2}, endless)
+
+
 def test_a_worker_streams_keeps_its_key_and_ends_gracefully(cluster, flags, expected, port, http):
     cluster("deploy", port, flags | {"threads": 2, "api_key": "sesame"})
     wait_until(lambda: cluster("used_cpus") == 2)

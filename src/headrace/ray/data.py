@@ -53,12 +53,14 @@ class _Stage:
         results = pa.Table.from_pylist(await asyncio.gather(*map(self._result, batch.to_pylist())), _RESULT)
         yield pa.table([*batch.columns, *results.columns], [*batch.column_names, *results.column_names])
 
-    async def _result(self, row: dict[str, Any]) -> dict[str, Any]:
+    async def _result(self, row: dict[str, Any], retried: bool = False) -> dict[str, Any]:
         try:
             reply = await self._reply(row)
         except RequestError as error:
             if error.status == 503:  # the engine is gone, and every later row would fail too
                 raise RuntimeError(error.message) from None
+            if error.status == 500 and not retried:  # only a second try tells the row's fault from the engine's death
+                return await self._result(row, retried=True)
             return {"error": error.message}
         return reply | {"finish_reason": reply["meta_info"]["finish_reason"]["type"]}
 
