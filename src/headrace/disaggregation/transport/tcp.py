@@ -114,7 +114,7 @@ class TcpTransport:
     async def _stay_open(self) -> None:
         """A worker that has drained may still owe its last handover to the network."""
         await self._closing.wait()
-        for link in self._links.values():
+        for link in list(self._links.values()):  # the scheduler's thread may add one
             link.end()
         deadline = self._loop.time() + _GOODBYE_SECONDS
         while self._links and self._loop.time() < deadline:
