@@ -111,7 +111,7 @@ def link_speed(split: Deployment, prompt_tokens: int) -> float:
         list(split.token_times(prompt, 1))
         with split.prefills.open("/metrics") as response:
             totals.append(sum(map(float, re.findall(rb"kv_transfer_speed_gb_s_sum\S* (\S+)", response.read()))))
-    return float(np.median(np.diff(totals)))
+    return float(np.median(np.diff(totals))) * 2**30 / 1e9  # the metric is in GiB/s, like SGLang's
 
 
 @contextmanager
