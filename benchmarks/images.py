@@ -6,7 +6,7 @@ import io
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -58,7 +58,7 @@ class Theirs:
     def __init__(self, folder: Path, size: dict[str, Any], dtype: str) -> None:
         self._model: Any = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
         settings, _ = transformers.Idefics3Processor.get_processor_dict(folder)
-        self._processor: Any = transformers.Idefics3Processor(  # type: ignore[no-untyped-call]
+        self._processor: Any = transformers.Idefics3Processor(
             Idefics3ImageProcessorPil.from_pretrained(folder, **size),
             transformers.AutoTokenizer.from_pretrained(folder),
             settings["image_seq_len"],
@@ -106,7 +106,7 @@ def longest_stall(url: str, disturb: Callable[[], object]) -> float:
     """The longest that another stream waits for a token meanwhile."""
     stamps: list[float] = []
     with ThreadPoolExecutor(1) as pool:
-        jobs = []
+        jobs: list[Future[object]] = []
 
         def note(_: dict[str, Any]) -> bool:
             stamps.append(time.perf_counter())

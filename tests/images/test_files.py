@@ -53,6 +53,7 @@ FILES = {
     "JPEG grey": saved(PHOTO.convert("L"), "JPEG"),
     "JPEG with a second view": saved(PHOTO, "MPO", save_all=True, append_images=[noise(9, 9)]),
     "PNG alpha": saved(with_alpha("RGB")),
+    "PNG alpha, large": saved(with_alpha("RGB").resize((700, 500), 0)),
     "PNG grey alpha": saved(with_alpha("L")),
     "PNG palette": saved(PHOTO.quantize(7)),
     "PNG palette alpha": saved(PHOTO.quantize(7), transparency=3),

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import peft
 import pytest
 
 from headrace import Engine
@@ -12,6 +13,7 @@ from headrace.models.vision import passes
 from headrace.runner import encoding
 from headrace.service import limits
 from tests.support import vision
+from tests.support.adapters import adapter_weights, write_adapter
 from tests.support.vision import PLACEHOLDER, noise
 
 TEXT = "Look at <image> and then, a good while later in this rather long sentence, at <image>. What differs?"
@@ -106,6 +108,19 @@ def test_the_prefix_cache_goes_by_content_and_an_image_is_encoded_once(engine, e
     assert ask(engine, None, None, input_ids=ids)["meta_info"]["cached_tokens"] == 0
 
 
+def test_the_tiered_cache_spares_the_tower_after_a_restart(tiny_qwen, tmp_path, encoded):
+    def first_reply(images=IMAGES, **options):
+        tiers = {"enable_hierarchical_cache": True, "hicache_storage_dir": str(tmp_path)}
+        with Engine(model_path=str(tiny_qwen), **tiers, **ROOMY, **options) as engine:
+            encoded.clear()
+            return ask(engine, TEXT + " Say." * 16, images)
+
+    cold, warm = first_reply(), first_reply()
+    assert (answer(warm), encoded) == (answer(cold), [])
+    assert first_reply(IMAGES[::-1])["meta_info"]["cached_tokens"] == 0
+    assert first_reply(mm_process_config={"image": {"image_mean": 0}})["meta_info"]["cached_tokens"] == 0
+
+
 def test_token_ids_may_hold_one_placeholder_or_all_of_them(engine, tokenizer):
     expected = ask(engine)
     for ids in tokenizer.encode(TEXT), expected["prompt_token_ids"]:
@@ -152,6 +167,20 @@ def test_a_failed_encoding_fails_its_request_and_is_tried_again(engine, monkeypa
         with pytest.raises(RequestError, match="encoding an image failed"):
             ask(engine)
     assert len(ask(engine)["output_ids"]) == 12
+
+
+def test_an_adapter_may_change_the_decoder_but_not_the_tower(tiny_smolvlm, tokenizer, tmp_path):
+    weights = adapter_weights(tiny_smolvlm, ["o_proj"])
+    with Engine(model_path=str(tiny_smolvlm), **ROOMY) as engine:
+        assert engine.load_lora_adapter(
+            "text", write_adapter(tmp_path / "text", None, ["o_proj"], weights=weights)
+        ).success
+        reply = ask(engine, lora_path="text")
+        refusal = engine.load_lora_adapter("tower", write_adapter(tmp_path / "tower", tiny_smolvlm, ["q_proj"]))
+    assert not refusal.success and "vision_model" in refusal.error_message
+    oracle = peft.PeftModel.from_pretrained(vision.load_oracle(tiny_smolvlm), tmp_path / "text")
+    expected = vision.expected_logprobs(oracle, vision.smol_inputs(tokenizer, TEXT, IMAGES), reply["output_ids"])
+    assert np.abs(expected[-12:] - [logprob for logprob, _, _ in answer(reply)]).mean() < 0.01
 
 
 def test_new_weights_reach_the_tower_also_after_a_sleep(folder, tmp_path):

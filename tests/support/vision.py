@@ -18,7 +18,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PLACEHOLDER = 49190  # `<image>`; both tiny models have SmolVLM's tokenizer
 
-_TEXT = {
+TEXT_CONFIG = {
     "vocab_size": 49280,
     "hidden_size": 48,
     "intermediate_size": 72,
@@ -65,7 +65,7 @@ def smolvlm_folder(*patterns):
 
 def write_tiny_smolvlm(folder, seed=0):
     config = transformers.Idefics3Config(
-        text_config=_TEXT, vision_config=dict(_SMOL_VISION), image_token_id=PLACEHOLDER, scale_factor=3
+        text_config=TEXT_CONFIG, vision_config=dict(_SMOL_VISION), image_token_id=PLACEHOLDER, scale_factor=3
     )
     _write(folder, transformers.Idefics3ForConditionalGeneration(config), seed)
     shutil.copyfile(smolvlm_folder() / "chat_template.json", folder / "chat_template.json")
@@ -74,7 +74,7 @@ def write_tiny_smolvlm(folder, seed=0):
 
 
 def write_tiny_qwen(folder, seed=0):
-    text = _TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 3, 3]}}
+    text = TEXT_CONFIG | {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 3, 3]}}
     config = transformers.Qwen2_5_VLConfig(
         text_config=text, vision_config=dict(_QWEN_VISION), image_token_id=PLACEHOLDER
     )
@@ -89,7 +89,7 @@ def respell_qwen(current, folder):
     shutil.copytree(current, folder)
     rope = {"rope_theta": 500.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
     identity = {"architectures": ["Qwen2_5_VLForConditionalGeneration"], "model_type": "qwen2_5_vl"}
-    config = identity | _TEXT | rope | {"vision_config": _QWEN_VISION, "image_token_id": PLACEHOLDER}
+    config = identity | TEXT_CONFIG | rope | {"vision_config": _QWEN_VISION, "image_token_id": PLACEHOLDER}
     (folder / "config.json").write_text(json.dumps(config))
     tensors = load_oracle(current).to(torch.bfloat16).state_dict()
     assert tensors.keys() != load_file(current / "model.safetensors").keys()

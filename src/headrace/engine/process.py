@@ -20,6 +20,7 @@ from headrace.core.messages import SHUTTING_DOWN, Aborted, Message, Update
 from headrace.engine.channel import Channel, Failed, FromEngine, Launched, LogLine
 from headrace.engine.handle import Deliver
 from headrace.engine.ledger import Ledger
+from headrace.engine.pixels import without_repeats
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class ProcessEngine:
 
     def send(self, message: Message) -> None:
         if self._ledger.enter(message):
-            self._channel.send(message)
+            self._channel.send(without_repeats(message))
 
     def close(self) -> None:
         """The process holds nothing that outlives it, so not even a stuck step is waited for."""

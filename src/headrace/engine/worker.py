@@ -18,6 +18,7 @@ from headrace.core.errors import LaunchError
 from headrace.core.messages import Message
 from headrace.engine.channel import Channel, Failed, FromEngine, Launched, LogLine
 from headrace.engine.launch import launch_in_thread
+from headrace.engine.pixels import with_repeats
 from headrace.engine.thread import ThreadEngine
 from headrace.ranks.leader import load_on_ranks
 from headrace.runner.load import load_model
@@ -69,7 +70,7 @@ def _take_messages(channel: Channel[FromEngine, Message], engine: Future[ThreadE
     """Exits with the front end, even in the middle of a load or of a stuck step."""
     try:
         for message in channel:
-            engine.result().send(message)
+            engine.result().send(with_repeats(message))
     except Exception:
         logger.exception("The engine could not read a message")
         channel.flush()

@@ -16,6 +16,7 @@ _FORMATS: Final = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 _LONGEST_SIDE: Final = 65_535  # resizing takes memory in proportion to it, however thin the image
 _MOST_JPEG_SCANS: Final = 1000  # each is a pass over all pixels; cameras write a dozen at most
 _BASE64_SLICE: Final = 1 << 18  # other threads get a turn between slices
+_STRIP_PIXELS: Final = 1 << 18
 _FROM_URL_SAFE: Final = bytes.maketrans(b"-_", b"+/")
 _TURNS: Final = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -106,6 +107,13 @@ def _in_rgb(image: Image.Image) -> Image.Image:
         if (transparent := image.info.get("transparency")) is not None:
             grey[levels == transparent] = 0xFF
         image = Image.fromarray(grey)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return _over_white(image) if image.has_transparency_data else image.convert("RGB")
+
+
+def _over_white(image: Image.Image) -> Image.Image:
+    """In strips, because blending stops every other thread."""
+    flat, rows = Image.new("RGB", image.size, None), _STRIP_PIXELS // image.width
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height))).convert("RGBA")
+        flat.paste(Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip).convert("RGB"), (0, top))
+    return flat

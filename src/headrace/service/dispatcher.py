@@ -40,6 +40,7 @@ from headrace.service.stats import RequestStats
 # The engine is locked while it takes a message, so a large call goes in several.
 _REQUESTS_PER_MESSAGE: Final = 256
 _TOKENS_PER_MESSAGE: Final = 1 << 18
+_PIXEL_BYTES_PER_MESSAGE: Final = 32 << 20
 _SCORED_TOKENS_PER_REPORT: Final = 64
 
 _TOO_MANY_SCORES: Final = Aborted(f"The output's logprobs have passed the limit of {MAX_CALL_LOGPROBS}.", 400)
@@ -98,8 +99,7 @@ class Dispatcher:
         for rid in self._ids.take_early_aborts(generation.names):
             self._abort_unsent(generation, AbortReq(rid))
         seeds = [self._seeds.getrandbits(63) for _ in prompts]
-        longest = max((len(prompt.ids) for prompt in prompts), default=1)
-        step = max(1, min(_REQUESTS_PER_MESSAGE, _TOKENS_PER_MESSAGE // longest))
+        step = _requests_per_message(prompts, len(generation.choices))
         for start in range(0, len(generation.choices), step):
             if start:
                 await asyncio.sleep(0)
@@ -201,6 +201,15 @@ class Dispatcher:
             self.stats.count_ending(generation, choice, output.ending)
             if generation.finished:
                 self.discard(generation)
+
+
+def _requests_per_message(prompts: list[ReadyPrompt], samples: int) -> int:
+    longest = max((len(prompt.ids) for prompt in prompts), default=1)
+    most = min(_REQUESTS_PER_MESSAGE, _TOKENS_PER_MESSAGE // longest)
+    if heaviest := max((sum(len(each.pixels) for each in prompt.pictures) for prompt in prompts), default=0):
+        # A prompt's samples share its pixels.
+        most = min(most, max(1, _PIXEL_BYTES_PER_MESSAGE // heaviest) * samples // len(prompts))
+    return max(1, most)
 
 
 def _report_interval(generation: Generation, choice: Choice, prompt: ReadyPrompt) -> int | None:

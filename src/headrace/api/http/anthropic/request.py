@@ -165,9 +165,9 @@ def _add_block(turns: Turns, role: str, block: dict[str, Any], where: str) -> No
             )
 
 
-def _image(block: dict[str, Any], where: str) -> Part:
-    match block.get("source"):
-        case {"type": "base64", "data": str(source)} | {"type": "url", "url": str(source)}:
+def _image(block: object, where: str) -> Part:
+    match block:
+        case {"source": {"type": "base64", "data": str(source)} | {"type": "url", "url": str(source)}}:
             return image_part(source)
     raise refuse_part(where, block, "images whose source is base64 or a URL")
 
