@@ -62,6 +62,21 @@ def test_sentencepiece_agrees_with_transformers(sentencepiece, older_form, confi
     assert_agrees(sentencepiece(older_form=older_form, **config))
 
 
+@pytest.mark.parametrize("model_type", ["llama", "phi3", "mistral", "ministral", "mixtral"])
+def test_the_model_type_can_overrule_the_declared_class(sentencepiece, model_type):
+    folder = sentencepiece(older_form=True, legacy=False)  # as Phi-3 is published
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert_agrees(folder)
+    tokenizer = load_tokenizer(str(folder))
+    assert tokenizer.token_text(tokenizer.encode("</s>red")[-1]) == ("d" if model_type == "llama" else " red")
+
+
+def test_smolvlm2_keeps_the_splitting_of_its_file(smollm_copy):
+    folder = smollm_copy()
+    (folder / "config.json").write_text(json.dumps({"model_type": "smolvlm"}))
+    assert_agrees(folder)
+
+
 def test_tokens_that_only_the_config_lists_are_added(smollm_copy):
     listed = {
         "49153": {"content": "<|extra|>", "special": True, "normalized": False},

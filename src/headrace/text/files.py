@@ -1,5 +1,7 @@
 """Reads the small files that describe a tokenizer."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,13 @@ def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     if "added_tokens_decoder" not in config and older.exists():
         config |= read_json(older)
     return config
+
+
+def read_model_type(folder: Path) -> object:
+    """None for a tokenizer that is kept apart from its model."""
+    with suppress(LaunchError, ValueError, AttributeError):
+        return json.loads(read_text(folder / "config.json")).get("model_type")
+    return None
 
 
 def token_content(entry: object) -> str | None:

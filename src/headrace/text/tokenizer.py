@@ -16,9 +16,12 @@ from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.gguf.header import damaged, read_header
 from headrace.core.gguf.tokenizer import GgufTokenizer
 from headrace.core.info import EngineInfo
-from headrace.text.files import named_tokens, read_text, read_tokenizer_config, token_content
+from headrace.text.files import named_tokens, read_model_type, read_text, read_tokenizer_config, token_content
 
 _BYTE_PIECE: Final = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# For these model types, transformers takes `tokenizer.json` as it is, whatever class the checkpoint declares.
+_SPLIT_AS_SAVED: Final = ("phi3", "mistral", "ministral", "mixtral", "smolvlm")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE: Final = frozenset((*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)))
@@ -136,11 +139,12 @@ def load_tokenizer(folder: str) -> Tokenizer:
 
 @lru_cache(maxsize=2)
 def _load(folder: Path, _modified_ns: int) -> Tokenizer:
-    config = read_tokenizer_config(folder)
+    config, model_type = read_tokenizer_config(folder), read_model_type(folder)
     source = read_text(folder / "tokenizer.json")
     try:
         backend = tokenizers.Tokenizer.from_str(source)
-        _split_as_declared_class(backend, config)
+        if model_type not in _SPLIT_AS_SAVED:
+            _split_as_declared_class(backend, config)
         _add_configured_tokens(backend, config)
     except Exception as error:  # the library raises plain `Exception`
         raise LaunchError(f"Cannot load {folder / 'tokenizer.json'}: {error}") from None
