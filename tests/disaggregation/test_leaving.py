@@ -73,7 +73,7 @@ def test_a_silent_peer_keeps_no_page_and_its_late_writes_land_nowhere():
         sender, reply = pair.submit(tokens(48, stem))
         pair.until(sender, ListKind.PD_SENDING if stem % 2 else ListKind.CHUNKED)
         assert reply.was_in is ListKind.PD_RECEIVING
-        unheard += [(stem, page, pair.prefill.runner.read_page(page, 16)) for page in range(3)]
+        unheard += [(stem, page, pair.prefill.runner.read_page(0, page)) for page in range(3)]
         pair.decode.send(AbortReq(reply.spec.rid))
         assert pair.decode.snapshot.pool.used == 0
         pair.talk()

@@ -8,6 +8,7 @@ import pytest
 
 from headrace import Engine
 from tests.support.adapters import write_adapter
+from tests.support.checkpoints import FAMILIES, TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.gateway import free_ports
 from tests.support.server import wait_until
 from tests.support.speculation import eager_guesses
@@ -80,6 +81,23 @@ def test_the_prefill_worker_scores_the_prompt(engines):
     scored, expected = engines.split(**request)[0]["meta_info"], engines.single.generate(**request)["meta_info"]
     for field in "input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs":
         assert scored[field] == expected[field] and len(expected[field]) == 70
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma3"])
+def test_a_model_with_windows_gives_one_engines_answer(tmp_path, family):
+    config, (port,) = TINY_LLAMA | {"vocab_size": 600} | FAMILIES[family], free_ports(1)
+    model = write_checkpoint(tmp_path, config, random_weights(config))
+    common = {"model_path": model, "skip_tokenizer_init": True, "max_total_tokens": 512, "threads": 1}
+    small = {"swa_full_tokens_ratio": 0.01, "chunked_prefill_size": 24}
+    prefill = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": port, **small}
+    decode = {"disaggregation_mode": "decode", "context_length": 400, **small}
+    with ExitStack() as stack:
+        engines = Engines(*(stack.enter_context(Engine(**common, **role)) for role in ({}, prefill, decode)), port)
+        for length in (5, 32, 200):
+            sampling = {"temperature": 0, "max_new_tokens": 40, "ignore_eos": True}
+            request = {"input_ids": prompt(length), "sampling_params": sampling, "return_logprob": True}
+            got, due = engines.split(**request)[1]["meta_info"], engines.single.generate(**request)["meta_info"]
+            assert (got["output_token_logprobs"], got["num_retractions"]) == (due["output_token_logprobs"], 0)
 
 
 def test_four_long_answers_in_a_small_pool_are_one_engines(engines):

@@ -20,8 +20,9 @@ _DECODER = msgspec.msgpack.Decoder(PeerMessage)
 class FakeCopy:
     """Like a real one, it knows only page numbers, and goes on until it is revoked."""
 
-    def __init__(self, transport, pages, first=0, tokens=0):
-        self.pages, self.first, self.tokens = list(pages), first, tokens
+    def __init__(self, transport, groups, first=0, tokens=0):
+        self.pages = [(group, page) for group, pages in groups for page in pages]
+        self.first, self.tokens = first, tokens
         self.taken = self.landed = 0
         self.revoked = False
         self._holders = transport.lists.holders
@@ -30,8 +31,10 @@ class FakeCopy:
         self.revoked = True
 
     def page(self, index):
-        held = (req.lease.pages for req in self._holders() if self in req.lease.copies)
-        assert self.pages[index] in next(held, ()), "a copy touched a page that its request had given up"
+        leases = [req.lease for req in self._holders() if self in req.lease.copies]
+        group, page = self.pages[index]
+        held = leases and (leases[0].window.held if group else leases[0].pages)
+        assert page in held, "a copy touched a page that its request had given up"
         return self.pages[index]
 
 
@@ -62,7 +65,7 @@ class End:
             self.transport.on_message(message := _DECODER.decode(data))
             self.transport.events.append(Received(self.number, message))
         elif (landing := self.landings.get(transfer)) and not landing.revoked and index <= landing.landed:
-            self.transport.runner.write_page(landing.page(index), data)
+            self.transport.runner.write_page(*landing.page(index), data)
             landing.landed = index + 1
 
     def lose(self):
@@ -75,11 +78,13 @@ class End:
             return
         queue = self.turns.pop(transfer := next(iter(self.turns)))
         if not (copy := queue[0]).revoked:
-            data = self.transport.runner.read_page(copy.page(copy.taken), copy.tokens - copy.taken * PAGE_TOKENS)
+            data = self.transport.runner.read_page(*copy.page(copy.taken), copy.tokens - copy.taken * PAGE_TOKENS)
             self.on_the_wire.append((transfer, copy.first + copy.taken, data))
             copy.taken += 1
             if copy.taken == len(copy.pages):
-                self.transport.events.append(PagesSent(self.number, transfer, copy.first, copy.taken, 0.5))
+                self.transport.events.append(
+                    PagesSent(self.number, transfer, copy.first, copy.taken, 0.5, copy.pages[0][0])
+                )
         if copy.revoked or copy.taken == len(copy.pages):
             queue.popleft()
         while queue and not isinstance(queue[0], FakeCopy):
@@ -89,7 +94,7 @@ class End:
 
 
 class FakeTransport:
-    page_bytes = PAGE_BYTES
+    page_bytes = (PAGE_BYTES, PAGE_BYTES)
 
     def __init__(self, network, runner, lists):
         self.runner, self.lists = runner, lists
@@ -119,14 +124,14 @@ class FakeTransport:
         if end := self.ends.get(link):
             end.turns.get(getattr(message, "transfer", None), end.messages).append(message)
 
-    def send_pages(self, link, transfer, first, pages, tokens):
-        copy = FakeCopy(self, pages, first, tokens)
+    def send_pages(self, link, transfer, first, pages, tokens, group=0):
+        copy = FakeCopy(self, [(group, pages)], first, tokens)
         if end := self.ends.get(link):
             end.turns.setdefault(transfer, deque()).append(copy)
         return copy
 
-    def receive_pages(self, link, transfer, pages):
-        landing = FakeCopy(self, pages)
+    def receive_pages(self, link, transfer, *groups):
+        landing = FakeCopy(self, enumerate(groups))
         if end := self.ends.get(link):
             end.landings[transfer] = landing
         return landing

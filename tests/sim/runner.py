@@ -114,21 +114,16 @@ class FakeRunner:
         self._kv = [[GARBAGE] * PAGE_TOKENS for _ in self._kv]
         self._window_kv = [[GARBAGE] * PAGE_TOKENS for _ in self._window_kv]
 
-    def read_page(self, page, tokens):
-        return self._kv[page][:tokens], self._versions[page][:tokens], self._writers[page][:tokens]
+    def read_page(self, group, page, tokens=PAGE_TOKENS):
+        """Its values, and for the first group who wrote them."""
+        return [pool[page][:tokens] for pool in self._pools(group)]
 
-    def write_page(self, page, data):
-        for pool, slots in zip((self._kv, self._versions, self._writers), data, strict=True):
+    def write_page(self, group, page, data):
+        for pool, slots in zip(self._pools(group), data, strict=False):
             pool[page] = slots + [GARBAGE] * (PAGE_TOKENS - len(slots))
 
-    def export_page(self, group, page):
-        return (self._window_kv[page], [0] * PAGE_TOKENS) if group else (self._kv[page], self._writers[page])
-
-    def import_page(self, group, page, values, writers, version):
-        if group:
-            self._window_kv[page] = values
-        else:
-            self.write_page(page, (values, [version] * PAGE_TOKENS, writers))
+    def _pools(self, group):
+        return [self._window_kv] if group else [self._kv, self._writers, self._versions]
 
     def run(self, segment, pages, index, result, version, spec):
         pending = self._last_drawn.get(segment.row, 1)

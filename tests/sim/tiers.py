@@ -29,15 +29,13 @@ class FakePool:
         self._tiers, self._group = tiers, group
 
     def read(self, pages, tokens):
-        rows = [self._tiers.runner.export_page(self._group, page) for page in pages]
+        rows = [(self._tiers.runner.read_page(self._group, page) * 2)[:2] for page in pages]
         return np.array(rows, np.int64).reshape(len(pages), 1, -1).view(np.uint8)
 
     def write(self, pages, data):
         self._tiers.written += [(self._group, page) for page in pages]
-        for page, (values, writers) in zip(
-            pages, data.view(np.int64).reshape(-1, 2, PAGE_TOKENS).tolist(), strict=True
-        ):
-            self._tiers.runner.import_page(self._group, page, values, writers, self._tiers.version)
+        for page, rows in zip(pages, data.view(np.int64).reshape(-1, 2, PAGE_TOKENS).tolist(), strict=True):
+            self._tiers.runner.write_page(self._group, page, [*rows, [self._tiers.version] * PAGE_TOKENS])
 
 
 class FakeTiers:

@@ -35,9 +35,10 @@ def random_config(rng):
     )
 
 
-def with_window(rng, config):
+def with_window(rng, config, window):
     """Its pool starts at the least that serves a request alone."""
-    window = rng.choice([1, 5, 16, 17, 18, 40])
+    if not window:
+        return config
     tokens = PAGE_TOKENS * (pages_for(window - 1) + rng.choice([1, 2, 3, 6, 12]))
     return structs.replace(config, limits=structs.replace(config.limits, window=window, max_window_tokens=tokens))
 

@@ -19,6 +19,7 @@ class World:
         self.fault_rate = rng.choice([0.0, 0.05, 0.3])
         self._arrival_rate = rng.choice([0.05, 0.15, 0.5])
         self._submitted = self._to_submit = 0
+        self.window = rng.choice([1, 5, 16, 17, 18, 40]) if rng.random() < 0.4 else 0
         self.shelves = None  # for all workers, as a shared folder is
         if rng.random() < 0.4:
             self.shelves = FlakyShelves(rng.choice([6, 200, 200]), lambda: rng.random() < self.fault_rate / 3)
@@ -57,8 +58,7 @@ class World:
             self._workload.remember(reply.spec.prompt + reply.tokens)
 
     def _start_workers(self):
-        config = random_config(self.rng)
-        return [Worker(self, with_window(self.rng, config) if self.rng.random() < 0.4 else config)]
+        return [Worker(self, with_window(self.rng, random_config(self.rng), self.window))]
 
     def _route(self, specs):
         self.workers[0].submit(specs)

@@ -101,6 +101,17 @@ def test_a_restore_ends_where_prompt_logprobs_begin():
     assert reply.last.cached_tokens == 64
 
 
+def test_a_prompt_never_waits_for_the_window_pages_of_a_request_that_waits_for_it():
+    """Both begin with the cached window, and the restored one runs only after the other's last chunk."""
+    rig, _ = after_a_restart(tokens(80), window=65, window_pool=128, chunk=16)
+    rig.submit(tokens(65), 1)
+    rig.run()
+    replies = [rig.submit(tokens(81), 1), rig.submit(tokens(64) + tokens(200, 1), 1)]
+    rig.turns(3)
+    rig.finish()
+    assert [reply.last.cached_tokens for reply in replies] == [80, 64]
+
+
 def test_a_decoder_that_needs_the_pages_takes_them_from_a_restore():
     rig, _ = after_a_restart(tokens(100), pool=160)
     decoder = rig.submit(tokens(4, 1), 150)

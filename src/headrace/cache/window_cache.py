@@ -44,12 +44,13 @@ class WindowCache:
     def tail(self, table: list[int]) -> list[int]:
         return table[max(len(table) - self.behind, 0) :]
 
-    def room(self, hit: list[int], released: Iterable[WindowLease]) -> int:
-        """How many pages could be taken if `hit` were locked and those leases released."""
+    def room(self, hit: list[int], released: Iterable[WindowLease]) -> tuple[int, int]:
+        """If `hit` were locked and those leases released: the pages to be taken, and those that only `hit` held."""
         locks, kept = self.shared.locks, set(self.tail(hit))
         unlocks = Counter(page for lease in released for page in lease.held)
         freed = sum(count == locks[page] and page not in kept for page, count in unlocks.items())
-        return self.available - sum(page not in locks for page in kept) + freed
+        alone = sum(locks.get(page, 0) == unlocks[page] for page in kept)
+        return self.available - sum(page not in locks for page in kept) + freed, alone
 
     def acquire(self, hit: list[int]) -> WindowLease:
         self.shared.lock(tail := self.tail(hit))

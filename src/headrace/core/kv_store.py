@@ -1,6 +1,6 @@
 """A KV pool's pages as bytes, for moving them to another worker."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -39,3 +39,6 @@ class KvStore(Protocol):
 
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
         """Whatever `data` holds, it affects only those who attend to these slots."""
+
+
+Pools = Callable[[], Sequence[KvStore]]  # by layer group; asked each time, because a pool may be dropped

@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 
 from headrace.core.messages import Aborted, Bootstrap, FinishReason
 from headrace.core.request import Request
+from headrace.disaggregation.cargo import last_page
 from headrace.disaggregation.directory import Directory
 from headrace.disaggregation.handover import misfit
 from headrace.disaggregation.links import Landing, LinkEvent, LinkLost, Received, Transport
@@ -36,6 +37,7 @@ class Incoming(Struct, eq=False):
     asks: int = 0
     offered: bool = False
     landing: Landing | None = None  # from its one pull on
+    pages: int = 0  # that are to land
 
 
 class Decode(Side):
@@ -81,7 +83,11 @@ class Decode(Side):
         move([req], self._lists.chunked, self._lists.receiving)
         lease = lease_of(req)
         lease.namespace = None
-        transfer.landing = self._transport.receive_pages(transfer.link, transfer.number, list(lease.pages))
+        has_room = self._scheduler.memory.skip(req, last_page(req))
+        assert has_room, "admission leaves room for a window, and this request has no prefix hit to share one"
+        groups = self._cargo.pages(req, len(lease.pages)), self._cargo.window_pages(req)
+        transfer.landing = self._transport.receive_pages(transfer.link, transfer.number, *groups)
+        transfer.pages = sum(map(len, groups))
         lease.copies.append(transfer.landing)
         self._transport.send(transfer.link, Pull(transfer.number))
         return True
@@ -138,14 +144,15 @@ class Decode(Side):
                     self._abort(req.serial, NO_SPANS)
                 else:
                     del self._awaited[req.serial]
-                    self._take_over(req, transfer.landing, message)
+                    self._take_over(req, transfer.landing, transfer.pages, message)
             case _:
                 self._abort(req.serial, Aborted("The prefill worker sent a message out of turn.", 500))
 
-    def _take_over(self, req: Request, landing: Landing, handover: Handover) -> None:
+    def _take_over(self, req: Request, landing: Landing, pages: int, handover: Handover) -> None:
         landing.revoke()
-        if req.lease and landing.landed == len(req.lease.pages):
+        if req.lease and landing.landed == pages:
             req.computed = req.scheduled = req.prompt_length
+            self._scheduler.memory.slide([req])
         if (versions := self._scheduler.kv_versions) and (spans := handover.prefill_spans):
             req.prefill_spans = spans
             if req.computed:

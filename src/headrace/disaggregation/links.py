@@ -1,8 +1,8 @@
 """The boundary between scheduling and a transport, which owns all I/O: handshakes, keys, heartbeats and copies.
 
 A decode worker opens links, and a prefill worker accepts them. A link carries messages and pages, reliably, and
-within one transfer in the order of the calls. Pages are named by their index in the prompt, so neither side can name
-the other's memory.
+within one transfer in the order of the calls. Pages are named by their index in the transfer, so neither side can name
+the other's memory. Those of the layers with a window come last, and only a prompt's last window travels.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,6 +29,7 @@ class PagesSent(Struct, frozen=True):
     first: int
     count: int
     seconds: float  # spent reading and sending them
+    group: int = 0  # of layers
 
 
 class LinkLost(Struct, frozen=True):
@@ -58,7 +59,8 @@ class Transport(Protocol):
     """
 
     @property
-    def page_bytes(self) -> int: ...
+    def page_bytes(self) -> Sequence[int]:
+        """By layer group."""
 
     def start(self, wake: Callable[[], None]) -> None:
         """Call `wake` after each new event, from a thread that holds no lock: it calls back into the transport."""
@@ -70,14 +72,16 @@ class Transport(Protocol):
 
     def send(self, link: int, message: PeerMessage) -> None: ...
 
-    def send_pages(self, link: int, transfer: int, first: int, pages: Sequence[int], tokens: int) -> Copy:
-        """Read these pages of the pool later, and send them as the transfer's pages from index `first` on.
+    def send_pages(
+        self, link: int, transfer: int, first: int, pages: Sequence[int], tokens: int, group: int = 0
+    ) -> Copy:
+        """Read these pages of the group's pool later, and send them as the transfer's pages from index `first` on.
 
         They hold `tokens` tokens. The slots past those may be another request's, and stay here.
         """
 
-    def receive_pages(self, link: int, transfer: int, pages: Sequence[int]) -> Landing:
-        """Write the transfer's pages to these of the pool. Pages with no landing are dropped."""
+    def receive_pages(self, link: int, transfer: int, *groups: Sequence[int]) -> Landing:
+        """Write the transfer's pages to these of each pool. Pages with no landing are dropped."""
 
     def close(self) -> None:
         """End every link, so that the peers learn of it at once."""

@@ -5,6 +5,7 @@ from msgspec import Struct, field
 from headrace.core.messages import Transferred
 from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, pages_for
+from headrace.disaggregation.cargo import Cargo
 from headrace.disaggregation.links import Transport
 from headrace.disaggregation.peer_messages import Handover, Offer
 from headrace.disaggregation.rooms import Peer
@@ -16,6 +17,7 @@ class Outgoing(Struct, eq=False):
     serial: int
     room: int
     digest: bytes
+    cargo: Cargo
     peer: Peer | None = None
     after_prefill: bool = False  # as in its `Ask`
     offered: bool = False
@@ -40,14 +42,18 @@ class Outgoing(Struct, eq=False):
         if not self.offered and (self.draw or not self.after_prefill):
             self.offered = True
             transport.send(link, Offer(transfer))
-        if not self.pulled:
+        if not (self.pulled and self.ready):
             return
-        end = pages_for(self.ready) if self.draw else self.ready // PAGE_TOKENS
-        if self.sent < end:
-            lease, tokens = lease_of(req), min(self.ready, end * PAGE_TOKENS) - self.sent * PAGE_TOKENS
-            lease.copies.append(transport.send_pages(link, transfer, self.sent, lease.pages[self.sent : end], tokens))
+        lease, end = lease_of(req), pages_for(self.ready) if self.draw else self.ready // PAGE_TOKENS
+        if pages := self.cargo.pages(req, end)[self.sent :]:
+            tokens = min(self.ready, end * PAGE_TOKENS) - self.sent * PAGE_TOKENS
+            lease.copies.append(transport.send_pages(link, transfer, self.sent, pages, tokens))
             self.sent = end
         if draw := self.draw:
+            if pages := self.cargo.window_pages(req):
+                tokens = self.ready - (end - len(pages)) * PAGE_TOKENS
+                lease.copies.append(transport.send_pages(link, transfer, self.sent, pages, tokens, group=1))
+                self.sent += len(pages)
             self.handed_over = True
             first = Handover(transfer, draw.tokens, draw.logprobs, draw.version, req.cached_tokens, draw.prefill_spans)
             transport.send(link, first)

@@ -52,7 +52,7 @@ class Prefill(Side):
             self._count_failure(reason, pulled=False)
             self._abort(req.serial, reason)
             return
-        transfer = Outgoing(req.serial, room, digest_of(req.spec, bootstrap))
+        transfer = Outgoing(req.serial, room, digest_of(req.spec, bootstrap), self._cargo)
         self._transfers[req.serial] = self._by_room[room] = transfer
         req.on_end = partial(self._ended, transfer)
         req.max_length = min(req.max_length, req.prompt_length + 1)
@@ -162,7 +162,7 @@ class Prefill(Side):
             self._ended_there.leave(room, reason)
 
     def _pages_sent(self, transfer: Outgoing, pages: PagesSent) -> None:
-        transfer.transferred.nbytes += pages.count * self._transport.page_bytes
+        transfer.transferred.nbytes += pages.count * self._transport.page_bytes[pages.group]
         transfer.transferred.seconds += pages.seconds
         # The last page leaves once only, so an earlier lease's event is never taken for the end.
         if transfer.handed_over and pages.first + pages.count == transfer.sent:

@@ -11,6 +11,7 @@ import msgspec
 from headrace.core.images import with_pseudo_tokens
 from headrace.core.messages import Aborted, Bootstrap, GenerateReq
 from headrace.core.request import Request
+from headrace.disaggregation.cargo import Cargo
 from headrace.disaggregation.links import LinkEvent, Transport
 from headrace.disaggregation.peer_messages import MAX_CAUSE_LENGTH, Cause
 from headrace.scheduler.role import Role
@@ -41,6 +42,7 @@ class Side(Role, ABC):
         super().__init__(scheduler.lists)
         self._scheduler = scheduler
         self._transport = transport
+        self._cargo = Cargo(transport.page_bytes[0] > 0, scheduler.config.limits.window)
         self._totals = scheduler.meter.totals
         self._timeout = Timeout(PATIENCE, self._is_overdue, timed_out)
         self._patient_until = 0.0

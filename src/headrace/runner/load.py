@@ -74,8 +74,6 @@ def load_model(
     config, architecture = checkpoint.config, checkpoint.config.architecture
     if config.embedding and isinstance(backend, Accelerator):
         raise LaunchError("embedding models do not run on the cuda backend; use --device cpu")
-    if architecture.kv.window and args.disaggregation_mode != "null":
-        raise LaunchError(f"{config.name} has sliding windows, whose KV --disaggregation-mode cannot transfer")
     if config.embedding and args.enable_hierarchical_cache:
         raise LaunchError("--enable-hierarchical-cache is for models that write text, and this is an embedding model")
     images = image_info(args, config)

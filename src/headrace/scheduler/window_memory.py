@@ -37,10 +37,11 @@ class WindowMemory(Memory):
     def fits(self, req: Request, hit: list[int], beside: Sequence[Request], without: Sequence[Request] = ()) -> bool:
         if not super().fits(req, hit, beside, without):
             return False
-        table = self._window_hit(req, hit)
-        own = min(pages_for(len(req.tokens)) - len(hit), self._prompt_pages - len(self.windows.tail(table)))
         released = map(window_of, chain(map(lease_of, without), self.pins()))
-        return self.windows.room(table, released) >= own + sum(map(self._spare_pages, beside))
+        room, reusable = self.windows.room(self._window_hit(req, hit), released)
+        # It must not count on pages that others hold too: some of those wait for this prompt to end.
+        needed = min(pages_for(len(req.tokens)) - len(hit), self._prompt_pages - reusable)
+        return room >= needed + sum(map(self._spare_pages, beside))
 
     def admit(self, req: Request, hit: list[int]) -> None:
         window = self.windows.acquire(self._window_hit(req, hit))

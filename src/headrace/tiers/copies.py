@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from headrace.core.kv_store import KvStore
+from headrace.core.kv_store import KvStore, Pools
 from headrace.core.messages import Tier
 from headrace.core.step import PAGE_TOKENS
 from headrace.tiers.shelves import Shelves
@@ -16,8 +16,6 @@ from headrace.tiers.shelves import Shelves
 logger = logging.getLogger(__name__)
 
 _BATCH_BYTES: Final = 8 << 20  # a revocation waits for one, and a GPU gathers one in its own memory
-
-Pools = Callable[[], Sequence[KvStore]]  # by layer group; asked each time, because a pool may be dropped
 
 
 class Place(NamedTuple):

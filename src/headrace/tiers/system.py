@@ -7,6 +7,7 @@ from typing import Final, cast
 
 from msgspec import Struct
 
+from headrace.core.kv_store import Pools
 from headrace.core.lease import KvLease
 from headrace.core.messages import Restored, WeightSpan
 from headrace.core.request import Request
@@ -15,7 +16,7 @@ from headrace.scheduler.backing import Backing
 from headrace.scheduler.memory import lease_of, most_cached_tokens
 from headrace.scheduler.request_list import move
 from headrace.scheduler.scheduler import Scheduler
-from headrace.tiers.copies import Place, Pools, Restore, save
+from headrace.tiers.copies import Place, Restore, save
 from headrace.tiers.entry import key_of, scope_of
 from headrace.tiers.shelves import Shelves
 

@@ -46,11 +46,11 @@ class End:
     """One worker's transport. With a `port`, it listens."""
 
     def __init__(self, port=None, key=None, peers=(), identity=None):
-        self.pool = Pool()
+        self.pool, self.window_pool = Pool(), Pool()
         listener = None if port is None else listen(HOST, port)
         self.port = listener and listener.getsockname()[1]
         identity = identity or Identity({"architecture": "tiny"}, "weights", "weights")
-        self.transport = TcpTransport(lambda: self.pool, identity, key, Peers(peers), listener)
+        self.transport = TcpTransport(lambda: [self.pool, self.window_pool], identity, key, Peers(peers), listener)
         self.events = []
         self._woken = threading.Semaphore(0)
         self.transport.start(self._woken.release)

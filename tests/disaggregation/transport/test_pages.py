@@ -14,11 +14,11 @@ class Pair:
         self.prefill.pool.fill()
         self._here, self._there = self.decode.link_to(self.prefill)
 
-    def expect(self, pages, transfer=7):
-        return self.decode.transport.receive_pages(self._here, transfer, pages)
+    def expect(self, *groups, transfer=7):
+        return self.decode.transport.receive_pages(self._here, transfer, *groups)
 
-    def send(self, first, pages, tokens=None, transfer=7):
-        return self.prefill.transport.send_pages(self._there, transfer, first, pages, tokens or 16 * len(pages))
+    def send(self, first, pages, tokens=None, transfer=7, group=0):
+        return self.prefill.transport.send_pages(self._there, transfer, first, pages, tokens or 16 * len(pages), group)
 
     def say(self, transfer=7):
         self.prefill.transport.send(self._there, Offer(transfer))
@@ -49,6 +49,20 @@ def test_pages_land_in_bounded_frames_before_the_message_that_follows_them(pair)
     assert [(len(pages), tokens) for pages, tokens in pair.prefill.pool.reads] == [(2, 32), (4, 64), (4, 64), (1, 5)]
     sent = [pair.prefill.next(PagesSent) for _ in range(2)]
     assert [(each.transfer, each.first, each.count) for each in sent] == [(7, 0, 2), (7, 2, 9)]
+
+
+def test_window_pages_follow_the_others_and_land_only_in_their_own_pool(pair):
+    pair.prefill.window_pool.fill()
+    landing, window = pair.expect([3, 4], [9, 8]), pair.decode.window_pool.pages
+    pair.send(0, [0], group=1)
+    pair.send(2, [0], group=1)
+    pair.send(0, [0, 1, 2])
+    pair.settle()
+    assert (landing.landed, pair.written(), window.any()) == (2, [3, 4], False)
+    pair.send(2, [5, 6, 7], group=1)
+    pair.settle()
+    assert landing.landed == 4 and np.flatnonzero(window.any(axis=(1, 2))).tolist() == [8, 9]
+    assert np.array_equal(window[[9, 8]], pair.prefill.window_pool.pages[[5, 6]])
 
 
 def test_a_sender_reaches_only_its_landing_and_leaves_no_gap(pair):

@@ -3,14 +3,15 @@
 import threading
 from collections.abc import Callable, Sequence
 
-from headrace.core.kv_store import KvStore, PageBytes
+from headrace.core.kv_store import PageBytes, Pools
 from headrace.core.step import PAGE_TOKENS
 
 
 class Departure:
     """Pages that wait to be sent. They stay in the pool until the socket can take them."""
 
-    def __init__(self, first: int, pages: Sequence[int], tokens: int) -> None:
+    def __init__(self, first: int, pages: Sequence[int], tokens: int, group: int) -> None:
+        self.group = group
         self.first = first
         self.taken = 0
         self.seconds = 0.0
@@ -23,12 +24,13 @@ class Departure:
     def done(self) -> bool:
         return self.taken == len(self._pages)
 
-    def take(self, pool: Callable[[], KvStore], most: int) -> PageBytes | None:
+    def take(self, pools: Pools, most: int) -> PageBytes | None:
         with self._lock:
             if self.revoked or self.done:
                 return None
             pages = self._pages[self.taken : self.taken + most]
-            data = pool().read(pages, min(self._tokens - self.taken * PAGE_TOKENS, len(pages) * PAGE_TOKENS))
+            tokens = min(self._tokens - self.taken * PAGE_TOKENS, len(pages) * PAGE_TOKENS)
+            data = pools()[self.group].read(pages, tokens)
             self.taken += len(pages)
             return data
 
@@ -40,20 +42,23 @@ class Departure:
 class Arrival:
     """A `Landing`. The peer names pages by their index in it, so it can reach no others."""
 
-    def __init__(self, pages: Sequence[int], forget: Callable[[], object]) -> None:
+    def __init__(self, groups: Sequence[Sequence[int]], forget: Callable[[], object]) -> None:
         self.landed = 0
-        self._pages = list(pages)
+        self._groups = [list(pages) for pages in groups]
         self._forget = forget
         self._lock = threading.Lock()
 
-    def put(self, pool: Callable[[], KvStore], first: int, data: PageBytes) -> None:
+    def put(self, pools: Pools, group: int, first: int, data: PageBytes) -> None:
         with self._lock:
-            if first <= self.landed and (pages := self._pages[first : first + len(data)]):
-                pool().write(pages, data[: len(pages)])
+            start = first - sum(map(len, self._groups[:group]))
+            if group >= len(self._groups) or start < 0 or first > self.landed:
+                return
+            if pages := self._groups[group][start : start + len(data)]:
+                pools()[group].write(pages, data[: len(pages)])
                 self.landed = first + len(pages)
 
     def revoke(self) -> None:
         with self._lock:
-            if self._pages:
-                self._pages = []
+            if self._groups:
+                self._groups = []
                 self._forget()

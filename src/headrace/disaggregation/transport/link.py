@@ -3,17 +3,17 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Final, NoReturn
 
 import msgspec
 
-from headrace.core.kv_store import KvLayout, KvStore
+from headrace.core.kv_store import KvLayout, Pools
 from headrace.disaggregation.links import LinkEvent, PagesSent, Received
 from headrace.disaggregation.peer_messages import PeerMessage
 from headrace.disaggregation.transport.copies import Arrival, Departure
-from headrace.disaggregation.transport.wire import FOREIGN, Kind, LinkError, Wire
+from headrace.disaggregation.transport.wire import FOREIGN, PAGE_KINDS, Kind, LinkError, Wire
 
 FRAME_BYTES: Final = 1 << 20  # of pages, or one page if that is larger; the most that a message waits behind
 MAX_MESSAGE_BYTES: Final = 16 << 20
@@ -28,13 +28,13 @@ class Link:
     """Each transfer keeps its own order, and transfers take turns. Only `arrivals` is shared with other threads."""
 
     def __init__(
-        self, number: int, pool: Callable[[], KvStore], layout: KvLayout, emit: Callable[[LinkEvent], Awaitable[None]]
+        self, number: int, pools: Pools, layouts: Sequence[KvLayout], emit: Callable[[LinkEvent], Awaitable[None]]
     ) -> None:
         self.number: Final = number
         self.arrivals: dict[int, Arrival] = {}
-        self._pool = pool
-        self._layout = layout
-        self._frame_pages = max(1, FRAME_BYTES // layout.page_bytes)
+        self._pools = pools
+        self._layouts = layouts
+        self._groups = {PAGE_KINDS[group].value: group for group, layout in enumerate(layouts) if layout.page_bytes}
         self._emit = emit
         self._messages: deque[PeerMessage] = deque()  # that wait for nothing
         self._turns: dict[int, deque[Departure | PeerMessage]] = {}  # by transfer; each begins with pages
@@ -66,11 +66,14 @@ class Link:
     async def _receive(self, wire: Wire) -> NoReturn:
         while True:
             kind, size, transfer, first = await wire.read_header()
-            count, rest = divmod(size, self._layout.page_bytes)
-            if kind == Kind.PAGES and count <= self._frame_pages and not rest:
-                data = (await wire.read(size)).reshape(count, self._layout.heads, self._layout.head_bytes)
+            if (group := self._groups.get(kind)) is not None:
+                layout = self._layouts[group]
+                count, rest = divmod(size, layout.page_bytes)
+                if rest or count > _frame_pages(layout):
+                    raise LinkError(FOREIGN)
+                data = (await wire.read(size)).reshape(count, layout.heads, layout.head_bytes)
                 if arrival := self.arrivals.get(transfer):
-                    arrival.put(self._pool, first, data)
+                    arrival.put(self._pools, group, first, data)
             elif kind == Kind.MESSAGE and size <= MAX_MESSAGE_BYTES:
                 await self._emit(Received(self.number, _decode((await wire.read(size)).data)))
             elif kind != Kind.HEARTBEAT or size:
@@ -98,12 +101,13 @@ class Link:
         queue = self._turns[transfer]
         departure = queue[0]
         assert isinstance(departure, Departure)
-        started, first = time.perf_counter(), departure.first + departure.taken
-        if (data := departure.take(self._pool, self._frame_pages)) is not None:
-            await wire.send_pages(transfer, first, data)
+        started, group, first = time.perf_counter(), departure.group, departure.first + departure.taken
+        if (data := departure.take(self._pools, _frame_pages(self._layouts[group]))) is not None:
+            await wire.send_pages(transfer, group, first, data)
             departure.seconds += time.perf_counter() - started
         if departure.done and not departure.revoked:
-            await self._emit(PagesSent(self.number, transfer, departure.first, departure.taken, departure.seconds))
+            sent = PagesSent(self.number, transfer, departure.first, departure.taken, departure.seconds, group)
+            await self._emit(sent)
         if departure.done or departure.revoked:
             queue.popleft()
         while queue and not isinstance(message := queue[0], Departure):
@@ -133,6 +137,10 @@ def patience() -> asyncio.Timeout:
 
 def silence() -> LinkError:
     return LinkError(f"has not answered for {BEAT_SECONDS * MISSED_BEATS:g} s")
+
+
+def _frame_pages(layout: KvLayout) -> int:
+    return max(1, FRAME_BYTES // layout.page_bytes)
 
 
 def _decode(data: memoryview) -> PeerMessage:

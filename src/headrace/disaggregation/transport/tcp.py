@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Final
 
-from headrace.core.kv_store import KvStore
+from headrace.core.kv_store import Pools
 from headrace.disaggregation.links import LinkEvent, LinkLost
 from headrace.disaggregation.peer_messages import PeerMessage
 from headrace.disaggregation.transport.addresses import Peers
@@ -31,16 +31,16 @@ _GOODBYE_SECONDS: Final = 2.0
 class TcpTransport:
     def __init__(
         self,
-        pool: Callable[[], KvStore],
+        pools: Pools,
         identity: Identity,
         key: str | None,
         peers: Peers,
         listener: socket.socket | None,
     ) -> None:
-        layout = pool().layout
-        self.page_bytes: Final = layout.page_bytes
+        layouts = [pool.layout for pool in pools()]
+        self.page_bytes: Final = [layout.page_bytes for layout in layouts]
         self.port: Final[int | None] = listener.getsockname()[1] if listener else None
-        self._new_link = partial(Link, pool=pool, layout=layout, emit=self._emit)
+        self._new_link = partial(Link, pools=pools, layouts=layouts, emit=self._emit)
         self._identity = identity
         self._key = key
         self._peers = peers
@@ -73,15 +73,17 @@ class TcpTransport:
         if found := self._links.get(link):
             self._soon(partial(found.queue_message, message))
 
-    def send_pages(self, link: int, transfer: int, first: int, pages: Sequence[int], tokens: int) -> Departure:
-        departure = Departure(first, pages, tokens)
+    def send_pages(
+        self, link: int, transfer: int, first: int, pages: Sequence[int], tokens: int, group: int = 0
+    ) -> Departure:
+        departure = Departure(first, pages, tokens, group)
         if found := self._links.get(link):
             self._soon(partial(found.queue_pages, transfer, departure))
         return departure
 
-    def receive_pages(self, link: int, transfer: int, pages: Sequence[int]) -> Arrival:
+    def receive_pages(self, link: int, transfer: int, *groups: Sequence[int]) -> Arrival:
         arrivals = found.arrivals if (found := self._links.get(link)) else {}
-        arrivals[transfer] = Arrival(pages, forget=partial(arrivals.pop, transfer, None))
+        arrivals[transfer] = Arrival(groups, forget=partial(arrivals.pop, transfer, None))
         return arrivals[transfer]
 
     def close(self) -> None:

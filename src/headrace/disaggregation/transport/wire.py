@@ -28,6 +28,10 @@ class Kind(IntEnum):
     HEARTBEAT = 2
     MESSAGE = 3
     PAGES = 4
+    WINDOW_PAGES = 5
+
+
+PAGE_KINDS: Final = (Kind.PAGES, Kind.WINDOW_PAGES)  # by layer group
 
 
 class Header(NamedTuple):
@@ -65,8 +69,8 @@ class Wire:
         await self.write(_HEADER.pack(kind, len(payload), 0, 0) + payload)
         self.frames_sent += 1
 
-    async def send_pages(self, transfer: int, first: int, data: NDArray[np.uint8]) -> None:
-        await self.write(_HEADER.pack(Kind.PAGES, data.size, transfer, first))
+    async def send_pages(self, transfer: int, group: int, first: int, data: NDArray[np.uint8]) -> None:
+        await self.write(_HEADER.pack(PAGE_KINDS[group], data.size, transfer, first))
         await self.write(data.reshape(-1).data)
         self.frames_sent += 1
 
