@@ -23,7 +23,8 @@ class Outbox:
         spec, tokens = req.spec, req.tokens
         version = self.weight_version if req.version is None else req.version
         output = Output(req.serial, tokens[req.reported :], version, req.cached_tokens, req.num_retractions)
-        output.restored = req.restored
+        if req.restored:
+            output.restored = req.restored
         if spec.logprobs is not None:
             output.logprobs, req.logprobs = req.logprobs, []
             is_first = req.reported == req.prompt_length and req.withheld is None

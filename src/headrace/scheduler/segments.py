@@ -12,7 +12,8 @@ def decode_segment(req: Request) -> Segment:
     req.scheduled = start + 1
     edits = _edits(req) if req.edits_logits else None
     segment = Segment(lease.row, lease.serial, start, tokens, lease.page_tables, spec.sampler, spec.logprobs, edits)
-    segment.adapter, segment.pictures = spec.adapter, spec.pictures
+    if spec.adapter or spec.pictures:  # setting a field costs more than this test, for every token
+        segment.adapter, segment.pictures = spec.adapter, spec.pictures
     return segment
 
 
