@@ -48,11 +48,11 @@ def tiers_of(
 ) -> MakeBacking | None:
     if not args.enable_hierarchical_cache:
         return None
+    chunk = pages_for(model.info.limits.chunked_prefill_size) * sum(pool.layout.page_bytes for pool in model.pools)
     if capacity := _host_bytes(args, model):
-        logger.info("KV in host memory: up to %s", format_bytes(capacity))
-        shelves = Shelves(capacity, folder)
+        shelves = Shelves(max(capacity, 2 * chunk) if folder else capacity, folder)  # all pages pass through it
+        logger.info("KV in host memory: up to %s", format_bytes(shelves.capacity))
     elif folder:
-        chunk = pages_for(model.info.limits.chunked_prefill_size) * sum(pool.layout.page_bytes for pool in model.pools)
         shelves = Shelves(max(_BUFFER_BYTES, 2 * chunk), folder, keeps=False)
     else:
         raise LaunchError("--enable-hierarchical-cache has nowhere to keep KV; raise --hicache-storage-size")
@@ -64,7 +64,7 @@ def tiers_of(
 def _host_bytes(args: ServerArgs, model: LoadedModel) -> int:
     """A CPU's pool is in host memory already, so it gets more only by asking."""
     room = available_memory() // args.dp_size
-    if not (args.hicache_size or args.hicache_ratio):
+    if not args.hicache_size and args.hicache_ratio is None:
         return min(int(_GPU_RATIO * model.info.kv_bytes), room // 2) if model.info.device == "cuda" else 0
     asked = int(args.hicache_size * 1e9 or (args.hicache_ratio or 0) * model.info.kv_bytes)
     if asked > room:
