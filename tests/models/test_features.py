@@ -39,7 +39,7 @@ def logprobs(runner):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_answer_is_the_same_chunked_cached_batched_and_retracted(tmp_path, family):
+def test_the_answer_is_the_same_chunked_batched_retracted_cached_and_speculated(tmp_path, family):
     folder = write(tmp_path, family)
     prompts = [PROMPT[:70], PROMPT[:50] + PROMPT[:20], PROMPT[3:60], PROMPT[5:40]]
     alone = start(folder, disable_radix_cache=True)
@@ -49,7 +49,7 @@ def test_the_answer_is_the_same_chunked_cached_batched_and_retracted(tmp_path, f
     assert [tight.finish(serial).scores for serial in [tight.submit(prompt, 90) for prompt in prompts]] == expected
     assert sum(outputs[-1].num_retractions for outputs in tight.outputs.values())
 
-    warm = start(folder)
+    warm = start(folder, speculative_algorithm="NGRAM")
     warm.scores(prompts[0], 1)
     again = warm.finish(warm.submit(prompts[0], 90))
     assert (again.cached, again.scores) == (64, expected[0])
@@ -87,6 +87,14 @@ def test_quantised_weights_are_replaced_only_by_their_like(tmp_path, form, famil
     assert "only a checkpoint quantised in the same way" in engine.refusal(UpdateFromDiskReq, str(plain))
     engine.call(UpdateFromDiskReq, str(new))
     assert engine.scores() == start(new).scores()
+
+
+@pytest.mark.parametrize(("form", "family"), [("fp8-block", "deepseek_v3"), ("mxfp4", "gpt_oss")])
+def test_experts_come_back_from_a_release(tmp_path, form, family):
+    model, _ = load(write_packed(tmp_path, form, family)[0], "cpu")
+    before = logprobs(model)
+    model.stow()()
+    assert np.array_equal(logprobs(model), before)
 
 
 @pytest.mark.parametrize("family", TARGETS)
