@@ -74,7 +74,9 @@ def test_a_random_checkpoint_agrees_with_transformers_however_it_is_saved(tmp_pa
 def test_the_served_context_chooses_between_longropes_factors(tmp_path):
     folder = write(tmp_path, "phi3-longrope")
     oracle = load_oracle(folder)
-    short, long = (compare(oracle, load(folder, context_length=each)[0], PROMPT[:60], 4)[0] for each in (64, 65))
+    models = [load(folder, context_length=each)[0] for each in (64, 65)]
+    assert models[0].fingerprint() != models[1].fingerprint()
+    short, long = (compare(oracle, model, PROMPT[:60], 4)[0] for model in models)
     assert short.mean() < 0.004 < 0.1 < long.mean()
 
 

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from headrace.core.weight_calls import UpdateFromDiskReq, UpdateFromFileReq
 from headrace.lora.config import AdapterError
@@ -87,6 +88,15 @@ def test_quantised_weights_are_replaced_only_by_their_like(tmp_path, form, famil
     assert "only a checkpoint quantised in the same way" in engine.refusal(UpdateFromDiskReq, str(plain))
     engine.call(UpdateFromDiskReq, str(new))
     assert engine.scores() == start(new).scores()
+
+
+def test_floats_replace_other_integers(tmp_path):
+    (old, _), (_, new) = (write_packed(tmp_path / str(seed), "awq", seed=seed) for seed in (0, 1))
+    engine, name = start(old), "model.layers.1.mlp.up_proj.weight"
+    engine.call(UpdateFromDiskReq, str(new))
+    expected = load_file(new / "model.safetensors")[name]
+    found = engine.model.weights.held[name].read_rows(engine.model.ops, len(expected))
+    assert np.abs(found - expected).mean() < expected.std() / 10
 
 
 @pytest.mark.parametrize(("form", "family"), [("fp8-block", "deepseek_v3"), ("mxfp4", "gpt_oss")])

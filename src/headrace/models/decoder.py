@@ -121,7 +121,7 @@ def build_decoder(
     ops, root = weights.ops, "" if weights.has("embed_tokens") else "model."
     # The largest tensors go first, so that their passing copies do not add to the peak.
     table, head = _vocabulary(config, weights, root)
-    rotaries = [ops.rotary(*config.rotation(rope), config.rotary_axes) for rope in dict.fromkeys(config.ropes)]
+    rotaries = [weights.rotary(*config.rotation(rope), config.rotary_axes) for rope in dict.fromkeys(config.ropes)]
     blocks: list[Block] = []
     for index in range(config.num_hidden_layers):
         rotary = rotaries[-1 if config.is_local(index) else 0]

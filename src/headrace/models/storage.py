@@ -50,7 +50,9 @@ class Storage(Struct, frozen=True):
         rounded = _rounded(dense(values), self.dtype)
         if rounded is None:
             raise LaunchError(f"{name} holds values too large for {self.dtype.name}")
-        return ops.quantize(rounded, self.scheme) if self.scheme else rounded
+        if self.scheme is None:
+            return rounded
+        return replace(ops.quantize(rounded, replace(self.scheme, fine=False)), scheme=self.scheme)
 
 
 def storage_of(values: HostMatrix) -> Storage:

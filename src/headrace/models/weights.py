@@ -10,7 +10,18 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.backends.dtypes import FLOAT32, widen
-from headrace.backends.ops import Activation, EmbeddingOps, HostMatrix, LayerNorm, Matrix, Norm, Ops, Tensor, Vector
+from headrace.backends.ops import (
+    Activation,
+    EmbeddingOps,
+    HostMatrix,
+    LayerNorm,
+    Matrix,
+    Norm,
+    Ops,
+    Rotary,
+    Tensor,
+    Vector,
+)
 from headrace.backends.quantized import dense, inputs_in
 from headrace.core.errors import LaunchError
 from headrace.models.held import Held, HeldMatrix, HeldVector
@@ -46,6 +57,7 @@ class Weights:
     def __init__(self, ops: Ops, source: TensorSource, precision: Precision) -> None:
         self.ops = ops
         self.held: dict[str, Held] = {}  # by checkpoint name; both names of a tied pair give the same object
+        self.slowest_turns: list[float] = []  # of each rotary, in radians for a token
         self._source = source
         self._precision = precision
         self._bytes_by_dtype: Counter[str] = Counter()
@@ -104,6 +116,10 @@ class Weights:
             self._bytes_by_dtype[FLOAT32.name] += values.nbytes
             start += len(values)
         return vector
+
+    def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None) -> Rotary:
+        self.slowest_turns.append(float(frequencies.min()))
+        return self.ops.rotary(frequencies, scale, axes)
 
     def host(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """For the host's own use. It is not held, so no update reaches it."""

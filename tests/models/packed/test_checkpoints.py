@@ -31,10 +31,9 @@ PROMPT = np.random.default_rng(0).integers(331, size=60).tolist()
 def test_it_agrees_with_transformers_and_stays_compact(tmp_path, form, family, stored, caplog):
     packed, plain = write_packed(tmp_path, form, family)
     oracle = load_oracle(plain)
-    # The CPU's kernels round activations to 8 bits before four-bit weights.
-    for backend, most in ("reference", 0.01), (FLOAT32_SET, 0.004 if stored == "fp8" else 0.15):
+    for backend in ("reference", FLOAT32_SET):
         model, info = load(packed, backend)
-        assert compare(oracle, model, PROMPT, 4)[0].mean() < most, backend
+        assert compare(oracle, model, PROMPT, 4)[0].mean() < (0.01 if stored == "int4" else 0.004), backend
     assert model.weights.held[next(name for name in model.weights.held if "down_proj.w" in name)].storage.name == stored
     estimate = open_checkpoint(ServerArgs(model_path=str(packed))).open_tensors().nbytes(Precision())
     assert info.model.weight_bytes == pytest.approx(estimate, rel=0.1)
