@@ -47,7 +47,7 @@ inline Pairs read(const std::int8_t* from) {
 }
 
 inline Ints dot(Pairs a, Pairs b, Ints sums) {
-  sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  sums = Ints(Bits(sums) + Bits(_mm256_madd_epi16(__m256i(a), __m256i(b))));  // junk may wrap around
   keep_order(sums);
   return sums;
 }
@@ -57,7 +57,7 @@ inline Pairs rounded(Floats first, Floats second) {
   return Pairs(_mm256_permute4x64_epi64(packed, 0b11'01'10'00));
 }
 
-#elif defined(__aarch64__)
+#elif defined(HEADRACE_NEON)
 
 inline Pairs read(const std::int8_t* from) { return vmovl_s8(vld1_s8(from)); }
 

@@ -5,6 +5,8 @@
 
 #include "kernels/kernels.h"
 
+#define HEADRACE_NEON  // the portable kernels are built for Arm too, without its header
+
 namespace headrace::HEADRACE_ISA {
 
 constexpr Index kLanes = 4;
