@@ -83,6 +83,11 @@ def test_scales_that_the_config_does_not_explain_are_refused():
         read("awq", group_size=32)
 
 
+def test_mxfp4_holds_every_scale_of_the_published_gpt_oss():
+    exponents, sixes = np.arange(115, 137, dtype=np.uint8)[:, None], np.full((22, 16), 0x77, np.uint8)
+    assert np.array_equal(dense(mxfp4("proj", sixes, exponents))[:, 0], 6 * 2.0 ** np.arange(-12, 10))
+
+
 def test_damaged_values_are_refused():
     codes, scales, groups = np.zeros((2, 32), np.uint8), np.ones((2, 1), np.float32), np.zeros(32, int)
     for damaged in (

@@ -30,6 +30,7 @@ Groups = NDArray[np.integer]  # for each input, the column of the scales that ap
 Floats = NDArray[np.float32]
 
 _E8M0_BIAS: Final = 127
+_LARGEST_POWER: Final = 13  # so that every MXFP4 weight fits in float16; gpt-oss-20b's reach 9
 _LARGEST_SCALE: Final = float(np.finfo(np.float16).max) / 256  # so that an offset fits in float16 too
 
 
@@ -121,9 +122,9 @@ def fp8(name: str, codes: Codes, scales: Floats, groups: Groups) -> HostMatrix:
 
 def mxfp4(name: str, pairs: Codes, exponents: Codes) -> Quantized:
     """A scale below float16's range belongs to weights under 4e-7, which become zero."""
-    if exponents.max() - np.float32(_E8M0_BIAS) >= np.log2(_LARGEST_SCALE):
+    if exponents.max() > _E8M0_BIAS + _LARGEST_POWER:
         raise LaunchError(f"{name} has scales that are not finite, or implausibly large")
-    powers = np.exp2(np.minimum(np.arange(256.0) - _E8M0_BIAS, 15)).astype(np.float16)
+    powers = np.exp2(np.minimum(np.arange(256.0) - _E8M0_BIAS, _LARGEST_POWER)).astype(np.float16)
     return Quantized(MXFP4, unpack(pairs, 4), powers[exponents])
 
 
