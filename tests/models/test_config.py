@@ -92,6 +92,12 @@ def test_an_option_without_effect_is_accepted(tmp_path, config, change):
     assert (changed.kv, changed.rope) == (plain.kv, plain.rope)
 
 
+def test_dual_chunk_attention_limits_the_context_to_one_chunk(tmp_path, config):
+    with pytest.raises(LaunchError, match=r"dual_chunk_attention_config.*--context-length 64"):
+        read(tmp_path, config | QWEN2 | {"dual_chunk_attention_config": {"chunk_size": 64, "local_size": 8}})
+    read_config(tmp_path, {}, context=64)
+
+
 @pytest.mark.parametrize("content", [b"", b'{"vocab_size": 3', b"[]", b"\xff\x00\x01", b"[" * 100_000], ids=range(5))
 @pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
 def test_a_malformed_file_is_named(tmp_path, config, file, content):

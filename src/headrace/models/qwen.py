@@ -2,15 +2,20 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from headrace.backends.backend import Forward
 from headrace.backends.ops import Routing
 from headrace.core.config import Positive
+from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture, Positions
 from headrace.models.decoder import Block, Layer, Mlp, Variant, build_decoder
 from headrace.models.experts import Experts, check_choice
 from headrace.models.weights import Weights
+
+
+class _DualChunks(Struct, frozen=True):
+    chunk_size: Positive  # a text no longer than this gets plain attention
 
 
 class Qwen2(Architecture, frozen=True, kw_only=True):
@@ -20,6 +25,7 @@ class Qwen2(Architecture, frozen=True, kw_only=True):
     use_sliding_window: bool = False
     sliding_window: Annotated[int, Meta(ge=0)] | None = 4096
     max_window_layers: int = 28  # despite its name, the number of leading layers with full attention
+    dual_chunk_attention_config: _DualChunks | None = None
 
     @property
     def window(self) -> int | None:
@@ -27,6 +33,14 @@ class Qwen2(Architecture, frozen=True, kw_only=True):
 
     def slides(self, layer: int) -> bool:
         return layer >= self.max_window_layers
+
+    def check(self) -> None:
+        super().check()
+        chunks = self.dual_chunk_attention_config
+        if chunks and (self.served_context or self.rope.context_length) > chunks.chunk_size:
+            raise LaunchError(
+                f"dual_chunk_attention_config is not supported; give --context-length {chunks.chunk_size} or less"
+            )
 
     def build(self, weights: Weights) -> Forward:
         return build_decoder(self, Variant(qkv_bias=True), weights)
