@@ -79,3 +79,19 @@ def test_a_later_system_message_stays_if_the_template_writes_it():
     template = ChatTemplate({"default": "{% for each in messages %}{{ each.content }}{% endfor %}"}, {})
     messages = [{"role": role, "content": "a"} for role in ("user", "system")]
     assert ToolTurns(template, HERMES).fit(messages, None) == messages
+
+
+@pytest.mark.parametrize(("refused", "opening"), [("system", ["user"]), ("narrator", ["system", "user"])])
+def test_a_template_like_gemmas_gets_roles_that_alternate(refused, opening):
+    source = (
+        "{% for each in messages %}"
+        "{% if each.role in (refused, (loop.previtem or {}).role) %}{{ raise_exception('No') }}{% endif %}"
+        "{{ each.content }}|{% endfor %}"
+    )
+    template = ChatTemplate({"default": source}, {"refused": refused})
+    question = {"role": "user", "content": "And?"}
+    messages = [{"role": "system", "content": "Be."}, question, *MESSAGES, question]
+    fitted = ToolTurns(template, HERMES).fit(messages, None)
+    assert [each["role"] for each in fitted] == [*opening, "assistant", "user"]
+    prompt = template.render(fitted)
+    assert prompt.startswith("Be.") and "And?\n\nAdd.|" in prompt and prompt.endswith("</tool_response>\n\nAnd?|")

@@ -54,6 +54,8 @@ class ToolTurns:
         self.lists_tools = "probe_description" in _rendered(template, _PROBE[:1])
         self._writes_calls = "probe_argument" in _rendered(template, _PROBE)
         self._writes_late_system = "probe_instruction" in _rendered(template, _LATE_SYSTEM_PROBE)
+        self._refuses_system = _refuses_before_user(template, "system")
+        self._must_alternate = _refuses_before_user(template, "user")
         self._knows_developer = bool(re.search(r"""["']developer["']""", template.source))
 
     def fit(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
@@ -79,6 +81,10 @@ class ToolTurns:
             after_result = is_result
         if not self._writes_late_system:
             fitted = _without_late_system(fitted)
+        if self._refuses_system:
+            fitted = [each | {"role": "user"} if each["role"] == "system" else each for each in fitted]
+        if self._refuses_system or self._must_alternate:
+            fitted = _alternating(fitted)
         if tools and fitted and not self.lists_tools:
             self._describe(tools, fitted[0])
         return one_call_each(fitted) if self._form.name == "llama3" else fitted
@@ -97,6 +103,23 @@ def _rendered(template: ChatTemplate, messages: list[Message]) -> str:
         return template.render(messages, tools=[{"type": "function", "function": _PROBE_TOOL}])
     except InvalidRequestError:
         return ""
+
+
+def _refuses_before_user(template: ChatTemplate, role: str) -> bool:
+    question = _PROBE[0]
+    return bool(_rendered(template, [question])) and not _rendered(template, [question | {"role": role}, question])
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """Neighbours of one role become one message, which has the calls of the last."""
+    joined: list[Message] = []
+    for message in messages:
+        last = joined[-1] if joined else None
+        if last and last["role"] == message["role"] != "tool" and "tool_calls" not in last:
+            joined[-1] = message | {"content": "\n\n".join(filter(None, (last["content"], message["content"])))}
+        else:
+            joined.append(message)
+    return joined
 
 
 def _without_late_system(messages: list[Message]) -> list[Message]:
