@@ -19,7 +19,8 @@ from tests.support.vision import PLACEHOLDER, noise
 TEXT = "Look at <image> and then, a good while later in this rather long sentence, at <image>. What differs?"
 IMAGES = [noise(70, 45), noise(31, 64, seed=1)]
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
-ROOMY = {"max_total_tokens": 4096, "threads": 1}
+# Some CPUs round activations to a bfloat16 matrix's precision, which these sharp weights magnify.
+ROOMY = {"max_total_tokens": 4096, "threads": 1, "dtype": "float32"}
 
 
 @pytest.fixture(scope="module", params=["tiny_smolvlm", "tiny_qwen"])
@@ -64,7 +65,7 @@ def assert_as_in_transformers(engine, folder, tokenizer, text=TEXT, images=IMAGE
     logprobs, tokens, _ = zip(*reply["meta_info"]["input_token_logprobs"][1:], *answer(reply), strict=True)
     assert list(tokens) == reply["prompt_token_ids"][1:] + reply["output_ids"]
     errors = np.abs(vision.expected_logprobs(vision.load_oracle(folder), inputs, reply["output_ids"]) - logprobs)
-    assert errors.mean() < 0.01 and errors.max() < 0.1
+    assert errors.mean() < 0.002 and errors.max() < 0.02
 
 
 def test_it_matches_transformers(engine, folder, tokenizer):
@@ -85,7 +86,8 @@ def test_the_answer_is_the_same_under_any_schedule(engine, folder, monkeypatch):
     alone = [ask(engine, text, sampling=sampling) for text in texts]
     monkeypatch.setattr(encoding, "KEPT_BYTES", 0)
     pool = 2 * len(alone[0]["prompt_token_ids"]) + 96
-    with Engine(model_path=str(folder), max_total_tokens=pool, speculative_algorithm="NGRAM", threads=2) as crowded:
+    flags = ROOMY | {"max_total_tokens": pool, "speculative_algorithm": "NGRAM", "threads": 2}
+    with Engine(model_path=str(folder), **flags) as crowded:
         together = ask(crowded, texts, [IMAGES] * len(texts), sampling)
     assert list(map(answer, together)) == list(map(answer, alone))
     assert any(reply["meta_info"]["num_retractions"] for reply in together)
