@@ -30,16 +30,16 @@ TEXT_CONFIG = {
     "eos_token_id": 2,
     "pad_token_id": 2,
 }
-# As in SmolVLM-2B, a tile has a margin that fills no patch.
+# As in SmolVLM-2B, a tile has a margin that fills no patch, though its area is more than a token's.
 _SMOL_VISION = {
     "hidden_size": 36,
     "intermediate_size": 52,
     "num_hidden_layers": 2,
     "num_attention_heads": 3,
-    "image_size": 44,
+    "image_size": 48,
     "patch_size": 7,
 }
-SMOL_PREPROCESSOR = {"size": {"longest_edge": 100}, "max_image_size": {"longest_edge": 44}}
+SMOL_PREPROCESSOR = {"size": {"longest_edge": 100}, "max_image_size": {"longest_edge": 48}}
 _QWEN_VISION = {
     "depth": 3,
     "hidden_size": 40,

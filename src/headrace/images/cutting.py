@@ -29,8 +29,8 @@ class Cut(Struct, frozen=True):
         return self.rows * self.columns + 1
 
     def tokens(self, info: ImageInfo) -> int:
-        """Of each picture."""
-        return math.prod(self.picture) // info.cell**2
+        """Of each picture. A margin that fills no patch has none."""
+        return math.prod(side // info.cell for side in self.picture)
 
     def labelled(self, marker: str) -> str:
         """How a tiled image reads in a prompt, with one `marker` for each picture."""

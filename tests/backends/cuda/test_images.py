@@ -14,7 +14,7 @@ from tests.support import vision
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("write", "size", "length"), [(vision.write_tiny_smolvlm, (44, 44), 4), (vision.write_tiny_qwen, (30, 12), 10)]
+    ("write", "size", "length"), [(vision.write_tiny_smolvlm, (48, 48), 4), (vision.write_tiny_qwen, (30, 12), 10)]
 )
 def test_an_image_model_matches_the_reference(tmp_path, monkeypatch, write, size, length):
     """The tower works in slices, a chunk ends inside the picture, and the answer comes from graphs."""
