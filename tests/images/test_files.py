@@ -38,6 +38,11 @@ def turned(orientation, format="JPEG"):
     return saved(PHOTO, format, exif=exif)
 
 
+def with_exif_last(png):
+    start, end = png.index(b"eXIf") - 4, png.index(b"IDAT") - 4
+    return png[:start] + png[end:-12] + png[start:end] + png[-12:]
+
+
 def with_alpha(mode):
     image = PHOTO.convert(mode)
     image.putalpha(noise(*PHOTO.size, seed=1).convert("L"))
@@ -48,6 +53,8 @@ FILES = {
     **{f"JPEG turned {orientation}": turned(orientation) for orientation in range(10)},
     "WebP turned": turned(6, "WEBP"),
     "PNG turned": turned(8, "PNG"),
+    "PNG turned, by a chunk behind its pixels": with_exif_last(turned(6, "PNG")),
+    "PNG with a mere likeness of that chunk": saved(PHOTO) + with_exif_last(turned(6, "PNG"))[-50:-13],
     "JPEG progressive": saved(PHOTO, "JPEG", progressive=True),
     "JPEG CMYK": saved(PHOTO.convert("CMYK"), "JPEG"),
     "JPEG grey": saved(PHOTO.convert("L"), "JPEG"),
@@ -77,6 +84,11 @@ def test_sixteen_bits_of_grey_are_scaled_and_not_clipped():
     grey = PHOTO.convert("L")
     deep = saved(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257))
     assert np.array_equal(ImageFile(deep, 1 << 20).decode(), grey.convert("RGB"))
+
+
+def test_a_callers_image_of_wide_integers_keeps_its_levels():
+    grey = PHOTO.convert("L")
+    assert np.array_equal(ImageFile(grey.convert("I"), 1 << 20).decode(), grey.convert("RGB"))
 
 
 def test_broken_metadata_does_not_spoil_a_photo():

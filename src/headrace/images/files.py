@@ -2,6 +2,7 @@
 
 import binascii
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
@@ -67,6 +68,8 @@ class ImageFile:
                 source.load()
         elif image.format in ("JPEG", "MPO") and source.count(b"\xff\xda") > _MOST_JPEG_SCANS:
             raise ImageError(f"is a JPEG of more than {_MOST_JPEG_SCANS} scans")
+        elif image.format == "PNG" and (exif := _exif_chunk(source)):
+            image.info["exif"] = exif
         orientation = _orientation(image)
         self._turn = _TURNS.get(orientation)
         self.size = (height, width) if self._turn and orientation >= 5 else (width, height)  # once it is upright
@@ -100,10 +103,18 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
+def _exif_chunk(png: bytes) -> bytes:
+    """Some programs write it behind the pixels. The checksum tells it from pixels that spell its name."""
+    if (start := png.rfind(b"eXIf")) < 0:
+        return b""
+    end = start + 4 + int.from_bytes(png[start - 4 : start])
+    return png[start + 4 : end] if zlib.crc32(png[start:end]).to_bytes(4) == png[end : end + 4] else b""
+
+
 def _in_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+    if image.mode.startswith("I;16"):  # 16-bit grey, which `convert` would clip to white
         levels = np.asarray(image)
-        grey = (levels.clip(0, 0xFFFF) >> 8).astype(np.uint8)
+        grey = (levels >> 8).astype(np.uint8)
         if (transparent := image.info.get("transparency")) is not None:
             grey[levels == transparent] = 0xFF
         image = Image.fromarray(grey)
