@@ -26,8 +26,10 @@ Use = tuple[Prompt, int]  # an image's prompt, and its index there
 _DOWNLOADS_AT_ONCE: Final = 8
 
 
-class _Counts(Struct):
+class _Counts(Struct, forbid_unknown_fields=True):
     image: Annotated[int, Meta(ge=0)] = 16
+    video: int = 0  # SGLang's other kinds, which are refused whatever their limit
+    audio: int = 0
 
 
 class ImageInputs:

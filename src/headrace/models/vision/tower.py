@@ -72,7 +72,7 @@ class Preprocessor(Struct, frozen=True, kw_only=True):
 def read_image_info(family: Sighted, folder: Path, process_config: dict[str, Any]) -> ImageInfo:
     """transformers now saves the settings inside `processor_config.json`, and prefers those."""
     overrides = process_config.get("image") or {}
-    if not isinstance(overrides, dict):
+    if not isinstance(overrides, dict) or process_config.keys() - {"image", "video", "audio"}:
         raise LaunchError('--mm-process-config must look like {"image": {"max_pixels": 1000000}}')
     path, older = (folder / name for name in PREPROCESSOR_FILES)
     fields = read_object(path).get("image_processor") if path.is_file() else None
