@@ -146,9 +146,7 @@ def test_ctrl_c_keeps_the_workloads_that_ended(mock, tmp_path):
     stuck, release = threading.Event(), threading.Event()
     mock.before_reply = lambda body: body["max_tokens"] == 6 and (stuck.set(), release.wait(PATIENCE))
     words = ["bench", mock.url, "--workloads", "solo", *SMALL, "--json", "out.json"]
-    # A test runner started in the background ignores SIGINT, and its children would too.
-    script = "import signal as s, runpy; s.signal(s.SIGINT, s.default_int_handler); runpy.run_module('headrace')"
-    with subprocess.Popen([sys.executable, "-c", script, *words], stderr=subprocess.PIPE) as process:
+    with subprocess.Popen([sys.executable, "-m", "headrace", *words], stderr=subprocess.PIPE) as process:
         assert stuck.wait(PATIENCE)
         process.send_signal(signal.SIGINT)
         assert (process.stderr.read(), process.wait()) == (b"", 130)

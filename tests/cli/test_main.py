@@ -56,7 +56,7 @@ def test_a_launch_error_is_one_line():
 
 
 def test_ctrl_c_is_quiet():
-    done = serve_with("signal.signal(signal.SIGINT, signal.default_int_handler); signal.raise_signal(signal.SIGINT)")
+    done = serve_with("signal.raise_signal(signal.SIGINT)")
     assert (done.returncode, done.stderr) == (130, "")
 
 
