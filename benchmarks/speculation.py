@@ -90,14 +90,14 @@ def speedup(plain: Server, speculating: Server, name: str, plain_first: bool) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to both servers.", allow_abbrev=False)
-    parser.add_argument("algorithm", choices=["NGRAM", "STANDALONE"])
-    parser.add_argument("--model", help=f"{SMALL} for NGRAM, and {LARGE} for STANDALONE")
+    parser.add_argument("algorithm", choices=["NGRAM", "STANDALONE", "NONE"], help="NONE shows the machine's noise")
+    parser.add_argument("--model", help=f"{LARGE} for STANDALONE, and otherwise {SMALL}")
     parser.add_argument("--draft-model", default=SMALL)
     parser.add_argument("--workloads", nargs="+", choices=[*QUESTIONS, *WORKLOADS], default=[*QUESTIONS, *WORKLOADS])
     parser.add_argument("--rounds", type=int, default=3)
     args, flags = parser.parse_known_args()
-    model = args.model or (SMALL if args.algorithm == "NGRAM" else LARGE)
-    drafting = ["--speculative-algorithm", args.algorithm]
+    model = args.model or (LARGE if args.algorithm == "STANDALONE" else SMALL)
+    drafting = [] if args.algorithm == "NONE" else ["--speculative-algorithm", args.algorithm]
     if args.algorithm == "STANDALONE":
         drafting += ["--speculative-draft-model-path", args.draft_model]
     with headrace(model, *flags) as plain, headrace(model, *flags, *drafting) as speculating:

@@ -103,7 +103,9 @@ HEADRACE_INLINE void with_float_format(Format format, Body body) {
 
 template <class Body>
 HEADRACE_INLINE void with_integer_format(Format format, Body body) {
+#ifndef HEADRACE_NO_8_BIT_DOTS
   if (format == Format::kInt8) return body(Integers<Format::kInt8>{});
+#endif
   if (format == Format::kInt6) return body(Integers<Format::kInt6>{});
   if (format == Format::kInt5) return body(Integers<Format::kInt5>{});
   if (format == Format::kInt4) return body(Integers<Format::kInt4>{});

@@ -51,6 +51,9 @@ void finish(const MatmulTask& task, const float* sums, Index stride, Index first
 }
 
 Arithmetic arithmetic(Format format) {
+#ifdef HEADRACE_NO_8_BIT_DOTS
+  if (format == Format::kInt8) format = Format::kInt8Fine;
+#endif
   if (format >= Format::kInt8Fine) return {Operand::kShorts, kIntegerTileRows};
   if (format >= Format::kInt8 && format <= Format::kInt4Offset) return {Operand::kBytes, kIntegerTileRows};
 #ifdef HEADRACE_BFLOAT16_DOTS

@@ -123,9 +123,11 @@ void quantize(const Kernels& kernels, const HostMatrix& source, Format format, s
   }
 }
 
-Band::Band(Device& device, const HostMatrix& source)
+Band::Band(Device& device, HostMatrix source)
     : kernels_(&device.kernels), format_(source.format), inputs_(source.inputs), outputs_(source.outputs) {
   source.check();
+  if (format_ == Format::kInt8 && kernels_->arithmetic(format_).operand == Operand::kShorts)
+    source.format = format_ = Format::kInt8Fine;
   const Layout layout = layout_of(format_);
   const Index lanes = kernels_->lanes;
   panel_bytes_ = ceil_div(inputs_, layout.depth) * block_bytes(layout) * lanes;

@@ -25,7 +25,7 @@ void quantize(const Kernels& kernels, const HostMatrix& source, Format format, s
 // Packing stays on the calling thread, because the pool's may be running steps.
 class Band {
  public:
-  Band(Device& device, const HostMatrix& source);
+  Band(Device& device, HostMatrix source);
 
   Format format() const { return format_; }
   Index inputs() const { return inputs_; }

@@ -6,13 +6,15 @@
 #include "kernels/kernels.h"
 
 #define HEADRACE_FEW_REGISTERS
+// Two products of whole bytes overflow `ByteDot`, and 16-bit operands are quicker than any way around that.
+#define HEADRACE_NO_8_BIT_DOTS
 
 namespace headrace::avx2 {
 
 constexpr Index kLanes = 8;
 constexpr int kRegisters = 16;
 constexpr int kTileRows = 6;
-constexpr int kIntegerTileRows = 4;
+constexpr int kIntegerTileRows = 6;
 
 using Floats = float __attribute__((vector_size(32)));
 using Ints = std::int32_t __attribute__((vector_size(32)));
@@ -43,22 +45,16 @@ inline Ints look_up(const std::uint8_t (&table)[16], Ints nibbles) {
 // Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
 template <int CodeBits>
 struct ByteDot {
-  // Two products must fit 16 bits, so 8-bit codes pass their signs to the values. A block of 4-bit ones fits whole.
-  static constexpr int kZero = CodeBits == 8 ? 128 : 0;
-  static constexpr bool kNarrow = CodeBits == 4;
+  static_assert(CodeBits < 8);
+  static constexpr int kZero = 0;
+  static constexpr bool kNarrow = CodeBits == 4;  // a whole block's products fit 16 bits
 
   static Ints widen(__m256i pairs) { return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
   static Ints begin(Ints start) { return kNarrow ? Ints{} : start; }
   static Ints end(Ints sums, Ints start) { return kNarrow ? widen(__m256i(sums)) + start : sums; }
 
   static Ints add(Ints sums, Ints codes, Ints values) {
-    __m256i sizes = __m256i(codes), signs = __m256i(values);
-    if constexpr (kZero) {
-      const __m256i centred = _mm256_xor_si256(sizes, _mm256_set1_epi8(-128));
-      sizes = _mm256_abs_epi8(centred);
-      signs = _mm256_sign_epi8(signs, centred);
-    }
-    const __m256i pairs = _mm256_maddubs_epi16(sizes, signs);
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(codes), __m256i(values));
     return kNarrow ? Ints(_mm256_add_epi16(__m256i(sums), pairs)) : sums + widen(pairs);
   }
 };
