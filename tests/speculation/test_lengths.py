@@ -86,10 +86,10 @@ def test_a_loop_is_guessed_past_the_end_of_the_text():
     assert max(machine.guesses) > 6
 
 
-def test_a_long_prompt_is_indexed_over_several_steps():
+def test_a_long_prompt_is_searched_from_the_first_step():
     machine, prompt = Machine(), text(10_000)
     assert machine.speedup(prompt, prompt[9000:9200]) > 4
-    assert machine.guesses[:2] == [0, 0]
+    assert machine.guesses[:2] == [1, 2]
 
 
 def test_matches_that_lead_nowhere_cost_next_to_nothing():

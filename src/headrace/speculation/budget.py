@@ -19,9 +19,7 @@ class Budget:
         self.costs: Final = costs
         self.tokens: Final = sum(len(segment.tokens) for segment in plan.segments)
         self.spent = 0.0  # on drafting, in the units of `costs`
-        # No guess pays whose reach is lower. Costs rise unevenly, so a few more tokens may each cost less than one.
-        rises = ((costs.of(self.tokens + more) / costs.of(self.tokens) - 1) / more for more in (1, 3, 7))
-        self.least_reach: Final = self.tokens * min(rises)
+        self.least_reach: Final = costs.least_reach(self.tokens)
         self._spare = plan.spare_tokens
 
     def best(self, reaches: Iterable[float], more_drafting: float = 0.0) -> Choice:

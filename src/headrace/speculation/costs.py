@@ -3,7 +3,7 @@
 import math
 from functools import lru_cache
 from itertools import pairwise
-from operator import mul
+from operator import mul, sub
 from typing import Final, NamedTuple
 
 # Between two of these, the cost is a power of the token count.
@@ -14,12 +14,13 @@ _MOST_TERM: Final = 2.0
 _LEARNING_RATE: Final = 0.15
 _WORST_SURPRISE: Final = 0.3  # in log seconds; more is likelier to be a busy machine than a wrong curve
 _FORGETTING: Final = 0.002  # for each step, so that a size which was unlucky is tried again
+_FORGETS_EVERY: Final = 32  # steps; in between, steps of one size leave the curve as it is and cost no arithmetic
 
 
 class _Timed(NamedTuple):
     requests: int
-    features: list[float]
-    log_seconds: float
+    guesses: int
+    seconds: float
 
 
 class StepCosts:
@@ -34,9 +35,9 @@ class StepCosts:
         self._terms = self._priors
         self._latest: _Timed | None = None
         self._unit_seconds: float | None = None  # as of the latest step without a prompt
-
-    def of(self, tokens: int, guesses: int = 0) -> float:
-        return math.exp(self._log_cost(_features(tokens, guesses)))
+        self._steps = 0
+        self.of = lru_cache(4096)(self._of)
+        self.least_reach = lru_cache(4096)(self._least_reach)
 
     def seconds(self, tokens: int) -> float | None:
         return self._unit_seconds and self._unit_seconds * self.of(tokens)
@@ -45,21 +46,34 @@ class StepCosts:
         """`tokens` does not count the guesses."""
         before, self._latest = self._latest, None
         if tokens == requests and seconds > 0:
-            self._latest = _Timed(requests, _features(tokens, guesses), math.log(seconds))
-            if before and before.requests == requests:
+            self._latest = _Timed(requests, guesses, seconds)
+            if before and before.requests == requests and before.guesses != guesses:
                 self._learn(before, self._latest)
+            self._steps += 1
+            if self._steps % _FORGETS_EVERY == 0:
+                gaps = zip(self._priors, self._terms, strict=True)
+                self._bend(_FORGETTING * _FORGETS_EVERY, [prior - term for prior, term in gaps])
             self._unit_seconds = seconds / self.of(tokens, guesses)
+
+    def _of(self, tokens: int, guesses: int = 0) -> float:
+        return math.exp(self._log_cost(_features(tokens, guesses)))
+
+    def _least_reach(self, tokens: int) -> float:
+        """No guess pays whose reach is lower. Costs rise unevenly, so a few more tokens may each cost less than one."""
+        return tokens * min((self.of(tokens + more) / self.of(tokens) - 1) / more for more in (1, 3, 7))
 
     def _learn(self, before: _Timed, after: _Timed) -> None:
         """One round of normalised least mean squares."""
-        changes = [new - old for new, old in zip(after.features, before.features, strict=True)]
-        surprise = after.log_seconds - before.log_seconds - self._log_cost(changes)
+        changes = list(map(sub, _features(after.requests, after.guesses), _features(before.requests, before.guesses)))
+        surprise = math.log(after.seconds / before.seconds) - self._log_cost(changes)
         gain = _LEARNING_RATE * _clamp(surprise, -_WORST_SURPRISE, _WORST_SURPRISE)
-        gain /= sum(change**2 for change in changes) + 0.1
-        self._terms = [
-            _clamp(term + gain * change + _FORGETTING * (prior - term), _LEAST_TERM, _MOST_TERM)
-            for term, prior, change in zip(self._terms, self._priors, changes, strict=True)
-        ]
+        self._bend(gain / (sum(change**2 for change in changes) + 0.1), changes)
+
+    def _bend(self, gain: float, changes: list[float]) -> None:
+        pairs = zip(self._terms, changes, strict=True)
+        self._terms = [_clamp(term + gain * change, _LEAST_TERM, _MOST_TERM) for term, change in pairs]
+        self.of.cache_clear()
+        self.least_reach.cache_clear()
 
     def _log_cost(self, features: list[float]) -> float:
         return math.fsum(map(mul, self._terms, features))

@@ -25,6 +25,11 @@ class Draft:
     def reach(self) -> float:
         return self.reaches[-1] if self.reaches else 1.0
 
+    @property
+    def begun(self) -> bool:
+        """Only then does it need `close`."""
+        return bool(self.tokens or self._advanced)
+
     def add(self, token: int, chance: float) -> None:
         """A token that nothing can follow ends the draft instead: the draw before it will give it anyway."""
         if token in self.opening.spec.stop.token_ids or token >= FIRST_PSEUDO_TOKEN or not self._grammar_goes_on(token):

@@ -1,15 +1,14 @@
 """Guesses that a request goes on as its own text did before."""
 
 from bisect import bisect_right
-from itertools import count
 from typing import Final
 
 from headrace.speculation.budget import Budget
 from headrace.speculation.draft import Draft
 from headrace.speculation.hit_rates import HitRates
 
-_ORDERS: Final = (4, 2, 1)  # the lengths of the indexed n-grams
-_MOST_INDEXED: Final = 4096  # tokens in one step, so that a long prompt holds no stream up
+_ORDERS: Final = (1, 2, 4)  # the lengths of the n-grams that are looked for
+_CHARACTERS: Final = 0x110000  # only an image's pseudo-tokens go beyond
 _LONGEST_CHECKED: Final = 16  # of a new match
 # Guesses are of one kind if they follow matches of about one length.
 _LENGTHS: Final = (2, 3, 4, 6, 9, 16)
@@ -23,24 +22,18 @@ class _Echo:
         self.rates = rates
         self.source = 0  # the position after the match
         self.matched = 0
-        self._seen = 0
-        self._latest: dict[int, int] = {}  # by an n-gram's hash, the position after it
+        # A character for each token. Searching it is quicker than keeping an index, and far quicker than attention.
+        self._text = ""
 
     def follow(self, tokens: list[int]) -> None:
+        new = tokens[len(self._text) :]
         if self.matched:
-            self._score(tokens)
-        last = len(tokens) - 1  # the n-grams that end the text must not find themselves
-        start, end = max(self._seen - 1, 0), min(self._seen + _MOST_INDEXED, last)
-        for order in _ORDERS:
-            first = max(start - order + 1, 0)
-            grams = zip(*(tokens[first + offset : end] for offset in range(order)), strict=False)
-            self._latest.update(zip(map(hash, grams), count(first + order)))
-        self._seen = end + 1
-        if end == last and self.matched < _ORDERS[0]:
-            self._search(tokens)
+            self._score(tokens, new)
+        self._text += "".join([chr(token % _CHARACTERS) for token in new])
+        self._search(tokens)
 
-    def _score(self, tokens: list[int]) -> None:
-        for token in tokens[self._seen :]:
+    def _score(self, tokens: list[int], new: list[int]) -> None:
+        for token in new:
             hit = token == tokens[self.source]
             self.rates.record(bisect_right(_LENGTHS, self.matched), hit)
             if not hit:
@@ -50,12 +43,15 @@ class _Echo:
             self.matched += 1
 
     def _search(self, tokens: list[int]) -> None:
+        text, end = self._text, len(tokens) - 1  # the n-grams that end the text must not find themselves
         for order in _ORDERS:
-            if order > self.matched and (source := self._latest.get(hash(tuple(tokens[-order:])))):
-                most = min(source, _LONGEST_CHECKED)
-                self.matched = next((n for n in range(most) if tokens[source - 1 - n] != tokens[-1 - n]), most)
-                self.source = source
-                return
+            if order > self.matched:
+                if (found := text.rfind(text[-order:], 0, end)) < 0:
+                    return
+                self.source = end = found + order
+                self.matched, most = 0, min(end, _LONGEST_CHECKED)
+                while self.matched < most and tokens[end - 1 - self.matched] == tokens[-1 - self.matched]:
+                    self.matched += 1
 
 
 class NgramDrafter:

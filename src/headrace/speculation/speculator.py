@@ -40,14 +40,22 @@ class Speculator:
             return self._runner.launch(plan)
         budget, drafts = Budget(plan, self._costs), list(map(Draft, plan.openings))
         self._drafter.fill(drafts, budget)
-        # A draft's reaches only fall, so the likeliest guesses are the first of each.
-        ranked = sorted((-reach, index) for index, draft in enumerate(drafts) for reach in draft.reaches)
-        guesses = budget.best(-reach for reach, _ in ranked).guesses
-        lengths = Counter(index for _, index in ranked[:guesses])
-        for index, draft in enumerate(drafts):
-            draft.close(lengths[index])
+        guesses = _keep_best([draft for draft in drafts if draft.begun], budget)
         started = self._clock()
         result = self._runner.launch(plan).result()
         if not plan.encode:  # whose time says nothing of a step's
             self._costs.record(len(plan.segments), budget.tokens, guesses, self._clock() - started)
         return _Ended(result)
+
+
+def _keep_best(drafts: list[Draft], budget: Budget) -> int:
+    """Puts the guesses that pay into the step, and counts them."""
+    if not drafts:
+        return 0
+    # A draft's reaches only fall, so the likeliest guesses are the first of each.
+    ranked = sorted((-reach, index) for index, draft in enumerate(drafts) for reach in draft.reaches)
+    guesses = budget.best(-reach for reach, _ in ranked).guesses
+    lengths = Counter(index for _, index in ranked[:guesses])
+    for index, draft in enumerate(drafts):
+        draft.close(lengths[index])
+    return guesses
