@@ -1,6 +1,5 @@
 """The `headrace` command. Heavy imports wait until a command needs them, so help and mistakes answer at once."""
 
-import logging
 import os
 import sys
 from typing import Final
@@ -10,6 +9,7 @@ from headrace.cli.arguments import read_options
 from headrace.cli.help import serve_help
 from headrace.core.errors import HeadraceError, LaunchError
 from headrace.core.flags import parse_server_args
+from headrace.core.logs import set_log_level, start_logging
 
 USAGE: Final = """\
 usage: headrace serve --model-path ID_OR_FOLDER [flags]
@@ -54,11 +54,10 @@ def _run(argv: list[str]) -> None:
 
 
 def _serve(words: list[str]) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", level=logging.WARNING)
-    args = parse_server_args(read_options(words))
-    level = logging.getLevelNamesMapping()[args.log_level.upper()]
-    logging.getLogger("headrace").setLevel(level)
-    logging.getLogger().setLevel(max(level, logging.WARNING))
+    options = read_options(words)
+    start_logging(options.get("log_format"))
+    args = parse_server_args(options)
+    set_log_level(args.log_level)
     for name, value in _SINGLE_THREADED_LIBRARIES.items():
         os.environ.setdefault(name, value)
 
