@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Final
 
 from headrace.bench.client import Client
-from headrace.bench.endpoint import TIMEOUT_SECONDS, Endpoint
+from headrace.bench.endpoint import Endpoint
 from headrace.bench.errors import BenchmarkError
 from headrace.bench.load import measure
 from headrace.bench.workloads import Workload, random_tokens
+from headrace.core.remote import TIMEOUT_SECONDS
 
 LAUNCH_LIMIT_SECONDS: Final = 600
 IDLE_SECONDS: Final = 1

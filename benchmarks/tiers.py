@@ -13,9 +13,10 @@ import msgspec
 
 from benchmarks.compare import model_folder
 from benchmarks.server import headrace
-from headrace.bench.endpoint import TIMEOUT_SECONDS, Endpoint
+from headrace.bench.endpoint import Endpoint
 from headrace.bench.errors import BenchmarkError
 from headrace.bench.workloads import random_tokens
+from headrace.core.remote import TIMEOUT_SECONDS
 
 OUTPUT_TOKENS: Final = 32
 

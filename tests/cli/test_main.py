@@ -32,17 +32,28 @@ def test_version():
     assert re.fullmatch(r"headrace \d+\.\d+\.\d+\S*\n", python("-m", "headrace", "--version").stdout)
 
 
-@pytest.mark.parametrize("words", [[], ["serve", "--nonsense", "--help"]])
+@pytest.mark.parametrize("words", [[], ["serve", "--nonsense", "--help"], ["chat", "m", "-h"], ["batch", "--help"]])
 def test_help_loads_no_heavy_library(words):
     done = python("-X", "importtime", "-m", "headrace", *words)
-    assert (done.returncode, done.stdout[:21]) == (0, "usage: headrace serve")
+    assert (done.returncode, done.stdout.split()[:3]) == (0, ["usage:", "headrace", [*words, "serve"][0]])
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "msgspec" in imported
-    assert not imported & {"numpy", "tokenizers", "jinja2", "yaml", "uvicorn", "huggingface_hub"}
+    assert not imported & {"numpy", "tokenizers", "jinja2", "yaml", "uvicorn", "huggingface_hub", "httpx2", "rich"}
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"), [(["sevre"], "not a command"), (["serve"], "--model-path"), (["serve", "--prot"], "--port")]
+    ("words", "cause"),
+    [
+        (["sevre"], "not a command"),
+        (["serve"], "--model-path"),
+        (["serve", "--prot"], "--port"),
+        (["chat"], "Name a model or a server"),
+        (["chat", "localhost:30000"], "http://localhost:30000"),
+        (["chat", "http://127.0.0.1:30000", "--dtype=half"], "'--dtype' has no meaning"),
+        (["chat", "m", "--disaggregation-mode", "decode"], "Only `headrace serve`"),
+        (["batch", "m", "-i", "absent.jsonl"], "required: -o"),
+        (["batch", "m", "-i", "absent.jsonl", "-o", "absent/out"], "Cannot read absent.jsonl: No such file"),
+    ],
 )
 def test_a_mistake_is_one_line_and_a_failure(words, cause):
     done = python("-m", "headrace", *words)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from html import escape
 from typing import Final, TypeVar
 
-from headrace.bench.wording import figure, printable
+from headrace.bench.wording import figure
+from headrace.core.remote import printable
 
 _Item = TypeVar("_Item")
 

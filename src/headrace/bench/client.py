@@ -8,10 +8,11 @@ from typing import Any, Final
 import msgspec
 
 from headrace.bench.dialect import Dialect, negotiate
-from headrace.bench.endpoint import TIMEOUT_SECONDS, Endpoint
+from headrace.bench.endpoint import Endpoint
 from headrace.bench.errors import BenchmarkError, RefusedError
 from headrace.bench.reply import Frame, Reply, decode_frame
 from headrace.bench.workloads import random_tokens
+from headrace.core.remote import TIMEOUT_SECONDS
 
 _DONE: Final = b"[DONE]"
 

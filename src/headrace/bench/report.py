@@ -9,8 +9,9 @@ from rich.text import Text
 
 from headrace.bench.chart import Bar, Column, draw
 from headrace.bench.results import Latency, Result
-from headrace.bench.wording import figure, printable
+from headrace.bench.wording import figure
 from headrace.bench.workloads import Workload
+from headrace.core.remote import printable
 
 
 def tables(results: list[Result]) -> Iterator[RenderableType]:

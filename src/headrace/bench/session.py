@@ -9,8 +9,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from headrace.bench import load
 from headrace.bench.client import Client
 from headrace.bench.results import Result, summarise
-from headrace.bench.wording import printable
 from headrace.bench.workloads import Workload
+from headrace.core.remote import printable
 
 
 def run_all(servers: dict[str, Client], workloads: dict[str, Workload], stream: bool) -> Iterator[Result]:

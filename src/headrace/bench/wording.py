@@ -1,4 +1,4 @@
-"""Makes numbers, and text from elsewhere, fit to show."""
+"""Makes numbers fit to show."""
 
 
 def figure(value: float | None) -> str:
@@ -6,8 +6,3 @@ def figure(value: float | None) -> str:
     if value is None:
         return "n/a"
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
-
-
-def printable(text: str) -> str:
-    """XML cannot hold control characters, and a terminal would obey them."""
-    return "".join(letter if letter.isprintable() else "\N{REPLACEMENT CHARACTER}" for letter in text)

@@ -13,8 +13,8 @@ from headrace.bench.client import Client
 from headrace.bench.errors import BenchmarkError
 from headrace.bench.results import Result
 from headrace.bench.session import run_all
-from headrace.bench.wording import printable
 from headrace.cli.bench_arguments import read_arguments
+from headrace.core.remote import printable
 
 
 def bench(words: list[str]) -> None:

@@ -2,27 +2,21 @@
 
 import argparse
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Final, NoReturn
+from typing import Final
 
-from headrace.bench.endpoint import TIMEOUT_SECONDS
-from headrace.bench.errors import BenchmarkError
 from headrace.bench.workloads import WORKLOADS, Workload
+from headrace.cli.parser import Parser, within
+from headrace.core.remote import TIMEOUT_SECONDS
 
 KEY_VARIABLE: Final = "HEADRACE_BENCH_API_KEY"
 _MAX_COUNT: Final = 1_000_000
 _MAX_CLIENTS: Final = 4096
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise BenchmarkError(f"{message}. Try `headrace bench --help`.")
-
-
 def read_arguments(words: list[str]) -> argparse.Namespace:
     """`workloads` comes back as a dictionary of them by name."""
-    parser = _Parser("headrace bench", description="Measures OpenAI-compatible servers, and compares results.")
+    parser = Parser("headrace bench", description="Measures OpenAI-compatible servers, and compares results.")
     add = parser.add_argument
     add("sources", nargs="+", metavar="[NAME=]URL_OR_FILE", help="a server, or a file that --json wrote")
     add("--workloads", type=_standard, metavar="A,B", help=f"any of {', '.join(WORKLOADS)} (all)")
@@ -30,20 +24,20 @@ def read_arguments(words: list[str]) -> argparse.Namespace:
     add("--api-key", metavar="KEY", default=os.environ.get(KEY_VARIABLE), help=f"for every server (${KEY_VARIABLE})")
     add("--no-stream", dest="stream", action="store_false", help="ask for whole replies, which give no token latencies")
     silence = "seconds of silence that fail a request (%(default)g)"
-    add("--timeout", type=_within(float, 0.01, 86_400), metavar="X", default=TIMEOUT_SECONDS, help=silence)
+    add("--timeout", type=within(float, 0.01, 86_400), metavar="X", default=TIMEOUT_SECONDS, help=silence)
     add("--json", type=_output, metavar="FILE", help="write the results")
     add("--chart", type=_output, metavar="FILE", help="draw them as SVG")
 
     add = parser.add_argument_group("a workload of your own").add_argument
-    count, natural = _within(int, 1, _MAX_COUNT), _within(int, 0, _MAX_COUNT)
+    count, natural = within(int, 1, _MAX_COUNT), within(int, 0, _MAX_COUNT)
     own = [
-        add("--rate", type=_within(float, 0.001, 10_000), metavar="X", help="requests a second, in a Poisson process"),
+        add("--rate", type=within(float, 0.001, 10_000), metavar="X", help="requests a second, in a Poisson process"),
         add("--requests", type=count, metavar="N", help="how many to send (64)"),
-        add("--concurrency", type=_within(int, 1, _MAX_CLIENTS), metavar="N", help="in flight (16; 512 with --rate)"),
+        add("--concurrency", type=within(int, 1, _MAX_CLIENTS), metavar="N", help="in flight (16; 512 with --rate)"),
         add("--prompt-tokens", type=count, metavar="N", help="in each prompt, after the common prefix (256)"),
         add("--prefix-tokens", type=natural, metavar="N", help="that all prompts begin with (0)"),
         add("--output-tokens", type=count, metavar="N", help="in each answer (128)"),
-        add("--seed", type=_within(int, 0, 2**32 - 1), metavar="N", help="of the arrival times (0)"),
+        add("--seed", type=within(int, 0, 2**32 - 1), metavar="N", help="of the arrival times (0)"),
     ]
     arguments = parser.parse_intermixed_args(words)
     if any(getattr(arguments, flag.dest) is not None for flag in own):
@@ -72,16 +66,6 @@ def _standard(names: str) -> dict[str, Workload]:
         return {name.strip(): WORKLOADS[name.strip()] for name in names.split(",")}
     except KeyError as unknown:
         raise argparse.ArgumentTypeError(f"{unknown} is not one of {', '.join(WORKLOADS)}") from None
-
-
-def _within(kind: type[int] | type[float], lowest: float, highest: float) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not lowest <= (value := kind(text)) <= highest:
-            raise argparse.ArgumentTypeError(f"must be from {lowest:,} to {highest:,}")
-        return value
-
-    number.__name__ = kind.__name__  # for argparse's message
-    return number
 
 
 def _output(text: str) -> Path:

@@ -7,35 +7,35 @@ from typing import Final
 import headrace
 from headrace.cli.arguments import read_options
 from headrace.cli.help import serve_help
+from headrace.cli.launch import prepare_launch
 from headrace.core.errors import HeadraceError, LaunchError
-from headrace.core.flags import parse_server_args
-from headrace.core.logs import set_log_level, start_logging
 
 USAGE: Final = """\
-usage: headrace serve --model-path ID_OR_FOLDER [flags]
-       headrace bench URL... [flags]
-       headrace serve --help
-       headrace bench --help
+usage: headrace serve --model-path ID_OR_FOLDER [flags]     serve a model over HTTP or gRPC
+       headrace chat MODEL_OR_URL [flags]                   chat in the terminal
+       headrace batch MODEL_OR_URL -i FILE -o FILE [flags]  answer a JSONL file of requests
+       headrace bench URL... [flags]                        measure servers
+       headrace COMMAND --help
        headrace --version"""
 
 _INTERRUPTED: Final = 130
-
-# Libraries read these as they load. Their thread pools would only compete with the kernels' own.
-_SINGLE_THREADED_LIBRARIES: Final = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_READER_LEFT: Final = 141
 
 
 def main(argv: list[str] | None = None) -> int:
     try:
-        _run(sys.argv[1:] if argv is None else argv)
+        return _run(sys.argv[1:] if argv is None else argv)
     except HeadraceError as error:
         print("headrace:", *str(error).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
-    return 0
+    except BrokenPipeError:  # as after `| head`; Python would complain again as it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _READER_LEFT
 
 
-def _run(argv: list[str]) -> None:
+def _run(argv: list[str]) -> int:
     match argv:
         case [] | ["-h" | "--help", *_]:
             print(USAGE)
@@ -45,22 +45,25 @@ def _run(argv: list[str]) -> None:
             print(serve_help())
         case ["serve", *words]:
             _serve(words)
+        case ["chat", *words]:
+            from headrace.cli.chat import chat
+
+            return chat(words)
+        case ["batch", *words]:
+            from headrace.cli.batch import batch
+
+            return batch(words)
         case ["bench", *words]:
             from headrace.cli.bench import bench
 
             bench(words)
         case [command, *_]:
             raise LaunchError(f"{command!r} is not a command. Try `headrace --help`.")
+    return 0
 
 
 def _serve(words: list[str]) -> None:
-    options = read_options(words)
-    start_logging(options.get("log_format"))
-    args = parse_server_args(options)
-    set_log_level(args.log_level)
-    for name, value in _SINGLE_THREADED_LIBRARIES.items():
-        os.environ.setdefault(name, value)
-
+    args = prepare_launch(read_options(words))
     if args.node_rank:
         from headrace.ranks.follower import serve_node
 

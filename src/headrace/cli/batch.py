@@ -1,0 +1,29 @@
+"""`headrace batch`."""
+
+from pathlib import Path
+from typing import Final
+
+from headrace.cli.parser import within
+from headrace.cli.target import TargetParser
+
+_DESCRIPTION: Final = """\
+Answers a JSONL file in OpenAI's batch format, with a model that it loads or with a running server. Run it again to go
+on where it stopped. The exit status is 0 if every line succeeded, 2 if some got errors, and 1 if some have no result.
+"""
+_SOME_ERRORS: Final = 2
+
+
+def batch(words: list[str]) -> int:
+    parser = TargetParser("batch", "-i FILE -o FILE [flags]", _DESCRIPTION)
+    add = parser.add_argument
+    add("-i", "--input", type=Path, required=True, metavar="FILE", help="one request on each line")
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help="the results are added to it")
+    add("--concurrency", type=within(int, 1, 4096), metavar="N", help="most in flight (twice what the engine runs)")
+    patience = "seconds to go on retrying while nothing is answered (%(default)g)"
+    add("--patience", type=within(float, 0, 10**9), metavar="X", default=120, help=patience)
+    own, target = parser.read(words)
+
+    from headrace.terminal.batch.job import run_batch
+
+    tally = run_batch(target, own.input, own.output, own.concurrency, own.patience)
+    return _SOME_ERRORS if tally.failed else 0

@@ -1,0 +1,34 @@
+"""A server that the user has named, and how its words are made fit to show."""
+
+import re
+from typing import Final
+
+from headrace.core.errors import HeadraceError
+
+TIMEOUT_SECONDS: Final = 1800.0
+_URL: Final = re.compile(r"https?://([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?(/[\w.~%:/-]*)?", re.ASCII)
+_QUOTE_LIMIT: Final = 300
+
+
+class Remote:
+    def __init__(self, url: str, key: str | None = None, timeout: float = TIMEOUT_SECONDS) -> None:
+        found = _URL.fullmatch(url)
+        # Neither message repeats what was given, which may hold a secret.
+        if not found or int((found[2] or ":0")[1:]) > 65535:
+            raise HeadraceError("A server's URL is http(s)://HOST[:PORT][/PATH], with no password or query.")
+        if key and not (key.isascii() and key.isprintable()):
+            raise HeadraceError("The API key must be printable ASCII.")
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.timeout = timeout
+        self.headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._key = key
+
+    def quote(self, text: str) -> str:
+        """A server's words as one short line. Some servers repeat the key in their errors."""
+        words = (text.replace(self._key, "***") if self._key else text).split()
+        return printable(" ".join(words)[:_QUOTE_LIMIT])
+
+
+def printable(text: str) -> str:
+    """XML cannot hold control characters, and a terminal would obey them."""
+    return "".join(letter if letter.isprintable() else "\N{REPLACEMENT CHARACTER}" for letter in text)

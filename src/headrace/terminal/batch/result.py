@@ -1,0 +1,41 @@
+"""One line of the output, in OpenAI's format. Its `id` names the input's line, by number and by digest."""
+
+import re
+from typing import Final
+
+import msgspec
+
+ID_PREFIX: Final = "batch_req_"
+_ID: Final = re.compile(rf"{ID_PREFIX}(\d{{1,18}})_([0-9a-f]{{16}})")
+
+
+class Response(msgspec.Struct):
+    status_code: int
+    request_id: str
+    body: msgspec.Raw
+
+
+class Error(msgspec.Struct):
+    code: str
+    message: str
+
+
+class Result(msgspec.Struct):
+    id: str
+    custom_id: str | None
+    response: Response | None
+    error: Error | None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.response is not None and self.response.status_code == 200
+
+    @property
+    def origin(self) -> tuple[int, str] | None:
+        """None if another program wrote it."""
+        found = _ID.fullmatch(self.id)
+        return (int(found[1]), found[2]) if found else None
+
+
+def result_id(number: int, digest: str) -> str:
+    return f"{ID_PREFIX}{number}_{digest}"

@@ -1,0 +1,1 @@
+"""A streaming chat in a terminal."""

@@ -1,0 +1,35 @@
+"""What a chat remembers."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Turn(NamedTuple):
+    question: str
+    answer: str
+
+
+@dataclass
+class Conversation:
+    system: str
+    fields: dict[str, Any]  # of each request's body
+    turns: list[Turn] = field(default_factory=list)
+    unanswered: str | None = None  # the last question, if it got no answer
+
+    def body(self, question: str) -> dict[str, Any]:
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        for turn in self.turns:
+            messages += [{"role": "user", "content": turn.question}, {"role": "assistant", "content": turn.answer}]
+        messages.append({"role": "user", "content": question})
+        return self.fields | {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
+
+    def record(self, question: str, answer: str) -> None:
+        """Chat templates want the roles to alternate, so a question with no answer stays out."""
+        self.unanswered = None if answer else question
+        if answer:
+            self.turns.append(Turn(question, answer))
+
+    def take_back(self) -> str | None:
+        """Forget the last question and its answer, and return the question."""
+        question, self.unanswered = self.unanswered, None
+        return question or (self.turns.pop().question if self.turns else None)

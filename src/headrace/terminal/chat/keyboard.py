@@ -1,0 +1,40 @@
+"""Reads the user's messages, from a terminal or a pipe."""
+
+import sys
+from contextlib import suppress
+from io import TextIOWrapper
+
+
+class Keyboard:
+    def __init__(self) -> None:
+        self.interactive = sys.stdin.isatty()
+        if isinstance(sys.stdin, TextIOWrapper):
+            sys.stdin.reconfigure(encoding=None if self.interactive else "utf-8-sig", errors="replace", newline=None)
+        self._edits = self.interactive and sys.stdout.isatty()
+        if self._edits:
+            with suppress(ImportError):  # some builds of Python lack it
+                import readline
+
+                readline.parse_and_bind("set enable-bracketed-paste on")  # a paste of many lines is one message
+                readline.parse_and_bind("set disable-completion on")  # a tab is text
+
+    def message(self) -> str:
+        """A line that ends in a backslash goes on. Raises `EOFError` at the end of the input."""
+        lines = [self._line(">>> ")]
+        while lines[-1].endswith("\\"):
+            lines[-1] = lines[-1][:-1]
+            try:
+                lines.append(self._line("... "))
+            except EOFError:
+                break
+        return "\n".join(lines)
+
+    def everything(self) -> str:
+        return sys.stdin.read()
+
+    def _line(self, prompt: str) -> str:
+        if self._edits:
+            return input(prompt)
+        if self.interactive:
+            print(prompt, end="", file=sys.stderr, flush=True)
+        return input()
