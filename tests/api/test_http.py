@@ -33,7 +33,8 @@ async def test_each_key_opens_its_own_routes(connect, args, clients, operators):
         assert (await http.get("/v1/models", headers=bearer(key))).status_code == (200 if key in clients else 401)
         abort = await http.post("/abort_request", json={}, headers=bearer(key))
         pause = await http.post("/pause_generation", json={}, headers=bearer(key))
-        assert abort.status_code == pause.status_code == (200 if key in operators else 401)
+        overview = await http.get("/requests", headers=bearer(key))
+        assert abort.status_code == pause.status_code == overview.status_code == (200 if key in operators else 401)
 
 
 @pytest.mark.parametrize(("key", "status"), [(None, 403), ("user", 200)])

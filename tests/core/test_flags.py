@@ -41,6 +41,15 @@ def test_values_may_be_typed_or_text(name, given, expected):
 
 
 @pytest.mark.parametrize(
+    "name", ["log_requests", "log_requests_format", "log_requests_level", "log_requests_target", "otlp_traces_endpoint"]
+)
+@pytest.mark.parametrize("value", [True, "7", "-1", "xml", "none", ["a", "b"], 1.5])
+def test_no_value_of_a_flag_for_logs_or_traces_stops_a_launch(name, value, caplog):
+    is_ignored = parse(**{name: value}) == parse()
+    assert ("Ignoring it" in caplog.text) == is_ignored or value == "none"
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"model_path": None}, "--model-path is required"),

@@ -18,7 +18,7 @@ def request(serial, **fields):
 
 
 def filled(kind, *reqs):
-    requests = PlainList(kind)
+    requests = PlainList(kind, lambda: 0.0)
     for req in reqs:
         requests.join(req)
     return requests

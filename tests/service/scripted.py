@@ -2,11 +2,15 @@
 
 import asyncio
 
+import msgspec
+
+from headrace.core.census import Roll
 from headrace.core.config import ServerArgs
 from headrace.core.info import EngineInfo, Limits, ModelInfo
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import (
     AbortReq,
+    CensusReq,
     ControlCall,
     ControlReply,
     Ending,
@@ -75,6 +79,8 @@ class ScriptedEngine:
             self.unpinned.append(message.pin)
         elif isinstance(message, RefusedReq):
             self.refused.append(message)
+        elif isinstance(message, CensusReq):
+            self.answer(message, True, "", msgspec.msgpack.encode(dict.fromkeys(ListKind, Roll(0, []))))
         elif isinstance(message, ControlCall):
             self.calls.append(message)
             if verdict := self.verdict(message):

@@ -26,4 +26,4 @@ def test_labels_are_bounded_and_the_default_keeps_its_own():
     known = priorities(default_priority_value=-7)
     labels = {known.resolve(value).label for value in range(1000)}
     assert len(labels) == MAX_LABELS and {"0", "other"} <= labels
-    assert (known.resolve(None), known.resolve(999)) == (Priority(-7, "-7"), Priority(999, "other"))
+    assert (known.resolve(None), known.resolve(999)) == (Priority(-7, "-7", -7), Priority(999, "other", 999))

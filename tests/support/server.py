@@ -115,4 +115,4 @@ class Server:
         assert not [line for line in self.log if "ERROR" in line or "Traceback" in line]
 
     def _announced(self):
-        return re.search(r"Serving .* at (http://\S+)", "".join(self.log))
+        return re.search(r"Serving .* at (http://[^\s\"]+)", "".join(self.log))

@@ -60,10 +60,25 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     port: Annotated[Port, _flag("Server", "port to listen on")] = 30000
     api_key: Annotated[str | None, _flag("Server", "bearer key for inference routes", secret=True)] = None
     admin_api_key: Annotated[str | None, _flag("Server", "bearer key for admin routes", secret=True)] = None
-    log_level: Annotated[
-        Literal["debug", "info", "warning", "error", "critical"], _flag("Server", "least severe level to log")
-    ] = "info"
     watchdog_timeout: Annotated[Seconds, _flag("Server", "seconds in one step that fail /health")] = 300
+
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error", "critical"], _flag("Logs and traces", "least severe level to log")
+    ] = "info"
+    log_format: Annotated[
+        Literal["text", "json"], _flag("Logs and traces", "json is one object a line", "log_requests_format")
+    ] = "text"
+    log_requests: Annotated[bool, _flag("Logs and traces", "log each request's arrival and end")] = False
+    log_requests_level: Annotated[
+        Annotated[int, Meta(ge=0, le=3)], _flag("Logs and traces", "0 counts, 1 parameters, 2 some text, 3 all text")
+    ] = 1
+    log_requests_target: Annotated[
+        tuple[str, ...], _flag("Logs and traces", "stdout or folders for those records (the server's log)")
+    ] = ()
+    enable_trace: Annotated[bool, _flag("Logs and traces", "send OpenTelemetry traces; needs the otel extra")] = False
+    otlp_traces_endpoint: Annotated[
+        str | None, _flag("Logs and traces", "the collector, as HOST:PORT or a URL (localhost:4317)")
+    ] = None
 
     grpc_mode: Annotated[bool, _flag("gRPC", "serve gRPC on --port, in place of HTTP")] = False
     grpc_port: Annotated[Port | None, _flag("gRPC", "serve gRPC on this port, beside HTTP")] = None

@@ -78,7 +78,7 @@ def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
             if flag.secret and isinstance(value, str) and not value.strip():
                 raise LaunchError(f"{spell(name)} is empty. Give a key, or leave the flag out.")
             if not _leaves_unset(flag, value):
-                values[name] = _convert(flag, value)
+                values |= _setting(flag, value)
         elif _is_off(value):
             continue
         elif name in sglang_flags.UNSUPPORTED:
@@ -168,6 +168,16 @@ def _require_neutral(name: str, value: Any) -> None:
     if str(value) not in neutral:
         advice = f"Set it to {' or '.join(neutral)}, or leave it out." if neutral else "Leave it out."
         raise LaunchError(f"{spell(name)} asks for something that Headrace does not support. {advice}")
+
+
+def _setting(flag: Flag, value: Any) -> dict[str, Any]:
+    try:
+        return {flag.name: _convert(flag, value)}
+    except LaunchError as error:
+        if flag.name not in sglang_flags.LENIENT:
+            raise
+        log.warning("%s Ignoring it.", error)
+        return {}
 
 
 def _convert(flag: Flag, value: Any) -> Any:

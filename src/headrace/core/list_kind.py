@@ -13,33 +13,37 @@ class Load(StrEnum):
 
 
 class ListKind(Enum):
-    """Readers go by `load`, `holds_kv` and `blocks_idle`, so a new kind shows up in all of them."""
+    """Readers go by `load`, `waits_for`, `holds_kv` and `blocks_idle`, so a new kind shows up in all of them."""
 
-    GRAMMAR = ("grammar", Load.DEFERRED)  # its grammar is compiling
-    WAITING = ("waiting", Load.CAPACITY)  # new or retracted
-    CHUNKED = ("chunked", Load.RUNNING, True)  # partway through its prompt
-    PREFILL_LAUNCHED = ("prefill_launched", Load.RUNNING, True)  # its last chunk is in flight
-    DECODING = ("decoding", Load.RUNNING, True)
-    RESTORING = ("restoring", Load.DEFERRED, True)  # its prefix is coming back from host memory or a folder
-    WITHHELD = ("withheld", Load.NONE, False, False)  # finished, its KV free and its final reply deferred
+    GRAMMAR = ("grammar", Load.DEFERRED, "its grammar to compile")
+    WAITING = ("waiting", Load.CAPACITY, "a row in the batch, and KV pages")  # new or retracted
+    CHUNKED = ("chunked", Load.RUNNING, "steps to compute the rest of its prompt", True)
+    PREFILL_LAUNCHED = ("prefill_launched", Load.RUNNING, "the step that ends its prompt", True)
+    DECODING = ("decoding", Load.RUNNING, "its next token", True)
+    RESTORING = ("restoring", Load.DEFERRED, "its prefix to come back from host memory or a folder", True)
+    WITHHELD = ("withheld", Load.NONE, "the work that defers its reply", False, False)  # finished, and its KV free
     # On a prefill worker:
-    PD_BOOTSTRAP = ("pd_bootstrap", Load.DEFERRED)  # its decode worker is not ready
-    PD_SENDING = ("pd_sending", Load.DEFERRED, True)  # computed; its KV has yet to leave
+    PD_BOOTSTRAP = ("pd_bootstrap", Load.DEFERRED, "its decode worker to be ready")
+    PD_SENDING = ("pd_sending", Load.DEFERRED, "its KV to reach its decode worker", True)
     # On a decode worker:
-    PD_PREALLOC = ("pd_prealloc", Load.DEFERRED)  # its prefill worker is not ready
-    PD_RECEIVING = ("pd_receiving", Load.DEFERRED, True)  # its KV is arriving
-    PD_RETRACTED = ("pd_retracted", Load.CAPACITY)  # has lost its KV, and will compute it here
-    PD_HELD = ("pd_held", Load.CAPACITY)  # the same, until a pause ends
+    PD_PREALLOC = ("pd_prealloc", Load.DEFERRED, "its prefill worker to be ready")
+    PD_RECEIVING = ("pd_receiving", Load.DEFERRED, "its KV to arrive", True)
+    PD_RETRACTED = ("pd_retracted", Load.CAPACITY, "a row and KV pages, to compute its lost KV here")
+    PD_HELD = ("pd_held", Load.CAPACITY, "the pause to end")  # and then for the same
 
     _value_: str
     load: Load
+    waits_for: str  # completes "Its requests wait for ..."
     holds_kv: bool  # and a row
     blocks_idle: bool
 
-    def __new__(cls, label: str, load: Load, holds_kv: bool = False, blocks_idle: bool = True) -> "ListKind":
+    def __new__(
+        cls, label: str, load: Load, waits_for: str, holds_kv: bool = False, blocks_idle: bool = True
+    ) -> "ListKind":
         kind = object.__new__(cls)
         kind._value_ = label
         kind.load = load
+        kind.waits_for = waits_for
         kind.holds_kv = holds_kv
         kind.blocks_idle = blocks_idle
         return kind

@@ -7,6 +7,7 @@ from msgspec import Struct
 from headrace.core.constraint import Grammar
 from headrace.core.images import Picture
 from headrace.core.kv_events import KvEvent
+from headrace.core.path import Visit
 from headrace.core.sampling import LogprobOptions, Sampler, StopMatch, StopRule, TokenLogprob
 from headrace.core.snapshot import Snapshot
 from headrace.core.weight_calls import AdapterCall, WeightCall
@@ -136,6 +137,14 @@ class EndTraceReq(Struct, frozen=True, tag=True):
     call: int
 
 
+class CensusReq(Struct, frozen=True, tag=True):
+    """Answered at once, with a `Census` in MessagePack as the reply's `document`."""
+
+    call: int
+    limit: int  # members from the head of each list
+    rid: str | None = None  # only those that an abort of this id would end
+
+
 class CommitReq(Struct, frozen=True, tag=True):
     """The verdict on a replica's call that was answered as staged. It reuses that call's number."""
 
@@ -170,6 +179,7 @@ ControlCall = (
     | WatchCacheReq
     | TraceReq
     | EndTraceReq
+    | CensusReq
     | CommitReq
     | WeightCall
     | AdapterCall
@@ -226,6 +236,7 @@ class Ending(Struct, frozen=True):
     prefill_spans: list[WeightSpan] | None = None  # over the prompt's KV, if enabled and the prompt was computed
     drafts: DraftCounts | None = None  # on a server that speculates, once the request has decoded
     transferred: Transferred | None = None  # on a prefill worker, once all of it is sent
+    path: list[Visit] = []
 
 
 class Output(Struct, gc=False):

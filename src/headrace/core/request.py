@@ -8,6 +8,7 @@ from headrace.core.images import with_pseudo_tokens
 from headrace.core.lease import KvLease, Namespace
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import DraftCounts, Ending, FinishReason, GenerateReq, Restored, Transferred, WeightSpan
+from headrace.core.path import Path
 from headrace.core.sampling import StopMatcher, TokenLogprob
 
 
@@ -21,15 +22,16 @@ class Request:
     __slots__ = (
         "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint", "digests",
         "drafts", "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "namespace",
-        "next_report", "num_retractions", "on_end", "owner", "prefill_spans", "prompt_length", "prompt_logprobs",
-        "reported", "restored", "scheduled", "serial", "spec", "stop_matcher", "tokens", "transferred", "version",
-        "version_starts", "withheld",
+        "next_report", "num_retractions", "on_end", "owner", "path", "prefill_spans", "prompt_length",
+        "prompt_logprobs", "reported", "restored", "scheduled", "serial", "spec", "stop_matcher", "tokens",
+        "transferred", "version", "version_starts", "withheld",
     )  # fmt: skip
 
     def __init__(self, spec: GenerateReq, arrived_at: float, stop_matcher: StopMatcher | None = None) -> None:
         self.spec = spec
         self.serial = spec.serial
         self.owner: ListKind | None = None
+        self.path = Path()
 
         self.tokens = with_pseudo_tokens(spec.prompt, spec.pictures)  # the prompt, then the committed output
         self.digests = PageDigests(self.tokens)

@@ -31,11 +31,11 @@ IGNORED: Final = _names("""
     ep_num_redundant_experts file_storage_path flashinfer_mla_disable_ragged fp4_gemm_backend fp8_gemm_backend
     gc_warning_threshold_secs generation_tokens_buckets gpu_id_step grammar_backend hicache_io_backend
     hicache_mem_layout hicache_storage_prefetch_policy hicache_write_policy
-    load_balance_method log_level_http log_requests log_requests_format log_requests_level log_requests_target
+    load_balance_method log_level_http
     lora_backend lora_eviction_policy lora_target_modules mamba_full_memory_ratio mamba_scheduler_strategy
     max_device_loras max_mamba_cache_size max_prefill_tokens mm_attention_backend model_impl model_loader_extra_config
     moe_a2a_backend moe_dense_tp_size moe_runner_backend nccl_port num_continuous_decode_steps
-    num_reserved_decode_tokens numa_node otlp_traces_endpoint page_size piecewise_cuda_graph_max_tokens
+    num_reserved_decode_tokens numa_node page_size piecewise_cuda_graph_max_tokens
     pp_max_micro_batch_size prefill_attention_backend prefill_max_requests prompt_tokens_buckets radix_eviction_policy
     sampling_backend schedule_conservativeness scheduler_recv_interval show_time_cost soft_watchdog_timeout
     speculative_attention_mode speculative_eagle_topk speculative_num_steps tokenizer_backend
@@ -43,6 +43,9 @@ IGNORED: Final = _names("""
     triton_attention_reduce_in_fp32 trust_remote_code uvicorn_access_log_exclude_prefixes warmups
     weight_loader_disable_mmap
 """)
+
+# Fields of `ServerArgs` that change no result. A value that they cannot take is ignored, with a warning.
+LENIENT: Final = _names("log_format log_requests log_requests_level log_requests_target otlp_traces_endpoint")
 
 # Accepted with a warning of their own, because part of what they ask for is there.
 IN_PART: Final = {
@@ -55,7 +58,7 @@ _OFF_ONLY = _names("""
     constrained_json_whitespace_pattern custom_weight_loader delete_ckpt_after_loading dllm_algorithm download_dir
     enable_custom_logit_processor enable_double_sparsity enable_fp32_lm_head enable_hisparse
     enable_http2 enable_lmcache enable_pdmux enable_return_hidden_states enable_return_routed_experts
-    enable_trace encoder_only export_metrics_to_file extra_metric_labels fastapi_root_path forward_hooks
+    encoder_only export_metrics_to_file extra_metric_labels fastapi_root_path forward_hooks
     hf_chat_template_name model_checksum modelopt_quant quantization_param_path
     rl_on_policy_target ssl_ca_certs ssl_certfile ssl_keyfile ssl_keyfile_password tool_server torchao_config
 """)

@@ -4,9 +4,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
 
+import msgspec
+
 from headrace.core.messages import (
     ABORTED_BY_PAUSE,
     AbortReq,
+    CensusReq,
     ContinueReq,
     ControlCall,
     ControlReply,
@@ -14,6 +17,7 @@ from headrace.core.messages import (
     PauseReq,
     WatchCacheReq,
 )
+from headrace.scheduler.census import take_census
 from headrace.scheduler.outbox import Clock
 from headrace.scheduler.scheduler import Scheduler
 
@@ -49,6 +53,9 @@ class Controls:
             case WatchCacheReq():
                 self._scheduler.memory.cache.tree.watch(call.watch)
                 self._replies.append(ControlReply(call.call, True, "Cache events switched."))
+            case CensusReq():
+                census = msgspec.msgpack.encode(take_census(self._scheduler, call))
+                self._replies.append(ControlReply(call.call, True, "Census taken.", census))
             case PauseReq() | ContinueReq():
                 self._switches.append(call)
                 if isinstance(call, PauseReq) and call.mode == "abort":

@@ -15,6 +15,7 @@ import msgspec
 
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
+from headrace.core.logs import log_stray_output
 from headrace.core.messages import Message
 from headrace.engine.channel import Channel, Failed, FromEngine, Launched, LogLine
 from headrace.engine.launch import launch_in_thread
@@ -44,6 +45,8 @@ def main() -> NoReturn:
     channel: Channel[FromEngine, Message] = Channel(connection, Message)
     logging.getLogger().addHandler(_LogForwarder(channel))
     logging.getLogger("headrace").setLevel(args.log_level.upper())
+    if args.log_format == "json":
+        log_stray_output()
     engine: Future[ThreadEngine] = Future()
     threading.Thread(target=_take_messages, args=[channel, engine], daemon=True).start()
     load = partial(load_on_ranks, partial(_exit_saying, channel)) if args.tp_size > 1 else load_model

@@ -12,6 +12,7 @@ from typing import Final, NoReturn
 
 from headrace.backends.backend import Backend
 from headrace.core.config import ServerArgs
+from headrace.core.logs import start_logging
 from headrace.models.checkpoint import open_checkpoint
 from headrace.ranks import orders
 from headrace.ranks.children import Brief, start_children
@@ -102,7 +103,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     brief: Brief = decode(read_frame(sys.stdin.buffer)[0], Brief)  # type: ignore[arg-type]
-    logging.basicConfig(format=f"rank {brief.rank}: %(levelname)s %(message)s", level=logging.ERROR)
+    start_logging(brief.args.log_format, brief.rank)
     parent = None if brief.args.node_rank else os.getppid()
     fuse = Fuse(brief.rank, lambda cause: os._exit(1) if parent else _exit_saying(cause, 1))  # rank 0 says it there
     threading.Thread(target=follow, args=[brief.args, brief.rank, brief.address, fuse, None, parent]).start()

@@ -17,7 +17,7 @@ class OutsideWaitList(RequestList):
     """Requests that wait for work outside the scheduler. They own that work, and no KV."""
 
     def __init__(self, kind: ListKind, outbox: Outbox) -> None:
-        super().__init__(kind)
+        super().__init__(kind, outbox.clock)
         self._outbox = outbox
 
     def _end(self, req: Request, reason: Aborted) -> None:
@@ -30,7 +30,7 @@ class WaitingList(RequestList):
     """Requests that wait for a row and for KV. They own nothing. Also knows whose turn it is."""
 
     def __init__(self, kind: ListKind, outbox: Outbox, policy: Policy) -> None:
-        super().__init__(kind)
+        super().__init__(kind, outbox.clock)
         self._outbox = outbox
         self._policy = policy
         self._turns: list[QueueKey] = []  # sorted
@@ -43,7 +43,7 @@ class WaitingList(RequestList):
 
     def leave(self, req: Request) -> None:
         super().leave(req)
-        del self._turns[bisect_left(self._turns, queue_key(req, self._policy))]
+        del self._turns[self.ahead_of(req)]
         self.never_admitted -= req.admitted_at is None
 
     @property
@@ -53,6 +53,9 @@ class WaitingList(RequestList):
     @property
     def first_key(self) -> QueueKey:
         return self._turns[0]
+
+    def ahead_of(self, req: Request) -> int:
+        return bisect_left(self._turns, queue_key(req, self._policy))
 
     def first_to_last(self) -> Iterator[Request]:
         return (self._members[key.serial] for key in self._turns)
@@ -68,7 +71,7 @@ class HoldingList(RequestList):
     """Requests that own a row and KV, and any copy to or from it."""
 
     def __init__(self, kind: ListKind, outbox: Outbox, memory: Memory) -> None:
-        super().__init__(kind)
+        super().__init__(kind, outbox.clock)
         self._outbox = outbox
         self._memory = memory
 

@@ -11,7 +11,7 @@ Clock = Callable[[], float]
 class Outbox:
     def __init__(self, clock: Clock, weight_version: str) -> None:
         self.weight_version = weight_version  # the server's, for requests that have no token yet
-        self._clock = clock
+        self.clock = clock
         self._accepted: list[int] = []
         self._outputs: list[Output] = []
 
@@ -55,11 +55,11 @@ class Outbox:
         starts = req.version_starts or [(self.weight_version, 0)]
         ends = [*(start for _, start in starts[1:]), req.output_length]
         spans = [WeightSpan(version, start, end) for (version, start), end in zip(starts, ends, strict=True)]
-        timings = req.withheld.timings if req.withheld else self._timings(req)
-        return Ending(reason, spans, timings, req.prefill_spans, req.drafts, req.transferred)
+        now = self.clock()
+        timings = req.withheld.timings if req.withheld else self._timings(req, now)
+        return Ending(reason, spans, timings, req.prefill_spans, req.drafts, req.transferred, req.path.until(now))
 
-    def _timings(self, req: Request) -> Timings:
-        now = self._clock()
+    def _timings(self, req: Request, now: float) -> Timings:
         admitted = now if req.admitted_at is None else req.admitted_at
         first_token = now if req.first_token_at is None else req.first_token_at
         return Timings(admitted - req.arrived_at, first_token - admitted, now - first_token)

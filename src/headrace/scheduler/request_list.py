@@ -8,6 +8,7 @@ from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, AbortReq
 from headrace.core.request import Request
 from headrace.core.snapshot import ListStats
+from headrace.scheduler.outbox import Clock
 
 
 class ListError(AssertionError):
@@ -20,9 +21,10 @@ class RequestList(ABC):
     Each kind of list says in `_end` what a request owns while it is there.
     """
 
-    def __init__(self, kind: ListKind) -> None:
+    def __init__(self, kind: ListKind, clock: Clock) -> None:
         self.kind = kind
         self.changes = 0
+        self._clock = clock
         self._members: OrderedDict[int, Request] = OrderedDict()
         self._serials_by_name: dict[str, dict[int, None]] = {}
         self._tokens_at_join: dict[int, int] = {}
@@ -40,10 +42,19 @@ class RequestList(ABC):
     def __contains__(self, req: Request) -> bool:
         return self._members.get(req.serial) is req
 
+    def first_to_last(self) -> Iterator[Request]:
+        """In the order of their turns."""
+        return iter(self)
+
+    def named(self, rid: str) -> Iterator[Request]:
+        """Those with this id or this parent."""
+        return (self._members[serial] for serial in self._serials_by_name.get(rid, ()))
+
     def join(self, req: Request) -> None:
         if req.owner is not None or req.serial in self._members:
             raise ListError(f"{req.spec.rid!r} cannot join {self.kind.value}: it is in {req.owner or self.kind}")
         req.owner = self.kind
+        req.path.enter(self.kind, self._clock())
         self._members[req.serial] = req
         for name in {req.spec.rid, *req.spec.parents}:
             self._serials_by_name.setdefault(name, {})[req.serial] = None
@@ -70,8 +81,7 @@ class RequestList(ABC):
         if order.abort_all:
             return self.clear()
         # The index only narrows the search, so that a crowd of leaving clients is not quadratic.
-        serials = self._members if order.prefix else self._serials_by_name.get(order.rid, ())
-        candidates = [self._members[serial] for serial in serials]
+        candidates = self if order.prefix else self.named(order.rid)
         return self._remove([req for req in candidates if order.matches(req.spec.rid, req.spec.parents)])
 
     def clear(self) -> list[Request]:

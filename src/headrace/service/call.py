@@ -93,6 +93,7 @@ class Call(Struct, frozen=True, kw_only=True):
     prompts: list[Prompt]
     batch: bool = False  # even a batch of one gives its prompt a child id
     rid: str | list[str] | None = None
+    secret_id: str | None = None  # aborts and look-ups know the call by it, but no report shows it
     stream: bool = False
     default_max_tokens: int | None = 128  # None fills the context
     clip_length: bool = False  # even a stated length gives way to the context's

@@ -35,6 +35,11 @@ class ControlCalls:
         replies = list(map(self._send, self._replicas, calls))
         return asyncio.shield(replies[0] if len(replies) == 1 else self._loop.create_task(self._all(calls[0], replies)))
 
+    def ask_apart(self, make_call: Callable[[int], ControlCall]) -> list[Reply]:
+        """For a call that changes nothing: each replica's own reply, so that a silent one hides no other's."""
+        call = make_call(next(self._numbers))
+        return [self._send(replica, call) for replica in self._replicas]
+
     def answer(self, replica: Replica, reply: ControlReply) -> None:
         if waiter := self._waiting.pop((replica, reply.call), None):
             waiter.set_result(reply)

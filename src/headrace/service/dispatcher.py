@@ -6,6 +6,7 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Final
 
 from msgspec.structs import replace
@@ -30,6 +31,7 @@ from headrace.service.control_calls import ControlCalls
 from headrace.service.deferrals import Deferrals
 from headrace.service.generation import Generation
 from headrace.service.ids import IdRegistry
+from headrace.service.journal import Journal
 from headrace.service.limits import MAX_CALL_LOGPROBS
 from headrace.service.placement import Placer
 from headrace.service.priorities import Priorities
@@ -53,6 +55,7 @@ class Dispatcher:
         self.loop = loop
         self.priorities = Priorities(args)
         self.stats = RequestStats(self.priorities.labels)
+        self.journal = Journal(args)
         self.idle = asyncio.Event()  # set while no call is live
         self.idle.set()
         self.on_kv_events: Callable[[list[KvEvent]], None] | None = None
@@ -62,15 +65,27 @@ class Dispatcher:
         self._unsent: set[Generation] = set()  # those with any choice still to send
         self._sent: dict[int, tuple[Generation, Choice]] = {}
         self._decodes = args.disaggregation_mode == "decode"
-        self.replicas = Replicas(
-            args, launch, lambda replica, update: loop.call_soon_threadsafe(self._apply, replica, update)
-        )
+        try:
+            self.replicas = Replicas(args, launch, partial(loop.call_soon_threadsafe, self._apply))
+        except BaseException:
+            self.journal.close()
+            raise
         self.controls = ControlCalls(self.replicas, loop)
         self.placer = Placer(args, self.replicas)
         self._deferrals = Deferrals(self.replicas.tell_all)
 
     def is_live(self, rid: str) -> bool:
         return rid in self._ids
+
+    def find(self, serial: int) -> tuple[Generation, Choice] | None:
+        return self._sent.get(serial)
+
+    def unsent(self) -> list[tuple[Generation, Choice]]:
+        """Oldest first."""
+        generations = sorted(self._unsent, key=lambda generation: generation.arrived_at)
+        return [
+            (each, choice) for each in generations for choice in each.choices if not (choice.request or choice.ending)
+        ]
 
     def live_pictures(self) -> Iterator[Picture]:
         return (picture for _, choice in self._sent.values() if choice.request for picture in choice.request.pictures)
@@ -159,6 +174,7 @@ class Dispatcher:
             pictures=prompt.pictures,
         )
         self._sent[choice.request.serial] = (generation, choice)
+        self.journal.received(generation, choice)
         return choice.request
 
     def _abort_unsent(self, generation: Generation, abort: AbortReq) -> None:
@@ -199,6 +215,7 @@ class Dispatcher:
             choice.hold(None)
             self._deferrals.end(output.serial)
             self.stats.count_ending(generation, choice, output.ending)
+            self.journal.ended(generation, choice, output.ending)
             if generation.finished:
                 self.discard(generation)
 

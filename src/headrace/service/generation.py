@@ -44,6 +44,7 @@ class Generation:
         self.has_text = not isinstance(tokenizer, NoTokenizer)
         self.arrived_at = time.monotonic()
         self.priority = Priority()
+        self.trace_headers: dict[str, str] = {}
         self.pin: str | None = None
         self.defer: Defer | None = None  # gets each finished answer, whose ending then waits for what it returns
         self.on_ending: Callable[[Choice], None] | None = None

@@ -27,7 +27,7 @@ def name_samples(call: Call, n: int) -> tuple[list[str], list[tuple[str, tuple[s
         above = (call.rid or uuid4().hex,)
         prompt_ids = list(_children(above[0], len(call.prompts)))
     else:
-        above, prompt_ids = (), [call.rid or uuid4().hex]
+        above, prompt_ids = (call.secret_id,) if call.secret_id else (), [call.rid or uuid4().hex]
     if n == 1:
         return [*above, *prompt_ids], [(rid, above) for rid in prompt_ids]
     samples = [(rid, (*above, parent)) for parent in prompt_ids for rid in _children(parent, n)]

@@ -14,6 +14,7 @@ _HIGHEST: Final = 2**63 - 1
 class Priority(Struct, frozen=True):
     rank: int = 0
     label: str = ""
+    given: int | None = None  # by the caller, or by `--default-priority-value`
 
 
 class Priorities:
@@ -21,6 +22,7 @@ class Priorities:
         self.enabled = args.enable_priority_scheduling
         self._low_first = args.schedule_low_priority_values_first
         worst = _HIGHEST if self._low_first else _LOWEST
+        self._given_default = args.default_priority_value
         self._default = worst if args.default_priority_value is None else args.default_priority_value
         self.labels = [str(self._default)] if self.enabled else []  # every one given out so far
 
@@ -28,8 +30,9 @@ class Priorities:
         if not self.enabled:
             return Priority()
         value = self._default if given is None else given
+        given = self._given_default if given is None else given
         # Unlike negation, the complement keeps every value within 64 bits.
-        return Priority(~value if self._low_first else value, self._label(str(value)))
+        return Priority(~value if self._low_first else value, self._label(str(value)), given)
 
     def _label(self, label: str) -> str:
         if label not in self.labels and len(self.labels) >= MAX_LABELS:

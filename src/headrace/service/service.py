@@ -27,6 +27,7 @@ from headrace.service.dispatcher import Dispatcher
 from headrace.service.generation import Defer, Generation
 from headrace.service.kv_feed import KvFeed
 from headrace.service.limits import check_limit
+from headrace.service.observer import Observer
 from headrace.service.profiles import ProfileOptions, Profiler
 from headrace.service.prompts import Prompter, effort
 from headrace.service.replicas import Launch
@@ -60,6 +61,7 @@ class Service:
         self.kv_feed = KvFeed(self._dispatcher)
         self.weights = Weights(args, self._dispatcher, self._check_accepting)
         self.adapters = Adapters(served_name(args), self._dispatcher, self._check_accepting)
+        self.observer = Observer(served_name(args), self._dispatcher, lambda: self.refusal)
         self._profiler = Profiler(self._dispatcher)
         self._draining = self.stopped = False
         try:
@@ -189,6 +191,7 @@ class Service:
     def close(self) -> None:
         """Free the engine. It blocks for the step or update in hand, and must come before the loop is closed."""
         self.workers.close()
+        self._dispatcher.journal.close()
         self._replicas.close()
 
     def _image_inputs(self) -> "ImageInputs | None":

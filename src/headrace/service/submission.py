@@ -21,6 +21,7 @@ from headrace.service.limits import check_limit
 from headrace.service.prompts import Prompter, ReadyPrompt, effort
 from headrace.service.sampling import Sampling, SamplingRules
 from headrace.service.sessions import Sessions
+from headrace.service.trace_headers import trace_headers
 from headrace.service.workers import HEAVY_EFFORT, INLINE_EFFORT, Workers
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class Submissions:
             samplings = await self._workers.run(lambda: self._resolve_sampling(call), _sampling_effort(call))
             samples = len(samplings) * samplings[0].n
             generation = await self._workers.run(lambda: self._make_generation(call, samplings, defer), 4 * samples)
+            generation.trace_headers = trace_headers()
             await self._let_predecessor_leave(generation, call)
             check_accepting()  # with no wait between this and `open`, a drain misses nobody
             self._dispatcher.open(generation, self._adapters.choose(call.adapter, len(call.prompts)))

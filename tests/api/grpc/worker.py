@@ -22,7 +22,7 @@ class Worker(Server):
     def __init__(self, model, *flags, **options):
         chosen = {"--grpc-mode", "--grpc-port"} & set(flags)
         super().__init__(model, *flags, *(() if chosen else ("--grpc-port", 0)), **options)
-        self.address = re.search(r"grpc://(\S+)", "".join(self.log))[1]
+        self.address = re.search(r'grpc://([^\s"]+)', "".join(self.log))[1]
         options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
         self.channel = grpc.insecure_channel(self.address, options)
         self.stub = SglangSchedulerStub(self.channel)

@@ -14,6 +14,7 @@ from msgspec import Struct
 from headrace.api.access import Access, Keys
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.service.service import Service
+from headrace.service.trace_headers import note_headers
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +81,7 @@ class Endpoint:
         return grpc.unary_unary_rpc_method_handler(self._respond)
 
     async def _respond(self, body: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes | None:
+        note_headers(dict(iter(context.invocation_metadata() or ())))
         try:
             self._keys.check(self._method.access, _authorization(context))
             reply = await self._method.handler(Rpc(self._service, context, len(body)), self._parse(body))

@@ -45,6 +45,7 @@ OPERATIONS: Final = (
     Operation(("/server_info", "/get_server_info"), _GET, native.server_info, native.error_body),
     Operation(("/v1/loads",), _GET, native.loads, native.error_body),
     Operation(("/get_load",), _GET, native.get_load, native.error_body),
+    Operation(("/requests",), _GET, native.requests, native.error_body, Access.OPERATOR),  # its ids let one abort
     Operation(("/abort_request",), _POST, control.abort_request, native.error_body, Access.OPERATOR),
     Operation(("/flush_cache",), _EITHER, control.flush_cache, native.error_body, Access.OPERATOR),
     Operation(("/pause_generation",), _POST, control.pause_generation, native.error_body, Access.ADMIN),
@@ -74,9 +75,9 @@ OPERATIONS: Final = (
 
 def create_app(service: Service) -> ASGIApp:
     gate = Gate(service.args)
-    # Beside `--grpc-mode`, HTTP is for probes, metrics and the admin routes.
+    # Beside `--grpc-mode`, HTTP is for probes, metrics, the overview and the admin routes.
     levels = (Access.PUBLIC, Access.ADMIN) if service.args.grpc_mode else tuple(Access)
-    operations = [operation for operation in OPERATIONS if operation.access in levels]
+    operations = [each for each in OPERATIONS if each.access in levels or each.handler is native.requests]
     routes = [
         Route(path, Endpoint(path, operation, service, gate)) for operation in operations for path in operation.paths
     ]

@@ -17,6 +17,7 @@ from headrace.api.http.outgoing import Json
 from headrace.core.errors import RequestError
 from headrace.service.parsing import MalformedRequestError
 from headrace.service.service import Service
+from headrace.service.trace_headers import note_headers
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class Endpoint:
             return send(message)
 
         request = Request(scope, receive)
+        note_headers(request.headers)
         try:
             self._admit(request)
             incoming = Incoming(self._service, request)

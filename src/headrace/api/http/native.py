@@ -16,6 +16,7 @@ from headrace.service.call import Conversation
 from headrace.service.generate_reply import GenerateReplies, Reply
 from headrace.service.generate_request import GenerateRequest
 from headrace.service.loads import loads_as_metrics
+from headrace.service.observer import DEFAULT_LIMIT
 from headrace.service.parsing import MalformedRequestError, UnknownFieldError, token_lists
 
 
@@ -105,6 +106,11 @@ async def loads(incoming: Incoming) -> Response:
     if incoming.query("format", str, "json") == "prometheus":
         return Response(loads_as_metrics(report), media_type=metrics.CONTENT_TYPE)
     return Json(report)
+
+
+async def requests(incoming: Incoming) -> Response:
+    rid, limit = incoming.query("rid", str, None), incoming.query("limit", int, DEFAULT_LIMIT)
+    return Json(await incoming.service.observer.overview(rid, limit), headers={"cache-control": "no-store"})
 
 
 async def get_load(incoming: Incoming) -> Response:

@@ -70,7 +70,8 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
         )
         return Call(
             prompts=as_chat.prompts([conversation], LogprobRequest()),
-            rid=self.rid or rid,
+            rid=self.rid,
+            secret_id=None if self.rid else rid,  # whoever knows it can read the stored response
             stream=self.stream,
             default_max_tokens=None,
             model_defaults=True,

@@ -1,0 +1,125 @@
+"""Paths through the lists, and what a census says that each request waits for."""
+
+from itertools import pairwise
+
+import msgspec
+import pytest
+
+from headrace.core.census import Census
+from headrace.core.constraint import Grammar
+from headrace.core.list_kind import ListKind
+from headrace.core.messages import AbortReq, CensusReq, ContinueReq, PauseReq
+from headrace.core.path import KEPT_AT_EACH_END, Path, Visit
+from tests.support.rig import Rig, tokens
+
+PLAIN = [ListKind.WAITING, ListKind.CHUNKED, ListKind.PREFILL_LAUNCHED, ListKind.DECODING]
+
+
+def census(rig, limit=10, rid=None):
+    rig.send(CensusReq(0, limit, rid))
+    return msgspec.msgpack.decode(rig.control_replies.pop().document, type=Census)
+
+
+def waits(rig, kind=ListKind.WAITING):
+    return [member.waits_for for member in census(rig)[kind].members]
+
+
+def test_a_path_has_each_list_with_its_entry_and_length():
+    rig = Rig(chunk=16)
+    rig.now = 10.0
+    reply = rig.submit(tokens(40), 3)
+    while not reply.ending:
+        rig.now += 1
+        rig.turn()
+    assert reply.ending.path == list(map(Visit, PLAIN, [10, 11, 13, 13], [1, 2, 0, 2]))
+
+
+def test_an_abort_ends_the_path_where_the_request_was():
+    rig = Rig()
+    reply = rig.submit(tokens(4), grammar=Grammar("regex", "3"))
+    rig.now = 3.0
+    assert waits(rig, ListKind.GRAMMAR) == ["its grammar to compile"]
+    rig.send(AbortReq("r0"))
+    assert reply.ending.path == [Visit(ListKind.GRAMMAR, 0, 3)]
+
+
+@pytest.mark.parametrize("visits", [1, 23, 24, 25, 26, 20_000])
+def test_a_long_path_keeps_both_ends_and_every_second(visits):
+    path = Path()
+    for now in range(visits):
+        path.enter(PLAIN[now % 4], now)
+    kept = path.until(visits)
+    whole = [Visit(PLAIN[now % 4], now, 1) for now in range(visits)]
+    assert len(kept) <= 2 * KEPT_AT_EACH_END + len(PLAIN)
+    assert kept[:KEPT_AT_EACH_END] == whole[:KEPT_AT_EACH_END] and kept[-KEPT_AT_EACH_END:] == whole[-KEPT_AT_EACH_END:]
+    assert all(earlier.entered_at < later.entered_at for earlier, later in pairwise(kept))
+    for kind in PLAIN:
+        count = sum(visit.kind is kind for visit in whole)
+        assert sum(visit.seconds for visit in kept if visit.kind is kind) == count
+        assert sum(visit.times for visit in kept if visit.kind is kind) == count
+
+
+def test_every_retraction_is_in_the_path():
+    rig = Rig()
+    reply = rig.submit(tokens(4), 60)
+    while not reply.ending:
+        rig.send(PauseReq(0, "retract"))
+        rig.send(ContinueReq(0))
+        rig.turn()
+    assert len(reply.ending.path) < 30
+    assert sum(visit.times for visit in reply.ending.path if visit.kind is ListKind.WAITING) == 60
+
+
+def test_those_beyond_the_free_rows_wait_for_a_row():
+    rig = Rig(rows=2)
+    rig.submit(tokens(4), 50)
+    rig.turn()
+    rig.submit_call(3, tokens(4))
+    assert waits(rig) == ["the next step", "a row in the batch", "a row in the batch"]
+    assert waits(rig, ListKind.DECODING) == ["its next token"]
+
+
+def test_a_head_that_does_not_fit_keeps_everyone_waiting_for_pages():
+    rig = Rig(pool=128, chunk=128)
+    rig.submit(tokens(80), 40)
+    rig.turn()
+    rig.submit(tokens(80, 1))
+    rig.submit(tokens(2, 2))
+    assert waits(rig) == ["KV pages"] * 2
+    rig.finish()
+
+
+def test_a_long_prompt_keeps_the_next_waiting_for_the_token_budget():
+    rig = Rig(chunk=16)
+    rig.submit(tokens(100))
+    rig.submit(tokens(4, 1))
+    rig.turn()
+    assert waits(rig) == ["the step's token budget"]
+    (member,) = census(rig)[ListKind.CHUNKED].members
+    assert (member.computed, member.waits_for) == (16, ListKind.CHUNKED.waits_for)
+
+
+def test_a_pause_or_released_memory_stops_all_that_steps_would_serve():
+    rig = Rig()
+    rig.submit(tokens(4), 50)
+    rig.turn()
+    rig.send(PauseReq(0, "in_place"))
+    rig.submit(tokens(4))
+    rig.submit(tokens(4), grammar=Grammar("regex", "3"))
+    assert waits(rig) == waits(rig, ListKind.DECODING) == ["the pause to end"]
+    assert waits(rig, ListKind.GRAMMAR) == [ListKind.GRAMMAR.waits_for]
+    rig.scheduler.asleep = True
+    assert waits(rig) == ["the released memory to be resumed"]
+
+
+def test_a_census_has_every_list_and_only_the_head_of_a_long_one():
+    rig = Rig()
+    rig.submit_call(100, tokens(4), parents=("batch",))
+    rig.submit(tokens(4), priority=5)
+    rolls = census(rig, 3)
+    assert {kind: roll.count for kind, roll in rolls.items()} == dict.fromkeys(ListKind, 0) | {ListKind.WAITING: 101}
+
+    def serials(rid):
+        return [member.serial for member in census(rig, 3, rid)[ListKind.WAITING].members]
+
+    assert (serials(None), serials("r9"), serials("batch"), serials("r")) == ([100, 0, 1], [9], [0, 1, 2], [])
