@@ -96,6 +96,13 @@ def test_matches_that_lead_nowhere_cost_next_to_nothing():
     assert Machine(knee=1.5).speedup(text(300, words=12), text(600, 1, words=12)) > 0.97
 
 
+def test_a_crowd_that_fills_the_processor_runs_no_guess_however_sure():
+    machine, prompt = Machine(), text(300)
+    machine.speedup(prompt, prompt, streams=16)
+    assert sum(machine.guesses) == 0
+    assert machine.speedup(prompt, prompt, streams=2) > 2
+
+
 @pytest.mark.parametrize(("knee", "fewest", "most"), [(3, 1, 4), (32, 6, 15)])
 def test_drafts_fit_the_measured_costs(knee, fewest, most):
     machine = Machine(knee, draft_accuracy=0.85, draft_share=0.02)

@@ -6,6 +6,9 @@ from typing import Final, NamedTuple
 from headrace.core.step import StepPlan
 from headrace.speculation.costs import StepCosts
 
+# Requests that run ahead leave the others to finish in smaller, dearer steps, which takes back a small gain.
+_CROWD_MARGIN: Final = 1.15
+
 
 class Choice(NamedTuple):
     rate: float  # expected tokens for a unit of cost
@@ -21,6 +24,7 @@ class Budget:
         self.spent = 0.0  # on drafting, in the units of `costs`
         self.least_reach: Final = costs.least_reach(self.tokens)
         self._spare = plan.spare_tokens
+        self._margin = _CROWD_MARGIN if len(plan.segments) > 1 else 1.0
 
     def best(self, reaches: Iterable[float], more_drafting: float = 0.0) -> Choice:
         """How many of these guesses to run, taking the likeliest first."""
@@ -28,5 +32,5 @@ class Budget:
         best = expected / (self.costs.of(self.tokens) + drafting), 0
         for count, reach in enumerate(sorted(reaches, reverse=True)[: self._spare], 1):
             expected += reach
-            best = max(best, (expected / (self.costs.of(self.tokens, count) + drafting), count))
+            best = max(best, (expected / self._margin / (self.costs.of(self.tokens, count) + drafting), count))
         return Choice(*best)
