@@ -1,10 +1,12 @@
 """The table of routes, and the ASGI application made from it."""
 
+import asyncio
 from functools import partial
 from http import HTTPMethod
 from typing import Final, NoReturn
 
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
@@ -16,6 +18,7 @@ from headrace.api.http.endpoint import Endpoint, Operation
 from headrace.api.http.gate import Gate
 from headrace.api.http.incoming import Incoming
 from headrace.api.http.openai import chat, completions, errors, models, responses
+from headrace.core.config import ServerArgs
 from headrace.core.errors import RequestError
 from headrace.service.service import Service
 
@@ -24,6 +27,15 @@ _POST: Final = ("POST",)
 _EITHER: Final = ("GET", "POST")
 
 _weight_call = partial(Operation, methods=_POST, error_body=weights.error_body, access=Access.ADMIN)
+
+
+async def _openapi(incoming: Incoming) -> Response:
+    from headrace.api.http.openapi.document import document
+
+    args = incoming.service.args
+    description = await asyncio.to_thread(document, _served(args), bool(args.api_key), bool(args.admin_api_key))
+    return Response(description, media_type="application/json")
+
 
 OPERATIONS: Final = (
     Operation(("/generate",), ("POST", "PUT"), native.generate, native.error_body),
@@ -70,14 +82,13 @@ OPERATIONS: Final = (
     Operation(("/health", "/health_generate"), _GET, control.health, native.error_body, Access.PUBLIC),
     Operation(("/ready",), _GET, control.ready, native.error_body, Access.PUBLIC),
     Operation(("/metrics", "/metrics/"), _GET, native.scrape, native.error_body, Access.PUBLIC),
+    Operation(("/openapi.json",), _GET, _openapi, native.error_body),
 )
 
 
 def create_app(service: Service) -> ASGIApp:
     gate = Gate(service.args)
-    # Beside `--grpc-mode`, HTTP is for probes, metrics, the overview and the admin routes.
-    levels = (Access.PUBLIC, Access.ADMIN) if service.args.grpc_mode else tuple(Access)
-    operations = [each for each in OPERATIONS if each.access in levels or each.handler is native.requests]
+    operations = _served(service.args)
     routes = [
         Route(path, Endpoint(path, operation, service, gate)) for operation in operations for path in operation.paths
     ]
@@ -87,6 +98,12 @@ def create_app(service: Service) -> ASGIApp:
         return router
     # A browser never adds a bearer key by itself, so a page that sends one was given it.
     return CORSMiddleware(router, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
+
+
+def _served(args: ServerArgs) -> tuple[Operation, ...]:
+    """Beside `--grpc-mode`, HTTP is for probes, metrics, the overview and the admin routes."""
+    levels = (Access.PUBLIC, Access.ADMIN) if args.grpc_mode else tuple(Access)
+    return tuple(each for each in OPERATIONS if each.access in levels or each.handler is native.requests)
 
 
 async def _not_found(incoming: Incoming) -> NoReturn:

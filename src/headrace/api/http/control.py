@@ -1,5 +1,7 @@
 """SGLang's routes that steer the server: aborts, pauses, the cache, sessions, profiles and probes."""
 
+from typing import Literal
+
 from msgspec import Struct
 from starlette.responses import PlainTextResponse, Response
 
@@ -21,6 +23,11 @@ class CloseSessionRequest(Struct):
     session_id: str
 
 
+class Acknowledgement(Struct):
+    message: str
+    status: Literal["ok"] = "ok"
+
+
 async def abort_request(incoming: Incoming) -> Response:
     request = await incoming.json(AbortRequest)
     incoming.service.abort(AbortReq(request.rid, request.abort_all, request.prefix))
@@ -34,11 +41,11 @@ async def flush_cache(incoming: Incoming) -> Response:
 
 async def pause_generation(incoming: Incoming) -> Response:
     options = await incoming.options(PauseOptions)
-    return Json({"message": await incoming.service.pause(options.mode), "status": "ok"})
+    return Json(Acknowledgement(await incoming.service.pause(options.mode)))
 
 
 async def continue_generation(incoming: Incoming) -> Response:
-    return Json({"message": await incoming.service.resume(), "status": "ok"})
+    return Json(Acknowledgement(await incoming.service.resume()))
 
 
 async def open_session(incoming: Incoming) -> Response:

@@ -1,7 +1,8 @@
 """SGLang's routes for text, tokens and reports."""
 
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict
 
 from msgspec import Struct
 from starlette.responses import Response
@@ -35,7 +36,33 @@ class DetokenizeRequest(Struct):
     skip_special_tokens: bool = True
 
 
-def error_body(error: RequestError) -> dict[str, object]:
+class Tokenized(TypedDict):
+    tokens: Sequence[int | list[int]]
+    count: int | list[int]
+    max_model_len: int
+
+
+class Detokenized(TypedDict):
+    text: str | list[str]
+
+
+class ErrorMessage(TypedDict):
+    message: str
+
+
+class BriefError(TypedDict):
+    error: str | ErrorMessage
+
+
+class FullError(TypedDict):
+    object: Literal["error"]
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+def error_body(error: RequestError) -> BriefError | FullError:
     """SGLang has three shapes, and its clients know which to expect."""
     if isinstance(error, UnknownFieldError) or error.status in (401, 403):
         return {"error": error.message}
@@ -62,11 +89,11 @@ async def tokenize(incoming: Incoming) -> ASGIApp:
     sequences = await incoming.service.tokenize(_sources(request), request.add_special_tokens)
     batch = isinstance(request.prompt, list)
     return json_of_any_size(
-        {
-            "tokens": sequences if batch else sequences[0],
-            "count": [len(ids) for ids in sequences] if batch else len(sequences[0]),
-            "max_model_len": incoming.service.info.limits.max_request_tokens,
-        }
+        Tokenized(
+            tokens=sequences if batch else sequences[0],
+            count=[len(ids) for ids in sequences] if batch else len(sequences[0]),
+            max_model_len=incoming.service.info.limits.max_request_tokens,
+        )
     )
 
 
@@ -89,7 +116,7 @@ async def detokenize(incoming: Incoming) -> Response:
     request = await incoming.json(DetokenizeRequest)
     sequences, batch = await incoming.work(lambda: token_lists("tokens", request.tokens))
     texts = await incoming.service.detokenize(sequences, request.skip_special_tokens)
-    return Json({"text": texts if batch else texts[0]})
+    return Json(Detokenized(text=texts if batch else texts[0]))
 
 
 async def model_info(incoming: Incoming) -> Response:

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from typing import Final
+from typing import Final, NotRequired, TypedDict, Unpack, cast
 
 from starlette.responses import Response
 
@@ -21,10 +21,20 @@ _PAYLOAD_OPENING: Final = re.compile(rb'"serialized_named_tensors"\s*:\s*\[\s*"'
 _MOST_BEFORE_PAYLOAD: Final = 1 << 16
 
 
-def error_body(error: RequestError) -> object:
+class _Details(TypedDict):
+    num_paused_requests: NotRequired[int]
+    new_version: NotRequired[str]
+
+
+class Verdict(_Details):
+    success: bool
+    message: str
+
+
+def error_body(error: RequestError) -> Verdict | native.BriefError | native.FullError:
     """Trainers read `success` and `message`, whatever went wrong."""
-    verdict = {} if error.status in (401, 403) else {"success": False, "message": error.message}
-    return verdict | native.error_body(error)
+    body = native.error_body(error)
+    return body if error.status in (401, 403) else cast(Verdict, {"success": False, "message": error.message, **body})
 
 
 async def update_from_disk(incoming: Incoming) -> Response:
@@ -116,5 +126,5 @@ async def resume_memory(incoming: Incoming) -> Response:
     return Json(None)
 
 
-def _verdict(reply: ControlReply, **more: object) -> Response:
-    return Json({"success": reply.success, "message": reply.message, **more}, 200 if reply.success else 400)
+def _verdict(reply: ControlReply, **more: Unpack[_Details]) -> Response:
+    return Json(Verdict(success=reply.success, message=reply.message, **more), 200 if reply.success else 400)

@@ -1,6 +1,6 @@
 """Anthropic's error body."""
 
-from typing import Any, Final
+from typing import Final, Literal, TypedDict
 
 from headrace.core.errors import RequestError
 
@@ -13,7 +13,17 @@ _TYPES: Final = {
 }
 
 
-def error_body(error: RequestError) -> dict[str, Any]:
+class AnthropicCause(TypedDict):
+    type: str
+    message: str
+
+
+class AnthropicError(TypedDict):
+    type: Literal["error"]
+    error: AnthropicCause
+
+
+def error_body(error: RequestError) -> AnthropicError:
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     # Agents know an overflow by Anthropic's words, and then shorten their history.
     prefix = "prompt is too long: " if "maximum context length" in error.message else ""

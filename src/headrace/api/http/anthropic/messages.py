@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Final
 from uuid import uuid4
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 from starlette.types import ASGIApp
 
@@ -27,6 +27,10 @@ _STOP_REASONS: Final = {"stop": "end_turn", "tool_calls": "tool_use", "length": 
 _SIGNATURE: Final = "unsigned"  # some clients drop a thinking block whose signature is empty
 
 
+class TokenCount(Struct):
+    input_tokens: int
+
+
 async def messages(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(MessagesRequest)
     service, rid = incoming.service, f"msg_{uuid4().hex}"
@@ -40,7 +44,7 @@ async def messages(incoming: Incoming) -> ASGIApp:
 async def count_tokens(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(CountRequest)
     (ids,) = await incoming.service.tokenize([await incoming.work(request.conversation)], add_special_tokens=False)
-    return Json({"input_tokens": len(ids)})
+    return Json(TokenCount(len(ids)))
 
 
 class _MessageWriter:
@@ -88,7 +92,7 @@ class _MessageWriter:
         yield {"type": "message_stop"}
 
     def fail(self, error: RequestError) -> Iterator[Event]:
-        yield error_body(error)
+        yield dict(error_body(error))
 
     def whole(self) -> Event:
         return self._message

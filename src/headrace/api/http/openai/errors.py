@@ -1,9 +1,22 @@
 """OpenAI's error body."""
 
+from typing import Literal, TypedDict
+
 from headrace.core.errors import RequestError
 
 
-def error_body(error: RequestError) -> dict[str, object]:
+class OpenAICause(TypedDict):
+    message: str
+    type: Literal["invalid_request_error", "server_error"]
+    param: str | None
+    code: str | None
+
+
+class OpenAIError(TypedDict):
+    error: OpenAICause
+
+
+def error_body(error: RequestError) -> OpenAIError:
     return {
         "error": {
             "message": error.message,

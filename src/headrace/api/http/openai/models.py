@@ -1,5 +1,7 @@
 """`/v1/models`."""
 
+from typing import Literal, TypedDict
+
 from starlette.responses import Response
 
 from headrace.api.http.incoming import Incoming
@@ -8,8 +10,23 @@ from headrace.core.errors import RequestError
 from headrace.service.service import Service
 
 
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    root: str
+    parent: str | None
+    max_model_len: int
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
 async def list_models(incoming: Incoming) -> Response:
-    return Json({"object": "list", "data": list(_cards(incoming.service).values())})
+    return Json(ModelList(object="list", data=list(_cards(incoming.service).values())))
 
 
 async def get_model(incoming: Incoming) -> Response:
@@ -20,10 +37,10 @@ async def get_model(incoming: Incoming) -> Response:
     return Json(card)
 
 
-def _cards(service: Service) -> dict[str, dict[str, object]]:
+def _cards(service: Service) -> dict[str, ModelCard]:
     """The base model's comes first."""
     base = service.reports.model_name
-    card = {
+    card: ModelCard = {
         "id": base,
         "object": "model",
         "created": int(service.reports.started_at),

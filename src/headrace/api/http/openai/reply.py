@@ -92,7 +92,7 @@ class _Reply:
                 chunks.append(self._chunk(delta, content))
             if choice.ending and (failure := choice.failure):
                 self._ended = True
-                return [*chunks, error_body(failure)]
+                return [*chunks, dict(error_body(failure))]
         return chunks
 
     def _chunk(self, delta: Delta, content: Fields) -> Fields:

@@ -1,0 +1,118 @@
+"""An OpenAPI 3.1 document, from the table of routes and their contracts."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from http import HTTPStatus
+from types import UnionType
+from typing import Any, Final, Union, get_args, get_origin, get_type_hints
+
+from msgspec.json import encode
+from starlette.routing import compile_path
+
+from headrace import __version__
+from headrace.api.access import Access
+from headrace.api.http.endpoint import Operation
+from headrace.api.http.openapi.contracts import CONTRACTS, JSON, Content, Contract
+from headrace.api.http.openapi.schemas import Schemas
+from headrace.service.call import Placement
+
+Node = dict[str, Any]
+
+_DESCRIPTION: Final = (
+    "A server for language models that speaks SGLang's, OpenAI's and Anthropic's protocols. The routes and keys are "
+    "those of this launch. At the top level of a body, a null counts as an absent field."
+)
+_KEY_FORMS: Final = {
+    "Bearer": {"type": "http", "scheme": "bearer"},
+    "Header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
+_KEY_FLAGS: Final = {"apiKey": "--api-key", "adminKey": "--admin-api-key"}
+_ACCESS_RULES: Final = {
+    Access.PUBLIC: "Never needs a key.",
+    Access.CLIENT: "Needs the API key, if there is one.",
+    Access.OPERATOR: "Needs the admin key if there is one, or else the API key if there is one.",
+    Access.ADMIN: "Needs the admin key if there is one, or else the API key. With neither, it needs a loopback bind.",
+}
+
+
+@cache
+def document(operations: tuple[Operation, ...], api_key: bool, admin_key: bool) -> bytes:
+    """`api_key` and `admin_key` say which keys the server has."""
+    client = "apiKey" if api_key else None
+    admin = "adminKey" if admin_key else client
+    keys = {Access.PUBLIC: None, Access.CLIENT: client, Access.OPERATOR: admin, Access.ADMIN: admin}
+    schemas = Schemas()
+    paths = {
+        compile_path(path)[1]: {
+            method.lower(): _operation(operation, path, method, keys[operation.access], schemas)
+            for method in operation.methods
+            if method != "HEAD"
+        }
+        for operation in operations
+        for path in operation.paths
+    }
+    schemes = {
+        key + name: form | {"description": f"The value of `{flag}`."}
+        for key, flag in _KEY_FLAGS.items()
+        for name, form in _KEY_FORMS.items()
+        if key in keys.values()
+    }
+    return encode(
+        {
+            "openapi": "3.1.0",
+            "info": {"title": "Headrace", "version": __version__, "description": _DESCRIPTION},
+            "servers": [{"url": "."}],  # wherever a proxy has put it
+            "paths": paths,
+            "components": {"schemas": schemas.finish(), "securitySchemes": schemes},
+        }
+    )
+
+
+def _operation(operation: Operation, path: str, method: str, key: str | None, schemas: Schemas) -> Node:
+    contract = CONTRACTS[operation.paths[0]]
+    node: Node = {
+        "operationId": method.lower() + re.sub(r"\W+", "_", compile_path(path)[1].replace("}", "")),
+        "summary": contract.summary,
+        "description": _ACCESS_RULES[operation.access],
+        "security": [{key + form: []} for form in _KEY_FORMS] if key else [],
+        "parameters": list(_parameters(path, contract, schemas)),
+        "responses": _responses(operation, contract, schemas),
+    }
+    # Many clients cannot send a body with GET.
+    if contract.body and not (method == "GET" and contract.optional):
+        file: Node = {"application/octet-stream": {}} if contract.upload else {}
+        content = _content(schemas, {JSON: contract.body}) | file
+        node["requestBody"] = {"required": not contract.optional, "content": content}
+    return node
+
+
+def _parameters(path: str, contract: Contract, schemas: Schemas) -> Iterator[Node]:
+    for name in compile_path(path)[2]:
+        yield {"name": name, "in": "path", "required": True, "schema": schemas.of(str)}
+    for name, shape in contract.query.items():
+        yield {"name": name, "in": "query", "schema": schemas.of(shape)}
+    if contract.body and issubclass(contract.body, Placement):
+        description = "The replica that runs it. Overrules `routed_dp_rank`."
+        yield {"name": "X-Data-Parallel-Rank", "in": "header", "description": description, "schema": schemas.of(int)}
+
+
+def _responses(operation: Operation, contract: Contract, schemas: Schemas) -> Node:
+    error = {JSON: get_type_hints(operation.error_body)["return"]}
+    responses: Node = {"200": {"description": "Done.", "content": _content(schemas, contract.reply)}}
+    for status, own in contract.refusals.items():
+        responses[str(status)] = {"description": HTTPStatus(status).phrase, "content": _content(schemas, own, error)}
+    return responses | {"default": {"description": "Refused or failed.", "content": _content(schemas, error)}}
+
+
+def _content(schemas: Schemas, *alternatives: Content) -> Node:
+    choices: dict[str, list[Node]] = {}
+    for content in alternatives:
+        for media_type, shape in content.items():
+            choices.setdefault(media_type, []).extend(map(schemas.of, _members(shape)))
+    return {media_type: {"schema": {"anyOf": each} if each[1:] else each[0]} for media_type, each in choices.items()}
+
+
+def _members(shape: object) -> tuple[object, ...]:
+    """msgspec takes no union of objects, since it could not decode one."""
+    return get_args(shape) if get_origin(shape) in (Union, UnionType) else (shape,)
