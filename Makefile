@@ -19,7 +19,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 fail = { echo "headrace: $(1)" >&2; exit 1; }
 
-.PHONY: serve install test test-clients test-cuda bench-cuda soak sanitize lint format docs bench
+.PHONY: serve install test test-browser test-clients test-cuda bench-cuda soak sanitize lint format docs bench
 .NOTPARALLEL:
 
 # make serve MODEL=Qwen/Qwen3-0.6B ARGS='--port 8000'
@@ -43,6 +43,9 @@ test soak bench: export CUDA_VISIBLE_DEVICES :=
 
 test-clients: install $(CLIENTS)/.installed $(CLIENTS)/bin/grpcurl
 	$(BIN)/pytest -m '' tests/clients $(ARGS)
+
+test-browser: install $(VENV)/.browser-installed
+	$(BIN)/pytest -m browser tests/browser $(ARGS)
 
 soak: install $(VENV)/.dev-installed
 	$(BIN)/python -m tests.sim.simulate --requests 1000000
@@ -103,6 +106,11 @@ $(VENV)/.dev-installed: requirements-dev.txt | $(BIN)/pip
 $(VENV)/.cuda-installed: requirements-cuda.txt | $(VENV)/.dev-installed
 	@echo "Installing Triton"
 	@$(PIP) --requirement requirements-cuda.txt
+	@touch $@
+
+$(VENV)/.browser-installed: requirements-browser.txt | $(VENV)/.dev-installed
+	@echo "Installing Playwright"
+	@$(PIP) --requirement requirements-browser.txt
 	@touch $@
 
 # Heavy clients get an environment of their own. It sees through to the main one, so PyTorch is installed once.

@@ -11,7 +11,7 @@ from tests.support.server import events
 
 pytestmark = pytest.mark.anyio
 
-OPEN_PATHS = {"/health", "/health_generate", "/ready", "/metrics", "/metrics/"}
+OPEN_PATHS = {"/health", "/health_generate", "/ready", "/metrics", "/metrics/", "/", "/status/{file}"}
 
 
 def bearer(key):
@@ -45,10 +45,10 @@ async def test_admin_routes_need_a_key_beyond_loopback(connect, key, status):
     assert (await http.post("/abort_request", json={}, headers=bearer(key))).status_code == 200
 
 
-async def test_only_probes_and_metrics_need_no_key(connect):
+async def test_only_probes_metrics_and_the_page_s_files_need_no_key(connect):
     http, _ = connect(api_key="sécret")
     for path in ("/unknown", "/healthy", *(path for operation in OPERATIONS for path in operation.paths)):
-        response = await http.get(path, headers={"authorization": "Bearer sécre".encode()})
+        response = await http.get(path.replace("{file}", "main.js"), headers={"authorization": "Bearer sécre".encode()})
         assert response.status_code == (200 if path in OPEN_PATHS else 401), path
     assert (await http.get("/get_load", headers={"authorization": "bearer sécret".encode()})).status_code == 200
     assert (await http.post("/generate")).json() == {"error": "Unauthorized"}

@@ -18,6 +18,7 @@ from headrace.api.http.endpoint import Endpoint, Operation
 from headrace.api.http.gate import Gate
 from headrace.api.http.incoming import Incoming
 from headrace.api.http.openai import chat, completions, errors, models, responses
+from headrace.api.http.status import page
 from headrace.core.config import ServerArgs
 from headrace.core.errors import RequestError
 from headrace.service.service import Service
@@ -83,6 +84,8 @@ OPERATIONS: Final = (
     Operation(("/ready",), _GET, control.ready, native.error_body, Access.PUBLIC),
     Operation(("/metrics", "/metrics/"), _GET, native.scrape, native.error_body, Access.PUBLIC),
     Operation(("/openapi.json",), _GET, _openapi, native.error_body),
+    Operation(("/",), _GET, page.index, native.error_body, Access.PUBLIC),
+    Operation(("/status/{file}",), _GET, page.asset, native.error_body, Access.PUBLIC),
 )
 
 

@@ -131,4 +131,6 @@ CONTRACTS: Final = {
     "/ready": Contract("Say whether the server should be sent requests", refusals={503: _TEXT}),
     "/metrics": Contract("Give the metrics in Prometheus's format", reply=_TEXT),
     "/openapi.json": Contract("Give this description", reply=_OBJECT),
+    "/": Contract("Give the status page", reply={"text/html": str}),
+    "/status/{file}": Contract("Give a script, style sheet or picture of the status page", reply={"*/*": str}),
 }

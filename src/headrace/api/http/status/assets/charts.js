@@ -1,0 +1,52 @@
+// Which figures the page charts.
+
+import { Chart } from "./chart.js";
+import { byId } from "./dom.js";
+import { compact, count, duration, ratio } from "./format.js";
+import { History } from "./history.js";
+import { colourOfLoad } from "./lists.js";
+import { memoryCard, showMemory } from "./memory.js";
+
+const history = new History();
+const charts = [
+  {
+    title: "Throughput",
+    unit: "tokens/s",
+    series: { output: colourOfLoad("running", 1) },
+    format: count,
+    least: 10,
+    caption: (point) => `and ${count(point.prompt)} of prompts`,
+  },
+  {
+    title: "First token",
+    unit: "mean",
+    series: { firstToken: colourOfLoad("running") },
+    format: duration,
+    least: 0.01,
+    caption: (point) => `queue time ${duration(point.queueTime)}`,
+  },
+  {
+    title: "Between tokens",
+    unit: "mean",
+    series: { interToken: colourOfLoad("running", 0.5) },
+    format: duration,
+    least: 0.01,
+    caption: (point) => `${compact(1 / point.interToken)} tokens/s a request`,
+  },
+  {
+    title: "Queue pressure",
+    unit: "capacity",
+    series: { capacity: colourOfLoad("capacity"), deferred: colourOfLoad("deferred") },
+    format: ratio,
+    least: 1,
+    caption: (point) => `and ${ratio(point.deferred)} deferred`,
+  },
+].map((spec) => new Chart(spec));
+
+byId("charts").append(...charts.map((chart) => chart.card), memoryCard);
+
+export function showCharts(overview) {
+  history.add(overview);
+  for (const chart of charts) chart.show(history.points);
+  showMemory(overview);
+}

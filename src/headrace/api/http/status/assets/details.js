@@ -1,0 +1,88 @@
+// Follows one request until it ends, and lets an admin abort it.
+
+import { abortRequest, getOverview } from "./api.js";
+import { byId, setText, showFacts } from "./dom.js";
+import { count, duration } from "./format.js";
+import { askForKeys } from "./keys.js";
+import { listsOf } from "./lists.js";
+import { Poller } from "./poller.js";
+import { drawWaterfall } from "./timeline.js";
+
+const NAMESAKES = 20; // a client may use an id again once its request has ended
+const REFUSALS = { 401: "Aborting needs the admin key.", 404: "With --grpc-mode, only gRPC takes an abort." };
+
+const dialog = byId("details");
+const abort = byId("abort");
+const poller = new Poller(() => getOverview(NAMESAKES, subject.rid), show, (error) => say(error.message, false));
+let subject;
+
+// `arrivedAt` is on the server's clock. Without it, the id must be one that is never used twice.
+export function openDetails(rid, arrivedAt = 0, onClose = () => {}) {
+  subject = { rid, arrivedAt };
+  setText(byId("details-rid"), rid);
+  for (const part of ["error", "path", "facts"]) byId(`details-${part}`).replaceChildren();
+  say("Looking it up…", false);
+  dialog.addEventListener("close", onClose, { once: true });
+  dialog.showModal();
+  poller.start();
+}
+
+// A disabled button would lose the focus.
+function say(text, abortable) {
+  setText(byId("details-state"), text);
+  abort.ariaDisabled = String(!abortable);
+}
+
+function find(overview) {
+  const distance = (request) => Math.abs((request.ended_at ?? overview.time) - request.age - subject.arrivedAt);
+  return [...listsOf(overview).flatMap((list) => list.requests), ...overview.recent]
+    .filter((request) => request.rid === subject.rid)
+    .sort((one, other) => distance(one) - distance(other))[0];
+}
+
+function show(overview) {
+  const request = find(overview);
+  if (!request) return say(overview.problem ?? "The server no longer knows this request.", false);
+  if (request.finish_reason) {
+    poller.stop();
+    say(ending(request), false);
+  } else {
+    say(`It has been in ${request.list} for ${duration(request.seconds_in_list)}, and waits for ${request.waits_for}.`, true);
+  }
+  drawWaterfall(byId("details-path"), request);
+  const known = (value, format) => (value == null ? null : format(value));
+  showFacts(byId("details-facts"), {
+    [request.finish_reason ? "Total" : "Age"]: duration(request.age),
+    "First token": known(request.first_token_seconds, duration),
+    Prompt: count(request.prompt_tokens),
+    Cached: count(request.cached_tokens),
+    Computed: known(request.computed_tokens, count),
+    Output: count(request.output_tokens),
+    "Output limit": known(request.max_new_tokens, count),
+    Retractions: count(request.retractions),
+    Priority: request.priority,
+    Replica: request.dp_rank,
+  });
+}
+
+function ending({ finish_reason: reason, status, message }) {
+  if (reason === "stop") return "It finished at a stop.";
+  if (reason === "length") return "It finished at its length limit.";
+  return `${status ? `It failed with status ${status}.` : "It was aborted."} ${message ?? ""}`;
+}
+
+abort.addEventListener("click", async () => {
+  if (abort.ariaDisabled === "true") return;
+  // A second abort would wait for the next request with this id.
+  poller.stop();
+  say("Aborting…", false);
+  try {
+    await abortRequest(subject.rid);
+    setText(byId("details-error"), "");
+  } catch (error) {
+    setText(byId("details-error"), `Not aborted. ${REFUSALS[error.status] ?? error.message}`);
+    if (error.status === 401) askForKeys(REFUSALS[401]);
+  }
+  if (dialog.open) poller.start();
+});
+dialog.addEventListener("close", () => dialog.open || poller.stop());

@@ -1,0 +1,88 @@
+// The request lists. Each busy one has a group of rows, and the others share a line at the foot.
+
+import { byId, element, resize, setText } from "./dom.js";
+import { count, duration } from "./format.js";
+import { colourOf, listsOf, paint } from "./lists.js";
+import { createRow, isInUse, markLeft, requestIn, showRow } from "./row.js";
+
+// A list stays open for this many updates after it empties, and the panel as tall, so that the page does not jump.
+const LINGER = 10;
+
+const container = byId("lists");
+const quietFor = new Map(); // updates since each list last had a request
+let heights = [];
+
+export function showLive(overview, filtered) {
+  const lists = listsOf(overview);
+  const requests = lists.flatMap((list) => list.requests);
+  const view = { now: overview.time, scale: Math.max(0, ...requests.map((request) => request.age)) };
+  const groups = resize(container, lists.length, createGroup);
+  // Nothing above a row that is in use may change its height.
+  const lastInUse = groups.findLastIndex((group) => rowsOf(group).some(isInUse));
+  lists.forEach((list, index) => {
+    const group = groups[index];
+    const quiet = list.requests.length || (list.count && !filtered) ? 0 : (quietFor.get(list.name) ?? LINGER) + 1;
+    quietFor.set(list.name, quiet);
+    if (index > lastInUse) group.hidden = quiet > (filtered ? 0 : LINGER);
+    const rows = rowsOf(group);
+    const room = index < lastInUse ? rows.length : Math.max(rows.length, list.requests.length);
+    const seats = index > lastInUse ? list.requests : keepSeats(rows, list.requests, room);
+    showGroup(group, list, seats, view);
+  });
+  showOthers(lists.filter((_, index) => groups[index].hidden));
+  setText(byId("live-note"), lastInUse < 0 ? "" : "Rows keep their places");
+  byId("no-live").hidden = groups.some((group) => !group.hidden);
+  setText(byId("no-live"), filtered ? "No live request has this id." : "No request is live.");
+  holdHeight();
+}
+
+const rowsOf = (group) => [...group.lastChild.children];
+
+function createGroup() {
+  const heading = element("h3", "", element("span", "swatch"), element("span", "count"), element("span", "note"));
+  return element("section", "list", heading, element("ol", "rows"));
+}
+
+// Those that stay keep their rows, and newcomers take the rows that are free and not in use.
+function keepSeats(rows, requests, room) {
+  const unseated = new Map(requests.map((request) => [request.rid, request]));
+  const take = (rid) => {
+    const request = unseated.get(rid);
+    unseated.delete(rid);
+    return request;
+  };
+  const kept = rows.map((row) => take(requestIn(row).rid));
+  const newcomer = (index) => (rows[index] && isInUse(rows[index]) ? undefined : take(unseated.keys().next().value));
+  return Array.from({ length: room }, (_, index) => kept[index] ?? newcomer(index));
+}
+
+function showGroup(group, list, seats, view) {
+  const [name, total, note] = group.firstChild.children;
+  const seated = seats.filter(Boolean).length;
+  paint(group, colourOf(list.name));
+  setText(name, list.name);
+  setText(total, count(list.count));
+  setText(note, seated < list.count ? `${count(seated)} shown` : "");
+  name.title = `Waits for ${list.waits_for}`;
+  resize(group.lastChild, seats.length, createRow).forEach((row, index) => {
+    const request = seats[index];
+    if (!request) return markLeft(row);
+    const numbers = { prompt: count(request.prompt_tokens), output: count(request.output_tokens) };
+    showRow(row, request, { ...view, why: request.waits_for, numbers: { ...numbers, age: duration(request.age) } });
+  });
+}
+
+function showOthers(lists) {
+  resize(byId("other-lists"), lists.length, () => element("li", "swatch")).forEach((item, index) => {
+    const list = lists[index];
+    paint(item, colourOf(list.name));
+    setText(item, list.count ? `${list.name} ${count(list.count)}` : list.name);
+    item.title = `Waits for ${list.waits_for}`;
+  });
+}
+
+function holdHeight() {
+  container.style.minHeight = "";
+  heights = [container.offsetHeight, ...heights].slice(0, LINGER);
+  if (byId("no-live").hidden) container.style.minHeight = `${Math.max(...heights)}px`;
+}

@@ -1,0 +1,29 @@
+// The card of KV memory: used, cached and free, for each pool.
+
+import { element, resize, setText, showFacts } from "./dom.js";
+import { compact, count, percent } from "./format.js";
+
+const PARTS = ["used", "cached", "free"];
+
+const value = element("b");
+const caption = element("p", "note");
+const meters = element("div", "meters");
+const parts = element("dl", "parts");
+const heading = element("header", "", element("h2", "", "KV memory"));
+
+export const memoryCard = element("article", "card memory", heading, element("p", "figure", value, " used"), caption, meters, parts);
+
+export function showMemory({ kv, window_kv: windows }) {
+  const pools = windows ? [kv, windows] : [kv];
+  const usage = (pool) => percent(pool.used / (pool.capacity || 1));
+  setText(value, usage(kv));
+  setText(caption, `of ${compact(kv.capacity)} tokens${windows ? `; windows ${usage(windows)}` : ""}`);
+  const createMeter = () => element("div", "meter", ...PARTS.map((part) => element("i", part)));
+  resize(meters, pools.length, createMeter).forEach((meter, index) => {
+    const pool = pools[index];
+    PARTS.forEach((part, at) => (meter.children[at].style.flexGrow = pool[part]));
+    meter.title = `${index ? "Sliding windows: " : ""}${PARTS.map((part) => `${count(pool[part])} ${part}`).join(", ")}`;
+  });
+  showFacts(parts, Object.fromEntries(PARTS.map((part) => [part, compact(kv[part])])));
+  PARTS.forEach((part, at) => (parts.children[at].firstChild.className = `swatch ${part}`));
+}

@@ -1,0 +1,44 @@
+"""Serves the page's files from the package."""
+
+from functools import cache
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Final
+
+from starlette.responses import Response
+
+from headrace.api.http.incoming import Incoming
+from headrace.core.errors import RequestError
+
+_MEDIA_TYPES: Final = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY: Final = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{use} 'none'" for use in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
+    "require-trusted-types-for 'script'",  # the browser then refuses to read any string as HTML
+)
+_HEADERS: Final = {
+    "content-security-policy": "; ".join(_POLICY),
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",  # so that no script outlives an upgrade
+}
+
+
+async def index(incoming: Incoming) -> Response:
+    return _response("index.html")
+
+
+async def asset(incoming: Incoming) -> Response:
+    return _response(incoming.request.path_params["file"])
+
+
+def _response(name: str) -> Response:
+    if name not in _assets():
+        raise RequestError("The status page has no such file.", 404)
+    return Response(_assets()[name], headers=_HEADERS, media_type=_MEDIA_TYPES[PurePath(name).suffix])
+
+
+@cache
+def _assets() -> dict[str, bytes]:
+    folder = files(__package__) / "assets"
+    return {file.name: file.read_bytes() for file in folder.iterdir() if PurePath(file.name).suffix in _MEDIA_TYPES}
