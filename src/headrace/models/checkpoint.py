@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
@@ -18,6 +19,8 @@ from headrace.models.gguf.config import config_fields, family_of, generation_fie
 from headrace.models.gguf.files import find_gguf
 from headrace.models.gguf.stored import stored_tensors
 from headrace.models.gguf.tensors import GgufTensors
+from headrace.models.packed.matrix import modules_with
+from headrace.models.packed.sidecar import GPTQ_FILE, gptq_weight_file, read_sidecar
 from headrace.models.source import Source, locate, tokenizer_folder
 from headrace.models.tensors import Safetensors, Tensors, weight_files
 
@@ -75,11 +78,32 @@ def _open_gguf(path: Path, args: ServerArgs) -> Checkpoint:
 
 def _open_folder(args: ServerArgs) -> Checkpoint:
     dummy = args.load_format == "dummy"
-    source = locate(args.model_path, args.revision, lambda at: ["config.json", *([] if dummy else weight_files(at))])
+    source = locate(args.model_path, args.revision, lambda at: ["config.json", *([] if dummy else _weight_files(at))])
     config = read_config(source, args.json_model_override_args, args.is_embedding, args.context_length)
     return Checkpoint("safetensors", config, partial(_safetensors, source, config.architecture))
 
 
 def _safetensors(source: Source, architecture: Architecture) -> Tensors:
-    source.fetch(weight_files(source.folder))
-    return arranged(Safetensors(source.folder), architecture)
+    files = Safetensors(source.folder, _fetch_weights(source))
+    # The tensors decide, because a model that was widened again may have kept its sidecar.
+    if not architecture.quantization_config and any(modules_with(files, ".qweight")):
+        architecture = replace(architecture, quantization_config=read_sidecar(source))
+    return arranged(files, architecture)
+
+
+def _fetch_weights(source: Source) -> list[str]:
+    folder = source.folder
+    source.fetch(files := _weight_files(folder))
+    if all((folder / file).is_file() for file in files):
+        return files
+    source.fetch_optional([GPTQ_FILE])
+    if renamed := gptq_weight_file(folder):
+        source.fetch([renamed])
+    return _weight_files(folder)
+
+
+def _weight_files(folder: Path) -> list[str]:
+    """Under the usual names, unless only AutoGPTQ's is there."""
+    usual = weight_files(folder)
+    renamed = None if any((folder / file).is_file() for file in usual) else gptq_weight_file(folder)
+    return [renamed] if renamed and (folder / renamed).is_file() else usual

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, structs
 from headrace.core.errors import LaunchError
 from headrace.core.info import EmbeddingInfo, ModelInfo
 from headrace.models.architecture import Architecture
-from headrace.models.documents import convert, read_object, without_nulls
+from headrace.models.documents import convert, read_object, read_optional, without_nulls
 from headrace.models.pooling import read_embedding
 from headrace.models.registry import find_family
 from headrace.models.source import Source
@@ -87,8 +87,7 @@ def read_config(
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     if not path.is_file():
         raise absence(folder, path.name)
-    generation = read_object(generation_path) if generation_path.is_file() else {}
-    documents = Documents(read_object(path), path, generation, generation_path)
+    documents = Documents(read_object(path), path, read_optional(generation_path), generation_path)
     return make_config(source, documents, overrides, is_embedding, context)
 
 

@@ -10,12 +10,13 @@ from headrace.core.config import Positive
 from headrace.core.errors import LaunchError
 from headrace.core.info import EmbeddingInfo, Pooling
 from headrace.models.architecture import Architecture
-from headrace.models.documents import convert, read_json, read_object
+from headrace.models.documents import convert, read_json, read_object, read_optional
 from headrace.models.source import Source
 
 logger = logging.getLogger(__name__)
 
 _MODULES: Final = "modules.json"
+_TOKENIZER: Final = "tokenizer_config.json"
 _TRANSFORMER: Final = "sentence_bert_config.json"
 _MODEL: Final = "config_sentence_transformers.json"
 
@@ -77,7 +78,7 @@ def read_embedding(source: Source, architecture: Architecture, config: dict[str,
         source.fetch_optional([_TRANSFORMER, _MODEL])
     transformer, settings = _transformer(source), _settings(source)
     pooling, normalize = _pooling(source, architecture, modules)
-    tokenizer = convert(_optional(source, "tokenizer_config.json"), _TokenizerConfig, "tokenizer_config.json")
+    tokenizer = convert(read_optional(source.folder / _TOKENIZER), _TokenizerConfig, _TOKENIZER)
     longest = min(transformer.max_seq_length or tokenizer.model_max_length, architecture.rope.context_length)
     logger.info("Pooling: %s%s", "a classifier" if labels else pooling, ", normalised" if normalize else "")
     return EmbeddingInfo(
@@ -91,10 +92,6 @@ def read_embedding(source: Source, architecture: Architecture, config: dict[str,
         labels=labels,
         sigmoid=len(labels) == 1 and _uses_sigmoid(settings, config),
     )
-
-
-def _optional(source: Source, file: str) -> dict[str, Any]:
-    return read_object(source.folder / file) if (source.folder / file).is_file() else {}
 
 
 def _modules(source: Source) -> list[_Module]:
@@ -135,7 +132,7 @@ def _pooling_mode(source: Source, folder: str) -> Pooling:
 
 
 def _transformer(source: Source) -> _TransformerConfig:
-    fields = _optional(source, _TRANSFORMER)
+    fields = read_optional(source.folder / _TRANSFORMER)
     config = convert(fields, _TransformerConfig, _TRANSFORMER)
     known = _HARMLESS_OPTIONS.union(_TransformerConfig.__struct_fields__)
     refused = [name for name, value in fields.items() if value and name not in known]
@@ -148,7 +145,7 @@ def _transformer(source: Source) -> _TransformerConfig:
 
 
 def _settings(source: Source) -> _ModelSettings:
-    settings = convert(_optional(source, _MODEL), _ModelSettings, _MODEL)
+    settings = convert(read_optional(source.folder / _MODEL), _ModelSettings, _MODEL)
     if settings.prompts.get(settings.default_prompt_name):
         raise LaunchError(f"{_MODEL}: default_prompt_name is not supported; unset it, and start each text with it")
     if settings.truncate_dim:

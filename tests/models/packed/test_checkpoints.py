@@ -1,5 +1,8 @@
 """Whole quantised checkpoints, against transformers on the same values in float32."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +15,7 @@ from headrace.models.checkpoint import open_checkpoint
 from headrace.models.storage import Precision
 from tests.support.oracle import compare, load_oracle
 from tests.support.packing import write_packed
-from tests.support.plans import FLOAT32_SET, load
+from tests.support.plans import FLOAT32_SET, generate, load
 
 PROMPT = np.random.default_rng(0).integers(331, size=60).tolist()
 
@@ -58,3 +61,70 @@ def test_codes_without_their_config_are_refused(tmp_path):
     packed, _ = write_packed(tmp_path, "fp8-block")
     with pytest.raises(LaunchError, match=r"q_proj\.weight is F8_E4M3"):
         load(packed, json_model_override_args={"quantization_config": None})
+
+
+GPTQ_SIDECAR = {"bits": 4, "group_size": 32, "desc_act": True, "sym": False, "model_file_base_name": None}
+AWQ_SIDECAR = {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}
+
+
+def with_sidecar(packed, file, fields, weights="model"):
+    config = json.loads((packed / "config.json").read_text())
+    del config["quantization_config"]
+    (packed / "config.json").write_text(json.dumps(config))
+    (packed / file).write_text(json.dumps(fields))
+    (packed / "model.safetensors").rename(packed / f"{weights}.safetensors")
+    return packed
+
+
+def scores(model):
+    return generate(load(model, "cpu")[0], PROMPT, 2)
+
+
+@pytest.mark.parametrize(
+    ("form", "file", "fields", "weights"),
+    [
+        ("gptq", "quantize_config.json", GPTQ_SIDECAR, "model"),
+        ("gptq", "quantize_config.json", GPTQ_SIDECAR, "gptq_model-4bit-32g"),
+        ("gptq", "quantize_config.json", GPTQ_SIDECAR | {"model_file_base_name": "mine"}, "mine"),
+        ("gptq", "quantize_config.json", GPTQ_SIDECAR | {"model_file_base_name": "renamed-since"}, "model"),
+        ("gptq", "quant_config.json", GPTQ_SIDECAR | {"quant_method": "gptq"}, "model"),
+        ("awq", "quant_config.json", AWQ_SIDECAR, "model"),
+        ("awq", "quantize_config.json", AWQ_SIDECAR, "model"),
+    ],
+)
+def test_settings_in_a_file_of_their_own_give_the_same_model(tmp_path, form, file, fields, weights):
+    packed, _ = write_packed(tmp_path, form)
+    expected = scores(packed)
+    assert scores(with_sidecar(packed, file, fields, weights)) == expected
+
+
+def test_a_sidecar_and_renamed_weights_are_downloaded_once(hub, tmp_path):
+    packed, _ = write_packed(tmp_path / "own", "gptq")
+    expected = scores(packed)
+    for file in hub.folder.glob("model*"):
+        file.unlink()
+    with_sidecar(packed, "quantize_config.json", GPTQ_SIDECAR, "gptq_model-4bit-32g")
+    shutil.copytree(packed, hub.folder, dirs_exist_ok=True)
+    assert scores("org/tiny") == expected
+    hub.error = AssertionError("a cached model needs no network")
+    assert scores("org/tiny") == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "named"),
+    [
+        ("quant_config.json", {"version": "GEMV"}, "version"),
+        ("quant_config.json", {"w_bit": 3}, "bits"),
+        ("notes.json", {}, "no quantization_config, quantize_config.json or quant_config.json"),
+    ],
+)
+def test_a_sidecar_that_is_unsupported_or_absent_is_refused_by_name(tmp_path, file, change, named):
+    with pytest.raises(LaunchError, match=named):
+        load(with_sidecar(write_packed(tmp_path, "awq")[0], file, AWQ_SIDECAR | change))
+
+
+def test_a_sidecar_left_beside_float_weights_is_passed_over(tmp_path):
+    _, plain = write_packed(tmp_path, "gptq")
+    expected = scores(plain)
+    (plain / "quantize_config.json").write_text(json.dumps(GPTQ_SIDECAR | {"bits": 3}))
+    assert scores(plain) == expected
