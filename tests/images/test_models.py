@@ -239,3 +239,15 @@ def test_a_checkpoint_without_its_preprocessor_is_refused(tiny_smolvlm, tmp_path
     (tmp_path / "processor_config.json").write_text(json.dumps({"image_seq_len": 4}))
     with pytest.raises(LaunchError, match=r"preprocessor_config\.json"):
         Engine(model_path=str(tmp_path))
+
+
+def test_a_misspelt_image_setting_gets_a_warning(folder, caplog):
+    image = {"max_pixel": 9, "image_mean": 0.4, "size": {"longest_edge": 200, "shortest": 9}}
+    with Engine(model_path=str(folder), mm_process_config={"image": image}, **ROOMY):
+        warned = [message.split("'")[1] for message in caplog.messages if "--mm-process-config" in message]
+    assert warned == ["max_pixel", "size.shortest"]
+
+
+def test_image_settings_for_a_text_model_get_a_warning(tiny_model, caplog):
+    with Engine(model_path=str(tiny_model), mm_process_config={"image": {"max_pixels": 9}}, **ROOMY):
+        assert "--mm-process-config has no effect" in caplog.text

@@ -4,7 +4,7 @@ import pytest
 
 from headrace.core.errors import LaunchError
 from headrace.models.config import read_config
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import FAMILIES, TINY_LLAMA
 
 QWEN2 = {"architectures": ["Qwen2ForCausalLM"]}
 LONGROPE = {
@@ -136,3 +136,10 @@ def test_both_files_give_special_tokens_and_one_gives_defaults(tmp_path, config)
     info = read(tmp_path, config | {"eos_token_id": 5, "pad_token_id": None}).info("bfloat16", 0)
     assert (info.eos_token_ids, info.bos_token_id, info.pad_token_id) == ((2, 5, 7), 1, 9)
     assert info.sampling_defaults == {"temperature": 0.6, "top_k": 20}
+
+
+def test_a_misspelt_override_gets_a_warning(tmp_path, caplog):
+    read(tmp_path, TINY_LLAMA, rope_parameters=YARN, text_config={"mlp_bias": True}, torch_dtype="half", eos_token_id=3)
+    assert not caplog.messages
+    assert read(tmp_path, TINY_LLAMA, rope_scalling=YARN) == read(tmp_path, TINY_LLAMA)
+    assert caplog.messages == ["--json-model-override-args: 'rope_scalling' has no effect on a llama model"]

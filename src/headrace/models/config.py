@@ -1,5 +1,6 @@
 """Reads `config.json` and `generation_config.json`, in the older and the current spelling of transformers."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Any, Final
 
@@ -14,6 +15,8 @@ from headrace.models.registry import find_family
 from headrace.models.source import Source
 from headrace.models.tensors import absence
 
+logger = logging.getLogger(__name__)
+
 # Where these are null, they are off, whatever the family's default.
 _MEANT_NULLS: Final = frozenset({
     "sliding_window", "attn_logit_softcapping", "final_logit_softcapping", "q_lora_rank", "norm_topk_prob",
@@ -21,6 +24,7 @@ _MEANT_NULLS: Final = frozenset({
 })  # fmt: skip
 # What a multimodal config says of the whole model, whatever its `text_config` says.
 _OUTER: Final = ("architectures", "model_type", "quantization_config", "bos_token_id", "eos_token_id", "pad_token_id")
+_OTHER_SPELLINGS: Final = ("text_config", "rope_parameters", "compression_config")
 
 
 class _Identity(Struct):
@@ -101,6 +105,7 @@ def make_config(
     identity = convert(saved | overrides, _Identity, origin)
     name, family = find_family(identity.architectures, identity.model_type)
     fields = family.respelled(saved) | family.respelled(overrides)
+    _warn_of_strays(family.respelled(overrides).keys() - saved.keys(), family)
     architecture = structs.replace(convert(fields, family, origin, _MEANT_NULLS), served_context=context)
     try:
         architecture.check()
@@ -115,6 +120,13 @@ def make_config(
         without_nulls(structs.asdict(convert(generation, _SamplingDefaults, generation_path))),
         embedding,
     )
+
+
+def _warn_of_strays(added: set[str], family: type[Architecture]) -> None:
+    """An override that neither the file nor the family knows is most likely misspelt."""
+    known = (name for kind in (family, _Identity, _SpecialTokens) for name in kind.__struct_fields__)
+    for name in sorted(added.difference(known, _OTHER_SPELLINGS)):
+        logger.warning("--json-model-override-args: %r has no effect on a %s model", name, family.model_type)
 
 
 def _flattened(fields: dict[str, Any]) -> dict[str, Any]:

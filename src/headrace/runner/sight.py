@@ -1,5 +1,6 @@
 """Loads a model's vision tower."""
 
+import logging
 from typing import Final
 
 from headrace.backends.backend import Backend, EncodingBackend
@@ -15,12 +16,16 @@ from headrace.models.weights import Weights
 from headrace.runner.encoding import PictureRows
 from headrace.runner.images import Images
 
+logger = logging.getLogger(__name__)
+
 _ROW_COPIES: Final = 16  # a pass's activations, in rows of the tower's width
 
 
 def image_info(args: ServerArgs, config: ModelConfig) -> ImageInfo | None:
     family = config.architecture
     if not isinstance(family, Sighted):
+        if args.mm_process_config:
+            logger.warning("--mm-process-config has no effect, because %s reads no images here", config.name)
         return None
     if config.embedding:
         raise LaunchError(f"{config.name} reads images, which --is-embedding does not support")

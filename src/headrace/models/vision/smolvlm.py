@@ -63,6 +63,7 @@ class _Preprocessor(Preprocessor, frozen=True, kw_only=True):
 
 class Idefics3(Llama, frozen=True, kw_only=True):
     model_type = "idefics3"
+    preprocessor_fields = _Preprocessor
 
     vision_config: _Vision = _Vision()
     image_token_id: Annotated[int, Meta(ge=0)] = 128257

@@ -1,5 +1,6 @@
 """What a family that reads images must provide, and the parts that its towers share."""
 
+import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -12,11 +13,13 @@ from headrace.backends.ops import Context, EncoderOps, Heads, Rotary, Tensor
 from headrace.backends.quantized import dense
 from headrace.core.errors import LaunchError
 from headrace.core.images import Fitting, ImageInfo, Picture, Tiling
-from headrace.models.documents import read_object
+from headrace.models.documents import read_object, unknown_keys
 from headrace.models.pieces import Piece, Shape
 from headrace.models.tensors import absence
 from headrace.models.vision.passes import Encoding, Layer, Passes, Rows
 from headrace.models.weights import Linear, Weights
+
+logger = logging.getLogger(__name__)
 
 Channels = float | tuple[float, float, float]
 
@@ -34,6 +37,9 @@ class Tower(Protocol):
 @runtime_checkable
 class Sighted(Protocol):
     """An `Architecture` with a tower."""
+
+    @property
+    def preprocessor_fields(self) -> "type[Preprocessor]": ...
 
     def image_info(self, preprocessor: dict[str, Any], origin: str) -> ImageInfo: ...
 
@@ -74,6 +80,9 @@ def read_image_info(family: Sighted, folder: Path, process_config: dict[str, Any
     overrides = process_config.get("image") or {}
     if not isinstance(overrides, dict) or process_config.keys() - {"image", "video", "audio"}:
         raise LaunchError('--mm-process-config must look like {"image": {"max_pixels": 1000000}}')
+    for key in unknown_keys(overrides, family.preprocessor_fields):
+        known = ", ".join(family.preprocessor_fields.__struct_fields__)
+        logger.warning("--mm-process-config: %r has no effect on this model, which reads %s", key, known)
     path, older = (folder / name for name in PREPROCESSOR_FILES)
     fields = read_object(path).get("image_processor") if path.is_file() else None
     if not isinstance(fields, dict):
