@@ -1,7 +1,8 @@
 import pytest
 
 from headrace.core.errors import InvalidRequestError
-from headrace.text.chat import ChatTemplate, plain_messages
+from headrace.text.chat import ChatTemplate
+from headrace.text.message import plain_messages
 from headrace.text.parsers.tool_formats import HERMES, TOOL_FORMATS
 from headrace.text.tool_turns import ToolTurns
 

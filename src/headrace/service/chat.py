@@ -12,7 +12,8 @@ from headrace.service import harmony
 from headrace.service.call import Conversation, Prompt
 from headrace.service.sampling import Sampling
 from headrace.service.tools import callable_functions, tool_grammar
-from headrace.text.chat import ChatTemplate, load_chat_template, plain_messages
+from headrace.text.chat import ChatTemplate, load_chat_template
+from headrace.text.message import plain_messages
 from headrace.text.parsers.answer import AnswerParser
 from headrace.text.parsers.harmony import FINAL, MARKERS, PARSER, HarmonyParser
 from headrace.text.parsers.reasoning import REASONING_FORMATS, detect_reasoning_parser

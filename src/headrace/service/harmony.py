@@ -11,8 +11,8 @@ from headrace.core.constraint import Grammar, Thinking
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.service.call import Conversation, ToolUse
 from headrace.service.tools import tool_grammar
-from headrace.text.chat import plain_messages
 from headrace.text.grammar.tools import Function
+from headrace.text.message import Message, plain_messages
 from headrace.text.parsers.harmony import (
     ANALYSIS,
     ASSISTANT,
@@ -25,7 +25,7 @@ from headrace.text.parsers.harmony import (
     PARSER,
     is_harmony,
 )
-from headrace.text.tool_turns import Message, one_call_each
+from headrace.text.tool_turns import one_call_each
 
 _EFFORTS: Final = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # it knows low, medium and high
 _FINAL_HEADERS: Final = tuple(map("".join, product(("", ASSISTANT), [FINAL], ("", f" {CONSTRAIN}json"), [MESSAGE])))

@@ -11,12 +11,17 @@ from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.text.files import named_tokens, read_json, read_text, read_tokenizer_config
 from headrace.text.image_parts import IMAGE_MARK, as_parts
 from headrace.text.jinja import compile_template
+from headrace.text.message import Message, plain_messages
 
 log = logging.getLogger(__name__)
 
 # Appended to a message that is to be continued. If its space is gone afterwards, the template trims content.
 _CUT: Final = "HEADRACE_CONTINUES_HERE "
-_REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning")
+_PROBE_TOOL: Final = {
+    "name": "probe_name",
+    "description": "probe_description",
+    "parameters": {"type": "object", "properties": {}},
+}
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -30,12 +35,12 @@ class ChatTemplate:
         self.source = "".join(sources[name] for name in self._templates)  # tells which formats the model knows
         self._special_tokens = special_tokens
         self._images = images
-        self._always_parts = False
+        self._always_parts = False  # for the probe
         self._always_parts = images and not self._shows_strings()
 
     def render(
         self,
-        messages: list[dict[str, Any]],
+        messages: list[Message],
         *,
         tools: list[dict[str, Any]] | None = None,
         add_generation_prompt: bool = True,
@@ -65,6 +70,13 @@ class ChatTemplate:
             cause = str(error).replace(IMAGE_MARK, "")
             raise InvalidRequestError(f"The chat template refused these messages: {cause}", "messages") from None
         return _cut_at_marker(prompt) if continue_final_message else prompt
+
+    def probe(self, messages: list[Message]) -> str:
+        """The prompt, with a made-up tool on offer, or "" if the template refuses these messages."""
+        try:
+            return self.render(messages, tools=[{"type": "function", "function": _PROBE_TOOL}])
+        except InvalidRequestError:
+            return ""
 
     def _shows_strings(self) -> bool:
         """Some processors' templates read content only as a list of parts."""
@@ -135,59 +147,9 @@ def _compile(sources: dict[str, str]) -> dict[str, Template]:
         raise LaunchError(f"Line {error.lineno} of the template is not valid Jinja: {error.message}") from None
 
 
-def plain_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-
-
-def _plain_message(message: Any, where: str) -> dict[str, Any]:
-    """A copy in the one form that templates expect: text content, no nulls, tool arguments as objects."""
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise _refuse(f"{where} must be an object with a role")
-    plain = {key: value for key, value in message.items() if value is not None}
-    plain["content"] = _plain_content(plain.get("content", ""), f"{where}.content")
-    if calls := plain.pop("tool_calls", None):
-        if not isinstance(calls, list):
-            raise _refuse(f"{where}.tool_calls must be a list")
-        plain["tool_calls"] = [_plain_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
-    if key := next((key for key in _REASONING_KEYS if key in plain), None):
-        plain = {"reasoning_content": plain[key], "thinking": plain[key]} | plain
-    return plain
-
-
-def _plain_content(content: Any, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise _refuse(f"{where} must be a string or a list of parts")
-    for index, part in enumerate(content):
-        if not isinstance(part, dict):
-            raise _refuse(f"{where}[{index}] must be an object with a type")
-        if part.get("type") != "text":
-            raise _refuse(f"{where}[{index}] has type {part.get('type')!r}, but this model takes only text")
-        if not isinstance(part.get("text"), str):
-            raise _refuse(f"{where}[{index}].text must be a string")
-    return "".join(part["text"] for part in content)
-
-
-def _plain_call(call: Any, where: str) -> dict[str, Any]:
-    if not isinstance(call, dict):
-        raise _refuse(f"{where} must be an object")
-    function = call.get("function")
-    if not isinstance(function, dict) or not isinstance(function.get("arguments"), str):
-        return call
-    try:
-        arguments = msgspec.json.decode(function["arguments"].strip() or "{}")
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise _refuse(f"{where}.function.arguments is not JSON: {error}") from None
-    return call | {"function": function | {"arguments": arguments}}
-
-
 def _cut_at_marker(prompt: str) -> str:
     before, marker, after = prompt.rpartition(_CUT.rstrip())
     if not marker:
-        raise _refuse("The chat template drops the last of these messages, so continue_final_message cannot apply")
+        problem = "The chat template drops the last of these messages, so continue_final_message cannot apply."
+        raise InvalidRequestError(problem, "messages")
     return before if after.startswith(" ") else before.rstrip()
-
-
-def _refuse(problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{problem}.", "messages")

@@ -1,11 +1,10 @@
 """Carries a conversation's images through the code that edits its text, and through its template."""
 
 from itertools import accumulate
-from typing import Any, Final
+from typing import Final
 
 from headrace.core.errors import InvalidRequestError
-
-Message = dict[str, Any]
+from headrace.text.message import Message
 
 # Stands for an image in a message's text. No request can hold half a surrogate pair, so no text can pass for it.
 IMAGE_MARK: Final = "\ud800"

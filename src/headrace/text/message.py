@@ -1,0 +1,62 @@
+"""Chat messages in the one form that templates expect."""
+
+from typing import Any, Final
+
+import msgspec
+
+from headrace.core.errors import InvalidRequestError
+
+Message = dict[str, Any]
+
+_REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning")
+
+
+def plain_messages(messages: list[Message]) -> list[Message]:
+    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _plain_message(message: Any, where: str) -> Message:
+    """A copy with text content, no nulls, and tool arguments as objects."""
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise _refuse(f"{where} must be an object with a role")
+    plain = {key: value for key, value in message.items() if value is not None}
+    plain["content"] = _plain_content(plain.get("content", ""), f"{where}.content")
+    if calls := plain.pop("tool_calls", None):
+        if not isinstance(calls, list):
+            raise _refuse(f"{where}.tool_calls must be a list")
+        plain["tool_calls"] = [_plain_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    if key := next((key for key in _REASONING_KEYS if key in plain), None):
+        plain = {"reasoning_content": plain[key], "thinking": plain[key]} | plain
+    return plain
+
+
+def _plain_content(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise _refuse(f"{where} must be a string or a list of parts")
+    for index, part in enumerate(content):
+        if not isinstance(part, dict):
+            raise _refuse(f"{where}[{index}] must be an object with a type")
+        if part.get("type") != "text":
+            raise _refuse(f"{where}[{index}] has type {part.get('type')!r}, but this model takes only text")
+        if not isinstance(part.get("text"), str):
+            raise _refuse(f"{where}[{index}].text must be a string")
+    return "".join(part["text"] for part in content)
+
+
+def _plain_call(call: Any, where: str) -> dict[str, Any]:
+    if not isinstance(call, dict):
+        raise _refuse(f"{where} must be an object")
+    function = call.get("function")
+    if not isinstance(function, dict) or not isinstance(function.get("arguments"), str):
+        return call
+    try:
+        arguments = msgspec.json.decode(function["arguments"].strip() or "{}")
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise _refuse(f"{where}.function.arguments is not JSON: {error}") from None
+    return call | {"function": function | {"arguments": arguments}}
+
+
+def _refuse(problem: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{problem}.", "messages")
