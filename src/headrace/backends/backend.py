@@ -95,6 +95,15 @@ class PendingReadings(Protocol):
     def wait(self) -> Readings: ...
 
 
+class Finished(Struct, frozen=True):
+    """The `PendingReadings` of a step that ran within its launch."""
+
+    readings: Readings
+
+    def wait(self) -> Readings:
+        return self.readings
+
+
 class Program(Protocol):
     """A forward pass with its KV pool, whose memory is touched only as pages are used."""
 

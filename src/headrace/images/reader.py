@@ -1,7 +1,6 @@
 """Opens images of every kind, and remembers the pictures of recent files: a chat sends them again with each turn."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
@@ -12,6 +11,7 @@ from msgspec import Struct
 from PIL import Image
 
 from headrace.core.images import ImageInfo, Patches, Picture
+from headrace.core.lru import Lru
 from headrace.images import patches
 from headrace.images.cutting import Cut, cut_up, plan_cut
 from headrace.images.files import ImageFile, check_bytes, from_base64
@@ -36,8 +36,7 @@ class ImageReader:
         self._max_bytes = max_bytes
         self._max_pixels = max_pixels
         self._lock = threading.Lock()
-        self._recent: OrderedDict[tuple[bytes, str], list[Picture]] = OrderedDict()
-        self._recent_bytes = 0
+        self._recent: Lru[tuple[bytes, str], list[Picture]] = Lru(_REMEMBERED_BYTES)
 
     def open(self, source: object) -> OpenImage:
         if isinstance(source, Patches):
@@ -58,17 +57,9 @@ class ImageReader:
             return cut_up(image.decode(), image.cut, self._info, salt)
         key = (image.digest, salt)
         with self._lock:
-            if key in self._recent:
-                self._recent.move_to_end(key)
-                return self._recent[key]
+            if pictures := self._recent.get(key):
+                return pictures
         pictures = cut_up(image.decode(), image.cut, self._info, salt)
         with self._lock:
-            if self._recent.setdefault(key, pictures) is pictures:
-                self._recent_bytes += _size(key, pictures)
-            while self._recent_bytes > _REMEMBERED_BYTES:
-                self._recent_bytes -= _size(*self._recent.popitem(last=False))
+            self._recent.put(key, pictures, len(salt) + sum(len(picture.pixels) for picture in pictures))
         return pictures
-
-
-def _size(key: tuple[bytes, str], pictures: list[Picture]) -> int:
-    return len(key[1]) + sum(len(picture.pixels) for picture in pictures)

@@ -16,7 +16,7 @@ from headrace.service.call import AdapterChoice, Call, PerPrompt, Placement, Pro
 from headrace.service.generate_reply import Reply, meta_info
 from headrace.service.generation import Generation
 from headrace.service.limits import check_limit
-from headrace.service.parsing import token_lists
+from headrace.service.parsing import text_or_input_ids
 from headrace.service.service import Service
 
 Floats = NDArray[np.float32]
@@ -110,7 +110,8 @@ async def embed_sources(
 
 
 async def encode(service: Service, request: EncodeRequest) -> Reply | list[Reply]:
-    sources, batch = await service.workers.run(lambda: _sources(request), len(request.input_ids or ()) // 16)
+    text, ids = request.text, request.input_ids
+    sources, batch = await service.workers.run(lambda: text_or_input_ids(text, ids), len(ids or ()) // 16)
     embedded = await embed_sources(service, sources, batch, request, request.dimensions)
 
     def word() -> list[Reply]:
@@ -156,14 +157,6 @@ def relevance(model: EmbeddingInfo, logit: Floats) -> float:
 
 def wording_effort(embedded: Embedded) -> int:
     return len(embedded.vectors) * (10 + len(embedded.vectors[0]) // 32)
-
-
-def _sources(request: EncodeRequest) -> tuple[Sequence[str | list[int]], bool]:
-    if request.input_ids is not None and request.text is None:
-        return token_lists("input_ids", request.input_ids)
-    if request.text is not None and request.input_ids is None:
-        return ([request.text], False) if isinstance(request.text, str) else (request.text, True)
-    raise InvalidRequestError("Give exactly one of `text` and `input_ids`.", "text")
 
 
 def _unit(vector: Floats) -> Floats:

@@ -5,7 +5,6 @@ from typing import Any
 from msgspec import field
 
 from headrace.core.config import Int64
-from headrace.core.errors import InvalidRequestError
 from headrace.service import limits
 from headrace.service.call import (
     AdapterChoice,
@@ -15,10 +14,9 @@ from headrace.service.call import (
     Placement,
     Prompt,
     SessionParams,
-    Source,
 )
 from headrace.service.limits import check_limit
-from headrace.service.parsing import one_each, per_prompt, token_lists
+from headrace.service.parsing import one_each, per_prompt, text_or_input_ids, token_lists
 
 
 class GenerateRequest(Placement, kw_only=True):
@@ -43,7 +41,7 @@ class GenerateRequest(Placement, kw_only=True):
     image_data: Any = None
 
     def to_call(self) -> Call:
-        sources, batch = self._sources()
+        sources, batch = text_or_input_ids(self.text, self.input_ids)
         count = len(sources)
         check_limit("text" if self.input_ids is None else "input_ids", count, limits.MAX_SAMPLES, "prompts")
         prompts = [
@@ -84,14 +82,6 @@ class GenerateRequest(Placement, kw_only=True):
             return given
         budget = {"custom_params": {"thinking_budget": self.max_thinking_tokens}}
         return [each | budget for each in given] if isinstance(given, list) else given | budget
-
-    def _sources(self) -> tuple[list[Source], bool]:
-        if self.input_ids is not None and self.text is None:
-            sequences, batch = token_lists("input_ids", self.input_ids)
-            return [*sequences], batch
-        if self.text is not None and self.input_ids is None:
-            return ([self.text], False) if isinstance(self.text, str) else ([*self.text], True)
-        raise InvalidRequestError("Give exactly one of `text` and `input_ids`.", "text")
 
     def _images(self, count: int, batch: bool) -> list[tuple[object, ...]]:
         """A batch takes one image for all prompts, or a list with an image, a list of them or null for each."""

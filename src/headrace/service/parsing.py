@@ -113,6 +113,17 @@ def token_lists(field: str, value: Sequence[int | str | list[int]]) -> tuple[lis
     raise MalformedRequestError(f"`{field}` mixes items of different types.", field)
 
 
+def text_or_input_ids(
+    text: str | list[str] | None, input_ids: list[int | list[int]] | None
+) -> tuple[Sequence[str | list[int]], bool]:
+    """The prompts of a request that has these two fields, and whether they are a batch."""
+    if input_ids is not None and text is None:
+        return token_lists("input_ids", input_ids)
+    if text is not None and input_ids is None:
+        return ([text], False) if isinstance(text, str) else (text, True)
+    raise InvalidRequestError("Give exactly one of `text` and `input_ids`.", "text")
+
+
 def texts_or_token_lists(
     field: str, value: str | Sequence[int | str | list[int]]
 ) -> tuple[Sequence[str | list[int]], bool]:

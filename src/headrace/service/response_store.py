@@ -1,9 +1,8 @@
 """Finished responses, kept so that a client can fetch one or go on from it."""
 
-from collections import OrderedDict
-
 from msgspec import Struct
 
+from headrace.core.lru import Lru
 from headrace.service import limits
 
 
@@ -22,23 +21,14 @@ class ResponseStore:
     """Drops the least recently used. Call it only on the service's event loop."""
 
     def __init__(self) -> None:
-        self._responses: OrderedDict[str, StoredResponse] = OrderedDict()
-        self._bytes = 0
+        self._responses: Lru[str, StoredResponse] = Lru(limits.MAX_STORED_BYTES, limits.MAX_STORED_RESPONSES)
 
     def get(self, response_id: str) -> StoredResponse | None:
-        if response_id in self._responses:
-            self._responses.move_to_end(response_id)
         return self._responses.get(response_id)
 
     def add(self, response_id: str, response: StoredResponse) -> bool:
         """False if it is too large to keep."""
-        if response.size > limits.MAX_STORED_BYTES:
-            return False
-        self._responses[response_id] = response
-        self._bytes += response.size
-        while len(self._responses) > limits.MAX_STORED_RESPONSES or self._bytes > limits.MAX_STORED_BYTES:
-            self.remove(next(iter(self._responses)))
-        return True
+        return self._responses.put(response_id, response, response.size)
 
     def remove(self, response_id: str) -> None:
-        self._bytes -= self._responses.pop(response_id).size
+        self._responses.discard(response_id)

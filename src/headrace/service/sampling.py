@@ -86,7 +86,7 @@ class SamplingRules:
         self._eos_token_ids = eos_token_ids
         self._stream_interval = args.stream_interval
         self._preferred = args.preferred_sampling_params
-        self._model_defaults = _model_defaults(model) if args.sampling_defaults == "model" else {}
+        self._model_defaults = _model_defaults(args, model)
         try:
             self.resolve({}, Call(prompts=[]))
         except InvalidRequestError as error:
@@ -177,13 +177,13 @@ def _grammar(params: SamplingParams) -> Grammar | None:
 
 def chat_sampling_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, float]:
     """For a router that fills in a chat request by itself."""
-    defaults = _model_defaults(model) if args.sampling_defaults == "model" else {}
+    defaults = _model_defaults(args, model)
     names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     return defaults | {name: value for name in names if (value := args.preferred_sampling_params.get(name)) is not None}
 
 
-def _model_defaults(model: ModelInfo) -> dict[str, float]:
-    defaults = dict(model.sampling_defaults)
+def _model_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, float]:
+    defaults = dict(model.sampling_defaults) if args.sampling_defaults == "model" else {}
     if "top_k" in defaults:
         defaults["top_k"] = int(defaults["top_k"]) or -1  # transformers spells "no limit" as 0
     return defaults

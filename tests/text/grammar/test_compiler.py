@@ -4,7 +4,6 @@ import threading
 import pytest
 
 from headrace.core.constraint import Grammar
-from headrace.text.grammar import compiler as module
 from headrace.text.grammar.compiler import THREADS, GrammarCompiler
 from headrace.text.grammar.matcher import Vocabulary
 from headrace.text.tokenizer import load_tokenizer
@@ -83,13 +82,13 @@ def test_hits_are_finished_at_once(rig):
 
 
 def test_the_cache_drops_the_least_recently_used(rig, monkeypatch):
-    monkeypatch.setattr(module, "MAX_CACHED", 2)
+    monkeypatch.setattr(rig.compiler._cache, "most_items", 2)
     rig.finish("a", "b", "a", "c", "a", "b")
     assert rig.compiled == ["a", "b", "c", "b"]
 
 
 def test_the_cache_is_bounded_by_size(rig, monkeypatch):
-    monkeypatch.setattr(module, "MAX_CACHED_CHARS", 1000)
+    monkeypatch.setattr(rig.compiler._cache, "most_size", 1000)
     first, second, huge = "a" * 300, "b" * 300, "c" * 2000
     rig.finish(first, second, huge, second, first)
     assert rig.compiled == [first, second, huge, first]

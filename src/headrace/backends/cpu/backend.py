@@ -9,7 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace import _native as native
-from headrace.backends.backend import Batch, Embedder, Encoder, Forward, KvShape, PendingReadings, Program, Readings
+from headrace.backends.backend import (
+    Batch,
+    Embedder,
+    Encoder,
+    Finished,
+    Forward,
+    KvShape,
+    PendingReadings,
+    Program,
+    Readings,
+)
 from headrace.backends.cpu.graph import FreeBuffers, lower, narrow
 from headrace.backends.cpu.kv import CpuKv, kv_pools
 from headrace.backends.cpu.ops import CpuOps
@@ -70,14 +80,6 @@ def _token_limit(limits: Limits) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class _Finished:
-    readings: Readings
-
-    def wait(self) -> Readings:
-        return self.readings
-
-
-@dataclass(frozen=True, slots=True)
 class _CpuProgram:
     program: native.Program
     kv: CpuKv
@@ -90,7 +92,7 @@ class _CpuProgram:
             readout: TokenLogprob(tokens[readout], logprob, tuple(top), tuple(asked))
             for readout, logprob, top, asked in scores
         }
-        return _Finished(Readings(tokens, logprobs))
+        return Finished(Readings(tokens, logprobs))
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,23 +3,25 @@
 from collections.abc import Sequence
 
 import numpy as np
-from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.backend import Batch, Embedder, Encoder, Forward, KvShape, PendingReadings, Program, Readings
+from headrace.backends.backend import (
+    Batch,
+    Embedder,
+    Encoder,
+    Finished,
+    Forward,
+    KvShape,
+    PendingReadings,
+    Program,
+    Readings,
+)
 from headrace.backends.ops import Context, EmbeddingOps
 from headrace.backends.reference.attention import Step
 from headrace.backends.reference.kv import Int8Kv, Kv
 from headrace.backends.reference.ops import ReferenceOps, floats
 from headrace.backends.reference.sampling import read
 from headrace.core.info import Limits
-
-
-class _Finished(Struct):
-    readings: Readings
-
-    def wait(self) -> Readings:
-        return self.readings
 
 
 class _ReferenceProgram:
@@ -44,7 +46,7 @@ class _ReferenceProgram:
             readings.tokens.append(token)
             if logprob is not None:
                 readings.logprobs[index] = logprob
-        return _Finished(readings)
+        return Finished(readings)
 
     @np.errstate(all="ignore")
     def run(self, stage: int, batch: Batch) -> NDArray[np.float32]:

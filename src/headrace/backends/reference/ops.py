@@ -35,10 +35,9 @@ from headrace.backends.quantized import Quantized, Scheme
 from headrace.backends.reference.attention import Rotation, Scoring, Step, attend
 from headrace.backends.reference.curves import CURVES, gated
 from headrace.backends.reference.experts import Experts
+from headrace.backends.reference.kv import Floats
 from headrace.backends.reference.matrix import Stack, quantize, stack_of
 from headrace.core.info import Pooling
-
-Floats = NDArray[np.float32]
 
 
 class _Rows(Struct):

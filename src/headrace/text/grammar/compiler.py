@@ -1,7 +1,6 @@
 """Compiles grammars in the background, and remembers the results."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Collection
 from concurrent.futures import Future
 from functools import partial
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 
 from headrace.core.constraint import Constraint, Grammar, Thinking
 from headrace.core.errors import InvalidRequestError
+from headrace.core.lru import Lru
 from headrace.text.grammar.limits import GrammarError, check_grammar, refusal
 from headrace.text.grammar.thinking import MarkerMasks, SleepingConstraint
 from headrace.text.tokenizer import Tokenizer
@@ -48,7 +48,7 @@ class GrammarCompiler:
         self._vocabulary: Vocabulary | None = None
         self._vocabulary_lock = threading.Lock()
         self._lock = threading.Lock()
-        self._cache = _Cache()
+        self._cache: Lru[Grammar, _Outcome] = Lru(MAX_CACHED_CHARS, MAX_CACHED)
         self._queued: dict[Grammar, _Waiters] = {}
         self._compiling: dict[Grammar, _Waiters] = {}
         self._threads = 0
@@ -99,7 +99,7 @@ class GrammarCompiler:
             with self._lock:
                 waiters = self._compiling.pop(grammar)
                 if not isinstance(outcome, Exception):
-                    self._cache.put(grammar, outcome)
+                    self._cache.put(grammar, outcome, _size(grammar, outcome))
             for waiter, asked in waiters.items():
                 _answer(waiter, asked, outcome)
 
@@ -148,27 +148,6 @@ def _answer(waiter: Future[Constraint], grammar: Grammar, outcome: "_Outcome | E
         waiter.set_exception(outcome)
     else:
         waiter.set_result(outcome.start(grammar.thinking))
-
-
-class _Cache:
-    """Drops the least recently used."""
-
-    def __init__(self) -> None:
-        self._outcomes: OrderedDict[Grammar, _Outcome] = OrderedDict()
-        self._chars = 0
-
-    def get(self, grammar: Grammar) -> "_Outcome | None":
-        if grammar in self._outcomes:
-            self._outcomes.move_to_end(grammar)
-        return self._outcomes.get(grammar)
-
-    def put(self, grammar: Grammar, outcome: _Outcome) -> None:
-        if (size := _size(grammar, outcome)) > MAX_CACHED_CHARS:
-            return
-        self._outcomes[grammar] = outcome
-        self._chars += size
-        while len(self._outcomes) > MAX_CACHED or self._chars > MAX_CACHED_CHARS:
-            self._chars -= _size(*self._outcomes.popitem(last=False))
 
 
 def _size(grammar: Grammar, outcome: _Outcome) -> int:

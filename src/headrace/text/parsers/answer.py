@@ -4,8 +4,9 @@ import re
 from typing import Final
 
 from headrace.core.constraint import Thinking
-from headrace.text.parsers.cursor import Cursor, Markers, Read
-from headrace.text.parsers.pieces import Piece, Reasoning, Text, ToolCall
+from headrace.text.parsers.cursor import Markers, Read
+from headrace.text.parsers.incremental import IncrementalParser
+from headrace.text.parsers.pieces import Reasoning, Text, ToolCall
 from headrace.text.parsers.tool_formats import Names, ToolFormat
 from headrace.text.parsers.values import NotACallError
 
@@ -13,30 +14,12 @@ _BLANKS: Final = re.compile(r"[ \t\r\n]*")  # as `ThoughtTracker` skips them
 _NEWLINES: Final = re.compile(r"\n*")
 
 
-class AnswerParser:
-    """Joined, its pieces are the same however the text arrives.
-
-    A call is held until it is whole, because a stream cannot take back one that turns out malformed or is cut short.
-    Such a call comes out as the text that it is.
-    """
-
+class AnswerParser(IncrementalParser):
     def __init__(self, thinking: Thinking | None, form: ToolFormat | None, names: Names = ()) -> None:
-        self._cursor = Cursor()
-        self._pieces: list[Piece] = []
+        super().__init__(self._read(thinking, form, names))
         self._gap: list[str] = []  # whitespace that may turn out to be only the layout around a marker
         self._has_text = False
         self._after_call = False
-        self._reading = self._read(thinking, form, names)
-
-    def feed(self, text: str) -> list[Piece]:
-        self._cursor.add(text)
-        next(self._reading, None)
-        pieces, self._pieces = self._pieces, []
-        return pieces
-
-    def finish(self, text: str, cut_short: bool) -> list[Piece]:
-        self._cursor.end(cut_short)
-        return self.feed(text)
 
     def _read(self, thinking: Thinking | None, form: ToolFormat | None, names: Names) -> Read[None]:
         if thinking:

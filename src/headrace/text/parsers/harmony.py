@@ -3,8 +3,9 @@
 import re
 from typing import Final
 
-from headrace.text.parsers.cursor import SPACE, Cursor, Markers, Read
-from headrace.text.parsers.pieces import Piece, Reasoning, Text, ToolCall
+from headrace.text.parsers.cursor import SPACE, Markers, Read
+from headrace.text.parsers.incremental import IncrementalParser
+from headrace.text.parsers.pieces import Reasoning, Text, ToolCall
 from headrace.text.parsers.tool_formats import Names
 from headrace.text.parsers.values import NotACallError, dump_arguments, read_json
 
@@ -30,30 +31,15 @@ def is_harmony(template: str) -> bool:
     return CHANNEL in template and MESSAGE in template
 
 
-class HarmonyParser:
-    """Joined, its pieces are the same however the text arrives. As in `AnswerParser`, a call is held until it is whole.
-
-    `header` is that of a message which the prompt has left open.
-    """
+class HarmonyParser(IncrementalParser):
+    """`header` is that of a message which the prompt has left open."""
 
     def __init__(self, header: str, names: Names, separate_reasoning: bool) -> None:
-        self._cursor = Cursor()
+        super().__init__(self._read())
         self._cursor.add(header)
         self._names = names
         self._thought: type[Reasoning] | type[Text] = Reasoning if separate_reasoning else Text
-        self._pieces: list[Piece] = []
         self._gaps: dict[type, str] = {}  # what comes before more of each kind: a blank line between two messages
-        self._reading = self._read()
-
-    def feed(self, text: str) -> list[Piece]:
-        self._cursor.add(text)
-        next(self._reading, None)
-        pieces, self._pieces = self._pieces, []
-        return pieces
-
-    def finish(self, text: str, cut_short: bool) -> list[Piece]:
-        self._cursor.end(cut_short)
-        return self.feed(text)
 
     def _read(self) -> Read[None]:
         while (yield from self._cursor.peek()):

@@ -1,0 +1,40 @@
+"""A cache that is bounded by size, and perhaps by count too."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+class Lru(Generic[K, V]):
+    """Drops the least recently used. It takes no lock."""
+
+    def __init__(self, most_size: int, most_items: float = math.inf) -> None:
+        self.most_size = most_size
+        self.most_items = most_items
+        self._items: OrderedDict[K, tuple[V, int]] = OrderedDict()
+        self._size = 0
+
+    def get(self, key: K) -> V | None:
+        if key not in self._items:
+            return None
+        self._items.move_to_end(key)
+        return self._items[key][0]
+
+    def put(self, key: K, value: V, size: int) -> bool:
+        """False if it is too large to keep. It then displaces nothing."""
+        if size > self.most_size:
+            return False
+        self.discard(key)
+        self._items[key] = value, size
+        self._size += size
+        while len(self._items) > self.most_items or self._size > self.most_size:
+            self.discard(next(iter(self._items)))
+        return True
+
+    def discard(self, key: K) -> None:
+        if key in self._items:
+            self._size -= self._items.pop(key)[1]
