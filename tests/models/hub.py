@@ -32,6 +32,11 @@ class Hub:
                 self.sent.append(file)
         return str(snapshot)
 
+    def list_repo_files(self, repo, revision):
+        if self.error:
+            raise self.error
+        return [path.name for path in self.folder.iterdir()]
+
     def hf_hub_download(self, repo, file, revision):
         if not (self.folder / file).exists():
             raise refusal(errors.RemoteEntryNotFoundError)

@@ -4,7 +4,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-ToolCallParser = Literal["auto", "gpt-oss", "hermes", "llama3", "mistral", "pythonic", "qwen", "qwen25"]
+ToolCallParser = Literal[
+    "auto", "deepseekv3", "deepseekv31", "gpt-oss", "hermes", "llama3", "mistral", "pythonic", "qwen", "qwen25",
+    "qwen3_coder",
+]  # fmt: skip
 ReasoningParser = Literal[
     "auto", "deepseek-r1", "deepseek-v3", "glm45", "gpt-oss", "interns1", "kimi", "kimi_k2", "mimo", "minimax",
     "mistral", "nemotron_3", "qwen3", "qwen3-thinking", "step3", "step3p5",

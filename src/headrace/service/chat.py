@@ -17,7 +17,7 @@ from headrace.text.message import plain_messages
 from headrace.text.parsers.answer import AnswerParser
 from headrace.text.parsers.harmony import FINAL, MARKERS, PARSER, HarmonyParser
 from headrace.text.parsers.reasoning import REASONING_FORMATS, detect_reasoning_parser
-from headrace.text.parsers.tool_formats import HERMES, TOOL_FORMATS, ToolFormat, detect_tool_parser
+from headrace.text.parsers.tool_formats import HERMES, TOOL_FORMATS, Functions, ToolFormat, detect_tool_parser
 from headrace.text.served import require_tokenizer
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tool_turns import ToolTurns
@@ -33,15 +33,15 @@ class AnswerPlan(Struct, frozen=True, kw_only=True):
     thinking: Thinking | None = None
     separate_reasoning: bool = False
     tool_format: ToolFormat | None = None
-    tool_names: frozenset[str] = frozenset()
+    functions: Functions = {}
     shown_tokens: frozenset[int] = frozenset()
     harmony_header: str | None = None  # of the message that the prompt leaves open; None for other formats
 
     def parser(self) -> AnswerParser | HarmonyParser | None:
         if self.harmony_header is not None:
-            return HarmonyParser(self.harmony_header, self.tool_names, self.separate_reasoning)
+            return HarmonyParser(self.harmony_header, self.functions, self.separate_reasoning)
         thinking = self.thinking if self.separate_reasoning else None
-        return AnswerParser(thinking, self.tool_format, self.tool_names) if thinking or self.tool_format else None
+        return AnswerParser(thinking, self.tool_format, self.functions) if thinking or self.tool_format else None
 
 
 class ChatModel:
@@ -83,6 +83,7 @@ class ChatModel:
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             template_kwargs=switches | (conversation.template_kwargs or {}),
+            arguments_as_text=self._turns.arguments_as_text,
         )
 
     def plan(self, prompt: Prompt, sampling: Sampling, ids: list[int]) -> AnswerPlan:
@@ -90,7 +91,7 @@ class ChatModel:
         if not isinstance(source, Conversation):
             return AnswerPlan(grammar=_sleeping(sampling.grammar, thinking), thinking=thinking)
         functions, use = callable_functions(source), source.tool_use
-        names = frozenset(function.name for function in functions)
+        offered = {function.name: function.parameters for function in functions}
         if self._harmony:
             header = harmony.open_header(source, self._tail(ids))
             thinking = None if header.startswith(FINAL) else thinking
@@ -98,7 +99,7 @@ class ChatModel:
                 grammar=_sleeping(harmony.answer_grammar(functions, use, sampling.grammar, thinking, header), thinking),
                 thinking=thinking,
                 separate_reasoning=source.separate_reasoning,
-                tool_names=names,
+                functions=offered,
                 shown_tokens=frozenset(self._tool_tokens),
                 harmony_header=header,
             )
@@ -111,7 +112,7 @@ class ChatModel:
             thinking=thinking,
             separate_reasoning=source.separate_reasoning,
             tool_format=self._tool_format if functions else None,
-            tool_names=names,
+            functions=offered,
             shown_tokens=frozenset(shown),
         )
 

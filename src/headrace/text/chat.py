@@ -11,7 +11,7 @@ from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.text.files import named_tokens, read_json, read_text, read_tokenizer_config
 from headrace.text.image_parts import IMAGE_MARK, as_parts
 from headrace.text.jinja import compile_template
-from headrace.text.message import Message, plain_messages
+from headrace.text.message import Message, plain_messages, with_arguments_as_text
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +46,15 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         template_kwargs: dict[str, Any] | None = None,
+        arguments_as_text: bool = False,
     ) -> str:
         """The prompt holds its own special tokens, so encode it with `add_special_tokens=False`."""
         template = self._choose(bool(tools))
         if not messages:
             raise InvalidRequestError("messages must hold at least one message.", "messages")
         plain = plain_messages(messages)
+        if arguments_as_text:
+            plain = list(map(with_arguments_as_text, plain))
         if continue_final_message:
             plain[-1]["content"] += _CUT
         for message in plain if self._images else ():
@@ -71,10 +74,11 @@ class ChatTemplate:
             raise InvalidRequestError(f"The chat template refused these messages: {cause}", "messages") from None
         return _cut_at_marker(prompt) if continue_final_message else prompt
 
-    def probe(self, messages: list[Message]) -> str:
+    def probe(self, messages: list[Message], arguments_as_text: bool = False) -> str:
         """The prompt, with a made-up tool on offer, or "" if the template refuses these messages."""
+        tools = [{"type": "function", "function": _PROBE_TOOL}]
         try:
-            return self.render(messages, tools=[{"type": "function", "function": _PROBE_TOOL}])
+            return self.render(messages, tools=tools, arguments_as_text=arguments_as_text)
         except InvalidRequestError:
             return ""
 

@@ -1,5 +1,6 @@
 """Chat messages in the one form that templates expect."""
 
+import json
 from typing import Any, Final
 
 import msgspec
@@ -13,6 +14,18 @@ _REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning")
 
 def plain_messages(messages: list[Message]) -> list[Message]:
     return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def with_arguments_as_text(plain: Message) -> Message:
+    """For a template that joins each call's type and arguments to its markers with `+`."""
+
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(function := call.get("function"), dict):
+            return call
+        arguments = json.dumps(function.get("arguments") or {}, ensure_ascii=False)
+        return call | {"type": "function", "function": function | {"arguments": arguments}}
+
+    return plain | {"tool_calls": list(map(as_text, plain["tool_calls"]))} if "tool_calls" in plain else plain
 
 
 def _plain_message(message: Any, where: str) -> Message:

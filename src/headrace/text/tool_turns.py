@@ -23,7 +23,7 @@ To call one, write exactly this form:
 
 {example}
 
-Its result then comes back to you inside <tool_response> tags. If no function is needed, just answer."""
+Its result then comes back to you{wrapping}. If no function is needed, just answer."""
 _EXAMPLE: Final = ToolCall("function_name", '{"parameter": "value"}')
 _MISTRAL_ID: Final = re.compile(r"[a-zA-Z0-9]{9}")
 
@@ -42,6 +42,10 @@ class ToolTurns:
         self._form = form
         self.lists_tools = "probe_description" in template.probe(_PROBE[:1])
         self._writes_calls = "probe_argument" in template.probe(_PROBE)
+        # DeepSeek's templates write calls in its own format, which must not stand beside a description of another.
+        self.arguments_as_text = form.name.startswith("deepseek") and not self._writes_calls
+        if self.arguments_as_text:
+            self._writes_calls = "probe_argument" in template.probe(_PROBE, arguments_as_text=True)
         self._roles = Roles(template)
 
     def fit(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
@@ -71,7 +75,8 @@ class ToolTurns:
     def _describe(self, tools: list[dict[str, Any]], first: Message) -> None:
         """A system message of its own would displace the template's default one, and some templates take none."""
         functions = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-        text = _INSTRUCTIONS.format(functions=functions, example=self._form.write([_EXAMPLE]))
+        wrapping = "" if self._writes_calls else " inside <tool_response> tags"
+        text = _INSTRUCTIONS.format(functions=functions, example=self._form.write([_EXAMPLE]), wrapping=wrapping)
         first["content"] = "\n\n".join(
             (first["content"], text) if first["role"] == "system" else (text, first["content"])
         )

@@ -16,7 +16,9 @@ MOVE = {
 FUNCTIONS = [Function("move", MOVE, True), Function("move_on", {"properties": {}}, True)]
 UP, ON, WRONG = ToolCall("move", '{"to": "up"}'), ToolCall("move_on", "{}"), ToolCall("move", '{"to": "left"}')
 
-every_format = pytest.mark.parametrize("name", ["hermes", "llama3", "mistral", "pythonic"])
+every_format = pytest.mark.parametrize(
+    "name", ["hermes", "llama3", "mistral", "pythonic", "qwen3_coder", "deepseekv3", "deepseekv31"]
+)
 
 
 def rules(name, required, parallel=True, functions=FUNCTIONS, answer=None):
@@ -31,7 +33,7 @@ def written(name, *calls):
 @pytest.mark.parametrize("parallel", [True, False])
 def test_whatever_a_forced_grammar_allows_parses_as_valid_calls(grammars, name, parallel):
     for text in grammars.walks("tools", rules(name, True, parallel), count=8):
-        calls = AnswerParser(None, TOOL_FORMATS[name], ("move", "move_on")).finish(text, cut_short=False)
+        calls = AnswerParser(None, TOOL_FORMATS[name], {"move": MOVE, "move_on": {}}).finish(text, cut_short=False)
         assert calls and all(isinstance(call, ToolCall) for call in calls), text
         assert parallel or len(calls) == 1
         for call in calls:
@@ -90,6 +92,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(grammars, na
         ("mistral", '[TOOL_CALLS] [{"name": "move", "arguments": {"to": "up"}, "id": "a1b2c3d4e"}]'),
         ("mistral", '[TOOL_CALLS]move[ARGS]{"to": "up"}[TOOL_CALLS]move_on[CALL_ID]a1b2c3d4e[ARGS]{}'),
         ("pythonic", '<|python_start|>[move(fast=True, to="up")]<|python_end|>'),
+        *((name, written(name, UP, ON)) for name in ("qwen3_coder", "deepseekv3", "deepseekv31")),
     ],
 )
 def test_markers_may_be_special_tokens(grammars, marker_grammars, name, text):
@@ -98,3 +101,38 @@ def test_markers_may_be_special_tokens(grammars, marker_grammars, name, text):
         assert each.accepts("tools", rules(name, True), text)
         assert each.accepts("tools", rules(name, False), "Well. " + text)
         assert not each.accepts("tools", rules(name, False), "Well. " + text.replace("up", "left"))
+
+
+def one_argument(schema):
+    return [Function("f", {"properties": {"a": schema}, "required": ["a"], "$defs": MOVE["$defs"]}, True)]
+
+
+def calling(name, value):
+    return written(name, ToolCall("f", json.dumps({"a": value})))
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "refused"),
+    [
+        ({"type": "string", "description": "Code."}, ["", "a < b\n\n  é\n", "12"], ["</parameter>x"]),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}], "default": None}, ["a", None], []),
+        ({"anyOf": [{"$ref": "#/$defs/way"}, {"type": "null"}]}, ["up", None], ["left", "upper"]),
+        ({"type": "string", "enum": ["a", "a b", 1]}, ["a", "a b"], [1]),
+        ({"type": "integer", "maximum": 20}, [1, 12], [21, "a"]),
+        ({"type": "array", "items": {"type": "string"}}, [[], ["a"]], [[1]]),
+    ],
+)
+def test_xml_holds_strings_bare_and_other_values_as_json(grammars, schema, allowed, refused):
+    source = rules("qwen3_coder", True, functions=one_argument(schema))
+    for value in (*allowed, *refused):
+        assert grammars.accepts("tools", source, calling("qwen3_coder", value)) == (value in allowed), value
+
+
+@pytest.mark.parametrize(
+    "schema", [{"type": "string", "maxLength": 2}, {"enum": ["ab", "1", 1]}, {"enum": ["ab", "<"]}]
+)
+def test_a_schema_that_xml_cannot_hold_is_enforced_in_json(grammars, schema):
+    source = rules("qwen3_coder", True, functions=[*one_argument(schema), *FUNCTIONS])
+    assert grammars.accepts("tools", source, calling("hermes", "ab") + "\n" + written("hermes", UP))
+    for text in (calling("hermes", "abc"), calling("qwen3_coder", "abc"), written("qwen3_coder", UP)):
+        assert not grammars.accepts("tools", source, text)

@@ -1,4 +1,5 @@
 import json
+import re
 from itertools import groupby
 
 import pytest
@@ -11,13 +12,26 @@ from headrace.text.parsers.pieces import Reasoning, Text, ToolCall
 from headrace.text.parsers.reasoning import REASONING_FORMATS, detect_reasoning_parser
 from headrace.text.parsers.tool_formats import TOOL_FORMATS, detect_tool_parser
 
-NAMES = ("add", "get.time")
+NAMES = {"add": {}, "get.time": {}}
 ADD, TIME = ToolCall("add", '{"a": 1, "b": "é"}'), ToolCall("get.time", "{}")
 ADD_JSON, TIME_JSON = '{"name": "add", "arguments": {"a":1,"b":"\\u00e9"}}', '{"name": "get.time", "arguments": {}}'
 LLAMA_ADD = ADD_JSON.replace("arguments", "parameters")
-FORMATS = ("hermes", "llama3", "mistral", "pythonic")
+IN_JSON = ("hermes", "llama3", "mistral", "pythonic", "deepseekv3", "deepseekv31")
+FORMATS = (*IN_JSON, "qwen3_coder")
 THINK = Thinking("<think>", "</think>", begun=False)
 BEGUN = Thinking("<think>", "</think>", begun=True)
+
+
+def deepseek(text):
+    """`<call begin>` stands for the marker of that name."""
+    bar = "\N{FULLWIDTH VERTICAL LINE}"
+    return re.sub(r"<(calls? \w+|sep)>", lambda name: f"<{bar}tool▁{name[1].replace(' ', '▁')}{bar}>", text)
+
+
+XML_ADD = "<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\né\n</parameter>\n</function>"
+V3_ADD = '<call begin>function<sep>add\n```json\n{"a":1,"b":"é"}\n```<call end>'
+V3_TIME = "<call begin>function<sep>get.time\n```json\n{}\n```<call end>"
+V31_ADD, V31_TIME = '<call begin>add<sep>{"a":1,"b":"é"}<call end>', "<call begin>get.time<sep>{}<call end>"
 
 
 def run(chunks, name, thinking, cut_short):
@@ -53,6 +67,16 @@ def parse(text, name=None, thinking=None, cut_short=False):
         ("mistral", "[TOOL_CALLS]get.time[CALL_ID]a1b2c3d4e[ARGS]{}", [TIME]),
         ("pythonic", "[add(a=1, b='é'), get.time()]", [ADD, TIME]),
         ("pythonic", '<|python_start|>[add(\n a = 1,\n b="""é""",\n)]<|python_end|>', [ADD]),
+        (
+            "qwen3_coder",
+            f"<tool_call>\n{XML_ADD}\n</tool_call>\n<tool_call><function=get.time></function>",
+            [ADD, TIME],
+        ),
+        ("qwen3_coder", f"<tool_call>{XML_ADD.replace(chr(10), '')}</tool_call>", [ADD]),
+        ("qwen3_coder", f"<tool_call>\n{ADD_JSON}\n</tool_call>", [ADD]),
+        ("deepseekv3", deepseek(f"<calls begin>{V3_ADD}\n{V3_TIME}<calls end>"), [ADD, TIME]),
+        ("deepseekv31", deepseek(f"<calls begin>{V31_ADD}{V31_TIME}<calls end>"), [ADD, TIME]),
+        ("deepseekv31", deepseek(f"<calls begin>{V31_ADD}"), [ADD]),
     ],
 )
 def test_calls_alone_and_after_text(name, text, calls):
@@ -91,6 +115,10 @@ def test_python_values_become_json():
         ("hermes", "<tool_call>[]</tool_call> a < b <tool_ \n"),
         ("llama3", '{"name": "add", "age": 3}'),
         ("llama3", "<|python_tag|>print(1)"),
+        ("qwen3_coder", "<tool_call>\n<function=other>\n</function>\n</tool_call>"),
+        ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter=a>\n1\n</function>\n</tool_call>"),
+        ("deepseekv3", deepseek(f"<calls begin>{V31_ADD}<calls end> <calls begin><calls end>")),
+        ("deepseekv31", deepseek("<calls begin><call begin>other<sep>{}<call end><calls end>")),
         ("mistral", "[TOOL_CALLS]other[ARGS]{}"),
         ("mistral", f'[TOOL_CALLS][{TIME_JSON}, {{"name": 3}}]'),
         ("pythonic", "[1, 2] [add(1)] [add(a=b)] [add(a=f())] [add(a={1})] [add(a=1), other()] [] [add(a=1j)]"),
@@ -112,7 +140,7 @@ def test_a_call_cut_short_anywhere_stays_text(name):
         assert run([text[:length]], name, None, cut_short=True) == [Text(text[:length])]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", IN_JSON)
 def test_deep_nesting_stays_text(name):
     text = TOOL_FORMATS[name].write([ToolCall("add", '{"a": 7}')]).replace("7", "[" * 20_000 + "]" * 20_000)
     assert run([text], name, None, cut_short=False) == [Text(text)]
@@ -181,7 +209,7 @@ VALUES = st.recursive(
 )
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", IN_JSON)
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.dictionaries(st.sampled_from(["a", "class", "b-c"]), VALUES, max_size=2), min_size=1, max_size=2))
 def test_any_arguments_survive(name, arguments):
@@ -194,6 +222,10 @@ def test_any_arguments_survive(name, arguments):
     [
         ("{{ '<tool_call>\\n{\"name\": ' }} </think>", "qwen", "qwen3"),
         ("{{ '<tool_call>\\n<function=' }}", None, None),
+        ("{{ '<tool_call>\\n<function=' + name }}\n{{ '<parameter=' }}", "qwen3_coder", None),
+        (deepseek("{{ type + '<sep>' + name + '\n```json' }} </think>"), "deepseekv3", "qwen3"),
+        (deepseek("{{ name + '<sep>' + arguments }}"), "deepseekv31", None),
+        (deepseek("{% if role == 'assistant' and message['content'] is none %}<sep>```json"), None, None),
         ("{{ '[TOOL_CALLS]' }} [/THINK]", "mistral", "mistral"),
         ("""{{ '"parameters": ' }}<|eot_id|>""", "llama3", None),
         ("""{{ '<|python_start|>' }} "parameters": """, "pythonic", None),

@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 from itertools import count
 from typing import Any, Final
-from urllib.parse import unquote
 
 from headrace.text.grammar.limits import GrammarError
 from headrace.text.grammar.tree import Json
-
-Schema = dict[str, Any]
+from headrace.text.schemas import Schema, resolve
 
 # These replace any options that the schema brings, one of which would skip unsupported keywords.
 _OPTIONS: Final = {
@@ -81,7 +79,7 @@ def _open_union(schema: Schema, root: Schema) -> None:
     branches = schema.get("oneOf")
     if not isinstance(branches, list) or not branches or "anyOf" in schema:
         return
-    targets = [_resolve(branch, root) for branch in branches]
+    targets = [resolve(branch, root) for branch in branches]
     if _types_differ(targets):
         schema["anyOf"] = schema.pop("oneOf")
     elif (tag := _tag(targets)) is not None:
@@ -134,12 +132,3 @@ def _tag_values(schema: object) -> list[str | int]:
         case {"enum": list(values)} if all(isinstance(value, str | int) for value in values):
             return values
     return []
-
-
-def _resolve(schema: Any, root: Schema) -> Any:
-    match schema:
-        case {"$ref": str(pointer)} if pointer.startswith("#/"):
-            schema = root
-            for step in unquote(pointer).split("/")[1:]:
-                schema = schema.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(schema, dict) else None
-    return schema

@@ -1,22 +1,24 @@
 """Grammars that make a model call tools, in the form that its format's parser reads."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any, Final
 
 import msgspec
 from msgspec import Struct
 
 from headrace.core.constraint import Grammar
-from headrace.text.grammar.keywords import keyword_arguments
-from headrace.text.grammar.limits import read_json
+from headrace.text.grammar.arguments import keyword_arguments, xml_arguments
+from headrace.text.grammar.limits import GrammarError, read_json
 from headrace.text.grammar.regex import read_regex
-from headrace.text.grammar.schema import Schema, read_schema
+from headrace.text.grammar.schema import read_schema
 from headrace.text.grammar.tags import Speller
 from headrace.text.grammar.tree import Choice, FreeText, Node, Repeat, Rule, Series, choice, literal
 from headrace.text.parsers import harmony
 from headrace.text.parsers import tool_formats as formats
+from headrace.text.parsers.xml_arguments import FUNCTION_CLOSE, FUNCTION_OPEN
+from headrace.text.schemas import JSON_TYPES, Schema
 
-_JSON_TYPES: Final = ("array", "boolean", "integer", "null", "number", "object", "string")
 _OPEN_ENDED: Final = frozenset(("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"))
 
 
@@ -82,7 +84,7 @@ def _arguments(function: Function, outline: bool) -> Schema:
 
 def _outline(schema: Schema) -> Schema:
     def type_of(value: Any) -> Schema:
-        return {"type": value["type"]} if isinstance(value, dict) and value.get("type") in _JSON_TYPES else {}
+        return {"type": value["type"]} if isinstance(value, dict) and value.get("type") in JSON_TYPES else {}
 
     listed, required = schema.get("properties"), schema.get("required")
     if not isinstance(listed, dict):
@@ -146,6 +148,40 @@ def _pythonic(schemas: _Schemas, parallel: bool, speller: Speller) -> _Forms:
     return _Forms(rests | {formats.PYTHON_OPEN: tagged}, None)
 
 
+def _qwen3_coder(schemas: _Schemas, parallel: bool, speller: Speller) -> _Forms:
+    """If XML cannot hold one function's schema, all take JSON: the model must not be steered to the others."""
+    try:
+        named: list[Node] = [
+            Series([literal(f"{name}>\n"), xml_arguments(deepcopy(schema))]) for name, schema in schemas.items()
+        ]
+    except GrammarError:
+        return _hermes(schemas, parallel, speller)
+    close = speller.marker(f"{FUNCTION_CLOSE}\n{formats.HERMES_CLOSE}")
+    return _Forms({formats.HERMES_OPEN: Series([literal(f"\n{FUNCTION_OPEN}"), choice(named), close])}, "\n")
+
+
+def _deepseek_v3(schemas: _Schemas, parallel: bool, speller: Speller) -> _Forms:
+    named: list[Node] = [
+        Series([literal(f"{name}\n{formats.FENCE_OPEN}\n"), value]) for name, value in _as_json(schemas).items()
+    ]
+    call = Series(
+        [speller.marker(f"function{formats.CALL_SEPARATOR}"), choice(named), literal(f"\n{formats.FENCE_CLOSE}")]
+    )
+    return _deepseek(call, "\n", parallel, speller)
+
+
+def _deepseek_v31(schemas: _Schemas, parallel: bool, speller: Speller) -> _Forms:
+    separator = Rule(speller.marker(formats.CALL_SEPARATOR))
+    call = choice([Series([literal(name), separator, value]) for name, value in _as_json(schemas).items()])
+    return _deepseek(call, "", parallel, speller)
+
+
+def _deepseek(call: Node, separator: str, parallel: bool, speller: Speller) -> _Forms:
+    marked = Rule(Series([speller.marker(formats.CALL_BEGIN), call, speller.marker(formats.CALL_END)]))
+    rest = Series([_several(marked, separator, parallel), speller.marker(formats.CALLS_END)])
+    return _Forms({formats.CALLS_BEGIN: rest}, None)
+
+
 def _harmony(rules: ToolRules, arguments: dict[str, Node], speller: Speller) -> Node:
     """The messages after the thought. A call ends the turn, and names its function before or after its channel."""
     marker, to = speller.marker, literal(harmony.TO_FUNCTION)
@@ -173,4 +209,7 @@ _FORMS: Final[dict[formats.FormatName, Callable[[_Schemas, bool, Speller], _Form
     "llama3": _llama3,
     "mistral": _mistral,
     "pythonic": _pythonic,
+    "qwen3_coder": _qwen3_coder,
+    "deepseekv3": _deepseek_v3,
+    "deepseekv31": _deepseek_v31,
 }

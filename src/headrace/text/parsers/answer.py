@@ -7,7 +7,7 @@ from headrace.core.constraint import Thinking
 from headrace.text.parsers.cursor import Markers, Read
 from headrace.text.parsers.incremental import IncrementalParser
 from headrace.text.parsers.pieces import Reasoning, Text, ToolCall
-from headrace.text.parsers.tool_formats import Names, ToolFormat
+from headrace.text.parsers.tool_formats import Functions, ToolFormat
 from headrace.text.parsers.values import NotACallError
 
 _BLANKS: Final = re.compile(r"[ \t\r\n]*")  # as `ThoughtTracker` skips them
@@ -15,17 +15,17 @@ _NEWLINES: Final = re.compile(r"\n*")
 
 
 class AnswerParser(IncrementalParser):
-    def __init__(self, thinking: Thinking | None, form: ToolFormat | None, names: Names = ()) -> None:
-        super().__init__(self._read(thinking, form, names))
+    def __init__(self, thinking: Thinking | None, form: ToolFormat | None, functions: Functions | None = None) -> None:
+        super().__init__(self._read(thinking, form, functions or {}))
         self._gap: list[str] = []  # whitespace that may turn out to be only the layout around a marker
         self._has_text = False
         self._after_call = False
 
-    def _read(self, thinking: Thinking | None, form: ToolFormat | None, names: Names) -> Read[None]:
+    def _read(self, thinking: Thinking | None, form: ToolFormat | None, functions: Functions) -> Read[None]:
         if thinking:
             yield from self._read_thought(thinking)
         if form:
-            yield from self._read_calls(form, names)
+            yield from self._read_calls(form, functions)
         else:
             self._add(Text, self._cursor.release())
             yield from self._cursor.pass_until(Markers(), lambda text: self._add(Text, text))
@@ -43,11 +43,11 @@ class AnswerParser(IncrementalParser):
         cursor.release()
         self._gap.clear()
 
-    def _read_calls(self, form: ToolFormat, names: Names) -> Read[None]:
+    def _read_calls(self, form: ToolFormat, functions: Functions) -> Read[None]:
         self._add_text(self._cursor.release())
         while (yield from self._cursor.pass_until(form.openers, self._add_text)):
             try:
-                self._add_calls((yield from form.read(self._cursor, names)))
+                self._add_calls((yield from form.read(self._cursor, functions)))
             except NotACallError:
                 self._add_text(self._cursor.release())
         if not self._after_call:

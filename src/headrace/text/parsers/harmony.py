@@ -1,12 +1,12 @@
 """Reads harmony, gpt-oss's format, in which an answer is a series of messages that each name a channel."""
 
 import re
+from collections.abc import Collection
 from typing import Final
 
 from headrace.text.parsers.cursor import SPACE, Markers, Read
 from headrace.text.parsers.incremental import IncrementalParser
 from headrace.text.parsers.pieces import Reasoning, Text, ToolCall
-from headrace.text.parsers.tool_formats import Names
 from headrace.text.parsers.values import NotACallError, dump_arguments, read_json
 
 PARSER: Final = "gpt-oss"  # its name for `--tool-call-parser` and `--reasoning-parser`
@@ -34,7 +34,7 @@ def is_harmony(template: str) -> bool:
 class HarmonyParser(IncrementalParser):
     """`header` is that of a message which the prompt has left open."""
 
-    def __init__(self, header: str, names: Names, separate_reasoning: bool) -> None:
+    def __init__(self, header: str, names: Collection[str], separate_reasoning: bool) -> None:
         super().__init__(self._read())
         self._cursor.add(header)
         self._names = names

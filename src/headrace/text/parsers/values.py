@@ -36,9 +36,13 @@ def read_python(cursor: Cursor) -> Read[Any]:
     while (letter := (yield from cursor.peek())) not in (",", ")"):
         pieces.append((yield from (_string if letter in quotes else _bracketed)(cursor, quotes)))
         pieces.append((yield from cursor.span(_BARE)))
+    return load_python("".join(pieces))
+
+
+def load_python(text: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):  # an unknown escape would put the model's text in the log
-            return ast.literal_eval(_JsonConstants().visit(ast.parse("".join(pieces).strip(), mode="eval")))
+            return ast.literal_eval(_JsonConstants().visit(ast.parse(text.strip(), mode="eval")))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise NotACallError from None
 

@@ -1,0 +1,63 @@
+"""Formats that a template gives away, through the chat route, over an engine that does only what the test says."""
+
+import json
+
+import httpx
+import pytest
+
+from headrace.api.http.app import create_app
+from headrace.core.messages import Stopped
+from headrace.text.parsers.pieces import ToolCall
+from headrace.text.parsers.tool_formats import CALL_SEPARATOR, TOOL_FORMATS
+from headrace.text.tokenizer import _made_up, load_tokenizer
+from tests.api.dialects import exchange
+from tests.service.scripted import scripted_service
+
+pytestmark = pytest.mark.anyio
+
+# As DeepSeek's do, these two list no tools, and fail on arguments that are not text.
+CALLS = {
+    "deepseekv3": f"{{{{ call.type + '{CALL_SEPARATOR}' + name + '```json' + call.function.arguments }}}}",
+    "deepseekv31": f"{{{{ name + '{CALL_SEPARATOR}' + call.function.arguments }}}}",
+    "qwen3_coder": "<tool_call><function={{ name }}><parameter={{ call.function.arguments | tojson }}",
+}
+TEMPLATE = (
+    "{% for turn in messages %}[{{ turn.role }}]{{ turn.content }}"
+    "{% for call in turn.tool_calls %}{% set name = call.function.name %}CALL{% endfor %}{% endfor %}"
+)
+ARGUMENTS = '{"zip": "75001", "days": 2}'
+SCHEMA = {"type": "object", "properties": {"zip": {"type": "string"}, "days": {"type": "integer"}}}
+BODY = {
+    "tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}],
+    "messages": [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": ARGUMENTS}}]},
+        {"role": "tool", "tool_call_id": "a", "content": "Rain"},
+    ],
+}
+
+
+async def chat(folder, name, output, **flags):
+    """The reply's message and the prompt. The format's markers are special tokens."""
+    _made_up(300)._backend.save(str(folder / "tokenizer.json"))
+    config = {"eos_token": "<end>", "additional_special_tokens": TOOL_FORMATS[name].special}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "chat_template.jinja").write_text(TEMPLATE.replace("CALL", CALLS[name]))
+    tokenizer, (service, engine) = load_tokenizer(str(folder)), scripted_service(str(folder), **flags)
+    tokens = tokenizer.encode(f"{output}<end>", False)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(service)), base_url="http://a") as http:
+        reply, (request,) = await exchange(http, engine, "/v1/chat/completions", BODY, tokens, Stopped(tokens[-1]))
+    return reply.json()["choices"][0]["message"], tokenizer.decode(request.prompt, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("name", CALLS)
+async def test_a_call_is_read_and_the_template_writes_earlier_ones(tmp_path, name):
+    message, prompt = await chat(tmp_path, name, "Again." + TOOL_FORMATS[name].write([ToolCall("f", ARGUMENTS)]))
+    assert message["content"] == "Again."
+    assert [call["function"] for call in message["tool_calls"]] == [{"name": "f", "arguments": ARGUMENTS}]
+    assert prompt.endswith(f"{ARGUMENTS}[tool]Rain") and "<tool_response>" not in prompt
+
+
+async def test_a_parser_that_is_named_keeps_the_templates_own_calls_out_of_the_prompt(tmp_path):
+    _, prompt = await chat(tmp_path, "deepseekv3", "", tool_call_parser="hermes")
+    assert CALL_SEPARATOR not in prompt and prompt.endswith("<tool_response>\nRain\n</tool_response>")
