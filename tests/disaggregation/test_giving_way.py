@@ -5,7 +5,9 @@ import pytest
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import ContinueReq, FlushReq, PauseReq, WeightSpan
 from headrace.core.sampling import LogprobOptions
+from headrace.disaggregation.prefill import Prefill
 from headrace.disaggregation.side import PATIENCE
+from headrace.scheduler.plugin import find_plugin
 from headrace.scheduler.request_list import ListError
 from tests.support.pair import Pair
 from tests.support.rig import tokens
@@ -63,7 +65,7 @@ def test_requeueing_from_the_wrong_list_raises_and_changes_nothing(kind):
     pair.until(sender, kind)
     scheduler = pair.prefill.scheduler
     with pytest.raises(ListError, match="cannot be requeued"):
-        scheduler.role.claims.requeue(scheduler.lists.require(sender.spec.serial))
+        find_plugin(scheduler.plugins, Prefill).claims.requeue(scheduler.lists.require(sender.spec.serial))
     pair.finish()
     assert (len(sender.tokens), pair.prefill.snapshot.totals.prefill_retries) == (1, 0)
 

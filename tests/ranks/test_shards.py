@@ -81,11 +81,11 @@ def test_pages_move_between_any_numbers_of_ranks(ranks, whole):
         segment = Segment(1, lease, len(PROMPT), [7], (pages,), Sampler(), LogprobOptions(token_ids=tuple(range(50))))
         return np.array(run(model, segment).logprobs[0][0].asked)
 
-    assert ranks.model.kv.layout == whole.kv.layout
+    assert ranks.model.pools[0].layout == whole.pools[0].layout
     here, there = [3, 1, 4], [15, 9, 26]
     for lease, (source, target) in enumerate([(whole, ranks.model), (ranks.model, whole), (ranks.model,) * 2], 10**6):
         run(source, Segment(1, lease, 0, PROMPT, (here,), None))
-        target.kv.write(there, source.kv.read(here, len(PROMPT)))
+        target.pools[0].write(there, source.pools[0].read(here, len(PROMPT)))
         moved, stayed = next_scores(target, -lease, there), next_scores(source, lease, here)
         np.testing.assert_allclose(moved, stayed, rtol=0, atol=0 if source is target else ROUNDING)
 

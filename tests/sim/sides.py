@@ -16,7 +16,7 @@ class PrefillSide:
         self.heard = set()  # the rooms that a decode worker has spoken of since it started
         self._network, self._port, self._attempts, self._replicas = network, port, attempts, replicas
 
-    def make_role(self, runner, scheduler):
+    def make_plugin(self, runner, scheduler):
         self.transport = self._network.join(runner, scheduler.lists, (HOST, self._port))
         self.transport.on_message = self._hear
         self.heard = set()
@@ -34,6 +34,6 @@ class DecodeSide:
         self.transport = None
         self._network, self._after_prefill = network, after_prefill
 
-    def make_role(self, runner, scheduler):
+    def make_plugin(self, runner, scheduler):
         self.transport = self._network.join(runner, scheduler.lists)
         return Decode(scheduler, self.transport, VOCAB, self._after_prefill)

@@ -69,14 +69,13 @@ def keep_the_kv_of_older_weights(monkeypatch):
 
 
 def label_only_the_kv_of_prompts(monkeypatch):
-    stamp = KvVersions.stamp
+    stamp = KvVersions.committing
 
-    def stamp_but_skip_decoders(versions, plan):
-        stamp(
-            versions, StepPlan([segment for segment in plan.segments if len(segment.tokens) > 1], plan.weight_version)
-        )
+    def stamp_but_skip_decoders(versions, plan, *rest):
+        prompts = [segment for segment in plan.segments if len(segment.tokens) > 1]
+        stamp(versions, StepPlan(prompts, plan.weight_version), *rest)
 
-    monkeypatch.setattr(KvVersions, "stamp", stamp_but_skip_decoders)
+    monkeypatch.setattr(KvVersions, "committing", stamp_but_skip_decoders)
 
 
 def label_tokens_at_commit(monkeypatch):

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from headrace.core.kv_store import KvLayout
+from headrace.core.list_kind import ListKind
 from headrace.core.step import PAGE_TOKENS
 from headrace.tiers.shelves import Shelves
 from headrace.tiers.system import Source, Tiers
@@ -43,10 +44,10 @@ class FakeTiers:
         self.runner, self.shelves = runner, shelves
         self.jobs, self.written = deque(), []
         self.version = None  # that the pages of the job under way are to be labelled with
-        self._lists = None
+        self._restoring = None
 
-    def make_backing(self, scheduler):
-        self._lists = scheduler.lists
+    def make_plugin(self, scheduler):
+        self._restoring = scheduler.lists[ListKind.RESTORING]
         pools = [FakePool(self, group) for group in range(2 if self.runner.window else 1)]
         source = Source(lambda: pools, lambda: b"%d" % self.runner.weights, lambda slot: bytes([slot]))
         return Tiers(source, self.shelves, self._start, scheduler)
@@ -61,7 +62,7 @@ class FakeTiers:
     def _run(self, work, version):
         self.version, self.written = version, []
         work()
-        leases = [req.lease for req in self._lists.restoring]
+        leases = [req.lease for req in self._restoring]
         held = {(0, page) for lease in leases for page in lease.pages[lease.shared :]}
         held |= {(1, page) for lease in leases if lease.window for page in lease.window.held}
         assert held.issuperset(self.written), "a copy touched a page that its request had given up"

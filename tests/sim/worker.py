@@ -23,6 +23,7 @@ from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, Update
 from headrace.disaggregation.side import PATIENCE
 from headrace.engine.grammar_jobs import COMPILE_SECONDS
 from headrace.engine.loop import EngineLoop
+from headrace.engine.plugins import plug_in
 from headrace.engine.procedures import ProcedureRunner
 from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
 from headrace.scheduler.invariants import check_invariants
@@ -70,10 +71,9 @@ class Worker:
         self._runner = FakeRunner(config.limits, in_flight)
         self._runner.origins = world.origins
         self._tiers = FakeTiers(self._runner, world.shelves)
-        make_role = side and partial(side.make_role, self._runner)
-        self._scheduler = Scheduler(
-            config, world.clock, make_role, make_backing=world.shelves and self._tiers.make_backing
-        )
+        self._scheduler = scheduler = Scheduler(config, world.clock)
+        tiers = world.shelves and self._tiers.make_plugin(scheduler)
+        plug_in(scheduler, side and side.make_plugin(self._runner, scheduler), tiers)
         self._checker = Checker(self._scheduler, self._runner, world.clock, side and side.half)
         self.live = self._checker.live
         self._compiles = []

@@ -1,7 +1,6 @@
 """The real engine loop over the simulator's fake model, stepped by hand."""
 
 from concurrent.futures import Future
-from functools import partial
 from itertools import count
 
 from msgspec import structs
@@ -11,6 +10,7 @@ from headrace.core.messages import GenerateReq, RelabelReq, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
 from headrace.core.weight_calls import UpdateFromDiskReq
 from headrace.engine.loop import EngineLoop
+from headrace.engine.plugins import plug_in
 from headrace.engine.procedures import ProcedureRunner
 from headrace.engine.tracer import Tracer
 from headrace.scheduler.config import SchedulerConfig
@@ -54,8 +54,9 @@ class Rig:
         settings = SchedulerConfig(limits, **config)
         self.runner = FakeRunner(limits, in_flight, settings.weight_version)
         self.tiers = FakeTiers(self.runner, shelves)
-        make_role = side and partial(side.make_role, self.runner)
-        self.scheduler = Scheduler(settings, self._clock, make_role, make_backing=shelves and self.tiers.make_backing)
+        self.scheduler = scheduler = Scheduler(settings, self._clock)
+        tiers = shelves and self.tiers.make_plugin(scheduler)
+        plug_in(scheduler, side and side.make_plugin(self.runner, scheduler), tiers)
         self._checker = Checker(self.scheduler, self.runner, self._clock, side and side.half)
         self._serials = count()
         tracer = Tracer(self.runner, self._clock)

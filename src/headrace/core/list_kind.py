@@ -48,5 +48,10 @@ class ListKind(Enum):
         kind.blocks_idle = blocks_idle
         return kind
 
+    @property
+    def retractable(self) -> bool:
+        """Whether its KV may be taken to make room. A peer has a part in that of the others."""
+        return self.holds_kv and self not in (ListKind.PD_SENDING, ListKind.PD_RECEIVING)
+
     # Enum's own hash is a Python call, and every snapshot is keyed by kind.
     __hash__ = object.__hash__

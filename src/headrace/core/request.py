@@ -7,7 +7,7 @@ from headrace.core.digests import PageDigests
 from headrace.core.images import with_pseudo_tokens
 from headrace.core.lease import KvLease, Namespace
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import DraftCounts, Ending, FinishReason, GenerateReq, Restored, Transferred, WeightSpan
+from headrace.core.messages import DraftCounts, Ending, GenerateReq, Restored, Transferred, WeightSpan
 from headrace.core.path import Path
 from headrace.core.sampling import StopMatcher, TokenLogprob
 
@@ -22,7 +22,7 @@ class Request:
     __slots__ = (
         "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint", "digests",
         "drafts", "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "namespace",
-        "next_report", "num_retractions", "on_end", "owner", "path", "prefill_spans", "prompt_length",
+        "next_report", "num_retractions", "owner", "path", "prefill_spans", "prompt_length",
         "prompt_logprobs", "reported", "restored", "scheduled", "serial", "spec", "stop_matcher", "tokens",
         "transferred", "version", "version_starts", "withheld",
     )  # fmt: skip
@@ -47,7 +47,6 @@ class Request:
         self.allowed: bytes | None = None  # the constraint's mask for the next token
         self.edits_logits = bool(spec.sampler.penalizes or spec.stop.min_new_tokens or spec.grammar)
         self.cancel_wait: Callable[[], object] | None = None  # gives up outside work that it waits for
-        self.on_end: Callable[[FinishReason], None] | None = None  # called with its final reply
 
         self.version: str | None = None  # of the weights that gave its latest token
         self.version_starts: list[tuple[str, int]] = []  # each version, with its first output token

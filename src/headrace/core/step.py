@@ -80,6 +80,10 @@ class StepPlan(Struct):
     spare_tokens: int = 0  # how many guesses the step can hold in all
     encode: Sequence[Picture] = ()  # what the next chunk of a prompt waits for; there may then be no segment
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.segments or self.encode)
+
 
 class StepResult(Struct):
     """What a step produced. The dicts are sparse, keyed by the segment's index in the plan."""
@@ -94,6 +98,15 @@ class StepResult(Struct):
 class LaunchedStep(Protocol):
     def result(self) -> StepResult:
         """Block until the step is done."""
+
+
+class Finished(Struct):
+    """A `LaunchedStep` that had ended when its launch returned."""
+
+    outcome: StepResult
+
+    def result(self) -> StepResult:
+        return self.outcome
 
 
 class StepRunner(Protocol):

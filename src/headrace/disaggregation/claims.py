@@ -26,23 +26,24 @@ class Claims:
     def __init__(self, scheduler: Scheduler, transfers: Mapping[int, Outgoing], attempts: int) -> None:
         self._scheduler = scheduler
         self._lists = scheduler.lists
+        self._bootstrap = scheduler.lists[ListKind.PD_BOOTSTRAP]
         self._transfers = transfers
         self._attempts = attempts
 
     def arrange(self) -> None:
         lists = self._lists
-        if not (lists.bootstrap or lists.waiting):
+        if not (self._bootstrap or lists.waiting):
             return
         running = max(map(self._claim, lists.running()), default=Claim.OPTIMISTIC)
-        candidates = [req for req in lists.bootstrap if self._may_start(req, running)]
+        candidates = [req for req in self._bootstrap if self._may_start(req, running)]
         strongest = max(map(self._claim, [*candidates, *lists.waiting]), default=Claim.OPTIMISTIC)
         weaker = [req for req in lists.waiting if req.serial in self._transfers and self._claim(req) < strongest]
-        move(weaker, lists.waiting, lists.bootstrap)
+        move(weaker, lists.waiting, self._bootstrap)
         candidates = [req for req in candidates if self._claim(req) is strongest]
         if strongest is Claim.OPTIMISTIC:  # the others still wait for their peers, not for a row
             candidates.sort(key=partial(queue_key, policy=self._scheduler.config.policy))
             del candidates[max(len(self._scheduler.memory.free_rows) - len(lists.waiting), 0) :]
-        move(candidates, lists.bootstrap, lists.waiting)
+        move(candidates, self._bootstrap, lists.waiting)
         self._clear_the_way(strongest)
 
     def requeue(self, req: Request) -> None:
@@ -54,7 +55,7 @@ class Claims:
         transfer.start_again()
         self._scheduler.meter.totals.prefill_retries += 1
         self._scheduler.memory.release(req)
-        move([req], self._lists.of(req), self._lists.bootstrap)
+        move([req], self._lists.of(req), self._bootstrap)
 
     def _claim(self, req: Request) -> Claim:
         transfer = self._transfers.get(req.serial)

@@ -1,16 +1,16 @@
-"""The role that takes each prompt's KV and first token from a prefill worker, and writes the rest of the answer.
+"""The side that takes each prompt's KV and first token from a prefill worker, and writes the rest of the answer.
 
 A client names the prefill worker, and that may hold other weights, so its KV serves the one request and no other.
 KV that is lost, to a retraction or on the way, is computed again here.
 """
 
 import secrets
-from functools import partial
 from itertools import count
 from typing import Final
 
 from msgspec import Struct, structs
 
+from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, Bootstrap, FinishReason
 from headrace.core.request import Request
 from headrace.disaggregation.cargo import last_page
@@ -19,7 +19,9 @@ from headrace.disaggregation.handover import misfit
 from headrace.disaggregation.links import Landing, LinkEvent, LinkLost, Received, Transport
 from headrace.disaggregation.peer_messages import Ask, Cancel, Handover, Misplaced, Offer, PeerMessage, Pull, Refuse
 from headrace.disaggregation.side import PATIENCE, Side, cause_of, digest_of, ended_by
+from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.memory import lease_of
+from headrace.scheduler.plugin import find_plugin
 from headrace.scheduler.progress import extend
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduler import Scheduler
@@ -43,23 +45,28 @@ class Incoming(Struct, eq=False):
 class Decode(Side):
     def __init__(self, scheduler: Scheduler, transport: Transport, vocab_size: int, after_prefill: bool) -> None:
         super().__init__(scheduler, transport, TIMED_OUT)
+        self._prealloc = scheduler.lists[ListKind.PD_PREALLOC]
+        self._receiving = scheduler.lists[ListKind.PD_RECEIVING]
+        self._retracted = scheduler.lists[ListKind.PD_RETRACTED]
+        self._held = scheduler.lists[ListKind.PD_HELD]
         self._vocab_size = vocab_size
         self._after_prefill = after_prefill
         self._directory = Directory(transport)
         self._numbers = count()
         self._transfers: dict[int, Incoming] = {}  # by number; kept after the handover, which a `Cancel` may follow
+        self._numbers_by_serial: dict[int, int] = {}  # of those
         self._awaited: dict[int, Incoming] = {}  # by serial, until the handover
         self._secret = secrets.token_hex()  # makes namespaces that no client can name
 
     def advance(self) -> None:
         super().advance()
-        if self._lists.held and not self._scheduler.halted:
-            move(list(self._lists.held), self._lists.held, self._lists.retracted)
+        if self._held and not self._scheduler.halted:
+            move(list(self._held), self._held, self._retracted)
 
-    def queue_for(self, req: Request) -> RequestList:
+    def queue_for(self, req: Request, queue: RequestList) -> RequestList:
         transfer = self._awaited.get(req.serial)
         is_ready = transfer.offered if transfer else not req.spec.bootstrap
-        return self._lists.waiting if is_ready else self._lists.prealloc
+        return queue if is_ready else self._prealloc
 
     def arrived(self, req: Request) -> None:
         if not (bootstrap := req.spec.bootstrap):
@@ -69,7 +76,7 @@ class Decode(Side):
         transfer = Incoming(next(self._numbers), req.serial, bootstrap, digest_of(req.spec, bootstrap))
         self._transfers[transfer.number] = self._awaited[req.serial] = transfer
         req.namespace = (self._secret, str(transfer.number))
-        req.on_end = partial(self._ended, transfer)
+        self._numbers_by_serial[req.serial] = transfer.number
         self._scheduler.deadlines.start(req, self._timeout)
         self._ask(transfer)
 
@@ -80,7 +87,7 @@ class Decode(Side):
     def takes_admitted(self, req: Request) -> bool:
         if not (transfer := self._awaited.get(req.serial)):
             return False
-        move([req], self._lists.chunked, self._lists.receiving)
+        move([req], self._lists.chunked, self._receiving)
         lease = lease_of(req)
         lease.namespace = None
         has_room = self._scheduler.memory.skip(req, last_page(req))
@@ -92,22 +99,30 @@ class Decode(Side):
         self._transport.send(transfer.link, Pull(transfer.number))
         return True
 
-    def retracting(self, req: Request) -> RequestList:
+    def retracting(self, req: Request, queue: RequestList) -> RequestList:
         if req.serial in self._awaited:
-            return self._lists.prealloc  # its first token will still come
+            return self._prealloc  # its first token will still come
         lease_of(req).namespace = self._scheduler.memory.namespace(req)  # so that it finds what is left of its KV
         return self._resuming()
 
+    def ended(self, req: Request, reason: FinishReason) -> None:
+        if req.serial in self._numbers_by_serial:
+            del self._transfers[self._numbers_by_serial.pop(req.serial)]
+        if transfer := self._awaited.pop(req.serial, None):
+            assert isinstance(reason, Aborted)
+            self._count_failure(reason, pulled=transfer.landing is not None)
+            self._transport.send(transfer.link, Cancel(transfer.number, cause_of(reason)))
+
     def retract_all(self) -> None:
-        for req in list(self._lists.receiving):
+        for req in list(self._receiving):
             self._scheduler.admission.retract(req)
-        move(list(self._lists.retracted), self._lists.retracted, self._lists.held)
+        move(list(self._retracted), self._retracted, self._held)
 
     def _awaits_handover(self, req: Request) -> bool:
         return req.serial in self._awaited
 
     def _resuming(self) -> RequestList:
-        return self._lists.held if self._scheduler.halted else self._lists.retracted
+        return self._held if self._scheduler.halted else self._retracted
 
     def _ask(self, transfer: Incoming) -> None:
         bootstrap, replicas = transfer.bootstrap, self._directory.replicas(transfer.bootstrap)
@@ -135,12 +150,12 @@ class Decode(Side):
                 self._ask(transfer)
             case Offer() if not transfer.offered:
                 transfer.offered = True
-                if req in self._lists.prealloc:
-                    move([req], self._lists.prealloc, self._lists.waiting)
+                if req in self._prealloc:
+                    move([req], self._prealloc, self._lists.waiting)
             case Handover() if transfer.landing is not None and req.serial in self._awaited:
                 if part := misfit(message, req, self._vocab_size):
                     self._abort(req.serial, Aborted(f"The prefill worker's {part} cannot be this request's.", 500))
-                elif self._scheduler.kv_versions and message.prefill_spans is None:
+                elif self._scheduler.config.prefill_spans and message.prefill_spans is None:
                     self._abort(req.serial, NO_SPANS)
                 else:
                     del self._awaited[req.serial]
@@ -153,7 +168,7 @@ class Decode(Side):
         if req.lease and landing.landed == pages:
             req.computed = req.scheduled = req.prompt_length
             self._scheduler.memory.slide([req])
-        if (versions := self._scheduler.kv_versions) and (spans := handover.prefill_spans):
+        if (versions := find_plugin(self._scheduler.plugins, KvVersions)) and (spans := handover.prefill_spans):
             req.prefill_spans = spans
             if req.computed:
                 versions.adopt(lease_of(req).pages, spans)
@@ -163,16 +178,9 @@ class Decode(Side):
             self._scheduler.finish(req, reason)
             return
         if req.computed:
-            move([req], self._lists.receiving, self._lists.decoding)
+            move([req], self._receiving, self._lists.decoding)
         elif req.lease:
             self._scheduler.admission.retract(req)
         else:
-            move([req], self._lists.prealloc, self._resuming())
+            move([req], self._prealloc, self._resuming())
         self._scheduler.outbox.report(req)
-
-    def _ended(self, transfer: Incoming, reason: FinishReason) -> None:
-        del self._transfers[transfer.number]
-        if self._awaited.pop(transfer.serial, None):
-            assert isinstance(reason, Aborted)
-            self._count_failure(reason, pulled=transfer.landing is not None)
-            self._transport.send(transfer.link, Cancel(transfer.number, cause_of(reason)))

@@ -1,20 +1,16 @@
-"""Chooses a server's role from its launch arguments."""
-
-from functools import partial
+"""Chooses a server's side from its launch arguments."""
 
 from headrace.core.config import ServerArgs
 from headrace.disaggregation.decode import Decode
 from headrace.disaggregation.prefill import Prefill
+from headrace.disaggregation.side import Side
 from headrace.runner.model import LoadedModel
-from headrace.scheduler.role import Role
-from headrace.scheduler.scheduler import MakeRole, Scheduler
+from headrace.scheduler.scheduler import Scheduler
 
 
-def role_of(args: ServerArgs, model: LoadedModel) -> MakeRole | None:
-    return None if args.disaggregation_mode == "null" else partial(_side, args, model)
-
-
-def _side(args: ServerArgs, model: LoadedModel, scheduler: Scheduler) -> Role:
+def side_of(args: ServerArgs, model: LoadedModel, scheduler: Scheduler) -> Side | None:
+    if args.disaggregation_mode == "null":
+        return None
     from headrace.disaggregation.transport import open_transport
 
     transport = open_transport(args, model)

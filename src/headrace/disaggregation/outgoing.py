@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from headrace.core.messages import Transferred
+from headrace.core.messages import Transferred, WeightSpan
 from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, pages_for
 from headrace.disaggregation.cargo import Cargo
@@ -10,7 +10,7 @@ from headrace.disaggregation.links import Transport
 from headrace.disaggregation.peer_messages import Handover, Offer
 from headrace.disaggregation.rooms import Peer
 from headrace.scheduler.memory import lease_of
-from headrace.scheduler.role import Draw
+from headrace.scheduler.plugin import Draw
 
 
 class Outgoing(Struct, eq=False):
@@ -25,10 +25,11 @@ class Outgoing(Struct, eq=False):
     handed_over: bool = False
     retries: int = 0
     transferred: Transferred = field(default_factory=Transferred)
-    # These three describe its present lease.
+    # These four describe its present lease.
     ready: int = 0  # tokens whose KV may leave. A prefix hit is not, until a step ends: it may still be being written.
     sent: int = 0  # pages
     draw: Draw | None = None  # kept out of the request until the end, so that starting again has nothing to undo
+    prefill_spans: list[WeightSpan] | None = None  # likewise
 
     def start_again(self) -> None:
         """The weights may change before the next lease, so its pages replace all that were sent."""
@@ -55,5 +56,5 @@ class Outgoing(Struct, eq=False):
                 lease.copies.append(transport.send_pages(link, transfer, self.sent, pages, tokens, group=1))
                 self.sent += len(pages)
             self.handed_over = True
-            first = Handover(transfer, draw.tokens, draw.logprobs, draw.version, req.cached_tokens, draw.prefill_spans)
+            first = Handover(transfer, draw.tokens, draw.logprobs, draw.version, req.cached_tokens, self.prefill_spans)
             transport.send(link, first)

@@ -1,8 +1,8 @@
-"""The role that computes prompts, and hands each one's KV and first token to a decode worker."""
+"""The side that computes prompts, and hands each one's KV and first token to a decode worker."""
 
-from functools import partial
 from typing import Final
 
+from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, Bootstrap, FinishReason, ReachedLength
 from headrace.core.request import Request
 from headrace.disaggregation.claims import Claims
@@ -11,9 +11,9 @@ from headrace.disaggregation.outgoing import Outgoing
 from headrace.disaggregation.peer_messages import Ask, Cancel, Misplaced, Pull, Refuse
 from headrace.disaggregation.rooms import EarlyAsks, Farewells, Peer
 from headrace.disaggregation.side import PATIENCE, Side, cause_of, digest_of, ended_by
+from headrace.scheduler.plugin import Draw
 from headrace.scheduler.progress import extend
 from headrace.scheduler.request_list import RequestList, move
-from headrace.scheduler.role import Draw
 from headrace.scheduler.scheduler import Scheduler
 
 ROOM_TAKEN: Final = Aborted("Another request is using this bootstrap_room.", 400)
@@ -25,6 +25,8 @@ TIMED_OUT: Final = Aborted(f"No decode worker took the request's KV within {PATI
 class Prefill(Side):
     def __init__(self, scheduler: Scheduler, transport: Transport, attempts: int = 0, replicas: int = 1) -> None:
         super().__init__(scheduler, transport, TIMED_OUT)
+        self._bootstrap = scheduler.lists[ListKind.PD_BOOTSTRAP]
+        self._sending = scheduler.lists[ListKind.PD_SENDING]
         self._replicas = replicas
         self._transfers: dict[int, Outgoing] = {}  # by serial
         self._by_room: dict[int, Outgoing] = {}
@@ -34,11 +36,11 @@ class Prefill(Side):
         self._ended_there = Farewells(scheduler.clock)
         self.claims = Claims(scheduler, self._transfers, attempts)
 
-    def arrange(self) -> None:
+    def planning(self) -> None:
         self.claims.arrange()
 
-    def queue_for(self, req: Request) -> RequestList:
-        return self._lists.bootstrap if req.spec.bootstrap else self._lists.waiting
+    def queue_for(self, req: Request, queue: RequestList) -> RequestList:
+        return self._bootstrap if req.spec.bootstrap else queue
 
     def arrived(self, req: Request) -> None:
         if not (bootstrap := req.spec.bootstrap):
@@ -54,7 +56,6 @@ class Prefill(Side):
             return
         transfer = Outgoing(req.serial, room, digest_of(req.spec, bootstrap), self._cargo)
         self._transfers[req.serial] = self._by_room[room] = transfer
-        req.on_end = partial(self._ended, transfer)
         req.max_length = min(req.max_length, req.prompt_length + 1)
         self._scheduler.deadlines.start(req, self._timeout)
         if self._early_asks.has(room):
@@ -73,21 +74,32 @@ class Prefill(Side):
             transfer.ready = req.computed
             transfer.proceed(req, self._transport)
 
-    def takes_draw(self, req: Request, draw: Draw) -> bool:
+    def takes_computed(self, req: Request, draw: Draw) -> bool:
         if not (transfer := self._transfers.get(req.serial)):
             return False
-        move([req], self._lists.decoding, self._lists.sending)
-        transfer.draw = draw
+        move([req], self._lists.prefill_launched, self._sending)
+        transfer.draw, transfer.prefill_spans, req.prefill_spans = draw, req.prefill_spans, None
         self.chunk_computed(req)
         return True
 
-    def retracting(self, req: Request) -> RequestList:
+    def retracting(self, req: Request, queue: RequestList) -> RequestList:
         if transfer := self._transfers.get(req.serial):
             transfer.start_again()
-        return self._lists.waiting
+        return queue
+
+    def ended(self, req: Request, reason: FinishReason) -> None:
+        if not (transfer := self._transfers.get(req.serial)):
+            return
+        assert isinstance(reason, Aborted)
+        self._forget(transfer)
+        self._count_failure(reason, transfer.pulled)
+        if transfer.peer:
+            self._cancel(transfer.peer, reason)
+        else:
+            self._ended_here.leave(transfer.room, reason)
 
     def retract_all(self) -> None:
-        for req in list(self._lists.sending):
+        for req in list(self._sending):
             if (transfer := self._transfers[req.serial]).handed_over:
                 self._finish(transfer)  # if that cuts its pages short, its decode worker computes them
             else:
@@ -142,8 +154,8 @@ class Prefill(Side):
 
     def _pulled(self, transfer: Outgoing) -> None:
         req, transfer.pulled = self._lists.require(transfer.serial), True
-        if req in self._lists.bootstrap:
-            move([req], self._lists.bootstrap, self._lists.waiting)
+        if req in self._bootstrap:
+            move([req], self._bootstrap, self._lists.waiting)
         transfer.proceed(req, self._transport)
 
     def _peer_left(self, peer: Peer, reason: Aborted) -> None:
@@ -172,20 +184,11 @@ class Prefill(Side):
         req, draw = self._lists.require(transfer.serial), transfer.draw
         assert draw is not None
         self._forget(transfer)
-        req.on_end, req.transferred, req.prefill_spans = None, transfer.transferred, draw.prefill_spans
+        req.transferred, req.prefill_spans = transfer.transferred, transfer.prefill_spans
         self._scheduler.meter.transferred(transfer.transferred, len(draw.tokens))
         extend(req, draw.tokens, draw.version)  # whether that ends the answer is for the decode worker to find
         req.logprobs += draw.logprobs
         self._scheduler.finish(req, ReachedLength(0))
-
-    def _ended(self, transfer: Outgoing, reason: FinishReason) -> None:
-        assert isinstance(reason, Aborted)
-        self._forget(transfer)
-        self._count_failure(reason, transfer.pulled)
-        if transfer.peer:
-            self._cancel(transfer.peer, reason)
-        else:
-            self._ended_here.leave(transfer.room, reason)
 
     def _forget(self, transfer: Outgoing) -> None:
         del self._transfers[transfer.serial], self._by_room[transfer.room]

@@ -1,4 +1,4 @@
-"""What the two roles have in common."""
+"""What the two sides have in common."""
 
 import hashlib
 import math
@@ -11,10 +11,11 @@ import msgspec
 from headrace.core.images import with_pseudo_tokens
 from headrace.core.messages import Aborted, Bootstrap, GenerateReq
 from headrace.core.request import Request
+from headrace.core.step import StepRunner
 from headrace.disaggregation.cargo import Cargo
 from headrace.disaggregation.links import LinkEvent, Transport
 from headrace.disaggregation.peer_messages import MAX_CAUSE_LENGTH, Cause
-from headrace.scheduler.role import Role
+from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.timeouts import Timeout
 
@@ -35,11 +36,11 @@ def ended_by(worker: str, cause: Cause) -> Aborted:
     return Aborted(f"The request ended on its {worker} worker: {cause.message}", cause.status)
 
 
-class Side(Role, ABC):
-    """Names its requests by serial, and hears through `Request.on_end` of whatever ends one."""
+class Side(Plugin, ABC):
+    """Names its requests by serial, and hears through `ended` of whatever ends one."""
 
     def __init__(self, scheduler: Scheduler, transport: Transport, timed_out: Aborted) -> None:
-        super().__init__(scheduler.lists)
+        self._lists = scheduler.lists
         self._scheduler = scheduler
         self._transport = transport
         self._cargo = Cargo(transport.page_bytes[0] > 0, scheduler.config.limits.window)
@@ -47,10 +48,11 @@ class Side(Role, ABC):
         self._timeout = Timeout(PATIENCE, self._is_overdue, timed_out)
         self._patient_until = 0.0
 
-    def start(self, wake: Callable[[], None]) -> None:
+    def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
         self._transport.start(wake)
+        return runner
 
-    def close(self) -> None:
+    def stop(self) -> None:
         self._transport.close()
 
     def advance(self) -> None:

@@ -9,10 +9,11 @@ from headrace.core.config import ServerArgs
 from headrace.core.info import EngineInfo
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import StopMatcher
-from headrace.disaggregation.launch import role_of
+from headrace.disaggregation.launch import side_of
 from headrace.engine.controls import ControlPlugin
 from headrace.engine.handle import Deliver, EngineHandle
 from headrace.engine.loop import EngineLoop
+from headrace.engine.plugins import plug_in
 from headrace.engine.procedures import ProcedureRunner, start_in_thread
 from headrace.engine.process import ProcessEngine
 from headrace.engine.thread import ThreadEngine
@@ -22,6 +23,7 @@ from headrace.ranks.terms import check_leader
 from headrace.runner.device import resolve_device
 from headrace.runner.load import Load, load_model
 from headrace.runner.model import LoadedModel
+from headrace.scheduler.chunk_rules import EncodedPictures
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.scheduler import Scheduler
 from headrace.speculation.launch import load_models, most_guesses, speculating
@@ -57,18 +59,20 @@ def make_loop(
 ) -> EngineLoop:
     info = model.info
     tokenizer = choose_tokenizer(args, info)
-    tiers = tiers_of(args, model, folder, start_in_thread)
-    scheduler = Scheduler(_scheduler_config(args, info), time.monotonic, role_of(args, model), model.has_encoded, tiers)
+    scheduler = Scheduler(_scheduler_config(args, info), time.monotonic)
+    pictures = EncodedPictures(scheduler.memory, model.has_encoded) if info.model.images else None
+    tiers = tiers_of(args, model, folder, start_in_thread, scheduler)
+    plug_in(scheduler, pictures, side_of(args, model, scheduler), tiers)
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
     updates = WeightUpdates(args, model, scheduler, drafts)
     procedures = ProcedureRunner([updates, AdapterSlots(model)], scheduler, changed.set, replicated=args.dp_size > 1)
-    plugins: list[ControlPlugin] = [tracer, procedures]
+    controls: list[ControlPlugin] = [tracer, procedures]
     closers = [updates.close, procedures.close]  # the first ends the work that waits for a trainer
     stop_matchers = partial(_stop_matcher, tokenizer)
     runner = speculating(args, tracer, [model, *drafts])
     return EngineLoop(
-        scheduler, runner, stop_matchers, grammars.compile, deliver, time.monotonic, plugins, changed, closers
+        scheduler, runner, stop_matchers, grammars.compile, deliver, time.monotonic, controls, changed, closers
     )
 
 

@@ -59,24 +59,25 @@ class EngineLoop:
         compile_grammar: CompileGrammar,
         deliver: Deliver,
         clock: Clock,
-        plugins: Sequence[ControlPlugin] = (),
+        control_plugins: Sequence[ControlPlugin] = (),
         changed: threading.Event | None = None,
         closers: Sequence[Callable[[], None]] = (),
     ) -> None:
         self.changed = changed or threading.Event()  # set by anything but `turn` that may give the loop work
         self._scheduler = scheduler
-        self._runner = scheduler.backing.attach(runner, self.changed.set)
+        self._runner = runner
         self._make_stop_matcher = make_stop_matcher
         self._deliver = deliver
         self._clock = clock
         self._closers = closers
         self._lock = threading.Lock()
         self._launched: deque[LaunchedStep] = deque()
-        self._controls = Controls(scheduler, plugins, clock)
+        self._controls = Controls(scheduler, control_plugins, clock)
         self._grammars = GrammarJobs(scheduler, compile_grammar, self.changed.set)
         self._fault: BaseException | None = None
         self._publish()
-        scheduler.role.start(self._attend)
+        for plugin in scheduler.plugins:
+            self._runner = plugin.start(self._runner, self._attend)
 
     def turn(self) -> bool:
         """Launch a step, collect one, or both. False if there was nothing to do."""
@@ -85,7 +86,7 @@ class EngineLoop:
         with self._scheduling():
             self._grammars.collect()
             self._scheduler.deadlines.expire()
-            self._scheduler.role.advance()
+            self._advance_plugins()
             plan = self._scheduler.plan()
         if plan:
             self._launched.append(self._launch(plan))
@@ -106,16 +107,17 @@ class EngineLoop:
                 case SettleReq():
                     self._scheduler.settle(message.serial, message.failure)
                 case RefusedReq():
-                    self._scheduler.role.refused(message.bootstrap, message.reason)
+                    self._scheduler.intake.refused(message.bootstrap, message.reason)
                 case UnpinReq():
                     self._scheduler.memory.unpin(message.pin)
                 case _:
                     self._controls.add(message)
         self.changed.set()
 
-    def leave_peers(self) -> None:
+    def stop(self) -> None:
         """The engine has stopped, though a step may still be running."""
-        self._scheduler.role.close()
+        for plugin in self._scheduler.plugins:
+            plugin.stop()
 
     def next_deadline(self) -> float | None:
         """When `turn` has work even if nothing changes."""
@@ -128,7 +130,8 @@ class EngineLoop:
         with self._lock:
             for close in self._closers:
                 close()
-            self._scheduler.backing.close()
+            for plugin in self._scheduler.plugins:
+                plugin.close()
 
     def _submit(self, specs: list[GenerateReq]) -> None:
         reqs = [Request(spec, self._clock(), self._make_stop_matcher(spec)) for spec in specs]
@@ -137,11 +140,15 @@ class EngineLoop:
                 if req.spec.grammar and req.owner:
                     self._grammars.start(req, req.spec.grammar)
 
+    def _advance_plugins(self) -> None:
+        for plugin in self._scheduler.plugins:
+            plugin.advance()
+
     def _attend(self) -> None:
-        """In the thread that has news for the role, so that no peer waits for a step to end."""
+        """In the thread that has news for a plugin, so that no peer waits for a step to end."""
         try:
             with self._scheduling():
-                self._scheduler.role.advance()
+                self._advance_plugins()
         except BaseException as error:
             self._fault = error  # for `turn` to raise, which stops the engine
         self.changed.set()

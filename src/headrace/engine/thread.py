@@ -69,4 +69,4 @@ class ThreadEngine:
             self._ledger.fail(reason)
         finally:
             self._loop.changed.set()
-            self._loop.leave_peers()
+            self._loop.stop()

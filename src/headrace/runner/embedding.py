@@ -6,8 +6,8 @@ import numpy as np
 
 from headrace.backends.backend import Batch, Embedder
 from headrace.core.info import Limits
-from headrace.core.step import LaunchedStep, StepPlan, StepResult
-from headrace.runner.runner import Finished, PageTables, adapters_of
+from headrace.core.step import Finished, LaunchedStep, StepPlan, StepResult
+from headrace.runner.runner import PageTables, adapters_of
 
 
 class EmbeddingRunner:

@@ -43,10 +43,6 @@ class LoadedModel:
         assert isinstance(self._runner, ModelRunner)
         return self._runner.pools
 
-    @property
-    def kv(self) -> KvStore:
-        return self.pools[0]
-
     def launch(self, plan: StepPlan) -> LaunchedStep:
         assert self._runner is not None
         return self._runner.launch(plan)

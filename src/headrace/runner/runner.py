@@ -11,7 +11,7 @@ from headrace.backends.backend import NO_TOKEN, Batch, PendingReadings, Program,
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvStore
 from headrace.core.sampling import LogprobOptions
-from headrace.core.step import Guess, LaunchedStep, Segment, StepPlan, StepResult, pages_for
+from headrace.core.step import Finished, Guess, LaunchedStep, Segment, StepPlan, StepResult, pages_for
 from headrace.runner.images import Images
 
 _NO_TOKEN_ERROR: Final = "no token could be chosen: the logits are not finite, or the request rules out every token"
@@ -41,13 +41,6 @@ class PageTables:
 def adapters_of(plan: StepPlan) -> NDArray[np.int32] | None:
     slots = [segment.adapter for segment in plan.segments]
     return np.array(slots, np.int32) if any(slots) else None
-
-
-class Finished(Struct):
-    outcome: StepResult
-
-    def result(self) -> StepResult:
-        return self.outcome
 
 
 class _Step(Struct):

@@ -1,17 +1,18 @@
 """Who gets a row and KV, and who gives them up."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import chain
 
 from headrace.core.request import Request
-from headrace.scheduler.backing import Backing
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.memory import Memory
 from headrace.scheduler.meter import Meter
 from headrace.scheduler.outbox import Clock
+from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.policies import LongestPrefixFirst, preemption_key, retraction_key
-from headrace.scheduler.request_list import move
-from headrace.scheduler.role import Role
+from headrace.scheduler.request_list import RequestList, move
 
 
 class Admission:
@@ -23,31 +24,34 @@ class Admission:
         lists: Lists,
         memory: Memory,
         meter: Meter,
-        role: Role,
-        backing: Backing,
+        plugins: Sequence[Plugin],
         clock: Clock,
     ) -> None:
         self._preemption_threshold = config.preemption_threshold
         self._lists = lists
         self._memory = memory
         self._meter = meter
-        self._role = role
-        self._backing = backing
+        self._plugins = plugins
         self._clock = clock
         self._lpm = LongestPrefixFirst(memory) if config.policy == "lpm" else None
         # A refusal stands until the queue changes or memory is released, so a decode step does not repeat it.
         self._refused_in: tuple[int, int] | None = None
         self._nobody_preempted_in: tuple[int, int] | None = None
         self._refused_serial = -1
+        # A request that leaves one of the others may become one that can be preempted.
+        self._watched = [*lists.queues, *lists.unretractable]
 
     @property
     def short_of_pages(self) -> bool:
         """Whether a request still waits that had a row, and was turned away for want of KV."""
-        return any(queue.get(self._refused_serial) for queue in (self._lists.waiting, self._lists.retracted))
+        return any(queue.get(self._refused_serial) for queue in self._lists.queues)
 
     def head_fits(self) -> bool:
         head = next(self._lists.next_queue().first_to_last())
         return self._memory.fits(head, self._memory.match(head), self._lists.holders())
+
+    def is_delayed(self, req: Request, hit: list[int]) -> bool:
+        return any(plugin.delays(req, len(hit)) for plugin in self._plugins)
 
     def admit_next(self) -> Request | None:
         """Move the request whose turn it is to the chunked list. Nobody else passes a head that does not fit."""
@@ -58,7 +62,7 @@ class Admission:
         preferred = self._lpm.choose(waiting.first_to_last()) if self._lpm else head
         for req in dict.fromkeys([preferred, head]):
             hit = memory.match(req)
-            if self._backing.is_fetching(req, len(hit)):
+            if self.is_delayed(req, hit):
                 return None
             if memory.fits(req, hit, self._lists.holders()):
                 if self._lpm:
@@ -79,7 +83,7 @@ class Admission:
             hit = self._memory.match(head)
 
             def fits_without(count: int) -> bool:
-                staying = [*running[count:], *self._lists.sending, *self._lists.receiving]
+                staying = [*running[count:], *chain(*self._lists.unretractable)]
                 return self._memory.fits(head, hit, staying, without=running[:count])
 
             if fits_without(beaten):
@@ -92,7 +96,9 @@ class Admission:
 
     def retract(self, req: Request) -> None:
         """It keeps its output. Its KV stays cached until needed, so resuming may cost little."""
-        queue = self._role.retracting(req)
+        queue: RequestList = self._lists.waiting
+        for plugin in self._plugins:
+            queue = plugin.retracting(req, queue)
         self._memory.release(req)
         req.num_retractions += 1
         self._meter.retracted(req)
@@ -108,6 +114,4 @@ class Admission:
         return req
 
     def _state(self) -> tuple[int, int]:
-        # A request that has received its KV becomes one that can be preempted.
-        changes = self._lists.waiting.changes + self._lists.retracted.changes + self._lists.receiving.changes
-        return changes, self._memory.releases
+        return sum([requests.changes for requests in self._watched]), self._memory.releases

@@ -50,7 +50,7 @@ def _beside_rows(scheduler: Scheduler) -> str:
     """Nobody passes the head of the queue, so what stops it stops all."""
     memory, flights = scheduler.memory, scheduler.flights
     if head := next(scheduler.lists.next_queue().first_to_last(), None):
-        if scheduler.backing.is_fetching(head, len(memory.match(head))):
+        if scheduler.admission.is_delayed(head, memory.match(head)):
             return "a prefix that is being restored"
         if not scheduler.admission.head_fits():
             return "KV pages"

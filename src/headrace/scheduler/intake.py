@@ -6,28 +6,30 @@ from typing import Final
 
 from headrace.core.constraint import Constraint
 from headrace.core.errors import RequestError
-from headrace.core.messages import Aborted
+from headrace.core.messages import Aborted, Bootstrap
 from headrace.core.request import Request
 from headrace.scheduler.admission import Admission
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.outbox import Outbox
+from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.policies import preemption_key
-from headrace.scheduler.request_list import move
-from headrace.scheduler.role import Role
+from headrace.scheduler.request_list import RequestList, move
 
 QUEUE_FULL: Final = Aborted("The request queue is full.", 503)
 DISPLACED: Final = Aborted("The request is aborted by a higher priority request.", 503)
 
 
 class Intake:
-    def __init__(self, config: SchedulerConfig, lists: Lists, outbox: Outbox, admission: Admission, role: Role) -> None:
+    def __init__(
+        self, config: SchedulerConfig, lists: Lists, outbox: Outbox, admission: Admission, plugins: Sequence[Plugin]
+    ) -> None:
         self._max_queued = config.max_queued_requests
         self._rows = config.limits.max_running_requests
         self._lists = lists
         self._outbox = outbox
         self._admission = admission
-        self._role = role
+        self._plugins = plugins
 
     def add(self, reqs: Sequence[Request], paused: bool) -> bool:
         """Queue all of a call's requests, or answer them all. One with a grammar waits for `grammar_ready`."""
@@ -39,17 +41,24 @@ class Intake:
         if len(victims) < needed:
             for req in reqs:
                 self._outbox.finish(req, QUEUE_FULL)
-                self._role.refused(req.spec.bootstrap, QUEUE_FULL)
+                self.refused(req.spec.bootstrap, QUEUE_FULL)
             return False
         self._displace(victims[:certain])
         for req in reqs:
             if req.spec.grammar:
                 self._lists.grammar.join(req)
             else:
-                self._role.queue_for(req).join(req)
+                self._queue_for(req).join(req)
                 self._outbox.accept(req)
-            self._role.arrived(req)
+            for plugin in self._plugins:
+                if req.owner:  # or the plugin before has aborted it
+                    plugin.arrived(req)
         return True
+
+    def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
+        """A request was answered without joining a list, here or by the service."""
+        for plugin in self._plugins:
+            plugin.refused(bootstrap, reason)
 
     def grammar_ready(self, serial: int, constraint: Constraint, paused: bool) -> None:
         """A result for a request that has left revives nothing."""
@@ -62,12 +71,18 @@ class Intake:
             return
         req.constraint, req.cancel_wait = constraint, None
         self._displace(self._displaceable(min(self._excess(paused, 0), 1), req.spec.priority))
-        move([req], self._lists.grammar, self._role.queue_for(req))
+        move([req], self._lists.grammar, self._queue_for(req))
         self._outbox.accept(req)
 
     def grammar_failed(self, serial: int, reason: Aborted) -> None:
         if req := self._lists.grammar.get(serial):
             self._lists.grammar.abort_one(req, reason)
+
+    def _queue_for(self, req: Request) -> RequestList:
+        queue: RequestList = self._lists.waiting
+        for plugin in self._plugins:
+            queue = plugin.queue_for(req, queue)
+        return queue
 
     def _excess(self, paused: bool, newcomers: int) -> int:
         """By how many requests the queue would pass its limit."""

@@ -4,21 +4,27 @@ from collections import defaultdict
 from itertools import chain, groupby, islice
 
 from headrace.core.messages import WeightSpan
-from headrace.core.step import PAGE_TOKENS, StepPlan
+from headrace.core.request import Request
+from headrace.core.step import PAGE_TOKENS, StepPlan, StepResult
+from headrace.scheduler.memory import lease_of
+from headrace.scheduler.plugin import Draw, Plugin
 
 
-class KvVersions:
+class KvVersions(Plugin):
     """The label belongs to the slot, so it is right for whoever reads that: its writer, a neighbour or a later hit."""
 
     def __init__(self) -> None:
         self._pages: defaultdict[int, list[str]] = defaultdict(lambda: [""] * PAGE_TOKENS)
 
-    def stamp(self, plan: StepPlan) -> None:
-        """Call as the step ends, when its guesses are known and its pages are still held."""
+    def committing(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
         for segment in plan.segments:
             pages = segment.page_tables[0]
             for position in range(segment.start, segment.start + len(segment.tokens) + len(segment.guesses)):
                 self._pages[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = plan.weight_version
+
+    def takes_computed(self, req: Request, draw: Draw) -> bool:
+        req.prefill_spans = self._spans(lease_of(req).pages, req.prompt_length)
+        return False
 
     def adopt(self, pages: list[int], spans: list[WeightSpan]) -> None:
         """For KV that was computed elsewhere."""
@@ -26,7 +32,7 @@ class KvVersions:
             for position in range(span.start, span.end):
                 self._pages[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = span.version
 
-    def spans(self, pages: list[int], length: int) -> list[WeightSpan]:
+    def _spans(self, pages: list[int], length: int) -> list[WeightSpan]:
         spans, start = [], 0
         for version, run in groupby(islice(chain.from_iterable(self._pages[page] for page in pages), length)):
             spans.append(WeightSpan(version, start, start := start + len(list(run))))

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
+from typing import cast
 
 from headrace.core.list_kind import ListKind, Load
 from headrace.core.messages import Aborted
@@ -81,23 +82,27 @@ class HoldingList(RequestList):
 
 
 class Lists:
-    """Every list, by name for the code that moves requests and by kind for the code that reads them."""
+    """One list for each kind. The scheduler's own have names, and a plugin finds its own by kind."""
 
     def __init__(self, outbox: Outbox, memory: Memory, policy: Policy) -> None:
-        self.grammar = OutsideWaitList(ListKind.GRAMMAR, outbox)
-        self.waiting = WaitingList(ListKind.WAITING, outbox, policy)
-        self.chunked = HoldingList(ListKind.CHUNKED, outbox, memory)
-        self.prefill_launched = HoldingList(ListKind.PREFILL_LAUNCHED, outbox, memory)
-        self.decoding = HoldingList(ListKind.DECODING, outbox, memory)
-        self.restoring = HoldingList(ListKind.RESTORING, outbox, memory)
-        self.withheld = OutsideWaitList(ListKind.WITHHELD, outbox)
-        self.bootstrap = OutsideWaitList(ListKind.PD_BOOTSTRAP, outbox)
-        self.sending = HoldingList(ListKind.PD_SENDING, outbox, memory)
-        self.prealloc = OutsideWaitList(ListKind.PD_PREALLOC, outbox)
-        self.receiving = HoldingList(ListKind.PD_RECEIVING, outbox, memory)
-        self.retracted = WaitingList(ListKind.PD_RETRACTED, outbox, policy)
-        self.held = WaitingList(ListKind.PD_HELD, outbox, policy)
-        self.by_kind: dict[ListKind, RequestList] = {each.kind: each for each in vars(self).values()}
+        def make(kind: ListKind) -> RequestList:
+            if kind.holds_kv:
+                return HoldingList(kind, outbox, memory)
+            return WaitingList(kind, outbox, policy) if kind.load is Load.CAPACITY else OutsideWaitList(kind, outbox)
+
+        self.by_kind = {kind: make(kind) for kind in ListKind}
+        self.grammar = self[ListKind.GRAMMAR]
+        self.waiting = cast(WaitingList, self[ListKind.WAITING])
+        self.chunked = self[ListKind.CHUNKED]
+        self.prefill_launched = self[ListKind.PREFILL_LAUNCHED]
+        self.decoding = self[ListKind.DECODING]
+        self.withheld = self[ListKind.WITHHELD]
+        self.queues = [each for each in self.by_kind.values() if isinstance(each, WaitingList)]
+        self.stepped = [each for kind, each in self.by_kind.items() if kind.load is Load.RUNNING]
+        self.unretractable = [each for kind, each in self.by_kind.items() if kind.holds_kv and not kind.retractable]
+
+    def __getitem__(self, kind: ListKind) -> RequestList:
+        return self.by_kind[kind]
 
     def of(self, req: Request) -> RequestList:
         assert req.owner is not None
@@ -113,21 +118,18 @@ class Lists:
 
     def next_queue(self) -> WaitingList:
         """The list whose head is the next to get KV."""
-        if self.retracted and (not self.waiting or self.retracted.first_key < self.waiting.first_key):
-            return self.retracted
-        return self.waiting
+        return min(filter(None, self.queues), key=lambda queue: queue.first_key, default=self.waiting)
 
     @property
     def resuming(self) -> int:
         """How many have had KV, and wait to have it again."""
-        return self.waiting.retracted + len(self.retracted) + len(self.held)
+        return sum([queue.retracted for queue in self.queues])
 
     def running(self) -> list[Request]:
-        return [req for kind, each in self.by_kind.items() if kind.load is Load.RUNNING for req in each]
+        return [req for each in self.stepped for req in each]
 
     def retractable(self) -> list[Request]:
-        """Those whose KV no peer has a part in."""
-        return [*self.running(), *self.restoring]
+        return [req for kind, each in self.by_kind.items() if kind.retractable for req in each]
 
     def holders(self) -> list[Request]:
         return [req for kind, each in self.by_kind.items() if kind.holds_kv for req in each]

@@ -9,11 +9,12 @@ Clock = Callable[[], float]
 
 
 class Outbox:
-    def __init__(self, clock: Clock, weight_version: str) -> None:
+    def __init__(self, clock: Clock, weight_version: str, on_end: Callable[[Request, FinishReason], None]) -> None:
         self.weight_version = weight_version  # the server's, for requests that have no token yet
         self.clock = clock
         self._accepted: list[int] = []
         self._outputs: list[Output] = []
+        self._on_end = on_end
 
     def accept(self, req: Request) -> None:
         self._accepted.append(req.serial)
@@ -43,8 +44,7 @@ class Outbox:
         assert req.owner is None and req.lease is None, "a request must own nothing when it ends"
         output = self.report(req)
         output.ending, output.embedding = self._ending(req, reason), req.embedding
-        if req.on_end:
-            req.on_end(reason)
+        self._on_end(req, reason)
 
     def drain(self) -> tuple[list[int], list[Output]]:
         accepted, outputs = self._accepted, self._outputs

@@ -1,37 +1,29 @@
 """Plans steps and commits their results."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 from msgspec import Struct, structs
 
-from headrace.core.images import Picture, overlapping
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, AbortReq, FinishReason
 from headrace.core.request import Request
 from headrace.core.snapshot import Snapshot
-from headrace.core.step import Segment, StepPlan, StepResult
+from headrace.core.step import StepPlan, StepResult
 from headrace.scheduler.admission import Admission
-from headrace.scheduler.backing import Backing
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.intake import Intake
-from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.lists import Lists
-from headrace.scheduler.memory import Memory, lease_of
+from headrace.scheduler.memory import Memory
 from headrace.scheduler.meter import Meter
-from headrace.scheduler.openings import Openings
 from headrace.scheduler.outbox import Clock, Outbox
+from headrace.scheduler.plugin import Draw, Plugin
 from headrace.scheduler.progress import extend
 from headrace.scheduler.request_list import RequestList, move
-from headrace.scheduler.role import Draw, Role
 from headrace.scheduler.segments import decode_segment, prefill_segment
 from headrace.scheduler.timeouts import Deadlines, running_timeout, waiting_timeout
 from headrace.scheduler.window_memory import WindowMemory
-
-MakeRole = Callable[["Scheduler"], Role]
-HasEncoded = Callable[[Sequence[Picture], int], bool]  # whether the runner has their rows, from this epoch of the cache
-MakeBacking = Callable[["Scheduler"], Backing]
 
 
 class Flight(Struct):
@@ -47,31 +39,20 @@ class Flight(Struct):
 class Scheduler:
     """Every `plan` is launched, and is later answered, in order, by one `commit` or one `fail`."""
 
-    def __init__(
-        self,
-        config: SchedulerConfig,
-        clock: Clock,
-        make_role: MakeRole | None = None,
-        has_encoded: HasEncoded = lambda *_: True,
-        make_backing: MakeBacking | None = None,
-    ) -> None:
+    def __init__(self, config: SchedulerConfig, clock: Clock) -> None:
         self.config = config
-        self._has_encoded = has_encoded
+        self.plugins: list[Plugin] = []  # filled before the first request, and empty for ordinary serving
         self.paused = False
         self.asleep = False  # the device's memory is released; like a pause, but `continue` does not end it
         self.held = False  # something is about to change between two steps
         self.flights: deque[Flight] = deque()
-        self.outbox = Outbox(clock, config.weight_version)
+        self.outbox = Outbox(clock, config.weight_version, self._ended)
         self.memory = WindowMemory(config) if config.limits.window else Memory(config)
         self.clock = clock
         self.meter = Meter()
-        self.kv_versions = KvVersions() if config.prefill_spans else None
-        self._openings = Openings(config, self.memory, self.meter) if config.most_guesses else None
         self.lists = Lists(self.outbox, self.memory, config.policy)
-        self.role = make_role(self) if make_role else Role(self.lists)
-        self.backing = make_backing(self) if make_backing else Backing()
-        self.admission = Admission(config, self.lists, self.memory, self.meter, self.role, self.backing, clock)
-        self.intake = Intake(config, self.lists, self.outbox, self.admission, self.role)
+        self.admission = Admission(config, self.lists, self.memory, self.meter, self.plugins, clock)
+        self.intake = Intake(config, self.lists, self.outbox, self.admission, self.plugins)
         self.deadlines = Deadlines(self.lists, clock)
 
     @property
@@ -115,7 +96,8 @@ class Scheduler:
             self.outbox.finish(req, reason)
 
     def retract_all(self) -> None:
-        self.role.retract_all()
+        for plugin in self.plugins:
+            plugin.retract_all()
         for req in self.lists.retractable():
             self.admission.retract(req)
 
@@ -126,8 +108,8 @@ class Scheduler:
     def weights_changed(self, version: str | None) -> None:
         """No step is in flight. Running requests go on with the KV that they have, but nobody else gets it."""
         assert not self.flights
-        for req in list(self.lists.restoring):
-            self.admission.retract(req)
+        for plugin in self.plugins:
+            plugin.kv_outdated()
         self.memory.invalidate()
         if version is not None:
             self.relabel(version)
@@ -139,65 +121,28 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """A token for every decoder, then a budget of prompt tokens. None if there is nothing to launch yet."""
-        self.role.arrange()
+        for plugin in self.plugins:
+            plugin.planning()
         decoders = None if self.halted or self.held else self._make_room()
         if decoders is None:
             return None
-        segments = list(map(decode_segment, decoders))
+        plan = StepPlan(list(map(decode_segment, decoders)), self.outbox.weight_version)
         serials = [req.serial for req in decoders]
-        budget = self.config.limits.chunked_prefill_size
-        encode: Sequence[Picture] = ()
-        while budget and (req := next(iter(self.lists.chunked), None) or self._admit_next()):
-            room = self.memory.extend(req, budget)
-            if room < (len(req.tokens) if self.config.whole_prompts else 1):
-                break  # it opens the next step
-            if encode := self._awaited_pictures(req, room):
-                break
-            segments.append(self._prefill(req, room))
-            serials.append(req.serial)
-            budget -= len(segments[-1].tokens)
-        if not (segments or encode):
+        prefill_tokens = self._add_prompts(plan, serials)
+        for plugin in self.plugins:
+            plugin.planned(plan, serials)
+        if plan.is_empty:
             return None
-        plan = StepPlan(segments, self.outbox.weight_version, encode=encode)
-        if self._openings:
-            self._openings.offer(plan, decoders)
-        prefill_tokens = self.config.limits.chunked_prefill_size - budget
         self.flights.append(Flight(self.memory.step_launched(), plan, serials, prefill_tokens, self.clock()))
         self.meter.step_launched()
-        self.backing.planned(plan, serials)
         return plan
 
     def commit(self, result: StepResult) -> None:
         flight, now = self.flights.popleft(), self.clock()
-        version, errors, logprobs, generated = flight.plan.weight_version, result.errors, result.logprobs, 0
-        find_decoding, report, decoding = self.lists.decoding.get, self.outbox.report, ListKind.DECODING
-        if self.kv_versions:
-            self.kv_versions.stamp(flight.plan)
-        for index, (serial, segment) in enumerate(zip(flight.serials, flight.plan.segments, strict=True)):
-            req = find_decoding(serial) or self.lists.find(serial)
-            if req is None or req.lease is None or req.lease.serial != segment.lease:
-                continue  # it ended or was retracted while the step ran
-            req.computed = segment.start + len(segment.tokens)
-            if index in errors:
-                self.lists.of(req).abort_one(req, Aborted(errors[index], 500))
-                continue
-            if req.owner is not decoding and not self._commit_prefill(req, result, index, version, now):
-                continue
-            known = len(req.tokens)
-            reason = extend(req, result.tokens[index], version)
-            added = len(req.tokens) - known
-            generated += added
-            if index in logprobs:
-                req.logprobs += logprobs[index][:added]
-            if self._openings and index < len(flight.plan.openings):
-                self._openings.close(req, segment, added)
-            if reason is not None:
-                self.finish(req, reason)
-            elif not added:
-                req.computed = req.scheduled = known - 1  # no token came, so its last position runs again
-            elif known + added >= req.next_report:
-                report(req)
-        self.memory.slide(chain(self.lists.decoding, self.lists.prefill_launched, self.lists.chunked))
+        for plugin in self.plugins:
+            plugin.committing(flight.plan, flight.serials, result)
+        generated = self._commit_segments(flight, result, now)
+        self.memory.slide(chain.from_iterable(self.lists.stepped))
         self.memory.step_ended(flight.number)
         self.meter.step_ended(flight.launched_at, now, flight.prefill_tokens, generated)
 
@@ -210,15 +155,15 @@ class Scheduler:
         for later in self.flights:
             for req in self._still_in(later):
                 self.admission.retract(req)
-        for req in [*self.lists.chunked, *self.lists.restoring]:  # their prefix hits may have been that step's work
+        for req in list(self.lists.chunked):  # its prefix hit may have been that step's work
             self.admission.retract(req)
+        for plugin in self.plugins:
+            plugin.kv_outdated()
         self.memory.step_ended(flight.number)
 
     def snapshot(self) -> Snapshot:
         lists = {kind: requests.stats() for kind, requests in self.request_lists().items()}
-        is_generating = not self.halted and bool(
-            self.lists.decoding or self.lists.chunked or self.lists.prefill_launched
-        )
+        is_generating = not self.halted and any(self.lists.stepped)
         return Snapshot(
             lists=lists,
             pool=self.memory.stats(),
@@ -258,43 +203,89 @@ class Scheduler:
                 return decoders
             victims = [self.admission.retraction_victim()]
 
-    def _admit_next(self) -> Request | None:
-        if restored := self.backing.next_restored():
-            return restored
+    def _add_prompts(self, plan: StepPlan, serials: list[int]) -> int:
+        """Chunks, until the budget is spent or a prompt has to wait. Returns how many tokens they have."""
+        budget = whole = self.config.limits.chunked_prefill_size
+        while budget and (req := self._next_prompt()):
+            size = self.memory.extend(req, budget)
+            for plugin in self.plugins:
+                size = size and plugin.chunk_size(req, size, plan)
+            if not size:
+                break
+            segment = prefill_segment(req, size)
+            self.memory.publish(req)
+            if req.scheduled == len(req.tokens):
+                move([req], self.lists.chunked, self.lists.prefill_launched)
+            plan.segments.append(segment)
+            serials.append(req.serial)
+            budget -= len(segment.tokens)
+        return whole - budget
+
+    def _next_prompt(self) -> Request | None:
+        if req := next(iter(self.lists.chunked), None):
+            return req
+        for plugin in self.plugins:
+            if req := plugin.returns_prompt():
+                return req
         while req := self.admission.admit_next():
             if self.config.running_timeout and not req.num_retractions:
                 self.deadlines.start(req, running_timeout(self.config.running_timeout))
-            if not (self.role.takes_admitted(req) or self.backing.takes_admitted(req)):
+            if not any(plugin.takes_admitted(req) for plugin in self.plugins):
                 break
         return req
 
-    def _awaited_pictures(self, req: Request, tokens: int) -> Sequence[Picture]:
-        """All that its next chunk shows, if any is still to be encoded. Those under a prefix hit never are."""
-        shown = overlapping(req.spec.pictures, req.scheduled, req.scheduled + tokens)
-        return () if not shown or self._has_encoded(shown, self.memory.cache.epoch) else shown
+    def _commit_segments(self, flight: Flight, result: StepResult, now: float) -> int:
+        """Returns how many tokens were generated. This is the only loop that runs for each of them."""
+        version, errors, logprobs, generated = flight.plan.weight_version, result.errors, result.logprobs, 0
+        lists, find_decoder, report = self.lists, self.lists.decoding.get, self.outbox.report
+        listeners = [plugin.decoded for plugin in self.plugins if type(plugin).decoded is not Plugin.decoded]
+        for index, (serial, segment) in enumerate(zip(flight.serials, flight.plan.segments, strict=True)):
+            decoder = find_decoder(serial)
+            req = decoder or lists.prefill_launched.get(serial) or lists.chunked.get(serial)
+            if req is None or req.lease is None or req.lease.serial != segment.lease:
+                continue  # it is a plugin's, or it ended or was retracted while the step ran
+            req.computed = segment.start + len(segment.tokens)
+            if index in errors:
+                lists.of(req).abort_one(req, Aborted(errors[index], 500))
+                continue
+            if not decoder and not self._commit_chunk(req, result, index, version, now):
+                continue
+            known = len(req.tokens)
+            reason = extend(req, result.tokens[index], version)
+            added = len(req.tokens) - known
+            generated += added
+            if index in logprobs:
+                req.logprobs += logprobs[index][:added]
+            if listeners and decoder:
+                for decoded in listeners:
+                    decoded(req, segment, added)
+            if reason is not None:
+                self.finish(req, reason)
+            elif not added:
+                req.computed = req.scheduled = known - 1  # no token came, so its last position runs again
+            elif known + added >= req.next_report:
+                report(req)
+        return generated
 
-    def _prefill(self, req: Request, budget: int) -> Segment:
-        segment = prefill_segment(req, budget)
-        self.memory.publish(req)
-        if req.scheduled == len(req.tokens):
-            move([req], self.lists.chunked, self.lists.prefill_launched)
-        return segment
-
-    def _commit_prefill(self, req: Request, result: StepResult, index: int, version: str, now: float) -> bool:
-        """Whether that was its last chunk, and it goes on to decode."""
+    def _commit_chunk(self, req: Request, result: StepResult, index: int, version: str, now: float) -> bool:
+        """Whether that was its last, and it goes on to decode."""
         req.prompt_logprobs += result.prompt_logprobs.get(index, ())
         if req.computed < len(req.tokens):
-            self.role.chunk_computed(req)
+            for plugin in self.plugins:
+                plugin.chunk_computed(req)
             return False
-        move([req], self.lists.prefill_launched, self.lists.decoding)
         req.embedding = result.embeddings.get(index, b"")
         if req.first_token_at is None:
             req.first_token_at = now
-        spans = self.kv_versions.spans(lease_of(req).pages, req.prompt_length) if self.kv_versions else None
-        if self.role.takes_draw(req, Draw(result.tokens[index], result.logprobs.get(index, []), version, spans)):
+        draw = Draw(result.tokens[index], result.logprobs.get(index, []), version)
+        if any(plugin.takes_computed(req, draw) for plugin in self.plugins):
             return False
-        req.prefill_spans = spans
+        move([req], self.lists.prefill_launched, self.lists.decoding)
         return True
+
+    def _ended(self, req: Request, reason: FinishReason) -> None:
+        for plugin in self.plugins:
+            plugin.ended(req, reason)
 
     def _still_in(self, flight: Flight) -> list[Request]:
         found = zip(map(self.lists.find, flight.serials), flight.plan.segments, strict=True)

@@ -3,9 +3,7 @@
 from collections import Counter
 from typing import Final, Protocol
 
-from msgspec import Struct
-
-from headrace.core.step import LaunchedStep, StepPlan, StepResult, StepRunner
+from headrace.core.step import Finished, LaunchedStep, StepPlan, StepRunner
 from headrace.scheduler.outbox import Clock
 from headrace.speculation.budget import Budget
 from headrace.speculation.costs import StepCosts
@@ -15,13 +13,6 @@ from headrace.speculation.draft import Draft
 class Drafter(Protocol):
     def fill(self, drafts: list[Draft], budget: Budget) -> None:
         """Sees every decoder in every step. The budget may then keep only some of its guesses."""
-
-
-class _Ended(Struct):
-    ended: StepResult
-
-    def result(self) -> StepResult:
-        return self.ended
 
 
 class Speculator:
@@ -45,7 +36,7 @@ class Speculator:
         result = self._runner.launch(plan).result()
         if not plan.encode:  # whose time says nothing of a step's
             self._costs.record(len(plan.segments), budget.tokens, guesses, self._clock() - started)
-        return _Ended(result)
+        return Finished(result)
 
 
 def _keep_best(drafts: list[Draft], budget: Budget) -> int:

@@ -2,8 +2,6 @@
 
 import logging
 import os
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Final
 
@@ -13,10 +11,10 @@ from headrace.core.step import pages_for
 from headrace.runner.host import available_memory
 from headrace.runner.limits import format_bytes
 from headrace.runner.model import LoadedModel
-from headrace.scheduler.scheduler import MakeBacking
+from headrace.scheduler.scheduler import Scheduler
 from headrace.tiers.folder import Folder
 from headrace.tiers.shelves import Shelves
-from headrace.tiers.system import Source, Tiers
+from headrace.tiers.system import Source, Start, Tiers
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +42,8 @@ def open_folder(args: ServerArgs) -> Folder | None:
 
 
 def tiers_of(
-    args: ServerArgs, model: LoadedModel, folder: Folder | None, start: Callable[[Callable[[], None]], object]
-) -> MakeBacking | None:
+    args: ServerArgs, model: LoadedModel, folder: Folder | None, start: Start, scheduler: Scheduler
+) -> Tiers | None:
     if not args.enable_hierarchical_cache:
         return None
     chunk = pages_for(model.info.limits.chunked_prefill_size) * sum(pool.layout.page_bytes for pool in model.pools)
@@ -56,9 +54,8 @@ def tiers_of(
         shelves = Shelves(max(_BUFFER_BYTES, 2 * chunk), folder, keeps=False)
     else:
         raise LaunchError("--enable-hierarchical-cache has nowhere to keep KV; raise --hicache-storage-size")
-    return partial(
-        Tiers, Source(lambda: model.pools, model.provenance.digest, model.provenance.adapter), shelves, start
-    )
+    source = Source(lambda: model.pools, model.provenance.digest, model.provenance.adapter)
+    return Tiers(source, shelves, start, scheduler)
 
 
 def _host_bytes(args: ServerArgs, model: LoadedModel) -> int:

@@ -9,11 +9,13 @@ from msgspec import Struct
 
 from headrace.core.kv_store import Pools
 from headrace.core.lease import KvLease
+from headrace.core.list_kind import ListKind
 from headrace.core.messages import Restored, WeightSpan
 from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, LaunchedStep, Segment, StepPlan, StepResult, StepRunner, pages_for
-from headrace.scheduler.backing import Backing
+from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.memory import lease_of, most_cached_tokens
+from headrace.scheduler.plugin import Plugin, find_plugin
 from headrace.scheduler.request_list import move
 from headrace.scheduler.scheduler import Scheduler
 from headrace.tiers.copies import Place, Restore, save
@@ -21,6 +23,8 @@ from headrace.tiers.entry import key_of, scope_of
 from headrace.tiers.shelves import Shelves
 
 _FULL, _WINDOW = range(2)  # the layer groups
+
+Start = Callable[[Callable[[], None]], object]  # does the work on another thread
 
 
 class Source(Struct, frozen=True):
@@ -31,20 +35,19 @@ class Source(Struct, frozen=True):
     adapter: Callable[[int], bytes]  # by slot
 
 
-class Tiers(Backing):
+class Tiers(Plugin):
     """Pages are saved as they are computed, so an eviction waits for nothing and a restart finds them.
 
-    `start` does its work on another thread.
+    It must be the last plugin, so that it sees each plan whole.
     """
 
-    def __init__(
-        self, source: Source, shelves: Shelves, start: Callable[[Callable[[], None]], object], scheduler: Scheduler
-    ) -> None:
+    def __init__(self, source: Source, shelves: Shelves, start: Start, scheduler: Scheduler) -> None:
         self._source = source
         self._shelves = shelves
         self._start = start
         self._scheduler = scheduler
         self._lists = scheduler.lists
+        self._restoring = scheduler.lists[ListKind.RESTORING]
         self._memory = scheduler.memory
         lengths = [pool.layout.page_bytes for pool in source.pools()]
         self._groups = [group for group, length in enumerate(lengths) if length]
@@ -53,19 +56,20 @@ class Tiers(Backing):
         self._saves: deque[Callable[[], None]] = deque()  # for each plan that is yet to be launched
         self._wake: Callable[[], None] = lambda: None
 
-    def attach(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
+    def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
         self._wake = wake
         return _Saver(runner, self._saves)
 
     def close(self) -> None:
         self._shelves.close()
 
-    def is_fetching(self, req: Request, page: int) -> bool:
+    def delays(self, req: Request, page: int) -> bool:
+        """While that page is on its way for another request, since waiting will share it."""
         return page < most_cached_tokens(req) // PAGE_TOKENS and any(
             page in _restore_of(other).span
             and other.namespace == req.namespace
             and other.digests[page] == req.digests[page]
-            for other in self._lists.restoring
+            for other in self._restoring
         )
 
     def takes_admitted(self, req: Request) -> bool:
@@ -76,15 +80,15 @@ class Tiers(Backing):
         places = [place for group in self._groups for place in self._places(lease, key, group, span, span.stop)]
         restore = Restore(span, places)
         lease.copies.append(restore)
-        if versions := self._scheduler.kv_versions:
+        if versions := find_plugin(self._scheduler.plugins, KvVersions):
             version = self._scheduler.outbox.weight_version
             versions.adopt(lease.pages, [WeightSpan(version, req.computed, span.stop * PAGE_TOKENS)])
-        move([req], self._lists.chunked, self._lists.restoring)
+        move([req], self._lists.chunked, self._restoring)
         self._start(partial(restore.run, self._source.pools, self._shelves, self._wake))
         return True
 
-    def next_restored(self) -> Request | None:
-        for req in [req for req in self._lists.restoring if _restore_of(req).done]:
+    def returns_prompt(self) -> Request | None:
+        for req in [req for req in self._restoring if _restore_of(req).done]:
             restore = _restore_of(req)
             is_whole = restore.landed == len(restore.places)
             if not is_whole and _WINDOW in self._groups:
@@ -95,11 +99,17 @@ class Tiers(Backing):
             req.computed = req.scheduled = req.computed + tokens
             if not req.num_retractions and req.computed > req.cached_tokens:
                 self._scheduler.meter.restored(req, Restored(restore.tier, tokens))
-            move([req], self._lists.restoring, self._lists.chunked)
+            move([req], self._restoring, self._lists.chunked)
             return req
         return None
 
+    def kv_outdated(self) -> None:
+        for req in list(self._restoring):
+            self._scheduler.admission.retract(req)
+
     def planned(self, plan: StepPlan, serials: list[int]) -> None:
+        if plan.is_empty:
+            return
         places: list[Place] = []
         for serial, segment in zip(serials, plan.segments, strict=True):
             places += self._to_save(self._lists.decoding.get(serial) or self._lists.require(serial), segment)

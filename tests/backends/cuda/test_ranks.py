@@ -66,9 +66,9 @@ def test_two_ranks(tmp_path, monkeypatch):
             model.stow()()
             model.restore_program()
             assert logprobs(model, 2, chunk=6) == plain
-            pages = model.kv.read([1], 13)
-            model.kv.write([2], pages)
-            assert np.array_equal(model.kv.read([2], 13), pages)
+            pages = model.pools[0].read([1], 13)
+            model.pools[0].write([2], pages)
+            assert np.array_equal(model.pools[0].read([2], 13), pages)
 
             name = "model.layers.0.self_attn.o_proj.weight"
             for each in model, oracle:

@@ -2,30 +2,33 @@
 
 from headrace.core.request import Request
 from headrace.core.step import Opening, Segment, StepPlan
-from headrace.scheduler.config import SchedulerConfig
-from headrace.scheduler.memory import Memory, lease_of
-from headrace.scheduler.meter import Meter
+from headrace.scheduler.memory import lease_of
+from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.scheduler import Scheduler
 
 
-class Openings:
+class Openings(Plugin):
     """Guesses get only what a finished plan leaves, and hold nothing by the next, so they displace nobody.
 
     The runner keeps one step in flight.
     """
 
-    def __init__(self, config: SchedulerConfig, memory: Memory, meter: Meter) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
+        config = scheduler.config
         self._most_guesses = config.most_guesses
         self._step_tokens = config.limits.chunked_prefill_size + config.limits.max_running_requests
-        self._memory = memory
-        self._meter = meter
+        self._memory = scheduler.memory
+        self._meter = scheduler.meter
+        self._decoding = scheduler.lists.decoding
 
-    def offer(self, plan: StepPlan, decoders: list[Request]) -> None:
+    def planned(self, plan: StepPlan, serials: list[int]) -> None:
         """The decoders' segments are the plan's first."""
         plan.spare_tokens = self._step_tokens - sum(len(segment.tokens) for segment in plan.segments)
         most = min(self._most_guesses, plan.spare_tokens)
+        decoders = filter(None, map(self._decoding.get, serials))
         plan.openings = [self._open(req, segment, most) for req, segment in zip(decoders, plan.segments, strict=False)]
 
-    def close(self, req: Request, segment: Segment, added: int) -> None:
+    def decoded(self, req: Request, segment: Segment, added: int) -> None:
         """Keep the KV of the guesses that became tokens, and no more."""
         accepted = max(added - 1, 0)
         req.computed = req.scheduled = req.computed + accepted

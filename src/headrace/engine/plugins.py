@@ -1,0 +1,24 @@
+"""Which plugins a scheduler gets, and in what order."""
+
+from collections.abc import Iterator
+
+from headrace.scheduler.chunk_rules import WholePrompts
+from headrace.scheduler.kv_versions import KvVersions
+from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.scheduler import Scheduler
+from headrace.speculation.openings import Openings
+
+
+def plug_in(scheduler: Scheduler, *systems: Plugin | None) -> None:
+    """Those that its config asks for come first, because they take no request and must see them all."""
+    scheduler.plugins += [*_configured(scheduler), *filter(None, systems)]
+
+
+def _configured(scheduler: Scheduler) -> Iterator[Plugin]:
+    config = scheduler.config
+    if config.whole_prompts:
+        yield WholePrompts()
+    if config.prefill_spans:
+        yield KvVersions()
+    if config.most_guesses:
+        yield Openings(scheduler)

@@ -1,0 +1,113 @@
+"""Systems that the scheduler has never heard of, in lists that nobody else uses here. The rig judges every answer."""
+
+import pytest
+
+from headrace.core.list_kind import ListKind
+from headrace.core.messages import Aborted, AbortReq, ReachedLength
+from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.progress import extend
+from headrace.scheduler.request_list import move
+from headrace.scheduler.segments import decode_segment
+from tests.support.rig import Rig, tokens
+
+PARKED, ADOPTED = ListKind.PD_PREALLOC, ListKind.RESTORING
+
+
+class Chain(Plugin):
+    """Each request waits for the end of the one before it."""
+
+    def __init__(self, scheduler):
+        self._lists, self._ended = scheduler.lists, []
+
+    def queue_for(self, req, queue):
+        return self._lists[PARKED] if self._lists.find(req.serial - 1) else queue
+
+    def ended(self, req, reason):
+        self._ended.append(req.serial)
+
+    def advance(self):
+        while self._ended:
+            if follower := self._lists[PARKED].get(self._ended.pop() + 1):
+                move([follower], self._lists[PARKED], self._lists.waiting)
+
+
+class OwnSteps(Plugin):
+    """Plans and commits every step after the prompt."""
+
+    def __init__(self, scheduler):
+        self._scheduler, self._own = scheduler, scheduler.lists[ADOPTED]
+
+    def takes_computed(self, req, draw):
+        move([req], self._scheduler.lists.prefill_launched, self._own)
+        self._extend(req, draw.tokens, draw.version)
+        return True
+
+    def planned(self, plan, serials):
+        assert self._scheduler.memory.grow(list(self._own))
+        plan.segments += map(decode_segment, self._own)
+        serials += [req.serial for req in self._own]
+
+    def committing(self, plan, serials, result):
+        for serial, drawn in zip(serials, result.tokens, strict=True):
+            if req := self._own.get(serial):
+                req.computed = req.scheduled
+                self._extend(req, drawn, plan.weight_version)
+
+    def _extend(self, req, drawn, version):
+        if reason := extend(req, drawn, version):
+            self._scheduler.finish(req, reason)
+
+
+def rig_with(*kinds, **config):
+    rig = Rig(**config)
+    rig.scheduler.plugins += [kind(rig.scheduler) for kind in kinds]
+    return rig
+
+
+@pytest.mark.parametrize("kinds", [(Chain, OwnSteps), (OwnSteps, Chain)])
+def test_several_plugins_share_a_request(kinds):
+    rig = rig_with(*kinds, prefill_spans=True)
+    replies = [rig.submit(tokens(30, stem), 6) for stem in range(3)]
+    rig.turns(8)
+    assert [reply.was_in for reply in replies[1:]] == [ADOPTED, PARKED]
+    rig.finish()
+    assert rig.ended == replies and all(reply.ending.reason == ReachedLength(6) for reply in replies)
+
+
+def test_a_plugins_segments_share_steps_with_prompts():
+    rig = rig_with(OwnSteps, chunk=16)
+    replies = [rig.submit(tokens(8), 9), rig.submit(tokens(56, 1), 2)]
+    rig.finish()
+    assert [len(plan.segments) for plan in rig.runner.plans] == [2, 2, 2, 2, 2, 1, 1, 1, 1]
+    assert [len(reply.tokens) for reply in replies] == [9, 2]
+
+
+@pytest.mark.parametrize("fault", ["abort", "failed step"])
+def test_the_scheduler_ends_a_plugins_request_in_the_middle_of_its_step(fault):
+    rig = rig_with(OwnSteps)
+    reply = rig.submit(tokens(8), 9)
+    rig.turns(3)
+
+    def strike():
+        if fault == "abort":
+            rig.send(AbortReq("r0"))
+        else:
+            rig.runner.should_fail = lambda: True
+
+    rig.runner.during_step = strike
+    rig.finish()
+    assert isinstance(reply.ending.reason, Aborted) and (reply.was_in, len(reply.tokens)) == (ADOPTED, 3)
+
+
+def test_a_request_that_one_plugin_aborts_on_arrival_does_not_arrive_at_the_next():
+    rig, seen = rig_with(), []
+
+    class Refuser(Plugin):
+        def arrived(self, req):
+            seen.append(self)
+            rig.scheduler.finish(req, Aborted("no", 400))
+
+    rig.scheduler.plugins += [Refuser(), Refuser()]
+    rig.submit(tokens(8))
+    rig.finish()
+    assert seen == rig.scheduler.plugins[:1]
