@@ -55,6 +55,11 @@ async def test_only_probes_metrics_and_the_page_s_files_need_no_key(connect):
     assert (await http.post("/v1/completions")).json()["error"]["code"] == "invalid_api_key"
 
 
+async def test_the_overview_is_on_the_port_beside_grpc(connect):
+    http, _ = connect(grpc_mode=True)
+    assert [(await http.get(path)).status_code for path in ("/requests", "/v1/models")] == [200, 404]
+
+
 async def test_keys_stay_out_of_server_info(connect):
     http, _ = connect(api_key="first-secret", admin_api_key="second-secret")
     response = await http.get("/server_info", headers=bearer("first-secret"))

@@ -124,7 +124,7 @@ async def test_closing_sends_the_last_spans_over_http(tiny_model, monkeypatch):
     assert collector.resource["service.name"] == "renamed"
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")  # an export outlasts its test
 def deaf_address():
     """It takes connections, and never answers."""
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -6,7 +6,6 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Final
 
 from msgspec.structs import replace
@@ -66,7 +65,9 @@ class Dispatcher:
         self._sent: dict[int, tuple[Generation, Choice]] = {}
         self._decodes = args.disaggregation_mode == "decode"
         try:
-            self.replicas = Replicas(args, launch, partial(loop.call_soon_threadsafe, self._apply))
+            self.replicas = Replicas(
+                args, launch, lambda replica, update: loop.call_soon_threadsafe(self._apply, replica, update)
+            )
         except BaseException:
             self.journal.close()
             raise

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Final
 
 from opentelemetry.context import Context
@@ -19,6 +19,10 @@ from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.service.overview import FinishedRequest
 
+_EXPORTERS: Final[Mapping[str, Callable[[str | None], SpanExporter]]] = {
+    "grpc": GrpcExporter,
+    "http/protobuf": HttpExporter,
+}
 _MOST_UNSENT_SPANS: Final = 1 << 15  # one large batch would overflow the library's default
 
 
@@ -78,11 +82,10 @@ def _exporter(endpoint: str | None) -> SpanExporter:
     general = os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
     protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or general or "grpc"
     url = f"http://{endpoint}" if endpoint and "://" not in endpoint else endpoint
-    exporters = {"grpc": GrpcExporter, "http/protobuf": HttpExporter}
-    if protocol not in exporters:
-        raise LaunchError(f"The OTLP protocol cannot be {protocol!r}. Choose from {', '.join(exporters)}.")
+    if protocol not in _EXPORTERS:
+        raise LaunchError(f"The OTLP protocol cannot be {protocol!r}. Choose from {', '.join(_EXPORTERS)}.")
     try:
-        return exporters[protocol](url)
+        return _EXPORTERS[protocol](url)
     except ValueError as error:
         raise LaunchError(f"The OTLP exporter cannot use --otlp-traces-endpoint or its variables: {error}.") from None
 
