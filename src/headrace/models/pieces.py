@@ -35,9 +35,6 @@ class Piece(Struct, frozen=True):
         return self.take(saved if self.index is None or isinstance(saved, Quantized) else saved[self.index])
 
 
-Pieces = Callable[[str, Shape], list[Piece]]
-
-
 def own_name(name: str) -> str:
     root = _TEXT_ROOT.match(name)
     if root is None:
