@@ -35,7 +35,8 @@ def test_a_signal_drains_even_a_paused_server(tiny_model):
             assert [*short][-1]["text"] == "red green"
             assert probes(server) == [200, 503]
             for path in ("/generate", "/pause_generation", "/open_session"):
-                assert server.post(path, {"text": "a"}).status_code == 503
+                refusal = server.post(path, {"text": "a"})
+                assert (refusal.status_code, refusal.headers["connection"]) == (503, "close")
         assert_clean_exit(server)
 
 

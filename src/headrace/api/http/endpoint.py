@@ -92,6 +92,8 @@ class Endpoint:
             405: {"allow": ", ".join(self._operation.methods)},
             503: {"retry-after": "1"},
         }
+        if self._service.unready:  # a retry on this connection would come here again, and not to a server that is ready
+            headers[503]["connection"] = "close"
         return Json(self._operation.error_body(error), error.status, headers.get(error.status))
 
 
