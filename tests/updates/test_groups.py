@@ -126,7 +126,7 @@ def test_what_cannot_work_is_refused_at_once(engine, monkeypatch, silent_port):
     assert "there is no group 'g'" in engine.refusal(UpdateFromGroupReq, "g", announced(NEW))
     assert "there is no group 'g'" in engine.refusal(LeaveGroupReq, "g")
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert "install headrace[distributed]" in engine.refusal(JoinGroupReq, *place, 1, 2)
+    assert "pip install '.[distributed]'" in engine.refusal(JoinGroupReq, *place, 1, 2)
 
 
 def test_a_waiting_call_never_reads_from_the_next_trainers_group(engine, shelf, monkeypatch, silent_port):

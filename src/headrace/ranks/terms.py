@@ -42,7 +42,9 @@ def local_ranks(args: ServerArgs) -> range:
     if args.nnodes > 1 and not args.dist_init_addr:
         raise LaunchError(f"--nnodes {args.nnodes} needs --dist-init-addr, a HOST:PORT on machine 0")
     if find_spec("torch") is None:
-        raise LaunchError(f"--tp-size {args.tp_size} needs torch; install headrace[distributed]")
+        raise LaunchError(
+            f"--tp-size {args.tp_size} needs torch: run pip install '.[distributed]' in Headrace's folder"
+        )
     count = args.tp_size // args.nnodes
     return range(args.node_rank * count, (args.node_rank + 1) * count)
 

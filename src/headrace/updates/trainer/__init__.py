@@ -7,4 +7,4 @@ from headrace.updates.incoming import UpdateError
 
 def require_torch(purpose: str) -> None:
     if find_spec("torch") is None:
-        raise UpdateError(f"{purpose} needs torch on the server; install headrace[distributed]")
+        raise UpdateError(f"{purpose} needs torch on the server: run pip install '.[distributed]' in Headrace's folder")
