@@ -12,10 +12,14 @@ __version__ = "0.1.0"
 __all__ = ["Engine", "HeadraceError", "InvalidRequestError", "LaunchError", "RequestError", "__version__"]
 
 
-def __getattr__(name: str) -> object:
+def _load_lazily(name: str) -> object:
     """`Engine` takes time to import, which `headrace --help` should not spend."""
     if name == "Engine":
         from headrace.service.embedded import Engine
 
         return Engine
     raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # a checker that saw it would pass any misspelt name
+    __getattr__ = _load_lazily
