@@ -1,6 +1,7 @@
 VENV := .venv
 BIN := $(VENV)/bin
 CLIENTS := $(VENV)/clients
+DEPLOY := $(VENV)/deploy
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 RECENT := import sys; sys.exit(sys.version_info < (3, 11))
 SITE := import sysconfig; print(sysconfig.get_path("purelib"))
@@ -19,7 +20,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 fail = { echo "headrace: $(1)" >&2; exit 1; }
 
-.PHONY: serve install test test-browser test-clients test-cuda bench-cuda soak sanitize lint format docs bench
+.PHONY: serve install test test-browser test-clients test-cuda test-deploy test-install
+.PHONY: bench-cuda soak sanitize lint format docs bench
 .NOTPARALLEL:
 
 # make serve MODEL=Qwen/Qwen3-0.6B ARGS='--port 8000'
@@ -39,13 +41,23 @@ bench-cuda: install $(VENV)/.cuda-installed
 	@$(BIN)/python -m benchmarks.cuda
 
 # These are about the CPU, even on a machine that has a GPU.
-test soak bench: export CUDA_VISIBLE_DEVICES :=
+test test-deploy test-install soak bench: export CUDA_VISIBLE_DEVICES :=
 
 test-clients: install $(CLIENTS)/.installed $(CLIENTS)/bin/grpcurl
 	$(BIN)/pytest -m '' tests/clients $(ARGS)
 
 test-browser: install $(VENV)/.browser-installed
 	$(BIN)/pytest -m browser tests/browser $(ARGS)
+
+test-deploy: install $(VENV)/.deploy-installed $(DEPLOY)/.installed
+	@command -v prometheus >/dev/null && command -v promtool >/dev/null || \
+		$(call fail,Prometheus and promtool are needed. On Debian or Ubuntu: sudo apt install prometheus)
+	PATH="$$PATH:$(CURDIR)/$(DEPLOY)/bin" $(BIN)/pytest -m 'not install' tests/deploy $(ARGS)
+
+test-install: install $(VENV)/.deploy-installed
+	@test "$$(uname -m)" != x86_64 || command -v qemu-x86_64 >/dev/null || \
+		$(call fail,qemu-x86_64 is needed. On Debian or Ubuntu: sudo apt install qemu-user)
+	$(BIN)/pytest -m install tests/deploy $(ARGS)
 
 soak: install $(VENV)/.dev-installed
 	$(BIN)/python -m tests.sim.simulate --requests 1000000
@@ -111,6 +123,18 @@ $(VENV)/.cuda-installed: requirements-cuda.txt | $(VENV)/.dev-installed
 $(VENV)/.browser-installed: requirements-browser.txt | $(VENV)/.dev-installed
 	@echo "Installing Playwright"
 	@$(PIP) --requirement requirements-browser.txt
+	@touch $@
+
+$(VENV)/.deploy-installed: requirements-deploy.txt | $(VENV)/.dev-installed
+	@$(PIP) --constraint requirements-dev.txt --requirement requirements-deploy.txt
+	@touch $@
+
+$(DEPLOY)/.installed: | $(BIN)/pip
+	@conda=$$(command -v micromamba || command -v conda) || \
+		$(call fail,micromamba or conda is needed to install kustomize.); \
+	echo "Installing kustomize" && \
+	"$$conda" create --quiet --yes --prefix "$(CURDIR)/$(DEPLOY)" --override-channels --channel conda-forge \
+		kustomize
 	@touch $@
 
 # Heavy clients get an environment of their own. It sees through to the main one, so PyTorch is installed once.

@@ -14,8 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 PATIENCE = 120  # seconds; only a broken test waits this long
 
 
-def serve_command(model, *flags, python_flags=()):
-    return [sys.executable, *python_flags, "-m", "headrace", "serve", "--model-path", str(model), *map(str, flags)]
+def serve_command(model, *flags, python_flags=(), program=()):
+    """`program` stands in for this environment's `headrace`."""
+    program = program or (sys.executable, *python_flags, "-m", "headrace")
+    return list(map(str, [*program, "serve", "--model-path", model, *flags]))
 
 
 def wait_until(condition):
@@ -39,8 +41,8 @@ def events(response):
 class Server:
     """Use it as a context manager. `key` is sent with every request."""
 
-    def __init__(self, model, *flags, key=None, python_flags=()):
-        command = serve_command(model, "--port", 0, *flags, python_flags=python_flags)
+    def __init__(self, model, *flags, key=None, python_flags=(), program=()):
+        command = serve_command(model, "--port", 0, *flags, python_flags=python_flags, program=program)
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         self.log = []
         self._reader = threading.Thread(target=lambda: [self.log.append(line) for line in self.process.stdout])
