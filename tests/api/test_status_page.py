@@ -1,15 +1,16 @@
 """The page's files, without a browser. `tests/browser` runs them in one."""
 
 import re
-from importlib.resources import files
+from pathlib import Path
 
 import pytest
 
+from headrace.api.http.status import page
 from headrace.core.list_kind import ListKind
 
 pytestmark = pytest.mark.anyio
 
-SOURCES = {file.name: file.read_text() for file in (files("headrace.api.http.status") / "assets").iterdir()}
+SOURCES = {file.name: file.read_text() for file in Path(page.__file__).with_name("assets").iterdir()}
 SCRIPTS = "\n".join(source for name, source in SOURCES.items() if name.endswith(".js"))
 
 

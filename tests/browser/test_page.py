@@ -132,6 +132,18 @@ def test_a_row_in_use_keeps_its_place_and_its_request(server, park, visit, expec
     expect(page.locator("#live .rid")).to_have_text(["above", "c", "d", "e"])
 
 
+def test_a_finished_row_under_the_lists_keeps_its_place_too(server, park, visit, expect):
+    server.generate(text="Hello", rid="done")
+    page = visit(server, viewport={"width": 900, "height": 2000})
+    row(page, "done", "#recent").hover()
+    place = row(page, "done", "#recent").bounding_box()
+    for rid in "abcde":
+        park(server, rid)
+    server.post("/abort_request", {"rid": "a"})
+    expect(page.locator("#other-lists")).to_contain_text("waiting 4")
+    assert row(page, "done", "#recent").bounding_box() == place
+
+
 def test_a_finished_request_s_details_never_abort_its_namesake(server, park, visit, expect):
     server.generate(text="Hello", rid="twice")
     park(server, "twice")

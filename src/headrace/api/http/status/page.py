@@ -1,8 +1,7 @@
 """Serves the page's files from the package."""
 
 from functools import cache
-from importlib.resources import files
-from pathlib import PurePath
+from pathlib import Path
 from typing import Final
 
 from starlette.responses import Response
@@ -35,10 +34,10 @@ async def asset(incoming: Incoming) -> Response:
 def _response(name: str) -> Response:
     if name not in _assets():
         raise RequestError("The status page has no such file.", 404)
-    return Response(_assets()[name], headers=_HEADERS, media_type=_MEDIA_TYPES[PurePath(name).suffix])
+    return Response(_assets()[name], headers=_HEADERS, media_type=_MEDIA_TYPES[Path(name).suffix])
 
 
 @cache
 def _assets() -> dict[str, bytes]:
-    folder = files(__package__) / "assets"
-    return {file.name: file.read_bytes() for file in folder.iterdir() if PurePath(file.name).suffix in _MEDIA_TYPES}
+    folder = Path(__file__).with_name("assets")
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.suffix in _MEDIA_TYPES}

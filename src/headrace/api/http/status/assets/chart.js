@@ -33,7 +33,12 @@ export class Chart {
   #spec;
   #points = [];
   #pointer = null; // from 0 to 1 across the plot
-  #texts = { when: element("span", "note"), value: element("b"), caption: element("p", "note"), top: element("span", "top") };
+  #texts = {
+    when: element("span", "note"),
+    value: element("b"),
+    caption: element("p", "note"),
+    top: element("span", "top"),
+  };
   #cursor = svg("line", { class: "cursor", y2: 100 });
   #series;
 
@@ -64,8 +69,10 @@ export class Chart {
     const values = this.#series.flatMap(({ key }) => points.map((point) => point[key])).filter(Number.isFinite);
     const top = ceiling(Math.max(this.#spec.least, ...values));
     setText(this.#texts.top, this.#spec.format(top));
-    for (const { key, area, line } of this.#series) {
-      const runs = stretches(points, key).map((run) => run.map((point) => [this.#x(point), 100 - (100 * point[key]) / top]));
+    for (const [index, { key, area, line }] of this.#series.entries()) {
+      const place = (point) => [this.#x(point), 100 - (100 * point[key]) / top];
+      const worthDrawing = index === 0 || points.some((point) => point[key]);
+      const runs = worthDrawing ? stretches(points, key).map((run) => run.map(place)) : [];
       line.setAttribute("d", runs.map((run) => `M${run[0]}L${run.join(" ")}`).join(""));
       area.setAttribute("d", runs.map((run) => `M${run[0][0]},100L${run.join(" ")}V100Z`).join(""));
     }

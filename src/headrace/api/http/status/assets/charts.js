@@ -2,7 +2,7 @@
 
 import { Chart } from "./chart.js";
 import { byId } from "./dom.js";
-import { compact, count, duration, ratio } from "./format.js";
+import { count, duration, ratio } from "./format.js";
 import { History } from "./history.js";
 import { colourOfLoad } from "./lists.js";
 import { memoryCard, showMemory } from "./memory.js";
@@ -15,7 +15,7 @@ const charts = [
     series: { output: colourOfLoad("running", 1) },
     format: count,
     least: 10,
-    caption: (point) => `and ${count(point.prompt)} of prompts`,
+    caption: (point) => `${count(point.prompt)} prompt tokens/s`,
   },
   {
     title: "First token",
@@ -23,7 +23,7 @@ const charts = [
     series: { firstToken: colourOfLoad("running") },
     format: duration,
     least: 0.01,
-    caption: (point) => `queue time ${duration(point.queueTime)}`,
+    caption: (point) => `of ${count(point.started)} ${point.started === 1 ? "request" : "requests"}`,
   },
   {
     title: "Between tokens",
@@ -31,7 +31,7 @@ const charts = [
     series: { interToken: colourOfLoad("running", 0.5) },
     format: duration,
     least: 0.01,
-    caption: (point) => `${compact(1 / point.interToken)} tokens/s a request`,
+    caption: (point) => `${count(1 / point.interToken)} tokens/s a request`,
   },
   {
     title: "Queue pressure",
@@ -39,7 +39,7 @@ const charts = [
     series: { capacity: colourOfLoad("capacity"), deferred: colourOfLoad("deferred") },
     format: ratio,
     least: 1,
-    caption: (point) => `and ${ratio(point.deferred)} deferred`,
+    caption: (point) => `${ratio(point.deferred)} deferred`,
   },
 ].map((spec) => new Chart(spec));
 

@@ -47,7 +47,8 @@ function show(overview) {
     poller.stop();
     say(ending(request), false);
   } else {
-    say(`It has been in ${request.list} for ${duration(request.seconds_in_list)}, and waits for ${request.waits_for}.`, true);
+    const stay = `${request.list} for ${duration(request.seconds_in_list)}`;
+    say(`It has been in ${stay}, and waits for ${request.waits_for}.`, true);
   }
   drawWaterfall(byId("details-path"), request);
   const known = (value, format) => (value == null ? null : format(value));
@@ -71,8 +72,9 @@ function ending({ finish_reason: reason, status, message }) {
   return `${status ? `It failed with status ${status}.` : "It was aborted."} ${message ?? ""}`;
 }
 
-abort.addEventListener("click", async () => {
-  if (abort.ariaDisabled === "true") return;
+abort.addEventListener("click", async (event) => {
+  // The second half of a double click on a row can land here.
+  if (abort.ariaDisabled === "true" || event.detail > 1) return;
   // A second abort would wait for the next request with this id.
   poller.stop();
   say("Aborting…", false);

@@ -20,6 +20,7 @@ export function showHeadline(overview) {
   showFacts(byId("facts"), {
     Model: overview.model,
     Weights: overview.weight_version,
+    "Batch rows": count(overview.max_running_requests),
     Replicas: overview.replicas > 1 ? overview.replicas : null,
     Up: duration(overview.uptime),
     Version: overview.version,
@@ -28,8 +29,8 @@ export function showHeadline(overview) {
   const total = (some) => some.reduce((sum, list) => sum + list.count, 0);
   const running = total(lists.filter((list) => list.load === "running"));
   const waiting = lists.filter(isWaiting);
-  const summary = `${count(running)} running of at most ${count(overview.max_running_requests)}, ${count(total(waiting))} waiting`;
-  if (overview.asleep) return announce("Asleep", "warn", summary, "Its memory is released. Nothing runs until /resume_memory_occupation.");
+  const summary = `${count(running)} running, ${count(total(waiting))} waiting`;
+  if (overview.asleep) return announce("Asleep", "warn", summary, "Nothing runs until /resume_memory_occupation.");
   if (overview.paused) return announce("Paused", "warn", summary, "Nothing runs until /continue_generation.");
   if (overview.problem) return announce("Not ready", "bad", summary, overview.problem);
   if (!total(lists)) return announce("Idle", "good", "Ready for requests", totals(overview.counters));
@@ -37,7 +38,8 @@ export function showHeadline(overview) {
 }
 
 function longestWait(lists) {
-  const [longest] = lists.flatMap((list) => list.requests).sort((one, other) => other.seconds_in_list - one.seconds_in_list);
+  const requests = lists.flatMap((list) => list.requests);
+  const [longest] = requests.sort((one, other) => other.seconds_in_list - one.seconds_in_list);
   return longest && `One request has waited ${duration(longest.seconds_in_list)} for ${longest.waits_for}.`;
 }
 

@@ -18,7 +18,8 @@ export class History {
 
     const before = this.#window[0];
     const rate = (name) => (overview.counters[name] - before.counters[name]) / (uptime - before.uptime);
-    const mean = (name) => (overview[name].seconds - before[name].seconds) / (overview[name].count - before[name].count);
+    const added = (name) => overview[name].count - before[name].count;
+    const mean = (name) => (overview[name].seconds - before[name].seconds) / added(name);
     this.points = this.points.filter((point) => uptime - point.at <= KEPT_SECONDS);
     this.points.push({
       at: uptime,
@@ -26,7 +27,7 @@ export class History {
       output: before === overview ? overview.tokens_per_second : rate("generated_tokens"),
       prompt: rate("prefill_tokens"),
       firstToken: mean("first_token"),
-      queueTime: mean("queue_time"),
+      started: added("first_token"),
       interToken: mean("inter_token"),
       capacity: pressure.capacity,
       deferred: pressure.deferred,

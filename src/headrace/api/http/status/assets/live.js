@@ -18,25 +18,28 @@ export function showLive(overview, filtered) {
   const view = { now: overview.time, scale: Math.max(0, ...requests.map((request) => request.age)) };
   const groups = resize(container, lists.length, createGroup);
   // Nothing above a row that is in use may change its height.
-  const lastInUse = groups.findLastIndex((group) => rowsOf(group).some(isInUse));
+  const lastInUse = isInUseBelow() ? groups.length : groups.findLastIndex((group) => rowsOf(group).some(isInUse));
   lists.forEach((list, index) => {
     const group = groups[index];
     const quiet = list.requests.length || (list.count && !filtered) ? 0 : (quietFor.get(list.name) ?? LINGER) + 1;
     quietFor.set(list.name, quiet);
     if (index > lastInUse) group.hidden = quiet > (filtered ? 0 : LINGER);
-    const rows = rowsOf(group);
-    const room = index < lastInUse ? rows.length : Math.max(rows.length, list.requests.length);
-    const seats = index > lastInUse ? list.requests : keepSeats(rows, list.requests, room);
+    const seats = index > lastInUse ? list.requests : keepSeats(rowsOf(group), list.requests, index === lastInUse);
     showGroup(group, list, seats, view);
   });
   showOthers(lists.filter((_, index) => groups[index].hidden));
   setText(byId("live-note"), lastInUse < 0 ? "" : "Rows keep their places");
   byId("no-live").hidden = groups.some((group) => !group.hidden);
   setText(byId("no-live"), filtered ? "No live request has this id." : "No request is live.");
-  holdHeight();
+  if (lastInUse < 0) holdHeight();
 }
 
 const rowsOf = (group) => [...group.lastChild.children];
+
+// In a narrow window, the finished requests lie under this panel.
+function isInUseBelow() {
+  return [...byId("recent-rows").children].some(isInUse) && byId("recent").offsetTop > byId("live").offsetTop;
+}
 
 function createGroup() {
   const heading = element("h3", "", element("span", "swatch"), element("span", "count"), element("span", "note"));
@@ -44,7 +47,7 @@ function createGroup() {
 }
 
 // Those that stay keep their rows, and newcomers take the rows that are free and not in use.
-function keepSeats(rows, requests, room) {
+function keepSeats(rows, requests, mayGrow) {
   const unseated = new Map(requests.map((request) => [request.rid, request]));
   const take = (rid) => {
     const request = unseated.get(rid);
@@ -52,8 +55,8 @@ function keepSeats(rows, requests, room) {
     return request;
   };
   const kept = rows.map((row) => take(requestIn(row).rid));
-  const newcomer = (index) => (rows[index] && isInUse(rows[index]) ? undefined : take(unseated.keys().next().value));
-  return Array.from({ length: room }, (_, index) => kept[index] ?? newcomer(index));
+  const seats = rows.map((row, index) => kept[index] ?? (isInUse(row) ? null : take(unseated.keys().next().value)));
+  return mayGrow ? [...seats, ...unseated.values()] : seats;
 }
 
 function showGroup(group, list, seats, view) {

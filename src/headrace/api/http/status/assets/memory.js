@@ -10,8 +10,9 @@ const caption = element("p", "note");
 const meters = element("div", "meters");
 const parts = element("dl", "parts");
 const heading = element("header", "", element("h2", "", "KV memory"));
+const figure = element("p", "figure", value, " used");
 
-export const memoryCard = element("article", "card memory", heading, element("p", "figure", value, " used"), caption, meters, parts);
+export const memoryCard = element("article", "card memory", heading, figure, caption, meters, parts);
 
 export function showMemory({ kv, window_kv: windows }) {
   const pools = windows ? [kv, windows] : [kv];
@@ -22,7 +23,8 @@ export function showMemory({ kv, window_kv: windows }) {
   resize(meters, pools.length, createMeter).forEach((meter, index) => {
     const pool = pools[index];
     PARTS.forEach((part, at) => (meter.children[at].style.flexGrow = pool[part]));
-    meter.title = `${index ? "Sliding windows: " : ""}${PARTS.map((part) => `${count(pool[part])} ${part}`).join(", ")}`;
+    const exact = PARTS.map((part) => `${count(pool[part])} ${part}`).join(", ");
+    meter.title = index ? `Sliding windows: ${exact}` : exact;
   });
   showFacts(parts, Object.fromEntries(PARTS.map((part) => [part, compact(kv[part])])));
   PARTS.forEach((part, at) => (parts.children[at].firstChild.className = `swatch ${part}`));
