@@ -54,6 +54,8 @@ def check(words):
     if "&&" in words:
         check(words[: words.index("&&")])
         check(words[words.index("&&") + 1 :])
+    elif words == [".ci/run"]:
+        assert os.access(ROOT / words[0], os.X_OK)
     elif words:
         program = Path(words[0]).name
         assert program in CHECKS, f"{__file__} has no check for `{program}`"

@@ -16,9 +16,11 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import headrace
+from headrace.core import list_kind
 from headrace.core.flags import parse_server_args
 from headrace.models import qwen
 from tests.manual.pages import ROOT
+from tests.scheduler import test_plugins
 from tests.support.rig import Rig, tokens
 from tests.support.vision import SMOLVLM
 
@@ -41,6 +43,8 @@ class Interpreter(ExitStack):
         own = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         if "Architecture" in used:
             self._names |= vars(qwen) | {"Literal": Literal}
+        if self._page == "CONTRIBUTING.md":
+            self._names |= vars(list_kind) | vars(test_plugins)
         for name in used - own:
             if name not in self._names and (give := getattr(self, f"_give_{name.lower()}", None)):
                 self._names[name] = give()
