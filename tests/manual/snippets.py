@@ -19,8 +19,8 @@ import headrace
 from headrace.core import list_kind
 from headrace.core.flags import parse_server_args
 from headrace.models import qwen
+from headrace.scheduler import scheduler
 from tests.manual.pages import ROOT
-from tests.scheduler import test_plugins
 from tests.support.rig import Rig, tokens
 from tests.support.vision import SMOLVLM
 
@@ -44,7 +44,7 @@ class Interpreter(ExitStack):
         if "Architecture" in used:
             self._names |= vars(qwen) | {"Literal": Literal}
         if self._page == "CONTRIBUTING.md":
-            self._names |= vars(list_kind) | vars(test_plugins)
+            self._names |= vars(list_kind) | vars(scheduler)
         for name in used - own:
             if name not in self._names and (give := getattr(self, f"_give_{name.lower()}", None)):
                 self._names[name] = give()
