@@ -71,7 +71,7 @@ void bind_operations(nb::module_& module) {
       .def(nb::init<BufferRef, BufferRef, BufferRef, KvLayer, NormWeights, NormWeights, BufferRef>(), needed, optional,
            needed, needed, needed, needed, needed);
   nb::class_<Attention>(module, "Attention")
-      .def(nb::init<BufferRef, KvLayer, float, float, VectorRef, bool, BufferRef>(), needed, needed, needed, needed,
+      .def(nb::init<BufferRef, KvLayer, float, float, VectorRef, Index, BufferRef>(), needed, needed, needed, needed,
            optional, needed, needed);
   nb::class_<ReadoutRows>(module, "ReadoutRows").def(nb::init<BufferRef, BufferRef>());
   nb::class_<SumRanks>(module, "SumRanks").def("__init__", sum_ranks, needed, needed, optional, needed);

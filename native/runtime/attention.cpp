@@ -9,12 +9,12 @@ namespace {
 constexpr Index kMostQueries = 32, kMostLatentRows = 128, kMostBlocks = 8;  // in one task
 constexpr Index kMostSummaryFloats = 4 << 20;
 
-// The step's queries, each as if it stood last in its segment. Causal attention then sees the whole segment.
-std::vector<Query> moved_to_segment_ends(const Step& step, Extent extent) {
+// The step's queries, each as if it stood at the last position that it sees. Causal attention then does the rest.
+std::vector<Query> moved_ahead(const Step& step, Extent extent, Index reach) {
   std::vector<Query> queries(step.queries(extent).begin(), step.queries(extent).end());
   for (Query& query : queries) {
     const Index row = extent == Extent::kTokens ? query.row : step.readout_row(query.row);
-    query.position += step.segment_around(row).second - 1 - row;
+    query.position += std::min(reach - query.position % reach, step.segment_around(row).second - row) - 1;
   }
   return queries;
 }
@@ -128,7 +128,7 @@ void Attention::check(const Workspace& space) const {
   const Heads heads = space.heads();
   require_layer(space, layer);
   require(scale > 0 && cap >= 0, "attention's scale and cap must be positive");
-  require(!two_way || (layer.group == 0 && !space.pools[0].window()), "two-way attention takes no window");
+  require(reach <= 1 || (layer.group == 0 && !space.pools[0].window()), "two-way attention takes no window");
   require_size(sinks, heads.query);
   require_shape(space, *queries, output->extent(), heads.query * heads.size);
   require_shape(space, *output, queries->extent(), heads.query * value_size(heads));
@@ -137,8 +137,8 @@ void Attention::check(const Workspace& space) const {
 void Attention::run(const Workspace& space, const Step& step) const {
   const Heads heads = space.heads();
   const KvPool& kv = space.pools[layer.group];
-  const std::vector<Query> moved = two_way ? moved_to_segment_ends(step, queries->extent()) : std::vector<Query>();
-  const std::span<const Query> all = two_way ? moved : step.queries(queries->extent(), layer.group);
+  const std::vector<Query> moved = reach > 1 ? moved_ahead(step, queries->extent(), reach) : std::vector<Query>();
+  const std::span<const Query> all = reach > 1 ? moved : step.queries(queries->extent(), layer.group);
   const Index count = std::ssize(all), group = heads.query / heads.kv;
   if (count == 0) return;
   const Index window = kv.window() ? kv.window() : std::numeric_limits<Index>::max();

@@ -42,7 +42,7 @@ struct Attention {
   float scale;
   float cap;        // or 0
   VectorRef sinks;  // or null
-  bool two_way;     // a token sees to the end of its segment
+  Index reach;      // a token sees up to the next multiple of this, within its segment; 1 is causal
   BufferRef output;
 
   void check(const Workspace&) const;

@@ -203,7 +203,7 @@ class Attention:
         scale: float,
         cap: float,
         sinks: Vector | None,
-        two_way: bool,
+        reach: int,
         output: Buffer,
         /,
     ) -> None: ...

@@ -26,6 +26,7 @@ class KvShape(Struct, frozen=True):
     int8: bool = False  # each key and value of each head has a float32 scale; otherwise 16 bits, as latent heads are
     window: int = 0  # a token at position `p` sees those above `p - window`; 0 if no layer has a window
     window_layers: tuple[int, ...] = ()  # rising
+    block: int = 1  # a token also sees ahead, up to the next multiple of this or its segment's end; not with a window
 
     @property
     def groups(self) -> tuple["KvShape", ...]:
@@ -127,7 +128,7 @@ class Backend(Protocol):
         """For the log and the info routes, such as "cpu (avx2, 2 threads)"."""
 
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
-        """A batch has at most `chunked_prefill_size + max_running_requests` tokens."""
+        """A batch has at most `step_tokens`."""
 
 
 class Embedder(Protocol):

@@ -179,7 +179,8 @@ class Ops(Protocol):
         sinks: Vector | None = None,
     ) -> Tensor:
         """Causal attention over the stored keys and values, this step's included, within the layer's window if
-        `KvShape` gives it one. Each query head gives `heads.value_size` numbers.
+        `KvShape` gives it one, and from block to block if it has those. Each query head gives `heads.value_size`
+        numbers.
 
         A scaled score `s` becomes `cap * tanh(s / cap)`. A head's sink is one more score, neither scaled nor capped,
         whose value is zero.

@@ -51,6 +51,12 @@ class Limits(Struct, frozen=True):
     max_adapter_rank: int = 256
     max_window_tokens: int = 0  # the KV pool of the layers with a window, a whole number of pages; 0 without any
     window: int = 0  # how many tokens those layers see, a token's own included; 0 without any
+    block: int = 0  # how many positions a diffusion model fills together; 0 for any other model
+
+    @property
+    def step_tokens(self) -> int:
+        """The most in one step. A diffusion request may bring the block that it has finished, and the next."""
+        return self.chunked_prefill_size + self.max_running_requests * (2 * self.block or 1)
 
     @property
     def max_request_tokens(self) -> int:

@@ -16,7 +16,7 @@ class Openings(Plugin):
     def __init__(self, scheduler: Scheduler) -> None:
         config = scheduler.config
         self._most_guesses = config.most_guesses
-        self._step_tokens = config.limits.chunked_prefill_size + config.limits.max_running_requests
+        self._step_tokens = config.limits.step_tokens
         self._memory = scheduler.memory
         self._meter = scheduler.meter
         self._decoding = scheduler.lists.decoding

@@ -26,6 +26,7 @@ class Case:
     cap: float | None = None
     sinks: bool = False
     int8: bool = False
+    block: int = 0
 
     def __str__(self):
         extras = [f"{name}={value}" for name, value in vars(self).items() if value and name != "heads"]
@@ -70,7 +71,8 @@ class Layer:
             mixed = ops.attention(context, queries, 0, heads, heads.size**-0.5, case.cap, sinks)
             return ops.linear(ops.readout_rows(context, mixed), head)
 
-        kv, tokens = KvShape(1, heads, case.int8, case.window, (0,) if case.window else ()), (SPOILT_PAGE + 1) * 16
+        kv = KvShape(1, heads, case.int8, case.window, (0,) if case.window else (), case.block or 1)
+        tokens = (SPOILT_PAGE + 1) * 16
         limits = Limits(PAGES_PER_ROW * PAGE_TOKENS, tokens, ROWS, 1024, max_window_tokens=tokens)
         self.case, self.program = case, backend.compile(forward, kv, limits)
         pages = [rng.permutation(SPOILT_PAGE) for _ in kv.groups]
@@ -124,6 +126,19 @@ def test_a_crowd_behind_one_prefix_gets_the_same_bits_as_a_prompt(backend, case,
         assert np.array_equal(layer(*segments), np.concatenate([whole[tokens] for *_, tokens in segments]))
         for row, _, tokens in segments:
             positions[row] += len(tokens)
+
+
+@pytest.mark.parametrize("block", [4, 32])
+def test_a_token_sees_its_whole_block_however_blocks_are_batched(backend, block):
+    case = Case(Heads(4, 2, 20), block=block)
+    layer = Layer(backend, case)
+    whole = layer((0, 0, TOKENS))
+    assert np.abs(whole - expected_of(case)).max() < 5e-3
+    for start in range(0, LENGTH, 3 * block):
+        tokens = TOKENS[start : start + 3 * block]
+        assert np.array_equal(layer((1, start, tokens), (2, 0, TOKENS[:block]))[:-block], whole[tokens])
+    spoilt = np.isnan(layer((3, 0, [*TOKENS[:250], POISON, *TOKENS[251:]]))).any(1)
+    assert spoilt.tolist() == [position >= 250 // block * block for position in TOKENS]
 
 
 def test_nan_spoils_only_the_tokens_that_see_it(backend, case, whole):

@@ -28,6 +28,7 @@ class Case:
     cap: float | None = None
     sinks: bool = False
     two_way: bool = False
+    block: int = 1
 
 
 def tables_for(segments, page_tables, place, case, deterministic=False):
@@ -35,7 +36,8 @@ def tables_for(segments, page_tables, place, case, deterministic=False):
     starts, counts = np.array(segments, np.int32).T
     bounds, rows = np.cumsum([0, *counts], dtype=np.int32), np.arange(len(segments), dtype=np.int32)
     batch = Batch(np.zeros(bounds[-1], np.int32), bounds, starts, rows, page_tables[None], [])
-    tiling = Tiling(Chip("", 132, device().chip.shared_bytes), case.heads, deterministic, case.window, case.two_way)
+    chip = Chip("", 132, device().chip.shared_bytes)
+    tiling = Tiling(chip, case.heads, deterministic, case.window, case.two_way, case.block)
     layout = Layout(batch, [Pool(tiling, 0)], NO_ADAPTERS)
     return layout.unpack(torch.from_numpy(layout.packed()).to(place), case.heads)
 
@@ -60,7 +62,7 @@ def attended(case, segments, deterministic=False):
         scores = queries[-1].double() @ keys.T * 0.5
         if case.cap:
             scores = (scores / case.cap).tanh() * case.cap
-        ages = torch.arange(start, start + count)[:, None, None] - at
+        ages = torch.arange(start, start + count)[:, None, None] // case.block - at // case.block
         powers = scores.exp() * (case.two_way | (ages >= 0) & (ages < (case.window or 2**31)))
         expected.append(powers @ values / (powers.sum(-1) + (sinks.exp() if case.sinks else 0))[..., None])
 
@@ -86,6 +88,7 @@ LATENT = Heads(20, 1, 28, latent=20)  # in two tiles of ten
         (Case(window=200, cap=3.0, sinks=True), [(4000, 1), (5, 1), (300, 45)], 2 + 1),
         pytest.param(Case(window=1030, sinks=True), [(3000, 50)], 2 * 2, marks=pytest.mark.slow),
         (Case(two_way=True), [(0, 50), (1020, 9), (3, 1)], 2 + 1),
+        (Case(block=32), [(0, 64), (992, 40)], 2),
         (Case(LATENT), [(260, 1), (14, 3)], 2),
     ],
 )
@@ -141,7 +144,8 @@ def test_pieces_cover_each_tokens_keys_once(shapes, deterministic):
 def test_any_decode_step_fits_its_graphs_tables(starts, heads, window):
     tiling = Tiling(H100, heads, False, window)
     segments = np.array([(row, 1, start, row) for row, start in enumerate(starts)], np.int64).reshape(-1, 4)
-    plan, empty = (tiling.plan_padded(members, max(len(starts), 1)) for members in (segments, segments[:0]))
+    size = max(len(starts), 1)
+    plan, empty = (tiling.plan_padded(members, members[:, 2] + 1, size) for members in (segments, segments[:0]))
     assert (plan.pieces.shape, plan.merges.shape) == (empty.pieces.shape, empty.merges.shape)
     assert plan.pieces[:, 6].max() < empty.partials
 

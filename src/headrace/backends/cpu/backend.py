@@ -47,7 +47,7 @@ class CpuBackend:
         head, nodes = logits.projection, logits.tape.nodes
         if head is None or logits.node is not nodes[-1] or logits.node.extent is not native.Extent.readouts:
             raise ValueError("a forward pass must end with a plain linear operation over the readout rows")
-        body, hidden = lower(*narrow(nodes[:-1], head.source), _token_limit(limits), defaultdict(list))
+        body, hidden = lower(*narrow(nodes[:-1], head.source), limits.step_tokens, defaultdict(list))
         pools = kv_pools(kv, limits)
         program = native.Program(self._workspace(pools, limits), body, hidden, head.weight, head.bias, head.cap)
         return _CpuProgram(program, *pools)
@@ -56,7 +56,7 @@ class CpuBackend:
         result = _record(forward, kv)
         if result.tape.pooling is None or result.node.extent is not native.Extent.readouts:
             raise ValueError("a pass that embeds must pool")
-        body, rows = lower(*narrow(result.tape.nodes, result.node), _token_limit(limits), defaultdict(list))
+        body, rows = lower(*narrow(result.tape.nodes, result.node), limits.step_tokens, defaultdict(list))
         embedder = native.Embedder(self._workspace(kv_pools(kv, limits), limits), body, rows)
         return _CpuEmbedder(embedder, result.tape.pooling)
 
@@ -64,19 +64,15 @@ class CpuBackend:
         space = self._workspace(kv_pools(kv, limits), limits)
         free: FreeBuffers = defaultdict(list)
         results = [_record(stage, kv) for stage in stages]
-        passes = [lower(result.tape.nodes, result.node, _token_limit(limits), free) for result in results]
+        passes = [lower(result.tape.nodes, result.node, limits.step_tokens, free) for result in results]
         return _CpuEncoder([native.Embedder(space, body, rows) for body, rows in passes])
 
     def _workspace(self, pools: list[CpuKv], limits: Limits) -> native.Workspace:
-        return native.Workspace(self._device, [kv.pool for kv in pools], _token_limit(limits))
+        return native.Workspace(self._device, [kv.pool for kv in pools], limits.step_tokens)
 
 
 def _record(forward: Forward, kv: KvShape) -> Traced:
     return cast(Traced, forward(Context(Tape(kv))))
-
-
-def _token_limit(limits: Limits) -> int:
-    return limits.chunked_prefill_size + limits.max_running_requests
 
 
 @dataclass(frozen=True, slots=True)

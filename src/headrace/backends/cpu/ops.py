@@ -1,7 +1,7 @@
 """`Ops` that only record what is done with activations."""
 
 from dataclasses import replace
-from typing import cast
+from typing import Final, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,8 @@ from headrace.backends.ops import (
     Vector,
 )
 from headrace.core.info import Pooling
+
+_WHOLE_SEGMENT: Final = 1 << 31  # a reach beyond every position
 
 
 class CpuOps(CpuWeights):
@@ -110,14 +112,14 @@ class CpuOps(CpuWeights):
         sinks: Vector | None = None,
     ) -> Tensor:
         place, vector = cast(Tape, context).place(layer, heads), cast(native.Vector | None, sinks)
-        width = heads.query * heads.value_size
+        width, reach = heads.query * heads.value_size, cast(Tape, context).kv.block
         return row_by_row(
-            lambda x, out: native.Attention(x, place, scale, cap or 0, vector, False, out), queries, width=width
+            lambda x, out: native.Attention(x, place, scale, cap or 0, vector, reach, out), queries, width=width
         )
 
     def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
         place = cast(Tape, context).place(layer, heads)
-        return row_by_row(lambda x, out: native.Attention(x, place, scale, 0, None, True, out), queries)
+        return row_by_row(lambda x, out: native.Attention(x, place, scale, 0, None, _WHOLE_SEGMENT, out), queries)
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
         return cast(Tape, context).record(readout_rows(node_of(x)))

@@ -80,7 +80,7 @@ class CudaBackend:
     ) -> tuple[State, list[Pool]]:
         self._device.activate()
         state = State(self._device.place, kv, limits, self.ops.dtype, full)
-        tiling = partial(Tiling, self._device.chip, kv.heads, self._deterministic, two_way=two_way)
+        tiling = partial(Tiling, self._device.chip, kv.heads, self._deterministic, two_way=two_way, block=kv.block)
         groups = zip(state.kv, (0, kv.window), strict=False)
         return state, [Pool(tiling(window) if len(pool) else None, pool.shape[2] - 1) for pool, window in groups]
 

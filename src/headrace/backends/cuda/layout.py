@@ -64,7 +64,8 @@ class Layout:
             self._plans = [tiling.plan(segments) if tiling else [] for tiling, _ in pools]
         else:
             singles = np.stack([np.arange(len(rows)), np.ones_like(rows), positions, rows], axis=1, dtype=np.int64)
-            self._plans = [[tiling.plan_padded(singles, size)] if tiling else [] for tiling, _ in pools]
+            ends = (batch.starts + counts)[segment]
+            self._plans = [[tiling.plan_padded(singles, ends, size)] if tiling else [] for tiling, _ in pools]
             tokens = padded(tokens, size)
             for column, pool in zip((SLOT, WINDOW_SLOT), pools, strict=False):
                 tokens[len(rows) :, column.value] = pool.scratch_page * PAGE_TOKENS

@@ -29,7 +29,9 @@ class Tiling:
     the same blocks of keys, whichever rows lie beside it.
     """
 
-    def __init__(self, chip: Chip, heads: Heads, deterministic: bool, window: int = 0, two_way: bool = False) -> None:
+    def __init__(
+        self, chip: Chip, heads: Heads, deterministic: bool, window: int = 0, two_way: bool = False, block: int = 1
+    ) -> None:
         group = heads.query // heads.kv
         if heads.latent:  # the sums of all its query heads would not fit the registers
             group = max(count for count in range(1, 17) if group % count == 0)
@@ -41,7 +43,9 @@ class Tiling:
         def tile(rows: int, keys: int, warps: int, stages: int, skips_masks: bool, least_span: int | None) -> Tile:
             rows = max(rows, 1 << (group - 1).bit_length())
             keys = max(16, keys // shrink)
-            return Tile(rows // group, group, rows, keys, warps, stages, skips_masks, least_span, window, two_way)
+            return Tile(
+                rows // group, group, rows, keys, warps, stages, skips_masks, least_span, window, two_way, block
+            )
 
         if heads.latent:
             self._narrow = self._wide = tile(16, 128, 4, 3, False, None if deterministic else 256)
@@ -61,8 +65,14 @@ class Tiling:
         groups = (self._wide, segments[~single]), (self._narrow, segments[single])
         return [self._plan(tile, members) for tile, members in groups if len(members)]
 
-    def plan_padded(self, segments: Integers, size: int) -> Plan:
-        """For up to `size` single tokens, in tables whose shapes depend on `size` alone."""
+    def plan_padded(self, segments: Integers, ends: Integers, size: int) -> Plan:
+        """For up to `size` single tokens, in tables whose shapes depend on `size` alone.
+
+        `ends` tells where the segment that each was cut from ends.
+        """
+        if (block := self._narrow.block) > 1:
+            segments = segments.copy()
+            segments[:, 2] = _block_ends(segments[:, 2] + 1, block, ends) - 1
         tile, pieces, merges, _ = self._plan(self._narrow, segments)
         extra = self._budget if tile.least_span else 0
         return Plan(tile, padded(pieces, size + extra), padded(merges, min(size, extra)), 2 * extra)
@@ -75,6 +85,8 @@ class Tiling:
         tiles[:, 2] += skipped
         seen = segments[segment] if tile.two_way else tiles
         ends, begins = seen[:, 2] + seen[:, 1], np.zeros(len(tiles), np.int64)
+        if tile.block > 1:
+            ends = _block_ends(ends, tile.block, segments[segment, 2] + segments[segment, 1])
         if tile.window:
             begins = np.maximum(tiles[:, 2] - tile.window + 1, 0) // tile.keys * tile.keys
 
@@ -97,6 +109,11 @@ class Tiling:
         merges[:, 3] = parts[parts > 1]
         longest_first = np.argsort(pieces[:, 4] - pieces[:, 5], kind="stable")
         return Plan(tile, pieces[longest_first], merges, int(split.sum()))
+
+
+def _block_ends(ends: Integers, block: int, limits: Integers) -> Integers:
+    rounded: Integers = np.minimum(ends + -ends % block, limits)
+    return rounded
 
 
 def spread(counts: Integers) -> tuple[Integers, Integers]:

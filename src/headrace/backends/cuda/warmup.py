@@ -16,8 +16,7 @@ _LONG_ENOUGH_TO_SPLIT: Final = 4096
 
 def rehearsals(limits: Limits) -> Iterator[Batch]:
     """The largest step, then each power of two below it. All write to page 0, and list no page as new."""
-    rows = limits.max_running_requests
-    most = min(limits.chunked_prefill_size + rows, rows * limits.max_request_tokens)
+    most = min(limits.step_tokens, limits.max_running_requests * limits.max_request_tokens)
     yield _batch(limits, most)
     for power in reversed(range((most - 1).bit_length())):
         yield _batch(limits, 1 << power)

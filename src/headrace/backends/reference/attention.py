@@ -27,14 +27,14 @@ class Step(Struct):
         group, index = self.shape.place(layer)
         return self.pools[group], index
 
-    def slots(self, layer: int, two_way: bool = False) -> Iterator[NDArray[np.int64]]:
-        """Those that each token sees, up to and including its own, or its segment's last."""
+    def slots(self, layer: int, reach: int = 1) -> Iterator[NDArray[np.int64]]:
+        """Those that each token sees, up to the next multiple of `reach` within its segment: with 1, up to its own."""
         batch, (group, _) = self.batch, self.shape.place(layer)
         for row, start, count in zip(batch.rows, batch.starts, np.diff(batch.bounds), strict=True):
             positions = np.arange(start + count)
             slots = batch.page_tables[group, row, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
             for end in range(start + 1, start + count + 1):
-                yield slots if two_way else slots[max(0, end - self.shape.window) if group else 0 : end]
+                yield slots[max(0, end - self.shape.window) if group else 0 : end + -end % reach]
 
 
 class Rotation(Struct):
@@ -73,7 +73,8 @@ class Scoring(Struct):
 
 def attend(step: Step, queries: Floats, layer: int, heads: Heads, scoring: Scoring, two_way: bool) -> Floats:
     (kv, index), outputs = step.pool(layer), []
-    for row, slots in zip(queries, step.slots(layer, two_way), strict=True):
+    reach = int((step.batch.starts + np.diff(step.batch.bounds)).max()) if two_way else step.shape.block
+    for row, slots in zip(queries, step.slots(layer, reach), strict=True):
         keys = kv.keys[index, slots].transpose(1, 2, 0)  # [kv heads, size, positions]
         values = kv.values[index, slots].transpose(1, 0, 2)
         outputs.append((scoring.weights(row.reshape(heads.kv, -1, heads.size) @ keys) @ values).ravel())

@@ -36,6 +36,7 @@ class Tile(NamedTuple):
     least_span: int | None  # the fewest keys that are worth a piece; None never splits
     window: int
     two_way: bool
+    block: int  # as in `KvShape`
 
 
 class Work(NamedTuple):
@@ -101,7 +102,7 @@ def _attend(
     QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
     BLOCK: tl.constexpr, TAIL_BLOCK: tl.constexpr,
     TOKENS: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    SKIPS_MASKS: tl.constexpr, WINDOW: tl.constexpr, TWO_WAY: tl.constexpr,
+    SKIPS_MASKS: tl.constexpr, WINDOW: tl.constexpr, TWO_WAY: tl.constexpr, REACH: tl.constexpr,
 ):  # fmt: skip
     """A score is `scale` times a product, or with `squeeze`, `scale * tanh(product * squeeze)`."""
     first_head = tl.program_id(0) % (QUERY // HEADS) * HEADS
@@ -132,6 +133,8 @@ def _attend(
     if TWO_WAY:
         position = end - 1
         positions = position + tl.full((ROWS,), 0, tl.int32)
+    if REACH > 1:
+        positions = tl.minimum((positions // REACH + 1) * REACH, end) - 1
     scale *= LOG2_E
 
     sums = tl.full((ROWS, BLOCK), 0.0, tl.float32)
@@ -223,7 +226,7 @@ def attend(
         out, work.partials, work.masses, queries, *pool, work.pieces, page_tables, page_tables.shape[1],
         float(cap or scale), scale / cap if cap else None, sinks,
         heads.query, heads.kv, heads.size, size, block, padded_size(heads.size - size),
-        tile.tokens, tile.heads, tile.rows, tile.keys, tile.skips_masks, tile.window, tile.two_way,
+        tile.tokens, tile.heads, tile.rows, tile.keys, tile.skips_masks, tile.window, tile.two_way, tile.block,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if merges := work.merges.shape[0]:
