@@ -87,6 +87,13 @@ def test_once_sends_the_whole_input(mock):
     assert [(body["model"], contents(body)) for body in mock.bodies] == [("other", ["/clear\n\nb"])]
 
 
+def test_a_server_that_counts_no_tokens(mock):
+    usage = {"usage": {"prompt_tokens": None, "completion_tokens": None}}
+    mock.answer = lambda _: (200, [chunk("length", content="Yes") | usage])
+    done = run("chat", mock.url, "--max-tokens", 1, input=b"Hi")
+    assert (done.returncode, done.stdout, b"cut at its limit of 1 " in done.stderr) == (0, b"Yes\n", True)
+
+
 def test_a_reader_that_leaves_ends_the_chat_quietly(mock):
     reading, writing = os.pipe()
     os.close(reading)

@@ -10,19 +10,12 @@ import msgspec
 from headrace.bench.dialect import Dialect, negotiate
 from headrace.bench.endpoint import Endpoint
 from headrace.bench.errors import BenchmarkError, RefusedError
-from headrace.bench.reply import Frame, Reply, decode_frame
+from headrace.bench.reply import Reply
 from headrace.bench.workloads import random_tokens
 from headrace.core.remote import TIMEOUT_SECONDS
+from headrace.core.remote_replies import Frame, Models, decode_frame
 
 _DONE: Final = b"[DONE]"
-
-
-class _Model(msgspec.Struct):
-    id: str
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
 
 
 class Client:
@@ -61,7 +54,7 @@ class Client:
     def _first_model(self) -> str:
         try:
             with self.endpoint.open("/v1/models") as response:
-                models = msgspec.json.decode(response.read(), type=_Models).data
+                models = msgspec.json.decode(response.read(), type=Models).data
         except RefusedError as error:
             raise RefusedError(f"{error} (check the URL and --api-key, or name the model with --model)") from None
         if not models:

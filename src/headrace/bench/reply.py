@@ -3,49 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any, Final
 
-import msgspec
-
-_Count = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: _Count | None = None
-    completion_tokens: _Count | None = None
-
-
-class _Message(msgspec.Struct):
-    content: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-
-
-class _Choice(msgspec.Struct):
-    text: str | None = None
-    delta: _Message | None = None
-    message: _Message | None = None
-    finish_reason: str | None = None
-
-
-class Frame(msgspec.Struct):
-    """A whole reply or one chunk of a stream, from either completions route."""
-
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    error: Any = None
-
-    @property
-    def text(self) -> str:
-        if not self.choices:
-            return ""
-        choice = self.choices[0]
-        message = choice.delta or choice.message or _Message()
-        return choice.text or message.content or message.reasoning_content or message.reasoning or ""
-
-
-decode_frame: Final = msgspec.json.Decoder(Frame).decode
-
+from headrace.core.remote_replies import Frame, Usage
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
@@ -60,7 +19,7 @@ class Reply:
 
     @classmethod
     def gather(cls, frames: Iterable[tuple[float, Frame]], ended: float, streamed: bool) -> "Reply":
-        texts, finish_reason, usage, counted = [], None, _Usage(), 0
+        texts, finish_reason, usage, counted = [], None, Usage(), 0
         chunks: list[tuple[float, int | None]] = []
         for arrived, frame in frames:
             # Some servers fill the usage with zeros.

@@ -12,6 +12,7 @@ import uvloop
 from headrace.core.config import ServerArgs
 from headrace.core.errors import HeadraceError
 from headrace.core.remote import Remote
+from headrace.core.remote_replies import Models
 
 T = TypeVar("T")
 
@@ -22,14 +23,6 @@ _GREETING_SECONDS: Final = 30.0
 
 class ServerError(HeadraceError):
     """A request got no answer that could be used."""
-
-
-class _Model(msgspec.Struct):
-    id: str
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
 
 
 class Connection:
@@ -77,7 +70,7 @@ class Connection:
 
     async def models(self) -> list[str]:
         """The first call of a command, so that a wrong URL or key stops it before it has begun."""
-        return [model.id for model in (await self.get("/v1/models", _Models)).data]
+        return [model.id for model in (await self.get("/v1/models", Models)).data]
 
     def refusal(self, status: int, content: bytes) -> str:
         advice = " (give its key with --api-key)" if status == 401 else ""

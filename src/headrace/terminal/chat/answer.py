@@ -6,6 +6,7 @@ from typing import Any
 import httpx2
 import msgspec
 
+from headrace.core.remote_replies import Message, Usage, decode_frame
 from headrace.terminal.chat.screen import Screen
 from headrace.terminal.connection import Connection, ServerError, error_fields
 
@@ -14,35 +15,13 @@ class ContextFullError(ServerError):
     """The conversation has outgrown the model."""
 
 
-class _Delta(msgspec.Struct):
-    content: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-
-
-class _Choice(msgspec.Struct):
-    delta: _Delta | None = None
-    finish_reason: str | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-
-
-class _Chunk(msgspec.Struct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    error: Any = None
-
-
 class Answer:
     """It keeps what had arrived if `stream` is cancelled."""
 
     def __init__(self, connection: Connection, screen: Screen) -> None:
         self.text = ""
         self.finish_reason: str | None = None
-        self.usage = _Usage()
+        self.usage = Usage()
         self._connection = connection
         self._screen = screen
         self._asked_at = time.perf_counter()
@@ -60,8 +39,8 @@ class Answer:
             raise ServerError(f"{connection.name} ended the answer before it was finished.")
 
     def timings(self) -> str:
-        tokens, decoding = self.usage.completion_tokens, self._last_at - self._first_at
-        parts = [f"{self.usage.prompt_tokens:,} tokens in, {tokens:,} out"] if tokens else []
+        tokens, decoding = self.usage.completion_tokens or 0, self._last_at - self._first_at
+        parts = [f"{self.usage.prompt_tokens or 0:,} tokens in, {tokens:,} out"] if tokens else []
         if self._first_at:
             parts.append(f"first after {self._first_at - self._asked_at:.2f} s")
         if tokens > 1 and decoding > 0:
@@ -69,13 +48,13 @@ class Answer:
         return "; ".join(parts)
 
     def _take(self, data: str) -> None:
-        chunk = msgspec.json.decode(data, type=_Chunk)
+        chunk = decode_frame(data)
         if chunk.error:
             message = self._connection.quote(error_fields(data.encode())["message"])
             raise ServerError(f"{self._connection.name} ended the answer: {message}")
         self.usage = chunk.usage or self.usage
         for choice in chunk.choices or ():
-            delta = choice.delta or _Delta()
+            delta = choice.delta or Message()
             reasoning, text = delta.reasoning_content or delta.reasoning or "", delta.content or ""
             self.finish_reason = choice.finish_reason or self.finish_reason
             self._last_at = time.perf_counter()

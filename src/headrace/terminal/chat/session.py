@@ -101,7 +101,7 @@ class _Session:
     def _why_cut(self, answer: Answer) -> str:
         fields = self._conversation.fields
         limit = fields.get("max_completion_tokens") or fields.get("max_tokens")
-        if isinstance(limit, int) and answer.usage.completion_tokens in (0, limit):
+        if isinstance(limit, int) and answer.usage.completion_tokens in (None, 0, limit):
             return f"The answer was cut at its limit of {limit:,} tokens."
         return f"The answer was cut: the context is full, or the server allows no more. {_MAKE_ROOM}."
 
