@@ -108,6 +108,7 @@ def test_each_bad_line_gets_an_error_that_names_it(batch, mock, monkeypatch):
     monkeypatch.setattr(source, "MAX_LINE_BYTES", 300_000)
     cases = [
         (b'{"custom_id": "cut', None, "invalid_json_line", "not valid JSON"),
+        (request("n", prompt="x" * 999, top_p=float("nan")).encode(), None, "invalid_json_line", '"top_p": NaN'),
         (b"[1]", None, "invalid_json_line", "not a JSON object"),
         (b'{"body": ' + b"[" * 200_000, None, "invalid_json_line", "not valid JSON"),
         (b'{"custom_id": "a", "body": {"prompt": "\xe9"}}', None, "invalid_json_line", "not UTF-8"),
@@ -125,13 +126,13 @@ def test_each_bad_line_gets_an_error_that_names_it(batch, mock, monkeypatch):
     first, last = (line.encode() for line in numbered(2))
     batch.input.write_bytes(b"\n".join([first, b"", *(case[0] for case in cases), last]))
     assert batch.run() == 2
-    assert "Lines: 16; 2 succeeded, 14 failed." in batch.said
+    assert "Lines: 17; 2 succeeded, 15 failed." in batch.said
     assert not {"\x1b", "\x9b"} & set(batch.said)
     assert sorted(body["prompt"] for body in mock.bodies) == ["q0", "q1"]
     for number, (result, (_, name, code, cause)) in enumerate(zip(batch.results()[1:-1], cases, strict=True), 3):
         assert (result["custom_id"], result["response"], result["error"]["code"]) == (name, None, code)
         assert re.match(f"Line {number}: .*{re.escape(cause)}", result["error"]["message"])
-    assert (batch.run(), len(batch.results()), len(mock.bodies)) == (2, 16, 2)
+    assert (batch.run(), len(batch.results()), len(mock.bodies)) == (2, 17, 2)
 
 
 def test_a_file_as_windows_saves_it(batch, mock):
@@ -140,6 +141,29 @@ def test_a_file_as_windows_saves_it(batch, mock):
     batch.assert_answered(3)
     batch.input.write_text(batch.input.read_text(encoding="utf-8").replace("\ufeff", "") + "\n\n")
     assert (batch.run(), len(mock.bodies)) == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("\r\n".join(numbered(2)).encode("utf-16"), "save the file as UTF-8"),
+        (json.dumps(json.loads(request("q0")), indent=1).encode(), "Line 1: it is not valid JSON"),
+        (f"[{request('q0')}]".encode(), "got `array`"),
+        ("\r".join(numbered(2)).encode(), r"}}\r{"),
+    ],
+)
+def test_a_file_of_another_form_is_refused_whole_and_works_once_converted(batch, content, cause):
+    batch.input.write_bytes(content)
+    assert (batch.run(), batch.output.exists()) == (1, False)
+    assert re.search(f"one JSON object on each line.*{re.escape(cause)}", batch.said)
+    batch.write(numbered(2))
+    assert batch.run() == 0
+
+
+def test_a_dash_is_not_taken_for_the_name_of_an_output(batch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    batch.write(numbered(1))
+    assert (batch.run("-o", "-"), "a plain file" in batch.said, (tmp_path / "-").exists()) == (1, True, False)
 
 
 def test_a_stored_output_still_opens(batch, mock):
@@ -196,7 +220,7 @@ def test_a_line_can_be_mended_and_more_added(batch, mock):
 @pytest.mark.parametrize(
     ("lines", "spoil", "cause"),
     [
-        ([request("q0"), request("q1", prompt="new")], lambda text: text + b'{"id":', "line 2 of .* has changed"),
+        ([request("q0"), request("q1", prompt="new")], lambda text: text + b'{"id":', "line 2 .* changed.* Delete its"),
         (numbered(1), lambda text: text, "answers another input"),
         (["", *numbered(2)], lambda text: text, "answers another input"),
         (numbered(2), lambda text: text * 2, "line 3 is a second result"),
@@ -253,7 +277,7 @@ def test_a_full_disk_and_a_piped_input(batch):
     limited = ["sh", "-c", 'ulimit -f 2; exec "$@"', "sh", *HEADRACE, *batch.words()]
     done = subprocess.run(limited, capture_output=True, text=True, env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"})
     assert (done.returncode, f"Cannot write {batch.output}: File too large" in done.stderr) == (1, True)
-    assert run(*batch.words("-i", "/dev/stdin"), input=batch.input.read_bytes()).returncode == 0
+    assert run(*batch.words("-i", "-"), input=batch.input.read_bytes()).returncode == 0
     batch.assert_answered(20)
 
 

@@ -4,6 +4,10 @@ import subprocess
 
 import pytest
 
+from headrace.cli.main import main
+from headrace.core.remote import Remote
+from headrace.terminal.chat.commands import COMMANDS
+from headrace.terminal.chat.conversation import Conversation
 from tests.support.server import Server, wait_until
 from tests.terminal.rig import HEADRACE, KEY, Terminal, chunk, echo, run
 
@@ -92,6 +96,54 @@ def test_a_server_that_counts_no_tokens(mock):
     mock.answer = lambda _: (200, [chunk("length", content="Yes") | usage])
     done = run("chat", mock.url, "--max-tokens", 1, input=b"Hi")
     assert (done.returncode, done.stdout, b"cut at its limit of 1 " in done.stderr) == (0, b"Yes\n", True)
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ("x .5", 0.5),
+        ("x=0", 0),
+        ("x = 2", 2),
+        ("x\t1", 1),
+        ("x True", True),
+        ("x ['\\n', 'a b']", ["\n", "a b"]),
+        ("x '\\d'", "\\d"),
+        ('x "=="', "=="),
+        *((f"x {text}", text) for text in ("none", "a=b", "[a-z]+", "###", "...", "{1}", "1e999", "'\\ud800'", "\0")),
+    ],
+)
+def test_a_field_is_set_as_people_type_it(typed, value):
+    conversation = Conversation("", {})
+    COMMANDS["/set"](conversation, typed)
+    assert conversation.fields == {"x": value}
+
+
+def test_an_overflow_gets_only_the_advice_that_can_help(mock):
+    full = 400, {"error": {"message": "Too long.", "code": "context_length_exceeded"}}
+    mock.answer = lambda body: full if contents(body)[-1] == "long" else echo(body)
+    done = run("chat", mock.url, "--max-tokens", 99, input=b"long\n/set max_tokens\nlong\nHi\nlong\n/?")
+    limited, alone, after_a_turn = re.findall("Too long.\n(.*)", done.stderr.decode())
+    assert ("/set max_tokens" in limited, "/trim" in limited) == (True, False)
+    assert alone.startswith("Shorten the message")
+    assert after_a_turn.startswith("/trim")
+    assert (b"/undo " in done.stderr, len(mock.bodies)) == (True, 4)
+
+
+@pytest.mark.parametrize("flag", ["--system", "--model", "--reasoning-effort"])
+def test_an_argument_that_is_not_text(mock, capsys, flag):
+    assert main(["chat", mock.url, flag, os.fsdecode(b"caf\xe9")]) == 1
+    assert f"{flag}: must be UTF-8 text" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("base", ["http://127.0.0.1:8", "http://v1", "https://[::1]/v1/proxy"])
+@pytest.mark.parametrize("route", ["", "/", "/v1/", "/v1/chat/completions", "/v1/models/"])
+def test_a_url_may_end_in_a_route(base, route):
+    assert Remote(base + route).url == base
+
+
+def test_a_wrong_key_is_told_from_none(server, capsys):
+    assert main(["chat", server.url, "--api-key", "wrong"]) == 1
+    assert "it refuses this key" in capsys.readouterr().err
 
 
 def test_a_reader_that_leaves_ends_the_chat_quietly(mock):

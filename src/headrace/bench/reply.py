@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from headrace.core.remote_replies import Frame, Usage
 
+
 @dataclass(frozen=True, kw_only=True)
 class Reply:
     """Times are from `time.perf_counter`. A count is None where the server did not give it."""

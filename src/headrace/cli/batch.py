@@ -1,5 +1,6 @@
 """`headrace batch`."""
 
+import argparse
 from pathlib import Path
 from typing import Final
 
@@ -16,8 +17,8 @@ _SOME_ERRORS: Final = 2
 def batch(words: list[str]) -> int:
     parser = TargetParser("batch", "-i FILE -o FILE [flags]", _DESCRIPTION)
     add = parser.add_argument
-    add("-i", "--input", type=Path, required=True, metavar="FILE", help="one request on each line")
-    add("-o", "--output", type=Path, required=True, metavar="FILE", help="the results are added to it")
+    add("-i", "--input", type=_input, required=True, metavar="FILE", help="one request on each line; - for a pipe")
+    add("-o", "--output", type=_output, required=True, metavar="FILE", help="the results are added to it")
     add("--concurrency", type=within(int, 1, 4096), metavar="N", help="most in flight (twice what the engine runs)")
     patience = "seconds to go on retrying while nothing is answered (%(default)g)"
     add("--patience", type=within(float, 0, 10**9), metavar="X", default=120, help=patience)
@@ -27,3 +28,13 @@ def batch(words: list[str]) -> int:
 
     tally = run_batch(target, own.input, own.output, own.concurrency, own.patience)
     return _SOME_ERRORS if tally.failed else 0
+
+
+def _input(name: str) -> Path:
+    return Path("/dev/stdin" if name == "-" else name)
+
+
+def _output(name: str) -> Path:
+    if name == "-":
+        raise argparse.ArgumentTypeError("must be a plain file, from which a later run can go on")
+    return Path(name)

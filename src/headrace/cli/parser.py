@@ -20,3 +20,12 @@ def within(kind: type[int] | type[float], lowest: float, highest: float) -> Call
 
     number.__name__ = kind.__name__  # for argparse's message
     return number
+
+
+def text(word: str) -> str:
+    """Python hands over an argument's undecodable bytes as lone surrogates, which no JSON can hold."""
+    try:
+        word.encode()
+    except UnicodeEncodeError:
+        raise argparse.ArgumentTypeError("must be UTF-8 text") from None
+    return word

@@ -7,6 +7,7 @@ from headrace.core.errors import HeadraceError
 
 TIMEOUT_SECONDS: Final = 1800.0
 _URL: Final = re.compile(r"https?://([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?(/[\w.~%:/-]*)?", re.ASCII)
+_ROUTE: Final = re.compile(r"(/v1(/(chat/completions|completions|embeddings|models|responses))?)?/*$")
 _QUOTE_LIMIT: Final = 300
 
 
@@ -18,7 +19,7 @@ class Remote:
             raise HeadraceError("A server's URL is http(s)://HOST[:PORT][/PATH], with no password or query.")
         if key and not (key.isascii() and key.isprintable()):
             raise HeadraceError("The API key must be printable ASCII.")
-        self.url = url.rstrip("/").removesuffix("/v1")
+        self.url = url[: found.start(3)] + _ROUTE.sub("", found[3]) if found[3] else url
         self.timeout = timeout
         self.headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._key = key

@@ -73,7 +73,10 @@ class Connection:
         return [model.id for model in (await self.get("/v1/models", Models)).data]
 
     def refusal(self, status: int, content: bytes) -> str:
-        advice = " (give its key with --api-key)" if status == 401 else ""
+        advice = ""
+        if status == 401:
+            has_key = "Authorization" in self._remote.headers
+            advice = " (it refuses this key; give its --api-key)" if has_key else " (give its key with --api-key)"
         return f"{self.name} answered {status}: {self.quote(error_fields(content)['message'])}{advice}"
 
     async def close(self) -> None:

@@ -17,7 +17,7 @@ from headrace.terminal.batch.index import Index
 from headrace.terminal.batch.output import Output, open_output
 from headrace.terminal.batch.pump import Pump
 from headrace.terminal.batch.report import Report, Tally
-from headrace.terminal.batch.request import Request, read_request
+from headrace.terminal.batch.request import Request, read_request, why_not_jsonl
 from headrace.terminal.batch.result import Error, Result, result_id
 from headrace.terminal.batch.source import Source, open_source
 from headrace.terminal.connection import Connection, ServerError, connect
@@ -35,8 +35,12 @@ def run_batch(
 ) -> Tally:
     """Returns only if every line has its result."""
     try:
-        with open_source(input_path) as source, open_output(output_path, source) as output, closing(Index()) as index:
-            return _Job(source, output, index).run(target, concurrency, patience)
+        with open_source(input_path) as source:
+            # Results for such a file would only stand in the way once it is converted.
+            if cause := why_not_jsonl(source.lines()):
+                raise BatchError(f"{input_path} must have one JSON object on each line, and no line is one. {cause}.")
+            with open_output(output_path, source) as output, closing(Index()) as index:
+                return _Job(source, output, index).run(target, concurrency, patience)
     except sqlite3.OperationalError as error:
         raise BatchError(f"Cannot keep the index of lines in the temporary folder: {error}.") from None
 
@@ -72,9 +76,11 @@ class _Job:
             entry = self._index.find(number)
             if entry is None or entry.digest != digest:
                 other = f"another input, or line {number} of {self._source.path} has changed since"
-                raise self._output.mismatch(f"its line {place} answers {other}")
+                raise self._output.mismatch(f"its line {place} answers {other}", place)
             if entry.answered:
-                raise self._output.mismatch(f"its line {place} is a second result for line {number} of the input")
+                raise self._output.mismatch(
+                    f"its line {place} is a second result for line {number} of the input", place
+                )
             self._index.mark_answered(number)
             if result.custom_id:
                 self._index.claim(result.custom_id, number)

@@ -44,8 +44,9 @@ class Output:
                 self._whole_bytes += len(text)
                 self._lacks_newline = not text.endswith(b"\n")
 
-    def mismatch(self, cause: str) -> BatchError:
-        return BatchError(f"Cannot go on with {self.path}: {cause}. It is untouched. Name another --output.")
+    def mismatch(self, cause: str, spare_line: int | None = None) -> BatchError:
+        remedy = f"Delete its line {spare_line}, or name" if spare_line else "Name"
+        return BatchError(f"Cannot go on with {self.path}: {cause}. It is untouched. {remedy} another --output.")
 
     def mend(self) -> None:
         """Make the file end in a whole line, once all its results are known to be this input's."""

@@ -1,6 +1,7 @@
 """Reads one line of the input. Its `body` is for the server to judge, and is passed on as it stands."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Final, NamedTuple
 
 import msgspec
@@ -56,6 +57,19 @@ def read_request(line: Line, claim: Callable[[str, int], int]) -> Request:
     return Request(line.number, line.digest, name, str(envelope.url), bytes(envelope.body))
 
 
+def why_not_jsonl(lines: Iterable[Line]) -> str | None:
+    """The fault of the first line, if there are lines and none is a JSON object."""
+    first = None
+    for line in lines:
+        try:
+            _envelope(line.text)
+        except LineError as error:
+            first = first or f"Line {line.number}: {error}"
+        else:
+            return None
+    return first
+
+
 def _envelope(text: bytes | None) -> _Envelope:
     if text is None:
         raise LineError("line_too_long", f"it is longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
@@ -66,8 +80,16 @@ def _envelope(text: bytes | None) -> _Envelope:
     except msgspec.ValidationError as error:
         cause = f"it is not a JSON object with `custom_id`, `url` and `body` ({error})"
     except (msgspec.DecodeError, RecursionError) as error:
-        cause = f"it is not valid JSON ({error})"
+        cause = f"it is not valid JSON ({error}){_place(text, error)}"
     raise LineError("invalid_json_line", cause)
+
+
+def _place(text: bytes, error: Exception) -> str:
+    """An offset alone is little help in a line of thousands of bytes."""
+    if not (found := re.search(r"\(byte (\d+)\)", str(error))):
+        return ""
+    start = max(0, int(found[1]) - _QUOTE_LIMIT // 4)
+    return f" near {text[start : start + _QUOTE_LIMIT // 2].decode(errors='ignore')!r}"
 
 
 def _quote(value: object) -> str:

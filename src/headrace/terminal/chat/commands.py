@@ -1,6 +1,11 @@
 """The slash commands that change a conversation. Each returns what to tell the user."""
 
+import ast
+import json
+import re
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Final
 
 import msgspec
@@ -48,25 +53,34 @@ def _system(conversation: Conversation, text: str) -> str:
 
 
 def _set(conversation: Conversation, text: str) -> str:
-    name, _, value = text.partition(" ")
+    name, value = re.split(r"\s*=|\s|$", text, maxsplit=1)
     name, fields = name.replace("-", "_"), conversation.fields
     if name and not name.isidentifier():
         raise CommandError("Give a name and then a value, as in: /set temperature 0.7")
     if name in _FIXED_FIELDS:
         raise CommandError(f"The chat sets `{name}` itself.")
     if value := value.strip():
-        try:
-            fields[name] = msgspec.json.decode(value)
-        except (msgspec.DecodeError, RecursionError):
-            fields[name] = value
+        fields[name] = _value(value)
     else:
         fields.pop(name, None)
     listed = (f"{name} {msgspec.json.encode(value).decode()}" for name, value in fields.items())
     return "\n".join(listed) or "No field is set."
 
 
+def _value(text: str) -> object:
+    """JSON, or Python's spelling of it such as `.5` and `True`. Anything else is the text itself."""
+    with suppress(msgspec.DecodeError, RecursionError):
+        return msgspec.json.decode(text)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with warnings.catch_warnings(action="ignore"):  # of an escape that Python does not know
+            literal = ast.literal_eval(text)
+        return msgspec.json.decode(json.dumps(literal))
+    return text
+
+
 COMMANDS: Final[dict[str, Callable[[Conversation, str], str]]] = {
     "/help": lambda *_: HELP,
+    "/?": lambda *_: HELP,
     "/undo": _undo,
     "/trim": _trim,
     "/clear": _clear,

@@ -16,6 +16,11 @@ class Conversation:
     turns: list[Turn] = field(default_factory=list)
     unanswered: str | None = None  # the last question, if it got no answer
 
+    @property
+    def limit_field(self) -> str | None:
+        """The field that limits an answer's tokens, if one is set."""
+        return next((name for name in ("max_completion_tokens", "max_tokens") if self.fields.get(name)), None)
+
     def body(self, question: str) -> dict[str, Any]:
         messages = [{"role": "system", "content": self.system}] if self.system else []
         for turn in self.turns:

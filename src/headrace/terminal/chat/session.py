@@ -14,7 +14,7 @@ from headrace.terminal.chat.keyboard import Keyboard
 from headrace.terminal.chat.screen import Screen
 from headrace.terminal.connection import Connection, ServerError, connect
 
-_COMMAND: Final = re.compile(r"(/\w+)(?:\s+(.*))?", re.DOTALL)  # a path, such as /usr/bin, is none
+_COMMAND: Final = re.compile(r"(/\w+|/\?)(?:\s+(.*))?", re.DOTALL)  # a path, such as /usr/bin, is none
 _MAKE_ROOM: Final = "/trim makes room, and /clear starts afresh"
 
 
@@ -63,7 +63,7 @@ class _Session:
                 screen.interrupted()
             except (ServerError, CommandError) as error:
                 faultless = False
-                screen.problem(_advised(error))
+                screen.problem(self._advised(error))
 
     def ask_once(self, question: str) -> None:
         if not question.strip():
@@ -99,14 +99,17 @@ class _Session:
         self._screen.hint(answer.timings() + "\n")
 
     def _why_cut(self, answer: Answer) -> str:
-        fields = self._conversation.fields
-        limit = fields.get("max_completion_tokens") or fields.get("max_tokens")
+        limit = self._conversation.fields.get(self._conversation.limit_field or "")
         if isinstance(limit, int) and answer.usage.completion_tokens in (None, 0, limit):
             return f"The answer was cut at its limit of {limit:,} tokens."
         return f"The answer was cut: the context is full, or the server allows no more. {_MAKE_ROOM}."
 
-
-def _advised(error: HeadraceError) -> str:
-    if isinstance(error, ContextFullError):
-        return f"{error}\nThe context is full. {_MAKE_ROOM}. After /trim, /retry asks again."
-    return f"{error}\n/retry asks again." if isinstance(error, ServerError) else str(error)
+    def _advised(self, error: HeadraceError) -> str:
+        if not isinstance(error, ContextFullError):
+            return f"{error}\n/retry asks again." if isinstance(error, ServerError) else str(error)
+        remedies = ["/trim forgets older turns"] if self._conversation.turns else []
+        if name := self._conversation.limit_field:
+            remedies.insert(0, f"/set {name} lifts the limit that keeps room for the answer")
+        if not remedies:
+            return f"{error}\nShorten the message, or the system prompt."
+        return f"{error}\n{', and '.join(remedies)}. Then /retry asks again."
