@@ -11,7 +11,7 @@ from headrace.api.http.openai.reply import Fields, respond
 from headrace.api.http.openai.request import OpenAIRequest
 from headrace.api.http.openai.tool_choice import ToolChoice, tool_use
 from headrace.service.answer_reader import Piece, Reasoning, Text, ToolCall
-from headrace.service.call import Call, Conversation, LogprobRequest
+from headrace.service.call import Conversation, LogprobRequest
 from headrace.service.choice import Delta
 from headrace.service.generate_reply import logprob_columns, meta_info
 from headrace.service.generation import Generation
@@ -51,17 +51,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
 async def chat_completions(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(ChatRequest)
     logprobs = LogprobRequest(enabled=request.logprobs, top=request.top_logprobs)
-    call = Call(
-        prompts=request.prompts([request.conversation()], logprobs),
-        rid=request.rid,
-        stream=request.stream,
-        default_max_tokens=None,
-        model_defaults=True,
-        priority=request.priority,
-        session=request.session_params,
-        adapter=request.adapter(),
-        placement=request,
-    )
+    call = request.to_call(request.prompts([request.conversation()], logprobs), chat=True)
     names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
     return await respond(incoming.service, request, call, _ChatWriter(request), names)
 

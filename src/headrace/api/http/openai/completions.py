@@ -9,7 +9,7 @@ from headrace.api.http.openai.reply import Fields, respond
 from headrace.api.http.openai.request import OpenAIRequest
 from headrace.core.errors import InvalidRequestError
 from headrace.core.sampling import TokenLogprob
-from headrace.service.call import Call, LogprobRequest, Source
+from headrace.service.call import LogprobRequest, Source
 from headrace.service.choice import Choice, Delta
 from headrace.service.generation import Generation
 from headrace.service.limits import MAX_SAMPLES, check_limit
@@ -47,17 +47,7 @@ async def completions(incoming: Incoming) -> ASGIApp:
     logprobs = request.logprob_request()
     if logprobs.start == 0 and incoming.service.args.disaggregation_mode == "decode":
         raise InvalidRequestError("A decode worker has no logprobs for `echo`. Use /generate.", "echo")
-    call = Call(
-        prompts=await incoming.work(lambda: request.prompts(sources, logprobs)),
-        batch=batch,
-        rid=request.rid,
-        stream=request.stream,
-        default_max_tokens=16,
-        priority=request.priority,
-        session=request.session_params,
-        adapter=request.adapter(),
-        placement=request,
-    )
+    call = request.to_call(await incoming.work(lambda: request.prompts(sources, logprobs)), chat=False, batch=batch)
     names = {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs", "return_logprob": "logprobs"}
     writer = _CompletionWriter(sources if request.echo else None, logprobs.enabled)
     return await respond(incoming.service, request, call, writer, names)

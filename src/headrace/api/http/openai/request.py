@@ -7,7 +7,16 @@ from msgspec import Struct
 from headrace.api.http.openai.response_format import grammar_field
 from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import AdapterChoice, LogprobRequest, PerPrompt, Placement, Prompt, SessionParams, Source
+from headrace.service.call import (
+    AdapterChoice,
+    Call,
+    LogprobRequest,
+    PerPrompt,
+    Placement,
+    Prompt,
+    SessionParams,
+    Source,
+)
 from headrace.service.parsing import per_prompt
 from headrace.service.sampling import GRAMMAR_FIELDS
 
@@ -73,6 +82,22 @@ class OpenAIRequest(Placement, kw_only=True):
 
     def adapter(self) -> AdapterChoice:
         return AdapterChoice(model=self.model, lora_path=self.lora_path)
+
+    def to_call(self, prompts: list[Prompt], chat: bool, batch: bool = False, secret_id: str | None = None) -> Call:
+        """A chat may fill the context, and takes the checkpoint's sampling defaults. A completion does neither."""
+        return Call(
+            prompts=prompts,
+            batch=batch,
+            rid=self.rid,
+            secret_id=secret_id,
+            stream=self.stream,
+            default_max_tokens=None if chat else 16,
+            model_defaults=chat,
+            priority=self.priority,
+            session=self.session_params,
+            adapter=self.adapter(),
+            placement=self,
+        )
 
     def prompts(self, sources: list[Source], logprobs: LogprobRequest) -> list[Prompt]:
         sampling = self._sampling()

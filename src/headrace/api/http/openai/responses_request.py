@@ -68,18 +68,8 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
             response_format=self.text.format or self.response_format,
             n=1,
         )
-        return Call(
-            prompts=as_chat.prompts([conversation], LogprobRequest()),
-            rid=self.rid,
-            secret_id=None if self.rid else rid,  # whoever knows it can read the stored response
-            stream=self.stream,
-            default_max_tokens=None,
-            model_defaults=True,
-            priority=self.priority,
-            session=self.session_params,
-            adapter=self.adapter(),
-            placement=self,
-        )
+        secret_id = None if self.rid else rid  # whoever knows it can read the stored response
+        return self.to_call(as_chat.prompts([conversation], LogprobRequest()), chat=True, secret_id=secret_id)
 
     def field_names(self) -> dict[str, str]:
         own = {"max_new_tokens": "max_output_tokens", "messages": "input", "response_format": "text.format"}
