@@ -3,7 +3,6 @@
 import argparse
 import json
 import re
-import signal
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,9 +16,9 @@ from huggingface_hub import snapshot_download
 from benchmarks import peer
 from benchmarks.ceilings import Shape, ceiling, take_probe
 from benchmarks.engines import OURS, PEERS, Setup, launchers
+from benchmarks.entry import run_main
 from benchmarks.record import Cell, Costs, Record, Turn, chart, cost_table, method, rate_table
 from benchmarks.server import Process, Server, busy_cores
-from headrace.bench.errors import BenchmarkError
 from headrace.bench.workloads import WORKLOADS, Workload, random_tokens
 from headrace.runner.host import usable_threads
 
@@ -152,10 +151,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines are stopped too
-    try:
-        main()
-    except (BenchmarkError, OSError) as error:
-        sys.exit(f"bench: {error}")
-    except KeyboardInterrupt:
-        sys.exit("bench: interrupted. Add --resume to go on from the last turn.")
+    run_main(main, "Interrupted. Add --resume to go on from the last turn.")

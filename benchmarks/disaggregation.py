@@ -8,7 +8,6 @@ import os
 import re
 import secrets
 import socket
-import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -21,6 +20,7 @@ from typing import Any, Final
 import numpy as np
 
 from benchmarks.compare import model_folder
+from benchmarks.entry import run_main
 from benchmarks.server import headrace
 from headrace.bench.endpoint import Endpoint
 from headrace.bench.errors import BenchmarkError
@@ -168,7 +168,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (BenchmarkError, OSError) as error:
-        sys.exit(str(error))
+    run_main(main)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -11,8 +10,8 @@ from typing import Final
 import msgspec
 
 from benchmarks.ceilings import Shape, take_probe
+from benchmarks.entry import run_main
 from benchmarks.server import headrace
-from headrace.bench.errors import BenchmarkError
 from headrace.bench.load import measure
 from headrace.bench.workloads import Workload
 from headrace.runner.host import usable_threads
@@ -75,7 +74,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (BenchmarkError, OSError) as error:
-        sys.exit(str(error))
+    run_main(main)

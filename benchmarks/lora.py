@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -12,8 +11,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.compare import model_folder
+from benchmarks.entry import run_main
 from benchmarks.server import headrace
-from headrace.bench.errors import BenchmarkError
 from headrace.bench.load import Fields, measure
 from headrace.bench.workloads import WORKLOADS
 from headrace.models.tensors import Safetensors
@@ -71,7 +70,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (BenchmarkError, OSError) as error:
-        sys.exit(str(error))
+    run_main(main)

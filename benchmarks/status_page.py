@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -18,6 +17,7 @@ from typing import Final
 from urllib.parse import urlsplit
 
 from benchmarks.compare import model_folder
+from benchmarks.entry import run_main
 from benchmarks.server import Server, headrace
 from headrace.bench.client import Client
 from headrace.bench.errors import BenchmarkError
@@ -169,7 +169,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (BenchmarkError, OSError) as error:
-        sys.exit(str(error))
+    run_main(main)

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, Final, NamedTuple
 import msgspec
 
 from benchmarks.compare import model_folder
+from benchmarks.entry import run_main
 from benchmarks.server import headrace
 from headrace.bench.endpoint import Endpoint
 from headrace.bench.errors import BenchmarkError
@@ -81,7 +81,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (BenchmarkError, OSError) as error:
-        sys.exit(str(error))
+    run_main(main)

@@ -1,0 +1,17 @@
+"""How a benchmark runs as a program."""
+
+import signal
+import sys
+from collections.abc import Callable
+
+from headrace.bench.errors import BenchmarkError
+
+
+def run_main(main: Callable[[], None], interrupted: str = "Interrupted.") -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its servers are stopped too
+    try:
+        main()
+    except (BenchmarkError, OSError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(interrupted)
