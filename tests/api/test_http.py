@@ -133,3 +133,19 @@ async def test_a_failure_in_an_openai_stream_is_an_error_frame_that_ends_every_c
 async def test_a_model_name_stays_text_in_a_label(connect):
     http, _ = connect(served_model_name='a"b\nc')
     assert r'model_name="a\"b\nc"' in (await http.get("/metrics")).text
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/generate", lambda number: {"text": "a", "sampling_params": {"max_new_tokens": number}}),
+        ("/v1/completions", lambda number: {"prompt": "a", "max_tokens": number}),
+        ("/v1/responses", lambda number: {"input": "a", "max_output_tokens": number}),
+        ("/v1/messages", lambda number: {"messages": [{"role": "user", "content": "a"}], "max_tokens": number}),
+    ],
+)
+async def test_a_whole_number_may_have_a_point(connect, path, body):
+    http, engine = connect()
+    engine.refusal = lambda _: Aborted("Seen.", 503)
+    statuses = [(await http.post(path, json=body(number))).status_code for number in (2.5, 2.0)]
+    assert (statuses[0], [repr(request.stop.max_new_tokens) for (request,) in engine.submits]) == (400, ["2"])

@@ -62,13 +62,19 @@ def convert(
     fields: Mapping[str, Any], shape: type[T], error_class: type[InvalidRequestError], strict: bool = True
 ) -> T:
     try:
-        return msgspec.convert(fields, shape, strict=strict)
+        return msgspec.convert(whole_numbers(fields), shape, strict=strict)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).rpartition(" - at `$.")
         if not problem:
             raise error_class(f"{error}.") from None
         path = path.rstrip("`")
         raise error_class(f"`{path}` is invalid: {problem}.", path) from None
+
+
+def whole_numbers(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has one kind of number, and pandas writes 16 as `16.0` in a column with gaps."""
+    whole = {name: int(value) for name, value in fields.items() if isinstance(value, float) and value.is_integer()}
+    return {**fields, **whole}
 
 
 def refuse_unsupported(fields: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ from headrace.core.errors import InvalidRequestError
 from headrace.service import limits
 from headrace.service.call import AdapterChoice, Call, LogprobRequest, Placement, Prompt
 from headrace.service.limits import check_limit
+from headrace.service.parsing import whole_numbers
 
 _CUSTOM_PARAMS_BYTES: Final = 1 << 16
 _UNSUPPORTED: Final = ("input_embeds", "return_hidden_states", "custom_logit_processor")
@@ -115,6 +116,4 @@ def _custom_params(params: pb.SamplingParams) -> dict[str, Any] | None:
         fields = MessageToDict(params.custom_params)
     except ValueError:
         raise InvalidRequestError("`custom_params` holds a number that is not finite.", "custom_params") from None
-    # A `Struct` has no integers.
-    whole = {name: int(value) for name, value in fields.items() if isinstance(value, float) and value.is_integer()}
-    return fields | whole or None
+    return whole_numbers(fields) or None  # a `Struct` has no integers
