@@ -122,6 +122,8 @@ def test_continuing_needs_no_other_option(smollm):
         ([{"content": "hi"}], {}, r"messages\[0\] must be an object with a role"),
         ([USER, {"role": "user", "content": [{"type": "image_url"}]}], {}, r"messages\[1\].content\[0\].*image_url"),
         ([{"role": "user", "content": [{"type": "text"}]}], {}, r"content\[0\].text"),
+        ([{"role": "user", "text": "hi"}], {}, r"messages\[0\] .* no content"),
+        ([USER, {"role": "user", "content": None}], {}, r"messages\[1\] .* no content"),
         ([{"role": "user", "content": 7}], {}, "string or a list"),
         (tool_turns("{oops"), {}, r"tool_calls\[0\].function.arguments is not JSON"),
         ([PREFILL], {}, "The user speaks first"),

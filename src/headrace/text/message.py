@@ -33,6 +33,8 @@ def _plain_message(message: Any, where: str) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise _refuse(f"{where} must be an object with a role")
     plain = {key: value for key, value in message.items() if value is not None}
+    if plain["role"] == "user" and "content" not in plain:  # a misspelt key must not ask an empty question
+        raise _refuse(f"{where} is a user's message with no content")
     plain["content"] = _plain_content(plain.get("content", ""), f"{where}.content")
     if calls := plain.pop("tool_calls", None):
         if not isinstance(calls, list):
