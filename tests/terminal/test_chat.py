@@ -146,6 +146,12 @@ def test_a_wrong_key_is_told_from_none(server, capsys):
     assert "it refuses this key" in capsys.readouterr().err
 
 
+def test_a_closed_input_is_named(mock, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    assert main(["chat", mock.url]) == 1
+    assert "standard input is closed" in capsys.readouterr().err
+
+
 def test_a_reader_that_leaves_ends_the_chat_quietly(mock):
     reading, writing = os.pipe()
     os.close(reading)

@@ -4,9 +4,13 @@ import sys
 from contextlib import suppress
 from io import TextIOWrapper
 
+from headrace.core.errors import HeadraceError
+
 
 class Keyboard:
     def __init__(self) -> None:
+        if sys.stdin is None:
+            raise HeadraceError("The standard input is closed, so there is nothing to answer.")
         self.interactive = sys.stdin.isatty()
         if isinstance(sys.stdin, TextIOWrapper):
             sys.stdin.reconfigure(encoding=None if self.interactive else "utf-8-sig", errors="replace", newline=None)
