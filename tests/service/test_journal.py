@@ -10,7 +10,8 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from headrace import LaunchError
-from headrace.core.messages import Aborted, ReachedLength
+from headrace.core.logs import formatter
+from headrace.core.messages import Aborted, AbortReq, ReachedLength
 from headrace.service import journal
 from headrace.service.call import Call, Prompt
 from headrace.service.request_log import RequestLog
@@ -73,6 +74,24 @@ async def test_a_cause_is_shown_only_as_far_as_it_cannot_quote_the_request(tiny_
     service, engine = scripted_service(tiny_model)
     await serve(service, engine, reason=reason)
     assert (await service.observer.overview()).recent[0].message == shown
+
+
+async def test_a_client_that_left_is_told_from_an_abort(tiny_model):
+    service, _ = scripted_service(tiny_model)
+    (await service.submit(call(rid="left"))).close()
+    with await service.submit(call(rid="aborted")) as generation:
+        service.abort(AbortReq("aborted"))
+        await generation.result()
+    causes = {each.rid: each.message for each in (await service.observer.overview()).recent}
+    assert causes["left"].startswith("The client left") and causes["aborted"] == "The request was aborted."
+
+
+async def test_the_servers_own_failure_is_logged_with_its_id_unasked(tiny_model, caplog):
+    service, engine = scripted_service(tiny_model)
+    await serve(service, engine, "busy", Aborted("The request queue is full.", 503))
+    await serve(service, engine, "broken", Aborted("The model step failed: private", 500))
+    (record,) = (json.loads(formatter("json").format(each)) for each in caplog.records)
+    assert (record["message"], record["rid"], record["error"]) == ("request.failed", "broken", "The model step failed")
 
 
 @pytest.mark.parametrize(("level", "characters"), [(0, None), (1, None), (2, 2053), (3, len(LONG_TEXT))])

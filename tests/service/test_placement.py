@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from headrace import InvalidRequestError, RequestError
-from headrace.core.messages import ABORTED_ON_REQUEST, Aborted, AbortReq, Bootstrap, ReachedLength
+from headrace.core.messages import ABANDONED, ABORTED_ON_REQUEST, Aborted, AbortReq, Bootstrap, ReachedLength
 from headrace.service.adapter import AdapterSource
 from headrace.service.generate_request import GenerateRequest
 from headrace.service.parsing import parse
@@ -123,7 +123,8 @@ async def test_an_abort_during_tokenization_ends_the_twin(tiny_model, slow_token
     await settle(slow_tokenizer[0].is_set)
     submitting.cancel() if leaves else service.abort(AbortReq("r"))
     await asyncio.wait([submitting])
-    assert [(each.bootstrap.room, each.reason) for each in engine.refused] == [(10, ABORTED_ON_REQUEST)]
+    reason = ABANDONED if leaves else ABORTED_ON_REQUEST
+    assert [(each.bootstrap.room, each.reason) for each in engine.refused] == [(10, reason)]
 
 
 async def test_a_prefill_replica_is_chosen_by_room_unless_one_is_named(tiny_model):

@@ -69,6 +69,7 @@ class Aborted(Struct, frozen=True, tag="abort"):
 FinishReason = Stopped | ReachedLength | Aborted
 
 ABORTED_ON_REQUEST: Final = Aborted("The request was aborted.")
+ABANDONED: Final = Aborted("The client left, or another sample of its call failed.")
 ABORTED_BY_PAUSE: Final = Aborted("Generation was paused.")
 SHUTTING_DOWN: Final = Aborted("The server is shutting down.", 503)
 

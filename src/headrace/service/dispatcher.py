@@ -14,6 +14,7 @@ from headrace.core.config import ServerArgs
 from headrace.core.images import Picture
 from headrace.core.kv_events import KvEvent
 from headrace.core.messages import (
+    ABANDONED,
     Aborted,
     AbortReq,
     Ending,
@@ -140,7 +141,7 @@ class Dispatcher:
 
     def withdraw(self, generation: Generation) -> None:
         """Its reader has left. The engine's endings still come, and are counted."""
-        abort = AbortReq(generation.names[0])
+        abort = AbortReq(generation.names[0], reason=ABANDONED)
         if generation in self._unsent:
             self._abort_unsent(generation, abort)
         self.replicas.tell_all(abort)

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from http import HTTPStatus
 from itertools import islice
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Final
@@ -48,6 +49,8 @@ class Journal:
     def ended(self, generation: Generation, choice: Choice, ending: Ending) -> None:
         view = finished_view(generation, choice, ending)
         self._recent.appendleft((view, choice.parents))
+        if view.status == HTTPStatus.INTERNAL_SERVER_ERROR:  # the engine logs the traceback, but knows no id there
+            logger.error("request.failed", extra={"fields": {"rid": view.rid, "error": view.message}})
         if self._spans or self._log:
             self._post(partial(self._write_ending, generation, choice, view))
 
