@@ -38,6 +38,7 @@ void bind_weights(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_experts(nb::module_& module);
+void bind_sparse(nb::module_& module);
 void bind_programs(nb::module_& module);
 
 }  // namespace headrace

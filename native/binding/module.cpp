@@ -12,5 +12,6 @@ NB_MODULE(_native, module) {
   headrace::bind_memory(module);
   headrace::bind_operations(module);
   headrace::bind_experts(module);
+  headrace::bind_sparse(module);
   headrace::bind_programs(module);
 }

@@ -34,7 +34,9 @@ void bind_memory(nb::module_& module) {
       .def("read", read_pages)
       .def("write", write_pages)
       .def_prop_ro("head_bytes", &KvPool::head_bytes);
-  nb::class_<Workspace>(module, "Workspace").def(nb::init<std::shared_ptr<Device>, std::vector<KvPool>, Index>());
+  nb::class_<Workspace>(module, "Workspace")
+      .def(nb::init<std::shared_ptr<Device>, std::vector<KvPool>, Index, std::shared_ptr<const SparseKv>>(), needed,
+           needed, needed, optional);
   nb::class_<KvLayer>(module, "KvLayer").def(nb::init<Index, Index>());
 }
 

@@ -59,6 +59,7 @@ class BatchView {
     batch.token_types = borrow(source, "token_types");
     batch.adapters = borrow(source, "adapters");
     batch.rotary_positions = borrow(source, "rotary_positions");
+    batch.buffered = field<Index>(source, "buffered");
     if (const nb::object given = source.attr("given"); !given.is_none()) {
       batch.given_indices = borrow(given, "indexes");
       batch.given_values = span_of(given_values_ = field<Array<float, 2>>(given, "values"));

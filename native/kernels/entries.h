@@ -19,6 +19,8 @@ void rope_store(const RopeTask& task);
 void latent_store(const RopeTask& task);
 void attention(const AttentionTask& task);
 void merge_attention(const AttentionTask& task);
+void slot_store(const RopeTask& task, std::byte* slot);
+void score_index(const IndexTask& task);
 Peak peak(const float* logits, Index count);
 Index find(const float* values, Index from, Index count, float floor, float ceiling);
 void mask(float* logits, Index count, const char* allowed);

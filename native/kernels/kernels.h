@@ -6,6 +6,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/matmul.h"
+#include "kernels/sparse.h"
 
 namespace headrace {
 
@@ -36,6 +37,8 @@ struct Kernels {
   void (*latent_store)(const RopeTask&);
   void (*attention)(const AttentionTask&);
   void (*merge_attention)(const AttentionTask&);
+  void (*slot_store)(const RopeTask&, std::byte* slot);  // one KV head, which is only a key; no page is read
+  void (*score_index)(const IndexTask&);                 // gives +inf for NaN
 
   Peak (*peak)(const float* logits, Index count);
   // The first index from `from` on whose value is at least `floor` and below `ceiling`, or `count`.

@@ -60,11 +60,26 @@ float store_key(const RopeTask& task, Index page, const float* key, Index first,
   return unit;
 }
 
+SlotUnits sound_units(float key_unit, float value_unit) {
+  return key_unit + value_unit < kInfinity ? SlotUnits{key_unit, value_unit} : SlotUnits{__builtin_nanf(""), 0};
+}
+
 void store_units(const RopeTask& task, Index page, float key_unit, float value_unit) {
-  const bool finite = key_unit + value_unit < kInfinity;
-  PageUnits& units = task.kv.units[page];
-  units.keys[task.slot] = finite ? key_unit : __builtin_nanf("");
-  units.values[task.slot] = finite ? value_unit : 0;
+  const auto [key, value] = sound_units(key_unit, value_unit);
+  task.kv.units[page].keys[task.slot] = key;
+  task.kv.units[page].values[task.slot] = value;
+}
+
+// Rotates what follows the latent part of each query and of the key, and returns the key, which is in the scratch.
+const float* turn_latent(const RopeTask& task) {
+  const Index size = task.heads.size, latent = task.heads.latent, rest = size - latent;
+  for (Index at = 0; at < task.heads.query * size; at += size) {
+    __builtin_memcpy(task.queries + at, task.input + at, latent * sizeof(float));
+    rotate(task, task.input + at + latent, rest, task.queries + at + latent);
+  }
+  if (latent) rms_norm(task.keys, latent, task.key_norm, nullptr, task.scratch);
+  rotate(task, task.keys + latent, rest, task.scratch + latent);
+  return task.scratch;
 }
 
 template <class Number>
@@ -102,16 +117,20 @@ void rope_store(const RopeTask& task) {
 
 void latent_store(const RopeTask& task) {
   const Index size = task.heads.size, latent = task.heads.latent, rest = size - latent;
-  for (Index at = 0; at < task.heads.query * size; at += size) {
-    __builtin_memcpy(task.queries + at, task.input + at, latent * sizeof(float));
-    rotate(task, task.input + at + latent, rest, task.queries + at + latent);
-  }
-  float* key = task.scratch;
-  auto* rounded = reinterpret_cast<std::int16_t*>(key + size + kSlack);
-  rms_norm(task.keys, latent, task.key_norm, nullptr, key);
-  rotate(task, task.keys + latent, rest, key + latent);
+  const float* key = turn_latent(task);
+  auto* rounded = reinterpret_cast<std::int16_t*>(task.scratch + size + kSlack);
   const float value_unit = store_key<std::int16_t>(task, task.page, key, 0, latent, rounded);
   store_units(task, task.page, store_key<std::int16_t>(task, task.page, key, latent, rest, rounded), value_unit);
+}
+
+void slot_store(const RopeTask& task, std::byte* slot) {
+  const Index size = task.heads.size, latent = task.heads.latent;
+  const float* key = turn_latent(task);
+  auto* rounded = reinterpret_cast<std::int16_t*>(task.scratch + size + kSlack);
+  const float value_unit = shorts::quantize(key, latent, shorts::kLargest, rounded);
+  const float key_unit = shorts::quantize(key + latent, size - latent, shorts::kLargest, rounded + latent);
+  *reinterpret_cast<SlotUnits*>(slot) = sound_units(key_unit, value_unit);
+  __builtin_memcpy(slot + sizeof(SlotUnits), rounded, size * sizeof *rounded);
 }
 
 }  // namespace headrace::HEADRACE_ISA

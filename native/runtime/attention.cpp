@@ -67,6 +67,21 @@ Index attention_scratch(Heads heads) {
   return summaries_scratch(heads) + (heads.latent ? kKeyBlock * (heads.latent + kTurnedPadding) / 2 : 0);
 }
 
+void attend_alone(const Workspace& space, KvPages kv, const Query& query, Index heads, float scale, Rows input,
+                  Rows output, int thread) {
+  const Heads shape = space.heads();
+  AttentionTask task{};
+  task.queries = &query, task.count = 1;
+  task.group = heads, task.size = shape.size, task.latent = shape.latent;
+  task.window = std::numeric_limits<Index>::max(), task.scale = scale;
+  task.kv = kv, task.input = input, task.output = output;
+  task.summary_size = summary_size(shape);
+  task.scratch = space.scratch.row(thread);
+  task.turned = reinterpret_cast<std::int16_t*>(task.scratch + summaries_scratch(shape));
+  task.end_block = query.position / kKeyBlock + 1;
+  space.device->kernels.attention(task);
+}
+
 void Turns::check(const Workspace& space) const {
   require_shape(space, *output, Extent::kTokens, 2 * frequencies->size());
   require(axes.empty() || std::ssize(axes) == frequencies->size(),

@@ -8,6 +8,10 @@ namespace headrace {
 // The floats that each thread needs.
 Index attention_scratch(Heads heads);
 
+// One token's attention, on one thread, over pages that belong to no pool. The rows begin at the first of its `heads`.
+void attend_alone(const Workspace& space, KvPages kv, const Query& query, Index heads, float scale, Rows input,
+                  Rows output, int thread);
+
 // Where a layer's KV is.
 struct KvLayer {
   Index group, index;

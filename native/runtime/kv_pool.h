@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -25,9 +26,9 @@ class KvPool {
   Index pages() const { return pages_; }
   Index window() const { return window_; }
 
-  // A page of one layer and head is number `offset(page)` of `of(layer, head)`.
+  // A page of one layer and head is number `offset(page)` of `of(layer, head)`. Without layers, that is `page`.
   KvPages of(Index layer, Index head) const;
-  Index offset(Index page) const { return page / kSlabPages * slab_size() + page % kSlabPages; }
+  Index offset(Index page) const { return page / kSlabPages * std::max(slab_size(), kSlabPages) + page % kSlabPages; }
 
   // Pages travel as [page][KV head][layer], each the units and then the numbers. core/kv_store.py has the contract.
   Index head_bytes() const { return layers_ * (sizeof(PageUnits) + page_bytes()); }

@@ -7,6 +7,7 @@
 #include "runtime/attention.h"
 #include "runtime/experts.h"
 #include "runtime/linear.h"
+#include "runtime/sparse.h"
 
 namespace headrace {
 
@@ -99,7 +100,8 @@ struct SumRanks {
   void run(const Workspace&, const Step&) const;
 };
 
-using Operation = std::variant<Embed, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, Linear, HeadLinear, Mix,
-                               Turns, RopeStore, Attention, ReadoutRows, MeanRows, SumRanks>;
+using Operation =
+    std::variant<Embed, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, Linear, HeadLinear, Mix, Turns, RopeStore,
+                 Attention, ReadoutRows, MeanRows, SumRanks, SlotStore, SparseAttention>;
 
 }  // namespace headrace

@@ -35,7 +35,8 @@ Step::Step(const Batch& batch, std::span<const KvPool> pools, Index token_limit,
       token_types_(batch.token_types.begin(), batch.token_types.end()),
       bounds_(batch.bounds.begin(), batch.bounds.end()),
       readout_rows_(batch.readouts),
-      rotary_positions_(batch.rotary_positions.begin(), batch.rotary_positions.end()) {
+      rotary_positions_(batch.rotary_positions.begin(), batch.rotary_positions.end()),
+      buffered_(batch.buffered) {
   const Index count = std::ssize(token_ids_);
   require_below(count, token_limit + 1, "the batch's token count");
   for (const Index token : token_ids_) require_below(token, vocabulary, "token");
@@ -50,6 +51,8 @@ Step::Step(const Batch& batch, std::span<const KvPool> pools, Index token_limit,
   require(batch.table_groups == std::ssize(pools), "a batch needs page tables for each group of layers");
   require(rotary_positions_.empty() || std::ssize(rotary_positions_) == kRotaryAxes * count,
           "a batch needs three rotary positions for each token, or none");
+  require_below(buffered_, std::ssize(bounds_), "the number of buffered segments");
+  for (Index at = 1; at <= buffered_; ++at) require(bounds_[at] == at, "a buffered segment must have one token");
 
   const std::vector<Index> segments = sorted_segments(batch);
   groups_.reserve(pools.size());

@@ -21,6 +21,7 @@ struct Batch {
   std::span<const std::int32_t> rotary_positions;  // [kRotaryAxes][tokens], or empty
   std::span<const std::int32_t> given_indices;
   std::span<const float> given_values;  // a row for each of those
+  Index buffered;
 };
 
 // Which rows an activation has: one for each token of the step, or one for each readout.
@@ -36,6 +37,8 @@ class Step {
   Index token_id(Index row) const { return token_ids_[row]; }
   const Query& token(Index row, Index group = 0) const { return groups_[group].tokens[row]; }
   Index readout_row(Index readout) const { return readout_rows_[readout]; }
+
+  bool is_buffered(Index row) const { return row < buffered_; }
 
   std::span<const Index> token_types() const { return token_types_; }
 
@@ -72,6 +75,7 @@ class Step {
 
   std::vector<Index> token_ids_, token_types_, bounds_, readout_rows_, rotary_positions_, token_adapters_,
       readout_adapters_;
+  Index buffered_;
   std::vector<Group> groups_;
   std::vector<std::span<const float>> given_;
 };

@@ -8,20 +8,35 @@
 namespace headrace {
 namespace {
 
+auto shape(Heads heads) { return std::bit_cast<std::array<Index, 4>>(heads); }
+
 Heads common_heads(const std::vector<KvPool>& pools) {
   require(!pools.empty(), "a workspace needs a KV pool");
-  const auto shape = [](const KvPool& pool) { return std::bit_cast<std::array<Index, 4>>(pool.heads()); };
-  for (const KvPool& pool : pools) require(shape(pool) == shape(pools[0]), "the KV pools must have the same heads");
-  return pools[0].heads();
+  const Heads heads = pools[0].heads();
+  for (const KvPool& pool : pools)
+    require(shape(pool.heads()) == shape(heads), "the KV pools must have the same heads");
+  return heads;
+}
+
+bool numbers_pages_of(const std::vector<KvPool>& pools, const SparseKv& kv) {
+  const auto numbers = [](const KvPool& pool, const Slots& slots) {
+    return !pool.layers() && pool.pages() == slots.pages();
+  };
+  return shape(pools[0].heads()) == shape(kv.heads) && numbers(pools[0], kv.latent) &&
+         (!kv.device.pages() || (pools.size() == 2 && numbers(pools[1], kv.device)));
 }
 
 }  // namespace
 
-Workspace::Workspace(std::shared_ptr<Device> device, std::vector<KvPool> pools, Index token_limit)
+Workspace::Workspace(std::shared_ptr<Device> device, std::vector<KvPool> pools, Index token_limit,
+                     std::shared_ptr<const SparseKv> sparse)
     : device(device),
       pools(pools),
+      sparse(sparse),
       token_limit(token_limit),
-      scratch(device->pool.threads(), attention_scratch(common_heads(pools)), Extent::kTokens) {}
+      scratch(device->pool.threads(), attention_scratch(common_heads(pools)), Extent::kTokens) {
+  require(!sparse || numbers_pages_of(pools, *sparse), "the pools do not match the sparse KV");
+}
 
 void require_shape(const Workspace& space, const Buffer& buffer, Extent extent, Index width) {
   require(buffer.width() == width, "an activation's width does not match the operation");

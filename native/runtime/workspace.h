@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "runtime/buffer.h"
+#include "runtime/sparse_kv.h"
 #include "runtime/weights.h"
 
 namespace headrace {
@@ -17,15 +18,18 @@ using MatrixRef = std::shared_ptr<const Matrix>;
 using VectorRef = std::shared_ptr<const Vector>;
 
 struct Workspace {
-  Workspace(std::shared_ptr<Device> device, std::vector<KvPool> pools, Index token_limit);
+  Workspace(std::shared_ptr<Device> device, std::vector<KvPool> pools, Index token_limit,
+            std::shared_ptr<const SparseKv> sparse);
 
   Heads heads() const { return pools[0].heads(); }
 
   std::shared_ptr<Device> device;
-  std::vector<KvPool> pools;  // for each group of layers
+  std::vector<KvPool> pools;               // for each group of layers
+  std::shared_ptr<const SparseKv> sparse;  // or null. With it, the pools have no layers, and only number its pages
   Index token_limit;
   Buffer scratch;  // a row for each thread
   mutable Scratch operands[std::size(kOperandBytes)], addends, low_rank, summaries;
+  mutable struct { Scratch index, scores, slots, numbers, units; } sparse_scratch;
   mutable std::mutex one_step;
 };
 

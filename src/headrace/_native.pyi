@@ -110,8 +110,24 @@ class KvPool:
     def read(self, pages: NDArray[np.int32], tokens: int, into: NDArray[np.uint8], /) -> None: ...
     def write(self, pages: NDArray[np.int32], data: NDArray[np.uint8], /) -> None: ...
 
+class Indexer:
+    def __init__(self, heads: int, size: int, chosen: int, /) -> None: ...
+
+class SparseKv:
+    """Each pool is seen as `[pages, layers, slots of a page, bytes]`."""
+
+    def __init__(
+        self, layers: int, heads: Heads, indexer: Indexer, pages: int, device_pages: int, buffer: int, /
+    ) -> None: ...
+    def latent(self) -> NDArray[np.uint8]: ...
+    def index(self) -> NDArray[np.uint8]: ...
+    def device(self) -> NDArray[np.uint8]: ...
+    def take_misses(self) -> int: ...
+
 class Workspace:
-    def __init__(self, device: Device, pools: Sequence[KvPool], token_limit: int, /) -> None: ...
+    def __init__(
+        self, device: Device, pools: Sequence[KvPool], token_limit: int, sparse: SparseKv | None, /
+    ) -> None: ...
 
 class KvLayer:
     def __init__(self, group: int, index: int, /) -> None: ...
@@ -208,6 +224,16 @@ class Attention:
         /,
     ) -> None: ...
 
+class SlotStore:
+    def __init__(
+        self, queries: Buffer, key: Buffer, turns: Buffer, layer: int, norm: Norm, output: Buffer, /
+    ) -> None: ...
+
+class SparseAttention:
+    def __init__(
+        self, index_queries: Buffer, index_weights: Buffer, queries: Buffer, layer: int, scale: float, output: Buffer, /
+    ) -> None: ...
+
 class ReadoutRows:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
 
@@ -222,7 +248,9 @@ class MeanRows:
 
 _EmbeddingOperation: TypeAlias = AddEmbedding | LayerNorm | Activate | MeanRows
 _RowOperation: TypeAlias = Embed | RmsNorm | Reorder | Linear | HeadLinear | Mix | ReadoutRows | SumRanks
-_Operation: TypeAlias = _RowOperation | Turns | RopeStore | Attention | _EmbeddingOperation
+_Operation: TypeAlias = (
+    _RowOperation | Turns | RopeStore | Attention | SlotStore | SparseAttention | _EmbeddingOperation
+)
 _Scores: TypeAlias = tuple[int, float, list[tuple[int, float]], list[float]]  # readout, logprob, top, asked
 
 class Program:

@@ -83,8 +83,8 @@ def test_the_prefill_worker_scores_the_prompt(engines):
         assert scored[field] == expected[field] and len(expected[field]) == 70
 
 
-@pytest.mark.parametrize("family", ["mistral", "gemma3"])
-def test_a_model_with_windows_gives_one_engines_answer(tmp_path, family):
+@pytest.mark.parametrize("family", ["mistral", "gemma3", "deepseek_v32"])
+def test_a_model_with_windows_or_an_indexer_gives_one_engines_answer(tmp_path, family):
     config, (port,) = TINY_LLAMA | {"vocab_size": 600} | FAMILIES[family], free_ports(1)
     model = write_checkpoint(tmp_path, config, random_weights(config))
     common = {"model_path": model, "skip_tokenizer_init": True, "max_total_tokens": 512, "threads": 1}

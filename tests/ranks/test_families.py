@@ -15,7 +15,7 @@ def difference(first, second):
     return np.abs(scores(first) - scores(second)).mean()
 
 
-@pytest.mark.parametrize("family", ["gemma3", "phi3", "qwen3_moe", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["gemma3", "phi3", "qwen3_moe", "gpt_oss", "deepseek_v3", "deepseek_v32"])
 def test_the_answer_is_one_ranks_before_and_after_an_update(tmp_path, family):
     config = TINY_LLAMA | ODD_SHAPE | FAMILIES[family] | {"torch_dtype": "float16"}
     old, new = (write_checkpoint(tmp_path / str(seed), config, random_weights(config, seed)) for seed in (0, 1))

@@ -72,6 +72,11 @@ FAMILIES = {
         },
     },
 }  # fmt: skip
+# With few index heads, ReLU would leave many scores at zero, and transformers breaks ties in no fixed way.
+FAMILIES["deepseek_v32"] = FAMILIES["deepseek_v3"] | {
+    "architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32", "index_n_heads": 19,
+    "index_head_dim": 10, "index_topk": 9,
+}  # fmt: skip
 
 
 def write_tiny_llama(folder, **config_overrides) -> Path:

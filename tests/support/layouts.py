@@ -5,7 +5,7 @@ def published_shapes(config):
     hidden = config["hidden_size"]
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
     norms = ["input", "post_attention", *["pre_feedforward", "post_feedforward"] * ("gemma" in config["model_type"])]
-    attention = _latent_attention(config) if config["model_type"] == "deepseek_v3" else _attention(config)
+    attention = _latent_attention(config) if "kv_lora_rank" in config else _attention(config)
     for index in range(config["num_hidden_layers"]):
         layer = {f"{norm}_layernorm.weight": (hidden,) for norm in norms}
         layer |= _under("self_attn", attention) | _feed_forward(config, index)
@@ -51,6 +51,10 @@ def _latent_attention(config):
     if narrow is None:
         return shapes | _linears(q_proj=(heads * (still + turning), hidden))
     shapes["q_a_layernorm.weight"] = (narrow,)
+    if "index_topk" in config:
+        count, size = config["index_n_heads"], config["index_head_dim"]
+        indexer = _linears(wq_b=(count * size, narrow), wk=(size, hidden), weights_proj=(count, hidden))
+        shapes |= _under("indexer", indexer | {"k_norm.weight": (size,), "k_norm.bias": (size,)})
     return shapes | _linears(q_a_proj=(narrow, hidden), q_b_proj=(heads * (still + turning), narrow))
 
 
@@ -80,7 +84,7 @@ def _feed_forward(config, layer):
             return _under(
                 "mlp", mlp(inner) if (layer + 1) % config.get("decoder_sparse_step", 1) else experts(mlp(small))
             )
-        case "deepseek_v3" if layer >= config["first_k_dense_replace"]:
+        case "deepseek_v3" | "deepseek_v32" if layer >= config["first_k_dense_replace"]:
             shared = _under("shared_experts", mlp(small * config["n_shared_experts"]))
             return _under("mlp", experts(mlp(small)) | shared | {"gate.e_score_correction_bias": (count,)})
         case "gpt_oss":

@@ -58,7 +58,7 @@ def test_a_prompt_is_there_after_a_restart_with_other_limits(launch, model, tmp_
     assert (found, ask_once(launch, **flags | others)) == (None, (answer, STORED))
 
 
-@pytest.mark.parametrize("family", ["mistral", "gemma3", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["mistral", "gemma3", "gpt_oss", "deepseek_v3", "deepseek_v32"])
 def test_windows_and_latent_heads_come_back(launch, tmp_path, family):
     config = CONFIG | FAMILIES[family]
     flags = {"model_path": write_checkpoint(tmp_path / family, config, random_weights(config))}

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.ops import Context, EmbeddingOps, EncoderOps, Heads, LiveOps, Tensor
+from headrace.backends.ops import Context, EmbeddingOps, EncoderOps, Heads, Indexer, LiveOps, Tensor
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvLayout, KvStore
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
@@ -27,12 +27,13 @@ class KvShape(Struct, frozen=True):
     window: int = 0  # a token at position `p` sees those above `p - window`; 0 if no layer has a window
     window_layers: tuple[int, ...] = ()  # rising
     block: int = 1  # a token also sees ahead, up to the next multiple of this or its segment's end; not with a window
+    indexer: Indexer | None = None  # only for latent heads, and with no window or block
 
     @property
     def groups(self) -> tuple["KvShape", ...]:
         """A pool each: the layers that see everything, which may be none, and then any that have the window."""
         counts = [self.layers - len(self.window_layers), len(self.window_layers)] if self.window else [self.layers]
-        return tuple(KvShape(count, self.heads, self.int8) for count in counts)
+        return tuple(KvShape(count, self.heads, self.int8, indexer=self.indexer) for count in counts)
 
     def place(self, layer: int) -> tuple[int, int]:
         """The layer's group, and its index there."""
@@ -43,7 +44,11 @@ class KvShape(Struct, frozen=True):
     def bytes_per_token(self) -> int:
         """Over all groups."""
         size, copies = self.heads.size, 1 if self.heads.latent else 2
-        return self.layers * self.heads.kv * copies * (size + 4 if self.int8 else size * 2)
+        return self.layers * self.heads.kv * copies * (size + 4 if self.int8 else size * 2) + self.index_bytes_per_token
+
+    @property
+    def index_bytes_per_token(self) -> int:
+        return self.layers * self.indexer.size * 2 if self.indexer else 0
 
     def layout(self, backend: str, dtype: str, head_bytes: int) -> KvLayout:
         """Of one of the `groups`."""
@@ -85,11 +90,13 @@ class Batch(Struct):
     adapters: NDArray[np.int32] | None = None  # each segment's LoRA slot, where 0 is none; None if all are 0
     given: GivenRows | None = None
     rotary_positions: NDArray[np.int32] | None = None  # [3, tokens], for a rotary with axes; None means the KV's
+    buffered: int = 0  # as in `StepPlan`
 
 
 class Readings(Struct):
     tokens: list[int]  # for each readout
     logprobs: dict[int, TokenLogprob]  # by readout, for those that asked and have a token
+    misses: int = 0  # as in `StepResult`
 
 
 class PendingReadings(Protocol):
@@ -115,6 +122,10 @@ class Program(Protocol):
     @property
     def window_kv(self) -> KvStore | None:
         """Group 1, of `max_window_tokens`."""
+
+    @property
+    def device_kv(self) -> KvStore | None:
+        """Group 1, of `max_device_tokens`. `kv` is then the host pool, and the pages of neither have index keys."""
 
     def launch(self, batch: Batch) -> PendingReadings: ...
 

@@ -49,6 +49,22 @@ class Heads(Struct, frozen=True):
         return self.latent or self.size
 
 
+class Indexer(Struct, frozen=True):
+    """Chooses the keys that a token attends to, with query heads of its own and one key for each token."""
+
+    heads: int
+    size: int  # even
+    chosen: int
+
+
+class Indexing(Struct, frozen=True):
+    """What an `Indexer` takes of each token."""
+
+    queries: Tensor
+    key: Tensor
+    weights: Tensor  # one for each head
+
+
 class Norm(Struct, frozen=True):
     """`x / sqrt(mean(x * x) + eps) * weight`."""
 
@@ -223,6 +239,27 @@ class EncoderOps(LiveOps, Protocol):
 
     def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
         """As `attention`, but a token sees to the end of its segment."""
+
+
+class SparseOps(EncoderOps, Protocol):
+    """What a model needs whose `KvShape` has an indexer."""
+
+    def sparse_attention(
+        self,
+        context: Context,
+        queries: Tensor,
+        key: Tensor,
+        indexing: Indexing,
+        layer: int,
+        rotary: Rotary,
+        norm: Norm,
+        scale: float,
+    ) -> Tensor:
+        """`latent_store`, and then `attention` over only the `chosen` keys with the highest index scores.
+
+        Index queries and keys are rotated, and the keys stored. A token scores itself and each before it with the
+        weighted sum over its index heads of `max(query @ key, 0)`. A NaN is highest, and the earlier token wins a tie.
+        """
 
 
 class EmbeddingOps(EncoderOps, Protocol):

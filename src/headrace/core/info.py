@@ -52,6 +52,9 @@ class Limits(Struct, frozen=True):
     max_window_tokens: int = 0  # the KV pool of the layers with a window, a whole number of pages; 0 without any
     window: int = 0  # how many tokens those layers see, a token's own included; 0 without any
     block: int = 0  # how many positions a diffusion model fills together; 0 for any other model
+    # With a device pool, that of `max_total_tokens` is a host pool, from which steps only fetch what a buffer lacks.
+    max_device_tokens: int = 0  # a whole number of pages; 0 without one
+    device_buffer: int = 0  # the slots that a request keeps there while it decodes
 
     @property
     def step_tokens(self) -> int:
@@ -61,7 +64,7 @@ class Limits(Struct, frozen=True):
     @property
     def max_request_tokens(self) -> int:
         """The most that a prompt and its output may add up to."""
-        return min(self.context_length, self.max_total_tokens)
+        return min(self.context_length, self.max_device_tokens or self.max_total_tokens)
 
 
 class EngineInfo(Struct, frozen=True):

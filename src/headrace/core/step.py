@@ -79,6 +79,7 @@ class StepPlan(Struct):
     openings: Sequence[Opening] = ()  # for a runner that speculates
     spare_tokens: int = 0  # how many guesses the step can hold in all
     encode: Sequence[Picture] = ()  # what the next chunk of a prompt waits for; there may then be no segment
+    buffered: int = 0  # so many first segments have one token, and a buffer in the device pool in place of their text
 
     @property
     def is_empty(self) -> bool:
@@ -93,6 +94,7 @@ class StepResult(Struct):
     prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `Scoring.targets`
     errors: dict[int, str] = {}  # fails that request alone
     embeddings: dict[int, bytes] = {}  # float32, of the input as far as the segment goes
+    misses: int = 0  # keys that were fetched into buffers, over all layers
 
 
 class LaunchedStep(Protocol):

@@ -1,18 +1,18 @@
-"""DeepSeek-V3 and R1, and the models in their layout: latent attention, grouped routing and shared experts."""
+"""DeepSeek-V3, R1 and V3.2, and the models in their layout: latent attention, grouped routing and shared experts."""
 
 import re
-from functools import partial
-from typing import Annotated, Final, Literal
+from typing import Annotated, Any, Final, Literal
 
 from msgspec import Meta
 
-from headrace.backends.backend import Forward
-from headrace.backends.ops import Heads, Routing
+from headrace.backends.backend import Forward, KvShape
+from headrace.backends.ops import Heads, Indexer, Routing
 from headrace.core.config import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture, Positions
 from headrace.models.decoder import Block, Layer, Mlp, Variant, build_decoder
 from headrace.models.experts import Experts, check_choice
+from headrace.models.indexer import IndexedAttention
 from headrace.models.latent import Latent, LatentAttention
 from headrace.models.pieces import Piece, Shape
 from headrace.models.rope import Factor
@@ -21,6 +21,7 @@ from headrace.models.weights import Weights
 Count = Annotated[int, Meta(ge=0)]
 
 _LAYER: Final = re.compile(r"model\.layers\.([0-9]{1,9})\.")
+_INDEXED: Final = ("indexed_attention", "deepseek_sparse_attention")  # the second in earlier releases of transformers
 
 
 class DeepseekV3(Architecture, frozen=True, kw_only=True):
@@ -74,8 +75,10 @@ class DeepseekV3(Architecture, frozen=True, kw_only=True):
 
     def build(self, weights: Weights) -> Forward:
         scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * self.rope.sharpening
-        attention = partial(LatentAttention, self.latent)
-        return build_decoder(self, Variant(score_scale=scale), weights, attention, self._mlp)
+        return build_decoder(self, Variant(score_scale=scale), weights, self._attention, self._mlp)
+
+    def _attention(self, layer: Layer) -> Block:
+        return LatentAttention(self.latent, layer)
 
     def _mlp(self, layer: Layer) -> Block:
         if layer.index < self.first_k_dense_replace:
@@ -85,3 +88,46 @@ class DeepseekV3(Architecture, frozen=True, kw_only=True):
         renormalize, scale = bool(self.norm_topk_prob), self.routed_scaling_factor
         routing = Routing(chosen, "sigmoid", renormalize, scale, bias, self.n_group, self.topk_group)
         return Experts(layer, count, inner, routing, shared=inner * self.n_shared_experts)
+
+
+class DeepseekV32(DeepseekV3, frozen=True, kw_only=True):
+    model_type = "deepseek_v32"
+
+    max_position_embeddings: Positions = 163840
+    index_n_heads: Annotated[int, Meta(ge=1, le=1024)] = 64
+    index_head_dim: Annotated[int, Meta(ge=2, le=1024, multiple_of=2)] = 128
+    index_topk: Positions = 2048
+    mlp_layer_types: tuple[Literal["dense", "sparse"], ...] = ()
+
+    mlp_bias: Literal[False] = False
+
+    @classmethod
+    def respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Transformers saves two lists that the published config leaves out. `check` refuses any that remains."""
+        fields, attention, mlps = dict(fields), fields.get("layer_types"), fields.get("mlp_layer_types")
+        if isinstance(attention, list) and all(each in _INDEXED for each in attention):
+            fields["layer_types"] = []
+        if isinstance(mlps, list) and mlps:
+            dense = mlps.count("dense")
+            if mlps[dense:] == ["sparse"] * (len(mlps) - dense):
+                fields |= {"mlp_layer_types": [], "first_k_dense_replace": dense}
+        return fields
+
+    @property
+    def kv(self) -> KvShape:
+        indexer = Indexer(self.index_n_heads, self.index_head_dim, self.index_topk)
+        return KvShape(self.num_hidden_layers, self.heads, indexer=indexer)
+
+    def check(self) -> None:
+        if self.layer_types:
+            raise LaunchError(f"layer_types must be {_INDEXED[0]} for every layer of {self.model_type}")
+        super().check()
+        if self.q_lora_rank is None or not self.rope_interleave:
+            raise LaunchError(f"{self.model_type} needs a q_lora_rank, and rope_interleave")
+        if self.index_head_dim < self.qk_rope_head_dim:
+            raise LaunchError(f"index_head_dim must be at least qk_rope_head_dim, which is {self.qk_rope_head_dim}")
+        if self.mlp_layer_types:
+            raise LaunchError("mlp_layer_types must have all its dense layers first")
+
+    def _attention(self, layer: Layer) -> Block:
+        return IndexedAttention(self.latent, layer)

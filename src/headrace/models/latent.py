@@ -85,7 +85,7 @@ class LatentAttention:
         self._output = weights.linear({f"{at}.o_proj": hidden}, heads.query * latent.value)
 
     def __call__(self, context: Context, x: Tensor) -> Tensor:
-        ops, layer, heads = self._ops, self._layer, self._heads
+        ops = self._ops
         source = normed = ops.rms_norm(x, self._norm)
         if self._narrowing:
             narrow, norm = self._narrowing
@@ -93,6 +93,11 @@ class LatentAttention:
         queries, key = ops.head_linear(self._queries(source), self._to_latent), self._key(normed)
         if self._key_order is not None:
             key = ops.reorder(key, self._key_order)
-        queries = ops.latent_store(context, queries, key, layer, heads, self._rotary, self._key_norm)
-        attended = ops.attention(context, queries, layer, heads, self._scale)
+        attended = self.attend(context, queries, key, normed, source)
         return self._output(ops.head_linear(attended, self._from_latent), x)
+
+    def attend(self, context: Context, queries: Tensor, key: Tensor, normed: Tensor, narrowed: Tensor) -> Tensor:
+        """`key` was projected from `normed`, and `queries` from `narrowed`."""
+        ops, layer, heads = self._ops, self._layer, self._heads
+        queries = ops.latent_store(context, queries, key, layer, heads, self._rotary, self._key_norm)
+        return ops.attention(context, queries, layer, heads, self._scale)

@@ -6,7 +6,7 @@ from typing import Final
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
 from headrace.models.bert import Bert, BertClassifier
-from headrace.models.deepseek import DeepseekV3
+from headrace.models.deepseek import DeepseekV3, DeepseekV32
 from headrace.models.gemma import Gemma2, Gemma3, Gemma3Multimodal
 from headrace.models.gpt_oss import GptOss
 from headrace.models.llama import Llama
@@ -30,6 +30,7 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "Phi3ForCausalLM": Phi3,
     "GptOssForCausalLM": GptOss,
     "DeepseekV3ForCausalLM": DeepseekV3,
+    "DeepseekV32ForCausalLM": DeepseekV32,
     "Idefics3ForConditionalGeneration": Idefics3,
     "SmolVLMForConditionalGeneration": SmolVlm,
     "Qwen2_5_VLForConditionalGeneration": Qwen25Vl,

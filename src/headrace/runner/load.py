@@ -74,6 +74,8 @@ def load_model(
     config, architecture = checkpoint.config, checkpoint.config.architecture
     if config.embedding and isinstance(backend, Accelerator):
         raise LaunchError("embedding models do not run on the cuda backend; use --device cpu")
+    if architecture.kv.indexer and isinstance(backend, Accelerator):
+        raise LaunchError(f"{architecture.model_type}'s indexer does not run on the cuda backend; use --device cpu")
     if config.embedding and args.enable_hierarchical_cache:
         raise LaunchError("--enable-hierarchical-cache is for models that write text, and this is an embedding model")
     images = image_info(args, config)
@@ -192,7 +194,8 @@ def _memory(available: int, weights: int, kv: KvShape, beside: Footprint, workin
 
 def _kv_bytes(kv: KvShape, limits: Limits) -> int:
     tokens = (limits.max_total_tokens, limits.max_window_tokens)
-    return sum(group.bytes_per_token * count for group, count in zip(kv.groups, tokens, strict=False))
+    device = (kv.bytes_per_token - kv.index_bytes_per_token) * limits.max_device_tokens
+    return device + sum(group.bytes_per_token * count for group, count in zip(kv.groups, tokens, strict=False))
 
 
 @contextmanager

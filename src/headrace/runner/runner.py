@@ -21,7 +21,7 @@ class PageTables:
     """The backend's copy of every row's pages. A step writes only what is new."""
 
     def __init__(self, limits: Limits) -> None:
-        groups, rows = 2 if limits.window else 1, limits.max_running_requests
+        groups, rows = 2 if limits.window or limits.max_device_tokens else 1, limits.max_running_requests
         self.array = np.zeros((groups, rows, pages_for(limits.max_request_tokens)), np.int32)
         self._written: dict[tuple[int, int], tuple[int, int]] = {}  # (group, row) -> (lease, pages)
 
@@ -52,7 +52,7 @@ class _Step(Struct):
 
     def result(self) -> StepResult:
         readings = self.pending.wait()
-        result = StepResult([[] for _ in range(self.segments)])
+        result = StepResult([[] for _ in range(self.segments)], misses=readings.misses)
         for segment, readouts in self.scorings.items():
             if NO_TOKEN in readings.tokens[readouts.start : readouts.stop]:
                 result.errors[segment] = _NO_TOKEN_ERROR
@@ -89,7 +89,8 @@ class ModelRunner:
 
     @property
     def pools(self) -> list[KvStore]:
-        return [pool for pool in (self._program.kv, self._program.window_kv) if pool is not None]
+        program = self._program
+        return [pool for pool in (program.kv, program.window_kv, program.device_kv) if pool is not None]
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         if self.images is None:
@@ -133,6 +134,7 @@ class ModelRunner:
             readouts=readouts,
             new_pages=new_pages,
             adapters=adapters_of(plan),
+            buffered=plan.buffered,
         )
         if self.images:
             self.images.fill(batch, segments)

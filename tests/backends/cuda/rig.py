@@ -50,6 +50,7 @@ class ColdBackend(CudaBackend):
 class _AllPagesNew:
     def __init__(self, program):
         self.inner, self.kv, self.window_kv = program, program.kv, program.window_kv
+        self.device_kv = None
 
     def launch(self, batch):
         return self.inner.launch(structs.replace(batch, new_pages=list(range(batch.page_tables.size))))

@@ -40,7 +40,8 @@ def errors(folder, dtype="float16", **flags):
 
 
 @pytest.mark.parametrize(
-    "family", [each if each == "deepseek_v3" else pytest.param(each, marks=slow) for each in FAMILIES]
+    "family",
+    [each if each == "deepseek_v3" else pytest.param(each, marks=slow) for each in FAMILIES if each != "deepseek_v32"],
 )
 def test_a_family_matches_the_reference(tmp_path, family):
     assert errors(write_family(tmp_path, family)).mean() < 0.01

@@ -13,7 +13,7 @@ from headrace.core.errors import LaunchError
 from headrace.core.flags import parse_server_args
 from headrace.runner.load import load_model
 from tests.backends.cuda.standin import StandIn
-from tests.support.checkpoints import TINY_LLAMA
+from tests.support.checkpoints import FAMILIES, TINY_LLAMA
 
 GIB = 1 << 30
 
@@ -46,6 +46,11 @@ def test_adapters_get_room_that_steps_do_not_need(load, tmp_path):
     gpu = CudaBackend(StandIn(memory=8 * GIB), deterministic=False, graph_limit=0)
     model = load_model(ServerArgs(model_path=str(tmp_path), load_format="dummy"), gpu)
     assert model.spare_memory() == pytest.approx(6.75 * GIB)  # the stand-in's memory is always free
+
+
+def test_a_model_with_an_indexer_is_refused(load):
+    with pytest.raises(LaunchError, match="deepseek_v32's indexer does not run on the cuda backend"):
+        load(json_model_override_args=FAMILIES["deepseek_v32"])
 
 
 def test_a_card_that_is_too_small_names_the_flag(load):

@@ -21,11 +21,12 @@ from headrace.backends.backend import (
     Readings,
 )
 from headrace.backends.cpu.graph import FreeBuffers, lower, narrow
-from headrace.backends.cpu.kv import CpuKv, kv_pools
+from headrace.backends.cpu.kv import Storage, storage_for
 from headrace.backends.cpu.ops import CpuOps
 from headrace.backends.cpu.tape import Tape, Traced
 from headrace.backends.ops import Context, EmbeddingOps
 from headrace.core.info import Limits, Pooling
+from headrace.core.kv_store import KvStore
 from headrace.core.sampling import TokenLogprob
 
 
@@ -48,27 +49,27 @@ class CpuBackend:
         if head is None or logits.node is not nodes[-1] or logits.node.extent is not native.Extent.readouts:
             raise ValueError("a forward pass must end with a plain linear operation over the readout rows")
         body, hidden = lower(*narrow(nodes[:-1], head.source), limits.step_tokens, defaultdict(list))
-        pools = kv_pools(kv, limits)
-        program = native.Program(self._workspace(pools, limits), body, hidden, head.weight, head.bias, head.cap)
-        return _CpuProgram(program, *pools)
+        storage = storage_for(kv, limits)
+        program = native.Program(self._workspace(storage, limits), body, hidden, head.weight, head.bias, head.cap)
+        return _CpuProgram(program, storage.sparse, storage.kv, storage.window_kv, storage.device_kv)
 
     def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> Embedder:
         result = _record(forward, kv)
         if result.tape.pooling is None or result.node.extent is not native.Extent.readouts:
             raise ValueError("a pass that embeds must pool")
         body, rows = lower(*narrow(result.tape.nodes, result.node), limits.step_tokens, defaultdict(list))
-        embedder = native.Embedder(self._workspace(kv_pools(kv, limits), limits), body, rows)
+        embedder = native.Embedder(self._workspace(storage_for(kv, limits), limits), body, rows)
         return _CpuEmbedder(embedder, result.tape.pooling)
 
     def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> Encoder:
-        space = self._workspace(kv_pools(kv, limits), limits)
+        space = self._workspace(storage_for(kv, limits), limits)
         free: FreeBuffers = defaultdict(list)
         results = [_record(stage, kv) for stage in stages]
         passes = [lower(result.tape.nodes, result.node, limits.step_tokens, free) for result in results]
         return _CpuEncoder([native.Embedder(space, body, rows) for body, rows in passes])
 
-    def _workspace(self, pools: list[CpuKv], limits: Limits) -> native.Workspace:
-        return native.Workspace(self._device, [kv.pool for kv in pools], limits.step_tokens)
+    def _workspace(self, storage: Storage, limits: Limits) -> native.Workspace:
+        return native.Workspace(self._device, storage.pools, limits.step_tokens, storage.sparse)
 
 
 def _record(forward: Forward, kv: KvShape) -> Traced:
@@ -78,8 +79,10 @@ def _record(forward: Forward, kv: KvShape) -> Traced:
 @dataclass(frozen=True, slots=True)
 class _CpuProgram:
     program: native.Program
-    kv: CpuKv
-    window_kv: CpuKv | None = None
+    sparse: native.SparseKv | None
+    kv: KvStore
+    window_kv: KvStore | None
+    device_kv: KvStore | None
 
     def launch(self, batch: Batch) -> PendingReadings:
         """The calling thread is one of the workers, so the step is done when this returns."""
@@ -88,7 +91,7 @@ class _CpuProgram:
             readout: TokenLogprob(tokens[readout], logprob, tuple(top), tuple(asked))
             for readout, logprob, top, asked in scores
         }
-        return Finished(Readings(tokens, logprobs))
+        return Finished(Readings(tokens, logprobs, self.sparse.take_misses() if self.sparse else 0))
 
 
 @dataclass(frozen=True, slots=True)

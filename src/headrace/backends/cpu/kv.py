@@ -1,20 +1,21 @@
-"""The native KV pool, as a `KvStore`."""
+"""The native KV pools, and their `KvStore`s."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from headrace import _native as native
 from headrace.backends.backend import KvShape
+from headrace.backends.slot_store import sparse_stores
 from headrace.core.info import Limits
-from headrace.core.kv_store import PageBytes
+from headrace.core.kv_store import KvStore, PageBytes
 from headrace.core.step import pages_for
 
 
 class CpuKv:
     def __init__(self, kv: KvShape, tokens: int, window: int) -> None:
-        heads = native.Heads(kv.heads.query, kv.heads.kv, kv.heads.size, kv.heads.latent)
-        self.pool = native.KvPool(kv.layers, heads, pages_for(tokens), kv.int8, window)
+        self.pool = native.KvPool(kv.layers, _heads(kv), pages_for(tokens), kv.int8, window)
         self.layout = kv.layout("cpu", "int8" if kv.int8 else "int16", self.pool.head_bytes)
 
     def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
@@ -26,6 +27,28 @@ class CpuKv:
         self.pool.write(np.array(pages, np.int32), data)
 
 
-def kv_pools(kv: KvShape, limits: Limits) -> list[CpuKv]:
-    """One for each group of layers."""
-    return list(map(CpuKv, kv.groups, (limits.max_total_tokens, limits.max_window_tokens), (0, kv.window)))
+@dataclass(frozen=True, slots=True)
+class Storage:
+    """What a workspace takes, and what a `Program` shows of it."""
+
+    pools: list[native.KvPool]  # one for each group
+    sparse: native.SparseKv | None
+    kv: KvStore
+    window_kv: KvStore | None = None
+    device_kv: KvStore | None = None
+
+
+def storage_for(kv: KvShape, limits: Limits) -> Storage:
+    if kv.indexer is None:
+        stores = list(map(CpuKv, kv.groups, (limits.max_total_tokens, limits.max_window_tokens), (0, kv.window)))
+        return Storage([store.pool for store in stores], None, *stores)
+    indexer = native.Indexer(kv.indexer.heads, kv.indexer.size, kv.indexer.chosen)
+    pages, device_pages = pages_for(limits.max_total_tokens), pages_for(limits.max_device_tokens)
+    sparse = native.SparseKv(kv.layers, _heads(kv), indexer, pages, device_pages, limits.device_buffer)
+    pools = [native.KvPool(0, _heads(kv), count, False, 0) for count in (pages, device_pages) if count]
+    main, device = sparse_stores(kv, "cpu", "int16", sparse.latent(), sparse.index(), sparse.device())
+    return Storage(pools, sparse, main, device_kv=device)
+
+
+def _heads(kv: KvShape) -> native.Heads:
+    return native.Heads(kv.heads.query, kv.heads.kv, kv.heads.size, kv.heads.latent)

@@ -15,6 +15,7 @@ from headrace.backends.ops import (
     Context,
     Curve,
     Heads,
+    Indexing,
     LayerNorm,
     Matrix,
     Mixture,
@@ -115,6 +116,34 @@ class CpuOps(CpuWeights):
         width, reach = heads.query * heads.value_size, cast(Tape, context).kv.block
         return row_by_row(
             lambda x, out: native.Attention(x, place, scale, cap or 0, vector, reach, out), queries, width=width
+        )
+
+    def sparse_attention(
+        self,
+        context: Context,
+        queries: Tensor,
+        key: Tensor,
+        indexing: Indexing,
+        layer: int,
+        rotary: Rotary,
+        norm: Norm,
+        scale: float,
+    ) -> Tensor:
+        tape = cast(Tape, context)
+
+        def store(queries: Tensor, key: Tensor, norm: Norm | None) -> Tensor:
+            def build(q: native.Buffer, k: native.Buffer, turns: native.Buffer, out: native.Buffer) -> native.SlotStore:
+                return native.SlotStore(q, k, turns, layer, _norm(norm), out)
+
+            sources = node_of(queries), node_of(key), tape.turns(cast(Frequencies, rotary))
+            return tape.record(Node(build, sources, sources[0].width, native.Extent.tokens))
+
+        return row_by_row(
+            lambda index, weights, q, out: native.SparseAttention(index, weights, q, layer, scale, out),
+            store(indexing.queries, indexing.key, None),
+            indexing.weights,
+            store(queries, key, norm),
+            width=tape.kv.heads.query * tape.kv.heads.latent,
         )
 
     def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:

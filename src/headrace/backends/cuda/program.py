@@ -63,6 +63,7 @@ class CudaProgram:
     ) -> None:
         self.kv, *windowed = (CudaKv(device, *group) for group in zip(state.shape.groups, state.kv, strict=True))
         self.window_kv = windowed[0] if windowed else None
+        self.device_kv = None
         self._device = device
         self._run = partial(_run, forward, state)
         self._state = state

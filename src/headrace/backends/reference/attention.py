@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from headrace.backends.backend import Batch, KvShape
 from headrace.backends.ops import Heads
 from headrace.backends.reference.kv import Floats, Kv
+from headrace.backends.reference.sparse import SparseKv
 from headrace.core.step import PAGE_TOKENS
 
 
@@ -18,6 +19,7 @@ class Step(Struct):
     batch: Batch
     shape: KvShape
     pools: Sequence[Kv]
+    sparse: SparseKv | None = None  # in place of the pools
 
     def positions(self) -> list[int]:
         segments = zip(self.batch.starts, np.diff(self.batch.bounds), strict=True)

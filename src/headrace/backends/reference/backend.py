@@ -21,26 +21,31 @@ from headrace.backends.reference.attention import Step
 from headrace.backends.reference.kv import Int8Kv, Kv
 from headrace.backends.reference.ops import ReferenceOps, floats
 from headrace.backends.reference.sampling import read
+from headrace.backends.reference.sparse import SparseKv
 from headrace.core.info import Limits
+from headrace.core.kv_store import KvStore
 
 
 class _ReferenceProgram:
+    kv: KvStore
+    device_kv: KvStore | None
+
     def __init__(self, passes: Sequence[Forward], kv: KvShape, limits: Limits) -> None:
         self._passes = passes
         self._shape = kv
-        self._pools = list(
-            map(Int8Kv if kv.int8 else Kv, kv.groups, (limits.max_total_tokens, limits.max_window_tokens))
-        )
-        self.kv = self._pools[0]
+        self._sparse = SparseKv(kv, limits) if kv.indexer else None
+        sizes = () if self._sparse else (limits.max_total_tokens, limits.max_window_tokens)
+        self._pools = list(map(Int8Kv if kv.int8 else Kv, kv.groups, sizes))
+        self.kv, self.device_kv = self._sparse.stores if self._sparse else (self._pools[0], None)
         self.window_kv = self._pools[1] if kv.window else None
 
     # An overflow is an ordinary outcome here: it ends in a probability of zero, or in NO_TOKEN.
     @np.errstate(all="ignore")
     def launch(self, batch: Batch) -> PendingReadings:
-        step = Step(batch, self._shape, self._pools)
+        step = Step(batch, self._shape, self._pools, self._sparse)
         logits = floats(self._passes[0](Context(step)))
         positions = step.positions()
-        readings = Readings([], {})
+        readings = Readings([], {}, self._sparse.take_misses() if self._sparse else 0)
         for index, (row, readout) in enumerate(zip(logits, batch.readouts, strict=True)):
             token, logprob = read(row, readout, positions[readout.index] + 1)
             readings.tokens.append(token)
@@ -50,7 +55,7 @@ class _ReferenceProgram:
 
     @np.errstate(all="ignore")
     def run(self, stage: int, batch: Batch) -> NDArray[np.float32]:
-        return floats(self._passes[stage](Context(Step(batch, self._shape, self._pools))))
+        return floats(self._passes[stage](Context(Step(batch, self._shape, self._pools, self._sparse))))
 
     def embed(self, batch: Batch) -> NDArray[np.float32]:
         return self.run(0, batch)

@@ -19,6 +19,7 @@ from headrace.backends.ops import (
     Heads,
     HostArray,
     HostMatrix,
+    Indexing,
     LayerNorm,
     LowRank,
     Matrix,
@@ -37,6 +38,7 @@ from headrace.backends.reference.curves import CURVES, gated
 from headrace.backends.reference.experts import Experts
 from headrace.backends.reference.kv import Floats
 from headrace.backends.reference.matrix import Stack, quantize, stack_of
+from headrace.backends.reference.sparse import tokens_of
 from headrace.core.info import Pooling
 
 
@@ -198,6 +200,31 @@ class ReferenceOps:
     ) -> Tensor:
         scoring = Scoring(scale, cap, None if sinks is None else floats(sinks))
         return _like(queries, attend(cast(Step, context), floats(queries), layer, heads, scoring, two_way=False))
+
+    def sparse_attention(
+        self,
+        context: Context,
+        queries: Tensor,
+        key: Tensor,
+        indexing: Indexing,
+        layer: int,
+        rotary: Rotary,
+        norm: Norm,
+        scale: float,
+    ) -> Tensor:
+        step, rotation, outputs = cast(Step, context), cast(Rotation, rotary), []
+        kv, heads, rank = step.sparse, step.shape.heads, step.shape.heads.latent
+        assert kv is not None
+        for row, (token, angles) in enumerate(zip(tokens_of(step.batch), rotation.angles(step), strict=True)):
+            own, index_key = floats(key)[row], rotation.apply(floats(indexing.key)[row], angles)
+            own = np.concatenate([_normed(own[:rank], norm), rotation.apply(own[rank:], angles)])
+            kv.store(layer, token, own, index_key)
+            index_queries = rotation.apply(floats(indexing.queries)[row].reshape(-1, len(index_key)), angles)
+            keys = kv.choose(layer, token, index_queries, floats(indexing.weights)[row])
+            turned = floats(queries)[row].reshape(1, heads.query, heads.size).copy()
+            turned[..., rank:] = rotation.apply(turned[..., rank:], angles)
+            outputs.append((Scoring(scale).weights(turned @ keys.T) @ keys[:, :rank]).ravel())
+        return _like(queries, np.stack(outputs))
 
     def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
         return _like(queries, attend(cast(Step, context), floats(queries), layer, heads, Scoring(scale), two_way=True))

@@ -1,0 +1,177 @@
+"""Attention over the keys that an indexer chooses, straight from its pool and through a buffer."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from headrace.backends.backend import Batch, KvShape, Readout
+from headrace.backends.cpu import CpuBackend
+from headrace.backends.ops import Heads, Indexer, Indexing, Norm
+from headrace.backends.reference import ReferenceBackend
+from headrace.core.info import Limits
+from headrace.core.sampling import LogprobOptions
+from headrace.core.step import PAGE_TOKENS
+from tests.backends.cpu.rig import logprobs
+
+LENGTH, PAGES_PER_ROW, ROWS, OUTPUTS = 400, 140, 3, 7
+TOKENS, POISON = list(range(LENGTH)), LENGTH
+SMALL = KvShape(1, Heads(3, 1, 16, latent=10), indexer=Indexer(19, 10, 9))
+LARGE = KvShape(1, Heads(37, 1, 96, latent=72), indexer=Indexer(70, 36, 270))  # two blocks of keys, and tiles of heads
+shapes = pytest.mark.parametrize("shape", [SMALL, LARGE], ids=["small", "large"])
+
+
+class Layer:
+    """The logits are a few mixtures of attention's outputs."""
+
+    def __init__(self, backend, shape, buffer=0, index_scale=1.0):
+        ops, heads, indexer, rng = backend.ops, shape.heads, shape.indexer, np.random.default_rng(0)
+
+        def table(width, scale=1.0):
+            rows = rng.normal(0, scale, (LENGTH + 1, width)).astype(np.float32)
+            rows[POISON] = np.nan
+            return ops.matrix([rows])
+
+        tables, width = [table(heads.query * heads.size), table(heads.size)], heads.query * heads.latent
+        head = ops.matrix([rng.normal(0, width**-0.5, (OUTPUTS, width)).astype(np.float32)])
+        norm = Norm(ops.vector(rng.uniform(0.5, 1.5, heads.latent).astype(np.float32)), 1e-5)
+        rotary = ops.rotary(rng.uniform(0, 1, (heads.size - heads.latent) // 2).astype(np.float32), 1.1)
+        if indexer:
+            tables += [table(indexer.heads * indexer.size), table(indexer.size), table(indexer.heads, index_scale)]
+
+        def forward(context):
+            queries, key, *index = (ops.embed(context, each) for each in tables)
+            if indexer:
+                mixed = ops.sparse_attention(context, queries, key, Indexing(*index), 0, rotary, norm, 0.2)
+            else:
+                turned = ops.latent_store(context, queries, key, 0, heads, rotary, norm)
+                mixed = ops.attention(context, turned, 0, heads, 0.2)
+            return ops.linear(ops.readout_rows(context, mixed), head)
+
+        tokens = ROWS * PAGES_PER_ROW * PAGE_TOKENS
+        limits = Limits(tokens, tokens, ROWS, 2300, max_device_tokens=buffer and tokens, device_buffer=buffer)
+        self.program = backend.compile(forward, shape, limits)
+        pages = [rng.permutation(ROWS * PAGES_PER_ROW) for _ in range(2 if buffer else 1)]
+        self.tables = np.array(pages, np.int32).reshape(-1, ROWS, PAGES_PER_ROW)
+
+    def __call__(self, *segments, read=None):
+        return logprobs(self.program, segments, self.tables, OUTPUTS, read=read)
+
+    def stage(self, length, buffer):
+        """Copy row 0 to the host pool, and spoil all of its device pages that the buffer does not need."""
+        host, device = self.tables[:, 0, : -(-length // PAGE_TOKENS)].tolist()
+        data, kept = self.program.device_kv.read(device, length), -(-buffer // PAGE_TOKENS)
+        self.program.kv.write(host, data)
+        if device[kept:]:
+            self.program.device_kv.write(device[kept:], np.full_like(data[kept:], 255))
+
+    def decode(self, position, tokens=1, buffered=1):
+        """Gives the logprobs and the misses."""
+        arrays = [TOKENS[position : position + tokens], [0, tokens], [position], [0]]
+        readouts = [Readout(0, 0, LogprobOptions(token_ids=tuple(range(OUTPUTS))))]
+        batch = Batch(*(np.array(each, np.int32) for each in arrays), self.tables, readouts, buffered=buffered)
+        readings = self.program.launch(batch).wait()
+        return readings.logprobs[0].asked, readings.misses
+
+
+@cache
+def whole(instruction_set, shape):
+    backend = CpuBackend(2, instruction_set) if instruction_set else ReferenceBackend()
+    return Layer(backend, shape)((0, 0, TOKENS))
+
+
+@cache
+def through_a_buffer(instruction_set, shape, prompt, buffer):
+    layer = Layer(CpuBackend(2, instruction_set) if instruction_set else ReferenceBackend(), shape, buffer)
+    for start in (100, 0):  # the first leaves another text's keys in every slot
+        prefill = layer((0, 0, TOKENS[start : start + 300] if start else TOKENS[:prompt]))
+    layer.stage(prompt, buffer)
+    scores, misses = zip(*map(layer.decode, range(prompt, prompt + 60)), strict=True)
+    return np.concatenate([prefill, scores]), misses
+
+
+@shapes
+def test_a_prompt_agrees_with_the_reference(backend, shape):
+    errors = np.abs(whole(backend.instruction_set, shape) - whole(None, shape)).max(axis=1)
+    assert np.sum(errors > 2e-3) <= LENGTH // 100  # rounding may swap the last key that is chosen for the next
+
+
+def test_a_text_that_spans_several_tasks_of_scoring(backend):
+    text, last = (TOKENS * 6)[:2200], list(range(2180, 2200))
+    found, expected = (Layer(each, SMALL)((0, 0, text), read=last) for each in (backend, ReferenceBackend()))
+    assert np.sum(np.abs(found - expected).max(axis=1) > 2e-3) <= 1
+
+
+def test_only_a_text_longer_than_the_choice_differs_from_dense_attention(backend):
+    dense, chosen = whole(backend.instruction_set, KvShape(1, LARGE.heads)), LARGE.indexer.chosen
+    same = (whole(backend.instruction_set, LARGE) == dense).all(axis=1)
+    assert same[:chosen].all() and not same[chosen + 5 :].any()
+
+
+@shapes
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_crowd_gets_the_same_bits_as_a_prompt(backend, shape, threads):
+    layer, rng = Layer(CpuBackend(threads, backend.instruction_set), shape), np.random.default_rng(threads)
+    expected, positions = whole(backend.instruction_set, shape), [330, 16 * PAGE_TOKENS, 0]
+    assert np.array_equal(layer((0, 0, TOKENS[:330])), expected[:330])
+    layer.tables[:, 1, :16] = layer.tables[:, 0, :16]
+    while live := [row for row in range(2) if positions[row] < LENGTH]:
+        rows = rng.permutation([*live, 2])[: rng.integers(1, ROWS + 1)]
+        segments = [(row, positions[row], TOKENS[positions[row] :][: rng.choice([1, 1, 2, 19])]) for row in rows]
+        assert np.array_equal(layer(*segments), np.concatenate([expected[tokens] for *_, tokens in segments]))
+        for row, _, tokens in segments:
+            positions[row] += len(tokens)
+
+
+def test_a_tie_goes_to_the_earlier_token(backend):
+    for each in (backend, ReferenceBackend()):
+        texts = TOKENS[:40], [*TOKENS[:9], *TOKENS[100:130], 39], [*TOKENS[:8], 100, *TOKENS[9:40]]
+        plain, later, chosen = (Layer(each, SMALL, index_scale=0)((0, 0, text))[-1] for text in texts)
+        assert np.array_equal(plain, later) and not np.array_equal(plain, chosen)
+
+
+def test_nan_spoils_the_tokens_after_it_and_no_other_text(backend):
+    layer, expected = Layer(backend, SMALL), whole(backend.instruction_set, SMALL)
+    found = layer((0, 0, [*TOKENS[:50], POISON, *TOKENS[51:80]]), (1, 0, TOKENS[:80]))
+    assert np.isnan(found[50:80]).all()
+    assert np.array_equal(np.delete(found, np.s_[50:80], 0), np.concatenate([expected[:50], expected[:80]]))
+    assert np.array_equal(layer((0, 0, TOKENS[:3])), expected[:3])
+
+
+@pytest.mark.parametrize(
+    ("shape", "prompt", "buffer"), [(SMALL, 200, 9), (SMALL, 3, 18), (SMALL, 100, 70), (LARGE, 330, 280)]
+)
+def test_a_buffer_changes_no_bit_and_misses_what_the_reference_misses(backend, shape, prompt, buffer):
+    for name in (backend.instruction_set, None):
+        assert np.array_equal(through_a_buffer(name, shape, prompt, buffer)[0], whole(name, shape)[: prompt + 60])
+    found, expected = (through_a_buffer(name, shape, prompt, buffer)[1] for name in (backend.instruction_set, None))
+    assert found == expected
+    assert sum(found) > 0 == sum(found[: max(buffer - prompt, 0)])
+
+
+def test_keys_that_every_token_chooses_outlast_those_that_none_does(backend):
+    """All scores tie, so each token chooses the first nine. Evicting by age alone would lose those."""
+    layer = Layer(backend, SMALL, buffer=12, index_scale=0)
+    layer((0, 0, TOKENS[:5]))
+    layer.stage(5, 12)
+    assert sum(layer.decode(position)[1] for position in range(5, 80)) == 0
+
+
+def test_pages_carry_their_index_keys_and_no_leftovers(backend):
+    source, target = Layer(backend, SMALL), Layer(backend, SMALL)
+    source((0, 0, TOKENS[:37]))
+    data = source.program.kv.read(source.tables[0, 0, :3].tolist(), 37)
+    expected = source((0, 37, TOKENS[37:45]))
+    assert np.array_equal(source.program.kv.read(source.tables[0, 0, :3].tolist(), 37), data)
+    target.program.kv.write(target.tables[0, 1, :3].tolist(), data)
+    assert np.array_equal(target((1, 37, TOKENS[37:45])), expected)
+
+
+def test_what_a_buffer_cannot_serve_is_refused(backend):
+    with pytest.raises(ValueError, match="a buffer must hold all the keys"):
+        Layer(backend, SMALL, buffer=8)
+    layer = Layer(backend, SMALL, buffer=9)
+    with pytest.raises(ValueError, match="a buffered segment must have one token"):
+        layer.decode(0, tokens=2)
+    with pytest.raises(ValueError, match="buffered segments"):
+        layer.decode(0, buffered=2)

@@ -1,0 +1,45 @@
+"""DeepSeek-V3.2, on texts of more than twenty times as many tokens as its indexer chooses."""
+
+import numpy as np
+import pytest
+
+from tests.models.test_families import write
+from tests.support.adapters import Adapted, set_slot, write_with_peft
+from tests.support.oracle import compare, load_oracle
+from tests.support.plans import FLOAT32_SET, load
+
+PROMPT = np.random.default_rng(1).integers(331, size=220).tolist()
+
+
+@pytest.mark.parametrize("changes", [{}, {"mlp_layer_types": ["dense", "dense"]}], ids=["plain", "mlp_layer_types"])
+def test_each_token_agrees_with_transformers(tmp_path, changes):
+    folder = write(tmp_path, "deepseek_v32", first_k_dense_replace=2 if changes else 1)
+    overrides = changes and changes | {"first_k_dense_replace": 0}
+    oracle = load_oracle(folder)
+    exact, native = (
+        compare(oracle, load(folder, backend, json_model_override_args=overrides)[0], PROMPT, 20)[0]
+        for backend in ("reference", FLOAT32_SET)
+    )
+    assert exact.max() < 1e-3
+    assert np.sum(native > 5e-3) <= 2  # 16-bit keys may swap the last token that is chosen for the next
+
+
+def test_one_key_more_would_not_agree(tmp_path):
+    folder = write(tmp_path, "deepseek_v32")
+    model, _ = load(folder, FLOAT32_SET, json_model_override_args={"index_topk": 10})
+    errors = compare(load_oracle(folder), model, PROMPT, 2)[0]
+    assert errors[:9].max() < 5e-3 < 0.05 < np.median(errors)
+
+
+def test_an_adapter_on_the_indexer_agrees_with_peft(tmp_path):
+    base = write(tmp_path / "base", "deepseek_v32")
+    oracle = write_with_peft(tmp_path / "adapter", load_oracle(base), target_modules=["wq_b", "wk"])
+    model, _ = load(base)
+    set_slot(model, 1, tmp_path / "adapter")
+    adapted, plain = (compare(oracle, runner, PROMPT[:60], 2)[0].mean() for runner in (Adapted(model, 1), model))
+    assert adapted < 1e-3 < 0.03 < plain
+
+
+def test_the_cache_holds_an_index_key_beside_each_latent_key(tmp_path):
+    _, info = load(write(tmp_path, "deepseek_v32"))
+    assert info.kv_bytes == info.limits.max_total_tokens * 2 * (26 + 6 + 10) * 2
