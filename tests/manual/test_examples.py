@@ -15,7 +15,7 @@ from tests.manual.snippets import Interpreter
 from tests.manual.terminal import SMALL, Terminal
 from tests.models.gguf.samples import sample
 from tests.support.adapters import write_adapter
-from tests.support.checkpoints import write_tiny_llama
+from tests.support.checkpoints import FAMILIES, write_tiny_llama
 from tests.support.server import Server
 from tests.support.vision import noise, write_tiny_smolvlm
 
@@ -33,6 +33,8 @@ def stand_in(tiny_model, tmp_path_factory):
             return name
         if name.endswith(".gguf"):
             return str(sample("qwen3"))
+        if "V3.2" in name:
+            return str(write_tiny_llama(tmp_path_factory.mktemp("sparse"), **FAMILIES["deepseek_v32"]))
         return str(write_tiny_smolvlm(tmp_path_factory.mktemp("vision"))) if "VLM" in name else tiny_model
 
     return find

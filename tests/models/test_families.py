@@ -104,10 +104,12 @@ def test_the_text_side_of_a_multimodal_gemma(tmp_path, caplog):
     assert compare(adapted, Adapted(model, 1), PROMPT, 2, lease=1)[0].mean() < 0.004
 
 
-def test_a_decoder_with_windows_embeds(tmp_path):
-    folder = write(tmp_path, "mistral", architectures=["MistralModel"])
-    expected = AutoModel.from_pretrained(folder).float()(torch.tensor([PROMPT]))[0][0, -1].detach().numpy()
-    with Engine(model_path=folder, skip_tokenizer_init=True, chunked_prefill_size=16) as engine:
+@pytest.mark.parametrize(("family", "name"), [("mistral", "MistralModel"), ("deepseek_v32", "DeepseekV32ForCausalLM")])
+def test_a_decoder_with_windows_or_an_indexer_embeds(tmp_path, family, name):
+    folder, flags = write(tmp_path, family, architectures=[name]), {"is_embedding": family != "mistral"}
+    oracle = AutoModel.from_pretrained(folder, experts_implementation="eager").float()
+    expected = oracle(torch.tensor([PROMPT]))[0][0, -1].detach().numpy()
+    with Engine(model_path=folder, skip_tokenizer_init=True, chunked_prefill_size=16, **flags) as engine:
         found = engine.encode(input_ids=PROMPT)["embedding"]
     np.testing.assert_allclose(found, expected / np.linalg.norm(expected), atol=0.01)
 

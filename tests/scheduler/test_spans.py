@@ -65,6 +65,12 @@ def in_restoring(rig):
     return reply, None, [("v2", 0, 6)], [("v1", 0, 32), ("v2", 32, 40)]
 
 
+def in_staging(rig):
+    reply = rig.submit(tokens(40), 6)
+    rig.turns(3)
+    return reply, None, [("v1", 0, 1), ("v2", 1, 6)], [("v1", 0, 40)]
+
+
 def in_withheld(rig):
     reply = rig.submit(tokens(40), 6, withhold=True)
     rig.run()
@@ -128,6 +134,7 @@ CASES = PAIRED_CASES | {
     ListKind.PREFILL_LAUNCHED: in_prefill_launched,
     ListKind.DECODING: in_decoding,
     ListKind.RESTORING: in_restoring,
+    ListKind.HISPARSE_STAGING: in_staging,
     ListKind.WITHHELD: in_withheld,
 }
 
@@ -138,6 +145,8 @@ def test_a_request_in_any_list_gets_exact_spans(kind, change):
     assert kind in CASES, f"Add a case that changes the version while a request is in {kind}."
     shelves = FlakyShelves(100) if kind is ListKind.RESTORING else None
     rig = make_rig(Pair if kind in PAIRED_CASES else Rig, chunk=20, in_flight=2, shelves=shelves)
+    if kind is ListKind.HISPARSE_STAGING:
+        rig = make_rig(chunk=20, device_pool=64)
     reply, let_out, *expected = CASES[kind](rig)
     if shelves and change == "change_weights":
         expected[1] = [("v2", 0, 40)]  # it has not started, so it takes no KV of the old weights

@@ -80,6 +80,7 @@ class Checker:
         pool = self.snapshot.pool
         assert (pool.used, pool.free + pool.evictable) == (0, pool.capacity), "pages leaked"
         assert not (self.snapshot.window_pool and self.snapshot.window_pool.used), "window pages leaked"
+        assert not (self.snapshot.device_pool and self.snapshot.device_pool.used), "device pages leaked"
         assert len(self._scheduler.memory.free_rows) == self._limits.max_running_requests, "rows leaked"
         assert self.snapshot.step_started_at is None
 
@@ -146,6 +147,17 @@ class Checker:
         assert [stats.free, stats.evictable, stats.used] == [count * PAGE_TOKENS for count in counted]
         if self._limits.window:
             self._check_window_pages(holders)
+        if self._limits.max_device_tokens:
+            self._check_device_pages(holders)
+
+    def _check_device_pages(self, holders):
+        for step in self._runner.in_flight:
+            for (segment, _), table in zip(step.segments, step.window_tables, strict=True):
+                assert holders[segment.lease].page_tables[1] == table, "a device page was freed under a launched step"
+        free, stats = list(self._scheduler.memory.device), self.snapshot.device_pool
+        held = [page for lease in holders.values() for page in lease.page_tables[1]]
+        assert sorted(free + held) == list(range(stats.capacity // PAGE_TOKENS)), "device pages do not add up"
+        assert (stats.free, stats.used) == (len(free) * PAGE_TOKENS, len(held) * PAGE_TOKENS)
 
     def _check_window_pages(self, holders):
         memory, window, stats = self._scheduler.memory, self._limits.window, self.snapshot.window_pool

@@ -21,6 +21,7 @@ class Event(Enum):
     RETRY = auto()
     TWIN_ENDED = auto()
     LINK_LOST = auto()
+    COPY_FAILURE = auto()
     # These hit the server, and count for every list that held a request.
     ARRIVAL = auto()
     ABORT_ALL = auto()
@@ -42,6 +43,10 @@ class Event(Enum):
 def is_possible(kind, event):
     """Everything is, unless it is ruled out here: a new kind of list demands coverage."""
     match event:
+        case Event.TWIN_ENDED | Event.LINK_LOST | Event.CUT | Event.RESTART if kind is ListKind.HISPARSE_STAGING:
+            return False  # no worker of a pair has it
+        case Event.COPY_FAILURE:
+            return kind is ListKind.HISPARSE_STAGING
         case Event.STEP_FAILURE:
             return kind.load is Load.RUNNING
         case Event.RETRACTION:

@@ -8,6 +8,8 @@ from headrace.core.list_kind import ListKind
 from headrace.core.step import StepPlan
 from headrace.disaggregation.claims import Claims
 from headrace.disaggregation.prefill import Prefill
+from headrace.hisparse.memory import SplitMemory
+from headrace.hisparse.offload import Offload
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.memory import Memory
 from headrace.scheduler.scheduler import Scheduler
@@ -128,6 +130,14 @@ def restore_across_an_update(monkeypatch):
     monkeypatch.setattr("headrace.tiers.system.scope_of", lambda _, adapter, salts: scope_of(b"", adapter, salts))
 
 
+def decode_before_the_copy_ends(monkeypatch):
+    monkeypatch.setattr(Offload, "done", property(lambda _: True, lambda *_: None), raising=False)
+
+
+def keep_a_buffer_for_ever(monkeypatch):
+    monkeypatch.setattr(SplitMemory, "_let_go", Memory._let_go)
+
+
 def tell_no_decode_worker(monkeypatch):
     monkeypatch.setattr(Prefill, "_cancel", lambda *_: None)
 
@@ -151,6 +161,8 @@ def never_give_way(monkeypatch):
         (use_a_hit_whose_window_is_gone, "wrong tokens|window page", 28),
         (keep_the_windows_of_older_weights, "wrong tokens", 42),
         (restore_across_an_update, "wrong tokens", 6),
+        (decode_before_the_copy_ends, "wrong tokens|a copy touched a page", 0),
+        (keep_a_buffer_for_ever, "device pages do not add up", 0),
         (tell_no_decode_worker, "outlived its twin", 1),
         (never_give_way, "deadlock", 1),
     ],

@@ -25,12 +25,14 @@ from headrace.engine.grammar_jobs import COMPILE_SECONDS
 from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import plug_in
 from headrace.engine.procedures import ProcedureRunner
+from headrace.hisparse.launch import memory_for
 from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
 from tests.sim.checker import Checker
 from tests.sim.coverage import Event
 from tests.sim.drafting import speculating
+from tests.sim.hisparse import COPY_FAILED, FakeOffloads, SplitRunner
 from tests.sim.model import BAD_LOGITS, GRAMMAR_GAVE_UP, FakeConstraint, stop_matcher_for
 from tests.sim.network import LINK_LOST
 from tests.sim.runner import FakeRunner
@@ -41,7 +43,7 @@ from tests.sim.workload import PINS
 BAD_GRAMMAR = "the grammar is bad"
 HOOK_FAILED = Aborted("the hook failed", 500)
 PAUSES = {"abort": Event.PAUSE_ABORT, "retract": Event.PAUSE_RETRACT, "in_place": Event.PAUSE_IN_PLACE}
-RARE = (ListKind.RESTORING, ListKind.WITHHELD, ListKind.PD_RETRACTED, ListKind.PD_HELD)
+RARE = (ListKind.HISPARSE_STAGING, ListKind.RESTORING, ListKind.WITHHELD, ListKind.PD_RETRACTED, ListKind.PD_HELD)
 SETBACKS = {"retractions": Event.RETRACTION, "prefill_retries": Event.RETRY}
 CAUSES = {
     "ended on its": Event.TWIN_ENDED,
@@ -54,6 +56,7 @@ CAUSES = {
     BAD_LOGITS: Event.STEP_FAILURE,
     BAD_GRAMMAR: Event.GRAMMAR_FAILURE,
     GRAMMAR_GAVE_UP: Event.GRAMMAR_FAILURE,
+    COPY_FAILED: Event.COPY_FAILURE,
     DISPLACED.message: Event.DISPLACEMENT,
 }
 
@@ -67,13 +70,20 @@ class Worker:
         self._coverage = world.coverage
         self.config = config
         self.in_turn = False
-        in_flight = 1 if config.most_guesses else rng.choice([1, 2, 2])
-        self._runner = FakeRunner(config.limits, in_flight)
+        split = config.limits.max_device_tokens
+        in_flight = 1 if config.most_guesses or split else rng.choice([1, 2, 2])
+        self._runner = (SplitRunner if split else FakeRunner)(config.limits, in_flight)
         self._runner.origins = world.origins
         self._tiers = FakeTiers(self._runner, world.shelves)
-        self._scheduler = scheduler = Scheduler(config, world.clock)
+        self._offloads = FakeOffloads(self._runner, lambda: rng.random() < world.fault_rate / 4)
+        self._scheduler = scheduler = Scheduler(config, world.clock, memory_for(config))
         tiers = world.shelves and self._tiers.make_plugin(scheduler)
-        plug_in(scheduler, side and side.make_plugin(self._runner, scheduler), tiers)
+        plug_in(
+            scheduler,
+            split and self._offloads.make_plugin(scheduler),
+            side and side.make_plugin(self._runner, scheduler),
+            tiers,
+        )
         self._checker = Checker(self._scheduler, self._runner, world.clock, side and side.half)
         self.live = self._checker.live
         self._compiles = []
@@ -110,7 +120,7 @@ class Worker:
     def is_settled(self):
         """Nothing will happen to it unless something comes from outside."""
         waits = self._paused or self._released or self._unanswered_calls or self._compiles or self._tiers.jobs
-        return self._asleep and not (waits or self._loop.changed.is_set())
+        return self._asleep and not (waits or self._offloads.jobs or self._loop.changed.is_set())
 
     @property
     def is_in_a_rare_state(self):
@@ -166,6 +176,8 @@ class Worker:
             self._loop.handle(SettleReq(serial, HOOK_FAILED if rng.random() < self._world.fault_rate else None))
         if self._tiers.jobs and rng.random() < 0.15:
             self._tiers.finish_job(rng.randrange(len(self._tiers.jobs)))
+        if self._offloads.jobs and rng.random() < 0.4:
+            self._offloads.finish_job(rng.randrange(len(self._offloads.jobs)))
         if self._paused and rng.random() < 0.2:
             self._continue()
         if self._trainer.job and rng.random() < 0.5:

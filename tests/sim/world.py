@@ -3,6 +3,7 @@
 import random
 
 from headrace.core.messages import Aborted
+from tests.sim.hisparse import with_device_pool
 from tests.sim.tiers import FlakyShelves
 from tests.sim.worker import Worker
 from tests.sim.workload import Workload, random_config, with_window
@@ -58,6 +59,8 @@ class World:
             self._workload.remember(reply.spec.prompt + reply.tokens)
 
     def _start_workers(self):
+        if not (self.window or self.shelves) and self.rng.random() < 0.6:
+            return [Worker(self, with_device_pool(self.rng, random_config(self.rng)))]
         return [Worker(self, with_window(self.rng, random_config(self.rng), self.window))]
 
     def _route(self, specs):

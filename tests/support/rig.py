@@ -13,11 +13,13 @@ from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import plug_in
 from headrace.engine.procedures import ProcedureRunner
 from headrace.engine.tracer import Tracer
+from headrace.hisparse.launch import memory_for
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
 from tests.sim.checker import Checker
 from tests.sim.drafting import FakeDraftModel, speculator
+from tests.sim.hisparse import FakeOffloads, SplitRunner
 from tests.sim.model import POISON, stop_matcher_for
 from tests.sim.runner import FakeRunner
 from tests.sim.tiers import FakeTiers
@@ -51,12 +53,20 @@ class Rig:
         self.control_replies = []
         self.compiles = []
         limits = Limits(pool, pool, rows, chunk, max_window_tokens=window_pool, window=window)
+        device = config.pop("device_pool", 0)
+        limits = structs.replace(limits, max_device_tokens=device, device_buffer=device and 16)
         settings = SchedulerConfig(limits, **config)
-        self.runner = FakeRunner(limits, in_flight, settings.weight_version)
+        self.runner = (SplitRunner if device else FakeRunner)(limits, in_flight, settings.weight_version)
         self.tiers = FakeTiers(self.runner, shelves)
-        self.scheduler = scheduler = Scheduler(settings, self._clock)
+        self.offloads = FakeOffloads(self.runner)
+        self.scheduler = scheduler = Scheduler(settings, self._clock, memory_for(settings))
         tiers = shelves and self.tiers.make_plugin(scheduler)
-        plug_in(scheduler, side and side.make_plugin(self.runner, scheduler), tiers)
+        plug_in(
+            scheduler,
+            device and self.offloads.make_plugin(scheduler),
+            side and side.make_plugin(self.runner, scheduler),
+            tiers,
+        )
         self._checker = Checker(self.scheduler, self.runner, self._clock, side and side.half)
         self._serials = count()
         tracer = Tracer(self.runner, self._clock)
@@ -99,9 +109,10 @@ class Rig:
             self.turn()
 
     def run(self):
-        while self.turn() or self.tiers.jobs:
-            if self.tiers.jobs:
-                self.tiers.finish_job()
+        while self.turn() or self.tiers.jobs or self.offloads.jobs:
+            for copies in (self.tiers, self.offloads):
+                if copies.jobs:
+                    copies.finish_job()
 
     def finish(self):
         """Run to the end, and check that nothing is left behind."""

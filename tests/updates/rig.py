@@ -12,6 +12,8 @@ from headrace.core.messages import GenerateReq, SubmitReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.core.weight_calls import UpdateFromFileReq
 from headrace.engine.launch import make_loop
+from headrace.hisparse.launch import loader_for
+from headrace.runner.load import load_model
 from headrace.speculation.launch import load_models
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 
@@ -43,7 +45,7 @@ class Engine:
         path = flags.pop("model_path", None) or shelf.checkpoint(weights, **dict(config))
         args = ServerArgs(model_path=path, skip_tokenizer_init=True, weight_version="old", **sizes | flags)
         self.shelf, self.args = shelf, args
-        self.model, *self.drafts = load_models(args, CpuBackend(1))
+        self.model, *self.drafts = load_models(args, CpuBackend(1), loader_for(args, load_model))
         self.outputs, self.replies = defaultdict(list), {}
         self._serials = count()
         self.loop = make_loop(args, self.model, self.deliver, self.drafts)

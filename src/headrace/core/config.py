@@ -135,6 +135,11 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Annotated[int, Meta(ge=0, le=2**60)], _flag("Tiered cache", "most bytes in the folder; 0 uses none")
     ] = 10**10
 
+    enable_hisparse: Annotated[bool, _flag("HiSparse", "keep a sparse model's KV in a host pool as it decodes")] = False
+    hisparse_config: Annotated[
+        dict[str, Any], _flag("HiSparse", "JSON with `device_buffer_size` (twice top-k), `host_to_device_ratio` (8)")
+    ] = {}
+
     tp_size: Annotated[Positive, _flag("Parallel", "ranks that share each layer", "tensor_parallel_size")] = 1
     dp_size: Annotated[Positive, _flag("Parallel", "replicas behind the one port", "data_parallel_size")] = 1
     nnodes: Annotated[Positive, _flag("Parallel", "machines that the ranks are spread over")] = 1

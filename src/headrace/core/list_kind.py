@@ -21,6 +21,7 @@ class ListKind(Enum):
     PREFILL_LAUNCHED = ("prefill_launched", Load.RUNNING, "the step that ends its prompt", True)
     DECODING = ("decoding", Load.RUNNING, "its next token", True)
     RESTORING = ("restoring", Load.DEFERRED, "its prefix to come back from host memory or a folder", True)
+    HISPARSE_STAGING = ("hisparse_staging", Load.DEFERRED, "its KV to be copied to the host pool", True)
     WITHHELD = ("withheld", Load.NONE, "the work that defers its reply", False, False)  # finished, and its KV free
     # On a prefill worker:
     PD_BOOTSTRAP = ("pd_bootstrap", Load.DEFERRED, "its decode worker to be ready")

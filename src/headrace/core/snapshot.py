@@ -48,6 +48,7 @@ class Totals(Struct, gc=False):
     bootstrap_failures: int = 0  # requests with a peer that failed before it had set memory aside
     transfer_failures: int = 0  # and from then until the handover
     prefill_retries: int = 0  # prompts that started ahead of their peer, and had to give way
+    hisparse_misses: int = 0  # keys fetched from the host pool, over all layers
 
 
 class Snapshot(Struct, frozen=True):
@@ -63,11 +64,12 @@ class Snapshot(Struct, frozen=True):
     step_started_at: float | None  # `time.monotonic()` at the launch of the oldest step in flight
     asleep: bool = False  # its memory is released, so no step can run; `paused` is then true as well
     window_pool: PoolStats | None = None  # of a model with sliding windows
+    device_pool: PoolStats | None = None  # under HiSparse, where `pool` is the host's
 
     @property
     def kv_usage(self) -> float:
         """Of the fuller pool."""
-        return max(self.pool.usage, self.window_pool.usage if self.window_pool else 0.0)
+        return max(pool.usage for pool in (self.pool, self.window_pool, self.device_pool) if pool)
 
     def requests(self, load: Load) -> int:
         return sum(stats.requests for kind, stats in self.lists.items() if kind.load is load)

@@ -18,6 +18,7 @@ from headrace.engine.procedures import ProcedureRunner, start_in_thread
 from headrace.engine.process import ProcessEngine
 from headrace.engine.thread import ThreadEngine
 from headrace.engine.tracer import Tracer
+from headrace.hisparse.launch import check_hisparse, hisparse_of, loader_for, memory_for
 from headrace.lora.slots import AdapterSlots
 from headrace.ranks.terms import check_leader
 from headrace.runner.device import resolve_device
@@ -39,6 +40,7 @@ from headrace.updates.system import WeightUpdates
 def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
     """Load the model, and deliver a first snapshot before returning."""
     check_leader(args)
+    check_hisparse(args)
     apart = args.dp_size > 1 or args.tp_size > 1 or resolve_device(args) == "cuda"  # threads would share one GIL
     launch = ProcessEngine if apart else launch_in_thread
     return launch(args, deliver)
@@ -46,7 +48,7 @@ def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
 
 def launch_in_thread(args: ServerArgs, deliver: Deliver, load: Load = load_model) -> ThreadEngine:
     folder = open_folder(args)
-    model, *drafts = load_models(args, load=load)
+    model, *drafts = load_models(args, load=loader_for(args, load))
     return ThreadEngine(model.info, partial(make_loop, args, model, drafts=drafts, folder=folder), deliver)
 
 
@@ -59,10 +61,11 @@ def make_loop(
 ) -> EngineLoop:
     info = model.info
     tokenizer = choose_tokenizer(args, info)
-    scheduler = Scheduler(_scheduler_config(args, info), time.monotonic)
+    config = _scheduler_config(args, info)
+    scheduler = Scheduler(config, time.monotonic, memory_for(config))
     pictures = EncodedPictures(scheduler.memory, model.has_encoded) if info.model.images else None
     tiers = tiers_of(args, model, folder, start_in_thread, scheduler)
-    plug_in(scheduler, pictures, side_of(args, model, scheduler), tiers)
+    plug_in(scheduler, hisparse_of(model, start_in_thread, scheduler), pictures, side_of(args, model, scheduler), tiers)
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
     updates = WeightUpdates(args, model, scheduler, drafts)

@@ -5,7 +5,6 @@ from collections import Counter
 from headrace.cache.window_cache import WindowCache
 from headrace.core.lease import KvLease
 from headrace.core.list_kind import ListKind
-from headrace.core.step import PAGE_TOKENS
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.window_memory import WindowMemory, window_of
 
@@ -36,7 +35,7 @@ def _check_lists(scheduler: Scheduler) -> None:
             _require(req.owner is kind, f"{where} records {req.owner} as its list")
             _require((req.lease is not None) == kind.holds_kv, f"{where} is wrong to hold KV, or not to")
             if req.lease:
-                slots = min(map(len, req.lease.page_tables)) * PAGE_TOKENS
+                slots = scheduler.memory.slots(req.lease)
                 _require(req.computed <= req.scheduled <= slots, f"{where} has scheduled tokens without pages")
                 launched = req.lease.serial in in_flight
                 _require(launched == (req.scheduled > req.computed), f"{where} disagrees with the steps in flight")

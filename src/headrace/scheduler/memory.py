@@ -157,10 +157,17 @@ class Memory:
     def awaiting_steps(self) -> list[KvLease]:
         return [release.lease for release in self._after_steps]
 
+    def slots(self, lease: KvLease) -> int:
+        """How many positions its pages have room for."""
+        return min(map(len, lease.page_tables)) * PAGE_TOKENS
+
     def stats(self) -> PoolStats:
         return pool_stats(self.cache.pool, len(self.cache.tree.evictable), len(self._pins))
 
     def window_stats(self) -> PoolStats | None:
+        return None
+
+    def device_stats(self) -> PoolStats | None:
         return None
 
     def _unpin_until(self, is_enough: Callable[[], bool]) -> bool:

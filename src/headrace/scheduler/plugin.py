@@ -11,6 +11,8 @@ from headrace.core.sampling import TokenLogprob
 from headrace.core.step import Segment, StepPlan, StepResult, StepRunner
 from headrace.scheduler.request_list import RequestList
 
+Start = Callable[[Callable[[], None]], object]  # does the work on another thread
+
 
 class Draw(Struct):
     """What a prompt's last chunk gave: one token, or none if none was asked for."""
@@ -91,6 +93,10 @@ class Plugin:
     def takes_computed(self, req: Request, draw: Draw) -> bool:
         """Its prompt is computed. True if it was moved out of `prefill_launched`, and `draw` is then the plugin's."""
         return False
+
+    def list_for_decoder(self, req: Request, requests: RequestList) -> RequestList:
+        """Nobody took it. Says where it gets its first token, and may end. `requests` is the choice so far."""
+        return requests
 
     def retracting(self, req: Request, queue: RequestList) -> RequestList:
         """It is about to lose its KV. Says where it goes, and `queue` is the choice so far."""

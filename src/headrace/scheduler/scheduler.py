@@ -39,7 +39,7 @@ class Flight(Struct):
 class Scheduler:
     """Every `plan` is launched, and is later answered, in order, by one `commit` or one `fail`."""
 
-    def __init__(self, config: SchedulerConfig, clock: Clock) -> None:
+    def __init__(self, config: SchedulerConfig, clock: Clock, memory: Memory | None = None) -> None:
         self.config = config
         self.plugins: list[Plugin] = []  # filled before the first request, and empty for ordinary serving
         self.paused = False
@@ -47,7 +47,7 @@ class Scheduler:
         self.held = False  # something is about to change between two steps
         self.flights: deque[Flight] = deque()
         self.outbox = Outbox(clock, config.weight_version, self._ended)
-        self.memory = WindowMemory(config) if config.limits.window else Memory(config)
+        self.memory = memory or (WindowMemory if config.limits.window else Memory)(config)
         self.clock = clock
         self.meter = Meter()
         self.lists = Lists(self.outbox, self.memory, config.policy)
@@ -177,6 +177,7 @@ class Scheduler:
             step_started_at=self.flights[0].launched_at if self.flights else None,
             asleep=self.asleep,
             window_pool=self.memory.window_stats(),
+            device_pool=self.memory.device_stats(),
         )
 
     def _make_room(self) -> list[Request] | None:
@@ -280,7 +281,10 @@ class Scheduler:
         draw = Draw(result.tokens[index], result.logprobs.get(index, []), version)
         if any(plugin.takes_computed(req, draw) for plugin in self.plugins):
             return False
-        move([req], self.lists.prefill_launched, self.lists.decoding)
+        requests = self.lists.decoding
+        for plugin in self.plugins:
+            requests = plugin.list_for_decoder(req, requests)
+        move([req], self.lists.prefill_launched, requests)
         return True
 
     def _ended(self, req: Request, reason: FinishReason) -> None:

@@ -125,6 +125,9 @@ def _scheduler_gauges(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
     if windows := snapshot.window_pool:
         yield gauge("full_token_usage", "The same for the layers without a window.", pool.usage)
         yield gauge("swa_token_usage", "The same for the layers with a window.", windows.usage)
+    if device := snapshot.device_pool:
+        yield gauge("hisparse_host_token_usage", "The same for HiSparse's host pool.", pool.usage)
+        yield gauge("hisparse_device_token_usage", "The same for its device pool.", device.usage)
     yield gauge("num_used_tokens", "KV tokens that requests hold.", pool.used)
     yield gauge("kv_available_tokens", "KV tokens that are free.", pool.free)
     yield gauge("kv_evictable_tokens", "KV tokens that only the prefix cache holds.", pool.evictable)
@@ -149,6 +152,7 @@ def _scheduler_totals(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
     yield counter("num_bootstrap_failed_reqs", "Requests that never paired.", totals.bootstrap_failures)
     yield counter("num_transfer_failed_reqs", "Paired requests whose transfer broke off.", totals.transfer_failures)
     yield counter("num_prefill_retries", "Optimistic prefills that had to give way.", totals.prefill_retries)
+    yield counter("hisparse_misses", "Keys fetched from the host pool, over all layers.", totals.hisparse_misses)
 
 
 def _scheduler_histograms(source: _Source, stats: RequestStats) -> Iterator[Metric]:

@@ -47,6 +47,7 @@ class Observer:
         lists = [self._list(kind, [census[kind] for census in censuses], limit) for kind in ListKind]
         pressure = {load: sum(each.count for each in lists if each.load is load) / rows for load in Load}
         window_pools = [snapshot.window_pool for snapshot in snapshots if snapshot.window_pool]
+        device_pools = [snapshot.device_pool for snapshot in snapshots if snapshot.device_pool]
         return Overview(
             model=self._model,
             version=__version__,
@@ -62,6 +63,7 @@ class Observer:
             queue_pressure=Pressure(capacity=pressure[Load.CAPACITY], deferred=pressure[Load.DEFERRED]),
             kv=_kv([snapshot.pool for snapshot in snapshots]),
             window_kv=_kv(window_pools) if window_pools else None,
+            device_kv=_kv(device_pools) if device_pools else None,
             counters=self._counters(snapshots),
             first_token=_latency(stats.first_token_seconds),
             inter_token=_latency(stats.inter_token_seconds),

@@ -108,6 +108,7 @@ class Overview(Struct, kw_only=True):
     queue_pressure: Pressure
     kv: KvView
     window_kv: KvView | None  # the second pool of a model with sliding windows
+    device_kv: KvView | None  # under HiSparse, where `kv` is the host pool
     counters: Counters
     first_token: Latency
     inter_token: Latency  # a request that is not streamed adds its tokens when it ends

@@ -11,10 +11,11 @@ from headrace.core.step import pages_for
 from headrace.runner.host import available_memory
 from headrace.runner.limits import format_bytes
 from headrace.runner.model import LoadedModel
+from headrace.scheduler.plugin import Start
 from headrace.scheduler.scheduler import Scheduler
 from headrace.tiers.folder import Folder
 from headrace.tiers.shelves import Shelves
-from headrace.tiers.system import Source, Start, Tiers
+from headrace.tiers.system import Source, Tiers
 
 logger = logging.getLogger(__name__)
 

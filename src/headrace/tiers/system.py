@@ -15,7 +15,7 @@ from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, LaunchedStep, Segment, StepPlan, StepResult, StepRunner, pages_for
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.memory import lease_of, most_cached_tokens
-from headrace.scheduler.plugin import Plugin, find_plugin
+from headrace.scheduler.plugin import Plugin, Start, find_plugin
 from headrace.scheduler.request_list import move
 from headrace.scheduler.scheduler import Scheduler
 from headrace.tiers.copies import Place, Restore, save
@@ -23,8 +23,6 @@ from headrace.tiers.entry import key_of, scope_of
 from headrace.tiers.shelves import Shelves
 
 _FULL, _WINDOW = range(2)  # the layer groups
-
-Start = Callable[[Callable[[], None]], object]  # does the work on another thread
 
 
 class Source(Struct, frozen=True):

@@ -14,17 +14,19 @@ const figure = element("p", "figure", value, " used");
 
 export const memoryCard = element("article", "card memory", heading, figure, caption, meters, parts);
 
-export function showMemory({ kv, window_kv: windows }) {
-  const pools = windows ? [kv, windows] : [kv];
+export function showMemory({ kv, window_kv: windows, device_kv: device }) {
+  const second = windows ?? device;
+  const [name, title] = windows ? ["windows", "Sliding windows"] : ["device", "Device pool"];
+  const pools = second ? [kv, second] : [kv];
   const usage = (pool) => percent(pool.used / (pool.capacity || 1));
   setText(value, usage(kv));
-  setText(caption, `of ${compact(kv.capacity)} tokens${windows ? `; windows ${usage(windows)}` : ""}`);
+  setText(caption, `of ${compact(kv.capacity)} tokens${second ? `; ${name} ${usage(second)}` : ""}`);
   const createMeter = () => element("div", "meter", ...PARTS.map((part) => element("i", part)));
   resize(meters, pools.length, createMeter).forEach((meter, index) => {
     const pool = pools[index];
     PARTS.forEach((part, at) => (meter.children[at].style.flexGrow = pool[part]));
     const exact = PARTS.map((part) => `${count(pool[part])} ${part}`).join(", ");
-    meter.title = index ? `Sliding windows: ${exact}` : exact;
+    meter.title = index ? `${title}: ${exact}` : exact;
   });
   showFacts(parts, Object.fromEntries(PARTS.map((part) => [part, compact(kv[part])])));
   PARTS.forEach((part, at) => (parts.children[at].firstChild.className = `swatch ${part}`));

@@ -1,0 +1,51 @@
+"""The copy of a computed prompt from the device pool to the host pool."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from headrace.core.kv_store import Pools
+from headrace.core.step import PAGE_TOKENS, pages_for
+
+logger = logging.getLogger(__name__)
+
+_BATCH_BYTES: Final = 8 << 20  # a revocation waits for one
+
+
+class Offload:
+    """A `Copy` that runs beside the steps."""
+
+    def __init__(self, host_pages: Sequence[int], device_pages: Sequence[int], tokens: int) -> None:
+        self.done = False
+        self.error: Exception | None = None
+        self._host_pages, self._device_pages = host_pages[: pages_for(tokens)], device_pages[: pages_for(tokens)]
+        self._tokens = tokens
+        self._copied = 0  # pages
+        self._revoked = False
+        self._lock = threading.Lock()
+
+    def run(self, pools: Pools, wake: Callable[[], None]) -> None:
+        try:
+            while self._copied < len(self._host_pages):
+                with self._lock:
+                    if self._revoked:
+                        return
+                    self._copy_batch(pools)
+        except Exception as error:
+            logger.exception("A request's KV could not be copied to the host pool")
+            self.error = error
+        self.done = True
+        wake()
+
+    def revoke(self) -> None:
+        self._revoked = True  # first, or the copy could take the lock again and again
+        with self._lock:
+            pass
+
+    def _copy_batch(self, pools: Pools) -> None:
+        host, device = pools()
+        first = self._copied
+        end = self._copied = min(first + max(_BATCH_BYTES // host.layout.page_bytes, 1), len(self._host_pages))
+        tokens = min(self._tokens, end * PAGE_TOKENS) - first * PAGE_TOKENS
+        host.write(self._host_pages[first:end], device.read(self._device_pages[first:end], tokens))

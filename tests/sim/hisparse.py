@@ -1,0 +1,98 @@
+"""The real HiSparse over a fake runner with two pools. Copies run when the world says so, and may fail."""
+
+from collections import deque
+
+from msgspec import structs
+
+from headrace.core.kv_store import KvLayout
+from headrace.core.step import PAGE_TOKENS
+from headrace.hisparse.system import HiSparse
+from tests.sim.runner import GARBAGE, FakeRunner
+
+COPY_FAILED = "the copy broke"
+
+
+def with_device_pool(rng, config):
+    """Its pool becomes the device's."""
+    device = config.limits.max_total_tokens
+    limits = structs.replace(
+        config.limits,
+        max_total_tokens=device * rng.choice([1, 2, 4]),
+        max_device_tokens=device,
+        device_buffer=rng.choice([4, 16, 20, 64]),
+    )
+    return structs.replace(config, limits=limits, most_guesses=0)
+
+
+class SplitRunner(FakeRunner):
+    """A prompt touches only its device pages. A decoder reads its host pages, and misses once in each step."""
+
+    def __init__(self, limits, max_in_flight=1, version="default"):
+        super().__init__(limits, max_in_flight, version)
+        self.device = [[GARBAGE] * PAGE_TOKENS for _ in range(limits.max_device_tokens // PAGE_TOKENS)]
+        self._buffer = limits.device_buffer
+
+    @property
+    def host(self):
+        return self._kv
+
+    def run(self, segment, pages, index, result, version, spec):
+        device_pages = self.window_table
+        if index < self.plans[-1].buffered:
+            assert len(segment.tokens) == 1
+            assert min(self._buffer, segment.start + 1) <= len(device_pages) * PAGE_TOKENS < self._buffer + PAGE_TOKENS
+            for page in device_pages:
+                self.device[page] = [GARBAGE] * PAGE_TOKENS
+            result.misses += 1
+            return super().run(segment, pages, index, result, version, spec)
+        host = self._kv
+        self._kv = {page: self.device[device_pages[at]] for at, page in enumerate(pages)}
+        try:
+            return super().run(segment, pages, index, result, version, spec)
+        finally:
+            self._kv = host
+
+
+class FakePool:
+    layout = KvLayout("fake", "int64", 1, 1, 1, 3 << 20)  # two pages to a batch
+
+    def __init__(self, pages, may_touch):
+        self._pages, self._may_touch = pages, may_touch
+
+    def read(self, pages, tokens):
+        self._may_touch(pages)
+        slots = [value for page in pages for value in self._pages[page]][:tokens]
+        return slots + [GARBAGE] * (-tokens % PAGE_TOKENS)
+
+    def write(self, pages, data):
+        self._may_touch(pages)
+        assert len(data) == len(pages) * PAGE_TOKENS
+        for at, page in enumerate(pages):
+            self._pages[page] = data[at * PAGE_TOKENS :][:PAGE_TOKENS]
+
+
+class FakeOffloads:
+    def __init__(self, runner, should_fail=lambda: False):
+        self.jobs = deque()
+        self._runner, self._should_fail = runner, should_fail
+        self._strays = []
+
+    def make_plugin(self, scheduler):
+        self._scheduler = scheduler
+        return HiSparse(self._pools, self.jobs.append, scheduler)
+
+    def finish_job(self, index=0):
+        self.jobs.rotate(-index)
+        self.jobs.popleft()()
+        assert not self._strays, "a copy touched a page that its request had given up"
+
+    def _pools(self):
+        if self._should_fail():
+            raise OSError(COPY_FAILED)
+        copying = [req.lease for req in self._scheduler.lists.holders() if req.lease.copies]
+
+        def pool(group, pages):
+            held = {page for lease in copying for page in lease.page_tables[group]}
+            return FakePool(pages, lambda touched: self._strays.extend(set(touched) - held))
+
+        return pool(0, self._runner.host), pool(1, self._runner.device)
