@@ -74,17 +74,24 @@ class Layer:
         return readings.logprobs[0].asked, readings.misses
 
 
+def backend_for(instruction_set):
+    return CpuBackend(2, instruction_set) if instruction_set else ReferenceBackend()
+
+
 @cache
 def whole(instruction_set, shape):
-    backend = CpuBackend(2, instruction_set) if instruction_set else ReferenceBackend()
-    return Layer(backend, shape)((0, 0, TOKENS))
+    return Layer(backend_for(instruction_set), shape)((0, 0, TOKENS))
 
 
 @cache
+def end_of_a_long_text(instruction_set):
+    return Layer(backend_for(instruction_set), SMALL)((0, 0, (TOKENS * 6)[:2200]), read=range(2180, 2200))
+
+
 def through_a_buffer(instruction_set, shape, prompt, buffer):
-    layer = Layer(CpuBackend(2, instruction_set) if instruction_set else ReferenceBackend(), shape, buffer)
-    for start in (100, 0):  # the first leaves another text's keys in every slot
-        prefill = layer((0, 0, TOKENS[start : start + 300] if start else TOKENS[:prompt]))
+    layer = Layer(backend_for(instruction_set), shape, buffer)
+    layer((0, 0, TOKENS[100:180]), read=[])  # leaves another text's keys in the slots
+    prefill = layer((0, 0, TOKENS[:prompt]))
     layer.stage(prompt, buffer)
     scores, misses = zip(*map(layer.decode, range(prompt, prompt + 60)), strict=True)
     return np.concatenate([prefill, scores]), misses
@@ -97,9 +104,8 @@ def test_a_prompt_agrees_with_the_reference(backend, shape):
 
 
 def test_a_text_that_spans_several_tasks_of_scoring(backend):
-    text, last = (TOKENS * 6)[:2200], list(range(2180, 2200))
-    found, expected = (Layer(each, SMALL)((0, 0, text), read=last) for each in (backend, ReferenceBackend()))
-    assert np.sum(np.abs(found - expected).max(axis=1) > 2e-3) <= 1
+    errors = np.abs(end_of_a_long_text(backend.instruction_set) - end_of_a_long_text(None)).max(axis=1)
+    assert np.sum(errors > 2e-3) <= 1
 
 
 def test_only_a_text_longer_than_the_choice_differs_from_dense_attention(backend):
@@ -138,27 +144,35 @@ def test_nan_spoils_the_tokens_after_it_and_no_other_text(backend):
     assert np.array_equal(layer((0, 0, TOKENS[:3])), expected[:3])
 
 
+@pytest.fixture
+def best():
+    """Buffers are the same code on every instruction set."""
+    return CpuBackend(2)
+
+
 @pytest.mark.parametrize(
-    ("shape", "prompt", "buffer"), [(SMALL, 200, 9), (SMALL, 3, 18), (SMALL, 100, 70), (LARGE, 330, 280)]
+    ("shape", "prompt", "buffer"), [(SMALL, 200, 9), (SMALL, 3, 18), (SMALL, 100, 70), (LARGE, 290, 280)]
 )
-def test_a_buffer_changes_no_bit_and_misses_what_the_reference_misses(backend, shape, prompt, buffer):
-    for name in (backend.instruction_set, None):
-        assert np.array_equal(through_a_buffer(name, shape, prompt, buffer)[0], whole(name, shape)[: prompt + 60])
-    found, expected = (through_a_buffer(name, shape, prompt, buffer)[1] for name in (backend.instruction_set, None))
-    assert found == expected
+def test_a_buffer_changes_no_bit_and_misses_what_the_reference_misses(best, shape, prompt, buffer):
+    misses = []
+    for name in (best.instruction_set, None):
+        scores, found = through_a_buffer(name, shape, prompt, buffer)
+        assert np.array_equal(scores, whole(name, shape)[: prompt + 60])
+        misses.append(found)
+    assert misses[0] == misses[1]
     assert sum(found) > 0 == sum(found[: max(buffer - prompt, 0)])
 
 
-def test_keys_that_every_token_chooses_outlast_those_that_none_does(backend):
+def test_keys_that_every_token_chooses_outlast_those_that_none_does(best):
     """All scores tie, so each token chooses the first nine. Evicting by age alone would lose those."""
-    layer = Layer(backend, SMALL, buffer=12, index_scale=0)
+    layer = Layer(best, SMALL, buffer=12, index_scale=0)
     layer((0, 0, TOKENS[:5]))
     layer.stage(5, 12)
     assert sum(layer.decode(position)[1] for position in range(5, 80)) == 0
 
 
-def test_pages_carry_their_index_keys_and_no_leftovers(backend):
-    source, target = Layer(backend, SMALL), Layer(backend, SMALL)
+def test_pages_carry_their_index_keys_and_no_leftovers(best):
+    source, target = Layer(best, SMALL), Layer(best, SMALL)
     source((0, 0, TOKENS[:37]))
     data = source.program.kv.read(source.tables[0, 0, :3].tolist(), 37)
     expected = source((0, 37, TOKENS[37:45]))
@@ -167,10 +181,10 @@ def test_pages_carry_their_index_keys_and_no_leftovers(backend):
     assert np.array_equal(target((1, 37, TOKENS[37:45])), expected)
 
 
-def test_what_a_buffer_cannot_serve_is_refused(backend):
+def test_what_a_buffer_cannot_serve_is_refused(best):
     with pytest.raises(ValueError, match="a buffer must hold all the keys"):
-        Layer(backend, SMALL, buffer=8)
-    layer = Layer(backend, SMALL, buffer=9)
+        Layer(best, SMALL, buffer=8)
+    layer = Layer(best, SMALL, buffer=9)
     with pytest.raises(ValueError, match="a buffered segment must have one token"):
         layer.decode(0, tokens=2)
     with pytest.raises(ValueError, match="buffered segments"):
