@@ -176,7 +176,7 @@ class Worker:
             self._loop.handle(SettleReq(serial, HOOK_FAILED if rng.random() < self._world.fault_rate else None))
         if self._tiers.jobs and rng.random() < 0.15:
             self._tiers.finish_job(rng.randrange(len(self._tiers.jobs)))
-        if self._offloads.jobs and rng.random() < 0.4:
+        if self._offloads.jobs and rng.random() < 0.2:
             self._offloads.finish_job(rng.randrange(len(self._offloads.jobs)))
         if self._paused and rng.random() < 0.2:
             self._continue()
