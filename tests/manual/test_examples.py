@@ -16,6 +16,7 @@ from tests.manual.terminal import SMALL, Terminal
 from tests.models.gguf.samples import sample
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import FAMILIES, write_tiny_llama
+from tests.support.diffusion import DIFFUSION, MASK
 from tests.support.server import Server
 from tests.support.vision import noise, write_tiny_smolvlm
 
@@ -31,6 +32,8 @@ def stand_in(tiny_model, tmp_path_factory):
     def find(name):
         if "MiniLM" in name:
             return name
+        if "SDAR" in name:
+            return str(write_tiny_llama(tmp_path_factory.mktemp("sdar"), **DIFFUSION["sdar"], mask_token_id=MASK))
         if name.endswith(".gguf"):
             return str(sample("qwen3"))
         if "V3.2" in name:

@@ -7,7 +7,9 @@ from headrace.core.list_kind import ListKind
 from headrace.core.messages import AbortReq, ContinueReq, FlushReq, PauseReq, SettleReq, Stopped
 from headrace.core.sampling import StopRule
 from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
+from headrace.diffusion.algorithms import LowConfidence
 from headrace.scheduler.intake import QUEUE_FULL
+from tests.sim.diffusion import Filler
 from tests.sim.model import FakeConstraint
 from tests.sim.tiers import FlakyShelves
 from tests.support.pair import Pair
@@ -54,6 +56,12 @@ def in_decoding(rig):
     reply = rig.submit(tokens(40), 6)
     rig.turns(4)
     return reply, None, [("v1", 0, 3), ("v2", 3, 6)], [("v1", 0, 40)]
+
+
+def in_dllm(rig):
+    reply = rig.submit(tokens(40), 8)
+    rig.turns(2)
+    return reply, None, [("v1", 0, 4), ("v2", 4, 8)], None
 
 
 def in_restoring(rig):
@@ -133,6 +141,7 @@ CASES = PAIRED_CASES | {
     ListKind.CHUNKED: in_chunked,
     ListKind.PREFILL_LAUNCHED: in_prefill_launched,
     ListKind.DECODING: in_decoding,
+    ListKind.DLLM: in_dllm,
     ListKind.RESTORING: in_restoring,
     ListKind.HISPARSE_STAGING: in_staging,
     ListKind.WITHHELD: in_withheld,
@@ -147,6 +156,8 @@ def test_a_request_in_any_list_gets_exact_spans(kind, change):
     rig = make_rig(Pair if kind in PAIRED_CASES else Rig, chunk=20, in_flight=2, shelves=shelves)
     if kind is ListKind.HISPARSE_STAGING:
         rig = make_rig(chunk=20, device_pool=64)
+    if kind is ListKind.DLLM:
+        rig = Rig(weight_version="v1", chunk=20, block=4, side=Filler(LowConfidence(threshold=0)))
     reply, let_out, *expected = CASES[kind](rig)
     if shelves and change == "change_weights":
         expected[1] = [("v2", 0, 40)]  # it has not started, so it takes no KV of the old weights

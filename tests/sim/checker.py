@@ -97,7 +97,8 @@ class Checker:
                     assert page not in [parent for parent, _ in self._mirror.values()], "an inner page was evicted"
         if kv_events:
             tree = self._scheduler.memory.cache.tree
-            assert all(tree.find(edge) == page for page, edge in self._mirror.items())
+            edges = {page: (parent, tokens[:PAGE_TOKENS]) for page, (parent, tokens) in tree._keys.items()}
+            assert self._mirror.items() <= edges.items()
             assert all(page in self._mirror for page in tree.evictable)
 
     def _check_lists(self, snapshot):
@@ -116,7 +117,9 @@ class Checker:
                 listed.append(req.serial)
                 if req.lease:
                     if not self._scheduler.flights:
-                        assert len(req.lease.pages) <= pages_for(len(req.tokens)), "a guess kept its page"
+                        assert len(req.lease.pages) <= pages_for(len(req.tokens) + self._limits.block), (
+                            "a guess kept its page"
+                        )
                     if self.live[req.serial].admitted_at is None:
                         self.live[req.serial].admitted_at = self._clock()
                     leases.append(req.lease)
@@ -129,7 +132,7 @@ class Checker:
         leases += memory.awaiting_steps()
         holders = {lease.serial: lease for lease in leases}
         for step in self._runner.in_flight:
-            assert step.tokens <= self._limits.chunked_prefill_size + self._limits.max_running_requests
+            assert step.tokens <= self._limits.step_tokens
             for segment, pages in step.segments:
                 lease = holders.get(segment.lease)
                 assert lease and lease.pages[: len(pages)] == pages, "a page was freed under a launched step"
@@ -179,7 +182,7 @@ class Checker:
 
     def _check_answer(self, reply):
         spec, reason = reply.spec, reply.ending.reason
-        alone = Alone(spec, partial(self._weights_before, spec))
+        alone = self._alone(spec)
         if reply.half == "prefill":
             alone.tokens, alone.reason = alone.tokens[:1], ReachedLength(0)
         elif reply.half == "decode":
@@ -201,6 +204,9 @@ class Checker:
             assert drafts.accepted <= drafts.proposed and drafts.accepted < count
             assert count <= prefills + drafts.steps + drafts.accepted
         self._check_spans(reply)
+
+    def _alone(self, spec):
+        return Alone(spec, partial(self._weights_before, spec))
 
     def _weights_before(self, spec, position):
         """Any will do past the point where a request was cut short."""

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from headrace.core.list_kind import ListKind, Load
 
 _RESUMING = (ListKind.PD_RETRACTED, ListKind.PD_HELD)
+_NOT_IN_PAIRS = (ListKind.HISPARSE_STAGING, ListKind.DLLM)
 
 
 class Event(Enum):
@@ -43,8 +44,8 @@ class Event(Enum):
 def is_possible(kind, event):
     """Everything is, unless it is ruled out here: a new kind of list demands coverage."""
     match event:
-        case Event.TWIN_ENDED | Event.LINK_LOST | Event.CUT | Event.RESTART if kind is ListKind.HISPARSE_STAGING:
-            return False  # no worker of a pair has it
+        case Event.TWIN_ENDED | Event.LINK_LOST | Event.CUT | Event.RESTART if kind in _NOT_IN_PAIRS:
+            return False
         case Event.COPY_FAILURE:
             return kind is ListKind.HISPARSE_STAGING
         case Event.STEP_FAILURE:

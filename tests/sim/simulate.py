@@ -8,9 +8,15 @@ from multiprocessing import Pool
 
 from tests.sim.coverage import Coverage
 from tests.sim.fleet import Fleet
-from tests.sim.world import World
+from tests.sim.world import BlockWorld, World
 
 REQUESTS_PER_SEED = 100
+
+
+def kind_of_world(seed):
+    if seed % 16 == 4:
+        return BlockWorld
+    return Fleet if seed % 2 else World
 
 
 def run_seed(seed):
@@ -19,7 +25,7 @@ def run_seed(seed):
     level = log.level
     log.setLevel(logging.CRITICAL)  # planted step failures would each log a traceback
     try:
-        return (Fleet if seed % 2 else World)(seed, coverage).run(REQUESTS_PER_SEED), coverage
+        return kind_of_world(seed)(seed, coverage).run(REQUESTS_PER_SEED), coverage
     except Exception as error:
         error.add_note(f"Replay with: python -m tests.sim.simulate --seed {seed}")
         raise

@@ -6,6 +6,7 @@ from headrace.cache.kv_cache import KvCache
 from headrace.cache.window_cache import WindowCache
 from headrace.core.list_kind import ListKind
 from headrace.core.step import StepPlan
+from headrace.diffusion.canvas import Canvas
 from headrace.disaggregation.claims import Claims
 from headrace.disaggregation.prefill import Prefill
 from headrace.hisparse.memory import SplitMemory
@@ -138,6 +139,16 @@ def keep_a_buffer_for_ever(monkeypatch):
     monkeypatch.setattr(SplitMemory, "_let_go", Memory._let_go)
 
 
+def keep_the_kv_of_a_block_before_its_last_change(monkeypatch):
+    paint = Canvas.paint
+
+    def paint_and_forget(canvas, drawn, version):
+        paint(canvas, drawn, version)
+        canvas.has_changed = False
+
+    monkeypatch.setattr(Canvas, "paint", paint_and_forget)
+
+
 def tell_no_decode_worker(monkeypatch):
     monkeypatch.setattr(Prefill, "_cancel", lambda *_: None)
 
@@ -163,6 +174,7 @@ def never_give_way(monkeypatch):
         (restore_across_an_update, "wrong tokens", 6),
         (decode_before_the_copy_ends, "wrong tokens|a copy touched a page", 0),
         (keep_a_buffer_for_ever, "device pages do not add up", 0),
+        (keep_the_kv_of_a_block_before_its_last_change, "wrong tokens", 4),
         (tell_no_decode_worker, "outlived its twin", 1),
         (never_give_way, "deadlock", 1),
     ],

@@ -20,6 +20,7 @@ from headrace.core.messages import (
     WatchCacheReq,
 )
 from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
+from headrace.diffusion.launch import block_memory
 from headrace.disaggregation.side import PATIENCE
 from headrace.engine.grammar_jobs import COMPILE_SECONDS
 from headrace.engine.loop import EngineLoop
@@ -29,13 +30,12 @@ from headrace.hisparse.launch import memory_for
 from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
-from tests.sim.checker import Checker
 from tests.sim.coverage import Event
+from tests.sim.diffusion import fakes_for
 from tests.sim.drafting import speculating
 from tests.sim.hisparse import COPY_FAILED, FakeOffloads, SplitRunner
 from tests.sim.model import BAD_LOGITS, GRAMMAR_GAVE_UP, FakeConstraint, stop_matcher_for
 from tests.sim.network import LINK_LOST
-from tests.sim.runner import FakeRunner
 from tests.sim.tiers import FakeTiers
 from tests.sim.trainer import BAD_CHECKPOINT, Trainer
 from tests.sim.workload import PINS
@@ -72,11 +72,12 @@ class Worker:
         self.in_turn = False
         split = config.limits.max_device_tokens
         in_flight = 1 if config.most_guesses or split else rng.choice([1, 2, 2])
-        self._runner = (SplitRunner if split else FakeRunner)(config.limits, in_flight)
+        make_runner, make_checker = fakes_for(config.limits)
+        self._runner = (SplitRunner if split else make_runner)(config.limits, in_flight)
         self._runner.origins = world.origins
         self._tiers = FakeTiers(self._runner, world.shelves)
         self._offloads = FakeOffloads(self._runner, lambda: rng.random() < world.fault_rate / 4)
-        self._scheduler = scheduler = Scheduler(config, world.clock, memory_for(config))
+        self._scheduler = scheduler = Scheduler(config, world.clock, block_memory(config) or memory_for(config))
         tiers = world.shelves and self._tiers.make_plugin(scheduler)
         plug_in(
             scheduler,
@@ -84,7 +85,7 @@ class Worker:
             side and side.make_plugin(self._runner, scheduler),
             tiers,
         )
-        self._checker = Checker(self._scheduler, self._runner, world.clock, side and side.half)
+        self._checker = make_checker(self._scheduler, self._runner, world.clock, side and side.half)
         self.live = self._checker.live
         self._compiles = []
         self._calls = count()

@@ -3,6 +3,7 @@
 import random
 
 from headrace.core.messages import Aborted
+from tests.sim.diffusion import BlockWorkload, Filler, in_blocks, random_algorithm
 from tests.sim.hisparse import with_device_pool
 from tests.sim.tiers import FlakyShelves
 from tests.sim.worker import Worker
@@ -11,6 +12,8 @@ from tests.sim.workload import Workload, random_config, with_window
 
 class World:
     """Has one worker, which does the whole of each request."""
+
+    workload = Workload
 
     def __init__(self, seed, coverage):
         self.rng = rng = random.Random(seed)
@@ -26,7 +29,7 @@ class World:
             self.shelves = FlakyShelves(rng.choice([6, 200, 200]), lambda: rng.random() < self.fault_rate / 3)
         self.workers = self._start_workers()
         smallest = min((worker.config for worker in self.workers), key=lambda config: config.limits.max_request_tokens)
-        self._workload = Workload(rng, smallest)
+        self._workload = self.workload(rng, smallest)
 
     def run(self, requests):
         """Returns how many requests it made: at least `requests`."""
@@ -83,3 +86,14 @@ class World:
                 break
         for worker in self.workers:
             worker.check_at_rest()
+
+
+class BlockWorld(World):
+    """Its worker has a diffusion model."""
+
+    workload = BlockWorkload
+
+    def _start_workers(self):
+        self.shelves = None
+        config = in_blocks(random_config(self.rng), self.rng.choice([2, 4, 4, 16, 32, 32]))
+        return [Worker(self, config, Filler(random_algorithm(self.rng)))]

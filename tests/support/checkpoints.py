@@ -117,7 +117,7 @@ def random_weights(config, seed=0):
         if "norm" in name:
             values = values / 4 + ("gemma" not in config["model_type"])
         elif name.endswith(("bias", "sinks")):
-            values /= 10 if "e_score" in name else 2
+            values /= 10 if "e_score" in name or "expert_bias" in name else 2
         elif "embed" in name and "gemma" in config["model_type"]:
             values /= shape[1] ** 0.5
         else:

@@ -2,6 +2,9 @@
 
 
 def published_shapes(config):
+    if config["model_type"] == "llada2_moe":
+        return _llada2(config)
+    config = config | {"model_type": config["model_type"].replace("sdar", "qwen3")}
     hidden = config["hidden_size"]
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
     norms = ["input", "post_attention", *["pre_feedforward", "post_feedforward"] * ("gemma" in config["model_type"])]
@@ -13,6 +16,24 @@ def published_shapes(config):
         shapes |= _under(f"model.layers.{index}", dict(sorted(layer.items(), key=lambda item: "_norm." in item[0])))
     if not config.get("tie_word_embeddings"):
         shapes["lm_head.weight"] = (config["vocab_size"], hidden)
+    return shapes
+
+
+def _llada2(config):
+    hidden, head, count = map(config.get, ("hidden_size", "head_dim", "num_experts"))
+    query, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    attention = _linears(config["use_qkv_bias"], query_key_value=(query + 2 * kv, hidden))
+    attention |= _linears(dense=(hidden, query))
+    attention |= {f"{part}_layernorm.weight": (head,) for part in ("query", "key") if config["use_qk_norm"]}
+    deepseek = {"model_type": "deepseek_v3", "n_shared_experts": config["num_shared_experts"]}
+    shapes = {"model.norm.weight": (hidden,)}
+    shapes |= dict.fromkeys(("model.word_embeddings.weight", "lm_head.weight"), (config["vocab_size"], hidden))
+    for index in range(config["num_hidden_layers"]):
+        layer = {f"{norm}_layernorm.weight": (hidden,) for norm in ("input", "post_attention")}
+        layer |= _under("attention", attention) | _feed_forward(config | deepseek, index)
+        if layer.pop("mlp.gate.e_score_correction_bias", None):
+            layer["mlp.gate.expert_bias"] = (count,)
+        shapes |= _under(f"model.layers.{index}", layer)
     return shapes
 
 

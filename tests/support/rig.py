@@ -9,6 +9,7 @@ from headrace.core.info import Limits
 from headrace.core.messages import GenerateReq, RelabelReq, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
 from headrace.core.weight_calls import UpdateFromDiskReq
+from headrace.diffusion.launch import block_memory
 from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import plug_in
 from headrace.engine.procedures import ProcedureRunner
@@ -17,11 +18,10 @@ from headrace.hisparse.launch import memory_for
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
-from tests.sim.checker import Checker
+from tests.sim.diffusion import fakes_for
 from tests.sim.drafting import FakeDraftModel, speculator
 from tests.sim.hisparse import FakeOffloads, SplitRunner
 from tests.sim.model import POISON, stop_matcher_for
-from tests.sim.runner import FakeRunner
 from tests.sim.tiers import FakeTiers
 from tests.sim.trainer import Trainer
 
@@ -54,12 +54,15 @@ class Rig:
         self.compiles = []
         limits = Limits(pool, pool, rows, chunk, max_window_tokens=window_pool, window=window)
         device = config.pop("device_pool", 0)
-        limits = structs.replace(limits, max_device_tokens=device, device_buffer=device and 16)
+        limits = structs.replace(
+            limits, max_device_tokens=device, device_buffer=device and 16, block=config.pop("block", 0)
+        )
         settings = SchedulerConfig(limits, **config)
-        self.runner = (SplitRunner if device else FakeRunner)(limits, in_flight, settings.weight_version)
+        make_runner, make_checker = fakes_for(limits)
+        self.runner = (SplitRunner if device else make_runner)(limits, in_flight, settings.weight_version)
         self.tiers = FakeTiers(self.runner, shelves)
         self.offloads = FakeOffloads(self.runner)
-        self.scheduler = scheduler = Scheduler(settings, self._clock, memory_for(settings))
+        self.scheduler = scheduler = Scheduler(settings, self._clock, block_memory(settings) or memory_for(settings))
         tiers = shelves and self.tiers.make_plugin(scheduler)
         plug_in(
             scheduler,
@@ -67,7 +70,7 @@ class Rig:
             side and side.make_plugin(self.runner, scheduler),
             tiers,
         )
-        self._checker = Checker(self.scheduler, self.runner, self._clock, side and side.half)
+        self._checker = make_checker(self.scheduler, self.runner, self._clock, side and side.half)
         self._serials = count()
         tracer = Tracer(self.runner, self._clock)
         plugins = [

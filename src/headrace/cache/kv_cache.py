@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 
 from headrace.cache.page_pool import PagePool
-from headrace.cache.radix_tree import Edge, RadixTree, edge_of
+from headrace.cache.radix_tree import Edge, RadixTree
 from headrace.core.lease import KvLease, Namespace
 from headrace.core.step import PAGE_TOKENS
 
@@ -13,9 +13,9 @@ from headrace.core.step import PAGE_TOKENS
 class KvCache:
     """Ask `room` first, then take: no call here fails halfway."""
 
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, block: int = 0) -> None:
         self.pool = PagePool(pages)
-        self.tree = RadixTree()
+        self.tree = RadixTree(block)
         self.epoch = 0
         self._lease_serials = count()
 
@@ -92,4 +92,4 @@ class KvCache:
     def _next_edge(self, lease: KvLease, tokens: list[int], length: int) -> Edge | None:
         if lease.shared >= length // PAGE_TOKENS or (namespace := self.shared_in(lease)) is None:
             return None
-        return edge_of(lease.pages[lease.shared - 1] if lease.shared else namespace, tokens, lease.shared)
+        return self.tree.edge_of(lease.pages[lease.shared - 1] if lease.shared else namespace, tokens, lease.shared)

@@ -10,9 +10,8 @@ Parent = int | Namespace
 Edge = tuple[Parent, tuple[int, ...]]
 
 
-def edge_of(parent: Parent, tokens: list[int], page_index: int) -> Edge:
-    start = page_index * PAGE_TOKENS
-    return parent, tuple(tokens[start : start + PAGE_TOKENS])
+def _stored(page: int, edge: Edge) -> PageStored:
+    return PageStored(page, edge[0], edge[1][:PAGE_TOKENS])
 
 
 class RadixTree(SharedPages[Edge]):
@@ -21,16 +20,22 @@ class RadixTree(SharedPages[Edge]):
     A page therefore becomes evictable no later than its parent, and the oldest evictable page is a leaf.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, block: int = 0) -> None:
         super().__init__()
+        self._reach = max(block, PAGE_TOKENS)
         self._events: list[KvEvent] | None = None  # None while nobody watches
+
+    def edge_of(self, parent: Parent, tokens: list[int], page_index: int) -> Edge:
+        """Where tokens see to the end of a block that is longer than a page, the edge goes as far as they see."""
+        start = page_index * PAGE_TOKENS
+        return parent, tuple(tokens[start : start - start % self._reach + self._reach])
 
     def match(self, namespace: Namespace, tokens: list[int], max_pages: int) -> list[int]:
         """The pages of the longest cached prefix. They stay valid until the next eviction, or while locked."""
         path: list[int] = []
         parent: Parent = namespace
         for index in range(max_pages):
-            page = self._pages.get(edge_of(parent, tokens, index))
+            page = self._pages.get(self.edge_of(parent, tokens, index))
             if page is None:
                 break
             path.append(page)
@@ -40,7 +45,7 @@ class RadixTree(SharedPages[Edge]):
     def insert(self, key: Edge, page: int) -> None:
         super().insert(key, page)
         if self._events is not None:
-            self._events.append(PageStored(page, *key))
+            self._events.append(_stored(page, key))
 
     def evict(self) -> int:
         page = super().evict()
@@ -55,7 +60,7 @@ class RadixTree(SharedPages[Edge]):
 
     def watch(self, on: bool) -> None:
         """The first events rebuild the tree as it stands. Insertion order has parents before children."""
-        self._events = [CacheCleared(), *(PageStored(page, *edge) for page, edge in self._keys.items())] if on else None
+        self._events = [CacheCleared(), *(_stored(page, edge) for page, edge in self._keys.items())] if on else None
 
     def take_events(self) -> list[KvEvent]:
         if not self._events:

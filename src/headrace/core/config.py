@@ -19,8 +19,9 @@ Size = Annotated[float, Meta(ge=0, le=1e6)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 
-def _flag(group: str, description: str, *aliases: str, secret: bool = False) -> Meta:
-    return Meta(description=description, extra={"group": group, "aliases": aliases, "secret": secret})
+def _flag(group: str, description: str, *aliases: str, secret: bool = False, from_file: bool = False) -> Meta:
+    extra = {"group": group, "aliases": aliases, "secret": secret, "from_file": from_file}
+    return Meta(description=description, extra=extra)
 
 
 class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -58,6 +59,13 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     speculative_num_draft_tokens: Annotated[
         Positive | None, _flag("Speculation", "most tokens that a request verifies in one step")
     ] = None
+
+    dllm_algorithm: Annotated[
+        Literal["LowConfidence", "JointThreshold"] | None, _flag("Diffusion", "how a block is filled (LowConfidence)")
+    ] = None
+    dllm_algorithm_config: Annotated[
+        dict[str, Any], _flag("Diffusion", "its settings, as JSON or a YAML file", from_file=True)
+    ] = {}
 
     host: Annotated[str, _flag("Server", "address to listen on")] = "127.0.0.1"
     port: Annotated[Port, _flag("Server", "port to listen on")] = 30000

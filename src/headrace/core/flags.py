@@ -8,6 +8,7 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any, Final
 
 import msgspec
@@ -37,6 +38,7 @@ class Flag(msgspec.Struct, frozen=True):
     description: str
     aliases: tuple[str, ...]
     secret: bool
+    from_file: bool  # a path stands for the YAML that it holds
     default: Any  # None if there is none
     annotation: Any
     kind: inspect.Type  # the annotation without its `| None`
@@ -183,12 +185,23 @@ def _setting(flag: Flag, value: Any) -> dict[str, Any]:
 def _convert(flag: Flag, value: Any) -> Any:
     if value is True and not isinstance(flag.kind, inspect.BoolType):
         raise LaunchError(f"{spell(flag.name)} needs a value.")
+    if flag.from_file and isinstance(value, str | os.PathLike) and not str(value).lstrip().startswith("{"):
+        value = _read_yaml(flag, Path(value))
     try:
         return msgspec.convert(_loosen(flag.kind, value), flag.annotation, strict=False)
     except (msgspec.DecodeError, UnicodeError) as error:
         shown = "that value" if flag.secret else repr(value)
         reason = f"Choose from {', '.join(choices(flag))}" if choices(flag) else str(error)
         raise LaunchError(f"{spell(flag.name)} cannot be {shown}. {reason}.") from None
+
+
+def _read_yaml(flag: Flag, path: Path) -> Any:
+    try:
+        return msgspec.yaml.decode(path.read_bytes(), type=dict[str, Any] | None) or {}
+    except OSError as error:
+        raise LaunchError(f"{spell(flag.name)} {path}: {error.strerror}.") from None
+    except msgspec.DecodeError:
+        raise LaunchError(f"{spell(flag.name)} {path}: it must be YAML, with `name: value` lines.") from None
 
 
 def choices(flag: Flag) -> list[str]:

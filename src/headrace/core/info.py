@@ -1,12 +1,21 @@
 """Facts that are settled at launch."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from headrace.core.images import ImageInfo
 
 Pooling = Literal["first", "mean", "last"]  # over an input's tokens
+BlockSize = Literal[2, 4, 8, 16, 32, 64, 128, 256]  # a page holds whole blocks, or a block whole pages
+Token = Annotated[int, Meta(ge=0)]
+
+
+class Blocks(Struct, frozen=True):
+    """A diffusion model. A token sees its whole block and all earlier ones, and its logits are for its own position."""
+
+    size: int
+    mask_token: int  # stands where nothing has been drawn yet
 
 
 class EmbeddingInfo(Struct, frozen=True, kw_only=True):
@@ -38,6 +47,7 @@ class ModelInfo(Struct, frozen=True):
     embedding: EmbeddingInfo | None = None
     load_format: str = "safetensors"
     images: ImageInfo | None = None
+    blocks: Blocks | None = None
 
 
 class Limits(Struct, frozen=True):

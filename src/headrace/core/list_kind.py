@@ -20,6 +20,7 @@ class ListKind(Enum):
     CHUNKED = ("chunked", Load.RUNNING, "steps to compute the rest of its prompt", True)
     PREFILL_LAUNCHED = ("prefill_launched", Load.RUNNING, "the step that ends its prompt", True)
     DECODING = ("decoding", Load.RUNNING, "its next token", True)
+    DLLM = ("dllm", Load.RUNNING, "passes to fill its block", True)  # a diffusion model's, in place of the last two
     RESTORING = ("restoring", Load.DEFERRED, "its prefix to come back from host memory or a folder", True)
     HISPARSE_STAGING = ("hisparse_staging", Load.DEFERRED, "its KV to be copied to the host pool", True)
     WITHHELD = ("withheld", Load.NONE, "the work that defers its reply", False, False)  # finished, and its KV free

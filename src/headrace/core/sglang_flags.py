@@ -55,7 +55,7 @@ IN_PART: Final = {
 
 _OFF_ONLY = _names("""
     abort_on_priority_when_disabled completion_template constrained_json_disable_any_whitespace
-    constrained_json_whitespace_pattern custom_weight_loader delete_ckpt_after_loading dllm_algorithm download_dir
+    constrained_json_whitespace_pattern custom_weight_loader delete_ckpt_after_loading download_dir
     enable_custom_logit_processor enable_double_sparsity enable_fp32_lm_head
     enable_http2 enable_lmcache enable_pdmux enable_return_hidden_states enable_return_routed_experts
     encoder_only export_metrics_to_file extra_metric_labels fastapi_root_path forward_hooks

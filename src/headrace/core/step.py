@@ -42,6 +42,20 @@ class Guess(Struct, gc=False):
     edits: LogitEdits | None  # for the draw after it
 
 
+class Blank(Struct, gc=False):
+    """Draw the token *at* the segment's token `index`, from that one's logits."""
+
+    index: int
+    edits: LogitEdits | None
+
+
+class Filling(Struct, gc=False):
+    """A diffusion model's draws, for a segment that has no sampler of its own."""
+
+    sampler: Sampler
+    blanks: list[Blank]  # by rising index
+
+
 class Segment(Struct, gc=False):
     """One request's share of a step: compute KV for `tokens` from position `start`, then maybe draw."""
 
@@ -58,6 +72,7 @@ class Segment(Struct, gc=False):
     adapter: int = 0  # as in `GenerateReq`
     guesses: Sequence[Guess] = ()  # follow `tokens`
     pictures: Sequence[Picture] = ()  # all of its request's; `tokens` and `scoring` have their pseudo-tokens
+    filling: Filling | None = None
 
 
 class Opening(Struct, gc=False):
@@ -89,7 +104,7 @@ class StepPlan(Struct):
 class StepResult(Struct):
     """What a step produced. The dicts are sparse, keyed by the segment's index in the plan."""
 
-    tokens: list[list[int]]  # for each segment: one for its draw, and one more for each guess that held
+    tokens: list[list[int]]  # for each segment: one for its draw and each guess that held, or one for each blank
     logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `tokens`
     prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `Scoring.targets`
     errors: dict[int, str] = {}  # fails that request alone

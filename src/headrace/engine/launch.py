@@ -9,6 +9,7 @@ from headrace.core.config import ServerArgs
 from headrace.core.info import EngineInfo
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import StopMatcher
+from headrace.diffusion.launch import algorithm_of, block_memory, diffusion_of
 from headrace.disaggregation.launch import side_of
 from headrace.engine.controls import ControlPlugin
 from headrace.engine.handle import Deliver, EngineHandle
@@ -41,6 +42,7 @@ def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
     """Load the model, and deliver a first snapshot before returning."""
     check_leader(args)
     check_hisparse(args)
+    algorithm_of(args)  # bad settings are refused before the weights are read
     apart = args.dp_size > 1 or args.tp_size > 1 or resolve_device(args) == "cuda"  # threads would share one GIL
     launch = ProcessEngine if apart else launch_in_thread
     return launch(args, deliver)
@@ -62,10 +64,11 @@ def make_loop(
     info = model.info
     tokenizer = choose_tokenizer(args, info)
     config = _scheduler_config(args, info)
-    scheduler = Scheduler(config, time.monotonic, memory_for(config))
+    scheduler = Scheduler(config, time.monotonic, block_memory(config) or memory_for(config))
     pictures = EncodedPictures(scheduler.memory, model.has_encoded) if info.model.images else None
     tiers = tiers_of(args, model, folder, start_in_thread, scheduler)
-    plug_in(scheduler, hisparse_of(model, start_in_thread, scheduler), pictures, side_of(args, model, scheduler), tiers)
+    hisparse, diffusion = hisparse_of(model, start_in_thread, scheduler), diffusion_of(args, info.model, scheduler)
+    plug_in(scheduler, hisparse, diffusion, pictures, side_of(args, model, scheduler), tiers)
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
     updates = WeightUpdates(args, model, scheduler, drafts)

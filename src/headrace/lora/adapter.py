@@ -13,7 +13,6 @@ from headrace.lora.config import AdapterError
 from headrace.lora.files import open_adapter
 from headrace.models.architecture import Architecture
 from headrace.models.held import Held, HeldMatrix
-from headrace.models.pieces import Fused
 
 _WRAPPER: Final = "base_model.model."  # what peft puts before a module's name
 # What a model's own `state_dict()` adds to a name: torch.compile's wrapper, and the adapter's name.
@@ -51,7 +50,7 @@ class Adapter:
             saved = {name: shape for name, shape in saved.items() if "pooler.dense." not in name}
         self._root = next((root for root in _ROOTS for name in saved if name.startswith(_WRAPPER + root)), "")
         self._shapes: dict[str, tuple[int, int]] = {}
-        self._homes = {module: _home(module, architecture.fused) for module in linear_modules(held)}
+        self._homes = {module: _home(module, architecture) for module in linear_modules(held)}
         for module, (outputs, inputs) in self._base_shapes(held).items():
             if self._config.targets(self._root + module):
                 rank = self._config.rank(self._root + module)
@@ -126,12 +125,12 @@ def _by_pefts_names(path: str, spellings: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def _home(module: str, fused: Fused) -> tuple[str, slice]:
+def _home(module: str, architecture: Architecture) -> tuple[str, slice]:
     """The module of transformers' that holds one of ours, and in which rows."""
     parent, _, last = module.rpartition(".")
-    return next(
-        ((f"{parent}.{home}", parts[last]) for home, parts in fused.items() if last in parts), (module, slice(None))
-    )
+    fused = ((f"{parent}.{home}", parts[last]) for home, parts in architecture.fused.items() if last in parts)
+    home, rows = next(fused, (module, slice(None)))
+    return architecture.published_name(home), rows
 
 
 def _bare(name: str) -> str:

@@ -10,7 +10,7 @@ from headrace.backends.backend import Forward, KvShape
 from headrace.backends.ops import Heads
 from headrace.core.config import Positive
 from headrace.core.errors import LaunchError
-from headrace.core.info import Pooling
+from headrace.core.info import Blocks, Pooling
 from headrace.models.packed.formats import read_format
 from headrace.models.pieces import Fused, Piece, Shape, own_name, pieces_of
 from headrace.models.rope import Rope, read_rope
@@ -73,6 +73,15 @@ class Architecture(Struct, frozen=True, kw_only=True):
         """What `build` makes of a saved tensor. It passes over one without pieces."""
         return pieces_of(own_name(name), shape, self.fused, self.interleaved_experts)
 
+    def published_name(self, module: str) -> str:
+        """What adapters call a module that `pieces` renames."""
+        return module
+
+    @property
+    def blocks(self) -> Blocks | None:
+        """Of a diffusion model."""
+        return None
+
     @property
     def fused(self) -> Fused:
         """The modules that transformers fuses, other than experts."""
@@ -89,7 +98,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
         layers, window = self.num_hidden_layers, self.window
         local = tuple(filter(self.is_local, range(layers)))
         if not local or window is None or window >= (self.served_context or self.rope.context_length):
-            return KvShape(layers, self.heads)
+            return KvShape(layers, self.heads, block=self.blocks.size if self.blocks else 1)
         return KvShape(layers, self.heads, window=window, window_layers=local)
 
     @property
@@ -154,6 +163,10 @@ class Architecture(Struct, frozen=True, kw_only=True):
             raise LaunchError(f"head_dim must be even, positive and at most {_LARGEST_HEAD}, not {heads.size}")
         self._check_layer_types()
         self._check_ropes()
+        if self.blocks and self.kv.window:
+            raise LaunchError("sliding_window is not supported in a diffusion model")
+        if self.blocks and self.blocks.mask_token >= self.vocab_size:
+            raise LaunchError(f"mask_token_id {self.blocks.mask_token} is outside the vocabulary of {self.vocab_size}")
 
     def _check_layer_types(self) -> None:
         if others := sorted(set(self.layer_types).difference(_LAYER_TYPES)):

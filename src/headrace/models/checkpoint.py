@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.gguf.header import read_header
 from headrace.core.gguf.tokenizer import GgufTokenizer
+from headrace.core.info import BlockSize
 from headrace.models.architecture import Architecture
 from headrace.models.arranged import arranged
 from headrace.models.config import Documents, ModelConfig, make_config, read_config
@@ -79,8 +81,17 @@ def _open_gguf(path: Path, args: ServerArgs) -> Checkpoint:
 def _open_folder(args: ServerArgs) -> Checkpoint:
     dummy = args.load_format == "dummy"
     source = locate(args.model_path, args.revision, lambda at: ["config.json", *([] if dummy else _weight_files(at))])
-    config = read_config(source, args.json_model_override_args, args.is_embedding, args.context_length)
+    config = read_config(source, _overrides(args), args.is_embedding, args.context_length)
     return Checkpoint("safetensors", config, partial(_safetensors, source, config.architecture))
+
+
+def _overrides(args: ServerArgs) -> dict[str, Any]:
+    """SGLang takes a diffusion model's block size among the algorithm's settings."""
+    if (size := args.dllm_algorithm_config.get("block_size")) is None:
+        return args.json_model_override_args
+    if not isinstance(size, int) or size not in get_args(BlockSize):
+        raise LaunchError(f"--dllm-algorithm-config: block_size must be a power of two from 2 to 256, not {size!r}")
+    return args.json_model_override_args | {"block_size": size}
 
 
 def _safetensors(source: Source, architecture: Architecture) -> Tensors:

@@ -71,6 +71,7 @@ class ModelConfig(Struct, frozen=True):
             dtype=dtype,
             weight_bytes=weight_bytes,
             embedding=self.embedding,
+            blocks=self.architecture.blocks,
         )
 
 
@@ -111,7 +112,7 @@ def make_config(
         architecture.check()
     except LaunchError as error:
         raise LaunchError(f"{origin}: {error}") from None
-    embeds = is_embedding or not name.endswith(("ForCausalLM", "ForConditionalGeneration"))
+    embeds = is_embedding or not name.endswith(("ForCausalLM", "ForConditionalGeneration", "ModelLM"))
     embedding = read_embedding(source, architecture, fields) if embeds else None
     return ModelConfig(
         structs.replace(architecture, pooling=embedding.pooling if embedding else None),

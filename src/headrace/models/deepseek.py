@@ -11,7 +11,7 @@ from headrace.core.config import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture, Positions
 from headrace.models.decoder import Block, Layer, Mlp, Variant, build_decoder
-from headrace.models.experts import Experts, check_choice
+from headrace.models.experts import Experts, check_groups
 from headrace.models.indexer import IndexedAttention
 from headrace.models.latent import Latent, LatentAttention
 from headrace.models.pieces import Piece, Shape
@@ -68,10 +68,7 @@ class DeepseekV3(Architecture, frozen=True, kw_only=True):
 
     def check(self) -> None:
         super().check()
-        size, left_over = divmod(self.n_routed_experts, self.n_group)
-        if left_over or size < 2 or self.topk_group > self.n_group:
-            raise LaunchError("n_group must be at least topk_group, and divide n_routed_experts into pairs or more")
-        check_choice(self.num_experts_per_tok, self.topk_group * size)
+        check_groups(self.num_experts_per_tok, self.n_routed_experts, self.n_group, self.topk_group, "n_routed_experts")
 
     def build(self, weights: Weights) -> Forward:
         scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * self.rope.sharpening

@@ -32,6 +32,13 @@ def check_choice(chosen: int, among: int) -> None:
         raise LaunchError(f"num_experts_per_tok is {chosen}, but a token has {among} experts to choose from")
 
 
+def check_groups(chosen: int, count: int, groups: int, kept: int, count_name: str) -> None:
+    size, left_over = divmod(count, groups)
+    if left_over or size < 2 or kept > groups:
+        raise LaunchError(f"n_group must be at least topk_group, and divide {count_name} into pairs or more")
+    check_choice(chosen, kept * size)
+
+
 def _expert(layer: Layer, at: str, inner: int) -> Expert:
     weights, hidden, bias = layer.weights, layer.config.hidden_size, layer.variant.mlp_bias
     up = weights.gated_linear(f"{at}.gate_proj", f"{at}.up_proj", inner, hidden, bias, role="expert")

@@ -6,7 +6,7 @@ from typing import Any
 from headrace.backends.backend import Forward
 from headrace.models.architecture import Architecture, Epsilon, Positions
 from headrace.models.decoder import Variant, build_decoder
-from headrace.models.pieces import Fused, gate_then_up
+from headrace.models.pieces import Fused, gate_then_up, query_key_value
 from headrace.models.rope import LongRope
 from headrace.models.weights import Weights
 
@@ -31,10 +31,7 @@ class Phi3(Architecture, frozen=True, kw_only=True):
 
     @property
     def fused(self) -> Fused:
-        keys = self.heads.query * self.heads.size
-        values = keys + self.heads.kv * self.heads.size
-        qkv = {"q_proj": slice(keys), "k_proj": slice(keys, values), "v_proj": slice(values, None)}
-        return {"qkv_proj": qkv, **gate_then_up(self.intermediate_size)}
+        return {"qkv_proj": query_key_value(self.heads), **gate_then_up(self.intermediate_size)}
 
     def build(self, weights: Weights) -> Forward:
         rope = self.rope

@@ -8,7 +8,7 @@ from typing import Final
 import numpy as np
 from msgspec import Struct
 
-from headrace.backends.ops import HostMatrix
+from headrace.backends.ops import Heads, HostMatrix
 from headrace.backends.quantized import Quantized
 
 Shape = tuple[int, ...]
@@ -44,6 +44,12 @@ def own_name(name: str) -> str:
 
 def gate_then_up(inner: int) -> Fused:
     return {"gate_up_proj": {"gate_proj": slice(inner), "up_proj": slice(inner, None)}}
+
+
+def query_key_value(heads: Heads) -> Mapping[str, slice]:
+    keys = heads.query * heads.size
+    values = keys + heads.kv * heads.size
+    return {"q_proj": slice(keys), "k_proj": slice(keys, values), "v_proj": slice(values, None)}
 
 
 def pieces_of(name: str, shape: Shape, fused: Fused, interleaved: bool) -> list[Piece]:

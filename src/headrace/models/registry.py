@@ -9,10 +9,12 @@ from headrace.models.bert import Bert, BertClassifier
 from headrace.models.deepseek import DeepseekV3, DeepseekV32
 from headrace.models.gemma import Gemma2, Gemma3, Gemma3Multimodal
 from headrace.models.gpt_oss import GptOss
+from headrace.models.llada2 import Llada2
 from headrace.models.llama import Llama
 from headrace.models.mistral import Mistral, Mixtral
 from headrace.models.phi import Phi3
 from headrace.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from headrace.models.sdar import Sdar, SdarMoe
 from headrace.models.vision.qwen import Qwen25Vl
 from headrace.models.vision.smolvlm import Idefics3, SmolVlm
 
@@ -31,6 +33,9 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "GptOssForCausalLM": GptOss,
     "DeepseekV3ForCausalLM": DeepseekV3,
     "DeepseekV32ForCausalLM": DeepseekV32,
+    "SDARForCausalLM": Sdar,
+    "SDARMoeForCausalLM": SdarMoe,
+    "LLaDA2MoeModelLM": Llada2,
     "Idefics3ForConditionalGeneration": Idefics3,
     "SmolVLMForConditionalGeneration": SmolVlm,
     "Qwen2_5_VLForConditionalGeneration": Qwen25Vl,

@@ -11,6 +11,7 @@ from headrace.backends.quantized import INPUT_MULTIPLE, Quantized, dense
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
 from headrace.models.deepseek import DeepseekV3
+from headrace.models.llada2 import Llada2
 from headrace.models.qwen import Qwen3Moe
 from headrace.models.vision.tower import Sighted
 
@@ -57,7 +58,7 @@ class Shard(Struct, frozen=True):
     def architecture(self) -> Architecture:
         """The smaller model that this rank builds."""
         whole = self.whole
-        if isinstance(whole, Qwen3Moe | DeepseekV3):
+        if isinstance(whole, Qwen3Moe | DeepseekV3 | Llada2):
             whole = replace(whole, moe_intermediate_size=len(self.expert))
         return replace(
             whole,
@@ -80,8 +81,8 @@ class Shard(Struct, frozen=True):
             inner = self.expert, _expert_units(whole)
         if isinstance(whole, DeepseekV3):
             query, value = whole.qk_nope_head_dim + whole.qk_rope_head_dim, whole.v_head_dim
-            if ".shared_experts." in name:
-                inner = _scaled(self.expert, whole.n_shared_experts), _expert_units(whole) * whole.n_shared_experts
+        if isinstance(whole, DeepseekV3 | Llada2) and ".shared_experts." in name:
+            inner = _scaled(self.expert, whole.n_shared_experts), _expert_units(whole) * whole.n_shared_experts
         match name.split(".")[-2:]:
             case ["q_proj" | "q_b_proj", _]:
                 return self._by_head(0, query)
@@ -117,7 +118,7 @@ def split(whole: Architecture, ranks: int) -> list[Shard]:
 
 
 def _expert_units(whole: Architecture) -> int:
-    return whole.moe_intermediate_size if isinstance(whole, Qwen3Moe | DeepseekV3) else whole.intermediate_size
+    return whole.moe_intermediate_size if isinstance(whole, Qwen3Moe | DeepseekV3 | Llada2) else whole.intermediate_size
 
 
 def _stretches(units: int, ranks: int) -> list[range]:

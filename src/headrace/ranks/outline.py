@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace.core.sampling import Sampler
-from headrace.core.step import Guess, Scoring, Segment, StepPlan, pages_for
+from headrace.core.step import Blank, Filling, Guess, Scoring, Segment, StepPlan, pages_for
 
 _GREEDY: Final = Sampler()
 
@@ -29,7 +29,7 @@ class Outliner:
         # Pages past the computed tokens may have been lent for guesses, and since exchanged.
         kept = min(sent, pages_for(segment.start)) if lease == segment.lease else 0
         self._sent[segment.row] = segment.lease, min(map(len, segment.page_tables))
-        scoring = segment.scoring
+        scoring, filling = segment.scoring, segment.filling
         blank = replace(
             segment,
             tokens=[0] * len(segment.tokens),
@@ -39,6 +39,7 @@ class Outliner:
             edits=None,
             scoring=scoring and Scoring(scoring.first, [0] * len(scoring.targets)),
             guesses=[Guess(0, None)] * len(segment.guesses),
+            filling=filling and Filling(_GREEDY, [Blank(each.index, None) for each in filling.blanks]),
         )
         return Outline(blank, kept)
 

@@ -19,6 +19,7 @@ from headrace.models.config import ModelConfig
 from headrace.models.held import is_often_unused
 from headrace.models.storage import precision_of
 from headrace.models.weights import Weights
+from headrace.runner.blocks import check_blocks, with_blocks
 from headrace.runner.device import resolve_device
 from headrace.runner.embedding import EmbeddingRunner
 from headrace.runner.host import available_memory, usable_threads
@@ -78,6 +79,7 @@ def load_model(
         raise LaunchError(f"{architecture.model_type}'s indexer does not run on the cuda backend; use --device cpu")
     if config.embedding and args.enable_hierarchical_cache:
         raise LaunchError("--enable-hierarchical-cache is for models that write text, and this is an embedding model")
+    check_blocks(args, config)
     images = image_info(args, config)
     tokenizer = "" if args.skip_tokenizer_init else find_tokenizer(args)
     tensors, started = checkpoint.open_tensors(), time.monotonic()
@@ -137,7 +139,7 @@ def _load_on_host(
     kv = _kv_shape(args, architecture)
     available = share.host_memory(args.host_memory or available_memory())
     limits = resolve_limits(args, context, _memory(available, weight_bytes, kv, beside), window=kv.window)
-    limits = share.agree(with_adapters(args, limits, by_default=True))
+    limits = share.agree(with_adapters(args, with_blocks(limits, architecture.blocks), by_default=True))
     with _if_out_of_memory(_HOST_ADVICE):
         forward = architecture.build(weights)
     if embedding is None:
@@ -161,7 +163,8 @@ def _load_on_gpu(
     with _if_out_of_memory("free the GPU's memory, or choose another with --base-gpu-id"):
         available = gpu.free_memory()
         defaults = gpu_defaults(available)
-        widest = share.agree(with_adapters(args, widest_limits(args, context, defaults, kv.window), by_default=False))
+        widest = with_blocks(widest_limits(args, context, defaults, kv.window), architecture.blocks)
+        widest = share.agree(with_adapters(args, widest, by_default=False))
         pool_pages(args, _memory(available, weight_bytes, kv, beside, working=0), widest)
         forward = architecture.build(weights)
     logger.info("Device: %s. Compiling its kernels, which is slow only the first time", gpu.description)
@@ -169,7 +172,7 @@ def _load_on_gpu(
         working = gpu.working_memory(forward, kv, widest)
     memory = _memory(available, available - gpu.free_memory(), kv, beside, working)
     limits = resolve_limits(args, context, memory, defaults, kv.window)
-    limits = share.agree(with_adapters(args, limits, by_default=False))
+    limits = share.agree(with_adapters(args, with_blocks(limits, architecture.blocks), by_default=False))
     in_flight = 1 if args.disable_overlap_schedule else 2
     return limits, lambda: ModelRunner(gpu.compile(forward, kv, limits), limits, in_flight, _images(sight, limits))
 

@@ -49,6 +49,7 @@ class _Step(Struct):
     draws: dict[int, int]  # segment -> its readout
     scorings: dict[int, range]  # segment -> its readouts
     guesses: dict[int, Sequence[Guess]]  # by segment; their readouts follow its draw's
+    fillings: dict[int, range]  # segment -> its readouts
 
     def result(self) -> StepResult:
         readings = self.pending.wait()
@@ -75,6 +76,12 @@ class _Step(Struct):
                 drawn.append(readings.tokens[readout])
                 if readout in readings.logprobs:
                     result.logprobs[segment].append(readings.logprobs[readout])
+        for segment, readouts in self.fillings.items():
+            if NO_TOKEN in (drawn := readings.tokens[readouts.start : readouts.stop]):
+                result.errors[segment] = _NO_TOKEN_ERROR
+            else:
+                result.tokens[segment] = drawn
+                result.logprobs[segment] = [readings.logprobs[each] for each in readouts if each in readings.logprobs]
         return result
 
 
@@ -109,7 +116,7 @@ class ModelRunner:
         bounds = [0]
         readouts: list[Readout] = []
         new_pages: list[int] = []
-        draws, scorings, guesses = {}, {}, {}
+        draws, scorings, guesses, fillings = {}, {}, {}, {}
         for index, segment in enumerate(segments):
             self._page_tables.update(segment, new_pages)
             if (scoring := segment.scoring) is not None:
@@ -124,6 +131,10 @@ class ModelRunner:
                     guesses[index] = segment.guesses
                     readouts.append(Readout(len(tokens), segment.sampler, segment.logprobs, guess.edits))
                     tokens.append(guess.token)
+            elif (filling := segment.filling) is not None:
+                fillings[index] = range(len(readouts), len(readouts) + len(filling.blanks))
+                for blank in filling.blanks:
+                    readouts.append(Readout(bounds[-1] + blank.index, filling.sampler, segment.logprobs, blank.edits))
             bounds.append(len(tokens))
         batch = Batch(
             tokens=np.array(tokens, np.int32),
@@ -138,4 +149,4 @@ class ModelRunner:
         )
         if self.images:
             self.images.fill(batch, segments)
-        return _Step(self._program.launch(batch), len(plan.segments), draws, scorings, guesses)
+        return _Step(self._program.launch(batch), len(plan.segments), draws, scorings, guesses, fillings)

@@ -53,7 +53,7 @@ class Memory:
     """For a model whose layers all see the whole text."""
 
     def __init__(self, config: SchedulerConfig) -> None:
-        self.cache = KvCache(config.limits.max_total_tokens // PAGE_TOKENS)
+        self.cache = KvCache(config.limits.max_total_tokens // PAGE_TOKENS, config.limits.block)
         self.free_rows = list(reversed(range(config.limits.max_running_requests)))
         self.releases = 0  # rises whenever a request that did not fit might fit now
         self._prefix_cache = config.prefix_cache
@@ -71,14 +71,13 @@ class Memory:
 
     def fits(self, req: Request, hit: list[int], beside: Sequence[Request], without: Sequence[Request] = ()) -> bool:
         """Whether `req` could be admitted if only those `beside` it stayed. Pins give way, so they are no obstacle."""
-        spare = sum(expected_pages(other) - pages_for(len(other.tokens) - 1) for other in beside)
-        needed = pages_for(len(req.tokens)) - len(hit) + spare
+        needed = self._first_pages(req) - len(hit) + sum(map(self._growth_pages, beside))
         room = self.cache.room(hit, chain(map(lease_of, without), self.pins()))
         return bool(self.free_rows or without) and any(pages >= needed for pages in room)
 
     def admit(self, req: Request, hit: list[int]) -> None:
         """Lease pages for every known token at once, so that a prompt never runs dry between chunks."""
-        pages = pages_for(len(req.tokens))
+        pages = self._first_pages(req)
         while next(self.cache.room(hit)) < pages - len(hit):
             # A pin that the hit covers, such as that of the request's own session, would free nothing.
             self.unpin(next(pin for pin, held in self._pins.items() if held and held.pages != hit[: held.shared]))
@@ -100,11 +99,7 @@ class Memory:
     def grow(self, decoders: list[Request]) -> bool:
         """Give each decoder a slot for its next token. False, giving none, if there are too few pages."""
         full = [lease for req in decoders if (lease := req.lease) and req.scheduled >= len(lease.pages) * PAGE_TOKENS]
-        if full and not self._unpin_until(lambda: self.cache.available >= len(full)):
-            return False
-        for lease in full:
-            self.cache.grow(lease)
-        return True
+        return not full or self._add_pages(full)
 
     def lend(self, lease: KvLease, end: int) -> int:
         """Slots towards position `end`, from pages that nobody holds. Says how far they go."""
@@ -169,6 +164,21 @@ class Memory:
 
     def device_stats(self) -> PoolStats | None:
         return None
+
+    def _first_pages(self, req: Request) -> int:
+        return pages_for(len(req.tokens))
+
+    def _growth_pages(self, req: Request) -> int:
+        """What admission leaves free for one that is running."""
+        return expected_pages(req) - pages_for(len(req.tokens) - 1)
+
+    def _add_pages(self, leases: list[KvLease]) -> bool:
+        """One for each entry, or none at all."""
+        if not self._unpin_until(lambda: self.cache.available >= len(leases)):
+            return False
+        for lease in leases:
+            self.cache.grow(lease)
+        return True
 
     def _unpin_until(self, is_enough: Callable[[], bool]) -> bool:
         while not is_enough() and self._pins:

@@ -87,6 +87,10 @@ class Plugin:
         """Move one that was taken back to the chunked list, which is empty. It goes ahead of the queue."""
         return None
 
+    def takes_planned(self, req: Request) -> bool:
+        """A chunk of it is planned. True if it was moved out of the chunked list, and that segment is the plugin's."""
+        return False
+
     def chunk_computed(self, req: Request) -> None:
         """More of its prompt is to come."""
 

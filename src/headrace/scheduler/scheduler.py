@@ -215,7 +215,7 @@ class Scheduler:
                 break
             segment = prefill_segment(req, size)
             self.memory.publish(req)
-            if req.scheduled == len(req.tokens):
+            if not any(plugin.takes_planned(req) for plugin in self.plugins) and req.scheduled == len(req.tokens):
                 move([req], self.lists.chunked, self.lists.prefill_launched)
             plan.segments.append(segment)
             serials.append(req.serial)

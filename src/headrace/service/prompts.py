@@ -13,7 +13,7 @@ from headrace.core.errors import InvalidRequestError
 from headrace.core.images import Picture
 from headrace.core.info import EngineInfo
 from headrace.core.sampling import LogprobOptions, StopRule
-from headrace.service import limits
+from headrace.service import diffusion_rules, limits
 from headrace.service.call import Conversation, LogprobRequest, Prompt, Source
 from headrace.service.chat import AnswerPlan, ChatModel
 from headrace.service.embedding_inputs import EmbeddingInputs
@@ -56,6 +56,7 @@ class Prompter:
         self.chat = ChatModel(args, info.tokenizer_folder, self.tokenizer, info.model.images is not None)
         self._vocab_size = info.model.vocab_size
         self._max_tokens = info.limits.max_request_tokens
+        self._fills_blocks = info.model.blocks is not None
         self._truncate = args.allow_auto_truncate
         embedding = info.model.embedding
         self._inputs = embedding and EmbeddingInputs(self.tokenizer, embedding, self._max_tokens, self._truncate)
@@ -120,6 +121,8 @@ class Prompter:
         check_token_ids(field, ids, self._vocab_size)
         namespace = (prompt.cache_salt, prompt.extra_key)
         answer, logprobs = self.chat.plan(prompt, sampling, ids), self._logprobs(prompt.logprobs, len(ids))
+        if self._fills_blocks:
+            diffusion_rules.check_answer(answer.grammar, logprobs)
         stop = replace(stop, shown_tokens=answer.shown_tokens)
         pictures = seen + album.pictures(prompt, starts) if album else seen
         return ReadyPrompt(ids, stop, logprobs, namespace if any(namespace) else (), answer, pictures=pictures)

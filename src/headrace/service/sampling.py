@@ -11,7 +11,7 @@ from headrace.core.constraint import Grammar, GrammarKind
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.info import ModelInfo
 from headrace.core.sampling import Sampler, StopRule
-from headrace.service import limits
+from headrace.service import diffusion_rules, limits
 from headrace.service.call import Call
 from headrace.service.limits import check_limit
 from headrace.service.parsing import UnknownFieldError, check_token_ids, convert, is_unsupported, refuse_unsupported
@@ -84,6 +84,7 @@ class SamplingRules:
     def __init__(self, args: ServerArgs, model: ModelInfo, eos_token_ids: frozenset[int]) -> None:
         self._vocab_size = model.vocab_size
         self._eos_token_ids = eos_token_ids
+        self._fills_blocks = model.blocks is not None
         self._stream_interval = args.stream_interval
         self._preferred = args.preferred_sampling_params
         self._model_defaults = _model_defaults(args, model)
@@ -98,9 +99,11 @@ class SamplingRules:
             # A null length means "fill the context"; any other null leaves the default alone.
             fields |= {name: value for name, value in layer.items() if value is not None or name == "max_new_tokens"}
         params = _parse(fields)
-        budget = params.custom_params.thinking_budget
+        budget, sampler = params.custom_params.thinking_budget, self._sampler(params)
+        if self._fills_blocks:
+            diffusion_rules.check_sampler(sampler)
         return Sampling(
-            sampler=self._sampler(params),
+            sampler=sampler,
             stop=self._stop_rule(params),
             explicit_length=given.get("max_new_tokens") is not None and not call.clip_length,
             grammar=_grammar(params),
@@ -184,6 +187,8 @@ def chat_sampling_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, floa
 
 def _model_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, float]:
     defaults = dict(model.sampling_defaults) if args.sampling_defaults == "model" else {}
+    if model.blocks:
+        defaults.pop("repetition_penalty", None)  # inherited from a base model, and every chat would be refused for it
     if "top_k" in defaults:
         defaults["top_k"] = int(defaults["top_k"]) or -1  # transformers spells "no limit" as 0
     return defaults

@@ -7,7 +7,7 @@ from typing import Annotated, Final
 from msgspec import Meta, Struct
 
 from headrace.core.errors import InvalidRequestError
-from headrace.service import limits
+from headrace.service import diffusion_rules, limits
 from headrace.service.call import Call, LogprobRequest, Prompt, Source
 from headrace.service.embeddings import ModelRouting
 from headrace.service.generate_reply import Reply, weight_versions
@@ -46,6 +46,8 @@ class ScoreResult(Struct, frozen=True):
 
 async def score(service: Service, request: ScoreRequest) -> ScoreResult:
     service.check_generates()
+    if service.info.model.blocks:
+        raise diffusion_rules.refusal("Scoring the next token")
     try:
         call = await service.workers.run(lambda: _call(request), len(request.items) * (1 + len(request.query) // 256))
         with await service.submit(call) as generation:

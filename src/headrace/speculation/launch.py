@@ -90,6 +90,8 @@ def _check_draft(args: ServerArgs, draft: ServerArgs) -> int:
     config = open_checkpoint(draft).config
     if config.embedding:
         raise LaunchError(f"the draft model {draft.model_path} is an embedding model")
+    if config.architecture.blocks:
+        raise LaunchError(f"the draft model {draft.model_path} is a diffusion model")
     if args.skip_tokenizer_init or args.tokenizer_path or args.load_format == "dummy":
         agree = config.architecture.vocab_size == open_checkpoint(args).config.architecture.vocab_size
     else:

@@ -1,0 +1,1 @@
+"""Diffusion language models, which fill a block of positions over several passes."""

@@ -1,0 +1,37 @@
+"""From launch arguments to the plugin and its memory."""
+
+from typing import Final
+
+import msgspec
+
+from headrace.core.config import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.info import ModelInfo
+from headrace.diffusion.algorithms import ALGORITHMS, Algorithm
+from headrace.diffusion.memory import BlockMemory
+from headrace.diffusion.system import Diffusion
+from headrace.scheduler.config import SchedulerConfig
+from headrace.scheduler.scheduler import Scheduler
+
+# The model takes the first. The second chooses between two of SGLang's routines that agree.
+_NOT_THE_ALGORITHMS: Final = ("block_size", "vectorized_decoding")
+
+
+def algorithm_of(args: ServerArgs) -> Algorithm:
+    kind = ALGORITHMS[args.dllm_algorithm or "LowConfidence"]
+    settings = {key: value for key, value in args.dllm_algorithm_config.items() if key not in _NOT_THE_ALGORITHMS}
+    if unknown := sorted(settings.keys() - kind.__struct_fields__):
+        known = ", ".join(("block_size", *kind.__struct_fields__))
+        raise LaunchError(f"--dllm-algorithm-config: {kind.__name__} has no setting {unknown[0]!r} (it has: {known})")
+    try:
+        return msgspec.convert(settings, kind, strict=False)  # YAML reads 1e-3 as text
+    except msgspec.ValidationError as error:
+        raise LaunchError(f"--dllm-algorithm-config: {error}") from None
+
+
+def block_memory(config: SchedulerConfig) -> BlockMemory | None:
+    return BlockMemory(config) if config.limits.block else None
+
+
+def diffusion_of(args: ServerArgs, model: ModelInfo, scheduler: Scheduler) -> Diffusion | None:
+    return Diffusion(scheduler, algorithm_of(args), model.blocks.mask_token) if model.blocks else None

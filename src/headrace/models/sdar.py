@@ -1,0 +1,32 @@
+"""SDAR: Qwen3, dense or with experts, trained further to fill blocks of masked positions."""
+
+from typing import Final
+
+from headrace.core.info import Blocks, BlockSize, Token
+from headrace.models.qwen import Qwen3, Qwen3Moe
+
+# Most published configs state neither.
+_BLOCK_SIZE: Final = 4
+_MASK_TOKEN: Final = 151669
+
+
+class Sdar(Qwen3, frozen=True, kw_only=True):
+    model_type = "sdar"
+
+    block_size: BlockSize = _BLOCK_SIZE
+    mask_token_id: Token = _MASK_TOKEN
+
+    @property
+    def blocks(self) -> Blocks:
+        return Blocks(self.block_size, self.mask_token_id)
+
+
+class SdarMoe(Qwen3Moe, frozen=True, kw_only=True):
+    model_type = "sdar_moe"
+
+    block_size: BlockSize = _BLOCK_SIZE
+    mask_token_id: Token = _MASK_TOKEN
+
+    @property
+    def blocks(self) -> Blocks:
+        return Blocks(self.block_size, self.mask_token_id)

@@ -1,0 +1,24 @@
+"""What a request cannot ask of a diffusion model. All of it rests on drawing tokens from left to right."""
+
+from headrace.core.constraint import Grammar
+from headrace.core.errors import InvalidRequestError
+from headrace.core.sampling import LogprobOptions, Sampler
+
+
+def check_sampler(sampler: Sampler) -> None:
+    for field in ("repetition_penalty", "frequency_penalty", "presence_penalty"):
+        if getattr(sampler, field) != getattr(Sampler(), field):
+            raise refusal(f"`{field}`", field)
+
+
+def check_answer(grammar: Grammar | None, logprobs: LogprobOptions | None) -> None:
+    if grammar and grammar.kind == "tools":
+        raise refusal("A `tool_choice` that forces or limits calls, or a strict tool,", "tool_choice")
+    if grammar:
+        raise refusal(f"A grammar (`{grammar.kind}`)", grammar.kind)
+    if logprobs and logprobs.prompt_start is not None:
+        raise refusal("Scoring the prompt (`logprob_start_len`)", "logprob_start_len")
+
+
+def refusal(what: str, field: str | None = None) -> InvalidRequestError:
+    return InvalidRequestError(f"{what} is not supported with a diffusion model, which does not write in order.", field)

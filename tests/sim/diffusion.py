@@ -1,0 +1,187 @@
+"""A fake diffusion model, and the answer that it gives a request run alone."""
+
+import math
+from collections import defaultdict
+
+from msgspec import structs
+
+from headrace.core.info import Blocks
+from headrace.core.messages import Aborted, ReachedLength, Stopped
+from headrace.core.sampling import LogprobOptions, Sampler
+from headrace.core.step import PAGE_TOKENS
+from headrace.diffusion.algorithms import JointThreshold, LowConfidence
+from headrace.diffusion.system import Diffusion
+from headrace.runner.blocks import with_blocks
+from tests.sim.checker import Checker
+from tests.sim.model import BAD_LOGITS, POISON, draw, kv_value, page_weight, salt_of, score, stop_matcher_for
+from tests.sim.runner import FakeRunner, Origin
+from tests.sim.workload import Workload
+
+MASK = 7  # prompts hold it too
+
+
+def block_values(tokens, start, digest, weights, adapter, salt):
+    """Each depends on its whole block, and on all before that."""
+    seen = hash((digest, *tokens))
+    return [kv_value(token, at, seen, weights[at], adapter, salt) for at, token in enumerate(tokens, start)]
+
+
+def weighed(values, start):
+    return sum(page_weight(at) * value for at, value in enumerate(values, start))
+
+
+def draw_at(digest, position, sampler, before, banned):
+    logits = hash((digest, position))
+    return score(logits, draw(logits, sampler, before, banned, None))
+
+
+class BlockRunner(FakeRunner):
+    def __init__(self, limits, *rest):
+        super().__init__(limits, *rest)
+        self.passes = defaultdict(list)  # by serial and block: the weights of each position, and the version
+        self.algorithm = None
+        self._block = limits.block
+        self._leases = {}  # by serial and block
+
+    def run(self, segment, pages, index, result, version, spec):
+        weights, end = self._contexts[segment.lease].weights, segment.start + len(segment.tokens)
+        assert segment.start % self._block == 0 and segment.sampler is None
+        assert segment.filling or end % self._block == 0, "a chunk ends inside a block"
+        del weights[segment.start :]
+        weights += [self.weights] * (end - len(weights))
+        digest = self._read(pages, segment.start)
+        for start in range(segment.start, end, self._block):
+            tokens = segment.tokens[start - segment.start :][: self._block]
+            values = block_values(tokens, start, digest, weights, segment.adapter, salt_of(spec))
+            for at, value in enumerate(values, start):
+                self._kv[pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] = value
+            digest += weighed(values, start)
+        result.tokens.append([])
+        if not (segment.filling and segment.filling.blanks):
+            return
+        if spec.prompt[-1] == POISON:
+            result.errors[index] = BAD_LOGITS
+            return
+        if self._leases.get((spec.serial, start)) != segment.lease:
+            self._leases[spec.serial, start], self.passes[spec.serial, start] = segment.lease, []
+        self.passes[spec.serial, start].append((list(weights), version))
+        result.logprobs[index] = [
+            draw_at(digest, segment.start + each.index, spec.sampler, each.edits.history, each.edits.banned)
+            for each in segment.filling.blanks
+        ]
+
+
+class FilledAlone:
+    """The right answer, from a loop with no pages, batches or cache. `passes` only says which weights each one had."""
+
+    def __init__(self, spec, limits, algorithm, passes):
+        self.tokens, self.logprobs, self.prompt_logprobs, self.versions = [], [], [], []
+        self._spec, self._limits, self._algorithm, self._passes = spec, limits, algorithm, passes
+        self._digests = {}
+        self.reason = self._generate(spec)
+
+    def _generate(self, spec):
+        stop, matcher = spec.stop, stop_matcher_for(spec)
+        if stop.max_new_tokens and spec.prompt[-1] == POISON:
+            return Aborted(BAD_LOGITS, 500)
+        while len(self.tokens) < stop.max_new_tokens:
+            for scored, version in self._fill(spec.prompt + self.tokens)[: stop.max_new_tokens - len(self.tokens)]:
+                self.tokens.append(scored.token)
+                self.logprobs.append(scored)
+                self.versions.append(version)
+                if scored.token in stop.token_ids:
+                    return Stopped(scored.token)
+                if matcher and (match := matcher.feed(scored.token)) and len(self.tokens) >= stop.min_new_tokens:
+                    return Stopped(match)
+        return ReachedLength(stop.max_new_tokens)
+
+    def _fill(self, known):
+        spec, algorithm, size = self._spec, self._algorithm, self._limits.block
+        start = len(known) // size * size
+        free = range(len(known), min(start + size, self._limits.max_request_tokens))
+        text, written, passes = known + [MASK] * len(free), {}, iter(self._passes[spec.serial, start])
+        is_joint = isinstance(algorithm, JointThreshold)
+        edits_left = algorithm.max_post_edit_steps if is_joint else 0
+        while (masked := [at for at in free if at not in written]) or edits_left:
+            edits_left -= not masked
+            weights, version = next(passes, ([0] * len(text), None))  # any will do once a request was cut short
+            digest, drawn = self._digest(text, weights), {}
+            for at in free if is_joint else masked:
+                is_early = at < len(spec.prompt) + spec.stop.min_new_tokens
+                before = [text[at - 1]] if is_joint and algorithm.penalty_lambda and at > start else []
+                drawn[at] = draw_at(
+                    digest, at, spec.sampler, before, {MASK, *(spec.stop.token_ids if is_early else ())}
+                )
+            kept = [at for at in masked if math.exp(drawn[at].logprob) > algorithm.threshold]
+            kept = kept or sorted(masked, key=lambda at: -drawn[at].logprob)[:1]
+            if is_joint:
+                changed = [at for at in written if drawn[at].token != text[at]]
+                kept += [at for at in changed if math.exp(drawn[at].logprob) > algorithm.edit_threshold]
+            if not kept:
+                break
+            for at in kept:
+                text[at], written[at] = drawn[at].token, (drawn[at], version)
+        return [written[at] for at in free]
+
+    def _digest(self, text, weights):
+        if not text:
+            return 0
+        start = (len(text) - 1) // self._limits.block * self._limits.block
+        if (key := (start, *weights[:start])) not in self._digests:
+            self._digests[key] = self._digest(text[:start], weights)
+        before, spec = self._digests[key], self._spec
+        return before + weighed(block_values(text[start:], start, before, weights, spec.adapter, salt_of(spec)), start)
+
+
+class BlockChecker(Checker):
+    def _alone(self, spec):
+        runner = self._runner
+        alone = FilledAlone(spec, self._limits, runner.algorithm, runner.passes)
+        for position, version in enumerate(alone.versions, len(spec.prompt)):
+            runner.origins[spec.serial, position] = Origin(version, None)
+        return alone
+
+
+class Filler:
+    """Stands where a `Worker` or a `Rig` takes one side of a pair."""
+
+    half = None
+
+    def __init__(self, algorithm):
+        self._algorithm = algorithm
+
+    def make_plugin(self, runner, scheduler):
+        runner.algorithm = self._algorithm
+        return Diffusion(scheduler, self._algorithm, MASK)
+
+
+def fakes_for(limits):
+    return (BlockRunner, BlockChecker) if limits.block else (FakeRunner, Checker)
+
+
+def random_algorithm(rng):
+    threshold = rng.choice([0.0, 0.01, 0.2, 0.95])
+    if rng.random() < 0.5:
+        return LowConfidence(threshold=threshold)
+    edits = {"edit_threshold": rng.choice([0.0, 0.3, 0.9]), "max_post_edit_steps": rng.choice([0, 1, 3])}
+    return JointThreshold(threshold=threshold, penalty_lambda=rng.choice([0.0, 1.0]), **edits)
+
+
+def in_blocks(config, size):
+    limits = with_blocks(config.limits, Blocks(size, MASK))
+    return structs.replace(config, limits=limits, prefill_spans=False, most_guesses=0)
+
+
+class BlockWorkload(Workload):
+    def call(self):
+        """Texts often part between the two pages of a long block."""
+        if self._rng.random() < 0.2:
+            common = self._rng.choice(self._stems)[: self._rng.randrange(PAGE_TOKENS, 2 * PAGE_TOKENS)]
+            self.remember(common + self._tokens(self._longest))
+        return super().call()
+
+    def _request(self, *arguments):
+        """Without what the service refuses."""
+        spec = super()._request(*arguments)
+        logprobs = spec.logprobs and LogprobOptions()
+        return structs.replace(spec, sampler=Sampler(seed=spec.serial), grammar=None, logprobs=logprobs)
