@@ -6,6 +6,7 @@ import pytest
 from tests.models.test_families import write
 from tests.support.adapters import Adapted, set_slot, write_with_peft
 from tests.support.oracle import compare, load_oracle
+from tests.support.packing import write_packed
 from tests.support.plans import FLOAT32_SET, load
 
 PROMPT = np.random.default_rng(1).integers(331, size=220).tolist()
@@ -29,6 +30,15 @@ def test_one_key_more_would_not_agree(tmp_path):
     model, _ = load(folder, FLOAT32_SET, json_model_override_args={"index_topk": 10})
     errors = compare(load_oracle(folder), model, PROMPT, 2)[0]
     assert errors[:9].max() < 5e-3 < 0.05 < np.median(errors)
+
+
+def test_fp8_blocks_load_under_the_published_settings(tmp_path, caplog):
+    packed, plain = write_packed(tmp_path, "fp8-block", "deepseek_v32")
+    settings = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "scale_fmt": "ue8m0"}
+    overrides = {"quantization_config": settings | {"weight_block_size": [128, 128]}}
+    model, _ = load(packed, FLOAT32_SET, json_model_override_args=overrides)
+    assert np.sum(compare(load_oracle(plain), model, PROMPT[:100], 4)[0] > 5e-3) <= 2
+    assert "no use" not in caplog.text
 
 
 def test_an_adapter_on_the_indexer_agrees_with_peft(tmp_path):

@@ -14,7 +14,7 @@ FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6
 
 def write_packed(folder, form, family=None, seed=0):
     """Writes `folder/packed`, and `folder/plain` with the same values in float32. Returns both."""
-    config = TINY_LLAMA | FAMILIES.get(family, {}) | SIZES | (LATENT if family == "deepseek_v3" else {})
+    config = TINY_LLAMA | FAMILIES.get(family, {}) | SIZES | (LATENT if "deepseek" in (family or "") else {})
     settings, pack = FORMS[form]
     packed, plain = {}, {}
     for name, values in random_weights(config, seed).items():
