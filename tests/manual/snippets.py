@@ -57,7 +57,7 @@ class Interpreter(ExitStack):
         return None
 
     def _give_engine(self):
-        model = self._stand_in(SMOLVLM if self._page == "docs/images.md" else "any")
+        model = self._stand_in(SMOLVLM if self._page in ("docs/images.md", "docs/documents.md") else "any")
         return self.enter_context(headrace.Engine(model_path=model, threads=1, max_total_tokens=4096))
 
     def _give_client(self):

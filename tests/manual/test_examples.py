@@ -17,6 +17,7 @@ from tests.models.gguf.samples import sample
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import FAMILIES, write_tiny_llama
 from tests.support.diffusion import DIFFUSION, MASK
+from tests.support.pdfs import write_pdf
 from tests.support.server import Server
 from tests.support.vision import noise, write_tiny_smolvlm
 
@@ -56,6 +57,7 @@ def files(tiny_model, tmp_path_factory):
     for seed, name in enumerate(("sql", "poet")):
         write_adapter(folder / "adapters" / name, tiny_model, seed=seed)
     noise(64, 48).save(folder / "photo.jpg")
+    (folder / "report.pdf").write_bytes(write_pdf(["One", "Two"]))
     weights = write_tiny_llama(tmp_path_factory.mktemp("trained"), seed=1) / "model.safetensors"
     for name in ("model.safetensors", "changed.safetensors"):
         shutil.copy(weights, folder / name)

@@ -79,6 +79,13 @@ def in_staging(rig):
     return reply, None, [("v1", 0, 1), ("v2", 1, 6)], [("v1", 0, 40)]
 
 
+def in_parked(rig):
+    rig.park_chains()
+    _, reply = (rig.submit_link(index, tokens(40, index), 6) for index in range(2))
+    rig.turns(4)
+    return reply, None, [("v2", 0, 6)], [("v2", 0, 40)]
+
+
 def in_withheld(rig):
     reply = rig.submit(tokens(40), 6, withhold=True)
     rig.run()
@@ -144,6 +151,7 @@ CASES = PAIRED_CASES | {
     ListKind.DLLM: in_dllm,
     ListKind.RESTORING: in_restoring,
     ListKind.HISPARSE_STAGING: in_staging,
+    ListKind.PARKED: in_parked,
     ListKind.WITHHELD: in_withheld,
 }
 

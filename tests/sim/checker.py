@@ -8,6 +8,7 @@ from headrace.core.kv_events import CacheCleared, PageEvicted, PageStored
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, ReachedLength, WeightSpan
 from headrace.core.step import PAGE_TOKENS, pages_for
+from tests.sim.chains import Accounts
 from tests.sim.model import Alone
 
 
@@ -24,6 +25,8 @@ class Reply:
         self.last = None
         self.was_in = None
         self.arrived_at = self.admitted_at = None
+        self.turn_came_at = 0.0  # in its chain
+        self.follows_its_chain = False  # it was aborted because another link had ended
 
     def take(self, output):
         assert self.withheld is None or (output.ending and not output.tokens), "output after a withheld ending"
@@ -39,6 +42,7 @@ class Checker:
     def __init__(self, scheduler, runner, clock, half=None):
         self.live = {}
         self.snapshot = None
+        self.accounts = Accounts(clock)
         self._mirror = None  # the prefix cache as its events describe it, once there are any
         self._scheduler = scheduler
         self._runner = runner
@@ -54,6 +58,7 @@ class Checker:
     def expect(self, spec):
         self.live[spec.serial] = reply = Reply(spec, self._half if spec.bootstrap else None)
         reply.arrived_at = self._clock()
+        self.accounts.enter(reply)
         return reply
 
     def observe(self, update):
@@ -69,10 +74,12 @@ class Checker:
             self.live[output.serial].take(output)
             if output.ending:
                 ended.append(self.live.pop(output.serial))
+                self.accounts.leave(ended[-1])
                 self._check_answer(ended[-1])
         self._version = self._runner.version
         assert update.snapshot.weight_version == self._version
         self._check_pages(self._check_lists(update.snapshot), update.snapshot.pool)
+        self.accounts.check()
         return ended
 
     def check_at_rest(self):
@@ -188,7 +195,7 @@ class Checker:
         elif reply.half == "decode":
             alone.prompt_logprobs = []
         count = len(reply.tokens)
-        cut_short = isinstance(reason, Aborted) and reason != alone.reason
+        cut_short = isinstance(reason, Aborted) and (reason != alone.reason or reply.follows_its_chain)
         assert reply.tokens == (alone.tokens[:count] if cut_short else alone.tokens), f"{spec.rid} got wrong tokens"
         assert cut_short or reason == alone.reason
         assert reply.accepted or isinstance(reason, Aborted)

@@ -55,7 +55,8 @@ def is_possible(kind, event):
         case Event.RETRY:
             return kind in (ListKind.RESTORING, ListKind.CHUNKED, ListKind.PREFILL_LAUNCHED, ListKind.PD_SENDING)
         case Event.TWIN_ENDED | Event.LINK_LOST:
-            return kind not in (*_RESUMING, ListKind.DECODING, ListKind.WITHHELD)  # the handover is behind those
+            # The handover is behind those, and a link of a chain has no twin.
+            return kind not in (*_RESUMING, ListKind.DECODING, ListKind.WITHHELD, ListKind.PARKED)
         case Event.GRAMMAR_FAILURE:
             return kind in (ListKind.GRAMMAR, ListKind.PREFILL_LAUNCHED, ListKind.DECODING, ListKind.PD_RECEIVING)
         case Event.RIGHT_GUESS:

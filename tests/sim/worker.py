@@ -4,6 +4,7 @@ from concurrent.futures import Future
 from functools import partial
 from itertools import count
 
+from headrace.chains.parking import FLUSHED, Parking
 from headrace.core.errors import InvalidRequestError
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import (
@@ -30,6 +31,7 @@ from headrace.hisparse.launch import memory_for
 from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
+from tests.sim.chains import Chains
 from tests.sim.coverage import Event
 from tests.sim.diffusion import fakes_for
 from tests.sim.drafting import speculating
@@ -58,6 +60,7 @@ CAUSES = {
     GRAMMAR_GAVE_UP: Event.GRAMMAR_FAILURE,
     COPY_FAILED: Event.COPY_FAILURE,
     DISPLACED.message: Event.DISPLACEMENT,
+    FLUSHED.message: Event.FLUSH,
 }
 
 
@@ -79,14 +82,17 @@ class Worker:
         self._offloads = FakeOffloads(self._runner, lambda: rng.random() < world.fault_rate / 4)
         self._scheduler = scheduler = Scheduler(config, world.clock, block_memory(config) or memory_for(config))
         tiers = world.shelves and self._tiers.make_plugin(scheduler)
+        self._parking = Parking(scheduler, lambda *_: rng.random() < 0.3) if world.chain_rate else None
         plug_in(
             scheduler,
             split and self._offloads.make_plugin(scheduler),
+            self._parking,
             side and side.make_plugin(self._runner, scheduler),
             tiers,
         )
         self._checker = make_checker(self._scheduler, self._runner, world.clock, side and side.half)
         self.live = self._checker.live
+        self.chains = Chains(self._checker, self.submit, self.hang_up_on)
         self._compiles = []
         self._calls = count()
         self._unanswered_calls = {}
@@ -130,7 +136,7 @@ class Worker:
 
     @property
     def owed(self):
-        return len(self.live) + len(self._unanswered_calls)
+        return len(self.live) + len(self._unanswered_calls) + len(self.chains)
 
     def turn(self):
         """Sleeps as the engine's thread does, so that a lost wake-up leaves a request stuck."""
@@ -147,6 +153,7 @@ class Worker:
     def _check_not_paused(self):
         assert not self._checker.snapshot.paused, "a step was launched during a pause"
         assert not self._trainer.is_writing, "a step was launched while the weights were written"
+        self._checker.accounts.check_before_a_step()
 
     def resume(self):
         self._paused = False
@@ -158,6 +165,7 @@ class Worker:
             self._loop.handle(UnpinReq(pin))
         assert not self._unanswered_calls, "a control call was never answered"
         self._checker.check_at_rest()
+        assert not (self._parking and self._parking.remembered), "a chain was never forgotten"
         self._coverage[ListKind.DECODING, Event.RIGHT_GUESS] += self._checker.snapshot.totals.accepted_drafts
         check_invariants(self._scheduler)
 
@@ -179,6 +187,7 @@ class Worker:
             self._tiers.finish_job(rng.randrange(len(self._tiers.jobs)))
         if self._offloads.jobs and rng.random() < 0.2:
             self._offloads.finish_job(rng.randrange(len(self._offloads.jobs)))
+        self.chains.go_on(rng)
         if self._paused and rng.random() < 0.2:
             self._continue()
         if self._trainer.job and rng.random() < 0.5:
@@ -202,6 +211,9 @@ class Worker:
 
     def hang_up(self, rid):
         self._end(AbortReq(rid), Event.DISCONNECT, lambda spec: spec.rid == rid)
+
+    def hang_up_on(self, chain):
+        self._end(AbortReq(chain), Event.DISCONNECT, lambda spec: chain in spec.parents)
 
     def _abort(self):
         """By id, by a prefix of ids, or of an id that is empty or long gone."""
@@ -305,8 +317,9 @@ class Worker:
         old, new = (checker.snapshot or update.snapshot).totals, update.snapshot.totals
         setbacks = [event for name, event in SETBACKS.items() if getattr(new, name) > getattr(old, name)]
         before = [(reply, reply.was_in) for reply in self.live.values()] if setbacks else []
+        is_halted = (checker.snapshot or update.snapshot).paused or update.snapshot.paused
         for reply in checker.observe(update):
-            self._account_for(reply)
+            self._account_for(reply, is_halted)
             self._world.ended(self, reply)
         for reply, kind in before:
             if kind and kind.holds_kv and not reply.was_in.holds_kv and not (reply.ending or reply.withheld):
@@ -318,17 +331,21 @@ class Worker:
                 case UpdateFromDiskReq(model_path=path):
                     assert reply.success == (path != BAD_CHECKPOINT), reply.message
 
-    def _account_for(self, reply):
+    def _account_for(self, reply, is_halted):
         """No request is aborted without a cause."""
         reason = reply.ending.reason
         if not isinstance(reason, Aborted) or reply.spec.serial in self._excused or reason == HOOK_FAILED:
             return
-        if reason == QUEUE_FULL:
+        if reply.follows_its_chain:
+            self._coverage.update((reply.was_in, event) for words, event in CAUSES.items() if words in reason.message)
+        elif reason == QUEUE_FULL:
             assert self.config.max_queued_requests is not None and not reply.accepted
+            assert not (reply.spec.link and reply.spec.link.index), "a chain was refused halfway"
         else:
             event = next((event for words, event in CAUSES.items() if words in reason.message), None)
             assert event, f"{reply.spec.rid} was aborted without a cause: {reason}"
             assert event is not Event.DISPLACEMENT or not reply.last.num_retractions
+            assert event is not Event.FLUSH or (reply.was_in is ListKind.PARKED and is_halted)
             assert event is not Event.TIMEOUT or self._is_overdue(reply, reason.message), f"too early: {reason}"
             self._coverage[reply.was_in, event] += 1
 
@@ -338,7 +355,8 @@ class Worker:
         if "KV" in message:
             return self._world.now >= reply.arrived_at + PATIENCE
         if "waited for" in message:
-            return reply.admitted_at is None and self._world.now >= reply.arrived_at + self.config.waiting_timeout
+            since = max(reply.arrived_at, reply.turn_came_at)
+            return reply.admitted_at is None and self._world.now >= since + self.config.waiting_timeout
         return reply.was_in is ListKind.GRAMMAR and self._world.now >= reply.arrived_at + COMPILE_SECONDS
 
     def meet_every_list(self, event):

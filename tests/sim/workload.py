@@ -5,8 +5,9 @@ from itertools import count
 from msgspec import structs
 
 from headrace.core.constraint import Grammar
+from headrace.core.images import Picture
 from headrace.core.info import Limits
-from headrace.core.messages import GenerateReq
+from headrace.core.messages import GenerateReq, Link
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.core.step import PAGE_TOKENS, pages_for
 from headrace.scheduler.config import SchedulerConfig
@@ -71,6 +72,21 @@ class Workload:
         if samples == 1:
             return [self._request(serials[0], name, (), prompt, new)]
         return [self._request(serial, f"{name}_{i}", (name,), prompt, new) for i, serial in enumerate(serials)]
+
+    def chain(self):
+        """The links of one chain. Each has a picture that reads as the token in its place."""
+        specs = [self.call()[0] for _ in range(self._rng.randint(2, 5))]
+        name, budget = f"r{specs[0].serial}", self._rng.choice([0, 1, 4, 12, 30, 1000, 1000])
+        return [
+            structs.replace(
+                spec,
+                rid=f"{name}_{index}",
+                parents=(name, f"chain-{name}"),
+                pictures=(Picture(spec.prompt[0], 0, 1, 1, 1, b""),),
+                link=Link(f"chain-{name}", index, budget),
+            )
+            for index, spec in enumerate(specs)
+        ]
 
     def _request(self, serial, rid, parents, prompt, new):
         rng = self._rng

@@ -27,6 +27,7 @@ class World:
         self.shelves = None  # for all workers, as a shared folder is
         if rng.random() < 0.4:
             self.shelves = FlakyShelves(rng.choice([6, 200, 200]), lambda: rng.random() < self.fault_rate / 3)
+        self.chain_rate = 0.3 if seed % 10 in (3, 4, 9) else 0.0
         self.workers = self._start_workers()
         smallest = min((worker.config for worker in self.workers), key=lambda config: config.limits.max_request_tokens)
         self._workload = self.workload(rng, smallest)
@@ -51,9 +52,13 @@ class World:
         self.now += self.rng.random()
         live = self._live()
         if self._submitted < self._to_submit and live < 24 and (not live or self.rng.random() < self._arrival_rate):
-            specs = self._workload.call()
+            if self.chain_rate and self.rng.random() < self.chain_rate:
+                specs = self._workload.chain()
+                self.rng.choice(self.workers).chains.start(specs)
+            else:
+                specs = self._workload.call()
+                self._route(specs)
             self._submitted += len(specs)
-            self._route(specs)
         for worker in self.workers:
             worker.pass_time()
 
@@ -94,6 +99,6 @@ class BlockWorld(World):
     workload = BlockWorkload
 
     def _start_workers(self):
-        self.shelves = None
+        self.shelves, self.chain_rate = None, 0.0
         config = in_blocks(random_config(self.rng), self.rng.choice([2, 4, 4, 16, 32, 32]))
         return [Worker(self, config, Filler(random_algorithm(self.rng)))]

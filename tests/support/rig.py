@@ -5,8 +5,9 @@ from itertools import count
 
 from msgspec import structs
 
+from headrace.chains.parking import Parking
 from headrace.core.info import Limits
-from headrace.core.messages import GenerateReq, RelabelReq, SubmitReq
+from headrace.core.messages import GenerateReq, Link, RelabelReq, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
 from headrace.core.weight_calls import UpdateFromDiskReq
 from headrace.diffusion.launch import block_memory
@@ -91,6 +92,12 @@ class Rig:
 
     def submit_call(self, samples, prompt, new=4, **fields):
         return self.submit_specs([generate_req(next(self._serials), prompt, new, **fields) for _ in range(samples)])
+
+    def park_chains(self, has_encoded=lambda *_: True):
+        self.scheduler.plugins.append(Parking(self.scheduler, has_encoded))
+
+    def submit_link(self, index, prompt, new=4, budget=1000, chain="chain", **fields):
+        return self.submit(prompt, new, parents=(chain,), link=Link(chain, index, budget), **fields)
 
     def submit_specs(self, specs):
         replies = [self._checker.expect(spec) for spec in specs]

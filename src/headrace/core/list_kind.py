@@ -23,6 +23,7 @@ class ListKind(Enum):
     DLLM = ("dllm", Load.RUNNING, "passes to fill its block", True)  # a diffusion model's, in place of the last two
     RESTORING = ("restoring", Load.DEFERRED, "its prefix to come back from host memory or a folder", True)
     HISPARSE_STAGING = ("hisparse_staging", Load.DEFERRED, "its KV to be copied to the host pool", True)
+    PARKED = ("parked", Load.DEFERRED, "the window before it to end")  # of a document
     WITHHELD = ("withheld", Load.NONE, "the work that defers its reply", False, False)  # finished, and its KV free
     # On a prefill worker:
     PD_BOOTSTRAP = ("pd_bootstrap", Load.DEFERRED, "its decode worker to be ready")

@@ -23,6 +23,17 @@ class Bootstrap(Struct, frozen=True, gc=False):
     adapter: str = ""  # what both workers know its LoRA adapter by
 
 
+class Link(Struct, frozen=True, gc=False):
+    """A request's place in a chain. It runs once the link before it has ended, and any abort ends them all.
+
+    The sender submits the links in order, to one engine. It then aborts `chain`, which lets the engine forget it.
+    """
+
+    chain: str  # one of each link's `parents`
+    index: int
+    budget: int  # of output tokens, for all links together
+
+
 class GenerateReq(Struct, frozen=True):
     """One sample of one prompt. The sender has validated it: it fits the context and the pool."""
 
@@ -44,6 +55,7 @@ class GenerateReq(Struct, frozen=True):
     adapter: int = 0  # the slot of a LoRA adapter, or 0
     bootstrap: Bootstrap | None = None  # without one, a worker of any role serves the whole request
     pictures: tuple[Picture, ...] = ()  # by rising start; `prompt` has placeholders there
+    link: Link | None = None
 
 
 class SubmitReq(Struct, frozen=True, tag=True):
@@ -71,6 +83,7 @@ FinishReason = Stopped | ReachedLength | Aborted
 ABORTED_ON_REQUEST: Final = Aborted("The request was aborted.")
 ABANDONED: Final = Aborted("The client left, or another sample of its call failed.")
 ABORTED_BY_PAUSE: Final = Aborted("Generation was paused.")
+BUDGET_SPENT: Final = Aborted("The windows before it have spent the document's tokens.")
 SHUTTING_DOWN: Final = Aborted("The server is shutting down.", 503)
 
 

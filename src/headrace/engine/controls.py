@@ -89,7 +89,7 @@ class Controls:
 
     def _flush(self, call: FlushReq, deadline: float) -> bool:
         if self._scheduler.is_idle():
-            self._scheduler.memory.invalidate()
+            self._scheduler.flush()
             self._replies.append(ControlReply(call.call, True, "Cache flushed."))
         elif self._clock() >= deadline:
             self._replies.append(ControlReply(call.call, False, "Cache not flushed: requests are running or waiting."))

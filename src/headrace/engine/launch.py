@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from headrace.chains.parking import Parking
 from headrace.core.config import ServerArgs
 from headrace.core.info import EngineInfo
 from headrace.core.messages import GenerateReq
@@ -66,9 +67,10 @@ def make_loop(
     config = _scheduler_config(args, info)
     scheduler = Scheduler(config, time.monotonic, block_memory(config) or memory_for(config))
     pictures = EncodedPictures(scheduler.memory, model.has_encoded) if info.model.images else None
+    parking = Parking(scheduler, model.has_encoded) if info.model.images else None
     tiers = tiers_of(args, model, folder, start_in_thread, scheduler)
     hisparse, diffusion = hisparse_of(model, start_in_thread, scheduler), diffusion_of(args, info.model, scheduler)
-    plug_in(scheduler, hisparse, diffusion, pictures, side_of(args, model, scheduler), tiers)
+    plug_in(scheduler, hisparse, diffusion, pictures, parking, side_of(args, model, scheduler), tiers)
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
     updates = WeightUpdates(args, model, scheduler, drafts)

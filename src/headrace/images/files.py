@@ -49,12 +49,18 @@ def check_bytes(count: int, max_bytes: int) -> None:
         raise ImageError(f"is over the limit of {max_bytes} bytes (--max-image-bytes)")
 
 
+def is_pdf(file: bytes) -> bool:
+    return file[:1024].lstrip(b"\xef\xbb\xbf \t\r\n\0").startswith(b"%PDF-")
+
+
 class ImageFile:
     """Of an animation, only the first frame counts."""
 
     def __init__(self, source: object, max_pixels: int) -> None:
         if not isinstance(source, bytes | Image.Image):
             raise ImageError(f"must be a string, bytes or a Pillow image, not {type(source).__name__}")
+        if isinstance(source, bytes) and is_pdf(source):
+            raise ImageError("is a PDF, which must be the only file of a request that has `document`")
         self._source = source
         with _reading():
             image = self._open()

@@ -34,6 +34,8 @@ class Intake:
     def add(self, reqs: Sequence[Request], paused: bool) -> bool:
         """Queue all of a call's requests, or answer them all. One with a grammar waits for `grammar_ready`."""
         excess = self._excess(paused, len(reqs))
+        if excess and all(map(self.continues, reqs)):
+            excess = 0
         # A grammar may turn out bad, so its request displaces nobody until it has compiled.
         certain = sum(req.spec.grammar is None for req in reqs)
         needed = min(excess, len(reqs)) if certain == len(reqs) else excess
@@ -54,6 +56,9 @@ class Intake:
                 if req.owner:  # or the plugin before has aborted it
                     plugin.arrived(req)
         return True
+
+    def continues(self, req: Request) -> bool:
+        return any(plugin.continues(req) for plugin in self._plugins)
 
     def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
         """A request was answered without joining a list, here or by the service."""

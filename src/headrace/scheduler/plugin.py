@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from headrace.core.messages import Aborted, Bootstrap, FinishReason
+from headrace.core.messages import Aborted, AbortReq, Bootstrap, FinishReason
 from headrace.core.request import Request
 from headrace.core.sampling import TokenLogprob
 from headrace.core.step import Segment, StepPlan, StepResult, StepRunner
@@ -65,6 +65,10 @@ class Plugin:
 
     # A request's way through the lists. The first plugin that takes a request hides it from the rest.
 
+    def continues(self, req: Request) -> bool:
+        """True if it goes on with a call that was let in. It then faces no queue limit and no waiting timeout."""
+        return False
+
     def queue_for(self, req: Request, queue: RequestList) -> RequestList:
         """Where a new request waits, once it has its grammar. `queue` is the choice so far."""
         return queue
@@ -108,6 +112,12 @@ class Plugin:
 
     def ended(self, req: Request, reason: FinishReason) -> None:
         """It has its final reply. An abort may be going through the lists, so others are to move in `advance`."""
+
+    def aborted(self, order: AbortReq) -> None:
+        """All that `order` names have ended, if there were any."""
+
+    def flushed(self) -> None:
+        """The prefix cache was emptied on request. If the scheduler is halted, requests without KV may be left."""
 
     def retract_all(self) -> None:
         """A pause wants all KV back, that of the lists that are not `retractable` too."""

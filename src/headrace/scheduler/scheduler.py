@@ -67,13 +67,21 @@ class Scheduler:
         queued = self.intake.add(reqs, self.halted)
         for req in reqs:
             self.meter.received(req)
-            if queued and self.config.waiting_timeout:
+            if queued and self.config.waiting_timeout and not self.intake.continues(req):
                 self.deadlines.start(req, waiting_timeout(self.config.waiting_timeout))
         return queued
 
     def abort(self, order: AbortReq) -> None:
         for requests in self.request_lists().values():
             requests.abort(order)
+        for plugin in self.plugins:
+            plugin.aborted(order)
+
+    def flush(self) -> None:
+        """Only while it is idle."""
+        self.memory.invalidate()
+        for plugin in self.plugins:
+            plugin.flushed()
 
     def settle(self, serial: int, failure: Aborted | None) -> None:
         if (req := self.lists.withheld.get(serial)) and req.withheld:

@@ -1,7 +1,7 @@
 """One call's images, and their places in its prompts. Pure work, safe on any thread."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from msgspec.structs import replace
 
@@ -22,13 +22,17 @@ def image_field(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt.source, Conversation) else "image_data"
 
 
+def blaming(prompt: Prompt, index: int) -> AbstractContextManager[None]:
+    name = f"Page {prompt.first_page + index} of" if prompt.first_page else f"Image {index + 1} of"
+    return naming(name, image_field(prompt))
+
+
 @contextmanager
-def blaming(prompt: Prompt, index: int) -> Iterator[None]:
+def naming(name: str, field: str) -> Iterator[None]:
     try:
         yield
     except ImageError as error:
-        field = image_field(prompt)
-        raise InvalidRequestError(f"Image {index + 1} of `{field}` {error}.", field) from None
+        raise InvalidRequestError(f"{name} `{field}` {error}.", field) from None
 
 
 class Album:

@@ -1,11 +1,13 @@
 """A call for text, in no protocol's dialect. Every front end translates its requests into one."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Final
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from headrace.core.messages import PauseMode
+
+DEFAULT_MAX_TOKENS: Final = 128
 
 
 class ToolUse(Struct, frozen=True, kw_only=True):
@@ -54,6 +56,21 @@ class Prompt(Struct, frozen=True, kw_only=True):
     query: str = ""  # for a cross-encoder: the text before `source`, which is then the document
     token_types: tuple[int, ...] = ()  # for an encoder, beside a `source` of ids
     images: tuple[object, ...] = ()  # each a URL, base64, a file's bytes, a Pillow image or `Patches`
+    first_page: int = 0  # the number of its first image, if they are pages of a document
+
+
+_Positive = Annotated[int, Meta(ge=1, lt=1 << 31)]
+
+
+class DocumentOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Makes the request's images, or its one PDF, the pages of a document. They are read a window at a time."""
+
+    pages_per_window: _Positive = 1
+    max_window_tokens: _Positive | None = None  # of output; the request's own limit is for all windows together
+    first_page: _Positive = 1
+    last_page: _Positive | None = None
+    dpi: Annotated[int, Meta(ge=18, le=600)] = 144  # for a PDF
+    separator: Annotated[str, Meta(max_length=256)] = "\n\n"
 
 
 class SessionParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -95,7 +112,7 @@ class Call(Struct, frozen=True, kw_only=True):
     rid: str | list[str] | None = None
     secret_id: str | None = None  # aborts and look-ups know the call by it, but no report shows it
     stream: bool = False
-    default_max_tokens: int | None = 128  # None fills the context
+    default_max_tokens: int | None = DEFAULT_MAX_TOKENS  # None fills the context
     clip_length: bool = False  # even a stated length gives way to the context's
     model_defaults: bool = False  # whether the checkpoint's generation defaults apply
     priority: int | None = None
@@ -103,6 +120,7 @@ class Call(Struct, frozen=True, kw_only=True):
     adapter: AdapterChoice = AdapterChoice()
     placement: Placement = field(default_factory=Placement)
     embed: bool = False  # it asks an embedding model for vectors, in place of text
+    document: DocumentOptions | None = None
 
 
 class PauseOptions(Struct, frozen=True):

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from headrace.core.errors import ConstraintError, InvalidRequestError, RequestError
-from headrace.core.messages import Aborted, Bootstrap, Ending, GenerateReq, Output, ReachedLength, Restored
+from headrace.core.messages import Aborted, Bootstrap, Ending, GenerateReq, Link, Output, ReachedLength, Restored
 from headrace.core.sampling import TokenLogprob
 from headrace.service.adapter import Adapter
 from headrace.service.answer_reader import AnswerReader, Piece
@@ -14,9 +14,25 @@ from headrace.service.chat import AnswerPlan
 from headrace.service.sampling import Sampling
 from headrace.text.tokenizer import Tokenizer
 
+Outcome = Literal["stop", "tool_calls", "length", "abort"]
+
+
+class WindowReport(Struct, frozen=True, gc=False):
+    """What one window of a document gave."""
+
+    first_page: int
+    last_page: int
+    text: str
+    prompt_tokens: int
+    completion_tokens: int
+    finish_reason: Outcome
+
 
 class Choice:
     """Output gathers here until it is read, so a slow reader holds up nobody."""
+
+    link: Link | None = None  # if it is a window of a document
+    windows: list[WindowReport] | None = None  # if it is a whole one
 
     def __init__(self, index: int, rid: str, parents: tuple[str, ...], sampling: Sampling, weight_version: str) -> None:
         self.index = index
@@ -54,6 +70,10 @@ class Choice:
         return self.request.prompt if self.request else []
 
     @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt_ids)
+
+    @property
     def cached_by_tier(self) -> dict[str, int]:
         if self._restored is None:
             return {"device": self.cached_tokens}
@@ -76,7 +96,7 @@ class Choice:
         return RequestError(reason.message, reason.status)
 
     @property
-    def outcome(self) -> Literal["stop", "tool_calls", "length", "abort"] | None:
+    def outcome(self) -> Outcome | None:
         """How a chat ended, once its ending has been read. One that was cut short says so, even after whole calls."""
         if self.ending is None:
             return None

@@ -45,7 +45,7 @@ _TOKENS_PER_MESSAGE: Final = 1 << 18
 _PIXEL_BYTES_PER_MESSAGE: Final = 32 << 20
 _SCORED_TOKENS_PER_REPORT: Final = 64
 
-_TOO_MANY_SCORES: Final = Aborted(f"The output's logprobs have passed the limit of {MAX_CALL_LOGPROBS}.", 400)
+TOO_MANY_SCORES: Final = Aborted(f"The output's logprobs have passed the limit of {MAX_CALL_LOGPROBS}.", 400)
 
 
 class Dispatcher:
@@ -59,7 +59,7 @@ class Dispatcher:
         self.idle = asyncio.Event()  # set while no call is live
         self.idle.set()
         self.on_kv_events: Callable[[list[KvEvent]], None] | None = None
-        self._ids = IdRegistry()
+        self.ids = IdRegistry()
         self._serials = itertools.count()
         self._seeds = random.Random(args.random_seed)
         self._unsent: set[Generation] = set()  # those with any choice still to send
@@ -77,7 +77,7 @@ class Dispatcher:
         self._deferrals = Deferrals(self.replicas.tell_all)
 
     def is_live(self, rid: str) -> bool:
-        return rid in self._ids
+        return rid in self.ids
 
     def find(self, serial: int) -> tuple[Generation, Choice] | None:
         return self._sent.get(serial)
@@ -94,7 +94,7 @@ class Dispatcher:
 
     def open(self, generation: Generation, adapters: list[Adapter | None]) -> None:
         """From here on, aborts reach it, and an unload waits for it. Each prompt has its own adapter."""
-        self._ids.claim(generation.names)
+        self.ids.claim(generation.names)
         for choice in generation.choices:
             choice.hold(adapters[choice.prompt_index])
         self._unsent.add(generation)
@@ -104,7 +104,7 @@ class Dispatcher:
     def discard(self, generation: Generation) -> None:
         """Forget a call that has ended, or that turned out to be invalid."""
         self._unsent.discard(generation)
-        self._ids.release(generation.names)
+        self.ids.release(generation.names)
         for choice in generation.choices:
             choice.hold(None)
         if not self._unsent and not self._sent:
@@ -113,7 +113,7 @@ class Dispatcher:
     async def send(self, generation: Generation, prompts: list[ReadyPrompt], priority: int | None) -> None:
         """Stops early if a choice is refused, and the caller must then withdraw the rest."""
         generation.priority = self.priorities.resolve(priority)  # only now, so that no invalid call takes a label
-        for rid in self._ids.take_early_aborts(generation.names):
+        for rid in self.ids.take_early_aborts(generation.names):
             self._abort_unsent(generation, AbortReq(rid))
         seeds = [self._seeds.getrandbits(63) for _ in prompts]
         step = _requests_per_message(prompts, len(generation.choices))
@@ -134,7 +134,7 @@ class Dispatcher:
 
     def abort(self, abort: AbortReq) -> None:
         if not abort.abort_all and not abort.prefix:
-            self._ids.note_abort(abort.rid)
+            self.ids.note_abort(abort.rid)
         for generation in list(self._unsent):
             self._abort_unsent(generation, abort)
         self.replicas.tell_all(abort)
@@ -174,6 +174,7 @@ class Dispatcher:
             adapter=adapter.slot if adapter else 0,
             bootstrap=bootstrap,
             pictures=prompt.pictures,
+            link=choice.link,
         )
         self._sent[choice.request.serial] = (generation, choice)
         self.journal.received(generation, choice)
@@ -210,7 +211,7 @@ class Dispatcher:
         scores = generation.scores
         generation.add(choice, output, now)
         if scores <= MAX_CALL_LOGPROBS < generation.scores:
-            self.replicas.tell_all(AbortReq(generation.names[0], reason=_TOO_MANY_SCORES))
+            self.replicas.tell_all(AbortReq(generation.names[0], reason=TOO_MANY_SCORES))
         if output.withheld is not None and (defer := generation.defer):
             self._deferrals.start(output.serial, lambda: defer(generation, choice.preview(generation.tokenizer)))
         if output.ending is not None:

@@ -61,7 +61,7 @@ def meta_info(generation: Generation, choice: Choice, logprobs: Columns) -> Repl
     meta: Reply = {
         "id": choice.rid,
         "finish_reason": None,
-        "prompt_tokens": len(choice.prompt_ids),
+        "prompt_tokens": choice.prompt_tokens,
         "completion_tokens": choice.completion_tokens,
         "cached_tokens": choice.cached_tokens,
         "cached_tokens_details": {"device": 0, "host": 0} | choice.cached_by_tier if choice.cached_tokens else None,
@@ -78,6 +78,8 @@ def meta_info(generation: Generation, choice: Choice, logprobs: Columns) -> Repl
         meta["e2e_latency"] = choice.last_output_at - generation.arrived_at
         meta["timings"] = msgspec.structs.asdict(choice.ending.timings)
         meta |= request_figures(choice.ending.drafts, choice.completion_tokens)
+        if choice.windows is not None:
+            meta["windows"] = msgspec.to_builtins(choice.windows)
     return meta
 
 

@@ -7,8 +7,10 @@ from msgspec import field
 from headrace.core.config import Int64
 from headrace.service import limits
 from headrace.service.call import (
+    DEFAULT_MAX_TOKENS,
     AdapterChoice,
     Call,
+    DocumentOptions,
     LogprobRequest,
     PerPrompt,
     Placement,
@@ -39,6 +41,7 @@ class GenerateRequest(Placement, kw_only=True):
     priority: Int64 | None = None
     session_params: SessionParams | None = None
     image_data: Any = None
+    document: DocumentOptions | None = None
 
     def to_call(self) -> Call:
         sources, batch = text_or_input_ids(self.text, self.input_ids)
@@ -70,10 +73,12 @@ class GenerateRequest(Placement, kw_only=True):
             batch=batch,
             rid=self.rid,
             stream=self.stream,
+            default_max_tokens=None if self.document else DEFAULT_MAX_TOKENS,
             priority=self.priority,
             session=self.session_params,
             adapter=AdapterChoice(lora_path=self.lora_path),
             placement=self,
+            document=self.document,
         )
 
     def _sampling_params(self) -> dict[str, Any] | list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.images import ImageInfo
 from headrace.images.fetch import Fetcher, is_url
+from headrace.images.files import check_bytes, from_base64
 from headrace.images.reader import ImageReader, OpenImage
 from headrace.service import limits
 from headrace.service.album import Album, blaming, identity, image_field
@@ -35,11 +36,13 @@ class _Counts(Struct, forbid_unknown_fields=True):
 class ImageInputs:
     def __init__(self, args: ServerArgs, info: ImageInfo, tokenizer: Tokenizer, workers: Workers) -> None:
         try:
-            self._most = msgspec.convert(args.limit_mm_data_per_request, _Counts).image
+            self.most_in_prompt = msgspec.convert(args.limit_mm_data_per_request, _Counts).image
         except msgspec.ValidationError as error:
             raise LaunchError(f"--limit-mm-data-per-request: {error}") from None
         self._fetcher = Fetcher(args.allowed_media_domains, args.max_image_bytes)
         self._reader = ImageReader(info, args.max_image_bytes, args.max_image_pixels)
+        self.placeholder = info.placeholder
+        self._max_bytes = args.max_image_bytes
         self._info = info
         self._tokenizer = tokenizer
         self._workers = workers
@@ -53,10 +56,27 @@ class ImageInputs:
         images = await self._workers.run(lambda: self._open(prompts, uses, files), INLINE_EFFORT)
         return prompts, Album(images, self._reader, self._info, self._tokenizer)
 
+    async def file_of(self, source: object) -> object:
+        """The bytes of a file, whatever it holds. Anything else stays as it is. Raises `ImageError`."""
+        if isinstance(source, bytes):
+            check_bytes(len(source), self._max_bytes)
+        if not isinstance(source, str):
+            return source
+        if is_url(source):
+            return await self._fetcher.fetch(source)
+        return await self._workers.run(lambda: from_base64(source, self._max_bytes), INLINE_EFFORT)
+
+    def check(self, source: object) -> None:
+        """As far as can be without a download or a pixel. Safe on any thread, and raises `ImageError`."""
+        if isinstance(source, str) and is_url(source):
+            self._fetcher.check(source)
+        else:
+            self._reader.open(source)
+
     def _find(self, given: list[Prompt]) -> tuple[list[Prompt], dict[Hashable, Use], dict[str, Use]]:
         prompts, uses, urls = list(map(_with_images_apart, given)), {}, {}
         for prompt in prompts:
-            check_limit(image_field(prompt), len(prompt.images), self._most, "images")
+            check_limit(image_field(prompt), len(prompt.images), self.most_in_prompt, "images")
             for index, source in enumerate(prompt.images):
                 uses[identity(source)] = (prompt, index)
                 if isinstance(source, str) and is_url(source) and source not in urls:

@@ -26,6 +26,7 @@ from headrace.service.workers import HEAVY_EFFORT, INLINE_EFFORT, Workers
 
 if TYPE_CHECKING:
     from headrace.service.album import Album
+    from headrace.service.documents.documents import Documents
     from headrace.service.image_inputs import ImageInputs
 
 _SMALL_BATCH: Final = 64  # merely weighing a larger one would take long
@@ -53,11 +54,14 @@ class Submissions:
         queue = args.max_queued_requests
         self._most_live = None if queue is None else queue + replicas.info.limits.max_running_requests
         self._rules = SamplingRules(args, replicas.info.model, prompter.eos_token_ids)
+        self._documents = self._make_documents(args, images) if images else None
 
     async def submit(self, call: Call, defer: Defer | None, check_accepting: Callable[[], None]) -> Generation:
         try:
             check_accepting()
             samplings = await self._workers.run(lambda: self._resolve_sampling(call), _sampling_effort(call))
+            if call.document:
+                return await self._submit_document(call, samplings[0], defer, check_accepting)
             samples = len(samplings) * samplings[0].n
             generation = await self._workers.run(lambda: self._make_generation(call, samplings, defer), 4 * samples)
             generation.trace_headers = trace_headers()
@@ -75,6 +79,34 @@ class Submissions:
             generation.close()
             raise
         return generation
+
+    def _make_documents(self, args: ServerArgs, images: "ImageInputs") -> "Documents":
+        from headrace.service.documents.documents import Documents  # it needs Pillow too
+
+        async def prepare(prompt: Prompt, sampling: Sampling) -> ReadyPrompt:
+            (window,), album = await images.gather([prompt])
+            work = partial(self._prompter.prepare, [(window, sampling)], NO_HISTORY, album)
+            ready = await self._workers.run(work, HEAVY_EFFORT)
+            self._check_pixel_memory(ready)
+            return ready[0]
+
+        return Documents(args, self._dispatcher, images, self._prompter.tokenizer, self._workers, prepare)
+
+    async def _submit_document(
+        self, call: Call, sampling: Sampling, defer: Defer | None, check_accepting: Callable[[], None]
+    ) -> Generation:
+        if self._documents is None:
+            raise InvalidRequestError("`document` is given, but this model takes only text.", "document")
+        chain = self._documents.chain(call, sampling, is_deferred=defer is not None)
+        await self._let_predecessor_leave(chain.generation, call)
+        check_accepting()
+        chain.start(self._documents.windows(call), *self._adapters.choose(call.adapter, 1))
+        try:
+            await chain.generation.acceptance()
+        except BaseException:
+            chain.generation.close()
+            raise
+        return chain.generation
 
     async def _let_predecessor_leave(self, generation: Generation, call: Call) -> None:
         """A client that hangs up and resends at once can overtake its own abort, and find its id or session busy."""

@@ -21,6 +21,9 @@ def take_images(messages: list[Message]) -> tuple[list[Message], list[str]]:
                 return {"type": "text", "text": IMAGE_MARK}
             case {"type": "image_url"}:
                 raise InvalidRequestError(f"{where}.image_url.url must be a string.", "messages")
+            case {"type": "file"}:
+                problem = f"{where} is a file, which only chat completions with `document` read, a window at a time."
+                raise InvalidRequestError(problem, "messages")
             case {"type": kind} if kind != "text":
                 problem = f"{where} has type {str(kind)[:80]!r}, but this model takes only text and image_url parts."
                 raise InvalidRequestError(problem, "messages")

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any
 from uuid import uuid4
 
+from msgspec.structs import replace
 from starlette.types import ASGIApp
 
 from headrace.api.http.incoming import Incoming
@@ -11,7 +12,7 @@ from headrace.api.http.openai.reply import Fields, respond
 from headrace.api.http.openai.request import OpenAIRequest
 from headrace.api.http.openai.tool_choice import ToolChoice, tool_use
 from headrace.service.answer_reader import Piece, Reasoning, Text, ToolCall
-from headrace.service.call import Conversation, LogprobRequest
+from headrace.service.call import Conversation, DocumentOptions, LogprobRequest
 from headrace.service.choice import Delta
 from headrace.service.generate_reply import logprob_columns, meta_info
 from headrace.service.generation import Generation
@@ -32,6 +33,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     return_meta_info: bool = False
+    document: DocumentOptions | None = None
 
     def conversation(self) -> Conversation:
         effort = self.reasoning_effort
@@ -52,6 +54,7 @@ async def chat_completions(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(ChatRequest)
     logprobs = LogprobRequest(enabled=request.logprobs, top=request.top_logprobs)
     call = request.to_call(request.prompts([request.conversation()], logprobs), chat=True)
+    call = replace(call, document=request.document)
     names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
     return await respond(incoming.service, request, call, _ChatWriter(request), names)
 

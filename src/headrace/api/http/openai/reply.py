@@ -112,6 +112,8 @@ class _Reply:
             reason, fields["timings"] = choice.ending.reason, choice.ending.timings
             if isinstance(reason, Stopped):
                 fields["matched_stop"] = matched_stop(reason)
+            if choice.windows is not None:
+                fields["windows"] = choice.windows
         if self._with_token_ids:
             fields["token_ids"] = delta.tokens
             if delta.first:
@@ -127,7 +129,7 @@ def _usage(choices: Iterable[Choice]) -> Fields:
         prompts.setdefault(choice.prompt_index, choice)
         completion_tokens += choice.completion_tokens
         reasoning_tokens += choice.reasoning_tokens
-    prompt_tokens = sum(len(choice.prompt_ids) for choice in prompts.values())
+    prompt_tokens = sum(choice.prompt_tokens for choice in prompts.values())
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,

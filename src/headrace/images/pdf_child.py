@@ -1,0 +1,70 @@
+"""The process in which PDFium reads a PDF. It takes an `Order` on stdin, and answers on stdout."""
+
+import math
+import resource
+import sys
+from typing import Final
+
+import msgspec
+from msgspec import Struct
+
+PDF_SECONDS: Final = 30
+PDF_MEMORY_BYTES: Final = 2 << 30
+_POINTS_PER_INCH: Final = 72
+
+
+class Order(Struct, frozen=True):
+    pdf: bytes
+    dpi: int
+    start: int  # the pages, from 0 and half-open; those past the last are left out
+    stop: int
+    draw: bool  # or else only measure
+
+
+class Sheet(Struct, frozen=True):
+    width: int
+    height: int
+    pixels: bytes = b""  # RGB, row by row
+
+
+class Answer(Struct, frozen=True):
+    pages: int = 0  # in the whole file
+    sheets: list[Sheet] = []
+    problem: str | None = None  # goes on from "The PDF"
+
+
+def _answer(order: Order) -> Answer:
+    import pypdfium2  # not in the server's own process, which imports this module for its types
+
+    try:
+        pdf = pypdfium2.PdfDocument(order.pdf)
+    except pypdfium2.PdfiumError as error:
+        if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
+            return Answer(problem="is encrypted. Send a copy that needs no password")
+        return Answer(problem="is damaged, or has no pages")
+    pdf.init_forms()  # or filled-in fields would stay blank
+    scale, sheets = order.dpi / _POINTS_PER_INCH, []
+    for index in range(order.start, min(order.stop, len(pdf))):
+        try:
+            if order.draw:
+                bitmap = pdf[index].render(scale, rev_byteorder=True)
+                sheets.append(Sheet(bitmap.width, bitmap.height, bitmap.to_pil().convert("RGB").tobytes()))
+            else:
+                width, height = pdf.get_page_size(index)
+                sheets.append(Sheet(math.ceil(width * scale), math.ceil(height * scale)))
+        except (pypdfium2.PdfiumError, ValueError, OverflowError):
+            return Answer(problem=f"is damaged at page {index + 1}")
+    return Answer(len(pdf), sheets)
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CPU, (2 * PDF_SECONDS, 2 * PDF_SECONDS))  # ends it even if the server is gone
+    if sys.platform == "linux":  # macOS refuses this limit
+        resource.setrlimit(resource.RLIMIT_DATA, (PDF_MEMORY_BYTES, PDF_MEMORY_BYTES))
+    order = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Order)
+    sys.stdout.buffer.write(msgspec.msgpack.encode(_answer(order)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Runs a document of many pages as a chain of windows. Only a server of an image model imports this."""

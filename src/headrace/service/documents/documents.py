@@ -1,0 +1,87 @@
+"""Checks a call that has a `document`, and makes the prompts of its windows."""
+
+from collections.abc import Awaitable, Callable
+
+from headrace.core.config import ServerArgs
+from headrace.core.errors import InvalidRequestError
+from headrace.service.call import Call, Conversation, DocumentOptions, Prompt
+from headrace.service.dispatcher import Dispatcher
+from headrace.service.documents.chain import Chain, Windows
+from headrace.service.documents.pages import PageReader, Pages
+from headrace.service.documents.prompt import for_window, with_pages_apart
+from headrace.service.image_inputs import ImageInputs
+from headrace.service.prompts import ReadyPrompt
+from headrace.service.sampling import Sampling
+from headrace.service.workers import INLINE_EFFORT, Workers
+from headrace.text.served import require_tokenizer
+from headrace.text.tokenizer import Tokenizer
+
+Prepare = Callable[[Prompt, Sampling], Awaitable[ReadyPrompt]]
+
+
+class Documents:
+    def __init__(
+        self,
+        args: ServerArgs,
+        dispatcher: Dispatcher,
+        images: ImageInputs,
+        tokenizer: Tokenizer,
+        workers: Workers,
+        prepare: Prepare,
+    ) -> None:
+        self.pages = PageReader(args, images, workers)
+        self.workers = workers
+        self.prepare = prepare
+        self.marker = tokenizer.token_text(images.placeholder)
+        self._is_disaggregated = args.disaggregation_mode != "null"
+        self._dispatcher = dispatcher
+        self._tokenizer = tokenizer
+
+    def chain(self, call: Call, sampling: Sampling, is_deferred: bool) -> Chain:
+        options = call.document
+        assert options is not None
+        require_tokenizer(self._tokenizer, "document")
+        self._check(call, sampling, is_deferred)
+        return Chain(call, options, sampling, self._dispatcher, self._tokenizer, self.workers)
+
+    def windows(self, call: Call) -> Windows:
+        assert call.document is not None
+        return _Windows(self, call.prompts[0], call.document)
+
+    def _check(self, call: Call, sampling: Sampling, is_deferred: bool) -> None:
+        prompt = call.prompts[0]
+        chat = prompt.source if isinstance(prompt.source, Conversation) else None
+        clashes = {
+            "a batch of prompts": call.batch,
+            "`n` above 1": sampling.n > 1,
+            "`session_params`": call.session,
+            "`logprob_start_len`": prompt.logprobs.enabled and prompt.logprobs.start >= 0,
+            "`tools`": chat and chat.tools,
+            "`input_ids`": chat.ids is not None if chat else isinstance(prompt.source, list),
+            "--disaggregation-mode": self._is_disaggregated,
+            "an engine that defers its replies": is_deferred,
+        }
+        if clash := next((name for name, is_there in clashes.items() if is_there), None):
+            raise InvalidRequestError(f"`document` does not work with {clash}.", "document")
+
+
+class _Windows:
+    _pages: Pages
+
+    def __init__(self, documents: Documents, prompt: Prompt, options: DocumentOptions) -> None:
+        self._documents = documents
+        self._prompt = prompt
+        self._options = options
+
+    async def open(self) -> list[range]:
+        documents = self._documents
+        self._prompt = await documents.workers.run(lambda: with_pages_apart(self._prompt), INLINE_EFFORT)
+        self._pages = await documents.pages.open(self._prompt, self._options)
+        return self._pages.windows
+
+    async def prepare(self, pages: range, sampling: Sampling) -> ReadyPrompt:
+        documents, images = self._documents, await self._pages.images(pages)
+        prompt = await documents.workers.run(
+            lambda: for_window(self._prompt, images, pages.start, documents.marker), INLINE_EFFORT
+        )
+        return await documents.prepare(prompt, sampling)

@@ -1,0 +1,66 @@
+"""From a document's prompt to the prompt of each window."""
+
+import re
+from typing import Any, Final
+
+from msgspec.structs import replace
+
+from headrace.core.errors import InvalidRequestError
+from headrace.service.call import Conversation, Prompt
+from headrace.text.image_parts import IMAGE_MARK, take_images
+from headrace.text.message import Message
+
+# Qwen's models want these round each image.
+_BEFORE, _AFTER = re.escape("<|vision_start|>"), re.escape("<|vision_end|>")
+_MARKED: Final = {"type": "text", "text": IMAGE_MARK}
+
+
+def with_pages_apart(prompt: Prompt) -> Prompt:
+    """A conversation's files and images move to `images`. One mark stays, where the first of them was."""
+    if not isinstance(prompt.source, Conversation):
+        return prompt
+    messages, urls = take_images(list(map(_with_files_as_images, prompt.source.messages)))
+    showing = [message for message in messages if _MARKED in _parts(message)]
+    if len(showing) > 1:
+        raise InvalidRequestError("The pages of a `document` must all be in one message.", "messages")
+    for message in showing:
+        parts = _parts(message)
+        after = parts.index(_MARKED) + 1
+        parts[after:] = [part for part in parts[after:] if part != _MARKED]
+    return replace(prompt, source=replace(prompt.source, messages=messages), images=tuple(urls))
+
+
+def for_window(prompt: Prompt, images: tuple[object, ...], first_page: int, marker: str) -> Prompt:
+    """The one place that `prompt` has for pages is repeated for each image."""
+    source, count = prompt.source, len(images)
+    if isinstance(source, Conversation):
+        source = replace(source, messages=[_with_marks(message, count) for message in source.messages])
+    elif isinstance(source, str):
+        if (found := source.count(marker)) != 1:
+            problem = f"`text` has {found} of the token {marker}, but a `document` needs one, where its pages go."
+            raise InvalidRequestError(problem, "text")
+        source = re.sub(f"({_BEFORE})?{re.escape(marker)}({_AFTER})?", lambda place: place[0] * count, source)
+    return replace(prompt, source=source, images=images, first_page=first_page)
+
+
+def _parts(message: Message) -> list[Any]:
+    return content if isinstance(content := message.get("content"), list) else []
+
+
+def _with_marks(message: Message, count: int) -> Message:
+    if _MARKED not in (parts := _parts(message)):
+        return message
+    at = parts.index(_MARKED)
+    return message | {"content": [*parts[:at], *[_MARKED] * count, *parts[at + 1 :]]}
+
+
+def _with_files_as_images(message: Message) -> Message:
+    def as_image(part: object) -> object:
+        match part:
+            case {"type": "file", "file": {"file_data": str(data)}}:
+                return {"type": "image_url", "image_url": data}
+            case {"type": "file"}:
+                raise InvalidRequestError("A `file` part needs `file_data`: this server stores no files.", "messages")
+        return part
+
+    return message | {"content": list(map(as_image, parts))} if (parts := _parts(message)) else message
