@@ -6,7 +6,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.support.checkpoints import write_tiny_llama
+from tests.support.checkpoints import TINY_LLAMA, write_tiny_llama
 from tests.support.diffusion import DIFFUSION, MASK
 from tests.support.server import Server, wait_until
 
@@ -56,6 +56,8 @@ def test_the_mask_is_never_written_and_a_minimum_length_holds(sdar):
     sampling = {"temperature": 0, "logit_bias": {str(MASK): 100, "2": 50}, "min_new_tokens": 6}
     tokens = sdar.generate(input_ids=[MASK, MASK], sampling_params=sampling)["output_ids"]
     assert (len(tokens), tokens[-1], {MASK, 2} & set(tokens[:-1])) == (7, 2, set())
+    sampling["stop_token_ids"] = [token for token in range(TINY_LLAMA["vocab_size"]) if token != MASK]
+    assert sdar.post("/generate", {"text": "a", "sampling_params": sampling}).status_code == 400
 
 
 def test_the_openai_client_chats_and_gets_logprobs(sdar):

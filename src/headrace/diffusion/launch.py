@@ -1,5 +1,6 @@
 """From launch arguments to the plugin and its memory."""
 
+import logging
 from typing import Final
 
 import msgspec
@@ -12,6 +13,8 @@ from headrace.diffusion.memory import BlockMemory
 from headrace.diffusion.system import Diffusion
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
 
 # The model takes the first. The second chooses between two of SGLang's routines that agree.
 _NOT_THE_ALGORITHMS: Final = ("block_size", "vectorized_decoding")
@@ -34,4 +37,8 @@ def block_memory(config: SchedulerConfig) -> BlockMemory | None:
 
 
 def diffusion_of(args: ServerArgs, model: ModelInfo, scheduler: Scheduler) -> Diffusion | None:
-    return Diffusion(scheduler, algorithm_of(args), model.blocks.mask_token) if model.blocks else None
+    if model.blocks is None:
+        return None
+    algorithm, chunk = algorithm_of(args), scheduler.config.limits.chunked_prefill_size
+    logger.info("Diffusion: %s, in blocks of %d; prompts in chunks of %d", algorithm, model.blocks.size, chunk)
+    return Diffusion(scheduler, algorithm, model.blocks.mask_token)

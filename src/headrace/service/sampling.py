@@ -84,7 +84,7 @@ class SamplingRules:
     def __init__(self, args: ServerArgs, model: ModelInfo, eos_token_ids: frozenset[int]) -> None:
         self._vocab_size = model.vocab_size
         self._eos_token_ids = eos_token_ids
-        self._fills_blocks = model.blocks is not None
+        self._blocks = model.blocks
         self._stream_interval = args.stream_interval
         self._preferred = args.preferred_sampling_params
         self._model_defaults = _model_defaults(args, model)
@@ -100,7 +100,7 @@ class SamplingRules:
             fields |= {name: value for name, value in layer.items() if value is not None or name == "max_new_tokens"}
         params = _parse(fields)
         budget, sampler = params.custom_params.thinking_budget, self._sampler(params)
-        if self._fills_blocks:
+        if self._blocks:
             diffusion_rules.check_sampler(sampler)
         return Sampling(
             sampler=sampler,
@@ -144,7 +144,8 @@ class SamplingRules:
         check_limit("stop_token_ids", len(params.stop_token_ids), self._vocab_size, "ids")
         check_token_ids("stop_token_ids", params.stop_token_ids, self._vocab_size)
         token_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._eos_token_ids)
-        if params.min_new_tokens and len(token_ids) >= self._vocab_size:
+        undrawn = token_ids | {self._blocks.mask_token} if self._blocks else token_ids
+        if params.min_new_tokens and len(undrawn) >= self._vocab_size:
             raise InvalidRequestError(
                 "`min_new_tokens` cannot be met, because `stop_token_ids` leaves no token to draw.", "min_new_tokens"
             )

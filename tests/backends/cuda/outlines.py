@@ -39,10 +39,11 @@ class Outline:
     routing: Routing | None = None
     scheme: Scheme | None = None  # of the feed-forward weights
     vocabulary_scheme: Scheme | None = None
+    block: int = 1
 
     @property
     def kv(self):
-        return KvShape(2, self.heads, window=self.window, window_layers=(0,) if self.window else ())
+        return KvShape(2, self.heads, window=self.window, window_layers=(0,) if self.window else (), block=self.block)
 
     def build(self, ops):
         hidden, heads = self.hidden, self.heads
@@ -92,6 +93,7 @@ OUTLINES = {
         2880, 2880, Heads(64, 8, 64), "clamped", 128, sinks=True, experts=32, routing=Routing(4), scheme=MXFP4
     ),
     "qwen3-30b-a3b": Outline(2048, 768, Heads(32, 4, 128), experts=128, routing=Routing(8), vocabulary_scheme=INT8),
+    "llada2-mini": Outline(2048, 512, Heads(16, 4, 128), experts=256, routing=Routing(8, "sigmoid"), block=32),
     "deepseek-v3": Outline(
         7168,
         2048,

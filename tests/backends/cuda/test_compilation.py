@@ -67,6 +67,7 @@ def test_kernels_compile_fit_the_chip_and_are_all_warmed_up(chip, model, mode):
     ("chip", "model", "mode", "needed"),
     [
         ("sm_90", "gemma-2-9b-int4", "fast", {"_multiply_band", "_activate"}),
+        ("sm_90", "llada2-mini", "fast", EXPERT_KERNELS),
         ("sm_89", "gemma-2-9b-int4", "deterministic", {"_multiply_band"}),
         ("sm_90", "gpt-oss-20b", "fast", EXPERT_KERNELS),
         ("sm_80", "gpt-oss-20b", "deterministic", EXPERT_KERNELS),
