@@ -80,6 +80,7 @@ void bind_operations(nb::module_& module) {
   nb::enum_<Curve>(module, "Curve")
       .value("gelu", Curve::kGelu)
       .value("gelu_tanh", Curve::kGeluTanh)
+      .value("quick_gelu", Curve::kQuickGelu)
       .value("tanh", Curve::kTanh);
   nb::enum_<TokenProperty>(module, "TokenProperty")
       .value("position", TokenProperty::kPosition)

@@ -64,6 +64,10 @@ class BatchView {
       batch.given_indices = borrow(given, "indexes");
       batch.given_values = span_of(given_values_ = field<Array<float, 2>>(given, "values"));
     }
+    if (const nb::object answers = source.attr("answers"); !answers.is_none()) {
+      batch.answer_starts = borrow(answers, "starts");
+      batch.answer_window = field<Index>(answers, "window");
+    }
   }
 
   Batch batch{};

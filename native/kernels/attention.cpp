@@ -63,8 +63,22 @@ struct Party {
 };
 
 Range keys_seen(const AttentionTask& task, Index query, Index start) {
-  const Index end = task.queries[query].position + 1 - start;
-  return {end > task.window ? end - task.window : 0, min(end, kKeyBlock)};
+  const Query& own = task.queries[query];
+  const Index end = own.position + 1 - start;
+  Range keys{end > task.window ? end - task.window : 0, min(end, kKeyBlock)};
+  if (own.gap_end > start) {  // one that lies inside the block is left to `hide_gaps`
+    if (own.gap_first <= start) keys.first = own.gap_end - start;
+    else if (own.gap_end >= start + kKeyBlock) keys.end = min(keys.end, own.gap_first - start);
+  }
+  return keys;
+}
+
+void hide_gaps(const AttentionTask& task, Index start, Index first_row, Index height, float* scores) {
+  for (Index row = 0; row < height; ++row) {
+    const Query& query = task.queries[(first_row + row) / task.group];
+    if (query.gap_first <= start || query.gap_end >= start + kKeyBlock) continue;
+    for (Index key = query.gap_first; key < query.gap_end; ++key) scores[row * kScoreStride + key - start] = -kInfinity;
+  }
 }
 
 // Whether the query at the party's end sees some of the block, and none of it earlier than the one before it does. It
@@ -159,6 +173,7 @@ void summarize(const AttentionTask& task, const KeyBlock& block, const KeyBlock&
     }
     units = kOnes;
   }
+  if (task.has_gaps) hide_gaps(task, block.start, first_row, height, scores[0]);
   soften(block, keys, height, seen, units, scores[0], weights, summaries);
   if (!task.latent) mix({task.size, task.size, &PageUnits::values}, 0);
   for (Index column = 0; column < task.latent; column += kStripColumns) mix(strip_at(column, task.latent), column);
@@ -169,6 +184,7 @@ void attend_block(const AttentionTask& task, Party party, Party next) {
   const Range ahead{pages.first > next_pages.first ? pages.first : next_pages.first, min(pages.end, next_pages.end)};
   const Index rows = (party.end - party.first) * task.group, tiles = ceil_div(rows, kAttendingRows);
   KeyBlock block, values;
+  block.start = party.start;
   block.fetches = ahead.first < ahead.end;
   for (Index page = 0; page < kBlockPages; ++page) {
     block.pages[page] = page_of(task, party, clamp(page, pages));
@@ -250,6 +266,7 @@ void merge_attention(const AttentionTask& task) {
     clear(task, all, head);
     const Index last = task.queries[query].position / kKeyBlock;
     for (Index block = keys_seen(task, query, 0).first / kKeyBlock; block <= last; ++block) {
+      if (const Range keys = keys_seen(task, query, block * kKeyBlock); keys.first >= keys.end) continue;
       absorb(all, summary_at(blocks, block - task.base_block), value_size(task));
     }
     conclude(all, value_size(task), output_of(task, query, head));

@@ -51,6 +51,7 @@ struct Query {
   const Index* pages;  // where each page of its sequence is in `AttentionTask::kv`
   Index position;
   Index row;
+  Index gap_first = 0, gap_end = 0;  // positions before its own that it does not see, whose pages may be any
 };
 
 // A summary is what one query head has found among some keys: this many floats, and then one for each of a head's.
@@ -63,6 +64,7 @@ struct AttentionTask {
   Index count;
   Index group, size, latent;
   Index window;  // how many keys a query sees at most, its own included
+  bool has_gaps;
   float scale;
   float cap;           // or 0
   const float* sinks;  // for each head of the group, or null

@@ -39,6 +39,7 @@ struct KeyBlock {
   const std::byte* pages[kBlockPages];
   const std::byte* ahead[kBlockPages];  // the page to fetch from memory while each is being read
   const PageUnits* units[kBlockPages];
+  Index start;   // the position of its first key
   bool fetches;  // whether any page ahead is another
 };
 

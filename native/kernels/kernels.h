@@ -10,7 +10,7 @@
 
 namespace headrace {
 
-enum class Curve { kGelu, kGeluTanh, kTanh };
+enum class Curve { kGelu, kGeluTanh, kQuickGelu, kTanh };
 
 struct Peak {
   float value;

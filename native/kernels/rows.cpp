@@ -28,9 +28,10 @@ void layer_norm(const float* input, Index width, Norm norm, const float* bias, f
 void activate(const float* input, Index width, Curve curve, float* output) {
   for (Index i = 0; i < width; i += kLanes) {
     const Floats x = load(input + i);
-    store(output + i, curve == Curve::kGelu       ? gelu(x)
-                      : curve == Curve::kGeluTanh ? gelu_tanh(x)
-                                                  : hyperbolic_tangent(x));
+    store(output + i, curve == Curve::kGelu        ? gelu(x)
+                      : curve == Curve::kGeluTanh  ? gelu_tanh(x)
+                      : curve == Curve::kQuickGelu ? swish(x, splat(1.702f))
+                                                   : hyperbolic_tangent(x));
   }
 }
 

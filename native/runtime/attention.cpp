@@ -172,6 +172,7 @@ void Attention::run(const Workspace& space, const Step& step) const {
         .size = heads.size,
         .latent = heads.latent,
         .window = window,
+        .has_gaps = step.has_gaps(),
         .scale = scale,
         .cap = cap,
         .sinks = sinks ? sinks->data() + head * group : nullptr,

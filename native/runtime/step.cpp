@@ -36,7 +36,8 @@ Step::Step(const Batch& batch, std::span<const KvPool> pools, Index token_limit,
       bounds_(batch.bounds.begin(), batch.bounds.end()),
       readout_rows_(batch.readouts),
       rotary_positions_(batch.rotary_positions.begin(), batch.rotary_positions.end()),
-      buffered_(batch.buffered) {
+      buffered_(batch.buffered),
+      has_gaps_(!batch.answer_starts.empty()) {
   const Index count = std::ssize(token_ids_);
   require_below(count, token_limit + 1, "the batch's token count");
   for (const Index token : token_ids_) require_below(token, vocabulary, "token");
@@ -53,6 +54,9 @@ Step::Step(const Batch& batch, std::span<const KvPool> pools, Index token_limit,
           "a batch needs three rotary positions for each token, or none");
   require_below(buffered_, std::ssize(bounds_), "the number of buffered segments");
   for (Index at = 1; at <= buffered_; ++at) require(bounds_[at] == at, "a buffered segment must have one token");
+  require(!has_gaps_ || (batch.answer_starts.size() == batch.starts.size() && batch.answer_window > 0 &&
+                         std::ranges::min(batch.answer_starts) >= 0 && pools.size() == 1 && !pools[0].window()),
+          "an answer window needs a size, a start for each segment, and layers without a window of their own");
 
   const std::vector<Index> segments = sorted_segments(batch);
   groups_.reserve(pools.size());
@@ -79,10 +83,15 @@ Step::Group Step::place(const Batch& batch, std::span<const Index> segments, Ind
   for (const Index segment : segments) {
     for (Index row = bounds_[segment], position = batch.starts[segment]; row < bounds_[segment + 1];
          ++row, ++position) {
-      placed.tokens[row] = placed.token_queries.emplace_back(Query{pages, position, row});
+      Query query{pages, position, row};
+      if (has_gaps_ && position >= batch.answer_starts[segment] + batch.answer_window) {
+        query.gap_first = batch.answer_starts[segment];
+        query.gap_end = position + 1 - batch.answer_window;
+      }
+      placed.tokens[row] = placed.token_queries.emplace_back(query);
       const auto found = std::ranges::lower_bound(readout_rows_, row);
       if (found == readout_rows_.end() || *found != row) continue;
-      placed.readout_queries.push_back({pages, position, found - readout_rows_.begin()});
+      placed.readout_queries.emplace_back(query).row = found - readout_rows_.begin();
     }
     pages += pages_of(batch, group, segment).size();
   }

@@ -22,6 +22,8 @@ struct Batch {
   std::span<const std::int32_t> given_indices;
   std::span<const float> given_values;  // a row for each of those
   Index buffered;
+  std::span<const std::int32_t> answer_starts;  // for each segment, or empty
+  Index answer_window;
 };
 
 // Which rows an activation has: one for each token of the step, or one for each readout.
@@ -39,6 +41,7 @@ class Step {
   Index readout_row(Index readout) const { return readout_rows_[readout]; }
 
   bool is_buffered(Index row) const { return row < buffered_; }
+  bool has_gaps() const { return has_gaps_; }
 
   std::span<const Index> token_types() const { return token_types_; }
 
@@ -76,6 +79,7 @@ class Step {
   std::vector<Index> token_ids_, token_types_, bounds_, readout_rows_, rotary_positions_, token_adapters_,
       readout_adapters_;
   Index buffered_;
+  bool has_gaps_;
   std::vector<Group> groups_;
   std::vector<std::span<const float>> given_;
 };

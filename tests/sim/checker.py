@@ -142,7 +142,7 @@ class Checker:
             assert step.tokens <= self._limits.step_tokens
             for segment, pages in step.segments:
                 lease = holders.get(segment.lease)
-                assert lease and lease.pages[: len(pages)] == pages, "a page was freed under a launched step"
+                assert lease and self._holds(lease, segment, pages), "a page was freed under a launched step"
         rows = [*memory.free_rows, *(lease.row for lease in leases)]
         assert len(rows) == len(set(rows)) == self._limits.max_running_requests, "rows do not add up"
 
@@ -159,6 +159,17 @@ class Checker:
             self._check_window_pages(holders)
         if self._limits.max_device_tokens:
             self._check_device_pages(holders)
+        if (window := self._limits.answer_window) and not self._scheduler.flights:
+            for req in self._scheduler.lists.running():
+                kept = (len(req.lease.pages) - pages_for(req.prompt_length)) * PAGE_TOKENS
+                assert kept < window + 2 * PAGE_TOKENS, "an answer holds more than its window"
+
+    def _holds(self, lease, segment, pages):
+        if not self._limits.answer_window:
+            return lease.pages[: len(pages)] == pages
+        seen = {at // PAGE_TOKENS for at in self._runner.seen_before(segment, segment.start)}
+        used = [pages[index] for index in seen.union(range(segment.start // PAGE_TOKENS, len(pages)))]
+        return len(set(used).intersection(lease.pages)) == len(used)
 
     def _check_device_pages(self, holders):
         for step in self._runner.in_flight:
@@ -213,7 +224,7 @@ class Checker:
         self._check_spans(reply)
 
     def _alone(self, spec):
-        return Alone(spec, partial(self._weights_before, spec))
+        return Alone(spec, partial(self._weights_before, spec), self._limits.answer_window)
 
     def _weights_before(self, spec, position):
         """Any will do past the point where a request was cut short."""

@@ -35,7 +35,7 @@ def speculator(runner, limits, draft_model=None):
 
 
 def speculating(runner, config, rng):
-    if rng.random() < 0.2:
+    if rng.random() < 0.2 or config.limits.answer_window:
         return speculator(runner, config.limits)
     draft_model = FakeDraftModel(
         runner, config.limits, lambda: rng.randrange(VOCAB + 1) if rng.random() < 0.2 else None

@@ -82,7 +82,7 @@ class Fleet(World):
         if rng.random() < 0.6:  # so that more requests get as far as decoding, and crowd each other there
             configs = [structs.replace(config, max_queued_requests=None, waiting_timeout=None) for config in configs]
             configs[-1] = structs.replace(configs[-1], limits=Limits(64, 80, 8, 16), preemption_threshold=0)
-        configs = [with_window(rng, config, self.window) for config in configs]
+        configs = [with_window(rng, config, self.window, self.answer_window) for config in configs]
         return [Worker(self, config, side) for config, side in zip(configs, self._sides, strict=True)]
 
     def _route(self, specs):

@@ -83,10 +83,10 @@ class Alone:
     `weights_before(position)` gives the weights that must have read each token before that one.
     """
 
-    def __init__(self, spec, weights_before):
+    def __init__(self, spec, weights_before, answer_window=0):
         self.tokens, self.logprobs, self.prompt_logprobs = [], [], []
         self._spec, self._weights_before, self._salt = spec, weights_before, salt_of(spec)
-        self._digest, self._read_by = 0, []
+        self._digest, self._read_by, self._terms, self._answer_window = 0, [], {}, answer_window
         if spec.logprobs and spec.logprobs.prompt_start is not None:
             for position in range(spec.logprobs.prompt_start + 1, len(spec.prompt)):
                 self.prompt_logprobs.append(score(self._digest_of(spec.prompt[:position]), spec.prompt[position]))
@@ -100,10 +100,13 @@ class Alone:
         if weights[: len(self._read_by)] != self._read_by:
             self._digest, self._read_by = 0, []
         for position in range(len(self._read_by), len(tokens)):
+            if self._answer_window and position - self._answer_window >= len(self._spec.prompt):
+                self._digest -= self._terms[position - self._answer_window]
             value = kv_value(
                 tokens[position], position, self._digest, weights[position], self._spec.adapter, self._salt
             )
-            self._digest += page_weight(position) * value
+            self._terms[position] = page_weight(position) * value
+            self._digest += self._terms[position]
         self._read_by = weights
         return self._digest
 

@@ -68,7 +68,7 @@ class FakeStep:
 class FakeRunner:
     def __init__(self, limits, max_in_flight=1, version="default"):
         pages = limits.max_total_tokens // PAGE_TOKENS
-        self.window = limits.window
+        self.window, self.answer_window = limits.window, limits.answer_window
         self.window_table = None  # of the segment that is running
         self.max_in_flight = max_in_flight
         self.version = version  # the label that the weights really have
@@ -167,6 +167,9 @@ class FakeRunner:
         """Returns the digest after each token."""
         digest, digests = self._read(pages, segment.start), []
         for position, token in enumerate(_inputs(segment), segment.start):
+            if self.answer_window:
+                seen = self.seen_before(segment, position)
+                digest = sum(page_weight(at) * self._kv[pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] for at in seen)
             known = pending if token == PENDING_TOKEN else token
             value = kv_value(known, position, digest, self.weights, segment.adapter, salt)
             page, slot = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
@@ -176,6 +179,10 @@ class FakeRunner:
         if self.window and not self._window_agrees(pages, segment.start, segment.start + len(digests)):
             return [digest + 1 for digest in digests]
         return digests
+
+    def seen_before(self, segment, position):
+        prompt = min(segment.answer_start, position)
+        return [*range(prompt), *range(max(prompt, position + 1 - self.answer_window), position)]
 
     def _window_agrees(self, pages, start, end):
         """Window layers store what the others do, so a stale page shows as a difference."""

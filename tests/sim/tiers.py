@@ -61,8 +61,8 @@ class FakeTiers:
 
     def _run(self, work, version):
         self.version, self.written = version, []
-        work()
         leases = [req.lease for req in self._restoring]
         held = {(0, page) for lease in leases for page in lease.pages[lease.shared :]}
         held |= {(1, page) for lease in leases if lease.window for page in lease.window.held}
+        work()  # it ends by waking the plugins, which may end the request
         assert held.issuperset(self.written), "a copy touched a page that its request had given up"

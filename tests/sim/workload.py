@@ -36,18 +36,19 @@ def random_config(rng):
     )
 
 
-def with_window(rng, config, window):
+def with_window(rng, config, window, answer_window):
     """Its pool starts at the least that serves a request alone."""
     if not window:
-        return config
+        return structs.replace(config, limits=structs.replace(config.limits, answer_window=answer_window))
     tokens = PAGE_TOKENS * (pages_for(window - 1) + rng.choice([1, 2, 3, 6, 12]))
     return structs.replace(config, limits=structs.replace(config.limits, window=window, max_window_tokens=tokens))
 
 
 class Workload:
-    def __init__(self, rng, config):
+    def __init__(self, rng, limits):
         self._rng = rng
-        self._longest = config.limits.max_request_tokens
+        self._limits = limits  # of every worker
+        self._longest = min(min(each.context_length, each.max_total_tokens) for each in limits)
         self._priorities = rng.choice([[0], [0, 5, 11, 30]])
         self._adapters = rng.choice([[0], [0], [0, 1, 2]])
         self._stems = [self._tokens(self._longest) for _ in range(3)]
@@ -64,7 +65,7 @@ class Workload:
         length = rng.choice([rng.randint(1, 20), rng.randint(1, self._longest), 16, 17, 32, self._longest - 1])
         prompt = rng.choice(self._stems)[: rng.randint(0, length) if rng.random() < 0.5 else length]
         prompt = prompt + self._tokens(length - len(prompt))
-        room = self._longest - length
+        room = min(each.max_tokens_with(length) for each in self._limits) - length
         new = min(room, rng.choice([0, 1, 2, 3, 6, 12, 20, room]))
         samples = rng.choice([1, 1, 1, 1, 3])
         serials = [next(self._serials) for _ in range(samples)]

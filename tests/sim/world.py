@@ -24,13 +24,13 @@ class World:
         self._arrival_rate = rng.choice([0.05, 0.15, 0.5])
         self._submitted = self._to_submit = 0
         self.window = rng.choice([1, 5, 16, 17, 18, 40]) if rng.random() < 0.4 else 0
+        self.answer_window = [1, 2, 17, 20][seed // 7 % 4] if seed % 7 == 3 and not self.window else 0
         self.shelves = None  # for all workers, as a shared folder is
         if rng.random() < 0.4:
             self.shelves = FlakyShelves(rng.choice([6, 200, 200]), lambda: rng.random() < self.fault_rate / 3)
         self.chain_rate = 0.3 if seed % 10 in (3, 4, 9) else 0.0
         self.workers = self._start_workers()
-        smallest = min((worker.config for worker in self.workers), key=lambda config: config.limits.max_request_tokens)
-        self._workload = self.workload(rng, smallest)
+        self._workload = self.workload(rng, [worker.config.limits for worker in self.workers])
 
     def run(self, requests):
         """Returns how many requests it made: at least `requests`."""
@@ -67,9 +67,9 @@ class World:
             self._workload.remember(reply.spec.prompt + reply.tokens)
 
     def _start_workers(self):
-        if not (self.window or self.shelves) and self.rng.random() < 0.6:
+        if not (self.window or self.answer_window or self.shelves) and self.rng.random() < 0.6:
             return [Worker(self, with_device_pool(self.rng, random_config(self.rng)))]
-        return [Worker(self, with_window(self.rng, random_config(self.rng), self.window))]
+        return [Worker(self, with_window(self.rng, random_config(self.rng), self.window, self.answer_window))]
 
     def _route(self, specs):
         self.workers[0].submit(specs)

@@ -58,6 +58,8 @@ class Rig:
         limits = structs.replace(
             limits, max_device_tokens=device, device_buffer=device and 16, block=config.pop("block", 0)
         )
+        if answer_window := config.pop("answer_window", 0):
+            limits = structs.replace(limits, context_length=1024, answer_window=answer_window)
         settings = SchedulerConfig(limits, **config)
         make_runner, make_checker = fakes_for(limits)
         self.runner = (SplitRunner if device else make_runner)(limits, in_flight, settings.weight_version)

@@ -71,6 +71,16 @@ class GivenRows(Struct):
     values: NDArray[np.float32]  # [indexes, width], contiguous
 
 
+class Answers(Struct):
+    """A token sees all positions before its segment's start here, and of the later ones only the last `window`.
+
+    The slots in between may hold anything, and a page that lies wholly among them may be any page of the pool.
+    """
+
+    window: int  # that of `Limits`; it counts the token's own position
+    starts: NDArray[np.int32]
+
+
 class Batch(Struct):
     """A step, flattened. Segment `s` owns `tokens[bounds[s]:bounds[s + 1]]`, from position `starts[s]`.
 
@@ -91,6 +101,7 @@ class Batch(Struct):
     given: GivenRows | None = None
     rotary_positions: NDArray[np.int32] | None = None  # [3, tokens], for a rotary with axes; None means the KV's
     buffered: int = 0  # as in `StepPlan`
+    answers: Answers | None = None
 
 
 class Readings(Struct):

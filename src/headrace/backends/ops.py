@@ -34,7 +34,8 @@ RankSum = Callable[[Any], None]
 Activation = Literal["silu", "gelu_tanh", "clamped"]
 CLAMPED_LIMIT: Final = 7.0
 CLAMPED_SLOPE: Final = 1.702
-Curve = Literal["gelu", "gelu_tanh", "tanh"]  # "gelu" is the exact one, with erf
+# "gelu" is the exact one, with erf, and "quick_gelu" is `x * sigmoid(CLAMPED_SLOPE * x)`.
+Curve = Literal["gelu", "gelu_tanh", "quick_gelu", "tanh"]
 TokenProperty = Literal["position", "type"]
 
 
@@ -195,8 +196,8 @@ class Ops(Protocol):
         sinks: Vector | None = None,
     ) -> Tensor:
         """Causal attention over the stored keys and values, this step's included, within the layer's window if
-        `KvShape` gives it one, and from block to block if it has those. Each query head gives `heads.value_size`
-        numbers.
+        `KvShape` gives it one or else within `Batch.answers`, and from block to block if `KvShape` has those. Each
+        query head gives `heads.value_size` numbers.
 
         A scaled score `s` becomes `cap * tanh(s / cap)`. A head's sink is one more score, neither scaled nor capped,
         whose value is zero.

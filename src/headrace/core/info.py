@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from headrace.core.images import ImageInfo
+from headrace.core.step import pages_for
 
 Pooling = Literal["first", "mean", "last"]  # over an input's tokens
 BlockSize = Literal[2, 4, 8, 16, 32, 64, 128, 256]  # a page holds whole blocks, or a block whole pages
@@ -61,6 +62,7 @@ class Limits(Struct, frozen=True):
     max_adapter_rank: int = 256
     max_window_tokens: int = 0  # the KV pool of the layers with a window, a whole number of pages; 0 without any
     window: int = 0  # how many tokens those layers see, a token's own included; 0 without any
+    answer_window: int = 0  # a generated token sees the prompt and this many generated ones; 0 sees them all
     block: int = 0  # how many positions a diffusion model fills together; 0 for any other model
     # With a device pool, that of `max_total_tokens` is a host pool, from which steps only fetch what a buffer lacks.
     max_device_tokens: int = 0  # a whole number of pages; 0 without one
@@ -74,6 +76,17 @@ class Limits(Struct, frozen=True):
     @property
     def max_request_tokens(self) -> int:
         """The most that a prompt and its output may add up to."""
+        return self.max_tokens_with(0)
+
+    @property
+    def answer_pages(self) -> int:
+        """The most that an `answer_window` spans."""
+        return pages_for(self.answer_window - 1) + 1
+
+    def max_tokens_with(self, prompt: int) -> int:
+        """`max_request_tokens` for one prompt. It may outgrow the pool if its answer's window fits beside it."""
+        if self.answer_window and pages_for(prompt) + self.answer_pages <= pages_for(self.max_total_tokens):
+            return self.context_length
         return min(self.context_length, self.max_device_tokens or self.max_total_tokens)
 
 

@@ -21,8 +21,8 @@ class Request:
 
     __slots__ = (
         "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint", "digests",
-        "drafts", "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "namespace",
-        "next_report", "num_retractions", "owner", "path", "prefill_spans", "prompt_length",
+        "drafts", "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "most_shared",
+        "namespace", "next_report", "num_retractions", "owner", "path", "prefill_spans", "prompt_length",
         "prompt_logprobs", "reported", "restored", "scheduled", "serial", "spec", "stop_matcher", "tokens",
         "transferred", "version", "version_starts", "withheld",
     )  # fmt: skip
@@ -37,6 +37,7 @@ class Request:
         self.digests = PageDigests(self.tokens)
         self.prompt_length = len(spec.prompt)
         self.max_length = self.prompt_length + spec.stop.max_new_tokens
+        self.most_shared = self.max_length  # KV from here on is neither offered to other requests nor taken from them
         self.namespace: Namespace = spec.cache_namespace
         self.lease: KvLease | None = None
         self.computed = 0

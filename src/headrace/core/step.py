@@ -14,6 +14,7 @@ PAGE_TOKENS: Final = 16
 
 # Stands for the token that the same row draws in the step before, while that step is in flight.
 PENDING_TOKEN: Final = -1
+NO_ANSWER: Final = 2**31 - 1
 
 
 def pages_for(tokens: int) -> int:
@@ -73,6 +74,7 @@ class Segment(Struct, gc=False):
     guesses: Sequence[Guess] = ()  # follow `tokens`
     pictures: Sequence[Picture] = ()  # all of its request's; `tokens` and `scoring` have their pseudo-tokens
     filling: Filling | None = None
+    answer_start: int = NO_ANSWER  # its prompt's length, for a model with an `answer_window`
 
 
 class Opening(Struct, gc=False):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from headrace.scheduler.answer_window import AnswerStarts
 from headrace.scheduler.chunk_rules import WholePrompts
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.plugin import Plugin
@@ -18,6 +19,8 @@ def _configured(scheduler: Scheduler) -> Iterator[Plugin]:
     config = scheduler.config
     if config.whole_prompts:
         yield WholePrompts()
+    if config.limits.answer_window:
+        yield AnswerStarts(scheduler.lists)
     if config.prefill_spans:
         yield KvVersions()
     if config.most_guesses:

@@ -129,6 +129,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
         """Of the local layers."""
         return self.sliding_window
 
+    @property
+    def answer_window(self) -> int:
+        """As in `Limits`. It holds in every layer, and none is then local."""
+        return 0
+
     def slides(self, layer: int) -> bool:
         """Whether a layer is local where `layer_types` is absent."""
         return True

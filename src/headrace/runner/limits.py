@@ -51,7 +51,9 @@ def format_bytes(count: int) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
-def widest_limits(args: ServerArgs, model_context: int, defaults: Defaults, window: int = 0) -> Limits:
+def widest_limits(
+    args: ServerArgs, model_context: int, defaults: Defaults, window: int = 0, answer_window: int = 0
+) -> Limits:
     """The limits if memory were no object."""
     context = args.context_length or model_context
     if context > model_context:
@@ -66,15 +68,27 @@ def widest_limits(args: ServerArgs, model_context: int, defaults: Defaults, wind
     pool = args.max_total_tokens or running * pages_for(context) * PAGE_TOKENS
     if pool < PAGE_TOKENS:
         raise LaunchError(f"--max-total-tokens {pool} is less than one page of {PAGE_TOKENS} tokens")
-    limits = Limits(context, pool // PAGE_TOKENS * PAGE_TOKENS, running, min(chunk, pool), window=window)
+    limits = Limits(
+        context,
+        pool // PAGE_TOKENS * PAGE_TOKENS,
+        running,
+        min(chunk, pool),
+        window=window,
+        answer_window=answer_window,
+    )
     window_pages = most_window_pages(limits, args.swa_full_tokens_ratio) if window else 0
     return replace(limits, max_window_tokens=window_pages * PAGE_TOKENS)
 
 
 def resolve_limits(
-    args: ServerArgs, model_context: int, memory: Memory, defaults: Defaults = CPU_DEFAULTS, window: int = 0
+    args: ServerArgs,
+    model_context: int,
+    memory: Memory,
+    defaults: Defaults = CPU_DEFAULTS,
+    window: int = 0,
+    answer_window: int = 0,
 ) -> Limits:
-    widest = widest_limits(args, model_context, defaults, window)
+    widest = widest_limits(args, model_context, defaults, window, answer_window)
     context, running = widest.context_length, widest.max_running_requests
     pages, window_pages, reason = pool_pages(args, memory, widest)
     pool, window_pool = pages * PAGE_TOKENS, window_pages * PAGE_TOKENS
@@ -88,7 +102,8 @@ def resolve_limits(
     logger.info("Context: %d tokens (%s)", context, "--context-length" if args.context_length else "the model's")
     logger.info("Batches: up to %d requests, and %d prompt tokens a step", running, limits.chunked_prefill_size)
     if pool < context:
-        logger.warning("The KV pool is smaller than the context, so a request may total at most %d tokens", pool)
+        bounded = "a prompt and its answer's window" if answer_window else "a request"
+        logger.warning("The KV pool is smaller than the context, so %s may total at most %d tokens", bounded, pool)
     return limits
 
 

@@ -138,7 +138,8 @@ def _load_on_host(
         args = with_room_for_whole_prompts(args, context)
     kv = _kv_shape(args, architecture)
     available = share.host_memory(args.host_memory or available_memory())
-    limits = resolve_limits(args, context, _memory(available, weight_bytes, kv, beside), window=kv.window)
+    memory = _memory(available, weight_bytes, kv, beside)
+    limits = resolve_limits(args, context, memory, window=kv.window, answer_window=architecture.answer_window)
     limits = share.agree(with_adapters(args, with_blocks(limits, architecture.blocks), by_default=True))
     with _if_out_of_memory(_HOST_ADVICE):
         forward = architecture.build(weights)
@@ -163,7 +164,8 @@ def _load_on_gpu(
     with _if_out_of_memory("free the GPU's memory, or choose another with --base-gpu-id"):
         available = gpu.free_memory()
         defaults = gpu_defaults(available)
-        widest = with_blocks(widest_limits(args, context, defaults, kv.window), architecture.blocks)
+        widest = widest_limits(args, context, defaults, kv.window, architecture.answer_window)
+        widest = with_blocks(widest, architecture.blocks)
         widest = share.agree(with_adapters(args, widest, by_default=False))
         pool_pages(args, _memory(available, weight_bytes, kv, beside, working=0), widest)
         forward = architecture.build(weights)
@@ -171,7 +173,7 @@ def _load_on_gpu(
     with _if_out_of_memory("lower --chunked-prefill-size or --max-running-requests"):
         working = gpu.working_memory(forward, kv, widest)
     memory = _memory(available, available - gpu.free_memory(), kv, beside, working)
-    limits = resolve_limits(args, context, memory, defaults, kv.window)
+    limits = resolve_limits(args, context, memory, defaults, kv.window, architecture.answer_window)
     limits = share.agree(with_adapters(args, with_blocks(limits, architecture.blocks), by_default=False))
     in_flight = 1 if args.disable_overlap_schedule else 2
     return limits, lambda: ModelRunner(gpu.compile(forward, kv, limits), limits, in_flight, _images(sight, limits))

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.backend import NO_TOKEN, Batch, PendingReadings, Program, Readout
+from headrace.backends.backend import NO_TOKEN, Answers, Batch, PendingReadings, Program, Readout
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvStore
 from headrace.core.sampling import LogprobOptions
@@ -93,6 +93,7 @@ class ModelRunner:
         self.images: Final = images
         self._program = program
         self._page_tables = PageTables(limits)
+        self._answer_window = limits.answer_window
 
     @property
     def pools(self) -> list[KvStore]:
@@ -147,6 +148,9 @@ class ModelRunner:
             adapters=adapters_of(plan),
             buffered=plan.buffered,
         )
+        if self._answer_window:
+            starts = np.array([segment.answer_start for segment in segments], np.int32)
+            batch.answers = Answers(self._answer_window, starts)
         if self.images:
             self.images.fill(batch, segments)
         return _Step(self._program.launch(batch), len(plan.segments), draws, scorings, guesses, fillings)

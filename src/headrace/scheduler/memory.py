@@ -33,7 +33,7 @@ def lease_of(req: Request) -> KvLease:
 def most_cached_tokens(req: Request) -> int:
     """The last token is always computed, for its logits, and so is every token still to be scored."""
     unscored = req.first_unscored
-    return len(req.tokens) - 1 if unscored is None else unscored
+    return min(len(req.tokens) - 1 if unscored is None else unscored, req.most_shared)
 
 
 def expected_pages(req: Request) -> int:
@@ -94,7 +94,7 @@ class Memory:
 
     def publish(self, req: Request) -> None:
         """Share a prompt's pages as soon as they are planned, so requests that arrive together compute them once."""
-        self.cache.publish(lease_of(req), req.tokens, req.scheduled)
+        self.cache.publish(lease_of(req), req.tokens, min(req.scheduled, req.most_shared))
 
     def grow(self, decoders: list[Request]) -> bool:
         """Give each decoder a slot for its next token. False, giving none, if there are too few pages."""
@@ -115,7 +115,8 @@ class Memory:
 
     def release(self, req: Request, pin: str | None = None) -> None:
         """Take the lease from `req` now, and free it once no launched step touches it."""
-        release = Release(lease_of(req), req.tokens, req.digests, req.computed, pin, self.steps_launched)
+        computed = min(req.computed, req.most_shared)
+        release = Release(lease_of(req), req.tokens, req.digests, computed, pin, self.steps_launched)
         while release.lease.copies:
             release.lease.copies.pop().revoke()
         if pin is not None:

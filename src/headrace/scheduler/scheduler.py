@@ -12,6 +12,7 @@ from headrace.core.request import Request
 from headrace.core.snapshot import Snapshot
 from headrace.core.step import StepPlan, StepResult
 from headrace.scheduler.admission import Admission
+from headrace.scheduler.answer_window import AnswerMemory
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.intake import Intake
 from headrace.scheduler.lists import Lists
@@ -36,6 +37,12 @@ class Flight(Struct):
     launched_at: float
 
 
+def _memory_for(config: SchedulerConfig) -> Memory:
+    if config.limits.answer_window:
+        return AnswerMemory(config)
+    return WindowMemory(config) if config.limits.window else Memory(config)
+
+
 class Scheduler:
     """Every `plan` is launched, and is later answered, in order, by one `commit` or one `fail`."""
 
@@ -47,7 +54,7 @@ class Scheduler:
         self.held = False  # something is about to change between two steps
         self.flights: deque[Flight] = deque()
         self.outbox = Outbox(clock, config.weight_version, self._ended)
-        self.memory = memory or (WindowMemory if config.limits.window else Memory)(config)
+        self.memory = memory or _memory_for(config)
         self.clock = clock
         self.meter = Meter()
         self.lists = Lists(self.outbox, self.memory, config.policy)

@@ -55,6 +55,7 @@ class Prompter:
         self.tokenizer = choose_tokenizer(args, info)
         self.chat = ChatModel(args, info.tokenizer_folder, self.tokenizer, info.model.images is not None)
         self._vocab_size = info.model.vocab_size
+        self._limits = info.limits
         self._max_tokens = info.limits.max_request_tokens
         self._fills_blocks = info.model.blocks is not None
         self._truncate = args.allow_auto_truncate
@@ -144,7 +145,7 @@ class Prompter:
     def _encode(self, text: str, source: Source, truncate: bool) -> list[int]:
         most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
         if len(text) > most_chars and not truncate:
-            raise self._too_long(f"`{_field(source)}` has {len(text)} characters", _field(source))
+            raise limits.too_long(self._max_tokens, f"`{_field(source)}` has {len(text)} characters", _field(source))
         # A template writes its own special tokens.
         encode = partial(self.tokenizer.encode, add_special_tokens=isinstance(source, str))
         if not text:
@@ -155,19 +156,17 @@ class Prompter:
         wanted, least = sampling.stop.max_new_tokens, sampling.stop.min_new_tokens
         if least > wanted:
             raise InvalidRequestError(f"`min_new_tokens` is above `max_new_tokens`, {wanted}.", "min_new_tokens")
-        longest_prompt = self._max_tokens - min(wanted, 1)
+        most = self._limits.max_tokens_with(len(ids))
+        longest_prompt = most - min(wanted, 1)
         if len(ids) > longest_prompt:
             if not truncate:
-                raise self._too_long(f"`{field}` has {len(ids)} tokens, which leaves no room for output", field)
+                raise limits.too_long(most, f"`{field}` has {len(ids)} tokens, which leaves no room for output", field)
             ids = ids[:longest_prompt]
-        room = self._max_tokens - len(ids)
+        room = most - len(ids)
         needed, name = (wanted, "max_new_tokens") if sampling.explicit_length else (least, "min_new_tokens")
         if needed > room and not self._truncate:
-            raise self._too_long(f"`{field}` has {len(ids)} tokens and `{name}` asks for {needed} more", name)
+            raise limits.too_long(most, f"`{field}` has {len(ids)} tokens and `{name}` asks for {needed} more", name)
         return ids, replace(sampling.stop, max_new_tokens=min(wanted, room), min_new_tokens=min(least, room))
-
-    def _too_long(self, problem: str, field: str) -> InvalidRequestError:
-        return limits.too_long(self._max_tokens, problem, field)
 
     def _logprobs(self, asked: LogprobRequest, prompt_tokens: int) -> LogprobOptions | None:
         most = min(limits.MAX_LOGPROBS_PER_TOKEN, self._vocab_size)

@@ -88,6 +88,10 @@ def _drafter(model: LoadedModel, draft: LoadedModel | None = None) -> Drafter:
 def _check_draft(args: ServerArgs, draft: ServerArgs) -> int:
     """Returns its context length."""
     config = open_checkpoint(draft).config
+    if open_checkpoint(args).config.architecture.answer_window:  # a draft model keeps whole texts in the same pages
+        raise LaunchError(
+            f"{args.model_path} keeps only a window of an answer's KV, so it takes no STANDALONE draft model; use NGRAM"
+        )
     if config.embedding:
         raise LaunchError(f"the draft model {draft.model_path} is an embedding model")
     if config.architecture.blocks:

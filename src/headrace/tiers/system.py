@@ -117,7 +117,7 @@ class Tiers(Plugin):
         """A prompt's last chunk offers all of it again, which marks what the tiers have as used."""
         lease = lease_of(req)
         first = 0 if segment.start < req.prompt_length <= req.scheduled else lease.saved
-        span = range(first, min(min(req.scheduled, len(req.tokens)) // PAGE_TOKENS, self._most_pages))
+        span = range(first, min(min(req.scheduled, len(req.tokens), req.most_shared) // PAGE_TOKENS, self._most_pages))
         if not span or self._memory.cache.shared_in(lease) is None:
             return []
         lease.saved, key, reader = span.stop, self._keys(req), segment.start // PAGE_TOKENS

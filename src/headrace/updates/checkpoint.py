@@ -19,6 +19,7 @@ _RESPELLED: Final = frozenset({
     "num_key_value_heads", "head_dim", "layer_types", "quantization_config", "max_position_embeddings",
     "rope_theta", "rope_scaling", "partial_rotary_factor", "original_max_position_embeddings",
     "rope_local_scaling", "sliding_window", "sliding_window_pattern", "use_sliding_window", "max_window_layers",
+    "mlp_layer_types",
 })  # fmt: skip
 
 
@@ -55,5 +56,5 @@ def _settings(architecture: Architecture) -> Iterator[tuple[str, Any]]:
     yield "rope_theta", np.float32(rope.rope_theta)
     for frequencies, scale in map(architecture.rotation, architecture.ropes):
         yield "rope_scaling", np.array([scale, rope.sharpening], np.float32).tobytes() + frequencies.tobytes()
-    yield "sliding_window", architecture.kv.window
+    yield "sliding_window", architecture.kv.window or architecture.answer_window
     yield "layer_types", bytes(map(architecture.is_local, range(architecture.num_hidden_layers))) * sliding

@@ -114,11 +114,13 @@ def make_batch(segments, readouts, tables=None):
     )
 
 
-def logprobs(program, segments, tables=None, vocabulary=Shape.vocabulary, read=None):
+def logprobs(program, segments, tables=None, vocabulary=Shape.vocabulary, read=None, answers=None):
     """Every logprob after each token in `read` (by default, all), or NaN where the logits are not numbers."""
     options = LogprobOptions(token_ids=tuple(range(vocabulary)))
     read = range(sum(len(tokens) for *_, tokens in segments)) if read is None else read
-    readings = program.launch(make_batch(segments, [Readout(i, Sampler(), options) for i in read], tables)).wait()
+    batch = make_batch(segments, [Readout(i, Sampler(), options) for i in read], tables)
+    batch.answers = answers
+    readings = program.launch(batch).wait()
     found = np.full((len(read), vocabulary), np.nan)
     for index, scores in readings.logprobs.items():
         found[index] = scores.asked

@@ -6,12 +6,12 @@ from functools import cache
 import numpy as np
 import pytest
 
-from headrace.backends.backend import KvShape
+from headrace.backends.backend import Answers, KvShape
 from headrace.backends.cpu import CpuBackend
 from headrace.backends.ops import Heads, Norm
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.info import Limits
-from headrace.core.step import PAGE_TOKENS
+from headrace.core.step import PAGE_TOKENS, pages_for
 from tests.backends.cpu.rig import logprobs
 
 LENGTH, PAGES_PER_ROW, ROWS, OUTPUTS = 600, 38, 4, 7
@@ -27,6 +27,8 @@ class Case:
     sinks: bool = False
     int8: bool = False
     block: int = 0
+    prompt: int = 0  # which stays in sight of an `answer_window`
+    answer_window: int = 0
 
     def __str__(self):
         extras = [f"{name}={value}" for name, value in vars(self).items() if value and name != "heads"]
@@ -39,6 +41,9 @@ CASES = [
     Case(Heads(4, 2, 64), window=300, cap=3.0, sinks=True),
     Case(Heads(2, 1, 16), window=256, int8=True),
     Case(Heads(2, 2, 10), cap=50.0, sinks=True),
+    Case(Heads(3, 1, 20), prompt=5, answer_window=1),
+    Case(Heads(2, 2, 16), prompt=256, answer_window=40, int8=True),
+    Case(Heads(4, 2, 8), prompt=230, answer_window=70, cap=3.0),
     Case(Heads(9, 1, 16, latent=10)),
     Case(Heads(2, 1, 160, latent=136), window=270, cap=4.0, sinks=True),
 ]
@@ -84,7 +89,12 @@ class Layer:
         tables = self.tables.copy()
         for row, start, _ in segments if self.case.window else ():
             tables[1, row, : max(0, start + 1 - self.case.window) // PAGE_TOKENS] = SPOILT_PAGE
-        return logprobs(self.program, segments, tables, OUTPUTS)
+        if not (window := self.case.answer_window):
+            return logprobs(self.program, segments, tables, OUTPUTS)
+        for row, start, _ in segments:
+            tables[0, row, pages_for(self.case.prompt) : max(0, start + 1 - window) // PAGE_TOKENS] = SPOILT_PAGE
+        answers = Answers(window, np.full(len(segments), self.case.prompt, np.int32))
+        return logprobs(self.program, segments, tables, OUTPUTS, answers=answers)
 
 
 @cache
@@ -143,7 +153,7 @@ def test_a_token_sees_its_whole_block_however_blocks_are_batched(backend, block)
 
 def test_nan_spoils_only_the_tokens_that_see_it(backend, case, whole):
     found = Layer(backend, case)((0, 0, [*TOKENS[:250], POISON, *TOKENS[251:]]))
-    spoilt = np.s_[250 : 250 + (case.window or LENGTH)]
+    spoilt = np.s_[250 : 250 + (case.window or (case.prompt <= 250 and case.answer_window) or LENGTH)]
     assert np.isnan(found[spoilt]).all()
     assert np.array_equal(np.delete(found, spoilt, 0), np.delete(whole, spoilt, 0))
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.backends.backend import Batch
+from headrace.backends.backend import Answers, Batch
 from headrace.backends.cuda.device import Chip
 from headrace.backends.cuda.kernels import attention, rope
 from headrace.backends.cuda.layout import NO_ADAPTERS, Layout, Pool
@@ -29,6 +29,7 @@ class Case:
     sinks: bool = False
     two_way: bool = False
     block: int = 1
+    prompt: int = 0  # which the window does not hide
 
 
 def tables_for(segments, page_tables, place, case, deterministic=False):
@@ -36,8 +37,9 @@ def tables_for(segments, page_tables, place, case, deterministic=False):
     starts, counts = np.array(segments, np.int32).T
     bounds, rows = np.cumsum([0, *counts], dtype=np.int32), np.arange(len(segments), dtype=np.int32)
     batch = Batch(np.zeros(bounds[-1], np.int32), bounds, starts, rows, page_tables[None], [])
+    batch.answers = Answers(case.window, np.full_like(rows, case.prompt)) if case.prompt else None
     chip = Chip("", 132, device().chip.shared_bytes)
-    tiling = Tiling(chip, case.heads, deterministic, case.window, case.two_way, case.block)
+    tiling = Tiling(chip, case.heads, deterministic, case.window, case.two_way, case.block, bool(case.prompt))
     layout = Layout(batch, [Pool(tiling, 0)], NO_ADAPTERS)
     return layout.unpack(torch.from_numpy(layout.packed()).to(place), case.heads)
 
@@ -55,7 +57,8 @@ def attended(case, segments, deterministic=False):
     pool = torch.full((2, page_tables.numel(), 1, PAGE_TOKENS, heads.size), np.nan).half()
     queries, expected = [], []
     for row, (start, count) in enumerate(segments):
-        at = torch.arange(max(0, start + 1 - case.window) if case.window else 0, start + count)
+        at = torch.arange(start + count)
+        at = at[(at > start - (case.window or 2**31)) | (at < case.prompt)]
         pool[:, page_tables[row, at // PAGE_TOKENS], 0, at % PAGE_TOKENS] = sequence[at, :2].transpose(0, 1)
         keys, values = sequence[at, 0].double(), sequence[at, 0 if heads.latent else 1, :size].double()
         queries.append(sequence[start : start + count, 2:])
@@ -63,7 +66,7 @@ def attended(case, segments, deterministic=False):
         if case.cap:
             scores = (scores / case.cap).tanh() * case.cap
         ages = torch.arange(start, start + count)[:, None, None] // case.block - at // case.block
-        powers = scores.exp() * (case.two_way | (ages >= 0) & (ages < (case.window or 2**31)))
+        powers = scores.exp() * (case.two_way | (ages >= 0) & ((ages < (case.window or 2**31)) | (at < case.prompt)))
         expected.append(powers @ values / (powers.sum(-1) + (sinks.exp() if case.sinks else 0))[..., None])
 
     queries, pool = torch.cat(queries).flatten(1).to(place), pool.to(place).unbind()
@@ -87,6 +90,7 @@ LATENT = Heads(20, 1, 28, latent=20)  # in two tiles of ten
         (Case(window=1), [(0, 3), (4000, 1)], 2),
         (Case(window=200, cap=3.0, sinks=True), [(4000, 1), (5, 1), (300, 45)], 2 + 1),
         pytest.param(Case(window=1030, sinks=True), [(3000, 50)], 2 * 2, marks=pytest.mark.slow),
+        (Case(window=20, prompt=150), [(600, 1), (140, 45), (1100, 3), (70, 1)], 5 + 2),
         (Case(two_way=True), [(0, 50), (1020, 9), (3, 1)], 2 + 1),
         (Case(block=32), [(0, 64), (992, 40)], 2),
         (Case(LATENT), [(260, 1), (14, 3)], 2),
@@ -99,7 +103,12 @@ def test_split_keys_merge_to_the_plain_result(case, segments, partials):
 
 
 @pytest.mark.parametrize(
-    "case", [Case(window=70, cap=3.0, sinks=True), pytest.param(Case(LATENT, window=70), marks=pytest.mark.slow)]
+    "case",
+    [
+        Case(window=70, cap=3.0, sinks=True),
+        Case(window=3, prompt=60),
+        pytest.param(Case(LATENT, window=70), marks=pytest.mark.slow),
+    ],
 )
 def test_deterministic_rows_do_not_depend_on_where_their_tile_begins(case):
     whole, expected, _ = attended(case, [(125, 20)], deterministic=True)

@@ -80,8 +80,17 @@ class CudaBackend:
     ) -> tuple[State, list[Pool]]:
         self._device.activate()
         state = State(self._device.place, kv, limits, self.ops.dtype, full)
-        tiling = partial(Tiling, self._device.chip, kv.heads, self._deterministic, two_way=two_way, block=kv.block)
-        groups = zip(state.kv, (0, kv.window), strict=False)
+        keeps_prompts = bool(limits.answer_window)
+        groups = zip(state.kv, (limits.answer_window, kv.window), strict=False)
+        tiling = partial(
+            Tiling,
+            self._device.chip,
+            kv.heads,
+            self._deterministic,
+            two_way=two_way,
+            block=kv.block,
+            keeps_prompts=keeps_prompts,
+        )
         return state, [Pool(tiling(window) if len(pool) else None, pool.shape[2] - 1) for pool, window in groups]
 
 

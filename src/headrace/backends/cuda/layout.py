@@ -79,9 +79,14 @@ class Layout:
         if batch.adapters is not None or (size and adapters.slots):
             of_tokens = np.zeros_like(rows) if batch.adapters is None else batch.adapters[segment]
             groups = [_grouped(of_tokens, len(tokens), adapters), _grouped(of_tokens[readouts], len(read), adapters)]
+        self._keeps_prompts = any(tiling and tiling.keeps_prompts for tiling, _ in pools)
+        answers = []
+        if self._keeps_prompts:
+            starts = positions + counts[segment] if batch.answers is None else batch.answers.starts[segment]
+            answers = [padded(starts, -(-len(tokens) // 4) * 4)]
         # Readouts go last, because the other tables' rows are multiples of 16 bytes, which keeps all of them aligned.
         attention = [table for plans in self._plans for plan in plans for table in (plan.pieces, plan.merges)]
-        self._tables: list[Integers] = [tokens, live, *attention, *groups, read]
+        self._tables: list[Integers] = [tokens, live, *answers, *attention, *groups, read]
 
     def packed(self) -> NDArray[np.int32]:
         return np.concatenate([table.ravel() for table in self._tables], dtype=np.int32)
@@ -91,11 +96,12 @@ class Layout:
         parts = packed.split_with_sizes([table.size for table in self._tables])
         tokens, live, *others, read = (part.view(table.shape) for part, table in zip(parts, self._tables, strict=True))
         unread = iter(others)
+        answer_starts = next(unread) if self._keeps_prompts else None
 
         def work(plan: Plan) -> Work:
             masses = packed.new_empty((max(plan.partials, 1), plan.tile.tokens, heads.query), dtype=torch.float32)
             partials = masses.new_empty((*masses.shape, heads.value_size))
-            return Work(plan.tile, next(unread), next(unread), partials, masses)
+            return Work(plan.tile, next(unread), next(unread), partials, masses, answer_starts)
 
         attention = [list(map(work, plans)) for plans in self._plans]
         adapted: Sequence[Groups | None] = [Groups(table, *self._adapters) for table in unread] or [None, None]

@@ -30,8 +30,16 @@ class Tiling:
     """
 
     def __init__(
-        self, chip: Chip, heads: Heads, deterministic: bool, window: int = 0, two_way: bool = False, block: int = 1
+        self,
+        chip: Chip,
+        heads: Heads,
+        deterministic: bool,
+        window: int = 0,
+        two_way: bool = False,
+        block: int = 1,
+        keeps_prompts: bool = False,
     ) -> None:
+        self.keeps_prompts: Final = keeps_prompts
         group = heads.query // heads.kv
         if heads.latent:  # the sums of all its query heads would not fit the registers
             group = max(count for count in range(1, 17) if group % count == 0)
@@ -39,13 +47,12 @@ class Tiling:
         shrink = max(1, padded_size(heads.value_size) // 128)
         narrow_stages = 5 if chip.shared_bytes >= _A100_SHARED_BYTES else 3
         wide_keys = 64 if chip.is_hopper else 32
+        sight = window, two_way, block, keeps_prompts
 
         def tile(rows: int, keys: int, warps: int, stages: int, skips_masks: bool, least_span: int | None) -> Tile:
             rows = max(rows, 1 << (group - 1).bit_length())
             keys = max(16, keys // shrink)
-            return Tile(
-                rows // group, group, rows, keys, warps, stages, skips_masks, least_span, window, two_way, block
-            )
+            return Tile(rows // group, group, rows, keys, warps, stages, skips_masks, least_span, *sight)
 
         if heads.latent:
             self._narrow = self._wide = tile(16, 128, 4, 3, False, None if deterministic else 256)
@@ -87,7 +94,7 @@ class Tiling:
         ends, begins = seen[:, 2] + seen[:, 1], np.zeros(len(tiles), np.int64)
         if tile.block > 1:
             ends = _block_ends(ends, tile.block, segments[segment, 2] + segments[segment, 1])
-        if tile.window:
+        if tile.window and not tile.keeps_prompts:
             begins = np.maximum(tiles[:, 2] - tile.window + 1, 0) // tile.keys * tile.keys
 
         span = 2**31

@@ -32,11 +32,15 @@ class Step(Struct):
     def slots(self, layer: int, reach: int = 1) -> Iterator[NDArray[np.int64]]:
         """Those that each token sees, up to the next multiple of `reach` within its segment: with 1, up to its own."""
         batch, (group, _) = self.batch, self.shape.place(layer)
-        for row, start, count in zip(batch.rows, batch.starts, np.diff(batch.bounds), strict=True):
+        segments = zip(batch.rows, batch.starts, np.diff(batch.bounds), strict=True)
+        for segment, (row, start, count) in enumerate(segments):
             positions = np.arange(start + count)
             slots = batch.page_tables[group, row, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
             for end in range(start + 1, start + count + 1):
-                yield slots[max(0, end - self.shape.window) if group else 0 : end + -end % reach]
+                if answers := batch.answers:
+                    yield np.delete(slots[:end], slice(answers.starts[segment], max(0, end - answers.window)))
+                else:
+                    yield slots[max(0, end - self.shape.window) if group else 0 : end + -end % reach]
 
 
 class Rotation(Struct):

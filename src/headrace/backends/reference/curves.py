@@ -14,6 +14,7 @@ CURVES: Final[dict[str, Callable[[Floats], Floats]]] = {
     "silu": lambda x: x / (1 + np.exp(-x)),
     "gelu": np.vectorize(lambda x: x * math.erfc(-x / math.sqrt(2)) / 2, otypes=[np.float32]),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "quick_gelu": lambda x: x / (1 + np.exp(-CLAMPED_SLOPE * x)),
     "tanh": np.tanh,
 }
 

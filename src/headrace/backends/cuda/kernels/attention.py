@@ -37,6 +37,7 @@ class Tile(NamedTuple):
     window: int
     two_way: bool
     block: int  # as in `KvShape`
+    keeps_prompts: bool  # the window hides only what was generated
 
 
 class Work(NamedTuple):
@@ -45,17 +46,26 @@ class Work(NamedTuple):
     merges: torch.Tensor
     partials: torch.Tensor  # [partial results, tile's tokens, query heads, value size]
     masses: torch.Tensor  # the same without the last axis: the log2 of each softmax's denominator
+    answer_starts: torch.Tensor | None  # for each token, if the tile keeps prompts
+
+
+@triton.jit
+def _within(keys, oldest, kept):
+    within = keys >= oldest
+    if kept is not None:
+        within |= keys < kept
+    return within
 
 
 @triton.jit
 def _walk(
-    sums, mass, peak, query, tail, positions, oldest, keys, values, pages, start, end, scale, squeeze,
+    sums, mass, peak, query, tail, positions, oldest, kept, keys, values, pages, start, end, scale, squeeze,
     KV: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr,
     MASKED: tl.constexpr,
 ):  # fmt: skip
     """Carry an online softmax over keys `start` to `end`. `start` is a multiple of `KEYS`.
 
-    Slots before `oldest`, the first that any row sees, may hold anything.
+    Slots before `oldest`, the first that any row sees, may hold anything, but for the first `kept`, which all see.
     """
     steps = tl.arange(0, KEYS)
     dims = tl.arange(0, query.shape[1])[None, :]
@@ -64,7 +74,7 @@ def _walk(
         if MASKED:
             present = first + steps < end
             if WINDOW:
-                present &= first + steps >= oldest
+                present &= _within(first + steps, oldest, kept)
             page = tl.load(pages + first // PAGE + steps // PAGE, present, 0)
         else:
             present = tl.full((KEYS,), 1, tl.int1)
@@ -82,7 +92,7 @@ def _walk(
         if MASKED:
             seen = (first + steps)[None, :] <= positions[:, None]
             if WINDOW:
-                seen &= (first + steps)[None, :] > positions[:, None] - WINDOW
+                seen &= _within((first + steps)[None, :], positions[:, None] - WINDOW + 1, kept)
             scores = tl.where(seen, scores, -float("inf"))
         # Each fused multiply-add is spelled out, so that the compiler cannot round one row unlike another.
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
@@ -99,6 +109,7 @@ def _walk(
 @triton.jit(do_not_specialize=["table_width"])
 def _attend(
     out, partials, masses, queries, keys, values, pieces, page_tables, table_width, scale, squeeze, sinks,
+    answer_starts,
     QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
     BLOCK: tl.constexpr, TAIL_BLOCK: tl.constexpr,
     TOKENS: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -144,22 +155,38 @@ def _attend(
         opens = tl.load(piece + 7) == 0
         mass = tl.where(opens, 1.0, mass)
         peak = tl.where(opens, tl.maximum(tl.load(sinks + heads % QUERY) * LOG2_E, FLOOR), peak)
-    if SKIPS_MASKS:
+    kept = None
+    if answer_starts is not None:
+        kept = tl.load(answer_starts + first_token)
+        whole = start
+        if SKIPS_MASKS:
+            whole = tl.maximum(start, tl.minimum(tl.minimum(end, kept), position + 1) // KEYS * KEYS)
+            sums, mass, peak = _walk(
+                sums, mass, peak, query, tail, positions, oldest, kept, keys, values, pages, start, whole,
+                scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, False,
+            )  # fmt: skip
+        past = tl.maximum(whole, (tl.minimum(end, kept) + KEYS - 1) // KEYS * KEYS)
+        sums, mass, peak = _walk(
+            sums, mass, peak, query, tail, positions, oldest, kept, keys, values, pages, whole, tl.minimum(past, end),
+            scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, True,
+        )  # fmt: skip
+        start = tl.maximum(past, tl.maximum(oldest, 0) // KEYS * KEYS)
+    elif SKIPS_MASKS:
         if WINDOW:
             shared = tl.maximum(start, (tl.maximum(oldest + count - 1, 0) + KEYS - 1) // KEYS * KEYS)
             sums, mass, peak = _walk(
-                sums, mass, peak, query, tail, positions, oldest, keys, values, pages, start, tl.minimum(shared, end),
-                scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, True,
+                sums, mass, peak, query, tail, positions, oldest, kept, keys, values, pages, start,
+                tl.minimum(shared, end), scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, True,
             )  # fmt: skip
             start = shared
         seen = tl.maximum(start, tl.minimum(end, position + 1) // KEYS * KEYS)
         sums, mass, peak = _walk(
-            sums, mass, peak, query, tail, positions, oldest, keys, values, pages, start, seen,
+            sums, mass, peak, query, tail, positions, oldest, kept, keys, values, pages, start, seen,
             scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, False,
         )  # fmt: skip
         start = seen
     sums, mass, peak = _walk(
-        sums, mass, peak, query, tail, positions, oldest, keys, values, pages, start, end,
+        sums, mass, peak, query, tail, positions, oldest, kept, keys, values, pages, start, end,
         scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, True,
     )  # fmt: skip
 
@@ -224,7 +251,7 @@ def attend(
     tile, size, block = work.tile, heads.value_size, padded_size(heads.value_size)
     _attend[(work.pieces.shape[0] * (heads.query // tile.heads),)](
         out, work.partials, work.masses, queries, *pool, work.pieces, page_tables, page_tables.shape[1],
-        float(cap or scale), scale / cap if cap else None, sinks,
+        float(cap or scale), scale / cap if cap else None, sinks, work.answer_starts,
         heads.query, heads.kv, heads.size, size, block, padded_size(heads.size - size),
         tile.tokens, tile.heads, tile.rows, tile.keys, tile.skips_masks, tile.window, tile.two_way, tile.block,
         num_warps=tile.warps, num_stages=tile.stages,

@@ -22,6 +22,8 @@ def _curve(x, CURVE: tl.constexpr):
     elif CURVE == "clamped":
         x = tl.where(x > LIMIT, LIMIT, x)  # unlike a minimum, this keeps a NaN
         x /= 1 + tl.exp(-x * SLOPE)
+    elif CURVE == "quick_gelu":
+        x /= 1 + tl.exp(-x * SLOPE)
     elif CURVE == "gelu_tanh":
         x /= 1 + tl.exp(-(x + 0.044715 * x * x * x) * ROOT_8_OVER_PI)
     elif CURVE == "gelu":
