@@ -67,7 +67,7 @@ def write_tiny_smolvlm(folder, seed=0):
     config = transformers.Idefics3Config(
         text_config=TEXT_CONFIG, vision_config=dict(_SMOL_VISION), image_token_id=PLACEHOLDER, scale_factor=3
     )
-    _write(folder, transformers.Idefics3ForConditionalGeneration(config), seed)
+    write_model(folder, transformers.Idefics3ForConditionalGeneration(config), seed)
     shutil.copyfile(smolvlm_folder() / "chat_template.json", folder / "chat_template.json")
     (folder / "processor_config.json").write_text(json.dumps({"image_processor": SMOL_PREPROCESSOR}))
     return folder
@@ -78,7 +78,7 @@ def write_tiny_qwen(folder, seed=0):
     config = transformers.Qwen2_5_VLConfig(
         text_config=text, vision_config=dict(_QWEN_VISION), image_token_id=PLACEHOLDER
     )
-    _write(folder, transformers.Qwen2_5_VLForConditionalGeneration(config), seed)
+    write_model(folder, transformers.Qwen2_5_VLForConditionalGeneration(config), seed)
     (folder / "chat_template.jinja").write_text(_QWEN_TEMPLATE)
     (folder / "preprocessor_config.json").write_text(json.dumps(QWEN_PREPROCESSOR))
     return folder
@@ -97,7 +97,7 @@ def respell_qwen(current, folder):
     return folder
 
 
-def _write(folder, model, seed):
+def write_model(folder, model, seed):
     """Weights large enough that attention is sharp, and that every patch matters."""
     random = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():

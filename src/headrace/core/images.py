@@ -9,7 +9,7 @@ FIRST_PSEUDO_TOKEN: Final = 1 << 62
 
 
 class Picture(Struct, frozen=True, gc=False):
-    """What the vision tower encodes in one go: a tile, or a whole image. Its rows stand in for `length` tokens."""
+    """What the vision tower encodes in one go: a tile, a row of them or an image. It stands for `length` tokens."""
 
     token: int  # a hash of the size and the pixels, from `FIRST_PSEUDO_TOKEN` up and within int64
     start: int  # in the prompt
@@ -51,20 +51,41 @@ class Fitting(Struct, frozen=True, tag=True):
     frames: int  # a patch holds this many copies of its pixels
 
 
+class Banding(Struct, frozen=True, tag=True):
+    """An image that is larger than a tile is stretched over a grid of them, and each row of tiles is a picture.
+
+    A square view of all of it comes last. A token ends each line of a picture's tokens, and one more ends the view.
+    """
+
+    view: int
+    tile: int
+    tile_counts: tuple[int, int] | None  # the fewest and the most; without them, there is only the view
+    background: tuple[int, int, int] | None  # fills the view around the image; None stretches the image instead
+
+
+Layout = Tiling | Fitting | Banding
+
+
 class ImageInfo(Struct, frozen=True, kw_only=True):
     placeholder: int  # the token that holds a row's place in a prompt
-    layout: Tiling | Fitting
+    layout: Layout
     patch: int  # pixels along its side
     merge: int  # patches along the side of a token
     resample: int  # Pillow's number for the filter
     # By channel, the tower reads `level * scale + offset`.
     scale: tuple[float, ...]
     offset: tuple[float, ...]
+    bare_chat: bool = False  # it was trained without a chat template, on images and then an instruction
 
     @property
     def cell(self) -> int:
         """Pixels along the side of a token."""
         return self.patch * self.merge
+
+    def band_tokens(self, side: int, squares: int) -> int:
+        """Of a `Banding`'s squares, side by side. Patches that fill no whole token still get one."""
+        lines = -(-(side // self.patch) // self.merge)
+        return lines * (squares * lines + 1)
 
 
 class Patches(Struct, frozen=True):

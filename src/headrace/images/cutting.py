@@ -7,7 +7,7 @@ from typing import Final
 from msgspec import Struct
 from PIL import Image
 
-from headrace.core.images import FIRST_PSEUDO_TOKEN, Fitting, ImageError, ImageInfo, Picture, Tiling
+from headrace.core.images import FIRST_PSEUDO_TOKEN, Banding, Fitting, ImageError, ImageInfo, Picture, Tiling
 
 Size = tuple[int, int]  # width and height
 
@@ -28,9 +28,23 @@ class Cut(Struct, frozen=True):
     def count(self) -> int:
         return self.rows * self.columns + 1
 
-    def tokens(self, info: ImageInfo) -> int:
-        """Of each picture. A margin that fills no patch has none."""
-        return math.prod(side // info.cell for side in self.picture)
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.picture) * self.count
+
+    def lengths(self, info: ImageInfo) -> list[int]:
+        """Each picture's tokens. A margin that fills no patch has none."""
+        return [math.prod(side // info.cell for side in self.picture)] * self.count
+
+    def parts(self, image: Image.Image, info: ImageInfo) -> list[Image.Image]:
+        for size in self.resizes:
+            image = image.resize(size, info.resample)
+        return [*self._tiles(image), image.resize(self.picture, info.resample)]
+
+    def _tiles(self, image: Image.Image) -> list[Image.Image]:
+        width, height = self.picture
+        corners = [(column * width, row * height) for row in range(self.rows) for column in range(self.columns)]
+        return [image.crop((left, top, left + width, top + height)) for left, top in corners]
 
     def labelled(self, marker: str) -> str:
         """How a tiled image reads in a prompt, with one `marker` for each picture."""
@@ -42,7 +56,31 @@ class Cut(Struct, frozen=True):
         return f"{tiles}\n\n{whole}" if tiles else whole
 
 
+class _BandedCut(Cut, frozen=True, kw_only=True):
+    """Its `picture` is a band, and the bands make one column."""
+
+    layout: Banding
+    shown: Size  # the image within the view
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.picture) * self.rows + self.layout.view**2
+
+    def lengths(self, info: ImageInfo) -> list[int]:
+        width, tile = self.picture
+        return [info.band_tokens(tile, width // tile)] * self.rows + [info.band_tokens(self.layout.view, 1) + 1]
+
+    def parts(self, image: Image.Image, info: ImageInfo) -> list[Image.Image]:
+        bands = [band for size in self.resizes for band in self._tiles(image.resize(size, info.resample))]
+        side, (width, height) = self.layout.view, self.shown
+        view = Image.new("RGB", (side, side), self.layout.background or 0)
+        view.paste(image.resize(self.shown, info.resample), ((side - width) // 2, (side - height) // 2))
+        return [*bands, view]
+
+
 def plan_cut(size: Size, info: ImageInfo) -> Cut:
+    if isinstance(info.layout, Banding):
+        return _banded(size, info.layout)
     if isinstance(info.layout, Fitting):
         return Cut((), _fitted(size, info.layout, info.cell))
     return _tiled(size, info.layout)
@@ -50,18 +88,32 @@ def plan_cut(size: Size, info: ImageInfo) -> Cut:
 
 def cut_up(image: Image.Image, cut: Cut, info: ImageInfo, salt: str) -> list[Picture]:
     """Each picture starts at 0. Equal pixels under another `salt` share nothing in the engine."""
-    for size in cut.resizes:
-        image = image.resize(size, info.resample)
-    width, height = cut.picture
-    corners = [(column * width, row * height) for row in range(cut.rows) for column in range(cut.columns)]
-    parts = [image.crop((left, top, left + width, top + height)) for left, top in corners]
     pictures = []
-    for part in (*parts, image.resize(cut.picture, info.resample)):
-        pixels, digest = part.tobytes(), sha256(repr((salt, cut.picture)).encode())
+    for part, length in zip(cut.parts(image, info), cut.lengths(info), strict=True):
+        pixels, digest = part.tobytes(), sha256(repr((salt, part.size, length)).encode())
         digest.update(pixels)
         token = FIRST_PSEUDO_TOKEN + int.from_bytes(digest.digest()) % FIRST_PSEUDO_TOKEN
-        pictures.append(Picture(token, 0, cut.tokens(info), height, width, pixels))
+        pictures.append(Picture(token, 0, length, part.height, part.width, pixels))
     return pictures
+
+
+def _banded(size: Size, layout: Banding) -> Cut:
+    tile, scale = layout.tile, layout.view / max(size)
+    width, height = (max(round(side * scale), 1) if layout.background else layout.view for side in size)
+    if layout.tile_counts is None or max(size) <= tile:
+        return _BandedCut((), (tile, tile), layout=layout, shown=(width, height))
+    columns, rows = _grid(size, tile, *layout.tile_counts)
+    band = (columns * tile, tile)
+    return _BandedCut(((columns * tile, rows * tile),), band, rows, 1, layout=layout, shown=(width, height))
+
+
+def _grid(size: Size, tile: int, fewest: int, most: int) -> Size:
+    """The one nearest in shape. A tie goes to more tiles, as long as the image has over half of their pixels."""
+    aspect, counts = size[0] / size[1], range(fewest, most + 1)
+    grids = [(columns, count // columns) for count in counts for columns in range(1, count + 1) if not count % columns]
+    nearest = min(abs(aspect - columns / rows) for columns, rows in grids)
+    first, *later = ((columns, rows) for columns, rows in grids if abs(aspect - columns / rows) == nearest)
+    return [first, *(grid for grid in later if 2 * math.prod(size) > math.prod(grid) * tile**2)][-1]
 
 
 def _fitted(size: Size, layout: Fitting, cell: int) -> Size:

@@ -50,7 +50,7 @@ class ImageReader:
             digest = sha256(source).digest()
         file = ImageFile(source, self._max_pixels)
         cut = plan_cut(file.size, self._info)
-        return OpenImage(cut, max(prod(file.size), prod(cut.picture) * cut.count), file.decode, digest)
+        return OpenImage(cut, max(prod(file.size), cut.pixels), file.decode, digest)
 
     def pictures(self, image: OpenImage, salt: str) -> list[Picture]:
         if image.digest is None:

@@ -17,6 +17,7 @@ from headrace.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from headrace.models.sdar import Sdar, SdarMoe
 from headrace.models.vision.qwen import Qwen25Vl
 from headrace.models.vision.smolvlm import Idefics3, SmolVlm
+from headrace.models.vision.unlimited_ocr import UnlimitedOcr
 
 FAMILIES: Final[dict[str, type[Architecture]]] = {
     "LlamaForCausalLM": Llama,
@@ -39,6 +40,8 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
     "Idefics3ForConditionalGeneration": Idefics3,
     "SmolVLMForConditionalGeneration": SmolVlm,
     "Qwen2_5_VLForConditionalGeneration": Qwen25Vl,
+    "UnlimitedOcrForConditionalGeneration": UnlimitedOcr,
+    "UnlimitedOCRForCausalLM": UnlimitedOcr,
     "LlamaModel": Llama,
     "Qwen2Model": Qwen2,
     "Qwen3Model": Qwen3,
@@ -56,4 +59,6 @@ def find_family(architectures: Sequence[str], model_type: str) -> tuple[str, typ
     if not (architectures or model_type):
         raise LaunchError("config.json has neither architectures nor model_type")
     given = architectures[0] if architectures else model_type
+    if given == "UnlimitedOCRV2ForCausalLM":
+        raise LaunchError(f"architecture {given!r} is Unlimited-OCR version 2, which is not supported; version 1 is")
     raise LaunchError(f"architecture {given!r} is not supported (supported: {', '.join(FAMILIES)})")

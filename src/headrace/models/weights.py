@@ -117,6 +117,11 @@ class Weights:
             start += len(values)
         return vector
 
+    def host_vector(self, name: str, size: int) -> NDArray[np.float32]:
+        """For the host's own use. Updates overwrite it."""
+        self.vector({name: size})
+        return cast(HeldVector, self.held[name]).values
+
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None) -> Rotary:
         self.slowest_turns.append(float(frequencies.min()))
         return self.ops.rotary(frequencies, scale, axes)

@@ -2,14 +2,14 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Final
 
 from msgspec import Struct
 
 from headrace.backends.backend import Encoder
 from headrace.core.images import Picture
-from headrace.models.vision.passes import Encoding, Pass, Rows
+from headrace.models.vision.passes import Encoding, Pass, Passes, Rows
 from headrace.models.vision.tower import Tower
 
 logger = logging.getLogger(__name__)
@@ -26,9 +26,9 @@ class _Job(Struct):
 class PictureRows:
     """Only the step loop's thread calls it, so what is encoded when a step is planned still is at its launch."""
 
-    def __init__(self, tower: Tower, encoder: Encoder, step_products: int) -> None:
+    def __init__(self, tower: Tower, encoders: Mapping[Passes, Encoder], step_products: int) -> None:
         self._tower = tower
-        self._encoder = encoder
+        self._encoders = encoders
         self._step_products = step_products
         self._kept: OrderedDict[int, Rows] = OrderedDict()
         self._kept_bytes = 0
@@ -76,7 +76,7 @@ class PictureRows:
 
     def _advance(self, job: _Job, needed: Sequence[Picture]) -> None:
         try:
-            job.next = job.encoding.send(self._encoder.run(job.next.stage, job.next.batch))
+            job.next = job.encoding.send(self._encoders[job.next.passes].run(job.next.stage, job.next.batch))
         except StopIteration as end:
             self._kept[job.token], self._job = end.value, None
             self._kept_bytes += end.value.nbytes

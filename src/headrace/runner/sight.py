@@ -3,7 +3,7 @@
 import logging
 from typing import Final
 
-from headrace.backends.backend import Backend, EncodingBackend
+from headrace.backends.backend import Backend, EncodingBackend, KvShape
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.images import Fitting, ImageInfo
@@ -37,6 +37,11 @@ def image_info(args: ServerArgs, config: ModelConfig) -> ImageInfo | None:
     return info
 
 
+def _working_bytes(kv: KvShape, limits: Limits) -> int:
+    row = kv.heads.query * kv.heads.size * 4
+    return limits.max_total_tokens * kv.bytes_per_token + limits.chunked_prefill_size * _ROW_COPIES * row
+
+
 class Sight:
     def __init__(
         self, args: ServerArgs, family: Architecture, info: ImageInfo, weights: Weights, backend: Backend
@@ -52,12 +57,11 @@ class Sight:
 
     @property
     def working_bytes(self) -> int:
-        kv, limits = self._tower.passes.kv, self._tower.passes.limits
-        row = kv.heads.query * kv.heads.size * 4
-        return limits.max_total_tokens * kv.bytes_per_token + limits.chunked_prefill_size * _ROW_COPIES * row
+        return sum(_working_bytes(each.kv, each.limits) for each in self._tower.passes)
 
     def compile(self, limits: Limits) -> Images:
-        passes = self._tower.passes
-        encoder = self._backend.compile_encoder(passes.forwards, passes.kv, passes.limits)
-        pictures = PictureRows(self._tower, encoder, limits.chunked_prefill_size * self._token_products)
+        encoders = {
+            each: self._backend.compile_encoder(each.forwards, each.kv, each.limits) for each in self._tower.passes
+        }
+        pictures = PictureRows(self._tower, encoders, limits.chunked_prefill_size * self._token_products)
         return Images(pictures, self._info, has_axes=isinstance(self._info.layout, Fitting))

@@ -61,10 +61,11 @@ class Album:
         starts = []
         for image, previous, place in zip(images, [-1, *places], places, strict=False):
             expanded += ids[previous + 1 : place]
+            lengths = iter(image.cut.lengths(self._info))
             for token in self._frame(image):
                 if token == self._info.placeholder:
                     starts.append(len(expanded))
-                    expanded += [token] * (image.cut.tokens(self._info) - 1)
+                    expanded += [token] * (next(lengths) - 1)
                 expanded.append(token)
         return expanded + ids[places[-1] + 1 :], starts
 
@@ -81,12 +82,12 @@ class Album:
     def _frame(self, image: OpenImage) -> list[int]:
         """With one placeholder for each picture."""
         if not isinstance(self._info.layout, Tiling):
-            return [self._info.placeholder]
+            return [self._info.placeholder] * image.cut.count
         require_tokenizer(self._tokenizer, "image_data")
         return self._tokenizer.encode(image.cut.labelled(self.marker), add_special_tokens=False)
 
     def _starts(self, prompt: Prompt, images: list[OpenImage], places: list[int]) -> list[int]:
-        lengths = [image.cut.tokens(self._info) for image in images for _ in range(image.cut.count)]
+        lengths = [length for image in images for length in image.cut.lengths(self._info)]
         starts, taken = [], 0
         for length in lengths if sum(lengths) == len(places) else ():
             if places[taken + length - 1] - places[taken] == length - 1:

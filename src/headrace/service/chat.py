@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from headrace.core.config import ServerArgs
 from headrace.core.constraint import Grammar, Thinking
 from headrace.core.errors import InvalidRequestError
+from headrace.core.images import ImageInfo
 from headrace.service import harmony
 from headrace.service.call import Conversation, Prompt
 from headrace.service.sampling import Sampling
@@ -47,12 +48,15 @@ class AnswerPlan(Struct, frozen=True, kw_only=True):
 class ChatModel:
     """Safe on any thread."""
 
-    def __init__(self, args: ServerArgs, tokenizer_folder: str, tokenizer: Tokenizer, images: bool = False) -> None:
+    def __init__(
+        self, args: ServerArgs, tokenizer_folder: str, tokenizer: Tokenizer, images: ImageInfo | None = None
+    ) -> None:
         self._tokenizer = tokenizer
         if args.skip_tokenizer_init:
             self._template = ChatTemplate({}, {})
         else:
-            self._template = load_chat_template(tokenizer_folder, args.chat_template, images)
+            bare = images is not None and images.bare_chat
+            self._template = load_chat_template(tokenizer_folder, args.chat_template, images is not None, bare)
         source = self._template.source
         self.tool_call_parser = detect_tool_parser(source) if args.tool_call_parser == "auto" else args.tool_call_parser
         self.reasoning_parser = (

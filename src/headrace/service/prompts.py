@@ -53,7 +53,7 @@ def effort(source: Source) -> int:
 class Prompter:
     def __init__(self, args: ServerArgs, info: EngineInfo) -> None:
         self.tokenizer = choose_tokenizer(args, info)
-        self.chat = ChatModel(args, info.tokenizer_folder, self.tokenizer, info.model.images is not None)
+        self.chat = ChatModel(args, info.tokenizer_folder, self.tokenizer, info.model.images)
         self._vocab_size = info.model.vocab_size
         self._limits = info.limits
         self._max_tokens = info.limits.max_request_tokens

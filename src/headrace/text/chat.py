@@ -9,7 +9,7 @@ from jinja2 import Template, TemplateSyntaxError
 
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.text.files import named_tokens, read_json, read_text, read_tokenizer_config
-from headrace.text.image_parts import IMAGE_MARK, as_parts
+from headrace.text.image_parts import BARE_TEMPLATE, IMAGE_MARK, as_parts
 from headrace.text.jinja import compile_template
 from headrace.text.message import Message, plain_messages, with_arguments_as_text
 
@@ -100,7 +100,7 @@ class ChatTemplate:
         return self._templates[name]
 
 
-def load_chat_template(folder: str, override: str | None, images: bool = False) -> ChatTemplate:
+def load_chat_template(folder: str, override: str | None, images: bool = False, bare: bool = False) -> ChatTemplate:
     """A model whose own template is missing or broken still serves plain prompts."""
     config = read_tokenizer_config(Path(folder))
     if override is not None:
@@ -109,7 +109,8 @@ def load_chat_template(folder: str, override: str | None, images: bool = False) 
         except LaunchError as error:
             raise LaunchError(f"--chat-template: {error}") from None
     try:
-        return ChatTemplate(_checkpoint_sources(Path(folder), config, images), named_tokens(config), images)
+        sources = _checkpoint_sources(Path(folder), config, images) or ({"default": BARE_TEMPLATE} if bare else {})
+        return ChatTemplate(sources, named_tokens(config), images)
     except LaunchError as error:
         log.warning("Chat is off, because the model's template is broken. %s", error)
         return ChatTemplate({}, named_tokens(config))

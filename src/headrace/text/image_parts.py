@@ -8,6 +8,14 @@ from headrace.text.message import Message
 
 # Stands for an image in a message's text. No request can hold half a surrogate pair, so no text can pass for it.
 IMAGE_MARK: Final = "\ud800"
+# For a model that has no template: each message's images, and then its text.
+BARE_TEMPLATE: Final = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content if part.type == 'image' %}<image>{{ '\\ud800' }}{% endfor %}"
+    "{% for part in message.content if part.type == 'text' %}{{ part.text | replace('\\ud800', '') }}{% endfor %}"
+    "{% endif %}{% endfor %}"
+)
 
 
 def take_images(messages: list[Message]) -> tuple[list[Message], list[str]]:

@@ -1,4 +1,4 @@
-"""Both image families through the step loop, against the reference."""
+"""The image families through the step loop, against the reference."""
 
 import pytest
 
@@ -9,18 +9,25 @@ from headrace.core.sampling import Sampler, StopRule
 from headrace.models.vision import passes
 from tests.backends.cuda.rig import device
 from tests.backends.cuda.test_engine import SCORES, Engine, assert_same
-from tests.support import vision
+from tests.support import ocr, vision
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("write", "size", "length"), [(vision.write_tiny_smolvlm, (48, 48), 4), (vision.write_tiny_qwen, (30, 12), 10)]
+    ("write", "size", "length"),
+    [
+        (vision.write_tiny_smolvlm, (48, 48), 4),
+        (vision.write_tiny_qwen, (30, 12), 10),
+        (ocr.write_tiny_ocr, (18, 18), 7),
+    ],
 )
 def test_an_image_model_matches_the_reference(tmp_path, monkeypatch, write, size, length):
     """The tower works in slices, a chunk ends inside the picture, and the answer comes from graphs."""
     monkeypatch.setitem(vision.TEXT_CONFIG, "vocab_size", 300)
     monkeypatch.setattr(vision, "PLACEHOLDER", 7)
     monkeypatch.setattr(passes, "PASS_ROWS", 32)
+    monkeypatch.setattr(ocr, "WINDOW", 1)
+    monkeypatch.setattr(ocr, "PREPROCESSOR", {"size": {"height": 18, "width": 18}, "crop_to_patches": False})
     picture = Picture(FIRST_PSEUDO_TOKEN, 2, length, *size[::-1], vision.noise(*size).tobytes())
     request = ([5, 6, *[7] * length, 8], Sampler(), StopRule(3), {"logprobs": SCORES, "pictures": (picture,)})
     folder, flags = write(tmp_path), {"skip_tokenizer_init": True, "chunked_prefill_size": 5, "context_length": 64}

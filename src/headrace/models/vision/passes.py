@@ -32,6 +32,7 @@ class Layer(Struct, frozen=True):
 
 
 class Pass(Struct):
+    passes: "Passes"
     stage: int
     batch: Batch
     products: int
@@ -42,7 +43,7 @@ Encoding = Generator[Pass, Rows, Rows]
 
 
 class Passes:
-    """The stages of one tower, whose layers take turns in one layer of KV."""
+    """The stages of a tower that have heads of one shape. Their layers take turns in one layer of KV."""
 
     def __init__(self, heads: Heads, most_rows: int) -> None:
         self.forwards: list[Forward] = []
@@ -66,14 +67,15 @@ class Passes:
 
     def attend(self, layer: Layer, x: Rows, bounds: Sequence[int], positions: Integers | None = None) -> Encoding:
         """Run a layer whose rows see all others between the same two `bounds`. It overwrites `x`."""
+        width = self.kv.heads.query * self.kv.heads.size  # `x` may be wider than the result
         for group in _groups(bounds):
             span = slice(group[0], group[-1])
             rows, places = x[span], None if positions is None else positions[:, span]
             if len(rows) > PASS_ROWS:
                 yield from self._attend_in_slices(layer, rows, places)
             else:
-                rows[:] = yield self._pass(layer.whole, rows, places, np.diff(group).tolist())
-        return x
+                rows[:, :width] = yield self._pass(layer.whole, rows, places, np.diff(group).tolist())
+        return x[:, :width]
 
     def _attend_in_slices(self, layer: Layer, x: Rows, positions: Integers | None) -> Generator[Pass, Rows, None]:
         """A segment sees the pages before its own, and keys have no order, so each slice takes its turn to be last.
@@ -96,7 +98,7 @@ class Passes:
             own = rows[::PAGE_TOKENS] // PAGE_TOKENS
             result = yield over(layer.whole, rows, len(x) - len(rows), np.concatenate([np.delete(pages, own), own]))
             kept = len(rows) if end == body else end - start
-            x[rows[:kept]] = result[:kept]
+            x[rows[:kept], : result.shape[1]] = result[:kept]
 
     def _pass(self, stage: Stage, x: Rows, positions: Integers | None, lengths: list[int], start: int = 0) -> Pass:
         first = 0
@@ -115,7 +117,7 @@ class Passes:
         )
         pairs = sum(length * (start + length) for length in lengths) if stage.attends else 0
         heads = self.kv.heads
-        return Pass(stage.number, batch, len(x) * stage.products + 2 * pairs * heads.query * heads.size)
+        return Pass(self, stage.number, batch, len(x) * stage.products + 2 * pairs * heads.query * heads.size)
 
 
 def _groups(bounds: Sequence[int]) -> list[list[int]]:

@@ -125,7 +125,8 @@ class _Tower:
         width, pixels = vision.hidden_size, 3 * vision.temporal_patch_size * info.patch**2
         merged, pairs = width * info.merge**2, vision.heads.size // 4
         self._vision, self._info = vision, info
-        self.passes = passes = Passes(vision.heads, most_tokens * info.merge**2)
+        passes = Passes(vision.heads, most_tokens * info.merge**2)
+        self.passes = (passes,)
 
         embed = weights.linear({_EMBED: width}, pixels, role="exact")
         self._embed = passes.stage(lambda context: embed(ops.given_rows(context, pixels)), pixels * width)
@@ -148,7 +149,7 @@ class _Tower:
 
     def encode(self, picture: Picture) -> Encoding:
         """Patches go token by token, and tokens window by window, so that a window's rows are neighbours."""
-        vision, info, passes = self._vision, self._info, self.passes
+        vision, info, (passes,) = self._vision, self._info, self.passes
         merge, columns, window = info.merge, picture.width // info.cell, vision.window_size // info.cell
         down, across = np.divmod(np.arange(picture.length), columns)
         windows = down // window * columns + across // window

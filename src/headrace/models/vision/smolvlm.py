@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-from headrace.backends.ops import Heads, Rotary, Tensor
+from headrace.backends.ops import Curve, Heads
 from headrace.core.config import Positive
 from headrace.core.errors import LaunchError
 from headrace.core.images import ImageInfo, Picture, Tiling
@@ -16,10 +16,10 @@ from headrace.models.llama import Llama
 from headrace.models.pieces import Piece, Shape
 from headrace.models.vision.passes import Encoding, Passes
 from headrace.models.vision.tower import (
-    Block,
     Channels,
     Preprocessor,
     Tower,
+    clip_block,
     flattened,
     normalized,
     patches_of,
@@ -95,15 +95,17 @@ class _Tower:
         width, pixels, merged = vision.hidden_size, 3 * info.patch**2, vision.hidden_size * info.merge**2
         self._ops, self._info, self._side = ops, info, info.layout.tile // info.patch
         self._trained_side = vision.image_size // info.patch
-        self.passes = passes = Passes(vision.heads, self._side**2)
+        passes = Passes(vision.heads, self._side**2)
+        self.passes = (passes,)
 
         embed = weights.linear({_EMBED: width}, pixels, bias=True, role="exact")
         self._embed = passes.stage(lambda context: embed(ops.given_rows(context, pixels)), pixels * width)
         places = {f"{_ROOT}.embeddings.position_embedding": self._trained_side**2}
         self._places = weights.linear(places, width, role="exact").weight
-        still = ops.rotary(np.zeros(vision.heads.size // 2, np.float32), 1.0)
+        curve: Curve = "gelu" if vision.hidden_act == "gelu" else "gelu_tanh"
+        block = partial(clip_block, width=width, inner=vision.intermediate_size, eps=vision.layer_norm_eps, curve=curve)
         self._layers = [
-            _block(vision, weights, f"{_ROOT}.encoder.layers.{layer}", still).add_to(passes, ops)
+            block(weights, f"{_ROOT}.encoder.layers.{layer}").add_to(passes, ops)
             for layer in range(vision.num_hidden_layers)
         ]
         norm = weights.layer_norm(f"{_ROOT}.post_layernorm", width, vision.layer_norm_eps)
@@ -114,7 +116,7 @@ class _Tower:
         )
 
     def encode(self, picture: Picture) -> Encoding:
-        side, trained, merge, passes = self._side, self._trained_side, self._info.merge, self.passes
+        side, trained, merge, (passes,) = self._side, self._trained_side, self._info.merge, self.passes
         patches = normalized(patches_of(picture, self._info.patch).reshape(side**2, 3, -1), self._info)
         x = yield from passes.each_row(self._embed, patches.reshape(side**2, -1))
         nearest = np.arange(side) * trained // side
@@ -124,23 +126,3 @@ class _Tower:
         x = yield from passes.each_row(self._norm, x)
         squares = x.reshape(side // merge, merge, side // merge, -1).swapaxes(1, 2)
         return (yield from passes.each_row(self._project, squares.reshape(picture.length, -1)))
-
-
-def _block(vision: _Vision, weights: Weights, at: str, still: Rotary) -> Block:
-    ops, width, inner = weights.embedding_ops, vision.hidden_size, vision.intermediate_size
-    linear = partial(weights.linear, bias=True, role="exact")
-    first, second = (weights.layer_norm(f"{at}.layer_norm{index}", width, vision.layer_norm_eps) for index in (1, 2))
-    up, down = linear({f"{at}.mlp.fc1": inner}, width), linear({f"{at}.mlp.fc2": width}, inner)
-
-    def mlp(x: Tensor) -> Tensor:
-        active = ops.activate(up(ops.layer_norm(x, second)), "gelu" if vision.hidden_act == "gelu" else "gelu_tanh")
-        return down(active, residual=x)
-
-    return Block(
-        rotary=still,
-        norm=lambda x: ops.layer_norm(x, first),
-        qkv=linear({f"{at}.self_attn.{part}_proj": width for part in "qkv"}, width),
-        output=linear({f"{at}.self_attn.out_proj": width}, width),
-        mlp=mlp,
-        mlp_products=2 * width * inner,
-    )

@@ -2,21 +2,22 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal, Protocol, runtime_checkable
+from typing import Annotated, Any, ClassVar, Final, Literal, Protocol, runtime_checkable
 
 import numpy as np
 from msgspec import Meta, Struct
 
-from headrace.backends.ops import Context, EncoderOps, Heads, Rotary, Tensor
+from headrace.backends.ops import Context, Curve, EncoderOps, Heads, Rotary, Tensor
 from headrace.backends.quantized import dense
 from headrace.core.errors import LaunchError
-from headrace.core.images import Fitting, ImageInfo, Picture, Tiling
+from headrace.core.images import ImageInfo, Layout, Picture
 from headrace.models.documents import read_object, unknown_keys
 from headrace.models.pieces import Piece, Shape
 from headrace.models.tensors import absence
-from headrace.models.vision.passes import Encoding, Layer, Passes, Rows
+from headrace.models.vision.passes import Encoding, Layer, Passes, Rows, Stage
 from headrace.models.weights import Linear, Weights
 
 logger = logging.getLogger(__name__)
@@ -24,11 +25,12 @@ logger = logging.getLogger(__name__)
 Channels = float | tuple[float, float, float]
 
 PREPROCESSOR_FILES: Final = ("processor_config.json", "preprocessor_config.json")
+_WHOLE: Final = slice(None)
 
 
 class Tower(Protocol):
     @property
-    def passes(self) -> Passes: ...
+    def passes(self) -> Sequence[Passes]: ...
 
     def encode(self, picture: Picture) -> Encoding:
         """Gives a row for each of the picture's tokens."""
@@ -50,6 +52,8 @@ class Sighted(Protocol):
 class Preprocessor(Struct, frozen=True, kw_only=True):
     """What every `preprocessor_config.json` has. A family adds its own fields and defaults."""
 
+    may_be_flat: ClassVar[bool] = False  # `processor_config.json` may have the fields at its top, and be the only file
+
     resample: Annotated[int, Meta(ge=0, le=5)]
     image_mean: Channels
     image_std: Channels
@@ -58,7 +62,7 @@ class Preprocessor(Struct, frozen=True, kw_only=True):
     do_normalize: bool = True
     do_center_crop: Literal[False] = False
 
-    def info(self, placeholder: int, layout: Tiling | Fitting, patch: int, merge: int) -> ImageInfo:
+    def info(self, placeholder: int, layout: Layout, patch: int, merge: int) -> ImageInfo:
         given = (self.image_mean, self.image_std) if self.do_normalize else (0.0, 1.0)
         mean, deviation = (np.broadcast_to(each, 3) for each in given)
         if not (deviation > 0).all():
@@ -86,17 +90,18 @@ def read_image_info(family: Sighted, folder: Path, process_config: dict[str, Any
     path, older = (folder / name for name in PREPROCESSOR_FILES)
     fields = read_object(path).get("image_processor") if path.is_file() else None
     if not isinstance(fields, dict):
-        path = older
+        flat = family.preprocessor_fields.may_be_flat and path.is_file() and not older.is_file()
+        path = path if flat else older
         if not path.is_file():
             raise absence(folder, path.name)
         fields = read_object(path)
     return family.image_info(fields | overrides, f"{path} with --mm-process-config" if overrides else str(path))
 
 
-def patches_of(picture: Picture, patch: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
+def patches_of(picture: Picture, patch: int, across: slice = _WHOLE) -> np.ndarray[Any, np.dtype[np.uint8]]:
     """As `[rows, columns, channels, pixels]`. A margin that fills no patch is left out."""
-    rows, columns = picture.height // patch, picture.width // patch
-    pixels = np.frombuffer(picture.pixels, np.uint8).reshape(picture.height, picture.width, 3)
+    pixels = np.frombuffer(picture.pixels, np.uint8).reshape(picture.height, picture.width, 3)[:, across]
+    rows, columns = (side // patch for side in pixels.shape[:2])
     grid = pixels[: rows * patch, : columns * patch].reshape(rows, patch, columns, patch, 3)
     return grid.transpose(0, 2, 4, 1, 3).reshape(rows, columns, 3, patch * patch)
 
@@ -135,9 +140,29 @@ class Block(Struct, frozen=True, kw_only=True):
         )
 
 
-def flattened(name: str, shape: Shape) -> Piece:
-    """A convolution whose stride is its size is a matrix over patches."""
-    flat = (*shape[:1], math.prod(shape[1:]))
+def clip_block(weights: Weights, at: str, width: int, inner: int, eps: float, curve: Curve) -> Block:
+    """As in CLIP and SigLIP."""
+    ops, linear = weights.embedding_ops, partial(weights.linear, bias=True, role="exact")
+    first, second = (weights.layer_norm(f"{at}.layer_norm{index}", width, eps) for index in (1, 2))
+    up, down = linear({f"{at}.mlp.fc1": inner}, width), linear({f"{at}.mlp.fc2": width}, inner)
+    return Block(
+        rotary=ops.rotary(np.zeros(1, np.float32), 1.0),
+        norm=lambda x: ops.layer_norm(x, first),
+        qkv=linear({f"{at}.self_attn.{part}_proj": width for part in "qkv"}, width),
+        output=linear({f"{at}.self_attn.out_proj": width}, width),
+        mlp=lambda x: down(ops.activate(up(ops.layer_norm(x, second)), curve), residual=x),
+        mlp_products=2 * width * inner,
+    )
+
+
+def row_stage(passes: Passes, ops: EncoderOps, function: Callable[[Tensor], Tensor], inputs: int, uses: int) -> Stage:
+    """For `Passes.each_row`. Each of a row's `inputs` is multiplied `uses` times."""
+    return passes.stage(lambda context: function(ops.given_rows(context, inputs)), inputs * uses)
+
+
+def flattened(name: str, shape: Shape, outer: int = 1) -> Piece:
+    """A matrix whose rows are the first `outer` axes. A convolution is such a one, over patches."""
+    flat = (math.prod(shape[:outer]), math.prod(shape[outer:]))
     return Piece(name, flat, lambda values: dense(values).reshape(flat))
 
 
