@@ -90,19 +90,18 @@ def test_the_encoders_match_transformers(tiny_ocr, oracle, tokenizer, monkeypatc
         inputs = ocr.image_processor(**settings)(IMAGES[:1], return_tensors="pt")
         (expected,) = oracle.get_image_features(**inputs).pooler_output
     errors = np.abs(found - expected.numpy()) / expected.std().item()
-    print(errors.mean(), errors.max())
-    assert errors.mean() < 0.002 and errors.max() < 0.03
+    assert errors.mean() < 0.001 and errors.max() < 0.01
 
 
 def test_a_prompt_and_an_answer_of_many_windows_match_transformers(oracle, tokenizer, alone):
     inputs = ocr.ocr_inputs(tokenizer, TEXT, IMAGES)
     assert alone["prompt_token_ids"] == inputs["input_ids"][0].tolist()
-    tokens, logprobs = ocr.expected_answer(oracle, inputs, LONG["max_new_tokens"])
-    assert alone["output_ids"] == tokens
+    tokens = alone["output_ids"]
+    logprobs, best = ocr.expected_answer(oracle, inputs, tokens)
+    assert (best - logprobs).max() < 0.002  # transformers draws the same tokens, but for near ties
     unbounded = vision.expected_logprobs(oracle, inputs, tokens)  # as if the answer were part of the prompt
     found = [logprob for logprob, _, _ in (*alone["meta_info"]["input_token_logprobs"][1:], *answer(alone))]
     errors = np.abs(np.concatenate([unbounded[: -len(tokens)], logprobs]) - found)
-    print(errors.mean(), errors.max(), np.abs(unbounded[-len(tokens) :] - logprobs).mean(), len(set(tokens)))
     assert errors.mean() < 0.002 and errors.max() < 0.02
     assert np.abs(unbounded[-len(tokens) :] - logprobs).mean() > 0.1
 

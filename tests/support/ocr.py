@@ -95,8 +95,16 @@ def ocr_inputs(tokenizer, text, images, **settings):
     return dict(processor(text=text, images=images, return_tensors="pt"))
 
 
-def expected_answer(oracle, inputs, length):
-    """Greedy tokens and their logprobs, through transformers' own bounded cache."""
-    options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
-    result = oracle.generate(**inputs, max_new_tokens=length, **options)
-    return result.sequences[0, -length:].tolist(), torch.cat(result.logits).log_softmax(-1).max(-1).values.numpy()
+def expected_answer(oracle, inputs, tokens):
+    """The logprobs of `tokens`, and the best ones in their places, through transformers' own bounded cache."""
+    prompt = inputs["input_ids"].shape[1]
+    result = oracle.generate(
+        **inputs,
+        max_new_tokens=len(tokens),
+        prefix_allowed_tokens_fn=lambda _, ids: [tokens[len(ids) - prompt]],
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    logprobs = torch.cat(result.logits).log_softmax(-1).numpy()
+    return logprobs[np.arange(len(tokens)), tokens], logprobs.max(-1)

@@ -97,7 +97,8 @@ def _stretched(table: Rows, length: int) -> Rows:
         return table
     places = np.clip((np.arange(length) + 0.5) * old / length - 0.5, 0, old - 1)
     below, above = (table.take(each(places).astype(np.intp), axis=-1) for each in (np.floor, np.ceil))
-    return below + (above - below) * (places % 1).astype(np.float32)
+    stretched: Rows = below + (above - below) * (places % 1).astype(np.float32)
+    return stretched
 
 
 class _Block(Struct, frozen=True):
