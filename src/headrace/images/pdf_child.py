@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 PDF_SECONDS: Final = 30
-PDF_MEMORY_BYTES: Final = 2 << 30
+PDF_MEMORY_BYTES: Final = 1 << 30
 _POINTS_PER_INCH: Final = 72
 
 
@@ -47,8 +47,8 @@ def _answer(order: Order) -> Answer:
     for index in range(order.start, min(order.stop, len(pdf))):
         try:
             if order.draw:
-                bitmap = pdf[index].render(scale, rev_byteorder=True)
-                sheets.append(Sheet(bitmap.width, bitmap.height, bitmap.to_pil().convert("RGB").tobytes()))
+                bitmap = pdf[index].render(scale, rev_byteorder=True, force_bitmap_format=pypdfium2.raw.FPDFBitmap_BGR)
+                sheets.append(Sheet(bitmap.width, bitmap.height, bytes(bitmap.buffer)))
             else:
                 width, height = pdf.get_page_size(index)
                 sheets.append(Sheet(math.ceil(width * scale), math.ceil(height * scale)))
