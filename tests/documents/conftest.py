@@ -1,3 +1,3 @@
-from tests.images.conftest import tiny_qwen, tiny_smolvlm
+from tests.images.conftest import tiny_ocr, tiny_qwen, tiny_smolvlm
 
-__all__ = ["tiny_qwen", "tiny_smolvlm"]
+__all__ = ["tiny_ocr", "tiny_qwen", "tiny_smolvlm"]

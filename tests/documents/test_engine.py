@@ -1,4 +1,4 @@
-"""Documents through `Engine`, on the tiny SmolVLM and on the real one."""
+"""Documents through `Engine`, on tiny models and on the real SmolVLM."""
 
 import threading
 import weakref
@@ -12,7 +12,7 @@ from headrace.core.list_kind import ListKind
 from headrace.runner.encoding import PictureRows
 from headrace.service.documents.prompt import for_window
 from tests.documents.drawing import drawn
-from tests.support import vision
+from tests.support import ocr, vision
 from tests.support.adapters import adapter_weights, write_adapter
 from tests.support.pdfs import write_pdf
 from tests.support.server import PATIENCE, wait_until
@@ -154,6 +154,18 @@ def test_a_chain_stays_on_one_replica_with_its_adapter_drafts_and_tiers(engine, 
             assert ranks == [reply["meta_info"]["dp_rank"]] * 4 == [int(rid != "first")] * 4
             assert reply["output_ids"] == [token for part in parts for token in part]
         assert pair.unload_lora_adapter("a").success
+
+
+def test_unlimited_ocr_answers_past_its_attention_window_in_each_window(tiny_ocr):
+    pdf, length = write_pdf(["One", "Two", "Three"]), 3 * ocr.WINDOW
+    with Engine(model_path=str(tiny_ocr), max_total_tokens=2048) as engine:
+        options = {"pages_per_window": 2, "max_window_tokens": length, "dpi": 72}
+        reply = engine.generate("<image>Parse.", ENDLESS, image_data=pdf, document=options)
+        assert engine.flush_cache().success
+        pages, sampling = drawn(pdf, 72), ENDLESS | {"max_new_tokens": length}
+        first = engine.generate("<image><image>Parse.", sampling, image_data=pages[:2])
+        second = engine.generate("<image>Parse.", sampling, image_data=pages[2])
+    assert reply["output_ids"] == first["output_ids"] + second["output_ids"]
 
 
 SIGNS = ["MILL LANE", "OPEN DAILY", "NO PARKING", "FRESH BREAD", "KEEP LEFT", "WET PAINT"]
