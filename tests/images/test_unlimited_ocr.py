@@ -15,8 +15,10 @@ from headrace.core.step import StepPlan, pages_for
 from headrace.images.reader import ImageReader
 from headrace.models.vision import passes
 from headrace.scheduler.scheduler import Scheduler
+from tests.documents.drawing import drawn
 from tests.images.test_models import GREEDY, ROOMY, answer, ask
 from tests.support import ocr, plans, vision
+from tests.support.pdfs import write_pdf
 from tests.support.server import Server
 from tests.support.vision import noise
 
@@ -24,6 +26,19 @@ TEXT = "<image>Parse this, and then <image> too."
 IMAGES = [noise(90, 64), noise(20, 29, seed=1)]  # three tiles by two, and none
 LONG = GREEDY | {"max_new_tokens": 6 * ocr.WINDOW}
 SIZES = [(1, 1), (31, 31), (32, 31), (54, 54), (44, 44), (43, 43), (200, 4), (5, 140), (63, 93), (100, 57), (77, 201)]
+PUBLISHED = {
+    "model.image_newline",
+    "model.view_seperator",
+    "model.projector.layers.weight",
+    "model.sam_model.pos_embed",
+    "model.sam_model.blocks.0.attn.rel_pos_h",
+    "model.sam_model.neck.2.weight",
+    "model.sam_model.net_3.weight",
+    "model.vision_model.embeddings.class_embedding",
+    "model.vision_model.transformer.layers.0.self_attn.qkv_proj.bias",
+    "model.layers.1.mlp.experts.5.up_proj.weight",
+    "model.layers.1.mlp.shared_experts.down_proj.weight",
+}
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +176,16 @@ def test_a_chat_needs_no_template_and_has_its_images_first(tiny_ocr, engine):
     assert reply.json()["choices"][0]["message"]["content"] == expected["text"]
 
 
+def test_a_pdf_reads_as_its_pages_one_by_one(engine):
+    pdf, prompt, most = write_pdf(["One", "Two", "Three"]), "<image>document parsing.", 3 * ocr.WINDOW
+    sampling = GREEDY | {"max_new_tokens": 3 * most - 5}
+    whole = ask(engine, prompt, pdf, sampling, document={"max_window_tokens": most})
+    assert engine.flush_cache(timeout=60).success
+    pages = [answer(ask(engine, prompt, page, GREEDY | {"max_new_tokens": most})) for page in drawn(pdf)]
+    assert pages[0] != pages[1]
+    assert answer(whole) == [token for page in pages for token in page][:-5]
+
+
 def test_the_published_spelling_loads_without_a_warning(tiny_ocr, tmp_path, alone, caplog):
     folder, text = shutil.copytree(tiny_ocr, tmp_path / "published"), vision.TEXT_CONFIG | ocr.TEXT_CONFIG
     text |= {"first_k_dense_replace": 1, "kv_lora_rank": None, "q_lora_rank": None, "use_mla": False, "n_group": 1}
@@ -182,21 +207,6 @@ def test_the_published_spelling_loads_without_a_warning(tiny_ocr, tmp_path, alon
         assert answer(ask(engine, TEXT, IMAGES, LONG)) == answer(alone)
         assert "has no use" not in caplog.text
         assert engine.update_weights_from_disk(tiny_ocr)[0]
-
-
-PUBLISHED = {
-    "model.image_newline",
-    "model.view_seperator",
-    "model.projector.layers.weight",
-    "model.sam_model.pos_embed",
-    "model.sam_model.blocks.0.attn.rel_pos_h",
-    "model.sam_model.neck.2.weight",
-    "model.sam_model.net_3.weight",
-    "model.vision_model.embeddings.class_embedding",
-    "model.vision_model.transformer.layers.0.self_attn.qkv_proj.bias",
-    "model.layers.1.mlp.experts.5.up_proj.weight",
-    "model.layers.1.mlp.shared_experts.down_proj.weight",
-}
 
 
 def test_new_weights_reach_both_encoders_under_the_names_in_memory(oracle, tmp_path, alone):

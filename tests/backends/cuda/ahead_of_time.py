@@ -114,7 +114,8 @@ def build(chip, model, deterministic):
     if model == "tower":
         return partial(backend.compile_encoder([tower(backend.ops)], TOWER_KV, LIMITS).run, 0)
     if outline := OUTLINES.get(model):
-        return backend.compile(outline.build(backend.ops), outline.kv, replace(LIMITS, max_adapters=0)).launch
+        limits = replace(LIMITS, max_adapters=0, answer_window=outline.answer_window)
+        return backend.compile(outline.build(backend.ops), outline.kv, limits).launch
     family, dtype, sizes = MODELS[model]
     config = dict(zip(FIELDS.split(), sizes, strict=True), num_hidden_layers=2, max_position_embeddings=32768)
     architecture = msgspec.convert(config, family)

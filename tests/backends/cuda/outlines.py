@@ -40,6 +40,7 @@ class Outline:
     scheme: Scheme | None = None  # of the feed-forward weights
     vocabulary_scheme: Scheme | None = None
     block: int = 1
+    answer_window: int = 0
 
     @property
     def kv(self):
@@ -94,6 +95,7 @@ OUTLINES = {
     ),
     "qwen3-30b-a3b": Outline(2048, 768, Heads(32, 4, 128), experts=128, routing=Routing(8), vocabulary_scheme=INT8),
     "llada2-mini": Outline(2048, 512, Heads(16, 4, 128), experts=256, routing=Routing(8, "sigmoid"), block=32),
+    "unlimited-ocr": Outline(1280, 896, Heads(10, 10, 128), experts=64, routing=Routing(6), answer_window=128),
     "deepseek-v3": Outline(
         7168,
         2048,

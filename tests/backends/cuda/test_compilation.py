@@ -74,6 +74,7 @@ def test_kernels_compile_fit_the_chip_and_are_all_warmed_up(chip, model, mode):
         ("sm_90", "deepseek-v3", "fast", {"_latent_store"}),
         ("sm_89", "deepseek-v3", "fast", {"_latent_store"}),
         ("sm_89", "qwen3-30b-a3b", "fast", EXPERT_KERNELS),
+        ("sm_90", "unlimited-ocr", "fast", EXPERT_KERNELS),
         ("sm_90", "tower", "fast", {"_activate"}),
     ],
 )
