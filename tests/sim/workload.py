@@ -48,7 +48,7 @@ class Workload:
     def __init__(self, rng, limits):
         self._rng = rng
         self._limits = limits  # of every worker
-        self._longest = min(min(each.context_length, each.max_total_tokens) for each in limits)
+        self._longest = min(each.max_tokens_with(each.context_length) for each in limits)
         self._priorities = rng.choice([[0], [0, 5, 11, 30]])
         self._adapters = rng.choice([[0], [0], [0, 1, 2]])
         self._stems = [self._tokens(self._longest) for _ in range(3)]
