@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from headrace.cache.radix_tree import RadixTree
 from headrace.core.kv_events import CacheCleared, PageEvicted, PageStored
 from headrace.core.messages import ControlReply, Update
 from headrace.service import kv_feed
@@ -38,6 +39,15 @@ def test_a_hash_stands_for_the_namespace_and_the_whole_prefix_and_never_changes(
     assert (first, second.parent) == (Block(-6728417240724661241, None, TOKENS, ()), first.hash)
     assert len({first.hash, second.hash, salted.hash}) == 3
     assert (removed, again) == (BlockRemoved(second.hash), second)
+
+
+def test_pages_with_the_same_tokens_in_different_diffusion_blocks_have_different_hashes():
+    tree = RadixTree(block=32)
+    tree.watch(True)
+    for page in range(2):
+        tree.insert(tree.edge_of((), [*TOKENS, *[page] * 16], 0), page)
+    _, first, second = CacheMirror().apply(tree.take_events())
+    assert first.tokens == second.tokens == TOKENS and first.hash != second.hash
 
 
 def test_a_large_cache_comes_as_a_snapshot_in_parts_that_live_batches_follow(tiny_model):

@@ -104,8 +104,7 @@ class Checker:
                     assert page not in [parent for parent, _ in self._mirror.values()], "an inner page was evicted"
         if kv_events:
             tree = self._scheduler.memory.cache.tree
-            edges = {page: (parent, tokens[:PAGE_TOKENS]) for page, (parent, tokens) in tree._keys.items()}
-            assert self._mirror.items() <= edges.items()
+            assert self._mirror.items() <= tree._keys.items()
             assert all(page in self._mirror for page in tree.evictable)
 
     def _check_lists(self, snapshot):

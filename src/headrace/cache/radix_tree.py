@@ -10,10 +10,6 @@ Parent = int | Namespace
 Edge = tuple[Parent, tuple[int, ...]]
 
 
-def _stored(page: int, edge: Edge) -> PageStored:
-    return PageStored(page, edge[0], edge[1][:PAGE_TOKENS])
-
-
 class RadixTree(SharedPages[Edge]):
     """Whoever locks a page also locks its ancestors, and unlocks them leaf first.
 
@@ -45,7 +41,7 @@ class RadixTree(SharedPages[Edge]):
     def insert(self, key: Edge, page: int) -> None:
         super().insert(key, page)
         if self._events is not None:
-            self._events.append(_stored(page, key))
+            self._events.append(PageStored(page, *key))
 
     def evict(self) -> int:
         page = super().evict()
@@ -60,7 +56,8 @@ class RadixTree(SharedPages[Edge]):
 
     def watch(self, on: bool) -> None:
         """The first events rebuild the tree as it stands. Insertion order has parents before children."""
-        self._events = [CacheCleared(), *(_stored(page, edge) for page, edge in self._keys.items())] if on else None
+        stored = (PageStored(page, *edge) for page, edge in self._keys.items())
+        self._events = [CacheCleared(), *stored] if on else None
 
     def take_events(self) -> list[KvEvent]:
         if not self._events:

@@ -8,7 +8,7 @@ from headrace.core.lease import Namespace
 class PageStored(Struct, frozen=True, tag=True, gc=False):
     page: int
     parent: int | Namespace  # a page that was stored earlier, or the namespace of a prefix's first page
-    tokens: tuple[int, ...]
+    tokens: tuple[int, ...]  # its own, and then the rest of a diffusion model's block, on which its KV depends
 
 
 class PageEvicted(Struct, frozen=True, tag=True, gc=False):

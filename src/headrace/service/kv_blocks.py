@@ -10,6 +10,7 @@ from msgspec import Struct
 from headrace.core.images import FIRST_PSEUDO_TOKEN
 from headrace.core.kv_events import CacheCleared, KvEvent, PageEvicted, PageStored
 from headrace.core.lease import Namespace
+from headrace.core.step import PAGE_TOKENS
 
 
 class Block(Struct, frozen=True, gc=False):
@@ -53,7 +54,7 @@ class CacheMirror:
         return BlockRemoved(self._blocks.pop(event.page).hash)
 
     def _store(self, event: PageStored) -> Block:
-        tokens = event.tokens
+        tokens = event.tokens[:PAGE_TOKENS]
         if max(tokens) >= FIRST_PSEUDO_TOKEN:
             tokens = tuple(self._placeholder if token >= FIRST_PSEUDO_TOKEN else token for token in tokens)
         if isinstance(event.parent, int):
