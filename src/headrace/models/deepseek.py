@@ -97,6 +97,10 @@ class DeepseekV32(DeepseekV3, frozen=True, kw_only=True):
     mlp_layer_types: tuple[Literal["dense", "sparse"], ...] = ()
 
     mlp_bias: Literal[False] = False
+    # GLM-5's, which is sometimes saved under this architecture's name.
+    indexer_rope_interleave: Literal[False] = False
+    index_topk_freq: Literal[1] = 1
+    index_topk_pattern: None = None
 
     @classmethod
     def respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:

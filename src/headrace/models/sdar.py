@@ -1,6 +1,6 @@
 """SDAR: Qwen3, dense or with experts, trained further to fill blocks of masked positions."""
 
-from typing import Final
+from typing import Final, Literal
 
 from headrace.core.info import Blocks, BlockSize, Token
 from headrace.models.qwen import Qwen3, Qwen3Moe
@@ -15,6 +15,7 @@ class Sdar(Qwen3, frozen=True, kw_only=True):
 
     block_size: BlockSize = _BLOCK_SIZE
     mask_token_id: Token = _MASK_TOKEN
+    use_regular_causal: Literal[False] = False  # some later models take this architecture's name, but a causal mask
 
     @property
     def blocks(self) -> Blocks:
@@ -26,6 +27,7 @@ class SdarMoe(Qwen3Moe, frozen=True, kw_only=True):
 
     block_size: BlockSize = _BLOCK_SIZE
     mask_token_id: Token = _MASK_TOKEN
+    use_regular_causal: Literal[False] = False
 
     @property
     def blocks(self) -> Blocks:
