@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
+from headrace.backends.reference.kv import Kv
 from headrace.core.sampling import LogprobOptions
 from tests.diffusion.oracle import diffuse, load_relative
 from tests.support.adapters import set_slot, write_adapter
@@ -32,8 +33,8 @@ def checkpoint(tmp_path_factory):
     torch.set_num_threads(threads)
 
 
-def check(model, oracle, settings, new, adapter=0):
-    """Returns the number of passes."""
+def check(model, oracle, settings, new, adapter=0, tolerance=0.03):
+    """Returns the number of passes. The tolerance is for 16-bit KV."""
     block, found, launch = model.info.limits.block, [], model.launch
 
     def launch_and_note(plan):
@@ -49,7 +50,7 @@ def check(model, oracle, settings, new, adapter=0):
     assert [canvas for canvas, _ in found] == [canvas for canvas, _ in passes]
     for (_, ours), (_, theirs) in zip(found, passes, strict=True):
         errors = np.abs(np.delete(theirs.numpy(), MASK, 1) - ours)
-        assert errors.mean() < 0.004 and errors.max() < 0.03
+        assert errors.mean() < 0.004 and errors.max() < tolerance
     assert [each.token for each in answer] == tokens
     return len(passes)
 
@@ -67,16 +68,21 @@ def test_a_higher_threshold_takes_more_passes_and_each_agrees(checkpoint, family
 @pytest.mark.parametrize(
     ("family", "backend", "settings"),
     [
-        ("sdar", "reference", JOINT),
         ("sdar", FLOAT32_SET, {"threshold": 0.5, "edit_threshold": 0.0, "max_post_edit_steps": 16}),
         ("sdar_moe", FLOAT32_SET, JOINT | {"penalty_lambda": 0.5}),
-        ("llada2_moe", "reference", JOINT),
         ("llada2_moe", FLOAT32_SET, JOINT | {"penalty_lambda": 2.0, "max_post_edit_steps": 0}),
     ],
 )
 def test_revisions_agree(checkpoint, family, backend, settings):
     folder, oracle = checkpoint(family)
     check(load(folder, backend, skip_tokenizer_init=True)[0], oracle, settings, 25)
+
+
+@pytest.mark.parametrize("family", DIFFUSION)
+def test_the_rounding_of_kv_is_the_only_difference(checkpoint, family, monkeypatch):
+    monkeypatch.setattr(Kv, "_rounded", lambda _, heads: heads)
+    folder, oracle = checkpoint(family)
+    check(load(folder, skip_tokenizer_init=True)[0], oracle, JOINT, 25, tolerance=1e-4)
 
 
 def test_another_block_size_and_llada2s_other_options(checkpoint):

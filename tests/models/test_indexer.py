@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from transformers.models.deepseek_v32 import modeling_deepseek_v32
 
 from tests.models.test_families import write
 from tests.support.adapters import Adapted, set_slot, write_with_peft
@@ -23,6 +24,27 @@ def test_each_token_agrees_with_transformers(tmp_path, changes):
     )
     assert exact.max() < 1e-3
     assert np.sum(native > 5e-3) <= 2  # 16-bit keys may swap the last token that is chosen for the next
+
+
+@pytest.mark.parametrize("seed", [2, 3, 8])
+def test_native_kernels_first_differ_only_where_two_keys_nearly_tie(tmp_path, monkeypatch, seed):
+    select, by_layer = modeling_deepseek_v32.select_indexer_tokens, []
+
+    def select_and_note(scores, *args, **kwargs):
+        by_layer.append(scores[0].numpy().copy())
+        return select(scores, *args, **kwargs)
+
+    def nearly_ties(scores):
+        last_chosen, first_left = np.sort(scores)[::-1][8:10]
+        return last_chosen - first_left < 3e-4 * np.abs(scores).max()
+
+    monkeypatch.setattr(modeling_deepseek_v32, "select_indexer_tokens", select_and_note)
+    folder, prompt = write(tmp_path, "deepseek_v32"), np.random.default_rng(seed).integers(331, size=220).tolist()
+    errors = compare(load_oracle(folder), load(folder, FLOAT32_SET)[0], prompt, 20)[0]
+    ties = [any(nearly_ties(layer[at, : at + 1]) for layer in by_layer) for at in range(9, len(errors))]
+    ties = np.array([False] * 9 + ties)
+    assert ties.mean() < 0.1 and np.mean(errors > 5e-3) < 0.03
+    assert ties[np.flatnonzero(errors > 5e-3)[:1]].all()  # later tokens read the KV of that one
 
 
 def test_one_key_more_would_not_agree(tmp_path):
