@@ -33,6 +33,12 @@ def test_settings_come_from_a_yaml_file_from_json_or_from_a_dict(tmp_path):
     assert algorithm(dllm_algorithm_config=path) == algorithm() == LowConfidence(threshold=0.95)
 
 
+@pytest.mark.parametrize(("flag", "warns"), [("dllm_fdfo", False), ("no_dllm_fdfo", True)])
+def test_sglangs_choice_of_scheduling_is_accepted(flag, warns, caplog):
+    assert algorithm(**{flag: True}) == algorithm()
+    assert ("dllm-fdfo" in caplog.text) == warns
+
+
 @pytest.mark.parametrize(
     ("text", "named"),
     [(None, "No such file"), (b"- 1", "must be YAML"), (b"a: [", "must be YAML"), (b"\xff\x00", "must be YAML")],
@@ -52,12 +58,14 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, text, named):
         ({"dllm_algorithm_config": {"threshold": 2}}, "threshold"),
         ({"dllm_algorithm_config": {"threshold": float("nan")}}, "threshold"),
         ({"dllm_algorithm_config": {"block_size": 12}}, "block_size must be a power of two"),
+        ({"dllm_algorithm_config": {"block_size": 4.5}}, "block_size must be a power of two .* not 4.5"),
         ({"json_model_override_args": {"block_size": 12}}, "block_size"),
         ({"json_model_override_args": {"mask_token_id": 331}}, "mask_token_id 331 is outside"),
         (
             {"json_model_override_args": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}},
             "sliding_window is not supported",
         ),
+        ({"json_model_override_args": {"use_regular_causal": True}}, "use_regular_causal"),
         ({"is_embedding": True}, "--is-embedding is not supported"),
         ({"speculative_algorithm": "NGRAM"}, "--speculative-algorithm is not supported"),
         ({"disaggregation_mode": "decode"}, "--disaggregation-mode is not supported"),
@@ -68,6 +76,11 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, text, named):
 def test_what_cannot_apply_is_refused_by_name(sdar, flags, named):
     with pytest.raises(LaunchError, match=named):
         Engine(model_path=sdar, skip_tokenizer_init=True, **flags)
+
+
+@pytest.mark.parametrize("size", [16, 16.0, "16"])
+def test_a_block_size_may_be_spelled_as_the_other_settings_are(sdar, size):
+    assert load(sdar, skip_tokenizer_init=True, dllm_algorithm_config={"block_size": size})[1].limits.block == 16
 
 
 def test_another_model_takes_no_algorithm_and_no_diffusion_draft(tiny_model, sdar):

@@ -6,6 +6,8 @@ import numpy as np
 import openai
 import pytest
 
+from tests.api.grpc.test_kv_events import Router
+from tests.api.grpc.worker import Worker
 from tests.support.checkpoints import TINY_LLAMA, write_tiny_llama
 from tests.support.diffusion import DIFFUSION, MASK
 from tests.support.server import Server, wait_until
@@ -107,6 +109,7 @@ def test_a_request_shows_in_its_list_until_it_is_aborted(sdar):
         ("/v1/chat/completions", CHAT | {"presence_penalty": 0.5, "stream": True}, "`presence_penalty`"),
         ("/v1/chat/completions", CHAT | {"response_format": {"type": "json_object"}}, "`response_format`"),
         ("/v1/chat/completions", CHAT | {"tools": TOOLS, "tool_choice": "required"}, "`tool_choice`"),
+        ("/v1/chat/completions", CHAT | {"tools": TOOLS, "parallel_tool_calls": False}, "`parallel_tool_calls"),
         ("/v1/score", {"query": "a", "items": ["b"], "label_token_ids": [5]}, "Scoring the next token"),
     ],
 )
@@ -139,3 +142,14 @@ def test_the_same_answer_alone_and_in_a_crowd_that_is_retracted(tmp_path):
     assert any(each["meta_info"]["num_retractions"] for each in crowd)
     assert {each["meta_info"]["cached_tokens"] % 32 for each in crowd} == {0}
     assert any(each["meta_info"]["cached_tokens"] for each in crowd)
+
+
+def test_a_gateway_can_mirror_blocks_that_differ_only_in_their_second_page(tmp_path):
+    prompts = [[*range(100, 116), *[token] * 16, 7] for token in (5, 6)]
+    with Worker(write(tmp_path, "llada2_moe"), "--max-total-tokens", 256, "--threads", 1) as worker:
+        router = Router(worker)
+        for prompt in prompts:
+            reply = worker.complete(prompt)
+            assert (len(reply.output_ids), reply.cached_tokens) == (4, 0)
+            router.read_until_cached(prompt)
+        assert len(router.prefixes) == 4

@@ -7,9 +7,11 @@ import pytest
 
 import headrace
 from headrace.core.errors import LaunchError
+from headrace.core.flags import parse_server_args
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import AbortReq
 from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
+from headrace.hisparse.launch import check_hisparse
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import FAMILIES, TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.server import Server
@@ -62,7 +64,7 @@ def assert_at_rest(engine):
     assert (engine.snapshot.pool.used, engine.snapshot.device_pool.used) == (0, 0)
 
 
-@pytest.mark.parametrize("settings", [{}, {"device_buffer_size": 8, "top_k": 8}, {"device_buffer_size": 75}])
+@pytest.mark.parametrize("settings", [{}, {"device_buffer_size": 8, "top_k": "8"}, {"device_buffer_size": 75.0}])
 def test_the_output_is_the_same_bits_on_and_off(model, settings):
     prompts = [prompt(length) for length in (400, 1, 15, 16, 17, 230, 64)]
     off = Engine(None, model_path=model, max_running_requests=1)
@@ -169,6 +171,14 @@ def test_a_server_with_replicas_reports_its_misses_its_pools_and_the_list(model)
     assert [read(f"hisparse_{pool}_token_usage", dp_rank="0") for pool in ("host", "device")] == [0, 0]
     assert (overview["kv"]["free"], overview["device_kv"]["free"]) == (2 * 768, 2 * 256)
     assert "hisparse_staging" in [each["name"] for each in overview["lists"]]
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_sglangs_tuning_is_accepted_and_settings_without_the_switch_get_a_warning(model, is_on, caplog):
+    flags = {"hisparse_config": {"swap_in_block_size": 960}, "dsa_decode_backend": "flashmla_sparse"}
+    check_hisparse(parse_server_args({"model_path": model, "device": "cpu", "enable_hisparse": is_on} | flags))
+    assert "--dsa-decode-backend" in caplog.text
+    assert ("no effect without --enable-hisparse" in caplog.text) != is_on
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ def _names(text: str) -> frozenset[str]:
 
 # Accepted in silence: Headrace always behaves this way.
 ALWAYS_ON: Final = _names("""
-    collect_tokens_histogram enable_cache_report enable_memory_saver enable_metrics enable_metrics_for_all_schedulers
-    enable_mixed_chunk enable_multimodal enable_streaming_session skip_server_warmup sleep_on_idle
+    collect_tokens_histogram dllm_fdfo enable_cache_report enable_memory_saver enable_metrics
+    enable_metrics_for_all_schedulers enable_mixed_chunk enable_multimodal enable_streaming_session skip_server_warmup
+    sleep_on_idle
 """)
 
 # Accepted with a warning: they tune or trace SGLang's internals, or a feature that another flag would turn on.
@@ -22,7 +23,8 @@ IGNORED: Final = _names("""
     disable_flashinfer disable_flashinfer_autotune disable_flashinfer_sampling disable_hybrid_swa_memory disable_mla
     disable_outlines_disk_cache disable_piecewise_cuda_graph disable_prefill_cuda_graph disable_shared_experts_fusion
     disable_tokenizer_batch_decode disaggregation_decode_polling_interval disaggregation_ib_device
-    disaggregation_transfer_backend dist_timeout enable_cudagraph_gc enable_dp_attention enable_dp_lm_head
+    disaggregation_transfer_backend dist_timeout dsa_decode_backend dsa_prefill_backend
+    enable_cudagraph_gc enable_dp_attention enable_dp_lm_head
     enable_dynamic_batch_tokenizer enable_dynamic_chunking enable_ep_moe enable_eplb enable_flashinfer_allreduce_fusion
     enable_flashinfer_mla enable_fused_qk_norm_rope enable_mscclpp enable_nan_detection enable_nccl_nvls
     enable_p2p_check enable_piecewise_cuda_graph enable_prefill_delayer enable_request_time_stats_logging
@@ -34,7 +36,8 @@ IGNORED: Final = _names("""
     load_balance_method log_level_http
     lora_backend lora_eviction_policy lora_target_modules mamba_full_memory_ratio mamba_scheduler_strategy
     max_device_loras max_mamba_cache_size max_prefill_tokens mm_attention_backend model_impl model_loader_extra_config
-    moe_a2a_backend moe_dense_tp_size moe_runner_backend nccl_port num_continuous_decode_steps
+    moe_a2a_backend moe_dense_tp_size moe_runner_backend nccl_port no_dllm_fdfo
+    nsa_decode_backend nsa_prefill_backend num_continuous_decode_steps
     num_reserved_decode_tokens numa_node page_size piecewise_cuda_graph_max_tokens
     pp_max_micro_batch_size prefill_attention_backend prefill_max_requests prompt_tokens_buckets radix_eviction_policy
     sampling_backend schedule_conservativeness scheduler_recv_interval show_time_cost soft_watchdog_timeout

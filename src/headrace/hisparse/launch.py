@@ -35,11 +35,14 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     top_k: int | None = None
     device_buffer_size: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     host_to_device_ratio: Annotated[float, Meta(ge=1, le=1024)] = 8
+    swap_in_block_size: int | None = None  # tunes a kernel of SGLang's, and has no effect
 
 
 def check_hisparse(args: ServerArgs) -> None:
     """What the flags alone rule out."""
     if not args.enable_hisparse:
+        if args.hisparse_config:
+            logger.warning("--hisparse-config has no effect without --enable-hisparse")
         return
     _settings(args)
     clashes = {
@@ -93,7 +96,7 @@ class _Split(Share):
 
 def _settings(args: ServerArgs) -> Settings:
     try:
-        return msgspec.convert(args.hisparse_config, Settings)
+        return msgspec.convert(args.hisparse_config, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise LaunchError(f"--hisparse-config: {error}") from None
 

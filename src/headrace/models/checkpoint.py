@@ -1,11 +1,12 @@
 """A model's config, weights and tokenizer, whatever their format."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from msgspec import Struct
+from msgspec import Struct, ValidationError, convert
 from msgspec.structs import replace
 
 from headrace.core.config import ServerArgs
@@ -89,9 +90,10 @@ def _overrides(args: ServerArgs) -> dict[str, Any]:
     """SGLang takes a diffusion model's block size among the algorithm's settings."""
     if (size := args.dllm_algorithm_config.get("block_size")) is None:
         return args.json_model_override_args
-    if not isinstance(size, int) or size not in get_args(BlockSize):
-        raise LaunchError(f"--dllm-algorithm-config: block_size must be a power of two from 2 to 256, not {size!r}")
-    return args.json_model_override_args | {"block_size": size}
+    with suppress(ValidationError):
+        if (size := convert(size, int, strict=False)) in get_args(BlockSize):
+            return args.json_model_override_args | {"block_size": size}
+    raise LaunchError(f"--dllm-algorithm-config: block_size must be a power of two from 2 to 256, not {size!r}")
 
 
 def _safetensors(source: Source, architecture: Architecture) -> Tensors:

@@ -13,7 +13,8 @@ def check_sampler(sampler: Sampler) -> None:
 
 def check_answer(grammar: Grammar | None, logprobs: LogprobOptions | None) -> None:
     if grammar and grammar.kind == "tools":
-        raise refusal("A `tool_choice` that forces or limits calls, or a strict tool,", "tool_choice")
+        causes = "by `tool_choice`, by `parallel_tool_calls: false` or by a strict tool"
+        raise refusal(f"Forcing or limiting calls ({causes})", "tool_choice")
     if grammar:
         raise refusal(f"A grammar (`{grammar.kind}`)", grammar.kind)
     if logprobs and logprobs.prompt_start is not None:
