@@ -4,9 +4,10 @@ import msgspec
 import pytest
 
 from headrace.bench.load import Run
-from headrace.bench.reply import Reply, decode_frame
+from headrace.bench.reply import Reply
 from headrace.bench.results import Latency, latency, summarise
 from headrace.bench.workloads import Workload
+from headrace.core.remote_replies import decode_frame
 
 
 def streamed(chunks, total):

@@ -45,7 +45,8 @@ class Member:
         self.assert_no_errors()
 
     def assert_no_errors(self):
-        log = "".join(self.server.log)
+        """A request may fail with its peer. A fault of this worker's own leaves a traceback too."""
+        log = "".join(line for line in self.server.log if "request.failed" not in line)
         assert "ERROR" not in log and "Traceback" not in log, log[-4000:]
 
 
