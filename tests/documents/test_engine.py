@@ -127,6 +127,20 @@ def test_deferred_replies_are_refused(engine):
     engine.defer_replies(None)
 
 
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_disaggregated_worker_refuses_a_document(tiny_smolvlm, role):
+    flags = {"disaggregation_mode": role, "disaggregation_bootstrap_port": 0, "max_total_tokens": 1024}
+    with Engine(model_path=str(tiny_smolvlm), **flags) as engine:
+        with pytest.raises(RequestError, match="`document` does not work with --disaggregation-mode"):
+            read(engine, PAGES[:2], 2)
+        assert engine._service._dispatcher.idle.is_set()
+
+
+def test_a_model_without_modes_refuses_one(engine):
+    with pytest.raises(RequestError, match=r"`images_config.image_mode` is 'base', but this model has no modes"):
+        read(engine, PAGES[:2], 2, images_config={"image_mode": "base"})
+
+
 def test_a_timeout_and_a_shutdown_each_end_the_whole_document(tiny_smolvlm):
     with Engine(model_path=str(tiny_smolvlm), max_total_tokens=4096, running_timeout=0.001) as engine:
         with pytest.raises(RequestError, match="ran for more"):
@@ -160,12 +174,13 @@ def test_unlimited_ocr_answers_past_its_attention_window_in_each_window(tiny_ocr
     pdf, length = write_pdf(["One", "Two", "Three"]), 3 * ocr.WINDOW
     with Engine(model_path=str(tiny_ocr), max_total_tokens=2048) as engine:
         options = {"pages_per_window": 2, "max_window_tokens": length, "dpi": 72}
-        reply = engine.generate("<image>Parse.", ENDLESS, image_data=pdf, document=options)
+        budget = {"max_new_tokens": 2 * length - 5}
+        reply = engine.generate("<image>Parse.", ENDLESS | budget, image_data=pdf, document=options)
         assert engine.flush_cache().success
         pages, sampling = drawn(pdf, 72), ENDLESS | {"max_new_tokens": length}
         first = engine.generate("<image><image>Parse.", sampling, image_data=pages[:2])
         second = engine.generate("<image>Parse.", sampling, image_data=pages[2])
-    assert reply["output_ids"] == first["output_ids"] + second["output_ids"]
+    assert reply["output_ids"] == first["output_ids"] + second["output_ids"][:-5]
 
 
 SIGNS = ["MILL LANE", "OPEN DAILY", "NO PARKING", "FRESH BREAD", "KEEP LEFT", "WET PAINT"]

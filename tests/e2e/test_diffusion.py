@@ -10,6 +10,7 @@ from tests.api.grpc.test_kv_events import Router
 from tests.api.grpc.worker import Worker
 from tests.support.checkpoints import TINY_LLAMA, write_tiny_llama
 from tests.support.diffusion import DIFFUSION, MASK
+from tests.support.repeats import processor
 from tests.support.server import Server, wait_until
 
 CHAT = {"model": "any", "messages": [{"role": "user", "content": "Why does the wheel turn?"}], "max_tokens": 10}
@@ -106,6 +107,11 @@ def test_a_request_shows_in_its_list_until_it_is_aborted(sdar):
         ("/generate", {"text": "a b", "return_logprob": True, "logprob_start_len": 0}, "`logprob_start_len`"),
         ("/v1/completions", {"model": "any", "prompt": "a b", "echo": True, "logprobs": 1}, "Scoring the prompt"),
         ("/v1/chat/completions", CHAT | {"frequency_penalty": 0.5}, "`frequency_penalty`"),
+        (
+            "/v1/chat/completions",
+            CHAT | {"custom_logit_processor": processor(), "custom_params": {"ngram_size": 3, "window_size": 9}},
+            "`custom_logit_processor`",
+        ),
         ("/v1/chat/completions", CHAT | {"presence_penalty": 0.5, "stream": True}, "`presence_penalty`"),
         ("/v1/chat/completions", CHAT | {"response_format": {"type": "json_object"}}, "`response_format`"),
         ("/v1/chat/completions", CHAT | {"tools": TOOLS, "tool_choice": "required"}, "`tool_choice`"),

@@ -15,10 +15,8 @@ from headrace.core.step import StepPlan, pages_for
 from headrace.images.reader import ImageReader
 from headrace.models.vision import passes
 from headrace.scheduler.scheduler import Scheduler
-from tests.documents.drawing import drawn
 from tests.images.test_models import GREEDY, ROOMY, answer, ask
 from tests.support import ocr, plans, vision
-from tests.support.pdfs import write_pdf
 from tests.support.server import Server
 from tests.support.vision import noise
 
@@ -174,16 +172,6 @@ def test_a_chat_needs_no_template_and_has_its_images_first(tiny_ocr, engine):
         assert server.post("/tokenize", {"messages": messages}).json()["tokens"] == expected["prompt_token_ids"]
         reply = server.post("/v1/chat/completions", {"messages": messages, "temperature": 0, "max_tokens": 12})
     assert reply.json()["choices"][0]["message"]["content"] == expected["text"]
-
-
-def test_a_pdf_reads_as_its_pages_one_by_one(engine):
-    pdf, prompt, most = write_pdf(["One", "Two", "Three"]), "<image>document parsing.", 3 * ocr.WINDOW
-    sampling = GREEDY | {"max_new_tokens": 3 * most - 5}
-    whole = ask(engine, prompt, pdf, sampling, document={"max_window_tokens": most})
-    assert engine.flush_cache(timeout=60).success
-    pages = [answer(ask(engine, prompt, page, GREEDY | {"max_new_tokens": most})) for page in drawn(pdf)]
-    assert pages[0] != pages[1]
-    assert answer(whole) == [token for page in pages for token in page][:-5]
 
 
 def test_the_published_spelling_loads_without_a_warning(tiny_ocr, tmp_path, alone, caplog):

@@ -39,6 +39,15 @@ def draw(digest, sampler, history, banned, allowed):
     return choices[hash((digest, sampler.seed, sampler.choice, sum(history))) % len(choices)]
 
 
+def with_repeats(banned, ban, tokens, allowed):
+    recent = tokens[-ban.window :]
+    seen = {tuple(recent[at : at + ban.size]) for at in range(len(recent) - ban.size + 1)}
+    lead = tokens[len(tokens) - ban.size + 1 :]
+    wider = {*banned, *(token for token in EVERY_TOKEN if (*lead, token) in seen and token not in ban.exempt)}
+    mask = -1 if allowed is None else int.from_bytes(allowed, "little")
+    return wider if any(mask >> token & 1 for token in EVERY_TOKEN if token not in wider) else banned
+
+
 class FakeConstraint:
     """Grammar `"5"` is five tokens that alternate in parity, then EOS. `"5!"` fails where it would end."""
 
@@ -119,6 +128,8 @@ class Alone:
         while len(self.tokens) < stop.max_new_tokens:
             must_end = allowed is not None and allowed[0] & 1
             banned = stop.token_ids if len(self.tokens) < stop.min_new_tokens and not must_end else ()
+            if ban := spec.sampler.repeat_ban:
+                banned = with_repeats(banned, ban, spec.prompt + self.tokens, allowed)
             digest = self._digest_of(spec.prompt + self.tokens)
             token = draw(digest, spec.sampler, self.tokens if spec.sampler.penalizes else [], banned, allowed)
             self.tokens.append(token)

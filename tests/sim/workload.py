@@ -8,7 +8,7 @@ from headrace.core.constraint import Grammar
 from headrace.core.images import Picture
 from headrace.core.info import Limits
 from headrace.core.messages import GenerateReq, Link
-from headrace.core.sampling import LogprobOptions, Sampler, StopRule
+from headrace.core.sampling import LogprobOptions, RepeatBan, Sampler, StopRule
 from headrace.core.step import PAGE_TOKENS, pages_for
 from headrace.scheduler.config import SchedulerConfig
 from tests.sim.model import EOS, VOCAB
@@ -92,11 +92,12 @@ class Workload:
     def _request(self, serial, rid, parents, prompt, new):
         rng = self._rng
         priority, adapter = rng.choice(self._priorities), rng.choice(self._adapters)
+        ban = None if serial % 11 else RepeatBan(1 + serial % 2, 40, frozenset({5}), VOCAB)
         return GenerateReq(
             serial,
             rid,
             prompt,
-            Sampler(seed=serial, presence_penalty=rng.choice([0.0, 0.0, 1.0])),
+            Sampler(seed=serial, presence_penalty=rng.choice([0.0, 0.0, 1.0]), repeat_ban=ban),
             StopRule(
                 max_new_tokens=new,
                 min_new_tokens=rng.choice([0, 0, min(new, 4)]),

@@ -76,6 +76,7 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
     scale: tuple[float, ...]
     offset: tuple[float, ...]
     bare_chat: bool = False  # it was trained without a chat template, on images and then an instruction
+    modes: tuple[tuple[str, Layout], ...] = ()  # what a request may choose by name, in place of `layout`
 
     @property
     def cell(self) -> int:

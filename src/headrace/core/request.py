@@ -22,9 +22,9 @@ class Request:
     __slots__ = (
         "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint", "digests",
         "drafts", "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "most_shared",
-        "namespace", "next_report", "num_retractions", "owner", "path", "prefill_spans", "prompt_length",
-        "prompt_logprobs", "reported", "restored", "scheduled", "serial", "spec", "stop_matcher", "tokens",
-        "transferred", "version", "version_starts", "withheld",
+        "namespace", "needs_last_token", "next_report", "num_retractions", "owner", "path", "prefill_spans",
+        "prompt_length", "prompt_logprobs", "reported", "restored", "scheduled", "serial", "spec", "stop_matcher",
+        "tokens", "transferred", "version", "version_starts", "withheld",
     )  # fmt: skip
 
     def __init__(self, spec: GenerateReq, arrived_at: float, stop_matcher: StopMatcher | None = None) -> None:
@@ -46,7 +46,8 @@ class Request:
         self.stop_matcher = stop_matcher
         self.constraint: Constraint | None = None
         self.allowed: bytes | None = None  # the constraint's mask for the next token
-        self.edits_logits = bool(spec.sampler.penalizes or spec.stop.min_new_tokens or spec.grammar)
+        self.needs_last_token = bool(spec.grammar or spec.sampler.repeat_ban)  # to know which may follow
+        self.edits_logits = bool(spec.sampler.penalizes or spec.stop.min_new_tokens or self.needs_last_token)
         self.cancel_wait: Callable[[], object] | None = None  # gives up outside work that it waits for
 
         self.version: str | None = None  # of the weights that gave its latest token

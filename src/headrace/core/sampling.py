@@ -5,6 +5,18 @@ from typing import Protocol
 from msgspec import Struct
 
 
+class RepeatBan(Struct, frozen=True, gc=False):
+    """No token may complete `size` tokens in a row that the last `window` have already, the prompt's included.
+
+    It gives way where it would leave nothing to draw.
+    """
+
+    size: int
+    window: int
+    exempt: frozenset[int]
+    vocab_size: int
+
+
 class Sampler(Struct, frozen=True, gc=False):
     """Turns logits into a token.
 
@@ -24,6 +36,7 @@ class Sampler(Struct, frozen=True, gc=False):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # each token at most once
+    repeat_ban: RepeatBan | None = None  # a runner gets it as `LogitEdits.banned`
 
     @property
     def penalizes(self) -> bool:

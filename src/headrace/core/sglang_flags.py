@@ -52,6 +52,8 @@ LENIENT: Final = _names("log_format log_requests log_requests_level log_requests
 
 # Accepted with a warning of their own, because part of what they ask for is there.
 IN_PART: Final = {
+    "enable_custom_logit_processor": "No client's code is run. DeepseekOCRNoRepeatNGramLogitProcessor is built in, "
+    "and needs no flag.",
     "kv_events_config": "ZMQ publishing is not offered. Routers get KV events from gRPC's SubscribeKvEvents, "
     "which needs no flag.",
 }
@@ -59,7 +61,7 @@ IN_PART: Final = {
 _OFF_ONLY = _names("""
     abort_on_priority_when_disabled completion_template constrained_json_disable_any_whitespace
     constrained_json_whitespace_pattern custom_weight_loader delete_ckpt_after_loading download_dir
-    enable_custom_logit_processor enable_double_sparsity enable_fp32_lm_head
+    enable_double_sparsity enable_fp32_lm_head
     enable_http2 enable_lmcache enable_pdmux enable_return_hidden_states enable_return_routed_experts
     encoder_only export_metrics_to_file extra_metric_labels fastapi_root_path forward_hooks
     hf_chat_template_name model_checksum modelopt_quant quantization_param_path

@@ -7,7 +7,7 @@ from typing import Final
 from msgspec import Struct
 from PIL import Image
 
-from headrace.core.images import FIRST_PSEUDO_TOKEN, Banding, Fitting, ImageError, ImageInfo, Picture, Tiling
+from headrace.core.images import FIRST_PSEUDO_TOKEN, Banding, Fitting, ImageError, ImageInfo, Layout, Picture, Tiling
 
 Size = tuple[int, int]  # width and height
 
@@ -78,12 +78,13 @@ class _BandedCut(Cut, frozen=True, kw_only=True):
         return [*bands, view]
 
 
-def plan_cut(size: Size, info: ImageInfo) -> Cut:
-    if isinstance(info.layout, Banding):
-        return _banded(size, info.layout)
-    if isinstance(info.layout, Fitting):
-        return Cut((), _fitted(size, info.layout, info.cell))
-    return _tiled(size, info.layout)
+def plan_cut(size: Size, info: ImageInfo, layout: Layout | None = None) -> Cut:
+    layout = layout or info.layout
+    if isinstance(layout, Banding):
+        return _banded(size, layout)
+    if isinstance(layout, Fitting):
+        return Cut((), _fitted(size, layout, info.cell))
+    return _tiled(size, layout)
 
 
 def cut_up(image: Image.Image, cut: Cut, info: ImageInfo, salt: str) -> list[Picture]:

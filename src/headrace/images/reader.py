@@ -10,7 +10,7 @@ from typing import Final
 from msgspec import Struct
 from PIL import Image
 
-from headrace.core.images import ImageInfo, Patches, Picture
+from headrace.core.images import ImageInfo, Layout, Patches, Picture
 from headrace.core.lru import Lru
 from headrace.images import patches
 from headrace.images.cutting import Cut, cut_up, plan_cut
@@ -36,9 +36,9 @@ class ImageReader:
         self._max_bytes = max_bytes
         self._max_pixels = max_pixels
         self._lock = threading.Lock()
-        self._recent: Lru[tuple[bytes, str], list[Picture]] = Lru(_REMEMBERED_BYTES)
+        self._recent: Lru[tuple[bytes, Cut, str], list[Picture]] = Lru(_REMEMBERED_BYTES)
 
-    def open(self, source: object) -> OpenImage:
+    def open(self, source: object, layout: Layout | None = None) -> OpenImage:
         if isinstance(source, Patches):
             size = patches.size_of(source, self._info)
             return OpenImage(Cut((), size), prod(size), partial(patches.restore, source, self._info))
@@ -49,13 +49,13 @@ class ImageReader:
             check_bytes(len(source), self._max_bytes)
             digest = sha256(source).digest()
         file = ImageFile(source, self._max_pixels)
-        cut = plan_cut(file.size, self._info)
+        cut = plan_cut(file.size, self._info, layout)
         return OpenImage(cut, max(prod(file.size), cut.pixels), file.decode, digest)
 
     def pictures(self, image: OpenImage, salt: str) -> list[Picture]:
         if image.digest is None:
             return cut_up(image.decode(), image.cut, self._info, salt)
-        key = (image.digest, salt)
+        key = (image.digest, image.cut, salt)
         with self._lock:
             if pictures := self._recent.get(key):
                 return pictures

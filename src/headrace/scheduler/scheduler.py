@@ -213,8 +213,8 @@ class Scheduler:
                 for req in requests
                 if req.scheduled + 1 < req.max_length
             ]
-            if self.flights and any(req.constraint for req in decoders):
-                return None  # a mask needs the token before it
+            if self.flights and any(req.needs_last_token for req in decoders):
+                return None
             if self.memory.grow(decoders):
                 return decoders
             victims = [self.admission.retraction_victim()]

@@ -3,6 +3,7 @@
 from headrace.core.messages import GenerateReq
 from headrace.core.request import Request
 from headrace.core.step import PENDING_TOKEN, LogitEdits, Scoring, Segment
+from headrace.scheduler.repeats import repeating
 
 
 def decode_segment(req: Request) -> Segment:
@@ -40,6 +41,10 @@ def edits_after(spec: GenerateReq, tokens: list[int], unsettled: list[int], allo
     edits = LogitEdits(tokens[prompt_length:] + unsettled if spec.sampler.penalizes else [], allowed=allowed)
     if len(tokens) + len(unsettled) - prompt_length < stop.min_new_tokens and _leaves_a_choice(allowed, stop.token_ids):
         edits.banned = stop.token_ids
+    if (ban := spec.sampler.repeat_ban) and (repeats := repeating(ban, tokens, unsettled)):
+        banned = edits.banned | repeats
+        if len(banned) < ban.vocab_size and _leaves_a_choice(allowed, banned):
+            edits.banned = banned
     return edits
 
 
@@ -48,8 +53,8 @@ def _edits(req: Request) -> LogitEdits:
 
 
 def _leaves_a_choice(allowed: bytes | None, banned: frozenset[int]) -> bool:
-    """A grammar that can only end wins over the minimum length."""
+    """A grammar wins over the minimum length, and over a ban on repeats."""
     if allowed is None:
         return True
-    mask = int.from_bytes(allowed, "little")
-    return mask.bit_count() > sum(mask >> token & 1 for token in banned)
+    lost = sum(allowed[token // 8] >> token % 8 & 1 for token in banned if token // 8 < len(allowed))
+    return int.from_bytes(allowed).bit_count() > lost

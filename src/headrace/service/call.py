@@ -56,10 +56,17 @@ class Prompt(Struct, frozen=True, kw_only=True):
     query: str = ""  # for a cross-encoder: the text before `source`, which is then the document
     token_types: tuple[int, ...] = ()  # for an encoder, beside a `source` of ids
     images: tuple[object, ...] = ()  # each a URL, base64, a file's bytes, a Pillow image or `Patches`
+    image_mode: str | None = None  # the same for all prompts of a call
     first_page: int = 0  # the number of its first image, if they are pages of a document
 
 
 _Positive = Annotated[int, Meta(ge=1, lt=1 << 31)]
+
+
+class ImagesConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    """How to cut up the request's images, for a model that has several ways."""
+
+    image_mode: Annotated[str, Meta(max_length=64)] | None = None
 
 
 class DocumentOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -9,6 +9,8 @@ def check_sampler(sampler: Sampler) -> None:
     for field in ("repetition_penalty", "frequency_penalty", "presence_penalty"):
         if getattr(sampler, field) != getattr(Sampler(), field):
             raise refusal(f"`{field}`", field)
+    if sampler.repeat_ban:
+        raise refusal("`custom_logit_processor`", "custom_logit_processor")
 
 
 def check_answer(grammar: Grammar | None, logprobs: LogprobOptions | None) -> None:

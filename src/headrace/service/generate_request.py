@@ -11,6 +11,7 @@ from headrace.service.call import (
     AdapterChoice,
     Call,
     DocumentOptions,
+    ImagesConfig,
     LogprobRequest,
     PerPrompt,
     Placement,
@@ -25,6 +26,7 @@ class GenerateRequest(Placement, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: dict[str, Any] | list[dict[str, Any]] = field(default_factory=dict)
+    custom_logit_processor: PerPrompt = None
     rid: str | list[str] | None = None
     stream: bool = False
     return_logprob: bool | list[bool] = False
@@ -41,6 +43,7 @@ class GenerateRequest(Placement, kw_only=True):
     priority: Int64 | None = None
     session_params: SessionParams | None = None
     image_data: Any = None
+    images_config: ImagesConfig = ImagesConfig()
     document: DocumentOptions | None = None
 
     def to_call(self) -> Call:
@@ -56,10 +59,11 @@ class GenerateRequest(Placement, kw_only=True):
                 extra_key=key or "",
                 require_reasoning=thinks,
                 images=images,
+                image_mode=self.images_config.image_mode,
             )
             for source, sampling, logprobs, salt, key, thinks, images in zip(
                 sources,
-                per_prompt("sampling_params", self._sampling_params(), count),
+                self._sampling_params(count),
                 self._logprobs(count),
                 per_prompt("cache_salt", self.cache_salt, count),
                 per_prompt("extra_key", self.extra_key, count),
@@ -81,12 +85,20 @@ class GenerateRequest(Placement, kw_only=True):
             document=self.document,
         )
 
-    def _sampling_params(self) -> dict[str, Any] | list[dict[str, Any]]:
-        given = self.sampling_params
-        if self.max_thinking_tokens is None:
-            return given
-        budget = {"custom_params": {"thinking_budget": self.max_thinking_tokens}}
-        return [each | budget for each in given] if isinstance(given, list) else given | budget
+    def _sampling_params(self, count: int) -> list[dict[str, Any]]:
+        given, processors = self.sampling_params, self.custom_logit_processor
+        if not isinstance(given, list) and not isinstance(processors, list):  # one object is checked only once
+            return [self._completed(given, processors)] * count
+        each = per_prompt("sampling_params", given, count)
+        return list(map(self._completed, each, per_prompt("custom_logit_processor", processors or None, count)))
+
+    def _completed(self, sampling: dict[str, Any], processor: str | None) -> dict[str, Any]:
+        """With the fields that SGLang takes beside `sampling_params`."""
+        if processor:
+            sampling = sampling | {"custom_logit_processor": processor}
+        if self.max_thinking_tokens is not None and isinstance(custom := sampling.get("custom_params") or {}, dict):
+            sampling = sampling | {"custom_params": custom | {"thinking_budget": self.max_thinking_tokens}}
+        return sampling
 
     def _images(self, count: int, batch: bool) -> list[tuple[object, ...]]:
         """A batch takes one image for all prompts, or a list with an image, a list of them or null for each."""

@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from headrace.core.config import ServerArgs
-from headrace.core.errors import LaunchError
-from headrace.core.images import ImageInfo
+from headrace.core.errors import InvalidRequestError, LaunchError
+from headrace.core.images import ImageInfo, Layout
 from headrace.images.fetch import Fetcher, is_url
 from headrace.images.files import check_bytes, from_base64
 from headrace.images.reader import ImageReader, OpenImage
@@ -73,6 +73,15 @@ class ImageInputs:
         else:
             self._reader.open(source)
 
+    def _layout(self, prompt: Prompt) -> Layout | None:
+        if not prompt.image_mode:
+            return None
+        modes = dict(self._info.modes)
+        if layout := modes.get(prompt.image_mode.strip().lower()):
+            return layout
+        offer = f"this server has only {' and '.join(modes)}" if modes else "this model has no modes"
+        raise InvalidRequestError(f"`images_config.image_mode` is {prompt.image_mode!r}, but {offer}.", "images_config")
+
     def _find(self, given: list[Prompt]) -> tuple[list[Prompt], dict[Hashable, Use], dict[str, Use]]:
         prompts, uses, urls = list(map(_with_images_apart, given)), {}, {}
         for prompt in prompts:
@@ -111,7 +120,7 @@ class ImageInputs:
         images = {}
         for key, (prompt, index) in uses.items():
             with blaming(prompt, index):
-                images[key] = self._reader.open(files.get(key, prompt.images[index]))
+                images[key] = self._reader.open(files.get(key, prompt.images[index]), self._layout(prompt))
         decoded = {(identity(source), prompt.cache_salt) for prompt in prompts for source in prompt.images}
         pixels = sum(images[key].pixels for key, _ in decoded)
         check_limit(image_field(prompts[0]), pixels, limits.MAX_CALL_PIXELS, "pixels over all images")

@@ -28,7 +28,7 @@ _UNSUPPORTED: Final[Mapping[str, tuple[object, ...]]] = {
     **dict.fromkeys(("input_embeds", "image_data", "audio_data", "video_data"), ()),
     **dict.fromkeys(("return_hidden_states", "return_routed_experts"), ()),
     **dict.fromkeys(("suffix", "functions", "audio", "web_search_options"), ()),
-    **dict.fromkeys(("mm_inputs", "custom_logit_processor", "document"), ()),
+    **dict.fromkeys(("mm_inputs", "custom_logit_processor", "document", "images_config"), ()),
     "beam_width": (1,),
     "best_of": (1,),
     "modalities": ("text",),

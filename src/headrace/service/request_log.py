@@ -88,7 +88,9 @@ def _names(choice: Choice) -> dict[str, Any]:
 
 def _parameters(request: GenerateReq) -> dict[str, Any]:
     """Numbers only: stop strings and grammars are the client's text."""
-    sampler = {name: value for name, value in asdict(request.sampler).items() if name != "logit_bias"}
+    sampler = {name: value for name, value in asdict(request.sampler).items() if isinstance(value, int | float)}
+    if ban := request.sampler.repeat_ban:
+        sampler |= {"ngram_size": ban.size, "window_size": ban.window}
     return sampler | {"max_new_tokens": request.stop.max_new_tokens, "min_new_tokens": request.stop.min_new_tokens}
 
 

@@ -10,10 +10,11 @@ from headrace.core.config import ServerArgs
 from headrace.core.constraint import Grammar, GrammarKind
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.info import ModelInfo
-from headrace.core.sampling import Sampler, StopRule
+from headrace.core.sampling import RepeatBan, Sampler, StopRule
 from headrace.service import diffusion_rules, limits
 from headrace.service.call import Call
 from headrace.service.limits import check_limit
+from headrace.service.logit_processors import repeat_ban
 from headrace.service.parsing import UnknownFieldError, check_token_ids, convert, is_unsupported, refuse_unsupported
 from headrace.text.grammar.limits import check_grammar
 
@@ -31,7 +32,7 @@ _Stops = _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOPS)]
 
 
 class _CustomParams(Struct, frozen=True):
-    """Other keys are for a `custom_logit_processor`, which is refused by itself."""
+    """Other keys are for a `custom_logit_processor`, and mean nothing without one."""
 
     thinking_budget: Annotated[int, Meta(ge=-1, lt=2**62)] | None = None  # -1 for no limit
 
@@ -56,6 +57,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     regex: str = ""
     ebnf: str = ""
     structural_tag: str | dict[str, Any] = ""
+    custom_logit_processor: str = ""
     custom_params: _CustomParams = _CustomParams()
     ignore_eos: bool = False
     no_stop_trim: bool = False
@@ -99,7 +101,8 @@ class SamplingRules:
             # A null length means "fill the context"; any other null leaves the default alone.
             fields |= {name: value for name, value in layer.items() if value is not None or name == "max_new_tokens"}
         params = _parse(fields)
-        budget, sampler = params.custom_params.thinking_budget, self._sampler(params)
+        ban = repeat_ban(params.custom_logit_processor, fields.get("custom_params", {}), self._vocab_size)
+        budget, sampler = params.custom_params.thinking_budget, self._sampler(params, ban)
         if self._blocks:
             diffusion_rules.check_sampler(sampler)
         return Sampling(
@@ -114,7 +117,7 @@ class SamplingRules:
             stream_interval=params.stream_interval or self._stream_interval,
         )
 
-    def _sampler(self, params: SamplingParams) -> Sampler:
+    def _sampler(self, params: SamplingParams, ban: RepeatBan | None) -> Sampler:
         if params.top_k == 0:
             raise InvalidRequestError("`top_k` must be at least 1, or -1 for no limit.", "top_k")
         greedy = min(params.temperature, params.top_p) <= _NEARLY_ZERO
@@ -127,6 +130,7 @@ class SamplingRules:
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
             logit_bias=self._logit_bias(params.logit_bias),
+            repeat_ban=ban,
         )
 
     def _logit_bias(self, given: dict[str, float]) -> tuple[tuple[int, float], ...]:
@@ -160,9 +164,10 @@ class SamplingRules:
 
 
 def _parse(fields: dict[str, Any]) -> SamplingParams:
-    refuse_unsupported(fields)
-    for name in fields:
-        if name not in SamplingParams.__struct_fields__ and not is_unsupported(name):
+    others = {name: value for name, value in fields.items() if name not in SamplingParams.__struct_fields__}
+    refuse_unsupported(others)
+    for name in others:
+        if not is_unsupported(name):
             raise UnknownFieldError(f"`sampling_params` has the unknown key `{name}`.", name)
     return convert(fields, SamplingParams, InvalidRequestError)
 

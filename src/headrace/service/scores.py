@@ -23,6 +23,7 @@ _UNEDITED: Final = {
     "n": 1,
     "temperature": 0,
     "logit_bias": {},
+    "custom_logit_processor": "",
     "custom_params": {},
     **{str(name): "" for name in GRAMMAR_FIELDS},
 }

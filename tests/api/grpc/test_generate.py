@@ -10,6 +10,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from tokenizers import Tokenizer
 
 from tests.api.grpc.worker import SCHEDULER, Worker, endless, ends_with, request
+from tests.support.repeats import processor
 from tests.support.server import PATIENCE, wait_until
 
 VOCAB = 49152
@@ -124,6 +125,14 @@ def test_a_stop_says_what_matched(worker):
 def test_constraints_hold(worker, decode, constraint):
     complete = worker.complete(sampling=constraint | {"max_new_tokens": 40, "ignore_eos": False})
     assert (decode(list(complete.output_ids)).strip(), complete.finish_reason) == ('"yes"', "stop")
+
+
+def test_sglangs_ban_on_repeats_is_built_in(worker):
+    sampling = {"temperature": 0, "max_new_tokens": 6, "logit_bias": {"700": 90, "701": 60, "702": 30}}
+    sampling["custom_params"] = {"ngram_size": 1, "window_size": 2, "whitelist_token_ids": [5]}
+    assert (
+        list(worker.complete(sampling=sampling, custom_logit_processor=processor()).output_ids) == [700, 701, 702] * 2
+    )
 
 
 def test_a_grammar_sleeps_through_required_reasoning(tiny_model, decode):

@@ -14,7 +14,7 @@ from headrace.service.limits import check_limit
 from headrace.service.parsing import whole_numbers
 
 _CUSTOM_PARAMS_BYTES: Final = 1 << 16
-_UNSUPPORTED: Final = ("input_embeds", "return_hidden_states", "custom_logit_processor")
+_UNSUPPORTED: Final = ("input_embeds", "return_hidden_states")
 _PLAIN_SAMPLING: Final = (
     "temperature",
     "min_p",
@@ -37,10 +37,10 @@ def scores_only(request: pb.GenerateRequest) -> bool:
 def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
     _refuse_unsupported(request)
     _check_sizes(request, vocab_size)
-    params = request.sampling_params
+    params, processor = request.sampling_params, request.custom_logit_processor or None
     if scores_only(request):
         # Scores come with a drawn token, which the reply leaves out.
-        params = pb.SamplingParams(max_new_tokens=1, ignore_eos=True, n=params.n)
+        params, processor = pb.SamplingParams(max_new_tokens=1, ignore_eos=True, n=params.n), ""
     logprobs = LogprobRequest(
         enabled=request.return_logprob,
         top=request.top_logprobs_num,
@@ -49,7 +49,7 @@ def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
     )
     prompt = Prompt(
         source=list(request.tokenized.input_ids),
-        sampling=_sampling(params),
+        sampling=_sampling(params) | {"custom_logit_processor": processor},
         logprobs=logprobs,
         require_reasoning=request.require_reasoning,
         images=images_of(request.mm_inputs),

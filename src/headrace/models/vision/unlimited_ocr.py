@@ -163,10 +163,12 @@ class UnlimitedOcr(Architecture, frozen=True, kw_only=True):
             raise LaunchError(f"{origin}: size and tile_size must each hold a patch of {patch} pixels")
         if given.min_patches > given.max_patches:
             raise LaunchError(f"{origin}: min_patches {given.min_patches} is above max_patches {given.max_patches}")
-        counts = (given.min_patches, given.max_patches) if crops else None
-        background = given.background_color if crops or view > given.maximum_pad_value else None
-        layout = Banding(view, given.tile_size, counts, background)
-        return replace(given.info(self.image_token_id, layout, patch, sam.SHRINK), bare_chat=True)
+        tiled = Banding(view, given.tile_size, (given.min_patches, given.max_patches), given.background_color)
+        whole = Banding(view, given.tile_size, None, given.background_color if view > given.maximum_pad_value else None)
+        # The publisher's names. Without `crop_to_patches`, the tower is not built for tiles.
+        modes = (("gundam", tiled), ("base", whole)) if crops else (("base", whole),)
+        info = given.info(self.image_token_id, tiled if crops else whole, patch, sam.SHRINK)
+        return replace(info, bare_chat=True, modes=modes)
 
     def build_tower(self, weights: Weights, info: ImageInfo, most_tokens: int) -> Tower:
         return _Tower(self, weights, info)

@@ -12,7 +12,7 @@ from headrace.api.http.openai.reply import Fields, respond
 from headrace.api.http.openai.request import OpenAIRequest
 from headrace.api.http.openai.tool_choice import ToolChoice, tool_use
 from headrace.service.answer_reader import Piece, Reasoning, Text, ToolCall
-from headrace.service.call import Conversation, DocumentOptions, LogprobRequest
+from headrace.service.call import Conversation, DocumentOptions, ImagesConfig, LogprobRequest
 from headrace.service.choice import Delta
 from headrace.service.generate_reply import logprob_columns, meta_info
 from headrace.service.generation import Generation
@@ -33,6 +33,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     return_meta_info: bool = False
+    images_config: ImagesConfig = ImagesConfig()
     document: DocumentOptions | None = None
 
     def conversation(self) -> Conversation:
@@ -53,8 +54,8 @@ class ChatRequest(OpenAIRequest, kw_only=True):
 async def chat_completions(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(ChatRequest)
     logprobs = LogprobRequest(enabled=request.logprobs, top=request.top_logprobs)
-    call = request.to_call(request.prompts([request.conversation()], logprobs), chat=True)
-    call = replace(call, document=request.document)
+    prompts = request.prompts([request.conversation()], logprobs, request.images_config.image_mode)
+    call = replace(request.to_call(prompts, chat=True), document=request.document)
     names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
     return await respond(incoming.service, request, call, _ChatWriter(request), names)
 

@@ -27,7 +27,8 @@ _SAMPLING_FIELDS: Final[dict[str, str]] = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "n", "logit_bias")},
     **{name: name for name in ("frequency_penalty", "presence_penalty", "repetition_penalty")},
     **{name: name for name in ("stop", "stop_regex", "stop_token_ids")},
-    **{name: name for name in ("ignore_eos", "no_stop_trim", "skip_special_tokens", "custom_params")},
+    **{name: name for name in ("ignore_eos", "no_stop_trim", "skip_special_tokens")},
+    **{name: name for name in ("custom_logit_processor", "custom_params")},
     **{name: name for name in GRAMMAR_FIELDS},
 }
 
@@ -71,6 +72,7 @@ class OpenAIRequest(Placement, kw_only=True):
     regex: str | None = None
     ebnf: str | None = None
     structural_tag: str | dict[str, Any] | None = None
+    custom_logit_processor: str | None = None
     custom_params: dict[str, Any] | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
@@ -99,7 +101,7 @@ class OpenAIRequest(Placement, kw_only=True):
             placement=self,
         )
 
-    def prompts(self, sources: list[Source], logprobs: LogprobRequest) -> list[Prompt]:
+    def prompts(self, sources: list[Source], logprobs: LogprobRequest, image_mode: str | None = None) -> list[Prompt]:
         sampling = self._sampling()
         salts = per_prompt("cache_salt", self.cache_salt, len(sources))
         keys = per_prompt("extra_key", self.extra_key, len(sources))
@@ -111,6 +113,7 @@ class OpenAIRequest(Placement, kw_only=True):
                 cache_salt=salt or "",
                 extra_key=key or "",
                 require_reasoning=self.require_reasoning,
+                image_mode=image_mode,
             )
             for source, salt, key in zip(sources, salts, keys, strict=True)
         ]

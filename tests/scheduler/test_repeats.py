@@ -1,0 +1,46 @@
+"""The ban on repeated n-grams. The rig's checker compares every token with that of a model run alone."""
+
+import itertools
+
+import pytest
+
+from headrace.core.images import FIRST_PSEUDO_TOKEN
+from headrace.core.sampling import RepeatBan, Sampler
+from headrace.scheduler.repeats import repeating
+from tests.sim.model import VOCAB
+from tests.support.rig import Rig, tokens
+
+
+@pytest.mark.parametrize(
+    ("size", "window", "text", "banned"),
+    [
+        (3, 9, [1, 2, 3, 1, 2, 4, 1, 2], {3, 4}),
+        (3, 7, [1, 2, 3, 1, 2, 4, 1, 2], {4}),
+        (3, 9, [5, 2, 3, 1, 2], set()),
+        (3, 3, [7, 7, 7], {7}),
+        (3, 9, [7, 7], set()),
+        (1, 3, [1, 2, 3, 9], {2, 3}),
+        (2, 9, [1, FIRST_PSEUDO_TOKEN, 1, 9, 1], set()),
+    ],
+)
+def test_what_is_banned(size, window, text, banned):
+    ban = RepeatBan(size, window, frozenset({9}), VOCAB)
+    for cut in range(1, len(text) + 1):
+        assert repeating(ban, text[:cut], text[cut:]) == banned
+
+
+@pytest.mark.parametrize(("in_flight", "guesses"), [(1, 0), (2, 0), (1, 20)])
+def test_no_pair_comes_twice(in_flight, guesses):
+    rig = Rig(in_flight=in_flight, most_guesses=guesses)
+    reply = rig.submit(tokens(20), 200, sampler=Sampler(repeat_ban=RepeatBan(2, 300, frozenset(), VOCAB)))
+    rig.submit(tokens(30), 100)
+    rig.finish()
+    text = tokens(20) + reply.tokens
+    assert len(set(itertools.pairwise(text))) == 219
+
+
+def test_the_ban_gives_way_once_every_token_is_used():
+    rig = Rig()
+    reply = rig.submit([1], 60, sampler=Sampler(repeat_ban=RepeatBan(1, 100, frozenset(), VOCAB)))
+    rig.finish()
+    assert (len(reply.tokens), len({1, *reply.tokens[: VOCAB - 1]})) == (60, VOCAB)
