@@ -5,7 +5,7 @@ namespace headrace {
 namespace {
 
 // A view, which keeps the pool alive.
-template <const Slots SparseKv::*pool>
+template <const Slots SparseKv::* pool>
 nb::ndarray<nb::numpy, std::uint8_t> bytes_of(const SparseKv& kv) {
   const Slots& slots = kv.*pool;
   const auto size = [](Index count) { return static_cast<std::size_t>(count); };

@@ -67,8 +67,10 @@ Range keys_seen(const AttentionTask& task, Index query, Index start) {
   const Index end = own.position + 1 - start;
   Range keys{end > task.window ? end - task.window : 0, min(end, kKeyBlock)};
   if (own.gap_end > start) {  // one that lies inside the block is left to `hide_gaps`
-    if (own.gap_first <= start) keys.first = own.gap_end - start;
-    else if (own.gap_end >= start + kKeyBlock) keys.end = min(keys.end, own.gap_first - start);
+    if (own.gap_first <= start)
+      keys.first = own.gap_end - start;
+    else if (own.gap_end >= start + kKeyBlock)
+      keys.end = min(keys.end, own.gap_first - start);
   }
   return keys;
 }

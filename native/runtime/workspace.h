@@ -29,7 +29,9 @@ struct Workspace {
   Index token_limit;
   Buffer scratch;  // a row for each thread
   mutable Scratch operands[std::size(kOperandBytes)], addends, low_rank, summaries;
-  mutable struct { Scratch index, scores, slots, numbers, units; } sparse_scratch;
+  mutable struct {
+    Scratch index, scores, slots, numbers, units;
+  } sparse_scratch;
   mutable std::mutex one_step;
 };
 
