@@ -78,3 +78,9 @@ def test_every_dependency_is_pinned_to_a_version_that_it_allows():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     for wanted in map(Requirement, settings["project"]["dependencies"] + settings["build-system"]["requires"]):
         assert pins[canonicalize_name(wanted.name)] in wanted.specifier
+
+
+def test_a_plain_install_takes_no_major_version_that_is_untested():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    for wanted in map(Requirement, settings["project"]["dependencies"]):
+        assert any(bound.operator == "<" for bound in wanted.specifier), wanted

@@ -23,7 +23,7 @@ JUNK = [".env", "model.gguf", "src/headrace/_native.stale.so", "src/headrace/__p
 def outside(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("elsewhere"))
-        for name in ("PYTHONPATH", "CXXFLAGS", "MAKEFLAGS"):
+        for name in ("PYTHONPATH", "CXXFLAGS", "MAKEFLAGS", "OPENBLAS_CORETYPE"):
             patch.delenv(name, raising=False)
         yield
 
