@@ -3,8 +3,10 @@
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from io import BytesIO
 
 import pytest
+from PIL import Image
 
 from headrace import Engine, RequestError
 from headrace.chains.parking import Parking
@@ -134,6 +136,13 @@ def test_a_disaggregated_worker_refuses_a_document(tiny_smolvlm, role):
         with pytest.raises(RequestError, match="`document` does not work with --disaggregation-mode"):
             read(engine, PAGES[:2], 2)
         assert engine._service._dispatcher.idle.is_set()
+
+
+def test_a_tiff_is_its_pages_and_none_is_dropped_in_silence(engine):
+    tiff = vision.saved(PAGES[0], "TIFF", save_all=True, append_images=PAGES[1:3], compression="tiff_lzw")
+    assert read(engine, tiff, 4)["meta_info"]["windows"] == read(engine, PAGES[:3], 4)["meta_info"]["windows"]
+    with pytest.raises(RequestError, match="Pillow image with several pages"):
+        read(engine, Image.open(BytesIO(tiff)), 4)
 
 
 def test_a_model_without_modes_refuses_one(engine):

@@ -104,6 +104,12 @@ def test_a_pdf_is_its_pages_as_drawn(server, host):
     assert spans(reply) == [(2, 2), (3, 3)]
 
 
+def test_text_around_a_pdf_is_skipped(server):
+    wrapped = b"\xef\xbb\xbf<b>Warning</b>: headers already sent\r\n" + PDF + b"</html>"
+    last = SHORT | {"first_page": 3}
+    assert read(server, pdf_url(wrapped), last)["text"] == read(server, pdf_url(PDF), last)["text"]
+
+
 def test_a_stream_has_one_ending(server):
     whole = read(server, PAGES)
     with server.stream(text="Read <image>.", image_data=PAGES, document=SHORT, sampling_params=GREEDY) as stream:
@@ -218,6 +224,8 @@ def test_a_late_page_on_an_unlisted_host_is_refused_at_once(server):
         ({"image_data": pdf_url(write_pdf(["a"], (14400, 14400)))}, "Lower `document.dpi`"),
         ({"image_data": pdf_url(PDF), "document": None}, "is a PDF, which must be the only file"),
         ({"image_data": [PAGES[0], pdf_url(PDF)]}, "Page 2 of `image_data` is a PDF"),
+        ({"image_data": data_url(b"II*\0 and no more")}, "The TIFF in `image_data` is damaged"),
+        ({"image_data": data_url(saved(noise(9, 9).resize((1025, 1024)), "TIFF"))}, "of the TIFF has 1049600 pixels"),
         ({"image_data": "./file.pdf"}, "Local paths are never read"),
         ({"image_data": [*PAGES, "AAAA"]}, "Page 6 of `image_data` is not a JPEG"),
         ({"image_data": PAGES[:1] * 1001}, "1001 pages, but the limit is 1000"),

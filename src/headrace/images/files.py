@@ -1,6 +1,7 @@
 """Reads image files as people save them. A file's header says how large it is before any pixel is decoded."""
 
 import binascii
+import re
 import threading
 import zlib
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from headrace.core.images import ImageError
 
 _FORMATS: Final = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+_TIFF_STARTS: Final = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PDF_START: Final = re.compile(rb"[\xef\xbb\xbf\0\t\r\n -~]*?%PDF-")  # viewers skip text that a web server put first
 _LONGEST_SIDE: Final = 65_535  # resizing takes memory in proportion to it, however thin the image
 _MOST_JPEG_SCANS: Final = 1000  # each is a pass over all pixels; cameras write a dozen at most
 _BASE64_SLICE: Final = 1 << 18  # other threads get a turn between slices
@@ -49,8 +52,11 @@ def check_bytes(count: int, max_bytes: int) -> None:
         raise ImageError(f"is over the limit of {max_bytes} bytes (--max-image-bytes)")
 
 
-def is_pdf(file: bytes) -> bool:
-    return file[:1024].lstrip(b"\xef\xbb\xbf \t\r\n\0").startswith(b"%PDF-")
+def paged_kind(source: object) -> str | None:
+    """The format of a file that has pages."""
+    if not isinstance(source, bytes):
+        return None
+    return "TIFF" if source.startswith(_TIFF_STARTS) else "PDF" if _PDF_START.match(source[:1024]) else None
 
 
 class ImageFile:
@@ -59,8 +65,8 @@ class ImageFile:
     def __init__(self, source: object, max_pixels: int) -> None:
         if not isinstance(source, bytes | Image.Image):
             raise ImageError(f"must be a string, bytes or a Pillow image, not {type(source).__name__}")
-        if isinstance(source, bytes) and is_pdf(source):
-            raise ImageError("is a PDF, which must be the only file of a request that has `document`")
+        if kind := paged_kind(source):
+            raise ImageError(f"is a {kind}, which must be the only file of a request that has `document`")
         self._source = source
         with _reading():
             image = self._open()

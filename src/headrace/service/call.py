@@ -70,7 +70,7 @@ class ImagesConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class DocumentOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Makes the request's images, or its one PDF, the pages of a document. They are read a window at a time."""
+    """Makes the request's images, or its one PDF or TIFF, the pages of a document, read a window at a time."""
 
     pages_per_window: _Positive = 1
     max_window_tokens: _Positive | None = None  # of output; the request's own limit is for all windows together

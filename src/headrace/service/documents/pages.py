@@ -2,14 +2,15 @@
 
 from typing import Protocol
 
+from msgspec.structs import replace
 from PIL import Image
 
 from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.images import ImageError
-from headrace.images.files import is_pdf
-from headrace.images.pdf import PdfReader
-from headrace.images.pdf_child import Order, Sheet
+from headrace.images.files import paged_kind
+from headrace.images.sheets import SheetReader
+from headrace.images.sheets_child import Order, Sheet
 from headrace.service import limits
 from headrace.service.album import image_field, naming
 from headrace.service.call import DocumentOptions, Prompt
@@ -29,10 +30,10 @@ class PageReader:
         self._max_pixels = args.max_image_pixels
         self._images = images
         self._workers = workers
-        self._pdfs = PdfReader()
+        self._sheets = SheetReader()
 
     async def open(self, prompt: Prompt, options: DocumentOptions) -> Pages:
-        """`prompt` has all the document's images, or its one PDF."""
+        """`prompt` has all the document's images, or its one PDF or TIFF."""
         field, sources = image_field(prompt), prompt.images
         if not sources:
             raise InvalidRequestError(f"`document` needs a PDF or images in `{field}`.", field)
@@ -40,33 +41,36 @@ class PageReader:
         if len(sources) == 1:
             with naming("The file in", field):
                 sources = (await self._images.file_of(sources[0]),)
-            if isinstance(sources[0], bytes) and is_pdf(sources[0]):
-                return await self._open_pdf(sources[0], options, field)
+            if isinstance(sources[0], bytes) and (kind := paged_kind(sources[0])):
+                return await self._open_file(sources[0], kind, options, field)
         pages = _ImagePages(sources, _windows(len(sources), options))
 
         def check() -> None:
             for index in range(pages.windows[0].start - 1, pages.windows[-1].stop - 1):
                 with naming(f"Page {index + 1} of", field):
+                    _check_single(sources[index])
                     self._images.check(sources[index])
 
         await self._workers.run(check, HEAVY_EFFORT)
         return pages
 
-    async def _open_pdf(self, pdf: bytes, options: DocumentOptions, field: str) -> Pages:
+    async def _open_file(self, file: bytes, kind: str, options: DocumentOptions, field: str) -> Pages:
         start = options.first_page - 1
         stop = min(start + limits.MAX_DOCUMENT_PAGES, options.last_page or start + limits.MAX_DOCUMENT_PAGES)
-        with naming("The PDF in", field):
-            answer = await self._pdfs.read(Order(pdf, options.dpi, start, stop, draw=False))
+        order = Order(file, options.dpi, start, stop, draw=False, kind=kind)
+        with naming(f"The {kind} in", field):
+            answer = await self._sheets.read(order)
         windows = _windows(answer.pages, options)
         for window in windows:
             sheets = answer.sheets[window.start - 1 - start : window.stop - 1 - start]
             if (pixels := sum(sheet.width * sheet.height for sheet in sheets)) > self._max_pixels:
+                advice = " Lower `document.dpi`." if kind == "PDF" else ""
                 raise InvalidRequestError(
-                    f"The window at page {window.start} of the PDF has {pixels} pixels, but the limit is "
-                    f"{self._max_pixels} (--max-image-pixels). Lower `document.dpi`.",
+                    f"The window at page {window.start} of the {kind} has {pixels} pixels, but the limit is "
+                    f"{self._max_pixels} (--max-image-pixels).{advice}",
                     "document",
                 )
-        return _PdfPages(pdf, options.dpi, field, windows, self._pdfs, self._workers)
+        return _FilePages(order, field, windows, self._sheets, self._workers)
 
 
 class _ImagePages:
@@ -78,23 +82,26 @@ class _ImagePages:
         return self._sources[window.start - 1 : window.stop - 1]
 
 
-class _PdfPages:
-    def __init__(
-        self, pdf: bytes, dpi: int, field: str, windows: list[range], reader: PdfReader, workers: Workers
-    ) -> None:
+class _FilePages:
+    def __init__(self, order: Order, field: str, windows: list[range], reader: SheetReader, workers: Workers) -> None:
         self.windows = windows
-        self._pdf = pdf
-        self._dpi = dpi
+        self._order = order
         self._field = field
         self._reader = reader
         self._workers = workers
 
     async def images(self, window: range) -> tuple[object, ...]:
-        with naming("The PDF in", self._field):
-            answer = await self._reader.read(Order(self._pdf, self._dpi, window.start - 1, window.stop - 1, draw=True))
+        order = replace(self._order, start=window.start - 1, stop=window.stop - 1, draw=True)
+        with naming(f"The {order.kind} in", self._field):
+            answer = await self._reader.read(order)
             if len(answer.sheets) != len(window):
                 raise ImageError(f"is damaged at page {window.start + len(answer.sheets)}")
         return await self._workers.run(lambda: tuple(map(_as_image, answer.sheets)), HEAVY_EFFORT)
+
+
+def _check_single(source: object) -> None:
+    if isinstance(source, Image.Image) and source.format == "TIFF" and getattr(source, "is_animated", False):
+        raise ImageError("is a Pillow image with several pages. Pass its file's bytes, or a copy of each page")
 
 
 def _as_image(sheet: Sheet) -> Image.Image:

@@ -1,6 +1,7 @@
-"""The process in which PDFium reads a PDF. It takes an `Order` on stdin, and answers on stdout."""
+"""The process that reads a PDF or a TIFF. It takes an `Order` on stdin, and answers on stdout."""
 
 import math
+import os
 import resource
 import sys
 from typing import Final
@@ -8,17 +9,18 @@ from typing import Final
 import msgspec
 from msgspec import Struct
 
-PDF_SECONDS: Final = 30
-PDF_MEMORY_BYTES: Final = 1 << 30
+SECONDS: Final = 30
+MEMORY_BYTES: Final = 1 << 30
 _POINTS_PER_INCH: Final = 72
 
 
 class Order(Struct, frozen=True):
-    pdf: bytes
-    dpi: int
+    file: bytes
+    dpi: int  # for a PDF
     start: int  # the pages, from 0 and half-open; those past the last are left out
     stop: int
     draw: bool  # or else only measure
+    kind: str = "PDF"
 
 
 class Sheet(Struct, frozen=True):
@@ -30,14 +32,14 @@ class Sheet(Struct, frozen=True):
 class Answer(Struct, frozen=True):
     pages: int = 0  # in the whole file
     sheets: list[Sheet] = []
-    problem: str | None = None  # goes on from "The PDF"
+    problem: str | None = None  # goes on from the file's name
 
 
-def _answer(order: Order) -> Answer:
+def _read_pdf(order: Order) -> Answer:
     import pypdfium2  # not in the server's own process, which imports this module for its types
 
     try:
-        pdf = pypdfium2.PdfDocument(order.pdf)
+        pdf = pypdfium2.PdfDocument(order.file)
     except pypdfium2.PdfiumError as error:
         if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
             return Answer(problem="is encrypted. Send a copy that needs no password")
@@ -57,13 +59,29 @@ def _answer(order: Order) -> Answer:
     return Answer(len(pdf), sheets)
 
 
+def _read_tiff(order: Order) -> Answer:
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's buffers for every core would count against the memory limit
+    from headrace.images.tiff import Tiff
+
+    sheets, place = [], ""
+    try:
+        tiff = Tiff(order.file)
+        for index in range(order.start, min(order.stop, len(tiff))):
+            place = f" at page {index + 1}"
+            sheets.append(Sheet(*tiff.size(index), tiff.draw(index).tobytes() if order.draw else b""))
+    except Exception:
+        return Answer(problem=f"is damaged, too large or of an unknown kind{place}")
+    return Answer(len(tiff), sheets)
+
+
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_CPU, (2 * PDF_SECONDS, 2 * PDF_SECONDS))  # ends it even if the server is gone
+    resource.setrlimit(resource.RLIMIT_CPU, (2 * SECONDS, 2 * SECONDS))  # ends it even if the server is gone
     if sys.platform == "linux":  # macOS refuses this limit
-        resource.setrlimit(resource.RLIMIT_DATA, (PDF_MEMORY_BYTES, PDF_MEMORY_BYTES))
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     order = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Order)
-    sys.stdout.buffer.write(msgspec.msgpack.encode(_answer(order)))
+    read = _read_pdf if order.kind == "PDF" else _read_tiff
+    sys.stdout.buffer.write(msgspec.msgpack.encode(read(order)))
 
 
 if __name__ == "__main__":

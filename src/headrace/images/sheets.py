@@ -1,4 +1,4 @@
-"""Measures and draws a PDF's pages. PDFium is not thread-safe, and a file may crash or hang it, so it runs apart."""
+"""Measures and draws the pages of a PDF or a TIFF, in another process: a file may crash or hang its reader."""
 
 import asyncio
 import subprocess
@@ -9,20 +9,20 @@ from typing import Final
 import msgspec
 
 from headrace.core.images import ImageError
-from headrace.images.pdf_child import PDF_MEMORY_BYTES, PDF_SECONDS, Answer, Order
+from headrace.images.sheets_child import MEMORY_BYTES, SECONDS, Answer, Order
 
-CHILD_COMMAND: Final = (sys.executable, "-P", "-m", "headrace.images.pdf_child")
+CHILD_COMMAND: Final = (sys.executable, "-P", "-m", "headrace.images.sheets_child")
 _CHILDREN_AT_ONCE: Final = 4
 
 
-class PdfReader:
+class SheetReader:
     """Each order gets a new process, so a document holds none between its windows."""
 
-    def __init__(self, command: tuple[str, ...] = CHILD_COMMAND, seconds: float = PDF_SECONDS) -> None:
+    def __init__(self, command: tuple[str, ...] = CHILD_COMMAND, seconds: float = SECONDS) -> None:
         self._command = command
         self._seconds = seconds
         self._turns = asyncio.Semaphore(_CHILDREN_AT_ONCE)
-        self._threads = ThreadPoolExecutor(_CHILDREN_AT_ONCE, thread_name_prefix="headrace-pdf")
+        self._threads = ThreadPoolExecutor(_CHILDREN_AT_ONCE, thread_name_prefix="headrace-sheets")
 
     async def read(self, order: Order) -> Answer:
         """Raises `ImageError`. Cancelling it ends the process."""
@@ -49,7 +49,7 @@ class PdfReader:
                 raise ImageError(f"takes more than {self._seconds:g} s to read") from None
         if child.returncode:
             raise ImageError(
-                f"is damaged, or needs more than {PDF_MEMORY_BYTES >> 30} GiB of memory: "
+                f"is damaged, or needs more than {MEMORY_BYTES >> 30} GiB of memory: "
                 f"its reader ended with status {child.returncode}"
             )
         answer = msgspec.msgpack.decode(output, type=Answer)
