@@ -3,6 +3,7 @@
 import pytest
 
 from headrace import Engine, RequestError
+from headrace.service.generate_request import GenerateRequest
 from tests.support.repeats import PICKLED, processor
 from tests.support.server import Server
 from tests.support.vision import data_url, noise
@@ -60,6 +61,11 @@ def test_the_ban_is_the_same_in_a_chat_a_batch_and_a_document(server):
     document = {"image_data": [IMAGE] * 2, "document": {"max_window_tokens": 40}}
     sampling = {"sampling_params": LOOPING | {"custom_params": BAN}}
     assert server.generate(**BANNING | document | sampling)["text"] == f"{banned}\n\n{banned}"
+
+
+def test_a_thinking_budget_leaves_the_other_custom_params():
+    (prompt,) = GenerateRequest(**BANNING, max_thinking_tokens=5).to_call().prompts
+    assert prompt.sampling["custom_params"] == BAN | {"thinking_budget": 5}
 
 
 def test_a_grammar_wins_over_the_ban(server):
