@@ -51,6 +51,8 @@ def parse_decoded(raw: object, shape: type[T]) -> T:
     fields = {name: value for name, value in raw.items() if value is not None and not _is_blank_session(name, value)}
     declared = getattr(shape, "__struct_fields__", ())
     refuse_unsupported({name: value for name, value in fields.items() if name not in declared})
+    if isinstance(document := fields.get("document"), dict):
+        fields["document"] = whole_numbers(_without_nulls(document))
     return convert(fields, shape, MalformedRequestError)
 
 
