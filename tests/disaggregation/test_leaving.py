@@ -97,6 +97,25 @@ def test_a_lost_link_frees_both_sides_and_spares_those_past_their_handover():
     assert (len(past.tokens), pair.decode.snapshot.totals.transfer_failures) == (50, 1)
 
 
+@pytest.mark.parametrize("twin_is_first", [False, True])
+def test_a_peer_that_was_unreachable_learns_which_requests_failed_meanwhile(twin_is_first):
+    pair = Pair(attempts=1)
+    listeners, pair.network.listeners = pair.network.listeners, {}
+    specs = [pair.spec(tokens(40, stem)) for stem in range(2)]
+    for spec in specs:  # each on a link of its own
+        failed = pair.to_decode(spec)
+        pair.run()
+        assert failed.ending.reason.message == LINK_LOST
+    pair.network.listeners = listeners
+    twins = [pair.to_prefill(spec) for spec in specs if twin_is_first]
+    _, later = pair.submit(tokens(40, 2))
+    pair.run()
+    twins = twins or [pair.to_prefill(spec) for spec in specs]
+    pair.finish()
+    told = Aborted(f"The request ended on its decode worker: {LINK_LOST}", 500)
+    assert ([twin.ending.reason for twin in twins], len(later.tokens)) == ([told, told], 4)
+
+
 def test_a_restarted_peer_works_again():
     pair = Pair()
     _, caught = pair.submit(tokens(40))

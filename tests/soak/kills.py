@@ -105,13 +105,29 @@ class Round:
     async def _client(self, ask):
         while not self._done:
             index = self._rng.randrange(len(BODIES))
-            async with asyncio.timeout(REPLY_SECONDS):
-                answer = await ask(BODIES[index] | {"stream": self._rng.random() < 0.5})
+            body = BODIES[index] | {"stream": self._rng.random() < 0.5}
+            try:
+                async with asyncio.timeout(REPLY_SECONDS):
+                    answer = await ask(body)
+            except TimeoutError as error:
+                error.add_note(await self._whereabouts())
+                raise
             if answer is None:
                 await asyncio.sleep(0.1)
             else:
                 assert answer == self._expected[index], "an answer changed"
                 self._outcomes["answered as by one server"] += 1
+
+    async def _whereabouts(self):
+        """Shows whether a worker or a gateway has kept an unanswered request."""
+        lines = [f"struck: {self._victim and self._victim.port}"]
+        for member in self._fleet.members:
+            lists = (await self._http.get(f"http://127.0.0.1:{member.port}/requests?limit=20", timeout=10)).json()[
+                "lists"
+            ]
+            old = [req for each in lists for req in each["requests"] if req["age"] > NOTICE_SECONDS]
+            lines.append(f"{member.role} worker {member.port}: {old}")
+        return "\n".join(lines)
 
     async def _ask_gateway(self, body):
         protocol, gateway = self._rng.choice(list(self._gateways.items()))

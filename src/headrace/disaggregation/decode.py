@@ -134,12 +134,20 @@ class Decode(Side):
     def _handle(self, event: LinkEvent) -> None:
         match event:
             case Received(link, Misplaced() | Offer() | Handover() | Cancel() as message):
+                self._directory.heard(link)
                 if (transfer := self._transfers.get(message.transfer)) and transfer.link == link:
                     self._told(transfer, self._lists.require(transfer.serial), message)
             case LinkLost(link, cause, status):
-                self._directory.lost(link)
-                for serial in [serial for serial, transfer in self._awaited.items() if transfer.link == link]:
-                    self._abort(serial, Aborted(cause, status))
+                self._link_lost(link, Aborted(cause, status))
+
+    def _link_lost(self, link: int, reason: Aborted) -> None:
+        """A twin that has made no offer may never have been asked for, and so does not end with the link."""
+        caught = [transfer for transfer in self._awaited.values() if transfer.link == link]
+        self._directory.lost(
+            link, [Refuse(each.bootstrap.room, cause_of(reason)) for each in caught if not each.offered]
+        )
+        for transfer in caught:
+            self._abort(transfer.serial, reason)
 
     def _told(self, transfer: Incoming, req: Request, message: PeerMessage) -> None:
         match message:
