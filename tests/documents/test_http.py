@@ -119,7 +119,8 @@ def test_a_stream_has_one_ending(server):
     with server.stream(text="Read <image>.", image_data=PAGES, document=SHORT, sampling_params=GREEDY) as stream:
         *earlier, last = stream
     assert (last["text"], last["meta_info"]["windows"]) == (whole["text"], whole["meta_info"]["windows"])
-    assert len(earlier) > 3 and not any(frame["meta_info"]["finish_reason"] for frame in earlier)
+    for frame in earlier:  # how many there are depends on how fast they are read
+        assert whole["text"].startswith(frame["text"]) and not frame["meta_info"]["finish_reason"]
 
 
 def chat_body(parts, **fields):
