@@ -1,63 +1,23 @@
 """`/v1/chat/completions`."""
 
 from collections import Counter, defaultdict
-from typing import Any
 from uuid import uuid4
 
-from msgspec.structs import replace
 from starlette.types import ASGIApp
 
 from headrace.api.http.incoming import Incoming
+from headrace.api.http.openai.chat_request import ChatRequest
 from headrace.api.http.openai.reply import Fields, respond
-from headrace.api.http.openai.request import OpenAIRequest
-from headrace.api.http.openai.tool_choice import ToolChoice, tool_use
 from headrace.service.answer_reader import Piece, Reasoning, Text, ToolCall
-from headrace.service.call import Conversation, DocumentOptions, ImagesConfig, LogprobRequest
 from headrace.service.choice import Delta
 from headrace.service.generate_reply import logprob_columns, meta_info
 from headrace.service.generation import Generation
 
 
-class ChatRequest(OpenAIRequest, kw_only=True):
-    messages: list[dict[str, Any]] = []  # noqa: RUF012 - msgspec copies the default
-    input_ids: list[int] | None = None
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    separate_reasoning: bool = True
-    stream_reasoning: bool = True
-    logprobs: bool = False
-    top_logprobs: int = 0
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: str | None = None
-    return_meta_info: bool = False
-    images_config: ImagesConfig = ImagesConfig()
-    document: DocumentOptions | None = None
-
-    def conversation(self) -> Conversation:
-        effort = self.reasoning_effort
-        return Conversation(
-            messages=self.messages,
-            tools=self.tools if self.tools and self.tool_choice != "none" else None,
-            add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=self.continue_final_message,
-            template_kwargs=({"reasoning_effort": effort} if effort else {}) | (self.chat_template_kwargs or {}),
-            ids=self.input_ids,
-            tool_use=tool_use(self.tool_choice, self.parallel_tool_calls),
-            think=effort != "none" if effort else None,
-            separate_reasoning=self.separate_reasoning,
-        )
-
-
 async def chat_completions(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(ChatRequest)
-    logprobs = LogprobRequest(enabled=request.logprobs, top=request.top_logprobs)
-    prompts = request.prompts([request.conversation()], logprobs, request.images_config.image_mode)
-    call = replace(request.to_call(prompts, chat=True), document=request.document)
     names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
-    return await respond(incoming.service, request, call, _ChatWriter(request), names)
+    return await respond(incoming.service, request, request.call(), _ChatWriter(request), names)
 
 
 class _ChatWriter:

@@ -5,37 +5,14 @@ from collections import Counter
 from starlette.types import ASGIApp
 
 from headrace.api.http.incoming import Incoming
+from headrace.api.http.openai.completions_request import CompletionRequest
 from headrace.api.http.openai.reply import Fields, respond
-from headrace.api.http.openai.request import OpenAIRequest
 from headrace.core.errors import InvalidRequestError
 from headrace.core.sampling import TokenLogprob
-from headrace.service.call import LogprobRequest, Source
+from headrace.service.call import Source
 from headrace.service.choice import Choice, Delta
 from headrace.service.generation import Generation
 from headrace.service.limits import MAX_SAMPLES, check_limit
-from headrace.service.parsing import token_lists
-
-
-class CompletionRequest(OpenAIRequest, kw_only=True):
-    prompt: str | list[str | int | list[int]]
-    echo: bool = False
-    logprobs: int | bool | None = None
-
-    def sources(self) -> tuple[list[Source], bool]:
-        """The prompts, and whether they came as a batch."""
-        if isinstance(self.prompt, str):
-            return [self.prompt], False
-        if self.prompt and isinstance(self.prompt[0], str):
-            texts: list[Source] = [item for item in self.prompt if isinstance(item, str)]
-            if len(texts) == len(self.prompt):
-                return texts, True
-        sequences, batch = token_lists("prompt", self.prompt)
-        return [*sequences], batch
-
-    def logprob_request(self) -> LogprobRequest:
-        if self.logprobs is None or self.logprobs is False:
-            return LogprobRequest()
-        return LogprobRequest(enabled=True, top=int(self.logprobs), start=0 if self.echo else -1)
 
 
 async def completions(incoming: Incoming) -> ASGIApp:

@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 from headrace.api.http import control, embeddings, native, weights
 from headrace.api.http.anthropic.messages import TokenCount
 from headrace.api.http.anthropic.request import CountRequest, MessagesRequest
-from headrace.api.http.openai.chat import ChatRequest
-from headrace.api.http.openai.completions import CompletionRequest
+from headrace.api.http.openai.chat_request import ChatRequest
+from headrace.api.http.openai.completions_request import CompletionRequest
 from headrace.api.http.openai.models import ModelCard, ModelList
 from headrace.api.http.openai.responses_request import ResponsesRequest
 from headrace.service import weight_requests as updates

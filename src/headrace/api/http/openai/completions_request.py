@@ -1,0 +1,27 @@
+"""The request of `/v1/completions`."""
+
+from headrace.api.http.openai.request import OpenAIRequest
+from headrace.service.call import LogprobRequest, Source
+from headrace.service.parsing import token_lists
+
+
+class CompletionRequest(OpenAIRequest, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    echo: bool = False
+    logprobs: int | bool | None = None
+
+    def sources(self) -> tuple[list[Source], bool]:
+        """The prompts, and whether they came as a batch."""
+        if isinstance(self.prompt, str):
+            return [self.prompt], False
+        if self.prompt and isinstance(self.prompt[0], str):
+            texts: list[Source] = [item for item in self.prompt if isinstance(item, str)]
+            if len(texts) == len(self.prompt):
+                return texts, True
+        sequences, batch = token_lists("prompt", self.prompt)
+        return [*sequences], batch
+
+    def logprob_request(self) -> LogprobRequest:
+        if self.logprobs is None or self.logprobs is False:
+            return LogprobRequest()
+        return LogprobRequest(enabled=True, top=int(self.logprobs), start=0 if self.echo else -1)
