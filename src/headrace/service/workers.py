@@ -3,7 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 from typing import Final, TypeVar
+
+from headrace.core.cancellation import run_cancellable
 
 T = TypeVar("T")
 
@@ -23,8 +26,12 @@ class Workers:
         self._closed = False
 
     def run(self, task: Callable[[], T], effort: int) -> asyncio.Future[T]:
+        """Cancelling the future stops `task` at its next `check_cancelled`."""
         if effort >= INLINE_EFFORT and not self._closed:
-            return self._loop.run_in_executor(self._heavy if effort >= HEAVY_EFFORT else self._light, task)
+            pool, cancelled = self._heavy if effort >= HEAVY_EFFORT else self._light, Event()
+            future = self._loop.run_in_executor(pool, run_cancellable, task, cancelled)
+            future.add_done_callback(lambda _: cancelled.set())
+            return future
         done: asyncio.Future[T] = self._loop.create_future()
         try:
             done.set_result(task())
