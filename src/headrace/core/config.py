@@ -10,7 +10,7 @@ ToolCallParser = Literal[
 ]  # fmt: skip
 ReasoningParser = Literal[
     "auto", "deepseek-r1", "deepseek-v3", "glm45", "gpt-oss", "interns1", "kimi", "kimi_k2", "mimo", "minimax",
-    "mistral", "nemotron_3", "qwen3", "qwen3-thinking", "step3", "step3p5",
+    "mistral", "nemotron_3", "none", "qwen3", "qwen3-thinking", "step3", "step3p5",
 ]  # fmt: skip
 Positive = Annotated[int, Meta(ge=1)]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -71,6 +71,9 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     port: Annotated[Port, _flag("Server", "port to listen on")] = 30000
     api_key: Annotated[str | None, _flag("Server", "bearer key for inference routes", secret=True)] = None
     admin_api_key: Annotated[str | None, _flag("Server", "bearer key for admin routes", secret=True)] = None
+    allowed_origins: Annotated[
+        tuple[str, ...], _flag("Server", "origins of web pages that may call a server with no key (none)")
+    ] = ()
     watchdog_timeout: Annotated[Seconds, _flag("Server", "seconds in one step that fail /health")] = 300
 
     log_level: Annotated[
@@ -99,7 +102,10 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     chat_template: Annotated[str | None, _flag("API", "a Jinja file to use in place of the model's")] = None
     tool_call_parser: Annotated[ToolCallParser, _flag("API", "how the model writes tool calls")] = "auto"
-    reasoning_parser: Annotated[ReasoningParser | None, _flag("API", "how the model marks its thinking (off)")] = None
+    reasoning_parser: Annotated[ReasoningParser, _flag("API", "how the model marks its thinking")] = "auto"
+    allow_control_tokens_in_chat: Annotated[
+        bool, _flag("API", "read control tokens in messages as tokens; a user can then forge turns")
+    ] = False
     sampling_defaults: Annotated[Literal["model", "openai"], _flag("API", "whose defaults fill a chat request")] = (
         "model"
     )
@@ -169,7 +175,8 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Annotated[int, Meta(ge=0)], _flag("Disaggregation", "times that a prompt may start before its peer is ready")
     ] = 0
     disaggregation_peers: Annotated[
-        tuple[str, ...], _flag("Disaggregation", "the only hosts or networks that a decode worker connects to (any)")
+        tuple[str, ...],
+        _flag("Disaggregation", "the only hosts or networks that a decode worker connects to (private ones)"),
     ] = ()
 
     base_gpu_id: Annotated[Annotated[int, Meta(ge=0)], _flag("GPU", "which of the visible GPUs to use")] = 0

@@ -59,9 +59,8 @@ class ChatModel:
             self._template = load_chat_template(tokenizer_folder, args.chat_template, images is not None, bare)
         source = self._template.source
         self.tool_call_parser = detect_tool_parser(source) if args.tool_call_parser == "auto" else args.tool_call_parser
-        self.reasoning_parser = (
-            detect_reasoning_parser(source) if args.reasoning_parser == "auto" else args.reasoning_parser
-        )
+        chosen = {"auto": detect_reasoning_parser(source), "none": None}
+        self.reasoning_parser = chosen.get(args.reasoning_parser, args.reasoning_parser)
         self._harmony = harmony.speaks_harmony(args, source)
         if self._harmony:
             self.tool_call_parser = self.reasoning_parser = PARSER
