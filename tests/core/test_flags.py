@@ -157,3 +157,8 @@ def test_keys_are_hidden():
     assert (public["api_key"], public["admin_api_key"], public["port"]) == ("[hidden]", None, 30000)
     command = public_command(["headrace", "serve", "--api-key", "secret", "--admin=secret", "--port", "1"])
     assert command == "headrace serve --api-key '[hidden]' '--admin=[hidden]' --port 1"
+
+
+@pytest.mark.parametrize(("given", "read"), [("none", "none"), ("None", "none"), (None, "auto")])
+def test_the_reasoning_parser_can_be_turned_off(given, read):
+    assert parse(reasoning_parser=given).reasoning_parser == read

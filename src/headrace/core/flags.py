@@ -14,7 +14,7 @@ from typing import Any, Final
 import msgspec
 from msgspec import inspect
 
-from headrace.core import sglang_flags
+from headrace.core import sglang_flags, sglang_variables
 from headrace.core.config import ServerArgs
 from headrace.core.errors import LaunchError
 
@@ -96,6 +96,9 @@ def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
     for name, variable in TIMEOUT_VARIABLES.items():
         if name not in values:
             values[name] = _timeout_from(variable, flags()[name])
+    sglang_variables.refuse_unsupported()
+    if sglang_variables.is_on(sglang_variables.DETERMINISTIC):
+        values.setdefault("enable_deterministic_inference", True)
     if "model_path" not in values:
         raise LaunchError("--model-path is required: a Hugging Face id or a folder.")
     if ignored:
@@ -161,6 +164,8 @@ def _is_off(value: Any) -> bool:
 
 def _leaves_unset(flag: Flag, value: Any) -> bool:
     """Launchers spell an option that is off in many ways. As text, though, any of them may be meant."""
+    if str(value).lower() in choices(flag):  # `--reasoning-parser none` is a choice, which differs from the default
+        return value is None
     can_be_off = flag.default in (None, False, (), "auto", "null") and not isinstance(flag.kind, _TEXT)
     return value is None or value == "" or (can_be_off and _is_off(value))
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Final
 from msgspec import Meta, Struct, field
 
 from headrace.core.messages import PauseMode
+from headrace.service.limits import MAX_ID_CHARS, MAX_PATH_CHARS, MAX_SAMPLES
 
 DEFAULT_MAX_TOKENS: Final = 128
 
@@ -34,7 +35,10 @@ class Conversation(Struct, frozen=True, kw_only=True):
     separate_reasoning: bool = True
 
 
-PerPrompt = str | list[str | None] | None
+Key = Annotated[str, Meta(max_length=MAX_ID_CHARS)]  # a cache key, or the name of an adapter or a session
+ModelName = Annotated[str, Meta(max_length=MAX_PATH_CHARS)]
+Effort = Annotated[str, Meta(max_length=64)]
+PerPrompt = Key | Annotated[list[Key | None], Meta(max_length=MAX_SAMPLES)] | None
 Source = str | list[int] | Conversation
 
 
@@ -53,6 +57,8 @@ class Prompt(Struct, frozen=True, kw_only=True):
     cache_salt: str = ""
     extra_key: str = ""
     require_reasoning: bool = False  # the answer thinks from its first token, whatever the prompt ends with
+    add_special_tokens: bool = True  # whether a `source` of text gets the tokenizer's markers, such as BOS
+    truncate_to: int | None = None  # for an embedding model: cut to this many tokens, or with -1 to the most that fit
     query: str = ""  # for a cross-encoder: the text before `source`, which is then the document
     token_types: tuple[int, ...] = ()  # for an encoder, beside a `source` of ids
     images: tuple[object, ...] = ()  # each a URL, base64, a file's bytes, a Pillow image or `Patches`
@@ -83,8 +89,8 @@ class DocumentOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 class SessionParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Which history a call's prompts go on from."""
 
-    id: str
-    rid: str | None = None
+    id: Key
+    rid: Annotated[str, Meta(max_length=2 * MAX_ID_CHARS)] | None = None  # a sample's id is longer than its call's
     offset: int | None = None
     drop_previous_output: bool | None = None
     replace: bool | None = None
@@ -116,6 +122,7 @@ class Call(Struct, frozen=True, kw_only=True):
 
     prompts: list[Prompt]
     batch: bool = False  # even a batch of one gives its prompt a child id
+    first_index: int = 0  # the number of its first prompt, if it is one part of a larger batch
     rid: str | list[str] | None = None
     secret_id: str | None = None  # aborts and look-ups know the call by it, but no report shows it
     stream: bool = False

@@ -11,6 +11,7 @@ from headrace.core.constraint import Grammar, GrammarKind
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.info import ModelInfo
 from headrace.core.sampling import RepeatBan, Sampler, StopRule
+from headrace.core.sglang_variables import max_new_tokens_limit
 from headrace.service import diffusion_rules, limits
 from headrace.service.call import Call
 from headrace.service.limits import check_limit
@@ -88,6 +89,7 @@ class SamplingRules:
         self._eos_token_ids = eos_token_ids
         self._blocks = model.blocks
         self._stream_interval = args.stream_interval
+        self._longest_output = max_new_tokens_limit() or 2**62
         self._preferred = args.preferred_sampling_params
         self._model_defaults = _model_defaults(args, model)
         try:
@@ -153,9 +155,10 @@ class SamplingRules:
             raise InvalidRequestError(
                 "`min_new_tokens` cannot be met, because `stop_token_ids` leaves no token to draw.", "min_new_tokens"
             )
+        longest = self._longest_output
         return StopRule(
-            max_new_tokens=2**62 if params.max_new_tokens is None else params.max_new_tokens,
-            min_new_tokens=params.min_new_tokens,
+            max_new_tokens=longest if params.max_new_tokens is None else min(params.max_new_tokens, longest),
+            min_new_tokens=min(params.min_new_tokens, longest),
             token_ids=token_ids,
             strings=_patterns(params.stop),
             regexes=_patterns(params.stop_regex),
