@@ -92,6 +92,7 @@ class AbortReq(Struct, frozen=True, tag=True):
     abort_all: bool = False
     prefix: bool = False
     reason: Aborted = ABORTED_ON_REQUEST
+    most: int | None = None  # ends only so many in each list, so that a large call can leave in slices
 
     def matches(self, rid: str, parents: tuple[str, ...] = ()) -> bool:
         """Children are known by their `parents`, not by spelling: `a` leaves a stranger's `a_1` alone."""
@@ -182,6 +183,16 @@ class RefusedReq(Struct, frozen=True, tag=True):
 
     bootstrap: Bootstrap
     reason: Aborted
+
+
+class ExpectReq(Struct, frozen=True, tag=True):
+    """The service is preparing requests with these `bootstraps`, so their twins must wait however long that takes.
+
+    A second message with the same `number` and no `bootstraps` withdraws the first.
+    """
+
+    number: int
+    bootstraps: list[Bootstrap] = []
 
 
 # Each of these gets one `ControlReply`.

@@ -73,6 +73,9 @@ class Plugin:
         """Where a new request waits, once it has its grammar. `queue` is the choice so far."""
         return queue
 
+    def expecting(self, number: int, bootstraps: list[Bootstrap]) -> None:
+        """The service is preparing requests that have twins. With no `bootstraps`, those of `number` are done."""
+
     def arrived(self, req: Request) -> None:
         """It has joined its first list."""
 
