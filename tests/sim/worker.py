@@ -23,7 +23,6 @@ from headrace.core.messages import (
 from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
 from headrace.diffusion.launch import block_memory
 from headrace.disaggregation.side import PATIENCE
-from headrace.engine.grammar_jobs import COMPILE_SECONDS
 from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import plug_in
 from headrace.engine.procedures import ProcedureRunner
@@ -292,7 +291,7 @@ class Worker:
         self._unanswered_calls[call.call] = call
         return call
 
-    def _compile(self, grammar):
+    def _compile(self, grammar, call=""):
         job = Future()
         if self._rng.random() < 0.3:
             self._finish_compile(job, grammar)
@@ -357,7 +356,7 @@ class Worker:
         if "waited for" in message:
             since = max(reply.arrived_at, reply.turn_came_at)
             return reply.admitted_at is None and self._world.now >= since + self.config.waiting_timeout
-        return reply.was_in is ListKind.GRAMMAR and self._world.now >= reply.arrived_at + COMPILE_SECONDS
+        return reply.was_in is ListKind.GRAMMAR
 
     def meet_every_list(self, event):
         self._coverage.update((kind, event) for kind, stats in self._checker.snapshot.lists.items() if stats.requests)

@@ -23,7 +23,6 @@ def identity_of(model: LoadedModel) -> Identity:
     """It follows the model's weight updates."""
     architecture = model.config.architecture
     fields = {"architecture": model.config.name, **msgspec.to_builtins(replace(architecture, served_context=None))}
-    fields["use of longrope's long factors"] = getattr(architecture.rope, "is_long", False)  # --context-length decides
     traits = {name: msgspec.json.encode(value, order="sorted").decode() for name, value in fields.items()}
     layout = ", then ".join(str(pool.layout) for pool in model.pools)
     traits |= {"weight precision": model.info.model.dtype, "KV layout": layout}
