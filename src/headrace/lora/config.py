@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
@@ -11,6 +12,7 @@ from msgspec import Struct
 
 from headrace.core.config import Positive
 from headrace.core.errors import HeadraceError
+from headrace.lora.patterns import Pattern
 from headrace.models.documents import convert, read_object, without_nulls
 
 T = TypeVar("T")
@@ -30,6 +32,7 @@ _SUPPORTED_VALUES: Final = {
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
 _MERGE: Final = "merge the adapter into its base model with peft's merge_and_unload(), and serve the result"
+_LAYER: Final = re.compile(r"\.(\d+)\.")
 _DEFAULT_TARGETS: Final = ("q_proj", "v_proj", "query", "value")
 
 
@@ -37,7 +40,7 @@ class AdapterError(HeadraceError):
     """An adapter cannot be loaded."""
 
 
-class AdapterConfig(Struct, frozen=True, kw_only=True):
+class AdapterConfig(Struct, frozen=True, kw_only=True, dict=True):
     r: Positive = 8
     lora_alpha: float = 8
     use_rslora: bool = False
@@ -58,12 +61,12 @@ class AdapterConfig(Struct, frozen=True, kw_only=True):
 
     def rank(self, module: str) -> int:
         with _as_regex("rank_pattern"):
-            return _look_up(self.rank_pattern, module, self.r)
+            return self._look_up(self.rank_pattern, module, self.r)
 
     def scale(self, module: str) -> float:
         rank = self.rank(module)
         with _as_regex("alpha_pattern"):
-            alpha = _look_up(self.alpha_pattern, module, self.lora_alpha)
+            alpha = self._look_up(self.alpha_pattern, module, self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def _selects(self, option: str, module: str) -> bool:
@@ -71,18 +74,36 @@ class AdapterConfig(Struct, frozen=True, kw_only=True):
         choice = getattr(self, option)
         if isinstance(choice, str):
             with _as_regex(option):
-                return re.fullmatch(choice, module) is not None
+                return len(module) in self._pattern(choice).ends(module, [0])
         return any(f".{module}".endswith(f".{end}") for end in choice)
 
     def _in_layers(self, module: str) -> bool:
-        layers, lists = self.layers_to_transform, self.layers_pattern
-        if layers == ():
-            return True
-        names = (lists,) if isinstance(lists, str) else lists
-        starts = [rf"(?:^|.*?\.){name}" for name in names] if lists else [r".*?\.[^.]*"]
+        layers = self.layers_to_transform
+        return layers == () or self._layer_of(module) in ((layers,) if isinstance(layers, int) else layers)
+
+    def _layer_of(self, module: str) -> int | None:
+        """The first number that follows the name of a list of layers."""
+        if not self.layers_pattern:
+            found = _LAYER.search(module, module.find(".") + 1)
+            return int(found[1]) if found else None
         with _as_regex("layers_pattern"):
-            found = next(filter(None, (re.match(rf"{start}\.(?P<layer>\d+)\.", module) for start in starts)), None)
-        return found is not None and int(found["layer"]) in ((layers,) if isinstance(layers, int) else layers)
+            for name in (self.layers_pattern,) if isinstance(self.layers_pattern, str) else self.layers_pattern:
+                for start in _component_starts(module):
+                    for end in sorted(self._pattern(name).ends(module, [start]), reverse=True):
+                        if found := _LAYER.match(module, end):
+                            return int(found[1])
+        return None
+
+    def _look_up(self, patterns: Mapping[str, T], module: str, default: T) -> T:
+        """The first key that matches the end of the name decides."""
+        starts = _component_starts(module)
+        values = (value for key, value in patterns.items() if len(module) in self._pattern(key).ends(module, starts))
+        return next(values, default)
+
+    @cached_property
+    def _pattern(self) -> Callable[[str], Pattern]:
+        """Each regex meets every module, so it is parsed only once."""
+        return cache(Pattern)
 
 
 def read_adapter_config(path: Path) -> AdapterConfig:
@@ -108,9 +129,8 @@ def _advice(option: str) -> str:
     return "only 'LORA' is" if option == "peft_type" else _MERGE
 
 
-def _look_up(patterns: Mapping[str, T], module: str, default: T) -> T:
-    """The first key that matches the end of the name decides."""
-    return next((value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", module)), default)
+def _component_starts(module: str) -> list[int]:
+    return [0, *(at + 1 for at, letter in enumerate(module) if letter == ".")]
 
 
 @contextmanager
@@ -118,4 +138,4 @@ def _as_regex(option: str) -> Iterator[None]:
     try:
         yield
     except (re.error, OverflowError, RecursionError) as error:
-        raise AdapterError(f"{option} in adapter_config.json is not a valid regex: {error}") from error
+        raise AdapterError(f"{option} in adapter_config.json is not a usable regex: {error}") from error
