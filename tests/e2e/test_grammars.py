@@ -102,3 +102,27 @@ def test_an_abort_while_the_grammar_compiles_is_the_only_reply(faulty, pool):
     assert server.generate(**body)["text"] == SLOW_GRAMMAR
     assert server.metrics()("num_requests_total") == 3
     server.assert_healthy()
+
+
+def test_one_tools_unenforceable_keyword_leaves_anothers_enum_enforced(server):
+    schemas = {
+        "tide": {"properties": {"port": {"enum": ["Brest", "Cork"]}}, "required": ["port"]},
+        "mark": {"properties": {"a\nb": {"type": "array", "items": {"const": 1}, "maxItems": 2, "uniqueItems": True}}},
+    }
+    tools = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in schemas.items()]
+    body = {"messages": HI, "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    reply = server.post("/v1/chat/completions", body | {"n": 16, "seed": 1, "temperature": 2, "max_tokens": 400}).json()
+    calls = [choice["message"]["tool_calls"][0]["function"] for choice in reply["choices"]]
+    assert {json.loads(call["arguments"])["port"] for call in calls if call["name"] == "tide"} == {"Brest", "Cork"}
+    wait_until(lambda: any(r"keywords=['mark#/properties/a\nb/uniqueItems']" in line for line in server.log))
+
+
+def test_a_regex_overtakes_another_calls_schemas(server, pool):
+    sampling = [{"json_schema": json.dumps({"const": number}), "max_new_tokens": 1} for number in range(1000)]
+    many = pool.submit(server.post, "/generate", {"text": ["a"] * 1000, "sampling_params": sampling, "rid": "many"})
+    wait_until(lambda: server.metrics()("num_grammar_queue_reqs") > 0)
+    assert server.generate(text="a", sampling_params={"regex": "overtaken"})["text"] == "overtaken"
+    assert server.metrics()("num_grammar_queue_reqs") > 0
+    server.post("/abort_request", {"rid": "many"})
+    assert many.result().status_code == 200
+    server.assert_healthy()

@@ -134,7 +134,7 @@ class Rig:
     def _clock(self):
         return self.now
 
-    def _compile(self, grammar):
+    def _compile(self, grammar, call):
         self.compiles.append(Future())
         return self.compiles[-1]
 

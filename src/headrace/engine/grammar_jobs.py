@@ -5,27 +5,18 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Final
 
 from headrace.core.constraint import Constraint, Grammar
 from headrace.core.errors import RequestError
-from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted
 from headrace.core.request import Request
 from headrace.scheduler.scheduler import Scheduler
-from headrace.scheduler.timeouts import Timeout
 
 logger = logging.getLogger(__name__)
 
-# Returns at once. The future fails with a `RequestError` if the grammar is bad, and may be cancelled.
-CompileGrammar = Callable[[Grammar], Future[Constraint]]
-
-COMPILE_SECONDS: Final = 60.0
-COMPILE_TIMEOUT: Final = Timeout(
-    COMPILE_SECONDS,
-    lambda req: req.owner is ListKind.GRAMMAR,
-    Aborted(f"The grammar did not compile within {COMPILE_SECONDS:g} s.", 400),
-)
+# Takes a grammar and the name of its call, and returns at once.
+# The future fails with a `RequestError` if the grammar is bad, and may be cancelled.
+CompileGrammar = Callable[[Grammar, str], Future[Constraint]]
 
 
 class GrammarJobs:
@@ -36,9 +27,8 @@ class GrammarJobs:
         self._done: deque[tuple[int, Future[Constraint]]] = deque()  # filled from the compiling threads
 
     def start(self, req: Request, grammar: Grammar) -> None:
-        job = self._compile(grammar)
+        job = self._compile(grammar, req.spec.parents[0] if req.spec.parents else req.spec.rid)
         req.cancel_wait = job.cancel
-        self._scheduler.deadlines.start(req, COMPILE_TIMEOUT)
         job.add_done_callback(partial(self._on_done, req.serial))
         self.collect()  # a cached grammar is ready at once, and keeps its place in the queue
 

@@ -1,9 +1,13 @@
 import queue
+import signal
+import subprocess
+import sys
 import threading
 
 import pytest
 
 from headrace.core.constraint import Grammar
+from headrace.text.grammar import compiler, matcher
 from headrace.text.grammar.compiler import THREADS, GrammarCompiler
 from headrace.text.grammar.matcher import Vocabulary
 from headrace.text.tokenizer import load_tokenizer
@@ -19,8 +23,8 @@ class Rig:
         self.started = queue.Queue()
         self.compiled = []
 
-    def compile(self, pattern):
-        return self.compiler.compile(Grammar("regex", pattern))
+    def compile(self, pattern, call=""):
+        return self.compiler.compile(Grammar("regex", pattern), call)
 
     def finish(self, *patterns):
         for pattern in patterns:
@@ -87,11 +91,75 @@ def test_the_cache_drops_the_least_recently_used(rig, monkeypatch):
     assert rig.compiled == ["a", "b", "c", "b"]
 
 
-def test_the_cache_is_bounded_by_size(rig, monkeypatch):
-    monkeypatch.setattr(rig.compiler._cache, "most_size", 1000)
-    first, second, huge = "a" * 300, "b" * 300, "c" * 2000
+@pytest.fixture
+def megabytes(monkeypatch):
+    """Each grammar takes one."""
+    monkeypatch.setattr(matcher, "try_compiling", lambda *_: 1_000_000)
+
+
+def test_the_cache_is_bounded_by_size(rig, monkeypatch, megabytes):
+    monkeypatch.setattr(rig.compiler._cache, "most_size", 1_010_000)
+    first, second, huge = "a", "b", "c" * 20_000
     rig.finish(first, second, huge, second, first)
     assert rig.compiled == [first, second, huge, first]
+
+
+def test_grammars_that_requests_hold_have_a_budget_which_samples_share(rig, monkeypatch, megabytes):
+    monkeypatch.setattr(compiler, "MAX_LIVE_BYTES", 2_500_000)
+    monkeypatch.setattr(rig.compiler._cache, "most_items", 1)
+    held = [rig.compile(pattern).result() for pattern in "a" * 4096 + "b"]
+    assert rig.compile("c").exception().status == 503
+    rig.join()
+    held.clear()
+    assert rig.compile("c").result().mask()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_grammar_is_sized_by_its_memory_and_not_by_its_text(grammars):
+    levels = {f"l{n}": {"properties": {str(k): {"maxLength": n + k} for k in range(20)}} for n in range(20)}
+    schema = {"properties": levels}
+    small, large = (grammars.start("json_schema", each)._grammar.size for each in ({"enum": [1, 2]}, schema))
+    assert small < 100_000 and large > 1_000_000
+
+
+def test_calls_take_turns(rig):
+    rig.gate.clear()
+    many = [rig.compile(str(number), "many") for number in range(200)]
+    for _ in range(THREADS):
+        rig.started.get()
+    alone, shared = rig.compile("a", "alone"), rig.compile("199", "other")
+    rig.gate.set()
+    assert alone.result().mask() and shared.result().mask() and many[-1].result().mask()
+    assert max(map(rig.compiled.index, ["a", "199"])) < 2 * THREADS + 2
+    for job in many:
+        job.cancel()
+
+
+def test_the_deadline_counts_only_a_grammars_own_compilation_and_is_not_remembered(rig, monkeypatch):
+    rig.gate.clear()
+    monkeypatch.setattr(compiler, "COMPILE_SECONDS", 0.01)
+    stuck = [rig.compile(str(number)) for number in range(THREADS)]
+    waiting = rig.compile("a")
+    assert [job.exception().status for job in stuck] == [503] * THREADS and not waiting.done()
+    monkeypatch.undo()
+    rig.gate.set()
+    assert waiting.result().mask() and rig.compile("0").result().mask()
+
+
+def test_a_running_compilation_is_killed_when_its_client_leaves(rig, monkeypatch):
+    children, popen = queue.Queue(), subprocess.Popen
+
+    def endless(_, **options):
+        children.put(child := popen([sys.executable, "-c", "import signal; signal.pause()"], **options))
+        return child
+
+    with monkeypatch.context() as patch:
+        patch.setattr(subprocess, "Popen", endless)
+        leaver, child = rig.compile("a"), children.get()
+    assert leaver.cancel()
+    assert rig.compile("a").result().mask()
+    rig.join()
+    assert child.returncode == -signal.SIGKILL
 
 
 def test_a_panic_fails_its_waiters_alone_and_is_not_remembered(rig):

@@ -1,17 +1,21 @@
 """Compiles grammars in the background, and remembers the results."""
 
 import threading
+import weakref
 from collections.abc import Collection
 from concurrent.futures import Future
 from functools import partial
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Final, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from headrace.core.cancellation import run_cancellable
 from headrace.core.constraint import Constraint, Grammar, Thinking
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.lru import Lru
+from headrace.text.grammar.jobs import Job, Jobs, Waiter
 from headrace.text.grammar.limits import GrammarError, check_grammar, refusal
 from headrace.text.grammar.thinking import MarkerMasks, SleepingConstraint
 from headrace.text.tokenizer import Tokenizer
@@ -20,8 +24,10 @@ if TYPE_CHECKING:
     from headrace.text.grammar.matcher import CompiledGrammar, Vocabulary
 
 MAX_CACHED: Final = 256
-MAX_CACHED_CHARS: Final = 4_000_000  # of the grammars and their translations, which memory roughly follows
+MAX_CACHED_BYTES: Final = 128 << 20
+MAX_LIVE_BYTES: Final = 1 << 30  # of the compiled grammars that requests or the cache hold
 THREADS: Final = 2  # so that one slow grammar holds up no other
+COMPILE_SECONDS: Final = 60.0  # from when a thread takes the grammar
 
 
 class _Compiled(Struct, frozen=True):
@@ -37,7 +43,6 @@ class _Compiled(Struct, frozen=True):
 
 
 _Outcome: TypeAlias = _Compiled | str  # or the message that refuses it
-_Waiters = dict[Future[Constraint], Grammar]  # each with the grammar as it asked for it
 
 
 class GrammarCompiler:
@@ -48,80 +53,100 @@ class GrammarCompiler:
         self._vocabulary: Vocabulary | None = None
         self._vocabulary_lock = threading.Lock()
         self._lock = threading.Lock()
-        self._cache: Lru[Grammar, _Outcome] = Lru(MAX_CACHED_CHARS, MAX_CACHED)
-        self._queued: dict[Grammar, _Waiters] = {}
-        self._compiling: dict[Grammar, _Waiters] = {}
+        self._cache: Lru[Grammar, _Outcome] = Lru(MAX_CACHED_BYTES, MAX_CACHED)
+        self._jobs = Jobs()
         self._threads = 0
+        self._live_bytes = 0
+        self._freed: SimpleQueue[int] = SimpleQueue()  # finalizers run anywhere, so they must not take the lock
 
-    def compile(self, grammar: Grammar) -> Future[Constraint]:
+    def compile(self, grammar: Grammar, call: str = "") -> Future[Constraint]:
         """Returns at once. A bad grammar fails the future with an `InvalidRequestError`."""
-        waiter: Future[Constraint] = Future()
+        waiter: Waiter = Future()
         shared = _shared(grammar)
-        waiter.add_done_callback(partial(self._forget, shared))
         with self._lock:
             outcome = self._cache.get(shared)
             if outcome is None:
-                self._enqueue(shared, waiter, grammar)
+                self._enqueue(shared, call, waiter, grammar)
                 return waiter
         _answer(waiter, grammar, outcome)
         return waiter
 
-    def _enqueue(self, grammar: Grammar, waiter: Future[Constraint], asked: Grammar) -> None:
-        jobs = self._compiling if grammar in self._compiling else self._queued
-        if grammar not in jobs and self._threads < THREADS:
+    def _enqueue(self, grammar: Grammar, call: str, waiter: Waiter, asked: Grammar) -> None:
+        if grammar not in self._jobs and self._threads < THREADS:
             try:
                 self._start_thread()
             except RuntimeError as error:  # the system has no thread to give, which must not stop the engine
                 if not self._threads:
                     waiter.set_exception(error)
                     return
-        jobs.setdefault(grammar, {})[waiter] = asked
+        job = self._jobs.join(grammar, call)
+        job.waiters[waiter] = asked
+        waiter.add_done_callback(partial(self._forget, job))
 
     def _start_thread(self) -> None:
         threading.Thread(target=self._work, name="headrace-grammar", daemon=True).start()
         self._threads += 1
 
-    def _forget(self, grammar: Grammar, waiter: Future[Constraint]) -> None:
+    def _forget(self, job: Job, waiter: Waiter) -> None:
         if not waiter.cancelled():
             return
         with self._lock:
-            for jobs in (self._queued, self._compiling):
-                jobs.get(grammar, {}).pop(waiter, None)
-            if not self._queued.get(grammar):
-                self._queued.pop(grammar, None)
+            job.waiters.pop(waiter, None)
+            if not job.waiters:
+                self._jobs.close(job)
 
     def _work(self) -> None:
-        while grammar := self._take():
+        while job := self._take():
+            # The clock depends on the machine's load, so this is a 503 and is not remembered.
+            too_slow = RequestError(f"The grammar did not compile within {COMPILE_SECONDS:g} s.", 503)
+            deadline = threading.Timer(COMPILE_SECONDS, self._settle, (job, too_slow))
             try:
-                outcome: _Outcome | Exception = self._compile(grammar)
-            except BaseException as error:  # a panic in Rust is no `Exception`
+                deadline.start()
+                outcome: _Outcome | Exception = run_cancellable(partial(self._compile, job.grammar), job.closed)
+            except BaseException as error:  # neither a cancellation nor a panic in Rust is an `Exception`
                 outcome = error if isinstance(error, Exception) else RuntimeError(str(error))
-            with self._lock:
-                waiters = self._compiling.pop(grammar)
-                if not isinstance(outcome, Exception):
-                    self._cache.put(grammar, outcome, _size(grammar, outcome))
-            for waiter, asked in waiters.items():
-                _answer(waiter, asked, outcome)
+            deadline.cancel()
+            self._settle(job, outcome)
 
-    def _take(self) -> Grammar | None:
+    def _take(self) -> Job | None:
         with self._lock:
-            grammar = next(iter(self._queued), None)
-            if grammar is None:
+            job = self._jobs.start_next()
+            if job is None:
                 self._threads -= 1
-            else:
-                self._compiling[grammar] = self._queued.pop(grammar)
-            return grammar
+            return job
+
+    def _settle(self, job: Job, outcome: _Outcome | Exception) -> None:
+        with self._lock:
+            waiters = self._jobs.close(job)
+            if not isinstance(outcome, Exception):
+                self._cache.put(job.grammar, outcome, _size(job.grammar, outcome))
+        for waiter, asked in waiters.items():
+            _answer(waiter, asked, outcome)
 
     def _compile(self, grammar: Grammar) -> _Outcome:
         try:
             check_grammar(grammar)
             vocabulary = self._load_vocabulary()
             masks = vocabulary.marker_masks(grammar.thinking) if grammar.thinking else None
-            return _Compiled(vocabulary.compile(grammar), masks)
+            if compiled := vocabulary.compile(grammar):
+                self._count(compiled)
+            return _Compiled(compiled, masks)
         except InvalidRequestError as error:
             return error.message
         except GrammarError as error:
             return refusal(grammar.kind, error).message
+
+    def _count(self, compiled: "CompiledGrammar") -> None:
+        """A short grammar can compile to a large one, which then waits in the queue with its request."""
+        with self._lock:
+            while not self._freed.empty():
+                self._live_bytes -= self._freed.get()
+            if self._live_bytes + compiled.size > MAX_LIVE_BYTES:
+                raise RequestError(
+                    f"The grammars of unfinished requests hold their limit of {MAX_LIVE_BYTES} bytes.", 503
+                )
+            self._live_bytes += compiled.size
+        weakref.finalize(compiled, self._freed.put, compiled.size)
 
     def _load_vocabulary(self) -> "Vocabulary":
         """A server that never sees a grammar spends neither time nor memory on llguidance."""
@@ -139,7 +164,7 @@ def _shared(grammar: Grammar) -> Grammar:
     return replace(grammar, thinking=Thinking(thinking.start, thinking.end, begun=True)) if thinking else grammar
 
 
-def _answer(waiter: Future[Constraint], grammar: Grammar, outcome: "_Outcome | Exception") -> None:
+def _answer(waiter: Waiter, grammar: Grammar, outcome: "_Outcome | Exception") -> None:
     if not waiter.set_running_or_notify_cancel():
         return
     if isinstance(outcome, str):

@@ -7,18 +7,21 @@ from typing import Final
 
 import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from msgspec.structs import replace
 
+from headrace.core.cancellation import check_cancelled
 from headrace.core.constraint import Grammar, Thinking
 from headrace.text.grammar.ebnf import read_ebnf
 from headrace.text.grammar.lark import to_lark
 from headrace.text.grammar.limits import TOO_DEEP, GrammarError, read_json, refusal
 from headrace.text.grammar.regex import read_regex
+from headrace.text.grammar.relaxing import compile_relaxed
 from headrace.text.grammar.schema import read_schema
 from headrace.text.grammar.tags import Speller, read_structural_tag
 from headrace.text.grammar.thinking import MarkerMasks
 from headrace.text.grammar.tools import read_tools
 from headrace.text.grammar.tree import Choice, FreeText, Node, Series
-from headrace.text.grammar.trial import survives_compiling
+from headrace.text.grammar.trial import try_compiling
 from headrace.text.tokenizer import Tokenizer
 
 # Counts of work and not of time, so that a grammar fails at the same token under any load.
@@ -70,15 +73,15 @@ class Vocabulary:
     def compile(self, grammar: Grammar) -> "CompiledGrammar | None":
         """None for a grammar that leaves the answer free."""
         try:
-            return self._compile(grammar, outline=False)
-        except GrammarError:
+            return self._compile(grammar)
+        except GrammarError as error:
             if grammar.kind != "tools":
                 raise
-            return self._compile(grammar, outline=True)
+            return compile_relaxed(grammar.text, lambda text: self._compile(replace(grammar, text=text)), error)
 
-    def _compile(self, grammar: Grammar, outline: bool) -> "CompiledGrammar | None":
+    def _compile(self, grammar: Grammar) -> "CompiledGrammar | None":
         try:
-            tree = self._read(grammar, outline)
+            tree = self._read(grammar)
             if grammar.leads:
                 leads = map(Speller(self._special_tokens).marker, grammar.leads)
                 tree = Series([Choice(list(leads)), tree or FreeText(())])
@@ -87,15 +90,16 @@ class Vocabulary:
             source = to_lark(tree)
         except RecursionError:
             raise GrammarError(TOO_DEEP) from None
-        if not survives_compiling(source, _LIMITS, llguidance.__path__[0]):
+        size = try_compiling(source, _LIMITS, llguidance.__path__[0], check_cancelled)
+        if size is None:
             raise GrammarError("compiling it takes too much time or memory")
         limits = LLParserLimits(**_LIMITS, precompute_large_lexemes=True, verbose_errors=False)
         matcher = LLMatcher(self._tokens, source, log_level=0, limits=limits)
         if warnings := matcher.get_grammar_warnings():  # each is a part of the grammar that would not be enforced
             raise GrammarError(_cause(warnings[0]))
-        return CompiledGrammar(grammar.kind, self, matcher, len(source))
+        return CompiledGrammar(grammar.kind, self, matcher, size)
 
-    def _read(self, grammar: Grammar, outline: bool) -> Node | None:
+    def _read(self, grammar: Grammar) -> Node | None:
         match grammar.kind:
             case "json_schema":
                 return read_schema(read_json(grammar.text))
@@ -106,7 +110,7 @@ class Vocabulary:
             case "structural_tag":
                 return read_structural_tag(read_json(grammar.text), self._special_tokens)
             case "tools":
-                return read_tools(grammar.text, self._special_tokens, outline)
+                return read_tools(grammar.text, self._special_tokens)
             case "thinking_budget":
                 return None
 
@@ -133,8 +137,8 @@ class CompiledGrammar:
         self.field = field
         self.vocabulary = vocabulary
         self.matcher = matcher
-        self.size = size
         self.first_mask = _mask(matcher, vocabulary)
+        self.size = size + len(self.first_mask)  # in bytes
 
     def start(self) -> "Matcher":
         return Matcher(self)

@@ -1,5 +1,6 @@
 """Prepares a JSON Schema for llguidance, which refuses every keyword that it cannot enforce."""
 
+from collections import deque
 from collections.abc import Iterator
 from itertools import count
 from typing import Any, Final
@@ -14,8 +15,8 @@ _OPTIONS: Final = {
     "json_allowed_escapes": 'bfnrt"\\',  # a key spelled with `\u` would dodge its entry in `properties`
 }
 
-_HOLD_SCHEMAS: Final = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_NAME_SCHEMAS: Final = ("properties", "patternProperties", "$defs", "definitions")
+HOLD_SCHEMAS: Final = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+NAME_SCHEMAS: Final = ("properties", "patternProperties", "$defs", "definitions")
 
 # An old `$schema` would switch newer keywords off. The others constrain nothing, but hinder a recursive `$ref`.
 _DROPPED: Final = ("$schema", "discriminator", "deprecated")
@@ -26,6 +27,7 @@ _VACUOUS: Final[dict[str, tuple[object, ...]]] = {
     "propertyNames": (True, {}, {"type": "string"}),
     "format": ("password", "binary", "path", "file-path", "directory-path"),
 }
+_MAX_PATH_CHARS: Final = 120
 _UUID_VERSIONS: Final = tuple(f"uuid{version}" for version in range(1, 9))
 
 
@@ -35,25 +37,35 @@ def read_schema(document: object) -> Json:
         document = {}
     if not isinstance(document, dict):
         raise GrammarError("a schema must be a JSON object")
-    schemas = list(_subschemas(document))
-    for schema in schemas:
+    for _, schema in subschemas(document):
         _check_constants(schema)
-        _simplify(schema)
-    for schema in schemas:
-        _open_union(schema, document)
+    normalize(document)
     return Json(document | {"x-guidance": _OPTIONS})
 
 
-def _subschemas(root: Schema) -> Iterator[Schema]:
-    pending: list[object] = [root]
+def normalize(document: Schema) -> None:
+    """Rewrites in place what llguidance would refuse, where another spelling allows no more."""
+    schemas = [schema for _, schema in subschemas(document)]
+    for schema in schemas:
+        _simplify(schema)
+    for schema in schemas:
+        _open_union(schema, document)
+
+
+def subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
+    """Outer ones come first, each with the end of its path. The caller may change a schema before it is entered."""
+    pending: deque[tuple[str, object]] = deque([("", root)])
     while pending:
-        match pending.pop():
-            case list(schemas):
-                pending += schemas
-            case dict(schema):
-                yield schema
-                pending += (schema.get(key) for key in _HOLD_SCHEMAS)
-                pending += (list(schema[key].values()) for key in _NAME_SCHEMAS if isinstance(schema.get(key), dict))
+        path, item = pending.popleft()
+        path = path[-_MAX_PATH_CHARS:]
+        if isinstance(item, list):
+            pending += ((f"{path}/{index}", each) for index, each in enumerate(item))
+        elif isinstance(item, dict):
+            yield path, item
+            pending += ((f"{path}/{key}", item[key]) for key in HOLD_SCHEMAS if key in item)
+            for key in NAME_SCHEMAS:
+                if isinstance(named := item.get(key), dict):
+                    pending += ((f"{path}/{key}/{name}", each) for name, each in named.items())
 
 
 def _check_constants(schema: Schema) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from typing import Any, Final
+from typing import Final
 
 import msgspec
 from msgspec import Struct
@@ -17,9 +17,9 @@ from headrace.text.grammar.tree import Choice, FreeText, Node, Repeat, Rule, Ser
 from headrace.text.parsers import harmony
 from headrace.text.parsers import tool_formats as formats
 from headrace.text.parsers.xml_arguments import FUNCTION_CLOSE, FUNCTION_OPEN
-from headrace.text.schemas import JSON_TYPES, Schema
+from headrace.text.schemas import Schema
 
-_OPEN_ENDED: Final = frozenset(("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"))
+OPEN_ENDED: Final = frozenset(("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"))
 
 
 class Function(Struct, frozen=True):
@@ -49,11 +49,10 @@ class _Forms(Struct, frozen=True):
 _Schemas = dict[str, Schema]
 
 
-def read_tools(text: str, special_tokens: Mapping[str, int], outline: bool) -> Node:
-    """With `outline`, functions that are not strict keep only the names and types of their parameters."""
+def read_tools(text: str, special_tokens: Mapping[str, int]) -> Node:
     rules = msgspec.json.decode(text, type=ToolRules)
     speller = Speller(special_tokens)
-    schemas = {function.name: _arguments(function, outline) for function in rules.functions}
+    schemas = {function.name: _arguments(function.parameters) for function in rules.functions}
     if rules.format == "harmony":
         return _harmony(rules, _as_json(schemas), speller)
     forms = _FORMS[rules.format](schemas, rules.parallel, speller)
@@ -71,28 +70,14 @@ def read_tools(text: str, special_tokens: Mapping[str, int], outline: bool) -> N
     return Choice([calls, read_schema(read_json(rules.answer_schema))])
 
 
-def _arguments(function: Function, outline: bool) -> Schema:
+def _arguments(schema: Schema) -> Schema:
     """An object, which takes only the keys that it lists unless it says otherwise."""
-    schema = _outline(function.parameters) if outline and not function.strict else function.parameters
     if "$ref" not in schema:
         schema = schema | {"type": "object"}
     listed, required = schema.get("properties"), schema.get("required", [])
-    if isinstance(listed, dict) and isinstance(required, list) and not _OPEN_ENDED & schema.keys():
+    if isinstance(listed, dict) and isinstance(required, list) and not OPEN_ENDED & schema.keys():
         return schema | {"additionalProperties": not all(isinstance(name, str) and name in listed for name in required)}
     return schema
-
-
-def _outline(schema: Schema) -> Schema:
-    def type_of(value: Any) -> Schema:
-        return {"type": value["type"]} if isinstance(value, dict) and value.get("type") in JSON_TYPES else {}
-
-    listed, required = schema.get("properties"), schema.get("required")
-    if not isinstance(listed, dict):
-        return {}
-    return {
-        "properties": {name: type_of(value) for name, value in listed.items()},
-        "required": [name for name in listed if isinstance(required, list) and name in required],
-    }
 
 
 def _several(call: Node, separator: str, parallel: bool) -> Node:

@@ -1,0 +1,156 @@
+"""Leaves out of tools that are not strict the keywords that cannot be enforced, and only those."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, Final, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from headrace.text.grammar.limits import GrammarError
+from headrace.text.grammar.schema import HOLD_SCHEMAS, NAME_SCHEMAS, normalize, subschemas
+from headrace.text.grammar.tools import OPEN_ENDED, Function, ToolRules
+from headrace.text.schemas import Schema, possible_types
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_ATTEMPTS: Final = 100
+_MAX_LOGGED: Final = 10
+
+# These tables only save attempts. The search finds whatever else llguidance refuses.
+_UNSUPPORTED: Final = frozenset(
+    """
+    contains dependencies dependentRequired dependentSchemas else if maxContains minContains not propertyNames then
+    unevaluatedItems unevaluatedProperties uniqueItems
+    """.split()  # noqa: SIM905
+)
+_FORMATS: Final = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
+_NOTES: Final = frozenset(("title", "description", "default", "examples", "$comment"))
+_REGEX_TOKEN: Final = re.compile(r"(?P<assertion>\\[bB]|\(\?<?[=!])|\\.|\[(?:\\.|[^\]\\])*+")
+
+# Without the first of a pair, the second would also bind the values that the first describes.
+_COMPLEMENTS: Final = {"patternProperties": "additionalProperties", "prefixItems": "items"}
+
+
+class _Keyword(NamedTuple):
+    tool: Function
+    path: str
+    holder: Schema
+    key: str
+    value: Any
+    is_entry: bool = False  # of `properties` or the like, where the name must stay
+
+    def remove(self) -> None:
+        if self.is_entry:
+            self.holder[self.key] = True
+        else:
+            self.holder.pop(self.key, None)
+
+    def restore(self) -> None:
+        self.holder[self.key] = self.value
+
+
+def compile_relaxed(text: str, compile_rules: Callable[[str], T], failure: GrammarError) -> T:
+    """`text` holds the `ToolRules` that failed to compile as they are."""
+    rules = msgspec.json.decode(text, type=ToolRules)
+    relaxed: list[_Keyword] = []
+    doubtful: list[_Keyword] = []
+    for tool in rules.functions:
+        if not tool.strict:
+            if OPEN_ENDED & tool.parameters.keys():  # it must stay open if that keyword goes
+                tool.parameters.setdefault("additionalProperties", True)
+            normalize(tool.parameters)
+            relaxed += _drop_unsupported(tool)
+            doubtful += _keywords(tool)
+    if not relaxed and not doubtful:
+        raise failure
+    try:
+        compiled = compile_rules(rules.grammar().text)
+    except GrammarError:
+        search = _Search(lambda: compile_rules(rules.grammar().text), sorted(doubtful, key=_outermost_first))
+        compiled = search.run()
+        relaxed += search.dropped
+    _log(relaxed)
+    return compiled
+
+
+class _Search(Generic[T]):
+    """Takes all keywords out, and puts them back by halves."""
+
+    def __init__(self, compile_rules: Callable[[], T], keywords: list[_Keyword]) -> None:
+        self.dropped: list[_Keyword] = []
+        self._compile = compile_rules
+        self._keywords = keywords
+        self._attempts = 0
+
+    def run(self) -> T:
+        for keyword in self._keywords:
+            keyword.remove()
+        self._best = self._compile()  # if even this fails, a strict schema or the answer's is at fault
+        self._put_back(self._keywords)
+        return self._best
+
+    def _put_back(self, keywords: list[_Keyword]) -> None:
+        self._attempts += 1
+        for keyword in keywords:
+            keyword.restore()
+        for keyword in self.dropped:
+            if keyword.key in _COMPLEMENTS and not keyword.is_entry:
+                keyword.holder.pop(_COMPLEMENTS[keyword.key], None)
+        try:
+            self._best = self._compile()
+            return
+        except GrammarError as error:
+            if self._attempts >= MAX_ATTEMPTS:
+                raise GrammarError(f"too many keywords cannot be enforced, as in: {error}") from None
+        for keyword in keywords:
+            keyword.remove()
+        if len(keywords) == 1:
+            self.dropped += keywords
+        else:
+            self._put_back(keywords[: len(keywords) // 2])
+            self._put_back(keywords[len(keywords) // 2 :])
+
+
+def _drop_unsupported(tool: Function) -> Iterator[_Keyword]:
+    for path, schema in subschemas(tool.parameters):
+        for key in [key for key in schema if _is_unsupported(key, schema, tool.parameters)]:
+            yield _Keyword(tool, path, schema, key, schema.pop(key))
+        if "oneOf" in schema and "anyOf" not in schema:  # its branches may overlap, but one of them must still hold
+            schema["anyOf"] = schema.pop("oneOf")
+            yield _Keyword(tool, path, schema, "oneOf", schema["anyOf"])
+
+
+def _is_unsupported(key: str, schema: Schema, root: Schema) -> bool:
+    match key, schema[key]:
+        case "format", name:
+            return name not in _FORMATS and "string" in possible_types(schema, root)
+        case "pattern", str(pattern):
+            return any(token["assertion"] for token in _REGEX_TOKEN.finditer(pattern))
+    return key in _UNSUPPORTED
+
+
+def _keywords(tool: Function) -> Iterator[_Keyword]:
+    for path, schema in subschemas(tool.parameters):
+        for key, value in schema.items():
+            names_schemas = key in NAME_SCHEMAS and isinstance(value, dict)
+            if key not in _NOTES and (not names_schemas or key in _COMPLEMENTS):
+                yield _Keyword(tool, path, schema, key, value)
+            for name, entry in value.items() if names_schemas else ():
+                if not isinstance(entry, dict):
+                    yield _Keyword(tool, f"{path}/{key}", value, name, entry, is_entry=True)
+
+
+def _outermost_first(keyword: _Keyword) -> tuple[bool, ...]:
+    """A keyword is judged only once all that leads to it is back, or that would take its blame."""
+    return keyword.key not in _COMPLEMENTS, keyword.key not in HOLD_SCHEMAS, keyword.key != "$ref"
+
+
+def _log(relaxed: list[_Keyword]) -> None:
+    names = [f"{each.tool.name[:80]}#{each.path}/{each.key[:80]}" for each in relaxed[:_MAX_LOGGED]]
+    logger.warning(
+        "Some keywords of tools that are not strict cannot be enforced; all others are",
+        extra={"fields": {"count": len(relaxed), "keywords": names}},
+    )
