@@ -10,6 +10,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tests.api.grpc.worker import Worker, endless, ends_with
 from tests.support.embedders import MARCO, MINILM, outputs_of
+from tests.support.peer_fields import peer_fields
 from tests.support.server import wait_until
 
 TEXTS = [
@@ -75,6 +76,38 @@ def test_the_openai_package_gets_what_transformers_computes(minilm):
     np.testing.assert_allclose(np.linalg.norm(served, axis=1), 1, atol=1e-6)
     np.testing.assert_allclose(short, means[:, :32] / np.linalg.norm(means[:, :32], axis=1, keepdims=True), atol=0.003)
     assert usage.prompt_tokens == usage.total_tokens == sum(len(ids) for ids, _ in inputs)
+
+
+@pytest.mark.parametrize("ids", [[791, 8415, 23874, 389, 279, 5634, 13], [9906, 100_000], [5] * 300])
+def test_the_ids_of_another_tokenizer_are_refused(minilm, ids):
+    response = minilm.post("/v1/embeddings", {"input": [[101, 1037, 102], ids], "model": "text-embedding-3-small"})
+    assert response.status_code == 400 and "check_embedding_ctx_length" in response.json()["error"]["message"]
+
+
+def test_vllms_options_shape_the_input_and_the_output(minilm, marco):
+    def vector(given, **options):
+        return answer(minilm, "/v1/embeddings", input=given, **options)["data"][0]["embedding"]
+
+    assert vector("a", add_special_tokens=False) == vector([1037], add_special_tokens=False) != vector("a")
+    assert vector("a b c", truncate_prompt_tokens=3) == vector("a")
+    assert vector("word " * 999, truncate_prompt_tokens=-1) == vector("word " * 254)
+    raw = np.array(vector("a", use_activation=False))
+    assert np.linalg.norm(raw) > 2
+    np.testing.assert_allclose(raw / np.linalg.norm(raw), vector("a"), atol=1e-6)
+    pair = {"query": QUERY, "documents": DOCUMENTS[:1], "top_n": 0, "model": "any:name", "truncate_prompt_tokens": 12}
+    (plain,), (squashed,) = (answer(marco, "/v1/rerank", **pair, use_activation=on) for on in (None, True))
+    assert plain["meta_info"]["prompt_tokens"] == 12
+    assert squashed["score"] == pytest.approx(1 / (1 + np.exp(-plain["score"])))
+
+
+def test_a_client_may_send_every_default_of_a_peer(minilm, marco):
+    for server, path, body in [
+        (minilm, "/v1/embeddings", {"input": "a"}),
+        (minilm, "/encode", {"text": "a"}),
+        (marco, "/v1/rerank", {"query": "a", "documents": ["b"]}),
+    ]:
+        for defaults in peer_fields()[path].values():
+            assert answer(server, path, **defaults | body)
 
 
 def test_an_embedding_is_the_same_bits_alone_and_under_load(minilm):
@@ -152,16 +185,17 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "model
         ("minilm", "/v1/embeddings", {"input": "word " * 255}, "length is 256 tokens, but `input` has 257 tokens"),
         ("minilm", "/v1/embeddings", {"input": "x" * 40_000}, "`input` has 40000 characters"),
         ("minilm", "/v1/embeddings", {"input": "word " * 2000}, "`input` has more than"),
-        ("minilm", "/v1/embeddings", {"input": [5] * 257}, "`input` has 257 tokens"),
+        ("minilm", "/v1/embeddings", {"input": [101] * 257}, "`input` has 257 tokens"),
         ("minilm", "/v1/embeddings", {"input": ["a", ""]}, "`input` is empty"),
         ("minilm", "/v1/embeddings", {"input": []}, "`input` is empty"),
         ("minilm", "/v1/embeddings", {"input": ["a", 5]}, "`input` mixes"),
-        ("minilm", "/v1/embeddings", {"input": [30522]}, "`input` holds token id 30522"),
+        ("minilm", "/v1/embeddings", {"input": [101, 30522]}, "`input` holds token id 30522"),
         ("minilm", "/v1/embeddings", {"input": "\ud800"}, "invalid Unicode"),
         ("minilm", "/v1/embeddings", {"input": "a", "dimensions": 385}, "from 1 to the model's 384"),
         ("minilm", "/v1/embeddings", {"input": "a", "dimensions": 0}, "from 1 to the model's 384"),
         ("minilm", "/v1/embeddings", {"input": "a", "encoding_format": "int8"}, "`encoding_format`"),
         ("minilm", "/v1/embeddings", {"input": ["a"] * 22_000}, "the limit is 8388608"),
+        ("minilm", "/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 0}, "`truncate_prompt_tokens`"),
         ("minilm", "/encode", {}, "exactly one of"),
         ("minilm", "/encode", {"text": []}, "`text` is empty"),
         ("minilm", "/encode", {"text": "a", "lora_path": "x"}, "`lora_path`"),
@@ -176,13 +210,14 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "model
         ("marco", "/encode", {"text": "a", "dimensions": 1}, "classifier"),
         ("marco", "/v1/rerank", {"query": "", "documents": ["b"]}, "`query` is empty"),
         ("marco", "/v1/rerank", {"query": "a", "documents": []}, "`documents` is empty"),
-        ("marco", "/v1/rerank", {"query": "a", "documents": ["b"], "top_n": 0}, "`top_n`"),
+        ("marco", "/v1/rerank", {"query": "a", "documents": ["b"], "top_n": -1}, "`top_n`"),
         ("marco", "/v1/rerank", {"query": "a", "documents": ["b"], "instruct": "c"}, "`instruct`"),
         ("server", "/v1/embeddings", {"input": "a"}, "--is-embedding"),
         ("server", "/encode", {"text": "a"}, "--is-embedding"),
         ("server", "/v1/rerank", {"query": "a", "documents": ["b"]}, "cross-encoder"),
         ("server", "/v1/score", {"query": "a", "items": ["b"]}, "`label_token_ids`"),
         ("server", "/v1/score", {"query": "a", "items": ["b"], "label_token_ids": [-1]}, "`label_token_ids` holds"),
+        ("server", "/v1/score", {"query": "a", "items": ["b"] * 9000, "label_token_ids": [5] * 1024}, "8388608"),
         ("server", "/v1/score", {"query": "a", "items": [[5]], "label_token_ids": [5]}, "both be text"),
         ("server", "/v1/score", {"query": "a", "items": [], "label_token_ids": [5]}, "`items` is empty"),
         ("server", "/v1/score", {"query": "a", "items": "b", "label_token_ids": [5], "temperature": 2}, "softmax"),

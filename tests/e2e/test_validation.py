@@ -14,7 +14,7 @@ TOO_LONG = "maximum context length is 4096 tokens"
 BAD_SAMPLING = [
     *({name: value} for name in ("temperature", "top_p", "min_p") for value in (NAN, INF, -1, "hot", 10**400)),
     *({name: value} for name in ("frequency_penalty", "presence_penalty", "repetition_penalty") for value in (NAN, 3)),
-    *({"top_k": value} for value in (0, -2, 1.5)),
+    *({"top_k": value} for value in (-2, 1.5)),
     *({"n": value} for value in (0, 4097, 10**30)),
     *({"max_new_tokens": value} for value in (-1, 4096, 10**30, True)),
     *({"min_new_tokens": value} for value in (-1, 129, 10**30)),
@@ -84,7 +84,7 @@ BAD_OPENAI = [
     ("chat/completions", {"messages": ["Hi"]}, "messages[0]"),
     ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
     ("chat/completions", {"messages": HI, "max_tokens": 4096}, "max_tokens"),
-    ("chat/completions", {"messages": HI, "max_completion_tokens": -1}, "max_completion_tokens"),
+    ("chat/completions", {"messages": HI, "max_completion_tokens": -2}, "max_completion_tokens"),
     ("chat/completions", {"messages": HI, "min_tokens": 9, "max_tokens": 8}, "min_tokens"),
     ("chat/completions", {"messages": HI, "logprobs": True, "top_logprobs": V + 1}, "top_logprobs"),
     ("chat/completions", {"messages": HI, "temperature": NAN}, "temperature"),

@@ -6,6 +6,8 @@ import math
 import pytest
 
 from headrace import Engine
+from headrace.service import routing
+from headrace.service.service import Service
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.embedders import MARCO, write_modules
 
@@ -53,3 +55,16 @@ def test_scores_ignore_the_servers_preferred_sampling(tiny_model):
     with Engine(model_path=tiny_model, preferred_sampling_params=preferred) as engine:
         assert asyncio.run(engine.async_score([7, 8], [[9], [10, 11]], [5, 6])) == expected
     assert ([len(row) for row in expected.scores], expected.prompt_tokens) == ([2, 2], 7)
+
+
+def test_a_large_batch_runs_in_parts_with_the_same_results(tiny_model, monkeypatch):
+    items, ids = [[token] for token in range(9, 16)], list("abcdefg")
+    with Engine(model_path=tiny_model) as engine:
+        whole = engine.score([7] * 20, items, [5, 6])
+        calls, submit = [], Service.submit
+        monkeypatch.setattr(Service, "submit", lambda service, call: calls.append(call) or submit(service, call))
+        monkeypatch.setattr(routing, "PART_SIZE", 70)
+        assert engine.score([7] * 20, items, [5, 6], rid=ids) == whole
+        with pytest.raises(ValueError, match="`rid` has 6 items for 7 prompts"):
+            engine.score([7] * 20, items, [5, 6], rid=ids[1:])
+    assert [call.rid for call in calls] == [ids[:3], ids[3:6], ids[6:]]

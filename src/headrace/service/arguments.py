@@ -7,14 +7,14 @@ import msgspec
 from msgspec import Struct
 
 from headrace.core.errors import InvalidRequestError
-from headrace.service.parsing import is_unsupported, parse
+from headrace.service.parsing import foreign_fields, parse
 
 S = TypeVar("S", bound=Struct)
 
 
 def arguments(method: str, shape: type[S], /, **fields: Any) -> S:
     for name in fields:
-        if name not in shape.__struct_fields__ and not is_unsupported(name):
+        if name not in shape.__struct_fields__ and name not in foreign_fields(shape):
             raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
     return parse({name: _as_json(name, value) for name, value in fields.items()}, shape)
 

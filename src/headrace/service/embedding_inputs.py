@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from headrace.core.errors import InvalidRequestError
 from headrace.core.info import EmbeddingInfo
 from headrace.service import limits
@@ -19,8 +21,12 @@ class EmbeddingInputs:
 
     def tokens(self, prompt: Prompt) -> tuple[list[int], tuple[int, ...]]:
         """The ids, and their types unless all are 0."""
+        if prompt.truncate_to is not None:
+            most = self._max_tokens if prompt.truncate_to == -1 else min(prompt.truncate_to, self._max_tokens)
+            cutting = EmbeddingInputs(self._tokenizer, self._model, most, truncate=True)
+            return cutting.tokens(replace(prompt, truncate_to=None))
         if isinstance(prompt.source, str):
-            ids, types = self._from_text(prompt.source, prompt.query)
+            ids, types = self._from_text(prompt.source, prompt.query, prompt.add_special_tokens)
         else:
             assert isinstance(prompt.source, list)
             ids, types = self._from_ids(prompt.source, list(prompt.token_types))
@@ -29,8 +35,10 @@ class EmbeddingInputs:
             raise InvalidRequestError(message, "token_type_ids")
         return ids, tuple(types) if any(types) else ()
 
-    def _from_text(self, text: str, query: str) -> tuple[list[int], list[int]]:
+    def _from_text(self, text: str, query: str, with_markers: bool) -> tuple[list[int], list[int]]:
         encoded = self._encode(self._clean(text), self._clean(query))
+        if not with_markers:
+            encoded = _without_markers(encoded)
         if not (query or text) or not encoded.ids:
             raise InvalidRequestError("`text` is empty.", "text")
         kept = range(len(encoded.ids)) if len(encoded.ids) <= self._max_tokens else self._survivors(encoded)
@@ -80,3 +88,10 @@ class EmbeddingInputs:
 
     def _too_long(self, field: str, size: str) -> InvalidRequestError:
         return limits.too_long(self._max_tokens, f"`{field}` has {size}", field)
+
+
+def _without_markers(encoded: Encoded) -> Encoded:
+    kept = [at for at, part in enumerate(encoded.parts) if part is not None]
+    return Encoded(
+        [encoded.ids[at] for at in kept], [encoded.types[at] for at in kept], [encoded.parts[at] for at in kept]
+    )

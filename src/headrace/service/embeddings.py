@@ -1,19 +1,19 @@
 """Embeddings and cross-encoder scores, which HTTP, gRPC and the Python API share."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Final
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, Any, Final
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
 from headrace.core.info import EmbeddingInfo
-from headrace.service import limits
-from headrace.service.call import AdapterChoice, Call, PerPrompt, Placement, Prompt
-from headrace.service.generate_reply import Reply, meta_info
+from headrace.service import limits, routing
+from headrace.service.call import AdapterChoice, Prompt
+from headrace.service.generate_reply import Reply, meta_info, weight_versions
 from headrace.service.generation import Generation
 from headrace.service.limits import check_limit
 from headrace.service.parsing import text_or_input_ids
@@ -24,55 +24,47 @@ Floats = NDArray[np.float32]
 _NO_OUTPUT: Final = {"max_new_tokens": 0, "n": 1}
 
 
-class Routing(Placement, kw_only=True):
-    """What every request here may say of its place in the queue, and of its adapter."""
+class EmbeddingOptions(routing.Routing, kw_only=True):
+    """How a request's inputs are read, and its outputs scaled."""
 
-    rid: str | list[str] | None = None
-    priority: Int64 | None = None
-    lora_path: PerPrompt = None
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1 for the most that fit
+    use_activation: bool | None = None  # False leaves out normalisation, or a cross-encoder's sigmoid
 
-    def call(self, prompts: list[Prompt], batch: bool, embed: bool) -> Call:
-        return Call(
-            prompts=prompts,
-            batch=batch,
-            rid=self.rid,
-            priority=self.priority,
-            adapter=self._adapter(),
-            placement=self,
-            embed=embed,
+    def to_prompt(self, source: str | list[int], query: str = "", token_types: Sequence[int] = ()) -> Prompt:
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequestError("`truncate_prompt_tokens` must be -1, or at least 1.", "truncate_prompt_tokens")
+        return Prompt(
+            source=source,
+            sampling=_NO_OUTPUT,
+            query=query,
+            token_types=tuple(token_types),
+            add_special_tokens=self.add_special_tokens,
+            truncate_to=self.truncate_prompt_tokens,
         )
 
-    def _adapter(self) -> AdapterChoice:
-        return AdapterChoice(lora_path=self.lora_path)
+    def activates(self, by_default: bool) -> bool:
+        return by_default if self.use_activation is None else self.use_activation
 
 
-class ModelRouting(Routing, kw_only=True):
-    model: str = ""
-
-    def _adapter(self) -> AdapterChoice:
-        return AdapterChoice(model=self.model, lora_path=self.lora_path)
-
-
-class EncodeRequest(Routing, kw_only=True):
+class EncodeRequest(EmbeddingOptions, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     dimensions: int | None = None
 
+    def _adapter(self) -> AdapterChoice:
+        """As on `/generate`, `model` means nothing here."""
+        return AdapterChoice(lora_path=self.lora_path)
+
+
+Routing = EmbeddingOptions
+
 
 class Embedded(Struct):
-    generation: Generation
-    vectors: list[Floats]  # for each of its choices
-
-    @property
-    def prompt_tokens(self) -> int:
-        return sum(len(choice.prompt_ids) for choice in self.generation.choices)
-
-    def meta_info(self, index: int) -> Reply:
-        return meta_info(self.generation, self.generation.choices[index], {})
-
-
-def embedding_prompt(source: str | list[int], query: str = "", token_types: Sequence[int] = ()) -> Prompt:
-    return Prompt(source=source, sampling=_NO_OUTPUT, query=query, token_types=tuple(token_types))
+    vectors: list[Floats] = []
+    meta_infos: list[Reply] = []  # for each vector
+    prompt_tokens: int = 0
+    metadata: Reply = {}  # the weight versions of the first
 
 
 def embedding_model(service: Service) -> EmbeddingInfo:
@@ -82,31 +74,41 @@ def embedding_model(service: Service) -> EmbeddingInfo:
 
 
 async def embed(
-    service: Service, prompts: list[Prompt], batch: bool, routing: Routing, dimensions: int | None = None
+    service: Service,
+    options: EmbeddingOptions,
+    sizes: list[int],
+    prompt_at: Callable[[int], Prompt],
+    batch: bool,
+    dimensions: int | None = None,
 ) -> Embedded:
-    """A classifier's vector holds the logit of each label."""
-    model = embedding_model(service)
+    """`sizes` has each input's characters or ids. A classifier's vector holds the logit of each label."""
+    model, embedded = embedding_model(service), Embedded()
     if dimensions is not None and model.labels:
         raise InvalidRequestError("`dimensions` does not apply to a classifier.", "dimensions")
     if dimensions is not None and not 1 <= dimensions <= model.width:
         raise InvalidRequestError(f"`dimensions` must be from 1 to the model's {model.width}.", "dimensions")
-    check_limit("text", len(prompts) * model.width, limits.MAX_CALL_DIMENSIONS, "dimensions over all inputs")
-    with await service.submit(routing.call(prompts, batch, embed=True)) as generation:
-        await generation.completion()
+    check_limit("text", len(sizes) * model.width, limits.MAX_CALL_DIMENSIONS, "dimensions over all inputs")
+    normalize = not model.labels and options.activates(model.normalize)
 
-    def vectors() -> list[Floats]:
-        cut = (np.frombuffer(choice.embedding, np.float32)[:dimensions] for choice in generation.choices)
-        return list(map(_unit, cut) if model.normalize else cut)
+    def gather(generation: Generation) -> None:
+        embedded.metadata = embedded.metadata or weight_versions(generation.choices[0])
+        for choice in generation.choices:
+            vector = np.frombuffer(choice.embedding, np.float32)[:dimensions]
+            embedded.vectors.append(_unit(vector) if normalize else vector)
+            embedded.meta_infos.append(meta_info(generation, choice, {}))
+            embedded.prompt_tokens += choice.prompt_tokens
 
-    return Embedded(generation, await service.workers.run(vectors, len(prompts) * model.width // 16))
+    async for generation in routing.run_in_parts(service, options, sizes, prompt_at, batch, embed=True):
+        await service.workers.run(partial(gather, generation), len(generation.choices) * (10 + model.width // 16))
+    return embedded
 
 
 async def embed_sources(
-    service: Service, sources: Sequence[str | list[int]], batch: bool, routing: Routing, dimensions: int | None
+    service: Service, sources: Sequence[str | list[int]], batch: bool, options: EmbeddingOptions, dimensions: int | None
 ) -> Embedded:
     check_limit("text", len(sources), limits.MAX_SAMPLES, "inputs")
-    prompts = await service.workers.run(lambda: list(map(embedding_prompt, sources)), len(sources))
-    return await embed(service, prompts, batch, routing, dimensions)
+    sizes = list(map(len, sources))
+    return await embed(service, options, sizes, lambda index: options.to_prompt(sources[index]), batch, dimensions)
 
 
 async def encode(service: Service, request: EncodeRequest) -> Reply | list[Reply]:
@@ -115,15 +117,15 @@ async def encode(service: Service, request: EncodeRequest) -> Reply | list[Reply
     embedded = await embed_sources(service, sources, batch, request, request.dimensions)
 
     def word() -> list[Reply]:
-        vectors = enumerate(embedded.vectors)
-        return [{"embedding": vector.tolist(), "meta_info": embedded.meta_info(index)} for index, vector in vectors]
+        results = zip(embedded.vectors, embedded.meta_infos, strict=True)
+        return [{"embedding": vector.tolist(), "meta_info": meta} for vector, meta in results]
 
     replies = await service.workers.run(word, wording_effort(embedded))
     return replies if batch else replies[0]
 
 
 async def score_pairs(
-    service: Service, pairs: Sequence[tuple[str, str]], routing: Routing
+    service: Service, pairs: Sequence[tuple[str, str]], options: EmbeddingOptions
 ) -> list[tuple[float, dict[str, Any]]]:
     """How well each document answers its query, with its `meta_info`."""
     model = cross_encoder(service)
@@ -131,11 +133,15 @@ async def score_pairs(
     check_limit("query", sum(len(query) for query, _ in pairs), limits.MAX_CALL_TOKENS, "characters over all pairs")
     if not all(query for query, _ in pairs):
         raise InvalidRequestError("`query` is empty.", "query")
-    prompts = await service.workers.run(lambda: [embedding_prompt(text, query) for query, text in pairs], len(pairs))
-    embedded = await embed(service, prompts, True, routing)
+    sizes = [len(query) + len(text) for query, text in pairs]
+    embedded = await embed(
+        service, options, sizes, lambda at: options.to_prompt(pairs[at][1], pairs[at][0]), batch=True
+    )
+    sigmoid = options.activates(model.sigmoid)
 
     def word() -> list[tuple[float, dict[str, Any]]]:
-        return [(relevance(model, logit), embedded.meta_info(index)) for index, logit in enumerate(embedded.vectors)]
+        results = zip(embedded.vectors, embedded.meta_infos, strict=True)
+        return [(relevance(logit, sigmoid), meta) for logit, meta in results]
 
     return await service.workers.run(word, wording_effort(embedded))
 
@@ -147,9 +153,9 @@ def cross_encoder(service: Service) -> EmbeddingInfo:
     return model
 
 
-def relevance(model: EmbeddingInfo, logit: Floats) -> float:
+def relevance(logit: Floats, sigmoid: bool) -> float:
     value = float(logit[0])
-    if not model.sigmoid:
+    if not sigmoid:
         return value
     small = math.exp(-abs(value))
     return (1 if value >= 0 else small) / (1 + small)

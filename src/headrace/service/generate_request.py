@@ -1,6 +1,6 @@
 """SGLang's `/generate` request, which HTTP and the Python API share."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import field
 
@@ -18,11 +18,14 @@ from headrace.service.call import (
     Prompt,
     SessionParams,
 )
+from headrace.service.foreign_fields import INPUTS, NATIVE, SAMPLING
 from headrace.service.limits import check_limit
 from headrace.service.parsing import one_each, per_prompt, text_or_input_ids, token_lists
 
 
 class GenerateRequest(Placement, kw_only=True):
+    foreign: ClassVar = INPUTS | SAMPLING | NATIVE
+
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: dict[str, Any] | list[dict[str, Any]] = field(default_factory=dict)

@@ -7,6 +7,7 @@ from typing import Any, Final, TypeVar, cast
 import msgspec
 
 from headrace.core.errors import InvalidRequestError
+from headrace.service.foreign_fields import CONTROL, ForeignFields
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Sequence[Any])
@@ -22,20 +23,6 @@ class UnknownFieldError(InvalidRequestError):
     """A key that might have been meant to change the result."""
 
 
-# Fields that would change the result, each with the values that ask for nothing.
-_UNSUPPORTED: Final[Mapping[str, tuple[object, ...]]] = {
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("input_embeds", "image_data", "audio_data", "video_data"), ()),
-    **dict.fromkeys(("return_hidden_states", "return_routed_experts"), ()),
-    **dict.fromkeys(("suffix", "functions", "audio", "web_search_options"), ()),
-    **dict.fromkeys(("mm_inputs", "custom_logit_processor", "document", "images_config"), ()),
-    "beam_width": (1,),
-    "best_of": (1,),
-    "modalities": ("text",),
-    "function_call": ("auto", "none"),
-}
-
-
 def parse(raw: object, shape: type[T]) -> T:
     """Read a request body. A null is the same as an absent field."""
     if isinstance(raw, dict):
@@ -49,15 +36,19 @@ def parse_decoded(raw: object, shape: type[T]) -> T:
     if not isinstance(raw, dict):
         raise MalformedRequestError("The request body must be a JSON object.")
     fields = {name: value for name, value in raw.items() if value is not None and not _is_blank_session(name, value)}
-    declared = getattr(shape, "__struct_fields__", ())
-    refuse_unsupported({name: value for name, value in fields.items() if name not in declared})
+    foreign_fields(shape).check(fields, getattr(shape, "__struct_fields__", ()))
     if isinstance(document := fields.get("document"), dict):
         fields["document"] = whole_numbers(_without_nulls(document))
     return convert(fields, shape, MalformedRequestError)
 
 
+def foreign_fields(shape: type) -> ForeignFields:
+    """A request that reaches the model names its table in the class variable `foreign`."""
+    return getattr(shape, "foreign", CONTROL)
+
+
 def _is_blank_session(name: str, value: object) -> bool:
-    return name == "session_params" and _asks_nothing(value, ())
+    return name == "session_params" and not (_without_nulls(value) if isinstance(value, dict) else value)
 
 
 def convert(
@@ -79,27 +70,8 @@ def whole_numbers(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {**fields, **whole}
 
 
-def refuse_unsupported(fields: Mapping[str, Any]) -> None:
-    for name, value in fields.items():
-        neutral = _UNSUPPORTED.get(name)
-        if neutral is None:
-            continue
-        if not all(_asks_nothing(item, neutral) for item in (value if isinstance(value, list) else [value])):
-            raise InvalidRequestError(f"`{name}` asks for something that this server does not support.", name)
-
-
-def _asks_nothing(value: object, neutral: tuple[object, ...]) -> bool:
-    if isinstance(value, dict):
-        value = _without_nulls(value)
-    return value is False or value in (None, "", {}, [], *neutral)
-
-
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def is_unsupported(name: str) -> bool:
-    return name in _UNSUPPORTED
 
 
 def _check_encodable(name: str, value: object) -> None:

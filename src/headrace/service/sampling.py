@@ -14,14 +14,17 @@ from headrace.core.sampling import RepeatBan, Sampler, StopRule
 from headrace.core.sglang_variables import max_new_tokens_limit
 from headrace.service import diffusion_rules, limits
 from headrace.service.call import Call
+from headrace.service.foreign_fields import INPUTS, SAMPLING
 from headrace.service.limits import check_limit
 from headrace.service.logit_processors import repeat_ban
-from headrace.service.parsing import UnknownFieldError, check_token_ids, convert, is_unsupported, refuse_unsupported
+from headrace.service.parsing import UnknownFieldError, check_token_ids, convert
 from headrace.text.grammar.limits import check_grammar
 
 # With these bounds no edit of a logit can overflow a float32.
 _NEARLY_ZERO: Final = 1e-6
 _LARGEST_BIAS: Final = 1e12
+
+_FOREIGN: Final = INPUTS | SAMPLING
 
 GRAMMAR_FIELDS: Final[tuple[GrammarKind, ...]] = get_args(GrammarKind)
 
@@ -43,7 +46,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     min_new_tokens: _Count = 0
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = -1
+    top_k: Annotated[int, Meta(ge=-1)] = -1  # 0 is no limit too, and is vLLM's default
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
@@ -120,8 +123,6 @@ class SamplingRules:
         )
 
     def _sampler(self, params: SamplingParams, ban: RepeatBan | None) -> Sampler:
-        if params.top_k == 0:
-            raise InvalidRequestError("`top_k` must be at least 1, or -1 for no limit.", "top_k")
         greedy = min(params.temperature, params.top_p) <= _NEARLY_ZERO
         return Sampler(
             temperature=0.0 if greedy else params.temperature,
@@ -167,11 +168,10 @@ class SamplingRules:
 
 
 def _parse(fields: dict[str, Any]) -> SamplingParams:
-    others = {name: value for name, value in fields.items() if name not in SamplingParams.__struct_fields__}
-    refuse_unsupported(others)
-    for name in others:
-        if not is_unsupported(name):
-            raise UnknownFieldError(f"`sampling_params` has the unknown key `{name}`.", name)
+    _FOREIGN.check(fields, SamplingParams.__struct_fields__)
+    for name in fields:
+        if name not in SamplingParams.__struct_fields__ and name not in _FOREIGN:
+            raise UnknownFieldError(f"`sampling_params` has the unknown key `{name[:80]}`.", name[:80])
     return convert(fields, SamplingParams, InvalidRequestError)
 
 

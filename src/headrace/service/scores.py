@@ -8,11 +8,12 @@ from msgspec import Meta, Struct
 
 from headrace.core.errors import InvalidRequestError
 from headrace.service import diffusion_rules, limits
-from headrace.service.call import Call, LogprobRequest, Prompt, Source
-from headrace.service.embeddings import ModelRouting
+from headrace.service.call import LogprobRequest, Prompt, Source
+from headrace.service.choice import Delta
 from headrace.service.generate_reply import Reply, weight_versions
 from headrace.service.limits import check_limit
 from headrace.service.parsing import renamed, texts_or_token_lists
+from headrace.service.routing import Routing, run_in_parts
 from headrace.service.sampling import GRAMMAR_FIELDS
 from headrace.service.service import Service
 
@@ -30,7 +31,7 @@ _UNEDITED: Final = {
 _FIELD_NAMES: Final = {"text": "items", "input_ids": "items", "token_ids_logprob": "label_token_ids"}
 
 
-class ScoreRequest(ModelRouting, kw_only=True):
+class ScoreRequest(Routing, kw_only=True):
     query: str | list[int]
     items: str | list[str | int | list[int]]
     label_token_ids: tuple[int, ...] = ()
@@ -49,19 +50,30 @@ async def score(service: Service, request: ScoreRequest) -> ScoreResult:
     service.check_generates()
     if service.info.model.blocks:
         raise diffusion_rules.refusal("Scoring the next token")
+    items = await service.workers.run(lambda: _checked_items(request), len(request.items) // 4)
+    logprobs = LogprobRequest(enabled=True, token_ids=request.label_token_ids)
+
+    def prompt_at(index: int) -> Prompt:
+        pair = (items[index], request.query) if request.item_first else (request.query, items[index])
+        return Prompt(source=_joined(*pair), sampling=_UNEDITED, logprobs=logprobs)
+
+    def word(deltas: list[Delta]) -> list[list[float]]:
+        return [_row(request, delta.logprobs[0].asked) for delta in deltas]
+
+    rows: list[list[float]] = []
+    metadata: Reply = {}
+    prompt_tokens, sizes = 0, [len(request.query) + len(item) + len(request.label_token_ids) for item in items]
     try:
-        call = await service.workers.run(lambda: _call(request), len(request.items) * (1 + len(request.query) // 256))
-        with await service.submit(call) as generation:
-            await generation.completion()
+        async for generation in run_in_parts(service, request, sizes, prompt_at, batch=True, embed=False):
+            rows += await generation.word(await generation.result(), word)
+            prompt_tokens += sum(choice.prompt_tokens for choice in generation.choices)
+            metadata = metadata or weight_versions(generation.choices[0])
     except InvalidRequestError as error:
         raise renamed(error, _FIELD_NAMES | {"return_logprob": "label_token_ids"}) from None
-    deltas = await generation.result()
-    rows = await generation.word(deltas, lambda deltas: [_row(request, delta.logprobs[0].asked) for delta in deltas])
-    prompt_tokens = sum(len(choice.prompt_ids) for choice in generation.choices)
-    return ScoreResult(rows, prompt_tokens, weight_versions(generation.choices[0]))
+    return ScoreResult(rows, prompt_tokens, metadata)
 
 
-def _call(request: ScoreRequest) -> Call:
+def _checked_items(request: ScoreRequest) -> Sequence[str | list[int]]:
     if not request.label_token_ids:
         raise InvalidRequestError("`label_token_ids` must name at least one token.", "label_token_ids")
     if request.temperature != 1 and not request.apply_softmax:
@@ -71,10 +83,9 @@ def _call(request: ScoreRequest) -> Call:
     items, _ = texts_or_token_lists("items", request.items)
     check_limit("items", len(items), limits.MAX_SAMPLES, "items")
     check_limit("query", len(request.query) * len(items), limits.MAX_CALL_TOKENS, "characters or ids over all items")
-    logprobs = LogprobRequest(enabled=True, token_ids=request.label_token_ids)
-    pairs = ((item, request.query) if request.item_first else (request.query, item) for item in items)
-    prompts = [Prompt(source=_joined(*pair), sampling=_UNEDITED, logprobs=logprobs) for pair in pairs]
-    return request.call(prompts, batch=True, embed=False)
+    scores = len(request.label_token_ids) * len(items)
+    check_limit("label_token_ids", scores, limits.MAX_CALL_LOGPROBS, "scores over all items")
+    return items
 
 
 def _joined(first: str | list[int], second: str | list[int]) -> Source:

@@ -6,28 +6,30 @@ from headrace.api.grpc.rpc import Rpc
 from headrace.core.errors import InvalidRequestError
 from headrace.service import embeddings
 from headrace.service.call import Prompt
+from headrace.service.embeddings import EmbeddingOptions
+from headrace.service.foreign_fields import unsupported
 from headrace.service.limits import MAX_BODY_COMMAS, check_limit
-from headrace.service.parsing import refuse_unsupported
 
 
 async def embed(rpc: Rpc, request: pb.EmbedRequest) -> pb.EmbedResponse:
     service = rpc.service
     model = (embeddings.cross_encoder if request.is_cross_encoder else embeddings.embedding_model)(service)
-    prompt = await service.workers.run(lambda: _prompt(request), rpc.request_bytes // 16)
     # This message cannot tell rank 0 from none.
-    routing = embeddings.Routing(rid=request.request_id or None, routed_dp_rank=request.data_parallel_rank or None)
-    embedded = await embeddings.embed(service, [prompt], False, routing)
+    options = EmbeddingOptions(rid=request.request_id or None, routed_dp_rank=request.data_parallel_rank or None)
+    prompt = await service.workers.run(lambda: _prompt(request, options), rpc.request_bytes // 16)
+    embedded = await embeddings.embed(service, options, [rpc.request_bytes], lambda _: prompt, batch=False)
     (vector,) = embedded.vectors
-    values = [embeddings.relevance(model, vector)] if request.is_cross_encoder else vector.tolist()
+    values = [embeddings.relevance(vector, model.sigmoid)] if request.is_cross_encoder else vector.tolist()
     return pb.EmbedResponse(embedding=values, embedding_dim=len(values), prompt_tokens=embedded.prompt_tokens)
 
 
-def _prompt(request: pb.EmbedRequest) -> Prompt:
-    refuse_unsupported({"mm_inputs": request.mm_inputs.ByteSize() > 0})
+def _prompt(request: pb.EmbedRequest, options: EmbeddingOptions) -> Prompt:
+    if request.mm_inputs.ByteSize():
+        raise unsupported("mm_inputs")
     ids, types = request.tokenized.input_ids, request.token_type_ids
     check_limit("input_ids", max(len(ids), len(types)), MAX_BODY_COMMAS, "items")
     if ids or not request.texts:
-        return embeddings.embedding_prompt(list(ids), token_types=types)
+        return options.to_prompt(list(ids), token_types=types)
     if not request.is_cross_encoder or len(request.texts) != 2 or not request.texts[0]:
         raise InvalidRequestError("`texts` must be a query and a document, with `is_cross_encoder`.", "texts")
-    return embeddings.embedding_prompt(request.texts[1], query=request.texts[0])
+    return options.to_prompt(request.texts[1], query=request.texts[0])

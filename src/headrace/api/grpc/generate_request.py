@@ -10,6 +10,7 @@ from headrace.api.grpc.images import images_of
 from headrace.core.errors import InvalidRequestError
 from headrace.service import limits
 from headrace.service.call import AdapterChoice, Call, LogprobRequest, Placement, Prompt
+from headrace.service.foreign_fields import unsupported
 from headrace.service.limits import check_limit
 from headrace.service.parsing import whole_numbers
 
@@ -77,7 +78,7 @@ def _refuse_unsupported(request: pb.GenerateRequest) -> None:
     for name in _UNSUPPORTED:
         value = getattr(request, name)
         if value.ByteSize() if isinstance(value, Message) else value:
-            raise InvalidRequestError(f"`{name}` asks for something that this server does not support.", name)
+            raise unsupported(name)
 
 
 def _check_sizes(request: pb.GenerateRequest, vocab_size: int) -> None:

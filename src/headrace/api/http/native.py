@@ -2,18 +2,19 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, ClassVar, Literal, TypedDict
 
 from msgspec import Struct
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from headrace.api.http.incoming import Incoming
+from headrace.api.http.openai.chat_request import ChatRequest
 from headrace.api.http.outgoing import EventStream, Json, json_of_any_size
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.flags import public_command
 from headrace.service import metrics
-from headrace.service.call import Conversation
+from headrace.service.foreign_fields import CONVERSATION, INPUTS, TOKENIZE, unsupported
 from headrace.service.generate_reply import GenerateReplies, Reply
 from headrace.service.generate_request import GenerateRequest
 from headrace.service.loads import loads_as_metrics
@@ -21,14 +22,15 @@ from headrace.service.observer import DEFAULT_LIMIT
 from headrace.service.parsing import MalformedRequestError, UnknownFieldError, token_lists
 
 
-class TokenizeRequest(Struct):
+class TokenizeRequest(ChatRequest, kw_only=True):
+    """A prompt, or the body of a chat, which then gets the tokens that it would get there."""
+
+    foreign: ClassVar = INPUTS | CONVERSATION | TOKENIZE
+
     prompt: str | list[str] | None = None
-    add_special_tokens: bool = True
-    messages: list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
+    add_special_tokens: bool | None = None
+    content: str | None = None  # llama-server's name for `prompt`, which adds no special tokens unless `add_special`
+    add_special: bool = False
 
 
 class DetokenizeRequest(Struct):
@@ -86,7 +88,7 @@ async def generate(incoming: Incoming) -> ASGIApp:
 
 async def tokenize(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(TokenizeRequest)
-    sequences = await incoming.service.tokenize(_sources(request), request.add_special_tokens)
+    sequences = await _token_ids(incoming, request)
     batch = isinstance(request.prompt, list)
     return json_of_any_size(
         Tokenized(
@@ -97,19 +99,21 @@ async def tokenize(incoming: Incoming) -> ASGIApp:
     )
 
 
-def _sources(request: TokenizeRequest) -> list[str] | list[Conversation]:
-    if request.prompt is not None and request.messages is None:
-        return [request.prompt] if isinstance(request.prompt, str) else request.prompt
-    if request.messages is None or request.prompt is not None:
-        raise InvalidRequestError("Give exactly one of `prompt` and `messages`.", "prompt")
-    conversation = Conversation(
-        messages=request.messages,
-        tools=request.tools or None,
-        add_generation_prompt=request.add_generation_prompt,
-        continue_final_message=request.continue_final_message,
-        template_kwargs=request.chat_template_kwargs,
-    )
-    return [conversation]
+async def _token_ids(incoming: Incoming, request: TokenizeRequest) -> list[list[int]]:
+    service, is_chat = incoming.service, bool(request.messages) or request.input_ids is not None
+    if is_chat + (request.prompt is not None) + (request.content is not None) != 1:
+        raise InvalidRequestError("Give exactly one of `prompt`, `messages` and `content`.", "prompt")
+    if request.content is not None:
+        return await service.tokenize([request.content], request.add_special)
+    if request.prompt is not None:
+        texts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
+        return await service.tokenize(texts, request.add_special_tokens is not False)
+    for name in ("add_special_tokens", "session_params", "document"):
+        if getattr(request, name):
+            raise unsupported(name)
+    if request.input_ids is not None:
+        return [request.input_ids]
+    return await service.tokenize([request.conversation()], add_special_tokens=False)
 
 
 async def detokenize(incoming: Incoming) -> Response:

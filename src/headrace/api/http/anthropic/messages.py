@@ -21,7 +21,12 @@ from headrace.service.call import AdapterChoice
 from headrace.service.choice import Choice
 from headrace.service.generate_reply import weight_versions
 
-_FIELD_NAMES: Final = {"max_new_tokens": "max_tokens", "stop": "stop_sequences", "json_schema": "output_config.format"}
+_FIELD_NAMES: Final = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop": "stop_sequences",
+    "json_schema": "output_config.format",
+}
 # An aborted turn can be sent back to be continued, which is what `pause_turn` says.
 _STOP_REASONS: Final = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "abort": "pause_turn"}
 _SIGNATURE: Final = "unsigned"  # some clients drop a thinking block whose signature is empty

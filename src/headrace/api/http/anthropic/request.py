@@ -1,14 +1,15 @@
 """A Messages request, as a conversation."""
 
 import re
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, ClassVar, Final, Literal
 
 from msgspec import Meta, Struct, field
 
 from headrace.api.http.turns import Message, Part, Turns, function_tool, image_part, refuse_part, runs
 from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import Call, Conversation, Placement, Prompt, ToolUse
+from headrace.service.call import Call, Conversation, Effort, Key, ModelName, Placement, Prompt, ToolUse
+from headrace.service.foreign_fields import CONVERSATION, INPUTS, MESSAGES, SAMPLING
 
 Content = str | list[dict[str, Any]]
 
@@ -19,6 +20,7 @@ _BILLING_LINE: Final = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
     content: Content
+    clear_at: Literal["never", "next_user_message"] | None = None
 
 
 class _Tool(Struct):
@@ -47,10 +49,12 @@ class _Format(Struct):
 
 class _OutputConfig(Struct):
     format: _Format | None = None
-    effort: str | None = None
+    effort: Effort | None = None
 
 
 class CountRequest(Placement, kw_only=True):
+    foreign: ClassVar = INPUTS | CONVERSATION | MESSAGES
+
     messages: list[_Message]
     system: Content = ""
     tools: list[_Tool] = field(default_factory=list)
@@ -58,11 +62,8 @@ class CountRequest(Placement, kw_only=True):
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    mcp_servers: list[Any] = field(default_factory=list)
 
     def conversation(self) -> Conversation:
-        if self.mcp_servers:
-            raise InvalidRequestError("`mcp_servers` asks for something that this server does not support.")
         if not self.messages:
             raise InvalidRequestError("`messages` must hold at least one message.")
         choice = self.tool_choice or _ToolChoice("auto")
@@ -82,7 +83,12 @@ class CountRequest(Placement, kw_only=True):
         turns = Turns()
         if system := _BILLING_LINE.sub("", _text(self.system, "system")):
             turns.say("system", system)
+        last_user = max((index for index, message in enumerate(self.messages) if message.role == "user"), default=-1)
         for index, message in enumerate(self.messages):
+            if message.clear_at and message.role != "system":
+                raise InvalidRequestError(f"`messages[{index}].clear_at` applies only to a system message.", "messages")
+            if message.clear_at == "next_user_message" and index < last_user:
+                continue
             content = message.content
             blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
             for place, block in enumerate(blocks):
@@ -91,9 +97,12 @@ class CountRequest(Placement, kw_only=True):
 
 
 class MessagesRequest(CountRequest, kw_only=True):
+    foreign: ClassVar = CountRequest.foreign | SAMPLING
+
     max_tokens: int
-    model: str = ""
-    lora_path: str | None = None
+    min_tokens: int | None = None
+    model: ModelName = ""
+    lora_path: Key | None = None
     stream: bool = False
     temperature: float | None = None
     top_p: float | None = None
@@ -101,7 +110,7 @@ class MessagesRequest(CountRequest, kw_only=True):
     stop_sequences: list[str] | None = None
     output_format: _Format | None = None  # the older place of `output_config.format`
     priority: Int64 | None = None
-    cache_salt: str = ""
+    cache_salt: Key = ""
 
     def call(self, rid: str, can_think: bool) -> Call:
         """Agents always send a thinking budget and a generous length, so neither is held against them."""
@@ -109,6 +118,7 @@ class MessagesRequest(CountRequest, kw_only=True):
         budget = self.thinking.budget_tokens if self.thinking and can_think else None
         sampling = {
             "max_new_tokens": self.max_tokens,
+            "min_new_tokens": self.min_tokens,
             "temperature": self.temperature,
             "top_p": self.top_p,
             "top_k": self.top_k or None,

@@ -1,12 +1,18 @@
 """The request of `/v1/completions`."""
 
+from typing import ClassVar
+
 from headrace.api.http.openai.request import OpenAIRequest
 from headrace.service.call import LogprobRequest, Source
+from headrace.service.foreign_fields import COMPLETIONS, INPUTS, OPENAI, SAMPLING
 from headrace.service.parsing import token_lists
 
 
 class CompletionRequest(OpenAIRequest, kw_only=True):
+    foreign: ClassVar = INPUTS | SAMPLING | OPENAI | COMPLETIONS
+
     prompt: str | list[str | int | list[int]]
+    add_special_tokens: bool = True
     echo: bool = False
     logprobs: int | bool | None = None
 
@@ -20,6 +26,9 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
                 return texts, True
         sequences, batch = token_lists("prompt", self.prompt)
         return [*sequences], batch
+
+    def _adds_special_tokens(self) -> bool:
+        return self.add_special_tokens
 
     def logprob_request(self) -> LogprobRequest:
         if self.logprobs is None or self.logprobs is False:

@@ -1,24 +1,24 @@
 """The fields that chat and completion requests have in common."""
 
-from typing import Any, Final
+import math
+from typing import Annotated, Any, Final
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from headrace.api.http.openai.response_format import grammar_field
+from headrace.api.http.openai.grammar_fields import GrammarFields
 from headrace.core.config import Int64
 from headrace.core.errors import InvalidRequestError
 from headrace.service.call import (
     AdapterChoice,
     Call,
     LogprobRequest,
+    ModelName,
     PerPrompt,
-    Placement,
     Prompt,
     SessionParams,
     Source,
 )
 from headrace.service.parsing import per_prompt
-from headrace.service.sampling import GRAMMAR_FIELDS
 
 # Those that `sampling_params` has too, by their names there. The service checks their values.
 _SAMPLING_FIELDS: Final[dict[str, str]] = {
@@ -27,10 +27,22 @@ _SAMPLING_FIELDS: Final[dict[str, str]] = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "n", "logit_bias")},
     **{name: name for name in ("frequency_penalty", "presence_penalty", "repetition_penalty")},
     **{name: name for name in ("stop", "stop_regex", "stop_token_ids")},
-    **{name: name for name in ("ignore_eos", "no_stop_trim", "skip_special_tokens")},
+    **{name: name for name in ("ignore_eos", "no_stop_trim", "skip_special_tokens", "stream_interval")},
     **{name: name for name in ("custom_logit_processor", "custom_params")},
-    **{name: name for name in GRAMMAR_FIELDS},
 }
+# llama-server's and vLLM's names for some of them, each with the value that asks for nothing.
+_OTHER_SPELLINGS: Final = {
+    "max_new_tokens": ("n_predict", -1),
+    "n": ("n_cmpl", 1),
+    "repetition_penalty": ("repeat_penalty", 1),
+    "no_stop_trim": ("include_stop_str_in_output", False),
+}
+_BUDGET_FIELDS: Final = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
+_PENALTY_WINDOWS: Final = (-1, 64)  # llama-server's whole context, and its default
+_MOST_BIASES: Final = Meta(max_length=1 << 19)  # beyond any vocabulary
+
+_Biases = Annotated[dict[str, float | bool], _MOST_BIASES] | Annotated[list[tuple[int, float | bool]], _MOST_BIASES]
+_Budget = Annotated[int, Meta(ge=-1, lt=2**62)]
 
 
 class StreamOptions(Struct):
@@ -38,8 +50,8 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class OpenAIRequest(Placement, kw_only=True):
-    model: str = ""
+class OpenAIRequest(GrammarFields, kw_only=True):
+    model: ModelName = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
     rid: str | list[str] | None = None
@@ -50,7 +62,6 @@ class OpenAIRequest(Placement, kw_only=True):
     require_reasoning: bool = False
     priority: Int64 | None = None
     session_params: SessionParams | None = None
-    response_format: dict[str, Any] | None = None
 
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -61,26 +72,37 @@ class OpenAIRequest(Placement, kw_only=True):
     top_k: int | None = None
     min_p: float | None = None
     n: int | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: _Biases | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
     stop: str | list[str] | None = None
     stop_regex: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
-    json_schema: str | dict[str, Any] | None = None
-    regex: str | None = None
-    ebnf: str | None = None
-    structural_tag: str | dict[str, Any] | None = None
     custom_logit_processor: str | None = None
     custom_params: dict[str, Any] | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
+    stream_interval: int | None = None
+
+    n_predict: int | None = None
+    n_cmpl: int | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int = -1
+    include_stop_str_in_output: bool | None = None
+    thinking_token_budget: _Budget = -1
+    reasoning_budget_tokens: _Budget = -1
+    thinking_budget_tokens: _Budget = -1
 
     def field_names(self) -> dict[str, str]:
         """This request's name for each sampling field of `/generate`."""
-        return self._plain_fields() | dict.fromkeys(grammar_field(self.response_format), "response_format")
+        names = self._plain_fields()
+        if grammar := self.asked_grammar():
+            names[grammar.kind] = grammar.field
+        if budget := self._budget_field():
+            names |= dict.fromkeys(("thinking_budget", "custom_params"), budget)
+        return names
 
     def adapter(self) -> AdapterChoice:
         return AdapterChoice(model=self.model, lora_path=self.lora_path)
@@ -114,18 +136,57 @@ class OpenAIRequest(Placement, kw_only=True):
                 extra_key=key or "",
                 require_reasoning=self.require_reasoning,
                 image_mode=image_mode,
+                add_special_tokens=self._adds_special_tokens(),
             )
             for source, salt, key in zip(sources, salts, keys, strict=True)
         ]
 
+    def _adds_special_tokens(self) -> bool:
+        return True
+
     def _plain_fields(self) -> dict[str, str]:
         length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        return {**_SAMPLING_FIELDS, "max_new_tokens": length}
+        names = {**_SAMPLING_FIELDS, "max_new_tokens": length}
+        for native, (other, default) in _OTHER_SPELLINGS.items():
+            value, other_value = getattr(self, names[native]), getattr(self, other)
+            if other_value is None or (other_value == default and value is not None):
+                continue
+            if value not in (None, default, other_value):
+                raise _disagreement(names[native], other)
+            names[native] = other
+        return names
+
+    def _budget_field(self) -> str | None:
+        given = [name for name in _BUDGET_FIELDS if getattr(self, name) != -1]
+        for other in given[1:]:
+            if getattr(self, other) != getattr(self, given[0]):
+                raise _disagreement(given[0], other)
+        return given[0] if given else None
 
     def _sampling(self) -> dict[str, Any]:
         values = {native: getattr(self, name) for native, name in self._plain_fields().items()}
-        grammar = grammar_field(self.response_format)
-        for name in GRAMMAR_FIELDS if grammar else ():
-            if values[name] not in (None, ""):
-                raise InvalidRequestError(f"Give only one of `{name}` and `response_format`.", "response_format")
-        return {name: value for name, value in values.items() if value is not None} | grammar
+        sampling = {name: value for name, value in values.items() if value is not None}
+        if sampling.get("max_new_tokens") == -1:  # llama-server's way to fill the context
+            sampling["max_new_tokens"] = None
+        if self.seed == -1:  # llama-server's and vLLM's way to give no seed
+            del sampling["sampling_seed"]
+        if self.logit_bias is not None:
+            sampling["logit_bias"] = _biases(self.logit_bias)
+        if grammar := self.asked_grammar():
+            sampling[grammar.kind] = grammar.source
+        if budget := self._budget_field():
+            sampling["custom_params"] = (self.custom_params or {}) | {"thinking_budget": getattr(self, budget)}
+        penalizes = sampling.get("repetition_penalty", 1) != 1 or self.frequency_penalty or self.presence_penalty
+        if penalizes and self.repeat_last_n not in _PENALTY_WINDOWS:
+            raise InvalidRequestError("`repeat_last_n` is not supported: a penalty counts all output.", "repeat_last_n")
+        return sampling
+
+
+def _biases(given: _Biases) -> dict[str, float]:
+    """llama-server also takes pairs, and bans a token whose bias is false."""
+    pairs = given.items() if isinstance(given, dict) else given
+    return {str(token): -math.inf if bias is False else float(bias) for token, bias in pairs}
+
+
+def _disagreement(field: str, other: str) -> InvalidRequestError:
+    return InvalidRequestError(f"`{field}` and `{other}` mean the same, but have different values.", other)

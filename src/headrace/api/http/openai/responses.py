@@ -39,7 +39,12 @@ async def create_response(incoming: Incoming) -> ASGIApp:
         raise renamed(error, names) from None
     renames = await incoming.work(lambda: namespaced(request.tools))
     writer = _ResponseWriter(head | request.echo(), messages, renames, service.responses)
-    return await respond_in_blocks(service, call, writer, names)
+    try:
+        return await respond_in_blocks(service, call, writer, names)
+    except InvalidRequestError as error:
+        if request.truncation == "auto" and error.message.startswith("This model's maximum context length"):
+            raise InvalidRequestError(f"{error.message} `truncation` is not supported.", error.field) from None
+        raise
 
 
 async def stored_response(incoming: Incoming) -> ASGIApp:

@@ -1,20 +1,24 @@
 """A Responses request, as a conversation."""
 
-from typing import Any, Final
+from typing import Any, ClassVar, Final, Literal
 
 from msgspec import Struct, field, to_builtins
+from msgspec.json import encode
 from msgspec.structs import replace
 
 from headrace.api.http.openai.request import OpenAIRequest
+from headrace.api.http.openai.response_format import grammar_field
 from headrace.api.http.openai.responses_tools import Tool, flat_name, functions
 from headrace.api.http.openai.tool_choice import ToolChoice, tool_use
 from headrace.api.http.turns import Message, Part, Turns, image_part, refuse_part, runs
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import Call, Conversation, LogprobRequest
+from headrace.service.call import Call, Conversation, Effort, LogprobRequest
+from headrace.service.foreign_fields import CONVERSATION, INPUTS, OPENAI, RESPONSES, SAMPLING, unsupported
+from headrace.service.limits import check_limit
 
 Item = dict[str, Any]
 
-_UNSUPPORTED: Final = ("background", "conversation", "prompt", "context_management", "top_logprobs")
+_MAX_METADATA_BYTES: Final = 1 << 16
 
 
 class _Text(Struct):
@@ -22,10 +26,12 @@ class _Text(Struct):
 
 
 class _Reasoning(Struct):
-    effort: str | None = None
+    effort: Effort | None = None
 
 
 class ResponsesRequest(OpenAIRequest, kw_only=True):
+    foreign: ClassVar = INPUTS | SAMPLING | CONVERSATION | OPENAI | RESPONSES
+
     input: str | list[Item] = field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -39,12 +45,9 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
     metadata: dict[str, Any] = field(default_factory=dict)
     include: list[str] = field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-
+    reasoning_effort: Effort | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"  # `auto` is refused only for an input that does not fit
     background: bool = False
-    conversation: Any = None
-    prompt: Any = None
-    context_management: Any = None
-    top_logprobs: int = 0
 
     def messages(self, earlier: list[Message]) -> list[Message]:
         """Without the instructions, which do not carry over to the next response."""
@@ -54,7 +57,8 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
 
     def call(self, rid: str, messages: list[Message]) -> Call:
         self._refuse_unsupported()
-        effort = self.reasoning.effort
+        check_limit("metadata", len(encode(self.metadata)), _MAX_METADATA_BYTES, "bytes")
+        effort = self.reasoning.effort or self.reasoning_effort
         conversation = Conversation(
             messages=_instructed(messages, self.instructions),
             tools=functions(self.tools) if self.tool_choice != "none" else None,
@@ -65,15 +69,17 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
         as_chat = replace(
             self,
             max_tokens=self.max_tokens if self.max_output_tokens is None else self.max_output_tokens,
-            response_format=self.text.format or self.response_format,
+            response_format=self._response_format(),
             n=1,
         )
         secret_id = None if self.rid else rid  # whoever knows it can read the stored response
         return self.to_call(as_chat.prompts([conversation], LogprobRequest()), chat=True, secret_id=secret_id)
 
     def field_names(self) -> dict[str, str]:
-        own = {"max_new_tokens": "max_output_tokens", "messages": "input", "response_format": "text.format"}
-        return super().field_names() | own | ({"json_schema": "text.format"} if self.text.format else {})
+        names = super().field_names() | {"max_new_tokens": "max_output_tokens", "messages": "input"}
+        if self.text.format not in (None, {"type": "text"}):
+            names |= dict.fromkeys(("response_format", "json_schema", "structural_tag"), "text.format")
+        return names
 
     def echo(self) -> Item:
         """The settings that a response repeats."""
@@ -82,11 +88,23 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
         settings = {name: to_builtins(getattr(self, name)) for name in (*names, *more)}
         return settings | {"text": {"format": self.text.format or {"type": "text"}}, "truncation": "disabled"}
 
+    def _response_format(self) -> dict[str, Any] | None:
+        if not grammar_field(self.text.format):
+            return self.response_format
+        if grammar_field(self.response_format):
+            raise InvalidRequestError("Give only one of `text.format` and response_format.", "text.format")
+        return self.text.format
+
     def _refuse_unsupported(self) -> None:
-        asked = [name for name in _UNSUPPORTED if getattr(self, name)]
-        asked += ["include"] * ("message.output_text.logprobs" in self.include) + ["n"] * (self.n not in (None, 1))
-        if asked:
-            raise InvalidRequestError(f"`{asked[0]}` asks for something that this route does not support.", asked[0])
+        asked = {
+            "background": self.background,
+            "include": "message.output_text.logprobs" in self.include,
+            "n": self.n not in (None, 1),
+            "n_cmpl": self.n_cmpl not in (None, 1),
+            "return_token_ids": self.return_token_ids,
+        }
+        for name in filter(asked.get, asked):
+            raise unsupported(name)
 
 
 def as_messages(items: list[Item]) -> list[Message]:
@@ -128,7 +146,7 @@ def _parts(content: object, where: str, images: bool = True) -> list[Part]:
                 parts.append(image_part(url))
             case _:
                 raise refuse_part(f"{where}[{index}]", part, "text, and images by `image_url`" if images else "text")
-    return runs(parts, "") or [""]
+    return runs(parts, "\n") or [""]
 
 
 def _instructed(messages: list[Message], instructions: str | None) -> list[Message]:

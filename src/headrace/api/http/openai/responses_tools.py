@@ -1,12 +1,16 @@
 """The tools of a Responses request, as the one flat list of functions that templates read."""
 
+import logging
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
 from headrace.api.http.turns import function_tool
 from headrace.core.errors import InvalidRequestError
+
+logger = logging.getLogger(__name__)
 
 
 class Tool(Struct):
@@ -50,6 +54,7 @@ def _functions(tools: list[Tool]) -> Iterator[tuple[Tool, Tool]]:
     for index, tool in enumerate(tools):
         # Codex always offers this search. It may read only the server's copy of the web, and here there is none.
         if tool.type == "web_search" and tool.external_web_access is False:
+            _warn_of_web_search()
             continue
         space = tool if tool.type == "namespace" else Tool("namespace", tools=[tool])
         for member in space.tools or ():
@@ -57,3 +62,8 @@ def _functions(tools: list[Tool]) -> Iterator[tuple[Tool, Tool]]:
                 message = f"tools[{index}] offers a tool of type {member.type[:80]!r}, but only functions work here."
                 raise InvalidRequestError(message, "tools")
             yield space, member
+
+
+@cache
+def _warn_of_web_search() -> None:
+    logger.warning("A request offers the hosted tool web_search. It is left out of this prompt and of later ones.")
