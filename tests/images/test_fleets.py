@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 from headrace.core.images import Picture
-from headrace.core.messages import Message, SubmitReq
-from headrace.engine.pixels import with_repeats, without_repeats
+from headrace.core.messages import SubmitReq
+from headrace.engine.shared_fields import CompactSubmit, with_repeats, without_repeats
 from tests.support.fleet import Fleet
 from tests.support.rig import generate_req
 from tests.support.server import Server
@@ -20,7 +20,7 @@ def test_shared_pixels_cross_to_an_engines_process_once():
     message = SubmitReq([generate_req(0, [1], 1, pictures=pictures) for pictures in shown])
     wire = msgspec.msgpack.encode(without_repeats(message))
     assert len(wire) < 30_000
-    assert with_repeats(msgspec.msgpack.decode(wire, type=Message)) == message
+    assert with_repeats(msgspec.msgpack.decode(wire, type=CompactSubmit)) == message
 
 
 def body(seed=0, n=1):

@@ -210,7 +210,7 @@ ControlCall = (
     | AdapterCall
 )
 
-Message = SubmitReq | AbortReq | UnpinReq | SettleReq | RefusedReq | ControlCall
+Message = SubmitReq | AbortReq | UnpinReq | SettleReq | RefusedReq | ExpectReq | ControlCall
 
 
 class WeightSpan(Struct, frozen=True, gc=False):

@@ -1,6 +1,7 @@
 """A live request, as the scheduler keeps it."""
 
 from collections.abc import Callable
+from typing import Final, NamedTuple
 
 from headrace.core.constraint import Constraint
 from headrace.core.digests import PageDigests
@@ -10,6 +11,17 @@ from headrace.core.list_kind import ListKind
 from headrace.core.messages import DraftCounts, Ending, GenerateReq, Restored, Transferred, WeightSpan
 from headrace.core.path import Path
 from headrace.core.sampling import StopMatcher, TokenLogprob
+
+
+class Turn(NamedTuple):
+    """Where a request stands in the round robin among calls. See `scheduler/fairness.py`."""
+
+    round: int
+    is_repeat: bool  # its call has had a turn before
+    size: int  # requests in the turn, up to this one
+
+
+_NO_TURN: Final = Turn(0, False, 0)
 
 
 class Request:
@@ -24,16 +36,25 @@ class Request:
         "drafts", "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "most_shared",
         "namespace", "needs_last_token", "next_report", "num_retractions", "owner", "path", "prefill_spans",
         "prompt_length", "prompt_logprobs", "reported", "restored", "scheduled", "serial", "spec", "stop_matcher",
-        "tokens", "transferred", "version", "version_starts", "withheld",
+        "tokens", "transferred", "turn", "version", "version_starts", "withheld",
     )  # fmt: skip
 
-    def __init__(self, spec: GenerateReq, arrived_at: float, stop_matcher: StopMatcher | None = None) -> None:
+    def __init__(
+        self,
+        spec: GenerateReq,
+        arrived_at: float,
+        stop_matcher: StopMatcher | None = None,
+        prompt: list[int] | None = None,
+    ) -> None:
+        """`prompt` is the `tokens` of another sample of the same prompt that has not been admitted yet."""
         self.spec = spec
         self.serial = spec.serial
         self.owner: ListKind | None = None
         self.path = Path()
+        self.turn = _NO_TURN  # set on arrival
 
-        self.tokens = with_pseudo_tokens(spec.prompt, spec.pictures)  # the prompt, then the committed output
+        # The prompt, then the committed output. Until `own_tokens`, the samples of one prompt share this list.
+        self.tokens = prompt or (with_pseudo_tokens(spec.prompt, spec.pictures) if spec.pictures else spec.prompt)
         self.digests = PageDigests(self.tokens)
         self.prompt_length = len(spec.prompt)
         self.max_length = self.prompt_length + spec.stop.max_new_tokens
@@ -68,6 +89,11 @@ class Request:
         self.arrived_at = arrived_at
         self.admitted_at: float | None = None
         self.first_token_at: float | None = None
+
+    def own_tokens(self) -> None:
+        """Called on the first admission, after which output may be appended."""
+        self.tokens = list(self.tokens)
+        self.digests = PageDigests(self.tokens)
 
     @property
     def output_length(self) -> int:

@@ -10,6 +10,7 @@ from typing import Protocol
 from headrace.core.messages import (
     Aborted,
     AbortReq,
+    ExpectReq,
     GenerateReq,
     Message,
     RefusedReq,
@@ -19,7 +20,7 @@ from headrace.core.messages import (
     Update,
 )
 from headrace.core.request import Request
-from headrace.core.sampling import StopMatcher
+from headrace.core.sampling import StopMatch, StopMatcher
 from headrace.core.step import LaunchedStep, StepPlan, StepResult, StepRunner
 from headrace.engine.controls import ControlPlugin, Controls
 from headrace.engine.grammar_jobs import CompileGrammar, GrammarJobs
@@ -32,6 +33,21 @@ logger = logging.getLogger(__name__)
 
 class MakeStopMatcher(Protocol):
     def __call__(self, spec: GenerateReq, /) -> StopMatcher | None: ...
+
+
+class _LateStopMatcher:
+    """Builds the real matcher at the first token, so that a request costs little while it waits."""
+
+    __slots__ = ("_make", "_matcher", "_spec")
+
+    def __init__(self, make: MakeStopMatcher, spec: GenerateReq) -> None:
+        self._make = make
+        self._spec = spec
+        self._matcher: StopMatcher | None = None
+
+    def feed(self, token: int) -> StopMatch | None:
+        self._matcher = self._matcher or self._make(self._spec)
+        return self._matcher.feed(token) if self._matcher else None
 
 
 class _FailedLaunch:
@@ -108,6 +124,9 @@ class EngineLoop:
                     self._scheduler.settle(message.serial, message.failure)
                 case RefusedReq():
                     self._scheduler.intake.refused(message.bootstrap, message.reason)
+                case ExpectReq():
+                    for plugin in self._scheduler.plugins:
+                        plugin.expecting(message.number, message.bootstraps)
                 case UnpinReq():
                     self._scheduler.memory.unpin(message.pin)
                 case _:
@@ -134,7 +153,12 @@ class EngineLoop:
                 plugin.close()
 
     def _submit(self, specs: list[GenerateReq]) -> None:
-        reqs = [Request(spec, self._clock(), self._make_stop_matcher(spec)) for spec in specs]
+        reqs: list[Request] = []
+        for spec in specs:
+            has_text_stop = spec.stop.strings or spec.stop.regexes
+            matcher = _LateStopMatcher(self._make_stop_matcher, spec) if has_text_stop else None
+            is_sibling = reqs and reqs[-1].spec.prompt is spec.prompt and reqs[-1].spec.pictures == spec.pictures
+            reqs.append(Request(spec, self._clock(), matcher, reqs[-1].tokens if is_sibling else None))
         if self._scheduler.add(reqs):
             for req in reqs:
                 if req.spec.grammar and req.owner:

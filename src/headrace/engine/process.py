@@ -20,7 +20,7 @@ from headrace.core.messages import SHUTTING_DOWN, Aborted, Message, Update
 from headrace.engine.channel import Channel, Failed, FromEngine, Launched, LogLine
 from headrace.engine.handle import Deliver
 from headrace.engine.ledger import Ledger
-from headrace.engine.pixels import without_repeats
+from headrace.engine.shared_fields import CompactSubmit, without_repeats
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class ProcessEngine:
             self.process = subprocess.Popen(
                 [*command, str(theirs.fileno())], pass_fds=[theirs.fileno()], start_new_session=True
             )
-        self._channel: Channel[ServerArgs | Message, FromEngine] = Channel(self._connection, FromEngine)
+        self._channel: Channel[ServerArgs | Message | CompactSubmit, FromEngine] = Channel(self._connection, FromEngine)
         keyless = msgspec.structs.replace(args, api_key=None, admin_api_key=None)
         self._channel.send(keyless if args.disaggregation_mode == "null" else args)  # the transfer port checks a key
         self._reader = threading.Thread(target=self._read, name="headrace-engine", daemon=True)

@@ -19,7 +19,7 @@ from headrace.core.logs import log_stray_output
 from headrace.core.messages import Message
 from headrace.engine.channel import Channel, Failed, FromEngine, Launched, LogLine
 from headrace.engine.launch import launch_in_thread
-from headrace.engine.pixels import with_repeats
+from headrace.engine.shared_fields import CompactSubmit, with_repeats
 from headrace.engine.thread import ThreadEngine
 from headrace.ranks.leader import load_on_ranks
 from headrace.runner.load import load_model
@@ -28,7 +28,7 @@ logger = logging.getLogger("headrace.engine.worker")
 
 
 class _LogForwarder(logging.Handler):
-    def __init__(self, channel: Channel[FromEngine, Message]) -> None:
+    def __init__(self, channel: Channel[FromEngine, Message | CompactSubmit]) -> None:
         super().__init__()
         self._channel = channel
 
@@ -42,7 +42,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection = Connection(int(sys.argv[1]))
     args = msgspec.msgpack.decode(connection.recv_bytes(), type=ServerArgs)
-    channel: Channel[FromEngine, Message] = Channel(connection, Message)
+    channel: Channel[FromEngine, Message | CompactSubmit] = Channel(connection, Message | CompactSubmit)
     logging.getLogger().addHandler(_LogForwarder(channel))
     logging.getLogger("headrace").setLevel(args.log_level.upper())
     if args.log_format == "json":
@@ -63,13 +63,13 @@ def main() -> NoReturn:
     _exit_saying(channel, cause)
 
 
-def _exit_saying(channel: Channel[FromEngine, Message], cause: str) -> NoReturn:
+def _exit_saying(channel: Channel[FromEngine, Message | CompactSubmit], cause: str) -> NoReturn:
     channel.send(Failed(cause))
     channel.flush()
     os._exit(1)
 
 
-def _take_messages(channel: Channel[FromEngine, Message], engine: Future[ThreadEngine]) -> NoReturn:
+def _take_messages(channel: Channel[FromEngine, Message | CompactSubmit], engine: Future[ThreadEngine]) -> NoReturn:
     """Exits with the front end, even in the middle of a load or of a stuck step."""
     try:
         for message in channel:

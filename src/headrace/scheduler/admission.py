@@ -2,10 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import chain
 
 from headrace.core.request import Request
 from headrace.scheduler.config import SchedulerConfig
+from headrace.scheduler.fairness import call_of, dominant_call, first_of_another_call, spare_requests
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.memory import Memory
 from headrace.scheduler.meter import Meter
@@ -33,6 +33,7 @@ class Admission:
         self._meter = meter
         self._plugins = plugins
         self._clock = clock
+        self.current_round = 0  # the latest round of turns that a request has been admitted from
         self._lpm = LongestPrefixFirst(memory) if config.policy == "lpm" else None
         # A refusal stands until the queue changes or memory is released, so a decode step does not repeat it.
         self._refused_in: tuple[int, int] | None = None
@@ -47,7 +48,7 @@ class Admission:
         return any(queue.get(self._refused_serial) for queue in self._lists.queues)
 
     def head_fits(self) -> bool:
-        head = next(self._lists.next_queue().first_to_last())
+        head = self._next_in_line()
         return self._memory.fits(head, self._memory.match(head), self._lists.holders())
 
     def is_delayed(self, req: Request, hit: list[int]) -> bool:
@@ -58,8 +59,9 @@ class Admission:
         waiting, memory = self._lists.next_queue(), self._memory
         if not waiting or not memory.free_rows or self._refused_in == self._state():
             return None
-        head = next(waiting.first_to_last())
-        preferred = self._lpm.choose(waiting.first_to_last()) if self._lpm else head
+        head = preferred = self._next_in_line()
+        if self._lpm and head.serial == waiting.first_key.serial:
+            preferred = self._lpm.choose(waiting.first_to_last())
         for req in dict.fromkeys([preferred, head]):
             hit = memory.match(req)
             if self.is_delayed(req, hit):
@@ -73,21 +75,19 @@ class Admission:
 
     def preemption_victims(self) -> list[Request]:
         """The fewest of the worst running requests whose leaving lets the first waiter in. Empty if no set would."""
-        if self._preemption_threshold is None or self._nobody_preempted_in == self._state():
+        if not any(self._lists.queues) or self._nobody_preempted_in == self._state():
             return []
-        if not (head := next(self._lists.next_queue().first_to_last(), None)):
-            return []
-        running = sorted(self._lists.retractable(), key=preemption_key)
-        beaten = sum(req.spec.priority < head.spec.priority - self._preemption_threshold for req in running)
-        if beaten:
-            hit = self._memory.match(head)
+        head = self._next_in_line()
+        if candidates := self._preemptible_by(head):
+            hit, holders = self._memory.match(head), self._lists.holders()
 
             def fits_without(count: int) -> bool:
-                staying = [*running[count:], *chain(*self._lists.unretractable)]
-                return self._memory.fits(head, hit, staying, without=running[:count])
+                leaving = {req.serial for req in candidates[:count]}
+                staying = [req for req in holders if req.serial not in leaving]
+                return self._memory.fits(head, hit, staying, without=candidates[:count])
 
-            if fits_without(beaten):
-                return running[: bisect_left(range(beaten), True, key=fits_without)]
+            if fits_without(len(candidates)):
+                return candidates[: bisect_left(range(len(candidates)), True, key=fits_without)]
         self._nobody_preempted_in = self._state()
         return []
 
@@ -104,10 +104,32 @@ class Admission:
         self._meter.retracted(req)
         move([req], self._lists.of(req), queue)
 
+    def _next_in_line(self) -> Request:
+        """The head of the queue, unless its call dominates the batch and another call waits."""
+        queue = self._lists.next_queue().first_to_last()
+        head = next(queue)
+        if head.spec.parents and dominant_call(self._lists.holders())[0] == call_of(head):
+            return first_of_another_call(queue, head) or head
+        return head
+
+    def _preemptible_by(self, head: Request) -> list[Request]:
+        """The running requests that must make room for `head`, those with the least claim first."""
+        running = self._lists.retractable()
+        beaten: list[Request] = []
+        if self._preemption_threshold is not None:
+            bar = head.spec.priority - self._preemption_threshold
+            beaten = sorted((req for req in running if req.spec.priority < bar), key=preemption_key)
+        call, spare = dominant_call(self._lists.holders())
+        if call is None or call == call_of(head):
+            return beaten
+        return beaten + spare_requests((req for req in running if req.spec.priority == head.spec.priority), call, spare)
+
     def _admit(self, req: Request, hit: list[int]) -> Request:
         move([req], self._lists.of(req), self._lists.chunked)
         self._memory.admit(req, hit)
         if req.admitted_at is None:
+            self.current_round = max(self.current_round, req.turn.round)
+            req.own_tokens()
             req.admitted_at = self._clock()
             req.cached_tokens = req.computed
             self._meter.first_admitted(req)

@@ -10,6 +10,7 @@ from headrace.core.messages import Aborted, Bootstrap
 from headrace.core.request import Request
 from headrace.scheduler.admission import Admission
 from headrace.scheduler.config import SchedulerConfig
+from headrace.scheduler.fairness import call_of, next_turn
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.outbox import Outbox
 from headrace.scheduler.plugin import Plugin
@@ -46,6 +47,7 @@ class Intake:
                 self.refused(req.spec.bootstrap, QUEUE_FULL)
             return False
         self._displace(victims[:certain])
+        self._assign_turns(reqs)
         for req in reqs:
             if req.spec.grammar:
                 self._lists.grammar.join(req)
@@ -82,6 +84,14 @@ class Intake:
     def grammar_failed(self, serial: int, reason: Aborted) -> None:
         if req := self._lists.grammar.get(serial):
             self._lists.grammar.abort_one(req, reason)
+
+    def _assign_turns(self, reqs: Sequence[Request]) -> None:
+        """A large call arrives in several messages, so its earlier requests may be in the lists already."""
+        previous = self._lists.latest_named(call_of(reqs[0])) if reqs[0].spec.parents else None
+        for req in reqs:
+            same_call = previous if previous and call_of(previous) == call_of(req) else None
+            req.turn = next_turn(req, same_call.turn if same_call else None, self._admission.current_round)
+            previous = req
 
     def _queue_for(self, req: Request) -> RequestList:
         queue: RequestList = self._lists.waiting

@@ -34,17 +34,17 @@ class WaitingList(RequestList):
         super().__init__(kind, outbox.clock)
         self._outbox = outbox
         self._policy = policy
-        self._turns: list[QueueKey] = []  # sorted
+        self._keys: list[QueueKey] = []  # sorted
         self.never_admitted = 0
 
     def join(self, req: Request) -> None:
         super().join(req)
-        insort(self._turns, queue_key(req, self._policy))
+        insort(self._keys, queue_key(req, self._policy))
         self.never_admitted += req.admitted_at is None
 
     def leave(self, req: Request) -> None:
         super().leave(req)
-        del self._turns[self.ahead_of(req)]
+        del self._keys[self.ahead_of(req)]
         self.never_admitted -= req.admitted_at is None
 
     @property
@@ -53,16 +53,16 @@ class WaitingList(RequestList):
 
     @property
     def first_key(self) -> QueueKey:
-        return self._turns[0]
+        return self._keys[0]
 
     def ahead_of(self, req: Request) -> int:
-        return bisect_left(self._turns, queue_key(req, self._policy))
+        return bisect_left(self._keys, queue_key(req, self._policy))
 
     def first_to_last(self) -> Iterator[Request]:
-        return (self._members[key.serial] for key in self._turns)
+        return (self._members[key.serial] for key in self._keys)
 
     def last_to_first(self) -> Iterator[Request]:
-        return (self._members[key.serial] for key in reversed(self._turns))
+        return (self._members[key.serial] for key in reversed(self._keys))
 
     def _end(self, req: Request, reason: Aborted) -> None:
         self._outbox.finish(req, reason)
@@ -110,6 +110,11 @@ class Lists:
 
     def find(self, serial: int) -> Request | None:
         return next((req for each in self.by_kind.values() if (req := each.get(serial))), None)
+
+    def latest_named(self, rid: str) -> Request | None:
+        """The newest of those with this id or parent that each list took last."""
+        found = filter(None, (each.last_named(rid) for each in self.by_kind.values()))
+        return max(found, key=lambda req: req.serial, default=None)
 
     def require(self, serial: int) -> Request:
         req = self.find(serial)

@@ -18,12 +18,15 @@ class QueueKey(NamedTuple):
     rank: int
     is_new: bool  # a retracted request has a client in the middle of an answer
     preference: int
+    round: int
+    is_repeat: bool
     serial: int
 
 
 def queue_key(req: Request, policy: Policy) -> QueueKey:
     preference = -req.spec.stop.max_new_tokens if policy == "lof" else 0
-    return QueueKey(-req.spec.priority, req.admitted_at is None, preference, req.serial)
+    round_, is_repeat, _ = req.turn
+    return QueueKey(-req.spec.priority, req.admitted_at is None, preference, round_, is_repeat, req.serial)
 
 
 def retraction_key(req: Request) -> tuple[int, int, int]:

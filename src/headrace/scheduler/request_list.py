@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, AbortReq
@@ -50,6 +51,10 @@ class RequestList(ABC):
         """Those with this id or this parent."""
         return (self._members[serial] for serial in self._serials_by_name.get(rid, ()))
 
+    def last_named(self, rid: str) -> Request | None:
+        serials = self._serials_by_name.get(rid)
+        return self._members[next(reversed(serials))] if serials else None
+
     def join(self, req: Request) -> None:
         if req.owner is not None or req.serial in self._members:
             raise ListError(f"{req.spec.rid!r} cannot join {self.kind.value}: it is in {req.owner or self.kind}")
@@ -82,7 +87,8 @@ class RequestList(ABC):
             return self.clear()
         # The index only narrows the search, so that a crowd of leaving clients is not quadratic.
         candidates = self if order.prefix else self.named(order.rid)
-        return self._remove([req for req in candidates if order.matches(req.spec.rid, req.spec.parents)])
+        matching = (req for req in candidates if order.matches(req.spec.rid, req.spec.parents))
+        return self._remove(list(islice(matching, order.most)))
 
     def clear(self) -> list[Request]:
         return self._remove(list(self))

@@ -1,0 +1,59 @@
+"""The requests of one call share their large fields. A message to another process would copy those once for each."""
+
+from typing import Any, Final
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace.core.images import Picture
+from headrace.core.messages import GenerateReq, Message, SubmitReq
+from headrace.core.sampling import StopRule
+
+# The fields that may be large, each with what is sent in its place.
+_BLANKS: Final[dict[str, Any]] = {"prompt": [], "stop": StopRule(0), "grammar": None, "logprobs": None}
+_BIAS: Final = "logit_bias"
+
+
+class CompactSubmit(Struct, frozen=True, tag=True):
+    requests: list[GenerateReq]
+    repeats: list[list[str]]  # for each request, the fields that it takes from the one before
+
+
+def without_repeats(message: Message) -> Message | CompactSubmit:
+    if not isinstance(message, SubmitReq):
+        return message
+    compact, sent_pictures = CompactSubmit([], []), set[int]()
+
+    def once(picture: Picture) -> Picture:
+        if picture.token in sent_pictures:
+            return replace(picture, pixels=b"")
+        sent_pictures.add(picture.token)
+        return picture
+
+    for before, spec in zip([None, *message.requests], message.requests, strict=False):
+        repeats = [name for name in _BLANKS if before and _same(getattr(before, name), getattr(spec, name))]
+        fields = {name: _BLANKS[name] for name in repeats}
+        if before and spec.sampler.logit_bias and before.sampler.logit_bias is spec.sampler.logit_bias:
+            repeats.append(_BIAS)
+            fields["sampler"] = replace(spec.sampler, logit_bias=())
+        compact.requests.append(replace(spec, pictures=tuple(map(once, spec.pictures)), **fields))
+        compact.repeats.append(repeats)
+    return compact
+
+
+def with_repeats(message: Message | CompactSubmit) -> Message:
+    if not isinstance(message, CompactSubmit):
+        return message
+    requests: list[GenerateReq] = []
+    pixels: dict[int, bytes] = {}
+    for spec, repeats in zip(message.requests, message.repeats, strict=True):
+        fields = {name: getattr(requests[-1], name) for name in repeats if name != _BIAS}
+        if _BIAS in repeats:
+            fields["sampler"] = replace(spec.sampler, logit_bias=requests[-1].sampler.logit_bias)
+        pictures = tuple(replace(each, pixels=pixels.setdefault(each.token, each.pixels)) for each in spec.pictures)
+        requests.append(replace(spec, pictures=pictures, **fields))
+    return SubmitReq(requests)
+
+
+def _same(first: object, second: object) -> bool:
+    return first is second or first == second
