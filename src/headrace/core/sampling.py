@@ -1,8 +1,14 @@
 """How a request draws its tokens, when it stops and what it reports. Already validated."""
 
-from typing import Protocol
+import struct
+from array import array
+from collections.abc import Iterable
+from itertools import starmap
+from typing import Final, Protocol, Self
 
 from msgspec import Struct
+
+_TOP_ENTRY: Final = struct.Struct("<id")  # a token and its logprob
 
 
 class RepeatBan(Struct, frozen=True, gc=False):
@@ -77,9 +83,30 @@ class LogprobOptions(Struct, frozen=True, gc=False):
 
 
 class TokenLogprob(Struct, frozen=True, array_like=True, gc=False):
-    """One position's scores. All are finite: an impossible token scores the lowest float32."""
+    """One position's scores. All are finite: an impossible token scores the lowest float32.
+
+    The lists are packed, because a call may hold millions of entries and Python objects would take ten times the room.
+    """
 
     token: int
     logprob: float
-    top: tuple[tuple[int, float], ...] = ()  # likeliest first, without impossible tokens
-    asked: tuple[float, ...] = ()  # aligned with `LogprobOptions.token_ids`
+    packed_top: bytes = b""
+    packed_asked: bytes = b""
+
+    def __post_init__(self) -> None:
+        if len(self.packed_top) % _TOP_ENTRY.size or len(self.packed_asked) % 8:
+            raise ValueError("the packed logprobs are cut short")
+
+    @classmethod
+    def packed(cls, token: int, logprob: float, top: Iterable[tuple[int, float]], asked: Iterable[float]) -> Self:
+        return cls(token, logprob, b"".join(starmap(_TOP_ENTRY.pack, top)), array("d", asked).tobytes())
+
+    @property
+    def top(self) -> tuple[tuple[int, float], ...]:
+        """The likeliest tokens with their logprobs, likeliest first and without impossible ones."""
+        return tuple(_TOP_ENTRY.iter_unpack(self.packed_top))
+
+    @property
+    def asked(self) -> tuple[float, ...]:
+        """Aligned with `LogprobOptions.token_ids`."""
+        return tuple(array("d", self.packed_asked))

@@ -72,7 +72,7 @@ class _Replies:
 
     def _gather_named(self, delta: Delta) -> list[TokenLogprob]:
         named = self._named_so_far.setdefault(delta.choice.index, [])
-        named += (score for score in delta.logprobs if score.asked)
+        named += (score for score in delta.logprobs if score.packed_asked)
         return named
 
     def _chunk(self, delta: Delta) -> pb.GenerateResponse:

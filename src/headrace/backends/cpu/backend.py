@@ -88,7 +88,7 @@ class _CpuProgram:
         """The calling thread is one of the workers, so the step is done when this returns."""
         tokens, scores = self.program.run(batch)
         logprobs = {
-            readout: TokenLogprob(tokens[readout], logprob, tuple(top), tuple(asked))
+            readout: TokenLogprob.packed(tokens[readout], logprob, top, asked)
             for readout, logprob, top, asked in scores
         }
         return Finished(Readings(tokens, logprobs, self.sparse.take_misses() if self.sparse else 0))

@@ -65,8 +65,8 @@ class Sampled:
             top.sort(key=lambda entry: (-entry[1], entry[0]))
         if self.asked is not None:
             asked = self.asked[first_asked : first_asked + len(options.token_ids)].tolist()
-        possible = tuple((int(other), logprob(score)) for other, score in top if score > -math.inf)
-        return TokenLogprob(int(token), logprob(logit), possible, tuple(map(logprob, asked)))
+        possible = ((int(other), logprob(score)) for other, score in top if score > -math.inf)
+        return TokenLogprob.packed(int(token), logprob(logit), possible, map(logprob, asked))
 
 
 def sample(

@@ -80,9 +80,9 @@ def _draw(scores: Scores, sampler: Sampler, position: int) -> int:
 def _report(scores: Scores, token: int, options: LogprobOptions) -> TokenLogprob:
     logprobs = np.maximum(scores - np.log(np.exp(scores).sum()), _LOWEST).astype(np.float32)
     likeliest = _ranked(scores)[: options.top] if options.top else ()
-    return TokenLogprob(
+    return TokenLogprob.packed(
         token,
         float(logprobs[token]),
-        tuple((int(other), float(logprobs[other])) for other in likeliest if scores[other] > -np.inf),
-        tuple(float(logprobs[other]) for other in options.token_ids),
+        ((int(other), float(logprobs[other])) for other in likeliest if scores[other] > -np.inf),
+        (float(logprobs[other]) for other in options.token_ids),
     )
