@@ -12,8 +12,8 @@ def test_a_tree_of_turns_reads_like_plain_lists(data):
     for _ in range(8):
         history, plain = data.draw(st.sampled_from(known))
         keep, new, output = data.draw(st.integers(0, len(plain))), data.draw(TOKENS), data.draw(TOKENS)
-        turn = history.cut(keep).extend(plain[:keep] + new, output)
-        assert list(turn.added) == new + output
+        turn = history.cut(keep).with_prompt(plain[:keep] + new).with_output(output)
+        assert (list(turn.added), turn.prompt_length) == (output, keep + len(new))
         known.append((History(turn, turn.length), plain[:keep] + new + output))
     assert all(history.tokens() == plain for history, plain in known)
 
@@ -21,7 +21,7 @@ def test_a_tree_of_turns_reads_like_plain_lists(data):
 def test_a_long_chain_is_read_and_freed_without_recursion():
     history, prompt = NO_HISTORY, []
     for token in range(200_000):
-        history = History(history.extend(prompt, [token]), token + 1)
+        history = History(history.with_prompt(prompt).with_output([token]), token + 1)
         prompt.append(token)
     assert history.tokens() == prompt
     del history

@@ -6,7 +6,7 @@ from tokenizers.processors import TemplateProcessing
 
 from headrace import InvalidRequestError, RequestError
 from headrace.core.messages import ReachedLength
-from headrace.service import limits
+from headrace.service import limits, sessions
 from headrace.service.call import Call, Prompt, SessionParams
 from headrace.service.sessions import SessionOptions
 from tests.service.scripted import scripted_service, settle
@@ -69,3 +69,19 @@ async def test_a_session_times_out_only_between_turns(tiny_model):
     await settle(lambda: engine.submits[0][0].pin in engine.unpinned)
     with pytest.raises(InvalidRequestError, match="timed out"):
         await service.submit(call)
+
+
+async def test_only_a_long_idle_session_gives_way_and_the_longest_first(tiny_model, monkeypatch):
+    service, engine = scripted_service(tiny_model, max_sessions=3)
+    for name in ("busy", "used", "abandoned"):
+        service.open_session(SessionOptions(session_id=name))
+    await service.submit(Call(prompts=[Prompt(source=[5], sampling={})], session=SessionParams(id="busy")))
+    await turn(service, engine, [5], "a", session="used")
+    with pytest.raises(RequestError, match="3 sessions are open"):
+        service.open_session(SessionOptions())
+    monkeypatch.setattr(sessions, "IDLE_SECONDS", 0)
+    service.open_session(SessionOptions(session_id="new"))
+    for name in ("busy", "used"):
+        await turn(service, engine, [5], "b", session=name)
+    with pytest.raises(InvalidRequestError, match="no open session"):
+        await turn(service, engine, [5], "b", session="abandoned")

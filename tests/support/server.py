@@ -29,7 +29,7 @@ def wait_until(condition):
 
 def events(response):
     """The JSON frames of a stream, which must end in exactly one `[DONE]`."""
-    payloads = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+    payloads = (line.removeprefix("data: ") for line in response.iter_lines() if line and not line.startswith(":"))
     for payload in payloads:
         if payload == "[DONE]":
             assert list(payloads) == []

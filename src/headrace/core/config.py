@@ -199,6 +199,9 @@ class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = None
     waiting_timeout: Annotated[Seconds | None, _flag("Overload", "seconds that a request may wait (no limit)")] = None
     running_timeout: Annotated[Seconds | None, _flag("Overload", "seconds that a request may run (no limit)")] = None
+    max_request_memory: Annotated[
+        Positive | None, _flag("Overload", "bytes for queued requests and unread replies (an eighth of free memory)")
+    ] = None
     max_sessions: Annotated[Positive, _flag("Overload", "most sessions open at once")] = 4096
 
     enable_priority_scheduling: Annotated[bool, _flag("Priority", "serve requests by their priority")] = False

@@ -16,6 +16,11 @@ MOST_REPLICAS: Final = 256
 _PORTS: Final = 65536
 
 
+def host_memory(args: ServerArgs) -> int:
+    """The bytes that the whole server sizes itself for."""
+    return args.host_memory or available_memory()
+
+
 def replica_args(args: ServerArgs) -> list[ServerArgs]:
     """By rank. Memory is measured here, once, because each replica would see what the others had loaded so far."""
     count, port = args.dp_size, args.disaggregation_bootstrap_port
@@ -27,7 +32,7 @@ def replica_args(args: ServerArgs) -> list[ServerArgs]:
     if listens and not 0 < port <= _PORTS - count:
         raise LaunchError(f"--disaggregation-bootstrap-port must be the first of {count} free ports, one a replica.")
     threads = max(1, (args.threads or usable_threads()[0]) // count)
-    memory = max(1, (args.host_memory or available_memory()) // count)
+    memory = max(1, host_memory(args) // count)
     return [
         replace(
             args,

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import random
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Final
 
@@ -25,6 +25,7 @@ from headrace.core.messages import (
     Update,
     WeightSpan,
 )
+from headrace.engine.replicas import host_memory
 from headrace.service.adapter import Adapter
 from headrace.service.choice import Choice
 from headrace.service.control_calls import ControlCalls
@@ -33,6 +34,7 @@ from headrace.service.generation import Generation
 from headrace.service.ids import IdRegistry
 from headrace.service.journal import Journal
 from headrace.service.limits import MAX_CALL_LOGPROBS
+from headrace.service.memory_budget import MemoryBudget, default_limit, full_message
 from headrace.service.placement import Placer
 from headrace.service.priorities import Priorities
 from headrace.service.prompts import ReadyPrompt
@@ -44,6 +46,7 @@ _REQUESTS_PER_MESSAGE: Final = 256
 _TOKENS_PER_MESSAGE: Final = 1 << 18
 _PIXEL_BYTES_PER_MESSAGE: Final = 32 << 20
 _SCORED_TOKENS_PER_REPORT: Final = 64
+_OUTPUTS_PER_SLICE: Final = 1024
 
 TOO_MANY_SCORES: Final = Aborted(f"The output's logprobs have passed the limit of {MAX_CALL_LOGPROBS}.", 400)
 
@@ -60,6 +63,11 @@ class Dispatcher:
         self.idle.set()
         self.on_kv_events: Callable[[list[KvEvent]], None] | None = None
         self.ids = IdRegistry()
+        self.budget = MemoryBudget(args.max_request_memory or default_limit(host_memory(args)))
+        # Live calls that are too large to abort in one go, each with the aborts that have named it.
+        self._large: dict[Generation, set[AbortReq]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._backlog: deque[Iterator[bool]] = deque()  # updates from the engines that are not yet fully applied
         self._serials = itertools.count()
         self._seeds = random.Random(args.random_seed)
         self._unsent: set[Generation] = set()  # those with any choice still to send
@@ -67,7 +75,7 @@ class Dispatcher:
         self._decodes = args.disaggregation_mode == "decode"
         try:
             self.replicas = Replicas(
-                args, launch, lambda replica, update: loop.call_soon_threadsafe(self._apply, replica, update)
+                args, launch, lambda replica, update: loop.call_soon_threadsafe(self._receive, replica, update)
             )
         except BaseException:
             self.journal.close()
@@ -98,12 +106,15 @@ class Dispatcher:
         for choice in generation.choices:
             choice.hold(adapters[choice.prompt_index])
         self._unsent.add(generation)
+        if len(generation.choices) > _REQUESTS_PER_MESSAGE:
+            self._large[generation] = set()
         self.idle.clear()
         generation.priority = self.priorities.resolve(None)
 
     def discard(self, generation: Generation) -> None:
         """Forget a call that has ended, or that turned out to be invalid."""
         self._unsent.discard(generation)
+        self._large.pop(generation, None)
         self.ids.release(generation.names)
         for choice in generation.choices:
             choice.hold(None)
@@ -114,16 +125,19 @@ class Dispatcher:
         """Stops early if a choice is refused, and the caller must then withdraw the rest."""
         generation.priority = self.priorities.resolve(priority)  # only now, so that no invalid call takes a label
         for rid in self.ids.take_early_aborts(generation.names):
-            self._abort_unsent(generation, AbortReq(rid))
+            self._abort_unsent(generation, AbortReq(rid), generation.choices)
         seeds = [self._seeds.getrandbits(63) for _ in prompts]
         step = _requests_per_message(prompts, len(generation.choices))
         for start in range(0, len(generation.choices), step):
             if start:
                 await asyncio.sleep(0)
-            if generation.failure:
+            if generation.failure or generation.finished:
                 return
             requests: defaultdict[Replica, list[GenerateReq]] = defaultdict(list)
-            for choice in generation.choices[start : start + step]:
+            part = generation.choices[start : start + step]
+            for abort in list(self._large.get(generation, ())):
+                self._abort_unsent(generation, abort, part)
+            for choice in part:
                 if choice.ending is None:
                     replica, index = self.placer.replica_for(choice, generation.choices), choice.prompt_index
                     replica.unanswered += 1
@@ -135,16 +149,45 @@ class Dispatcher:
     def abort(self, abort: AbortReq) -> None:
         if not abort.abort_all and not abort.prefix:
             self.ids.note_abort(abort.rid)
+        # Only an abort of everything acts at once on a large call, because a flush or an update may follow it.
+        large = [] if abort.abort_all or abort.prefix else [each for each in self._large if abort.rid in each.names]
+        if large:
+            self._abort_call(large[0], abort)
+            return
         for generation in list(self._unsent):
-            self._abort_unsent(generation, abort)
+            self._abort_unsent(generation, abort, generation.choices)
         self.replicas.tell_all(abort)
 
     def withdraw(self, generation: Generation) -> None:
         """Its reader has left. The engine's endings still come, and are counted."""
-        abort = AbortReq(generation.names[0], reason=ABANDONED)
+        self._abort_call(generation, AbortReq(generation.names[0], reason=ABANDONED))
+
+    def _abort_call(self, generation: Generation, abort: AbortReq) -> None:
+        if generation in self._large:
+            if abort in self._large[generation]:
+                return
+            self._large[generation].add(abort)
+            task = self.loop.create_task(self._abort_in_slices(generation, abort))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+            return
         if generation in self._unsent:
-            self._abort_unsent(generation, abort)
+            self._abort_unsent(generation, abort, generation.choices)
         self.replicas.tell_all(abort)
+
+    async def _abort_in_slices(self, generation: Generation, abort: AbortReq) -> None:
+        """Ending thousands of requests at once would hold the engine's lock, and this loop, for seconds."""
+        step = _REQUESTS_PER_MESSAGE
+        for start in range(0, len(generation.choices), step):
+            if generation.finished:  # its id may be another call's by now
+                return
+            part = generation.choices[start : start + step]
+            if any(choice.request and abort.matches(choice.rid, choice.parents) for choice in part):
+                self.replicas.tell_all(replace(abort, most=step))
+            self._abort_unsent(generation, abort, part)
+            await asyncio.sleep(0)
+        if not generation.finished:
+            self.replicas.tell_all(abort)
 
     def _enter(self, generation: Generation, choice: Choice, prompt: ReadyPrompt, spare_seed: int) -> GenerateReq:
         sampling = choice.sampling
@@ -180,23 +223,42 @@ class Dispatcher:
         self.journal.received(generation, choice)
         return choice.request
 
-    def _abort_unsent(self, generation: Generation, abort: AbortReq) -> None:
+    def _abort_unsent(self, generation: Generation, abort: AbortReq, choices: list[Choice]) -> None:
         now, version = time.monotonic(), self.replicas.weight_version
         ending = Ending(abort.reason, [WeightSpan(version, 0, 0)], Timings(0.0, 0.0, 0.0))
         output = Output(serial=-1, tokens=[], weight_version=version, cached_tokens=0, num_retractions=0, ending=ending)
-        for choice in generation.choices:
+        for choice in choices:
             if choice.request is None and choice.ending is None and abort.matches(choice.rid, choice.parents):
                 self.placer.end_twin(choice.dp_rank, choice.bootstrap, abort.reason)
                 self._add(generation, choice, output, now)
 
-    def _apply(self, replica: Replica, update: Update) -> None:
+    def _receive(self, replica: Replica, update: Update) -> None:
+        self._backlog.append(self._apply(replica, update))
+        if len(self._backlog) == 1:
+            self._work_off_backlog()
+
+    def _work_off_backlog(self) -> None:
+        """Updates apply in order. A huge one, as after an abort of everything, lets the loop run between slices."""
+        is_done = True
+        try:
+            is_done = next(self._backlog[0], True)
+        finally:
+            if is_done:
+                self._backlog.popleft()
+            if self._backlog:
+                self.loop.call_soon(self._work_off_backlog)
+
+    def _apply(self, replica: Replica, update: Update) -> Iterator[bool]:
+        """Yields False between slices."""
         now = time.monotonic()
         for serial in update.accepted:
             generation, choice = self._sent[serial]
             # A gateway stops waiting for a prefill worker only if its twin fails with a status, before any stream.
             if not (self._decodes and choice.bootstrap):
                 generation.accept(choice)
-        for output in update.outputs:
+        for count, output in enumerate(update.outputs, 1):
+            if count % _OUTPUTS_PER_SLICE == 0:
+                yield False
             generation, choice = self._sent[output.serial] if output.ending is None else self._sent.pop(output.serial)
             replica.unanswered -= output.ending is not None
             self._add(generation, choice, output, now)
@@ -211,7 +273,11 @@ class Dispatcher:
         scores = generation.scores
         generation.add(choice, output, now)
         if scores <= MAX_CALL_LOGPROBS < generation.scores:
-            self.replicas.tell_all(AbortReq(generation.names[0], reason=TOO_MANY_SCORES))
+            self._abort_call(generation, AbortReq(generation.names[0], reason=TOO_MANY_SCORES))
+        elif self._overdraws(generation):
+            generation.release()  # it is leaving, and nobody else should pay for it meanwhile
+            full = Aborted(full_message(self.budget.limit), 503)
+            self._abort_call(generation, AbortReq(generation.names[0], reason=full))
         if output.withheld is not None and (defer := generation.defer):
             self._deferrals.start(output.serial, lambda: defer(generation, choice.preview(generation.tokenizer)))
         if output.ending is not None:
@@ -222,14 +288,19 @@ class Dispatcher:
             if generation.finished:
                 self.discard(generation)
 
+    def _overdraws(self, generation: Generation) -> bool:
+        """Whether the budget is spent, and this call's growing output is a real part of the cause."""
+        budget = self.budget
+        is_cause = budget.used > budget.limit and generation.output_bytes > budget.limit // 64
+        return is_cause and generation.reservation is not None and not generation.finished
+
 
 def _requests_per_message(prompts: list[ReadyPrompt], samples: int) -> int:
     longest = max((len(prompt.ids) for prompt in prompts), default=1)
-    most = min(_REQUESTS_PER_MESSAGE, _TOKENS_PER_MESSAGE // longest)
-    if heaviest := max((sum(len(each.pixels) for each in prompt.pictures) for prompt in prompts), default=0):
-        # A prompt's samples share its pixels.
-        most = min(most, max(1, _PIXEL_BYTES_PER_MESSAGE // heaviest) * samples // len(prompts))
-    return max(1, most)
+    heaviest = max((sum(len(each.pixels) for each in prompt.pictures) for prompt in prompts), default=0)
+    most_prompts = max(1, min(_TOKENS_PER_MESSAGE // longest, _PIXEL_BYTES_PER_MESSAGE // (heaviest or 1)))
+    # A prompt's samples share its tokens and its pixels.
+    return min(_REQUESTS_PER_MESSAGE, most_prompts * samples // max(len(prompts), 1))
 
 
 def _report_interval(generation: Generation, choice: Choice, prompt: ReadyPrompt) -> int | None:

@@ -321,12 +321,12 @@ class Engine:
     ) -> Reply | list[Reply] | Stream:
         defer = None if hook is None else partial(_show_reply, hook, request, call)
         generation = await self._service.submit(call, defer)
-        replies = GenerateReplies(request, call, generation, self._args.incremental_streaming_output)
+        replies = GenerateReplies(request, call, generation, self._args.incremental_streaming_output, as_objects=True)
         return Stream(replies, self._thread) if call.stream else await replies.whole()
 
 
 def _show_reply(hook: ReplyHook, request: GenerateRequest, call: Call, generation: Generation, whole: Delta) -> Pending:
-    return hook(GenerateReplies(request, call, generation, incremental=False).reply(whole))
+    return hook(GenerateReplies(request, call, generation, incremental=False, as_objects=True).reply(whole))
 
 
 def _request(prompt: object, sampling_params: object, input_ids: object, options: dict[str, Any]) -> GenerateRequest:

@@ -1,26 +1,37 @@
 """SGLang's `/generate` replies, which HTTP and the Python API share."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from itertools import chain
+from typing import Any, Final
 
 import msgspec
 
-from headrace.core.messages import FinishReason, ReachedLength, Stopped
+from headrace.core.errors import RequestError
+from headrace.core.messages import Aborted, FinishReason, ReachedLength, Stopped
 from headrace.core.sampling import LogprobOptions, TokenLogprob
 from headrace.service.call import Call
 from headrace.service.choice import Choice, Delta
 from headrace.service.generate_request import GenerateRequest
 from headrace.service.generation import Generation
+from headrace.service.json_runs import encoded_runs
 from headrace.service.speculation_reports import request_figures
 
 Reply = dict[str, Any]
 Columns = dict[str, list[Any]]
 
+_SMALL_REPLY_EFFORT: Final = 4096
+
 
 class GenerateReplies:
-    """Words one generation's output. No frame shares a list with a later one."""
+    """Words one generation's output. No frame shares a list with a later one.
 
-    def __init__(self, request: GenerateRequest, call: Call, generation: Generation, incremental: bool) -> None:
+    Unless a reply is wanted `as_objects`, its long lists are encoded already, and it is fit only to be sent as JSON.
+    """
+
+    def __init__(
+        self, request: GenerateRequest, call: Call, generation: Generation, incremental: bool, as_objects: bool = False
+    ) -> None:
+        self._as_objects = as_objects
         self.generation = generation
         self._many = call.batch or len(generation.choices) > 1
         self._incremental = incremental
@@ -30,9 +41,12 @@ class GenerateReplies:
 
     async def whole(self) -> Reply | list[Reply]:
         with self.generation:
-            deltas = await self.generation.result()
-        replies = await self.generation.word(deltas, lambda deltas: list(map(self.reply, deltas)))
-        return replies if self._many else replies[0]
+            return await self.generation.word(await self.generation.result(), self._whole)
+
+    def _whole(self, deltas: list[Delta]) -> Reply | list[Reply]:
+        if not self._many:
+            return self.reply(deltas[0])
+        return list(map(self.reply, deltas)) if self._as_objects else encoded_replies(deltas, self.reply)
 
     async def frames(self) -> list[Reply]:
         """The next frames of a stream; none once it has ended."""
@@ -43,7 +57,7 @@ class GenerateReplies:
 
     def reply(self, delta: Delta) -> Reply:
         choice = delta.choice
-        text, ids, columns = delta.text, delta.tokens, logprob_columns(delta, self._token_text)
+        text, ids, columns = delta.text, delta.tokens, logprob_columns(delta, self._token_text, self._as_objects)
         if before := self._so_far.pop(choice.index, None):
             text, ids = before[0] + text, before[1] + ids
             columns = {name: column + columns[name] for name, column in before[2].items()}
@@ -53,8 +67,23 @@ class GenerateReplies:
         if not self.generation.has_text:
             del reply["text"]
         if self._with_prompt_ids:
-            reply["prompt_token_ids"] = choice.prompt_ids.copy()
+            reply["prompt_token_ids"] = choice.prompt_ids.copy() if self._as_objects else choice.prompt_ids
         return reply
+
+
+def encoded_replies(deltas: list[Delta], word: Callable[[Delta], Reply]) -> list[Any]:
+    """Encodes each small reply at once, so that a call with thousands never holds them all as objects."""
+    replies: list[Any] = []
+    for delta in deltas:
+        is_small = delta.effort < _SMALL_REPLY_EFFORT
+        replies += encoded_runs([word(delta)]) if is_small else [word(delta)]
+    return replies
+
+
+def failed_frame(error: RequestError) -> Reply:
+    """The last frame of a stream whose call was refused after the stream had begun."""
+    reason = _finish_reason(Aborted(error.message, error.status))
+    return {"text": "", "output_ids": [], "meta_info": {"finish_reason": reason}}
 
 
 def meta_info(generation: Generation, choice: Choice, logprobs: Columns) -> Reply:
@@ -109,32 +138,39 @@ def _no_text(token: int) -> None:
     return None
 
 
-def logprob_columns(delta: Delta, token_text: Callable[[int], str | None] = _no_text) -> Columns:
+def logprob_columns(
+    delta: Delta, token_text: Callable[[int], str | None] = _no_text, as_objects: bool = False
+) -> Columns:
     """The logprob lists of `meta_info`, for what is new in `delta`."""
     choice = delta.choice
     options = choice.request.logprobs if choice.request else None
     if options is None:
         return {}
     start = options.prompt_start if delta.first else None
-    prompt = _columns("input", [] if start is None else choice.prompt_logprobs, options, token_text)
+    rows = _rows("input", [] if start is None else choice.prompt_logprobs, options, token_text)
     if start is not None:
         # The position that the scores start from has none of its own.
         token = choice.prompt_ids[start]
-        for name, column in prompt.items():
-            column.insert(0, (None, token, token_text(token)) if name == "input_token_logprobs" else None)
-    return prompt | _columns("output", delta.logprobs, options, token_text)
+        for name, column in rows.items():
+            rows[name] = chain([(None, token, token_text(token)) if name == "input_token_logprobs" else None], column)
+    rows |= _rows("output", delta.logprobs, options, token_text)
+    if as_objects:
+        return {name: list(column) for name, column in rows.items()}
+    return {name: encoded_runs(column, choice.scores_per_token) for name, column in rows.items()}
 
 
-def _columns(
+def _rows(
     side: str, scores: list[TokenLogprob], options: LogprobOptions, token_text: Callable[[int], str | None]
-) -> Columns:
+) -> dict[str, Iterable[Any]]:
     def triples(pairs: Iterable[tuple[int, float]]) -> list[tuple[float, int, str | None]]:
         return [(logprob, token, token_text(token)) for token, logprob in pairs]
 
-    columns: Columns = {f"{side}_token_logprobs": triples((score.token, score.logprob) for score in scores)}
+    rows: dict[str, Iterable[Any]] = {
+        f"{side}_token_logprobs": ((score.logprob, score.token, token_text(score.token)) for score in scores)
+    }
     if options.top:
-        columns[f"{side}_top_logprobs"] = [triples(score.top) for score in scores]
+        rows[f"{side}_top_logprobs"] = (triples(score.top) for score in scores)
     if options.token_ids:
         named = (zip(options.token_ids, score.asked, strict=True) for score in scores)
-        columns[f"{side}_token_ids_logprobs"] = [triples(pairs) for pairs in named]
-    return columns
+        rows[f"{side}_token_ids_logprobs"] = map(triples, named)
+    return rows

@@ -13,6 +13,7 @@ from headrace.core.errors import RequestError
 from headrace.core.messages import Aborted, Output
 from headrace.service.choice import Choice, Delta
 from headrace.service.deferrals import Pending
+from headrace.service.memory_budget import LOGPROB_ENTRY_BYTES, LOGPROB_ROW_BYTES, TOKEN_BYTES, Reservation
 from headrace.service.priorities import Priority
 from headrace.service.workers import INLINE_EFFORT, Workers
 from headrace.text.served import NoTokenizer
@@ -50,6 +51,9 @@ class Generation:
         self.on_ending: Callable[[Choice], None] | None = None
         self.failure: RequestError | None = None  # the first
         self.scores = 0  # logprobs received
+        self.reservation: Reservation | None = None  # held until it has finished and its reader has left
+        self.output_bytes = 0
+        self._is_closed = False
         self._workers = workers
         self._withdraw = withdraw
         self._unaccepted = self._unfinished = len(choices)
@@ -72,8 +76,16 @@ class Generation:
         return self.finished and not self._unread
 
     def close(self) -> None:
-        if not self.finished:
+        was_closed, self._is_closed = self._is_closed, True
+        if self.finished:
+            self.release()
+        elif not was_closed:
             self._withdraw(self)
+
+    def release(self) -> None:
+        if self.reservation:
+            self.reservation.release()
+            self.reservation = None
 
     async def read(self) -> list[Delta]:
         """Wait for new output, however much of it a choice has gathered. Empty once every ending has been read."""
@@ -126,8 +138,14 @@ class Generation:
 
     def add(self, choice: Choice, output: Output, now: float) -> None:
         choice.add(output, now)
-        if output.logprobs:
+        nbytes = len(output.tokens) * TOKEN_BYTES + len(output.embedding)
+        if output.logprobs is not None:
             self.scores += len(output.logprobs) * choice.scores_per_token
+            rows = len(output.logprobs) + len(output.prompt_logprobs or ())
+            nbytes += rows * (LOGPROB_ROW_BYTES + choice.scores_per_token * LOGPROB_ENTRY_BYTES)
+        self.output_bytes += nbytes
+        if self.reservation:
+            self.reservation.hold(nbytes)
         if output.withheld is not None:
             self._unread.pop(choice.index, None)  # its last tokens go out with its ending
             return
@@ -139,6 +157,8 @@ class Generation:
             self.failure = self.failure or choice.failure
             if self.on_ending:
                 self.on_ending(choice)
+            if self._is_closed and self.finished:
+                self.release()
         if self.stream or self.finished or self.failure:
             self.wake()
 

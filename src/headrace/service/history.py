@@ -36,11 +36,11 @@ class History(Struct, frozen=True):
             history = turn.before
         return tuple(reversed(found))
 
-    def extend(self, prompt: list[int], output: list[int], pictures: Sequence[Picture] = ()) -> "Turn":
+    def with_prompt(self, prompt: list[int], pictures: Sequence[Picture] = ()) -> "Turn":
         """`prompt` begins with this history, or with as much of it as truncation left."""
         before = self.cut(min(self.length, len(prompt)))
         added = tuple(picture for picture in pictures if picture.start >= before.length)
-        return Turn(before, array("I", prompt[before.length :] + output), len(prompt), added)
+        return Turn(before, array("I", prompt[before.length :]), len(prompt), added)
 
 
 class Turn(Struct, frozen=True):
@@ -52,6 +52,10 @@ class Turn(Struct, frozen=True):
     @property
     def length(self) -> int:
         return self.before.length + len(self.added)
+
+    def with_output(self, output: list[int]) -> "Turn":
+        """The samples of one prompt each add their output to the same turn, which holds that prompt."""
+        return Turn(History(self, self.length).cut(self.length), array("I", output), self.length, ())
 
 
 NO_HISTORY: Final = History(None, 0)

@@ -8,7 +8,7 @@ from uuid import uuid4
 
 from headrace.core.errors import InvalidRequestError
 from headrace.service.call import Call
-from headrace.service.limits import MAX_ID_CHARS, check_limit
+from headrace.service.limits import MAX_CALL_ID_CHARS, MAX_ID_CHARS, check_limit
 from headrace.service.parsing import one_each
 
 REMEMBER_SECONDS: Final = 30.0
@@ -19,13 +19,14 @@ def name_samples(call: Call, n: int) -> tuple[list[str], list[tuple[str, tuple[s
     """Return every id of the call, led by one that covers it all, and each sample's id with its parents."""
     for rid in call.rid if isinstance(call.rid, list) else [call.rid or ""]:
         check_limit("rid", len(rid), MAX_ID_CHARS, "characters")
+        check_limit("rid", len(rid) * len(call.prompts) * n, MAX_CALL_ID_CHARS, "characters over all samples")
     if isinstance(call.rid, list):
         prompt_ids = [rid or uuid4().hex for rid in one_each("rid", call.rid, len(call.prompts))]
         # One abort can then withdraw the whole call. No caller's prefix begins like this.
         above: tuple[str, ...] = (f"\0{uuid4().hex}",)
     elif call.batch:
         above = (call.rid or uuid4().hex,)
-        prompt_ids = list(_children(above[0], len(call.prompts)))
+        prompt_ids = [f"{above[0]}_{call.first_index + index}" for index in range(len(call.prompts))]
     else:
         above, prompt_ids = (call.secret_id,) if call.secret_id else (), [call.rid or uuid4().hex]
     if n == 1:

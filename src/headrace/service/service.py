@@ -56,6 +56,7 @@ class Service:
         self._replicas, self._controls = self._dispatcher.replicas, self._dispatcher.controls
         self.info = self._replicas.info
         self.stats = self._dispatcher.stats
+        self.budget = self._dispatcher.budget
         self.responses = ResponseStore()
         self.workers = Workers(loop)
         self.kv_feed = KvFeed(self._dispatcher)
@@ -151,10 +152,14 @@ class Service:
     async def stop_profile(self) -> Path:
         return await self._profiler.stop()
 
-    async def tokenize(self, sources: list[str] | list[Conversation], add_special_tokens: bool) -> list[list[int]]:
+    async def tokenize(
+        self, sources: list[str] | list[Conversation], add_special_tokens: bool, image_mode: str | None = None
+    ) -> list[list[int]]:
         check_limit("prompt", len(sources), limits.MAX_SAMPLES, "texts")
         if self._images and sources and isinstance(sources[0], Conversation):
-            (prompt,), album = await self._images.gather([Prompt(source=source, sampling={}) for source in sources])
+            (prompt,), album = await self._images.gather(
+                [Prompt(source=source, sampling={}, image_mode=image_mode) for source in sources]
+            )
             if album:
                 return [
                     await self.workers.run(lambda: self._prompter.tokenize_with_images(prompt, album), HEAVY_EFFORT)

@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import logging
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Annotated, Final
 from uuid import uuid4
@@ -16,7 +18,10 @@ from headrace.service.call import SessionParams
 from headrace.service.choice import Choice
 from headrace.service.history import History, Turn
 
+logger = logging.getLogger(__name__)
+
 _TURN_BYTES: Final = 400  # what a turn's objects take, beside its tokens and its id
+IDLE_SECONDS: Final = 300.0  # after this long without a turn, a session gives way to one that needs its room
 
 
 class SessionOptions(Struct, frozen=True, kw_only=True):
@@ -70,6 +75,7 @@ class Visit(Struct):
     history: History
     is_fork: bool  # it reads a streaming session, and leaves no turn
     samples_left: int
+    prompts: dict[int, Turn] = {}  # by their index in the call
 
     @property
     def pin(self) -> str | None:
@@ -82,6 +88,7 @@ class Sessions:
         self._loop = loop
         self._unpin = unpin
         self._open: dict[str, _Session] = {}
+        self._idle_since: OrderedDict[str, float] = OrderedDict()  # of those with no turn running, longest first
         self._pins = itertools.count()  # an id can be opened again while its last turn still runs
         self._bytes = 0
 
@@ -89,7 +96,7 @@ class Sessions:
         name = options.session_id or uuid4().hex
         if name in self._open:
             raise InvalidRequestError(f"`session_id` {name!r} is already open.", "session_id")
-        if len(self._open) >= self._most:
+        if not self._make_room(lambda: len(self._open) < self._most):
             raise RequestError(f"{self._most} sessions are open, which is the limit. Close one first.", 503)
         pin = f"\0session {next(self._pins)}" if options.streaming else None
         self._open[name] = _Session(name, pin, options.timeout)
@@ -100,6 +107,7 @@ class Sessions:
         """Turns that are running go on to their end."""
         if session := self._open.pop(name, None):
             session.closed = True
+            self._idle_since.pop(name, None)
             self._rest(session)
 
     def is_busy(self, params: SessionParams | None) -> bool:
@@ -115,7 +123,7 @@ class Sessions:
         visit = Visit(session, session.history(params), bool(session.pin and params.offset), samples)
         if visit.pin and samples > 1:
             raise _refuse("`session_params` names a streaming session, which takes one prompt and one sample a turn")
-        if self._bytes >= limits.MAX_SESSION_BYTES and not visit.is_fork:
+        if not visit.is_fork and not self._make_room(lambda: self._bytes < limits.MAX_SESSION_BYTES, session):
             raise RequestError(f"Sessions hold their limit of {limits.MAX_SESSION_BYTES} bytes. Close some.", 503)
         session.visits += 1
         session.appending |= bool(visit.pin)
@@ -126,11 +134,13 @@ class Sessions:
         """Take a sample that has ended. An aborted one leaves the history as it was."""
         session = visit.session
         if choice.ending and not isinstance(choice.ending.reason, Aborted) and not visit.is_fork:
-            pictures = choice.request.pictures if choice.request else ()
-            turn = visit.history.extend(choice.prompt_ids, choice.output_ids, pictures)
-            session.last = session.turns[choice.rid] = turn
-            size = _TURN_BYTES + len(choice.rid) + len(turn.added) * turn.added.itemsize
-            size += sum(len(picture.pixels) for picture in turn.pictures)
+            size = len(choice.rid)
+            if (prompt := visit.prompts.get(choice.prompt_index)) is None:
+                pictures = choice.request.pictures if choice.request else ()
+                prompt = visit.prompts[choice.prompt_index] = visit.history.with_prompt(choice.prompt_ids, pictures)
+                size += _size(prompt)
+            session.last = session.turns[choice.rid] = prompt.with_output(choice.output_ids)
+            size += _size(session.last)
             session.bytes += size
             self._bytes += size
         visit.samples_left -= 1
@@ -142,18 +152,37 @@ class Sessions:
         visit.session.appending &= not visit.pin
         self._rest(visit.session)
 
+    def _make_room(self, has_room: Callable[[], bool], asking: _Session | None = None) -> bool:
+        """Closes sessions that seem abandoned, until there is room."""
+        while not has_room():
+            idle = ((name, since) for name, since in self._idle_since.items() if self._open[name] is not asking)
+            name, since = next(idle, (None, 0.0))
+            if name is None or self._loop.time() - since < IDLE_SECONDS:
+                return False
+            logger.warning("Closing the session %r, which has long been idle, to make room", name)
+            self.close(name)
+        return True
+
     def _rest(self, session: _Session) -> None:
         """After any change: a session that nobody reads is freed if it is closed, and else starts to time out."""
         if session.timer:
             session.timer.cancel()
+        if not session.closed:
+            self._idle_since.pop(session.name, None)
         if session.visits:
             return
         if session.closed:
             self._bytes -= session.bytes
             if session.pin:
                 self._unpin(session.pin)
-        elif session.timeout:
+            return
+        self._idle_since[session.name] = self._loop.time()
+        if session.timeout:
             session.timer = self._loop.call_later(session.timeout, self.close, session.name)
+
+
+def _size(turn: Turn) -> int:
+    return _TURN_BYTES + len(turn.added) * turn.added.itemsize + sum(len(each.pixels) for each in turn.pictures)
 
 
 def _refuse(problem: str) -> InvalidRequestError:

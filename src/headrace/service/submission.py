@@ -18,6 +18,7 @@ from headrace.service.generation import Defer, Generation
 from headrace.service.history import NO_HISTORY, History
 from headrace.service.ids import name_samples
 from headrace.service.limits import check_limit
+from headrace.service.memory_budget import SAMPLE_BYTES, TOKEN_BYTES
 from headrace.service.prompts import Prompter, ReadyPrompt, effort
 from headrace.service.sampling import Sampling, SamplingRules
 from headrace.service.sessions import Sessions
@@ -57,18 +58,21 @@ class Submissions:
         self._documents = self._make_documents(args, images) if images else None
 
     async def submit(self, call: Call, defer: Defer | None, check_accepting: Callable[[], None]) -> Generation:
+        reservation = self._dispatcher.budget.hold(0)
         try:
             check_accepting()
             samplings = await self._workers.run(lambda: self._resolve_sampling(call), _sampling_effort(call))
             if call.document:
                 return await self._submit_document(call, samplings[0], defer, check_accepting)
             samples = len(samplings) * samplings[0].n
+            reservation.reserve(samples * SAMPLE_BYTES)
             generation = await self._workers.run(lambda: self._make_generation(call, samplings, defer), 4 * samples)
-            generation.trace_headers = trace_headers()
+            generation.trace_headers, generation.reservation = trace_headers(), reservation
             await self._let_predecessor_leave(generation, call)
             check_accepting()  # with no wait between this and `open`, a drain misses nobody
             self._dispatcher.open(generation, self._adapters.choose(call.adapter, len(call.prompts)))
         except BaseException as error:
+            reservation.release()
             self._dispatcher.placer.turn_down(call, error)
             raise
         prompts = await self._prepare(generation, call, samplings)
@@ -101,6 +105,7 @@ class Submissions:
         await self._let_predecessor_leave(chain.generation, call)
         check_accepting()
         chain.start(self._documents.windows(call), *self._adapters.choose(call.adapter, 1))
+        chain.generation.reservation = self._dispatcher.budget.hold(SAMPLE_BYTES)
         try:
             await chain.generation.acceptance()
         except BaseException:
@@ -149,8 +154,15 @@ class Submissions:
                 visit = self.sessions.enter(call.session, len(generation.choices))
                 generation.pin, generation.on_ending = visit.pin, partial(self.sessions.record, visit)
                 visit.session.rank = self._dispatcher.placer.gather(generation.choices, visit.session.rank)
-            return await self._tokenize(generation, call, samplings, visit.history if visit else NO_HISTORY)
+            history = visit.history if visit else NO_HISTORY
+            repeated = history.length * (len(call.prompts) - 1)
+            check_limit("session_params", repeated, limits.MAX_REPEATED_HISTORY, "tokens of history over a batch")
+            prompts = await self._tokenize(generation, call, samplings, history)
+            if generation.reservation:
+                generation.reservation.reserve(sum(len(prompt.ids) for prompt in prompts) * TOKEN_BYTES)
+            return prompts
         except Exception as error:
+            generation.release()
             self._dispatcher.placer.turn_down(call, error)
             self._dispatcher.discard(generation)
             if visit:

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 from starlette.types import ASGIApp
 
-from headrace.api.http.outgoing import EventStream, Json
+from headrace.api.http.outgoing import Json
+from headrace.api.http.streams import Events, event_stream
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.service.answer_reader import Piece, ToolCall, joined
 from headrace.service.call import Call
@@ -37,16 +38,21 @@ class BlockWriter(Protocol):
 
 
 async def respond_in_blocks(service: Service, call: Call, writer: BlockWriter, names: Mapping[str, str]) -> ASGIApp:
-    try:
-        generation = await service.submit(call)
-    except InvalidRequestError as error:
-        raise renamed(error, names) from None
-    blocks = _Blocks(generation, writer)
+    async def submit() -> Generation:
+        try:
+            return await service.submit(call)
+        except InvalidRequestError as error:
+            raise renamed(error, names) from None
+
+    async def open_stream() -> Events:
+        generation = await submit()
+        return Events(generation, _Blocks(generation, writer).read)
+
     if call.stream:
-        return EventStream(generation, blocks.read, named=True)
-    with generation:
+        return await event_stream(open_stream(), writer.fail, named=True)
+    with await submit() as generation:
         (delta,) = await generation.result()
-    blocks.events(delta)
+    _Blocks(generation, writer).events(delta)
     return Json(writer.whole())
 
 

@@ -1,10 +1,11 @@
-"""Writes JSON and server-sent events. A large reply goes out in pieces, and other streams get turns between them."""
+"""Writes JSON. A large reply goes out in pieces, and other streams get turns between them."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, Final
 
+from msgspec import Raw
 from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -13,7 +14,9 @@ from headrace.service.generation import Generation
 
 _PIECE_VALUES: Final = 1 << 14
 _PIECE_BYTES: Final = 1 << 16
-_KEEP_ALIVE_SECONDS: Final = 10.0
+_BYTES_PER_VALUE: Final = 16  # to compare text and encoded JSON with counts of values
+_SAMPLED_ITEMS: Final = 16
+_NESTED: Final = (dict, list, Raw)
 
 
 class Json(Response):
@@ -23,13 +26,25 @@ class Json(Response):
         return encode(content)
 
 
-def json_of_any_size(content: object) -> ASGIApp:
-    async def in_pieces(scope: Scope, receive: Receive, send: Send) -> None:
+class LargeJson:
+    def __init__(self, content: object) -> None:
+        self.content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
-        await _send_pieces(send, json_pieces(content))
+        await send_pieces(send, json_pieces(self.content))
         await send({"type": "http.response.body", "body": b""})
 
-    return Json(content) if _values(content) <= _PIECE_VALUES else in_pieces
+
+def json_of_any_size(content: object) -> ASGIApp:
+    return Json(content) if _is_small(content) else LargeJson(content)
+
+
+def reply_bytes(response: ASGIApp) -> int:
+    """Roughly the memory that a reply holds until its client has read it. A stream's is counted by the service."""
+    if isinstance(response, LargeJson):
+        return _estimate_bytes(response.content)
+    return len(response.body) if isinstance(response, Response) else 0
 
 
 class EventStream:
@@ -57,35 +72,10 @@ class EventStream:
             # `send` waits while the client is not reading, and output then gathers into fewer frames.
             while (frames := await self._read()) is not None:
                 # While a long tool call is held back, a comment keeps proxies from hanging up.
-                if frames or time.monotonic() - sent_at > _KEEP_ALIVE_SECONDS:
-                    await _send_pieces(send, _events(frames, self._named) if frames else [b": working\n\n"])
+                if frames or time.monotonic() - sent_at > 10:
+                    await send_pieces(send, _events(frames, self._named) if frames else [b": working\n\n"])
                     sent_at = time.monotonic()
         await send({"type": "http.response.body", "body": b"" if self._named else b"data: [DONE]\n\n"})
-
-
-def json_pieces(value: object) -> Iterator[bytes]:
-    """Joined, they are the JSON of `value`."""
-    if (values := _values(value)) <= _PIECE_VALUES:
-        yield encode(value)
-    elif isinstance(value, dict):
-        for index, (key, item) in enumerate(value.items()):
-            yield b"%b%b:" % (b"," if index else b"{", encode(key))
-            yield from json_pieces(item)
-        yield b"}"
-    else:
-        assert isinstance(value, list)
-        step = _PIECE_VALUES * len(value) // values
-        for start in range(0, len(value), step or 1):
-            yield b"," if start else b"["
-            yield from [encode(value[start : start + step])[1:-1]] if step else json_pieces(value[start])
-        yield b"]"
-
-
-def _values(value: object) -> int:
-    """Roughly how many it holds, taking the last item of a list to be like the rest."""
-    if isinstance(value, dict):
-        return len(value) + sum(_values(item) for item in value.values() if isinstance(item, dict | list))
-    return len(value) * _values(value[-1]) if isinstance(value, list) and value else 1
 
 
 def _events(frames: Iterable[Any], named: bool) -> Iterator[bytes]:
@@ -95,13 +85,60 @@ def _events(frames: Iterable[Any], named: bool) -> Iterator[bytes]:
         yield b"\n\n"
 
 
-async def _send_pieces(send: Send, pieces: Iterable[bytes]) -> None:
-    body = b""
+def json_pieces(value: object) -> Iterator[bytes]:
+    """Joined, they are the JSON of `value`."""
+    if not isinstance(value, dict | list) or _is_small(value):
+        yield encode(value)
+    elif isinstance(value, dict):
+        for index, (key, item) in enumerate(value.items()):
+            yield b"%b%b:" % (b"," if index else b"{", encode(key))
+            yield from json_pieces(item)
+        yield b"}"
+    elif isinstance(value[-1], _NESTED):
+        for index, item in enumerate(value):
+            yield b"," if index else b"["
+            yield from json_pieces(item)
+        yield b"]"
+    else:
+        for start in range(0, len(value), _PIECE_VALUES):
+            yield b"," if start else b"["
+            yield encode(value[start : start + _PIECE_VALUES])[1:-1]
+        yield b"]"
+
+
+async def send_pieces(send: Send, pieces: Iterable[bytes]) -> None:
+    body = bytearray()
     for piece in pieces:
         body += piece
         if len(body) >= _PIECE_BYTES:
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+            await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
             await asyncio.sleep(0)
-            body = b""
+            body.clear()
     if body:
-        await send({"type": "http.response.body", "body": body, "more_body": True})
+        await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
+
+
+def _is_small(value: object) -> bool:
+    """Stops counting once the answer is no, so it takes no longer for a large value. A list has items of one kind."""
+    room, pending = _PIECE_VALUES, [value]
+    while pending and room >= 0:
+        item = pending.pop()
+        if isinstance(item, dict):
+            room -= len(item)
+            pending += item.values()
+        elif isinstance(item, list):
+            room -= len(item)
+            if room >= 0 and item and isinstance(item[-1], (*_NESTED, str)):
+                pending += item
+        elif isinstance(item, (Raw, str)):
+            room -= len(item) // _BYTES_PER_VALUE
+    return room >= 0
+
+
+def _estimate_bytes(value: object) -> int:
+    if isinstance(value, dict):
+        return sum(map(_estimate_bytes, value.values()))
+    if isinstance(value, list) and value:
+        sample = value[:: -(-len(value) // _SAMPLED_ITEMS)]
+        return sum(map(_estimate_bytes, sample)) * len(value) // len(sample)
+    return 40 + (len(value) if isinstance(value, Raw | str) else 0)

@@ -12,6 +12,7 @@ from headrace.service.answer_reader import Piece, Reasoning, Text, ToolCall
 from headrace.service.choice import Delta
 from headrace.service.generate_reply import logprob_columns, meta_info
 from headrace.service.generation import Generation
+from headrace.service.json_runs import encoded_runs
 
 
 async def chat_completions(incoming: Incoming) -> ASGIApp:
@@ -71,11 +72,11 @@ class _ChatWriter:
         def entry(token: int, logprob: float) -> Fields:
             return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": [*tokenizer.token_bytes(token)]}
 
-        content = [
+        content = (
             entry(score.token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.top]}
             for score in delta.logprobs
-        ]
-        return {"content": content}
+        )
+        return {"content": encoded_runs(content, delta.choice.scores_per_token)}
 
 
 def _text(pieces: list[Piece], kind: type[Reasoning] | type[Text]) -> str:

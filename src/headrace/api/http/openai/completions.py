@@ -1,6 +1,7 @@
 """`/v1/completions`."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from starlette.types import ASGIApp
 
@@ -12,6 +13,7 @@ from headrace.core.sampling import TokenLogprob
 from headrace.service.call import Source
 from headrace.service.choice import Choice, Delta
 from headrace.service.generation import Generation
+from headrace.service.json_runs import encoded_runs
 from headrace.service.limits import MAX_SAMPLES, check_limit
 
 
@@ -51,16 +53,22 @@ class _CompletionWriter:
 
     def _logprobs(self, generation: Generation, choice: Choice, scores: list[TokenLogprob | int]) -> Fields:
         """A bare token stands for the first of a prompt, which has no score."""
-        tokens = [score if isinstance(score, int) else score.token for score in scores]
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[choice.index])
-            self._offsets[choice.index] += _characters_begun(generation.tokenizer.token_bytes(token))
+        tokenizer = generation.tokenizer
+
+        def tokens() -> Iterator[int]:
+            return (score if isinstance(score, int) else score.token for score in scores)
+
+        def offsets() -> Iterator[int]:
+            for token in tokens():
+                yield self._offsets[choice.index]
+                self._offsets[choice.index] += _characters_begun(tokenizer.token_bytes(token))
+
+        tops = (None if isinstance(score, int) else _top(generation, score) for score in scores)
         return {
-            "tokens": [generation.tokenizer.token_text(token) for token in tokens],
-            "token_logprobs": [None if isinstance(score, int) else score.logprob for score in scores],
-            "top_logprobs": [None if isinstance(score, int) else _top(generation, score) for score in scores],
-            "text_offset": offsets,
+            "tokens": encoded_runs(map(tokenizer.token_text, tokens())),
+            "token_logprobs": encoded_runs(None if isinstance(score, int) else score.logprob for score in scores),
+            "top_logprobs": encoded_runs(tops, choice.scores_per_token),
+            "text_offset": encoded_runs(offsets()),
         }
 
 
@@ -73,9 +81,8 @@ def _prompt_text(generation: Generation, source: Source, choice: Choice) -> str:
 def _top(generation: Generation, score: TokenLogprob) -> dict[str, float]:
     top: dict[str, float] = {}
     for token, logprob in score.top:
-        top.setdefault(
-            generation.tokenizer.token_text(token), logprob
-        )  # of two tokens that read alike, the likelier stays
+        # Of two tokens that read alike, the likelier stays.
+        top.setdefault(generation.tokenizer.token_text(token), logprob)
     return top
 
 

@@ -8,12 +8,13 @@ from starlette.types import ASGIApp
 
 from headrace.api.http.openai.errors import error_body
 from headrace.api.http.openai.request import OpenAIRequest, StreamOptions
-from headrace.api.http.outgoing import EventStream, json_of_any_size
+from headrace.api.http.outgoing import json_of_any_size
+from headrace.api.http.streams import Events, event_stream
 from headrace.core.errors import InvalidRequestError
 from headrace.core.messages import Stopped
 from headrace.service.call import Call
 from headrace.service.choice import Choice, Delta
-from headrace.service.generate_reply import matched_stop, weight_versions
+from headrace.service.generate_reply import encoded_replies, matched_stop, weight_versions
 from headrace.service.generation import Generation
 from headrace.service.parsing import renamed
 from headrace.service.service import Service
@@ -36,17 +37,25 @@ class ChoiceWriter(Protocol):
 async def respond(
     service: Service, request: OpenAIRequest, call: Call, writer: ChoiceWriter, field_names: Mapping[str, str]
 ) -> ASGIApp:
-    try:
-        generation = await service.submit(call)
-    except InvalidRequestError as error:
-        raise renamed(error, {**request.field_names(), **field_names}) from None
-    reply = _Reply(request, generation, writer, request.model or service.reports.model_name)
-    return EventStream(generation, reply.chunks) if call.stream else json_of_any_size(await reply.whole())
+    async def submit() -> _Reply:
+        try:
+            generation = await service.submit(call)
+        except InvalidRequestError as error:
+            raise renamed(error, {**request.field_names(), **field_names}) from None
+        return _Reply(request, generation, writer, request.model or service.reports.model_name)
+
+    async def open_stream() -> Events:
+        reply = await submit()
+        return Events(reply.generation, reply.chunks)
+
+    if call.stream:
+        return await event_stream(open_stream(), lambda error: [error_body(error)])
+    return json_of_any_size(await (await submit()).whole())
 
 
 class _Reply:
     def __init__(self, request: OpenAIRequest, generation: Generation, writer: ChoiceWriter, model: str) -> None:
-        self._generation = generation
+        self.generation = generation
         self._writer = writer
         self._with_token_ids = request.return_token_ids or not generation.has_text
         self._options = request.stream_options or StreamOptions()
@@ -60,15 +69,17 @@ class _Reply:
         }
 
     async def whole(self) -> Fields:
-        generation = self._generation
+        generation = self.generation
         with generation:
             deltas = await generation.result()
-        return await generation.word(deltas, self._whole)
+            return await generation.word(deltas, self._whole)
 
     def _whole(self, deltas: list[Delta]) -> Fields:
-        generation = self._generation
+        generation = self.generation
         return self._head | {
-            "choices": [self._choice(delta, self._writer.whole(generation, delta)) for delta in deltas],
+            "choices": encoded_replies(
+                deltas, lambda delta: self._choice(delta, self._writer.whole(generation, delta))
+            ),
             "usage": _usage(generation.choices),
             "metadata": weight_versions(generation.choices[0]),
         }
@@ -76,18 +87,18 @@ class _Reply:
     async def chunks(self) -> list[Fields] | None:
         if self._ended:
             return None
-        deltas = await self._generation.read()
+        deltas = await self.generation.read()
         if not deltas:
             self._ended = True
-            usage = self._head | {"choices": [], "usage": _usage(self._generation.choices)}
+            usage = self._head | {"choices": [], "usage": _usage(self.generation.choices)}
             return [usage] if self._options.include_usage else None
-        return await self._generation.word(deltas, self._chunks)
+        return await self.generation.word(deltas, self._chunks)
 
     def _chunks(self, deltas: list[Delta]) -> list[Fields]:
         chunks: list[Fields] = []
         for delta in deltas:
             choice = delta.choice
-            content, shows_output = self._writer.chunk(self._generation, delta)
+            content, shows_output = self._writer.chunk(self.generation, delta)
             if shows_output or delta.logprobs or delta.first or choice.ending or self._with_token_ids:
                 chunks.append(self._chunk(delta, content))
             if choice.ending and (failure := choice.failure):

@@ -1,0 +1,111 @@
+"""Server-sent events. A stream that has nothing to say sends comments, so that no proxy takes it for dead."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
+from typing import Any, Final
+
+from msgspec import Struct
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from headrace.api.http.outgoing import json_pieces, send_pieces
+from headrace.core.errors import RequestError
+from headrace.service.generation import Generation
+
+# Both leave a margin below the 10 s that the manual promises.
+COMMENT_SECONDS: Final = 5.0
+STATUS_SECONDS: Final = 8.0  # how long the headers wait, in case the call is refused with a status of its own
+_COMMENT: Final = b": working\n\n"
+_HEADERS: Final = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+Frames = Sequence[Any]
+
+
+class Events(Struct, frozen=True):
+    """An accepted call. `read` gives its next frames, and None after the last."""
+
+    generation: Generation
+    read: Callable[[], Awaitable[Frames | None]]
+
+
+async def event_stream(
+    opening: Coroutine[Any, Any, Events], failure: Callable[[RequestError], Iterable[Any]], named: bool = False
+) -> ASGIApp:
+    """A refusal from `opening` is raised, or if it comes too late for a status, sent as the frames of `failure`.
+
+    `named` events carry their frame's `type`, and need no `[DONE]` after them.
+    """
+    task = asyncio.create_task(opening)
+    try:
+        await asyncio.wait([task], timeout=STATUS_SECONDS)
+    except asyncio.CancelledError:
+        _abandon(task)
+        raise
+    if task.done():
+        task.result()
+    return _EventStream(task, failure, named)
+
+
+class _EventStream:
+    def __init__(
+        self, opening: asyncio.Task[Events], failure: Callable[[RequestError], Iterable[Any]], named: bool
+    ) -> None:
+        self._opening = opening
+        self._failure = failure
+        self._named = named
+        self._sent_at = 0.0
+        self._is_sending = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        comments = None
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            self._sent_at = time.monotonic() if self._opening.done() else 0.0
+            comments = asyncio.create_task(self._send_comments(send))
+            await self._send_frames(send)
+        finally:
+            if comments:
+                comments.cancel()
+            _abandon(self._opening)
+        await send({"type": "http.response.body", "body": b"" if self._named else b"data: [DONE]\n\n"})
+
+    async def _send_frames(self, send: Send) -> None:
+        try:
+            events = await self._opening
+        except RequestError as error:
+            await self._send(send, self._encode(self._failure(error)))
+            return
+        # `send` waits while the client is not reading, and output then gathers into fewer frames.
+        while (frames := await events.read()) is not None:
+            if frames:
+                await self._send(send, self._encode(frames))
+
+    async def _send_comments(self, send: Send) -> None:
+        while True:
+            wait = COMMENT_SECONDS if self._is_sending else self._sent_at + COMMENT_SECONDS - time.monotonic()
+            if wait > 0:
+                await asyncio.sleep(wait)
+            else:
+                self._sent_at = time.monotonic()
+                await send({"type": "http.response.body", "body": _COMMENT, "more_body": True})
+
+    async def _send(self, send: Send, pieces: Iterable[bytes]) -> None:
+        self._is_sending = True  # a comment must not land in the middle of a frame
+        await send_pieces(send, pieces)
+        self._is_sending, self._sent_at = False, time.monotonic()
+
+    def _encode(self, frames: Iterable[Any]) -> Iterator[bytes]:
+        for frame in frames:
+            yield b"event: %b\ndata: " % frame["type"].encode() if self._named else b"data: "
+            yield from json_pieces(frame)
+            yield b"\n\n"
+
+
+def _abandon(opening: asyncio.Task[Events]) -> None:
+    """Ends the call, however far it has come."""
+    if not opening.cancel() and not opening.cancelled() and not opening.exception():
+        opening.result().generation.close()

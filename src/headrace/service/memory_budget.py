@@ -1,0 +1,75 @@
+"""One budget for the memory that accepted calls hold: their inputs, their samples and their unread output."""
+
+from typing import Final, Self
+
+from headrace.core.errors import RequestError
+
+# Estimates, measured on CPython 3.11.
+SAMPLE_BYTES: Final = 4096  # a sample's state in the service and in the scheduler
+TOKEN_BYTES: Final = 40  # an int in a list
+LOGPROB_ROW_BYTES: Final = 200
+LOGPROB_ENTRY_BYTES: Final = 12  # of a top or named token
+
+_LARGE_BYTES: Final = 1 << 20
+_DEFAULT_SHARE: Final = 8  # of the host's memory
+_LEAST_DEFAULT: Final = 512 << 20
+
+
+def default_limit(host_memory: int) -> int:
+    return max(host_memory // _DEFAULT_SHARE, _LEAST_DEFAULT)
+
+
+class MemoryBudget:
+    """Call it only on the service's event loop."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+
+    def reserve(self, nbytes: int) -> "Reservation":
+        """For new work, which gets a 503 if it does not fit."""
+        reservation = Reservation(self)
+        reservation.reserve(nbytes)
+        return reservation
+
+    def hold(self, nbytes: int) -> "Reservation":
+        """For memory that is taken already, such as a finished reply."""
+        reservation = Reservation(self)
+        reservation.hold(nbytes)
+        return reservation
+
+
+class Reservation:
+    """It counts as a third of the budget at most, so any legal call fits an idle server and leaves room for others."""
+
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._budget = budget
+        self._nbytes = 0
+        self._counted = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def reserve(self, nbytes: int) -> None:
+        """Large calls leave the last eighth of the budget to small ones."""
+        budget, total = self._budget, self._nbytes + nbytes
+        room = budget.limit if total < _LARGE_BYTES else budget.limit * 7 // 8
+        if budget.used - self._counted + min(total, budget.limit // 3) > room:
+            raise RequestError(full_message(budget.limit), 503)
+        self.hold(nbytes)
+
+    def hold(self, nbytes: int) -> None:
+        self._nbytes += nbytes
+        counted = min(self._nbytes, self._budget.limit // 3)
+        self._budget.used += counted - self._counted
+        self._counted = counted
+
+    def release(self) -> None:
+        self.hold(-self._nbytes)
+
+
+def full_message(limit: int) -> str:
+    return f"Queued requests and unread replies hold the {limit} bytes of --max-request-memory. Try again shortly."
