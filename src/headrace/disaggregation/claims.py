@@ -34,7 +34,7 @@ class Claims:
         lists = self._lists
         if not (self._bootstrap or lists.waiting):
             return
-        running = max(map(self._claim, lists.running()), default=Claim.OPTIMISTIC)
+        running = max(map(self._claim, lists.retractable()), default=Claim.OPTIMISTIC)
         candidates = [req for req in self._bootstrap if self._may_start(req, running)]
         strongest = max(map(self._claim, [*candidates, *lists.waiting]), default=Claim.OPTIMISTIC)
         weaker = [req for req in lists.waiting if req.serial in self._transfers and self._claim(req) < strongest]
