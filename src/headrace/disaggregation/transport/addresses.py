@@ -4,18 +4,35 @@ import asyncio
 import logging
 import socket
 from collections.abc import Sequence
-from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
-from typing import Any
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from typing import Any, Final
 
 from headrace.core.errors import LaunchError
 from headrace.disaggregation.transport.wire import LinkError
 
 logger = logging.getLogger(__name__)
 
+Address = IPv4Address | IPv6Address
+
+_PRIVATE_NETWORKS: Final = [
+    *map(ip_network, ["127.0.0.0/8", "::1"]),
+    *map(ip_network, ["0.0.0.0", "::"]),  # these reach this machine, and gateways pass them on from a worker's URL
+    *map(ip_network, ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"]),
+]
+# Most clouds serve credentials from a link-local address. Alibaba, AWS, Google and Oracle also use these private ones.
+_METADATA_NETWORKS: Final = [
+    *map(ip_network, ["100.100.100.200", "fd00:ec2::/32", "fd20:ce::254", "fd00:c1::a9fe:a9fe"])
+]
+
 
 def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    both_families = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server(
+            (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both_families
+        )
     except OSError as error:
         advice = "choose another --disaggregation-bootstrap-port"
         raise LaunchError(f"cannot hand out KV on {host} port {port} ({error.strerror}); {advice}") from error
@@ -25,11 +42,15 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Peers:
-    """Clients choose `bootstrap_host`, so what is checked is the very address that is then called."""
+    """Clients choose `bootstrap_host`, so what is checked is the very address that is then called.
+
+    With no list of them, the peers are loopback and private networks.
+    """
 
     def __init__(self, allowed: Sequence[str] = ()) -> None:
         self._networks: list[IPv4Network | IPv6Network] = []
         self._names: list[str] = []
+        self._has_list = bool(allowed)
         for entry in allowed:
             try:
                 self._networks.append(ip_network(entry, strict=False))
@@ -42,12 +63,13 @@ class Peers:
     async def call(self, host: str, port: int) -> socket.socket:
         if not 0 < port < 1 << 16:
             raise LinkError("cannot be reached (there is no such port)", 400)
-        failure = LinkError("is not among --disaggregation-peers", 403)
-        named = {address[0] for name in self._names for _, address in await _resolve(name, 0)}
+        unlisted = "is not among --disaggregation-peers"
+        failure = LinkError(unlisted if self._has_list else f"is on no private network, and {unlisted}", 403)
+        named = {_plain(address[0]) for name in self._names for _, address in await _resolve(name, 0)}
         if not (found := await _resolve(host.strip("[]"), port)):
             raise LinkError("cannot be found by that name")
         for family, address in found:
-            if not self._allows(address[0], named):
+            if not self._allows(_plain(address[0]), named):
                 continue
             try:
                 return await _connect(family, address)
@@ -56,18 +78,29 @@ class Peers:
                 failure = LinkError(f"cannot be reached ({reason})")
         raise failure
 
-    def _allows(self, address: str, named: set[str]) -> bool:
-        if not self._networks and not self._names:
-            return True
-        return address in named or any(ip_address(address) in network for network in self._networks)
+    def _allows(self, address: Address, named: set[Address]) -> bool:
+        if self._has_list:
+            return address in named or _is_in(address, self._networks)
+        return _is_in(address, _PRIVATE_NETWORKS) and not _is_in(address, _METADATA_NETWORKS)
+
+
+def _plain(spelling: str) -> Address:
+    """An IPv4 address in IPv6's form reaches the IPv4 host, so it is judged as that."""
+    address = ip_address(spelling)
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+
+
+def _is_in(address: Address, networks: Sequence[IPv4Network | IPv6Network]) -> bool:
+    return any(address in network for network in networks)
 
 
 async def _resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, tuple[Any, ...]]]:
     """Anew for each call, since a worker that is replaced keeps its name and not its address."""
-    try:
-        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (OSError, ValueError):
-        return []
+    found: Sequence[tuple[socket.AddressFamily, Any, Any, Any, tuple[Any, ...]]] = ()
+    with suppress(OSError, ValueError):  # an address needs no thread, so slow look-ups of names cannot hold it up
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    with suppress(OSError, ValueError):
+        found = found or await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     return [(family, address) for family, *_, address in found]
 
 
