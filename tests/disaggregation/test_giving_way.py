@@ -6,11 +6,11 @@ from headrace.core.list_kind import ListKind
 from headrace.core.messages import ContinueReq, FlushReq, PauseReq, WeightSpan
 from headrace.core.sampling import LogprobOptions
 from headrace.disaggregation.prefill import Prefill
-from headrace.disaggregation.side import PATIENCE
 from headrace.scheduler.plugin import find_plugin
 from headrace.scheduler.request_list import ListError
+from tests.sim.tiers import FlakyShelves
 from tests.support.pair import Pair
-from tests.support.rig import tokens
+from tests.support.rig import Rig, tokens
 
 
 def retract_and_flush(rig):
@@ -141,24 +141,23 @@ def test_a_paused_prefill_worker_sends_every_page_again():
     assert (reply.ending.prefill_spans, pair.decode.snapshot.totals.prefill_tokens) == ([WeightSpan("v2", 0, 100)], 0)
 
 
-def test_a_long_pause_times_nobody_out():
-    pair = Pair()
-    _, reply = pair.submit(tokens(40))
-    lonely = pair.to_decode(pair.spec(tokens(40)))
-    for call in PauseReq(0, "retract"), ContinueReq(1):
-        for rig in pair.prefill, pair.decode:
-            rig.send(call)
-            rig.turn()
-            rig.now += PATIENCE * (1.9 if rig.snapshot.paused else 0.5)
-        pair.run()
-    assert (len(reply.tokens), lonely.ending) == (4, None)
-    pair.decode.now += PATIENCE
-    pair.finish()
-    assert lonely.ending.reason.status == 500
-
-
 def test_a_decode_worker_speculates_over_received_kv():
     pair = Pair(decode={"most_guesses": 4})
     _, reply = pair.submit(tokens(40), 60)
     pair.finish()
     assert reply.ending.drafts.accepted > 0
+
+
+def test_a_request_that_gave_way_does_not_preempt_one_that_is_being_restored():
+    shelves = FlakyShelves(1000)
+    earlier = Rig(shelves=shelves)
+    earlier.submit(tokens(40, 1))
+    earlier.finish()
+    pair = Pair(attempts=9, prefill={"shelves": shelves, "pool": 64, "preemption_threshold": 0})
+    unpaired = pair.to_prefill(pair.spec(tokens(40), priority=5))
+    pair.run()
+    sender, _ = pair.submit(tokens(40, 1))
+    pair.until(sender, ListKind.RESTORING)
+    pair.prefill.turns(5)
+    assert (sender.was_in, unpaired.was_in) == (ListKind.RESTORING, ListKind.PD_BOOTSTRAP)
+    assert pair.prefill.snapshot.totals.retractions == 0

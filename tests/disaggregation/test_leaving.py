@@ -4,7 +4,6 @@ import pytest
 
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, AbortReq, RefusedReq
-from headrace.disaggregation.side import PATIENCE
 from tests.sim.network import LINK_LOST, SILENT_TICKS
 from tests.support.pair import Pair
 from tests.support.rig import tokens
@@ -54,16 +53,6 @@ def test_a_refusal_ends_the_twin_whichever_comes_first(half, twin_is_first):
     twin = twin or submit(spec)
     pair.finish()
     assert twin.ending.reason == relayed(half)
-
-
-def test_a_twin_that_never_comes_is_given_up():
-    pair = Pair(attempts=1)
-    replies = pair.to_prefill(pair.spec(tokens(40))), pair.to_decode(pair.spec(tokens(40)))
-    pair.run()
-    pair.prefill.now = pair.decode.now = PATIENCE
-    pair.finish()
-    assert [reply.ending.reason.status for reply in replies] == [500, 500]
-    assert [rig.snapshot.totals.bootstrap_failures for rig in (pair.prefill, pair.decode)] == [1, 1]
 
 
 def test_a_silent_peer_keeps_no_page_and_its_late_writes_land_nowhere():

@@ -12,6 +12,7 @@ from headrace.disaggregation.peer_messages import Handover, Offer
 from headrace.disaggregation.prefill import NOT_TWINS, ROOM_TAKEN
 from tests.sim.model import VOCAB, FakeConstraint
 from tests.sim.network import PAGE_BYTES
+from tests.sim.sides import weights_id
 from tests.support.pair import Pair
 from tests.support.rig import Rig, tokens
 
@@ -107,8 +108,9 @@ def test_a_room_serves_one_pair_at_a_time():
 @pytest.mark.parametrize("differs", ["prompt", "adapter"])
 def test_halves_that_differ_both_get_a_400(differs):
     pair = Pair()
-    spec = pair.spec(tokens(20))
-    others = {"prompt": {"prompt": tokens(21)}, "adapter": {"bootstrap": structs.replace(spec.bootstrap, adapter="a")}}
+    pair.prefill_side.weights.adapters[1], pair.decode_side.weights.adapters[1] = b"one", b"another"
+    spec = pair.spec(tokens(20), adapter=int(differs == "adapter"))
+    others = {"prompt": {"prompt": tokens(21)}, "adapter": {}}
     replies = pair.to_prefill(spec), pair.to_decode(structs.replace(spec, **others[differs]))
     pair.finish()
     assert all(NOT_TWINS.message in r.ending.reason.message and r.ending.reason.status == 400 for r in replies)
@@ -124,11 +126,11 @@ def test_prompt_spans_are_never_guessed():
 @pytest.mark.parametrize(
     ("message", "words"),
     [
-        (Handover(0, [VOCAB], [], "v", 0, None), "first token"),
-        (Handover(0, [1, 2], [], "v", 0, None), "first token"),
-        (Handover(0, [1], [TokenLogprob(1, 0.0)], "v", 0, None), "logprobs"),
-        (Handover(0, [1], [], "v", 21, None), "cached tokens"),
-        (Handover(0, [1], [], "v", 0, []), "weight spans"),
+        (Handover(0, [VOCAB], [], "v", 0, None, weights_id()), "first token"),
+        (Handover(0, [1, 2], [], "v", 0, None, weights_id()), "first token"),
+        (Handover(0, [1], [TokenLogprob(1, 0.0)], "v", 0, None, weights_id()), "logprobs"),
+        (Handover(0, [1], [], "v", 21, None, weights_id()), "cached tokens"),
+        (Handover(0, [1], [], "v", 0, [], weights_id()), "weight spans"),
         (Offer(0), "out of turn"),
     ],
 )

@@ -6,7 +6,6 @@ import pytest
 
 from headrace import InvalidRequestError, RequestError
 from headrace.core.messages import ABANDONED, ABORTED_ON_REQUEST, Aborted, AbortReq, Bootstrap, ReachedLength
-from headrace.service.adapter import AdapterSource
 from headrace.service.generate_request import GenerateRequest
 from headrace.service.parsing import parse
 from tests.service.scripted import LONG_TEXT, scripted_replicas, scripted_service, settle
@@ -48,13 +47,12 @@ async def test_each_sample_gets_a_room(tiny_model, n, room, expected):
     assert rooms(engine.submits[0]) == expected
 
 
-async def test_a_bootstrap_holds_the_address_the_rank_and_the_adapter(tiny_model):
+async def test_a_bootstrap_holds_the_address_and_the_rank(tiny_model):
     service, engine = hasty_service(tiny_model, "decode")
-    await service.adapters.load(AdapterSource(lora_name="sql", lora_path="somewhere"))
     address = {"bootstrap_host": ["[::1]", "b"], "bootstrap_port": [None, 70]}
-    await service.submit(call(**address, disagg_prefill_dp_rank=3, lora_path=["sql", None]))
+    await service.submit(call(**address, disagg_prefill_dp_rank=3))
     assert [each.bootstrap for each in engine.submits[0]] == [
-        Bootstrap("::1", 8998, 10, 3, "sql"),
+        Bootstrap("::1", 8998, 10, 3),
         Bootstrap("b", 70, 11, 3),
     ]
 
@@ -67,6 +65,7 @@ async def test_a_bootstrap_holds_the_address_the_rank_and_the_adapter(tiny_model
         ("prefill", dict.fromkeys(PAIRED), "bootstrap_host"),
         ("decode", {"bootstrap_host": "a\nb"}, "bootstrap_host"),
         ("decode", {"bootstrap_host": ["a", None]}, "bootstrap_host"),
+        ("decode", {"input_ids": [[5]] * 65, "bootstrap_port": list(range(1, 66))}, "bootstrap_host"),
         ("decode", {"bootstrap_port": 65536}, "bootstrap_port"),
         *(("prefill", {"bootstrap_room": room}, "bootstrap_room") for room in (None, -1, 2**63, [], [1], [4, 4])),
         ("decode", {"disagg_prefill_dp_rank": -1}, "disagg_prefill_dp_rank"),

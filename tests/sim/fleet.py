@@ -1,9 +1,13 @@
 """A run of prefill and decode workers behind a fake router, on a network that delays, cuts and restarts."""
 
+import math
+
 from msgspec import structs
 
 from headrace.core.info import Limits
 from headrace.core.messages import Aborted, Bootstrap
+from headrace.disaggregation.prefill import CAME_LATE, NO_DECODE_HALF, NO_PREFILL_HALF
+from headrace.disaggregation.rooms import LONE_SECONDS
 from tests.sim.coverage import Event
 from tests.sim.network import SILENT_TICKS, Network
 from tests.sim.sides import HOST, DecodeSide, PrefillSide
@@ -13,26 +17,27 @@ from tests.sim.world import World
 
 INVALID = Aborted("The request is invalid.", 400)
 VANISHED = Aborted("Its worker was killed.", 502)
-PROMPTLY = 3 * SILENT_TICKS
+PROMPTLY = 20  # ticks, which come to about 10 s
 
 
 class Twins:
     """The two halves of one request."""
 
-    def __init__(self, spec, prefill, decode, heard, now):
-        self.spec, self.workers, self.heard, self.routed_at = spec, (prefill, decode), heard, now
+    def __init__(self, spec, prefill, decode, now):
+        self.spec, self.workers, self.routed_at = spec, (prefill, decode), now
         self.reasons = {}  # by worker
-        self.ticks_alone = 0  # since one half was cut short
+        self.alone_since = math.inf  # when one half first waited for another that had been cut short
+        self.ticks_overdue = 0
 
     @property
-    def survivor(self):
-        """The worker whose half still waits for one that is gone."""
+    def has_a_lone_half(self):
+        """Whether one half still waits for another that is gone."""
         if any(isinstance(reason, Aborted) for reason in self.reasons.values()):
             for worker in self.workers:
                 reply = worker not in self.reasons and worker.live.get(self.spec.serial)
                 if reply and not (reply.tokens or reply.withheld):
-                    return worker
-        return None
+                    return True
+        return False
 
     @property
     def are_waiting(self):
@@ -44,10 +49,15 @@ class Fleet(World):
     def pass_time(self):
         rng = self.rng
         super().pass_time()
+        if self._network.is_troubled:
+            self._disturbed_at = self.now
         self._network.tick(lambda: rng.choice(self._speeds), lambda: rng.random() < 0.8)
         for half in [half for half in self._on_the_way if rng.random() < 0.6]:
             self._on_the_way.remove(half)
-            self._hand_in(*half)
+            self._receive(*half)
+        for half in [half for half in self._in_preparation if half[0] <= self.now]:
+            self._in_preparation.remove(half)
+            self._hand_in(*half[1:])
         is_rare = self.fault_rate and any(worker.is_in_a_rare_state for worker in self.workers)
         if rng.random() < (0.2 if is_rare else self.fault_rate / 12):
             rng.choice([self._cut, self._restart])()
@@ -58,20 +68,25 @@ class Fleet(World):
 
     def stall(self):
         super().stall()
-        self._stalled_at = self.now
+        self._disturbed_at = self.now
 
     def ended(self, worker, reply):
         super().ended(worker, reply)
         if reply.half and worker in self.workers:
             twins, reason = self._twins[reply.spec.serial], reply.ending.reason
-            if isinstance(reason, Aborted) and "ended on its" in reason.message:
+            message = reason.message if isinstance(reason, Aborted) else ""
+            if message.endswith((CAME_LATE.message, NO_DECODE_HALF.message, NO_PREFILL_HALF.message)):
+                has_cause = twins.reasons or twins.routed_at <= self._disturbed_at
+                assert has_cause, f"{twins.spec.rid} timed out, though its twin was only slow"
+            elif "ended on its" in message:
                 (cause,) = twins.reasons.values()
                 assert (reason.message.split(" worker: ")[1], reason.status) == (cause.message, cause.status)
             twins.reasons[worker] = reason
 
     def _start_workers(self):
         rng = self.rng
-        self._network, self._twins, self._on_the_way, self._stalled_at = Network(), {}, [], -1.0
+        self._network, self._twins, self._on_the_way, self._in_preparation = Network(), {}, [], []
+        self._disturbed_at = -1.0  # the last time at which word of a half may have been lost, or held up for long
         self._speeds = rng.choice([[0, 0, 1, 4], [1, 8], [20]])  # frames in a tick
         self._ports = rng.choice([[9000], [9000], [9000, 9001]])
         self._replicas = rng.choice([1, len(self._ports)])  # of one server, or servers of their own
@@ -97,18 +112,33 @@ class Fleet(World):
             structs.replace(spec, bootstrap=Bootstrap(HOST, port, 2 * spec.serial + rank, named)) for spec in specs
         ]
         for spec in specs:
-            self._twins[spec.serial] = Twins(spec, self.workers[rank], decode, self._sides[rank].heard, self.now)
+            self._twins[spec.serial] = Twins(spec, self.workers[rank], decode, self.now)
         self._on_the_way += [(self.workers[rank], specs), (decode, specs)]
+
+    def _receive(self, worker, specs):
+        """A worker's service may fail to parse a call, and so tell nobody. Otherwise it may take long over it."""
+        if worker not in self.workers:
+            return
+        if self.rng.random() < self.fault_rate / 10:
+            for spec in specs:
+                self._twins[spec.serial].reasons[worker] = INVALID
+            return
+        worker.expect(specs[0].serial, specs)
+        if self.rng.random() < 0.05:
+            self._in_preparation.append((self.now + self.rng.uniform(0, 3 * LONE_SECONDS), worker, specs))
+        else:
+            self._hand_in(worker, specs)
 
     def _hand_in(self, worker, specs):
         if worker not in self.workers:
             return
         if self.rng.random() >= self.fault_rate / 5:
             worker.submit(specs)
-            return
-        for spec in specs:
-            self._twins[spec.serial].reasons[worker] = INVALID
-            worker.refuse(spec, INVALID)
+        else:
+            for spec in specs:
+                self._twins[spec.serial].reasons[worker] = INVALID
+                worker.refuse(spec, INVALID)
+        worker.expect(specs[0].serial)
 
     def _live(self):
         return max(len(self._twins), *(len(worker.live) for worker in self.workers))
@@ -136,10 +166,7 @@ class Fleet(World):
             assert not (is_still and twins.are_waiting), f"{twins.spec.rid} is in a deadlock"
             if len(twins.reasons) == 2:
                 del self._twins[serial]
-            elif twins.reasons and (survivor := twins.survivor):
-                twins.ticks_alone += 1
-                # Where word of the end cannot have reached it, it is the router that hangs up.
-                was_told = twins.spec.bootstrap.room in twins.heard and twins.routed_at > self._stalled_at
-                assert not (was_told and twins.ticks_alone > PROMPTLY), f"{twins.spec.rid} outlived its twin"
-                if not was_told and twins.ticks_alone > SILENT_TICKS + 5:
-                    survivor.hang_up(twins.spec.rid)
+            elif twins.reasons and twins.has_a_lone_half:
+                twins.alone_since = min(twins.alone_since, self.now)
+                twins.ticks_overdue += self.now > max(twins.alone_since, self._disturbed_at) + LONE_SECONDS
+                assert twins.ticks_overdue <= PROMPTLY, f"{twins.spec.rid} outlived its twin"

@@ -1,5 +1,6 @@
 """A fake network behind the `Transport` interface. It moves frames only when told to, and copies fake KV pages."""
 
+import math
 from collections import deque
 from itertools import count
 
@@ -10,6 +11,7 @@ from headrace.disaggregation.links import LinkLost, PagesSent, Received
 from headrace.disaggregation.peer_messages import PeerMessage
 
 LINK_LOST = "The link to the peer was lost."
+BACKLOG = 8  # messages, which on the slowest network take seconds
 PAGE_BYTES = 100
 SILENT_TICKS = 20  # until each end of a silent link gives up
 WINDOW = 4  # frames that have left and not arrived
@@ -62,8 +64,7 @@ class End:
 
     def receive(self, transfer, index, data):
         if transfer is None:
-            self.transport.on_message(message := _DECODER.decode(data))
-            self.transport.events.append(Received(self.number, message))
+            self.transport.events.append(Received(self.number, _DECODER.decode(data)))
         elif (landing := self.landings.get(transfer)) and not landing.revoked and index <= landing.landed:
             self.transport.runner.write_page(*landing.page(index), data)
             landing.landed = index + 1
@@ -96,18 +97,27 @@ class End:
 class FakeTransport:
     page_bytes = (PAGE_BYTES, PAGE_BYTES)
 
-    def __init__(self, network, runner, lists):
-        self.runner, self.lists = runner, lists
+    def __init__(self, network, runner, scheduler):
+        self.runner, self.lists = runner, scheduler.lists
         self.numbers = count()
         self.ends, self.events = {}, []
         self.wake = None
-        self.on_message = lambda message: None
-        self._network = network
+        self._network, self._clock = network, scheduler.clock
+        self._alarm = math.inf
 
     def start(self, wake):
         self.wake = wake
 
+    @property
+    def has_news(self):
+        return bool(self.events) or self._alarm <= self._clock()
+
+    def wake_after(self, seconds):
+        self._alarm = self._clock() + seconds
+
     def take_events(self):
+        if self._alarm <= self._clock():
+            self._alarm = math.inf
         events, self.events = self.events, []
         return events
 
@@ -119,6 +129,10 @@ class FakeTransport:
         else:
             end.silent_for = SILENT_TICKS - 2
         return end.number
+
+    def disconnect(self, link):
+        if end := self.ends.pop(link, None):
+            self._network.cut(end)
 
     def send(self, link, message):
         if end := self.ends.get(link):
@@ -149,8 +163,14 @@ class Network:
     def is_quiet(self):
         return all(end.is_quiet for end in self.ends) and not any(each.events for each in self.transports)
 
-    def join(self, runner, lists, address=None):
-        self.transports.append(transport := FakeTransport(self, runner, lists))
+    @property
+    def is_troubled(self):
+        """Whether a message that is sent now may be lost, or take long."""
+        unnoticed = any(isinstance(event, LinkLost) for each in self.transports for event in each.events)
+        return unnoticed or any(end.silent_for is not None or len(end.messages) > BACKLOG for end in self.ends)
+
+    def join(self, runner, scheduler, address=None):
+        self.transports.append(transport := FakeTransport(self, runner, scheduler))
         if address:
             self.listeners[address] = transport
         return transport
@@ -178,5 +198,5 @@ class Network:
             else:
                 end.silent_for += 1
         for transport in self.transports:
-            if transport.events and wakes():
+            if transport.has_news and wakes():
                 transport.wake()

@@ -11,6 +11,7 @@ from headrace.core.messages import (
     Aborted,
     AbortReq,
     ContinueReq,
+    ExpectReq,
     FlushReq,
     PauseReq,
     RefusedReq,
@@ -22,7 +23,8 @@ from headrace.core.messages import (
 )
 from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
 from headrace.diffusion.launch import block_memory
-from headrace.disaggregation.side import PATIENCE
+from headrace.disaggregation.prefill import NO_DECODE_HALF
+from headrace.disaggregation.rooms import LONE_SECONDS
 from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import plug_in
 from headrace.engine.procedures import ProcedureRunner
@@ -48,8 +50,8 @@ RARE = (ListKind.HISPARSE_STAGING, ListKind.RESTORING, ListKind.WITHHELD, ListKi
 SETBACKS = {"retractions": Event.RETRACTION, "prefill_retries": Event.RETRY}
 CAUSES = {
     "ended on its": Event.TWIN_ENDED,
+    NO_DECODE_HALF.message: Event.TIMEOUT,
     LINK_LOST: Event.LINK_LOST,
-    f"within {PATIENCE:g} s": Event.TIMEOUT,
     "waited for more": Event.TIMEOUT,
     "ran for more": Event.TIMEOUT,
     "did not compile within": Event.TIMEOUT,
@@ -205,6 +207,9 @@ class Worker:
             self._runner.poison(spec)
         self._loop.handle(SubmitReq(specs))
 
+    def expect(self, number, specs=()):
+        self._loop.handle(ExpectReq(number, [spec.bootstrap for spec in specs]))
+
     def refuse(self, spec, reason):
         self._loop.handle(RefusedReq(spec.bootstrap, reason))
 
@@ -351,8 +356,8 @@ class Worker:
     def _is_overdue(self, reply, message):
         if "ran for" in message:
             return self._world.now >= reply.admitted_at + self.config.running_timeout
-        if "KV" in message:
-            return self._world.now >= reply.arrived_at + PATIENCE
+        if message == NO_DECODE_HALF.message:
+            return self._world.now >= reply.arrived_at + LONE_SECONDS
         if "waited for" in message:
             since = max(reply.arrived_at, reply.turn_came_at)
             return reply.admitted_at is None and self._world.now >= since + self.config.waiting_timeout

@@ -18,7 +18,6 @@ from pathlib import Path
 import httpx
 import numpy as np
 
-from headrace.disaggregation.side import PATIENCE as TWIN_SECONDS
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.fleet import Fleet
 from tests.support.gateway import is_ready
@@ -62,11 +61,9 @@ class Round:
         self._outcomes, self._rng = outcomes, rng
         self._served = Counter()
         self._victim = None
-        self._strikes_decode = False
         self._done = False
 
     async def run(self, victim, fault):
-        self._strikes_decode = victim.role == "decode"
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._http = httpx.AsyncClient(timeout=None, limits=limits, trust_env=False)
         async with self._http, asyncio.TaskGroup() as tasks:
@@ -110,8 +107,8 @@ class Round:
             index = self._rng.randrange(len(BODIES))
             body = BODIES[index] | {"stream": self._rng.random() < 0.5}
             try:
-                async with asyncio.timeout(REPLY_SECONDS) as deadline:
-                    answer = await ask(body, deadline)
+                async with asyncio.timeout(REPLY_SECONDS):
+                    answer = await ask(body)
             except TimeoutError as error:
                 error.add_note(await self._whereabouts())
                 raise
@@ -132,18 +129,16 @@ class Round:
             lines.append(f"{member.role} worker {member.port}: {old}")
         return "\n".join(lines)
 
-    async def _ask_gateway(self, body, deadline):
+    async def _ask_gateway(self, body):
         protocol, gateway = self._rng.choice(list(self._gateways.items()))
         body["stream"] &= protocol == "http"  # the last frame is whole only there
-        if protocol == "grpc" and self._strikes_decode:  # it reads prefill first, which may never hear of a dead twin
-            deadline.reschedule(deadline.when() + TWIN_SECONDS)
         try:
             return await self._generate(gateway.base_url.join("/generate"), body, f"the {protocol} gateway")
         except httpx.RemoteProtocolError:
             assert self._victim and body["stream"]
             self._outcomes["a gateway cut a stream short"] += 1
 
-    async def _ask_both(self, body, _deadline):
+    async def _ask_both(self, body):
         """As a gateway does, it gives up on prefill once decode has failed. Decode is never given up on."""
         prefill, decode = self._rng.choice(self._fleet.prefills), self._rng.choice(self._fleet.decodes)
         room = self._rng.getrandbits(62)

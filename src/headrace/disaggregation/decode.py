@@ -4,6 +4,7 @@ A client names the prefill worker, and that may hold other weights, so its KV se
 KV that is lost, to a retraction or on the way, is computed again here.
 """
 
+import logging
 import secrets
 from itertools import count
 from typing import Final
@@ -14,11 +15,13 @@ from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, Bootstrap, FinishReason
 from headrace.core.request import Request
 from headrace.disaggregation.cargo import last_page
-from headrace.disaggregation.directory import Directory
+from headrace.disaggregation.directory import MAX_LINKS, Directory
 from headrace.disaggregation.handover import misfit
 from headrace.disaggregation.links import Landing, LinkEvent, LinkLost, Received, Transport
+from headrace.disaggregation.notices import Notices
 from headrace.disaggregation.peer_messages import Ask, Cancel, Handover, Misplaced, Offer, PeerMessage, Pull, Refuse
-from headrace.disaggregation.side import PATIENCE, Side, cause_of, digest_of, ended_by
+from headrace.disaggregation.side import Side, cause_of, ended_by
+from headrace.disaggregation.weights import ServedWeights, are_same
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.memory import lease_of
 from headrace.scheduler.plugin import find_plugin
@@ -26,7 +29,10 @@ from headrace.scheduler.progress import extend
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduler import Scheduler
 
-TIMED_OUT: Final = Aborted(f"The request's KV did not come from its prefill worker within {PATIENCE:g} s.", 500)
+logger = logging.getLogger(__name__)
+
+TOO_MANY_LINKS: Final = Aborted(f"Requests are waiting for {MAX_LINKS} other prefill workers, which is the limit.", 503)
+_WARNING_SECONDS: Final = 60.0
 NO_SPANS: Final = Aborted("--enable-prefill-weight-versions is set on the decode worker and not on its peer.", 500)
 
 
@@ -43,8 +49,10 @@ class Incoming(Struct, eq=False):
 
 
 class Decode(Side):
-    def __init__(self, scheduler: Scheduler, transport: Transport, vocab_size: int, after_prefill: bool) -> None:
-        super().__init__(scheduler, transport, TIMED_OUT)
+    def __init__(
+        self, scheduler: Scheduler, transport: Transport, weights: ServedWeights, vocab_size: int, after_prefill: bool
+    ) -> None:
+        super().__init__(scheduler, transport, weights)
         self._prealloc = scheduler.lists[ListKind.PD_PREALLOC]
         self._receiving = scheduler.lists[ListKind.PD_RECEIVING]
         self._retracted = scheduler.lists[ListKind.PD_RETRACTED]
@@ -53,6 +61,8 @@ class Decode(Side):
         self._after_prefill = after_prefill
         self._directory = Directory(transport)
         self._numbers = count()
+        self._notices = Notices(transport, self._directory, self._numbers)
+        self._next_warning_at = 0.0
         self._transfers: dict[int, Incoming] = {}  # by number; kept after the handover, which a `Cancel` may follow
         self._numbers_by_serial: dict[int, int] = {}  # of those
         self._awaited: dict[int, Incoming] = {}  # by serial, until the handover
@@ -68,21 +78,26 @@ class Decode(Side):
         is_ready = transfer.offered if transfer else not req.spec.bootstrap
         return queue if is_ready else self._prealloc
 
+    def expecting(self, number: int, bootstraps: list[Bootstrap]) -> None:
+        if bootstraps:
+            self._notices.send(number, bootstraps)
+        else:
+            self._notices.withdraw(number)
+
     def arrived(self, req: Request) -> None:
         if not (bootstrap := req.spec.bootstrap):
             return
         if options := req.spec.logprobs:  # the prefill worker's reply scores the prompt
             req.spec = structs.replace(req.spec, logprobs=structs.replace(options, prompt_start=None))
-        transfer = Incoming(next(self._numbers), req.serial, bootstrap, digest_of(req.spec, bootstrap))
+        transfer = Incoming(next(self._numbers), req.serial, bootstrap, self._digest_of(req.spec))
         self._transfers[transfer.number] = self._awaited[req.serial] = transfer
         req.namespace = (self._secret, str(transfer.number))
         self._numbers_by_serial[req.serial] = transfer.number
-        self._scheduler.deadlines.start(req, self._timeout)
         self._ask(transfer)
 
     def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
-        if bootstrap:
-            self._transport.send(self._directory.link_for(bootstrap), Refuse(bootstrap.room, cause_of(reason)))
+        if bootstrap and (link := self._directory.link_for(bootstrap)) is not None:
+            self._transport.send(link, Refuse(bootstrap.room, cause_of(reason)))
 
     def takes_admitted(self, req: Request) -> bool:
         if not (transfer := self._awaited.get(req.serial)):
@@ -112,21 +127,24 @@ class Decode(Side):
             assert isinstance(reason, Aborted)
             self._count_failure(reason, pulled=transfer.landing is not None)
             self._transport.send(transfer.link, Cancel(transfer.number, cause_of(reason)))
+            self._directory.release(transfer.link)
 
     def retract_all(self) -> None:
         for req in list(self._receiving):
             self._scheduler.admission.retract(req)
         move(list(self._retracted), self._retracted, self._held)
 
-    def _awaits_handover(self, req: Request) -> bool:
-        return req.serial in self._awaited
-
     def _resuming(self) -> RequestList:
         return self._held if self._scheduler.halted else self._retracted
 
     def _ask(self, transfer: Incoming) -> None:
         bootstrap, replicas = transfer.bootstrap, self._directory.replicas(transfer.bootstrap)
-        transfer.link = self._directory.link_for(bootstrap)
+        if (link := self._directory.link_for(bootstrap)) is None:
+            self._abort(transfer.serial, TOO_MANY_LINKS)
+            return
+        self._directory.release(transfer.link)
+        self._directory.hold(link)
+        transfer.link = link
         transfer.asks += 1
         ask = Ask(transfer.number, bootstrap.room, transfer.digest, self._after_prefill, replicas)
         self._transport.send(transfer.link, ask)
@@ -137,6 +155,8 @@ class Decode(Side):
                 self._directory.heard(link)
                 if (transfer := self._transfers.get(message.transfer)) and transfer.link == link:
                     self._told(transfer, self._lists.require(transfer.serial), message)
+                elif isinstance(message, Misplaced):
+                    self._notices.redirect(link, message)
             case LinkLost(link, cause, status):
                 self._link_lost(link, Aborted(cause, status))
 
@@ -167,13 +187,40 @@ class Decode(Side):
                     self._abort(req.serial, NO_SPANS)
                 else:
                     del self._awaited[req.serial]
-                    self._take_over(req, transfer.landing, transfer.pages, message)
+                    self._directory.release(transfer.link)
+                    transfer.landing.revoke()
+                    if self._is_mislabelled(message):
+                        self._start_over(req, transfer.bootstrap)
+                    else:
+                        self._take_over(req, transfer.landing.landed == transfer.pages, message)
             case _:
                 self._abort(req.serial, Aborted("The prefill worker sent a message out of turn.", 500))
 
-    def _take_over(self, req: Request, landing: Landing, pages: int, handover: Handover) -> None:
-        landing.revoke()
-        if req.lease and landing.landed == pages:
+    def _is_mislabelled(self, handover: Handover) -> bool:
+        """Whether other weights made it under this worker's own label, so that no version span would show that."""
+        has_our_label = handover.version == self._scheduler.outbox.weight_version
+        return has_our_label and not are_same(self._weights.id, handover.weights)
+
+    def _start_over(self, req: Request, bootstrap: Bootstrap) -> None:
+        """Compute the whole request here. To fail it would drop requests while an update goes round a fleet."""
+        if (now := self._scheduler.clock()) >= self._next_warning_at:
+            self._next_warning_at = now + _WARNING_SECONDS
+            logger.warning(
+                "The prefill worker at %r port %d has other weights under the same weight version, "
+                "so its prompts are computed again here",
+                bootstrap.host,
+                bootstrap.port,
+            )
+        self._recompute(req)
+
+    def _recompute(self, req: Request) -> None:
+        if req.lease:
+            self._scheduler.admission.retract(req)
+        else:
+            move([req], self._prealloc, self._resuming())
+
+    def _take_over(self, req: Request, has_all_pages: bool, handover: Handover) -> None:
+        if req.lease and has_all_pages:
             req.computed = req.scheduled = req.prompt_length
             self._scheduler.memory.slide([req])
         if (versions := find_plugin(self._scheduler.plugins, KvVersions)) and (spans := handover.prefill_spans):
@@ -187,8 +234,6 @@ class Decode(Side):
             return
         if req.computed:
             move([req], self._receiving, self._lists.decoding)
-        elif req.lease:
-            self._scheduler.admission.retract(req)
         else:
-            move([req], self._prealloc, self._resuming())
+            self._recompute(req)
         self._scheduler.outbox.report(req)

@@ -4,6 +4,7 @@ from headrace.core.config import ServerArgs
 from headrace.disaggregation.decode import Decode
 from headrace.disaggregation.prefill import Prefill
 from headrace.disaggregation.side import Side
+from headrace.disaggregation.weights import HashedWeights
 from headrace.runner.model import LoadedModel
 from headrace.scheduler.scheduler import Scheduler
 
@@ -13,8 +14,9 @@ def side_of(args: ServerArgs, model: LoadedModel, scheduler: Scheduler) -> Side 
         return None
     from headrace.disaggregation.transport import open_transport
 
-    transport = open_transport(args, model)
+    weights = HashedWeights(args, model)
+    transport = open_transport(args, model, weights)
     if args.disaggregation_mode == "prefill":
-        return Prefill(scheduler, transport, args.optimistic_prefill_attempts, args.dp_size)
+        return Prefill(scheduler, transport, weights, args.optimistic_prefill_attempts, args.dp_size)
     after_prefill = args.disaggregation_decode_allocation_policy == "prefill_complete"
-    return Decode(scheduler, transport, model.info.model.vocab_size, after_prefill)
+    return Decode(scheduler, transport, weights, model.info.model.vocab_size, after_prefill)

@@ -65,10 +65,16 @@ class Transport(Protocol):
     def start(self, wake: Callable[[], None]) -> None:
         """Call `wake` after each new event, from a thread that holds no lock: it calls back into the transport."""
 
+    def wake_after(self, seconds: float) -> None:
+        """Call `wake` then, even with no event. This replaces the time that was asked for before."""
+
     def take_events(self) -> list[LinkEvent]: ...
 
     def connect(self, host: str, port: int) -> int:
         """A new link, which queues what is sent until it is up."""
+
+    def disconnect(self, link: int) -> None:
+        """Close a link that `connect` made. It gives no `LinkLost` here."""
 
     def send(self, link: int, message: PeerMessage) -> None: ...
 

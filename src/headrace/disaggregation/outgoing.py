@@ -9,6 +9,7 @@ from headrace.disaggregation.cargo import Cargo
 from headrace.disaggregation.links import Transport
 from headrace.disaggregation.peer_messages import Handover, Offer
 from headrace.disaggregation.rooms import Peer
+from headrace.disaggregation.weights import ServedWeights
 from headrace.scheduler.memory import lease_of
 from headrace.scheduler.plugin import Draw
 
@@ -18,6 +19,7 @@ class Outgoing(Struct, eq=False):
     room: int
     digest: bytes
     cargo: Cargo
+    weights: ServedWeights
     peer: Peer | None = None
     after_prefill: bool = False  # as in its `Ask`
     offered: bool = False
@@ -56,5 +58,5 @@ class Outgoing(Struct, eq=False):
                 lease.copies.append(transport.send_pages(link, transfer, self.sent, pages, tokens, group=1))
                 self.sent += len(pages)
             self.handed_over = True
-            first = Handover(transfer, draw.tokens, draw.logprobs, draw.version, req.cached_tokens, self.prefill_spans)
-            transport.send(link, first)
+            origin = draw.version, req.cached_tokens, self.prefill_spans, self.weights.id
+            transport.send(link, Handover(transfer, draw.tokens, draw.logprobs, *origin))

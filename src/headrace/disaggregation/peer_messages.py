@@ -1,6 +1,6 @@
 """What a prefill worker and a decode worker say to each other. The usual order is the order of this file.
 
-The decode worker numbers each transfer, and never uses a number again, though a router may reuse a room.
+The decode worker numbers each transfer and notice, and never uses a number again, though a router may reuse a room.
 """
 
 from typing import Annotated, Final
@@ -20,20 +20,45 @@ class Cause(Struct, frozen=True, array_like=True):
     status: Annotated[int, Meta(ge=400, le=599)] | None
 
 
+class WeightsId(Struct, frozen=True, array_like=True):
+    """A worker's weights, at launch and now."""
+
+    # These cover every byte of every tensor, in the form in which it was given.
+    launched: bytes
+    present: bytes
+    # These cover a few values of every tensor, in the form in which it is held.
+    launched_sample: str
+    present_sample: str
+
+
+class Notice(Struct, frozen=True, tag=True):
+    """From decode: requests for these rooms are being prepared, so their twins are to wait."""
+
+    number: int
+    rooms: list[int]
+    replicas: int | None  # as in `Ask`
+
+
+class Withdraw(Struct, frozen=True, tag=True):
+    """From decode: each request of that notice has been asked for, or has ended."""
+
+    number: int
+
+
 class Ask(Struct, frozen=True, tag=True):
     """From decode: a request for this room has arrived."""
 
     transfer: int
     room: int
-    digest: bytes  # of the prompt and the adapter
+    digest: Annotated[bytes, Meta(max_length=64)]  # of the prompt and the adapter's weights
     after_prefill: bool  # make the offer only once the whole prompt is computed
     replicas: int | None  # how many it took the prefill server to have, to choose one by room; None if it was told
 
 
 class Misplaced(Struct, frozen=True, tag=True):
-    """From prefill: that count is wrong, so ask again."""
+    """From prefill: that count is wrong, so send the `Ask` or the `Notice` again."""
 
-    transfer: int
+    transfer: int  # or the notice's number
     replicas: Annotated[int, Meta(ge=1, le=1024)]
 
 
@@ -58,6 +83,7 @@ class Handover(Struct, frozen=True, tag=True):
     version: str  # of the weights that drew it
     cached_tokens: Count
     prefill_spans: list[WeightSpan] | None
+    weights: WeightsId
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -74,4 +100,4 @@ class Refuse(Struct, frozen=True, tag=True):
     cause: Cause
 
 
-PeerMessage = Ask | Misplaced | Offer | Pull | Handover | Cancel | Refuse
+PeerMessage = Notice | Withdraw | Ask | Misplaced | Offer | Pull | Handover | Cancel | Refuse

@@ -1,4 +1,8 @@
-"""The side that computes prompts, and hands each one's KV and first token to a decode worker."""
+"""The side that computes prompts, and hands each one's KV and first token to a decode worker.
+
+It also ends the halves that have no twin, for both workers. A pair has no deadline, however slow it is: the link's
+heartbeat shows that both workers live, and whatever ends one half ends the other.
+"""
 
 from typing import Final
 
@@ -8,23 +12,36 @@ from headrace.core.request import Request
 from headrace.disaggregation.claims import Claims
 from headrace.disaggregation.links import LinkEvent, LinkLost, PagesSent, Received, Transport
 from headrace.disaggregation.outgoing import Outgoing
-from headrace.disaggregation.peer_messages import Ask, Cancel, Misplaced, Pull, Refuse
-from headrace.disaggregation.rooms import EarlyAsks, Farewells, Peer
-from headrace.disaggregation.side import PATIENCE, Side, cause_of, digest_of, ended_by
+from headrace.disaggregation.peer_messages import Ask, Cancel, Misplaced, Notice, Pull, Refuse, Withdraw
+from headrace.disaggregation.rooms import (
+    LONE_SECONDS,
+    MAX_NOTICED_ROOMS,
+    EarlyAsks,
+    Farewells,
+    LoneRooms,
+    Peer,
+    PreparedRooms,
+)
+from headrace.disaggregation.side import Side, cause_of, ended_by
+from headrace.disaggregation.weights import ServedWeights
 from headrace.scheduler.plugin import Draw
 from headrace.scheduler.progress import extend
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduler import Scheduler
 
 ROOM_TAKEN: Final = Aborted("Another request is using this bootstrap_room.", 400)
-NOT_TWINS: Final = Aborted("The two workers got different prompts or adapters for this bootstrap_room.", 400)
+NOT_TWINS: Final = Aborted("The two workers have different prompts or adapter weights for this bootstrap_room.", 400)
 TOO_MANY_ASKS: Final = Aborted("Too many requests have reached a decode worker and not this one.", 503)
-TIMED_OUT: Final = Aborted(f"No decode worker took the request's KV within {PATIENCE:g} s.", 500)
+NO_DECODE_HALF: Final = Aborted(f"No decode worker has had this bootstrap_room for {LONE_SECONDS:g} s.", 500)
+NO_PREFILL_HALF: Final = Aborted(f"No request has come with this bootstrap_room for {LONE_SECONDS:g} s.", 500)
+CAME_LATE: Final = Aborted(f"It had waited {LONE_SECONDS:g} s for this half.", 500)
 
 
 class Prefill(Side):
-    def __init__(self, scheduler: Scheduler, transport: Transport, attempts: int = 0, replicas: int = 1) -> None:
-        super().__init__(scheduler, transport, TIMED_OUT)
+    def __init__(
+        self, scheduler: Scheduler, transport: Transport, weights: ServedWeights, attempts: int = 0, replicas: int = 1
+    ) -> None:
+        super().__init__(scheduler, transport, weights)
         self._bootstrap = scheduler.lists[ListKind.PD_BOOTSTRAP]
         self._sending = scheduler.lists[ListKind.PD_SENDING]
         self._replicas = replicas
@@ -32,15 +49,31 @@ class Prefill(Side):
         self._by_room: dict[int, Outgoing] = {}
         self._by_peer: dict[Peer, Outgoing] = {}
         self._early_asks = EarlyAsks()
+        self._prepared_here: PreparedRooms[int] = PreparedRooms()
+        self._prepared_there: PreparedRooms[Peer] = PreparedRooms()
+        self._lone = LoneRooms(scheduler.clock)
         self._ended_here = Farewells(scheduler.clock)
         self._ended_there = Farewells(scheduler.clock)
         self.claims = Claims(scheduler, self._transfers, attempts)
+
+    def advance(self) -> None:
+        super().advance()
+        for room in self._lone.take_overdue():
+            self._end_if_alone(room)
+        if self._lone:  # the transport wakes this in the middle of a step too, which on a CPU can be long
+            self._transport.wake_after(self._lone.seconds_left)
 
     def planning(self) -> None:
         self.claims.arrange()
 
     def queue_for(self, req: Request, queue: RequestList) -> RequestList:
         return self._bootstrap if req.spec.bootstrap else queue
+
+    def expecting(self, number: int, bootstraps: list[Bootstrap]) -> None:
+        if bootstraps:
+            self._prepared_here.add(number, [bootstrap.room for bootstrap in bootstraps])
+        else:
+            self._prepared_here.remove(number)
 
     def arrived(self, req: Request) -> None:
         if not (bootstrap := req.spec.bootstrap):
@@ -54,17 +87,19 @@ class Prefill(Side):
             self._count_failure(reason, pulled=False)
             self._abort(req.serial, reason)
             return
-        transfer = Outgoing(req.serial, room, digest_of(req.spec, bootstrap), self._cargo)
+        transfer = Outgoing(req.serial, room, self._digest_of(req.spec), self._cargo, self._weights)
         self._transfers[req.serial] = self._by_room[room] = transfer
         req.max_length = min(req.max_length, req.prompt_length + 1)
-        self._scheduler.deadlines.start(req, self._timeout)
         if self._early_asks.has(room):
             self._pair(transfer, *self._early_asks.take(room))
+        else:
+            self._wait_for_twin(room)
 
     def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
         if not bootstrap or bootstrap.room in self._by_room:
             return
         if self._early_asks.has(bootstrap.room):
+            self._lone.stop(bootstrap.room)
             self._cancel(self._early_asks.take(bootstrap.room)[0], reason)
         elif not self._ended_there.take(bootstrap.room):
             self._ended_here.leave(bootstrap.room, reason)
@@ -105,11 +140,15 @@ class Prefill(Side):
             else:
                 self._scheduler.admission.retract(req)
 
-    def _awaits_handover(self, req: Request) -> bool:
-        return req.serial in self._transfers
-
     def _handle(self, event: LinkEvent) -> None:
         match event:
+            case Received(link, Notice() as notice):
+                self._noticed(Peer(link, notice.number), notice)
+            case Received(link, Withdraw(number)):
+                # Another replica of that worker may have the request, and its `Ask` may be on the way.
+                for room in self._prepared_there.remove(Peer(link, number)):
+                    if room in self._lone:
+                        self._wait_for_twin(room)
             case Received(link, Ask() as ask):
                 self._asked(Peer(link, ask.transfer), ask)
             case Received(link, Pull(number)):
@@ -123,8 +162,36 @@ class Prefill(Side):
                 if transfer := self._by_peer.get(Peer(link, number)):
                     self._pages_sent(transfer, event)
             case LinkLost(link, cause, status):
-                for peer in [*self._early_asks.on(link), *(peer for peer in self._by_peer if peer.link == link)]:
-                    self._peer_left(peer, Aborted(cause, status))
+                self._link_lost(link, Aborted(cause, status))
+
+    def _link_lost(self, link: int, reason: Aborted) -> None:
+        for peer in [*self._early_asks.on(link), *(peer for peer in self._by_peer if peer.link == link)]:
+            self._peer_left(peer, reason)
+        for notice in self._prepared_there.names():
+            for room in self._prepared_there.remove(notice) if notice.link == link else ():
+                if (transfer := self._by_room.get(room)) and not transfer.peer:
+                    self._abort(transfer.serial, reason)
+
+    def _noticed(self, name: Peer, notice: Notice) -> None:
+        if notice.replicas not in (None, self._replicas):
+            self._transport.send(name.link, Misplaced(notice.number, self._replicas))
+        elif self._prepared_there.size + len(notice.rooms) <= MAX_NOTICED_ROOMS:
+            self._prepared_there.add(name, notice.rooms)
+
+    def _wait_for_twin(self, room: int) -> None:
+        self._lone.start(room)
+        if len(self._lone) == 1:
+            self._transport.wake_after(LONE_SECONDS)
+
+    def _end_if_alone(self, room: int) -> None:
+        transfer = self._by_room.get(room)
+        if room in (self._prepared_there if transfer else self._prepared_here):
+            self._lone.start(room)
+        elif transfer:
+            self._abort(transfer.serial, NO_DECODE_HALF)
+        else:
+            self._cancel(self._early_asks.take(room)[0], NO_PREFILL_HALF)
+            self._ended_there.leave(room, ended_by("decode", cause_of(CAME_LATE)))
 
     def _asked(self, peer: Peer, ask: Ask) -> None:
         if peer in self._by_peer or peer in self._early_asks:
@@ -143,10 +210,12 @@ class Prefill(Side):
         else:
             self._ended_there.take(ask.room)
             self._early_asks.add(peer, ask)
+            self._wait_for_twin(ask.room)
 
     def _pair(self, transfer: Outgoing, peer: Peer, ask: Ask) -> None:
         transfer.peer, transfer.after_prefill = peer, ask.after_prefill
         self._by_peer[peer] = transfer
+        self._lone.stop(transfer.room)
         if ask.digest == transfer.digest:
             transfer.proceed(self._lists.require(transfer.serial), self._transport)
         else:
@@ -162,7 +231,9 @@ class Prefill(Side):
         if transfer := self._by_peer.get(peer):
             self._abort(transfer.serial, reason)
         elif peer in self._early_asks:
-            self._ended_there.leave(self._early_asks.withdraw(peer), reason)
+            room = self._early_asks.withdraw(peer)
+            self._lone.stop(room)
+            self._ended_there.leave(room, reason)
 
     def _peer_refused(self, room: int, reason: Aborted) -> None:
         transfer = self._by_room.get(room)
@@ -192,6 +263,7 @@ class Prefill(Side):
 
     def _forget(self, transfer: Outgoing) -> None:
         del self._transfers[transfer.serial], self._by_room[transfer.room]
+        self._lone.stop(transfer.room)
         if transfer.peer:
             del self._by_peer[transfer.peer]
 

@@ -1,30 +1,20 @@
 """What the two sides have in common."""
 
 import hashlib
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Final
 
 import msgspec
 
 from headrace.core.images import with_pseudo_tokens
-from headrace.core.messages import Aborted, Bootstrap, GenerateReq
-from headrace.core.request import Request
+from headrace.core.messages import Aborted, GenerateReq
 from headrace.core.step import StepRunner
 from headrace.disaggregation.cargo import Cargo
 from headrace.disaggregation.links import LinkEvent, Transport
 from headrace.disaggregation.peer_messages import MAX_CAUSE_LENGTH, Cause
+from headrace.disaggregation.weights import ServedWeights
 from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.scheduler import Scheduler
-from headrace.scheduler.timeouts import Timeout
-
-PATIENCE: Final = 300.0  # seconds from a request's arrival until its KV has crossed
-
-
-def digest_of(spec: GenerateReq, bootstrap: Bootstrap) -> bytes:
-    prompt = with_pseudo_tokens(spec.prompt, spec.pictures)
-    return hashlib.blake2b(msgspec.msgpack.encode((prompt, bootstrap.adapter)), digest_size=16).digest()
 
 
 def cause_of(reason: Aborted) -> Cause:
@@ -39,14 +29,13 @@ def ended_by(worker: str, cause: Cause) -> Aborted:
 class Side(Plugin, ABC):
     """Names its requests by serial, and hears through `ended` of whatever ends one."""
 
-    def __init__(self, scheduler: Scheduler, transport: Transport, timed_out: Aborted) -> None:
+    def __init__(self, scheduler: Scheduler, transport: Transport, weights: ServedWeights) -> None:
         self._lists = scheduler.lists
         self._scheduler = scheduler
         self._transport = transport
         self._cargo = Cargo(transport.page_bytes[0] > 0, scheduler.config.limits.window)
         self._totals = scheduler.meter.totals
-        self._timeout = Timeout(PATIENCE, self._is_overdue, timed_out)
-        self._patient_until = 0.0
+        self._weights = weights
 
     def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
         self._transport.start(wake)
@@ -56,10 +45,6 @@ class Side(Plugin, ABC):
         self._transport.close()
 
     def advance(self) -> None:
-        if self._scheduler.halted:
-            self._patient_until = math.inf
-        elif self._patient_until == math.inf:
-            self._patient_until = self._scheduler.clock() + PATIENCE
         for event in self._transport.take_events():
             self._handle(event)
 
@@ -67,17 +52,10 @@ class Side(Plugin, ABC):
     def _handle(self, event: LinkEvent) -> None:
         """A peer may say anything at any time, and can harm only the requests that are paired with it."""
 
-    @abstractmethod
-    def _awaits_handover(self, req: Request) -> bool: ...
-
-    def _is_overdue(self, req: Request) -> bool:
-        """A pause may last as long as a trainer likes, so it starts the wait again."""
-        if not self._awaits_handover(req):
-            return False
-        if self._scheduler.clock() < self._patient_until:
-            self._scheduler.deadlines.start(req, self._timeout)
-            return False
-        return True
+    def _digest_of(self, spec: GenerateReq) -> bytes:
+        """Twins have the same. An adapter counts by its weights, since one name may stand for two adapters."""
+        inputs = with_pseudo_tokens(spec.prompt, spec.pictures), self._weights.adapter(spec.adapter)
+        return hashlib.blake2b(msgspec.msgpack.encode(inputs), digest_size=16).digest()
 
     def _abort(self, serial: int, reason: Aborted) -> None:
         req = self._lists.require(serial)

@@ -1,4 +1,4 @@
-"""Digests of all that determines the bits of a model's KV, for caches that outlive the process."""
+"""Digests of all that determines the bits of a model's KV, for other workers and for the tiered cache."""
 
 import platform
 from collections import defaultdict
@@ -17,6 +17,7 @@ from headrace.backends.backend import Accelerator, Backend
 from headrace.backends.ops import Change, HostMatrix, LowRank
 from headrace.core.config import ServerArgs
 from headrace.core.info import ModelInfo
+from headrace.models.checkpoint import open_checkpoint
 from headrace.models.config import ModelConfig
 from headrace.models.held import Held
 from headrace.models.tensors import Tensors
@@ -75,11 +76,13 @@ def _code() -> list[bytes]:
 
 
 class Provenance:
-    """Follows the changes since launch. It hashes nothing unless the launch has a digest."""
+    """Follows the changes since launch. A large update is hashed only where the digest is needed."""
 
     def __init__(self, launch: str, held: Mapping[str, Held]) -> None:
+        self._hashes_updates = bool(launch)
         self._launch = launch
         self._held = held
+        self._checkpoint: dict[Held, bytes] = {}
         self._updates: dict[Held, bytes] = {}
         self._adapters: defaultdict[int, dict[str, bytes]] = defaultdict(dict)
         self._whole: bytes | None = None
@@ -90,15 +93,27 @@ class Provenance:
             self._whole = _digest([self._launch, updates])
         return self._whole
 
+    def hash_checkpoint(self, args: ServerArgs) -> None:
+        """Call this at launch, for `weights`. It reads the files again, as no rank holds a split tensor whole."""
+        tensors, self._hashes_updates = open_checkpoint(args).open_tensors(), True
+        for name, held in self._held.items():
+            if name in tensors and held not in self._checkpoint:  # a tied pair may be saved under one name
+                self._checkpoint[held] = _digest(tensors.read(name, held.shape))
+
+    def weights(self) -> bytes:
+        """A digest of the tensors alone, which is the same on any machine and for any number of ranks."""
+        latest = self._checkpoint | self._updates
+        return _digest({name: latest.get(held) for name, held in self._held.items()})
+
     def adapter(self, slot: int) -> bytes:
         return _digest(self._adapters[slot]) if slot else b""
 
     def replacement(self, held: Held, values: HostMatrix) -> Change:
         """To be applied with the backend's change, as is the next."""
-        return partial(self._replace, held, _digest(values) if self._launch else b"")
+        return partial(self._replace, held, _digest(values) if self._hashes_updates else b"")
 
     def adaptation(self, slot: int, modules: Sequence[str], parts: Sequence[LowRank | None]) -> Change:
-        return partial(self._adapters[slot].update, {modules[0]: _digest(parts)} if self._launch else {})
+        return partial(self._adapters[slot].update, dict(zip(modules, map(_digest, parts), strict=True)))
 
     def _replace(self, held: Held, digest: bytes) -> None:
         self._updates[held], self._whole = digest, None

@@ -1,22 +1,30 @@
 """Where a call's samples run: on which replica, and paired with which requests of another worker."""
 
-from contextlib import suppress
+import asyncio
+import itertools
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Final, TypeVar
 
 from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.core.messages import ABORTED_ON_REQUEST, Aborted, Bootstrap, RefusedReq
+from headrace.core.messages import ABORTED_ON_REQUEST, Aborted, Bootstrap, ExpectReq, RefusedReq
 from headrace.engine.replicas import MOST_REPLICAS
 from headrace.service import limits
 from headrace.service.call import Call, Placement
 from headrace.service.choice import Choice
 from headrace.service.replicas import Replica, Replicas
+from headrace.service.workers import Workers
 
 T = TypeVar("T")
 
 _DEFAULT_PORT: Final = 8998
 _PROBE_HOST: Final = "2.2.2.2"  # SGLang's mark for a request that has no twin
 _MAX_HOST_CHARS: Final = 255
+_MAX_PREFILL_WORKERS: Final = 64  # that one call names; a gateway names one
+_ROOMS_PER_MESSAGE: Final = 1024  # the engine is locked while it takes a message
+_MOST_REFUSALS: Final = 256
 _PAIRING_FIELDS: Final = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 
 
@@ -24,6 +32,22 @@ class Placer:
     def __init__(self, args: ServerArgs, replicas: Replicas) -> None:
         self._role = args.disaggregation_mode
         self._replicas = replicas
+        self._numbers = itertools.count()
+
+    @asynccontextmanager
+    async def expecting(self, call: Call, workers: Workers) -> AsyncIterator[None]:
+        """Keep the call's twins waiting for as long as this is open, however slowly the call reaches the engine."""
+        with ExitStack() as stack:
+            if samples := self._paired_samples(call):
+                for rank, bootstraps in (await workers.run(lambda: self._twins(call), 2 * samples)).items():
+                    send = self._replicas[rank].engine.send
+                    for start in range(0, len(bootstraps), _ROOMS_PER_MESSAGE):
+                        if start:
+                            await asyncio.sleep(0)
+                        number = next(self._numbers)
+                        send(ExpectReq(number, bootstraps[start : start + _ROOMS_PER_MESSAGE]))
+                        stack.callback(send, ExpectReq(number))
+            yield
 
     def place(self, call: Call, choices: list[Choice], deferred: bool) -> None:
         """Fix what the caller has asked for. Any other rank is chosen as the sample is sent."""
@@ -52,18 +76,37 @@ class Placer:
         return self._replicas[choice.dp_rank or 0]
 
     def turn_down(self, call: Call, error: BaseException) -> None:
-        """End the twins of a call that failed before any of it was sent. It may be invalid in any way."""
-        n = call.prompts[0].sampling.get("n") or 1 if call.prompts else 0
-        if self._role == "null" or not isinstance(n, int) or not 0 < n * len(call.prompts) <= limits.MAX_SAMPLES:
+        """End the twins of a call that failed before any of it was sent. It may be invalid in any way.
+
+        To tell of a large call would hold up the engine, so its twins end as any do that are left alone.
+        """
+        if not 0 < self._paired_samples(call) <= _MOST_REFUSALS:
             return
         reason = Aborted(error.message, error.status) if isinstance(error, RequestError) else ABORTED_ON_REQUEST
-        with suppress(InvalidRequestError):
-            for rank, bootstrap in self._places(call.placement, len(call.prompts), n):
+        for rank, bootstraps in self._twins(call).items():
+            for bootstrap in bootstraps:
                 self.end_twin(rank, bootstrap, reason)
 
     def end_twin(self, rank: int | None, bootstrap: Bootstrap | None, reason: Aborted) -> None:
         if bootstrap:
             self._replicas[(rank or 0) % len(self._replicas)].engine.send(RefusedReq(bootstrap, reason))
+
+    def _paired_samples(self, call: Call) -> int:
+        """How many samples of a call that has not been checked may have twins. It is 0 if there is no telling."""
+        if self._role == "null" or not call.prompts or not call.placement.bootstrap_host:
+            return 0
+        n = call.prompts[0].sampling.get("n") or 1
+        return n * len(call.prompts) if isinstance(n, int) and 0 < n * len(call.prompts) <= limits.MAX_SAMPLES else 0
+
+    def _twins(self, call: Call) -> dict[int, list[Bootstrap]]:
+        """By the replica that deals with them. A call whose pairing fields are invalid has none."""
+        twins: defaultdict[int, list[Bootstrap]] = defaultdict(list)
+        prompts = len(call.prompts)
+        with suppress(InvalidRequestError):
+            for rank, bootstrap in self._places(call.placement, prompts, self._paired_samples(call) // prompts):
+                if bootstrap:
+                    twins[(rank or 0) % len(self._replicas)].append(bootstrap)
+        return twins
 
     def _check_role(self, call: Call, choices: list[Choice], deferred: bool) -> None:
         given = [name for name in _PAIRING_FIELDS if _is_given(getattr(call.placement, name))]
@@ -123,6 +166,8 @@ def _bootstraps(placement: Placement, prompts: int, n: int) -> list[Bootstrap]:
             raise InvalidRequestError("`bootstrap_room` must be a number from 0 to 2^63 - 1.", "bootstrap_room")
         address = host.removeprefix("[").removesuffix("]"), port or _DEFAULT_PORT
         bootstraps.append(Bootstrap(*address, room + offset, prefill_rank))
+    named = {(bootstrap.host, bootstrap.port) for bootstrap in bootstraps}
+    limits.check_limit("bootstrap_host", len(named), _MAX_PREFILL_WORKERS, "prefill workers")
     paired = [bootstrap.room for bootstrap in bootstraps if bootstrap.host != _PROBE_HOST]
     if len(set(paired)) < len(paired):
         raise InvalidRequestError("`bootstrap_room` gives two samples the same room.", "bootstrap_room")

@@ -11,6 +11,7 @@ from headrace.disaggregation.peer_messages import Pull
 from headrace.disaggregation.transport.addresses import Peers, listen
 from headrace.disaggregation.transport.handshake import Identity
 from headrace.disaggregation.transport.tcp import TcpTransport
+from tests.sim.sides import weights_id
 from tests.support.server import PATIENCE
 
 HOST = "127.0.0.1"
@@ -49,16 +50,18 @@ class End:
         self.pool, self.window_pool = Pool(), Pool()
         listener = None if port is None else listen(HOST, port)
         self.port = listener and listener.getsockname()[1]
-        identity = identity or Identity({"architecture": "tiny"}, "weights", "weights")
-        self.transport = TcpTransport(lambda: [self.pool, self.window_pool], identity, key, Peers(peers), listener)
+        identity = identity or Identity({"architecture": "tiny"}, weights_id())
+        self.transport = TcpTransport(
+            lambda: [self.pool, self.window_pool], lambda: identity, key, Peers(peers), listener
+        )
         self.events = []
-        self._woken = threading.Semaphore(0)
-        self.transport.start(self._woken.release)
+        self.woken = threading.Semaphore(0)
+        self.transport.start(self.woken.release)
 
     def next(self, kind):
         """Only a wake-up makes it look again, as with the scheduler."""
         while not (found := [event for event in self.events if isinstance(event, kind)]):
-            assert self._woken.acquire(timeout=PATIENCE), self.events
+            assert self.woken.acquire(timeout=PATIENCE), self.events
             self.events += self.transport.take_events()
         self.events.remove(found[0])
         return found[0]

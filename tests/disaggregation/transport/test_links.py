@@ -13,6 +13,7 @@ from headrace.disaggregation.transport.addresses import Peers, listen
 from headrace.disaggregation.transport.handshake import Identity
 from headrace.disaggregation.transport.wire import Kind
 from tests.disaggregation.transport.rig import HOST, Cable, Pool
+from tests.sim.sides import weights_id
 from tests.support.server import PATIENCE
 
 
@@ -35,16 +36,16 @@ def test_the_key_never_travels(end):
 
 
 def test_another_model_is_refused_by_name(end):
-    prefill = end(port=0, identity=Identity({"architecture": "vast"}, "weights", "weights"))
+    prefill = end(port=0, identity=Identity({"architecture": "vast"}, weights_id()))
     cause = f"The prefill worker at {HOST} port {prefill.port} differs in its architecture: 'vast' there, 'tiny' here."
     assert end().refusal(prefill.port).cause == cause
 
 
 def test_weights_must_match_at_launch_or_now(end):
-    prefill = end(port=0, identity=Identity({}, "first", "third"))
+    prefill = end(port=0, identity=Identity({}, weights_id("first", "third")))
     for launched, present in ("first", "second"), ("third", "third"):
-        end(identity=Identity({}, launched, present)).link_to(prefill)
-    assert "holds other weights" in end(identity=Identity({}, "other", "other")).refusal(prefill.port).cause
+        end(identity=Identity({}, weights_id(launched, present))).link_to(prefill)
+    assert "holds other weights" in end(identity=Identity({}, weights_id("other"))).refusal(prefill.port).cause
 
 
 def test_another_version_is_refused(end, monkeypatch):
@@ -141,6 +142,32 @@ def test_strangers_cannot_crowd_a_worker_out(end, monkeypatch):
     with socket.create_connection((HOST, prefill.port), PATIENCE) as idle:
         end().link_to(prefill)
         assert idle.recv(1) == b""
+
+
+def test_a_prefill_worker_takes_only_so_many_links(end, monkeypatch):
+    monkeypatch.setattr(tcp, "MAX_ACCEPTED", 1)
+    prefill, first = end(port=0), end()
+    here, there = first.link_to(prefill)
+    assert "has closed the connection" in end().refusal(prefill.port).cause
+    first.transport.disconnect(here)
+    assert prefill.next(LinkLost).link == there
+    end().link_to(prefill)
+    assert first.transport.take_events() == []
+
+
+def test_a_transport_wakes_its_scheduler_when_asked(end):
+    alone = end()
+    alone.transport.wake_after(10 * PATIENCE)
+    alone.transport.wake_after(0.01)
+    assert alone.woken.acquire(timeout=PATIENCE)
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this machine has no IPv6")
+def test_the_unspecified_ipv6_address_serves_both_families():
+    with listen("::", 0) as listener, socket.create_connection((HOST, listener.getsockname()[1]), PATIENCE):
+        listener.settimeout(PATIENCE)
+        with listener.accept()[0] as accepted:
+            assert (accepted.family, accepted.getpeername()[0]) == (socket.AF_INET6, f"::ffff:{HOST}")
 
 
 def test_the_port_answers_a_health_probe(end):

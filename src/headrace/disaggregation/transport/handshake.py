@@ -10,12 +10,14 @@ from typing import Annotated, Final, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from headrace.disaggregation.peer_messages import WeightsId
 from headrace.disaggregation.transport.wire import FOREIGN, Kind, LinkError, Wire
+from headrace.disaggregation.weights import are_related
 
 T = TypeVar("T")
 
 MAGIC: Final = b"HRKV"
-VERSION: Final = 1
+VERSION: Final = 2
 _MAX_BYTES: Final = 1 << 16
 _MAX_SHOWN: Final = 100
 _KEY_FLAGS: Final = "--api-key, or else --admin-api-key"
@@ -23,12 +25,11 @@ _HEALTHY: Final = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\
 _NOT_FOUND: Final = b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
 
-class Identity(Struct):
-    """What determines a prompt's KV. Weights match if they did at launch or do now, so updates split no fleet."""
+class Identity(Struct, frozen=True):
+    """What determines a prompt's KV."""
 
     traits: dict[str, str]
-    launched_weights: str
-    present_weights: str
+    weights: WeightsId
 
 
 class StrangerError(LinkError):
@@ -100,7 +101,7 @@ async def _compare(wire: Wire, ours: Identity) -> None:
     for name, value in ours.traits.items():
         if (other := theirs.traits.get(name, "nothing")) != value:
             raise LinkError(f"differs in its {name}: {other[:_MAX_SHOWN]!r} there, {value[:_MAX_SHOWN]!r} here")
-    if not {ours.launched_weights, ours.present_weights} & {theirs.launched_weights, theirs.present_weights}:
+    if not are_related(ours.weights, theirs.weights):
         raise LinkError("holds other weights")
 
 

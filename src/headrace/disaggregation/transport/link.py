@@ -16,7 +16,7 @@ from headrace.disaggregation.transport.copies import Arrival, Departure
 from headrace.disaggregation.transport.wire import FOREIGN, PAGE_KINDS, Kind, LinkError, Wire
 
 FRAME_BYTES: Final = 1 << 20  # of pages, or one page if that is larger; the most that a message waits behind
-MAX_MESSAGE_BYTES: Final = 16 << 20
+MAX_MESSAGE_BYTES: Final = 1 << 20
 MAX_UNSENT_MESSAGES: Final = 1 << 16
 BEAT_SECONDS: Final = 2.0
 MISSED_BEATS: Final = 5

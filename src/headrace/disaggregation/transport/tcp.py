@@ -23,6 +23,7 @@ from headrace.disaggregation.transport.wire import LinkError, Wire
 logger = logging.getLogger(__name__)
 
 MAX_UNPROVEN: Final = 256  # connections that have yet to shake hands; one more ends the oldest
+MAX_ACCEPTED: Final = 4096  # links from decode workers; one more is closed
 _MAX_EVENTS: Final = 4096  # that the scheduler has yet to take, before the links wait for it
 _RETRY_SECONDS: Final = 0.05
 _GOODBYE_SECONDS: Final = 2.0
@@ -32,7 +33,7 @@ class TcpTransport:
     def __init__(
         self,
         pools: Pools,
-        identity: Identity,
+        identity: Callable[[], Identity],
         key: str | None,
         peers: Peers,
         listener: socket.socket | None,
@@ -47,6 +48,8 @@ class TcpTransport:
         self._listener = listener
         self._numbers = itertools.count()
         self._links: dict[int, Link] = {}
+        self._callers: dict[int, asyncio.Task[None]] = {}  # by link, of those that `connect` made
+        self._alarm: asyncio.TimerHandle | None = None
         self._unproven: dict[socket.socket, None] = {}  # oldest first
         self._events: deque[LinkEvent] = deque()
         self._news = threading.Event()
@@ -59,15 +62,21 @@ class TcpTransport:
         self._thread.start()
         threading.Thread(target=self._announce, args=[wake], name="headrace-transport-events", daemon=True).start()
 
+    def wake_after(self, seconds: float) -> None:
+        self._soon(partial(self._set_alarm, seconds))
+
     def take_events(self) -> list[LinkEvent]:
         return [self._events.popleft() for _ in range(len(self._events))]
 
     def connect(self, host: str, port: int) -> int:
         link = self._new_link(next(self._numbers))
         self._links[link.number] = link
-        name = f"The prefill worker at {host} port {port}"
-        self._soon(lambda: self._spawn(self._keep(link, name, self._call(link, host, port))))
+        self._soon(partial(self._start_call, link, host, port))
         return link.number
+
+    def disconnect(self, link: int) -> None:
+        self._links.pop(link, None)
+        self._soon(partial(self._end_call, link))
 
     def send(self, link: int, message: PeerMessage) -> None:
         if found := self._links.get(link):
@@ -98,10 +107,25 @@ class TcpTransport:
         with suppress(RuntimeError):  # once it is closed
             self._loop.call_soon_threadsafe(work)
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = self._loop.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.remove)
+        return task
+
+    def _set_alarm(self, seconds: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm = self._loop.call_later(seconds, self._news.set)
+
+    def _start_call(self, link: Link, host: str, port: int) -> None:
+        name = f"The prefill worker at {host} port {port}"
+        task = self._callers[link.number] = self._spawn(self._keep(link, name, partial(self._call, link, host, port)))
+        task.add_done_callback(lambda _: self._callers.pop(link.number))
+
+    def _end_call(self, link: int) -> None:
+        if task := self._callers.get(link):
+            task.cancel()
 
     def _run(self) -> None:
         if self._listener:
@@ -133,12 +157,12 @@ class TcpTransport:
         self._events.append(event)
         self._news.set()
 
-    async def _keep(self, link: Link, name: str, life: Awaitable[None]) -> None:
+    async def _keep(self, link: Link, name: str, life: Callable[[], Awaitable[None]]) -> None:
         try:
-            await life
+            await life()
         except Exception as error:
             lost = _as_link_error(error)
-            del self._links[link.number]
+            self._links.pop(link.number, None)
             if not self._closing.is_set():
                 logger.warning("%r", f"{name} {lost}")  # a client chose the host's name
             await self._emit(LinkLost(link.number, f"{name} {lost}.", lost.status))
@@ -147,7 +171,7 @@ class TcpTransport:
         with ExitStack() as stack:
             async with patience():
                 wire = Wire(stack.enter_context(await self._peers.call(host, port)))
-                await introduce(wire, self._key, self._identity)
+                await introduce(wire, self._key, self._identity())
             await link.run(wire)
 
     async def _accept(self, listener: socket.socket) -> None:
@@ -162,10 +186,14 @@ class TcpTransport:
 
     async def _answer(self, connection: socket.socket, name: str) -> None:
         with connection:
-            if wire := await self._screen(connection, name):
-                link = self._new_link(next(self._numbers))
-                self._links[link.number] = link
-                await self._keep(link, name, link.run(wire))
+            if not (wire := await self._screen(connection, name)):
+                return
+            if len(self._links) >= MAX_ACCEPTED:
+                logger.warning("%s is turned away: this worker has its limit of %d links", name, MAX_ACCEPTED)
+                return
+            link = self._new_link(next(self._numbers))
+            self._links[link.number] = link
+            await self._keep(link, name, partial(link.run, wire))
 
     async def _screen(self, connection: socket.socket, name: str) -> Wire | None:
         if len(self._unproven) >= MAX_UNPROVEN:
@@ -176,7 +204,7 @@ class TcpTransport:
         try:
             wire = Wire(connection)
             async with patience():
-                await welcome(wire, self._key, self._identity)
+                await welcome(wire, self._key, self._identity())
             return wire
         except (OSError, StrangerError):
             return None
