@@ -59,6 +59,7 @@ class BatchView {
     batch.token_types = borrow(source, "token_types");
     batch.adapters = borrow(source, "adapters");
     batch.rotary_positions = borrow(source, "rotary_positions");
+    batch.long_rope = borrow(source, "long_rope");
     batch.buffered = field<Index>(source, "buffered");
     if (const nb::object given = source.attr("given"); !given.is_none()) {
       batch.given_indices = borrow(given, "indexes");

@@ -83,19 +83,21 @@ void attend_alone(const Workspace& space, KvPages kv, const Query& query, Index 
 }
 
 void Turns::check(const Workspace& space) const {
-  require_shape(space, *output, Extent::kTokens, 2 * frequencies->size());
-  require(axes.empty() || std::ssize(axes) == frequencies->size(),
-          "a rotary needs an axis for each frequency, or none");
+  const Index pairs = output->width() / 2;
+  const bool has_long = frequencies->size() == 2 * pairs;
+  require_shape(space, *output, Extent::kTokens, 2 * (has_long ? pairs : frequencies->size()));
+  require(axes.empty() || std::ssize(axes) == pairs, "a rotary needs an axis for each frequency, or none");
   for (const Index axis : axes) require_below(axis, kRotaryAxes, "rotary axis");
 }
 
 void Turns::run(const Workspace& space, const Step& step) const {
-  const Index pairs = frequencies->size();
+  const Index pairs = output->width() / 2, long_offset = frequencies->size() - pairs;
   for_each_row(space, step.rows(Extent::kTokens), kCheapRowsPerTask, [&](Index row, int) {
     float* turns = output->row(row);
+    const float* chosen = frequencies->data() + (step.takes_long_rope(row) ? long_offset : 0);
     for (Index i = 0; i < pairs; ++i) {
       const Index position = axes.empty() ? step.token(row).position : step.rotary_position(axes[i], row);
-      const float angle = static_cast<float>(position) * frequencies->data()[i];
+      const float angle = static_cast<float>(position) * chosen[i];
       turns[i] = std::cos(angle) * scale;
       turns[pairs + i] = std::sin(angle) * scale;
     }

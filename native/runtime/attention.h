@@ -19,9 +19,9 @@ struct KvLayer {
 
 // The cosines and sines of each token's position, which all layers share.
 struct Turns {
-  VectorRef frequencies;
+  VectorRef frequencies;  // one for each pair; longrope's long frequencies follow its short ones
   float scale;
-  std::vector<Index> axes;  // for each frequency, or none
+  std::vector<Index> axes;  // for each pair, or none
   BufferRef output;
 
   void check(const Workspace&) const;

@@ -36,6 +36,7 @@ Step::Step(const Batch& batch, std::span<const KvPool> pools, Index token_limit,
       bounds_(batch.bounds.begin(), batch.bounds.end()),
       readout_rows_(batch.readouts),
       rotary_positions_(batch.rotary_positions.begin(), batch.rotary_positions.end()),
+      long_rope_(batch.long_rope.begin(), batch.long_rope.end()),
       buffered_(batch.buffered),
       has_gaps_(!batch.answer_starts.empty()) {
   const Index count = std::ssize(token_ids_);
@@ -52,6 +53,7 @@ Step::Step(const Batch& batch, std::span<const KvPool> pools, Index token_limit,
   require(batch.table_groups == std::ssize(pools), "a batch needs page tables for each group of layers");
   require(rotary_positions_.empty() || std::ssize(rotary_positions_) == kRotaryAxes * count,
           "a batch needs three rotary positions for each token, or none");
+  require(long_rope_.empty() || std::ssize(long_rope_) == count, "a batch needs a rope flag for each token, or none");
   require_below(buffered_, std::ssize(bounds_), "the number of buffered segments");
   for (Index at = 1; at <= buffered_; ++at) require(bounds_[at] == at, "a buffered segment must have one token");
   require(!has_gaps_ || (batch.answer_starts.size() == batch.starts.size() && batch.answer_window > 0 &&

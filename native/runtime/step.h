@@ -19,6 +19,7 @@ struct Batch {
   std::span<const std::int32_t> token_types;       // aligned with `tokens`, if the pass reads them
   std::span<const std::int32_t> adapters;          // a slot for each segment, or empty if none has an adapter
   std::span<const std::int32_t> rotary_positions;  // [kRotaryAxes][tokens], or empty
+  std::span<const std::int32_t> long_rope;         // a flag for each token, or empty if none is set
   std::span<const std::int32_t> given_indices;
   std::span<const float> given_values;  // a row for each of those
   Index buffered;
@@ -49,6 +50,8 @@ class Step {
     return rotary_positions_.empty() ? token(row).position : rotary_positions_[axis * std::ssize(token_ids_) + row];
   }
 
+  bool takes_long_rope(Index row) const { return !long_rope_.empty() && long_rope_[row]; }
+
   // For each token what stands in for its embedding, or an empty row. Empty if none has one.
   std::span<const std::span<const float>> given() const { return given_; }
 
@@ -76,7 +79,7 @@ class Step {
   void place_adapters(std::span<const std::int32_t> slots);
   void place_given(std::span<const std::int32_t> indices, std::span<const float> values);
 
-  std::vector<Index> token_ids_, token_types_, bounds_, readout_rows_, rotary_positions_, token_adapters_,
+  std::vector<Index> token_ids_, token_types_, bounds_, readout_rows_, rotary_positions_, long_rope_, token_adapters_,
       readout_adapters_;
   Index buffered_;
   bool has_gaps_;

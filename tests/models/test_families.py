@@ -17,17 +17,6 @@ from tests.support.plans import FLOAT32_SET, generate, load
 
 PROMPT = np.random.default_rng(0).integers(331, size=100).tolist()
 SLIDING = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
-# A head of 22 has 8 pairs that turn.
-LONGROPE = {
-    "partial_rotary_factor": 0.75,
-    "head_dim": None,
-    "hidden_size": 132,
-    "rope_scaling": {
-        "type": "su",
-        "short_factor": [1, 1, 1, 1.5, 2, 2, 3, 3],
-        "long_factor": [1, 2, 4, 7, 9, 9, 20, 30],
-    },
-}
 VARIANTS = FAMILIES | {
     "ministral": FAMILIES["mistral"] | {"layer_types": ["sliding_attention", "full_attention"]},
     "mixtral-window": FAMILIES["mixtral"] | {"sliding_window": 16},
@@ -37,7 +26,6 @@ VARIANTS = FAMILIES | {
         "norm_topk_prob": False, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1],
     },
     "gemma2-uncapped": FAMILIES["gemma2"] | {"attn_logit_softcapping": None, "final_logit_softcapping": None},
-    "phi3-longrope": FAMILIES["phi3"] | LONGROPE | {"sliding_window": None, "original_max_position_embeddings": 64},
     "deepseek_v3-plain": FAMILIES["deepseek_v3"] | {
         "q_lora_rank": None, "rope_scaling": None, "rope_interleave": False, "norm_topk_prob": False,
         "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0,
@@ -69,15 +57,6 @@ def test_a_random_checkpoint_agrees_with_transformers_however_it_is_saved(tmp_pa
     assert "rope_parameters" in json.loads((tmp_path / "current" / "config.json").read_text())
     assert answer(tmp_path / "current") == answer(published)
     assert "no use" not in caplog.text
-
-
-def test_the_served_context_chooses_between_longropes_factors(tmp_path):
-    folder = write(tmp_path, "phi3-longrope")
-    oracle = load_oracle(folder)
-    models = [load(folder, context_length=each)[0] for each in (64, 65)]
-    assert models[0].fingerprint() != models[1].fingerprint()
-    short, long = (compare(oracle, model, PROMPT[:60], 4)[0] for model in models)
-    assert short.mean() < 0.004 < 0.1 < long.mean()
 
 
 def test_the_text_side_of_a_multimodal_gemma(tmp_path, caplog):

@@ -78,6 +78,12 @@ FAMILIES["deepseek_v32"] = FAMILIES["deepseek_v3"] | {
     "index_head_dim": 10, "index_topk": 9,
 }  # fmt: skip
 
+# A head of 16 has 6 pairs that turn. Texts of over 64 tokens take the long factors.
+LONGROPE_PHI = FAMILIES["phi3"] | {
+    "sliding_window": None, "partial_rotary_factor": 0.75, "original_max_position_embeddings": 64, "hidden_size": 64,
+    "rope_scaling": {"type": "su", "short_factor": [1, 1, 1.5, 2, 3, 3], "long_factor": [2, 4, 7, 9, 20, 30]},
+}  # fmt: skip
+
 
 def write_tiny_llama(folder, **config_overrides) -> Path:
     """A random Llama with SmolLM2's tokenizer and chat template, or one of the `FAMILIES`. `seed` picks others."""

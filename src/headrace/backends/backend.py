@@ -102,6 +102,7 @@ class Batch(Struct):
     rotary_positions: NDArray[np.int32] | None = None  # [3, tokens], for a rotary with axes; None means the KV's
     buffered: int = 0  # as in `StepPlan`
     answers: Answers | None = None
+    long_rope: NDArray[np.int32] | None = None  # for each token, 1 to take a rotary's long frequencies; None if all 0
 
 
 class Readings(Struct):

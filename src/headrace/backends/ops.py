@@ -135,6 +135,8 @@ class Ops(Protocol):
         `scale`. The rest of a head, past `2 * n`, stays as it is.
 
         With `axes`, pair `i` takes its position from `Batch.rotary_positions[axes[i]]`, where a batch has those.
+
+        Longrope's `frequencies` have two rows, and a token takes the second if `Batch.long_rope` says so.
         """
 
     def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:

@@ -1,10 +1,21 @@
 """A request's hold on KV memory."""
 
-from typing import Protocol
+from typing import Final, Protocol
 
 from msgspec import Struct
 
 Namespace = tuple[str, ...]
+
+_NAMED_PARTS: Final = 4  # a salt, an extra key, and an adapter's name and identity
+
+
+def with_long_rope(namespace: Namespace) -> Namespace:
+    """Where KV with longrope's long factors is shared. It is longer than any namespace that a client can name."""
+    return (*(namespace + ("",) * _NAMED_PARTS)[:_NAMED_PARTS], "long rope")
+
+
+def without_adapter(namespace: Namespace) -> Namespace:
+    return namespace[:2] + namespace[_NAMED_PARTS:]
 
 
 class Copy(Protocol):

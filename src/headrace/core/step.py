@@ -75,6 +75,7 @@ class Segment(Struct, gc=False):
     pictures: Sequence[Picture] = ()  # all of its request's; `tokens` and `scoring` have their pseudo-tokens
     filling: Filling | None = None
     answer_start: int = NO_ANSWER  # its prompt's length, for a model with an `answer_window`
+    long_rope: bool = False  # its whole text takes longrope's long factors
 
 
 class Opening(Struct, gc=False):

@@ -28,6 +28,7 @@ from headrace.runner.load import Load, load_model
 from headrace.runner.model import LoadedModel
 from headrace.scheduler.chunk_rules import EncodedPictures
 from headrace.scheduler.config import SchedulerConfig
+from headrace.scheduler.long_rope import LongRopeSwitch
 from headrace.scheduler.scheduler import Scheduler
 from headrace.speculation.launch import load_models, most_guesses, speculating
 from headrace.text.grammar.compiler import GrammarCompiler
@@ -70,7 +71,9 @@ def make_loop(
     parking = Parking(scheduler, model.has_encoded) if info.model.images else None
     tiers = tiers_of(args, model, folder, start_in_thread, scheduler)
     hisparse, diffusion = hisparse_of(model, start_in_thread, scheduler), diffusion_of(args, info.model, scheduler)
-    plug_in(scheduler, hisparse, diffusion, pictures, parking, side_of(args, model, scheduler), tiers)
+    short_length = model.config.architecture.short_rope_length
+    long_rope = LongRopeSwitch(scheduler, short_length) if short_length else None
+    plug_in(scheduler, hisparse, diffusion, pictures, parking, side_of(args, model, scheduler), long_rope, tiers)
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
     updates = WeightUpdates(args, model, scheduler, drafts)

@@ -13,7 +13,7 @@ from headrace.core.errors import LaunchError
 from headrace.core.info import Blocks, Pooling
 from headrace.models.packed.formats import read_format
 from headrace.models.pieces import Fused, Piece, Shape, own_name, pieces_of
-from headrace.models.rope import Rope, read_rope
+from headrace.models.rope import LongRope, Rope, read_rope
 from headrace.models.weights import Weights
 
 Positions = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -109,12 +109,18 @@ class Architecture(Struct, frozen=True, kw_only=True):
             "original_max_position_embeddings": self.original_max_position_embeddings,
         }
         given = {name: value for name, value in outside.items() if value is not None}
-        return read_rope(self.rope_scaling | given, self.max_position_embeddings, self.served_context)
+        return read_rope(self.rope_scaling | given, self.max_position_embeddings)
 
     @property
     def ropes(self) -> tuple[Rope, Rope]:
         """Of the other layers, and of the local ones."""
         return self.rope, self.rope
+
+    @property
+    def short_rope_length(self) -> int | None:
+        """The longest text that takes longrope's short factors. None for any other rope."""
+        rope = self.rope
+        return rope.original_max_position_embeddings if isinstance(rope, LongRope) else None
 
     @property
     def rotary_axes(self) -> NDArray[np.int32] | None:
@@ -185,7 +191,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
         for rope in self.ropes:
             if rope.partial_rotary_factor != 1 and not self.partial_rotary:
                 raise LaunchError(f"partial_rotary_factor {rope.partial_rotary_factor} is not supported")
-            if not len(self.rotation(rope)[0]):
+            if not self.rotation(rope)[0].size:
                 raise LaunchError(f"partial_rotary_factor {rope.partial_rotary_factor} leaves nothing to turn")
+            if isinstance(rope, LongRope) and rope.original_max_position_embeddings != self.short_rope_length:
+                raise LaunchError("longrope in the local layers needs longrope of the same length in the others")
+        if self.short_rope_length and (self.blocks or self.rotary_axes is not None):
+            raise LaunchError(f"longrope is not supported for {self.model_type}")
         if self.rope_scaling.get("mrope_section") is not None and self.rotary_axes is None:
             raise LaunchError(f"mrope_section is not supported for {self.model_type}")

@@ -87,7 +87,7 @@ class Gemma3(Gemma2, frozen=True, kw_only=True):
     @property
     def ropes(self) -> tuple[Rope, Rope]:
         local = self.rope_local_scaling | {"rope_theta": self.rope_local_base_freq}
-        return self.rope, read_rope(local, self.max_position_embeddings, self.served_context)
+        return self.rope, read_rope(local, self.max_position_embeddings)
 
     def slides(self, layer: int) -> bool:
         return (layer + 1) % self.sliding_window_pattern > 0

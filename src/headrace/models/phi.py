@@ -1,16 +1,12 @@
 """Phi-3, Phi-3.5 and Phi-4: Llama with fused projections, and heads of which only a part may turn."""
 
-import logging
 from typing import Any
 
 from headrace.backends.backend import Forward
 from headrace.models.architecture import Architecture, Epsilon, Positions
 from headrace.models.decoder import Variant, build_decoder
 from headrace.models.pieces import Fused, gate_then_up, query_key_value
-from headrace.models.rope import LongRope
 from headrace.models.weights import Weights
-
-logger = logging.getLogger(__name__)
 
 
 class Phi3(Architecture, frozen=True, kw_only=True):
@@ -34,11 +30,4 @@ class Phi3(Architecture, frozen=True, kw_only=True):
         return {"qkv_proj": query_key_value(self.heads), **gate_then_up(self.intermediate_size)}
 
     def build(self, weights: Weights) -> Forward:
-        rope = self.rope
-        if isinstance(rope, LongRope) and rope.is_long:
-            logger.warning(
-                "Every text gets longrope's long factors; with --context-length %d or less, the short ones, "
-                "which transformers uses up to that length",
-                rope.original_max_position_embeddings,
-            )
         return build_decoder(self, Variant(), weights)

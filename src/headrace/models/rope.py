@@ -124,8 +124,8 @@ class _Divided(Rope, frozen=True, kw_only=True):
 
 
 class LongRope(Rope, frozen=True, kw_only=True):
-    """Two sets of divisors. Transformers chooses by each text's length so far; here the served context decides, since
-    a key that is cached must not depend on what follows it."""
+    """Two sets of divisors: the short ones for a text within the original length, and the long ones for all of a
+    longer text. Its frequencies have a row for each."""
 
     original_max_position_embeddings: Annotated[int, Meta(ge=2)]
     short_factor: tuple[Factor, ...]
@@ -134,11 +134,6 @@ class LongRope(Rope, frozen=True, kw_only=True):
     attention_factor: Factor | None = None
     short_mscale: None = None
     long_mscale: None = None
-    served_context: int | None = None
-
-    @property
-    def is_long(self) -> bool:
-        return (self.served_context or self.context_length) > self.original_max_position_embeddings
 
     @property
     def scale(self) -> float:
@@ -147,9 +142,8 @@ class LongRope(Rope, frozen=True, kw_only=True):
         return self.attention_factor or math.sqrt(1 + math.log(max(factor, 1), original))
 
     def _stretch(self, plain: Frequencies) -> Frequencies:
-        if self.is_long:
-            return _divided(plain, self.long_factor, "long_factor")
-        return _divided(plain, self.short_factor, "short_factor")
+        short = _divided(plain, self.short_factor, "short_factor")
+        return np.stack([short, _divided(plain, self.long_factor, "long_factor")])
 
 
 def _divided(plain: Frequencies, divisors: tuple[float, ...], name: str) -> Frequencies:
@@ -173,7 +167,7 @@ _KINDS: Final[dict[str, type[Rope]]] = {
 }
 
 
-def read_rope(scaling: dict[str, Any], max_positions: int, served_context: int | None) -> Rope:
+def read_rope(scaling: dict[str, Any], max_positions: int) -> Rope:
     scaling = without_nulls(scaling)
     kind = str(scaling.get("rope_type", scaling.get("type", "default")))
     if kind not in _KINDS:
@@ -181,4 +175,4 @@ def read_rope(scaling: dict[str, Any], max_positions: int, served_context: int |
     if any(isinstance(value, dict) for value in scaling.values()):
         raise LaunchError("rope parameters by layer type are not supported")
     lengths = {"max_position_embeddings": max_positions, "original_max_position_embeddings": max_positions}
-    return convert(lengths | scaling | {"served_context": served_context}, _KINDS[kind], f"{kind} rope")
+    return convert(lengths | scaling, _KINDS[kind], f"{kind} rope")

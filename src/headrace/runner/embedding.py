@@ -7,7 +7,7 @@ import numpy as np
 from headrace.backends.backend import Batch, Embedder
 from headrace.core.info import Limits
 from headrace.core.step import Finished, LaunchedStep, StepPlan, StepResult
-from headrace.runner.runner import PageTables, adapters_of
+from headrace.runner.runner import PageTables, adapters_of, long_rope_of
 
 
 class EmbeddingRunner:
@@ -48,4 +48,5 @@ class EmbeddingRunner:
             new_pages=new_pages,
             token_types=np.array(types, np.int32),
             adapters=adapters_of(plan),
+            long_rope=long_rope_of(plan, bounds),
         )

@@ -43,6 +43,11 @@ def adapters_of(plan: StepPlan) -> NDArray[np.int32] | None:
     return np.array(slots, np.int32) if any(slots) else None
 
 
+def long_rope_of(plan: StepPlan, bounds: list[int]) -> NDArray[np.int32] | None:
+    flags = [segment.long_rope for segment in plan.segments]
+    return np.repeat(np.array(flags, np.int32), np.diff(bounds)) if any(flags) else None
+
+
 class _Step(Struct):
     pending: PendingReadings
     segments: int
@@ -147,6 +152,7 @@ class ModelRunner:
             new_pages=new_pages,
             adapters=adapters_of(plan),
             buffered=plan.buffered,
+            long_rope=long_rope_of(plan, bounds),
         )
         if self._answer_window:
             starts = np.array([segment.answer_start for segment in segments], np.int32)

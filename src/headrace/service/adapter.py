@@ -60,7 +60,7 @@ class Adapter:
 
 def namespace_parts(namespace: Namespace) -> tuple[Namespace, str | None]:
     """The salt with the key, and the adapter's name."""
-    return namespace[:2], namespace[2] if len(namespace) > 2 else None
+    return namespace[:2], namespace[2] if any(namespace[2:4]) else None
 
 
 def launch_source(spelling: str) -> AdapterSource:

@@ -113,7 +113,7 @@ class ModelDrafter:
         unread = draft.tokens[-1:] or known[reader.computed :]
         # It may read a text long after the served model has, so its own window layers keep the whole of it too.
         tables = own.page_tables[:1] * (2 if self._limits.window else 1)
-        segment = Segment(own.row, own.lease, reader.computed, unread[:most], tables, None)
+        segment = Segment(own.row, own.lease, reader.computed, unread[:most], tables, None, long_rope=own.long_rope)
         if len(unread) <= most:
             segment.sampler, segment.logprobs, segment.edits = own.sampler, _WITH_LOGPROB, draft.edits
         reader.read(draft.opening, len(segment.tokens))

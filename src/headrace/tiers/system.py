@@ -8,7 +8,7 @@ from typing import Final, cast
 from msgspec import Struct
 
 from headrace.core.kv_store import Pools
-from headrace.core.lease import KvLease
+from headrace.core.lease import KvLease, without_adapter
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Restored, WeightSpan
 from headrace.core.request import Request
@@ -147,7 +147,8 @@ class Tiers(Plugin):
 
     def _keys(self, req: Request) -> Callable[[int, int], bytes]:
         """By group and page. An adapter counts by its content, and not by the name of this load of it."""
-        scope = scope_of(self._source.provenance(), self._source.adapter(req.spec.adapter), req.namespace[:2])
+        salts = without_adapter(req.namespace)
+        scope = scope_of(self._source.provenance(), self._source.adapter(req.spec.adapter), salts)
         return lambda group, page: key_of(scope, group, req.digests[page])
 
 

@@ -13,8 +13,8 @@ from headrace.core.sampling import Sampler, StopRule
 from headrace.runner.load import load_model
 from headrace.text.tokenizer import _made_up
 from tests.backends.cuda.rig import NATIVE, device, one_rehearsal
-from tests.backends.cuda.test_engine import SCORES, Engine, assert_same, prompt
-from tests.support.checkpoints import FAMILIES, TINY_LLAMA, random_weights, write_checkpoint
+from tests.backends.cuda.test_engine import CONFIG, SCORES, Engine, assert_same, prompt
+from tests.support.checkpoints import FAMILIES, LONGROPE_PHI, TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.packing import write_packed
 from tests.support.plans import POOL_TOKENS, generate
 
@@ -101,3 +101,13 @@ def test_a_picture_is_read_as_on_a_cpu(tmp_path, monkeypatch, family):
 def test_the_quantization_flag_quantises_on_the_device(tmp_path):
     """The reference rounds in another way, so the two differ by the noise of eight bits."""
     assert 0 < errors(write_packed(tmp_path, "awq")[1], quantization="int8").mean() < 0.05
+
+
+def test_an_answer_crosses_longropes_original_length_with_two_steps_in_flight(tmp_path):
+    config = CONFIG | LONGROPE_PHI | {"original_max_position_embeddings": 5}
+    folder = write_checkpoint(tmp_path, config, random_weights(config))
+    _made_up(300)._backend.save(str(folder / "tokenizer.json"))
+    requests = [(prompt(length, length), Sampler(), StopRule(3), {"logprobs": SCORES}) for length in (4, 6)]
+    found = Engine(folder, CudaBackend(device(), deterministic=False, graph_limit=2)).answers(requests)
+    assert_same(found, Engine(folder, ReferenceBackend()).answers(requests))
+    assert [each.retractions for each in found] == [1, 0]

@@ -33,8 +33,8 @@ _WHOLE_SEGMENT: Final = 1 << 31  # a reach beyond every position
 
 class CpuOps(CpuWeights):
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
-        values = cast(native.Vector, self.vector(frequencies))
-        return Rotary(Frequencies(values, scale, () if axes is None else tuple(axes.tolist())))
+        values = cast(native.Vector, self.vector(frequencies.ravel()))
+        return Rotary(Frequencies(values, frequencies.shape[-1], scale, () if axes is None else tuple(axes.tolist())))
 
     def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
         matrix = cast(native.Matrix, table)

@@ -15,6 +15,7 @@ class Frequencies:
     """A `Rotary`."""
 
     values: native.Vector
+    pairs: int
     scale: float
     axes: tuple[int, ...]
 
@@ -54,7 +55,7 @@ class Tape:
             return native.Turns(rotary.values, rotary.scale, rotary.axes, out)
 
         if rotary not in self._turns:
-            self._turns[rotary] = Node(build, (), 2 * len(rotary.values), native.Extent.tokens)
+            self._turns[rotary] = Node(build, (), 2 * rotary.pairs, native.Extent.tokens)
             self.record(self._turns[rotary])
         return self._turns[rotary]
 

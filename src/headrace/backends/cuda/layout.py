@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from headrace.backends.backend import Batch
 from headrace.backends.cuda.kernels.attention import Work
 from headrace.backends.cuda.kernels.low_rank import GROUP_COLUMNS, GROUP_ROWS, Groups, programs_for
-from headrace.backends.cuda.kernels.rows import SLOT, WINDOW_SLOT
+from headrace.backends.cuda.kernels.rows import SLOT, TOKEN_COLUMNS, WINDOW_SLOT
 from headrace.backends.cuda.tiling import Integers, Plan, Tiling, padded, spread
 from headrace.backends.ops import Heads
 from headrace.core.step import PAGE_TOKENS
@@ -55,7 +55,10 @@ class Layout:
         rows, positions = batch.rows[segment], batch.starts[segment] + nth
         slots = batch.page_tables[: len(pools), rows, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
         axes = [positions] * 3 if batch.rotary_positions is None else batch.rotary_positions
-        tokens = np.stack([batch.tokens, positions, slots[0], rows, slots[-1], *axes], axis=1)
+        long_rope = np.zeros_like(rows) if batch.long_rope is None else batch.long_rope
+        columns = [batch.tokens, positions, slots[0], rows, slots[-1], long_rope, *axes]
+        tokens = np.zeros((len(rows), TOKEN_COLUMNS.value), np.int64)
+        tokens[:, : len(columns)] = np.stack(columns, axis=1)
         readouts = np.array([readout.index for readout in batch.readouts], np.int64)
         live = np.array([[len(tokens)] * 4, [len(readouts)] * 4])
         self._plans: list[list[Plan]]

@@ -70,7 +70,8 @@ class WeightOps:
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
         with self._here():
             columns = None if axes is None else torch.tensor(axes, dtype=torch.int32, device=self._device.place)
-        return Rotary(Rotation(values_of(self.vector(frequencies)), scale, columns))
+        values = values_of(self.vector(frequencies.ravel())).view(frequencies.shape)
+        return Rotary(Rotation(values, scale, columns))
 
     def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> Change:
         with self._here():

@@ -52,7 +52,10 @@ class Rotation(Struct):
         """`[tokens, pairs]`."""
         given = step.batch.rotary_positions
         positions = np.array(step.positions())[:, None] if self.axes is None or given is None else given[self.axes].T
-        return positions.astype(np.float32) * self.frequencies
+        frequencies = self.frequencies
+        if frequencies.ndim == 2:
+            frequencies = frequencies[0 if step.batch.long_rope is None else step.batch.long_rope]
+        return positions.astype(np.float32) * frequencies
 
     def apply(self, heads: Floats, angles: Floats) -> Floats:
         cos, sin = np.cos(angles) * self.scale, np.sin(angles) * self.scale

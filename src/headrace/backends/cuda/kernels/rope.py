@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from headrace.backends.cuda.kernels.rows import AXES, POSITION, SLOT, TOKEN_COLUMNS, WINDOW_SLOT
+from headrace.backends.cuda.kernels.rows import AXES, LONG_ROPE, POSITION, SLOT, TOKEN_COLUMNS, WINDOW_SLOT
 from headrace.backends.ops import Heads
 from headrace.core.step import PAGE_TOKENS
 
@@ -17,13 +17,13 @@ HeadNorm = tuple[torch.Tensor | None, float]  # its weight and its epsilon
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Rotation:
-    frequencies: torch.Tensor
+    frequencies: torch.Tensor  # for longrope, a row of short ones and a row of long ones
     scale: float
     axes: torch.Tensor | None = None
 
 
 @triton.jit
-def _turns(out, tokens, frequencies, axes, scale, HALF: tl.constexpr, BLOCK: tl.constexpr):
+def _turns(out, tokens, frequencies, axes, scale, HALF: tl.constexpr, BLOCK: tl.constexpr, HAS_LONG: tl.constexpr):
     index = tl.program_id(0).to(tl.int64)
     pairs = tl.arange(0, BLOCK)
     inside = pairs < HALF
@@ -31,6 +31,8 @@ def _turns(out, tokens, frequencies, axes, scale, HALF: tl.constexpr, BLOCK: tl.
         position = tl.load(tokens + index * TOKEN_COLUMNS + POSITION)
     else:
         position = tl.load(tokens + index * TOKEN_COLUMNS + AXES + tl.load(axes + pairs, inside, 0))
+    if HAS_LONG:
+        frequencies += tl.load(tokens + index * TOKEN_COLUMNS + LONG_ROPE) * HALF
     angles = position.to(tl.float32) * tl.load(frequencies + pairs, inside, 0.0)
     tl.store(out + index * 2 * HALF + pairs, tl.cos(angles) * scale, inside)
     tl.store(out + index * 2 * HALF + HALF + pairs, tl.sin(angles) * scale, inside)
@@ -39,9 +41,9 @@ def _turns(out, tokens, frequencies, axes, scale, HALF: tl.constexpr, BLOCK: tl.
 def turns_for(tokens: torch.Tensor, rotation: Rotation) -> torch.Tensor:
     """Each token's cosines, then its sines. Every layer of a step uses the same ones."""
     frequencies, axes = rotation.frequencies, rotation.axes
-    count, half = tokens.shape[0], frequencies.shape[0]
+    count, half, has_long = tokens.shape[0], frequencies.shape[-1], frequencies.ndim == 2
     out = frequencies.new_empty((count, 2 * half))
-    _turns[(count,)](out, tokens, frequencies, axes, float(rotation.scale), half, _block(half), num_warps=2)
+    _turns[(count,)](out, tokens, frequencies, axes, float(rotation.scale), half, _block(half), has_long, num_warps=2)
     return out
 
 

@@ -9,8 +9,8 @@ from headrace.backends.quantized import Scheme
 from headrace.core.step import PENDING_TOKEN
 
 # The columns of a step's table of tokens. From `AXES` on, there is a rotary position for each of three axes.
-TOKEN, POSITION, SLOT, ROW, WINDOW_SLOT, AXES = map(tl.constexpr, range(6))
-TOKEN_COLUMNS = tl.constexpr(8)
+TOKEN, POSITION, SLOT, ROW, WINDOW_SLOT, LONG_ROPE, AXES = map(tl.constexpr, range(7))
+TOKEN_COLUMNS = tl.constexpr(12)  # padded, so that a row is a multiple of 16 bytes
 PENDING = tl.constexpr(PENDING_TOKEN)
 
 

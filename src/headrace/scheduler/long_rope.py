@@ -1,0 +1,64 @@
+"""For a model with longrope, whose keys depend on whether the text has outgrown the original context."""
+
+from itertools import chain
+
+from headrace.core.lease import with_long_rope
+from headrace.core.messages import FinishReason
+from headrace.core.request import Request
+from headrace.core.step import StepPlan
+from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.request_list import RequestList
+from headrace.scheduler.scheduler import Scheduler
+
+
+class LongRopeSwitch(Plugin):
+    """A text of up to `short_length` tokens takes the short factors, and a longer one the long factors throughout.
+
+    An answer that crosses that length is retracted, so that its whole text is computed again. Long texts have cache
+    namespaces of their own. This plugin must follow those that set a request's namespace or offer draft tokens.
+    """
+
+    def __init__(self, scheduler: Scheduler, short_length: int) -> None:
+        self._short_length = short_length
+        self._lists = scheduler.lists
+        self._admission = scheduler.admission
+        self._needed_last_token: dict[int, bool] = {}  # by serial: the flag as it was before `_wait_for_token`
+
+    def arrived(self, req: Request) -> None:
+        self._choose_namespace(req)
+
+    def planning(self) -> None:
+        decoders = chain(self._lists.decoding, self._lists.prefill_launched)
+        for req in [req for req in decoders if req.scheduled == self._short_length]:
+            if req.computed < req.scheduled:
+                self._wait_for_token(req)
+            else:
+                self._admission.retract(req)
+
+    def planned(self, plan: StepPlan, serials: list[int]) -> None:
+        for segment, serial in zip(plan.segments, serials, strict=True):
+            segment.long_rope = self._is_long(self._lists.decoding.get(serial) or self._lists.require(serial))
+        for opening in plan.openings:
+            if not opening.segment.long_rope:
+                opening.room = min(opening.room, self._short_length - len(opening.tokens))
+
+    def retracting(self, req: Request, queue: RequestList) -> RequestList:
+        # The KV that it gives up stays under the namespace of its lease.
+        self._choose_namespace(req)
+        req.needs_last_token = self._needed_last_token.pop(req.serial, req.needs_last_token)
+        return queue
+
+    def ended(self, req: Request, reason: FinishReason) -> None:
+        self._needed_last_token.pop(req.serial, None)
+
+    def _is_long(self, req: Request) -> bool:
+        return len(req.tokens) > self._short_length
+
+    def _choose_namespace(self, req: Request) -> None:
+        if self._is_long(req):
+            req.namespace = with_long_rope(req.namespace)
+
+    def _wait_for_token(self, req: Request) -> None:
+        """The step in flight draws the token that crosses the length, so no step may be planned ahead of it."""
+        self._needed_last_token.setdefault(req.serial, req.needs_last_token)
+        req.needs_last_token = True
