@@ -106,7 +106,7 @@ def test_an_encoder_takes_dummy_weights(tmp_path):
 
 def test_a_gpu_refuses_in_one_line(tmp_path):
     class Gpu(ReferenceBackend):
-        free_memory = spare_memory = working_memory = staticmethod(lambda *_: 0)
+        choose_activations = free_memory = spare_memory = working_memory = staticmethod(lambda *_: 0)
 
     with pytest.raises(LaunchError, match="do not run on the cuda backend; use --device cpu"):
         load_model(ServerArgs(model_path=str(write_tiny_bert(tmp_path))), Gpu())

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import Final, Protocol, runtime_checkable
+from typing import Any, Final, Protocol, runtime_checkable
 
 import numpy as np
 from msgspec import Struct
@@ -188,6 +188,9 @@ class EmbeddingBackend(Backend, Protocol):
 @runtime_checkable
 class Accelerator(Backend, Protocol):
     """A backend with memory and a queue of its own. Its programs take `PENDING_TOKEN`, in tokens and in histories."""
+
+    def choose_activations(self, dtype: np.dtype[Any]) -> None:
+        """Call it before any weights are loaded. Otherwise activations follow the first unquantised matrix."""
 
     def free_memory(self) -> int: ...
 

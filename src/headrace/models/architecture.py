@@ -30,6 +30,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     model_type: ClassVar[str]
     causal: ClassVar[bool] = True
     partial_rotary: ClassVar[bool] = False
+    overflows_float16: ClassVar[bool] = False  # its activations can, so on a GPU it defaults to bfloat16
     interleaved_experts: ClassVar[bool] = False  # see `pieces_of`
 
     # Set by the launch, never by `config.json`. With it, `build` gives a vector for each input in place of logits.

@@ -26,6 +26,7 @@ _INDEXED: Final = ("indexed_attention", "deepseek_sparse_attention")  # the seco
 
 class DeepseekV3(Architecture, frozen=True, kw_only=True):
     model_type = "deepseek_v3"
+    overflows_float16 = True
 
     max_position_embeddings: Positions = 4096
     q_lora_rank: Positive | None = 1536

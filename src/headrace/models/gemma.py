@@ -19,6 +19,7 @@ _VISION: Final = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 class Gemma2(Architecture, frozen=True, kw_only=True):
     model_type = "gemma2"
+    overflows_float16 = True
 
     vocab_size: Positive = 256000
     num_attention_heads: Positive = 8

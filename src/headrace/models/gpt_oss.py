@@ -20,6 +20,7 @@ def _default_rope() -> dict[str, Any]:
 
 class GptOss(Architecture, frozen=True, kw_only=True):
     model_type = "gpt_oss"
+    overflows_float16 = True
     interleaved_experts = True
 
     num_key_value_heads: Positive | None = 8

@@ -84,8 +84,9 @@ class Precision(Struct, frozen=True):
         return Storage(rounded.dtype, INT8 if vocabulary else self.scheme)
 
 
-def precision_of(args: ServerArgs) -> Precision:
-    return Precision(DTYPES[args.dtype], _SCHEMES[args.quantization])
+def precision_of(args: ServerArgs, needs_range: bool = False) -> Precision:
+    """With `needs_range`, `--dtype auto` means bfloat16, whatever the checkpoint holds."""
+    return Precision(DTYPES[args.dtype] or (BFLOAT16 if needs_range else None), _SCHEMES[args.quantization])
 
 
 def _rounded(values: HostArray, dtype: np.dtype[Any]) -> HostArray | None:

@@ -84,7 +84,10 @@ def load_model(
     tokenizer = "" if args.skip_tokenizer_init else find_tokenizer(args)
     tensors, started = checkpoint.open_tensors(), time.monotonic()
     backend = backend or _cpu_backend(args.threads)
-    precision = precision_of(args)
+    # A CPU accumulates in float32 and scales its KV, so only a GPU's activations can overflow.
+    precision = precision_of(args, needs_range=isinstance(backend, Accelerator) and architecture.overflows_float16)
+    if isinstance(backend, Accelerator) and precision.dtype:
+        backend.choose_activations(precision.dtype)
     source = DigestedTensors(tensors) if args.enable_hierarchical_cache else tensors
     weights, expected = Weights(share.ops(backend.ops), source, precision), tensors.nbytes(precision)
     with _if_out_of_memory("the vision tower's weights do not fit"):

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Final
+from typing import Any, Final
+
+import numpy as np
 
 from headrace.backends.backend import Batch, Encoder, Forward, KvShape, Program
 from headrace.backends.cuda.device import Device, DeviceLost, memory_errors
@@ -36,6 +38,9 @@ class CudaBackend:
     @property
     def description(self) -> str:
         return f"cuda ({self._device.chip.name}{', deterministic' if self._deterministic else ''})"
+
+    def choose_activations(self, dtype: np.dtype[Any]) -> None:
+        self.ops.choose_dtype(dtype)
 
     @memory_errors()
     def free_memory(self) -> int:

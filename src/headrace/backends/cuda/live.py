@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -40,12 +40,16 @@ class WeightOps:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of activations: that of the first weights to come unquantised, if any have when it is first needed."""
+        """Of activations: the first to be chosen or to come with unquantised weights, and float16 if none has."""
         self._dtype = self._dtype or torch.float16
         return self._dtype
 
+    def choose_dtype(self, dtype: np.dtype[Any]) -> None:
+        """The first choice stands, so a draft model cannot change that of the served model."""
+        self._dtype = self._dtype or packing.DTYPES[dtype.name]
+
     def quantize(self, values: HostArray, scheme: Scheme) -> Quantized:
-        self._dtype = self._dtype or packing.DTYPES[values.dtype.name]
+        self.choose_dtype(values.dtype)
         with self._here():
             return packing.quantize(values, scheme, self._device.place)
 

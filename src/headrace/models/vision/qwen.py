@@ -81,6 +81,7 @@ class _Preprocessor(Preprocessor, frozen=True, kw_only=True):
 
 class Qwen25Vl(Qwen2, frozen=True, kw_only=True):
     model_type = "qwen2_5_vl"
+    overflows_float16 = True
     preprocessor_fields = _Preprocessor
 
     rms_norm_eps: Epsilon = 1e-5
