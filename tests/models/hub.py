@@ -28,14 +28,15 @@ class Hub:
             if file == self.breaks_at:
                 raise ConnectionResetError("connection reset\nby peer")
             if (self.folder / file).exists() and not (snapshot / file).exists():
-                shutil.copy(self.folder / file, snapshot)
+                (snapshot / file).parent.mkdir(exist_ok=True)
+                shutil.copy(self.folder / file, snapshot / file)
                 self.sent.append(file)
         return str(snapshot)
 
     def list_repo_files(self, repo, revision):
         if self.error:
             raise self.error
-        return [path.name for path in self.folder.iterdir()]
+        return [str(path.relative_to(self.folder)) for path in self.folder.rglob("*") if path.is_file()]
 
     def hf_hub_download(self, repo, file, revision):
         if not (self.folder / file).exists():

@@ -1,6 +1,8 @@
+import json
 import subprocess
 import sys
 
+import huggingface_hub
 import pytest
 from huggingface_hub import errors
 
@@ -10,6 +12,7 @@ from tests.support.checkpoints import SMOL
 from tests.support.plans import load
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+WITHOUT_SETTINGS = ["config.json", "model.safetensors.index.json", "tokenizer.json", *SHARDS]
 
 
 @pytest.mark.parametrize("revision", [None, "v2", COMMIT])
@@ -28,6 +31,66 @@ def test_an_interrupted_download_goes_on_from_the_file_that_broke(hub):
     hub.breaks_at, hub.sent = None, []
     load("org/tiny")
     assert hub.sent == SHARDS[1:]
+
+
+def cache_a_part(hub, files, **published):
+    """As another program might have left it. `published` adds JSON files to the model on the hub."""
+    for stem, fields in published.items():
+        (hub.folder / f"{stem}.json").write_text(json.dumps(fields))
+    snapshot = hub.snapshot_download("org/tiny", None, files)
+    hub.sent = []
+    return snapshot
+
+
+def test_the_files_that_a_partial_cache_lacks_are_fetched_once(hub):
+    extra = hub.folder / "additional_chat_templates" / "tool_use.jinja"
+    extra.parent.mkdir()
+    extra.touch()
+    cache_a_part(hub, WITHOUT_SETTINGS, generation_config={"eos_token_id": 7}, tokenizer_config={})
+    assert 7 in load("org/tiny")[1].model.eos_token_ids
+    templates = ["additional_chat_templates/tool_use.jinja", "chat_template.jinja"]
+    assert sorted(hub.sent) == [*templates, "generation_config.json", "tokenizer_config.json"]
+    hub.error = AssertionError("a cached model needs no network")
+    assert 7 in load("org/tiny")[1].model.eos_token_ids
+
+
+def test_a_partial_cache_of_an_embedding_model_gets_its_pooling(hub):
+    (hub.folder / "pool").mkdir()
+    (hub.folder / "pool" / "config.json").write_text('{"pooling_mode": "mean"}')
+    modules = [{"type": "sentence_transformers.Transformer"}, {"type": "sentence_transformers.Pooling", "path": "pool"}]
+    cache_a_part(hub, WITHOUT_SETTINGS, modules=modules, tokenizer_config={"model_max_length": 99})
+    embedding = load("org/tiny", is_embedding=True)[1].model.embedding
+    assert (embedding.pooling, embedding.max_tokens) == ("mean", 99)
+
+
+@pytest.mark.parametrize("lacking", ["generation_config.json", "tokenizer_config.json"])
+def test_a_cache_that_may_be_partial_is_refused_without_the_hub_unless_the_user_vouches(hub, monkeypatch, lacking):
+    settings = {"generation_config.json", "tokenizer_config.json"} - {lacking}
+    cache_a_part(hub, [*WITHOUT_SETTINGS, *settings], generation_config={}, tokenizer_config={})
+    hub.error = ConnectionError("no route")
+    with pytest.raises(LaunchError, match=f"lacks {lacking}.*no route.*HF_HUB_OFFLINE"):
+        load("org/tiny")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert load("org/tiny")[1].tokenizer_folder.endswith(COMMIT)
+
+
+def test_a_cache_with_the_usual_files_starts_without_the_hub(hub):
+    settings = ["generation_config.json", "tokenizer_config.json"]
+    cache_a_part(hub, WITHOUT_SETTINGS + settings, generation_config={}, tokenizer_config={})
+    hub.error = ConnectionError("no route")
+    assert load("org/tiny")[1].tokenizer_folder.endswith(COMMIT)
+
+
+def test_the_clients_own_list_of_files_says_what_is_missing_without_the_hub(hub):
+    cache_a_part(hub, WITHOUT_SETTINGS)
+    hub.error = ConnectionError("no route")
+    tree = hub.cache / "models--org--tiny" / "trees" / f"{COMMIT}.json"
+    tree.parent.mkdir()
+    files = {file: {"size": 1, "blob_id": "0"} for file in [*WITHOUT_SETTINGS, "chat_template.jinja"]}
+    tree.write_text(json.dumps({"format_version": 1, "files": files}))
+    assert load("org/tiny", skip_tokenizer_init=True)[1].model.model_type == "llama"
+    with pytest.raises(LaunchError, match=r"downloading chat_template\.jinja from the hub failed: no route"):
+        load("org/tiny")
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):

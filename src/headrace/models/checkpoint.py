@@ -109,7 +109,7 @@ def _fetch_weights(source: Source) -> list[str]:
     source.fetch(files := _weight_files(folder))
     if all((folder / file).is_file() for file in files):
         return files
-    source.fetch_optional([GPTQ_FILE])
+    source.fetch_optional(rare=[GPTQ_FILE])
     if renamed := gptq_weight_file(folder):
         source.fetch([renamed])
     return _weight_files(folder)

@@ -92,7 +92,11 @@ def read_config(
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     if not path.is_file():
         raise absence(folder, path.name)
-    documents = Documents(read_object(path), path, read_optional(generation_path), generation_path)
+    fields = read_object(path)
+    name, _ = _identify(_flattened(fields) | _flattened(overrides), _origin(path, overrides))
+    if _writes_text(name, is_embedding):
+        source.fetch_optional([generation_path.name])
+    documents = Documents(fields, path, read_optional(generation_path), generation_path)
     return make_config(source, documents, overrides, is_embedding, context)
 
 
@@ -101,10 +105,9 @@ def make_config(
 ) -> ModelConfig:
     """A model without a language head embeds, whatever `is_embedding` says."""
     path, generation, generation_path = documents.config_path, documents.generation, documents.generation_path
-    origin = f"{path} with --json-model-override-args" if overrides else path
+    origin = _origin(path, overrides)
     saved, overrides = _flattened(documents.config), _flattened(overrides)
-    identity = convert(saved | overrides, _Identity, origin)
-    name, family = find_family(identity.architectures, identity.model_type)
+    name, family = _identify(saved | overrides, origin)
     fields = family.respelled(saved) | family.respelled(overrides)
     _warn_of_strays(family.respelled(overrides).keys() - saved.keys(), family)
     architecture = structs.replace(convert(fields, family, origin, _MEANT_NULLS), served_context=context)
@@ -112,8 +115,7 @@ def make_config(
         architecture.check()
     except LaunchError as error:
         raise LaunchError(f"{origin}: {error}") from None
-    embeds = is_embedding or not name.endswith(("ForCausalLM", "ForConditionalGeneration", "ModelLM"))
-    embedding = read_embedding(source, architecture, fields) if embeds else None
+    embedding = None if _writes_text(name, is_embedding) else read_embedding(source, architecture, fields)
     return ModelConfig(
         structs.replace(architecture, pooling=embedding.pooling if embedding else None),
         name,
@@ -121,6 +123,19 @@ def make_config(
         without_nulls(structs.asdict(convert(generation, _SamplingDefaults, generation_path))),
         embedding,
     )
+
+
+def _origin(path: Path, overrides: dict[str, Any]) -> Path | str:
+    return f"{path} with --json-model-override-args" if overrides else path
+
+
+def _identify(fields: dict[str, Any], origin: Path | str) -> tuple[str, type[Architecture]]:
+    identity = convert(fields, _Identity, origin)
+    return find_family(identity.architectures, identity.model_type)
+
+
+def _writes_text(name: str, is_embedding: bool) -> bool:
+    return not is_embedding and name.endswith(("ForCausalLM", "ForConditionalGeneration", "ModelLM"))
 
 
 def _warn_of_strays(added: set[str], family: type[Architecture]) -> None:

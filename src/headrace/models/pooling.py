@@ -72,10 +72,10 @@ class _TokenizerConfig(Struct):
 
 def read_embedding(source: Source, architecture: Architecture, config: dict[str, Any]) -> EmbeddingInfo:
     """`config` holds the fields of `config.json`."""
-    source.fetch_optional([_MODULES])
+    source.fetch_optional([_MODULES, _TOKENIZER])
     modules, labels = _modules(source), architecture.labels
     if modules:
-        source.fetch_optional([_TRANSFORMER, _MODEL])
+        source.fetch_optional([_TRANSFORMER], rare=[_MODEL])
     transformer, settings = _transformer(source), _settings(source)
     pooling, normalize = _pooling(source, architecture, modules)
     tokenizer = convert(read_optional(source.folder / _TOKENIZER), _TokenizerConfig, _TOKENIZER)

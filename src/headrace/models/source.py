@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Final
 
@@ -16,7 +17,11 @@ logger = logging.getLogger(__name__)
 
 _HUB_ID: Final = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
-# Small, and mostly optional. They are downloaded first, so a cache that holds the large files holds these too.
+_EXTRA_TEMPLATES: Final = "additional_chat_templates/*.jinja"
+_RARE_TOKENIZER_FILES: Final = ("config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
+
+# A first download takes these small files together. Another program may have cached any part of a model, so whoever
+# reads one of them still calls `fetch_optional`.
 _METADATA: Final = (
     "config.json",
     "generation_config.json",
@@ -27,7 +32,7 @@ _METADATA: Final = (
     "processor_config.json",
     "chat_template.jinja",
     "chat_template.json",
-    "additional_chat_templates/*.jinja",
+    _EXTRA_TEMPLATES,
 )
 
 
@@ -44,18 +49,27 @@ class Source(Struct, frozen=True):
             logger.info("Downloading %s from %s", file, self.name)
             _download_file(self.name, self.folder.name, file)  # a snapshot is named after its commit
 
-    def fetch_optional(self, files: Sequence[str]) -> None:
-        """As `fetch`, but a file that the hub lacks is asked for only once, and a hub out of reach is no error."""
+    def fetch_optional(self, usual: Sequence[str] = (), rare: Sequence[str] = (), pattern: str = "") -> None:
+        """As `fetch`, but a file that the hub lacks is asked for only once. Files that match `pattern` come along.
+
+        Most models have the `usual` files, and answer wrongly without them. So if one is not cached and nothing says
+        whether it exists, the launch stops. With HF_HUB_OFFLINE, the user has vouched for the cache.
+        """
         absent = self.folder.parent.parent / ".no_exist" / self.folder.name  # where the hub's client notes them too
-        unknown = _missing(absent, _missing(self.folder, files)) if self.on_hub else []
+        unknown = _missing(absent, _missing(self.folder, [*usual, *rare])) if self.on_hub else []
         if not unknown:
             return
         try:
             listed = _list_files(self.name, self.folder.name)
         except LaunchError as error:
-            logger.warning("Going on without %s, which the model may have: %s", " and ".join(unknown), error)
+            if (needed := [file for file in unknown if file in usual]) and not _is_offline():
+                raise LaunchError(
+                    f"the cached copy of {self.name} lacks {' and '.join(needed)}, and the hub cannot be asked "
+                    f"({_cause(error)}); if the model has no such file, set HF_HUB_OFFLINE=1"
+                ) from error
+            logger.info("Taking it that %s has no %s, since the hub cannot be asked", self.name, " or ".join(unknown))
             return
-        self.fetch([file for file in unknown if file in listed])
+        self.fetch([file for file in listed if file in unknown or fnmatchcase(file, pattern)])
         with suppress(OSError):  # the cache may be read-only
             absent.mkdir(parents=True, exist_ok=True)
             for file in set(unknown).difference(listed):
@@ -81,6 +95,7 @@ def locate(name: str, revision: str | None, needed: Callable[[Path], Sequence[st
 def tokenizer_folder(name: str, revision: str | None) -> Path:
     files = ["tokenizer.json"]
     source = locate(name, revision, lambda _: files)
+    source.fetch_optional(["tokenizer_config.json"], _RARE_TOKENIZER_FILES, _EXTRA_TEMPLATES)
     source.fetch(files)
     return source.folder
 
@@ -108,22 +123,35 @@ def _download_metadata(repo: str, revision: str | None) -> Path:
 
 
 def _list_files(repo: str, commit: str) -> list[str]:
-    from huggingface_hub import list_repo_files
+    """The hub's client keeps the list from a download of several files, and the network is then not needed."""
+    from huggingface_hub import errors, get_cached_repo_tree, list_repo_files
 
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in get_cached_repo_tree(repo, revision=commit)]
     with _reaching_hub(repo, commit):
         return list_repo_files(repo, revision=commit)
+
+
+def _is_offline() -> bool:
+    from huggingface_hub import is_offline_mode
+
+    return is_offline_mode()
+
+
+def _cause(error: BaseException) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _download_file(repo: str, commit: str, file: str) -> None:
     from huggingface_hub import errors, hf_hub_download
 
     # Whoever reads the file explains its absence, as for a folder.
-    with _reaching_hub(repo, commit), suppress(errors.RemoteEntryNotFoundError):
+    with _reaching_hub(repo, commit, file), suppress(errors.RemoteEntryNotFoundError):
         hf_hub_download(repo, file, revision=commit)
 
 
 @contextmanager
-def _reaching_hub(repo: str, revision: str | None) -> Iterator[None]:
+def _reaching_hub(repo: str, revision: str | None, wanted: str = "it") -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -137,5 +165,6 @@ def _reaching_hub(repo: str, revision: str | None) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise LaunchError(f"{repo} has no revision {revision!r}") from error
     except Exception as error:  # the network, the disk and the hub's transports share no narrower base
-        cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
-        raise LaunchError(f"{repo!r} is not a folder, and downloading it from the hub failed: {cause}") from error
+        raise LaunchError(
+            f"{repo!r} is not a folder, and downloading {wanted} from the hub failed: {_cause(error)}"
+        ) from error

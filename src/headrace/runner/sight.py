@@ -30,7 +30,8 @@ def image_info(args: ServerArgs, config: ModelConfig) -> ImageInfo | None:
     if config.embedding:
         raise LaunchError(f"{config.name} reads images, which --is-embedding does not support")
     source = locate(args.model_path, args.revision, lambda _: ["config.json"])
-    source.fetch_optional(PREPROCESSOR_FILES)
+    newer, usual = PREPROCESSOR_FILES
+    source.fetch_optional([usual], rare=[newer])
     info = read_image_info(family, source.folder, args.mm_process_config)
     if info.placeholder >= family.vocab_size:
         raise LaunchError(f"image_token_id {info.placeholder} is outside the vocabulary of {family.vocab_size}")

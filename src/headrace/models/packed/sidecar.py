@@ -14,7 +14,7 @@ _OLDER_NAMES: Final = {"w_bit": "bits", "q_group_size": "group_size"}
 
 def read_sidecar(source: Source) -> dict[str, Any]:
     """As a `quantization_config`. Older files name no method, and AWQ's settings turn up under either name."""
-    source.fetch_optional([GPTQ_FILE, _AWQ_FILE])
+    source.fetch_optional(rare=[GPTQ_FILE, _AWQ_FILE])
     for file in (GPTQ_FILE, _AWQ_FILE):
         if (source.folder / file).is_file():
             fields = {_OLDER_NAMES.get(name, name): value for name, value in read_object(source.folder / file).items()}
