@@ -5,6 +5,8 @@ DEPLOY := $(VENV)/deploy
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 RECENT := import sys; sys.exit(sys.version_info < (3, 11))
 SITE := import sysconfig; print(sysconfig.get_path("purelib"))
+# A plain path in a .pth file would skip that folder's own .pth files, one of which finds the compiled kernels.
+ADD_SITE := import sysconfig; print("import site; site.addsitedir(%r)" % sysconfig.get_path("purelib"))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c '$(RECENT)' 2>/dev/null && echo $$python && break; done)
 COMPILER := $(if $(filter default,$(origin CXX)),c++,$(CXX))
@@ -141,7 +143,7 @@ $(DEPLOY)/.installed: | $(BIN)/pip
 $(CLIENTS)/.installed: requirements-clients.txt $(VENV)/.dev-installed
 	@echo "Installing the clients"
 	@$(BIN)/python -m venv $(CLIENTS)
-	@$(BIN)/python -c '$(SITE)' > "$$($(CLIENTS)/bin/python -c '$(SITE)')/main.pth"
+	@$(BIN)/python -c '$(ADD_SITE)' > "$$($(CLIENTS)/bin/python -c '$(SITE)')/main.pth"
 	@$(CLIENTS)/bin/python -m pip install --quiet --disable-pip-version-check --requirement requirements-clients.txt
 	@touch $@
 
