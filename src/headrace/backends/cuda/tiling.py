@@ -46,6 +46,7 @@ class Tiling:
         # Sizes are for heads of up to 128. Stages are shared between a page's number and its contents.
         shrink = max(1, padded_size(heads.value_size) // 128)
         narrow_stages = 5 if chip.shared_bytes >= _A100_SHARED_BYTES else 3
+        # Before Hopper, a product's operands are all in registers, and 64 keys beside many rows would spill them.
         wide_keys = 64 if chip.is_hopper else 32
         sight = window, two_way, block, keeps_prompts
 
@@ -57,7 +58,7 @@ class Tiling:
         if heads.latent:
             self._narrow = self._wide = tile(16, 128, 4, 3, False, None if deterministic else 256)
         elif deterministic:
-            self._narrow = self._wide = tile(64, 64, 4, 3, False, None)
+            self._narrow = self._wide = tile(64, wide_keys, 4, 3, False, None)
         else:
             self._narrow = tile(16, 64, 4, narrow_stages, False, 128)._replace(tokens=1)
             self._wide = tile(max(16, 128 // shrink), wide_keys, 8, 5, True, 1024)
