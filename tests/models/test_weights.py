@@ -107,6 +107,18 @@ def test_unused_tensors_are_reported(tmp_path, config, weights, caplog):
     assert "no use for 9 of the checkpoint's tensors" in caplog.text
 
 
+@pytest.mark.parametrize("name", ["model.layers.1.self_attn.k_proj.bias", "model.layers.0.self_attn.q_norm.weight"])
+def test_a_tensor_that_a_served_layer_would_ignore_is_refused(tmp_path, config, weights, name):
+    write_checkpoint(tmp_path, config, weights | {name: np.ones(44, np.float32)})
+    with pytest.raises(LaunchError, match=f"has {name}, which config.json has no use for"):
+        load(tmp_path)
+
+
+def test_a_bias_of_zeros_is_passed_over(tmp_path, config, weights, caplog):
+    load(write_checkpoint(tmp_path, config, weights | {KEYS.replace("weight", "bias"): np.zeros(44, np.float32)}))
+    assert "no use" not in caplog.text
+
+
 @pytest.mark.parametrize("kept", [0, 5, 200, -1])
 def test_a_truncated_shard_is_named(tmp_path, config, weights, kept):
     shard = write_checkpoint(tmp_path, config, weights, shards=2) / "model-00002-of-00002.safetensors"

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Final
 
@@ -16,8 +16,8 @@ from headrace.core.info import EngineInfo, Limits
 from headrace.models.architecture import Architecture
 from headrace.models.checkpoint import find_tokenizer, open_checkpoint
 from headrace.models.config import ModelConfig
-from headrace.models.held import is_often_unused
 from headrace.models.storage import precision_of
+from headrace.models.unused import check_unused
 from headrace.models.weights import Weights
 from headrace.runner.blocks import check_blocks, with_blocks
 from headrace.runner.device import resolve_device
@@ -103,6 +103,7 @@ def load_model(
     else:
         limits, compile_runner = _load_on_host(args, config, weights, expected, beside, backend, share, sight)
         advice = _HOST_ADVICE
+    check_unused(tensors, weights.held.keys(), overridden=bool(args.json_model_override_args))
     weights.finish()
     info = EngineInfo(
         model=replace(config.info(weights.dtype, weights.nbytes), load_format=checkpoint.format, images=images),
@@ -116,7 +117,6 @@ def load_model(
         info = replace(info, provenance=launch_digest(args, backend, config, info.model, source))
     with _if_out_of_memory(advice):
         model = LoadedModel(config, backend, weights, info, compile_runner)
-    _warn_of_unused(tensors.unread)
     if checkpoint.format == "dummy":
         logger.warning("The weights are random (--load-format dummy), so answers mean nothing")
     size, seconds = format_bytes(weights.nbytes), time.monotonic() - started
@@ -231,8 +231,3 @@ def _cpu_backend(threads: int | None) -> Backend:
     logger.info("Instruction set: %s (the best that this CPU has)", backend.instruction_set)
     logger.info("Threads: %d (%s)", backend.threads, reason)
     return backend
-
-
-def _warn_of_unused(names: Set[str]) -> None:
-    if unused := sorted(name for name in names if not is_often_unused(name)):
-        logger.warning("config.json has no use for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])
