@@ -18,6 +18,7 @@ import torch.multiprocessing
 from torch.multiprocessing import reductions
 
 from headrace.core.weight_calls import BeginUpdateReq, EndUpdateReq, UpdateFromPickleReq
+from headrace.service.named_tensors import sole_pickle
 from headrace.updates.incoming import UpdateError
 from headrace.updates.pickles import in_pickle
 from tests.support.trainer import as_torch
@@ -103,6 +104,22 @@ def test_views_parameters_and_tensors_that_are_pickled_twice(dumps):
     content = [*tensors, LocalSerializedTensor([dumps(base[3:])])]
     read = in_pickle(dumps([("name", tensor) for tensor in content]), flattened=False)
     assert [each.load().tolist() for each in read] == [tensor.tolist() for tensor in [*tensors, base[3:]]]
+
+
+@pytest.mark.parametrize("inner", [False, True])
+def test_the_shared_memory_meant_for_other_ranks_is_released(monkeypatch, inner):
+    def dumps(content):
+        return bytes(ForkingPickler.dumps(content))
+
+    monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", "file_descriptor")
+    tensor, held = torch.arange(4.0), set(resource_sharer._resource_sharer._cache)
+    if inner:
+        payloads = [dumps([(NORM, LocalSerializedTensor([dumps(tensor) for _ in range(3)]))])] * 3
+    else:
+        payloads = [dumps([(NORM, tensor)]) for _ in range(3)]
+    assert len(set(resource_sharer._resource_sharer._cache) - held) == 3
+    (read,) = in_pickle(sole_pickle("field", payloads, 3), flattened=False)
+    assert read.load().tolist() == tensor.tolist() and set(resource_sharer._resource_sharer._cache) <= held
 
 
 def test_no_pickle_runs_code(engine, tmp_path, old_scores):

@@ -5,6 +5,7 @@ import pickle
 import struct
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import IO, Any, Final
 
 import msgspec
@@ -16,6 +17,7 @@ from headrace.service.parsing import slices
 Pairs = list[tuple[str, Any]]
 
 _FIELD: Final = "named_tensors"
+_MOST_HANDLE_BYTES: Final = 16 << 20  # a larger pickle holds its tensors' values, and names no shared memory
 _DTYPES: Final = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16",
     "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL",
@@ -28,11 +30,23 @@ def temporary_file() -> IO[bytes]:
 
 
 def sole_pickle(field: str, payloads: Sequence[str | memoryview | bytes], ranks: int) -> bytes:
-    """SGLang's trainers send each rank the same whole tensors, in base64 unless the payload is `bytes`."""
+    """SGLang's trainers send each rank the same whole tensors, in base64 unless the payload is `bytes`.
+
+    The other ranks' pickles follow the first one's end, so that the engine can release the shared memory they name.
+    """
     if len(payloads) not in (1, ranks):
         has = f"{ranks} ranks" if ranks > 1 else "1 rank"
         raise InvalidRequestError(f"`{field}` has {len(payloads)} payloads, but this server has {has}.", field)
-    if isinstance(payload := payloads[0], bytes):
+    pickles = [_decoded(field, payloads[0])]
+    for payload in payloads[1:]:
+        with suppress(InvalidRequestError):
+            if len(payload) <= _MOST_HANDLE_BYTES and (other := _decoded(field, payload)) not in pickles:
+                pickles.append(other)
+    return b"".join(pickles)
+
+
+def _decoded(field: str, payload: str | memoryview | bytes) -> bytes:
+    if isinstance(payload, bytes):
         return payload
     try:
         return b"".join(base64.b64decode(piece, validate=True) for piece in slices(payload))

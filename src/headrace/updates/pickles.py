@@ -4,6 +4,7 @@ import io
 import mmap
 import os
 import re
+from contextlib import suppress
 from typing import Any, Final
 
 import msgspec
@@ -61,11 +62,15 @@ class _Slot(Struct):
 
 
 def in_pickle(pickled: bytes, flattened: bool) -> list[Incoming]:
+    """The tensors of the first pickle. Any that follow it were meant for other ranks, and are only released."""
     try:
-        content, reader = read_inert(io.BytesIO(pickled)), _Reader()
+        content, reader = read_inert(file := io.BytesIO(pickled)), _Reader()
         if flattened:
-            return _unflatten(reader.view(content["flattened_tensor"]), content["metadata"])
-        return [reader.view(tensor).incoming(msgspec.convert(name, str)) for name, tensor in content]
+            tensors = _unflatten(reader.view(content["flattened_tensor"]), content["metadata"])
+        else:
+            tensors = [reader.view(tensor).incoming(msgspec.convert(name, str)) for name, tensor in content]
+        reader.release_rest(file, flattened)
+        return tensors
     except HeadraceError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -90,11 +95,33 @@ def _unflatten(bucket: _View, metadata: Any) -> list[Incoming]:
 class _Reader:
     def __init__(self) -> None:
         self._storages: dict[Record, tuple[str, Bytes]] = {}  # tied tensors share one, and a handle opens only once
+        self._opened: set[bytes] = set()  # the inner pickles of `LocalSerializedTensor`s
+        self._spares: list[bytes] = []  # those that were meant for other ranks
+        self._reads_values = True
+
+    def release_rest(self, file: io.BytesIO, flattened: bool) -> None:
+        """A sender keeps shared memory until its handle is opened. The update needs none of these, so none fails it."""
+        self._reads_values = False
+        with suppress(Exception):  # the file's end raises too
+            while True:
+                content = read_inert(file)
+                for tensor in [content["flattened_tensor"]] if flattened else [tensor for _, tensor in content]:
+                    self.view(tensor)
+        with suppress(Exception):
+            for spare in self._spares:
+                if spare not in self._opened:
+                    self._view_inner(spare)
+
+    def _view_inner(self, pickled: bytes) -> _View:
+        self._opened.add(pickled)
+        return self.view(read_inert(io.BytesIO(pickled)))
 
     def view(self, tensor: Any) -> _View:
         match tensor:
             case Record("LocalSerializedTensor"):
-                return self.view(read_inert(io.BytesIO(tensor.state["values"][0])))  # one for each rank
+                first, *others = msgspec.convert(tensor.state["values"], list[bytes])  # one for each rank
+                self._spares += others
+                return self._view_inner(first)
             case Record("_rebuild_parameter", (data, *_)):
                 return self.view(data)
             case Record("_rebuild_tensor_v2", (storage, offset, shape, strides, *_)) | Record(
@@ -104,7 +131,7 @@ class _Reader:
                 layout = _layout(dtype, offset, shape, strides)
                 return _View(layout, data[slice(*layout.span(len(data)))])
             case Record("rebuild_cuda_tensor" | "_rebuild_cuda_tensor_modified", args):
-                return _cuda_view(*args)
+                return _cuda_view(self._reads_values, *args)
         raise TypeError("something other than a tensor stands in a tensor's place")
 
     def _storage(self, storage: Record) -> tuple[str, Bytes]:
@@ -156,9 +183,12 @@ def _shared_segment(manager: bytes, handle: bytes, size: int) -> Bytes:
     return named_segment(manager, handle, size)
 
 
-def _cuda_view(_: Any, shape: Any, strides: Any, offset: Any, __: Any, dtype: Any, device: Any, *handles: Any) -> _View:
+def _cuda_view(
+    reads_values: bool, _: Any, shape: Any, strides: Any, offset: Any, __: Any, dtype: Any, device: Any, *handles: Any
+) -> _View:
     require_torch("a tensor in a GPU's memory")
     from headrace.updates.trainer.shared import cuda_span
 
     layout = _layout(dtype.__name__, offset, shape, strides)
-    return _View(layout, cuda_span(device, handles, *layout.span(handles[1])))
+    start, stop = layout.span(handles[1])
+    return _View(layout, cuda_span(device, handles, start, stop if reads_values else start))
