@@ -75,7 +75,10 @@ async def test_keys_stay_out_of_server_info(connect):
         ("127.0.0.1", "http://localhost:30000", "null", 403),
         ("127.0.0.1", "http://localhost:30000", "http://[", 403),
         ("127.0.0.1", "http://example.com:30000", "http://example.com:30000", 403),
-        ("0.0.0.0", "http://example.com:30000", "http://example.com:30000", 200),
+        ("0.0.0.0", "http://example.com:30000", "http://example.com:30000", 403),
+        ("0.0.0.0", "http://gpu-box:30000", "http://gpu-box:30000", 200),
+        ("0.0.0.0", "http://10.0.0.7:30000", "http://10.0.0.7:30000", 200),
+        ("::", "http://[fd00::7]:30000", "http://[fd00::7]:30000", 200),
     ],
 )
 async def test_a_keyless_server_serves_only_its_own_origin(connect, host, url, origin, status):

@@ -9,6 +9,7 @@ import pytest
 from tests.support.server import Server, wait_until
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+TEST_NAMES = "--host-resolver-rules=MAP *.test 127.0.0.1"
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +19,7 @@ def browser():
     program = shutil.which(os.environ.get("CHROMIUM", "chromium"))
     assert program, "Chromium is needed. On Debian: sudo apt install chromium. Or name it with CHROMIUM=/path/to/it."
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+        yield playwright.chromium.launch(executable_path=program, args=[*QUIET, TEST_NAMES, "--no-proxy-server"])
 
 
 @pytest.fixture(scope="session")

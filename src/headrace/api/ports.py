@@ -51,8 +51,9 @@ def _wanted(args: ServerArgs) -> dict[str, int]:
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    both_families = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
     try:
-        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=both_families)
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
         raise LaunchError(f"Cannot listen on {host}:{port}: {cause}. Choose another {spell(flag)} or --host.") from None

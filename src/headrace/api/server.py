@@ -11,6 +11,7 @@ from typing import Final, Protocol
 
 import uvloop
 
+from headrace.api.http.origins import parse_origins
 from headrace.api.http.server import HttpServer
 from headrace.api.ports import Ports, authority, open_ports
 from headrace.core.config import ServerArgs
@@ -39,6 +40,7 @@ class Front(Protocol):
 
 
 def serve(args: ServerArgs) -> None:
+    parse_origins(args.allowed_origins)  # A bad origin is reported before the model loads.
     with open_ports(args) as ports, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         service = Service(ports.args, runner.get_loop())
         sys.setswitchinterval(_SWITCH_SECONDS)

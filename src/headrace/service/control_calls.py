@@ -2,15 +2,19 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from headrace.core.messages import CommitReq, ControlCall, ControlReply, EndTraceReq, TraceReq
-from headrace.core.weight_calls import ReadWeightReq
+from headrace.core.messages import CommitReq, ContinueReq, ControlCall, ControlReply, EndTraceReq, PauseReq, TraceReq
+from headrace.core.weight_calls import ReadWeightReq, ReleaseMemoryReq, ResumeMemoryReq
 from headrace.service.replicas import Replica, Replicas
+
+logger = logging.getLogger(__name__)
 
 Reply = asyncio.Future[ControlReply]
 
@@ -23,6 +27,7 @@ class ControlCalls:
         self._loop = loop
         self._numbers = itertools.count()
         self._waiting: dict[tuple[Replica, int], Reply] = {}
+        self._pause_asked = False
 
     def ask(self, make_call: Callable[[int], ControlCall]) -> Reply:
         """Send the call made from a fresh number."""
@@ -32,8 +37,12 @@ class ControlCalls:
         """As `ask`, for a call that is made from the replica's rank too."""
         number = next(self._numbers)
         calls = [make_call(number, replica.rank) for replica in self._replicas]
+        news = self._news(calls[0])
         replies = list(map(self._send, self._replicas, calls))
-        return asyncio.shield(replies[0] if len(replies) == 1 else self._loop.create_task(self._all(calls[0], replies)))
+        reply = replies[0] if len(replies) == 1 else self._loop.create_task(self._all(calls[0], replies))
+        if news:
+            reply.add_done_callback(partial(_log_success, news))
+        return asyncio.shield(reply)
 
     def ask_apart(self, make_call: Callable[[int], ControlCall]) -> list[Reply]:
         """For a call that changes nothing: each replica's own reply, so that a silent one hides no other's."""
@@ -48,6 +57,21 @@ class ControlCalls:
         """Answer the calls that still wait. Some wait for a trainer, which may never come."""
         for replica, number in list(self._waiting):
             self.answer(replica, ControlReply(number, False, message))
+
+    def _news(self, call: ControlCall) -> str | None:
+        """The log's line for a call that stops or restarts generation."""
+        match call:
+            case PauseReq():
+                self._pause_asked = True
+                return f"Generation is paused, in mode {call.mode}"
+            case ContinueReq() if self._pause_asked:  # Every drain sends one, whether or not there is a pause.
+                self._pause_asked = False
+                return "Generation continues"
+            case ReleaseMemoryReq():
+                return f"Released the memory of {', '.join(sorted(call.tags))}"
+            case ResumeMemoryReq():
+                return f"Resumed the memory of {', '.join(sorted(call.tags))}"
+        return None
 
     def _send(self, replica: Replica, call: ControlCall) -> Reply:
         reply = self._waiting[replica, call.call] = self._loop.create_future()
@@ -86,6 +110,11 @@ class ControlCalls:
                 shared = all(other == reply for other in replies)
                 return reply if shared else replace(reply, message=self._replicas.blame(replica, reply.message))
         return None
+
+
+def _log_success(news: str, reply: Reply) -> None:
+    if not reply.cancelled() and reply.result().success:
+        logger.info(news)
 
 
 def _one_trace(documents: list[bytes]) -> bytes:

@@ -5,7 +5,6 @@ from functools import partial
 from http import HTTPMethod
 from typing import Final, NoReturn
 
-from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
@@ -97,10 +96,7 @@ def create_app(service: Service) -> ASGIApp:
     ]
     unknown = Operation((), tuple(HTTPMethod), _not_found, errors.error_body)
     router = Router(routes, redirect_slashes=False, default=Endpoint("other", unknown, service, gate))
-    if not gate.keys.guard(Access.CLIENT):
-        return router
-    # A browser never adds a bearer key by itself, so a page that sends one was given it.
-    return CORSMiddleware(router, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
+    return gate.with_cors(router)
 
 
 def _served(args: ServerArgs) -> tuple[Operation, ...]:

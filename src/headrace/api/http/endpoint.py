@@ -30,6 +30,11 @@ class Operation(Struct, frozen=True):
     access: Access = Access.CLIENT
     reads_body: bool = False  # the handler does, and then runs to its end even if the client leaves
 
+    @property
+    def changes_state(self) -> bool:
+        """A route that takes POST does the same for a GET, where it takes one for SGLang's sake."""
+        return bool(self.paths) and "POST" in self.methods
+
 
 class Endpoint:
     """One path's ASGI application. Metrics name it by `label`, so no client can add a series."""
@@ -67,8 +72,8 @@ class Endpoint:
             await _until_disconnect(self._respond(incoming, counting_send), receive)
 
     def _admit(self, request: Request) -> None:
-        preflight = request.method == "OPTIONS"
-        self._gate.check(Access.PUBLIC if preflight else self._operation.access, request.headers)
+        access = Access.PUBLIC if request.method == "OPTIONS" else self._operation.access
+        self._gate.check(access, request.method, request.headers, self._operation.changes_state)
         if request.method not in self._operation.methods:
             raise RequestError(f"This route takes {' or '.join(self._operation.methods)}.", 405)
 
