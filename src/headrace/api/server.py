@@ -11,8 +11,10 @@ from typing import Final, Protocol
 
 import uvloop
 
+from headrace.api.body_budget import BodyBudget
 from headrace.api.http.origins import parse_origins
 from headrace.api.http.server import HttpServer
+from headrace.api.open_files import connection_limits, raise_file_limit
 from headrace.api.ports import Ports, authority, open_ports
 from headrace.core.config import ServerArgs
 from headrace.service.service import Service
@@ -41,6 +43,7 @@ class Front(Protocol):
 
 def serve(args: ServerArgs) -> None:
     parse_origins(args.allowed_origins)  # A bad origin is reported before the model loads.
+    raise_file_limit()
     with open_ports(args) as ports, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         service = Service(ports.args, runner.get_loop())
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -54,11 +57,12 @@ def serve(args: ServerArgs) -> None:
 
 async def _run(service: Service, ports: Ports) -> None:
     await service.start()
-    fronts: list[Front] = [HttpServer(service, ports.http)]
+    budget, limits = BodyBudget(), connection_limits(with_grpc=ports.grpc is not None)
+    fronts: list[Front] = [HttpServer(service, ports.http, budget, limits.http)]
     if ports.grpc:
         from headrace.api.grpc.server import GrpcServer
 
-        fronts.append(GrpcServer(service, ports.grpc))
+        fronts.append(GrpcServer(service, ports.grpc, budget, limits.grpc))
     exit_ = _Exit(service, fronts)
     for front in fronts:
         await front.start()

@@ -14,6 +14,7 @@ from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
+from headrace.api.body_budget import BodyBudget
 from headrace.api.grpc.server import GrpcServer
 from headrace.core.kv_events import CacheCleared
 from headrace.core.messages import Aborted, ControlReply, Update
@@ -27,7 +28,7 @@ async def serving(folder):
     service, engine = scripted_service(folder)
     reserved = socket.create_server(("127.0.0.1", 0))
     address = f"127.0.0.1:{reserved.getsockname()[1]}"
-    server = GrpcServer(service, reserved)
+    server = GrpcServer(service, reserved, BodyBudget(), max_connections=8)
     await server.start()
     try:
         async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:

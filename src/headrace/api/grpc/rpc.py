@@ -1,7 +1,10 @@
 """What every call does around its handler: check the caller, read the request, turn errors into statuses."""
 
+import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, Final, NoReturn
 
 import grpc
@@ -12,17 +15,26 @@ from grpc import StatusCode
 from msgspec import Struct
 
 from headrace.api.access import Access, Keys
+from headrace.api.body_budget import PARSED_BYTES_PER_BYTE, BodyBudget, Share
+from headrace.api.throttled_log import ThrottledLog
 from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.service.limits import MAX_BODY_BYTES
 from headrace.service.service import Service
 from headrace.service.trace_headers import note_headers
 
 logger = logging.getLogger(__name__)
 
+MESSAGE_SECONDS: Final = 60
+SLOW_MESSAGE_SECONDS: Final = 5
+UNREAD_SECONDS: Final = 60
+
+_throttled: Final = ThrottledLog(logger)
 _CODES: Final = {
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
     403: StatusCode.PERMISSION_DENIED,
     404: StatusCode.NOT_FOUND,
+    408: StatusCode.DEADLINE_EXCEEDED,
     409: StatusCode.ABORTED,
     410: StatusCode.OUT_OF_RANGE,
     429: StatusCode.RESOURCE_EXHAUSTED,
@@ -55,7 +67,12 @@ class Rpc(Struct, frozen=True):
 
     async def write(self, message: Message) -> None:
         """Waits while the client is not reading."""
-        await self.context.write(message.SerializeToString())
+        try:
+            async with asyncio.timeout(UNREAD_SECONDS):
+                await self.context.write(message.SerializeToString())
+        except TimeoutError:
+            _throttled.warning("Ended a gRPC call whose client had read nothing for %d s", UNREAD_SECONDS)
+            raise RequestError(f"The client read nothing for {UNREAD_SECONDS} s.", 408) from None
 
 
 # A handler returns its reply, or writes a stream of them. A client that leaves cancels it.
@@ -65,42 +82,91 @@ Handler = Callable[[Rpc, Any], Awaitable[Message | None]]
 class Method(Struct, frozen=True):
     handler: Handler
     access: Access = Access.CLIENT
+    queues: bool = False  # It waits for the model, so its request counts against the service's budget of memory.
 
 
 class Endpoint:
-    def __init__(self, descriptor: MethodDescriptor, method: Method, service: Service, keys: Keys) -> None:
+    def __init__(
+        self, descriptor: MethodDescriptor, method: Method, service: Service, keys: Keys, budget: BodyBudget
+    ) -> None:
         self._descriptor = descriptor
         self._request_class = GetMessageClass(descriptor.input_type)
         self._method = method
         self._service = service
         self._keys = keys
+        self._budget = budget
 
     def as_handler(self) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        """A unary handler would start only once its message was whole, too late for a key check or a deadline."""
         if self._descriptor.server_streaming:
-            return grpc.unary_stream_rpc_method_handler(self._respond)
-        return grpc.unary_unary_rpc_method_handler(self._respond)
+            return grpc.stream_stream_rpc_method_handler(self._respond)
+        return grpc.stream_unary_rpc_method_handler(self._respond)
 
-    async def _respond(self, body: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes | None:
+    async def _respond(self, _: object, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes | None:
         note_headers(dict(iter(context.invocation_metadata() or ())))
+        # The client may leave while its status waits behind a message that it has not read.
+        with suppress(grpc.aio.InternalError):
+            outcome = await self._outcome(context)
+            if isinstance(outcome, StatusError):
+                await _end(context, outcome)
+            return None if outcome is None else outcome.SerializeToString()
+        return None
+
+    async def _outcome(self, context: "grpc.aio.ServicerContext[bytes, bytes]") -> Message | StatusError | None:
         try:
             self._keys.check(self._method.access, _authorization(context))
-            reply = await self._method.handler(Rpc(self._service, context, len(body)), self._parse(body))
+            return await self._call(context)
         except RequestError as error:
-            await _end(context, _as_status(error))
+            return _as_status(error)
         except StatusError as error:
-            await _end(context, error)
+            return error
         except grpc.aio.InternalError:  # a write to a client that has just left
             return None
         except Exception:
             logger.exception("%s failed", self._descriptor.name)
-            await _end(context, StatusError(StatusCode.INTERNAL, "The server failed to handle this call; see its log."))
-        return None if reply is None else reply.SerializeToString()
+            return StatusError(StatusCode.INTERNAL, "The server failed to handle this call; see its log.")
+
+    async def _call(self, context: "grpc.aio.ServicerContext[bytes, bytes]") -> Message | None:
+        body = await _receive(context, self._budget)
+        with self._service.budget.hold(0) as reservation:
+            if self._method.queues:
+                reservation.reserve(PARSED_BYTES_PER_BYTE * len(body))
+            return await self._method.handler(Rpc(self._service, context, len(body)), self._parse(body))
 
     def _parse(self, body: bytes) -> Message:
         try:
             return self._request_class.FromString(body)
         except DecodeError:
             raise InvalidRequestError(f"The request is not a valid {self._descriptor.input_type.name}.") from None
+
+
+async def _receive(context: "grpc.aio.ServicerContext[bytes, bytes]", budget: BodyBudget) -> bytes:
+    """gRPC shows no message until it is whole, so one that is slow to come counts at the largest size allowed."""
+    reading = asyncio.ensure_future(context.read())
+    try:
+        # A busy event loop delays a message too, so each second of the wait is a turn of its own.
+        for _ in range(SLOW_MESSAGE_SECONDS):
+            if not reading.done():
+                await asyncio.wait([reading], timeout=1)
+        if not reading.done():
+            with budget.share() as share:
+                await _wait_for_slow_message(reading, share)
+    finally:
+        reading.cancel()
+    if not isinstance(body := reading.result(), bytes):
+        raise InvalidRequestError("The call has no request message.")
+    return body
+
+
+async def _wait_for_slow_message(reading: asyncio.Future[bytes], share: Share) -> None:
+    await share.grow_to(MAX_BODY_BYTES)
+    share.mark_arriving(time.monotonic(), reading.cancel)
+    await asyncio.wait([reading], timeout=MESSAGE_SECONDS - SLOW_MESSAGE_SECONDS)
+    if reading.cancelled():
+        raise RequestError("The request message stalled while other requests needed its memory.", 503)
+    if not reading.done():
+        _throttled.warning("Timed out a gRPC call whose message had not arrived within %d s", MESSAGE_SECONDS)
+        raise RequestError(f"The request message did not arrive within {MESSAGE_SECONDS} s.", 408)
 
 
 def _authorization(context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:

@@ -10,6 +10,7 @@ from grpc_reflection.v1alpha import reflection
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.api.access import Access, Keys
+from headrace.api.body_budget import BodyBudget
 from headrace.api.grpc import adapters, control, embed, generate, health, kv_events, reports
 from headrace.api.grpc.rpc import Endpoint, Method
 from headrace.api.grpc.tokenizer import TokenizerArchive
@@ -21,9 +22,23 @@ from headrace.service.service import Service
 _SCHEDULER: Final = pb.DESCRIPTOR.services_by_name["SglangScheduler"]
 _HEALTH: Final = health_pb2.DESCRIPTOR.services_by_name["Health"]
 
+MAX_METADATA_BYTES: Final = 16 << 10
+MAX_CONNECTION_CALLS: Final = 1 << 16  # A gateway sends all its calls over one connection.
+HANDSHAKE_SECONDS: Final = 10
+IDLE_SECONDS: Final = 300  # with no call; a client then connects again by itself
+PING_SECONDS: Final = 60  # between the server's pings, and for the answer to one
+
 _OPTIONS: Final = (
     ("grpc.so_reuseport", 0),  # or a second server would silently take half the calls
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    # Between these two limits gRPC refuses calls at random, so they are the same.
+    ("grpc.max_metadata_size", MAX_METADATA_BYTES),
+    ("grpc.absolute_max_metadata_size", MAX_METADATA_BYTES),
+    ("grpc.max_concurrent_streams", MAX_CONNECTION_CALLS),
+    ("grpc.server_handshake_timeout_ms", HANDSHAKE_SECONDS * 1000),
+    ("grpc.max_connection_idle_ms", IDLE_SECONDS * 1000),
+    ("grpc.keepalive_time_ms", PING_SECONDS * 1000),
+    ("grpc.keepalive_timeout_ms", PING_SECONDS * 1000),
     # The gateway pings idle connections, and by default that gets them closed.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
@@ -37,8 +52,8 @@ def _methods(service: Service) -> dict[Any, dict[str, Method]]:
     """By service descriptor, and then by name."""
     tokenizer = TokenizerArchive(service.info.tokenizer_folder, service.args.chat_template)
     scheduler = {
-        "Generate": Method(generate.generate),
-        "Embed": Method(embed.embed),
+        "Generate": Method(generate.generate, queues=True),
+        "Embed": Method(embed.embed, queues=True),
         "GetModelInfo": Method(reports.get_model_info),
         "GetServerInfo": Method(reports.get_server_info),
         "GetLoads": Method(reports.get_loads),
@@ -60,14 +75,14 @@ def _methods(service: Service) -> dict[Any, dict[str, Method]]:
 class GrpcServer:
     """Make it on the running loop. gRPC binds its own socket, so `reserved` only holds the port until then."""
 
-    def __init__(self, service: Service, reserved: socket.socket) -> None:
+    def __init__(self, service: Service, reserved: socket.socket, budget: BodyBudget, max_connections: int) -> None:
         self._reserved = reserved
-        self._server = grpc.aio.server(options=_OPTIONS)
+        self._server = grpc.aio.server(options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", max_connections)])
         self._hanging_up: asyncio.Task[None] | None = None
         keys, tables = Keys(service.args), _methods(service)
         for descriptor, methods in tables.items():
             handlers = {
-                name: Endpoint(descriptor.methods_by_name[name], method, service, keys).as_handler()
+                name: Endpoint(descriptor.methods_by_name[name], method, service, keys, budget).as_handler()
                 for name, method in methods.items()
             }
             generic = grpc.method_handlers_generic_handler(descriptor.full_name, handlers)

@@ -10,6 +10,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from headrace.api.access import Access
+from headrace.api.body_budget import BodyBudget
 from headrace.api.http import adapters, control, embeddings, native, weights
 from headrace.api.http.anthropic import errors as anthropic_errors
 from headrace.api.http.anthropic import messages
@@ -88,14 +89,13 @@ OPERATIONS: Final = (
 )
 
 
-def create_app(service: Service) -> ASGIApp:
+def create_app(service: Service, budget: BodyBudget | None = None) -> ASGIApp:
     gate = Gate(service.args)
+    endpoint = partial(Endpoint, service=service, gate=gate, budget=budget or BodyBudget())
     operations = _served(service.args)
-    routes = [
-        Route(path, Endpoint(path, operation, service, gate)) for operation in operations for path in operation.paths
-    ]
+    routes = [Route(path, endpoint(path, operation)) for operation in operations for path in operation.paths]
     unknown = Operation((), tuple(HTTPMethod), _not_found, errors.error_body)
-    router = Router(routes, redirect_slashes=False, default=Endpoint("other", unknown, service, gate))
+    router = Router(routes, redirect_slashes=False, default=endpoint("other", unknown))
     return gate.with_cors(router)
 
 

@@ -11,9 +11,11 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.api.access import Access
+from headrace.api.body_budget import PARSED_BYTES_PER_BYTE, BodyBudget
+from headrace.api.http.encodings import ACCEPTED
 from headrace.api.http.gate import Gate
 from headrace.api.http.incoming import Incoming
-from headrace.api.http.outgoing import Json
+from headrace.api.http.outgoing import Json, reply_bytes
 from headrace.core.errors import RequestError
 from headrace.service.parsing import MalformedRequestError
 from headrace.service.service import Service
@@ -39,11 +41,12 @@ class Operation(Struct, frozen=True):
 class Endpoint:
     """One path's ASGI application. Metrics name it by `label`, so no client can add a series."""
 
-    def __init__(self, label: str, operation: Operation, service: Service, gate: Gate) -> None:
+    def __init__(self, label: str, operation: Operation, service: Service, gate: Gate, budget: BodyBudget) -> None:
         self._label = label
         self._operation = operation
         self._service = service
         self._gate = gate
+        self._budget = budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         stats = self._service.stats
@@ -59,17 +62,26 @@ class Endpoint:
         note_headers(request.headers)
         try:
             self._admit(request)
-            incoming = Incoming(self._service, request)
-            if self._operation.reads_body:
-                await self._respond(incoming, counting_send)
-                return
-            incoming = await incoming.whole()
+            with self._budget.share() as share:
+                await self._serve(Incoming(self._service, request, share), counting_send)
         except RequestError as error:
-            await self._error(error)(scope, receive, counting_send)
+            refusal = self._error(error)
         except ClientDisconnect:
-            pass
+            return
         else:
-            await _until_disconnect(self._respond(incoming, counting_send), receive)
+            return
+        await refusal(scope, receive, counting_send)  # By now the error has let go of the part of the body that came.
+
+    async def _serve(self, incoming: Incoming, send: Send) -> None:
+        if self._operation.reads_body:
+            await self._respond(incoming, send)
+            return
+        await incoming.receive()
+        with self._service.budget.hold(0) as reservation:
+            # Probes, reports and an operator's calls, such as an abort, pass however full the server is.
+            if incoming.size and self._operation.access is Access.CLIENT:
+                reservation.reserve(PARSED_BYTES_PER_BYTE * incoming.size)
+            await _until_disconnect(self._respond(incoming, send), incoming.request.receive)
 
     def _admit(self, request: Request) -> None:
         access = Access.PUBLIC if request.method == "OPTIONS" else self._operation.access
@@ -89,12 +101,15 @@ class Endpoint:
         except Exception:
             logger.exception("%s failed", self._label)
             response = self._error(RequestError("The server failed to handle this request; see its log.", 500))
-        await response(incoming.request.scope, incoming.request.receive, send)
+        with self._service.budget.hold(reply_bytes(response)):
+            await response(incoming.request.scope, incoming.request.receive, send)
 
     def _error(self, error: RequestError) -> Response:
         headers = {
             401: {"www-authenticate": "Bearer"},
             405: {"allow": ", ".join(self._operation.methods)},
+            408: {"connection": "close"},
+            415: {"accept-encoding": ACCEPTED},
             503: {"retry-after": "1"},
         }
         if self._service.unready:  # a retry on this connection would come here again, and not to a server that is ready

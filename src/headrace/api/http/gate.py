@@ -67,9 +67,9 @@ class Gate:
             from_browser = _is_browser(headers) or (not own_host and _may_be_browser(headers))
             if from_browser and not (own_host and site == "same-origin"):
                 return "This route changes the server's state, so a browser may not GET it. Use POST."
-        elif access is not Access.PUBLIC and self._keys.on_loopback and site is None:
-            if _is_browser(headers) and not self._is_own_host(host):
-                return f"The page at {host[:200]!r} may not read from this server. {_ALLOW_IT}"
+        private = access is not Access.PUBLIC and self._keys.on_loopback
+        if private and site is None and _is_browser(headers) and not self._is_own_host(host):
+            return f"The page at {host[:200]!r} may not read from this server. {_ALLOW_IT}"
         return None
 
     def _is_welcome(self, origin: str, site: str | None, host: str) -> bool:

@@ -1,14 +1,15 @@
 """Reads a request's body and query."""
 
-import codecs
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Final, TypeVar
 
-import msgspec
 from starlette.requests import Request
 
-from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.api.body_budget import Share
+from headrace.api.http.body import read_body
+from headrace.api.http.large_json import check_count, decode_in_pieces
+from headrace.core.errors import InvalidRequestError
 from headrace.service.call import Placement
 from headrace.service.limits import MAX_BODY_BYTES, MAX_BODY_COMMAS, MAX_BODY_NESTS
 from headrace.service.parsing import MalformedRequestError, parse, parse_decoded, slices
@@ -19,20 +20,29 @@ T = TypeVar("T")
 _SMALL_BODY_BYTES: Final = 1 << 18
 
 
-class Incoming(msgspec.Struct, frozen=True):
+class Incoming:
     """A request that has passed the gate."""
 
-    service: Service
-    request: Request
-    body: bytes = b""
+    def __init__(self, service: Service, request: Request, share: Share) -> None:
+        self.service = service
+        self.request = request
+        self._share = share
+        self._body = bytearray()
+        self.size = 0
 
-    async def whole(self) -> "Incoming":
-        """The request with its body, which only a handler that `reads_body` still lacks."""
-        chunks = [chunk async for chunk in body_chunks(self.request, MAX_BODY_BYTES)]
-        return Incoming(self.service, self.request, b"".join(chunks))
+    async def receive(self) -> None:
+        """Read the body, which only a handler that `reads_body` still lacks."""
+        self.set_body(await read_body(self.request, MAX_BODY_BYTES, self._share))
 
-    def json(self, shape: type[T]) -> Awaitable[T]:
-        return self.work(lambda: self._ranked(_parse_body(self.body, shape)))
+    def set_body(self, body: bytearray) -> None:
+        self._body, self.size = body, len(body)
+
+    async def json(self, shape: type[T]) -> T:
+        """Call it once. The bytes are then let go, so that a request that waits does not hold its prompt twice."""
+        parsed = await self.work(lambda: self._ranked(_parse_body(self._body, shape)))
+        self._body = bytearray()
+        self._share.release()
+        return parsed
 
     def _ranked(self, parsed: T) -> T:
         if isinstance(parsed, Placement) and (rank := self.request.headers.get("x-data-parallel-rank")):
@@ -44,11 +54,11 @@ class Incoming(msgspec.Struct, frozen=True):
 
     async def options(self, shape: type[T]) -> T:
         """As `json`, for a body that may be left out."""
-        return await self.json(shape) if self.body else shape()
+        return await self.json(shape) if self.size else shape()
 
     def work(self, task: Callable[[], T]) -> Awaitable[T]:
         """For a task that takes time in proportion to the body."""
-        return self.service.workers.run(task, len(self.body) // 16)
+        return self.service.workers.run(task, self.size // 16)
 
     def query(self, name: str, read: Callable[[str], T], default: T) -> T:
         value = self.request.query_params.get(name)
@@ -58,35 +68,22 @@ class Incoming(msgspec.Struct, frozen=True):
             raise InvalidRequestError(f"The query parameter `{name}` is not a valid number.", name) from None
 
 
-async def body_chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
-    too_large = f"The request body is over the limit of {limit} bytes."
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise RequestError(too_large, 413)
-    size = 0
-    async for chunk in request.stream():
-        size += len(chunk)
-        if size > limit:
-            raise RequestError(too_large, 413)
-        yield chunk
-
-
-def _parse_body(body: bytes, shape: type[T]) -> T:
+def _parse_body(body: bytearray, shape: type[T]) -> T:
     if len(body) <= _SMALL_BODY_BYTES:
         # Unlike msgspec's, this slower parser reads NaN and half characters, so an error can name their field.
         return parse(_decode(json.loads, body), shape)
-    _check_count(body, b",", MAX_BODY_COMMAS, "commas")
-    _check_count(body, b"[{:", MAX_BODY_NESTS, "opening brackets and colons")
-    return parse_decoded(_decode(msgspec.json.decode, body.removeprefix(codecs.BOM_UTF8)), shape)
+    check_count(_marks(body, b","), MAX_BODY_COMMAS, "commas")
+    check_count(_marks(body, b"[{:"), MAX_BODY_NESTS, "opening brackets and colons")
+    return parse_decoded(_decode(decode_in_pieces, body), shape)
 
 
-def _decode(decode: Callable[[bytes], object], body: bytes) -> object:
+def _decode(decode: Callable[[bytearray], object], body: bytearray) -> object:
     try:
         return decode(body)
     except (ValueError, RecursionError) as error:
         raise MalformedRequestError(f"The request body is not valid JSON: {error}.") from None
 
 
-def _check_count(body: bytes, marks: bytes, limit: int, name: str) -> None:
-    """Parsing stops every other thread, for a time that follows the number of values. Punctuation bounds that."""
-    if sum(piece.count(mark) for piece in slices(body) for mark in marks) > limit:
-        raise RequestError(f"The request body is over the limit of {limit} {name}. Split it into several.", 413)
+def _marks(body: bytearray, marks: bytes) -> int:
+    """Punctuation bounds the number of values, and so the memory, before any is made."""
+    return sum(piece.count(mark) for piece in slices(body) for mark in marks)

@@ -1,37 +1,158 @@
-"""Uvicorn's HTTP/1.1, taught to decline an `Upgrade`."""
+"""Uvicorn's HTTP/1.1, with deadlines and limits for each connection, and taught to decline an `Upgrade`."""
+
+import asyncio
+import socket
+import time
+from types import SimpleNamespace
+from typing import Any, Final, cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from msgspec.json import encode
+from starlette.responses import Response
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+
+from headrace.api.http.connections import Connections
+
+MAX_HEAD_BYTES: Final = 64 << 10  # the request line and the headers
+MAX_HEADERS: Final = 256
+MAX_PIPELINED: Final = 64
+MAX_PIPELINED_BYTES: Final = 1 << 20
+HEAD_SECONDS: Final = 30
+IDLE_SECONDS: Final = 120  # longer than clients keep an idle connection, so none is closed under a request
+UNREAD_SECONDS: Final = 60
+
+_LINGER_SECONDS: Final = 10
+_UNSENT_KERNEL_BYTES: Final = 256 << 10
+_PROBES: Final = (b"/health", b"/health_generate", b"/ready", b"/metrics")
+
+
+class _StopParsingError(Exception):
+    """Only an exception from a callback stops the parser within a read."""
 
 
 class Http1Protocol(HttpToolsProtocol):
-    """Java's client offers HTTP/2 by default. The parser stops at any such offer, and would lose the body after it.
+    """The deadline here covers the time in which no request is being handled. A body's deadline is in `body.py`."""
 
-    So the head is parsed a second time, without the offer.
-    """
+    def __init__(self, all_connections: Connections, **uvicorn_arguments: Any) -> None:
+        super().__init__(**uvicorn_arguments)
+        self.closes_at: float | None = None
+        self._all = all_connections
+        self._running: RequestResponseCycle | None = None
+        self._in_head = self._in_body = self._done_reading = self._lingering = False
+        self._head_bytes = 0  # since the last head or body byte, so it bounds trailers and chunk extensions too
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # The kernel ends a connection whose client takes none of its reply, and holds little of that reply meanwhile.
+        peer = transport.get_extra_info("socket")
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_KERNEL_BYTES)
+        self._allow(HEAD_SECONDS)
+        self._all.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if isinstance(exc, TimeoutError):
+            self._all.log.warning("Closed a connection whose client had read nothing for %d s", UNREAD_SECONDS)
+        self._all.remove(self)
+        self._abandon_requests()
+        self._unset_keepalive_if_required()
+        super().connection_lost(exc)
+        self.cycle = cast(Any, None)  # It refers back to this object, and its body should not wait for a collection.
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        while data:
-            try:
-                self.parser.feed_data(data)
-                return
-            except httptools.HttpParserError:
-                self.send_400_response("Invalid HTTP request received.")
-                return
-            except httptools.HttpParserUpgrade as stop:
-                if not self._offers_upgrade():
-                    return
-                data = self._head_without_offer() + data[stop.args[0] :]
-                self.parser = httptools.HttpRequestParser(self)
+        # The parser gathers a header of any length unseen, so it never gets more than the limit has room for.
+        while data and not self._done_reading:
+            room = MAX_HEAD_BYTES - self._head_bytes
+            data = self._feed(data[:room]) + data[room:]
+            if self._head_bytes >= MAX_HEAD_BYTES:
+                self._refuse(431, f"The request's URL and headers are over the limit of {MAX_HEAD_BYTES} bytes.")
+            elif self._pipelined_bytes() > MAX_PIPELINED_BYTES:
+                self._stop_pipelining()
+        self._report()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._in_head = True
+        if self._running is None:
+            self._allow(HEAD_SECONDS)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) >= MAX_HEADERS:
+            self._refuse(431, f"The request is over the limit of {MAX_HEADERS} headers.")
+            raise _StopParsingError
+        super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
-        if not self._offers_upgrade():
-            super().on_headers_complete()
+        self._head_bytes = 0
+        if self._offers_upgrade():
+            return
+        if len(self.pipeline) >= MAX_PIPELINED:
+            self._close_after_replies()
+            raise _StopParsingError
+        crowded = self._running is None and self._all.full and self.url not in _PROBES
+        self.app = self._busy_reply() if crowded else self.config.loaded_app
+        super().on_headers_complete()
+        self._in_head, self._in_body, self.closes_at = False, True, None
+        gentle = SimpleNamespace(write=self.transport.write, is_closing=self.transport.is_closing, close=self._close)
+        self.cycle.transport = cast(asyncio.Transport, gentle)
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if not self._offers_upgrade():
-            super().on_message_complete()
+        if self._offers_upgrade():
+            return
+        self._head_bytes, self._in_body = 0, False
+        super().on_message_complete()
+        if self._running is None:
+            self._allow(IDLE_SECONDS)
+
+    def on_response_complete(self) -> None:
+        self._running = None
+        if not self._lingering:
+            super().on_response_complete()
+            if self._running is None:
+                self._allow(HEAD_SECONDS if self._in_head or self._in_body else IDLE_SECONDS)
+        self._report()
+
+    def buffered_bytes(self) -> int:
+        return self._head_bytes + self._pipelined_bytes() + self.transport.get_write_buffer_size()
+
+    def time_out(self) -> None:
+        self.closes_at = None
+        if not self._lingering and (self._in_head or self.cycle is None):
+            self._all.log.warning("Closed a connection that sent no whole request within %d s", HEAD_SECONDS)
+            if self._in_head:
+                self._write_error(408, f"The request's headers did not arrive within {HEAD_SECONDS} s.")
+        self.transport.close()
+
+    def drop(self) -> None:
+        self._abandon_requests()
+        self.transport.abort()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
+
+    def _feed(self, data: bytes) -> bytes:
+        """Returns what must be parsed again.
+
+        Java's client offers HTTP/2 by default. The parser stops at any such offer, and would lose the body after it.
+        So the head is parsed a second time, without the offer.
+        """
+        self._head_bytes += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(400, "Invalid HTTP request received.")
+        except httptools.HttpParserUpgrade as stop:
+            if self._offers_upgrade():
+                again: bytes = self._head_without_offer() + data[stop.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+                return again
+        return b""
 
     def _offers_upgrade(self) -> bool:
         return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
@@ -40,3 +161,77 @@ class Http1Protocol(HttpToolsProtocol):
         start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
         headers = (b"%b: %b" % header for header in self.headers if header[0] != b"upgrade")
         return b"\r\n".join([start, *headers, b"", b""])
+
+    def _allow(self, seconds: float) -> None:
+        self.closes_at = time.monotonic() + seconds
+
+    def _report(self) -> None:
+        self._all.update(self, waits_for_client=self._running is None or (self._in_body and not self.pipeline))
+
+    def _pipelined_bytes(self) -> int:
+        return sum(len(cycle.body) for cycle, _ in self.pipeline) if self.pipeline else 0
+
+    def _stop_pipelining(self) -> None:
+        """Forget the newest request. HTTP has a client send again whatever a closed connection left unanswered."""
+        self.pipeline.popleft()
+        assert self._running, "requests are queued only behind one that runs"
+        self.cycle, self._in_body = self.pipeline[0][0] if self.pipeline else self._running, False
+        self._close_after_replies()
+
+    def _close_after_replies(self) -> None:
+        self._done_reading, self._head_bytes = True, 0
+        self.cycle.keep_alive = False
+        self.flow.resume_reading()  # A client that leaves is noticed only by reading.
+
+    def _refuse(self, status: int, message: str) -> None:
+        """End the connection over a request that cannot be read. The requests before it are still answered."""
+        if self._done_reading:
+            return
+        if self._in_body and self.pipeline:
+            self._stop_pipelining()
+        elif self._running is not None and not self._in_body:
+            self._close_after_replies()
+        else:
+            if not (self._in_body and self.cycle.response_started):
+                self._write_error(status, message)
+            self._abandon_requests()
+            self._linger()
+
+    def _write_error(self, status: int, message: str) -> None:
+        body = _error_body(message)
+        headers = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
+        self.transport.write(STATUS_LINE[status] + headers + body)
+
+    def _busy_reply(self) -> Response:
+        limit = self._all.limit
+        self._all.log.warning("Refused a request: all %d connections are busy. A higher `ulimit -n` allows more", limit)
+        body = _error_body(f"All {limit} connections of this server are busy. Try again shortly.")
+        return Response(body, 503, {"retry-after": "1", "connection": "close"}, "application/json")
+
+    def _abandon_requests(self) -> None:
+        """Uvicorn tells only the newest request of a disconnect, which is not the running one in a pipeline."""
+        if self._running is not None:
+            self._running.disconnected = True
+            self._running.message_event.set()
+        self._running = None
+        self.pipeline.clear()
+
+    def _close(self) -> None:
+        if (self._in_body or self._done_reading) and not self.transport.is_closing():
+            self._linger()
+        else:
+            self.transport.close()
+
+    def _linger(self) -> None:
+        """Closing under a client that is still sending would reset the connection, and lose it the reply."""
+        self._done_reading = self._lingering = True
+        self._head_bytes, self._running = 0, None
+        self.pipeline.clear()
+        self.flow.resume_reading()
+        self.transport.write_eof()
+        self._allow(_LINGER_SECONDS)
+        self._report()
+
+
+def _error_body(message: str) -> bytes:
+    return encode({"error": {"message": message}})

@@ -8,7 +8,7 @@ from typing import Final, Self
 
 from starlette.requests import Request
 
-from headrace.api.http.incoming import body_chunks
+from headrace.api.http.body import body_chunks
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.service import limits
 from headrace.service.named_tensors import temporary_file
@@ -26,7 +26,8 @@ class Upload:
 
     @classmethod
     async def open(cls, request: Request, weight_bytes: int) -> Self:
-        upload = cls(body_chunks(request, limits.MAX_BODY_BYTES + limits.MAX_UPLOAD_MODELS * weight_bytes))
+        limit = limits.MAX_BODY_BYTES + limits.MAX_UPLOAD_MODELS * weight_bytes
+        upload = cls(body_chunks(request, limit, limits.MAX_UPLOAD_SILENCE_SECONDS))
         upload._head = await upload._take(_LENGTH_BYTES)
         if not upload._is_safetensors and not upload.is_json:
             raise InvalidRequestError("The request body is neither a safetensors file nor a JSON object.")
@@ -67,14 +68,9 @@ class Upload:
 
     async def _take(self, least: int) -> bytes:
         """Fewer bytes come only at the end."""
-        chunks, size = [], 0
-        try:
-            while size < least:
-                async with asyncio.timeout(limits.MAX_UPLOAD_SILENCE_SECONDS):
-                    chunks.append(await anext(self._chunks))
-                size += len(chunks[-1])
-        except StopAsyncIteration:
-            pass
-        except TimeoutError:
-            raise RequestError(f"The upload was silent for {limits.MAX_UPLOAD_SILENCE_SECONDS} s.", 408) from None
-        return b"".join(chunks)
+        taken = bytearray()
+        async for chunk in self._chunks:
+            taken += chunk
+            if len(taken) >= least:
+                break
+        return bytes(taken)

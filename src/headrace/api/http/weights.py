@@ -66,26 +66,28 @@ async def _from_pickle(incoming: Incoming, parcel: Parcel, upload: Upload) -> Co
     if not incoming.service.args.admin_api_key:
         raise RequestError("Pickled tensors need a server with --admin-api-key. Send a safetensors file instead.", 403)
     rest, lifted = await asyncio.to_thread(_lift_payload, await upload.read())
-    update = await Incoming(incoming.service, incoming.request, rest).json(requests.PickledUpdate)
+    incoming.set_body(rest)
+    update = await incoming.json(requests.PickledUpdate)
     payloads = [payload or lifted for payload in update.serialized_named_tensors]
     pickle = await asyncio.to_thread(sole_pickle, "serialized_named_tensors", payloads, incoming.service.args.tp_size)
     return await incoming.service.weights.from_pickle(parcel, pickle, update)
 
 
-def _lift_payload(body: bytes) -> tuple[bytes, memoryview]:
+def _lift_payload(body: bytes) -> tuple[bytearray, memoryview]:
     """Leave an empty string in its place. A parser would hold up every stream for as long as it took to read it."""
     opening = _PAYLOAD_OPENING.search(body, endpos=_MOST_BEFORE_PAYLOAD)
     start = opening.end() if opening else len(body)
     end = body.find(b'"', start)
     if end < 0 or body.find(b"\\", start, end) >= 0:
-        return body, memoryview(b"")
-    return body[:start] + body[end:], memoryview(body)[start:end]
+        return bytearray(body), memoryview(b"")
+    return bytearray(body[:start] + body[end:]), memoryview(body)[start:end]
 
 
 async def update_from_distributed(incoming: Incoming) -> Response:
     weights = incoming.service.weights
     with weights.parcel() as parcel:
-        update = await (await incoming.whole()).json(requests.GroupUpdate)
+        await incoming.receive()
+        update = await incoming.json(requests.GroupUpdate)
         return _verdict(await weights.from_group(parcel, update))
 
 

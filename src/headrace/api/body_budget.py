@@ -1,0 +1,101 @@
+"""One budget of memory for the bodies that are arriving or waiting to be parsed, over HTTP and gRPC."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Final, NoReturn, Self
+
+from headrace.api.throttled_log import ThrottledLog
+from headrace.core.errors import RequestError
+
+MAX_UNPARSED_BYTES: Final = 256 << 20
+SMALL_BODY_BYTES: Final = 256 << 10
+SMALL_BODY_RESERVE: Final = 64 << 20  # on top of that, so that large bodies cannot shut small ones out
+WAIT_SECONDS: Final = 2.0
+PARSED_BYTES_PER_BYTE: Final = 4  # From then on, a request counts against the service's own budget at this rate.
+
+_MAX_WAITERS: Final = 512  # Each one has up to 320 KiB in its connection's buffer.
+_POLL_SECONDS: Final = 0.05
+
+
+class BodyBudget:
+    """A body that does not fit takes the place of stalled ones, or waits briefly so that a burst can take turns."""
+
+    def __init__(self) -> None:
+        self._used = 0
+        self._waiters = 0
+        self._arriving: dict[Share, tuple[float, Callable[[], object]]] = {}
+        self._next_eviction = 0.0
+        self._log = ThrottledLog(logging.getLogger(__name__))
+
+    def share(self) -> "Share":
+        return Share(self)
+
+    async def _make_room(self, extra: int, body_size: int) -> None:
+        give_up_at = time.monotonic() + WAIT_SECONDS
+        while not self._fits(extra, body_size) and not self._evict_for(extra, body_size):
+            if time.monotonic() >= give_up_at or self._waiters >= _MAX_WAITERS:
+                self._refuse()
+            self._waiters += 1
+            try:
+                await asyncio.sleep(_POLL_SECONDS)
+            finally:
+                self._waiters -= 1
+
+    def _fits(self, extra: int, body_size: int) -> bool:
+        reserve = SMALL_BODY_RESERVE if body_size <= SMALL_BODY_BYTES else 0
+        return self._used + extra <= MAX_UNPARSED_BYTES + reserve
+
+    def _evict_for(self, extra: int, body_size: int) -> bool:
+        now = time.monotonic()
+        if now < self._next_eviction:  # A search has just failed, and hundreds of waiters would repeat it.
+            return False
+        for share, (stalls_at, interrupt) in list(self._arriving.items()):
+            if stalls_at <= now and share.size:
+                self._log.warning("Dropped a stalled upload, because other requests needed its memory")
+                share.release()
+                interrupt()
+                if self._fits(extra, body_size):
+                    return True
+        self._next_eviction = now + _POLL_SECONDS
+        return False
+
+    def _refuse(self) -> NoReturn:
+        self._log.warning("Refused a request, because other request bodies already take %d MiB", self._used >> 20)
+        raise RequestError("The server has no memory to spare for another request body. Try again shortly.", 503)
+
+
+class Share:
+    """One request's part of the budget, which it gives back on leaving the `with` block."""
+
+    def __init__(self, budget: BodyBudget) -> None:
+        self.size = 0
+        self._budget = budget
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    async def grow_to(self, size: int) -> None:
+        """Raises a 503 if there is no room."""
+        if size > self.size:
+            await self._budget._make_room(size - self.size, size)
+            self._resize(size)
+
+    def mark_arriving(self, stalls_at: float, interrupt: Callable[[], object]) -> None:
+        """From the monotonic time `stalls_at` on, another body may take this share. `interrupt` is then called."""
+        self._budget._arriving[self] = (stalls_at, interrupt)
+
+    def mark_arrived(self) -> None:
+        self._budget._arriving.pop(self, None)
+
+    def release(self) -> None:
+        self.mark_arrived()
+        self._resize(0)
+
+    def _resize(self, size: int) -> None:
+        self._budget._used += size - self.size
+        self.size = size

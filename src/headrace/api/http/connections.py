@@ -1,0 +1,81 @@
+"""Watches all HTTP connections together: their number, their deadlines and the bytes that they hold."""
+
+import asyncio
+import logging
+import time
+from typing import Final, Protocol
+
+from headrace.api.throttled_log import ThrottledLog
+
+MAX_BUFFERED_BYTES: Final = 256 << 20  # of unfinished headers, pipelined requests and unsent replies
+
+_SPARE_CONNECTIONS: Final = 32  # Requests never take these, so that a probe can always come in.
+_SWEEP_SECONDS: Final = 1.0
+
+
+class Connection(Protocol):
+    closes_at: float | None  # on the monotonic clock
+
+    def buffered_bytes(self) -> int: ...
+
+    def time_out(self) -> None: ...
+
+    def drop(self) -> None: ...
+
+
+class Connections:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.log = ThrottledLog(logging.getLogger(__name__))
+        self._buffered: dict[Connection, int] = {}  # every connection, with its bytes at the last sweep
+        self._waiting: dict[Connection, None] = {}  # those that wait for their client, the longest silent first
+
+    @property
+    def full(self) -> bool:
+        """Whether requests that are being answered take all the connections that they may."""
+        return len(self._buffered) - len(self._waiting) >= self.limit - _SPARE_CONNECTIONS
+
+    def add(self, connection: Connection) -> None:
+        self._buffered[connection] = 0
+        self._waiting[connection] = None
+        if len(self._buffered) > self.limit:
+            self.log.warning(
+                "Closed the longest silent connection, because all %d are in use. A higher `ulimit -n` allows more",
+                self.limit,
+            )
+            self._drop(next(iter(self._waiting)))
+
+    def update(self, connection: Connection, waits_for_client: bool) -> None:
+        self._waiting.pop(connection, None)
+        if waits_for_client and connection in self._buffered:
+            self._waiting[connection] = None
+
+    def remove(self, connection: Connection) -> None:
+        self._buffered.pop(connection, None)
+        self._waiting.pop(connection, None)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            now = time.monotonic()
+            for connection in [each for each in self._waiting if each.closes_at is not None and each.closes_at <= now]:
+                connection.time_out()
+            self._shed_buffers()
+
+    def _shed_buffers(self) -> None:
+        """Past the budget, drop the largest buffers among those that have not shrunk since the last sweep."""
+        before, self._buffered = self._buffered, {each: each.buffered_bytes() for each in self._buffered}
+        excess = sum(self._buffered.values()) - MAX_BUFFERED_BYTES
+        if excess <= 0:
+            return
+        stuck = [connection for connection, size in self._buffered.items() if 0 < before[connection] <= size]
+        for connection in sorted(stuck, key=self._buffered.__getitem__, reverse=True):
+            self.log.warning("Closed a stalled connection, because buffers take over %d MiB", MAX_BUFFERED_BYTES >> 20)
+            excess -= self._buffered[connection]
+            self._drop(connection)
+            if excess <= 0:
+                return
+
+    def _drop(self, connection: Connection) -> None:
+        self.remove(connection)
+        connection.drop()

@@ -1,0 +1,164 @@
+"""Decodes a large JSON body in pieces, because one long C call would hold the GIL and stop every stream.
+
+A regular expression finds a run of whole items within a short window, and msgspec decodes the run. Only an item that
+is too long or too deep for that is taken apart here.
+"""
+
+import codecs
+import re
+from typing import Any, Final
+
+from msgspec.json import decode
+
+from headrace.core.cancellation import check_cancelled
+from headrace.core.errors import RequestError
+
+MAX_BODY_NON_INTEGERS: Final = 1 << 20  # Each takes up to 80 bytes in Python, and as few as 4 in the body.
+MAX_BODY_ARRAYS: Final = 1 << 17  # Checking a request's types copies them all in one C call.
+
+_WINDOW_BYTES: Final = 1 << 14
+_RUN_DEPTH: Final = 8
+_MAX_SHARED_INTEGERS: Final = 1 << 18  # as many as a large vocabulary has
+
+
+def _any_number_of(*choices: bytes) -> bytes:
+    """An atomic group never backtracks, so matching is linear."""
+    return b"(?>(?:%b)*)" % b"|".join(choices)
+
+
+def _run_pattern() -> bytes:
+    string = rb'"%b"' % _any_number_of(rb'[^"\\]++', rb"\\.")
+    nested = rb"(?!)"
+    for _ in range(_RUN_DEPTH):
+        nested = rb"[\[{]%b[\]}]" % _any_number_of(rb'[^"\[\]{}]++', string, nested)
+    item = _any_number_of(rb'[^"\[\]{},]++', string, nested)
+    return _any_number_of(rb'[^"\[\]{}]*,', item + b",")
+
+
+_RUN: Final = re.compile(_run_pattern())  # whole items, each with its comma
+_TEXT: Final = re.compile(  # the inside of a string, which never ends within an escape or a surrogate pair
+    _any_number_of(rb'[^"\\]++', rb"\\[^u]", rb"\\u[dD][89abAB]..\\u....", rb"\\u(?![dD][89abAB])....")
+)
+_SCALAR: Final = re.compile(rb"[\w.+-]*")
+_BLANK: Final = re.compile(rb"[ \t\r\n]*")
+
+
+def decode_in_pieces(body: bytes | bytearray) -> object:
+    """Gives what `msgspec.json.decode` would, and raises `ValueError` where that would."""
+    return _Decoder(body).document()
+
+
+def check_count(count: int, limit: int, name: str) -> None:
+    if count > limit:
+        raise RequestError(f"The request body is over the limit of {limit} {name}. Split it into several.", 413)
+
+
+class _Decoder:
+    def __init__(self, body: bytes | bytearray) -> None:
+        self._body = body
+        self._at = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
+        self._integers: dict[int, int] = {}
+        self._non_integers = self._arrays = 0
+
+    def document(self) -> object:
+        value = self._value()
+        if self._peek():
+            raise self._error("trailing characters")
+        return value
+
+    def _value(self) -> object:
+        first = self._peek()
+        if first in (b"[", b"{"):
+            return self._container(first)
+        return self._string() if first == b'"' else self._decode(b"", self._end_of(_SCALAR), b"")
+
+    def _container(self, opening: bytes) -> object:
+        closing = b"]" if opening == b"[" else b"}"
+        items: Any = [] if opening == b"[" else {}
+        add_all = items.extend if opening == b"[" else items.update
+        self._count(non_integers=1, arrays=int(opening == b"["))
+        self._at += 1
+        if self._take(closing):
+            return items
+        while True:
+            if (end := self._end_of(_RUN)) > self._at:
+                if not (run := self._decode(opening, end - 1, closing)):
+                    raise self._error("expected a value")
+                add_all(self._compact(run))
+                self._at = end
+                continue
+            if opening == b"[":
+                items.append(self._value())
+            else:
+                key = self._string()
+                self._expect(b":")
+                items[key] = self._value()
+            if self._take(closing):
+                return items
+            self._expect(b",")
+
+    def _string(self) -> str:
+        self._expect(b'"')
+        text = ""
+        while not self._body.startswith(b'"', self._at):
+            end = self._end_of(_TEXT)
+            for _ in range(3):  # A piece must not end within a UTF-8 character.
+                if end < len(self._body) and self._body[end] & 0xC0 == 0x80:
+                    end -= 1
+            if end <= self._at:
+                raise self._error("invalid or unfinished string")
+            text += self._decode(b'"', end, b'"')  # CPython grows it in place, where a join would double the memory.
+        self._at += 1
+        return text
+
+    def _compact(self, values: Any) -> Any:
+        """Make equal token ids one object, which cuts a list of them to a fifth, and count the other values."""
+        items: Any = values.values() if type(values) is dict else values
+        kinds = list(map(type, items))
+        if (integers := kinds.count(int)) == len(kinds):
+            if items is values:
+                share = self._integers.setdefault if len(self._integers) < _MAX_SHARED_INTEGERS else self._integers.get
+                values[:] = map(share, values, values)
+            return values
+        self._count(len(kinds) - integers, kinds.count(list))
+        for item in items:
+            if type(item) in (list, dict):
+                self._compact(item)
+        return values
+
+    def _count(self, non_integers: int, arrays: int) -> None:
+        self._non_integers += non_integers
+        self._arrays += arrays
+        check_count(self._non_integers, MAX_BODY_NON_INTEGERS, "values other than integers")
+        check_count(self._arrays, MAX_BODY_ARRAYS, "arrays")
+
+    def _decode(self, opening: bytes, end: int, closing: bytes) -> Any:
+        start, self._at = self._at, end
+        try:
+            return decode(opening + self._body[start:end] + closing)
+        except ValueError as error:
+            offset = start - len(opening)
+            raise ValueError(re.sub(r"(?<=\(byte )\d+", lambda at: str(int(at[0]) + offset), str(error))) from None
+
+    def _end_of(self, pattern: re.Pattern[bytes]) -> int:
+        check_cancelled()
+        match = pattern.match(self._body, self._at, self._at + _WINDOW_BYTES)
+        assert match, "every pattern matches the empty string"
+        return match.end()
+
+    def _peek(self) -> bytes:
+        while (end := self._end_of(_BLANK)) > self._at:
+            self._at = end
+        return bytes(self._body[end : end + 1])
+
+    def _take(self, mark: bytes) -> bool:
+        found = self._peek() == mark
+        self._at += found
+        return found
+
+    def _expect(self, mark: bytes) -> None:
+        if not self._take(mark):
+            raise self._error(f"expected '{mark.decode()}'")
+
+    def _error(self, problem: str) -> ValueError:
+        return ValueError(f"JSON is malformed: {problem} (byte {self._at})")

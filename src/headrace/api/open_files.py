@@ -1,0 +1,30 @@
+"""How many connections each protocol may hold, given the process's limit on open files."""
+
+import resource
+from typing import Final
+
+from msgspec import Struct
+
+MAX_CONNECTIONS: Final = 32_768
+
+_WANTED_FILES: Final = 65_536
+_LEAST_OWN_FILES: Final = 128  # for weights, pipes, downloads and peers
+
+
+class ConnectionLimits(Struct, frozen=True):
+    http: int
+    grpc: int
+
+
+def raise_file_limit() -> None:
+    """The usual soft limit of 1,024 is below the number of requests that a GPU server runs at once."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_FILES)), hard))
+
+
+def connection_limits(with_grpc: bool) -> ConnectionLimits:
+    """A gRPC connection carries many calls, so that protocol needs the smaller part."""
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    total = min(MAX_CONNECTIONS, max(files // 2, files - max(_LEAST_OWN_FILES, files // 8)))
+    grpc = total // 4 if with_grpc else 0
+    return ConnectionLimits(total - grpc, grpc)
