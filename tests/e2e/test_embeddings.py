@@ -134,7 +134,7 @@ def test_rerank_scores_and_truncates_as_transformers_does(marco):
     assert (best["score"], best["document"]) == (ranked[0]["score"], None)
 
 
-@pytest.mark.parametrize("repeats", [(2, 3), (3, 2), (2, 2)])
+@pytest.mark.parametrize("repeats", [(2, 3), (3, 2), (2, 2), (9, 1), (8, 9), (9, 8)])
 def test_a_long_query_and_a_long_document_share_the_context(marco, repeats):
     query, document = (TEXTS[3] * count for count in repeats)
     ((ids, types),) = tokenized(MARCO, [query], [document], truncation=True, max_length=256)

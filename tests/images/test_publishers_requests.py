@@ -109,10 +109,19 @@ def test_a_mode_is_what_a_server_with_that_setting_gives(server, untiled):
         ("/generate", with_params(**BAN, max_page_tokens=9), "max_page_tokens"),
         ("/generate", BODY | {"images_config": {"image_mode": "tiny"}}, "has only gundam and base"),
         ("/v1/chat/completions", CHAT | {"images_config": {"crop_mode": True}}, "crop_mode"),
-        ("/tokenize", CHAT | {"images_config": {"image_mode": "base"}}, "`images_config`"),
+        ("/tokenize", CHAT | {"images_config": {"image_mode": "tiny"}}, "has only gundam and base"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_be_done_is_refused_by_name(server, route, body, problem):
     response = server.post(route, body)
     assert (response.status_code, problem in response.text) == (400, True), response.text[:300]
+
+
+def test_tokenize_counts_an_image_in_the_mode_that_a_chat_would_use(server):
+    counts = []
+    for mode in ("base", "gundam"):
+        body = CHAT | {"images_config": {"image_mode": mode}, "max_tokens": 1}
+        counts.append(server.post("/tokenize", body).json()["count"])
+        assert counts[-1] == server.post("/v1/chat/completions", body).json()["usage"]["prompt_tokens"]
+    assert counts[0] != counts[1]

@@ -35,16 +35,13 @@ ReplyHook = Callable[[Reply], Pending]
 PathLike = str | os.PathLike[str]
 Verdict = tuple[bool, str]  # success, and a message
 
-# `/generate` takes these too, and they change nothing on this server.
-_IGNORED_OPTIONS = frozenset({"routing_key", "session_id"})
-
 
 class FlushResult(Struct, frozen=True):
     success: bool
     message: str
 
 
-class _Pairs(embeddings.Routing, kw_only=True):
+class _Pairs(embeddings.EmbeddingOptions, kw_only=True):
     prompt: list[tuple[str, str]]
 
 
@@ -330,8 +327,7 @@ def _show_reply(hook: ReplyHook, request: GenerateRequest, call: Call, generatio
 
 
 def _request(prompt: object, sampling_params: object, input_ids: object, options: dict[str, Any]) -> GenerateRequest:
-    wanted = {name: value for name, value in options.items() if name not in _IGNORED_OPTIONS}
-    fields = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **wanted}
+    fields = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **options}
     images = fields.pop("image_data", None)  # Pillow's are no JSON
     return msgspec.structs.replace(arguments("generate", GenerateRequest, **fields), image_data=images)
 

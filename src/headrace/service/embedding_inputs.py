@@ -1,6 +1,7 @@
 """Turns an embedding model's inputs into tokens that fit it. Pure work, safe on any thread."""
 
 from collections import Counter
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -10,6 +11,8 @@ from headrace.service import limits
 from headrace.service.call import Prompt
 from headrace.service.long_text import encode_enough
 from headrace.text.tokenizer import Encoded, Tokenizer
+
+_CUT_TOKENS: Final = 64  # more than cutting a text can change
 
 
 class EmbeddingInputs:
@@ -46,9 +49,19 @@ class EmbeddingInputs:
 
     def _encode(self, text: str, query: str) -> Encoded:
         encode = self._tokenizer.encode_parts
-        if query:  # how a pair is cut depends on both whole lengths, and a cross-encoder's context is short
-            return encode([query, text])
+        if query:
+            return self._encode_pair(query, text) if self._truncate else encode([query, text])
         return encode_enough(lambda head: encode([head]), text, self._max_tokens, self._truncate, "text")
+
+    def _encode_pair(self, query: str, text: str) -> Encoded:
+        """A query is read again for each document, so only until it is known to be too long and the longer one."""
+        chars = 6 * (self._max_tokens + _CUT_TOKENS)
+        while True:
+            encoded = self._tokenizer.encode_parts([query[:chars], text])
+            counts = Counter(encoded.parts)
+            if chars >= len(query) or counts[0] > max(self._max_tokens, counts[1]) + _CUT_TOKENS:
+                return encoded
+            chars *= 2
 
     def _clean(self, text: str) -> str:
         most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN

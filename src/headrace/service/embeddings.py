@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from headrace.core.errors import InvalidRequestError
 from headrace.core.info import EmbeddingInfo
-from headrace.service import limits, routing
+from headrace.service import limits
 from headrace.service.call import AdapterChoice, Prompt
 from headrace.service.generate_reply import Reply, meta_info, weight_versions
 from headrace.service.generation import Generation
 from headrace.service.limits import check_limit
 from headrace.service.parsing import text_or_input_ids
+from headrace.service.routing import Routing, run_in_parts
 from headrace.service.service import Service
 
 Floats = NDArray[np.float32]
@@ -24,7 +25,7 @@ Floats = NDArray[np.float32]
 _NO_OUTPUT: Final = {"max_new_tokens": 0, "n": 1}
 
 
-class EmbeddingOptions(routing.Routing, kw_only=True):
+class EmbeddingOptions(Routing, kw_only=True):
     """How a request's inputs are read, and its outputs scaled."""
 
     add_special_tokens: bool = True
@@ -55,9 +56,6 @@ class EncodeRequest(EmbeddingOptions, kw_only=True):
     def _adapter(self) -> AdapterChoice:
         """As on `/generate`, `model` means nothing here."""
         return AdapterChoice(lora_path=self.lora_path)
-
-
-Routing = EmbeddingOptions
 
 
 class Embedded(Struct):
@@ -98,7 +96,7 @@ async def embed(
             embedded.meta_infos.append(meta_info(generation, choice, {}))
             embedded.prompt_tokens += choice.prompt_tokens
 
-    async for generation in routing.run_in_parts(service, options, sizes, prompt_at, batch, embed=True):
+    async for generation in run_in_parts(service, options, sizes, prompt_at, batch, embed=True):
         await service.workers.run(partial(gather, generation), len(generation.choices) * (10 + model.width // 16))
     return embedded
 

@@ -29,7 +29,7 @@ class GenerateRequest(Placement, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: dict[str, Any] | list[dict[str, Any]] = field(default_factory=dict)
-    custom_logit_processor: PerPrompt = None
+    custom_logit_processor: str | list[str | None] | None = None
     rid: str | list[str] | None = None
     stream: bool = False
     return_logprob: bool | list[bool] = False

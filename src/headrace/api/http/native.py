@@ -10,12 +10,13 @@ from starlette.types import ASGIApp
 
 from headrace.api.http.incoming import Incoming
 from headrace.api.http.openai.chat_request import ChatRequest
-from headrace.api.http.outgoing import EventStream, Json, json_of_any_size
+from headrace.api.http.outgoing import Json, json_of_any_size
+from headrace.api.http.streams import Events, event_stream
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.flags import public_command
 from headrace.service import metrics
 from headrace.service.foreign_fields import CONVERSATION, INPUTS, TOKENIZE, unsupported
-from headrace.service.generate_reply import GenerateReplies, Reply
+from headrace.service.generate_reply import GenerateReplies, Reply, failed_frame
 from headrace.service.generate_request import GenerateRequest
 from headrace.service.loads import loads_as_metrics
 from headrace.service.observer import DEFAULT_LIMIT
@@ -77,13 +78,22 @@ def error_body(error: RequestError) -> BriefError | FullError:
 async def generate(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(GenerateRequest)
     call = await incoming.work(request.to_call)
-    generation = await incoming.service.submit(call)
-    replies = GenerateReplies(request, call, generation, incoming.service.args.incremental_streaming_output)
 
-    async def read() -> list[Reply] | None:
-        return await replies.frames() or None
+    async def submit() -> GenerateReplies:
+        generation = await incoming.service.submit(call)
+        return GenerateReplies(request, call, generation, incoming.service.args.incremental_streaming_output)
 
-    return EventStream(generation, read) if call.stream else json_of_any_size(await replies.whole())
+    async def open_stream() -> Events:
+        replies = await submit()
+
+        async def read() -> list[Reply] | None:
+            return await replies.frames() or None
+
+        return Events(replies.generation, read)
+
+    if call.stream:
+        return await event_stream(open_stream(), lambda error: [failed_frame(error)])
+    return json_of_any_size(await (await submit()).whole())
 
 
 async def tokenize(incoming: Incoming) -> ASGIApp:
@@ -113,7 +123,8 @@ async def _token_ids(incoming: Incoming, request: TokenizeRequest) -> list[list[
             raise unsupported(name)
     if request.input_ids is not None:
         return [request.input_ids]
-    return await service.tokenize([request.conversation()], add_special_tokens=False)
+    mode = request.images_config.image_mode
+    return await service.tokenize([request.conversation()], add_special_tokens=False, image_mode=mode)
 
 
 async def detokenize(incoming: Incoming) -> Response:
