@@ -36,7 +36,7 @@ def echo(body):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.reply(*((200, {"data": [{"id": "mock"}]}) if self.path == "/v1/models" else (404, "")))
+        self.reply(*((200, {"data": self.server.models}) if self.path == "/v1/models" else (404, "")))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -65,6 +65,7 @@ class Mock(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.bodies, self.answer = f"http://127.0.0.1:{self.server_port}", [], echo
+        self.models = [{"id": "mock"}]
         self.released = threading.Event()
 
 

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import re
@@ -10,8 +11,9 @@ import pytest
 
 from headrace.cli.main import main
 from headrace.terminal.batch import source
+from tests.support.checkpoints import write_tiny_llama
 from tests.support.embedders import write_tiny_bert
-from tests.support.server import PATIENCE, wait_until
+from tests.support.server import PATIENCE, Server, wait_until
 from tests.terminal.rig import HEADRACE, KEY, Terminal, echo, run
 
 
@@ -172,6 +174,73 @@ def test_a_stored_output_still_opens(batch, mock):
     batch.output.write_text(stored + '"body":{"choices":[{"text":"q0"}]}},"error":null}\n')
     assert (batch.run(), mock.bodies) == (0, [{"prompt": "q1"}])
     batch.assert_answered(2)
+
+
+def test_another_model_is_refused_unless_the_mix_is_asked_for(batch, mock):
+    batch.write(numbered(1))
+    batch.run()
+    batch.write(numbered(2))
+    batch.output.write_bytes(before := batch.output.read_bytes() + b'{"id":')
+    mock.models = [{"id": "other"}]
+    assert (batch.run(), batch.output.read_bytes(), len(mock.bodies)) == (1, before, 1)
+    assert "its line 1 comes from the model 'mock', and not 'other'" in batch.said
+    assert batch.run("--mix-models") == 0
+    assert [result["response"]["served_by"]["model"] for result in batch.results()] == ["mock", "other"]
+
+
+def test_a_server_of_several_models_may_list_them_in_any_order(batch, mock):
+    for count, names in enumerate(["ab", "cba"], 1):
+        mock.models = [{"id": name} for name in names]
+        batch.write(numbered(count))
+        assert batch.run() == 0
+
+
+@pytest.mark.parametrize(("model", "status"), [("mock:sql", 1), ("mock", 0)])
+def test_another_adapter_under_one_name_is_refused_if_it_was_used(batch, mock, model, status):
+    for count, expected in [(1, 0), (2, status)]:
+        mock.models = [{"id": "mock"}, {"id": "sql", "parent": "mock", "root": f"v{count}"}]
+        batch.write([request(f"q{n}", prompt="a", model=model) for n in range(count)])
+        assert batch.run() == expected
+
+
+def test_a_server_that_comes_back_with_another_model_stops_the_run(batch, mock):
+    def answer(body):
+        if len(mock.bodies) != 2:
+            return echo(body)
+        mock.models = [{"id": "other"}]
+        return None
+
+    mock.answer = answer
+    batch.write(numbered(5))
+    assert (batch.run("--concurrency", 1), "model has changed" in batch.said) == (1, True)
+    batch.assert_answered(1)
+
+
+def test_other_weights_under_the_same_name_are_refused(batch, tmp_path):
+    lines = [request(f"q{n}", prompt=[5, 6], max_tokens=1) for n in range(3)]
+    folder = write_tiny_llama(tmp_path / "model", vocab_size=320)
+    with Server(folder, "--skip-tokenizer-init", "--threads", 1) as server:
+        batch.url = server.url
+        for count in (1, 2):
+            batch.write(lines[:count])
+            assert batch.run() == 0
+        write_tiny_llama(folder, vocab_size=320, seed=1)
+        assert server.post("/update_weights_from_disk", {"model_path": str(folder)}).json()["success"]
+        batch.write(lines)
+        assert (batch.run(), len(batch.results())) == (1, 2)
+        assert "other weights" in batch.said
+
+
+@pytest.mark.parametrize(("asked", "replied", "status"), [({}, None, 0), ({}, "other", 1), ({"model": "x"}, "x", 0)])
+def test_an_output_without_stamps_goes_by_the_name_in_its_replies(batch, server, tiny_model, asked, replied, status):
+    batch.url = server.url
+    batch.write([first := request("q0", prompt="a", **asked), request("q1", prompt="a", max_tokens=1)])
+    response = {"status_code": 200, "request_id": "r", "body": {"model": replied or str(tiny_model)}}
+    name = f"batch_req_1_{hashlib.sha256(first.encode()).hexdigest()[:16]}"
+    stored = json.dumps({"id": name, "custom_id": "q0", "response": response, "error": None}) + "\n"
+    batch.output.write_text(stored)
+    assert (batch.run("--api-key", KEY), len(batch.results())) == (status, 2 - status)
+    assert batch.output.read_text().startswith(stored)
 
 
 def test_it_goes_on_from_a_cut_at_any_byte(batch, mock):

@@ -22,11 +22,12 @@ def batch(words: list[str]) -> int:
     add("--concurrency", type=within(int, 1, 4096), metavar="N", help="most in flight (twice what the engine runs)")
     patience = "seconds to go on retrying while nothing is answered (%(default)g)"
     add("--patience", type=within(float, 0, 10**9), metavar="X", default=120, help=patience)
+    add("--mix-models", action="store_true", help="go on with an output that another model has begun")
     own, target = parser.read(words)
 
     from headrace.terminal.batch.job import run_batch
 
-    tally = run_batch(target, own.input, own.output, own.concurrency, own.patience)
+    tally = run_batch(target, own.input, own.output, own.concurrency, own.patience, own.mix_models)
     return _SOME_ERRORS if tally.failed else 0
 
 

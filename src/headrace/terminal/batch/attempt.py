@@ -30,6 +30,7 @@ class Answered(NamedTuple):
     tokens_in: int = 0
     tokens_out: int = 0
     complaint: str | None = None
+    weight_version: object = None
 
 
 class _Choice(msgspec.Struct):
@@ -51,6 +52,8 @@ class _Reply(msgspec.Struct):
     status: str | None = None
     usage: _Usage | None = None
     error: object = None
+    metadata: object = None
+    weight_version: object = None  # where `metadata` is the caller's own
 
     @property
     def unfinished(self) -> bool:
@@ -77,11 +80,12 @@ def _success(connection: Connection, request: Request, content: bytes) -> Answer
     reply = msgspec.json.decode(content.decode(), type=_Reply)
     if reply.unfinished:
         return Setback(Blame.UNCLEAR, f"{connection.name} ended the answer before it was finished.")
-    usage = reply.usage or _Usage()
+    usage, metadata = reply.usage or _Usage(), reply.metadata if isinstance(reply.metadata, dict) else {}
     return Answered(
         _result(request, 200, reply.id, msgspec.json.format(content, indent=-1)),
         tokens_in=usage.prompt_tokens or usage.input_tokens or 0,
         tokens_out=usage.completion_tokens or usage.output_tokens or 0,
+        weight_version=reply.weight_version or metadata.get("weight_version"),
     )
 
 

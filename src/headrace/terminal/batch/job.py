@@ -3,7 +3,6 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Final
 
@@ -11,8 +10,10 @@ import msgspec
 
 from headrace.core.config import Positive, ServerArgs
 from headrace.core.remote import Remote
-from headrace.terminal.batch.attempt import Answered, attempt
+from headrace.terminal.batch.attempt import Answered
 from headrace.terminal.batch.errors import BatchError, LineError
+from headrace.terminal.batch.guard import EarlierModels, GuardedSender
+from headrace.terminal.batch.identity import identify
 from headrace.terminal.batch.index import Index
 from headrace.terminal.batch.output import Output, open_output
 from headrace.terminal.batch.pump import Pump
@@ -31,7 +32,12 @@ class _Capacity(msgspec.Struct):
 
 
 def run_batch(
-    target: Remote | ServerArgs, input_path: Path, output_path: Path, concurrency: int | None, patience: float
+    target: Remote | ServerArgs,
+    input_path: Path,
+    output_path: Path,
+    concurrency: int | None,
+    patience: float,
+    mix_models: bool,
 ) -> Tally:
     """Returns only if every line has its result."""
     try:
@@ -40,28 +46,30 @@ def run_batch(
             if cause := why_not_jsonl(source.lines()):
                 raise BatchError(f"{input_path} must have one JSON object on each line, and no line is one. {cause}.")
             with open_output(output_path, source) as output, closing(Index()) as index:
-                return _Job(source, output, index).run(target, concurrency, patience)
+                return _Job(source, output, index, mix_models).run(target, concurrency, patience)
     except sqlite3.OperationalError as error:
         raise BatchError(f"Cannot keep the index of lines in the temporary folder: {error}.") from None
 
 
 class _Job:
-    def __init__(self, source: Source, output: Output, index: Index) -> None:
+    def __init__(self, source: Source, output: Output, index: Index, mix_models: bool) -> None:
         self._source = source
         self._output = output
         self._index = index
+        self._mix_models = mix_models
+        self._earlier = EarlierModels()
         self._tally = Tally(index.add(source.lines()))
         self._take_earlier_results()
         self._report = Report(self._tally)
 
     def run(self, target: Remote | ServerArgs, concurrency: int | None, patience: float) -> Tally:
         tally, report = self._tally, self._report
-        self._output.mend()
         if tally.finished:
             report.say(f"{self._output.path} already has results for {tally.finished:,} of {tally.lines:,} lines.")
         if tally.left:
             self._answer(target, concurrency, patience)
         else:
+            self._output.mend()
             report.summarise()
         if self._source.was_touched():
             raise self._changed()
@@ -85,12 +93,17 @@ class _Job:
             if result.custom_id:
                 self._index.claim(result.custom_id, number)
             self._tally.count(result)
+            self._earlier.note(result, place, number)
 
     def _answer(self, target: Remote | ServerArgs, concurrency: int | None, patience: float) -> None:
         with connect(target) as (connection, runner):
-            runner.run(connection.models())
+            identity = runner.run(identify(connection))
+            if not self._mix_models and (cause := next(self._earlier.conflicts(identity, self._source.lines()), None)):
+                raise BatchError(f"{self._output.mismatch(cause)} To go on anyway, add --mix-models.")
+            self._output.mend()
             concurrency = concurrency or runner.run(_enough_for(connection))
-            pump = Pump(partial(attempt, connection), self._keep, self._report, concurrency, patience)
+            sender = GuardedSender(connection, identity, self._mix_models)
+            pump = Pump(sender.send, self._keep, self._report, concurrency, patience)
             try:
                 with self._report.progress():
                     runner.run(pump.run(self._work()))

@@ -9,10 +9,17 @@ ID_PREFIX: Final = "batch_req_"
 _ID: Final = re.compile(rf"{ID_PREFIX}(\d{{1,18}})_([0-9a-f]{{16}})")
 
 
-class Response(msgspec.Struct):
+class ServedBy(msgspec.Struct, frozen=True, omit_defaults=True):
+    model: str | None = None
+    weights: str | None = None  # a digest of some of them
+    adapter: tuple[str, str] | None = None  # its name and its path
+
+
+class Response(msgspec.Struct, omit_defaults=True):
     status_code: int
     request_id: str
     body: msgspec.Raw
+    served_by: ServedBy | None = None  # older outputs lack it
 
 
 class Error(msgspec.Struct):
