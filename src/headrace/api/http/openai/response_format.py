@@ -11,9 +11,11 @@ def grammar_field(response_format: dict[str, Any] | None) -> dict[str, str]:
     """The sampling field that asks for the same, or none for plain text."""
     form = {name: value for name, value in (response_format or {}).items() if value is not None}
     match form:
+        case {"type": "text"} if form.get("schema") or form.get("json_schema"):
+            raise _refuse("of type text cannot have a schema")
         case {"type": "text"}:
             return {}
-        case {"type": "json_schema", "json_schema": {"schema": dict() | bool() as schema}}:
+        case {"type": "json_schema" | "json_object", "json_schema": {"schema": dict() | bool() as schema}}:
             return {"json_schema": encode(schema).decode()}
         case {"type": "json_schema" | "json_object", "schema": schema}:  # as SGLang and llama.cpp also read it
             return {"json_schema": encode(schema).decode()}
