@@ -11,8 +11,13 @@ from hypothesis import strategies as st
 
 from headrace.api.http import large_json
 from headrace.api.http.large_json import decode_in_pieces
+from headrace.api.http.large_lists import parse_in_slices
+from headrace.api.http.native import DetokenizeRequest
+from headrace.api.http.openai.chat_request import ChatRequest
 from headrace.core.cancellation import WorkCancelled, run_cancellable
 from headrace.core.errors import RequestError
+from headrace.service.generate_request import GenerateRequest
+from headrace.service.parsing import parse_decoded
 
 TEXT = st.text(st.sampled_from('ab,:"\\[]{} \n\0é中😀u'), max_size=60)
 SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.floats(-1e9, 1e9) | TEXT
@@ -71,3 +76,29 @@ def test_decoding_stops_when_its_caller_has_left():
     (left := Event()).set()
     with pytest.raises(WorkCancelled):
         run_cancellable(lambda: decode_in_pieces(b"[1]"), left)
+
+
+@pytest.mark.parametrize(
+    ("shape", "raw"),
+    [
+        (GenerateRequest, {"input_ids": list(range(50_000)), "stream": True}),
+        (GenerateRequest, {"input_ids": [[7] * 900] * 50, "rid": "a"}),
+        (DetokenizeRequest, {"tokens": list(range(50_000))}),
+        (ChatRequest, {"messages": [{"role": "user", "content": "a"}] * 20_000}),
+    ],
+    ids=["ids", "batch", "required", "messages"],
+)
+def test_long_lists_are_checked_in_slices_with_the_same_result(shape, raw):
+    whole, sliced = parse_decoded(raw, shape), parse_in_slices(dict(raw), shape)
+    assert isinstance(sliced, shape) and type(sliced) is not shape
+    assert msgspec.structs.asdict(sliced) == msgspec.structs.asdict(whole)
+
+
+def test_a_wrong_item_of_a_long_list_is_named_by_its_index():
+    with pytest.raises(RequestError, match=r"input_ids\[50000\]"):
+        parse_in_slices({"input_ids": [5] * 50_000 + ["a"]}, GenerateRequest)
+
+
+def test_a_long_list_keeps_its_limit_on_length():
+    with pytest.raises(RequestError, match=r"`cache_salt`.*length"):
+        parse_in_slices({"text": "a", "cache_salt": ["a"] * 70_000}, GenerateRequest)

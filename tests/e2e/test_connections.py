@@ -118,6 +118,14 @@ def test_a_refusal_reaches_a_client_that_sends_its_whole_body_first(tight, dial)
     assert status_of(dial(tight, head(40 << 20, b"connection: close\r\n") + bytes(40 << 20))) == 413
 
 
+def test_a_body_in_chunks_of_one_byte_is_served_or_skipped(tight, dial):
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in json.dumps(SHORT).encode().rjust(100_000)) + b"0\r\n\r\n"
+    client = dial(tight)
+    for path, status in [(b"/generate", 200), (b"/unknown", 404), (b"/generate", 200)]:
+        client.sendall(b"POST %b HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n%b" % (path, chunks))
+        assert status_of(client) == status
+
+
 def test_more_stalled_clients_than_files_leave_the_server_answering(tight, dial):
     with tight.stream(**ENDLESS) as frames:
         tight.process.send_signal(signal.SIGSTOP)  # They then all arrive at once.

@@ -9,10 +9,11 @@ from starlette.requests import Request
 from headrace.api.body_budget import Share
 from headrace.api.http.body import read_body
 from headrace.api.http.large_json import check_count, decode_in_pieces
+from headrace.api.http.large_lists import parse_in_slices
 from headrace.core.errors import InvalidRequestError
 from headrace.service.call import Placement
 from headrace.service.limits import MAX_BODY_BYTES, MAX_BODY_COMMAS, MAX_BODY_NESTS
-from headrace.service.parsing import MalformedRequestError, parse, parse_decoded, slices
+from headrace.service.parsing import MalformedRequestError, parse, slices
 from headrace.service.service import Service
 
 T = TypeVar("T")
@@ -74,7 +75,7 @@ def _parse_body(body: bytearray, shape: type[T]) -> T:
         return parse(_decode(json.loads, body), shape)
     check_count(_marks(body, b","), MAX_BODY_COMMAS, "commas")
     check_count(_marks(body, b"[{:"), MAX_BODY_NESTS, "opening brackets and colons")
-    return parse_decoded(_decode(decode_in_pieces, body), shape)
+    return parse_in_slices(_decode(decode_in_pieces, body), shape)
 
 
 def _decode(decode: Callable[[bytearray], object], body: bytearray) -> object:

@@ -14,7 +14,7 @@ from headrace.core.cancellation import check_cancelled
 from headrace.core.errors import RequestError
 
 MAX_BODY_NON_INTEGERS: Final = 1 << 20  # Each takes up to 80 bytes in Python, and as few as 4 in the body.
-MAX_BODY_ARRAYS: Final = 1 << 17  # Checking a request's types copies them all in one C call.
+MAX_BODY_ARRAYS: Final = 1 << 17  # The garbage collector walks them all in one go.
 
 _WINDOW_BYTES: Final = 1 << 14
 _RUN_DEPTH: Final = 8

@@ -34,6 +34,9 @@ class Http1Protocol(HttpToolsProtocol):
     """The deadline here covers the time in which no request is being handled. A body's deadline is in `body.py`."""
 
     def __init__(self, all_connections: Connections, **uvicorn_arguments: Any) -> None:
+        # The parser calls this for each chunk, and a read can hold 40,000 of them: too many for a Python method.
+        self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append  # type: ignore[method-assign, assignment]
         super().__init__(**uvicorn_arguments)
         self.closes_at: float | None = None
         self._all = all_connections
@@ -69,6 +72,8 @@ class Http1Protocol(HttpToolsProtocol):
                 self._refuse(431, f"The request's URL and headers are over the limit of {MAX_HEAD_BYTES} bytes.")
             elif self._pipelined_bytes() > MAX_PIPELINED_BYTES:
                 self._stop_pipelining()
+        if self._in_body and self._running is None and not self.transport.is_closing():
+            self._give_others_a_turn()
         self._report()
 
     def on_message_begin(self) -> None:
@@ -97,13 +102,10 @@ class Http1Protocol(HttpToolsProtocol):
         gentle = SimpleNamespace(write=self.transport.write, is_closing=self.transport.is_closing, close=self._close)
         self.cycle.transport = cast(asyncio.Transport, gentle)
 
-    def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        super().on_body(body)
-
     def on_message_complete(self) -> None:
         if self._offers_upgrade():
             return
+        self._pass_on_chunks()
         self._head_bytes, self._in_body = 0, False
         super().on_message_complete()
         if self._running is None:
@@ -145,6 +147,7 @@ class Http1Protocol(HttpToolsProtocol):
         self._head_bytes += len(data)
         try:
             self.parser.feed_data(data)
+            self._pass_on_chunks()
         except httptools.HttpParserError:
             self._refuse(400, "Invalid HTTP request received.")
         except httptools.HttpParserUpgrade as stop:
@@ -153,6 +156,17 @@ class Http1Protocol(HttpToolsProtocol):
                 self.parser = httptools.HttpRequestParser(self)
                 return again
         return b""
+
+    def _pass_on_chunks(self) -> None:
+        if self._chunks:
+            self._head_bytes = 0
+            super().on_body(b"".join(self._chunks))
+            self._chunks.clear()
+
+    def _give_others_a_turn(self) -> None:
+        """No handler paces the rest of a refused body, and the event loop would take 32 reads of it in a row."""
+        self.flow.pause_reading()
+        self.loop.call_soon(lambda: None if self.transport.is_closing() else self.flow.resume_reading())
 
     def _offers_upgrade(self) -> bool:
         return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)

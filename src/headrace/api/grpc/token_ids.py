@@ -1,0 +1,19 @@
+"""Copies token ids out of a message."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from headrace.core.cancellation import check_cancelled
+from headrace.service.parsing import slices
+
+_MAX_SHARED: Final = 1 << 18  # as many as a large vocabulary has
+
+
+def id_list(ids: Sequence[int]) -> list[int]:
+    """Short C calls let other streams run, and making equal ids one object cuts the list's memory to a fifth."""
+    shared: dict[int, int] = {}
+    copied: list[int] = []
+    for piece in slices(ids):
+        check_cancelled()
+        copied += map(shared.setdefault, piece, piece) if len(shared) < _MAX_SHARED else piece
+    return copied
