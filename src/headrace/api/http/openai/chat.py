@@ -17,8 +17,9 @@ from headrace.service.json_runs import encoded_runs
 
 async def chat_completions(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(ChatRequest)
+    call = await incoming.work(request.call)
     names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
-    return await respond(incoming.service, request, request.call(), _ChatWriter(request), names)
+    return await respond(incoming.service, request, call, _ChatWriter(request), names)
 
 
 class _ChatWriter:
