@@ -1,7 +1,7 @@
 """Downloads images, only from the hosts that the operator allows."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final
 
 import httpx2
@@ -36,31 +36,35 @@ class Fetcher:
     def check(self, url: str) -> None:
         self._check(_parse(url), "names")
 
-    async def fetch(self, url: str) -> bytes:
+    async def fetch(self, url: str, on_bytes: Callable[[int], None] = lambda _: None) -> bytes:
+        """`on_bytes` gets the size of each piece that arrives, and may end the download by raising."""
         try:
             async with asyncio.timeout(FETCH_SECONDS), httpx2.AsyncHTTPTransport(verify=self._tls) as transport:
-                return await self._follow(transport, _parse(url))
+                return await self._follow(transport, _parse(url), on_bytes)
         except TimeoutError:
             raise ImageError(f"did not download within {FETCH_SECONDS:g} s") from None
         except (httpx2.HTTPError, OSError) as error:
             raise ImageError(f"did not download: {type(error).__name__}: {error}") from None
 
-    async def _follow(self, transport: httpx2.AsyncHTTPTransport, url: httpx2.URL) -> bytes:
+    async def _follow(
+        self, transport: httpx2.AsyncHTTPTransport, url: httpx2.URL, on_bytes: Callable[[int], None]
+    ) -> bytes:
         for hop in range(_MOST_REDIRECTS + 1):
             self._check(url, "redirects to" if hop else "names")
             response = await transport.handle_async_request(httpx2.Request("GET", url, headers=_HEADERS))
             if not response.has_redirect_location:
-                return await self._read(response)
+                return await self._read(response, on_bytes)
             await response.aclose()
             url = _parse(response.headers["location"], url)
         raise ImageError(f"redirects more than {_MOST_REDIRECTS} times")
 
-    async def _read(self, response: httpx2.Response) -> bytes:
+    async def _read(self, response: httpx2.Response, on_bytes: Callable[[int], None]) -> bytes:
         if response.status_code != httpx2.codes.OK:
             raise ImageError(f"did not download: its host answered with status {response.status_code}")
         check_bytes(int(response.headers.get("content-length", 0)), self._max_bytes)
         body = bytearray()
         async for chunk in response.aiter_raw():
+            on_bytes(len(chunk))
             body += chunk
             check_bytes(len(body), self._max_bytes)
         return bytes(body)

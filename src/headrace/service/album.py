@@ -1,7 +1,8 @@
-"""One call's images, and their places in its prompts. Pure work, safe on any thread."""
+"""One call's images, and their places in its prompts. Only `decode` needs the event loop."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -9,6 +10,9 @@ from headrace.core.errors import InvalidRequestError
 from headrace.core.images import ImageError, ImageInfo, Picture, Tiling
 from headrace.images.reader import ImageReader, OpenImage
 from headrace.service.call import Conversation, Prompt
+from headrace.service.image_memory import Hold
+from headrace.service.prompts import ReadyPrompt
+from headrace.service.workers import HEAVY_EFFORT, INLINE_EFFORT, Workers
 from headrace.text.served import require_tokenizer
 from headrace.text.tokenizer import Tokenizer
 
@@ -41,10 +45,11 @@ class Album:
     ) -> None:
         self.marker = tokenizer.token_text(info.placeholder)
         self._images = images
+        self._nonce = object()
         self._reader = reader
         self._info = info
         self._tokenizer = tokenizer
-        self._pictures: dict[tuple[Hashable, str], list[Picture]] = {}
+        self._uses: dict[Hashable, tuple[Prompt, int]] = {}  # each image under each salt, where it is first shown
 
     def expand(self, prompt: Prompt, ids: list[int], chosen: Sequence[int] | None) -> tuple[list[int], list[int]]:
         """Make room for the prompt's images, and say where each picture starts. No pixel is decoded yet.
@@ -70,14 +75,39 @@ class Album:
         return expanded + ids[places[-1] + 1 :], starts
 
     def pictures(self, prompt: Prompt, starts: list[int]) -> tuple[Picture, ...]:
-        pictures: list[Picture] = []
-        for index, source in enumerate(prompt.images):
-            key = (identity(source), prompt.cache_salt)
-            if key not in self._pictures:
+        """They are blank until `decode`, so that every prompt of the call is checked before any pixel is made."""
+        for index in range(len(prompt.images)):
+            self._uses.setdefault(self._key(prompt, index), (prompt, index))
+        return tuple(Picture(0, start, 0, 0, 0, b"") for start in starts)
+
+    async def decode(
+        self, prompts: list[Prompt], ready: list[ReadyPrompt], hold: Hold, workers: Workers
+    ) -> list[ReadyPrompt]:
+        """Each image is a task of its own, so other calls get turns, and the work stops when the caller leaves."""
+        shared = hold.take_images({key: 3 * self._image(*use).cut.pixels for key, use in self._uses.items()})
+        for key, (prompt, index) in self._uses.items():
+            if shared[key].pictures is None:
+                work = partial(self._reader.pictures, self._image(prompt, index), prompt.cache_salt)
                 with blaming(prompt, index):
-                    self._pictures[key] = self._reader.pictures(self._images[key[0]], prompt.cache_salt)
-            pictures += self._pictures[key]
-        return tuple(replace(picture, start=start) for picture, start in zip(pictures, starts, strict=True))
+                    pictures = await workers.run(work, HEAVY_EFFORT)
+                shared[key].pictures = shared[key].pictures or pictures  # another call may have been quicker
+
+        def fill(prompt: Prompt, blank: ReadyPrompt) -> ReadyPrompt:
+            keys = (self._key(prompt, index) for index in range(len(prompt.images)))
+            own = [picture for key in keys for picture in shared[key].pictures or ()]
+            first = len(blank.pictures) - len(own)  # a session's earlier pictures come before them
+            placed = (replace(each, start=at.start) for each, at in zip(own, blank.pictures[first:], strict=True))
+            return replace(blank, pictures=(*blank.pictures[:first], *placed))
+
+        return await workers.run(lambda: list(map(fill, prompts, ready)), INLINE_EFFORT)
+
+    def _image(self, prompt: Prompt, index: int) -> OpenImage:
+        return self._images[identity(prompt.images[index])]
+
+    def _key(self, prompt: Prompt, index: int) -> Hashable:
+        """A file is known across calls by its digest. Any other image belongs to this call alone."""
+        image = self._image(prompt, index)
+        return image.digest or (self._nonce, id(image)), image.cut, prompt.cache_salt
 
     def _frame(self, image: OpenImage) -> list[int]:
         """With one placeholder for each picture."""

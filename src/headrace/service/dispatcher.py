@@ -11,7 +11,6 @@ from typing import Final
 from msgspec.structs import replace
 
 from headrace.core.config import ServerArgs
-from headrace.core.images import Picture
 from headrace.core.kv_events import KvEvent
 from headrace.core.messages import (
     ABANDONED,
@@ -97,9 +96,6 @@ class Dispatcher:
             (each, choice) for each in generations for choice in each.choices if not (choice.request or choice.ending)
         ]
 
-    def live_pictures(self) -> Iterator[Picture]:
-        return (picture for _, choice in self._sent.values() if choice.request for picture in choice.request.pictures)
-
     def open(self, generation: Generation, adapters: list[Adapter | None]) -> None:
         """From here on, aborts reach it, and an unload waits for it. Each prompt has its own adapter."""
         self.ids.claim(generation.names)
@@ -116,6 +112,8 @@ class Dispatcher:
         self._unsent.discard(generation)
         self._large.pop(generation, None)
         self.ids.release(generation.names)
+        if generation.on_discard:
+            generation.on_discard()
         for choice in generation.choices:
             choice.hold(None)
         if not self._unsent and not self._sent:

@@ -49,6 +49,7 @@ class Generation:
         self.pin: str | None = None
         self.defer: Defer | None = None  # gets each finished answer, whose ending then waits for what it returns
         self.on_ending: Callable[[Choice], None] | None = None
+        self.on_discard: Callable[[], None] | None = None  # runs once it has ended, or has turned out invalid
         self.failure: RequestError | None = None  # the first
         self.scores = 0  # logprobs received
         self.reservation: Reservation | None = None  # held until it has finished and its reader has left

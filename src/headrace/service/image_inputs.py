@@ -1,13 +1,15 @@
 """Finds, counts, downloads and opens a call's images, off the event loop."""
 
 import asyncio
-from collections.abc import Hashable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
+from contextlib import asynccontextmanager
 from typing import Annotated, Final
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from headrace.core.cancellation import check_cancelled
 from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.images import ImageInfo, Layout
@@ -17,12 +19,16 @@ from headrace.images.reader import ImageReader, OpenImage
 from headrace.service import limits
 from headrace.service.album import Album, blaming, identity, image_field
 from headrace.service.call import Conversation, Prompt
+from headrace.service.generation import Generation
+from headrace.service.image_memory import Hold, ImageMemory
 from headrace.service.limits import check_limit
+from headrace.service.prompts import ReadyPrompt
 from headrace.service.workers import INLINE_EFFORT, Workers
 from headrace.text.image_parts import take_images
 from headrace.text.tokenizer import Tokenizer
 
 Use = tuple[Prompt, int]  # an image's prompt, and its index there
+Tokenize = Callable[[list[Prompt], Album | None], Awaitable[list[ReadyPrompt]]]
 
 _DOWNLOADS_AT_ONCE: Final = 8
 
@@ -42,28 +48,43 @@ class ImageInputs:
         self._fetcher = Fetcher(args.allowed_media_domains, args.max_image_bytes)
         self._reader = ImageReader(info, args.max_image_bytes, args.max_image_pixels)
         self.placeholder = info.placeholder
+        self.memory = ImageMemory()
         self._max_bytes = args.max_image_bytes
         self._info = info
         self._tokenizer = tokenizer
         self._workers = workers
 
-    async def gather(self, given: list[Prompt]) -> tuple[list[Prompt], Album | None]:
+    async def prepare(self, generation: Generation, given: list[Prompt], tokenize: Tokenize) -> list[ReadyPrompt]:
+        """No image is decoded until every prompt has passed its checks, and the memory for all of them is taken."""
+        async with self.gather(given) as (prompts, album):
+            ready = await tokenize(prompts, album)
+            if album is None or generation.finished:
+                return ready
+            hold = Hold(self.memory)
+            generation.on_discard = hold.release
+            return await album.decode(prompts, ready, hold, self._workers)
+
+    @asynccontextmanager
+    async def gather(self, given: list[Prompt]) -> AsyncIterator[tuple[list[Prompt], Album | None]]:
         """The prompts, with each conversation's images moved out of its messages. No album if there are none."""
         prompts, uses, urls = await self._workers.run(lambda: self._find(given), INLINE_EFFORT)
         if not uses:
-            return prompts, None
-        files = await self._download(urls)
-        images = await self._workers.run(lambda: self._open(prompts, uses, files), INLINE_EFFORT)
-        return prompts, Album(images, self._reader, self._info, self._tokenizer)
+            yield prompts, None
+            return
+        with Hold(self.memory) as hold:
+            files = await self._download(urls, hold)
+            images = await self._workers.run(lambda: self._open(prompts, uses, files), INLINE_EFFORT)
+            yield prompts, Album(images, self._reader, self._info, self._tokenizer)
 
-    async def file_of(self, source: object) -> object:
+    async def file_of(self, source: object, hold: Hold) -> object:
         """The bytes of a file, whatever it holds. Anything else stays as it is. Raises `ImageError`."""
         if isinstance(source, bytes):
             check_bytes(len(source), self._max_bytes)
         if not isinstance(source, str):
             return source
         if is_url(source):
-            return await self._fetcher.fetch(source)
+            return await self._fetcher.fetch(source, hold.take_file)
+        hold.take_file(len(source))
         return await self._workers.run(lambda: from_base64(source, self._max_bytes), INLINE_EFFORT)
 
     def check(self, source: object) -> None:
@@ -85,6 +106,7 @@ class ImageInputs:
     def _find(self, given: list[Prompt]) -> tuple[list[Prompt], dict[Hashable, Use], dict[str, Use]]:
         prompts, uses, urls = list(map(_with_images_apart, given)), {}, {}
         for prompt in prompts:
+            check_cancelled()
             check_limit(image_field(prompt), len(prompt.images), self.most_in_prompt, "images")
             for index, source in enumerate(prompt.images):
                 uses[identity(source)] = (prompt, index)
@@ -95,13 +117,13 @@ class ImageInputs:
             check_limit(image_field(prompt), len(uses), limits.MAX_CALL_IMAGES, "images over all prompts")
         return prompts, uses, urls
 
-    async def _download(self, urls: dict[str, Use]) -> dict[Hashable, bytes]:
+    async def _download(self, urls: dict[str, Use], hold: Hold) -> dict[Hashable, bytes]:
         files: dict[Hashable, bytes] = {}
 
         async def take_turns(queue: Iterator[tuple[str, Use]]) -> None:
             for url, (prompt, index) in queue:
                 with blaming(prompt, index):
-                    files[url] = await self._fetcher.fetch(url)
+                    files[url] = await self._fetcher.fetch(url, hold.take_file)
                 size = sum(map(len, files.values()))
                 check_limit(image_field(prompt), size, limits.MAX_CALL_DOWNLOAD_BYTES, "downloaded bytes")
 
@@ -119,6 +141,7 @@ class ImageInputs:
     ) -> dict[Hashable, OpenImage]:
         images = {}
         for key, (prompt, index) in uses.items():
+            check_cancelled()
             with blaming(prompt, index):
                 images[key] = self._reader.open(files.get(key, prompt.images[index]), self._layout(prompt))
         decoded = {(identity(source), prompt.cache_salt) for prompt in prompts for source in prompt.images}

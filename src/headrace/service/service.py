@@ -157,13 +157,12 @@ class Service:
     ) -> list[list[int]]:
         check_limit("prompt", len(sources), limits.MAX_SAMPLES, "texts")
         if self._images and sources and isinstance(sources[0], Conversation):
-            (prompt,), album = await self._images.gather(
-                [Prompt(source=source, sampling={}, image_mode=image_mode) for source in sources]
-            )
-            if album:
-                return [
-                    await self.workers.run(lambda: self._prompter.tokenize_with_images(prompt, album), HEAVY_EFFORT)
-                ]
+            given = [Prompt(source=source, sampling={}, image_mode=image_mode) for source in sources]
+            async with self._images.gather(given) as ((prompt,), album):
+                if album:
+                    return [
+                        await self.workers.run(lambda: self._prompter.tokenize_with_images(prompt, album), HEAVY_EFFORT)
+                    ]
         size = sum(len(source) if isinstance(source, str) else effort(source) for source in sources)
         check_limit("prompt", size, limits.MAX_TOKENIZE_SIZE, "characters")
         return await self.workers.run(

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Final
 
 from headrace.core.config import ServerArgs
-from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.core.errors import InvalidRequestError
 from headrace.core.messages import UnpinReq
 from headrace.service import limits
 from headrace.service.adapters import Adapters
@@ -87,14 +87,7 @@ class Submissions:
     def _make_documents(self, args: ServerArgs, images: "ImageInputs") -> "Documents":
         from headrace.service.documents.documents import Documents  # it needs Pillow too
 
-        async def prepare(prompt: Prompt, sampling: Sampling) -> ReadyPrompt:
-            (window,), album = await images.gather([prompt])
-            work = partial(self._prompter.prepare, [(window, sampling)], NO_HISTORY, album)
-            ready = await self._workers.run(work, HEAVY_EFFORT)
-            self._check_pixel_memory(ready)
-            return ready[0]
-
-        return Documents(args, self._dispatcher, images, self._prompter.tokenizer, self._workers, prepare)
+        return Documents(args, self._dispatcher, images, self._prompter, self._workers)
 
     async def _submit_document(
         self, call: Call, sampling: Sampling, defer: Defer | None, check_accepting: Callable[[], None]
@@ -182,12 +175,12 @@ class Submissions:
             cost = HEAVY_EFFORT if album else _text_effort(prompts, samplings, history)
             return self._workers.run(lambda: self._prompter.prepare(wanted, history, album), cost)
 
-        async def with_images(images: "ImageInputs") -> list[ReadyPrompt]:
-            ready = await start(*await images.gather(call.prompts))
-            self._check_pixel_memory(ready)
-            return ready
-
-        job = asyncio.create_task(with_images(self._images)) if self._images else start(call.prompts, None)
+        images = self._images
+        job = (
+            asyncio.create_task(images.prepare(generation, call.prompts, start))
+            if images
+            else start(call.prompts, None)
+        )
         try:
             if not job.done():
                 job.add_done_callback(lambda _: generation.wake())
@@ -195,14 +188,6 @@ class Submissions:
             return [] if generation.finished else job.result()
         finally:
             job.cancel()
-
-    def _check_pixel_memory(self, ready: list[ReadyPrompt]) -> None:
-        """A small file can come to many pixels, which stay in memory until their request ends."""
-        if new := [picture for prompt in ready for picture in prompt.pictures]:
-            sizes = {id(picture.pixels): len(picture.pixels) for picture in (*self._dispatcher.live_pictures(), *new)}
-            if sum(sizes.values()) > limits.MAX_LIVE_PIXEL_BYTES:
-                limit = limits.MAX_LIVE_PIXEL_BYTES
-                raise RequestError(f"The images of unfinished requests hold their limit of {limit} bytes.", 503)
 
 
 def _text_effort(prompts: list[Prompt], samplings: list[Sampling], history: History) -> int:

@@ -40,12 +40,14 @@ logger = logging.getLogger(__name__)
 
 
 class Windows(Protocol):
-    """Both methods raise `RequestError`."""
+    """`open` and `prepare` raise `RequestError`."""
 
     async def open(self) -> list[range]:
         """The pages of each."""
 
-    async def prepare(self, pages: range, sampling: Sampling) -> ReadyPrompt: ...
+    async def prepare(self, window: Generation, pages: range, sampling: Sampling) -> ReadyPrompt: ...
+
+    def close(self) -> None: ...
 
 
 class _Window(Generation):
@@ -122,12 +124,14 @@ class Chain:
         except Exception as error:
             logger.exception("Preparing a window of a document failed")
             await self._fail(RequestError(f"Preparing a window of the document failed: {error!r}", 500))
+        finally:
+            windows.close()
 
     async def _send(self, windows: Windows, index: int, pages: range, is_last: bool) -> None:
         dispatcher, window, whole = self._dispatcher, self._windows[-1], self._whole
         if index:
             window.arrived_at = time.monotonic()
-        prompt = await windows.prepare(pages, self._sampling)
+        prompt = await windows.prepare(window, pages, self._sampling)
         if not index and dispatcher.ids.take_early_aborts(self.generation.names):
             self._settle(ABORTED_ON_REQUEST)
             return

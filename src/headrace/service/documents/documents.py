@@ -1,41 +1,37 @@
 """Checks a call that has a `document`, and makes the prompts of its windows."""
 
-from collections.abc import Awaitable, Callable
+from functools import partial
 
 from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError
+from headrace.service.album import Album
 from headrace.service.call import Call, Conversation, DocumentOptions, Prompt
 from headrace.service.dispatcher import Dispatcher
 from headrace.service.documents.chain import Chain, Windows
 from headrace.service.documents.pages import PageReader, Pages
 from headrace.service.documents.prompt import for_window, with_pages_apart
+from headrace.service.generation import Generation
+from headrace.service.history import NO_HISTORY
 from headrace.service.image_inputs import ImageInputs
-from headrace.service.prompts import ReadyPrompt
+from headrace.service.image_memory import Hold
+from headrace.service.prompts import Prompter, ReadyPrompt
 from headrace.service.sampling import Sampling
-from headrace.service.workers import INLINE_EFFORT, Workers
+from headrace.service.workers import HEAVY_EFFORT, INLINE_EFFORT, Workers
 from headrace.text.served import require_tokenizer
-from headrace.text.tokenizer import Tokenizer
-
-Prepare = Callable[[Prompt, Sampling], Awaitable[ReadyPrompt]]
 
 
 class Documents:
     def __init__(
-        self,
-        args: ServerArgs,
-        dispatcher: Dispatcher,
-        images: ImageInputs,
-        tokenizer: Tokenizer,
-        workers: Workers,
-        prepare: Prepare,
+        self, args: ServerArgs, dispatcher: Dispatcher, images: ImageInputs, prompter: Prompter, workers: Workers
     ) -> None:
         self.pages = PageReader(args, images, workers)
         self.workers = workers
-        self.prepare = prepare
-        self.marker = tokenizer.token_text(images.placeholder)
+        self.images = images
+        self.prompter = prompter
+        self.marker = prompter.tokenizer.token_text(images.placeholder)
         self._is_disaggregated = args.disaggregation_mode != "null"
         self._dispatcher = dispatcher
-        self._tokenizer = tokenizer
+        self._tokenizer = prompter.tokenizer
 
     def chain(self, call: Call, sampling: Sampling, is_deferred: bool) -> Chain:
         options = call.document
@@ -72,16 +68,26 @@ class _Windows:
         self._documents = documents
         self._prompt = prompt
         self._options = options
+        self._file = Hold(documents.images.memory)
 
     async def open(self) -> list[range]:
         documents = self._documents
         self._prompt = await documents.workers.run(lambda: with_pages_apart(self._prompt), INLINE_EFFORT)
-        self._pages = await documents.pages.open(self._prompt, self._options)
+        self._pages = await documents.pages.open(self._prompt, self._options, self._file)
         return self._pages.windows
 
-    async def prepare(self, pages: range, sampling: Sampling) -> ReadyPrompt:
-        documents, images = self._documents, await self._pages.images(pages)
-        prompt = await documents.workers.run(
-            lambda: for_window(self._prompt, images, pages.start, documents.marker), INLINE_EFFORT
-        )
-        return await documents.prepare(prompt, sampling)
+    async def prepare(self, window: Generation, pages: range, sampling: Sampling) -> ReadyPrompt:
+        documents, workers = self._documents, self._documents.workers
+
+        async def tokenize(prompts: list[Prompt], album: Album | None) -> list[ReadyPrompt]:
+            work = partial(documents.prompter.prepare, [(prompts[0], sampling)], NO_HISTORY, album)
+            return await workers.run(work, HEAVY_EFFORT)
+
+        async with self._pages.images(pages) as images:
+            prompt = await workers.run(
+                lambda: for_window(self._prompt, images, pages.start, documents.marker), INLINE_EFFORT
+            )
+            return (await documents.images.prepare(window, [prompt], tokenize))[0]
+
+    def close(self) -> None:
+        self._file.release()

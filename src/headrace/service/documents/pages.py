@@ -1,10 +1,14 @@
 """A document's pages, which are checked at once and then handed out a window at a time."""
 
-from typing import Protocol
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from typing import Final, Protocol
 
 from msgspec.structs import replace
 from PIL import Image
 
+from headrace.core.cancellation import check_cancelled
 from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.images import ImageError
@@ -15,14 +19,17 @@ from headrace.service import limits
 from headrace.service.album import image_field, naming
 from headrace.service.call import DocumentOptions, Prompt
 from headrace.service.image_inputs import ImageInputs
+from headrace.service.image_memory import Hold
 from headrace.service.limits import check_limit
 from headrace.service.workers import HEAVY_EFFORT, Workers
+
+_DRAWN_AT_ONCE: Final = 4  # windows, each of which stays at full size until it is resized
 
 
 class Pages(Protocol):
     windows: list[range]  # of page numbers, which start at 1
 
-    async def images(self, window: range) -> tuple[object, ...]: ...
+    def images(self, window: range) -> AbstractAsyncContextManager[tuple[object, ...]]: ...
 
 
 class PageReader:
@@ -31,8 +38,9 @@ class PageReader:
         self._images = images
         self._workers = workers
         self._sheets = SheetReader()
+        self._turns = asyncio.Semaphore(_DRAWN_AT_ONCE)
 
-    async def open(self, prompt: Prompt, options: DocumentOptions) -> Pages:
+    async def open(self, prompt: Prompt, options: DocumentOptions, hold: Hold) -> Pages:
         """`prompt` has all the document's images, or its one PDF or TIFF."""
         field, sources = image_field(prompt), prompt.images
         if not sources:
@@ -40,13 +48,14 @@ class PageReader:
         check_limit("document", options.pages_per_window, self._images.most_in_prompt, "pages in a window")
         if len(sources) == 1:
             with naming("The file in", field):
-                sources = (await self._images.file_of(sources[0]),)
+                sources = (await self._images.file_of(sources[0], hold),)
             if isinstance(sources[0], bytes) and (kind := paged_kind(sources[0])):
                 return await self._open_file(sources[0], kind, options, field)
         pages = _ImagePages(sources, _windows(len(sources), options))
 
         def check() -> None:
             for index in range(pages.windows[0].start - 1, pages.windows[-1].stop - 1):
+                check_cancelled()
                 with naming(f"Page {index + 1} of", field):
                     _check_single(sources[index])
                     self._images.check(sources[index])
@@ -70,7 +79,7 @@ class PageReader:
                     f"{self._max_pixels} (--max-image-pixels).{advice}",
                     "document",
                 )
-        return _FilePages(order, field, windows, self._sheets, self._workers)
+        return _FilePages(order, field, windows, self._sheets, self._turns, self._workers)
 
 
 class _ImagePages:
@@ -78,19 +87,33 @@ class _ImagePages:
         self.windows = windows
         self._sources = sources
 
-    async def images(self, window: range) -> tuple[object, ...]:
-        return self._sources[window.start - 1 : window.stop - 1]
+    def images(self, window: range) -> AbstractAsyncContextManager[tuple[object, ...]]:
+        return nullcontext(self._sources[window.start - 1 : window.stop - 1])
 
 
 class _FilePages:
-    def __init__(self, order: Order, field: str, windows: list[range], reader: SheetReader, workers: Workers) -> None:
+    def __init__(
+        self,
+        order: Order,
+        field: str,
+        windows: list[range],
+        reader: SheetReader,
+        turns: asyncio.Semaphore,
+        workers: Workers,
+    ) -> None:
         self.windows = windows
         self._order = order
         self._field = field
         self._reader = reader
+        self._turns = turns
         self._workers = workers
 
-    async def images(self, window: range) -> tuple[object, ...]:
+    @asynccontextmanager
+    async def images(self, window: range) -> AsyncIterator[tuple[object, ...]]:
+        async with self._turns:
+            yield await self._draw(window)
+
+    async def _draw(self, window: range) -> tuple[object, ...]:
         order = replace(self._order, start=window.start - 1, stop=window.stop - 1, draw=True)
         with naming(f"The {order.kind} in", self._field):
             answer = await self._reader.read(order)
