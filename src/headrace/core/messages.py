@@ -20,7 +20,6 @@ class Bootstrap(Struct, frozen=True, gc=False):
     port: int
     room: int
     prefill_rank: int | None = None  # which of that server's replicas; None leaves it to the room
-    adapter: str = ""  # what both workers know its LoRA adapter by
 
 
 class Link(Struct, frozen=True, gc=False):

@@ -192,8 +192,6 @@ class Dispatcher:
         seed = spare_seed if sampling.seed is None else sampling.seed
         choice.plan, adapter = prompt.answer, choice.adapter
         bootstrap, logprobs = choice.bootstrap, prompt.logprobs
-        if bootstrap and adapter:
-            bootstrap = replace(bootstrap, adapter=adapter.name)
         if bootstrap and logprobs and self._decodes:  # the gateway adds the prefill worker's
             logprobs = replace(logprobs, prompt_start=None)
         choice.request = GenerateReq(

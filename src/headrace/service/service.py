@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
@@ -65,6 +66,7 @@ class Service:
         self.observer = Observer(served_name(args), self._dispatcher, lambda: self.refusal)
         self._profiler = Profiler(self._dispatcher)
         self._draining = self.stopped = False
+        self.abort_watchers: set[Callable[[AbortReq], None]] = set()  # a call that runs in parts listens between them
         try:
             self._prompter = Prompter(args, self.info)
             self.chat = self._prompter.chat
@@ -109,7 +111,8 @@ class Service:
         """Return once the engine has taken the whole call, so that any refusal comes before a reply starts."""
         if not call.embed:
             self.check_generates()
-        return await self._submissions.submit(call, defer, self._check_accepting)
+        async with self._dispatcher.placer.expecting(call, self.workers):
+            return await self._submissions.submit(call, defer, self._check_accepting)
 
     def check_generates(self) -> None:
         if self.info.model.embedding:
@@ -119,6 +122,8 @@ class Service:
         require_tokenizer(self._prompter.tokenizer, field)
 
     def abort(self, abort: AbortReq) -> None:
+        for watch in self.abort_watchers:
+            watch(abort)
         self._dispatcher.abort(abort)
 
     def open_session(self, options: SessionOptions) -> str:
