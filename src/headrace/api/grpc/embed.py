@@ -3,6 +3,7 @@
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.api.grpc.rpc import Rpc
+from headrace.api.grpc.token_ids import id_list
 from headrace.core.errors import InvalidRequestError
 from headrace.service import embeddings
 from headrace.service.call import Prompt
@@ -29,7 +30,7 @@ def _prompt(request: pb.EmbedRequest, options: EmbeddingOptions) -> Prompt:
     ids, types = request.tokenized.input_ids, request.token_type_ids
     check_limit("input_ids", max(len(ids), len(types)), MAX_BODY_COMMAS, "items")
     if ids or not request.texts:
-        return options.to_prompt(list(ids), token_types=types)
+        return options.to_prompt(id_list(ids), token_types=types)
     if not request.is_cross_encoder or len(request.texts) != 2 or not request.texts[0]:
         raise InvalidRequestError("`texts` must be a query and a document, with `is_cross_encoder`.", "texts")
     return options.to_prompt(request.texts[1], query=request.texts[0])

@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.api.grpc.images import images_of
+from headrace.api.grpc.token_ids import id_list
 from headrace.core.errors import InvalidRequestError
 from headrace.service import limits
 from headrace.service.call import AdapterChoice, Call, LogprobRequest, Placement, Prompt
@@ -49,7 +50,7 @@ def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
         start=request.logprob_start_len,
     )
     prompt = Prompt(
-        source=list(request.tokenized.input_ids),
+        source=id_list(request.tokenized.input_ids),
         sampling=_sampling(params) | {"custom_logit_processor": processor},
         logprobs=logprobs,
         require_reasoning=request.require_reasoning,
