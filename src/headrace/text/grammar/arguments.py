@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from copy import deepcopy
 from typing import Any, Final
 
 from msgspec import Struct
@@ -75,7 +74,7 @@ def _json_value(schema: object, root: Schema) -> Node:
     if isinstance(schema, dict) and schema.get("type") == "boolean" and schema.keys() <= _NOTES | {"type"}:
         return read_regex("True|False|true|false")
     if isinstance(schema, dict) and '"$ref"' in json.dumps(schema):
-        schema = schema | {key: deepcopy(root[key]) for key in _DEFINITIONS if key in root}
+        schema = schema | {key: root[key] for key in _DEFINITIONS if key in root}
     return read_schema(schema)
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Final
 
+from headrace.text.grammar.budget import OBJECT_BYTES, spend
 from headrace.text.grammar.lexemes import choose_lexemes
 from headrace.text.grammar.tree import Chars, Choice, FreeText, Json, Node, Repeat, Rule, Series, Token
 
@@ -30,6 +31,7 @@ class _Writer:
             node, lexical = key = self._unwritten.pop()
             lazy = "[lazy]" if isinstance(node, FreeText) and node.lazy and not lexical else ""
             lines.append(f"{self._names[key]}{lazy}: {self._body(node, lexical)}")
+            spend(OBJECT_BYTES + 3 * len(lines[-1]))  # the text is joined, and then encoded
         return "\n".join(lines)
 
     def _name(self, node: Node, lexical: bool) -> str:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from headrace.core.cancellation import check_cancelled
 from headrace.core.constraint import Grammar, Thinking
+from headrace.text.grammar.budget import translating
 from headrace.text.grammar.ebnf import read_ebnf
 from headrace.text.grammar.lark import to_lark
 from headrace.text.grammar.limits import TOO_DEEP, GrammarError, read_json, refusal
@@ -81,15 +82,12 @@ class Vocabulary:
 
     def _compile(self, grammar: Grammar) -> "CompiledGrammar | None":
         try:
-            tree = self._read(grammar)
-            if grammar.leads:
-                leads = map(Speller(self._special_tokens).marker, grammar.leads)
-                tree = Series([Choice(list(leads)), tree or FreeText(())])
-            if tree is None:
-                return None
-            source = to_lark(tree)
+            with translating():
+                source = self._translate(grammar)
         except RecursionError:
             raise GrammarError(TOO_DEEP) from None
+        if source is None:
+            return None
         size = try_compiling(source, _LIMITS, llguidance.__path__[0], check_cancelled)
         if size is None:
             raise GrammarError("compiling it takes too much time or memory")
@@ -98,6 +96,13 @@ class Vocabulary:
         if warnings := matcher.get_grammar_warnings():  # each is a part of the grammar that would not be enforced
             raise GrammarError(_cause(warnings[0]))
         return CompiledGrammar(grammar.kind, self, matcher, size)
+
+    def _translate(self, grammar: Grammar) -> str | None:
+        tree = self._read(grammar)
+        if grammar.leads:
+            leads = map(Speller(self._special_tokens).marker, grammar.leads)
+            tree = Series([Choice(list(leads)), tree or FreeText(())])
+        return None if tree is None else to_lark(tree)
 
     def _read(self, grammar: Grammar) -> Node | None:
         match grammar.kind:

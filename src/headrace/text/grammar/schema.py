@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any, Final
 
+from headrace.text.grammar.budget import spend
 from headrace.text.grammar.limits import GrammarError
 from headrace.text.grammar.tree import Json
 from headrace.text.schemas import Schema, resolve
@@ -27,6 +28,7 @@ _VACUOUS: Final[dict[str, tuple[object, ...]]] = {
     "propertyNames": (True, {}, {"type": "string"}),
     "format": ("password", "binary", "path", "file-path", "directory-path"),
 }
+_SCHEMA_BYTES: Final = 64  # what each is likely to add to the translation
 _MAX_PATH_CHARS: Final = 120
 _UUID_VERSIONS: Final = tuple(f"uuid{version}" for version in range(1, 9))
 
@@ -38,6 +40,7 @@ def read_schema(document: object) -> Json:
     if not isinstance(document, dict):
         raise GrammarError("a schema must be a JSON object")
     for _, schema in subschemas(document):
+        spend(_SCHEMA_BYTES)
         _check_constants(schema)
     normalize(document)
     return Json(document | {"x-guidance": _OPTIONS})

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from headrace.core.cancellation import check_cancelled
 from headrace.text.grammar import tag_formats as formats
 from headrace.text.grammar.ebnf import read_ebnf
 from headrace.text.grammar.limits import GrammarError, read_json
@@ -146,6 +147,7 @@ class _Reader:
 
 
 def _trigger_of(tag: formats.Tag, triggers: list[str]) -> str:
+    check_cancelled()
     matching = [trigger for trigger in triggers if tag.begin.startswith(trigger)]
     if not matching:
         raise GrammarError(f"no trigger is a prefix of the `begin` {tag.begin[:80]!r}")

@@ -3,13 +3,16 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Final
 
+from headrace.text.grammar.budget import OBJECT_BYTES, spend
 from headrace.text.grammar.limits import GrammarError
 
 Ranges = tuple[tuple[int, int], ...]  # code points, both ends included
 
 _SURROGATES: Final = (0xD800, 0xDFFF)
+_POINTER_BYTES: Final = 8
 _MAX_REPEATS: Final = 1_000_000_000
 
 
@@ -26,6 +29,7 @@ class Series:
     regular: bool = field(init=False)
 
     def __post_init__(self) -> None:
+        spend(OBJECT_BYTES + _POINTER_BYTES * len(self.items))
         self.regular = all(map(is_regular, self.items))
 
 
@@ -35,6 +39,7 @@ class Choice:
     regular: bool = field(init=False)
 
     def __post_init__(self) -> None:
+        spend(OBJECT_BYTES + _POINTER_BYTES * len(self.items))
         self.regular = all(map(is_regular, self.items))
 
 
@@ -98,7 +103,12 @@ def choice(items: list[Node]) -> Node:
 
 
 def literal(text: str) -> Node:
-    return series([Chars(((code, code),)) for code in map(ord, text)])
+    return series(list(map(_letter, text)))
+
+
+@lru_cache(maxsize=1024)
+def _letter(letter: str) -> Node:
+    return Chars(((ord(letter), ord(letter)),))
 
 
 def chars(ranges: Iterable[tuple[int, int]], negated: bool = False) -> Chars:
@@ -106,6 +116,7 @@ def chars(ranges: Iterable[tuple[int, int]], negated: bool = False) -> Chars:
     kept = complement([*(ranges if negated else complement(ranges)), _SURROGATES])
     if not kept:
         raise GrammarError("a character class matches nothing")
+    spend(OBJECT_BYTES * len(kept))
     return Chars(kept)
 
 
