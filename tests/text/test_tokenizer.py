@@ -93,6 +93,21 @@ def test_older_checkpoints_name_their_tokens_in_a_second_file(sentencepiece):
     assert_agrees(folder)
 
 
+@pytest.mark.parametrize(
+    ("config", "markers"),
+    [
+        ({"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": True}, [1]),
+        ({"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": None, "add_eos_token": True}, [1]),
+        ({"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": False}, []),
+        ({"tokenizer_class": "Qwen2Tokenizer", "add_bos_token": True}, []),
+    ],
+    ids=str,
+)
+def test_the_config_adds_a_bos_that_the_file_lacks_as_in_sglang(smollm_copy, config, markers):
+    tokenizer = load_tokenizer(str(smollm_copy(**config)))
+    assert tokenizer.encode("red") == markers + tokenizer.encode("red", add_special_tokens=False)
+
+
 def test_saved_truncation_and_padding_are_off(sentencepiece):
     path = sentencepiece() / "tokenizer.json"
     backend = tokenizers.Tokenizer.from_file(str(path))

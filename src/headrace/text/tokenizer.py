@@ -1,27 +1,36 @@
-"""A checkpoint's `tokenizer.json`, set up so that it gives the ids that transformers gives."""
+"""A checkpoint's `tokenizer.json`, set up so that it gives the ids that transformers and SGLang give."""
 
 import json
 import re
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, Final
 
 import tokenizers
 from msgspec import Struct
-from tokenizers import AddedToken, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
 
+from headrace.core.cancellation import check_cancelled
 from headrace.core.config import ServerArgs
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.gguf.header import damaged, read_header
 from headrace.core.gguf.tokenizer import GgufTokenizer
 from headrace.core.info import EngineInfo
 from headrace.text.files import named_tokens, read_model_type, read_text, read_tokenizer_config, token_content
+from headrace.text.windows import WindowedText
 
+_WHOLE_CHARS: Final = 1 << 15  # A longer text is encoded in windows.
+_DECODE_TOKENS: Final = 1 << 13  # in one call of the library, which holds the GIL
+_CONTINUES: Final = re.compile(rb"[\x80-\xbf]|$")  # a token that starts no character
 _BYTE_PIECE: Final = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # For these model types, transformers takes `tokenizer.json` as it is, whatever class the checkpoint declares.
 _SPLIT_AS_SAVED: Final = ("phi3", "mistral", "ministral", "mixtral", "smolvlm")
+
+# Before version 5, transformers added BOS for these classes by `add_bos_token`, so their files may add none.
+_BOS_BY_CONFIG: Final = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE: Final = frozenset((*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)))
@@ -48,26 +57,70 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
         added = backend.get_added_tokens_decoder()
         self.special_ids: frozenset[int] = frozenset(token for token, entry in added.items() if entry.special)
+        self.added_tokens: dict[int, str] = {token: entry.content for token, entry in added.items()}
+        normalizes = _changes_text(backend)
+        normalized = (token for token, entry in added.items() if entry.normalized and normalizes)
+        self.normalized_ids: frozenset[int] = frozenset(normalized)  # added tokens that are found in normalized text
         self.eos_token_id: int | None = backend.token_to_id(eos_token) if eos_token else None
         self.vocab_size: int = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        check_cancelled()
         _check_encodable(text)
-        # The batch call is the one that releases the GIL and skips offsets.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if len(text) <= _WHOLE_CHARS:
+            # The batch call is the one that releases the GIL and skips offsets.
+            return self._shared(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        layout = self._layout(1) if add_special_tokens else [(0, 0, 0)]
+        ids: list[int] = []
+        for marker, _, part in layout:
+            for window in [[marker]] if part is None else WindowedText(self._backend, text).ids():
+                ids += self._shared(window)
         return ids
 
     def encode_parts(self, texts: list[str]) -> Encoded:
         """One text or a pair, with the markers around them."""
-        for text in texts:
-            _check_encodable(text)
-        (encoding,) = self._backend.encode_batch_fast([tuple(texts) if len(texts) > 1 else texts[0]])
-        return Encoded(encoding.ids, encoding.type_ids, encoding.sequence_ids)
+        encoded = Encoded([], [], [])
+        for marker, kind, part in self._layout(len(texts)):
+            ids = [marker] if part is None else self.encode(texts[part], add_special_tokens=False)
+            encoded.ids.extend(ids)
+            encoded.types.extend([kind] * len(ids))
+            encoded.parts.extend([part] * len(ids))
+        return encoded
+
+    def renaming(self, aliases: dict[int, str]) -> Callable[[str], list[int]]:
+        """An encoder that knows these added tokens only by their aliases, and reads their own spelling as text."""
+        model, added = self._backend.model, self._backend.get_added_tokens_decoder()
+        backend = tokenizers.Tokenizer(model)  # It shares the vocabulary, and so takes little memory.
+        backend.normalizer, backend.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        for token, alias in aliases.items():
+            added[token] = AddedToken(alias, lstrip=added[token].lstrip, rstrip=added[token].rstrip, normalized=False)
+        backend.add_tokens(list(added.values()))
+        # A model can also reach such a token through its own vocabulary. It is then spelled letter by letter.
+        unknown = {token.id for token in model.tokenize("\U0010fffd")}  # what it gives for a character that it lacks
+        meanings = {
+            token: [each.id for letter in piece for each in model.tokenize(letter)]
+            for token in aliases
+            if (piece := model.id_to_token(token)) and token not in unknown
+        }
+        originals = {entry.content: token for token, entry in added.items()}
+        meanings |= {token: [originals[entry.content]] for token, entry in backend.get_added_tokens_decoder().items()}
+        renamed = Tokenizer(backend, eos_token=None)
+        return lambda text: [each for token in renamed.encode(text, False) for each in meanings.get(token, (token,))]
+
+    def normalize(self, text: str) -> str:
+        normalizer = self._backend.normalizer
+        _check_encodable(text)
+        return text if normalizer is None else str(normalizer.normalize_str(text))
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        known = [token for token in ids if 0 <= token < self.vocab_size]
-        text: str = self._backend.decode(known, skip_special_tokens=skip_special_tokens)
-        return text
+        skipped = self.special_ids if skip_special_tokens else ()
+        texts: list[str] = []
+        lead: list[int] = []  # Decoders treat a text's first token differently, so later batches start with a filler.
+        for batch in self._batches(token for token in ids if 0 <= token < self.vocab_size and token not in skipped):
+            text = self._backend.decode(lead + batch, skip_special_tokens=False)
+            texts.append(text[len(self._backend.decode(lead, skip_special_tokens=False)) :] if lead else text)
+            lead = self._filler
+        return "".join(texts)
 
     def token_text(self, token: int) -> str:
         """With its leading space, and with U+FFFD for a part of a character."""
@@ -88,6 +141,39 @@ class Tokenizer:
         """What the token adds as the first of a text, where SentencePiece drops a leading space."""
         return self._spell(token, after=[])
 
+    @cached_property
+    def _numbers(self) -> list[int]:
+        return list(range(self.vocab_size))
+
+    @cached_property
+    def _filler(self) -> list[int]:
+        return self.encode("a", add_special_tokens=False)
+
+    def _shared(self, ids: list[int]) -> list[int]:
+        """With one object for each id, a list takes 8 bytes a token and not 40."""
+        numbers = self._numbers
+        return [numbers[token] for token in ids] if max(ids, default=0) < len(numbers) else ids
+
+    def _layout(self, texts: int) -> list[tuple[int, int, int | None]]:
+        """An id, a type and a part for each marker and each text, in order. A marker's part is None."""
+        (sample,) = self._backend.encode_batch_fast(["a" if texts == 1 else ("a", "a")])
+        layout: list[tuple[int, int, int | None]] = []
+        for token, kind, part in zip(sample.ids, sample.type_ids, sample.sequence_ids, strict=True):
+            if part is None or not layout or layout[-1][2] != part:
+                layout.append((token, kind, part))
+        return layout
+
+    def _batches(self, ids: Iterator[int]) -> Iterator[list[int]]:
+        """Each but the last ends between two characters."""
+        batch = list(islice(ids, _DECODE_TOKENS))
+        while batch:
+            check_cancelled()
+            following = list(islice(ids, _DECODE_TOKENS))
+            starts = (at for at, token in enumerate(following) if not _CONTINUES.match(self.token_bytes(token)))
+            cut = next(starts, len(following))
+            yield batch + following[:cut]
+            batch = following[cut:] or list(islice(ids, _DECODE_TOKENS))
+
     def _spell(self, token: int, after: list[str]) -> bytes:
         piece: str | None = self._backend.id_to_token(token) if 0 <= token < self.vocab_size else None
         if piece is None:
@@ -102,10 +188,11 @@ class Tokenizer:
 
 
 def _check_encodable(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(f"The text has a lone surrogate at character {error.start}.") from None
+    for start in range(0, len(text), _WHOLE_CHARS):
+        try:
+            text[start : start + _WHOLE_CHARS].encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"The text has a lone surrogate at character {start + error.start}.") from None
 
 
 def served_tokenizer(args: ServerArgs, info: EngineInfo) -> Tokenizer:
@@ -146,6 +233,7 @@ def _load(folder: Path, _modified_ns: int) -> Tokenizer:
         if model_type not in _SPLIT_AS_SAVED:
             _split_as_declared_class(backend, config)
         _add_configured_tokens(backend, config)
+        _add_configured_bos(backend, config)
     except Exception as error:  # the library raises plain `Exception`
         raise LaunchError(f"Cannot load {folder / 'tokenizer.json'}: {error}") from None
     backend.no_truncation()
@@ -161,6 +249,11 @@ def _load_gguf(path: Path, _modified_ns: int) -> Tokenizer:
     except ValueError as error:
         raise damaged(path, str(error)) from None
     return Tokenizer(backend, documents.config().get("eos_token"))
+
+
+def _changes_text(backend: tokenizers.Tokenizer) -> bool:
+    """DeepSeek's normalizer is a sequence of no steps."""
+    return backend.normalizer is not None and json.loads(backend.normalizer.__getstate__()).get("normalizers") != []
 
 
 def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
@@ -191,3 +284,15 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]
     wanted = [*named_tokens(config).values(), *(map(token_content, extra) if isinstance(extra, list) else ())]
     present = {entry.content for entry in backend.get_added_tokens_decoder().values()}
     backend.add_special_tokens([text for text in wanted if text and text not in present])
+
+
+def _add_configured_bos(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """As in SGLang, the option is on unless it is false, and `add_eos_token` adds nothing."""
+    declared, bos = str(config.get("tokenizer_class")).removesuffix("Fast"), named_tokens(config).get("bos_token")
+    if declared not in _BOS_BY_CONFIG or config.get("add_bos_token") is False or bos is None:
+        return
+    if not any(backend.encode("a").special_tokens_mask[:1]):
+        token = backend.token_to_id(bos)
+        backend.post_processor = processors.TemplateProcessing(
+            single="BOS $A", pair="BOS $A BOS:1 $B:1", special_tokens=[{"id": "BOS", "ids": [token], "tokens": [bos]}]
+        )
