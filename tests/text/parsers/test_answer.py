@@ -34,8 +34,8 @@ V3_TIME = "<call begin>function<sep>get.time\n```json\n{}\n```<call end>"
 V31_ADD, V31_TIME = '<call begin>add<sep>{"a":1,"b":"é"}<call end>', "<call begin>get.time<sep>{}<call end>"
 
 
-def run(chunks, name, thinking, cut_short):
-    parser = AnswerParser(thinking, TOOL_FORMATS.get(name), NAMES)
+def run(chunks, name, thinking, cut_short, separate=True):
+    parser = AnswerParser(thinking, TOOL_FORMATS.get(name), NAMES, separate)
     pieces = [piece for chunk in chunks[:-1] for piece in parser.feed(chunk)] + parser.finish(chunks[-1], cut_short)
     joined = []
     for kind, group in groupby(pieces, type):
@@ -44,11 +44,11 @@ def run(chunks, name, thinking, cut_short):
     return joined
 
 
-def parse(text, name=None, thinking=None, cut_short=False):
+def parse(text, name=None, thinking=None, cut_short=False, separate=True):
     """The result, which must be the same whole, by character and split at each position."""
-    whole = run([text], name, thinking, cut_short)
+    whole = run([text], name, thinking, cut_short, separate)
     for chunks in ([*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))):
-        assert run(chunks, name, thinking, cut_short) == whole, chunks
+        assert run(chunks, name, thinking, cut_short, separate) == whole, chunks
     return whole
 
 
@@ -234,3 +234,25 @@ def test_any_arguments_survive(name, arguments):
 )
 def test_parsers_are_picked_from_the_template(template, tools, reasoning):
     assert (detect_tool_parser(template), detect_reasoning_parser(template)) == (tools, reasoning)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_in_a_finished_thought_is_no_call(name):
+    call = TOOL_FORMATS[name].write([TIME])
+    thought = f"<think>\nMaybe {call}\n</think>\n\n"
+    assert parse(f"{thought}4", name, THINK) == [Reasoning(f"Maybe {call}"), Text("4")]
+    assert parse(f"{thought}4", name, THINK, separate=False) == [Text(f"{thought}4")]
+    assert parse(thought + call, name, THINK, separate=False) == [Text(thought.rstrip()), TIME]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_calls_that_end_a_thought_which_is_never_closed_count(name):
+    call = TOOL_FORMATS[name].write([TIME])
+    assert parse(f"Not {call} but\n{call}\n", name, BEGUN) == [Reasoning(f"Not {call} but"), TIME]
+    assert parse(f"So\n{call}", name, BEGUN, separate=False) == [Text("So"), TIME]
+    assert parse(f"So {call}", name, BEGUN, cut_short=True) == [Reasoning(f"So {call}")]
+
+
+def test_a_thought_ends_even_inside_what_looks_like_a_call():
+    opening = '<tool_call>{"name": "add", "arguments": {"b": "'
+    assert parse(f"{opening}</think>4", "hermes", BEGUN) == [Reasoning(opening), Text("4")]
