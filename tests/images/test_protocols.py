@@ -106,7 +106,7 @@ def test_a_text_that_spells_the_placeholder_takes_no_image(server, expected):
     reply = chat(server, text("<image>"), image_url(data_url(FILE)), text("<image>"), return_token_ids=True).json()
     ids, count = reply["choices"][0]["prompt_token_ids"], expected["prompt_token_ids"].count(PLACEHOLDER)
     marks = "".join("x" if token == PLACEHOLDER else " " for token in ids)
-    assert list(map(len, marks.split())) == [1, count, 1]
+    assert list(map(len, marks.split())) == [count]
 
 
 def test_refusals_name_the_image(server, host, tmp_path):

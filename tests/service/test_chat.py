@@ -7,4 +7,4 @@ from headrace.text.parsers.tool_formats import TOOL_FORMATS
 
 def test_the_flags_offer_exactly_the_parsers_that_exist():
     assert set(get_args(ToolCallParser)) == {"auto", "gpt-oss", *TOOL_FORMATS}
-    assert set(get_args(ReasoningParser)) == {"auto", *REASONING_FORMATS}
+    assert set(get_args(ReasoningParser)) == {"auto", "none", *REASONING_FORMATS}

@@ -95,8 +95,7 @@ def test_wire_forms_render_like_plain_messages(folder):
     template = load_chat_template(folder, None)
     plain = [SYSTEM, *tool_turns({"city": "Zürich"})]
     parts = [
-        turn | {"content": [{"type": "text", "text": text} for text in (turn["content"][:1], turn["content"][1:])]}
-        for turn in plain
+        turn | {"content": [{"type": "text", "text": text} for text in turn["content"].split("\n")]} for turn in plain
     ]
     nulls = [SYSTEM | {"tool_calls": None}, *tool_turns('{"city": "Z\\u00fcrich"}', content=None)]
     untouched = copy.deepcopy(nulls)

@@ -23,7 +23,7 @@ def chat(words: list[str]) -> int:
     add("--max-tokens", type=within(int, 1, 10**9), metavar="N", help="in each answer (all that the context leaves)")
     add("--seed", type=int, metavar="N", help="makes the answers repeatable")
     add("--reasoning-effort", type=text, metavar="LEVEL", help="for a model that thinks; `none` turns that off")
-    own, target = parser.read(words, reasoning_parser="auto")
+    own, target = parser.read(words)
 
     from headrace.terminal.chat.conversation import Conversation
     from headrace.terminal.chat.session import run_chat

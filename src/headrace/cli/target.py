@@ -36,8 +36,7 @@ class TargetParser(Parser):
         seconds = within(float, 0.01, 86_400)
         self.with_url.add_argument("--timeout", type=seconds, metavar="X", default=TIMEOUT_SECONDS, help=silence)
 
-    def read(self, words: list[str], **defaults: str) -> CommandLine:
-        """`defaults` are for `serve`'s flags."""
+    def read(self, words: list[str]) -> CommandLine:
         own, rest = self.parse_known_args(words)
         if rest and "://" in rest[0]:
             if len(rest) > 1:
@@ -45,7 +44,7 @@ class TargetParser(Parser):
             return CommandLine(own, Remote(rest[0], own.api_key or os.environ.get(KEY_VARIABLE), own.timeout))
         if rest and re.fullmatch(r"[\w.-]+:\d{2,5}(/v1)?/?", rest[0]):
             self.error(f"A server's URL begins with its scheme, as in http://{rest[0]}")
-        options = {"log_level": "warning"} | defaults | read_options(rest)
+        options = {"log_level": "warning"} | read_options(rest)
         if model := vars(own).pop("model", None):  # to `serve`, another name for --model-path
             options["model_path"] = model
         if "model_path" not in options:

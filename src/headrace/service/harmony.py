@@ -12,7 +12,7 @@ from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.service.call import Conversation, ToolUse
 from headrace.service.tools import tool_grammar
 from headrace.text.grammar.tools import Function
-from headrace.text.message import Message, plain_messages
+from headrace.text.message import Message
 from headrace.text.parsers.harmony import (
     ANALYSIS,
     ASSISTANT,
@@ -33,23 +33,26 @@ _FINAL_HEADERS: Final = tuple(map("".join, product(("", ASSISTANT), [FINAL], (""
 
 def speaks_harmony(args: ServerArgs, template: str) -> bool:
     """It is one format for both thought and calls, so either flag or the template chooses it for both."""
-    named = {args.tool_call_parser, args.reasoning_parser or "auto"} - {"auto"}
+    named = {args.tool_call_parser, args.reasoning_parser} - {"auto", "none"}
     if PARSER in named and len(named) > 1:
         raise LaunchError(f"--tool-call-parser and --reasoning-parser must both be {PARSER}, if one is.")
     return PARSER in named or (not named and is_harmony(template))
 
 
 def fit(conversation: Conversation, think: bool) -> Conversation:
-    """The published template drops all but a message's first call, and fails on much that the APIs allow."""
-    messages = one_call_each([_fit_message(message) for message in plain_messages(conversation.messages)])
+    """The published template fails on much that the APIs allow."""
     kwargs = conversation.template_kwargs or {}
     effort = str(kwargs.get("reasoning_effort") or ("medium" if think else "low"))
     return replace(
         conversation,
-        messages=messages,
         tools=conversation.tools and [_fit_tool(tool) for tool in conversation.tools],
         template_kwargs=kwargs | {"reasoning_effort": _EFFORTS.get(effort, effort)},
     )
+
+
+def fit_messages(plain: list[Message]) -> list[Message]:
+    """The published template drops all but a message's first call."""
+    return one_call_each(list(map(_fit_message, plain)))
 
 
 def without_thought(prompt: str) -> str:

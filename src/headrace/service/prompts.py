@@ -84,14 +84,14 @@ class Prompter:
     def tokenize(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
         require_tokenizer(self.tokenizer, "prompt" if isinstance(source, str) else "messages")
         if isinstance(source, Conversation):
-            return self.tokenizer.encode(self.chat.render(source), add_special_tokens=False)
+            return self.chat.encode(self.chat.render(source))
         return self.tokenizer.encode(source, add_special_tokens=add_special_tokens)
 
     def tokenize_with_images(self, prompt: Prompt, album: "Album") -> list[int]:
         assert isinstance(prompt.source, Conversation)
         text, chosen = find_images(self.chat.render(prompt.source), album.marker, len(prompt.images))
         check_limit("messages", len(text), limits.MAX_TOKENIZE_SIZE, "characters")
-        return album.expand(prompt, self.tokenize(text, add_special_tokens=False), chosen)[0]
+        return album.expand(prompt, self.chat.encode(text), chosen)[0]
 
     def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
         require_tokenizer(self.tokenizer, "tokens")
@@ -105,10 +105,11 @@ class Prompter:
             raise InvalidRequestError("`image_data` is given, but this model takes only text.", "image_data")
         if field := _text_field(prompt, sampling):
             require_tokenizer(self.tokenizer, field)
+        namespace = (prompt.cache_salt, prompt.extra_key) if prompt.cache_salt or prompt.extra_key else ()
         if self._inputs:
             ids, types = self._inputs.tokens(prompt)
             check_token_ids(_field(prompt.source), ids, self._vocab_size)
-            return ReadyPrompt(ids, StopRule(0), None, (), AnswerPlan(), types)
+            return ReadyPrompt(ids, StopRule(0), None, namespace, AnswerPlan(), types)
         check_stop_regexes(sampling.stop.regexes)
         album = album if prompt.images else None
         truncate = self._truncate and not (album or seen)  # an answer about an image that was cut off would mislead
@@ -120,34 +121,36 @@ class Prompter:
             raise InvalidRequestError(f"`{field}` is empty.", field)
         ids, stop = self._fit(ids, sampling, field, truncate)
         check_token_ids(field, ids, self._vocab_size)
-        namespace = (prompt.cache_salt, prompt.extra_key)
         answer, logprobs = self.chat.plan(prompt, sampling, ids), self._logprobs(prompt.logprobs, len(ids))
         if self._fills_blocks:
             diffusion_rules.check_answer(answer.grammar, logprobs)
         stop = replace(stop, shown_tokens=answer.shown_tokens)
         pictures = seen + album.pictures(prompt, starts) if album else seen
-        return ReadyPrompt(ids, stop, logprobs, namespace if any(namespace) else (), answer, pictures=pictures)
+        return ReadyPrompt(ids, stop, logprobs, namespace, answer, pictures=pictures)
 
     def _ids(self, prompt: Prompt, album: "Album | None", truncate: bool) -> tuple[list[int], list[int]]:
         """And where each picture starts."""
         source, chosen = prompt.source, None
         if not isinstance(source, Conversation):
-            ids = source if isinstance(source, list) else self._encode(source, source, truncate)
+            ids = source if isinstance(source, list) else self._encode(source, prompt, truncate)
         elif source.ids is not None:
             ids = source.ids
         else:
+            if len(source.messages) > self._max_tokens and not truncate:
+                raise limits.too_long(self._max_tokens, f"there are {len(source.messages)} `messages`", "messages")
             text = self.chat.render(source)
             if album:
                 text, chosen = find_images(text, album.marker, len(prompt.images))
-            ids = self._encode(text, source, truncate)
+            ids = self._encode(text, prompt, truncate)
         return album.expand(prompt, ids, chosen) if album else (ids, [])
 
-    def _encode(self, text: str, source: Source, truncate: bool) -> list[int]:
+    def _encode(self, text: str, prompt: Prompt, truncate: bool) -> list[int]:
+        source = prompt.source
         most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
         if len(text) > most_chars and not truncate:
             raise limits.too_long(self._max_tokens, f"`{_field(source)}` has {len(text)} characters", _field(source))
-        # A template writes its own special tokens.
-        encode = partial(self.tokenizer.encode, add_special_tokens=isinstance(source, str))
+        encode_raw = partial(self.tokenizer.encode, add_special_tokens=prompt.add_special_tokens)
+        encode = encode_raw if isinstance(source, str) else self.chat.encode
         if not text:
             return []
         return encode_enough(encode, text[:most_chars], self._max_tokens, truncate, _field(source))

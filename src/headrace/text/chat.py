@@ -10,7 +10,7 @@ from jinja2 import Template, TemplateSyntaxError
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.text.files import named_tokens, read_json, read_text, read_tokenizer_config
 from headrace.text.image_parts import BARE_TEMPLATE, IMAGE_MARK, as_parts
-from headrace.text.jinja import compile_template
+from headrace.text.jinja import TemplateTooSlowError, compile_template, render_budget
 from headrace.text.message import Message, plain_messages, with_arguments_as_text
 
 log = logging.getLogger(__name__)
@@ -68,9 +68,12 @@ class ChatTemplate:
         if clashes := sorted(request.keys() & (template_kwargs or {})):
             raise InvalidRequestError(f"chat_template_kwargs may not set {clashes[0]}.", "chat_template_kwargs")
         try:
-            prompt = template.render({"documents": None, **self._special_tokens, **(template_kwargs or {}), **request})
+            with render_budget():
+                prompt = template.render({"documents": None} | self._special_tokens | (template_kwargs or {}) | request)
+        except TemplateTooSlowError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
-            cause = str(error).replace(IMAGE_MARK, "")
+            cause = str(error).encode(errors="ignore").decode()  # without image marks and stand-ins
             raise InvalidRequestError(f"The chat template refused these messages: {cause}", "messages") from None
         return _cut_at_marker(prompt) if continue_final_message else prompt
 
@@ -81,6 +84,12 @@ class ChatTemplate:
             return self.render(messages, tools=tools, arguments_as_text=arguments_as_text)
         except InvalidRequestError:
             return ""
+
+    def written(self) -> str:
+        """Text that holds every marker which the template writes, even one that it builds from a role."""
+        turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+        samples = (turns, turns[1:], [*turns[1:3], {"role": "tool", "content": "a"}])
+        return "\n".join((self.source, *self._special_tokens.values(), *map(self.probe, samples)))
 
     def _shows_strings(self) -> bool:
         """Some processors' templates read content only as a list of parts."""

@@ -4,16 +4,17 @@ from itertools import accumulate
 from typing import Final
 
 from headrace.core.errors import InvalidRequestError
-from headrace.text.message import Message
+from headrace.text.message import IMAGE_MARK, Message
 
-# Stands for an image in a message's text. No request can hold half a surrogate pair, so no text can pass for it.
-IMAGE_MARK: Final = "\ud800"
+__all__ = ["BARE_TEMPLATE", "IMAGE_MARK", "as_parts", "find_images", "take_images"]
+
 # For a model that has no template: each message's images, and then its text.
 BARE_TEMPLATE: Final = (
     "{{ bos_token }}{% for message in messages %}"
     "{% if message.content is string %}{{ message.content }}{% else %}"
     "{% for part in message.content if part.type == 'image' %}<image>{{ '\\ud800' }}{% endfor %}"
-    "{% for part in message.content if part.type == 'text' %}{{ part.text | replace('\\ud800', '') }}{% endfor %}"
+    "{{ message.content | selectattr('text') | map(attribute='text') | map('replace', '\\ud800', '')"
+    " | select | join('\\n') }}"
     "{% endif %}{% endfor %}"
 )
 

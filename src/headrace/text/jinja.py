@@ -1,13 +1,57 @@
 """The sandboxed Jinja dialect in which chat templates are written."""
 
 import json
+import re
 import time
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Final, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from headrace.core.cancellation import check_cancelled
+from headrace.core.errors import InvalidRequestError
+
+MAX_RENDER_SECONDS: Final = 5  # of CPU time, for one conversation. Some templates take the square of its length.
+
+_CHECK_EVERY_SECONDS: Final = 0.01
+_BEYOND_ASCII: Final = re.compile(r"[^\x00-\x7e\ud800-\udfff]+")
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self._deadline = time.thread_time() + MAX_RENDER_SECONDS
+        self._next_check = 0.0
+
+    def check(self) -> None:
+        if (now := time.monotonic()) < self._next_check:  # This clock is much cheaper to read than the thread's.
+            return
+        self._next_check = now + _CHECK_EVERY_SECONDS
+        check_cancelled()
+        if time.thread_time() > self._deadline:
+            problem = f"The chat template needs more than the limit of {MAX_RENDER_SECONDS} s for these `messages`."
+            raise TemplateTooSlowError(problem, "messages")
+
+
+_budget: Final[ContextVar[_Budget | None]] = ContextVar("budget", default=None)
+
+
+class TemplateTooSlowError(InvalidRequestError):
+    pass
+
+
+@contextmanager
+def render_budget() -> Iterator[None]:
+    """Templates that are rendered inside share one limit of time, and stop when their caller is cancelled."""
+    token = _budget.set(_budget.get() or _Budget())
+    try:
+        yield
+    finally:
+        _budget.reset(token)
 
 
 class _GenerationTag(Extension):
@@ -27,12 +71,26 @@ def compile_template(source: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    return environment.from_string(source, globals={"raise_exception": _raise, "strftime_now": _format_now})
+    environment.filters["check_budget"] = _check_budget
+    tree = environment.parse(source)
+    bodies: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]
+    for repeated in bodies:
+        check = nodes.ExprStmt(nodes.Filter(nodes.Const(None), "check_budget", [], [], None, None))
+        repeated.body.insert(0, check.set_lineno(repeated.lineno).set_environment(environment))
+    return environment.from_string(tree, globals={"raise_exception": _raise, "strftime_now": _format_now})
+
+
+@pass_context  # Jinja would otherwise call it once, while compiling.
+def _check_budget(*_: object) -> None:
+    if budget := _budget.get():
+        budget.check()
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    text = json.dumps(value, ensure_ascii=False, indent=indent, **options)
+    # Lone surrogates stay as they are, because they stand for images and masked characters.
+    return _BEYOND_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], text) if ensure_ascii else text
 
 
 def _raise(message: str) -> NoReturn:

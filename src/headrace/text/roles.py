@@ -21,15 +21,15 @@ class Roles:
         self._must_alternate = _refuses_before_user(template, "user")
         self._knows_developer = bool(re.search(r"""["']developer["']""", template.source))
 
-    def fit(self, messages: list[Message]) -> list[Message]:
-        """Of messages in their plain form."""
-        if not self._knows_developer:
+    def fit(self, messages: list[Message], one_system: bool = False, no_system: bool = False) -> list[Message]:
+        """Of messages in their plain form. The options are for a template that has dropped a system message."""
+        if not self._knows_developer or one_system or no_system:
             messages = _recast(messages, "developer", "system")
-        if not self._writes_late_system:
+        if not self._writes_late_system or one_system or no_system:
             messages = _without_late_system(messages)
-        if self._refuses_system:
-            messages = _recast(messages, "system", "user")
-        return _alternating(messages) if self._refuses_system or self._must_alternate else messages
+        if self._refuses_system or no_system:
+            return _alternating(_recast(messages, "system", "user"))
+        return _alternating(messages) if self._must_alternate else messages
 
 
 def _refuses_before_user(template: ChatTemplate, role: str) -> bool:
@@ -43,14 +43,14 @@ def _recast(messages: list[Message], old: str, new: str) -> list[Message]:
 
 def _alternating(messages: list[Message]) -> list[Message]:
     """Neighbours of one role become one message, which has the calls of the last."""
-    joined: list[Message] = []
+    turns: list[list[Message]] = []
     for message in messages:
-        last = joined[-1] if joined else None
+        last = turns[-1][-1] if turns else None
         if last and last["role"] == message["role"] != "tool" and "tool_calls" not in last:
-            joined[-1] = message | {"content": "\n\n".join(filter(None, (last["content"], message["content"])))}
+            turns[-1].append(message)
         else:
-            joined.append(message)
-    return joined
+            turns.append([message])
+    return [turn[-1] | {"content": "\n\n".join(filter(None, (each["content"] for each in turn)))} for turn in turns]
 
 
 def _without_late_system(messages: list[Message]) -> list[Message]:

@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 from collections import deque
-from itertools import chain
+from enum import Flag, auto
+from itertools import chain, groupby
 from typing import Any, Final
 
 from headrace.core.errors import InvalidRequestError
@@ -24,6 +25,7 @@ To call one, write exactly this form:
 {example}
 
 Its result then comes back to you{wrapping}. If no function is needed, just answer."""
+RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 _EXAMPLE: Final = ToolCall("function_name", '{"parameter": "value"}')
 _MISTRAL_ID: Final = re.compile(r"[a-zA-Z0-9]{9}")
 
@@ -37,6 +39,20 @@ _PROBE: Final[list[Message]] = [
 ]
 
 
+class Repair(Flag):
+    """Further ways to fit a conversation of which the template has dropped something, the mildest first."""
+
+    ONE_SYSTEM = auto()
+    NO_SYSTEM = auto()
+    ONE_CALL_EACH = auto()
+    TEXT_BEFORE_CALLS = auto()
+    TOOLS_AS_TEXT = auto()
+    CALLS_AS_TEXT = auto()
+
+
+_NO_REPAIR: Final = Repair(0)
+
+
 class ToolTurns:
     def __init__(self, template: ChatTemplate, form: ToolFormat) -> None:
         self._form = form
@@ -48,34 +64,40 @@ class ToolTurns:
             self._writes_calls = "probe_argument" in template.probe(_PROBE, arguments_as_text=True)
         self._roles = Roles(template)
 
-    def fit(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
+    def fit(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, repairs: Repair = _NO_REPAIR
+    ) -> list[Message]:
         """What the template would leave out is written into the messages' text."""
-        fitted: list[Message] = []
-        after_result = False
-        for message in plain_messages(messages):
-            if self._form.name == "mistral":
+        fitted = plain_messages(messages)
+        if self._form.name == "mistral":
+            for message in fitted:
                 _shorten_ids(message)
-            if "tool_calls" in message and not self._writes_calls:
-                calls = self._form.write([_call(call) for call in message.pop("tool_calls")])
-                message["content"] = f"{message['content']}\n{calls}" if message["content"] else calls
-            is_result = message["role"] == "tool" and not self._writes_calls
-            if is_result:
-                earlier = fitted.pop()["content"] + "\n" if after_result else ""
-                message = {
-                    "role": "user",
-                    "content": f"{earlier}<tool_response>\n{message['content']}\n</tool_response>",
-                }
-            fitted.append(message)
-            after_result = is_result
-        fitted = self._roles.fit(fitted)
-        if tools and fitted and not self.lists_tools:
-            self._describe(tools, fitted[0])
-        return one_call_each(fitted) if self._form.name == "llama3" else fitted
+        writes_calls = self._writes_calls and Repair.CALLS_AS_TEXT not in repairs
+        if not writes_calls:
+            fitted = self._calls_as_text(fitted)
+        fitted = self._roles.fit(fitted, Repair.ONE_SYSTEM in repairs, Repair.NO_SYSTEM in repairs)
+        if tools and fitted and (not self.lists_tools or Repair.TOOLS_AS_TEXT in repairs):
+            self._describe(tools, fitted[0], writes_calls)
+        return one_call_each(fitted) if self._form.name == "llama3" or Repair.ONE_CALL_EACH in repairs else fitted
 
-    def _describe(self, tools: list[dict[str, Any]], first: Message) -> None:
+    def _calls_as_text(self, messages: list[Message]) -> list[Message]:
+        fitted: list[Message] = []
+        for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+            if are_results:
+                results = (f"{RESULT_OPEN}\n{message['content']}\n{RESULT_CLOSE}" for message in run)
+                fitted.append({"role": "user", "content": "\n".join(results)})
+                continue
+            for message in run:
+                if "tool_calls" in message:
+                    calls = self._form.write([_call(call) for call in message.pop("tool_calls")])
+                    message["content"] = f"{message['content']}\n{calls}" if message["content"] else calls
+                fitted.append(message)
+        return fitted
+
+    def _describe(self, tools: list[dict[str, Any]], first: Message, writes_calls: bool) -> None:
         """A system message of its own would displace the template's default one, and some templates take none."""
         functions = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-        wrapping = "" if self._writes_calls else " inside <tool_response> tags"
+        wrapping = "" if writes_calls else " inside <tool_response> tags"
         text = _INSTRUCTIONS.format(functions=functions, example=self._form.write([_EXAMPLE]), wrapping=wrapping)
         first["content"] = "\n\n".join(
             (first["content"], text) if first["role"] == "system" else (text, first["content"])
@@ -114,7 +136,9 @@ def _shorten_ids(message: Message) -> None:
 
     def short(call_id: object) -> str:
         text = str(call_id)
-        return text if _MISTRAL_ID.fullmatch(text) else hashlib.sha256(text.encode()).hexdigest()[:9]
+        return (
+            text if _MISTRAL_ID.fullmatch(text) else hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:9]
+        )
 
     if "tool_call_id" in message:
         message["tool_call_id"] = short(message["tool_call_id"])
