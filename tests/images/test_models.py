@@ -166,9 +166,19 @@ def test_other_streams_go_on_while_an_image_is_encoded(engine, monkeypatch):
 def test_a_failed_encoding_fails_its_request_and_is_tried_again(engine, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(passes.Passes, "attend", None)
-        with pytest.raises(RequestError, match="encoding an image failed"):
+        with pytest.raises(RequestError, match="Encoding an image failed"):
             ask(engine)
     assert len(ask(engine)["output_ids"]) == 12
+
+
+def test_a_failed_encoding_harms_no_other_request(engine, monkeypatch):
+    stream = engine.generate("Go on", GREEDY | {"max_new_tokens": 400}, stream=True)
+    next(stream)
+    monkeypatch.setattr(passes.Passes, "attend", None)
+    with pytest.raises(RequestError, match="Encoding an image failed"):
+        ask(engine)
+    *_, last = stream
+    assert last["meta_info"]["finish_reason"]["type"] == "length"
 
 
 def test_an_adapter_may_change_the_decoder_but_not_the_tower(tiny_smolvlm, tokenizer, tmp_path):

@@ -1,11 +1,12 @@
 """Keeps each link of a chain parked until the one before it has ended."""
 
+from contextlib import suppress
 from typing import Final
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.core.images import overlapping
+from headrace.core.images import EncodingError, overlapping
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import BUDGET_SPENT, Aborted, AbortReq, FinishReason, Link
 from headrace.core.request import Request
@@ -105,9 +106,10 @@ class Parking(Plugin):
             # Only once, or links whose rows do not all fit the runner's cache would evict each other's for ever.
             if is_next and chain.encoded != mark:
                 pictures = overlapping(req.spec.pictures, len(memory.match(req)) * PAGE_TOKENS, req.prompt_length)
-                if not self._has_encoded(pictures, memory.cache.epoch):
-                    plan.encode = pictures
-                    return
+                with suppress(EncodingError):  # it is tried again when the link's turn comes
+                    if not self._has_encoded(pictures, memory.cache.epoch):
+                        plan.encode = pictures
+                        return
                 chain.encoded = mark
 
     def _chain_of(self, link: Link) -> _Chain:

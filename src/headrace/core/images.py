@@ -99,3 +99,7 @@ class Patches(Struct, frozen=True):
 
 class ImageError(ValueError):
     """The message goes on from the image's name, as in "is too large"."""
+
+
+class EncodingError(Exception):
+    """The vision tower failed on a picture, as for want of memory."""

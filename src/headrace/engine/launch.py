@@ -67,7 +67,7 @@ def make_loop(
     tokenizer = choose_tokenizer(args, info)
     config = _scheduler_config(args, info)
     scheduler = Scheduler(config, time.monotonic, block_memory(config) or memory_for(config))
-    pictures = EncodedPictures(scheduler.memory, model.has_encoded) if info.model.images else None
+    pictures = EncodedPictures(scheduler, model.has_encoded) if info.model.images else None
     parking = Parking(scheduler, model.has_encoded) if info.model.images else None
     tiers = tiers_of(args, model, folder, start_in_thread, scheduler)
     hisparse, diffusion = hisparse_of(model, start_in_thread, scheduler), diffusion_of(args, info.model, scheduler)

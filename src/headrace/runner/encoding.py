@@ -8,7 +8,7 @@ from typing import Final
 from msgspec import Struct
 
 from headrace.backends.backend import Encoder
-from headrace.core.images import Picture
+from headrace.core.images import EncodingError, Picture
 from headrace.models.vision.passes import Encoding, Pass, Passes, Rows
 from headrace.models.vision.tower import Tower
 
@@ -32,21 +32,24 @@ class PictureRows:
         self._step_products = step_products
         self._kept: OrderedDict[int, Rows] = OrderedDict()
         self._kept_bytes = 0
-        self._failures: dict[int, str] = {}
+        self._failure: tuple[int, str] | None = None  # the latest, with its picture's token
         self._job: _Job | None = None
         self._epoch = 0
 
     def has(self, pictures: Sequence[Picture], epoch: int) -> bool:
-        """Rows last as long as the prefix cache's `epoch`, which new weights, a flush or a failed step ends."""
+        """Rows last as long as the prefix cache's `epoch`, which new weights, a flush or a failed step ends.
+
+        Raises `EncodingError`, once, if one of them has just failed.
+        """
         if epoch != self._epoch:
             self._kept.clear()
-            self._failures.clear()
-            self._epoch, self._kept_bytes, self._job = epoch, 0, None
-        return all(map(self._is_done, pictures))
+            self._epoch, self._kept_bytes, self._job, self._failure = epoch, 0, None, None
+        if (failure := self._failure) and any(picture.token == failure[0] for picture in pictures):
+            self._failure = None
+            raise EncodingError(failure[1])
+        return all(picture.token in self._kept for picture in pictures)
 
     def rows(self, picture: Picture) -> Rows:
-        if picture.token in self._failures:
-            raise RuntimeError(f"encoding an image failed: {self._failures[picture.token]}")
         self._kept.move_to_end(picture.token)
         return self._kept[picture.token]
 
@@ -55,18 +58,16 @@ class PictureRows:
         spent = 0
         for picture in needed:
             try:
-                while not self._is_done(picture):
+                while picture.token not in self._kept:
                     job = self._job_for(picture)
                     if spent and spent + job.next.products > self._step_products:
                         return
                     spent += job.next.products
                     self._advance(job, needed)
-            except Exception as error:  # the step that needs the rows fails, since this one may not have its request
+            except Exception as error:  # the other requests of this step are not at fault
                 logger.exception("Encoding an image failed")
-                self._failures[picture.token], self._job = repr(error), None
-
-    def _is_done(self, picture: Picture) -> bool:
-        return picture.token in self._kept or picture.token in self._failures
+                self._failure, self._job = (picture.token, repr(error)), None
+                return
 
     def _job_for(self, picture: Picture) -> _Job:
         if self._job is None or self._job.token != picture.token:

@@ -1,14 +1,17 @@
 """Plugins for models that cannot compute just any chunk of a prompt at once."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-from headrace.core.images import Picture, overlapping
+from headrace.core.images import EncodingError, Picture, overlapping
+from headrace.core.messages import Aborted
 from headrace.core.request import Request
 from headrace.core.step import StepPlan
-from headrace.scheduler.memory import Memory
 from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.scheduler import Scheduler
 
-HasEncoded = Callable[[Sequence[Picture], int], bool]  # whether the runner has their rows, from this epoch of the cache
+# Whether the runner has their rows, from this epoch of the cache. Raises `EncodingError` if one has just failed.
+HasEncoded = Callable[[Sequence[Picture], int], bool]
 
 
 class WholePrompts(Plugin):
@@ -21,13 +24,27 @@ class WholePrompts(Plugin):
 class EncodedPictures(Plugin):
     """A chunk sits out until all that it shows is encoded. Pictures under a prefix hit never are."""
 
-    def __init__(self, memory: Memory, has_encoded: HasEncoded) -> None:
-        self._memory = memory
+    def __init__(self, scheduler: Scheduler, has_encoded: HasEncoded) -> None:
+        self._scheduler = scheduler
         self._has_encoded = has_encoded
+        self._awaited: tuple[int, list[Picture]] | None = None  # the serial that last sat out, and for what
+
+    def planning(self) -> None:
+        """A picture that could not be encoded fails its own request, and no step."""
+        if self._awaited is None:
+            return
+        (serial, shown), self._awaited = self._awaited, None
+        lists = self._scheduler.lists
+        try:
+            self._has_encoded(shown, self._scheduler.memory.cache.epoch)
+        except EncodingError as error:
+            if req := lists.find(serial):
+                lists.of(req).abort_one(req, Aborted(f"Encoding an image failed: {error}", 500))
 
     def chunk_size(self, req: Request, most: int, plan: StepPlan) -> int:
         shown = overlapping(req.spec.pictures, req.scheduled, req.scheduled + most)
-        if not shown or self._has_encoded(shown, self._memory.cache.epoch):
-            return most
-        plan.encode = shown
+        with suppress(EncodingError):  # that attempt was not this request's, which gets one of its own
+            if not shown or self._has_encoded(shown, self._scheduler.memory.cache.epoch):
+                return most
+        plan.encode, self._awaited = shown, (req.serial, shown)
         return 0
