@@ -10,6 +10,7 @@ from headrace.core.list_kind import ListKind
 from headrace.core.step import StepPlan
 from headrace.diffusion.canvas import Canvas
 from headrace.disaggregation.claims import Claims
+from headrace.disaggregation.notices import Notices
 from headrace.disaggregation.prefill import Prefill
 from headrace.hisparse.memory import SplitMemory
 from headrace.hisparse.offload import Offload
@@ -158,6 +159,14 @@ def tell_no_decode_worker(monkeypatch):
     monkeypatch.setattr(Prefill, "_cancel", lambda *_: None)
 
 
+def send_no_notice(monkeypatch):
+    monkeypatch.setattr(Notices, "send", lambda *_: None)
+
+
+def let_lone_halves_wait(monkeypatch):
+    monkeypatch.setattr(Prefill, "_end_if_alone", lambda *_: None)
+
+
 def never_give_way(monkeypatch):
     monkeypatch.setattr(Claims, "_clear_the_way", lambda *_: None)
 
@@ -177,19 +186,21 @@ def run_on_after_an_aborted_link(monkeypatch):
         (leak_a_page, "pages do not add up", 5),
         (skip_a_list_on_abort, "missed .*PREFILL_LAUNCHED", 5),
         (free_under_a_launched_step, "freed under a launched step", 1),
-        (keep_the_kv_of_a_failed_step, "wrong tokens", 62),
+        (keep_the_kv_of_a_failed_step, "wrong tokens", 168),
         (keep_the_kv_of_older_weights, "wrong tokens", 7),
         (label_only_the_kv_of_prompts, "wrong prefill spans", 10),
         (label_tokens_at_commit, "wrong spans", 6),
         (verify_every_guess_under_the_first_edits, "wrong tokens", 0),
         (free_under_a_transfer, "a copy touched a page", 5),
-        (use_a_hit_whose_window_is_gone, "wrong tokens|window page", 28),
+        (use_a_hit_whose_window_is_gone, "wrong tokens|window page", 46),
         (keep_the_windows_of_older_weights, "wrong tokens", 42),
-        (restore_across_an_update, "wrong tokens", 6),
-        (decode_before_the_copy_ends, "wrong tokens|a copy touched a page", 0),
-        (keep_a_buffer_for_ever, "device pages do not add up", 0),
+        (restore_across_an_update, "wrong tokens", 29),
+        (decode_before_the_copy_ends, "wrong tokens|a copy touched a page", 12),
+        (keep_a_buffer_for_ever, "device pages do not add up", 12),
         (keep_the_kv_of_a_block_before_its_last_change, "wrong tokens", 4),
         (tell_no_decode_worker, "outlived its twin", 1),
+        (send_no_notice, "only slow", 1),
+        (let_lone_halves_wait, "outlived its twin", 7),
         (never_give_way, "deadlock", 1),
         (hand_on_the_whole_budget, "wrong tokens", 3),
         (run_on_after_an_aborted_link, "outlived its chain|out of turn|without a cause", 3),
