@@ -14,6 +14,7 @@ from headrace.core.messages import (
     ControlCall,
     ControlReply,
     Ending,
+    ExpectReq,
     Output,
     RefusedReq,
     SubmitReq,
@@ -53,6 +54,7 @@ class ScriptedEngine:
         self.live = {}
         self.unpinned = []
         self.refused = []  # each `RefusedReq`
+        self.expected = {}  # the bootstraps of each `ExpectReq` that stands
         self.calls = []  # the control calls
         self.verdict = lambda call: (True, "Done.")  # the fields of a call's reply; None leaves it to `answer`
         self.snapshot = IDLE  # what control calls publish
@@ -79,6 +81,10 @@ class ScriptedEngine:
             self.unpinned.append(message.pin)
         elif isinstance(message, RefusedReq):
             self.refused.append(message)
+        elif isinstance(message, ExpectReq) and message.bootstraps:
+            self.expected[message.number] = message.bootstraps
+        elif isinstance(message, ExpectReq):
+            del self.expected[message.number]
         elif isinstance(message, CensusReq):
             self.answer(message, True, "", msgspec.msgpack.encode(dict.fromkeys(ListKind, Roll(0, []))))
         elif isinstance(message, ControlCall):

@@ -126,6 +126,18 @@ async def test_an_abort_during_tokenization_ends_the_twin(tiny_model, slow_token
     assert [(each.bootstrap.room, each.reason) for each in engine.refused] == [(10, reason)]
 
 
+@pytest.mark.parametrize("outcome", ["sent", "abandoned"])
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+async def test_twins_are_kept_waiting_during_tokenization(tiny_model, slow_tokenizer, role, outcome):
+    (service, engine), (entered, release) = hasty_service(tiny_model, role), slow_tokenizer
+    submitting = asyncio.create_task(service.submit(call(1500, input_ids=None, text=LONG_TEXT)))
+    await settle(entered.is_set)
+    assert [each.room for group in engine.expected.values() for each in group] == list(range(10, 1510))
+    release.set() if outcome == "sent" else submitting.cancel()
+    await asyncio.wait([submitting])
+    assert (engine.expected, sum(map(len, engine.submits))) == ({}, 1500 if outcome == "sent" else 0)
+
+
 async def test_a_prefill_replica_is_chosen_by_room_unless_one_is_named(tiny_model):
     service, engines = scripted_replicas(tiny_model, 2, disaggregation_mode="prefill")
     await service.submit(call(bootstrap_room=[3, 8]))
