@@ -95,7 +95,7 @@ def test_lone_halves_end_and_let_a_drain_end_while_a_slow_pair_waits(workers):
     """It is one test, so that the wait for a twin is paid once. It must be the last, as it stops the prefill worker."""
     prefill, decode = workers.prefill, workers.decode
     succeed(decode, "/pause_generation", mode="in_place")
-    slow = workers.body()
+    slow = workers.body(stream=True)
     slow_halves = [workers.send(server, slow) for server in (prefill, decode)]
     wait_until(lambda: all(any(server.load()["queues"].values()) for server in (prefill, decode)))
     lone, without_prefill = workers.body(), workers.body()
@@ -107,5 +107,6 @@ def test_lone_halves_end_and_let_a_drain_end_while_a_slow_pair_waits(workers):
     for half, reason in (lone_prefill, NO_DECODE_HALF), (lone_decode, NO_PREFILL_HALF):
         assert half.result().status_code == 500 and reason.message in half.result().text
     succeed(decode, "/continue_generation")
-    assert [half.result().status_code for half in slow_halves] == [200, 200]
+    for text in (half.result().text for half in slow_halves):
+        assert text.startswith(":") and "error" not in text and text.endswith("data: [DONE]\n\n")  # comments came first
     assert prefill.wait() == 0
