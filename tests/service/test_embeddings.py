@@ -6,6 +6,8 @@ import math
 import pytest
 
 from headrace import Engine
+from headrace.core.errors import RequestError
+from headrace.core.messages import AbortReq
 from headrace.service import routing
 from headrace.service.service import Service
 from tests.support.checkpoints import write_tiny_llama
@@ -68,3 +70,23 @@ def test_a_large_batch_runs_in_parts_with_the_same_results(tiny_model, monkeypat
         with pytest.raises(ValueError, match="`rid` has 6 items for 7 prompts"):
             engine.score([7] * 20, items, [5, 6], rid=ids[1:])
     assert [call.rid for call in calls] == [ids[:3], ids[3:6], ids[6:]]
+
+
+def test_an_abort_between_two_parts_ends_the_call(tiny_model, monkeypatch):
+    submit = Service.submit
+
+    def abort_before_the_second(service, call):
+        if call.first_index:
+            service.abort(AbortReq("job"))
+        return submit(service, call)
+
+    monkeypatch.setattr(routing, "PART_PROMPTS", 1)
+    monkeypatch.setattr(Service, "submit", abort_before_the_second)
+    with Engine(model_path=tiny_model) as engine, pytest.raises(RequestError, match="aborted"):
+        engine.score([7], [[8], [9]], [5], rid="job")
+
+
+def test_a_salt_keeps_embeddings_apart_in_the_cache(tiny_model):
+    with Engine(model_path=tiny_model, is_embedding=True) as engine:
+        cached = [engine.encode(TEXT, cache_salt=salt)["meta_info"]["cached_tokens"] for salt in "aba"]
+    assert cached == [0, 0, 64]

@@ -1,6 +1,7 @@
 """The fields that embeddings and scores share, and how their batches reach the engine."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import ClassVar, Final, Self
 from uuid import uuid4
@@ -8,6 +9,8 @@ from uuid import uuid4
 from msgspec.structs import replace
 
 from headrace.core.config import Int64
+from headrace.core.errors import RequestError
+from headrace.core.messages import AbortReq
 from headrace.service.call import AdapterChoice, Call, Key, ModelName, PerPrompt, Placement, Prompt
 from headrace.service.foreign_fields import INPUTS, POOLING
 from headrace.service.generation import Generation
@@ -72,11 +75,31 @@ async def run_in_parts(
         prompts = [replace(prompt_at(index), cache_salt=routing.cache_salt) for index in part]
         return (routing.narrowed(part, len(sizes)) if parts[1:] else routing).call(prompts, batch, embed, part.start)
 
-    for part in parts:
-        effort = 2 * len(part) + sum(sizes[part.start : part.stop]) // 256
-        with await service.submit(await service.workers.run(partial(make_call, part), effort)) as generation:
-            await generation.completion()
-        yield generation
+    with _aborts_of(service, routing.rid if parts[1:] else None) as aborts:
+        for part in parts:
+            effort = 2 * len(part) + sum(sizes[part.start : part.stop]) // 256
+            with await service.submit(await service.workers.run(partial(make_call, part), effort)) as generation:
+                if aborts:
+                    raise RequestError(aborts[0].reason.message, aborts[0].reason.status or 409)
+                await generation.completion()
+            yield generation
+
+
+@contextmanager
+def _aborts_of(service: Service, rid: str | list[str] | None) -> Iterator[list[AbortReq]]:
+    """Gather the aborts that match `rid`. The service knows a call only while one of its parts is live."""
+    aborts: list[AbortReq] = []
+    names = [rid] if isinstance(rid, str) else rid or []
+
+    def watch(abort: AbortReq) -> None:
+        if not aborts and any(abort.matches(name, ()) for name in names):
+            aborts.append(abort)
+
+    service.abort_watchers.add(watch)
+    try:
+        yield aborts
+    finally:
+        service.abort_watchers.remove(watch)
 
 
 def _split(sizes: Iterable[int]) -> list[range]:

@@ -1,9 +1,15 @@
-"""The ways in which the peers' clients switch thinking on and off, and limit it."""
+"""The peers' fields that need a model which thinks, or a tokenizer which adds BOS."""
 
+import json
+import shutil
+
+import httpx
 import pytest
 
+from headrace.api.http.app import create_app
 from headrace.core.messages import ABORTED_ON_REQUEST
 from tests.api.dialects import BODIES, exchange
+from tests.service.scripted import scripted_service
 
 pytestmark = pytest.mark.anyio
 
@@ -43,3 +49,16 @@ async def test_a_budget_reaches_the_engine(thinker, path, name):
     http, engine = thinker()
     _, (request,) = await exchange(http, engine, path, BODIES[path] | {name: 5}, [], ABORTED_ON_REQUEST)
     assert request.grammar.thinking.budget == 5
+
+
+async def test_a_completion_may_leave_out_bos(tiny_model, tmp_path):
+    config = shutil.copytree(tiny_model, tmp_path / "model") / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tokenizer_class": "LlamaTokenizer"}))  # it adds BOS
+    service, engine = scripted_service(str(config.parent))
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(create_app(service)), base_url="http://127.0.0.1:30000")
+    counts = []
+    for add in (True, False):
+        body = {"prompt": "Hi", "add_special_tokens": add}
+        reply, _ = await exchange(http, engine, "/v1/completions", body, [], ABORTED_ON_REQUEST)
+        counts.append(reply.json()["usage"]["prompt_tokens"])
+    assert counts == [2, 1]
