@@ -46,9 +46,10 @@ def until_closed(client):
 
 @pytest.fixture(scope="module")
 def tight_worker(tiny_model):
-    """It has 1,024 files, and deadlines that no test waits for."""
+    """It has 1,024 files, 4 MiB for buffers, and deadlines that no test waits for."""
     patient = {"http.protocol.HEAD_SECONDS": 3600, "http.body.BODY_PATIENCE_SECONDS": 3600}
-    with Worker(tiny_model, *ROOMY, python_flags=tight_server.python_flags(patient)) as worker:
+    settings = patient | {"http.connections.MAX_BUFFERED_BYTES": 4 << 20}
+    with Worker(tiny_model, *ROOMY, python_flags=tight_server.python_flags(settings)) as worker:
         yield worker
 
 
@@ -178,6 +179,16 @@ def test_stalled_uploads_share_one_budget_and_give_way(tight, dial):
             unanswered.remove(client)
     assert tight.post("/generate", SHORT | {"padding": " " * size}).status_code == 200
     tight.wait_for_log("Dropped a stalled upload")
+
+
+def test_buffers_share_one_budget_and_the_largest_stalled_one_goes_first(tight, dial):
+    small, largest = dial(tight, HEALTH[:25]), dial(tight, b"GET /health HTTP/1.1\r\ncookie: " + b"a" * 60_000)
+    for _ in range(100):
+        dial(tight, b"GET /health HTTP/1.1\r\ncookie: " + b"a" * 50_000)
+    assert until_closed(largest) == b""
+    small.sendall(HEALTH[25:])
+    assert status_of(small) == 200
+    tight.wait_for_log("because buffers take over 4 MiB")
 
 
 def test_a_pipeline_is_answered_in_order_up_to_its_limit(tight, dial):
