@@ -164,9 +164,9 @@ def test_an_answer_may_outgrow_the_pool_if_its_window_fits(tiny_ocr, alone):
 
 
 def test_a_chat_needs_no_template_and_has_its_images_first(tiny_ocr, engine):
-    expected = ask(engine, "<|im_start|>Read.<image><image>Parse them.", IMAGES)
+    expected = ask(engine, "<|im_start|>Read.<image><image>Parse\nthem.", IMAGES)
     images = [{"type": "image_url", "image_url": {"url": vision.data_url(image)}} for image in IMAGES]
-    parts = [{"type": "text", "text": "Parse"}, images[0], {"type": "text", "text": " them."}, images[1]]
+    parts = [{"type": "text", "text": "Parse"}, images[0], {"type": "text", "text": "them."}, images[1]]
     messages = [{"role": "system", "content": "Read."}, {"role": "user", "content": parts}]
     with Server(tiny_ocr, "--dtype", "float32", "--max-total-tokens", 4096) as server:
         assert server.post("/tokenize", {"messages": messages}).json()["tokens"] == expected["prompt_token_ids"]

@@ -180,6 +180,9 @@ def test_a_conversation_that_loses_nothing_is_not_repaired(model):
 def test_a_message_that_cannot_be_shown_is_refused(model):
     with pytest.raises(InvalidRequestError, match=r"drop the text of messages\[1\], whose role is 'critic'"):
         prompt(model(lossy("turn.role != 'critic'")), says("user", "a"), says("critic", "b"))
+    custom = says("assistant", None, tool_calls=[{"type": "custom", "custom": {"name": "f", "input": "a"}}])
+    with pytest.raises(InvalidRequestError, match=r"drop the call of messages\[0\]"):
+        prompt(model(lossy(show_call="call.function")), custom)
 
 
 def test_refusals_and_the_older_form_of_calls_are_shown(model):

@@ -10,7 +10,7 @@ from headrace.service import harmony
 from headrace.service.call import Conversation
 from headrace.text.chat import ChatTemplate
 from headrace.text.control_tokens import ControlTokens
-from headrace.text.jinja import TemplateTooSlowError, render_budget
+from headrace.text.jinja import TemplateTooSlowError
 from headrace.text.losses import Item, Outline
 from headrace.text.message import Message, plain_messages
 from headrace.text.tool_turns import Repair, ToolTurns
@@ -34,34 +34,37 @@ class Renderer:
 
     def render(self, conversation: Conversation) -> str:
         conversation = replace(conversation, messages=plain_messages(conversation.messages))
-        with render_budget():
-            fit = self._lossless_fit(conversation)
-            if self._controls is None or (masked := _masked(conversation, self._controls)) == conversation:
-                return self._render(conversation, fit)
-            safe = self._render(masked, fit)
-            # A template may treat a masked character differently, so masking counts only where it stops a token.
-            unmasked = self._try(conversation, fit)
-            return unmasked if unmasked is not None and self._controls.are_same_in(unmasked, safe) else safe
+        controls = self._controls
+        masked = _masked(conversation, controls) if controls else conversation
+        fit, outline = self._lossless_fit(masked)
+        if controls is None or masked == conversation:
+            return self._render(conversation, fit)
+        # A template may treat a masked character differently, so masking counts only where it stops a token.
+        unmasked = self._try(conversation, fit)
+        if unmasked is not None and outline is not None and controls.are_same_in(unmasked, outline):
+            return unmasked
+        safe = self._render(masked, fit)
+        return unmasked if unmasked is not None and controls.are_same_in(unmasked, safe) else safe
 
-    def _lossless_fit(self, conversation: Conversation) -> _Fit:
-        """Keeps each repair that brings something back. What a template drops depends on the order of the roles."""
+    def _lossless_fit(self, conversation: Conversation) -> tuple[_Fit, str | None]:
+        """Keeps each repair that brings something back, and also returns the prompt of the conversation's outline."""
         outline = Outline(conversation.messages, conversation.tools)
         tagged = replace(conversation, messages=outline.messages, tools=outline.tools)
         fit = _Fit(Repair(0), frozenset())
         if (prompt := self._try(tagged, fit)) is None:  # The template's refusal is reported with the real text.
-            return fit
+            return fit, None
         lost = outline.missing_from(prompt)
         fit = fit._replace(lost_texts=frozenset(item.position for item in lost if item.kind == "text"))
         for repair in (*Repair, ~Repair(0)) if lost else ():
             candidate = fit._replace(repairs=fit.repairs | repair)
-            prompt = self._try(tagged, candidate)
-            if prompt is not None and len(still_lost := outline.missing_from(prompt)) < len(lost):
-                fit, lost = candidate, still_lost
+            repaired = self._try(tagged, candidate)
+            if repaired is not None and len(still_lost := outline.missing_from(repaired)) < len(lost):
+                fit, lost, prompt = candidate, still_lost, repaired
             if not lost:
                 break
         if lost:
             raise _dropped(lost[0], conversation)
-        return fit
+        return fit, prompt
 
     def _try(self, conversation: Conversation, fit: _Fit) -> str | None:
         try:
@@ -112,6 +115,6 @@ def _text_before_calls(messages: list[Message], chosen: frozenset[int]) -> list[
 def _dropped(item: Item, conversation: Conversation) -> InvalidRequestError:
     if item.kind == "tool":
         return InvalidRequestError(f"The chat template would drop tools[{item.position}].", "tools")
-    role = conversation.messages[item.position]["role"][:80]
+    role = conversation.messages[item.position]["role"][:80].encode(errors="replace").decode()
     problem = f"The chat template would drop the {item.kind} of messages[{item.position}], whose role is {role!r}."
     return InvalidRequestError(problem, "messages")

@@ -67,6 +67,7 @@ class ControlTokens:
         self._own_markers = {
             self._mask_text(text): text for text in self._ids if _INSIDE_A_TURN.search(text) and text in written
         }
+        self._any_normalized = not tokenizer.normalized_ids.isdisjoint(self._ids.values())
         self._secret = secrets.token_hex(8)
 
     def mask(self, value: Any) -> Any:
@@ -156,7 +157,7 @@ class ControlTokens:
 
     def _appear_when_normalized(self, text: str) -> bool:
         """Some tokens are looked for after a normalizer, which can make one of a lookalike."""
-        if not any(token in self._tokenizer.normalized_ids for token in self._ids.values()):
+        if not self._any_normalized:
             return False
         for start in range(0, len(text), _BLOCK_CHARS):
             check_cancelled()

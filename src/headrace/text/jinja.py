@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from headrace.core.cancellation import check_cancelled
 from headrace.core.errors import InvalidRequestError
 
-MAX_RENDER_SECONDS: Final = 5  # of CPU time, for one conversation. Some templates take the square of its length.
+MAX_RENDER_SECONDS: Final = 5  # of CPU time, for one render. Some templates take the square of the number of messages.
 
 _CHECK_EVERY_SECONDS: Final = 0.01
 _BEYOND_ASCII: Final = re.compile(r"[^\x00-\x7e\ud800-\udfff]+")
@@ -46,8 +46,8 @@ class TemplateTooSlowError(InvalidRequestError):
 
 @contextmanager
 def render_budget() -> Iterator[None]:
-    """Templates that are rendered inside share one limit of time, and stop when their caller is cancelled."""
-    token = _budget.set(_budget.get() or _Budget())
+    """A template that is rendered inside stops at the limit of time, or when its caller is cancelled."""
+    token = _budget.set(_Budget())
     try:
         yield
     finally:
@@ -66,10 +66,21 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Remembers its verdicts, which depend only on a type and a name. Reaching them is most of a template's time."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if (key := (type(obj), attr)) not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
+
+
 def compile_template(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _to_json
     environment.filters["check_budget"] = _check_budget
     tree = environment.parse(source)

@@ -36,9 +36,11 @@ class Outline:
         return outline
 
     def _call(self, index: int, call: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(function := call.get("function"), dict):
-            return call
-        return call | {"function": function | {"arguments": {"key": self._tag(Item("call", index))}}}
+        arguments = {"key": self._tag(Item("call", index))}
+        if isinstance(function := call.get("function"), dict):
+            return call | {"function": function | {"arguments": arguments}}
+        # A call of an unknown form is shown only by a template that prints all of it.
+        return call | ({"arguments": arguments} if "arguments" in call else arguments)
 
     def _tool(self, index: int, tool: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(function := tool.get("function"), dict):
