@@ -33,17 +33,23 @@ def ids(count: int) -> list[int]:
 
 def generate(new: int = 1, params: dict[str, Any] | None = None, **body: object) -> Request:
     body = body if {"text", "input_ids"} & body.keys() else {"input_ids": [5], **body}
-    return post("/generate", sampling_params={"max_new_tokens": new, "ignore_eos": True, **(params or {})}, **body)
+    return post(
+        "/generate",
+        sampling_params={"max_new_tokens": new, "ignore_eos": True, "temperature": 0, **(params or {})},
+        **body,
+    )
 
 
 def chat(messages: list[Any] | None = None, **body: object) -> Request:
-    fields = {"max_tokens": 1, "ignore_eos": True, **body}
+    fields = {"max_tokens": 1, "ignore_eos": True, "temperature": 0, **body}
     return post("/v1/chat/completions", messages=messages or [{"role": "user", "content": "Hi"}], **fields)
 
 
 def samples(count: int, **body: object) -> Request:
     prompts = -(-count // limits.MAX_N)
-    return post("/v1/completions", prompt=[[5]] * prompts, n=-(-count // prompts), **{"max_tokens": 1, **body})
+    return post(
+        "/v1/completions", prompt=[[5]] * prompts, n=-(-count // prompts), **{"max_tokens": 1, "temperature": 0, **body}
+    )
 
 
 def scored_prompt(logprobs: int) -> Request:
@@ -70,7 +76,12 @@ LIMITS: Final = (
         lambda size: replace(samples(size, max_tokens=1000, ignore_eos=True), leave_after=1 + size / 10_000),
         refuses=False,
     ),
-    Limit("Prompts", 256, limits.MAX_SAMPLES, lambda size: post("/v1/completions", prompt=["a"] * size, max_tokens=1)),
+    Limit(
+        "Prompts",
+        256,
+        limits.MAX_SAMPLES,
+        lambda size: post("/v1/completions", prompt=["a"] * size, max_tokens=1, temperature=0),
+    ),
     Limit(
         "Prompt tokens, with n: 4096",
         80,

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
@@ -44,10 +44,8 @@ def send(url: str, request: Request) -> Exchange:
     """The reply is counted and dropped, so that the client takes little from the server's cores."""
     nbytes = request.inflated_bytes or len(request.body)
     with closing(connect(url)) as connection:
-        try:
+        with suppress(ConnectionError):  # the server may refuse before it has read everything
             connection.request("POST", request.path, request.body, dict(request.headers))
-        except ConnectionError:  # the server may refuse before it has read everything
-            pass
         if request.leave_after is not None:
             time.sleep(request.leave_after)
             return Exchange(0, nbytes)

@@ -1,5 +1,6 @@
 """The way that a request has taken through the lists."""
 
+from collections.abc import Mapping
 from typing import Final
 
 from msgspec import Struct
@@ -16,6 +17,9 @@ class Visit(Struct, frozen=True, gc=False):
     times: int = 1  # more, if it adds up the visits in the middle of a long path
 
 
+_NOTHING_FOLDED: Final[Mapping[ListKind, Visit]] = {}
+
+
 class Path:
     """A visit lasts until the next begins. However often a request moves, its path has a bounded length."""
 
@@ -24,14 +28,17 @@ class Path:
     def __init__(self) -> None:
         self._current: ListKind | None = None
         self._entered_at = 0.0
-        self._ended: list[Visit] = []
-        self._folded: dict[ListKind, Visit] = {}
+        # Neither is changed in place, so the many requests that are in their first list allocate nothing here.
+        self._ended: tuple[Visit, ...] = ()
+        self._folded: Mapping[ListKind, Visit] = _NOTHING_FOLDED
 
     def enter(self, kind: ListKind, now: float) -> None:
         if self._current is not None:
-            self._ended.append(Visit(self._current, self._entered_at, now - self._entered_at))
-            if len(self._ended) == 2 * KEPT_AT_EACH_END:
-                self._fold(self._ended.pop(KEPT_AT_EACH_END))
+            ended = (*self._ended, Visit(self._current, self._entered_at, now - self._entered_at))
+            if len(ended) == 2 * KEPT_AT_EACH_END:
+                self._fold(ended[KEPT_AT_EACH_END])
+                ended = ended[:KEPT_AT_EACH_END] + ended[KEPT_AT_EACH_END + 1 :]
+            self._ended = ended
         self._current, self._entered_at = kind, now
 
     def until(self, now: float) -> list[Visit]:
@@ -43,4 +50,4 @@ class Path:
     def _fold(self, visit: Visit) -> None:
         if earlier := self._folded.get(visit.kind):
             visit = Visit(visit.kind, earlier.entered_at, earlier.seconds + visit.seconds, earlier.times + 1)
-        self._folded[visit.kind] = visit
+        self._folded = {**self._folded, visit.kind: visit}

@@ -18,7 +18,7 @@ class Turn(NamedTuple):
 
     round: int
     is_repeat: bool  # its call has had a turn before
-    size: int  # requests in the turn, up to this one
+    size: int  # requests in the turn up to this one, counted only until the turn is full
 
 
 _NO_TURN: Final = Turn(0, False, 0)
@@ -32,7 +32,7 @@ class Request:
     """
 
     __slots__ = (
-        "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint", "digests",
+        "_digests", "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint",
         "drafts", "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "most_shared",
         "namespace", "needs_last_token", "next_report", "num_retractions", "owner", "path", "prefill_spans",
         "prompt_length", "prompt_logprobs", "reported", "restored", "scheduled", "serial", "spec", "stop_matcher",
@@ -55,7 +55,7 @@ class Request:
 
         # The prompt, then the committed output. Until `own_tokens`, the samples of one prompt share this list.
         self.tokens = prompt or (with_pseudo_tokens(spec.prompt, spec.pictures) if spec.pictures else spec.prompt)
-        self.digests = PageDigests(self.tokens)
+        self._digests: PageDigests | None = None
         self.prompt_length = len(spec.prompt)
         self.max_length = self.prompt_length + spec.stop.max_new_tokens
         self.most_shared = self.max_length  # KV from here on is neither offered to other requests nor taken from them
@@ -93,7 +93,12 @@ class Request:
     def own_tokens(self) -> None:
         """Called on the first admission, after which output may be appended."""
         self.tokens = list(self.tokens)
-        self.digests = PageDigests(self.tokens)
+        self._digests = None
+
+    @property
+    def digests(self) -> PageDigests:
+        self._digests = self._digests or PageDigests(self.tokens)
+        return self._digests
 
     @property
     def output_length(self) -> int:

@@ -27,7 +27,7 @@ class Ledger:
         self.failure: Aborted | None = None
         self._deliver = deliver
         self._lock = threading.Lock()
-        self._sent: dict[int, list[WeightSpan]] = {}  # to each unanswered request
+        self._sent: dict[int, list[WeightSpan] | None] = {}  # to each unanswered request; None before a token
         self._calls: set[int] = set()
         self._snapshot: Snapshot | None = None
 
@@ -35,7 +35,7 @@ class Ledger:
         """Note what `message` is owed. False if the engine is gone, and it has been answered here."""
         with self._lock:
             if isinstance(message, SubmitReq):
-                self._sent.update((req.serial, []) for req in message.requests)
+                self._sent.update((req.serial, None) for req in message.requests)
             elif isinstance(message, ControlCall):
                 self._calls.add(message.call)
             if self.failure:
@@ -51,7 +51,8 @@ class Ledger:
                 if output.ending:
                     del self._sent[output.serial]
                 elif output.tokens:
-                    _extend(self._sent[output.serial], output)
+                    spans = self._sent[output.serial] = self._sent[output.serial] or []
+                    _extend(spans, output)
             for reply in update.replies:
                 self._calls.remove(reply.call)
             self._deliver(update)

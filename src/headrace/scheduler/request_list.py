@@ -27,7 +27,7 @@ class RequestList(ABC):
         self.changes = 0
         self._clock = clock
         self._members: OrderedDict[int, Request] = OrderedDict()
-        self._serials_by_name: dict[str, dict[int, None]] = {}
+        self._serials_by_name: dict[str, int | dict[int, None]] = {}  # most names have one, and a dict is large
         self._tokens_at_join: dict[int, int] = {}
         self._tokens = 0
         self._priority_labels: Counter[str] = Counter()
@@ -49,10 +49,10 @@ class RequestList(ABC):
 
     def named(self, rid: str) -> Iterator[Request]:
         """Those with this id or this parent."""
-        return (self._members[serial] for serial in self._serials_by_name.get(rid, ()))
+        return (self._members[serial] for serial in self._serials_named(rid))
 
     def last_named(self, rid: str) -> Request | None:
-        serials = self._serials_by_name.get(rid)
+        serials = self._serials_named(rid)
         return self._members[next(reversed(serials))] if serials else None
 
     def join(self, req: Request) -> None:
@@ -62,7 +62,11 @@ class RequestList(ABC):
         req.path.enter(self.kind, self._clock())
         self._members[req.serial] = req
         for name in {req.spec.rid, *req.spec.parents}:
-            self._serials_by_name.setdefault(name, {})[req.serial] = None
+            serials = self._serials_by_name.setdefault(name, req.serial)
+            if isinstance(serials, dict):
+                serials[req.serial] = None
+            elif serials != req.serial:
+                self._serials_by_name[name] = dict.fromkeys((serials, req.serial))
         self._tokens_at_join[req.serial] = len(req.tokens)
         self._count(req, len(req.tokens), 1)
 
@@ -71,9 +75,11 @@ class RequestList(ABC):
         req.owner = None
         del self._members[req.serial]
         for name in {req.spec.rid, *req.spec.parents}:
-            del self._serials_by_name[name][req.serial]
-            if not self._serials_by_name[name]:
+            serials = self._serials_by_name[name]
+            if isinstance(serials, int) or len(serials) == 1:
                 del self._serials_by_name[name]
+            else:
+                del serials[req.serial]
         self._count(req, -self._tokens_at_join.pop(req.serial), -1)
 
     def expect(self, reqs: Collection[Request]) -> None:
@@ -109,6 +115,10 @@ class RequestList(ABC):
     @abstractmethod
     def _end(self, req: Request, reason: Aborted) -> None:
         """Release what `req`, which has just left, owned here, and send its final reply."""
+
+    def _serials_named(self, rid: str) -> dict[int, None] | tuple[int, ...]:
+        serials = self._serials_by_name.get(rid, ())
+        return (serials,) if isinstance(serials, int) else serials
 
     def _remove(self, reqs: list[Request]) -> list[Request]:
         for req in reqs:

@@ -1,7 +1,7 @@
 """One sample of one prompt, and the pieces in which it is read."""
 
 from copy import copy
-from typing import Literal
+from typing import Final, Literal
 
 from msgspec import Struct
 
@@ -15,6 +15,9 @@ from headrace.service.sampling import Sampling
 from headrace.text.tokenizer import Tokenizer
 
 Outcome = Literal["stop", "tool_calls", "length", "abort"]
+
+_NO_PLAN: Final = AnswerPlan()
+_NO_SCORES: Final[list[TokenLogprob]] = []  # shared, and never changed
 
 
 class WindowReport(Struct, frozen=True, gc=False):
@@ -31,8 +34,13 @@ class WindowReport(Struct, frozen=True, gc=False):
 class Choice:
     """Output gathers here until it is read, so a slow reader holds up nobody."""
 
-    link: Link | None = None  # if it is a window of a document
-    windows: list[WindowReport] | None = None  # if it is a whole one
+    __slots__ = (
+        "_has_calls", "_logprobs", "_reader", "_restored", "_taken", "accepted", "adapter", "bootstrap",
+        "cached_tokens", "completion_tokens", "dp_rank", "embedding", "ending", "first_token_at", "index",
+        "last_output_at", "last_token_at", "link", "num_retractions", "output_ids", "parents", "plan", "prompt_index",
+        "prompt_logprobs", "reasoning_tokens", "request", "rid", "sample_index", "sampling", "weight_version",
+        "windows", "withheld",
+    )  # fmt: skip
 
     def __init__(self, index: int, rid: str, parents: tuple[str, ...], sampling: Sampling, weight_version: str) -> None:
         self.index = index
@@ -44,7 +52,9 @@ class Choice:
         self.adapter: Adapter | None = None
         self.dp_rank: int | None = None  # None on a server with one replica, and until a replica is chosen
         self.bootstrap: Bootstrap | None = None
-        self.plan = AnswerPlan()
+        self.link: Link | None = None  # if it is a window of a document
+        self.windows: list[WindowReport] | None = None  # if it is a whole document
+        self.plan = _NO_PLAN
         self.accepted = False
         self.output_ids: list[int] = []
         self.completion_tokens = 0
@@ -53,14 +63,14 @@ class Choice:
         self._restored: Restored | None = None
         self.num_retractions = 0
         self.weight_version = weight_version
-        self.prompt_logprobs: list[TokenLogprob] = []
+        self.prompt_logprobs = _NO_SCORES
         self.embedding = b""
         self.withheld: Ending | None = None
         self.ending: Ending | None = None
         self.first_token_at = 0.0
         self.last_token_at = 0.0
         self.last_output_at = 0.0
-        self._logprobs: list[TokenLogprob] = []
+        self._logprobs = _NO_SCORES
         self._reader: AnswerReader | None = None
         self._has_calls = False
         self._taken: int | None = None  # tokens read so far; None before the first read
@@ -128,9 +138,10 @@ class Choice:
         ending = self.ending or self.withheld
         self.weight_version = ending.weight_spans[-1].version if ending else output.weight_version
         if output.logprobs:
+            self._logprobs = self._logprobs or []
             self._logprobs += output.logprobs
         if output.prompt_logprobs:
-            self.prompt_logprobs += output.prompt_logprobs
+            self.prompt_logprobs = self.prompt_logprobs + output.prompt_logprobs
 
     def take(self, tokenizer: Tokenizer) -> "Delta":
         start, self._taken = self._taken, self.completion_tokens

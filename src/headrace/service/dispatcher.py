@@ -24,6 +24,7 @@ from headrace.core.messages import (
     Update,
     WeightSpan,
 )
+from headrace.core.path import Visit
 from headrace.engine.replicas import host_memory
 from headrace.service.adapter import Adapter
 from headrace.service.choice import Choice
@@ -45,7 +46,8 @@ _REQUESTS_PER_MESSAGE: Final = 256
 _TOKENS_PER_MESSAGE: Final = 1 << 18
 _PIXEL_BYTES_PER_MESSAGE: Final = 32 << 20
 _SCORED_TOKENS_PER_REPORT: Final = 64
-_OUTPUTS_PER_SLICE: Final = 1024
+_OUTPUTS_PER_SLICE: Final = 256
+_NO_PATH: Final[list[Visit]] = []
 
 TOO_MANY_SCORES: Final = Aborted(f"The output's logprobs have passed the limit of {MAX_CALL_LOGPROBS}.", 400)
 
@@ -281,6 +283,7 @@ class Dispatcher:
             self._deferrals.end(output.serial)
             self.stats.count_ending(generation, choice, output.ending)
             self.journal.ended(generation, choice, output.ending)
+            choice.ending = replace(output.ending, path=_NO_PATH)  # only the journal reads it, and it is large
             if generation.finished:
                 self.discard(generation)
 

@@ -72,9 +72,14 @@ class GenerateReplies:
 
 
 def encoded_replies(deltas: list[Delta], word: Callable[[Delta], Reply]) -> list[Any]:
-    """Encodes each small reply at once, so that a call with thousands never holds them all as objects."""
+    """Encodes each small reply at once, so that a call with thousands never holds them all as objects.
+
+    It empties `deltas` as it goes, for the same reason.
+    """
     replies: list[Any] = []
-    for delta in deltas:
+    deltas.reverse()
+    while deltas:
+        delta = deltas.pop()
         is_small = delta.effort < _SMALL_REPLY_EFFORT
         replies += encoded_runs([word(delta)]) if is_small else [word(delta)]
     return replies

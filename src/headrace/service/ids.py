@@ -1,7 +1,7 @@
 """Request ids: how a call's samples are named, which names are taken, and aborts that came too early."""
 
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Final
 from uuid import uuid4
@@ -13,6 +13,7 @@ from headrace.service.parsing import one_each
 
 REMEMBER_SECONDS: Final = 30.0
 REMEMBER_IDS: Final = 16_384
+_REMEMBER_OF_A_CALL: Final = 4096  # so that one call cannot push out every other
 
 
 def name_samples(call: Call, n: int) -> tuple[list[str], list[tuple[str, tuple[str, ...]]]]:
@@ -31,7 +32,8 @@ def name_samples(call: Call, n: int) -> tuple[list[str], list[tuple[str, tuple[s
         above, prompt_ids = (call.secret_id,) if call.secret_id else (), [call.rid or uuid4().hex]
     if n == 1:
         return [*above, *prompt_ids], [(rid, above) for rid in prompt_ids]
-    samples = [(rid, (*above, parent)) for parent in prompt_ids for rid in _children(parent, n)]
+    families = [(*above, parent) for parent in prompt_ids]
+    samples = [(rid, parents) for parents in families for rid in _children(parents[-1], n)]
     return [*above, *prompt_ids, *(rid for rid, _ in samples)], samples
 
 
@@ -48,6 +50,9 @@ class _RecentIds:
 
     def __contains__(self, rid: str) -> bool:
         return rid in self._expiry and self._expiry[rid] > self._clock()
+
+    def among(self, names: list[str]) -> list[str]:
+        return [name for name in filter(self._expiry.__contains__, names) if name in self]
 
     def add(self, rid: str) -> None:
         self._expiry[rid] = self._clock() + REMEMBER_SECONDS
@@ -69,16 +74,15 @@ class IdRegistry:
         return name in self._live
 
     def claim(self, names: list[str]) -> None:
-        claimed: set[str] = set()
-        for name in names:
-            if name in self._live or name in claimed:
-                raise InvalidRequestError(f"Duplicate `rid`: {name!r} is already in use.", "rid")
-            claimed.add(name)
+        claimed = set(names)
+        if len(claimed) < len(names) or not self._live.isdisjoint(claimed):
+            name = next(name for name, count in Counter(names).items() if count > 1 or name in self._live)
+            raise InvalidRequestError(f"Duplicate `rid`: {name!r} is already in use.", "rid")
         self._live |= claimed
 
     def release(self, names: list[str]) -> None:
         self._live.difference_update(names)
-        for name in reversed(names[:REMEMBER_IDS]):
+        for name in reversed(names[:_REMEMBER_OF_A_CALL]):
             self._finished.add(name)
 
     def note_abort(self, rid: str) -> None:
@@ -87,7 +91,7 @@ class IdRegistry:
             self._aborted_early.add(rid)
 
     def take_early_aborts(self, names: list[str]) -> list[str]:
-        aborted = [name for name in names if name in self._aborted_early]
+        aborted = self._aborted_early.among(names)
         for name in aborted:
             self._aborted_early.remove(name)
         return aborted

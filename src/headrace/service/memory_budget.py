@@ -1,11 +1,12 @@
 """One budget for the memory that accepted calls hold: their inputs, their samples and their unread output."""
 
+from collections.abc import Callable
 from typing import Final, Self
 
 from headrace.core.errors import RequestError
 
 # Estimates, measured on CPython 3.11.
-SAMPLE_BYTES: Final = 4096  # a sample's state in the service and in the scheduler
+SAMPLE_BYTES: Final = 2048  # a sample's state in the service and in the scheduler
 TOKEN_BYTES: Final = 40  # an int in a list
 LOGPROB_ROW_BYTES: Final = 200
 LOGPROB_ENTRY_BYTES: Final = 12  # of a top or named token
@@ -46,6 +47,7 @@ class Reservation:
         self._budget = budget
         self._nbytes = 0
         self._counted = 0
+        self.on_release: Callable[[], object] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -69,6 +71,9 @@ class Reservation:
 
     def release(self) -> None:
         self.hold(-self._nbytes)
+        if on_release := self.on_release:
+            self.on_release = None
+            on_release()
 
 
 def full_message(limit: int) -> str:

@@ -27,6 +27,7 @@ from headrace.service.call import Call, Conversation, Prompt
 from headrace.service.dispatcher import Dispatcher
 from headrace.service.generation import Defer, Generation
 from headrace.service.kv_feed import KvFeed
+from headrace.service.large_calls import LargeCalls
 from headrace.service.limits import check_limit
 from headrace.service.observer import Observer
 from headrace.service.profiles import ProfileOptions, Profiler
@@ -65,6 +66,7 @@ class Service:
         self.adapters = Adapters(served_name(args), self._dispatcher, self._check_accepting)
         self.observer = Observer(served_name(args), self._dispatcher, lambda: self.refusal)
         self._profiler = Profiler(self._dispatcher)
+        self._large_calls = LargeCalls(loop)
         self._draining = self.stopped = False
         self.abort_watchers: set[Callable[[AbortReq], None]] = set()  # a call that runs in parts listens between them
         try:
@@ -73,7 +75,7 @@ class Service:
             self.reports = Reports(args, self._dispatcher, self.weights, self.adapters, self.chat, started_at)
             self._images = self._image_inputs()
             self._submissions = Submissions(
-                args, self._dispatcher, self._prompter, self.adapters, self.workers, self._images
+                args, self._dispatcher, self._prompter, self.adapters, self.workers, self._images, self._large_calls
             )
         except BaseException:
             self.close()
@@ -200,6 +202,7 @@ class Service:
     def close(self) -> None:
         """Free the engine. It blocks for the step or update in hand, and must come before the loop is closed."""
         self.workers.close()
+        self._large_calls.close()
         self._dispatcher.journal.close()
         self._replicas.close()
 

@@ -17,6 +17,7 @@ from headrace.service.dispatcher import Dispatcher
 from headrace.service.generation import Defer, Generation
 from headrace.service.history import NO_HISTORY, History
 from headrace.service.ids import name_samples
+from headrace.service.large_calls import MANY_SAMPLES, LargeCalls
 from headrace.service.limits import check_limit
 from headrace.service.memory_budget import SAMPLE_BYTES, TOKEN_BYTES
 from headrace.service.prompts import Prompter, ReadyPrompt, effort
@@ -44,6 +45,7 @@ class Submissions:
         adapters: Adapters,
         workers: Workers,
         images: "ImageInputs | None",
+        large_calls: LargeCalls,
     ) -> None:
         replicas = dispatcher.replicas
         self.sessions = Sessions(args.max_sessions, dispatcher.loop, lambda pin: replicas.tell_all(UnpinReq(pin)))
@@ -51,6 +53,7 @@ class Submissions:
         self._prompter = prompter
         self._adapters = adapters
         self._workers = workers
+        self._large_calls = large_calls
         self._images = images
         queue = args.max_queued_requests
         self._most_live = None if queue is None else queue + replicas.info.limits.max_running_requests
@@ -66,8 +69,12 @@ class Submissions:
                 return await self._submit_document(call, samplings[0], defer, check_accepting)
             samples = len(samplings) * samplings[0].n
             reservation.reserve(samples * SAMPLE_BYTES)
+            choices: list[Choice] = []
+            if samples > MANY_SAMPLES:
+                self._large_calls.begin()
+                reservation.on_release = lambda: self._large_calls.end(choices)
             generation = await self._workers.run(lambda: self._make_generation(call, samplings, defer), 4 * samples)
-            generation.trace_headers, generation.reservation = trace_headers(), reservation
+            generation.trace_headers, generation.reservation, choices = trace_headers(), reservation, generation.choices
             await self._let_predecessor_leave(generation, call)
             check_accepting()  # with no wait between this and `open`, a drain misses nobody
             self._dispatcher.open(generation, self._adapters.choose(call.adapter, len(call.prompts)))

@@ -1,16 +1,13 @@
 """Writes JSON. A large reply goes out in pieces, and other streams get turns between them."""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
 from msgspec import Raw
 from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
-
-from headrace.service.generation import Generation
 
 _PIECE_VALUES: Final = 1 << 14
 _PIECE_BYTES: Final = 1 << 16
@@ -45,44 +42,6 @@ def reply_bytes(response: ASGIApp) -> int:
     if isinstance(response, LargeJson):
         return _estimate_bytes(response.content)
     return len(response.body) if isinstance(response, Response) else 0
-
-
-class EventStream:
-    """Sends what `read` returns until it returns None. However the stream ends, `generation` ends with it.
-
-    `named` events carry their frame's `type`, and need no `[DONE]` after them.
-    """
-
-    def __init__(
-        self, generation: Generation, read: Callable[[], Awaitable[Sequence[Any] | None]], named: bool = False
-    ) -> None:
-        self._named = named
-        self._generation = generation
-        self._read = read
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),
-        ]
-        with self._generation:
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            sent_at = time.monotonic()
-            # `send` waits while the client is not reading, and output then gathers into fewer frames.
-            while (frames := await self._read()) is not None:
-                # While a long tool call is held back, a comment keeps proxies from hanging up.
-                if frames or time.monotonic() - sent_at > 10:
-                    await send_pieces(send, _events(frames, self._named) if frames else [b": working\n\n"])
-                    sent_at = time.monotonic()
-        await send({"type": "http.response.body", "body": b"" if self._named else b"data: [DONE]\n\n"})
-
-
-def _events(frames: Iterable[Any], named: bool) -> Iterator[bytes]:
-    for frame in frames:
-        yield b"event: %b\ndata: " % frame["type"].encode() if named else b"data: "
-        yield from json_pieces(frame)
-        yield b"\n\n"
 
 
 def json_pieces(value: object) -> Iterator[bytes]:
