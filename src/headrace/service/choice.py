@@ -35,7 +35,7 @@ class Choice:
     """Output gathers here until it is read, so a slow reader holds up nobody."""
 
     __slots__ = (
-        "_has_calls", "_logprobs", "_reader", "_restored", "_taken", "accepted", "adapter", "bootstrap",
+        "__weakref__", "_has_calls", "_logprobs", "_reader", "_restored", "_taken", "accepted", "adapter", "bootstrap",
         "cached_tokens", "completion_tokens", "dp_rank", "embedding", "ending", "first_token_at", "index",
         "last_output_at", "last_token_at", "link", "num_retractions", "output_ids", "parents", "plan", "prompt_index",
         "prompt_logprobs", "reasoning_tokens", "request", "rid", "sample_index", "sampling", "weight_version",

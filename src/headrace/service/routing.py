@@ -95,11 +95,8 @@ def _aborts_of(service: Service, rid: str | list[str] | None) -> Iterator[list[A
         if not aborts and any(abort.matches(name, ()) for name in names):
             aborts.append(abort)
 
-    service.abort_watchers.add(watch)
-    try:
+    with service.call_in_parts(watch):
         yield aborts
-    finally:
-        service.abort_watchers.remove(watch)
 
 
 def _split(sizes: Iterable[int]) -> list[range]:

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
@@ -44,7 +44,8 @@ from headrace.text.served import require_tokenizer
 if TYPE_CHECKING:
     from headrace.service.image_inputs import ImageInputs
 
-_DRAIN_CHECK_SECONDS: Final = 1.0  # how often a drain looks for a stuck step
+_DRAIN_CHECK_SECONDS: Final = 0.02
+_PROFILE_SECONDS: Final = 10.0
 
 
 class Service:
@@ -68,7 +69,7 @@ class Service:
         self._profiler = Profiler(self._dispatcher)
         self._large_calls = LargeCalls(loop)
         self._draining = self.stopped = False
-        self.abort_watchers: set[Callable[[AbortReq], None]] = set()  # a call that runs in parts listens between them
+        self._calls_in_parts: set[Callable[[AbortReq], None]] = set()  # each one's listener for aborts
         try:
             self._prompter = Prompter(args, self.info)
             self.chat = self._prompter.chat
@@ -113,8 +114,19 @@ class Service:
         """Return once the engine has taken the whole call, so that any refusal comes before a reply starts."""
         if not call.embed:
             self.check_generates()
+        # A later part belongs to a call that was accepted, so a drain lets it through.
+        check = self._check_working if call.first_index else self._check_accepting
         async with self._dispatcher.placer.expecting(call, self.workers):
-            return await self._submissions.submit(call, defer, self._check_accepting)
+            return await self._submissions.submit(call, defer, check)
+
+    @contextmanager
+    def call_in_parts(self, on_abort: Callable[[AbortReq], None]) -> Iterator[None]:
+        """Keeps a call live between its parts: it hears of aborts, and a drain waits for it."""
+        self._calls_in_parts.add(on_abort)
+        try:
+            yield
+        finally:
+            self._calls_in_parts.remove(on_abort)
 
     def check_generates(self) -> None:
         if self.info.model.embedding:
@@ -124,8 +136,8 @@ class Service:
         require_tokenizer(self._prompter.tokenizer, field)
 
     def abort(self, abort: AbortReq) -> None:
-        for watch in self.abort_watchers:
-            watch(abort)
+        for on_abort in self._calls_in_parts:
+            on_abort(abort)
         self._dispatcher.abort(abort)
 
     def open_session(self, options: SessionOptions) -> str:
@@ -189,9 +201,10 @@ class Service:
         self._draining = True
         self._controls.ask(ContinueReq)
         idle = self._dispatcher.idle
-        while not idle.is_set() and self.failure is None and not self._replicas.asleep:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(idle.wait(), _DRAIN_CHECK_SECONDS)
+        while (self._calls_in_parts or not idle.is_set()) and self.failure is None and not self._replicas.asleep:
+            await asyncio.sleep(_DRAIN_CHECK_SECONDS)
+        with suppress(RequestError, TimeoutError):  # a profile that is being taken would be lost with the process
+            await asyncio.wait_for(self._profiler.stop(), _PROFILE_SECONDS)
 
     def stop(self) -> None:
         """Refuse new calls, and end the live ones with a 503 that their readers will still get."""
@@ -212,6 +225,10 @@ class Service:
         from headrace.service.image_inputs import ImageInputs  # Pillow would slow every other launch
 
         return ImageInputs(self.args, self.info.model.images, self._prompter.tokenizer, self.workers)
+
+    def _check_working(self) -> None:
+        if (failure := self.failure) is not None:
+            raise RequestError(failure, 503)
 
     def _check_accepting(self) -> None:
         if (refusal := self.refusal) is not None:

@@ -23,12 +23,15 @@ class Workers:
         self._light = ThreadPoolExecutor(4, thread_name_prefix="headrace-worker")
         # Huge inputs queue among themselves, which also bounds the memory that they take at once.
         self._heavy = ThreadPoolExecutor(2, thread_name_prefix="headrace-heavy-worker")
+        # A large body does not queue behind tokenizing: its twin on another worker waits only so long for word of it.
+        self._parsing = ThreadPoolExecutor(1, thread_name_prefix="headrace-parser")
         self._closed = False
 
-    def run(self, task: Callable[[], T], effort: int) -> asyncio.Future[T]:
+    def run(self, task: Callable[[], T], effort: int, parses: bool = False) -> asyncio.Future[T]:
         """Cancelling the future stops `task` at its next `check_cancelled`."""
         if effort >= INLINE_EFFORT and not self._closed:
-            pool, cancelled = self._heavy if effort >= HEAVY_EFFORT else self._light, Event()
+            heavy = self._parsing if parses else self._heavy
+            pool, cancelled = heavy if effort >= HEAVY_EFFORT else self._light, Event()
             future = self._loop.run_in_executor(pool, run_cancellable, task, cancelled)
             future.add_done_callback(lambda _: cancelled.set())
             return future
@@ -44,3 +47,4 @@ class Workers:
         self._closed = True
         self._light.shutdown(wait=False)
         self._heavy.shutdown(wait=False)
+        self._parsing.shutdown(wait=False)

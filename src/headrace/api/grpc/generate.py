@@ -21,7 +21,7 @@ _CONSTRAINT_TRAILERS: Final = (("smg-constraint-failed", "engine"),)
 
 async def generate(rpc: Rpc, request: pb.GenerateRequest) -> None:
     vocab_size = rpc.service.info.model.vocab_size
-    call = await rpc.service.workers.run(lambda: to_call(request, vocab_size), rpc.request_bytes // 16)
+    call = await rpc.service.workers.run(lambda: to_call(request, vocab_size), rpc.request_bytes // 16, parses=True)
     if call.placement.bootstrap_host:
         # Until the headers come, a gateway cannot abort this half, even when its twin has failed.
         await rpc.context.send_initial_metadata(())
