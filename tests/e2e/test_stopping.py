@@ -24,8 +24,9 @@ def assert_clean_exit(server):
     assert "Traceback" not in "".join(server.log)
 
 
-def test_a_signal_drains_even_a_paused_server(tiny_model):
+def test_a_signal_drains_even_a_paused_server_and_saves_its_profile(tiny_model, tmp_path):
     with Server(tiny_model, *FLAGS) as server:
+        server.post("/start_profile", {"output_dir": str(tmp_path)})
         server.post("/pause_generation", {})
         with (
             server.stream(text="a", sampling_params={"regex": "red green"}) as short,
@@ -38,6 +39,7 @@ def test_a_signal_drains_even_a_paused_server(tiny_model):
                 refusal = server.post(path, {"text": "a"})
                 assert (refusal.status_code, refusal.headers["connection"]) == (503, "close")
         assert_clean_exit(server)
+    assert len([*tmp_path.glob("*.trace.json.gz")]) == 1
 
 
 def test_a_second_signal_gives_every_client_a_final_reply(tiny_model, pool):

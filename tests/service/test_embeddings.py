@@ -90,3 +90,19 @@ def test_a_salt_keeps_embeddings_apart_in_the_cache(tiny_model):
     with Engine(model_path=tiny_model, is_embedding=True) as engine:
         cached = [engine.encode(TEXT, cache_salt=salt)["meta_info"]["cached_tokens"] for salt in "aba"]
     assert cached == [0, 0, 64]
+
+
+def test_a_drain_lets_a_call_finish_its_parts(tiny_model, monkeypatch):
+    submit, drains = Service.submit, []
+
+    async def drain_before_the_second(service, call):
+        if call.first_index:
+            drains.append(asyncio.create_task(service.drain()))
+            await asyncio.sleep(0.1)
+            assert service.refusal and not drains[0].done()
+        return await submit(service, call)
+
+    monkeypatch.setattr(routing, "PART_PROMPTS", 1)
+    monkeypatch.setattr(Service, "submit", drain_before_the_second)
+    with Engine(model_path=tiny_model) as engine:
+        assert len(engine.score([7], [[8], [9]], [5]).scores) == 2

@@ -1,0 +1,132 @@
+"""Large calls, full queues and long waits, against a real server."""
+
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.conftest import LONG_CONTEXT
+from tests.e2e.test_leaving import live, send_without_reading
+from tests.support.faulty_server import SLOW_GRAMMAR
+from tests.support.server import Server, events, wait_until
+
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+USER = [{"role": "user", "content": "a"}]
+STREAMS = {
+    "/generate": {"text": "a", "sampling_params": {"max_new_tokens": 2}},
+    "/v1/completions": {"prompt": "a", "max_tokens": 2},
+    "/v1/chat/completions": {"messages": USER, "max_tokens": 2},
+    "/v1/responses": {"input": "a", "max_output_tokens": 2},
+    "/v1/messages": {"model": "any", "messages": USER, "max_tokens": 2},
+}
+# Sessions count as long idle at once.
+IMPATIENT = (
+    "import sys; from headrace.cli.main import main; from headrace.service import sessions;"
+    "sessions.IDLE_SECONDS = 0; sys.exit(main(sys.argv[1:]))"
+)
+
+
+@pytest.fixture(scope="module")
+def roomy_server(tiny_model):
+    flags = ["--json-model-override-args", LONG_CONTEXT, "--max-total-tokens", 32768, "--max-sessions", 3]
+    with Server(tiny_model, *flags, "--max-request-memory", "384Mi", program=[sys.executable, "-c", IMPATIENT]) as it:
+        yield it
+
+
+@pytest.fixture
+def roomy(roomy_server):
+    yield roomy_server
+    roomy_server.post("/continue_generation", {})
+    roomy_server.assert_healthy()
+
+
+def added_mib(server, work):
+    """By how much `work` raises the server's resident memory at its peak."""
+    folder = Path(f"/proc/{server.process.pid}")
+
+    def peak():
+        return next(int(line.split()[1]) for line in (folder / "status").read_text().splitlines() if "VmHWM" in line)
+
+    (folder / "clear_refs").write_text("5")
+    before = peak()
+    work()
+    return (peak() - before) / 1024
+
+
+@needs_proc
+def test_samples_share_their_prompt_in_the_queue_and_in_a_session(roomy):
+    session, other = (roomy.post("/open_session", {}).json() for _ in range(2))
+    body = {"input_ids": list(range(1000, 9000)), "sampling_params": {"n": 4096, "max_new_tokens": 0}}
+
+    def twice():
+        for _ in range(2):
+            assert len(roomy.generate(**body, session_params={"id": session})) == 4096
+
+    assert added_mib(roomy, twice) < 100
+    assert roomy.generate(input_ids=[5], session_params={"id": other}, sampling_params={"max_new_tokens": 1})
+    assert not [line for line in roomy.log if "long been idle" in line]
+    for name in (session, other):
+        roomy.post("/close_session", {"session_id": name})
+
+
+@needs_proc
+def test_top_logprobs_take_about_the_room_of_their_reply(roomy):
+    body = {"messages": USER, "max_tokens": 1200, "logprobs": True, "top_logprobs": 1024, **GREEDY}
+    replies = []
+    added = added_mib(roomy, lambda: replies.append(roomy.post("/v1/chat/completions", body).content))
+    assert replies[0].count(b'"logprob":') == 1200 * 1025
+    assert added < 2 * len(replies[0]) / 2**20
+
+
+def test_one_token_does_not_wait_for_a_call_that_fills_the_batch(roomy):
+    large = {"input_ids": [5], "sampling_params": {"n": 1024, "max_new_tokens": 30_000, **GREEDY}}
+    with send_without_reading(roomy, "/generate", large):
+        wait_until(lambda: roomy.load()["num_running_reqs"] == 64)
+        assert len(roomy.generate(input_ids=[6], sampling_params={"max_new_tokens": 1})["output_ids"]) == 1
+        assert live(roomy) == 1024
+
+
+def test_a_huge_call_leaves_in_slices_and_a_full_budget_refuses_only_large_calls(roomy):
+    huge = {"input_ids": [[5]] * 16, "sampling_params": {"n": 4096, **GREEDY}}
+    roomy.post("/pause_generation", {"mode": "in_place"})
+    with send_without_reading(roomy, "/generate", huge), send_without_reading(roomy, "/generate", huge):
+        wait_until(lambda: live(roomy) == 2 * 65536)
+        refusal = roomy.post("/generate", huge)
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+        assert "--max-request-memory" in refusal.text
+        with roomy.stream(input_ids=[5]):
+            pass
+    counts = set()
+    wait_until(lambda: counts.add(live(roomy)) or 0 in counts)
+    assert len(counts) > 10  # the server answered again and again while they left
+
+
+def test_abandoned_sessions_give_way_to_a_new_one(roomy):
+    oldest, *others = [roomy.post("/open_session", {}).json() for _ in range(4)]
+    turn = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}
+    assert roomy.post("/generate", turn | {"session_params": {"id": oldest}}).status_code == 400
+    assert all(roomy.generate(**turn, session_params={"id": name}) for name in others)
+
+
+def test_a_waiting_stream_sends_comments_in_every_dialect(faulty):
+    server, release = faulty
+    server.post("/pause_generation", {})
+    compiling = {"text": "a", "stream": True, "rid": "late", "sampling_params": {"regex": SLOW_GRAMMAR}}
+    with ExitStack() as stack:
+        opened = [server.http.stream("POST", path, json=body | {"stream": True}) for path, body in STREAMS.items()]
+        streams = [stack.enter_context(each).iter_lines() for each in opened]
+        unaccepted = stack.enter_context(server.http.stream("POST", "/generate", json=compiling))
+        assert [next(lines) for lines in streams] == [": working"] * len(STREAMS)
+        release()
+        server.post("/continue_generation", {})
+        for lines in streams:
+            payloads = [line.removeprefix("data: ") for line in lines if line.startswith("data: ")]
+            assert payloads[-1] == "[DONE]" or json.loads(payloads[-1])["type"].startswith(
+                ("response.", "message_stop")
+            )
+        assert [*events(unaccepted)][-1]["text"] == SLOW_GRAMMAR
+    server.assert_healthy()
