@@ -41,6 +41,8 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="the limits whose names have one")
     words = parser.parse_args().only
     print(f"{'Limit':44} {'Size':>10} {'Status':>6} {'Seconds':>8} {'Added MiB':>10} {'Allowed':>8} {'Gap ms':>7}")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # for the crowds of connections
     misses = 0
     with tempfile.TemporaryDirectory() as folder:
         tiny = _write_tiny_model(Path(folder))
@@ -60,7 +62,7 @@ def _write_tiny_model(folder: Path) -> Path:
 
 def _try(limit: Limit, model: tuple[object, ...]) -> Iterator[bool]:
     """Each size has a new server, so that no memory which an earlier call freed can hide what this one takes."""
-    for size in sorted({limit.usual, min(10 * limit.usual, limit.most), limit.most, limit.most + 1}):
+    for size in sorted({limit.usual, min(10 * limit.usual, limit.most), limit.most, limit.most + limit.past}):
         if size > limit.most and not limit.refuses:
             continue
         with headrace(*model, "--host-memory", CAP_BYTES, *limit.flags) as server:
@@ -81,7 +83,7 @@ def _measure(server: Server, limit: Limit, size: int) -> bool:
         seconds = time.perf_counter() - started
     added, gap = memory_mib(server.pid, "VmHWM") - before, 1000 * bystander.longest_gap
     allowed = BASE_MIB + (4 * exchange.nbytes + limit.exempt_bytes(size)) / 2**20
-    misses = {"status": not _is_expected(exchange, size > limit.most), "memory": added > allowed}
+    misses = {"status": not _is_expected(exchange, size > limit.most or not limit.is_legal), "memory": added > allowed}
     misses["stall"] = gap > MOST_STALL_MS
     verdict = " ".join(f"MISS:{name}" for name, missed in misses.items() if missed)
     figures = f"{size:>10} {exchange.status or 'left':>6} {seconds:8.2f} {added:10.0f} {allowed:8.0f} {gap:7.0f}"

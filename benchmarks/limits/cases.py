@@ -2,13 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Final
+from typing import Final
 
-from benchmarks.limits.probe import Exchange, Request, post
+from benchmarks.limits import requests
+from benchmarks.limits.probe import Request, post
+from benchmarks.limits.requests import Work, behind_stalled, chat, generate, ids, padded, raw, samples, tokenize
+from headrace.api.body_budget import MAX_UNPARSED_BYTES
+from headrace.api.http.large_json import MAX_BODY_ARRAYS, MAX_BODY_NON_INTEGERS
+from headrace.api.http.protocol import MAX_HEAD_BYTES
 from headrace.service import limits
+from headrace.text.grammar.limits import MAX_CHARS
 
 CONTEXT: Final = 131_072
 VOCABULARY: Final = 49_152
+SMOLVLM: Final = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MINILM: Final = "sentence-transformers/all-MiniLM-L6-v2"
+IMAGE_BYTES: Final = 17 * 512 * 512 * 3  # SmolVLM's tiles of one image
 STOPS: Final = [f"stop{index}[a-z]+" for index in range(32)]
 SCHEMA: Final = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 
@@ -18,47 +27,15 @@ class Limit:
     name: str
     usual: int
     most: int
-    build: Callable[[int], Request | Callable[[str], Exchange]]  # a request, or work against the server's URL
+    build: Callable[[int], Request | Work]
+    past: int = 1  # by how much `most` is exceeded; more where the size leaves out some overhead
     refuses: bool = True  # past `most`; false where this is merely the largest size that is tried
+    is_legal: bool = True  # up to `most`
     setup: tuple[Request, ...] = ()
     model: str | None = None  # in place of the tiny one
     flags: tuple[object, ...] = ()
     generates: bool = True
-    exempt_bytes: Callable[[int], int] = lambda size: 0  # decoded images, or a budget that many calls share
-
-
-def ids(count: int) -> list[int]:
-    return [1000 + index * 7919 % 40_000 for index in range(count)]
-
-
-def generate(new: int = 1, params: dict[str, Any] | None = None, **body: object) -> Request:
-    body = body if {"text", "input_ids"} & body.keys() else {"input_ids": [5], **body}
-    return post(
-        "/generate",
-        sampling_params={"max_new_tokens": new, "ignore_eos": True, "temperature": 0, **(params or {})},
-        **body,
-    )
-
-
-def chat(messages: list[Any] | None = None, **body: object) -> Request:
-    fields = {"max_tokens": 1, "ignore_eos": True, "temperature": 0, **body}
-    return post("/v1/chat/completions", messages=messages or [{"role": "user", "content": "Hi"}], **fields)
-
-
-def samples(count: int, **body: object) -> Request:
-    prompts = -(-count // limits.MAX_N)
-    return post(
-        "/v1/completions", prompt=[[5]] * prompts, n=-(-count // prompts), **{"max_tokens": 1, "temperature": 0, **body}
-    )
-
-
-def scored_prompt(logprobs: int) -> Request:
-    prompt = ids(-(-logprobs // 1024))
-    return generate(0, input_ids=prompt, return_logprob=True, top_logprobs_num=1023, logprob_start_len=0)
-
-
-def tokenize(unit: str, size: int) -> Request:
-    return post("/tokenize", prompt=(unit * size)[:size])
+    exempt_bytes: Callable[[int], int] = lambda size: 0  # what the bound leaves out, such as decoded images
 
 
 LIMITS: Final = (
@@ -75,6 +52,7 @@ LIMITS: Final = (
         limits.MAX_SAMPLES,
         lambda size: replace(samples(size, max_tokens=1000, ignore_eos=True), leave_after=1 + size / 10_000),
         refuses=False,
+        exempt_bytes=lambda size: 4 * 200 * size,  # for the least reply that it would have had
     ),
     Limit(
         "Prompts",
@@ -117,7 +95,7 @@ LIMITS: Final = (
         limits.MAX_LOGPROBS_PER_TOKEN,
         lambda size: generate(1200, return_logprob=True, token_ids_logprob=ids(size)),
     ),
-    Limit("Logprobs in a call", 1 << 15, limits.MAX_CALL_LOGPROBS, scored_prompt),
+    Limit("Logprobs in a call", 1 << 15, limits.MAX_CALL_LOGPROBS, requests.scored_prompt),
     Limit(
         "logit_bias",
         100,
@@ -131,4 +109,87 @@ LIMITS: Final = (
     Limit("/tokenize, English", 10_000, limits.MAX_TOKENIZE_SIZE, lambda size: tokenize("Some words. ", size)),
     Limit("/tokenize, Chinese", 10_000, limits.MAX_TOKENIZE_SIZE, lambda size: tokenize("水力发电站的引水渠", size)),
     Limit("/tokenize, spaces", 10_000, limits.MAX_TOKENIZE_SIZE, lambda size: tokenize(" ", size)),
+    Limit("/detokenize", 2000, limits.MAX_TOKENIZE_SIZE - 8, lambda size: post("/detokenize", tokens=ids(size)), 16),
+    Limit(
+        "Spaces in a prompt, too many for the context",
+        16_000_000,
+        16_000_000,
+        lambda size: generate(text=" " * size),
+        is_legal=False,
+        refuses=False,
+    ),
+    Limit("Tool results in a row", 30, 30_000, requests.tool_results, refuses=False),
+    Limit("Tools", 20, limits.MAX_TOOLS, requests.with_tools),
+    Limit("Characters of a JSON schema", 2000, MAX_CHARS["json_schema"], requests.with_schema),
+    Limit("Characters of a regex", 100, MAX_CHARS["regex"], lambda size: requests.with_alternatives("regex", size)),
+    Limit("Characters of an EBNF", 2000, MAX_CHARS["ebnf"], lambda size: requests.with_alternatives("ebnf", size)),
+    Limit("Characters of a cache_salt", 32, 1024, lambda size: generate(cache_salt="s" * size)),
+    Limit(
+        "Scores, of 1,024 labels an item",
+        8,
+        8192,
+        lambda size: post("/v1/score", query=[5], items=[[6]] * size, label_token_ids=ids(1024)),
+    ),
+    Limit("Body, bytes", 100_000, limits.MAX_BODY_BYTES, padded),
+    Limit("Body, bytes after gzip", 100_000, limits.MAX_BODY_BYTES, requests.compressed),
+    Limit("Body, integers", 30_000, limits.MAX_BODY_COMMAS - 8, lambda size: padded(0, ids(size)), 16),
+    Limit("Body, floats", 10_000, MAX_BODY_NON_INTEGERS - 8, lambda size: padded(0, [0.5] * size), 16),
+    Limit("Body, arrays", 1000, MAX_BODY_ARRAYS - 8, lambda size: padded(0, [ids(30)] * size), 16),
+    Limit("Body, objects", 1000, limits.MAX_BODY_NESTS // 2 - 8, lambda size: padded(0, [{"a": "b"}] * size), 16),
+    Limit("Headers, bytes", 1000, MAX_HEAD_BYTES - 200, requests.with_cookie, 200),
+    Limit("Headers, of 30 MiB", 30 << 20, 30 << 20, requests.with_cookie, is_legal=False, refuses=False),
+    Limit(
+        "Connections that stall in their headers",
+        50,
+        5000,
+        lambda size: behind_stalled(size, b"POST /generate HTTP/1.1\r\n", generate()),
+        refuses=False,
+    ),
+    Limit(
+        "Uploads that stall at 30 MB",
+        1,
+        40,
+        lambda size: behind_stalled(size, raw(padded(30_000_001), missing=1), generate()),
+        refuses=False,
+        exempt_bytes=lambda size: MAX_UNPARSED_BYTES,
+    ),
+    Limit(
+        "Queued calls of 65,536 samples",
+        1,
+        2,
+        lambda size: behind_stalled(
+            size - 1,
+            raw(samples(limits.MAX_SAMPLES, max_tokens=1000, ignore_eos=True)),
+            replace(samples(limits.MAX_SAMPLES), leave_after=5 if size < 4 else None),
+        ),
+        past=2,
+        exempt_bytes=lambda size: 512 << 20,  # the default --max-request-memory under the cap
+    ),
+    Limit("Sessions", 40, 4096, lambda size: requests.repeated(post("/open_session"), size)),
+    Limit(
+        "Stored responses",
+        100,
+        limits.MAX_STORED_RESPONSES + 1,
+        lambda size: requests.repeated(post("/v1/responses", input="Hi", max_output_tokens=1), size),
+        refuses=False,
+    ),
+    Limit(
+        "Images of 8x8", 1, 16, requests.with_images, 84, model=SMOLVLM, exempt_bytes=lambda size: size * IMAGE_BYTES
+    ),
+    Limit(
+        "Rows of an image 8,192 wide",
+        128,
+        8192,
+        lambda size: requests.with_images(1, 8192, size),
+        model=SMOLVLM,
+        exempt_bytes=lambda size: 2 * 4 * 8192 * size + IMAGE_BYTES,  # as decoded, and as RGB
+    ),
+    Limit(
+        "Embedding inputs",
+        32,
+        limits.MAX_CALL_DIMENSIONS // 384,
+        lambda size: post("/v1/embeddings", input=["a"] * size),
+        model=MINILM,
+        generates=False,
+    ),
 )

@@ -40,7 +40,9 @@ class Incoming:
 
     async def json(self, shape: type[T]) -> T:
         """Call it once. The bytes are then let go, so that a request that waits does not hold its prompt twice."""
-        parsed = await self.work(lambda: self._ranked(_parse_body(self._body, shape)))
+        parsed = await self.service.workers.run(
+            lambda: self._ranked(_parse_body(self._body, shape)), self.size // 16, parses=True
+        )
         self._body = bytearray()
         self._share.release()
         return parsed

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sys
 import time
 from types import SimpleNamespace
 from typing import Any, Final, cast
@@ -48,7 +49,8 @@ class Http1Protocol(HttpToolsProtocol):
         super().connection_made(transport)
         # The kernel ends a connection whose client takes none of its reply, and holds little of that reply meanwhile.
         peer = transport.get_extra_info("socket")
-        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+        if sys.platform == "linux":  # Elsewhere only the budget for buffers closes such a connection.
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_KERNEL_BYTES)
         self._allow(HEAD_SECONDS)
         self._all.add(self)
