@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, models, pre_tokenizers, processors
 
+from headrace.core.errors import InvalidRequestError
 from headrace.text import tokenizer as tokenizer_module
 from headrace.text import windows
 from headrace.text.tokenizer import Tokenizer
@@ -60,6 +61,8 @@ def test_unigram_is_cut_only_between_words():
     backend.pre_tokenizer = pre_tokenizers.Metaspace()
     for text in ("a" * (LENGTH + 1), "aaaa aa " * 1000):
         assert Tokenizer(backend, None).encode(text) == backend.encode(text).ids
+    with pytest.raises(InvalidRequestError, match="can read only as a whole"):
+        Tokenizer(backend, None).encode("a" * 2 * windows.MAX_WINDOW_CHARS)
 
 
 def test_a_long_pair_keeps_its_markers_and_types():

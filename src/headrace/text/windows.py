@@ -13,7 +13,9 @@ from typing import Final, NamedTuple
 import tokenizers
 
 from headrace.core.cancellation import check_cancelled
+from headrace.core.errors import InvalidRequestError
 
+MAX_WINDOW_CHARS: Final = 1 << 17
 _WINDOW_CHARS: Final = 1 << 14
 _MARGIN_CHARS: Final = 512  # The overlap is three of these: a lead-in, the part that is compared, and a lead-out.
 _LOOKAHEAD_CHARS: Final = 64
@@ -72,8 +74,13 @@ class WindowedText:
             if following := self._following(window, joint):
                 yield window.ids[taken : window.index_at(joint)]
                 window, taken = following, following.index_at(joint)
+            elif (size := 2 * (window.end - window.start)) <= MAX_WINDOW_CHARS:
+                window = self._window(window.start, size)
             else:
-                window = self._window(window.start, 2 * (window.end - window.start))
+                raise InvalidRequestError(
+                    f"Near character {joint}, the text has a word that this tokenizer can read only as a whole. "
+                    f"The limit for one is about {MAX_WINDOW_CHARS} characters."
+                )
         yield window.ids[taken:]
 
     def _following(self, window: _Window, joint: int) -> _Window | None:
