@@ -20,7 +20,12 @@ from headrace.text.image_parts import BARE_TEMPLATE
 from headrace.text.message import plain_messages
 from headrace.text.parsers.answer import AnswerParser
 from headrace.text.parsers.harmony import FINAL, MARKERS, PARSER, HarmonyParser
-from headrace.text.parsers.reasoning import REASONING_FORMATS, ReasoningFormat, detect_reasoning_parser
+from headrace.text.parsers.reasoning import (
+    DETECTED_FORMATS,
+    REASONING_FORMATS,
+    ReasoningFormat,
+    detect_reasoning_parser,
+)
 from headrace.text.parsers.tool_formats import HERMES, TOOL_FORMATS, Functions, ToolFormat, detect_tool_parser
 from headrace.text.served import require_tokenizer
 from headrace.text.tokenizer import Tokenizer
@@ -73,7 +78,7 @@ class ChatModel:
         named = detected if args.reasoning_parser in ("auto", "none") else args.reasoning_parser
         self.reasoning_parser = None if args.reasoning_parser == "none" else named
         # Even without a parser, the markers of a thought tell which calls are real.
-        self._thought = REASONING_FORMATS[named] if named else ReasoningFormat()
+        self._thought = (DETECTED_FORMATS | REASONING_FORMATS)[named] if named else ReasoningFormat()
         self._may_think = named is not None
         self._reasoning = self._thought if self.reasoning_parser or self._harmony else None
         # A grammar can make any model write a format, so there is always one.

@@ -229,6 +229,8 @@ def test_any_arguments_survive(name, arguments):
         ("{{ '[TOOL_CALLS]' }} [/THINK]", "mistral", "mistral"),
         ("""{{ '"parameters": ' }}<|eot_id|>""", "llama3", None),
         ("""{{ '<|python_start|>' }} "parameters": """, "pythonic", None),
+        ("<seed:think>{{ thought }}</seed:think>", None, "seed_oss"),
+        ("<|channel>thought{{ thought }}<channel|>", None, "gemma4"),
         ("{{ message.content }}", None, None),
     ],
 )

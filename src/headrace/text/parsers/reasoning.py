@@ -41,6 +41,15 @@ REASONING_FORMATS: Final = {
     harmony.PARSER: ReasoningFormat(harmony.ANALYSIS + harmony.MESSAGE, harmony.END),
 }
 
+# Those that a template gives away by their end marker. The first that matches counts.
+DETECTED_FORMATS: Final = {
+    **{name: REASONING_FORMATS[name] for name in ("qwen3", "kimi", "mistral")},
+    "cohere_command4": ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
+    "gemma4": ReasoningFormat("<|channel>thought", "<channel|>"),
+    "minimax-m3": ReasoningFormat("<mm:think>", "</mm:think>"),
+    "seed_oss": ReasoningFormat("<seed:think>", "</seed:think>"),
+}
+
 
 def detect_reasoning_parser(template: str) -> str | None:
-    return next((name for name in ("qwen3", "kimi", "mistral") if REASONING_FORMATS[name].end in template), None)
+    return next((name for name, form in DETECTED_FORMATS.items() if form.end in template), None)
