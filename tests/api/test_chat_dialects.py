@@ -6,7 +6,7 @@ import json
 import httpx
 import pytest
 
-from headrace.api.http import outgoing
+from headrace.api.http import streams
 from headrace.api.http.app import create_app
 from headrace.core.messages import Aborted, ReachedLength, Stopped
 from headrace.core.sampling import StopMatch
@@ -30,7 +30,7 @@ LOOP_TURNS = 20  # more than it takes a stream to read an output
 def play(tiny_model):
     """Send a request, have the engine write `texts` and end, and return the reply and the engine's request."""
 
-    async def play(path, texts, reason, **fields):
+    async def play(path, texts, reason, pause=0, **fields):
         service, engine = scripted_service(tiny_model)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(service)), base_url="http://a") as http:
             reply = asyncio.create_task(http.post(path, json=BODIES[path] | fields))
@@ -39,7 +39,7 @@ def play(tiny_model):
             for text in texts:
                 engine.emit(request.rid, load_tokenizer(tiny_model).encode(text, False))
                 for _ in range(LOOP_TURNS):
-                    await asyncio.sleep(0)
+                    await asyncio.sleep(pause)
             engine.emit(request.rid, [2] if reason == Stopped(2) else [], reason)
             return await reply, request
 
@@ -81,6 +81,6 @@ async def test_a_failure_is_the_last_event_of_a_stream(play):
 
 @pytest.mark.parametrize("path", BODIES)
 async def test_a_stream_stays_alive_while_a_call_is_held_back(play, path, monkeypatch):
-    monkeypatch.setattr(outgoing, "_KEEP_ALIVE_SECONDS", -1)
-    reply, _ = await play(path, ["So", CALL[:20], CALL[20:]], Stopped(2), stream=True)
+    monkeypatch.setattr(streams, "COMMENT_SECONDS", 0.002)
+    reply, _ = await play(path, ["So", CALL[:20], CALL[20:]], Stopped(2), pause=0.002, stream=True)
     assert "\n\n: working\n\n" in reply.text and "<tool_call>" not in reply.text
