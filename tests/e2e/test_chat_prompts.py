@@ -123,6 +123,15 @@ def test_without_a_parser_a_thought_stays_in_the_text_and_still_holds_no_call(ot
     assert other.http.get("/model_info").json()["reasoning_parser"] is None
 
 
+def test_a_thought_that_follows_text_holds_no_call(server):
+    text = f"Hm. {ANSWER}"
+    fields = {"tools": TOOLS, "regex": re.escape(text), "reasoning_effort": "none"}
+    message = post(server, CHAT, messages=QUESTION, **fields)["choices"][0]["message"]
+    assert message["content"] == text and not message.get("tool_calls")
+    fields["tools"] = [{"type": "function", **TIDE}]
+    assert [item["type"] for item in post(server, "/v1/responses", input="2+2?", **fields)["output"]] == ["message"]
+
+
 def test_a_raw_prompt_gets_the_bos_that_only_the_config_asks_for(other):
     assert post(other, "/tokenize", prompt="a")["tokens"] == [1, 81]
     assert post(other, "/v1/completions", prompt="a", max_tokens=1)["usage"]["prompt_tokens"] == 2

@@ -97,6 +97,28 @@ def test_text_between_and_after_calls_keeps_its_spacing(name):
     ]
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_later_thought_stays_text_and_holds_no_call(name):
+    call = TOOL_FORMATS[name].write([TIME])
+    thought = f"<think>Maybe {call} no.</think>"
+    assert parse(f"Hm. {thought}4", name, THINK) == [Text(f"Hm. {thought}4")]
+    assert parse(f"<think>A</think>{thought}{call}", name, THINK) == [Reasoning("A"), Text(thought), TIME]
+    assert parse(f"{call}{thought}", name, THINK) == [TIME, Text(thought)]
+    assert parse(f"Hm. <think>{call}", name, THINK, cut_short=True) == [Text(f"Hm. <think>{call}")]
+
+
+def test_a_malformed_call_does_not_hide_the_end_of_a_later_thought():
+    text = f'Hm. <think><tool_call>{TIME_JSON}</tool_call> or <tool_call>{{"name": "</think>4'
+    assert parse(text, "hermes", THINK) == [Text(text)]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_quoted_markers_cost_no_call(name):
+    edit = ToolCall("add", '{"a": "</think>"}')
+    text = f"I strip <think> tags.{TOOL_FORMATS[name].write([edit])} Done."
+    assert parse(text, name, THINK) == [Text("I strip <think> tags."), edit, Text(" Done.")]
+
+
 def test_python_values_become_json():
     (call,) = parse(r"""[add(from=(1, -2.5e3), x={'k': [True, null, None]}, s='a)"\'\d,' "b")]""", "pythonic")
     assert json.loads(call.arguments) == {"from": [1, -2500], "x": {"k": [True, None, None]}, "s": "a)\"'\\d,b"}

@@ -35,7 +35,7 @@ class AnswerParser(IncrementalParser):
         if thinking:
             yield from self._read_thought(thinking, form, functions)
         if form:
-            yield from self._read_calls(form, functions)
+            yield from self._read_calls(thinking, form, functions)
         else:
             self._add(Text, "".join(self._gap) + self._cursor.release())
             yield from self._cursor.pass_until(Markers(), lambda text: self._add(Text, text))
@@ -78,15 +78,60 @@ class AnswerParser(IncrementalParser):
         else:
             self._add_text(marker)
 
-    def _read_calls(self, form: ToolFormat, functions: Functions) -> Read[None]:
-        self._add_text(self._cursor.release())
-        while (yield from self._cursor.pass_until(form.openers, self._add_text)):
-            try:
-                self._add_calls((yield from form.read(self._cursor, functions)))
-            except NotACallError:
-                self._add_text(self._cursor.release())
+    def _read_calls(self, thinking: Thinking | None, form: ToolFormat, functions: Functions) -> Read[None]:
+        cursor = self._cursor
+        markers = Markers(thinking.start, *form.openers.all) if thinking else form.openers
+        self._add_text(cursor.release())
+        while (yield from cursor.pass_until(markers, self._add_text)):
+            if thinking and (yield from cursor.accept(thinking.start)):
+                yield from self._read_later_thought(thinking.end, form, functions)
+            else:
+                self._add_calls_or_text(*(yield from self._try_calls(form, functions)))
         if not self._after_call:
             self._add(Text, "".join(self._gap))
+
+    def _read_later_thought(self, end: str, form: ToolFormat, functions: Functions) -> Read[None]:
+        """A start marker within an answer may be a mere quotation, so what follows it stays in the text.
+
+        Its calls are held back, and count only if the answer ends by itself before any end marker.
+        """
+        cursor, markers = self._cursor, Markers(end, *form.openers.all)
+        held: list[tuple[list[ToolCall], str]] = []
+
+        def add_text(text: str) -> None:
+            if held:
+                held.append(([], text))
+            else:
+                self._add_text(text)
+
+        add_text(cursor.release())
+        closed = False
+        while not closed and (yield from cursor.pass_until(markers, add_text)):
+            if (yield from cursor.accept(end)):
+                calls, text = list[ToolCall](), cursor.release()
+            else:
+                calls, text = yield from self._try_calls(form, functions)
+            if calls:
+                held.append((calls, text))
+            else:
+                add_text(text)
+            closed = not calls and end in text  # A malformed call can take the end marker with it.
+        for calls, text in held:
+            self._add_calls_or_text([] if closed or cursor.cut_short else calls, text)
+
+    def _try_calls(self, form: ToolFormat, functions: Functions) -> Read[tuple[list[ToolCall], str]]:
+        """The calls at the cursor, if there are any, and the text that was read."""
+        try:
+            calls = yield from form.read(self._cursor, functions)
+        except NotACallError:
+            calls = []
+        return calls, self._cursor.release()
+
+    def _add_calls_or_text(self, calls: list[ToolCall], text: str) -> None:
+        if calls:
+            self._add_calls(calls)
+        else:
+            self._add_text(text)
 
     def _add_reasoning(self, text: str) -> None:
         if self._separate:
@@ -105,7 +150,6 @@ class AnswerParser(IncrementalParser):
             self._add(Text, words)
 
     def _add_calls(self, calls: list[ToolCall]) -> None:
-        self._cursor.release()
         self._pieces += calls
         self._after_call = True
 
