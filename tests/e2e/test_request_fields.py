@@ -124,6 +124,8 @@ def test_every_refused_field_is_refused_by_name(server):
         (RESPONSES, {"return_token_ids": True}, "return_token_ids"),
         (RESPONSES, {"input": "word " * 4200, "truncation": "auto"}, "truncation"),
         (RESPONSES, {"metadata": {"a": "b" * 2**16}}, "metadata"),
+        (MESSAGES, {"response_format": {"type": "json_object"}}, "response_format"),
+        *((path, {"regex": "a"}, "regex") for path in ("/generate", MESSAGES)),
         (MESSAGES, {"min_tokens": 2}, "min_tokens"),
         ("/tokenize", {"prompt": None, "messages": HI, "session_params": {"id": "a"}}, "session_params"),
         ("/generate", {"session_params": {"id": "a" * 1025}}, "session_params.id"),

@@ -100,6 +100,9 @@ SAMPLING: Final = _table(
         **dict.fromkeys(("adaptive_target", "n_predict", "reasoning_budget_tokens"), (-1,)),
         **dict.fromkeys(("thinking_budget_tokens", "thinking_token_budget"), (-1,)),
         **dict.fromkeys(("t_max_predict_ms", "top_n_sigma"), (-1, 0)),
+        # A grammar in a place where the route does not read one must not be dropped.
+        **dict.fromkeys(("ebnf", "json_schema", "regex", "structural_tag"), ()),
+        "response_format": ({"type": "text"},),
         "min_keep": (0, 1),
         "samplers": (_SAMPLER_ORDER, "edskypmxt"),
         "sampling_logprobs_mode": ("selected",),
