@@ -159,6 +159,6 @@ def test_keys_are_hidden():
     assert command == "headrace serve --api-key '[hidden]' '--admin=[hidden]' --port 1"
 
 
-@pytest.mark.parametrize(("given", "read"), [("none", "none"), ("None", "none"), (None, "auto")])
-def test_the_reasoning_parser_can_be_turned_off(given, read):
-    assert parse(reasoning_parser=given).reasoning_parser == read
+@pytest.mark.parametrize("given", ["none", "None", "null", "false", False, None])
+def test_the_reasoning_parser_can_be_turned_off(given):
+    assert parse(reasoning_parser=given).reasoning_parser == ("auto" if given is None else "none")

@@ -79,7 +79,9 @@ def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
         if flag := flags().get(name):
             if flag.secret and isinstance(value, str) and not value.strip():
                 raise LaunchError(f"{spell(name)} is empty. Give a key, or leave the flag out.")
-            if not _leaves_unset(flag, value):
+            if "none" in choices(flag) and value is not None and str(value).lower() in ("none", "null", "false"):
+                values[flag.name] = "none"  # This turns the option off, which its default may not do.
+            elif not _leaves_unset(flag, value):
                 values |= _setting(flag, value)
         elif _is_off(value):
             continue
@@ -164,8 +166,6 @@ def _is_off(value: Any) -> bool:
 
 def _leaves_unset(flag: Flag, value: Any) -> bool:
     """Launchers spell an option that is off in many ways. As text, though, any of them may be meant."""
-    if str(value).lower() in choices(flag):  # `--reasoning-parser none` is a choice, which differs from the default
-        return value is None
     can_be_off = flag.default in (None, False, (), "auto", "null") and not isinstance(flag.kind, _TEXT)
     return value is None or value == "" or (can_be_off and _is_off(value))
 
