@@ -189,6 +189,10 @@ def test_refusals_and_the_older_form_of_calls_are_shown(model):
     call = {"role": "assistant", "function_call": {"name": "f", "arguments": '{"a": "W2"}'}}
     messages = [says("assistant", None, refusal="W1"), says("user", "a"), call, says("function", "W3", name="f")]
     assert re.findall(r"W\d", prompt(model(), *messages)[0]) == ["W1", "W2", "W3"]
+    both = call | {"tool_calls": [{"id": "a", "type": "function", "function": call["function_call"]}]}
+    assert prompt(model(), says("user", "a"), both)[0].count("W2") == 1
+    with pytest.raises(InvalidRequestError, match="not the first of its tool_calls"):
+        prompt(model(), both | {"function_call": {"name": "g", "arguments": "{}"}})
     with pytest.raises(InvalidRequestError, match=r"messages\[0\].audio"):
         prompt(model(), says("assistant", None, audio={"id": "a"}))
 

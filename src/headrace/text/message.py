@@ -49,9 +49,13 @@ def _plain_message(message: Any, where: str) -> Message:
     if refusal := plain.pop("refusal", None):
         plain["content"] = "\n".join(filter(None, (plain["content"], _plain_content(refusal, f"{where}.refusal"))))
     if function := plain.pop("function_call", None):  # OpenAI's older form of a call
-        if plain.get("tool_calls"):
-            raise _refuse(f"{where} has both function_call and tool_calls")
-        plain["tool_calls"] = [{"id": _OLDER_CALL_ID, "type": "function", "function": function}]
+        match plain.get("tool_calls") or None:
+            case None:
+                plain["tool_calls"] = [{"id": _OLDER_CALL_ID, "type": "function", "function": function}]
+            case [{"function": first}, *_] if first == function:
+                pass  # The client sends both forms of one call.
+            case _:
+                raise _refuse(f"{where} has a function_call that is not the first of its tool_calls")
     if plain["role"] == "function":
         plain |= {"role": "tool", "tool_call_id": _OLDER_CALL_ID}
     if calls := plain.pop("tool_calls", None):
