@@ -172,6 +172,17 @@ def test_what_a_template_would_drop_reaches_the_prompt(model, dropped):
     assert set(re.findall(r"W(\d)", text)) == set("0123456789")
 
 
+@pytest.mark.parametrize("opening", ["[TOOL_CALLS]", '[TOOL_CALLS][{"name": "'])
+def test_text_beside_a_mistral_call_goes_before_it_and_the_result_keeps_its_form(model, opening):
+    chat = model(
+        "{% for turn in messages %}[{{ turn.role }}]{% for call in turn.tool_calls %}" + opening
+        + "{{ call.function.name }}{{ call.function.arguments | tojson }}{% else %}{{ turn.content }}{% endfor %}"
+        "{% endfor %}"
+    )  # fmt: skip
+    text, tokens = prompt(chat, says("user", "a"), calls({}, content="Wait<|end|>"), says("tool", "b"))
+    assert (text, tokens) == (f"[user]a[assistant]Wait<|end|>{opening}f{{}}[tool]b", [])
+
+
 def test_a_conversation_that_loses_nothing_is_not_repaired(model):
     chat = model(LOSSY["the system message, unless a user is last"])
     assert prompt(chat, says("system", "a"), says("user", "b"))[0] == "[system]a[user]b"

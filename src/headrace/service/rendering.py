@@ -1,6 +1,7 @@
 """Renders a conversation so that all of it reaches the prompt, and none of its text becomes a control token."""
 
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from headrace.text.control_tokens import ControlTokens
 from headrace.text.jinja import TemplateTooSlowError
 from headrace.text.losses import Item, Outline
 from headrace.text.message import Message, plain_messages
+from headrace.text.mistral_text import render_with_text_at_calls
 from headrace.text.tool_turns import Repair, ToolTurns
 
 
@@ -80,14 +82,18 @@ class Renderer:
             messages = _text_before_calls(messages, fit.lost_texts)
         if self._is_harmony:
             messages = harmony.fit_messages(messages)
-        return self._template.render(
-            self._turns.fit(messages, conversation.tools, fit.repairs),
+        messages = self._turns.fit(messages, conversation.tools, fit.repairs)
+        render = partial(
+            self._template.render,
             tools=conversation.tools,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             template_kwargs=conversation.template_kwargs,
             arguments_as_text=self._turns.arguments_as_text,
         )
+        if Repair.TEXT_AT_MISTRAL_CALLS in fit.repairs:
+            return render_with_text_at_calls(messages, render)
+        return render(messages)
 
 
 def _masked(conversation: Conversation, controls: ControlTokens) -> Conversation:

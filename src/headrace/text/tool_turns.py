@@ -45,6 +45,7 @@ class Repair(Flag):
     ONE_SYSTEM = auto()
     NO_SYSTEM = auto()
     ONE_CALL_EACH = auto()
+    TEXT_AT_MISTRAL_CALLS = auto()
     TEXT_BEFORE_CALLS = auto()
     TOOLS_AS_TEXT = auto()
     CALLS_AS_TEXT = auto()
