@@ -150,10 +150,10 @@ class Dispatcher:
         if not abort.abort_all and not abort.prefix:
             self.ids.note_abort(abort.rid)
         # Only an abort of everything acts at once on a large call, because a flush or an update may follow it.
-        large = [] if abort.abort_all or abort.prefix else [each for each in self._large if abort.rid in each.names]
-        if large:
-            self._abort_call(large[0], abort)
-            return
+        for generation in () if abort.abort_all or abort.prefix else self._large:
+            if _names_many(abort.rid, generation):
+                self._abort_call(generation, abort)
+                return
         for generation in list(self._unsent):
             self._abort_unsent(generation, abort, generation.choices)
         self.replicas.tell_all(abort)
@@ -292,6 +292,14 @@ class Dispatcher:
         budget = self.budget
         is_cause = budget.used > budget.limit and generation.output_bytes > budget.limit // 64
         return is_cause and generation.reservation is not None and not generation.finished
+
+
+def _names_many(rid: str, large: Generation) -> bool:
+    """Whether `rid` stands for more of the call's samples than one message holds."""
+    n = large.choices[0].sampling.n
+    if n <= _REQUESTS_PER_MESSAGE:
+        return rid == large.names[0]
+    return any(rid in first.parents for first in large.choices[::n])
 
 
 def _requests_per_message(prompts: list[ReadyPrompt], samples: int) -> int:
