@@ -2,10 +2,12 @@
 
 from msgspec import structs
 
+from headrace.core.constraint import Grammar
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import AbortReq
 from headrace.core.sampling import Sampler
 from headrace.scheduler.fairness import TURN_REQUESTS, TURN_SAMPLES
+from tests.sim.model import FakeConstraint
 from tests.support.rig import Rig, generate_req, tokens
 
 
@@ -108,3 +110,21 @@ def test_an_abort_can_end_a_call_a_slice_at_a_time():
     rig.send(AbortReq("large", most=8))
     assert rig.snapshot.lists[ListKind.WAITING].requests == 12
     rig.finish()
+
+
+def test_a_call_that_is_alone_in_the_queue_is_not_searched_for_others(monkeypatch):
+    monkeypatch.setattr("headrace.scheduler.admission.first_of_another_call", None)
+    rig = Rig(rows=16)
+    call(rig, "large", 0, prompts=50)
+    assert len(order(rig)) == 50
+
+
+def test_a_compiled_grammar_reaches_a_large_call_a_slice_at_a_time(monkeypatch):
+    monkeypatch.setattr("headrace.engine.grammar_jobs.RESULTS_PER_TURN", 8)
+    rig = Rig(rows=2)
+    call(rig, "large", 0, prompts=1, n=20, grammar=Grammar("regex", "3"))
+    for job in rig.compiles:
+        job.set_result(FakeConstraint("3"))
+    rig.turn()
+    assert rig.snapshot.lists[ListKind.GRAMMAR].requests == 12
+    assert len(order(rig)) == 20

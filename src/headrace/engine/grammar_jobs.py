@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from typing import Final
 
 from headrace.core.constraint import Constraint, Grammar
 from headrace.core.errors import RequestError
@@ -13,6 +14,8 @@ from headrace.core.request import Request
 from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
+
+RESULTS_PER_TURN: Final = 256  # one grammar may end the wait of thousands of samples, and no step runs meanwhile
 
 # Takes a grammar and the name of its call, and returns at once.
 # The future fails with a `RequestError` if the grammar is bad, and may be cancelled.
@@ -29,21 +32,27 @@ class GrammarJobs:
     def start(self, req: Request, grammar: Grammar) -> None:
         job = self._compile(grammar, req.spec.parents[0] if req.spec.parents else req.spec.rid)
         req.cancel_wait = job.cancel
-        job.add_done_callback(partial(self._on_done, req.serial))
-        self.collect()  # a cached grammar is ready at once, and keeps its place in the queue
+        if job.done():  # a cached grammar is ready at once, and keeps its place in the queue
+            self._apply(req.serial, job)
+        else:
+            job.add_done_callback(partial(self._on_done, req.serial))
 
     def collect(self) -> None:
+        for _ in range(min(len(self._done), RESULTS_PER_TURN)):
+            self._apply(*self._done.popleft())
+        if self._done:
+            self._wake()
+
+    def _apply(self, serial: int, job: Future[Constraint]) -> None:
         intake = self._scheduler.intake
-        while self._done:
-            serial, job = self._done.popleft()
-            match job.exception():
-                case None:
-                    intake.grammar_ready(serial, job.result(), self._scheduler.halted)
-                case RequestError() as error:
-                    intake.grammar_failed(serial, Aborted(error.message, error.status))
-                case error:
-                    logger.error("Compiling a grammar failed", exc_info=error)
-                    intake.grammar_failed(serial, Aborted(f"Compiling the grammar failed: {error}", 500))
+        match job.exception():
+            case None:
+                intake.grammar_ready(serial, job.result(), self._scheduler.halted)
+            case RequestError() as error:
+                intake.grammar_failed(serial, Aborted(error.message, error.status))
+            case error:
+                logger.error("Compiling a grammar failed", exc_info=error)
+                intake.grammar_failed(serial, Aborted(f"Compiling the grammar failed: {error}", 500))
 
     def _on_done(self, serial: int, job: Future[Constraint]) -> None:
         if not job.cancelled():

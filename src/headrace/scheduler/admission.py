@@ -106,9 +106,11 @@ class Admission:
 
     def _next_in_line(self) -> Request:
         """The head of the queue, unless its call dominates the batch and another call waits."""
-        queue = self._lists.next_queue().first_to_last()
+        waiting = self._lists.next_queue()
+        queue = waiting.first_to_last()
         head = next(queue)
-        if head.spec.parents and dominant_call(self._lists.holders())[0] == call_of(head):
+        others_wait = waiting.count_named(call_of(head)) < len(waiting)
+        if head.spec.parents and others_wait and dominant_call(self._lists.holders())[0] == call_of(head):
             return first_of_another_call(queue, head) or head
         return head
 

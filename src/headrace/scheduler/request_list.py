@@ -51,6 +51,9 @@ class RequestList(ABC):
         """Those with this id or this parent."""
         return (self._members[serial] for serial in self._serials_named(rid))
 
+    def count_named(self, rid: str) -> int:
+        return len(self._serials_named(rid))
+
     def last_named(self, rid: str) -> Request | None:
         serials = self._serials_named(rid)
         return self._members[next(reversed(serials))] if serials else None
