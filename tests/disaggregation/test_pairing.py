@@ -7,6 +7,7 @@ from headrace.core.constraint import Grammar
 from headrace.core.list_kind import ListKind, Load
 from headrace.core.messages import ReachedLength, Transferred
 from headrace.core.sampling import LogprobOptions, TokenLogprob
+from headrace.disaggregation import side
 from headrace.disaggregation.decode import NO_SPANS
 from headrace.disaggregation.peer_messages import Handover, Offer
 from headrace.disaggregation.prefill import NOT_TWINS, ROOM_TAKEN
@@ -27,6 +28,16 @@ def test_the_decode_worker_answers_without_reading_the_prompt(length, pages, new
     assert (sender.tokens, sender.ending.reason) == (reply.tokens[:1], ReachedLength(0))
     assert (len(sender.prompt_logprobs), len(reply.logprobs)) == (length - 1, new)
     assert (sender.ending.transferred.nbytes, pair.decode.snapshot.totals.prefill_tokens) == (pages * PAGE_BYTES, 0)
+
+
+def test_the_samples_of_a_prompt_are_hashed_once(monkeypatch):
+    pair, prompt, hashed, digest = Pair(), tokens(40), [], side._digest
+    monkeypatch.setattr(side, "_digest", lambda value: hashed.append(value) or digest(value))
+    specs = [pair.spec(prompt) for _ in range(5)]
+    replies = pair.decode.submit_specs(specs) + pair.prefill.submit_specs(specs)
+    pair.finish()
+    assert hashed.count(prompt) == 2  # once on each worker
+    assert all(reply.tokens for reply in replies)
 
 
 def test_the_lists_are_there_and_empty_on_an_ordinary_server():

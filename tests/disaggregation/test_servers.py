@@ -1,4 +1,4 @@
-"""One prefill and one decode worker, each a real server, called as a gateway would call them."""
+"""A prefill worker and two decode workers, each a real server, called as a gateway would call them."""
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -22,7 +22,7 @@ BODY = {
 
 class Workers:
     def __init__(self, fleet, pool):
-        self.prefill, self.decode = (member.server for member in fleet.members)
+        self.prefill, self.decode, self.doomed_decode = (member.server for member in fleet.members)
         self._port, self._pool, self._rooms = fleet.prefills[0].bootstrap_port, pool, count()
 
     def body(self, **fields):
@@ -63,7 +63,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def workers(model):
-    with ThreadPoolExecutor(8) as pool, Fleet(model, FLAGS, [[]], [[]]) as fleet:
+    with ThreadPoolExecutor(8) as pool, Fleet(model, FLAGS, [[]], [[], []]) as fleet:
         yield Workers(fleet, pool)
 
 
@@ -89,6 +89,18 @@ def test_kv_of_other_weights_under_one_version_is_not_used(workers, model, tmp_p
     succeed(workers.decode, "/update_weights_from_disk", model_path=str(other))
     new, before = workers.decodes_own_answer(), computed()
     assert workers.answer() == new != old and computed() == before
+
+
+def test_a_prefill_half_ends_when_its_decode_worker_dies(workers):
+    prefill, decode = workers.prefill, workers.doomed_decode
+    succeed(decode, "/pause_generation", mode="in_place")
+    body = workers.body()
+    half, _ = workers.send(prefill, body), workers.send(decode, body)
+    wait_until(lambda: decode.load()["queues"]["waiting"])  # it moves there once the two halves have met
+    decode.process.kill()
+    assert half.result().status_code >= 500 and NO_DECODE_HALF.message not in half.result().text
+    wait_until(lambda: not any(prefill.load()["queues"].values()))
+    assert workers.answer()
 
 
 def test_lone_halves_end_and_let_a_drain_end_while_a_slow_pair_waits(workers):

@@ -89,7 +89,7 @@ class Decode(Side):
             return
         if options := req.spec.logprobs:  # the prefill worker's reply scores the prompt
             req.spec = structs.replace(req.spec, logprobs=structs.replace(options, prompt_start=None))
-        transfer = Incoming(next(self._numbers), req.serial, bootstrap, self._digest_of(req.spec))
+        transfer = Incoming(next(self._numbers), req.serial, bootstrap, self._digest_of(req))
         self._transfers[transfer.number] = self._awaited[req.serial] = transfer
         req.namespace = (self._secret, str(transfer.number))
         self._numbers_by_serial[req.serial] = transfer.number

@@ -87,7 +87,7 @@ class Prefill(Side):
             self._count_failure(reason, pulled=False)
             self._abort(req.serial, reason)
             return
-        transfer = Outgoing(req.serial, room, self._digest_of(req.spec), self._cargo, self._weights)
+        transfer = Outgoing(req.serial, room, self._digest_of(req), self._cargo, self._weights)
         self._transfers[req.serial] = self._by_room[room] = transfer
         req.max_length = min(req.max_length, req.prompt_length + 1)
         if self._early_asks.has(room):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from headrace.core.images import with_pseudo_tokens
-from headrace.core.messages import Aborted, GenerateReq
+from headrace.core.messages import Aborted
+from headrace.core.request import Request
 from headrace.core.step import StepRunner
 from headrace.disaggregation.cargo import Cargo
 from headrace.disaggregation.links import LinkEvent, Transport
@@ -26,6 +26,10 @@ def ended_by(worker: str, cause: Cause) -> Aborted:
     return Aborted(f"The request ended on its {worker} worker: {cause.message}", cause.status)
 
 
+def _digest(value: object) -> bytes:
+    return hashlib.blake2b(msgspec.msgpack.encode(value), digest_size=16).digest()
+
+
 class Side(Plugin, ABC):
     """Names its requests by serial, and hears through `ended` of whatever ends one."""
 
@@ -36,6 +40,8 @@ class Side(Plugin, ABC):
         self._cargo = Cargo(transport.page_bytes[0] > 0, scheduler.config.limits.window)
         self._totals = scheduler.meter.totals
         self._weights = weights
+        self._last_prompt: list[int] = []
+        self._last_digest = b""
 
     def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
         self._transport.start(wake)
@@ -52,10 +58,11 @@ class Side(Plugin, ABC):
     def _handle(self, event: LinkEvent) -> None:
         """A peer may say anything at any time, and can harm only the requests that are paired with it."""
 
-    def _digest_of(self, spec: GenerateReq) -> bytes:
+    def _digest_of(self, req: Request) -> bytes:
         """Twins have the same. An adapter counts by its weights, since one name may stand for two adapters."""
-        inputs = with_pseudo_tokens(spec.prompt, spec.pictures), self._weights.adapter(spec.adapter)
-        return hashlib.blake2b(msgspec.msgpack.encode(inputs), digest_size=16).digest()
+        if req.tokens is not self._last_prompt:  # the samples of a prompt arrive together, and share this list
+            self._last_prompt, self._last_digest = req.tokens, _digest(req.tokens)
+        return _digest((self._last_digest, self._weights.adapter(req.spec.adapter)))
 
     def _abort(self, serial: int, reason: Aborted) -> None:
         req = self._lists.require(serial)
