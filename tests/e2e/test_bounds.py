@@ -12,7 +12,7 @@ from tests.e2e.test_leaving import live, send_without_reading
 from tests.support.faulty_server import SLOW_GRAMMAR
 from tests.support.server import Server, events, wait_until
 
-needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="memory and CPU time are read from /proc")
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 USER = [{"role": "user", "content": "a"}]
@@ -23,16 +23,26 @@ STREAMS = {
     "/v1/responses": {"input": "a", "max_output_tokens": 2},
     "/v1/messages": {"model": "any", "messages": USER, "max_tokens": 2},
 }
-# Sessions count as long idle at once.
+# Sessions count as long idle at once, and a chat template has no limit of time.
 IMPATIENT = (
     "import sys; from headrace.cli.main import main; from headrace.service import sessions;"
+    "from headrace.text import jinja; jinja.MAX_RENDER_SECONDS = 1e9;"
     "sessions.IDLE_SECONDS = 0; sys.exit(main(sys.argv[1:]))"
 )
+# It takes the cube of the number of messages if the first one says "slow".
+TEMPLATE = """\
+{% for turn in messages %}{{ turn.role }}: {{ turn.content }}
+{% if messages[0].content == 'slow' %}{% for _ in messages %}{% for _ in messages %}{% endfor %}{% endfor %}{% endif %}
+{% endfor %}
+"""
 
 
 @pytest.fixture(scope="module")
-def roomy_server(tiny_model):
+def roomy_server(tiny_model, tmp_path_factory):
+    template = tmp_path_factory.mktemp("template") / "template.jinja"
+    template.write_text(TEMPLATE)
     flags = ["--json-model-override-args", LONG_CONTEXT, "--max-total-tokens", 32768, "--max-sessions", 3]
+    flags += ["--chat-template", template]
     with Server(tiny_model, *flags, "--max-request-memory", "384Mi", program=[sys.executable, "-c", IMPATIENT]) as it:
         yield it
 
@@ -94,7 +104,7 @@ def test_a_huge_call_leaves_in_slices_and_a_full_budget_refuses_only_large_calls
     huge = {"input_ids": [[5]] * 16, "sampling_params": {"n": 4096, **GREEDY}}
     roomy.post("/pause_generation", {"mode": "in_place"})
     with send_without_reading(roomy, "/generate", huge), send_without_reading(roomy, "/generate", huge):
-        wait_until(lambda: live(roomy) == 2 * 65536)
+        wait_until(lambda: roomy.load()["queues"]["waiting"] == 2 * 65536)
         refusal = roomy.post("/generate", huge)
         assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
         assert "--max-request-memory" in refusal.text
@@ -103,6 +113,23 @@ def test_a_huge_call_leaves_in_slices_and_a_full_budget_refuses_only_large_calls
     counts = set()
     wait_until(lambda: counts.add(live(roomy)) or 0 in counts)
     assert len(counts) > 10  # the server answered again and again while they left
+
+
+@needs_proc
+def test_rendering_stops_when_its_client_leaves(roomy):
+    def chat(first):
+        results = [{"role": "tool", "tool_call_id": "a", "content": "ok"}] * 3000
+        return {"messages": [{"role": "user", "content": first}, *results]}
+
+    def cpu_ticks():
+        return int(Path(f"/proc/{roomy.process.pid}/stat").read_text().rpartition(")")[2].split()[11])
+
+    before = cpu_ticks()
+    with ExitStack() as stack:
+        for _ in range(6):  # as many as the server has threads for such work
+            stack.enter_context(send_without_reading(roomy, "/v1/chat/completions", chat("slow")))
+        wait_until(lambda: cpu_ticks() > before + 100)
+    assert roomy.post("/v1/tokenize", chat("quick")).json()["count"] > 3000
 
 
 def test_abandoned_sessions_give_way_to_a_new_one(roomy):
