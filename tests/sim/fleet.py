@@ -12,7 +12,7 @@ from tests.sim.coverage import Event
 from tests.sim.network import SILENT_TICKS, Network
 from tests.sim.sides import HOST, DecodeSide, PrefillSide
 from tests.sim.worker import Worker
-from tests.sim.workload import random_config, with_window
+from tests.sim.workload import with_window
 from tests.sim.world import World
 
 INVALID = Aborted("The request is invalid.", 400)
@@ -93,10 +93,11 @@ class Fleet(World):
         self._sides = [PrefillSide(self._network, port, rng.choice([0, 1, 3]), self._replicas) for port in self._ports]
         self._sides += [DecodeSide(self._network, rng.random() < 0.4) for _ in range(rng.choice([1, 1, 2]))]
         spans = rng.random() < 0.5
-        configs = [structs.replace(random_config(rng), prefill_spans=spans) for _ in self._sides]
+        configs = [structs.replace(self._random_config(), prefill_spans=spans) for _ in self._sides]
         if rng.random() < 0.6:  # so that more requests get as far as decoding, and crowd each other there
             configs = [structs.replace(config, max_queued_requests=None, waiting_timeout=None) for config in configs]
-            configs[-1] = structs.replace(configs[-1], limits=Limits(64, 80, 8, 16), preemption_threshold=0)
+            limits = Limits(64, 480, 12, 16) if self.is_crowded else Limits(64, 80, 8, 16)
+            configs[-1] = structs.replace(configs[-1], limits=limits, preemption_threshold=0)
         configs = [with_window(rng, config, self.window, self.answer_window) for config in configs]
         return [Worker(self, config, side) for config, side in zip(configs, self._sides, strict=True)]
 

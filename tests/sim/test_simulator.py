@@ -2,6 +2,7 @@ from itertools import takewhile
 from unittest.mock import patch
 
 import pytest
+from msgspec.structs import replace
 
 from headrace.cache.kv_cache import KvCache
 from headrace.cache.window_cache import WindowCache
@@ -14,6 +15,7 @@ from headrace.disaggregation.notices import Notices
 from headrace.disaggregation.prefill import Prefill
 from headrace.hisparse.memory import SplitMemory
 from headrace.hisparse.offload import Offload
+from headrace.scheduler import admission
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.memory import Memory
 from headrace.scheduler.scheduler import Scheduler
@@ -28,6 +30,15 @@ def test_no_request_is_lost_and_every_event_meets_every_list():
     for seed in takewhile(lambda _: coverage.missing(), range(200, 1000)):
         coverage.update(run_seed(seed)[1])
     assert coverage.missing() == []
+
+
+@pytest.mark.parametrize("first_seed", [2, 15], ids=["one worker", "a fleet"])
+def test_large_calls_give_up_batch_slots_in_some_runs(monkeypatch, first_seed):
+    spared, spare_requests = [], admission.spare_requests
+    monkeypatch.setattr(admission, "spare_requests", lambda *args: spared.extend(got := spare_requests(*args)) or got)
+    for seed in takewhile(lambda _: not spared, range(first_seed, 2000, 16)):
+        run_seed(seed)
+    assert spared
 
 
 def leak_a_page(monkeypatch):
@@ -48,6 +59,11 @@ def skip_a_list_on_abort(monkeypatch):
                 requests.abort(order)
 
     monkeypatch.setattr(Scheduler, "abort", abort)
+
+
+def abort_a_large_call_in_one_go(monkeypatch):
+    abort = Scheduler.abort
+    monkeypatch.setattr(Scheduler, "abort", lambda scheduler, order: abort(scheduler, replace(order, most=None)))
 
 
 def free_under_a_launched_step(monkeypatch):
@@ -185,6 +201,7 @@ def run_on_after_an_aborted_link(monkeypatch):
     [
         (leak_a_page, "pages do not add up", 5),
         (skip_a_list_on_abort, "missed .*PREFILL_LAUNCHED", 5),
+        (abort_a_large_call_in_one_go, "a slice took", 2),
         (free_under_a_launched_step, "freed under a launched step", 1),
         (keep_the_kv_of_a_failed_step, "wrong tokens", 168),
         (keep_the_kv_of_older_weights, "wrong tokens", 7),

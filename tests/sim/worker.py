@@ -43,6 +43,7 @@ from tests.sim.tiers import FakeTiers
 from tests.sim.trainer import BAD_CHECKPOINT, Trainer
 from tests.sim.workload import PINS
 
+REQUESTS_PER_MESSAGE = 7  # so that a large call comes and goes in slices
 BAD_GRAMMAR = "the grammar is bad"
 HOOK_FAILED = Aborted("the hook failed", 500)
 PAUSES = {"abort": Event.PAUSE_ABORT, "retract": Event.PAUSE_RETRACT, "in_place": Event.PAUSE_IN_PLACE}
@@ -95,6 +96,7 @@ class Worker:
         self.live = self._checker.live
         self.chains = Chains(self._checker, self.submit, self.hang_up_on)
         self._compiles = []
+        self._leaving = []  # large calls that are being aborted
         self._calls = count()
         self._unanswered_calls = {}
         self._excused = set()  # the requests that the event under way may abort, and must
@@ -189,6 +191,8 @@ class Worker:
         if self._offloads.jobs and rng.random() < 0.2:
             self._offloads.finish_job(rng.randrange(len(self._offloads.jobs)))
         self.chains.go_on(rng)
+        if self._leaving:
+            self._abort_a_slice(self._leaving.pop(0))
         if self._paused and rng.random() < 0.2:
             self._continue()
         if self._trainer.job and rng.random() < 0.5:
@@ -202,10 +206,12 @@ class Worker:
 
     def submit(self, specs):
         self.meet_every_list(Event.ARRIVAL)
-        for spec in specs:
-            self._checker.expect(spec)
-            self._runner.poison(spec)
-        self._loop.handle(SubmitReq(specs))
+        for start in range(0, len(specs), REQUESTS_PER_MESSAGE):
+            part = specs[start : start + REQUESTS_PER_MESSAGE]
+            for spec in part:
+                self._checker.expect(spec)
+                self._runner.poison(spec)
+            self._loop.handle(SubmitReq(part))
 
     def expect(self, number, specs=()):
         self._loop.handle(ExpectReq(number, [spec.bootstrap for spec in specs]))
@@ -231,7 +237,27 @@ class Worker:
         """A client that leaves takes all of its call with it."""
         if live := list(self._checker.live.values()):
             call = self._rng.choice(live).spec.rid.split("_")[0]
-            self._end(AbortReq(call), Event.DISCONNECT, lambda spec: spec.rid.split("_")[0] == call)
+            if len(self._samples_of(call)) > REQUESTS_PER_MESSAGE:
+                self._abort_a_slice(call)
+            else:
+                self._end(AbortReq(call), Event.DISCONNECT, lambda spec: spec.rid.split("_")[0] == call)
+
+    def _abort_a_slice(self, call):
+        """The rest of the call goes on running until its next slice."""
+        before = self._samples_of(call)
+        self._excused = set(before)
+        self._loop.handle(AbortReq(call, most=REQUESTS_PER_MESSAGE))
+        self._excused = set()
+        left = self._samples_of(call)
+        for kind in set(before.values()):
+            waited = [serial for serial in before if before[serial] is kind]
+            ended = sum(serial not in left for serial in waited)
+            assert ended == min(len(waited), REQUESTS_PER_MESSAGE), f"a slice took {ended} of {len(waited)} in {kind}"
+        if left:
+            self._leaving.append(call)
+
+    def _samples_of(self, call):
+        return {serial: reply.was_in for serial, reply in self.live.items() if call in reply.spec.parents}
 
     def _abort_all(self):
         self._end(AbortReq(abort_all=True), Event.ABORT_ALL, lambda _: True)

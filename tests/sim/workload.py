@@ -11,6 +11,7 @@ from headrace.core.messages import GenerateReq, Link
 from headrace.core.sampling import LogprobOptions, RepeatBan, Sampler, StopRule
 from headrace.core.step import PAGE_TOKENS, pages_for
 from headrace.scheduler.config import SchedulerConfig
+from headrace.scheduler.fairness import TURN_SAMPLES
 from tests.sim.model import EOS, VOCAB
 
 PINS = ("pin-a", "pin-b", "pin-c")
@@ -34,6 +35,14 @@ def random_config(rng):
         waiting_timeout=rng.choice([None, None, 20.0]),
         running_timeout=rng.choice([None, None, 20.0]),
     )
+
+
+def with_crowds(rng, config):
+    """Gives it so many batch slots that one call can hold more than its share. KV may still run out first."""
+    rows, pages = rng.choice([9, 12, 16, 24]), rng.choice([14, 32, 64, 96])
+    limits = structs.replace(config.limits, max_running_requests=rows, max_total_tokens=PAGE_TOKENS * pages)
+    queue = rng.choice([None, None, None, 30])
+    return structs.replace(config, limits=limits, max_queued_requests=queue, most_guesses=min(config.most_guesses, 4))
 
 
 def with_window(rng, config, window, answer_window):
@@ -73,6 +82,22 @@ class Workload:
         if samples == 1:
             return [self._request(serials[0], name, (), prompt, new)]
         return [self._request(serial, f"{name}_{i}", (name,), prompt, new) for i, serial in enumerate(serials)]
+
+    def large_call(self):
+        """Enough samples or prompts for several turns. They share a priority, as those of a real call do."""
+        rng, specs = self._rng, []
+        prompts, samples = rng.choice([(1, 12), (1, 30), (1, TURN_SAMPLES + 6), (3, 9), (12, 2), (20, 1)])
+        priority, name = rng.choice(self._priorities), f"r{next(self._serials)}"
+        label = str(priority) if len(self._priorities) > 1 else ""
+        for index in range(prompts):
+            prompt = self._tokens(rng.choice([1, 3, 8, 17]))
+            room = min(each.max_tokens_with(len(prompt)) for each in self._limits) - len(prompt)
+            new, parents = min(room, rng.choice([3, 20, 30])), (name, f"{name}_{index}")
+            for choice in range(samples):
+                spec = self._request(next(self._serials), f"{parents[1]}_{choice}", parents, prompt, new)
+                sampler = structs.replace(spec.sampler, choice=choice)
+                specs.append(structs.replace(spec, sampler=sampler, priority=priority, priority_label=label))
+        return specs
 
     def chain(self):
         """The links of one chain. Each has a picture that reads as the token in its place."""

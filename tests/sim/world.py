@@ -7,7 +7,7 @@ from tests.sim.diffusion import BlockWorkload, Filler, in_blocks, random_algorit
 from tests.sim.hisparse import with_device_pool
 from tests.sim.tiers import FlakyShelves
 from tests.sim.worker import Worker
-from tests.sim.workload import Workload, random_config, with_window
+from tests.sim.workload import Workload, random_config, with_crowds, with_window
 
 
 class World:
@@ -29,13 +29,14 @@ class World:
         if rng.random() < 0.4:
             self.shelves = FlakyShelves(rng.choice([6, 200, 200]), lambda: rng.random() < self.fault_rate / 3)
         self.chain_rate = 0.3 if seed % 10 in (3, 4, 9) else 0.0
+        self.is_crowded = seed % 16 in (2, 15)  # some of its calls are large enough to take turns
         self.workers = self._start_workers()
         self._workload = self.workload(rng, [worker.config.limits for worker in self.workers])
 
     def run(self, requests):
         """Returns how many requests it made: at least `requests`."""
-        self._to_submit = requests
-        while self._submitted < requests:
+        self._to_submit = 2 * requests if self.is_crowded else requests
+        while self._submitted < self._to_submit:
             self.pass_time()
             self._turn()
         self._come_to_rest()
@@ -50,9 +51,12 @@ class World:
     def pass_time(self):
         """Runs between turns, and again while each step is in flight."""
         self.now += self.rng.random()
-        live = self._live()
-        if self._submitted < self._to_submit and live < 24 and (not live or self.rng.random() < self._arrival_rate):
-            if self.chain_rate and self.rng.random() < self.chain_rate:
+        live, most = self._live(), 80 if self.is_crowded else 24
+        if self._submitted < self._to_submit and live < most and (not live or self.rng.random() < self._arrival_rate):
+            if self.is_crowded and self.rng.random() < (0.15 if live > 5 else 0.6):
+                specs = self._workload.large_call()
+                self._route(specs)
+            elif self.chain_rate and self.rng.random() < self.chain_rate:
                 specs = self._workload.chain()
                 self.rng.choice(self.workers).chains.start(specs)
             else:
@@ -68,8 +72,12 @@ class World:
 
     def _start_workers(self):
         if not (self.window or self.answer_window or self.shelves) and self.rng.random() < 0.6:
-            return [Worker(self, with_device_pool(self.rng, random_config(self.rng)))]
-        return [Worker(self, with_window(self.rng, random_config(self.rng), self.window, self.answer_window))]
+            return [Worker(self, with_device_pool(self.rng, self._random_config()))]
+        return [Worker(self, with_window(self.rng, self._random_config(), self.window, self.answer_window))]
+
+    def _random_config(self):
+        config = random_config(self.rng)
+        return with_crowds(self.rng, config) if self.is_crowded else config
 
     def _route(self, specs):
         self.workers[0].submit(specs)
