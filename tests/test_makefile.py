@@ -74,7 +74,7 @@ def test_a_missing_compiler_or_header_is_named(project, compiler, advice):
 
 def test_every_dependency_is_pinned_to_a_version_that_it_allows():
     lines = (ROOT / "requirements-dev.txt").read_text().splitlines()
-    pins = dict(line.split("==") for line in lines if line and not line.startswith("#"))
+    pins = dict(line.partition(";")[0].split("==") for line in lines if line and not line.startswith("#"))
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     for wanted in map(Requirement, settings["project"]["dependencies"] + settings["build-system"]["requires"]):
         assert pins[canonicalize_name(wanted.name)] in wanted.specifier

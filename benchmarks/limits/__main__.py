@@ -73,6 +73,7 @@ def _try(limit: Limit, model: tuple[object, ...]) -> Iterator[bool]:
 def _measure(server: Server, limit: Limit, size: int) -> bool:
     """Prints one row, and says whether it misses."""
     work, bystander = limit.build(size), Bystander(server.url, limit.generates)
+    time.sleep(limit.idle_seconds)
     for request in limit.setup:
         send(server.url, request)
     with bystander.watching():

@@ -13,6 +13,7 @@ from headrace.api.http.protocol import MAX_HEAD_BYTES
 from headrace.service import limits
 from headrace.text.grammar.limits import MAX_CHARS
 
+WARM_UP: Final = 3  # seconds, in which an idle server indexes its vocabulary for grammars
 CONTEXT: Final = 131_072
 VOCABULARY: Final = 49_152
 SMOLVLM: Final = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -35,6 +36,7 @@ class Limit:
     model: str | None = None  # in place of the tiny one
     flags: tuple[object, ...] = ()
     generates: bool = True
+    idle_seconds: float = 0  # after the launch
     exempt_bytes: Callable[[int], int] = lambda size: 0  # what the bound leaves out, such as decoded images
 
 
@@ -43,7 +45,13 @@ LIMITS: Final = (
     Limit("Context, as text", 2000, CONTEXT - 1, lambda size: generate(text=" word" * size)),
     Limit("n", 8, limits.MAX_N, lambda size: generate(params={"n": size})),
     Limit("n, with 32 stop regexes", 8, limits.MAX_N, lambda size: generate(2, {"n": size, "stop_regex": STOPS})),
-    Limit("n, with a JSON schema", 8, limits.MAX_N, lambda size: generate(2, {"n": size, "json_schema": SCHEMA})),
+    Limit(
+        "n, with a JSON schema",
+        8,
+        limits.MAX_N,
+        lambda size: generate(2, {"n": size, "json_schema": SCHEMA}),
+        idle_seconds=WARM_UP,
+    ),
     Limit("Samples", 512, limits.MAX_SAMPLES, samples),
     Limit("Samples, streamed", 512, limits.MAX_SAMPLES, lambda size: samples(size, stream=True)),
     Limit(
@@ -119,10 +127,22 @@ LIMITS: Final = (
         refuses=False,
     ),
     Limit("Tool results in a row", 30, 30_000, requests.tool_results, refuses=False),
-    Limit("Tools", 20, limits.MAX_TOOLS, requests.with_tools),
-    Limit("Characters of a JSON schema", 2000, MAX_CHARS["json_schema"], requests.with_schema),
-    Limit("Characters of a regex", 100, MAX_CHARS["regex"], lambda size: requests.with_alternatives("regex", size)),
-    Limit("Characters of an EBNF", 2000, MAX_CHARS["ebnf"], lambda size: requests.with_alternatives("ebnf", size)),
+    Limit("Tools", 20, limits.MAX_TOOLS, requests.with_tools, idle_seconds=WARM_UP),
+    Limit("Characters of a JSON schema", 2000, MAX_CHARS["json_schema"], requests.with_schema, idle_seconds=WARM_UP),
+    Limit(
+        "Characters of a regex",
+        100,
+        MAX_CHARS["regex"],
+        lambda size: requests.with_alternatives("regex", size),
+        idle_seconds=WARM_UP,
+    ),
+    Limit(
+        "Characters of an EBNF",
+        2000,
+        MAX_CHARS["ebnf"],
+        lambda size: requests.with_alternatives("ebnf", size),
+        idle_seconds=WARM_UP,
+    ),
     Limit("Characters of a cache_salt", 32, 1024, lambda size: generate(cache_salt="s" * size)),
     Limit(
         "Scores, of 1,024 labels an item",

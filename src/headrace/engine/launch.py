@@ -80,6 +80,8 @@ def make_loop(
     procedures = ProcedureRunner([updates, AdapterSlots(model)], scheduler, changed.set, replicated=args.dp_size > 1)
     controls: list[ControlPlugin] = [tracer, procedures]
     closers = [updates.close, procedures.close]  # the first ends the work that waits for a trainer
+    if not (info.model.embedding or args.skip_tokenizer_init):
+        closers.append(grammars.warm_up_when_idle(partial(_activity, scheduler)))
     stop_matchers = partial(_stop_matcher, tokenizer)
     runner = speculating(args, tracer, [model, *drafts])
     return EngineLoop(
@@ -103,6 +105,12 @@ def _scheduler_config(args: ServerArgs, info: EngineInfo) -> SchedulerConfig:
         waiting_timeout=args.waiting_timeout,
         running_timeout=args.running_timeout,
     )
+
+
+def _activity(scheduler: Scheduler) -> int | None:
+    """Reads only counts, so it needs no lock."""
+    is_busy = scheduler.halted or scheduler.held or any(scheduler.request_lists().values())
+    return None if is_busy else scheduler.meter.totals.received_requests
 
 
 def _stop_matcher(tokenizer: Tokenizer, spec: GenerateReq) -> StopMatcher | None:

@@ -168,3 +168,11 @@ def test_a_panic_fails_its_waiters_alone_and_is_not_remembered(rig):
             rig.compile("panic").result()
     assert rig.compile("a").result().mask()
     assert rig.compiled.count("panic") == THREADS + 1
+
+
+def test_the_vocabulary_is_indexed_at_the_first_quiet_moment(tiny_model, monkeypatch):
+    monkeypatch.setattr(compiler, "_QUIET_SECONDS", 0.001)
+    activity, left_at_indexing = [0, None, None, 1, 2, 2, 3], queue.Queue()
+    monkeypatch.setattr(matcher, "Vocabulary", lambda *_: left_at_indexing.put(list(activity)))
+    Rig(load_tokenizer(tiny_model)).compiler.warm_up_when_idle(lambda: activity.pop(0))
+    assert left_at_indexing.get() == [3]

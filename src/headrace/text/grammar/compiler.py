@@ -2,8 +2,9 @@
 
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Final, TypeAlias
@@ -28,6 +29,7 @@ MAX_CACHED_BYTES: Final = 128 << 20
 MAX_LIVE_BYTES: Final = 1 << 30  # of the compiled grammars that requests or the cache hold
 THREADS: Final = 2  # so that one slow grammar holds up no other
 COMPILE_SECONDS: Final = 60.0  # from when a thread takes the grammar
+_QUIET_SECONDS: Final = 2.0
 
 
 class _Compiled(Struct, frozen=True):
@@ -70,6 +72,27 @@ class GrammarCompiler:
                 return waiter
         _answer(waiter, grammar, outcome)
         return waiter
+
+    def warm_up_when_idle(self, activity: Callable[[], object]) -> Callable[[], None]:
+        """Indexes the vocabulary once the server is quiet, and returns the function that calls this off.
+
+        llguidance holds the GIL meanwhile, for 0.15 s with 49,000 tokens. At launch that would delay the first token,
+        and at the first grammar it would stall every stream. `activity` is None while any request is live, and
+        otherwise changes with each request.
+        """
+        called_off = threading.Event()
+
+        def watch() -> None:
+            before = activity()
+            while not called_off.wait(_QUIET_SECONDS) and self._vocabulary is None:
+                if (now := activity()) is not None and now == before:
+                    with suppress(GrammarError):  # The first grammar will report it.
+                        self._load_vocabulary()
+                    return
+                before = now
+
+        threading.Thread(target=watch, name="headrace-grammar-warm-up", daemon=True).start()
+        return called_off.set
 
     def _enqueue(self, grammar: Grammar, call: str, waiter: Waiter, asked: Grammar) -> None:
         if grammar not in self._jobs and self._threads < THREADS:
@@ -149,8 +172,7 @@ class GrammarCompiler:
         weakref.finalize(compiled, self._freed.put, compiled.size)
 
     def _load_vocabulary(self) -> "Vocabulary":
-        """A server that never sees a grammar spends neither time nor memory on llguidance."""
-        from headrace.text.grammar.matcher import Vocabulary
+        from headrace.text.grammar.matcher import Vocabulary  # Importing llguidance would slow the launch.
 
         with self._vocabulary_lock:
             if self._vocabulary is None:
