@@ -1,5 +1,6 @@
 """One large call takes turns with the others. The rig checks that nobody's answer changes."""
 
+import pytest
 from msgspec import structs
 
 from headrace.core.constraint import Grammar
@@ -86,6 +87,29 @@ def test_two_large_calls_settle_on_equal_shares():
     rig.finish()
 
 
+@pytest.mark.parametrize("large_calls", [2, 5])
+def test_several_large_calls_give_a_slot_to_a_small_one(large_calls):
+    rig = Rig(pool=8192, rows=32, chunk=128)
+    for index in range(large_calls):
+        call(rig, f"large{index}", 100 * index, prompts=1, n=TURN_SAMPLES + 1, new=20)
+        rig.turns(2)
+    before = rig.snapshot.totals.retractions
+    call(rig, "small", 1000, prompts=1)
+    rig.turns(2)
+    assert [reply.spec.serial for reply in rig.ended] == [1000]
+    assert rig.snapshot.totals.retractions == before + 1
+    rig.send(AbortReq(abort_all=True))
+    rig.finish()
+
+
+def test_calls_of_a_middling_size_do_not_take_slots_from_each_other():
+    rig = Rig(pool=8192, rows=32, chunk=128)
+    for index in range(5):
+        call(rig, f"group{index}", 100 * index, prompts=1, n=16, new=5)
+    rig.finish()
+    assert rig.snapshot.totals.retractions == 0
+
+
 def test_a_call_of_higher_priority_keeps_the_batch():
     rig = Rig(pool=4096, rows=16)
     call(rig, "large", 0, prompts=1, n=40, new=10, priority=1)
@@ -113,7 +137,7 @@ def test_an_abort_can_end_a_call_a_slice_at_a_time():
 
 
 def test_a_call_that_is_alone_in_the_queue_is_not_searched_for_others(monkeypatch):
-    monkeypatch.setattr("headrace.scheduler.admission.first_of_another_call", None)
+    monkeypatch.setattr("headrace.scheduler.fairness.Shares.passing", None)
     rig = Rig(rows=16)
     call(rig, "large", 0, prompts=50)
     assert len(order(rig)) == 50

@@ -201,7 +201,7 @@ def run_on_after_an_aborted_link(monkeypatch):
     [
         (leak_a_page, "pages do not add up", 5),
         (skip_a_list_on_abort, "missed .*PREFILL_LAUNCHED", 5),
-        (abort_a_large_call_in_one_go, "a slice took", 2),
+        (abort_a_large_call_in_one_go, "a slice took", 34),
         (free_under_a_launched_step, "freed under a launched step", 1),
         (keep_the_kv_of_a_failed_step, "wrong tokens", 168),
         (keep_the_kv_of_older_weights, "wrong tokens", 7),

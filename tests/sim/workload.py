@@ -15,6 +15,7 @@ from headrace.scheduler.fairness import TURN_SAMPLES
 from tests.sim.model import EOS, VOCAB
 
 PINS = ("pin-a", "pin-b", "pin-c")
+LARGE_SHAPES = ((1, 12), (1, 30), (1, TURN_SAMPLES + 6), (2, 40), (3, 9), (12, 2), (20, 1))  # prompts and samples
 
 
 def random_config(rng):
@@ -83,10 +84,10 @@ class Workload:
             return [self._request(serials[0], name, (), prompt, new)]
         return [self._request(serial, f"{name}_{i}", (name,), prompt, new) for i, serial in enumerate(serials)]
 
-    def large_call(self):
+    def large_call(self, shapes=LARGE_SHAPES):
         """Enough samples or prompts for several turns. They share a priority, as those of a real call do."""
         rng, specs = self._rng, []
-        prompts, samples = rng.choice([(1, 12), (1, 30), (1, TURN_SAMPLES + 6), (3, 9), (12, 2), (20, 1)])
+        prompts, samples = rng.choice(shapes)
         priority, name = rng.choice(self._priorities), f"r{next(self._serials)}"
         label = str(priority) if len(self._priorities) > 1 else ""
         for index in range(prompts):

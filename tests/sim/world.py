@@ -3,6 +3,7 @@
 import random
 
 from headrace.core.messages import Aborted
+from headrace.scheduler.fairness import TURN_SAMPLES
 from tests.sim.diffusion import BlockWorkload, Filler, in_blocks, random_algorithm
 from tests.sim.hisparse import with_device_pool
 from tests.sim.tiers import FlakyShelves
@@ -51,11 +52,13 @@ class World:
     def pass_time(self):
         """Runs between turns, and again while each step is in flight."""
         self.now += self.rng.random()
-        live, most = self._live(), 80 if self.is_crowded else 24
+        live, most = self._live(), 170 if self.is_crowded else 24
         if self._submitted < self._to_submit and live < most and (not live or self.rng.random() < self._arrival_rate):
             if self.is_crowded and self.rng.random() < (0.15 if live > 5 else 0.6):
                 specs = self._workload.large_call()
                 self._route(specs)
+                if len(specs) > TURN_SAMPLES and self.rng.random() < 0.5:  # so that two large calls share the batch
+                    self._route(self._workload.large_call([(2, 40)]))
             elif self.chain_rate and self.rng.random() < self.chain_rate:
                 specs = self._workload.chain()
                 self.rng.choice(self.workers).chains.start(specs)

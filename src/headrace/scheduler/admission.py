@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from headrace.core.request import Request
 from headrace.scheduler.config import SchedulerConfig
-from headrace.scheduler.fairness import call_of, dominant_call, first_of_another_call, spare_requests
+from headrace.scheduler.fairness import Shares, call_of, spare_requests
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.memory import Memory
 from headrace.scheduler.meter import Meter
@@ -107,11 +107,9 @@ class Admission:
     def _next_in_line(self) -> Request:
         """The head of the queue, unless its call dominates the batch and another call waits."""
         waiting = self._lists.next_queue()
-        queue = waiting.first_to_last()
-        head = next(queue)
-        others_wait = waiting.count_named(call_of(head)) < len(waiting)
-        if head.spec.parents and others_wait and dominant_call(self._lists.holders())[0] == call_of(head):
-            return first_of_another_call(queue, head) or head
+        head = next(waiting.first_to_last())
+        if head.spec.parents and waiting.count_named(call_of(head)) < len(waiting):
+            return Shares(self._lists.holders(), waiting).passing(head) or head
         return head
 
     def _preemptible_by(self, head: Request) -> list[Request]:
@@ -121,10 +119,11 @@ class Admission:
         if self._preemption_threshold is not None:
             bar = head.spec.priority - self._preemption_threshold
             beaten = sorted((req for req in running if req.spec.priority < bar), key=preemption_key)
-        call, spare = dominant_call(self._lists.holders())
-        if call is None or call == call_of(head):
+        calls, spare = Shares(self._lists.holders(), self._lists.next_queue()).owed_to(head)
+        if not spare:
             return beaten
-        return beaten + spare_requests((req for req in running if req.spec.priority == head.spec.priority), call, spare)
+        equals = (req for req in running if req.spec.priority == head.spec.priority)
+        return beaten + spare_requests(equals, calls, spare)
 
     def _admit(self, req: Request, hit: list[int]) -> Request:
         move([req], self._lists.of(req), self._lists.chunked)

@@ -1,16 +1,18 @@
-"""Keeps one call with many samples or prompts from shutting out the others.
+"""Keeps calls with many samples or prompts from shutting out the others.
 
-Two rules do it, both among requests of one priority. In the queue, a large call is cut into turns, and other calls go
+Three rules do it, all among requests of one priority. In the queue, a large call is cut into turns, and other calls go
 between them. In the batch, a call that holds more slots than all others together lets them pass, and gives up slots.
+Large calls that only together hold that many do the same for small calls.
 Small calls are served in their order of arrival, and a large call that is alone has the whole server.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice, takewhile
 from typing import Final
 
 from headrace.core.request import Request, Turn
+from headrace.scheduler.lists import WaitingList
 
 TURN_REQUESTS: Final = 8  # a turn ends after this many, at the next prompt; a call always keeps as many batch slots
 TURN_SAMPLES: Final = 64  # a prompt's samples stay together up to this many, because they share its prefill
@@ -32,22 +34,54 @@ def next_turn(req: Request, previous: Turn | None, current_round: int) -> Turn:
     return Turn(max(previous.round, current_round) + 1, True, 1)
 
 
-def dominant_call(running: list[Request]) -> tuple[str | None, int]:
-    """The call that holds more than its share of the batch, if one does, and how many slots it could spare."""
-    if len(running) < TURN_REQUESTS:
-        return None, 0
-    ((call, held),) = Counter(map(call_of, running)).most_common(1)
-    # It still counts as dominant without the spare slots, so it cannot take them back from whoever got them.
-    spare = held - max(len(running) - held + 1, TURN_REQUESTS)
-    return (call, spare) if spare >= 0 else (None, 0)
+class Shares:
+    """How the batch slots are divided among calls at one moment."""
+
+    def __init__(self, running: list[Request], waiting: WaitingList) -> None:
+        self._waiting = waiting
+        self._slots = len(running)
+        self._held = Counter(req.spec.parents[0] for req in running if req.spec.parents)
+        self._large = {call for call in self._held if self._size(call) > TURN_SAMPLES}
+        self._biggest = {call for call, _ in self._held.most_common(1)}
+
+    def passing(self, head: Request) -> Request | None:
+        """The waiting request that goes before `head`, if its call must let one pass."""
+        call = call_of(head)
+        if self._size(call) > TURN_SAMPLES and self._spare(self._large) >= 0:
+            small = self._first_waiting(head, self._large | {call}, self._is_small)
+            if small:
+                return small
+        if call in self._biggest and self._spare(self._biggest) >= 0:
+            return self._first_waiting(head, self._biggest, lambda other: other != call)
+        return None
+
+    def owed_to(self, head: Request) -> tuple[Collection[str], int]:
+        """The calls that must give up slots for `head`, and how many they can spare in all."""
+        call = call_of(head)
+        if self._is_small(call) and self._spare(self._large) > 0:
+            return self._large, self._spare(self._large)
+        return self._biggest, 0 if call in self._biggest else max(self._spare(self._biggest), 0)
+
+    def _size(self, call: str) -> int:
+        return self._held[call] + self._waiting.count_named(call)
+
+    def _is_small(self, call: str) -> bool:
+        return self._size(call) <= TURN_REQUESTS
+
+    def _spare(self, calls: set[str]) -> int:
+        """At 0 they still let others pass, so they cannot take back the slots that they have given up."""
+        held = sum(self._held[call] for call in calls)
+        return held - max(self._slots - held + 1, TURN_REQUESTS)
+
+    def _first_waiting(self, head: Request, passed: set[str], may_pass: Callable[[str], bool]) -> Request | None:
+        if sum(map(self._waiting.count_named, passed)) >= len(self._waiting):
+            return None
+        queue = islice(self._waiting.first_to_last(), _LOOKAHEAD)
+        equals = takewhile(lambda req: req.spec.priority == head.spec.priority, queue)
+        return next((req for req in equals if may_pass(call_of(req))), None)
 
 
-def first_of_another_call(queue: Iterator[Request], head: Request) -> Request | None:
-    equals = takewhile(lambda req: req.spec.priority == head.spec.priority, islice(queue, _LOOKAHEAD))
-    return next((req for req in equals if call_of(req) != call_of(head)), None)
-
-
-def spare_requests(running: Iterable[Request], call: str, spare: int) -> list[Request]:
-    """Those of `call` that have the least to lose, in that order."""
-    own = (req for req in running if call_of(req) == call)
+def spare_requests(running: Iterable[Request], calls: Collection[str], spare: int) -> list[Request]:
+    """Those of `calls` that have the least to lose, in that order."""
+    own = (req for req in running if call_of(req) in calls)
     return sorted(own, key=lambda req: (req.output_length, -req.serial))[:spare]
