@@ -118,8 +118,8 @@ def test_a_huge_call_leaves_in_slices_and_a_full_budget_refuses_only_large_calls
 @needs_proc
 def test_rendering_stops_when_its_client_leaves(roomy):
     def chat(first):
-        results = [{"role": "tool", "tool_call_id": "a", "content": "ok"}] * 3000
-        return {"messages": [{"role": "user", "content": first}, *results]}
+        turns = [{"role": "assistant", "content": "b"}, *USER] * 1500  # turns of one role would be joined
+        return {"messages": [{"role": "user", "content": first}, *turns]}
 
     def cpu_ticks():
         return int(Path(f"/proc/{roomy.process.pid}/stat").read_text().rpartition(")")[2].split()[11])
