@@ -80,7 +80,9 @@ def launch(name: str, command: list[str]) -> Iterator[Server]:
         started = time.perf_counter()
         process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
         try:
-            while not (_is_healthy if "--disaggregation-mode" in command else _gives_token)(url):
+            while not (_is_healthy if {"--disaggregation-mode", "--is-embedding"} & set(command) else _gives_token)(
+                url
+            ):
                 if process.poll() is not None or time.perf_counter() - started > LAUNCH_LIMIT_SECONDS:
                     raise BenchmarkError(f"{name} did not start:\n{Path(log.name).read_text(errors='replace')[-2000:]}")
                 time.sleep(0.02)

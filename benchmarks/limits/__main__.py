@@ -15,6 +15,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.limits.cases import CONTEXT, LIMITS, Limit
 from benchmarks.limits.probe import Bystander, Exchange, Request, connect, memory_mib, reset_peak, send
+from benchmarks.limits.requests import samples
 from benchmarks.server import Server, headrace
 
 CAP_BYTES: Final = 4 << 30
@@ -73,6 +74,8 @@ def _try(limit: Limit, model: tuple[object, ...]) -> Iterator[bool]:
 def _measure(server: Server, limit: Limit, size: int) -> bool:
     """Prints one row, and says whether it misses."""
     work, bystander = limit.build(size), Bystander(server.url, limit.generates)
+    if not limit.model:  # The model's own buffers are first touched by a full batch, whoever sends it.
+        send(server.url, samples(64))
     time.sleep(limit.idle_seconds)
     for request in limit.setup:
         send(server.url, request)

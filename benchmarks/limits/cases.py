@@ -13,12 +13,13 @@ from headrace.api.http.protocol import MAX_HEAD_BYTES
 from headrace.service import limits
 from headrace.text.grammar.limits import MAX_CHARS
 
-WARM_UP: Final = 3  # seconds, in which an idle server indexes its vocabulary for grammars
+WARM_UP: Final = 5  # seconds, in which an idle server indexes its vocabulary for grammars
 CONTEXT: Final = 131_072
 VOCABULARY: Final = 49_152
 SMOLVLM: Final = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM: Final = "sentence-transformers/all-MiniLM-L6-v2"
 IMAGE_BYTES: Final = 17 * 512 * 512 * 3  # SmolVLM's tiles of one image
+PAUSE: Final = post("/pause_generation", mode="in_place")
 STOPS: Final = [f"stop{index}[a-z]+" for index in range(32)]
 SCHEMA: Final = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 
@@ -35,7 +36,7 @@ class Limit:
     setup: tuple[Request, ...] = ()
     model: str | None = None  # in place of the tiny one
     flags: tuple[object, ...] = ()
-    generates: bool = True
+    generates: bool = True  # if not, the bystander polls /health
     idle_seconds: float = 0  # after the launch
     exempt_bytes: Callable[[int], int] = lambda size: 0  # what the bound leaves out, such as decoded images
 
@@ -161,7 +162,7 @@ LIMITS: Final = (
     Limit(
         "Connections that stall in their headers",
         50,
-        5000,
+        1100,
         lambda size: behind_stalled(size, b"POST /generate HTTP/1.1\r\n", generate()),
         refuses=False,
     ),
@@ -194,7 +195,15 @@ LIMITS: Final = (
         refuses=False,
     ),
     Limit(
-        "Images of 8x8", 1, 16, requests.with_images, 84, model=SMOLVLM, exempt_bytes=lambda size: size * IMAGE_BYTES
+        "Images of 8x8",
+        1,
+        16,
+        requests.with_images,
+        84,
+        model=SMOLVLM,
+        setup=(PAUSE,),
+        generates=False,
+        exempt_bytes=lambda size: size * IMAGE_BYTES,
     ),
     Limit(
         "Rows of an image 8,192 wide",
@@ -202,6 +211,8 @@ LIMITS: Final = (
         8192,
         lambda size: requests.with_images(1, 8192, size),
         model=SMOLVLM,
+        setup=(PAUSE,),
+        generates=False,
         exempt_bytes=lambda size: 2 * 4 * 8192 * size + IMAGE_BYTES,  # as decoded, and as RGB
     ),
     Limit(
@@ -210,6 +221,7 @@ LIMITS: Final = (
         limits.MAX_CALL_DIMENSIONS // 384,
         lambda size: post("/v1/embeddings", input=["a"] * size),
         model=MINILM,
+        flags=("--is-embedding",),
         generates=False,
     ),
 )

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import select
 import socket
 import threading
 import time
@@ -21,7 +22,7 @@ class Request:
     path: str
     body: bytes
     headers: Mapping[str, str] = field(default_factory=dict)
-    leave_after: float | None = None  # seconds, after which the client hangs up
+    leave_after: float | None = None  # seconds without a reply, after which the client hangs up
     inflated_bytes: int = 0  # of a compressed body
 
 
@@ -46,8 +47,7 @@ def send(url: str, request: Request) -> Exchange:
     with closing(connect(url)) as connection:
         with suppress(ConnectionError):  # the server may refuse before it has read everything
             connection.request("POST", request.path, request.body, dict(request.headers))
-        if request.leave_after is not None:
-            time.sleep(request.leave_after)
+        if request.leave_after is not None and not select.select([connection.sock], [], [], request.leave_after)[0]:
             return Exchange(0, nbytes)
         response = connection.getresponse()
         start = piece = response.read(1 << 16)

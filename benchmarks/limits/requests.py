@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -63,8 +64,17 @@ def compressed(size: int) -> Request:
     return Request("/generate", gzip.compress(padded(size).body), {"content-encoding": "gzip"}, inflated_bytes=size)
 
 
-def with_cookie(size: int) -> Request:
-    return Request("/generate", generate().body, {"cookie": "x" * size})
+def with_cookie(size: int) -> Work:
+    """Over a bare socket, since `http.client` would check so long a header while the bystander's thread waits."""
+    request = raw(generate()).replace(b"\r\n", b"\r\ncookie: %b\r\n" % (b"x" * size), 1)
+
+    def work(url: str) -> Exchange:
+        address = urlsplit(url)
+        with socket.create_connection((address.hostname, address.port)) as connection:
+            connection.sendall(request)
+            return Exchange(int(connection.recv(1024).split()[1]), len(request))
+
+    return work
 
 
 def tool_results(count: int) -> Request:
@@ -91,13 +101,13 @@ def with_alternatives(kind: str, size: int) -> Request:
 
 
 def with_images(count: int, width: int = 8, height: int = 8) -> Request:
-    """For `/tokenize`, which decodes and resizes them as a chat does, but spares the vision tower's long steps."""
+    """For a paused server, which decodes and resizes them but runs none of the vision tower's long steps."""
     parts = []
     for index in range(count):
         Image.new("L", (width, height), index).save(file := io.BytesIO(), "PNG")
         url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
         parts.append({"type": "image_url", "image_url": {"url": url}})
-    return post("/tokenize", messages=[{"role": "user", "content": parts}])
+    return replace(chat([{"role": "user", "content": parts}]), leave_after=4)
 
 
 def repeated(request: Request, count: int) -> Work:

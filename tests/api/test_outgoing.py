@@ -12,6 +12,8 @@ IDS = list(range(100_000))
     [
         IDS,
         [IDS, [], IDS],
+        [IDS, [1]],
+        {"text": ['é"\n' * 200_000, ""]},
         [{"text": 'a"b', "output_ids": IDS, "meta_info": {"empty": [], "scores": [[-0.5, 7, None]] * 50_000}}] * 2,
         {"rows": [None, *[[[-0.5, 7, "é"]] * 100] * 500]},
         [{"index": index} for index in IDS],

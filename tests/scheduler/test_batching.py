@@ -152,4 +152,5 @@ def test_a_failed_step_fails_only_its_own_requests(in_flight):
 
 def test_a_broken_stop_matcher_fails_only_its_own_request():
     req = Request(generate_req(0, tokens(4), 9), 0.0, Mock(feed=Mock(side_effect=ValueError("broken"))))
+    req.own_tokens()
     assert extend(req, [5], "default") == Aborted("Following the answer's text failed: ValueError('broken')", 500)

@@ -33,7 +33,7 @@ class Link(Struct, frozen=True, gc=False):
     budget: int  # of output tokens, for all links together
 
 
-class GenerateReq(Struct, frozen=True):
+class GenerateReq(Struct, frozen=True, gc=False):
     """One sample of one prompt. The sender has validated it: it fits the context and the pool."""
 
     serial: int  # chosen by the sender, rising and never reused; outputs carry it
@@ -253,7 +253,7 @@ class Restored(Struct, frozen=True, gc=False):
     tokens: int
 
 
-class Ending(Struct, frozen=True):
+class Ending(Struct, frozen=True, gc=False):
     reason: FinishReason
     weight_spans: list[WeightSpan]
     timings: Timings

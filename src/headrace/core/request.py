@@ -1,7 +1,9 @@
 """A live request, as the scheduler keeps it."""
 
 from collections.abc import Callable
-from typing import Final, NamedTuple
+from typing import Any, Final
+
+from msgspec import Struct
 
 from headrace.core.constraint import Constraint
 from headrace.core.digests import PageDigests
@@ -13,15 +15,16 @@ from headrace.core.path import Path
 from headrace.core.sampling import StopMatcher, TokenLogprob
 
 
-class Turn(NamedTuple):
-    """Where a request stands in the round robin among calls. See `scheduler/fairness.py`."""
+class Turn(Struct, gc=False):
+    """The requests of one call that go together in the round robin among calls. See `scheduler/fairness.py`."""
 
     round: int
     is_repeat: bool  # its call has had a turn before
-    size: int  # requests in the turn up to this one, counted only until the turn is full
+    size: int = 1  # how many requests share it so far
 
 
-_NO_TURN: Final = Turn(0, False, 0)
+_NO_TURN: Final = Turn(0, False)
+_NOT_YET: Final[Any] = ()  # stands for a list until the first admission, so that a waiting request stays small
 
 
 class Request:
@@ -72,10 +75,10 @@ class Request:
         self.cancel_wait: Callable[[], object] | None = None  # gives up outside work that it waits for
 
         self.version: str | None = None  # of the weights that gave its latest token
-        self.version_starts: list[tuple[str, int]] = []  # each version, with its first output token
+        self.version_starts: list[tuple[str, int]] = _NOT_YET  # each version, with its first output token
         self.prefill_spans: list[WeightSpan] | None = None  # as of its latest complete prefill
-        self.logprobs: list[TokenLogprob] = []  # not yet reported
-        self.prompt_logprobs: list[TokenLogprob] = []
+        self.logprobs: list[TokenLogprob] = _NOT_YET  # not yet reported
+        self.prompt_logprobs: list[TokenLogprob] = _NOT_YET
         self.embedding = b""
         self.reported = self.prompt_length  # the client knows the tokens below this
         self.next_report = self.prompt_length + 1
@@ -94,6 +97,7 @@ class Request:
         """Called on the first admission, after which output may be appended."""
         self.tokens = list(self.tokens)
         self._digests = None
+        self.version_starts, self.logprobs, self.prompt_logprobs = [], [], []
 
     @property
     def digests(self) -> PageDigests:

@@ -26,12 +26,11 @@ def call_of(req: Request) -> str:
 def next_turn(req: Request, previous: Turn | None, current_round: int) -> Turn:
     """`previous` is the turn of the request before it in its call."""
     if previous is None:
-        return Turn(current_round + 1, False, 1)
-    if previous.size < TURN_REQUESTS:
-        return previous._replace(size=previous.size + 1)
-    if req.spec.sampler.choice % TURN_SAMPLES:
+        return Turn(current_round + 1, is_repeat=False)
+    if previous.size < TURN_REQUESTS or req.spec.sampler.choice % TURN_SAMPLES:
+        previous.size += 1
         return previous
-    return Turn(max(previous.round, current_round) + 1, True, 1)
+    return Turn(max(previous.round, current_round) + 1, is_repeat=True)
 
 
 class Shares:

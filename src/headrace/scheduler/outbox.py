@@ -27,10 +27,10 @@ class Outbox:
         if req.restored:
             output.restored = req.restored
         if spec.logprobs is not None:
-            output.logprobs, req.logprobs = req.logprobs, []
+            output.logprobs, req.logprobs = req.logprobs or [], []
             is_first = req.reported == req.prompt_length and req.withheld is None
             if is_first and spec.logprobs.prompt_start is not None:
-                output.prompt_logprobs = req.prompt_logprobs
+                output.prompt_logprobs = req.prompt_logprobs or []
         req.reported = len(tokens)
         req.next_report = req.reported + spec.stream_interval if spec.stream_interval else req.max_length
         self._outputs.append(output)

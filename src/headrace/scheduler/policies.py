@@ -25,8 +25,8 @@ class QueueKey(NamedTuple):
 
 def queue_key(req: Request, policy: Policy) -> QueueKey:
     preference = -req.spec.stop.max_new_tokens if policy == "lof" else 0
-    round_, is_repeat, _ = req.turn
-    return QueueKey(-req.spec.priority, req.admitted_at is None, preference, round_, is_repeat, req.serial)
+    turn = req.turn
+    return QueueKey(-req.spec.priority, req.admitted_at is None, preference, turn.round, turn.is_repeat, req.serial)
 
 
 def retraction_key(req: Request) -> tuple[int, int, int]:

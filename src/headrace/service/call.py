@@ -50,7 +50,7 @@ class LogprobRequest(Struct, frozen=True, kw_only=True):
     with_text: bool = False
 
 
-class Prompt(Struct, frozen=True, kw_only=True):
+class Prompt(Struct, frozen=True, kw_only=True, gc=False):
     source: Source
     sampling: Mapping[str, Any]  # `SamplingParams` as the caller gave them; a batch may share one object
     logprobs: LogprobRequest = LogprobRequest()

@@ -17,7 +17,9 @@ from headrace.text.tokenizer import Tokenizer
 Outcome = Literal["stop", "tool_calls", "length", "abort"]
 
 _NO_PLAN: Final = AnswerPlan()
-_NO_SCORES: Final[list[TokenLogprob]] = []  # shared, and never changed
+# These are shared by all waiting choices, and never changed.
+_NO_TOKENS: Final[list[int]] = []
+_NO_SCORES: Final[list[TokenLogprob]] = []
 
 
 class WindowReport(Struct, frozen=True, gc=False):
@@ -56,7 +58,7 @@ class Choice:
         self.windows: list[WindowReport] | None = None  # if it is a whole document
         self.plan = _NO_PLAN
         self.accepted = False
-        self.output_ids: list[int] = []
+        self.output_ids = _NO_TOKENS
         self.completion_tokens = 0
         self.reasoning_tokens = 0  # of those that have been read
         self.cached_tokens = 0
@@ -129,6 +131,7 @@ class Choice:
             self.first_token_at = self.first_token_at or now
             self.last_token_at = now
         self.last_output_at = now
+        self.output_ids = self.output_ids or []
         self.output_ids += output.tokens
         self.completion_tokens += len(output.tokens)
         self.cached_tokens, self._restored = output.cached_tokens, output.restored

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import time
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Final
@@ -46,7 +47,7 @@ _REQUESTS_PER_MESSAGE: Final = 256
 _TOKENS_PER_MESSAGE: Final = 1 << 18
 _PIXEL_BYTES_PER_MESSAGE: Final = 32 << 20
 _SCORED_TOKENS_PER_REPORT: Final = 64
-_OUTPUTS_PER_SLICE: Final = 256
+_OUTPUTS_PER_SLICE: Final = 1024  # more than a step or a slice of an abort gives
 _NO_PATH: Final[list[Visit]] = []
 
 TOO_MANY_SCORES: Final = Aborted(f"The output's logprobs have passed the limit of {MAX_CALL_LOGPROBS}.", 400)
@@ -101,7 +102,7 @@ class Dispatcher:
     def open(self, generation: Generation, adapters: list[Adapter | None]) -> None:
         """From here on, aborts reach it, and an unload waits for it. Each prompt has its own adapter."""
         self.ids.claim(generation.names)
-        for choice in generation.choices:
+        for choice in generation.choices if any(adapters) else ():
             choice.hold(adapters[choice.prompt_index])
         self._unsent.add(generation)
         if len(generation.choices) > _REQUESTS_PER_MESSAGE:
@@ -116,7 +117,7 @@ class Dispatcher:
         self.ids.release(generation.names)
         if generation.on_discard:
             generation.on_discard()
-        for choice in generation.choices:
+        for choice in () if generation.finished else generation.choices:  # one that has ended has let go already
             choice.hold(None)
         if not self._unsent and not self._sent:
             self.idle.set()
@@ -126,7 +127,7 @@ class Dispatcher:
         generation.priority = self.priorities.resolve(priority)  # only now, so that no invalid call takes a label
         for rid in self.ids.take_early_aborts(generation.names):
             self._abort_unsent(generation, AbortReq(rid), generation.choices)
-        seeds = [self._seeds.getrandbits(63) for _ in prompts]
+        seeds = array("q", (self._seeds.getrandbits(63) for _ in prompts))
         step = _requests_per_message(prompts, len(generation.choices))
         for start in range(0, len(generation.choices), step):
             if start:
@@ -237,17 +238,15 @@ class Dispatcher:
 
     def _work_off_backlog(self) -> None:
         """Updates apply in order. A huge one, as after an abort of everything, lets the loop run between slices."""
-        is_done = True
         try:
-            is_done = next(self._backlog[0], True)
-        finally:
-            if is_done:
+            while self._backlog and not next(self._backlog[0], False):
                 self._backlog.popleft()
+        finally:  # An update that raised has ended too, so the next round passes it.
             if self._backlog:
                 self.loop.call_soon(self._work_off_backlog)
 
     def _apply(self, replica: Replica, update: Update) -> Iterator[bool]:
-        """Yields False between slices."""
+        """Yields True between slices."""
         now = time.monotonic()
         for serial in update.accepted:
             generation, choice = self._sent[serial]
@@ -256,7 +255,7 @@ class Dispatcher:
                 generation.accept(choice)
         for count, output in enumerate(update.outputs, 1):
             if count % _OUTPUTS_PER_SLICE == 0:
-                yield False
+                yield True
             generation, choice = self._sent[output.serial] if output.ending is None else self._sent.pop(output.serial)
             replica.unanswered -= output.ending is not None
             self._add(generation, choice, output, now)
@@ -304,7 +303,8 @@ def _names_many(rid: str, large: Generation) -> bool:
 
 def _requests_per_message(prompts: list[ReadyPrompt], samples: int) -> int:
     longest = max((len(prompt.ids) for prompt in prompts), default=1)
-    heaviest = max((sum(len(each.pixels) for each in prompt.pictures) for prompt in prompts), default=0)
+    with_images = (prompt.pictures for prompt in prompts if prompt.pictures)
+    heaviest = max((sum(len(each.pixels) for each in pictures) for pictures in with_images), default=0)
     most_prompts = max(1, min(_TOKENS_PER_MESSAGE // longest, _PIXEL_BYTES_PER_MESSAGE // (heaviest or 1)))
     # A prompt's samples share its tokens and its pixels.
     return min(_REQUESTS_PER_MESSAGE, most_prompts * samples // max(len(prompts), 1))

@@ -109,14 +109,16 @@ async def embed_sources(
     return await embed(service, options, sizes, lambda index: options.to_prompt(sources[index]), batch, dimensions)
 
 
-async def encode(service: Service, request: EncodeRequest) -> Reply | list[Reply]:
+async def encode(
+    service: Service, request: EncodeRequest, spell: Callable[[Floats], object] = np.ndarray.tolist
+) -> Reply | list[Reply]:
     text, ids = request.text, request.input_ids
     sources, batch = await service.workers.run(lambda: text_or_input_ids(text, ids), len(ids or ()) // 16)
     embedded = await embed_sources(service, sources, batch, request, request.dimensions)
 
     def word() -> list[Reply]:
         results = zip(embedded.vectors, embedded.meta_infos, strict=True)
-        return [{"embedding": vector.tolist(), "meta_info": meta} for vector, meta in results]
+        return [{"embedding": spell(vector), "meta_info": meta} for vector, meta in results]
 
     replies = await service.workers.run(word, wording_effort(embedded))
     return replies if batch else replies[0]

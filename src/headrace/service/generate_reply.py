@@ -41,11 +41,11 @@ class GenerateReplies:
 
     async def whole(self) -> Reply | list[Reply]:
         with self.generation:
-            return await self.generation.word(await self.generation.result(), self._whole)
+            return await self.generation.word_result(self._whole)
 
-    def _whole(self, deltas: list[Delta]) -> Reply | list[Reply]:
+    def _whole(self, deltas: Iterable[Delta]) -> Reply | list[Reply]:
         if not self._many:
-            return self.reply(deltas[0])
+            return self.reply(next(iter(deltas)))
         return list(map(self.reply, deltas)) if self._as_objects else encoded_replies(deltas, self.reply)
 
     async def frames(self) -> list[Reply]:
@@ -71,15 +71,10 @@ class GenerateReplies:
         return reply
 
 
-def encoded_replies(deltas: list[Delta], word: Callable[[Delta], Reply]) -> list[Any]:
-    """Encodes each small reply at once, so that a call with thousands never holds them all as objects.
-
-    It empties `deltas` as it goes, for the same reason.
-    """
+def encoded_replies(deltas: Iterable[Delta], word: Callable[[Delta], Reply]) -> list[Any]:
+    """Encodes each small reply at once, so that a call with thousands never holds them all as objects."""
     replies: list[Any] = []
-    deltas.reverse()
-    while deltas:
-        delta = deltas.pop()
+    for delta in deltas:
         is_small = delta.effort < _SMALL_REPLY_EFFORT
         replies += encoded_runs([word(delta)]) if is_small else [word(delta)]
     return replies

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import copy
 from itertools import islice
 from typing import Final, Self, TypeAlias, TypeVar
@@ -101,6 +101,14 @@ class Generation:
         await self._succeed(lambda: self.finished)
         effort = sum(10 + choice.completion_tokens // 2 for choice in self.choices)
         return await self._workers.run(lambda: [choice.take(self.tokenizer) for choice in self.choices], effort)
+
+    async def word_result(self, write: Callable[[Iterable[Delta]], T]) -> T:
+        """`word` applied to `result`. With many choices, each delta exists only while it is written."""
+        if len(self.choices) <= _CHOICES_PER_READ:
+            return await self.word(await self.result(), write)
+        await self._succeed(lambda: self.finished)
+        deltas = (choice.take(self.tokenizer) for choice in self.choices)
+        return await self._workers.run(lambda: write(deltas), INLINE_EFFORT + 20 * len(self.choices))
 
     async def completion(self) -> None:
         """Wait until every choice has run to its end. For a reply that cannot be partial, an abort is an error too."""

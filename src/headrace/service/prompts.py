@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from headrace.service.album import Album
 
 
-class ReadyPrompt(Struct, frozen=True):
+class ReadyPrompt(Struct, frozen=True, gc=False):
     """What the samples of one prompt have in common."""
 
     ids: list[int]
@@ -74,7 +74,10 @@ class Prompter:
         if seen and seen[-1].end > len(earlier):
             raise InvalidRequestError("`session_params.offset` falls inside an image.", "session_params")
         for prompt, sampling in prompts:
-            ready.append(self._prepare(prompt, sampling, earlier, seen, album))
+            latest = self._prepare(prompt, sampling, earlier, seen, album)
+            if ready and (latest.stop, latest.answer) == (ready[-1].stop, ready[-1].answer):
+                latest = replace(latest, stop=ready[-1].stop, answer=ready[-1].answer)  # a large batch holds one copy
+            ready.append(latest)
             tokens += sampling.n * len(ready[-1].ids)
             scores += sampling.n * _prompt_logprobs(ready[-1])
             check_limit(_field(prompt.source), tokens, limits.MAX_CALL_TOKENS, "tokens over all samples")

@@ -1,8 +1,8 @@
 """How likely a generation model finds each of some label tokens, after each of some prompts."""
 
 import math
-from collections.abc import Sequence
-from typing import Annotated, Final
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct
 
@@ -46,7 +46,8 @@ class ScoreResult(Struct, frozen=True):
     metadata: Reply  # the weight versions of the first row
 
 
-async def score(service: Service, request: ScoreRequest) -> ScoreResult:
+async def score(service: Service, request: ScoreRequest, keep: Callable[[list[float]], Any] = list) -> ScoreResult:
+    """Each row is stored as `keep` returns it, so that a caller can encode millions of scores as they come."""
     service.check_generates()
     if service.info.model.blocks:
         raise diffusion_rules.refusal("Scoring the next token")
@@ -58,7 +59,7 @@ async def score(service: Service, request: ScoreRequest) -> ScoreResult:
         return Prompt(source=_joined(*pair), sampling=_UNEDITED, logprobs=logprobs)
 
     def word(deltas: list[Delta]) -> list[list[float]]:
-        return [_row(request, delta.logprobs[0].asked) for delta in deltas]
+        return [keep(_row(request, delta.logprobs[0].asked)) for delta in deltas]
 
     rows: list[list[float]] = []
     metadata: Reply = {}

@@ -4,7 +4,7 @@ from base64 import b64encode
 from collections.abc import Sequence
 from typing import Annotated, Any, Final, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Raw, json
 from starlette.types import ASGIApp
 
 from headrace.api.http.incoming import Incoming
@@ -39,7 +39,7 @@ class RerankRequest(EmbeddingOptions, kw_only=True):
 
 async def encode(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(EncodeRequest)
-    return json_of_any_size(await embeddings.encode(incoming.service, request))
+    return json_of_any_size(await embeddings.encode(incoming.service, request, _floats))
 
 
 async def openai_embeddings(incoming: Incoming) -> ASGIApp:
@@ -91,7 +91,7 @@ async def rerank(incoming: Incoming) -> ASGIApp:
 
 async def score(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(scores.ScoreRequest)
-    result = await scores.score(incoming.service, request)
+    result = await scores.score(incoming.service, request, _encoded)
     about = _about(incoming, request, result.prompt_tokens, result.metadata)
     return json_of_any_size({"object": "scoring", "scores": result.scores, **about})
 
@@ -108,8 +108,13 @@ async def _check_markers(service: Service, sources: Sequence[str | list[int]]) -
         raise InvalidRequestError(f"{problem} {_FOREIGN_IDS} {advice}", "input")
 
 
+def _encoded(values: list[float]) -> Raw:
+    """Freeing millions of Python floats at once would stall every stream."""
+    return Raw(json.encode(values))
+
+
 def _floats(vector: Floats) -> object:
-    return vector.tolist()
+    return _encoded(vector.tolist())
 
 
 def _base64(vector: Floats) -> object:

@@ -127,11 +127,11 @@ async def _token_ids(incoming: Incoming, request: TokenizeRequest) -> list[list[
     return await service.tokenize([request.conversation()], add_special_tokens=False, image_mode=mode)
 
 
-async def detokenize(incoming: Incoming) -> Response:
+async def detokenize(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(DetokenizeRequest)
     sequences, batch = await incoming.work(lambda: token_lists("tokens", request.tokens))
     texts = await incoming.service.detokenize(sequences, request.skip_special_tokens)
-    return Json(Detokenized(text=texts if batch else texts[0]))
+    return json_of_any_size(Detokenized(text=texts if batch else texts[0]))
 
 
 async def model_info(incoming: Incoming) -> Response:

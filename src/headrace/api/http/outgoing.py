@@ -13,7 +13,7 @@ _PIECE_VALUES: Final = 1 << 14
 _PIECE_BYTES: Final = 1 << 16
 _BYTES_PER_VALUE: Final = 16  # to compare text and encoded JSON with counts of values
 _SAMPLED_ITEMS: Final = 16
-_NESTED: Final = (dict, list, Raw)
+_OF_ANY_SIZE: Final = (dict, list, str, Raw)
 
 
 class Json(Response):
@@ -46,14 +46,18 @@ def reply_bytes(response: ASGIApp) -> int:
 
 def json_pieces(value: object) -> Iterator[bytes]:
     """Joined, they are the JSON of `value`."""
-    if not isinstance(value, dict | list) or _is_small(value):
+    if not isinstance(value, dict | list | str) or _is_small(value):
         yield encode(value)
+    elif isinstance(value, str):
+        yield b'"'
+        yield from (encode(value[at : at + _PIECE_BYTES])[1:-1] for at in range(0, len(value), _PIECE_BYTES))
+        yield b'"'
     elif isinstance(value, dict):
         for index, (key, item) in enumerate(value.items()):
             yield b"%b%b:" % (b"," if index else b"{", encode(key))
             yield from json_pieces(item)
         yield b"}"
-    elif isinstance(value[-1], _NESTED):
+    elif isinstance(value[-1], _OF_ANY_SIZE):
         for index, item in enumerate(value):
             yield b"," if index else b"["
             yield from json_pieces(item)
@@ -87,7 +91,7 @@ def _is_small(value: object) -> bool:
             pending += item.values()
         elif isinstance(item, list):
             room -= len(item)
-            if room >= 0 and item and isinstance(item[-1], (*_NESTED, str)):
+            if room >= 0 and item and isinstance(item[-1], _OF_ANY_SIZE):
                 pending += item
         elif isinstance(item, (Raw, str)):
             room -= len(item) // _BYTES_PER_VALUE

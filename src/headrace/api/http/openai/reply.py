@@ -69,12 +69,10 @@ class _Reply:
         }
 
     async def whole(self) -> Fields:
-        generation = self.generation
-        with generation:
-            deltas = await generation.result()
-            return await generation.word(deltas, self._whole)
+        with self.generation:
+            return await self.generation.word_result(self._whole)
 
-    def _whole(self, deltas: list[Delta]) -> Fields:
+    def _whole(self, deltas: Iterable[Delta]) -> Fields:
         generation = self.generation
         return self._head | {
             "choices": encoded_replies(
@@ -134,18 +132,20 @@ class _Reply:
 
 def _usage(choices: Iterable[Choice]) -> Fields:
     """A prompt counts once, however many samples it has."""
-    prompts: dict[int, Choice] = {}
-    completion_tokens = reasoning_tokens = 0
+    prompt_tokens = cached_tokens = completion_tokens = reasoning_tokens = 0
+    prompt_index = None
     for choice in choices:
-        prompts.setdefault(choice.prompt_index, choice)
+        if choice.prompt_index != prompt_index:
+            prompt_index = choice.prompt_index
+            prompt_tokens += choice.prompt_tokens
+            cached_tokens += choice.cached_tokens
         completion_tokens += choice.completion_tokens
         reasoning_tokens += choice.reasoning_tokens
-    prompt_tokens = sum(choice.prompt_tokens for choice in prompts.values())
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in prompts.values())},
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         "reasoning_tokens": reasoning_tokens,
     }
