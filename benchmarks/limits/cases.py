@@ -11,7 +11,7 @@ from headrace.api.body_budget import MAX_UNPARSED_BYTES
 from headrace.api.http.large_json import MAX_BODY_ARRAYS, MAX_BODY_NON_INTEGERS
 from headrace.api.http.protocol import MAX_HEAD_BYTES
 from headrace.service import limits
-from headrace.text.grammar.limits import MAX_CHARS
+from headrace.text.grammar.limits import MAX_CHARS, MAX_TAGS
 
 WARM_UP: Final = 5  # seconds, in which an idle server indexes its vocabulary for grammars
 CONTEXT: Final = 131_072
@@ -144,6 +144,8 @@ LIMITS: Final = (
         lambda size: requests.with_alternatives("ebnf", size),
         idle_seconds=WARM_UP,
     ),
+    Limit("Tags in a structural tag", 20, MAX_TAGS, requests.with_tags, idle_seconds=WARM_UP),
+    Limit("Characters of a model's name", 32, 4096, lambda size: chat(model="m" * size)),
     Limit("Characters of a cache_salt", 32, 1024, lambda size: generate(cache_salt="s" * size)),
     Limit(
         "Scores, of 1,024 labels an item",
@@ -195,11 +197,11 @@ LIMITS: Final = (
         refuses=False,
     ),
     Limit(
-        "Images of 8x8",
+        "Images of 8x8, of which 7 fill the context",
         1,
-        16,
+        7,
         requests.with_images,
-        84,
+        93,
         model=SMOLVLM,
         setup=(PAUSE,),
         generates=False,
@@ -214,6 +216,16 @@ LIMITS: Final = (
         setup=(PAUSE,),
         generates=False,
         exempt_bytes=lambda size: 2 * 4 * 8192 * size + IMAGE_BYTES,  # as decoded, and as RGB
+    ),
+    Limit(
+        "Pages of a PDF",
+        10,
+        limits.MAX_DOCUMENT_PAGES,
+        requests.with_pages,
+        model=SMOLVLM,
+        setup=(PAUSE,),
+        generates=False,
+        exempt_bytes=lambda size: 2 * IMAGE_BYTES,
     ),
     Limit(
         "Embedding inputs",

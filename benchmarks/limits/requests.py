@@ -93,6 +93,20 @@ def with_schema(size: int) -> Request:
     return generate(8, {"json_schema": schema.ljust(size)})
 
 
+def with_tags(count: int) -> Request:
+    tags = [{"begin": f"<f={at:06}>", "schema": {"type": "object"}, "end": "</f>"} for at in range(count)]
+    tag = {"type": "structural_tag", "triggers": ["<f="], "structures": tags}
+    return generate(8, {"structural_tag": tag})
+
+
+def with_pages(count: int) -> Request:
+    """A PDF for a paused server, which measures every page and draws the first two."""
+    page = Image.new("1", (600, 800), 1)
+    page.save(file := io.BytesIO(), "PDF", save_all=True, append_images=[page] * (count - 1))
+    part = {"file_data": f"data:application/pdf;base64,{base64.b64encode(file.getvalue()).decode()}"}
+    return replace(chat([{"role": "user", "content": [{"type": "file", "file": part}]}], document={}), leave_after=4)
+
+
 def with_alternatives(kind: str, size: int) -> Request:
     """A `regex` or an `ebnf` of `size` characters."""
     start, quote = ("root ::= ", '"') if kind == "ebnf" else ("", "")

@@ -116,3 +116,8 @@ def test_random_calls_parse(grammars):
 )
 def test_refusals(grammars, source, cause):
     assert cause in grammars.refusal("structural_tag", source)
+
+
+def test_too_many_tags_are_refused_by_name(grammars):
+    tags = [{"begin": f"<f={index}>", "schema": {}, "end": "</f>"} for index in range(1025)]
+    assert "limit of 1024 tags" in grammars.refusal("structural_tag", {"triggers": ["<f="], "structures": tags})

@@ -11,6 +11,7 @@ _IN_JSON: Final = ("json_schema", "structural_tag", "tools")
 
 MAX_CHARS: Final = {**dict.fromkeys(_IN_JSON, 1_000_000), "ebnf": 250_000, "regex": 100_000}
 MAX_DEPTH: Final = 100
+MAX_TAGS: Final = 1024  # in a structural tag, which usually has one for each tool
 
 TOO_DEEP: Final = f"it is nested more than {MAX_DEPTH} levels deep"
 

@@ -8,7 +8,7 @@ import msgspec
 from headrace.core.cancellation import check_cancelled
 from headrace.text.grammar import tag_formats as formats
 from headrace.text.grammar.ebnf import read_ebnf
-from headrace.text.grammar.limits import GrammarError, read_json
+from headrace.text.grammar.limits import MAX_TAGS, GrammarError, read_json
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.schema import read_schema
 from headrace.text.grammar.tree import Choice, FreeText, Node, Repeat, Series, Token, choice, literal, series
@@ -60,6 +60,7 @@ class _Reader:
     def __init__(self, speller: Speller) -> None:
         self._marker = speller.marker
         self._text_until = speller.text_until
+        self._tags = 0
 
     def read(self, form: formats.Format, ends: _Ends) -> Node:
         """`form` and then one of `ends`. They are read together because free text must know what stops it."""
@@ -107,6 +108,9 @@ class _Reader:
         return Series([*items, self._end(ends)])
 
     def _after_begin(self, tag: formats.Tag, ends: _Ends) -> Node:
+        self._tags += 1
+        if self._tags > MAX_TAGS:
+            raise GrammarError(f"it has more than the limit of {MAX_TAGS} tags")
         own = (tag.end,) if isinstance(tag.end, str) else tuple(tag.end)
         if not any(own):
             return self.read(tag.content, ends)
