@@ -107,7 +107,8 @@ def _python(words):
         case ["-m", "headrace", *rest]:
             _headrace(rest)
         case ["-m", module, *rest]:
-            _script(ROOT / f"{module.replace('.', '/')}.py", rest)
+            path = ROOT / module.replace(".", "/")
+            _script(path / "__main__.py" if path.is_dir() else path.with_suffix(".py"), rest)
         case [path, *rest]:
             _script(ROOT / path, rest)
 
