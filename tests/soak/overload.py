@@ -94,7 +94,7 @@ class Overload:
                 return
             lines = []
             async for line in response.aiter_lines():
-                lines += [line.removeprefix("data: ")] * bool(line)
+                lines += [line.removeprefix("data: ")] * line.startswith("data: ")
                 if len(lines) == frames:
                     self.outcomes["dropped a stream"] += 1
                     return

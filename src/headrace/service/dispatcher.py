@@ -180,14 +180,14 @@ class Dispatcher:
         """Ending thousands of requests at once would hold the engine's lock, and this loop, for seconds."""
         step = _REQUESTS_PER_MESSAGE
         for start in range(0, len(generation.choices), step):
-            if generation.finished:  # its id may be another call's by now
+            if generation not in self._large:  # It has ended or was invalid, and its id may be another call's by now.
                 return
             part = generation.choices[start : start + step]
             if any(choice.request and abort.matches(choice.rid, choice.parents) for choice in part):
                 self.replicas.tell_all(replace(abort, most=step))
             self._abort_unsent(generation, abort, part)
             await asyncio.sleep(0)
-        if not generation.finished:
+        if generation in self._large:
             self.replicas.tell_all(abort)
 
     def _enter(self, generation: Generation, choice: Choice, prompt: ReadyPrompt, spare_seed: int) -> GenerateReq:
