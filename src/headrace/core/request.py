@@ -35,11 +35,12 @@ class Request:
     """
 
     __slots__ = (
-        "_digests", "admitted_at", "allowed", "arrived_at", "cached_tokens", "cancel_wait", "computed", "constraint",
-        "drafts", "edits_logits", "embedding", "first_token_at", "lease", "logprobs", "max_length", "most_shared",
-        "namespace", "needs_last_token", "next_report", "num_retractions", "owner", "path", "prefill_spans",
-        "prompt_length", "prompt_logprobs", "reported", "restored", "scheduled", "serial", "spec", "stop_matcher",
-        "tokens", "transferred", "turn", "version", "version_starts", "withheld",
+        "_digests", "admitted_at", "allowed", "arrived_at", "ask_for_mask", "awaits_mask", "cached_tokens",
+        "cancel_wait", "computed", "constraint", "drafts", "edits_logits", "embedding", "first_token_at",
+        "has_slow_masks", "lease", "logprobs", "max_length", "most_shared", "namespace", "needs_last_token",
+        "next_report", "num_retractions", "owner", "path", "prefill_spans", "prompt_length", "prompt_logprobs",
+        "reported", "restored", "scheduled", "serial", "spec", "stop_matcher", "tokens", "transferred", "turn",
+        "version", "version_starts", "withheld",
     )  # fmt: skip
 
     def __init__(
@@ -70,6 +71,9 @@ class Request:
         self.stop_matcher = stop_matcher
         self.constraint: Constraint | None = None
         self.allowed: bytes | None = None  # the constraint's mask for the next token
+        self.ask_for_mask: Callable[[Request], None] | None = None  # has another thread compute `allowed`
+        self.awaits_mask = False  # `allowed` is out of date, and only that thread may touch the constraint
+        self.has_slow_masks = False
         self.needs_last_token = bool(spec.grammar or spec.sampler.repeat_ban)  # to know which may follow
         self.edits_logits = bool(spec.sampler.penalizes or spec.stop.min_new_tokens or self.needs_last_token)
         self.cancel_wait: Callable[[], object] | None = None  # gives up outside work that it waits for

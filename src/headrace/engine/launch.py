@@ -29,6 +29,7 @@ from headrace.runner.model import LoadedModel
 from headrace.scheduler.chunk_rules import EncodedPictures
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.long_rope import LongRopeSwitch
+from headrace.scheduler.mask_jobs import MaskJobs
 from headrace.scheduler.scheduler import Scheduler
 from headrace.speculation.launch import load_models, most_guesses, speculating
 from headrace.text.grammar.compiler import GrammarCompiler
@@ -76,6 +77,7 @@ def make_loop(
     plug_in(scheduler, hisparse, diffusion, pictures, parking, side_of(args, model, scheduler), long_rope, tiers)
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
+    scheduler.plugins.append(MaskJobs(scheduler, changed.set))
     updates = WeightUpdates(args, model, scheduler, drafts)
     procedures = ProcedureRunner([updates, AdapterSlots(model)], scheduler, changed.set, replicated=args.dp_size > 1)
     controls: list[ControlPlugin] = [tracer, procedures]

@@ -30,9 +30,17 @@ def _follow_text(req: Request, token: int) -> FinishReason | None:
         if req.constraint:
             if req.constraint.advance(token):
                 return Stopped(token)
-            req.allowed = req.constraint.mask()
-    except RequestError as error:
-        return Aborted(error.message, error.status, by_constraint=True)
+            if req.ask_for_mask:
+                req.ask_for_mask(req)
+            else:
+                req.allowed = req.constraint.mask()
     except Exception as error:  # the fault is in this request's own matcher, so the others can go on
-        return Aborted(f"Following the answer's text failed: {error!r}", 500)
+        return text_failure(error)
     return None
+
+
+def text_failure(error: BaseException) -> Aborted:
+    """The ending of a request whose stop matcher or grammar has raised."""
+    if isinstance(error, RequestError):
+        return Aborted(error.message, error.status, by_constraint=True)
+    return Aborted(f"Following the answer's text failed: {error!r}", 500)

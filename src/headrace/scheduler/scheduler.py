@@ -211,7 +211,7 @@ class Scheduler:
                 req
                 for requests in (self.lists.decoding, self.lists.prefill_launched)
                 for req in requests
-                if req.scheduled + 1 < req.max_length
+                if req.scheduled + 1 < req.max_length and not req.awaits_mask
             ]
             if self.flights and any(req.needs_last_token for req in decoders):
                 return None

@@ -158,6 +158,7 @@ class Matcher:
         self._mask: bytes | None = grammar.first_mask
         self._allowance = ALLOWANCE_SECONDS
         self._fed: list[tuple[int, float]] = []  # each token, with the allowance before it
+        self._unread: int | None = None  # the last token, until the thread that computes its mask tells llguidance
         self._ended = False  # llguidance is not told of the EOS, so that rolling it back is the same everywhere
 
     def mask(self) -> bytes:
@@ -176,7 +177,7 @@ class Matcher:
         else:
             self._mask = None
             self._fed.append((token, self._allowance))
-            self._matcher().consume_token(token)  # a failure sticks, and the next mask reports it
+            self._unread = token
         return self._ended
 
     def roll_back(self, tokens: int) -> None:
@@ -188,13 +189,19 @@ class Matcher:
             return
         self._mask, (_, self._allowance) = None, self._fed[-tokens]
         del self._fed[-tokens:]
+        if self._unread is not None:
+            self._unread = None
+            tokens -= 1
         if self._matcher().is_error():
             self._own = None
             self._matcher().consume_tokens([token for token, _ in self._fed])
-        else:
+        elif tokens:
             self._matcher().rollback(tokens)
 
     def _next_mask(self) -> bytes:
+        if self._unread is not None:
+            self._matcher().consume_token(self._unread)  # a failure sticks, and the mask reports it
+            self._unread = None
         started = time.thread_time()
         mask = _mask(self._matcher(), self._grammar.vocabulary)
         self._allowance = min(self._allowance + SECONDS_PER_MASK, ALLOWANCE_SECONDS) - (time.thread_time() - started)

@@ -1,0 +1,145 @@
+"""Computes grammar masks on other threads, so that a slow grammar holds up only its own call."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Final
+
+from msgspec import Struct
+
+from headrace.core.constraint import Constraint
+from headrace.core.list_kind import ListKind
+from headrace.core.messages import Aborted, FinishReason
+from headrace.core.request import Request
+from headrace.core.step import StepPlan, StepRunner
+from headrace.scheduler.fairness import call_of
+from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.progress import text_failure
+from headrace.scheduler.scheduler import Scheduler
+
+WAIT_SECONDS: Final = 0.025  # the longest that a step waits for masks
+SLOW_SECONDS: Final = 0.01  # of processor time for one mask, where a usual one takes under a hundredth of this
+_QUICK_THREADS: Final = 2  # so that a mask which turns out slow leaves a thread for the others
+
+
+class _Job(Struct):
+    serial: int
+    call: str
+    constraint: Constraint | None  # None once its request has ended
+    is_slow: bool  # said of the request's previous mask, until this one is computed
+    outcome: bytes | Aborted | None = None
+
+
+class MaskJobs(Plugin):
+    """A request whose mask is not ready sits out the step, which changes none of its tokens.
+
+    Calls take turns, one mask each, and a call never has more than one thread. After a slow mask, the call's next one
+    goes to a separate thread, for which no step waits.
+    """
+
+    def __init__(self, scheduler: Scheduler, wake: Callable[[], None]) -> None:
+        self._scheduler = scheduler
+        self._wake = wake
+        self._open: dict[int, _Job] = {}  # by serial
+        self._asked: list[_Job] = []  # since the last plan
+        self._changed = threading.Condition()  # guards the next three
+        self._calls: dict[str, deque[_Job]] = {}  # each is in one of the queues, or with a thread
+        self._awaited: set[str] = set()
+        self._done: list[_Job] = []
+        self._quick: SimpleQueue[str | None] = SimpleQueue()
+        self._slow: SimpleQueue[str | None] = SimpleQueue()
+        self._queues = [self._quick] * _QUICK_THREADS + [self._slow]  # one entry for each thread
+
+    def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
+        for queue in self._queues:
+            threading.Thread(target=self._work, args=(queue,), name="headrace-masks", daemon=True).start()
+        return runner
+
+    def close(self) -> None:
+        for queue in self._queues:
+            queue.put(None)
+
+    def arrived(self, req: Request) -> None:
+        if req.spec.grammar:
+            req.ask_for_mask = self._ask
+
+    def planning(self) -> None:
+        if not (self._asked or self._done):
+            return
+        with self._changed:
+            for job in self._asked:
+                if job.constraint:
+                    self._enqueue(job)
+            self._asked.clear()
+            self._changed.wait_for(lambda: not self._awaited, WAIT_SECONDS)
+            self._awaited.clear()
+            done, self._done = self._done, []
+        for job in done:
+            if self._open.pop(job.serial, None):
+                self._apply(job)
+
+    def chunk_size(self, req: Request, most: int, plan: StepPlan) -> int:
+        """A request that was retracted while it waited needs the mask for its prompt's last chunk."""
+        return 0 if req.awaits_mask and req.scheduled + most >= len(req.tokens) else most
+
+    def ended(self, req: Request, reason: FinishReason) -> None:
+        if job := self._open.pop(req.serial, None):
+            job.constraint = None
+
+    def _ask(self, req: Request) -> None:
+        """A step that gives a request several tokens asks after each, and only the last mask is wanted."""
+        if not req.awaits_mask:
+            req.awaits_mask = True
+            job = self._open[req.serial] = _Job(req.serial, call_of(req), req.constraint, req.has_slow_masks)
+            self._asked.append(job)
+
+    def _enqueue(self, job: _Job) -> None:
+        if job.call not in self._calls:
+            self._calls[job.call] = deque()
+            if job.is_slow:
+                self._slow.put(job.call)
+            else:
+                self._quick.put(job.call)
+                self._awaited.add(job.call)
+        self._calls[job.call].append(job)
+
+    def _apply(self, job: _Job) -> None:
+        lists = self._scheduler.lists
+        req = lists.decoding.get(job.serial) or lists.require(job.serial)
+        req.awaits_mask, req.has_slow_masks = False, job.is_slow
+        if not isinstance(job.outcome, Aborted):
+            req.allowed = job.outcome
+        elif req.owner is not ListKind.WITHHELD:  # A withheld answer is complete.
+            self._scheduler.finish(req, job.outcome)
+
+    def _work(self, queue: SimpleQueue[str | None]) -> None:
+        while (call := queue.get()) is not None:
+            self._take_turn(call)
+
+    def _take_turn(self, call: str) -> None:
+        with self._changed:
+            job = self._calls[call].popleft()
+        started = time.thread_time()
+        job.outcome = _compute(job.constraint)
+        job.is_slow = time.thread_time() - started > SLOW_SECONDS
+        with self._changed:
+            self._done.append(job)
+            if self._calls[call]:
+                (self._slow if job.is_slow else self._quick).put(call)
+            else:
+                del self._calls[call]
+            if job.is_slow or call not in self._calls:
+                self._awaited.discard(call)
+            if self._awaited:
+                return  # The step thread is waiting, and collects this mask with the rest.
+            self._changed.notify()
+        self._wake()
+
+
+def _compute(constraint: Constraint | None) -> bytes | Aborted | None:
+    try:
+        return constraint.mask() if constraint else None
+    except BaseException as error:  # A panic in Rust is no `Exception`.
+        return text_failure(error)

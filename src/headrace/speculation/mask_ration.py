@@ -1,0 +1,42 @@
+"""Bounds the time that one step spends on the grammar masks of draft tokens, which the step thread computes."""
+
+import time
+from typing import Final
+
+from headrace.core.constraint import Constraint
+
+STEP_SECONDS: Final = 0.025  # of processor time; committing the accepted tokens may take as much again
+
+
+class RationSpentError(Exception):
+    """Ends a draft, like any other failure of its grammar."""
+
+
+class MaskRation:
+    """Shared by the requests of one step."""
+
+    def __init__(self) -> None:
+        self.seconds = STEP_SECONDS
+
+
+class RationedConstraint:
+    """A `Constraint` that takes no more tokens once the ration is spent."""
+
+    def __init__(self, constraint: Constraint, ration: MaskRation) -> None:
+        self._constraint = constraint
+        self._ration = ration
+
+    def mask(self) -> bytes | None:
+        started = time.thread_time()
+        try:
+            return self._constraint.mask()
+        finally:
+            self._ration.seconds -= time.thread_time() - started
+
+    def advance(self, token: int) -> bool:
+        if self._ration.seconds <= 0:
+            raise RationSpentError
+        return self._constraint.advance(token)
+
+    def roll_back(self, tokens: int) -> None:
+        self._constraint.roll_back(tokens)

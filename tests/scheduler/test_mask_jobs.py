@@ -1,0 +1,110 @@
+"""An event holds masks back, in place of a slow grammar. The rig checks every answer against an unbatched run."""
+
+import threading
+
+import pytest
+
+from headrace.core.constraint import Grammar
+from headrace.core.messages import AbortReq
+from headrace.scheduler import mask_jobs
+from headrace.speculation import mask_ration
+from tests.sim.model import GRAMMAR_GAVE_UP, FakeConstraint
+from tests.support.rig import Rig, tokens
+
+
+class HeldConstraint(FakeConstraint):
+    def __init__(self, text, released):
+        super().__init__(text)
+        self._released = released
+
+    def mask(self):
+        if self._taken and not self._released.is_set():
+            assert threading.current_thread() is not threading.main_thread(), "the step thread would stall"
+            self._released.wait()
+        return super().mask()
+
+
+class MaskRig(Rig):
+    def __init__(self, **config):
+        super().__init__(**config)
+        self.released, self._woken = threading.Event(), threading.Event()
+        self.jobs = mask_jobs.MaskJobs(self.scheduler, self._woken.set)
+        self.scheduler.plugins.append(self.jobs)
+        self.jobs.start(self.runner, self._woken.set)
+
+    def submit_grammar(self, text, samples=1, held=False):
+        call = f"call{len(self.compiles)}"
+        replies = self.submit_call(samples, tokens(5), 20, grammar=Grammar("regex", text), parents=(call,))
+        for job in self.compiles[-samples:]:
+            job.set_result(HeldConstraint(text, self.released) if held else FakeConstraint(text))
+        return replies
+
+    def run_until_ended(self, *replies):
+        while not all(reply.ending for reply in replies):
+            self._woken.clear()
+            if not self.turn():
+                assert self._woken.wait(60), "nothing woke the loop"
+
+
+@pytest.fixture(params=[{}, {"in_flight": 2}, {"most_guesses": 3}], ids=["plain", "overlapped", "speculating"])
+def rig(request):
+    rig = MaskRig(**request.param)
+    yield rig
+    rig.released.set()
+    rig.jobs.close()
+
+
+def test_other_calls_finish_while_one_waits_for_its_masks(rig):
+    held = rig.submit_grammar("9", samples=4, held=True)
+    rig.run_until_ended(rig.submit(tokens(7, 1), 12), *rig.submit_grammar("9"))
+    assert [len(reply.tokens) for reply in held] == [1] * 4
+    rig.released.set()
+    rig.run_until_ended(*held)
+    assert [len(reply.tokens) for reply in held] == [10] * 4
+    rig.finish()
+
+
+def test_a_retracted_request_resumes_with_its_new_mask(rig):
+    (held,) = rig.submit_grammar("9", held=True)
+    rig.run()
+    rig.scheduler.retract_all()
+    rig.run()
+    assert len(held.tokens) == 1
+    rig.released.set()
+    rig.run_until_ended(held)
+    assert len(held.tokens) == 10
+    rig.finish()
+
+
+def test_a_request_can_be_aborted_while_it_waits(rig):
+    aborted, kept = rig.submit_grammar("1!", held=True)[0], rig.submit_grammar("3", held=True)[0]
+    rig.run()
+    rig.send(AbortReq(aborted.spec.rid))
+    assert aborted.ending
+    rig.released.set()
+    rig.run_until_ended(kept)
+    rig.finish()
+
+
+def test_a_mask_that_fails_ends_only_its_request(rig):
+    (failing,), (other,) = rig.submit_grammar("3!"), rig.submit_grammar("5")
+    rig.run_until_ended(failing, other)
+    assert failing.ending.reason.message == GRAMMAR_GAVE_UP and len(other.tokens) == 6
+    rig.finish()
+
+
+def test_slow_masks_give_the_same_answers(rig, monkeypatch):
+    monkeypatch.setattr(mask_jobs, "SLOW_SECONDS", -1)
+    replies = rig.submit_grammar("9", samples=3)
+    rig.run_until_ended(*replies)
+    assert [len(reply.tokens) for reply in replies] == [10] * 3
+    rig.finish()
+
+
+def test_drafts_stop_when_the_steps_ration_is_spent():
+    ration = mask_ration.MaskRation()
+    constraint = mask_ration.RationedConstraint(FakeConstraint("3"), ration)
+    assert not constraint.advance(1)
+    ration.seconds = 0
+    with pytest.raises(mask_ration.RationSpentError):
+        constraint.advance(2)
