@@ -5,21 +5,15 @@ by a request in this worker's queue. So the queue holds only the strongest claim
 """
 
 from collections.abc import Mapping
-from enum import IntEnum, auto
-from functools import partial
+from itertools import islice
 
 from headrace.core.list_kind import ListKind
 from headrace.core.request import Request
+from headrace.disaggregation.claim_index import Claim, ClaimIndex, Group
 from headrace.disaggregation.outgoing import Outgoing
 from headrace.scheduler.policies import preemption_key, queue_key
 from headrace.scheduler.request_list import ListError, move
 from headrace.scheduler.scheduler import Scheduler
-
-
-class Claim(IntEnum):
-    OPTIMISTIC = auto()  # it would start ahead of its peer
-    WANTED = auto()  # its peer will make room once it is computed, or it has no need of one
-    PULLED = auto()  # its peer has made room
 
 
 class Claims:
@@ -29,22 +23,42 @@ class Claims:
         self._bootstrap = scheduler.lists[ListKind.PD_BOOTSTRAP]
         self._transfers = transfers
         self._attempts = attempts
+        self._index = ClaimIndex()  # leaves out requests that have no peer, or may not start without theirs
+        self._joined: dict[int, int] = {}  # by serial; the numbers rise in the order of joining a list
+        self._bootstrap.on_change = scheduler.lists.waiting.on_change = self._moved
 
     def arrange(self) -> None:
-        lists = self._lists
-        if not (self._bootstrap or lists.waiting):
+        """Its cost follows the batch and the requests that it moves, not the length of the queue."""
+        index, bootstrap, waiting = self._index, self._bootstrap, self._lists.waiting
+        if not (bootstrap or waiting):
             return
-        running = max(map(self._claim, lists.retractable()), default=Claim.OPTIMISTIC)
-        candidates = [req for req in self._bootstrap if self._may_start(req, running)]
-        strongest = max(map(self._claim, [*candidates, *lists.waiting]), default=Claim.OPTIMISTIC)
-        weaker = [req for req in lists.waiting if req.serial in self._transfers and self._claim(req) < strongest]
-        move(weaker, lists.waiting, self._bootstrap)
-        candidates = [req for req in candidates if self._claim(req) is strongest]
+        running = max(map(self._claim, self._lists.retractable()), default=Claim.OPTIMISTIC)
+        # With a higher priority, a request that gave way would preempt the one that it gave way to.
+        ready = [group for group in index.groups(bootstrap.kind) if not (group.has_retried and group.claim < running)]
+        queued = index.groups(waiting.kind)
+        unpaired = Claim.WANTED if len(waiting) > index.count(waiting.kind) else Claim.OPTIMISTIC
+        strongest = max([unpaired, *(group.claim for group in ready + queued)])
+        weaker = index.in_join_order(group for group in queued if group.claim < strongest)
+        move(list(map(self._lists.require, weaker)), waiting, bootstrap)
         if strongest is Claim.OPTIMISTIC:  # the others still wait for their peers, not for a row
-            candidates.sort(key=partial(queue_key, policy=self._scheduler.config.policy))
-            del candidates[max(len(self._scheduler.memory.free_rows) - len(lists.waiting), 0) :]
-        move(candidates, self._bootstrap, lists.waiting)
+            open_rows = max(len(self._scheduler.memory.free_rows) - len(waiting), 0)
+            starting = list(islice(index.in_queue_order(ready), open_rows))
+        else:
+            starting = index.in_join_order(group for group in ready if group.claim is strongest)
+        move(list(map(self._lists.require, starting)), bootstrap, waiting)
         self._clear_the_way(strongest)
+
+    def update(self, req: Request) -> None:
+        """Call it whenever a request gains a transfer, or its claim changes."""
+        self._index.discard(req.serial)
+        transfer = self._transfers.get(req.serial)
+        if not transfer or req.owner not in (ListKind.PD_BOOTSTRAP, ListKind.WAITING):
+            return
+        group, joined = Group(req.owner, self._claim(req), transfer.retries > 0), self._joined[req.serial]
+        if req.owner is ListKind.WAITING or group.claim > Claim.OPTIMISTIC:
+            self._index.add(req.serial, group, joined)
+        elif transfer.retries < self._attempts:
+            self._index.add(req.serial, group, joined, queue_key(req, self._scheduler.config.policy))
 
     def requeue(self, req: Request) -> None:
         """It gives up its row and its draw. Its KV stays cached until needed, so the next attempt may cost little."""
@@ -57,17 +71,18 @@ class Claims:
         self._scheduler.memory.release(req)
         move([req], self._lists.of(req), self._bootstrap)
 
+    def _moved(self, req: Request) -> None:
+        if req.owner:
+            self._joined[req.serial] = self._lists.of(req).changes
+        else:
+            del self._joined[req.serial]
+        self.update(req)
+
     def _claim(self, req: Request) -> Claim:
         transfer = self._transfers.get(req.serial)
         if transfer and transfer.pulled:
             return Claim.PULLED
         return Claim.WANTED if transfer is None or transfer.after_prefill else Claim.OPTIMISTIC
-
-    def _may_start(self, req: Request, running: Claim) -> bool:
-        claim, retries = self._claim(req), self._transfers[req.serial].retries
-        if retries and claim < running:
-            return False  # with a higher priority, it would preempt the request that it gave way to
-        return claim > Claim.OPTIMISTIC or retries < self._attempts
 
     def _clear_the_way(self, strongest: Claim) -> None:
         lists, memory = self._lists, self._scheduler.memory

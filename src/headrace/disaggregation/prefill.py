@@ -89,6 +89,7 @@ class Prefill(Side):
             return
         transfer = Outgoing(req.serial, room, self._digest_of(req), self._cargo, self._weights)
         self._transfers[req.serial] = self._by_room[room] = transfer
+        self.claims.update(req)
         req.max_length = min(req.max_length, req.prompt_length + 1)
         if self._early_asks.has(room):
             self._pair(transfer, *self._early_asks.take(room))
@@ -217,7 +218,9 @@ class Prefill(Side):
         self._by_peer[peer] = transfer
         self._lone.stop(transfer.room)
         if ask.digest == transfer.digest:
-            transfer.proceed(self._lists.require(transfer.serial), self._transport)
+            req = self._lists.require(transfer.serial)
+            self.claims.update(req)
+            transfer.proceed(req, self._transport)
         else:
             self._abort(transfer.serial, NOT_TWINS)
 
@@ -225,6 +228,8 @@ class Prefill(Side):
         req, transfer.pulled = self._lists.require(transfer.serial), True
         if req in self._bootstrap:
             move([req], self._bootstrap, self._lists.waiting)
+        else:
+            self.claims.update(req)
         transfer.proceed(req, self._transport)
 
     def _peer_left(self, peer: Peer, reason: Aborted) -> None:

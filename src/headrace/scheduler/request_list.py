@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
 
 from headrace.core.list_kind import ListKind
@@ -25,6 +25,7 @@ class RequestList(ABC):
     def __init__(self, kind: ListKind, clock: Clock) -> None:
         self.kind = kind
         self.changes = 0
+        self.on_change: Callable[[Request], None] | None = None  # told of each request that joins or leaves
         self._clock = clock
         self._members: OrderedDict[int, Request] = OrderedDict()
         self._serials_by_name: dict[str, int | dict[int, None]] = {}  # most names have one, and a dict is large
@@ -134,6 +135,8 @@ class RequestList(ABC):
         self._stats = None
         if req.spec.priority_label:
             self._priority_labels[req.spec.priority_label] += requests
+        if self.on_change:
+            self.on_change(req)
 
 
 def move(reqs: Sequence[Request], src: RequestList, dst: RequestList) -> None:

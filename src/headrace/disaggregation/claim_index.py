@@ -1,0 +1,65 @@
+"""A prefill worker's queued requests, grouped by their claims so that no step has to look through them all."""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from enum import IntEnum, auto
+from heapq import merge
+from itertools import chain
+from operator import itemgetter
+from typing import NamedTuple
+
+from headrace.core.list_kind import ListKind
+from headrace.scheduler.policies import QueueKey
+
+
+class Claim(IntEnum):
+    OPTIMISTIC = auto()  # it would start ahead of its peer
+    WANTED = auto()  # its peer will make room once it is computed, or it has no need of one
+    PULLED = auto()  # its peer has made room
+
+
+class Group(NamedTuple):
+    kind: ListKind
+    claim: Claim
+    has_retried: bool
+
+
+class ClaimIndex:
+    """Holds serials. Each has a number that gives the order in which it joined its list."""
+
+    def __init__(self) -> None:
+        self._joined: defaultdict[Group, dict[int, int]] = defaultdict(dict)
+        self._keys: dict[int, QueueKey] = {}
+        self._sorted_keys: defaultdict[Group, list[QueueKey]] = defaultdict(list)
+
+    def add(self, serial: int, group: Group, joined: int, key: QueueKey | None = None) -> None:
+        """Only a request that has a `key` is found by `in_queue_order`."""
+        self._joined[group][serial] = joined
+        if key:
+            self._keys[serial] = key
+            insort(self._sorted_keys[group], key)
+
+    def discard(self, serial: int) -> None:
+        for group, members in self._joined.items():
+            if members.pop(serial, None) is not None:
+                if key := self._keys.pop(serial, None):
+                    keys = self._sorted_keys[group]
+                    del keys[bisect_left(keys, key)]
+                if not members:  # An emptied dict keeps its size, and is slow to walk through.
+                    del self._joined[group]
+                return
+
+    def count(self, kind: ListKind) -> int:
+        return sum(len(self._joined[group]) for group in self.groups(kind))
+
+    def groups(self, kind: ListKind) -> list[Group]:
+        """The groups of that list that are not empty."""
+        return [group for group in self._joined if group.kind is kind]
+
+    def in_join_order(self, groups: Iterable[Group]) -> list[int]:
+        members = chain.from_iterable(self._joined[group].items() for group in groups)
+        return [serial for serial, _ in sorted(members, key=itemgetter(1))]
+
+    def in_queue_order(self, groups: Iterable[Group]) -> Iterator[int]:
+        return (key.serial for key in merge(*(self._sorted_keys[group] for group in groups)))
