@@ -202,6 +202,44 @@ async def test_tensors_that_outlast_their_bracket_spoil_it_and_no_other(connect,
     assert (await upload).status_code == 400 and kinds(engine) == [calls.SpoilUpdateReq, call]
 
 
+async def test_a_crowd_of_uploads_takes_turns(connect, temporary_files):
+    http, engine = connect()
+    rest, started = asyncio.Event(), []
+
+    async def body():
+        started.append(True)
+        async for piece in in_pieces(FILE[:20], rest, FILE[20:]):
+            yield piece
+
+    uploads = [asyncio.create_task(http.post(TENSOR, content=body())) for _ in range(3 * limits.MAX_UPLOADS)]
+    await settle(lambda: len(temporary_files()) >= limits.MAX_UPLOADS)
+    assert len(started) == limits.MAX_UPLOADS
+    rest.set()
+    assert all(response.is_success for response in await asyncio.gather(*uploads))
+    assert kinds(engine) == [calls.UpdateFromFileReq] * len(uploads) and not temporary_files()
+
+
+async def test_large_pickles_are_read_one_at_a_time_and_small_ones_pass_them(connect):
+    http, engine = connect(admin_api_key="admin")
+    pickle, rest, past_the_opening = bytes(3 << 20), asyncio.Event(), []
+    large = json.dumps({"serialized_named_tensors": [base64.b64encode(pickle).decode()]}).encode()
+
+    async def body():
+        yield large[:20]
+        yield large[20 : 2 << 20]
+        past_the_opening.append(True)
+        await rest.wait()
+        yield large[2 << 20 :]
+
+    uploads = [asyncio.create_task(http.post(TENSOR, content=body(), headers=ADMIN)) for _ in range(3)]
+    await settle(lambda: past_the_opening)
+    assert (await http.post(TENSOR, json={"serialized_named_tensors": ["AAAA"]}, headers=ADMIN)).is_success
+    assert len(past_the_opening) == 1
+    rest.set()
+    assert all(response.is_success for response in await asyncio.gather(*uploads))
+    assert sent(engine)[1:] == [calls.UpdateFromPickleReq(0, pickle, False)] * 3
+
+
 async def test_info_follows_the_updates_that_succeed(connect):
     http, engine = connect()
     engine.snapshot = replace(IDLE, weight_version="2")

@@ -9,6 +9,7 @@ MAX_BODY_COMMAS: Final = 1 << 22
 MAX_BODY_NESTS: Final = 1 << 19  # `[`, `{` and `:`
 MAX_UPLOAD_MODELS: Final = 16  # times the weights in memory, which may have 4 bits where a trainer has 32
 MAX_UPLOAD_SILENCE_SECONDS: Final = 60
+MAX_UPLOADS: Final = 16  # of tensors at once; others wait unread
 MAX_N: Final = 4096
 MAX_SAMPLES: Final = 65_536  # prompts times `n`
 MAX_CALL_TOKENS: Final = 1 << 25  # prompt tokens over all samples

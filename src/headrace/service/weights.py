@@ -10,6 +10,7 @@ from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.messages import AbortReq, ControlCall, ControlReply, RelabelReq
 from headrace.service import weight_requests as requests
 from headrace.service.dispatcher import Dispatcher
+from headrace.service.limits import MAX_UPLOADS
 
 
 class Parcel:
@@ -21,6 +22,8 @@ class Weights:
 
     def __init__(self, args: ServerArgs, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
         self.model_path = args.model_path  # the latest that came from disk
+        self.upload_slots = asyncio.Semaphore(MAX_UPLOADS)
+        self.large_pickle = asyncio.Lock()  # A pickle is held in memory whole, so large ones take turns.
         self._args = args
         self.load_format = dispatcher.replicas[0].engine.info.model.load_format
         self._dispatcher = dispatcher

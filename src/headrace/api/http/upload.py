@@ -14,7 +14,7 @@ from headrace.service import limits
 from headrace.service.named_tensors import temporary_file
 
 _LENGTH_BYTES: Final = 8  # a safetensors file opens with the length of its header
-_WRITE_BYTES: Final = 1 << 22
+_WRITE_BYTES: Final = 1 << 20
 
 
 class Upload:
@@ -42,6 +42,11 @@ class Upload:
         """No header is 4 GiB long, and no JSON holds a zero byte."""
         return self._head[4:_LENGTH_BYTES] == bytes(4)
 
+    async def is_large(self) -> bool:
+        """Reads ahead to find out, since a stated length may be missing or that of a compressed body."""
+        self._head += await self._take(_WRITE_BYTES)
+        return len(self._head) >= _WRITE_BYTES
+
     async def read(self) -> bytes:
         return await asyncio.to_thread(b"".join, [piece async for piece in self._pieces()])
 
@@ -61,7 +66,7 @@ class Upload:
             raise RequestError(f"The tensors cannot be saved in the temporary folder: {error.strerror}.", 507) from None
 
     async def _pieces(self) -> AsyncIterator[bytes]:
-        piece = self._head
+        piece, self._head = self._head, self._head[:_LENGTH_BYTES]
         while piece:
             yield piece
             piece = await self._take(_WRITE_BYTES)

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from contextlib import nullcontext
 from typing import Final, NotRequired, TypedDict, Unpack, cast
 
 from starlette.responses import Response
@@ -45,12 +46,15 @@ async def update_from_disk(incoming: Incoming) -> Response:
 async def update_from_tensor(incoming: Incoming) -> Response:
     service = incoming.service
     with service.weights.parcel() as parcel:
-        upload = await Upload.open(incoming.request, service.info.model.weight_bytes)
-        if upload.is_json:
-            return _verdict(await _from_pickle(incoming, parcel, upload))
-        options = _query_options(incoming)
-        async with upload.saved() as path:
-            return _verdict(await service.weights.from_file(parcel, path, options))
+        async with service.weights.upload_slots:
+            upload = await Upload.open(incoming.request, service.info.model.weight_bytes)
+            return _verdict(await (_from_pickle if upload.is_json else _from_file)(incoming, parcel, upload))
+
+
+async def _from_file(incoming: Incoming, parcel: Parcel, upload: Upload) -> ControlReply:
+    options = _query_options(incoming)
+    async with upload.saved() as path:
+        return await incoming.service.weights.from_file(parcel, path, options)
 
 
 def _query_options(incoming: Incoming) -> requests.UpdateOptions:
@@ -65,6 +69,11 @@ def _query_options(incoming: Incoming) -> requests.UpdateOptions:
 async def _from_pickle(incoming: Incoming, parcel: Parcel, upload: Upload) -> ControlReply:
     if not incoming.service.args.admin_api_key:
         raise RequestError("Pickled tensors need a server with --admin-api-key. Send a safetensors file instead.", 403)
+    async with incoming.service.weights.large_pickle if await upload.is_large() else nullcontext():
+        return await _apply_pickle(incoming, parcel, upload)
+
+
+async def _apply_pickle(incoming: Incoming, parcel: Parcel, upload: Upload) -> ControlReply:
     rest, lifted = await asyncio.to_thread(_lift_payload, await upload.read())
     incoming.set_body(rest)
     update = await incoming.json(requests.PickledUpdate)
