@@ -14,6 +14,7 @@ from typing import Final
 from huggingface_hub import hf_hub_download
 
 from benchmarks.limits.cases import CONTEXT, LIMITS, Limit
+from benchmarks.limits.grpc_cases import GRPC_LIMITS
 from benchmarks.limits.probe import Bystander, Exchange, Request, connect, memory_mib, reset_peak, send
 from benchmarks.limits.requests import samples
 from benchmarks.server import Server, headrace
@@ -47,7 +48,7 @@ def main() -> int:
     misses = 0
     with tempfile.TemporaryDirectory() as folder:
         tiny = _write_tiny_model(Path(folder))
-        for limit in LIMITS:
+        for limit in (*LIMITS, *GRPC_LIMITS):
             if any(word.lower() in limit.name.lower() for word in words):
                 misses += sum(_try(limit, (limit.model,) if limit.model else (tiny, *_TINY_FLAGS)))
     print(f"{misses} rows miss their bound." if misses else "Every row is within its bounds.")

@@ -95,6 +95,7 @@ def _check_sizes(request: pb.GenerateRequest, vocab_size: int) -> None:
 
 def _sampling(params: pb.SamplingParams) -> dict[str, Any]:
     """The wire cannot tell zero from unset, so a zero that would be invalid means the neutral value."""
+    bias = params.logit_bias
     sampling = {name: getattr(params, name) for name in _PLAIN_SAMPLING} | {
         "top_p": params.top_p or 1.0,
         "top_k": params.top_k or -1,
@@ -103,7 +104,7 @@ def _sampling(params: pb.SamplingParams) -> dict[str, Any]:
         "stream_interval": params.stream_interval or None,
         "stop": list(params.stop) or None,
         "stop_token_ids": list(params.stop_token_ids) or None,
-        "logit_bias": dict(params.logit_bias) or None,
+        "logit_bias": {key: bias[key] for key in bias} or None,  # `dict` would copy it in one long C call.
         "custom_params": _custom_params(params),
     }
     if params.HasField("max_new_tokens"):

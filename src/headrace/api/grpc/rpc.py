@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from headrace.api.access import Access, Keys
 from headrace.api.body_budget import PARSED_BYTES_PER_BYTE, BodyBudget, Share
+from headrace.api.grpc.large_message import SMALL_MESSAGE_BYTES, parse_in_pieces
 from headrace.api.throttled_log import ThrottledLog
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.service.limits import MAX_BODY_BYTES
@@ -129,13 +130,19 @@ class Endpoint:
     async def _call(self, context: "grpc.aio.ServicerContext[bytes, bytes]") -> Message | None:
         body = await _receive(context, self._budget)
         with self._service.budget.hold(0) as reservation:
-            if self._method.queues:
+            is_large = len(body) > SMALL_MESSAGE_BYTES
+            if self._method.queues or is_large:
                 reservation.reserve(PARSED_BYTES_PER_BYTE * len(body))
-            return await self._method.handler(Rpc(self._service, context, len(body)), self._parse(body))
+            effort = len(body) // 4 if is_large else 0
+            request = await self._service.workers.run(lambda: self._parse(body), effort, parses=True)
+            return await self._method.handler(Rpc(self._service, context, len(body)), request)
 
     def _parse(self, body: bytes) -> Message:
         try:
-            return self._request_class.FromString(body)
+            if len(body) <= SMALL_MESSAGE_BYTES:
+                return self._request_class.FromString(body)
+            parse_in_pieces(body, request := self._request_class())
+            return request
         except DecodeError:
             raise InvalidRequestError(f"The request is not a valid {self._descriptor.input_type.name}.") from None
 

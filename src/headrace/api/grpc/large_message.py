@@ -1,0 +1,121 @@
+"""Parses a large message in pieces, and counts the values of each piece before it is parsed.
+
+Protobuf's parser is one C call that holds the GIL, and a value of two bytes can take a hundred times that in memory.
+"""
+
+from typing import Final, cast
+
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from google.protobuf.message import DecodeError, Message
+
+from headrace.core.cancellation import check_cancelled
+from headrace.core.errors import InvalidRequestError
+
+MAX_NUMBERS: Final = 1 << 22
+MAX_STRINGS: Final = 1 << 19  # The keys of a `logit_bias` count too.
+MAX_MESSAGES: Final = 1 << 16
+SMALL_MESSAGE_BYTES: Final = 2 * MAX_MESSAGES  # A message of this size cannot pass any of those limits.
+
+_PIECE_BYTES: Final = 1 << 18
+_MAX_DEPTH: Final = 100  # the parser's own limit
+_VARINT: Final = 0
+_DELIMITED: Final = 2
+_WIRE_WIDTHS: Final = {1: 8, 5: 4}  # of the wire types that have a fixed one
+_PACKED_WIDTHS: Final = {
+    **dict.fromkeys((FieldDescriptor.TYPE_FLOAT, FieldDescriptor.TYPE_FIXED32, FieldDescriptor.TYPE_SFIXED32), 4),
+    **dict.fromkeys((FieldDescriptor.TYPE_DOUBLE, FieldDescriptor.TYPE_FIXED64, FieldDescriptor.TYPE_SFIXED64), 8),
+}
+_STRING_TYPES: Final = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
+_CONTINUED: Final = bytes(range(0x80, 0x100))  # every byte of a varint but its last
+
+
+def parse_in_pieces(body: bytes, message: Message) -> None:
+    """Fills `message`. Raises `InvalidRequestError` past a limit, and `DecodeError` for a broken message."""
+    _Reader(body).read(cast(Descriptor, message.DESCRIPTOR), 0, len(body), (), message)
+
+
+class _Allowance:
+    def __init__(self, limit: int, unit: str) -> None:
+        self._left = limit
+        self._problem = f"takes the request past its limit of {limit} {unit}"
+
+    def spend(self, count: int, path: tuple[str, ...], field: FieldDescriptor | None) -> None:
+        self._left -= count
+        if self._left < 0:
+            name = f"`{'.'.join((*path, field.name)[:2])}`" if field else "An unknown field"
+            raise InvalidRequestError(f"{name} {self._problem}.")
+
+
+class _Reader:
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+        self._numbers = _Allowance(MAX_NUMBERS, "numbers")
+        self._strings = _Allowance(MAX_STRINGS, "strings")
+        self._entries = _Allowance(MAX_STRINGS, "map entries")
+        self._messages = _Allowance(MAX_MESSAGES, "nested messages")
+
+    def read(self, descriptor: Descriptor, at: int, end: int, path: tuple[str, ...], target: Message | None) -> None:
+        """Counts the fields from `at` to `end`. If there is a `target`, it also merges them into that."""
+        if len(path) > _MAX_DEPTH:
+            raise DecodeError
+        fields, merged_to = descriptor.fields_by_number, at
+        while at < end:
+            check_cancelled()
+            tag_at = at
+            number, is_delimited, start, at = self._field(at, end)
+            field = fields.get(number)
+            if not is_delimited:
+                self._numbers.spend(1, path, field)
+            elif field is None or field.type in _STRING_TYPES:
+                self._strings.spend(1, path, field)
+            elif (nested := field.message_type) is None:
+                self._count_packed(start, at, path, field)
+            else:
+                (self._entries if nested.GetOptions().map_entry else self._messages).spend(1, path, field)
+                child = None
+                if target is not None and at - start > _PIECE_BYTES and not field.is_repeated:
+                    self._merge(target, merged_to, tag_at)
+                    child, merged_to = getattr(target, field.name), at
+                self.read(nested, start, at, (*path, field.name), child)
+            if target is not None and (at == end or at - merged_to >= _PIECE_BYTES):
+                self._merge(target, merged_to, at)
+                merged_to = at
+
+    def _merge(self, target: Message, start: int, end: int) -> None:
+        target.MergeFromString(memoryview(self._body)[start:end])  # type: ignore[arg-type]
+
+    def _count_packed(self, start: int, end: int, path: tuple[str, ...], field: FieldDescriptor) -> None:
+        if start == end or field.type in _PACKED_WIDTHS:
+            self._numbers.spend(max((end - start) // _PACKED_WIDTHS.get(field.type, 1), 1), path, field)
+            return
+        for at in range(start, end, _PIECE_BYTES):
+            piece = self._body[at : min(at + _PIECE_BYTES, end)]
+            self._numbers.spend(len(piece.translate(None, _CONTINUED)), path, field)
+
+    def _field(self, at: int, end: int) -> tuple[int, bool, int, int]:
+        """Returns its number, whether it has a length, and where its value starts and ends."""
+        tag, start = self._varint(at, end)
+        wire_type = tag & 7
+        if wire_type == _VARINT:
+            stop = self._varint(start, end)[1]
+        elif wire_type == _DELIMITED:
+            size, start = self._varint(start, end)
+            stop = start + size
+        elif wire_type in _WIRE_WIDTHS:
+            stop = start + _WIRE_WIDTHS[wire_type]
+        else:
+            raise DecodeError
+        if stop > end or tag >> 32:
+            raise DecodeError
+        return tag >> 3, wire_type == _DELIMITED, start, stop
+
+    def _varint(self, at: int, end: int) -> tuple[int, int]:
+        """Returns its value, and where it ends."""
+        if at < end and (value := self._body[at]) < 0x80:
+            return value, at + 1
+        value = 0
+        for index, byte in enumerate(self._body[at : min(at + 10, end)]):
+            value |= (byte & 0x7F) << 7 * index
+            if byte < 0x80:
+                return value, at + index + 1
+        raise DecodeError
