@@ -22,6 +22,8 @@ IMAGE_BYTES: Final = 17 * 512 * 512 * 3  # SmolVLM's tiles of one image
 PAUSE: Final = post("/pause_generation", mode="in_place")
 STOPS: Final = [f"stop{index}[a-z]+" for index in range(32)]
 SCHEMA: Final = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+AMBIGUOUS: Final = 'root ::= root root | [a-z ] | ""'  # Each mask takes longer than the last.
+LONG_WORD: Final = {"1488": 100}  # Every token is " something", so the masks' cost does not depend on the weights.
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,14 @@ LIMITS: Final = (
         8,
         limits.MAX_N,
         lambda size: generate(2, {"n": size, "json_schema": SCHEMA}),
+        idle_seconds=WARM_UP,
+    ),
+    Limit(
+        "n, with a grammar that is slow to follow",
+        1,
+        64,
+        lambda size: generate(6, {"n": size, "ebnf": AMBIGUOUS, "logit_bias": LONG_WORD}),
+        refuses=False,
         idle_seconds=WARM_UP,
     ),
     Limit("Samples", 512, limits.MAX_SAMPLES, samples),
