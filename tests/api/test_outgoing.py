@@ -3,6 +3,7 @@ import json
 import pytest
 
 from headrace.api.http.outgoing import json_pieces
+from headrace.service.json_runs import encoded_runs, extend_runs
 
 IDS = list(range(100_000))
 
@@ -23,3 +24,11 @@ def test_a_large_value_is_written_in_small_pieces(value):
     pieces = list(json_pieces(value))
     assert json.loads(b"".join(pieces)) == value
     assert max(map(len, pieces)) < 300_000
+
+
+def test_a_list_that_grows_by_one_item_at_a_time_keeps_few_runs():
+    runs = []
+    for item in range(30_000):
+        runs = extend_runs(runs, encoded_runs([[item, None]]))
+    assert len(runs) < 10
+    assert json.loads(b"".join(json_pieces(runs))) == [[item, None] for item in range(30_000)]

@@ -72,7 +72,7 @@ def test_a_long_document_holds_only_a_few_windows_however_slow_its_reader(engine
 
     monkeypatch.setattr(dispatcher, "open", spy)
     stream = read(engine, PAGES, 2, stream=True)
-    wait_until(dispatcher.idle.is_set)
+    wait_until(lambda: dispatcher.is_idle)
     assert len(counts) == 30 and max(counts) <= 3
     (parking,) = (each for each in dispatcher.replicas[0].engine._loop._scheduler.plugins if isinstance(each, Parking))
     wait_until(lambda: not (windows or parking.remembered))
@@ -110,7 +110,7 @@ def test_the_budget_and_weight_spans_run_on_across_a_gap(engine, gap):
 def test_a_document_with_no_window_in_the_engine_is_still_live(engine, gap):
     with pytest.raises(RequestError, match="Duplicate"):
         read(engine, PAGES, 1, rid="gap")
-    assert not engine._service._dispatcher.idle.is_set()  # so a drain waits
+    assert not engine._service._dispatcher.is_idle  # so a drain waits
     engine.abort("gap")
     *_, last = gap[0]
     assert (last["meta_info"]["finish_reason"]["type"], len(last["output_ids"])) == ("abort", 5)
@@ -135,7 +135,7 @@ def test_a_disaggregated_worker_refuses_a_document(tiny_smolvlm, role):
     with Engine(model_path=str(tiny_smolvlm), **flags) as engine:
         with pytest.raises(RequestError, match="`document` does not work with --disaggregation-mode"):
             read(engine, PAGES[:2], 2)
-        assert engine._service._dispatcher.idle.is_set()
+        assert engine._service._dispatcher.is_idle
 
 
 def test_a_tiff_is_its_pages_and_none_is_dropped_in_silence(engine):

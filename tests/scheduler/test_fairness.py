@@ -152,3 +152,12 @@ def test_a_compiled_grammar_reaches_a_large_call_a_slice_at_a_time(monkeypatch):
     rig.turn()
     assert rig.snapshot.lists[ListKind.GRAMMAR].requests == 12
     assert len(order(rig)) == 20
+
+
+def test_an_admission_asks_about_each_waiting_call_once():
+    rig = Rig(rows=1)
+    call(rig, "large", 0, prompts=300)
+    call(rig, "other", 1000, prompts=300)
+    asked = []
+    assert rig.scheduler.lists.waiting.first_of_call(asked.append, lookahead=1024) is None
+    assert asked == ["large", "other"]

@@ -109,6 +109,11 @@ class Request:
         return self._digests
 
     @property
+    def call(self) -> str:
+        """The id that covers every sample of the API call that this request came in."""
+        return self.spec.parents[0] if self.spec.parents else self.spec.rid
+
+    @property
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from headrace.core.request import Request
 from headrace.scheduler.config import SchedulerConfig
-from headrace.scheduler.fairness import Shares, call_of, spare_requests
+from headrace.scheduler.fairness import Shares, spare_requests
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.memory import Memory
 from headrace.scheduler.meter import Meter
@@ -108,7 +108,7 @@ class Admission:
         """The head of the queue, unless its call dominates the batch and another call waits."""
         waiting = self._lists.next_queue()
         head = next(waiting.first_to_last())
-        if head.spec.parents and waiting.count_named(call_of(head)) < len(waiting):
+        if head.spec.parents and waiting.count_named(head.call) < len(waiting):
             return Shares(self._lists.holders(), waiting).passing(head) or head
         return head
 

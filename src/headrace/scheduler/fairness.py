@@ -8,7 +8,6 @@ Small calls are served in their order of arrival, and a large call that is alone
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from itertools import islice, takewhile
 from typing import Final
 
 from headrace.core.request import Request, Turn
@@ -17,10 +16,6 @@ from headrace.scheduler.lists import WaitingList
 TURN_REQUESTS: Final = 8  # a turn ends after this many, at the next prompt; a call always keeps as many batch slots
 TURN_SAMPLES: Final = 64  # a prompt's samples stay together up to this many, because they share its prefill
 _LOOKAHEAD: Final = 1024  # how far down the queue another call is looked for
-
-
-def call_of(req: Request) -> str:
-    return req.spec.parents[0] if req.spec.parents else req.spec.rid
 
 
 def next_turn(req: Request, previous: Turn | None, current_round: int) -> Turn:
@@ -45,18 +40,18 @@ class Shares:
 
     def passing(self, head: Request) -> Request | None:
         """The waiting request that goes before `head`, if its call must let one pass."""
-        call = call_of(head)
+        call = head.call
         if self._size(call) > TURN_SAMPLES and self._spare(self._large) >= 0:
-            small = self._first_waiting(head, self._large | {call}, self._is_small)
+            small = self._first_waiting(self._large | {call}, self._is_small)
             if small:
                 return small
         if call in self._biggest and self._spare(self._biggest) >= 0:
-            return self._first_waiting(head, self._biggest, lambda other: other != call)
+            return self._first_waiting(self._biggest, lambda other: other != call)
         return None
 
     def owed_to(self, head: Request) -> tuple[Collection[str], int]:
         """The calls that must give up slots for `head`, and how many they can spare in all."""
-        call = call_of(head)
+        call = head.call
         if self._is_small(call) and self._spare(self._large) > 0:
             return self._large, self._spare(self._large)
         return self._biggest, 0 if call in self._biggest else max(self._spare(self._biggest), 0)
@@ -72,15 +67,13 @@ class Shares:
         held = sum(self._held[call] for call in calls)
         return held - max(self._slots - held + 1, TURN_REQUESTS)
 
-    def _first_waiting(self, head: Request, passed: set[str], may_pass: Callable[[str], bool]) -> Request | None:
+    def _first_waiting(self, passed: set[str], may_pass: Callable[[str], bool]) -> Request | None:
         if sum(map(self._waiting.count_named, passed)) >= len(self._waiting):
             return None
-        queue = islice(self._waiting.first_to_last(), _LOOKAHEAD)
-        equals = takewhile(lambda req: req.spec.priority == head.spec.priority, queue)
-        return next((req for req in equals if may_pass(call_of(req))), None)
+        return self._waiting.first_of_call(may_pass, _LOOKAHEAD)
 
 
 def spare_requests(running: Iterable[Request], calls: Collection[str], spare: int) -> list[Request]:
     """Those of `calls` that have the least to lose, in that order."""
-    own = (req for req in running if call_of(req) in calls)
+    own = (req for req in running if req.call in calls)
     return sorted(own, key=lambda req: (req.output_length, -req.serial))[:spare]

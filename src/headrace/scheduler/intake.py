@@ -10,7 +10,7 @@ from headrace.core.messages import Aborted, Bootstrap
 from headrace.core.request import Request
 from headrace.scheduler.admission import Admission
 from headrace.scheduler.config import SchedulerConfig
-from headrace.scheduler.fairness import call_of, next_turn
+from headrace.scheduler.fairness import next_turn
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.outbox import Outbox
 from headrace.scheduler.plugin import Plugin
@@ -87,9 +87,9 @@ class Intake:
 
     def _assign_turns(self, reqs: Sequence[Request]) -> None:
         """A large call arrives in several messages, so its earlier requests may be in the lists already."""
-        previous = self._lists.latest_named(call_of(reqs[0])) if reqs[0].spec.parents else None
+        previous = self._lists.latest_named(reqs[0].call) if reqs[0].spec.parents else None
         for req in reqs:
-            same_call = previous if previous and call_of(previous) == call_of(req) else None
+            same_call = previous if previous and previous.call == req.call else None
             req.turn = next_turn(req, same_call.turn if same_call else None, self._admission.current_round)
             previous = req
 

@@ -1,7 +1,8 @@
 """The request lists, and what a request owns in each."""
 
-from bisect import bisect_left, insort
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import cast
 
 from headrace.core.list_kind import ListKind, Load
@@ -60,6 +61,16 @@ class WaitingList(RequestList):
 
     def first_to_last(self) -> Iterator[Request]:
         return (self._members[key.serial] for key in self._keys)
+
+    def first_of_call(self, is_wanted: Callable[[str], bool], lookahead: int) -> Request | None:
+        """The first request of a wanted call, among the first `lookahead` that have the head's priority.
+
+        It runs for every admission, so it asks about each call once and not about each request.
+        """
+        equals = bisect_right(self._keys, self.first_key.rank, key=attrgetter("rank"))
+        calls = list(map(attrgetter("call"), self._keys[: min(equals, lookahead)]))
+        wanted = next(filter(is_wanted, dict.fromkeys(calls)), None)
+        return None if wanted is None else self._members[self._keys[calls.index(wanted)].serial]
 
     def last_to_first(self) -> Iterator[Request]:
         return (self._members[key.serial] for key in reversed(self._keys))

@@ -21,12 +21,14 @@ class QueueKey(NamedTuple):
     round: int
     is_repeat: bool
     serial: int
+    call: str  # never compared, because serials differ; it lets the queue be searched without touching requests
 
 
 def queue_key(req: Request, policy: Policy) -> QueueKey:
     preference = -req.spec.stop.max_new_tokens if policy == "lof" else 0
     turn = req.turn
-    return QueueKey(-req.spec.priority, req.admitted_at is None, preference, turn.round, turn.is_repeat, req.serial)
+    is_new = req.admitted_at is None
+    return QueueKey(-req.spec.priority, is_new, preference, turn.round, turn.is_repeat, req.serial, req.call)
 
 
 def retraction_key(req: Request) -> tuple[int, int, int]:

@@ -44,10 +44,12 @@ from headrace.service.stats import RequestStats
 
 # The engine is locked while it takes a message, so a large call goes in several.
 _REQUESTS_PER_MESSAGE: Final = 256
+_ABORTED_PER_MESSAGE: Final = 64  # ending a request costs several times more than queueing it
 _TOKENS_PER_MESSAGE: Final = 1 << 18
 _PIXEL_BYTES_PER_MESSAGE: Final = 32 << 20
 _SCORED_TOKENS_PER_REPORT: Final = 64
 _OUTPUTS_PER_SLICE: Final = 1024  # more than a step or a slice of an abort gives
+_PAUSE_SECONDS: Final = 0.002
 _NO_PATH: Final[list[Visit]] = []
 
 TOO_MANY_SCORES: Final = Aborted(f"The output's logprobs have passed the limit of {MAX_CALL_LOGPROBS}.", 400)
@@ -61,13 +63,12 @@ class Dispatcher:
         self.priorities = Priorities(args)
         self.stats = RequestStats(self.priorities.labels)
         self.journal = Journal(args)
-        self.idle = asyncio.Event()  # set while no call is live
-        self.idle.set()
         self.on_kv_events: Callable[[list[KvEvent]], None] | None = None
         self.ids = IdRegistry()
         self.budget = MemoryBudget(args.max_request_memory or default_limit(host_memory(args)))
         # Live calls that are too large to abort in one go, each with the aborts that have named it.
         self._large: dict[Generation, set[AbortReq]] = {}
+        self._pausing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._backlog: deque[Iterator[bool]] = deque()  # updates from the engines that are not yet fully applied
         self._serials = itertools.count()
@@ -85,6 +86,10 @@ class Dispatcher:
         self.controls = ControlCalls(self.replicas, loop)
         self.placer = Placer(args, self.replicas)
         self._deferrals = Deferrals(self.replicas.tell_all)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unsent and not self._sent
 
     def is_live(self, rid: str) -> bool:
         return rid in self.ids
@@ -107,7 +112,6 @@ class Dispatcher:
         self._unsent.add(generation)
         if len(generation.choices) > _REQUESTS_PER_MESSAGE:
             self._large[generation] = set()
-        self.idle.clear()
         generation.priority = self.priorities.resolve(None)
 
     def discard(self, generation: Generation) -> None:
@@ -119,8 +123,6 @@ class Dispatcher:
             generation.on_discard()
         for choice in () if generation.finished else generation.choices:  # one that has ended has let go already
             choice.hold(None)
-        if not self._unsent and not self._sent:
-            self.idle.set()
 
     async def send(self, generation: Generation, prompts: list[ReadyPrompt], priority: int | None) -> None:
         """Stops early if a choice is refused, and the caller must then withdraw the rest."""
@@ -131,7 +133,7 @@ class Dispatcher:
         step = _requests_per_message(prompts, len(generation.choices))
         for start in range(0, len(generation.choices), step):
             if start:
-                await asyncio.sleep(0)
+                await self._pause_between_slices()
             if generation.failure or generation.finished:
                 return
             requests: defaultdict[Replica, list[GenerateReq]] = defaultdict(list)
@@ -178,7 +180,7 @@ class Dispatcher:
 
     async def _abort_in_slices(self, generation: Generation, abort: AbortReq) -> None:
         """Ending thousands of requests at once would hold the engine's lock, and this loop, for seconds."""
-        step = _REQUESTS_PER_MESSAGE
+        step = _ABORTED_PER_MESSAGE
         for start in range(0, len(generation.choices), step):
             if generation not in self._large:  # It has ended or was invalid, and its id may be another call's by now.
                 return
@@ -186,9 +188,15 @@ class Dispatcher:
             if any(choice.request and abort.matches(choice.rid, choice.parents) for choice in part):
                 self.replicas.tell_all(replace(abort, most=step))
             self._abort_unsent(generation, abort, part)
-            await asyncio.sleep(0)
+            await self._pause_between_slices()
         if generation in self._large:
             self.replicas.tell_all(abort)
+
+    async def _pause_between_slices(self) -> None:
+        """A token takes several turns of the event loop to reach its socket, so one turn is too short a pause."""
+        async with self._pausing:  # large calls pause one after another, or each would fill the other's pause
+            await asyncio.sleep(0)  # the engine's answer to the slice is applied here
+            await asyncio.sleep(_PAUSE_SECONDS)
 
     def _enter(self, generation: Generation, choice: Choice, prompt: ReadyPrompt, spare_seed: int) -> GenerateReq:
         sampling = choice.sampling

@@ -1,5 +1,6 @@
 """SGLang's `/generate` replies, which HTTP and the Python API share."""
 
+import operator
 from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any, Final
@@ -13,7 +14,7 @@ from headrace.service.call import Call
 from headrace.service.choice import Choice, Delta
 from headrace.service.generate_request import GenerateRequest
 from headrace.service.generation import Generation
-from headrace.service.json_runs import encoded_runs
+from headrace.service.json_runs import encoded_runs, extend_runs
 from headrace.service.speculation_reports import request_figures
 
 Reply = dict[str, Any]
@@ -60,7 +61,8 @@ class GenerateReplies:
         text, ids, columns = delta.text, delta.tokens, logprob_columns(delta, self._token_text, self._as_objects)
         if before := self._so_far.pop(choice.index, None):
             text, ids = before[0] + text, before[1] + ids
-            columns = {name: column + columns[name] for name, column in before[2].items()}
+            join = operator.add if self._as_objects else extend_runs
+            columns = {name: join(column, columns[name]) for name, column in before[2].items()}
         if choice.ending is None and not self._incremental:
             self._so_far[choice.index] = (text, ids.copy(), {name: column.copy() for name, column in columns.items()})
         reply = {"text": text, "output_ids": ids, "meta_info": meta_info(self.generation, choice, columns)}

@@ -1,6 +1,6 @@
 """Turns prompts into tokens that fit the model. Pure work, safe on any thread."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -84,11 +84,11 @@ class Prompter:
             check_limit("return_logprob", scores, limits.MAX_CALL_LOGPROBS, "logprobs over all samples")
         return ready
 
-    def tokenize(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
+    def tokenize(self, source: str | Conversation, add_special_tokens: bool) -> Sequence[int]:
         require_tokenizer(self.tokenizer, "prompt" if isinstance(source, str) else "messages")
         if isinstance(source, Conversation):
             return self.chat.encode(self.chat.render(source))
-        return self.tokenizer.encode(source, add_special_tokens=add_special_tokens)
+        return self.tokenizer.encode_compact(source, add_special_tokens)
 
     def tokenize_with_images(self, prompt: Prompt, album: "Album") -> list[int]:
         assert isinstance(prompt.source, Conversation)

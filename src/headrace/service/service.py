@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
@@ -173,7 +173,7 @@ class Service:
 
     async def tokenize(
         self, sources: list[str] | list[Conversation], add_special_tokens: bool, image_mode: str | None = None
-    ) -> list[list[int]]:
+    ) -> list[Sequence[int]]:
         check_limit("prompt", len(sources), limits.MAX_SAMPLES, "texts")
         if self._images and sources and isinstance(sources[0], Conversation):
             given = [Prompt(source=source, sampling={}, image_mode=image_mode) for source in sources]
@@ -200,8 +200,7 @@ class Service:
         """Refuse new calls, and wait until the live ones have ended or never can. A pause is lifted for them."""
         self._draining = True
         self._controls.ask(ContinueReq)
-        idle = self._dispatcher.idle
-        while (self._calls_in_parts or not idle.is_set()) and self.failure is None and not self._replicas.asleep:
+        while self._has_live_calls and self.failure is None and not self._replicas.asleep:
             await asyncio.sleep(_DRAIN_CHECK_SECONDS)
         with suppress(RequestError, TimeoutError):  # a profile that is being taken would be lost with the process
             await asyncio.wait_for(self._profiler.stop(), _PROFILE_SECONDS)
@@ -218,6 +217,10 @@ class Service:
         self._large_calls.close()
         self._dispatcher.journal.close()
         self._replicas.close()
+
+    @property
+    def _has_live_calls(self) -> bool:
+        return bool(self._calls_in_parts) or not self._dispatcher.is_idle
 
     def _image_inputs(self) -> "ImageInputs | None":
         if self.info.model.images is None:

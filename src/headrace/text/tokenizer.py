@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
@@ -65,16 +66,16 @@ class Tokenizer:
         self.vocab_size: int = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        check_cancelled()
-        _check_encodable(text)
-        if len(text) <= _WHOLE_CHARS:
-            # The batch call is the one that releases the GIL and skips offsets.
-            return self._shared(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-        layout = self._layout(1) if add_special_tokens else [(0, 0, 0)]
         ids: list[int] = []
-        for marker, _, part in layout:
-            for window in [[marker]] if part is None else WindowedText(self._backend, text).ids():
-                ids += self._shared(window)
+        for window in self._encode_windows(text, add_special_tokens):
+            ids += self._shared(window)
+        return ids
+
+    def encode_compact(self, text: str, add_special_tokens: bool = True) -> Sequence[int]:
+        """Like `encode`, but as an array. Every full garbage collection would walk a list of millions of ids."""
+        ids = array("i")
+        for window in self._encode_windows(text, add_special_tokens):
+            ids.extend(window)
         return ids
 
     def encode_parts(self, texts: list[str]) -> Encoded:
@@ -148,6 +149,16 @@ class Tokenizer:
     @cached_property
     def _filler(self) -> list[int]:
         return self.encode("a", add_special_tokens=False)
+
+    def _encode_windows(self, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
+        check_cancelled()
+        _check_encodable(text)
+        if len(text) <= _WHOLE_CHARS:
+            # The batch call is the one that releases the GIL and skips offsets.
+            yield self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            return
+        for marker, _, part in self._layout(1) if add_special_tokens else [(0, 0, 0)]:
+            yield from [[marker]] if part is None else WindowedText(self._backend, text).ids()
 
     def _shared(self, ids: list[int]) -> list[int]:
         """With one object for each id, a list takes 8 bytes a token and not 40."""

@@ -18,6 +18,7 @@ from headrace.service import metrics
 from headrace.service.foreign_fields import CONVERSATION, INPUTS, TOKENIZE, unsupported
 from headrace.service.generate_reply import GenerateReplies, Reply, failed_frame
 from headrace.service.generate_request import GenerateRequest
+from headrace.service.json_runs import encoded_runs
 from headrace.service.loads import loads_as_metrics
 from headrace.service.observer import DEFAULT_LIMIT
 from headrace.service.parsing import MalformedRequestError, UnknownFieldError, token_lists
@@ -100,16 +101,18 @@ async def tokenize(incoming: Incoming) -> ASGIApp:
     request = await incoming.json(TokenizeRequest)
     sequences = await _token_ids(incoming, request)
     batch = isinstance(request.prompt, list)
+    size = sum(map(len, sequences))
+    tokens = await incoming.service.workers.run(lambda: list(map(encoded_runs, sequences)), size // 8 + len(sequences))
     return json_of_any_size(
         Tokenized(
-            tokens=sequences if batch else sequences[0],
+            tokens=tokens if batch else tokens[0],
             count=[len(ids) for ids in sequences] if batch else len(sequences[0]),
             max_model_len=incoming.service.info.limits.max_request_tokens,
         )
     )
 
 
-async def _token_ids(incoming: Incoming, request: TokenizeRequest) -> list[list[int]]:
+async def _token_ids(incoming: Incoming, request: TokenizeRequest) -> list[Sequence[int]]:
     service, is_chat = incoming.service, bool(request.messages) or request.input_ids is not None
     if is_chat + (request.prompt is not None) + (request.content is not None) != 1:
         raise InvalidRequestError("Give exactly one of `prompt`, `messages` and `content`.", "prompt")
