@@ -14,7 +14,6 @@ from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, FinishReason
 from headrace.core.request import Request
 from headrace.core.step import StepPlan, StepRunner
-from headrace.scheduler.fairness import call_of
 from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.progress import text_failure
 from headrace.scheduler.scheduler import Scheduler
@@ -92,7 +91,7 @@ class MaskJobs(Plugin):
         """A step that gives a request several tokens asks after each, and only the last mask is wanted."""
         if not req.awaits_mask:
             req.awaits_mask = True
-            job = self._open[req.serial] = _Job(req.serial, call_of(req), req.constraint, req.has_slow_masks)
+            job = self._open[req.serial] = _Job(req.serial, req.call, req.constraint, req.has_slow_masks)
             self._asked.append(job)
 
     def _enqueue(self, job: _Job) -> None:
