@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from benchmarks import peer
-from headrace.bench.workloads import Workload
+from headrace.clients.bench.workloads import Workload
 
 
 class Probe(msgspec.Struct, frozen=True):

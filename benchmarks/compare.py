@@ -19,7 +19,7 @@ from benchmarks.engines import OURS, PEERS, Setup, launchers
 from benchmarks.entry import run_main
 from benchmarks.record import Cell, Costs, Record, Turn, chart, cost_table, method, rate_table
 from benchmarks.server import Process, Server, busy_cores
-from headrace.bench.workloads import WORKLOADS, Workload, random_tokens
+from headrace.clients.bench.workloads import WORKLOADS, Workload, random_tokens
 from headrace.runner.host import usable_threads
 
 # The second goes on from the first one's prompt, which the engine has in its cache before the clock starts.

@@ -21,9 +21,9 @@ import torch
 
 from benchmarks.cuda_limits import Ceilings, Costs, measure_ceilings, watching_idleness
 from benchmarks.server import launch
-from headrace.bench.errors import BenchmarkError
-from headrace.bench.load import measure
-from headrace.bench.workloads import Workload, random_tokens
+from headrace.clients.bench.errors import BenchmarkError
+from headrace.clients.bench.load import measure
+from headrace.clients.bench.workloads import Workload, random_tokens
 
 LLAMA_8B: Final = {
     "architectures": ["LlamaForCausalLM"],

@@ -16,8 +16,8 @@ from typing import Any, Final
 from benchmarks import peer
 from benchmarks.ceilings import Shape, take_probe
 from benchmarks.server import Process, Server, headrace, launch
-from headrace.bench.errors import BenchmarkError
-from headrace.bench.workloads import Workload, random_tokens
+from headrace.clients.bench.errors import BenchmarkError
+from headrace.clients.bench.workloads import Workload, random_tokens
 
 OURS: Final = "Headrace"
 _QUANTIZATION: Final = {16: (), 8: ("--quantization", "int8"), 4: ("--quantization", "int4")}

@@ -4,7 +4,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-from headrace.bench.errors import BenchmarkError
+from headrace.clients.bench.errors import BenchmarkError
 
 
 def run_main(main: Callable[[], None], interrupted: str = "Interrupted.") -> None:

@@ -12,8 +12,8 @@ import msgspec
 from benchmarks.ceilings import Shape, take_probe
 from benchmarks.entry import run_main
 from benchmarks.server import headrace
-from headrace.bench.load import measure
-from headrace.bench.workloads import Workload
+from headrace.clients.bench.load import measure
+from headrace.clients.bench.workloads import Workload
 from headrace.runner.host import usable_threads
 
 # Of Qwen3-30B-A3B. With six of its layers and this vocabulary, the experts are 60% of what is read, as they are there.

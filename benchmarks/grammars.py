@@ -7,9 +7,9 @@ import sys
 import time
 from itertools import count, pairwise
 
+from headrace.config.flags import parse_server_args
 from headrace.core.constraint import Grammar
-from headrace.core.flags import parse_server_args
-from headrace.core.messages import GenerateReq, ReachedLength, SubmitReq, Update
+from headrace.core.messages import EngineUpdate, GenerateReq, ReachedLength, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
 from headrace.engine.launch import launch_engine
 from headrace.text.tokenizer import load_tokenizer
@@ -35,7 +35,7 @@ PEOPLE = Grammar("json_schema", json.dumps({"type": "array", "items": PERSON, "m
 
 class Bench:
     def __init__(self, model: str) -> None:
-        self._updates: queue.SimpleQueue[tuple[float, Update]] = queue.SimpleQueue()
+        self._updates: queue.SimpleQueue[tuple[float, EngineUpdate]] = queue.SimpleQueue()
         args = parse_server_args({"model_path": model})
         self.engine = launch_engine(args, lambda update: self._updates.put((time.perf_counter(), update)))
         tokenizer = load_tokenizer(self.engine.info.tokenizer_folder)

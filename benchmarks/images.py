@@ -20,11 +20,11 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from benchmarks.compare import machine, model_folder
 from benchmarks.server import headrace
-from headrace.bench.client import Client
-from headrace.bench.endpoint import Endpoint
-from headrace.bench.errors import BenchmarkError
-from headrace.bench.workloads import random_tokens
-from headrace.core.remote import TIMEOUT_SECONDS
+from headrace.clients.bench.client import Client
+from headrace.clients.bench.endpoint import Endpoint
+from headrace.clients.bench.errors import BenchmarkError
+from headrace.clients.bench.workloads import random_tokens
+from headrace.clients.remote import TIMEOUT_SECONDS
 
 TOKENS: Final = 48
 Chat = list[dict[str, Any]]

@@ -13,9 +13,9 @@ from safetensors.numpy import save_file
 from benchmarks.compare import model_folder
 from benchmarks.entry import run_main
 from benchmarks.server import headrace
-from headrace.bench.load import Fields, measure
-from headrace.bench.workloads import WORKLOADS
-from headrace.models.tensors import Safetensors
+from headrace.clients.bench.load import Fields, measure
+from headrace.clients.bench.workloads import WORKLOADS
+from headrace.models.loading.tensors import Safetensors
 
 ADAPTERS: Final = ("a", "b", "c", "d")
 RANK: Final = 16

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Final
 
-from headrace.bench.errors import BenchmarkError
+from headrace.clients.bench.errors import BenchmarkError
 from headrace.runner.host import usable_threads
 
 VERSION: Final = "0.3.38"  # of llama-cpp-python, whose source package holds all of llama.cpp

@@ -18,11 +18,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks import peer
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.sampling import LogprobOptions
-from headrace.core.step import Scoring, Segment, StepPlan, pages_for
-from headrace.models.source import locate
-from headrace.models.tensors import weight_files
+from headrace.core.step import PromptScoring, ScheduledRequest, StepPlan, pages_for
+from headrace.models.loading.source import locate
+from headrace.models.loading.tensors import weight_files
 from headrace.runner.host import usable_threads
 from headrace.runner.load import load_model
 from headrace.text.tokenizer import load_tokenizer
@@ -125,10 +125,12 @@ def _read_peer(output: str, saved: Path, bos: list[int]) -> Scores:
 def headrace_scores(args: ServerArgs, windows: NDArray[np.int32]) -> Scores:
     model, pages = load_model(args), (list(range(pages_for(WINDOW))),)
     losses, tops = [], []
-    for lease, tokens in enumerate(windows.tolist()):
-        scoring = Scoring(WINDOW // 2, tokens[-SCORED:])
-        segment = Segment(0, lease, 0, tokens[:-1], pages, None, LogprobOptions(top=LISTED), scoring=scoring)
-        scored = model.launch(StepPlan([segment], "default")).result().prompt_logprobs[0]
+    for allocation, tokens in enumerate(windows.tolist()):
+        scoring = PromptScoring(WINDOW // 2, tokens[-SCORED:])
+        scheduled_req = ScheduledRequest(
+            0, allocation, 0, tokens[:-1], pages, None, LogprobOptions(top=LISTED), scoring=scoring
+        )
+        scored = model.launch(StepPlan([scheduled_req], "default")).result().prompt_logprobs[0]
         losses.append(-np.mean([score.logprob for score in scored]))
         tops.append(np.array([score.top for score in scored], np.float32))
     listed, logprobs = np.moveaxis(np.array(tops), -1, 0)

@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from benchmarks.ceilings import Probe
 from benchmarks.engines import OURS
-from headrace.bench.chart import Bar, Column, draw
-from headrace.bench.errors import BenchmarkError
-from headrace.bench.wording import figure
-from headrace.bench.workloads import Workload
+from headrace.clients.bench.chart import Bar, Column, draw
+from headrace.clients.bench.errors import BenchmarkError
+from headrace.clients.bench.wording import figure
+from headrace.clients.bench.workloads import Workload
 
 
 class Turn(Struct):

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
-from headrace.bench.client import Client
-from headrace.bench.endpoint import Endpoint
-from headrace.bench.errors import BenchmarkError
-from headrace.bench.load import measure
-from headrace.bench.workloads import Workload, random_tokens
-from headrace.core.remote import TIMEOUT_SECONDS
+from headrace.clients.bench.client import Client
+from headrace.clients.bench.endpoint import Endpoint
+from headrace.clients.bench.errors import BenchmarkError
+from headrace.clients.bench.load import measure
+from headrace.clients.bench.workloads import Workload, random_tokens
+from headrace.clients.remote import TIMEOUT_SECONDS
 
 LAUNCH_LIMIT_SECONDS: Final = 600
 IDLE_SECONDS: Final = 1

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Final
 
 from benchmarks.server import Server, headrace
-from headrace.bench.client import Client
-from headrace.bench.errors import BenchmarkError
-from headrace.bench.load import run
-from headrace.bench.workloads import WORKLOADS, Workload
+from headrace.clients.bench.client import Client
+from headrace.clients.bench.errors import BenchmarkError
+from headrace.clients.bench.load import run
+from headrace.clients.bench.workloads import WORKLOADS, Workload
 
 SMALL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE: Final = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

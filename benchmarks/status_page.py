@@ -19,10 +19,10 @@ from urllib.parse import urlsplit
 from benchmarks.compare import model_folder
 from benchmarks.entry import run_main
 from benchmarks.server import Server, headrace
-from headrace.bench.client import Client
-from headrace.bench.errors import BenchmarkError
-from headrace.bench.load import measure, run
-from headrace.bench.workloads import WORKLOADS, Workload
+from headrace.clients.bench.client import Client
+from headrace.clients.bench.errors import BenchmarkError
+from headrace.clients.bench.load import measure, run
+from headrace.clients.bench.workloads import WORKLOADS, Workload
 
 POLL: Final = "/requests?limit=10"  # what the page asks for
 POLL_SECONDS: Final = 1

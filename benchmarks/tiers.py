@@ -13,10 +13,10 @@ import msgspec
 from benchmarks.compare import model_folder
 from benchmarks.entry import run_main
 from benchmarks.server import headrace
-from headrace.bench.endpoint import Endpoint
-from headrace.bench.errors import BenchmarkError
-from headrace.bench.workloads import random_tokens
-from headrace.core.remote import TIMEOUT_SECONDS
+from headrace.clients.bench.endpoint import Endpoint
+from headrace.clients.bench.errors import BenchmarkError
+from headrace.clients.bench.workloads import random_tokens
+from headrace.clients.remote import TIMEOUT_SECONDS
 
 OUTPUT_TOKENS: Final = 32
 

@@ -23,8 +23,8 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed.distributed_c10d import GroupName, _new_process_group_helper
 
 from benchmarks.server import Server, headrace
-from headrace.bench.errors import BenchmarkError
-from headrace.bench.workloads import random_tokens
+from headrace.clients.bench.errors import BenchmarkError
+from headrace.clients.bench.workloads import random_tokens
 
 OLD, NEW = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
 FLAGS: Final = ("--max-total-tokens", 32768)

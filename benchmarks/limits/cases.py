@@ -10,7 +10,7 @@ from benchmarks.limits.requests import Work, behind_stalled, chat, generate, ids
 from headrace.api.body_budget import MAX_UNPARSED_BYTES
 from headrace.api.http.large_json import MAX_BODY_ARRAYS, MAX_BODY_NON_INTEGERS
 from headrace.api.http.protocol import MAX_HEAD_BYTES
-from headrace.service import limits
+from headrace.service.protocol import limits
 from headrace.text.grammar.limits import MAX_CHARS, MAX_TAGS
 
 WARM_UP: Final = 5  # seconds, in which an idle server indexes its vocabulary for grammars

@@ -7,7 +7,7 @@ from benchmarks.limits.cases import CONTEXT, VOCABULARY, Limit
 from benchmarks.limits.grpc_calls import FLAGS, filled, generate, padded
 from benchmarks.limits.requests import ids
 from headrace.api.grpc.large_message import MAX_MESSAGES, MAX_NUMBERS, MAX_STRINGS
-from headrace.service.limits import MAX_BODY_BYTES, MAX_N
+from headrace.service.protocol.limits import MAX_BODY_BYTES, MAX_N
 
 _SPARE: Final = 16  # for the values of the call itself
 _FULL: Final = MAX_BODY_BYTES - 100

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from PIL import Image
 
 from benchmarks.limits.probe import Exchange, Request, post, send
-from headrace.service import limits
+from headrace.service.protocol import limits
 
 Work = Callable[[str], Exchange]  # against the server's URL
 

@@ -26,7 +26,7 @@ void sum_ranks(SumRanks* self, BufferRef input, std::function<void(nb::handle)> 
 }  // namespace
 
 void bind_memory(nb::module_& module) {
-  nb::enum_<Extent>(module, "Extent").value("tokens", Extent::kTokens).value("readouts", Extent::kReadouts);
+  nb::enum_<Extent>(module, "Extent").value("tokens", Extent::kTokens).value("logits_requests", Extent::kReadouts);
   nb::class_<Buffer>(module, "Buffer").def(nb::init<Index, Index, Extent>());
   nb::class_<Heads>(module, "Heads").def(nb::init<Index, Index, Index, Index>());
   nb::class_<KvPool>(module, "KvPool")

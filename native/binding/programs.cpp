@@ -91,7 +91,7 @@ class BatchView {
 nb::tuple run(Program& program, nb::handle source) {
   BatchView view(source);
   std::vector<Readout> readouts;
-  for (nb::handle readout : field<nb::object>(source, "readouts")) {
+  for (nb::handle readout : field<nb::object>(source, "logits_requests")) {
     view.batch.readouts.push_back(field<Index>(readout, "index"));
     readouts.push_back(read_readout(readout));
   }

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from headrace.core.errors import HeadraceError, InvalidRequestError, LaunchError, RequestError
 
 if TYPE_CHECKING:
-    from headrace.service.embedded import Engine
+    from headrace.api.python.engine import Engine
 
 __version__ = "0.1.0"
 
@@ -15,7 +15,7 @@ __all__ = ["Engine", "HeadraceError", "InvalidRequestError", "LaunchError", "Req
 def _load_lazily(name: str) -> object:
     """`Engine` takes time to import, which `headrace --help` should not spend."""
     if name == "Engine":
-        from headrace.service.embedded import Engine
+        from headrace.api.python.engine import Engine
 
         return Engine
     raise AttributeError(f"module 'headrace' has no attribute {name!r}")

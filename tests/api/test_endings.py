@@ -6,7 +6,15 @@ import pytest
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from headrace.core.messages import ABORTED_ON_REQUEST, DraftCounts, Ending, ReachedLength, Stopped, Timings, WeightSpan
+from headrace.core.messages import (
+    ABORTED_ON_REQUEST,
+    DraftCounts,
+    FinishInfo,
+    ReachedLength,
+    Stopped,
+    Timings,
+    WeightSpan,
+)
 from headrace.core.sampling import StopMatch
 from headrace.core.snapshot import Totals
 from tests.api.dialects import BODIES, exchange
@@ -16,7 +24,7 @@ pytestmark = pytest.mark.anyio
 
 SPANS = [WeightSpan("1", 0, 2), WeightSpan("2", 2, 4)]
 PROMPT_SPANS = [WeightSpan("0", 0, 1)]
-ENDING = Ending(ReachedLength(4), SPANS, Timings(0, 0, 0), PROMPT_SPANS)
+ENDING = FinishInfo(ReachedLength(4), SPANS, Timings(0, 0, 0), PROMPT_SPANS)
 TOKENS = [504, 3575, 282, 4649]
 
 

@@ -10,8 +10,8 @@ import pytest
 from headrace.api.http.app import create_app
 from headrace.core.errors import LaunchError
 from headrace.core.messages import Stopped
+from headrace.text.chat.parsers.harmony import MARKERS
 from headrace.text.grammar.compiler import GrammarCompiler
-from headrace.text.parsers.harmony import MARKERS
 from headrace.text.tokenizer import _made_up, load_tokenizer
 from tests.api.dialects import exchange
 from tests.service.scripted import scripted_service
@@ -129,7 +129,7 @@ async def test_a_stream_shows_no_header(harmony, path):
 
 
 async def test_a_call_ends_the_answer_though_the_config_does_not_say_so(harmony):
-    assert set(harmony.ends) <= scripted_service(harmony.folder)[0]._prompter.eos_token_ids
+    assert set(harmony.ends) <= scripted_service(harmony.folder)[0]._input_processor.eos_token_ids
 
 
 async def test_the_template_gets_every_instruction_call_and_thought(harmony):

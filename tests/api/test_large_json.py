@@ -14,10 +14,10 @@ from headrace.api.http.large_json import decode_in_pieces
 from headrace.api.http.large_lists import parse_in_slices
 from headrace.api.http.native import DetokenizeRequest
 from headrace.api.http.openai.chat_request import ChatRequest
-from headrace.core.cancellation import WorkCancelled, run_cancellable
 from headrace.core.errors import RequestError
-from headrace.service.generate_request import GenerateRequest
-from headrace.service.parsing import parse_decoded
+from headrace.service.protocol.generate_request import GenerateRequest
+from headrace.service.protocol.parsing import parse_decoded
+from headrace.utils.cancellation import WorkCancelled, run_cancellable
 
 TEXT = st.text(st.sampled_from('ab,:"\\[]{} \n\0é中😀u'), max_size=60)
 SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.floats(-1e9, 1e9) | TEXT

@@ -9,7 +9,7 @@ from openapi_spec_validator import OpenAPIV31SpecValidator
 from starlette.routing import compile_path
 
 from headrace.api.http.app import OPERATIONS
-from headrace.api.http.incoming import Incoming
+from headrace.api.http.http_request import HttpRequest
 from headrace.api.http.openapi.contracts import CONTRACTS
 from headrace.core.errors import RequestError
 
@@ -66,7 +66,7 @@ async def test_it_has_every_route_and_no_other(connect):
 
 
 async def test_each_contract_names_what_its_handler_parses(connect, monkeypatch):
-    real_query, read = Incoming.query, {}
+    real_query, read = HttpRequest.query, {}
 
     def body_reader(optional):
         def record(_, shape):
@@ -79,9 +79,9 @@ async def test_each_contract_names_what_its_handler_parses(connect, monkeypatch)
         read["query"].add(name)
         return real_query(incoming, name, *rest)
 
-    monkeypatch.setattr(Incoming, "json", body_reader(optional=False))
-    monkeypatch.setattr(Incoming, "options", body_reader(optional=True))
-    monkeypatch.setattr(Incoming, "query", query)
+    monkeypatch.setattr(HttpRequest, "json", body_reader(optional=False))
+    monkeypatch.setattr(HttpRequest, "options", body_reader(optional=True))
+    monkeypatch.setattr(HttpRequest, "query", query)
     http, _ = connect(admin_api_key="adminKey")
     for operation in OPERATIONS:
         path, contract = operation.paths[0], CONTRACTS[operation.paths[0]]

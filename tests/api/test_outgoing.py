@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from headrace.api.http.outgoing import json_pieces
-from headrace.service.json_runs import encoded_runs, extend_runs
+from headrace.api.http.json_responses import json_pieces
+from headrace.service.outputs.json_runs import encoded_runs, extend_runs
 
 IDS = list(range(100_000))
 

@@ -7,8 +7,8 @@ import pytest
 
 from headrace.api.http.app import create_app
 from headrace.core.messages import Stopped
-from headrace.text.parsers.pieces import ToolCall
-from headrace.text.parsers.tool_formats import CALL_SEPARATOR, TOOL_FORMATS
+from headrace.text.chat.parsers.pieces import ToolCall
+from headrace.text.chat.parsers.tool_formats import CALL_SEPARATOR, TOOL_FORMATS
 from headrace.text.tokenizer import _made_up, load_tokenizer
 from tests.api.dialects import exchange
 from tests.service.scripted import scripted_service

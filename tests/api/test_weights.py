@@ -1,4 +1,4 @@
-"""The weight routes, over a scripted engine. `tests/updates` has what the real one makes of their calls."""
+"""The weight routes, over a scripted engine."""
 
 import asyncio
 import base64
@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from safetensors.numpy import save
 from starlette.requests import ClientDisconnect
 
-from headrace.api.http import incoming
-from headrace.core import weight_calls as calls
+from headrace.api.http import http_request
+from headrace.core import weight_messages as calls
 from headrace.core.messages import RelabelReq
-from headrace.service import limits
+from headrace.service.protocol import limits
 from tests.service.scripted import IDLE, settle
 
 pytestmark = pytest.mark.anyio
@@ -137,7 +137,7 @@ async def test_a_header_length_that_reads_as_a_brace_is_no_json(connect):
 async def test_pickles_need_an_admin_key_and_may_pass_the_usual_limit(connect, monkeypatch):
     pickle = bytes(range(256)) * 300
     monkeypatch.setattr(limits, "MAX_BODY_BYTES", len(pickle) * 4 // 3)
-    monkeypatch.setattr(incoming, "MAX_BODY_BYTES", limits.MAX_BODY_BYTES)
+    monkeypatch.setattr(http_request, "MAX_BODY_BYTES", limits.MAX_BODY_BYTES)
     body = {"serialized_named_tensors": [base64.b64encode(pickle).decode()], "load_format": "flattened_bucket"}
     for keys in ({}, {"api_key": "admin"}):
         http, engine = connect(**keys)

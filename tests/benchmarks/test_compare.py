@@ -5,8 +5,8 @@ import pytest
 from benchmarks.ceilings import Probe, Shape, ceiling
 from benchmarks.compare import LONG_WORKLOADS, contenders, shrunk
 from benchmarks.record import Cell, Record, Turn, rate_table
-from headrace.bench.errors import BenchmarkError
-from headrace.bench.workloads import WORKLOADS, Workload
+from headrace.clients.bench.errors import BenchmarkError
+from headrace.clients.bench.workloads import WORKLOADS, Workload
 
 SMOLLM_135M = Shape(49152, 576, 1536, 30, 9, 3)
 PROBE = Probe(read_gb_s=34, fp32_gflop_s=199)

@@ -1,8 +1,8 @@
 import pytest
 
 from headrace.cli.arguments import read_options
+from headrace.config.flags import parse_server_args
 from headrace.core.errors import LaunchError
-from headrace.core.flags import parse_server_args
 
 CONFIG = """\
 # A comment

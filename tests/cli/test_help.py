@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from headrace.cli.help import flags_page, serve_help
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 
 
 def test_the_flags_page_is_current():

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.ray.placement import resources
 

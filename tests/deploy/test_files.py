@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from headrace.api import server as exits
 from headrace.cli.arguments import read_options
-from headrace.core.flags import parse_server_args
+from headrace.config.flags import parse_server_args
 from tests.deploy.files import ROOT, SELECTOR, alerts, autoscaler_queries, entrypoint, panel_queries, read
 from tests.support.server import Server
 

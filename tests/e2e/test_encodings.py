@@ -7,7 +7,7 @@ import zlib
 import pytest
 
 from headrace.api.http.encodings import zstd
-from headrace.service.limits import MAX_BODY_BYTES
+from headrace.service.protocol.limits import MAX_BODY_BYTES
 
 ENCODINGS = [
     ("gzip", gzip.compress),

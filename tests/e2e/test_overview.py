@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from headrace.core.list_kind import ListKind
-from headrace.service.overview import Overview
+from headrace.service.telemetry.overview import Overview
 from tests.support.faulty_server import STUCK_PROMPT
 from tests.support.server import wait_until
 

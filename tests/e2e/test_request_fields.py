@@ -7,10 +7,10 @@ import pytest
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.api.http.openapi.contracts import CONTRACTS
-from headrace.service import foreign_fields as tables
-from headrace.service.generate_request import GenerateRequest
-from headrace.service.parsing import foreign_fields
-from headrace.service.sampling import SamplingParams
+from headrace.service.protocol import foreign_fields as tables
+from headrace.service.protocol.generate_request import GenerateRequest
+from headrace.service.protocol.parsing import foreign_fields
+from headrace.service.protocol.sampling import SamplingParams
 from tests.support.peer_fields import peer_fields
 
 ROOT = Path(__file__).parents[2]

@@ -122,10 +122,10 @@ def test_pins_give_way_in_a_small_pool_and_work_without_the_prefix_cache(tiny_mo
         def say(session, ids):
             return engine.generate(input_ids=ids, sampling_params=SHORT, session_params={"id": session})
 
-        openings = [say(session, OPENING) for session in sessions]
+        draft_slots = [say(session, OPENING) for session in sessions]
         kept, evicted = say(sessions[-1], [5]), say(sessions[0], [5])
         assert (kept["meta_info"]["cached_tokens"], evicted["meta_info"]["cached_tokens"]) == (32, 0)
-        plain = engine.generate(input_ids=[*OPENING, *openings[0]["output_ids"], 5], sampling_params=SHORT)
+        plain = engine.generate(input_ids=[*OPENING, *draft_slots[0]["output_ids"], 5], sampling_params=SHORT)
         assert kept["output_ids"] == evicted["output_ids"] == plain["output_ids"]
         assert len(engine.generate(input_ids=[5] * 122, sampling_params=SHORT)["output_ids"]) == 6
         engine.close_session(sessions[0])

@@ -8,8 +8,8 @@ import pytest
 
 import headrace
 from headrace.scheduler.scheduler import Scheduler
+from headrace.text.chat.parsers.thought import Phase
 from headrace.text.grammar.thinking import SleepingConstraint
-from headrace.text.parsers.thought import Phase
 from headrace.text.tokenizer import load_tokenizer
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint, write_tiny_llama

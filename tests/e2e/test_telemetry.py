@@ -8,7 +8,7 @@ import subprocess
 import msgspec
 import pytest
 
-from headrace.service.overview import Overview
+from headrace.service.telemetry.overview import Overview
 from tests.api.grpc.worker import ROOMY, Worker, request
 from tests.support.collector import Collector, attributes
 from tests.support.server import serve_command, wait_until

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from headrace.service import limits
+from headrace.service.protocol import limits
 
 V = 49152
 NAN, INF = float("nan"), float("inf")

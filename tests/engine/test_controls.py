@@ -16,7 +16,7 @@ from headrace.core.messages import (
     PauseReq,
     ReachedLength,
     RelabelReq,
-    SettleReq,
+    ReleaseReplyReq,
     TraceReq,
     WeightSpan,
 )
@@ -114,8 +114,8 @@ def test_a_late_grammar_revives_nothing(has_started):
 @pytest.mark.parametrize(
     ("message", "reason"),
     [
-        (SettleReq(0), ReachedLength(4)),
-        (SettleReq(0, Aborted("disk full", 500)), Aborted("disk full", 500)),
+        (ReleaseReplyReq(0), ReachedLength(4)),
+        (ReleaseReplyReq(0, Aborted("disk full", 500)), Aborted("disk full", 500)),
         (AbortReq("r0"), ABORTED_ON_REQUEST),
     ],
 )
@@ -126,7 +126,7 @@ def test_a_withheld_request_holds_no_kv_and_gets_one_reply(message, reason):
     assert (reply.ending, reply.withheld.reason, rig.snapshot.pool.used) == (None, ReachedLength(4), 0)
     assert rig.scheduler.is_idle()
     rig.send(message)
-    rig.send(SettleReq(0))
+    rig.send(ReleaseReplyReq(0))
     rig.finish()
     assert (rig.ended, reply.ending.reason) == ([reply], reason)
 

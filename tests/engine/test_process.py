@@ -8,13 +8,13 @@ import sys
 
 import pytest
 
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError, RequestError
 from headrace.engine.launch import launch_in_thread
 from headrace.engine.process import ProcessEngine
-from headrace.service.call import Call, LogprobRequest, Prompt
+from headrace.service.protocol.call import Call, LogprobRequest, Prompt
+from headrace.service.protocol.weight_requests import DiskUpdate
 from headrace.service.service import Service
-from headrace.service.weight_requests import DiskUpdate
 from tests.support.checkpoints import write_tiny_llama
 
 ENDLESS = {"max_new_tokens": 4000, "ignore_eos": True}
@@ -108,7 +108,7 @@ def test_it_serves_on_after_a_supervisors_sigterm(tiny_model):
 def test_it_exits_if_the_front_end_dies(tiny_model):
     script = f"""
 import os
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.engine.process import ProcessEngine
 ProcessEngine(ServerArgs(model_path={tiny_model!r}), lambda update: None)
 os.kill(os.getpid(), 9)

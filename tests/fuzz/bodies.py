@@ -8,8 +8,8 @@ from contextlib import suppress
 from hypothesis import strategies as st
 from msgspec import inspect
 
-from headrace.service.sampling import SamplingParams
-from headrace.service.weight_requests import GroupUpdate, PickledUpdate
+from headrace.service.protocol.sampling import SamplingParams
+from headrace.service.protocol.weight_requests import GroupUpdate, PickledUpdate
 
 VOCAB = 49_152
 INTS = st.sampled_from(

@@ -16,7 +16,7 @@ from unittest.mock import patch
 from headrace.cli.arguments import read_options
 from headrace.cli.bench_arguments import read_arguments as read_bench_arguments
 from headrace.cli.main import USAGE
-from headrace.core.flags import parse_server_args
+from headrace.config.flags import parse_server_args
 from tests.deploy.files import docker_stages, entrypoint
 from tests.manual.pages import ROOT
 

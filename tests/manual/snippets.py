@@ -16,9 +16,9 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import headrace
+from headrace.config.flags import parse_server_args
 from headrace.core import list_kind
-from headrace.core.flags import parse_server_args
-from headrace.models import qwen
+from headrace.models.families import qwen
 from headrace.scheduler import scheduler
 from tests.manual.pages import ROOT
 from tests.support.rig import Rig, tokens

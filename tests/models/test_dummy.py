@@ -6,7 +6,7 @@ import pytest
 from headrace import Engine
 from headrace.core.errors import LaunchError
 from headrace.models.config import read_config
-from headrace.models.dummy import DummyTensors
+from headrace.models.loading.dummy import DummyTensors
 from tests.support.checkpoints import TINY_LLAMA, random_weights
 from tests.support.plans import generate, load
 

@@ -7,10 +7,10 @@ from headrace.backends.backend import KvShape
 from headrace.backends.cpu import CpuBackend, instruction_sets
 from headrace.backends.ops import Heads
 from headrace.backends.reference import ReferenceBackend
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
-from headrace.core.step import Segment
+from headrace.core.step import ScheduledRequest
 from headrace.runner.embedding import EmbeddingRunner
 from headrace.runner.load import load_model
 from tests.models.conftest import ODD_SHAPE
@@ -60,7 +60,9 @@ def test_vectors_match_transformers_and_do_not_depend_on_the_batch(case, backend
     # With bfloat16 dot products, activations keep only eight significant bits.
     np.testing.assert_allclose(together, expected, atol=0.05 if backend == "avx512_bf16" else 0.01)
     one_thread = load(folder, backend, threads=1)
-    np.testing.assert_array_equal([embed(one_thread, [one], lease)[0] for lease, one in enumerate(given)], together)
+    np.testing.assert_array_equal(
+        [embed(one_thread, [one], allocation)[0] for allocation, one in enumerate(given)], together
+    )
 
 
 @pytest.mark.parametrize("backend", instruction_sets())
@@ -90,7 +92,9 @@ def test_a_vector_that_is_not_finite_fails_its_input_alone(tmp_path):
     weights = random_weights(QWEN3)
     weights["model.embed_tokens.weight"][7] = np.nan
     runner = load(write_checkpoint(tmp_path, QWEN3, weights), instruction_sets()[0])
-    result = run(runner, Segment(0, 0, 0, [7, 8], ([0],), None), Segment(1, 1, 0, [8, 9], ([1],), None))
+    result = run(
+        runner, ScheduledRequest(0, 0, 0, [7, 8], ([0],), None), ScheduledRequest(1, 1, 0, [8, 9], ([1],), None)
+    )
     assert (result.errors, list(result.embeddings)) == ({0: "the embedding is not finite"}, [1])
 
 

@@ -80,7 +80,7 @@ def test_the_text_side_of_a_multimodal_gemma(tmp_path, caplog):
 
     adapted = write_with_peft(tmp_path / "adapter", oracle.eval(), target_modules=["q_proj", "v_proj"])
     set_slot(model, 1, tmp_path / "adapter")
-    assert compare(adapted, Adapted(model, 1), PROMPT, 2, lease=1)[0].mean() < 0.004
+    assert compare(adapted, Adapted(model, 1), PROMPT, 2, allocation=1)[0].mean() < 0.004
 
 
 @pytest.mark.parametrize(("family", "name"), [("mistral", "MistralModel"), ("deepseek_v32", "DeepseekV32ForCausalLM")])

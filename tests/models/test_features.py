@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from headrace.core.weight_calls import UpdateFromDiskReq, UpdateFromFileReq
-from headrace.lora.config import AdapterError
+from headrace.core.weight_messages import UpdateFromDiskReq, UpdateFromFileReq
+from headrace.features.lora.config import AdapterError
+from tests.features.weight_update.rig import PROMPT, Engine
 from tests.models.conftest import ODD_SHAPE
 from tests.support.adapters import Adapted, set_slot, write_adapter, write_with_peft
 from tests.support.checkpoints import FAMILIES, TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.oracle import compare, load_oracle
 from tests.support.packing import LATENT, SIZES, write_packed
 from tests.support.plans import FLOAT32_SET, generate, load
-from tests.updates.rig import PROMPT, Engine
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 TARGETS = {

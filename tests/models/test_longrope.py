@@ -9,7 +9,7 @@ from transformers import AutoModel
 
 from headrace import Engine
 from headrace.core.sampling import LogprobOptions, Sampler
-from headrace.core.step import Segment
+from headrace.core.step import ScheduledRequest
 from tests.support.checkpoints import LONGROPE_PHI, TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.gateway import free_ports
 from tests.support.oracle import load_oracle
@@ -72,7 +72,7 @@ def test_each_token_is_scored_as_transformers_scores_the_text_so_far(phi, server
 
 def test_the_two_sets_of_factors_differ_and_one_step_holds_both(phi):
     def draw(row, long_rope):
-        return Segment(
+        return ScheduledRequest(
             row, row, 0, TEXT[:30], ([2 * row, 2 * row + 1],), Sampler(), LogprobOptions(), long_rope=long_rope
         )
 

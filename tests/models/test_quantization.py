@@ -45,4 +45,4 @@ def test_logprobs_move_a_little_and_do_not_depend_on_the_chunks(folder, flags, m
     runner, _ = load(folder, "cpu", **flags)
     found = logprobs(runner)
     assert 0 < np.abs(found - logprobs(load(folder, "cpu")[0])).mean() < most
-    assert found.tolist() == logprobs(runner, chunk=1, lease=1).tolist()
+    assert found.tolist() == logprobs(runner, chunk=1, allocation=1).tolist()

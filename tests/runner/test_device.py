@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.runner import device
 from headrace.runner.load import load_model

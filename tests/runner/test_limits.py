@@ -1,12 +1,12 @@
 import pytest
 
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
-from headrace.runner.limits import Memory, resolve_limits
+from headrace.runner.limits import MemoryEstimate, resolve_limits
 
 # Beside the weights, 64,000 tokens fit.
-MEMORY = Memory(available=100_000_000, weights=36_000_000, kv_per_token=1000)
+MEMORY = MemoryEstimate(available=100_000_000, weights=36_000_000, kv_per_token=1000)
 
 
 def resolve(model_context=4096, **args):
@@ -52,7 +52,7 @@ def test_an_impossible_limit_names_its_flag(args, named):
 
 def pools(full_cost, context=131_072, **args):
     """Of a model with a window of 1,024. A window and a chunk take 1,552 tokens."""
-    memory = Memory(100_000_000, 36_000_000, full_cost, window_per_token=1000 - full_cost)
+    memory = MemoryEstimate(100_000_000, 36_000_000, full_cost, window_per_token=1000 - full_cost)
     limits = resolve_limits(ServerArgs(model_path="model", **args), context, memory, window=1024)
     assert limits.max_total_tokens * full_cost + limits.max_window_tokens * (1000 - full_cost) <= 64_000_000
     return limits.max_total_tokens, limits.max_window_tokens

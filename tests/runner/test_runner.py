@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from headrace.core.sampling import LogprobOptions, Sampler
-from headrace.core.step import LogitEdits, Scoring, Segment
+from headrace.core.step import LogitEdits, PromptScoring, ScheduledRequest
 from headrace.runner.host import usable_threads
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.plans import generate, load, run
@@ -31,13 +31,13 @@ def test_a_mixed_step_gives_each_segment_what_it_gets_alone(runner):
     scored, drawn = generate(runner, PROMPT, 1)
     result = run(
         runner,
-        Segment(3, 1, 0, PROMPT[:32], ([9, 4],), None),
-        Segment(1, 2, 0, [5, 6, 7], ([1],), Sampler()),
-        Segment(2, 3, 32, PROMPT[32:], ([9, 4, 7],), Sampler(), TOP, scoring=Scoring(3, PROMPT[36:])),
+        ScheduledRequest(3, 1, 0, PROMPT[:32], ([9, 4],), None),
+        ScheduledRequest(1, 2, 0, [5, 6, 7], ([1],), Sampler()),
+        ScheduledRequest(2, 3, 32, PROMPT[32:], ([9, 4, 7],), Sampler(), TOP, scoring=PromptScoring(3, PROMPT[36:])),
     )
     assert result.tokens == [
         [],
-        run(runner, Segment(0, 4, 0, [5, 6, 7], ([2],), Sampler())).tokens[0],
+        run(runner, ScheduledRequest(0, 4, 0, [5, 6, 7], ([2],), Sampler())).tokens[0],
         [drawn[0].token],
     ]
     assert (result.logprobs, result.prompt_logprobs, result.errors) == ({2: drawn}, {2: scored[35:]}, {})
@@ -45,20 +45,20 @@ def test_a_mixed_step_gives_each_segment_what_it_gets_alone(runner):
 
 def test_a_page_table_grows_under_one_lease_and_is_replaced_under_the_next(runner):
     _, drawn = generate(runner, PROMPT, 1)
-    run(runner, Segment(1, 1, 0, PROMPT[:16], ([5],), None))
-    run(runner, Segment(1, 1, 16, PROMPT[16:32], ([5, 6],), None))
-    run(runner, Segment(1, 2, 0, [1] * 40, ([20, 21, 22],), None))
-    assert run(runner, Segment(1, 3, 32, PROMPT[32:], ([5, 6, 7],), Sampler(), TOP)).logprobs == {0: drawn}
+    run(runner, ScheduledRequest(1, 1, 0, PROMPT[:16], ([5],), None))
+    run(runner, ScheduledRequest(1, 1, 16, PROMPT[16:32], ([5, 6],), None))
+    run(runner, ScheduledRequest(1, 2, 0, [1] * 40, ([20, 21, 22],), None))
+    assert run(runner, ScheduledRequest(1, 3, 32, PROMPT[32:], ([5, 6, 7],), Sampler(), TOP)).logprobs == {0: drawn}
 
 
 def test_a_segment_without_a_token_fails_alone(runner):
     _, drawn = generate(runner, PROMPT, 1)
     result = run(
         runner,
-        Segment(0, 1, 0, [1, POISON], ([0],), Sampler(), TOP),
-        Segment(1, 2, 0, [1, POISON, 2], ([1],), None, TOP, scoring=Scoring(0, [POISON, 2])),
-        Segment(2, 3, 0, [1], ([2],), Sampler(), edits=LogitEdits([], allowed=b"")),
-        Segment(3, 4, 0, PROMPT, ([3, 4, 5],), Sampler(), TOP),
+        ScheduledRequest(0, 1, 0, [1, POISON], ([0],), Sampler(), TOP),
+        ScheduledRequest(1, 2, 0, [1, POISON, 2], ([1],), None, TOP, scoring=PromptScoring(0, [POISON, 2])),
+        ScheduledRequest(2, 3, 0, [1], ([2],), Sampler(), edits=LogitEdits([], allowed=b"")),
+        ScheduledRequest(3, 4, 0, PROMPT, ([3, 4, 5],), Sampler(), TOP),
     )
     assert result.errors.keys() == {0, 1, 2}
     assert (result.tokens, result.logprobs, result.prompt_logprobs) == ([[], [], [], [drawn[0].token]], {3: drawn}, {})

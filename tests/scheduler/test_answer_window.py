@@ -6,9 +6,9 @@ from headrace.core.messages import ContinueReq, PauseReq, ReachedLength
 from tests.support.rig import Rig, tokens
 
 
-@pytest.mark.parametrize(("in_flight", "guesses"), [(1, 0), (2, 0), (1, 20)])
-def test_an_answer_far_longer_than_the_pool_is_served(in_flight, guesses):
-    rig = Rig(pool=96, answer_window=33, in_flight=in_flight, most_guesses=guesses)
+@pytest.mark.parametrize(("in_flight", "draft_tokens"), [(1, 0), (2, 0), (1, 20)])
+def test_an_answer_far_longer_than_the_pool_is_served(in_flight, draft_tokens):
+    rig = Rig(pool=96, answer_window=33, in_flight=in_flight, max_draft_tokens=draft_tokens)
     reply = rig.submit(tokens(40), 400)
     rig.finish()
     assert (reply.ending.reason, reply.last.num_retractions) == (ReachedLength(400), 0)

@@ -8,7 +8,7 @@ from headrace.core.list_kind import ListKind, Load
 from headrace.core.messages import Aborted, AbortReq, ReachedLength
 from headrace.core.request import Request
 from headrace.core.sampling import LogprobOptions
-from headrace.scheduler.progress import extend
+from headrace.scheduler.output_tokens import extend
 from tests.support.rig import Rig, generate_req, tokens
 
 both_depths = pytest.mark.parametrize("in_flight", [1, 2])
@@ -32,7 +32,7 @@ def test_a_stream_gains_a_token_with_every_chunk_of_a_long_prompt():
     rig.submit(tokens(320, 1))
     rig.turns(10)
     assert len(stream.tokens) == 11
-    assert [len(segment.tokens) for segment in rig.runner.plans[-1].segments] == [1, 32]
+    assert [len(scheduled_req.tokens) for scheduled_req in rig.runner.plans[-1].scheduled_reqs] == [1, 32]
 
 
 @both_depths

@@ -5,19 +5,19 @@ from itertools import pairwise
 import msgspec
 import pytest
 
-from headrace.core.census import Census
 from headrace.core.constraint import Grammar
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import AbortReq, CensusReq, ContinueReq, PauseReq
-from headrace.core.path import KEPT_AT_EACH_END, Path, Visit
+from headrace.core.messages import AbortReq, ContinueReq, ListRequestsReq, PauseReq
+from headrace.core.request_listing import RequestListing
+from headrace.core.timeline import KEPT_AT_EACH_END, Timeline, TimelineEntry
 from tests.support.rig import Rig, tokens
 
 PLAIN = [ListKind.WAITING, ListKind.CHUNKED, ListKind.PREFILL_LAUNCHED, ListKind.DECODING]
 
 
 def census(rig, limit=10, rid=None):
-    rig.send(CensusReq(0, limit, rid))
-    return msgspec.msgpack.decode(rig.control_replies.pop().document, type=Census)
+    rig.send(ListRequestsReq(0, limit, rid))
+    return msgspec.msgpack.decode(rig.control_replies.pop().document, type=RequestListing)
 
 
 def waits(rig, kind=ListKind.WAITING):
@@ -31,7 +31,7 @@ def test_a_path_has_each_list_with_its_entry_and_length():
     while not reply.ending:
         rig.now += 1
         rig.turn()
-    assert reply.ending.path == list(map(Visit, PLAIN, [10, 11, 13, 13], [1, 2, 0, 2]))
+    assert reply.ending.path == list(map(TimelineEntry, PLAIN, [10, 11, 13, 13], [1, 2, 0, 2]))
 
 
 def test_an_abort_ends_the_path_where_the_request_was():
@@ -40,16 +40,16 @@ def test_an_abort_ends_the_path_where_the_request_was():
     rig.now = 3.0
     assert waits(rig, ListKind.GRAMMAR) == ["its grammar to compile"]
     rig.send(AbortReq("r0"))
-    assert reply.ending.path == [Visit(ListKind.GRAMMAR, 0, 3)]
+    assert reply.ending.path == [TimelineEntry(ListKind.GRAMMAR, 0, 3)]
 
 
 @pytest.mark.parametrize("visits", [1, 23, 24, 25, 26, 20_000])
 def test_a_long_path_keeps_both_ends_and_every_second(visits):
-    path = Path()
+    path = Timeline()
     for now in range(visits):
         path.enter(PLAIN[now % 4], now)
     kept = path.until(visits)
-    whole = [Visit(PLAIN[now % 4], now, 1) for now in range(visits)]
+    whole = [TimelineEntry(PLAIN[now % 4], now, 1) for now in range(visits)]
     assert len(kept) <= 2 * KEPT_AT_EACH_END + len(PLAIN)
     assert kept[:KEPT_AT_EACH_END] == whole[:KEPT_AT_EACH_END] and kept[-KEPT_AT_EACH_END:] == whole[-KEPT_AT_EACH_END:]
     assert all(earlier.entered_at < later.entered_at for earlier, later in pairwise(kept))

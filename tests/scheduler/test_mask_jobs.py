@@ -6,8 +6,8 @@ import pytest
 
 from headrace.core.constraint import Grammar
 from headrace.core.messages import AbortReq
+from headrace.features.speculative import mask_ration
 from headrace.scheduler import mask_jobs
-from headrace.speculation import mask_ration
 from tests.sim.model import GRAMMAR_GAVE_UP, FakeConstraint
 from tests.support.rig import Rig, tokens
 
@@ -46,7 +46,7 @@ class MaskRig(Rig):
                 assert self._woken.wait(60), "nothing woke the loop"
 
 
-@pytest.fixture(params=[{}, {"in_flight": 2}, {"most_guesses": 3}], ids=["plain", "overlapped", "speculating"])
+@pytest.fixture(params=[{}, {"in_flight": 2}, {"max_draft_tokens": 3}], ids=["plain", "overlapped", "speculating"])
 def rig(request):
     rig = MaskRig(**request.param)
     yield rig

@@ -4,10 +4,10 @@ import pytest
 
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, AbortReq, ReachedLength
+from headrace.scheduler.output_tokens import extend
 from headrace.scheduler.plugin import Plugin
-from headrace.scheduler.progress import extend
 from headrace.scheduler.request_list import move
-from headrace.scheduler.segments import decode_segment
+from headrace.scheduler.scheduled_requests import schedule_decode
 from tests.support.rig import Rig, tokens
 
 PARKED, ADOPTED = ListKind.PD_PREALLOC, ListKind.RESTORING
@@ -44,7 +44,7 @@ class OwnSteps(Plugin):
 
     def planned(self, plan, serials):
         assert self._scheduler.memory.grow(list(self._own))
-        plan.segments += map(decode_segment, self._own)
+        plan.scheduled_reqs += map(schedule_decode, self._own)
         serials += [req.serial for req in self._own]
 
     def committing(self, plan, serials, result):
@@ -78,7 +78,7 @@ def test_a_plugins_segments_share_steps_with_prompts():
     rig = rig_with(OwnSteps, chunk=16)
     replies = [rig.submit(tokens(8), 9), rig.submit(tokens(56, 1), 2)]
     rig.finish()
-    assert [len(plan.segments) for plan in rig.runner.plans] == [2, 2, 2, 2, 2, 1, 1, 1, 1]
+    assert [len(plan.scheduled_reqs) for plan in rig.runner.plans] == [2, 2, 2, 2, 2, 1, 1, 1, 1]
     assert [len(reply.tokens) for reply in replies] == [9, 2]
 
 

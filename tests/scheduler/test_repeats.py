@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from headrace.core.images import FIRST_PSEUDO_TOKEN
+from headrace.core.multimodal import FIRST_PSEUDO_TOKEN
 from headrace.core.sampling import RepeatBan, Sampler
-from headrace.scheduler.repeats import repeating
+from headrace.scheduler.ngram_ban import repeating
 from tests.sim.model import VOCAB
 from tests.support.rig import Rig, tokens
 
@@ -29,9 +29,9 @@ def test_what_is_banned(size, window, text, banned):
         assert repeating(ban, text[:cut], text[cut:]) == banned
 
 
-@pytest.mark.parametrize(("in_flight", "guesses"), [(1, 0), (2, 0), (1, 20)])
-def test_no_pair_comes_twice(in_flight, guesses):
-    rig = Rig(in_flight=in_flight, most_guesses=guesses)
+@pytest.mark.parametrize(("in_flight", "draft_tokens"), [(1, 0), (2, 0), (1, 20)])
+def test_no_pair_comes_twice(in_flight, draft_tokens):
+    rig = Rig(in_flight=in_flight, max_draft_tokens=draft_tokens)
     reply = rig.submit(tokens(20), 200, sampler=Sampler(repeat_ban=RepeatBan(2, 300, frozenset(), VOCAB)))
     rig.submit(tokens(30), 100)
     rig.finish()

@@ -4,14 +4,14 @@ import pytest
 
 from headrace.core.constraint import Grammar
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import AbortReq, ContinueReq, FlushReq, PauseReq, SettleReq, Stopped
+from headrace.core.messages import AbortReq, ContinueReq, FlushReq, PauseReq, ReleaseReplyReq, Stopped
 from headrace.core.sampling import StopRule
-from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
-from headrace.diffusion.algorithms import LowConfidence
+from headrace.core.weight_messages import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
+from headrace.features.diffusion.algorithms import LowConfidence
 from headrace.scheduler.intake import QUEUE_FULL
 from tests.sim.diffusion import Filler
+from tests.sim.hicache import FlakyShelves
 from tests.sim.model import FakeConstraint
-from tests.sim.tiers import FlakyShelves
 from tests.support.pair import Pair
 from tests.support.rig import Rig, tokens
 
@@ -89,7 +89,7 @@ def in_parked(rig):
 def in_withheld(rig):
     reply = rig.submit(tokens(40), 6, withhold=True)
     rig.run()
-    return reply, lambda: rig.send(SettleReq(reply.spec.serial)), [("v1", 0, 6)], [("v1", 0, 40)]
+    return reply, lambda: rig.send(ReleaseReplyReq(reply.spec.serial)), [("v1", 0, 6)], [("v1", 0, 40)]
 
 
 def in_bootstrap(pair):

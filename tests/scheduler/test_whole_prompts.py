@@ -9,7 +9,7 @@ def test_a_prompt_that_does_not_fit_the_rest_of_a_step_opens_the_next(monkeypatc
     launch = rig.runner.launch
 
     def watched(plan):
-        steps.append([(segment.start, len(segment.tokens)) for segment in plan.segments])
+        steps.append([(scheduled_req.start, len(scheduled_req.tokens)) for scheduled_req in plan.scheduled_reqs])
         return launch(plan)
 
     monkeypatch.setattr(rig.runner, "launch", watched)

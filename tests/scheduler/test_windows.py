@@ -5,9 +5,9 @@ from headrace.core.messages import Aborted, AbortReq, ReachedLength, UnpinReq
 from tests.support.rig import Rig, tokens
 
 
-@pytest.mark.parametrize(("in_flight", "guesses"), [(1, 0), (2, 0), (1, 20)])
-def test_a_long_text_is_served_in_a_window_and_a_page(in_flight, guesses):
-    rig = Rig(window=33, window_pool=48, in_flight=in_flight, most_guesses=guesses)
+@pytest.mark.parametrize(("in_flight", "draft_tokens"), [(1, 0), (2, 0), (1, 20)])
+def test_a_long_text_is_served_in_a_window_and_a_page(in_flight, draft_tokens):
+    rig = Rig(window=33, window_pool=48, in_flight=in_flight, max_draft_tokens=draft_tokens)
     reply = rig.submit(tokens(500), 300)
     rig.finish()
     assert (reply.ending.reason, reply.last.num_retractions) == (ReachedLength(300), 0)
@@ -75,7 +75,7 @@ def starved(in_flight):
     prompt = rig.submit(tokens(600, 2))
     for _ in range(100):
         rig.turn()
-        if prompt.was_in is ListKind.CHUNKED and len(rig.runner.plans[-1].segments) == 1:
+        if prompt.was_in is ListKind.CHUNKED and len(rig.runner.plans[-1].scheduled_reqs) == 1:
             (req,) = rig.scheduler.lists.chunked
             assert (req.scheduled, rig.snapshot.window_pool.used) == (256, 320)
             return rig, decoder, prompt

@@ -4,25 +4,25 @@ import asyncio
 
 import msgspec
 
-from headrace.core.census import Roll
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.info import EngineInfo, Limits, ModelInfo
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import (
     AbortReq,
-    CensusReq,
     ControlCall,
     ControlReply,
-    Ending,
+    EngineUpdate,
     ExpectReq,
-    Output,
+    FinishInfo,
+    ListRequestsReq,
     RefusedReq,
+    RequestOutput,
     SubmitReq,
     Timings,
     UnpinReq,
-    Update,
     WeightSpan,
 )
+from headrace.core.request_listing import ListContents
 from headrace.core.snapshot import ListStats, PoolStats, Snapshot, Totals
 from headrace.service.service import Service
 
@@ -61,7 +61,7 @@ class ScriptedEngine:
 
     def launch(self, args, deliver):
         self.args, self.deliver = args, deliver
-        deliver(Update(IDLE, [], [], []))
+        deliver(EngineUpdate(IDLE, [], [], []))
         return self
 
     def send(self, message):
@@ -72,7 +72,7 @@ class ScriptedEngine:
                 if self.refusal and (reason := self.refusal(request)):
                     self.emit(request.rid, [], reason)
                 else:
-                    self.deliver(Update(IDLE, [request.serial], [], []))
+                    self.deliver(EngineUpdate(IDLE, [request.serial], [], []))
         elif isinstance(message, AbortReq):
             for request in [*self.live.values()]:
                 if message.matches(request.rid, request.parents):
@@ -85,22 +85,26 @@ class ScriptedEngine:
             self.expected[message.number] = message.bootstraps
         elif isinstance(message, ExpectReq):
             del self.expected[message.number]
-        elif isinstance(message, CensusReq):
-            self.answer(message, True, "", msgspec.msgpack.encode(dict.fromkeys(ListKind, Roll(0, []))))
+        elif isinstance(message, ListRequestsReq):
+            self.answer(message, True, "", msgspec.msgpack.encode(dict.fromkeys(ListKind, ListContents(0, []))))
         elif isinstance(message, ControlCall):
             self.calls.append(message)
             if verdict := self.verdict(message):
                 self.answer(message, *verdict)
 
     def answer(self, call, *verdict):
-        self.deliver(Update(self.snapshot, [], [], [ControlReply(call.call, *verdict)]))
+        self.deliver(EngineUpdate(self.snapshot, [], [], [ControlReply(call.call, *verdict)]))
 
     def emit(self, rid, tokens, reason=None, **fields):
-        """`reason` may be a whole `Ending`."""
+        """`reason` may be a whole `FinishInfo`."""
         request = self.live.pop(rid) if reason else self.live[rid]
-        plain = reason and not isinstance(reason, Ending)
-        ending = Ending(reason, [WeightSpan("default", 0, 0)], Timings(0, 0, 0)) if plain else reason
-        self.deliver(Update(IDLE, [], [Output(request.serial, tokens, "default", 0, 0, ending=ending, **fields)], []))
+        plain = reason and not isinstance(reason, FinishInfo)
+        ending = FinishInfo(reason, [WeightSpan("default", 0, 0)], Timings(0, 0, 0)) if plain else reason
+        self.deliver(
+            EngineUpdate(
+                IDLE, [], [RequestOutput(request.serial, tokens, "default", 0, 0, ending=ending, **fields)], []
+            )
+        )
 
     def close(self):
         pass

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from headrace import InvalidRequestError, LaunchError
 from headrace.core.messages import AbortReq, ReachedLength
-from headrace.core.weight_calls import LoadAdapterReq, UnloadAdapterReq
-from headrace.service.adapter import AdapterName, AdapterSource
-from headrace.service.call import AdapterChoice, Call, Prompt
+from headrace.core.weight_messages import LoadAdapterReq, UnloadAdapterReq
+from headrace.service.protocol.adapter import AdapterName, AdapterSource
+from headrace.service.protocol.call import AdapterChoice, Call, Prompt
 from tests.service.scripted import LONG_TEXT, scripted_service, settle
 
 pytestmark = pytest.mark.anyio

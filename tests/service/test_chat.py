@@ -1,8 +1,8 @@
 from typing import get_args
 
-from headrace.core.config import ReasoningParser, ToolCallParser
-from headrace.text.parsers.reasoning import REASONING_FORMATS
-from headrace.text.parsers.tool_formats import TOOL_FORMATS
+from headrace.config.server_args import ReasoningParser, ToolCallParser
+from headrace.text.chat.parsers.reasoning import REASONING_FORMATS
+from headrace.text.chat.parsers.tool_formats import TOOL_FORMATS
 
 
 def test_the_flags_offer_exactly_the_parsers_that_exist():

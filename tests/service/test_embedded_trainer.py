@@ -1,4 +1,4 @@
-"""`Engine`'s methods for a trainer. `tests/updates` and `tests/lora` check the answers that follow them."""
+"""`Engine`'s methods for a trainer. The tests of weight updates and LoRA check the answers that follow them."""
 
 import asyncio
 

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace import InvalidRequestError
-from headrace.service.ids import REMEMBER_IDS, REMEMBER_SECONDS, IdRegistry
+from headrace.service.dispatch.ids import REMEMBER_IDS, REMEMBER_SECONDS, IdRegistry
 
 
 def test_an_early_abort_is_forgotten_in_time():

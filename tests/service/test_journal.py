@@ -10,11 +10,11 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from headrace import LaunchError
-from headrace.core.logs import formatter
+from headrace.config.logging_setup import formatter
 from headrace.core.messages import Aborted, AbortReq, ReachedLength
-from headrace.service import journal
-from headrace.service.call import Call, Prompt
-from headrace.service.request_log import RequestLog
+from headrace.service.protocol.call import Call, Prompt
+from headrace.service.telemetry import journal
+from headrace.service.telemetry.request_log import RequestLog
 from tests.service.scripted import LONG_TEXT, scripted_service, settle
 from tests.support.collector import Collector
 
@@ -161,7 +161,7 @@ async def test_a_dead_collector_holds_up_no_request_and_no_exit(tiny_model, monk
 
 
 async def test_traces_without_the_extra_stop_the_launch(tiny_model, monkeypatch, deaf_address):
-    monkeypatch.delitem(sys.modules, "headrace.service.spans", raising=False)
+    monkeypatch.delitem(sys.modules, "headrace.service.telemetry.spans", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
     with pytest.raises(LaunchError, match=r"--enable-trace needs OpenTelemetry.*`otel` extra"):
         scripted_service(tiny_model, enable_trace=True, otlp_traces_endpoint=deaf_address)

@@ -2,12 +2,12 @@ import asyncio
 
 import pytest
 
-from headrace.cache.radix_tree import RadixTree
 from headrace.core.kv_events import CacheCleared, PageEvicted, PageStored
-from headrace.core.messages import ControlReply, Update
-from headrace.service import kv_feed
-from headrace.service.kv_blocks import Block, BlockRemoved, CacheMirror
-from headrace.service.kv_feed import BATCH_CHANGES, HistoryGoneError
+from headrace.core.messages import ControlReply, EngineUpdate
+from headrace.kv_cache.radix_tree import RadixTree
+from headrace.service.reports import kv_feed
+from headrace.service.reports.kv_blocks import Block, BlockRemoved, CacheMirror
+from headrace.service.reports.kv_feed import BATCH_CHANGES, HistoryGoneError
 from tests.service.scripted import IDLE, scripted_service, settle
 
 TOKENS = tuple(range(16))
@@ -25,10 +25,10 @@ def watched_service(folder, cached=()):
     def send(message):
         switches.append(message.watch)
         events = [CacheCleared(), *cached] if message.watch else []
-        engine.deliver(Update(IDLE, [], [], [ControlReply(message.call, True, "")], events))
+        engine.deliver(EngineUpdate(IDLE, [], [], [ControlReply(message.call, True, "")], events))
 
     engine.send = send
-    return service.kv_feed, switches, lambda *events: engine.deliver(Update(IDLE, [], [], [], list(events)))
+    return service.kv_feed, switches, lambda *events: engine.deliver(EngineUpdate(IDLE, [], [], [], list(events)))
 
 
 def test_a_hash_stands_for_the_namespace_and_the_whole_prefix_and_never_changes():

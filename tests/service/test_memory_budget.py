@@ -2,7 +2,7 @@ import pytest
 
 from headrace import InvalidRequestError, RequestError
 from headrace.core.messages import AbortReq, ReachedLength
-from headrace.service.call import Call, Prompt
+from headrace.service.protocol.call import Call, Prompt
 from tests.service.scripted import scripted_service, settle
 
 pytestmark = pytest.mark.anyio

@@ -7,7 +7,7 @@ import pytest
 from safetensors import deserialize
 
 from headrace import InvalidRequestError
-from headrace.service.named_tensors import pickle_or_pairs, write_safetensors
+from headrace.service.admin.named_tensors import pickle_or_pairs, write_safetensors
 
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from headrace.core.messages import ReachedLength, Stopped
 from headrace.core.sampling import StopRule
-from headrace.service.output_text import OutputText
+from headrace.service.outputs.output_text import OutputText
 from headrace.text.stops import TextStopMatcher
 from headrace.text.tokenizer import load_tokenizer
 

@@ -6,8 +6,8 @@ import pytest
 
 from headrace import InvalidRequestError, RequestError
 from headrace.core.messages import ABANDONED, ABORTED_ON_REQUEST, Aborted, AbortReq, Bootstrap, ReachedLength
-from headrace.service.generate_request import GenerateRequest
-from headrace.service.parsing import parse
+from headrace.service.protocol.generate_request import GenerateRequest
+from headrace.service.protocol.parsing import parse
 from tests.service.scripted import LONG_TEXT, scripted_replicas, scripted_service, settle
 
 pytestmark = pytest.mark.anyio

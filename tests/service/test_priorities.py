@@ -1,7 +1,7 @@
 import pytest
 
-from headrace.core.config import ServerArgs
-from headrace.service.priorities import MAX_LABELS, Priorities, Priority
+from headrace.config.server_args import ServerArgs
+from headrace.service.protocol.priorities import MAX_LABELS, Priorities, Priority
 
 EXTREMES = [-(2**63), -1, 0, 2**63 - 1]
 

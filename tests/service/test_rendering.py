@@ -8,14 +8,14 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
-from headrace.core.cancellation import WorkCancelled, run_cancellable
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import Conversation
-from headrace.service.chat import ChatModel
-from headrace.text import jinja
-from headrace.text.control_tokens import ControlTokens
+from headrace.service.chat.chat_model import ChatModel
+from headrace.service.protocol.call import Conversation
+from headrace.text.chat import jinja
+from headrace.text.chat.control_tokens import ControlTokens
 from headrace.text.tokenizer import Tokenizer, _made_up
+from headrace.utils.cancellation import WorkCancelled, run_cancellable
 
 SPECIAL = ["<|turn|>", "<|end|>", "[INST]"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<|pad|>"]

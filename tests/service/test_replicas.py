@@ -5,15 +5,15 @@ from msgspec.structs import replace
 
 from headrace import LaunchError
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import CommitReq, ReachedLength, Update
+from headrace.core.messages import CommitReq, EngineUpdate, ReachedLength
 from headrace.core.snapshot import ListStats
-from headrace.core.weight_calls import LoadAdapterReq, UnloadAdapterReq
+from headrace.core.weight_messages import LoadAdapterReq, UnloadAdapterReq
 from headrace.engine.replicas import launch_together
-from headrace.service.adapter import AdapterSource
-from headrace.service.call import Call, Placement, Prompt, SessionParams
-from headrace.service.loads import loads_as_metrics
-from headrace.service.sessions import SessionOptions
-from headrace.service.weight_requests import DiskUpdate, GroupOptions
+from headrace.service.dispatch.sessions import SessionOptions
+from headrace.service.protocol.adapter import AdapterSource
+from headrace.service.protocol.call import Call, Placement, Prompt, SessionParams
+from headrace.service.protocol.weight_requests import DiskUpdate, GroupOptions
+from headrace.service.reports.loads import loads_as_metrics
 from tests.service.scripted import IDLE, scripted_replicas, settle
 from tests.support.server import wait_until
 
@@ -120,7 +120,7 @@ async def test_loads_and_gauges_go_by_rank_and_by_list(tiny_model):
     service, engines = scripted_replicas(tiny_model, 2, disaggregation_mode="decode")
     lengths = {ListKind.PD_PREALLOC: 1, ListKind.PD_RECEIVING: 2, ListKind.PD_RETRACTED: 4, ListKind.PD_HELD: 8}
     lists = IDLE.lists | {kind: ListStats(count, 16 * count) for kind, count in lengths.items()}
-    engines[1].deliver(Update(replace(IDLE, lists=lists, pool=replace(IDLE.pool, used=32)), [], [], []))
+    engines[1].deliver(EngineUpdate(replace(IDLE, lists=lists, pool=replace(IDLE.pool, used=32)), [], [], []))
     await settle(lambda: service.reports.activity()["active_requests"] == 15)
     report = service.reports.loads()
     idle, busy = report["loads"]

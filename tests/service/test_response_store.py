@@ -1,5 +1,5 @@
-from headrace.service import limits
-from headrace.service.response_store import ResponseStore, StoredResponse
+from headrace.service.outputs.response_store import ResponseStore, StoredResponse
+from headrace.service.protocol import limits
 
 
 def sized(size):

@@ -5,13 +5,13 @@ import pytest
 from msgspec.structs import replace
 
 from headrace import InvalidRequestError, LaunchError, RequestError
-from headrace.core.messages import Aborted, AbortReq, ReachedLength, Update
+from headrace.core.messages import Aborted, AbortReq, EngineUpdate, ReachedLength
 from headrace.core.sampling import TokenLogprob
-from headrace.service.call import Call, LogprobRequest, Prompt
-from headrace.service.generate_reply import GenerateReplies, weight_versions
-from headrace.service.generate_request import GenerateRequest
-from headrace.service.limits import MAX_CALL_LOGPROBS
-from headrace.service.weight_requests import GroupName, Relabelling
+from headrace.service.outputs.generate_reply import GenerateReplies, weight_versions
+from headrace.service.protocol.call import Call, LogprobRequest, Prompt
+from headrace.service.protocol.generate_request import GenerateRequest
+from headrace.service.protocol.limits import MAX_CALL_LOGPROBS
+from headrace.service.protocol.weight_requests import GroupName, Relabelling
 from tests.service.scripted import IDLE, LONG_TEXT, scripted_service, settle
 
 pytestmark = pytest.mark.anyio
@@ -127,7 +127,7 @@ async def test_an_update_with_only_a_snapshot_wakes_nobody(tiny_model, monkeypat
     wakes = []
     with monkeypatch.context() as patch:
         patch.setattr(asyncio.get_running_loop(), "call_soon_threadsafe", lambda *args: wakes.append(args))
-        engine.deliver(Update(IDLE, [], [], []))
+        engine.deliver(EngineUpdate(IDLE, [], [], []))
     assert wakes == []
 
 

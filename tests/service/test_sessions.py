@@ -6,9 +6,10 @@ from tokenizers.processors import TemplateProcessing
 
 from headrace import InvalidRequestError, RequestError
 from headrace.core.messages import ReachedLength
-from headrace.service import limits, sessions
-from headrace.service.call import Call, Prompt, SessionParams
-from headrace.service.sessions import SessionOptions
+from headrace.service.dispatch import sessions
+from headrace.service.dispatch.sessions import SessionOptions
+from headrace.service.protocol import limits
+from headrace.service.protocol.call import Call, Prompt, SessionParams
 from tests.service.scripted import scripted_service, settle
 
 pytestmark = pytest.mark.anyio

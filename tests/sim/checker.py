@@ -8,7 +8,7 @@ from headrace.core.kv_events import CacheCleared, PageEvicted, PageStored
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, ReachedLength, WeightSpan
 from headrace.core.step import PAGE_TOKENS, pages_for
-from tests.sim.chains import Accounts
+from tests.sim.documents import Accounts
 from tests.sim.model import Alone
 
 
@@ -51,7 +51,7 @@ class Checker:
         self._half = half
         self._limits = scheduler.config.limits
         self._specs = {}  # by lease
-        runner.spec_of = lambda segment: self._specs[segment.lease]
+        runner.spec_of = lambda scheduled_req: self._specs[scheduled_req.allocation]
         runner.adopts = lambda spec: half == "decode" and spec.bootstrap
         self._every_page = list(range(self._limits.max_total_tokens // PAGE_TOKENS))
 
@@ -88,7 +88,7 @@ class Checker:
         assert (pool.used, pool.free + pool.evictable) == (0, pool.capacity), "pages leaked"
         assert not (self.snapshot.window_pool and self.snapshot.window_pool.used), "window pages leaked"
         assert not (self.snapshot.device_pool and self.snapshot.device_pool.used), "device pages leaked"
-        assert len(self._scheduler.memory.free_rows) == self._limits.max_running_requests, "rows leaked"
+        assert len(self._scheduler.memory.free_batch_slots) == self._limits.max_running_requests, "rows leaked"
         assert self.snapshot.step_started_at is None
 
     def _follow(self, kv_events):
@@ -108,7 +108,7 @@ class Checker:
             assert all(page in self._mirror for page in tree.evictable)
 
     def _check_lists(self, snapshot):
-        listed, leases = [], []
+        listed, allocations = [], []
         lists = self._scheduler.request_lists()
         assert len(lists) == len(snapshot.lists) == len(ListKind)
         for kind, requests in lists.items():
@@ -118,37 +118,39 @@ class Checker:
             assert stats.by_priority == {label: labels.count(label) for label in labels}
             for req in members:
                 assert req.serial in self.live, f"request {req.serial} is still in {kind} after its ending"
-                assert (req.lease is not None) == kind.holds_kv
+                assert (req.allocation is not None) == kind.holds_kv
                 self.live[req.serial].was_in = kind
                 listed.append(req.serial)
-                if req.lease:
-                    if not self._scheduler.flights:
-                        assert len(req.lease.pages) <= pages_for(len(req.tokens) + self._limits.block), (
+                if req.allocation:
+                    if not self._scheduler.in_flight_steps:
+                        assert len(req.allocation.pages) <= pages_for(len(req.tokens) + self._limits.block), (
                             "a guess kept its page"
                         )
                     if self.live[req.serial].admitted_at is None:
                         self.live[req.serial].admitted_at = self._clock()
-                    leases.append(req.lease)
-                    self._specs[req.lease.serial] = req.spec
+                    allocations.append(req.allocation)
+                    self._specs[req.allocation.serial] = req.spec
         assert sorted(listed) == sorted(self.live), "a live request is in no list, or in two"
-        return leases
+        return allocations
 
-    def _check_pages(self, leases, stats):
+    def _check_pages(self, allocations, stats):
         memory = self._scheduler.memory
-        leases += memory.awaiting_steps()
-        holders = {lease.serial: lease for lease in leases}
+        allocations += memory.awaiting_steps()
+        holders = {allocation.serial: allocation for allocation in allocations}
         for step in self._runner.in_flight:
             assert step.tokens <= self._limits.step_tokens
-            for segment, pages in step.segments:
-                lease = holders.get(segment.lease)
-                assert lease and self._holds(lease, segment, pages), "a page was freed under a launched step"
-        rows = [*memory.free_rows, *(lease.row for lease in leases)]
+            for scheduled_req, pages in step.scheduled_reqs:
+                allocation = holders.get(scheduled_req.allocation)
+                assert allocation and self._holds(allocation, scheduled_req, pages), (
+                    "a page was freed under a launched step"
+                )
+        rows = [*memory.free_batch_slots, *(allocation.batch_slot for allocation in allocations)]
         assert len(rows) == len(set(rows)) == self._limits.max_running_requests, "rows do not add up"
 
         shared, private = set(), []
-        for lease in (*leases, *memory.pins()):
-            shared.update(lease.pages[: lease.shared])
-            private += lease.pages[lease.shared :]
+        for allocation in (*allocations, *memory.pins()):
+            shared.update(allocation.pages[: allocation.shared])
+            private += allocation.pages[allocation.shared :]
         free, evictable = list(memory.cache.pool), memory.cache.tree.evictable
         pages = sorted([*free, *evictable, *shared, *private])
         assert pages == self._every_page, f"pages do not add up: {_miscounted(pages, self._every_page)}"
@@ -158,38 +160,45 @@ class Checker:
             self._check_window_pages(holders)
         if self._limits.max_device_tokens:
             self._check_device_pages(holders)
-        if (window := self._limits.answer_window) and not self._scheduler.flights:
+        if (window := self._limits.answer_window) and not self._scheduler.in_flight_steps:
             for req in self._scheduler.lists.running():
-                kept = (len(req.lease.pages) - pages_for(req.prompt_length)) * PAGE_TOKENS
+                kept = (len(req.allocation.pages) - pages_for(req.prompt_length)) * PAGE_TOKENS
                 assert kept < window + 2 * PAGE_TOKENS, "an answer holds more than its window"
 
-    def _holds(self, lease, segment, pages):
+    def _holds(self, allocation, scheduled_req, pages):
         if not self._limits.answer_window:
-            return lease.pages[: len(pages)] == pages
-        seen = {at // PAGE_TOKENS for at in self._runner.seen_before(segment, segment.start)}
-        used = [pages[index] for index in seen.union(range(segment.start // PAGE_TOKENS, len(pages)))]
-        return len(set(used).intersection(lease.pages)) == len(used)
+            return allocation.pages[: len(pages)] == pages
+        seen = {at // PAGE_TOKENS for at in self._runner.seen_before(scheduled_req, scheduled_req.start)}
+        used = [pages[index] for index in seen.union(range(scheduled_req.start // PAGE_TOKENS, len(pages)))]
+        return len(set(used).intersection(allocation.pages)) == len(used)
 
     def _check_device_pages(self, holders):
         for step in self._runner.in_flight:
-            for (segment, _), table in zip(step.segments, step.window_tables, strict=True):
-                assert holders[segment.lease].page_tables[1] == table, "a device page was freed under a launched step"
+            for (scheduled_req, _), table in zip(step.scheduled_reqs, step.window_tables, strict=True):
+                assert holders[scheduled_req.allocation].page_tables[1] == table, (
+                    "a device page was freed under a launched step"
+                )
         free, stats = list(self._scheduler.memory.device), self.snapshot.device_pool
-        held = [page for lease in holders.values() for page in lease.page_tables[1]]
+        held = [page for allocation in holders.values() for page in allocation.page_tables[1]]
         assert sorted(free + held) == list(range(stats.capacity // PAGE_TOKENS)), "device pages do not add up"
         assert (stats.free, stats.used) == (len(free) * PAGE_TOKENS, len(held) * PAGE_TOKENS)
 
     def _check_window_pages(self, holders):
         memory, window, stats = self._scheduler.memory, self._limits.window, self.snapshot.window_pool
         for step in self._runner.in_flight:
-            for (segment, pages), table in zip(step.segments, step.window_tables, strict=True):
-                first, lease = max(segment.start - window + 1, 0) // PAGE_TOKENS, holders[segment.lease].window
-                is_held = lease.first <= first and lease.pages[first : len(pages)] == table[first : len(pages)]
+            for (scheduled_req, pages), table in zip(step.scheduled_reqs, step.window_tables, strict=True):
+                first, allocation = (
+                    max(scheduled_req.start - window + 1, 0) // PAGE_TOKENS,
+                    holders[scheduled_req.allocation].window,
+                )
+                is_held = (
+                    allocation.first <= first and allocation.pages[first : len(pages)] == table[first : len(pages)]
+                )
                 assert is_held, "a window page was freed under a launched step"
         for req in self._scheduler.lists.running():
-            kept = req.computed - req.lease.window.first * PAGE_TOKENS
+            kept = req.computed - req.allocation.window.first * PAGE_TOKENS
             assert kept < window + 2 * PAGE_TOKENS, "a page that no step can read is still held"
-        held = {page for lease in (*holders.values(), *memory.pins()) for page in lease.window.held}
+        held = {page for allocation in (*holders.values(), *memory.pins()) for page in allocation.window.held}
         free, evictable = list(memory.windows.pool), memory.windows.shared.evictable
         every = list(range(self._limits.max_window_tokens // PAGE_TOKENS))
         assert sorted([*free, *evictable, *held]) == every, "window pages do not add up"

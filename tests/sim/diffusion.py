@@ -5,13 +5,13 @@ from collections import defaultdict
 
 from msgspec import structs
 
-from headrace.core.info import Blocks
+from headrace.core.info import DiffusionInfo
 from headrace.core.messages import Aborted, ReachedLength, Stopped
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PAGE_TOKENS
-from headrace.diffusion.algorithms import JointThreshold, LowConfidence
-from headrace.diffusion.system import Diffusion
-from headrace.runner.blocks import with_blocks
+from headrace.features.diffusion.algorithms import JointThreshold, LowConfidence
+from headrace.features.diffusion.strategy import Diffusion
+from headrace.runner.diffusion import with_blocks
 from tests.sim.checker import Checker
 from tests.sim.model import BAD_LOGITS, POISON, draw, kv_value, page_weight, salt_of, score, stop_matcher_for
 from tests.sim.runner import FakeRunner, Origin
@@ -41,33 +41,33 @@ class BlockRunner(FakeRunner):
         self.passes = defaultdict(list)  # by serial and block: the weights of each position, and the version
         self.algorithm = None
         self._block = limits.block
-        self._leases = {}  # by serial and block
+        self._allocations = {}  # by serial and block
 
-    def run(self, segment, pages, index, result, version, spec):
-        weights, end = self._contexts[segment.lease].weights, segment.start + len(segment.tokens)
-        assert segment.start % self._block == 0 and segment.sampler is None
-        assert segment.filling or end % self._block == 0, "a chunk ends inside a block"
-        del weights[segment.start :]
+    def run(self, scheduled_req, pages, index, result, version, spec):
+        weights, end = self._contexts[scheduled_req.allocation].weights, scheduled_req.start + len(scheduled_req.tokens)
+        assert scheduled_req.start % self._block == 0 and scheduled_req.sampler is None
+        assert scheduled_req.filling or end % self._block == 0, "a chunk ends inside a block"
+        del weights[scheduled_req.start :]
         weights += [self.weights] * (end - len(weights))
-        digest = self._read(pages, segment.start)
-        for start in range(segment.start, end, self._block):
-            tokens = segment.tokens[start - segment.start :][: self._block]
-            values = block_values(tokens, start, digest, weights, segment.adapter, salt_of(spec))
+        digest = self._read(pages, scheduled_req.start)
+        for start in range(scheduled_req.start, end, self._block):
+            tokens = scheduled_req.tokens[start - scheduled_req.start :][: self._block]
+            values = block_values(tokens, start, digest, weights, scheduled_req.adapter, salt_of(spec))
             for at, value in enumerate(values, start):
                 self._kv[pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] = value
             digest += weighed(values, start)
         result.tokens.append([])
-        if not (segment.filling and segment.filling.blanks):
+        if not (scheduled_req.filling and scheduled_req.filling.masked_positions):
             return
         if spec.prompt[-1] == POISON:
             result.errors[index] = BAD_LOGITS
             return
-        if self._leases.get((spec.serial, start)) != segment.lease:
-            self._leases[spec.serial, start], self.passes[spec.serial, start] = segment.lease, []
+        if self._allocations.get((spec.serial, start)) != scheduled_req.allocation:
+            self._allocations[spec.serial, start], self.passes[spec.serial, start] = scheduled_req.allocation, []
         self.passes[spec.serial, start].append((list(weights), version))
         result.logprobs[index] = [
-            draw_at(digest, segment.start + each.index, spec.sampler, each.edits.history, each.edits.banned)
-            for each in segment.filling.blanks
+            draw_at(digest, scheduled_req.start + each.index, spec.sampler, each.edits.history, each.edits.banned)
+            for each in scheduled_req.filling.masked_positions
         ]
 
 
@@ -168,8 +168,8 @@ def random_algorithm(rng):
 
 
 def in_blocks(config, size):
-    limits = with_blocks(config.limits, Blocks(size, MASK))
-    return structs.replace(config, limits=limits, prefill_spans=False, most_guesses=0)
+    limits = with_blocks(config.limits, DiffusionInfo(size, MASK))
+    return structs.replace(config, limits=limits, prefill_spans=False, max_draft_tokens=0)
 
 
 class BlockWorkload(Workload):

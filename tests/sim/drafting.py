@@ -2,10 +2,10 @@
 
 from msgspec import structs
 
-from headrace.speculation.costs import Share, StepCosts
-from headrace.speculation.ngram import NgramDrafter
-from headrace.speculation.speculator import Speculator
-from headrace.speculation.standalone import ModelDrafter
+from headrace.features.speculative.costs import Share, StepCosts
+from headrace.features.speculative.ngram import NgramDrafter
+from headrace.features.speculative.speculator import Speculator
+from headrace.features.speculative.standalone import ModelDrafter
 from tests.sim.model import VOCAB
 from tests.sim.runner import FakeRunner
 
@@ -19,9 +19,9 @@ class FakeDraftModel(FakeRunner):
         self._served = served
         self.mistake = mistake
 
-    def run(self, segment, pages, index, result, version, spec):
+    def run(self, scheduled_req, pages, index, result, version, spec):
         self.weights = self._served.weights
-        super().run(structs.replace(segment, adapter=spec.adapter), pages, index, result, version, spec)
+        super().run(structs.replace(scheduled_req, adapter=spec.adapter), pages, index, result, version, spec)
         if index in result.logprobs:
             token = self.mistake()
             token = result.tokens[index][0] if token is None else token

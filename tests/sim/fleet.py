@@ -6,8 +6,8 @@ from msgspec import structs
 
 from headrace.core.info import Limits
 from headrace.core.messages import Aborted, Bootstrap
-from headrace.disaggregation.prefill import CAME_LATE, NO_DECODE_HALF, NO_PREFILL_HALF
-from headrace.disaggregation.rooms import LONE_SECONDS
+from headrace.features.disaggregation.prefill import CAME_LATE, NO_DECODE_HALF, NO_PREFILL_HALF
+from headrace.features.disaggregation.rooms import LONE_SECONDS
 from tests.sim.coverage import Event
 from tests.sim.network import SILENT_TICKS, Network
 from tests.sim.sides import HOST, DecodeSide, PrefillSide

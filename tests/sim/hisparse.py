@@ -6,7 +6,7 @@ from msgspec import structs
 
 from headrace.core.kv_store import KvLayout
 from headrace.core.step import PAGE_TOKENS
-from headrace.hisparse.system import HiSparse
+from headrace.features.hisparse.connector import HiSparse
 from tests.sim.runner import GARBAGE, FakeRunner
 
 COPY_FAILED = "the copy broke"
@@ -21,7 +21,7 @@ def with_device_pool(rng, config):
         max_device_tokens=device,
         device_buffer=rng.choice([4, 16, 20, 64]),
     )
-    return structs.replace(config, limits=limits, most_guesses=0)
+    return structs.replace(config, limits=limits, max_draft_tokens=0)
 
 
 class SplitRunner(FakeRunner):
@@ -36,19 +36,23 @@ class SplitRunner(FakeRunner):
     def host(self):
         return self._kv
 
-    def run(self, segment, pages, index, result, version, spec):
+    def run(self, scheduled_req, pages, index, result, version, spec):
         device_pages = self.window_table
         if index < self.plans[-1].buffered:
-            assert len(segment.tokens) == 1
-            assert min(self._buffer, segment.start + 1) <= len(device_pages) * PAGE_TOKENS < self._buffer + PAGE_TOKENS
+            assert len(scheduled_req.tokens) == 1
+            assert (
+                min(self._buffer, scheduled_req.start + 1)
+                <= len(device_pages) * PAGE_TOKENS
+                < self._buffer + PAGE_TOKENS
+            )
             for page in device_pages:
                 self.device[page] = [GARBAGE] * PAGE_TOKENS
             result.misses += 1
-            return super().run(segment, pages, index, result, version, spec)
+            return super().run(scheduled_req, pages, index, result, version, spec)
         host = self._kv
         self._kv = {page: self.device[device_pages[at]] for at, page in enumerate(pages)}
         try:
-            return super().run(segment, pages, index, result, version, spec)
+            return super().run(scheduled_req, pages, index, result, version, spec)
         finally:
             self._kv = host
 
@@ -89,10 +93,10 @@ class FakeOffloads:
     def _pools(self):
         if self._should_fail():
             raise OSError(COPY_FAILED)
-        copying = [req.lease for req in self._scheduler.lists.holders() if req.lease.copies]
+        copying = [req.allocation for req in self._scheduler.lists.holders() if req.allocation.copies]
 
         def pool(group, pages):
-            held = {page for lease in copying for page in lease.page_tables[group]}
+            held = {page for allocation in copying for page in allocation.page_tables[group]}
             return FakePool(pages, lambda touched: self._strays.extend(set(touched) - held))
 
         return pool(0, self._runner.host), pool(1, self._runner.device)

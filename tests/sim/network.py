@@ -7,8 +7,8 @@ from itertools import count
 import msgspec
 
 from headrace.core.step import PAGE_TOKENS
-from headrace.disaggregation.links import LinkLost, PagesSent, Received
-from headrace.disaggregation.peer_messages import PeerMessage
+from headrace.features.disaggregation.peer_messages import PeerMessage
+from headrace.features.disaggregation.transport_events import LinkLost, PagesSent, Received
 
 LINK_LOST = "The link to the peer was lost."
 BACKLOG = 8  # messages, which on the slowest network take seconds
@@ -33,9 +33,9 @@ class FakeCopy:
         self.revoked = True
 
     def page(self, index):
-        leases = [req.lease for req in self._holders() if self in req.lease.copies]
+        allocations = [req.allocation for req in self._holders() if self in req.allocation.copies]
         group, page = self.pages[index]
-        held = leases and (leases[0].window.held if group else leases[0].pages)
+        held = allocations and (allocations[0].window.held if group else allocations[0].pages)
         assert page in held, "a copy touched a page that its request had given up"
         return self.pages[index]
 

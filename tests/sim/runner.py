@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import Sampler, StopRule
-from headrace.core.step import PAGE_TOKENS, PENDING_TOKEN, Guess, StepResult, pages_for
+from headrace.core.step import PAGE_TOKENS, PENDING_TOKEN, DraftToken, StepResult, pages_for
 from tests.sim.model import BAD_LOGITS, POISON, draw, kv_value, page_weight, salt_of, score
 
 GARBAGE = 999_999_937
@@ -16,8 +16,8 @@ class StepFaultError(Exception):
     pass
 
 
-def _inputs(segment):
-    return segment.tokens + [guess.token for guess in segment.guesses]
+def _inputs(scheduled_req):
+    return scheduled_req.tokens + [guess.token for guess in scheduled_req.draft_tokens]
 
 
 class Context:
@@ -42,13 +42,16 @@ class FakeStep:
     def __init__(self, runner, plan):
         self._runner = runner
         self.version = runner.version
-        self.tokens = sum(len(_inputs(segment)) for segment in plan.segments)
-        self.specs = [runner.spec_of(segment) for segment in plan.segments]
-        self.segments = [
-            (segment, segment.page_tables[0][: pages_for(segment.start + len(_inputs(segment)))])
-            for segment in plan.segments
+        self.tokens = sum(len(_inputs(scheduled_req)) for scheduled_req in plan.scheduled_reqs)
+        self.specs = [runner.spec_of(scheduled_req) for scheduled_req in plan.scheduled_reqs]
+        self.scheduled_reqs = [
+            (
+                scheduled_req,
+                scheduled_req.page_tables[0][: pages_for(scheduled_req.start + len(_inputs(scheduled_req)))],
+            )
+            for scheduled_req in plan.scheduled_reqs
         ]
-        self.window_tables = [list(segment.page_tables[-1]) for segment in plan.segments]
+        self.window_tables = [list(scheduled_req.page_tables[-1]) for scheduled_req in plan.scheduled_reqs]
 
     def result(self):
         runner = self._runner
@@ -56,12 +59,12 @@ class FakeStep:
         runner.during_step()
         runner.in_flight.popleft()
         if runner.should_fail():
-            runner.scribble(self.segments)
+            runner.scribble(self.scheduled_reqs)
             raise StepFaultError("planted")
         result = StepResult([])
-        for index, (segment, pages) in enumerate(self.segments):
+        for index, (scheduled_req, pages) in enumerate(self.scheduled_reqs):
             runner.window_table = self.window_tables[index]
-            runner.run(segment, pages, index, result, self.version, self.specs[index])
+            runner.run(scheduled_req, pages, index, result, self.version, self.specs[index])
         return result
 
 
@@ -78,7 +81,7 @@ class FakeRunner:
         self.origins = {}  # by serial and position
         self.during_step = lambda: None
         self.should_fail = lambda: False
-        self.spec_of = lambda segment: _ANYONE
+        self.spec_of = lambda scheduled_req: _ANYONE
         self.gives_no_token = lambda: False  # a step may leave a decoder where it was
         self.on_launch = lambda: None
         self.adopts = lambda spec: False  # whether its KV may be of another worker's weights
@@ -100,14 +103,14 @@ class FakeRunner:
         self.plans.append(plan)
         step = FakeStep(self, plan)
         if self.should_fail():
-            self.scribble(step.segments)
+            self.scribble(step.scheduled_reqs)
             raise StepFaultError("planted")
         self.in_flight.append(step)
         return step
 
-    def scribble(self, segments):
-        for segment, pages in segments:
-            for position in range(segment.start, segment.start + len(_inputs(segment))):
+    def scribble(self, scheduled_reqs):
+        for scheduled_req, pages in scheduled_reqs:
+            for position in range(scheduled_req.start, scheduled_req.start + len(_inputs(scheduled_req))):
                 self._kv[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = GARBAGE
 
     def lose_kv(self):
@@ -125,63 +128,67 @@ class FakeRunner:
     def _pools(self, group):
         return [self._window_kv] if group else [self._kv, self._writers, self._versions]
 
-    def run(self, segment, pages, index, result, version, spec):
-        pending = self._last_drawn.get(segment.row, 1)
-        context, end = self._contexts[segment.lease], segment.start + len(segment.tokens)
+    def run(self, scheduled_req, pages, index, result, version, spec):
+        pending = self._last_drawn.get(scheduled_req.batch_slot, 1)
+        context, end = self._contexts[scheduled_req.allocation], scheduled_req.start + len(scheduled_req.tokens)
         if not context.weights and self.adopts(spec):
             context.weights = [writer for page in pages for writer in self._writers[page]]
-        del context.weights[segment.start :]
-        context.weights += [self.weights] * (end + len(segment.guesses) - len(context.weights))
-        digests = self._write(segment, pages, pending, version, salt_of(spec))
+        del context.weights[scheduled_req.start :]
+        context.weights += [self.weights] * (end + len(scheduled_req.draft_tokens) - len(context.weights))
+        digests = self._write(scheduled_req, pages, pending, version, salt_of(spec))
         if context.prompt_versions is None and end >= len(spec.prompt):
             context.prompt_versions = [label for page in pages for label in self._versions[page]][: len(spec.prompt)]
 
         def logits(offset):
-            self.origins[spec.serial, segment.start + offset + 1] = Origin(version, context)
+            self.origins[spec.serial, scheduled_req.start + offset + 1] = Origin(version, context)
             return digests[offset]
 
-        if scoring := segment.scoring:
+        if scoring := scheduled_req.scoring:
             targets = enumerate(scoring.targets, scoring.first)
             result.prompt_logprobs[index] = [score(logits(offset), target) for offset, target in targets]
         result.tokens.append([])
         if not spec.stop.max_new_tokens and end == len(spec.prompt):
             logits(len(digests) - 1)
-        if segment.sampler is None or (context.has_drawn and self.gives_no_token()):
+        if scheduled_req.sampler is None or (context.has_drawn and self.gives_no_token()):
             return
-        if (segment.sampler, end) in self._poisoned:
+        if (scheduled_req.sampler, end) in self._poisoned:
             result.errors[index] = BAD_LOGITS
             return
         context.has_drawn = True
-        for offset, guess in enumerate([Guess(None, segment.edits), *segment.guesses], len(segment.tokens) - 1):
+        for offset, guess in enumerate(
+            [DraftToken(None, scheduled_req.edits), *scheduled_req.draft_tokens], len(scheduled_req.tokens) - 1
+        ):
             if result.tokens[index] and result.tokens[index][-1] != guess.token:
                 break
             edits, digest = guess.edits, logits(offset)
             history = [pending if token == PENDING_TOKEN else token for token in edits.history] if edits else []
             banned, allowed = (edits.banned, edits.allowed) if edits else ((), None)
-            token = self._last_drawn[segment.row] = draw(digest, segment.sampler, history, banned, allowed)
+            token = self._last_drawn[scheduled_req.batch_slot] = draw(
+                digest, scheduled_req.sampler, history, banned, allowed
+            )
             result.tokens[index].append(token)
-            if segment.logprobs:
+            if scheduled_req.logprobs:
                 result.logprobs.setdefault(index, []).append(score(digest, token))
 
-    def _write(self, segment, pages, pending, version, salt):
+    def _write(self, scheduled_req, pages, pending, version, salt):
         """Returns the digest after each token."""
-        digest, digests = self._read(pages, segment.start), []
-        for position, token in enumerate(_inputs(segment), segment.start):
+        digest, digests = self._read(pages, scheduled_req.start), []
+        for position, token in enumerate(_inputs(scheduled_req), scheduled_req.start):
             if self.answer_window:
-                seen = self.seen_before(segment, position)
+                seen = self.seen_before(scheduled_req, position)
                 digest = sum(page_weight(at) * self._kv[pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] for at in seen)
             known = pending if token == PENDING_TOKEN else token
-            value = kv_value(known, position, digest, self.weights, segment.adapter, salt)
+            value = kv_value(known, position, digest, self.weights, scheduled_req.adapter, salt)
             page, slot = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
             self._kv[page][slot], self._versions[page][slot], self._writers[page][slot] = value, version, self.weights
             digest += page_weight(position) * value
             digests.append(digest)
-        if self.window and not self._window_agrees(pages, segment.start, segment.start + len(digests)):
+        if self.window and not self._window_agrees(pages, scheduled_req.start, scheduled_req.start + len(digests)):
             return [digest + 1 for digest in digests]
         return digests
 
-    def seen_before(self, segment, position):
-        prompt = min(segment.answer_start, position)
+    def seen_before(self, scheduled_req, position):
+        prompt = min(scheduled_req.answer_start, position)
         return [*range(prompt), *range(max(prompt, position + 1 - self.answer_window), position)]
 
     def _window_agrees(self, pages, start, end):

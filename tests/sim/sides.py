@@ -1,8 +1,8 @@
 """Puts a scheduler on the fake network, as one half of a pair."""
 
-from headrace.disaggregation.decode import Decode
-from headrace.disaggregation.peer_messages import WeightsId
-from headrace.disaggregation.prefill import Prefill
+from headrace.features.disaggregation.decode import Decode
+from headrace.features.disaggregation.peer_messages import WeightsId
+from headrace.features.disaggregation.prefill import Prefill
 from tests.sim.model import VOCAB
 
 HOST = "prefill.test"

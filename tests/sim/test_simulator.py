@@ -4,23 +4,23 @@ from unittest.mock import patch
 import pytest
 from msgspec.structs import replace
 
-from headrace.cache.kv_cache import KvCache
-from headrace.cache.window_cache import WindowCache
-from headrace.chains.parking import Parking
 from headrace.core.list_kind import ListKind
 from headrace.core.step import StepPlan
-from headrace.diffusion.canvas import Canvas
-from headrace.disaggregation.claims import Claims
-from headrace.disaggregation.notices import Notices
-from headrace.disaggregation.prefill import Prefill
-from headrace.hisparse.memory import SplitMemory
-from headrace.hisparse.offload import Offload
+from headrace.features.diffusion.block_state import BlockState
+from headrace.features.disaggregation.claims import Claims
+from headrace.features.disaggregation.notices import Notices
+from headrace.features.disaggregation.prefill import Prefill
+from headrace.features.documents.parking import Parking
+from headrace.features.hicache.file_format import scope_of
+from headrace.features.hisparse.memory import HostOffloadManager
+from headrace.features.hisparse.offload import Offload
+from headrace.features.speculative.draft import Draft
+from headrace.kv_cache.prefix_cache import PrefixCache
+from headrace.kv_cache.window_cache import WindowCache
 from headrace.scheduler import admission
 from headrace.scheduler.kv_versions import KvVersions
-from headrace.scheduler.memory import Memory
+from headrace.scheduler.memory import KvCacheManager
 from headrace.scheduler.scheduler import Scheduler
-from headrace.speculation.draft import Draft
-from headrace.tiers.entry import scope_of
 from tests.sim.simulate import run_seed, simulate
 
 
@@ -42,14 +42,14 @@ def test_large_calls_give_up_batch_slots_in_some_runs(monkeypatch, first_seed):
 
 
 def leak_a_page(monkeypatch):
-    settle = KvCache.settle
+    settle = PrefixCache.settle
 
-    def settle_but_forget_one(cache, lease, tokens, length):
-        if len(lease.pages) > length // 16 + 1:
-            lease.pages.pop()
-        settle(cache, lease, tokens, length)
+    def settle_but_forget_one(cache, allocation, tokens, length):
+        if len(allocation.pages) > length // 16 + 1:
+            allocation.pages.pop()
+        settle(cache, allocation, tokens, length)
 
-    monkeypatch.setattr(KvCache, "settle", settle_but_forget_one)
+    monkeypatch.setattr(PrefixCache, "settle", settle_but_forget_one)
 
 
 def skip_a_list_on_abort(monkeypatch):
@@ -67,13 +67,13 @@ def abort_a_large_call_in_one_go(monkeypatch):
 
 
 def free_under_a_launched_step(monkeypatch):
-    release = Memory.release
+    release = KvCacheManager.release
 
     def release_at_once(memory, req, pin=None):
         req.scheduled = req.computed
         release(memory, req, pin)
 
-    monkeypatch.setattr(Memory, "release", release_at_once)
+    monkeypatch.setattr(KvCacheManager, "release", release_at_once)
 
 
 def keep_the_kv_of_a_failed_step(monkeypatch):
@@ -97,7 +97,7 @@ def label_only_the_kv_of_prompts(monkeypatch):
     stamp = KvVersions.committing
 
     def stamp_but_skip_decoders(versions, plan, *rest):
-        prompts = [segment for segment in plan.segments if len(segment.tokens) > 1]
+        prompts = [scheduled_req for scheduled_req in plan.scheduled_reqs if len(scheduled_req.tokens) > 1]
         stamp(versions, StepPlan(prompts, plan.weight_version), *rest)
 
     monkeypatch.setattr(KvVersions, "committing", stamp_but_skip_decoders)
@@ -107,7 +107,7 @@ def label_tokens_at_commit(monkeypatch):
     commit = Scheduler.commit
 
     def commit_under_the_present_label(scheduler, result):
-        scheduler.flights[0].plan.weight_version = scheduler.outbox.weight_version
+        scheduler.in_flight_steps[0].plan.weight_version = scheduler.outbox.weight_version
         commit(scheduler, result)
 
     monkeypatch.setattr(Scheduler, "commit", commit_under_the_present_label)
@@ -118,21 +118,21 @@ def verify_every_guess_under_the_first_edits(monkeypatch):
 
     def close_with_stale_edits(draft, length):
         close(draft, length)
-        for guess in draft.opening.segment.guesses:
+        for guess in draft.opening.scheduled_req.draft_tokens:
             if not draft.opening.constraint:
-                guess.edits = draft.opening.segment.edits
+                guess.edits = draft.opening.scheduled_req.edits
 
     monkeypatch.setattr(Draft, "close", close_with_stale_edits)
 
 
 def free_under_a_transfer(monkeypatch):
-    release = Memory.release
+    release = KvCacheManager.release
 
     def release_without_revoking(memory, req, pin=None):
-        req.lease.copies.clear()
+        req.allocation.copies.clear()
         release(memory, req, pin)
 
-    monkeypatch.setattr(Memory, "release", release_without_revoking)
+    monkeypatch.setattr(KvCacheManager, "release", release_without_revoking)
 
 
 def use_a_hit_whose_window_is_gone(monkeypatch):
@@ -150,7 +150,9 @@ def keep_the_windows_of_older_weights(monkeypatch):
 
 
 def restore_across_an_update(monkeypatch):
-    monkeypatch.setattr("headrace.tiers.system.scope_of", lambda _, adapter, salts: scope_of(b"", adapter, salts))
+    monkeypatch.setattr(
+        "headrace.features.hicache.connector.scope_of", lambda _, adapter, salts: scope_of(b"", adapter, salts)
+    )
 
 
 def decode_before_the_copy_ends(monkeypatch):
@@ -158,17 +160,17 @@ def decode_before_the_copy_ends(monkeypatch):
 
 
 def keep_a_buffer_for_ever(monkeypatch):
-    monkeypatch.setattr(SplitMemory, "_let_go", Memory._let_go)
+    monkeypatch.setattr(HostOffloadManager, "_let_go", KvCacheManager._let_go)
 
 
 def keep_the_kv_of_a_block_before_its_last_change(monkeypatch):
-    paint = Canvas.paint
+    paint = BlockState.paint
 
     def paint_and_forget(canvas, drawn, version):
         paint(canvas, drawn, version)
         canvas.has_changed = False
 
-    monkeypatch.setattr(Canvas, "paint", paint_and_forget)
+    monkeypatch.setattr(BlockState, "paint", paint_and_forget)
 
 
 def tell_no_decode_worker(monkeypatch):

@@ -2,10 +2,10 @@
 
 from concurrent.futures import Future
 
+from headrace.core.control_task import Until, offload
 from headrace.core.errors import InvalidRequestError
 from headrace.core.messages import RelabelReq
-from headrace.core.procedure import Until, offload
-from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
+from headrace.core.weight_messages import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
 from tests.sim.coverage import Event
 
 BAD_CHECKPOINT = "bad"
@@ -19,7 +19,7 @@ class Trainer:
         self._runner = runner
         self._on_event = on_event
 
-    def procedure_for(self, call):
+    def task_for(self, call):
         if isinstance(call, RelabelReq):
             return self._relabel(call)
         procedures = {UpdateFromDiskReq: self._update, ReleaseMemoryReq: self._sleep, ResumeMemoryReq: self._wake}

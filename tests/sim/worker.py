@@ -4,7 +4,6 @@ from concurrent.futures import Future
 from functools import partial
 from itertools import count
 
-from headrace.chains.parking import FLUSHED, Parking
 from headrace.core.errors import InvalidRequestError
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import (
@@ -16,30 +15,31 @@ from headrace.core.messages import (
     PauseReq,
     RefusedReq,
     RelabelReq,
-    SettleReq,
+    ReleaseReplyReq,
     SubmitReq,
     UnpinReq,
     WatchCacheReq,
 )
-from headrace.core.weight_calls import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
-from headrace.diffusion.launch import block_memory
-from headrace.disaggregation.prefill import NO_DECODE_HALF
-from headrace.disaggregation.rooms import LONE_SECONDS
+from headrace.core.weight_messages import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
+from headrace.engine.control_tasks import ControlTaskRunner
 from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import plug_in
-from headrace.engine.procedures import ProcedureRunner
-from headrace.hisparse.launch import memory_for
+from headrace.features.diffusion.launch import block_memory
+from headrace.features.disaggregation.prefill import NO_DECODE_HALF
+from headrace.features.disaggregation.rooms import LONE_SECONDS
+from headrace.features.documents.parking import FLUSHED, Parking
+from headrace.features.hisparse.launch import memory_for
 from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
-from tests.sim.chains import Chains
 from tests.sim.coverage import Event
 from tests.sim.diffusion import fakes_for
+from tests.sim.documents import Chains
 from tests.sim.drafting import speculating
+from tests.sim.hicache import FakeTiers
 from tests.sim.hisparse import COPY_FAILED, FakeOffloads, SplitRunner
 from tests.sim.model import BAD_LOGITS, GRAMMAR_GAVE_UP, FakeConstraint, stop_matcher_for
 from tests.sim.network import LINK_LOST
-from tests.sim.tiers import FakeTiers
 from tests.sim.trainer import BAD_CHECKPOINT, Trainer
 from tests.sim.workload import PINS
 
@@ -76,7 +76,7 @@ class Worker:
         self.config = config
         self.in_turn = False
         split = config.limits.max_device_tokens
-        in_flight = 1 if config.most_guesses or split else rng.choice([1, 2, 2])
+        in_flight = 1 if config.max_draft_tokens or split else rng.choice([1, 2, 2])
         make_runner, make_checker = fakes_for(config.limits)
         self._runner = (SplitRunner if split else make_runner)(config.limits, in_flight)
         self._runner.origins = world.origins
@@ -116,10 +116,10 @@ class Worker:
         if self._runner.max_in_flight == 1 and rng.random() < 0.3:
             self._runner.gives_no_token = lambda: rng.random() < 0.2
         self._trainer = Trainer(self._scheduler, self._runner, self.meet_every_list)
-        plugin = ProcedureRunner(
+        plugin = ControlTaskRunner(
             [self._trainer], self._scheduler, lambda: self._loop.changed.set(), self._trainer.start
         )
-        runner = speculating(self._runner, config, rng) if config.most_guesses else self._runner
+        runner = speculating(self._runner, config, rng) if config.max_draft_tokens else self._runner
         self._loop = EngineLoop(
             self._scheduler, runner, stop_matcher_for, self._compile, self._deliver, world.clock, [plugin]
         )
@@ -185,7 +185,7 @@ class Worker:
             self._finish_compile(*self._compiles.pop(rng.randrange(len(self._compiles))))
         if self._checker.snapshot.lists[ListKind.WITHHELD].requests and rng.random() < 0.3:
             serial = rng.choice([serial for serial, reply in live.items() if reply.withheld])
-            self._loop.handle(SettleReq(serial, HOOK_FAILED if rng.random() < self._world.fault_rate else None))
+            self._loop.handle(ReleaseReplyReq(serial, HOOK_FAILED if rng.random() < self._world.fault_rate else None))
         if self._tiers.jobs and rng.random() < 0.15:
             self._tiers.finish_job(rng.randrange(len(self._tiers.jobs)))
         if self._offloads.jobs and rng.random() < 0.2:

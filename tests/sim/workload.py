@@ -5,9 +5,9 @@ from itertools import count
 from msgspec import structs
 
 from headrace.core.constraint import Grammar
-from headrace.core.images import Picture
 from headrace.core.info import Limits
-from headrace.core.messages import GenerateReq, Link
+from headrace.core.messages import ChainLink, GenerateReq
+from headrace.core.multimodal import MultiModalItem
 from headrace.core.sampling import LogprobOptions, RepeatBan, Sampler, StopRule
 from headrace.core.step import PAGE_TOKENS, pages_for
 from headrace.scheduler.config import SchedulerConfig
@@ -29,7 +29,7 @@ def random_config(rng):
         limits,
         prefix_cache=rng.random() < 0.8,
         prefill_spans=rng.random() < 0.5,
-        most_guesses=rng.choice([1, 4, 20]) if rng.random() < 0.3 else 0,
+        max_draft_tokens=rng.choice([1, 4, 20]) if rng.random() < 0.3 else 0,
         policy=rng.choice(["fcfs", "lpm", "lof"]),
         preemption_threshold=rng.choice([None, 0, 10]),
         max_queued_requests=rng.choice([None, None, 0, 4]),
@@ -43,7 +43,9 @@ def with_crowds(rng, config):
     rows, pages = rng.choice([9, 12, 16, 24]), rng.choice([14, 32, 64, 96])
     limits = structs.replace(config.limits, max_running_requests=rows, max_total_tokens=PAGE_TOKENS * pages)
     queue = rng.choice([None, None, None, 30])
-    return structs.replace(config, limits=limits, max_queued_requests=queue, most_guesses=min(config.most_guesses, 4))
+    return structs.replace(
+        config, limits=limits, max_queued_requests=queue, max_draft_tokens=min(config.max_draft_tokens, 4)
+    )
 
 
 def with_window(rng, config, window, answer_window):
@@ -109,8 +111,8 @@ class Workload:
                 spec,
                 rid=f"{name}_{index}",
                 parents=(name, f"chain-{name}"),
-                pictures=(Picture(spec.prompt[0], 0, 1, 1, 1, b""),),
-                link=Link(f"chain-{name}", index, budget),
+                mm_items=(MultiModalItem(spec.prompt[0], 0, 1, 1, 1, b""),),
+                link=ChainLink(f"chain-{name}", index, budget),
             )
             for index, spec in enumerate(specs)
         ]

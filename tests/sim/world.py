@@ -5,8 +5,8 @@ import random
 from headrace.core.messages import Aborted
 from headrace.scheduler.fairness import TURN_SAMPLES
 from tests.sim.diffusion import BlockWorkload, Filler, in_blocks, random_algorithm
+from tests.sim.hicache import FlakyShelves
 from tests.sim.hisparse import with_device_pool
-from tests.sim.tiers import FlakyShelves
 from tests.sim.worker import Worker
 from tests.sim.workload import Workload, random_config, with_crowds, with_window
 

@@ -8,9 +8,9 @@ from msgspec import structs
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from headrace.core.procedure import Until
-from headrace.core.weight_calls import LoadAdapterReq, UnloadAdapterReq
-from headrace.lora.slots import AdapterSlots
+from headrace.core.control_task import Until
+from headrace.core.weight_messages import LoadAdapterReq, UnloadAdapterReq
+from headrace.features.lora.slots import AdapterSlots
 
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -56,7 +56,7 @@ def write_with_peft(folder, base, dtype="float32", **options):
 def set_slot(model, slot, path=None):
     """Load an adapter into a `LoadedModel`, or with no path unload it, as the engine would between steps."""
     call = UnloadAdapterReq(0, slot) if path is None else LoadAdapterReq(0, slot, str(path))
-    procedure = AdapterSlots(model).procedure_for(call)
+    procedure = AdapterSlots(model).task_for(call)
     try:
         wanted = next(procedure)
         while True:
@@ -77,5 +77,5 @@ class Adapted:
         self._runner, self._slot, self.info = runner, slot, runner.info
 
     def launch(self, plan):
-        segments = [structs.replace(segment, adapter=self._slot) for segment in plan.segments]
-        return self._runner.launch(structs.replace(plan, segments=segments))
+        scheduled_reqs = [structs.replace(scheduled_req, adapter=self._slot) for scheduled_req in plan.scheduled_reqs]
+        return self._runner.launch(structs.replace(plan, scheduled_reqs=scheduled_reqs))

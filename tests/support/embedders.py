@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from headrace.core.step import Segment, pages_for
+from headrace.core.step import ScheduledRequest, pages_for
 from tests.support.checkpoints import write_checkpoint
 from tests.support.plans import run
 
@@ -57,13 +57,15 @@ def write_modules(folder, pooling, *later, files=None):
     return folder
 
 
-def embed(runner, inputs, first_lease=0):
+def embed(runner, inputs, first_allocation=0):
     """One step over `(ids, types)` inputs, whose pages are scattered."""
-    pages, segments = (page * 37 % 128 for page in range(first_lease, first_lease + 128)), []
+    pages, scheduled_reqs = (page * 37 % 128 for page in range(first_allocation, first_allocation + 128)), []
     for row, (ids, types) in enumerate(inputs):
         table = [next(pages) for _ in range(pages_for(len(ids)))]
-        segments.append(Segment(row, first_lease + row, 0, ids, (table,), None, token_types=tuple(types)))
-    result = run(runner, *segments)
+        scheduled_reqs.append(
+            ScheduledRequest(row, first_allocation + row, 0, ids, (table,), None, token_types=tuple(types))
+        )
+    result = run(runner, *scheduled_reqs)
     assert not result.errors
     return [np.frombuffer(result.embeddings[index], np.float32) for index in range(len(inputs))]
 

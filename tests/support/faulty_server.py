@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from headrace.cli.main import main
-from headrace.runner.runner import ModelRunner
+from headrace.runner.model_runner import ModelRunner
 from headrace.text.grammar.compiler import GrammarCompiler
 
 STUCK_PROMPT = [13, 13, 13]
@@ -25,6 +25,6 @@ def hang(owner, name, applies, release):
 
 if __name__ == "__main__":
     release = Path(sys.argv[1])
-    hang(ModelRunner, "launch", lambda plan: any(each.tokens == STUCK_PROMPT for each in plan.segments), release)
+    hang(ModelRunner, "launch", lambda plan: any(each.tokens == STUCK_PROMPT for each in plan.scheduled_reqs), release)
     hang(GrammarCompiler, "_compile", lambda grammar: grammar.text == SLOW_GRAMMAR, release)
     sys.exit(main(sys.argv[4:]))

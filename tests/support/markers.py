@@ -2,7 +2,7 @@
 
 import json
 
-from headrace.text.parsers.tool_formats import TOOL_FORMATS
+from headrace.text.chat.parsers.tool_formats import TOOL_FORMATS
 from tests.support.checkpoints import TINY_LLAMA, write_tiny_llama
 
 MARKERS = ["<think>", "</think>", *dict.fromkeys(marker for form in TOOL_FORMATS.values() for marker in form.special)]

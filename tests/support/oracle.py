@@ -25,9 +25,9 @@ def load_oracle(folder):
     return oracle
 
 
-def compare(oracle, runner, prompt, new_tokens, lease=0):
+def compare(oracle, runner, prompt, new_tokens, allocation=0):
     """Each token's logprob error, and how far each greedy token falls short of the oracle's choice."""
-    scored, drawn = generate(runner, prompt, new_tokens, lease=lease)
+    scored, drawn = generate(runner, prompt, new_tokens, allocation=allocation)
     tokens = torch.tensor(prompt + [score.token for score in drawn])
     with torch.no_grad():
         logprobs = oracle(tokens[None, :-1]).logits[0].log_softmax(-1)
@@ -41,11 +41,11 @@ def compare_published(model, prompts, backend):
     runner, info = load(model, backend)
     oracle, tokenizer = load_oracle(info.tokenizer_folder), AutoTokenizer.from_pretrained(info.tokenizer_folder)
     results = []
-    for lease, text in enumerate(prompts):
+    for allocation, text in enumerate(prompts):
         if tokenizer.chat_template:
             chat = [{"role": "user", "content": text}]
             text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        results.append(compare(oracle, runner, tokenizer.encode(text), 48, lease))
+        results.append(compare(oracle, runner, tokenizer.encode(text), 48, allocation))
     return map(np.concatenate, zip(*results, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""Random quantised checkpoints. tests/models/packed/samples.py ties their layouts to the libraries' own."""
+"""Random quantised checkpoints. tests/models/quantization/samples.py ties their layouts to the libraries' own."""
 
 import ml_dtypes
 import numpy as np

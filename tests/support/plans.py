@@ -2,9 +2,9 @@
 
 from headrace.backends.cpu import CpuBackend, instruction_sets
 from headrace.backends.reference import ReferenceBackend
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.sampling import LogprobOptions, Sampler
-from headrace.core.step import Scoring, Segment, StepPlan, pages_for
+from headrace.core.step import PromptScoring, ScheduledRequest, StepPlan, pages_for
 from headrace.runner.load import load_model
 
 POOL_TOKENS = 2048
@@ -23,8 +23,8 @@ def load(model, backend="reference", **args):
     return model, model.info
 
 
-def run(runner, *segments):
-    return runner.launch(StepPlan(list(segments), "default")).result()
+def run(runner, *scheduled_reqs):
+    return runner.launch(StepPlan(list(scheduled_reqs), "default")).result()
 
 
 def page_tables(limits, tokens, chunk):
@@ -36,18 +36,23 @@ def page_tables(limits, tokens, chunk):
     return scattered, [page % ring for page in range(len(scattered))]
 
 
-def generate(runner, prompt, new_tokens, chunk=29, lease=0):
+def generate(runner, prompt, new_tokens, chunk=29, allocation=0):
     """The scores of `prompt[1:]` and of a greedy continuation, with the prompt chunked over scattered pages."""
     pages = page_tables(runner.info.limits, len(prompt) + new_tokens, chunk)
     options, scored = LogprobOptions(top=2), []
     for start in range(0, len(prompt), chunk):
         sampler = Sampler() if start + chunk >= len(prompt) else None
-        scoring = Scoring(0, prompt[start + 1 : start + chunk + 1])
+        scoring = PromptScoring(0, prompt[start + 1 : start + chunk + 1])
         result = run(
-            runner, Segment(0, lease, start, prompt[start : start + chunk], pages, sampler, options, None, scoring)
+            runner,
+            ScheduledRequest(
+                0, allocation, start, prompt[start : start + chunk], pages, sampler, options, None, scoring
+            ),
         )
         scored += result.prompt_logprobs[0]
     drawn = result.logprobs[0]
     for position in range(len(prompt), len(prompt) + new_tokens - 1):
-        drawn += run(runner, Segment(0, lease, position, [drawn[-1].token], pages, Sampler(), options)).logprobs[0]
+        drawn += run(
+            runner, ScheduledRequest(0, allocation, position, [drawn[-1].token], pages, Sampler(), options)
+        ).logprobs[0]
     return scored, drawn

@@ -5,25 +5,25 @@ from itertools import count
 
 from msgspec import structs
 
-from headrace.chains.parking import Parking
 from headrace.core.info import Limits
-from headrace.core.messages import GenerateReq, Link, RelabelReq, SubmitReq
+from headrace.core.messages import ChainLink, GenerateReq, RelabelReq, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
-from headrace.core.weight_calls import UpdateFromDiskReq
-from headrace.diffusion.launch import block_memory
+from headrace.core.weight_messages import UpdateFromDiskReq
+from headrace.engine.control_tasks import ControlTaskRunner
 from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import plug_in
-from headrace.engine.procedures import ProcedureRunner
 from headrace.engine.tracer import Tracer
-from headrace.hisparse.launch import memory_for
+from headrace.features.diffusion.launch import block_memory
+from headrace.features.documents.parking import Parking
+from headrace.features.hisparse.launch import memory_for
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
 from tests.sim.diffusion import fakes_for
 from tests.sim.drafting import FakeDraftModel, speculator
+from tests.sim.hicache import FakeTiers
 from tests.sim.hisparse import FakeOffloads, SplitRunner
 from tests.sim.model import POISON, stop_matcher_for
-from tests.sim.tiers import FakeTiers
 from tests.sim.trainer import Trainer
 
 
@@ -78,10 +78,10 @@ class Rig:
         tracer = Tracer(self.runner, self._clock)
         plugins = [
             tracer,
-            ProcedureRunner([Trainer(self.scheduler, self.runner)], self.scheduler, lambda: None, _at_once),
+            ControlTaskRunner([Trainer(self.scheduler, self.runner)], self.scheduler, lambda: None, _at_once),
         ]
         self.draft_model = FakeDraftModel(self.runner, limits)
-        runner = speculator(tracer, limits, self.draft_model) if config.get("most_guesses") else tracer
+        runner = speculator(tracer, limits, self.draft_model) if config.get("max_draft_tokens") else tracer
         loop = EngineLoop(self.scheduler, runner, stop_matcher_for, self._compile, self._deliver, self._clock, plugins)
         self.send, self.turn = loop.handle, loop.turn
 
@@ -99,7 +99,7 @@ class Rig:
         self.scheduler.plugins.append(Parking(self.scheduler, has_encoded))
 
     def submit_link(self, index, prompt, new=4, budget=1000, chain="chain", **fields):
-        return self.submit(prompt, new, parents=(chain,), link=Link(chain, index, budget), **fields)
+        return self.submit(prompt, new, parents=(chain,), link=ChainLink(chain, index, budget), **fields)
 
     def submit_specs(self, specs):
         replies = [self._checker.expect(spec) for spec in specs]

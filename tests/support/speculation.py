@@ -3,7 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from headrace.speculation.costs import Share, StepCosts
+from headrace.features.speculative.costs import Share, StepCosts
 
 
 @contextmanager
@@ -11,6 +11,6 @@ def eager_guesses():
     """Hold it around the engine's whole life."""
     with ExitStack() as stack:
         stack.enter_context(patch.object(StepCosts, "record"))
-        stack.enter_context(patch("headrace.speculation.launch.StepCosts", lambda _: StepCosts(knee=1000)))
-        stack.enter_context(patch("headrace.speculation.launch.Share", lambda _: Share(0.001)))
+        stack.enter_context(patch("headrace.features.speculative.launch.StepCosts", lambda _: StepCosts(knee=1000)))
+        stack.enter_context(patch("headrace.features.speculative.launch.Share", lambda _: Share(0.001)))
         yield

@@ -4,7 +4,7 @@ import hmac
 from enum import Enum, auto
 from ipaddress import ip_address
 
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import RequestError
 
 

@@ -25,12 +25,12 @@ class BodyBudget:
     def __init__(self) -> None:
         self._used = 0
         self._waiters = 0
-        self._arriving: dict[Share, tuple[float, Callable[[], object]]] = {}
+        self._arriving: dict[BodyReservation, tuple[float, Callable[[], object]]] = {}
         self._next_eviction = 0.0
         self._log = ThrottledLog(logging.getLogger(__name__))
 
-    def share(self) -> "Share":
-        return Share(self)
+    def share(self) -> "BodyReservation":
+        return BodyReservation(self)
 
     async def _make_room(self, extra: int, body_size: int) -> None:
         give_up_at = time.monotonic() + WAIT_SECONDS
@@ -66,7 +66,7 @@ class BodyBudget:
         raise RequestError("The server has no memory to spare for another request body. Try again shortly.", 503)
 
 
-class Share:
+class BodyReservation:
     """One request's part of the budget, which it gives back on leaving the `with` block."""
 
     def __init__(self, budget: BodyBudget) -> None:

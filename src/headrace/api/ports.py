@@ -8,9 +8,9 @@ from typing import Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.core.config import ServerArgs
+from headrace.config.flags import spell
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
-from headrace.core.flags import spell
 
 BACKLOG: Final = 4096
 _LAST_PORT: Final = 65535

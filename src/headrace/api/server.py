@@ -16,7 +16,7 @@ from headrace.api.http.origins import parse_origins
 from headrace.api.http.server import HttpServer
 from headrace.api.open_files import connection_limits, raise_file_limit
 from headrace.api.ports import Ports, authority, open_ports
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.service.service import Service
 
 logger = logging.getLogger(__name__)

@@ -55,7 +55,7 @@ class KvShape(Struct, frozen=True):
         return KvLayout(backend, dtype, self.layers, self.heads.kv, self.heads.size, head_bytes)
 
 
-class Readout(Struct, gc=False):
+class LogitsRequest(Struct, gc=False):
     """What to do with the logits of one of the batch's tokens: draw the next token, or score a given one."""
 
     index: int  # into `Batch.tokens`
@@ -64,14 +64,14 @@ class Readout(Struct, gc=False):
     edits: LogitEdits | None = None
 
 
-class GivenRows(Struct):
+class InputEmbeddings(Struct):
     """Rows that stand in for some tokens' embeddings. Those tokens are still in the vocabulary."""
 
     indexes: NDArray[np.int32]  # into `Batch.tokens`, rising
     values: NDArray[np.float32]  # [indexes, width], contiguous
 
 
-class Answers(Struct):
+class AnswerWindows(Struct):
     """A token sees all positions before its segment's start here, and of the later ones only the last `window`.
 
     The slots in between may hold anything, and a page that lies wholly among them may be any page of the pool.
@@ -94,34 +94,34 @@ class Batch(Struct):
     starts: NDArray[np.int32]
     rows: NDArray[np.int32]
     page_tables: NDArray[np.int32]  # [layer groups, rows, pages]; the same array in every batch
-    readouts: list[Readout]  # by rising index; there may be none, or one for every token
+    logits_requests: list[LogitsRequest]  # by rising index; there may be none, or one for every token
     new_pages: list[int] = []  # the flat indexes of `page_tables` that were written since the batch before
     token_types: NDArray[np.int32] | None = None  # aligned with `tokens`; an `Embedder` needs them
     adapters: NDArray[np.int32] | None = None  # each segment's LoRA slot, where 0 is none; None if all are 0
-    given: GivenRows | None = None
+    given: InputEmbeddings | None = None
     rotary_positions: NDArray[np.int32] | None = None  # [3, tokens], for a rotary with axes; None means the KV's
     buffered: int = 0  # as in `StepPlan`
-    answers: Answers | None = None
+    answers: AnswerWindows | None = None
     long_rope: NDArray[np.int32] | None = None  # for each token, 1 to take a rotary's long frequencies; None if all 0
 
 
-class Readings(Struct):
+class SamplerOutput(Struct):
     tokens: list[int]  # for each readout
     logprobs: dict[int, TokenLogprob]  # by readout, for those that asked and have a token
     misses: int = 0  # as in `StepResult`
 
 
-class PendingReadings(Protocol):
-    def wait(self) -> Readings: ...
+class PendingSamplerOutput(Protocol):
+    def wait(self) -> SamplerOutput: ...
 
 
-class Finished(Struct, frozen=True):
-    """The `PendingReadings` of a step that ran within its launch."""
+class ReadySamplerOutput(Struct, frozen=True):
+    """The `PendingSamplerOutput` of a step that ran within its launch."""
 
-    readings: Readings
+    sampler_output: SamplerOutput
 
-    def wait(self) -> Readings:
-        return self.readings
+    def wait(self) -> SamplerOutput:
+        return self.sampler_output
 
 
 class Program(Protocol):
@@ -139,7 +139,7 @@ class Program(Protocol):
     def device_kv(self) -> KvStore | None:
         """Group 1, of `max_device_tokens`. `kv` is then the host pool, and the pages of neither have index keys."""
 
-    def launch(self, batch: Batch) -> PendingReadings: ...
+    def launch(self, batch: Batch) -> PendingSamplerOutput: ...
 
 
 class Backend(Protocol):

@@ -22,20 +22,20 @@ Tensor = NewType("Tensor", object)
 Matrix = NewType("Matrix", object)
 Vector = NewType("Vector", object)
 Rotary = NewType("Rotary", object)
-Mixture = NewType("Mixture", object)
+MoeWeights = NewType("MoeWeights", object)
 Context = NewType("Context", object)  # the step's tokens, positions, page tables and KV
 
 HostMatrix = HostArray | Quantized
-Change = Callable[[], None]  # prepared while steps run, and called at most once, between two of them
+WeightChange = Callable[[], None]  # prepared while steps run, and called at most once, between two of them
 # Replaces a contiguous array by its sum over all ranks: NumPy's float32 on a host, and torch's on a GPU.
 RankSum = Callable[[Any], None]
 # "silu" and "gelu_tanh" give `f(gate) * up`. "clamped" first limits `gate` from above and `up` on both sides to
 # `CLAMPED_LIMIT`, and gives `gate * sigmoid(CLAMPED_SLOPE * gate) * (up + 1)`.
-Activation = Literal["silu", "gelu_tanh", "clamped"]
+GatedActivation = Literal["silu", "gelu_tanh", "clamped"]
 CLAMPED_LIMIT: Final = 7.0
 CLAMPED_SLOPE: Final = 1.702
 # "gelu" is the exact one, with erf, and "quick_gelu" is `x * sigmoid(CLAMPED_SLOPE * x)`.
-Curve = Literal["gelu", "gelu_tanh", "quick_gelu", "tanh"]
+UngatedActivation = Literal["gelu", "gelu_tanh", "quick_gelu", "tanh"]
 TokenProperty = Literal["position", "type"]
 
 
@@ -80,7 +80,7 @@ class LayerNorm(Struct, frozen=True):
     bias: Vector
 
 
-class LowRank(Struct, frozen=True):
+class LoraWeights(Struct, frozen=True):
     """Adds `x @ down.T @ up.T * scale` to the outputs of one part of a matrix, before any activation."""
 
     down: HostArray  # [rank, inputs]
@@ -97,7 +97,7 @@ class Expert(Struct, frozen=True):
     down_bias: Vector | None = None
 
 
-class Routing(Struct, frozen=True):
+class MoeRouting(Struct, frozen=True):
     """From a token's router logits to its experts and their weights. Every tie goes to the lowest index.
 
     `scoring` turns the logits into scores, and an expert's merit is its score plus `bias`. The experts form `groups`
@@ -127,7 +127,7 @@ class Ops(Protocol):
 
     def vector(self, values: HostArray) -> Vector: ...
 
-    def mixture(self, experts: Sequence[Expert], routing: Routing, activation: Activation) -> Mixture:
+    def mixture(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
         """The experts agree in shapes, storage and having biases. Their weights can still be changed and stowed."""
 
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
@@ -154,13 +154,15 @@ class Ops(Protocol):
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias + residual`. May overwrite `residual`, so the caller must not use it again."""
 
-    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation, bias: Vector | None = None) -> Tensor:
+    def gated_linear(
+        self, x: Tensor, weight: Matrix, activation: GatedActivation, bias: Vector | None = None
+    ) -> Tensor:
         """`activation` of `x @ gate.T` and `x @ up.T`. `bias` holds the gate's values, then up's."""
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """`weight` has an equal, unquantised part for each head, which multiplies only that head's run of `x`."""
 
-    def mix(self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
+    def mix(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
         """The weighted sum of each token's experts, in an order that the token alone decides, plus `residual`.
 
         It is as wide as `x`, reads only the chosen experts, and may overwrite `residual`. `logits` is a plain `linear`.
@@ -215,18 +217,18 @@ class Ops(Protocol):
 class LiveOps(Ops, Protocol):
     """Changes to weights that a program already uses. Any thread may call these, even while a step runs."""
 
-    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> Change:
+    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
         """`values` has the part's shape and storage. Until the change is called or dropped, it holds a packed copy."""
 
-    def assignment(self, vector: Vector, start: int, values: NDArray[np.float32]) -> Change: ...
+    def assignment(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange: ...
 
-    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LowRank | None]) -> Change:
+    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
         """Set what segments with this adapter slot (from 1) add to each part. All None empties the slot."""
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> NDArray[np.float32]:
         """The first rows of a part, as the backend holds them."""
 
-    def stow(self, matrices: Sequence[Matrix]) -> Change:
+    def stow(self, matrices: Sequence[Matrix]) -> WeightChange:
         """Give their memory back, and return what restores them. In between, they can only be adapted."""
 
 
@@ -238,7 +240,7 @@ class EncoderOps(LiveOps, Protocol):
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor: ...
 
-    def activate(self, x: Tensor, curve: Curve) -> Tensor: ...
+    def activate(self, x: Tensor, curve: UngatedActivation) -> Tensor: ...
 
     def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
         """As `attention`, but a token sees to the end of its segment."""

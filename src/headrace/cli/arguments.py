@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from headrace.config.flags import resolve_name
 from headrace.core.errors import LaunchError
-from headrace.core.flags import resolve_name
 
 
 def read_options(words: list[str]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def batch(words: list[str]) -> int:
     add("--mix-models", action="store_true", help="go on with an output that another model has begun")
     own, target = parser.read(words)
 
-    from headrace.terminal.batch.job import run_batch
+    from headrace.clients.batch.job import run_batch
 
     tally = run_batch(target, own.input, own.output, own.concurrency, own.patience, own.mix_models)
     return _SOME_ERRORS if tally.failed else 0

@@ -8,13 +8,13 @@ from pathlib import Path
 from msgspec.structs import replace
 from rich.console import Console
 
-from headrace.bench import report, results
-from headrace.bench.client import Client
-from headrace.bench.errors import BenchmarkError
-from headrace.bench.results import Result
-from headrace.bench.session import run_all
 from headrace.cli.bench_arguments import read_arguments
-from headrace.core.remote import printable
+from headrace.clients.bench import report, results
+from headrace.clients.bench.client import Client
+from headrace.clients.bench.errors import BenchmarkError
+from headrace.clients.bench.results import Result
+from headrace.clients.bench.session import run_all
+from headrace.clients.remote import printable
 
 
 def bench(words: list[str]) -> None:

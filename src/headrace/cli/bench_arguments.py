@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Final
 
-from headrace.bench.workloads import WORKLOADS, Workload
 from headrace.cli.parser import Parser, within
-from headrace.core.remote import TIMEOUT_SECONDS
+from headrace.clients.bench.workloads import WORKLOADS, Workload
+from headrace.clients.remote import TIMEOUT_SECONDS
 
 KEY_VARIABLE: Final = "HEADRACE_BENCH_API_KEY"
 _MAX_COUNT: Final = 1_000_000

@@ -25,8 +25,8 @@ def chat(words: list[str]) -> int:
     add("--reasoning-effort", type=text, metavar="LEVEL", help="for a model that thinks; `none` turns that off")
     own, target = parser.read(words)
 
-    from headrace.terminal.chat.conversation import Conversation
-    from headrace.terminal.chat.session import run_chat
+    from headrace.clients.chat.conversation import Conversation
+    from headrace.clients.chat.session import run_chat
 
     fields = {name: value for name in _FIELDS if (value := getattr(own, name, None)) is not None}
     return 0 if run_chat(target, Conversation(own.system or "", fields), own.once) else 1

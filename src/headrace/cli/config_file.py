@@ -5,8 +5,8 @@ from typing import Any, Final
 
 import yaml
 
+from headrace.config.flags import resolve_name, spell
 from headrace.core.errors import LaunchError
-from headrace.core.flags import resolve_name, spell
 
 # YAML would turn the version 1.10 into 1.1 and the key 0123 into 83, so each flag reads these from the text itself.
 _KEPT_AS_TEXT: Final = tuple(f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "timestamp"))

@@ -6,8 +6,8 @@ from typing import Final
 
 from msgspec import inspect
 
-from headrace.core import sglang_flags
-from headrace.core.flags import ADMIN_KEY_VARIABLE, TIMEOUT_VARIABLES, Flag, choices, flags, spell
+from headrace.config import sglang_flags
+from headrace.config.flags import ADMIN_KEY_VARIABLE, TIMEOUT_VARIABLES, Flag, choices, flags, spell
 
 _COLUMN: Final = 36
 _WIDTH: Final = 100
@@ -22,7 +22,7 @@ _PLACEHOLDERS: Final[dict[type, str]] = {
 _INTRODUCTION: Final = f"""\
 # Launch flags
 
-<!-- `make docs` writes this page from src/headrace/core/config.py and sglang_flags.py. -->
+<!-- `make docs` writes this page from src/headrace/config/server_args.py and sglang_flags.py. -->
 
 ```sh
 headrace serve --model-path HuggingFaceTB/SmolLM2-360M-Instruct --port 8000

@@ -3,9 +3,9 @@
 import os
 from typing import Any, Final
 
-from headrace.core.config import ServerArgs
-from headrace.core.flags import parse_server_args
-from headrace.core.logs import set_log_level, start_logging
+from headrace.config.flags import parse_server_args
+from headrace.config.logging_setup import set_log_level, start_logging
+from headrace.config.server_args import ServerArgs
 
 # Libraries read these as they load. Their thread pools would only compete with the kernels' own.
 _SINGLE_THREADED_LIBRARIES: Final = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}

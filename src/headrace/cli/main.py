@@ -65,7 +65,7 @@ def _run(argv: list[str]) -> int:
 def _serve(words: list[str]) -> None:
     args = prepare_launch(read_options(words))
     if args.node_rank:
-        from headrace.ranks.follower import serve_node
+        from headrace.runner.distributed.follower import serve_node
 
         serve_node(args)
 

@@ -8,8 +8,8 @@ from typing import Final, NamedTuple
 from headrace.cli.arguments import read_options
 from headrace.cli.launch import prepare_launch
 from headrace.cli.parser import Parser, within
-from headrace.core.config import ServerArgs
-from headrace.core.remote import TIMEOUT_SECONDS, Remote
+from headrace.clients.remote import TIMEOUT_SECONDS, Remote
+from headrace.config.server_args import ServerArgs
 
 KEY_VARIABLE: Final = "HEADRACE_API_KEY"
 

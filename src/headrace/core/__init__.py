@@ -1,1 +1,1 @@
-"""Plain data and protocols that every other layer shares."""
+"""Plain data and protocols that the other layers share."""

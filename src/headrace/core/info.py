@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from headrace.core.images import ImageInfo
+from headrace.core.multimodal import ImageInfo
 from headrace.core.step import pages_for
 
 Pooling = Literal["first", "mean", "last"]  # over an input's tokens
@@ -12,7 +12,7 @@ BlockSize = Literal[2, 4, 8, 16, 32, 64, 128, 256]  # a page holds whole blocks,
 Token = Annotated[int, Meta(ge=0)]
 
 
-class Blocks(Struct, frozen=True):
+class DiffusionInfo(Struct, frozen=True):
     """A diffusion model. A token sees its whole block and all earlier ones, and its logits are for its own position."""
 
     size: int
@@ -48,7 +48,7 @@ class ModelInfo(Struct, frozen=True):
     embedding: EmbeddingInfo | None = None
     load_format: str = "safetensors"
     images: ImageInfo | None = None
-    blocks: Blocks | None = None
+    blocks: DiffusionInfo | None = None
 
 
 class Limits(Struct, frozen=True):

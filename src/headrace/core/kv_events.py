@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from headrace.core.lease import Namespace
+from headrace.core.kv_allocation import Namespace
 
 
 class PageStored(Struct, frozen=True, tag=True, gc=False):

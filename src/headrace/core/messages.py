@@ -5,12 +5,12 @@ from typing import Final, Literal
 from msgspec import Struct
 
 from headrace.core.constraint import Grammar
-from headrace.core.images import Picture
 from headrace.core.kv_events import KvEvent
-from headrace.core.path import Visit
+from headrace.core.multimodal import MultiModalItem
 from headrace.core.sampling import LogprobOptions, Sampler, StopMatch, StopRule, TokenLogprob
 from headrace.core.snapshot import Snapshot
-from headrace.core.weight_calls import AdapterCall, WeightCall
+from headrace.core.timeline import TimelineEntry
+from headrace.core.weight_messages import AdapterCall, WeightCall
 
 
 class Bootstrap(Struct, frozen=True, gc=False):
@@ -22,7 +22,7 @@ class Bootstrap(Struct, frozen=True, gc=False):
     prefill_rank: int | None = None  # which of that server's replicas; None leaves it to the room
 
 
-class Link(Struct, frozen=True, gc=False):
+class ChainLink(Struct, frozen=True, gc=False):
     """A request's place in a chain. It runs once the link before it has ended, and any abort ends them all.
 
     The sender submits the links in order, to one engine. It then aborts `chain`, which lets the engine forget it.
@@ -49,12 +49,12 @@ class GenerateReq(Struct, frozen=True, gc=False):
     priority: int = 0  # higher goes first
     priority_label: str = ""  # for gauges, so the sender keeps the number of labels small
     pin: str | None = None  # once finished, keep its KV under this name, in place of the name's earlier KV
-    withhold: bool = False  # once finished, hold the ending back until a `SettleReq`
+    withhold: bool = False  # once finished, hold the ending back until a `ReleaseReplyReq`
     token_types: tuple[int, ...] = ()  # aligned with `prompt`, unless all are 0
     adapter: int = 0  # the slot of a LoRA adapter, or 0
     bootstrap: Bootstrap | None = None  # without one, a worker of any role serves the whole request
-    pictures: tuple[Picture, ...] = ()  # by rising start; `prompt` has placeholders there
-    link: Link | None = None
+    mm_items: tuple[MultiModalItem, ...] = ()  # by rising start; `prompt` has placeholders there
+    link: ChainLink | None = None
 
 
 class SubmitReq(Struct, frozen=True, tag=True):
@@ -133,7 +133,7 @@ class RelabelReq(Struct, frozen=True, tag=True):
 
 
 class WatchCacheReq(Struct, frozen=True, tag=True):
-    """Start or stop `Update.kv_events`. A start opens with `CacheCleared`, then stores every cached page."""
+    """Start or stop `EngineUpdate.kv_events`. A start opens with `CacheCleared`, then stores every cached page."""
 
     call: int
     watch: bool = True
@@ -151,7 +151,7 @@ class EndTraceReq(Struct, frozen=True, tag=True):
     call: int
 
 
-class CensusReq(Struct, frozen=True, tag=True):
+class ListRequestsReq(Struct, frozen=True, tag=True):
     """Answered at once, with a `Census` in MessagePack as the reply's `document`."""
 
     call: int
@@ -170,7 +170,7 @@ class UnpinReq(Struct, frozen=True, tag=True):
     pin: str
 
 
-class SettleReq(Struct, frozen=True, tag=True):
+class ReleaseReplyReq(Struct, frozen=True, tag=True):
     """Send a withheld ending, or `failure` in its place. Does nothing if the request was aborted first."""
 
     serial: int
@@ -203,13 +203,13 @@ ControlCall = (
     | WatchCacheReq
     | TraceReq
     | EndTraceReq
-    | CensusReq
+    | ListRequestsReq
     | CommitReq
     | WeightCall
     | AdapterCall
 )
 
-Message = SubmitReq | AbortReq | UnpinReq | SettleReq | RefusedReq | ExpectReq | ControlCall
+Message = SubmitReq | AbortReq | UnpinReq | ReleaseReplyReq | RefusedReq | ExpectReq | ControlCall
 
 
 class WeightSpan(Struct, frozen=True, gc=False):
@@ -236,7 +236,7 @@ class DraftCounts(Struct, gc=False):
     accepted: int = 0
 
 
-class Transferred(Struct, gc=False):
+class TransferStats(Struct, gc=False):
     """The KV that a prefill worker sent for one request."""
 
     nbytes: int = 0
@@ -246,24 +246,24 @@ class Transferred(Struct, gc=False):
 Tier = Literal["host", "storage"]
 
 
-class Restored(Struct, frozen=True, gc=False):
+class RestoredPrefix(Struct, frozen=True, gc=False):
     """The part of a request's cached tokens that came back from the tiered cache."""
 
     tier: Tier  # the slowest that any of it was in
     tokens: int
 
 
-class Ending(Struct, frozen=True, gc=False):
+class FinishInfo(Struct, frozen=True, gc=False):
     reason: FinishReason
     weight_spans: list[WeightSpan]
     timings: Timings
     prefill_spans: list[WeightSpan] | None = None  # over the prompt's KV, if enabled and the prompt was computed
     drafts: DraftCounts | None = None  # on a server that speculates, once the request has decoded
-    transferred: Transferred | None = None  # on a prefill worker, once all of it is sent
-    path: list[Visit] = []
+    transferred: TransferStats | None = None  # on a prefill worker, once all of it is sent
+    path: list[TimelineEntry] = []
 
 
-class Output(Struct, gc=False):
+class RequestOutput(Struct, gc=False):
     """What is new for one request. Exactly one of its outputs has an `ending`, and it is the last."""
 
     serial: int
@@ -273,10 +273,10 @@ class Output(Struct, gc=False):
     num_retractions: int
     logprobs: list[TokenLogprob] | None = None  # aligned with `tokens`
     prompt_logprobs: list[TokenLogprob] | None = None  # in the first output; from `prompt_start + 1` on
-    ending: Ending | None = None
-    withheld: Ending | None = None  # the ending that a `SettleReq` will release; no tokens follow
+    ending: FinishInfo | None = None
+    withheld: FinishInfo | None = None  # the ending that a `ReleaseReplyReq` will release; no tokens follow
     embedding: bytes = b""  # float32, from an embedding model, once the prompt is computed
-    restored: Restored | None = None
+    restored: RestoredPrefix | None = None
 
 
 class ControlReply(Struct, frozen=True):
@@ -287,11 +287,11 @@ class ControlReply(Struct, frozen=True):
     staged: bool = False  # nothing has changed yet, and the call waits for a `CommitReq`
 
 
-class Update(Struct, tag=True):
+class EngineUpdate(Struct, tag=True):
     """One message for each change. The snapshot already reflects the rest."""
 
     snapshot: Snapshot
     accepted: list[int]  # serials that are now queued; a refused request gets its ending instead
-    outputs: list[Output]
+    outputs: list[RequestOutput]
     replies: list[ControlReply]
     kv_events: list[KvEvent] = []

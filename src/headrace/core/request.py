@@ -6,16 +6,16 @@ from typing import Any, Final
 from msgspec import Struct
 
 from headrace.core.constraint import Constraint
-from headrace.core.digests import PageDigests
-from headrace.core.images import with_pseudo_tokens
-from headrace.core.lease import KvLease, Namespace
+from headrace.core.kv_allocation import KvAllocation, Namespace
 from headrace.core.list_kind import ListKind
-from headrace.core.messages import DraftCounts, Ending, GenerateReq, Restored, Transferred, WeightSpan
-from headrace.core.path import Path
+from headrace.core.messages import DraftCounts, FinishInfo, GenerateReq, RestoredPrefix, TransferStats, WeightSpan
+from headrace.core.multimodal import with_pseudo_tokens
+from headrace.core.page_hashes import PageHashes
 from headrace.core.sampling import StopMatcher, TokenLogprob
+from headrace.core.timeline import Timeline
 
 
-class Turn(Struct, gc=False):
+class FairnessTurn(Struct, gc=False):
     """The requests of one call that go together in the round robin among calls. See `scheduler/fairness.py`."""
 
     round: int
@@ -23,7 +23,7 @@ class Turn(Struct, gc=False):
     size: int = 1  # how many requests share it so far
 
 
-_NO_TURN: Final = Turn(0, False)
+_NO_TURN: Final = FairnessTurn(0, False)
 _NOT_YET: Final[Any] = ()  # stands for a list until the first admission, so that a waiting request stays small
 
 
@@ -35,12 +35,46 @@ class Request:
     """
 
     __slots__ = (
-        "_digests", "admitted_at", "allowed", "arrived_at", "ask_for_mask", "awaits_mask", "cached_tokens",
-        "cancel_wait", "computed", "constraint", "drafts", "edits_logits", "embedding", "first_token_at",
-        "has_slow_masks", "lease", "logprobs", "max_length", "most_shared", "namespace", "needs_last_token",
-        "next_report", "num_retractions", "owner", "path", "prefill_spans", "prompt_length", "prompt_logprobs",
-        "reported", "restored", "scheduled", "serial", "spec", "stop_matcher", "tokens", "transferred", "turn",
-        "version", "version_starts", "withheld",
+        "_digests",
+        "admitted_at",
+        "allocation",
+        "allowed",
+        "arrived_at",
+        "ask_for_mask",
+        "awaits_mask",
+        "cached_tokens",
+        "cancel_wait",
+        "computed",
+        "constraint",
+        "drafts",
+        "edits_logits",
+        "embedding",
+        "first_token_at",
+        "has_slow_masks",
+        "logprobs",
+        "max_length",
+        "most_shared",
+        "namespace",
+        "needs_last_token",
+        "next_report",
+        "num_retractions",
+        "owner",
+        "path",
+        "prefill_spans",
+        "prompt_length",
+        "prompt_logprobs",
+        "reported",
+        "restored",
+        "scheduled",
+        "serial",
+        "spec",
+        "stop_matcher",
+        "tokens",
+        "transferred",
+        "turn",
+        "version",
+        "version_starts",
+        "withheld",
     )  # fmt: skip
 
     def __init__(
@@ -54,17 +88,17 @@ class Request:
         self.spec = spec
         self.serial = spec.serial
         self.owner: ListKind | None = None
-        self.path = Path()
+        self.path = Timeline()
         self.turn = _NO_TURN  # set on arrival
 
         # The prompt, then the committed output. Until `own_tokens`, the samples of one prompt share this list.
-        self.tokens = prompt or (with_pseudo_tokens(spec.prompt, spec.pictures) if spec.pictures else spec.prompt)
-        self._digests: PageDigests | None = None
+        self.tokens = prompt or (with_pseudo_tokens(spec.prompt, spec.mm_items) if spec.mm_items else spec.prompt)
+        self._digests: PageHashes | None = None
         self.prompt_length = len(spec.prompt)
         self.max_length = self.prompt_length + spec.stop.max_new_tokens
         self.most_shared = self.max_length  # KV from here on is neither offered to other requests nor taken from them
         self.namespace: Namespace = spec.cache_namespace
-        self.lease: KvLease | None = None
+        self.allocation: KvAllocation | None = None
         self.computed = 0
         self.scheduled = 0
 
@@ -86,13 +120,13 @@ class Request:
         self.embedding = b""
         self.reported = self.prompt_length  # the client knows the tokens below this
         self.next_report = self.prompt_length + 1
-        self.withheld: Ending | None = None
+        self.withheld: FinishInfo | None = None
 
         self.cached_tokens = 0
-        self.restored: Restored | None = None
+        self.restored: RestoredPrefix | None = None
         self.num_retractions = 0
         self.drafts: DraftCounts | None = None
-        self.transferred: Transferred | None = None
+        self.transferred: TransferStats | None = None
         self.arrived_at = arrived_at
         self.admitted_at: float | None = None
         self.first_token_at: float | None = None
@@ -104,8 +138,8 @@ class Request:
         self.version_starts, self.logprobs, self.prompt_logprobs = [], [], []
 
     @property
-    def digests(self) -> PageDigests:
-        self._digests = self._digests or PageDigests(self.tokens)
+    def digests(self) -> PageHashes:
+        self._digests = self._digests or PageHashes(self.tokens)
         return self._digests
 
     @property

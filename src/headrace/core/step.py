@@ -6,8 +6,8 @@ from typing import Final, Protocol
 from msgspec import Struct
 
 from headrace.core.constraint import Constraint
-from headrace.core.images import Picture
 from headrace.core.messages import GenerateReq
+from headrace.core.multimodal import MultiModalItem
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
 
 PAGE_TOKENS: Final = 16
@@ -29,59 +29,59 @@ class LogitEdits(Struct, gc=False):
     allowed: bytes | None = None  # token t may be drawn if bit t % 8 of byte t // 8 is set
 
 
-class Scoring(Struct, gc=False):
+class PromptScoring(Struct, gc=False):
     """Prompt logprobs: the logits of the segment's token `first + i` score `targets[i]`, unedited."""
 
     first: int
     targets: list[int]
 
 
-class Guess(Struct, gc=False):
+class DraftToken(Struct, gc=False):
     """A token to compute on trust. The draw after it counts only if every guess so far equals the draw before it."""
 
     token: int
     edits: LogitEdits | None  # for the draw after it
 
 
-class Blank(Struct, gc=False):
+class MaskedPosition(Struct, gc=False):
     """Draw the token *at* the segment's token `index`, from that one's logits."""
 
     index: int
     edits: LogitEdits | None
 
 
-class Filling(Struct, gc=False):
+class DenoisingStep(Struct, gc=False):
     """A diffusion model's draws, for a segment that has no sampler of its own."""
 
     sampler: Sampler
-    blanks: list[Blank]  # by rising index
+    masked_positions: list[MaskedPosition]  # by rising index
 
 
-class Segment(Struct, gc=False):
+class ScheduledRequest(Struct, gc=False):
     """One request's share of a step: compute KV for `tokens` from position `start`, then maybe draw."""
 
-    row: int  # below `max_running_requests`, and the request's own for as long as `lease` is
-    lease: int  # never reused; while it is unchanged, so are the pages that hold computed tokens
+    batch_slot: int  # below `max_running_requests`, and the request's own for as long as `allocation` is
+    allocation: int  # never reused; while it is unchanged, so are the pages that hold computed tokens
     start: int
     tokens: list[int]
     page_tables: tuple[list[int], ...]  # one per layer group; borrowed, so valid only during `launch`
     sampler: Sampler | None  # draws the token that follows the last one
     logprobs: LogprobOptions | None = None
     edits: LogitEdits | None = None
-    scoring: Scoring | None = None
+    scoring: PromptScoring | None = None
     token_types: tuple[int, ...] = ()  # aligned with `tokens`, unless all are 0
     adapter: int = 0  # as in `GenerateReq`
-    guesses: Sequence[Guess] = ()  # follow `tokens`
-    pictures: Sequence[Picture] = ()  # all of its request's; `tokens` and `scoring` have their pseudo-tokens
-    filling: Filling | None = None
+    draft_tokens: Sequence[DraftToken] = ()  # follow `tokens`
+    mm_items: Sequence[MultiModalItem] = ()  # all of its request's; `tokens` and `scoring` have their pseudo-tokens
+    filling: DenoisingStep | None = None
     answer_start: int = NO_ANSWER  # its prompt's length, for a model with an `answer_window`
     long_rope: bool = False  # its whole text takes longrope's long factors
 
 
-class Opening(Struct, gc=False):
+class DraftSlots(Struct, gc=False):
     """A decoder whose pages have room for guesses. All of it is borrowed, so valid only during `launch`."""
 
-    segment: Segment
+    scheduled_req: ScheduledRequest
     room: int
     spec: GenerateReq
     tokens: list[int]  # the prompt and the output
@@ -92,16 +92,16 @@ class Opening(Struct, gc=False):
 class StepPlan(Struct):
     """A segment may read pages that an earlier segment of the same plan writes."""
 
-    segments: list[Segment]
+    scheduled_reqs: list[ScheduledRequest]
     weight_version: str
-    openings: Sequence[Opening] = ()  # for a runner that speculates
+    draft_slots: Sequence[DraftSlots] = ()  # for a runner that speculates
     spare_tokens: int = 0  # how many guesses the step can hold in all
-    encode: Sequence[Picture] = ()  # what the next chunk of a prompt waits for; there may then be no segment
+    encode: Sequence[MultiModalItem] = ()  # what the next chunk of a prompt waits for; there may then be no segment
     buffered: int = 0  # so many first segments have one token, and a buffer in the device pool in place of their text
 
     @property
     def is_empty(self) -> bool:
-        return not (self.segments or self.encode)
+        return not (self.scheduled_reqs or self.encode)
 
 
 class StepResult(Struct):
@@ -109,7 +109,7 @@ class StepResult(Struct):
 
     tokens: list[list[int]]  # for each segment: one for its draw and each guess that held, or one for each blank
     logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `tokens`
-    prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `Scoring.targets`
+    prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `PromptScoring.targets`
     errors: dict[int, str] = {}  # fails that request alone
     embeddings: dict[int, bytes] = {}  # float32, of the input as far as the segment goes
     misses: int = 0  # keys that were fetched into buffers, over all layers
@@ -120,7 +120,7 @@ class LaunchedStep(Protocol):
         """Block until the step is done."""
 
 
-class Finished(Struct):
+class FinishedStep(Struct):
     """A `LaunchedStep` that had ended when its launch returned."""
 
     outcome: StepResult

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from headrace.core.info import EngineInfo
-from headrace.core.messages import Update
+from headrace.core.messages import EngineUpdate
 
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
@@ -35,7 +35,7 @@ class LogLine(Struct, tag=True):
     message: str
 
 
-FromEngine = Update | Launched | Failed | LogLine
+FromEngine = EngineUpdate | Launched | Failed | LogLine
 
 
 class Channel(Generic[Sent, Received]):

@@ -9,16 +9,16 @@ import msgspec
 from headrace.core.messages import (
     ABORTED_BY_PAUSE,
     AbortReq,
-    CensusReq,
     ContinueReq,
     ControlCall,
     ControlReply,
     FlushReq,
+    ListRequestsReq,
     PauseReq,
     WatchCacheReq,
 )
-from headrace.scheduler.census import take_census
 from headrace.scheduler.outbox import Clock
+from headrace.scheduler.request_listing import list_requests
 from headrace.scheduler.scheduler import Scheduler
 
 
@@ -53,8 +53,8 @@ class Controls:
             case WatchCacheReq():
                 self._scheduler.memory.cache.tree.watch(call.watch)
                 self._replies.append(ControlReply(call.call, True, "Cache events switched."))
-            case CensusReq():
-                census = msgspec.msgpack.encode(take_census(self._scheduler, call))
+            case ListRequestsReq():
+                census = msgspec.msgpack.encode(list_requests(self._scheduler, call))
                 self._replies.append(ControlReply(call.call, True, "Census taken.", census))
             case PauseReq() | ContinueReq():
                 self._switches.append(call)
@@ -80,7 +80,7 @@ class Controls:
         if isinstance(call, ContinueReq):
             self._replies.append(ControlReply(call.call, True, "Generation continued."))
             return True
-        if self._scheduler.flights:
+        if self._scheduler.in_flight_steps:
             return False
         if call.mode == "retract":
             self._scheduler.retract_all()

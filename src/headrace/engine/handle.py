@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 from headrace.core.info import EngineInfo
-from headrace.core.messages import Message, Update
+from headrace.core.messages import EngineUpdate, Message
 
 # Called from any thread, in order, after every change. It must be quick, and must not call `send`.
-Deliver = Callable[[Update], None]
+Deliver = Callable[[EngineUpdate], None]
 
 
 class EngineHandle(Protocol):

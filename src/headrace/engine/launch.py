@@ -5,40 +5,40 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from headrace.chains.parking import Parking
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.info import EngineInfo
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import StopMatcher
-from headrace.diffusion.launch import algorithm_of, block_memory, diffusion_of
-from headrace.disaggregation.launch import side_of
+from headrace.engine.control_tasks import ControlTaskRunner, start_in_thread
 from headrace.engine.controls import ControlPlugin
 from headrace.engine.handle import Deliver, EngineHandle
 from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import plug_in
-from headrace.engine.procedures import ProcedureRunner, start_in_thread
 from headrace.engine.process import ProcessEngine
 from headrace.engine.thread import ThreadEngine
 from headrace.engine.tracer import Tracer
-from headrace.hisparse.launch import check_hisparse, hisparse_of, loader_for, memory_for
-from headrace.lora.slots import AdapterSlots
-from headrace.ranks.terms import check_leader
+from headrace.features.diffusion.launch import algorithm_of, block_memory, diffusion_of
+from headrace.features.disaggregation.launch import side_of
+from headrace.features.documents.parking import Parking
+from headrace.features.hicache.file_backend import FileBackend
+from headrace.features.hicache.launch import open_folder, tiers_of
+from headrace.features.hisparse.launch import check_hisparse, hisparse_of, loader_for, memory_for
+from headrace.features.lora.slots import AdapterSlots
+from headrace.features.speculative.launch import load_models, max_draft_tokens, speculating
+from headrace.features.weight_update.handler import WeightUpdates
 from headrace.runner.device import resolve_device
+from headrace.runner.distributed.launch_check import check_leader
 from headrace.runner.load import Load, load_model
 from headrace.runner.model import LoadedModel
-from headrace.scheduler.chunk_rules import EncodedPictures
+from headrace.scheduler.chunk_rules import EncoderScheduling
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.long_rope import LongRopeSwitch
 from headrace.scheduler.mask_jobs import MaskJobs
 from headrace.scheduler.scheduler import Scheduler
-from headrace.speculation.launch import load_models, most_guesses, speculating
 from headrace.text.grammar.compiler import GrammarCompiler
 from headrace.text.served import choose_tokenizer, end_tokens
 from headrace.text.stops import TextStopMatcher
 from headrace.text.tokenizer import Tokenizer
-from headrace.tiers.folder import Folder
-from headrace.tiers.launch import open_folder, tiers_of
-from headrace.updates.system import WeightUpdates
 
 
 def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
@@ -62,24 +62,24 @@ def make_loop(
     model: LoadedModel,
     deliver: Deliver,
     drafts: Sequence[LoadedModel] = (),
-    folder: Folder | None = None,
+    folder: FileBackend | None = None,
 ) -> EngineLoop:
     info = model.info
     tokenizer = choose_tokenizer(args, info)
     config = _scheduler_config(args, info)
     scheduler = Scheduler(config, time.monotonic, block_memory(config) or memory_for(config))
-    pictures = EncodedPictures(scheduler, model.has_encoded) if info.model.images else None
+    mm_items = EncoderScheduling(scheduler, model.has_encoded) if info.model.images else None
     parking = Parking(scheduler, model.has_encoded) if info.model.images else None
     tiers = tiers_of(args, model, folder, start_in_thread, scheduler)
     hisparse, diffusion = hisparse_of(model, start_in_thread, scheduler), diffusion_of(args, info.model, scheduler)
     short_length = model.config.architecture.short_rope_length
     long_rope = LongRopeSwitch(scheduler, short_length) if short_length else None
-    plug_in(scheduler, hisparse, diffusion, pictures, parking, side_of(args, model, scheduler), long_rope, tiers)
+    plug_in(scheduler, hisparse, diffusion, mm_items, parking, side_of(args, model, scheduler), long_rope, tiers)
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
     scheduler.plugins.append(MaskJobs(scheduler, changed.set))
     updates = WeightUpdates(args, model, scheduler, drafts)
-    procedures = ProcedureRunner([updates, AdapterSlots(model)], scheduler, changed.set, replicated=args.dp_size > 1)
+    procedures = ControlTaskRunner([updates, AdapterSlots(model)], scheduler, changed.set, replicated=args.dp_size > 1)
     controls: list[ControlPlugin] = [tracer, procedures]
     closers = [updates.close, procedures.close]  # the first ends the work that waits for a trainer
     if not (info.model.embedding or args.skip_tokenizer_init):
@@ -100,7 +100,7 @@ def _scheduler_config(args: ServerArgs, info: EngineInfo) -> SchedulerConfig:
         prefix_cache=not (args.disable_radix_cache or whole_prompts),
         whole_prompts=whole_prompts,
         prefill_spans=args.enable_prefill_weight_versions,
-        most_guesses=most_guesses(args),
+        max_draft_tokens=max_draft_tokens(args),
         policy=args.schedule_policy,
         preemption_threshold=args.priority_scheduling_preemption_threshold if preempts else None,
         max_queued_requests=args.max_queued_requests,

@@ -10,14 +10,14 @@ from typing import Protocol
 from headrace.core.messages import (
     Aborted,
     AbortReq,
+    EngineUpdate,
     ExpectReq,
     GenerateReq,
     Message,
     RefusedReq,
-    SettleReq,
+    ReleaseReplyReq,
     SubmitReq,
     UnpinReq,
-    Update,
 )
 from headrace.core.request import Request
 from headrace.core.sampling import StopMatch, StopMatcher
@@ -120,7 +120,7 @@ class EngineLoop:
                     self._submit(message.requests)
                 case AbortReq():
                     self._scheduler.abort(message)
-                case SettleReq():
+                case ReleaseReplyReq():
                     self._scheduler.settle(message.serial, message.failure)
                 case RefusedReq():
                     self._scheduler.intake.refused(message.bootstrap, message.reason)
@@ -157,7 +157,7 @@ class EngineLoop:
         for spec in specs:
             has_text_stop = spec.stop.strings or spec.stop.regexes
             matcher = _LateStopMatcher(self._make_stop_matcher, spec) if has_text_stop else None
-            is_sibling = reqs and reqs[-1].spec.prompt is spec.prompt and reqs[-1].spec.pictures == spec.pictures
+            is_sibling = reqs and reqs[-1].spec.prompt is spec.prompt and reqs[-1].spec.mm_items == spec.mm_items
             reqs.append(Request(spec, self._clock(), matcher, reqs[-1].tokens if is_sibling else None))
         if self._scheduler.add(reqs):
             for req in reqs:
@@ -204,4 +204,4 @@ class EngineLoop:
         replies = self._controls.advance()
         accepted, outputs = self._scheduler.outbox.drain()
         kv_events = self._scheduler.memory.cache.tree.take_events()
-        self._deliver(Update(self._scheduler.snapshot(), accepted, outputs, replies, kv_events))
+        self._deliver(EngineUpdate(self._scheduler.snapshot(), accepted, outputs, replies, kv_events))

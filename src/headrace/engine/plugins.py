@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from headrace.features.speculative.draft_slots import DraftSlotAllocator
 from headrace.scheduler.answer_window import AnswerStarts
 from headrace.scheduler.chunk_rules import WholePrompts
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.scheduler import Scheduler
-from headrace.speculation.openings import Openings
 
 
 def plug_in(scheduler: Scheduler, *systems: Plugin | None) -> None:
@@ -23,5 +23,5 @@ def _configured(scheduler: Scheduler) -> Iterator[Plugin]:
         yield AnswerStarts(scheduler.lists)
     if config.prefill_spans:
         yield KvVersions()
-    if config.most_guesses:
-        yield Openings(scheduler)
+    if config.max_draft_tokens:
+        yield DraftSlotAllocator(scheduler)

@@ -13,13 +13,13 @@ from typing import Final
 
 import msgspec
 
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import EngineInfo
-from headrace.core.messages import SHUTTING_DOWN, Aborted, Message, Update
+from headrace.core.messages import SHUTTING_DOWN, Aborted, EngineUpdate, Message
 from headrace.engine.channel import Channel, Failed, FromEngine, Launched, LogLine
 from headrace.engine.handle import Deliver
-from headrace.engine.ledger import Ledger
+from headrace.engine.pending_replies import PendingReplies
 from headrace.engine.shared_fields import CompactSubmit, without_repeats
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class ProcessEngine:
     """If either process dies, the other sees their connection close."""
 
     def __init__(self, args: ServerArgs, deliver: Deliver, command: tuple[str, ...] = WORKER_COMMAND) -> None:
-        self._ledger = Ledger(deliver)
+        self._ledger = PendingReplies(deliver)
         self._launched: Future[EngineInfo] = Future()
         self._connection, theirs = Pipe()
         with theirs:
@@ -69,7 +69,7 @@ class ProcessEngine:
         try:
             for message in self._channel:
                 match message:
-                    case Update():
+                    case EngineUpdate():
                         self._ledger.deliver(message)
                     case LogLine():
                         logging.getLogger(message.name).log(message.level, "%s", message.message)

@@ -6,10 +6,10 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
+from headrace.engine.control_tasks import start_in_thread
 from headrace.engine.handle import EngineHandle
-from headrace.engine.procedures import start_in_thread
 from headrace.runner.host import available_memory, usable_threads
 
 MOST_REPLICAS: Final = 256

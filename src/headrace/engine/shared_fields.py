@@ -5,8 +5,8 @@ from typing import Any, Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.core.images import Picture
 from headrace.core.messages import GenerateReq, Message, SubmitReq
+from headrace.core.multimodal import MultiModalItem
 from headrace.core.sampling import StopRule
 
 # The fields that may be large, each with what is sent in its place.
@@ -22,13 +22,13 @@ class CompactSubmit(Struct, frozen=True, tag=True):
 def without_repeats(message: Message) -> Message | CompactSubmit:
     if not isinstance(message, SubmitReq):
         return message
-    compact, sent_pictures = CompactSubmit([], []), set[int]()
+    compact, sent_mm_items = CompactSubmit([], []), set[int]()
 
-    def once(picture: Picture) -> Picture:
-        if picture.token in sent_pictures:
-            return replace(picture, pixels=b"")
-        sent_pictures.add(picture.token)
-        return picture
+    def once(mm_item: MultiModalItem) -> MultiModalItem:
+        if mm_item.token in sent_mm_items:
+            return replace(mm_item, pixels=b"")
+        sent_mm_items.add(mm_item.token)
+        return mm_item
 
     for before, spec in zip([None, *message.requests], message.requests, strict=False):
         repeats = [name for name in _BLANKS if before and _same(getattr(before, name), getattr(spec, name))]
@@ -36,7 +36,7 @@ def without_repeats(message: Message) -> Message | CompactSubmit:
         if before and spec.sampler.logit_bias and before.sampler.logit_bias is spec.sampler.logit_bias:
             repeats.append(_BIAS)
             fields["sampler"] = replace(spec.sampler, logit_bias=())
-        compact.requests.append(replace(spec, pictures=tuple(map(once, spec.pictures)), **fields))
+        compact.requests.append(replace(spec, mm_items=tuple(map(once, spec.mm_items)), **fields))
         compact.repeats.append(repeats)
     return compact
 
@@ -50,8 +50,8 @@ def with_repeats(message: Message | CompactSubmit) -> Message:
         fields = {name: getattr(requests[-1], name) for name in repeats if name != _BIAS}
         if _BIAS in repeats:
             fields["sampler"] = replace(spec.sampler, logit_bias=requests[-1].sampler.logit_bias)
-        pictures = tuple(replace(each, pixels=pixels.setdefault(each.token, each.pixels)) for each in spec.pictures)
-        requests.append(replace(spec, pictures=pictures, **fields))
+        mm_items = tuple(replace(each, pixels=pixels.setdefault(each.token, each.pixels)) for each in spec.mm_items)
+        requests.append(replace(spec, mm_items=mm_items, **fields))
     return SubmitReq(requests)
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from headrace.core.info import EngineInfo
 from headrace.core.messages import SHUTTING_DOWN, Aborted, AbortReq, Message
 from headrace.engine.handle import Deliver
-from headrace.engine.ledger import Ledger
 from headrace.engine.loop import EngineLoop
+from headrace.engine.pending_replies import PendingReplies
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 class ThreadEngine:
     def __init__(self, info: EngineInfo, make_loop: Callable[[Deliver], EngineLoop], deliver: Deliver) -> None:
         self.info = info
-        self._ledger = Ledger(deliver)
+        self._ledger = PendingReplies(deliver)
         self._loop = make_loop(self._ledger.deliver)
         self._thread = threading.Thread(target=self._live, name="headrace-engine", daemon=True)
         self._thread.start()

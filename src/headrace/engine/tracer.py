@@ -61,15 +61,15 @@ class Tracer:
         if trace.to_skip:
             trace.to_skip -= 1
             return self._runner.launch(plan)
-        tokens = sum(len(segment.tokens) for segment in plan.segments)
+        tokens = sum(len(scheduled_req.tokens) for scheduled_req in plan.scheduled_reqs)
         sizes = {
-            "requests": len(plan.segments),
+            "requests": len(plan.scheduled_reqs),
             "tokens": tokens,
-            "guesses": sum(len(segment.guesses) for segment in plan.segments),
-            "context_tokens": tokens + sum(segment.start for segment in plan.segments),
+            "guesses": sum(len(scheduled_req.draft_tokens) for scheduled_req in plan.scheduled_reqs),
+            "context_tokens": tokens + sum(scheduled_req.start for scheduled_req in plan.scheduled_reqs),
         }
         self._launches += 1
-        name = "encode" if plan.encode else "decode" if tokens == len(plan.segments) else "prefill"
+        name = "encode" if plan.encode else "decode" if tokens == len(plan.scheduled_reqs) else "prefill"
         event = _Slice(name, self._clock() * 1e6, 0.0, self._launches % self.max_in_flight, sizes)
         return _TracedStep(self._runner.launch(plan), event, trace, self._clock)
 

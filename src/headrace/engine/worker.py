@@ -13,15 +13,15 @@ from typing import NoReturn
 
 import msgspec
 
-from headrace.core.config import ServerArgs
+from headrace.config.logging_setup import log_stray_output
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
-from headrace.core.logs import log_stray_output
 from headrace.core.messages import Message
 from headrace.engine.channel import Channel, Failed, FromEngine, Launched, LogLine
 from headrace.engine.launch import launch_in_thread
 from headrace.engine.shared_fields import CompactSubmit, with_repeats
 from headrace.engine.thread import ThreadEngine
-from headrace.ranks.leader import load_on_ranks
+from headrace.runner.distributed.leader import load_on_ranks
 from headrace.runner.load import load_model
 
 logger = logging.getLogger("headrace.engine.worker")

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from headrace.backends.backend import Forward, KvShape
 from headrace.backends.ops import Heads
-from headrace.core.config import Positive
+from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
-from headrace.core.info import Blocks, Pooling
-from headrace.models.packed.formats import read_format
-from headrace.models.pieces import Fused, Piece, Shape, own_name, pieces_of
-from headrace.models.rope import LongRope, Rope, read_rope
-from headrace.models.weights import Weights
+from headrace.core.info import DiffusionInfo, Pooling
+from headrace.models.layers.rope import LongRope, Rope, read_rope
+from headrace.models.loading.weight_mapping import Fused, Piece, Shape, own_name, pieces_of
+from headrace.models.loading.weights import Weights
+from headrace.models.quantization.formats import read_format
 
 Positions = Annotated[int, Meta(ge=1, lt=2**31)]
 Epsilon = Annotated[float, Meta(ge=0, le=1)]
@@ -79,7 +79,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return module
 
     @property
-    def blocks(self) -> Blocks | None:
+    def blocks(self) -> DiffusionInfo | None:
         """Of a diffusion model."""
         return None
 

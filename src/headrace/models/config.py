@@ -8,12 +8,12 @@ from msgspec import Meta, Struct, structs
 
 from headrace.core.errors import LaunchError
 from headrace.core.info import EmbeddingInfo, ModelInfo
+from headrace.formats.checkpoint_json import convert, read_object, read_optional, without_nulls
 from headrace.models.architecture import Architecture
-from headrace.models.documents import convert, read_object, read_optional, without_nulls
+from headrace.models.loading.source import ModelSource
+from headrace.models.loading.tensors import absence
 from headrace.models.pooling import read_embedding
 from headrace.models.registry import find_family
-from headrace.models.source import Source
-from headrace.models.tensors import absence
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class ModelConfig(Struct, frozen=True):
         )
 
 
-class Documents(Struct, frozen=True):
+class ConfigFiles(Struct, frozen=True):
     """The fields of both files, and what an error should name as their origin."""
 
     config: dict[str, Any]
@@ -85,9 +85,9 @@ class Documents(Struct, frozen=True):
 
 
 def read_config(
-    source: Source | Path, overrides: dict[str, Any], is_embedding: bool = False, context: int | None = None
+    source: ModelSource | Path, overrides: dict[str, Any], is_embedding: bool = False, context: int | None = None
 ) -> ModelConfig:
-    source = source if isinstance(source, Source) else Source(str(source), source)
+    source = source if isinstance(source, ModelSource) else ModelSource(str(source), source)
     folder = source.folder
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     if not path.is_file():
@@ -96,12 +96,12 @@ def read_config(
     name, _ = _identify(_flattened(fields) | _flattened(overrides), _origin(path, overrides))
     if _writes_text(name, is_embedding):
         source.fetch_optional([generation_path.name])
-    documents = Documents(fields, path, read_optional(generation_path), generation_path)
+    documents = ConfigFiles(fields, path, read_optional(generation_path), generation_path)
     return make_config(source, documents, overrides, is_embedding, context)
 
 
 def make_config(
-    source: Source, documents: Documents, overrides: dict[str, Any], is_embedding: bool, context: int | None
+    source: ModelSource, documents: ConfigFiles, overrides: dict[str, Any], is_embedding: bool, context: int | None
 ) -> ModelConfig:
     """A model without a language head embeds, whatever `is_embedding` says."""
     path, generation, generation_path = documents.config_path, documents.generation, documents.generation_path

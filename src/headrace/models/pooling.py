@@ -6,12 +6,12 @@ from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct
 
-from headrace.core.config import Positive
+from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
 from headrace.core.info import EmbeddingInfo, Pooling
+from headrace.formats.checkpoint_json import convert, read_json, read_object, read_optional
 from headrace.models.architecture import Architecture
-from headrace.models.documents import convert, read_json, read_object, read_optional
-from headrace.models.source import Source
+from headrace.models.loading.source import ModelSource
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class _TokenizerConfig(Struct):
     model_max_length: Annotated[float, Meta(ge=1)] = float("inf")
 
 
-def read_embedding(source: Source, architecture: Architecture, config: dict[str, Any]) -> EmbeddingInfo:
+def read_embedding(source: ModelSource, architecture: Architecture, config: dict[str, Any]) -> EmbeddingInfo:
     """`config` holds the fields of `config.json`."""
     source.fetch_optional([_MODULES, _TOKENIZER])
     modules, labels = _modules(source), architecture.labels
@@ -94,12 +94,12 @@ def read_embedding(source: Source, architecture: Architecture, config: dict[str,
     )
 
 
-def _modules(source: Source) -> list[_Module]:
+def _modules(source: ModelSource) -> list[_Module]:
     path = source.folder / _MODULES
     return convert({"modules": read_json(path)}, _Modules, path).modules if path.is_file() else []
 
 
-def _pooling(source: Source, architecture: Architecture, modules: list[_Module]) -> tuple[Pooling, bool]:
+def _pooling(source: ModelSource, architecture: Architecture, modules: list[_Module]) -> tuple[Pooling, bool]:
     """The mode, and whether its result is normalised."""
     pipeline = ["Transformer"] if architecture.labels else ["Transformer", "Pooling", "Normalize"]
     for index, module in enumerate(modules):
@@ -117,7 +117,7 @@ def _pooling(source: Source, architecture: Architecture, modules: list[_Module])
     return _pooling_mode(source, modules[1].path), len(modules) == len(pipeline)
 
 
-def _pooling_mode(source: Source, folder: str) -> Pooling:
+def _pooling_mode(source: ModelSource, folder: str) -> Pooling:
     file = PurePosixPath(folder, "config.json")
     if file.is_absolute() or ".." in file.parts:
         raise LaunchError(f"{_MODULES} names {folder!r}, which is outside its folder")
@@ -131,7 +131,7 @@ def _pooling_mode(source: Source, folder: str) -> Pooling:
     return _POOLINGS[mode]
 
 
-def _transformer(source: Source) -> _TransformerConfig:
+def _transformer(source: ModelSource) -> _TransformerConfig:
     fields = read_optional(source.folder / _TRANSFORMER)
     config = convert(fields, _TransformerConfig, _TRANSFORMER)
     known = _HARMLESS_OPTIONS.union(_TransformerConfig.__struct_fields__)
@@ -144,7 +144,7 @@ def _transformer(source: Source) -> _TransformerConfig:
     return config
 
 
-def _settings(source: Source) -> _ModelSettings:
+def _settings(source: ModelSource) -> _ModelSettings:
     settings = convert(read_optional(source.folder / _MODEL), _ModelSettings, _MODEL)
     if settings.prompts.get(settings.default_prompt_name):
         raise LaunchError(f"{_MODEL}: default_prompt_name is not supported; unset it, and start each text with it")

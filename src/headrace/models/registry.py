@@ -5,17 +5,17 @@ from typing import Final
 
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
-from headrace.models.bert import Bert, BertClassifier
-from headrace.models.deepseek import DeepseekV3, DeepseekV32
-from headrace.models.gemma import Gemma2, Gemma3, Gemma3Multimodal
-from headrace.models.gpt_oss import GptOss
-from headrace.models.llada2 import Llada2
-from headrace.models.llama import Llama
-from headrace.models.mistral import Mistral, Mixtral
-from headrace.models.phi import Phi3
-from headrace.models.qwen import Qwen2, Qwen3, Qwen3Moe
-from headrace.models.sdar import Sdar, SdarMoe
-from headrace.models.vision.qwen import Qwen25Vl
+from headrace.models.families.bert import Bert, BertClassifier
+from headrace.models.families.deepseek import DeepseekV3, DeepseekV32
+from headrace.models.families.gemma import Gemma2, Gemma3, Gemma3Multimodal
+from headrace.models.families.gpt_oss import GptOss
+from headrace.models.families.llada2 import Llada2
+from headrace.models.families.llama import Llama
+from headrace.models.families.mistral import Mistral, Mixtral
+from headrace.models.families.phi import Phi3
+from headrace.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from headrace.models.families.sdar import Sdar, SdarMoe
+from headrace.models.vision.qwen2_5_vl import Qwen25Vl
 from headrace.models.vision.smolvlm import Idefics3, SmolVlm
 from headrace.models.vision.unlimited_ocr import UnlimitedOcr
 

@@ -7,10 +7,10 @@ from typing import Any, Final
 import pyarrow as pa
 from ray.data import ActorPoolStrategy, Dataset
 
+from headrace.api.python.engine import Engine
+from headrace.config.flags import parse_server_args
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.core.flags import parse_server_args
 from headrace.ray.placement import resources
-from headrace.service.embedded import Engine
 
 # Stated, because a batch of errors alone would otherwise have other types than the rest.
 _RESULT: Final = pa.schema(

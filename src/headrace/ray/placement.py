@@ -2,9 +2,9 @@
 
 from typing import Final
 
-from headrace.core.config import ServerArgs
+from headrace.config.flags import flags, spell
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
-from headrace.core.flags import flags, spell
 
 # Ray chooses a worker's machine and GPUs, and nothing reaches a worker except through Ray.
 _NOT_UNDER_RAY: Final = ("nnodes", "dist_init_addr", "base_gpu_id", "grpc_mode", "grpc_port", "disaggregation_mode")

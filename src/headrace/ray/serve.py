@@ -9,9 +9,9 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from headrace.api.http.app import create_app
-from headrace.core.config import ServerArgs
+from headrace.config.flags import parse_server_args
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import HeadraceError
-from headrace.core.flags import parse_server_args
 from headrace.ray.placement import resources
 from headrace.service.service import Service
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from headrace.backends.backend import Batch, Embedder
 from headrace.core.info import Limits
-from headrace.core.step import Finished, LaunchedStep, StepPlan, StepResult
-from headrace.runner.runner import PageTables, adapters_of, long_rope_of
+from headrace.core.step import FinishedStep, LaunchedStep, StepPlan, StepResult
+from headrace.runner.model_runner import PageTables, adapters_of, long_rope_of
 
 
 class EmbeddingRunner:
@@ -20,31 +20,31 @@ class EmbeddingRunner:
         self._page_tables = PageTables(limits)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
-        result = StepResult([[] for _ in plan.segments])
+        result = StepResult([[] for _ in plan.scheduled_reqs])
         for index, vector in enumerate(self._embedder.embed(self._batch(plan))):
             if np.isfinite(vector).all():
                 result.embeddings[index] = vector.tobytes()
             else:
                 result.errors[index] = "the embedding is not finite"
-        return Finished(result)
+        return FinishedStep(result)
 
     def _batch(self, plan: StepPlan) -> Batch:
         tokens: list[int] = []
         types: list[int] = []
         bounds = [0]
         new_pages: list[int] = []
-        for segment in plan.segments:
-            self._page_tables.update(segment, new_pages)
-            tokens += segment.tokens
-            types += segment.token_types or [0] * len(segment.tokens)
+        for scheduled_req in plan.scheduled_reqs:
+            self._page_tables.update(scheduled_req, new_pages)
+            tokens += scheduled_req.tokens
+            types += scheduled_req.token_types or [0] * len(scheduled_req.tokens)
             bounds.append(len(tokens))
         return Batch(
             tokens=np.array(tokens, np.int32),
             bounds=np.array(bounds, np.int32),
-            starts=np.array([segment.start for segment in plan.segments], np.int32),
-            rows=np.array([segment.row for segment in plan.segments], np.int32),
+            starts=np.array([scheduled_req.start for scheduled_req in plan.scheduled_reqs], np.int32),
+            rows=np.array([scheduled_req.batch_slot for scheduled_req in plan.scheduled_reqs], np.int32),
             page_tables=self._page_tables.array,
-            readouts=[],
+            logits_requests=[],
             new_pages=new_pages,
             token_types=np.array(types, np.int32),
             adapters=adapters_of(plan),

@@ -6,11 +6,11 @@ from typing import Final, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
-from headrace.runner.windows import divide, least_window_pages, most_window_pages
+from headrace.runner.sliding_window import divide, least_window_pages, most_window_pages
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def gpu_defaults(memory: int) -> Defaults:
     return Defaults(256, 8192 if memory >= 32 << 30 else 2048)
 
 
-class Memory(Struct, frozen=True):
+class MemoryEstimate(Struct, frozen=True):
     """All in bytes."""
 
     available: int  # before the weights are loaded
@@ -83,7 +83,7 @@ def widest_limits(
 def resolve_limits(
     args: ServerArgs,
     model_context: int,
-    memory: Memory,
+    memory: MemoryEstimate,
     defaults: Defaults = CPU_DEFAULTS,
     window: int = 0,
     answer_window: int = 0,
@@ -130,7 +130,7 @@ def _chunk(asked: int | None, context: int, default: int) -> int:
     return asked
 
 
-def pool_pages(args: ServerArgs, memory: Memory, widest: Limits) -> Pools:
+def pool_pages(args: ServerArgs, memory: MemoryEstimate, widest: Limits) -> Pools:
     budget, room = _budget(args, memory)
     spare, full_cost, window_cost = (
         (budget - memory.weights) // PAGE_TOKENS,
@@ -166,7 +166,7 @@ def pool_pages(args: ServerArgs, memory: Memory, widest: Limits) -> Pools:
     return Pools(pages, window_pages, reason)
 
 
-def _budget(args: ServerArgs, memory: Memory) -> tuple[int, str]:
+def _budget(args: ServerArgs, memory: MemoryEstimate) -> tuple[int, str]:
     """The bytes for weights and KV, and where they come from."""
     room = f"{format_bytes(memory.available)} of available memory"
     share = int(memory.available * (args.mem_fraction_static or 1))

@@ -10,22 +10,21 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace.backends.backend import Accelerator, Backend, EmbeddingBackend, KvShape
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import EngineInfo, Limits
 from headrace.models.architecture import Architecture
-from headrace.models.checkpoint import find_tokenizer, open_checkpoint
 from headrace.models.config import ModelConfig
-from headrace.models.storage import precision_of
-from headrace.models.unused import check_unused
-from headrace.models.weights import Weights
-from headrace.runner.blocks import check_blocks, with_blocks
+from headrace.models.loading.checkpoint import find_tokenizer, open_checkpoint
+from headrace.models.loading.storage import precision_of
+from headrace.models.loading.unused_tensors import check_unused
+from headrace.models.loading.weights import Weights
 from headrace.runner.device import resolve_device
+from headrace.runner.diffusion import check_blocks, with_blocks
 from headrace.runner.embedding import EmbeddingRunner
 from headrace.runner.host import available_memory, usable_threads
-from headrace.runner.images import Images
 from headrace.runner.limits import (
-    Memory,
+    MemoryEstimate,
     format_bytes,
     gpu_defaults,
     pool_pages,
@@ -35,10 +34,11 @@ from headrace.runner.limits import (
     with_room_for_whole_prompts,
 )
 from headrace.runner.model import Compile, LoadedModel
+from headrace.runner.model_runner import ModelRunner
+from headrace.runner.multimodal import Images
 from headrace.runner.provenance import DigestedTensors, launch_digest
-from headrace.runner.runner import ModelRunner
-from headrace.runner.share import WHOLE, Share
-from headrace.runner.sight import Sight, image_info
+from headrace.runner.shard_spec import WHOLE, ShardSpec
+from headrace.runner.vision_encoder import VisionEncoder, image_info
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def footprint(args: ServerArgs) -> Footprint:
 
 
 def load_model(
-    args: ServerArgs, backend: Backend | None = None, beside: Footprint = NOTHING, share: Share = WHOLE
+    args: ServerArgs, backend: Backend | None = None, beside: Footprint = NOTHING, share: ShardSpec = WHOLE
 ) -> LoadedModel:
     """The pool leaves room for a model `beside` this one, with as many tokens of KV."""
     if isinstance(backend, Accelerator) or (backend is None and resolve_device(args) == "cuda"):
@@ -91,7 +91,7 @@ def load_model(
     source = DigestedTensors(tensors) if args.enable_hierarchical_cache else tensors
     weights, expected = Weights(share.ops(backend.ops), source, precision), tensors.nbytes(precision)
     with _if_out_of_memory("the vision tower's weights do not fit"):
-        sight = Sight(args, architecture, images, weights, backend) if images else None
+        sight = VisionEncoder(args, architecture, images, weights, backend) if images else None
     if sight:
         expected, beside = (
             max(expected - weights.nbytes, 0),
@@ -131,8 +131,8 @@ def _load_on_host(
     weight_bytes: int,
     beside: Footprint,
     backend: Backend,
-    share: Share,
-    sight: Sight | None,
+    share: ShardSpec,
+    sight: VisionEncoder | None,
 ) -> tuple[Limits, Compile]:
     architecture, embedding = config.architecture, config.embedding
     # An embedding model's own limit is only a default: --context-length may go up to what its positions allow.
@@ -159,8 +159,8 @@ def _load_on_gpu(
     weight_bytes: int,
     beside: Footprint,
     gpu: Accelerator,
-    share: Share,
-    sight: Sight | None,
+    share: ShardSpec,
+    sight: VisionEncoder | None,
 ) -> tuple[Limits, Compile]:
     """The pool takes what is left once the weights are in place and the largest step has run."""
     kv, context = _kv_shape(args, architecture), architecture.rope.context_length
@@ -182,7 +182,7 @@ def _load_on_gpu(
     return limits, lambda: ModelRunner(gpu.compile(forward, kv, limits), limits, in_flight, _images(sight, limits))
 
 
-def _images(sight: Sight | None, limits: Limits) -> Images | None:
+def _images(sight: VisionEncoder | None, limits: Limits) -> Images | None:
     return sight.compile(limits) if sight else None
 
 
@@ -195,9 +195,11 @@ def _kv_shape(args: ServerArgs, architecture: Architecture) -> KvShape:
     return replace(architecture.kv, int8=args.kv_cache_dtype == "int8")
 
 
-def _memory(available: int, weights: int, kv: KvShape, beside: Footprint, working: int | None = None) -> Memory:
+def _memory(available: int, weights: int, kv: KvShape, beside: Footprint, working: int | None = None) -> MemoryEstimate:
     full = kv.groups[0].bytes_per_token
-    return Memory(available, weights + beside.weights, full + beside.kv_per_token, working, kv.bytes_per_token - full)
+    return MemoryEstimate(
+        available, weights + beside.weights, full + beside.kv_per_token, working, kv.bytes_per_token - full
+    )
 
 
 def _kv_bytes(kv: KvShape, limits: Limits) -> int:

@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from headrace.backends.backend import Accelerator, Backend
-from headrace.backends.ops import Change, LiveOps
-from headrace.core.images import Picture
+from headrace.backends.ops import LiveOps, WeightChange
 from headrace.core.info import EngineInfo
 from headrace.core.kv_store import KvStore
+from headrace.core.multimodal import MultiModalItem
 from headrace.core.step import LaunchedStep, StepPlan, StepRunner
 from headrace.models.config import ModelConfig
-from headrace.models.fingerprint import fingerprint
-from headrace.models.held import HeldMatrix
-from headrace.models.weights import Weights
+from headrace.models.loading.fingerprint import fingerprint
+from headrace.models.loading.parameters import MatrixParameter
+from headrace.models.loading.weights import Weights
 from headrace.runner.host import available_memory, trim_heap
+from headrace.runner.model_runner import ModelRunner
 from headrace.runner.provenance import Provenance
-from headrace.runner.runner import ModelRunner
 
 Compile = Callable[[], StepRunner]
 
@@ -47,9 +47,9 @@ class LoadedModel:
         assert self._runner is not None
         return self._runner.launch(plan)
 
-    def has_encoded(self, pictures: Sequence[Picture], epoch: int) -> bool:
+    def has_encoded(self, mm_items: Sequence[MultiModalItem], epoch: int) -> bool:
         assert isinstance(self._runner, ModelRunner) and self._runner.images
-        return self._runner.images.pictures.has(pictures, epoch)
+        return self._runner.images.mm_items.has(mm_items, epoch)
 
     def fingerprint(self) -> str:
         return fingerprint(self.weights, self.ops)
@@ -64,9 +64,11 @@ class LoadedModel:
         if isinstance(self.backend, Accelerator):
             self.backend.free_memory()
 
-    def stow(self) -> Change:
+    def stow(self) -> WeightChange:
         """Give the weights' memory back, and return what restores them."""
-        matrices = {id(held.matrix): held.matrix for held in self.weights.held.values() if isinstance(held, HeldMatrix)}
+        matrices = {
+            id(held.matrix): held.matrix for held in self.weights.held.values() if isinstance(held, MatrixParameter)
+        }
         return self.ops.stow(list(matrices.values()))
 
     def drop_program(self) -> None:

@@ -14,13 +14,13 @@ import msgspec
 import numpy as np
 
 from headrace.backends.backend import Accelerator, Backend
-from headrace.backends.ops import Change, HostMatrix, LowRank
-from headrace.core.config import ServerArgs
+from headrace.backends.ops import HostMatrix, LoraWeights, WeightChange
+from headrace.config.server_args import ServerArgs
 from headrace.core.info import ModelInfo
-from headrace.models.checkpoint import open_checkpoint
 from headrace.models.config import ModelConfig
-from headrace.models.held import Held
-from headrace.models.tensors import Tensors
+from headrace.models.loading.checkpoint import open_checkpoint
+from headrace.models.loading.parameters import Held
+from headrace.models.loading.tensors import Tensors
 
 _FLAGS: Final = ("dtype", "quantization", "kv_cache_dtype", "tp_size", "nnodes")
 
@@ -108,11 +108,11 @@ class Provenance:
     def adapter(self, slot: int) -> bytes:
         return _digest(self._adapters[slot]) if slot else b""
 
-    def replacement(self, held: Held, values: HostMatrix) -> Change:
+    def replacement(self, held: Held, values: HostMatrix) -> WeightChange:
         """To be applied with the backend's change, as is the next."""
         return partial(self._replace, held, _digest(values) if self._hashes_updates else b"")
 
-    def adaptation(self, slot: int, modules: Sequence[str], parts: Sequence[LowRank | None]) -> Change:
+    def adaptation(self, slot: int, modules: Sequence[str], parts: Sequence[LoraWeights | None]) -> WeightChange:
         return partial(self._adapters[slot].update, dict(zip(modules, map(_digest, parts), strict=True)))
 
     def _replace(self, held: Held, digest: bytes) -> None:

@@ -7,12 +7,12 @@ from headrace.core.request import Request
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.fairness import Shares, spare_requests
 from headrace.scheduler.lists import Lists
-from headrace.scheduler.memory import Memory
-from headrace.scheduler.meter import Meter
+from headrace.scheduler.memory import KvCacheManager
 from headrace.scheduler.outbox import Clock
 from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.policies import LongestPrefixFirst, preemption_key, retraction_key
 from headrace.scheduler.request_list import RequestList, move
+from headrace.scheduler.stats import SchedulerStats
 
 
 class Admission:
@@ -22,8 +22,8 @@ class Admission:
         self,
         config: SchedulerConfig,
         lists: Lists,
-        memory: Memory,
-        meter: Meter,
+        memory: KvCacheManager,
+        meter: SchedulerStats,
         plugins: Sequence[Plugin],
         clock: Clock,
     ) -> None:
@@ -57,7 +57,7 @@ class Admission:
     def admit_next(self) -> Request | None:
         """Move the request whose turn it is to the chunked list. Nobody else passes a head that does not fit."""
         waiting, memory = self._lists.next_queue(), self._memory
-        if not waiting or not memory.free_rows or self._refused_in == self._state():
+        if not waiting or not memory.free_batch_slots or self._refused_in == self._state():
             return None
         head = preferred = self._next_in_line()
         if self._lpm and head.serial == waiting.first_key.serial:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Final
 
-from headrace.core.request import Request, Turn
+from headrace.core.request import FairnessTurn, Request
 from headrace.scheduler.lists import WaitingList
 
 TURN_REQUESTS: Final = 8  # a turn ends after this many, at the next prompt; a call always keeps as many batch slots
@@ -18,14 +18,14 @@ TURN_SAMPLES: Final = 64  # a prompt's samples stay together up to this many, be
 _LOOKAHEAD: Final = 1024  # how far down the queue another call is looked for
 
 
-def next_turn(req: Request, previous: Turn | None, current_round: int) -> Turn:
+def next_turn(req: Request, previous: FairnessTurn | None, current_round: int) -> FairnessTurn:
     """`previous` is the turn of the request before it in its call."""
     if previous is None:
-        return Turn(current_round + 1, is_repeat=False)
+        return FairnessTurn(current_round + 1, is_repeat=False)
     if previous.size < TURN_REQUESTS or req.spec.sampler.choice % TURN_SAMPLES:
         previous.size += 1
         return previous
-    return Turn(max(previous.round, current_round) + 1, is_repeat=True)
+    return FairnessTurn(max(previous.round, current_round) + 1, is_repeat=True)
 
 
 class Shares:

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from headrace.cache.window_cache import WindowCache
-from headrace.core.lease import KvLease
+from headrace.core.kv_allocation import KvAllocation
 from headrace.core.list_kind import ListKind
+from headrace.kv_cache.window_cache import WindowCache
 from headrace.scheduler.scheduler import Scheduler
-from headrace.scheduler.window_memory import WindowMemory, window_of
+from headrace.scheduler.window_memory import SlidingWindowManager, window_of
 
 
 class InvariantError(AssertionError):
@@ -28,41 +28,45 @@ def _check_lists(scheduler: Scheduler) -> None:
     _require(lists.keys() == set(ListKind), "a kind has no list")
     serials = [req.serial for requests in lists.values() for req in requests]
     _require(len(serials) == len(set(serials)), "a request is in two lists")
-    in_flight = {segment.lease for flight in scheduler.flights for segment in flight.plan.segments}
+    in_flight = {
+        scheduled_req.allocation for step in scheduler.in_flight_steps for scheduled_req in step.plan.scheduled_reqs
+    }
     for kind, requests in lists.items():
         for req in requests:
             where = f"{req.spec.rid!r} in {kind.value}"
             _require(req.owner is kind, f"{where} records {req.owner} as its list")
-            _require((req.lease is not None) == kind.holds_kv, f"{where} is wrong to hold KV, or not to")
-            if req.lease:
-                slots = scheduler.memory.slots(req.lease)
+            _require((req.allocation is not None) == kind.holds_kv, f"{where} is wrong to hold KV, or not to")
+            if req.allocation:
+                slots = scheduler.memory.slots(req.allocation)
                 _require(req.computed <= req.scheduled <= slots, f"{where} has scheduled tokens without pages")
-                launched = req.lease.serial in in_flight
+                launched = req.allocation.serial in in_flight
                 _require(launched == (req.scheduled > req.computed), f"{where} disagrees with the steps in flight")
 
 
 def _check_memory(scheduler: Scheduler) -> None:
     memory, cache = scheduler.memory, scheduler.memory.cache
-    held = [req.lease for requests in scheduler.request_lists().values() for req in requests if req.lease]
+    held = [req.allocation for requests in scheduler.request_lists().values() for req in requests if req.allocation]
     with_rows = [*held, *memory.awaiting_steps()]
-    rows = sorted([*memory.free_rows, *(lease.row for lease in with_rows)])
+    rows = sorted([*memory.free_batch_slots, *(allocation.batch_slot for allocation in with_rows)])
     _require(rows == list(range(scheduler.config.limits.max_running_requests)), "rows do not add up")
 
-    touched = {segment.lease for flight in scheduler.flights for segment in flight.plan.segments}
-    _require(touched <= {lease.serial for lease in with_rows}, "a launched step touches freed memory")
+    touched = {
+        scheduled_req.allocation for step in scheduler.in_flight_steps for scheduled_req in step.plan.scheduled_reqs
+    }
+    _require(touched <= {allocation.serial for allocation in with_rows}, "a launched step touches freed memory")
 
-    leases = [*with_rows, *memory.pins()]
-    locks = Counter(page for lease in leases for page in lease.pages[: lease.shared])
+    allocations = [*with_rows, *memory.pins()]
+    locks = Counter(page for allocation in allocations for page in allocation.pages[: allocation.shared])
     _require(dict(locks) == cache.tree.locks, "the prefix cache's locks differ from the leases")
-    private = (page for lease in leases for page in lease.pages[lease.shared :])
+    private = (page for allocation in allocations for page in allocation.pages[allocation.shared :])
     pages = sorted([*cache.pool, *cache.tree.evictable, *locks, *private])
     _require(pages == list(range(cache.pool.capacity)), "pages do not add up")
-    if isinstance(memory, WindowMemory):
-        _check_windows(memory.windows, leases)
+    if isinstance(memory, SlidingWindowManager):
+        _check_windows(memory.windows, allocations)
 
 
-def _check_windows(windows: WindowCache, leases: list[KvLease]) -> None:
-    locks = Counter(page for lease in leases for page in window_of(lease).held)
+def _check_windows(windows: WindowCache, allocations: list[KvAllocation]) -> None:
+    locks = Counter(page for allocation in allocations for page in window_of(allocation).held)
     _require(dict(locks) == windows.shared.locks, "the window pool's locks differ from the leases")
     pages = sorted([*windows.pool, *windows.shared.evictable, *locks])
     _require(pages == list(range(windows.pool.capacity)), "window pages do not add up")

@@ -6,8 +6,8 @@ from itertools import chain, groupby, islice
 from headrace.core.messages import WeightSpan
 from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, StepPlan, StepResult
-from headrace.scheduler.memory import lease_of
-from headrace.scheduler.plugin import Draw, Plugin
+from headrace.scheduler.memory import allocation_of
+from headrace.scheduler.plugin import FirstToken, Plugin
 
 
 class KvVersions(Plugin):
@@ -17,13 +17,15 @@ class KvVersions(Plugin):
         self._pages: defaultdict[int, list[str]] = defaultdict(lambda: [""] * PAGE_TOKENS)
 
     def committing(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
-        for segment in plan.segments:
-            pages = segment.page_tables[0]
-            for position in range(segment.start, segment.start + len(segment.tokens) + len(segment.guesses)):
+        for scheduled_req in plan.scheduled_reqs:
+            pages = scheduled_req.page_tables[0]
+            for position in range(
+                scheduled_req.start, scheduled_req.start + len(scheduled_req.tokens) + len(scheduled_req.draft_tokens)
+            ):
                 self._pages[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = plan.weight_version
 
-    def takes_computed(self, req: Request, draw: Draw) -> bool:
-        req.prefill_spans = self._spans(lease_of(req).pages, req.prompt_length)
+    def takes_computed(self, req: Request, draw: FirstToken) -> bool:
+        req.prefill_spans = self._spans(allocation_of(req).pages, req.prompt_length)
         return False
 
     def adopt(self, pages: list[int], spans: list[WeightSpan]) -> None:

@@ -9,7 +9,7 @@ from headrace.core.list_kind import ListKind, Load
 from headrace.core.messages import Aborted
 from headrace.core.request import Request
 from headrace.scheduler.config import Policy
-from headrace.scheduler.memory import Memory
+from headrace.scheduler.memory import KvCacheManager
 from headrace.scheduler.outbox import Outbox
 from headrace.scheduler.policies import QueueKey, queue_key
 from headrace.scheduler.request_list import RequestList
@@ -82,7 +82,7 @@ class WaitingList(RequestList):
 class HoldingList(RequestList):
     """Requests that own a row and KV, and any copy to or from it."""
 
-    def __init__(self, kind: ListKind, outbox: Outbox, memory: Memory) -> None:
+    def __init__(self, kind: ListKind, outbox: Outbox, memory: KvCacheManager) -> None:
         super().__init__(kind, outbox.clock)
         self._outbox = outbox
         self._memory = memory
@@ -95,7 +95,7 @@ class HoldingList(RequestList):
 class Lists:
     """One list for each kind. The scheduler's own have names, and a plugin finds its own by kind."""
 
-    def __init__(self, outbox: Outbox, memory: Memory, policy: Policy) -> None:
+    def __init__(self, outbox: Outbox, memory: KvCacheManager, policy: Policy) -> None:
         def make(kind: ListKind) -> RequestList:
             if kind.holds_kv:
                 return HoldingList(kind, outbox, memory)

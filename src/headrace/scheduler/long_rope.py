@@ -2,7 +2,7 @@
 
 from itertools import chain
 
-from headrace.core.lease import with_long_rope
+from headrace.core.kv_allocation import with_long_rope
 from headrace.core.messages import FinishReason
 from headrace.core.request import Request
 from headrace.core.step import StepPlan
@@ -36,10 +36,10 @@ class LongRopeSwitch(Plugin):
                 self._admission.retract(req)
 
     def planned(self, plan: StepPlan, serials: list[int]) -> None:
-        for segment, serial in zip(plan.segments, serials, strict=True):
-            segment.long_rope = self._is_long(self._lists.decoding.get(serial) or self._lists.require(serial))
-        for opening in plan.openings:
-            if not opening.segment.long_rope:
+        for scheduled_req, serial in zip(plan.scheduled_reqs, serials, strict=True):
+            scheduled_req.long_rope = self._is_long(self._lists.decoding.get(serial) or self._lists.require(serial))
+        for opening in plan.draft_slots:
+            if not opening.scheduled_req.long_rope:
                 opening.room = min(opening.room, self._short_length - len(opening.tokens))
 
     def retracting(self, req: Request, queue: RequestList) -> RequestList:

@@ -14,8 +14,8 @@ from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, FinishReason
 from headrace.core.request import Request
 from headrace.core.step import StepPlan, StepRunner
+from headrace.scheduler.output_tokens import text_failure
 from headrace.scheduler.plugin import Plugin
-from headrace.scheduler.progress import text_failure
 from headrace.scheduler.scheduler import Scheduler
 
 WAIT_SECONDS: Final = 0.025  # the longest that a step waits for masks

@@ -6,28 +6,28 @@ from itertools import chain
 
 from msgspec import Struct
 
-from headrace.cache.kv_cache import KvCache
-from headrace.cache.page_pool import PagePool
-from headrace.core.digests import PageDigests
-from headrace.core.lease import KvLease, Namespace
+from headrace.core.kv_allocation import KvAllocation, Namespace
+from headrace.core.page_hashes import PageHashes
 from headrace.core.request import Request
 from headrace.core.snapshot import PoolStats
 from headrace.core.step import PAGE_TOKENS, pages_for
+from headrace.kv_cache.page_pool import PagePool
+from headrace.kv_cache.prefix_cache import PrefixCache
 from headrace.scheduler.config import SchedulerConfig
 
 
 class Release(Struct):
-    lease: KvLease
+    allocation: KvAllocation
     tokens: list[int]
-    digests: PageDigests
+    digests: PageHashes
     computed: int
     pin: str | None
     after_step: int
 
 
-def lease_of(req: Request) -> KvLease:
-    assert req.lease is not None
-    return req.lease
+def allocation_of(req: Request) -> KvAllocation:
+    assert req.allocation is not None
+    return req.allocation
 
 
 def most_cached_tokens(req: Request) -> int:
@@ -49,15 +49,15 @@ def pool_stats(pool: PagePool, evictable: int, pins: int = 0) -> PoolStats:
     return PoolStats(capacity, free, evictable, capacity - free - evictable, pins)
 
 
-class Memory:
+class KvCacheManager:
     """For a model whose layers all see the whole text."""
 
     def __init__(self, config: SchedulerConfig) -> None:
-        self.cache = KvCache(config.limits.max_total_tokens // PAGE_TOKENS, config.limits.block)
-        self.free_rows = list(reversed(range(config.limits.max_running_requests)))
+        self.cache = PrefixCache(config.limits.max_total_tokens // PAGE_TOKENS, config.limits.block)
+        self.free_batch_slots = list(reversed(range(config.limits.max_running_requests)))
         self.releases = 0  # rises whenever a request that did not fit might fit now
         self._prefix_cache = config.prefix_cache
-        self._pins: dict[str, KvLease | None] = {}  # least recently used first; None until its step ends
+        self._pins: dict[str, KvAllocation | None] = {}  # least recently used first; None until its step ends
         self._after_steps: deque[Release] = deque()
         self.steps_launched = 0
 
@@ -72,8 +72,8 @@ class Memory:
     def fits(self, req: Request, hit: list[int], beside: Sequence[Request], without: Sequence[Request] = ()) -> bool:
         """Whether `req` could be admitted if only those `beside` it stayed. Pins give way, so they are no obstacle."""
         needed = self._first_pages(req) - len(hit) + sum(map(self._growth_pages, beside))
-        room = self.cache.room(hit, chain(map(lease_of, without), self.pins()))
-        return bool(self.free_rows or without) and any(pages >= needed for pages in room)
+        room = self.cache.room(hit, chain(map(allocation_of, without), self.pins()))
+        return bool(self.free_batch_slots or without) and any(pages >= needed for pages in room)
 
     def admit(self, req: Request, hit: list[int]) -> None:
         """Lease pages for every known token at once, so that a prompt never runs dry between chunks."""
@@ -81,7 +81,7 @@ class Memory:
         while next(self.cache.room(hit)) < pages - len(hit):
             # A pin that the hit covers, such as that of the request's own session, would free nothing.
             self.unpin(next(pin for pin, held in self._pins.items() if held and held.pages != hit[: held.shared]))
-        req.lease = self.cache.acquire(self.free_rows.pop(), self.namespace(req), hit, pages)
+        req.allocation = self.cache.acquire(self.free_batch_slots.pop(), self.namespace(req), hit, pages)
         req.computed = req.scheduled = len(hit) * PAGE_TOKENS
 
     def skip(self, req: Request, page: int) -> bool:
@@ -94,21 +94,25 @@ class Memory:
 
     def publish(self, req: Request) -> None:
         """Share a prompt's pages as soon as they are planned, so requests that arrive together compute them once."""
-        self.cache.publish(lease_of(req), req.tokens, min(req.scheduled, req.most_shared))
+        self.cache.publish(allocation_of(req), req.tokens, min(req.scheduled, req.most_shared))
 
     def grow(self, decoders: list[Request]) -> bool:
         """Give each decoder a slot for its next token. False, giving none, if there are too few pages."""
-        full = [lease for req in decoders if (lease := req.lease) and req.scheduled >= len(lease.pages) * PAGE_TOKENS]
+        full = [
+            allocation
+            for req in decoders
+            if (allocation := req.allocation) and req.scheduled >= len(allocation.pages) * PAGE_TOKENS
+        ]
         return not full or self._add_pages(full)
 
-    def lend(self, lease: KvLease, end: int) -> int:
+    def lend(self, allocation: KvAllocation, end: int) -> int:
         """Slots towards position `end`, from pages that nobody holds. Says how far they go."""
-        while len(lease.pages) * PAGE_TOKENS < end and self.cache.available:
-            self.cache.grow(lease)
-        return min(end, len(lease.pages) * PAGE_TOKENS)
+        while len(allocation.pages) * PAGE_TOKENS < end and self.cache.available:
+            self.cache.grow(allocation)
+        return min(end, len(allocation.pages) * PAGE_TOKENS)
 
-    def take_back(self, lease: KvLease, end: int) -> None:
-        self.cache.shrink(lease, pages_for(end))
+    def take_back(self, allocation: KvAllocation, end: int) -> None:
+        self.cache.shrink(allocation, pages_for(end))
 
     def slide(self, reqs: Iterable[Request]) -> None:
         """A step has been committed. Free what none of these will read again."""
@@ -116,21 +120,21 @@ class Memory:
     def release(self, req: Request, pin: str | None = None) -> None:
         """Take the lease from `req` now, and free it once no launched step touches it."""
         computed = min(req.computed, req.most_shared)
-        release = Release(lease_of(req), req.tokens, req.digests, computed, pin, self.steps_launched)
-        while release.lease.copies:
-            release.lease.copies.pop().revoke()
+        release = Release(allocation_of(req), req.tokens, req.digests, computed, pin, self.steps_launched)
+        while release.allocation.copies:
+            release.allocation.copies.pop().revoke()
         if pin is not None:
             self._pins[pin] = self._pins.pop(pin, None)
         if req.scheduled > req.computed:
             self._after_steps.append(release)
         else:
             self._free(release)
-        req.lease = None
+        req.allocation = None
         req.computed = req.scheduled = 0
 
     def unpin(self, pin: str) -> None:
-        if lease := self._pins.pop(pin, None):
-            self._let_go(lease)
+        if allocation := self._pins.pop(pin, None):
+            self._let_go(allocation)
             self.releases += 1
 
     def invalidate(self) -> None:
@@ -147,15 +151,15 @@ class Memory:
         while self._after_steps and self._after_steps[0].after_step <= step:
             self._free(self._after_steps.popleft())
 
-    def pins(self) -> Iterator[KvLease]:
+    def pins(self) -> Iterator[KvAllocation]:
         return filter(None, self._pins.values())
 
-    def awaiting_steps(self) -> list[KvLease]:
-        return [release.lease for release in self._after_steps]
+    def awaiting_steps(self) -> list[KvAllocation]:
+        return [release.allocation for release in self._after_steps]
 
-    def slots(self, lease: KvLease) -> int:
+    def slots(self, allocation: KvAllocation) -> int:
         """How many positions its pages have room for."""
-        return min(map(len, lease.page_tables)) * PAGE_TOKENS
+        return min(map(len, allocation.page_tables)) * PAGE_TOKENS
 
     def stats(self) -> PoolStats:
         return pool_stats(self.cache.pool, len(self.cache.tree.evictable), len(self._pins))
@@ -173,12 +177,12 @@ class Memory:
         """What admission leaves free for one that is running."""
         return expected_pages(req) - pages_for(len(req.tokens) - 1)
 
-    def _add_pages(self, leases: list[KvLease]) -> bool:
+    def _add_pages(self, allocations: list[KvAllocation]) -> bool:
         """One for each entry, or none at all."""
-        if not self._unpin_until(lambda: self.cache.available >= len(leases)):
+        if not self._unpin_until(lambda: self.cache.available >= len(allocations)):
             return False
-        for lease in leases:
-            self.cache.grow(lease)
+        for allocation in allocations:
+            self.cache.grow(allocation)
         return True
 
     def _unpin_until(self, is_enough: Callable[[], bool]) -> bool:
@@ -188,16 +192,16 @@ class Memory:
 
     def _free(self, release: Release) -> None:
         self._settle(release)
-        self.free_rows.append(release.lease.row)
+        self.free_batch_slots.append(release.allocation.batch_slot)
         self.releases += 1
         if release.pin is not None and release.pin in self._pins:
             self.unpin(release.pin)
-            self._pins[release.pin] = release.lease
+            self._pins[release.pin] = release.allocation
         else:
-            self._let_go(release.lease)
+            self._let_go(release.allocation)
 
     def _settle(self, release: Release) -> None:
-        self.cache.settle(release.lease, release.tokens, release.computed)
+        self.cache.settle(release.allocation, release.tokens, release.computed)
 
-    def _let_go(self, lease: KvLease) -> None:
-        self.cache.release(lease)
+    def _let_go(self, allocation: KvAllocation) -> None:
+        self.cache.release(allocation)

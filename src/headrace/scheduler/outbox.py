@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from headrace.core.messages import Ending, FinishReason, Output, Timings, WeightSpan
+from headrace.core.messages import FinishInfo, FinishReason, RequestOutput, Timings, WeightSpan
 from headrace.core.request import Request
 
 Clock = Callable[[], float]
@@ -13,17 +13,17 @@ class Outbox:
         self.weight_version = weight_version  # the server's, for requests that have no token yet
         self.clock = clock
         self._accepted: list[int] = []
-        self._outputs: list[Output] = []
+        self._outputs: list[RequestOutput] = []
         self._on_end = on_end
 
     def accept(self, req: Request) -> None:
         self._accepted.append(req.serial)
 
-    def report(self, req: Request) -> Output:
+    def report(self, req: Request) -> RequestOutput:
         """Send the tokens that the client has not seen."""
         spec, tokens = req.spec, req.tokens
         version = self.weight_version if req.version is None else req.version
-        output = Output(req.serial, tokens[req.reported :], version, req.cached_tokens, req.num_retractions)
+        output = RequestOutput(req.serial, tokens[req.reported :], version, req.cached_tokens, req.num_retractions)
         if req.restored:
             output.restored = req.restored
         if spec.logprobs is not None:
@@ -41,23 +41,23 @@ class Outbox:
         req.withheld = output.withheld = self._ending(req, reason)
 
     def finish(self, req: Request, reason: FinishReason) -> None:
-        assert req.owner is None and req.lease is None, "a request must own nothing when it ends"
+        assert req.owner is None and req.allocation is None, "a request must own nothing when it ends"
         output = self.report(req)
         output.ending, output.embedding = self._ending(req, reason), req.embedding
         self._on_end(req, reason)
 
-    def drain(self) -> tuple[list[int], list[Output]]:
+    def drain(self) -> tuple[list[int], list[RequestOutput]]:
         accepted, outputs = self._accepted, self._outputs
         self._accepted, self._outputs = [], []
         return accepted, outputs
 
-    def _ending(self, req: Request, reason: FinishReason) -> Ending:
+    def _ending(self, req: Request, reason: FinishReason) -> FinishInfo:
         starts = req.version_starts or [(self.weight_version, 0)]
         ends = [*(start for _, start in starts[1:]), req.output_length]
         spans = [WeightSpan(version, start, end) for (version, start), end in zip(starts, ends, strict=True)]
         now = self.clock()
         timings = req.withheld.timings if req.withheld else self._timings(req, now)
-        return Ending(reason, spans, timings, req.prefill_spans, req.drafts, req.transferred, req.path.until(now))
+        return FinishInfo(reason, spans, timings, req.prefill_spans, req.drafts, req.transferred, req.path.until(now))
 
     def _timings(self, req: Request, now: float) -> Timings:
         admitted = now if req.admitted_at is None else req.admitted_at

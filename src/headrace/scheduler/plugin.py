@@ -8,13 +8,13 @@ from msgspec import Struct
 from headrace.core.messages import Aborted, AbortReq, Bootstrap, FinishReason
 from headrace.core.request import Request
 from headrace.core.sampling import TokenLogprob
-from headrace.core.step import Segment, StepPlan, StepResult, StepRunner
+from headrace.core.step import ScheduledRequest, StepPlan, StepResult, StepRunner
 from headrace.scheduler.request_list import RequestList
 
 Start = Callable[[Callable[[], None]], object]  # does the work on another thread
 
 
-class Draw(Struct):
+class FirstToken(Struct):
     """What a prompt's last chunk gave: one token, or none if none was asked for."""
 
     tokens: list[int]
@@ -60,7 +60,7 @@ class Plugin:
     def committing(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
         """The step's pages are all still held. The scheduler then commits the requests in its own lists only."""
 
-    def decoded(self, req: Request, segment: Segment, added: int) -> None:
+    def decoded(self, req: Request, scheduled_req: ScheduledRequest, added: int) -> None:
         """A decoder has got `added` tokens, and has not yet ended. The only hook that costs time for each token."""
 
     # A request's way through the lists. The first plugin that takes a request hides it from the rest.
@@ -101,7 +101,7 @@ class Plugin:
     def chunk_computed(self, req: Request) -> None:
         """More of its prompt is to come."""
 
-    def takes_computed(self, req: Request, draw: Draw) -> bool:
+    def takes_computed(self, req: Request, draw: FirstToken) -> bool:
         """Its prompt is computed. True if it was moved out of `prefill_launched`, and `draw` is then the plugin's."""
         return False
 

@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 from headrace.core.request import Request
 from headrace.scheduler.config import Policy
-from headrace.scheduler.memory import Memory
+from headrace.scheduler.memory import KvCacheManager
 
 # `lpm` looks this far down the queue, and lets this many requests pass the one at its head.
 LPM_WINDOW: Final = 64
@@ -43,7 +43,7 @@ def preemption_key(req: Request) -> tuple[int, int]:
 class LongestPrefixFirst:
     """Among the equals at the head of the queue, prefers the one with the most cached."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: KvCacheManager) -> None:
         self._memory = memory
         self._passes = 0
         self._cached_pages: dict[int, int] = {}  # by serial; matched once for each step, however many it admits

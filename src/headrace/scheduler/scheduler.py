@@ -12,22 +12,22 @@ from headrace.core.request import Request
 from headrace.core.snapshot import Snapshot
 from headrace.core.step import StepPlan, StepResult
 from headrace.scheduler.admission import Admission
-from headrace.scheduler.answer_window import AnswerMemory
+from headrace.scheduler.answer_window import AnswerWindowManager
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.intake import Intake
 from headrace.scheduler.lists import Lists
-from headrace.scheduler.memory import Memory
-from headrace.scheduler.meter import Meter
+from headrace.scheduler.memory import KvCacheManager
 from headrace.scheduler.outbox import Clock, Outbox
-from headrace.scheduler.plugin import Draw, Plugin
-from headrace.scheduler.progress import extend
+from headrace.scheduler.output_tokens import extend
+from headrace.scheduler.plugin import FirstToken, Plugin
 from headrace.scheduler.request_list import RequestList, move
-from headrace.scheduler.segments import decode_segment, prefill_segment
+from headrace.scheduler.scheduled_requests import schedule_decode, schedule_prefill
+from headrace.scheduler.stats import SchedulerStats
 from headrace.scheduler.timeouts import Deadlines, running_timeout, waiting_timeout
-from headrace.scheduler.window_memory import WindowMemory
+from headrace.scheduler.window_memory import SlidingWindowManager
 
 
-class Flight(Struct):
+class InFlightStep(Struct):
     """A launched step. It names its requests by serial, because they may be gone when it ends."""
 
     number: int
@@ -37,26 +37,26 @@ class Flight(Struct):
     launched_at: float
 
 
-def _memory_for(config: SchedulerConfig) -> Memory:
+def _memory_for(config: SchedulerConfig) -> KvCacheManager:
     if config.limits.answer_window:
-        return AnswerMemory(config)
-    return WindowMemory(config) if config.limits.window else Memory(config)
+        return AnswerWindowManager(config)
+    return SlidingWindowManager(config) if config.limits.window else KvCacheManager(config)
 
 
 class Scheduler:
     """Every `plan` is launched, and is later answered, in order, by one `commit` or one `fail`."""
 
-    def __init__(self, config: SchedulerConfig, clock: Clock, memory: Memory | None = None) -> None:
+    def __init__(self, config: SchedulerConfig, clock: Clock, memory: KvCacheManager | None = None) -> None:
         self.config = config
         self.plugins: list[Plugin] = []  # filled before the first request, and empty for ordinary serving
         self.paused = False
         self.asleep = False  # the device's memory is released; like a pause, but `continue` does not end it
         self.held = False  # something is about to change between two steps
-        self.flights: deque[Flight] = deque()
+        self.in_flight_steps: deque[InFlightStep] = deque()
         self.outbox = Outbox(clock, config.weight_version, self._ended)
         self.memory = memory or _memory_for(config)
         self.clock = clock
-        self.meter = Meter()
+        self.meter = SchedulerStats()
         self.lists = Lists(self.outbox, self.memory, config.policy)
         self.admission = Admission(config, self.lists, self.memory, self.meter, self.plugins, clock)
         self.intake = Intake(config, self.lists, self.outbox, self.admission, self.plugins)
@@ -101,7 +101,7 @@ class Scheduler:
         if isinstance(reason, Aborted):
             requests.abort_one(req, reason)
             return
-        if req.lease:
+        if req.allocation:
             self.memory.release(req, req.spec.pin)
         if req.spec.withhold:
             move([req], requests, self.lists.withheld)
@@ -122,7 +122,7 @@ class Scheduler:
 
     def weights_changed(self, version: str | None) -> None:
         """No step is in flight. Running requests go on with the KV that they have, but nobody else gets it."""
-        assert not self.flights
+        assert not self.in_flight_steps
         for plugin in self.plugins:
             plugin.kv_outdated()
         self.memory.invalidate()
@@ -141,40 +141,42 @@ class Scheduler:
         decoders = None if self.halted or self.held else self._make_room()
         if decoders is None:
             return None
-        plan = StepPlan(list(map(decode_segment, decoders)), self.outbox.weight_version)
+        plan = StepPlan(list(map(schedule_decode, decoders)), self.outbox.weight_version)
         serials = [req.serial for req in decoders]
         prefill_tokens = self._add_prompts(plan, serials)
         for plugin in self.plugins:
             plugin.planned(plan, serials)
         if plan.is_empty:
             return None
-        self.flights.append(Flight(self.memory.step_launched(), plan, serials, prefill_tokens, self.clock()))
+        self.in_flight_steps.append(
+            InFlightStep(self.memory.step_launched(), plan, serials, prefill_tokens, self.clock())
+        )
         self.meter.step_launched()
         return plan
 
     def commit(self, result: StepResult) -> None:
-        flight, now = self.flights.popleft(), self.clock()
+        in_flight, now = self.in_flight_steps.popleft(), self.clock()
         for plugin in self.plugins:
-            plugin.committing(flight.plan, flight.serials, result)
-        generated = self._commit_segments(flight, result, now)
+            plugin.committing(in_flight.plan, in_flight.serials, result)
+        generated = self._commit_segments(in_flight, result, now)
         self.memory.slide(chain.from_iterable(self.lists.stepped))
-        self.memory.step_ended(flight.number)
-        self.meter.step_ended(flight.launched_at, now, flight.prefill_tokens, generated)
+        self.memory.step_ended(in_flight.number)
+        self.meter.step_ended(in_flight.launched_at, now, in_flight.prefill_tokens, generated)
 
     def fail(self, reason: Aborted) -> None:
         """The oldest step raised. Its requests fail, and nothing is built on the KV that it left."""
-        flight = self.flights.popleft()
+        in_flight = self.in_flight_steps.popleft()
         self.memory.invalidate()
-        for req in self._still_in(flight):
+        for req in self._still_in(in_flight):
             self.lists.of(req).abort_one(req, reason)
-        for later in self.flights:
+        for later in self.in_flight_steps:
             for req in self._still_in(later):
                 self.admission.retract(req)
         for req in list(self.lists.chunked):  # its prefix hit may have been that step's work
             self.admission.retract(req)
         for plugin in self.plugins:
             plugin.kv_outdated()
-        self.memory.step_ended(flight.number)
+        self.memory.step_ended(in_flight.number)
 
     def snapshot(self) -> Snapshot:
         lists = {kind: requests.stats() for kind, requests in self.request_lists().items()}
@@ -189,7 +191,7 @@ class Scheduler:
             retracted_requests=self.lists.resuming,
             tokens_per_second=self.meter.tokens_per_second if is_generating else 0.0,
             recent_cache_hit_rate=self.meter.recent_cache_hit_rate,
-            step_started_at=self.flights[0].launched_at if self.flights else None,
+            step_started_at=self.in_flight_steps[0].launched_at if self.in_flight_steps else None,
             asleep=self.asleep,
             window_pool=self.memory.window_stats(),
             device_pool=self.memory.device_stats(),
@@ -203,7 +205,7 @@ class Scheduler:
         """
         victims = self.admission.preemption_victims()
         while True:
-            if victims and self.flights:
+            if victims and self.in_flight_steps:
                 return None
             for req in victims:
                 self.admission.retract(req)
@@ -213,7 +215,7 @@ class Scheduler:
                 for req in requests
                 if req.scheduled + 1 < req.max_length and not req.awaits_mask
             ]
-            if self.flights and any(req.needs_last_token for req in decoders):
+            if self.in_flight_steps and any(req.needs_last_token for req in decoders):
                 return None
             if self.memory.grow(decoders):
                 return decoders
@@ -228,13 +230,13 @@ class Scheduler:
                 size = size and plugin.chunk_size(req, size, plan)
             if not size:
                 break
-            segment = prefill_segment(req, size)
+            scheduled_req = schedule_prefill(req, size)
             self.memory.publish(req)
             if not any(plugin.takes_planned(req) for plugin in self.plugins) and req.scheduled == len(req.tokens):
                 move([req], self.lists.chunked, self.lists.prefill_launched)
-            plan.segments.append(segment)
+            plan.scheduled_reqs.append(scheduled_req)
             serials.append(req.serial)
-            budget -= len(segment.tokens)
+            budget -= len(scheduled_req.tokens)
         return whole - budget
 
     def _next_prompt(self) -> Request | None:
@@ -250,17 +252,19 @@ class Scheduler:
                 break
         return req
 
-    def _commit_segments(self, flight: Flight, result: StepResult, now: float) -> int:
+    def _commit_segments(self, in_flight: InFlightStep, result: StepResult, now: float) -> int:
         """Returns how many tokens were generated. This is the only loop that runs for each of them."""
-        version, errors, logprobs, generated = flight.plan.weight_version, result.errors, result.logprobs, 0
+        version, errors, logprobs, generated = in_flight.plan.weight_version, result.errors, result.logprobs, 0
         lists, find_decoder, report = self.lists, self.lists.decoding.get, self.outbox.report
         listeners = [plugin.decoded for plugin in self.plugins if type(plugin).decoded is not Plugin.decoded]
-        for index, (serial, segment) in enumerate(zip(flight.serials, flight.plan.segments, strict=True)):
+        for index, (serial, scheduled_req) in enumerate(
+            zip(in_flight.serials, in_flight.plan.scheduled_reqs, strict=True)
+        ):
             decoder = find_decoder(serial)
             req = decoder or lists.prefill_launched.get(serial) or lists.chunked.get(serial)
-            if req is None or req.lease is None or req.lease.serial != segment.lease:
+            if req is None or req.allocation is None or req.allocation.serial != scheduled_req.allocation:
                 continue  # it is a plugin's, or it ended or was retracted while the step ran
-            req.computed = segment.start + len(segment.tokens)
+            req.computed = scheduled_req.start + len(scheduled_req.tokens)
             if index in errors:
                 lists.of(req).abort_one(req, Aborted(errors[index], 500))
                 continue
@@ -274,7 +278,7 @@ class Scheduler:
                 req.logprobs += logprobs[index][:added]
             if listeners and decoder:
                 for decoded in listeners:
-                    decoded(req, segment, added)
+                    decoded(req, scheduled_req, added)
             if reason is not None:
                 self.finish(req, reason)
             elif not added:
@@ -293,7 +297,7 @@ class Scheduler:
         req.embedding = result.embeddings.get(index, b"")
         if req.first_token_at is None:
             req.first_token_at = now
-        draw = Draw(result.tokens[index], result.logprobs.get(index, []), version)
+        draw = FirstToken(result.tokens[index], result.logprobs.get(index, []), version)
         if any(plugin.takes_computed(req, draw) for plugin in self.plugins):
             return False
         requests = self.lists.decoding
@@ -306,6 +310,10 @@ class Scheduler:
         for plugin in self.plugins:
             plugin.ended(req, reason)
 
-    def _still_in(self, flight: Flight) -> list[Request]:
-        found = zip(map(self.lists.find, flight.serials), flight.plan.segments, strict=True)
-        return [req for req, segment in found if req and req.lease and req.lease.serial == segment.lease]
+    def _still_in(self, in_flight: InFlightStep) -> list[Request]:
+        found = zip(map(self.lists.find, in_flight.serials), in_flight.plan.scheduled_reqs, strict=True)
+        return [
+            req
+            for req, scheduled_req in found
+            if req and req.allocation and req.allocation.serial == scheduled_req.allocation
+        ]

@@ -3,21 +3,21 @@
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
-from headrace.cache.window_cache import WindowCache
-from headrace.core.lease import KvLease, WindowLease
+from headrace.core.kv_allocation import KvAllocation, WindowAllocation
 from headrace.core.request import Request
 from headrace.core.snapshot import PoolStats
 from headrace.core.step import PAGE_TOKENS, pages_for
+from headrace.kv_cache.window_cache import WindowCache
 from headrace.scheduler.config import SchedulerConfig
-from headrace.scheduler.memory import Memory, Release, expected_pages, lease_of, pool_stats
+from headrace.scheduler.memory import KvCacheManager, Release, allocation_of, expected_pages, pool_stats
 
 
-def window_of(lease: KvLease) -> WindowLease:
-    assert lease.window is not None
-    return lease.window
+def window_of(allocation: KvAllocation) -> WindowAllocation:
+    assert allocation.window is not None
+    return allocation.window
 
 
-class WindowMemory(Memory):
+class SlidingWindowManager(KvCacheManager):
     """Window pages are taken step by step, and let go once they are behind every token still to be computed.
 
     The pool holds a window and a page at least, so a request that is alone always advances.
@@ -37,7 +37,7 @@ class WindowMemory(Memory):
     def fits(self, req: Request, hit: list[int], beside: Sequence[Request], without: Sequence[Request] = ()) -> bool:
         if not super().fits(req, hit, beside, without):
             return False
-        released = map(window_of, chain(map(lease_of, without), self.pins()))
+        released = map(window_of, chain(map(allocation_of, without), self.pins()))
         room, reusable = self.windows.room(self._window_hit(req, hit), released)
         # It must not count on pages that others hold too: some of those wait for this prompt to end.
         needed = min(pages_for(len(req.tokens)) - len(hit), self._prompt_pages - reusable)
@@ -46,12 +46,12 @@ class WindowMemory(Memory):
     def admit(self, req: Request, hit: list[int]) -> None:
         window = self.windows.acquire(self._window_hit(req, hit))
         super().admit(req, hit)
-        lease = lease_of(req)
-        lease.window, lease.page_tables = window, (lease.pages, window.pages)
+        allocation = allocation_of(req)
+        allocation.window, allocation.page_tables = window, (allocation.pages, window.pages)
 
     def skip(self, req: Request, page: int) -> bool:
         """It also gets the page itself, so that its first step cannot be kept waiting."""
-        window, locks = window_of(lease_of(req)), self.windows.shared.locks
+        window, locks = window_of(allocation_of(req)), self.windows.shared.locks
         first = max(page - self.windows.behind, window.first)
         passed, wanted = window.pages[window.first : first], page + 1 - max(first, len(window.pages))
         if not self._unpin_until(lambda: self.windows.available + sum(locks[each] == 1 for each in passed) >= wanted):
@@ -61,19 +61,19 @@ class WindowMemory(Memory):
         return True
 
     def extend(self, req: Request, tokens: int) -> int:
-        window = window_of(lease_of(req))
+        window = window_of(allocation_of(req))
         wanted = pages_for(min(req.scheduled + tokens, len(req.tokens))) - len(window.pages)
         self._make_window_available(wanted)
         return self._grow_towards(window, req.scheduled + tokens, wanted) - req.scheduled
 
     def publish(self, req: Request) -> None:
         super().publish(req)
-        lease = lease_of(req)
-        if (namespace := self.cache.shared_in(lease)) is not None:
-            self.windows.publish(window_of(lease), namespace, req.digests, req.scheduled // PAGE_TOKENS)
+        allocation = allocation_of(req)
+        if (namespace := self.cache.shared_in(allocation)) is not None:
+            self.windows.publish(window_of(allocation), namespace, req.digests, req.scheduled // PAGE_TOKENS)
 
     def grow(self, decoders: list[Request]) -> bool:
-        windows = ((window_of(lease_of(req)), req.scheduled) for req in decoders)
+        windows = ((window_of(allocation_of(req)), req.scheduled) for req in decoders)
         full = [window for window, scheduled in windows if scheduled >= len(window.pages) * PAGE_TOKENS]
         if not (self._make_window_available(len(full)) and super().grow(decoders)):
             return False
@@ -81,17 +81,17 @@ class WindowMemory(Memory):
             self.windows.grow(window, len(window.pages) + 1)
         return True
 
-    def lend(self, lease: KvLease, end: int) -> int:
-        end, window = super().lend(lease, end), window_of(lease)
+    def lend(self, allocation: KvAllocation, end: int) -> int:
+        end, window = super().lend(allocation, end), window_of(allocation)
         return self._grow_towards(window, end, pages_for(end) - len(window.pages))
 
-    def take_back(self, lease: KvLease, end: int) -> None:
-        super().take_back(lease, end)
-        self.windows.shrink(window_of(lease), pages_for(end))
+    def take_back(self, allocation: KvAllocation, end: int) -> None:
+        super().take_back(allocation, end)
+        self.windows.shrink(window_of(allocation), pages_for(end))
 
     def slide(self, reqs: Iterable[Request]) -> None:
         for req in reqs:
-            window, page = window_of(lease_of(req)), req.computed // PAGE_TOKENS
+            window, page = window_of(allocation_of(req)), req.computed // PAGE_TOKENS
             if (passed := page - self.windows.behind - window.first) > 0:
                 self.windows.slide(window, page)
                 self.releases += passed > 1  # a decoder only trades a page for the next
@@ -105,29 +105,29 @@ class WindowMemory(Memory):
 
     def _settle(self, release: Release) -> None:
         super()._settle(release)
-        lease, window = release.lease, window_of(release.lease)
-        self.windows.shrink(window, lease.shared)
-        self.windows.slide(window, lease.shared)
-        if (namespace := self.cache.shared_in(lease)) is not None:
+        allocation, window = release.allocation, window_of(release.allocation)
+        self.windows.shrink(window, allocation.shared)
+        self.windows.slide(window, allocation.shared)
+        if (namespace := self.cache.shared_in(allocation)) is not None:
             self.windows.settle(window, namespace, release.digests)
 
-    def _let_go(self, lease: KvLease) -> None:
-        super()._let_go(lease)
-        self.windows.release(window_of(lease))
+    def _let_go(self, allocation: KvAllocation) -> None:
+        super()._let_go(allocation)
+        self.windows.release(window_of(allocation))
 
     def _window_hit(self, req: Request, hit: list[int]) -> list[int]:
         return self.windows.match(self.namespace(req), req.digests, len(hit))
 
     def _spare_pages(self, req: Request) -> int:
         """Passing a shared page may free nothing, so only a request's own count towards its window."""
-        window = window_of(lease_of(req))
+        window = window_of(allocation_of(req))
         own = len(window.pages) - max(window.published, window.first)
         return max(min(expected_pages(req) - len(window.pages), self._decoder_pages - own), 0)
 
     def _make_window_available(self, pages: int) -> bool:
         return self._unpin_until(lambda: self.windows.available >= pages)
 
-    def _grow_towards(self, window: WindowLease, end: int, pages: int) -> int:
+    def _grow_towards(self, window: WindowAllocation, end: int, pages: int) -> int:
         """Take as many of `pages` more as there are, and say how far towards `end` its slots then go."""
         self.windows.grow(window, len(window.pages) + min(pages, self.windows.available))
         return min(end, len(window.pages) * PAGE_TOKENS)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import InvalidRequestError, LaunchError, RequestError
 from headrace.core.messages import (
     ABORTED_BY_PAUSE,
@@ -20,29 +20,29 @@ from headrace.core.messages import (
     PauseReq,
 )
 from headrace.engine.launch import launch_engine
-from headrace.service import limits
-from headrace.service.adapter import launch_source
-from headrace.service.adapters import Adapters
-from headrace.service.call import Call, Conversation, Prompt
-from headrace.service.dispatcher import Dispatcher
-from headrace.service.generation import Defer, Generation
-from headrace.service.kv_feed import KvFeed
-from headrace.service.large_calls import LargeCalls
-from headrace.service.limits import check_limit
-from headrace.service.observer import Observer
-from headrace.service.profiles import ProfileOptions, Profiler
-from headrace.service.prompts import Prompter, effort
-from headrace.service.replicas import Launch
-from headrace.service.reports import Reports, served_name
-from headrace.service.response_store import ResponseStore
-from headrace.service.sessions import SessionOptions
+from headrace.service.admin.adapters import Adapters
+from headrace.service.admin.profiles import ProfileOptions, Profiler
+from headrace.service.admin.weights import WeightUpdater
+from headrace.service.dispatch.dispatcher import Dispatcher
+from headrace.service.dispatch.large_calls import LargeCalls
+from headrace.service.dispatch.replicas import Launch
+from headrace.service.dispatch.sessions import SessionOptions
+from headrace.service.inputs.input_processor import InputProcessor, effort
+from headrace.service.outputs.generation import Defer, Generation
+from headrace.service.outputs.response_store import ResponseStore
+from headrace.service.protocol import limits
+from headrace.service.protocol.adapter import launch_source
+from headrace.service.protocol.call import Call, Conversation, Prompt
+from headrace.service.protocol.limits import check_limit
+from headrace.service.reports.info import Reports, served_name
+from headrace.service.reports.kv_feed import KvFeed
+from headrace.service.reports.observer import Observer
+from headrace.service.resources.workers import HEAVY_EFFORT, Workers
 from headrace.service.submission import Submissions
-from headrace.service.weights import Weights
-from headrace.service.workers import HEAVY_EFFORT, Workers
 from headrace.text.served import require_tokenizer
 
 if TYPE_CHECKING:
-    from headrace.service.image_inputs import ImageInputs
+    from headrace.service.inputs.image_inputs import ImageInputs
 
 _DRAIN_CHECK_SECONDS: Final = 0.02
 _PROFILE_SECONDS: Final = 10.0
@@ -63,7 +63,7 @@ class Service:
         self.responses = ResponseStore()
         self.workers = Workers(loop)
         self.kv_feed = KvFeed(self._dispatcher)
-        self.weights = Weights(args, self._dispatcher, self._check_accepting)
+        self.weights = WeightUpdater(args, self._dispatcher, self._check_accepting)
         self.adapters = Adapters(served_name(args), self._dispatcher, self._check_accepting)
         self.observer = Observer(served_name(args), self._dispatcher, lambda: self.refusal)
         self._profiler = Profiler(self._dispatcher)
@@ -71,12 +71,18 @@ class Service:
         self._draining = self.stopped = False
         self._calls_in_parts: set[Callable[[AbortReq], None]] = set()  # each one's listener for aborts
         try:
-            self._prompter = Prompter(args, self.info)
-            self.chat = self._prompter.chat
+            self._input_processor = InputProcessor(args, self.info)
+            self.chat = self._input_processor.chat
             self.reports = Reports(args, self._dispatcher, self.weights, self.adapters, self.chat, started_at)
             self._images = self._image_inputs()
             self._submissions = Submissions(
-                args, self._dispatcher, self._prompter, self.adapters, self.workers, self._images, self._large_calls
+                args,
+                self._dispatcher,
+                self._input_processor,
+                self.adapters,
+                self.workers,
+                self._images,
+                self._large_calls,
             )
         except BaseException:
             self.close()
@@ -133,7 +139,7 @@ class Service:
             raise InvalidRequestError("This is an embedding model, which generates no text.")
 
     def check_has_text(self, field: str) -> None:
-        require_tokenizer(self._prompter.tokenizer, field)
+        require_tokenizer(self._input_processor.tokenizer, field)
 
     def abort(self, abort: AbortReq) -> None:
         for on_abort in self._calls_in_parts:
@@ -177,15 +183,18 @@ class Service:
         check_limit("prompt", len(sources), limits.MAX_SAMPLES, "texts")
         if self._images and sources and isinstance(sources[0], Conversation):
             given = [Prompt(source=source, sampling={}, image_mode=image_mode) for source in sources]
-            async with self._images.gather(given) as ((prompt,), album):
-                if album:
+            async with self._images.gather(given) as ((prompt,), mm_inputs):
+                if mm_inputs:
                     return [
-                        await self.workers.run(lambda: self._prompter.tokenize_with_images(prompt, album), HEAVY_EFFORT)
+                        await self.workers.run(
+                            lambda: self._input_processor.tokenize_with_images(prompt, mm_inputs), HEAVY_EFFORT
+                        )
                     ]
         size = sum(len(source) if isinstance(source, str) else effort(source) for source in sources)
         check_limit("prompt", size, limits.MAX_TOKENIZE_SIZE, "characters")
         return await self.workers.run(
-            lambda: [self._prompter.tokenize(source, add_special_tokens) for source in sources], size + len(sources)
+            lambda: [self._input_processor.tokenize(source, add_special_tokens) for source in sources],
+            size + len(sources),
         )
 
     async def detokenize(self, sequences: list[list[int]], skip_special_tokens: bool) -> list[str]:
@@ -193,7 +202,8 @@ class Service:
         size = sum(map(len, sequences))
         check_limit("tokens", size, limits.MAX_TOKENIZE_SIZE, "tokens")
         return await self.workers.run(
-            lambda: [self._prompter.detokenize(ids, skip_special_tokens) for ids in sequences], size + len(sequences)
+            lambda: [self._input_processor.detokenize(ids, skip_special_tokens) for ids in sequences],
+            size + len(sequences),
         )
 
     async def drain(self) -> None:
@@ -225,9 +235,9 @@ class Service:
     def _image_inputs(self) -> "ImageInputs | None":
         if self.info.model.images is None:
             return None
-        from headrace.service.image_inputs import ImageInputs  # Pillow would slow every other launch
+        from headrace.service.inputs.image_inputs import ImageInputs  # Pillow would slow every other launch
 
-        return ImageInputs(self.args, self.info.model.images, self._prompter.tokenizer, self.workers)
+        return ImageInputs(self.args, self.info.model.images, self._input_processor.tokenizer, self.workers)
 
     def _check_working(self) -> None:
         if (failure := self.failure) is not None:

@@ -6,30 +6,30 @@ from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Final
 
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.messages import UnpinReq
-from headrace.service import limits
-from headrace.service.adapters import Adapters
-from headrace.service.call import Call, Prompt
-from headrace.service.choice import Choice
-from headrace.service.dispatcher import Dispatcher
-from headrace.service.generation import Defer, Generation
-from headrace.service.history import NO_HISTORY, History
-from headrace.service.ids import name_samples
-from headrace.service.large_calls import MANY_SAMPLES, LargeCalls
-from headrace.service.limits import check_limit
-from headrace.service.memory_budget import SAMPLE_BYTES, TOKEN_BYTES
-from headrace.service.prompts import Prompter, ReadyPrompt, effort
-from headrace.service.sampling import Sampling, SamplingRules
-from headrace.service.sessions import Sessions
-from headrace.service.trace_headers import trace_headers
-from headrace.service.workers import HEAVY_EFFORT, INLINE_EFFORT, Workers
+from headrace.service.admin.adapters import Adapters
+from headrace.service.dispatch.dispatcher import Dispatcher
+from headrace.service.dispatch.ids import name_samples
+from headrace.service.dispatch.large_calls import MANY_SAMPLES, LargeCalls
+from headrace.service.dispatch.sessions import Sessions
+from headrace.service.inputs.history import NO_HISTORY, SessionHistory
+from headrace.service.inputs.input_processor import InputProcessor, ProcessedPrompt, effort
+from headrace.service.outputs.generation import Defer, Generation
+from headrace.service.outputs.sample import Sample
+from headrace.service.protocol import limits
+from headrace.service.protocol.call import Call, Prompt
+from headrace.service.protocol.limits import check_limit
+from headrace.service.protocol.sampling import Sampling, SamplingRules
+from headrace.service.protocol.trace_headers import trace_headers
+from headrace.service.resources.memory_budget import SAMPLE_BYTES, TOKEN_BYTES
+from headrace.service.resources.workers import HEAVY_EFFORT, INLINE_EFFORT, Workers
 
 if TYPE_CHECKING:
-    from headrace.service.album import Album
-    from headrace.service.documents.documents import Documents
-    from headrace.service.image_inputs import ImageInputs
+    from headrace.service.documents.documents import DocumentProcessor
+    from headrace.service.inputs.image_inputs import ImageInputs
+    from headrace.service.inputs.multimodal_inputs import MultiModalInputs
 
 _SMALL_BATCH: Final = 64  # merely weighing a larger one would take long
 _GRACE_POLLS: Final = 12
@@ -41,7 +41,7 @@ class Submissions:
         self,
         args: ServerArgs,
         dispatcher: Dispatcher,
-        prompter: Prompter,
+        input_processor: InputProcessor,
         adapters: Adapters,
         workers: Workers,
         images: "ImageInputs | None",
@@ -50,14 +50,14 @@ class Submissions:
         replicas = dispatcher.replicas
         self.sessions = Sessions(args.max_sessions, dispatcher.loop, lambda pin: replicas.tell_all(UnpinReq(pin)))
         self._dispatcher = dispatcher
-        self._prompter = prompter
+        self._input_processor = input_processor
         self._adapters = adapters
         self._workers = workers
         self._large_calls = large_calls
         self._images = images
         queue = args.max_queued_requests
         self._most_live = None if queue is None else queue + replicas.info.limits.max_running_requests
-        self._rules = SamplingRules(args, replicas.info.model, prompter.eos_token_ids)
+        self._rules = SamplingRules(args, replicas.info.model, input_processor.eos_token_ids)
         self._documents = self._make_documents(args, images) if images else None
 
     async def submit(self, call: Call, defer: Defer | None, check_accepting: Callable[[], None]) -> Generation:
@@ -69,7 +69,7 @@ class Submissions:
                 return await self._submit_document(call, samplings[0], defer, check_accepting)
             samples = len(samplings) * samplings[0].n
             reservation.reserve(samples * SAMPLE_BYTES)
-            choices: list[Choice] = []
+            choices: list[Sample] = []
             if samples > MANY_SAMPLES:
                 self._large_calls.begin()
                 reservation.on_release = lambda: self._large_calls.end(choices)
@@ -91,10 +91,10 @@ class Submissions:
             raise
         return generation
 
-    def _make_documents(self, args: ServerArgs, images: "ImageInputs") -> "Documents":
-        from headrace.service.documents.documents import Documents  # it needs Pillow too
+    def _make_documents(self, args: ServerArgs, images: "ImageInputs") -> "DocumentProcessor":
+        from headrace.service.documents.documents import DocumentProcessor  # it needs Pillow too
 
-        return Documents(args, self._dispatcher, images, self._prompter, self._workers)
+        return DocumentProcessor(args, self._dispatcher, images, self._input_processor, self._workers)
 
     async def _submit_document(
         self, call: Call, sampling: Sampling, defer: Defer | None, check_accepting: Callable[[], None]
@@ -139,15 +139,15 @@ class Submissions:
         n, version = samplings[0].n, self._dispatcher.replicas.weight_version
         names, samples = name_samples(call, n)
         choices = [
-            Choice(index, rid, parents, samplings[index // n], version) for index, (rid, parents) in enumerate(samples)
+            Sample(index, rid, parents, samplings[index // n], version) for index, (rid, parents) in enumerate(samples)
         ]
         self._dispatcher.placer.place(call, choices, deferred=defer is not None)
-        tokenizer = self._prompter.tokenizer
+        tokenizer = self._input_processor.tokenizer
         generation = Generation(choices, names, call.stream, tokenizer, self._workers, self._dispatcher.withdraw)
         generation.defer = defer
         return generation
 
-    async def _prepare(self, generation: Generation, call: Call, samplings: list[Sampling]) -> list[ReadyPrompt]:
+    async def _prepare(self, generation: Generation, call: Call, samplings: list[Sampling]) -> list[ProcessedPrompt]:
         visit = None
         try:
             if call.session:
@@ -173,14 +173,14 @@ class Submissions:
             raise
 
     async def _tokenize(
-        self, generation: Generation, call: Call, samplings: list[Sampling], history: History
-    ) -> list[ReadyPrompt]:
+        self, generation: Generation, call: Call, samplings: list[Sampling], history: SessionHistory
+    ) -> list[ProcessedPrompt]:
         """If the call is aborted meanwhile, give up at once with no prompts."""
 
-        def start(prompts: list[Prompt], album: "Album | None") -> asyncio.Future[list[ReadyPrompt]]:
+        def start(prompts: list[Prompt], mm_inputs: "MultiModalInputs | None") -> asyncio.Future[list[ProcessedPrompt]]:
             wanted = takewhile(lambda _: not generation.finished, zip(prompts, samplings, strict=True))
-            cost = HEAVY_EFFORT if album else _text_effort(prompts, samplings, history)
-            return self._workers.run(lambda: self._prompter.prepare(wanted, history, album), cost)
+            cost = HEAVY_EFFORT if mm_inputs else _text_effort(prompts, samplings, history)
+            return self._workers.run(lambda: self._input_processor.prepare(wanted, history, mm_inputs), cost)
 
         images = self._images
         job = (
@@ -197,7 +197,7 @@ class Submissions:
             job.cancel()
 
 
-def _text_effort(prompts: list[Prompt], samplings: list[Sampling], history: History) -> int:
+def _text_effort(prompts: list[Prompt], samplings: list[Sampling], history: SessionHistory) -> int:
     if len(prompts) > _SMALL_BATCH or any(sampling.stop.regexes for sampling in samplings):
         return INLINE_EFFORT
     return sum(effort(prompt.source) + len(prompt.query) + history.length // 8 for prompt in prompts)

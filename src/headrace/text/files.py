@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from headrace.core.errors import LaunchError
-from headrace.core.gguf.header import read_header
-from headrace.core.gguf.tokenizer import GgufTokenizer
+from headrace.formats.gguf.header import read_header
+from headrace.formats.gguf.tokenizer import GgufTokenizer
 
 
 def read_text(path: Path) -> str:

@@ -2,10 +2,10 @@
 
 import tokenizers
 
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.info import EngineInfo, ModelInfo
-from headrace.text.parsers.harmony import CALL, RETURN
+from headrace.text.chat.parsers.harmony import CALL, RETURN
 from headrace.text.tokenizer import Tokenizer, served_tokenizer
 
 

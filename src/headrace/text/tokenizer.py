@@ -13,14 +13,14 @@ import tokenizers
 from msgspec import Struct
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
 
-from headrace.core.cancellation import check_cancelled
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import InvalidRequestError, LaunchError
-from headrace.core.gguf.header import damaged, read_header
-from headrace.core.gguf.tokenizer import GgufTokenizer
 from headrace.core.info import EngineInfo
+from headrace.formats.gguf.header import damaged, read_header
+from headrace.formats.gguf.tokenizer import GgufTokenizer
+from headrace.text.chunked_encoding import WindowedText
 from headrace.text.files import named_tokens, read_model_type, read_text, read_tokenizer_config, token_content
-from headrace.text.windows import WindowedText
+from headrace.utils.cancellation import check_cancelled
 
 _WHOLE_CHARS: Final = 1 << 15  # A longer text is encoded in windows.
 _DECODE_TOKENS: Final = 1 << 13  # in one call of the library, which holds the GIL

@@ -17,8 +17,8 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 from headrace.api.body_budget import BodyBudget
 from headrace.api.grpc.server import GrpcServer
 from headrace.core.kv_events import CacheCleared
-from headrace.core.messages import Aborted, ControlReply, Update
-from headrace.service import kv_feed
+from headrace.core.messages import Aborted, ControlReply, EngineUpdate
+from headrace.service.reports import kv_feed
 from tests.api.grpc.worker import ends_with, request
 from tests.service.scripted import IDLE, scripted_service, settle
 
@@ -59,9 +59,9 @@ def test_health_follows_a_stuck_step_and_a_dead_engine(tiny_model):
         async with serving(tiny_model) as (channel, engine):
             watch = HealthStub(channel).Watch(HealthCheckRequest())
             assert (await watch.read()).status == HealthCheckResponse.SERVING
-            engine.deliver(Update(replace(IDLE, step_started_at=time.monotonic() - 1000), [], [], []))
+            engine.deliver(EngineUpdate(replace(IDLE, step_started_at=time.monotonic() - 1000), [], [], []))
             assert (await watch.read()).status == HealthCheckResponse.NOT_SERVING
-            engine.deliver(Update(IDLE, [], [], []))
+            engine.deliver(EngineUpdate(IDLE, [], [], []))
             assert (await watch.read()).status == HealthCheckResponse.SERVING
             engine.failure = "It died."
             assert (await watch.read()).status == HealthCheckResponse.NOT_SERVING
@@ -76,10 +76,10 @@ def test_a_subscriber_that_falls_behind_is_told_to_start_again(tiny_model, monke
 
     async def scenario():
         async with serving(tiny_model) as (channel, engine):
-            engine.send = lambda watch: engine.deliver(Update(IDLE, [], [], [ControlReply(watch.call, True, "")]))
+            engine.send = lambda watch: engine.deliver(EngineUpdate(IDLE, [], [], [ControlReply(watch.call, True, "")]))
             events = SglangSchedulerStub(channel).SubscribeKvEvents(common.SubscribeKvEventsRequest())
             await events.read()
-            engine.deliver(Update(IDLE, [], [], [], [CacheCleared()] * 2))
+            engine.deliver(EngineUpdate(IDLE, [], [], [], [CacheCleared()] * 2))
             with ends_with(StatusCode.DATA_LOSS, "Subscribe from 0"):
                 while True:
                     assert (await events.read()).load.load_only

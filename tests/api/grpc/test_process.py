@@ -9,7 +9,7 @@ from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.api.ports import open_ports
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from tests.api.grpc.worker import ROOMY, SCHEDULER, Worker, endless, ends_with, request
 from tests.support.server import PATIENCE, Server, serve_command, wait_until

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from headrace.backends.backend import Batch, KvShape, Readout
+from headrace.backends.backend import Batch, KvShape, LogitsRequest
 from headrace.backends.ops import Heads, Norm
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler
@@ -101,27 +101,27 @@ def prompt(length, seed=0):
     return np.random.default_rng(seed).integers(1, Shape.vocabulary, length).tolist()
 
 
-def make_batch(segments, readouts, tables=None):
-    """`segments` holds `(row, start, tokens)`."""
-    rows, starts, tokens = zip(*segments, strict=True)
+def make_batch(sequences, logits_requests, tables=None):
+    """`sequences` holds `(row, start, tokens)`."""
+    rows, starts, tokens = zip(*sequences, strict=True)
     return Batch(
         np.concatenate(tokens).astype(np.int32),
         np.cumsum([0, *map(len, tokens)]).astype(np.int32),
         np.array(starts, np.int32),
         np.array(rows, np.int32),
         page_tables() if tables is None else tables,
-        readouts,
+        logits_requests,
     )
 
 
-def logprobs(program, segments, tables=None, vocabulary=Shape.vocabulary, read=None, answers=None):
+def logprobs(program, sequences, tables=None, vocabulary=Shape.vocabulary, read=None, answers=None):
     """Every logprob after each token in `read` (by default, all), or NaN where the logits are not numbers."""
     options = LogprobOptions(token_ids=tuple(range(vocabulary)))
-    read = range(sum(len(tokens) for *_, tokens in segments)) if read is None else read
-    batch = make_batch(segments, [Readout(i, Sampler(), options) for i in read], tables)
+    read = range(sum(len(tokens) for *_, tokens in sequences)) if read is None else read
+    batch = make_batch(sequences, [LogitsRequest(i, Sampler(), options) for i in read], tables)
     batch.answers = answers
-    readings = program.launch(batch).wait()
+    sampler_output = program.launch(batch).wait()
     found = np.full((len(read), vocabulary), np.nan)
-    for index, scores in readings.logprobs.items():
+    for index, scores in sampler_output.logprobs.items():
         found[index] = scores.asked
     return found

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from headrace.backends.backend import Answers, KvShape
+from headrace.backends.backend import AnswerWindows, KvShape
 from headrace.backends.cpu import CpuBackend
 from headrace.backends.ops import Heads, Norm
 from headrace.backends.reference import ReferenceBackend
@@ -84,17 +84,17 @@ class Layer:
         self.tables = np.array(pages, np.int32).reshape(-1, ROWS, PAGES_PER_ROW)
         logprobs(self.program, [(0, 0, [POISON] * 16)], np.full_like(self.tables, SPOILT_PAGE), read=[])
 
-    def __call__(self, *segments):
+    def __call__(self, *sequences):
         """Pages before a segment's window are replaced by one that is full of NaN."""
         tables = self.tables.copy()
-        for row, start, _ in segments if self.case.window else ():
+        for row, start, _ in sequences if self.case.window else ():
             tables[1, row, : max(0, start + 1 - self.case.window) // PAGE_TOKENS] = SPOILT_PAGE
         if not (window := self.case.answer_window):
-            return logprobs(self.program, segments, tables, OUTPUTS)
-        for row, start, _ in segments:
+            return logprobs(self.program, sequences, tables, OUTPUTS)
+        for row, start, _ in sequences:
             tables[0, row, pages_for(self.case.prompt) : max(0, start + 1 - window) // PAGE_TOKENS] = SPOILT_PAGE
-        answers = Answers(window, np.full(len(segments), self.case.prompt, np.int32))
-        return logprobs(self.program, segments, tables, OUTPUTS, answers=answers)
+        answers = AnswerWindows(window, np.full(len(sequences), self.case.prompt, np.int32))
+        return logprobs(self.program, sequences, tables, OUTPUTS, answers=answers)
 
 
 @cache
@@ -132,9 +132,9 @@ def test_a_crowd_behind_one_prefix_gets_the_same_bits_as_a_prompt(backend, case,
         layer.tables[:, row, : at // PAGE_TOKENS] = layer.tables[:, 0, : at // PAGE_TOKENS]
     while live := [row for row in range(3) if positions[row] < LENGTH]:
         rows = rng.permutation([*live, 3])[: rng.integers(1, ROWS + 1)]
-        segments = [(row, positions[row], TOKENS[positions[row] :][: rng.choice([1, 1, 2, 19])]) for row in rows]
-        assert np.array_equal(layer(*segments), np.concatenate([whole[tokens] for *_, tokens in segments]))
-        for row, _, tokens in segments:
+        sequences = [(row, positions[row], TOKENS[positions[row] :][: rng.choice([1, 1, 2, 19])]) for row in rows]
+        assert np.array_equal(layer(*sequences), np.concatenate([whole[tokens] for *_, tokens in sequences]))
+        for row, _, tokens in sequences:
             positions[row] += len(tokens)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from headrace.backends.backend import KvShape, Readout
+from headrace.backends.backend import KvShape, LogitsRequest
 from headrace.backends.cpu import CpuBackend, instruction_sets
 from headrace.backends.ops import Heads, Norm
 from headrace.core.sampling import LogprobOptions, Sampler
@@ -38,21 +38,21 @@ def zeros(*shape, dtype=np.float32):
         ({"page_tables": page_tables() + PAGES}, f"page {PAGES} is outside"),
         ({"page_tables": page_tables() - 1}, "page -1 is outside"),
         ({"page_tables": zeros(1, ROWS, 0, dtype=np.int32)}, "position 0"),
-        ({"readouts": [Readout(3, 1)]}, "readout index 3"),
-        ({"readouts": [Readout(1, 1), Readout(1, 1)]}, "must rise"),
-        ({"readouts": [Readout(2, V)]}, "scored token"),
-        ({"readouts": [Readout(2, Sampler(logit_bias=((V, 1.0),)))]}, "biased token"),
-        ({"readouts": [Readout(2, Sampler(), edits=LogitEdits([-1]))]}, "penalized token"),
-        ({"readouts": [Readout(2, Sampler(), edits=LogitEdits([], frozenset({V})))]}, "banned token"),
-        ({"readouts": [Readout(2, Sampler(), LogprobOptions(token_ids=(V,)))]}, "asked token"),
-        ({"readouts": [Readout(2, Sampler(), LogprobOptions(top=-1))]}, "top logprobs"),
-        ({"readouts": [Readout(2, Sampler(float("nan")))]}, "sampling parameter"),
-        ({"readouts": [Readout(2, Sampler(1.0, top_p=float("nan")))]}, "sampling parameter"),
+        ({"logits_requests": [LogitsRequest(3, 1)]}, "readout index 3"),
+        ({"logits_requests": [LogitsRequest(1, 1), LogitsRequest(1, 1)]}, "must rise"),
+        ({"logits_requests": [LogitsRequest(2, V)]}, "scored token"),
+        ({"logits_requests": [LogitsRequest(2, Sampler(logit_bias=((V, 1.0),)))]}, "biased token"),
+        ({"logits_requests": [LogitsRequest(2, Sampler(), edits=LogitEdits([-1]))]}, "penalized token"),
+        ({"logits_requests": [LogitsRequest(2, Sampler(), edits=LogitEdits([], frozenset({V})))]}, "banned token"),
+        ({"logits_requests": [LogitsRequest(2, Sampler(), LogprobOptions(token_ids=(V,)))]}, "asked token"),
+        ({"logits_requests": [LogitsRequest(2, Sampler(), LogprobOptions(top=-1))]}, "top logprobs"),
+        ({"logits_requests": [LogitsRequest(2, Sampler(float("nan")))]}, "sampling parameter"),
+        ({"logits_requests": [LogitsRequest(2, Sampler(1.0, top_p=float("nan")))]}, "sampling parameter"),
     ],
 )
 def test_a_bad_batch_raises_and_the_next_one_runs(change, message):
     program = toy_program(CpuBackend(2), Shape(Heads(2, 1, 4)))
-    batch = make_batch([(0, 0, [1, 2, V - 1])], [Readout(2, Sampler(), LogprobOptions())])
+    batch = make_batch([(0, 0, [1, 2, V - 1])], [LogitsRequest(2, Sampler(), LogprobOptions())])
     before = program.launch(batch).wait()
     with pytest.raises(ValueError, match=message):
         program.launch(replace(batch, **change))

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from headrace.backends.backend import KvShape
 from headrace.backends.cpu import CpuBackend
-from headrace.backends.ops import Expert, Routing
+from headrace.backends.ops import Expert, MoeRouting
 from headrace.backends.quantized import FP8_32, INT4_OFFSET, MXFP4
 from headrace.backends.reference import ReferenceBackend
 from tests.backends.cpu.rig import DTYPES, LIMITS, ONE_HEAD, logprobs
@@ -14,11 +14,11 @@ from tests.backends.cpu.test_weights import exact_rows, form_name, weights_in
 
 TOKENS, EXPERTS = 200, 12
 ROUTINGS = [
-    Routing(1),
-    Routing(3, renormalize=False),
-    Routing(EXPERTS, "sigmoid", scale=2.5),
-    Routing(4, "sigmoid", scale=2.5, bias=np.linspace(0, 0.3, EXPERTS, dtype=np.float32), groups=4, kept_groups=2),
-    Routing(2, bias=np.full(EXPERTS, -1, np.float32), groups=EXPERTS, kept_groups=3),
+    MoeRouting(1),
+    MoeRouting(3, renormalize=False),
+    MoeRouting(EXPERTS, "sigmoid", scale=2.5),
+    MoeRouting(4, "sigmoid", scale=2.5, bias=np.linspace(0, 0.3, EXPERTS, dtype=np.float32), groups=4, kept_groups=2),
+    MoeRouting(2, bias=np.full(EXPERTS, -1, np.float32), groups=EXPERTS, kept_groups=3),
 ]
 
 
@@ -77,10 +77,12 @@ def test_each_routing(backend, routing):
     ("form", "tolerance"), [(DTYPES[0], 2e-3), (FP8_32, 2e-6), (MXFP4, 3e-5), (INT4_OFFSET, 3e-2)], ids=str
 )
 def test_each_arithmetic(backend, form, tolerance):
-    found, expected = (mixer(each, Routing(3), form, "clamped", extras=True) for each in (backend, ReferenceBackend()))
+    found, expected = (
+        mixer(each, MoeRouting(3), form, "clamped", extras=True) for each in (backend, ReferenceBackend())
+    )
     assert_right_and_the_same_in_any_batch(found, expected, tolerance)
     crowded = CpuBackend(5, backend.instruction_set)
-    assert np.array_equal(mixer(crowded, Routing(3), form, "clamped", extras=True)(range(30)), found(range(30)))
+    assert np.array_equal(mixer(crowded, MoeRouting(3), form, "clamped", extras=True)(range(30)), found(range(30)))
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
@@ -94,8 +96,8 @@ def test_nan_among_the_logits_spoils_that_token_alone(backend, routing):
 
 def test_only_the_chosen_experts_are_read(backend):
     logits = np.eye(TOKENS, EXPERTS, dtype=np.float32)
-    found = mixer(backend, Routing(1), logits=logits, change=lambda experts: backend.ops.stow([experts[2].up]))
-    assert np.array_equal(found([0, 1, 3]), mixer(backend, Routing(1), logits=logits)([0, 1, 3]))
+    found = mixer(backend, MoeRouting(1), logits=logits, change=lambda experts: backend.ops.stow([experts[2].up]))
+    assert np.array_equal(found([0, 1, 3]), mixer(backend, MoeRouting(1), logits=logits)([0, 1, 3]))
     with pytest.raises(ValueError, match="released"):
         found([2])
 
@@ -103,13 +105,13 @@ def test_only_the_chosen_experts_are_read(backend):
 @pytest.mark.parametrize(
     ("routing", "change", "message"),
     [
-        (Routing(0), list, "experts to choose"),
-        (Routing(4, groups=4), list, "experts to choose"),
-        (Routing(1, groups=5), list, "equal groups"),
-        (Routing(1, bias=np.zeros(3, np.float32)), list, "vector's size"),
-        (Routing(1), list.clear, "experts to choose"),
-        (Routing(1), list.pop, "width"),
-        (Routing(1), lambda experts: experts.append(replace(experts.pop(), down=experts[0].up)), "gated"),
+        (MoeRouting(0), list, "experts to choose"),
+        (MoeRouting(4, groups=4), list, "experts to choose"),
+        (MoeRouting(1, groups=5), list, "equal groups"),
+        (MoeRouting(1, bias=np.zeros(3, np.float32)), list, "vector's size"),
+        (MoeRouting(1), list.clear, "experts to choose"),
+        (MoeRouting(1), list.pop, "width"),
+        (MoeRouting(1), lambda experts: experts.append(replace(experts.pop(), down=experts[0].up)), "gated"),
     ],
 )
 def test_a_misshapen_mixture_is_refused(routing, change, message):

@@ -25,7 +25,7 @@ def prefill_then_decode(backend, shape):
     program, long, short = toy_program(backend, shape), prompt(272), prompt(21, seed=1)
     steps = [[(0, 0, long[:270]), (1, 0, short[:20])], [(0, 270, long[270:271])]]
     steps.append([(1, 20, short[20:]), (0, 271, long[271:])])
-    return np.concatenate([logprobs(program, segments) for segments in steps])
+    return np.concatenate([logprobs(program, sequences) for sequences in steps])
 
 
 @cache

@@ -39,8 +39,8 @@ class Layer:
         self.size, self.program = heads.size, backend.compile(forward, KvShape(1, heads, int8), LIMITS)
         self.tables = np.random.default_rng(0).permutation(ROWS * PAGES_PER_ROW).astype(np.int32).reshape(1, ROWS, -1)
 
-    def __call__(self, *segments):
-        return logprobs(self.program, segments, self.tables, self.size)
+    def __call__(self, *sequences):
+        return logprobs(self.program, sequences, self.tables, self.size)
 
 
 def random_qkv(heads):

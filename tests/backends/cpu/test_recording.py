@@ -61,7 +61,7 @@ def test_rows_are_dropped_right_after_the_last_operation_that_needs_them_all():
     nodes = chain(False, True, False, True, True)
     nodes.append(readout_rows(nodes[-1]))
     narrowed, result = narrow(nodes, nodes[-1])
-    assert [node.extent.name for node in narrowed] == ["tokens"] * 3 + ["readouts"] * 3
+    assert [node.extent.name for node in narrowed] == ["tokens"] * 3 + ["logits_requests"] * 3
     assert result is narrowed[-1]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from headrace.backends.backend import GivenRows, KvShape, Readout
+from headrace.backends.backend import InputEmbeddings, KvShape, LogitsRequest
 from headrace.backends.cpu import CpuBackend
 from headrace.backends.ops import Heads, LayerNorm, Norm
 from headrace.backends.reference import ReferenceBackend
@@ -63,14 +63,14 @@ def encoder(backend):
     return backend.compile_encoder([attend, project], KV, LIMITS)
 
 
-def batch_of(lengths, given=None, readouts=False):
+def batch_of(lengths, given=None, logits_requests=False):
     """A segment's tokens, given rows and positions depend on its length alone."""
     options, total = LogprobOptions(token_ids=tuple(range(VOCABULARY))), sum(lengths)
-    asked = [Readout(index, Sampler(), options) for index in range(total if readouts else 0)]
+    asked = [LogitsRequest(index, Sampler(), options) for index in range(total if logits_requests else 0)]
     batch = make_batch([(row, 0, prompt(length)) for row, length in enumerate(lengths)], asked)
     noise = np.concatenate([np.random.default_rng(length).normal(size=(length, WIDTH + 3)) for length in lengths])
     indexes = np.arange(total, dtype=np.int32) if given is None else np.array(given, np.int32)
-    batch.given = GivenRows(indexes, noise[indexes, :WIDTH].astype(np.float32))
+    batch.given = InputEmbeddings(indexes, noise[indexes, :WIDTH].astype(np.float32))
     batch.rotary_positions = np.ascontiguousarray(np.abs(noise[:, WIDTH:].T) * 9, np.int32)
     return batch
 
@@ -78,10 +78,10 @@ def batch_of(lengths, given=None, readouts=False):
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "clamped"])
 def test_a_decoder_agrees_with_the_reference(backend, activation):
     found, expected = decoder(backend, activation), decoder(ReferenceBackend(), activation)
-    batch = batch_of([30, 7], given=[2, 3, 4, 31], readouts=True)
+    batch = batch_of([30, 7], given=[2, 3, 4, 31], logits_requests=True)
     for each in batch, replace(batch, given=None, rotary_positions=None):
         np.testing.assert_allclose(found(each), expected(each), atol=1e-2)
-    assert np.array_equal(found(batch_of([7], given=[1], readouts=True)), found(batch)[30:])
+    assert np.array_equal(found(batch_of([7], given=[1], logits_requests=True)), found(batch)[30:])
 
 
 @pytest.mark.parametrize("stage", [0, 1])
@@ -97,9 +97,12 @@ def test_an_encoders_stage_agrees_with_the_reference_whatever_its_neighbours(bac
     ("change", "message"),
     [
         ({"given": None}, "a given row for each token"),
-        ({"given": GivenRows(np.zeros(2, np.int32), np.zeros((2, WIDTH), np.float32))}, "a given row for each token"),
-        ({"given": GivenRows(np.arange(2, dtype=np.int32), np.zeros((2, 5), np.float32))}, "width"),
-        ({"given": GivenRows(np.array([0, 2], np.int32), np.zeros((2, WIDTH), np.float32))}, "given index 2"),
+        (
+            {"given": InputEmbeddings(np.zeros(2, np.int32), np.zeros((2, WIDTH), np.float32))},
+            "a given row for each token",
+        ),
+        ({"given": InputEmbeddings(np.arange(2, dtype=np.int32), np.zeros((2, 5), np.float32))}, "width"),
+        ({"given": InputEmbeddings(np.array([0, 2], np.int32), np.zeros((2, WIDTH), np.float32))}, "given index 2"),
         ({"rotary_positions": np.zeros((3, 1), np.int32)}, "three rotary positions"),
         ({"page_tables": np.zeros((2, 1, 1), np.int32)}, "each group"),
     ],

@@ -56,9 +56,9 @@ def test_a_random_crowd_on_shuffled_pages(program, alone):
     found = [[] for _ in prompts]
     while live := [row for row in rng.permutation(ROWS) if len(found[row]) < len(prompts[row])]:
         starts = {row: len(found[row]) for row in live[: rng.integers(1, ROWS + 1)]}
-        segments = [(row, at, prompts[row][at : at + rng.choice([1, 1, 3, 40])]) for row, at in starts.items()]
-        scores = iter(logprobs(program, segments, tables))
-        for row, _, tokens in segments:
+        sequences = [(row, at, prompts[row][at : at + rng.choice([1, 1, 3, 40])]) for row, at in starts.items()]
+        scores = iter(logprobs(program, sequences, tables))
+        for row, _, tokens in sequences:
             found[row] += [next(scores) for _ in tokens]
     for tokens, scores in zip(prompts, found, strict=True):
         assert np.array_equal(scores, alone(tokens))
@@ -67,12 +67,12 @@ def test_a_random_crowd_on_shuffled_pages(program, alone):
 def test_sequences_that_share_pages(program, alone):
     """The prefix is written by the first segment of the batch in which the others first read it."""
     shared_pages = [17, 17, 16, 8, 17, 1, 17]
-    tables, segments, prompts = page_tables(seed=2), [(0, 0, TOKENS)], []
+    tables, sequences, prompts = page_tables(seed=2), [(0, 0, TOKENS)], []
     for row, pages in enumerate(shared_pages, 1):
         tables[0, row, :pages] = tables[0, 0, :pages]
         prompts.append(TOKENS[: pages * PAGE_TOKENS] + prompt(row + 1, seed=row))
-        segments.append((row, pages * PAGE_TOKENS, prompts[-1][pages * PAGE_TOKENS : -1]))
-    prefill = logprobs(program, segments, tables)[len(TOKENS) :]
+        sequences.append((row, pages * PAGE_TOKENS, prompts[-1][pages * PAGE_TOKENS : -1]))
+    prefill = logprobs(program, sequences, tables)[len(TOKENS) :]
     decode = logprobs(program, [(row, len(p) - 1, p[-1:]) for row, p in enumerate(prompts, 1)], tables)
     expected = [alone(tokens)[pages * PAGE_TOKENS :] for tokens, pages in zip(prompts, shared_pages, strict=True)]
     assert np.array_equal(prefill, np.concatenate([scores[:-1] for scores in expected]))

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from headrace.backends.backend import NO_TOKEN, Readout
+from headrace.backends.backend import NO_TOKEN, LogitsRequest
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits
@@ -18,7 +18,7 @@ TIED = np.random.default_rng(1).integers(-3, 3, 203)
 
 def read(backend, logits, choose, options=None, edits=None, count=1):
     """The readings at `count` positions in a row."""
-    batch = make_batch([(0, 0, [0] * count)], [Readout(index, choose, options, edits) for index in range(count)])
+    batch = make_batch([(0, 0, [0] * count)], [LogitsRequest(index, choose, options, edits) for index in range(count)])
     return fixed_logits_program(backend, logits).launch(batch).wait()
 
 
@@ -77,9 +77,9 @@ def test_edits_match_the_reference(backend, allowed):
 
 
 def test_a_given_token_is_scored_unedited(backend):
-    readings = read(backend, np.log([0.5, 0.125, 0.375]), 1, LogprobOptions(), LogitEdits([], frozenset({0})))
-    assert readings.tokens == [1]
-    assert readings.logprobs[0].logprob == pytest.approx(np.log(0.125))
+    sampler_output = read(backend, np.log([0.5, 0.125, 0.375]), 1, LogprobOptions(), LogitEdits([], frozenset({0})))
+    assert sampler_output.tokens == [1]
+    assert sampler_output.logprobs[0].logprob == pytest.approx(np.log(0.125))
 
 
 @pytest.mark.parametrize(
@@ -110,8 +110,8 @@ def test_top_p_stops_as_soon_as_it_is_reached(backend):
 def test_broken_logits_give_no_token(backend, choose, where, broken):
     logits = np.zeros(37)
     logits[where] = broken
-    readings = read(backend, logits, choose, LogprobOptions(top=2), LogitEdits([], frozenset({where})))
-    assert (readings.tokens, readings.logprobs) == ([NO_TOKEN], {})
+    sampler_output = read(backend, logits, choose, LogprobOptions(top=2), LogitEdits([], frozenset({where})))
+    assert (sampler_output.tokens, sampler_output.logprobs) == ([NO_TOKEN], {})
 
 
 @pytest.mark.parametrize("edits", [LogitEdits([], allowed=b""), LogitEdits([], frozenset({0}), b"\x01")])
@@ -122,11 +122,11 @@ def test_ruling_out_every_token_gives_no_token(backend, edits):
 @pytest.mark.parametrize(("temperature", "drawn"), [(5e-324, {2}), (1e-30, {2}), (1e30, {0, 2, 3}), (1e308, {0, 2, 3})])
 def test_extreme_temperatures(backend, temperature, drawn):
     options = LogprobOptions(top=4, token_ids=(0, 1, 2, 3))
-    readings = read(backend, [-40, -np.inf, 30, 29.99], Sampler(temperature, top_p=0.999), options, count=50)
-    assert set(readings.tokens) == drawn
-    assert np.isfinite(readings.logprobs[0].asked).all()
-    assert readings.logprobs[0].asked[1] == LOWEST
-    assert 1 not in dict(readings.logprobs[0].top)
+    sampler_output = read(backend, [-40, -np.inf, 30, 29.99], Sampler(temperature, top_p=0.999), options, count=50)
+    assert set(sampler_output.tokens) == drawn
+    assert np.isfinite(sampler_output.logprobs[0].asked).all()
+    assert sampler_output.logprobs[0].asked[1] == LOWEST
+    assert 1 not in dict(sampler_output.logprobs[0].top)
 
 
 def test_an_extreme_penalty_does_not_overflow(backend):

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from headrace.backends.backend import Batch, KvShape, Readout
+from headrace.backends.backend import Batch, KvShape, LogitsRequest
 from headrace.backends.cpu import CpuBackend
 from headrace.backends.ops import Heads, Indexer, Indexing, Norm
 from headrace.backends.reference import ReferenceBackend
@@ -54,8 +54,8 @@ class Layer:
         pages = [rng.permutation(ROWS * PAGES_PER_ROW) for _ in range(2 if buffer else 1)]
         self.tables = np.array(pages, np.int32).reshape(-1, ROWS, PAGES_PER_ROW)
 
-    def __call__(self, *segments, read=None):
-        return logprobs(self.program, segments, self.tables, OUTPUTS, read=read)
+    def __call__(self, *sequences, read=None):
+        return logprobs(self.program, sequences, self.tables, OUTPUTS, read=read)
 
     def stage(self, length, buffer):
         """Copy row 0 to the host pool, and spoil all of its device pages that the buffer does not need."""
@@ -68,10 +68,10 @@ class Layer:
     def decode(self, position, tokens=1, buffered=1):
         """Gives the logprobs and the misses."""
         arrays = [TOKENS[position : position + tokens], [0, tokens], [position], [0]]
-        readouts = [Readout(0, 0, LogprobOptions(token_ids=tuple(range(OUTPUTS))))]
-        batch = Batch(*(np.array(each, np.int32) for each in arrays), self.tables, readouts, buffered=buffered)
-        readings = self.program.launch(batch).wait()
-        return readings.logprobs[0].asked, readings.misses
+        logits_requests = [LogitsRequest(0, 0, LogprobOptions(token_ids=tuple(range(OUTPUTS))))]
+        batch = Batch(*(np.array(each, np.int32) for each in arrays), self.tables, logits_requests, buffered=buffered)
+        sampler_output = self.program.launch(batch).wait()
+        return sampler_output.logprobs[0].asked, sampler_output.misses
 
 
 def backend_for(instruction_set):
@@ -123,9 +123,9 @@ def test_a_crowd_gets_the_same_bits_as_a_prompt(backend, shape, threads):
     layer.tables[:, 1, :16] = layer.tables[:, 0, :16]
     while live := [row for row in range(2) if positions[row] < LENGTH]:
         rows = rng.permutation([*live, 2])[: rng.integers(1, ROWS + 1)]
-        segments = [(row, positions[row], TOKENS[positions[row] :][: rng.choice([1, 1, 2, 19])]) for row in rows]
-        assert np.array_equal(layer(*segments), np.concatenate([expected[tokens] for *_, tokens in segments]))
-        for row, _, tokens in segments:
+        sequences = [(row, positions[row], TOKENS[positions[row] :][: rng.choice([1, 1, 2, 19])]) for row in rows]
+        assert np.array_equal(layer(*sequences), np.concatenate([expected[tokens] for *_, tokens in sequences]))
+        for row, _, tokens in sequences:
             positions[row] += len(tokens)
 
 

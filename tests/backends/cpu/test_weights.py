@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from headrace.backends.backend import KvShape, Readout
-from headrace.backends.ops import LowRank
+from headrace.backends.backend import KvShape, LogitsRequest
+from headrace.backends.ops import LoraWeights
 from headrace.backends.quantized import (
     CODE_VALUES,
     FINE_SCHEMES,
@@ -78,8 +78,8 @@ class Product:
 
     def __call__(self, tokens, slots=None):
         options = LogprobOptions(token_ids=tuple(range(self.outputs)))
-        readouts = [Readout(index, Sampler(), options) for index in range(len(tokens))]
-        batch = make_batch([(0, 0, [token]) for token in tokens], readouts)
+        logits_requests = [LogitsRequest(index, Sampler(), options) for index in range(len(tokens))]
+        batch = make_batch([(0, 0, [token]) for token in tokens], logits_requests)
         batch.adapters = None if slots is None else np.array(slots, np.int32)
         scores = self.program.launch(batch).wait().logprobs
         return np.array([scores[i].asked if i in scores else [np.nan] * self.outputs for i in range(len(tokens))])
@@ -157,7 +157,7 @@ def test_quantising_weights_keeps_a_nan(backend):
 
 def low_rank(outputs, inputs, rank, size=1.0):
     down, up = weights_in(np.float32, rank, inputs, rank), weights_in(np.float32, outputs, rank, outputs)
-    return LowRank(down * size, up / size, 0.7)
+    return LoraWeights(down * size, up / size, 0.7)
 
 
 @pytest.mark.parametrize("gated", [False, True])

@@ -20,17 +20,17 @@ import triton
 from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
-from headrace.backends.backend import Batch, Readout
+from headrace.backends.backend import Batch, LogitsRequest
 from headrace.backends.cuda import CudaBackend, packing
 from headrace.backends.cuda.device import Chip
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits, pages_for
-from headrace.models.llama import Llama
-from headrace.models.qwen import Qwen2, Qwen3
-from headrace.models.storage import DTYPES, Precision
-from headrace.models.weights import Weights
+from headrace.models.families.llama import Llama
+from headrace.models.families.qwen import Qwen2, Qwen3
+from headrace.models.loading.storage import DTYPES, Precision
+from headrace.models.loading.weights import Weights
 from tests.backends.cuda.outlines import OUTLINES, TOWER_KV, tower
 
 CHIPS = {
@@ -135,10 +135,12 @@ def traffic(random):
         options = LogprobOptions(int(random.choice([0, 1, 5, 16])), (3,) * random.integers(3))
         edits = LogitEdits([1] * random.integers(3), allowed=b"\1" if random.integers(2) else None)
         read = range(bounds[-1]) if random.integers(8) == 0 else (bounds[1:] - 1)[random.integers(2) :]
-        readouts = [Readout(int(index), sampler, options, edits) for index in read]
+        logits_requests = [LogitsRequest(int(index), sampler, options, edits) for index in read]
         rows = np.arange(len(counts), dtype=np.int32)
         adapters = random.integers(0, 257, len(counts), np.int32) if random.integers(2) else None
-        yield Batch(np.zeros(bounds[-1], np.int32), bounds, starts, rows, tables, readouts, [0, 1], adapters=adapters)
+        yield Batch(
+            np.zeros(bounds[-1], np.int32), bounds, starts, rows, tables, logits_requests, [0, 1], adapters=adapters
+        )
 
 
 def describe(kernel):

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 from triton.runtime import interpreter
 
-from headrace.backends.cuda.mixture import DeviceMixture
+from headrace.backends.cuda.moe import DeviceMixture
 from headrace.backends.cuda.weights import DeviceMatrix
 
 _launch = interpreter.GridExecutor.__call__

@@ -6,7 +6,7 @@ import numpy as np
 
 from headrace.backends.backend import KvShape
 from headrace.backends.dtypes import BFLOAT16
-from headrace.backends.ops import Expert, Heads, LayerNorm, Norm, Routing
+from headrace.backends.ops import Expert, Heads, LayerNorm, MoeRouting, Norm
 from headrace.backends.quantized import FP8, INT4_OFFSET, INT6, INT8, MXFP4, Quantized, Scheme
 
 VOCABULARY = 128256  # sampling kernels are slow to compile and depend on it alone
@@ -36,7 +36,7 @@ class Outline:
     cap: float | None = None
     sinks: bool = False
     experts: int = 0
-    routing: Routing | None = None
+    routing: MoeRouting | None = None
     scheme: Scheme | None = None  # of the feed-forward weights
     vocabulary_scheme: Scheme | None = None
     block: int = 1
@@ -91,17 +91,17 @@ OUTLINES = {
         3584, 14336, Heads(16, 8, 256), "gelu_tanh", 4096, 50.0, scheme=INT4_OFFSET, vocabulary_scheme=INT6
     ),
     "gpt-oss-20b": Outline(
-        2880, 2880, Heads(64, 8, 64), "clamped", 128, sinks=True, experts=32, routing=Routing(4), scheme=MXFP4
+        2880, 2880, Heads(64, 8, 64), "clamped", 128, sinks=True, experts=32, routing=MoeRouting(4), scheme=MXFP4
     ),
-    "qwen3-30b-a3b": Outline(2048, 768, Heads(32, 4, 128), experts=128, routing=Routing(8), vocabulary_scheme=INT8),
-    "llada2-mini": Outline(2048, 512, Heads(16, 4, 128), experts=256, routing=Routing(8, "sigmoid"), block=32),
-    "unlimited-ocr": Outline(1280, 896, Heads(10, 10, 128), experts=64, routing=Routing(6), answer_window=128),
+    "qwen3-30b-a3b": Outline(2048, 768, Heads(32, 4, 128), experts=128, routing=MoeRouting(8), vocabulary_scheme=INT8),
+    "llada2-mini": Outline(2048, 512, Heads(16, 4, 128), experts=256, routing=MoeRouting(8, "sigmoid"), block=32),
+    "unlimited-ocr": Outline(1280, 896, Heads(10, 10, 128), experts=64, routing=MoeRouting(6), answer_window=128),
     "deepseek-v3": Outline(
         7168,
         2048,
         Heads(128, 1, 576, latent=512),
         experts=256,
-        routing=Routing(8, "sigmoid", groups=8, kept_groups=4),
+        routing=MoeRouting(8, "sigmoid", groups=8, kept_groups=4),
         scheme=FP8,
     ),
 }

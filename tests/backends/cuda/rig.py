@@ -24,7 +24,7 @@ def device():
 def one_rehearsal(limits):
     """In the interpreter a warm-up is slow and compiles nothing, so only one test goes through it all."""
     *_, least = rehearsals(limits)
-    yield structs.replace(least, readouts=[])
+    yield structs.replace(least, logits_requests=[])
 
 
 class ColdBackend(CudaBackend):

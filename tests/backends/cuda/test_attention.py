@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.backends.backend import Answers, Batch
+from headrace.backends.backend import AnswerWindows, Batch
 from headrace.backends.cuda.device import Chip
 from headrace.backends.cuda.kernels import attention, rope
 from headrace.backends.cuda.layout import NO_ADAPTERS, Layout, Pool
@@ -32,19 +32,19 @@ class Case:
     prompt: int = 0  # which the window does not hide
 
 
-def tables_for(segments, page_tables, place, case, deterministic=False):
-    """`segments` holds `(start, count)` for each row."""
-    starts, counts = np.array(segments, np.int32).T
-    bounds, rows = np.cumsum([0, *counts], dtype=np.int32), np.arange(len(segments), dtype=np.int32)
+def tables_for(sequences, page_tables, place, case, deterministic=False):
+    """`sequences` holds `(start, count)` for each row."""
+    starts, counts = np.array(sequences, np.int32).T
+    bounds, rows = np.cumsum([0, *counts], dtype=np.int32), np.arange(len(sequences), dtype=np.int32)
     batch = Batch(np.zeros(bounds[-1], np.int32), bounds, starts, rows, page_tables[None], [])
-    batch.answers = Answers(case.window, np.full_like(rows, case.prompt)) if case.prompt else None
+    batch.answers = AnswerWindows(case.window, np.full_like(rows, case.prompt)) if case.prompt else None
     chip = Chip("", 132, device().chip.shared_bytes)
     tiling = Tiling(chip, case.heads, deterministic, case.window, case.two_way, case.block, bool(case.prompt))
     layout = Layout(batch, [Pool(tiling, 0)], NO_ADAPTERS)
     return layout.unpack(torch.from_numpy(layout.packed()).to(place), case.heads)
 
 
-def attended(case, segments, deterministic=False):
+def attended(case, sequences, deterministic=False):
     """The result, the plain one, and the number of partial results. A slot that no token sees holds NaN.
 
     Every row holds the same sequence, on pages of its own.
@@ -52,11 +52,11 @@ def attended(case, segments, deterministic=False):
     place, random, heads = device().place, torch.Generator().manual_seed(0), case.heads
     sinks = torch.randn(heads.query, generator=random) + 5 if case.sinks else None
     sequence = torch.randn((4400, 2 + heads.query, heads.size), generator=random).half()
-    width, size = pages_for(max(map(sum, segments))), heads.value_size
-    page_tables = torch.randperm(len(segments) * width, generator=random).view(-1, width).int()
+    width, size = pages_for(max(map(sum, sequences))), heads.value_size
+    page_tables = torch.randperm(len(sequences) * width, generator=random).view(-1, width).int()
     pool = torch.full((2, page_tables.numel(), 1, PAGE_TOKENS, heads.size), np.nan).half()
     queries, expected = [], []
-    for row, (start, count) in enumerate(segments):
+    for row, (start, count) in enumerate(sequences):
         at = torch.arange(start + count)
         at = at[(at > start - (case.window or 2**31)) | (at < case.prompt)]
         pool[:, page_tables[row, at // PAGE_TOKENS], 0, at % PAGE_TOKENS] = sequence[at, :2].transpose(0, 1)
@@ -71,7 +71,7 @@ def attended(case, segments, deterministic=False):
 
     queries, pool = torch.cat(queries).flatten(1).to(place), pool.to(place).unbind()
     out = queries.new_full((len(queries), heads.query * size), np.nan)
-    (work,) = tables_for(segments, page_tables.numpy(), place, case, deterministic).attention
+    (work,) = tables_for(sequences, page_tables.numpy(), place, case, deterministic).attention
     for part in work:
         extras = case.cap, sinks.to(place) if case.sinks else None
         attention.attend(out, queries, pool, page_tables.to(place), part, heads, 0.5, *extras)
@@ -82,7 +82,7 @@ LATENT = Heads(20, 1, 28, latent=20)  # in two tiles of ten
 
 
 @pytest.mark.parametrize(
-    ("case", "segments", "partials"),
+    ("case", "sequences", "partials"),
     [
         (Case(), [(127, 1), (128, 1), (700, 1)], 2 + 6),
         (Case(), [(1020, 9)], 2),  # the first rows see no key of the second piece
@@ -96,8 +96,8 @@ LATENT = Heads(20, 1, 28, latent=20)  # in two tiles of ten
         (Case(LATENT), [(260, 1), (14, 3)], 2),
     ],
 )
-def test_split_keys_merge_to_the_plain_result(case, segments, partials):
-    found, expected, split = attended(case, segments)
+def test_split_keys_merge_to_the_plain_result(case, sequences, partials):
+    found, expected, split = attended(case, sequences)
     torch.testing.assert_close(found, expected, rtol=0, atol=3e-3)
     assert split == partials
 
@@ -136,9 +136,9 @@ lengths = st.integers(0, 300) | st.integers(0, 131_072)
 @given(st.lists(st.tuples(lengths, st.just(1) | st.integers(1, 200)), min_size=1, max_size=20), st.booleans())
 def test_pieces_cover_each_tokens_keys_once(shapes, deterministic):
     firsts = np.cumsum([0] + [count for _, count in shapes])
-    segments = np.array([(firsts[row], count, start, row) for row, (start, count) in enumerate(shapes)])
+    sequences = np.array([(firsts[row], count, start, row) for row, (start, count) in enumerate(shapes)])
     covered = np.zeros(firsts[-1], int)
-    for plan in Tiling(H100, Heads(28, 4, 128), deterministic).plan(segments):
+    for plan in Tiling(H100, Heads(28, 4, 128), deterministic).plan(sequences):
         merges = {token: range(first, first + parts) for token, _, first, parts in plan.merges.tolist()}
         for token, count, position, row, start, end, partial, _ in sorted(plan.pieces.tolist()):
             assert position - shapes[row][0] == token - firsts[row] and token + count <= firsts[row + 1]
@@ -152,9 +152,9 @@ def test_pieces_cover_each_tokens_keys_once(shapes, deterministic):
 @given(st.lists(lengths, max_size=64), st.sampled_from([Heads(32, 8, 128), Heads(8, 1, 64), LATENT]), lengths)
 def test_any_decode_step_fits_its_graphs_tables(starts, heads, window):
     tiling = Tiling(H100, heads, False, window)
-    segments = np.array([(row, 1, start, row) for row, start in enumerate(starts)], np.int64).reshape(-1, 4)
+    sequences = np.array([(row, 1, start, row) for row, start in enumerate(starts)], np.int64).reshape(-1, 4)
     size = max(len(starts), 1)
-    plan, empty = (tiling.plan_padded(members, members[:, 2] + 1, size) for members in (segments, segments[:0]))
+    plan, empty = (tiling.plan_padded(members, members[:, 2] + 1, size) for members in (sequences, sequences[:0]))
     assert (plan.pieces.shape, plan.merges.shape) == (empty.pieces.shape, empty.merges.shape)
     assert plan.pieces[:, 6].max() < empty.partials
 

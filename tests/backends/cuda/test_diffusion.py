@@ -2,7 +2,7 @@
 
 from headrace.backends.cuda import CudaBackend
 from headrace.backends.reference import ReferenceBackend
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.runner.load import load_model
 from tests.backends.cuda.rig import device, one_rehearsal
 from tests.support.diffusion import answers, assert_alike, request, write_diffusion

@@ -11,13 +11,13 @@ import pytest
 from headrace.backends.cuda import CudaBackend
 from headrace.backends.cuda.warmup import rehearsals
 from headrace.backends.reference import ReferenceBackend
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.constraint import Grammar
 from headrace.core.messages import Aborted, AbortReq, GenerateReq, Stopped, SubmitReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.engine.launch import make_loop
-from headrace.speculation.costs import Share, StepCosts
-from headrace.speculation.launch import load_models
+from headrace.features.speculative.costs import Share, StepCosts
+from headrace.features.speculative.launch import load_models
 from headrace.text.tokenizer import _made_up
 from tests.backends.cuda.rig import NATIVE, device, one_rehearsal
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
@@ -145,7 +145,7 @@ def test_speculation_with_penalties_matches_the_reference(folder, reference, mon
     # Drafts must not depend on the interpreter's timings, and the model drafts for itself at little cost.
     monkeypatch.setattr(StepCosts, "record", lambda *_: None)
     monkeypatch.setattr(Share, "record", lambda *_: None)
-    monkeypatch.setattr("headrace.speculation.launch.Share", lambda _: Share(0.01))
+    monkeypatch.setattr("headrace.features.speculative.launch.Share", lambda _: Share(0.01))
     draft = str(folder) if algorithm == "STANDALONE" else None
     flags = {"speculative_algorithm": algorithm, "speculative_draft_model_path": draft}
     engine = Engine(folder, CudaBackend(device(), deterministic=False, graph_limit=4), **flags)

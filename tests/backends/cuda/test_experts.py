@@ -6,16 +6,18 @@ import torch
 from msgspec.structs import replace
 
 from headrace.backends.backend import KvShape
-from headrace.backends.cuda.kernels.experts import route
-from headrace.backends.ops import Expert, Routing
+from headrace.backends.cuda.kernels.fused_moe import route
+from headrace.backends.ops import Expert, MoeRouting
 from headrace.backends.quantized import INT5_OFFSET, MXFP4
 from headrace.backends.reference import ReferenceBackend
-from headrace.backends.reference.experts import route as reference_route
+from headrace.backends.reference.moe import route as reference_route
 from tests.backends.cpu.rig import LIMITS, ONE_HEAD, POISON, logprobs, prompt
 from tests.backends.cuda.rig import NATIVE, ColdBackend, device, random_codes
 
 WIDTH, INNER, VOCABULARY = 32, 96, 67
-GROUPED = Routing(3, "sigmoid", scale=2.5, bias=np.linspace(-0.9, -0.6, 15, dtype=np.float32), groups=3, kept_groups=2)
+GROUPED = MoeRouting(
+    3, "sigmoid", scale=2.5, bias=np.linspace(-0.9, -0.6, 15, dtype=np.float32), groups=3, kept_groups=2
+)
 
 
 def routed(logits, routing, live):
@@ -30,7 +32,7 @@ def routed(logits, routing, live):
 
 @pytest.mark.parametrize(
     "routing",
-    [Routing(3), Routing(1, renormalize=False), GROUPED, replace(GROUPED, bias=None, groups=15, kept_groups=4)],
+    [MoeRouting(3), MoeRouting(1, renormalize=False), GROUPED, replace(GROUPED, bias=None, groups=15, kept_groups=4)],
 )
 def test_routing_matches_the_reference_in_ties_and_skips_padding(routing):
     logits = np.random.default_rng(0).normal(size=(7, 15)).astype(np.float32)
@@ -64,7 +66,7 @@ class Layer:
         table, router, head = (ops.matrix([each]) for each in (embeddings, weights(4, WIDTH, None), weights(9, WIDTH)))
         shun = ops.vector(np.array([0, 0, 0, -50], np.float32))
         self.experts = [expert(level) for level in (0, 0, 0, np.nan)]
-        mixture = ops.mixture(self.experts, Routing(2), "clamped" if scheme else "silu")
+        mixture = ops.mixture(self.experts, MoeRouting(2), "clamped" if scheme else "silu")
 
         def forward(context):
             x = ops.embed(context, table)

@@ -8,7 +8,7 @@ import pytest
 import headrace
 from headrace.backends.cuda import CudaBackend
 from headrace.backends.reference import ReferenceBackend
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.sampling import Sampler, StopRule
 from headrace.runner.load import load_model
 from headrace.text.tokenizer import _made_up
@@ -86,8 +86,8 @@ def test_a_picture_is_read_as_on_a_cpu(tmp_path, monkeypatch, family):
     def scores():
         flags = {"max_total_tokens": 256, "max_running_requests": 1, "mm_process_config": one_tile, "device": "cpu"}
         with headrace.Engine(model_path=str(tmp_path), dtype="float16", **flags) as engine:
-            sampling, picture = {"temperature": 0, "max_new_tokens": 2}, vision.noise(18, 12)
-            reply = engine.generate("<image>?", sampling, image_data=[picture], return_logprob=True)
+            sampling, mm_item = {"temperature": 0, "max_new_tokens": 2}, vision.noise(18, 12)
+            reply = engine.generate("<image>?", sampling, image_data=[mm_item], return_logprob=True)
         return [each[:2] for each in reply["meta_info"]["output_token_logprobs"]]
 
     expected, backend = scores(), CudaBackend(device(), deterministic=False, graph_limit=1)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from headrace.backends.cuda import CudaBackend
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.messages import GenerateReq, SubmitReq
 from headrace.core.sampling import Sampler, StopRule

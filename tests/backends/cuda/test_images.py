@@ -4,7 +4,7 @@ import pytest
 
 from headrace.backends.cuda import CudaBackend
 from headrace.backends.reference import ReferenceBackend
-from headrace.core.images import FIRST_PSEUDO_TOKEN, Picture
+from headrace.core.multimodal import FIRST_PSEUDO_TOKEN, MultiModalItem
 from headrace.core.sampling import Sampler, StopRule
 from headrace.models.vision import passes
 from tests.backends.cuda.rig import device
@@ -28,8 +28,8 @@ def test_an_image_model_matches_the_reference(tmp_path, monkeypatch, write, size
     monkeypatch.setattr(passes, "PASS_ROWS", 32)
     monkeypatch.setattr(ocr, "WINDOW", 1)
     monkeypatch.setattr(ocr, "PREPROCESSOR", {"size": {"height": 18, "width": 18}, "crop_to_patches": False})
-    picture = Picture(FIRST_PSEUDO_TOKEN, 2, length, *size[::-1], vision.noise(*size).tobytes())
-    request = ([5, 6, *[7] * length, 8], Sampler(), StopRule(3), {"logprobs": SCORES, "pictures": (picture,)})
+    mm_item = MultiModalItem(FIRST_PSEUDO_TOKEN, 2, length, *size[::-1], vision.noise(*size).tobytes())
+    request = ([5, 6, *[7] * length, 8], Sampler(), StopRule(3), {"logprobs": SCORES, "mm_items": (mm_item,)})
     folder, flags = write(tmp_path), {"skip_tokenizer_init": True, "chunked_prefill_size": 5, "context_length": 64}
     backends = CudaBackend(device(), deterministic=False, graph_limit=2), ReferenceBackend()
     found, expected = (Engine(folder, backend, **flags).answers([request]) for backend in backends)

@@ -28,8 +28,8 @@ def assert_close(found, expected, dtype=np.float16):
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
 
 
-def last_tokens(segments):
-    return (np.cumsum([len(tokens) for *_, tokens in segments]) - 1).tolist()
+def last_tokens(sequences):
+    return (np.cumsum([len(tokens) for *_, tokens in sequences]) - 1).tolist()
 
 
 @pytest.mark.parametrize(
@@ -51,10 +51,10 @@ def test_ragged_mixed_steps_match_the_reference(shape, deterministic):
         [(0, first + second, [7]), (5, 5, [8]), (3, 2, [6])],
     ]
     ours, reference = toy_program(ColdBackend(deterministic, [4]), shape), toy_program(ReferenceBackend(), shape)
-    for segments in steps:
-        read = sorted({0, 1, *last_tokens(segments)})
-        expected = logprobs(reference, segments, TABLES, read=read)
-        assert_close(logprobs(ours, segments, TABLES, read=read), expected, shape.dtype)
+    for sequences in steps:
+        read = sorted({0, 1, *last_tokens(sequences)})
+        expected = logprobs(reference, sequences, TABLES, read=read)
+        assert_close(logprobs(ours, sequences, TABLES, read=read), expected, shape.dtype)
 
 
 def test_bfloat16_weights_arrive_bit_for_bit():
@@ -66,18 +66,18 @@ def test_bfloat16_weights_arrive_bit_for_bit():
 def test_a_later_segment_reads_the_pages_that_an_earlier_one_writes():
     tables = TABLES.copy()
     tables[0, 1, 0] = tables[0, 0, 0]
-    segments = [(0, 0, prompt(17)), (1, 16, [5])]
+    sequences = [(0, 0, prompt(17)), (1, 16, [5])]
     found, expected = (
-        logprobs(toy_program(backend, SMALL), segments, tables, read=[16, 17])
+        logprobs(toy_program(backend, SMALL), sequences, tables, read=[16, 17])
         for backend in (ColdBackend(), ReferenceBackend())
     )
     assert_close(found, expected)
 
 
 def test_a_broken_token_harms_neither_its_prefix_nor_its_neighbours():
-    segments = [(0, 0, [*prompt(16), POISON, 3]), (1, 0, [4])]
+    sequences = [(0, 0, [*prompt(16), POISON, 3]), (1, 0, [4])]
     found, expected = (
-        logprobs(toy_program(backend, SMALL), segments, TABLES, read=[15, 16, 17, 18])
+        logprobs(toy_program(backend, SMALL), sequences, TABLES, read=[15, 16, 17, 18])
         for backend in (ColdBackend(), ReferenceBackend())
     )
     assert np.isnan(found[1:3]).all()

@@ -8,9 +8,9 @@ import torch
 
 from headrace.backends.cuda import CudaBackend, backend, open_gpu
 from headrace.backends.cuda.backend import graph_sizes
-from headrace.core.config import ServerArgs
+from headrace.config.flags import parse_server_args
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
-from headrace.core.flags import parse_server_args
 from headrace.runner.load import load_model
 from tests.backends.cuda.standin import StandIn
 from tests.support.checkpoints import FAMILIES, TINY_LLAMA

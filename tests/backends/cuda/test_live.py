@@ -7,14 +7,14 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from headrace.backends.backend import Readout
+from headrace.backends.backend import LogitsRequest
 from headrace.backends.cuda import CudaBackend, program
 from headrace.backends.ops import Heads
 from headrace.backends.reference import ReferenceBackend
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.sampling import LogprobOptions, Sampler
-from headrace.core.step import PENDING_TOKEN, LogitEdits, Segment
-from headrace.models.held import HeldMatrix
+from headrace.core.step import PENDING_TOKEN, LogitEdits, ScheduledRequest
+from headrace.models.loading.parameters import MatrixParameter
 from headrace.runner.load import load_model
 from tests.backends.cpu.rig import Shape, fixed_logits_program, logprobs, make_batch, prompt, toy_program
 from tests.backends.cuda.rig import NATIVE, ColdBackend, device, one_rehearsal
@@ -51,11 +51,11 @@ def on_gpu(folder, deterministic=False, **flags):
 
 def scores(model, slots, start=0, tokens=(5,)):
     """A row for each slot. A step of up to four tokens replays a graph."""
-    segments = [
-        Segment(row, 0, start, list(tokens), ([row],), Sampler(), EVERY_TOKEN, adapter=slot)
+    sequences = [
+        ScheduledRequest(row, 0, start, list(tokens), ([row],), Sampler(), EVERY_TOKEN, adapter=slot)
         for row, slot in enumerate(slots)
     ]
-    return np.array([each.asked for [each] in run(model, *segments).logprobs.values()])
+    return np.array([each.asked for [each] in run(model, *sequences).logprobs.values()])
 
 
 def assert_close(found, expected):
@@ -87,7 +87,7 @@ def test_new_weights_reach_a_graph_and_outlast_a_stow(folder, tmp_path, determin
     ops, held, before = ours.backend.ops, ours.weights.held, scores(ours, [1])
     changes = [
         ops.replacement(each.matrix, each.part, weights[name])
-        if isinstance(each, HeldMatrix)
+        if isinstance(each, MatrixParameter)
         else ops.assignment(each.vector, each.start, weights[name].astype(np.float32))
         for name, each in held.items()
     ]
@@ -101,7 +101,7 @@ def test_new_weights_reach_a_graph_and_outlast_a_stow(folder, tmp_path, determin
 
     ours.drop_program()
     on_device = weakref.ref(held[name].matrix.values)
-    restore = ops.stow(list({each.matrix for each in held.values() if isinstance(each, HeldMatrix)}))
+    restore = ops.stow(list({each.matrix for each in held.values() if isinstance(each, MatrixParameter)}))
     assert on_device() is None
     set_slot(ours, 2, tmp_path / "a")
     restore()
@@ -135,8 +135,10 @@ def test_each_draw_of_a_draft_has_its_own_history_and_only_the_last_is_pending(m
     ours, sampler = fixed_logits_program(ColdBackend(), [1.0, 2.0, 3.0, 4.0]), Sampler(presence_penalty=9)
 
     def step(*histories):
-        readouts = [Readout(index, sampler, None, LogitEdits(history)) for index, history in enumerate(histories)]
-        return ours.launch(make_batch([(2, 0, [0] * len(histories))], readouts))
+        logits_requests = [
+            LogitsRequest(index, sampler, None, LogitEdits(history)) for index, history in enumerate(histories)
+        ]
+        return ours.launch(make_batch([(2, 0, [0] * len(histories))], logits_requests))
 
     steps = [
         step([]),
@@ -161,7 +163,7 @@ def test_deterministic_answers_with_adapters_do_not_depend_on_the_batch(folder, 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_adapters_agree_with_peft(tmp_path, family):
-    from tests.lora.cases import PROMPT, oracle_with, write_base
+    from tests.features.lora.cases import PROMPT, oracle_with, write_base
     from tests.support.oracle import compare
 
     base = write_base(tmp_path / "base", family)

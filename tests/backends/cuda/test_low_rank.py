@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.backends.cuda.kernels.low_rank import Groups
+from headrace.backends.cuda.kernels.lora import Groups
 from headrace.backends.cuda.layout import AdapterLimits, _grouped
 from headrace.backends.cuda.ops import CudaOps
-from headrace.backends.ops import LowRank
+from headrace.backends.ops import LoraWeights
 from headrace.core.errors import HeadraceError
 from tests.backends.cuda.rig import DTYPES, device
 
@@ -32,7 +32,7 @@ def test_each_row_gets_its_own_adapter_and_the_same_bits_in_any_company(dtype, i
 
     def pair(rank, height):
         down, up = rng.normal(0, inputs**-0.5, (rank, inputs)), rng.normal(0, rank**-0.5, (height, rank))
-        return LowRank(down.astype(np.float32), up.astype(np.float32), float(rng.uniform(-1, 1)))
+        return LoraWeights(down.astype(np.float32), up.astype(np.float32), float(rng.uniform(-1, 1)))
 
     # More groups than programs: slot 1 fills two, and slots 3 to 11 are empty.
     adapters = {
@@ -60,6 +60,6 @@ def test_each_row_gets_its_own_adapter_and_the_same_bits_in_any_company(dtype, i
 
 def test_values_that_float16_cannot_hold_are_refused():
     ops = CudaOps(device(), deterministic=False)
-    huge = LowRank(np.full((1, 2), 1e6, np.float32), np.ones((2, 1), np.float32), 1.0)
+    huge = LoraWeights(np.full((1, 2), 1e6, np.float32), np.ones((2, 1), np.float32), 1.0)
     with pytest.raises(HeadraceError, match="too large for float16"):
         ops.adaptation(ops.matrix([np.zeros((2, 2), np.float16)]), 1, [huge])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from headrace.backends.backend import GivenRows, KvShape, Readout
+from headrace.backends.backend import InputEmbeddings, KvShape, LogitsRequest
 from headrace.backends.ops import Heads, LayerNorm, Norm
 from headrace.backends.quantized import INT8
 from headrace.backends.reference import ReferenceBackend
@@ -91,13 +91,15 @@ def tower(backend, pairs):
     return backend.compile_encoder([attend, project], KvShape(1, HEADS), LIMITS)
 
 
-def batch_of(segments, groups=1, given=(), width=WIDTH, tables=TABLES):
+def batch_of(sequences, groups=1, given=(), width=WIDTH, tables=TABLES):
     """The last token is read. A batch with `given` rows has rotary positions too."""
-    rng, count = np.random.default_rng(0), sum(len(tokens) for *_, tokens in segments)
-    readout = Readout(count - 1, Sampler(), LogprobOptions(token_ids=tuple(range(VOCABULARY))))
-    batch = make_batch(segments, [readout], tables[:groups])
+    rng, count = np.random.default_rng(0), sum(len(tokens) for *_, tokens in sequences)
+    logits_request = LogitsRequest(count - 1, Sampler(), LogprobOptions(token_ids=tuple(range(VOCABULARY))))
+    batch = make_batch(sequences, [logits_request], tables[:groups])
     if given:
-        batch.given = GivenRows(np.array(given, np.int32), rng.normal(size=(len(given), width)).astype(np.float32))
+        batch.given = InputEmbeddings(
+            np.array(given, np.int32), rng.normal(size=(len(given), width)).astype(np.float32)
+        )
         batch.rotary_positions = rng.integers(0, 9, (3, count), np.int32)
     return batch
 
@@ -150,6 +152,6 @@ def test_a_tower_keeps_its_keys_between_runs(pairs):
         (0, batch_of([(3, 3, [0] * 2)], given=range(2), width=7, tables=np.roll(TABLES, 3, axis=1))),
     ]
     for stage, batch in runs:
-        found, expected = (each.run(stage, replace(batch, readouts=[])) for each in towers)
+        found, expected = (each.run(stage, replace(batch, logits_requests=[])) for each in towers)
         assert found.dtype == np.float32
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-2, equal_nan=False)

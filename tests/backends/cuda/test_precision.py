@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from headrace.backends.cuda import CudaBackend
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.runner.load import load_model
 from tests.backends.cuda.rig import device
 from tests.models.gguf.samples import FOLDER

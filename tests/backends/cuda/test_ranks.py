@@ -12,16 +12,16 @@ import tests.backends.cuda.conftest  # noqa: F401
 from headrace.backends.cuda import CudaBackend
 from headrace.backends.cuda import backend as backend_module
 from headrace.backends.reference import ReferenceBackend
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.sampling import LogprobOptions, Sampler
-from headrace.core.step import PENDING_TOKEN, Segment, StepPlan
-from headrace.ranks.follower import follow
-from headrace.ranks.fuse import Fuse
-from headrace.ranks.leader import load_on_ranks
-from headrace.ranks.meeting import meeting_place
+from headrace.core.step import PENDING_TOKEN, ScheduledRequest, StepPlan
+from headrace.runner.distributed.failure_monitor import FailureMonitor
+from headrace.runner.distributed.follower import follow
+from headrace.runner.distributed.leader import load_on_ranks
+from headrace.runner.distributed.rendezvous import meeting_place
 from headrace.runner.load import NOTHING, load_model
 from tests.backends.cuda.rig import NATIVE, device, one_rehearsal
-from tests.ranks.rig import CONFIG, PROMPT, node_args
+from tests.runner.distributed.rig import CONFIG, PROMPT, node_args
 from tests.support.adapters import set_slot, write_adapter
 from tests.support.checkpoints import random_weights, write_checkpoint
 
@@ -35,13 +35,15 @@ def backend():
     return CudaBackend(device(), deterministic=True, graph_limit=2)
 
 
-def logprobs(model, lease, chunk=12, adapter=0):
+def logprobs(model, allocation, chunk=12, adapter=0):
     """Of the token after a prompt, and of the next, which is launched before its input is known if it can be."""
 
     def launch(start, tokens, draws):
         sampler = Sampler() if draws else None
-        segment = Segment(0, lease, start, tokens, ([1],), sampler, LogprobOptions(), adapter=adapter)
-        return model.launch(StepPlan([segment], ""))
+        scheduled_req = ScheduledRequest(
+            0, allocation, start, tokens, ([1],), sampler, LogprobOptions(), adapter=adapter
+        )
+        return model.launch(StepPlan([scheduled_req], ""))
 
     *_, first = [launch(start, PROMPT[start : start + chunk], start + chunk == 12) for start in range(0, 12, chunk)]
     second = launch(12, [PENDING_TOKEN] if model.max_in_flight > 1 else first.result().tokens[0], True)
@@ -85,5 +87,5 @@ if __name__ == "__main__":
         msgspec.structs.replace(msgspec.json.decode(sys.argv[1], type=ServerArgs), node_rank=1),
         threading.Event(),
     )
-    follow(own, 1, meeting_place(own), Fuse(1, lambda _: ended.set()), backend())
+    follow(own, 1, meeting_place(own), FailureMonitor(1, lambda _: ended.set()), backend())
     ended.wait()

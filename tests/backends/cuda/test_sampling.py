@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from headrace.backends.backend import NO_TOKEN, Readout
+from headrace.backends.backend import NO_TOKEN, LogitsRequest
 from headrace.backends.cuda import program, staging
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.sampling import LogprobOptions, Sampler
@@ -19,9 +19,9 @@ DRAWS = 40 if NATIVE else 1
 
 
 def check(logits, *requests):
-    """Each request is the rest of a `Readout`. Returns the tokens."""
-    readouts = [Readout(index, *request) for index, request in enumerate(requests)]
-    batch = make_batch([(0, 0, [0] * len(readouts))], readouts)
+    """Each request is the rest of a `LogitsRequest`. Returns the tokens."""
+    logits_requests = [LogitsRequest(index, *request) for index, request in enumerate(requests)]
+    batch = make_batch([(0, 0, [0] * len(logits_requests))], logits_requests)
     found, expected = (
         fixed_logits_program(backend, logits).launch(batch).wait() for backend in (ColdBackend(), ReferenceBackend())
     )
@@ -113,8 +113,8 @@ def test_readouts_come_in_blocks_and_outgrow_their_pinned_memory(monkeypatch):
 
 def test_a_pending_token_counts_in_the_history_unless_none_was_drawn():
     ours, sampler = fixed_logits_program(ColdBackend(graph_sizes=[2]), [1.0, 2.0, 3.0]), Sampler(presence_penalty=2)
-    first = [Readout(0, sampler), Readout(1, sampler, None, LogitEdits([], allowed=b""))]
-    second = [Readout(index, sampler, None, LogitEdits([PENDING_TOKEN])) for index in range(2)]
+    first = [LogitsRequest(0, sampler), LogitsRequest(1, sampler, None, LogitEdits([], allowed=b""))]
+    second = [LogitsRequest(index, sampler, None, LogitEdits([PENDING_TOKEN])) for index in range(2)]
     steps = [
         ours.launch(make_batch([(3, 0, [0]), (1, 0, [0])], first)),
         ours.launch(make_batch([(1, 1, [PENDING_TOKEN]), (3, 1, [0])], second)),

@@ -4,11 +4,11 @@ import pytest
 
 from headrace.backends.cuda import CudaBackend
 from headrace.backends.reference import ReferenceBackend
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.messages import GenerateReq, SubmitReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.engine.launch import make_loop
-from headrace.speculation.launch import load_models
+from headrace.features.speculative.launch import load_models
 from tests.backends.cuda.rig import device, one_rehearsal
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.speculation import eager_guesses

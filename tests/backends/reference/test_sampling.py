@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from headrace.backends.backend import NO_TOKEN, Readout
+from headrace.backends.backend import NO_TOKEN, LogitsRequest
 from headrace.backends.reference.sampling import read, uniform
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits
@@ -29,8 +29,8 @@ LOGITS = np.log([0.1, 0.4, 0.2, 0.3]).astype(np.float32)
     ],
 )
 def test_draws_follow_the_filtered_distribution(options, weights):
-    readout = Readout(0, Sampler(**{"temperature": 1.0} | options))
-    counts = Counter(read(LOGITS, readout, position)[0] for position in range(2000))
+    logits_request = LogitsRequest(0, Sampler(**{"temperature": 1.0} | options))
+    counts = Counter(read(LOGITS, logits_request, position)[0] for position in range(2000))
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     assert [counts[token] / 2000 for token in range(4)] == pytest.approx(np.divide(weights, sum(weights)), abs=0.035)
 
@@ -41,8 +41,8 @@ def test_seed_choice_and_position_each_change_the_draw():
 
 def test_penalties_count_the_history():
     sampler = Sampler(repetition_penalty=2.0, frequency_penalty=0.5, presence_penalty=0.25)
-    readout = Readout(0, sampler, LogprobOptions(token_ids=(0, 1, 2)), LogitEdits([0, 1, 0]))
-    token, score = read(np.array([4, -1, 1], np.float32), readout, 0)
+    logits_request = LogitsRequest(0, sampler, LogprobOptions(token_ids=(0, 1, 2)), LogitEdits([0, 1, 0]))
+    token, score = read(np.array([4, -1, 1], np.float32), logits_request, 0)
     assert token == 2
     assert np.subtract(score.asked, score.logprob) == pytest.approx([0.75 - 1, -2.75 - 1, 0])
 
@@ -50,7 +50,7 @@ def test_penalties_count_the_history():
 def test_logprobs_come_after_bans_and_masks_but_before_filters():
     edits = LogitEdits([], banned=frozenset({1}), allowed=bytes([0b1110]))
     logits = np.concatenate([LOGITS, np.ones(10, np.float32)])  # past the end of the mask
-    token, score = read(logits, Readout(0, Sampler(1.0, top_k=1), LogprobOptions(4, (0,)), edits), 0)
+    token, score = read(logits, LogitsRequest(0, Sampler(1.0, top_k=1), LogprobOptions(4, (0,)), edits), 0)
     assert (token, score.logprob) == (3, pytest.approx(math.log(0.6)))
     assert [other for other, _ in score.top] == [3, 2]
     assert score.asked == (np.finfo(np.float32).min,)
@@ -58,10 +58,10 @@ def test_logprobs_come_after_bans_and_masks_but_before_filters():
 
 @pytest.mark.parametrize("sampler", [Sampler(), Sampler(1.0, top_k=1), Sampler(1.0, top_p=0.1)])
 def test_equal_logits_rank_by_token_id(sampler):
-    assert read(np.array([0, 1, 1, 1], np.float32), Readout(0, sampler), 0)[0] == 1
+    assert read(np.array([0, 1, 1, 1], np.float32), LogitsRequest(0, sampler), 0)[0] == 1
 
 
 @pytest.mark.parametrize("logits", [[0, np.nan], [0, np.inf], [-np.inf, -np.inf]])
 @pytest.mark.parametrize("choose", [Sampler(), Sampler(1.0), 0])
 def test_broken_logits_give_no_token(logits, choose):
-    assert read(np.array(logits, np.float32), Readout(0, choose, LogprobOptions()), 0) == (NO_TOKEN, None)
+    assert read(np.array(logits, np.float32), LogitsRequest(0, choose, LogprobOptions()), 0) == (NO_TOKEN, None)

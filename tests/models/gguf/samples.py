@@ -61,7 +61,7 @@ def _write_original(folder, name, config):
 
 def _ask_llama_server(gguf):
     from benchmarks import peer, server
-    from headrace.bench.client import Client
+    from headrace.clients.bench.client import Client
 
     command = [str(peer.built("llama-server")), "-m", str(gguf), "-fa", "off", "-t", "1"]
     small_ids = mock.patch.object(server, "random_tokens", lambda count: [5] * count)  # for the launch's probe

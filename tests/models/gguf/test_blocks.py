@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from headrace.backends.quantized import dense
-from headrace.models.gguf.blocks import OTHER_TYPES, TYPES, unpack
+from headrace.models.loading.gguf.blocks import OTHER_TYPES, TYPES, unpack
 
 QUANTISED = {kind.name: kind for kind in TYPES.values() if kind.packing}
 

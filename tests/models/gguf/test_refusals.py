@@ -5,11 +5,11 @@ import gguf
 import numpy as np
 import pytest
 
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
-from headrace.core.gguf.header import read_header
-from headrace.models.checkpoint import open_checkpoint
-from headrace.text.chat import load_chat_template
+from headrace.formats.gguf.header import read_header
+from headrace.models.loading.checkpoint import open_checkpoint
+from headrace.text.chat.template import load_chat_template
 from headrace.text.tokenizer import load_tokenizer
 from tests.models.gguf.samples import sample
 from tests.support.plans import load

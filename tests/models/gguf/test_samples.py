@@ -6,10 +6,10 @@ import pytest
 
 from headrace.backends.dtypes import widen
 from headrace.backends.quantized import dense
-from headrace.core.config import ServerArgs
-from headrace.models.checkpoint import open_checkpoint
-from headrace.models.gguf.blocks import TYPES
-from headrace.models.storage import Precision
+from headrace.config.server_args import ServerArgs
+from headrace.models.loading.checkpoint import open_checkpoint
+from headrace.models.loading.gguf.blocks import TYPES
+from headrace.models.loading.storage import Precision
 from headrace.text.tokenizer import load_tokenizer
 from tests.models.gguf.samples import FOLDER, MODELS, PROMPT, answers, sample
 from tests.support.checkpoints import random_weights

@@ -6,9 +6,9 @@ import pytest
 import tokenizers
 
 from headrace.core.errors import LaunchError
-from headrace.core.gguf.splitting import SPLITTINGS
-from headrace.core.gguf.tokenizer import tokenizer_files
-from headrace.text.chat import load_chat_template
+from headrace.formats.gguf.pre_tokenizers import SPLITTINGS
+from headrace.formats.gguf.tokenizer import tokenizer_files
+from headrace.text.chat.template import load_chat_template
 from headrace.text.tokenizer import load_tokenizer
 from tests.models.gguf.samples import sample
 from tests.support.plans import load

@@ -2,8 +2,8 @@ import json
 import queue
 import re
 
+from headrace.config.flags import parse_server_args
 from headrace.core.constraint import Grammar
-from headrace.core.flags import parse_server_args
 from headrace.core.messages import GenerateReq, Stopped, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
 from headrace.engine.launch import launch_engine

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from headrace.text.chat.parsers.pieces import ToolCall
 from headrace.text.grammar import relaxing
 from headrace.text.grammar.tools import Function
-from headrace.text.parsers.pieces import ToolCall
 from tests.text.grammar.test_tools import FUNCTIONS, UP, WRONG, every_format, rules, written
 
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}

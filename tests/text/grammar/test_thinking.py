@@ -3,10 +3,10 @@ import random
 import pytest
 
 from headrace.core.constraint import Grammar, Thinking
+from headrace.text.chat.parsers.answer import AnswerParser
+from headrace.text.chat.parsers.pieces import Text
+from headrace.text.chat.parsers.thought import ReasoningCount
 from headrace.text.detokenizer import Detokenizer
-from headrace.text.parsers.answer import AnswerParser
-from headrace.text.parsers.pieces import Text
-from headrace.text.parsers.thought import ReasoningCount
 
 
 @pytest.fixture(params=["grammars", "marker_grammars"])

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from headrace.text.chat.parsers.answer import AnswerParser
+from headrace.text.chat.parsers.pieces import ToolCall
+from headrace.text.chat.parsers.tool_formats import TOOL_FORMATS
 from headrace.text.grammar.tools import Function, ToolRules
-from headrace.text.parsers.answer import AnswerParser
-from headrace.text.parsers.pieces import ToolCall
-from headrace.text.parsers.tool_formats import TOOL_FORMATS
 
 MOVE = {
     "type": "object",

@@ -6,8 +6,8 @@ from google.protobuf.json_format import MessageToDict
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.api.grpc.rpc import Rpc
-from headrace.service.adapter import AdapterName, AdapterResult, AdapterSource
-from headrace.service.parsing import parse_decoded
+from headrace.service.protocol.adapter import AdapterName, AdapterResult, AdapterSource
+from headrace.service.protocol.parsing import parse_decoded
 
 
 async def load(rpc: Rpc, request: pb.LoadLoRAAdapterRequest) -> pb.LoadLoRAAdapterResponse:

@@ -9,8 +9,8 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.api.grpc.rpc import Rpc
 from headrace.core.messages import AbortReq
-from headrace.service.parsing import parse_decoded
-from headrace.service.profiles import ProfileOptions, ProfileStateError
+from headrace.service.admin.profiles import ProfileOptions, ProfileStateError
+from headrace.service.protocol.parsing import parse_decoded
 
 
 async def abort(rpc: Rpc, request: pb.AbortRequest) -> pb.AbortResponse:

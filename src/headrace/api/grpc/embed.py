@@ -5,11 +5,11 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from headrace.api.grpc.rpc import Rpc
 from headrace.api.grpc.token_ids import id_list
 from headrace.core.errors import InvalidRequestError
-from headrace.service import embeddings
-from headrace.service.call import Prompt
-from headrace.service.embeddings import EmbeddingOptions
-from headrace.service.foreign_fields import unsupported
-from headrace.service.limits import MAX_BODY_COMMAS, check_limit
+from headrace.service.pooling import embeddings
+from headrace.service.pooling.embeddings import EmbeddingOptions
+from headrace.service.protocol.call import Prompt
+from headrace.service.protocol.foreign_fields import unsupported
+from headrace.service.protocol.limits import MAX_BODY_COMMAS, check_limit
 
 
 async def embed(rpc: Rpc, request: pb.EmbedRequest) -> pb.EmbedResponse:

@@ -11,9 +11,9 @@ from headrace.api.grpc.rpc import Rpc, StatusError
 from headrace.core.errors import ConstraintError, InvalidRequestError, RequestError
 from headrace.core.messages import ReachedLength, Stopped
 from headrace.core.sampling import LogprobOptions, TokenLogprob
-from headrace.service.choice import Choice, Delta
-from headrace.service.generation import Generation
-from headrace.service.parsing import renamed
+from headrace.service.outputs.generation import Generation
+from headrace.service.outputs.sample import Delta, Sample
+from headrace.service.protocol.parsing import renamed
 
 # The gateway then blames the request and not the worker, and does not try again.
 _CONSTRAINT_TRAILERS: Final = (("smg-constraint-failed", "engine"),)
@@ -107,7 +107,7 @@ class _Replies:
             _fill_input_logprobs(message.input_logprobs, choice, options.prompt_start, options)
 
 
-def _fill_ending(complete: pb.GenerateComplete, choice: Choice) -> None:
+def _fill_ending(complete: pb.GenerateComplete, choice: Sample) -> None:
     assert choice.ending is not None
     reason = choice.ending.reason
     if not isinstance(reason, Stopped):
@@ -131,7 +131,7 @@ def _fill_output_logprobs(
         )
 
 
-def _fill_input_logprobs(message: pb.InputLogProbs, choice: Choice, start: int, options: LogprobOptions) -> None:
+def _fill_input_logprobs(message: pb.InputLogProbs, choice: Sample, start: int, options: LogprobOptions) -> None:
     """The position that the scores start from has none of its own."""
     scores = choice.prompt_logprobs
     message.token_ids.extend([choice.prompt_ids[start], *(score.token for score in scores)])

@@ -9,11 +9,11 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from headrace.api.grpc.images import images_of
 from headrace.api.grpc.token_ids import id_list
 from headrace.core.errors import InvalidRequestError
-from headrace.service import limits
-from headrace.service.call import AdapterChoice, Call, LogprobRequest, Placement, Prompt
-from headrace.service.foreign_fields import unsupported
-from headrace.service.limits import check_limit
-from headrace.service.parsing import whole_numbers
+from headrace.service.protocol import limits
+from headrace.service.protocol.call import AdapterChoice, Call, LogprobRequest, Placement, Prompt
+from headrace.service.protocol.foreign_fields import unsupported
+from headrace.service.protocol.limits import check_limit
+from headrace.service.protocol.parsing import whole_numbers
 
 _CUSTOM_PARAMS_BYTES: Final = 1 << 16
 _UNSUPPORTED: Final = ("input_embeds", "return_hidden_states")

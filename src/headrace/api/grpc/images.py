@@ -7,8 +7,8 @@ from typing import Final
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.core.errors import InvalidRequestError
-from headrace.core.images import Patches
-from headrace.service.limits import MAX_CALL_IMAGES, check_limit
+from headrace.core.multimodal import Patches
+from headrace.service.protocol.limits import MAX_CALL_IMAGES, check_limit
 
 _GRID_FORMATS: Final = {"int64": struct.Struct("<3q"), "uint32": struct.Struct("<3I")}
 

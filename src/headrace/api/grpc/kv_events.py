@@ -11,10 +11,10 @@ from smg_grpc_proto.generated import common_pb2 as common
 from headrace.api.grpc.reports import filled
 from headrace.api.grpc.rpc import Rpc, StatusError
 from headrace.core.errors import RequestError
-from headrace.service.adapter import namespace_parts
-from headrace.service.kv_blocks import Block, BlockRemoved, Change
-from headrace.service.kv_feed import Batch, HistoryGoneError, Subscription
-from headrace.service.reports import Reports
+from headrace.service.protocol.adapter import namespace_parts
+from headrace.service.reports.info import Reports
+from headrace.service.reports.kv_blocks import Block, BlockRemoved, Change
+from headrace.service.reports.kv_feed import EventBatch, HistoryGoneError, Subscription
 
 _LOAD_CHECK_SECONDS: Final = 0.1
 _HEARTBEAT_SECONDS: Final = 1.0  # the gateway stops routing to a worker whose stream falls silent
@@ -39,7 +39,7 @@ async def _relay(rpc: Rpc, subscription: Subscription) -> None:
         load = _load(rpc.service.reports)
         if batch is None and load == sent_load and time.monotonic() - sent_at < _HEARTBEAT_SECONDS:
             continue
-        message = _batch(batch or Batch(subscription.cursor, time.time(), ()))
+        message = _batch(batch or EventBatch(subscription.cursor, time.time(), ()))
         samples, sent_at, sent_load = samples + 1, time.monotonic(), load
         message.load.CopyFrom(load)
         message.load.sample, message.load.load_only = samples, batch is None
@@ -57,7 +57,7 @@ def _load(reports: Reports) -> common.EngineLoad:
     return filled(common.EngineLoad(), load | respelled)
 
 
-def _batch(batch: Batch) -> common.KvEventBatch:
+def _batch(batch: EventBatch) -> common.KvEventBatch:
     message = common.KvEventBatch(sequence_number=batch.sequence, timestamp=batch.made_at, dp_rank=0)
     if batch.snapshot:
         filled(message.snapshot, msgspec.structs.asdict(batch.snapshot))

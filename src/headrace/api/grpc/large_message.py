@@ -8,8 +8,8 @@ from typing import Final, cast
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
-from headrace.core.cancellation import check_cancelled
 from headrace.core.errors import InvalidRequestError
+from headrace.utils.cancellation import check_cancelled
 
 MAX_NUMBERS: Final = 1 << 22
 MAX_STRINGS: Final = 1 << 19  # The keys of a `logit_bias` count too.

@@ -15,13 +15,13 @@ from grpc import StatusCode
 from msgspec import Struct
 
 from headrace.api.access import Access, Keys
-from headrace.api.body_budget import PARSED_BYTES_PER_BYTE, BodyBudget, Share
+from headrace.api.body_budget import PARSED_BYTES_PER_BYTE, BodyBudget, BodyReservation
 from headrace.api.grpc.large_message import SMALL_MESSAGE_BYTES, parse_in_pieces
 from headrace.api.throttled_log import ThrottledLog
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.service.limits import MAX_BODY_BYTES
+from headrace.service.protocol.limits import MAX_BODY_BYTES
+from headrace.service.protocol.trace_headers import note_headers
 from headrace.service.service import Service
-from headrace.service.trace_headers import note_headers
 
 logger = logging.getLogger(__name__)
 
@@ -165,7 +165,7 @@ async def _receive(context: "grpc.aio.ServicerContext[bytes, bytes]", budget: Bo
     return body
 
 
-async def _wait_for_slow_message(reading: asyncio.Future[bytes], share: Share) -> None:
+async def _wait_for_slow_message(reading: asyncio.Future[bytes], share: BodyReservation) -> None:
     await share.grow_to(MAX_BODY_BYTES)
     share.mark_arriving(time.monotonic(), reading.cancel)
     await asyncio.wait([reading], timeout=MESSAGE_SECONDS - SLOW_MESSAGE_SECONDS)

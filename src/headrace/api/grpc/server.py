@@ -16,7 +16,7 @@ from headrace.api.grpc.rpc import Endpoint, Method
 from headrace.api.grpc.tokenizer import TokenizerArchive
 from headrace.api.ports import authority
 from headrace.core.errors import LaunchError
-from headrace.service.limits import MAX_BODY_BYTES
+from headrace.service.protocol.limits import MAX_BODY_BYTES
 from headrace.service.service import Service
 
 _SCHEDULER: Final = pb.DESCRIPTOR.services_by_name["SglangScheduler"]

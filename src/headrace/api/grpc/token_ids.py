@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Final
 
-from headrace.core.cancellation import check_cancelled
-from headrace.service.parsing import slices
+from headrace.service.protocol.parsing import slices
+from headrace.utils.cancellation import check_cancelled
 
 _MAX_SHARED: Final = 1 << 18  # as many as a large vocabulary has
 

@@ -12,7 +12,7 @@ from smg_grpc_proto.generated import common_pb2 as common
 
 from headrace.api.grpc.rpc import Rpc
 from headrace.core.errors import LaunchError, RequestError
-from headrace.core.gguf.tokenizer import tokenizer_files
+from headrace.formats.gguf.tokenizer import tokenizer_files
 
 _FILES: Final = (
     "tokenizer.json",

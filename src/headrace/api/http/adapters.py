@@ -2,16 +2,16 @@
 
 from starlette.responses import Response
 
-from headrace.api.http.incoming import Incoming
-from headrace.api.http.outgoing import Json
-from headrace.service.adapter import AdapterName, AdapterResult, AdapterSource
+from headrace.api.http.http_request import HttpRequest
+from headrace.api.http.json_responses import Json
+from headrace.service.protocol.adapter import AdapterName, AdapterResult, AdapterSource
 
 
-async def load(incoming: Incoming) -> Response:
+async def load(incoming: HttpRequest) -> Response:
     return _response(await incoming.service.adapters.load(await incoming.json(AdapterSource)))
 
 
-async def unload(incoming: Incoming) -> Response:
+async def unload(incoming: HttpRequest) -> Response:
     return _response(await incoming.service.adapters.unload(await incoming.json(AdapterName)))
 
 

@@ -16,10 +16,10 @@ from headrace.api.http.anthropic import errors as anthropic_errors
 from headrace.api.http.anthropic import messages
 from headrace.api.http.endpoint import Endpoint, Operation
 from headrace.api.http.gate import Gate
-from headrace.api.http.incoming import Incoming
+from headrace.api.http.http_request import HttpRequest
 from headrace.api.http.openai import chat, completions, errors, models, responses
 from headrace.api.http.status import page
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import RequestError
 from headrace.service.service import Service
 
@@ -30,7 +30,7 @@ _EITHER: Final = ("GET", "POST")
 _weight_call = partial(Operation, methods=_POST, error_body=weights.error_body, access=Access.ADMIN)
 
 
-async def _openapi(incoming: Incoming) -> Response:
+async def _openapi(incoming: HttpRequest) -> Response:
     from headrace.api.http.openapi.document import document
 
     args = incoming.service.args
@@ -105,5 +105,5 @@ def _served(args: ServerArgs) -> tuple[Operation, ...]:
     return tuple(each for each in OPERATIONS if each.access in levels or each.handler is native.requests)
 
 
-async def _not_found(incoming: Incoming) -> NoReturn:
+async def _not_found(incoming: HttpRequest) -> NoReturn:
     raise RequestError("There is no such route.", 404)

@@ -5,14 +5,14 @@ from typing import Any, Protocol
 
 from starlette.types import ASGIApp
 
-from headrace.api.http.outgoing import Json
+from headrace.api.http.json_responses import Json
 from headrace.api.http.streams import Events, event_stream
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.service.answer_reader import Piece, ToolCall, joined
-from headrace.service.call import Call
-from headrace.service.choice import Choice, Delta
-from headrace.service.generation import Generation
-from headrace.service.parsing import renamed
+from headrace.service.outputs.answer_reader import Piece, ToolCall, joined
+from headrace.service.outputs.generation import Generation
+from headrace.service.outputs.sample import Delta, Sample
+from headrace.service.protocol.call import Call
+from headrace.service.protocol.parsing import renamed
 from headrace.service.service import Service
 
 Event = dict[str, Any]
@@ -21,7 +21,7 @@ Event = dict[str, Any]
 class BlockWriter(Protocol):
     """One dialect's words for one answer. A whole reply is written as a stream too, so the two cannot differ."""
 
-    def start(self, choice: Choice) -> Iterator[Event]: ...
+    def start(self, choice: Sample) -> Iterator[Event]: ...
 
     def open(self, first: Piece) -> Iterator[Event]: ...
 
@@ -29,7 +29,7 @@ class BlockWriter(Protocol):
 
     def close(self, block: Piece, cut_short: bool) -> Iterator[Event]: ...
 
-    def finish(self, choice: Choice) -> Iterator[Event]: ...
+    def finish(self, choice: Sample) -> Iterator[Event]: ...
 
     def fail(self, error: RequestError) -> Iterator[Event]: ...
 

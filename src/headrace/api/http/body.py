@@ -9,7 +9,7 @@ from typing import Final
 
 from starlette.requests import Request
 
-from headrace.api.body_budget import Share
+from headrace.api.body_budget import BodyReservation
 from headrace.api.http.encodings import encoding_of, inflated
 from headrace.api.throttled_log import ThrottledLog
 from headrace.core.errors import RequestError
@@ -24,7 +24,7 @@ _STALL_BYTES_PER_SECOND: Final = 64 << 10
 _log: Final = ThrottledLog(logging.getLogger(__name__))
 
 
-async def read_body(request: Request, limit: int, share: Share) -> bytearray:
+async def read_body(request: Request, limit: int, share: BodyReservation) -> bytearray:
     # A body of stated length reserves all of it first, or a burst could fill the budget with halves.
     await share.grow_to(_stated_length(request, limit))
     body = bytearray()
@@ -35,7 +35,7 @@ async def read_body(request: Request, limit: int, share: Share) -> bytearray:
 
 
 async def body_chunks(
-    request: Request, limit: int, patience: float, share: Share | None = None
+    request: Request, limit: int, patience: float, share: BodyReservation | None = None
 ) -> AsyncIterator[bytes]:
     """The inflated body. `limit` holds both before and after inflating."""
     _stated_length(request, limit)
@@ -49,7 +49,9 @@ async def body_chunks(
         yield chunk
 
 
-async def _arrivals(request: Request, limit: int, patience: float, share: Share | None) -> AsyncIterator[bytes]:
+async def _arrivals(
+    request: Request, limit: int, patience: float, share: BodyReservation | None
+) -> AsyncIterator[bytes]:
     """Waiting uses up `patience`, and each byte earns some back. So a trickle times out just as silence does."""
     size, seconds_left, seconds_to_stall = 0, patience, _STALL_SECONDS
     async with aclosing(request.stream()) as stream:
@@ -66,7 +68,9 @@ async def _arrivals(request: Request, limit: int, patience: float, share: Share 
             yield chunk
 
 
-async def _next_chunk(stream: AsyncIterator[bytes], seconds: float, stalls_at: float, share: Share | None) -> bytes:
+async def _next_chunk(
+    stream: AsyncIterator[bytes], seconds: float, stalls_at: float, share: BodyReservation | None
+) -> bytes:
     try:
         async with asyncio.timeout(seconds) as timeout:
             if share:

@@ -7,14 +7,14 @@ from typing import Annotated, Any, Final, Literal
 from msgspec import Meta, Raw, json
 from starlette.types import ASGIApp
 
-from headrace.api.http.incoming import Incoming
-from headrace.api.http.outgoing import json_of_any_size
+from headrace.api.http.http_request import HttpRequest
+from headrace.api.http.json_responses import json_of_any_size
 from headrace.core.errors import InvalidRequestError
-from headrace.service import embeddings, scores
-from headrace.service.embeddings import EmbeddingOptions, EncodeRequest, Floats
-from headrace.service.limits import MAX_SAMPLES, check_limit
-from headrace.service.parsing import renamed, texts_or_token_lists
-from headrace.service.routing import Routing
+from headrace.service.pooling import embeddings, scores
+from headrace.service.pooling.batching import BatchFields
+from headrace.service.pooling.embeddings import EmbeddingOptions, EncodeRequest, Floats
+from headrace.service.protocol.limits import MAX_SAMPLES, check_limit
+from headrace.service.protocol.parsing import renamed, texts_or_token_lists
 from headrace.service.service import Service
 
 _INPUT: Final = {"text": "input", "input_ids": "input"}
@@ -37,12 +37,12 @@ class RerankRequest(EmbeddingOptions, kw_only=True):
     return_documents: bool = True
 
 
-async def encode(incoming: Incoming) -> ASGIApp:
+async def encode(incoming: HttpRequest) -> ASGIApp:
     request = await incoming.json(EncodeRequest)
     return json_of_any_size(await embeddings.encode(incoming.service, request, _floats))
 
 
-async def openai_embeddings(incoming: Incoming) -> ASGIApp:
+async def openai_embeddings(incoming: HttpRequest) -> ASGIApp:
     request, service = await incoming.json(EmbeddingsRequest), incoming.service
     if embeddings.embedding_model(service).labels:
         raise InvalidRequestError("This model is a classifier, and gives no embeddings. Use /v1/rerank or /encode.")
@@ -67,7 +67,7 @@ async def openai_embeddings(incoming: Incoming) -> ASGIApp:
     return json_of_any_size({"object": "list", "data": data, **about})
 
 
-async def rerank(incoming: Incoming) -> ASGIApp:
+async def rerank(incoming: HttpRequest) -> ASGIApp:
     request = await incoming.json(RerankRequest)
     if not incoming.service.adapters.is_meant_by(request.model):  # rerank clients must name some model
         request.model = ""
@@ -89,7 +89,7 @@ async def rerank(incoming: Incoming) -> ASGIApp:
     return json_of_any_size(await incoming.work(word))
 
 
-async def score(incoming: Incoming) -> ASGIApp:
+async def score(incoming: HttpRequest) -> ASGIApp:
     request = await incoming.json(scores.ScoreRequest)
     result = await scores.score(incoming.service, request, _encoded)
     about = _about(incoming, request, result.prompt_tokens, result.metadata)
@@ -121,6 +121,6 @@ def _base64(vector: Floats) -> object:
     return b64encode(vector.astype("<f4").tobytes()).decode()
 
 
-def _about(incoming: Incoming, request: Routing, tokens: int, metadata: dict[str, Any]) -> dict[str, Any]:
+def _about(incoming: HttpRequest, request: BatchFields, tokens: int, metadata: dict[str, Any]) -> dict[str, Any]:
     model = request.model or incoming.service.reports.model_name
     return {"model": model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}, "metadata": metadata}

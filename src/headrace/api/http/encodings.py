@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Final, Protocol
 
 from headrace.core.errors import RequestError
-from headrace.service.parsing import MalformedRequestError
+from headrace.service.protocol.parsing import MalformedRequestError
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -14,12 +14,12 @@ from headrace.api.access import Access
 from headrace.api.body_budget import PARSED_BYTES_PER_BYTE, BodyBudget
 from headrace.api.http.encodings import ACCEPTED
 from headrace.api.http.gate import Gate
-from headrace.api.http.incoming import Incoming
-from headrace.api.http.outgoing import Json, reply_bytes
+from headrace.api.http.http_request import HttpRequest
+from headrace.api.http.json_responses import Json, reply_bytes
 from headrace.core.errors import RequestError
-from headrace.service.parsing import MalformedRequestError
+from headrace.service.protocol.parsing import MalformedRequestError
+from headrace.service.protocol.trace_headers import note_headers
 from headrace.service.service import Service
-from headrace.service.trace_headers import note_headers
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 class Operation(Struct, frozen=True):
     paths: tuple[str, ...]
     methods: tuple[str, ...]
-    handler: Callable[[Incoming], Awaitable[ASGIApp]]
+    handler: Callable[[HttpRequest], Awaitable[ASGIApp]]
     error_body: Callable[[RequestError], object]
     access: Access = Access.CLIENT
     reads_body: bool = False  # the handler does, and then runs to its end even if the client leaves
@@ -63,7 +63,7 @@ class Endpoint:
         try:
             self._admit(request)
             with self._budget.share() as share:
-                await self._serve(Incoming(self._service, request, share), counting_send)
+                await self._serve(HttpRequest(self._service, request, share), counting_send)
         except RequestError as error:
             refusal = self._error(error)
         except ClientDisconnect:
@@ -72,7 +72,7 @@ class Endpoint:
             return
         await refusal(scope, receive, counting_send)  # By now the error has let go of the part of the body that came.
 
-    async def _serve(self, incoming: Incoming, send: Send) -> None:
+    async def _serve(self, incoming: HttpRequest, send: Send) -> None:
         if self._operation.reads_body:
             await self._respond(incoming, send)
             return
@@ -89,7 +89,7 @@ class Endpoint:
         if request.method not in self._operation.methods:
             raise RequestError(f"This route takes {' or '.join(self._operation.methods)}.", 405)
 
-    async def _respond(self, incoming: Incoming, send: Send) -> None:
+    async def _respond(self, incoming: HttpRequest, send: Send) -> None:
         try:
             response = await self._operation.handler(incoming)
         except RequestError as error:

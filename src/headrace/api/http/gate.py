@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 from headrace.api.access import Access, Keys
 from headrace.api.http.origins import parse_origins
 from headrace.api.throttled_log import ThrottledLog
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import RequestError
 
 # Nobody can register a name under these in the public DNS.

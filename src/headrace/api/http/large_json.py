@@ -10,8 +10,8 @@ from typing import Any, Final
 
 from msgspec.json import decode
 
-from headrace.core.cancellation import check_cancelled
 from headrace.core.errors import RequestError
+from headrace.utils.cancellation import check_cancelled
 
 MAX_BODY_NON_INTEGERS: Final = 1 << 20  # Each takes up to 80 bytes in Python, and as few as 4 in the body.
 MAX_BODY_ARRAYS: Final = 1 << 17  # The garbage collector walks them all in one go.

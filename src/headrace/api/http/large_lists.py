@@ -8,8 +8,8 @@ import msgspec
 from msgspec import inspect
 from msgspec.structs import FieldInfo, fields
 
-from headrace.core.cancellation import check_cancelled
-from headrace.service.parsing import parse_decoded
+from headrace.service.protocol.parsing import parse_decoded
+from headrace.utils.cancellation import check_cancelled
 
 T = TypeVar("T")
 

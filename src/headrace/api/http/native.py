@@ -8,20 +8,20 @@ from msgspec import Struct
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from headrace.api.http.incoming import Incoming
+from headrace.api.http.http_request import HttpRequest
+from headrace.api.http.json_responses import Json, json_of_any_size
 from headrace.api.http.openai.chat_request import ChatRequest
-from headrace.api.http.outgoing import Json, json_of_any_size
 from headrace.api.http.streams import Events, event_stream
+from headrace.config.flags import public_command
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.core.flags import public_command
-from headrace.service import metrics
-from headrace.service.foreign_fields import CONVERSATION, INPUTS, TOKENIZE, unsupported
-from headrace.service.generate_reply import GenerateReplies, Reply, failed_frame
-from headrace.service.generate_request import GenerateRequest
-from headrace.service.json_runs import encoded_runs
-from headrace.service.loads import loads_as_metrics
-from headrace.service.observer import DEFAULT_LIMIT
-from headrace.service.parsing import MalformedRequestError, UnknownFieldError, token_lists
+from headrace.service.outputs.generate_reply import GenerateReplies, Reply, failed_frame
+from headrace.service.outputs.json_runs import encoded_runs
+from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, TOKENIZE, unsupported
+from headrace.service.protocol.generate_request import GenerateRequest
+from headrace.service.protocol.parsing import MalformedRequestError, UnknownFieldError, token_lists
+from headrace.service.reports import metrics
+from headrace.service.reports.loads import loads_as_metrics
+from headrace.service.reports.observer import DEFAULT_LIMIT
 
 
 class TokenizeRequest(ChatRequest, kw_only=True):
@@ -76,7 +76,7 @@ def error_body(error: RequestError) -> BriefError | FullError:
     return {"object": "error", "message": error.message, "type": kind, "param": error.field, "code": error.status}
 
 
-async def generate(incoming: Incoming) -> ASGIApp:
+async def generate(incoming: HttpRequest) -> ASGIApp:
     request = await incoming.json(GenerateRequest)
     call = await incoming.work(request.to_call)
 
@@ -97,7 +97,7 @@ async def generate(incoming: Incoming) -> ASGIApp:
     return json_of_any_size(await (await submit()).whole())
 
 
-async def tokenize(incoming: Incoming) -> ASGIApp:
+async def tokenize(incoming: HttpRequest) -> ASGIApp:
     request = await incoming.json(TokenizeRequest)
     sequences = await _token_ids(incoming, request)
     batch = isinstance(request.prompt, list)
@@ -112,7 +112,7 @@ async def tokenize(incoming: Incoming) -> ASGIApp:
     )
 
 
-async def _token_ids(incoming: Incoming, request: TokenizeRequest) -> list[Sequence[int]]:
+async def _token_ids(incoming: HttpRequest, request: TokenizeRequest) -> list[Sequence[int]]:
     service, is_chat = incoming.service, bool(request.messages) or request.input_ids is not None
     if is_chat + (request.prompt is not None) + (request.content is not None) != 1:
         raise InvalidRequestError("Give exactly one of `prompt`, `messages` and `content`.", "prompt")
@@ -130,22 +130,22 @@ async def _token_ids(incoming: Incoming, request: TokenizeRequest) -> list[Seque
     return await service.tokenize([request.conversation()], add_special_tokens=False, image_mode=mode)
 
 
-async def detokenize(incoming: Incoming) -> ASGIApp:
+async def detokenize(incoming: HttpRequest) -> ASGIApp:
     request = await incoming.json(DetokenizeRequest)
     sequences, batch = await incoming.work(lambda: token_lists("tokens", request.tokens))
     texts = await incoming.service.detokenize(sequences, request.skip_special_tokens)
     return json_of_any_size(Detokenized(text=texts if batch else texts[0]))
 
 
-async def model_info(incoming: Incoming) -> Response:
+async def model_info(incoming: HttpRequest) -> Response:
     return Json(incoming.service.reports.model_info())
 
 
-async def server_info(incoming: Incoming) -> Response:
+async def server_info(incoming: HttpRequest) -> Response:
     return Json(incoming.service.reports.server_info() | {"launch_command": public_command(sys.argv)})
 
 
-async def loads(incoming: Incoming) -> Response:
+async def loads(incoming: HttpRequest) -> Response:
     include = [section.strip() for section in (incoming.query("include", str, "") or "all").split(",")]
     report = incoming.service.reports.loads(include, incoming.query("dp_rank", int, None))
     if incoming.query("format", str, "json") == "prometheus":
@@ -153,12 +153,12 @@ async def loads(incoming: Incoming) -> Response:
     return Json(report)
 
 
-async def requests(incoming: Incoming) -> Response:
+async def requests(incoming: HttpRequest) -> Response:
     rid, limit = incoming.query("rid", str, None), incoming.query("limit", int, DEFAULT_LIMIT)
     return Json(await incoming.service.observer.overview(rid, limit), headers={"cache-control": "no-store"})
 
 
-async def get_load(incoming: Incoming) -> Response:
+async def get_load(incoming: HttpRequest) -> Response:
     return Json(list(map(_brief_load, incoming.service.reports.loads(["core"])["loads"])))
 
 
@@ -173,5 +173,5 @@ def _brief_load(load: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-async def scrape(incoming: Incoming) -> Response:
+async def scrape(incoming: HttpRequest) -> Response:
     return Response(incoming.service.reports.metrics(), media_type=metrics.CONTENT_TYPE)

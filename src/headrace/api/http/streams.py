@@ -8,9 +8,9 @@ from typing import Any, Final
 from msgspec import Struct
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from headrace.api.http.outgoing import json_pieces, send_pieces
+from headrace.api.http.json_responses import json_pieces, send_pieces
 from headrace.core.errors import RequestError
-from headrace.service.generation import Generation
+from headrace.service.outputs.generation import Generation
 
 # Both leave a margin below the 10 s that the manual promises.
 COMMENT_SECONDS: Final = 5.0

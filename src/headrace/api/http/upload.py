@@ -10,8 +10,8 @@ from starlette.requests import Request
 
 from headrace.api.http.body import body_chunks
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.service import limits
-from headrace.service.named_tensors import temporary_file
+from headrace.service.admin.named_tensors import temporary_file
+from headrace.service.protocol import limits
 
 _LENGTH_BYTES: Final = 8  # a safetensors file opens with the length of its header
 _WRITE_BYTES: Final = 1 << 20

@@ -13,12 +13,12 @@ from headrace.backends.backend import (
     Batch,
     Embedder,
     Encoder,
-    Finished,
     Forward,
     KvShape,
-    PendingReadings,
+    PendingSamplerOutput,
     Program,
-    Readings,
+    ReadySamplerOutput,
+    SamplerOutput,
 )
 from headrace.backends.cpu.graph import FreeBuffers, lower, narrow
 from headrace.backends.cpu.kv import Storage, storage_for
@@ -46,7 +46,7 @@ class CpuBackend:
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
         logits = _record(forward, kv)
         head, nodes = logits.projection, logits.tape.nodes
-        if head is None or logits.node is not nodes[-1] or logits.node.extent is not native.Extent.readouts:
+        if head is None or logits.node is not nodes[-1] or logits.node.extent is not native.Extent.logits_requests:
             raise ValueError("a forward pass must end with a plain linear operation over the readout rows")
         body, hidden = lower(*narrow(nodes[:-1], head.source), limits.step_tokens, defaultdict(list))
         storage = storage_for(kv, limits)
@@ -55,7 +55,7 @@ class CpuBackend:
 
     def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> Embedder:
         result = _record(forward, kv)
-        if result.tape.pooling is None or result.node.extent is not native.Extent.readouts:
+        if result.tape.pooling is None or result.node.extent is not native.Extent.logits_requests:
             raise ValueError("a pass that embeds must pool")
         body, rows = lower(*narrow(result.tape.nodes, result.node), limits.step_tokens, defaultdict(list))
         embedder = native.Embedder(self._workspace(storage_for(kv, limits), limits), body, rows)
@@ -84,14 +84,14 @@ class _CpuProgram:
     window_kv: KvStore | None
     device_kv: KvStore | None
 
-    def launch(self, batch: Batch) -> PendingReadings:
+    def launch(self, batch: Batch) -> PendingSamplerOutput:
         """The calling thread is one of the workers, so the step is done when this returns."""
         tokens, scores = self.program.run(batch)
         logprobs = {
-            readout: TokenLogprob.packed(tokens[readout], logprob, top, asked)
-            for readout, logprob, top, asked in scores
+            logits_request: TokenLogprob.packed(tokens[logits_request], logprob, top, asked)
+            for logits_request, logprob, top, asked in scores
         }
-        return Finished(Readings(tokens, logprobs, self.sparse.take_misses() if self.sparse else 0))
+        return ReadySamplerOutput(SamplerOutput(tokens, logprobs, self.sparse.take_misses() if self.sparse else 0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,9 +100,9 @@ class _CpuEmbedder:
     pooling: Pooling
 
     def embed(self, batch: Batch) -> NDArray[np.float32]:
-        readouts = batch.bounds[:-1] if self.pooling == "first" else batch.bounds[1:] - 1
-        rows = np.empty((len(readouts), self.embedder.width), np.float32)
-        self.embedder.run(batch, readouts, rows)
+        logits_requests = batch.bounds[:-1] if self.pooling == "first" else batch.bounds[1:] - 1
+        rows = np.empty((len(logits_requests), self.embedder.width), np.float32)
+        self.embedder.run(batch, logits_requests, rows)
         return rows
 
 

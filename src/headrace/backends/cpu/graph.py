@@ -29,7 +29,7 @@ class Node:
 
 
 def readout_rows(x: Node) -> Node:
-    return Node(ReadoutRows, (x,), x.width, Extent.readouts)
+    return Node(ReadoutRows, (x,), x.width, Extent.logits_requests)
 
 
 def narrow(nodes: list[Node], result: Node) -> tuple[list[Node], Node]:
@@ -43,7 +43,7 @@ def narrow(nodes: list[Node], result: Node) -> tuple[list[Node], Node]:
 
     def narrowed_form(node: Node) -> Node:
         if node not in narrowed:
-            if node.extent is Extent.readouts:
+            if node.extent is Extent.logits_requests:
                 return node
             narrowed[node] = readout_rows(node)
             kept.append(narrowed[node])
@@ -56,7 +56,7 @@ def narrow(nodes: list[Node], result: Node) -> tuple[list[Node], Node]:
             narrowed[node] = narrowed_form(node.inputs[0])
         else:
             inputs = tuple(map(narrowed_form, node.inputs))
-            narrowed[node] = replace(node, inputs=inputs, extent=Extent.readouts)
+            narrowed[node] = replace(node, inputs=inputs, extent=Extent.logits_requests)
             kept.append(narrowed[node])
     return kept, narrowed_form(result)
 

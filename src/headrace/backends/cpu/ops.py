@@ -11,19 +11,19 @@ from headrace.backends.cpu.graph import Build, Node, readout_rows
 from headrace.backends.cpu.tape import Frequencies, Projection, Tape, Traced, node_of, onto, row_by_row
 from headrace.backends.cpu.weights import CpuWeights
 from headrace.backends.ops import (
-    Activation,
     Context,
-    Curve,
+    GatedActivation,
     Heads,
     Indexing,
     LayerNorm,
     Matrix,
-    Mixture,
+    MoeWeights,
     Norm,
     RankSum,
     Rotary,
     Tensor,
     TokenProperty,
+    UngatedActivation,
     Vector,
 )
 from headrace.core.info import Pooling
@@ -55,7 +55,9 @@ class CpuOps(CpuWeights):
         result = _linear(x, projection, native.Activation.none, residual)
         return Tensor(replace(cast(Traced, result), projection=projection)) if residual is None else result
 
-    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation, bias: Vector | None = None) -> Tensor:
+    def gated_linear(
+        self, x: Tensor, weight: Matrix, activation: GatedActivation, bias: Vector | None = None
+    ) -> Tensor:
         projection = Projection(node_of(x), cast(native.Matrix, weight), cast(native.Vector | None, bias))
         return _linear(x, projection, native.Activation[activation], None)
 
@@ -63,7 +65,7 @@ class CpuOps(CpuWeights):
         heads = cast(native.Matrix, weight)
         return row_by_row(lambda x, out: native.HeadLinear(x, heads, out), x, width=heads.outputs)
 
-    def mix(self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
+    def mix(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
         experts = cast(native.Mixture, mixture)
         return onto(residual, lambda logits, x, addend, out: native.Mix(x, logits, experts, addend, out), logits, x)
 
@@ -169,7 +171,7 @@ class CpuOps(CpuWeights):
         bias = cast(native.Vector, norm.bias)
         return row_by_row(lambda x, out: native.LayerNorm(x, _norm(norm.norm), bias, out), x, in_place=True)
 
-    def activate(self, x: Tensor, curve: Curve) -> Tensor:
+    def activate(self, x: Tensor, curve: UngatedActivation) -> Tensor:
         return row_by_row(lambda x, out: native.Activate(x, native.Curve[curve], out), x, in_place=True)
 
     def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
@@ -177,7 +179,7 @@ class CpuOps(CpuWeights):
         tape, source = cast(Tape, context), node_of(x)
         tape.pooling = pooling
         if pooling == "mean":
-            return tape.record(Node(native.MeanRows, (source,), source.width, native.Extent.readouts))
+            return tape.record(Node(native.MeanRows, (source,), source.width, native.Extent.logits_requests))
         return tape.record(readout_rows(source))
 
 

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from headrace import _native as native
 from headrace.backends.dtypes import round_to_bfloat16, widen
 from headrace.backends.ops import (
-    Activation,
-    Change,
     Expert,
+    GatedActivation,
     HostArray,
     HostMatrix,
-    LowRank,
+    LoraWeights,
     Matrix,
-    Mixture,
-    Routing,
+    MoeRouting,
+    MoeWeights,
     Vector,
+    WeightChange,
 )
 from headrace.backends.quantized import FP8, FP8_32, MXFP4, SCHEMES, Quantized, Scheme
 
@@ -50,21 +50,21 @@ class CpuWeights:
     def vector(self, values: HostArray) -> Vector:
         return Vector(native.Vector(np.array(values, np.float32)))
 
-    def mixture(self, experts: Sequence[Expert], routing: Routing, activation: Activation) -> Mixture:
+    def mixture(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
         scoring, bias = native.Scoring[routing.scoring], cast(native.Vector | None, routing.bias)
         rules = native.Routing(
             routing.chosen, scoring, routing.renormalize, routing.scale, bias, routing.groups, routing.kept_groups
         )
-        return Mixture(native.Mixture(list(map(_expert, experts)), rules, native.Activation[activation]))
+        return MoeWeights(native.Mixture(list(map(_expert, experts)), rules, native.Activation[activation]))
 
-    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> Change:
+    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
         """The change ends up holding the old weights, so they are freed wherever it is dropped."""
         return partial(cast(native.Matrix, matrix).swap_band, part, self._band(values))
 
-    def assignment(self, vector: Vector, start: int, values: NDArray[np.float32]) -> Change:
+    def assignment(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange:
         return partial(cast(native.Vector, vector).assign, start, values.copy())
 
-    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LowRank | None]) -> Change:
+    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
         packed = cast(native.Matrix, matrix)
         pairs = [self._low_rank(pair, band) if pair else None for pair, band in zip(parts, packed.bands, strict=True)]
         return partial(packed.set_adapter, slot, pairs)
@@ -75,7 +75,7 @@ class CpuWeights:
         packed.bands[part].read_rows(values)
         return values
 
-    def stow(self, matrices: Sequence[Matrix]) -> Change:
+    def stow(self, matrices: Sequence[Matrix]) -> WeightChange:
         """They wait in a temporary file, which has no name and so cannot outlive the process."""
         bands = [band for matrix in dict.fromkeys(matrices) for band in cast(native.Matrix, matrix).bands]
         with ExitStack() as on_failure:
@@ -103,7 +103,7 @@ class CpuWeights:
             self._device, _quantized_format(values.scheme), _raw(values.codes), _raw(values.scales), offsets
         )
 
-    def _low_rank(self, pair: LowRank, base: native.Band) -> native.LowRank:
+    def _low_rank(self, pair: LoraWeights, base: native.Band) -> native.LowRank:
         down, up = widen(pair.down), widen(pair.up) * np.float32(pair.scale)
         # Where the base rounds its activations anyway, the adapter takes the quicker arithmetic too.
         if self._bfloat16_dots and base.format in (native.Format.bfloat16, *map(_quantized_format, SCHEMES)):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.backend import Batch
 from headrace.backends.cuda.kernels.attention import Work
-from headrace.backends.cuda.kernels.low_rank import GROUP_COLUMNS, GROUP_ROWS, Groups, programs_for
+from headrace.backends.cuda.kernels.lora import GROUP_COLUMNS, GROUP_ROWS, Groups, programs_for
 from headrace.backends.cuda.kernels.rows import SLOT, TOKEN_COLUMNS, WINDOW_SLOT
 from headrace.backends.cuda.tiling import Integers, Plan, Tiling, padded, spread
 from headrace.backends.ops import Heads
@@ -40,7 +40,7 @@ class RowSet(NamedTuple):
 
 class Tables(NamedTuple):
     tokens: torch.Tensor  # with the columns that `kernels.rows` names
-    readouts: torch.Tensor  # indexes into `tokens`
+    logits_requests: torch.Tensor  # indexes into `tokens`
     attention: list[list[Work]]  # for each group of layers
     token_rows: RowSet
     readout_rows: RowSet
@@ -51,41 +51,44 @@ class Layout:
 
     def __init__(self, batch: Batch, pools: Sequence[Pool], adapters: AdapterLimits, size: int | None = None) -> None:
         counts = np.diff(batch.bounds)
-        segment, nth = spread(counts)
-        rows, positions = batch.rows[segment], batch.starts[segment] + nth
+        sequence, nth = spread(counts)
+        rows, positions = batch.rows[sequence], batch.starts[sequence] + nth
         slots = batch.page_tables[: len(pools), rows, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
         axes = [positions] * 3 if batch.rotary_positions is None else batch.rotary_positions
         long_rope = np.zeros_like(rows) if batch.long_rope is None else batch.long_rope
         columns = [batch.tokens, positions, slots[0], rows, slots[-1], long_rope, *axes]
         tokens = np.zeros((len(rows), TOKEN_COLUMNS.value), np.int64)
         tokens[:, : len(columns)] = np.stack(columns, axis=1)
-        readouts = np.array([readout.index for readout in batch.readouts], np.int64)
-        live = np.array([[len(tokens)] * 4, [len(readouts)] * 4])
+        logits_requests = np.array([logits_request.index for logits_request in batch.logits_requests], np.int64)
+        live = np.array([[len(tokens)] * 4, [len(logits_requests)] * 4])
         self._plans: list[list[Plan]]
         if size is None:
-            segments = np.stack([batch.bounds[:-1], counts, batch.starts, batch.rows], axis=1, dtype=np.int64)
-            self._plans = [tiling.plan(segments) if tiling else [] for tiling, _ in pools]
+            sequences = np.stack([batch.bounds[:-1], counts, batch.starts, batch.rows], axis=1, dtype=np.int64)
+            self._plans = [tiling.plan(sequences) if tiling else [] for tiling, _ in pools]
         else:
             singles = np.stack([np.arange(len(rows)), np.ones_like(rows), positions, rows], axis=1, dtype=np.int64)
-            ends = (batch.starts + counts)[segment]
+            ends = (batch.starts + counts)[sequence]
             self._plans = [[tiling.plan_padded(singles, ends, size)] if tiling else [] for tiling, _ in pools]
             tokens = padded(tokens, size)
             for column, pool in zip((SLOT, WINDOW_SLOT), pools, strict=False):
                 tokens[len(rows) :, column.value] = pool.scratch_page * PAGE_TOKENS
         self.tokens = tokens
-        self.readouts = readouts
-        self.ends_segment = (nth == counts[segment] - 1)[readouts]
+        self.logits_requests = logits_requests
+        self.ends_segment = (nth == counts[sequence] - 1)[logits_requests]
         # There is always a row to read out, so that no operation meets an empty tensor.
-        read = padded(readouts, size or max(len(readouts), 1))
+        read = padded(logits_requests, size or max(len(logits_requests), 1))
         self._adapters = adapters
         groups = []
         if batch.adapters is not None or (size and adapters.slots):
-            of_tokens = np.zeros_like(rows) if batch.adapters is None else batch.adapters[segment]
-            groups = [_grouped(of_tokens, len(tokens), adapters), _grouped(of_tokens[readouts], len(read), adapters)]
+            of_tokens = np.zeros_like(rows) if batch.adapters is None else batch.adapters[sequence]
+            groups = [
+                _grouped(of_tokens, len(tokens), adapters),
+                _grouped(of_tokens[logits_requests], len(read), adapters),
+            ]
         self._keeps_prompts = any(tiling and tiling.keeps_prompts for tiling, _ in pools)
         answers = []
         if self._keeps_prompts:
-            starts = positions + counts[segment] if batch.answers is None else batch.answers.starts[segment]
+            starts = positions + counts[sequence] if batch.answers is None else batch.answers.starts[sequence]
             answers = [padded(starts, -(-len(tokens) // 4) * 4)]
         # Readouts go last, because the other tables' rows are multiples of 16 bytes, which keeps all of them aligned.
         attention = [table for plans in self._plans for plan in plans for table in (plan.pieces, plan.merges)]

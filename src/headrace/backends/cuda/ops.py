@@ -6,25 +6,25 @@ from typing import cast
 import torch
 
 from headrace.backends.cuda.device import Device
-from headrace.backends.cuda.kernels import attention, curves, rope, rows
+from headrace.backends.cuda.kernels import activations, attention, rope, rows
 from headrace.backends.cuda.kernels.matmul import matmul
 from headrace.backends.cuda.layout import RowSet
-from headrace.backends.cuda.live import WeightOps
-from headrace.backends.cuda.mixture import DeviceMixture
+from headrace.backends.cuda.moe import DeviceMixture
 from headrace.backends.cuda.state import Step
+from headrace.backends.cuda.weight_ops import WeightOps
 from headrace.backends.cuda.weights import DeviceMatrix, DeviceVector, values_of
 from headrace.backends.ops import (
-    Activation,
     Context,
-    Curve,
+    GatedActivation,
     Heads,
     LayerNorm,
     Matrix,
-    Mixture,
+    MoeWeights,
     Norm,
     RankSum,
     Rotary,
     Tensor,
+    UngatedActivation,
     Vector,
 )
 
@@ -83,17 +83,19 @@ class CudaOps(WeightOps):
         matrix, stream = cast(DeviceMatrix, weight), self._stream(residual)
         return Tensor(Product(self.dense(x).to(matrix.dtype or self.dtype), _rows_of(x), matrix, bias, stream))
 
-    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation, bias: Vector | None = None) -> Tensor:
-        return _like(x, curves.gate(self.dense(self.linear(x, weight, bias)), activation))
+    def gated_linear(
+        self, x: Tensor, weight: Matrix, activation: GatedActivation, bias: Vector | None = None
+    ) -> Tensor:
+        return _like(x, activations.gate(self.dense(self.linear(x, weight, bias)), activation))
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         values, heads = cast(DeviceMatrix, weight).values, len(cast(DeviceMatrix, weight).heights)
         return _like(x, matmul(self._device.chip, self.dense(x).to(values.dtype), values, None, values.dtype, heads))
 
-    def activate(self, x: Tensor, curve: Curve) -> Tensor:
-        return _like(x, curves.activate(self.dense(x), curve))
+    def activate(self, x: Tensor, curve: UngatedActivation) -> Tensor:
+        return _like(x, activations.activate(self.dense(x), curve))
 
-    def mix(self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
+    def mix(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
         scores = self._multiply(cast(Product, logits), torch.float32)  # in 16 bits, many experts would tie
         inputs, stream = self.dense(x).to(self.dtype), self._stream(residual)
         if stream is None:
@@ -144,7 +146,7 @@ class CudaOps(WeightOps):
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
         tables = cast(Step, context).tables
-        kept = tables.readouts
+        kept = tables.logits_requests
         if isinstance(x, Product) and x.result is None and x.residual is not None:
             inputs, stream = x.x.index_select(0, kept), x.residual.index_select(0, kept)
             return Tensor(replace(x, x=inputs, rows=tables.readout_rows, residual=stream))

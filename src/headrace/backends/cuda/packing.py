@@ -5,7 +5,7 @@ from typing import Final
 import numpy as np
 import torch
 
-from headrace.backends.cuda.kernels.bands import Band
+from headrace.backends.cuda.kernels.quantized_matmul import Band
 from headrace.backends.ops import HostArray, HostMatrix
 from headrace.backends.quantized import Quantized, Scheme
 

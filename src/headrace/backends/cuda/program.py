@@ -10,10 +10,10 @@ from typing import Final, NamedTuple
 import numpy as np
 import torch
 
-from headrace.backends.backend import Batch, Forward, PendingReadings, Readings
+from headrace.backends.backend import Batch, Forward, PendingSamplerOutput, SamplerOutput
 from headrace.backends.cuda.device import Device, Event, fatal_faults, losing_device
 from headrace.backends.cuda.histories import Histories
-from headrace.backends.cuda.kernels.curves import activate
+from headrace.backends.cuda.kernels.activations import activate
 from headrace.backends.cuda.kv import CudaKv
 from headrace.backends.cuda.layout import AdapterLimits, Layout, Pool
 from headrace.backends.cuda.ops import Product
@@ -41,18 +41,18 @@ class _Launched:
     blocks: list[Sampled]
     staging: Staging
     spare: list[Staging]
-    readings: Readings | None = None
+    sampler_output: SamplerOutput | None = None
 
-    def wait(self) -> Readings:
-        if self.readings is None:
+    def wait(self) -> SamplerOutput:
+        if self.sampler_output is None:
             with losing_device():
                 self.ended.synchronize()
-            self.readings = Readings([], {})
+            self.sampler_output = SamplerOutput([], {})
             for block in self.blocks:
-                block.add_to(self.readings)
+                block.add_to(self.sampler_output)
             self.staging.reset()
             self.spare.append(self.staging)
-        return self.readings
+        return self.sampler_output
 
 
 class CudaProgram:
@@ -84,11 +84,11 @@ class CudaProgram:
         """The largest goes first, so that the others fit in the memory that it leaves."""
         self._graphs = [self._capture(size) for size in sorted(sizes, reverse=True)][::-1]
 
-    def launch(self, batch: Batch) -> PendingReadings:
+    def launch(self, batch: Batch) -> PendingSamplerOutput:
         with fatal_faults(self._device):
             return self._launch(batch)
 
-    def _launch(self, batch: Batch) -> PendingReadings:
+    def _launch(self, batch: Batch) -> PendingSamplerOutput:
         self._device.activate()
         staging = self._spare.pop() if self._spare else Staging(self._device)
         if batch.new_pages:
@@ -100,19 +100,25 @@ class CudaProgram:
         inputs = staging.upload(layout.packed(), graph.inputs if graph else None)
         head = graph.replay() if graph else self._run(layout, inputs, upload_given(batch, staging))
         blocks = []
-        for start in range(0, len(batch.readouts), READOUT_BLOCK):
-            block = slice(start, min(start + READOUT_BLOCK, len(batch.readouts)))
+        for start in range(0, len(batch.logits_requests), READOUT_BLOCK):
+            block = slice(start, min(start + READOUT_BLOCK, len(batch.logits_requests)))
             logits = head.weight.multiply(self._device.chip, head.x[block], values_of(head.bias), torch.float32)
             if head.cap:
                 logits = activate(logits, "tanh", head.cap)
-            read = batch.readouts[block], layout.tokens[layout.readouts[block]], layout.ends_segment[block]
+            read = (
+                batch.logits_requests[block],
+                layout.tokens[layout.logits_requests[block]],
+                layout.ends_segment[block],
+            )
             blocks.append(sample(logits, *read, self._state.drawn, self._histories, staging))
         return _Launched(self._device.mark(), blocks, staging, self._spare)
 
     def _graph_for(self, batch: Batch) -> _Graph | None:
         if batch.given or np.diff(batch.bounds).max() > _LONGEST_IN_GRAPH:
             return None
-        index = bisect_left(self._graphs, max(len(batch.tokens), len(batch.readouts)), key=lambda graph: graph.size)
+        index = bisect_left(
+            self._graphs, max(len(batch.tokens), len(batch.logits_requests)), key=lambda graph: graph.size
+        )
         return self._graphs[index] if index < len(self._graphs) else None
 
     def _capture(self, size: int) -> _Graph:

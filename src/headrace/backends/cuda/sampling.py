@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from headrace.backends.backend import NO_TOKEN, Readings, Readout
+from headrace.backends.backend import NO_TOKEN, LogitsRequest, SamplerOutput
 from headrace.backends.cuda.histories import Histories
-from headrace.backends.cuda.kernels import choice, cutoff, edits
+from headrace.backends.cuda.kernels import logit_edits, token_choice, top_k_top_p
 from headrace.backends.cuda.kernels.scores import (
     LAST_RANK,
     LISTED,
@@ -35,24 +35,24 @@ _LOWEST: Final = float(np.finfo(np.float32).min)
 class Sampled:
     """A block's results, in arrays that the device fills."""
 
-    readouts: Sequence[Readout]
+    logits_requests: Sequence[LogitsRequest]
     choices: HostArray
     likeliest: HostArray | None
     asked: HostArray | None  # the logits of every readout's `token_ids`, end to end
     vocabulary: int
 
-    def add_to(self, readings: Readings) -> None:
-        first, asked_so_far = len(readings.tokens), 0
-        readings.tokens += self.choices[:, 0].astype(np.int32).tolist()
-        for index, readout in enumerate(self.readouts):
-            if (options := readout.logprobs) is not None:
-                if readings.tokens[first + index] != NO_TOKEN:
-                    readings.logprobs[first + index] = self._report(index, options, asked_so_far)
+    def add_to(self, sampler_output: SamplerOutput) -> None:
+        first, asked_so_far = len(sampler_output.tokens), 0
+        sampler_output.tokens += self.choices[:, 0].astype(np.int32).tolist()
+        for index, logits_request in enumerate(self.logits_requests):
+            if (options := logits_request.logprobs) is not None:
+                if sampler_output.tokens[first + index] != NO_TOKEN:
+                    sampler_output.logprobs[first + index] = self._report(index, options, asked_so_far)
                 asked_so_far += len(options.token_ids)
 
     def _report(self, index: int, options: LogprobOptions, first_asked: int) -> TokenLogprob:
         token, logit, peak, mass = self.choices[index].tolist()
-        choose = self.readouts[index].choose
+        choose = self.logits_requests[index].choose
         temperature = (choose.temperature if isinstance(choose, Sampler) else 0) or 1
         log_mass = math.log(mass)
 
@@ -71,7 +71,7 @@ class Sampled:
 
 def sample(
     logits: torch.Tensor,
-    readouts: Sequence[Readout],
+    logits_requests: Sequence[LogitsRequest],
     tokens: Integers,
     ends_segment: NDArray[np.bool_],
     drawn: torch.Tensor,
@@ -80,42 +80,47 @@ def sample(
 ) -> Sampled:
     """`tokens` holds each readout's row of the step's table of tokens. `logits` is edited in place."""
     vocabulary = logits.shape[1]
-    _edit(logits, readouts, tokens[:, 3].tolist(), drawn, known, staging)
-    _mask(logits, readouts, staging)
-    settings = _settings(readouts, tokens, vocabulary)
+    _edit(logits, logits_requests, tokens[:, 3].tolist(), drawn, known, staging)
+    _mask(logits, logits_requests, staging)
+    settings = _settings(logits_requests, tokens, vocabulary)
     # A segment with a draft has several draws. Only the last is pending in the next step.
     settings[:, ROW.value] = np.where(ends_segment, tokens[:, 3], -1)
     most = settings.max(axis=0)
     scores = summarise(logits, staging.upload(settings))
 
     def cutoffs(*columns: int) -> torch.Tensor:
-        ranks = logits.new_full((len(readouts),), LAST_RANK, dtype=torch.int64)
+        ranks = logits.new_full((len(logits_requests),), LAST_RANK, dtype=torch.int64)
         for column in columns:
             if most[column]:
-                cutoff.tighten(scores, ranks, column)
+                top_k_top_p.tighten(scores, ranks, column)
         return ranks
 
-    choices = choice.choose(scores, cutoffs(TOP_K.value, TOP_P.value), drawn, all_greedy=not most[TEMPERATURE.value])
+    choices = token_choice.choose(
+        scores, cutoffs(TOP_K.value, TOP_P.value), drawn, all_greedy=not most[TEMPERATURE.value]
+    )
     likeliest = asked = None
     if width := int(most[LISTED.value]):
-        likeliest = staging.download(choice.list_within(scores, cutoffs(LISTED.value), width))
-    if places := _asked_places(readouts, vocabulary):
+        likeliest = staging.download(token_choice.list_within(scores, cutoffs(LISTED.value), width))
+    if places := _asked_places(logits_requests, vocabulary):
         asked = staging.download(logits.view(-1).index_select(0, staging.upload(np.array(places, np.int64))))
-    return Sampled(readouts, staging.download(choices), likeliest, asked, vocabulary)
+    return Sampled(logits_requests, staging.download(choices), likeliest, asked, vocabulary)
 
 
-def _settings(readouts: Sequence[Readout], tokens: Integers, vocabulary: int) -> NDArray[np.float64]:
+def _settings(logits_requests: Sequence[LogitsRequest], tokens: Integers, vocabulary: int) -> NDArray[np.float64]:
     values: list[float] = []
     seeds: list[int] = []
-    for readout in readouts:
-        how, listed = readout.choose, min(readout.logprobs.top, vocabulary) if readout.logprobs else 0
+    for logits_request in logits_requests:
+        how, listed = (
+            logits_request.choose,
+            min(logits_request.logprobs.top, vocabulary) if logits_request.logprobs else 0,
+        )
         if isinstance(how, Sampler) and how.temperature:
             top_k, top_p = how.top_k if how.top_k < vocabulary else 0, how.top_p if how.top_p < 1 else 0
             values += (how.temperature, top_k, top_p, how.min_p, 0, -1, 0, listed)
             seeds += (how.seed, how.choice)
         else:
             values += (0, 0, 0, 0, 0, -1 if isinstance(how, Sampler) else how, 0, listed)
-    settings = np.array(values, np.float64).reshape(len(readouts), -1)
+    settings = np.array(values, np.float64).reshape(len(logits_requests), -1)
     if seeds:
         drawing = settings[:, TEMPERATURE.value] > 0
         seed, nth = np.array(seeds, np.uint64).reshape(-1, 2).T
@@ -134,7 +139,7 @@ def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 def _edit(
     logits: torch.Tensor,
-    readouts: Sequence[Readout],
+    logits_requests: Sequence[LogitsRequest],
     rows: list[int],
     drawn: torch.Tensor,
     known: Histories,
@@ -144,8 +149,8 @@ def _edit(
     histories = array("i", [0])
     biases: list[tuple[int, float]] = [(0, 0.0)]
     table = []
-    for index, readout in enumerate(readouts):
-        how, changes = readout.choose, readout.edits
+    for index, logits_request in enumerate(logits_requests):
+        how, changes = logits_request.choose, logits_request.edits
         if not isinstance(how, Sampler) or not (how.logit_bias or (changes and (changes.history or changes.banned))):
             continue
         history_start, bias_start, added = len(histories), len(biases), dict(how.logit_bias)
@@ -157,25 +162,27 @@ def _edit(
         table.append((index, rows[index], history_start, len(histories), bias_start, len(biases), *penalties))
     if table:
         arrays = np.array(table, np.float64), np.frombuffer(histories, np.int32), np.array(biases, np.float32)
-        edits.edit(logits, staging.upload(arrays[0]), staging.upload(arrays[1]), staging.upload(arrays[2]), drawn)
+        logit_edits.edit(logits, staging.upload(arrays[0]), staging.upload(arrays[1]), staging.upload(arrays[2]), drawn)
 
 
-def _mask(logits: torch.Tensor, readouts: Sequence[Readout], staging: Staging) -> None:
+def _mask(logits: torch.Tensor, logits_requests: Sequence[LogitsRequest], staging: Staging) -> None:
     size = -(-logits.shape[1] // 8)
     masks = {
-        index: readout.edits.allowed[:size].ljust(size, b"\0")
-        for index, readout in enumerate(readouts)
-        if readout.edits and readout.edits.allowed is not None and isinstance(readout.choose, Sampler)
+        index: logits_request.edits.allowed[:size].ljust(size, b"\0")
+        for index, logits_request in enumerate(logits_requests)
+        if logits_request.edits
+        and logits_request.edits.allowed is not None
+        and isinstance(logits_request.choose, Sampler)
     }
     if masks:
         bits = np.frombuffer(bytearray().join(masks.values()), np.uint8)
-        edits.mask(logits, staging.upload(np.array(list(masks), np.int32)), staging.upload(bits))
+        logit_edits.mask(logits, staging.upload(np.array(list(masks), np.int32)), staging.upload(bits))
 
 
-def _asked_places(readouts: Sequence[Readout], vocabulary: int) -> list[int]:
+def _asked_places(logits_requests: Sequence[LogitsRequest], vocabulary: int) -> list[int]:
     return [
         index * vocabulary + token
-        for index, readout in enumerate(readouts)
-        if readout.logprobs
-        for token in readout.logprobs.token_ids
+        for index, logits_request in enumerate(logits_requests)
+        if logits_request.logprobs
+        for token in logits_request.logprobs.token_ids
     ]

@@ -65,36 +65,36 @@ class Tiling:
         # How many pieces fill the chip. Splitting adds at most this many, and involves at most twice as many.
         self._budget = max(2, -(-_PROGRAMS_PER_PROCESSOR * chip.processors * group // heads.query))
 
-    def plan(self, segments: Integers) -> list[Plan]:
+    def plan(self, sequences: Integers) -> list[Plan]:
         """A segment is its first token, its number of tokens, its first position and its row."""
-        single = segments[:, 1] == 1
+        single = sequences[:, 1] == 1
         if self._narrow is self._wide:
-            return [self._plan(self._wide, segments)]
-        groups = (self._wide, segments[~single]), (self._narrow, segments[single])
+            return [self._plan(self._wide, sequences)]
+        groups = (self._wide, sequences[~single]), (self._narrow, sequences[single])
         return [self._plan(tile, members) for tile, members in groups if len(members)]
 
-    def plan_padded(self, segments: Integers, ends: Integers, size: int) -> Plan:
+    def plan_padded(self, sequences: Integers, ends: Integers, size: int) -> Plan:
         """For up to `size` single tokens, in tables whose shapes depend on `size` alone.
 
         `ends` tells where the segment that each was cut from ends.
         """
         if (block := self._narrow.block) > 1:
-            segments = segments.copy()
-            segments[:, 2] = _block_ends(segments[:, 2] + 1, block, ends) - 1
-        tile, pieces, merges, _ = self._plan(self._narrow, segments)
+            sequences = sequences.copy()
+            sequences[:, 2] = _block_ends(sequences[:, 2] + 1, block, ends) - 1
+        tile, pieces, merges, _ = self._plan(self._narrow, sequences)
         extra = self._budget if tile.least_span else 0
         return Plan(tile, padded(pieces, size + extra), padded(merges, min(size, extra)), 2 * extra)
 
-    def _plan(self, tile: Tile, segments: Integers) -> Plan:
-        segment, nth = spread(-(-segments[:, 1] // tile.tokens))
-        tiles, skipped = segments[segment], nth * tile.tokens
+    def _plan(self, tile: Tile, sequences: Integers) -> Plan:
+        sequence, nth = spread(-(-sequences[:, 1] // tile.tokens))
+        tiles, skipped = sequences[sequence], nth * tile.tokens
         tiles[:, 0] += skipped
         tiles[:, 1] = np.minimum(tiles[:, 1] - skipped, tile.tokens)
         tiles[:, 2] += skipped
-        seen = segments[segment] if tile.two_way else tiles
+        seen = sequences[sequence] if tile.two_way else tiles
         ends, begins = seen[:, 2] + seen[:, 1], np.zeros(len(tiles), np.int64)
         if tile.block > 1:
-            ends = _block_ends(ends, tile.block, segments[segment, 2] + segments[segment, 1])
+            ends = _block_ends(ends, tile.block, sequences[sequence, 2] + sequences[sequence, 1])
         if tile.window and not tile.keeps_prompts:
             begins = np.maximum(tiles[:, 2] - tile.window + 1, 0) // tile.keys * tile.keys
 

@@ -5,7 +5,7 @@ from typing import Final
 
 import numpy as np
 
-from headrace.backends.backend import Batch, Readout
+from headrace.backends.backend import Batch, LogitsRequest
 from headrace.backends.cuda.program import READOUT_BLOCK
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler
@@ -28,10 +28,12 @@ def _batch(limits: Limits, count: int) -> Batch:
     starts = np.minimum(longest - np.diff(bounds), _LONG_ENOUGH_TO_SPLIT).astype(np.int32)
     page_tables = np.zeros((2, len(starts), pages_for(longest)), np.int32)
     everything = Sampler(temperature=1, top_k=1, top_p=0.5), LogprobOptions(1, (0,)), LogitEdits([0], allowed=b"\1")
-    readouts = [Readout(0, *everything)]
-    readouts += [Readout(index, Sampler(), None, LogitEdits([0])) for index in range(1, min(count, READOUT_BLOCK))]
+    logits_requests = [LogitsRequest(0, *everything)]
+    logits_requests += [
+        LogitsRequest(index, Sampler(), None, LogitEdits([0])) for index in range(1, min(count, READOUT_BLOCK))
+    ]
     if count > READOUT_BLOCK:
-        readouts += [Readout(index, 0) for index in range(READOUT_BLOCK, count)]
+        logits_requests += [LogitsRequest(index, 0) for index in range(READOUT_BLOCK, count)]
     rows = np.arange(len(starts), dtype=np.int32)
     adapters = np.zeros_like(rows) if limits.max_adapters else None  # the kernels are launched, and find no work
-    return Batch(np.zeros(count, np.int32), bounds, starts, rows, page_tables, readouts, adapters=adapters)
+    return Batch(np.zeros(count, np.int32), bounds, starts, rows, page_tables, logits_requests, adapters=adapters)

@@ -9,11 +9,11 @@ import torch
 
 from headrace.backends.cuda import packing
 from headrace.backends.cuda.device import Chip
-from headrace.backends.cuda.kernels import low_rank
-from headrace.backends.cuda.kernels.bands import Band, multiply_band
+from headrace.backends.cuda.kernels import lora
 from headrace.backends.cuda.kernels.matmul import matmul
+from headrace.backends.cuda.kernels.quantized_matmul import Band, multiply_band
 from headrace.backends.cuda.kernels.rows import TOKEN, TOKEN_COLUMNS, embed
-from headrace.backends.ops import Change, HostArray, HostMatrix, LowRank, Vector
+from headrace.backends.ops import HostArray, HostMatrix, LoraWeights, Vector, WeightChange
 from headrace.backends.quantized import Quantized, Scheme
 from headrace.core.errors import HeadraceError
 
@@ -29,7 +29,7 @@ class DeviceVector:
             self._copies[dtype] = self.values.to(dtype)
         return self._copies[dtype]
 
-    def assignment(self, start: int, values: HostArray) -> Change:
+    def assignment(self, start: int, values: HostArray) -> WeightChange:
         staged = DeviceVector(values, self.values.device).values
 
         def assign() -> None:
@@ -97,7 +97,7 @@ class DeviceMatrix:
         tokens[:, TOKEN.value] = torch.arange(first, first + count, device=self._place)
         return embed(self.bands[band], self.schemes[band], self.inputs, tokens, tokens, 1).cpu()
 
-    def replacement(self, part: int, values: HostMatrix) -> Change:
+    def replacement(self, part: int, values: HostMatrix) -> WeightChange:
         (staged,) = DeviceMatrix([values], self._place).bands
 
         def replace() -> None:
@@ -114,13 +114,13 @@ class DeviceMatrix:
     def restore(self) -> None:
         self._move(self._place)
 
-    def adaptation(self, slot: int, parts: Sequence[LowRank | None], dtype: torch.dtype) -> Change:
+    def adaptation(self, slot: int, parts: Sequence[LoraWeights | None], dtype: torch.dtype) -> WeightChange:
         """`dtype` is that of its inputs."""
-        entries, factors = np.zeros((len(parts), low_rank.ENTRY_COLUMNS.value), np.int64), []
+        entries, factors = np.zeros((len(parts), lora.ENTRY_COLUMNS.value), np.int64), []
         for entry, pair, height, end in zip(entries, parts, self.heights, accumulate(self.heights), strict=True):
             if pair is not None:
                 factors.append(self._factors(pair, dtype))
-                blocks = low_rank.padded_rank(len(pair.down)) // low_rank.RANK_BLOCK.value
+                blocks = lora.padded_rank(len(pair.down)) // lora.RANK_BLOCK.value
                 entry[:] = factors[-1].data_ptr(), blocks, end - height, height, np.float32(pair.scale).view(np.int32)
         staged = torch.from_numpy(entries).to(self._place)
 
@@ -131,13 +131,13 @@ class DeviceMatrix:
 
         return adapt
 
-    def add_adapters(self, product: torch.Tensor, x: torch.Tensor, groups: low_rank.Groups) -> None:
+    def add_adapters(self, product: torch.Tensor, x: torch.Tensor, groups: lora.Groups) -> None:
         if self._entries is None:
-            shape = groups.slots + 1, len(self.heights), low_rank.ENTRY_COLUMNS.value
+            shape = groups.slots + 1, len(self.heights), lora.ENTRY_COLUMNS.value
             self._entries = torch.zeros(shape, dtype=torch.int64, device=self._place)
             for slot, (entries, _) in self._adapters.items():
                 self._entries[slot].copy_(entries)
-        low_rank.add_low_rank(product, x, self._entries, self.heights, groups)
+        lora.add_low_rank(product, x, self._entries, self.heights, groups)
 
     def _part(self, index: int) -> Band:
         band, first = self._homes[index]
@@ -146,8 +146,8 @@ class DeviceMatrix:
     def _move(self, place: torch.device) -> None:
         self.bands = [_changed(band, lambda tensor: tensor.to(place, copy=True)) for band in self.bands]
 
-    def _factors(self, pair: LowRank, dtype: torch.dtype) -> torch.Tensor:
-        padding = 0, 0, 0, low_rank.padded_rank(len(pair.down)) - len(pair.down)
+    def _factors(self, pair: LoraWeights, dtype: torch.dtype) -> torch.Tensor:
+        padding = 0, 0, 0, lora.padded_rank(len(pair.down)) - len(pair.down)
         halves = (half.to(dtype) for half in (packing.on_host(pair.down), packing.on_host(pair.up).T))
         values = torch.cat([torch.nn.functional.pad(half, padding).ravel() for half in halves])
         if not values.isfinite().all():

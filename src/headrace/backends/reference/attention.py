@@ -22,8 +22,8 @@ class Step(Struct):
     sparse: SparseKv | None = None  # in place of the pools
 
     def positions(self) -> list[int]:
-        segments = zip(self.batch.starts, np.diff(self.batch.bounds), strict=True)
-        return [position for start, count in segments for position in range(start, start + count)]
+        sequences = zip(self.batch.starts, np.diff(self.batch.bounds), strict=True)
+        return [position for start, count in sequences for position in range(start, start + count)]
 
     def pool(self, layer: int) -> tuple[Kv, int]:
         group, index = self.shape.place(layer)
@@ -32,13 +32,13 @@ class Step(Struct):
     def slots(self, layer: int, reach: int = 1) -> Iterator[NDArray[np.int64]]:
         """Those that each token sees, up to the next multiple of `reach` within its segment: with 1, up to its own."""
         batch, (group, _) = self.batch, self.shape.place(layer)
-        segments = zip(batch.rows, batch.starts, np.diff(batch.bounds), strict=True)
-        for segment, (row, start, count) in enumerate(segments):
+        sequences = zip(batch.rows, batch.starts, np.diff(batch.bounds), strict=True)
+        for sequence, (row, start, count) in enumerate(sequences):
             positions = np.arange(start + count)
             slots = batch.page_tables[group, row, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
             for end in range(start + 1, start + count + 1):
                 if answers := batch.answers:
-                    yield np.delete(slots[:end], slice(answers.starts[segment], max(0, end - answers.window)))
+                    yield np.delete(slots[:end], slice(answers.starts[sequence], max(0, end - answers.window)))
                 else:
                     yield slots[max(0, end - self.shape.window) if group else 0 : end + -end % reach]
 

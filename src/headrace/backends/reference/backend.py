@@ -9,12 +9,12 @@ from headrace.backends.backend import (
     Batch,
     Embedder,
     Encoder,
-    Finished,
     Forward,
     KvShape,
-    PendingReadings,
+    PendingSamplerOutput,
     Program,
-    Readings,
+    ReadySamplerOutput,
+    SamplerOutput,
 )
 from headrace.backends.ops import Context, EmbeddingOps
 from headrace.backends.reference.attention import Step
@@ -41,17 +41,17 @@ class _ReferenceProgram:
 
     # An overflow is an ordinary outcome here: it ends in a probability of zero, or in NO_TOKEN.
     @np.errstate(all="ignore")
-    def launch(self, batch: Batch) -> PendingReadings:
+    def launch(self, batch: Batch) -> PendingSamplerOutput:
         step = Step(batch, self._shape, self._pools, self._sparse)
         logits = floats(self._passes[0](Context(step)))
         positions = step.positions()
-        readings = Readings([], {}, self._sparse.take_misses() if self._sparse else 0)
-        for index, (row, readout) in enumerate(zip(logits, batch.readouts, strict=True)):
-            token, logprob = read(row, readout, positions[readout.index] + 1)
-            readings.tokens.append(token)
+        sampler_output = SamplerOutput([], {}, self._sparse.take_misses() if self._sparse else 0)
+        for index, (row, logits_request) in enumerate(zip(logits, batch.logits_requests, strict=True)):
+            token, logprob = read(row, logits_request, positions[logits_request.index] + 1)
+            sampler_output.tokens.append(token)
             if logprob is not None:
-                readings.logprobs[index] = logprob
-        return Finished(readings)
+                sampler_output.logprobs[index] = logprob
+        return ReadySamplerOutput(sampler_output)
 
     @np.errstate(all="ignore")
     def run(self, stage: int, batch: Batch) -> NDArray[np.float32]:

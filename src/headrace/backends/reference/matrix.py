@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.dtypes import widen
-from headrace.backends.ops import HostArray, HostMatrix, LowRank, Matrix
+from headrace.backends.ops import HostArray, HostMatrix, LoraWeights, Matrix
 from headrace.backends.quantized import Quantized, Scheme, dense
 
 
@@ -16,7 +16,7 @@ class Stack:
         self.values = np.concatenate([widen(dense(part)) for part in parts])
         self._cuts = np.cumsum([part.shape[0] for part in parts])[:-1]
         self.parts = np.split(self.values, self._cuts)  # views
-        self.adapters: dict[int, list[LowRank | None]] = {}
+        self.adapters: dict[int, list[LoraWeights | None]] = {}
 
     def times(self, row: NDArray[np.float32], slot: int) -> NDArray[np.float32]:
         product = self.values @ row

@@ -11,33 +11,33 @@ from numpy.typing import NDArray
 from headrace.backends.backend import Batch
 from headrace.backends.dtypes import widen
 from headrace.backends.ops import (
-    Activation,
-    Change,
     Context,
-    Curve,
     Expert,
+    GatedActivation,
     Heads,
     HostArray,
     HostMatrix,
     Indexing,
     LayerNorm,
-    LowRank,
+    LoraWeights,
     Matrix,
-    Mixture,
+    MoeRouting,
+    MoeWeights,
     Norm,
     RankSum,
     Rotary,
-    Routing,
     Tensor,
     TokenProperty,
+    UngatedActivation,
     Vector,
+    WeightChange,
 )
 from headrace.backends.quantized import Quantized, Scheme
+from headrace.backends.reference.activations import CURVES, gated
 from headrace.backends.reference.attention import Rotation, Scoring, Step, attend
-from headrace.backends.reference.curves import CURVES, gated
-from headrace.backends.reference.experts import Experts
 from headrace.backends.reference.kv import Floats
 from headrace.backends.reference.matrix import Stack, quantize, stack_of
+from headrace.backends.reference.moe import Experts
 from headrace.backends.reference.sparse import tokens_of
 from headrace.core.info import Pooling
 
@@ -86,27 +86,27 @@ class ReferenceOps:
     def gated_matrix(self, gate: HostMatrix, up: HostMatrix) -> Matrix:
         return self.matrix([gate, up])
 
-    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> Change:
+    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
         return partial(np.copyto, stack_of(matrix).parts[part], Stack([values]).values)
 
-    def assignment(self, vector: Vector, start: int, values: Floats) -> Change:
+    def assignment(self, vector: Vector, start: int, values: Floats) -> WeightChange:
         return partial(np.copyto, floats(vector)[start : start + len(values)], values.copy())
 
-    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LowRank | None]) -> Change:
+    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
         return partial(stack_of(matrix).adapters.update, {slot: list(parts)})
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> Floats:
         return np.array(stack_of(matrix).parts[part][:rows])
 
-    def stow(self, matrices: Sequence[Matrix]) -> Change:
+    def stow(self, matrices: Sequence[Matrix]) -> WeightChange:
         """An oracle has no memory worth giving back."""
         return lambda: None
 
     def vector(self, values: HostArray) -> Vector:
         return Vector(widen(values).copy())
 
-    def mixture(self, experts: Sequence[Expert], routing: Routing, activation: Activation) -> Mixture:
-        return Mixture(Experts(experts, routing, activation))
+    def mixture(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
+        return MoeWeights(Experts(experts, routing, activation))
 
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
         return Rotary(Rotation(frequencies.copy(), float(scale), axes))
@@ -139,7 +139,9 @@ class ReferenceOps:
             result += floats(residual)
         return _like(x, result)
 
-    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation, bias: Vector | None = None) -> Tensor:
+    def gated_linear(
+        self, x: Tensor, weight: Matrix, activation: GatedActivation, bias: Vector | None = None
+    ) -> Tensor:
         return _like(x, gated(floats(self.linear(x, weight, bias)), activation))
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
@@ -150,7 +152,7 @@ class ReferenceOps:
 
         return _like(x, _each_row(x, multiply, len(stack.values)))
 
-    def mix(self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
+    def mix(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
         mixed = _each_row(x, cast(Experts, mixture), floats(x).shape[1], logits)
         return _like(x, mixed if residual is None else mixed + floats(residual))
 
@@ -230,7 +232,7 @@ class ReferenceOps:
         return _like(queries, attend(cast(Step, context), floats(queries), layer, heads, Scoring(scale), two_way=True))
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
-        kept = [readout.index for readout in cast(Step, context).batch.readouts]
+        kept = [logits_request.index for logits_request in cast(Step, context).batch.logits_requests]
         return Tensor(_Rows(floats(x)[kept], cast(_Rows, x).adapters[kept]))
 
     def sum_ranks(self, x: Tensor, total: RankSum, residual: Tensor | None = None) -> Tensor:
@@ -246,13 +248,13 @@ class ReferenceOps:
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
         return _like(x, _normed(floats(x) - floats(x).mean(axis=-1, keepdims=True), norm.norm) + floats(norm.bias))
 
-    def activate(self, x: Tensor, curve: Curve) -> Tensor:
+    def activate(self, x: Tensor, curve: UngatedActivation) -> Tensor:
         return _like(x, CURVES[curve](floats(x)))
 
     def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
         bounds = cast(Step, context).batch.bounds
-        segments = np.split(floats(x), bounds[1:-1])
+        sequences = np.split(floats(x), bounds[1:-1])
         pooled = [
-            rows.mean(axis=0) if pooling == "mean" else rows[0 if pooling == "first" else -1] for rows in segments
+            rows.mean(axis=0) if pooling == "mean" else rows[0 if pooling == "first" else -1] for rows in sequences
         ]
         return Tensor(_Rows(np.stack(pooled), cast(_Rows, x).adapters[bounds[:-1]]))

@@ -6,7 +6,7 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.backend import NO_TOKEN, Readout
+from headrace.backends.backend import NO_TOKEN, LogitsRequest
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
 from headrace.core.step import LogitEdits
 
@@ -16,14 +16,14 @@ _LOWEST: Final = float(np.finfo(np.float32).min)
 _WORD: Final = 2**64 - 1
 
 
-def read(logits: NDArray[np.float32], readout: Readout, position: int) -> tuple[int, TokenLogprob | None]:
+def read(logits: NDArray[np.float32], logits_request: LogitsRequest, position: int) -> tuple[int, TokenLogprob | None]:
     """Draw or score the token at `position`."""
-    choose = readout.choose
+    choose = logits_request.choose
     if np.isnan(logits).any() or np.isposinf(logits).any():
         return NO_TOKEN, None
     scores = logits.astype(np.float64)
     if isinstance(choose, Sampler):
-        _edit(scores, choose, readout.edits or LogitEdits([]))
+        _edit(scores, choose, logits_request.edits or LogitEdits([]))
     if not np.isfinite(scores.max()):
         return NO_TOKEN, None
     scores -= scores.max()
@@ -34,7 +34,7 @@ def read(logits: NDArray[np.float32], readout: Readout, position: int) -> tuple[
     else:
         scores /= choose.temperature
         token = _draw(scores, choose, position)
-    return token, None if readout.logprobs is None else _report(scores, token, readout.logprobs)
+    return token, None if logits_request.logprobs is None else _report(scores, token, logits_request.logprobs)
 
 
 def uniform(seed: int, choice: int, position: int) -> float:

@@ -7,12 +7,12 @@ import numpy as np
 from msgspec import Struct
 
 from headrace.backends.ops import Heads
-from headrace.core.config import Positive
+from headrace.config.server_args import Positive
 from headrace.models.architecture import Epsilon
+from headrace.models.loading.weights import Weights
+from headrace.models.vision.encoder import clip_block, row_stage, tower_heads
 from headrace.models.vision.grids import resized
 from headrace.models.vision.passes import Encoding, Passes, Rows
-from headrace.models.vision.tower import clip_block, row_stage, tower_heads
-from headrace.models.weights import Weights
 
 ROOT: Final = "model.vision_model"
 

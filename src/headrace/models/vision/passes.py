@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.backend import Batch, Forward, GivenRows, KvShape
+from headrace.backends.backend import Batch, Forward, InputEmbeddings, KvShape
 from headrace.backends.ops import Heads
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
@@ -111,8 +111,8 @@ class Passes:
             starts=np.full(len(lengths), start, np.int32),
             rows=np.arange(len(lengths), dtype=np.int32),
             page_tables=self._table,
-            readouts=[],
-            given=GivenRows(np.arange(len(x), dtype=np.int32), np.ascontiguousarray(x)),
+            logits_requests=[],
+            given=InputEmbeddings(np.arange(len(x), dtype=np.int32), np.ascontiguousarray(x)),
             rotary_positions=None if positions is None else np.ascontiguousarray(positions),
         )
         pairs = sum(length * (start + length) for length in lengths) if stage.attends else 0

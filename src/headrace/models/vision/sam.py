@@ -9,12 +9,12 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from headrace.backends.ops import Context, EncoderOps, Heads, Tensor
-from headrace.core.config import Positive
+from headrace.config.server_args import Positive
 from headrace.models.architecture import Epsilon
+from headrace.models.loading.weights import Weights
+from headrace.models.vision.encoder import row_stage, tower_heads
 from headrace.models.vision.grids import into_windows, neighbourhoods, out_of_windows, resized
 from headrace.models.vision.passes import Encoding, Layer, Passes, Rows, Stage
-from headrace.models.vision.tower import row_stage, tower_heads
-from headrace.models.weights import Weights
 
 ROOT: Final = "model.sam_model"
 SHRINK: Final = 4  # patches along the side of an output

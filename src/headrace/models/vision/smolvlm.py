@@ -6,26 +6,26 @@ from typing import Annotated, Any, Final, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-from headrace.backends.ops import Curve, Heads
-from headrace.core.config import Positive
+from headrace.backends.ops import Heads, UngatedActivation
+from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
-from headrace.core.images import ImageInfo, Picture, Tiling
+from headrace.core.multimodal import ImageInfo, MultiModalItem, TileLayout
+from headrace.formats.checkpoint_json import convert
 from headrace.models.architecture import Epsilon
-from headrace.models.documents import convert
-from headrace.models.llama import Llama
-from headrace.models.pieces import Piece, Shape
-from headrace.models.vision.passes import Encoding, Passes
-from headrace.models.vision.tower import (
+from headrace.models.families.llama import Llama
+from headrace.models.loading.weight_mapping import Piece, Shape
+from headrace.models.loading.weights import Weights
+from headrace.models.vision.encoder import (
     Channels,
     Preprocessor,
-    Tower,
+    VisionTower,
     clip_block,
     flattened,
     normalized,
     patches_of,
     tower_heads,
 )
-from headrace.models.weights import Weights
+from headrace.models.vision.passes import Encoding, Passes
 
 _ROOT: Final = "model.vision_model"
 _EMBED: Final = f"{_ROOT}.embeddings.patch_embedding"
@@ -77,10 +77,10 @@ class Idefics3(Llama, frozen=True, kw_only=True):
         tile = given.max_image_size.longest_edge
         if tile < patch or tile // patch % self.scale_factor:
             raise LaunchError(f"{origin}: max_image_size {tile} does not make whole tokens of {patch}-pixel patches")
-        layout = Tiling(tile, given.size.longest_edge if given.do_resize else None, given.do_image_splitting)
+        layout = TileLayout(tile, given.size.longest_edge if given.do_resize else None, given.do_image_splitting)
         return given.info(self.image_token_id, layout, patch, self.scale_factor)
 
-    def build_tower(self, weights: Weights, info: ImageInfo, most_tokens: int) -> Tower:
+    def build_tower(self, weights: Weights, info: ImageInfo, most_tokens: int) -> VisionTower:
         return _Tower(self, weights, info)
 
 
@@ -90,7 +90,7 @@ class SmolVlm(Idefics3, frozen=True, kw_only=True):
 
 class _Tower:
     def __init__(self, config: Idefics3, weights: Weights, info: ImageInfo) -> None:
-        assert isinstance(info.layout, Tiling)
+        assert isinstance(info.layout, TileLayout)
         vision, ops = config.vision_config, weights.embedding_ops
         width, pixels, merged = vision.hidden_size, 3 * info.patch**2, vision.hidden_size * info.merge**2
         self._ops, self._info, self._side = ops, info, info.layout.tile // info.patch
@@ -102,7 +102,7 @@ class _Tower:
         self._embed = passes.stage(lambda context: embed(ops.given_rows(context, pixels)), pixels * width)
         places = {f"{_ROOT}.embeddings.position_embedding": self._trained_side**2}
         self._places = weights.linear(places, width, role="exact").weight
-        curve: Curve = "gelu" if vision.hidden_act == "gelu" else "gelu_tanh"
+        curve: UngatedActivation = "gelu" if vision.hidden_act == "gelu" else "gelu_tanh"
         block = partial(clip_block, width=width, inner=vision.intermediate_size, eps=vision.layer_norm_eps, curve=curve)
         self._layers = [
             block(weights, f"{_ROOT}.encoder.layers.{layer}").add_to(passes, ops)
@@ -115,9 +115,9 @@ class _Tower:
             lambda context: project(ops.given_rows(context, merged)), merged * config.hidden_size
         )
 
-    def encode(self, picture: Picture) -> Encoding:
+    def encode(self, mm_item: MultiModalItem) -> Encoding:
         side, trained, merge, (passes,) = self._side, self._trained_side, self._info.merge, self.passes
-        patches = normalized(patches_of(picture, self._info.patch).reshape(side**2, 3, -1), self._info)
+        patches = normalized(patches_of(mm_item, self._info.patch).reshape(side**2, 3, -1), self._info)
         x = yield from passes.each_row(self._embed, patches.reshape(side**2, -1))
         nearest = np.arange(side) * trained // side
         x += self._ops.read_rows(self._places, 0, trained**2)[(nearest[:, None] * trained + nearest).ravel()]
@@ -125,4 +125,4 @@ class _Tower:
             x = yield from passes.attend(layer, x, [0, len(x)])
         x = yield from passes.each_row(self._norm, x)
         squares = x.reshape(side // merge, merge, side // merge, -1).swapaxes(1, 2)
-        return (yield from passes.each_row(self._project, squares.reshape(picture.length, -1)))
+        return (yield from passes.each_row(self._project, squares.reshape(mm_item.length, -1)))

@@ -9,20 +9,28 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from headrace.backends.backend import Forward
-from headrace.backends.ops import Routing
-from headrace.core.config import Positive
+from headrace.backends.ops import MoeRouting
+from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
-from headrace.core.images import Banding, ImageInfo, Picture
+from headrace.core.multimodal import ImageInfo, MultiModalItem, TileRowLayout
+from headrace.formats.checkpoint_json import convert
 from headrace.models.architecture import Architecture, Positions
-from headrace.models.decoder import Block, Layer, Mlp, Variant, build_decoder
-from headrace.models.documents import convert
-from headrace.models.experts import Experts, check_choice
-from headrace.models.pieces import Fused, Piece, Shape
-from headrace.models.rope import Factor
+from headrace.models.layers.decoder import Block, Layer, Mlp, Variant, build_decoder
+from headrace.models.layers.moe import Experts, check_choice
+from headrace.models.layers.rope import Factor
+from headrace.models.loading.weight_mapping import Fused, Piece, Shape
+from headrace.models.loading.weights import Weights
 from headrace.models.vision import clip, sam
+from headrace.models.vision.encoder import (
+    Channels,
+    Preprocessor,
+    VisionTower,
+    flattened,
+    normalized,
+    patches_of,
+    row_stage,
+)
 from headrace.models.vision.passes import PASS_ROWS, Encoding, Passes, Rows
-from headrace.models.vision.tower import Channels, Preprocessor, Tower, flattened, normalized, patches_of, row_stage
-from headrace.models.weights import Weights
 
 Count = Annotated[int, Meta(ge=0)]
 Side = Annotated[int, Meta(ge=1, le=2048)]
@@ -153,7 +161,7 @@ class UnlimitedOcr(Architecture, frozen=True, kw_only=True):
         kinds, inner = self.mlp_layer_types, self.moe_intermediate_size
         if kinds[layer.index] == "dense" if kinds else layer.index < self.first_k_dense_replace:
             return Mlp(layer)
-        routing = Routing(self.num_experts_per_tok, renormalize=False, scale=self.routed_scaling_factor)
+        routing = MoeRouting(self.num_experts_per_tok, renormalize=False, scale=self.routed_scaling_factor)
         return Experts(layer, self.n_routed_experts, inner, routing, shared=inner * self.n_shared_experts)
 
     def image_info(self, preprocessor: dict[str, Any], origin: str) -> ImageInfo:
@@ -163,21 +171,23 @@ class UnlimitedOcr(Architecture, frozen=True, kw_only=True):
             raise LaunchError(f"{origin}: size and tile_size must each hold a patch of {patch} pixels")
         if given.min_patches > given.max_patches:
             raise LaunchError(f"{origin}: min_patches {given.min_patches} is above max_patches {given.max_patches}")
-        tiled = Banding(view, given.tile_size, (given.min_patches, given.max_patches), given.background_color)
-        whole = Banding(view, given.tile_size, None, given.background_color if view > given.maximum_pad_value else None)
+        tiled = TileRowLayout(view, given.tile_size, (given.min_patches, given.max_patches), given.background_color)
+        whole = TileRowLayout(
+            view, given.tile_size, None, given.background_color if view > given.maximum_pad_value else None
+        )
         # The publisher's names. Without `crop_to_patches`, the tower is not built for tiles.
         modes = (("gundam", tiled), ("base", whole)) if crops else (("base", whole),)
         info = given.info(self.image_token_id, tiled if crops else whole, patch, sam.SHRINK)
         return replace(info, bare_chat=True, modes=modes)
 
-    def build_tower(self, weights: Weights, info: ImageInfo, most_tokens: int) -> Tower:
+    def build_tower(self, weights: Weights, info: ImageInfo, most_tokens: int) -> VisionTower:
         return _Tower(self, weights, info)
 
 
 class _Tower:
     def __init__(self, config: UnlimitedOcr, weights: Weights, info: ImageInfo) -> None:
         layout, vision, hidden = info.layout, config.vision_config, config.hidden_size
-        assert isinstance(layout, Banding)
+        assert isinstance(layout, TileRowLayout)
         sides = [layout.view // info.patch, *([layout.tile // info.patch] if layout.tile_counts else [])]
         most_rows = max(PASS_ROWS, info.band_tokens(max(layout.view, layout.tile), 1) + 1)
         self._info, self._rows = info, Passes(vision.encoder_config.heads, most_rows)
@@ -190,16 +200,16 @@ class _Tower:
         self._line_end = weights.host_vector("model.image_newline", hidden)
         self._view_end = weights.host_vector("model.view_seperator", hidden)
 
-    def encode(self, picture: Picture) -> Encoding:
+    def encode(self, mm_item: MultiModalItem) -> Encoding:
         """Its squares are encoded apart, but a line of tokens runs through all of them."""
         info, squares = self._info, []
-        for left in range(0, picture.width, picture.height):
-            patches = patches_of(picture, info.patch, slice(left, left + picture.height))
+        for left in range(0, mm_item.width, mm_item.height):
+            patches = patches_of(mm_item, info.patch, slice(left, left + mm_item.height))
             side = len(patches)
             rows = yield from self._square(normalized(patches.reshape(side**2, 3, -1), info).reshape(side**2, -1))
             squares.append(rows.reshape(-(-side // info.merge), -1))
         lines = np.hstack([*squares, np.tile(self._line_end, (len(squares[0]), 1))]).reshape(-1, len(self._line_end))
-        return lines if len(lines) == picture.length else np.vstack([lines, self._view_end])
+        return lines if len(lines) == mm_item.length else np.vstack([lines, self._view_end])
 
     def _square(self, patches: Rows) -> Encoding:
         fine = yield from self._sam.encode(patches)

@@ -17,23 +17,23 @@ from headrace.core.messages import (
     BUDGET_SPENT,
     Aborted,
     AbortReq,
+    ChainLink,
     FinishReason,
-    Link,
-    Output,
     ReachedLength,
+    RequestOutput,
 )
-from headrace.service import limits
-from headrace.service.adapter import Adapter
-from headrace.service.call import Call, DocumentOptions
-from headrace.service.choice import Choice
-from headrace.service.dispatcher import TOO_MANY_SCORES, Dispatcher
-from headrace.service.documents.joined import JoinedChoice, has_run
-from headrace.service.generation import Generation
-from headrace.service.ids import name_samples
-from headrace.service.prompts import ReadyPrompt
-from headrace.service.sampling import Sampling
-from headrace.service.trace_headers import trace_headers
-from headrace.service.workers import Workers
+from headrace.service.dispatch.dispatcher import TOO_MANY_SCORES, Dispatcher
+from headrace.service.dispatch.ids import name_samples
+from headrace.service.documents.joined import JoinedSample, has_run
+from headrace.service.inputs.input_processor import ProcessedPrompt
+from headrace.service.outputs.generation import Generation
+from headrace.service.outputs.sample import Sample
+from headrace.service.protocol import limits
+from headrace.service.protocol.adapter import LoadedAdapter
+from headrace.service.protocol.call import Call, DocumentOptions
+from headrace.service.protocol.sampling import Sampling
+from headrace.service.protocol.trace_headers import trace_headers
+from headrace.service.resources.workers import Workers
 from headrace.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Windows(Protocol):
     async def open(self) -> list[range]:
         """The pages of each."""
 
-    async def prepare(self, window: Generation, pages: range, sampling: Sampling) -> ReadyPrompt: ...
+    async def prepare(self, window: Generation, pages: range, sampling: Sampling) -> ProcessedPrompt: ...
 
     def close(self) -> None: ...
 
@@ -54,13 +54,13 @@ class _Window(Generation):
     """To the dispatcher, the logs and the metrics, each window is a call of its own."""
 
     pages = range(0)
-    on_output: Callable[[Choice], None]
+    on_output: Callable[[Sample], None]
 
     @property
-    def choice(self) -> Choice:
+    def choice(self) -> Sample:
         return self.choices[0]
 
-    def add(self, choice: Choice, output: Output, now: float) -> None:
+    def add(self, choice: Sample, output: RequestOutput, now: float) -> None:
         super().add(choice, output, now)
         self.on_output(choice)
 
@@ -87,13 +87,13 @@ class Chain:
         names, ((rid, parents),) = name_samples(call, 1)
         self._dispatcher = dispatcher
         self._workers = workers
-        self._adapter: Adapter | None = None
+        self._adapter: LoadedAdapter | None = None
         self._priority = call.priority
         self._name = f"\0{uuid4().hex}"  # no caller's prefix begins like this
         self._budget = min(sampling.stop.max_new_tokens, limits.MAX_DOCUMENT_TOKENS)
         most = min(self._budget, options.max_window_tokens or self._budget)
         self._sampling = replace(sampling, stop=replace(sampling.stop, max_new_tokens=most), explicit_length=False)
-        self._whole = JoinedChoice(rid, parents, sampling, dispatcher.replicas.weight_version, options.separator)
+        self._whole = JoinedSample(rid, parents, sampling, dispatcher.replicas.weight_version, options.separator)
         dispatcher.placer.place(call, [self._whole], deferred=False)
         self.generation = Generation([self._whole], [*names, self._name], call.stream, tokenizer, workers, self._leave)
         self.generation.trace_headers = trace_headers()
@@ -102,7 +102,7 @@ class Chain:
         self._feeder: asyncio.Task[None] | None = None
         self._cause: Aborted | None = None  # of its early end
 
-    def start(self, windows: Windows, adapter: Adapter | None) -> None:
+    def start(self, windows: Windows, adapter: LoadedAdapter | None) -> None:
         ids, self._adapter = self._dispatcher.ids, adapter
         ids.claim(self.generation.names)
         try:
@@ -164,14 +164,14 @@ class Chain:
     def _open(self, index: int, page: int) -> None:
         whole, generation, dispatcher = self._whole, self.generation, self._dispatcher
         rid, parents = f"{whole.rid}_page{page}", (*whole.parents, whole.rid, self._name)
-        choice = Choice(0, rid, parents, self._sampling, whole.weight_version)
-        choice.link = Link(self._name, index, self._budget)
+        choice = Sample(0, rid, parents, self._sampling, whole.weight_version)
+        choice.link = ChainLink(self._name, index, self._budget)
         window = _Window([choice], [rid], generation.stream, generation.tokenizer, self._workers, dispatcher.withdraw)
         window.on_output, window.trace_headers = self._on_output, generation.trace_headers
         dispatcher.open(window, [self._adapter])
         self._windows.append(window)
 
-    def _on_output(self, choice: Choice) -> None:
+    def _on_output(self, choice: Sample) -> None:
         """Only the first window gains tokens, but any may be the first to be aborted."""
         generation, windows = self.generation, self._windows
         if choice is windows[0].choice and has_run(choice):

@@ -2,36 +2,41 @@
 
 from functools import partial
 
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import InvalidRequestError
-from headrace.service.album import Album
-from headrace.service.call import Call, Conversation, DocumentOptions, Prompt
-from headrace.service.dispatcher import Dispatcher
+from headrace.service.dispatch.dispatcher import Dispatcher
 from headrace.service.documents.chain import Chain, Windows
 from headrace.service.documents.pages import PageReader, Pages
 from headrace.service.documents.prompt import for_window, with_pages_apart
-from headrace.service.generation import Generation
-from headrace.service.history import NO_HISTORY
-from headrace.service.image_inputs import ImageInputs
-from headrace.service.image_memory import Hold
-from headrace.service.prompts import Prompter, ReadyPrompt
-from headrace.service.sampling import Sampling
-from headrace.service.workers import HEAVY_EFFORT, INLINE_EFFORT, Workers
+from headrace.service.inputs.history import NO_HISTORY
+from headrace.service.inputs.image_inputs import ImageInputs
+from headrace.service.inputs.image_memory import Hold
+from headrace.service.inputs.input_processor import InputProcessor, ProcessedPrompt
+from headrace.service.inputs.multimodal_inputs import MultiModalInputs
+from headrace.service.outputs.generation import Generation
+from headrace.service.protocol.call import Call, Conversation, DocumentOptions, Prompt
+from headrace.service.protocol.sampling import Sampling
+from headrace.service.resources.workers import HEAVY_EFFORT, INLINE_EFFORT, Workers
 from headrace.text.served import require_tokenizer
 
 
-class Documents:
+class DocumentProcessor:
     def __init__(
-        self, args: ServerArgs, dispatcher: Dispatcher, images: ImageInputs, prompter: Prompter, workers: Workers
+        self,
+        args: ServerArgs,
+        dispatcher: Dispatcher,
+        images: ImageInputs,
+        input_processor: InputProcessor,
+        workers: Workers,
     ) -> None:
         self.pages = PageReader(args, images, workers)
         self.workers = workers
         self.images = images
-        self.prompter = prompter
-        self.marker = prompter.tokenizer.token_text(images.placeholder)
+        self.input_processor = input_processor
+        self.marker = input_processor.tokenizer.token_text(images.placeholder)
         self._is_disaggregated = args.disaggregation_mode != "null"
         self._dispatcher = dispatcher
-        self._tokenizer = prompter.tokenizer
+        self._tokenizer = input_processor.tokenizer
 
     def chain(self, call: Call, sampling: Sampling, is_deferred: bool) -> Chain:
         options = call.document
@@ -64,7 +69,7 @@ class Documents:
 class _Windows:
     _pages: Pages
 
-    def __init__(self, documents: Documents, prompt: Prompt, options: DocumentOptions) -> None:
+    def __init__(self, documents: DocumentProcessor, prompt: Prompt, options: DocumentOptions) -> None:
         self._documents = documents
         self._prompt = prompt
         self._options = options
@@ -76,11 +81,11 @@ class _Windows:
         self._pages = await documents.pages.open(self._prompt, self._options, self._file)
         return self._pages.windows
 
-    async def prepare(self, window: Generation, pages: range, sampling: Sampling) -> ReadyPrompt:
+    async def prepare(self, window: Generation, pages: range, sampling: Sampling) -> ProcessedPrompt:
         documents, workers = self._documents, self._documents.workers
 
-        async def tokenize(prompts: list[Prompt], album: Album | None) -> list[ReadyPrompt]:
-            work = partial(documents.prompter.prepare, [(prompts[0], sampling)], NO_HISTORY, album)
+        async def tokenize(prompts: list[Prompt], mm_inputs: MultiModalInputs | None) -> list[ProcessedPrompt]:
+            work = partial(documents.input_processor.prepare, [(prompts[0], sampling)], NO_HISTORY, mm_inputs)
             return await workers.run(work, HEAVY_EFFORT)
 
         async with self._pages.images(pages) as images:

@@ -8,21 +8,21 @@ from msgspec.structs import astuple, replace
 from headrace.core.messages import (
     Aborted,
     DraftCounts,
-    Ending,
+    FinishInfo,
     FinishReason,
-    Output,
     ReachedLength,
-    Restored,
+    RequestOutput,
+    RestoredPrefix,
     Timings,
     WeightSpan,
 )
-from headrace.service.answer_reader import Piece, Text, joined
-from headrace.service.choice import Choice, Delta, WindowReport
-from headrace.service.sampling import Sampling
+from headrace.service.outputs.answer_reader import Piece, Text, joined
+from headrace.service.outputs.sample import Delta, Sample, WindowReport
+from headrace.service.protocol.sampling import Sampling
 from headrace.text.tokenizer import Tokenizer
 
 
-class JoinedChoice(Choice):
+class JoinedSample(Sample):
     """It keeps no window, so a finished one's prompt and pixels are freed however slow the reader is."""
 
     def __init__(self, rid: str, parents: tuple[str, ...], sampling: Sampling, version: str, separator: str) -> None:
@@ -31,7 +31,7 @@ class JoinedChoice(Choice):
         self._separator = separator
         self._prompt_tokens = 0
         self._cached: Counter[str] = Counter()  # by tier
-        self._endings: list[Ending] = []
+        self._endings: list[FinishInfo] = []
         self._prompt_spans: list[WeightSpan] = []
         self._before = (0, 0)  # retractions and reasoning tokens, of the windows that have ended
         self._unread: list[tuple[str, list[Piece]]] = []
@@ -41,7 +41,7 @@ class JoinedChoice(Choice):
     def prompt_tokens(self) -> int:
         return self._prompt_tokens
 
-    def absorb(self, delta: Delta, pages: range) -> Output:
+    def absorb(self, delta: Delta, pages: range) -> RequestOutput:
         """Takes in what is new in a window that has run, and says the same as an output of the whole."""
         window = delta.choice
         if delta.first:
@@ -59,7 +59,7 @@ class JoinedChoice(Choice):
         output.tokens, output.logprobs = delta.tokens, delta.logprobs
         return output
 
-    def last_output(self, reason: FinishReason | None, version: str) -> Output:
+    def last_output(self, reason: FinishReason | None, version: str) -> RequestOutput:
         """With no `reason`, every window has run to its end, and one that was cut short speaks for all."""
         endings = self._endings
         reasons = [ending.reason for ending in endings]
@@ -69,7 +69,7 @@ class JoinedChoice(Choice):
             _append(spans, ending.weight_spans, spans[-1].end if spans else 0)
         drafts = [astuple(ending.drafts) for ending in endings if ending.drafts]
         output = self._output(version, self.num_retractions)
-        output.ending = Ending(
+        output.ending = FinishInfo(
             reason,
             spans or [WeightSpan(version, 0, 0)],
             Timings(*_sums([(0.0, 0.0, 0.0), *(astuple(ending.timings) for ending in endings)])),
@@ -78,16 +78,16 @@ class JoinedChoice(Choice):
         )
         return output
 
-    def _begin(self, window: Choice) -> None:
+    def _begin(self, window: Sample) -> None:
         assert window.request is not None
         if self.request is None:
-            self.request, self.plan = replace(window.request, pictures=()), window.plan
+            self.request, self.plan = replace(window.request, mm_items=()), window.plan
         elif self._separator:
             self._unread.append((self._separator, [Text(self._separator)]))
         self._prompt_tokens += window.prompt_tokens
         self._cached.update(window.cached_by_tier)
 
-    def _end(self, window: Choice, ending: Ending, pages: range) -> None:
+    def _end(self, window: Sample, ending: FinishInfo, pages: range) -> None:
         self._endings.append(replace(ending, path=[]))
         _append(self._prompt_spans, ending.prefill_spans or [], self._prompt_tokens - window.prompt_tokens)
         text, self._window_text = "".join(self._window_text), []
@@ -97,11 +97,11 @@ class JoinedChoice(Choice):
             WindowReport(pages[0], pages[-1], text, window.prompt_tokens, window.completion_tokens, outcome)
         )
 
-    def _output(self, version: str, retractions: int) -> Output:
+    def _output(self, version: str, retractions: int) -> RequestOutput:
         cached = self._cached.total()
-        output = Output(-1, [], version, cached, retractions)
+        output = RequestOutput(-1, [], version, cached, retractions)
         if restored := cached - self._cached["device"]:
-            output.restored = Restored("storage" if self._cached["storage"] else "host", restored)
+            output.restored = RestoredPrefix("storage" if self._cached["storage"] else "host", restored)
         return output
 
     def _read(self, tokenizer: Tokenizer, tokens: list[int]) -> tuple[str, list[Piece]]:
@@ -109,7 +109,7 @@ class JoinedChoice(Choice):
         return "".join(text for text, _ in unread), joined(piece for _, pieces in unread for piece in pieces)
 
 
-def has_run(window: Choice) -> bool:
+def has_run(window: Sample) -> bool:
     """False of one that has yet to report, or was aborted before its first token."""
     return bool(window.completion_tokens or (window.ending and not isinstance(window.ending.reason, Aborted)))
 

@@ -8,20 +8,20 @@ from typing import Final, Protocol
 from msgspec.structs import replace
 from PIL import Image
 
-from headrace.core.cancellation import check_cancelled
-from headrace.core.config import ServerArgs
+from headrace.config.server_args import ServerArgs
 from headrace.core.errors import InvalidRequestError
-from headrace.core.images import ImageError
-from headrace.images.files import paged_kind
-from headrace.images.sheets import SheetReader
-from headrace.images.sheets_child import Order, Sheet
-from headrace.service import limits
-from headrace.service.album import image_field, naming
-from headrace.service.call import DocumentOptions, Prompt
-from headrace.service.image_inputs import ImageInputs
-from headrace.service.image_memory import Hold
-from headrace.service.limits import check_limit
-from headrace.service.workers import HEAVY_EFFORT, Workers
+from headrace.core.multimodal import ImageError
+from headrace.multimodal.document_pages import SheetReader
+from headrace.multimodal.document_pages_child import Order, Sheet
+from headrace.multimodal.files import paged_kind
+from headrace.service.inputs.image_inputs import ImageInputs
+from headrace.service.inputs.image_memory import Hold
+from headrace.service.inputs.multimodal_inputs import image_field, naming
+from headrace.service.protocol import limits
+from headrace.service.protocol.call import DocumentOptions, Prompt
+from headrace.service.protocol.limits import check_limit
+from headrace.service.resources.workers import HEAVY_EFFORT, Workers
+from headrace.utils.cancellation import check_cancelled
 
 _DRAWN_AT_ONCE: Final = 4  # windows, each of which stays at full size until it is resized
 

@@ -6,9 +6,9 @@ from typing import Any, Final
 from msgspec.structs import replace
 
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import Conversation, Prompt
-from headrace.text.image_parts import IMAGE_MARK, take_images
-from headrace.text.message import Message
+from headrace.service.protocol.call import Conversation, Prompt
+from headrace.text.chat.image_parts import IMAGE_MARK, take_images
+from headrace.text.chat.message import Message
 
 # Qwen's models want these round each image.
 _BEFORE, _AFTER = re.escape("<|vision_start|>"), re.escape("<|vision_end|>")

@@ -7,12 +7,12 @@ from typing import Any, Final
 
 from msgspec import Struct
 
+from headrace.text.chat.parsers import xml_arguments as xml
+from headrace.text.chat.parsers.tool_formats import NAME
 from headrace.text.grammar.limits import GrammarError
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.schema import read_schema
-from headrace.text.grammar.tree import Choice, FreeText, Node, Repeat, Rule, Series, choice, literal
-from headrace.text.parsers import xml_arguments as xml
-from headrace.text.parsers.tool_formats import NAME
+from headrace.text.grammar.tree import Alternatives, FreeText, Node, Repeat, Rule, Series, choice, literal
 from headrace.text.schemas import Schema, possible_types, resolve, type_of
 
 _DEFINITIONS: Final = ("$defs", "definitions")
@@ -61,8 +61,8 @@ def _in_order(listed: dict[str, Any], required: set[str], root: Schema, syntax: 
             raise GrammarError(f"the parameter {name[:80]!r} cannot be a keyword of {syntax.call}")
         present = Rule(Series([syntax.argument(literal(name), schema, root), later]))
         separated = Series([literal(syntax.separator), present])
-        first = present if name in required else Rule(Choice([present, first]))
-        later = separated if name in required else Rule(Choice([separated, later]))
+        first = present if name in required else Rule(Alternatives([present, first]))
+        later = separated if name in required else Rule(Alternatives([separated, later]))
     return first
 
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Final
 
-from headrace.core.cancellation import check_cancelled
 from headrace.text.grammar.limits import GrammarError
+from headrace.utils.cancellation import check_cancelled
 
 MAX_BYTES: Final = 96 << 20
 OBJECT_BYTES: Final = 128  # an estimate for a small object, with its entry in a list or a dict

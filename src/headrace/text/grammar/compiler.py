@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Final, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.core.cancellation import run_cancellable
 from headrace.core.constraint import Constraint, Grammar, Thinking
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.core.lru import Lru
 from headrace.text.grammar.jobs import Job, Jobs, Waiter
 from headrace.text.grammar.limits import GrammarError, check_grammar, refusal
 from headrace.text.grammar.thinking import MarkerMasks, SleepingConstraint
 from headrace.text.tokenizer import Tokenizer
+from headrace.utils.cancellation import run_cancellable
+from headrace.utils.lru import Lru
 
 if TYPE_CHECKING:
     from headrace.text.grammar.matcher import CompiledGrammar, Vocabulary

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 from headrace.text.grammar.limits import MAX_DEPTH, TOO_DEEP, GrammarError
-from headrace.text.grammar.tree import Chars, Choice, Node, Repeat, Rule, Series, chars, choice, series
+from headrace.text.grammar.tree import Alternatives, Chars, Node, Repeat, Rule, Series, chars, choice, series
 
 _WORD: Final = re.compile(
     r"""(?P<space>(?:[\s\ufeff]|\#[^\r\n]*)++)
@@ -156,7 +156,7 @@ def _rules_in(node: Node) -> Iterator[Rule]:
             yield node
         case Repeat():
             yield from _rules_in(node.item)
-        case Series(regular=False) | Choice(regular=False):
+        case Series(regular=False) | Alternatives(regular=False):
             for item in node.items:
                 yield from _rules_in(item)
 
@@ -169,7 +169,7 @@ def _can_end(node: Node, ending: dict[Rule, None]) -> bool:
             return not node.least or _can_end(node.item, ending)
         case Series(regular=False):
             return all(_can_end(item, ending) for item in node.items)
-        case Choice(regular=False):
+        case Alternatives(regular=False):
             return any(_can_end(item, ending) for item in node.items)
     return True
 
@@ -180,6 +180,6 @@ def _inline(node: Node, inlined: dict[Rule, None]) -> Node:
             return node.body
         case Repeat(regular=False):
             return Repeat(_inline(node.item, inlined), node.least, node.most)
-        case Series(regular=False) | Choice(regular=False):
+        case Series(regular=False) | Alternatives(regular=False):
             return type(node)([_inline(item, inlined) for item in node.items])
     return node

@@ -6,7 +6,7 @@ from typing import Final
 
 from headrace.text.grammar.budget import OBJECT_BYTES, spend
 from headrace.text.grammar.lexemes import choose_lexemes
-from headrace.text.grammar.tree import Chars, Choice, FreeText, Json, Node, Repeat, Rule, Series, Token
+from headrace.text.grammar.tree import Alternatives, Chars, FreeText, Json, Node, Repeat, Rule, Series, Token
 
 # Forcing would tokenize all the text that a grammar dictates, of any length, inside one mask.
 _OPTIONS: Final = '%llguidance {"no_forcing": true}'
@@ -51,7 +51,7 @@ class _Writer:
                 return f"/{_escape(text)}/"
             case Series():
                 return " ".join(self._name(item, lexical) for item in node.items)
-            case Choice():
+            case Alternatives():
                 return " | ".join(self._name(item, lexical) for item in node.items)
             case Repeat():
                 return f"{self._name(node.item, lexical)}{{{node.least},{node.most or ''}}}"

@@ -12,7 +12,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Final
 
-from headrace.text.grammar.tree import Chars, Choice, FreeText, Json, Node, Repeat, Rule, Series, Token, is_regular
+from headrace.text.grammar.tree import (
+    Alternatives,
+    Chars,
+    FreeText,
+    Json,
+    Node,
+    Repeat,
+    Rule,
+    Series,
+    Token,
+    is_regular,
+)
 
 _BUDGET: Final = 400_000  # states built or visited: a few tenths of a second
 
@@ -100,7 +111,7 @@ class _Automaton:
                 for item in reversed(node.items):
                     after = self._build(item, after, lexeme)
                 return after
-            case Choice():
+            case Alternatives():
                 return _State([self._build(item, after, lexeme) for item in node.items])
             case Repeat():
                 again = _State([after])

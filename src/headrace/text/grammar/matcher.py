@@ -9,7 +9,6 @@ import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from msgspec.structs import replace
 
-from headrace.core.cancellation import check_cancelled
 from headrace.core.constraint import Grammar, Thinking
 from headrace.text.grammar.budget import translating
 from headrace.text.grammar.ebnf import read_ebnf
@@ -21,9 +20,10 @@ from headrace.text.grammar.schema import read_schema
 from headrace.text.grammar.tags import Speller, read_structural_tag
 from headrace.text.grammar.thinking import MarkerMasks
 from headrace.text.grammar.tools import read_tools
-from headrace.text.grammar.tree import Choice, FreeText, Node, Series
+from headrace.text.grammar.tree import Alternatives, FreeText, Node, Series
 from headrace.text.grammar.trial import try_compiling
 from headrace.text.tokenizer import Tokenizer
+from headrace.utils.cancellation import check_cancelled
 
 # Counts of work and not of time, so that a grammar fails at the same token under any load.
 _LIMITS: Final = {
@@ -101,7 +101,7 @@ class Vocabulary:
         tree = self._read(grammar)
         if grammar.leads:
             leads = map(Speller(self._special_tokens).marker, grammar.leads)
-            tree = Series([Choice(list(leads)), tree or FreeText(())])
+            tree = Series([Alternatives(list(leads)), tree or FreeText(())])
         return None if tree is None else to_lark(tree)
 
     def _read(self, grammar: Grammar) -> Node | None:

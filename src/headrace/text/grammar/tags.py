@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 import msgspec
 
-from headrace.core.cancellation import check_cancelled
 from headrace.text.grammar import tag_formats as formats
 from headrace.text.grammar.ebnf import read_ebnf
 from headrace.text.grammar.limits import MAX_TAGS, GrammarError, read_json
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.schema import read_schema
-from headrace.text.grammar.tree import Choice, FreeText, Node, Repeat, Series, Token, choice, literal, series
+from headrace.text.grammar.tree import Alternatives, FreeText, Node, Repeat, Series, Token, choice, literal, series
+from headrace.utils.cancellation import check_cancelled
 
 # The strings of which one closes a format. "" is the end of the output, and None means that something else follows.
 _Ends = tuple[str, ...] | None
@@ -41,7 +41,7 @@ class Speller:
         items: list[Node] = []
         for piece in filter(None, self._special.split(text)):
             token = self._special_ids.get(piece)
-            items.append(literal(piece) if token is None else Choice([Token(token), literal(piece)]))
+            items.append(literal(piece) if token is None else Alternatives([Token(token), literal(piece)]))
         return series(items)
 
     def text_until(self, excludes: tuple[str, ...], marker: str, trigger: int) -> Node:
@@ -51,7 +51,7 @@ class Speller:
         if not special or special.start() >= trigger:
             return spelled
         text = FreeText(excludes, marker[: special.start()])
-        return Choice(
+        return Alternatives(
             [spelled, Series([text, Token(self._special_ids[special[0]]), self.marker(marker[special.end() :])])]
         )
 
@@ -74,7 +74,7 @@ class _Reader:
             case formats.Or():
                 return choice([self.read(element, ends) for element in form.elements])
             case formats.Maybe():
-                return Choice([self.read(form.content, ends), self._end(ends)])
+                return Alternatives([self.read(form.content, ends), self._end(ends)])
             case formats.Tag():
                 return Series([self._marker(form.begin), self._after_begin(form, ends)])
             case formats.ConstString():
@@ -137,7 +137,7 @@ class _Reader:
         first = choice(at_once if form.at_least_one else after_text)
         if form.stop_after_first:
             tagged = Series([first, self._end(ends)])
-            return tagged if form.at_least_one else Choice([tagged, self._text_until_end(excludes, ends)])
+            return tagged if form.at_least_one else Alternatives([tagged, self._text_until_end(excludes, ends)])
         more = Series([Repeat(choice(after_text), 0, None), self._text_until_end(excludes, ends)])
         return Series([first, more]) if form.at_least_one else more
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from msgspec import Struct
 
 from headrace.core.constraint import Constraint, Thinking
-from headrace.text.parsers.thought import Phase, Place, ThoughtTracker
+from headrace.text.chat.parsers.thought import Phase, Place, ThoughtTracker
 from headrace.text.tokenizer import Tokenizer
 
 

@@ -8,15 +8,15 @@ import msgspec
 from msgspec import Struct
 
 from headrace.core.constraint import Grammar
+from headrace.text.chat.parsers import harmony
+from headrace.text.chat.parsers import tool_formats as formats
+from headrace.text.chat.parsers.xml_arguments import FUNCTION_CLOSE, FUNCTION_OPEN
 from headrace.text.grammar.arguments import keyword_arguments, xml_arguments
 from headrace.text.grammar.limits import GrammarError, read_json
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.schema import read_schema
 from headrace.text.grammar.tags import Speller
-from headrace.text.grammar.tree import Choice, FreeText, Node, Repeat, Rule, Series, choice, literal
-from headrace.text.parsers import harmony
-from headrace.text.parsers import tool_formats as formats
-from headrace.text.parsers.xml_arguments import FUNCTION_CLOSE, FUNCTION_OPEN
+from headrace.text.grammar.tree import Alternatives, FreeText, Node, Repeat, Rule, Series, choice, literal
 from headrace.text.schemas import Schema
 
 OPEN_ENDED: Final = frozenset(("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"))
@@ -59,7 +59,7 @@ def read_tools(text: str, special_tokens: Mapping[str, int]) -> Node:
     rests = {opener: Rule(rest) for opener, rest in forms.rests.items()}
     if not rules.required and rules.answer_schema is None:
         call = choice([Series([speller.text_until((), each, len(each)), rest]) for each, rest in rests.items()])
-        return Series([Repeat(call, 0, None), FreeText(())]) if rules.parallel else Choice([call, FreeText(())])
+        return Series([Repeat(call, 0, None), FreeText(())]) if rules.parallel else Alternatives([call, FreeText(())])
     if not rules.required:  # the lexer could not tell a bare JSON call from the answer
         rests = {opener: rest for opener, rest in rests.items() if not opener.startswith("{")}
     calls = choice([Series([speller.marker(opener), rest]) for opener, rest in rests.items()])
@@ -67,7 +67,7 @@ def read_tools(text: str, special_tokens: Mapping[str, int]) -> Node:
         calls = _several(calls, forms.separator, rules.parallel)
     if rules.required or rules.answer_schema is None:
         return calls
-    return Choice([calls, read_schema(read_json(rules.answer_schema))])
+    return Alternatives([calls, read_schema(read_json(rules.answer_schema))])
 
 
 def _arguments(schema: Schema) -> Schema:
@@ -107,7 +107,7 @@ def _hermes(schemas: _Schemas, parallel: bool, speller: Speller) -> _Forms:
 def _llama3(schemas: _Schemas, parallel: bool, speller: Speller) -> _Forms:
     named = Series([_after_name_key(_as_json(schemas), "parameters"), literal("}")])
     bare: dict[str, Node] = {formats.LLAMA_NAMED: named, formats.LLAMA_TYPED: Series([literal(', "name"'), named])}
-    tagged = Choice([Series([literal(opener), rest]) for opener, rest in bare.items()])
+    tagged = Alternatives([Series([literal(opener), rest]) for opener, rest in bare.items()])
     return _Forms(bare | {formats.LLAMA_TAG: tagged}, "; ")
 
 
@@ -120,7 +120,7 @@ def _mistral(schemas: _Schemas, parallel: bool, speller: Speller) -> _Forms:
     id_marker = _optional(Series([speller.marker(formats.MISTRAL_ID), call_id]))
     between = Rule(Series([id_marker, speller.marker(formats.MISTRAL_ARGS)]))
     named = [Series([literal(name), between, value]) for name, value in arguments.items()]
-    return _Forms({formats.MISTRAL_CALLS: Choice([listed, *named])}, "")
+    return _Forms({formats.MISTRAL_CALLS: Alternatives([listed, *named])}, "")
 
 
 def _pythonic(schemas: _Schemas, parallel: bool, speller: Speller) -> _Forms:
@@ -171,22 +171,22 @@ def _harmony(rules: ToolRules, arguments: dict[str, Node], speller: Speller) -> 
     """The messages after the thought. A call ends the turn, and names its function before or after its channel."""
     marker, to = speller.marker, literal(harmony.TO_FUNCTION)
     channel, start = marker(harmony.COMMENTARY), marker(harmony.ASSISTANT)
-    kinds = Choice([literal(" json"), Series([_optional(literal(" ")), marker(f"{harmony.CONSTRAIN}json")])])
+    kinds = Alternatives([literal(" json"), Series([_optional(literal(" ")), marker(f"{harmony.CONSTRAIN}json")])])
     body = Rule(Series([_optional(kinds), marker(harmony.MESSAGE)]))
 
     def named(between: Node) -> Node:
         return choice([Series([literal(name), between, value]) for name, value in arguments.items()])
 
-    call = Choice([Series([channel, to, named(body)]), Series([to, named(Rule(Series([channel, body])))])])
+    call = Alternatives([Series([channel, to, named(body)]), Series([to, named(Rule(Series([channel, body])))])])
     if rules.required:
         return Series([_optional(start), call])
     if rules.answer_schema is not None:
         final = Series([marker(harmony.FINAL), body, read_schema(read_json(rules.answer_schema))])
-        return Series([_optional(start), Choice([call, final])])
+        return Series([_optional(start), Alternatives([call, final])])
     words = speller.text_until((), harmony.END, len(harmony.END))
     preamble = Series([channel, marker(harmony.MESSAGE), words, start])
     final = Series([marker(harmony.FINAL), body, FreeText(())])
-    return Series([_optional(start), Repeat(preamble, 0, None), Choice([call, final])])
+    return Series([_optional(start), Repeat(preamble, 0, None), Alternatives([call, final])])
 
 
 _FORMS: Final[dict[formats.FormatName, Callable[[_Schemas, bool, Speller], _Forms]]] = {

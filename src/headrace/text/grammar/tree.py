@@ -34,7 +34,7 @@ class Series:
 
 
 @dataclass(eq=False, slots=True)
-class Choice:
+class Alternatives:
     items: list["Node"]
     regular: bool = field(init=False)
 
@@ -86,12 +86,12 @@ class FreeText:
     lazy: bool = False  # stops at the first `ending`
 
 
-Node = Chars | Series | Choice | Repeat | Rule | Json | Token | FreeText
+Node = Chars | Series | Alternatives | Repeat | Rule | Json | Token | FreeText
 
 
 def is_regular(node: Node) -> bool:
     """Whether the node can be written as a regular expression."""
-    return node.regular if isinstance(node, (Series, Choice, Repeat)) else isinstance(node, Chars)
+    return node.regular if isinstance(node, (Series, Alternatives, Repeat)) else isinstance(node, Chars)
 
 
 def series(items: list[Node]) -> Node:
@@ -99,7 +99,7 @@ def series(items: list[Node]) -> Node:
 
 
 def choice(items: list[Node]) -> Node:
-    return items[0] if len(items) == 1 else Choice(items)
+    return items[0] if len(items) == 1 else Alternatives(items)
 
 
 def literal(text: str) -> Node:

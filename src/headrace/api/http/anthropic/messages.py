@@ -11,15 +11,15 @@ from starlette.types import ASGIApp
 from headrace.api.http.anthropic.errors import error_body
 from headrace.api.http.anthropic.request import CountRequest, MessagesRequest
 from headrace.api.http.blocks import Event, respond_in_blocks
-from headrace.api.http.incoming import Incoming
-from headrace.api.http.outgoing import Json
+from headrace.api.http.http_request import HttpRequest
+from headrace.api.http.json_responses import Json
 from headrace.core.errors import RequestError
 from headrace.core.messages import Stopped
 from headrace.core.sampling import StopMatch
-from headrace.service.answer_reader import Piece, Reasoning, Text, ToolCall
-from headrace.service.call import AdapterChoice
-from headrace.service.choice import Choice
-from headrace.service.generate_reply import weight_versions
+from headrace.service.outputs.answer_reader import Piece, Reasoning, Text, ToolCall
+from headrace.service.outputs.generate_reply import weight_versions
+from headrace.service.outputs.sample import Sample
+from headrace.service.protocol.call import AdapterChoice
 
 _FIELD_NAMES: Final = {
     "max_new_tokens": "max_tokens",
@@ -36,7 +36,7 @@ class TokenCount(Struct):
     input_tokens: int
 
 
-async def messages(incoming: Incoming) -> ASGIApp:
+async def messages(incoming: HttpRequest) -> ASGIApp:
     request = await incoming.json(MessagesRequest)
     service, rid = incoming.service, f"msg_{uuid4().hex}"
     call = await incoming.work(lambda: request.call(rid, can_think=service.chat.reasoning_parser is not None))
@@ -46,7 +46,7 @@ async def messages(incoming: Incoming) -> ASGIApp:
     return await respond_in_blocks(service, call, writer, _FIELD_NAMES)
 
 
-async def count_tokens(incoming: Incoming) -> ASGIApp:
+async def count_tokens(incoming: HttpRequest) -> ASGIApp:
     request = await incoming.json(CountRequest)
     (ids,) = await incoming.service.tokenize([await incoming.work(request.conversation)], add_special_tokens=False)
     return Json(TokenCount(len(ids)))
@@ -59,7 +59,7 @@ class _MessageWriter:
         self._content: list[Event] = []
         self._call_id = ""
 
-    def start(self, choice: Choice) -> Iterator[Event]:
+    def start(self, choice: Sample) -> Iterator[Event]:
         usage = _input_usage(choice) | {"output_tokens": 0}
         empty: Event = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": self._message | empty}
@@ -85,7 +85,7 @@ class _MessageWriter:
         yield self._event("content_block_stop")
         self._content.append(self._block(block))
 
-    def finish(self, choice: Choice) -> Iterator[Event]:
+    def finish(self, choice: Sample) -> Iterator[Event]:
         stop = self._stop(choice)
         usage = _input_usage(choice) | {
             "output_tokens": choice.completion_tokens,
@@ -114,7 +114,7 @@ class _MessageWriter:
             case ToolCall():
                 return {"type": "tool_use", "id": self._call_id, "name": block.name, "input": Raw(block.arguments)}
 
-    def _stop(self, choice: Choice) -> Event:
+    def _stop(self, choice: Sample) -> Event:
         assert choice.ending and choice.outcome
         match choice.outcome, choice.ending.reason:
             case "stop", Stopped(matched=StopMatch(pattern=sequence)):
@@ -124,7 +124,7 @@ class _MessageWriter:
         return {"stop_reason": _STOP_REASONS[choice.outcome], "stop_sequence": None}
 
 
-def _input_usage(choice: Choice) -> Event:
+def _input_usage(choice: Sample) -> Event:
     """In this dialect the three add up to the prompt."""
     return {
         "input_tokens": len(choice.prompt_ids) - choice.cached_tokens,

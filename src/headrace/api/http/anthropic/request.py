@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Final, Literal
 from msgspec import Meta, Struct, field
 
 from headrace.api.http.turns import Message, Part, Turns, function_tool, image_part, refuse_part, runs
-from headrace.core.config import Int64
+from headrace.config.server_args import Int64
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import Call, Conversation, Effort, Key, ModelName, Placement, Prompt, ToolUse
-from headrace.service.foreign_fields import CONVERSATION, INPUTS, MESSAGES, SAMPLING
+from headrace.service.protocol.call import Call, Conversation, Effort, Key, ModelName, Placement, Prompt, ToolUse
+from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, MESSAGES, SAMPLING
 
 Content = str | list[dict[str, Any]]
 

@@ -5,17 +5,17 @@ from uuid import uuid4
 
 from starlette.types import ASGIApp
 
-from headrace.api.http.incoming import Incoming
+from headrace.api.http.http_request import HttpRequest
 from headrace.api.http.openai.chat_request import ChatRequest
 from headrace.api.http.openai.reply import Fields, respond
-from headrace.service.answer_reader import Piece, Reasoning, Text, ToolCall
-from headrace.service.choice import Delta
-from headrace.service.generate_reply import logprob_columns, meta_info
-from headrace.service.generation import Generation
-from headrace.service.json_runs import encoded_runs
+from headrace.service.outputs.answer_reader import Piece, Reasoning, Text, ToolCall
+from headrace.service.outputs.generate_reply import logprob_columns, meta_info
+from headrace.service.outputs.generation import Generation
+from headrace.service.outputs.json_runs import encoded_runs
+from headrace.service.outputs.sample import Delta
 
 
-async def chat_completions(incoming: Incoming) -> ASGIApp:
+async def chat_completions(incoming: HttpRequest) -> ASGIApp:
     request = await incoming.json(ChatRequest)
     call = await incoming.work(request.call)
     names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}

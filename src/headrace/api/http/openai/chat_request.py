@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from headrace.api.http.openai.request import OpenAIRequest
 from headrace.api.http.openai.tool_choice import ToolChoice, tool_use
-from headrace.service.call import Call, Conversation, DocumentOptions, Effort, ImagesConfig, LogprobRequest
-from headrace.service.foreign_fields import CONVERSATION, INPUTS, OPENAI, SAMPLING
+from headrace.service.protocol.call import Call, Conversation, DocumentOptions, Effort, ImagesConfig, LogprobRequest
+from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, OPENAI, SAMPLING
 
 
 class _Reasoning(Struct, frozen=True):

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 
 from starlette.types import ASGIApp
 
-from headrace.api.http.incoming import Incoming
+from headrace.api.http.http_request import HttpRequest
 from headrace.api.http.openai.completions_request import CompletionRequest
 from headrace.api.http.openai.reply import Fields, respond
 from headrace.core.errors import InvalidRequestError
 from headrace.core.sampling import TokenLogprob
-from headrace.service.call import Source
-from headrace.service.choice import Choice, Delta
-from headrace.service.generation import Generation
-from headrace.service.json_runs import encoded_runs
-from headrace.service.limits import MAX_SAMPLES, check_limit
+from headrace.service.outputs.generation import Generation
+from headrace.service.outputs.json_runs import encoded_runs
+from headrace.service.outputs.sample import Delta, Sample
+from headrace.service.protocol.call import Source
+from headrace.service.protocol.limits import MAX_SAMPLES, check_limit
 
 
-async def completions(incoming: Incoming) -> ASGIApp:
+async def completions(incoming: HttpRequest) -> ASGIApp:
     request = await incoming.json(CompletionRequest)
     if request.echo:
         incoming.service.check_has_text("echo")
@@ -51,7 +51,7 @@ class _CompletionWriter:
             scores = [*choice.prompt_ids[:1], *choice.prompt_logprobs, *scores]
         return {"text": text, "logprobs": self._logprobs(generation, choice, scores) if self._with_logprobs else None}
 
-    def _logprobs(self, generation: Generation, choice: Choice, scores: list[TokenLogprob | int]) -> Fields:
+    def _logprobs(self, generation: Generation, choice: Sample, scores: list[TokenLogprob | int]) -> Fields:
         """A bare token stands for the first of a prompt, which has no score."""
         tokenizer = generation.tokenizer
 
@@ -72,7 +72,7 @@ class _CompletionWriter:
         }
 
 
-def _prompt_text(generation: Generation, source: Source, choice: Choice) -> str:
+def _prompt_text(generation: Generation, source: Source, choice: Sample) -> str:
     if isinstance(source, str):
         return source
     return generation.tokenizer.decode(choice.prompt_ids, skip_special_tokens=choice.sampling.stop.skip_special_tokens)

@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 from headrace.api.http.openai.request import OpenAIRequest
-from headrace.service.call import LogprobRequest, Source
-from headrace.service.foreign_fields import COMPLETIONS, INPUTS, OPENAI, SAMPLING
-from headrace.service.parsing import token_lists
+from headrace.service.protocol.call import LogprobRequest, Source
+from headrace.service.protocol.foreign_fields import COMPLETIONS, INPUTS, OPENAI, SAMPLING
+from headrace.service.protocol.parsing import token_lists
 
 
 class CompletionRequest(OpenAIRequest, kw_only=True):

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 
 from headrace.api.http.openai.response_format import grammar_field
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import Placement
-from headrace.service.limits import check_limit
+from headrace.service.protocol.call import Placement
+from headrace.service.protocol.limits import check_limit
 
 _MAX_CHOICE_CHARS: Final = 40_000  # in all; escaped, they still fit the limit of a regex
 

@@ -4,8 +4,8 @@ from typing import Literal, TypedDict
 
 from starlette.responses import Response
 
-from headrace.api.http.incoming import Incoming
-from headrace.api.http.outgoing import Json
+from headrace.api.http.http_request import HttpRequest
+from headrace.api.http.json_responses import Json
 from headrace.core.errors import RequestError
 from headrace.service.service import Service
 
@@ -25,11 +25,11 @@ class ModelList(TypedDict):
     data: list[ModelCard]
 
 
-async def list_models(incoming: Incoming) -> Response:
+async def list_models(incoming: HttpRequest) -> Response:
     return Json(ModelList(object="list", data=list(_cards(incoming.service).values())))
 
 
-async def get_model(incoming: Incoming) -> Response:
+async def get_model(incoming: HttpRequest) -> Response:
     name = incoming.service.reports.model_name
     card = _cards(incoming.service).get(incoming.request.path_params["model"].removeprefix(f"{name}:"))
     if card is None:

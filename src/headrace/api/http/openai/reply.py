@@ -6,17 +6,17 @@ from typing import Any, Protocol
 
 from starlette.types import ASGIApp
 
+from headrace.api.http.json_responses import json_of_any_size
 from headrace.api.http.openai.errors import error_body
 from headrace.api.http.openai.request import OpenAIRequest, StreamOptions
-from headrace.api.http.outgoing import json_of_any_size
 from headrace.api.http.streams import Events, event_stream
 from headrace.core.errors import InvalidRequestError
 from headrace.core.messages import Stopped
-from headrace.service.call import Call
-from headrace.service.choice import Choice, Delta
-from headrace.service.generate_reply import encoded_replies, matched_stop, weight_versions
-from headrace.service.generation import Generation
-from headrace.service.parsing import renamed
+from headrace.service.outputs.generate_reply import encoded_replies, matched_stop, weight_versions
+from headrace.service.outputs.generation import Generation
+from headrace.service.outputs.sample import Delta, Sample
+from headrace.service.protocol.call import Call
+from headrace.service.protocol.parsing import renamed
 from headrace.service.service import Service
 
 Fields = dict[str, Any]
@@ -130,7 +130,7 @@ class _Reply:
         return fields
 
 
-def _usage(choices: Iterable[Choice]) -> Fields:
+def _usage(choices: Iterable[Sample]) -> Fields:
     """A prompt counts once, however many samples it has."""
     prompt_tokens = cached_tokens = completion_tokens = reasoning_tokens = 0
     prompt_index = None

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Final
 from msgspec import Meta, Struct
 
 from headrace.api.http.openai.grammar_fields import GrammarFields
-from headrace.core.config import Int64
+from headrace.config.server_args import Int64
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import (
+from headrace.service.protocol.call import (
     AdapterChoice,
     Call,
     LogprobRequest,
@@ -18,7 +18,7 @@ from headrace.service.call import (
     SessionParams,
     Source,
 )
-from headrace.service.parsing import per_prompt
+from headrace.service.protocol.parsing import per_prompt
 
 # Those that `sampling_params` has too, by their names there. The service checks their values.
 _SAMPLING_FIELDS: Final[dict[str, str]] = {

@@ -11,22 +11,22 @@ from msgspec.json import decode, encode
 from starlette.types import ASGIApp
 
 from headrace.api.http.blocks import Event, respond_in_blocks
-from headrace.api.http.incoming import Incoming
+from headrace.api.http.http_request import HttpRequest
+from headrace.api.http.json_responses import Json
 from headrace.api.http.openai.responses_request import Item, ResponsesRequest, as_messages
 from headrace.api.http.openai.responses_tools import namespaced
-from headrace.api.http.outgoing import Json
 from headrace.api.http.turns import Message
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.service.answer_reader import Piece, Reasoning, Text, ToolCall
-from headrace.service.choice import Choice
-from headrace.service.generate_reply import weight_versions
-from headrace.service.parsing import renamed
-from headrace.service.response_store import ResponseStore, StoredResponse
+from headrace.service.outputs.answer_reader import Piece, Reasoning, Text, ToolCall
+from headrace.service.outputs.generate_reply import weight_versions
+from headrace.service.outputs.response_store import ResponseStore, StoredResponse
+from headrace.service.outputs.sample import Sample
+from headrace.service.protocol.parsing import renamed
 
 _STATUSES: Final = {"stop": "completed", "tool_calls": "completed", "length": "incomplete", "abort": "cancelled"}
 
 
-async def create_response(incoming: Incoming) -> ASGIApp:
+async def create_response(incoming: HttpRequest) -> ASGIApp:
     request = await incoming.json(ResponsesRequest)
     service, rid, previous = incoming.service, f"resp_{uuid4().hex}", request.previous_response_id
     head = {"id": rid, "object": "response", "model": request.model or service.reports.model_name}
@@ -47,7 +47,7 @@ async def create_response(incoming: Incoming) -> ASGIApp:
         raise
 
 
-async def stored_response(incoming: Incoming) -> ASGIApp:
+async def stored_response(incoming: HttpRequest) -> ASGIApp:
     store, rid = incoming.service.responses, incoming.request.path_params["id"]
     stored = _find(store, rid, "id")
     if incoming.request.method == "DELETE":
@@ -78,7 +78,7 @@ class _ResponseWriter:
         self._item: Item = {}  # the open one, as it was announced
         self._numbers = count()
 
-    def start(self, choice: Choice) -> Iterator[Event]:
+    def start(self, choice: Sample) -> Iterator[Event]:
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
 
@@ -108,7 +108,7 @@ class _ResponseWriter:
         yield self._event("output_item.done", output_index=len(self._output), item=item)
         self._output.append(item)
 
-    def finish(self, choice: Choice) -> Iterator[Event]:
+    def finish(self, choice: Sample) -> Iterator[Event]:
         assert choice.outcome
         status = _STATUSES[choice.outcome]
         self._response = self._response | {
@@ -163,7 +163,7 @@ def _part(piece: Reasoning | Text) -> Item:
     return {"type": "output_text", "text": piece.text, "annotations": [], "logprobs": []}
 
 
-def _usage(choice: Choice) -> Item:
+def _usage(choice: Sample) -> Item:
     return {
         "input_tokens": len(choice.prompt_ids),
         "input_tokens_details": {"cached_tokens": choice.cached_tokens, "cache_write_tokens": 0},

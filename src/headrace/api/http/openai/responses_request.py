@@ -12,9 +12,9 @@ from headrace.api.http.openai.responses_tools import Tool, flat_name, functions
 from headrace.api.http.openai.tool_choice import ToolChoice, tool_use
 from headrace.api.http.turns import Message, Part, Turns, image_part, refuse_part, runs
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import Call, Conversation, Effort, LogprobRequest
-from headrace.service.foreign_fields import CONVERSATION, INPUTS, OPENAI, RESPONSES, SAMPLING, unsupported
-from headrace.service.limits import check_limit
+from headrace.service.protocol.call import Call, Conversation, Effort, LogprobRequest
+from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, OPENAI, RESPONSES, SAMPLING, unsupported
+from headrace.service.protocol.limits import check_limit
 
 Item = dict[str, Any]
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace.core.errors import InvalidRequestError
-from headrace.service.call import ToolUse
+from headrace.service.protocol.call import ToolUse
 
 ToolChoice = str | dict[str, Any]
 

@@ -12,15 +12,15 @@ from headrace.api.http.openai.chat_request import ChatRequest
 from headrace.api.http.openai.completions_request import CompletionRequest
 from headrace.api.http.openai.models import ModelCard, ModelList
 from headrace.api.http.openai.responses_request import ResponsesRequest
-from headrace.service import weight_requests as updates
-from headrace.service.adapter import AdapterName, AdapterResult, AdapterSource
-from headrace.service.call import PauseOptions
-from headrace.service.embeddings import EncodeRequest
-from headrace.service.generate_request import GenerateRequest
-from headrace.service.overview import Overview
-from headrace.service.profiles import ProfileOptions
-from headrace.service.scores import ScoreRequest
-from headrace.service.sessions import SessionOptions
+from headrace.service.admin.profiles import ProfileOptions
+from headrace.service.dispatch.sessions import SessionOptions
+from headrace.service.pooling.embeddings import EncodeRequest
+from headrace.service.pooling.scores import ScoreRequest
+from headrace.service.protocol import weight_requests as updates
+from headrace.service.protocol.adapter import AdapterName, AdapterResult, AdapterSource
+from headrace.service.protocol.call import PauseOptions
+from headrace.service.protocol.generate_request import GenerateRequest
+from headrace.service.telemetry.overview import Overview
 
 JSON: Final = "application/json"
 

@@ -15,7 +15,7 @@ from headrace.api.access import Access
 from headrace.api.http.endpoint import Operation
 from headrace.api.http.openapi.contracts import CONTRACTS, JSON, Content, Contract
 from headrace.api.http.openapi.schemas import Schemas
-from headrace.service.call import Placement
+from headrace.service.protocol.call import Placement
 
 Node = dict[str, Any]
 

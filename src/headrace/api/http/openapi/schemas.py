@@ -4,7 +4,7 @@ from typing import Any, Final
 
 from msgspec.json import schema_components
 
-from headrace.service.sampling import SamplingParams
+from headrace.service.protocol.sampling import SamplingParams
 
 Schema = dict[str, Any]
 

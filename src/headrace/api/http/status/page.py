@@ -6,7 +6,7 @@ from typing import Final
 
 from starlette.responses import Response
 
-from headrace.api.http.incoming import Incoming
+from headrace.api.http.http_request import HttpRequest
 from headrace.core.errors import RequestError
 
 _MEDIA_TYPES: Final = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -23,11 +23,11 @@ _HEADERS: Final = {
 }
 
 
-async def index(incoming: Incoming) -> Response:
+async def index(incoming: HttpRequest) -> Response:
     return _response("index.html")
 
 
-async def asset(incoming: Incoming) -> Response:
+async def asset(incoming: HttpRequest) -> Response:
     return _response(incoming.request.path_params["file"])
 
 

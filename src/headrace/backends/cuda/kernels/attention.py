@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from headrace.backends.cuda.kernels.curves import tanh
+from headrace.backends.cuda.kernels.activations import tanh
 from headrace.backends.cuda.kernels.rope import PAGE
 from headrace.backends.ops import Heads
 

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from headrace.backends.cuda.kernels.bands import Band, coding, load_weights
+from headrace.backends.cuda.kernels.quantized_matmul import Band, coding, load_weights
 from headrace.backends.quantized import Scheme
 from headrace.core.step import PENDING_TOKEN
 

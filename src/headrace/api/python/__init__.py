@@ -1,0 +1,1 @@
+"""`headrace.Engine`, the Python API."""

@@ -1,0 +1,32 @@
+"""Reads the arguments of `Engine`'s methods as the bodies of their routes are read."""
+
+import os
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from headrace.core.errors import InvalidRequestError
+from headrace.service.protocol.parsing import foreign_fields, parse
+
+S = TypeVar("S", bound=Struct)
+
+
+def arguments(method: str, shape: type[S], /, **fields: Any) -> S:
+    for name in fields:
+        if name not in shape.__struct_fields__ and name not in foreign_fields(shape):
+            raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
+    return parse({name: _as_json(name, value) for name, value in fields.items()}, shape)
+
+
+def _as_json(name: str, value: object) -> object:
+    """Copy `value` as a client would have sent it: arrays and tuples become lists, and keys and paths strings."""
+    try:
+        plain = msgspec.to_builtins(value, str_keys=True, enc_hook=_plain)
+    except (AttributeError, TypeError, RecursionError):
+        raise InvalidRequestError(f"`{name}` must be made of numbers, strings, lists and dicts.", name) from None
+    return list(plain) if isinstance(plain, tuple) else plain
+
+
+def _plain(value: Any) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist()

@@ -1,0 +1,340 @@
+"""`headrace.Engine`: the service inside the caller's own process."""
+
+import atexit
+import os
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Self
+
+import msgspec
+from msgspec import Struct
+
+from headrace.api.python.arguments import arguments
+from headrace.api.python.loop_thread import LoopThread
+from headrace.api.python.stream import Stream
+from headrace.config.flags import parse_server_args
+from headrace.core.messages import AbortReq, ControlReply, PauseMode
+from headrace.service.admin.named_tensors import pickle_or_pairs, temporary_file, write_safetensors
+from headrace.service.admin.profiles import ProfileOptions
+from headrace.service.admin.weights import TensorPayload
+from headrace.service.dispatch.sessions import SessionOptions
+from headrace.service.outputs.deferrals import Pending
+from headrace.service.outputs.generate_reply import GenerateReplies, Reply
+from headrace.service.outputs.generation import Generation
+from headrace.service.outputs.sample import Delta
+from headrace.service.pooling import embeddings, scores
+from headrace.service.protocol import weight_requests as requests
+from headrace.service.protocol.adapter import AdapterName, AdapterResult, AdapterSource
+from headrace.service.protocol.call import Call, PauseOptions
+from headrace.service.protocol.generate_request import GenerateRequest
+from headrace.service.protocol.parsing import parse
+from headrace.service.service import Service
+
+ReplyHook = Callable[[Reply], Pending]
+PathLike = str | os.PathLike[str]
+Verdict = tuple[bool, str]  # success, and a message
+
+
+class FlushResult(Struct, frozen=True):
+    success: bool
+    message: str
+
+
+class _Pairs(embeddings.EmbeddingOptions, kw_only=True):
+    prompt: list[tuple[str, str]]
+
+
+class Engine:
+    """A model served in this process. Keyword arguments are the flags of `headrace serve`, in snake_case.
+
+    Every method is safe from any thread, and the async ones from any event loop. Each weight update also takes
+    `weight_version` and `abort_all_requests`.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._args = parse_server_args(options)
+        self._hook: ReplyHook | None = None
+        self._thread = LoopThread()
+        try:
+            self._service = Service(self._args, self._thread.loop)
+        except BaseException:
+            self._thread.close()
+            raise
+        atexit.register(self.shutdown)
+        try:
+            self._thread.call(self._service.start)
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: dict[str, Any] | Sequence[dict[str, Any]] | None = None,
+        input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        **options: Any,
+    ) -> Any:
+        """Take the fields of `/generate`, with `prompt` for `text`, and return its reply.
+
+        That is a dict, a list of them for a batch or for `n > 1`, or with `stream=True` an iterator of them.
+        """
+        request = _request(prompt, sampling_params, input_ids, options)
+        return self._thread.call(partial(self._generate, request, request.to_call(), self._hook))
+
+    async def async_generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: dict[str, Any] | Sequence[dict[str, Any]] | None = None,
+        input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        **options: Any,
+    ) -> Any:
+        """As `generate`. Cancelling the call aborts its requests."""
+        request = _request(prompt, sampling_params, input_ids, options)
+        return await self._thread.async_call(partial(self._generate, request, request.to_call(), self._hook))
+
+    def encode(self, prompt: str | Sequence[str] | None = None, **options: Any) -> Any:
+        """Take the fields of `/encode`, with `prompt` for `text`, and return its reply: a dict, or a list of them."""
+        request = arguments("encode", embeddings.EncodeRequest, text=prompt, **options)
+        return self._thread.call(partial(embeddings.encode, self._service, request))
+
+    async def async_encode(self, prompt: str | Sequence[str] | None = None, **options: Any) -> Any:
+        request = arguments("async_encode", embeddings.EncodeRequest, text=prompt, **options)
+        return await self._thread.async_call(partial(embeddings.encode, self._service, request))
+
+    def rerank(self, prompt: Sequence[Sequence[str]], **options: Any) -> list[Reply]:
+        """Score each `[query, document]` pair. The replies keep their order, and `embedding` holds the score."""
+        request = arguments("rerank", _Pairs, prompt=prompt, **options)
+        scored = self._thread.call(partial(embeddings.score_pairs, self._service, request.prompt, request))
+        return [{"embedding": score, "meta_info": meta_info} for score, meta_info in scored]
+
+    def score(self, query: Any, items: Any, label_token_ids: Sequence[int], **options: Any) -> scores.ScoreResult:
+        """Take the fields of `/v1/score`. The result has `scores` and `prompt_tokens`."""
+        fields = {"query": query, "items": items, "label_token_ids": label_token_ids, **options}
+        request = arguments("score", scores.ScoreRequest, **fields)
+        return self._thread.call(partial(scores.score, self._service, request))
+
+    async def async_score(
+        self, query: Any, items: Any, label_token_ids: Sequence[int], **options: Any
+    ) -> scores.ScoreResult:
+        fields = {"query": query, "items": items, "label_token_ids": label_token_ids, **options}
+        request = arguments("async_score", scores.ScoreRequest, **fields)
+        return await self._thread.async_call(partial(scores.score, self._service, request))
+
+    def defer_replies(self, hook: ReplyHook | None) -> None:
+        """From now on, hand each finished reply to `hook`, and withhold it until what `hook` returns is done.
+
+        That is a future or an awaitable, or None for no delay. If it fails, so does the request, with status 500.
+        If the request is aborted first, it is cancelled. `hook` runs on the engine's event loop, so it must not block.
+        """
+        self._hook = hook
+
+    def abort(self, rid: str = "", *, abort_all: bool = False, prefix: bool = False) -> None:
+        """End a request with its children, all whose id starts with `rid`, or all. Each returns what it has."""
+        fields = parse({"rid": rid, "abort_all": abort_all, "prefix": prefix}, AbortReq)
+        self._thread.post(lambda: self._service.abort(fields))
+
+    def flush_cache(self, timeout: float = 0.0) -> FlushResult:
+        """Empty the prefix cache, waiting up to `timeout` seconds for the engine to be idle."""
+        reply = self._thread.call(lambda: self._service.flush_cache(timeout))
+        return FlushResult(reply.success, reply.message)
+
+    def pause_generation(self, mode: PauseMode = "abort") -> None:
+        """Stop generating, and return once no step is in flight. New requests wait."""
+        options = parse({"mode": mode}, PauseOptions)
+        self._thread.call(lambda: self._service.pause(options.mode))
+
+    def continue_generation(self) -> None:
+        self._thread.call(self._service.resume)
+
+    def update_weights_from_disk(
+        self, model_path: PathLike, load_format: str | None = None, **options: Any
+    ) -> tuple[bool, str, int]:
+        """The last of the result is SGLang's count of paused requests, and none is ever paused."""
+        fields = {"model_path": model_path, "load_format": load_format, **options}
+        update = arguments("update_weights_from_disk", requests.DiskUpdate, **fields)
+        return *self._verdict(lambda: self._service.weights.from_disk(update)), 0
+
+    def update_weights_from_tensor(
+        self, named_tensors: Any, load_format: str | None = None, flush_cache: bool = True, **options: Any
+    ) -> Verdict:
+        """Take pairs or a dict of torch tensors or NumPy arrays, or what SGLang's serializer made of them."""
+        with self._parcel() as parcel:
+            update = arguments("update_weights_from_tensor", requests.TensorUpdate, load_format=load_format, **options)
+            tensors = pickle_or_pairs(named_tensors, update.flattened, self._service.args.tp_size)
+            if isinstance(tensors, bytes):
+                return self._verdict(lambda: self._service.weights.from_pickle(parcel, tensors, update))
+            with temporary_file() as file:
+                write_safetensors(tensors, file)
+                return self._verdict(lambda: self._service.weights.from_file(parcel, file.name, update))
+
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[Any],
+        shapes: Sequence[Sequence[int]],
+        group_name: str | None = None,
+        flush_cache: bool = True,
+        load_format: str | None = None,
+        **options: Any,
+    ) -> Verdict:
+        """Receive these tensors, which the group's rank 0 broadcasts meanwhile."""
+        with self._parcel() as parcel:
+            fields = {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
+            options |= {"group_name": group_name, "load_format": load_format}
+            update = arguments("update_weights_from_distributed", requests.GroupUpdate, **fields, **options)
+            return self._verdict(lambda: self._service.weights.from_group(parcel, update))
+
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str | None = None,
+        backend: str | None = None,
+    ) -> Verdict:
+        """Join a trainer's process group. The default backend is Gloo on a CPU, and NCCL on a GPU."""
+        group = arguments(
+            "init_weights_update_group",
+            requests.GroupOptions,
+            master_address=master_address,
+            master_port=master_port,
+            rank_offset=rank_offset,
+            world_size=world_size,
+            group_name=group_name,
+            backend=backend,
+        )
+        return self._verdict(lambda: self._service.weights.join_group(group))
+
+    def destroy_weights_update_group(self, group_name: str | None = None) -> Verdict:
+        group = arguments("destroy_weights_update_group", requests.GroupName, group_name=group_name)
+        return self._verdict(lambda: self._service.weights.leave_group(group))
+
+    def begin_weight_update(self, selector: str = "all") -> Verdict:
+        """Make the tensors of the calls up to `end_weight_update` one update."""
+        arguments("begin_weight_update", requests.BeginOptions, selector=selector)
+        return self._verdict(self._service.weights.begin)
+
+    def end_weight_update(self, **options: Any) -> Verdict:
+        update = arguments("end_weight_update", requests.UpdateOptions, **options)
+        return self._verdict(lambda: self._service.weights.end(update))
+
+    def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> Verdict:
+        """Change only the label."""
+        fields = {"new_version": new_version, "abort_all_requests": abort_all_requests}
+        request = arguments("update_weight_version", requests.Relabelling, **fields)
+        return self._verdict(lambda: self._service.weights.relabel(request))
+
+    def get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any]:
+        """The first rows of a matrix, or the first values of a vector."""
+        query = arguments("get_weights_by_name", requests.WeightQuery, name=name, truncate_size=truncate_size)
+        return msgspec.json.decode(self._thread.call(lambda: self._service.weights.read(query)), type=list[Any])
+
+    def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        options = arguments("release_memory_occupation", requests.MemoryOptions, tags=tags)
+        self._thread.call(lambda: self._service.weights.release_memory(options))
+
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        options = arguments("resume_memory_occupation", requests.MemoryOptions, tags=tags)
+        self._thread.call(lambda: self._service.weights.resume_memory(options))
+
+    def load_lora_adapter(self, lora_name: str, lora_path: PathLike, pinned: bool = False) -> AdapterResult:
+        """The result has `success`, `error_message` and `loaded_adapters`."""
+        return self._thread.call(partial(self._service.adapters.load, _source(lora_name, lora_path, pinned)))
+
+    async def async_load_lora_adapter(self, lora_name: str, lora_path: PathLike, pinned: bool = False) -> AdapterResult:
+        return await self._thread.async_call(
+            partial(self._service.adapters.load, _source(lora_name, lora_path, pinned))
+        )
+
+    def unload_lora_adapter(self, lora_name: str) -> AdapterResult:
+        """Return once the adapter's requests have ended."""
+        return self._thread.call(partial(self._service.adapters.unload, _named(lora_name)))
+
+    async def async_unload_lora_adapter(self, lora_name: str) -> AdapterResult:
+        return await self._thread.async_call(partial(self._service.adapters.unload, _named(lora_name)))
+
+    def open_session(
+        self,
+        capacity_of_str_len: int | None = None,
+        session_id: str | None = None,
+        streaming: bool = False,
+        timeout: float | None = None,
+    ) -> str:
+        """Return the id for `session_params`. The first argument is SGLang's, and has no effect."""
+        options = parse({"session_id": session_id, "streaming": streaming, "timeout": timeout}, SessionOptions)
+        return self._thread.run(lambda: self._service.open_session(options))
+
+    def close_session(self, session_id: str) -> None:
+        self._thread.run(lambda: self._service.close_session(session_id))
+
+    def start_profile(self, **options: Any) -> str:
+        """Take the fields of `/start_profile`, and return the path that the trace will have."""
+        fields = arguments("start_profile", ProfileOptions, **options)
+        return str(self._thread.call(lambda: self._service.start_profile(fields)))
+
+    def stop_profile(self) -> str:
+        """Return the path of the trace, once it is written."""
+        return str(self._thread.call(self._service.stop_profile))
+
+    def get_server_info(self) -> dict[str, Any]:
+        return self._service.reports.server_info()
+
+    def get_model_info(self) -> dict[str, Any]:
+        return self._service.reports.model_info()
+
+    def shutdown(self) -> None:
+        """End the live requests and stop the engine. Calling it again does nothing."""
+        atexit.unregister(self.shutdown)
+        self._thread.close(self._wind_down)
+
+    def _verdict(self, work: Callable[[], Awaitable[ControlReply]]) -> Verdict:
+        reply = self._thread.call(work)
+        return reply.success, reply.message
+
+    @contextmanager
+    def _parcel(self) -> Iterator[TensorPayload]:
+        """`Weights.parcel`, for the caller's thread."""
+        parcel = self._thread.run(self._service.weights.expect)
+        try:
+            yield parcel
+        except BaseException as error:
+            self._thread.post(partial(self._service.weights.lose, parcel, error))
+            raise
+
+    def _wind_down(self) -> None:
+        self._service.stop()
+        self._service.close()
+
+    async def _generate(
+        self, request: GenerateRequest, call: Call, hook: ReplyHook | None
+    ) -> Reply | list[Reply] | Stream:
+        defer = None if hook is None else partial(_show_reply, hook, request, call)
+        generation = await self._service.submit(call, defer)
+        replies = GenerateReplies(request, call, generation, self._args.incremental_streaming_output, as_objects=True)
+        return Stream(replies, self._thread) if call.stream else await replies.whole()
+
+
+def _show_reply(hook: ReplyHook, request: GenerateRequest, call: Call, generation: Generation, whole: Delta) -> Pending:
+    return hook(GenerateReplies(request, call, generation, incremental=False, as_objects=True).reply(whole))
+
+
+def _request(prompt: object, sampling_params: object, input_ids: object, options: dict[str, Any]) -> GenerateRequest:
+    fields = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **options}
+    images = fields.pop("image_data", None)  # Pillow's are no JSON
+    return msgspec.structs.replace(arguments("generate", GenerateRequest, **fields), image_data=images)
+
+
+def _source(name: str, path: PathLike, pinned: bool) -> AdapterSource:
+    return arguments("load_lora_adapter", AdapterSource, lora_name=name, lora_path=path, pinned=pinned)
+
+
+def _named(name: str) -> AdapterName:
+    return arguments("unload_lora_adapter", AdapterName, lora_name=name)

@@ -1,0 +1,56 @@
+"""The iterator that `Engine` returns for a stream. Closing or dropping it aborts its requests."""
+
+import weakref
+from collections import deque
+from typing import Self
+
+from headrace.api.python.loop_thread import LoopThread
+from headrace.service.outputs.generate_reply import GenerateReplies, Reply
+
+
+class Stream:
+    """Both an iterator and an async iterator, from any thread or event loop."""
+
+    def __init__(self, replies: GenerateReplies, thread: LoopThread) -> None:
+        self._replies = replies
+        self._thread = thread
+        self._frames: deque[Reply] = deque()
+        self._abort = weakref.finalize(self, thread.post, replies.generation.close)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Reply:
+        if not self._frames and self._abort.alive:
+            try:
+                self._frames += self._thread.call(self._replies.frames)
+            finally:
+                self._close_if_dry()
+        if not self._frames:
+            raise StopIteration
+        return self._frames.popleft()
+
+    async def __anext__(self) -> Reply:
+        if not self._frames and self._abort.alive:
+            try:
+                self._frames += await self._thread.async_call(self._replies.frames)
+            finally:
+                self._close_if_dry()
+        if not self._frames:
+            raise StopAsyncIteration
+        return self._frames.popleft()
+
+    def close(self) -> None:
+        self._frames.clear()
+        self._abort()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def _close_if_dry(self) -> None:
+        """A read that brought nothing was interrupted, and may have lost frames. After the last, the engine may go."""
+        if not self._frames or self._replies.generation.exhausted:
+            self._abort()

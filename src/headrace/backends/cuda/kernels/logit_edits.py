@@ -1,0 +1,76 @@
+"""Changes logits in place. A token is ruled out by adding -inf, so that a NaN or +inf still shows afterwards."""
+
+import torch
+import triton
+import triton.language as tl
+
+from headrace.backends.cuda.kernels.rows import PENDING
+
+# An edit, in float64: readout, row, start and end of its history, start and end of its biases, and three penalties.
+EDIT_COLUMNS = tl.constexpr(9)
+
+
+@triton.jit
+def _history(histories, at, end, pending):
+    """Negative where there is no token."""
+    tokens = tl.load(histories + at, at < end, PENDING - 1)
+    return tl.where(tokens == PENDING, pending, tokens)
+
+
+@triton.jit
+def _edit(logits, counts, edits, histories, biases, drawn, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+    edit = edits + tl.program_id(0) * EDIT_COLUMNS
+    logits += tl.load(edit).to(tl.int64) * VOCABULARY
+    counts += tl.program_id(0).to(tl.int64) * VOCABULARY
+    pending = tl.load(drawn + tl.load(edit + 1).to(tl.int32))
+    start = tl.load(edit + 2).to(tl.int32)
+    end = tl.load(edit + 3).to(tl.int32)
+    repetition = tl.load(edit + 6).to(tl.float32)
+    frequency = tl.load(edit + 7).to(tl.float32)
+    presence = tl.load(edit + 8).to(tl.float32)
+    steps = tl.arange(0, BLOCK)
+
+    for first in range(start, end, BLOCK):
+        tokens = _history(histories, first + steps, end, pending)
+        tl.atomic_add(counts + tokens, 1, tokens >= 0)
+    tl.debug_barrier()
+    for first in range(start, end, BLOCK):
+        tokens = _history(histories, first + steps, end, pending)
+        # Of a token's occurrences, exactly one takes its count, and applies the penalties.
+        count = tl.atomic_xchg(counts + tokens, 0, tokens >= 0)
+        taken = (tokens >= 0) & (count > 0)
+        x = tl.load(logits + tokens, taken)
+        x = tl.where(x > 0, x / repetition, x * repetition) - (frequency * count + presence)
+        tl.store(logits + tokens, x, taken)
+    tl.debug_barrier()
+    end = tl.load(edit + 5).to(tl.int32)
+    for first in range(tl.load(edit + 4).to(tl.int32), end, BLOCK):
+        at = first + steps
+        target = logits + tl.load(biases + 2 * at, at < end, 0.0).to(tl.int32)
+        tl.store(target, tl.load(target, at < end) + tl.load(biases + 2 * at + 1, at < end), at < end)
+
+
+def edit(
+    logits: torch.Tensor, edits: torch.Tensor, histories: torch.Tensor, biases: torch.Tensor, drawn: torch.Tensor
+) -> None:
+    """Apply penalties, then `biases`: pairs of a token and what to add, with each of a readout's tokens once."""
+    count, vocabulary = edits.shape[0], logits.shape[1]
+    counts = logits.new_zeros((count, vocabulary), dtype=torch.int32)
+    # One element for each thread, so that no two threads hold the same one while it is changed in place.
+    _edit[(count,)](logits, counts, edits, histories, biases, drawn, vocabulary, 512, num_warps=16, num_stages=1)
+
+
+@triton.jit
+def _mask(logits, logits_requests, masks, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+    index = tl.program_id(0).to(tl.int64)
+    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = ids < VOCABULARY
+    bits = tl.load(masks + index * ((VOCABULARY + 7) // 8) + ids // 8, inside, 0).to(tl.int32)
+    at = logits + tl.load(logits_requests + index).to(tl.int64) * VOCABULARY + ids
+    tl.store(at, tl.load(at, inside) + tl.where((bits >> (ids % 8)) & 1 == 1, 0.0, -float("inf")), inside)
+
+
+def mask(logits: torch.Tensor, logits_requests: torch.Tensor, masks: torch.Tensor) -> None:
+    """Rule out the tokens whose bits are clear."""
+    vocabulary, block = logits.shape[1], 2048
+    _mask[logits_requests.shape[0], -(-vocabulary // block)](logits, logits_requests, masks, vocabulary, block)

@@ -1,0 +1,48 @@
+"""A mixture of experts, for one token."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from headrace.backends.ops import Expert, GatedActivation, Matrix, MoeRouting, Vector
+from headrace.backends.reference.activations import CURVES, gated
+from headrace.backends.reference.kv import Floats
+from headrace.backends.reference.matrix import stack_of
+
+
+class Experts(Struct):
+    """What a `Mixture` holds."""
+
+    experts: Sequence[Expert]
+    routing: MoeRouting
+    activation: GatedActivation
+
+    def __call__(self, row: Floats, logits: Floats) -> Floats:
+        chosen, weights = route(logits, self.routing)
+        outputs = []
+        for expert in (self.experts[index] for index in chosen):
+            inner = gated(_linear(row, expert.up, expert.up_bias), self.activation)
+            outputs.append(_linear(inner, expert.down, expert.down_bias))
+        return weights @ np.stack(outputs)
+
+
+def route(logits: Floats, routing: MoeRouting) -> tuple[NDArray[np.intp], Floats]:
+    powers = np.exp(logits - logits.max())
+    scores = powers / powers.sum() if routing.scoring == "softmax" else CURVES["sigmoid"](logits)
+    merits = (scores + (0 if routing.bias is None else cast(Floats, routing.bias))).reshape(routing.groups, -1)
+    merits[_ranked(np.sort(merits)[:, -2:].sum(axis=1))[routing.kept_groups :]] = -np.inf
+    chosen = _ranked(merits.ravel())[: routing.chosen]
+    weights = scores[chosen] / (scores[chosen].sum() + 1e-20 if routing.renormalize else 1)
+    return chosen, np.asarray(weights * (np.nan if np.isnan(logits).any() else routing.scale), np.float32)
+
+
+def _ranked(values: Floats) -> NDArray[np.intp]:
+    return np.argsort(-values, kind="stable")
+
+
+def _linear(row: Floats, weight: Matrix, bias: Vector | None) -> Floats:
+    product = stack_of(weight).values @ row
+    return product if bias is None else product + cast(Floats, bias)

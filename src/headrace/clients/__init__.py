@@ -1,0 +1,1 @@
+"""The commands that call a server: `chat`, `batch` and `bench`."""

@@ -1,0 +1,47 @@
+"""What a run knows about each line. It is built from the two files, and lies on disk so that memory stays bounded."""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterable
+from typing import Final, NamedTuple
+
+from headrace.clients.batch.source import Line
+
+_SCHEMA: Final = """
+PRAGMA journal_mode = OFF;
+PRAGMA cache_size = -16384;
+CREATE TABLE lines (number INTEGER PRIMARY KEY, digest TEXT, answered INTEGER DEFAULT 0);
+CREATE TABLE owners (name BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID;
+"""
+
+
+class Entry(NamedTuple):
+    digest: str
+    answered: bool  # by an earlier run
+
+
+class Index:
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")  # a file with no name, of which not even a kill leaves a trace
+        self._database.executescript(_SCHEMA)
+
+    def add(self, lines: Iterable[Line]) -> int:
+        rows = ((line.number, line.digest) for line in lines)
+        return self._database.executemany("INSERT INTO lines (number, digest) VALUES (?, ?)", rows).rowcount
+
+    def find(self, number: int) -> Entry | None:
+        row = self._database.execute("SELECT digest, answered FROM lines WHERE number = ?", [number]).fetchone()
+        return Entry(*row) if row else None
+
+    def mark_answered(self, number: int) -> None:
+        self._database.execute("UPDATE lines SET answered = 1 WHERE number = ?", [number])
+
+    def claim(self, custom_id: str, number: int) -> int:
+        """The number of the first line to claim it."""
+        name = hashlib.sha256(custom_id.encode()).digest()[:16]
+        if self._database.execute("INSERT OR IGNORE INTO owners VALUES (?, ?)", [name, number]).rowcount:
+            return number
+        return int(self._database.execute("SELECT number FROM owners WHERE name = ?", [name]).fetchone()[0])
+
+    def close(self) -> None:
+        self._database.close()

@@ -1,0 +1,97 @@
+"""Reads one line of the input. Its `body` is for the server to judge, and is passed on as it stands."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Final, NamedTuple
+
+import msgspec
+
+from headrace.clients.batch.errors import LineError
+from headrace.clients.batch.source import MAX_LINE_BYTES, Line
+
+ROUTES: Final = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
+_QUOTE_LIMIT: Final = 80
+
+
+class Request(NamedTuple):
+    number: int
+    digest: str
+    custom_id: str
+    route: str
+    body: bytes
+
+
+class _Envelope(msgspec.Struct):
+    custom_id: object = None
+    method: object = "POST"
+    url: object = None
+    body: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _Body(msgspec.Struct):
+    stream: object = None
+
+
+def read_request(line: Line, claim: Callable[[str, int], int]) -> Request:
+    """`claim` asks for a `custom_id`, and returns the number of the line that has it."""
+    envelope = _envelope(line.text)
+    name = envelope.custom_id
+    if name is None or name == "":
+        raise LineError("missing_custom_id", "`custom_id` is missing")
+    if not isinstance(name, str):
+        raise LineError("invalid_custom_id", f"`custom_id` must be a string, and is {_quote(name)}")
+    if (owner := claim(name, line.number)) != line.number:
+        # The error goes without the id, so that a join on `custom_id` finds one result.
+        raise LineError("duplicate_custom_id", f"the `custom_id` {_quote(name)} is a duplicate of line {owner}'s")
+    if str(envelope.method).upper() != "POST":
+        raise LineError("invalid_method", f"`method` must be POST, and is {_quote(envelope.method)}", name)
+    if envelope.url not in ROUTES:
+        cause = f"`url` must be one of {', '.join(ROUTES)}, and is {_quote(envelope.url)}"
+        raise LineError("invalid_url", cause, name)
+    try:
+        stream = msgspec.json.decode(envelope.body, type=_Body).stream
+    except msgspec.DecodeError:
+        raise LineError("invalid_body", "`body` must be a JSON object", name) from None
+    if stream:
+        raise LineError("streaming_unsupported", "a batch cannot stream; remove `stream` from `body`", name)
+    return Request(line.number, line.digest, name, str(envelope.url), bytes(envelope.body))
+
+
+def why_not_jsonl(lines: Iterable[Line]) -> str | None:
+    """The fault of the first line, if there are lines and none is a JSON object."""
+    first = None
+    for line in lines:
+        try:
+            _envelope(line.text)
+        except LineError as error:
+            first = first or f"Line {line.number}: {error}"
+        else:
+            return None
+    return first
+
+
+def _envelope(text: bytes | None) -> _Envelope:
+    if text is None:
+        raise LineError("line_too_long", f"it is longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
+    try:
+        return msgspec.json.decode(text.decode(), type=_Envelope)
+    except UnicodeDecodeError:
+        cause = "it is not UTF-8 text; save the file as UTF-8"
+    except msgspec.ValidationError as error:
+        cause = f"it is not a JSON object with `custom_id`, `url` and `body` ({error})"
+    except (msgspec.DecodeError, RecursionError) as error:
+        cause = f"it is not valid JSON ({error}){_place(text, error)}"
+    raise LineError("invalid_json_line", cause)
+
+
+def _place(text: bytes, error: Exception) -> str:
+    """An offset alone is little help in a line of thousands of bytes."""
+    if not (found := re.search(r"\(byte (\d+)\)", str(error))):
+        return ""
+    start = max(0, int(found[1]) - _QUOTE_LIMIT // 4)
+    return f" near {text[start : start + _QUOTE_LIMIT // 2].decode(errors='ignore')!r}"
+
+
+def _quote(value: object) -> str:
+    text = "missing" if value is None else msgspec.json.encode(value).decode()
+    return text if len(text) <= _QUOTE_LIMIT else f"{text[:_QUOTE_LIMIT]}..."

@@ -1,0 +1,89 @@
+"""The few OpenAI calls that a benchmark makes."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Final
+
+import msgspec
+
+from headrace.clients.bench.dialect import Dialect, negotiate
+from headrace.clients.bench.endpoint import Endpoint
+from headrace.clients.bench.errors import BenchmarkError, RefusedError
+from headrace.clients.bench.reply import Reply
+from headrace.clients.bench.workloads import random_tokens
+from headrace.clients.remote import TIMEOUT_SECONDS
+from headrace.clients.remote_replies import Frame, Models, decode_frame
+
+_DONE: Final = b"[DONE]"
+
+
+class Client:
+    """Every request is greedy. One client serves any number of threads."""
+
+    def __init__(
+        self, url: str, *, model: str | None = None, key: str | None = None, timeout: float = TIMEOUT_SECONDS
+    ) -> None:
+        self.endpoint = Endpoint(url, key, timeout)
+        self.model = model or self._first_model()
+        self.dialect = Dialect()
+
+    def adapt(self, stream: bool) -> None:
+        """Finds what the server takes, with a few short requests that also warm it up."""
+
+        def attempt(dialect: Dialect) -> None:
+            self._send(dialect.route, dialect.body(random_tokens(8), stream) | {"max_tokens": 4}, stream)
+
+        self.dialect = negotiate(attempt)
+
+    def generate(self, prompt: list[int], count: int, *, stream: bool = False, **fields: Any) -> Reply:
+        """Asks for exactly `count` tokens, so that every server does the same work."""
+        body = self.dialect.body(prompt, stream) | {"max_tokens": count} | fields
+        reply = self._send(self.dialect.route, body, stream)
+        # Without usage, the request itself still tells some counts.
+        if reply.prompt_tokens is None and self.dialect.token_ids:
+            reply = replace(reply, prompt_tokens=len(prompt))
+        if reply.output_tokens is None and reply.finish_reason == "length":
+            reply = replace(reply, output_tokens=count)
+        return reply
+
+    def ask(self, question: str, count: int = 48, **fields: Any) -> Reply:
+        body = {"messages": [{"role": "user", "content": question}], "max_tokens": count} | fields
+        return self._send("/v1/chat/completions", body, stream=False)
+
+    def _first_model(self) -> str:
+        try:
+            with self.endpoint.open("/v1/models") as response:
+                models = msgspec.json.decode(response.read(), type=Models).data
+        except RefusedError as error:
+            raise RefusedError(f"{error} (check the URL and --api-key, or name the model with --model)") from None
+        if not models:
+            raise BenchmarkError(f"{self.endpoint.url} lists no model. Name one with --model.")
+        return models[0].id
+
+    def _send(self, route: str, fields: dict[str, Any], stream: bool) -> Reply:
+        with self.endpoint.open(route, {"model": self.model, "temperature": 0, "stream": stream} | fields) as response:
+            if stream and "event-stream" not in response.headers.get("Content-Type", ""):
+                raise BenchmarkError(f"{self.endpoint.url} did not stream its reply. Try --no-stream.")
+            # Chunks are only stamped as they come, so that decoding one never delays the stamp of another.
+            events = list(_events(response)) if stream else [(0.0, response.read())]
+            ended = time.perf_counter()
+            frames = [(arrived, self._checked(decode_frame(data))) for arrived, data in events if data != _DONE]
+        reply = Reply.gather(frames, ended, stream)
+        closed = any(frame.choices for _, frame in frames) and (not stream or events[-1][1] == _DONE)
+        if reply.finish_reason in ("abort", "error") or not (reply.finish_reason or closed):
+            raise BenchmarkError(f"{self.endpoint.url} ended a reply before it was finished.")
+        return reply
+
+    def _checked(self, frame: Frame) -> Frame:
+        if frame.error:
+            raise RefusedError(f"{self.endpoint.url} reported an error: {self.endpoint.quote(str(frame.error))}")
+        return frame
+
+
+def _events(lines: Iterable[bytes]) -> Iterator[tuple[float, bytes]]:
+    for line in lines:
+        if line.startswith(b"data:") and (data := line[5:].strip()):
+            yield time.perf_counter(), data
+            if data == _DONE:
+                return

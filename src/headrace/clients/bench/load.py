@@ -1,0 +1,81 @@
+"""Sends a workload's requests, each when it is due."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from headrace.clients.bench.client import Client
+from headrace.clients.bench.errors import BenchmarkError
+from headrace.clients.bench.reply import Reply
+from headrace.clients.bench.workloads import Workload, random_tokens
+
+Fields = Callable[[int], dict[str, Any]]  # more of a request's body, from its index
+
+
+@dataclass
+class Run:
+    started: float
+    seconds: float = 0.0  # from the first request's start to the last one's end
+    replies: list[tuple[float, Reply]] = field(default_factory=list)  # each with the time when it was asked for
+    failures: list[str] = field(default_factory=list)
+
+
+def run(
+    client: Client,
+    workload: Workload,
+    *,
+    stream: bool = False,
+    fields: Fields = lambda _: {},
+    prompts: Iterable[list[int]] | None = None,
+    on_end: Callable[[], object] = lambda: None,
+) -> Run:
+    slots = threading.Semaphore(workload.clients)
+    outcome = Run(time.perf_counter())
+
+    def request(prompt: list[int], extra: dict[str, Any], asked: float) -> None:
+        try:
+            outcome.replies.append((asked, client.generate(prompt, workload.output, stream=stream, **extra)))
+        except BenchmarkError as error:
+            outcome.failures.append(str(error))
+        finally:
+            on_end()
+            slots.release()
+
+    for index, (prompt, offset) in enumerate(
+        zip(prompts or workload.fresh_prompts(), workload.arrivals(), strict=True)
+    ):
+        due = outcome.started + offset
+        time.sleep(max(0, due - time.perf_counter()))
+        slots.acquire()
+        # At a given rate, the wait for a free client is part of the latency. Leaving it out would hide an overload.
+        asked = due if workload.request_rate else time.perf_counter()
+        # A daemon, so that Ctrl-C waits for no reply.
+        thread = threading.Thread(target=request, args=(prompt, fields(index), asked), daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            raise BenchmarkError("This machine allows no more threads. Lower --concurrency.") from None
+    for _ in range(workload.clients):
+        slots.acquire()
+    outcome.seconds = time.perf_counter() - outcome.started
+    return outcome
+
+
+def measure(
+    url: str, workload: Workload, *, fields: Fields = lambda _: {}, prompts: Iterable[list[int]] | None = None
+) -> float:
+    """Tokens per second, unstreamed, from a server that must do exactly the work asked of it."""
+    client = Client(url)
+    client.generate(random_tokens(8), 4)  # wakes the server's threads
+    outcome = run(client, workload, fields=fields, prompts=prompts)
+    if outcome.failures:
+        raise BenchmarkError(outcome.failures[0])
+    for _, reply in outcome.replies:
+        if (reply.prompt_tokens, reply.output_tokens) != (workload.prompt, workload.output):
+            raise BenchmarkError(
+                f"{url} was sent {workload.prompt} tokens and asked for {workload.output}, "
+                f"but read {reply.prompt_tokens} and wrote {reply.output_tokens}"
+            )
+    return workload.rated_tokens / outcome.seconds

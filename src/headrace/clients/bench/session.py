@@ -1,0 +1,43 @@
+"""Runs workloads on servers in turn, and shows how far it is."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from headrace.clients.bench import load
+from headrace.clients.bench.client import Client
+from headrace.clients.bench.results import Result, summarise
+from headrace.clients.bench.workloads import Workload
+from headrace.clients.remote import printable
+
+
+def run_all(servers: dict[str, Client], workloads: dict[str, Workload], stream: bool) -> Iterator[Result]:
+    """A machine's speed drifts, so all servers do one workload before any does the next."""
+    for client in servers.values():
+        client.adapt(stream)
+    for workload_name, workload in workloads.items():
+        for name, client in servers.items():
+            yield Result(
+                name=name,
+                url=client.endpoint.url,
+                model=client.model,
+                date=datetime.now(UTC).isoformat(timespec="seconds"),
+                streamed=stream,
+                workload_name=workload_name,
+                workload=workload,
+                figures=summarise(
+                    _run(f"{name}: {workload_name}", client, workload, stream), workload, client.dialect.notes()
+                ),
+            )
+
+
+def _run(label: str, client: Client, workload: Workload, stream: bool) -> load.Run:
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    # Redrawn rarely, because the server may share these cores.
+    bar = Progress(*columns, console=console, refresh_per_second=2, transient=True, disable=not console.is_terminal)
+    with bar:
+        task = bar.add_task(printable(label), total=workload.requests)
+        return load.run(client, workload, stream=stream, on_end=lambda: bar.advance(task))

@@ -1,0 +1,77 @@
+"""The server's own HTTP application, called without a port."""
+
+import asyncio
+import gc
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+
+import httpx2
+from msgspec.structs import replace
+from starlette.types import ASGIApp, Message
+
+from headrace.api.http.app import create_app
+from headrace.config.server_args import ServerArgs
+from headrace.service.service import Service
+
+
+@contextmanager
+def loaded(args: ServerArgs, runner: asyncio.Runner) -> Iterator[Service]:
+    """A server's `--config` file works here too, though nothing listens and so no key is needed."""
+    service = Service(replace(args, api_key=None, grpc_mode=False), runner.get_loop())
+    try:
+        runner.run(service.start())
+        sys.setswitchinterval(0.001)  # as in a server, so that a busy event loop does not hold up the steps
+        gc.freeze()
+        yield service
+    finally:
+        service.close()
+
+
+class AppTransport(httpx2.AsyncBaseTransport):
+    """Unlike httpx2's `ASGITransport`, it streams, and closing a response early is a disconnect."""
+
+    def __init__(self, service: Service) -> None:
+        self._app = create_app(service)
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        exchange = _Exchange(self._app, request)
+        try:
+            start = await exchange.next_message()
+        except BaseException:
+            await exchange.aclose()
+            raise
+        return httpx2.Response(start["status"], headers=start["headers"], stream=exchange)
+
+
+class _Exchange(httpx2.AsyncByteStream):
+    def __init__(self, app: ASGIApp, request: httpx2.Request) -> None:
+        scope = {
+            "type": "http",
+            "http_version": "1.1",
+            "method": request.method,
+            "path": request.url.path,
+            "query_string": request.url.query,
+            "headers": [(name.lower(), value) for name, value in request.headers.raw],
+        }
+        self._to_app: asyncio.Queue[Message] = asyncio.Queue()
+        self._from_app: asyncio.Queue[Message | None] = asyncio.Queue()
+        self._to_app.put_nowait({"type": "http.request", "body": request.content})
+        self._running = asyncio.ensure_future(app(scope, self._to_app.get, self._from_app.put))
+        self._running.add_done_callback(lambda _: self._from_app.put_nowait(None))
+
+    async def next_message(self) -> Message:
+        if (message := await self._from_app.get()) is None:
+            raise httpx2.ReadError("the reply was cut short")
+        return message
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        more = True
+        while more:
+            message = await self.next_message()
+            more = message.get("more_body", False)
+            yield message.get("body", b"")
+
+    async def aclose(self) -> None:
+        self._to_app.put_nowait({"type": "http.disconnect"})
+        await self._running

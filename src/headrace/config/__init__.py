@@ -1,0 +1,1 @@
+"""Launch settings: their declarations, how they are read and checked, and logging."""

@@ -1,0 +1,233 @@
+"""Turns the options that a user gave, in any of the three ways, into checked `ServerArgs`."""
+
+import difflib
+import json
+import logging
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, Final
+
+import msgspec
+from msgspec import inspect
+
+from headrace.config import sglang_flags, sglang_variables
+from headrace.config.server_args import ServerArgs
+from headrace.core.errors import LaunchError
+
+log = logging.getLogger(__name__)
+
+HIDDEN: Final = "[hidden]"
+ADMIN_KEY_VARIABLE: Final = "SGLANG_ADMIN_API_KEY"
+TIMEOUT_VARIABLES: Final = {
+    "waiting_timeout": "SGLANG_REQ_WAITING_TIMEOUT",
+    "running_timeout": "SGLANG_REQ_RUNNING_TIMEOUT",
+}
+_MULTIPLES: Final = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
+_TEXT: Final = (inspect.StrType, inspect.DictType)
+
+
+class Flag(msgspec.Struct, frozen=True):
+    """One field of `ServerArgs`."""
+
+    name: str
+    group: str
+    description: str
+    aliases: tuple[str, ...]
+    secret: bool
+    from_file: bool  # a path stands for the YAML that it holds
+    default: Any  # None if there is none
+    annotation: Any
+    kind: inspect.Type  # the annotation without its `| None`
+
+
+@cache
+def flags() -> Mapping[str, Flag]:
+    return {field.name: _describe(field) for field in msgspec.structs.fields(ServerArgs)}
+
+
+def spell(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def resolve_name(name: str, *, prefixes: bool = False) -> str:
+    """The main name of the flag that `name` spells, or with `prefixes`, that only `name` begins."""
+    name = name.replace("-", "_")
+    known = _spellings()
+    if name in known:
+        return known[name]
+    begun = sorted({main for spelling, main in known.items() if prefixes and name and spelling.startswith(name)})
+    if len(begun) == 1:
+        return begun[0]
+    if begun:
+        more = f" and {len(begun) - 4} more" if len(begun) > 4 else ""
+        raise LaunchError(f"{spell(name)} is ambiguous: it begins {', '.join(map(spell, begun[:4]))}{more}.")
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+    advice = f"Did you mean {spell(close[0])}?" if close else "`headrace serve --help` lists the flags."
+    raise LaunchError(f"Unknown flag {spell(name)!r}. {advice}")
+
+
+def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
+    """Values may be typed or spelled as text. None and blank text leave a flag unset, but a blank key is an error."""
+    values: dict[str, Any] = {}
+    ignored = []
+    for given_name, value in options.items():
+        name = resolve_name(given_name)
+        if flag := flags().get(name):
+            if flag.secret and isinstance(value, str) and not value.strip():
+                raise LaunchError(f"{spell(name)} is empty. Give a key, or leave the flag out.")
+            if "none" in choices(flag) and value is not None and str(value).lower() in ("none", "null", "false"):
+                values[flag.name] = "none"  # This turns the option off, which its default may not do.
+            elif not _leaves_unset(flag, value):
+                values |= _setting(flag, value)
+        elif _is_off(value):
+            continue
+        elif name in sglang_flags.UNSUPPORTED:
+            _require_neutral(name, value)
+        elif name in sglang_flags.IGNORED:
+            ignored.append(spell(name))
+        elif name in sglang_flags.IN_PART:
+            log.warning("Ignoring %s: %s", spell(name), sglang_flags.IN_PART[name])
+    if "admin_api_key" not in values and (key := os.environ.get(ADMIN_KEY_VARIABLE)) is not None:
+        if not key.strip():
+            raise LaunchError(f"{ADMIN_KEY_VARIABLE} is empty. Give a key, or unset the variable.")
+        values["admin_api_key"] = key
+    for name, variable in TIMEOUT_VARIABLES.items():
+        if name not in values:
+            values[name] = _timeout_from(variable, flags()[name])
+    sglang_variables.refuse_unsupported()
+    if sglang_variables.is_on(sglang_variables.DETERMINISTIC):
+        values.setdefault("enable_deterministic_inference", True)
+    if "model_path" not in values:
+        raise LaunchError("--model-path is required: a Hugging Face id or a folder.")
+    if ignored:
+        log.warning("Ignoring SGLang flags that have no effect here: %s", ", ".join(ignored))
+    return ServerArgs(**values)
+
+
+def public_args(args: ServerArgs) -> dict[str, Any]:
+    """Every argument, fit for a log or an info reply."""
+    values = msgspec.structs.asdict(args)
+    return {name: HIDDEN if flags()[name].secret and value else value for name, value in values.items()}
+
+
+def public_command(argv: Iterable[str]) -> str:
+    """A launch command without its keys, under whichever spelling or prefix they were given."""
+    secret_names = [spelling for spelling, main in _spellings().items() if main in flags() and flags()[main].secret]
+    words, hiding = [], False
+    for word in argv:
+        if word.startswith("--"):
+            name, equals, _ = word[2:].partition("=")
+            hiding = any(secret.startswith(name.replace("-", "_")) for secret in secret_names)
+            words.append(f"--{name}={HIDDEN}" if hiding and equals else word)
+        else:
+            words.append(HIDDEN if hiding else word)
+    return shlex.join(words)
+
+
+def _describe(field: msgspec.structs.FieldInfo) -> Flag:
+    info = inspect.type_info(field.type)
+    assert isinstance(info, inspect.Metadata) and info.extra and info.extra_json_schema, f"{field.name} is no flag"
+    kind = info.type
+    if isinstance(kind, inspect.UnionType):
+        kind = next(member for member in kind.types if not isinstance(member, inspect.NoneType))
+    return Flag(
+        name=field.name,
+        description=info.extra_json_schema["description"],
+        default=None if field.default is msgspec.NODEFAULT else field.default,
+        annotation=field.type,
+        kind=kind,
+        **info.extra,
+    )
+
+
+@cache
+def _spellings() -> Mapping[str, str]:
+    foreign = (*sglang_flags.ALWAYS_ON, *sglang_flags.IGNORED, *sglang_flags.IN_PART, *sglang_flags.UNSUPPORTED)
+    own = {name.replace("-", "_"): flag.name for flag in flags().values() for name in (*flag.aliases, flag.name)}
+    return {name: name for name in foreign} | sglang_flags.OTHER_SPELLINGS | own
+
+
+def _timeout_from(variable: str, flag: Flag) -> Any:
+    """As in SGLang, zero or less means none."""
+    text = os.environ.get(variable, "").strip()
+    try:
+        return None if not text or float(text) <= 0 else _convert(flag, float(text))
+    except (ValueError, LaunchError):
+        raise LaunchError(f"{variable} cannot be {text!r}. Give a number of seconds, or unset it.") from None
+
+
+def _is_off(value: Any) -> bool:
+    return value is None or str(value).lower() in ("", "false", "none", "[]", "{}")
+
+
+def _leaves_unset(flag: Flag, value: Any) -> bool:
+    """Launchers spell an option that is off in many ways. As text, though, any of them may be meant."""
+    can_be_off = flag.default in (None, False, (), "auto", "null") and not isinstance(flag.kind, _TEXT)
+    return value is None or value == "" or (can_be_off and _is_off(value))
+
+
+def _require_neutral(name: str, value: Any) -> None:
+    neutral = sglang_flags.UNSUPPORTED[name]
+    if str(value) not in neutral:
+        advice = f"Set it to {' or '.join(neutral)}, or leave it out." if neutral else "Leave it out."
+        raise LaunchError(f"{spell(name)} asks for something that Headrace does not support. {advice}")
+
+
+def _setting(flag: Flag, value: Any) -> dict[str, Any]:
+    try:
+        return {flag.name: _convert(flag, value)}
+    except LaunchError as error:
+        if flag.name not in sglang_flags.LENIENT:
+            raise
+        log.warning("%s Ignoring it.", error)
+        return {}
+
+
+def _convert(flag: Flag, value: Any) -> Any:
+    if value is True and not isinstance(flag.kind, inspect.BoolType):
+        raise LaunchError(f"{spell(flag.name)} needs a value.")
+    if flag.from_file and isinstance(value, str | os.PathLike) and not str(value).lstrip().startswith("{"):
+        value = _read_yaml(flag, Path(value))
+    try:
+        return msgspec.convert(_loosen(flag.kind, value), flag.annotation, strict=False)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        shown = "that value" if flag.secret else repr(value)
+        reason = f"Choose from {', '.join(choices(flag))}" if choices(flag) else str(error)
+        raise LaunchError(f"{spell(flag.name)} cannot be {shown}. {reason}.") from None
+
+
+def _read_yaml(flag: Flag, path: Path) -> Any:
+    try:
+        return msgspec.yaml.decode(path.read_bytes(), type=dict[str, Any] | None) or {}
+    except OSError as error:
+        raise LaunchError(f"{spell(flag.name)} {path}: {error.strerror}.") from None
+    except msgspec.DecodeError:
+        raise LaunchError(f"{spell(flag.name)} {path}: it must be YAML, with `name: value` lines.") from None
+
+
+def choices(flag: Flag) -> list[str]:
+    return [str(value) for value in flag.kind.values] if isinstance(flag.kind, inspect.LiteralType) else []
+
+
+def _loosen(kind: inspect.Type, value: Any) -> Any:
+    """Read the spellings that people use and `msgspec` does not."""
+    match kind, value:
+        case inspect.StrType(), os.PathLike() | int() if not isinstance(value, bool):
+            return str(value)
+        case inspect.DictType(), str():
+            return msgspec.json.decode(value)
+        case inspect.VarTupleType(), str() | os.PathLike():
+            return [str(value)]
+        case inspect.VarTupleType(), dict():
+            return [f"{name}={item}" for name, item in value.items()]
+        case inspect.VarTupleType(), list() | tuple():
+            return [json.dumps(item, default=str) if isinstance(item, dict) else str(item) for item in value]
+        case inspect.LiteralType(values=values), str():
+            return next((choice for choice in values if str(choice).lower() == value.lower()), value)
+        case inspect.IntType(), str() if scaled := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)(k|M|G|Ki|Mi|Gi)", value):
+            return round(float(scaled[1]) * _MULTIPLES[scaled[2]])
+    return value

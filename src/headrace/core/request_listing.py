@@ -1,0 +1,24 @@
+"""The requests in an engine's lists. Unlike a snapshot, a census is taken only when somebody asks."""
+
+from msgspec import Struct
+
+from headrace.core.list_kind import ListKind
+from headrace.core.timeline import TimelineEntry
+
+
+class ListedRequest(Struct, gc=False):
+    serial: int
+    waits_for: str
+    computed: int
+    cached_tokens: int
+    output_tokens: int
+    retractions: int
+    path: list[TimelineEntry]
+
+
+class ListContents(Struct, gc=False):
+    count: int
+    members: list[ListedRequest]  # only those that were asked for
+
+
+RequestListing = dict[ListKind, ListContents]

@@ -1,0 +1,53 @@
+"""The way that a request has taken through the lists."""
+
+from collections.abc import Mapping
+from typing import Final
+
+from msgspec import Struct
+
+from headrace.core.list_kind import ListKind
+
+KEPT_AT_EACH_END: Final = 12
+
+
+class TimelineEntry(Struct, frozen=True, gc=False):
+    kind: ListKind
+    entered_at: float  # on the scheduler's clock
+    seconds: float
+    times: int = 1  # more, if it adds up the visits in the middle of a long path
+
+
+_NOTHING_FOLDED: Final[Mapping[ListKind, TimelineEntry]] = {}
+
+
+class Timeline:
+    """A visit lasts until the next begins. However often a request moves, its path has a bounded length."""
+
+    __slots__ = ("_current", "_ended", "_entered_at", "_folded")
+
+    def __init__(self) -> None:
+        self._current: ListKind | None = None
+        self._entered_at = 0.0
+        # Neither is changed in place, so the many requests that are in their first list allocate nothing here.
+        self._ended: tuple[TimelineEntry, ...] = ()
+        self._folded: Mapping[ListKind, TimelineEntry] = _NOTHING_FOLDED
+
+    def enter(self, kind: ListKind, now: float) -> None:
+        if self._current is not None:
+            ended = (*self._ended, TimelineEntry(self._current, self._entered_at, now - self._entered_at))
+            if len(ended) == 2 * KEPT_AT_EACH_END:
+                self._fold(ended[KEPT_AT_EACH_END])
+                ended = ended[:KEPT_AT_EACH_END] + ended[KEPT_AT_EACH_END + 1 :]
+            self._ended = ended
+        self._current, self._entered_at = kind, now
+
+    def until(self, now: float) -> list[TimelineEntry]:
+        if self._current is None:
+            return []
+        current = TimelineEntry(self._current, self._entered_at, now - self._entered_at)
+        return [*self._ended[:KEPT_AT_EACH_END], *self._folded.values(), *self._ended[KEPT_AT_EACH_END:], current]
+
+    def _fold(self, visit: TimelineEntry) -> None:
+        if earlier := self._folded.get(visit.kind):
+            visit = TimelineEntry(visit.kind, earlier.entered_at, earlier.seconds + visit.seconds, earlier.times + 1)
+        self._folded = {**self._folded, visit.kind: visit}

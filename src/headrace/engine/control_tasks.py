@@ -1,0 +1,151 @@
+"""Drives procedures, each from one wait to the next."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from typing import Any, Final
+
+from msgspec import Struct
+
+from headrace.core.control_task import ControlHandler, ControlTask, Until
+from headrace.core.errors import HeadraceError
+from headrace.core.messages import CommitReq, ControlCall, ControlReply
+from headrace.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+_CLOSING_SECONDS: Final = 60  # enough to pack a model; a download may take longer, and is safe to leave
+
+Start = Callable[[Callable[[], Any]], Future[Any]]
+
+
+class _Run(Struct, eq=False):
+    call: int
+    procedure: ControlTask
+    awaited: Until | Future[Any] | None = None
+
+
+def start_in_thread(work: Callable[[], Any]) -> Future[Any]:
+    """A daemon's, because a trainer that never answers must not keep the process from ending."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="headrace-control", daemon=True).start()
+    return future
+
+
+def _explain(error: Exception) -> str:
+    if not isinstance(error, HeadraceError):
+        logger.exception("A control call failed")
+    # Its frames form a cycle with it, and may hold a model's worth of memory.
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return str(error) if isinstance(error, HeadraceError) else f"The call failed: {error!r}"
+
+
+def _verdict(call: CommitReq) -> Future[None]:
+    verdict: Future[None] = Future()
+    if call.refusal is None:
+        verdict.set_result(None)
+    else:
+        verdict.set_exception(HeadraceError(call.refusal))
+    return verdict
+
+
+class ControlTaskRunner:
+    """A `ControlPlugin`. `wake` is called, from any thread, when `take_replies` has work to do."""
+
+    def __init__(
+        self,
+        systems: Sequence[ControlHandler],
+        scheduler: Scheduler,
+        wake: Callable[[], None],
+        start: Start = start_in_thread,
+        replicated: bool = False,
+    ) -> None:
+        self._replicated = replicated
+        self._systems = systems
+        self._scheduler = scheduler
+        self._wake = wake
+        self._start = start
+        self._runs: list[_Run] = []
+        self._turns: deque[_Run] = deque()  # those that asked to be alone; the first is
+
+    def handle(self, call: ControlCall) -> None:
+        if isinstance(call, CommitReq):
+            run = next(run for run in self._runs if run.call == call.call)
+            run.awaited = _verdict(call)
+            return
+        procedures = (system.task_for(call) for system in self._systems)
+        self._runs += [_Run(call.call, procedure) for procedure in procedures if procedure]
+
+    def take_replies(self) -> list[ControlReply]:
+        replies = []
+        while run := next(filter(self._is_due, self._runs), None):
+            if reply := self._resume(run):
+                if not reply.staged:
+                    self._retire(run)
+                replies.append(reply)
+        return replies
+
+    def close(self) -> None:
+        """Waits for offloaded work. Python aborts if it exits while a thread is in a kernel."""
+        wait([run.awaited for run in self._runs if isinstance(run.awaited, Future)], _CLOSING_SECONDS)
+
+    def _is_due(self, run: _Run) -> bool:
+        match run.awaited:
+            case Until.ALONE:
+                return self._turns[0] is run
+            case Until.STILL:
+                return not self._scheduler.in_flight_steps
+            case Until.AGREED:
+                return not self._replicated
+        return run.awaited is None or run.awaited.done()
+
+    def _resume(self, run: _Run) -> ControlReply | None:
+        done = run.awaited if isinstance(run.awaited, Future) else None
+        try:
+            if done and (failure := done.exception()):
+                wanted = run.procedure.throw(failure)
+            else:
+                wanted = run.procedure.send(done.result() if done else None)
+        except StopIteration as end:
+            message, document = (end.value, b"") if isinstance(end.value, str) else end.value
+            return ControlReply(run.call, True, message, document)
+        except Exception as error:
+            return ControlReply(run.call, False, _explain(error))
+        if wanted is Until.AGREED:
+            run.awaited = wanted
+            return ControlReply(run.call, True, "", staged=True) if self._replicated else None
+        self._await(run, wanted)
+        return None
+
+    def _await(self, run: _Run, wanted: Until | Callable[[], Any]) -> None:
+        if not isinstance(wanted, Until):
+            run.awaited = self._start(wanted)
+            run.awaited.add_done_callback(lambda _: self._wake())
+            return
+        run.awaited = wanted
+        if wanted is Until.STILL:
+            assert self._turns[0] is run
+            self._scheduler.held = True
+        elif run in self._turns:
+            self._let_steps_run()
+        else:
+            self._turns.append(run)
+
+    def _retire(self, run: _Run) -> None:
+        self._runs.remove(run)
+        if self._turns and self._turns[0] is run:
+            self._turns.popleft()
+            self._let_steps_run()
+
+    def _let_steps_run(self) -> None:
+        self._scheduler.held = False
+        self._wake()

@@ -1,0 +1,87 @@
+"""Keeps the promise of one answer each, even if the engine dies."""
+
+import threading
+
+from msgspec import structs
+
+from headrace.core.messages import (
+    Aborted,
+    ControlCall,
+    ControlReply,
+    EngineUpdate,
+    FinishInfo,
+    Message,
+    RequestOutput,
+    SubmitReq,
+    Timings,
+    WeightSpan,
+)
+from headrace.core.snapshot import ListStats, Snapshot
+from headrace.engine.handle import Deliver
+
+
+class PendingReplies:
+    """Stands between an engine and its service, and knows only which answers are still owed."""
+
+    def __init__(self, deliver: Deliver) -> None:
+        self.failure: Aborted | None = None
+        self._deliver = deliver
+        self._lock = threading.Lock()
+        self._sent: dict[int, list[WeightSpan] | None] = {}  # to each unanswered request; None before a token
+        self._calls: set[int] = set()
+        self._snapshot: Snapshot | None = None
+
+    def enter(self, message: Message) -> bool:
+        """Note what `message` is owed. False if the engine is gone, and it has been answered here."""
+        with self._lock:
+            if isinstance(message, SubmitReq):
+                self._sent.update((req.serial, None) for req in message.requests)
+            elif isinstance(message, ControlCall):
+                self._calls.add(message.call)
+            if self.failure:
+                self._answer_all(self.failure)
+            return self.failure is None
+
+    def deliver(self, update: EngineUpdate) -> None:
+        with self._lock:
+            if self.failure:
+                return
+            self._snapshot = update.snapshot
+            for output in update.outputs:
+                if output.ending:
+                    del self._sent[output.serial]
+                elif output.tokens:
+                    spans = self._sent[output.serial] = self._sent[output.serial] or []
+                    _extend(spans, output)
+            for reply in update.replies:
+                self._calls.remove(reply.call)
+            self._deliver(update)
+
+    def fail(self, reason: Aborted) -> None:
+        """Answer all that is owed, now and from now on. The first reason stands."""
+        with self._lock:
+            self.failure = self.failure or reason
+            self._answer_all(self.failure)
+
+    def _answer_all(self, reason: Aborted) -> None:
+        if self._snapshot is None:
+            return
+        lists = dict.fromkeys(self._snapshot.lists, ListStats())
+        snapshot = structs.replace(self._snapshot, lists=lists, tokens_per_second=0.0, step_started_at=None)
+        empty = [WeightSpan(snapshot.weight_version, 0, 0)]
+        outputs = [_last_output(serial, spans or empty, reason) for serial, spans in self._sent.items()]
+        replies = [ControlReply(call, False, reason.message) for call in self._calls]
+        self._sent.clear()
+        self._calls.clear()
+        self._deliver(EngineUpdate(snapshot, [], outputs, replies))
+
+
+def _extend(spans: list[WeightSpan], output: RequestOutput) -> None:
+    start = end = spans[-1].end if spans else 0
+    if spans and spans[-1].version == output.weight_version:
+        start = spans.pop().start
+    spans.append(WeightSpan(output.weight_version, start, end + len(output.tokens)))
+
+
+def _last_output(serial: int, spans: list[WeightSpan], reason: Aborted) -> RequestOutput:
+    return RequestOutput(serial, [], spans[-1].version, 0, 0, ending=FinishInfo(reason, spans, Timings(0, 0, 0)))

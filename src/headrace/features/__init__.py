@@ -1,0 +1,1 @@
+"""Optional features that plug into the engine. None imports another."""

@@ -1,0 +1,44 @@
+"""From launch arguments to the plugin and its memory."""
+
+import logging
+from typing import Final
+
+import msgspec
+
+from headrace.config.server_args import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.info import ModelInfo
+from headrace.features.diffusion.algorithms import ALGORITHMS, Algorithm
+from headrace.features.diffusion.memory import DiffusionCacheManager
+from headrace.features.diffusion.strategy import Diffusion
+from headrace.scheduler.config import SchedulerConfig
+from headrace.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+# The model takes the first. The second chooses between two of SGLang's routines that agree.
+_NOT_THE_ALGORITHMS: Final = ("block_size", "vectorized_decoding")
+
+
+def algorithm_of(args: ServerArgs) -> Algorithm:
+    kind = ALGORITHMS[args.dllm_algorithm or "LowConfidence"]
+    settings = {key: value for key, value in args.dllm_algorithm_config.items() if key not in _NOT_THE_ALGORITHMS}
+    if unknown := sorted(settings.keys() - kind.__struct_fields__):
+        known = ", ".join(("block_size", *kind.__struct_fields__))
+        raise LaunchError(f"--dllm-algorithm-config: {kind.__name__} has no setting {unknown[0]!r} (it has: {known})")
+    try:
+        return msgspec.convert(settings, kind, strict=False)  # YAML reads 1e-3 as text
+    except msgspec.ValidationError as error:
+        raise LaunchError(f"--dllm-algorithm-config: {error}") from None
+
+
+def block_memory(config: SchedulerConfig) -> DiffusionCacheManager | None:
+    return DiffusionCacheManager(config) if config.limits.block else None
+
+
+def diffusion_of(args: ServerArgs, model: ModelInfo, scheduler: Scheduler) -> Diffusion | None:
+    if model.blocks is None:
+        return None
+    algorithm, chunk = algorithm_of(args), scheduler.config.limits.chunked_prefill_size
+    logger.info("Diffusion: %s, in blocks of %d; prompts in chunks of %d", algorithm, model.blocks.size, chunk)
+    return Diffusion(scheduler, algorithm, model.blocks.mask_token)

@@ -1,0 +1,138 @@
+"""Where a prefill worker keeps the half of a pair that came first, or word that it has already ended."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from typing import Final, Generic, NamedTuple, TypeVar
+
+from headrace.core.messages import Aborted
+from headrace.features.disaggregation.peer_messages import MAX_CAUSE_LENGTH, Ask
+from headrace.scheduler.outbox import Clock
+
+K = TypeVar("K")
+
+# Peers and clients can fill each of these.
+MAX_EARLY_ASKS: Final = 1 << 16
+MAX_NOTICED_ROOMS: Final = 1 << 18
+MAX_FAREWELLS: Final = 1 << 13
+
+FAREWELL_SECONDS: Final = 60.0
+LONE_SECONDS: Final = 20.0  # for which one half waits with no word of the other
+
+
+class Peer(NamedTuple):
+    link: int
+    transfer: int
+
+
+class Tombstones:
+    """Why one half of a pair ended, for the other half to find if it comes soon."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._reasons: OrderedDict[int, tuple[float, Aborted]] = OrderedDict()
+
+    def leave(self, room: int, reason: Aborted) -> None:
+        self.take(room)
+        brief = Aborted(reason.message[:MAX_CAUSE_LENGTH], reason.status)
+        self._reasons[room] = (self._clock() + FAREWELL_SECONDS, brief)
+        if len(self._reasons) > MAX_FAREWELLS:
+            self._reasons.popitem(last=False)
+
+    def take(self, room: int) -> Aborted | None:
+        while self._reasons and next(iter(self._reasons.values()))[0] <= self._clock():
+            self._reasons.popitem(last=False)
+        return self._reasons.pop(room, (0.0, None))[1]
+
+
+class EarlyAsks:
+    """Those whose request has not reached this worker."""
+
+    def __init__(self) -> None:
+        self._by_room: dict[int, tuple[Peer, Ask]] = {}
+        self._rooms: dict[Peer, int] = {}
+
+    def __contains__(self, peer: Peer) -> bool:
+        return peer in self._rooms
+
+    def has(self, room: int) -> bool:
+        return room in self._by_room
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._rooms) >= MAX_EARLY_ASKS
+
+    def on(self, link: int) -> list[Peer]:
+        return [peer for peer in self._rooms if peer.link == link]
+
+    def add(self, peer: Peer, ask: Ask) -> None:
+        self._by_room[ask.room], self._rooms[peer] = (peer, ask), ask.room
+
+    def take(self, room: int) -> tuple[Peer, Ask]:
+        peer, ask = self._by_room.pop(room)
+        del self._rooms[peer]
+        return peer, ask
+
+    def withdraw(self, peer: Peer) -> int:
+        """Returns its room."""
+        return self.take(self._rooms[peer])[1].room
+
+
+class PreparedRooms(Generic[K]):
+    """Rooms whose request is on a worker, but has yet to reach its scheduler. They come and go in named groups."""
+
+    def __init__(self) -> None:
+        self.size = 0  # a room counts once for each group that has it
+        self._groups: dict[K, list[int]] = {}
+        self._counts: Counter[int] = Counter()
+
+    def __contains__(self, room: int) -> bool:
+        return room in self._counts
+
+    def names(self) -> list[K]:
+        return list(self._groups)
+
+    def add(self, name: K, rooms: list[int]) -> None:
+        if rooms and name not in self._groups:
+            self._groups[name] = rooms
+            self._counts.update(rooms)
+            self.size += len(rooms)
+
+    def remove(self, name: K) -> list[int]:
+        """Returns the rooms that no group has any more."""
+        rooms = self._groups.pop(name, [])
+        self.size -= len(rooms)
+        self._counts.subtract(rooms)
+        freed = [room for room in dict.fromkeys(rooms) if not self._counts[room]]
+        for room in freed:
+            del self._counts[room]
+        return freed
+
+
+class LoneRooms:
+    """Rooms that have only one half, each with the time at which its wait is up."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._due: OrderedDict[int, float] = OrderedDict()  # soonest first
+
+    def __contains__(self, room: int) -> bool:
+        return room in self._due
+
+    def __len__(self) -> int:
+        return len(self._due)
+
+    @property
+    def seconds_left(self) -> float:
+        """Until the first wait is up."""
+        return next(iter(self._due.values())) - self._clock()
+
+    def start(self, room: int) -> None:
+        self.stop(room)
+        self._due[room] = self._clock() + LONE_SECONDS
+
+    def stop(self, room: int) -> None:
+        self._due.pop(room, None)
+
+    def take_overdue(self) -> Iterator[int]:
+        while self._due and self.seconds_left <= 0:
+            yield self._due.popitem(last=False)[0]

@@ -1,0 +1,115 @@
+"""Where a prefill worker listens, and whom a decode worker may call."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from typing import Any, Final
+
+from headrace.core.errors import LaunchError
+from headrace.features.disaggregation.transport.wire import LinkError
+
+logger = logging.getLogger(__name__)
+
+Address = IPv4Address | IPv6Address
+
+_PRIVATE_NETWORKS: Final = [
+    *map(ip_network, ["127.0.0.0/8", "::1"]),
+    *map(ip_network, ["0.0.0.0", "::"]),  # these reach this machine, and gateways pass them on from a worker's URL
+    *map(ip_network, ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"]),
+]
+# Most clouds serve credentials from a link-local address. Alibaba, AWS, Google and Oracle also use these private ones.
+_METADATA_NETWORKS: Final = [
+    *map(ip_network, ["100.100.100.200", "fd00:ec2::/32", "fd20:ce::254", "fd00:c1::a9fe:a9fe"])
+]
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    both_families = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+    try:
+        listener = socket.create_server(
+            (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both_families
+        )
+    except OSError as error:
+        advice = "choose another --disaggregation-bootstrap-port"
+        raise LaunchError(f"cannot hand out KV on {host} port {port} ({error.strerror}); {advice}") from error
+    listener.setblocking(False)
+    logger.info("Handing out KV on %s port %d", host, listener.getsockname()[1])
+    return listener
+
+
+class Peers:
+    """Clients choose `bootstrap_host`, so what is checked is the very address that is then called.
+
+    With no list of them, the peers are loopback and private networks.
+    """
+
+    def __init__(self, allowed: Sequence[str] = ()) -> None:
+        self._networks: list[IPv4Network | IPv6Network] = []
+        self._names: list[str] = []
+        self._has_list = bool(allowed)
+        for entry in allowed:
+            try:
+                self._networks.append(ip_network(entry, strict=False))
+            except ValueError:
+                if not entry or set(entry) & set(":/, "):
+                    advice = "give hosts, addresses or networks such as 10.0.0.0/8, without ports"
+                    raise LaunchError(f"--disaggregation-peers cannot use {entry!r}: {advice}") from None
+                self._names.append(entry)
+
+    async def call(self, host: str, port: int) -> socket.socket:
+        if not 0 < port < 1 << 16:
+            raise LinkError("cannot be reached (there is no such port)", 400)
+        unlisted = "is not among --disaggregation-peers"
+        failure = LinkError(unlisted if self._has_list else f"is on no private network, and {unlisted}", 403)
+        named = {_plain(address[0]) for name in self._names for _, address in await _resolve(name, 0)}
+        if not (found := await _resolve(host.strip("[]"), port)):
+            raise LinkError("cannot be found by that name")
+        for family, address in found:
+            if not self._allows(_plain(address[0]), named):
+                continue
+            try:
+                return await _connect(family, address)
+            except OSError as error:
+                reason = "nothing listens there" if isinstance(error, ConnectionRefusedError) else error.strerror
+                failure = LinkError(f"cannot be reached ({reason})")
+        raise failure
+
+    def _allows(self, address: Address, named: set[Address]) -> bool:
+        if self._has_list:
+            return address in named or _is_in(address, self._networks)
+        return _is_in(address, _PRIVATE_NETWORKS) and not _is_in(address, _METADATA_NETWORKS)
+
+
+def _plain(spelling: str) -> Address:
+    """An IPv4 address in IPv6's form reaches the IPv4 host, so it is judged as that."""
+    address = ip_address(spelling)
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+
+
+def _is_in(address: Address, networks: Sequence[IPv4Network | IPv6Network]) -> bool:
+    return any(address in network for network in networks)
+
+
+async def _resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, tuple[Any, ...]]]:
+    """Anew for each call, since a worker that is replaced keeps its name and not its address."""
+    found: Sequence[tuple[socket.AddressFamily, Any, Any, Any, tuple[Any, ...]]] = ()
+    with suppress(OSError, ValueError):  # an address needs no thread, so slow look-ups of names cannot hold it up
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    with suppress(OSError, ValueError):
+        found = found or await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return [(family, address) for family, *_, address in found]
+
+
+async def _connect(family: socket.AddressFamily, address: tuple[Any, ...]) -> socket.socket:
+    connection = socket.socket(family)
+    try:
+        connection.setblocking(False)
+        await asyncio.get_running_loop().sock_connect(connection, address)
+    except BaseException:
+        connection.close()
+        raise
+    return connection

@@ -1,0 +1,53 @@
+"""Identifies a worker's weights and adapters by their content, because one name may stand for two of them."""
+
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from headrace.config.server_args import ServerArgs
+from headrace.features.disaggregation.peer_messages import WeightsId
+from headrace.runner.model import LoadedModel
+
+
+class ServedWeights(Protocol):
+    @property
+    def id(self) -> WeightsId:
+        """Of the model as it is now."""
+
+    def adapter(self, slot: int) -> bytes:
+        """A digest of the adapter's tensors and scales. It is empty for slot 0."""
+
+
+class HashedWeights:
+    """`ServedWeights` that follow a model's updates."""
+
+    def __init__(self, args: ServerArgs, model: LoadedModel) -> None:
+        self._model = model
+        model.provenance.hash_checkpoint(args)
+        exact, sample = model.provenance.weights(), model.fingerprint()
+        self.id = WeightsId(launched=exact, present=exact, launched_sample=sample, present_sample=sample)
+        model.after_update.append(self._follow_update)
+
+    def adapter(self, slot: int) -> bytes:
+        return self._model.provenance.adapter(slot)
+
+    def _follow_update(self) -> None:
+        self.id = replace(self.id, present=self._model.provenance.weights(), present_sample=self._model.fingerprint())
+
+
+def are_related(ours: WeightsId, theirs: WeightsId) -> bool:
+    """Whether two workers have the same weights or had them at launch, so that no update splits a fleet."""
+    samples = {ours.launched_sample, ours.present_sample} & {theirs.launched_sample, theirs.present_sample}
+    return bool(samples) and (ours.launched == theirs.launched or _either_was_updated(ours, theirs))
+
+
+def are_same(ours: WeightsId, theirs: WeightsId) -> bool:
+    if ours.present == theirs.present:
+        return True
+    # A worker that joins later loads the trainer's checkpoint, whose dtype need not be that of the updates.
+    joined_later = ours.launched != theirs.launched and _either_was_updated(ours, theirs)
+    return joined_later and ours.present_sample == theirs.present_sample
+
+
+def _either_was_updated(*ids: WeightsId) -> bool:
+    return any(each.present != each.launched for each in ids)

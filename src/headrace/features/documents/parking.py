@@ -1,0 +1,127 @@
+"""Keeps each link of a chain parked until the one before it has ended."""
+
+from contextlib import suppress
+from typing import Final
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace.core.list_kind import ListKind
+from headrace.core.messages import BUDGET_SPENT, Aborted, AbortReq, ChainLink, FinishReason
+from headrace.core.multimodal import EncodingError, overlapping
+from headrace.core.request import Request
+from headrace.core.step import PAGE_TOKENS, StepPlan
+from headrace.scheduler.chunk_rules import HasEncoded
+from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.request_list import RequestList, move
+from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.timeouts import waiting_timeout
+
+FLUSHED: Final = Aborted("The cache was flushed while a window of the document was parked.", 503)
+
+
+class _Chain(Struct):
+    """Outlives its links, because the next may still be on its way."""
+
+    left: int  # of the budget
+    turn: int = 0  # the index of the link that may run
+    failure: Aborted | None = None
+    serials: dict[int, int] = {}  # of its live links, by index
+    encoded: tuple[int, int] | None = None  # the link whose pictures were encoded early, and the cache's epoch then
+
+
+class Parking(Plugin):
+    def __init__(self, scheduler: Scheduler, has_encoded: HasEncoded) -> None:
+        self._scheduler = scheduler
+        self._lists = scheduler.lists
+        self._parked = scheduler.lists[ListKind.PARKED]
+        self._has_encoded = has_encoded
+        self._chains: dict[str, _Chain] = {}
+        self._changed: dict[str, _Chain] = {}
+
+    @property
+    def remembered(self) -> int:
+        return len(self._chains)
+
+    def continues(self, req: Request) -> bool:
+        return req.spec.link is not None and req.spec.link.index > 0
+
+    def queue_for(self, req: Request, queue: RequestList) -> RequestList:
+        if (link := req.spec.link) is None:
+            return queue
+        chain = self._chain_of(link)
+        if chain.failure or link.index > chain.turn:
+            return self._parked
+        self._begin_turn(req, chain)
+        return queue
+
+    def arrived(self, req: Request) -> None:
+        if link := req.spec.link:
+            chain = self._chain_of(link)
+            chain.serials[link.index] = req.serial
+            if chain.failure:
+                self._scheduler.finish(req, chain.failure)
+
+    def ended(self, req: Request, reason: FinishReason) -> None:
+        if (link := req.spec.link) is None:
+            return
+        chain = self._changed[link.chain] = self._chain_of(link)
+        chain.serials.pop(link.index, None)
+        chain.left -= req.output_length
+        if isinstance(reason, Aborted):
+            chain.failure = chain.failure or reason
+        elif chain.left:
+            chain.turn += 1
+        else:
+            chain.failure = chain.failure or BUDGET_SPENT
+
+    def advance(self) -> None:
+        while self._changed:
+            _, chain = self._changed.popitem()
+            if chain.failure:
+                for serial in list(chain.serials.values()):
+                    self._scheduler.finish(self._lists.require(serial), chain.failure)
+            elif req := self._parked.get(chain.serials.get(chain.turn, -1)):
+                self._begin_turn(req, chain)
+                move([req], self._parked, self._lists.waiting)
+
+    def aborted(self, order: AbortReq) -> None:
+        self._chains.pop(order.rid, None)
+
+    def flushed(self) -> None:
+        for req in list(self._parked):
+            self._parked.abort_one(req, FLUSHED)
+        self.advance()
+
+    def planned(self, plan: StepPlan, serials: list[int]) -> None:
+        """A step that computes no prompt spends that time on the pictures of a link that is next after a decoder."""
+        if not self._parked or plan.is_empty or plan.encode or self._lists.chunked or self._lists.prefill_launched:
+            return
+        memory = self._scheduler.memory
+        for req in self._parked:
+            link = req.spec.link
+            assert link is not None
+            chain, mark = self._chains[link.chain], (link.index, memory.cache.epoch)
+            is_next = link.index == chain.turn + 1 and self._lists.decoding.get(chain.serials.get(chain.turn, -1))
+            # Only once, or links whose rows do not all fit the runner's cache would evict each other's for ever.
+            if is_next and chain.encoded != mark:
+                mm_items = overlapping(req.spec.mm_items, len(memory.match(req)) * PAGE_TOKENS, req.prompt_length)
+                with suppress(EncodingError):  # it is tried again when the link's turn comes
+                    if not self._has_encoded(mm_items, memory.cache.epoch):
+                        plan.encode = mm_items
+                        return
+                chain.encoded = mark
+
+    def _chain_of(self, link: ChainLink) -> _Chain:
+        return self._chains.setdefault(link.chain, _Chain(link.budget))
+
+    def _begin_turn(self, req: Request, chain: _Chain) -> None:
+        """It gets what is left of the budget, and only now starts to wait for room."""
+        stop = req.spec.stop
+        most = min(stop.max_new_tokens, chain.left)
+        stop = replace(stop, max_new_tokens=most, min_new_tokens=min(stop.min_new_tokens, most))
+        req.spec, req.max_length = replace(req.spec, stop=stop), req.prompt_length + most
+        if self.continues(req):
+            req.arrived_at = self._scheduler.clock()
+            if seconds := self._scheduler.config.waiting_timeout:
+                self._scheduler.deadlines.start(req, waiting_timeout(seconds))

@@ -1,0 +1,71 @@
+"""From launch arguments to the tiers."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Final
+
+from headrace.config.server_args import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.step import pages_for
+from headrace.features.hicache.connector import CacheSource, HiCache
+from headrace.features.hicache.file_backend import FileBackend
+from headrace.features.hicache.host_cache import HostCache
+from headrace.runner.host import available_memory
+from headrace.runner.limits import format_bytes
+from headrace.runner.model import LoadedModel
+from headrace.scheduler.plugin import Start
+from headrace.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+FOLDER_VARIABLE: Final = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"
+_GPU_RATIO: Final = 2.0
+_BUFFER_BYTES: Final = 256 << 20  # of pages on their way to the folder
+
+
+def open_folder(args: ServerArgs) -> FileBackend | None:
+    """Before the weights are read, so that a bad launch fails quickly."""
+    if not args.enable_hierarchical_cache:
+        return None
+    if args.disable_radix_cache:
+        raise LaunchError("--enable-hierarchical-cache extends the prefix cache, which --disable-radix-cache turns off")
+    if not args.hicache_storage_size:
+        return None
+    default = os.environ.get(FOLDER_VARIABLE) or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace", "kv")
+    path = args.hicache_storage_dir or default
+    try:
+        folder = FileBackend(Path(path).expanduser().absolute(), args.hicache_storage_size)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise LaunchError(f"KV cannot be kept in {str(path)!r}: {error}; give another --hicache-storage-dir") from error
+    logger.info("KV in %s: %s of %s", path, format_bytes(folder.nbytes), format_bytes(args.hicache_storage_size))
+    return folder
+
+
+def tiers_of(
+    args: ServerArgs, model: LoadedModel, folder: FileBackend | None, start: Start, scheduler: Scheduler
+) -> HiCache | None:
+    if not args.enable_hierarchical_cache:
+        return None
+    chunk = pages_for(model.info.limits.chunked_prefill_size) * sum(pool.layout.page_bytes for pool in model.pools)
+    if capacity := _host_bytes(args, model):
+        shelves = HostCache(max(capacity, 2 * chunk) if folder else capacity, folder)  # all pages pass through it
+        logger.info("KV in host memory: up to %s", format_bytes(shelves.capacity))
+    elif folder:
+        shelves = HostCache(max(_BUFFER_BYTES, 2 * chunk), folder, keeps=False)
+    else:
+        raise LaunchError("--enable-hierarchical-cache has nowhere to keep KV; raise --hicache-storage-size")
+    source = CacheSource(lambda: model.pools, model.provenance.digest, model.provenance.adapter)
+    return HiCache(source, shelves, start, scheduler)
+
+
+def _host_bytes(args: ServerArgs, model: LoadedModel) -> int:
+    """A CPU's pool is in host memory already, so it gets more only by asking."""
+    room = available_memory() // args.dp_size
+    if not args.hicache_size and args.hicache_ratio is None:
+        return min(int(_GPU_RATIO * model.info.kv_bytes), room // 2) if model.info.device == "cuda" else 0
+    asked = int(args.hicache_size * 1e9 or (args.hicache_ratio or 0) * model.info.kv_bytes)
+    if asked > room:
+        flag = "--hicache-size" if args.hicache_size else "--hicache-ratio"
+        raise LaunchError(f"{flag} asks for {format_bytes(asked)}, and the host has {format_bytes(room)} available")
+    return asked

@@ -1,0 +1,121 @@
+"""From launch arguments to the two pools. Whatever can be refused is refused before the weights are read."""
+
+import logging
+from typing import Annotated, Final
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from headrace.backends.backend import Backend, KvShape
+from headrace.config.server_args import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.info import Limits
+from headrace.core.step import PAGE_TOKENS, pages_for
+from headrace.features.hisparse.connector import HiSparse
+from headrace.features.hisparse.memory import HostOffloadManager
+from headrace.models.loading.checkpoint import open_checkpoint
+from headrace.runner.device import resolve_device
+from headrace.runner.limits import format_bytes
+from headrace.runner.load import Footprint, Load, load_model
+from headrace.runner.model import LoadedModel
+from headrace.runner.shard_spec import ShardSpec
+from headrace.scheduler.config import SchedulerConfig
+from headrace.scheduler.plugin import Start
+from headrace.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+_BUFFER_PER_CHOICE: Final = 2
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    """`--hisparse-config`, under SGLang's names."""
+
+    top_k: int | None = None
+    device_buffer_size: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    host_to_device_ratio: Annotated[float, Meta(ge=1, le=1024)] = 8
+    swap_in_block_size: int | None = None  # tunes a kernel of SGLang's, and has no effect
+
+
+def check_hisparse(args: ServerArgs) -> None:
+    """What the flags alone rule out."""
+    if not args.enable_hisparse:
+        if args.hisparse_config:
+            logger.warning("--hisparse-config has no effect without --enable-hisparse")
+        return
+    _settings(args)
+    clashes = {
+        "--tp-size": args.tp_size > 1,
+        "--disaggregation-mode": args.disaggregation_mode != "null",
+        "--speculative-algorithm": args.speculative_algorithm,
+        "--enable-hierarchical-cache": args.enable_hierarchical_cache,
+        "the cuda backend": resolve_device(args) == "cuda",
+    }
+    if clash := next(filter(clashes.get, clashes), None):
+        raise LaunchError(f"--enable-hisparse does not go with {clash}")
+
+
+def loader_for(args: ServerArgs, usual: Load) -> Load:
+    return load_with_host_pool if args.enable_hisparse else usual
+
+
+def memory_for(config: SchedulerConfig) -> HostOffloadManager | None:
+    return HostOffloadManager(config) if config.limits.max_device_tokens else None
+
+
+def hisparse_of(model: LoadedModel, start: Start, scheduler: Scheduler) -> HiSparse | None:
+    return HiSparse(lambda: model.pools, start, scheduler) if model.info.limits.max_device_tokens else None
+
+
+def load_with_host_pool(args: ServerArgs, backend: Backend | None, beside: Footprint) -> LoadedModel:
+    """The pool that is sized as usual becomes the device's, and leaves room for the host's beside it."""
+    settings, config = _settings(args), open_checkpoint(args).config
+    kv = config.architecture.kv
+    if kv.indexer is None:
+        raise LaunchError(f"--enable-hisparse needs a model with an indexer, as DeepSeek-V3.2 is, not {config.name}")
+    if config.embedding:
+        raise LaunchError("--enable-hisparse is for models that write text, and this is an embedding model")
+    ratio, buffer = settings.host_to_device_ratio, _buffer(settings, kv.indexer.chosen)
+    more = int(ratio * kv.bytes_per_token) - kv.index_bytes_per_token
+    model = load_model(args, backend, replace(beside, kv_per_token=beside.kv_per_token + more), _Split(ratio, buffer))
+    _log(model.info.limits, kv)
+    return model
+
+
+class _Split(ShardSpec):
+    def __init__(self, ratio: float, buffer: int) -> None:
+        self._ratio = ratio
+        self._buffer = buffer
+
+    def agree(self, limits: Limits) -> Limits:
+        device = limits.max_total_tokens
+        host = round(pages_for(device) * self._ratio) * PAGE_TOKENS
+        return replace(limits, max_total_tokens=host, max_device_tokens=device, device_buffer=self._buffer)
+
+
+def _settings(args: ServerArgs) -> Settings:
+    try:
+        return msgspec.convert(args.hisparse_config, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        raise LaunchError(f"--hisparse-config: {error}") from None
+
+
+def _buffer(settings: Settings, chosen: int) -> int:
+    if settings.top_k not in (None, chosen):
+        raise LaunchError(f"--hisparse-config: top_k is {settings.top_k}, but the model's index_topk is {chosen}")
+    buffer = settings.device_buffer_size or _BUFFER_PER_CHOICE * chosen
+    if buffer < chosen:
+        raise LaunchError(
+            f"--hisparse-config: device_buffer_size {buffer} is less than the model's index_topk {chosen}"
+        )
+    return buffer
+
+
+def _log(limits: Limits, kv: KvShape) -> None:
+    host, device, index = limits.max_total_tokens, limits.max_device_tokens, kv.index_bytes_per_token
+    latent = kv.bytes_per_token - index
+    sizes = map(format_bytes, (device * latent, host * index))
+    logger.info("HiSparse's device pool: %d tokens, up to %s, and %s of index keys", device, *sizes)
+    logger.info("HiSparse's host pool: %d tokens, up to %s", host, format_bytes(host * latent))
+    logger.info("A decoding request keeps up to %d tokens on the device. The prefix cache is off", limits.device_buffer)

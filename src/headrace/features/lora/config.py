@@ -1,0 +1,141 @@
+"""An `adapter_config.json`: the modules that it targets, and each one's rank and scale, by peft's rules."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, Final, TypeVar
+
+from msgspec import Struct
+
+from headrace.config.server_args import Positive
+from headrace.core.errors import HeadraceError
+from headrace.features.lora.patterns import Pattern
+from headrace.formats.checkpoint_json import convert, read_object, without_nulls
+
+T = TypeVar("T")
+
+# These describe the adapter or its training, or act only together with an option that is refused.
+_IGNORED: Final = frozenset(
+    """
+    astra_config auto_mapping base_model_name_or_path corda_config ensure_weight_tying eva_config fan_in_fan_out
+    inference_mode loftq_config lora_dropout lora_ga_config megatron_config megatron_core peft_version
+    qalora_group_size revision runtime_config task_type
+    """.split()  # noqa: SIM905
+)
+# Any other option must be switched off. The initialisations that are missing here change the base weights.
+_SUPPORTED_VALUES: Final = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+_MERGE: Final = "merge the adapter into its base model with peft's merge_and_unload(), and serve the result"
+_LAYER: Final = re.compile(r"\.(\d+)\.")
+_DEFAULT_TARGETS: Final = ("q_proj", "v_proj", "query", "value")
+
+
+class AdapterError(HeadraceError):
+    """An adapter cannot be loaded."""
+
+
+class AdapterConfig(Struct, frozen=True, kw_only=True, dict=True):
+    r: Positive = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, Positive] = {}
+    alpha_pattern: dict[str, float] = {}
+    target_modules: str | tuple[str, ...] = _DEFAULT_TARGETS
+    exclude_modules: str | tuple[str, ...] = ()
+    layers_to_transform: int | tuple[int, ...] = ()
+    layers_pattern: str | tuple[str, ...] = ()
+
+    def targets(self, module: str) -> bool:
+        if self._selects("exclude_modules", module):
+            return False
+        if isinstance(self.target_modules, str):
+            return self.target_modules.lower() == "all-linear" or self._selects("target_modules", module)
+        # A module that is named in full is taken whatever its layer.
+        return module in self.target_modules or (self._selects("target_modules", module) and self._in_layers(module))
+
+    def rank(self, module: str) -> int:
+        with _as_regex("rank_pattern"):
+            return self._look_up(self.rank_pattern, module, self.r)
+
+    def scale(self, module: str) -> float:
+        rank = self.rank(module)
+        with _as_regex("alpha_pattern"):
+            alpha = self._look_up(self.alpha_pattern, module, self.lora_alpha)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def _selects(self, option: str, module: str) -> bool:
+        """One string is a regex for the whole name. A list holds the ends of names."""
+        choice = getattr(self, option)
+        if isinstance(choice, str):
+            with _as_regex(option):
+                return len(module) in self._pattern(choice).ends(module, [0])
+        return any(f".{module}".endswith(f".{end}") for end in choice)
+
+    def _in_layers(self, module: str) -> bool:
+        layers = self.layers_to_transform
+        return layers == () or self._layer_of(module) in ((layers,) if isinstance(layers, int) else layers)
+
+    def _layer_of(self, module: str) -> int | None:
+        """The first number that follows the name of a list of layers."""
+        if not self.layers_pattern:
+            found = _LAYER.search(module, module.find(".") + 1)
+            return int(found[1]) if found else None
+        with _as_regex("layers_pattern"):
+            for name in (self.layers_pattern,) if isinstance(self.layers_pattern, str) else self.layers_pattern:
+                for start in _component_starts(module):
+                    for end in sorted(self._pattern(name).ends(module, [start]), reverse=True):
+                        if found := _LAYER.match(module, end):
+                            return int(found[1])
+        return None
+
+    def _look_up(self, patterns: Mapping[str, T], module: str, default: T) -> T:
+        """The first key that matches the end of the name decides."""
+        starts = _component_starts(module)
+        values = (value for key, value in patterns.items() if len(module) in self._pattern(key).ends(module, starts))
+        return next(values, default)
+
+    @cached_property
+    def _pattern(self) -> Callable[[str], Pattern]:
+        """Each regex meets every module, so it is parsed only once."""
+        return cache(Pattern)
+
+
+def read_adapter_config(path: Path) -> AdapterConfig:
+    fields = without_nulls(read_object(path))
+    # The type goes first, because it explains whatever else is unknown.
+    for option, value in ({"peft_type": fields.get("peft_type")} | fields).items():
+        if not _is_supported(option, value):
+            raise AdapterError(f"{path}: {option}={value!r:.80} is not supported; {_advice(option)}")
+    return convert(fields, AdapterConfig, path)
+
+
+def _is_supported(option: str, value: Any) -> bool:
+    if option in _SUPPORTED_VALUES:
+        return value in _SUPPORTED_VALUES[option]
+    # An empty object asks for a variant with its default settings.
+    is_off = not value and (value != {} or option == "trainable_token_indices")
+    return is_off or option in _IGNORED or option in AdapterConfig.__struct_fields__
+
+
+def _advice(option: str) -> str:
+    if option == "init_lora_weights":
+        return f"it changes the base weights, so save it with path_initial_model_for_weight_conversion, or {_MERGE}"
+    return "only 'LORA' is" if option == "peft_type" else _MERGE
+
+
+def _component_starts(module: str) -> list[int]:
+    return [0, *(at + 1 for at, letter in enumerate(module) if letter == ".")]
+
+
+@contextmanager
+def _as_regex(option: str) -> Iterator[None]:
+    try:
+        yield
+    except (re.error, OverflowError, RecursionError) as error:
+        raise AdapterError(f"{option} in adapter_config.json is not a usable regex: {error}") from error

@@ -1,0 +1,70 @@
+"""Fills and empties the backend's adapter slots while serving goes on."""
+
+import logging
+from collections.abc import Callable
+
+from headrace.backends.ops import LoraWeights, WeightChange
+from headrace.core.control_task import ControlTask, TaskSteps, Until, offload
+from headrace.core.messages import ControlCall
+from headrace.core.weight_messages import LoadAdapterReq, UnloadAdapterReq
+from headrace.features.lora.adapter import Adapter, linear_modules
+from headrace.features.lora.config import AdapterError
+from headrace.models.loading.parameters import MatrixParameter
+from headrace.runner.limits import format_bytes
+from headrace.runner.model import LoadedModel
+
+logger = logging.getLogger(__name__)
+
+
+class AdapterSlots:
+    """`Procedures`. Each one sets its slot in every matrix, so nothing of an earlier adapter can stay behind."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._model = model
+
+    def task_for(self, call: ControlCall) -> ControlTask | None:
+        match call:
+            case LoadAdapterReq():
+                return self._load(call.slot, call.path)
+            case UnloadAdapterReq():
+                return self._unload(call.slot)
+        return None
+
+    def _load(self, slot: int, path: str) -> ControlTask:
+        held, max_rank = self._model.weights.held, self._model.info.limits.max_adapter_rank
+        adapter = yield from offload(lambda: Adapter(path, held, self._model.config.architecture, max_rank))
+        yield Until.ALONE  # only now, so that a download holds up no weight update
+        try:
+            if adapter.nbytes > (yield from offload(self._model.spare_memory)):
+                raise MemoryError
+            yield from self._set(slot, adapter.read)
+        except MemoryError as error:
+            raise AdapterError(
+                f"there is too little memory for the {format_bytes(adapter.nbytes)} of {path}: "
+                "unload another adapter, or launch with a lower --max-total-tokens"
+            ) from error
+        logger.info("Loaded the adapter in %r", path)
+        return ""
+
+    def _unload(self, slot: int) -> ControlTask:
+        yield Until.ALONE
+        yield from self._set(slot, lambda _: None)
+        return ""
+
+    def _set(self, slot: int, read: Callable[[str], LoraWeights | None]) -> TaskSteps[None]:
+        changes = yield from offload(lambda: self._prepare(slot, read))
+        yield Until.STILL
+        for change in changes:
+            change()
+
+    def _prepare(self, slot: int, read: Callable[[str], LoraWeights | None]) -> list[WeightChange]:
+        weights = self._model.weights
+        modules: dict[int, tuple[MatrixParameter, list[str]]] = {}  # by identity, since a handle need not be hashable
+        for name, held in linear_modules(weights.held).items():
+            modules.setdefault(id(held.matrix), (held, [""] * held.parts))[1][held.part] = name
+        changes = []
+        for held, names in modules.values():
+            parts = list(map(read, names))
+            changes.append(held.adaptation(self._model.ops, slot, parts))
+            changes.append(self._model.provenance.adaptation(slot, names, parts))
+        return changes

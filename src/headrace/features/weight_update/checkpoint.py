@@ -1,0 +1,60 @@
+"""A whole checkpoint as an update."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Final
+
+import numpy as np
+from msgspec import structs
+
+from headrace.config.server_args import ServerArgs
+from headrace.features.weight_update.incoming_tensors import IncomingTensor, UpdateError
+from headrace.features.weight_update.pending import PendingUpdate
+from headrace.models.architecture import Architecture
+from headrace.models.loading.checkpoint import open_checkpoint
+from headrace.runner.model import LoadedModel
+
+# Each library and format spells these in its own way, so they are compared by their effect or not at all.
+_RESPELLED: Final = frozenset({
+    "num_key_value_heads", "head_dim", "layer_types", "quantization_config", "max_position_embeddings",
+    "rope_theta", "rope_scaling", "partial_rotary_factor", "original_max_position_embeddings",
+    "rope_local_scaling", "sliding_window", "sliding_window_pattern", "use_sliding_window", "max_window_layers",
+    "mlp_layer_types",
+})  # fmt: skip
+
+
+def add_checkpoint(update: PendingUpdate, path: str, args: ServerArgs, model: LoadedModel) -> str:
+    """Returns its format. As at launch, the config is overridden, and tensors that the model lacks are left out."""
+    revision = args.revision if path == args.model_path else None
+    checkpoint = open_checkpoint(structs.replace(args, model_path=path, revision=revision, load_format="auto"))
+    ours, theirs = _settings(model.config.architecture), _settings(checkpoint.config.architecture)
+    for (field, served), (_, offered) in zip(ours, theirs, strict=True):
+        if served != offered:
+            values = "" if isinstance(served, bytes) else f" ({offered!s}, not {served!s})"
+            raise UpdateError(f"{path} differs from the served model in {field}{values}; only weights can be updated")
+    tensors, held = checkpoint.open_tensors(), model.weights.held
+    shapes = {name: shape for name, shape in tensors.shapes().items() if name in held}
+    found = {held[name] for name in shapes}
+    # What remains is absent, and reading it fails, unless the format gives it a default.
+    shapes |= {name: target.shape for name, target in held.items() if target not in found}
+    update.add(
+        (IncomingTensor(name, shape, partial(tensors.read, name, shape)) for name, shape in shapes.items()), keep=False
+    )
+    return checkpoint.format
+
+
+def _settings(architecture: Architecture) -> Iterator[tuple[str, Any]]:
+    """What decides the computation, under the names that `config.json` gives it."""
+    heads, rope = architecture.heads, architecture.rope
+    sliding = bool(architecture.kv.window) or len(set(architecture.ropes)) > 1
+    yield "model_type", architecture.model_type
+    for field, value in structs.asdict(architecture).items():
+        if field not in _RESPELLED:
+            yield field, np.float32(value) if isinstance(value, float) else value
+    yield "num_key_value_heads", heads.kv
+    yield "head_dim", heads.size
+    yield "rope_theta", np.float32(rope.rope_theta)
+    for frequencies, scale in map(architecture.rotation, architecture.ropes):
+        yield "rope_scaling", np.array([scale, rope.sharpening], np.float32).tobytes() + frequencies.tobytes()
+    yield "sliding_window", architecture.kv.window or architecture.answer_window
+    yield "layer_types", bytes(map(architecture.is_local, range(architecture.num_hidden_layers))) * sliding

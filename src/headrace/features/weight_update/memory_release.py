@@ -1,0 +1,78 @@
+"""Lends the device's memory to a trainer, and takes it back."""
+
+from collections.abc import Iterable, Sequence, Set
+from contextlib import suppress
+from functools import partial
+
+from headrace.backends.ops import WeightChange
+from headrace.core.control_task import ControlTask, TaskSteps, Until, offload
+from headrace.core.weight_messages import MemoryTag
+from headrace.features.weight_update.incoming_tensors import UpdateError
+from headrace.runner.model import LoadedModel
+from headrace.scheduler.scheduler import Scheduler
+
+
+class Occupation:
+    """KV, buffers and graphs all belong to a program, so any tag drops it. The engine sleeps while one is released."""
+
+    def __init__(self, models: Sequence[LoadedModel], scheduler: Scheduler) -> None:
+        self._models = models
+        self._scheduler = scheduler
+        self._released: Set[MemoryTag] = frozenset()
+        self._restorations: dict[LoadedModel, WeightChange] = {}
+
+    def require_weights(self) -> None:
+        if "weights" in self._released:
+            raise UpdateError('the weights are released; resume them first, with the tag "weights"')
+
+    def release(self, tags: Iterable[MemoryTag]) -> ControlTask:
+        yield Until.ALONE
+        if not self._scheduler.is_idle():
+            raise UpdateError("requests are running or waiting; wait for them, or pause with the mode retract")
+        yield Until.STILL
+        yield Until.AGREED
+        yield from self._change_to(self._released | set(tags))
+        return "Memory released."
+
+    def resume(self, tags: Iterable[MemoryTag]) -> ControlTask:
+        yield Until.ALONE
+        yield from self._change_to(self._released - set(tags))
+        return "Memory resumed."
+
+    def _change_to(self, released: Set[MemoryTag]) -> TaskSteps[None]:
+        if released == self._released:
+            return
+        yield Until.STILL
+        self._scheduler.asleep = True
+        self._scheduler.weights_changed(None)
+        try:
+            yield from offload(partial(self._arrange_or_undo, released))
+        except MemoryError as error:
+            raise UpdateError("there is not enough free memory; free the trainer's, and call again") from error
+        except OSError as error:
+            raise UpdateError(f"the weights could not be moved to a temporary file or back: {error}") from error
+        finally:
+            self._scheduler.asleep = bool(self._released)
+
+    def _arrange_or_undo(self, released: Set[MemoryTag]) -> None:
+        before, self._released = self._released, self._released | released
+        try:
+            self._arrange(released)
+        except Exception:
+            with suppress(Exception):  # the tags of both states then stay released
+                self._arrange(before)
+            raise
+
+    def _arrange(self, released: Set[MemoryTag]) -> None:
+        for model in self._models if released else ():
+            model.drop_program()
+        for model in self._models:
+            if "weights" in released and model not in self._restorations:
+                self._restorations[model] = model.stow()
+            elif "weights" not in released and model in self._restorations:
+                self._restorations[model]()
+                del self._restorations[model]
+        for model in () if released else self._models:
+            model.restore_program()
+        self._models[0].return_freed_memory()
+        self._released = released

@@ -1,0 +1,201 @@
+"""Reads SGLang's pickled tensors from the records of what unpickling them would have done."""
+
+import io
+import mmap
+import os
+import re
+from contextlib import suppress
+from typing import Any, Final
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from headrace.backends.ops import HostArray
+from headrace.core.errors import HeadraceError
+from headrace.features.weight_update.descriptors import fetch_descriptor
+from headrace.features.weight_update.incoming_tensors import (
+    ITEM_SIZES,
+    Bytes,
+    IncomingTensor,
+    UpdateError,
+    as_weights,
+    in_bytes,
+)
+from headrace.features.weight_update.safe_unpickle import STORAGE_DTYPES, Record, read_inert
+from headrace.features.weight_update.trainer import require_torch
+
+_TORCH_SEGMENT: Final = re.compile(rb"/torch_\d+_\d+_\d+")
+
+
+class _Layout(Struct, array_like=True):
+    """In items of `dtype`."""
+
+    dtype: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def span(self, storage_bytes: int) -> tuple[int, int]:
+        """The bytes of its storage that the tensor lies within."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        start, stop = (ITEM_SIZES[self.dtype] * at for at in (self.offset, self.offset + reach + 1))
+        if min(self.offset, *self.shape, *self.strides, 0) < 0 or stop > storage_bytes:
+            raise UpdateError("a tensor's offset, shape and strides reach outside its storage")
+        return start, stop
+
+
+class _View(Struct):
+    layout: _Layout
+    data: Bytes  # the layout's span
+
+    def incoming(self, name: str) -> IncomingTensor:
+        return IncomingTensor(name, self.layout.shape, lambda: self._values(name))
+
+    def _values(self, name: str) -> HostArray:
+        items = as_weights(name, self.layout.dtype, self.data)
+        strides = [stride * items.itemsize for stride in self.layout.strides]
+        return np.ascontiguousarray(np.ndarray(self.layout.shape, items.dtype, self.data, strides=strides))
+
+
+class _Slot(Struct):
+    """A tensor's place in a flattened bucket, in items of the bucket's own dtype."""
+
+    name: str
+    shape: Any
+    dtype: Any
+    start_idx: int
+    end_idx: int
+
+
+def in_pickle(pickled: bytes, flattened: bool) -> list[IncomingTensor]:
+    """The tensors of the first pickle. Any that follow it were meant for other ranks, and are only released."""
+    try:
+        content, reader = read_inert(file := io.BytesIO(pickled)), _Reader()
+        if flattened:
+            tensors = _unflatten(reader.view(content["flattened_tensor"]), content["metadata"])
+        else:
+            tensors = [reader.view(tensor).incoming(msgspec.convert(name, str)) for name, tensor in content]
+        reader.release_rest(file, flattened)
+        return tensors
+    except HeadraceError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        expected = "a flattened bucket" if flattened else "a list of (name, tensor) pairs"
+        raise UpdateError(f"the pickle is not {expected} ({type(error).__name__}: {str(error)[:200]})") from error
+
+
+def _unflatten(bucket: _View, metadata: Any) -> list[IncomingTensor]:
+    if bucket.layout.strides != (1,):
+        raise UpdateError("flattened_tensor is not one contiguous row")
+    size, tensors = ITEM_SIZES[bucket.layout.dtype], []
+    for entry in metadata:
+        slot = msgspec.convert(entry.state if isinstance(entry, Record) else entry, _Slot)
+        if not 0 <= slot.start_idx <= slot.end_idx <= bucket.layout.shape[0]:
+            raise UpdateError(f"{slot.name} lies outside flattened_tensor")
+        data = bucket.data[slot.start_idx * size : slot.end_idx * size]
+        shape = msgspec.convert(_sizes(slot.shape), tuple[int, ...])
+        tensors.append(in_bytes(slot.name, slot.dtype.__name__, shape, data))
+    return tensors
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._storages: dict[Record, tuple[str, Bytes]] = {}  # tied tensors share one, and a handle opens only once
+        self._opened: set[bytes] = set()  # the inner pickles of `LocalSerializedTensor`s
+        self._spares: list[bytes] = []  # those that were meant for other ranks
+        self._reads_values = True
+
+    def release_rest(self, file: io.BytesIO, flattened: bool) -> None:
+        """A sender keeps shared memory until its handle is opened. The update needs none of these, so none fails it."""
+        self._reads_values = False
+        with suppress(Exception):  # the file's end raises too
+            while True:
+                content = read_inert(file)
+                for tensor in [content["flattened_tensor"]] if flattened else [tensor for _, tensor in content]:
+                    self.view(tensor)
+        with suppress(Exception):
+            for spare in self._spares:
+                if spare not in self._opened:
+                    self._view_inner(spare)
+
+    def _view_inner(self, pickled: bytes) -> _View:
+        self._opened.add(pickled)
+        return self.view(read_inert(io.BytesIO(pickled)))
+
+    def view(self, tensor: Any) -> _View:
+        match tensor:
+            case Record("LocalSerializedTensor"):
+                first, *others = msgspec.convert(tensor.state["values"], list[bytes])  # one for each rank
+                self._spares += others
+                return self._view_inner(first)
+            case Record("_rebuild_parameter", (data, *_)):
+                return self.view(data)
+            case Record("_rebuild_tensor_v2", (storage, offset, shape, strides, *_)) | Record(
+                "rebuild_tensor", (_, storage, (offset, shape, strides, _))
+            ):
+                dtype, data = self._storage(storage)
+                layout = _layout(dtype, offset, shape, strides)
+                return _View(layout, data[slice(*layout.span(len(data)))])
+            case Record("rebuild_cuda_tensor" | "_rebuild_cuda_tensor_modified", args):
+                return _cuda_view(self._reads_values, *args)
+        raise TypeError("something other than a tensor stands in a tensor's place")
+
+    def _storage(self, storage: Record) -> tuple[str, Bytes]:
+        if storage not in self._storages:
+            match storage:
+                case Record("_load_from_bytes", (bytes(saved),)):
+                    opened = _saved_storage(saved)
+                case Record("rebuild_typed_storage", (untyped, dtype)):
+                    opened = dtype.__name__, self._storage(untyped)[1]
+                case Record("rebuild_storage_fd", (_, Record("DupFd") as handle, int(size))):
+                    opened = "uint8", _shared_descriptor(handle, size)
+                case Record("rebuild_storage_filename", (_, bytes(manager), bytes(handle), int(size))):
+                    opened = "uint8", _shared_segment(manager, handle, size)
+                case _:
+                    raise TypeError("something other than a storage stands in a storage's place")
+            self._storages[storage] = opened
+        return self._storages[storage]
+
+
+def _sizes(shape: Any) -> Any:
+    return shape.args[0] if isinstance(shape, Record) else shape
+
+
+def _layout(dtype: str, offset: Any, shape: Any, strides: Any) -> _Layout:
+    return msgspec.convert([dtype, offset, _sizes(shape), strides], _Layout)
+
+
+def _saved_storage(saved: bytes) -> tuple[str, Bytes]:
+    """Torch's older file format: five pickles, of which the fourth describes the storage, then a count and the data."""
+    file = io.BytesIO(saved)
+    _, _, _, (_, kind, *_), _ = (read_inert(file) for _ in range(5))
+    return STORAGE_DTYPES[kind.__name__], np.frombuffer(saved, np.uint8, offset=file.tell() + 8)
+
+
+def _shared_descriptor(handle: Record, size: int) -> Bytes:
+    descriptor = fetch_descriptor(*msgspec.convert(handle.state["_id"], tuple[str, int]))
+    try:
+        return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
+    finally:
+        os.close(descriptor)
+
+
+def _shared_segment(manager: bytes, handle: bytes, size: int) -> Bytes:
+    if not _TORCH_SEGMENT.fullmatch(handle):
+        raise UpdateError("the pickle names shared memory that is not torch's")
+    require_torch("a tensor in named shared memory")
+    from headrace.features.weight_update.trainer.shared import named_segment
+
+    return named_segment(manager, handle, size)
+
+
+def _cuda_view(
+    reads_values: bool, _: Any, shape: Any, strides: Any, offset: Any, __: Any, dtype: Any, device: Any, *handles: Any
+) -> _View:
+    require_torch("a tensor in a GPU's memory")
+    from headrace.features.weight_update.trainer.shared import cuda_span
+
+    layout = _layout(dtype.__name__, offset, shape, strides)
+    start, stop = layout.span(handles[1])
+    return _View(layout, cuda_span(device, handles, start, stop if reads_values else start))

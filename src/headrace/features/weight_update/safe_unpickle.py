@@ -1,0 +1,65 @@
+"""Unpickles without running anything: each name on the allowlist stands for a class that only records its use."""
+
+import pickle
+from collections import OrderedDict
+from typing import IO, Any, Final, Self
+
+from headrace.features.weight_update.incoming_tensors import ITEM_SIZES, UpdateError
+
+STORAGE_DTYPES: Final = {
+    "BFloat16Storage": "bfloat16", "HalfStorage": "float16", "FloatStorage": "float32", "DoubleStorage": "float64",
+    "LongStorage": "int64", "IntStorage": "int32", "ShortStorage": "int16", "CharStorage": "int8",
+    "ByteStorage": "uint8", "BoolStorage": "bool",
+}  # fmt: skip
+_RECORDED: Final = {
+    "multiprocessing.resource_sharer": {"DupFd"},
+    "sglang.srt.model_executor.model_runner": {"LocalSerializedTensor", "FlattenedTensorMetadata"},
+    "sglang.srt.utils.patch_torch": {"_rebuild_cuda_tensor_modified"},
+    "sglang.srt.patch_torch": {"_rebuild_cuda_tensor_modified"},
+    "sglang.srt.weight_sync.tensor_bucket": {"FlattenedTensorMetadata"},
+    "torch": {"Size", "Tensor", *ITEM_SIZES, *STORAGE_DTYPES},
+    "torch._utils": {"_rebuild_parameter", "_rebuild_tensor_v2"},
+    "torch.multiprocessing.reductions": {
+        "rebuild_cuda_tensor", "rebuild_storage_fd", "rebuild_storage_filename", "rebuild_tensor",
+        "rebuild_typed_storage",
+    },
+    "torch.nn.parameter": {"Parameter"},
+    "torch.storage": {"TypedStorage", "UntypedStorage", "_load_from_bytes"},
+}  # fmt: skip
+_CONTAINERS: Final = {("builtins", "list"): list, ("collections", "OrderedDict"): OrderedDict}
+
+
+class Record:
+    """What a pickle would have called, with what, and the state that it would have given the result."""
+
+    __match_args__ = ("name", "args")
+    name: str
+    args: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *args: Any) -> Self:
+        record = super().__new__(cls)
+        record.name, record.args = cls.__name__, args
+        return record
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle._Unpickler):
+    """The one written in Python lets go of the GIL, and no index in a pickle makes it allocate gigabytes."""
+
+    def find_class(self, module: str, name: str) -> type:
+        if name in _RECORDED.get(module, ()):
+            return type(name, (Record,), {})  # a new class each time, so a pickle can alter nothing that lasts
+        if container := _CONTAINERS.get((module, name)):
+            return container
+        raise UpdateError(f"the pickle names {f'{module}.{name}'[:200]!r}, which is not on the allowlist")
+
+    def persistent_load(self, identity: Any) -> Any:
+        return identity
+
+
+def read_inert(file: IO[bytes]) -> Any:
+    """The file is left at the pickle's end."""
+    return _Unpickler(file).load()

@@ -1,0 +1,1 @@
+"""Readers for the file formats of a checkpoint that several layers need."""

@@ -1,0 +1,75 @@
+"""The tokens of a GGUF file, and the roles that it gives them."""
+
+from enum import IntEnum
+from typing import Final, Literal
+
+from msgspec import Struct, field, structs
+
+from headrace.formats.gguf.header import Header, damaged
+
+PREFIX: Final = "tokenizer.ggml."
+
+# A file keeps one EOS of the several in generation_config.json, so llama.cpp knows the others by their text.
+_ENDINGS: Final = frozenset(
+    ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|EOT|>", "</s>")
+)
+_SENTENCEPIECE_ROLES: Final = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+
+
+class Vocabulary(Struct, frozen=True):
+    model: str = "none"
+    pre: str = "default"
+    tokens: list[str] = []
+    token_type: list[int] = []
+    scores: list[float] = []
+    merges: list[str] = []
+
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    eot_token_id: int | None = None
+    eom_token_id: int | None = None
+    unknown_token_id: int | None = None
+    padding_token_id: int | None = None
+
+    add_bos_token: bool | None = None
+    add_eos_token: bool = False
+    add_space_prefix: bool = True
+    nfc: bool = field(default=False, name="normalizer.nfc")
+    prepend_scheme: Literal["first", "always", "never"] | None = field(default=None, name="metaspace.prepend_scheme")
+
+    def token(self, index: int | None) -> str | None:
+        """Some files say "none" with an id outside the vocabulary."""
+        return self.tokens[index] if index is not None and 0 <= index < len(self.tokens) else None
+
+    def of_type(self, *types: TokenType) -> dict[str, int]:
+        return {self.tokens[index]: index for index, kind in enumerate(self.token_type) if kind in types}
+
+    @property
+    def generation_config(self) -> dict[str, object]:
+        stated = {index for index in (self.eos_token_id, self.eot_token_id, self.eom_token_id) if index is not None}
+        known = {index for token, index in self.of_type(TokenType.CONTROL).items() if token in _ENDINGS}
+        ids = {"bos_token_id": self.bos_token_id, "pad_token_id": self.padding_token_id}
+        return {"eos_token_id": sorted(stated | known)} | {role: at for role, at in ids.items() if self.token(at)}
+
+
+def read_vocabulary(header: Header) -> Vocabulary:
+    vocabulary = header.section(PREFIX, Vocabulary)
+    count = len(vocabulary.tokens)
+    for key, values in (("token_type", vocabulary.token_type), ("scores", vocabulary.scores)):
+        if values and len(values) != count:
+            raise damaged(header.path, f"{PREFIX}{key} has {len(values)} entries for {count} tokens")
+    defaults = _SENTENCEPIECE_ROLES if vocabulary.model == "llama" else {}
+    return structs.replace(
+        vocabulary,
+        token_type=vocabulary.token_type or [TokenType.NORMAL] * count,
+        scores=vocabulary.scores or [0.0] * count,
+        **{role: index for role, index in defaults.items() if getattr(vocabulary, role) is None},
+    )

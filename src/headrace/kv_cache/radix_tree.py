@@ -1,0 +1,66 @@
+"""Cached prefixes: a tree whose nodes are pages and whose edges are a page's worth of tokens."""
+
+from headrace.core.kv_allocation import Namespace
+from headrace.core.kv_events import CacheCleared, KvEvent, PageEvicted, PageStored
+from headrace.core.step import PAGE_TOKENS
+from headrace.kv_cache.shared_pages import SharedPages
+
+# A page, or the namespace that stands at the root.
+Parent = int | Namespace
+Edge = tuple[Parent, tuple[int, ...]]
+
+
+class RadixTree(SharedPages[Edge]):
+    """Whoever locks a page also locks its ancestors, and unlocks them leaf first.
+
+    A page therefore becomes evictable no later than its parent, and the oldest evictable page is a leaf.
+    """
+
+    def __init__(self, block: int = 0) -> None:
+        super().__init__()
+        self._reach = max(block, PAGE_TOKENS)
+        self._events: list[KvEvent] | None = None  # None while nobody watches
+
+    def edge_of(self, parent: Parent, tokens: list[int], page_index: int) -> Edge:
+        """Where tokens see to the end of a block that is longer than a page, the edge goes as far as they see."""
+        start = page_index * PAGE_TOKENS
+        return parent, tuple(tokens[start : start - start % self._reach + self._reach])
+
+    def match(self, namespace: Namespace, tokens: list[int], max_pages: int) -> list[int]:
+        """The pages of the longest cached prefix. They stay valid until the next eviction, or while locked."""
+        path: list[int] = []
+        parent: Parent = namespace
+        for index in range(max_pages):
+            page = self._pages.get(self.edge_of(parent, tokens, index))
+            if page is None:
+                break
+            path.append(page)
+            parent = page
+        return path
+
+    def insert(self, key: Edge, page: int) -> None:
+        super().insert(key, page)
+        if self._events is not None:
+            self._events.append(PageStored(page, *key))
+
+    def evict(self) -> int:
+        page = super().evict()
+        if self._events is not None:
+            self._events.append(PageEvicted(page))
+        return page
+
+    def clear(self) -> list[int]:
+        if self._events is not None:
+            self._events.append(CacheCleared())
+        return super().clear()
+
+    def watch(self, on: bool) -> None:
+        """The first events rebuild the tree as it stands. Insertion order has parents before children."""
+        stored = (PageStored(page, *edge) for page, edge in self._keys.items())
+        self._events = [CacheCleared(), *stored] if on else None
+
+    def take_events(self) -> list[KvEvent]:
+        if not self._events:
+            return []
+        events, self._events = self._events, []
+        return events

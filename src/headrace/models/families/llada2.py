@@ -1,0 +1,94 @@
+"""LLaDA2: a diffusion model with grouped and shared experts, fused projections and heads of which half turns."""
+
+from typing import Final, Literal
+
+from headrace.backends.backend import Forward
+from headrace.backends.ops import MoeRouting
+from headrace.config.server_args import Positive
+from headrace.core.info import BlockSize, DiffusionInfo, Token
+from headrace.models.architecture import Architecture, Positions
+from headrace.models.families.deepseek import Count
+from headrace.models.layers.decoder import Block, Layer, Mlp, Variant, build_decoder
+from headrace.models.layers.moe import Experts, check_groups
+from headrace.models.layers.rope import Factor
+from headrace.models.loading.weight_mapping import Fused, Piece, Shape, query_key_value
+from headrace.models.loading.weights import Weights
+
+_OWN: Final = {
+    "word_embeddings": "embed_tokens", "attention": "self_attn", "dense": "o_proj", "query_layernorm": "q_norm",
+    "key_layernorm": "k_norm",
+}  # fmt: skip
+_PUBLISHED: Final = {own: published for published, own in _OWN.items()}
+
+
+class Llada2(Architecture, frozen=True, kw_only=True):
+    model_type = "llada2_moe"
+    partial_rotary = True
+
+    block_size: BlockSize = 32
+    mask_token_id: Token = 156895
+
+    max_position_embeddings: Positions = 16384
+    rope_theta: float | None = 600_000.0
+    partial_rotary_factor: float | None = 0.5
+    use_qkv_bias: bool = False
+    use_qk_norm: bool = True
+    first_k_dense_replace: Count = 0
+    moe_intermediate_size: Positive
+    num_experts: Positive
+    num_shared_experts: Count = 0
+    num_experts_per_tok: Positive
+    n_group: Positive = 8
+    topk_group: Positive = 4
+    routed_scaling_factor: Factor = 2.5
+
+    use_bias: Literal[False] = False
+    norm_head: Literal[False] = False
+    norm_topk_prob: Literal[True] = True
+    score_function: Literal["sigmoid"] = "sigmoid"
+    moe_router_enable_expert_bias: Literal[True] = True
+    use_sliding_window: Literal[False] = False
+
+    @property
+    def blocks(self) -> DiffusionInfo:
+        return DiffusionInfo(self.block_size, self.mask_token_id)
+
+    @property
+    def window(self) -> None:
+        """Published configs give a `sliding_window` that is not in use."""
+
+    @property
+    def n_shared_experts(self) -> int:
+        return self.num_shared_experts
+
+    @property
+    def fused(self) -> Fused:
+        return {"query_key_value": query_key_value(self.heads)}
+
+    def pieces(self, name: str, shape: Shape) -> list[Piece]:
+        return super().pieces(_renamed(name, _OWN), shape)
+
+    def published_name(self, module: str) -> str:
+        return _renamed(module, _PUBLISHED)
+
+    def check(self) -> None:
+        super().check()
+        check_groups(self.num_experts_per_tok, self.num_experts, self.n_group, self.topk_group, "num_experts")
+
+    def build(self, weights: Weights) -> Forward:
+        variant = Variant(qkv_bias=self.use_qkv_bias, head_norms=self.use_qk_norm)
+        return build_decoder(self, variant, weights, mlp=self._mlp)
+
+    def _mlp(self, layer: Layer) -> Block:
+        if layer.index < self.first_k_dense_replace:
+            return Mlp(layer)
+        count, inner, chosen = self.num_experts, self.moe_intermediate_size, self.num_experts_per_tok
+        bias = layer.weights.vector({f"{layer.at}.mlp.gate.expert_bias": count})
+        routing = MoeRouting(
+            chosen, "sigmoid", chosen > 1, self.routed_scaling_factor, bias, self.n_group, self.topk_group
+        )
+        return Experts(layer, count, inner, routing, shared=inner * self.num_shared_experts)
+
+
+def _renamed(name: str, parts: dict[str, str]) -> str:
+    return ".".join(parts.get(part, part) for part in name.split("."))

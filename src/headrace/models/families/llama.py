@@ -1,0 +1,23 @@
+"""Llama 1 to 3, and the many models saved in its layout, such as SmolLM2."""
+
+from headrace.backends.backend import Forward
+from headrace.core.errors import LaunchError
+from headrace.models.architecture import Architecture
+from headrace.models.layers.decoder import Variant, build_decoder
+from headrace.models.loading.weights import Weights
+
+
+class Llama(Architecture, frozen=True, kw_only=True):
+    model_type = "llama"
+
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def check(self) -> None:
+        super().check()
+        if self.kv.window:  # transformers ignores it, and other servers do not
+            raise LaunchError(f"sliding_window {self.window} is not supported for Llama; with one, it is a Mistral")
+
+    def build(self, weights: Weights) -> Forward:
+        variant = Variant(qkv_bias=self.attention_bias, output_bias=self.attention_bias, mlp_bias=self.mlp_bias)
+        return build_decoder(self, variant, weights)

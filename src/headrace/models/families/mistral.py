@@ -1,0 +1,48 @@
+"""Mistral, Ministral and Mixtral."""
+
+from typing import Final
+
+from headrace.backends.backend import Forward
+from headrace.backends.ops import MoeRouting
+from headrace.config.server_args import Positive
+from headrace.models.architecture import Architecture, Epsilon, Positions
+from headrace.models.layers.decoder import Block, Layer, Variant, build_decoder
+from headrace.models.layers.moe import Experts, check_choice
+from headrace.models.loading.weight_mapping import Piece, Shape
+from headrace.models.loading.weights import Weights
+
+_PUBLISHED: Final = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+class Mistral(Architecture, frozen=True, kw_only=True):
+    model_type = "mistral"
+
+    num_key_value_heads: Positive | None = 8
+    max_position_embeddings: Positions = 131072
+    sliding_window: Positive | None = 4096
+
+    def build(self, weights: Weights) -> Forward:
+        return build_decoder(self, Variant(), weights)
+
+
+class Mixtral(Mistral, frozen=True, kw_only=True):
+    model_type = "mixtral"
+
+    rms_norm_eps: Epsilon = 1e-5
+    rope_theta: float | None = 1e6
+    sliding_window: Positive | None = None
+    num_local_experts: Positive = 8
+    num_experts_per_tok: Positive = 2
+
+    def pieces(self, name: str, shape: Shape) -> list[Piece]:
+        return super().pieces(".".join(_PUBLISHED.get(part, part) for part in name.split(".")), shape)
+
+    def check(self) -> None:
+        super().check()
+        check_choice(self.num_experts_per_tok, self.num_local_experts)
+
+    def build(self, weights: Weights) -> Forward:
+        return build_decoder(self, Variant(), weights, mlp=self._experts)
+
+    def _experts(self, layer: Layer) -> Block:
+        return Experts(layer, self.num_local_experts, self.intermediate_size, MoeRouting(self.num_experts_per_tok))

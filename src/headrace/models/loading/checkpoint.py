@@ -1,0 +1,122 @@
+"""A model's config, weights and tokenizer, whatever their format."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+from msgspec import Struct, ValidationError, convert
+from msgspec.structs import replace
+
+from headrace.config.server_args import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.info import BlockSize
+from headrace.formats.gguf.header import read_header
+from headrace.formats.gguf.tokenizer import GgufTokenizer
+from headrace.models.architecture import Architecture
+from headrace.models.config import ConfigFiles, ModelConfig, make_config, read_config
+from headrace.models.loading.dummy import DummyTensors
+from headrace.models.loading.gguf.config import config_fields, family_of, generation_fields
+from headrace.models.loading.gguf.files import find_gguf
+from headrace.models.loading.gguf.stored import stored_tensors
+from headrace.models.loading.gguf.tensors import GgufTensors
+from headrace.models.loading.mapped_tensors import arranged
+from headrace.models.loading.source import ModelSource, locate, tokenizer_folder
+from headrace.models.loading.tensors import Safetensors, Tensors, weight_files
+from headrace.models.quantization.matrix import modules_with
+from headrace.models.quantization.sidecar import GPTQ_FILE, gptq_weight_file, read_sidecar
+
+
+class Checkpoint(Struct, frozen=True):
+    format: str  # a value of --load-format, other than auto
+    config: ModelConfig
+    open_tensors: Callable[[], Tensors]  # may download them, so refuse what can be refused first
+
+
+def open_checkpoint(args: ServerArgs) -> Checkpoint:
+    gguf = _find_gguf(args)
+    checkpoint = _open_gguf(gguf, args) if gguf else _open_folder(args)
+    if args.kv_cache_dtype == "int8" and checkpoint.config.architecture.heads.latent:
+        raise LaunchError(
+            "--kv-cache-dtype int8 is not supported with latent attention, whose KV is compressed already"
+        )
+    if args.load_format == "dummy":
+        return Checkpoint("dummy", checkpoint.config, partial(DummyTensors, checkpoint.config.architecture, args.dtype))
+    return checkpoint
+
+
+def find_tokenizer(args: ServerArgs) -> Path:
+    """A folder or a GGUF file."""
+    if not args.tokenizer_path:
+        return _find_gguf(args) or tokenizer_folder(args.model_path, args.revision)
+    name, revision = args.tokenizer_path, args.revision if args.tokenizer_path == args.model_path else None
+    return find_gguf(name, revision, preferred="tokenizer.json") or tokenizer_folder(name, revision)
+
+
+def _find_gguf(args: ServerArgs) -> Path | None:
+    if args.load_format == "safetensors":
+        return None
+    required = args.load_format == "gguf"
+    path = find_gguf(args.model_path, args.revision, preferred=None if required else "*.safetensors")
+    if required and path is None:
+        raise LaunchError(
+            f"--load-format gguf: {args.model_path!r} is not a GGUF file, a folder with one, "
+            "or one on the hub named as OWNER/REPOSITORY/FILE.gguf"
+        )
+    return path
+
+
+def _open_gguf(path: Path, args: ServerArgs) -> Checkpoint:
+    header = read_header(path)
+    family, stored = family_of(header), stored_tensors(header)
+    documents = ConfigFiles(config_fields(header, family, stored), path, generation_fields(header), path)
+    # The file stands for a folder without optional files, so that nothing is taken from its neighbours.
+    source = ModelSource(args.model_path, path)
+    config = make_config(source, documents, args.json_model_override_args, args.is_embedding, args.context_length)
+    if not (args.tokenizer_path or args.skip_tokenizer_init):
+        GgufTokenizer(header)  # refuses now what would otherwise be refused after the weights have been read
+    return Checkpoint("gguf", config, partial(GgufTensors, path, stored, config.architecture))
+
+
+def _open_folder(args: ServerArgs) -> Checkpoint:
+    dummy = args.load_format == "dummy"
+    source = locate(args.model_path, args.revision, lambda at: ["config.json", *([] if dummy else _weight_files(at))])
+    config = read_config(source, _overrides(args), args.is_embedding, args.context_length)
+    return Checkpoint("safetensors", config, partial(_safetensors, source, config.architecture))
+
+
+def _overrides(args: ServerArgs) -> dict[str, Any]:
+    """SGLang takes a diffusion model's block size among the algorithm's settings."""
+    if (size := args.dllm_algorithm_config.get("block_size")) is None:
+        return args.json_model_override_args
+    with suppress(ValidationError):
+        if (size := convert(size, int, strict=False)) in get_args(BlockSize):
+            return args.json_model_override_args | {"block_size": size}
+    raise LaunchError(f"--dllm-algorithm-config: block_size must be a power of two from 2 to 256, not {size!r}")
+
+
+def _safetensors(source: ModelSource, architecture: Architecture) -> Tensors:
+    files = Safetensors(source.folder, _fetch_weights(source))
+    # The tensors decide, because a model that was widened again may have kept its sidecar.
+    if not architecture.quantization_config and any(modules_with(files, ".qweight")):
+        architecture = replace(architecture, quantization_config=read_sidecar(source))
+    return arranged(files, architecture)
+
+
+def _fetch_weights(source: ModelSource) -> list[str]:
+    folder = source.folder
+    source.fetch(files := _weight_files(folder))
+    if all((folder / file).is_file() for file in files):
+        return files
+    source.fetch_optional(rare=[GPTQ_FILE])
+    if renamed := gptq_weight_file(folder):
+        source.fetch([renamed])
+    return _weight_files(folder)
+
+
+def _weight_files(folder: Path) -> list[str]:
+    """Under the usual names, unless only AutoGPTQ's is there."""
+    usual = weight_files(folder)
+    renamed = None if any((folder / file).is_file() for file in usual) else gptq_weight_file(folder)
+    return [renamed] if renamed and (folder / renamed).is_file() else usual

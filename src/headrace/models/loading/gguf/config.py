@@ -1,0 +1,123 @@
+"""A GGUF file's metadata, as the fields of `config.json` and `generation_config.json`."""
+
+from collections.abc import Mapping
+from typing import Any, Final
+
+from headrace.backends.dtypes import widen
+from headrace.backends.quantized import dense
+from headrace.formats.gguf.header import Header, damaged, unsupported
+from headrace.formats.gguf.vocabulary import read_vocabulary
+from headrace.models.loading.gguf.stored import Stored
+
+ROPE_DIVISORS: Final = "rope_freqs.weight"
+
+_FAMILIES: Final = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_REQUIRED: Final = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+}
+_OPTIONAL: Final = {
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "rope.freq_base": "rope_theta",
+}
+_SCALING: Final = {
+    "rope.scaling.type": "rope_type",
+    "rope.scale_linear": "factor",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+}
+_HARMLESS: Final = ("vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon")
+_LAST_TOKEN_POOLING: Final = 3
+# Any other key might change results, and so might these at another value.
+_NEUTRAL: Final = {
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "attention.causal": True,
+    "attention.sliding_window": 0,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+    "pooling_type": _LAST_TOKEN_POOLING,
+}
+_SAMPLING: Final = {
+    "temp": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+def family_of(header: Header) -> str:
+    kind, family = header.fields.get("general.type", "model"), str(header.fields.get("general.architecture"))
+    if kind != "model":
+        raise unsupported(header.path, f"general.type {kind!r:.80}", "model")
+    if family not in _FAMILIES:
+        raise unsupported(header.path, f"general.architecture {family!r:.80}", ", ".join(_FAMILIES))
+    return family
+
+
+def config_fields(header: Header, family: str, tensors: Mapping[str, Stored]) -> dict[str, Any]:
+    keys, sizes = header.under(f"{family}."), _sizes(header, family)
+    _refuse_other_keys(header, family, sizes["head_dim"])
+    if "token_embd.weight" not in tensors:
+        raise damaged(header.path, "it has no tensor token_embd.weight")
+    layers = len({name.split(".")[1] for name in tensors if name.startswith("blk.")})
+    if layers != keys["block_count"]:
+        raise damaged(header.path, f"{family}.block_count is {keys['block_count']}, but it has tensors for {layers}")
+    biased = {name.split(".")[-2].partition("_")[0] for name in tensors if name.endswith(".bias")}
+    return sizes | {
+        "architectures": [_FAMILIES[family] + ("Model" if "pooling_type" in keys else "ForCausalLM")],
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "attention_bias": "attn" in biased,
+        "mlp_bias": "ffn" in biased,
+        "rope_scaling": _rope_scaling(header, _renamed(keys, _SCALING), tensors.get(ROPE_DIVISORS)),
+    }
+
+
+def generation_fields(header: Header) -> dict[str, Any]:
+    return read_vocabulary(header).generation_config | _renamed(header.under("general.sampling."), _SAMPLING)
+
+
+def _sizes(header: Header, family: str) -> dict[str, Any]:
+    keys = header.under(f"{family}.")
+    for key in _REQUIRED | _OPTIONAL:
+        if key in _REQUIRED and key not in keys:
+            raise damaged(header.path, f"it has no {family}.{key}")
+        if key in keys and not (isinstance(keys[key], int | float) and keys[key] > 0):
+            raise unsupported(header.path, f"{family}.{key} = {keys[key]!r:.80}", "one positive number")
+    return {"head_dim": keys["embedding_length"] // keys["attention.head_count"]} | _renamed(
+        keys, _REQUIRED | _OPTIONAL
+    )
+
+
+def _refuse_other_keys(header: Header, family: str, head_size: int) -> None:
+    neutral = _NEUTRAL | {"attention.value_length": head_size, "rope.dimension_count": head_size}
+    for key, value in header.under(f"{family}.").items():
+        if key not in (*_REQUIRED, *_OPTIONAL, *_SCALING, *_HARMLESS) and value != neutral.get(key):
+            raise unsupported(header.path, f"{family}.{key} = {value!r:.80}")
+
+
+def _rope_scaling(header: Header, scaling: dict[str, Any], divisors: Stored | None) -> dict[str, Any]:
+    """As for llama.cpp, a factor without a type is linear, and a factor of 0 is none."""
+    scaling = {"rope_type": "linear"} | scaling
+    if scaling["rope_type"] == "none" or (scaling["rope_type"] == "linear" and scaling.get("factor", 0) in (0, 1)):
+        scaling = {}
+    if divisors is None:
+        return scaling
+    if scaling:
+        raise unsupported(header.path, f"rope scaling on top of {ROPE_DIVISORS}")
+    return {"rope_type": "rope_freqs", "divisors": widen(dense(divisors.read())).tolist()}
+
+
+def _renamed(keys: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    return {name: keys[key] for key, name in names.items() if key in keys}

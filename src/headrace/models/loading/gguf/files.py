@@ -1,0 +1,63 @@
+"""Finds a GGUF model's files: by their path, in a folder, or on the hub."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Final
+
+from headrace.core.errors import LaunchError
+from headrace.formats.gguf.header import MAGIC
+from headrace.models.loading.source import locate
+
+_SUFFIX: Final = ".gguf"
+_ON_HUB: Final = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)/(?P<file>(\w[^/]*/)*[^/]+)")
+_PART: Final = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf", re.ASCII)
+
+
+def find_gguf(name: str, revision: str | None, preferred: str | None) -> Path | None:
+    """The first file, downloaded if need be. None for another format, or a folder with files that match `preferred`."""
+    path = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
+        return None if preferred and any(Path(path).glob(preferred)) else _only_model(Path(path))
+    if os.path.isfile(path):  # noqa: PTH113
+        return _first_part(Path(path)) if path.endswith(_SUFFIX) or _has_magic(Path(path)) else None
+    if not name.endswith(_SUFFIX):
+        return None
+    if not (on_hub := _ON_HUB.fullmatch(name)):
+        raise LaunchError(f"there is no file {name!r}; name one on the hub as OWNER/REPOSITORY/FILE.gguf")
+    files = [str(part) for part in parts(Path(on_hub["file"]))]
+    source = locate(on_hub["repo"], revision, lambda _: files)
+    for file in files:
+        source.fetch([file])
+        if not (source.folder / file).is_file():
+            raise LaunchError(f"{on_hub['repo']} has no file {file!r}")
+    return source.folder / files[0]
+
+
+def parts(path: Path) -> list[Path]:
+    """All of the files that `path` is one of, by the names that llama-gguf-split gives."""
+    if not (part := _PART.fullmatch(path.name)):
+        return [path]
+    stem, count = part["stem"], part["count"]
+    return [path.with_name(f"{stem}-{index:05}-of-{count}{_SUFFIX}") for index in range(1, int(count) + 1)]
+
+
+def _first_part(path: Path) -> Path:
+    # The file itself is not resolved: in the hub's cache it links to a blob, whose name leads to no other part.
+    return parts(path.parent.resolve() / path.name)[0]
+
+
+def _only_model(folder: Path) -> Path | None:
+    models = sorted({_first_part(path) for path in folder.glob(f"[!.]*{_SUFFIX}")})
+    if len(models) > 1:
+        raise LaunchError(
+            f"{folder} holds several GGUF models, such as {models[0].name} and {models[1].name}; name one"
+        )
+    return models[0] if models else None
+
+
+def _has_magic(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+    return False

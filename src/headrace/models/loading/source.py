@@ -1,0 +1,170 @@
+"""Finds a model's files: in a folder, in the Hugging Face cache, or else on the hub."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Final
+
+from msgspec import Struct
+
+from headrace.core.errors import LaunchError
+
+logger = logging.getLogger(__name__)
+
+_HUB_ID: Final = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+
+_EXTRA_TEMPLATES: Final = "additional_chat_templates/*.jinja"
+_RARE_TOKENIZER_FILES: Final = ("config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
+
+# A first download takes these small files together. Another program may have cached any part of a model, so whoever
+# reads one of them still calls `fetch_optional`.
+_METADATA: Final = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    _EXTRA_TEMPLATES,
+)
+
+
+class ModelSource(Struct, frozen=True):
+    """A folder whose small files are in place, so that a model can be refused before its weights are downloaded."""
+
+    name: str
+    folder: Path
+    on_hub: bool = False
+
+    def fetch(self, files: Sequence[str]) -> None:
+        """Download those of `files` that the hub has and the folder lacks."""
+        for file in _missing(self.folder, files) if self.on_hub else ():
+            logger.info("Downloading %s from %s", file, self.name)
+            _download_file(self.name, self.folder.name, file)  # a snapshot is named after its commit
+
+    def fetch_optional(self, usual: Sequence[str] = (), rare: Sequence[str] = (), pattern: str = "") -> None:
+        """As `fetch`, but a file that the hub lacks is asked for only once. Files that match `pattern` come along.
+
+        Most models have the `usual` files, and answer wrongly without them. So if one is not cached and nothing says
+        whether it exists, the launch stops. With HF_HUB_OFFLINE, the user has vouched for the cache.
+        """
+        absent = self.folder.parent.parent / ".no_exist" / self.folder.name  # where the hub's client notes them too
+        unknown = _missing(absent, _missing(self.folder, [*usual, *rare])) if self.on_hub else []
+        if not unknown:
+            return
+        try:
+            listed = _list_files(self.name, self.folder.name)
+        except LaunchError as error:
+            if (needed := [file for file in unknown if file in usual]) and not _is_offline():
+                raise LaunchError(
+                    f"the cached copy of {self.name} lacks {' and '.join(needed)}, and the hub cannot be asked "
+                    f"({_cause(error)}); if the model has no such file, set HF_HUB_OFFLINE=1"
+                ) from error
+            logger.info("Taking it that %s has no %s, since the hub cannot be asked", self.name, " or ".join(unknown))
+            return
+        self.fetch([file for file in listed if file in unknown or fnmatchcase(file, pattern)])
+        with suppress(OSError):  # the cache may be read-only
+            absent.mkdir(parents=True, exist_ok=True)
+            for file in set(unknown).difference(listed):
+                (absent / file).touch()
+
+
+def locate(name: str, revision: str | None, needed: Callable[[Path], Sequence[str]]) -> ModelSource:
+    """`needed` lists what a cached snapshot must hold for the network to be left alone."""
+    # Unlike pathlib, os.path takes neither "" for "." nor an unusable name for an exception.
+    path = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
+        return ModelSource(name, Path(path).resolve())
+    if os.path.isfile(path):  # noqa: PTH113
+        raise LaunchError(f"cannot load {name!r}: it is a file; give a folder with config.json and safetensors weights")
+    if not _HUB_ID.fullmatch(name):
+        raise LaunchError(f"there is no folder {name!r}")
+    snapshot = _cached_snapshot(name, revision or "main")
+    if not snapshot.is_dir() or _missing(snapshot, needed(snapshot)):
+        snapshot = _download_metadata(name, revision)
+    return ModelSource(name, snapshot, on_hub=True)
+
+
+def tokenizer_folder(name: str, revision: str | None) -> Path:
+    files = ["tokenizer.json"]
+    source = locate(name, revision, lambda _: files)
+    source.fetch_optional(["tokenizer_config.json"], _RARE_TOKENIZER_FILES, _EXTRA_TEMPLATES)
+    source.fetch(files)
+    return source.folder
+
+
+def _missing(folder: Path, files: Sequence[str]) -> list[str]:
+    return [file for file in files if not (folder / file).is_file()]
+
+
+def _cached_snapshot(repo: str, revision: str) -> Path:
+    # The cache's layout is a documented format. The hub's own look-up would import an HTTP client,
+    # at a cost of 0.2 s and 20 MiB on every start.
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    home = Path(HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    ref = home / "refs" / revision
+    return home / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
+
+
+def _download_metadata(repo: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    with _reaching_hub(repo, revision), disable_progress_bars():
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=list(_METADATA)))
+
+
+def _list_files(repo: str, commit: str) -> list[str]:
+    """The hub's client keeps the list from a download of several files, and the network is then not needed."""
+    from huggingface_hub import errors, get_cached_repo_tree, list_repo_files
+
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in get_cached_repo_tree(repo, revision=commit)]
+    with _reaching_hub(repo, commit):
+        return list_repo_files(repo, revision=commit)
+
+
+def _is_offline() -> bool:
+    from huggingface_hub import is_offline_mode
+
+    return is_offline_mode()
+
+
+def _cause(error: BaseException) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _download_file(repo: str, commit: str, file: str) -> None:
+    from huggingface_hub import errors, hf_hub_download
+
+    # Whoever reads the file explains its absence, as for a folder.
+    with _reaching_hub(repo, commit, file), suppress(errors.RemoteEntryNotFoundError):
+        hf_hub_download(repo, file, revision=commit)
+
+
+@contextmanager
+def _reaching_hub(repo: str, revision: str | None, wanted: str = "it") -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise LaunchError(f"{repo} is gated: request access on its Hugging Face page, then set HF_TOKEN") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise LaunchError(
+            f"{repo!r} is neither a folder nor a model on the Hugging Face hub (a private model needs HF_TOKEN)"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise LaunchError(f"{repo} has no revision {revision!r}") from error
+    except Exception as error:  # the network, the disk and the hub's transports share no narrower base
+        raise LaunchError(
+            f"{repo!r} is not a folder, and downloading {wanted} from the hub failed: {_cause(error)}"
+        ) from error

@@ -1,0 +1,194 @@
+"""Reads tensors by their checkpoint names."""
+
+import json
+import math
+import os
+import weakref
+from collections.abc import Collection, Iterator, Sequence, Set
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Final, Protocol
+
+import numpy as np
+from msgspec import Struct
+from safetensors import SafetensorError, safe_open
+
+from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from headrace.backends.ops import HostArray, HostMatrix
+from headrace.core.errors import LaunchError
+from headrace.formats.checkpoint_json import convert, read_object
+from headrace.models.loading.storage import Precision
+
+_SINGLE: Final = "model.safetensors"
+_INDEX: Final = "model.safetensors.index.json"
+_FOREIGN_SUFFIXES: Final = (".bin", ".pth", ".pt")
+_DTYPES: Final = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
+_RAW_DTYPES: Final[dict[str, Any]] = {"I8": "i1", "U8": "u1", "F8_E4M3": "u1", "I32": "<i4", "I64": "<i8"}
+
+
+class TensorSource(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...]) -> HostMatrix:
+        """In bfloat16, float16, float32 or quantised. Raises `LaunchError` if it is absent or has another shape."""
+
+
+class Tensors(TensorSource, Protocol):
+    """All of a checkpoint's."""
+
+    @property
+    def unread(self) -> Set[str]:
+        """The names that nobody has asked for yet."""
+
+    def shapes(self) -> dict[str, tuple[int, ...]]: ...
+
+    def nbytes(self, precision: Precision) -> int:
+        """About what they will take once loaded."""
+
+
+class _Index(Struct):
+    weight_map: dict[str, str]
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The files that should hold the weights, whether or not they are there yet."""
+    if (folder / _SINGLE).is_file() or not (folder / _INDEX).is_file():
+        return [_SINGLE]
+    files = sorted(set(convert(read_object(folder / _INDEX), _Index, folder / _INDEX).weight_map.values()))
+    for file in files:
+        if Path(file).name != file:
+            raise LaunchError(f"{folder / _INDEX} names {file!r}, which is outside its folder")
+    return files
+
+
+def absence(folder: Path, file: str) -> LaunchError:
+    """Explains why a folder lacks a file that every supported checkpoint has."""
+    names = sorted(path.name for path in folder.glob("*"))
+    if "adapter_config.json" in names:
+        return LaunchError(f"{folder} holds a LoRA adapter: give it to --lora-paths or /load_lora_adapter instead")
+    foreign = [name for name in names if name.endswith(_FOREIGN_SUFFIXES)]
+    if foreign and not any(name.endswith(".safetensors") for name in names):
+        return LaunchError(f"{folder} holds {foreign[0]}, but only safetensors and GGUF checkpoints are supported")
+    return LaunchError(
+        f"{folder} has no {file}: a checkpoint needs config.json and all of its safetensors files "
+        "(.bin weights are not supported; a GGUF file on the hub is named as OWNER/REPOSITORY/FILE.gguf)"
+    )
+
+
+class TensorFile:
+    """Tensors are copied out, so no page of the file stays resident. It stays open, and so may be deleted."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with _reading(path):
+            self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+
+    def read(self, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> HostArray:
+        with _reading(self.path):
+            self._file.seek(offset)
+            return np.fromfile(self._file, dtype, math.prod(shape)).reshape(shape)
+
+    def read_rows(self, offsets: range, dtype: np.dtype[Any], width: int) -> HostArray:
+        with _reading(self.path):
+            data = b"".join(os.pread(self._file.fileno(), width * dtype.itemsize, offset) for offset in offsets)
+            return np.frombuffer(data, dtype).reshape(len(offsets), width)
+
+
+class _Entry(Struct):
+    file: TensorFile
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # in the file
+
+
+class Safetensors:
+    """A checkpoint's shards, or else the named `files` in `folder`."""
+
+    def __init__(self, folder: Path, files: Sequence[str] | None = None) -> None:
+        self.folder: Final = folder
+        self._entries = {
+            name: entry for file in files or weight_files(folder) for name, entry in _entries(folder / file)
+        }
+        self.unread = set(self._entries)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: entry.shape for name, entry in self._entries.items()}
+
+    def dtype(self, name: str) -> str:
+        return self._find(name).dtype
+
+    def shape(self, name: str, axes: int | None = None) -> tuple[int, ...]:
+        entry = self._find(name)
+        if axes is not None and (len(entry.shape) != axes or 0 in entry.shape):
+            raise LaunchError(f"{entry.file.path}: {name} has shape {list(entry.shape)}, but should have {axes} axes")
+        return entry.shape
+
+    def absent(self, name: str) -> LaunchError:
+        return LaunchError(f"the weights in {self.folder} have no tensor {name}, which config.json calls for")
+
+    def count_values(self) -> int:
+        return sum(map(math.prod, self.shapes().values()))
+
+    def nbytes(self, precision: Precision) -> int:
+        return precision.nbytes(self.count_values())
+
+    def read(self, name: str, shape: tuple[int, ...]) -> HostArray:
+        entry = self._entry(name, shape)
+        return entry.file.read(entry.offset, _DTYPES[entry.dtype], shape)
+
+    def read_part(self, name: str, shape: tuple[int, ...], axis: int, span: range) -> HostArray:
+        """Only these rows (axis 0) or columns (axis 1) are taken from the file."""
+        entry = self._entry(name, shape)
+        dtype = _DTYPES[entry.dtype]
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        if axis == 0:
+            return entry.file.read(entry.offset + span.start * row_bytes, dtype, (len(span), *shape[1:]))
+        first = entry.offset + span.start * dtype.itemsize
+        return entry.file.read_rows(range(first, first + shape[0] * row_bytes, row_bytes), dtype, len(span))
+
+    def read_raw(self, name: str, shape: tuple[int, ...], *dtypes: str, index: int | None = None) -> HostArray:
+        """Codes or indexes, in one of `dtypes`. With `index`, only that slice of the first axis."""
+        entry = self._entry(name, shape, dtypes)
+        dtype, wanted = np.dtype(_RAW_DTYPES[entry.dtype]), shape if index is None else shape[1:]
+        return entry.file.read(entry.offset + (index or 0) * math.prod(wanted) * dtype.itemsize, dtype, wanted)
+
+    def _find(self, name: str) -> _Entry:
+        if name not in self._entries:
+            raise self.absent(name)
+        return self._entries[name]
+
+    def _entry(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = _DTYPES) -> _Entry:
+        entry = self._find(name)
+        where = f"{entry.file.path}: {name}"
+        if entry.dtype not in dtypes:
+            raise LaunchError(f"{where} is {entry.dtype}, but config.json calls for {' or '.join(dtypes)}")
+        if entry.shape != shape:
+            raise LaunchError(f"{where} has shape {list(entry.shape)}, but config.json implies {list(shape)}")
+        self.unread.discard(name)
+        return entry
+
+
+def _entries(path: Path) -> Iterator[tuple[str, _Entry]]:
+    if not path.is_file():
+        raise absence(path.parent, path.name)
+    opened = TensorFile(path)
+    # The library checks the header against the file, but cannot hand out bfloat16 without ml_dtypes.
+    with _reading(path), path.open("rb") as file, safe_open(path, "numpy", backend="pread") as checked:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        for name in checked.offset_keys():
+            fields = header[name]
+            yield name, _Entry(opened, fields["dtype"], tuple(fields["shape"]), file.tell() + fields["data_offsets"][0])
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, ValueError) as error:
+        raise LaunchError(f"{path} is truncated or damaged; download it again ({error})") from error
+    except OSError as error:
+        raise LaunchError(f"cannot read {path}: {error}") from error

@@ -1,0 +1,33 @@
+"""AutoGPTQ and AutoAWQ may keep their settings in a file beside `config.json`, and not in `quantization_config`."""
+
+from pathlib import Path
+from typing import Any, Final
+
+from headrace.core.errors import LaunchError
+from headrace.formats.checkpoint_json import read_object, read_optional
+from headrace.models.loading.source import ModelSource
+
+GPTQ_FILE: Final = "quantize_config.json"
+_AWQ_FILE: Final = "quant_config.json"
+_OLDER_NAMES: Final = {"w_bit": "bits", "q_group_size": "group_size"}
+
+
+def read_sidecar(source: ModelSource) -> dict[str, Any]:
+    """As a `quantization_config`. Older files name no method, and AWQ's settings turn up under either name."""
+    source.fetch_optional(rare=[GPTQ_FILE, _AWQ_FILE])
+    for file in (GPTQ_FILE, _AWQ_FILE):
+        if (source.folder / file).is_file():
+            fields = {_OLDER_NAMES.get(name, name): value for name, value in read_object(source.folder / file).items()}
+            implied = "awq" if file == _AWQ_FILE or "zero_point" in fields else "gptq"
+            return fields | {"quant_method": fields.get("quant_method") or implied}
+    raise LaunchError(
+        f"{source.folder} holds quantised weights, but no quantization_config, {GPTQ_FILE} or {_AWQ_FILE} says how"
+    )
+
+
+def gptq_weight_file(folder: Path) -> str | None:
+    """The name under which AutoGPTQ saves the weights, if the folder is one of its."""
+    if not (fields := read_optional(folder / GPTQ_FILE)):
+        return None
+    stem = fields.get("model_file_base_name") or f"gptq_model-{fields.get('bits')}bit-{fields.get('group_size')}g"
+    return Path(f"{stem}.safetensors").name

@@ -1,0 +1,34 @@
+"""Turns a gateway's `pixel_values` back into the image that they were made from."""
+
+from typing import Final
+
+import numpy as np
+from PIL import Image
+
+from headrace.core.multimodal import DynamicResolutionLayout, ImageError, ImageInfo, Patches
+from headrace.multimodal.preprocessing import Size
+
+_TOLERANCE: Final = 0.1  # of a level; float32 is off by far less
+
+
+def size_of(patches: Patches, info: ImageInfo) -> Size:
+    if not isinstance(info.layout, DynamicResolutionLayout):
+        raise ImageError("comes as `pixel_values`, but this model takes only files")
+    count, patch_bytes = patches.rows * patches.columns, 3 * info.layout.frames * info.patch**2 * 4
+    if patches.rows % info.merge or patches.columns % info.merge or len(patches.values) != count * patch_bytes:
+        raise ImageError("has `pixel_values` whose shape does not fit this model")
+    if count * info.patch**2 > info.layout.max_pixels:
+        raise ImageError(f"has `pixel_values` of more than {info.layout.max_pixels} pixels (--mm-process-config)")
+    return patches.columns * info.patch, patches.rows * info.patch
+
+
+def restore(patches: Patches, info: ImageInfo) -> Image.Image:
+    merge, patch = info.merge, info.patch
+    shape = (patches.rows // merge, patches.columns // merge, merge, merge, 3, -1, patch, patch)
+    frames = np.frombuffer(patches.values, np.float32).reshape(shape).transpose(5, 0, 2, 6, 1, 3, 7, 4)
+    with np.errstate(all="ignore"):
+        levels = (frames - np.array(info.offset, np.float32)) / np.array(info.scale, np.float32)
+        whole = levels[0].round().clip(0, 0xFF)
+        if not (np.abs(levels - whole) < _TOLERANCE).all():
+            raise ImageError("has `pixel_values` that are not a still 8-bit image, normalised as this model's are")
+    return Image.fromarray(whole.astype(np.uint8).reshape(patches.rows * patch, patches.columns * patch, 3))

@@ -1,0 +1,42 @@
+"""The pages of a TIFF, as scanners and fax machines write them. Only the process that draws sheets imports this."""
+
+from io import BytesIO
+from typing import Final
+
+from PIL import ExifTags, Image
+
+from headrace.multimodal.files import ImageFile
+
+_THUMBNAIL_OR_MASK: Final = 0b101
+_MOST_STRETCH: Final = 4
+
+
+class Tiff:
+    """A damaged file can make any method raise anything."""
+
+    def __init__(self, file: bytes) -> None:
+        self._image = image = Image.open(BytesIO(file), formats=["TIFF"])
+        self._frames = [frame for frame in range(getattr(image, "n_frames", 1)) if self._is_page(frame)]
+
+    def __len__(self) -> int:
+        return len(self._frames)
+
+    def size(self, index: int) -> tuple[int, int]:
+        """Upright, and with square pixels: a fax's are often twice as tall as wide."""
+        self._image.seek(self._frames[index])
+        (width, height), tags = self._image.size, self._image.getexif()
+        across, down = (float(tags.get(tag, 0)) for tag in (ExifTags.Base.XResolution, ExifTags.Base.YResolution))
+        if tags.get(ExifTags.Base.Orientation, 1) >= 5:
+            across, down = down, across
+        if not 0 < min(across, down) <= max(across, down) <= _MOST_STRETCH * min(across, down):
+            return width, height
+        return round(width * max(down / across, 1)), round(height * max(across / down, 1))
+
+    def draw(self, index: int) -> Image.Image:
+        size = self.size(index)
+        page = ImageFile(self._image, size[0] * size[1]).decode()
+        return page if page.size == size else page.resize(size)
+
+    def _is_page(self, frame: int) -> bool:
+        self._image.seek(frame)
+        return not self._image.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK

@@ -1,0 +1,33 @@
+"""What a launch may ask of a diffusion model, and the limits that one needs."""
+
+from msgspec.structs import replace
+
+from headrace.config.server_args import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.info import DiffusionInfo, Limits
+from headrace.models.config import ModelConfig
+
+
+def check_blocks(args: ServerArgs, config: ModelConfig) -> None:
+    if config.architecture.blocks is None:
+        if args.dllm_algorithm or args.dllm_algorithm_config:
+            flag = "--dllm-algorithm" if args.dllm_algorithm else "--dllm-algorithm-config"
+            raise LaunchError(f"{flag} is for diffusion models, and {config.name} is not one")
+        return
+    asked = {
+        "--is-embedding": args.is_embedding,
+        "--speculative-algorithm": args.speculative_algorithm,
+        "--disaggregation-mode": args.disaggregation_mode != "null",
+        "--enable-hierarchical-cache": args.enable_hierarchical_cache,
+        "--enable-prefill-weight-versions": args.enable_prefill_weight_versions,
+    }
+    if refused := [flag for flag, is_on in asked.items() if is_on]:
+        raise LaunchError(f"{refused[0]} is not supported with {config.name}, which is a diffusion model")
+
+
+def with_blocks(limits: Limits, blocks: DiffusionInfo | None) -> Limits:
+    """Chunks are made of whole blocks. So is a step's budget, or an admitted prompt might find no use for its rest."""
+    if blocks is None:
+        return limits
+    chunk = max(limits.chunked_prefill_size // blocks.size, 1) * blocks.size
+    return replace(limits, block=blocks.size, chunked_prefill_size=chunk)

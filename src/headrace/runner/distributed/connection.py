@@ -1,0 +1,113 @@
+"""A connection between rank 0 and another rank, which notices when its other end dies or freezes."""
+
+import socket
+import threading
+from contextlib import suppress
+from io import BufferedIOBase
+from queue import Empty, SimpleQueue
+from typing import Any, Final
+
+import msgspec
+import numpy as np
+
+from headrace.backends.dtypes import BFLOAT16
+from headrace.runner.distributed.failure_monitor import FailureMonitor, RankLost
+
+_PULSE: Final = 1.0
+_LAST_WORDS: Final = 0.2  # seconds for which a farewell may wait to be written
+_HEADER_BYTES: Final = 8
+
+
+def encode(message: object) -> bytes:
+    return msgspec.msgpack.encode(message, enc_hook=_pack_array)
+
+
+def decode(data: bytes, kind: Any) -> Any:
+    return msgspec.msgpack.decode(data, type=kind, dec_hook=_unpack_array)
+
+
+def _pack_array(values: Any) -> object:
+    return values.dtype.name, values.shape, np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
+def _unpack_array(_: Any, packed: Any) -> Any:
+    dtype, shape, data = packed
+    return np.frombuffer(data, BFLOAT16 if dtype == BFLOAT16.name else dtype).reshape(shape)
+
+
+def write_frame(file: BufferedIOBase, data: bytes, last: bool = False) -> None:
+    """A negative length marks the last frame, which says why the sender is leaving."""
+    file.write((-len(data) if last else len(data)).to_bytes(_HEADER_BYTES, signed=True))
+    file.write(data)
+    file.flush()
+
+
+def read_frame(file: BufferedIOBase, most: int = 1 << 40) -> tuple[bytes, bool]:
+    header = file.read(_HEADER_BYTES)
+    length = int.from_bytes(header, signed=True)
+    if len(header) < _HEADER_BYTES or abs(length) > most or len(data := file.read(abs(length))) < abs(length):
+        raise EOFError
+    return data, length < 0
+
+
+class RankConnection:
+    """Sending never blocks, and is safe even in a finaliser. An idle link carries an empty frame every second."""
+
+    def __init__(self, connection: socket.socket, peer: int, fuse: FailureMonitor, patience: float) -> None:
+        self.silent = False
+        self._connection = connection
+        self._peer = peer
+        self._fuse = fuse
+        self._unsent: SimpleQueue[tuple[bytes, bool]] = SimpleQueue()
+        self._unread: SimpleQueue[bytes | None] = SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name="headrace-link", daemon=True)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(patience)
+        self.send(b"")
+        self._writer.start()
+        fuse.on_blow(self._leave)
+        threading.Thread(target=self._read, name="headrace-link", daemon=True).start()
+
+    def send(self, data: bytes) -> None:
+        self._unsent.put((data, False))
+
+    def receive(self, kind: Any) -> Any:
+        if (data := self._unread.get()) is None:
+            raise RankLost(self._fuse.cause)
+        return decode(data, kind)
+
+    def _leave(self, cause: str) -> None:
+        self._unsent.put((cause.encode(errors="backslashreplace"), True))
+        self._writer.join(_LAST_WORDS)
+        self._unread.put(None)
+
+    def _write(self) -> None:
+        last = False
+        with suppress(OSError), self._connection.makefile("wb") as file:
+            while not last:
+                try:
+                    data, last = self._unsent.get(timeout=_PULSE)
+                except Empty:
+                    data = b""
+                write_frame(file, data, last)
+                del data
+
+    def _read(self) -> None:
+        with self._connection, self._connection.makefile("rb") as file:
+            self._fuse.blow(self._read_to_the_end(file))
+
+    def _read_to_the_end(self, file: BufferedIOBase) -> str:
+        try:
+            while True:
+                data, last = read_frame(file)
+                if last:
+                    return data.decode(errors="replace")
+                if data:
+                    self._unread.put(data)
+        except TimeoutError:
+            self.silent = True
+            return f"rank {self._peer} was silent for {self._connection.gettimeout():g} seconds"
+        except (OSError, EOFError):
+            return f"rank {self._peer} has gone"
+        except MemoryError:
+            return f"there was no memory for a message from rank {self._peer}"

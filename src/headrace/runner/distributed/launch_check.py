@@ -1,0 +1,89 @@
+"""What every rank's launch must agree on."""
+
+import hashlib
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Final
+
+from msgspec.structs import asdict, replace
+
+from headrace.backends.quantized import dense
+from headrace.config.server_args import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.models.loading.checkpoint import Checkpoint
+from headrace.runner.device import resolve_device
+from headrace.runner.host import usable_threads
+
+Terms = dict[str, str]  # by the name that an error gives each
+
+_SHARED_FLAGS: Final = (
+    "tp_size", "nnodes", "dtype", "quantization", "kv_cache_dtype", "is_embedding", "context_length",
+    "max_running_requests", "chunked_prefill_size", "cuda_graph_max_bs", "disable_cuda_graph",
+    "disable_overlap_schedule", "enable_deterministic_inference", "enable_hierarchical_cache",
+)  # fmt: skip
+
+
+def check_leader(args: ServerArgs) -> None:
+    """Refuse a launch that cannot be the one that schedules."""
+    if args.node_rank:
+        raise LaunchError(f"--node-rank {args.node_rank} takes no requests; start that machine with `headrace serve`")
+    if args.tp_size > 1 or args.nnodes > 1:
+        local_ranks(args)
+
+
+def local_ranks(args: ServerArgs) -> range:
+    """Those on this machine."""
+    if args.tp_size % args.nnodes:
+        raise LaunchError(f"--tp-size {args.tp_size} must be a multiple of --nnodes {args.nnodes}")
+    if args.node_rank >= args.nnodes:
+        raise LaunchError(f"--node-rank {args.node_rank} must be below --nnodes {args.nnodes}")
+    if args.nnodes > 1 and args.dp_size > 1:
+        raise LaunchError(f"--dp-size {args.dp_size} stays on one machine, so it does not go with --nnodes")
+    if args.nnodes > 1 and not args.dist_init_addr:
+        raise LaunchError(f"--nnodes {args.nnodes} needs --dist-init-addr, a HOST:PORT on machine 0")
+    if find_spec("torch") is None:
+        raise LaunchError(
+            f"--tp-size {args.tp_size} needs torch: run pip install '.[distributed]' in Headrace's folder"
+        )
+    count = args.tp_size // args.nnodes
+    return range(args.node_rank * count, (args.node_rank + 1) * count)
+
+
+def args_for(args: ServerArgs, rank: int) -> ServerArgs:
+    """With the rank's own GPU, and its part of the machine's threads."""
+    ranks = local_ranks(args)
+    threads = max(1, (args.threads or usable_threads()[0]) // len(ranks))
+    return replace(
+        args,
+        threads=threads,
+        base_gpu_id=args.base_gpu_id + ranks.index(rank),
+        skip_tokenizer_init=args.skip_tokenizer_init or rank > 0,
+    )
+
+
+def terms_of(args: ServerArgs, checkpoint: Checkpoint) -> Terms:
+    """A model's path may differ between machines, so it is known by its config and a sample of its weights."""
+    architecture = checkpoint.config.architecture
+    terms = {f"the version of {package}": version(package).partition("+")[0] for package in ("headrace", "torch")}
+    terms |= {f"--{flag.replace('_', '-')}": str(getattr(args, flag)) for flag in _SHARED_FLAGS}
+    terms |= {"--device": resolve_device(args), "--load-format": checkpoint.format}
+    terms |= {"the model's type": architecture.model_type}
+    terms |= {f"the model's {field}": str(value) for field, value in asdict(architecture).items()}
+    return terms | {"the digest of the model's weights": _digest(checkpoint)}
+
+
+def disagreement(ours: Terms, theirs: Terms, rank: int) -> str | None:
+    for name, value in ours.items():
+        if theirs.get(name) != value:
+            return f"the launches disagree: {name} is {theirs.get(name)} on rank {rank}, but {value} on rank 0"
+    return None
+
+
+def _digest(checkpoint: Checkpoint) -> str:
+    """Of the last layer's attention, which nearly any training changes."""
+    tensors, digest = checkpoint.open_tensors(), hashlib.sha256()
+    layer = f"layers.{checkpoint.config.architecture.num_hidden_layers - 1}.self_attn."
+    for name, shape in sorted(tensors.shapes().items()):
+        if layer in name:
+            digest.update(dense(tensors.read(name, shape))[:64].tobytes())
+    return digest.hexdigest()[:12]

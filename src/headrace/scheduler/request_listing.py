@@ -1,0 +1,60 @@
+"""Who is in each list, and what keeps them there. It changes nothing."""
+
+from collections.abc import Callable
+from itertools import islice
+
+from headrace.core.list_kind import Load
+from headrace.core.messages import ListRequestsReq
+from headrace.core.request import Request
+from headrace.core.request_listing import ListContents, ListedRequest, RequestListing
+from headrace.scheduler.lists import WaitingList
+from headrace.scheduler.request_list import RequestList
+from headrace.scheduler.scheduler import Scheduler
+
+
+def list_requests(scheduler: Scheduler, call: ListRequestsReq) -> RequestListing:
+    now, census = scheduler.clock(), RequestListing()
+    for kind, requests in scheduler.request_lists().items():
+        asked = list(islice(requests.first_to_last() if call.rid is None else requests.named(call.rid), call.limit))
+        waits_for = _obstacle(scheduler, requests)
+        census[kind] = ListContents(len(requests), [_member(req, waits_for(req), now) for req in asked])
+    return census
+
+
+def _member(req: Request, waits_for: str, now: float) -> ListedRequest:
+    path = req.path.until(now)
+    return ListedRequest(
+        req.serial, waits_for, req.computed, req.cached_tokens, req.output_length, req.num_retractions, path
+    )
+
+
+def _obstacle(scheduler: Scheduler, requests: RequestList) -> Callable[[Request], str]:
+    """What its kind declares, unless the scheduler knows better."""
+    if requests.kind.load in (Load.RUNNING, Load.CAPACITY) and (halt := _halt(scheduler)):
+        return lambda _: halt
+    if requests and isinstance(requests, WaitingList):
+        rows, other = len(scheduler.memory.free_batch_slots), _beside_rows(scheduler)
+        return lambda req: "a row in the batch" if requests.ahead_of(req) >= rows else other
+    if requests is scheduler.lists.chunked and scheduler.in_flight_steps and scheduler.in_flight_steps[-1].plan.encode:
+        return lambda _: "its images to be encoded"
+    return lambda _: requests.kind.waits_for
+
+
+def _halt(scheduler: Scheduler) -> str | None:
+    if scheduler.asleep:
+        return "the released memory to be resumed"
+    if scheduler.paused:
+        return "the pause to end"
+    return "a change of weights or memory to end" if scheduler.held else None
+
+
+def _beside_rows(scheduler: Scheduler) -> str:
+    """Nobody passes the head of the queue, so what stops it stops all."""
+    memory, in_flight_steps = scheduler.memory, scheduler.in_flight_steps
+    if head := next(scheduler.lists.next_queue().first_to_last(), None):
+        if scheduler.admission.is_delayed(head, memory.match(head)):
+            return "a prefix that is being restored"
+        if not scheduler.admission.head_fits():
+            return "KV pages"
+    is_spent = in_flight_steps and in_flight_steps[-1].prefill_tokens >= scheduler.config.limits.chunked_prefill_size
+    return "the step's token budget" if is_spent or scheduler.lists.chunked else "the next step"

@@ -1,0 +1,77 @@
+"""A request's share of a step."""
+
+from headrace.core.messages import GenerateReq
+from headrace.core.request import Request
+from headrace.core.step import PENDING_TOKEN, LogitEdits, PromptScoring, ScheduledRequest
+from headrace.scheduler.ngram_ban import repeating
+
+
+def schedule_decode(req: Request) -> ScheduledRequest:
+    allocation, spec, start = req.allocation, req.spec, req.scheduled
+    assert allocation is not None
+    tokens = req.tokens[start:] or [PENDING_TOKEN]
+    req.scheduled = start + 1
+    edits = _edits(req) if req.edits_logits else None
+    scheduled_req = ScheduledRequest(
+        allocation.batch_slot,
+        allocation.serial,
+        start,
+        tokens,
+        allocation.page_tables,
+        spec.sampler,
+        spec.logprobs,
+        edits,
+    )
+    if spec.adapter or spec.mm_items:  # setting a field costs more than this test, for every token
+        scheduled_req.adapter, scheduled_req.mm_items = spec.adapter, spec.mm_items
+    return scheduled_req
+
+
+def schedule_prefill(req: Request, budget: int) -> ScheduledRequest:
+    allocation, start = req.allocation, req.scheduled
+    assert allocation is not None
+    end = req.scheduled = min(len(req.tokens), start + budget)
+    scheduled_req = ScheduledRequest(
+        allocation.batch_slot,
+        allocation.serial,
+        start,
+        req.tokens[start:end],
+        allocation.page_tables,
+        None,
+        req.spec.logprobs,
+    )
+    scheduled_req.token_types, scheduled_req.adapter = req.spec.token_types[start:end], req.spec.adapter
+    scheduled_req.mm_items = req.spec.mm_items
+    if end == len(req.tokens) < req.max_length:
+        scheduled_req.sampler = req.spec.sampler
+        scheduled_req.edits = _edits(req) if req.edits_logits else None
+    if (unscored := req.first_unscored) is not None:
+        first = max(unscored, start)
+        if targets := req.tokens[first + 1 : min(end + 1, req.prompt_length)]:
+            scheduled_req.scoring = PromptScoring(first - start, targets)
+    return scheduled_req
+
+
+def edits_after(spec: GenerateReq, tokens: list[int], unsettled: list[int], allowed: bytes | None) -> LogitEdits:
+    """For the draw after a request's `tokens` and some more, which are pending or guessed."""
+    prompt_length, stop = len(spec.prompt), spec.stop
+    edits = LogitEdits(tokens[prompt_length:] + unsettled if spec.sampler.penalizes else [], allowed=allowed)
+    if len(tokens) + len(unsettled) - prompt_length < stop.min_new_tokens and _leaves_a_choice(allowed, stop.token_ids):
+        edits.banned = stop.token_ids
+    if (ban := spec.sampler.repeat_ban) and (repeats := repeating(ban, tokens, unsettled)):
+        banned = edits.banned | repeats
+        if len(banned) < ban.vocab_size and _leaves_a_choice(allowed, banned):
+            edits.banned = banned
+    return edits
+
+
+def _edits(req: Request) -> LogitEdits:
+    return edits_after(req.spec, req.tokens, [PENDING_TOKEN] * (req.scheduled - len(req.tokens)), req.allowed)
+
+
+def _leaves_a_choice(allowed: bytes | None, banned: frozenset[int]) -> bool:
+    """A grammar wins over the minimum length, and over a ban on repeats."""
+    if allowed is None:
+        return True
+    lost = sum(allowed[token // 8] >> token % 8 & 1 for token in banned if token // 8 < len(allowed))
+    return int.from_bytes(allowed).bit_count() > lost

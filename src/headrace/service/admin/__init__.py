@@ -1,0 +1,1 @@
+"""Calls that change the server: weights, LoRA adapters and profiling."""

@@ -1,0 +1,104 @@
+"""A trainer's tensors, put in one of the two forms that an engine reads: a safetensors file, or SGLang's pickle."""
+
+import base64
+import pickle
+import struct
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import IO, Any, Final
+
+import msgspec
+import numpy as np
+
+from headrace.core.errors import InvalidRequestError
+from headrace.service.protocol.parsing import slices
+
+Pairs = list[tuple[str, Any]]
+
+_FIELD: Final = "named_tensors"
+_MOST_HANDLE_BYTES: Final = 16 << 20  # a larger pickle holds its tensors' values, and names no shared memory
+_DTYPES: Final = {
+    "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16",
+    "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL",
+}  # fmt: skip
+
+
+def temporary_file() -> IO[bytes]:
+    """Closing it deletes it."""
+    return tempfile.NamedTemporaryFile(prefix="headrace-weights-", suffix=".safetensors")
+
+
+def sole_pickle(field: str, payloads: Sequence[str | memoryview | bytes], ranks: int) -> bytes:
+    """SGLang's trainers send each rank the same whole tensors, in base64 unless the payload is `bytes`.
+
+    The other ranks' pickles follow the first one's end, so that the engine can release the shared memory they name.
+    """
+    if len(payloads) not in (1, ranks):
+        has = f"{ranks} ranks" if ranks > 1 else "1 rank"
+        raise InvalidRequestError(f"`{field}` has {len(payloads)} payloads, but this server has {has}.", field)
+    pickles = [_decoded(field, payloads[0])]
+    for payload in payloads[1:]:
+        with suppress(InvalidRequestError):
+            if len(payload) <= _MOST_HANDLE_BYTES and (other := _decoded(field, payload)) not in pickles:
+                pickles.append(other)
+    return b"".join(pickles)
+
+
+def _decoded(field: str, payload: str | memoryview | bytes) -> bytes:
+    if isinstance(payload, bytes):
+        return payload
+    try:
+        return b"".join(base64.b64decode(piece, validate=True) for piece in slices(payload))
+    except ValueError:
+        raise InvalidRequestError(f"`{field}` is not valid base64.", field) from None
+
+
+def pickle_or_pairs(given: Any, flattened: bool, ranks: int = 1) -> bytes | Pairs:
+    """Sort out what `Engine.update_weights_from_tensor` was given."""
+    if isinstance(given, Mapping):
+        return pickle.dumps(given) if flattened else _pairs(list(given.items()))
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    if items and all(isinstance(item, str | bytes) for item in items):
+        return sole_pickle(_FIELD, items, ranks)
+    pairs = _pairs(items)
+    return pickle.dumps(pairs) if any(type(value).__name__ == "LocalSerializedTensor" for _, value in pairs) else pairs
+
+
+def write_safetensors(pairs: Pairs, file: IO[bytes]) -> None:
+    """One tensor at a time leaves its device, and other threads run while it is written. The library does neither."""
+    dtypes = {name: _dtype(name, tensor) for name, tensor in pairs}
+    pairs = sorted(pairs, key=lambda pair: -pair[1].itemsize)  # which keeps every tensor aligned
+    header, end = {}, 0
+    for name, tensor in pairs:
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": dtypes[name], "shape": list(tensor.shape), "data_offsets": (start, end)}
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    file.write(struct.pack("<Q", len(text)) + text)
+    for _, tensor in pairs:
+        file.write(_bytes(tensor))
+    file.flush()
+
+
+def _pairs(items: list[Any]) -> Pairs:
+    if not all(isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str) for item in items):
+        raise InvalidRequestError(f"`{_FIELD}` must be pairs of a name and a tensor, or a dict of them.", _FIELD)
+    if len(dict(items)) < len(items):
+        raise InvalidRequestError(f"`{_FIELD}` has two tensors of one name.", _FIELD)
+    return items
+
+
+def _dtype(name: str, tensor: Any) -> str:
+    kind = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
+    if kind not in _DTYPES:
+        raise InvalidRequestError(f"{name!r} must be a tensor or an array of one of {', '.join(_DTYPES)}.", _FIELD)
+    return _DTYPES[kind]
+
+
+def _bytes(tensor: Any) -> memoryview:
+    if isinstance(tensor, np.ndarray | np.generic):
+        return np.ravel(tensor).view(np.uint8).data
+    flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+    uint8 = flat[:0].byte().dtype  # torch's, which this layer does not import
+    return memoryview(flat.view(uint8).numpy())

@@ -1,0 +1,107 @@
+"""Profiles: a trace of the engine's steps, saved as a file that Perfetto opens."""
+
+import asyncio
+import gzip
+import logging
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated, Final, Literal
+from uuid import uuid4
+
+from msgspec import Meta, Struct
+
+from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.core.messages import ControlReply, EndTraceReq, TraceReq
+from headrace.service.dispatch.dispatcher import Dispatcher
+
+logger = logging.getLogger(__name__)
+
+FOLDER_VARIABLE: Final = "SGLANG_TORCH_PROFILER_DIR"
+
+_Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{0,64}\Z")]
+
+
+class ProfileOptions(Struct, frozen=True, kw_only=True):
+    output_dir: Annotated[str, Meta(max_length=1024)] = ""
+    profile_prefix: _Name = ""
+    profile_id: _Name = ""
+    start_step: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # counted from now
+    num_steps: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    activities: tuple[Literal["CPU", "GPU"], ...] = ()  # a step is timed as a whole, wherever it runs
+    merge_profiles: bool = False  # there is only ever one file
+    with_stack: bool = False
+    record_shapes: bool = False
+    profile_by_stage: bool = False
+    profile_stages: tuple[str, ...] = ()
+
+
+_UNSUPPORTED: Final = ("with_stack", "record_shapes", "profile_by_stage", "profile_stages")
+
+
+class ProfileStateError(RequestError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, 409)
+
+
+class Profiler:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._taking: tuple[Path, asyncio.Task[str | None]] | None = None  # the task says what went wrong
+
+    async def start(self, options: ProfileOptions) -> Path:
+        """Return where the trace will be once `num_steps` have run, or after `stop`."""
+        for name in _UNSUPPORTED:
+            if getattr(options, name):
+                raise InvalidRequestError(f"`{name}` is not supported: a profile times whole steps.", name)
+        path = await asyncio.to_thread(_choose_path, options)
+        if self._taking and not self._taking[1].done():
+            raise ProfileStateError("A profile is already being taken.")
+        trace = self._dispatcher.controls.ask(lambda call: TraceReq(call, options.start_step, options.num_steps))
+        self._taking = path, asyncio.create_task(_save(trace, path))
+        return path
+
+    async def stop(self) -> Path:
+        """Return the trace's file, once it is written. The profile may have reached its `num_steps` already."""
+        if self._taking is None:
+            raise ProfileStateError("No profile is being taken.")
+        path, saving = taking = self._taking
+        self._dispatcher.controls.ask(EndTraceReq)
+        problem = await asyncio.shield(saving)
+        if self._taking is taking:
+            self._taking = None
+        if problem:
+            raise RequestError(problem, 500)
+        return path
+
+
+def _choose_path(options: ProfileOptions) -> Path:
+    folder = Path(options.output_dir or os.environ.get(FOLDER_VARIABLE) or tempfile.gettempdir()).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, ValueError) as error:
+        raise InvalidRequestError(f"`output_dir` cannot be written to: {error}.", "output_dir") from None
+    parts = (options.profile_prefix, options.profile_id or time.strftime("%Y%m%d-%H%M%S"), uuid4().hex[:8])
+    return folder / f"{'-'.join(filter(None, parts))}.trace.json.gz"
+
+
+async def _save(trace: asyncio.Future[ControlReply], path: Path) -> str | None:
+    reply = await trace
+    if not reply.success:
+        return reply.message
+    try:
+        await asyncio.to_thread(_write, reply.document, path)
+    except OSError as error:
+        logger.warning("Cannot write the profile %r: %s", str(path), error.strerror)
+        return f"Cannot write {path}: {error.strerror}."
+    logger.info("Wrote the profile %r", str(path))
+    return None
+
+
+def _write(document: bytes, path: Path) -> None:
+    """Whoever waits for the file never sees half of it."""
+    partial = path.with_suffix(".partial")
+    partial.write_bytes(gzip.compress(document))
+    partial.replace(path)

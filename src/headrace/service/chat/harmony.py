@@ -1,0 +1,110 @@
+"""Chat in harmony, gpt-oss's format: what its template needs, and grammars that leave room for its headers."""
+
+import json
+from itertools import product
+from typing import Any, Final
+
+from msgspec.structs import replace
+
+from headrace.config.server_args import ServerArgs
+from headrace.core.constraint import Grammar, Thinking
+from headrace.core.errors import InvalidRequestError, LaunchError
+from headrace.service.chat.tools import tool_grammar
+from headrace.service.protocol.call import Conversation, ToolUse
+from headrace.text.chat.message import Message
+from headrace.text.chat.parsers.harmony import (
+    ANALYSIS,
+    ASSISTANT,
+    CHANNEL,
+    COMMENTARY,
+    CONSTRAIN,
+    END,
+    FINAL,
+    MESSAGE,
+    PARSER,
+    is_harmony,
+)
+from headrace.text.chat.tool_turns import one_call_each
+from headrace.text.grammar.tools import Function
+
+_EFFORTS: Final = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # it knows low, medium and high
+_FINAL_HEADERS: Final = tuple(map("".join, product(("", ASSISTANT), [FINAL], ("", f" {CONSTRAIN}json"), [MESSAGE])))
+
+
+def speaks_harmony(args: ServerArgs, template: str) -> bool:
+    """It is one format for both thought and calls, so either flag or the template chooses it for both."""
+    named = {args.tool_call_parser, args.reasoning_parser} - {"auto", "none"}
+    if PARSER in named and len(named) > 1:
+        raise LaunchError(f"--tool-call-parser and --reasoning-parser must both be {PARSER}, if one is.")
+    return PARSER in named or (not named and is_harmony(template))
+
+
+def fit(conversation: Conversation, think: bool) -> Conversation:
+    """The published template fails on much that the APIs allow."""
+    kwargs = conversation.template_kwargs or {}
+    effort = str(kwargs.get("reasoning_effort") or ("medium" if think else "low"))
+    return replace(
+        conversation,
+        tools=conversation.tools and [_fit_tool(tool) for tool in conversation.tools],
+        template_kwargs=kwargs | {"reasoning_effort": _EFFORTS.get(effort, effort)},
+    )
+
+
+def fit_messages(plain: list[Message]) -> list[Message]:
+    """The published template drops all but a message's first call."""
+    return one_call_each(list(map(_fit_message, plain)))
+
+
+def without_thought(prompt: str) -> str:
+    """The model has no switch for its thinking, but goes on to its answer after a thought that is empty."""
+    return f"{prompt}{ANALYSIS}{MESSAGE}{END}{ASSISTANT}" if prompt.endswith(ASSISTANT) else prompt
+
+
+def open_header(conversation: Conversation, tail: str) -> str:
+    """That of the message which the answer continues, if any. `tail` is the end of the prompt."""
+    if conversation.continue_final_message:
+        return FINAL + MESSAGE
+    return tail[tail.rindex(CHANNEL) :] if tail.endswith(MESSAGE) and CHANNEL in tail else ""
+
+
+def answer_grammar(
+    functions: list[Function], use: ToolUse, asked: Grammar | None, thinking: Thinking | None, header: str
+) -> Grammar | None:
+    """Describes what follows the thought. Under a budget there is always one, or a second thought could begin."""
+    if header.startswith(FINAL):
+        if use.required:
+            raise InvalidRequestError("`tool_choice` cannot require a call in a continued message.", "tool_choice")
+        return asked
+    limited = thinking is not None and thinking.budget is not None
+    use = replace(use, parallel=bool(asked) or not limited)  # a call ends the turn, so only a budget has to bind
+    grammar = tool_grammar("harmony", functions, use, asked)
+    if grammar is None and limited:
+        grammar = Grammar("thinking_budget", "")
+    return replace(grammar, leads=_FINAL_HEADERS) if grammar and grammar.kind != "tools" else grammar
+
+
+def _fit_message(message: Message) -> Message:
+    if message["role"] == "developer":  # the template reads the two alike, and only as the first message
+        return message | {"role": "system"}
+    if "tool_calls" in message and message["content"] and message.get("thinking"):
+        preamble = f"{END}{ASSISTANT}{COMMENTARY}{MESSAGE}{message['content']}"  # the template has no field for it
+        return message | {"thinking": f"{message['thinking']}{preamble}", "content": ""}
+    return message
+
+
+def _fit_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(function := tool.get("function"), dict):
+        return tool
+    function = function | {"description": function.get("description") or ""}
+    match function:
+        case {"parameters": {"properties": dict(listed)} as parameters}:
+            function["parameters"] = parameters | {"properties": {key: _fit_default(listed[key]) for key in listed}}
+    return tool | {"function": function}
+
+
+def _fit_default(schema: Any) -> Any:
+    """The template takes the default of a choice to be a string."""
+    match schema:
+        case {"default": value} if not isinstance(value, str) and (schema.get("enum") or schema.get("oneOf")):
+            return schema | {"default": json.dumps(value, ensure_ascii=False)}
+    return schema

@@ -1,0 +1,73 @@
+"""Checks a conversation's tools, and finds the grammar that its choice among them needs."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from headrace.core.constraint import Grammar
+from headrace.core.errors import InvalidRequestError
+from headrace.service.protocol import limits
+from headrace.service.protocol.call import Conversation, ToolUse
+from headrace.service.protocol.limits import check_limit
+from headrace.text.chat.parsers.tool_formats import NAME, FormatName
+from headrace.text.grammar.limits import check_grammar
+from headrace.text.grammar.tools import Function, ToolRules
+
+
+def callable_functions(conversation: Conversation) -> list[Function]:
+    tools, use = conversation.tools or [], conversation.tool_use
+    check_limit("tools", len(tools), limits.MAX_TOOLS, "tools")
+    functions: dict[str, Function] = {}
+    for index, tool in enumerate(tools):
+        function = _function(tool, f"tools[{index}]")
+        if functions.setdefault(function.name, function) is not function:
+            raise InvalidRequestError(f"`tools` has two functions named {function.name!r}.", "tools")
+    for name in use.only or ():
+        if name not in functions:
+            raise InvalidRequestError(f"`tool_choice` names {name[:80]!r}, which is not in `tools`.", "tool_choice")
+    allowed = [function for name, function in functions.items() if use.only is None or name in use.only]
+    if use.required and not allowed:
+        raise InvalidRequestError("`tool_choice` requires a call, but there are no `tools` to call.", "tool_choice")
+    return allowed
+
+
+def tool_grammar(form: FormatName, functions: list[Function], use: ToolUse, asked: Grammar | None) -> Grammar | None:
+    """`asked` is the request's own grammar. A JSON Schema describes the answer that is given in place of calls."""
+    binding = use != ToolUse() or any(function.strict for function in functions)
+    if not functions or not (binding or (asked and asked.kind == "json_schema")):
+        return asked
+    if asked and asked.kind != "json_schema":
+        raise InvalidRequestError(
+            f"`{asked.kind}` cannot be combined with strict `tools`, a `tool_choice` or a ban on parallel calls.",
+            asked.kind,
+        )
+    if not use.required:  # a model that chooses to call needs no help, and a schema would fix the order of its keys
+        functions = [each if each.strict else replace(each, parameters={}) for each in functions]
+    schema = asked.text if asked and not use.required else None
+    grammar = ToolRules(form, functions, use.required, use.parallel, schema).grammar()
+    check_grammar(grammar)
+    return grammar
+
+
+def _function(tool: dict[str, Any], where: str) -> Function:
+    if (kind := tool.get("type") or "function") != "function":
+        raise _refuse(f"{where} has type {str(kind)[:80]!r}, but only functions are supported")
+    function = tool.get("function")
+    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
+        raise _refuse(f"{where} needs a function with a name")
+    if not 0 < len(name) <= limits.MAX_TOOL_NAME_CHARS or not NAME.fullmatch(name):
+        raise _refuse(
+            f"The name of {where} must be 1 to {limits.MAX_TOOL_NAME_CHARS} letters, digits or any of _.:/$@-"
+        )
+    parameters, strict = function.get("parameters"), function.get("strict")
+    if parameters is None:
+        parameters = {"properties": {}}
+    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+        raise _refuse(f"The parameters of {where} must be a JSON Schema of type object")
+    if strict is not None and not isinstance(strict, bool):
+        raise _refuse(f"`strict` of {where} must be true or false")
+    return Function(name, parameters, bool(strict))
+
+
+def _refuse(problem: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{problem}.", "tools")

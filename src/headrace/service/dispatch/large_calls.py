@@ -1,0 +1,49 @@
+"""Keeps Python's memory management from stalling every stream over a call with thousands of samples.
+
+Such a call has a million objects. A full garbage collection walks them all with every thread stopped, and creating them
+would set off one collection after another. Freeing them all at once takes about as long.
+"""
+
+import asyncio
+import gc
+from typing import Final
+
+from headrace.service.outputs.sample import Sample
+
+MANY_SAMPLES: Final = 2048
+_POSTPONED_THRESHOLD: Final = 1000  # one still comes after about seven million more objects, so cycles cannot pile up
+_LINGER_SECONDS: Final = 1.0  # by then the call's handler has let go of the samples
+_FREED_AT_ONCE: Final = 256
+
+
+class LargeCalls:
+    """Call it only on the service's event loop."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._live = 0
+        self._usual_threshold = gc.get_threshold()
+
+    def begin(self) -> None:
+        """Postpones full collections. Young objects are collected as usual."""
+        self._live += 1
+        if self._live == 1:
+            self._usual_threshold = gc.get_threshold()
+            gc.set_threshold(*self._usual_threshold[:2], _POSTPONED_THRESHOLD)
+
+    def end(self, choices: list[Sample]) -> None:
+        """Holds on to `choices`, so as to be the last owner and free them a slice at a time."""
+        self._loop.call_later(_LINGER_SECONDS, self._free, list(choices))
+
+    def close(self) -> None:
+        if self._live:
+            gc.set_threshold(*self._usual_threshold)
+
+    def _free(self, choices: list[Sample]) -> None:
+        del choices[-_FREED_AT_ONCE:]
+        if choices:
+            self._loop.call_soon(self._free, choices)
+            return
+        self._live -= 1
+        if not self._live:
+            gc.set_threshold(*self._usual_threshold)

@@ -1,0 +1,1 @@
+"""Turns text and images into the token ids that the engine takes."""

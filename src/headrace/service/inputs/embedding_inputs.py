@@ -1,0 +1,110 @@
+"""Turns an embedding model's inputs into tokens that fit it. Pure work, safe on any thread."""
+
+from collections import Counter
+from typing import Final
+
+from msgspec.structs import replace
+
+from headrace.core.errors import InvalidRequestError
+from headrace.core.info import EmbeddingInfo
+from headrace.service.inputs.long_text import encode_enough
+from headrace.service.protocol import limits
+from headrace.service.protocol.call import Prompt
+from headrace.text.tokenizer import Encoded, Tokenizer
+
+_CUT_TOKENS: Final = 64  # more than cutting a text can change
+
+
+class EmbeddingInputs:
+    def __init__(self, tokenizer: Tokenizer, model: EmbeddingInfo, max_tokens: int, truncate: bool) -> None:
+        self._tokenizer = tokenizer
+        self._model = model
+        self._max_tokens = max_tokens
+        self._truncate = truncate
+
+    def tokens(self, prompt: Prompt) -> tuple[list[int], tuple[int, ...]]:
+        """The ids, and their types unless all are 0."""
+        if prompt.truncate_to is not None:
+            most = self._max_tokens if prompt.truncate_to == -1 else min(prompt.truncate_to, self._max_tokens)
+            cutting = EmbeddingInputs(self._tokenizer, self._model, most, truncate=True)
+            return cutting.tokens(replace(prompt, truncate_to=None))
+        if isinstance(prompt.source, str):
+            ids, types = self._from_text(prompt.source, prompt.query, prompt.add_special_tokens)
+        else:
+            assert isinstance(prompt.source, list)
+            ids, types = self._from_ids(prompt.source, list(prompt.token_types))
+        if types and not 0 <= min(types) <= max(types) < self._model.token_types:
+            message = f"`token_type_ids` must be from 0 to {self._model.token_types - 1} for this model."
+            raise InvalidRequestError(message, "token_type_ids")
+        return ids, tuple(types) if any(types) else ()
+
+    def _from_text(self, text: str, query: str, with_markers: bool) -> tuple[list[int], list[int]]:
+        encoded = self._encode(self._clean(text), self._clean(query))
+        if not with_markers:
+            encoded = _without_markers(encoded)
+        if not (query or text) or not encoded.ids:
+            raise InvalidRequestError("`text` is empty.", "text")
+        kept = range(len(encoded.ids)) if len(encoded.ids) <= self._max_tokens else self._survivors(encoded)
+        return [encoded.ids[at] for at in kept], [encoded.types[at] for at in kept]
+
+    def _encode(self, text: str, query: str) -> Encoded:
+        encode = self._tokenizer.encode_parts
+        if query:
+            return self._encode_pair(query, text) if self._truncate else encode([query, text])
+        return encode_enough(lambda head: encode([head]), text, self._max_tokens, self._truncate, "text")
+
+    def _encode_pair(self, query: str, text: str) -> Encoded:
+        """A query is read again for each document, so only until it is known to be too long and the longer one."""
+        chars = 6 * (self._max_tokens + _CUT_TOKENS)
+        while True:
+            encoded = self._tokenizer.encode_parts([query[:chars], text])
+            counts = Counter(encoded.parts)
+            if chars >= len(query) or counts[0] > max(self._max_tokens, counts[1]) + _CUT_TOKENS:
+                return encoded
+            chars *= 2
+
+    def _clean(self, text: str) -> str:
+        most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
+        if len(text) > most_chars and not self._truncate:
+            raise self._too_long("text", f"{len(text)} characters")
+        return text[:most_chars].lower() if self._model.lower_case else text[:most_chars]
+
+    def _survivors(self, encoded: Encoded) -> list[int]:
+        """As in transformers, the tokenizer's own markers stay, and the longer text of a pair loses its end first."""
+        counts = Counter(encoded.parts)
+        room = self._max_tokens - counts[None]
+        if not self._truncate or room < 1:
+            raise self._too_long("text", f"{len(encoded.ids)} tokens")
+        shorter, longer = sorted((0, 1), key=counts.__getitem__)
+        counts[shorter] = min(counts[shorter], room // 2)
+        counts[longer] = room - counts[shorter]
+        kept = []
+        for at, part in enumerate(encoded.parts):
+            counts[part] -= 1
+            if counts[part] >= 0:
+                kept.append(at)
+        return kept
+
+    def _from_ids(self, ids: list[int], types: list[int]) -> tuple[list[int], list[int]]:
+        if not ids:
+            raise InvalidRequestError("`input_ids` is empty.", "input_ids")
+        if types and len(types) != len(ids):
+            raise InvalidRequestError(f"`token_type_ids` has {len(types)} items for {len(ids)} ids.", "token_type_ids")
+        if len(ids) <= self._max_tokens:
+            return ids, types
+        if not self._truncate:
+            raise self._too_long("input_ids", f"{len(ids)} tokens")
+        # A closing marker stays, as it does for a text.
+        last = self._max_tokens - 1
+        closing = -1 if ids[-1] in self._tokenizer.special_ids else last
+        return [*ids[:last], ids[closing]], types and [*types[:last], types[closing]]
+
+    def _too_long(self, field: str, size: str) -> InvalidRequestError:
+        return limits.too_long(self._max_tokens, f"`{field}` has {size}", field)
+
+
+def _without_markers(encoded: Encoded) -> Encoded:
+    kept = [at for at, part in enumerate(encoded.parts) if part is not None]
+    return Encoded(
+        [encoded.ids[at] for at in kept], [encoded.types[at] for at in kept], [encoded.parts[at] for at in kept]
+    )

@@ -1,0 +1,61 @@
+"""The tokens of a session's turns. A turn stores only what it added, and is never changed."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Final
+
+from msgspec import Struct
+
+from headrace.core.multimodal import MultiModalItem
+
+
+class SessionHistory(Struct, frozen=True):
+    """The first `length` tokens of a turn's prompt and output."""
+
+    turn: "SessionTurn | None"
+    length: int
+
+    def cut(self, length: int) -> "SessionHistory":
+        turn = self.turn
+        while turn is not None and length <= turn.before.length:
+            turn = turn.before.turn
+        return SessionHistory(turn, length)
+
+    def tokens(self) -> list[int]:
+        pieces, history = [], self
+        while (turn := history.turn) is not None:
+            pieces.append(turn.added[: history.length - turn.before.length])
+            history = turn.before
+        return [token for piece in reversed(pieces) for token in piece]
+
+    def mm_items(self) -> tuple[MultiModalItem, ...]:
+        """Those that start in it."""
+        found, history = list[MultiModalItem](), self
+        while (turn := history.turn) is not None:
+            found += (mm_item for mm_item in reversed(turn.mm_items) if mm_item.start < history.length)
+            history = turn.before
+        return tuple(reversed(found))
+
+    def with_prompt(self, prompt: list[int], mm_items: Sequence[MultiModalItem] = ()) -> "SessionTurn":
+        """`prompt` begins with this history, or with as much of it as truncation left."""
+        before = self.cut(min(self.length, len(prompt)))
+        added = tuple(mm_item for mm_item in mm_items if mm_item.start >= before.length)
+        return SessionTurn(before, array("I", prompt[before.length :]), len(prompt), added)
+
+
+class SessionTurn(Struct, frozen=True):
+    before: SessionHistory
+    added: "array[int]"
+    prompt_length: int
+    mm_items: tuple[MultiModalItem, ...]  # among the added tokens
+
+    @property
+    def length(self) -> int:
+        return self.before.length + len(self.added)
+
+    def with_output(self, output: list[int]) -> "SessionTurn":
+        """The samples of one prompt each add their output to the same turn, which holds that prompt."""
+        return SessionTurn(SessionHistory(self, self.length).cut(self.length), array("I", output), self.length, ())
+
+
+NO_HISTORY: Final = SessionHistory(None, 0)

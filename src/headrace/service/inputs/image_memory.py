@@ -1,0 +1,66 @@
+"""One budget for the files and pixels of unfinished requests. Call it only on the service's event loop."""
+
+from collections.abc import Hashable
+from typing import Self
+
+from msgspec import Struct
+
+from headrace.core.errors import RequestError
+from headrace.core.multimodal import MultiModalItem
+from headrace.service.protocol import limits
+
+
+class SharedImage(Struct):
+    """Calls that send the same image share its pixels, and count them once."""
+
+    nbytes: int
+    holds: int = 0
+    mm_items: list[MultiModalItem] | None = None  # until it is decoded
+
+
+class ImageMemory:
+    def __init__(self) -> None:
+        self.used = 0
+        self.images: dict[Hashable, SharedImage] = {}
+
+    def take(self, nbytes: int) -> None:
+        if self.used + nbytes > (limit := limits.MAX_LIVE_PIXEL_BYTES):
+            raise RequestError(f"The images of unfinished requests would pass their limit of {limit} bytes.", 503)
+        self.used += nbytes
+
+
+class Hold:
+    """One call's share. Memory is taken before it is filled, and what does not fit gets a 503."""
+
+    def __init__(self, memory: ImageMemory) -> None:
+        self._memory = memory
+        self._file_bytes = 0
+        self._keys: list[Hashable] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def take_file(self, nbytes: int) -> None:
+        self._memory.take(nbytes)
+        self._file_bytes += nbytes
+
+    def take_images(self, sizes: dict[Hashable, int]) -> dict[Hashable, SharedImage]:
+        """Takes all of them, or none."""
+        images = self._memory.images
+        self._memory.take(sum(nbytes for key, nbytes in sizes.items() if key not in images))
+        for key, nbytes in sizes.items():
+            images.setdefault(key, SharedImage(nbytes)).holds += 1
+        self._keys += sizes
+        return {key: images[key] for key in sizes}
+
+    def release(self) -> None:
+        memory = self._memory
+        for key in self._keys:
+            memory.images[key].holds -= 1
+            if not memory.images[key].holds:
+                memory.used -= memory.images.pop(key).nbytes
+        memory.used -= self._file_bytes
+        self._file_bytes, self._keys = 0, []

@@ -1,0 +1,228 @@
+"""Turns prompts into tokens that fit the model. Pure work, safe on any thread."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace.config.server_args import ServerArgs
+from headrace.core.errors import InvalidRequestError
+from headrace.core.info import EngineInfo
+from headrace.core.multimodal import MultiModalItem
+from headrace.core.sampling import LogprobOptions, StopRule
+from headrace.service.chat.chat_model import AnswerPlan, ChatModel
+from headrace.service.inputs.embedding_inputs import EmbeddingInputs
+from headrace.service.inputs.history import SessionHistory
+from headrace.service.inputs.long_text import encode_enough
+from headrace.service.protocol import diffusion_rules, limits
+from headrace.service.protocol.call import Conversation, LogprobRequest, Prompt, Source
+from headrace.service.protocol.limits import check_limit
+from headrace.service.protocol.parsing import check_token_ids
+from headrace.service.protocol.sampling import Sampling
+from headrace.text.chat.image_parts import find_images
+from headrace.text.served import choose_tokenizer, end_tokens, require_tokenizer
+from headrace.text.stops import check_stop_regexes
+from headrace.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from headrace.service.inputs.multimodal_inputs import MultiModalInputs
+
+
+class ProcessedPrompt(Struct, frozen=True, gc=False):
+    """What the samples of one prompt have in common."""
+
+    ids: list[int]
+    stop: StopRule
+    logprobs: LogprobOptions | None
+    cache_namespace: tuple[str, ...]
+    answer: AnswerPlan
+    token_types: tuple[int, ...] = ()
+    mm_items: tuple[MultiModalItem, ...] = ()
+
+
+def effort(source: Source) -> int:
+    """Roughly the microseconds that it takes to turn `source` into checked tokens."""
+    if isinstance(source, Conversation):
+        return len(msgspec.json.encode(source))
+    return 20 + (len(source) if isinstance(source, str) else len(source) // 16)
+
+
+class InputProcessor:
+    def __init__(self, args: ServerArgs, info: EngineInfo) -> None:
+        self.tokenizer = choose_tokenizer(args, info)
+        self.chat = ChatModel(args, info.tokenizer_folder, self.tokenizer, info.model.images)
+        self._vocab_size = info.model.vocab_size
+        self._limits = info.limits
+        self._max_tokens = info.limits.max_request_tokens
+        self._fills_blocks = info.model.blocks is not None
+        self._truncate = args.allow_auto_truncate
+        embedding = info.model.embedding
+        self._inputs = embedding and EmbeddingInputs(self.tokenizer, embedding, self._max_tokens, self._truncate)
+        self._bos = _added_bos(self.tokenizer)
+        self.eos_token_ids = end_tokens(info.model, self.tokenizer)
+
+    def prepare(
+        self,
+        prompts: Iterable[tuple[Prompt, Sampling]],
+        history: SessionHistory,
+        mm_inputs: "MultiModalInputs | None" = None,
+    ) -> list[ProcessedPrompt]:
+        """Each prompt goes on from `history`."""
+        ready: list[ProcessedPrompt] = []
+        tokens = scores = 0
+        earlier, seen = history.tokens(), history.mm_items()
+        if seen and seen[-1].end > len(earlier):
+            raise InvalidRequestError("`session_params.offset` falls inside an image.", "session_params")
+        for prompt, sampling in prompts:
+            latest = self._prepare(prompt, sampling, earlier, seen, mm_inputs)
+            if ready and (latest.stop, latest.answer) == (ready[-1].stop, ready[-1].answer):
+                latest = replace(latest, stop=ready[-1].stop, answer=ready[-1].answer)  # a large batch holds one copy
+            ready.append(latest)
+            tokens += sampling.n * len(ready[-1].ids)
+            scores += sampling.n * _prompt_logprobs(ready[-1])
+            check_limit(_field(prompt.source), tokens, limits.MAX_CALL_TOKENS, "tokens over all samples")
+            check_limit("return_logprob", scores, limits.MAX_CALL_LOGPROBS, "logprobs over all samples")
+        return ready
+
+    def tokenize(self, source: str | Conversation, add_special_tokens: bool) -> Sequence[int]:
+        require_tokenizer(self.tokenizer, "prompt" if isinstance(source, str) else "messages")
+        if isinstance(source, Conversation):
+            return self.chat.encode(self.chat.render(source))
+        return self.tokenizer.encode_compact(source, add_special_tokens)
+
+    def tokenize_with_images(self, prompt: Prompt, mm_inputs: "MultiModalInputs") -> list[int]:
+        assert isinstance(prompt.source, Conversation)
+        text, chosen = find_images(self.chat.render(prompt.source), mm_inputs.marker, len(prompt.images))
+        check_limit("messages", len(text), limits.MAX_TOKENIZE_SIZE, "characters")
+        return mm_inputs.expand(prompt, self.chat.encode(text), chosen)[0]
+
+    def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
+        require_tokenizer(self.tokenizer, "tokens")
+        check_token_ids("tokens", ids, self._vocab_size)
+        return self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def _prepare(
+        self,
+        prompt: Prompt,
+        sampling: Sampling,
+        history: list[int],
+        seen: tuple[MultiModalItem, ...],
+        mm_inputs: "MultiModalInputs | None",
+    ) -> ProcessedPrompt:
+        if prompt.images and mm_inputs is None:
+            raise InvalidRequestError("`image_data` is given, but this model takes only text.", "image_data")
+        if field := _text_field(prompt, sampling):
+            require_tokenizer(self.tokenizer, field)
+        namespace = (prompt.cache_salt, prompt.extra_key) if prompt.cache_salt or prompt.extra_key else ()
+        if self._inputs:
+            ids, types = self._inputs.tokens(prompt)
+            check_token_ids(_field(prompt.source), ids, self._vocab_size)
+            return ProcessedPrompt(ids, StopRule(0), None, namespace, AnswerPlan(), types)
+        check_stop_regexes(sampling.stop.regexes)
+        mm_inputs = mm_inputs if prompt.images else None
+        truncate = self._truncate and not (mm_inputs or seen)  # an answer about an image that was cut off would mislead
+        field, (ids, starts) = _field(prompt.source), self._ids(prompt, mm_inputs, truncate)
+        if history:
+            own, ids = ids, history + (ids[1:] if ids and ids[0] == self._bos else ids)
+            starts = [start + len(ids) - len(own) for start in starts]
+        if not ids:
+            raise InvalidRequestError(f"`{field}` is empty.", field)
+        ids, stop = self._fit(ids, sampling, field, truncate)
+        check_token_ids(field, ids, self._vocab_size)
+        answer, logprobs = self.chat.plan(prompt, sampling, ids), self._logprobs(prompt.logprobs, len(ids))
+        if self._fills_blocks:
+            diffusion_rules.check_answer(answer.grammar, logprobs)
+        stop = replace(stop, shown_tokens=answer.shown_tokens)
+        mm_items = seen + mm_inputs.mm_items(prompt, starts) if mm_inputs else seen
+        return ProcessedPrompt(ids, stop, logprobs, namespace, answer, mm_items=mm_items)
+
+    def _ids(self, prompt: Prompt, mm_inputs: "MultiModalInputs | None", truncate: bool) -> tuple[list[int], list[int]]:
+        """And where each picture starts."""
+        source, chosen = prompt.source, None
+        if not isinstance(source, Conversation):
+            ids = source if isinstance(source, list) else self._encode(source, prompt, truncate)
+        elif source.ids is not None:
+            ids = source.ids
+        else:
+            if len(source.messages) > self._max_tokens and not truncate:
+                raise limits.too_long(self._max_tokens, f"there are {len(source.messages)} `messages`", "messages")
+            text = self.chat.render(source)
+            if mm_inputs:
+                text, chosen = find_images(text, mm_inputs.marker, len(prompt.images))
+            ids = self._encode(text, prompt, truncate)
+        return mm_inputs.expand(prompt, ids, chosen) if mm_inputs else (ids, [])
+
+    def _encode(self, text: str, prompt: Prompt, truncate: bool) -> list[int]:
+        source = prompt.source
+        most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
+        if len(text) > most_chars and not truncate:
+            raise limits.too_long(self._max_tokens, f"`{_field(source)}` has {len(text)} characters", _field(source))
+        encode_raw = partial(self.tokenizer.encode, add_special_tokens=prompt.add_special_tokens)
+        encode = encode_raw if isinstance(source, str) else self.chat.encode
+        if not text:
+            return []
+        return encode_enough(encode, text[:most_chars], self._max_tokens, truncate, _field(source))
+
+    def _fit(self, ids: list[int], sampling: Sampling, field: str, truncate: bool) -> tuple[list[int], StopRule]:
+        wanted, least = sampling.stop.max_new_tokens, sampling.stop.min_new_tokens
+        if least > wanted:
+            raise InvalidRequestError(f"`min_new_tokens` is above `max_new_tokens`, {wanted}.", "min_new_tokens")
+        most = self._limits.max_tokens_with(len(ids))
+        longest_prompt = most - min(wanted, 1)
+        if len(ids) > longest_prompt:
+            if not truncate:
+                raise limits.too_long(most, f"`{field}` has {len(ids)} tokens, which leaves no room for output", field)
+            ids = ids[:longest_prompt]
+        room = most - len(ids)
+        needed, name = (wanted, "max_new_tokens") if sampling.explicit_length else (least, "min_new_tokens")
+        if needed > room and not self._truncate:
+            raise limits.too_long(most, f"`{field}` has {len(ids)} tokens and `{name}` asks for {needed} more", name)
+        return ids, replace(sampling.stop, max_new_tokens=min(wanted, room), min_new_tokens=min(least, room))
+
+    def _logprobs(self, asked: LogprobRequest, prompt_tokens: int) -> LogprobOptions | None:
+        most = min(limits.MAX_LOGPROBS_PER_TOKEN, self._vocab_size)
+        if not 0 <= asked.top <= most:
+            raise InvalidRequestError(f"`top_logprobs_num` must be from 0 to the limit of {most}.", "top_logprobs_num")
+        check_limit("token_ids_logprob", len(asked.token_ids), limits.MAX_LOGPROBS_PER_TOKEN, "ids")
+        check_token_ids("token_ids_logprob", asked.token_ids, self._vocab_size)
+        if not asked.enabled:
+            return None
+        if not -1 <= asked.start <= prompt_tokens:
+            message = f"`logprob_start_len` must be from -1 to the prompt's length, {prompt_tokens}."
+            raise InvalidRequestError(message, "logprob_start_len")
+        return LogprobOptions(asked.top, asked.token_ids, asked.start if 0 <= asked.start < prompt_tokens else None)
+
+
+def _added_bos(tokenizer: Tokenizer) -> int | None:
+    """The token that the tokenizer puts before every text. Some configs call the marker of each chat turn BOS."""
+    first = tokenizer.encode("a")[:1]
+    return first[0] if first and first != tokenizer.encode("a", add_special_tokens=False)[:1] else None
+
+
+def _field(source: Source) -> str:
+    if isinstance(source, Conversation):
+        return "messages" if source.ids is None else "input_ids"
+    return "text" if isinstance(source, str) else "input_ids"
+
+
+def _text_field(prompt: Prompt, sampling: Sampling) -> str | None:
+    """One of the fields, if any, that ask for more than token ids."""
+    uses = {
+        "text": isinstance(prompt.source, str),
+        "messages": isinstance(prompt.source, Conversation),
+        "stop": sampling.stop.strings,
+        "stop_regex": sampling.stop.regexes,
+        "return_text_in_logprobs": prompt.logprobs.with_text,
+    }
+    return next((field for field, used in uses.items() if used), sampling.grammar.kind if sampling.grammar else None)
+
+
+def _prompt_logprobs(prompt: ProcessedPrompt) -> int:
+    """The output's are counted as they come: an answer is rarely as long as it may be."""
+    options = prompt.logprobs
+    if options is None or options.prompt_start is None:
+        return 0
+    return (len(prompt.ids) - options.prompt_start) * (1 + options.top + len(options.token_ids))

@@ -1,0 +1,72 @@
+"""Deferred replies: the engine withholds a finished request's ending until the caller's work on it is done."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeAlias
+
+from headrace.core.messages import Aborted, ReleaseReplyReq
+
+logger = logging.getLogger(__name__)
+
+Pending: TypeAlias = Future[Any] | Awaitable[object] | None
+_AnyFuture: TypeAlias = Future[Any] | asyncio.Future[Any]
+
+
+class Deferrals:
+    def __init__(self, send: Callable[[ReleaseReplyReq], None]) -> None:
+        self._send = send  # safe from any thread
+        self._waiting: dict[int, _AnyFuture] = {}
+
+    def start(self, serial: int, hook: Callable[[], Pending]) -> None:
+        try:
+            pending = hook()
+            if pending is None:
+                self._send(ReleaseReplyReq(serial))
+                return
+            if asyncio.iscoroutine(pending):
+                pending = _without_exit(pending)
+            future = pending if isinstance(pending, Future) else asyncio.ensure_future(pending)
+            _on_its_thread(future, partial(future.add_done_callback, partial(self._settle, serial)))
+        except BaseException as error:  # even `sys.exit` must not stop the loop that answers everyone
+            self._send(ReleaseReplyReq(serial, _failure(error)))
+        else:
+            self._waiting[serial] = future
+
+    def end(self, serial: int) -> None:
+        """The request has its ending. If that came from an abort, its work is no longer wanted."""
+        future = self._waiting.pop(serial, None)
+        if future is not None and not future.done():
+            with suppress(RuntimeError):  # the future's own loop has closed
+                _on_its_thread(future, future.cancel)
+
+    def _settle(self, serial: int, future: _AnyFuture) -> None:
+        if future.cancelled():
+            self._send(ReleaseReplyReq(serial, Aborted("The work that the reply waited for was cancelled.", 500)))
+        else:
+            error = future.exception()
+            self._send(ReleaseReplyReq(serial, None if error is None else _failure(error)))
+
+
+async def _without_exit(work: Awaitable[object]) -> None:
+    """A task lets these two stop its whole loop."""
+    try:
+        await work
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise RuntimeError(repr(error)) from error
+
+
+def _on_its_thread(future: _AnyFuture, action: Callable[[], object]) -> None:
+    """An asyncio future may belong to the caller's own loop."""
+    if isinstance(future, Future):
+        action()
+    else:
+        future.get_loop().call_soon_threadsafe(action)
+
+
+def _failure(error: BaseException) -> Aborted:
+    logger.error("The work that a reply waited for failed", exc_info=error)
+    return Aborted(f"The work that the reply waited for failed: {error!r}", 500)

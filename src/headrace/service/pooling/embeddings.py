@@ -1,0 +1,170 @@
+"""Embeddings and cross-encoder scores, which HTTP, gRPC and the Python API share."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, Any, Final
+
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from headrace.core.errors import InvalidRequestError
+from headrace.core.info import EmbeddingInfo
+from headrace.service.outputs.generate_reply import Reply, meta_info, weight_versions
+from headrace.service.outputs.generation import Generation
+from headrace.service.pooling.batching import BatchFields, run_in_parts
+from headrace.service.protocol import limits
+from headrace.service.protocol.call import AdapterChoice, Prompt
+from headrace.service.protocol.limits import check_limit
+from headrace.service.protocol.parsing import text_or_input_ids
+from headrace.service.service import Service
+
+Floats = NDArray[np.float32]
+
+_NO_OUTPUT: Final = {"max_new_tokens": 0, "n": 1}
+
+
+class EmbeddingOptions(BatchFields, kw_only=True):
+    """How a request's inputs are read, and its outputs scaled."""
+
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1 for the most that fit
+    use_activation: bool | None = None  # False leaves out normalisation, or a cross-encoder's sigmoid
+
+    def to_prompt(self, source: str | list[int], query: str = "", token_types: Sequence[int] = ()) -> Prompt:
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequestError("`truncate_prompt_tokens` must be -1, or at least 1.", "truncate_prompt_tokens")
+        return Prompt(
+            source=source,
+            sampling=_NO_OUTPUT,
+            query=query,
+            token_types=tuple(token_types),
+            add_special_tokens=self.add_special_tokens,
+            truncate_to=self.truncate_prompt_tokens,
+        )
+
+    def activates(self, by_default: bool) -> bool:
+        return by_default if self.use_activation is None else self.use_activation
+
+
+class EncodeRequest(EmbeddingOptions, kw_only=True):
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    dimensions: int | None = None
+
+    def _adapter(self) -> AdapterChoice:
+        """As on `/generate`, `model` means nothing here."""
+        return AdapterChoice(lora_path=self.lora_path)
+
+
+class Embedded(Struct):
+    vectors: list[Floats] = []
+    meta_infos: list[Reply] = []  # for each vector
+    prompt_tokens: int = 0
+    metadata: Reply = {}  # the weight versions of the first
+
+
+def embedding_model(service: Service) -> EmbeddingInfo:
+    if service.info.model.embedding is None:
+        raise InvalidRequestError("This model generates text. To get embeddings from it, launch with --is-embedding.")
+    return service.info.model.embedding
+
+
+async def embed(
+    service: Service,
+    options: EmbeddingOptions,
+    sizes: list[int],
+    prompt_at: Callable[[int], Prompt],
+    batch: bool,
+    dimensions: int | None = None,
+) -> Embedded:
+    """`sizes` has each input's characters or ids. A classifier's vector holds the logit of each label."""
+    model, embedded = embedding_model(service), Embedded()
+    if dimensions is not None and model.labels:
+        raise InvalidRequestError("`dimensions` does not apply to a classifier.", "dimensions")
+    if dimensions is not None and not 1 <= dimensions <= model.width:
+        raise InvalidRequestError(f"`dimensions` must be from 1 to the model's {model.width}.", "dimensions")
+    check_limit("text", len(sizes) * model.width, limits.MAX_CALL_DIMENSIONS, "dimensions over all inputs")
+    normalize = not model.labels and options.activates(model.normalize)
+
+    def gather(generation: Generation) -> None:
+        embedded.metadata = embedded.metadata or weight_versions(generation.choices[0])
+        for choice in generation.choices:
+            vector = np.frombuffer(choice.embedding, np.float32)[:dimensions]
+            embedded.vectors.append(_unit(vector) if normalize else vector)
+            embedded.meta_infos.append(meta_info(generation, choice, {}))
+            embedded.prompt_tokens += choice.prompt_tokens
+
+    async for generation in run_in_parts(service, options, sizes, prompt_at, batch, embed=True):
+        await service.workers.run(partial(gather, generation), len(generation.choices) * (10 + model.width // 16))
+    return embedded
+
+
+async def embed_sources(
+    service: Service, sources: Sequence[str | list[int]], batch: bool, options: EmbeddingOptions, dimensions: int | None
+) -> Embedded:
+    check_limit("text", len(sources), limits.MAX_SAMPLES, "inputs")
+    sizes = list(map(len, sources))
+    return await embed(service, options, sizes, lambda index: options.to_prompt(sources[index]), batch, dimensions)
+
+
+async def encode(
+    service: Service, request: EncodeRequest, spell: Callable[[Floats], object] = np.ndarray.tolist
+) -> Reply | list[Reply]:
+    text, ids = request.text, request.input_ids
+    sources, batch = await service.workers.run(lambda: text_or_input_ids(text, ids), len(ids or ()) // 16)
+    embedded = await embed_sources(service, sources, batch, request, request.dimensions)
+
+    def word() -> list[Reply]:
+        results = zip(embedded.vectors, embedded.meta_infos, strict=True)
+        return [{"embedding": spell(vector), "meta_info": meta} for vector, meta in results]
+
+    replies = await service.workers.run(word, wording_effort(embedded))
+    return replies if batch else replies[0]
+
+
+async def score_pairs(
+    service: Service, pairs: Sequence[tuple[str, str]], options: EmbeddingOptions
+) -> list[tuple[float, dict[str, Any]]]:
+    """How well each document answers its query, with its `meta_info`."""
+    model = cross_encoder(service)
+    check_limit("text", len(pairs), limits.MAX_SAMPLES, "pairs")
+    check_limit("query", sum(len(query) for query, _ in pairs), limits.MAX_CALL_TOKENS, "characters over all pairs")
+    if not all(query for query, _ in pairs):
+        raise InvalidRequestError("`query` is empty.", "query")
+    sizes = [len(query) + len(text) for query, text in pairs]
+    embedded = await embed(
+        service, options, sizes, lambda at: options.to_prompt(pairs[at][1], pairs[at][0]), batch=True
+    )
+    sigmoid = options.activates(model.sigmoid)
+
+    def word() -> list[tuple[float, dict[str, Any]]]:
+        results = zip(embedded.vectors, embedded.meta_infos, strict=True)
+        return [(relevance(logit, sigmoid), meta) for logit, meta in results]
+
+    return await service.workers.run(word, wording_effort(embedded))
+
+
+def cross_encoder(service: Service) -> EmbeddingInfo:
+    model = service.info.model.embedding
+    if model is None or len(model.labels) != 1:
+        raise InvalidRequestError("This model cannot rerank. That takes a cross-encoder with one label.")
+    return model
+
+
+def relevance(logit: Floats, sigmoid: bool) -> float:
+    value = float(logit[0])
+    if not sigmoid:
+        return value
+    small = math.exp(-abs(value))
+    return (1 if value >= 0 else small) / (1 + small)
+
+
+def wording_effort(embedded: Embedded) -> int:
+    return len(embedded.vectors) * (10 + len(embedded.vectors[0]) // 32)
+
+
+def _unit(vector: Floats) -> Floats:
+    # NumPy's own norm may sum in an order that depends on the array's address.
+    return (vector / np.float64(math.hypot(*vector.tolist()) or 1)).astype(np.float32)

@@ -1,0 +1,106 @@
+"""How likely a generation model finds each of some label tokens, after each of some prompts."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Final
+
+from msgspec import Meta, Struct
+
+from headrace.core.errors import InvalidRequestError
+from headrace.service.outputs.generate_reply import Reply, weight_versions
+from headrace.service.outputs.sample import Delta
+from headrace.service.pooling.batching import BatchFields, run_in_parts
+from headrace.service.protocol import diffusion_rules, limits
+from headrace.service.protocol.call import LogprobRequest, Prompt, Source
+from headrace.service.protocol.limits import check_limit
+from headrace.service.protocol.parsing import renamed, texts_or_token_lists
+from headrace.service.protocol.sampling import GRAMMAR_FIELDS
+from headrace.service.service import Service
+
+# Scores come with one drawn token. The rest keeps the server's preferred parameters away from the logits.
+_UNEDITED: Final = {
+    "max_new_tokens": 1,
+    "min_new_tokens": 0,
+    "n": 1,
+    "temperature": 0,
+    "logit_bias": {},
+    "custom_logit_processor": "",
+    "custom_params": {},
+    **{str(name): "" for name in GRAMMAR_FIELDS},
+}
+_FIELD_NAMES: Final = {"text": "items", "input_ids": "items", "token_ids_logprob": "label_token_ids"}
+
+
+class ScoreRequest(BatchFields, kw_only=True):
+    query: str | list[int]
+    items: str | list[str | int | list[int]]
+    label_token_ids: tuple[int, ...] = ()
+    apply_softmax: bool = False
+    item_first: bool = False
+    temperature: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1.0
+
+
+class ScoreResult(Struct, frozen=True):
+    scores: list[list[float]]  # a row for each item, and a column for each label
+    prompt_tokens: int
+    metadata: Reply  # the weight versions of the first row
+
+
+async def score(service: Service, request: ScoreRequest, keep: Callable[[list[float]], Any] = list) -> ScoreResult:
+    """Each row is stored as `keep` returns it, so that a caller can encode millions of scores as they come."""
+    service.check_generates()
+    if service.info.model.blocks:
+        raise diffusion_rules.refusal("Scoring the next token")
+    items = await service.workers.run(lambda: _checked_items(request), len(request.items) // 4)
+    logprobs = LogprobRequest(enabled=True, token_ids=request.label_token_ids)
+
+    def prompt_at(index: int) -> Prompt:
+        pair = (items[index], request.query) if request.item_first else (request.query, items[index])
+        return Prompt(source=_joined(*pair), sampling=_UNEDITED, logprobs=logprobs)
+
+    def word(deltas: list[Delta]) -> list[list[float]]:
+        return [keep(_row(request, delta.logprobs[0].asked)) for delta in deltas]
+
+    rows: list[list[float]] = []
+    metadata: Reply = {}
+    prompt_tokens, sizes = 0, [len(request.query) + len(item) + len(request.label_token_ids) for item in items]
+    try:
+        async for generation in run_in_parts(service, request, sizes, prompt_at, batch=True, embed=False):
+            rows += await generation.word(await generation.result(), word)
+            prompt_tokens += sum(choice.prompt_tokens for choice in generation.choices)
+            metadata = metadata or weight_versions(generation.choices[0])
+    except InvalidRequestError as error:
+        raise renamed(error, _FIELD_NAMES | {"return_logprob": "label_token_ids"}) from None
+    return ScoreResult(rows, prompt_tokens, metadata)
+
+
+def _checked_items(request: ScoreRequest) -> Sequence[str | list[int]]:
+    if not request.label_token_ids:
+        raise InvalidRequestError("`label_token_ids` must name at least one token.", "label_token_ids")
+    if request.temperature != 1 and not request.apply_softmax:
+        raise InvalidRequestError("`temperature` applies only with `apply_softmax`.", "temperature")
+    if not request.items:
+        raise InvalidRequestError("`items` is empty.", "items")
+    items, _ = texts_or_token_lists("items", request.items)
+    check_limit("items", len(items), limits.MAX_SAMPLES, "items")
+    check_limit("query", len(request.query) * len(items), limits.MAX_CALL_TOKENS, "characters or ids over all items")
+    scores = len(request.label_token_ids) * len(items)
+    check_limit("label_token_ids", scores, limits.MAX_CALL_LOGPROBS, "scores over all items")
+    return items
+
+
+def _joined(first: str | list[int], second: str | list[int]) -> Source:
+    if isinstance(first, str) and isinstance(second, str):
+        return first + second
+    if isinstance(first, list) and isinstance(second, list):
+        return first + second
+    raise InvalidRequestError("`query` and `items` must both be text, or both be token ids.", "items")
+
+
+def _row(request: ScoreRequest, logprobs: Sequence[float]) -> list[float]:
+    if not request.apply_softmax:
+        return list(map(math.exp, logprobs))
+    peak = max(logprobs)
+    weights = [math.exp((logprob - peak) / request.temperature) for logprob in logprobs]
+    total = sum(weights)
+    return [weight / total for weight in weights]

@@ -1,0 +1,1 @@
+"""The request types and limits that every API shares."""

@@ -1,0 +1,74 @@
+"""One load of a LoRA adapter, and the requests that ask for one."""
+
+import asyncio
+from typing import Annotated
+from uuid import uuid4
+
+import msgspec
+from msgspec import Meta, Struct
+
+from headrace.core.errors import LaunchError
+from headrace.core.kv_allocation import Namespace
+from headrace.service.protocol.limits import MAX_LABEL_CHARS
+from headrace.service.protocol.weight_requests import Label, Location
+
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL_CHARS)]
+
+
+class AdapterName(Struct, frozen=True, kw_only=True):
+    lora_name: Name
+    lora_id: Label = ""  # gRPC's callers choose one
+
+
+class AdapterSource(AdapterName, frozen=True, kw_only=True):
+    lora_path: Location
+    pinned: bool = False  # asks for nothing: no adapter is ever evicted
+
+
+class AdapterResult(Struct, frozen=True):
+    success: bool
+    error_message: str
+    loaded_adapters: dict[str, str]  # paths by name
+
+
+class LoadedAdapter:
+    def __init__(self, source: AdapterSource, slot: int) -> None:
+        self._identity = uuid4().hex  # names, ids and slots all come back with other weights
+        self.source = source
+        self.name = source.lora_name
+        self.id = source.lora_id or self._identity
+        self.slot = slot
+        self._users: set[object] = set()
+        self._left = asyncio.Event()
+
+    def namespace(self, plain: Namespace) -> Namespace:
+        """It is longer than any that a salt and a key make."""
+        return (*(plain or ("", "")), self.name, self._identity)
+
+    def enter(self, user: object) -> None:
+        self._users.add(user)
+
+    def leave(self, user: object) -> None:
+        self._users.discard(user)
+        self._left.set()
+
+    async def unused(self) -> None:
+        while self._users:
+            self._left.clear()
+            await self._left.wait()
+
+
+def namespace_parts(namespace: Namespace) -> tuple[Namespace, str | None]:
+    """The salt with the key, and the adapter's name."""
+    return namespace[:2], namespace[2] if any(namespace[2:4]) else None
+
+
+def launch_source(spelling: str) -> AdapterSource:
+    """One of `--lora-paths`: `PATH`, `NAME=PATH`, or a JSON object as for `/load_lora_adapter`."""
+    name, equals, path = spelling.partition("=")
+    try:
+        if spelling.lstrip().startswith("{"):
+            return msgspec.json.decode(spelling, type=AdapterSource)
+        return msgspec.convert({"lora_name": name, "lora_path": path if equals else name}, AdapterSource)
+    except msgspec.MsgspecError as error:
+        raise LaunchError(f"--lora-paths {spelling!r}: {error}.") from None

@@ -1,0 +1,145 @@
+"""From a caller's plain data to typed structs, with errors that name the field."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Final, TypeVar, cast
+
+import msgspec
+
+from headrace.core.errors import InvalidRequestError
+from headrace.service.protocol.foreign_fields import CONTROL, ForeignFields
+
+T = TypeVar("T")
+S = TypeVar("S", bound=Sequence[Any])
+
+_SLICE_ITEMS: Final = 1 << 16
+
+
+class MalformedRequestError(InvalidRequestError):
+    """The input has the wrong shape, where other invalid input has a wrong value."""
+
+
+class UnknownFieldError(InvalidRequestError):
+    """A key that might have been meant to change the result."""
+
+
+def parse(raw: object, shape: type[T]) -> T:
+    """Read a request body. A null is the same as an absent field."""
+    if isinstance(raw, dict):
+        for name, value in _without_nulls(raw).items():
+            _check_encodable(name, value)
+    return parse_decoded(raw, shape)
+
+
+def parse_decoded(raw: object, shape: type[T]) -> T:
+    """As `parse`, for what msgspec has decoded, which holds only valid text."""
+    if not isinstance(raw, dict):
+        raise MalformedRequestError("The request body must be a JSON object.")
+    fields = {name: value for name, value in raw.items() if value is not None and not _is_blank_session(name, value)}
+    foreign_fields(shape).check(fields, getattr(shape, "__struct_fields__", ()))
+    if isinstance(document := fields.get("document"), dict):
+        fields["document"] = whole_numbers(_without_nulls(document))
+    return convert(fields, shape, MalformedRequestError)
+
+
+def foreign_fields(shape: type) -> ForeignFields:
+    """A request that reaches the model names its table in the class variable `foreign`."""
+    return getattr(shape, "foreign", CONTROL)
+
+
+def _is_blank_session(name: str, value: object) -> bool:
+    return name == "session_params" and not (_without_nulls(value) if isinstance(value, dict) else value)
+
+
+def convert(
+    fields: Mapping[str, Any], shape: type[T], error_class: type[InvalidRequestError], strict: bool = True
+) -> T:
+    try:
+        return msgspec.convert(whole_numbers(fields), shape, strict=strict)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).rpartition(" - at `$.")
+        if not problem:
+            raise error_class(f"{error}.") from None
+        path = path.rstrip("`")
+        raise error_class(f"`{path}` is invalid: {problem}.", path) from None
+
+
+def whole_numbers(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has one kind of number, and pandas writes 16 as `16.0` in a column with gaps."""
+    whole = {name: int(value) for name, value in fields.items() if isinstance(value, float) and value.is_integer()}
+    return {**fields, **whole}
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _check_encodable(name: str, value: object) -> None:
+    """Half a surrogate pair is valid in JSON and in Python, but no tokenizer or reply can carry it."""
+    try:
+        msgspec.json.encode((name, value))
+    except (UnicodeEncodeError, RecursionError):
+        label = ascii(name)[1:-1]
+        raise MalformedRequestError(f"`{label}` holds invalid Unicode or is nested too deeply.", label) from None
+
+
+def token_lists(field: str, value: Sequence[int | str | list[int]]) -> tuple[list[list[int]], bool]:
+    """Read one list of token ids or a list of such lists, and say whether it was the latter."""
+    shapes = {shape for piece in slices(value) for shape in set(map(type, piece))}
+    if shapes == {list}:
+        return cast(list[list[int]], value), True
+    if shapes <= {int}:
+        return [cast(list[int], value)], False
+    raise MalformedRequestError(f"`{field}` mixes items of different types.", field)
+
+
+def text_or_input_ids(
+    text: str | list[str] | None, input_ids: list[int | list[int]] | None
+) -> tuple[Sequence[str | list[int]], bool]:
+    """The prompts of a request that has these two fields, and whether they are a batch."""
+    if input_ids is not None and text is None:
+        return token_lists("input_ids", input_ids)
+    if text is not None and input_ids is None:
+        return ([text], False) if isinstance(text, str) else (text, True)
+    raise InvalidRequestError("Give exactly one of `text` and `input_ids`.", "text")
+
+
+def texts_or_token_lists(
+    field: str, value: str | Sequence[int | str | list[int]]
+) -> tuple[Sequence[str | list[int]], bool]:
+    """As `token_lists`, for a field that may also hold a text or a list of them."""
+    if isinstance(value, str):
+        return [value], False
+    if value and all(isinstance(item, str) for item in value):
+        return cast(list[str], value), True
+    return token_lists(field, value)
+
+
+def renamed(error: InvalidRequestError, names: Mapping[str, str]) -> InvalidRequestError:
+    """The service names fields as `/generate` does. `names` maps those to the ones that the client sent."""
+    message = re.sub(r"`(\w+)`", lambda field: f"`{names.get(field[1], field[1])}`", error.message)
+    return InvalidRequestError(message, error.field and names.get(error.field, error.field))
+
+
+def slices(items: S) -> Iterator[S]:
+    """Between C calls on these, other threads get a turn."""
+    return (cast(S, items[start : start + _SLICE_ITEMS]) for start in range(0, len(items), _SLICE_ITEMS))
+
+
+def per_prompt(field: str, value: list[T] | T, count: int) -> list[T]:
+    """Spread a value over a batch, unless it already has one item for each prompt."""
+    if not isinstance(value, list):
+        return [value] * count
+    return one_each(field, value, count)
+
+
+def one_each(field: str, values: list[T], count: int) -> list[T]:
+    if len(values) != count:
+        raise InvalidRequestError(f"`{field}` has {len(values)} items for {count} prompts.", field)
+    return values
+
+
+def check_token_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
+    for piece in slices(ids):
+        if (wrong := min(piece)) < 0 or (wrong := max(piece)) >= vocab_size:
+            raise InvalidRequestError(f"`{field}` holds token id {wrong}, outside 0 to {vocab_size - 1}.", field)

@@ -1,0 +1,42 @@
+"""From a caller's priority to the engine's, where higher always goes first, and to a metric label."""
+
+from typing import Final
+
+from msgspec import Struct
+
+from headrace.config.server_args import ServerArgs
+
+MAX_LABELS: Final = 32
+_LOWEST: Final = -(2**63)
+_HIGHEST: Final = 2**63 - 1
+
+
+class Priority(Struct, frozen=True):
+    rank: int = 0
+    label: str = ""
+    given: int | None = None  # by the caller, or by `--default-priority-value`
+
+
+class Priorities:
+    def __init__(self, args: ServerArgs) -> None:
+        self.enabled = args.enable_priority_scheduling
+        self._low_first = args.schedule_low_priority_values_first
+        worst = _HIGHEST if self._low_first else _LOWEST
+        self._given_default = args.default_priority_value
+        self._default = worst if args.default_priority_value is None else args.default_priority_value
+        self.labels = [str(self._default)] if self.enabled else []  # every one given out so far
+
+    def resolve(self, given: int | None) -> Priority:
+        if not self.enabled:
+            return Priority()
+        value = self._default if given is None else given
+        given = self._given_default if given is None else given
+        # Unlike negation, the complement keeps every value within 64 bits.
+        return Priority(~value if self._low_first else value, self._label(str(value)), given)
+
+    def _label(self, label: str) -> str:
+        if label not in self.labels and len(self.labels) >= MAX_LABELS:
+            label = "other"
+        if label not in self.labels:
+            self.labels.append(label)
+        return label

@@ -1,0 +1,207 @@
+"""Sampling parameters: their defaults, their ranges and what they mean to the engine."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Final, get_args
+
+from msgspec import Meta, Struct, json
+
+from headrace.config.server_args import ServerArgs
+from headrace.config.sglang_variables import max_new_tokens_limit
+from headrace.core.constraint import Grammar, GrammarKind
+from headrace.core.errors import InvalidRequestError, LaunchError
+from headrace.core.info import ModelInfo
+from headrace.core.sampling import RepeatBan, Sampler, StopRule
+from headrace.service.protocol import diffusion_rules, limits
+from headrace.service.protocol.call import Call
+from headrace.service.protocol.foreign_fields import INPUTS, SAMPLING
+from headrace.service.protocol.limits import check_limit
+from headrace.service.protocol.logit_processors import repeat_ban
+from headrace.service.protocol.parsing import UnknownFieldError, check_token_ids, convert
+from headrace.text.grammar.limits import check_grammar
+
+# With these bounds no edit of a logit can overflow a float32.
+_NEARLY_ZERO: Final = 1e-6
+_LARGEST_BIAS: Final = 1e12
+
+_FOREIGN: Final = INPUTS | SAMPLING
+
+GRAMMAR_FIELDS: Final[tuple[GrammarKind, ...]] = get_args(GrammarKind)
+
+
+_Count = Annotated[int, Meta(ge=0, lt=2**62)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
+_Stops = _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOPS)]
+
+
+class _CustomParams(Struct, frozen=True):
+    """Other keys are for a `custom_logit_processor`, and mean nothing without one."""
+
+    thinking_budget: Annotated[int, Meta(ge=-1, lt=2**62)] | None = None  # -1 for no limit
+
+
+class SamplingParams(Struct, frozen=True, kw_only=True):
+    max_new_tokens: _Count | None = None
+    min_new_tokens: _Count = 0
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = -1  # 0 is no limit too, and is vLLM's default
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    frequency_penalty: _Penalty = 0.0
+    presence_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] = 1.0
+    logit_bias: dict[str, float] = {}
+    sampling_seed: int | None = None
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
+    stop: _Stops = []
+    stop_regex: _Stops = []
+    stop_token_ids: list[int] = []
+    json_schema: str | dict[str, Any] = ""
+    regex: str = ""
+    ebnf: str = ""
+    structural_tag: str | dict[str, Any] = ""
+    custom_logit_processor: str = ""
+    custom_params: _CustomParams = _CustomParams()
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # means nothing to a `tokenizer.json`, here or in SGLang
+    stream_interval: Annotated[int, Meta(ge=1, lt=2**62)] | None = None
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """Valid parameters, lacking only what depends on the prompt or the sample."""
+
+    sampler: Sampler  # without its seed and choice
+    stop: StopRule  # its `max_new_tokens` is not yet fitted to the context
+    explicit_length: bool  # the caller chose `max_new_tokens`, so it may not be clipped
+    grammar: Grammar | None
+    thinking_budget: int | None
+    n: int
+    seed: int | None
+    trim_stop: bool
+    stream_interval: int
+
+
+class SamplingRules:
+    """Lays a caller's parameters over the server's and the model's defaults, and checks the result."""
+
+    def __init__(self, args: ServerArgs, model: ModelInfo, eos_token_ids: frozenset[int]) -> None:
+        self._vocab_size = model.vocab_size
+        self._eos_token_ids = eos_token_ids
+        self._blocks = model.blocks
+        self._stream_interval = args.stream_interval
+        self._longest_output = max_new_tokens_limit() or 2**62
+        self._preferred = args.preferred_sampling_params
+        self._model_defaults = _model_defaults(args, model)
+        try:
+            self.resolve({}, Call(prompts=[]))
+        except InvalidRequestError as error:
+            raise LaunchError(f"--preferred-sampling-params: {error}") from None
+
+    def resolve(self, given: Mapping[str, Any], call: Call) -> Sampling:
+        fields: dict[str, Any] = {"max_new_tokens": call.default_max_tokens}
+        for layer in (self._model_defaults if call.model_defaults else {}, self._preferred, given):
+            # A null length means "fill the context"; any other null leaves the default alone.
+            fields |= {name: value for name, value in layer.items() if value is not None or name == "max_new_tokens"}
+        params = _parse(fields)
+        ban = repeat_ban(params.custom_logit_processor, fields.get("custom_params", {}), self._vocab_size)
+        budget, sampler = params.custom_params.thinking_budget, self._sampler(params, ban)
+        if self._blocks:
+            diffusion_rules.check_sampler(sampler)
+        return Sampling(
+            sampler=sampler,
+            stop=self._stop_rule(params),
+            explicit_length=given.get("max_new_tokens") is not None and not call.clip_length,
+            grammar=_grammar(params),
+            thinking_budget=None if budget == -1 else budget,
+            n=params.n,
+            seed=None if params.sampling_seed is None else params.sampling_seed % 2**63,
+            trim_stop=not params.no_stop_trim,
+            stream_interval=params.stream_interval or self._stream_interval,
+        )
+
+    def _sampler(self, params: SamplingParams, ban: RepeatBan | None) -> Sampler:
+        greedy = min(params.temperature, params.top_p) <= _NEARLY_ZERO
+        return Sampler(
+            temperature=0.0 if greedy else params.temperature,
+            top_k=params.top_k if not greedy and 0 < params.top_k < self._vocab_size else 0,
+            top_p=1.0 if greedy else params.top_p,
+            min_p=0.0 if greedy else params.min_p,
+            repetition_penalty=max(params.repetition_penalty, _NEARLY_ZERO),
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            logit_bias=self._logit_bias(params.logit_bias),
+            repeat_ban=ban,
+        )
+
+    def _logit_bias(self, given: dict[str, float]) -> tuple[tuple[int, float], ...]:
+        check_limit("logit_bias", len(given), self._vocab_size, "tokens")
+        try:
+            biases = {int(token): bias for token, bias in given.items()}
+        except ValueError:
+            raise InvalidRequestError("The keys of `logit_bias` must be token ids.", "logit_bias") from None
+        check_token_ids("logit_bias", list(biases), self._vocab_size)
+        if any(map(math.isnan, biases.values())):
+            raise InvalidRequestError("The values of `logit_bias` must not be NaN.", "logit_bias")
+        return tuple((token, max(-_LARGEST_BIAS, min(bias, _LARGEST_BIAS))) for token, bias in biases.items())
+
+    def _stop_rule(self, params: SamplingParams) -> StopRule:
+        check_limit("stop_token_ids", len(params.stop_token_ids), self._vocab_size, "ids")
+        check_token_ids("stop_token_ids", params.stop_token_ids, self._vocab_size)
+        token_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._eos_token_ids)
+        undrawn = token_ids | {self._blocks.mask_token} if self._blocks else token_ids
+        if params.min_new_tokens and len(undrawn) >= self._vocab_size:
+            raise InvalidRequestError(
+                "`min_new_tokens` cannot be met, because `stop_token_ids` leaves no token to draw.", "min_new_tokens"
+            )
+        longest = self._longest_output
+        return StopRule(
+            max_new_tokens=longest if params.max_new_tokens is None else min(params.max_new_tokens, longest),
+            min_new_tokens=min(params.min_new_tokens, longest),
+            token_ids=token_ids,
+            strings=_patterns(params.stop),
+            regexes=_patterns(params.stop_regex),
+            skip_special_tokens=params.skip_special_tokens,
+        )
+
+
+def _parse(fields: dict[str, Any]) -> SamplingParams:
+    _FOREIGN.check(fields, SamplingParams.__struct_fields__)
+    for name in fields:
+        if name not in SamplingParams.__struct_fields__ and name not in _FOREIGN:
+            raise UnknownFieldError(f"`sampling_params` has the unknown key `{name[:80]}`.", name[:80])
+    return convert(fields, SamplingParams, InvalidRequestError)
+
+
+def _grammar(params: SamplingParams) -> Grammar | None:
+    kinds = [kind for kind in GRAMMAR_FIELDS if getattr(params, kind) != ""]
+    if not kinds:
+        return None
+    if len(kinds) > 1:
+        raise InvalidRequestError(f"Give only one of `{kinds[0]}` and `{kinds[1]}`.", kinds[1])
+    source = getattr(params, kinds[0])
+    grammar = Grammar(kinds[0], source if isinstance(source, str) else json.encode(source).decode())
+    check_grammar(grammar)
+    return grammar
+
+
+def chat_sampling_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, float]:
+    """For a router that fills in a chat request by itself."""
+    defaults = _model_defaults(args, model)
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    return defaults | {name: value for name in names if (value := args.preferred_sampling_params.get(name)) is not None}
+
+
+def _model_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, float]:
+    defaults = dict(model.sampling_defaults) if args.sampling_defaults == "model" else {}
+    if model.blocks:
+        defaults.pop("repetition_penalty", None)  # inherited from a base model, and every chat would be refused for it
+    if "top_k" in defaults:
+        defaults["top_k"] = int(defaults["top_k"]) or -1  # transformers spells "no limit" as 0
+    return defaults
+
+
+def _patterns(given: str | list[str]) -> tuple[str, ...]:
+    return tuple(filter(None, [given] if isinstance(given, str) else given))

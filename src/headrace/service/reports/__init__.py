@@ -1,0 +1,1 @@
+"""What the server reports about itself: info, loads, metrics and KV events."""

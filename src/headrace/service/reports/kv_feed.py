@@ -1,0 +1,156 @@
+"""Changes to the prefix cache, in numbered batches, for any number of subscribers."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Final
+
+from msgspec import Struct
+
+from headrace.core.errors import RequestError
+from headrace.core.kv_events import CacheCleared, KvEvent
+from headrace.core.messages import ControlReply, WatchCacheReq
+from headrace.service.dispatch.dispatcher import Dispatcher
+from headrace.service.reports.kv_blocks import Block, CacheMirror, Change
+
+BATCH_CHANGES: Final = 512  # a batch takes a millisecond or two of the event loop
+HISTORY_CHANGES: Final = 1 << 16
+LINGER_SECONDS: Final = 10.0  # the last subscriber has this long to come back and resume
+
+
+class SnapshotPart(Struct, frozen=True):
+    index: int
+    count: int
+    blocks: int  # in the whole snapshot
+
+
+class EventBatch(Struct, frozen=True):
+    sequence: int
+    made_at: float
+    changes: Sequence[Change]
+    snapshot: SnapshotPart | None = None
+
+
+class HistoryGoneError(RequestError):
+    def __init__(self, cursor: int) -> None:
+        super().__init__(f"The batches after {cursor} are not kept. Subscribe from 0 for a snapshot.", 410)
+
+
+class EventHistory:
+    """The latest batches. All subscribers read this one copy, so a slow one costs no memory."""
+
+    def __init__(self) -> None:
+        # Counting from the clock keeps a cursor from an earlier history, or process, out of this one's range.
+        self.newest = self._dropped = time.time_ns() // 1000
+        self._batches: dict[int, EventBatch] = {}
+        self._changes = 0
+
+    def add(self, changes: list[Change]) -> None:
+        self.newest += 1
+        self._batches[self.newest] = EventBatch(self.newest, time.time(), changes)
+        self._changes += len(changes)
+        while self._changes > HISTORY_CHANGES:
+            self._dropped += 1
+            self._changes -= len(self._batches.pop(self._dropped).changes)
+
+    def after(self, cursor: int) -> EventBatch | None:
+        if not self._dropped <= cursor <= self.newest:
+            raise HistoryGoneError(cursor)
+        return self._batches.get(cursor + 1)
+
+
+class Watch:
+    """One spell of following the engine's cache."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, placeholder: int = 0) -> None:
+        self.mirror = CacheMirror(placeholder)
+        self.history = EventHistory()
+        self.backlog: deque[KvEvent] = deque()
+        self.changed = asyncio.Event()
+        self._loop = loop
+
+    def take(self, events: list[KvEvent]) -> None:
+        if not self.backlog:
+            self._loop.call_soon(self._publish)
+        self.backlog += events
+
+    def _publish(self) -> None:
+        events = [self.backlog.popleft() for _ in range(min(len(self.backlog), BATCH_CHANGES))]
+        if changes := self.mirror.apply(events):
+            self.history.add(changes)
+        if self.backlog:
+            self._loop.call_soon(self._publish)
+        self.changed.set()
+        self.changed.clear()
+
+
+class Subscription:
+    def __init__(self, watch: Watch, cursor: int) -> None:
+        self.cursor = cursor or watch.history.newest  # the last sequence number read, once any snapshot has been
+        self._watch = watch
+        self._snapshot = deque(() if cursor else _snapshot(watch.mirror.blocks(), self.cursor))
+        watch.history.after(self.cursor)  # refuses a cursor that is out of range
+
+    async def read(self, patience: float) -> EventBatch | None:
+        """None if there is nothing new within `patience` seconds."""
+        if self._snapshot:
+            return self._snapshot.popleft()
+        if self.cursor == self._watch.history.newest:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self._watch.changed.wait()
+        if batch := self._watch.history.after(self.cursor):
+            self.cursor = batch.sequence
+        return batch
+
+
+class KvFeed:
+    """The engine reports nothing until someone subscribes, and stops soon after the last has left."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._subscribers = 0
+        self._watch: tuple[Watch, asyncio.Future[ControlReply]] | None = None  # and the engine's consent
+        self._ending: asyncio.TimerHandle | None = None
+
+    @asynccontextmanager
+    async def subscribe(self, cursor: int) -> AsyncIterator[Subscription]:
+        """Read the batches after `cursor`. From 0, a snapshot comes first."""
+        self._subscribers += 1
+        try:
+            yield Subscription(await self._caught_up(), cursor)
+        finally:
+            self._subscribers -= 1
+            if not self._subscribers:
+                self._ending = self._dispatcher.loop.call_later(LINGER_SECONDS, self._end)
+
+    async def _caught_up(self) -> Watch:
+        if self._ending:
+            self._ending.cancel()
+        if self._watch is None:
+            images = self._dispatcher.replicas.info.model.images
+            watch = Watch(self._dispatcher.loop, images.placeholder if images else 0)
+            self._dispatcher.on_kv_events = watch.take
+            self._watch = watch, self._dispatcher.controls.ask(WatchCacheReq)
+        watch, consent = self._watch
+        await asyncio.shield(consent)
+        while watch.backlog:
+            await watch.changed.wait()
+        return watch
+
+    def _end(self) -> None:
+        self._watch = self._dispatcher.on_kv_events = None
+        self._dispatcher.controls.ask(lambda call: WatchCacheReq(call, watch=False))
+
+
+def _snapshot(blocks: list[Block], sequence: int) -> list[EventBatch]:
+    """Its batches are numbered so that the last is `sequence`, and live ones follow without a gap."""
+    changes: list[Change] = [CacheCleared(), *blocks]
+    parts = [changes[start : start + BATCH_CHANGES] for start in range(0, len(changes), BATCH_CHANGES)]
+    first, now = sequence - len(parts) + 1, time.time()
+    return [
+        EventBatch(first + index, now, part, SnapshotPart(index, len(parts), len(blocks)))
+        for index, part in enumerate(parts)
+    ]

@@ -1,0 +1,1 @@
+"""The service's memory budget and worker threads."""

@@ -1,0 +1,1 @@
+"""Per-request statistics, logs and traces."""

@@ -1,0 +1,100 @@
+"""What is kept of each request: the latest in memory and, if asked for, a log line and a trace."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from http import HTTPStatus
+from itertools import islice
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Final
+
+from headrace.config.server_args import ServerArgs
+from headrace.core.errors import LaunchError
+from headrace.core.messages import AbortReq, FinishInfo
+from headrace.service.outputs.generation import Generation
+from headrace.service.outputs.sample import Sample
+from headrace.service.telemetry.overview import FinishedRequest
+from headrace.service.telemetry.request_log import RequestLog
+from headrace.service.telemetry.views import finished_view
+
+if TYPE_CHECKING:
+    from headrace.service.telemetry.spans import Spans
+
+logger = logging.getLogger(__name__)
+
+REMEMBERED: Final = 1000
+_MOST_UNWRITTEN: Final = 1 << 16
+_CLOSE_SECONDS: Final = 1.0
+
+
+class Journal:
+    """Logs and traces are written on a thread, so neither a full pipe nor a dead collector holds up a request."""
+
+    def __init__(self, args: ServerArgs) -> None:
+        self._recent: deque[tuple[FinishedRequest, tuple[str, ...]]] = deque(maxlen=REMEMBERED)
+        self._spans = _spans(args) if args.enable_trace else None
+        self._log = RequestLog(args) if args.log_requests else None
+        self._unwritten: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._dropped = 0
+        self._writer = threading.Thread(target=self._write, name="headrace-journal", daemon=True)
+        if self._spans or self._log:
+            self._writer.start()
+
+    def received(self, generation: Generation, choice: Sample) -> None:
+        if self._log:
+            self._post(partial(self._log.received, generation, choice))
+
+    def ended(self, generation: Generation, choice: Sample, ending: FinishInfo) -> None:
+        view = finished_view(generation, choice, ending)
+        self._recent.appendleft((view, choice.parents))
+        if view.status == HTTPStatus.INTERNAL_SERVER_ERROR:  # the engine logs the traceback, but knows no id there
+            logger.error("request.failed", extra={"fields": {"rid": view.rid, "error": view.message}})
+        if self._spans or self._log:
+            self._post(partial(self._write_ending, generation, choice, view))
+
+    def recent(self, rid: str | None, limit: int) -> list[FinishedRequest]:
+        wanted = AbortReq(rid or "", abort_all=rid is None)
+        return list(islice((view for view, parents in self._recent if wanted.matches(view.rid, parents)), limit))
+
+    def close(self) -> None:
+        """What cannot be written in a moment is lost."""
+        if self._writer.is_alive():
+            self._unwritten.put(None)
+            self._writer.join(_CLOSE_SECONDS)
+
+    def _post(self, job: Callable[[], None]) -> None:
+        if self._unwritten.qsize() < _MOST_UNWRITTEN:
+            self._unwritten.put(job)
+        else:
+            self._dropped += 1
+
+    def _write(self) -> None:
+        reported = 0
+        while job := self._unwritten.get():
+            try:
+                job()
+            except Exception:
+                logger.exception("A request could not be logged or traced")
+            if self._dropped > reported and self._unwritten.empty():
+                lost, reported = self._dropped - reported, self._dropped
+                logger.warning("The request log or the traces fell behind, and lost %d events", lost)
+        if self._log:
+            self._log.close()
+        if self._spans:
+            self._spans.close()
+
+    def _write_ending(self, generation: Generation, choice: Sample, view: FinishedRequest) -> None:
+        trace_id = self._spans.write(view, generation.trace_headers) if self._spans else None
+        if self._log:
+            self._log.finished(generation, choice, view, trace_id)
+
+
+def _spans(args: ServerArgs) -> "Spans":
+    try:
+        from headrace.service.telemetry.spans import Spans
+    except ImportError as error:
+        advice = "Install Headrace with its `otel` extra: in a checkout, pip install '.[otel]'."
+        raise LaunchError(f"--enable-trace needs OpenTelemetry, and {error.name} is missing. {advice}") from None
+    return Spans(args)

@@ -1,0 +1,107 @@
+"""What the front end counts about requests. Only the event loop touches it, so nothing is locked."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Final
+
+from headrace.core.messages import Aborted, FinishInfo
+from headrace.service.outputs.generation import Generation
+from headrace.service.outputs.sample import Sample
+
+_FIRST_TOKEN_SECONDS: Final = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.2, 0.4, 0.6, 0.8),
+    *(1, 2, 4, 6, 8, 10, 20, 40, 60, 80, 100, 200, 400),
+)
+_REQUEST_SECONDS: Final = (*_FIRST_TOKEN_SECONDS[7:], 600, 1200, 1800, 2400)
+_TOKEN_SECONDS: Final = (
+    *(0.002, 0.004, 0.006, 0.008, 0.01, 0.015, 0.02, 0.025, 0.03, 0.035, 0.04, 0.06, 0.08),
+    *(0.1, 0.2, 0.4, 0.6, 0.8, 1, 2, 4, 6, 8),
+)
+_TRANSFER_MILLISECONDS: Final = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000)
+_TRANSFER_GIB_PER_SECOND: Final = (0.1, 0.5, 1, 5, 10, 25, 50, 100, 200, 400)
+_TOKENS: Final = tuple(2**power for power in range(4, 21))
+
+Labels = tuple[str, ...]
+
+
+class Histogram:
+    """Unlike the Prometheus client's, it takes a run of equal observations in one call."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts: defaultdict[Labels, list[int]] = defaultdict(lambda: [0] * (len(bounds) + 1))
+        self.sums: defaultdict[Labels, float] = defaultdict(float)
+
+    def observe(self, value: float, labels: Labels = (), times: int = 1) -> None:
+        self.counts[labels][bisect_left(self.bounds, value)] += times
+        self.sums[labels] += value * times
+
+
+class RequestStats:
+    """Each sample counts as a request, whether or not its client stayed to read it.
+
+    Under priority scheduling, the labels of all but the HTTP counters begin with the priority's.
+    """
+
+    def __init__(self, priority_labels: Sequence[str]) -> None:
+        # These series exist from the start, so that a rate sees the first request.
+        priority = tuple(priority_labels[:1])
+        both: dict[Labels, int] = {(*priority, "false"): 0, (*priority, "true"): 0}
+        self.requests = Counter(both)
+        self.prompt_tokens = Counter(both)
+        self.generation_tokens = Counter(both)
+        self.cached_tokens: Counter[Labels] = Counter({(*priority, "device"): 0})
+        self.aborted_requests = Counter({priority: 0})
+        self.grammar_requests = Counter({priority: 0})
+        self.verify_steps = Counter({priority: 0})
+        self.first_token_seconds = Histogram(_FIRST_TOKEN_SECONDS)
+        self.request_seconds = Histogram(_REQUEST_SECONDS)
+        self.seconds_per_token = Histogram(_TOKEN_SECONDS)
+        self.inter_token_seconds = Histogram(_TOKEN_SECONDS)
+        self.queue_seconds = Histogram(_FIRST_TOKEN_SECONDS)  # these three go by replica too, if there are several
+        self.transfer_milliseconds = Histogram(_TRANSFER_MILLISECONDS)
+        self.transfer_speeds = Histogram(_TRANSFER_GIB_PER_SECOND)
+        self.prompt_lengths = Histogram(_TOKENS)
+        self.generation_lengths = Histogram(_TOKENS)
+        self.http_requests: Counter[Labels] = Counter()  # by endpoint and method
+        self.http_responses: Counter[Labels] = Counter()  # and by status
+
+    def count_tokens(self, generation: Generation, choice: Sample, tokens: int, now: float) -> None:
+        """Call it before `choice` takes the tokens."""
+        if choice.completion_tokens:
+            self.inter_token_seconds.observe((now - choice.last_token_at) / tokens, _priority(generation), tokens)
+        else:
+            self.first_token_seconds.observe(now - generation.arrived_at, _priority_and_streaming(generation))
+
+    def count_ending(self, generation: Generation, choice: Sample, ending: FinishInfo) -> None:
+        priority, both = _priority(generation), _priority_and_streaming(generation)
+        aborted = isinstance(ending.reason, Aborted)
+        self.requests[both] += 1
+        self.aborted_requests[priority] += aborted
+        self.grammar_requests[priority] += choice.sampling.grammar is not None
+        self.verify_steps[priority] += ending.drafts.steps if ending.drafts else 0
+        if aborted and not (ending.timings.prefill or choice.completion_tokens):
+            return  # it never ran, and shedding load must not look like fast service
+        self.prompt_tokens[both] += len(choice.prompt_ids)
+        self.generation_tokens[both] += choice.completion_tokens
+        self.cached_tokens.update({(*priority, tier): tokens for tier, tokens in choice.cached_by_tier.items()})
+        self.request_seconds.observe(choice.last_output_at - generation.arrived_at, both)
+        on_replica = priority if choice.dp_rank is None else (*priority, str(choice.dp_rank))
+        self.queue_seconds.observe(ending.timings.queue, on_replica)
+        if (sent := ending.transferred) and sent.seconds:
+            self.transfer_milliseconds.observe(1000 * sent.seconds, on_replica)
+            self.transfer_speeds.observe(sent.nbytes / sent.seconds / 2**30, on_replica)
+        self.prompt_lengths.observe(len(choice.prompt_ids), priority)
+        self.generation_lengths.observe(choice.completion_tokens, priority)
+        if choice.completion_tokens > 1:
+            decoding = choice.last_token_at - choice.first_token_at
+            self.seconds_per_token.observe(decoding / (choice.completion_tokens - 1), both)
+
+
+def _priority(generation: Generation) -> Labels:
+    return (generation.priority.label,) if generation.priority.label else ()
+
+
+def _priority_and_streaming(generation: Generation) -> Labels:
+    return (*_priority(generation), "true" if generation.stream else "false")

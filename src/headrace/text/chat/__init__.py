@@ -1,0 +1,1 @@
+"""Chat templates, and the parsers that read what a chat model writes."""

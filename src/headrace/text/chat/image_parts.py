@@ -1,0 +1,66 @@
+"""Carries a conversation's images through the code that edits its text, and through its template."""
+
+from itertools import accumulate
+from typing import Final
+
+from headrace.core.errors import InvalidRequestError
+from headrace.text.chat.message import IMAGE_MARK, Message
+
+__all__ = ["BARE_TEMPLATE", "IMAGE_MARK", "as_parts", "find_images", "take_images"]
+
+# For a model that has no template: each message's images, and then its text.
+BARE_TEMPLATE: Final = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content if part.type == 'image' %}<image>{{ '\\ud800' }}{% endfor %}"
+    "{{ message.content | selectattr('text') | map(attribute='text') | map('replace', '\\ud800', '')"
+    " | select | join('\\n') }}"
+    "{% endif %}{% endfor %}"
+)
+
+
+def take_images(messages: list[Message]) -> tuple[list[Message], list[str]]:
+    """The messages with a mark in place of each image part, and those parts' URLs."""
+    urls: list[str] = []
+
+    def marked(part: object, where: str) -> object:
+        match part:
+            case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+                urls.append(url)
+                return {"type": "text", "text": IMAGE_MARK}
+            case {"type": "image_url"}:
+                raise InvalidRequestError(f"{where}.image_url.url must be a string.", "messages")
+            case {"type": "file"}:
+                problem = f"{where} is a file, which only chat completions with `document` read, a window at a time."
+                raise InvalidRequestError(problem, "messages")
+            case {"type": kind} if kind != "text":
+                problem = f"{where} has type {str(kind)[:80]!r}, but this model takes only text and image_url parts."
+                raise InvalidRequestError(problem, "messages")
+        return part
+
+    def without_images(index: int, message: Message) -> Message:
+        if not isinstance(parts := message.get("content"), list):
+            return message
+        return message | {
+            "content": [marked(each, f"messages[{index}].content[{at}]") for at, each in enumerate(parts)]
+        }
+
+    return [without_images(index, message) for index, message in enumerate(messages)], urls
+
+
+def as_parts(content: str) -> list[dict[str, str]]:
+    """The form in which templates read images. Each mark stays, behind its image, for `find_images`."""
+    first, *later = content.split(IMAGE_MARK)
+    parts = [{"type": "text", "text": first}] if first or not later else []
+    for text in later:
+        parts += [{"type": "image"}, {"type": "text", "text": IMAGE_MARK + text}]
+    return parts
+
+
+def find_images(prompt: str, marker: str, count: int) -> tuple[str, list[int]]:
+    """The prompt without its marks, and which of its `marker`s the template wrote. A user's text may spell others."""
+    pieces = prompt.split(IMAGE_MARK)
+    markers = [piece.count(marker) for piece in pieces[:-1]]
+    if len(markers) != count or not all(markers):
+        raise InvalidRequestError("The chat template does not show every image of `messages`.", "messages")
+    return "".join(pieces), [total - 1 for total in accumulate(markers)]

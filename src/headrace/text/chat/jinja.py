@@ -1,0 +1,112 @@
+"""The sandboxed Jinja dialect in which chat templates are written."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Final, NoReturn
+
+from jinja2 import Template, TemplateError, nodes, pass_context
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from headrace.core.errors import InvalidRequestError
+from headrace.utils.cancellation import check_cancelled
+
+MAX_RENDER_SECONDS: Final = 5  # of CPU time, for one render. Some templates take the square of the number of messages.
+
+_CHECK_EVERY_SECONDS: Final = 0.01
+_BEYOND_ASCII: Final = re.compile(r"[^\x00-\x7e\ud800-\udfff]+")
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self._deadline = time.thread_time() + MAX_RENDER_SECONDS
+        self._next_check = 0.0
+
+    def check(self) -> None:
+        if (now := time.monotonic()) < self._next_check:  # This clock is much cheaper to read than the thread's.
+            return
+        self._next_check = now + _CHECK_EVERY_SECONDS
+        check_cancelled()
+        if time.thread_time() > self._deadline:
+            problem = f"The chat template needs more than the limit of {MAX_RENDER_SECONDS} s for these `messages`."
+            raise TemplateTooSlowError(problem, "messages")
+
+
+_budget: Final[ContextVar[_Budget | None]] = ContextVar("budget", default=None)
+
+
+class TemplateTooSlowError(InvalidRequestError):
+    pass
+
+
+@contextmanager
+def render_budget() -> Iterator[None]:
+    """A template that is rendered inside stops at the limit of time, or when its caller is cancelled."""
+    token = _budget.set(_Budget())
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
+
+    def __init__(self, environment: ImmutableSandboxedEnvironment) -> None:
+        super().__init__(environment)
+        self.tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Remembers its verdicts, which depend only on a type and a name. Reaching them is most of a template's time."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if (key := (type(obj), attr)) not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
+
+
+def compile_template(source: str) -> Template:
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+    environment.filters["tojson"] = _to_json
+    environment.filters["check_budget"] = _check_budget
+    tree = environment.parse(source)
+    bodies: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]
+    for repeated in bodies:
+        check = nodes.ExprStmt(nodes.Filter(nodes.Const(None), "check_budget", [], [], None, None))
+        repeated.body.insert(0, check.set_lineno(repeated.lineno).set_environment(environment))
+    return environment.from_string(tree, globals={"raise_exception": _raise, "strftime_now": _format_now})
+
+
+@pass_context  # Jinja would otherwise call it once, while compiling.
+def _check_budget(*_: object) -> None:
+    if budget := _budget.get():
+        budget.check()
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent, **options)
+    # Lone surrogates stay as they are, because they stand for images and masked characters.
+    return _BEYOND_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], text) if ensure_ascii else text
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _format_now(format: str) -> str:
+    return time.strftime(format)

@@ -1,0 +1,48 @@
+"""Finds what a template drops of a conversation, by rendering a copy in which each text, call and tool is a tag."""
+
+import re
+from typing import Any, Final, Literal, NamedTuple
+
+from headrace.text.chat.message import IMAGE_MARK, Message
+
+_TAG: Final = re.compile(r"headrace(\d+)tag")
+
+
+class Item(NamedTuple):
+    kind: Literal["text", "call", "tool"]
+    position: int  # of the message or the tool
+
+
+class Outline:
+    def __init__(self, plain: list[Message], tools: list[dict[str, Any]] | None) -> None:
+        self._items: list[Item] = []
+        self.messages = [self._message(index, message) for index, message in enumerate(plain)]
+        self.tools = tools and [self._tool(index, tool) for index, tool in enumerate(tools)]
+
+    def missing_from(self, prompt: str) -> list[Item]:
+        shown = set(map(int, _TAG.findall(prompt)))
+        return [item for number, item in enumerate(self._items) if number not in shown]
+
+    def _tag(self, item: Item) -> str:
+        self._items.append(item)
+        return f"headrace{len(self._items) - 1}tag"
+
+    def _message(self, index: int, message: Message) -> Message:
+        text = message["content"]
+        has_words = bool(text) and not text.isspace() and bool(text.strip(IMAGE_MARK))
+        outline = message | {"content": self._tag(Item("text", index)) if has_words else text}
+        if "tool_calls" in message:
+            outline["tool_calls"] = [self._call(index, call) for call in message["tool_calls"]]
+        return outline
+
+    def _call(self, index: int, call: dict[str, Any]) -> dict[str, Any]:
+        arguments = {"key": self._tag(Item("call", index))}
+        if isinstance(function := call.get("function"), dict):
+            return call | {"function": function | {"arguments": arguments}}
+        # A call of an unknown form is shown only by a template that prints all of it.
+        return call | ({"arguments": arguments} if "arguments" in call else arguments)
+
+    def _tool(self, index: int, tool: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(function := tool.get("function"), dict):
+            return tool
+        return tool | {"function": function | {"description": self._tag(Item("tool", index))}}

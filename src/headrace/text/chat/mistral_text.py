@@ -1,0 +1,30 @@
+"""Restores the text that a Mistral model wrote before its calls, which the older templates drop.
+
+Those templates make roles alternate, so the text cannot have a turn of its own. A tag in the name of the message's
+first call shows where the text belongs in the prompt.
+"""
+
+import re
+import secrets
+from collections.abc import Callable
+from typing import Final
+
+from headrace.text.chat.message import Message
+
+_TAG: Final = secrets.token_hex(8)
+_TAGGED_CALL: Final = re.compile(rf'(\[TOOL_CALLS\] ?(?:\[\{{"name": ")?)?{_TAG}(\d+)_')
+
+
+def render_with_text_at_calls(messages: list[Message], render: Callable[[list[Message]], str]) -> str:
+    def restore(found: re.Match[str]) -> str:
+        return messages[int(found[2])]["content"] + found[1] if found[1] else ""
+
+    return _TAGGED_CALL.sub(restore, render([_tagged(message, index) for index, message in enumerate(messages)]))
+
+
+def _tagged(message: Message, index: int) -> Message:
+    match message:
+        case {"tool_calls": [{"function": {"name": str(name)} as function} as first, *others]} if message["content"]:
+            tagged = first | {"function": function | {"name": f"{_TAG}{index}_{name}"}}
+            return message | {"content": "", "tool_calls": [tagged, *others]}
+    return message

@@ -1,0 +1,109 @@
+"""Reads harmony, gpt-oss's format, in which an answer is a series of messages that each name a channel."""
+
+import re
+from collections.abc import Collection
+from typing import Final
+
+from headrace.text.chat.parsers.cursor import SPACE, Markers, Read
+from headrace.text.chat.parsers.incremental import IncrementalParser
+from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall
+from headrace.text.chat.parsers.values import NotACallError, dump_arguments, read_json
+
+PARSER: Final = "gpt-oss"  # its name for `--tool-call-parser` and `--reasoning-parser`
+
+START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
+MARKERS: Final = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
+
+ASSISTANT: Final = f"{START}assistant"
+ANALYSIS, COMMENTARY, FINAL = (f"{CHANNEL}{name}" for name in ("analysis", "commentary", "final"))
+TO_FUNCTION: Final = " to=functions."
+
+_HEADER_STARTS: Final = (START, CHANNEL, CONSTRAIN, MESSAGE, " to=")
+_HEADER_ENDS: Final = Markers(MESSAGE, END, CALL, RETURN)
+_BODY_ENDS: Final = Markers(END, CALL, RETURN)
+_CHANNEL: Final = re.compile(r"<\|channel\|>\s*(\w*)")
+_RECIPIENT: Final = re.compile(r" to=([^\s<]*)")
+_FIELD: Final = re.compile(r"<\|(start|channel|constrain)\|>\w*| to=[^\s<]*")
+
+
+def is_harmony(template: str) -> bool:
+    return CHANNEL in template and MESSAGE in template
+
+
+class HarmonyParser(IncrementalParser):
+    """`header` is that of a message which the prompt has left open."""
+
+    def __init__(self, header: str, names: Collection[str], separate_reasoning: bool) -> None:
+        super().__init__(self._read())
+        self._cursor.add(header)
+        self._names = names
+        self._thought: type[Reasoning] | type[Text] = Reasoning if separate_reasoning else Text
+        self._gaps: dict[type, str] = {}  # what comes before more of each kind: a blank line between two messages
+
+    def _read(self) -> Read[None]:
+        while (yield from self._cursor.peek()):
+            header = yield from self._read_header()
+            channel, recipient = _CHANNEL.search(header), _RECIPIENT.search(header)
+            kind = self._thought if channel and channel[1] == "analysis" else Text
+            if recipient and not (yield from self._read_call(recipient[1])):
+                self._add(kind, f"to={recipient[1]} {self._cursor.release()}")
+            yield from self._read_body(kind)
+            self._gaps = dict.fromkeys(self._gaps, "\n\n")
+
+    def _read_header(self) -> Read[str]:
+        """Empty for text that has none. Words in a header that never ends are text too."""
+        cursor = self._cursor
+        while not (yield from self._sees_header()):
+            if not (yield from cursor.peek()).isspace():
+                self._add(Text, cursor.release())
+                return ""
+            yield from cursor.take()
+        cursor.release()
+        parts: list[str] = []
+        yield from cursor.pass_until(_HEADER_ENDS, parts.append)
+        header = "".join(parts)
+        if (yield from cursor.accept(MESSAGE)):
+            cursor.release()
+            return header
+        words = _FIELD.sub("", header).strip()
+        if " " in words or (yield from cursor.peek()) or not cursor.cut_short:  # a last word may be half a field
+            self._add(Text, words)
+        return ""
+
+    def _read_call(self, recipient: str) -> Read[bool]:
+        cursor, name = self._cursor, recipient.removeprefix("functions.")
+        if name not in self._names:
+            return False
+        yield from cursor.span(SPACE)
+        try:
+            arguments = dump_arguments((yield from read_json(cursor)))
+        except NotACallError:
+            return False
+        yield from cursor.span(SPACE)
+        cursor.release()
+        self._pieces.append(ToolCall(name, arguments))
+        return True
+
+    def _read_body(self, kind: type[Reasoning] | type[Text]) -> Read[None]:
+        """A text may spell an end marker, so one counts only before a header or at the end of the answer."""
+        cursor = self._cursor
+        while (yield from cursor.pass_until(_BODY_ENDS, lambda text: self._add(kind, text))):
+            for marker in _BODY_ENDS.all:
+                if (yield from cursor.accept(marker)):
+                    break
+            if (yield from self._sees_header()) or not (yield from cursor.peek()):
+                cursor.release()
+                return
+            self._add(kind, cursor.release())
+
+    def _sees_header(self) -> Read[bool]:
+        for start in _HEADER_STARTS:
+            if (yield from self._cursor.sees(start)):
+                return True
+        return False
+
+    def _add(self, kind: type[Reasoning] | type[Text], text: str) -> None:
+        if text:
+            self._pieces.append(kind(self._gaps.get(kind, "") + text))
+            self._gaps[kind] = ""

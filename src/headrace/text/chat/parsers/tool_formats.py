@@ -1,0 +1,265 @@
+"""The ways in which models write tool calls. `text.grammar.tools` holds the grammar of each."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Final, Literal
+
+from msgspec import Struct
+
+from headrace.text.chat.parsers import xml_arguments as xml
+from headrace.text.chat.parsers.cursor import SPACE, Cursor, Markers, Read
+from headrace.text.chat.parsers.pieces import ToolCall
+from headrace.text.chat.parsers.values import NotACallError, dump_arguments, expect, load_json, read_json, read_python
+from headrace.text.schemas import Schema
+
+FormatName = Literal["hermes", "llama3", "mistral", "pythonic", "qwen3_coder", "deepseekv3", "deepseekv31", "harmony"]
+Functions = Mapping[str, Schema]  # the parameters of those on offer, by name
+
+NAME: Final = re.compile(r"[\w.:/$@-]*")  # of a function or of a keyword argument
+
+HERMES_OPEN, HERMES_CLOSE = "<tool_call>", "</tool_call>"
+LLAMA_TAG, LLAMA_NAMED, LLAMA_TYPED = "<|python_tag|>", '{"name"', '{"type": "function"'
+MISTRAL_CALLS, MISTRAL_ID, MISTRAL_ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+PYTHON_OPEN, PYTHON_CLOSE = "<|python_start|>", "<|python_end|>"
+CALLS_BEGIN, CALLS_END, CALL_BEGIN, CALL_END, CALL_SEPARATOR = _DEEPSEEK_MARKERS = tuple(
+    f"<\N{FULLWIDTH VERTICAL LINE}tool▁{name}\N{FULLWIDTH VERTICAL LINE}>"
+    for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
+)
+FENCE_OPEN, FENCE_CLOSE = "```json", "```"
+
+_CALL_KEYS: Final = frozenset(("name", "arguments", "parameters", "id", "type"))
+
+
+class ToolFormat(Struct, frozen=True):
+    name: FormatName
+    openers: Markers
+    special: tuple[str, ...]  # the markers that a tokenizer may hold as special tokens
+    read: Callable[[Cursor, Functions], Read[list[ToolCall]]]  # from an opener on; raises `NotACallError`
+    write: Callable[[list[ToolCall]], str]
+
+
+def _read_hermes(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
+    yield from expect(cursor, HERMES_OPEN)
+    yield from cursor.span(SPACE)
+    calls = _calls((yield from read_json(cursor)), functions)
+    if not (yield from _closes(cursor, HERMES_CLOSE)):
+        raise NotACallError
+    return calls
+
+
+def _read_qwen3_coder(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
+    """Its markers may hold Hermes's JSON too, which a grammar falls back on."""
+    yield from expect(cursor, HERMES_OPEN)
+    yield from cursor.span(SPACE)
+    if (yield from cursor.accept(xml.FUNCTION_OPEN)):
+        name = yield from _read_name(cursor, functions)
+        yield from expect(cursor, ">")
+        calls = [ToolCall(name, dump_arguments((yield from xml.read_arguments(cursor, functions[name]))))]
+    else:
+        calls = _calls((yield from read_json(cursor)), functions)
+    if not (yield from _closes(cursor, HERMES_CLOSE)):
+        raise NotACallError
+    return calls
+
+
+def _read_deepseek(
+    read_call: Callable[[Cursor, Functions], Read[ToolCall]], cursor: Cursor, functions: Functions
+) -> Read[list[ToolCall]]:
+    yield from expect(cursor, CALLS_BEGIN)
+    calls: list[ToolCall] = []
+    while not calls or not (yield from _closes(cursor, CALLS_END)):
+        yield from cursor.span(SPACE)
+        yield from expect(cursor, CALL_BEGIN)
+        calls.append((yield from read_call(cursor, functions)))
+        yield from cursor.span(SPACE)
+        yield from expect(cursor, CALL_END)
+    return calls
+
+
+def _read_v3_call(cursor: Cursor, functions: Functions) -> Read[ToolCall]:
+    yield from expect(cursor, f"function{CALL_SEPARATOR}")
+    name = yield from _read_name(cursor, functions)
+    yield from cursor.span(SPACE)
+    yield from expect(cursor, FENCE_OPEN)
+    yield from cursor.span(SPACE)
+    arguments = dump_arguments((yield from read_json(cursor)))
+    yield from cursor.span(SPACE)
+    yield from expect(cursor, FENCE_CLOSE)
+    return ToolCall(name, arguments)
+
+
+def _read_v31_call(cursor: Cursor, functions: Functions) -> Read[ToolCall]:
+    name = yield from _read_name(cursor, functions)
+    yield from expect(cursor, CALL_SEPARATOR)
+    yield from cursor.span(SPACE)
+    return ToolCall(name, dump_arguments((yield from read_json(cursor))))
+
+
+def _read_llama3(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
+    yield from cursor.accept(LLAMA_TAG)
+    yield from cursor.span(SPACE)
+    calls = _calls((yield from read_json(cursor)), functions)
+    yield from cursor.accept(";")
+    return calls
+
+
+def _read_mistral(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
+    yield from expect(cursor, MISTRAL_CALLS)
+    yield from cursor.span(SPACE)
+    if not (name := (yield from cursor.span(NAME))):
+        return _calls((yield from read_json(cursor)), functions)
+    if (yield from cursor.accept(MISTRAL_ID)):
+        yield from cursor.span(NAME)
+    yield from cursor.accept(MISTRAL_ARGS)
+    yield from cursor.span(SPACE)
+    return _calls({"name": name, "arguments": (yield from read_json(cursor))}, functions)
+
+
+def _read_pythonic(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
+    yield from cursor.accept(PYTHON_OPEN)
+    yield from expect(cursor, "[")
+    calls: list[ToolCall] = []
+    while not calls or not (yield from cursor.accept("]")):
+        name = yield from _read_name(cursor, functions)
+        calls.append(ToolCall(name, dump_arguments((yield from _read_keywords(cursor)))))
+        yield from _skip_comma(cursor)
+    yield from cursor.accept(PYTHON_CLOSE)
+    return calls
+
+
+def _read_keywords(cursor: Cursor) -> Read[dict[str, Any]]:
+    arguments: dict[str, Any] = {}
+    yield from expect(cursor, "(")
+    yield from cursor.span(SPACE)
+    while not (yield from cursor.accept(")")):
+        keyword = yield from cursor.span(NAME)
+        yield from cursor.span(SPACE)
+        yield from expect(cursor, "=")
+        arguments[keyword] = yield from read_python(cursor)
+        yield from _skip_comma(cursor)
+    return arguments
+
+
+def _read_name(cursor: Cursor, functions: Functions) -> Read[str]:
+    if (name := (yield from cursor.span(NAME))) not in functions:
+        raise NotACallError
+    return name
+
+
+def _closes(cursor: Cursor, marker: str) -> Read[bool]:
+    """A model may end its turn in place of the marker, and a client may use the marker as a stop string."""
+    yield from cursor.span(SPACE)
+    return (yield from cursor.accept(marker)) or not ((yield from cursor.peek()) or cursor.cut_short)
+
+
+def _skip_comma(cursor: Cursor) -> Read[None]:
+    yield from cursor.span(SPACE)
+    yield from cursor.accept(",")
+    yield from cursor.span(SPACE)
+
+
+def _calls(value: Any, functions: Functions) -> list[ToolCall]:
+    return [_call(each, functions) for each in (value if value and isinstance(value, list) else [value])]
+
+
+def _call(value: Any, functions: Functions) -> ToolCall:
+    match value:
+        case {"name": str(name)} if name in functions and value.keys() <= _CALL_KEYS:
+            arguments = value.get("arguments", value.get("parameters", {}))
+            return ToolCall(name, dump_arguments(load_json(arguments) if isinstance(arguments, str) else arguments))
+    raise NotACallError
+
+
+def _as_json(call: ToolCall, key: str) -> str:
+    return f'{{"name": "{call.name}", "{key}": {call.arguments}}}'
+
+
+def _write_hermes(calls: list[ToolCall]) -> str:
+    return "\n".join(f"{HERMES_OPEN}\n{_as_json(call, 'arguments')}\n{HERMES_CLOSE}" for call in calls)
+
+
+def _write_llama3(calls: list[ToolCall]) -> str:
+    return "; ".join(_as_json(call, "parameters") for call in calls)
+
+
+def _write_mistral(calls: list[ToolCall]) -> str:
+    return f"{MISTRAL_CALLS}[{', '.join(_as_json(call, 'arguments') for call in calls)}]"
+
+
+def _write_pythonic(calls: list[ToolCall]) -> str:
+    def keywords(call: ToolCall) -> str:
+        pairs = json.loads(call.arguments).items()
+        return ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in pairs)
+
+    return f"[{', '.join(f'{call.name}({keywords(call)})' for call in calls)}]"
+
+
+def _write_qwen3_coder(calls: list[ToolCall]) -> str:
+    def function(call: ToolCall) -> str:
+        return f"{xml.FUNCTION_OPEN}{call.name}>\n{xml.write_arguments(json.loads(call.arguments))}{xml.FUNCTION_CLOSE}"
+
+    return "\n".join(f"{HERMES_OPEN}\n{function(call)}\n{HERMES_CLOSE}" for call in calls)
+
+
+def _write_deepseek_v3(calls: list[ToolCall]) -> str:
+    bodies = (f"function{CALL_SEPARATOR}{call.name}\n{FENCE_OPEN}\n{call.arguments}\n{FENCE_CLOSE}" for call in calls)
+    return CALLS_BEGIN + "\n".join(CALL_BEGIN + body + CALL_END for body in bodies) + CALLS_END
+
+
+def _write_deepseek_v31(calls: list[ToolCall]) -> str:
+    each = (f"{CALL_BEGIN}{call.name}{CALL_SEPARATOR}{call.arguments}{CALL_END}" for call in calls)
+    return CALLS_BEGIN + "".join(each) + CALLS_END
+
+
+HERMES: Final = ToolFormat("hermes", Markers(HERMES_OPEN), (HERMES_OPEN, HERMES_CLOSE), _read_hermes, _write_hermes)
+
+# By their names for `--tool-call-parser`.
+TOOL_FORMATS: Final = {
+    **dict.fromkeys(("hermes", "qwen", "qwen25"), HERMES),
+    "llama3": ToolFormat(
+        "llama3", Markers(LLAMA_TAG, LLAMA_NAMED, LLAMA_TYPED), (LLAMA_TAG,), _read_llama3, _write_llama3
+    ),
+    "mistral": ToolFormat(
+        "mistral", Markers(MISTRAL_CALLS), (MISTRAL_CALLS, MISTRAL_ID, MISTRAL_ARGS), _read_mistral, _write_mistral
+    ),
+    "pythonic": ToolFormat(
+        "pythonic", Markers(PYTHON_OPEN, "["), (PYTHON_OPEN, PYTHON_CLOSE), _read_pythonic, _write_pythonic
+    ),
+    "qwen3_coder": ToolFormat("qwen3_coder", HERMES.openers, HERMES.special, _read_qwen3_coder, _write_qwen3_coder),
+    "deepseekv3": ToolFormat(
+        "deepseekv3",
+        Markers(CALLS_BEGIN),
+        _DEEPSEEK_MARKERS,
+        partial(_read_deepseek, _read_v3_call),
+        _write_deepseek_v3,
+    ),
+    "deepseekv31": ToolFormat(
+        "deepseekv31",
+        Markers(CALLS_BEGIN),
+        _DEEPSEEK_MARKERS,
+        partial(_read_deepseek, _read_v31_call),
+        _write_deepseek_v31,
+    ),
+}
+
+# What gives a chat template's format away. The first that matches counts.
+_SIGNS: Final = (
+    ("qwen3_coder", r"(?s)<tool_call>(\\n|\s)*<function=.*<parameter="),
+    (None, r"<function=|<arg_key>"),  # other XML, inside markers like Hermes's
+    ("mistral", r"\[TOOL_CALLS\]"),
+    ("qwen", r"<tool_call>"),
+    ("pythonic", r"<\|python_start\|>|\[func_name1\(|(?i:python list of (function )?calls)"),
+    ("llama3", r'<\|python_tag\|>|"parameters": '),
+    (
+        None,
+        r"'assistant' and message\['content'\] is none",
+    ),  # DeepSeek's first, also in its Qwen and Llama distillations
+    ("deepseekv3", f"(?s){CALL_SEPARATOR}.*{FENCE_OPEN}"),
+    ("deepseekv31", CALL_SEPARATOR),
+)
+
+
+def detect_tool_parser(template: str) -> str | None:
+    return next((name for name, sign in _SIGNS if re.search(sign, template)), None)

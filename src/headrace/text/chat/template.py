@@ -1,0 +1,169 @@
+"""Turns chat messages into a prompt, with the checkpoint's own template."""
+
+import logging
+from pathlib import Path
+from typing import Any, Final
+
+import msgspec
+from jinja2 import Template, TemplateSyntaxError
+
+from headrace.core.errors import InvalidRequestError, LaunchError
+from headrace.text.chat.image_parts import BARE_TEMPLATE, IMAGE_MARK, as_parts
+from headrace.text.chat.jinja import TemplateTooSlowError, compile_template, render_budget
+from headrace.text.chat.message import Message, plain_messages, with_arguments_as_text
+from headrace.text.files import named_tokens, read_json, read_text, read_tokenizer_config
+
+log = logging.getLogger(__name__)
+
+# Appended to a message that is to be continued. If its space is gone afterwards, the template trims content.
+_CUT: Final = "HEADRACE_CONTINUES_HERE "
+_PROBE_TOOL: Final = {
+    "name": "probe_name",
+    "description": "probe_description",
+    "parameters": {"type": "object", "properties": {}},
+}
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class ChatTemplate:
+    def __init__(self, sources: dict[str, str], special_tokens: dict[str, str], images: bool = False) -> None:
+        self._templates = _compile(sources)
+        self.source = "".join(sources[name] for name in self._templates)  # tells which formats the model knows
+        self._special_tokens = special_tokens
+        self._images = images
+        self._always_parts = False  # for the probe
+        self._always_parts = images and not self._shows_strings()
+
+    def render(
+        self,
+        messages: list[Message],
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        template_kwargs: dict[str, Any] | None = None,
+        arguments_as_text: bool = False,
+    ) -> str:
+        """The prompt holds its own special tokens, so encode it with `add_special_tokens=False`."""
+        template = self._choose(bool(tools))
+        if not messages:
+            raise InvalidRequestError("messages must hold at least one message.", "messages")
+        plain = plain_messages(messages)
+        if arguments_as_text:
+            plain = list(map(with_arguments_as_text, plain))
+        if continue_final_message:
+            plain[-1]["content"] += _CUT
+        for message in plain if self._images else ():
+            if self._always_parts or IMAGE_MARK in message["content"]:
+                message["content"] = as_parts(message["content"])
+        request = {
+            "messages": plain,
+            "tools": tools or None,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+        }
+        if clashes := sorted(request.keys() & (template_kwargs or {})):
+            raise InvalidRequestError(f"chat_template_kwargs may not set {clashes[0]}.", "chat_template_kwargs")
+        try:
+            with render_budget():
+                prompt = template.render({"documents": None} | self._special_tokens | (template_kwargs or {}) | request)
+        except TemplateTooSlowError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            cause = str(error).encode(errors="ignore").decode()  # without image marks and stand-ins
+            raise InvalidRequestError(f"The chat template refused these messages: {cause}", "messages") from None
+        return _cut_at_marker(prompt) if continue_final_message else prompt
+
+    def probe(self, messages: list[Message], arguments_as_text: bool = False) -> str:
+        """The prompt, with a made-up tool on offer, or "" if the template refuses these messages."""
+        tools = [{"type": "function", "function": _PROBE_TOOL}]
+        try:
+            return self.render(messages, tools=tools, arguments_as_text=arguments_as_text)
+        except InvalidRequestError:
+            return ""
+
+    def written(self) -> str:
+        """Text that holds every marker which the template writes, even one that it builds from a role."""
+        turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+        samples = (turns, turns[1:], [*turns[1:3], {"role": "tool", "content": "a"}])
+        return "\n".join((self.source, *self._special_tokens.values(), *map(self.probe, samples)))
+
+    def _shows_strings(self) -> bool:
+        """Some processors' templates read content only as a list of parts."""
+        try:
+            return "probe_content" in self.render([{"role": "user", "content": "probe_content"}])
+        except InvalidRequestError:
+            return False
+
+    def _choose(self, has_tools: bool) -> Template:
+        name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise InvalidRequestError(
+                "This model has no usable chat template, so it cannot take messages. "
+                "Send a plain prompt, or launch with --chat-template.",
+                "messages",
+            )
+        return self._templates[name]
+
+
+def load_chat_template(folder: str, override: str | None, images: bool = False, bare: bool = False) -> ChatTemplate:
+    """A model whose own template is missing or broken still serves plain prompts."""
+    config = read_tokenizer_config(Path(folder))
+    if override is not None:
+        try:
+            return ChatTemplate(_override_sources(Path(override)), named_tokens(config), images)
+        except LaunchError as error:
+            raise LaunchError(f"--chat-template: {error}") from None
+    try:
+        sources = _checkpoint_sources(Path(folder), config, images) or ({"default": BARE_TEMPLATE} if bare else {})
+        return ChatTemplate(sources, named_tokens(config), images)
+    except LaunchError as error:
+        log.warning("Chat is off, because the model's template is broken. %s", error)
+        return ChatTemplate({}, named_tokens(config))
+
+
+def _override_sources(path: Path) -> dict[str, str]:
+    sources = _configured_sources(read_json(path)) if path.suffix == ".json" else {"default": read_text(path)}
+    if "messages" not in sources.get("default", ""):
+        raise LaunchError(f"{path} holds no Jinja template that reads `messages`.")
+    return sources
+
+
+def _checkpoint_sources(folder: Path, config: dict[str, Any], images: bool) -> dict[str, str]:
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (main := folder / "chat_template.jinja").exists():
+        files["default"] = main
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    # This file belongs to a processor, so for a text model the tokenizer's own template comes first.
+    if (images or not config.get("chat_template")) and (older := folder / "chat_template.json").exists():
+        config = read_json(older)
+    return _configured_sources(config)
+
+
+def _configured_sources(config: dict[str, Any]) -> dict[str, str]:
+    try:
+        entry = msgspec.convert(config.get("chat_template") or [], str | list[_NamedTemplate] | dict[str, str])
+    except msgspec.ValidationError as error:
+        raise LaunchError(f"chat_template is neither a template nor a list of named ones: {error}.") from None
+    if isinstance(entry, list):
+        return {named.name: named.template for named in entry}
+    return {"default": entry} if isinstance(entry, str) else entry
+
+
+def _compile(sources: dict[str, str]) -> dict[str, Template]:
+    try:
+        return {name: compile_template(sources[name]) for name in ("default", "tool_use") if name in sources}
+    except TemplateSyntaxError as error:
+        raise LaunchError(f"Line {error.lineno} of the template is not valid Jinja: {error.message}") from None
+
+
+def _cut_at_marker(prompt: str) -> str:
+    before, marker, after = prompt.rpartition(_CUT.rstrip())
+    if not marker:
+        problem = "The chat template drops the last of these messages, so continue_final_message cannot apply."
+        raise InvalidRequestError(problem, "messages")
+    return before if after.startswith(" ") else before.rstrip()

@@ -1,0 +1,147 @@
+"""Fits a conversation with tools to a chat template, which may know of no tools at all."""
+
+import hashlib
+import json
+import re
+from collections import deque
+from enum import Flag, auto
+from itertools import chain, groupby
+from typing import Any, Final
+
+from headrace.core.errors import InvalidRequestError
+from headrace.text.chat.message import Message, plain_messages
+from headrace.text.chat.parsers.pieces import ToolCall
+from headrace.text.chat.parsers.tool_formats import ToolFormat
+from headrace.text.chat.roles import Roles
+from headrace.text.chat.template import ChatTemplate
+
+_INSTRUCTIONS: Final = """\
+You can call these functions:
+
+{functions}
+
+To call one, write exactly this form:
+
+{example}
+
+Its result then comes back to you{wrapping}. If no function is needed, just answer."""
+RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
+_EXAMPLE: Final = ToolCall("function_name", '{"parameter": "value"}')
+_MISTRAL_ID: Final = re.compile(r"[a-zA-Z0-9]{9}")
+
+
+# A conversation that shows what a template does with tools.
+_PROBE_CALL: Final = {"name": "probe_name", "arguments": {"key": "probe_argument"}}
+_PROBE: Final[list[Message]] = [
+    {"role": "user", "content": "a"},
+    {"role": "assistant", "tool_calls": [{"id": "123456789", "type": "function", "function": _PROBE_CALL}]},
+    {"role": "tool", "tool_call_id": "123456789", "name": "probe_name", "content": "b"},
+]
+
+
+class Repair(Flag):
+    """Further ways to fit a conversation of which the template has dropped something, the mildest first."""
+
+    ONE_SYSTEM = auto()
+    NO_SYSTEM = auto()
+    ONE_CALL_EACH = auto()
+    TEXT_AT_MISTRAL_CALLS = auto()
+    TEXT_BEFORE_CALLS = auto()
+    TOOLS_AS_TEXT = auto()
+    CALLS_AS_TEXT = auto()
+
+
+_NO_REPAIR: Final = Repair(0)
+
+
+class ToolTurns:
+    def __init__(self, template: ChatTemplate, form: ToolFormat) -> None:
+        self._form = form
+        self.lists_tools = "probe_description" in template.probe(_PROBE[:1])
+        self._writes_calls = "probe_argument" in template.probe(_PROBE)
+        # DeepSeek's templates write calls in its own format, which must not stand beside a description of another.
+        self.arguments_as_text = form.name.startswith("deepseek") and not self._writes_calls
+        if self.arguments_as_text:
+            self._writes_calls = "probe_argument" in template.probe(_PROBE, arguments_as_text=True)
+        self._roles = Roles(template)
+
+    def fit(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, repairs: Repair = _NO_REPAIR
+    ) -> list[Message]:
+        """What the template would leave out is written into the messages' text."""
+        fitted = plain_messages(messages)
+        if self._form.name == "mistral":
+            for message in fitted:
+                _shorten_ids(message)
+        writes_calls = self._writes_calls and Repair.CALLS_AS_TEXT not in repairs
+        if not writes_calls:
+            fitted = self._calls_as_text(fitted)
+        fitted = self._roles.fit(fitted, Repair.ONE_SYSTEM in repairs, Repair.NO_SYSTEM in repairs)
+        if tools and fitted and (not self.lists_tools or Repair.TOOLS_AS_TEXT in repairs):
+            self._describe(tools, fitted[0], writes_calls)
+        return one_call_each(fitted) if self._form.name == "llama3" or Repair.ONE_CALL_EACH in repairs else fitted
+
+    def _calls_as_text(self, messages: list[Message]) -> list[Message]:
+        fitted: list[Message] = []
+        for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+            if are_results:
+                results = (f"{RESULT_OPEN}\n{message['content']}\n{RESULT_CLOSE}" for message in run)
+                fitted.append({"role": "user", "content": "\n".join(results)})
+                continue
+            for message in run:
+                if "tool_calls" in message:
+                    calls = self._form.write([_call(call) for call in message.pop("tool_calls")])
+                    message["content"] = f"{message['content']}\n{calls}" if message["content"] else calls
+                fitted.append(message)
+        return fitted
+
+    def _describe(self, tools: list[dict[str, Any]], first: Message, writes_calls: bool) -> None:
+        """A system message of its own would displace the template's default one, and some templates take none."""
+        functions = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+        wrapping = "" if writes_calls else " inside <tool_response> tags"
+        text = _INSTRUCTIONS.format(functions=functions, example=self._form.write([_EXAMPLE]), wrapping=wrapping)
+        first["content"] = "\n\n".join(
+            (first["content"], text) if first["role"] == "system" else (text, first["content"])
+        )
+
+
+def one_call_each(messages: list[Message]) -> list[Message]:
+    """For templates that take no parallel calls: each becomes a turn of its own, followed by its result."""
+    split: list[Message] = []
+    waiting: dict[str, deque[Message]] = {}  # calls whose result has not come yet, by id
+    for message in messages:
+        if message["role"] == "tool" and (turns := waiting.get(str(message.get("tool_call_id")))):
+            split.append(turns.popleft())
+        else:
+            split += chain.from_iterable(waiting.values())
+            waiting = {}
+        for index, call in enumerate(message.get("tool_calls", ())):
+            turn = {"role": message["role"], "content": ""} if index else message
+            waiting.setdefault(str(call.get("id")), deque()).append(turn | {"tool_calls": [call]})
+        if "tool_calls" not in message:
+            split.append(message)
+    return [*split, *chain.from_iterable(waiting.values())]
+
+
+def _call(call: dict[str, Any]) -> ToolCall:
+    match call:
+        case {"function": {"name": str(name)} as function} if isinstance(function.get("arguments") or {}, dict):
+            return ToolCall(name, json.dumps(function.get("arguments") or {}, ensure_ascii=False))
+    raise InvalidRequestError(
+        "Each of `tool_calls` needs a function with a name and an object of arguments.", "messages"
+    )
+
+
+def _shorten_ids(message: Message) -> None:
+    """Mistral's templates refuse any id but nine letters and digits."""
+
+    def short(call_id: object) -> str:
+        text = str(call_id)
+        return (
+            text if _MISTRAL_ID.fullmatch(text) else hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:9]
+        )
+
+    if "tool_call_id" in message:
+        message["tool_call_id"] = short(message["tool_call_id"])
+    if "tool_calls" in message:
+        message["tool_calls"] = [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]

@@ -1,3 +1,0 @@
-from tests.images.conftest import tiny_ocr, tiny_qwen, tiny_smolvlm
-
-__all__ = ["tiny_ocr", "tiny_qwen", "tiny_smolvlm"]

@@ -1,0 +1,3 @@
+from tests.multimodal.conftest import tiny_ocr, tiny_qwen, tiny_smolvlm
+
+__all__ = ["tiny_ocr", "tiny_qwen", "tiny_smolvlm"]

@@ -1,0 +1,110 @@
+"""Each layout against the library that defines it."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+from headrace.backends.quantized import dense
+from headrace.core.errors import LaunchError
+from headrace.models.loading.storage import storage_of
+from headrace.models.loading.tensors import Safetensors
+from headrace.models.quantization.formats import packed_matrices, read_format
+from headrace.models.quantization.matrix import fp8, integers, mxfp4
+from tests.models.quantization.samples import INPUTS, OUTPUTS, WRITTEN
+
+STORED = {
+    "awq": "int4",
+    "gptq-4": "int4",
+    "gptq-8": "int8",
+    "gptq-order": "int4",
+    "compressed-w4": "int4",
+    "compressed-w4-asymmetric": "int4",
+    "compressed-w8": "int8",
+    "compressed-w8-packed": "int8",
+    "compressed-w8-asymmetric": "float32",
+    "compressed-fp8-tensor": "fp8",
+    "compressed-fp8-channel": "fp8",
+    "compressed-fp8-block": "fp8",
+    "compressed-mxfp4": "mxfp4",
+}
+
+
+def settings(sample):
+    with safe_open(WRITTEN / f"{sample}.safetensors", "numpy") as file:
+        return json.loads(file.metadata()["quantization_config"])
+
+
+def read(sample, **changes):
+    files = Safetensors(WRITTEN, [f"{sample}.safetensors"])
+    packed, shapes = packed_matrices(files, settings(sample) | changes)
+    assert shapes == dict.fromkeys(["proj.weight", "expected"], (OUTPUTS, INPUTS))
+    return packed["proj.weight"].read(), files.read("expected", (OUTPUTS, INPUTS))
+
+
+@pytest.mark.parametrize("sample", STORED)
+def test_a_matrix_is_what_its_library_unpacks(sample):
+    values, expected = read(sample)
+    assert storage_of(values).name == STORED[sample]
+    np.testing.assert_allclose(dense(values), expected, atol=np.abs(expected).max() / 500)
+
+
+def test_the_second_gptq_format_saves_its_zeros_as_they_are():
+    (first, _), (second, _) = read("gptq-4"), read("gptq-4", checkpoint_format="gptq_v2")
+    np.testing.assert_allclose(dense(second) - dense(first), first.scales.repeat(32, axis=1), rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("sample", "change", "named"),
+    [
+        ("awq", {"version": "gemv"}, "version"),
+        ("awq", {"backend": "llm-awq"}, "backend"),
+        ("awq", {"zero_point": False}, "zero_point"),
+        ("awq", {"quant_method": None}, "quant_method"),
+        ("gptq-4", {"bits": 3}, "bits"),
+        ("gptq-4", {"checkpoint_format": "marlin"}, "checkpoint_format"),
+        ("gptq-4", {"rotation": "hadamard"}, "rotation"),
+        ("compressed-w4", {"format": "nvfp4-pack-quantized"}, "nvfp4-pack-quantized"),
+        ("compressed-w4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        ("compressed-w4", {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ("compressed-w4", {"config_groups": {"0": {"weights": {"num_bits": 3}}}}, "num_bits"),
+        ("compressed-w4", {"config_groups": {"0": {"weights": {"strategy": "tensor_group"}}}}, "tensor_group"),
+        ("compressed-w4", {"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+    ],
+)
+def test_an_unsupported_setting_is_named(sample, change, named):
+    with pytest.raises(LaunchError, match=named):
+        read_format(settings(sample) | change)
+
+
+def test_scales_that_the_config_does_not_explain_are_refused():
+    with pytest.raises(LaunchError, match="proj has 2 scales for 128 values"):
+        read("awq", group_size=32)
+
+
+def test_mxfp4_holds_every_scale_of_the_published_gpt_oss():
+    exponents, sixes = np.arange(115, 137, dtype=np.uint8)[:, None], np.full((22, 16), 0x77, np.uint8)
+    assert np.array_equal(dense(mxfp4("proj", sixes, exponents))[:, 0], 6 * 2.0 ** np.arange(-12, 10))
+
+
+def test_damaged_values_are_refused():
+    codes, scales, groups = np.zeros((2, 32), np.uint8), np.ones((2, 1), np.float32), np.zeros(32, int)
+    for damaged in (
+        lambda: fp8("proj", codes + 0x7F, scales, groups),
+        lambda: fp8("proj", codes + 0xFF, scales, groups),
+        lambda: fp8("proj", codes, scales * np.inf, groups),
+        lambda: integers("proj", codes, 4, scales * np.nan, None, groups),
+        lambda: integers("proj", codes, 4, scales, None, groups + 1),
+        lambda: mxfp4("proj", codes[:, :16], codes[:, :1] + 255),
+    ):
+        with pytest.raises(LaunchError, match="proj"):
+            damaged()
+
+
+@pytest.mark.parametrize(("inputs", "group"), [(64, 16), (40, 40)])
+def test_groups_that_are_no_whole_blocks_are_expanded(inputs, group):
+    codes, groups = np.full((1, inputs), 0x38, np.uint8), np.arange(inputs) // group  # in FP8, that is one
+    scales = np.arange(1, 5, dtype=np.float32)[None]
+    assert np.array_equal(fp8("proj", codes, scales, groups)[0], groups + 1)
+    assert np.array_equal(integers("proj", codes // 8, 4, scales, None, groups)[0], -groups - 1)

@@ -1,0 +1,68 @@
+"""The real tiers over the fake runner's pages. Copies run when the world says so, and entries go missing."""
+
+from collections import deque
+from functools import partial
+
+import numpy as np
+
+from headrace.core.kv_store import KvLayout
+from headrace.core.list_kind import ListKind
+from headrace.core.step import PAGE_TOKENS
+from headrace.features.hicache.connector import CacheSource, HiCache
+from headrace.features.hicache.host_cache import HostCache
+
+PAGE_BYTES = 2 * PAGE_TOKENS * 8
+
+
+class FlakyShelves(HostCache):
+    def __init__(self, pages, is_damaged=lambda: False):
+        super().__init__(pages * PAGE_BYTES)
+        self.is_damaged = is_damaged
+
+    def get(self, key, length):
+        return None if self.is_damaged() else super().get(key, length)
+
+
+class FakePool:
+    layout = KvLayout("fake", "int64", 1, 1, 1, PAGE_BYTES)
+
+    def __init__(self, tiers, group):
+        self._tiers, self._group = tiers, group
+
+    def read(self, pages, tokens):
+        rows = [(self._tiers.runner.read_page(self._group, page) * 2)[:2] for page in pages]
+        return np.array(rows, np.int64).reshape(len(pages), 1, -1).view(np.uint8)
+
+    def write(self, pages, data):
+        self._tiers.written += [(self._group, page) for page in pages]
+        for page, rows in zip(pages, data.view(np.int64).reshape(-1, 2, PAGE_TOKENS).tolist(), strict=True):
+            self._tiers.runner.write_page(self._group, page, [*rows, [self._tiers.version] * PAGE_TOKENS])
+
+
+class FakeTiers:
+    def __init__(self, runner, shelves):
+        self.runner, self.shelves = runner, shelves
+        self.jobs, self.written = deque(), []
+        self.version = None  # that the pages of the job under way are to be labelled with
+        self._restoring = None
+
+    def make_plugin(self, scheduler):
+        self._restoring = scheduler.lists[ListKind.RESTORING]
+        pools = [FakePool(self, group) for group in range(2 if self.runner.window else 1)]
+        source = CacheSource(lambda: pools, lambda: b"%d" % self.runner.weights, lambda slot: bytes([slot]))
+        return HiCache(source, self.shelves, self._start, scheduler)
+
+    def finish_job(self, index=0):
+        self.jobs.rotate(-index)
+        self.jobs.popleft()()
+
+    def _start(self, work):
+        self.jobs.append(partial(self._run, work, self.runner.version))
+
+    def _run(self, work, version):
+        self.version, self.written = version, []
+        allocations = [req.allocation for req in self._restoring]
+        held = {(0, page) for allocation in allocations for page in allocation.pages[allocation.shared :]}
+        held |= {(1, page) for allocation in allocations if allocation.window for page in allocation.window.held}
+        work()  # it ends by waking the plugins, which may end the request
+        assert held.issuperset(self.written), "a copy touched a page that its request had given up"

@@ -1,0 +1,282 @@
+import json
+import re
+from itertools import groupby
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from headrace.core.constraint import Thinking
+from headrace.text.chat.parsers.answer import AnswerParser
+from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall
+from headrace.text.chat.parsers.reasoning import REASONING_FORMATS, detect_reasoning_parser
+from headrace.text.chat.parsers.tool_formats import TOOL_FORMATS, detect_tool_parser
+
+NAMES = {"add": {}, "get.time": {}}
+ADD, TIME = ToolCall("add", '{"a": 1, "b": "é"}'), ToolCall("get.time", "{}")
+ADD_JSON, TIME_JSON = '{"name": "add", "arguments": {"a":1,"b":"\\u00e9"}}', '{"name": "get.time", "arguments": {}}'
+LLAMA_ADD = ADD_JSON.replace("arguments", "parameters")
+IN_JSON = ("hermes", "llama3", "mistral", "pythonic", "deepseekv3", "deepseekv31")
+FORMATS = (*IN_JSON, "qwen3_coder")
+THINK = Thinking("<think>", "</think>", begun=False)
+BEGUN = Thinking("<think>", "</think>", begun=True)
+
+
+def deepseek(text):
+    """`<call begin>` stands for the marker of that name."""
+    bar = "\N{FULLWIDTH VERTICAL LINE}"
+    return re.sub(r"<(calls? \w+|sep)>", lambda name: f"<{bar}tool▁{name[1].replace(' ', '▁')}{bar}>", text)
+
+
+XML_ADD = "<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\né\n</parameter>\n</function>"
+V3_ADD = '<call begin>function<sep>add\n```json\n{"a":1,"b":"é"}\n```<call end>'
+V3_TIME = "<call begin>function<sep>get.time\n```json\n{}\n```<call end>"
+V31_ADD, V31_TIME = '<call begin>add<sep>{"a":1,"b":"é"}<call end>', "<call begin>get.time<sep>{}<call end>"
+
+
+def run(chunks, name, thinking, cut_short, separate=True):
+    parser = AnswerParser(thinking, TOOL_FORMATS.get(name), NAMES, separate)
+    pieces = [piece for chunk in chunks[:-1] for piece in parser.feed(chunk)] + parser.finish(chunks[-1], cut_short)
+    joined = []
+    for kind, group in groupby(pieces, type):
+        alike = list(group)
+        joined += alike if kind is ToolCall else [kind("".join(piece.text for piece in alike))]
+    return joined
+
+
+def parse(text, name=None, thinking=None, cut_short=False, separate=True):
+    """The result, which must be the same whole, by character and split at each position."""
+    whole = run([text], name, thinking, cut_short, separate)
+    for chunks in ([*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))):
+        assert run(chunks, name, thinking, cut_short, separate) == whole, chunks
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "calls"),
+    [
+        ("hermes", f"<tool_call>\n{ADD_JSON}\n</tool_call>\n<tool_call>{TIME_JSON}</tool_call>", [ADD, TIME]),
+        ("qwen25", f"<tool_call>[{ADD_JSON}, {TIME_JSON}]</tool_call>", [ADD, TIME]),
+        ("qwen", '<tool_call>{"arguments": "{}", "name": "get.time"}</tool_call>', [TIME]),
+        ("hermes", f"<tool_call>{ADD_JSON}", [ADD]),
+        ("llama3", f"{LLAMA_ADD}; {TIME_JSON}", [ADD, TIME]),
+        ("llama3", f"<|python_tag|>{LLAMA_ADD}", [ADD]),
+        ("llama3", '{"type": "function", "name": "get.time", "parameters": {}}', [TIME]),
+        ("mistral", f'[TOOL_CALLS] [{ADD_JSON}, {{"name": "get.time", "id": "a1b2c3d4e"}}]', [ADD, TIME]),
+        ("mistral", '[TOOL_CALLS]add[ARGS]{"a": 1, "b": "é"}[TOOL_CALLS]get.time[ARGS]{}', [ADD, TIME]),
+        ("mistral", "[TOOL_CALLS]get.time[CALL_ID]a1b2c3d4e[ARGS]{}", [TIME]),
+        ("pythonic", "[add(a=1, b='é'), get.time()]", [ADD, TIME]),
+        ("pythonic", '<|python_start|>[add(\n a = 1,\n b="""é""",\n)]<|python_end|>', [ADD]),
+        (
+            "qwen3_coder",
+            f"<tool_call>\n{XML_ADD}\n</tool_call>\n<tool_call><function=get.time></function>",
+            [ADD, TIME],
+        ),
+        ("qwen3_coder", f"<tool_call>{XML_ADD.replace(chr(10), '')}</tool_call>", [ADD]),
+        ("qwen3_coder", f"<tool_call>\n{ADD_JSON}\n</tool_call>", [ADD]),
+        ("deepseekv3", deepseek(f"<calls begin>{V3_ADD}\n{V3_TIME}<calls end>"), [ADD, TIME]),
+        ("deepseekv31", deepseek(f"<calls begin>{V31_ADD}{V31_TIME}<calls end>"), [ADD, TIME]),
+        ("deepseekv31", deepseek(f"<calls begin>{V31_ADD}"), [ADD]),
+    ],
+)
+def test_calls_alone_and_after_text(name, text, calls):
+    assert parse(f"\n{text}\n", name) == calls
+    assert parse(f"Let me see.\n\n{text}", name) == [Text("Let me see."), *calls]
+    assert parse(f"<think>\nHm.\n</think>\n\n{text}", name, THINK) == [Reasoning("Hm."), *calls]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_text_between_and_after_calls_keeps_its_spacing(name):
+    call = TOOL_FORMATS[name].write([TIME])
+    assert parse(f"One.{call} Two. {call}\nEnd.\n", name) == [
+        Text("One."),
+        TIME,
+        Text(" Two."),
+        TIME,
+        Text(" \nEnd.\n"),
+    ]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_later_thought_stays_text_and_holds_no_call(name):
+    call = TOOL_FORMATS[name].write([TIME])
+    thought = f"<think>Maybe {call} no.</think>"
+    assert parse(f"Hm. {thought}4", name, THINK) == [Text(f"Hm. {thought}4")]
+    assert parse(f"<think>A</think>{thought}{call}", name, THINK) == [Reasoning("A"), Text(thought), TIME]
+    assert parse(f"{call}{thought}", name, THINK) == [TIME, Text(thought)]
+    assert parse(f"Hm. <think>{call}", name, THINK, cut_short=True) == [Text(f"Hm. <think>{call}")]
+
+
+def test_a_malformed_call_does_not_hide_the_end_of_a_later_thought():
+    text = f'Hm. <think><tool_call>{TIME_JSON}</tool_call> or <tool_call>{{"name": "</think>4'
+    assert parse(text, "hermes", THINK) == [Text(text)]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_quoted_markers_cost_no_call(name):
+    edit = ToolCall("add", '{"a": "</think>"}')
+    text = f"I strip <think> tags.{TOOL_FORMATS[name].write([edit])} Done."
+    assert parse(text, name, THINK) == [Text("I strip <think> tags."), edit, Text(" Done.")]
+
+
+def test_python_values_become_json():
+    (call,) = parse(r"""[add(from=(1, -2.5e3), x={'k': [True, null, None]}, s='a)"\'\d,' "b")]""", "pythonic")
+    assert json.loads(call.arguments) == {"from": [1, -2500], "x": {"k": [True, None, None]}, "s": "a)\"'\\d,b"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", '<tool_call>{"name": "other", "arguments": {}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "add", "arguments": {"a": }}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "add", "arguments": [1]}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "add", "arguments": {"a": NaN}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "add", "arguments": {"a": 1e999}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "add", "arguments": {"a": "\\ud800"}}</tool_call>'),
+        ("hermes", f"<tool_call>{TIME_JSON} and more</tool_call>"),
+        ("hermes", "<tool_call>[]</tool_call> a < b <tool_ \n"),
+        ("llama3", '{"name": "add", "age": 3}'),
+        ("llama3", "<|python_tag|>print(1)"),
+        ("qwen3_coder", "<tool_call>\n<function=other>\n</function>\n</tool_call>"),
+        ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter=a>\n1\n</function>\n</tool_call>"),
+        ("deepseekv3", deepseek(f"<calls begin>{V31_ADD}<calls end> <calls begin><calls end>")),
+        ("deepseekv31", deepseek("<calls begin><call begin>other<sep>{}<call end><calls end>")),
+        ("mistral", "[TOOL_CALLS]other[ARGS]{}"),
+        ("mistral", f'[TOOL_CALLS][{TIME_JSON}, {{"name": 3}}]'),
+        ("pythonic", "[1, 2] [add(1)] [add(a=b)] [add(a=f())] [add(a={1})] [add(a=1), other()] [] [add(a=1j)]"),
+    ],
+)
+def test_what_is_no_call_stays_text(name, text):
+    assert parse(text, name) == [Text(text)]
+
+
+def test_a_broken_call_does_not_swallow_the_next():
+    broken = '<tool_call>{"name": "add", "arguments": {"a": 1}</tool_call>'
+    assert parse(f"{broken}<tool_call>{ADD_JSON}</tool_call>", "hermes") == [Text(broken), ADD]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_cut_short_anywhere_stays_text(name):
+    text = "So: " + TOOL_FORMATS[name].write([ADD])
+    for length in range(1, len(text)):
+        assert run([text[:length]], name, None, cut_short=True) == [Text(text[:length])]
+
+
+@pytest.mark.parametrize("name", IN_JSON)
+def test_deep_nesting_stays_text(name):
+    text = TOOL_FORMATS[name].write([ToolCall("add", '{"a": 7}')]).replace("7", "[" * 20_000 + "]" * 20_000)
+    assert run([text], name, None, cut_short=False) == [Text(text)]
+
+
+def test_only_what_could_be_a_marker_is_held_back():
+    parser = AnswerParser(THINK, TOOL_FORMATS["hermes"], NAMES)
+    assert parser.feed("<think>One </th") == [Reasoning("One ")]
+    assert parser.feed("ink>Two<tool") == [Text("Two")]
+    assert parser.feed(f"_call>{TIME_JSON}</tool_call>") == [TIME]
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "pieces"),
+    [
+        (THINK, "\n<think>\na\n\nb\n</think>\n\n c", [Reasoning("a\n\nb"), Text(" c")]),
+        (THINK, "<think>\n\n</think>\n\nc", [Text("c")]),
+        (THINK, " <thin c </think>", [Text(" <thin c </think>")]),
+        (THINK, "c <think>a</think>", [Text("c <think>a</think>")]),
+        (THINK, "<think>a </thi", [Reasoning("a </thi")]),
+        (BEGUN, "a</think>c</think>", [Reasoning("a"), Text("c</think>")]),
+        (BEGUN, "<think>a</think>c", [Reasoning("a"), Text("c")]),
+        (None, "<think>a</think>c", [Text("<think>a</think>c")]),
+    ],
+)
+def test_reasoning(thinking, text, pieces):
+    assert parse(text, None, thinking) == parse(text, "hermes", thinking) == pieces
+
+
+@pytest.mark.parametrize("name", REASONING_FORMATS)
+def test_the_prompt_decides_how_an_answer_thinks(name):
+    form = REASONING_FORMATS[name]
+    assert parse("Answer.", thinking=form.after("assistant\n", wanted=False)) == [Text("Answer.")]
+    assert parse("Answer.", thinking=form.after(f"{form.start}\n\n{form.end}\n\n", wanted=True)) == [Text("Answer.")]
+    pieces = [Reasoning("a"), Text("b")]
+    assert parse(f"a{form.end}b", thinking=form.after(f"assistant\n{form.start}\n", wanted=True)) == pieces
+    assert parse(f"{form.start}a{form.end}b", thinking=form.after("assistant\n", wanted=True)) == pieces
+    assert form.continuing(f"{form.start}a").begun and form.continuing(f"{form.start}a{form.end}b") is None
+
+
+FRAGMENTS = [
+    *(marker for name in FORMATS for marker in (*TOOL_FORMATS[name].special, *TOOL_FORMATS[name].openers.all)),
+    *(TOOL_FORMATS[name].write([TIME]) for name in FORMATS),
+    *(TIME_JSON, "add(", "add", "a=", '"""', "<tool", "</thi", "\n\n", *" \n{}[]()\"'\\,;:<1é"),
+]
+THINKINGS = [None, *{form.after("", True) for form in REASONING_FORMATS.values()}]
+
+
+@pytest.mark.parametrize("name", [None, *FORMATS])
+@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@given(data=st.data())
+def test_any_text_parses_the_same_however_it_is_split(name, data):
+    thinking = data.draw(st.sampled_from(sorted(THINKINGS, key=repr)))
+    markers = [thinking.start, thinking.end] * 6 if thinking else []
+    text = "".join(data.draw(st.lists(st.sampled_from(FRAGMENTS + markers), max_size=7)))
+    pieces = parse(text, name, thinking, cut_short=data.draw(st.booleans()))
+    calls = [piece for piece in pieces if isinstance(piece, ToolCall)]
+    assert all(call.name in NAMES and isinstance(json.loads(call.arguments), dict) for call in calls)
+    assert calls or thinking or "".join(piece.text for piece in pieces) == text
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=4) | st.sampled_from(FRAGMENTS),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@pytest.mark.parametrize("name", IN_JSON)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.dictionaries(st.sampled_from(["a", "class", "b-c"]), VALUES, max_size=2), min_size=1, max_size=2))
+def test_any_arguments_survive(name, arguments):
+    calls = [ToolCall("add", json.dumps(each, ensure_ascii=False)) for each in arguments]
+    assert parse("Text. " + TOOL_FORMATS[name].write(calls), name) == [Text("Text."), *calls]
+
+
+@pytest.mark.parametrize(
+    ("template", "tools", "reasoning"),
+    [
+        ("{{ '<tool_call>\\n{\"name\": ' }} </think>", "qwen", "qwen3"),
+        ("{{ '<tool_call>\\n<function=' }}", None, None),
+        ("{{ '<tool_call>\\n<function=' + name }}\n{{ '<parameter=' }}", "qwen3_coder", None),
+        (deepseek("{{ type + '<sep>' + name + '\n```json' }} </think>"), "deepseekv3", "qwen3"),
+        (deepseek("{{ name + '<sep>' + arguments }}"), "deepseekv31", None),
+        (deepseek("{% if role == 'assistant' and message['content'] is none %}<sep>```json"), None, None),
+        ("{{ '[TOOL_CALLS]' }} [/THINK]", "mistral", "mistral"),
+        ("""{{ '"parameters": ' }}<|eot_id|>""", "llama3", None),
+        ("""{{ '<|python_start|>' }} "parameters": """, "pythonic", None),
+        ("<seed:think>{{ thought }}</seed:think>", None, "seed_oss"),
+        ("<|channel>thought{{ thought }}<channel|>", None, "gemma4"),
+        ("{{ message.content }}", None, None),
+    ],
+)
+def test_parsers_are_picked_from_the_template(template, tools, reasoning):
+    assert (detect_tool_parser(template), detect_reasoning_parser(template)) == (tools, reasoning)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_in_a_finished_thought_is_no_call(name):
+    call = TOOL_FORMATS[name].write([TIME])
+    thought = f"<think>\nMaybe {call}\n</think>\n\n"
+    assert parse(f"{thought}4", name, THINK) == [Reasoning(f"Maybe {call}"), Text("4")]
+    assert parse(f"{thought}4", name, THINK, separate=False) == [Text(f"{thought}4")]
+    assert parse(thought + call, name, THINK, separate=False) == [Text(thought.rstrip()), TIME]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_calls_that_end_a_thought_which_is_never_closed_count(name):
+    call = TOOL_FORMATS[name].write([TIME])
+    assert parse(f"Not {call} but\n{call}\n", name, BEGUN) == [Reasoning(f"Not {call} but"), TIME]
+    assert parse(f"So\n{call}", name, BEGUN, separate=False) == [Text("So"), TIME]
+    assert parse(f"So {call}", name, BEGUN, cut_short=True) == [Reasoning(f"So {call}")]
+
+
+def test_a_thought_ends_even_inside_what_looks_like_a_call():
+    opening = '<tool_call>{"name": "add", "arguments": {"b": "'
+    assert parse(f"{opening}</think>4", "hermes", BEGUN) == [Reasoning(opening), Text("4")]

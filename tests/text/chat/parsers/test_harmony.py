@@ -1,0 +1,82 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from headrace.service.outputs.answer_reader import joined
+from headrace.text.chat.parsers.harmony import MARKERS, HarmonyParser
+from headrace.text.chat.parsers.pieces import Reasoning, Text, ToolCall
+
+NEXT = "<|end|><|start|>assistant"
+THINK, SAY, FINAL = (f"<|channel|>{name}<|message|>" for name in ("analysis", "commentary", "final"))
+TO_ADD = "<|channel|>commentary to=functions.add<|message|>"
+ADD = ToolCall("add", '{"a": "<|end|>"}')
+
+
+def run(chunks, cut_short=False, header="", separate=True):
+    parser = HarmonyParser(header, ("add", "get.time"), separate)
+    pieces = [piece for chunk in chunks[:-1] for piece in parser.feed(chunk)]
+    return joined(pieces + parser.finish(chunks[-1], cut_short))
+
+
+def parse(text, **options):
+    """The result, which must be the same whole, by character and split at each position."""
+    whole = run([text], **options)
+    for chunks in ([*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))):
+        assert run(chunks, **options) == whole, chunks
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("text", "pieces"),
+    [
+        (f"{THINK}Hm.{NEXT}{FINAL} 4\n<|return|>", [Reasoning("Hm."), Text(" 4\n")]),
+        (f"{THINK}a{NEXT}{THINK}{NEXT}{THINK}b{NEXT}{SAY}c{NEXT}{FINAL}d", [Reasoning("a\n\nb"), Text("c\n\nd")]),
+        (f"{SAY}Wait.{NEXT}{TO_ADD}{ADD.arguments}<|call|>", [Text("Wait."), ADD]),
+        (f"{FINAL}Write <|end|> to end.", [Text("Write <|end|> to end.")]),
+        ("  No header.", [Text("  No header.")]),
+        ("<|channel|>final Yes", [Text("Yes")]),
+        ("<|channel|>analysis to=python code<|message|>1+1", [Reasoning("to=python 1+1")]),
+        (f'{TO_ADD}{{"a": }}', [Text('to=functions.add {"a": }')]),
+        (f"{TO_ADD}[1]", [Text("to=functions.add [1]")]),
+    ],
+)
+def test_messages(text, pieces):
+    assert parse(text) == pieces
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.get.time <|constrain|>json",
+        "<|channel|>commentary to=functions.get.time<|constrain|>json",
+        " to=functions.get.time<|channel|>commentary json",
+        "<|channel|>analysis to=get.time<|channel|>commentary",
+    ],
+)
+def test_a_recipient_may_stand_anywhere_in_the_header(header):
+    assert parse(f"{header}<|message|> {{}}\n") == [ToolCall("get.time", "{}")]
+
+
+def test_an_answer_that_is_cut_short_shows_no_header_and_no_half_call():
+    header = "<|start|>assistant<|channel|>commentary to=functions.add <|constrain|>json<|message|>"
+    for end in range(len("<|start|>"), len(header) - len("<|message|>")):
+        assert run([f"{THINK}Hm.<|end|>{header[:end]}"], cut_short=True) == [Reasoning("Hm.")], header[:end]
+    assert parse(header + '{"a"', cut_short=True) == [Text('to=functions.add {"a"')]
+
+
+def test_an_open_message_goes_on_and_thought_may_stay_in_the_text():
+    assert parse(f"Hm.{NEXT}{FINAL}4", header=THINK, separate=False) == [Text("Hm.\n\n4")]
+
+
+def test_text_is_not_held_back():
+    assert HarmonyParser("", (), True).feed(f"{FINAL}So") == [Text("So")]
+
+
+PARTS = st.sampled_from([*MARKERS, NEXT, THINK, FINAL, TO_ADD, " to=", "add", "{}", '{"', " ", "<", "<|", "a"])
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(PARTS, min_size=1, max_size=12), st.booleans())
+def test_any_text_reads_the_same_however_it_is_split(parts, cut_short):
+    text = "".join(parts)
+    assert run(parts, cut_short) == run([text], cut_short) == run([*text, ""], cut_short)

@@ -1,0 +1,98 @@
+import pytest
+
+from headrace.core.errors import InvalidRequestError
+from headrace.text.chat.message import plain_messages
+from headrace.text.chat.parsers.tool_formats import HERMES, TOOL_FORMATS
+from headrace.text.chat.template import ChatTemplate
+from headrace.text.chat.tool_turns import ToolTurns
+
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds."}}]
+CALL = {"id": "call_0123456789", "type": "function", "function": {"name": "add", "arguments": '{"a":1}'}}
+MESSAGES = [
+    {"role": "user", "content": [{"type": "text", "text": "Add."}]},
+    {"role": "assistant", "content": None, "tool_calls": [CALL, CALL]},
+    {"role": "tool", "tool_call_id": CALL["id"], "content": "1"},
+    {"role": "tool", "tool_call_id": CALL["id"], "content": "2"},
+]
+KNOWING = ChatTemplate(
+    {"default": "{{ tools | tojson }}{% for each in messages %}{{ each.tool_calls }}{% endfor %}"}, {}
+)
+# Like DeepSeek's first, it mentions calls but would not write these.
+IGNORANT = ChatTemplate(
+    {"default": "No tools. {% for each in messages if each.content is none %}{{ each.tool_calls }}{% endfor %}"}, {}
+)
+
+
+def test_a_template_that_knows_tools_gets_the_messages_as_they_are():
+    assert ToolTurns(KNOWING, HERMES).fit(MESSAGES, TOOLS) == plain_messages(MESSAGES)
+
+
+def test_any_other_template_gets_tools_calls_and_results_as_text():
+    question, calls, results = ToolTurns(IGNORANT, HERMES).fit(MESSAGES, TOOLS)
+    assert '{"name": "add", "description": "Adds."}' in question["content"] and question["content"].endswith("\n\nAdd.")
+    call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+    assert calls == {"role": "assistant", "content": f"{call}\n{call}"}
+    assert results["role"] == "user"
+    assert results["content"] == "<tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>"
+    assert MESSAGES[1]["content"] is None
+
+
+def test_tools_are_described_in_the_system_message_if_there_is_one():
+    system, question = ToolTurns(IGNORANT, HERMES).fit([{"role": "developer", "content": "Be."}, MESSAGES[0]], TOOLS)
+    assert system["role"] == "system" and system["content"].startswith("Be.\n\nYou can call")
+    assert question["content"] == "Add."
+
+
+def test_mistral_gets_ids_of_nine_characters_that_still_match():
+    _, calls, result, _ = ToolTurns(KNOWING, TOOL_FORMATS["mistral"]).fit(MESSAGES, TOOLS)
+    assert calls["tool_calls"][0]["id"] == result["tool_call_id"] and len(result["tool_call_id"]) == 9
+
+
+def test_llama_gets_parallel_calls_one_by_one_each_with_its_result():
+    calls = {"role": "assistant", "tool_calls": [CALL | {"id": name} for name in "abc"]}
+    results = [{"role": "tool", "tool_call_id": name} for name in "ba"]
+    fitted = ToolTurns(KNOWING, TOOL_FORMATS["llama3"]).fit([MESSAGES[0], calls, *results, MESSAGES[0]], TOOLS)
+    ids = [each.get("tool_call_id") or [call["id"] for call in each.get("tool_calls", ())] for each in fitted]
+    assert ids == [[], ["b"], "b", ["a"], "a", ["c"], []]
+
+
+@pytest.mark.parametrize("call", [{}, {"function": {"name": "add", "arguments": "[1]"}}])
+def test_a_call_that_cannot_be_written_is_refused(call):
+    with pytest.raises(InvalidRequestError, match="tool_calls"):
+        ToolTurns(IGNORANT, HERMES).fit([{"role": "assistant", "tool_calls": [call]}], None)
+
+
+@pytest.mark.parametrize("late_system", ["{{ raise_exception('Roles must alternate') }}", ""])
+def test_a_later_system_message_joins_a_neighbour_if_the_template_would_refuse_or_drop_it(late_system):
+    source = (
+        "{% for each in messages %}{% if each.role == 'system' and not loop.first %}"
+        + late_system
+        + "{% else %}{{ each.content }}{% endif %}{% endfor %}"
+    )
+    roles = ["system", "developer", "user", "system", "assistant", "system", "user", "assistant", "system"]
+    messages = [{"role": role, "content": str(at)} for at, role in enumerate(roles)]
+    fitted = ToolTurns(ChatTemplate({"default": source}, {}), HERMES).fit(messages, None)
+    assert [each["role"] for each in fitted] == ["system", "user", "assistant", "user", "assistant", "user"]
+    assert [each["content"] for each in fitted] == ["0\n\n1", "2\n\n3", "4", "5\n\n6", "7", "8"]
+
+
+def test_a_later_system_message_stays_if_the_template_writes_it():
+    template = ChatTemplate({"default": "{% for each in messages %}{{ each.content }}{% endfor %}"}, {})
+    messages = [{"role": role, "content": "a"} for role in ("user", "system")]
+    assert ToolTurns(template, HERMES).fit(messages, None) == messages
+
+
+@pytest.mark.parametrize(("refused", "opening"), [("system", ["user"]), ("narrator", ["system", "user"])])
+def test_a_template_like_gemmas_gets_roles_that_alternate(refused, opening):
+    source = (
+        "{% for each in messages %}"
+        "{% if each.role in (refused, (loop.previtem or {}).role) %}{{ raise_exception('No') }}{% endif %}"
+        "{{ each.content }}|{% endfor %}"
+    )
+    template = ChatTemplate({"default": source}, {"refused": refused})
+    question = {"role": "user", "content": "And?"}
+    messages = [{"role": "system", "content": "Be."}, question, *MESSAGES, question]
+    fitted = ToolTurns(template, HERMES).fit(messages, None)
+    assert [each["role"] for each in fitted] == [*opening, "assistant", "user"]
+    prompt = template.render(fitted)
+    assert prompt.startswith("Be.") and "And?\n\nAdd.|" in prompt and prompt.endswith("</tool_response>\n\nAnd?|")
