@@ -59,7 +59,7 @@ def client(smol):
 
 @pytest.fixture
 def launch_faulty(tiny_model, tmp_path):
-    """Gives a new server in which some work hangs, and the function that lets that work go on."""
+    """Launches a server in which some work hangs. Also returns the function that releases that work."""
     release = tmp_path / "release"
     script = [faulty_server.__file__, release]
     return lambda *flags: (Server(tiny_model, "--max-total-tokens", 4096, *flags, python_flags=script), release.touch)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.conftest import LONG_CONTEXT
-from tests.e2e.test_leaving import live, send_without_reading
+from tests.e2e.test_disconnects import live, send_without_reading
 from tests.support.faulty_server import SLOW_GRAMMAR
 from tests.support.server import Server, events, wait_until
 
@@ -23,13 +23,13 @@ STREAMS = {
     "/v1/responses": {"input": "a", "max_output_tokens": 2},
     "/v1/messages": {"model": "any", "messages": USER, "max_tokens": 2},
 }
-# Sessions count as long idle at once, and a chat template has no limit of time.
-IMPATIENT = (
-    "import sys; from headrace.cli.main import main; from headrace.service import sessions;"
-    "from headrace.text import jinja; jinja.MAX_RENDER_SECONDS = 1e9;"
+# Sessions count as long idle at once, and a chat template has no time limit.
+PATCHED_MAIN = (
+    "import sys; from headrace.cli.main import main; from headrace.service.dispatch import sessions;"
+    "from headrace.text.chat import jinja; jinja.MAX_RENDER_SECONDS = 1e9;"
     "sessions.IDLE_SECONDS = 0; sys.exit(main(sys.argv[1:]))"
 )
-# It takes the cube of the number of messages if the first one says "slow".
+# Rendering takes cubic time in the number of messages if the first one says "slow".
 TEMPLATE = """\
 {% for turn in messages %}{{ turn.role }}: {{ turn.content }}
 {% if messages[0].content == 'slow' %}{% for _ in messages %}{% for _ in messages %}{% endfor %}{% endfor %}{% endif %}
@@ -38,24 +38,26 @@ TEMPLATE = """\
 
 
 @pytest.fixture(scope="module")
-def roomy_server(tiny_model, tmp_path_factory):
+def large_pool_server(tiny_model, tmp_path_factory):
     template = tmp_path_factory.mktemp("template") / "template.jinja"
     template.write_text(TEMPLATE)
     flags = ["--json-model-override-args", LONG_CONTEXT, "--max-total-tokens", 32768, "--max-sessions", 3]
     flags += ["--chat-template", template]
-    with Server(tiny_model, *flags, "--max-request-memory", "384Mi", program=[sys.executable, "-c", IMPATIENT]) as it:
+    with Server(
+        tiny_model, *flags, "--max-request-memory", "384Mi", program=[sys.executable, "-c", PATCHED_MAIN]
+    ) as it:
         yield it
 
 
 @pytest.fixture
-def roomy(roomy_server):
-    yield roomy_server
-    roomy_server.post("/continue_generation", {})
-    roomy_server.assert_healthy()
+def large_pool(large_pool_server):
+    yield large_pool_server
+    large_pool_server.post("/continue_generation", {})
+    large_pool_server.assert_healthy()
 
 
 def added_mib(server, work):
-    """By how much `work` raises the server's resident memory at its peak."""
+    """Returns the MiB that `work` adds to the server's peak resident memory."""
     folder = Path(f"/proc/{server.process.pid}")
 
     def peak():
@@ -68,75 +70,75 @@ def added_mib(server, work):
 
 
 @needs_proc
-def test_samples_share_their_prompt_in_the_queue_and_in_a_session(roomy):
-    session, other = (roomy.post("/open_session", {}).json() for _ in range(2))
+def test_samples_share_their_prompt_in_the_queue_and_in_a_session(large_pool):
+    session, other = (large_pool.post("/open_session", {}).json() for _ in range(2))
     body = {"input_ids": list(range(1000, 9000)), "sampling_params": {"n": 4096, "max_new_tokens": 0}}
 
     def twice():
         for _ in range(2):
-            assert len(roomy.generate(**body, session_params={"id": session})) == 4096
+            assert len(large_pool.generate(**body, session_params={"id": session})) == 4096
 
-    assert added_mib(roomy, twice) < 100
-    assert roomy.generate(input_ids=[5], session_params={"id": other}, sampling_params={"max_new_tokens": 1})
-    assert not [line for line in roomy.log if "long been idle" in line]
+    assert added_mib(large_pool, twice) < 100
+    assert large_pool.generate(input_ids=[5], session_params={"id": other}, sampling_params={"max_new_tokens": 1})
+    assert not [line for line in large_pool.log if "long been idle" in line]
     for name in (session, other):
-        roomy.post("/close_session", {"session_id": name})
+        large_pool.post("/close_session", {"session_id": name})
 
 
 @needs_proc
-def test_top_logprobs_take_about_the_room_of_their_reply(roomy):
+def test_top_logprobs_take_about_the_memory_of_their_reply(large_pool):
     body = {"messages": USER, "max_tokens": 1200, "logprobs": True, "top_logprobs": 1024, **GREEDY}
     replies = []
-    added = added_mib(roomy, lambda: replies.append(roomy.post("/v1/chat/completions", body).content))
+    added = added_mib(large_pool, lambda: replies.append(large_pool.post("/v1/chat/completions", body).content))
     assert replies[0].count(b'"logprob":') == 1200 * 1025
     assert added < 2 * len(replies[0]) / 2**20
 
 
-def test_one_token_does_not_wait_for_a_call_that_fills_the_batch(roomy):
+def test_one_token_does_not_wait_for_a_call_that_fills_the_batch(large_pool):
     large = {"input_ids": [5], "sampling_params": {"n": 1024, "max_new_tokens": 30_000, **GREEDY}}
-    with send_without_reading(roomy, "/generate", large):
-        wait_until(lambda: roomy.load()["num_running_reqs"] == 64)
-        assert len(roomy.generate(input_ids=[6], sampling_params={"max_new_tokens": 1})["output_ids"]) == 1
-        assert live(roomy) == 1024
+    with send_without_reading(large_pool, "/generate", large):
+        wait_until(lambda: large_pool.load()["num_running_reqs"] == 64)
+        assert len(large_pool.generate(input_ids=[6], sampling_params={"max_new_tokens": 1})["output_ids"]) == 1
+        assert live(large_pool) == 1024
 
 
-def test_a_huge_call_leaves_in_slices_and_a_full_budget_refuses_only_large_calls(roomy):
+def test_a_huge_call_is_aborted_in_slices_and_a_full_budget_refuses_only_large_calls(large_pool):
     huge = {"input_ids": [[5]] * 16, "sampling_params": {"n": 4096, **GREEDY}}
-    roomy.post("/pause_generation", {"mode": "in_place"})
-    with send_without_reading(roomy, "/generate", huge), send_without_reading(roomy, "/generate", huge):
-        wait_until(lambda: roomy.load()["queues"]["waiting"] == 2 * 65536)
-        refusal = roomy.post("/generate", huge)
+    large_pool.post("/pause_generation", {"mode": "in_place"})
+    with send_without_reading(large_pool, "/generate", huge), send_without_reading(large_pool, "/generate", huge):
+        wait_until(lambda: large_pool.load()["queues"]["waiting"] == 2 * 65536)
+        refusal = large_pool.post("/generate", huge)
         assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
         assert "--max-request-memory" in refusal.text
-        with roomy.stream(input_ids=[5]):
+        with large_pool.stream(input_ids=[5]):
             pass
     counts = set()
-    wait_until(lambda: counts.add(live(roomy)) or 0 in counts)
-    assert len(counts) > 10  # the server answered again and again while they left
+    wait_until(lambda: counts.add(live(large_pool)) or 0 in counts)
+    assert len(counts) > 10  # the server answered again and again during the abort
 
 
 @needs_proc
-def test_rendering_stops_when_its_client_leaves(roomy):
+def test_rendering_stops_when_its_client_leaves(large_pool):
     def chat(first):
         turns = [{"role": "assistant", "content": "b"}, *USER] * 1500  # turns of one role would be joined
         return {"messages": [{"role": "user", "content": first}, *turns]}
 
     def cpu_ticks():
-        return int(Path(f"/proc/{roomy.process.pid}/stat").read_text().rpartition(")")[2].split()[11])
+        return int(Path(f"/proc/{large_pool.process.pid}/stat").read_text().rpartition(")")[2].split()[11])
 
     before = cpu_ticks()
     with ExitStack() as stack:
         for _ in range(6):  # as many as the server has threads for such work
-            stack.enter_context(send_without_reading(roomy, "/v1/chat/completions", chat("slow")))
+            stack.enter_context(send_without_reading(large_pool, "/v1/chat/completions", chat("slow")))
         wait_until(lambda: cpu_ticks() > before + 100)
-    assert roomy.post("/v1/tokenize", chat("quick")).json()["count"] > 3000
+    assert large_pool.post("/v1/tokenize", chat("quick")).json()["count"] > 3000
 
 
-def test_abandoned_sessions_give_way_to_a_new_one(roomy):
-    oldest, *others = [roomy.post("/open_session", {}).json() for _ in range(4)]
+def test_abandoned_sessions_are_closed_for_a_new_one(large_pool):
+    oldest, *others = [large_pool.post("/open_session", {}).json() for _ in range(4)]
     turn = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}
-    assert roomy.post("/generate", turn | {"session_params": {"id": oldest}}).status_code == 400
-    assert all(roomy.generate(**turn, session_params={"id": name}) for name in others)
+    assert large_pool.post("/generate", turn | {"session_params": {"id": oldest}}).status_code == 400
+    assert all(large_pool.generate(**turn, session_params={"id": name}) for name in others)
 
 
 def test_a_waiting_stream_sends_comments_in_every_dialect(faulty):

@@ -46,7 +46,7 @@ def until_closed(client):
 
 @pytest.fixture(scope="module")
 def tight_worker(tiny_model):
-    """It has 1,024 files, 4 MiB for buffers, and deadlines that no test waits for."""
+    """A server with 1,024 files, 4 MiB for buffers, and deadlines that no test waits for."""
     patient = {"http.protocol.HEAD_SECONDS": 3600, "http.body.BODY_PATIENCE_SECONDS": 3600}
     settings = patient | {"http.connections.MAX_BUFFERED_BYTES": 4 << 20}
     with Worker(tiny_model, *ROOMY, python_flags=tight_server.python_flags(settings)) as worker:
@@ -54,7 +54,7 @@ def tight_worker(tiny_model):
 
 
 @pytest.fixture(scope="module")
-def hasty_worker(tiny_model):
+def short_timeouts_worker(tiny_model):
     deadlines = [
         *(f"http.protocol.{name}_SECONDS" for name in ("HEAD", "UNREAD")),
         "http.body.BODY_PATIENCE_SECONDS",
@@ -71,14 +71,14 @@ def tight(tight_worker):
 
 
 @pytest.fixture
-def hasty(hasty_worker):
-    yield hasty_worker
-    hasty_worker.assert_healthy()
+def short_timeouts(short_timeouts_worker):
+    yield short_timeouts_worker
+    short_timeouts_worker.assert_healthy()
 
 
 @pytest.fixture
 def dial():
-    """Name it after the server's fixture, so that its sockets close before the server is checked."""
+    """Opens sockets. List it after the server's fixture, so that they close before the server is checked."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
     with ExitStack() as stack:
@@ -163,7 +163,7 @@ def test_probes_are_answered_when_requests_take_every_connection(tight, dial):
         wait_until(lambda: tight.post("/continue_generation", {}).status_code == 200)
 
 
-def test_stalled_uploads_share_one_budget_and_give_way(tight, dial):
+def test_stalled_uploads_share_one_budget_and_are_evicted(tight, dial):
     size = 30_000_000
     stalled = [dial(tight, head(size) + b"{" * 1000) for _ in range(40)]
     assert status_of(dial(tight, post(SHORT))) == 200
@@ -204,18 +204,18 @@ def test_leaving_aborts_the_running_request_of_a_pipeline(tight, dial):
     wait_until(lambda: tight.running() == 0)
 
 
-def test_silent_and_half_sent_requests_time_out(hasty, dial):
+def test_silent_and_half_sent_requests_time_out(short_timeouts, dial):
     sent = [b"", b"\r\n", HEALTH[:25], HEALTH + HEALTH[:25], head(100) + b"{", head(40 << 20) + b"{"]
-    clients = [dial(hasty, data) for data in sent]
+    clients = [dial(short_timeouts, data) for data in sent]
     statuses = [[part[:3] for part in until_closed(client).split(b"HTTP/1.1 ")[1:]] for client in clients]
     assert statuses == [[], [], [b"408"], [b"200", b"408"], [b"408"], [b"413"]]
-    hasty.wait_for_log("sent no whole request")
-    hasty.wait_for_log("body had stopped arriving")
+    short_timeouts.wait_for_log("sent no whole request")
+    short_timeouts.wait_for_log("body had stopped arriving")
 
 
 @pytest.mark.parametrize("start", [b"GET /health HTTP/1.1\r\ncookie: ", head(1 << 20)], ids=["headers", "body"])
-def test_a_trickle_times_out(hasty, dial, start):
-    client = dial(hasty, start)
+def test_a_trickle_times_out(short_timeouts, dial, start):
+    client = dial(short_timeouts, start)
     poller = select.poll()
     poller.register(client, select.POLLIN)
     while not poller.poll(100):
@@ -223,28 +223,28 @@ def test_a_trickle_times_out(hasty, dial, start):
     assert client.recv(12) == b"HTTP/1.1 408"
 
 
-def test_a_client_that_never_reads_loses_its_request(hasty, dial):
-    dial(hasty, post(ENDLESS | {"stream": True, "return_logprob": True, "top_logprobs_num": 20}))
-    hasty.wait_for_log("Closed a connection whose client had read nothing")
-    wait_until(lambda: hasty.running() == 0)
+def test_a_client_that_never_reads_loses_its_request(short_timeouts, dial):
+    dial(short_timeouts, post(ENDLESS | {"stream": True, "return_logprob": True, "top_logprobs_num": 20}))
+    short_timeouts.wait_for_log("Closed a connection whose client had read nothing")
+    wait_until(lambda: short_timeouts.running() == 0)
 
 
-def test_a_grpc_client_that_never_reads_loses_its_request(hasty):
+def test_a_grpc_client_that_never_reads_loses_its_request(short_timeouts):
     options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
-    with grpc.insecure_channel(hasty.address, options) as channel:
+    with grpc.insecure_channel(short_timeouts.address, options) as channel:
         generate = channel.unary_stream(f"/{SCHEDULER}/Generate", pb.GenerateRequest.SerializeToString)
         call = generate(endless(stream=True, return_logprob=True, top_logprobs_num=200))
-        hasty.wait_for_log("Ended a gRPC call whose client had read nothing")
-        wait_until(lambda: hasty.running() == 0)
+        short_timeouts.wait_for_log("Ended a gRPC call whose client had read nothing")
+        wait_until(lambda: short_timeouts.running() == 0)
         call.cancel()
 
 
-def test_a_grpc_call_whose_message_never_comes_times_out(hasty):
+def test_a_grpc_call_whose_message_never_comes_times_out(short_timeouts):
     def silence():
-        hasty.wait_for_log("whose message had not arrived")
+        short_timeouts.wait_for_log("whose message had not arrived")
         yield from ()
 
-    generate = hasty.channel.stream_stream(f"/{SCHEDULER}/Generate")
+    generate = short_timeouts.channel.stream_stream(f"/{SCHEDULER}/Generate")
     with ends_with(grpc.StatusCode.DEADLINE_EXCEEDED, "did not arrive"):
         list(generate(silence()))
     with ends_with(grpc.StatusCode.INVALID_ARGUMENT, "no request message"):

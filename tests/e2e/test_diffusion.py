@@ -15,7 +15,7 @@ from tests.support.server import Server, wait_until
 
 CHAT = {"model": "any", "messages": [{"role": "user", "content": "Why does the wheel turn?"}], "max_tokens": 10}
 TOOLS = [{"type": "function", "function": {"name": "grind", "parameters": {"type": "object"}}}]
-# Among so few tokens a random model is sometimes sure, so passes fill different numbers of places.
+# Among so few tokens a random model is sometimes confident, so denoising steps unmask different numbers of positions.
 FEW = {"logit_bias": dict.fromkeys(map(str, range(260, 266)), 30), "ignore_eos": True, "temperature": 0}
 
 
@@ -125,7 +125,7 @@ def test_what_cannot_apply_is_refused_by_name(sdar, path, body, named):
     assert named in response.text and "diffusion model" in response.text
 
 
-def test_the_same_answer_alone_and_in_a_crowd_that_is_retracted(tmp_path):
+def test_the_same_answer_alone_and_in_a_batch_with_retractions(tmp_path):
     (settings := tmp_path / "settings.yaml").write_text("threshold: 0.4\nedit_threshold: 0.6\nmax_post_edit_steps: 2\n")
     flags = ["--dllm-algorithm", "JointThreshold", "--dllm-algorithm-config", settings, "--threads", 2]
     flags += ["--max-total-tokens", 320, "--chunked-prefill-size", 70]

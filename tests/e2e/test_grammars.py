@@ -75,7 +75,7 @@ def test_held_text_is_cut_or_flushed(server, stop, text):
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == text
 
 
-def test_seeded_choices_of_a_stream_differ_repeat_and_finish_once_each(server):
+def test_seeded_samples_of_a_stream_differ_repeat_and_finish_once_each(server):
     def ask():
         texts, finishes = [""] * 3, []
         with server.stream("/v1/completions", prompt="a", n=3, seed=5, temperature=1.2, regex="[a-z]{12}") as chunks:

@@ -13,7 +13,7 @@ from tests.support.server import Server, wait_until
 rng = random.Random(0)
 PROMPT = rng.choices(range(300), k=37)
 SAMPLING = {"temperature": 0.8, "sampling_seed": 1, "max_new_tokens": 48, "ignore_eos": True}
-CHOICES = ["a", None, "b"]
+ADAPTER_NAMES = ["a", None, "b"]
 SMALL = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96}  # widths that can be quantised
 
 
@@ -53,7 +53,7 @@ def each(replies, field):
 
 
 def one_by_one(engine):
-    return [answers(ask(engine, [name]))[0] for name in CHOICES]
+    return [answers(ask(engine, [name]))[0] for name in ADAPTER_NAMES]
 
 
 @pytest.fixture(scope="module")
@@ -71,20 +71,20 @@ def test_without_an_adapter_the_answer_is_that_of_a_server_with_none(launch, alo
 
 def test_mixed_in_a_batch_and_then_cached(launch, alone):
     with launch(threads=2) as engine:
-        cold, cached = ask(engine, CHOICES), ask(engine, CHOICES * 7)
+        cold, cached = ask(engine, ADAPTER_NAMES), ask(engine, ADAPTER_NAMES * 7)
     assert (each(cold, "cached_tokens"), each(cached, "cached_tokens")) == ([0] * 3, [32] * 21)
     assert answers(cold + cached) == alone * 8
 
 
 def test_chunked_and_retracted(launch, alone):
     with launch(chunked_prefill_size=7, max_total_tokens=160, threads=3) as engine:
-        replies = ask(engine, CHOICES * 2)
+        replies = ask(engine, ADAPTER_NAMES * 2)
     assert any(each(replies, "num_retractions"))
     assert answers(replies) == alone * 2
 
 
 def test_with_speculation(launch):
-    request = {"input_ids": [PROMPT] * 3, "lora_path": CHOICES, "return_logprob": True}
+    request = {"input_ids": [PROMPT] * 3, "lora_path": ADAPTER_NAMES, "return_logprob": True}
     repetitive = SAMPLING | {"logit_bias": {"7": 9.0}}
     with launch() as plain, launch(speculative_algorithm="NGRAM") as engine:
         expected, found = (one.generate(**request, sampling_params=repetitive) for one in (plain, engine))
@@ -98,7 +98,7 @@ def test_a_name_that_is_loaded_again_from_the_same_folder_reuses_nothing(launch,
             shutil.copytree(adapters[name], tmp_path, dirs_exist_ok=True)
             assert engine.load_lora_adapter("tuned", tmp_path).success
             replies = ask(engine, ["tuned"])
-            assert (answers(replies), each(replies, "cached_tokens")) == ([alone[CHOICES.index(name)]], [0])
+            assert (answers(replies), each(replies, "cached_tokens")) == ([alone[ADAPTER_NAMES.index(name)]], [0])
             assert engine.unload_lora_adapter("tuned").success
 
 
@@ -127,11 +127,11 @@ def test_adapters_outlast_an_update_and_a_release(launch, adapters, quantization
         expected = one_by_one(engine)
     assert expected[0] != expected[1] != expected[2]
     with launch(quantization=quantization) as engine:
-        ask(engine, CHOICES)
+        ask(engine, ADAPTER_NAMES)
         assert engine.update_weights_from_disk(other)[0]
-        assert answers(ask(engine, CHOICES)) == expected
+        assert answers(ask(engine, ADAPTER_NAMES)) == expected
         engine.release_memory_occupation()
         assert engine.unload_lora_adapter("b").success
         assert engine.load_lora_adapter("b", adapters["b"]).success
         engine.resume_memory_occupation()
-        assert answers(ask(engine, CHOICES)) == expected
+        assert answers(ask(engine, ADAPTER_NAMES)) == expected

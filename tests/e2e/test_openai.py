@@ -43,7 +43,7 @@ def test_a_streamed_chat_equals_the_whole_one(client):
     assert len({chunk.id for chunk in chunks}) == 1
 
 
-def test_seeded_choices_differ_repeat_and_share_one_prompt(client):
+def test_seeded_samples_differ_repeat_and_share_one_prompt(client):
     options = {"messages": [{"role": "user", "content": "Tell a story."}], "max_tokens": 10, "seed": 5}
     whole = chat(client, n=3, temperature=1.2, **options)
     with client.chat.completions.stream(model="smol", n=3, temperature=1.2, **options) as stream:

@@ -41,7 +41,7 @@ def test_live_requests_say_where_they_are_and_why(two_slots):
         assert not listed(two_slots, "waiting", rid="crow").requests
 
 
-def test_a_finished_request_keeps_its_path_and_moves_the_counters(server):
+def test_a_finished_request_keeps_its_timeline_and_moves_the_counters(server):
     before = overview(server)
     server.generate(input_ids=list(range(20)), rid="kept \n<b>é", sampling_params=SHORT)
     after = overview(server, rid="kept \n<b>é")

@@ -18,7 +18,7 @@ REQUESTS = [
     (prompt, {**sampling, "max_new_tokens": 24, "ignore_eos": True})
     for prompt, sampling in zip(PROMPTS, SAMPLING, strict=True)
 ]
-STRANGERS = [
+OTHER_REQUESTS = [
     (rng.choices(range(300, 20_000), k=length), {"temperature": 1, "max_new_tokens": new, "ignore_eos": True})
     for length, new in [(3, 30), (90, 2), (17, 11), (1, 19), (40, 27), (5, 7)]
 ]
@@ -54,8 +54,8 @@ def engine(smollm):
         yield engine
 
 
-def test_in_a_crowd(engine, alone):
-    replies = ask(engine, STRANGERS[:3] + REQUESTS + STRANGERS[3:] + REQUESTS[:1] * 8)
+def test_batched_with_other_requests(engine, alone):
+    replies = ask(engine, OTHER_REQUESTS[:3] + REQUESTS + OTHER_REQUESTS[3:] + REQUESTS[:1] * 8)
     assert answers(replies[3:6]) == answers(alone)
     assert answers(replies[9:]) == answers(alone[:1]) * 8
 
@@ -67,7 +67,7 @@ def test_cached(engine, alone):
     assert answers(replies) == answers(alone)
 
 
-def test_a_decoded_token_scores_the_same_when_it_comes_back_in_a_prompt(engine, alone):
+def test_a_decoded_token_has_the_same_logprob_when_it_comes_back_in_a_prompt(engine, alone):
     (prompt, _), first = REQUESTS[0], alone[0]
     [again] = ask(engine, [(prompt + first["output_ids"], {"max_new_tokens": 0})], logprob_start_len=len(prompt) - 1)
     assert again["meta_info"]["input_token_logprobs"][1:] == first["meta_info"]["output_token_logprobs"]
@@ -76,7 +76,7 @@ def test_a_decoded_token_scores_the_same_when_it_comes_back_in_a_prompt(engine, 
 @pytest.mark.parametrize(("chunk", "threads"), [(7, 1), (33, 3)])
 def test_chunked_and_on_other_thread_counts(smollm, alone, chunk, threads):
     with headrace.Engine(model_path=smollm, chunked_prefill_size=chunk, threads=threads) as engine:
-        replies = ask(engine, STRANGERS[:1] + REQUESTS, logprob_start_len=0)[1:]
+        replies = ask(engine, OTHER_REQUESTS[:1] + REQUESTS, logprob_start_len=0)[1:]
     assert answers(replies) == answers(alone)
     assert answers(replies, "input") == answers(alone, "input")
 

@@ -19,8 +19,8 @@ def priority_server(tiny_model):
 
 
 @pytest.fixture
-def ranked(priority_server):
-    """One slot and a queue of three."""
+def prioritized(priority_server):
+    """A server with one batch slot and a queue of three."""
     yield priority_server
     wait_until(lambda: not any(priority_server.load()["queues"].values()))
     priority_server.assert_healthy()
@@ -44,42 +44,42 @@ def gauges(server, name, *priorities):
     return [metric(name, priority=str(priority)) for priority in priorities]
 
 
-def test_requests_start_by_priority_and_then_by_arrival(ranked, start):
-    next(start(ranked, rid="first"))
-    streams = {rid: start(ranked, rid=rid, priority=int(rid[0])) for rid in ("1a", "1b", "2")}
-    assert gauges(ranked, "num_queue_reqs", "", 0, 1, 2) == [3, 0, 2, 1]
-    assert gauges(ranked, "num_running_reqs", "", 0, 1, 2) == [1, 1, 0, 0]
+def test_requests_start_by_priority_and_then_by_arrival(prioritized, start):
+    next(start(prioritized, rid="first"))
+    streams = {rid: start(prioritized, rid=rid, priority=int(rid[0])) for rid in ("1a", "1b", "2")}
+    assert gauges(prioritized, "num_queue_reqs", "", 0, 1, 2) == [3, 0, 2, 1]
+    assert gauges(prioritized, "num_running_reqs", "", 0, 1, 2) == [1, 1, 0, 0]
     for running, following in (("first", "2"), ("2", "1a"), ("1a", "1b")):
-        ranked.post("/abort_request", {"rid": running})
+        prioritized.post("/abort_request", {"rid": running})
         assert next(streams[following])["output_ids"]
-    metric = ranked.metrics()
+    metric = prioritized.metrics()
     assert metric("time_to_first_token_seconds_count", priority="2") >= 1
     assert metric("e2e_request_latency_seconds_count", priority="0", is_streaming="true") >= 1
     assert metric("queue_time_seconds_sum", priority="2") > 0 < metric("max_total_num_tokens", priority="")
 
 
-def test_a_full_queue_refuses_an_equal_and_displaces_the_worst_for_a_better(ranked, start):
-    next(start(ranked, priority=5))
-    *_, worst = (start(ranked, priority=priority) for priority in (3, 2, 2))
+def test_a_full_queue_refuses_an_equal_and_displaces_the_worst_for_a_better(prioritized, start):
+    next(start(prioritized, priority=5))
+    *_, worst = (start(prioritized, priority=priority) for priority in (3, 2, 2))
     for path, body in (("/generate", {"text": "a"}), ("/v1/completions", {"prompt": "a"})):
         for stream in (False, True):
-            response = ranked.post(path, body | {"priority": 2, "stream": stream})
+            response = prioritized.post(path, body | {"priority": 2, "stream": stream})
             assert (response.status_code, response.headers["retry-after"]) == (503, "1")
             assert "The request queue is full." in response.text
-    start(ranked, priority=4)
+    start(prioritized, priority=4)
     reason = last_reason(worst)
     assert (reason["status_code"], reason["message"]) == (503, "The request is aborted by a higher priority request.")
 
 
-def test_only_a_lead_past_the_threshold_preempts(ranked, start):
-    victim = start(ranked, priority=0)
+def test_only_a_lead_past_the_threshold_preempts(prioritized, start):
+    victim = start(prioritized, priority=0)
     next(victim)
-    start(ranked, priority=10, rid="close")
-    steps = ranked.metrics()("realtime_tokens_total", mode="decode")
-    wait_until(lambda: ranked.metrics()("realtime_tokens_total", mode="decode") > steps + 2)
-    assert gauges(ranked, "num_running_reqs", 0, 10) == [1, 0]
-    ranked.post("/abort_request", {"rid": "close"})
-    assert ranked.post("/v1/completions", {"prompt": "a", "max_tokens": 2, "priority": 11}).status_code == 200
+    start(prioritized, priority=10, rid="close")
+    steps = prioritized.metrics()("realtime_tokens_total", mode="decode")
+    wait_until(lambda: prioritized.metrics()("realtime_tokens_total", mode="decode") > steps + 2)
+    assert gauges(prioritized, "num_running_reqs", 0, 10) == [1, 0]
+    prioritized.post("/abort_request", {"rid": "close"})
+    assert prioritized.post("/v1/completions", {"prompt": "a", "max_tokens": 2, "priority": 11}).status_code == 200
     assert any(frame["meta_info"]["num_retractions"] == 1 for frame in victim)
 
 

@@ -5,7 +5,7 @@ from tests.support.server import wait_until
 
 SHORT = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
 ENDLESS = {"max_new_tokens": 100_000, "ignore_eos": True}
-OPENING = list(range(1000, 1040))
+FIRST_PROMPT = list(range(1000, 1040))
 
 
 def open_session(server, **options):
@@ -37,7 +37,7 @@ def refusal(server, session, sampling=SHORT, **params):
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_turn_equals_the_concatenated_prompt(smol, streaming):
     session = open_session(smol, streaming=streaming)
-    first = turn(smol, session, OPENING)
+    first = turn(smol, session, FIRST_PROMPT)
     second = turn(smol, session, [50, 60], rid=rid(first))
     branch = turn(smol, session, [70], rid=rid(first), offset=-2)
     assert second["meta_info"]["cached_tokens"] == 32
@@ -80,12 +80,12 @@ def test_bad_turns_are_refused(two_slots):
 
 def test_a_streaming_session_appends_one_turn_at_a_time_and_pins_its_kv(two_slots):
     session = open_session(two_slots, streaming=True)
-    first = turn(two_slots, session, OPENING)
+    first = turn(two_slots, session, FIRST_PROMPT)
     assert two_slots.load()["num_used_tokens"] == 32  # its whole pages
     with two_slots.stream(text="a", rid="cut", sampling_params=ENDLESS, session_params={"id": session}) as frames:
         next(frames)
         assert "has not ended" in refusal(two_slots, session)
-        assert turn(two_slots, session, [7], offset=-6)["prompt_token_ids"] == [*OPENING, 7]
+        assert turn(two_slots, session, [7], offset=-6)["prompt_token_ids"] == [*FIRST_PROMPT, 7]
         two_slots.post("/abort_request", {"rid": "cut"})
         assert [*frames][-1]["meta_info"]["finish_reason"]["type"] == "abort"
     invalid = two_slots.post("/generate", {"input_ids": [-1], "session_params": {"id": session}})
@@ -100,7 +100,7 @@ def test_a_streaming_session_appends_one_turn_at_a_time_and_pins_its_kv(two_slot
 def test_a_session_closed_under_a_turn_is_freed_when_the_turn_ends(two_slots):
     session = open_session(two_slots, streaming=True)
     two_slots.post("/pause_generation", {})
-    with two_slots.stream(input_ids=OPENING, sampling_params=SHORT, session_params={"id": session}) as frames:
+    with two_slots.stream(input_ids=FIRST_PROMPT, sampling_params=SHORT, session_params={"id": session}) as frames:
         two_slots.post("/close_session", {"session_id": session})
         open_session(two_slots, streaming=True, session_id=session)
         two_slots.post("/continue_generation", {})
@@ -115,17 +115,17 @@ def test_an_idle_session_times_out(server):
     wait_until(lambda: server.post("/open_session", {"session_id": session, "timeout": 0.01}).status_code == 200)
 
 
-def test_pins_give_way_in_a_small_pool_and_work_without_the_prefix_cache(tiny_model):
+def test_pins_are_evicted_in_a_small_pool_and_work_without_the_prefix_cache(tiny_model):
     with headrace.Engine(model_path=tiny_model, max_total_tokens=128, disable_radix_cache=True) as engine:
         sessions = [engine.open_session(1000, streaming=True) for _ in range(4)]
 
         def say(session, ids):
             return engine.generate(input_ids=ids, sampling_params=SHORT, session_params={"id": session})
 
-        draft_slots = [say(session, OPENING) for session in sessions]
+        draft_slots = [say(session, FIRST_PROMPT) for session in sessions]
         kept, evicted = say(sessions[-1], [5]), say(sessions[0], [5])
         assert (kept["meta_info"]["cached_tokens"], evicted["meta_info"]["cached_tokens"]) == (32, 0)
-        plain = engine.generate(input_ids=[*OPENING, *draft_slots[0]["output_ids"], 5], sampling_params=SHORT)
+        plain = engine.generate(input_ids=[*FIRST_PROMPT, *draft_slots[0]["output_ids"], 5], sampling_params=SHORT)
         assert kept["output_ids"] == evicted["output_ids"] == plain["output_ids"]
         assert len(engine.generate(input_ids=[5] * 122, sampling_params=SHORT)["output_ids"]) == 6
         engine.close_session(sessions[0])

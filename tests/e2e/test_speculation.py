@@ -108,7 +108,7 @@ def test_equal_answers_through_retraction(engine, plain):
 
 
 def test_a_schema_behind_thinking(engine, plain, tiny_model, monkeypatch):
-    """The prompts hold the end of a thought, so that n-grams also guess across one."""
+    """The prompts hold the end-of-reasoning marker, so that n-gram drafts also cross it."""
     roll_back, phases = SleepingConstraint.roll_back, set()
 
     def roll_back_and_note(constraint, tokens):

@@ -67,7 +67,7 @@ def test_grpc_metadata_carries_the_context_too(server, collector):
 
 
 @pytest.mark.parametrize("header", [None, "nonsense", f"00-{'0' * 32}-{PARENT}-01", f"ff-{TRACE}-{PARENT}-01", "é"])
-def test_without_a_sound_traceparent_a_request_starts_its_own_trace(server, collector, header):
+def test_without_a_valid_traceparent_a_request_starts_its_own_trace(server, collector, header):
     server.http.post("/generate", json=SHORT, headers={"traceparent": TRACEPARENT, "tracestate": "=,="})
     headers = {"traceparent": header.encode()} if header else {}
     span, _ = collector.trace(server.http.post("/generate", json=SHORT, headers=headers).json()["meta_info"]["id"])

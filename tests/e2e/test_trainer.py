@@ -119,7 +119,7 @@ def test_only_an_update_that_succeeds_aborts(worker, model, tmp_path):
     assert meta["weight_versions"] == [{"version": version, "start": 0, "end": meta["completion_tokens"]}]
 
 
-def test_a_trainer_that_dies_in_an_upload_fails_its_bracket(worker, model):
+def test_a_trainer_that_dies_in_an_upload_fails_its_transaction(worker, model):
     def uploads_begun():
         return worker.metrics()("http_requests_total", endpoint="/update_weights_from_tensor")
 

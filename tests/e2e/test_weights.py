@@ -29,7 +29,7 @@ def from_safetensors(server, folder, version):
     assert response.status_code == 200, response.text
 
 
-def from_pickles_in_a_bracket(server, folder, version):
+def from_pickles_in_a_transaction(server, folder, version):
     post(server, "/begin_weight_update")
     for pair in load_file(folder / "model.safetensors").items():
         serialized = [base64.b64encode(pickle.dumps([pair])).decode()]
@@ -54,7 +54,7 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize("pause", [None, "in_place", "retract"])
-@pytest.mark.parametrize("update", [from_disk, from_safetensors, from_pickles_in_a_bracket])
+@pytest.mark.parametrize("update", [from_disk, from_safetensors, from_pickles_in_a_transaction])
 def test_a_stream_runs_through_an_update_and_later_answers_are_a_fresh_servers(trained, update, pause):
     server, old, new, fresh = trained
     from_disk(server, old, "old")

@@ -1,4 +1,4 @@
-"""An engine whose every output a test writes by hand."""
+"""A fake engine whose every output is written by the test."""
 
 import asyncio
 
@@ -54,9 +54,9 @@ class ScriptedEngine:
         self.live = {}
         self.unpinned = []
         self.refused = []  # each `RefusedReq`
-        self.expected = {}  # the bootstraps of each `ExpectReq` that stands
+        self.expected = {}  # the bootstraps of each `ExpectReq` that is still in effect
         self.calls = []  # the control calls
-        self.verdict = lambda call: (True, "Done.")  # the fields of a call's reply; None leaves it to `answer`
+        self.reply_to = lambda call: (True, "Done.")  # the fields of a call's reply; None leaves it to `answer`
         self.snapshot = IDLE  # what control calls publish
 
     def launch(self, args, deliver):
@@ -89,20 +89,20 @@ class ScriptedEngine:
             self.answer(message, True, "", msgspec.msgpack.encode(dict.fromkeys(ListKind, ListContents(0, []))))
         elif isinstance(message, ControlCall):
             self.calls.append(message)
-            if verdict := self.verdict(message):
-                self.answer(message, *verdict)
+            if reply := self.reply_to(message):
+                self.answer(message, *reply)
 
-    def answer(self, call, *verdict):
-        self.deliver(EngineUpdate(self.snapshot, [], [], [ControlReply(call.call, *verdict)]))
+    def answer(self, call, *reply):
+        self.deliver(EngineUpdate(self.snapshot, [], [], [ControlReply(call.call, *reply)]))
 
     def emit(self, rid, tokens, reason=None, **fields):
         """`reason` may be a whole `FinishInfo`."""
         request = self.live.pop(rid) if reason else self.live[rid]
         plain = reason and not isinstance(reason, FinishInfo)
-        ending = FinishInfo(reason, [WeightSpan("default", 0, 0)], Timings(0, 0, 0)) if plain else reason
+        finish_info = FinishInfo(reason, [WeightSpan("default", 0, 0)], Timings(0, 0, 0)) if plain else reason
         self.deliver(
             EngineUpdate(
-                IDLE, [], [RequestOutput(request.serial, tokens, "default", 0, 0, ending=ending, **fields)], []
+                IDLE, [], [RequestOutput(request.serial, tokens, "default", 0, 0, ending=finish_info, **fields)], []
             )
         )
 
@@ -111,7 +111,7 @@ class ScriptedEngine:
 
 
 def scripted_service(tokenizer_folder, model_defaults=None, **args):
-    """Call it on a running loop."""
+    """Returns a service and its scripted engine. Call it on a running loop."""
     engine = ScriptedEngine(tokenizer_folder, model_defaults or {})
     return Service(ServerArgs(model_path="scripted", **args), asyncio.get_running_loop(), engine.launch), engine
 
@@ -119,8 +119,8 @@ def scripted_service(tokenizer_folder, model_defaults=None, **args):
 def scripted_replicas(tokenizer_folder, count, **args):
     engines = [ScriptedEngine(tokenizer_folder, {}) for _ in range(count)]
 
-    def launch(share, deliver):
-        return engines[share.base_gpu_id // share.tp_size].launch(share, deliver)
+    def launch(own_args, deliver):
+        return engines[own_args.base_gpu_id // own_args.tp_size].launch(own_args, deliver)
 
     return Service(
         ServerArgs(model_path="scripted", dp_size=count, **args), asyncio.get_running_loop(), launch

@@ -26,7 +26,7 @@ def unload(service, name):
     return asyncio.create_task(service.adapters.unload(AdapterName(lora_name=name)))
 
 
-async def turns():
+async def run_loop():
     for _ in range(20):
         await asyncio.sleep(0)
 
@@ -51,13 +51,13 @@ async def test_an_unload_waits_for_its_own_requests_even_while_they_are_tokenize
     submitting = asyncio.create_task(service.submit(call(["a", "b", None], LONG_TEXT)))
     await settle(slow_tokenizer[0].is_set)
     unloading = unload(service, "a")
-    await turns()
+    await run_loop()
     with pytest.raises(InvalidRequestError, match="'a', which is not loaded"):
         await service.submit(call(["a"]))
     assert "being loaded or unloaded" in (await service.adapters.load(source("a"))).error_message
     slow_tokenizer[1].set()
     generation = await submitting
-    assert [choice.request.adapter for choice in generation.choices] == [1, 2, 0]
+    assert [sample.request.adapter for sample in generation.choices] == [1, 2, 0]
     assert not unloading.done() and len(engine.calls) == 2
     engine.emit(generation.choices[0].rid, [9], ReachedLength(1))
     assert (await unloading).loaded_adapters == {"b": "/b"}
@@ -74,23 +74,23 @@ async def test_a_refused_call_holds_no_adapter(tiny_model):
 
 
 @pytest.mark.parametrize("success", [True, False])
-async def test_a_change_ends_even_if_its_caller_leaves(tiny_model, success):
+async def test_a_load_or_unload_completes_even_if_its_caller_leaves(tiny_model, success):
     service, engine = scripted_service(tiny_model)
-    engine.verdict = lambda _: None
+    engine.reply_to = lambda _: None
 
     async def leave_midway(task, success):
-        await turns()
+        await run_loop()
         task.cancel()
-        await turns()
-        assert not service.adapters.loaded and len(service.adapters.held) == 1
+        await run_loop()
+        assert not service.adapters.loaded and len(service.adapters.in_slots) == 1
         engine.answer(engine.calls[-1], success, "")
-        await turns()
+        await run_loop()
 
     await leave_midway(asyncio.create_task(service.adapters.load(source("a"))), success)
     assert list(service.adapters.loaded) == ["a"] * success
     if success:
         await leave_midway(unload(service, "a"), True)
-    assert not service.adapters.held
+    assert not service.adapters.in_slots
 
 
 async def test_a_load_is_refused_with_its_cause(tiny_model):
@@ -127,5 +127,5 @@ async def test_the_spellings_of_lora_paths(tiny_model, spelling, loaded):
 async def test_a_bad_adapter_stops_the_launch(tiny_model, spellings):
     with pytest.raises(LaunchError, match="--lora-paths"):
         service, engine = scripted_service(tiny_model, lora_paths=spellings)
-        engine.verdict = lambda call: (call.path != "/broken", "")
+        engine.reply_to = lambda call: (call.path != "/broken", "")
         await service.start()

@@ -16,7 +16,7 @@ from tests.support.embedders import MARCO, write_modules
 TEXT = "One sentence, said again and again. " * 8
 
 
-def test_a_decoder_read_at_its_last_token_keeps_chunks_and_the_cache(tiny_model):
+def test_last_token_pooling_works_with_chunked_prefill_and_the_prefix_cache(tiny_model):
     with Engine(model_path=tiny_model, is_embedding=True, disable_radix_cache=True) as plain:
         expected = plain.encode(TEXT)["embedding"]
         with pytest.raises(TypeError, match="dimension'"):
@@ -29,7 +29,7 @@ def test_a_decoder_read_at_its_last_token_keeps_chunks_and_the_cache(tiny_model)
     assert math.hypot(*expected) == pytest.approx(1)
 
 
-def test_a_decoder_that_is_averaged_runs_whole_and_shares_nothing(tmp_path):
+def test_mean_pooling_runs_unchunked_and_without_the_prefix_cache(tmp_path):
     files = {"sentence_bert_config.json": {"max_seq_length": 100, "do_lower_case": True}}
     folder = write_modules(write_tiny_llama(tmp_path), {"pooling_mode": "mean"}, files=files)
     with Engine(model_path=str(folder), is_embedding=True, chunked_prefill_size=7) as engine:

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace import InvalidRequestError
-from headrace.service.dispatch.ids import REMEMBER_IDS, REMEMBER_SECONDS, IdRegistry
+from headrace.service.dispatch.ids import MAX_RECENT_IDS, RECENT_ID_SECONDS, IdRegistry
 
 
 def test_an_early_abort_is_forgotten_in_time():
@@ -9,15 +9,15 @@ def test_an_early_abort_is_forgotten_in_time():
     ids = IdRegistry(lambda: now[0])
     ids.note_abort("a")
     ids.note_abort("b")
-    now[0] = REMEMBER_SECONDS - 1
+    now[0] = RECENT_ID_SECONDS - 1
     assert ids.take_early_aborts(["a", "a1"]) == ["a"]
-    now[0] = REMEMBER_SECONDS + 1
+    now[0] = RECENT_ID_SECONDS + 1
     assert ids.take_early_aborts(["b"]) == []
 
 
 def test_only_so_many_early_aborts_are_kept():
     ids = IdRegistry(lambda: 0.0)
-    for number in range(REMEMBER_IDS + 1):
+    for number in range(MAX_RECENT_IDS + 1):
         ids.note_abort(str(number))
     assert ids.take_early_aborts(["0", "1"]) == ["1"]
 

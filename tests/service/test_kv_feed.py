@@ -18,7 +18,7 @@ def chain(pages):
 
 
 def watched_service(folder, cached=()):
-    """Also gives the engine's `watch` values so far, and a function that makes it report events."""
+    """Returns the feed, the `watch` values sent to the engine, and a function that reports events."""
     service, engine = scripted_service(folder)
     switches = []
 

@@ -13,7 +13,7 @@ VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
 def written(given, tmp_path):
-    """As the library reads it back."""
+    """Writes the tensors, and returns them as the safetensors library reads them."""
     with (tmp_path / "file").open("wb") as file:
         write_safetensors(pickle_or_pairs(given, False), file)
     tensors = deserialize((tmp_path / "file").read_bytes())
@@ -23,7 +23,7 @@ def written(given, tmp_path):
 def test_arrays_keep_their_type_shape_and_order(tmp_path):
     arrays = {
         "odd": VALUES[0].astype(ml_dtypes.bfloat16),
-        "turned": VALUES.T,
+        "transposed": VALUES.T,
         "strided": VALUES[:, 0],
         "one": VALUES[0, 1],
     }
@@ -33,13 +33,19 @@ def test_arrays_keep_their_type_shape_and_order(tmp_path):
     assert written(arrays, tmp_path) == written(iter(arrays.items()), tmp_path) == expected
 
 
-def test_torch_tensors_may_be_tied_turned_or_part_of_a_graph(tmp_path):
+def test_torch_tensors_may_be_tied_transposed_or_part_of_a_graph(tmp_path):
     import torch
 
     tied = torch.nn.Parameter(torch.tensor(VALUES, dtype=torch.bfloat16))
-    tensors = [("a", tied), ("b", tied), ("turned", (tied.float() * 1).T), ("row", tied[1]), ("column", tied[:1, 1])]
-    halves = VALUES.astype(ml_dtypes.bfloat16)
-    arrays = {"a": halves, "b": halves, "turned": VALUES.T, "row": halves[1], "column": halves[:1, 1]}
+    tensors = [
+        ("a", tied),
+        ("b", tied),
+        ("transposed", (tied.float() * 1).T),
+        ("row", tied[1]),
+        ("column", tied[:1, 1]),
+    ]
+    bf16 = VALUES.astype(ml_dtypes.bfloat16)
+    arrays = {"a": bf16, "b": bf16, "transposed": VALUES.T, "row": bf16[1], "column": bf16[:1, 1]}
     assert written(tensors, tmp_path) == written(arrays, tmp_path)
 
 

@@ -20,8 +20,8 @@ def call(n=1, **fields):
     return parse(body, GenerateRequest).to_call()
 
 
-def hasty_service(tiny_model, role):
-    """Its engine ends each request at once, because a decode worker accepts none before its first output."""
+def instant_service(tiny_model, role):
+    """The engine ends each request at once, because a decode worker accepts none before its first output."""
     service, engine = scripted_service(tiny_model, disaggregation_mode=role)
     engine.refusal = lambda _: ReachedLength(0)
     return service, engine
@@ -42,13 +42,13 @@ def rooms(messages):
     ],
 )
 async def test_each_sample_gets_a_room(tiny_model, n, room, expected):
-    service, engine = hasty_service(tiny_model, "decode")
+    service, engine = instant_service(tiny_model, "decode")
     await service.submit(call(n, bootstrap_room=room))
     assert rooms(engine.submits[0]) == expected
 
 
 async def test_a_bootstrap_holds_the_address_and_the_rank(tiny_model):
-    service, engine = hasty_service(tiny_model, "decode")
+    service, engine = instant_service(tiny_model, "decode")
     address = {"bootstrap_host": ["[::1]", "b"], "bootstrap_port": [None, 70]}
     await service.submit(call(**address, disagg_prefill_dp_rank=3))
     assert [each.bootstrap for each in engine.submits[0]] == [
@@ -80,7 +80,7 @@ async def test_a_bad_field_is_named(tiny_model, role, fields, field):
     assert caught.value.field == field and not engine.submits
 
 
-async def test_a_probe_and_a_single_token_need_no_twin(tiny_model):
+async def test_a_health_probe_and_a_single_token_need_no_peer(tiny_model):
     service, engine = scripted_service(tiny_model, disaggregation_mode="prefill")
     await service.submit(call(bootstrap_host="2.2.2.2", bootstrap_room=[0, 0]))
     await service.submit(call(**dict.fromkeys(PAIRED), sampling_params={"max_new_tokens": 1}))
@@ -88,8 +88,8 @@ async def test_a_probe_and_a_single_token_need_no_twin(tiny_model):
 
 
 @pytest.mark.parametrize(("role", "start"), [("prefill", 0), ("decode", None)])
-async def test_only_the_prefill_worker_scores_the_prompt(tiny_model, role, start):
-    service, engine = hasty_service(tiny_model, role)
+async def test_only_the_prefill_worker_returns_prompt_logprobs(tiny_model, role, start):
+    service, engine = instant_service(tiny_model, role)
     await service.submit(call(input_ids=[5, 6], return_logprob=True, logprob_start_len=0))
     assert engine.submits[0][0].logprobs.prompt_start == start
 
@@ -104,7 +104,7 @@ async def test_a_decode_worker_starts_no_reply_before_the_first_token(tiny_model
 
 
 @pytest.mark.parametrize("fields", [{"input_ids": [[5], [5] * 5000]}, {"lora_path": "absent"}, {"rid": ["a", "a"]}, {}])
-async def test_a_refusal_ends_every_twin_with_its_cause(tiny_model, fields):
+async def test_a_refusal_ends_every_peer_with_its_cause(tiny_model, fields):
     service, engine = scripted_service(tiny_model, disaggregation_mode="prefill")
     if not fields:
         await service.drain()
@@ -116,7 +116,7 @@ async def test_a_refusal_ends_every_twin_with_its_cause(tiny_model, fields):
 
 
 @pytest.mark.parametrize("leaves", [False, True])
-async def test_an_abort_during_tokenization_ends_the_twin(tiny_model, slow_tokenizer, leaves):
+async def test_an_abort_during_tokenization_ends_the_peer(tiny_model, slow_tokenizer, leaves):
     service, engine = scripted_service(tiny_model, disaggregation_mode="decode")
     submitting = asyncio.create_task(service.submit(call(input_ids=None, text=LONG_TEXT, rid="r")))
     await settle(slow_tokenizer[0].is_set)
@@ -128,8 +128,8 @@ async def test_an_abort_during_tokenization_ends_the_twin(tiny_model, slow_token
 
 @pytest.mark.parametrize("outcome", ["sent", "abandoned"])
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-async def test_twins_are_kept_waiting_during_tokenization(tiny_model, slow_tokenizer, role, outcome):
-    (service, engine), (entered, release) = hasty_service(tiny_model, role), slow_tokenizer
+async def test_peers_are_kept_waiting_during_tokenization(tiny_model, slow_tokenizer, role, outcome):
+    (service, engine), (entered, release) = instant_service(tiny_model, role), slow_tokenizer
     submitting = asyncio.create_task(service.submit(call(1500, input_ids=None, text=LONG_TEXT)))
     await settle(entered.is_set)
     assert [each.room for group in engine.expected.values() for each in group] == list(range(10, 1510))

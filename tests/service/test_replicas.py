@@ -27,10 +27,10 @@ async def ranks(service, prompts=1, n=1, rank=None, **fields):
     generation = await service.submit(
         Call(prompts=batch, batch=prompts > 1, placement=Placement(routed_dp_rank=rank), **fields)
     )
-    return [choice.dp_rank for choice in generation.choices]
+    return [sample.dp_rank for sample in generation.choices]
 
 
-async def test_the_machine_is_divided(tiny_model):
+async def test_threads_memory_and_gpus_are_divided_among_replicas(tiny_model):
     _, engines = scripted_replicas(tiny_model, 3, threads=13, host_memory=900, tp_size=2)
     shares = [(engine.args.threads, engine.args.host_memory, engine.args.base_gpu_id) for engine in engines]
     assert shares == [(4, 300, 0), (4, 300, 2), (4, 300, 4)]
@@ -45,7 +45,7 @@ async def test_what_replicas_cannot_do_is_refused(tiny_model, flags, cause):
         scripted_replicas(tiny_model, 2, **flags)
 
 
-def test_if_one_does_not_start_none_stays():
+def test_one_failed_launch_closes_the_other_replicas():
     class Started:
         closed = False
 
@@ -86,8 +86,8 @@ async def test_a_session_stays_where_its_first_turn_ran(tiny_model):
 @pytest.mark.parametrize("refusal", [None, "Replica 1: no memory"])
 async def test_an_update_commits_only_once_every_replica_has_staged_it(tiny_model, refusal):
     service, (first, second) = scripted_replicas(tiny_model, 2)
-    first.verdict = lambda call: (not call.refusal, "Updated.") if isinstance(call, CommitReq) else STAGED
-    second.verdict = lambda call: (True, "Updated.") if isinstance(call, CommitReq) else None
+    first.reply_to = lambda call: (not call.refusal, "Updated.") if isinstance(call, CommitReq) else STAGED
+    second.reply_to = lambda call: (True, "Updated.") if isinstance(call, CommitReq) else None
     updating = asyncio.create_task(service.weights.from_disk(DiskUpdate(model_path="new")))
     for _ in range(20):
         await asyncio.sleep(0)
@@ -102,7 +102,7 @@ async def test_an_update_commits_only_once_every_replica_has_staged_it(tiny_mode
 
 async def test_an_adapter_that_one_replica_refuses_is_left_on_none(tiny_model):
     service, (first, second) = scripted_replicas(tiny_model, 2)
-    second.verdict = lambda call: (not isinstance(call, LoadAdapterReq), "no memory")
+    second.reply_to = lambda call: (not isinstance(call, LoadAdapterReq), "no memory")
     result = await service.adapters.load(AdapterSource(lora_name="sql", lora_path="somewhere"))
     assert (result.success, result.error_message, result.loaded_adapters) == (False, "Replica 1: no memory", {})
     assert [(type(call), call.slot) for call in first.calls] == [(LoadAdapterReq, 1), (UnloadAdapterReq, 1)]

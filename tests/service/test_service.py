@@ -122,7 +122,7 @@ async def test_frames_are_cumulative_or_deltas(tiny_model, incremental, last):
     assert len(second["output_ids"]) == last.count("red")
 
 
-async def test_an_update_with_only_a_snapshot_wakes_nobody(tiny_model, monkeypatch):
+async def test_an_update_with_only_a_snapshot_does_not_wake_the_event_loop(tiny_model, monkeypatch):
     _, engine = scripted_service(tiny_model)
     wakes = []
     with monkeypatch.context() as patch:
@@ -243,7 +243,7 @@ async def test_a_sleeping_engine_is_unready_and_holds_up_no_drain(tiny_model):
 
 async def test_stopping_answers_a_call_that_waits_for_a_trainer(tiny_model):
     service, engine = scripted_service(tiny_model)
-    engine.verdict = lambda _: None
+    engine.reply_to = lambda _: None
     joining = asyncio.create_task(service.weights.leave_group(GroupName()))
     await settle(lambda: engine.calls)
     service.stop()
@@ -258,6 +258,6 @@ async def test_a_call_aborted_before_the_engine_saw_it_has_one_empty_span(tiny_m
     engine.snapshot = replace(IDLE, weight_version="2")
     await service.weights.relabel(Relabelling("2", abort_all_requests=False))
     service.abort(AbortReq(abort_all=True))
-    (choice,) = (await submitting).choices
+    (sample,) = (await submitting).choices
     spans = [{"version": "2", "start": 0, "end": 0}]
-    assert weight_versions(choice) == {"weight_version": "2", "weight_versions": spans}
+    assert weight_versions(sample) == {"weight_version": "2", "weight_versions": spans}

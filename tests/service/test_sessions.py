@@ -72,7 +72,7 @@ async def test_a_session_times_out_only_between_turns(tiny_model):
         await service.submit(call)
 
 
-async def test_only_a_long_idle_session_gives_way_and_the_longest_first(tiny_model, monkeypatch):
+async def test_only_long_idle_sessions_are_evicted_longest_idle_first(tiny_model, monkeypatch):
     service, engine = scripted_service(tiny_model, max_sessions=3)
     for name in ("busy", "used", "abandoned"):
         service.open_session(SessionOptions(session_id=name))

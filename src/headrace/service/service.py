@@ -20,15 +20,15 @@ from headrace.core.messages import (
     PauseReq,
 )
 from headrace.engine.launch import launch_engine
-from headrace.service.admin.adapters import Adapters
+from headrace.service.admin.adapters import AdapterRegistry
 from headrace.service.admin.profiles import ProfileOptions, Profiler
 from headrace.service.admin.weights import WeightUpdater
 from headrace.service.dispatch.dispatcher import Dispatcher
 from headrace.service.dispatch.large_calls import LargeCalls
 from headrace.service.dispatch.replicas import Launch
 from headrace.service.dispatch.sessions import SessionOptions
-from headrace.service.inputs.input_processor import InputProcessor, effort
-from headrace.service.outputs.generation import Defer, Generation
+from headrace.service.inputs.input_processor import InputProcessor, tokenize_cost_us
+from headrace.service.outputs.generation import DeferHook, Generation
 from headrace.service.outputs.response_store import ResponseStore
 from headrace.service.protocol import limits
 from headrace.service.protocol.adapter import launch_source
@@ -36,9 +36,9 @@ from headrace.service.protocol.call import Call, Conversation, Prompt
 from headrace.service.protocol.limits import check_limit
 from headrace.service.reports.info import Reports, served_name
 from headrace.service.reports.kv_feed import KvFeed
-from headrace.service.reports.observer import Observer
-from headrace.service.resources.workers import HEAVY_EFFORT, Workers
-from headrace.service.submission import Submissions
+from headrace.service.reports.observer import OverviewBuilder
+from headrace.service.resources.workers import HEAVY_COST_US, WorkerThreads
+from headrace.service.submission import Submitter
 from headrace.text.served import require_tokenizer
 
 if TYPE_CHECKING:
@@ -49,7 +49,10 @@ _PROFILE_SECONDS: Final = 10.0
 
 
 class Service:
-    """Making one loads the model, and blocks. After that, call it only on `loop`, beginning with `start`."""
+    """The constructor blocks while the model loads.
+
+    After that, use the service only on `loop`, starting with `start`.
+    """
 
     def __init__(self, args: ServerArgs, loop: asyncio.AbstractEventLoop, launch: Launch = launch_engine) -> None:
         started_at = time.time()
@@ -61,21 +64,21 @@ class Service:
         self.stats = self._dispatcher.stats
         self.budget = self._dispatcher.budget
         self.responses = ResponseStore()
-        self.workers = Workers(loop)
+        self.workers = WorkerThreads(loop)
         self.kv_feed = KvFeed(self._dispatcher)
         self.weights = WeightUpdater(args, self._dispatcher, self._check_accepting)
-        self.adapters = Adapters(served_name(args), self._dispatcher, self._check_accepting)
-        self.observer = Observer(served_name(args), self._dispatcher, lambda: self.refusal)
+        self.adapters = AdapterRegistry(served_name(args), self._dispatcher, self._check_accepting)
+        self.observer = OverviewBuilder(served_name(args), self._dispatcher, lambda: self.refusal)
         self._profiler = Profiler(self._dispatcher)
         self._large_calls = LargeCalls(loop)
         self._draining = self.stopped = False
-        self._calls_in_parts: set[Callable[[AbortReq], None]] = set()  # each one's listener for aborts
+        self._calls_in_parts: set[Callable[[AbortReq], None]] = set()  # the abort listener of each such call
         try:
             self._input_processor = InputProcessor(args, self.info)
             self.chat = self._input_processor.chat
             self.reports = Reports(args, self._dispatcher, self.weights, self.adapters, self.chat, started_at)
             self._images = self._image_inputs()
-            self._submissions = Submissions(
+            self._submitter = Submitter(
                 args,
                 self._dispatcher,
                 self._input_processor,
@@ -95,39 +98,39 @@ class Service:
 
     @property
     def failure(self) -> str | None:
-        """Why no request can be served, if none can. Being busy or paused is no such reason."""
+        """Why no request can be served, or None. Being busy or paused is not a failure."""
         if self.stopped:
             return SHUTTING_DOWN.message
-        patience = self.args.watchdog_timeout
+        timeout = self.args.watchdog_timeout
         for replica in self._replicas:
             started_at = replica.snapshot.step_started_at
-            if started_at is not None and time.monotonic() - started_at > patience:
-                return self._replicas.blame(replica, f"A model step has run for more than {patience:g} s.")
+            if started_at is not None and time.monotonic() - started_at > timeout:
+                return self._replicas.prefix_rank(replica, f"A model step has run for more than {timeout:g} s.")
         return self._replicas.failure
 
     @property
     def refusal(self) -> str | None:
-        """Why new requests are refused, if they are."""
+        """Why new requests are refused, or None."""
         return SHUTTING_DOWN.message if self._draining else self.failure
 
     @property
     def unready(self) -> str | None:
-        """Why new requests should go elsewhere, if they should."""
+        """Why the readiness probe should fail, or None."""
         pause = "The model's memory is released." if self._replicas.asleep else "Generation is paused."
         return self.refusal or (pause if self._replicas.paused else None)
 
-    async def submit(self, call: Call, defer: Defer | None = None) -> Generation:
-        """Return once the engine has taken the whole call, so that any refusal comes before a reply starts."""
+    async def submit(self, call: Call, defer: DeferHook | None = None) -> Generation:
+        """Returns once the engine has accepted the whole call, so that any refusal comes before a reply starts."""
         if not call.embed:
             self.check_generates()
         # A later part belongs to a call that was accepted, so a drain lets it through.
         check = self._check_working if call.first_index else self._check_accepting
-        async with self._dispatcher.placer.expecting(call, self.workers):
-            return await self._submissions.submit(call, defer, check)
+        async with self._dispatcher.placement.expect_peers(call, self.workers):
+            return await self._submitter.submit(call, defer, check)
 
     @contextmanager
     def call_in_parts(self, on_abort: Callable[[AbortReq], None]) -> Iterator[None]:
-        """Keeps a call live between its parts: it hears of aborts, and a drain waits for it."""
+        """Keeps a call that runs in parts live between them: it is told of aborts, and a drain waits for it."""
         self._calls_in_parts.add(on_abort)
         try:
             yield
@@ -149,10 +152,10 @@ class Service:
     def open_session(self, options: SessionOptions) -> str:
         self._check_accepting()
         self.check_generates()
-        return self._submissions.sessions.open(options)
+        return self._submitter.sessions.open(options)
 
     def close_session(self, session_id: str) -> None:
-        self._submissions.sessions.close(session_id)
+        self._submitter.sessions.close(session_id)
 
     async def flush_cache(self, timeout: float = 0.0) -> ControlReply:
         self._check_accepting()
@@ -161,7 +164,7 @@ class Service:
         return await self._controls.ask(lambda call: FlushReq(call, timeout))
 
     async def pause(self, mode: PauseMode) -> str:
-        """Return once no step is in flight."""
+        """Pauses generation, and returns once no step is in flight."""
         self._check_accepting()
         if mode == "abort":  # the engine has not seen the calls that are still being tokenized
             self.abort(AbortReq(abort_all=True, reason=ABORTED_BY_PAUSE))
@@ -187,10 +190,10 @@ class Service:
                 if mm_inputs:
                     return [
                         await self.workers.run(
-                            lambda: self._input_processor.tokenize_with_images(prompt, mm_inputs), HEAVY_EFFORT
+                            lambda: self._input_processor.tokenize_with_images(prompt, mm_inputs), HEAVY_COST_US
                         )
                     ]
-        size = sum(len(source) if isinstance(source, str) else effort(source) for source in sources)
+        size = sum(len(source) if isinstance(source, str) else tokenize_cost_us(source) for source in sources)
         check_limit("prompt", size, limits.MAX_TOKENIZE_SIZE, "characters")
         return await self.workers.run(
             lambda: [self._input_processor.tokenize(source, add_special_tokens) for source in sources],
@@ -207,22 +210,25 @@ class Service:
         )
 
     async def drain(self) -> None:
-        """Refuse new calls, and wait until the live ones have ended or never can. A pause is lifted for them."""
+        """Refuses new calls, and waits until the live ones have finished or never can.
+
+        Lifts a pause so that they can.
+        """
         self._draining = True
         self._controls.ask(ContinueReq)
         while self._has_live_calls and self.failure is None and not self._replicas.asleep:
             await asyncio.sleep(_DRAIN_CHECK_SECONDS)
-        with suppress(RequestError, TimeoutError):  # a profile that is being taken would be lost with the process
+        with suppress(RequestError, TimeoutError):  # save a running profile before the process exits
             await asyncio.wait_for(self._profiler.stop(), _PROFILE_SECONDS)
 
     def stop(self) -> None:
-        """Refuse new calls, and end the live ones with a 503 that their readers will still get."""
+        """Refuses new calls, and ends the live ones with a 503 that their readers still receive."""
         self.stopped = True
         self.abort(AbortReq(abort_all=True, reason=SHUTTING_DOWN))
         self._controls.abandon(SHUTTING_DOWN.message)
 
     def close(self) -> None:
-        """Free the engine. It blocks for the step or update in hand, and must come before the loop is closed."""
+        """Frees the engines, blocking until the current step or update ends. Call it before the loop is closed."""
         self.workers.close()
         self._large_calls.close()
         self._dispatcher.journal.close()
@@ -235,7 +241,7 @@ class Service:
     def _image_inputs(self) -> "ImageInputs | None":
         if self.info.model.images is None:
             return None
-        from headrace.service.inputs.image_inputs import ImageInputs  # Pillow would slow every other launch
+        from headrace.service.inputs.image_inputs import ImageInputs  # importing Pillow would slow other launches
 
         return ImageInputs(self.args, self.info.model.images, self._input_processor.tokenizer, self.workers)
 

@@ -1,4 +1,4 @@
-"""The way from a call to the engine's queue. Nothing reaches the engine unless it has been checked here."""
+"""Takes a call through validation and tokenization to the engine's queue. Every request passes through here."""
 
 import asyncio
 from collections.abc import Callable, Sized
@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Final
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.messages import UnpinReq
-from headrace.service.admin.adapters import Adapters
+from headrace.service.admin.adapters import AdapterRegistry
 from headrace.service.dispatch.dispatcher import Dispatcher
 from headrace.service.dispatch.ids import name_samples
 from headrace.service.dispatch.large_calls import MANY_SAMPLES, LargeCalls
-from headrace.service.dispatch.sessions import Sessions
+from headrace.service.dispatch.sessions import SessionManager
 from headrace.service.inputs.history import NO_HISTORY, SessionHistory
-from headrace.service.inputs.input_processor import InputProcessor, ProcessedPrompt, effort
-from headrace.service.outputs.generation import Defer, Generation
+from headrace.service.inputs.input_processor import InputProcessor, ProcessedPrompt, tokenize_cost_us
+from headrace.service.outputs.generation import DeferHook, Generation
 from headrace.service.outputs.sample import Sample
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import Call, Prompt
@@ -24,31 +24,33 @@ from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.sampling import Sampling, SamplingRules
 from headrace.service.protocol.trace_headers import trace_headers
 from headrace.service.resources.memory_budget import SAMPLE_BYTES, TOKEN_BYTES
-from headrace.service.resources.workers import HEAVY_EFFORT, INLINE_EFFORT, Workers
+from headrace.service.resources.workers import HEAVY_COST_US, OFFLOAD_COST_US, WorkerThreads
 
 if TYPE_CHECKING:
     from headrace.service.documents.documents import DocumentProcessor
     from headrace.service.inputs.image_inputs import ImageInputs
     from headrace.service.inputs.multimodal_inputs import MultiModalInputs
 
-_SMALL_BATCH: Final = 64  # merely weighing a larger one would take long
+_SMALL_BATCH: Final = 64  # estimating the cost of a larger batch would itself be slow
 _GRACE_POLLS: Final = 12
 _GRACE_POLL_SECONDS: Final = 0.005
 
 
-class Submissions:
+class Submitter:
     def __init__(
         self,
         args: ServerArgs,
         dispatcher: Dispatcher,
         input_processor: InputProcessor,
-        adapters: Adapters,
-        workers: Workers,
+        adapters: AdapterRegistry,
+        workers: WorkerThreads,
         images: "ImageInputs | None",
         large_calls: LargeCalls,
     ) -> None:
         replicas = dispatcher.replicas
-        self.sessions = Sessions(args.max_sessions, dispatcher.loop, lambda pin: replicas.tell_all(UnpinReq(pin)))
+        self.sessions = SessionManager(
+            args.max_sessions, dispatcher.loop, lambda pin: replicas.broadcast(UnpinReq(pin))
+        )
         self._dispatcher = dispatcher
         self._input_processor = input_processor
         self._adapters = adapters
@@ -56,31 +58,31 @@ class Submissions:
         self._large_calls = large_calls
         self._images = images
         queue = args.max_queued_requests
-        self._most_live = None if queue is None else queue + replicas.info.limits.max_running_requests
+        self._max_live_samples = None if queue is None else queue + replicas.info.limits.max_running_requests
         self._rules = SamplingRules(args, replicas.info.model, input_processor.eos_token_ids)
         self._documents = self._make_documents(args, images) if images else None
 
-    async def submit(self, call: Call, defer: Defer | None, check_accepting: Callable[[], None]) -> Generation:
+    async def submit(self, call: Call, defer: DeferHook | None, check_accepting: Callable[[], None]) -> Generation:
         reservation = self._dispatcher.budget.hold(0)
         try:
             check_accepting()
-            samplings = await self._workers.run(lambda: self._resolve_sampling(call), _sampling_effort(call))
+            samplings = await self._workers.run(lambda: self._resolve_sampling(call), _sampling_cost_us(call))
             if call.document:
                 return await self._submit_document(call, samplings[0], defer, check_accepting)
-            samples = len(samplings) * samplings[0].n
-            reservation.reserve(samples * SAMPLE_BYTES)
-            choices: list[Sample] = []
-            if samples > MANY_SAMPLES:
+            num_samples = len(samplings) * samplings[0].n
+            reservation.reserve(num_samples * SAMPLE_BYTES)
+            samples: list[Sample] = []
+            if num_samples > MANY_SAMPLES:
                 self._large_calls.begin()
-                reservation.on_release = lambda: self._large_calls.end(choices)
-            generation = await self._workers.run(lambda: self._make_generation(call, samplings, defer), 4 * samples)
-            generation.trace_headers, generation.reservation, choices = trace_headers(), reservation, generation.choices
-            await self._let_predecessor_leave(generation, call)
-            check_accepting()  # with no wait between this and `open`, a drain misses nobody
+                reservation.on_release = lambda: self._large_calls.end(samples)
+            generation = await self._workers.run(lambda: self._make_generation(call, samplings, defer), 4 * num_samples)
+            generation.trace_headers, generation.reservation, samples = trace_headers(), reservation, generation.choices
+            await self._wait_for_predecessor(generation, call)
+            check_accepting()  # there is no await between this and `open`, so a drain misses no call
             self._dispatcher.open(generation, self._adapters.choose(call.adapter, len(call.prompts)))
         except BaseException as error:
             reservation.release()
-            self._dispatcher.placer.turn_down(call, error)
+            self._dispatcher.placement.abort_peers(call, error)
             raise
         prompts = await self._prepare(generation, call, samplings)
         try:
@@ -92,19 +94,19 @@ class Submissions:
         return generation
 
     def _make_documents(self, args: ServerArgs, images: "ImageInputs") -> "DocumentProcessor":
-        from headrace.service.documents.documents import DocumentProcessor  # it needs Pillow too
+        from headrace.service.documents.documents import DocumentProcessor  # imports Pillow
 
         return DocumentProcessor(args, self._dispatcher, images, self._input_processor, self._workers)
 
     async def _submit_document(
-        self, call: Call, sampling: Sampling, defer: Defer | None, check_accepting: Callable[[], None]
+        self, call: Call, sampling: Sampling, defer: DeferHook | None, check_accepting: Callable[[], None]
     ) -> Generation:
         if self._documents is None:
             raise InvalidRequestError("`document` is given, but this model takes only text.", "document")
         chain = self._documents.chain(call, sampling, is_deferred=defer is not None)
-        await self._let_predecessor_leave(chain.generation, call)
+        await self._wait_for_predecessor(chain.generation, call)
         check_accepting()
-        chain.start(self._documents.windows(call), *self._adapters.choose(call.adapter, 1))
+        chain.start(self._documents.page_groups(call), *self._adapters.choose(call.adapter, 1))
         chain.generation.reservation = self._dispatcher.budget.hold(SAMPLE_BYTES)
         try:
             await chain.generation.acceptance()
@@ -113,8 +115,11 @@ class Submissions:
             raise
         return chain.generation
 
-    async def _let_predecessor_leave(self, generation: Generation, call: Call) -> None:
-        """A client that hangs up and resends at once can overtake its own abort, and find its id or session busy."""
+    async def _wait_for_predecessor(self, generation: Generation, call: Call) -> None:
+        """Waits briefly while the call's id or session is busy.
+
+        A client that resends at once can overtake its own abort.
+        """
         for _ in range(_GRACE_POLLS):
             if not (self._dispatcher.is_live(generation.names[0]) or self.sessions.is_busy(call.session)):
                 return
@@ -129,32 +134,33 @@ class Submissions:
         samplings = [resolved[id(prompt.sampling)] for prompt in call.prompts]
         if any(sampling.n != samplings[0].n for sampling in resolved.values()):
             raise InvalidRequestError("`n` must be the same for every prompt of a batch.", "n")
-        samples = samplings[0].n * len(samplings)
-        check_limit("n", samples, limits.MAX_SAMPLES, "samples over all prompts")
-        if self._most_live is not None:  # a 503 would invite retries that can never succeed
-            check_limit("n", samples, self._most_live, "samples, which must all fit the batch and the queue")
+        num_samples = samplings[0].n * len(samplings)
+        check_limit("n", num_samples, limits.MAX_SAMPLES, "samples over all prompts")
+        if self._max_live_samples is not None:  # a 503 would invite retries that can never succeed
+            check_limit("n", num_samples, self._max_live_samples, "samples, which must all fit the batch and the queue")
         return samplings
 
-    def _make_generation(self, call: Call, samplings: list[Sampling], defer: Defer | None) -> Generation:
+    def _make_generation(self, call: Call, samplings: list[Sampling], defer: DeferHook | None) -> Generation:
         n, version = samplings[0].n, self._dispatcher.replicas.weight_version
-        names, samples = name_samples(call, n)
-        choices = [
-            Sample(index, rid, parents, samplings[index // n], version) for index, (rid, parents) in enumerate(samples)
+        names, sample_ids = name_samples(call, n)
+        samples = [
+            Sample(index, rid, parents, samplings[index // n], version)
+            for index, (rid, parents) in enumerate(sample_ids)
         ]
-        self._dispatcher.placer.place(call, choices, deferred=defer is not None)
+        self._dispatcher.placement.place(call, samples, deferred=defer is not None)
         tokenizer = self._input_processor.tokenizer
-        generation = Generation(choices, names, call.stream, tokenizer, self._workers, self._dispatcher.withdraw)
+        generation = Generation(samples, names, call.stream, tokenizer, self._workers, self._dispatcher.withdraw)
         generation.defer = defer
         return generation
 
     async def _prepare(self, generation: Generation, call: Call, samplings: list[Sampling]) -> list[ProcessedPrompt]:
-        visit = None
+        use = None
         try:
             if call.session:
-                visit = self.sessions.enter(call.session, len(generation.choices))
-                generation.pin, generation.on_ending = visit.pin, partial(self.sessions.record, visit)
-                visit.session.rank = self._dispatcher.placer.gather(generation.choices, visit.session.rank)
-            history = visit.history if visit else NO_HISTORY
+                use = self.sessions.enter(call.session, len(generation.choices))
+                generation.pin, generation.on_sample_finished = use.pin, partial(self.sessions.record, use)
+                use.session.rank = self._dispatcher.placement.assign_session_rank(generation.choices, use.session.rank)
+            history = use.history if use else NO_HISTORY
             repeated = history.length * (len(call.prompts) - 1)
             check_limit("session_params", repeated, limits.MAX_REPEATED_HISTORY, "tokens of history over a batch")
             prompts = await self._tokenize(generation, call, samplings, history)
@@ -163,10 +169,10 @@ class Submissions:
             return prompts
         except Exception as error:
             generation.release()
-            self._dispatcher.placer.turn_down(call, error)
+            self._dispatcher.placement.abort_peers(call, error)
             self._dispatcher.discard(generation)
-            if visit:
-                self.sessions.leave(visit)
+            if use:
+                self.sessions.leave(use)
             raise
         except BaseException:  # the caller has left
             generation.close()
@@ -175,12 +181,12 @@ class Submissions:
     async def _tokenize(
         self, generation: Generation, call: Call, samplings: list[Sampling], history: SessionHistory
     ) -> list[ProcessedPrompt]:
-        """If the call is aborted meanwhile, give up at once with no prompts."""
+        """Returns the processed prompts, or at once an empty list if the call is aborted meanwhile."""
 
         def start(prompts: list[Prompt], mm_inputs: "MultiModalInputs | None") -> asyncio.Future[list[ProcessedPrompt]]:
             wanted = takewhile(lambda _: not generation.finished, zip(prompts, samplings, strict=True))
-            cost = HEAVY_EFFORT if mm_inputs else _text_effort(prompts, samplings, history)
-            return self._workers.run(lambda: self._input_processor.prepare(wanted, history, mm_inputs), cost)
+            cost_us = HEAVY_COST_US if mm_inputs else _text_cost_us(prompts, samplings, history)
+            return self._workers.run(lambda: self._input_processor.prepare(wanted, history, mm_inputs), cost_us)
 
         images = self._images
         job = (
@@ -197,14 +203,14 @@ class Submissions:
             job.cancel()
 
 
-def _text_effort(prompts: list[Prompt], samplings: list[Sampling], history: SessionHistory) -> int:
+def _text_cost_us(prompts: list[Prompt], samplings: list[Sampling], history: SessionHistory) -> int:
     if len(prompts) > _SMALL_BATCH or any(sampling.stop.regexes for sampling in samplings):
-        return INLINE_EFFORT
-    return sum(effort(prompt.source) + len(prompt.query) + history.length // 8 for prompt in prompts)
+        return OFFLOAD_COST_US
+    return sum(tokenize_cost_us(prompt.source) + len(prompt.query) + history.length // 8 for prompt in prompts)
 
 
-def _sampling_effort(call: Call) -> int:
+def _sampling_cost_us(call: Call) -> int:
     if len(call.prompts) > _SMALL_BATCH:
-        return INLINE_EFFORT
+        return OFFLOAD_COST_US
     values = (value for prompt in call.prompts for value in prompt.sampling.values())
     return sum(len(value) for value in values if isinstance(value, Sized)) // 4

@@ -1,4 +1,4 @@
-"""The LoRA adapters by name. The engine knows only their slots."""
+"""The registry of LoRA adapters, by name. The engine knows an adapter only by its slot."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -12,45 +12,50 @@ from headrace.service.protocol.call import AdapterChoice
 from headrace.service.protocol.parsing import per_prompt
 
 
-class Adapters:
-    """A load or an unload runs to its end whether or not its caller waits."""
+class AdapterRegistry:
+    """Loads and unloads adapters. Each load or unload runs to completion, even if its caller stops waiting."""
 
     def __init__(self, model_name: str, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
-        self.loaded: dict[str, LoadedAdapter] = {}  # those that take requests
+        self.loaded: dict[str, LoadedAdapter] = {}  # the adapters that accept requests
         self.slots = dispatcher.replicas.info.limits.max_adapters
         self._model_name = model_name
         self._dispatcher = dispatcher
         self._check_accepting = check_accepting
-        self._changing: dict[LoadedAdapter, asyncio.Task[ControlReply]] = {}  # on their way in or out
-        self._names: set[str] = set()  # ever loaded, so that no `model` falls back to the base once its adapter goes
+        self._pending: dict[LoadedAdapter, asyncio.Task[ControlReply]] = {}  # being loaded or unloaded
+        # Every name ever loaded, so that a `model` that names an unloaded adapter never falls back to the base model.
+        self._known_names: set[str] = set()
 
     @property
-    def held(self) -> set[LoadedAdapter]:
-        return {*self.loaded.values(), *self._changing}
+    def in_slots(self) -> set[LoadedAdapter]:
+        """The adapters that occupy a slot, including those that are being loaded or unloaded."""
+        return {*self.loaded.values(), *self._pending}
 
     async def load(self, source: AdapterSource) -> AdapterResult:
-        return await self._change(lambda: self._admit(source), self._load)
+        return await self._change(lambda: self._reserve(source), self._load)
 
-    async def unload(self, named: AdapterName) -> AdapterResult:
-        """New requests are refused at once. Return when the live ones have ended and the slot is empty."""
-        return await self._change(lambda: self._dismiss(named), self._unload)
+    async def unload(self, request: AdapterName) -> AdapterResult:
+        """Refuses new requests for the adapter at once.
 
-    def choose(self, choice: AdapterChoice, prompts: int) -> list[LoadedAdapter | None]:
-        """For each prompt."""
-        if choice.lora_id:
-            return [self._by_id(choice.lora_id)] * prompts
-        if name := self._name_in(choice.model):
-            return [self._by_name(name, "model")] * prompts
-        names = per_prompt("lora_path", choice.lora_path if any(choice.lora_path or ()) else None, prompts)
+        Returns when its live requests have ended and its slot is free.
+        """
+        return await self._change(lambda: self._unregister(request), self._unload)
+
+    def choose(self, selector: AdapterChoice, num_prompts: int) -> list[LoadedAdapter | None]:
+        """Returns each prompt's adapter, or None where the prompt uses the base model."""
+        if selector.lora_id:
+            return [self._by_id(selector.lora_id)] * num_prompts
+        if name := self._name_in(selector.model):
+            return [self._by_name(name, "model")] * num_prompts
+        names = per_prompt("lora_path", selector.lora_path if any(selector.lora_path or ()) else None, num_prompts)
         return [self._by_name(name, "lora_path") if name else None for name in names]
 
     def is_meant_by(self, model: str) -> bool:
-        """For a dialect in which the names of other models hold colons."""
-        return model.startswith(f"{self._model_name}:") or self._name_in(model) in self._names
+        """Whether `model` refers to an adapter. For APIs in which the names of unrelated models also contain colons."""
+        return model.startswith(f"{self._model_name}:") or self._name_in(model) in self._known_names
 
     def _name_in(self, model: str) -> str:
-        """Any `model` is the base model, except for `base:adapter` and an adapter's own name."""
-        if model in self._names:
+        """Returns the adapter name in `model`, which is `base:adapter` or the name alone. Anything else gives ""."""
+        if model in self._known_names:
             return model
         if f"{model}:".startswith(f"{self._model_name}:"):
             return model[len(self._model_name) + 1 :]
@@ -65,29 +70,29 @@ class Adapters:
         for adapter in self.loaded.values():
             if adapter.id == lora_id:
                 return adapter
-        raise InvalidRequestError(f"`lora_id` {lora_id[:80]!r} is that of no loaded adapter.", "lora_id")
+        raise InvalidRequestError(f"`lora_id` {lora_id[:80]!r} matches no loaded adapter.", "lora_id")
 
     def _free_slot(self) -> int:
         if not self.slots:
             raise InvalidRequestError("This server takes no adapters. Launch it with --enable-lora.")
-        free = set(range(1, self.slots + 1)) - {adapter.slot for adapter in self.held}
+        free = set(range(1, self.slots + 1)) - {adapter.slot for adapter in self.in_slots}
         if not free:
             raise InvalidRequestError(f"{self.slots} adapters are loaded, the limit of --max-loaded-loras. Unload one.")
         return min(free)
 
-    def _admit(self, source: AdapterSource) -> LoadedAdapter:
+    def _reserve(self, source: AdapterSource) -> LoadedAdapter:
         if source.lora_name == self._model_name:
             raise InvalidRequestError("`lora_name` is the name of the base model.")
-        for other in self.held:
+        for other in self.in_slots:
             if other.name == source.lora_name or other.id == source.lora_id:
                 state = "is already loaded" if other.name in self.loaded else "is being loaded or unloaded"
                 raise InvalidRequestError(f"The adapter {other.name!r}, of the same name or id, {state}.")
         return LoadedAdapter(source, self._free_slot())
 
-    def _dismiss(self, named: AdapterName) -> LoadedAdapter:
-        adapter = self._by_name(named.lora_name, "lora_name")
-        if named.lora_id not in ("", adapter.id):
-            raise InvalidRequestError(f"`lora_id` is not that of the adapter {adapter.name!r}.")
+    def _unregister(self, request: AdapterName) -> LoadedAdapter:
+        adapter = self._by_name(request.lora_name, "lora_name")
+        if request.lora_id not in ("", adapter.id):
+            raise InvalidRequestError(f"`lora_id` does not match the adapter {adapter.name!r}.")
         return self.loaded.pop(adapter.name)
 
     async def _change(
@@ -98,8 +103,8 @@ class Adapters:
             adapter = pick()
         except InvalidRequestError as error:
             return self._result(False, error.message)
-        self._changing[adapter] = asyncio.create_task(work(adapter))
-        reply = await asyncio.shield(self._changing[adapter])
+        self._pending[adapter] = asyncio.create_task(work(adapter))
+        reply = await asyncio.shield(self._pending[adapter])
         return self._result(reply.success, "" if reply.success else reply.message)
 
     def _result(self, success: bool, message: str) -> AdapterResult:
@@ -109,16 +114,16 @@ class Adapters:
         reply = await self._dispatcher.controls.ask(
             lambda call: LoadAdapterReq(call, adapter.slot, adapter.source.lora_path)
         )
-        if not reply.success and len(self._dispatcher.replicas) > 1:  # some of them may hold it
+        if not reply.success and len(self._dispatcher.replicas) > 1:  # some replicas may have loaded it
             await self._dispatcher.controls.ask(lambda call: UnloadAdapterReq(call, adapter.slot))
-        del self._changing[adapter]
+        del self._pending[adapter]
         if reply.success:
             self.loaded[adapter.name] = adapter
-            self._names.add(adapter.name)
+            self._known_names.add(adapter.name)
         return reply
 
     async def _unload(self, adapter: LoadedAdapter) -> ControlReply:
         await adapter.unused()
         reply = await self._dispatcher.controls.ask(lambda call: UnloadAdapterReq(call, adapter.slot))
-        del self._changing[adapter]
+        del self._pending[adapter]
         return reply

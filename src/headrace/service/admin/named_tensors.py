@@ -1,4 +1,4 @@
-"""A trainer's tensors, put in one of the two forms that an engine reads: a safetensors file, or SGLang's pickle."""
+"""Converts a trainer's tensors to a form that the engine reads: a safetensors file, or SGLang's pickle."""
 
 import base64
 import pickle
@@ -17,7 +17,7 @@ from headrace.service.protocol.parsing import slices
 Pairs = list[tuple[str, Any]]
 
 _FIELD: Final = "named_tensors"
-_MOST_HANDLE_BYTES: Final = 16 << 20  # a larger pickle holds its tensors' values, and names no shared memory
+_MAX_HANDLE_BYTES: Final = 16 << 20  # a larger pickle has tensor data, not shared memory handles
 _DTYPES: Final = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16",
     "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL",
@@ -25,27 +25,28 @@ _DTYPES: Final = {
 
 
 def temporary_file() -> IO[bytes]:
-    """Closing it deletes it."""
+    """Returns a file for incoming weights, which is deleted when it is closed."""
     return tempfile.NamedTemporaryFile(prefix="headrace-weights-", suffix=".safetensors")
 
 
 def sole_pickle(field: str, payloads: Sequence[str | memoryview | bytes], ranks: int) -> bytes:
-    """SGLang's trainers send each rank the same whole tensors, in base64 unless the payload is `bytes`.
+    """Returns rank 0's pickle, followed by the other ranks' distinct pickles.
 
-    The other ranks' pickles follow the first one's end, so that the engine can release the shared memory they name.
+    SGLang's trainers send every rank the same unsharded tensors, in base64 unless the payload is `bytes`. The engine
+    loads only the first pickle, and uses the rest to release the shared memory that they refer to.
     """
     if len(payloads) not in (1, ranks):
         has = f"{ranks} ranks" if ranks > 1 else "1 rank"
         raise InvalidRequestError(f"`{field}` has {len(payloads)} payloads, but this server has {has}.", field)
-    pickles = [_decoded(field, payloads[0])]
+    pickles = [_from_base64(field, payloads[0])]
     for payload in payloads[1:]:
         with suppress(InvalidRequestError):
-            if len(payload) <= _MOST_HANDLE_BYTES and (other := _decoded(field, payload)) not in pickles:
+            if len(payload) <= _MAX_HANDLE_BYTES and (other := _from_base64(field, payload)) not in pickles:
                 pickles.append(other)
     return b"".join(pickles)
 
 
-def _decoded(field: str, payload: str | memoryview | bytes) -> bytes:
+def _from_base64(field: str, payload: str | memoryview | bytes) -> bytes:
     if isinstance(payload, bytes):
         return payload
     try:
@@ -55,7 +56,7 @@ def _decoded(field: str, payload: str | memoryview | bytes) -> bytes:
 
 
 def pickle_or_pairs(given: Any, flattened: bool, ranks: int = 1) -> bytes | Pairs:
-    """Sort out what `Engine.update_weights_from_tensor` was given."""
+    """Converts the argument of `Engine.update_weights_from_tensor` to a pickle or to (name, tensor) pairs."""
     if isinstance(given, Mapping):
         return pickle.dumps(given) if flattened else _pairs(list(given.items()))
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
@@ -66,9 +67,12 @@ def pickle_or_pairs(given: Any, flattened: bool, ranks: int = 1) -> bytes | Pair
 
 
 def write_safetensors(pairs: Pairs, file: IO[bytes]) -> None:
-    """One tensor at a time leaves its device, and other threads run while it is written. The library does neither."""
+    """Writes the tensors to `file` in safetensors format.
+
+    Unlike the library, this copies one tensor at a time off its device, and lets other threads run while it writes.
+    """
     dtypes = {name: _dtype(name, tensor) for name, tensor in pairs}
-    pairs = sorted(pairs, key=lambda pair: -pair[1].itemsize)  # which keeps every tensor aligned
+    pairs = sorted(pairs, key=lambda pair: -pair[1].itemsize)  # widest type first keeps every tensor aligned
     header, end = {}, 0
     for name, tensor in pairs:
         start, end = end, end + tensor.nbytes
@@ -90,15 +94,15 @@ def _pairs(items: list[Any]) -> Pairs:
 
 
 def _dtype(name: str, tensor: Any) -> str:
-    kind = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
-    if kind not in _DTYPES:
+    dtype = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
+    if dtype not in _DTYPES:
         raise InvalidRequestError(f"{name!r} must be a tensor or an array of one of {', '.join(_DTYPES)}.", _FIELD)
-    return _DTYPES[kind]
+    return _DTYPES[dtype]
 
 
 def _bytes(tensor: Any) -> memoryview:
     if isinstance(tensor, np.ndarray | np.generic):
         return np.ravel(tensor).view(np.uint8).data
     flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
-    uint8 = flat[:0].byte().dtype  # torch's, which this layer does not import
+    uint8 = flat[:0].byte().dtype  # torch.uint8, without importing torch
     return memoryview(flat.view(uint8).numpy())

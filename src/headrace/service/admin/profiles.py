@@ -18,7 +18,7 @@ from headrace.service.dispatch.dispatcher import Dispatcher
 
 logger = logging.getLogger(__name__)
 
-FOLDER_VARIABLE: Final = "SGLANG_TORCH_PROFILER_DIR"
+PROFILER_DIR_VARIABLE: Final = "SGLANG_TORCH_PROFILER_DIR"
 
 _Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{0,64}\Z")]
 
@@ -27,10 +27,10 @@ class ProfileOptions(Struct, frozen=True, kw_only=True):
     output_dir: Annotated[str, Meta(max_length=1024)] = ""
     profile_prefix: _Name = ""
     profile_id: _Name = ""
-    start_step: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # counted from now
+    start_step: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # relative to the current step
     num_steps: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
-    activities: tuple[Literal["CPU", "GPU"], ...] = ()  # a step is timed as a whole, wherever it runs
-    merge_profiles: bool = False  # there is only ever one file
+    activities: tuple[Literal["CPU", "GPU"], ...] = ()  # ignored: a step is timed as a whole on any device
+    merge_profiles: bool = False  # ignored: there is only ever one file
     with_stack: bool = False
     record_shapes: bool = False
     profile_by_stage: bool = False
@@ -48,43 +48,44 @@ class ProfileStateError(RequestError):
 class Profiler:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._taking: tuple[Path, asyncio.Task[str | None]] | None = None  # the task says what went wrong
+        # The output path, and the task that saves the trace. The task returns an error message or None.
+        self._active: tuple[Path, asyncio.Task[str | None]] | None = None
 
     async def start(self, options: ProfileOptions) -> Path:
-        """Return where the trace will be once `num_steps` have run, or after `stop`."""
+        """Returns the path that the trace will be written to, after `num_steps` steps or on `stop`."""
         for name in _UNSUPPORTED:
             if getattr(options, name):
                 raise InvalidRequestError(f"`{name}` is not supported: a profile times whole steps.", name)
         path = await asyncio.to_thread(_choose_path, options)
-        if self._taking and not self._taking[1].done():
+        if self._active and not self._active[1].done():
             raise ProfileStateError("A profile is already being taken.")
         trace = self._dispatcher.controls.ask(lambda call: TraceReq(call, options.start_step, options.num_steps))
-        self._taking = path, asyncio.create_task(_save(trace, path))
+        self._active = path, asyncio.create_task(_save(trace, path))
         return path
 
     async def stop(self) -> Path:
-        """Return the trace's file, once it is written. The profile may have reached its `num_steps` already."""
-        if self._taking is None:
+        """Returns the trace's path once the file is written. The profile may have reached `num_steps` already."""
+        if self._active is None:
             raise ProfileStateError("No profile is being taken.")
-        path, saving = taking = self._taking
+        path, saving = active = self._active
         self._dispatcher.controls.ask(EndTraceReq)
-        problem = await asyncio.shield(saving)
-        if self._taking is taking:
-            self._taking = None
-        if problem:
-            raise RequestError(problem, 500)
+        error_message = await asyncio.shield(saving)
+        if self._active is active:
+            self._active = None
+        if error_message:
+            raise RequestError(error_message, 500)
         return path
 
 
 def _choose_path(options: ProfileOptions) -> Path:
-    folder = Path(options.output_dir or os.environ.get(FOLDER_VARIABLE) or tempfile.gettempdir()).absolute()
+    directory = Path(options.output_dir or os.environ.get(PROFILER_DIR_VARIABLE) or tempfile.gettempdir()).absolute()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        directory.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory).close()
     except (OSError, ValueError) as error:
         raise InvalidRequestError(f"`output_dir` cannot be written to: {error}.", "output_dir") from None
     parts = (options.profile_prefix, options.profile_id or time.strftime("%Y%m%d-%H%M%S"), uuid4().hex[:8])
-    return folder / f"{'-'.join(filter(None, parts))}.trace.json.gz"
+    return directory / f"{'-'.join(filter(None, parts))}.trace.json.gz"
 
 
 async def _save(trace: asyncio.Future[ControlReply], path: Path) -> str | None:
@@ -101,7 +102,7 @@ async def _save(trace: asyncio.Future[ControlReply], path: Path) -> str | None:
 
 
 def _write(document: bytes, path: Path) -> None:
-    """Whoever waits for the file never sees half of it."""
+    """Writes through a rename, so that a client that polls for the file never reads part of it."""
     partial = path.with_suffix(".partial")
     partial.write_bytes(gzip.compress(document))
     partial.replace(path)

@@ -1,4 +1,4 @@
-"""A trainer's calls: new weights, their label, the group that brings them, and the memory that they take."""
+"""The calls of an RL trainer: weight updates, weight versions, process groups, and releasing memory."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -14,16 +14,16 @@ from headrace.service.protocol.limits import MAX_UPLOADS
 
 
 class TensorPayload:
-    """The tensors of one call, from its first byte until the engine is told of them."""
+    """Stands for one call's tensors, from the first byte received until they are handed to the engine."""
 
 
 class WeightUpdater:
-    """An update is answered with the engine's verdict. The other calls raise if they are refused."""
+    """Updates return the engine's reply, whether or not they succeed. Reads and memory calls raise on failure."""
 
     def __init__(self, args: ServerArgs, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
-        self.model_path = args.model_path  # the latest that came from disk
+        self.model_path = args.model_path  # of the latest update from disk
         self.upload_slots = asyncio.Semaphore(MAX_UPLOADS)
-        self.large_pickle = asyncio.Lock()  # A pickle is held in memory whole, so large ones take turns.
+        self.large_pickle = asyncio.Lock()  # a pickle is held in memory whole, so large ones are read one at a time
         self._args = args
         self.load_format = dispatcher.replicas[0].engine.info.model.load_format
         self._dispatcher = dispatcher
@@ -32,50 +32,54 @@ class WeightUpdater:
 
     @contextmanager
     def parcel(self) -> Iterator[TensorPayload]:
-        """A parcel that is lost on its way fails an open bracket, which would otherwise end without its tensors."""
-        parcel = self.expect()
+        """Tracks a payload while it arrives.
+
+        If the block raises, the open update transaction fails. Otherwise it could commit without these tensors.
+        """
+        payload = self.expect()
         try:
-            yield parcel
+            yield payload
         except BaseException as error:
-            self.lose(parcel, error)
+            self.lose(payload, error)
             raise
 
     def expect(self) -> TensorPayload:
         self._check_accepting()
-        self._arriving.add(parcel := TensorPayload())
-        return parcel
+        self._arriving.add(payload := TensorPayload())
+        return payload
 
-    def lose(self, parcel: TensorPayload, error: BaseException) -> None:
-        if parcel in self._arriving:
-            self._arriving.remove(parcel)
-            self._spoil(error.message if isinstance(error, RequestError) else "A call was cut short.")
+    def lose(self, payload: TensorPayload, error: BaseException) -> None:
+        """Fails the open update transaction, unless the payload has already reached the engine."""
+        if payload in self._arriving:
+            self._arriving.remove(payload)
+            self._fail_transaction(error.message if isinstance(error, RequestError) else "A call was cut short.")
 
     async def from_disk(self, update: requests.DiskUpdate) -> ControlReply:
-        def follow(reply: asyncio.Future[ControlReply]) -> None:
+        def record_source(reply: asyncio.Future[ControlReply]) -> None:
             if reply.result().success:
                 self.model_path, self.load_format = update.model_path, reply.result().document.decode()
 
         reply = self._ask(lambda call: calls.UpdateFromDiskReq(call, update.model_path, *update.effects))
-        reply.add_done_callback(follow)
+        reply.add_done_callback(record_source)
         return await asyncio.shield(reply)
 
-    async def from_file(self, parcel: TensorPayload, path: str, update: requests.UpdateOptions) -> ControlReply:
-        return await self._hand_over(parcel, lambda call: calls.UpdateFromFileReq(call, path, *update.effects))
+    async def from_file(self, payload: TensorPayload, path: str, update: requests.UpdateOptions) -> ControlReply:
+        return await self._send_payload(payload, lambda call: calls.UpdateFromFileReq(call, path, *update.effects))
 
-    async def from_pickle(self, parcel: TensorPayload, pickle: bytes, update: requests.TensorUpdate) -> ControlReply:
+    async def from_pickle(self, payload: TensorPayload, pickle: bytes, update: requests.TensorUpdate) -> ControlReply:
         fields = (pickle, update.flattened, *update.effects)
-        return await self._hand_over(parcel, lambda call: calls.UpdateFromPickleReq(call, *fields))
+        return await self._send_payload(payload, lambda call: calls.UpdateFromPickleReq(call, *fields))
 
-    async def from_group(self, parcel: TensorPayload, update: requests.GroupUpdate) -> ControlReply:
+    async def from_group(self, payload: TensorPayload, update: requests.GroupUpdate) -> ControlReply:
         fields = (update.group_name, update.tensors(), update.flattened, *update.effects)
-        return await self._hand_over(parcel, lambda call: calls.UpdateFromGroupReq(call, *fields))
+        return await self._send_payload(payload, lambda call: calls.UpdateFromGroupReq(call, *fields))
 
     async def begin(self) -> ControlReply:
-        self._cut_off()
+        self._drop_arriving()
         return await self._ask(calls.BeginUpdateReq)
 
     async def end(self, update: requests.UpdateOptions) -> ControlReply:
-        self._cut_off()
+        self._drop_arriving()
         return await self._ask(lambda call: calls.EndUpdateReq(call, *update.effects))
 
     async def relabel(self, request: requests.Relabelling) -> ControlReply:
@@ -85,49 +89,57 @@ class WeightUpdater:
         return await self._ask(lambda call: RelabelReq(call, request.new_version))
 
     async def join_group(self, group: requests.GroupOptions) -> ControlReply:
-        """Each rank of each replica is a member, from `rank_offset` on."""
+        """Joins the trainer's process group. Each rank of each replica is a member, numbered from `rank_offset`."""
         self._check_accepting()
-        first, width, replicas = group.rank_offset, self._args.tp_size, self._args.dp_size
-        if replicas > 1 and not 0 < first <= group.world_size - replicas * width:  # or some would wait in vain
-            return ControlReply(0, False, f"rank_offset must be above 0, with {replicas * width} ranks from there on.")
-        meeting = (group.group_name, group.master_address, group.master_port)
+        first, tp_size, replicas = group.rank_offset, self._args.tp_size, self._args.dp_size
+        # Otherwise some ranks would wait for a group that they can never join.
+        if replicas > 1 and not 0 < first <= group.world_size - replicas * tp_size:
+            return ControlReply(
+                0, False, f"rank_offset must be above 0, with {replicas * tp_size} ranks from there on."
+            )
+        rendezvous = (group.group_name, group.master_address, group.master_port)
         return await self._dispatcher.controls.ask_each(
-            lambda call, rank: calls.JoinGroupReq(call, *meeting, first + rank * width, group.world_size, group.backend)
+            lambda call, rank: calls.JoinGroupReq(
+                call, *rendezvous, first + rank * tp_size, group.world_size, group.backend
+            )
         )
 
     async def leave_group(self, group: requests.GroupName) -> ControlReply:
         return await self._ask(lambda call: calls.LeaveGroupReq(call, group.group_name))
 
     async def read(self, query: requests.WeightQuery) -> bytes:
-        """A JSON array."""
-        return await self._demand(lambda call: calls.ReadWeightReq(call, query.name, query.truncate_size))
+        """Returns the first values of a weight, as a JSON array."""
+        return await self._ask_or_raise(lambda call: calls.ReadWeightReq(call, query.name, query.truncate_size))
 
     async def release_memory(self, options: requests.MemoryOptions) -> None:
-        await self._demand(lambda call: calls.ReleaseMemoryReq(call, options.chosen))
+        await self._ask_or_raise(lambda call: calls.ReleaseMemoryReq(call, options.chosen))
 
     async def resume_memory(self, options: requests.MemoryOptions) -> None:
-        await self._demand(lambda call: calls.ResumeMemoryReq(call, options.chosen))
+        await self._ask_or_raise(lambda call: calls.ResumeMemoryReq(call, options.chosen))
 
-    async def _hand_over(self, parcel: TensorPayload, message: Callable[[int], ControlCall]) -> ControlReply:
-        if parcel not in self._arriving:
+    async def _send_payload(self, payload: TensorPayload, message: Callable[[int], ControlCall]) -> ControlReply:
+        if payload not in self._arriving:
             raise InvalidRequestError("A weight update began or ended while these tensors were arriving.")
-        self._arriving.remove(parcel)
+        self._arriving.remove(payload)
         return await self._ask(message)
 
-    def _cut_off(self) -> None:
-        """A parcel belongs to the bracket in which it set out. Its sender may have died unnoticed."""
+    def _drop_arriving(self) -> None:
+        """Drops the payloads that are still arriving, and fails their transaction.
+
+        A payload belongs to the transaction in which its upload began. Its sender may have died unnoticed.
+        """
         if self._arriving:
             self._arriving.clear()
-            self._spoil("A call's tensors had not all arrived.")
+            self._fail_transaction("A call's tensors had not all arrived.")
 
-    def _spoil(self, cause: str) -> None:
+    def _fail_transaction(self, cause: str) -> None:
         self._dispatcher.controls.ask(lambda call: calls.SpoilUpdateReq(call, cause))
 
     def _ask(self, message: Callable[[int], ControlCall]) -> asyncio.Future[ControlReply]:
         self._check_accepting()
         return self._dispatcher.controls.ask(message)
 
-    async def _demand(self, message: Callable[[int], ControlCall]) -> bytes:
+    async def _ask_or_raise(self, message: Callable[[int], ControlCall]) -> bytes:
         reply = await self._ask(message)
         if not reply.success:
             raise InvalidRequestError(reply.message)

@@ -1,4 +1,4 @@
-"""How the served model converses: its template, how it thinks and how it calls tools."""
+"""The served model's chat behaviour: its template, its reasoning format and its tool call format."""
 
 from typing import Any, Final
 
@@ -31,21 +31,22 @@ from headrace.text.chat.tool_turns import RESULT_OPEN, ToolTurns
 from headrace.text.served import require_tokenizer
 from headrace.text.tokenizer import Tokenizer
 
-_THINKING_SWITCHES: Final = ("enable_thinking", "thinking")  # as templates spell it
-_TAIL_TOKENS: Final = 16  # hold a marker and the line breaks after it
+_THINKING_SWITCHES: Final = ("enable_thinking", "thinking")  # the names that templates use
+_TAIL_TOKENS: Final = 16  # enough for a marker and the line breaks after it
 
 
 class AnswerPlan(Struct, frozen=True, kw_only=True):
-    """How one prompt's answers are constrained and read."""
+    """How the outputs for one prompt are constrained and parsed."""
 
     grammar: Grammar | None = None
     thinking: Thinking | None = None
     separate_reasoning: bool = False
-    thought_in_text: Thinking | None = None  # a thought that is not reported as reasoning, but still holds no call
+    # Reasoning that stays in the text. Tool calls inside it are still not parsed.
+    inline_reasoning: Thinking | None = None
     tool_format: ToolFormat | None = None
     functions: Functions = {}
     shown_tokens: frozenset[int] = frozenset()
-    harmony_header: str | None = None  # of the message that the prompt leaves open; None for other formats
+    harmony_header: str | None = None  # the header of the message that the prompt leaves open; None for other formats
 
     def parser(self) -> AnswerParser | HarmonyParser | None:
         if self.harmony_header is not None:
@@ -53,12 +54,12 @@ class AnswerPlan(Struct, frozen=True, kw_only=True):
         if self.thinking and self.separate_reasoning:
             return AnswerParser(self.thinking, self.tool_format, self.functions)
         if self.tool_format:
-            return AnswerParser(self.thought_in_text, self.tool_format, self.functions, separate_reasoning=False)
+            return AnswerParser(self.inline_reasoning, self.tool_format, self.functions, separate_reasoning=False)
         return None
 
 
 class ChatModel:
-    """Safe on any thread."""
+    """Renders and encodes conversations, and plans how their answers are parsed. Safe on any thread."""
 
     def __init__(
         self, args: ServerArgs, tokenizer_folder: str, tokenizer: Tokenizer, images: ImageInfo | None = None
@@ -71,83 +72,85 @@ class ChatModel:
             self._template = load_chat_template(tokenizer_folder, args.chat_template, images is not None, bare)
         source = self._template.source
         self.tool_call_parser = detect_tool_parser(source) if args.tool_call_parser == "auto" else args.tool_call_parser
-        self._harmony = harmony.speaks_harmony(args, source)
+        self._harmony = harmony.uses_harmony(args, source)
         if self._harmony:
             self.tool_call_parser = PARSER
         detected = PARSER if self._harmony else detect_reasoning_parser(source)
         named = detected if args.reasoning_parser in ("auto", "none") else args.reasoning_parser
         self.reasoning_parser = None if args.reasoning_parser == "none" else named
-        # Even without a parser, the markers of a thought tell which calls are real.
-        self._thought = (DETECTED_FORMATS | REASONING_FORMATS)[named] if named else ReasoningFormat()
-        self._may_think = named is not None
-        self._reasoning = self._thought if self.reasoning_parser or self._harmony else None
-        # A grammar can make any model write a format, so there is always one.
+        # Even without a reasoning parser, the reasoning markers are needed to skip tool calls inside reasoning.
+        self._reasoning_format = (DETECTED_FORMATS | REASONING_FORMATS)[named] if named else ReasoningFormat()
+        self._may_reason = named is not None
+        self._parsed_reasoning_format = self._reasoning_format if self.reasoning_parser or self._harmony else None
+        # A grammar can force any model to write a format, so a model with no known format gets Hermes.
         self._tool_format = TOOL_FORMATS.get(self.tool_call_parser or "", HERMES)
         self._turns = ToolTurns(self._template, self._tool_format)
         tool_markers = MARKERS if self._harmony else self._tool_format.special
         self._tool_tokens = self._special_tokens(*tool_markers)
-        self._thinking_tokens = self._special_tokens(*self._thought.markers)
-        self._controls = None
-        # Without a template there are no turns to forge, and such models take their task as a special token.
+        self._thinking_tokens = self._special_tokens(*self._reasoning_format.markers)
+        self._control_tokens = None
+        # A model without a template has no turns to forge, and takes its task as a special token in the text.
         if not args.allow_control_tokens_in_chat and source != BARE_TEMPLATE:
             placeholder = tokenizer.token_text(images.placeholder) if images else ""
-            markers = (*tool_markers, *self._thought.markers, RESULT_OPEN, placeholder)
-            self._controls = ControlTokens(tokenizer, "\n".join((self._template.written(), *markers)))
-        self._renderer = Renderer(self._template, self._turns, self._controls, self._harmony)
+            markers = (*tool_markers, *self._reasoning_format.markers, RESULT_OPEN, placeholder)
+            self._control_tokens = ControlTokens(tokenizer, "\n".join((self._template.written(), *markers)))
+        self._renderer = Renderer(self._template, self._turns, self._control_tokens, self._harmony)
 
     def render(self, conversation: Conversation) -> str:
-        """The prompt may hold masked text, which only `encode` reads."""
-        think = _wants_thought(conversation.think, conversation.template_kwargs or {})
+        """Returns the prompt. It may contain masked text, so tokenize it only with `encode`."""
+        think = _wants_reasoning(conversation.think, conversation.template_kwargs or {})
         if self._harmony:
             conversation = harmony.fit(conversation, think)
         switches = {} if conversation.think is None else dict.fromkeys(_THINKING_SWITCHES, conversation.think)
         conversation = replace(conversation, template_kwargs=switches | (conversation.template_kwargs or {}))
         prompt = self._renderer.render(conversation)
-        return harmony.without_thought(prompt) if self._harmony and not think else prompt
+        return harmony.skip_reasoning(prompt) if self._harmony and not think else prompt
 
     def encode(self, prompt: str) -> list[int]:
-        """A template writes its own special tokens, so none are added."""
-        if self._controls:
-            return self._controls.encode(prompt)
+        """Adds no special tokens, because the template writes its own."""
+        if self._control_tokens:
+            return self._control_tokens.encode(prompt)
         return self._tokenizer.encode(prompt, add_special_tokens=False)
 
     def plan(self, prompt: Prompt, sampling: Sampling, ids: list[int]) -> AnswerPlan:
         thinking, source = self._thinking(prompt, sampling.thinking_budget, ids), prompt.source
         if not isinstance(source, Conversation):
-            return AnswerPlan(grammar=_sleeping(sampling.grammar, thinking), thinking=thinking)
+            return AnswerPlan(grammar=_after_reasoning(sampling.grammar, thinking), thinking=thinking)
         functions, use = callable_functions(source), source.tool_use
         offered = {function.name: function.parameters for function in functions}
         if self._harmony:
             header = harmony.open_header(source, self._tail(ids))
             thinking = None if header.startswith(FINAL) else thinking
             return AnswerPlan(
-                grammar=_sleeping(harmony.answer_grammar(functions, use, sampling.grammar, thinking, header), thinking),
+                grammar=_after_reasoning(
+                    harmony.answer_grammar(functions, use, sampling.grammar, thinking, header), thinking
+                ),
                 thinking=thinking,
                 separate_reasoning=source.separate_reasoning and self.reasoning_parser is not None,
                 functions=offered,
                 shown_tokens=frozenset(self._tool_tokens),
                 harmony_header=header,
             )
-        if use.required and not self._turns.lists_tools:  # a model that never learnt to call repeats itself for ever
+        if use.required and not self._turns.lists_tools:  # a model not trained on tools would repeat calls forever
             use = replace(use, parallel=False)
         grammar = tool_grammar(self._tool_format.name, functions, use, sampling.grammar)
         shown = [*(self._tool_tokens if functions else ()), *(self._thinking_tokens if thinking or functions else ())]
-        thought = thinking or self._unparsed_thought(source, ids)
-        # A grammar of optional calls must not take hold of one that the model only thinks about.
-        waits = self._may_think and not use.required and sampling.grammar is None
+        reasoning = thinking or self._inline_reasoning(source, ids)
+        # A grammar for optional tool calls must not trigger on a call that appears inside reasoning.
+        skips_reasoning = self._may_reason and not use.required and sampling.grammar is None
         return AnswerPlan(
-            grammar=_sleeping(grammar, thought if waits else thinking),
+            grammar=_after_reasoning(grammar, reasoning if skips_reasoning else thinking),
             thinking=thinking,
             separate_reasoning=source.separate_reasoning,
-            thought_in_text=thought,
+            inline_reasoning=reasoning,
             tool_format=self._tool_format if functions else None,
             functions=offered,
             shown_tokens=frozenset(shown),
         )
 
     def _thinking(self, prompt: Prompt, budget: int | None, ids: list[int]) -> Thinking | None:
-        form, source = self._reasoning, prompt.source
-        if form is None:
+        reasoning_format, source = self._parsed_reasoning_format, prompt.source
+        if reasoning_format is None:
             if budget is not None:
                 problem = "`thinking_budget` needs a model that thinks, and a --reasoning-parser that fits it."
                 raise InvalidRequestError(problem, "custom_params")
@@ -155,23 +158,25 @@ class ChatModel:
         if prompt.require_reasoning or budget is not None:
             require_tokenizer(self._tokenizer, "require_reasoning" if budget is None else "thinking_budget")
         if prompt.require_reasoning:
-            thinking: Thinking | None = Thinking(form.start, form.end, begun=True)
+            thinking: Thinking | None = Thinking(reasoning_format.start, reasoning_format.end, begun=True)
         elif not isinstance(source, Conversation):
-            thinking = None if budget is None else form.after(self._tail(ids), wanted=True)
+            thinking = None if budget is None else reasoning_format.after(self._tail(ids), wanted=True)
         elif source.continue_final_message and source.messages:
-            thinking = form.continuing(plain_messages(source.messages[-1:])[0]["content"])
+            thinking = reasoning_format.continuing(plain_messages(source.messages[-1:])[0]["content"])
         else:
-            thinking = form.after(self._tail(ids), _wants_thought(source.think, source.template_kwargs or {}))
+            thinking = reasoning_format.after(
+                self._tail(ids), _wants_reasoning(source.think, source.template_kwargs or {})
+            )
         return thinking and replace(thinking, budget=budget)
 
-    def _unparsed_thought(self, source: Conversation, ids: list[int]) -> Thinking:
-        """A model may think although it was asked not to, or although no parser is on."""
-        form = self._thought
+    def _inline_reasoning(self, source: Conversation, ids: list[int]) -> Thinking:
+        """Returns the reasoning state for a model that reasons although it was told not to, or no parser is on."""
+        reasoning_format = self._reasoning_format
         if source.continue_final_message and source.messages:
-            begun = form.continuing(plain_messages(source.messages[-1:])[0]["content"]) is not None
+            begun = reasoning_format.continuing(plain_messages(source.messages[-1:])[0]["content"]) is not None
         else:
-            begun = self._tail(ids).rstrip().endswith(form.start)
-        return Thinking(form.start, form.end, begun=begun)
+            begun = self._tail(ids).rstrip().endswith(reasoning_format.start)
+        return Thinking(reasoning_format.start, reasoning_format.end, begun=begun)
 
     def _tail(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids[-_TAIL_TOKENS:], skip_special_tokens=False)
@@ -181,12 +186,13 @@ class ChatModel:
         return [token for token, text in texts if any(text in marker for marker in markers)]
 
 
-def _wants_thought(think: bool | None, template_kwargs: dict[str, Any]) -> bool:
+def _wants_reasoning(think: bool | None, template_kwargs: dict[str, Any]) -> bool:
     switches = (template_kwargs.get(name) for name in _THINKING_SWITCHES)
     return next((bool(switch) for switch in (*switches, think) if switch is not None), True)
 
 
-def _sleeping(grammar: Grammar | None, thinking: Thinking | None) -> Grammar | None:
+def _after_reasoning(grammar: Grammar | None, thinking: Thinking | None) -> Grammar | None:
+    """Returns a grammar that takes effect only after the reasoning, and that enforces any thinking budget."""
     if grammar:
         return replace(grammar, thinking=thinking)
     return Grammar("thinking_budget", "", thinking) if thinking and thinking.budget is not None else None

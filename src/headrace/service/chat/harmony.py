@@ -1,4 +1,4 @@
-"""Chat in harmony, gpt-oss's format: what its template needs, and grammars that leave room for its headers."""
+"""Chat in harmony, gpt-oss's format: fixes for its template, and grammars that allow for its message headers."""
 
 import json
 from itertools import product
@@ -27,12 +27,13 @@ from headrace.text.chat.parsers.harmony import (
 from headrace.text.chat.tool_turns import one_call_each
 from headrace.text.grammar.tools import Function
 
-_EFFORTS: Final = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # it knows low, medium and high
+# gpt-oss knows only low, medium and high.
+_EFFORTS: Final = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 _FINAL_HEADERS: Final = tuple(map("".join, product(("", ASSISTANT), [FINAL], ("", f" {CONSTRAIN}json"), [MESSAGE])))
 
 
-def speaks_harmony(args: ServerArgs, template: str) -> bool:
-    """It is one format for both thought and calls, so either flag or the template chooses it for both."""
+def uses_harmony(args: ServerArgs, template: str) -> bool:
+    """Harmony covers both reasoning and tool calls, so either parser flag, or the template, selects it for both."""
     named = {args.tool_call_parser, args.reasoning_parser} - {"auto", "none"}
     if PARSER in named and len(named) > 1:
         raise LaunchError(f"--tool-call-parser and --reasoning-parser must both be {PARSER}, if one is.")
@@ -40,7 +41,7 @@ def speaks_harmony(args: ServerArgs, template: str) -> bool:
 
 
 def fit(conversation: Conversation, think: bool) -> Conversation:
-    """The published template fails on much that the APIs allow."""
+    """Adapts the tools and the reasoning effort to the published template, which fails on much that the APIs allow."""
     kwargs = conversation.template_kwargs or {}
     effort = str(kwargs.get("reasoning_effort") or ("medium" if think else "low"))
     return replace(
@@ -51,17 +52,17 @@ def fit(conversation: Conversation, think: bool) -> Conversation:
 
 
 def fit_messages(plain: list[Message]) -> list[Message]:
-    """The published template drops all but a message's first call."""
+    """Gives each tool call its own message, because the published template renders only a message's first call."""
     return one_call_each(list(map(_fit_message, plain)))
 
 
-def without_thought(prompt: str) -> str:
-    """The model has no switch for its thinking, but goes on to its answer after a thought that is empty."""
+def skip_reasoning(prompt: str) -> str:
+    """Appends an empty analysis message. The model has no switch for reasoning, but answers directly after one."""
     return f"{prompt}{ANALYSIS}{MESSAGE}{END}{ASSISTANT}" if prompt.endswith(ASSISTANT) else prompt
 
 
 def open_header(conversation: Conversation, tail: str) -> str:
-    """That of the message which the answer continues, if any. `tail` is the end of the prompt."""
+    """Returns the header of the message that the answer continues, or "". `tail` is the end of the prompt."""
     if conversation.continue_final_message:
         return FINAL + MESSAGE
     return tail[tail.rindex(CHANNEL) :] if tail.endswith(MESSAGE) and CHANNEL in tail else ""
@@ -70,13 +71,17 @@ def open_header(conversation: Conversation, tail: str) -> str:
 def answer_grammar(
     functions: list[Function], use: ToolUse, asked: Grammar | None, thinking: Thinking | None, header: str
 ) -> Grammar | None:
-    """Describes what follows the thought. Under a budget there is always one, or a second thought could begin."""
+    """Returns the grammar for the text after the reasoning.
+
+    With a thinking budget there is always a grammar, or the model could start a second analysis message.
+    """
     if header.startswith(FINAL):
         if use.required:
             raise InvalidRequestError("`tool_choice` cannot require a call in a continued message.", "tool_choice")
         return asked
     limited = thinking is not None and thinking.budget is not None
-    use = replace(use, parallel=bool(asked) or not limited)  # a call ends the turn, so only a budget has to bind
+    # A tool call ends the turn anyway, so the grammar has to be enforced only under a budget.
+    use = replace(use, parallel=bool(asked) or not limited)
     grammar = tool_grammar("harmony", functions, use, asked)
     if grammar is None and limited:
         grammar = Grammar("thinking_budget", "")
@@ -84,7 +89,7 @@ def answer_grammar(
 
 
 def _fit_message(message: Message) -> Message:
-    if message["role"] == "developer":  # the template reads the two alike, and only as the first message
+    if message["role"] == "developer":  # the template treats both roles alike, and only in the first message
         return message | {"role": "system"}
     if "tool_calls" in message and message["content"] and message.get("thinking"):
         preamble = f"{END}{ASSISTANT}{COMMENTARY}{MESSAGE}{message['content']}"  # the template has no field for it
@@ -103,7 +108,7 @@ def _fit_tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fit_default(schema: Any) -> Any:
-    """The template takes the default of a choice to be a string."""
+    """Converts the default of an `enum` or `oneOf` to a string, which the template assumes it to be."""
     match schema:
         case {"default": value} if not isinstance(value, str) and (schema.get("enum") or schema.get("oneOf")):
             return schema | {"default": json.dumps(value, ensure_ascii=False)}

@@ -18,71 +18,73 @@ from headrace.text.chat.template import ChatTemplate
 from headrace.text.chat.tool_turns import Repair, ToolTurns
 
 
-class _Fit(NamedTuple):
+class _RepairPlan(NamedTuple):
     repairs: Repair
-    lost_texts: frozenset[int]  # the messages whose text the template drops if nothing is repaired
+    lost_texts: frozenset[int]  # indices of the messages whose text the template drops without repairs
 
 
 class Renderer:
-    """Safe on any thread."""
+    """Applies the chat template, and repairs or refuses what it would drop. Safe on any thread."""
 
     def __init__(
-        self, template: ChatTemplate, turns: ToolTurns, controls: ControlTokens | None, is_harmony: bool
+        self, template: ChatTemplate, turns: ToolTurns, control_tokens: ControlTokens | None, is_harmony: bool
     ) -> None:
         self._template = template
         self._turns = turns
-        self._controls = controls
+        self._control_tokens = control_tokens
         self._is_harmony = is_harmony
 
     def render(self, conversation: Conversation) -> str:
         conversation = replace(conversation, messages=plain_messages(conversation.messages))
-        controls = self._controls
-        masked = _masked(conversation, controls) if controls else conversation
-        fit, outline = self._lossless_fit(masked)
-        if controls is None or masked == conversation:
-            return self._render(conversation, fit)
-        # A template may treat a masked character differently, so masking counts only where it stops a token.
-        unmasked = self._try(conversation, fit)
-        if unmasked is not None and outline is not None and controls.are_same_in(unmasked, outline):
+        control_tokens = self._control_tokens
+        masked = _masked(conversation, control_tokens) if control_tokens else conversation
+        plan, outline = self._plan_repairs(masked)
+        if control_tokens is None or masked == conversation:
+            return self._render(conversation, plan)
+        # A template may treat masked characters differently, so the masked prompt is used only if it has to be.
+        unmasked = self._try_render(conversation, plan)
+        if unmasked is not None and outline is not None and control_tokens.are_same_in(unmasked, outline):
             return unmasked
-        safe = self._render(masked, fit)
-        return unmasked if unmasked is not None and controls.are_same_in(unmasked, safe) else safe
+        safe = self._render(masked, plan)
+        return unmasked if unmasked is not None and control_tokens.are_same_in(unmasked, safe) else safe
 
-    def _lossless_fit(self, conversation: Conversation) -> tuple[_Fit, str | None]:
-        """Keeps each repair that brings something back, and also returns the prompt of the conversation's outline."""
+    def _plan_repairs(self, conversation: Conversation) -> tuple[_RepairPlan, str | None]:
+        """Returns the repairs that make the template render everything, and the rendered outline."""
         outline = Outline(conversation.messages, conversation.tools)
         tagged = replace(conversation, messages=outline.messages, tools=outline.tools)
-        fit = _Fit(Repair(0), frozenset())
-        if (prompt := self._try(tagged, fit)) is None:  # The template's refusal is reported with the real text.
-            return fit, None
+        plan = _RepairPlan(Repair(0), frozenset())
+        if (
+            prompt := self._try_render(tagged, plan)
+        ) is None:  # the caller reports the template's error, on the real text
+            return plan, None
         lost = outline.missing_from(prompt)
-        fit = fit._replace(lost_texts=frozenset(item.position for item in lost if item.kind == "text"))
+        plan = plan._replace(lost_texts=frozenset(item.position for item in lost if item.kind == "text"))
         for repair in (*Repair, ~Repair(0)) if lost else ():
-            candidate = fit._replace(repairs=fit.repairs | repair)
-            repaired = self._try(tagged, candidate)
+            candidate = plan._replace(repairs=plan.repairs | repair)
+            repaired = self._try_render(tagged, candidate)
             if repaired is not None and len(still_lost := outline.missing_from(repaired)) < len(lost):
-                fit, lost, prompt = candidate, still_lost, repaired
+                plan, lost, prompt = candidate, still_lost, repaired
             if not lost:
                 break
         if lost:
-            raise _dropped(lost[0], conversation)
-        return fit, prompt
+            raise _dropped_error(lost[0], conversation)
+        return plan, prompt
 
-    def _try(self, conversation: Conversation, fit: _Fit) -> str | None:
+    def _try_render(self, conversation: Conversation, plan: _RepairPlan) -> str | None:
         try:
-            return self._render(conversation, fit)
+            return self._render(conversation, plan)
         except TemplateTooSlowError:
             raise
         except InvalidRequestError:
             return None
 
-    def _render(self, conversation: Conversation, fit: _Fit) -> str:
+    def _render(self, conversation: Conversation, plan: _RepairPlan) -> str:
         messages = conversation.messages
-        if Repair.TEXT_BEFORE_CALLS in fit.repairs:
-            messages = _text_before_calls(messages, fit.lost_texts)
+        if Repair.TEXT_BEFORE_CALLS in plan.repairs:
+            messages = _text_before_calls(messages, plan.lost_texts)
         if self._is_harmony:
             messages = harmony.fit_messages(messages)
-        messages = self._turns.fit(messages, conversation.tools, fit.repairs)
+        messages = self._turns.fit(messages, conversation.tools, plan.repairs)
         render = partial(
             self._template.render,
             tools=conversation.tools,
@@ -91,24 +93,24 @@ class Renderer:
             template_kwargs=conversation.template_kwargs,
             arguments_as_text=self._turns.arguments_as_text,
         )
-        if Repair.TEXT_AT_MISTRAL_CALLS in fit.repairs:
+        if Repair.TEXT_AT_MISTRAL_CALLS in plan.repairs:
             return render_with_text_at_calls(messages, render)
         return render(messages)
 
 
-def _masked(conversation: Conversation, controls: ControlTokens) -> Conversation:
+def _masked(conversation: Conversation, control_tokens: ControlTokens) -> Conversation:
     with suppress(RecursionError):
         return replace(
             conversation,
-            messages=list(map(controls.mask_message, conversation.messages)),
-            tools=controls.mask(conversation.tools),
-            template_kwargs=controls.mask(conversation.template_kwargs),
+            messages=list(map(control_tokens.mask_message, conversation.messages)),
+            tools=control_tokens.mask(conversation.tools),
+            template_kwargs=control_tokens.mask(conversation.template_kwargs),
         )
     raise InvalidRequestError("A value in `messages`, `tools` or `chat_template_kwargs` nests too deeply.", "messages")
 
 
 def _text_before_calls(messages: list[Message], chosen: frozenset[int]) -> list[Message]:
-    """Each chosen message with calls becomes two: its text, and then its calls."""
+    """Splits each chosen message that has tool calls in two: its text, and then its calls."""
     split: list[Message] = []
     for index, message in enumerate(messages):
         if index in chosen and "tool_calls" in message:
@@ -118,7 +120,7 @@ def _text_before_calls(messages: list[Message], chosen: frozenset[int]) -> list[
     return split
 
 
-def _dropped(item: Item, conversation: Conversation) -> InvalidRequestError:
+def _dropped_error(item: Item, conversation: Conversation) -> InvalidRequestError:
     if item.kind == "tool":
         return InvalidRequestError(f"The chat template would drop tools[{item.position}].", "tools")
     role = conversation.messages[item.position]["role"][:80].encode(errors="replace").decode()

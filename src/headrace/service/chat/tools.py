@@ -1,4 +1,4 @@
-"""Checks a conversation's tools, and finds the grammar that its choice among them needs."""
+"""Validates a conversation's tools, and builds the grammar that its `tool_choice` needs."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def callable_functions(conversation: Conversation) -> list[Function]:
     check_limit("tools", len(tools), limits.MAX_TOOLS, "tools")
     functions: dict[str, Function] = {}
     for index, tool in enumerate(tools):
-        function = _function(tool, f"tools[{index}]")
+        function = _parse_function(tool, f"tools[{index}]")
         if functions.setdefault(function.name, function) is not function:
             raise InvalidRequestError(f"`tools` has two functions named {function.name!r}.", "tools")
     for name in use.only or ():
@@ -31,25 +31,27 @@ def callable_functions(conversation: Conversation) -> list[Function]:
     return allowed
 
 
-def tool_grammar(form: FormatName, functions: list[Function], use: ToolUse, asked: Grammar | None) -> Grammar | None:
-    """`asked` is the request's own grammar. A JSON Schema describes the answer that is given in place of calls."""
-    binding = use != ToolUse() or any(function.strict for function in functions)
-    if not functions or not (binding or (asked and asked.kind == "json_schema")):
+def tool_grammar(
+    tool_format: FormatName, functions: list[Function], use: ToolUse, asked: Grammar | None
+) -> Grammar | None:
+    """`asked` is the request's own grammar. If it is a JSON Schema, it applies to an answer that calls no tool."""
+    is_constrained = use != ToolUse() or any(function.strict for function in functions)
+    if not functions or not (is_constrained or (asked and asked.kind == "json_schema")):
         return asked
     if asked and asked.kind != "json_schema":
         raise InvalidRequestError(
             f"`{asked.kind}` cannot be combined with strict `tools`, a `tool_choice` or a ban on parallel calls.",
             asked.kind,
         )
-    if not use.required:  # a model that chooses to call needs no help, and a schema would fix the order of its keys
+    if not use.required:  # a voluntary call needs no help, and a schema would fix the order of its keys
         functions = [each if each.strict else replace(each, parameters={}) for each in functions]
     schema = asked.text if asked and not use.required else None
-    grammar = ToolRules(form, functions, use.required, use.parallel, schema).grammar()
+    grammar = ToolRules(tool_format, functions, use.required, use.parallel, schema).grammar()
     check_grammar(grammar)
     return grammar
 
 
-def _function(tool: dict[str, Any], where: str) -> Function:
+def _parse_function(tool: dict[str, Any], where: str) -> Function:
     if (kind := tool.get("type") or "function") != "function":
         raise _refuse(f"{where} has type {str(kind)[:80]!r}, but only functions are supported")
     function = tool.get("function")

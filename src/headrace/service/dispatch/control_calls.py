@@ -1,4 +1,4 @@
-"""Control calls. Each goes to every replica, and gets one reply for them all."""
+"""Broadcasts control calls to every replica, and merges their replies into one."""
 
 import asyncio
 import itertools
@@ -16,7 +16,7 @@ from headrace.service.dispatch.replicas import Replica, Replicas
 
 logger = logging.getLogger(__name__)
 
-Reply = asyncio.Future[ControlReply]
+ReplyFuture = asyncio.Future[ControlReply]
 
 
 class ControlCalls:
@@ -26,45 +26,45 @@ class ControlCalls:
         self._replicas = replicas
         self._loop = loop
         self._numbers = itertools.count()
-        self._waiting: dict[tuple[Replica, int], Reply] = {}
+        self._pending: dict[tuple[Replica, int], ReplyFuture] = {}
         self._pause_asked = False
 
-    def ask(self, make_call: Callable[[int], ControlCall]) -> Reply:
-        """Send the call made from a fresh number."""
+    def ask(self, make_call: Callable[[int], ControlCall]) -> ReplyFuture:
+        """Sends `make_call(number)` to every replica, with a new call number. Returns the merged reply."""
         return self.ask_each(lambda number, _: make_call(number))
 
-    def ask_each(self, make_call: Callable[[int, int], ControlCall]) -> Reply:
-        """As `ask`, for a call that is made from the replica's rank too."""
+    def ask_each(self, make_call: Callable[[int, int], ControlCall]) -> ReplyFuture:
+        """Like `ask`, but `make_call` also receives the replica's rank."""
         number = next(self._numbers)
         calls = [make_call(number, replica.rank) for replica in self._replicas]
-        news = self._news(calls[0])
+        log_line = self._log_line(calls[0])
         replies = list(map(self._send, self._replicas, calls))
-        reply = replies[0] if len(replies) == 1 else self._loop.create_task(self._all(calls[0], replies))
-        if news:
-            reply.add_done_callback(partial(_log_success, news))
+        reply = replies[0] if len(replies) == 1 else self._loop.create_task(self._merge_replies(calls[0], replies))
+        if log_line:
+            reply.add_done_callback(partial(_log_success, log_line))
         return asyncio.shield(reply)
 
-    def ask_apart(self, make_call: Callable[[int], ControlCall]) -> list[Reply]:
-        """For a call that changes nothing: each replica's own reply, so that a silent one hides no other's."""
+    def ask_separately(self, make_call: Callable[[int], ControlCall]) -> list[ReplyFuture]:
+        """Returns each replica's own reply, so that a stuck replica delays no other's. For read-only calls."""
         call = make_call(next(self._numbers))
         return [self._send(replica, call) for replica in self._replicas]
 
     def answer(self, replica: Replica, reply: ControlReply) -> None:
-        if waiter := self._waiting.pop((replica, reply.call), None):
+        if waiter := self._pending.pop((replica, reply.call), None):
             waiter.set_result(reply)
 
     def abandon(self, message: str) -> None:
-        """Answer the calls that still wait. Some wait for a trainer, which may never come."""
-        for replica, number in list(self._waiting):
+        """Fails every pending call with `message`. Some of them wait for a trainer that may never connect."""
+        for replica, number in list(self._pending):
             self.answer(replica, ControlReply(number, False, message))
 
-    def _news(self, call: ControlCall) -> str | None:
-        """The log's line for a call that stops or restarts generation."""
+    def _log_line(self, call: ControlCall) -> str | None:
+        """Returns the line to log if `call` succeeds. Only calls that stop or restart generation have one."""
         match call:
             case PauseReq():
                 self._pause_asked = True
                 return f"Generation is paused, in mode {call.mode}"
-            case ContinueReq() if self._pause_asked:  # Every drain sends one, whether or not there is a pause.
+            case ContinueReq() if self._pause_asked:  # a drain always sends one, even without a pause
                 self._pause_asked = False
                 return "Generation continues"
             case ReleaseMemoryReq():
@@ -73,13 +73,13 @@ class ControlCalls:
                 return f"Resumed the memory of {', '.join(sorted(call.tags))}"
         return None
 
-    def _send(self, replica: Replica, call: ControlCall) -> Reply:
-        reply = self._waiting[replica, call.call] = self._loop.create_future()
+    def _send(self, replica: Replica, call: ControlCall) -> ReplyFuture:
+        reply = self._pending[replica, call.call] = self._loop.create_future()
         replica.engine.send(call)
         return reply
 
-    async def _all(self, call: ControlCall, pending: list[Reply]) -> ControlReply:
-        if isinstance(call, TraceReq):  # an idle replica would never reach its count of steps
+    async def _merge_replies(self, call: ControlCall, pending: list[ReplyFuture]) -> ControlReply:
+        if isinstance(call, TraceReq):  # an idle replica would never reach `num_steps`
             await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             self.ask(EndTraceReq)
         replies = await self._commit(await asyncio.gather(*pending))
@@ -87,38 +87,38 @@ class ControlCalls:
             return failure
         documents = [reply.document for reply in replies]
         if isinstance(call, TraceReq):
-            return replace(replies[0], document=await asyncio.to_thread(_one_trace, documents))
+            return replace(replies[0], document=await asyncio.to_thread(_merge_traces, documents))
         if isinstance(call, ReadWeightReq):
             return replace(replies[0], document=b"[%b]" % b",".join(documents))
         return replies[0]
 
     async def _commit(self, replies: list[ControlReply]) -> list[ControlReply]:
-        """Those that have staged a change make it, unless any replica has failed."""
+        """Tells the replicas that staged a change to commit it, or to drop it if any replica failed."""
         failure = self._failure(replies)
-        verdict = CommitReq(replies[0].call, failure.message if failure else None)
+        commit = CommitReq(replies[0].call, failure.message if failure else None)
         staged = [replica for replica in self._replicas if replies[replica.rank].staged]
-        outcomes = await asyncio.gather(*(self._send(replica, verdict) for replica in staged))
+        outcomes = await asyncio.gather(*(self._send(replica, commit) for replica in staged))
         if not failure:
             for replica, outcome in zip(staged, outcomes, strict=True):
                 replies[replica.rank] = outcome
         return replies
 
     def _failure(self, replies: list[ControlReply]) -> ControlReply | None:
-        """It names a replica only where they differ."""
+        """Returns the first failed reply. Its message names the replica unless all replies are the same."""
         for replica, reply in zip(self._replicas, replies, strict=True):
             if not reply.success:
                 shared = all(other == reply for other in replies)
-                return reply if shared else replace(reply, message=self._replicas.blame(replica, reply.message))
+                return reply if shared else replace(reply, message=self._replicas.prefix_rank(replica, reply.message))
         return None
 
 
-def _log_success(news: str, reply: Reply) -> None:
+def _log_success(log_line: str, reply: ReplyFuture) -> None:
     if not reply.cancelled() and reply.result().success:
-        logger.info(news)
+        logger.info(log_line)
 
 
-def _one_trace(documents: list[bytes]) -> bytes:
-    """Each replica is a process of the trace. They share one clock."""
+def _merge_traces(documents: list[bytes]) -> bytes:
+    """Merges the replicas' traces, with one process for each. The replicas share a clock."""
     traces: list[Any] = list(map(msgspec.json.decode, documents))
     events = [event | {"pid": rank} for rank, trace in enumerate(traces) for event in trace["traceEvents"]]
     return msgspec.json.encode({"traceEvents": events})

@@ -1,4 +1,4 @@
-"""Request ids: how a call's samples are named, which names are taken, and aborts that came too early."""
+"""Request ids: how a call's samples are named, which ids are in use, and aborts that arrive before their request."""
 
 import time
 from collections import Counter, OrderedDict
@@ -11,30 +11,30 @@ from headrace.service.protocol.call import Call
 from headrace.service.protocol.limits import MAX_CALL_ID_CHARS, MAX_ID_CHARS, check_limit
 from headrace.service.protocol.parsing import one_each
 
-REMEMBER_SECONDS: Final = 30.0
-REMEMBER_IDS: Final = 16_384
-_REMEMBER_OF_A_CALL: Final = 4096  # so that one call cannot push out every other
+RECENT_ID_SECONDS: Final = 30.0
+MAX_RECENT_IDS: Final = 16_384
+_MAX_RECENT_IDS_PER_CALL: Final = 4096  # so that one call cannot push out every other call's ids
 
 
 def name_samples(call: Call, n: int) -> tuple[list[str], list[tuple[str, tuple[str, ...]]]]:
-    """Return every id of the call, led by one that covers it all, and each sample's id with its parents."""
+    """Returns all ids of the call, starting with one that covers every sample, and each sample's id and parents."""
     for rid in call.rid if isinstance(call.rid, list) else [call.rid or ""]:
         check_limit("rid", len(rid), MAX_ID_CHARS, "characters")
         check_limit("rid", len(rid) * len(call.prompts) * n, MAX_CALL_ID_CHARS, "characters over all samples")
     if isinstance(call.rid, list):
         prompt_ids = [rid or uuid4().hex for rid in one_each("rid", call.rid, len(call.prompts))]
-        # One abort can then withdraw the whole call. No caller's prefix begins like this.
-        above: tuple[str, ...] = (f"\0{uuid4().hex}",)
+        # A hidden parent lets one abort withdraw the whole call. No client's prefix starts with NUL.
+        root_ids: tuple[str, ...] = (f"\0{uuid4().hex}",)
     elif call.batch:
-        above = (call.rid or uuid4().hex,)
-        prompt_ids = [f"{above[0]}_{call.first_index + index}" for index in range(len(call.prompts))]
+        root_ids = (call.rid or uuid4().hex,)
+        prompt_ids = [f"{root_ids[0]}_{call.first_index + index}" for index in range(len(call.prompts))]
     else:
-        above, prompt_ids = (call.secret_id,) if call.secret_id else (), [call.rid or uuid4().hex]
+        root_ids, prompt_ids = (call.secret_id,) if call.secret_id else (), [call.rid or uuid4().hex]
     if n == 1:
-        return [*above, *prompt_ids], [(rid, above) for rid in prompt_ids]
-    families = [(*above, parent) for parent in prompt_ids]
-    samples = [(rid, parents) for parents in families for rid in _children(parents[-1], n)]
-    return [*above, *prompt_ids, *(rid for rid, _ in samples)], samples
+        return [*root_ids, *prompt_ids], [(rid, root_ids) for rid in prompt_ids]
+    parent_lists = [(*root_ids, parent) for parent in prompt_ids]
+    samples = [(rid, parents) for parents in parent_lists for rid in _children(parents[-1], n)]
+    return [*root_ids, *prompt_ids, *(rid for rid, _ in samples)], samples
 
 
 def _children(parent: str, count: int) -> Iterator[str]:
@@ -42,7 +42,7 @@ def _children(parent: str, count: int) -> Iterator[str]:
 
 
 class _RecentIds:
-    """A set that forgets by age and by size, and needs no timer."""
+    """A set of ids that is bounded by age and by size. It needs no timer."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -55,9 +55,9 @@ class _RecentIds:
         return [name for name in filter(self._expiry.__contains__, names) if name in self]
 
     def add(self, rid: str) -> None:
-        self._expiry[rid] = self._clock() + REMEMBER_SECONDS
+        self._expiry[rid] = self._clock() + RECENT_ID_SECONDS
         self._expiry.move_to_end(rid)
-        if len(self._expiry) > REMEMBER_IDS:
+        if len(self._expiry) > MAX_RECENT_IDS:
             self._expiry.popitem(last=False)
 
     def remove(self, rid: str) -> None:
@@ -82,11 +82,14 @@ class IdRegistry:
 
     def release(self, names: list[str]) -> None:
         self._live.difference_update(names)
-        for name in reversed(names[:_REMEMBER_OF_A_CALL]):
+        for name in reversed(names[:_MAX_RECENT_IDS_PER_CALL]):
             self._finished.add(name)
 
     def note_abort(self, rid: str) -> None:
-        """An abort can overtake its request. One that merely trails a finished request must not hit its retry."""
+        """Remembers an abort that may have overtaken its request.
+
+        An abort of a request that is live or has just finished is not remembered, because it must not hit a retry.
+        """
         if 0 < len(rid) <= 2 * MAX_ID_CHARS and rid not in self._live and rid not in self._finished:
             self._aborted_early.add(rid)
 

@@ -11,13 +11,13 @@ from typing import Final
 from headrace.service.outputs.sample import Sample
 
 MANY_SAMPLES: Final = 2048
-_POSTPONED_THRESHOLD: Final = 1000  # one still comes after about seven million more objects, so cycles cannot pile up
-_LINGER_SECONDS: Final = 1.0  # by then the call's handler has let go of the samples
+_POSTPONED_THRESHOLD: Final = 1000  # a full collection still runs after about seven million more objects
+_LINGER_SECONDS: Final = 1.0  # by then the call's handler has dropped its references to the samples
 _FREED_AT_ONCE: Final = 256
 
 
 class LargeCalls:
-    """Call it only on the service's event loop."""
+    """Postpones full collections while any large call is live. Use it only on the service's event loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -31,18 +31,18 @@ class LargeCalls:
             self._usual_threshold = gc.get_threshold()
             gc.set_threshold(*self._usual_threshold[:2], _POSTPONED_THRESHOLD)
 
-    def end(self, choices: list[Sample]) -> None:
-        """Holds on to `choices`, so as to be the last owner and free them a slice at a time."""
-        self._loop.call_later(_LINGER_SECONDS, self._free, list(choices))
+    def end(self, samples: list[Sample]) -> None:
+        """Keeps a reference to `samples`, so as to be their last owner and free them one slice at a time."""
+        self._loop.call_later(_LINGER_SECONDS, self._free, list(samples))
 
     def close(self) -> None:
         if self._live:
             gc.set_threshold(*self._usual_threshold)
 
-    def _free(self, choices: list[Sample]) -> None:
-        del choices[-_FREED_AT_ONCE:]
-        if choices:
-            self._loop.call_soon(self._free, choices)
+    def _free(self, samples: list[Sample]) -> None:
+        del samples[-_FREED_AT_ONCE:]
+        if samples:
+            self._loop.call_soon(self._free, samples)
             return
         self._live -= 1
         if not self._live:

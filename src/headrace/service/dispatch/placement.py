@@ -1,4 +1,4 @@
-"""Where a call's samples run: on which replica, and paired with which requests of another worker."""
+"""Assigns each sample to a replica and, under prefill/decode disaggregation, to its peer request."""
 
 import asyncio
 import itertools
@@ -15,31 +15,31 @@ from headrace.service.dispatch.replicas import Replica, Replicas
 from headrace.service.outputs.sample import Sample
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import Call, Placement
-from headrace.service.resources.workers import Workers
+from headrace.service.resources.workers import WorkerThreads
 
 T = TypeVar("T")
 
 _DEFAULT_PORT: Final = 8998
-_PROBE_HOST: Final = "2.2.2.2"  # SGLang's mark for a request that has no twin
+_PROBE_HOST: Final = "2.2.2.2"  # SGLang's marker for a request that has no peer
 _MAX_HOST_CHARS: Final = 255
-_MAX_PREFILL_WORKERS: Final = 64  # that one call names; a gateway names one
-_ROOMS_PER_MESSAGE: Final = 1024  # the engine is locked while it takes a message
-_MOST_REFUSALS: Final = 256
+_MAX_PREFILL_WORKERS: Final = 64  # for each call; a gateway names only one
+_ROOMS_PER_MESSAGE: Final = 1024  # the engine holds its lock while it handles a message
+_MAX_REFUSALS: Final = 256
 _PAIRING_FIELDS: Final = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 
 
-class Placer:
+class PlacementManager:
     def __init__(self, args: ServerArgs, replicas: Replicas) -> None:
         self._role = args.disaggregation_mode
         self._replicas = replicas
         self._numbers = itertools.count()
 
     @asynccontextmanager
-    async def expecting(self, call: Call, workers: Workers) -> AsyncIterator[None]:
-        """Keep the call's twins waiting for as long as this is open, however slowly the call reaches the engine."""
+    async def expect_peers(self, call: Call, workers: WorkerThreads) -> AsyncIterator[None]:
+        """Keeps the call's peer requests from timing out inside the block, however long the call takes to prepare."""
         with ExitStack() as stack:
-            if samples := self._paired_samples(call):
-                for rank, bootstraps in (await workers.run(lambda: self._twins(call), 2 * samples)).items():
+            if num_samples := self._count_paired_samples(call):
+                for rank, bootstraps in (await workers.run(lambda: self._peers(call), 2 * num_samples)).items():
                     send = self._replicas[rank].engine.send
                     for start in range(0, len(bootstraps), _ROOMS_PER_MESSAGE):
                         if start:
@@ -49,66 +49,68 @@ class Placer:
                         stack.callback(send, ExpectReq(number))
             yield
 
-    def place(self, call: Call, choices: list[Sample], deferred: bool) -> None:
-        """Fix what the caller has asked for. Any other rank is chosen as the sample is sent."""
+    def place(self, call: Call, samples: list[Sample], deferred: bool) -> None:
+        """Sets the ranks and bootstrap info that the caller asked for. Other ranks are chosen at send time."""
         rank, count = _asked_rank(call.placement), len(self._replicas)
         if rank is not None and not 0 <= rank < count:
             raise InvalidRequestError(f"`routed_dp_rank` must be from 0 to {count - 1}.", "routed_dp_rank")
-        self._check_role(call, choices, deferred)
-        places = self._places(call.placement, len(call.prompts), choices[0].sampling.n)
-        for choice, (rank, bootstrap) in zip(choices, places, strict=True):
-            choice.dp_rank, choice.bootstrap = rank if count > 1 else None, bootstrap
+        self._check_role(call, samples, deferred)
+        assignments = self._assignments(call.placement, len(call.prompts), samples[0].sampling.n)
+        for sample, (rank, bootstrap) in zip(samples, assignments, strict=True):
+            sample.dp_rank, sample.bootstrap = rank if count > 1 else None, bootstrap
 
-    def gather(self, choices: list[Sample], rank: int | None) -> int | None:
-        """Move a session's turn to its `rank`. The first turn decides that, and it is returned."""
+    def assign_session_rank(self, samples: list[Sample], rank: int | None) -> int | None:
+        """Puts the samples on their session's replica, and returns its rank. With None, this turn chooses the rank."""
         if rank is None:
-            self.replica_for(choices[0], choices)
-            rank = choices[0].dp_rank
-        for choice in choices:
-            choice.dp_rank = rank
+            self.replica_for(samples[0], samples)
+            rank = samples[0].dp_rank
+        for sample in samples:
+            sample.dp_rank = rank
         return rank
 
-    def replica_for(self, choice: Sample, choices: list[Sample]) -> Replica:
-        """A prompt's samples stay together, where they share its KV."""
-        if choice.dp_rank is None and len(self._replicas) > 1:
-            first = choices[choice.index - choice.sample_index].dp_rank
-            choice.dp_rank = self._replicas.least_loaded() if first is None else first
-        return self._replicas[choice.dp_rank or 0]
+    def replica_for(self, sample: Sample, samples: list[Sample]) -> Replica:
+        """Returns the sample's replica, choosing one if needed. A prompt's samples stay together to share its KV."""
+        if sample.dp_rank is None and len(self._replicas) > 1:
+            first = samples[sample.index - sample.sample_index].dp_rank
+            sample.dp_rank = self._replicas.least_loaded() if first is None else first
+        return self._replicas[sample.dp_rank or 0]
 
-    def turn_down(self, call: Call, error: BaseException) -> None:
-        """End the twins of a call that failed before any of it was sent. It may be invalid in any way.
+    def abort_peers(self, call: Call, error: BaseException) -> None:
+        """Aborts the peer requests of a call that failed before any of it was sent. The call may be invalid in any way.
 
-        To tell of a large call would hold up the engine, so its twins end as any do that are left alone.
+        Refusing every peer of a large call would stall the engine, so those are left to time out.
         """
-        if not 0 < self._paired_samples(call) <= _MOST_REFUSALS:
+        if not 0 < self._count_paired_samples(call) <= _MAX_REFUSALS:
             return
         reason = Aborted(error.message, error.status) if isinstance(error, RequestError) else ABORTED_ON_REQUEST
-        for rank, bootstraps in self._twins(call).items():
+        for rank, bootstraps in self._peers(call).items():
             for bootstrap in bootstraps:
-                self.end_twin(rank, bootstrap, reason)
+                self.abort_peer(rank, bootstrap, reason)
 
-    def end_twin(self, rank: int | None, bootstrap: Bootstrap | None, reason: Aborted) -> None:
+    def abort_peer(self, rank: int | None, bootstrap: Bootstrap | None, reason: Aborted) -> None:
         if bootstrap:
             self._replicas[(rank or 0) % len(self._replicas)].engine.send(RefusedReq(bootstrap, reason))
 
-    def _paired_samples(self, call: Call) -> int:
-        """How many samples of a call that has not been checked may have twins. It is 0 if there is no telling."""
+    def _count_paired_samples(self, call: Call) -> int:
+        """Returns how many samples of an unvalidated call may have peer requests, or 0 if that cannot be told."""
         if self._role == "null" or not call.prompts or not call.placement.bootstrap_host:
             return 0
         n = call.prompts[0].sampling.get("n") or 1
         return n * len(call.prompts) if isinstance(n, int) and 0 < n * len(call.prompts) <= limits.MAX_SAMPLES else 0
 
-    def _twins(self, call: Call) -> dict[int, list[Bootstrap]]:
-        """By the replica that deals with them. A call whose pairing fields are invalid has none."""
-        twins: defaultdict[int, list[Bootstrap]] = defaultdict(list)
+    def _peers(self, call: Call) -> dict[int, list[Bootstrap]]:
+        """Returns the bootstrap info of the call's peer requests by replica rank. Invalid pairing fields give none."""
+        peers: defaultdict[int, list[Bootstrap]] = defaultdict(list)
         prompts = len(call.prompts)
         with suppress(InvalidRequestError):
-            for rank, bootstrap in self._places(call.placement, prompts, self._paired_samples(call) // prompts):
+            for rank, bootstrap in self._assignments(
+                call.placement, prompts, self._count_paired_samples(call) // prompts
+            ):
                 if bootstrap:
-                    twins[(rank or 0) % len(self._replicas)].append(bootstrap)
-        return twins
+                    peers[(rank or 0) % len(self._replicas)].append(bootstrap)
+        return peers
 
-    def _check_role(self, call: Call, choices: list[Sample], deferred: bool) -> None:
+    def _check_role(self, call: Call, samples: list[Sample], deferred: bool) -> None:
         given = [name for name in _PAIRING_FIELDS if _is_given(getattr(call.placement, name))]
         if self._role == "null":
             if given:
@@ -117,17 +119,18 @@ class Placer:
             raise InvalidRequestError(f"A {self._role} worker keeps no sessions.", "session_params")
         elif deferred:
             raise InvalidRequestError(f"A {self._role} worker defers no replies.")
-        elif "bootstrap_host" not in given and (self._role == "decode" or _wants_decoding(choices)):
+        elif "bootstrap_host" not in given and (self._role == "decode" or _wants_decoding(samples)):
             advice = "Send the request through a gateway in its prefill/decode mode"
             message = f"This is a {self._role} worker, and needs `bootstrap_host` and `bootstrap_room`. {advice}."
             raise InvalidRequestError(message, "bootstrap_host")
 
-    def _places(self, placement: Placement, prompts: int, n: int) -> list[tuple[int | None, Bootstrap | None]]:
-        """Each sample's rank, unless the load decides it, and its twin."""
+    def _assignments(self, placement: Placement, prompts: int, n: int) -> list[tuple[int | None, Bootstrap | None]]:
+        """Returns each sample's rank, which is None if load decides it, and its bootstrap info."""
         rank = _asked_rank(placement)
         if not _is_given(placement.bootstrap_host):
             return [(rank, None)] * (prompts * n)
-        # That is where the decode worker looks. Only `routed_dp_rank` comes with a field that tells it otherwise.
+        # The decode worker derives the prefill rank from the room. Only `routed_dp_rank` comes with a field to override
+        # it.
         by_room = self._role == "prefill" and placement.routed_dp_rank is None
         return [
             (each.room % len(self._replicas) if by_room else rank, None if each.host == _PROBE_HOST else each)
@@ -143,15 +146,15 @@ def _is_given(value: object) -> bool:
     return any(item not in (None, "") for item in (value if isinstance(value, list) else [value]))
 
 
-def _wants_decoding(choices: list[Sample]) -> bool:
-    return any(choice.sampling.stop.max_new_tokens > 1 for choice in choices)
+def _wants_decoding(samples: list[Sample]) -> bool:
+    return any(sample.sampling.stop.max_new_tokens > 1 for sample in samples)
 
 
 def _bootstraps(placement: Placement, prompts: int, n: int) -> list[Bootstrap]:
-    """For each sample. Those that share a room take it and the ones after it."""
-    hosts = _spread("bootstrap_host", placement.bootstrap_host, prompts, n)
-    ports = _spread("bootstrap_port", placement.bootstrap_port, prompts, n)
-    rooms = _spread("bootstrap_room", placement.bootstrap_room, prompts, n)
+    """Returns each sample's bootstrap info. Samples that are given the same room get consecutive rooms from it."""
+    hosts = _per_sample("bootstrap_host", placement.bootstrap_host, prompts, n)
+    ports = _per_sample("bootstrap_port", placement.bootstrap_port, prompts, n)
+    rooms = _per_sample("bootstrap_room", placement.bootstrap_room, prompts, n)
     prefill_rank = placement.disagg_prefill_dp_rank
     if prefill_rank is not None and not 0 <= prefill_rank < MOST_REPLICAS:
         field = "disagg_prefill_dp_rank"
@@ -174,8 +177,8 @@ def _bootstraps(placement: Placement, prompts: int, n: int) -> list[Bootstrap]:
     return bootstraps
 
 
-def _spread(field: str, value: list[T] | T, prompts: int, n: int) -> list[tuple[T, int]]:
-    """Each sample's item, and how many samples before it have that item too."""
+def _per_sample(field: str, value: list[T] | T, prompts: int, n: int) -> list[tuple[T, int]]:
+    """Returns each sample's item of `value`, and the number of earlier samples that share that item."""
     items = value if isinstance(value, list) else [value]
     if isinstance(value, list) and len(items) not in (prompts, prompts * n):
         raise InvalidRequestError(f"`{field}` has {len(items)} items for {prompts} prompts of {n} samples.", field)

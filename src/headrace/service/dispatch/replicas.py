@@ -17,30 +17,32 @@ Launch = Callable[[ServerArgs, Deliver], EngineHandle]
 class Replica:
     engine: EngineHandle
     snapshot: Snapshot  # set by the engine's first update, during its launch
-    updated_at: float  # `time.time()` at the latest
+    updated_at: float  # `time.time()` of the latest update
 
-    def __init__(self, rank: int, on_news: Callable[["Replica", EngineUpdate], object]) -> None:
+    def __init__(self, rank: int, on_update: Callable[["Replica", EngineUpdate], object]) -> None:
         self.rank = rank
-        self.unanswered = 0  # requests; unlike the snapshot, it counts those that are still on their way
+        self.num_unfinished = 0  # sent and unfinished; unlike the snapshot, this counts requests still in transit
         self.last_chosen = -1
-        self._on_news = on_news
+        self._on_update = on_update
 
     def deliver(self, update: EngineUpdate) -> None:
-        """Runs on the engine's thread. Most steps of a request that is not streamed wake nobody."""
+        """Runs on the engine's thread. An update that has only a snapshot does not wake the event loop."""
         self.snapshot, self.updated_at = update.snapshot, time.time()
         if update.outputs or update.accepted or update.replies or update.kv_events:
-            self._on_news(self, update)
+            self._on_update(self, update)
 
 
 class Replicas:
-    def __init__(self, args: ServerArgs, launch: Launch, on_news: Callable[[Replica, EngineUpdate], object]) -> None:
-        self._all = [Replica(rank, on_news) for rank in range(args.dp_size)]
-        self._choices = itertools.count()
+    def __init__(self, args: ServerArgs, launch: Launch, on_update: Callable[[Replica, EngineUpdate], object]) -> None:
+        self._all = [Replica(rank, on_update) for rank in range(args.dp_size)]
+        self._pick_counter = itertools.count()
         if args.dp_size == 1:
             engines = [launch(args, self[0].deliver)]
         else:
-            shares = zip(replica_args(args), self, strict=True)
-            engines = launch_together([partial(launch, share, replica.deliver) for share, replica in shares])
+            args_and_replicas = zip(replica_args(args), self, strict=True)
+            engines = launch_together(
+                [partial(launch, own_args, replica.deliver) for own_args, replica in args_and_replicas]
+            )
         for replica, engine in zip(self, engines, strict=True):
             replica.engine = engine
         # GPUs may differ in free memory, and a valid request must fit on any of them.
@@ -69,19 +71,20 @@ class Replicas:
 
     @property
     def failure(self) -> str | None:
-        failures = (self.blame(replica, cause) for replica in self if (cause := replica.engine.failure))
+        failures = (self.prefix_rank(replica, cause) for replica in self if (cause := replica.engine.failure))
         return next(failures, None)
 
-    def blame(self, replica: Replica, cause: str) -> str:
+    def prefix_rank(self, replica: Replica, cause: str) -> str:
+        """Prefixes `cause` with the replica's rank, if there are several replicas."""
         return cause if len(self) == 1 else f"Replica {replica.rank}: {cause}"
 
     def least_loaded(self) -> int:
-        """A rank. Equals take turns."""
-        replica = min(self, key=lambda replica: (replica.unanswered, replica.last_chosen))
-        replica.last_chosen = next(self._choices)
+        """Returns the rank with the fewest unfinished requests. Ties go round-robin."""
+        replica = min(self, key=lambda replica: (replica.num_unfinished, replica.last_chosen))
+        replica.last_chosen = next(self._pick_counter)
         return replica.rank
 
-    def tell_all(self, message: Message) -> None:
+    def broadcast(self, message: Message) -> None:
         for replica in self:
             replica.engine.send(message)
 

@@ -1,4 +1,4 @@
-"""Sessions: token histories that a caller extends turn by turn. The engine sees only whole prompts, and pins."""
+"""Sessions: token histories that a client extends turn by turn. The engine sees only full prompts and KV pins."""
 
 import asyncio
 import itertools
@@ -20,14 +20,14 @@ from headrace.service.protocol.call import SessionParams
 
 logger = logging.getLogger(__name__)
 
-_TURN_BYTES: Final = 400  # what a turn's objects take, beside its tokens and its id
-IDLE_SECONDS: Final = 300.0  # after this long without a turn, a session gives way to one that needs its room
+_TURN_BYTES: Final = 400  # a turn's overhead, beyond its tokens and its id
+IDLE_SECONDS: Final = 300.0  # a session that is idle this long may be closed to make room
 
 
 class SessionOptions(Struct, frozen=True, kw_only=True):
     """The fields of `/open_session`."""
 
-    capacity_of_str_len: int | None = None  # SGLang asks for it, and does not use it either
+    capacity_of_str_len: int | None = None  # ignored; SGLang requires it and does not use it either
     session_id: Annotated[str, Meta(max_length=limits.MAX_ID_CHARS)] = ""
     streaming: bool = False
     timeout: Seconds | None = None
@@ -36,14 +36,14 @@ class SessionOptions(Struct, frozen=True, kw_only=True):
 class _Session:
     def __init__(self, name: str, pin: str | None, timeout: float | None) -> None:
         self.name = name
-        self.pin = pin  # only a streaming session has one
+        self.pin = pin  # the name under which the engine pins its KV; only for streaming sessions
         self.timeout = timeout
         self.rank: int | None = None  # of the replica that has its KV
         self.timer: asyncio.TimerHandle | None = None
         self.turns: dict[str, SessionTurn] = {}
         self.last: SessionTurn | None = None
         self.bytes = 0
-        self.visits = 0
+        self.num_users = 0  # calls that are using it
         self.appending = False
         self.closed = False
 
@@ -73,87 +73,87 @@ class SessionUse(Struct):
 
     session: _Session
     history: SessionHistory
-    is_fork: bool  # it reads a streaming session, and leaves no turn
+    is_fork: bool  # it reads a streaming session without adding a turn
     samples_left: int
-    prompts: dict[int, SessionTurn] = {}  # by their index in the call
+    prompts: dict[int, SessionTurn] = {}  # by prompt index
 
     @property
     def pin(self) -> str | None:
         return None if self.is_fork else self.session.pin
 
 
-class Sessions:
-    def __init__(self, most: int, loop: asyncio.AbstractEventLoop, unpin: Callable[[str], None]) -> None:
-        self._most = most
+class SessionManager:
+    def __init__(self, max_sessions: int, loop: asyncio.AbstractEventLoop, unpin: Callable[[str], None]) -> None:
+        self._max_sessions = max_sessions
         self._loop = loop
         self._unpin = unpin
         self._open: dict[str, _Session] = {}
-        self._idle_since: OrderedDict[str, float] = OrderedDict()  # of those with no turn running, longest first
-        self._pins = itertools.count()  # an id can be opened again while its last turn still runs
+        self._idle_since: OrderedDict[str, float] = OrderedDict()  # idle sessions, longest idle first
+        self._pins = itertools.count()  # pins are not named by id: an id can be reopened while its last turn runs
         self._bytes = 0
 
     def open(self, options: SessionOptions) -> str:
         name = options.session_id or uuid4().hex
         if name in self._open:
             raise InvalidRequestError(f"`session_id` {name!r} is already open.", "session_id")
-        if not self._make_room(lambda: len(self._open) < self._most):
-            raise RequestError(f"{self._most} sessions are open, which is the limit. Close one first.", 503)
+        if not self._make_room(lambda: len(self._open) < self._max_sessions):
+            raise RequestError(f"{self._max_sessions} sessions are open, which is the limit. Close one first.", 503)
         pin = f"\0session {next(self._pins)}" if options.streaming else None
         self._open[name] = _Session(name, pin, options.timeout)
-        self._rest(self._open[name])
+        self._update_idle_state(self._open[name])
         return name
 
     def close(self, name: str) -> None:
-        """Turns that are running go on to their end."""
+        """Closes a session. Its running turns are not aborted."""
         if session := self._open.pop(name, None):
             session.closed = True
             self._idle_since.pop(name, None)
-            self._rest(session)
+            self._update_idle_state(session)
 
     def is_busy(self, params: SessionParams | None) -> bool:
-        """Whether a turn would have to follow one that has not ended."""
+        """Whether a new turn would append to a streaming session whose last turn is still running."""
         session = self._open.get(params.id) if params and not params.offset else None
         return session is not None and session.appending
 
-    def enter(self, params: SessionParams, samples: int) -> SessionUse:
-        """Follow it with one `record` for each sample, or with `leave`."""
+    def enter(self, params: SessionParams, num_samples: int) -> SessionUse:
+        """Starts a call's use of a session. Follow it with one `record` for each sample, or with `leave`."""
         session = self._open.get(params.id)
         if session is None:
             raise _refuse("`session_params.id` names no open session: it may have been closed, or have timed out")
-        visit = SessionUse(session, session.history(params), bool(session.pin and params.offset), samples)
-        if visit.pin and samples > 1:
+        use = SessionUse(session, session.history(params), bool(session.pin and params.offset), num_samples)
+        if use.pin and num_samples > 1:
             raise _refuse("`session_params` names a streaming session, which takes one prompt and one sample a turn")
-        if not visit.is_fork and not self._make_room(lambda: self._bytes < limits.MAX_SESSION_BYTES, session):
+        if not use.is_fork and not self._make_room(lambda: self._bytes < limits.MAX_SESSION_BYTES, session):
             raise RequestError(f"Sessions hold their limit of {limits.MAX_SESSION_BYTES} bytes. Close some.", 503)
-        session.visits += 1
-        session.appending |= bool(visit.pin)
-        self._rest(session)
-        return visit
+        session.num_users += 1
+        session.appending |= bool(use.pin)
+        self._update_idle_state(session)
+        return use
 
-    def record(self, visit: SessionUse, choice: Sample) -> None:
-        """Take a sample that has ended. An aborted one leaves the history as it was."""
-        session = visit.session
-        if choice.ending and not isinstance(choice.ending.reason, Aborted) and not visit.is_fork:
-            size = len(choice.rid)
-            if (prompt := visit.prompts.get(choice.prompt_index)) is None:
-                mm_items = choice.request.mm_items if choice.request else ()
-                prompt = visit.prompts[choice.prompt_index] = visit.history.with_prompt(choice.prompt_ids, mm_items)
+    def record(self, use: SessionUse, sample: Sample) -> None:
+        """Adds a finished sample to the session's history, unless it was aborted."""
+        session = use.session
+        if sample.ending and not isinstance(sample.ending.reason, Aborted) and not use.is_fork:
+            size = len(sample.rid)
+            if (prompt := use.prompts.get(sample.prompt_index)) is None:
+                mm_items = sample.request.mm_items if sample.request else ()
+                prompt = use.prompts[sample.prompt_index] = use.history.with_prompt(sample.prompt_ids, mm_items)
                 size += _size(prompt)
-            session.last = session.turns[choice.rid] = prompt.with_output(choice.output_ids)
+            session.last = session.turns[sample.rid] = prompt.with_output(sample.output_ids)
             size += _size(session.last)
             session.bytes += size
             self._bytes += size
-        visit.samples_left -= 1
-        if not visit.samples_left:
-            self.leave(visit)
+        use.samples_left -= 1
+        if not use.samples_left:
+            self.leave(use)
 
-    def leave(self, visit: SessionUse) -> None:
-        visit.session.visits -= 1
-        visit.session.appending &= not visit.pin
-        self._rest(visit.session)
+    def leave(self, use: SessionUse) -> None:
+        use.session.num_users -= 1
+        use.session.appending &= not use.pin
+        self._update_idle_state(use.session)
 
     def _make_room(self, has_room: Callable[[], bool], asking: _Session | None = None) -> bool:
-        """Closes sessions that seem abandoned, until there is room."""
+        """Closes long-idle sessions until `has_room()`. Returns False if there are not enough of them."""
         while not has_room():
             idle = ((name, since) for name, since in self._idle_since.items() if self._open[name] is not asking)
             name, since = next(idle, (None, 0.0))
@@ -163,13 +163,16 @@ class Sessions:
             self.close(name)
         return True
 
-    def _rest(self, session: _Session) -> None:
-        """After any change: a session that nobody reads is freed if it is closed, and else starts to time out."""
+    def _update_idle_state(self, session: _Session) -> None:
+        """Call after any change.
+
+        A session that no call uses is freed if it is closed, and otherwise starts its timeout.
+        """
         if session.timer:
             session.timer.cancel()
         if not session.closed:
             self._idle_since.pop(session.name, None)
-        if session.visits:
+        if session.num_users:
             return
         if session.closed:
             self._bytes -= session.bytes

@@ -1,1 +1,4 @@
-"""Runs a document of many pages as a chain of windows. Only a server of an image model imports this."""
+"""Runs a multi-page document as a chain of page groups. Only a server with an image model imports this.
+
+A page group is the pages that go into one request. The API calls it a window.
+"""

@@ -1,22 +1,22 @@
-"""Checks a call that has a `document`, and makes the prompts of its windows."""
+"""Validates a call that has a `document`, and builds the prompt of each page group."""
 
 from functools import partial
 
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.service.dispatch.dispatcher import Dispatcher
-from headrace.service.documents.chain import Chain, Windows
+from headrace.service.documents.chain import DocumentChain, PageGroupSource
 from headrace.service.documents.pages import PageReader, Pages
 from headrace.service.documents.prompt import for_window, with_pages_apart
 from headrace.service.inputs.history import NO_HISTORY
 from headrace.service.inputs.image_inputs import ImageInputs
-from headrace.service.inputs.image_memory import Hold
+from headrace.service.inputs.image_memory import ImageReservation
 from headrace.service.inputs.input_processor import InputProcessor, ProcessedPrompt
 from headrace.service.inputs.multimodal_inputs import MultiModalInputs
 from headrace.service.outputs.generation import Generation
 from headrace.service.protocol.call import Call, Conversation, DocumentOptions, Prompt
 from headrace.service.protocol.sampling import Sampling
-from headrace.service.resources.workers import HEAVY_EFFORT, INLINE_EFFORT, Workers
+from headrace.service.resources.workers import HEAVY_COST_US, OFFLOAD_COST_US, WorkerThreads
 from headrace.text.served import require_tokenizer
 
 
@@ -27,7 +27,7 @@ class DocumentProcessor:
         dispatcher: Dispatcher,
         images: ImageInputs,
         input_processor: InputProcessor,
-        workers: Workers,
+        workers: WorkerThreads,
     ) -> None:
         self.pages = PageReader(args, images, workers)
         self.workers = workers
@@ -38,21 +38,21 @@ class DocumentProcessor:
         self._dispatcher = dispatcher
         self._tokenizer = input_processor.tokenizer
 
-    def chain(self, call: Call, sampling: Sampling, is_deferred: bool) -> Chain:
+    def chain(self, call: Call, sampling: Sampling, is_deferred: bool) -> DocumentChain:
         options = call.document
         assert options is not None
         require_tokenizer(self._tokenizer, "document")
         self._check(call, sampling, is_deferred)
-        return Chain(call, options, sampling, self._dispatcher, self._tokenizer, self.workers)
+        return DocumentChain(call, options, sampling, self._dispatcher, self._tokenizer, self.workers)
 
-    def windows(self, call: Call) -> Windows:
+    def page_groups(self, call: Call) -> PageGroupSource:
         assert call.document is not None
-        return _Windows(self, call.prompts[0], call.document)
+        return _PageGroups(self, call.prompts[0], call.document)
 
     def _check(self, call: Call, sampling: Sampling, is_deferred: bool) -> None:
         prompt = call.prompts[0]
         chat = prompt.source if isinstance(prompt.source, Conversation) else None
-        clashes = {
+        conflicts = {
             "a batch of prompts": call.batch,
             "`n` above 1": sampling.n > 1,
             "`session_params`": call.session,
@@ -62,37 +62,37 @@ class DocumentProcessor:
             "--disaggregation-mode": self._is_disaggregated,
             "an engine that defers its replies": is_deferred,
         }
-        if clash := next((name for name, is_there in clashes.items() if is_there), None):
-            raise InvalidRequestError(f"`document` does not work with {clash}.", "document")
+        if conflict := next((name for name, applies in conflicts.items() if applies), None):
+            raise InvalidRequestError(f"`document` does not work with {conflict}.", "document")
 
 
-class _Windows:
+class _PageGroups:
     _pages: Pages
 
     def __init__(self, documents: DocumentProcessor, prompt: Prompt, options: DocumentOptions) -> None:
         self._documents = documents
         self._prompt = prompt
         self._options = options
-        self._file = Hold(documents.images.memory)
+        self._file_reservation = ImageReservation(documents.images.memory)
 
     async def open(self) -> list[range]:
         documents = self._documents
-        self._prompt = await documents.workers.run(lambda: with_pages_apart(self._prompt), INLINE_EFFORT)
-        self._pages = await documents.pages.open(self._prompt, self._options, self._file)
-        return self._pages.windows
+        self._prompt = await documents.workers.run(lambda: with_pages_apart(self._prompt), OFFLOAD_COST_US)
+        self._pages = await documents.pages.open(self._prompt, self._options, self._file_reservation)
+        return self._pages.groups
 
-    async def prepare(self, window: Generation, pages: range, sampling: Sampling) -> ProcessedPrompt:
+    async def prepare(self, group: Generation, pages: range, sampling: Sampling) -> ProcessedPrompt:
         documents, workers = self._documents, self._documents.workers
 
         async def tokenize(prompts: list[Prompt], mm_inputs: MultiModalInputs | None) -> list[ProcessedPrompt]:
             work = partial(documents.input_processor.prepare, [(prompts[0], sampling)], NO_HISTORY, mm_inputs)
-            return await workers.run(work, HEAVY_EFFORT)
+            return await workers.run(work, HEAVY_COST_US)
 
         async with self._pages.images(pages) as images:
             prompt = await workers.run(
-                lambda: for_window(self._prompt, images, pages.start, documents.marker), INLINE_EFFORT
+                lambda: for_window(self._prompt, images, pages.start, documents.marker), OFFLOAD_COST_US
             )
-            return (await documents.images.prepare(window, [prompt], tokenize))[0]
+            return (await documents.images.prepare(group, [prompt], tokenize))[0]
 
     def close(self) -> None:
-        self._file.release()
+        self._file_reservation.release()

@@ -1,4 +1,4 @@
-"""A document's pages, which are checked at once and then handed out a window at a time."""
+"""Validates all of a document's pages up front, and then loads them one page group at a time."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -15,80 +15,80 @@ from headrace.multimodal.document_pages import SheetReader
 from headrace.multimodal.document_pages_child import Order, Sheet
 from headrace.multimodal.files import paged_kind
 from headrace.service.inputs.image_inputs import ImageInputs
-from headrace.service.inputs.image_memory import Hold
-from headrace.service.inputs.multimodal_inputs import image_field, naming
+from headrace.service.inputs.image_memory import ImageReservation
+from headrace.service.inputs.multimodal_inputs import image_errors, image_field
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import DocumentOptions, Prompt
 from headrace.service.protocol.limits import check_limit
-from headrace.service.resources.workers import HEAVY_EFFORT, Workers
+from headrace.service.resources.workers import HEAVY_COST_US, WorkerThreads
 from headrace.utils.cancellation import check_cancelled
 
-_DRAWN_AT_ONCE: Final = 4  # windows, each of which stays at full size until it is resized
+_MAX_CONCURRENT_RENDERS: Final = 4  # page groups, each of which stays at full size until it is resized
 
 
 class Pages(Protocol):
-    windows: list[range]  # of page numbers, which start at 1
+    groups: list[range]  # page numbers, which start at 1
 
-    def images(self, window: range) -> AbstractAsyncContextManager[tuple[object, ...]]: ...
+    def images(self, group: range) -> AbstractAsyncContextManager[tuple[object, ...]]: ...
 
 
 class PageReader:
-    def __init__(self, args: ServerArgs, images: ImageInputs, workers: Workers) -> None:
+    def __init__(self, args: ServerArgs, images: ImageInputs, workers: WorkerThreads) -> None:
         self._max_pixels = args.max_image_pixels
         self._images = images
         self._workers = workers
-        self._sheets = SheetReader()
-        self._turns = asyncio.Semaphore(_DRAWN_AT_ONCE)
+        self._file_reader = SheetReader()
+        self._render_slots = asyncio.Semaphore(_MAX_CONCURRENT_RENDERS)
 
-    async def open(self, prompt: Prompt, options: DocumentOptions, hold: Hold) -> Pages:
-        """`prompt` has all the document's images, or its one PDF or TIFF."""
+    async def open(self, prompt: Prompt, options: DocumentOptions, reservation: ImageReservation) -> Pages:
+        """Validates the document. `prompt` has all of its images, or its one PDF or TIFF."""
         field, sources = image_field(prompt), prompt.images
         if not sources:
             raise InvalidRequestError(f"`document` needs a PDF or images in `{field}`.", field)
-        check_limit("document", options.pages_per_window, self._images.most_in_prompt, "pages in a window")
+        check_limit("document", options.pages_per_window, self._images.max_images_per_prompt, "pages in a window")
         if len(sources) == 1:
-            with naming("The file in", field):
-                sources = (await self._images.file_of(sources[0], hold),)
+            with image_errors("The file in", field):
+                sources = (await self._images.read_file(sources[0], reservation),)
             if isinstance(sources[0], bytes) and (kind := paged_kind(sources[0])):
                 return await self._open_file(sources[0], kind, options, field)
-        pages = _ImagePages(sources, _windows(len(sources), options))
+        pages = _ImagePages(sources, _split_pages(len(sources), options))
 
         def check() -> None:
-            for index in range(pages.windows[0].start - 1, pages.windows[-1].stop - 1):
+            for index in range(pages.groups[0].start - 1, pages.groups[-1].stop - 1):
                 check_cancelled()
-                with naming(f"Page {index + 1} of", field):
+                with image_errors(f"Page {index + 1} of", field):
                     _check_single(sources[index])
                     self._images.check(sources[index])
 
-        await self._workers.run(check, HEAVY_EFFORT)
+        await self._workers.run(check, HEAVY_COST_US)
         return pages
 
     async def _open_file(self, file: bytes, kind: str, options: DocumentOptions, field: str) -> Pages:
         start = options.first_page - 1
         stop = min(start + limits.MAX_DOCUMENT_PAGES, options.last_page or start + limits.MAX_DOCUMENT_PAGES)
         order = Order(file, options.dpi, start, stop, draw=False, kind=kind)
-        with naming(f"The {kind} in", field):
-            answer = await self._sheets.read(order)
-        windows = _windows(answer.pages, options)
-        for window in windows:
-            sheets = answer.sheets[window.start - 1 - start : window.stop - 1 - start]
+        with image_errors(f"The {kind} in", field):
+            answer = await self._file_reader.read(order)
+        groups = _split_pages(answer.pages, options)
+        for group in groups:
+            sheets = answer.sheets[group.start - 1 - start : group.stop - 1 - start]
             if (pixels := sum(sheet.width * sheet.height for sheet in sheets)) > self._max_pixels:
                 advice = " Lower `document.dpi`." if kind == "PDF" else ""
                 raise InvalidRequestError(
-                    f"The window at page {window.start} of the {kind} has {pixels} pixels, but the limit is "
+                    f"The window at page {group.start} of the {kind} has {pixels} pixels, but the limit is "
                     f"{self._max_pixels} (--max-image-pixels).{advice}",
                     "document",
                 )
-        return _FilePages(order, field, windows, self._sheets, self._turns, self._workers)
+        return _FilePages(order, field, groups, self._file_reader, self._render_slots, self._workers)
 
 
 class _ImagePages:
-    def __init__(self, sources: tuple[object, ...], windows: list[range]) -> None:
-        self.windows = windows
+    def __init__(self, sources: tuple[object, ...], groups: list[range]) -> None:
+        self.groups = groups
         self._sources = sources
 
-    def images(self, window: range) -> AbstractAsyncContextManager[tuple[object, ...]]:
-        return nullcontext(self._sources[window.start - 1 : window.stop - 1])
+    def images(self, group: range) -> AbstractAsyncContextManager[tuple[object, ...]]:
+        return nullcontext(self._sources[group.start - 1 : group.stop - 1])
 
 
 class _FilePages:
@@ -96,30 +96,30 @@ class _FilePages:
         self,
         order: Order,
         field: str,
-        windows: list[range],
+        groups: list[range],
         reader: SheetReader,
-        turns: asyncio.Semaphore,
-        workers: Workers,
+        render_slots: asyncio.Semaphore,
+        workers: WorkerThreads,
     ) -> None:
-        self.windows = windows
+        self.groups = groups
         self._order = order
         self._field = field
         self._reader = reader
-        self._turns = turns
+        self._render_slots = render_slots
         self._workers = workers
 
     @asynccontextmanager
-    async def images(self, window: range) -> AsyncIterator[tuple[object, ...]]:
-        async with self._turns:
-            yield await self._draw(window)
+    async def images(self, group: range) -> AsyncIterator[tuple[object, ...]]:
+        async with self._render_slots:
+            yield await self._render(group)
 
-    async def _draw(self, window: range) -> tuple[object, ...]:
-        order = replace(self._order, start=window.start - 1, stop=window.stop - 1, draw=True)
-        with naming(f"The {order.kind} in", self._field):
+    async def _render(self, group: range) -> tuple[object, ...]:
+        order = replace(self._order, start=group.start - 1, stop=group.stop - 1, draw=True)
+        with image_errors(f"The {order.kind} in", self._field):
             answer = await self._reader.read(order)
-            if len(answer.sheets) != len(window):
-                raise ImageError(f"is damaged at page {window.start + len(answer.sheets)}")
-        return await self._workers.run(lambda: tuple(map(_as_image, answer.sheets)), HEAVY_EFFORT)
+            if len(answer.sheets) != len(group):
+                raise ImageError(f"is damaged at page {group.start + len(answer.sheets)}")
+        return await self._workers.run(lambda: tuple(map(_as_image, answer.sheets)), HEAVY_COST_US)
 
 
 def _check_single(source: object) -> None:
@@ -131,7 +131,7 @@ def _as_image(sheet: Sheet) -> Image.Image:
     return Image.frombytes("RGB", (sheet.width, sheet.height), sheet.pixels)
 
 
-def _windows(count: int, options: DocumentOptions) -> list[range]:
+def _split_pages(count: int, options: DocumentOptions) -> list[range]:
     first, size = options.first_page, options.pages_per_window
     pages = range(first, min(count, options.last_page or count) + 1)
     if not pages:

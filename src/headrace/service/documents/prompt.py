@@ -1,4 +1,4 @@
-"""From a document's prompt to the prompt of each window."""
+"""Derives each page group's prompt from the document's prompt."""
 
 import re
 from typing import Any, Final
@@ -10,20 +10,20 @@ from headrace.service.protocol.call import Conversation, Prompt
 from headrace.text.chat.image_parts import IMAGE_MARK, take_images
 from headrace.text.chat.message import Message
 
-# Qwen's models want these round each image.
+# Qwen's models expect these tokens around each image.
 _BEFORE, _AFTER = re.escape("<|vision_start|>"), re.escape("<|vision_end|>")
 _MARKED: Final = {"type": "text", "text": IMAGE_MARK}
 
 
 def with_pages_apart(prompt: Prompt) -> Prompt:
-    """A conversation's files and images move to `images`. One mark stays, where the first of them was."""
+    """Moves a conversation's files and images to `images`, and leaves one image mark where the first one was."""
     if not isinstance(prompt.source, Conversation):
         return prompt
     messages, urls = take_images(list(map(_with_files_as_images, prompt.source.messages)))
-    showing = [message for message in messages if _MARKED in _parts(message)]
-    if len(showing) > 1:
+    with_pages = [message for message in messages if _MARKED in _parts(message)]
+    if len(with_pages) > 1:
         raise InvalidRequestError("The pages of a `document` must all be in one message.", "messages")
-    for message in showing:
+    for message in with_pages:
         parts = _parts(message)
         after = parts.index(_MARKED) + 1
         parts[after:] = [part for part in parts[after:] if part != _MARKED]
@@ -31,7 +31,7 @@ def with_pages_apart(prompt: Prompt) -> Prompt:
 
 
 def for_window(prompt: Prompt, images: tuple[object, ...], first_page: int, marker: str) -> Prompt:
-    """The one place that `prompt` has for pages is repeated for each image."""
+    """Returns the prompt for one page group, with the document's single image placeholder repeated for each image."""
     source, count = prompt.source, len(images)
     if isinstance(source, Conversation):
         source = replace(source, messages=[_with_marks(message, count) for message in source.messages])

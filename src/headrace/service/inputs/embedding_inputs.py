@@ -1,4 +1,4 @@
-"""Turns an embedding model's inputs into tokens that fit it. Pure work, safe on any thread."""
+"""Tokenizes an embedding model's inputs, and truncates or refuses those that are too long. Safe on any thread."""
 
 from collections import Counter
 from typing import Final
@@ -12,7 +12,7 @@ from headrace.service.protocol import limits
 from headrace.service.protocol.call import Prompt
 from headrace.text.tokenizer import Encoded, Tokenizer
 
-_CUT_TOKENS: Final = 64  # more than cutting a text can change
+_CUT_TOKENS: Final = 64  # an upper bound on the tokens that change when a text is cut
 
 
 class EmbeddingInputs:
@@ -23,11 +23,11 @@ class EmbeddingInputs:
         self._truncate = truncate
 
     def tokens(self, prompt: Prompt) -> tuple[list[int], tuple[int, ...]]:
-        """The ids, and their types unless all are 0."""
+        """Returns the token ids and the token type ids. The latter are empty if all are 0."""
         if prompt.truncate_to is not None:
-            most = self._max_tokens if prompt.truncate_to == -1 else min(prompt.truncate_to, self._max_tokens)
-            cutting = EmbeddingInputs(self._tokenizer, self._model, most, truncate=True)
-            return cutting.tokens(replace(prompt, truncate_to=None))
+            max_tokens = self._max_tokens if prompt.truncate_to == -1 else min(prompt.truncate_to, self._max_tokens)
+            truncating = EmbeddingInputs(self._tokenizer, self._model, max_tokens, truncate=True)
+            return truncating.tokens(replace(prompt, truncate_to=None))
         if isinstance(prompt.source, str):
             ids, types = self._from_text(prompt.source, prompt.query, prompt.add_special_tokens)
         else:
@@ -38,14 +38,14 @@ class EmbeddingInputs:
             raise InvalidRequestError(message, "token_type_ids")
         return ids, tuple(types) if any(types) else ()
 
-    def _from_text(self, text: str, query: str, with_markers: bool) -> tuple[list[int], list[int]]:
+    def _from_text(self, text: str, query: str, add_special_tokens: bool) -> tuple[list[int], list[int]]:
         encoded = self._encode(self._clean(text), self._clean(query))
-        if not with_markers:
-            encoded = _without_markers(encoded)
+        if not add_special_tokens:
+            encoded = _without_special_tokens(encoded)
         if not (query or text) or not encoded.ids:
             raise InvalidRequestError("`text` is empty.", "text")
-        kept = range(len(encoded.ids)) if len(encoded.ids) <= self._max_tokens else self._survivors(encoded)
-        return [encoded.ids[at] for at in kept], [encoded.types[at] for at in kept]
+        kept = range(len(encoded.ids)) if len(encoded.ids) <= self._max_tokens else self._kept_indices(encoded)
+        return [encoded.ids[index] for index in kept], [encoded.types[index] for index in kept]
 
     def _encode(self, text: str, query: str) -> Encoded:
         encode = self._tokenizer.encode_parts
@@ -54,7 +54,11 @@ class EmbeddingInputs:
         return encode_enough(lambda head: encode([head]), text, self._max_tokens, self._truncate, "text")
 
     def _encode_pair(self, query: str, text: str) -> Encoded:
-        """A query is read again for each document, so only until it is known to be too long and the longer one."""
+        """Encodes a pair for truncation.
+
+        The query is encoded again for every document, so only enough of it is read to know that it is too long and is
+        the longer text.
+        """
         chars = 6 * (self._max_tokens + _CUT_TOKENS)
         while True:
             encoded = self._tokenizer.encode_parts([query[:chars], text])
@@ -64,13 +68,16 @@ class EmbeddingInputs:
             chars *= 2
 
     def _clean(self, text: str) -> str:
-        most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
-        if len(text) > most_chars and not self._truncate:
+        max_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
+        if len(text) > max_chars and not self._truncate:
             raise self._too_long("text", f"{len(text)} characters")
-        return text[:most_chars].lower() if self._model.lower_case else text[:most_chars]
+        return text[:max_chars].lower() if self._model.lower_case else text[:max_chars]
 
-    def _survivors(self, encoded: Encoded) -> list[int]:
-        """As in transformers, the tokenizer's own markers stay, and the longer text of a pair loses its end first."""
+    def _kept_indices(self, encoded: Encoded) -> list[int]:
+        """Returns the indices that survive truncation.
+
+        As in transformers, special tokens are kept, and the longer text of a pair is truncated first.
+        """
         counts = Counter(encoded.parts)
         room = self._max_tokens - counts[None]
         if not self._truncate or room < 1:
@@ -79,10 +86,10 @@ class EmbeddingInputs:
         counts[shorter] = min(counts[shorter], room // 2)
         counts[longer] = room - counts[shorter]
         kept = []
-        for at, part in enumerate(encoded.parts):
+        for index, part in enumerate(encoded.parts):
             counts[part] -= 1
             if counts[part] >= 0:
-                kept.append(at)
+                kept.append(index)
         return kept
 
     def _from_ids(self, ids: list[int], types: list[int]) -> tuple[list[int], list[int]]:
@@ -94,7 +101,7 @@ class EmbeddingInputs:
             return ids, types
         if not self._truncate:
             raise self._too_long("input_ids", f"{len(ids)} tokens")
-        # A closing marker stays, as it does for a text.
+        # A final special token is kept, as it is for text.
         last = self._max_tokens - 1
         closing = -1 if ids[-1] in self._tokenizer.special_ids else last
         return [*ids[:last], ids[closing]], types and [*types[:last], types[closing]]
@@ -103,8 +110,10 @@ class EmbeddingInputs:
         return limits.too_long(self._max_tokens, f"`{field}` has {size}", field)
 
 
-def _without_markers(encoded: Encoded) -> Encoded:
-    kept = [at for at, part in enumerate(encoded.parts) if part is not None]
+def _without_special_tokens(encoded: Encoded) -> Encoded:
+    kept = [index for index, part in enumerate(encoded.parts) if part is not None]
     return Encoded(
-        [encoded.ids[at] for at in kept], [encoded.types[at] for at in kept], [encoded.parts[at] for at in kept]
+        [encoded.ids[index] for index in kept],
+        [encoded.types[index] for index in kept],
+        [encoded.parts[index] for index in kept],
     )

@@ -1,4 +1,4 @@
-"""The tokens of a session's turns. A turn stores only what it added, and is never changed."""
+"""The token history of a session. Each turn is immutable, and stores only the tokens that it added."""
 
 from array import array
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class SessionHistory(Struct, frozen=True):
         return [token for piece in reversed(pieces) for token in piece]
 
     def mm_items(self) -> tuple[MultiModalItem, ...]:
-        """Those that start in it."""
+        """Returns the multimodal items that start inside this history."""
         found, history = list[MultiModalItem](), self
         while (turn := history.turn) is not None:
             found += (mm_item for mm_item in reversed(turn.mm_items) if mm_item.start < history.length)
@@ -37,7 +37,7 @@ class SessionHistory(Struct, frozen=True):
         return tuple(reversed(found))
 
     def with_prompt(self, prompt: list[int], mm_items: Sequence[MultiModalItem] = ()) -> "SessionTurn":
-        """`prompt` begins with this history, or with as much of it as truncation left."""
+        """Returns a turn for `prompt`, which starts with this history, or with as much of it as truncation left."""
         before = self.cut(min(self.length, len(prompt)))
         added = tuple(mm_item for mm_item in mm_items if mm_item.start >= before.length)
         return SessionTurn(before, array("I", prompt[before.length :]), len(prompt), added)
@@ -54,7 +54,7 @@ class SessionTurn(Struct, frozen=True):
         return self.before.length + len(self.added)
 
     def with_output(self, output: list[int]) -> "SessionTurn":
-        """The samples of one prompt each add their output to the same turn, which holds that prompt."""
+        """Returns a turn that adds `output` to this one. The samples of a prompt thus share the prompt's turn."""
         return SessionTurn(SessionHistory(self, self.length).cut(self.length), array("I", output), self.length, ())
 
 

@@ -15,34 +15,34 @@ from headrace.core.multimodal import ImageInfo, ImageLayout
 from headrace.multimodal.fetch import Fetcher, is_url
 from headrace.multimodal.files import check_bytes, from_base64
 from headrace.multimodal.reader import ImageReader, OpenImage
-from headrace.service.inputs.image_memory import Hold, ImageMemory
+from headrace.service.inputs.image_memory import ImageMemory, ImageReservation
 from headrace.service.inputs.input_processor import ProcessedPrompt
-from headrace.service.inputs.multimodal_inputs import MultiModalInputs, blaming, identity, image_field
+from headrace.service.inputs.multimodal_inputs import MultiModalInputs, image_errors_at, image_field, image_key
 from headrace.service.outputs.generation import Generation
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import Conversation, Prompt
 from headrace.service.protocol.limits import check_limit
-from headrace.service.resources.workers import INLINE_EFFORT, Workers
+from headrace.service.resources.workers import OFFLOAD_COST_US, WorkerThreads
 from headrace.text.chat.image_parts import take_images
 from headrace.text.tokenizer import Tokenizer
 from headrace.utils.cancellation import check_cancelled
 
-Use = tuple[Prompt, int]  # an image's prompt, and its index there
+ImageUse = tuple[Prompt, int]  # an image's prompt, and its index there
 Tokenize = Callable[[list[Prompt], MultiModalInputs | None], Awaitable[list[ProcessedPrompt]]]
 
-_DOWNLOADS_AT_ONCE: Final = 8
+_MAX_CONCURRENT_DOWNLOADS: Final = 8
 
 
-class _Counts(Struct, forbid_unknown_fields=True):
+class _ModalityLimits(Struct, forbid_unknown_fields=True):
     image: Annotated[int, Meta(ge=0)] = 16
-    video: int = 0  # SGLang's other kinds, which are refused whatever their limit
+    video: int = 0  # other modalities in SGLang, refused here whatever their limit
     audio: int = 0
 
 
 class ImageInputs:
-    def __init__(self, args: ServerArgs, info: ImageInfo, tokenizer: Tokenizer, workers: Workers) -> None:
+    def __init__(self, args: ServerArgs, info: ImageInfo, tokenizer: Tokenizer, workers: WorkerThreads) -> None:
         try:
-            self.most_in_prompt = msgspec.convert(args.limit_mm_data_per_request, _Counts).image
+            self.max_images_per_prompt = msgspec.convert(args.limit_mm_data_per_request, _ModalityLimits).image
         except msgspec.ValidationError as error:
             raise LaunchError(f"--limit-mm-data-per-request: {error}") from None
         self._fetcher = Fetcher(args.allowed_media_domains, args.max_image_bytes)
@@ -55,40 +55,46 @@ class ImageInputs:
         self._workers = workers
 
     async def prepare(self, generation: Generation, given: list[Prompt], tokenize: Tokenize) -> list[ProcessedPrompt]:
-        """No image is decoded until every prompt has passed its checks, and the memory for all of them is taken."""
+        """Tokenizes the prompts and attaches their images.
+
+        No image is decoded until every prompt is valid and memory is reserved for all images.
+        """
         async with self.gather(given) as (prompts, mm_inputs):
             ready = await tokenize(prompts, mm_inputs)
             if mm_inputs is None or generation.finished:
                 return ready
-            hold = Hold(self.memory)
-            generation.on_discard = hold.release
-            return await mm_inputs.decode(prompts, ready, hold, self._workers)
+            reservation = ImageReservation(self.memory)
+            generation.on_discard = reservation.release
+            return await mm_inputs.decode(prompts, ready, reservation, self._workers)
 
     @asynccontextmanager
     async def gather(self, given: list[Prompt]) -> AsyncIterator[tuple[list[Prompt], MultiModalInputs | None]]:
-        """The prompts, with each conversation's images moved out of its messages. No album if there are none."""
-        prompts, uses, urls = await self._workers.run(lambda: self._find(given), INLINE_EFFORT)
+        """Yields the prompts, with images moved out of their messages, and the opened images or None."""
+        prompts, uses, urls = await self._workers.run(lambda: self._find(given), OFFLOAD_COST_US)
         if not uses:
             yield prompts, None
             return
-        with Hold(self.memory) as hold:
-            files = await self._download(urls, hold)
-            images = await self._workers.run(lambda: self._open(prompts, uses, files), INLINE_EFFORT)
+        with ImageReservation(self.memory) as reservation:
+            files = await self._download(urls, reservation)
+            images = await self._workers.run(lambda: self._open(prompts, uses, files), OFFLOAD_COST_US)
             yield prompts, MultiModalInputs(images, self._reader, self._info, self._tokenizer)
 
-    async def file_of(self, source: object, hold: Hold) -> object:
-        """The bytes of a file, whatever it holds. Anything else stays as it is. Raises `ImageError`."""
+    async def read_file(self, source: object, reservation: ImageReservation) -> object:
+        """Returns the bytes behind a URL or base64 text, of any file type, and other sources as they are.
+
+        Raises `ImageError`.
+        """
         if isinstance(source, bytes):
             check_bytes(len(source), self._max_bytes)
         if not isinstance(source, str):
             return source
         if is_url(source):
-            return await self._fetcher.fetch(source, hold.take_file)
-        hold.take_file(len(source))
-        return await self._workers.run(lambda: from_base64(source, self._max_bytes), INLINE_EFFORT)
+            return await self._fetcher.fetch(source, reservation.reserve_file)
+        reservation.reserve_file(len(source))
+        return await self._workers.run(lambda: from_base64(source, self._max_bytes), OFFLOAD_COST_US)
 
     def check(self, source: object) -> None:
-        """As far as can be without a download or a pixel. Safe on any thread, and raises `ImageError`."""
+        """Validates a source without downloading or decoding it. Raises `ImageError`. Safe on any thread."""
         if isinstance(source, str) and is_url(source):
             self._fetcher.check(source)
         else:
@@ -103,32 +109,32 @@ class ImageInputs:
         offer = f"this server has only {' and '.join(modes)}" if modes else "this model has no modes"
         raise InvalidRequestError(f"`images_config.image_mode` is {prompt.image_mode!r}, but {offer}.", "images_config")
 
-    def _find(self, given: list[Prompt]) -> tuple[list[Prompt], dict[Hashable, Use], dict[str, Use]]:
-        prompts, uses, urls = list(map(_with_images_apart, given)), {}, {}
+    def _find(self, given: list[Prompt]) -> tuple[list[Prompt], dict[Hashable, ImageUse], dict[str, ImageUse]]:
+        prompts, uses, urls = list(map(_extract_images, given)), {}, {}
         for prompt in prompts:
             check_cancelled()
-            check_limit(image_field(prompt), len(prompt.images), self.most_in_prompt, "images")
+            check_limit(image_field(prompt), len(prompt.images), self.max_images_per_prompt, "images")
             for index, source in enumerate(prompt.images):
-                uses[identity(source)] = (prompt, index)
+                uses[image_key(source)] = (prompt, index)
                 if isinstance(source, str) and is_url(source) and source not in urls:
                     urls[source] = (prompt, index)
-                    with blaming(prompt, index):
+                    with image_errors_at(prompt, index):
                         self._fetcher.check(source)
             check_limit(image_field(prompt), len(uses), limits.MAX_CALL_IMAGES, "images over all prompts")
         return prompts, uses, urls
 
-    async def _download(self, urls: dict[str, Use], hold: Hold) -> dict[Hashable, bytes]:
+    async def _download(self, urls: dict[str, ImageUse], reservation: ImageReservation) -> dict[Hashable, bytes]:
         files: dict[Hashable, bytes] = {}
 
-        async def take_turns(queue: Iterator[tuple[str, Use]]) -> None:
+        async def download_next(queue: Iterator[tuple[str, ImageUse]]) -> None:
             for url, (prompt, index) in queue:
-                with blaming(prompt, index):
-                    files[url] = await self._fetcher.fetch(url, hold.take_file)
+                with image_errors_at(prompt, index):
+                    files[url] = await self._fetcher.fetch(url, reservation.reserve_file)
                 size = sum(map(len, files.values()))
                 check_limit(image_field(prompt), size, limits.MAX_CALL_DOWNLOAD_BYTES, "downloaded bytes")
 
         queue = iter(urls.items())
-        tasks = [asyncio.create_task(take_turns(queue)) for _ in range(min(len(urls), _DOWNLOADS_AT_ONCE))]
+        tasks = [asyncio.create_task(download_next(queue)) for _ in range(min(len(urls), _MAX_CONCURRENT_DOWNLOADS))]
         try:
             await asyncio.gather(*tasks)
         finally:
@@ -137,20 +143,20 @@ class ImageInputs:
         return files
 
     def _open(
-        self, prompts: list[Prompt], uses: dict[Hashable, Use], files: dict[Hashable, bytes]
+        self, prompts: list[Prompt], uses: dict[Hashable, ImageUse], files: dict[Hashable, bytes]
     ) -> dict[Hashable, OpenImage]:
         images = {}
         for key, (prompt, index) in uses.items():
             check_cancelled()
-            with blaming(prompt, index):
+            with image_errors_at(prompt, index):
                 images[key] = self._reader.open(files.get(key, prompt.images[index]), self._layout(prompt))
-        decoded = {(identity(source), prompt.cache_salt) for prompt in prompts for source in prompt.images}
+        decoded = {(image_key(source), prompt.cache_salt) for prompt in prompts for source in prompt.images}
         pixels = sum(images[key].pixels for key, _ in decoded)
         check_limit(image_field(prompts[0]), pixels, limits.MAX_CALL_PIXELS, "pixels over all images")
         return images
 
 
-def _with_images_apart(prompt: Prompt) -> Prompt:
+def _extract_images(prompt: Prompt) -> Prompt:
     if not isinstance(prompt.source, Conversation):
         return prompt
     messages, urls = take_images(prompt.source.messages)

@@ -1,4 +1,4 @@
-"""One budget for the files and pixels of unfinished requests. Call it only on the service's event loop."""
+"""The memory budget for the image files and pixels of unfinished requests. Use it only on the event loop."""
 
 from collections.abc import Hashable
 from typing import Self
@@ -14,8 +14,8 @@ class SharedImage(Struct):
     """Calls that send the same image share its pixels, and count them once."""
 
     nbytes: int
-    holds: int = 0
-    mm_items: list[MultiModalItem] | None = None  # until it is decoded
+    ref_count: int = 0
+    mm_items: list[MultiModalItem] | None = None  # None until it is decoded
 
 
 class ImageMemory:
@@ -23,14 +23,14 @@ class ImageMemory:
         self.used = 0
         self.images: dict[Hashable, SharedImage] = {}
 
-    def take(self, nbytes: int) -> None:
+    def reserve(self, nbytes: int) -> None:
         if self.used + nbytes > (limit := limits.MAX_LIVE_PIXEL_BYTES):
             raise RequestError(f"The images of unfinished requests would pass their limit of {limit} bytes.", 503)
         self.used += nbytes
 
 
-class Hold:
-    """One call's share. Memory is taken before it is filled, and what does not fit gets a 503."""
+class ImageReservation:
+    """One call's share of the budget. Memory is reserved before it is used, and a call that does not fit gets a 503."""
 
     def __init__(self, memory: ImageMemory) -> None:
         self._memory = memory
@@ -43,24 +43,24 @@ class Hold:
     def __exit__(self, *_: object) -> None:
         self.release()
 
-    def take_file(self, nbytes: int) -> None:
-        self._memory.take(nbytes)
+    def reserve_file(self, nbytes: int) -> None:
+        self._memory.reserve(nbytes)
         self._file_bytes += nbytes
 
-    def take_images(self, sizes: dict[Hashable, int]) -> dict[Hashable, SharedImage]:
-        """Takes all of them, or none."""
+    def reserve_images(self, sizes: dict[Hashable, int]) -> dict[Hashable, SharedImage]:
+        """Reserves memory for all of the images, or for none."""
         images = self._memory.images
-        self._memory.take(sum(nbytes for key, nbytes in sizes.items() if key not in images))
+        self._memory.reserve(sum(nbytes for key, nbytes in sizes.items() if key not in images))
         for key, nbytes in sizes.items():
-            images.setdefault(key, SharedImage(nbytes)).holds += 1
+            images.setdefault(key, SharedImage(nbytes)).ref_count += 1
         self._keys += sizes
         return {key: images[key] for key in sizes}
 
     def release(self) -> None:
         memory = self._memory
         for key in self._keys:
-            memory.images[key].holds -= 1
-            if not memory.images[key].holds:
+            memory.images[key].ref_count -= 1
+            if not memory.images[key].ref_count:
                 memory.used -= memory.images.pop(key).nbytes
         memory.used -= self._file_bytes
         self._file_bytes, self._keys = 0, []

@@ -1,4 +1,4 @@
-"""Turns prompts into tokens that fit the model. Pure work, safe on any thread."""
+"""Renders, tokenizes and validates prompts, and fits them to the context length. Safe on any thread."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -43,8 +43,8 @@ class ProcessedPrompt(Struct, frozen=True, gc=False):
     mm_items: tuple[MultiModalItem, ...] = ()
 
 
-def effort(source: Source) -> int:
-    """Roughly the microseconds that it takes to turn `source` into checked tokens."""
+def tokenize_cost_us(source: Source) -> int:
+    """Estimates the microseconds that it takes to tokenize and validate `source`."""
     if isinstance(source, Conversation):
         return len(msgspec.json.encode(source))
     return 20 + (len(source) if isinstance(source, str) else len(source) // 16)
@@ -57,10 +57,12 @@ class InputProcessor:
         self._vocab_size = info.model.vocab_size
         self._limits = info.limits
         self._max_tokens = info.limits.max_request_tokens
-        self._fills_blocks = info.model.blocks is not None
+        self._is_diffusion = info.model.blocks is not None
         self._truncate = args.allow_auto_truncate
         embedding = info.model.embedding
-        self._inputs = embedding and EmbeddingInputs(self.tokenizer, embedding, self._max_tokens, self._truncate)
+        self._embedding_inputs = embedding and EmbeddingInputs(
+            self.tokenizer, embedding, self._max_tokens, self._truncate
+        )
         self._bos = _added_bos(self.tokenizer)
         self.eos_token_ids = end_tokens(info.model, self.tokenizer)
 
@@ -70,21 +72,21 @@ class InputProcessor:
         history: SessionHistory,
         mm_inputs: "MultiModalInputs | None" = None,
     ) -> list[ProcessedPrompt]:
-        """Each prompt goes on from `history`."""
+        """Returns the processed prompts. Each one continues from the session's `history`."""
         ready: list[ProcessedPrompt] = []
-        tokens = scores = 0
-        earlier, seen = history.tokens(), history.mm_items()
-        if seen and seen[-1].end > len(earlier):
+        tokens = num_logprobs = 0
+        history_ids, history_items = history.tokens(), history.mm_items()
+        if history_items and history_items[-1].end > len(history_ids):
             raise InvalidRequestError("`session_params.offset` falls inside an image.", "session_params")
         for prompt, sampling in prompts:
-            latest = self._prepare(prompt, sampling, earlier, seen, mm_inputs)
+            latest = self._prepare(prompt, sampling, history_ids, history_items, mm_inputs)
             if ready and (latest.stop, latest.answer) == (ready[-1].stop, ready[-1].answer):
                 latest = replace(latest, stop=ready[-1].stop, answer=ready[-1].answer)  # a large batch holds one copy
             ready.append(latest)
             tokens += sampling.n * len(ready[-1].ids)
-            scores += sampling.n * _prompt_logprobs(ready[-1])
+            num_logprobs += sampling.n * _count_prompt_logprobs(ready[-1])
             check_limit(_field(prompt.source), tokens, limits.MAX_CALL_TOKENS, "tokens over all samples")
-            check_limit("return_logprob", scores, limits.MAX_CALL_LOGPROBS, "logprobs over all samples")
+            check_limit("return_logprob", num_logprobs, limits.MAX_CALL_LOGPROBS, "logprobs over all samples")
         return ready
 
     def tokenize(self, source: str | Conversation, add_special_tokens: bool) -> Sequence[int]:
@@ -109,7 +111,7 @@ class InputProcessor:
         prompt: Prompt,
         sampling: Sampling,
         history: list[int],
-        seen: tuple[MultiModalItem, ...],
+        history_items: tuple[MultiModalItem, ...],
         mm_inputs: "MultiModalInputs | None",
     ) -> ProcessedPrompt:
         if prompt.images and mm_inputs is None:
@@ -117,13 +119,14 @@ class InputProcessor:
         if field := _text_field(prompt, sampling):
             require_tokenizer(self.tokenizer, field)
         namespace = (prompt.cache_salt, prompt.extra_key) if prompt.cache_salt or prompt.extra_key else ()
-        if self._inputs:
-            ids, types = self._inputs.tokens(prompt)
+        if self._embedding_inputs:
+            ids, types = self._embedding_inputs.tokens(prompt)
             check_token_ids(_field(prompt.source), ids, self._vocab_size)
             return ProcessedPrompt(ids, StopRule(0), None, namespace, AnswerPlan(), types)
         check_stop_regexes(sampling.stop.regexes)
         mm_inputs = mm_inputs if prompt.images else None
-        truncate = self._truncate and not (mm_inputs or seen)  # an answer about an image that was cut off would mislead
+        # An answer about a truncated image would mislead, so prompts with images are never truncated.
+        truncate = self._truncate and not (mm_inputs or history_items)
         field, (ids, starts) = _field(prompt.source), self._ids(prompt, mm_inputs, truncate)
         if history:
             own, ids = ids, history + (ids[1:] if ids and ids[0] == self._bos else ids)
@@ -133,14 +136,14 @@ class InputProcessor:
         ids, stop = self._fit(ids, sampling, field, truncate)
         check_token_ids(field, ids, self._vocab_size)
         answer, logprobs = self.chat.plan(prompt, sampling, ids), self._logprobs(prompt.logprobs, len(ids))
-        if self._fills_blocks:
+        if self._is_diffusion:
             diffusion_rules.check_answer(answer.grammar, logprobs)
         stop = replace(stop, shown_tokens=answer.shown_tokens)
-        mm_items = seen + mm_inputs.mm_items(prompt, starts) if mm_inputs else seen
+        mm_items = history_items + mm_inputs.mm_items(prompt, starts) if mm_inputs else history_items
         return ProcessedPrompt(ids, stop, logprobs, namespace, answer, mm_items=mm_items)
 
     def _ids(self, prompt: Prompt, mm_inputs: "MultiModalInputs | None", truncate: bool) -> tuple[list[int], list[int]]:
-        """And where each picture starts."""
+        """Returns the prompt's token ids and the offset of each multimodal item."""
         source, chosen = prompt.source, None
         if not isinstance(source, Conversation):
             ids = source if isinstance(source, list) else self._encode(source, prompt, truncate)
@@ -157,35 +160,36 @@ class InputProcessor:
 
     def _encode(self, text: str, prompt: Prompt, truncate: bool) -> list[int]:
         source = prompt.source
-        most_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
-        if len(text) > most_chars and not truncate:
+        max_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
+        if len(text) > max_chars and not truncate:
             raise limits.too_long(self._max_tokens, f"`{_field(source)}` has {len(text)} characters", _field(source))
         encode_raw = partial(self.tokenizer.encode, add_special_tokens=prompt.add_special_tokens)
         encode = encode_raw if isinstance(source, str) else self.chat.encode
         if not text:
             return []
-        return encode_enough(encode, text[:most_chars], self._max_tokens, truncate, _field(source))
+        return encode_enough(encode, text[:max_chars], self._max_tokens, truncate, _field(source))
 
     def _fit(self, ids: list[int], sampling: Sampling, field: str, truncate: bool) -> tuple[list[int], StopRule]:
-        wanted, least = sampling.stop.max_new_tokens, sampling.stop.min_new_tokens
-        if least > wanted:
+        """Returns the ids and the stop rule, both fitted to the context length."""
+        wanted, min_new_tokens = sampling.stop.max_new_tokens, sampling.stop.min_new_tokens
+        if min_new_tokens > wanted:
             raise InvalidRequestError(f"`min_new_tokens` is above `max_new_tokens`, {wanted}.", "min_new_tokens")
-        most = self._limits.max_tokens_with(len(ids))
-        longest_prompt = most - min(wanted, 1)
+        limit = self._limits.max_tokens_with(len(ids))
+        longest_prompt = limit - min(wanted, 1)
         if len(ids) > longest_prompt:
             if not truncate:
-                raise limits.too_long(most, f"`{field}` has {len(ids)} tokens, which leaves no room for output", field)
+                raise limits.too_long(limit, f"`{field}` has {len(ids)} tokens, which leaves no room for output", field)
             ids = ids[:longest_prompt]
-        room = most - len(ids)
-        needed, name = (wanted, "max_new_tokens") if sampling.explicit_length else (least, "min_new_tokens")
+        room = limit - len(ids)
+        needed, name = (wanted, "max_new_tokens") if sampling.explicit_length else (min_new_tokens, "min_new_tokens")
         if needed > room and not self._truncate:
-            raise limits.too_long(most, f"`{field}` has {len(ids)} tokens and `{name}` asks for {needed} more", name)
-        return ids, replace(sampling.stop, max_new_tokens=min(wanted, room), min_new_tokens=min(least, room))
+            raise limits.too_long(limit, f"`{field}` has {len(ids)} tokens and `{name}` asks for {needed} more", name)
+        return ids, replace(sampling.stop, max_new_tokens=min(wanted, room), min_new_tokens=min(min_new_tokens, room))
 
     def _logprobs(self, asked: LogprobRequest, prompt_tokens: int) -> LogprobOptions | None:
-        most = min(limits.MAX_LOGPROBS_PER_TOKEN, self._vocab_size)
-        if not 0 <= asked.top <= most:
-            raise InvalidRequestError(f"`top_logprobs_num` must be from 0 to the limit of {most}.", "top_logprobs_num")
+        limit = min(limits.MAX_LOGPROBS_PER_TOKEN, self._vocab_size)
+        if not 0 <= asked.top <= limit:
+            raise InvalidRequestError(f"`top_logprobs_num` must be from 0 to the limit of {limit}.", "top_logprobs_num")
         check_limit("token_ids_logprob", len(asked.token_ids), limits.MAX_LOGPROBS_PER_TOKEN, "ids")
         check_token_ids("token_ids_logprob", asked.token_ids, self._vocab_size)
         if not asked.enabled:
@@ -197,7 +201,10 @@ class InputProcessor:
 
 
 def _added_bos(tokenizer: Tokenizer) -> int | None:
-    """The token that the tokenizer puts before every text. Some configs call the marker of each chat turn BOS."""
+    """Returns the token that the tokenizer puts before every text, if any.
+
+    The config's BOS cannot be used, because some configs give that name to the marker that opens each chat turn.
+    """
     first = tokenizer.encode("a")[:1]
     return first[0] if first and first != tokenizer.encode("a", add_special_tokens=False)[:1] else None
 
@@ -209,7 +216,7 @@ def _field(source: Source) -> str:
 
 
 def _text_field(prompt: Prompt, sampling: Sampling) -> str | None:
-    """One of the fields, if any, that ask for more than token ids."""
+    """Returns the name of a field that needs a tokenizer, if the request uses any."""
     uses = {
         "text": isinstance(prompt.source, str),
         "messages": isinstance(prompt.source, Conversation),
@@ -220,8 +227,8 @@ def _text_field(prompt: Prompt, sampling: Sampling) -> str | None:
     return next((field for field, used in uses.items() if used), sampling.grammar.kind if sampling.grammar else None)
 
 
-def _prompt_logprobs(prompt: ProcessedPrompt) -> int:
-    """The output's are counted as they come: an answer is rarely as long as it may be."""
+def _count_prompt_logprobs(prompt: ProcessedPrompt) -> int:
+    """Returns the number of prompt logprobs. Output logprobs are counted as they arrive, as most outputs end early."""
     options = prompt.logprobs
     if options is None or options.prompt_start is None:
         return 0

@@ -1,4 +1,4 @@
-"""Encodes no more of a long text than it takes to know that it does not fit: all of it could take a gigabyte."""
+"""Tokenizes only as much of a long text as shows that it does not fit. All of it could take a gigabyte."""
 
 from collections.abc import Callable, Sized
 from typing import Final, TypeVar
@@ -8,11 +8,14 @@ from headrace.service.protocol.limits import too_long
 Tokens = TypeVar("Tokens", bound=Sized)
 
 _TYPICAL_CHARS_PER_TOKEN: Final = 6
-_CUT_TOKENS: Final = 256  # more than cutting a text can change
+_CUT_TOKENS: Final = 256  # an upper bound on the tokens that change when a text is cut
 
 
 def encode_enough(encode: Callable[[str], Tokens], text: str, max_tokens: int, truncate: bool, field: str) -> Tokens:
-    """Reads ever longer heads. One that is already too long is refused, or with `truncate` stands for the text."""
+    """Encodes ever longer prefixes of `text`.
+
+    A prefix that is already too long raises, or with `truncate` is returned.
+    """
     chars = (max_tokens + _CUT_TOKENS) * _TYPICAL_CHARS_PER_TOKEN
     while True:
         tokens = encode(text[:chars])

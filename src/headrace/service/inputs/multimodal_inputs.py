@@ -1,4 +1,4 @@
-"""One call's images, and their places in its prompts. Only `decode` needs the event loop."""
+"""One call's images, and their positions in its prompts. Only `decode` needs the event loop."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -9,16 +9,16 @@ from msgspec.structs import replace
 from headrace.core.errors import InvalidRequestError
 from headrace.core.multimodal import ImageError, ImageInfo, MultiModalItem, TileLayout
 from headrace.multimodal.reader import ImageReader, OpenImage
-from headrace.service.inputs.image_memory import Hold
+from headrace.service.inputs.image_memory import ImageReservation
 from headrace.service.inputs.input_processor import ProcessedPrompt
 from headrace.service.protocol.call import Conversation, Prompt
-from headrace.service.resources.workers import HEAVY_EFFORT, INLINE_EFFORT, Workers
+from headrace.service.resources.workers import HEAVY_COST_US, OFFLOAD_COST_US, WorkerThreads
 from headrace.text.served import require_tokenizer
 from headrace.text.tokenizer import Tokenizer
 
 
-def identity(source: object) -> Hashable:
-    """Equal for the images that a call names several times."""
+def image_key(source: object) -> Hashable:
+    """Returns a key that is equal for repeated uses of one image within a call."""
     return source if isinstance(source, str | bytes) else id(source)
 
 
@@ -26,13 +26,15 @@ def image_field(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt.source, Conversation) else "image_data"
 
 
-def blaming(prompt: Prompt, index: int) -> AbstractContextManager[None]:
+def image_errors_at(prompt: Prompt, index: int) -> AbstractContextManager[None]:
+    """Reports an `ImageError` as a request error that names the prompt's image or page at `index`."""
     name = f"Page {prompt.first_page + index} of" if prompt.first_page else f"Image {index + 1} of"
-    return naming(name, image_field(prompt))
+    return image_errors(name, image_field(prompt))
 
 
 @contextmanager
-def naming(name: str, field: str) -> Iterator[None]:
+def image_errors(name: str, field: str) -> Iterator[None]:
+    """Reports an `ImageError` as a request error about `name` in `field`."""
     try:
         yield
     except ImageError as error:
@@ -49,84 +51,92 @@ class MultiModalInputs:
         self._reader = reader
         self._info = info
         self._tokenizer = tokenizer
-        self._uses: dict[Hashable, tuple[Prompt, int]] = {}  # each image under each salt, where it is first shown
+        self._uses: dict[Hashable, tuple[Prompt, int]] = {}  # the first use of each image, for each cache salt
 
     def expand(self, prompt: Prompt, ids: list[int], chosen: Sequence[int] | None) -> tuple[list[int], list[int]]:
-        """Make room for the prompt's images, and say where each picture starts. No pixel is decoded yet.
+        """Expands the image placeholders. Returns the new token ids and the offset of each multimodal item.
 
-        Each image has one placeholder, among the `chosen` if any are. Or else its room is there already.
+        Either each image has one placeholder, counting only the `chosen` ones if those are given, or the prompt is
+        expanded already. No pixels are decoded.
         """
-        images = [self._images[identity(source)] for source in prompt.images]
-        places = [at for at, token in enumerate(ids) if token == self._info.placeholder]
+        images = [self._images[image_key(source)] for source in prompt.images]
+        positions = [at for at, token in enumerate(ids) if token == self._info.placeholder]
         if chosen is not None:
-            places = [places[number] for number in chosen if number < len(places)]
-        if len(places) != len(images):
-            return ids, self._starts(prompt, images, places)
+            positions = [positions[number] for number in chosen if number < len(positions)]
+        if len(positions) != len(images):
+            return ids, self._starts(prompt, images, positions)
         expanded: list[int] = []
         starts = []
-        for image, previous, place in zip(images, [-1, *places], places, strict=False):
-            expanded += ids[previous + 1 : place]
+        for image, previous, position in zip(images, [-1, *positions], positions, strict=False):
+            expanded += ids[previous + 1 : position]
             lengths = iter(image.cut.lengths(self._info))
-            for token in self._frame(image):
+            for token in self._image_tokens(image):
                 if token == self._info.placeholder:
                     starts.append(len(expanded))
                     expanded += [token] * (next(lengths) - 1)
                 expanded.append(token)
-        return expanded + ids[places[-1] + 1 :], starts
+        return expanded + ids[positions[-1] + 1 :], starts
 
     def mm_items(self, prompt: Prompt, starts: list[int]) -> tuple[MultiModalItem, ...]:
-        """They are blank until `decode`, so that every prompt of the call is checked before any pixel is made."""
+        """Returns empty items for `decode` to fill, so that every prompt is validated before any image is decoded."""
         for index in range(len(prompt.images)):
             self._uses.setdefault(self._key(prompt, index), (prompt, index))
         return tuple(MultiModalItem(0, start, 0, 0, 0, b"") for start in starts)
 
     async def decode(
-        self, prompts: list[Prompt], ready: list[ProcessedPrompt], hold: Hold, workers: Workers
+        self, prompts: list[Prompt], ready: list[ProcessedPrompt], reservation: ImageReservation, workers: WorkerThreads
     ) -> list[ProcessedPrompt]:
-        """Each image is a task of its own, so other calls get turns, and the work stops when the caller leaves."""
-        shared = hold.take_images({key: 3 * self._image(*use).cut.pixels for key, use in self._uses.items()})
+        """Returns `ready` with its images decoded.
+
+        Each image is a separate task, so that other calls can run in between and the work stops if the client leaves.
+        """
+        shared = reservation.reserve_images({key: 3 * self._image(*use).cut.pixels for key, use in self._uses.items()})
         for key, (prompt, index) in self._uses.items():
             if shared[key].mm_items is None:
                 work = partial(self._reader.mm_items, self._image(prompt, index), prompt.cache_salt)
-                with blaming(prompt, index):
-                    mm_items = await workers.run(work, HEAVY_EFFORT)
-                shared[key].mm_items = shared[key].mm_items or mm_items  # another call may have been quicker
+                with image_errors_at(prompt, index):
+                    mm_items = await workers.run(work, HEAVY_COST_US)
+                shared[key].mm_items = shared[key].mm_items or mm_items  # another call may have decoded it first
 
-        def fill(prompt: Prompt, blank: ProcessedPrompt) -> ProcessedPrompt:
+        def fill(prompt: Prompt, unfilled: ProcessedPrompt) -> ProcessedPrompt:
             keys = (self._key(prompt, index) for index in range(len(prompt.images)))
             own = [mm_item for key in keys for mm_item in shared[key].mm_items or ()]
-            first = len(blank.mm_items) - len(own)  # a session's earlier pictures come before them
-            placed = (replace(each, start=at.start) for each, at in zip(own, blank.mm_items[first:], strict=True))
-            return replace(blank, mm_items=(*blank.mm_items[:first], *placed))
+            first = len(unfilled.mm_items) - len(own)  # the items of a session's earlier turns come first
+            placed = (replace(each, start=at.start) for each, at in zip(own, unfilled.mm_items[first:], strict=True))
+            return replace(unfilled, mm_items=(*unfilled.mm_items[:first], *placed))
 
-        return await workers.run(lambda: list(map(fill, prompts, ready)), INLINE_EFFORT)
+        return await workers.run(lambda: list(map(fill, prompts, ready)), OFFLOAD_COST_US)
 
     def _image(self, prompt: Prompt, index: int) -> OpenImage:
-        return self._images[identity(prompt.images[index])]
+        return self._images[image_key(prompt.images[index])]
 
     def _key(self, prompt: Prompt, index: int) -> Hashable:
-        """A file is known across calls by its digest. Any other image belongs to this call alone."""
+        """Returns the key under which decoded pixels are shared.
+
+        Only files, which have a digest, are shared across calls.
+        """
         image = self._image(prompt, index)
         return image.digest or (self._nonce, id(image)), image.cut, prompt.cache_salt
 
-    def _frame(self, image: OpenImage) -> list[int]:
-        """With one placeholder for each picture."""
+    def _image_tokens(self, image: OpenImage) -> list[int]:
+        """Returns the tokens that stand for `image`, with one placeholder for each of its multimodal items."""
         if not isinstance(self._info.layout, TileLayout):
             return [self._info.placeholder] * image.cut.count
         require_tokenizer(self._tokenizer, "image_data")
         return self._tokenizer.encode(image.cut.labelled(self.marker), add_special_tokens=False)
 
-    def _starts(self, prompt: Prompt, images: list[OpenImage], places: list[int]) -> list[int]:
+    def _starts(self, prompt: Prompt, images: list[OpenImage], positions: list[int]) -> list[int]:
+        """Returns the offset of each item in a prompt that the client has expanded already."""
         lengths = [length for image in images for length in image.cut.lengths(self._info)]
         starts, taken = [], 0
-        for length in lengths if sum(lengths) == len(places) else ():
-            if places[taken + length - 1] - places[taken] == length - 1:
-                starts.append(places[taken])
+        for length in lengths if sum(lengths) == len(positions) else ():
+            if positions[taken + length - 1] - positions[taken] == length - 1:
+                starts.append(positions[taken])
             taken += length
         if len(starts) != len(lengths):
             field = image_field(prompt)
             raise InvalidRequestError(
-                f"`{field}` has {len(images)} images, but the prompt has {len(places)} of the token {self.marker}. "
+                f"`{field}` has {len(images)} images, but the prompt has {len(positions)} of the token {self.marker}. "
                 f"It needs one for each image, or all {sum(lengths)} in the places that the model's processor gives.",
                 field,
             )

@@ -1,4 +1,4 @@
-"""Reads one choice's tokens as text, and as the reasoning, text and calls that every chat dialect words."""
+"""Detokenizes one sample, and parses its text into the reasoning, text and tool calls that the chat APIs format."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -26,7 +26,7 @@ class AnswerReader:
         return self._count.tokens if self._count else 0
 
     def read(self, tokens: list[int], reason: FinishReason | None) -> tuple[str, list[Piece]]:
-        """The last tokens come with a `reason`."""
+        """Returns the new text and its parsed pieces. Pass the finish `reason` with the last tokens."""
         if self._count:
             self._count.add(tokens)
         text = self._text.advance(tokens) if reason is None else self._text.finish(tokens, reason)
@@ -39,7 +39,7 @@ class AnswerReader:
 
 
 def joined(pieces: Iterable[Piece]) -> list[Piece]:
-    """With each run of reasoning, and of text, as one piece."""
+    """Merges adjacent reasoning pieces, and adjacent text pieces."""
     result: list[Piece] = []
     for _, group in groupby(pieces, type):
         alike = list(group)

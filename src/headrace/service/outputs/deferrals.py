@@ -1,4 +1,4 @@
-"""Deferred replies: the engine withholds a finished request's ending until the caller's work on it is done."""
+"""Deferred replies: the engine withholds a finished request's final output until the caller's hook has finished."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ Pending: TypeAlias = Future[Any] | Awaitable[object] | None
 _AnyFuture: TypeAlias = Future[Any] | asyncio.Future[Any]
 
 
-class Deferrals:
+class DeferredReplies:
     def __init__(self, send: Callable[[ReleaseReplyReq], None]) -> None:
         self._send = send  # safe from any thread
         self._waiting: dict[int, _AnyFuture] = {}
@@ -30,20 +30,20 @@ class Deferrals:
             if asyncio.iscoroutine(pending):
                 pending = _without_exit(pending)
             future = pending if isinstance(pending, Future) else asyncio.ensure_future(pending)
-            _on_its_thread(future, partial(future.add_done_callback, partial(self._settle, serial)))
-        except BaseException as error:  # even `sys.exit` must not stop the loop that answers everyone
+            _on_own_loop(future, partial(future.add_done_callback, partial(self._release, serial)))
+        except BaseException as error:  # even `sys.exit` in a hook must not stop the event loop
             self._send(ReleaseReplyReq(serial, _failure(error)))
         else:
             self._waiting[serial] = future
 
     def end(self, serial: int) -> None:
-        """The request has its ending. If that came from an abort, its work is no longer wanted."""
+        """Called on the request's final output. Cancels the hook's work if an abort came before it finished."""
         future = self._waiting.pop(serial, None)
         if future is not None and not future.done():
             with suppress(RuntimeError):  # the future's own loop has closed
-                _on_its_thread(future, future.cancel)
+                _on_own_loop(future, future.cancel)
 
-    def _settle(self, serial: int, future: _AnyFuture) -> None:
+    def _release(self, serial: int, future: _AnyFuture) -> None:
         if future.cancelled():
             self._send(ReleaseReplyReq(serial, Aborted("The work that the reply waited for was cancelled.", 500)))
         else:
@@ -52,15 +52,15 @@ class Deferrals:
 
 
 async def _without_exit(work: Awaitable[object]) -> None:
-    """A task lets these two stop its whole loop."""
+    """Converts the two exceptions that would stop the whole event loop if a task raised them."""
     try:
         await work
     except (SystemExit, KeyboardInterrupt) as error:
         raise RuntimeError(repr(error)) from error
 
 
-def _on_its_thread(future: _AnyFuture, action: Callable[[], object]) -> None:
-    """An asyncio future may belong to the caller's own loop."""
+def _on_own_loop(future: _AnyFuture, action: Callable[[], object]) -> None:
+    """Runs `action` on the future's own loop. An asyncio future may belong to the caller's loop and not to ours."""
     if isinstance(future, Future):
         action()
     else:

@@ -13,20 +13,20 @@ from headrace.core.sampling import LogprobOptions, TokenLogprob
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.json_runs import encoded_runs, extend_runs
 from headrace.service.outputs.sample import Delta, Sample
-from headrace.service.outputs.speculation_reports import request_figures
+from headrace.service.outputs.speculation_reports import request_spec_stats
 from headrace.service.protocol.call import Call
 from headrace.service.protocol.generate_request import GenerateRequest
 
 Reply = dict[str, Any]
 Columns = dict[str, list[Any]]
 
-_SMALL_REPLY_EFFORT: Final = 4096
+_SMALL_REPLY_COST_US: Final = 4096
 
 
 class GenerateReplies:
-    """Words one generation's output. No frame shares a list with a later one.
+    """Formats a generation's output as `/generate` replies. No frame shares a list with a later frame.
 
-    Unless a reply is wanted `as_objects`, its long lists are encoded already, and it is fit only to be sent as JSON.
+    Unless `as_objects` is set, a reply's long lists are already encoded, so it can only be sent as JSON.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class GenerateReplies:
         self._incremental = incremental
         self._with_prompt_ids = request.return_prompt_token_ids
         self._token_text = generation.tokenizer.token_text if request.return_text_in_logprobs else _no_text
-        self._so_far: dict[int, tuple[str, list[int], Columns]] = {}
+        self._accumulated: dict[int, tuple[str, list[int], Columns]] = {}
 
     async def whole(self) -> Reply | list[Reply]:
         with self.generation:
@@ -50,77 +50,81 @@ class GenerateReplies:
         return list(map(self.reply, deltas)) if self._as_objects else encoded_replies(deltas, self.reply)
 
     async def frames(self) -> list[Reply]:
-        """The next frames of a stream; none once it has ended."""
+        """Returns the next frames of a stream, or an empty list once it has ended."""
         return await self.generation.word(await self.generation.read(), lambda deltas: list(map(self._frame, deltas)))
 
     def _frame(self, delta: Delta) -> Reply:
         return self.reply(delta) | {"index": delta.choice.index} if self._many else self.reply(delta)
 
     def reply(self, delta: Delta) -> Reply:
-        choice = delta.choice
+        sample = delta.choice
         text, ids, columns = delta.text, delta.tokens, logprob_columns(delta, self._token_text, self._as_objects)
-        if before := self._so_far.pop(choice.index, None):
+        if before := self._accumulated.pop(sample.index, None):
             text, ids = before[0] + text, before[1] + ids
             join = operator.add if self._as_objects else extend_runs
             columns = {name: join(column, columns[name]) for name, column in before[2].items()}
-        if choice.ending is None and not self._incremental:
-            self._so_far[choice.index] = (text, ids.copy(), {name: column.copy() for name, column in columns.items()})
-        reply = {"text": text, "output_ids": ids, "meta_info": meta_info(self.generation, choice, columns)}
+        if sample.ending is None and not self._incremental:
+            self._accumulated[sample.index] = (
+                text,
+                ids.copy(),
+                {name: column.copy() for name, column in columns.items()},
+            )
+        reply = {"text": text, "output_ids": ids, "meta_info": meta_info(self.generation, sample, columns)}
         if not self.generation.has_text:
             del reply["text"]
         if self._with_prompt_ids:
-            reply["prompt_token_ids"] = choice.prompt_ids.copy() if self._as_objects else choice.prompt_ids
+            reply["prompt_token_ids"] = sample.prompt_ids.copy() if self._as_objects else sample.prompt_ids
         return reply
 
 
-def encoded_replies(deltas: Iterable[Delta], word: Callable[[Delta], Reply]) -> list[Any]:
+def encoded_replies(deltas: Iterable[Delta], format_reply: Callable[[Delta], Reply]) -> list[Any]:
     """Encodes each small reply at once, so that a call with thousands never holds them all as objects."""
     replies: list[Any] = []
     for delta in deltas:
-        is_small = delta.effort < _SMALL_REPLY_EFFORT
-        replies += encoded_runs([word(delta)]) if is_small else [word(delta)]
+        is_small = delta.cost_us < _SMALL_REPLY_COST_US
+        replies += encoded_runs([format_reply(delta)]) if is_small else [format_reply(delta)]
     return replies
 
 
 def failed_frame(error: RequestError) -> Reply:
-    """The last frame of a stream whose call was refused after the stream had begun."""
+    """Returns the last frame of a stream whose call was refused after the stream had begun."""
     reason = _finish_reason(Aborted(error.message, error.status))
     return {"text": "", "output_ids": [], "meta_info": {"finish_reason": reason}}
 
 
-def meta_info(generation: Generation, choice: Sample, logprobs: Columns) -> Reply:
+def meta_info(generation: Generation, sample: Sample, logprobs: Columns) -> Reply:
     meta: Reply = {
-        "id": choice.rid,
+        "id": sample.rid,
         "finish_reason": None,
-        "prompt_tokens": choice.prompt_tokens,
-        "completion_tokens": choice.completion_tokens,
-        "cached_tokens": choice.cached_tokens,
-        "cached_tokens_details": {"device": 0, "host": 0} | choice.cached_by_tier if choice.cached_tokens else None,
-        "reasoning_tokens": choice.reasoning_tokens,
-        "num_retractions": choice.num_retractions,
-        **weight_versions(choice),
-        "dp_rank": choice.dp_rank,
+        "prompt_tokens": sample.prompt_tokens,
+        "completion_tokens": sample.completion_tokens,
+        "cached_tokens": sample.cached_tokens,
+        "cached_tokens_details": {"device": 0, "host": 0} | sample.cached_by_tier if sample.cached_tokens else None,
+        "reasoning_tokens": sample.reasoning_tokens,
+        "num_retractions": sample.num_retractions,
+        **weight_versions(sample),
+        "dp_rank": sample.dp_rank,
     }
     if logprobs:
         meta |= logprobs
-        meta["output_token_logprobs_length"] = choice.completion_tokens
-    if choice.ending is not None:
-        meta["finish_reason"] = _finish_reason(choice.ending.reason)
-        meta["e2e_latency"] = choice.last_output_at - generation.arrived_at
-        meta["timings"] = msgspec.structs.asdict(choice.ending.timings)
-        meta |= request_figures(choice.ending.drafts, choice.completion_tokens)
-        if choice.windows is not None:
-            meta["windows"] = msgspec.to_builtins(choice.windows)
+        meta["output_token_logprobs_length"] = sample.completion_tokens
+    if sample.ending is not None:
+        meta["finish_reason"] = _finish_reason(sample.ending.reason)
+        meta["e2e_latency"] = sample.last_output_at - generation.arrived_at
+        meta["timings"] = msgspec.structs.asdict(sample.ending.timings)
+        meta |= request_spec_stats(sample.ending.drafts, sample.completion_tokens)
+        if sample.windows is not None:
+            meta["windows"] = msgspec.to_builtins(sample.windows)
     return meta
 
 
-def weight_versions(choice: Sample) -> Reply:
-    """Which weights made it. The spans come with its ending."""
-    fields: Reply = {"weight_version": choice.weight_version}
-    if ending := choice.ending:
-        fields["weight_versions"] = msgspec.to_builtins(ending.weight_spans)
-        if ending.prefill_spans is not None:
-            fields["prefill_weight_versions"] = msgspec.to_builtins(ending.prefill_spans)
+def weight_versions(sample: Sample) -> Reply:
+    """Returns the weight version fields of `meta_info`. The spans are there only once the sample has finished."""
+    fields: Reply = {"weight_version": sample.weight_version}
+    if finish_info := sample.ending:
+        fields["weight_versions"] = msgspec.to_builtins(finish_info.weight_spans)
+        if finish_info.prefill_spans is not None:
+            fields["prefill_weight_versions"] = msgspec.to_builtins(finish_info.prefill_spans)
     return fields
 
 
@@ -143,36 +147,36 @@ def _no_text(token: int) -> None:
 def logprob_columns(
     delta: Delta, token_text: Callable[[int], str | None] = _no_text, as_objects: bool = False
 ) -> Columns:
-    """The logprob lists of `meta_info`, for what is new in `delta`."""
-    choice = delta.choice
-    options = choice.request.logprobs if choice.request else None
+    """Returns the logprob lists of `meta_info` for the new tokens in `delta`."""
+    sample = delta.choice
+    options = sample.request.logprobs if sample.request else None
     if options is None:
         return {}
     start = options.prompt_start if delta.first else None
-    rows = _rows("input", [] if start is None else choice.prompt_logprobs, options, token_text)
+    rows = _rows("input", [] if start is None else sample.prompt_logprobs, options, token_text)
     if start is not None:
-        # The position that the scores start from has none of its own.
-        token = choice.prompt_ids[start]
+        # The token at `logprob_start_len` has no logprob of its own.
+        token = sample.prompt_ids[start]
         for name, column in rows.items():
             rows[name] = chain([(None, token, token_text(token)) if name == "input_token_logprobs" else None], column)
     rows |= _rows("output", delta.logprobs, options, token_text)
     if as_objects:
         return {name: list(column) for name, column in rows.items()}
-    return {name: encoded_runs(column, choice.scores_per_token) for name, column in rows.items()}
+    return {name: encoded_runs(column, sample.scores_per_token) for name, column in rows.items()}
 
 
 def _rows(
-    side: str, scores: list[TokenLogprob], options: LogprobOptions, token_text: Callable[[int], str | None]
+    side: str, logprobs: list[TokenLogprob], options: LogprobOptions, token_text: Callable[[int], str | None]
 ) -> dict[str, Iterable[Any]]:
     def triples(pairs: Iterable[tuple[int, float]]) -> list[tuple[float, int, str | None]]:
         return [(logprob, token, token_text(token)) for token, logprob in pairs]
 
     rows: dict[str, Iterable[Any]] = {
-        f"{side}_token_logprobs": ((score.logprob, score.token, token_text(score.token)) for score in scores)
+        f"{side}_token_logprobs": ((entry.logprob, entry.token, token_text(entry.token)) for entry in logprobs)
     }
     if options.top:
-        rows[f"{side}_top_logprobs"] = (triples(score.top) for score in scores)
+        rows[f"{side}_top_logprobs"] = (triples(entry.top) for entry in logprobs)
     if options.token_ids:
-        named = (zip(options.token_ids, score.asked, strict=True) for score in scores)
+        named = (zip(options.token_ids, entry.asked, strict=True) for entry in logprobs)
         rows[f"{side}_token_ids_logprobs"] = map(triples, named)
     return rows

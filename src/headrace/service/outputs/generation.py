@@ -1,4 +1,4 @@
-"""A live call, as its reader sees it. Call it only on the service's event loop."""
+"""The handle through which an API reads a live call's output. Use it only on the service's event loop."""
 
 import asyncio
 import time
@@ -15,31 +15,31 @@ from headrace.service.outputs.deferrals import Pending
 from headrace.service.outputs.sample import Delta, Sample
 from headrace.service.protocol.priorities import Priority
 from headrace.service.resources.memory_budget import LOGPROB_ENTRY_BYTES, LOGPROB_ROW_BYTES, TOKEN_BYTES, Reservation
-from headrace.service.resources.workers import INLINE_EFFORT, Workers
+from headrace.service.resources.workers import OFFLOAD_COST_US, WorkerThreads
 from headrace.text.served import NoTokenizer
 from headrace.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
-Defer: TypeAlias = Callable[["Generation", Delta], Pending]
+DeferHook: TypeAlias = Callable[["Generation", Delta], Pending]
 
-_CHOICES_PER_READ: Final = 128
+_SAMPLES_PER_READ: Final = 128
 
 
 class Generation:
-    """The choices of one call, prompt-major. Leaving its `with` block aborts those that are unfinished."""
+    """The samples of one call, in prompt-major order. Leaving its `with` block aborts the unfinished ones."""
 
     def __init__(
         self,
-        choices: list[Sample],
+        samples: list[Sample],
         names: list[str],
         stream: bool,
         tokenizer: Tokenizer,
-        workers: Workers,
+        workers: WorkerThreads,
         withdraw: Callable[["Generation"], None],
     ) -> None:
-        self.choices = choices
-        self.names = names  # every id that it answers to; the first covers all its choices
+        self.choices = samples
+        self.names = names  # all ids of the call; the first matches every sample
         self.stream = stream
         self.tokenizer = tokenizer
         self.has_text = not isinstance(tokenizer, NoTokenizer)
@@ -47,17 +47,17 @@ class Generation:
         self.priority = Priority()
         self.trace_headers: dict[str, str] = {}
         self.pin: str | None = None
-        self.defer: Defer | None = None  # gets each finished answer, whose ending then waits for what it returns
-        self.on_ending: Callable[[Sample], None] | None = None
-        self.on_discard: Callable[[], None] | None = None  # runs once it has ended, or has turned out invalid
-        self.failure: RequestError | None = None  # the first
-        self.scores = 0  # logprobs received
-        self.reservation: Reservation | None = None  # held until it has finished and its reader has left
+        self.defer: DeferHook | None = None  # receives each finished sample, whose reply waits for the result
+        self.on_sample_finished: Callable[[Sample], None] | None = None
+        self.on_discard: Callable[[], None] | None = None  # runs when the call finishes or turns out invalid
+        self.failure: RequestError | None = None  # the first failure of any sample
+        self.num_logprobs = 0  # received so far
+        self.reservation: Reservation | None = None  # held until the call has finished and its reader has left
         self.output_bytes = 0
         self._is_closed = False
         self._workers = workers
         self._withdraw = withdraw
-        self._unaccepted = self._unfinished = len(choices)
+        self._unaccepted = self._unfinished = len(samples)
         self._unread: dict[int, Sample] = {}
         self._changed = asyncio.Event()
 
@@ -73,7 +73,7 @@ class Generation:
 
     @property
     def exhausted(self) -> bool:
-        """Whether every ending has been read."""
+        """Whether every sample's final output has been read."""
         return self.finished and not self._unread
 
     def close(self) -> None:
@@ -89,46 +89,46 @@ class Generation:
             self.reservation = None
 
     async def read(self) -> list[Delta]:
-        """Wait for new output, however much of it a choice has gathered. Empty once every ending has been read."""
+        """Waits for new output, and returns one delta for each sample that has any. Empty once all has been read."""
         if self._unread:
-            await asyncio.sleep(0)  # a backlog takes turns with other streams
+            await asyncio.sleep(0)  # let other streams run while a backlog is read
         await self.until(lambda: bool(self._unread) or self.finished)
-        due = list(islice(self._unread, _CHOICES_PER_READ))
+        due = list(islice(self._unread, _SAMPLES_PER_READ))
         return [self._unread.pop(index).take(self.tokenizer) for index in due]
 
     async def result(self) -> list[Delta]:
-        """Wait for the whole of every choice. The first failure is raised."""
-        await self._succeed(lambda: self.finished)
-        effort = sum(10 + choice.completion_tokens // 2 for choice in self.choices)
-        return await self._workers.run(lambda: [choice.take(self.tokenizer) for choice in self.choices], effort)
+        """Waits for every sample to finish, and returns their complete outputs. Raises the first failure."""
+        await self._wait_or_raise(lambda: self.finished)
+        cost_us = sum(10 + sample.completion_tokens // 2 for sample in self.choices)
+        return await self._workers.run(lambda: [sample.take(self.tokenizer) for sample in self.choices], cost_us)
 
-    async def word_result(self, write: Callable[[Iterable[Delta]], T]) -> T:
-        """`word` applied to `result`. With many choices, each delta exists only while it is written."""
-        if len(self.choices) <= _CHOICES_PER_READ:
-            return await self.word(await self.result(), write)
-        await self._succeed(lambda: self.finished)
-        deltas = (choice.take(self.tokenizer) for choice in self.choices)
-        return await self._workers.run(lambda: write(deltas), INLINE_EFFORT + 20 * len(self.choices))
+    async def word_result(self, formatter: Callable[[Iterable[Delta]], T]) -> T:
+        """Applies `formatter` to `result`. With many samples, each delta exists only while it is being formatted."""
+        if len(self.choices) <= _SAMPLES_PER_READ:
+            return await self.word(await self.result(), formatter)
+        await self._wait_or_raise(lambda: self.finished)
+        deltas = (sample.take(self.tokenizer) for sample in self.choices)
+        return await self._workers.run(lambda: formatter(deltas), OFFLOAD_COST_US + 20 * len(self.choices))
 
     async def completion(self) -> None:
-        """Wait until every choice has run to its end. For a reply that cannot be partial, an abort is an error too."""
-        await self._succeed(lambda: self.finished)
-        for choice in self.choices:
-            if choice.ending and isinstance(choice.ending.reason, Aborted):
-                raise RequestError(choice.ending.reason.message, 409)
+        """Waits for every sample to finish. An abort raises too, for replies that cannot be partial."""
+        await self._wait_or_raise(lambda: self.finished)
+        for sample in self.choices:
+            if sample.ending and isinstance(sample.ending.reason, Aborted):
+                raise RequestError(sample.ending.reason.message, 409)
 
-    async def word(self, deltas: list[Delta], write: Callable[[list[Delta]], T]) -> T:
-        """Apply `write` to deltas that were just read, on another thread if they are large."""
-        effort = sum(delta.effort for delta in deltas)
-        if effort < INLINE_EFFORT:
-            return write(deltas)
+    async def word(self, deltas: list[Delta], formatter: Callable[[list[Delta]], T]) -> T:
+        """Applies `formatter` to deltas that were just read, on a worker thread if they are large."""
+        cost_us = sum(delta.cost_us for delta in deltas)
+        if cost_us < OFFLOAD_COST_US:
+            return formatter(deltas)
         if not self.finished:
             deltas = [replace(delta, choice=copy(delta.choice)) for delta in deltas]
-        return await self._workers.run(lambda: write(deltas), effort)
+        return await self._workers.run(lambda: formatter(deltas), cost_us)
 
     async def acceptance(self) -> None:
-        """Wait until the engine has queued or ended every choice. The first refusal is raised."""
-        await self._succeed(lambda: not self._unaccepted)
+        """Waits until the engine has queued or finished every sample. Raises the first refusal."""
+        await self._wait_or_raise(lambda: not self._unaccepted)
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -138,40 +138,40 @@ class Generation:
     def wake(self) -> None:
         self._changed.set()
 
-    def accept(self, choice: Sample) -> None:
-        if not choice.accepted:
-            choice.accepted = True
+    def accept(self, sample: Sample) -> None:
+        if not sample.accepted:
+            sample.accepted = True
             self._unaccepted -= 1
             if not self._unaccepted:
                 self.wake()
 
-    def add(self, choice: Sample, output: RequestOutput, now: float) -> None:
-        choice.add(output, now)
+    def add(self, sample: Sample, output: RequestOutput, now: float) -> None:
+        sample.add(output, now)
         nbytes = len(output.tokens) * TOKEN_BYTES + len(output.embedding)
         if output.logprobs is not None:
-            self.scores += len(output.logprobs) * choice.scores_per_token
+            self.num_logprobs += len(output.logprobs) * sample.scores_per_token
             rows = len(output.logprobs) + len(output.prompt_logprobs or ())
-            nbytes += rows * (LOGPROB_ROW_BYTES + choice.scores_per_token * LOGPROB_ENTRY_BYTES)
+            nbytes += rows * (LOGPROB_ROW_BYTES + sample.scores_per_token * LOGPROB_ENTRY_BYTES)
         self.output_bytes += nbytes
         if self.reservation:
             self.reservation.hold(nbytes)
         if output.withheld is not None:
-            self._unread.pop(choice.index, None)  # its last tokens go out with its ending
+            self._unread.pop(sample.index, None)  # its last tokens go out with its final output
             return
-        self._unread[choice.index] = choice
-        if not choice.accepted:
-            self.accept(choice)
+        self._unread[sample.index] = sample
+        if not sample.accepted:
+            self.accept(sample)
         if output.ending is not None:
             self._unfinished -= 1
-            self.failure = self.failure or choice.failure
-            if self.on_ending:
-                self.on_ending(choice)
+            self.failure = self.failure or sample.failure
+            if self.on_sample_finished:
+                self.on_sample_finished(sample)
             if self._is_closed and self.finished:
                 self.release()
         if self.stream or self.finished or self.failure:
             self.wake()
 
-    async def _succeed(self, condition: Callable[[], bool]) -> None:
+    async def _wait_or_raise(self, condition: Callable[[], bool]) -> None:
         await self.until(lambda: self.failure is not None or condition())
         if self.failure is not None:
             raise self.failure

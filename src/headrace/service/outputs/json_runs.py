@@ -1,4 +1,4 @@
-"""Long lists for a JSON reply, encoded as they are built. As Python objects they would take many times the room."""
+"""Encodes the long lists of a JSON reply as they are built. As Python objects they would take far more memory."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -14,7 +14,7 @@ _JOINED_BYTES: Final = 1 << 16
 
 
 def encoded_runs(items: Iterable[object], values_per_item: int = 1) -> list[Any]:
-    """A list that encodes as `items` does. Each element is the JSON of several items, with commas between them."""
+    """Returns a list that encodes to the same JSON as `items`. Each element is a run of several encoded items."""
     runs, rest = [], iter(items)
     while run := list(islice(rest, max(1, _RUN_VALUES // (values_per_item or 1)))):
         check_cancelled()
@@ -23,7 +23,7 @@ def encoded_runs(items: Iterable[object], values_per_item: int = 1) -> list[Any]
 
 
 def extend_runs(runs: list[Any], more: list[Any]) -> list[Any]:
-    """Both lists as a new one. Short runs are joined, so that a list which grows by a token at a time has few."""
+    """Concatenates two lists of runs. Short runs are merged, so that a list that grows token by token has few."""
     if runs and more and len(runs[-1]) + len(more[0]) < _JOINED_BYTES:
         return [*runs[:-1], Raw(b",".join((runs[-1], more[0]))), *more[1:]]
     return runs + more

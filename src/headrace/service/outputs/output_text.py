@@ -1,4 +1,4 @@
-"""An answer's text as a client sees it: without its stop, and the same however it is cut into frames."""
+"""A sample's text as the client sees it: trimmed at its stop, and the same however it is split into frames."""
 
 from headrace.core.messages import FinishReason, Stopped
 from headrace.core.sampling import StopMatch, StopRule
@@ -12,33 +12,33 @@ class OutputText:
         self._detokenizer = Detokenizer(tokenizer, prompt, stop.skip_special_tokens, stop.shown_tokens)
         self._trim_stop = trim_stop
         self._stops = stop.strings if trim_stop else ()
-        self._regex_reach = max(map(_reach, stop.regexes), default=0) if trim_stop else 0
-        self._held = ""
+        self._regex_holdback = max(map(_max_match_chars, stop.regexes), default=0) if trim_stop else 0
+        self._held_back = ""
         self._released_chars = 0
 
     def advance(self, tokens: list[int]) -> str:
-        """Return the new text that no stop can claim any more."""
-        text = self._held + self._detokenizer.push(tokens)
-        if not self._stops and not self._regex_reach:
+        """Returns the new text that can no longer be part of a stop string or regex."""
+        text = self._held_back + self._detokenizer.push(tokens)
+        if not self._stops and not self._regex_holdback:
             self._released_chars += len(text)
             return text
-        safe = max(0, len(text) - max(held_back(text, self._stops), self._regex_reach))
-        self._held = text[safe:]
+        safe = max(0, len(text) - max(held_back(text, self._stops), self._regex_holdback))
+        self._held_back = text[safe:]
         self._released_chars += safe
         return text[:safe]
 
     def finish(self, tokens: list[int], reason: FinishReason) -> str:
-        """Return all the text that is left."""
+        """Returns all remaining text."""
         matched = reason.matched if isinstance(reason, Stopped) else None
         if isinstance(matched, int) and self._trim_stop:
             tokens = tokens[:-1]
-        text = self._held + self._detokenizer.push(tokens) + self._detokenizer.flush()
+        text = self._held_back + self._detokenizer.push(tokens) + self._detokenizer.flush()
         if isinstance(matched, StopMatch):
             end = matched.start if self._trim_stop else matched.end
             return text[: max(0, end - self._released_chars)]
         return text
 
 
-def _reach(regex: str) -> int:
-    """The most characters that a match can span. Only repetition makes one longer than its pattern."""
+def _max_match_chars(regex: str) -> int:
+    """Returns an upper bound on the length of a match. Only repetition makes a match longer than its pattern."""
     return MAX_REGEX_MATCH if set(regex) & set("*+{") else len(regex)

@@ -1,4 +1,4 @@
-"""Finished responses, kept so that a client can fetch one or go on from it."""
+"""Stores finished replies of the Responses API, so that a client can fetch or continue one."""
 
 from msgspec import Struct
 
@@ -7,10 +7,10 @@ from headrace.utils.lru import Lru
 
 
 class StoredResponse(Struct, frozen=True):
-    """As JSON, so that its size is known and nothing can change it."""
+    """Stored as JSON, so that its size is known and it is immutable."""
 
     reply: bytes
-    messages: bytes  # the whole conversation, so it outlives the responses before it
+    messages: bytes  # the full conversation, so that earlier responses can be evicted
 
     @property
     def size(self) -> int:
@@ -18,7 +18,7 @@ class StoredResponse(Struct, frozen=True):
 
 
 class ResponseStore:
-    """Drops the least recently used. Call it only on the service's event loop."""
+    """An LRU store of responses. Use it only on the service's event loop."""
 
     def __init__(self) -> None:
         self._responses: Lru[str, StoredResponse] = Lru(limits.MAX_STORED_BYTES, limits.MAX_STORED_RESPONSES)
@@ -27,7 +27,7 @@ class ResponseStore:
         return self._responses.get(response_id)
 
     def add(self, response_id: str, response: StoredResponse) -> bool:
-        """False if it is too large to keep."""
+        """Returns False if the response is too large to store."""
         return self._responses.put(response_id, response, response.size)
 
     def remove(self, response_id: str) -> None:

@@ -1,4 +1,4 @@
-"""One sample of one prompt, and the pieces in which it is read."""
+"""The state of one sample of one prompt, and the deltas in which its output is read."""
 
 from copy import copy
 from typing import Final, Literal
@@ -26,13 +26,13 @@ from headrace.text.tokenizer import Tokenizer
 Outcome = Literal["stop", "tool_calls", "length", "abort"]
 
 _NO_PLAN: Final = AnswerPlan()
-# These are shared by all waiting choices, and never changed.
+# Waiting samples share these empty lists, which are never mutated.
 _NO_TOKENS: Final[list[int]] = []
-_NO_SCORES: Final[list[TokenLogprob]] = []
+_NO_LOGPROBS: Final[list[TokenLogprob]] = []
 
 
-class WindowReport(Struct, frozen=True, gc=False):
-    """What one window of a document gave."""
+class PageGroupReport(Struct, frozen=True, gc=False):
+    """The result of one page group of a document: an entry of the API's `windows`."""
 
     first_page: int
     last_page: int
@@ -43,7 +43,7 @@ class WindowReport(Struct, frozen=True, gc=False):
 
 
 class Sample:
-    """Output gathers here until it is read, so a slow reader holds up nobody."""
+    """Buffers output until it is read, so a slow reader stalls no other request."""
 
     __slots__ = (
         "__weakref__", "_has_calls", "_logprobs", "_reader", "_restored", "_taken", "accepted", "adapter", "bootstrap",
@@ -59,29 +59,29 @@ class Sample:
         self.parents = parents
         self.sampling = sampling
         self.prompt_index, self.sample_index = divmod(index, sampling.n)
-        self.request: GenerateReq | None = None  # until it is sent, and for good if it is aborted before that
+        self.request: GenerateReq | None = None  # None until it is sent; stays None if it is aborted first
         self.adapter: LoadedAdapter | None = None
         self.dp_rank: int | None = None  # None on a server with one replica, and until a replica is chosen
         self.bootstrap: Bootstrap | None = None
-        self.link: ChainLink | None = None  # if it is a window of a document
-        self.windows: list[WindowReport] | None = None  # if it is a whole document
+        self.link: ChainLink | None = None  # set for a page group of a document
+        self.windows: list[PageGroupReport] | None = None  # set for a whole document
         self.plan = _NO_PLAN
         self.accepted = False
         self.output_ids = _NO_TOKENS
         self.completion_tokens = 0
-        self.reasoning_tokens = 0  # of those that have been read
+        self.reasoning_tokens = 0  # among the tokens read so far
         self.cached_tokens = 0
         self._restored: RestoredPrefix | None = None
         self.num_retractions = 0
         self.weight_version = weight_version
-        self.prompt_logprobs = _NO_SCORES
+        self.prompt_logprobs = _NO_LOGPROBS
         self.embedding = b""
         self.withheld: FinishInfo | None = None
         self.ending: FinishInfo | None = None
         self.first_token_at = 0.0
         self.last_token_at = 0.0
         self.last_output_at = 0.0
-        self._logprobs = _NO_SCORES
+        self._logprobs = _NO_LOGPROBS
         self._reader: AnswerReader | None = None
         self._has_calls = False
         self._taken: int | None = None  # tokens read so far; None before the first read
@@ -107,7 +107,7 @@ class Sample:
 
     @property
     def failure(self) -> RequestError | None:
-        """The error that ended it. An abort that someone asked for is none."""
+        """The error that ended the sample, if any. A requested abort is not an error."""
         reason = self.ending.reason if self.ending else None
         if not isinstance(reason, Aborted) or reason.status is None:
             return None
@@ -118,7 +118,7 @@ class Sample:
 
     @property
     def outcome(self) -> Outcome | None:
-        """How a chat ended, once its ending has been read. One that was cut short says so, even after whole calls."""
+        """The chat finish reason, once the final output has been read. "length" and "abort" override "tool_calls"."""
         if self.ending is None:
             return None
         if isinstance(self.ending.reason, Aborted):
@@ -127,8 +127,8 @@ class Sample:
             return "length"
         return "tool_calls" if self._has_calls else "stop"
 
-    def hold(self, adapter: LoadedAdapter | None) -> None:
-        """Keep `adapter` loaded for this choice, and let go of the one before."""
+    def set_adapter(self, adapter: LoadedAdapter | None) -> None:
+        """Keeps `adapter` loaded for this sample, and releases the previous one."""
         if self.adapter:
             self.adapter.leave(self)
         if adapter:
@@ -147,8 +147,8 @@ class Sample:
         self.num_retractions = output.num_retractions
         self.withheld = self.withheld or output.withheld
         self.ending, self.embedding = output.ending, output.embedding
-        ending = self.ending or self.withheld
-        self.weight_version = ending.weight_spans[-1].version if ending else output.weight_version
+        finish_info = self.ending or self.withheld
+        self.weight_version = finish_info.weight_spans[-1].version if finish_info else output.weight_version
         if output.logprobs:
             self._logprobs = self._logprobs or []
             self._logprobs += output.logprobs
@@ -156,12 +156,13 @@ class Sample:
             self.prompt_logprobs = self.prompt_logprobs + output.prompt_logprobs
 
     def take(self, tokenizer: Tokenizer) -> "Delta":
+        """Returns the output since the last call, and marks it as read."""
         start, self._taken = self._taken, self.completion_tokens
         tokens = self.output_ids[start:]
         return Delta(self, start is None, *self._read(tokenizer, tokens), tokens, self._logprobs[start:])
 
     def preview(self, tokenizer: Tokenizer) -> "Delta":
-        """The whole of a withheld answer, as it will read once it is released."""
+        """Returns the complete output of a withheld sample, as it will read once released. Marks nothing as read."""
         released = copy(self)
         released.ending, released._reader, released._taken = self.withheld, None, None
         return released.take(tokenizer)
@@ -170,25 +171,25 @@ class Sample:
         stop = self.request.stop if self.request else self.sampling.stop
         reader = self._reader or AnswerReader(tokenizer, self.prompt_ids, stop, self.sampling.trim_stop, self.plan)
         self._reader = None if self.ending else reader
-        # An answer that reached its stop is cut there, even if it was then aborted while withheld.
+        # An output that reached its stop is trimmed there, even if it was then aborted while withheld.
         read = reader.read(tokens, (self.withheld or self.ending).reason if self.ending else None)
         self.reasoning_tokens, self._has_calls = reader.reasoning_tokens, reader.has_calls
         return read
 
 
 class Delta(Struct, gc=False):
-    """What a choice has gained since the last read. `choice` moves on at the reader's next `await`."""
+    """A sample's output since the last read. `sample` is live, and may change at the reader's next `await`."""
 
     choice: Sample
     first: bool
     text: str
-    pieces: list[Piece]  # of the text, as a chat shows it
+    pieces: list[Piece]  # `text`, parsed into reasoning, text and tool calls
     tokens: list[int]
     logprobs: list[TokenLogprob]
 
     @property
-    def effort(self) -> int:
-        """Roughly the microseconds that it takes to word."""
-        choice = self.choice
-        prompt = len(choice.prompt_ids) // 16 + len(choice.prompt_logprobs) * choice.scores_per_token
-        return 10 + len(self.logprobs) * choice.scores_per_token + (prompt if self.first else 0)
+    def cost_us(self) -> int:
+        """An estimate of the microseconds that it takes to format this delta."""
+        sample = self.choice
+        prompt = len(sample.prompt_ids) // 16 + len(sample.prompt_logprobs) * sample.scores_per_token
+        return 10 + len(self.logprobs) * sample.scores_per_token + (prompt if self.first else 0)

@@ -1,11 +1,11 @@
-"""How well speculation does, under SGLang's names."""
+"""Speculative decoding statistics, under SGLang's names."""
 
 from headrace.core.messages import DraftCounts
 from headrace.core.snapshot import Totals
 
 
-def request_figures(drafts: DraftCounts | None, completion_tokens: int) -> dict[str, float]:
-    """For `meta_info`. As in SGLang, the length shares the first token out among the steps too."""
+def request_spec_stats(drafts: DraftCounts | None, completion_tokens: int) -> dict[str, float]:
+    """Returns the fields for `meta_info`. As in SGLang, the accept length includes the first token."""
     if drafts is None or not drafts.steps:
         return {}
     return {
@@ -18,7 +18,7 @@ def request_figures(drafts: DraftCounts | None, completion_tokens: int) -> dict[
 
 
 def accept_length(totals: Totals) -> float:
-    """Tokens for each step of a request, since launch."""
+    """Returns the mean number of tokens that a request gets from a verify step, since launch."""
     return (totals.verify_steps + totals.accepted_drafts) / max(totals.verify_steps, 1)
 
 

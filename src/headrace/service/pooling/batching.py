@@ -1,4 +1,4 @@
-"""The fields that embeddings and scores share, and how their batches reach the engine."""
+"""The request fields that embeddings and scores share, and the splitting of their batches into calls."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ _PER_PROMPT_FIELDS: Final = ("rid", "lora_path", "bootstrap_host", "bootstrap_po
 
 
 class BatchFields(Placement, kw_only=True):
-    """What every request here may say of its place in the queue, of its adapter and of the prefix cache."""
+    """The scheduling, adapter and prefix cache fields of every pooling request."""
 
     foreign: ClassVar = INPUTS | POOLING
 
@@ -47,7 +47,7 @@ class BatchFields(Placement, kw_only=True):
         )
 
     def narrowed(self, part: range, count: int) -> Self:
-        """The same for some of the `count` prompts."""
+        """Returns a copy with the per-prompt fields cut down to `part` of the `count` prompts."""
         fields = {name: getattr(self, name) for name in _PER_PROMPT_FIELDS}
         for name, value in fields.items():
             if value and isinstance(value, list):
@@ -68,7 +68,7 @@ async def run_in_parts(
     batch: bool,
     embed: bool,
 ) -> AsyncIterator[Generation]:
-    """Run a batch one part after another, and yield each once it is complete.
+    """Runs a batch as consecutive parts, and yields each part's generation once it has finished.
 
     A query is repeated in every prompt, so the tokens of a whole batch could take far more memory than its request.
     """
@@ -82,8 +82,8 @@ async def run_in_parts(
 
     with _aborts_of(service, routing.rid if parts[1:] else None) as aborts:
         for part in parts:
-            effort = 2 * len(part) + sum(sizes[part.start : part.stop]) // 256
-            with await service.submit(await service.workers.run(partial(make_call, part), effort)) as generation:
+            cost_us = 2 * len(part) + sum(sizes[part.start : part.stop]) // 256
+            with await service.submit(await service.workers.run(partial(make_call, part), cost_us)) as generation:
                 if aborts:
                     raise RequestError(aborts[0].reason.message, aborts[0].reason.status or 409)
                 await generation.completion()
@@ -92,7 +92,7 @@ async def run_in_parts(
 
 @contextmanager
 def _aborts_of(service: Service, rid: str | list[str] | None) -> Iterator[list[AbortReq]]:
-    """Gather the aborts that match `rid`. The service knows a call only while one of its parts is live."""
+    """Collects the aborts that match `rid`. Between two parts, the dispatcher does not know the call."""
     aborts: list[AbortReq] = []
     names = [rid] if isinstance(rid, str) else rid or []
 
@@ -105,7 +105,7 @@ def _aborts_of(service: Service, rid: str | list[str] | None) -> Iterator[list[A
 
 
 def _split(sizes: Iterable[int]) -> list[range]:
-    """An empty batch has one empty part, which the service refuses."""
+    """Splits a batch into parts. An empty batch gives one empty part, which the service refuses."""
     parts, size = [range(0)], 0
     for index, more in enumerate(sizes):
         if parts[-1] and (len(parts[-1]) == PART_PROMPTS or size + more > PART_SIZE):

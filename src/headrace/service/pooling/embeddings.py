@@ -30,7 +30,7 @@ class EmbeddingOptions(BatchFields, kw_only=True):
 
     add_special_tokens: bool = True
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1 for the most that fit
-    use_activation: bool | None = None  # False leaves out normalisation, or a cross-encoder's sigmoid
+    use_activation: bool | None = None  # False skips normalisation, or a cross-encoder's sigmoid
 
     def to_prompt(self, source: str | list[int], query: str = "", token_types: Sequence[int] = ()) -> Prompt:
         if self.truncate_prompt_tokens == 0:
@@ -54,15 +54,15 @@ class EncodeRequest(EmbeddingOptions, kw_only=True):
     dimensions: int | None = None
 
     def _adapter(self) -> AdapterChoice:
-        """As on `/generate`, `model` means nothing here."""
+        """As on `/generate`, `model` is ignored."""
         return AdapterChoice(lora_path=self.lora_path)
 
 
-class Embedded(Struct):
+class EmbeddingResult(Struct):
     vectors: list[Floats] = []
     meta_infos: list[Reply] = []  # for each vector
     prompt_tokens: int = 0
-    metadata: Reply = {}  # the weight versions of the first
+    metadata: Reply = {}  # the weight versions of the first vector
 
 
 def embedding_model(service: Service) -> EmbeddingInfo:
@@ -78,9 +78,9 @@ async def embed(
     prompt_at: Callable[[int], Prompt],
     batch: bool,
     dimensions: int | None = None,
-) -> Embedded:
-    """`sizes` has each input's characters or ids. A classifier's vector holds the logit of each label."""
-    model, embedded = embedding_model(service), Embedded()
+) -> EmbeddingResult:
+    """Embeds a batch. `sizes` has each input's length in characters or ids. A classifier's vector holds its logits."""
+    model, embedded = embedding_model(service), EmbeddingResult()
     if dimensions is not None and model.labels:
         raise InvalidRequestError("`dimensions` does not apply to a classifier.", "dimensions")
     if dimensions is not None and not 1 <= dimensions <= model.width:
@@ -90,11 +90,11 @@ async def embed(
 
     def gather(generation: Generation) -> None:
         embedded.metadata = embedded.metadata or weight_versions(generation.choices[0])
-        for choice in generation.choices:
-            vector = np.frombuffer(choice.embedding, np.float32)[:dimensions]
+        for sample in generation.choices:
+            vector = np.frombuffer(sample.embedding, np.float32)[:dimensions]
             embedded.vectors.append(_unit(vector) if normalize else vector)
-            embedded.meta_infos.append(meta_info(generation, choice, {}))
-            embedded.prompt_tokens += choice.prompt_tokens
+            embedded.meta_infos.append(meta_info(generation, sample, {}))
+            embedded.prompt_tokens += sample.prompt_tokens
 
     async for generation in run_in_parts(service, options, sizes, prompt_at, batch, embed=True):
         await service.workers.run(partial(gather, generation), len(generation.choices) * (10 + model.width // 16))
@@ -103,31 +103,31 @@ async def embed(
 
 async def embed_sources(
     service: Service, sources: Sequence[str | list[int]], batch: bool, options: EmbeddingOptions, dimensions: int | None
-) -> Embedded:
+) -> EmbeddingResult:
     check_limit("text", len(sources), limits.MAX_SAMPLES, "inputs")
     sizes = list(map(len, sources))
     return await embed(service, options, sizes, lambda index: options.to_prompt(sources[index]), batch, dimensions)
 
 
 async def encode(
-    service: Service, request: EncodeRequest, spell: Callable[[Floats], object] = np.ndarray.tolist
+    service: Service, request: EncodeRequest, format_vector: Callable[[Floats], object] = np.ndarray.tolist
 ) -> Reply | list[Reply]:
     text, ids = request.text, request.input_ids
     sources, batch = await service.workers.run(lambda: text_or_input_ids(text, ids), len(ids or ()) // 16)
     embedded = await embed_sources(service, sources, batch, request, request.dimensions)
 
-    def word() -> list[Reply]:
+    def format_results() -> list[Reply]:
         results = zip(embedded.vectors, embedded.meta_infos, strict=True)
-        return [{"embedding": spell(vector), "meta_info": meta} for vector, meta in results]
+        return [{"embedding": format_vector(vector), "meta_info": meta} for vector, meta in results]
 
-    replies = await service.workers.run(word, wording_effort(embedded))
+    replies = await service.workers.run(format_results, wording_effort(embedded))
     return replies if batch else replies[0]
 
 
 async def score_pairs(
     service: Service, pairs: Sequence[tuple[str, str]], options: EmbeddingOptions
 ) -> list[tuple[float, dict[str, Any]]]:
-    """How well each document answers its query, with its `meta_info`."""
+    """Returns the relevance score and the `meta_info` of each (query, document) pair."""
     model = cross_encoder(service)
     check_limit("text", len(pairs), limits.MAX_SAMPLES, "pairs")
     check_limit("query", sum(len(query) for query, _ in pairs), limits.MAX_CALL_TOKENS, "characters over all pairs")
@@ -139,11 +139,11 @@ async def score_pairs(
     )
     sigmoid = options.activates(model.sigmoid)
 
-    def word() -> list[tuple[float, dict[str, Any]]]:
+    def format_results() -> list[tuple[float, dict[str, Any]]]:
         results = zip(embedded.vectors, embedded.meta_infos, strict=True)
         return [(relevance(logit, sigmoid), meta) for logit, meta in results]
 
-    return await service.workers.run(word, wording_effort(embedded))
+    return await service.workers.run(format_results, wording_effort(embedded))
 
 
 def cross_encoder(service: Service) -> EmbeddingInfo:
@@ -161,7 +161,7 @@ def relevance(logit: Floats, sigmoid: bool) -> float:
     return (1 if value >= 0 else small) / (1 + small)
 
 
-def wording_effort(embedded: Embedded) -> int:
+def wording_effort(embedded: EmbeddingResult) -> int:
     return len(embedded.vectors) * (10 + len(embedded.vectors[0]) // 32)
 
 

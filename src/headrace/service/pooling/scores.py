@@ -1,4 +1,4 @@
-"""How likely a generation model finds each of some label tokens, after each of some prompts."""
+"""The score API: the probability that a generation model gives each label token after each prompt."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,8 +17,8 @@ from headrace.service.protocol.parsing import renamed, texts_or_token_lists
 from headrace.service.protocol.sampling import GRAMMAR_FIELDS
 from headrace.service.service import Service
 
-# Scores come with one drawn token. The rest keeps the server's preferred parameters away from the logits.
-_UNEDITED: Final = {
+# Logprobs need one sampled token. The other values keep --preferred-sampling-params from changing the logits.
+_RAW_LOGITS_PARAMS: Final = {
     "max_new_tokens": 1,
     "min_new_tokens": 0,
     "n": 1,
@@ -47,7 +47,7 @@ class ScoreResult(Struct, frozen=True):
 
 
 async def score(service: Service, request: ScoreRequest, keep: Callable[[list[float]], Any] = list) -> ScoreResult:
-    """Each row is stored as `keep` returns it, so that a caller can encode millions of scores as they come."""
+    """Scores every item. Each row is stored as `keep` returns it, so a caller can encode millions as they arrive."""
     service.check_generates()
     if service.info.model.blocks:
         raise diffusion_rules.refusal("Scoring the next token")
@@ -56,9 +56,9 @@ async def score(service: Service, request: ScoreRequest, keep: Callable[[list[fl
 
     def prompt_at(index: int) -> Prompt:
         pair = (items[index], request.query) if request.item_first else (request.query, items[index])
-        return Prompt(source=_joined(*pair), sampling=_UNEDITED, logprobs=logprobs)
+        return Prompt(source=_joined(*pair), sampling=_RAW_LOGITS_PARAMS, logprobs=logprobs)
 
-    def word(deltas: list[Delta]) -> list[list[float]]:
+    def to_rows(deltas: list[Delta]) -> list[list[float]]:
         return [keep(_row(request, delta.logprobs[0].asked)) for delta in deltas]
 
     rows: list[list[float]] = []
@@ -66,8 +66,8 @@ async def score(service: Service, request: ScoreRequest, keep: Callable[[list[fl
     prompt_tokens, sizes = 0, [len(request.query) + len(item) + len(request.label_token_ids) for item in items]
     try:
         async for generation in run_in_parts(service, request, sizes, prompt_at, batch=True, embed=False):
-            rows += await generation.word(await generation.result(), word)
-            prompt_tokens += sum(choice.prompt_tokens for choice in generation.choices)
+            rows += await generation.word(await generation.result(), to_rows)
+            prompt_tokens += sum(sample.prompt_tokens for sample in generation.choices)
             metadata = metadata or weight_versions(generation.choices[0])
     except InvalidRequestError as error:
         raise renamed(error, _FIELD_NAMES | {"return_logprob": "label_token_ids"}) from None

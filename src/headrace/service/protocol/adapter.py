@@ -1,4 +1,4 @@
-"""One load of a LoRA adapter, and the requests that ask for one."""
+"""A loaded LoRA adapter, and the requests that load and unload one."""
 
 import asyncio
 from typing import Annotated
@@ -17,12 +17,12 @@ Name = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL_CHARS)]
 
 class AdapterName(Struct, frozen=True, kw_only=True):
     lora_name: Name
-    lora_id: Label = ""  # gRPC's callers choose one
+    lora_id: Label = ""  # chosen by gRPC clients
 
 
 class AdapterSource(AdapterName, frozen=True, kw_only=True):
     lora_path: Location
-    pinned: bool = False  # asks for nothing: no adapter is ever evicted
+    pinned: bool = False  # ignored: no adapter is ever evicted
 
 
 class AdapterResult(Struct, frozen=True):
@@ -33,7 +33,7 @@ class AdapterResult(Struct, frozen=True):
 
 class LoadedAdapter:
     def __init__(self, source: AdapterSource, slot: int) -> None:
-        self._identity = uuid4().hex  # names, ids and slots all come back with other weights
+        self._identity = uuid4().hex  # unique to this load; a name, id or slot can be reused for other weights
         self.source = source
         self.name = source.lora_name
         self.id = source.lora_id or self._identity
@@ -42,7 +42,7 @@ class LoadedAdapter:
         self._left = asyncio.Event()
 
     def namespace(self, plain: Namespace) -> Namespace:
-        """It is longer than any that a salt and a key make."""
+        """Returns the prefix cache namespace for this adapter. It is longer than any made of a salt and a key alone."""
         return (*(plain or ("", "")), self.name, self._identity)
 
     def enter(self, user: object) -> None:
@@ -53,18 +53,19 @@ class LoadedAdapter:
         self._left.set()
 
     async def unused(self) -> None:
+        """Waits until no sample uses the adapter."""
         while self._users:
             self._left.clear()
             await self._left.wait()
 
 
 def namespace_parts(namespace: Namespace) -> tuple[Namespace, str | None]:
-    """The salt with the key, and the adapter's name."""
+    """Splits a namespace into its (salt, key) and its adapter's name."""
     return namespace[:2], namespace[2] if any(namespace[2:4]) else None
 
 
 def launch_source(spelling: str) -> AdapterSource:
-    """One of `--lora-paths`: `PATH`, `NAME=PATH`, or a JSON object as for `/load_lora_adapter`."""
+    """Parses one of `--lora-paths`: `PATH`, `NAME=PATH`, or a JSON object as for `/load_lora_adapter`."""
     name, equals, path = spelling.partition("=")
     try:
         if spelling.lstrip().startswith("{"):

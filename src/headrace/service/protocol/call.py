@@ -1,4 +1,4 @@
-"""A call for text, in no protocol's dialect. Every front end translates its requests into one."""
+"""`Call`, the protocol-independent form of a request. Every API translates its requests into it."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Final
@@ -56,27 +56,27 @@ class Prompt(Struct, frozen=True, kw_only=True, gc=False):
     logprobs: LogprobRequest = LogprobRequest()
     cache_salt: str = ""
     extra_key: str = ""
-    require_reasoning: bool = False  # the answer thinks from its first token, whatever the prompt ends with
-    add_special_tokens: bool = True  # whether a `source` of text gets the tokenizer's markers, such as BOS
-    truncate_to: int | None = None  # for an embedding model: cut to this many tokens, or with -1 to the most that fit
+    require_reasoning: bool = False  # the output starts in reasoning, whatever the prompt ends with
+    add_special_tokens: bool = True  # whether a text `source` gets the tokenizer's special tokens, such as BOS
+    truncate_to: int | None = None  # for an embedding model: truncate to this many tokens, or with -1 to fit
     query: str = ""  # for a cross-encoder: the text before `source`, which is then the document
-    token_types: tuple[int, ...] = ()  # for an encoder, beside a `source` of ids
+    token_types: tuple[int, ...] = ()  # for an encoder: the token type ids of a `source` of ids
     images: tuple[object, ...] = ()  # each a URL, base64, a file's bytes, a Pillow image or `Patches`
     image_mode: str | None = None  # the same for all prompts of a call
-    first_page: int = 0  # the number of its first image, if they are pages of a document
+    first_page: int = 0  # the page number of the first image, if the images are pages of a document
 
 
 _Positive = Annotated[int, Meta(ge=1, lt=1 << 31)]
 
 
 class ImagesConfig(Struct, frozen=True, forbid_unknown_fields=True):
-    """How to cut up the request's images, for a model that has several ways."""
+    """How to tile the request's images, for a model that has several modes."""
 
     image_mode: Annotated[str, Meta(max_length=64)] | None = None
 
 
 class DocumentOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Makes the request's images, or its one PDF or TIFF, the pages of a document, read a window at a time."""
+    """Treats the request's images, or its one PDF or TIFF, as a document that is read one window of pages at a time."""
 
     pages_per_window: _Positive = 1
     max_window_tokens: _Positive | None = None  # of output; the request's own limit is for all windows together
@@ -87,26 +87,26 @@ class DocumentOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 
 class SessionParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Which history a call's prompts go on from."""
+    """The session history that a call's prompts continue from."""
 
     id: Key
     rid: Annotated[str, Meta(max_length=2 * MAX_ID_CHARS)] | None = None  # a sample's id is longer than its call's
     offset: int | None = None
     drop_previous_output: bool | None = None
     replace: bool | None = None
-    share_history: bool | None = None  # asks for nothing: every turn's KV is in the prefix cache
+    share_history: bool | None = None  # ignored: every turn's KV is in the prefix cache
 
 
 class AdapterChoice(Struct, frozen=True, kw_only=True):
-    """The ways to ask for a LoRA adapter. The first that names one counts."""
+    """The fields that can select a LoRA adapter. The first one that names an adapter is used."""
 
     lora_id: str = ""
     model: str = ""
-    lora_path: PerPrompt = None  # an adapter's name, in spite of its own
+    lora_path: PerPrompt = None  # an adapter's name, not a path, as in SGLang
 
 
 class Placement(Struct, kw_only=True):
-    """What a gateway adds to a request. Every request that reaches the engine derives from it."""
+    """The routing fields that a gateway adds. Every request type that reaches the engine derives from this."""
 
     # One value, or one for each prompt, or one for each sample.
     bootstrap_host: str | list[str | None] | None = None
@@ -118,16 +118,16 @@ class Placement(Struct, kw_only=True):
 
 
 class Call(Struct, frozen=True, kw_only=True):
-    """Errors name its parts as `/generate` does, in backticks."""
+    """One API request: its prompts and their options. Errors name its fields as `/generate` does, in backticks."""
 
     prompts: list[Prompt]
     batch: bool = False  # even a batch of one gives its prompt a child id
-    first_index: int = 0  # the number of its first prompt, if it is one part of a larger batch
+    first_index: int = 0  # the index of its first prompt, if it is one part of a larger batch
     rid: str | list[str] | None = None
-    secret_id: str | None = None  # aborts and look-ups know the call by it, but no report shows it
+    secret_id: str | None = None  # an id for aborts and look-ups that no report shows
     stream: bool = False
     default_max_tokens: int | None = DEFAULT_MAX_TOKENS  # None fills the context
-    clip_length: bool = False  # even a stated length gives way to the context's
+    clip_length: bool = False  # clip even an explicit `max_new_tokens` to the context length
     model_defaults: bool = False  # whether the checkpoint's generation defaults apply
     priority: int | None = None
     session: SessionParams | None = None

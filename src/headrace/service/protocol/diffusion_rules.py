@@ -1,4 +1,4 @@
-"""What a request cannot ask of a diffusion model. All of it rests on drawing tokens from left to right."""
+"""Refuses the options that a diffusion model cannot support, because they need left-to-right sampling."""
 
 from headrace.core.constraint import Grammar
 from headrace.core.errors import InvalidRequestError
@@ -24,4 +24,6 @@ def check_answer(grammar: Grammar | None, logprobs: LogprobOptions | None) -> No
 
 
 def refusal(what: str, field: str | None = None) -> InvalidRequestError:
-    return InvalidRequestError(f"{what} is not supported with a diffusion model, which does not write in order.", field)
+    return InvalidRequestError(
+        f"{what} is not supported with a diffusion model, which does not generate left to right.", field
+    )

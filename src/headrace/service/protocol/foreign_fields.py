@@ -1,4 +1,4 @@
-"""What becomes of the request fields of SGLang, vLLM and llama-server that Headrace does not implement.
+"""Which unimplemented request fields of SGLang, vLLM and llama-server are refused, and which are ignored.
 
 A field that a request's struct declares works, whatever these tables say. `docs/request-fields.md` repeats them.
 """
@@ -16,10 +16,10 @@ _BLANK: Final[Defaults] = (None, "", [], {})
 
 
 class ForeignFields(Struct, frozen=True):
-    # They would change the result, so only a blank value or one of their defaults is accepted.
+    # These fields would change the result, so only a blank value or one of their defaults is accepted.
     # A dotted name is a key inside an object, or inside each object of a list.
     refused: Mapping[str, Defaults]
-    # They change no result, or matter only beside a refused field.
+    # These fields change no result, or matter only together with a refused field.
     ignored: frozenset[str]
 
     def __or__(self, other: "ForeignFields") -> "ForeignFields":
@@ -33,7 +33,7 @@ class ForeignFields(Struct, frozen=True):
             head, *path = name.split(".")
             if head not in fields or name in declared:
                 continue
-            if not all(_asks_nothing(value, defaults) for value in _values_at(fields[head], path)):
+            if not all(_is_neutral(value, defaults) for value in _values_at(fields[head], path)):
                 raise unsupported(name)
 
 
@@ -50,13 +50,13 @@ def _values_at(value: object, path: list[str]) -> Iterator[object]:
             yield from _values_at(item[path[0]], path[1:])
 
 
-def _asks_nothing(value: object, defaults: Defaults) -> bool:
-    """False is blank too, unless the field is on by default. A batch has a value for each prompt."""
+def _is_neutral(value: object, defaults: Defaults) -> bool:
+    """Whether `value` is blank or a default, for every prompt. False is blank unless the field is on by default."""
     if isinstance(value, dict):
         value = {key: item for key, item in value.items() if item is not None}
     if value in (*_BLANK, *defaults) or (value is False and not any(default is True for default in defaults)):
         return True
-    return isinstance(value, list) and all(_asks_nothing(item, defaults) for item in value)
+    return isinstance(value, list) and all(_is_neutral(item, defaults) for item in value)
 
 
 def _table(refused: str = "", ignored: str = "", defaults: Mapping[str, Defaults] = {}) -> ForeignFields:

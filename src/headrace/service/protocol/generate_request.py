@@ -96,7 +96,7 @@ class GenerateRequest(Placement, kw_only=True):
         return list(map(self._completed, each, per_prompt("custom_logit_processor", processors or None, count)))
 
     def _completed(self, sampling: dict[str, Any], processor: str | None) -> dict[str, Any]:
-        """With the fields that SGLang takes beside `sampling_params`."""
+        """Returns `sampling` with the fields that SGLang takes outside `sampling_params`."""
         if processor:
             sampling = sampling | {"custom_logit_processor": processor}
         if self.max_thinking_tokens is not None and isinstance(custom := sampling.get("custom_params") or {}, dict):
@@ -104,7 +104,7 @@ class GenerateRequest(Placement, kw_only=True):
         return sampling
 
     def _images(self, count: int, batch: bool) -> list[tuple[object, ...]]:
-        """A batch takes one image for all prompts, or a list with an image, a list of them or null for each."""
+        """Returns each prompt's images. A batch takes one image for all prompts, or a list with an entry for each."""
         given = self.image_data
         if not batch or not isinstance(given, list | tuple) or not given:
             return [_listed(given)] * count

@@ -1,4 +1,4 @@
-"""SGLang's `custom_logit_processor` is a pickled class. One is built in here: its name is read, and nothing is run."""
+"""Supports one of SGLang's pickled `custom_logit_processor` classes, by reading its name. No pickle is executed."""
 
 import pickletools
 from typing import Annotated, Any, Final
@@ -14,7 +14,7 @@ from headrace.service.protocol.parsing import check_token_ids, convert
 
 _MODULE: Final = "sglang.srt.sampling.custom_logit_processor"
 _REPEAT_BAN: Final = "DeepseekOCRNoRepeatNGramLogitProcessor"
-_LONGEST_REFERENCE: Final = 1024  # characters
+_MAX_PICKLE_CHARS: Final = 1024
 
 
 class _Pickled(Struct):
@@ -22,7 +22,7 @@ class _Pickled(Struct):
 
 
 class _BanParams(Struct, forbid_unknown_fields=True):
-    """Its other keys in some of SGLang's versions end a page or an answer, so they cannot be ignored."""
+    """Unknown keys are refused: in some SGLang versions they end a page or an answer, so they cannot be ignored."""
 
     ngram_size: Annotated[int, Meta(ge=0, le=limits.MAX_BANNED_NGRAM)]
     window_size: Annotated[int, Meta(ge=0, le=limits.MAX_BAN_WINDOW)]
@@ -40,7 +40,7 @@ def repeat_ban(processor: str, custom_params: object, vocab_size: int) -> Repeat
     if _names_in(processor) != f"{_MODULE} {_REPEAT_BAN}":
         problem = f"`custom_logit_processor` must be SGLang's {_REPEAT_BAN}: this server runs no client's code."
         raise InvalidRequestError(problem, "custom_logit_processor")
-    # Not strictly, because gRPC has only floats.
+    # Conversion is not strict, because gRPC sends every number as a float.
     params = convert({"custom_params": custom_params}, _Fields, InvalidRequestError, strict=False).custom_params
     field, exempt = "custom_params.whitelist_token_ids", params.whitelist_token_ids or []
     check_limit(field, len(exempt), vocab_size, "ids")
@@ -51,8 +51,8 @@ def repeat_ban(processor: str, custom_params: object, vocab_size: int) -> Repeat
 
 
 def _names_in(processor: str) -> str:
-    """A class that can be imported is pickled as its module and its name."""
-    if len(processor) > _LONGEST_REFERENCE:
+    """Returns the module and the class name in the pickle, which is how an importable class is pickled."""
+    if len(processor) > _MAX_PICKLE_CHARS:
         return ""
     try:
         pickled = bytes.fromhex(msgspec.json.decode(processor, type=_Pickled).callable)

@@ -1,4 +1,4 @@
-"""From a caller's plain data to typed structs, with errors that name the field."""
+"""Converts a client's plain data to typed structs, with errors that name the field."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,15 +16,15 @@ _SLICE_ITEMS: Final = 1 << 16
 
 
 class MalformedRequestError(InvalidRequestError):
-    """The input has the wrong shape, where other invalid input has a wrong value."""
+    """The input has the wrong shape or type, as opposed to a wrong value."""
 
 
 class UnknownFieldError(InvalidRequestError):
-    """A key that might have been meant to change the result."""
+    """An unknown key, which is refused because it might have been meant to change the result."""
 
 
 def parse(raw: object, shape: type[T]) -> T:
-    """Read a request body. A null is the same as an absent field."""
+    """Parses a request body. A null is the same as an absent field."""
     if isinstance(raw, dict):
         for name, value in _without_nulls(raw).items():
             _check_encodable(name, value)
@@ -32,7 +32,7 @@ def parse(raw: object, shape: type[T]) -> T:
 
 
 def parse_decoded(raw: object, shape: type[T]) -> T:
-    """As `parse`, for what msgspec has decoded, which holds only valid text."""
+    """Like `parse`, for data that msgspec has decoded, whose text is known to be valid."""
     if not isinstance(raw, dict):
         raise MalformedRequestError("The request body must be a JSON object.")
     fields = {name: value for name, value in raw.items() if value is not None and not _is_blank_session(name, value)}
@@ -43,7 +43,7 @@ def parse_decoded(raw: object, shape: type[T]) -> T:
 
 
 def foreign_fields(shape: type) -> ForeignFields:
-    """A request that reaches the model names its table in the class variable `foreign`."""
+    """Returns a request type's table. Types that reach the model declare theirs in the class variable `foreign`."""
     return getattr(shape, "foreign", CONTROL)
 
 
@@ -65,7 +65,7 @@ def convert(
 
 
 def whole_numbers(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has one kind of number, and pandas writes 16 as `16.0` in a column with gaps."""
+    """Converts whole floats to ints. JSON has one number type, and pandas writes 16 as `16.0` in a column with gaps."""
     whole = {name: int(value) for name, value in fields.items() if isinstance(value, float) and value.is_integer()}
     return {**fields, **whole}
 
@@ -75,7 +75,7 @@ def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_encodable(name: str, value: object) -> None:
-    """Half a surrogate pair is valid in JSON and in Python, but no tokenizer or reply can carry it."""
+    """A lone surrogate is valid in JSON and in Python, but no tokenizer or reply can carry it."""
     try:
         msgspec.json.encode((name, value))
     except (UnicodeEncodeError, RecursionError):
@@ -84,7 +84,7 @@ def _check_encodable(name: str, value: object) -> None:
 
 
 def token_lists(field: str, value: Sequence[int | str | list[int]]) -> tuple[list[list[int]], bool]:
-    """Read one list of token ids or a list of such lists, and say whether it was the latter."""
+    """Parses one list of token ids or a batch of such lists. Returns the lists, and whether they were a batch."""
     shapes = {shape for piece in slices(value) for shape in set(map(type, piece))}
     if shapes == {list}:
         return cast(list[list[int]], value), True
@@ -96,7 +96,7 @@ def token_lists(field: str, value: Sequence[int | str | list[int]]) -> tuple[lis
 def text_or_input_ids(
     text: str | list[str] | None, input_ids: list[int | list[int]] | None
 ) -> tuple[Sequence[str | list[int]], bool]:
-    """The prompts of a request that has these two fields, and whether they are a batch."""
+    """Returns the prompts of a request that has these two fields, and whether they are a batch."""
     if input_ids is not None and text is None:
         return token_lists("input_ids", input_ids)
     if text is not None and input_ids is None:
@@ -107,7 +107,7 @@ def text_or_input_ids(
 def texts_or_token_lists(
     field: str, value: str | Sequence[int | str | list[int]]
 ) -> tuple[Sequence[str | list[int]], bool]:
-    """As `token_lists`, for a field that may also hold a text or a list of them."""
+    """Like `token_lists`, for a field that may also hold a text or a list of texts."""
     if isinstance(value, str):
         return [value], False
     if value and all(isinstance(item, str) for item in value):
@@ -116,18 +116,18 @@ def texts_or_token_lists(
 
 
 def renamed(error: InvalidRequestError, names: Mapping[str, str]) -> InvalidRequestError:
-    """The service names fields as `/generate` does. `names` maps those to the ones that the client sent."""
+    """Returns `error` with its `/generate` field names mapped, by `names`, to those that the client sent."""
     message = re.sub(r"`(\w+)`", lambda field: f"`{names.get(field[1], field[1])}`", error.message)
     return InvalidRequestError(message, error.field and names.get(error.field, error.field))
 
 
 def slices(items: S) -> Iterator[S]:
-    """Between C calls on these, other threads get a turn."""
+    """Splits `items` so that a C call on one slice holds the GIL only briefly."""
     return (cast(S, items[start : start + _SLICE_ITEMS]) for start in range(0, len(items), _SLICE_ITEMS))
 
 
 def per_prompt(field: str, value: list[T] | T, count: int) -> list[T]:
-    """Spread a value over a batch, unless it already has one item for each prompt."""
+    """Broadcasts a value over a batch, unless it already has one item for each prompt."""
     if not isinstance(value, list):
         return [value] * count
     return one_each(field, value, count)

@@ -1,4 +1,4 @@
-"""From a caller's priority to the engine's, where higher always goes first, and to a metric label."""
+"""Maps a client's priority to the engine's, in which higher always runs first, and to a metric label."""
 
 from typing import Final
 
@@ -24,7 +24,7 @@ class Priorities:
         worst = _HIGHEST if self._low_first else _LOWEST
         self._given_default = args.default_priority_value
         self._default = worst if args.default_priority_value is None else args.default_priority_value
-        self.labels = [str(self._default)] if self.enabled else []  # every one given out so far
+        self.labels = [str(self._default)] if self.enabled else []  # every label used so far
 
     def resolve(self, given: int | None) -> Priority:
         if not self.enabled:

@@ -36,7 +36,7 @@ _Stops = _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOPS)]
 
 
 class _CustomParams(Struct, frozen=True):
-    """Other keys are for a `custom_logit_processor`, and mean nothing without one."""
+    """Other keys belong to a `custom_logit_processor`, and are ignored without one."""
 
     thinking_budget: Annotated[int, Meta(ge=-1, lt=2**62)] | None = None  # -1 for no limit
 
@@ -66,14 +66,14 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
-    spaces_between_special_tokens: bool = True  # means nothing to a `tokenizer.json`, here or in SGLang
+    spaces_between_special_tokens: bool = True  # has no effect with a `tokenizer.json`, here or in SGLang
     stream_interval: Annotated[int, Meta(ge=1, lt=2**62)] | None = None
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    """Valid parameters, lacking only what depends on the prompt or the sample."""
+    """Validated sampling parameters, without the parts that depend on the prompt or the sample."""
 
-    sampler: Sampler  # without its seed and choice
+    sampler: Sampler  # without its seed and sample index
     stop: StopRule  # its `max_new_tokens` is not yet fitted to the context
     explicit_length: bool  # the caller chose `max_new_tokens`, so it may not be clipped
     grammar: Grammar | None
@@ -85,14 +85,14 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class SamplingRules:
-    """Lays a caller's parameters over the server's and the model's defaults, and checks the result."""
+    """Merges a client's sampling parameters over the server's and the model's defaults, and validates the result."""
 
     def __init__(self, args: ServerArgs, model: ModelInfo, eos_token_ids: frozenset[int]) -> None:
         self._vocab_size = model.vocab_size
         self._eos_token_ids = eos_token_ids
         self._blocks = model.blocks
         self._stream_interval = args.stream_interval
-        self._longest_output = max_new_tokens_limit() or 2**62
+        self._max_new_tokens = max_new_tokens_limit() or 2**62
         self._preferred = args.preferred_sampling_params
         self._model_defaults = _model_defaults(args, model)
         try:
@@ -151,15 +151,15 @@ class SamplingRules:
         check_limit("stop_token_ids", len(params.stop_token_ids), self._vocab_size, "ids")
         check_token_ids("stop_token_ids", params.stop_token_ids, self._vocab_size)
         token_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._eos_token_ids)
-        undrawn = token_ids | {self._blocks.mask_token} if self._blocks else token_ids
-        if params.min_new_tokens and len(undrawn) >= self._vocab_size:
+        banned = token_ids | {self._blocks.mask_token} if self._blocks else token_ids
+        if params.min_new_tokens and len(banned) >= self._vocab_size:
             raise InvalidRequestError(
-                "`min_new_tokens` cannot be met, because `stop_token_ids` leaves no token to draw.", "min_new_tokens"
+                "`min_new_tokens` cannot be met, because `stop_token_ids` leaves no token to sample.", "min_new_tokens"
             )
-        longest = self._longest_output
+        limit = self._max_new_tokens
         return StopRule(
-            max_new_tokens=longest if params.max_new_tokens is None else min(params.max_new_tokens, longest),
-            min_new_tokens=min(params.min_new_tokens, longest),
+            max_new_tokens=limit if params.max_new_tokens is None else min(params.max_new_tokens, limit),
+            min_new_tokens=min(params.min_new_tokens, limit),
             token_ids=token_ids,
             strings=_patterns(params.stop),
             regexes=_patterns(params.stop_regex),
@@ -188,7 +188,7 @@ def _grammar(params: SamplingParams) -> Grammar | None:
 
 
 def chat_sampling_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, float]:
-    """For a router that fills in a chat request by itself."""
+    """Returns the default sampling parameters of a chat, for a router that builds chat requests itself."""
     defaults = _model_defaults(args, model)
     names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     return defaults | {name: value for name in names if (value := args.preferred_sampling_params.get(name)) is not None}
@@ -197,7 +197,7 @@ def chat_sampling_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, floa
 def _model_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, float]:
     defaults = dict(model.sampling_defaults) if args.sampling_defaults == "model" else {}
     if model.blocks:
-        defaults.pop("repetition_penalty", None)  # inherited from a base model, and every chat would be refused for it
+        defaults.pop("repetition_penalty", None)  # inherited from a base model; it would get every chat refused
     if "top_k" in defaults:
         defaults["top_k"] = int(defaults["top_k"]) or -1  # transformers spells "no limit" as 0
     return defaults

@@ -1,4 +1,4 @@
-"""The W3C trace context of the call in hand. A protocol notes it once, so that no route has to pass it on."""
+"""The current request's W3C trace context. Each protocol sets it once, so that no route has to pass it along."""
 
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -10,7 +10,7 @@ _headers: Final[ContextVar[Mapping[str, str | bytes] | None]] = ContextVar("head
 
 
 def note_headers(headers: Mapping[str, str | bytes]) -> None:
-    """For this task, and for those that it starts."""
+    """Sets the headers for the current task, and for the tasks that it starts."""
     _headers.set(headers)
 
 

@@ -17,18 +17,18 @@ TensorFormat = Literal["flattened_bucket", "direct"] | None
 class UpdateOptions(Struct, frozen=True, kw_only=True):
     weight_version: Label | None = None
     abort_all_requests: bool = False
-    flush_cache: bool = True  # these two ask for nothing: no update leaves old KV to be reused, or old weights
+    flush_cache: bool = True  # these two are ignored: no update leaves stale KV or old weights behind
     torch_empty_cache: bool = False
 
     @property
     def effects(self) -> tuple[str | None, bool]:
-        """The last fields of every update's message."""
+        """The options that end the arguments of every update message."""
         return self.weight_version, self.abort_all_requests
 
 
 class DiskUpdate(UpdateOptions, frozen=True, kw_only=True):
     model_path: Location
-    load_format: Literal["auto", "safetensors", "gguf"] = "auto"  # the files say which they are
+    load_format: Literal["auto", "safetensors", "gguf"] = "auto"  # ignored: the format is detected from the files
 
 
 class TensorUpdate(UpdateOptions, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""What the server says of itself. Every protocol reads these, and none of them waits for a step."""
+"""Model info, server info, loads and metrics, for every protocol. None of them waits for a step."""
 
 from collections.abc import Collection
 from datetime import UTC, datetime
@@ -10,7 +10,7 @@ from headrace.config.server_args import ServerArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.info import EmbeddingInfo, EngineInfo
 from headrace.core.step import PAGE_TOKENS
-from headrace.service.admin.adapters import Adapters
+from headrace.service.admin.adapters import AdapterRegistry
 from headrace.service.admin.weights import WeightUpdater
 from headrace.service.chat.chat_model import ChatModel
 from headrace.service.dispatch.dispatcher import Dispatcher
@@ -34,7 +34,7 @@ class Reports:
         args: ServerArgs,
         dispatcher: Dispatcher,
         weights: WeightUpdater,
-        adapters: Adapters,
+        adapters: AdapterRegistry,
         chat: ChatModel,
         started_at: float,
     ) -> None:
@@ -71,11 +71,11 @@ class Reports:
             "eos_token_ids": list(model.eos_token_ids),
             "pad_token_id": model.pad_token_id,
             "default_sampling_params": chat_sampling_defaults(self._args, model),
-            **_embedding_facts(model.embedding),
+            **_embedding_info(model.embedding),
         }
 
     def server_args(self) -> dict[str, Any]:
-        """The launch arguments, with what Headrace chose in place of "auto", and with secrets hidden."""
+        """Returns the launch arguments, with "auto" values resolved and secrets hidden."""
         limits = self._info.limits
         return public_args(self._args) | {
             "model_path": self._weights.model_path,
@@ -159,7 +159,7 @@ class Reports:
             load["memory"] = _memory(replica.engine.info)
         if "spec" in sections and self._args.speculative_algorithm:
             load["speculative"] = {"accept_length": accept_length(totals), "accept_rate": accept_rate(totals)}
-        used, slots = len(self._adapters.held), self._adapters.slots
+        used, slots = len(self._adapters.in_slots), self._adapters.slots
         if "lora" in sections and (used or self._args.enable_lora):
             load["lora"] = {"slots_used": used, "slots_total": slots, "utilization": used / slots}
         if "disagg" in sections and role != "null":
@@ -175,7 +175,7 @@ class Reports:
         return render_metrics(labels, snapshots, dispatcher.stats, dispatcher.priorities.labels)
 
     def _longest_input(self) -> int:
-        """A model that generates needs room for a token."""
+        """Returns the longest prompt allowed. A generation model needs room for one output token."""
         return self._info.limits.max_request_tokens - (self._info.model.embedding is None)
 
 
@@ -187,7 +187,7 @@ def _memory(info: EngineInfo) -> dict[str, float]:
     }
 
 
-def _embedding_facts(model: EmbeddingInfo | None) -> dict[str, Any]:
+def _embedding_info(model: EmbeddingInfo | None) -> dict[str, Any]:
     if model is None:
         return {}
     if model.labels:

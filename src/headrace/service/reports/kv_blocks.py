@@ -1,4 +1,4 @@
-"""The prefix cache as a router sees it: blocks named by their content, where the engine has page numbers."""
+"""Translates the engine's prefix cache events, which name page numbers, to the content hashes that a router needs."""
 
 import struct
 from collections.abc import Iterable
@@ -28,15 +28,18 @@ Change = Block | BlockRemoved | CacheCleared
 
 
 class CacheMirror:
-    """Ignores events until one clears the cache, because it would lack their parents."""
+    """Follows the engine's prefix cache.
+
+    Events before the first `CacheCleared` are ignored: their parents are unknown.
+    """
 
     def __init__(self, placeholder: int = 0) -> None:
-        self._placeholder = placeholder  # a router knows an image's tokens by it
+        self._placeholder = placeholder  # stands for an image's tokens, as in a router's prompts
         self._blocks: dict[int, Block] = {}  # by page
         self._following = False
 
     def blocks(self) -> list[Block]:
-        """Parents come before their children."""
+        """Returns every cached block, parents before their children."""
         return list(self._blocks.values())
 
     def apply(self, events: Iterable[KvEvent]) -> list[Change]:
@@ -59,15 +62,15 @@ class CacheMirror:
             tokens = tuple(self._placeholder if token >= FIRST_PSEUDO_TOKEN else token for token in tokens)
         if isinstance(event.parent, int):
             parent = self._blocks[event.parent]
-            block = Block(_chain(parent.hash, event.tokens), parent.hash, tokens, parent.namespace)
+            block = Block(_chain_hash(parent.hash, event.tokens), parent.hash, tokens, parent.namespace)
         else:
             root = _hash(msgspec.json.encode(event.parent))
-            block = Block(_chain(root, event.tokens), None, tokens, event.parent)
+            block = Block(_chain_hash(root, event.tokens), None, tokens, event.parent)
         self._blocks[event.page] = block
         return block
 
 
-def _chain(parent: int, tokens: tuple[int, ...]) -> int:
+def _chain_hash(parent: int, tokens: tuple[int, ...]) -> int:
     width = "q" if max(tokens) >= FIRST_PSEUDO_TOKEN else "I"
     return _hash(struct.pack(f"<q{len(tokens)}{width}", parent, *tokens))
 

@@ -1,4 +1,4 @@
-"""Changes to the prefix cache, in numbered batches, for any number of subscribers."""
+"""Publishes KV cache events, in numbered batches, to any number of subscribers."""
 
 import asyncio
 import time
@@ -17,7 +17,7 @@ from headrace.service.reports.kv_blocks import Block, CacheMirror, Change
 
 BATCH_CHANGES: Final = 512  # a batch takes a millisecond or two of the event loop
 HISTORY_CHANGES: Final = 1 << 16
-LINGER_SECONDS: Final = 10.0  # the last subscriber has this long to come back and resume
+LINGER_SECONDS: Final = 10.0  # how long the last subscriber has to reconnect and resume
 
 
 class SnapshotPart(Struct, frozen=True):
@@ -42,7 +42,7 @@ class EventHistory:
     """The latest batches. All subscribers read this one copy, so a slow one costs no memory."""
 
     def __init__(self) -> None:
-        # Counting from the clock keeps a cursor from an earlier history, or process, out of this one's range.
+        # Numbering from the clock keeps a cursor from an earlier history or process out of this history's range.
         self.newest = self._dropped = time.time_ns() // 1000
         self._batches: dict[int, EventBatch] = {}
         self._changes = 0
@@ -61,8 +61,8 @@ class EventHistory:
         return self._batches.get(cursor + 1)
 
 
-class Watch:
-    """One spell of following the engine's cache."""
+class CacheWatch:
+    """The state for one period during which the engine reports its cache events."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, placeholder: int = 0) -> None:
         self.mirror = CacheMirror(placeholder)
@@ -87,19 +87,19 @@ class Watch:
 
 
 class Subscription:
-    def __init__(self, watch: Watch, cursor: int) -> None:
-        self.cursor = cursor or watch.history.newest  # the last sequence number read, once any snapshot has been
+    def __init__(self, watch: CacheWatch, cursor: int) -> None:
+        self.cursor = cursor or watch.history.newest  # the last sequence number read, once the snapshot is done
         self._watch = watch
         self._snapshot = deque(() if cursor else _snapshot(watch.mirror.blocks(), self.cursor))
         watch.history.after(self.cursor)  # refuses a cursor that is out of range
 
-    async def read(self, patience: float) -> EventBatch | None:
-        """None if there is nothing new within `patience` seconds."""
+    async def read(self, timeout: float) -> EventBatch | None:
+        """Returns the next batch, or None if there is none within `timeout` seconds."""
         if self._snapshot:
             return self._snapshot.popleft()
         if self.cursor == self._watch.history.newest:
             with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     await self._watch.changed.wait()
         if batch := self._watch.history.after(self.cursor):
             self.cursor = batch.sequence
@@ -107,35 +107,36 @@ class Subscription:
 
 
 class KvFeed:
-    """The engine reports nothing until someone subscribes, and stops soon after the last has left."""
+    """The engine reports events only from the first subscription until shortly after the last one ends."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._subscribers = 0
-        self._watch: tuple[Watch, asyncio.Future[ControlReply]] | None = None  # and the engine's consent
-        self._ending: asyncio.TimerHandle | None = None
+        # The current watch, and the engine's reply to the request that started it.
+        self._watch: tuple[CacheWatch, asyncio.Future[ControlReply]] | None = None
+        self._stop_timer: asyncio.TimerHandle | None = None
 
     @asynccontextmanager
     async def subscribe(self, cursor: int) -> AsyncIterator[Subscription]:
-        """Read the batches after `cursor`. From 0, a snapshot comes first."""
+        """Yields a subscription to the batches after `cursor`. From 0, a snapshot comes first."""
         self._subscribers += 1
         try:
             yield Subscription(await self._caught_up(), cursor)
         finally:
             self._subscribers -= 1
             if not self._subscribers:
-                self._ending = self._dispatcher.loop.call_later(LINGER_SECONDS, self._end)
+                self._stop_timer = self._dispatcher.loop.call_later(LINGER_SECONDS, self._end)
 
-    async def _caught_up(self) -> Watch:
-        if self._ending:
-            self._ending.cancel()
+    async def _caught_up(self) -> CacheWatch:
+        if self._stop_timer:
+            self._stop_timer.cancel()
         if self._watch is None:
             images = self._dispatcher.replicas.info.model.images
-            watch = Watch(self._dispatcher.loop, images.placeholder if images else 0)
+            watch = CacheWatch(self._dispatcher.loop, images.placeholder if images else 0)
             self._dispatcher.on_kv_events = watch.take
             self._watch = watch, self._dispatcher.controls.ask(WatchCacheReq)
-        watch, consent = self._watch
-        await asyncio.shield(consent)
+        watch, started = self._watch
+        await asyncio.shield(started)
         while watch.backlog:
             await watch.changed.wait()
         return watch
@@ -146,7 +147,7 @@ class KvFeed:
 
 
 def _snapshot(blocks: list[Block], sequence: int) -> list[EventBatch]:
-    """Its batches are numbered so that the last is `sequence`, and live ones follow without a gap."""
+    """Splits a snapshot into batches. The last is numbered `sequence`, so that live batches follow without a gap."""
     changes: list[Change] = [CacheCleared(), *blocks]
     parts = [changes[start : start + BATCH_CHANGES] for start in range(0, len(changes), BATCH_CHANGES)]
     first, now = sequence - len(parts) + 1, time.time()

@@ -1,4 +1,4 @@
-"""One replica's entry of `/v1/loads`, as far as its snapshot gives it."""
+"""Builds the parts of a replica's `/v1/loads` entry that come from its snapshot."""
 
 import time
 from collections.abc import Mapping
@@ -52,7 +52,7 @@ def queues(snapshot: Snapshot, role: str) -> dict[str, int]:
 
 
 def disaggregation(snapshot: Snapshot, role: str) -> dict[str, Any]:
-    """The two figures of transfers are means since launch."""
+    """The transfer speed and latency are means since launch."""
     totals, lists = snapshot.totals, snapshot.lists
     lengths = {name: sum(lists[kind].requests for kind in kinds) for name, (kinds, _) in DISAGGREGATION_QUEUES.items()}
     return {

@@ -15,7 +15,7 @@ from headrace.service.telemetry.stats import Histogram, Labels, RequestStats
 
 CONTENT_TYPE: Final = "text/plain; version=0.0.4; charset=utf-8"
 
-# By SGLang's names, in `/v1/loads` and as gauges.
+# Keyed by SGLang's names, which `/v1/loads` and the gauges share.
 DISAGGREGATION_QUEUES: Final = {
     "prefill_bootstrap_queue_reqs": ((ListKind.PD_BOOTSTRAP,), "Requests whose decode worker is not ready."),
     "prefill_inflight_queue_reqs": ((ListKind.PD_SENDING,), "Computed prompts whose KV has yet to leave."),
@@ -28,30 +28,30 @@ DISAGGREGATION_QUEUES: Final = {
 def render_metrics(
     labels: dict[str, str], snapshots: Sequence[Snapshot], stats: RequestStats, priorities: Sequence[str]
 ) -> bytes:
-    """`snapshots` go by rank. `priorities` are the labels in use, and there are none without priority scheduling."""
+    """`snapshots` is indexed by rank. `priorities` has the labels in use, and is empty without priority scheduling."""
     ranks = labels | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
     by_priority = ("priority",) if priorities else ()
     by_replica = ("dp_rank",) if len(snapshots) > 1 else ()
     families: list[Metric] = []
     for rank, snapshot in enumerate(snapshots):
         own = ranks | dict.fromkeys(by_replica, str(rank))
-        overall = _Source(own | dict.fromkeys(by_priority, ""))
-        families += _queue_gauges(_Source(own, *by_priority), snapshot, priorities)
+        overall = _FamilyBuilder(own | dict.fromkeys(by_priority, ""))
+        families += _queue_gauges(_FamilyBuilder(own, *by_priority), snapshot, priorities)
         families += [*_scheduler_gauges(overall, snapshot), *_scheduler_totals(overall, snapshot)]
-    front_end = _Source(labels, *by_priority)
+    front_end = _FamilyBuilder(labels, *by_priority)
     return render_families(
         [
             *_merged(families),
-            *_scheduler_histograms(_Source(ranks, *by_priority, *by_replica), stats),
+            *_scheduler_histograms(_FamilyBuilder(ranks, *by_priority, *by_replica), stats),
             *_request_counters(front_end, stats),
             *_request_histograms(front_end, stats),
-            *_http_counters(_Source({}), stats),
+            *_http_counters(_FamilyBuilder({}), stats),
         ]
     )
 
 
 def _merged(families: list[Metric]) -> Iterable[Metric]:
-    """A page names each family once."""
+    """Merges the replicas' families by name, because a page may declare each family only once."""
     by_name: dict[str, Metric] = {}
     for family in families:
         if (first := by_name.setdefault(family.name, family)) is not family:
@@ -60,10 +60,10 @@ def _merged(families: list[Metric]) -> Iterable[Metric]:
 
 
 def render_families(families: Iterable[Metric]) -> bytes:
-    return generate_latest(_Page(families))
+    return generate_latest(_StaticCollector(families))
 
 
-class _Page(Collector):
+class _StaticCollector(Collector):
     def __init__(self, families: Iterable[Metric]) -> None:
         self._families = families
 
@@ -71,8 +71,8 @@ class _Page(Collector):
         return self._families
 
 
-class _Source:
-    """Makes families that share a set of labels. `by` names the further labels that key `values`, in order."""
+class _FamilyBuilder:
+    """Builds metric families that share a set of labels. `by` names the further labels that key `values`, in order."""
 
     def __init__(self, labels: dict[str, str], *by: str) -> None:
         self._labels = labels
@@ -98,7 +98,7 @@ class _Source:
         return family
 
 
-def _queue_gauges(source: _Source, snapshot: Snapshot, priorities: Sequence[str]) -> Iterator[Metric]:
+def _queue_gauges(builder: _FamilyBuilder, snapshot: Snapshot, priorities: Sequence[str]) -> Iterator[Metric]:
     def count(*wanted: ListKind | Load) -> dict[Labels, float]:
         lists = [stats for kind, stats in snapshot.lists.items() if kind in wanted or kind.load in wanted]
         counts: dict[Labels, float] = {("",) if priorities else (): sum(stats.requests for stats in lists)}
@@ -106,40 +106,42 @@ def _queue_gauges(source: _Source, snapshot: Snapshot, priorities: Sequence[str]
             counts[label,] = sum(stats.by_priority.get(label, 0) for stats in lists)
         return counts
 
-    yield source.gauge("num_running_reqs", "Requests that hold a slot.", count(Load.RUNNING))
-    yield source.gauge("num_queue_reqs", "Requests that wait for a slot or for KV.", count(Load.CAPACITY))
-    yield source.gauge("num_grammar_queue_reqs", "Requests whose grammar is compiling.", count(ListKind.GRAMMAR))
-    yield source.gauge("num_restoring_queue_reqs", "Requests whose stored KV is on its way.", count(ListKind.RESTORING))
+    yield builder.gauge("num_running_reqs", "Requests that hold a batch slot.", count(Load.RUNNING))
+    yield builder.gauge("num_queue_reqs", "Requests that wait for a batch slot or for KV.", count(Load.CAPACITY))
+    yield builder.gauge("num_grammar_queue_reqs", "Requests whose grammar is compiling.", count(ListKind.GRAMMAR))
+    yield builder.gauge(
+        "num_restoring_queue_reqs", "Requests whose stored KV is on its way.", count(ListKind.RESTORING)
+    )
     for name, (kinds, doc) in DISAGGREGATION_QUEUES.items():
-        yield source.gauge(f"num_{name}", doc, count(*kinds))
+        yield builder.gauge(f"num_{name}", doc, count(*kinds))
 
 
-def _scheduler_gauges(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
-    pool, gauge = snapshot.pool, source.gauge
+def _scheduler_gauges(builder: _FamilyBuilder, snapshot: Snapshot) -> Iterator[Metric]:
+    pool, gauge = snapshot.pool, builder.gauge
     pressure: dict[Labels, float] = {(load.value,): snapshot.pressure(load) for load in (Load.CAPACITY, Load.DEFERRED)}
-    yield gauge("scheduler_queue_pressure", "Waiting requests per slot.", pressure, "reason")
+    yield gauge("scheduler_queue_pressure", "Waiting requests per batch slot.", pressure, "reason")
     yield gauge("num_retracted_reqs", "Retracted requests that wait to resume.", snapshot.retracted_requests)
     yield gauge("num_paused_reqs", "Requests that a pause keeps from running.", snapshot.paused_requests)
-    yield gauge("utilization", "Share of the slots in use.", snapshot.pressure(Load.RUNNING))
+    yield gauge("utilization", "Share of the batch slots in use.", snapshot.pressure(Load.RUNNING))
     yield gauge("token_usage", "Share of the fuller KV pool that requests hold.", snapshot.kv_usage)
-    if windows := snapshot.window_pool:
-        yield gauge("full_token_usage", "The same for the layers without a window.", pool.usage)
-        yield gauge("swa_token_usage", "The same for the layers with a window.", windows.usage)
+    if sliding_window_pool := snapshot.window_pool:
+        yield gauge("full_token_usage", "Share of the full attention KV pool in use.", pool.usage)
+        yield gauge("swa_token_usage", "Share of the sliding window KV pool in use.", sliding_window_pool.usage)
     if device := snapshot.device_pool:
-        yield gauge("hisparse_host_token_usage", "The same for HiSparse's host pool.", pool.usage)
-        yield gauge("hisparse_device_token_usage", "The same for its device pool.", device.usage)
+        yield gauge("hisparse_host_token_usage", "Share of HiSparse's host pool in use.", pool.usage)
+        yield gauge("hisparse_device_token_usage", "Share of HiSparse's device pool in use.", device.usage)
     yield gauge("num_used_tokens", "KV tokens that requests hold.", pool.used)
     yield gauge("kv_available_tokens", "KV tokens that are free.", pool.free)
     yield gauge("kv_evictable_tokens", "KV tokens that only the prefix cache holds.", pool.evictable)
     yield gauge("max_total_num_tokens", "KV tokens in the pool.", pool.capacity)
     yield gauge("cache_hit_rate", "Cached share of the latest prompts admitted.", snapshot.recent_cache_hit_rate)
-    yield gauge("gen_throughput", "Tokens generated per second, lately.", snapshot.tokens_per_second)
-    yield gauge("spec_accept_length", "Tokens that a speculating step gives a request.", accept_length(snapshot.totals))
-    yield gauge("spec_accept_rate", "Share of the draft tokens that were right.", accept_rate(snapshot.totals))
+    yield gauge("gen_throughput", "Tokens generated per second, recently.", snapshot.tokens_per_second)
+    yield gauge("spec_accept_length", "Mean tokens per request and verify step.", accept_length(snapshot.totals))
+    yield gauge("spec_accept_rate", "Share of the draft tokens that were accepted.", accept_rate(snapshot.totals))
 
 
-def _scheduler_totals(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
-    totals, counter = snapshot.totals, source.counter
+def _scheduler_totals(builder: _FamilyBuilder, snapshot: Snapshot) -> Iterator[Metric]:
+    totals, counter = snapshot.totals, builder.counter
     by_mode: dict[Labels, float] = {
         ("prefill_compute",): totals.prefill_tokens,
         ("prefill_cache",): totals.cached_prompt_tokens,
@@ -151,37 +153,39 @@ def _scheduler_totals(source: _Source, snapshot: Snapshot) -> Iterator[Metric]:
     yield counter("num_retracted_output_tokens", "Output tokens retracted.", totals.retracted_output_tokens)
     yield counter("num_bootstrap_failed_reqs", "Requests that never paired.", totals.bootstrap_failures)
     yield counter("num_transfer_failed_reqs", "Paired requests whose transfer broke off.", totals.transfer_failures)
-    yield counter("num_prefill_retries", "Optimistic prefills that had to give way.", totals.prefill_retries)
+    yield counter("num_prefill_retries", "Optimistic prefills that were retracted.", totals.prefill_retries)
     yield counter("hisparse_misses", "Keys fetched from the host pool, over all layers.", totals.hisparse_misses)
 
 
-def _scheduler_histograms(source: _Source, stats: RequestStats) -> Iterator[Metric]:
-    yield source.histogram("queue_time_seconds", "Wait before first admission.", stats.queue_seconds)
-    yield source.histogram("kv_transfer_latency_ms", "Time to send a request's KV.", stats.transfer_milliseconds)
-    yield source.histogram("kv_transfer_speed_gb_s", "Speed at which a request's KV left.", stats.transfer_speeds)
+def _scheduler_histograms(builder: _FamilyBuilder, stats: RequestStats) -> Iterator[Metric]:
+    yield builder.histogram("queue_time_seconds", "Wait before first admission.", stats.queue_seconds)
+    yield builder.histogram("kv_transfer_latency_ms", "Time to send a request's KV.", stats.transfer_milliseconds)
+    yield builder.histogram("kv_transfer_speed_gb_s", "Speed at which a request's KV left.", stats.transfer_speeds)
 
 
-def _request_counters(source: _Source, stats: RequestStats) -> Iterator[Metric]:
-    counter = source.counter
+def _request_counters(builder: _FamilyBuilder, stats: RequestStats) -> Iterator[Metric]:
+    counter = builder.counter
     yield counter("num_requests", "Requests that have ended.", stats.requests, "is_streaming")
     yield counter("prompt_tokens", "Prompt tokens of ended requests.", stats.prompt_tokens, "is_streaming")
     yield counter("generation_tokens", "Output tokens of ended requests.", stats.generation_tokens, "is_streaming")
     yield counter("cached_tokens", "Prompt tokens found cached.", stats.cached_tokens, "cache_source")
     yield counter("num_aborted_requests", "Requests that ended in an abort or a failure.", stats.aborted_requests)
     yield counter("num_so_requests", "Ended requests that had a grammar.", stats.grammar_requests)
-    yield counter("spec_verify_calls", "Speculating steps of ended requests.", stats.verify_steps)
+    yield counter("spec_verify_calls", "Verify steps of ended requests.", stats.verify_steps)
 
 
-def _request_histograms(source: _Source, stats: RequestStats) -> Iterator[Metric]:
-    histogram, by = source.histogram, "is_streaming"
+def _request_histograms(builder: _FamilyBuilder, stats: RequestStats) -> Iterator[Metric]:
+    histogram, by = builder.histogram, "is_streaming"
     yield histogram("time_to_first_token_seconds", "From arrival to first token.", stats.first_token_seconds, by)
     yield histogram("e2e_request_latency_seconds", "From arrival to the end.", stats.request_seconds, by)
-    yield histogram("request_time_per_output_token_seconds", "A request's mean gap.", stats.seconds_per_token, by)
+    yield histogram("request_time_per_output_token_seconds", "Mean time per output token.", stats.seconds_per_token, by)
     yield histogram("inter_token_latency_seconds", "Gap before each token but the first.", stats.inter_token_seconds)
     yield histogram("prompt_tokens_histogram", "Prompt lengths.", stats.prompt_lengths)
     yield histogram("generation_tokens_histogram", "Output lengths.", stats.generation_lengths)
 
 
-def _http_counters(source: _Source, stats: RequestStats) -> Iterator[Metric]:
-    yield source.counter("http_requests", "HTTP requests.", stats.http_requests, "endpoint", "method")
-    yield source.counter("http_responses", "HTTP responses.", stats.http_responses, "endpoint", "method", "status_code")
+def _http_counters(builder: _FamilyBuilder, stats: RequestStats) -> Iterator[Metric]:
+    yield builder.counter("http_requests", "HTTP requests.", stats.http_requests, "endpoint", "method")
+    yield builder.counter(
+        "http_responses", "HTTP responses.", stats.http_responses, "endpoint", "method", "status_code"
+    )

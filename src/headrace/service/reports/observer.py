@@ -1,4 +1,4 @@
-"""Gathers the overview from the engines and the service. It never waits for a step."""
+"""Builds the reply of `GET /requests` from the engines and the service. It never waits for a step."""
 
 import asyncio
 import time
@@ -15,21 +15,29 @@ from headrace.core.messages import AbortReq, ListRequestsReq
 from headrace.core.request_listing import ListContents, RequestListing
 from headrace.core.snapshot import PoolStats, Snapshot
 from headrace.service.dispatch.dispatcher import Dispatcher
-from headrace.service.telemetry.journal import REMEMBERED
-from headrace.service.telemetry.overview import Counters, KvView, Latency, ListView, LiveRequest, Overview, Pressure
+from headrace.service.telemetry.overview import (
+    Counters,
+    KvUsage,
+    LatencyHistogram,
+    ListSummary,
+    LiveRequest,
+    Overview,
+    Pressure,
+)
+from headrace.service.telemetry.recorder import MAX_RECENT
 from headrace.service.telemetry.stats import Histogram
-from headrace.service.telemetry.views import live_view, unsent_view
+from headrace.service.telemetry.summaries import live_summary, unsent_summary
 
 DEFAULT_LIMIT: Final = 50
-PATIENCE_SECONDS: Final = 2.0
+LISTING_TIMEOUT_SECONDS: Final = 2.0
 
 _PREPARING: Final = ("preparing", "its prompt to be tokenized, or its images to be read")
-_SILENT: Final = "The engine does not answer, so its lists show only their counts."
+_NO_ANSWER: Final = "The engine does not answer, so its lists show only their counts."
 
 _decode: Final = msgspec.msgpack.Decoder(RequestListing).decode
 
 
-class Observer:
+class OverviewBuilder:
     def __init__(self, model: str, dispatcher: Dispatcher, refusal: Callable[[], str | None]) -> None:
         self._model = model
         self._dispatcher = dispatcher
@@ -38,14 +46,14 @@ class Observer:
         self._started_at = time.monotonic()
 
     async def overview(self, rid: str | None = None, limit: int = DEFAULT_LIMIT) -> Overview:
-        if not 0 <= limit <= REMEMBERED:
-            raise InvalidRequestError(f"`limit` must be from 0 to {REMEMBERED}.", "limit")
-        censuses, silence = await self._ask_engines(rid, limit)
+        if not 0 <= limit <= MAX_RECENT:
+            raise InvalidRequestError(f"`limit` must be from 0 to {MAX_RECENT}.", "limit")
+        listings, problem = await self._ask_engines(rid, limit)
         replicas, stats = self._replicas, self._dispatcher.stats
         snapshots = [replica.snapshot for replica in replicas]
-        rows = sum(snapshot.max_running_requests for snapshot in snapshots)
-        lists = [self._list(kind, [census[kind] for census in censuses], limit) for kind in ListKind]
-        pressure = {load: sum(each.count for each in lists if each.load is load) / rows for load in Load}
+        batch_slots = sum(snapshot.max_running_requests for snapshot in snapshots)
+        lists = [self._list(kind, [listing[kind] for listing in listings], limit) for kind in ListKind]
+        pressure = {load: sum(each.count for each in lists if each.load is load) / batch_slots for load in Load}
         window_pools = [snapshot.window_pool for snapshot in snapshots if snapshot.window_pool]
         device_pools = [snapshot.device_pool for snapshot in snapshots if snapshot.device_pool]
         return Overview(
@@ -54,11 +62,11 @@ class Observer:
             weight_version=replicas.weight_version,
             paused=replicas.paused,
             asleep=replicas.asleep,
-            problem=self._refusal() or silence,
+            problem=self._refusal() or problem,
             time=time.time(),
             uptime=time.monotonic() - self._started_at,
             replicas=len(replicas),
-            max_running_requests=rows,
+            max_running_requests=batch_slots,
             tokens_per_second=sum(snapshot.tokens_per_second for snapshot in snapshots),
             queue_pressure=Pressure(capacity=pressure[Load.CAPACITY], deferred=pressure[Load.DEFERRED]),
             kv=_kv([snapshot.pool for snapshot in snapshots]),
@@ -74,37 +82,40 @@ class Observer:
         )
 
     async def _ask_engines(self, rid: str | None, limit: int) -> tuple[list[RequestListing], str | None]:
-        """Where an engine is frozen or dead, its last snapshot stands in."""
-        replies = self._dispatcher.controls.ask_apart(lambda call: ListRequestsReq(call, limit, rid))
-        await asyncio.wait(replies, timeout=PATIENCE_SECONDS)
-        censuses, silence = [], None
+        """Returns each replica's request listing, and a problem if one is stuck or dead.
+
+        Its last snapshot is used then.
+        """
+        replies = self._dispatcher.controls.ask_separately(lambda call: ListRequestsReq(call, limit, rid))
+        await asyncio.wait(replies, timeout=LISTING_TIMEOUT_SECONDS)
+        listings, problem = [], None
         for replica, reply in zip(self._replicas, replies, strict=True):
             if reply.done() and reply.result().success:
-                censuses.append(_decode(reply.result().document))
+                listings.append(_decode(reply.result().document))
             else:
-                censuses.append(
+                listings.append(
                     {kind: ListContents(stats.requests, []) for kind, stats in replica.snapshot.lists.items()}
                 )
-                silence = self._replicas.blame(replica, _SILENT)
-        return censuses, silence
+                problem = self._replicas.prefix_rank(replica, _NO_ANSWER)
+        return listings, problem
 
-    def _list(self, kind: ListKind, rolls: list[ListContents], limit: int) -> ListView:
-        """Replicas take turns. A request that has ended since the census is left to `recent`."""
-        count = sum(roll.count for roll in rolls)
+    def _list(self, kind: ListKind, contents: list[ListContents], limit: int) -> ListSummary:
+        """Interleaves the replicas' requests. One that has finished since the listing appears only in `recent`."""
+        count = sum(part.count for part in contents)
         requests: list[LiveRequest] = []
-        for member in filter(None, chain.from_iterable(zip_longest(*(roll.members for roll in rolls)))):
-            if (found := self._dispatcher.find(member.serial)) is None:
+        for listed in filter(None, chain.from_iterable(zip_longest(*(part.members for part in contents)))):
+            if (found := self._dispatcher.find(listed.serial)) is None:
                 count -= 1
             elif len(requests) < limit:
-                requests.append(live_view(*found, kind, member))
-        return ListView(name=kind.value, load=kind.load, waits_for=kind.waits_for, count=count, requests=requests)
+                requests.append(live_summary(*found, kind, listed))
+        return ListSummary(name=kind.value, load=kind.load, waits_for=kind.waits_for, count=count, requests=requests)
 
-    def _preparing(self, rid: str | None, limit: int) -> ListView:
+    def _preparing(self, rid: str | None, limit: int) -> ListSummary:
         name, waits_for = _PREPARING
         unsent, wanted = self._dispatcher.unsent(), AbortReq(rid or "", abort_all=rid is None)
-        asked = ((generation, choice) for generation, choice in unsent if wanted.matches(choice.rid, choice.parents))
-        requests = [unsent_view(generation, choice, name, waits_for) for generation, choice in islice(asked, limit)]
-        return ListView(name=name, load=Load.NONE, waits_for=waits_for, count=len(unsent), requests=requests)
+        asked = ((generation, sample) for generation, sample in unsent if wanted.matches(sample.rid, sample.parents))
+        requests = [unsent_summary(generation, sample, name, waits_for) for generation, sample in islice(asked, limit)]
+        return ListSummary(name=name, load=Load.NONE, waits_for=waits_for, count=len(unsent), requests=requests)
 
     def _counters(self, snapshots: list[Snapshot]) -> Counters:
         stats, totals = self._dispatcher.stats, [snapshot.totals for snapshot in snapshots]
@@ -119,16 +130,16 @@ class Observer:
         )
 
 
-def _kv(pools: Sequence[PoolStats]) -> KvView:
-    capacity, used, cached, free = _added((pool.capacity, pool.used, pool.evictable, pool.free) for pool in pools)
-    return KvView(capacity=capacity, used=used, cached=cached, free=free)
+def _kv(pools: Sequence[PoolStats]) -> KvUsage:
+    capacity, used, cached, free = _column_sums((pool.capacity, pool.used, pool.evictable, pool.free) for pool in pools)
+    return KvUsage(capacity=capacity, used=used, cached=cached, free=free)
 
 
-def _latency(histogram: Histogram) -> Latency:
+def _latency(histogram: Histogram) -> LatencyHistogram:
     bounds = list(histogram.bounds)
-    buckets = _added(histogram.counts.values()) or [0] * (len(bounds) + 1)
-    return Latency(count=sum(buckets), seconds=sum(histogram.sums.values()), bounds=bounds, buckets=buckets)
+    buckets = _column_sums(histogram.counts.values()) or [0] * (len(bounds) + 1)
+    return LatencyHistogram(count=sum(buckets), seconds=sum(histogram.sums.values()), bounds=bounds, buckets=buckets)
 
 
-def _added(rows: Iterable[Sequence[int]]) -> list[int]:
-    return list(map(sum, zip(*rows, strict=True)))
+def _column_sums(batch_slots: Iterable[Sequence[int]]) -> list[int]:
+    return list(map(sum, zip(*batch_slots, strict=True)))

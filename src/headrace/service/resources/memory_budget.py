@@ -9,39 +9,42 @@ from headrace.core.errors import RequestError
 SAMPLE_BYTES: Final = 2048  # a sample's state in the service and in the scheduler
 TOKEN_BYTES: Final = 40  # an int in a list
 LOGPROB_ROW_BYTES: Final = 200
-LOGPROB_ENTRY_BYTES: Final = 12  # of a top or named token
+LOGPROB_ENTRY_BYTES: Final = 12  # for each top logprob or requested token
 
 _LARGE_BYTES: Final = 1 << 20
-_DEFAULT_SHARE: Final = 8  # of the host's memory
-_LEAST_DEFAULT: Final = 512 << 20
+_HOST_MEMORY_DIVISOR: Final = 8  # the default limit is this fraction of the host's memory: 1/8
+_MIN_DEFAULT_BYTES: Final = 512 << 20
 
 
 def default_limit(host_memory: int) -> int:
-    return max(host_memory // _DEFAULT_SHARE, _LEAST_DEFAULT)
+    return max(host_memory // _HOST_MEMORY_DIVISOR, _MIN_DEFAULT_BYTES)
 
 
 class MemoryBudget:
-    """Call it only on the service's event loop."""
+    """Use it only on the service's event loop."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
 
     def reserve(self, nbytes: int) -> "Reservation":
-        """For new work, which gets a 503 if it does not fit."""
+        """Reserves memory for new work, or raises a 503 if it does not fit."""
         reservation = Reservation(self)
         reservation.reserve(nbytes)
         return reservation
 
     def hold(self, nbytes: int) -> "Reservation":
-        """For memory that is taken already, such as a finished reply."""
+        """Counts memory that is in use already, such as a finished reply. Never raises."""
         reservation = Reservation(self)
         reservation.hold(nbytes)
         return reservation
 
 
 class Reservation:
-    """It counts as a third of the budget at most, so any legal call fits an idle server and leaves room for others."""
+    """One call's share of the budget.
+
+    It counts as at most a third of the budget, so any valid call fits an idle server and leaves room for others.
+    """
 
     def __init__(self, budget: MemoryBudget) -> None:
         self._budget = budget
@@ -56,7 +59,7 @@ class Reservation:
         self.release()
 
     def reserve(self, nbytes: int) -> None:
-        """Large calls leave the last eighth of the budget to small ones."""
+        """Grows the reservation, or raises a 503. The last eighth of the budget is kept for small calls."""
         budget, total = self._budget, self._nbytes + nbytes
         room = budget.limit if total < _LARGE_BYTES else budget.limit * 7 // 8
         if budget.used - self._counted + min(total, budget.limit // 3) > room:

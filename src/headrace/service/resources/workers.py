@@ -10,28 +10,28 @@ from headrace.utils.cancellation import run_cancellable
 
 T = TypeVar("T")
 
-# Efforts are rough microseconds. Below this one, waking a thread on a busy machine costs more than the work does.
-INLINE_EFFORT: Final = 2000
-HEAVY_EFFORT: Final = 200_000
+# Costs are rough microseconds. Below this one, waking a thread on a busy machine takes longer than the work.
+OFFLOAD_COST_US: Final = 2000
+HEAVY_COST_US: Final = 200_000
 
 
-class Workers:
-    """Python code gives way to other threads, but one C call does not. A task must keep its C calls short."""
+class WorkerThreads:
+    """Runs tasks inline or on a thread, by cost. A task must keep its C calls short, because each one holds the GIL."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._light = ThreadPoolExecutor(4, thread_name_prefix="headrace-worker")
-        # Huge inputs queue among themselves, which also bounds the memory that they take at once.
+        # Huge inputs have their own queue, which also bounds the memory that they take at once.
         self._heavy = ThreadPoolExecutor(2, thread_name_prefix="headrace-heavy-worker")
-        # A large body does not queue behind tokenizing: its twin on another worker waits only so long for word of it.
+        # A large body must not queue behind tokenizing: its peer request on another worker would time out meanwhile.
         self._parsing = ThreadPoolExecutor(1, thread_name_prefix="headrace-parser")
         self._closed = False
 
-    def run(self, task: Callable[[], T], effort: int, parses: bool = False) -> asyncio.Future[T]:
+    def run(self, task: Callable[[], T], cost_us: int, parses: bool = False) -> asyncio.Future[T]:
         """Cancelling the future stops `task` at its next `check_cancelled`."""
-        if effort >= INLINE_EFFORT and not self._closed:
+        if cost_us >= OFFLOAD_COST_US and not self._closed:
             heavy = self._parsing if parses else self._heavy
-            pool, cancelled = heavy if effort >= HEAVY_EFFORT else self._light, Event()
+            pool, cancelled = heavy if cost_us >= HEAVY_COST_US else self._light, Event()
             future = self._loop.run_in_executor(pool, run_cancellable, task, cancelled)
             future.add_done_callback(lambda _: cancelled.set())
             return future
@@ -43,7 +43,7 @@ class Workers:
         return done
 
     def close(self) -> None:
-        """Tasks in hand still end, and later ones run inline: they word the last replies."""
+        """Running tasks finish. Later tasks, which format the last replies, run inline."""
         self._closed = True
         self._light.shutdown(wait=False)
         self._heavy.shutdown(wait=False)

@@ -7,17 +7,17 @@ from msgspec import Struct
 from headrace.core.list_kind import Load
 
 
-class ListVisit(Struct, kw_only=True):
-    """One part of a request's path. The middle of a very long path is folded into one entry for each list."""
+class PathEntry(Struct, kw_only=True):
+    """One entry of a request's timeline. The middle of a very long one is folded into one entry for each list."""
 
     list: str
     after: float  # seconds from the request's arrival until it entered
     seconds: float  # so far, for the list that it is still in
-    times: int  # the visits that this entry adds up; 1 unless it is folded
+    times: int  # the number of entries merged into this one; 1 unless it is folded
 
 
-class RequestView(Struct, kw_only=True):
-    """What is known of a request, live or finished. Each sample of a batch or of `n > 1` is one."""
+class RequestSummary(Struct, kw_only=True):
+    """The fields that live and finished requests share. Each sample of a batch or of `n > 1` is one request."""
 
     rid: str
     dp_rank: int | None  # None on a server with one replica
@@ -27,18 +27,18 @@ class RequestView(Struct, kw_only=True):
     cached_tokens: int  # of the prompt
     output_tokens: int
     retractions: int
-    path: list[ListVisit]  # oldest first; empty if it has joined no list
+    path: list[PathEntry]  # oldest first; empty if it has joined no list
 
 
-class LiveRequest(RequestView, kw_only=True):
+class LiveRequest(RequestSummary, kw_only=True):
     list: str
     seconds_in_list: float
     waits_for: str  # completes "It waits for ..."
-    computed_tokens: int  # those whose KV it holds, of prompt and output
+    computed_tokens: int  # tokens with KV, of the prompt and the output
     max_new_tokens: int
 
 
-class FinishedRequest(RequestView, kw_only=True):
+class FinishedRequest(RequestSummary, kw_only=True):
     ended_at: float  # Unix time
     finish_reason: Literal["stop", "length", "abort"]
     status: int | None  # the HTTP status of a failure; None otherwise, and if someone asked for the abort
@@ -46,20 +46,20 @@ class FinishedRequest(RequestView, kw_only=True):
     first_token_seconds: float | None  # from its arrival; None if it got no token
 
 
-class ListView(Struct, kw_only=True):
+class ListSummary(Struct, kw_only=True):
     name: str
     load: Load  # how it counts: running, capacity, deferred or none
-    waits_for: str  # in general; a request's own may be more exact
+    waits_for: str  # the list's general reason; a request's own may be more specific
     count: int  # over all replicas
     requests: list[LiveRequest]  # at most `limit`, from the head of the list
 
 
-class KvView(Struct, kw_only=True):
+class KvUsage(Struct, kw_only=True):
     """In tokens, over all replicas. `used + cached + free == capacity`."""
 
     capacity: int
     used: int  # by live requests and sessions
-    cached: int  # kept for reuse, and given up on demand
+    cached: int  # kept for reuse, and evicted on demand
     free: int
 
 
@@ -71,10 +71,10 @@ class Pressure(Struct, kw_only=True):
 
 
 class Counters(Struct, kw_only=True):
-    """Since launch. The difference between two replies, over that of their `uptime`, is a rate."""
+    """Totals since launch. For a rate, divide the change between two replies by the change in `uptime`."""
 
     received_requests: int
-    finished_requests: int  # the aborted ones too
+    finished_requests: int  # including aborted ones
     aborted_requests: int
     prefill_tokens: int  # computed, recomputation included
     cached_tokens: int  # prompt tokens that were not computed
@@ -82,13 +82,13 @@ class Counters(Struct, kw_only=True):
     retractions: int
 
 
-class Latency(Struct, kw_only=True):
-    """A histogram since launch. Between two replies, the growth of `seconds` over that of `count` is the mean."""
+class LatencyHistogram(Struct, kw_only=True):
+    """A histogram since launch. For the mean between two replies, divide the change in `seconds` by that in `count`."""
 
     count: int
     seconds: float
     bounds: list[float]  # the upper end of each bucket
-    buckets: list[int]  # not cumulative; the last, one more than `bounds`, has no upper end
+    buckets: list[int]  # not cumulative; one longer than `bounds`, as the last has no upper end
 
 
 class Overview(Struct, kw_only=True):
@@ -101,18 +101,18 @@ class Overview(Struct, kw_only=True):
     asleep: bool  # its memory is released; `paused` is then true as well
     problem: str | None  # why new requests are refused, or why the lists show only their counts
     time: float  # Unix time
-    uptime: float  # seconds, from a clock that never jumps
+    uptime: float  # seconds, from a monotonic clock
     replicas: int
     max_running_requests: int  # over all replicas
     tokens_per_second: float  # generated in the last few seconds; 0 when idle
     queue_pressure: Pressure
-    kv: KvView
-    window_kv: KvView | None  # the second pool of a model with sliding windows
-    device_kv: KvView | None  # under HiSparse, where `kv` is the host pool
+    kv: KvUsage
+    window_kv: KvUsage | None  # the second pool of a model with sliding windows
+    device_kv: KvUsage | None  # under HiSparse, where `kv` is the host pool
     counters: Counters
-    first_token: Latency
-    inter_token: Latency  # a request that is not streamed adds its tokens when it ends
-    queue_time: Latency  # of finished requests, until their first admission
-    preparing: ListView  # not yet in any list: being tokenized, or fetching images
-    lists: list[ListView]  # every one, the empty ones too
+    first_token: LatencyHistogram
+    inter_token: LatencyHistogram  # a request that is not streamed adds its tokens when it ends
+    queue_time: LatencyHistogram  # of finished requests, until their first admission
+    preparing: ListSummary  # not yet in any list: being tokenized, or fetching images
+    lists: list[ListSummary]  # every list, including empty ones
     recent: list[FinishedRequest]  # at most `limit`, newest first

@@ -32,7 +32,7 @@ class RequestLog:
     def __init__(self, args: ServerArgs) -> None:
         self._level = args.log_requests_level
         self._keys = [key for key in (args.api_key, args.admin_api_key) if key]
-        # Outside the tree of loggers, so that it has its own level and each engine its own targets.
+        # This logger is outside the logger tree, so that it has its own level and each `Engine` has its own targets.
         self._logger = logging.Logger("headrace.requests", logging.INFO)
         for handler in filter(None, map(_open, dict.fromkeys(args.log_requests_target))):
             handler.setFormatter(formatter(args.log_format))
@@ -40,23 +40,23 @@ class RequestLog:
         if not self._logger.handlers:
             self._logger.parent = logging.getLogger("headrace")
 
-    def received(self, generation: Generation, choice: Sample) -> None:
-        request = choice.request
+    def received(self, generation: Generation, sample: Sample) -> None:
+        request = sample.request
         assert request is not None
-        fields = _names(choice) | {"prompt_tokens": len(request.prompt), "stream": generation.stream}
+        fields = _names(sample) | {"prompt_tokens": len(request.prompt), "stream": generation.stream}
         if self._level >= _PARAMETERS:
             fields["sampling_params"] = _parameters(request)
         if self._level >= _SOME_TEXT:
             fields["prompt"] = self._text(generation, request.prompt)
         self._write("request.received", fields)
 
-    def finished(self, generation: Generation, choice: Sample, view: FinishedRequest, trace_id: str | None) -> None:
-        fields = _names(choice) | msgspec.to_builtins(view) | {"trace_id": trace_id}
+    def finished(self, generation: Generation, sample: Sample, summary: FinishedRequest, trace_id: str | None) -> None:
+        fields = _names(sample) | msgspec.to_builtins(summary) | {"trace_id": trace_id}
         fields["error"] = fields.pop("message")
         if self._level >= _SOME_TEXT:
-            fields["output"] = self._text(generation, choice.output_ids)
-            if choice.ending and isinstance(choice.ending.reason, Aborted):
-                fields["error"] = self._without_keys(choice.ending.reason.message)
+            fields["output"] = self._text(generation, sample.output_ids)
+            if sample.ending and isinstance(sample.ending.reason, Aborted):
+                fields["error"] = self._without_keys(sample.ending.reason.message)
         self._write("request.finished", fields)
 
     def close(self) -> None:
@@ -67,7 +67,7 @@ class RequestLog:
         self._logger.info(event, extra={"fields": fields})
 
     def _text(self, generation: Generation, ids: list[int]) -> str:
-        """As the model reads it, with its special tokens."""
+        """Returns the text with its special tokens, without API keys, and shortened unless the level is the highest."""
         whole = generation.tokenizer.decode(ids, skip_special_tokens=False) if generation.has_text else str(ids)
         text = self._without_keys(whole)
         if self._level >= _ALL_TEXT or len(text) <= 2 * _KEPT_AT_EACH_END:
@@ -75,19 +75,19 @@ class RequestLog:
         return f"{text[:_KEPT_AT_EACH_END]} ... {text[-_KEPT_AT_EACH_END:]}"
 
     def _without_keys(self, text: str) -> str:
-        """An agent that reads its own settings puts its key in a prompt."""
+        """Hides the server's API keys. An agent that reads its own settings can put its key in a prompt."""
         for key in sorted(self._keys, key=len, reverse=True):
             text = text.replace(key, HIDDEN)
         return text
 
 
-def _names(choice: Sample) -> dict[str, Any]:
-    """A parent that begins with NUL is the service's own."""
-    return {"rid": choice.rid, "parents": [name for name in choice.parents if not name.startswith("\0")] or None}
+def _names(sample: Sample) -> dict[str, Any]:
+    """Returns the sample's ids. Parents that start with NUL are internal, and are left out."""
+    return {"rid": sample.rid, "parents": [name for name in sample.parents if not name.startswith("\0")] or None}
 
 
 def _parameters(request: GenerateReq) -> dict[str, Any]:
-    """Numbers only: stop strings and grammars are the client's text."""
+    """Returns only the numeric parameters, because stop strings and grammars are the client's text."""
     sampler = {name: value for name, value in asdict(request.sampler).items() if isinstance(value, int | float)}
     if ban := request.sampler.repeat_ban:
         sampler |= {"ngram_size": ban.size, "window_size": ban.window}

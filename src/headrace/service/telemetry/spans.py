@@ -1,4 +1,4 @@
-"""OpenTelemetry traces: a span for each request, and under it one for each list that it visited."""
+"""OpenTelemetry traces: a span for each request, with a child span for each entry of its timeline."""
 
 import logging
 import os
@@ -23,11 +23,14 @@ _EXPORTERS: Final[Mapping[str, Callable[[str | None], SpanExporter]]] = {
     "grpc": GrpcExporter,
     "http/protobuf": HttpExporter,
 }
-_MOST_UNSENT_SPANS: Final = 1 << 15  # one large batch would overflow the library's default
+_MAX_UNSENT_SPANS: Final = 1 << 15  # one large batch would overflow the library's default
 
 
-class Spans:
-    """A request's spans are all made when it ends, from its path. The library sends them on a thread of its own."""
+class SpanWriter:
+    """Creates all of a request's spans when it finishes, from its timeline.
+
+    The library exports them on its own thread.
+    """
 
     def __init__(self, args: ServerArgs) -> None:
         logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it would quote each bad `tracestate`
@@ -35,50 +38,52 @@ class Spans:
         # Not the global provider, which belongs to the program that embeds an `Engine`.
         self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
         exporter = _exporter(args.otlp_traces_endpoint)
-        self._provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=_MOST_UNSENT_SPANS))
+        self._provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=_MAX_UNSENT_SPANS))
         self._tracer = self._provider.get_tracer("headrace", __version__)
         self._propagator = TraceContextTextMapPropagator()
         self._model = args.served_model_name or args.model_path
 
-    def write(self, view: FinishedRequest, headers: Mapping[str, str]) -> str:
-        """Returns the id of its trace."""
-        end = int(view.ended_at * 1e9)
-        start = end - _nanoseconds(view.age)
+    def write(self, summary: FinishedRequest, headers: Mapping[str, str]) -> str:
+        """Records the request's spans, and returns their trace id."""
+        end = int(summary.ended_at * 1e9)
+        start = end - _nanoseconds(summary.age)
         caller = self._propagator.extract(headers, Context())
-        request = self._tracer.start_span("request", caller, SpanKind.SERVER, self._attributes(view), start_time=start)
-        if view.status is not None:
-            request.set_status(StatusCode.ERROR, view.message)
+        request = self._tracer.start_span(
+            "request", caller, SpanKind.SERVER, self._attributes(summary), start_time=start
+        )
+        if summary.status is not None:
+            request.set_status(StatusCode.ERROR, summary.message)
         parent = set_span_in_context(request, Context())
-        for stay in view.path:
-            entered = start + _nanoseconds(stay.after)
-            attributes = {"headrace.visits": stay.times} if stay.times > 1 else None
-            visit = self._tracer.start_span(stay.list, parent, attributes=attributes, start_time=entered)
-            visit.end(entered + _nanoseconds(stay.seconds))
+        for entry in summary.path:
+            entered = start + _nanoseconds(entry.after)
+            attributes = {"headrace.visits": entry.times} if entry.times > 1 else None
+            span = self._tracer.start_span(entry.list, parent, attributes=attributes, start_time=entered)
+            span.end(entered + _nanoseconds(entry.seconds))
         request.end(end)
         return format_trace_id(request.get_span_context().trace_id)
 
     def close(self) -> None:
         self._provider.shutdown()
 
-    def _attributes(self, view: FinishedRequest) -> dict[str, str | int | float | list[str]]:
+    def _attributes(self, summary: FinishedRequest) -> dict[str, str | int | float | list[str]]:
         attributes: dict[str, str | int | float | list[str] | None] = {
             "gen_ai.request.model": self._model,
-            "gen_ai.response.id": view.rid,
-            "gen_ai.response.finish_reasons": [view.finish_reason],
-            "gen_ai.usage.input_tokens": view.prompt_tokens,
-            "gen_ai.usage.output_tokens": view.output_tokens,
-            "error.type": None if view.status is None else str(view.status),
-            "headrace.cached_tokens": view.cached_tokens,
-            "headrace.retractions": view.retractions,
-            "headrace.first_token_seconds": view.first_token_seconds,
-            "headrace.priority": view.priority,
-            "headrace.dp_rank": view.dp_rank,
+            "gen_ai.response.id": summary.rid,
+            "gen_ai.response.finish_reasons": [summary.finish_reason],
+            "gen_ai.usage.input_tokens": summary.prompt_tokens,
+            "gen_ai.usage.output_tokens": summary.output_tokens,
+            "error.type": None if summary.status is None else str(summary.status),
+            "headrace.cached_tokens": summary.cached_tokens,
+            "headrace.retractions": summary.retractions,
+            "headrace.first_token_seconds": summary.first_token_seconds,
+            "headrace.priority": summary.priority,
+            "headrace.dp_rank": summary.dp_rank,
         }
         return {name: value for name, value in attributes.items() if value is not None}
 
 
 def _exporter(endpoint: str | None) -> SpanExporter:
-    """As in SGLang, a bare HOST:PORT is gRPC without TLS. With no endpoint, the library's variables name it."""
+    """As in SGLang, a bare HOST:PORT is gRPC without TLS. With no endpoint, the OTEL_* variables supply it."""
     general = os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
     protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or general or "grpc"
     url = f"http://{endpoint}" if endpoint and "://" not in endpoint else endpoint

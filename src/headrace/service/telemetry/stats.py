@@ -1,4 +1,4 @@
-"""What the front end counts about requests. Only the event loop touches it, so nothing is locked."""
+"""The front end's request counters and histograms. Only the event loop uses them, so there are no locks."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -26,7 +26,7 @@ Labels = tuple[str, ...]
 
 
 class Histogram:
-    """Unlike the Prometheus client's, it takes a run of equal observations in one call."""
+    """Unlike the Prometheus client's histogram, this one records a run of equal observations in one call."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self.bounds = bounds
@@ -41,7 +41,7 @@ class Histogram:
 class RequestStats:
     """Each sample counts as a request, whether or not its client stayed to read it.
 
-    Under priority scheduling, the labels of all but the HTTP counters begin with the priority's.
+    Under priority scheduling, the priority is the first label of everything but the HTTP counters.
     """
 
     def __init__(self, priority_labels: Sequence[str]) -> None:
@@ -59,44 +59,45 @@ class RequestStats:
         self.request_seconds = Histogram(_REQUEST_SECONDS)
         self.seconds_per_token = Histogram(_TOKEN_SECONDS)
         self.inter_token_seconds = Histogram(_TOKEN_SECONDS)
-        self.queue_seconds = Histogram(_FIRST_TOKEN_SECONDS)  # these three go by replica too, if there are several
+        # These three are also labelled by replica, if there are several.
+        self.queue_seconds = Histogram(_FIRST_TOKEN_SECONDS)
         self.transfer_milliseconds = Histogram(_TRANSFER_MILLISECONDS)
         self.transfer_speeds = Histogram(_TRANSFER_GIB_PER_SECOND)
         self.prompt_lengths = Histogram(_TOKENS)
         self.generation_lengths = Histogram(_TOKENS)
         self.http_requests: Counter[Labels] = Counter()  # by endpoint and method
-        self.http_responses: Counter[Labels] = Counter()  # and by status
+        self.http_responses: Counter[Labels] = Counter()  # by endpoint, method and status
 
-    def count_tokens(self, generation: Generation, choice: Sample, tokens: int, now: float) -> None:
-        """Call it before `choice` takes the tokens."""
-        if choice.completion_tokens:
-            self.inter_token_seconds.observe((now - choice.last_token_at) / tokens, _priority(generation), tokens)
+    def count_tokens(self, generation: Generation, sample: Sample, tokens: int, now: float) -> None:
+        """Call it before the tokens are added to `sample`."""
+        if sample.completion_tokens:
+            self.inter_token_seconds.observe((now - sample.last_token_at) / tokens, _priority(generation), tokens)
         else:
             self.first_token_seconds.observe(now - generation.arrived_at, _priority_and_streaming(generation))
 
-    def count_ending(self, generation: Generation, choice: Sample, ending: FinishInfo) -> None:
+    def count_finished(self, generation: Generation, sample: Sample, finish_info: FinishInfo) -> None:
         priority, both = _priority(generation), _priority_and_streaming(generation)
-        aborted = isinstance(ending.reason, Aborted)
+        aborted = isinstance(finish_info.reason, Aborted)
         self.requests[both] += 1
         self.aborted_requests[priority] += aborted
-        self.grammar_requests[priority] += choice.sampling.grammar is not None
-        self.verify_steps[priority] += ending.drafts.steps if ending.drafts else 0
-        if aborted and not (ending.timings.prefill or choice.completion_tokens):
+        self.grammar_requests[priority] += sample.sampling.grammar is not None
+        self.verify_steps[priority] += finish_info.drafts.steps if finish_info.drafts else 0
+        if aborted and not (finish_info.timings.prefill or sample.completion_tokens):
             return  # it never ran, and shedding load must not look like fast service
-        self.prompt_tokens[both] += len(choice.prompt_ids)
-        self.generation_tokens[both] += choice.completion_tokens
-        self.cached_tokens.update({(*priority, tier): tokens for tier, tokens in choice.cached_by_tier.items()})
-        self.request_seconds.observe(choice.last_output_at - generation.arrived_at, both)
-        on_replica = priority if choice.dp_rank is None else (*priority, str(choice.dp_rank))
-        self.queue_seconds.observe(ending.timings.queue, on_replica)
-        if (sent := ending.transferred) and sent.seconds:
+        self.prompt_tokens[both] += len(sample.prompt_ids)
+        self.generation_tokens[both] += sample.completion_tokens
+        self.cached_tokens.update({(*priority, tier): tokens for tier, tokens in sample.cached_by_tier.items()})
+        self.request_seconds.observe(sample.last_output_at - generation.arrived_at, both)
+        on_replica = priority if sample.dp_rank is None else (*priority, str(sample.dp_rank))
+        self.queue_seconds.observe(finish_info.timings.queue, on_replica)
+        if (sent := finish_info.transferred) and sent.seconds:
             self.transfer_milliseconds.observe(1000 * sent.seconds, on_replica)
             self.transfer_speeds.observe(sent.nbytes / sent.seconds / 2**30, on_replica)
-        self.prompt_lengths.observe(len(choice.prompt_ids), priority)
-        self.generation_lengths.observe(choice.completion_tokens, priority)
-        if choice.completion_tokens > 1:
-            decoding = choice.last_token_at - choice.first_token_at
-            self.seconds_per_token.observe(decoding / (choice.completion_tokens - 1), both)
+        self.prompt_lengths.observe(len(sample.prompt_ids), priority)
+        self.generation_lengths.observe(sample.completion_tokens, priority)
+        if sample.completion_tokens > 1:
+            decoding = sample.last_token_at - sample.first_token_at
+            self.seconds_per_token.observe(decoding / (sample.completion_tokens - 1), both)
 
 
 def _priority(generation: Generation) -> Labels:

@@ -37,7 +37,7 @@ def test_updates_return_what_sglangs_do(engine, tiny_model):
     assert not success and "absent" in message and not engine.destroy_weights_update_group("absent")[0]
 
 
-def test_tensors_that_cannot_be_sent_fail_their_bracket(engine):
+def test_tensors_that_cannot_be_sent_fail_their_transaction(engine):
     before = engine.get_weights_by_name(NORM)
     assert engine.begin_weight_update()[0] and engine.update_weights_from_tensor({NORM: np.zeros(32, np.float32)})[0]
     with pytest.raises(headrace.InvalidRequestError, match="must be a tensor"):

@@ -13,7 +13,7 @@ from headrace import LaunchError
 from headrace.config.logging_setup import formatter
 from headrace.core.messages import Aborted, AbortReq, ReachedLength
 from headrace.service.protocol.call import Call, Prompt
-from headrace.service.telemetry import journal
+from headrace.service.telemetry import recorder
 from headrace.service.telemetry.request_log import RequestLog
 from tests.service.scripted import LONG_TEXT, scripted_service, settle
 from tests.support.collector import Collector
@@ -50,7 +50,7 @@ async def test_a_call_that_is_being_tokenized_is_preparing(tiny_model, slow_toke
 
 
 async def test_only_the_latest_requests_are_remembered(tiny_model, monkeypatch):
-    monkeypatch.setattr(journal, "REMEMBERED", 2)
+    monkeypatch.setattr(recorder, "MAX_RECENT", 2)
     service, engine = scripted_service(
         tiny_model, enable_priority_scheduling=True, schedule_low_priority_values_first=True
     )
@@ -76,7 +76,7 @@ async def test_a_cause_is_shown_only_as_far_as_it_cannot_quote_the_request(tiny_
     assert (await service.observer.overview()).recent[0].message == shown
 
 
-async def test_a_client_that_left_is_told_from_an_abort(tiny_model):
+async def test_a_client_that_left_is_distinguished_from_an_abort(tiny_model):
     service, _ = scripted_service(tiny_model)
     (await service.submit(call(rid="left"))).close()
     with await service.submit(call(rid="aborted")) as generation:
@@ -86,7 +86,7 @@ async def test_a_client_that_left_is_told_from_an_abort(tiny_model):
     assert causes["left"].startswith("The client left") and causes["aborted"] == "The request was aborted."
 
 
-async def test_the_servers_own_failure_is_logged_with_its_id_unasked(tiny_model, caplog):
+async def test_the_servers_own_failure_is_logged_with_its_id_without_log_requests(tiny_model, caplog):
     service, engine = scripted_service(tiny_model)
     await serve(service, engine, "busy", Aborted("The request queue is full.", 503))
     await serve(service, engine, "broken", Aborted("The model step failed: private", 500))
@@ -120,7 +120,7 @@ async def test_a_text_record_is_one_printable_line(tiny_model, tmp_path, caplog)
 
 async def test_a_log_that_blocks_loses_records_and_no_request(tiny_model, monkeypatch, caplog):
     release = threading.Event()
-    monkeypatch.setattr(journal, "_MOST_UNWRITTEN", 2)
+    monkeypatch.setattr(recorder, "_MAX_UNWRITTEN", 2)
     monkeypatch.setattr(RequestLog, "_write", lambda *_: release.wait())
     service, engine = scripted_service(tiny_model, log_requests=True)
     for rid in "abcde":
@@ -144,24 +144,24 @@ async def test_closing_sends_the_last_spans_over_http(tiny_model, monkeypatch):
 
 
 @pytest.fixture(scope="session")  # an export outlasts its test
-def deaf_address():
-    """It takes connections, and never answers."""
+def unresponsive_address():
+    """The address of a socket that accepts connections and never answers."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield f"127.0.0.1:{listener.getsockname()[1]}"
 
 
-async def test_a_dead_collector_holds_up_no_request_and_no_exit(tiny_model, monkeypatch, deaf_address):
+async def test_a_dead_collector_holds_up_no_request_and_no_exit(tiny_model, monkeypatch, unresponsive_address):
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "1")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_TIMEOUT", "3")
-    service, engine = scripted_service(tiny_model, enable_trace=True, otlp_traces_endpoint=deaf_address)
+    service, engine = scripted_service(tiny_model, enable_trace=True, otlp_traces_endpoint=unresponsive_address)
     for rid in map(str, range(200)):
         await serve(service, engine, rid)
     assert (await service.observer.overview()).counters.finished_requests == 200
     service.close()
 
 
-async def test_traces_without_the_extra_stop_the_launch(tiny_model, monkeypatch, deaf_address):
+async def test_traces_without_the_extra_stop_the_launch(tiny_model, monkeypatch, unresponsive_address):
     monkeypatch.delitem(sys.modules, "headrace.service.telemetry.spans", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
     with pytest.raises(LaunchError, match=r"--enable-trace needs OpenTelemetry.*`otel` extra"):
-        scripted_service(tiny_model, enable_trace=True, otlp_traces_endpoint=deaf_address)
+        scripted_service(tiny_model, enable_trace=True, otlp_traces_endpoint=unresponsive_address)

@@ -41,7 +41,7 @@ def hold_replies(engine):
     return lambda: held.get(timeout=PATIENCE)
 
 
-def endings(frames):
+def finish_reasons(frames):
     return [frame["meta_info"]["finish_reason"] for frame in frames if frame["meta_info"]["finish_reason"]]
 
 
@@ -74,8 +74,8 @@ def test_each_outcome_ends_a_stream_once(engine, outcome, kind, status):
         "abort": lambda: engine.abort("held"),
     }[outcome]()
     frames = list(stream)
-    (ending,) = endings(frames)
-    assert (ending["type"], ending.get("status_code")) == (kind, status)
+    (reason,) = finish_reasons(frames)
+    assert (reason["type"], reason.get("status_code")) == (kind, status)
     assert (frames[-1]["text"], frames[-1]["output_ids"]) == ("red green", seen["output_ids"])
     assert future.cancelled() == (outcome in ("cancelled", "abort"))
 
@@ -83,7 +83,7 @@ def test_each_outcome_ends_a_stream_once(engine, outcome, kind, status):
 def test_a_stream_that_is_read_meanwhile_shows_no_stop_token(engine):
     engine.defer_replies(lambda reply: asyncio.sleep(0.05))
     frames = list(engine.generate("a", PARAMS, stream=True))
-    assert len(endings(frames)) == 1 and all("red green".startswith(frame["text"]) for frame in frames)
+    assert len(finish_reasons(frames)) == 1 and all("red green".startswith(frame["text"]) for frame in frames)
 
 
 def test_closing_a_stream_cancels_its_future(engine):
@@ -147,12 +147,14 @@ def test_shutdown_answers_withheld_requests_and_cancels_their_work(tiny_model):
         streamed = pool.submit(list, engine.generate("a", {"max_new_tokens": 1}, stream=True))
         wait_until(lambda: len(reached) == 2)
     assert [each.exception().status for each in pending] == [503, 503] and future.cancelled()
-    assert [ending["status_code"] for ending in endings(streamed.result())] == [503]
+    assert [reason["status_code"] for reason in finish_reasons(streamed.result())] == [503]
 
 
 def test_the_example_saves_what_it_prints(tiny_model, tmp_path):
-    script, journal = Path(__file__).parents[2] / "examples/save_before_reply.py", tmp_path / "answers.jsonl"
-    result = subprocess.run([sys.executable, script, tiny_model, journal], capture_output=True, text=True, check=True)
+    script, saved_path = Path(__file__).parents[2] / "examples/save_before_reply.py", tmp_path / "answers.jsonl"
+    result = subprocess.run(
+        [sys.executable, script, tiny_model, saved_path], capture_output=True, text=True, check=True
+    )
     printed = [json.loads(line.removeprefix("Saved: ")) for line in result.stdout.splitlines()]
-    saved = [json.loads(line)["text"] for line in journal.read_text().splitlines()]
+    saved = [json.loads(line)["text"] for line in saved_path.read_text().splitlines()]
     assert len(printed) == 2 and sorted(printed) == sorted(saved)

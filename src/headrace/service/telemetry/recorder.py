@@ -1,4 +1,4 @@
-"""What is kept of each request: the latest in memory and, if asked for, a log line and a trace."""
+"""Records requests: the latest in memory and, if enabled, each one in the request log and as a trace."""
 
 import logging
 import threading
@@ -17,55 +17,57 @@ from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Sample
 from headrace.service.telemetry.overview import FinishedRequest
 from headrace.service.telemetry.request_log import RequestLog
-from headrace.service.telemetry.views import finished_view
+from headrace.service.telemetry.summaries import finished_summary
 
 if TYPE_CHECKING:
-    from headrace.service.telemetry.spans import Spans
+    from headrace.service.telemetry.spans import SpanWriter
 
 logger = logging.getLogger(__name__)
 
-REMEMBERED: Final = 1000
-_MOST_UNWRITTEN: Final = 1 << 16
+MAX_RECENT: Final = 1000
+_MAX_UNWRITTEN: Final = 1 << 16
 _CLOSE_SECONDS: Final = 1.0
 
 
-class Journal:
-    """Logs and traces are written on a thread, so neither a full pipe nor a dead collector holds up a request."""
+class RequestRecorder:
+    """Logs and traces are written on a thread, so neither a full pipe nor a dead collector stalls a request."""
 
     def __init__(self, args: ServerArgs) -> None:
-        self._recent: deque[tuple[FinishedRequest, tuple[str, ...]]] = deque(maxlen=REMEMBERED)
+        self._recent: deque[tuple[FinishedRequest, tuple[str, ...]]] = deque(maxlen=MAX_RECENT)
         self._spans = _spans(args) if args.enable_trace else None
         self._log = RequestLog(args) if args.log_requests else None
         self._unwritten: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._dropped = 0
-        self._writer = threading.Thread(target=self._write, name="headrace-journal", daemon=True)
+        self._writer = threading.Thread(target=self._write, name="headrace-recorder", daemon=True)
         if self._spans or self._log:
             self._writer.start()
 
-    def received(self, generation: Generation, choice: Sample) -> None:
+    def received(self, generation: Generation, sample: Sample) -> None:
         if self._log:
-            self._post(partial(self._log.received, generation, choice))
+            self._post(partial(self._log.received, generation, sample))
 
-    def ended(self, generation: Generation, choice: Sample, ending: FinishInfo) -> None:
-        view = finished_view(generation, choice, ending)
-        self._recent.appendleft((view, choice.parents))
-        if view.status == HTTPStatus.INTERNAL_SERVER_ERROR:  # the engine logs the traceback, but knows no id there
-            logger.error("request.failed", extra={"fields": {"rid": view.rid, "error": view.message}})
+    def ended(self, generation: Generation, sample: Sample, finish_info: FinishInfo) -> None:
+        summary = finished_summary(generation, sample, finish_info)
+        self._recent.appendleft((summary, sample.parents))
+        if summary.status == HTTPStatus.INTERNAL_SERVER_ERROR:  # the engine logs the traceback, but without the rid
+            logger.error("request.failed", extra={"fields": {"rid": summary.rid, "error": summary.message}})
         if self._spans or self._log:
-            self._post(partial(self._write_ending, generation, choice, view))
+            self._post(partial(self._write_finished, generation, sample, summary))
 
     def recent(self, rid: str | None, limit: int) -> list[FinishedRequest]:
         wanted = AbortReq(rid or "", abort_all=rid is None)
-        return list(islice((view for view, parents in self._recent if wanted.matches(view.rid, parents)), limit))
+        return list(
+            islice((summary for summary, parents in self._recent if wanted.matches(summary.rid, parents)), limit)
+        )
 
     def close(self) -> None:
-        """What cannot be written in a moment is lost."""
+        """Flushes pending records. Those that are not written within `_CLOSE_SECONDS` are lost."""
         if self._writer.is_alive():
             self._unwritten.put(None)
             self._writer.join(_CLOSE_SECONDS)
 
     def _post(self, job: Callable[[], None]) -> None:
-        if self._unwritten.qsize() < _MOST_UNWRITTEN:
+        if self._unwritten.qsize() < _MAX_UNWRITTEN:
             self._unwritten.put(job)
         else:
             self._dropped += 1
@@ -85,16 +87,16 @@ class Journal:
         if self._spans:
             self._spans.close()
 
-    def _write_ending(self, generation: Generation, choice: Sample, view: FinishedRequest) -> None:
-        trace_id = self._spans.write(view, generation.trace_headers) if self._spans else None
+    def _write_finished(self, generation: Generation, sample: Sample, summary: FinishedRequest) -> None:
+        trace_id = self._spans.write(summary, generation.trace_headers) if self._spans else None
         if self._log:
-            self._log.finished(generation, choice, view, trace_id)
+            self._log.finished(generation, sample, summary, trace_id)
 
 
-def _spans(args: ServerArgs) -> "Spans":
+def _spans(args: ServerArgs) -> "SpanWriter":
     try:
-        from headrace.service.telemetry.spans import Spans
+        from headrace.service.telemetry.spans import SpanWriter
     except ImportError as error:
         advice = "Install Headrace with its `otel` extra: in a checkout, pip install '.[otel]'."
         raise LaunchError(f"--enable-trace needs OpenTelemetry, and {error.name} is missing. {advice}") from None
-    return Spans(args)
+    return SpanWriter(args)
