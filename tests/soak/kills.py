@@ -93,7 +93,7 @@ class Round:
         await self._kill(victim)
 
     async def _freeze(self, victim):
-        """Its sockets stay open, so only its silence can tell."""
+        """A frozen worker's sockets stay open, so only its silence gives it away."""
         others = [member.server for member in self._fleet.members if member.role != victim.role]
         marks = [len(server.log) for server in others]
         victim.server.process.send_signal(signal.SIGSTOP)
@@ -139,7 +139,7 @@ class Round:
             self._outcomes["a gateway cut a stream short"] += 1
 
     async def _ask_both(self, body):
-        """As a gateway does, it gives up on prefill once decode has failed. Decode is never given up on."""
+        """Like a gateway, gives up on the prefill worker once decode has failed, but never the reverse."""
         prefill, decode = self._rng.choice(self._fleet.prefills), self._rng.choice(self._fleet.decodes)
         room = self._rng.getrandbits(62)
         body |= {"bootstrap_host": "127.0.0.1", "bootstrap_port": prefill.bootstrap_port, "bootstrap_room": room}
@@ -177,7 +177,7 @@ class Round:
 
 
 def soak(model, faults, size=2, protocols=("http", "grpc")):
-    """Each fault strikes one worker of each kind. Returns what happened."""
+    """Applies each fault to one worker of each kind. Returns the counts of outcomes."""
     outcomes, rng = Counter(), random.Random(0)
     with Server(model, *FLAGS) as single:
         expected = [answer_in(single.generate(**body)) for body in BODIES]

@@ -25,7 +25,9 @@ FLAGS = [
     *("--max-running-requests", 8, "--max-queued-requests", 12, "--max-total-tokens", 1024),
     *("--chunked-prefill-size", 64, "--enable-priority-scheduling", "--default-priority-value", 0),
 ]
-MOST_GROWTH_MIB = 16
+MAX_GROWTH_MIB = 16
+# A run proves nothing unless the server was overloaded and still served requests to their end.
+REQUIRED_OUTCOMES = ("refused with 503", "answered", "streamed", "bystander unchanged")
 PREFIX = list(range(500, 564))
 BYSTANDERS = [
     {"input_ids": [*PREFIX, 7], "sampling_params": {"temperature": 0}},
@@ -43,6 +45,7 @@ class Overload:
 
     async def run(self):
         alone = [await self._bystander_answer(body) for body in BYSTANDERS]
+        assert all(alone), "the idle server refused a request"
         self._end = time.monotonic() + self._seconds
         async with asyncio.TaskGroup() as tasks:
             for seed in range(CLIENTS):
@@ -52,7 +55,9 @@ class Overload:
             tasks.create_task(self._operator(random.Random(CLIENTS)))
 
     def _is_on(self):
-        return time.monotonic() < self._end
+        """A slow machine gets extra time to reach the required outcomes, within the same overall timeout."""
+        extra = PATIENCE / 2 if missing_outcomes(self.outcomes) else 0
+        return time.monotonic() < self._end + extra
 
     async def _bystander(self, body, expected):
         while self._is_on():
@@ -101,7 +106,7 @@ class Overload:
         *reasons, last = [json.loads(line)["meta_info"]["finish_reason"] for line in lines[:-1]]
         assert lines[-1] == "[DONE]" and last and not any(reasons), "a stream did not end exactly once"
         assert last.get("status_code") in (None, 503), last
-        self.outcomes["streamed"] += 1
+        self.outcomes["stream ended by 503" if last.get("status_code") else "streamed"] += 1
 
     async def _drop_stream(self, rng, body):
         await self._read_stream(rng, body, frames=rng.randint(1, 3))
@@ -145,6 +150,10 @@ class Overload:
 
     async def _post(self, path, body):
         return (await self._http.post(path, json=body)).raise_for_status()
+
+
+def missing_outcomes(outcomes):
+    return [outcome for outcome in REQUIRED_OUTCOMES if not outcomes[outcome]]
 
 
 def _random_body(rng):
@@ -199,8 +208,8 @@ def main():
     for outcome, count in outcomes.most_common():
         print(f"{count:>9,} {outcome}")
     print(f"Resident memory went from {early:.0f} to {late:.0f} MiB.")
-    assert outcomes["refused with 503"] and outcomes["bystander unchanged"], "the run proved nothing"
-    assert late - early < MOST_GROWTH_MIB, "memory grew"
+    assert not missing_outcomes(outcomes), f"the run never saw {missing_outcomes(outcomes)}"
+    assert late - early < MAX_GROWTH_MIB, "memory grew"
 
 
 if __name__ == "__main__":
