@@ -4,7 +4,7 @@ from headrace.core.messages import AbortReq
 
 
 @pytest.mark.parametrize(
-    ("order", "rid", "parents", "expected"),
+    ("abort_req", "rid", "parents", "expected"),
     [
         (AbortReq("a1"), "a1", (), True),
         (AbortReq("a1"), "a10", (), False),
@@ -21,5 +21,5 @@ from headrace.core.messages import AbortReq
         (AbortReq(abort_all=True), "a1", (), True),
     ],
 )
-def test_matches(order, rid, parents, expected):
-    assert order.matches(rid, parents) is expected
+def test_matches(abort_req, rid, parents, expected):
+    assert abort_req.matches(rid, parents) is expected

@@ -1,4 +1,4 @@
-"""Pause, flush, versions, grammars and withheld endings, one step at a time."""
+"""Pauses, flushes, weight versions, grammars and withheld final outputs, one step at a time."""
 
 import json
 
@@ -143,7 +143,7 @@ def test_a_trace_times_the_steps_asked_for(steps, names):
     assert successes(rig) == {0: True, 1: False, 2: steps is None}
     events = json.loads(next(reply.document for reply in rig.control_replies if reply.call == 0))["traceEvents"]
     assert [(event["name"], event["dur"]) for event in events] == [(name, 500_000) for name in names]
-    assert events[0]["args"] == {"requests": 1, "tokens": 8, "guesses": 0, "context_tokens": 40}
+    assert events[0]["args"] == {"requests": 1, "tokens": 8, "draft_tokens": 0, "context_tokens": 40}
 
 
 def test_kv_from_before_a_flush_stays_out_of_the_cache_even_if_it_is_released_later():

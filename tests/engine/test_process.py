@@ -81,7 +81,7 @@ def test_a_process_that_dies_while_loading_is_a_launch_error(tiny_model):
         ProcessEngine(ServerArgs(model_path=tiny_model), print, ("sh", "-c", "kill -9 $$"))
 
 
-def test_if_it_dies_every_client_gets_an_error_and_health_fails(tiny_model):
+def test_if_the_engine_dies_every_client_gets_an_error_and_health_fails(tiny_model):
     async def kill_it(service, engine):
         generations = [await service.submit(call(ENDLESS)) for _ in range(3)]
         await generations[0].read()
@@ -96,7 +96,7 @@ def test_if_it_dies_every_client_gets_an_error_and_health_fails(tiny_model):
     assert failure == "The engine's process was killed by signal 9."
 
 
-def test_it_serves_on_after_a_supervisors_sigterm(tiny_model):
+def test_the_engine_serves_on_after_a_supervisors_sigterm(tiny_model):
     async def signal_it(service, engine):
         engine.process.terminate()
         generation = await service.submit(call({"max_new_tokens": 5, "ignore_eos": True}))
@@ -105,7 +105,7 @@ def test_it_serves_on_after_a_supervisors_sigterm(tiny_model):
     assert len(with_service(ServerArgs(model_path=tiny_model), signal_it)) == 5
 
 
-def test_it_exits_if_the_front_end_dies(tiny_model):
+def test_the_engine_exits_if_the_front_end_dies(tiny_model):
     script = f"""
 import os
 from headrace.config.server_args import ServerArgs

@@ -30,7 +30,7 @@ class Running:
         limits = Limits(1024, 1024, 1, 64)
         self.runner = FakeRunner(limits)
         self.scheduler = Scheduler(SchedulerConfig(limits, **config), time.monotonic)
-        self.endings, self.replies = queue.SimpleQueue(), queue.SimpleQueue()
+        self.finish_reasons, self.replies = queue.SimpleQueue(), queue.SimpleQueue()
         self.engine = ThreadEngine(None, self._make_loop, self._deliver)
 
     def submit(self, serial, new=4):
@@ -43,7 +43,7 @@ class Running:
         self.snapshot = update.snapshot
         for output in update.outputs:
             if output.ending:
-                self.endings.put((output.serial, output.ending.reason))
+                self.finish_reasons.put((output.serial, output.ending.reason))
         for reply in update.replies:
             self.replies.put(reply)
 
@@ -64,17 +64,17 @@ def test_messages_take_effect_while_a_step_runs(start):
     running.submit(1)
     assert (running.snapshot.requests(Load.RUNNING), running.snapshot.requests(Load.CAPACITY)) == (1, 1)
     running.engine.send(AbortReq("r0"))
-    assert running.endings.get_nowait() == (0, ABORTED_ON_REQUEST)
+    assert running.finish_reasons.get_nowait() == (0, ABORTED_ON_REQUEST)
     assert running.snapshot.pool.used == 16
     go_on.set()
-    assert running.endings.get() == (1, ReachedLength(4))
+    assert running.finish_reasons.get() == (1, ReachedLength(4))
 
 
 def test_an_idle_engine_wakes_for_a_deadline(start):
     running = start(waiting_timeout=0.01)
     running.engine.send(PauseReq(0))
     running.submit(0)
-    assert running.endings.get()[1].status == 503
+    assert running.finish_reasons.get()[1].status == 503
 
 
 def test_closing_answers_those_before_and_after(start):
@@ -83,8 +83,8 @@ def test_closing_answers_those_before_and_after(start):
     running.submit(0)
     running.engine.close()
     running.submit(1)
-    assert [running.endings.get_nowait() for _ in range(2)] == [(0, SHUTTING_DOWN), (1, SHUTTING_DOWN)]
-    assert running.endings.empty()
+    assert [running.finish_reasons.get_nowait() for _ in range(2)] == [(0, SHUTTING_DOWN), (1, SHUTTING_DOWN)]
+    assert running.finish_reasons.empty()
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, BaseException])
@@ -92,8 +92,8 @@ def test_a_bug_in_scheduling_answers_everyone_and_shows_as_a_failure(start, erro
     running = start()
     running.scheduler.commit = Mock(side_effect=error)
     running.engine.send(SubmitReq([generate_req(serial, tokens(4), 4) for serial in range(3)]))
-    endings = [running.endings.get() for _ in range(3)]
-    assert [(serial, reason.status) for serial, reason in endings] == [(0, 500), (1, 500), (2, 500)]
+    finish_reasons = [running.finish_reasons.get() for _ in range(3)]
+    assert [(serial, reason.status) for serial, reason in finish_reasons] == [(0, 500), (1, 500), (2, 500)]
     assert error.__name__ in running.engine.failure
     running.engine.send(FlushReq(7))
     assert (running.replies.get_nowait().success, running.snapshot.requests(Load.CAPACITY)) == (False, 0)

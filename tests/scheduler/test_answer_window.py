@@ -1,4 +1,4 @@
-"""The rig's checker compares every token with that of a model whose answers see only a window of themselves."""
+"""Answer windows. The rig compares every token with that of a reference model that has the same window."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Chunks, the prefix cache and retraction. The rig compares every answer with that of the request run alone."""
+"""Chunked prefill, the prefix cache and retraction. The rig compares each answer with the request run alone."""
 
 from unittest.mock import Mock
 
@@ -102,7 +102,7 @@ def test_a_request_that_fills_the_pool_is_served_even_if_its_prompt_is_cached(pr
 
 
 @both_depths
-def test_leaving_takes_effect_in_every_state(in_flight):
+def test_an_abort_takes_effect_in_every_state(in_flight):
     rig = Rig(pool=4096, chunk=32, in_flight=in_flight)
     left_from = set()
 

@@ -16,9 +16,9 @@ def call(rig, name, first_serial, prompts, n=1, new=1, **fields):
     specs = []
     for prompt in range(prompts):
         ids = tokens(3, stem=first_serial + prompt)
-        for choice in range(n):
+        for sample_index in range(n):
             spec = generate_req(first_serial + len(specs), ids, new, parents=(name,), **fields)
-            specs.append(structs.replace(spec, sampler=Sampler(seed=prompt, choice=choice)))
+            specs.append(structs.replace(spec, sampler=Sampler(seed=prompt, choice=sample_index)))
     for start in range(0, len(specs), 50):
         rig.submit_specs(specs[start : start + 50])
 
@@ -65,7 +65,7 @@ def test_a_stream_of_newcomers_does_not_starve_a_large_call():
     assert order(rig).index(39) < 100
 
 
-def test_a_call_that_fills_the_batch_gives_a_slot_to_a_newcomer_and_gets_it_back():
+def test_a_call_that_fills_the_batch_gives_a_batch_slot_to_a_newcomer_and_gets_it_back():
     rig = Rig(pool=4096, rows=16)
     call(rig, "large", 0, prompts=1, n=40, new=60)
     rig.turns(4)
@@ -88,7 +88,7 @@ def test_two_large_calls_settle_on_equal_shares():
 
 
 @pytest.mark.parametrize("large_calls", [2, 5])
-def test_several_large_calls_give_a_slot_to_a_small_one(large_calls):
+def test_several_large_calls_give_a_batch_slot_to_a_small_one(large_calls):
     rig = Rig(pool=8192, rows=32, chunk=128)
     for index in range(large_calls):
         call(rig, f"large{index}", 100 * index, prompts=1, n=TURN_SAMPLES + 1, new=20)
@@ -102,7 +102,7 @@ def test_several_large_calls_give_a_slot_to_a_small_one(large_calls):
     rig.finish()
 
 
-def test_calls_of_a_middling_size_do_not_take_slots_from_each_other():
+def test_calls_of_a_middling_size_do_not_take_batch_slots_from_each_other():
     rig = Rig(pool=8192, rows=32, chunk=128)
     for index in range(5):
         call(rig, f"group{index}", 100 * index, prompts=1, n=16, new=5)
@@ -137,7 +137,7 @@ def test_an_abort_can_end_a_call_a_slice_at_a_time():
 
 
 def test_a_call_that_is_alone_in_the_queue_is_not_searched_for_others(monkeypatch):
-    monkeypatch.setattr("headrace.scheduler.fairness.Shares.passing", None)
+    monkeypatch.setattr("headrace.scheduler.fairness.BatchShares.passing", None)
     rig = Rig(rows=16)
     call(rig, "large", 0, prompts=50)
     assert len(order(rig)) == 50

@@ -1,4 +1,4 @@
-"""An event holds masks back, in place of a slow grammar. The rig checks every answer against an unbatched run."""
+"""An event holds masks back, to stand in for a slow grammar. The rig checks every answer against an unbatched run."""
 
 import threading
 
@@ -101,7 +101,7 @@ def test_slow_masks_give_the_same_answers(rig, monkeypatch):
     rig.finish()
 
 
-def test_drafts_stop_when_the_steps_ration_is_spent():
+def test_drafts_stop_when_the_steps_budget_is_spent():
     ration = mask_ration.MaskRation()
     constraint = mask_ration.RationedConstraint(FakeConstraint("3"), ration)
     assert not constraint.advance(1)

@@ -6,7 +6,7 @@ from headrace.core.constraint import Grammar
 from headrace.core.errors import InvalidRequestError
 from headrace.core.messages import Aborted, AbortReq, PauseReq, ReachedLength
 from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
-from headrace.scheduler.policies import LPM_WINDOW
+from headrace.scheduler.policies import LPM_LOOKAHEAD
 from tests.sim.model import FakeConstraint
 from tests.support.rig import Rig, tokens
 
@@ -38,19 +38,19 @@ def test_finishing_order(arrivals, order):
     ("arrivals", "lost", "reason"),
     [([1, 2, 3, 4, 5, 6, 7], [2, 3, 4], DISPLACED), ([7, 6, 5, 4, 3, 2, 1], [3, 2, 1], QUEUE_FULL)],
 )
-def test_a_full_queue_loses_its_worst(arrivals, lost, reason):
+def test_a_full_queue_drops_its_lowest_priority(arrivals, lost, reason):
     aborted = [reply for reply in arrive_in_turn(arrivals).ended if isinstance(reply.ending.reason, Aborted)]
     assert [(reply.spec.priority, reply.ending.reason) for reply in aborted] == [(each, reason) for each in lost]
 
 
-def test_a_burst_between_two_steps_fills_the_rows_before_the_queue():
+def test_a_burst_between_two_steps_fills_the_batch_slots_before_the_queue():
     rig = Rig(rows=4, max_queued_requests=2)
     replies = [rig.submit(tokens(4)) for _ in range(8)]
     rig.finish()
     assert [reply.ending.reason for reply in replies] == [ReachedLength(4)] * 6 + [QUEUE_FULL] * 2
 
 
-def test_the_queue_limit_holds_when_memory_is_what_is_short():
+def test_the_queue_limit_holds_when_kv_pages_are_short():
     rig = Rig(pool=64, rows=8, max_queued_requests=1)
     rig.submit(tokens(40), 20)
     rig.submit(tokens(40, 1))
@@ -78,7 +78,7 @@ def test_nobody_is_preempted_unless_enough_room_results():
     assert (small.last.num_retractions, large.last.num_retractions) == (0, 0)
 
 
-def test_the_worst_and_newest_is_preempted():
+def test_the_newest_of_the_lowest_priority_is_preempted():
     rig = Rig(rows=3, preemption_threshold=10)
     running = [rig.submit(tokens(4), 30, priority=priority) for priority in (0, 0, 5)]
     rig.turns(2)
@@ -103,7 +103,7 @@ def test_lpm_prefers_cached_prompts_but_starves_nobody():
     while not cold.ending:
         rig.submit(tokens(40), 1)
         rig.turn()
-    assert rig.ended.index(cold) == 1 + LPM_WINDOW
+    assert rig.ended.index(cold) == 1 + LPM_LOOKAHEAD
 
 
 def test_the_waiting_timeout_spares_those_that_started():
@@ -127,7 +127,7 @@ def test_the_running_timeout_counts_from_admission_and_keeps_the_output():
     assert (reply.ending.timings.queue, reply.ending.timings.prefill, reply.ending.timings.decode) == (100, 0, 5)
 
 
-def test_memory_pressure_retracts_the_lowest_priority_which_resumes_before_newcomers():
+def test_kv_cache_pressure_retracts_the_lowest_priority_which_resumes_before_newcomers():
     rig = Rig(pool=96, rows=2, policy="lof")
     low, high = rig.submit(tokens(4, 1), 70), rig.submit(tokens(4, 2), 70, priority=1)
     rig.turn()

@@ -1,4 +1,4 @@
-"""Systems that the scheduler has never heard of, in lists that nobody else uses here. The rig judges every answer."""
+"""Plugins that the scheduler knows nothing about, in otherwise unused lists. The rig checks every answer."""
 
 import pytest
 
@@ -37,9 +37,9 @@ class OwnSteps(Plugin):
     def __init__(self, scheduler):
         self._scheduler, self._own = scheduler, scheduler.lists[ADOPTED]
 
-    def takes_computed(self, req, draw):
+    def takes_computed(self, req, first_token):
         move([req], self._scheduler.lists.prefill_launched, self._own)
-        self._extend(req, draw.tokens, draw.version)
+        self._extend(req, first_token.tokens, first_token.version)
         return True
 
     def planned(self, plan, serials):
@@ -48,13 +48,13 @@ class OwnSteps(Plugin):
         serials += [req.serial for req in self._own]
 
     def committing(self, plan, serials, result):
-        for serial, drawn in zip(serials, result.tokens, strict=True):
+        for serial, sampled in zip(serials, result.tokens, strict=True):
             if req := self._own.get(serial):
                 req.computed = req.scheduled
-                self._extend(req, drawn, plan.weight_version)
+                self._extend(req, sampled, plan.weight_version)
 
-    def _extend(self, req, drawn, version):
-        if reason := extend(req, drawn, version):
+    def _extend(self, req, sampled, version):
+        if reason := extend(req, sampled, version):
             self._scheduler.finish(req, reason)
 
 
@@ -74,7 +74,7 @@ def test_several_plugins_share_a_request(kinds):
     assert rig.ended == replies and all(reply.ending.reason == ReachedLength(6) for reply in replies)
 
 
-def test_a_plugins_segments_share_steps_with_prompts():
+def test_a_plugins_requests_share_steps_with_prompts():
     rig = rig_with(OwnSteps, chunk=16)
     replies = [rig.submit(tokens(8), 9), rig.submit(tokens(56, 1), 2)]
     rig.finish()

@@ -1,4 +1,4 @@
-"""Which weights gave each token, and which computed each prompt token's KV. The rig's checker judges every answer."""
+"""Weight version spans, over the output tokens and over the prompt's KV. The rig checks every answer."""
 
 import pytest
 
@@ -21,12 +21,12 @@ def make_rig(kind=Rig, **config):
 
 
 def spans_of(reply):
-    """Over the output, and over the prompt."""
+    """Returns the output's weight spans and the prefill's."""
     both = reply.ending.weight_spans, reply.ending.prefill_spans
     return tuple(spans and [(span.version, span.start, span.end) for span in spans] for spans in both)
 
 
-# Each case leaves a request in its list, and then gives the way out and the spans to expect.
+# Each case leaves a request in its list, and returns how to get it out and the spans to expect.
 def in_grammar(rig):
     reply = rig.submit(tokens(40), 6, grammar=Grammar("regex", "9"))
     return reply, lambda: rig.compiles[0].set_result(FakeConstraint("9")), [("v2", 0, 6)], [("v2", 0, 40)]
@@ -168,7 +168,7 @@ def test_a_request_in_any_list_gets_exact_spans(kind, change):
         rig = Rig(weight_version="v1", chunk=20, block=4, side=Filler(LowConfidence(threshold=0)))
     reply, let_out, *expected = CASES[kind](rig)
     if shelves and change == "change_weights":
-        expected[1] = [("v2", 0, 40)]  # it has not started, so it takes no KV of the old weights
+        expected[1] = [("v2", 0, 40)]  # the request has not started, so it takes no KV from the old weights
     assert reply.was_in is kind
     getattr(rig, change)("v2")
     if let_out:
@@ -220,7 +220,7 @@ def test_no_output_is_one_empty_span_under_the_present_label(new, prefill_spans)
     assert (spans_of(reply), reply.last.weight_version) == (([("v2", 0, 0)], prefill_spans), "v2")
 
 
-def test_a_hit_keeps_the_labels_of_its_kv_even_inside_a_page():
+def test_a_prefix_cache_hit_keeps_the_labels_of_its_kv_even_inside_a_page():
     rig = make_rig()
     first = rig.submit(tokens(20), 14)
     rig.turns(3)

@@ -1,4 +1,4 @@
-"""Prompts that may not be split, as an encoder's are."""
+"""Prompts that cannot use chunked prefill, such as an encoder model's."""
 
 from headrace.core.messages import Aborted, AbortReq, ReachedLength
 from tests.support.rig import Rig, tokens
@@ -19,7 +19,7 @@ def test_a_prompt_that_does_not_fit_the_rest_of_a_step_opens_the_next(monkeypatc
     assert all(isinstance(reply.ending.reason, ReachedLength) for reply in replies)
 
 
-def test_one_that_waits_for_the_next_step_can_be_aborted():
+def test_a_prompt_that_waits_for_the_next_step_can_be_aborted():
     rig = Rig(chunk=64, whole_prompts=True, prefix_cache=False)
     _, second = (rig.submit(tokens(40), new=0) for _ in range(2))
     rig.turn()

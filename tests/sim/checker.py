@@ -1,4 +1,4 @@
-"""Judges a run. Shares no logic with the scheduler: it keeps its own account of what was asked and answered."""
+"""Checks a run. Shares no logic with the scheduler, and keeps its own record of requests and replies."""
 
 from collections import Counter
 from functools import partial
@@ -9,7 +9,7 @@ from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, ReachedLength, WeightSpan
 from headrace.core.step import PAGE_TOKENS, pages_for
 from tests.sim.documents import Accounts
-from tests.sim.model import Alone
+from tests.sim.model import ReferenceAnswer
 
 
 class Reply:
@@ -17,7 +17,7 @@ class Reply:
 
     def __init__(self, spec, half=None):
         self.spec = spec
-        self.half = half  # "prefill" or "decode", if another worker does the rest
+        self.half = half  # "prefill" or "decode" under disaggregation
         self.tokens, self.logprobs, self.prompt_logprobs = [], [], []
         self.accepted = False
         self.withheld = None
@@ -25,11 +25,11 @@ class Reply:
         self.last = None
         self.was_in = None
         self.arrived_at = self.admitted_at = None
-        self.turn_came_at = 0.0  # in its chain
-        self.follows_its_chain = False  # it was aborted because another link had ended
+        self.turn_came_at = 0.0  # when the request's turn in its chain came
+        self.follows_its_chain = False  # aborted because another link of its chain had ended
 
     def take(self, output):
-        assert self.withheld is None or (output.ending and not output.tokens), "output after a withheld ending"
+        assert self.withheld is None or (output.ending and not output.tokens), "output after a withheld final output"
         self.tokens += output.tokens
         self.logprobs += output.logprobs or []
         self.prompt_logprobs += output.prompt_logprobs or []
@@ -46,11 +46,11 @@ class Checker:
         self._mirror = None  # the prefix cache as its events describe it, once there are any
         self._scheduler = scheduler
         self._runner = runner
-        self._version = runner.version  # before the change that is being judged
+        self._version = runner.version  # the version before the change that is being checked
         self._clock = clock
         self._half = half
         self._limits = scheduler.config.limits
-        self._specs = {}  # by lease
+        self._specs = {}  # by allocation serial
         runner.spec_of = lambda scheduled_req: self._specs[scheduled_req.allocation]
         runner.adopts = lambda spec: half == "decode" and spec.bootstrap
         self._every_page = list(range(self._limits.max_total_tokens // PAGE_TOKENS))
@@ -62,7 +62,7 @@ class Checker:
         return reply
 
     def observe(self, update):
-        """Check one published state, and return the replies that it ends."""
+        """Checks one `EngineUpdate`, and returns the replies that it finishes."""
         self.snapshot = update.snapshot
         for serial in update.accepted:
             assert not self.live[serial].accepted, "accepted twice"
@@ -70,7 +70,7 @@ class Checker:
         self._follow(update.kv_events)
         ended = []
         for output in update.outputs:
-            assert output.serial in self.live, f"request {output.serial} was answered after its ending"
+            assert output.serial in self.live, f"request {output.serial} was answered after its final output"
             self.live[output.serial].take(output)
             if output.ending:
                 ended.append(self.live.pop(output.serial))
@@ -88,7 +88,7 @@ class Checker:
         assert (pool.used, pool.free + pool.evictable) == (0, pool.capacity), "pages leaked"
         assert not (self.snapshot.window_pool and self.snapshot.window_pool.used), "window pages leaked"
         assert not (self.snapshot.device_pool and self.snapshot.device_pool.used), "device pages leaked"
-        assert len(self._scheduler.memory.free_batch_slots) == self._limits.max_running_requests, "rows leaked"
+        assert len(self._scheduler.memory.free_batch_slots) == self._limits.max_running_requests, "batch slots leaked"
         assert self.snapshot.step_started_at is None
 
     def _follow(self, kv_events):
@@ -117,14 +117,14 @@ class Checker:
             labels = [req.spec.priority_label for req in members if req.spec.priority_label]
             assert stats.by_priority == {label: labels.count(label) for label in labels}
             for req in members:
-                assert req.serial in self.live, f"request {req.serial} is still in {kind} after its ending"
+                assert req.serial in self.live, f"request {req.serial} is still in {kind} after its final output"
                 assert (req.allocation is not None) == kind.holds_kv
                 self.live[req.serial].was_in = kind
                 listed.append(req.serial)
                 if req.allocation:
                     if not self._scheduler.in_flight_steps:
                         assert len(req.allocation.pages) <= pages_for(len(req.tokens) + self._limits.block), (
-                            "a guess kept its page"
+                            "a draft token kept its page"
                         )
                     if self.live[req.serial].admitted_at is None:
                         self.live[req.serial].admitted_at = self._clock()
@@ -134,8 +134,8 @@ class Checker:
         return allocations
 
     def _check_pages(self, allocations, stats):
-        memory = self._scheduler.memory
-        allocations += memory.awaiting_steps()
+        kv_cache = self._scheduler.memory
+        allocations += kv_cache.awaiting_steps()
         holders = {allocation.serial: allocation for allocation in allocations}
         for step in self._runner.in_flight:
             assert step.tokens <= self._limits.step_tokens
@@ -144,14 +144,16 @@ class Checker:
                 assert allocation and self._holds(allocation, scheduled_req, pages), (
                     "a page was freed under a launched step"
                 )
-        rows = [*memory.free_batch_slots, *(allocation.batch_slot for allocation in allocations)]
-        assert len(rows) == len(set(rows)) == self._limits.max_running_requests, "rows do not add up"
+        batch_slots = [*kv_cache.free_batch_slots, *(allocation.batch_slot for allocation in allocations)]
+        assert len(batch_slots) == len(set(batch_slots)) == self._limits.max_running_requests, (
+            "batch slots do not add up"
+        )
 
         shared, private = set(), []
-        for allocation in (*allocations, *memory.pins()):
+        for allocation in (*allocations, *kv_cache.pins()):
             shared.update(allocation.pages[: allocation.shared])
             private += allocation.pages[allocation.shared :]
-        free, evictable = list(memory.cache.pool), memory.cache.tree.evictable
+        free, evictable = list(kv_cache.cache.pool), kv_cache.cache.tree.evictable
         pages = sorted([*free, *evictable, *shared, *private])
         assert pages == self._every_page, f"pages do not add up: {_miscounted(pages, self._every_page)}"
         counted = [len(free), len(evictable), len(shared) + len(private)]
@@ -184,7 +186,7 @@ class Checker:
         assert (stats.free, stats.used) == (len(free) * PAGE_TOKENS, len(held) * PAGE_TOKENS)
 
     def _check_window_pages(self, holders):
-        memory, window, stats = self._scheduler.memory, self._limits.window, self.snapshot.window_pool
+        kv_cache, window, stats = self._scheduler.memory, self._limits.window, self.snapshot.window_pool
         for step in self._runner.in_flight:
             for (scheduled_req, pages), table in zip(step.scheduled_reqs, step.window_tables, strict=True):
                 first, allocation = (
@@ -198,8 +200,8 @@ class Checker:
         for req in self._scheduler.lists.running():
             kept = req.computed - req.allocation.window.first * PAGE_TOKENS
             assert kept < window + 2 * PAGE_TOKENS, "a page that no step can read is still held"
-        held = {page for allocation in (*holders.values(), *memory.pins()) for page in allocation.window.held}
-        free, evictable = list(memory.windows.pool), memory.windows.shared.evictable
+        held = {page for allocation in (*holders.values(), *kv_cache.pins()) for page in allocation.window.held}
+        free, evictable = list(kv_cache.windows.pool), kv_cache.windows.shared.evictable
         every = list(range(self._limits.max_window_tokens // PAGE_TOKENS))
         assert sorted([*free, *evictable, *held]) == every, "window pages do not add up"
         assert [stats.free, stats.evictable, stats.used] == [
@@ -208,22 +210,24 @@ class Checker:
 
     def _check_answer(self, reply):
         spec, reason = reply.spec, reply.ending.reason
-        alone = self._alone(spec)
+        expected = self._reference(spec)
         if reply.half == "prefill":
-            alone.tokens, alone.reason = alone.tokens[:1], ReachedLength(0)
+            expected.tokens, expected.reason = expected.tokens[:1], ReachedLength(0)
         elif reply.half == "decode":
-            alone.prompt_logprobs = []
+            expected.prompt_logprobs = []
         count = len(reply.tokens)
-        cut_short = isinstance(reason, Aborted) and (reason != alone.reason or reply.follows_its_chain)
-        assert reply.tokens == (alone.tokens[:count] if cut_short else alone.tokens), f"{spec.rid} got wrong tokens"
-        assert cut_short or reason == alone.reason
+        cut_short = isinstance(reason, Aborted) and (reason != expected.reason or reply.follows_its_chain)
+        assert reply.tokens == (expected.tokens[:count] if cut_short else expected.tokens), (
+            f"{spec.rid} got wrong tokens"
+        )
+        assert cut_short or reason == expected.reason
         assert reply.accepted or isinstance(reason, Aborted)
         if not isinstance(reason, Aborted):
             assert (reply.withheld is not None) == spec.withhold
         if spec.logprobs:
-            assert reply.logprobs == alone.logprobs[:count]
+            assert reply.logprobs == expected.logprobs[:count]
             scored = len(reply.prompt_logprobs) if isinstance(reason, Aborted) and not count else None
-            assert reply.prompt_logprobs == alone.prompt_logprobs[:scored]
+            assert reply.prompt_logprobs == expected.prompt_logprobs[:scored]
         assert reply.last.cached_tokens < len(spec.prompt)
         if drafts := reply.ending.drafts:
             prefills = 1 + reply.last.num_retractions
@@ -231,11 +235,11 @@ class Checker:
             assert count <= prefills + drafts.steps + drafts.accepted
         self._check_spans(reply)
 
-    def _alone(self, spec):
-        return Alone(spec, partial(self._weights_before, spec), self._limits.answer_window)
+    def _reference(self, spec):
+        return ReferenceAnswer(spec, partial(self._weights_before, spec), self._limits.answer_window)
 
     def _weights_before(self, spec, position):
-        """Any will do past the point where a request was cut short."""
+        """Returns the weights that computed each token before `position`. Past an abort, any weights will do."""
         origin = self._runner.origins.get((spec.serial, position))
         return origin.context.weights[:position] if origin else [0] * position
 

@@ -1,4 +1,4 @@
-"""Which events have met a request in which list."""
+"""Counts which events have happened to a request in which list."""
 
 from collections import Counter
 from enum import Enum, auto
@@ -18,9 +18,9 @@ class Event(Enum):
     GRAMMAR_FAILURE = auto()
     DISPLACEMENT = auto()
     RETRACTION = auto()
-    RIGHT_GUESS = auto()
+    DRAFT_ACCEPTED = auto()
     RETRY = auto()
-    TWIN_ENDED = auto()
+    PEER_ENDED = auto()
     LINK_LOST = auto()
     COPY_FAILURE = auto()
     # These hit the server, and count for every list that held a request.
@@ -42,9 +42,9 @@ class Event(Enum):
 
 
 def is_possible(kind, event):
-    """Everything is, unless it is ruled out here: a new kind of list demands coverage."""
+    """Every pair is possible unless it is ruled out here, so a new kind of list must be covered too."""
     match event:
-        case Event.TWIN_ENDED | Event.LINK_LOST | Event.CUT | Event.RESTART if kind in _NOT_IN_PAIRS:
+        case Event.PEER_ENDED | Event.LINK_LOST | Event.CUT | Event.RESTART if kind in _NOT_IN_PAIRS:
             return False
         case Event.COPY_FAILURE:
             return kind is ListKind.HISPARSE_STAGING
@@ -54,17 +54,17 @@ def is_possible(kind, event):
             return kind.holds_kv
         case Event.RETRY:
             return kind in (ListKind.RESTORING, ListKind.CHUNKED, ListKind.PREFILL_LAUNCHED, ListKind.PD_SENDING)
-        case Event.TWIN_ENDED | Event.LINK_LOST:
-            # The handover is behind those, and a link of a chain has no twin.
+        case Event.PEER_ENDED | Event.LINK_LOST:
+            # These requests are past their KV transfer, and a link of a chain has no peer.
             return kind not in (*_RESUMING, ListKind.DECODING, ListKind.WITHHELD, ListKind.PARKED)
         case Event.GRAMMAR_FAILURE:
             return kind in (ListKind.GRAMMAR, ListKind.PREFILL_LAUNCHED, ListKind.DECODING, ListKind.PD_RECEIVING)
-        case Event.RIGHT_GUESS:
+        case Event.DRAFT_ACCEPTED:
             return kind is ListKind.DECODING
         case Event.DISPLACEMENT:
             return kind.load in (Load.CAPACITY, Load.DEFERRED) and not kind.holds_kv and kind not in _RESUMING
         case Event.WEIGHT_SWAP | Event.SLEEP:
-            return kind is not ListKind.PREFILL_LAUNCHED  # they wait for the steps in flight
+            return kind is not ListKind.PREFILL_LAUNCHED  # these events wait for the in-flight steps
         case Event.TIMEOUT:
             return kind is not ListKind.WITHHELD
     return True

@@ -13,15 +13,15 @@ from headrace.features.diffusion.algorithms import JointThreshold, LowConfidence
 from headrace.features.diffusion.strategy import Diffusion
 from headrace.runner.diffusion import with_blocks
 from tests.sim.checker import Checker
-from tests.sim.model import BAD_LOGITS, POISON, draw, kv_value, page_weight, salt_of, score, stop_matcher_for
+from tests.sim.model import BAD_LOGITS, POISON, kv_value, page_weight, salt_of, sample_token, score, stop_matcher_for
 from tests.sim.runner import FakeRunner, Origin
 from tests.sim.workload import Workload
 
-MASK = 7  # prompts hold it too
+MASK = 7  # also occurs in prompts
 
 
 def block_values(tokens, start, digest, weights, adapter, salt):
-    """Each depends on its whole block, and on all before that."""
+    """Returns a block's fake KV values. Each depends on the whole block, and on everything before it."""
     seen = hash((digest, *tokens))
     return [kv_value(token, at, seen, weights[at], adapter, salt) for at, token in enumerate(tokens, start)]
 
@@ -30,15 +30,15 @@ def weighed(values, start):
     return sum(page_weight(at) * value for at, value in enumerate(values, start))
 
 
-def draw_at(digest, position, sampler, before, banned):
+def sample_at(digest, position, sampler, before, banned):
     logits = hash((digest, position))
-    return score(logits, draw(logits, sampler, before, banned, None))
+    return score(logits, sample_token(logits, sampler, before, banned, None))
 
 
 class BlockRunner(FakeRunner):
     def __init__(self, limits, *rest):
         super().__init__(limits, *rest)
-        self.passes = defaultdict(list)  # by serial and block: the weights of each position, and the version
+        self.denoising_steps = defaultdict(list)  # by serial and block: the weights of each position, and the version
         self.algorithm = None
         self._block = limits.block
         self._allocations = {}  # by serial and block
@@ -63,20 +63,26 @@ class BlockRunner(FakeRunner):
             result.errors[index] = BAD_LOGITS
             return
         if self._allocations.get((spec.serial, start)) != scheduled_req.allocation:
-            self._allocations[spec.serial, start], self.passes[spec.serial, start] = scheduled_req.allocation, []
-        self.passes[spec.serial, start].append((list(weights), version))
+            self._allocations[spec.serial, start], self.denoising_steps[spec.serial, start] = (
+                scheduled_req.allocation,
+                [],
+            )
+        self.denoising_steps[spec.serial, start].append((list(weights), version))
         result.logprobs[index] = [
-            draw_at(digest, scheduled_req.start + each.index, spec.sampler, each.edits.history, each.edits.banned)
+            sample_at(digest, scheduled_req.start + each.index, spec.sampler, each.edits.history, each.edits.banned)
             for each in scheduled_req.filling.masked_positions
         ]
 
 
-class FilledAlone:
-    """The right answer, from a loop with no pages, batches or cache. `passes` only says which weights each one had."""
+class ReferenceDiffusionAnswer:
+    """The expected answer, from a loop with no pages, batches or cache.
 
-    def __init__(self, spec, limits, algorithm, passes):
+    `denoising_steps` only says which weights each step had.
+    """
+
+    def __init__(self, spec, limits, algorithm, denoising_steps):
         self.tokens, self.logprobs, self.prompt_logprobs, self.versions = [], [], [], []
-        self._spec, self._limits, self._algorithm, self._passes = spec, limits, algorithm, passes
+        self._spec, self._limits, self._algorithm, self._denoising_steps = spec, limits, algorithm, denoising_steps
         self._digests = {}
         self.reason = self._generate(spec)
 
@@ -85,7 +91,9 @@ class FilledAlone:
         if stop.max_new_tokens and spec.prompt[-1] == POISON:
             return Aborted(BAD_LOGITS, 500)
         while len(self.tokens) < stop.max_new_tokens:
-            for scored, version in self._fill(spec.prompt + self.tokens)[: stop.max_new_tokens - len(self.tokens)]:
+            for scored, version in self._denoise_block(spec.prompt + self.tokens)[
+                : stop.max_new_tokens - len(self.tokens)
+            ]:
                 self.tokens.append(scored.token)
                 self.logprobs.append(scored)
                 self.versions.append(version)
@@ -95,32 +103,34 @@ class FilledAlone:
                     return Stopped(match)
         return ReachedLength(stop.max_new_tokens)
 
-    def _fill(self, known):
+    def _denoise_block(self, known):
         spec, algorithm, size = self._spec, self._algorithm, self._limits.block
         start = len(known) // size * size
         free = range(len(known), min(start + size, self._limits.max_request_tokens))
-        text, written, passes = known + [MASK] * len(free), {}, iter(self._passes[spec.serial, start])
+        text, written, denoising_steps = known + [MASK] * len(free), {}, iter(self._denoising_steps[spec.serial, start])
         is_joint = isinstance(algorithm, JointThreshold)
         edits_left = algorithm.max_post_edit_steps if is_joint else 0
         while (masked := [at for at in free if at not in written]) or edits_left:
             edits_left -= not masked
-            weights, version = next(passes, ([0] * len(text), None))  # any will do once a request was cut short
-            digest, drawn = self._digest(text, weights), {}
+            weights, version = next(
+                denoising_steps, ([0] * len(text), None)
+            )  # any will do once a request was cut short
+            digest, sampled = self._digest(text, weights), {}
             for at in free if is_joint else masked:
                 is_early = at < len(spec.prompt) + spec.stop.min_new_tokens
                 before = [text[at - 1]] if is_joint and algorithm.penalty_lambda and at > start else []
-                drawn[at] = draw_at(
+                sampled[at] = sample_at(
                     digest, at, spec.sampler, before, {MASK, *(spec.stop.token_ids if is_early else ())}
                 )
-            kept = [at for at in masked if math.exp(drawn[at].logprob) > algorithm.threshold]
-            kept = kept or sorted(masked, key=lambda at: -drawn[at].logprob)[:1]
+            kept = [at for at in masked if math.exp(sampled[at].logprob) > algorithm.threshold]
+            kept = kept or sorted(masked, key=lambda at: -sampled[at].logprob)[:1]
             if is_joint:
-                changed = [at for at in written if drawn[at].token != text[at]]
-                kept += [at for at in changed if math.exp(drawn[at].logprob) > algorithm.edit_threshold]
+                changed = [at for at in written if sampled[at].token != text[at]]
+                kept += [at for at in changed if math.exp(sampled[at].logprob) > algorithm.edit_threshold]
             if not kept:
                 break
             for at in kept:
-                text[at], written[at] = drawn[at].token, (drawn[at], version)
+                text[at], written[at] = sampled[at].token, (sampled[at], version)
         return [written[at] for at in free]
 
     def _digest(self, text, weights):
@@ -134,16 +144,16 @@ class FilledAlone:
 
 
 class BlockChecker(Checker):
-    def _alone(self, spec):
+    def _reference(self, spec):
         runner = self._runner
-        alone = FilledAlone(spec, self._limits, runner.algorithm, runner.passes)
-        for position, version in enumerate(alone.versions, len(spec.prompt)):
+        expected = ReferenceDiffusionAnswer(spec, self._limits, runner.algorithm, runner.denoising_steps)
+        for position, version in enumerate(expected.versions, len(spec.prompt)):
             runner.origins[spec.serial, position] = Origin(version, None)
-        return alone
+        return expected
 
 
 class Filler:
-    """Stands where a `Worker` or a `Rig` takes one side of a pair."""
+    """Installs the diffusion plugin. Passed as the `side` of a `Worker` or a `Rig`."""
 
     half = None
 
@@ -174,14 +184,14 @@ def in_blocks(config, size):
 
 class BlockWorkload(Workload):
     def call(self):
-        """Texts often part between the two pages of a long block."""
+        """Often makes prompts diverge between the two pages of a long block."""
         if self._rng.random() < 0.2:
             common = self._rng.choice(self._stems)[: self._rng.randrange(PAGE_TOKENS, 2 * PAGE_TOKENS)]
             self.remember(common + self._tokens(self._longest))
         return super().call()
 
     def _request(self, *arguments):
-        """Without what the service refuses."""
+        """Leaves out the options that the service refuses for a diffusion model."""
         spec = super()._request(*arguments)
         logprobs = spec.logprobs and LogprobOptions()
         return structs.replace(spec, sampler=Sampler(seed=spec.serial), grammar=None, logprobs=logprobs)

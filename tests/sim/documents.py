@@ -1,4 +1,4 @@
-"""Chains of requests: a client that sends their links at any time, and an account of what each link is due."""
+"""Chains of requests: a client that sends their links at any time, and a record of what each link is due."""
 
 from msgspec import structs
 
@@ -7,7 +7,7 @@ from headrace.core.messages import BUDGET_SPENT, Aborted
 
 
 class Chains:
-    """A link may come long before its turn, just after it, or when its chain has already failed."""
+    """Sends each link long before its turn, just after it, or when its chain has already failed."""
 
     def __init__(self, checker, submit, close):
         self._live, self._submit, self._close = checker.live, submit, close
@@ -39,7 +39,7 @@ class Accounts:
     def __init__(self, clock):
         self._clock = clock
         self._accounts = {}
-        self._open = {}  # those with a live link
+        self._open = {}  # the accounts that have a live link
 
     def enter(self, reply):
         if link := reply.spec.link:
@@ -78,9 +78,9 @@ class Accounts:
             assert not (reply and reply.was_in is ListKind.PARKED), f"{reply.spec.rid} is parked in its own turn"
 
     def _give_turn(self, account):
-        """From here on it is judged as a request that had asked for no more than is left."""
+        """Starts the next link's turn. It is then checked as if it had asked for no more tokens than are left."""
         if (reply := account.live.get(account.turn)) and not reply.turn_came_at:
             stop = reply.spec.stop
-            most, least = min(stop.max_new_tokens, account.left), min(stop.min_new_tokens, account.left)
-            stop = structs.replace(stop, max_new_tokens=most, min_new_tokens=least)
+            max_tokens, min_tokens = min(stop.max_new_tokens, account.left), min(stop.min_new_tokens, account.left)
+            stop = structs.replace(stop, max_new_tokens=max_tokens, min_new_tokens=min_tokens)
             reply.spec, reply.turn_came_at = structs.replace(reply.spec, stop=stop), self._clock()

@@ -11,7 +11,7 @@ from tests.sim.runner import FakeRunner
 
 
 class FakeDraftModel(FakeRunner):
-    """Always right until `mistake` gives a token in place of its own, or its KV is of other weights."""
+    """Agrees with the target model, unless `mistake` returns another token or its KV is from other weights."""
 
     def __init__(self, served, limits, mistake=lambda: None):
         super().__init__(structs.replace(limits, max_window_tokens=limits.max_total_tokens))
@@ -29,7 +29,7 @@ class FakeDraftModel(FakeRunner):
 
 
 def speculator(runner, limits, draft_model=None):
-    """Its clock stands still, so it keeps its first belief: that guesses cost next to nothing."""
+    """The clock stands still, so the speculator keeps its first estimate: that draft tokens are almost free."""
     drafter = ModelDrafter(draft_model, limits, VOCAB, Share(0.001), lambda: 0.0) if draft_model else NgramDrafter()
     return Speculator(runner, drafter, StepCosts(knee=1000), lambda: 0.0)
 

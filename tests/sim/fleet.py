@@ -20,18 +20,18 @@ VANISHED = Aborted("Its worker was killed.", 502)
 PROMPTLY = 20  # ticks, which come to about 10 s
 
 
-class Twins:
-    """The two halves of one request."""
+class PeerRequests:
+    """The prefill request and the decode request of one disaggregated request."""
 
     def __init__(self, spec, prefill, decode, now):
         self.spec, self.workers, self.routed_at = spec, (prefill, decode), now
         self.reasons = {}  # by worker
-        self.alone_since = math.inf  # when one half first waited for another that had been cut short
+        self.alone_since = math.inf  # when one request began to wait for a peer that had been aborted
         self.ticks_overdue = 0
 
     @property
-    def has_a_lone_half(self):
-        """Whether one half still waits for another that is gone."""
+    def has_a_lone_request(self):
+        """Whether one of the requests still waits for a peer that is gone."""
         if any(isinstance(reason, Aborted) for reason in self.reasons.values()):
             for worker in self.workers:
                 reply = worker not in self.reasons and worker.live.get(self.spec.serial)
@@ -61,8 +61,8 @@ class Fleet(World):
         is_rare = self.fault_rate and any(worker.is_in_a_rare_state for worker in self.workers)
         if rng.random() < (0.2 if is_rare else self.fault_rate / 12):
             rng.choice([self._cut, self._restart])()
-        self._check_twins()
-        free = [worker for worker in self.workers if not worker.in_turn]
+        self._check_peers()
+        free = [worker for worker in self.workers if not worker.in_step]
         if free and len(free) == len(self.workers) - 1 and rng.random() < 0.5:
             rng.choice(free).turn()  # in the middle of another's step
 
@@ -73,20 +73,20 @@ class Fleet(World):
     def ended(self, worker, reply):
         super().ended(worker, reply)
         if reply.half and worker in self.workers:
-            twins, reason = self._twins[reply.spec.serial], reply.ending.reason
+            peers, reason = self._peers[reply.spec.serial], reply.ending.reason
             message = reason.message if isinstance(reason, Aborted) else ""
             if message.endswith((CAME_LATE.message, NO_DECODE_HALF.message, NO_PREFILL_HALF.message)):
-                has_cause = twins.reasons or twins.routed_at <= self._disturbed_at
-                assert has_cause, f"{twins.spec.rid} timed out, though its twin was only slow"
+                has_cause = peers.reasons or peers.routed_at <= self._disturbed_at
+                assert has_cause, f"{peers.spec.rid} timed out, though its peer was only slow"
             elif "ended on its" in message:
-                (cause,) = twins.reasons.values()
+                (cause,) = peers.reasons.values()
                 assert (reason.message.split(" worker: ")[1], reason.status) == (cause.message, cause.status)
-            twins.reasons[worker] = reason
+            peers.reasons[worker] = reason
 
     def _start_workers(self):
         rng = self.rng
-        self._network, self._twins, self._on_the_way, self._in_preparation = Network(), {}, [], []
-        self._disturbed_at = -1.0  # the last time at which word of a half may have been lost, or held up for long
+        self._network, self._peers, self._on_the_way, self._in_preparation = Network(), {}, [], []
+        self._disturbed_at = -1.0  # the last time at which a message may have been lost or long delayed
         self._speeds = rng.choice([[0, 0, 1, 4], [1, 8], [20]])  # frames in a tick
         self._ports = rng.choice([[9000], [9000], [9000, 9001]])
         self._replicas = rng.choice([1, len(self._ports)])  # of one server, or servers of their own
@@ -113,16 +113,16 @@ class Fleet(World):
             structs.replace(spec, bootstrap=Bootstrap(HOST, port, 2 * spec.serial + rank, named)) for spec in specs
         ]
         for spec in specs:
-            self._twins[spec.serial] = Twins(spec, self.workers[rank], decode, self.now)
+            self._peers[spec.serial] = PeerRequests(spec, self.workers[rank], decode, self.now)
         self._on_the_way += [(self.workers[rank], specs), (decode, specs)]
 
     def _receive(self, worker, specs):
-        """A worker's service may fail to parse a call, and so tell nobody. Otherwise it may take long over it."""
+        """Delivers a call to a worker's service, which may be slow, or fail to parse it and so tell no peer."""
         if worker not in self.workers:
             return
         if self.rng.random() < self.fault_rate / 10:
             for spec in specs:
-                self._twins[spec.serial].reasons[worker] = INVALID
+                self._peers[spec.serial].reasons[worker] = INVALID
             return
         worker.expect(specs[0].serial, specs)
         if self.rng.random() < 0.05:
@@ -137,12 +137,12 @@ class Fleet(World):
             worker.submit(specs)
         else:
             for spec in specs:
-                self._twins[spec.serial].reasons[worker] = INVALID
+                self._peers[spec.serial].reasons[worker] = INVALID
                 worker.refuse(spec, INVALID)
         worker.expect(specs[0].serial)
 
     def _live(self):
-        return max(len(self._twins), *(len(worker.live) for worker in self.workers))
+        return max(len(self._peers), *(len(worker.live) for worker in self.workers))
 
     def _cut(self):
         if ends := self._network.ends:
@@ -157,17 +157,17 @@ class Fleet(World):
         self.workers = [*self.workers[:index], Worker(self, killed.config, side), *self.workers[index + 1 :]]
         for worker in self.workers:
             worker.meet_every_list(Event.RESTART)
-        for twins in self._twins.values():
-            if killed in twins.workers:
-                twins.reasons.setdefault(killed, VANISHED)
+        for peers in self._peers.values():
+            if killed in peers.workers:
+                peers.reasons.setdefault(killed, VANISHED)
 
-    def _check_twins(self):
-        is_still = self._network.is_quiet and all(worker.is_settled and not worker.in_turn for worker in self.workers)
-        for serial, twins in list(self._twins.items()):
-            assert not (is_still and twins.are_waiting), f"{twins.spec.rid} is in a deadlock"
-            if len(twins.reasons) == 2:
-                del self._twins[serial]
-            elif twins.reasons and twins.has_a_lone_half:
-                twins.alone_since = min(twins.alone_since, self.now)
-                twins.ticks_overdue += self.now > max(twins.alone_since, self._disturbed_at) + LONE_SECONDS
-                assert twins.ticks_overdue <= PROMPTLY, f"{twins.spec.rid} outlived its twin"
+    def _check_peers(self):
+        is_still = self._network.is_quiet and all(worker.is_settled and not worker.in_step for worker in self.workers)
+        for serial, peers in list(self._peers.items()):
+            assert not (is_still and peers.are_waiting), f"{peers.spec.rid} is in a deadlock"
+            if len(peers.reasons) == 2:
+                del self._peers[serial]
+            elif peers.reasons and peers.has_a_lone_request:
+                peers.alone_since = min(peers.alone_since, self.now)
+                peers.ticks_overdue += self.now > max(peers.alone_since, self._disturbed_at) + LONE_SECONDS
+                assert peers.ticks_overdue <= PROMPTLY, f"{peers.spec.rid} outlived its peer"

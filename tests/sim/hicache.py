@@ -1,4 +1,4 @@
-"""The real tiers over the fake runner's pages. Copies run when the world says so, and entries go missing."""
+"""The real HiCache over the fake runner's pages. Copies run when the world says so, and entries go missing."""
 
 from collections import deque
 from functools import partial
@@ -27,23 +27,23 @@ class FakePool:
     layout = KvLayout("fake", "int64", 1, 1, 1, PAGE_BYTES)
 
     def __init__(self, tiers, group):
-        self._tiers, self._group = tiers, group
+        self._hicache, self._group = tiers, group
 
     def read(self, pages, tokens):
-        rows = [(self._tiers.runner.read_page(self._group, page) * 2)[:2] for page in pages]
+        rows = [(self._hicache.runner.read_page(self._group, page) * 2)[:2] for page in pages]
         return np.array(rows, np.int64).reshape(len(pages), 1, -1).view(np.uint8)
 
     def write(self, pages, data):
-        self._tiers.written += [(self._group, page) for page in pages]
+        self._hicache.written += [(self._group, page) for page in pages]
         for page, rows in zip(pages, data.view(np.int64).reshape(-1, 2, PAGE_TOKENS).tolist(), strict=True):
-            self._tiers.runner.write_page(self._group, page, [*rows, [self._tiers.version] * PAGE_TOKENS])
+            self._hicache.runner.write_page(self._group, page, [*rows, [self._hicache.version] * PAGE_TOKENS])
 
 
-class FakeTiers:
+class FakeHiCache:
     def __init__(self, runner, shelves):
         self.runner, self.shelves = runner, shelves
         self.jobs, self.written = deque(), []
-        self.version = None  # that the pages of the job under way are to be labelled with
+        self.version = None  # the weight version for the pages that the current job writes
         self._restoring = None
 
     def make_plugin(self, scheduler):
@@ -64,5 +64,5 @@ class FakeTiers:
         allocations = [req.allocation for req in self._restoring]
         held = {(0, page) for allocation in allocations for page in allocation.pages[allocation.shared :]}
         held |= {(1, page) for allocation in allocations if allocation.window for page in allocation.window.held}
-        work()  # it ends by waking the plugins, which may end the request
+        work()  # ends by waking the plugins, which may end the request
         assert held.issuperset(self.written), "a copy touched a page that its request had given up"

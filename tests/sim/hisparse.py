@@ -13,7 +13,7 @@ COPY_FAILED = "the copy broke"
 
 
 def with_device_pool(rng, config):
-    """Its pool becomes the device's."""
+    """Returns `config` with its KV pool as the device pool, and a host pool added."""
     device = config.limits.max_total_tokens
     limits = structs.replace(
         config.limits,
@@ -24,8 +24,8 @@ def with_device_pool(rng, config):
     return structs.replace(config, limits=limits, max_draft_tokens=0)
 
 
-class SplitRunner(FakeRunner):
-    """A prompt touches only its device pages. A decoder reads its host pages, and misses once in each step."""
+class HiSparseRunner(FakeRunner):
+    """Prefill touches only device pages. A decoding request reads host pages, and has one miss in each step."""
 
     def __init__(self, limits, max_in_flight=1, version="default"):
         super().__init__(limits, max_in_flight, version)

@@ -14,7 +14,7 @@ BAD_LOGITS = "the logits are not finite"
 
 
 def kv_value(token, position, digest, weights, adapter, salt):
-    """Depends on everything before it, as real KV does, and on a namespace that must not be crossed."""
+    """Returns a fake KV value, which depends on everything before it and on the prefix cache namespace."""
     return hash((token, position, digest, weights, adapter, salt)) % 1_000_003
 
 
@@ -31,7 +31,7 @@ def score(digest, token):
     return TokenLogprob(token, -(hash((digest, token)) % 1000) / 100)
 
 
-def draw(digest, sampler, history, banned, allowed):
+def sample_token(digest, sampler, history, banned, allowed):
     choices = EVERY_TOKEN
     if banned or allowed is not None:
         mask = -1 if allowed is None else int.from_bytes(allowed, "little")
@@ -86,10 +86,10 @@ def stop_matcher_for(spec):
     return FakeStopMatcher() if spec.stop.strings else None
 
 
-class Alone:
-    """The right answer, from a loop with no pages, batches, chunks or cache.
+class ReferenceAnswer:
+    """The expected answer, from a loop with no pages, batches, chunks or cache.
 
-    `weights_before(position)` gives the weights that must have read each token before that one.
+    `weights_before(position)` returns the weights that must have computed each token before that position.
     """
 
     def __init__(self, spec, weights_before, answer_window=0):
@@ -131,7 +131,7 @@ class Alone:
             if ban := spec.sampler.repeat_ban:
                 banned = with_repeats(banned, ban, spec.prompt + self.tokens, allowed)
             digest = self._digest_of(spec.prompt + self.tokens)
-            token = draw(digest, spec.sampler, self.tokens if spec.sampler.penalizes else [], banned, allowed)
+            token = sample_token(digest, spec.sampler, self.tokens if spec.sampler.penalizes else [], banned, allowed)
             self.tokens.append(token)
             self.logprobs.append(score(digest, token))
             if token in stop.token_ids:

@@ -14,13 +14,13 @@ LINK_LOST = "The link to the peer was lost."
 BACKLOG = 8  # messages, which on the slowest network take seconds
 PAGE_BYTES = 100
 SILENT_TICKS = 20  # until each end of a silent link gives up
-WINDOW = 4  # frames that have left and not arrived
+MAX_FRAMES_IN_FLIGHT = 4  # frames that have left and not arrived
 
 _DECODER = msgspec.msgpack.Decoder(PeerMessage)
 
 
 class FakeCopy:
-    """Like a real one, it knows only page numbers, and goes on until it is revoked."""
+    """Like a real copy, this knows only page numbers, and goes on until it is revoked."""
 
     def __init__(self, transport, groups, first=0, tokens=0):
         self.pages = [(group, page) for group, pages in groups for page in pages]
@@ -41,7 +41,7 @@ class FakeCopy:
 
 
 class End:
-    """One worker's half of a link. Each transfer keeps its order, and may pass another."""
+    """One worker's end of a link. Each transfer stays in order, but may overtake another."""
 
     def __init__(self, transport):
         self.transport, self.number = transport, next(transport.numbers)
@@ -55,11 +55,11 @@ class End:
         return self.silent_for is None and not (self.messages or self.turns or self.on_the_wire)
 
     def pump(self):
-        """Deliver one frame, and send as many as the window takes."""
+        """Delivers one frame, and sends more until `MAX_FRAMES_IN_FLIGHT` are on the wire."""
         if self.silent_for is None:
             if self.on_the_wire:
                 self.other.receive(*self.on_the_wire.popleft())
-            while len(self.on_the_wire) < WINDOW and (self.messages or self.turns):
+            while len(self.on_the_wire) < MAX_FRAMES_IN_FLIGHT and (self.messages or self.turns):
                 self._send()
 
     def receive(self, transfer, index, data):
@@ -176,14 +176,14 @@ class Network:
         return transport
 
     def leave(self, transport, noticed_after=0):
-        """Its process has been killed."""
+        """Removes a transport as if its process had been killed."""
         for end in transport.ends.values():
             self.cut(end, noticed_after)
         self.transports.remove(transport)
         self.listeners = {address: each for address, each in self.listeners.items() if each is not transport}
 
     def cut(self, end, noticed_after=0):
-        """Nothing more crosses, and both ends learn of it some ticks later."""
+        """Stops all traffic on a link. Both ends notice `noticed_after` ticks later."""
         for each in filter(None, [end, end.other]):
             if each.silent_for is None:
                 each.silent_for = SILENT_TICKS - noticed_after

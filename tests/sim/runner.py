@@ -6,10 +6,10 @@ from typing import NamedTuple
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import Sampler, StopRule
 from headrace.core.step import PAGE_TOKENS, PENDING_TOKEN, DraftToken, StepResult, pages_for
-from tests.sim.model import BAD_LOGITS, POISON, draw, kv_value, page_weight, salt_of, score
+from tests.sim.model import BAD_LOGITS, POISON, kv_value, page_weight, salt_of, sample_token, score
 
 GARBAGE = 999_999_937
-_ANYONE = GenerateReq(-1, "", [], Sampler(), StopRule(1))  # where no checker says whose a segment is
+_DEFAULT_SPEC = GenerateReq(-1, "", [], Sampler(), StopRule(1))  # used when no checker sets `spec_of`
 
 
 class StepFaultError(Exception):
@@ -17,16 +17,16 @@ class StepFaultError(Exception):
 
 
 def _inputs(scheduled_req):
-    return scheduled_req.tokens + [guess.token for guess in scheduled_req.draft_tokens]
+    return scheduled_req.tokens + [draft_token.token for draft_token in scheduled_req.draft_tokens]
 
 
 class Context:
-    """What one lease has really read."""
+    """What the steps of one KV allocation have actually read."""
 
     def __init__(self):
         self.weights = []  # for each position; a prefix hit must be of the weights that run the first step
         self.prompt_versions = None  # for each prompt token
-        self.has_drawn = False
+        self.has_sampled = False
 
 
 class Origin(NamedTuple):
@@ -37,7 +37,7 @@ class Origin(NamedTuple):
 
 
 class FakeStep:
-    """Computes nothing until it is collected, so whatever happens in between can corrupt it."""
+    """Computes nothing until its result is collected, so a bug that frees its pages early corrupts it."""
 
     def __init__(self, runner, plan):
         self._runner = runner
@@ -72,7 +72,7 @@ class FakeRunner:
     def __init__(self, limits, max_in_flight=1, version="default"):
         pages = limits.max_total_tokens // PAGE_TOKENS
         self.window, self.answer_window = limits.window, limits.answer_window
-        self.window_table = None  # of the segment that is running
+        self.window_table = None  # of the scheduled request that is running
         self.max_in_flight = max_in_flight
         self.version = version  # the label that the weights really have
         self.weights = 0
@@ -81,16 +81,16 @@ class FakeRunner:
         self.origins = {}  # by serial and position
         self.during_step = lambda: None
         self.should_fail = lambda: False
-        self.spec_of = lambda scheduled_req: _ANYONE
-        self.gives_no_token = lambda: False  # a step may leave a decoder where it was
+        self.spec_of = lambda scheduled_req: _DEFAULT_SPEC
+        self.gives_no_token = lambda: False  # whether a step gives a decoding request no token
         self.on_launch = lambda: None
-        self.adopts = lambda spec: False  # whether its KV may be of another worker's weights
+        self.adopts = lambda spec: False  # whether the request's KV may come from another worker's weights
         self._kv = [[GARBAGE] * PAGE_TOKENS for _ in range(pages)]
         self._window_kv = [[GARBAGE] * PAGE_TOKENS for _ in range(limits.max_window_tokens // PAGE_TOKENS)]
         self._versions = [[None] * PAGE_TOKENS for _ in range(pages)]
         self._writers = [[0] * PAGE_TOKENS for _ in range(pages)]  # the weights that computed each slot
-        self._contexts = defaultdict(Context)  # by lease
-        self._last_drawn = {}  # by row
+        self._contexts = defaultdict(Context)  # by allocation serial
+        self._last_sampled = {}  # by batch slot
         self._poisoned = set()
 
     def poison(self, spec):
@@ -118,7 +118,7 @@ class FakeRunner:
         self._window_kv = [[GARBAGE] * PAGE_TOKENS for _ in self._window_kv]
 
     def read_page(self, group, page, tokens=PAGE_TOKENS):
-        """Its values, and for the first group who wrote them."""
+        """Returns a page's KV values and, for the first group, the weights and version that wrote them."""
         return [pool[page][:tokens] for pool in self._pools(group)]
 
     def write_page(self, group, page, data):
@@ -129,7 +129,7 @@ class FakeRunner:
         return [self._window_kv] if group else [self._kv, self._writers, self._versions]
 
     def run(self, scheduled_req, pages, index, result, version, spec):
-        pending = self._last_drawn.get(scheduled_req.batch_slot, 1)
+        pending = self._last_sampled.get(scheduled_req.batch_slot, 1)
         context, end = self._contexts[scheduled_req.allocation], scheduled_req.start + len(scheduled_req.tokens)
         if not context.weights and self.adopts(spec):
             context.weights = [writer for page in pages for writer in self._writers[page]]
@@ -149,21 +149,21 @@ class FakeRunner:
         result.tokens.append([])
         if not spec.stop.max_new_tokens and end == len(spec.prompt):
             logits(len(digests) - 1)
-        if scheduled_req.sampler is None or (context.has_drawn and self.gives_no_token()):
+        if scheduled_req.sampler is None or (context.has_sampled and self.gives_no_token()):
             return
         if (scheduled_req.sampler, end) in self._poisoned:
             result.errors[index] = BAD_LOGITS
             return
-        context.has_drawn = True
-        for offset, guess in enumerate(
+        context.has_sampled = True
+        for offset, draft_token in enumerate(
             [DraftToken(None, scheduled_req.edits), *scheduled_req.draft_tokens], len(scheduled_req.tokens) - 1
         ):
-            if result.tokens[index] and result.tokens[index][-1] != guess.token:
+            if result.tokens[index] and result.tokens[index][-1] != draft_token.token:
                 break
-            edits, digest = guess.edits, logits(offset)
+            edits, digest = draft_token.edits, logits(offset)
             history = [pending if token == PENDING_TOKEN else token for token in edits.history] if edits else []
             banned, allowed = (edits.banned, edits.allowed) if edits else ((), None)
-            token = self._last_drawn[scheduled_req.batch_slot] = draw(
+            token = self._last_sampled[scheduled_req.batch_slot] = sample_token(
                 digest, scheduled_req.sampler, history, banned, allowed
             )
             result.tokens[index].append(token)
@@ -192,7 +192,7 @@ class FakeRunner:
         return [*range(prompt), *range(max(prompt, position + 1 - self.answer_window), position)]
 
     def _window_agrees(self, pages, start, end):
-        """Window layers store what the others do, so a stale page shows as a difference."""
+        """Sliding-window layers store the same values as the others, so a stale page shows as a difference."""
         for position in range(start, end):
             index, slot = divmod(position, PAGE_TOKENS)
             self._window_kv[self.window_table[index]][slot] = self._kv[pages[index]][slot]

@@ -1,4 +1,4 @@
-"""Puts a scheduler on the fake network, as one half of a pair."""
+"""Puts a scheduler on the fake network, as a prefill worker or a decode worker."""
 
 from headrace.features.disaggregation.decode import Decode
 from headrace.features.disaggregation.peer_messages import WeightsId

@@ -25,7 +25,7 @@ from tests.sim.simulate import run_seed, simulate
 
 
 def test_no_request_is_lost_and_every_event_meets_every_list():
-    """Any change to the simulator redraws its runs, so the rarest pairs may need a few more."""
+    """Any change to the simulator changes its random runs, so the rarest pairs may need a few more."""
     _, coverage = simulate(20_000)
     for seed in takewhile(lambda _: coverage.missing(), range(200, 1000)):
         coverage.update(run_seed(seed)[1])
@@ -53,17 +53,19 @@ def leak_a_page(monkeypatch):
 
 
 def skip_a_list_on_abort(monkeypatch):
-    def abort(scheduler, order):
+    def abort(scheduler, abort_req):
         for kind, requests in scheduler.request_lists().items():
             if kind is not ListKind.PREFILL_LAUNCHED:
-                requests.abort(order)
+                requests.abort(abort_req)
 
     monkeypatch.setattr(Scheduler, "abort", abort)
 
 
 def abort_a_large_call_in_one_go(monkeypatch):
     abort = Scheduler.abort
-    monkeypatch.setattr(Scheduler, "abort", lambda scheduler, order: abort(scheduler, replace(order, most=None)))
+    monkeypatch.setattr(
+        Scheduler, "abort", lambda scheduler, abort_req: abort(scheduler, replace(abort_req, most=None))
+    )
 
 
 def free_under_a_launched_step(monkeypatch):
@@ -96,11 +98,11 @@ def keep_the_kv_of_older_weights(monkeypatch):
 def label_only_the_kv_of_prompts(monkeypatch):
     stamp = KvVersions.committing
 
-    def stamp_but_skip_decoders(versions, plan, *rest):
+    def stamp_but_skip_decodes(versions, plan, *rest):
         prompts = [scheduled_req for scheduled_req in plan.scheduled_reqs if len(scheduled_req.tokens) > 1]
         stamp(versions, StepPlan(prompts, plan.weight_version), *rest)
 
-    monkeypatch.setattr(KvVersions, "committing", stamp_but_skip_decoders)
+    monkeypatch.setattr(KvVersions, "committing", stamp_but_skip_decodes)
 
 
 def label_tokens_at_commit(monkeypatch):
@@ -113,14 +115,14 @@ def label_tokens_at_commit(monkeypatch):
     monkeypatch.setattr(Scheduler, "commit", commit_under_the_present_label)
 
 
-def verify_every_guess_under_the_first_edits(monkeypatch):
+def verify_every_draft_token_under_the_first_edits(monkeypatch):
     close = Draft.close
 
     def close_with_stale_edits(draft, length):
         close(draft, length)
-        for guess in draft.opening.scheduled_req.draft_tokens:
+        for draft_token in draft.opening.scheduled_req.draft_tokens:
             if not draft.opening.constraint:
-                guess.edits = draft.opening.scheduled_req.edits
+                draft_token.edits = draft.opening.scheduled_req.edits
 
     monkeypatch.setattr(Draft, "close", close_with_stale_edits)
 
@@ -166,11 +168,11 @@ def keep_a_buffer_for_ever(monkeypatch):
 def keep_the_kv_of_a_block_before_its_last_change(monkeypatch):
     paint = BlockState.paint
 
-    def paint_and_forget(canvas, drawn, version):
-        paint(canvas, drawn, version)
-        canvas.has_changed = False
+    def update_and_forget(block_state, sampled, version):
+        paint(block_state, sampled, version)
+        block_state.has_changed = False
 
-    monkeypatch.setattr(BlockState, "paint", paint_and_forget)
+    monkeypatch.setattr(BlockState, "paint", update_and_forget)
 
 
 def tell_no_decode_worker(monkeypatch):
@@ -181,7 +183,7 @@ def send_no_notice(monkeypatch):
     monkeypatch.setattr(Notices, "send", lambda *_: None)
 
 
-def let_lone_halves_wait(monkeypatch):
+def let_lone_requests_wait(monkeypatch):
     monkeypatch.setattr(Prefill, "_end_if_alone", lambda *_: None)
 
 
@@ -209,7 +211,7 @@ def run_on_after_an_aborted_link(monkeypatch):
         (keep_the_kv_of_older_weights, "wrong tokens", 7),
         (label_only_the_kv_of_prompts, "wrong prefill spans", 10),
         (label_tokens_at_commit, "wrong spans", 6),
-        (verify_every_guess_under_the_first_edits, "wrong tokens", 0),
+        (verify_every_draft_token_under_the_first_edits, "wrong tokens", 0),
         (free_under_a_transfer, "a copy touched a page", 5),
         (use_a_hit_whose_window_is_gone, "wrong tokens|window page", 46),
         (keep_the_windows_of_older_weights, "wrong tokens", 42),
@@ -217,16 +219,16 @@ def run_on_after_an_aborted_link(monkeypatch):
         (decode_before_the_copy_ends, "wrong tokens|a copy touched a page", 12),
         (keep_a_buffer_for_ever, "device pages do not add up", 12),
         (keep_the_kv_of_a_block_before_its_last_change, "wrong tokens", 4),
-        (tell_no_decode_worker, "outlived its twin", 1),
+        (tell_no_decode_worker, "outlived its peer", 1),
         (send_no_notice, "only slow", 1),
-        (let_lone_halves_wait, "outlived its twin", 7),
+        (let_lone_requests_wait, "outlived its peer", 7),
         (never_give_way, "deadlock", 1),
         (hand_on_the_whole_budget, "wrong tokens", 3),
         (run_on_after_an_aborted_link, "outlived its chain|out of turn|without a cause", 3),
     ],
 )
 def test_a_planted_bug_is_caught_with_its_seed(monkeypatch, plant, verdict, seed):
-    """The search starts at a seed that has caught it, which only saves time."""
+    """The search starts at a seed that has caught the bug before, which only saves time."""
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=verdict) as caught:
         simulate(20_000, seed)

@@ -1,4 +1,4 @@
-"""Procedures that change the fake runner's weights and take its memory away, as the real ones do to a model."""
+"""Control tasks that change the fake runner's weights and release its memory, as the real ones do to a model."""
 
 from concurrent.futures import Future
 
@@ -26,7 +26,7 @@ class Trainer:
         return procedures[type(call)](call) if type(call) in procedures else None
 
     def start(self, work):
-        assert self.job is None, "two procedures ran together, though each asked to be alone"
+        assert self.job is None, "two exclusive control tasks ran together"
         self.job = (Future(), work)
         return self.job[0]
 
@@ -38,7 +38,7 @@ class Trainer:
             future.set_exception(error)
 
     def _relabel(self, call):
-        """It waits for nothing, so that labels change in the middle of updates too."""
+        """Waits for nothing, so that the version also changes in the middle of updates."""
         yield from ()
         self._runner.version = call.weight_version
         self._scheduler.relabel(call.weight_version)

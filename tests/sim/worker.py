@@ -36,8 +36,8 @@ from tests.sim.coverage import Event
 from tests.sim.diffusion import fakes_for
 from tests.sim.documents import Chains
 from tests.sim.drafting import speculating
-from tests.sim.hicache import FakeTiers
-from tests.sim.hisparse import COPY_FAILED, FakeOffloads, SplitRunner
+from tests.sim.hicache import FakeHiCache
+from tests.sim.hisparse import COPY_FAILED, FakeOffloads, HiSparseRunner
 from tests.sim.model import BAD_LOGITS, GRAMMAR_GAVE_UP, FakeConstraint, stop_matcher_for
 from tests.sim.network import LINK_LOST
 from tests.sim.trainer import BAD_CHECKPOINT, Trainer
@@ -50,7 +50,7 @@ PAUSES = {"abort": Event.PAUSE_ABORT, "retract": Event.PAUSE_RETRACT, "in_place"
 RARE = (ListKind.HISPARSE_STAGING, ListKind.RESTORING, ListKind.WITHHELD, ListKind.PD_RETRACTED, ListKind.PD_HELD)
 SETBACKS = {"retractions": Event.RETRACTION, "prefill_retries": Event.RETRY}
 CAUSES = {
-    "ended on its": Event.TWIN_ENDED,
+    "ended on its": Event.PEER_ENDED,
     NO_DECODE_HALF.message: Event.TIMEOUT,
     LINK_LOST: Event.LINK_LOST,
     "waited for more": Event.TIMEOUT,
@@ -67,23 +67,23 @@ CAUSES = {
 
 
 class Worker:
-    """`world` gives it the time, and hears of each ending. `side` makes it one half of a pair."""
+    """One simulated engine. `world` is its clock and hears of each finished request. `side` disaggregates it."""
 
     def __init__(self, world, config, side=None):
         self._world = world
         self._rng = rng = world.rng
         self._coverage = world.coverage
         self.config = config
-        self.in_turn = False
+        self.in_step = False
         split = config.limits.max_device_tokens
         in_flight = 1 if config.max_draft_tokens or split else rng.choice([1, 2, 2])
         make_runner, make_checker = fakes_for(config.limits)
-        self._runner = (SplitRunner if split else make_runner)(config.limits, in_flight)
+        self._runner = (HiSparseRunner if split else make_runner)(config.limits, in_flight)
         self._runner.origins = world.origins
-        self._tiers = FakeTiers(self._runner, world.shelves)
+        self._hicache = FakeHiCache(self._runner, world.shelves)
         self._offloads = FakeOffloads(self._runner, lambda: rng.random() < world.fault_rate / 4)
         self._scheduler = scheduler = Scheduler(config, world.clock, block_memory(config) or memory_for(config))
-        tiers = world.shelves and self._tiers.make_plugin(scheduler)
+        tiers = world.shelves and self._hicache.make_plugin(scheduler)
         self._parking = Parking(scheduler, lambda *_: rng.random() < 0.3) if world.chain_rate else None
         plug_in(
             scheduler,
@@ -128,13 +128,13 @@ class Worker:
 
     @property
     def is_settled(self):
-        """Nothing will happen to it unless something comes from outside."""
-        waits = self._paused or self._released or self._unanswered_calls or self._compiles or self._tiers.jobs
+        """Whether the worker will do nothing more unless something comes from outside."""
+        waits = self._paused or self._released or self._unanswered_calls or self._compiles or self._hicache.jobs
         return self._asleep and not (waits or self._offloads.jobs or self._loop.changed.is_set())
 
     @property
     def is_in_a_rare_state(self):
-        """Faults come thicker then, or a short run would not bring each of them to each list."""
+        """Faults are more frequent in these states, or a short run would not bring each fault to each list."""
         return any(self._checker.snapshot.lists[kind].requests for kind in RARE)
 
     @property
@@ -148,9 +148,9 @@ class Worker:
             if deadline is None or deadline > self._world.now:
                 return False
         self._loop.changed.clear()
-        self.in_turn = True
+        self.in_step = True
         self._asleep = not self._loop.turn()
-        self.in_turn = False
+        self.in_step = False
         return not self._asleep
 
     def _check_not_paused(self):
@@ -169,14 +169,14 @@ class Worker:
         assert not self._unanswered_calls, "a control call was never answered"
         self._checker.check_at_rest()
         assert not (self._parking and self._parking.remembered), "a chain was never forgotten"
-        self._coverage[ListKind.DECODING, Event.RIGHT_GUESS] += self._checker.snapshot.totals.accepted_drafts
+        self._coverage[ListKind.DECODING, Event.DRAFT_ACCEPTED] += self._checker.snapshot.totals.accepted_drafts
         check_invariants(self._scheduler)
 
     def _pass_time_in_a_step(self):
         try:
             self._world.pass_time()
         except Exception as error:
-            self._verdict = error  # the engine takes it for a failed step
+            self._verdict = error  # the engine would mistake it for a failed step
             raise
 
     def pass_time(self):
@@ -186,8 +186,8 @@ class Worker:
         if self._checker.snapshot.lists[ListKind.WITHHELD].requests and rng.random() < 0.3:
             serial = rng.choice([serial for serial, reply in live.items() if reply.withheld])
             self._loop.handle(ReleaseReplyReq(serial, HOOK_FAILED if rng.random() < self._world.fault_rate else None))
-        if self._tiers.jobs and rng.random() < 0.15:
-            self._tiers.finish_job(rng.randrange(len(self._tiers.jobs)))
+        if self._hicache.jobs and rng.random() < 0.15:
+            self._hicache.finish_job(rng.randrange(len(self._hicache.jobs)))
         if self._offloads.jobs and rng.random() < 0.2:
             self._offloads.finish_job(rng.randrange(len(self._offloads.jobs)))
         self.chains.go_on(rng)
@@ -226,7 +226,7 @@ class Worker:
         self._end(AbortReq(chain), Event.DISCONNECT, lambda spec: chain in spec.parents)
 
     def _abort(self):
-        """By id, by a prefix of ids, or of an id that is empty or long gone."""
+        """Aborts by id, by a prefix of ids, or with an id that is empty or long gone."""
         rid = self._rng.choice([*(reply.spec.rid for reply in self._checker.live.values()), "", "r0"])
         if rid and self._rng.random() < 0.1:
             self._end(AbortReq(rid[:-1], prefix=True), Event.ABORT, lambda spec: spec.rid.startswith(rid[:-1]))
@@ -234,7 +234,7 @@ class Worker:
             self._end(AbortReq(rid), Event.ABORT, lambda spec: rid in (spec.rid, *spec.parents))
 
     def _disconnect(self):
-        """A client that leaves takes all of its call with it."""
+        """Aborts a whole call, as when its client disconnects."""
         if live := list(self._checker.live.values()):
             call = self._rng.choice(live).spec.rid.split("_")[0]
             if len(self._samples_of(call)) > REQUESTS_PER_MESSAGE:
@@ -362,7 +362,7 @@ class Worker:
                     assert reply.success == (path != BAD_CHECKPOINT), reply.message
 
     def _account_for(self, reply, is_halted):
-        """No request is aborted without a cause."""
+        """Checks that an aborted request had a cause, and counts that cause as covered."""
         reason = reply.ending.reason
         if not isinstance(reason, Aborted) or reply.spec.serial in self._excused or reason == HOOK_FAILED:
             return

@@ -38,10 +38,10 @@ def random_config(rng):
     )
 
 
-def with_crowds(rng, config):
-    """Gives it so many batch slots that one call can hold more than its share. KV may still run out first."""
-    rows, pages = rng.choice([9, 12, 16, 24]), rng.choice([14, 32, 64, 96])
-    limits = structs.replace(config.limits, max_running_requests=rows, max_total_tokens=PAGE_TOKENS * pages)
+def with_many_batch_slots(rng, config):
+    """Returns `config` with enough batch slots for one call to exceed its share. KV may still run out first."""
+    batch_slots, pages = rng.choice([9, 12, 16, 24]), rng.choice([14, 32, 64, 96])
+    limits = structs.replace(config.limits, max_running_requests=batch_slots, max_total_tokens=PAGE_TOKENS * pages)
     queue = rng.choice([None, None, None, 30])
     return structs.replace(
         config, limits=limits, max_queued_requests=queue, max_draft_tokens=min(config.max_draft_tokens, 4)
@@ -49,7 +49,7 @@ def with_crowds(rng, config):
 
 
 def with_window(rng, config, window, answer_window):
-    """Its pool starts at the least that serves a request alone."""
+    """Returns `config` with a sliding or answer window. The smallest pool chosen just serves one request."""
     if not window:
         return structs.replace(config, limits=structs.replace(config.limits, answer_window=answer_window))
     tokens = PAGE_TOKENS * (pages_for(window - 1) + rng.choice([1, 2, 3, 6, 12]))
@@ -87,7 +87,7 @@ class Workload:
         return [self._request(serial, f"{name}_{i}", (name,), prompt, new) for i, serial in enumerate(serials)]
 
     def large_call(self, shapes=LARGE_SHAPES):
-        """Enough samples or prompts for several turns. They share a priority, as those of a real call do."""
+        """Returns a call with enough samples or prompts for several turns. They share a priority, as in a real call."""
         rng, specs = self._rng, []
         prompts, samples = rng.choice(shapes)
         priority, name = rng.choice(self._priorities), f"r{next(self._serials)}"
@@ -96,14 +96,14 @@ class Workload:
             prompt = self._tokens(rng.choice([1, 3, 8, 17]))
             room = min(each.max_tokens_with(len(prompt)) for each in self._limits) - len(prompt)
             new, parents = min(room, rng.choice([3, 20, 30])), (name, f"{name}_{index}")
-            for choice in range(samples):
-                spec = self._request(next(self._serials), f"{parents[1]}_{choice}", parents, prompt, new)
-                sampler = structs.replace(spec.sampler, choice=choice)
+            for sample_index in range(samples):
+                spec = self._request(next(self._serials), f"{parents[1]}_{sample_index}", parents, prompt, new)
+                sampler = structs.replace(spec.sampler, choice=sample_index)
                 specs.append(structs.replace(spec, sampler=sampler, priority=priority, priority_label=label))
         return specs
 
     def chain(self):
-        """The links of one chain. Each has a picture that reads as the token in its place."""
+        """Returns the links of one chain. Each has an image whose pseudo-token equals the token in its place."""
         specs = [self.call()[0] for _ in range(self._rng.randint(2, 5))]
         name, budget = f"r{specs[0].serial}", self._rng.choice([0, 1, 4, 12, 30, 1000, 1000])
         return [

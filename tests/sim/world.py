@@ -8,11 +8,11 @@ from tests.sim.diffusion import BlockWorkload, Filler, in_blocks, random_algorit
 from tests.sim.hicache import FlakyShelves
 from tests.sim.hisparse import with_device_pool
 from tests.sim.worker import Worker
-from tests.sim.workload import Workload, random_config, with_crowds, with_window
+from tests.sim.workload import Workload, random_config, with_many_batch_slots, with_window
 
 
 class World:
-    """Has one worker, which does the whole of each request."""
+    """A run with one worker, which does both prefill and decode."""
 
     workload = Workload
 
@@ -20,13 +20,13 @@ class World:
         self.rng = rng = random.Random(seed)
         self.coverage = coverage
         self.now = 0.0
-        self.origins = {}  # of every token, whichever worker drew it
+        self.origins = {}  # of every token, whichever worker sampled it
         self.fault_rate = rng.choice([0.0, 0.05, 0.3])
         self._arrival_rate = rng.choice([0.05, 0.15, 0.5])
         self._submitted = self._to_submit = 0
         self.window = rng.choice([1, 5, 16, 17, 18, 40]) if rng.random() < 0.4 else 0
         self.answer_window = [1, 2, 17, 20][seed // 7 % 4] if seed % 7 == 3 and not self.window else 0
-        self.shelves = None  # for all workers, as a shared folder is
+        self.shelves = None  # shared by all workers, as a file backend is
         if rng.random() < 0.4:
             self.shelves = FlakyShelves(rng.choice([6, 200, 200]), lambda: rng.random() < self.fault_rate / 3)
         self.chain_rate = 0.3 if seed % 10 in (3, 4, 9) else 0.0
@@ -39,7 +39,7 @@ class World:
         self._to_submit = 2 * requests if self.is_crowded else requests
         while self._submitted < self._to_submit:
             self.pass_time()
-            self._turn()
+            self._step()
         self._come_to_rest()
         return self._submitted
 
@@ -50,10 +50,14 @@ class World:
         self.now += 70.0
 
     def pass_time(self):
-        """Runs between turns, and again while each step is in flight."""
+        """Runs between steps, and again while each step is in flight."""
         self.now += self.rng.random()
-        live, most = self._live(), 170 if self.is_crowded else 24
-        if self._submitted < self._to_submit and live < most and (not live or self.rng.random() < self._arrival_rate):
+        live, max_live = self._live(), 170 if self.is_crowded else 24
+        if (
+            self._submitted < self._to_submit
+            and live < max_live
+            and (not live or self.rng.random() < self._arrival_rate)
+        ):
             if self.is_crowded and self.rng.random() < (0.15 if live > 5 else 0.6):
                 specs = self._workload.large_call()
                 self._route(specs)
@@ -80,7 +84,7 @@ class World:
 
     def _random_config(self):
         config = random_config(self.rng)
-        return with_crowds(self.rng, config) if self.is_crowded else config
+        return with_many_batch_slots(self.rng, config) if self.is_crowded else config
 
     def _route(self, specs):
         self.workers[0].submit(specs)
@@ -88,7 +92,7 @@ class World:
     def _live(self):
         return len(self.workers[0].live)
 
-    def _turn(self):
+    def _step(self):
         return any([worker.turn() for worker in self.workers])  # noqa: C419
 
     def _come_to_rest(self):
@@ -98,14 +102,14 @@ class World:
         # Each step gives some request a token or a chunk, so this is far more than enough.
         for _ in range(200 * (self._live() + sum(worker.owed for worker in self.workers)) + 10):
             self.pass_time()
-            if not (self._turn() or self._live() or any(worker.owed for worker in self.workers)):
+            if not (self._step() or self._live() or any(worker.owed for worker in self.workers)):
                 break
         for worker in self.workers:
             worker.check_at_rest()
 
 
 class BlockWorld(World):
-    """Its worker has a diffusion model."""
+    """A run whose worker has a diffusion model."""
 
     workload = BlockWorkload
 

@@ -1,4 +1,4 @@
-"""Drives a runner with hand-written plans, without a scheduler."""
+"""Drives a runner with scripted plans, without a scheduler."""
 
 from headrace.backends.cpu import CpuBackend, instruction_sets
 from headrace.backends.reference import ReferenceBackend
@@ -28,7 +28,7 @@ def run(runner, *scheduled_reqs):
 
 
 def page_tables(limits, tokens, chunk):
-    """Window layers go round as few pages as they can, so the pages before a window hold later tokens."""
+    """Sliding-window layers cycle through as few pages as possible, so pages before the window get overwritten."""
     scattered = [page * 37 % pages_for(POOL_TOKENS) for page in range(pages_for(tokens))]
     if not limits.window:
         return (scattered,)
@@ -37,9 +37,9 @@ def page_tables(limits, tokens, chunk):
 
 
 def generate(runner, prompt, new_tokens, chunk=29, allocation=0):
-    """The scores of `prompt[1:]` and of a greedy continuation, with the prompt chunked over scattered pages."""
+    """Returns the logprobs of `prompt[1:]` and of a greedy continuation, with chunked prefill on scattered pages."""
     pages = page_tables(runner.info.limits, len(prompt) + new_tokens, chunk)
-    options, scored = LogprobOptions(top=2), []
+    options, prompt_logprobs = LogprobOptions(top=2), []
     for start in range(0, len(prompt), chunk):
         sampler = Sampler() if start + chunk >= len(prompt) else None
         scoring = PromptScoring(0, prompt[start + 1 : start + chunk + 1])
@@ -49,10 +49,10 @@ def generate(runner, prompt, new_tokens, chunk=29, allocation=0):
                 0, allocation, start, prompt[start : start + chunk], pages, sampler, options, None, scoring
             ),
         )
-        scored += result.prompt_logprobs[0]
-    drawn = result.logprobs[0]
+        prompt_logprobs += result.prompt_logprobs[0]
+    sampled = result.logprobs[0]
     for position in range(len(prompt), len(prompt) + new_tokens - 1):
-        drawn += run(
-            runner, ScheduledRequest(0, allocation, position, [drawn[-1].token], pages, Sampler(), options)
+        sampled += run(
+            runner, ScheduledRequest(0, allocation, position, [sampled[-1].token], pages, Sampler(), options)
         ).logprobs[0]
-    return scored, drawn
+    return prompt_logprobs, sampled

@@ -1,4 +1,4 @@
-"""The real engine loop over the simulator's fake model, stepped by hand."""
+"""The real engine loop over the simulator's fake model, which a test advances step by step."""
 
 from concurrent.futures import Future
 from itertools import count
@@ -21,14 +21,14 @@ from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
 from tests.sim.diffusion import fakes_for
 from tests.sim.drafting import FakeDraftModel, speculator
-from tests.sim.hicache import FakeTiers
-from tests.sim.hisparse import FakeOffloads, SplitRunner
+from tests.sim.hicache import FakeHiCache
+from tests.sim.hisparse import FakeOffloads, HiSparseRunner
 from tests.sim.model import POISON, stop_matcher_for
 from tests.sim.trainer import Trainer
 
 
 def tokens(length, stem=0):
-    """A prompt. Those of one stem are prefixes of each other, and those of two stems share nothing."""
+    """Returns a prompt. Prompts with the same `stem` are prefixes of each other, and others share nothing."""
     return [(stem + position * (stem + 1)) % POISON for position in range(length)]
 
 
@@ -44,7 +44,7 @@ def _at_once(work):
 
 
 class Rig:
-    """Every change is judged by the simulator's checker and by the invariant check."""
+    """An engine whose every update goes through the simulator's checker and the invariant check."""
 
     def __init__(
         self, pool=1024, rows=8, chunk=64, in_flight=1, side=None, window=0, window_pool=0, shelves=None, **config
@@ -62,8 +62,8 @@ class Rig:
             limits = structs.replace(limits, context_length=1024, answer_window=answer_window)
         settings = SchedulerConfig(limits, **config)
         make_runner, make_checker = fakes_for(limits)
-        self.runner = (SplitRunner if device else make_runner)(limits, in_flight, settings.weight_version)
-        self.tiers = FakeTiers(self.runner, shelves)
+        self.runner = (HiSparseRunner if device else make_runner)(limits, in_flight, settings.weight_version)
+        self.tiers = FakeHiCache(self.runner, shelves)
         self.offloads = FakeOffloads(self.runner)
         self.scheduler = scheduler = Scheduler(settings, self._clock, block_memory(settings) or memory_for(settings))
         tiers = shelves and self.tiers.make_plugin(scheduler)

@@ -1,4 +1,4 @@
-"""Makes a speculating engine guess as much as it can, however its steps are timed."""
+"""Makes speculative decoding propose as many draft tokens as it can, however its steps are timed."""
 
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -8,7 +8,7 @@ from headrace.features.speculative.costs import Share, StepCosts
 
 @contextmanager
 def eager_guesses():
-    """Hold it around the engine's whole life."""
+    """Keep this context open for the engine's whole life."""
     with ExitStack() as stack:
         stack.enter_context(patch.object(StepCosts, "record"))
         stack.enter_context(patch("headrace.features.speculative.launch.StepCosts", lambda _: StepCosts(knee=1000)))

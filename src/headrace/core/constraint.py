@@ -1,4 +1,4 @@
-"""Grammars: which tokens an answer may go on with."""
+"""Constrained decoding: a grammar's source, and the matcher that says which tokens may come next."""
 
 from typing import Literal, Protocol
 
@@ -8,12 +8,12 @@ GrammarKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
 
 
 class Thinking(Struct, frozen=True, gc=False):
-    """An answer may begin with thought between two markers."""
+    """The reasoning section that may open an answer, between two markers."""
 
     start: str
     end: str
-    begun: bool  # the thought is under way from the first token; otherwise only the start marker begins one
-    budget: int | None = None  # tokens of thought, after which the end marker is forced
+    begun: bool  # reasoning is under way from the first token; otherwise only the start marker begins it
+    budget: int | None = None  # reasoning tokens, after which the end marker is forced
 
 
 class Grammar(Struct, frozen=True, gc=False):
@@ -21,21 +21,24 @@ class Grammar(Struct, frozen=True, gc=False):
 
     kind: GrammarKind | Literal["tools", "thinking_budget"]
     text: str  # empty for a `thinking_budget`, which leaves the answer itself free
-    thinking: Thinking | None = None  # the grammar sleeps through it
-    leads: tuple[str, ...] = ()  # markers, one of which comes before the text that it describes
+    thinking: Thinking | None = None  # the grammar does not apply to the reasoning section
+    leads: tuple[str, ...] = ()  # markers; the grammar applies to the text that follows one of them
 
 
 class Constraint(Protocol):
-    """One request's place in its grammar. Made by `text`, driven by the scheduler.
+    """One request's grammar matcher. The `text` package builds it, and the scheduler advances it.
 
-    `mask` and `advance` raise `RequestError` if the grammar cannot go on, which fails that request alone.
+    `mask` and `advance` raise `RequestError` if the grammar cannot go on, which fails only that request.
     """
 
     def mask(self) -> bytes | None:
-        """The tokens that may come next, as `LogitEdits.allowed`. An EOS token is one where the text may end."""
+        """Returns the bitmask of the tokens that may come next, as `LogitEdits.allowed`.
+
+        EOS tokens are allowed wherever the text may end.
+        """
 
     def advance(self, token: int) -> bool:
-        """Take an allowed token, and say whether it was the EOS that ends the text."""
+        """Consumes an allowed token. Returns whether it was the EOS that ends the text."""
 
     def roll_back(self, tokens: int) -> None:
-        """Forget the latest tokens that `advance` took, and any failure that they led to."""
+        """Undoes the last `tokens` calls of `advance`, and any failure that they caused."""

@@ -1,7 +1,8 @@
-"""Control work that is too slow to do under the scheduler's lock, written as a generator.
+"""Control tasks: generators for control calls that are too slow to run under the scheduler's lock.
 
-A procedure's own code runs under that lock, so it may use the scheduler and must be quick. It yields what it waits
-for. It returns its reply's message, alone or with a document, or raises a `HeadraceError` to fail its call alone.
+A task's own code runs under that lock, so it may use the scheduler and must be quick. The task yields whatever it has
+to wait for. It returns its reply's message, alone or with a document, or raises a `HeadraceError` to fail only its own
+call.
 """
 
 from collections.abc import Callable, Generator
@@ -14,9 +15,13 @@ T = TypeVar("T")
 
 
 class Until(Enum):
-    ALONE = auto()  # every procedure that asked earlier has ended, and later ones wait for this one's end
-    STILL = auto()  # after `ALONE`: no step is in flight, and none is launched until this one ends or is `ALONE` again
-    AGREED = auto()  # every replica has come this far; if one has failed instead, this raises
+    """The conditions that a control task can yield to wait for."""
+
+    ALONE = auto()  # every task that asked earlier has ended, and later ones wait until this one ends
+    # Only after `EXCLUSIVE`. No step is in flight, and none is launched until the task ends or yields `EXCLUSIVE`
+    # again.
+    STILL = auto()
+    AGREED = auto()  # every replica has reached this point; the yield raises if one has failed instead
 
 
 TaskSteps = Generator[Until | Callable[[], Any], Any, T]
@@ -24,15 +29,15 @@ ControlTask = TaskSteps[str | tuple[str, bytes]]
 
 
 def offload(work: Callable[[], T]) -> TaskSteps[T]:
-    """`yield from` this to have `work` done on another thread, and to get its result or its exception."""
+    """Use with `yield from`. Runs `work` on another thread, and returns its result or raises its exception."""
     result: T = yield work
     return result
 
 
 class BrokenModelError(BaseException):
-    """A change stopped halfway. This is no `Exception`, so that it stops the engine instead of failing one call."""
+    """A change to the model stopped halfway. Not an `Exception`, so it stops the engine and not just one call."""
 
 
 class ControlHandler(Protocol):
     def task_for(self, call: ControlCall) -> ControlTask | None:
-        """None for the calls of other systems."""
+        """Returns the task that carries out `call`, or None if the call is for another handler."""

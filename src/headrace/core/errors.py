@@ -27,4 +27,4 @@ class InvalidRequestError(RequestError, ValueError):
 
 
 class ConstraintError(InvalidRequestError):
-    """The grammar compiled, but the answer reached a place from which it cannot go on."""
+    """The grammar compiled, but the answer reached a state from which no token can continue it."""

@@ -1,4 +1,4 @@
-"""Facts that are settled at launch."""
+"""Facts about the model and the engine's limits, which are fixed at launch."""
 
 from typing import Annotated, Literal
 
@@ -13,28 +13,31 @@ Token = Annotated[int, Meta(ge=0)]
 
 
 class DiffusionInfo(Struct, frozen=True):
-    """A diffusion model. A token sees its whole block and all earlier ones, and its logits are for its own position."""
+    """Describes a block diffusion model.
 
-    size: int
-    mask_token: int  # stands where nothing has been drawn yet
+    A token attends to its whole block and all earlier blocks, and its logits predict its own position.
+    """
+
+    size: int  # tokens in a block
+    mask_token: int  # fills the positions that have not been sampled yet
 
 
 class EmbeddingInfo(Struct, frozen=True, kw_only=True):
-    """A model that gives one vector for each input, and no text."""
+    """Describes a model that returns one vector for each input, and generates no text."""
 
     pooling: Pooling
     normalize: bool
     width: int
-    max_tokens: int  # the checkpoint's own choice, which may be below what its positions allow
-    whole_prompts: bool  # an input runs in one step, and shares no prefix
+    max_tokens: int  # the checkpoint's own limit, which may be below what its position embeddings allow
+    whole_prompts: bool  # an input must run in one step, without chunked prefill or the prefix cache
     lower_case: bool
     token_types: int
-    labels: tuple[str, ...]  # of a classifier, whose vector holds their logits
-    sigmoid: bool  # turns a cross-encoder's logit into its score
+    labels: tuple[str, ...]  # a classifier's labels; the output vector holds their logits
+    sigmoid: bool  # whether a sigmoid turns a cross-encoder's logit into its score
 
 
 class ModelInfo(Struct, frozen=True):
-    """What the checkpoint says of itself."""
+    """What the checkpoint's files say about the model."""
 
     model_type: str
     architectures: tuple[str, ...]
@@ -52,39 +55,46 @@ class ModelInfo(Struct, frozen=True):
 
 
 class Limits(Struct, frozen=True):
-    """The launch arguments that were left to Headrace, resolved."""
+    """The engine's capacities, with every launch argument that was left unset resolved to a number."""
 
     context_length: int
-    max_total_tokens: int  # the KV pool, a whole number of pages
+    max_total_tokens: int  # the KV cache's capacity, a whole number of pages
     max_running_requests: int
     chunked_prefill_size: int  # prompt tokens per step, always positive; decode tokens come on top
-    max_adapters: int = 0  # LoRA slots; 0 where none can be loaded
+    max_adapters: int = 0  # LoRA adapter slots; 0 if LoRA is off
     max_adapter_rank: int = 256
-    max_window_tokens: int = 0  # the KV pool of the layers with a window, a whole number of pages; 0 without any
-    window: int = 0  # how many tokens those layers see, a token's own included; 0 without any
-    answer_window: int = 0  # a generated token sees the prompt and this many generated ones; 0 sees them all
-    block: int = 0  # how many positions a diffusion model fills together; 0 for any other model
-    # With a device pool, that of `max_total_tokens` is a host pool, from which steps only fetch what a buffer lacks.
-    max_device_tokens: int = 0  # a whole number of pages; 0 without one
-    device_buffer: int = 0  # the slots that a request keeps there while it decodes
+    # the capacity of the sliding-window layers' KV pool, in whole pages; 0 without such layers
+    max_window_tokens: int = 0
+    window: int = 0  # the sliding window in tokens, including the attending token; 0 without such layers
+    answer_window: int = 0  # a generated token attends to the prompt and this many generated tokens; 0 means all
+    block: int = 0  # a diffusion model's block size; 0 for any other model
+    # Under HiSparse, `max_total_tokens` sizes the host pool, and a step fetches only what a device buffer lacks.
+    max_device_tokens: int = 0  # the device pool's capacity, in whole pages; 0 without HiSparse
+    device_buffer: int = 0  # the device KV slots that a request keeps while it decodes
 
     @property
     def step_tokens(self) -> int:
-        """The most in one step. A diffusion request may bring the block that it has finished, and the next."""
+        """The maximum number of tokens in one step.
+
+        A diffusion request may bring both its finished block and the next one.
+        """
         return self.chunked_prefill_size + self.max_running_requests * (2 * self.block or 1)
 
     @property
     def max_request_tokens(self) -> int:
-        """The most that a prompt and its output may add up to."""
+        """The maximum length of a prompt and its output together."""
         return self.max_tokens_with(0)
 
     @property
     def answer_pages(self) -> int:
-        """The most that an `answer_window` spans."""
+        """The maximum number of pages that the answer window spans."""
         return pages_for(self.answer_window - 1) + 1
 
     def max_tokens_with(self, prompt: int) -> int:
-        """`max_request_tokens` for one prompt. It may outgrow the pool if its answer's window fits beside it."""
+        """Returns `max_request_tokens` for a prompt of this length.
+
+        A request may outgrow the KV cache if its answer window fits beside its prompt.
+        """
         if self.answer_window and pages_for(prompt) + self.answer_pages <= pages_for(self.max_total_tokens):
             return self.context_length
         return min(self.context_length, self.max_device_tokens or self.max_total_tokens)
@@ -95,6 +105,6 @@ class EngineInfo(Struct, frozen=True):
     limits: Limits
     tokenizer_folder: str
     device: str  # "cpu" or "cuda"
-    accelerator: str  # for people, such as "cpu (avx2, 2 threads)"
+    accelerator: str  # for display, such as "cpu (avx2, 2 threads)"
     kv_bytes: int
-    provenance: str = ""  # for the tiered cache, a digest of all that determined the bits of KV at launch
+    provenance: str = ""  # for HiCache: a hash of everything at launch that determines the KV cache's bits

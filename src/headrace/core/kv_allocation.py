@@ -1,4 +1,4 @@
-"""A request's hold on KV memory."""
+"""The KV cache pages that one request holds."""
 
 from typing import Final, Protocol
 
@@ -10,7 +10,10 @@ _NAMED_PARTS: Final = 4  # a salt, an extra key, and an adapter's name and ident
 
 
 def with_long_rope(namespace: Namespace) -> Namespace:
-    """Where KV with longrope's long factors is shared. It is longer than any namespace that a client can name."""
+    """Returns the prefix cache namespace for KV that was computed with longrope's long factors.
+
+    The result has more parts than any namespace that a client can name, so the two cannot collide.
+    """
     return (*(namespace + ("",) * _NAMED_PARTS)[:_NAMED_PARTS], "long rope")
 
 
@@ -19,18 +22,18 @@ def without_adapter(namespace: Namespace) -> Namespace:
 
 
 class KvCopy(Protocol):
-    """Work outside the steps that reads or writes some of a lease's pages."""
+    """A copy that reads or writes some of an allocation's pages outside any step."""
 
     def revoke(self) -> None:
-        """Once this returns, the pages are never touched again. It waits for one short local copy at most."""
+        """Stops the copy, which never touches the pages after this returns. Blocks for one short local copy at most."""
 
 
 class WindowAllocation(Struct, eq=False):
-    """A hold on the pool of the layers with a window."""
+    """A request's pages in the KV pool of the sliding-window layers."""
 
-    pages: list[int]  # by their place in the whole text
-    first: int  # the entries before this one are stale
-    published: int  # those before this one have been offered to other requests
+    pages: list[int]  # indexed by page position in the whole sequence
+    first: int  # the entries before this index have left the window, and are stale
+    published: int  # the entries before this index have been offered to the prefix cache
 
     @property
     def held(self) -> list[int]:
@@ -38,15 +41,18 @@ class WindowAllocation(Struct, eq=False):
 
 
 class KvAllocation(Struct, eq=False):
-    """`pages[:shared]` are locked in the prefix cache, and the rest belong to this lease alone."""
+    """A request's batch slot and KV pages.
+
+    `pages[:shared]` are locked in the prefix cache, and the rest are private to this allocation.
+    """
 
     serial: int
     batch_slot: int
     pages: list[int]
-    page_tables: tuple[list[int], ...]  # `pages` and any window's, in the form that a `Segment` takes
+    page_tables: tuple[list[int], ...]  # `pages`, then any sliding-window table, as a `ScheduledRequest` takes them
     shared: int
-    namespace: Namespace | None  # None shares nothing
-    epoch: int  # of the prefix cache; KV from an earlier one is never shared again
+    namespace: Namespace | None  # the prefix cache namespace; None shares nothing
+    epoch: int  # the prefix cache's epoch at admission; KV from an earlier epoch is never shared again
     copies: list[KvCopy] = []  # revoked before any page is freed
     window: WindowAllocation | None = None
-    saved: int = 0  # pages that have been offered to the tiered cache
+    saved: int = 0  # how many pages have been offered to HiCache

@@ -1,4 +1,4 @@
-"""A KV pool's pages as bytes, for moving them to another worker."""
+"""Access to KV cache pages as bytes, for copying them to another worker or cache tier."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -29,16 +29,20 @@ class KvLayout(Struct, frozen=True):
 
 
 class KvStore(Protocol):
-    """Any thread may call these while steps run, for pages that no unfinished step writes. Both block until done."""
+    """Reads and writes the pages of one KV pool.
+
+    Any thread may call these methods while steps run, for pages that no in-flight step writes. Both block until done.
+    """
 
     @property
     def layout(self) -> KvLayout: ...
 
     def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
-        """The last page is zero past the first `tokens` of all, where it holds what other requests left."""
+        """Returns the pages' bytes. Slots past the first `tokens` are zeroed, because they hold other requests' KV."""
 
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
-        """Whatever `data` holds, it affects only those who attend to these slots."""
+        """Overwrites the pages. Corrupt `data` affects only the requests that attend to these slots."""
 
 
-Pools = Callable[[], Sequence[KvStore]]  # by layer group; asked each time, because a pool may be dropped
+# returns a store for each layer group; call it each time, as pools may be freed
+Pools = Callable[[], Sequence[KvStore]]

@@ -1,4 +1,4 @@
-"""The places where a live request can be, and how each one counts."""
+"""The request lists that a live request can be in, and how each one counts towards load."""
 
 from enum import Enum, StrEnum
 
@@ -6,38 +6,43 @@ from enum import Enum, StrEnum
 class Load(StrEnum):
     """What a list's length means to a gauge or a router."""
 
-    RUNNING = "running"  # steps are computing it
-    CAPACITY = "capacity"  # waits for a row or for KV
-    DEFERRED = "deferred"  # waits for something else
-    NONE = "none"  # asks nothing more of the engine
+    RUNNING = "running"  # steps are computing the request
+    CAPACITY = "capacity"  # the request waits for a batch slot or for KV pages
+    DEFERRED = "deferred"  # the request waits for something else
+    NONE = "none"  # the request needs nothing more from the engine
 
 
 class ListKind(Enum):
-    """Readers go by `load`, `waits_for`, `holds_kv` and `blocks_idle`, so a new kind shows up in all of them."""
+    """Names a request list and declares its properties.
+
+    Metrics, aborts and idleness checks read only `load`, `waits_for`, `holds_kv` and `blocks_idle`, so they cover a new
+    kind without being changed.
+    """
 
     GRAMMAR = ("grammar", Load.DEFERRED, "its grammar to compile")
-    WAITING = ("waiting", Load.CAPACITY, "a row in the batch, and KV pages")  # new or retracted
-    CHUNKED = ("chunked", Load.RUNNING, "steps to compute the rest of its prompt", True)
-    PREFILL_LAUNCHED = ("prefill_launched", Load.RUNNING, "the step that ends its prompt", True)
+    WAITING = ("waiting", Load.CAPACITY, "a batch slot and KV pages")  # new or retracted
+    CHUNKED = ("chunked", Load.RUNNING, "the rest of its chunked prefill", True)
+    PREFILL_LAUNCHED = ("prefill_launched", Load.RUNNING, "the step with its last prefill chunk", True)
     DECODING = ("decoding", Load.RUNNING, "its next token", True)
-    DLLM = ("dllm", Load.RUNNING, "passes to fill its block", True)  # a diffusion model's, in place of the last two
-    RESTORING = ("restoring", Load.DEFERRED, "its prefix to come back from host memory or a folder", True)
+    # Diffusion models use this list in place of the two above.
+    DLLM = ("dllm", Load.RUNNING, "denoising steps to fill its block", True)
+    RESTORING = ("restoring", Load.DEFERRED, "its prefix to be restored from the host cache or storage", True)
     HISPARSE_STAGING = ("hisparse_staging", Load.DEFERRED, "its KV to be copied to the host pool", True)
-    PARKED = ("parked", Load.DEFERRED, "the window before it to end")  # of a document
-    WITHHELD = ("withheld", Load.NONE, "the work that defers its reply", False, False)  # finished, and its KV free
+    PARKED = ("parked", Load.DEFERRED, "the window before it to end")  # a document's page group
+    WITHHELD = ("withheld", Load.NONE, "the work that defers its reply", False, False)  # finished, and its KV is freed
     # On a prefill worker:
     PD_BOOTSTRAP = ("pd_bootstrap", Load.DEFERRED, "its decode worker to be ready")
     PD_SENDING = ("pd_sending", Load.DEFERRED, "its KV to reach its decode worker", True)
     # On a decode worker:
     PD_PREALLOC = ("pd_prealloc", Load.DEFERRED, "its prefill worker to be ready")
     PD_RECEIVING = ("pd_receiving", Load.DEFERRED, "its KV to arrive", True)
-    PD_RETRACTED = ("pd_retracted", Load.CAPACITY, "a row and KV pages, to compute its lost KV here")
-    PD_HELD = ("pd_held", Load.CAPACITY, "the pause to end")  # and then for the same
+    PD_RETRACTED = ("pd_retracted", Load.CAPACITY, "a batch slot and KV pages, to compute its lost KV here")
+    PD_HELD = ("pd_held", Load.CAPACITY, "the pause to end")  # after the pause, like `PD_RETRACTED`
 
     _value_: str
     load: Load
     waits_for: str  # completes "Its requests wait for ..."
-    holds_kv: bool  # and a row
+    holds_kv: bool  # a request that holds KV pages also holds a batch slot
     blocks_idle: bool
 
     def __new__(
@@ -53,7 +58,7 @@ class ListKind(Enum):
 
     @property
     def retractable(self) -> bool:
-        """Whether its KV may be taken to make room. A peer has a part in that of the others."""
+        """Whether these requests may be retracted to free KV pages. Those in a KV transfer with a peer may not."""
         return self.holds_kv and self not in (ListKind.PD_SENDING, ListKind.PD_RECEIVING)
 
     # Enum's own hash is a Python call, and every snapshot is keyed by kind.

@@ -1,4 +1,4 @@
-"""All that goes into an engine and all that comes out."""
+"""The messages that an engine receives and sends."""
 
 from typing import Final, Literal
 
@@ -14,27 +14,28 @@ from headrace.core.weight_messages import AdapterCall, WeightCall
 
 
 class Bootstrap(Struct, frozen=True, gc=False):
-    """Pairs a request on a prefill worker with its twin on a decode worker."""
+    """Pairs a request on a prefill worker with its peer request on a decode worker."""
 
     host: str  # of the prefill worker
     port: int
     room: int
-    prefill_rank: int | None = None  # which of that server's replicas; None leaves it to the room
+    prefill_rank: int | None = None  # which of that server's replicas; None derives it from `room`
 
 
 class ChainLink(Struct, frozen=True, gc=False):
-    """A request's place in a chain. It runs once the link before it has ended, and any abort ends them all.
+    """A request's position in a chain of requests that run one after another. Aborting any link ends them all.
 
-    The sender submits the links in order, to one engine. It then aborts `chain`, which lets the engine forget it.
+    The sender submits the links in order, to one engine. It then aborts `chain`, which lets the engine forget the
+    chain.
     """
 
     chain: str  # one of each link's `parents`
     index: int
-    budget: int  # of output tokens, for all links together
+    budget: int  # the maximum number of output tokens for all links together
 
 
 class GenerateReq(Struct, frozen=True, gc=False):
-    """One sample of one prompt. The sender has validated it: it fits the context and the pool."""
+    """One sample of one prompt. The sender has checked that it fits the context length and the KV cache."""
 
     serial: int  # chosen by the sender, rising and never reused; outputs carry it
     rid: str
@@ -44,21 +45,21 @@ class GenerateReq(Struct, frozen=True, gc=False):
     parents: tuple[str, ...] = ()  # the ids of the batch and of the `n > 1` prompt that it came from
     logprobs: LogprobOptions | None = None
     stream_interval: int | None = None  # tokens per output; None reports only the first token and the end
-    cache_namespace: tuple[str, ...] = ()  # prefixes are shared only within one; two salts, then any adapter's load
+    cache_namespace: tuple[str, ...] = ()  # two salts, then any adapter's identity; prefixes are shared only within one
     grammar: Grammar | None = None
     priority: int = 0  # higher goes first
     priority_label: str = ""  # for gauges, so the sender keeps the number of labels small
-    pin: str | None = None  # once finished, keep its KV under this name, in place of the name's earlier KV
-    withhold: bool = False  # once finished, hold the ending back until a `ReleaseReplyReq`
+    pin: str | None = None  # on finishing, pin the request's KV under this name, replacing the name's earlier pin
+    withhold: bool = False  # on finishing, hold the final output back until a `ReleaseReplyReq`
     token_types: tuple[int, ...] = ()  # aligned with `prompt`, unless all are 0
     adapter: int = 0  # the slot of a LoRA adapter, or 0
     bootstrap: Bootstrap | None = None  # without one, a worker of any role serves the whole request
-    mm_items: tuple[MultiModalItem, ...] = ()  # by rising start; `prompt` has placeholders there
+    mm_items: tuple[MultiModalItem, ...] = ()  # ordered by `start`; `prompt` has placeholder tokens there
     link: ChainLink | None = None
 
 
 class SubmitReq(Struct, frozen=True, tag=True):
-    """The requests of one call, at least one. A full queue takes all of them or none."""
+    """The requests of one API call, at least one. The queue accepts all of them or none."""
 
     requests: list[GenerateReq]
 
@@ -74,7 +75,7 @@ class ReachedLength(Struct, frozen=True, tag="length"):
 class Aborted(Struct, frozen=True, tag="abort"):
     message: str
     status: int | None = None  # the HTTP status of a failure; None if someone asked for the abort
-    by_constraint: bool = False  # its grammar could not go on
+    by_constraint: bool = False  # the request's grammar could not go on
 
 
 FinishReason = Stopped | ReachedLength | Aborted
@@ -91,10 +92,13 @@ class AbortReq(Struct, frozen=True, tag=True):
     abort_all: bool = False
     prefix: bool = False
     reason: Aborted = ABORTED_ON_REQUEST
-    most: int | None = None  # ends only so many in each list, so that a large call can leave in slices
+    most: int | None = None  # abort at most this many in each list, so that a large call can leave in slices
 
     def matches(self, rid: str, parents: tuple[str, ...] = ()) -> bool:
-        """Children are known by their `parents`, not by spelling: `a` leaves a stranger's `a_1` alone."""
+        """Returns whether this abort covers a request.
+
+        Children are matched by `parents`, not by spelling, so aborting `a` leaves another client's `a_1` alone.
+        """
         if self.abort_all:
             return True
         if not self.rid:
@@ -115,7 +119,7 @@ PauseMode = Literal["abort", "retract", "in_place"]
 
 
 class PauseReq(Struct, frozen=True, tag=True):
-    """Launch no more steps. Answered once none is in flight. New requests queue up meanwhile."""
+    """Stop launching steps. The reply comes once no step is in flight. New requests queue during the pause."""
 
     call: int
     mode: PauseMode = "abort"
@@ -133,14 +137,14 @@ class RelabelReq(Struct, frozen=True, tag=True):
 
 
 class WatchCacheReq(Struct, frozen=True, tag=True):
-    """Start or stop `EngineUpdate.kv_events`. A start opens with `CacheCleared`, then stores every cached page."""
+    """Start or stop `EngineUpdate.kv_events`. The first events are `CacheCleared` and every cached page."""
 
     call: int
     watch: bool = True
 
 
 class TraceReq(Struct, frozen=True, tag=True):
-    """Time `steps` steps, after `skip` more. Answered at the end, with a Chrome trace as the reply's `document`."""
+    """Trace `steps` steps, after skipping `skip`. The reply comes at the end, with a Chrome trace as `document`."""
 
     call: int
     skip: int = 0
@@ -152,15 +156,15 @@ class EndTraceReq(Struct, frozen=True, tag=True):
 
 
 class ListRequestsReq(Struct, frozen=True, tag=True):
-    """Answered at once, with a `Census` in MessagePack as the reply's `document`."""
+    """List the live requests. The reply comes at once, with a `RequestListing` in MessagePack as `document`."""
 
     call: int
-    limit: int  # members from the head of each list
-    rid: str | None = None  # only those that an abort of this id would end
+    limit: int  # how many requests to list from the head of each list
+    rid: str | None = None  # list only the requests that an abort of this id would end
 
 
 class CommitReq(Struct, frozen=True, tag=True):
-    """The verdict on a replica's call that was answered as staged. It reuses that call's number."""
+    """Commit or refuse a call that a replica answered as staged. `call` is the number of the staged call."""
 
     call: int
     refusal: str | None = None
@@ -171,21 +175,21 @@ class UnpinReq(Struct, frozen=True, tag=True):
 
 
 class ReleaseReplyReq(Struct, frozen=True, tag=True):
-    """Send a withheld ending, or `failure` in its place. Does nothing if the request was aborted first."""
+    """Send a withheld final output, or `failure` in its place. Does nothing if the request was aborted first."""
 
     serial: int
     failure: Aborted | None = None
 
 
 class RefusedReq(Struct, frozen=True, tag=True):
-    """A request with this `bootstrap` was answered without reaching the engine. Its twin must end too."""
+    """The service answered a request with this `bootstrap` by itself, so the peer request must end too."""
 
     bootstrap: Bootstrap
     reason: Aborted
 
 
 class ExpectReq(Struct, frozen=True, tag=True):
-    """The service is preparing requests with these `bootstraps`, so their twins must wait however long that takes.
+    """The service is preparing requests with these `bootstraps`, so their peer requests must not time out.
 
     A second message with the same `number` and no `bootstraps` withdraws the first.
     """
@@ -229,9 +233,9 @@ class Timings(Struct, frozen=True, gc=False):
 
 
 class DraftCounts(Struct, gc=False):
-    """What speculation did for one request."""
+    """One request's speculative decoding counts."""
 
-    steps: int = 0  # that gave it tokens after its first, with a draft or without
+    steps: int = 0  # decode steps, with or without draft tokens
     proposed: int = 0
     accepted: int = 0
 
@@ -247,9 +251,9 @@ Tier = Literal["host", "storage"]
 
 
 class RestoredPrefix(Struct, frozen=True, gc=False):
-    """The part of a request's cached tokens that came back from the tiered cache."""
+    """The part of a request's cached tokens that HiCache restored."""
 
-    tier: Tier  # the slowest that any of it was in
+    tier: Tier  # the slowest tier that held any of it
     tokens: int
 
 
@@ -257,14 +261,14 @@ class FinishInfo(Struct, frozen=True, gc=False):
     reason: FinishReason
     weight_spans: list[WeightSpan]
     timings: Timings
-    prefill_spans: list[WeightSpan] | None = None  # over the prompt's KV, if enabled and the prompt was computed
-    drafts: DraftCounts | None = None  # on a server that speculates, once the request has decoded
-    transferred: TransferStats | None = None  # on a prefill worker, once all of it is sent
+    prefill_spans: list[WeightSpan] | None = None  # the versions of the prompt's KV, if enabled and computed
+    drafts: DraftCounts | None = None  # set under speculative decoding, once the request has decoded
+    transferred: TransferStats | None = None  # set on a prefill worker, once all KV is sent
     path: list[TimelineEntry] = []
 
 
 class RequestOutput(Struct, gc=False):
-    """What is new for one request. Exactly one of its outputs has an `ending`, and it is the last."""
+    """One request's new output. Exactly one of a request's outputs has `finish_info`, and it is the last."""
 
     serial: int
     tokens: list[int]  # a stop token is included
@@ -274,7 +278,7 @@ class RequestOutput(Struct, gc=False):
     logprobs: list[TokenLogprob] | None = None  # aligned with `tokens`
     prompt_logprobs: list[TokenLogprob] | None = None  # in the first output; from `prompt_start + 1` on
     ending: FinishInfo | None = None
-    withheld: FinishInfo | None = None  # the ending that a `ReleaseReplyReq` will release; no tokens follow
+    withheld: FinishInfo | None = None  # what a `ReleaseReplyReq` will release; no tokens follow
     embedding: bytes = b""  # float32, from an embedding model, once the prompt is computed
     restored: RestoredPrefix | None = None
 
@@ -288,10 +292,10 @@ class ControlReply(Struct, frozen=True):
 
 
 class EngineUpdate(Struct, tag=True):
-    """One message for each change. The snapshot already reflects the rest."""
+    """Sent after each change in the engine. `snapshot` already reflects the other fields."""
 
     snapshot: Snapshot
-    accepted: list[int]  # serials that are now queued; a refused request gets its ending instead
+    accepted: list[int]  # serials that are now queued; a refused request gets its final output instead
     outputs: list[RequestOutput]
     replies: list[ControlReply]
     kv_events: list[KvEvent] = []

@@ -1,4 +1,4 @@
-"""Images as the engine sees them, and what a checkpoint asks of their preparation."""
+"""Multimodal inputs as the engine sees them, and the image preprocessing that a checkpoint asks for."""
 
 from collections.abc import Sequence
 from typing import Final
@@ -9,10 +9,10 @@ FIRST_PSEUDO_TOKEN: Final = 1 << 62
 
 
 class MultiModalItem(Struct, frozen=True, gc=False):
-    """What the vision tower encodes in one go: a tile, a row of them or an image. It stands for `length` tokens."""
+    """One input of the vision encoder: a tile, a row of tiles or an image. It takes `length` prompt tokens."""
 
-    token: int  # a hash of the size and the pixels, from `FIRST_PSEUDO_TOKEN` up and within int64
-    start: int  # in the prompt
+    token: int  # its pseudo-token: a hash of the size and the pixels, from `FIRST_PSEUDO_TOKEN` up and within int64
+    start: int  # the offset in the prompt
     length: int
     height: int
     width: int
@@ -28,7 +28,10 @@ def overlapping(mm_items: Sequence[MultiModalItem], start: int, end: int) -> lis
 
 
 def with_pseudo_tokens(prompt: list[int], mm_items: Sequence[MultiModalItem]) -> list[int]:
-    """A copy in which different pictures read differently, so that the prefix cache tells them apart."""
+    """Returns a copy of `prompt` with each item's pseudo-token in place of its placeholders.
+
+    The prefix cache can then tell different images apart.
+    """
     tokens = list(prompt)
     for mm_item in mm_items:
         tokens[mm_item.start : mm_item.end] = [mm_item.token] * mm_item.length
@@ -36,15 +39,15 @@ def with_pseudo_tokens(prompt: list[int], mm_items: Sequence[MultiModalItem]) ->
 
 
 class TileLayout(Struct, frozen=True, tag=True):
-    """An image is scaled, and cut into square tiles. A last tile shows all of it."""
+    """The image is scaled and cut into square tiles. A final tile holds a thumbnail of the whole image."""
 
     tile: int
     longest_edge: int | None  # None leaves its scale as it is
-    split: bool  # without it, there is only the last tile
+    split: bool  # if false, there is only the thumbnail
 
 
 class DynamicResolutionLayout(Struct, frozen=True, tag=True):
-    """An image stays whole, at about its own size and shape."""
+    """The image is not tiled, and keeps roughly its own size and aspect ratio."""
 
     min_pixels: int
     max_pixels: int
@@ -52,30 +55,31 @@ class DynamicResolutionLayout(Struct, frozen=True, tag=True):
 
 
 class TileRowLayout(Struct, frozen=True, tag=True):
-    """An image that is larger than a tile is stretched over a grid of them, and each row of tiles is a picture.
+    """An image larger than a tile is stretched over a grid of tiles, and each row of tiles is one item.
 
-    A square view of all of it comes last. A token ends each line of a picture's tokens, and one more ends the view.
+    A square global view of the image comes last. A newline token ends each line of an item's tokens, and a separator
+    token ends the global view.
     """
 
     view: int
     tile: int
-    tile_counts: tuple[int, int] | None  # the fewest and the most; without them, there is only the view
-    background: tuple[int, int, int] | None  # fills the view around the image; None stretches the image instead
+    tile_counts: tuple[int, int] | None  # the minimum and maximum; with None, there is only the global view
+    background: tuple[int, int, int] | None  # the color that pads the global view; None stretches the image instead
 
 
 ImageLayout = TileLayout | DynamicResolutionLayout | TileRowLayout
 
 
 class ImageInfo(Struct, frozen=True, kw_only=True):
-    placeholder: int  # the token that holds a row's place in a prompt
+    placeholder: int  # the token that stands for one image embedding in a prompt
     layout: ImageLayout
-    patch: int  # pixels along its side
+    patch: int  # the patch size in pixels
     merge: int  # patches along the side of a token
     resample: int  # Pillow's number for the filter
-    # By channel, the tower reads `level * scale + offset`.
+    # The vision encoder's input is `pixel * scale + offset`, for each channel.
     scale: tuple[float, ...]
     offset: tuple[float, ...]
-    bare_chat: bool = False  # it was trained without a chat template, on images and then an instruction
+    bare_chat: bool = False  # the model was trained without a chat template, on images and then an instruction
     modes: tuple[tuple[str, ImageLayout], ...] = ()  # what a request may choose by name, in place of `layout`
 
     @property
@@ -84,13 +88,16 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
         return self.patch * self.merge
 
     def band_tokens(self, side: int, squares: int) -> int:
-        """Of a `TileRowLayout`'s squares, side by side. Patches that fill no whole token still get one."""
+        """Returns the token count of a `TileRowLayout` row of `squares` tiles, each `side` pixels wide.
+
+        Leftover patches that do not fill a token still get one.
+        """
         lines = -(-(side // self.patch) // self.merge)
         return lines * (squares * lines + 1)
 
 
 class Patches(Struct, frozen=True):
-    """An image that a gateway has resized, normalised and cut up already, as transformers' `pixel_values`."""
+    """An image that a gateway has already resized, normalized and patchified, like transformers' `pixel_values`."""
 
     values: bytes  # float32
     rows: int
@@ -98,8 +105,8 @@ class Patches(Struct, frozen=True):
 
 
 class ImageError(ValueError):
-    """The message goes on from the image's name, as in "is too large"."""
+    """An image is unusable. The message continues a sentence that starts with its name, as in "is too large"."""
 
 
 class EncodingError(Exception):
-    """The vision tower failed on a picture, as for want of memory."""
+    """The vision encoder failed on an item, for example because it ran out of memory."""

@@ -1,4 +1,4 @@
-"""Names for a text's pages that hold wherever the pages are kept."""
+"""Content hashes of KV pages, which identify a page wherever it is stored (vLLM's block hashes)."""
 
 import struct
 from hashlib import sha256
@@ -10,18 +10,21 @@ _PAGE: Final = struct.Struct(f"<{PAGE_TOKENS}q")
 
 
 class PageHashes:
-    """Each is of a whole page's tokens and all before them. `tokens` may grow, and only what is asked for is hashed."""
+    """Maps a page index to the hash of that full page's tokens and all tokens before them.
 
-    __slots__ = ("_digests", "_tokens")
+    Hashes are computed on demand, and `tokens` may grow.
+    """
+
+    __slots__ = ("_hashes", "_tokens")
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
-        self._digests: list[bytes] = []
+        self._hashes: list[bytes] = []
 
     def __getitem__(self, index: int) -> bytes:
-        digests = self._digests
-        while len(digests) <= index:
-            start = len(digests) * PAGE_TOKENS
-            before = digests[-1] if digests else b""
-            digests.append(sha256(before + _PAGE.pack(*self._tokens[start : start + PAGE_TOKENS])).digest())
-        return digests[index]
+        hashes = self._hashes
+        while len(hashes) <= index:
+            start = len(hashes) * PAGE_TOKENS
+            before = hashes[-1] if hashes else b""
+            hashes.append(sha256(before + _PAGE.pack(*self._tokens[start : start + PAGE_TOKENS])).digest())
+        return hashes[index]

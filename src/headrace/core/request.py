@@ -16,7 +16,7 @@ from headrace.core.timeline import Timeline
 
 
 class FairnessTurn(Struct, gc=False):
-    """The requests of one call that go together in the round robin among calls. See `scheduler/fairness.py`."""
+    """The requests of one call that share a turn in the round robin among calls. See `scheduler/fairness.py`."""
 
     round: int
     is_repeat: bool  # its call has had a turn before
@@ -24,18 +24,19 @@ class FairnessTurn(Struct, gc=False):
 
 
 _NO_TURN: Final = FairnessTurn(0, False)
-_NOT_YET: Final[Any] = ()  # stands for a list until the first admission, so that a waiting request stays small
+_NOT_YET: Final[Any] = ()  # stands in for a list until the first admission, so that a waiting request stays small
 
 
 class Request:
-    """`computed <= scheduled`: KV below the first is final, and a launched step is writing the rest.
+    """The scheduler's state for one sample of one prompt.
 
-    A step spends its budget on the gap between `scheduled` and the tokens known. Prefill, decode and
-    the recomputation after a retraction differ only in how wide that gap is.
+    `computed` (vLLM's `num_computed_tokens`) counts the tokens whose KV is final. In-flight steps are writing the KV
+    from there up to `scheduled`. A step spends its token budget on the gap between `scheduled` and `len(tokens)`.
+    Prefill, decode and the recomputation after a retraction differ only in how wide that gap is.
     """
 
     __slots__ = (
-        "_digests",
+        "_hashes",
         "admitted_at",
         "allocation",
         "allowed",
@@ -84,19 +85,19 @@ class Request:
         stop_matcher: StopMatcher | None = None,
         prompt: list[int] | None = None,
     ) -> None:
-        """`prompt` is the `tokens` of another sample of the same prompt that has not been admitted yet."""
+        """`prompt`, if given, is the `tokens` list of a waiting sample of the same prompt, which this one shares."""
         self.spec = spec
         self.serial = spec.serial
         self.owner: ListKind | None = None
         self.path = Timeline()
         self.turn = _NO_TURN  # set on arrival
 
-        # The prompt, then the committed output. Until `own_tokens`, the samples of one prompt share this list.
+        # The prompt, then the committed output. Until `unshare_tokens`, the samples of one prompt share this list.
         self.tokens = prompt or (with_pseudo_tokens(spec.prompt, spec.mm_items) if spec.mm_items else spec.prompt)
-        self._digests: PageHashes | None = None
+        self._hashes: PageHashes | None = None
         self.prompt_length = len(spec.prompt)
         self.max_length = self.prompt_length + spec.stop.max_new_tokens
-        self.most_shared = self.max_length  # KV from here on is neither offered to other requests nor taken from them
+        self.most_shared = self.max_length  # KV from this position on stays out of the prefix cache
         self.namespace: Namespace = spec.cache_namespace
         self.allocation: KvAllocation | None = None
         self.computed = 0
@@ -105,20 +106,21 @@ class Request:
         self.stop_matcher = stop_matcher
         self.constraint: Constraint | None = None
         self.allowed: bytes | None = None  # the constraint's mask for the next token
-        self.ask_for_mask: Callable[[Request], None] | None = None  # has another thread compute `allowed`
+        self.ask_for_mask: Callable[[Request], None] | None = None  # asks another thread to compute `allowed`
         self.awaits_mask = False  # `allowed` is out of date, and only that thread may touch the constraint
         self.has_slow_masks = False
-        self.needs_last_token = bool(spec.grammar or spec.sampler.repeat_ban)  # to know which may follow
+        # Whether the logit mask depends on the previous token, so that no step can be planned before that is known.
+        self.needs_last_token = bool(spec.grammar or spec.sampler.repeat_ban)
         self.edits_logits = bool(spec.sampler.penalizes or spec.stop.min_new_tokens or self.needs_last_token)
-        self.cancel_wait: Callable[[], object] | None = None  # gives up outside work that it waits for
+        self.cancel_wait: Callable[[], object] | None = None  # cancels the outside work that the request waits for
 
-        self.version: str | None = None  # of the weights that gave its latest token
+        self.version: str | None = None  # the weight version that generated the latest token
         self.version_starts: list[tuple[str, int]] = _NOT_YET  # each version, with its first output token
         self.prefill_spans: list[WeightSpan] | None = None  # as of its latest complete prefill
         self.logprobs: list[TokenLogprob] = _NOT_YET  # not yet reported
         self.prompt_logprobs: list[TokenLogprob] = _NOT_YET
         self.embedding = b""
-        self.reported = self.prompt_length  # the client knows the tokens below this
+        self.reported = self.prompt_length  # the tokens before this position have been sent to the client
         self.next_report = self.prompt_length + 1
         self.withheld: FinishInfo | None = None
 
@@ -132,15 +134,15 @@ class Request:
         self.first_token_at: float | None = None
 
     def own_tokens(self) -> None:
-        """Called on the first admission, after which output may be appended."""
+        """Gives the request lists of its own to append output to. Called on its first admission."""
         self.tokens = list(self.tokens)
-        self._digests = None
+        self._hashes = None
         self.version_starts, self.logprobs, self.prompt_logprobs = [], [], []
 
     @property
     def digests(self) -> PageHashes:
-        self._digests = self._digests or PageHashes(self.tokens)
-        return self._digests
+        self._hashes = self._hashes or PageHashes(self.tokens)
+        return self._hashes
 
     @property
     def call(self) -> str:
@@ -153,7 +155,7 @@ class Request:
 
     @property
     def first_unscored(self) -> int | None:
-        """The first position whose logits a prompt logprob still needs, if any."""
+        """The first position whose logits are still needed for a prompt logprob, or None."""
         options = self.spec.logprobs
         if options is None or options.prompt_start is None:
             return None

@@ -1,4 +1,4 @@
-"""The requests in an engine's lists. Unlike a snapshot, a census is taken only when somebody asks."""
+"""A listing of the requests in an engine's lists. Unlike a snapshot, it is built only on demand."""
 
 from msgspec import Struct
 
@@ -18,7 +18,7 @@ class ListedRequest(Struct, gc=False):
 
 class ListContents(Struct, gc=False):
     count: int
-    members: list[ListedRequest]  # only those that were asked for
+    members: list[ListedRequest]  # only the requests that the query selected
 
 
 RequestListing = dict[ListKind, ListContents]

@@ -1,4 +1,4 @@
-"""How a request draws its tokens, when it stops and what it reports. Already validated."""
+"""A request's validated sampling parameters, stop conditions and logprob options."""
 
 import struct
 from array import array
@@ -12,9 +12,9 @@ _TOP_ENTRY: Final = struct.Struct("<id")  # a token and its logprob
 
 
 class RepeatBan(Struct, frozen=True, gc=False):
-    """No token may complete `size` tokens in a row that the last `window` have already, the prompt's included.
+    """Bans any token that would repeat an n-gram of `size` tokens found in the last `window` tokens.
 
-    It gives way where it would leave nothing to draw.
+    The window includes the prompt. The ban is lifted where it would leave no token to sample.
     """
 
     size: int
@@ -24,12 +24,12 @@ class RepeatBan(Struct, frozen=True, gc=False):
 
 
 class Sampler(Struct, frozen=True, gc=False):
-    """Turns logits into a token.
+    """The parameters that turn logits into a token.
 
-    The order is fixed: repetition, frequency and presence penalties; `logit_bias`; bans and masks;
-    temperature; top-k; top-p over what top-k left; min-p. Logprobs are read after temperature and
-    before the three filters. Equal logits rank by token id. The randomness is a function of
-    (`seed`, `choice`, the absolute position of the token drawn) and of nothing else.
+    The order is fixed: repetition, frequency and presence penalties; `logit_bias`; bans and masks; temperature; top-k;
+    top-p over what top-k left; min-p. Logprobs are read after temperature and before the three filters. Equal logits
+    rank by token id. The randomness is a function of (`seed`, `sample_index`, the absolute position of the sampled
+    token) and of nothing else.
     """
 
     temperature: float = 0.0  # 0 is greedy, with logprobs at temperature 1
@@ -50,7 +50,7 @@ class Sampler(Struct, frozen=True, gc=False):
 
 
 class StopRule(Struct, frozen=True, gc=False):
-    """Where an answer ends. Nothing stops it before `min_new_tokens`."""
+    """A request's stop conditions. None of them applies before `min_new_tokens`."""
 
     max_new_tokens: int  # 0 only computes the prompt
     min_new_tokens: int = 0
@@ -70,22 +70,23 @@ class StopMatch(Struct, frozen=True, gc=False):
 
 
 class StopMatcher(Protocol):
-    """Watches one request's text. Made by `text`, driven by the scheduler at commit."""
+    """Looks for stop strings in one request's output. The `text` package builds it, and `commit` feeds it."""
 
     def feed(self, token: int) -> StopMatch | None:
-        """Take the next output token, and return the first match that it completes."""
+        """Consumes the next output token. Returns the first match that the token completes, if any."""
 
 
 class LogprobOptions(Struct, frozen=True, gc=False):
     top: int = 0  # how many of the likeliest tokens to list
-    token_ids: tuple[int, ...] = ()  # tokens to score at every position
-    prompt_start: int | None = None  # score the prompt tokens after this position; None skips the prompt
+    token_ids: tuple[int, ...] = ()  # tokens whose logprobs are returned at every position
+    prompt_start: int | None = None  # return prompt logprobs after this position; None returns none
 
 
 class TokenLogprob(Struct, frozen=True, array_like=True, gc=False):
-    """One position's scores. All are finite: an impossible token scores the lowest float32.
+    """One position's logprobs. All are finite: an impossible token gets the lowest float32.
 
-    The lists are packed, because a call may hold millions of entries and Python objects would take ten times the room.
+    The lists are packed, because a call may hold millions of entries and Python objects would take ten times the
+    memory.
     """
 
     token: int
@@ -108,5 +109,5 @@ class TokenLogprob(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def asked(self) -> tuple[float, ...]:
-        """Aligned with `LogprobOptions.token_ids`."""
+        """The logprobs of `LogprobOptions.token_ids`, in that order."""
         return tuple(array("d", self.packed_asked))

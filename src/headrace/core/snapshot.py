@@ -7,12 +7,12 @@ from headrace.core.list_kind import ListKind, Load
 
 class ListStats(Struct, frozen=True, gc=False):
     requests: int = 0
-    tokens: int = 0  # known tokens, counted as each request joined
+    tokens: int = 0  # the sum of the requests' lengths, each counted when it joined
     by_priority: dict[str, int] = {}  # requests by `GenerateReq.priority_label`, where they have one
 
 
 class PoolStats(Struct, frozen=True, gc=False):
-    """KV in tokens, by whole pages. `free + evictable + used == capacity`."""
+    """A KV pool's occupancy in tokens, counted by whole pages. `free + evictable + used == capacity`."""
 
     capacity: int
     free: int
@@ -42,12 +42,12 @@ class Totals(Struct, gc=False):
     verify_steps: int = 0  # these three add up every request's `DraftCounts`
     proposed_drafts: int = 0
     accepted_drafts: int = 0
-    transfers: int = 0  # these three add up every request's `Transferred`
+    transfers: int = 0  # these three add up every request's `TransferStats`
     transfer_bytes: int = 0
     transfer_seconds: float = 0.0
-    bootstrap_failures: int = 0  # requests with a peer that failed before it had set memory aside
-    transfer_failures: int = 0  # and from then until the handover
-    prefill_retries: int = 0  # prompts that started ahead of their peer, and had to give way
+    bootstrap_failures: int = 0  # disaggregated requests that failed before the decode worker allocated KV
+    transfer_failures: int = 0  # those that failed later, before the KV transfer was complete
+    prefill_retries: int = 0  # prefills that started before their peer was ready, and had to give up their KV
     hisparse_misses: int = 0  # keys fetched from the host pool, over all layers
 
 
@@ -58,17 +58,17 @@ class Snapshot(Struct, frozen=True):
     max_running_requests: int
     weight_version: str
     paused: bool
-    retracted_requests: int  # those that wait for KV and have run before
-    tokens_per_second: float  # generated lately; 0 when idle
-    recent_cache_hit_rate: float  # of the latest step that admitted a prompt
+    retracted_requests: int  # requests that have run before, and now wait for KV pages
+    tokens_per_second: float  # the recent generation rate; 0 when idle
+    recent_cache_hit_rate: float  # the prefix cache hit rate of the latest step that admitted a prompt
     step_started_at: float | None  # `time.monotonic()` at the launch of the oldest step in flight
-    asleep: bool = False  # its memory is released, so no step can run; `paused` is then true as well
-    window_pool: PoolStats | None = None  # of a model with sliding windows
+    asleep: bool = False  # the engine's memory is released, so no step can run; `paused` is then true as well
+    window_pool: PoolStats | None = None  # the sliding-window layers' pool, if the model has any
     device_pool: PoolStats | None = None  # under HiSparse, where `pool` is the host's
 
     @property
     def kv_usage(self) -> float:
-        """Of the fuller pool."""
+        """The usage of the fullest KV pool."""
         return max(pool.usage for pool in (self.pool, self.window_pool, self.device_pool) if pool)
 
     def requests(self, load: Load) -> int:
@@ -76,7 +76,7 @@ class Snapshot(Struct, frozen=True):
 
     @property
     def paused_requests(self) -> int:
-        """Those that a pause keeps from running."""
+        """The number of requests that a pause keeps from running."""
         return self.requests(Load.RUNNING) + self.requests(Load.CAPACITY) if self.paused else 0
 
     def tokens(self, load: Load) -> int:

@@ -1,4 +1,4 @@
-"""The boundary between the scheduler and a runner: a plan goes out, a result comes back."""
+"""The interface between the scheduler and a model runner: the plan of a step, and its result."""
 
 from collections.abc import Hashable, Sequence
 from typing import Final, Protocol
@@ -12,7 +12,7 @@ from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
 
 PAGE_TOKENS: Final = 16
 
-# Stands for the token that the same row draws in the step before, while that step is in flight.
+# Stands for the token that the previous step, which is still in flight, samples for the same batch slot.
 PENDING_TOKEN: Final = -1
 NO_ANSWER: Final = 2**31 - 1
 
@@ -26,78 +26,86 @@ class LogitEdits(Struct, gc=False):
 
     history: list[int]  # what the penalties count: the output so far, or nothing if there are none
     banned: frozenset[int] = frozenset()
-    allowed: bytes | None = None  # token t may be drawn if bit t % 8 of byte t // 8 is set
+    allowed: bytes | None = None  # token t may be sampled if bit t % 8 of byte t // 8 is set
 
 
 class PromptScoring(Struct, gc=False):
-    """Prompt logprobs: the logits of the segment's token `first + i` score `targets[i]`, unedited."""
+    """Asks for prompt logprobs: that of `targets[i]`, from the unedited logits of scheduled token `first + i`."""
 
     first: int
     targets: list[int]
 
 
 class DraftToken(Struct, gc=False):
-    """A token to compute on trust. The draw after it counts only if every guess so far equals the draw before it."""
+    """A speculative token to verify.
+
+    The token sampled after it is kept only if every draft token so far equals the token sampled at its position.
+    """
 
     token: int
-    edits: LogitEdits | None  # for the draw after it
+    edits: LogitEdits | None  # for sampling the token after this one
 
 
 class MaskedPosition(Struct, gc=False):
-    """Draw the token *at* the segment's token `index`, from that one's logits."""
+    """Asks a diffusion model to sample the token *at* scheduled token `index`, from that position's logits."""
 
     index: int
     edits: LogitEdits | None
 
 
 class DenoisingStep(Struct, gc=False):
-    """A diffusion model's draws, for a segment that has no sampler of its own."""
+    """The positions that a diffusion model samples in one step. `ScheduledRequest.sampler` is then None."""
 
     sampler: Sampler
-    masked_positions: list[MaskedPosition]  # by rising index
+    masked_positions: list[MaskedPosition]  # ordered by index
 
 
 class ScheduledRequest(Struct, gc=False):
-    """One request's share of a step: compute KV for `tokens` from position `start`, then maybe draw."""
+    """One request's part of a step: compute KV for `tokens` from position `start`, then optionally sample."""
 
-    batch_slot: int  # below `max_running_requests`, and the request's own for as long as `allocation` is
-    allocation: int  # never reused; while it is unchanged, so are the pages that hold computed tokens
+    batch_slot: int  # below `max_running_requests`; the request keeps it for as long as `allocation` is unchanged
+    allocation: int  # the `KvAllocation`'s serial, never reused; the pages of computed tokens change only with it
     start: int
     tokens: list[int]
     page_tables: tuple[list[int], ...]  # one per layer group; borrowed, so valid only during `launch`
-    sampler: Sampler | None  # draws the token that follows the last one
+    sampler: Sampler | None  # samples the token after the last one; None samples nothing
     logprobs: LogprobOptions | None = None
     edits: LogitEdits | None = None
     scoring: PromptScoring | None = None
     token_types: tuple[int, ...] = ()  # aligned with `tokens`, unless all are 0
     adapter: int = 0  # as in `GenerateReq`
     draft_tokens: Sequence[DraftToken] = ()  # follow `tokens`
-    mm_items: Sequence[MultiModalItem] = ()  # all of its request's; `tokens` and `scoring` have their pseudo-tokens
+    # all of the request's items; `tokens` and `scoring` have their pseudo-tokens
+    mm_items: Sequence[MultiModalItem] = ()
     filling: DenoisingStep | None = None
-    answer_start: int = NO_ANSWER  # its prompt's length, for a model with an `answer_window`
-    long_rope: bool = False  # its whole text takes longrope's long factors
+    answer_start: int = NO_ANSWER  # the prompt's length, for a model with an answer window
+    long_rope: bool = False  # whether the whole sequence uses longrope's long factors
 
 
 class DraftSlots(Struct, gc=False):
-    """A decoder whose pages have room for guesses. All of it is borrowed, so valid only during `launch`."""
+    """A decoding request that has KV slots for draft tokens. All fields are borrowed, and valid only in `launch`."""
 
     scheduled_req: ScheduledRequest
-    room: int
+    room: int  # the maximum number of draft tokens
     spec: GenerateReq
     tokens: list[int]  # the prompt and the output
-    constraint: Constraint | None  # to be left where it was found
+    constraint: Constraint | None  # a drafter that advances it must roll it back
     scope: Hashable  # requests share prefixes only where this is equal; a flush, an update or a sleep changes it
 
 
 class StepPlan(Struct):
-    """A segment may read pages that an earlier segment of the same plan writes."""
+    """The batch of one step, like vLLM's `SchedulerOutput`.
+
+    A scheduled request may read pages that an earlier one in the same plan writes.
+    """
 
     scheduled_reqs: list[ScheduledRequest]
     weight_version: str
-    draft_slots: Sequence[DraftSlots] = ()  # for a runner that speculates
-    spare_tokens: int = 0  # how many guesses the step can hold in all
-    encode: Sequence[MultiModalItem] = ()  # what the next chunk of a prompt waits for; there may then be no segment
-    buffered: int = 0  # so many first segments have one token, and a buffer in the device pool in place of their text
+    draft_slots: Sequence[DraftSlots] = ()  # for speculative decoding
+    spare_tokens: int = 0  # how many draft tokens the step can hold in all
+    # The vision encoder inputs that the next prefill chunk waits for. `scheduled_reqs` may then be empty.
+    encode: Sequence[MultiModalItem] = ()
+    buffered: int = 0  # HiSparse: this many leading requests decode one token from a device buffer, not from full KV
 
     @property
     def is_empty(self) -> bool:
@@ -105,14 +113,15 @@ class StepPlan(Struct):
 
 
 class StepResult(Struct):
-    """What a step produced. The dicts are sparse, keyed by the segment's index in the plan."""
+    """What a step produced. The dicts are sparse, and keyed by the index in `StepPlan.scheduled_reqs`."""
 
-    tokens: list[list[int]]  # for each segment: one for its draw and each guess that held, or one for each blank
+    # For each request: its sampled token and one more for each accepted draft token, or one for each masked position.
+    tokens: list[list[int]]
     logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `tokens`
     prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `PromptScoring.targets`
-    errors: dict[int, str] = {}  # fails that request alone
-    embeddings: dict[int, bytes] = {}  # float32, of the input as far as the segment goes
-    misses: int = 0  # keys that were fetched into buffers, over all layers
+    errors: dict[int, str] = {}  # an error fails only that request
+    embeddings: dict[int, bytes] = {}  # float32, pooled over the input up to the end of this chunk
+    misses: int = 0  # HiSparse: keys that were fetched into device buffers, over all layers
 
 
 class LaunchedStep(Protocol):
@@ -121,7 +130,7 @@ class LaunchedStep(Protocol):
 
 
 class FinishedStep(Struct):
-    """A `LaunchedStep` that had ended when its launch returned."""
+    """A `LaunchedStep` that was already complete when `launch` returned."""
 
     outcome: StepResult
 
@@ -130,7 +139,7 @@ class FinishedStep(Struct):
 
 
 class StepRunner(Protocol):
-    """Runs plans in the order of their launch. Either call may raise, which fails that step's requests."""
+    """Runs plans in launch order. `launch` and `result` may both raise, which fails that step's requests."""
 
     @property
     def max_in_flight(self) -> int:

@@ -1,4 +1,4 @@
-"""The way that a request has taken through the lists."""
+"""The history of which lists a request has been in, and for how long."""
 
 from collections.abc import Mapping
 from typing import Final
@@ -14,14 +14,17 @@ class TimelineEntry(Struct, frozen=True, gc=False):
     kind: ListKind
     entered_at: float  # on the scheduler's clock
     seconds: float
-    times: int = 1  # more, if it adds up the visits in the middle of a long path
+    times: int = 1  # above 1 if the entry sums several from the middle of a long timeline
 
 
 _NOTHING_FOLDED: Final[Mapping[ListKind, TimelineEntry]] = {}
 
 
 class Timeline:
-    """A visit lasts until the next begins. However often a request moves, its path has a bounded length."""
+    """Records each list that a request enters. An entry lasts until the next one begins.
+
+    The length is bounded however often a request moves: entries in the middle are summed by list.
+    """
 
     __slots__ = ("_current", "_ended", "_entered_at", "_folded")
 
@@ -47,7 +50,7 @@ class Timeline:
         current = TimelineEntry(self._current, self._entered_at, now - self._entered_at)
         return [*self._ended[:KEPT_AT_EACH_END], *self._folded.values(), *self._ended[KEPT_AT_EACH_END:], current]
 
-    def _fold(self, visit: TimelineEntry) -> None:
-        if earlier := self._folded.get(visit.kind):
-            visit = TimelineEntry(visit.kind, earlier.entered_at, earlier.seconds + visit.seconds, earlier.times + 1)
-        self._folded = {**self._folded, visit.kind: visit}
+    def _fold(self, entry: TimelineEntry) -> None:
+        if earlier := self._folded.get(entry.kind):
+            entry = TimelineEntry(entry.kind, earlier.entered_at, earlier.seconds + entry.seconds, earlier.times + 1)
+        self._folded = {**self._folded, entry.kind: entry}

@@ -1,6 +1,7 @@
-"""The control calls that change what a model computes.
+"""The control calls that change a model's weights, LoRA adapters or memory.
 
-A `weight_version` of None keeps the label. It and `abort_all` take effect with the new weights, and not if they fail.
+A `weight_version` of None keeps the current version. Both it and `abort_all` take effect together with the new weights,
+and not at all if the update fails.
 """
 
 from typing import Literal
@@ -27,7 +28,7 @@ class UpdateFromFileReq(Struct, frozen=True, tag=True):
 
 
 class UpdateFromPickleReq(Struct, frozen=True, tag=True):
-    """SGLang's form: named tensors, or one flattened bucket of them."""
+    """Pickled tensors in SGLang's format: named tensors, or one flattened bucket of them."""
 
     call: int
     pickle: bytes
@@ -43,7 +44,7 @@ class AnnouncedTensor(Struct, frozen=True):
 
 
 class UpdateFromGroupReq(Struct, frozen=True, tag=True):
-    """The group's rank 0 broadcasts these in order, or with `flattened` their bytes end to end."""
+    """Receive `tensors` from the group's rank 0, which broadcasts them in order, or concatenated if `flattened`."""
 
     call: int
     group_name: str
@@ -60,7 +61,7 @@ class JoinGroupReq(Struct, frozen=True, tag=True):
     master_port: int
     rank_offset: int
     world_size: int
-    backend: str | None = None  # None is the device's own
+    backend: str | None = None  # None picks the device's default
 
 
 class LeaveGroupReq(Struct, frozen=True, tag=True):
@@ -73,7 +74,7 @@ class BeginUpdateReq(Struct, frozen=True, tag=True):
 
 
 class SpoilUpdateReq(Struct, frozen=True, tag=True):
-    """A tensor call failed before it reached the engine, so an open bracket must fail too."""
+    """An update call failed before it reached the engine, so any open update transaction must fail too."""
 
     call: int
     cause: str
@@ -128,7 +129,7 @@ class LoadAdapterReq(Struct, frozen=True, tag=True):
 
 
 class UnloadAdapterReq(Struct, frozen=True, tag=True):
-    """The sender has seen the ending of every request that uses the slot."""
+    """Empty an adapter slot. The sender has seen the final output of every request that uses it."""
 
     call: int
     slot: int

@@ -49,7 +49,7 @@ class Channel(Generic[Sent, Received]):
         self._writer.start()
 
     def __iter__(self) -> Iterator[Received]:
-        """Ends when the other process does."""
+        """Yields messages until the other process exits."""
         with suppress(EOFError, OSError):
             while True:
                 yield self._decoder.decode(self._connection.recv_bytes())
@@ -58,7 +58,7 @@ class Channel(Generic[Sent, Received]):
         self._unsent.put(msgspec.msgpack.encode(message))
 
     def flush(self) -> None:
-        """Write what is left, and send nothing more."""
+        """Writes the queued messages, and stops the writer."""
         self._unsent.put(None)
         self._writer.join()
 

@@ -1,4 +1,4 @@
-"""Drives procedures, each from one wait to the next."""
+"""Runs control tasks, resuming each when what it waits for is ready."""
 
 import logging
 import threading
@@ -16,19 +16,19 @@ from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-_CLOSING_SECONDS: Final = 60  # enough to pack a model; a download may take longer, and is safe to leave
+_CLOSING_SECONDS: Final = 60  # enough to load a model's weights; a download may take longer, and is safe to abandon
 
 Start = Callable[[Callable[[], Any]], Future[Any]]
 
 
 class _Run(Struct, eq=False):
     call: int
-    procedure: ControlTask
+    task: ControlTask
     awaited: Until | Future[Any] | None = None
 
 
 def start_in_thread(work: Callable[[], Any]) -> Future[Any]:
-    """A daemon's, because a trainer that never answers must not keep the process from ending."""
+    """Runs `work` on a daemon thread, so that a trainer that never answers cannot keep the process from exiting."""
     future: Future[Any] = Future()
 
     def run() -> None:
@@ -41,49 +41,49 @@ def start_in_thread(work: Callable[[], Any]) -> Future[Any]:
     return future
 
 
-def _explain(error: Exception) -> str:
+def _failure_message(error: Exception) -> str:
     if not isinstance(error, HeadraceError):
         logger.exception("A control call failed")
-    # Its frames form a cycle with it, and may hold a model's worth of memory.
+    # The traceback's frames form a cycle with the error, and may hold a model's worth of memory.
     error.__traceback__ = error.__context__ = error.__cause__ = None
     return str(error) if isinstance(error, HeadraceError) else f"The call failed: {error!r}"
 
 
-def _verdict(call: CommitReq) -> Future[None]:
-    verdict: Future[None] = Future()
+def _commit_result(call: CommitReq) -> Future[None]:
+    result: Future[None] = Future()
     if call.refusal is None:
-        verdict.set_result(None)
+        result.set_result(None)
     else:
-        verdict.set_exception(HeadraceError(call.refusal))
-    return verdict
+        result.set_exception(HeadraceError(call.refusal))
+    return result
 
 
 class ControlTaskRunner:
-    """A `ControlPlugin`. `wake` is called, from any thread, when `take_replies` has work to do."""
+    """The `ControlPlugin` that runs control tasks. Calls `wake`, from any thread, when `take_replies` has work."""
 
     def __init__(
         self,
-        systems: Sequence[ControlHandler],
+        handlers: Sequence[ControlHandler],
         scheduler: Scheduler,
         wake: Callable[[], None],
         start: Start = start_in_thread,
         replicated: bool = False,
     ) -> None:
         self._replicated = replicated
-        self._systems = systems
+        self._handlers = handlers
         self._scheduler = scheduler
         self._wake = wake
         self._start = start
         self._runs: list[_Run] = []
-        self._turns: deque[_Run] = deque()  # those that asked to be alone; the first is
+        self._turns: deque[_Run] = deque()  # the tasks that yielded `Until.EXCLUSIVE`; the first one has its turn
 
     def handle(self, call: ControlCall) -> None:
         if isinstance(call, CommitReq):
             run = next(run for run in self._runs if run.call == call.call)
-            run.awaited = _verdict(call)
+            run.awaited = _commit_result(call)
             return
-        procedures = (system.task_for(call) for system in self._systems)
-        self._runs += [_Run(call.call, procedure) for procedure in procedures if procedure]
+        tasks = (system.task_for(call) for system in self._handlers)
+        self._runs += [_Run(call.call, task) for task in tasks if task]
 
     def take_replies(self) -> list[ControlReply]:
         replies = []
@@ -112,14 +112,14 @@ class ControlTaskRunner:
         done = run.awaited if isinstance(run.awaited, Future) else None
         try:
             if done and (failure := done.exception()):
-                wanted = run.procedure.throw(failure)
+                wanted = run.task.throw(failure)
             else:
-                wanted = run.procedure.send(done.result() if done else None)
+                wanted = run.task.send(done.result() if done else None)
         except StopIteration as end:
             message, document = (end.value, b"") if isinstance(end.value, str) else end.value
             return ControlReply(run.call, True, message, document)
         except Exception as error:
-            return ControlReply(run.call, False, _explain(error))
+            return ControlReply(run.call, False, _failure_message(error))
         if wanted is Until.AGREED:
             run.awaited = wanted
             return ControlReply(run.call, True, "", staged=True) if self._replicated else None

@@ -23,16 +23,16 @@ from headrace.scheduler.scheduler import Scheduler
 
 
 class ControlPlugin(Protocol):
-    """A system with control calls of its own. Both methods run under the scheduler's lock."""
+    """A feature with control calls of its own. Both methods run under the scheduler's lock."""
 
     def handle(self, call: ControlCall) -> None:
-        """Sees every call that the engine itself does not answer, and ignores those of other plugins."""
+        """Receives every call that the engine does not answer itself, and must ignore those of other plugins."""
 
     def take_replies(self) -> list[ControlReply]: ...
 
 
 class Controls:
-    """Call `advance` after every change."""
+    """Handles pauses, flushes and queries, and passes other calls to plugins. Call `advance` after every change."""
 
     def __init__(self, scheduler: Scheduler, plugins: Sequence[ControlPlugin], clock: Clock) -> None:
         self._plugins = plugins
@@ -54,8 +54,8 @@ class Controls:
                 self._scheduler.memory.cache.tree.watch(call.watch)
                 self._replies.append(ControlReply(call.call, True, "Cache events switched."))
             case ListRequestsReq():
-                census = msgspec.msgpack.encode(list_requests(self._scheduler, call))
-                self._replies.append(ControlReply(call.call, True, "Census taken.", census))
+                listing = msgspec.msgpack.encode(list_requests(self._scheduler, call))
+                self._replies.append(ControlReply(call.call, True, "Requests listed.", listing))
             case PauseReq() | ContinueReq():
                 self._switches.append(call)
                 if isinstance(call, PauseReq) and call.mode == "abort":
@@ -65,7 +65,7 @@ class Controls:
                     plugin.handle(call)
 
     def advance(self) -> list[ControlReply]:
-        """Carry out the calls that can be, and return the replies that are due."""
+        """Carries out the calls that are ready, and returns the replies that are due."""
         while self._switches and self._switch(self._switches[0]):
             self._switches.popleft()
         if self._flushes:

@@ -1,4 +1,4 @@
-"""Brings compiled grammars back to the requests that wait for them."""
+"""Starts grammar compilation, and hands the results to the requests that wait for them."""
 
 import logging
 from collections import deque
@@ -15,7 +15,7 @@ from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-RESULTS_PER_TURN: Final = 256  # one grammar may end the wait of thousands of samples, and no step runs meanwhile
+RESULTS_PER_TURN: Final = 256  # a bound, as one grammar may release thousands of samples and no step runs meanwhile
 
 # Takes a grammar and the name of its call, and returns at once.
 # The future fails with a `RequestError` if the grammar is bad, and may be cancelled.

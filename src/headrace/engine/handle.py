@@ -6,7 +6,7 @@ from typing import Protocol
 from headrace.core.info import EngineInfo
 from headrace.core.messages import EngineUpdate, Message
 
-# Called from any thread, in order, after every change. It must be quick, and must not call `send`.
+# Called from any thread, in order, after every change. The callback must be quick, and must not call `send`.
 Deliver = Callable[[EngineUpdate], None]
 
 
@@ -16,10 +16,10 @@ class EngineHandle(Protocol):
 
     @property
     def failure(self) -> str | None:
-        """Why the engine no longer serves, if it does not. Its requests have then all been answered."""
+        """Why the engine has stopped, or None while it serves. Once it has stopped, every request is answered."""
 
     def send(self, message: Message) -> None:
-        """Safe from any thread, and never waits for a step. Every request sent gets exactly one ending."""
+        """Sends a message, from any thread and without waiting for a step. Every request gets one final output."""
 
     def close(self) -> None:
-        """Abort what is live and wait for the step in flight. Calling it again does nothing."""
+        """Aborts the live requests, and waits for the in-flight step. A second call does nothing."""

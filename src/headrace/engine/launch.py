@@ -42,19 +42,21 @@ from headrace.text.tokenizer import Tokenizer
 
 
 def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
-    """Load the model, and deliver a first snapshot before returning."""
+    """Loads the model and starts an engine, which delivers its first snapshot before this returns."""
     check_leader(args)
     check_hisparse(args)
     algorithm_of(args)  # bad settings are refused before the weights are read
-    apart = args.dp_size > 1 or args.tp_size > 1 or resolve_device(args) == "cuda"  # threads would share one GIL
-    launch = ProcessEngine if apart else launch_in_thread
+    needs_process = (
+        args.dp_size > 1 or args.tp_size > 1 or resolve_device(args) == "cuda"
+    )  # threads would share one GIL
+    launch = ProcessEngine if needs_process else launch_in_thread
     return launch(args, deliver)
 
 
 def launch_in_thread(args: ServerArgs, deliver: Deliver, load: Load = load_model) -> ThreadEngine:
-    folder = open_folder(args)
+    file_backend = open_folder(args)
     model, *drafts = load_models(args, load=loader_for(args, load))
-    return ThreadEngine(model.info, partial(make_loop, args, model, drafts=drafts, folder=folder), deliver)
+    return ThreadEngine(model.info, partial(make_loop, args, model, drafts=drafts, file_backend=file_backend), deliver)
 
 
 def make_loop(
@@ -62,26 +64,28 @@ def make_loop(
     model: LoadedModel,
     deliver: Deliver,
     drafts: Sequence[LoadedModel] = (),
-    folder: FileBackend | None = None,
+    file_backend: FileBackend | None = None,
 ) -> EngineLoop:
     info = model.info
     tokenizer = choose_tokenizer(args, info)
     config = _scheduler_config(args, info)
     scheduler = Scheduler(config, time.monotonic, block_memory(config) or memory_for(config))
-    mm_items = EncoderScheduling(scheduler, model.has_encoded) if info.model.images else None
+    encoder_scheduling = EncoderScheduling(scheduler, model.has_encoded) if info.model.images else None
     parking = Parking(scheduler, model.has_encoded) if info.model.images else None
-    tiers = tiers_of(args, model, folder, start_in_thread, scheduler)
+    hicache = tiers_of(args, model, file_backend, start_in_thread, scheduler)
     hisparse, diffusion = hisparse_of(model, start_in_thread, scheduler), diffusion_of(args, info.model, scheduler)
     short_length = model.config.architecture.short_rope_length
     long_rope = LongRopeSwitch(scheduler, short_length) if short_length else None
-    plug_in(scheduler, hisparse, diffusion, mm_items, parking, side_of(args, model, scheduler), long_rope, tiers)
+    plug_in(
+        scheduler, hisparse, diffusion, encoder_scheduling, parking, side_of(args, model, scheduler), long_rope, hicache
+    )
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
     scheduler.plugins.append(MaskJobs(scheduler, changed.set))
     updates = WeightUpdates(args, model, scheduler, drafts)
-    procedures = ControlTaskRunner([updates, AdapterSlots(model)], scheduler, changed.set, replicated=args.dp_size > 1)
-    controls: list[ControlPlugin] = [tracer, procedures]
-    closers = [updates.close, procedures.close]  # the first ends the work that waits for a trainer
+    tasks = ControlTaskRunner([updates, AdapterSlots(model)], scheduler, changed.set, replicated=args.dp_size > 1)
+    controls: list[ControlPlugin] = [tracer, tasks]
+    closers = [updates.close, tasks.close]  # in this order, because the first ends work that waits for a trainer
     if not (info.model.embedding or args.skip_tokenizer_init):
         closers.append(grammars.warm_up_when_idle(partial(_activity, scheduler)))
     stop_matchers = partial(_stop_matcher, tokenizer)
@@ -110,7 +114,7 @@ def _scheduler_config(args: ServerArgs, info: EngineInfo) -> SchedulerConfig:
 
 
 def _activity(scheduler: Scheduler) -> int | None:
-    """Reads only counts, so it needs no lock."""
+    """Returns the number of requests received so far, or None while busy. Reads only counts, so needs no lock."""
     is_busy = scheduler.halted or scheduler.held or any(scheduler.request_lists().values())
     return None if is_busy else scheduler.meter.totals.received_requests
 

@@ -1,4 +1,4 @@
-"""The step loop."""
+"""The engine's step loop: plan, launch, commit."""
 
 import logging
 import threading
@@ -51,7 +51,7 @@ class _LateStopMatcher:
 
 
 class _FailedLaunch:
-    """Fails in its turn, after the steps launched before it."""
+    """A step whose launch raised. It raises again when collected, after the steps that were launched before it."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error
@@ -61,10 +61,10 @@ class _FailedLaunch:
 
 
 class EngineLoop:
-    """One thread calls `turn`, and any thread calls `handle`.
+    """Drives a scheduler and a runner. One thread calls `step`, and any thread calls `handle`.
 
-    The scheduler is locked only to plan, to commit and to take a message, never while the model runs.
-    So an arrival or an abort takes effect, and shows in the snapshot, in the middle of a step.
+    The scheduler is locked only to plan, to commit and to handle a message, never while the model runs. An arrival or
+    an abort therefore takes effect, and shows in the snapshot, in the middle of a step.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class EngineLoop:
         changed: threading.Event | None = None,
         closers: Sequence[Callable[[], None]] = (),
     ) -> None:
-        self.changed = changed or threading.Event()  # set by anything but `turn` that may give the loop work
+        self.changed = changed or threading.Event()  # set by anything but `step` that may give the loop work
         self._scheduler = scheduler
         self._runner = runner
         self._make_stop_matcher = make_stop_matcher
@@ -93,10 +93,10 @@ class EngineLoop:
         self._fault: BaseException | None = None
         self._publish()
         for plugin in scheduler.plugins:
-            self._runner = plugin.start(self._runner, self._attend)
+            self._runner = plugin.start(self._runner, self._wake_plugins)
 
     def turn(self) -> bool:
-        """Launch a step, collect one, or both. False if there was nothing to do."""
+        """Launches a step, commits one, or both. Returns False if there was nothing to do."""
         if self._fault:
             raise self._fault
         with self._scheduling():
@@ -134,18 +134,18 @@ class EngineLoop:
         self.changed.set()
 
     def stop(self) -> None:
-        """The engine has stopped, though a step may still be running."""
+        """Tells the plugins that the engine has stopped. A step may still be running."""
         for plugin in self._scheduler.plugins:
             plugin.stop()
 
     def next_deadline(self) -> float | None:
-        """When `turn` has work even if nothing changes."""
+        """Returns the time at which `step` will have work even if nothing else changes."""
         with self._lock:
             deadlines = (self._scheduler.deadlines.next, self._controls.next_deadline)
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
     def close(self) -> None:
-        """After the last turn."""
+        """Releases the engine's resources. Call this after the last step."""
         with self._lock:
             for close in self._closers:
                 close()
@@ -168,13 +168,13 @@ class EngineLoop:
         for plugin in self._scheduler.plugins:
             plugin.advance()
 
-    def _attend(self) -> None:
-        """In the thread that has news for a plugin, so that no peer waits for a step to end."""
+    def _wake_plugins(self) -> None:
+        """Advances the plugins in the thread that has an event for one, so that no peer waits for a step to end."""
         try:
             with self._scheduling():
                 self._advance_plugins()
         except BaseException as error:
-            self._fault = error  # for `turn` to raise, which stops the engine
+            self._fault = error  # for `step` to raise, which stops the engine
         self.changed.set()
 
     def _launch(self, plan: StepPlan) -> LaunchedStep:

@@ -1,4 +1,4 @@
-"""Keeps the promise of one answer each, even if the engine dies."""
+"""Guarantees one final reply for every request and control call, even if the engine dies."""
 
 import threading
 
@@ -21,18 +21,18 @@ from headrace.engine.handle import Deliver
 
 
 class PendingReplies:
-    """Stands between an engine and its service, and knows only which answers are still owed."""
+    """Sits between an engine and the service, and tracks which replies are still owed."""
 
     def __init__(self, deliver: Deliver) -> None:
         self.failure: Aborted | None = None
         self._deliver = deliver
         self._lock = threading.Lock()
-        self._sent: dict[int, list[WeightSpan] | None] = {}  # to each unanswered request; None before a token
+        self._sent: dict[int, list[WeightSpan] | None] = {}  # for each open request; None before its first token
         self._calls: set[int] = set()
         self._snapshot: Snapshot | None = None
 
     def enter(self, message: Message) -> bool:
-        """Note what `message` is owed. False if the engine is gone, and it has been answered here."""
+        """Records the replies that `message` is owed. If the engine has stopped, sends them and returns False."""
         with self._lock:
             if isinstance(message, SubmitReq):
                 self._sent.update((req.serial, None) for req in message.requests)
@@ -58,7 +58,7 @@ class PendingReplies:
             self._deliver(update)
 
     def fail(self, reason: Aborted) -> None:
-        """Answer all that is owed, now and from now on. The first reason stands."""
+        """Fails every pending reply, and all future ones. A later call keeps the first reason."""
         with self._lock:
             self.failure = self.failure or reason
             self._answer_all(self.failure)

@@ -10,9 +10,9 @@ from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.scheduler import Scheduler
 
 
-def plug_in(scheduler: Scheduler, *systems: Plugin | None) -> None:
-    """Those that its config asks for come first, because they take no request and must see them all."""
-    scheduler.plugins += [*_configured(scheduler), *filter(None, systems)]
+def plug_in(scheduler: Scheduler, *features: Plugin | None) -> None:
+    """Installs the plugins. Those from the scheduler's config go first: they take no request, and must see all."""
+    scheduler.plugins += [*_configured(scheduler), *filter(None, features)]
 
 
 def _configured(scheduler: Scheduler) -> Iterator[Plugin]:

@@ -29,10 +29,10 @@ WORKER_COMMAND: Final = (sys.executable, "-P", "-m", "headrace.engine.worker")
 
 
 class ProcessEngine:
-    """If either process dies, the other sees their connection close."""
+    """Runs the engine in a child process. If either process dies, the other sees their connection close."""
 
     def __init__(self, args: ServerArgs, deliver: Deliver, command: tuple[str, ...] = WORKER_COMMAND) -> None:
-        self._ledger = PendingReplies(deliver)
+        self._pending = PendingReplies(deliver)
         self._launched: Future[EngineInfo] = Future()
         self._connection, theirs = Pipe()
         with theirs:
@@ -52,15 +52,15 @@ class ProcessEngine:
 
     @property
     def failure(self) -> str | None:
-        return self._ledger.failure.message if self._ledger.failure else None
+        return self._pending.failure.message if self._pending.failure else None
 
     def send(self, message: Message) -> None:
-        if self._ledger.enter(message):
+        if self._pending.enter(message):
             self._channel.send(without_repeats(message))
 
     def close(self) -> None:
-        """The process holds nothing that outlives it, so not even a stuck step is waited for."""
-        self._ledger.fail(SHUTTING_DOWN)
+        """Kills the process without waiting for a step, which may be stuck. It holds nothing that must be saved."""
+        self._pending.fail(SHUTTING_DOWN)
         self.process.kill()
         self._reader.join()
 
@@ -70,7 +70,7 @@ class ProcessEngine:
             for message in self._channel:
                 match message:
                     case EngineUpdate():
-                        self._ledger.deliver(message)
+                        self._pending.deliver(message)
                     case LogLine():
                         logging.getLogger(message.name).log(message.level, "%s", message.message)
                     case Launched():
@@ -82,14 +82,14 @@ class ProcessEngine:
 
     def _end(self, cause: str | None) -> None:
         with suppress(OSError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # with this machine's other ranks, even frozen ones
+            os.killpg(self.process.pid, signal.SIGKILL)  # also kills this machine's other ranks, even frozen ones
         status = self.process.wait()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         cause = cause or f"The engine's process {how}."
         if not self._launched.done():
             self._launched.set_exception(LaunchError(cause))
-        elif not self._ledger.failure:
+        elif not self._pending.failure:
             logger.error("%s", cause)
-        self._ledger.fail(Aborted(cause, 500))
+        self._pending.fail(Aborted(cause, 500))
         self._channel.flush()
         self._connection.close()

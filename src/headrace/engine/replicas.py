@@ -1,4 +1,4 @@
-"""`--dp-size`: several whole engines, each with its share of the machine."""
+"""Data parallelism (`--dp-size`): independent engine replicas, each with its share of the machine."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -17,12 +17,15 @@ _PORTS: Final = 65536
 
 
 def host_memory(args: ServerArgs) -> int:
-    """The bytes that the whole server sizes itself for."""
+    """Returns the bytes of host memory that the whole server sizes itself for."""
     return args.host_memory or available_memory()
 
 
 def replica_args(args: ServerArgs) -> list[ServerArgs]:
-    """By rank. Memory is measured here, once, because each replica would see what the others had loaded so far."""
+    """Returns each replica's arguments, by rank.
+
+    Memory is measured once, here, because each replica's own measurement would depend on what the others had loaded.
+    """
     count, port = args.dp_size, args.disaggregation_bootstrap_port
     if count > MOST_REPLICAS:
         raise LaunchError(f"--dp-size may be at most {MOST_REPLICAS}.")
@@ -46,7 +49,7 @@ def replica_args(args: ServerArgs) -> list[ServerArgs]:
 
 
 def launch_together(launches: Sequence[Callable[[], EngineHandle]]) -> list[EngineHandle]:
-    """If one does not start, none stays."""
+    """Launches the replicas in parallel. If one fails to start, the others are closed."""
     started = list(map(start_in_thread, launches))
     try:
         wait(started)

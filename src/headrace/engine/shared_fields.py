@@ -1,4 +1,4 @@
-"""The requests of one call share their large fields. A message to another process would copy those once for each."""
+"""Deduplicates the large fields that a call's requests share, which serialization would copy for each request."""
 
 from typing import Any, Final
 
@@ -10,7 +10,7 @@ from headrace.core.multimodal import MultiModalItem
 from headrace.core.sampling import StopRule
 
 # The fields that may be large, each with what is sent in its place.
-_BLANKS: Final[dict[str, Any]] = {"prompt": [], "stop": StopRule(0), "grammar": None, "logprobs": None}
+_PLACEHOLDERS: Final[dict[str, Any]] = {"prompt": [], "stop": StopRule(0), "grammar": None, "logprobs": None}
 _BIAS: Final = "logit_bias"
 
 
@@ -31,8 +31,8 @@ def without_repeats(message: Message) -> Message | CompactSubmit:
         return mm_item
 
     for before, spec in zip([None, *message.requests], message.requests, strict=False):
-        repeats = [name for name in _BLANKS if before and _same(getattr(before, name), getattr(spec, name))]
-        fields = {name: _BLANKS[name] for name in repeats}
+        repeats = [name for name in _PLACEHOLDERS if before and _same(getattr(before, name), getattr(spec, name))]
+        fields = {name: _PLACEHOLDERS[name] for name in repeats}
         if before and spec.sampler.logit_bias and before.sampler.logit_bias is spec.sampler.logit_bias:
             repeats.append(_BIAS)
             fields["sampler"] = replace(spec.sampler, logit_bias=())

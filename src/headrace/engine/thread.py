@@ -17,39 +17,39 @@ logger = logging.getLogger(__name__)
 class ThreadEngine:
     def __init__(self, info: EngineInfo, make_loop: Callable[[Deliver], EngineLoop], deliver: Deliver) -> None:
         self.info = info
-        self._ledger = PendingReplies(deliver)
-        self._loop = make_loop(self._ledger.deliver)
-        self._thread = threading.Thread(target=self._live, name="headrace-engine", daemon=True)
+        self._pending = PendingReplies(deliver)
+        self._loop = make_loop(self._pending.deliver)
+        self._thread = threading.Thread(target=self._main, name="headrace-engine", daemon=True)
         self._thread.start()
 
     @property
     def failure(self) -> str | None:
-        return self._ledger.failure.message if self._ledger.failure else None
+        return self._pending.failure.message if self._pending.failure else None
 
     def send(self, message: Message) -> None:
-        if self._ledger.enter(message):
+        if self._pending.enter(message):
             self._guarded(lambda: self._loop.handle(message))
 
     def close(self) -> None:
-        if not self._ledger.failure:
+        if not self._pending.failure:
             self.send(AbortReq(abort_all=True, reason=SHUTTING_DOWN))
             self._stop(SHUTTING_DOWN)
         self._thread.join()
 
     def wait(self) -> str:
-        """Block until the engine stops, and say why it did."""
+        """Blocks until the engine stops, and returns the reason."""
         self._thread.join()
         assert self.failure is not None
         return self.failure
 
-    def _live(self) -> None:
+    def _main(self) -> None:
         self._guarded(self._run)
         self._loop.close()
 
     def _run(self) -> None:
         while True:
             self._loop.changed.clear()
-            if self._ledger.failure:
+            if self._pending.failure:
                 return
             if not self._loop.turn():
                 deadline = self._loop.next_deadline()
@@ -57,7 +57,7 @@ class ThreadEngine:
                 self._loop.changed.wait(timeout)
 
     def _guarded(self, work: Callable[[], None]) -> None:
-        """An error here is a bug in scheduling, after which no state can be trusted."""
+        """Runs `work`, and stops the engine if it raises: after a bug in scheduling, no state can be trusted."""
         try:
             work()
         except BaseException as error:  # a panic in a Rust library is no `Exception`
@@ -66,7 +66,7 @@ class ThreadEngine:
 
     def _stop(self, reason: Aborted) -> None:
         try:
-            self._ledger.fail(reason)
+            self._pending.fail(reason)
         finally:
             self._loop.changed.set()
             self._loop.stop()

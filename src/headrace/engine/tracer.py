@@ -1,4 +1,4 @@
-"""Records when each step ran and what it held."""
+"""The step profiler: records each step's duration and batch size as a Chrome trace."""
 
 from typing import Final
 
@@ -45,7 +45,7 @@ class _TracedStep(Struct):
 
 
 class Tracer:
-    """A `StepRunner` around another, and the `ControlPlugin` that switches it on."""
+    """Wraps a `StepRunner` to time its steps. Also the `ControlPlugin` that starts and ends a trace."""
 
     def __init__(self, runner: StepRunner, clock: Clock) -> None:
         self.max_in_flight = runner.max_in_flight
@@ -65,7 +65,7 @@ class Tracer:
         sizes = {
             "requests": len(plan.scheduled_reqs),
             "tokens": tokens,
-            "guesses": sum(len(scheduled_req.draft_tokens) for scheduled_req in plan.scheduled_reqs),
+            "draft_tokens": sum(len(scheduled_req.draft_tokens) for scheduled_req in plan.scheduled_reqs),
             "context_tokens": tokens + sum(scheduled_req.start for scheduled_req in plan.scheduled_reqs),
         }
         self._launches += 1

@@ -38,7 +38,7 @@ class _LogForwarder(logging.Handler):
 
 
 def main() -> NoReturn:
-    # A supervisor may signal every process of the server, but draining is the front end's call.
+    # A supervisor may signal every process of the server, but the front end decides how to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection = Connection(int(sys.argv[1]))
     args = msgspec.msgpack.decode(connection.recv_bytes(), type=ServerArgs)
@@ -49,10 +49,10 @@ def main() -> NoReturn:
         log_stray_output()
     engine: Future[ThreadEngine] = Future()
     threading.Thread(target=_take_messages, args=[channel, engine], daemon=True).start()
-    load = partial(load_on_ranks, partial(_exit_saying, channel)) if args.tp_size > 1 else load_model
+    load = partial(load_on_ranks, partial(_exit_with, channel)) if args.tp_size > 1 else load_model
     try:
         engine.set_result(launch_in_thread(args, channel.send, load))
-        gc.freeze()  # what exists now is here to stay, and a collection that walked it would idle the device
+        gc.freeze()  # these objects are permanent, and a collection that walked them would idle the device
         channel.send(Launched(engine.result().info))
         cause = engine.result().wait()
     except LaunchError as error:
@@ -60,17 +60,17 @@ def main() -> NoReturn:
     except Exception as error:
         logger.exception("The engine did not start")
         cause = f"The engine did not start: {error!r}"
-    _exit_saying(channel, cause)
+    _exit_with(channel, cause)
 
 
-def _exit_saying(channel: Channel[FromEngine, Message | CompactSubmit], cause: str) -> NoReturn:
+def _exit_with(channel: Channel[FromEngine, Message | CompactSubmit], cause: str) -> NoReturn:
     channel.send(Failed(cause))
     channel.flush()
     os._exit(1)
 
 
 def _take_messages(channel: Channel[FromEngine, Message | CompactSubmit], engine: Future[ThreadEngine]) -> NoReturn:
-    """Exits with the front end, even in the middle of a load or of a stuck step."""
+    """Forwards messages to the engine. Exits when the front end does, even during a load or a stuck step."""
     try:
         for message in channel:
             engine.result().send(with_repeats(message))

@@ -1,1 +1,1 @@
-"""Which KV pages are free, cached or in use. Holds page numbers, never tensors."""
+"""KV cache bookkeeping: which pages are free, cached or in use. Holds page numbers, never tensors."""

@@ -1,4 +1,4 @@
-"""Free page numbers."""
+"""The free list of KV cache pages (vLLM's blocks)."""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,4 +1,4 @@
-"""Leases over the page pool and the prefix cache."""
+"""Allocates KV cache pages, and shares them between requests through the prefix cache."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from headrace.kv_cache.radix_tree import Edge, RadixTree
 
 
 class PrefixCache:
-    """Ask `room` first, then take: no call here fails halfway."""
+    """A page pool and the radix tree over it. Check `room` before allocating: no method here fails halfway."""
 
     def __init__(self, pages: int, block: int = 0) -> None:
         self.pool = PagePool(pages)
@@ -24,10 +24,11 @@ class PrefixCache:
         return len(self.pool) + len(self.tree.evictable)
 
     def match(self, namespace: Namespace | None, tokens: list[int], max_tokens: int) -> list[int]:
+        """Returns the pages of the longest cached prefix of up to `max_tokens` tokens."""
         return [] if namespace is None else self.tree.match(namespace, tokens, max_tokens // PAGE_TOKENS)
 
     def room(self, hit: list[int], released: Iterable[KvAllocation] = ()) -> Iterator[int]:
-        """How many pages could be taken if `hit` were locked: now, and after each release in turn."""
+        """Yields how many pages could be allocated with `hit` locked: first now, then after each of `released`."""
         locks, kept = self.tree.locks, set(hit)
         pages = self.available - sum(page not in locks for page in hit)
         yield pages
@@ -39,32 +40,38 @@ class PrefixCache:
             pages += sum(unlocks[page] == locks[page] and page not in kept for page in shared)
             yield pages
 
-    def acquire(self, row: int, namespace: Namespace | None, hit: list[int], pages: int) -> KvAllocation:
-        """Lease `pages` pages in all, of which `hit` are the first."""
+    def acquire(self, batch_slot: int, namespace: Namespace | None, hit: list[int], pages: int) -> KvAllocation:
+        """Returns a new allocation of `pages` pages, which starts with the prefix cache hit."""
         self.tree.lock(hit)
         table = list(hit)
-        allocation = KvAllocation(next(self._allocation_serials), row, table, (table,), len(hit), namespace, self.epoch)
+        allocation = KvAllocation(
+            next(self._allocation_serials), batch_slot, table, (table,), len(hit), namespace, self.epoch
+        )
         for _ in range(pages - len(hit)):
             self.grow(allocation)
         return allocation
 
     def grow(self, allocation: KvAllocation) -> None:
+        """Appends a page, and evicts a cached one if none is free."""
         page = self.pool.take()
         allocation.pages.append(self.tree.evict() if page is None else page)
 
     def shrink(self, allocation: KvAllocation, pages: int) -> None:
-        """Keep the first `pages`, which include every shared one."""
+        """Frees all but the first `pages` pages, which must include every shared one."""
         self.pool.give_back(reversed(allocation.pages[pages:]))
         del allocation.pages[pages:]
 
     def publish(self, allocation: KvAllocation, tokens: list[int], length: int) -> None:
-        """Share the whole pages below `length`. Stops at a page that the cache has a copy of."""
+        """Inserts the full pages below `length` into the prefix cache. Stops at a page that is already cached."""
         while (edge := self._next_edge(allocation, tokens, length)) and self.tree.find(edge) is None:
             self.tree.insert(edge, allocation.pages[allocation.shared])
             allocation.shared += 1
 
     def settle(self, allocation: KvAllocation, tokens: list[int], length: int) -> None:
-        """Share all whole pages below `length` and free the others. No step may touch the lease again."""
+        """Caches every full page below `length`, and frees the rest. No step may touch the allocation afterwards.
+
+        A page that duplicates a cached one is freed, and the allocation locks the cached one instead.
+        """
         while edge := self._next_edge(allocation, tokens, length):
             copy = self.tree.find(edge)
             if copy is None:
@@ -77,16 +84,16 @@ class PrefixCache:
         self.shrink(allocation, allocation.shared)
 
     def release(self, allocation: KvAllocation) -> None:
-        """End a settled lease. Its pages stay cached until their memory is needed."""
+        """Unlocks an allocation after `settle`. Its pages stay cached until they are evicted."""
         self.pool.give_back(self.tree.unlock(allocation.pages))
 
     def invalidate(self) -> None:
-        """Never share any KV that exists now, nor any that today's leases go on to compute."""
+        """Empties the prefix cache. KV that existing allocations go on to compute is never shared either."""
         self.epoch += 1
         self.pool.give_back(self.tree.clear())
 
     def shared_in(self, allocation: KvAllocation) -> Namespace | None:
-        """Where others may find its KV, if anywhere."""
+        """Returns the namespace in which the allocation's KV may be shared, or None if it may not be."""
         return allocation.namespace if allocation.epoch == self.epoch else None
 
     def _next_edge(self, allocation: KvAllocation, tokens: list[int], length: int) -> Edge | None:

@@ -1,4 +1,4 @@
-"""Cached prefixes: a tree whose nodes are pages and whose edges are a page's worth of tokens."""
+"""The prefix cache's radix tree. Each node is a KV page, and each edge is that page's tokens."""
 
 from headrace.core.kv_allocation import Namespace
 from headrace.core.kv_events import CacheCleared, KvEvent, PageEvicted, PageStored
@@ -11,23 +11,24 @@ Edge = tuple[Parent, tuple[int, ...]]
 
 
 class RadixTree(SharedPages[Edge]):
-    """Whoever locks a page also locks its ancestors, and unlocks them leaf first.
+    """Maps token prefixes to cached pages.
 
-    A page therefore becomes evictable no later than its parent, and the oldest evictable page is a leaf.
+    A caller that locks a page also locks its ancestors, and unlocks them leaf first. A page therefore becomes evictable
+    no later than its parent, and the oldest evictable page is a leaf.
     """
 
     def __init__(self, block: int = 0) -> None:
         super().__init__()
         self._reach = max(block, PAGE_TOKENS)
-        self._events: list[KvEvent] | None = None  # None while nobody watches
+        self._events: list[KvEvent] | None = None  # None while events are off
 
     def edge_of(self, parent: Parent, tokens: list[int], page_index: int) -> Edge:
-        """Where tokens see to the end of a block that is longer than a page, the edge goes as far as they see."""
+        """Returns the key of a page. If a diffusion block is longer than a page, the key covers the whole block."""
         start = page_index * PAGE_TOKENS
         return parent, tuple(tokens[start : start - start % self._reach + self._reach])
 
     def match(self, namespace: Namespace, tokens: list[int], max_pages: int) -> list[int]:
-        """The pages of the longest cached prefix. They stay valid until the next eviction, or while locked."""
+        """Returns the pages of the longest cached prefix. They stay valid until the next eviction, or while locked."""
         path: list[int] = []
         parent: Parent = namespace
         for index in range(max_pages):
@@ -55,7 +56,7 @@ class RadixTree(SharedPages[Edge]):
         return super().clear()
 
     def watch(self, on: bool) -> None:
-        """The first events rebuild the tree as it stands. Insertion order has parents before children."""
+        """Turns events on or off. The first events rebuild the current tree, with parents before children."""
         stored = (PageStored(page, *edge) for page, edge in self._keys.items())
         self._events = [CacheCleared(), *stored] if on else None
 

@@ -1,4 +1,4 @@
-"""Pages that can be found by a key, with who holds them and which to give up first."""
+"""Cached pages by key, with reference counts (locks) and LRU eviction."""
 
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
@@ -26,7 +26,7 @@ class SharedPages(Generic[Key]):
         return self._pages.get(key)
 
     def insert(self, key: Key, page: int) -> None:
-        """It is then locked once."""
+        """Caches `page` under `key`, with one lock on it."""
         self._pages[key] = page
         self._keys[page] = key
         self._locks[page] = 1
@@ -37,7 +37,7 @@ class SharedPages(Generic[Key]):
             self._locks[page] = self._locks.get(page, 0) + 1
 
     def unlock(self, pages: Sequence[int]) -> list[int]:
-        """The last is evicted first. Returns the pages that are now free, because no key finds them."""
+        """Drops one lock from each page, last page first. Returns those that are now free: unlocked and not cached."""
         freed = []
         for page in reversed(pages):
             self._locks[page] -= 1
@@ -50,13 +50,13 @@ class SharedPages(Generic[Key]):
         return freed
 
     def evict(self) -> int:
-        """Give up the least recently used page."""
+        """Evicts the least recently used page, and returns it."""
         page, _ = self._evictable.popitem(last=False)
         del self._pages[self._keys.pop(page)]
         return page
 
     def clear(self) -> list[int]:
-        """Forget every key, and return the pages that nobody has locked."""
+        """Forgets every key, and returns the pages that are not locked."""
         freed = list(self._evictable)
         self._pages.clear()
         self._keys.clear()

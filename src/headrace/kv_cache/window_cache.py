@@ -1,4 +1,4 @@
-"""The pages of the layers that see only a text's last tokens."""
+"""The KV pages and the prefix cache of sliding-window layers."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,9 +12,9 @@ from headrace.kv_cache.shared_pages import SharedPages
 
 
 class WindowCache:
-    """Pages are found by their digests, so each outlives those before it, and the prefix tree need not know of them.
+    """Finds pages by hash, so a page can outlive those before it and the radix tree need not know of it.
 
-    A lease locks every page that it holds, shared or not. Ask `available` first, then take.
+    An allocation locks every page that it holds, shared or not. Check `available` before allocating.
     """
 
     def __init__(self, pages: int, window: int) -> None:
@@ -26,15 +26,15 @@ class WindowCache:
     def available(self) -> int:
         return len(self.pool) + len(self.shared.evictable)
 
-    def match(self, namespace: Namespace | None, digests: PageHashes, most: int) -> list[int]:
-        """A lease's table for the longest prefix, of up to `most` pages, whose last window is all here."""
+    def match(self, namespace: Namespace | None, page_hashes: PageHashes, max_pages: int) -> list[int]:
+        """Returns a page table for the longest prefix, of up to `max_pages`, whose last window is fully cached."""
         if namespace is None:
             return []
         tail: list[int] = []
-        index = most
+        index = max_pages
         while index and len(tail) < self.behind:
             index -= 1
-            page = self.shared.find((namespace, digests[index]))
+            page = self.shared.find((namespace, page_hashes[index]))
             if page is None:
                 tail.clear()
             else:
@@ -45,7 +45,10 @@ class WindowCache:
         return table[max(len(table) - self.behind, 0) :]
 
     def room(self, hit: list[int], released: Iterable[WindowAllocation]) -> tuple[int, int]:
-        """If `hit` were locked and those leases released: the pages to be taken, and those that only `hit` held."""
+        """Returns two page counts, assuming that `hit` is locked and `released` are released.
+
+        The first is the pages that could be allocated. The second is the pages that only `hit` would hold.
+        """
         locks, kept = self.shared.locks, set(self.tail(hit))
         unlocks = Counter(page for allocation in released for page in allocation.held)
         freed = sum(count == locks[page] and page not in kept for page, count in unlocks.items())
@@ -57,7 +60,7 @@ class WindowCache:
         return WindowAllocation(hit, len(hit) - len(tail), len(hit))
 
     def grow(self, allocation: WindowAllocation, pages: int) -> None:
-        """Until its table is that long."""
+        """Appends pages until the page table has `pages` entries."""
         while len(allocation.pages) < pages:
             page = self.pool.take()
             allocation.pages.append(self.shared.evict() if page is None else page)
@@ -68,23 +71,23 @@ class WindowCache:
         del allocation.pages[pages:]
 
     def slide(self, allocation: WindowAllocation, page: int) -> None:
-        """Let go of all that no token from this page on reads."""
+        """Unlocks the pages that no token from `page` on attends to."""
         first = max(page - self.behind, allocation.first)
         self._unlock(allocation.pages[allocation.first : first])
         allocation.pages += [0] * (first - len(allocation.pages))
         allocation.first = first
 
-    def publish(self, allocation: WindowAllocation, namespace: Namespace, digests: PageHashes, pages: int) -> None:
-        """Share those of the first `pages` that the cache has no copy of."""
+    def publish(self, allocation: WindowAllocation, namespace: Namespace, page_hashes: PageHashes, pages: int) -> None:
+        """Caches each of the first `pages` pages that is not cached already."""
         for index in range(max(allocation.published, allocation.first), pages):
-            if self.shared.find(key := (namespace, digests[index])) is None:
+            if self.shared.find(key := (namespace, page_hashes[index])) is None:
                 self.shared.insert(key, allocation.pages[index])
         allocation.published = max(allocation.published, pages)
 
-    def settle(self, allocation: WindowAllocation, namespace: Namespace, digests: PageHashes) -> None:
-        """Share all that it holds, or hold the cache's copy instead. No step may touch the lease again."""
+    def settle(self, allocation: WindowAllocation, namespace: Namespace, page_hashes: PageHashes) -> None:
+        """Caches every page, or swaps it for the cached copy. No step may touch the allocation afterwards."""
         for index in range(allocation.first, len(allocation.pages)):
-            copy = self.shared.find(key := (namespace, digests[index]))
+            copy = self.shared.find(key := (namespace, page_hashes[index]))
             if copy is None:
                 self.shared.insert(key, allocation.pages[index])
             else:

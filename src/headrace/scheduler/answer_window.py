@@ -1,4 +1,4 @@
-"""For a model whose generated tokens see the whole prompt, but only a window of the answer."""
+"""KV cache management for models whose generated tokens attend to the prompt and an answer window."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,10 @@ from headrace.scheduler.plugin import Plugin
 
 
 class AnswerStarts(Plugin):
-    """An answer's KV is not what the same tokens have as a prompt, also when it is computed again in chunks."""
+    """Tells the runner where each prompt ends, and keeps answers out of the prefix cache.
+
+    The same tokens have different KV in an answer than in a prompt, even when the answer is recomputed in chunks.
+    """
 
     def __init__(self, lists: Lists) -> None:
         self._lists = lists
@@ -26,10 +29,10 @@ class AnswerStarts(Plugin):
 
 
 class AnswerWindowManager(KvCacheManager):
-    """A lease holds its prompt's pages and then its window's. Its table goes by position, and is stale in between.
+    """An allocation holds the prompt's pages, then the answer window's. Page table entries in between are stale.
 
-    A page that falls out of the window moves to the table's end. So a request that has its window needs nothing more
-    of the pool, and whatever else it takes, for a long chunk or for guesses, goes back when that step ends.
+    A page that leaves the window moves to the end of the table. A request with a full window therefore needs no more
+    pages, and any extra that it takes for a long chunk or for draft tokens is returned when that step ends.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
@@ -44,8 +47,8 @@ class AnswerWindowManager(KvCacheManager):
     def extend(self, req: Request, tokens: int) -> int:
         return self.lend(allocation_of(req), min(req.scheduled + tokens, len(req.tokens))) - req.scheduled
 
-    def grow(self, decoders: list[Request]) -> bool:
-        full = [allocation for req in decoders if req.scheduled >= _slots(allocation := allocation_of(req))]
+    def grow(self, decoding_reqs: list[Request]) -> bool:
+        full = [allocation for req in decoding_reqs if req.scheduled >= _slots(allocation := allocation_of(req))]
         if not self._add_pages(full):
             return False
         for allocation in full:
@@ -70,7 +73,7 @@ class AnswerWindowManager(KvCacheManager):
             oldest = len(table) - len(pages) + prompt
             for _ in range(oldest, (req.computed + 1 - self._limits.answer_window) // PAGE_TOKENS):
                 page = pages.pop(prompt)
-                if len(pages) < self._most_pages(req) and _slots(allocation) < req.max_length - 1:
+                if len(pages) < self._max_pages(req) and _slots(allocation) < req.max_length - 1:
                     pages.append(page)
                     table.append(page)
                 else:
@@ -78,12 +81,12 @@ class AnswerWindowManager(KvCacheManager):
                     self.releases += 1
 
     def _first_pages(self, req: Request) -> int:
-        return min(pages_for(len(req.tokens)), self._most_pages(req))
+        return min(pages_for(len(req.tokens)), self._max_pages(req))
 
     def _growth_pages(self, req: Request) -> int:
-        return max(min(expected_pages(req), self._most_pages(req)) - len(allocation_of(req).pages), 0)
+        return max(min(expected_pages(req), self._max_pages(req)) - len(allocation_of(req).pages), 0)
 
-    def _most_pages(self, req: Request) -> int:
+    def _max_pages(self, req: Request) -> int:
         return pages_for(req.prompt_length) + self._limits.answer_pages
 
 

@@ -1,4 +1,4 @@
-"""Plugins for models that cannot compute just any chunk of a prompt at once."""
+"""Plugins that restrict chunked prefill, for models that cannot compute an arbitrary chunk."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,41 +10,42 @@ from headrace.core.step import StepPlan
 from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.scheduler import Scheduler
 
-# Whether the runner has their rows, from this epoch of the cache. Raises `EncodingError` if one has just failed.
+# Takes items and a prefix cache epoch, and returns whether the runner has their embeddings from that epoch. Raises
+# `EncodingError` if encoding one of them has just failed.
 HasEncoded = Callable[[Sequence[MultiModalItem], int], bool]
 
 
 class WholePrompts(Plugin):
-    """One that does not fit the rest of a step opens the next."""
+    """Disables chunked prefill. A prompt that does not fit the rest of a step's budget starts the next step."""
 
-    def chunk_size(self, req: Request, most: int, plan: StepPlan) -> int:
-        return most if most >= len(req.tokens) else 0
+    def chunk_size(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
+        return max_tokens if max_tokens >= len(req.tokens) else 0
 
 
 class EncoderScheduling(Plugin):
-    """A chunk sits out until all that it shows is encoded. Pictures under a prefix hit never are."""
+    """Delays a prefill chunk until its images are encoded. Images within a prefix cache hit are never encoded."""
 
     def __init__(self, scheduler: Scheduler, has_encoded: HasEncoded) -> None:
         self._scheduler = scheduler
         self._has_encoded = has_encoded
-        self._awaited: tuple[int, list[MultiModalItem]] | None = None  # the serial that last sat out, and for what
+        self._awaited: tuple[int, list[MultiModalItem]] | None = None  # the last delayed serial, and the items it needs
 
     def planning(self) -> None:
-        """A picture that could not be encoded fails its own request, and no step."""
+        """Fails the request whose image could not be encoded. The step and its other requests are unaffected."""
         if self._awaited is None:
             return
-        (serial, shown), self._awaited = self._awaited, None
+        (serial, mm_items), self._awaited = self._awaited, None
         lists = self._scheduler.lists
         try:
-            self._has_encoded(shown, self._scheduler.memory.cache.epoch)
+            self._has_encoded(mm_items, self._scheduler.memory.cache.epoch)
         except EncodingError as error:
             if req := lists.find(serial):
                 lists.of(req).abort_one(req, Aborted(f"Encoding an image failed: {error}", 500))
 
-    def chunk_size(self, req: Request, most: int, plan: StepPlan) -> int:
-        shown = overlapping(req.spec.mm_items, req.scheduled, req.scheduled + most)
-        with suppress(EncodingError):  # that attempt was not this request's, which gets one of its own
-            if not shown or self._has_encoded(shown, self._scheduler.memory.cache.epoch):
-                return most
-        plan.encode, self._awaited = shown, (req.serial, shown)
+    def chunk_size(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
+        mm_items = overlapping(req.spec.mm_items, req.scheduled, req.scheduled + max_tokens)
+        with suppress(EncodingError):  # the failure was another request's, and this one gets its own attempt
+            if not mm_items or self._has_encoded(mm_items, self._scheduler.memory.cache.epoch):
+                return max_tokens
+        plan.encode, self._awaited = mm_items, (req.serial, mm_items)
         return 0

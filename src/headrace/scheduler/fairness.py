@@ -1,9 +1,10 @@
-"""Keeps calls with many samples or prompts from shutting out the others.
+"""Keeps API calls with many samples or prompts from starving the others.
 
-Three rules do it, all among requests of one priority. In the queue, a large call is cut into turns, and other calls go
-between them. In the batch, a call that holds more slots than all others together lets them pass, and gives up slots.
-Large calls that only together hold that many do the same for small calls.
-Small calls are served in their order of arrival, and a large call that is alone has the whole server.
+Three rules apply, all among requests of one priority. In the queue, a large call is cut into turns, and other calls go
+between them. In the batch, a call that holds more batch slots than all others together lets them pass, and gives up
+batch slots to them. Large calls that hold that many only together do the same for small calls.
+
+Small calls are served in order of arrival, and a large call that is alone gets the whole server.
 """
 
 from collections import Counter
@@ -19,7 +20,7 @@ _LOOKAHEAD: Final = 1024  # how far down the queue another call is looked for
 
 
 def next_turn(req: Request, previous: FairnessTurn | None, current_round: int) -> FairnessTurn:
-    """`previous` is the turn of the request before it in its call."""
+    """Returns the turn that `req` belongs to. `previous` is the turn of the preceding request of its call."""
     if previous is None:
         return FairnessTurn(current_round + 1, is_repeat=False)
     if previous.size < TURN_REQUESTS or req.spec.sampler.choice % TURN_SAMPLES:
@@ -28,18 +29,18 @@ def next_turn(req: Request, previous: FairnessTurn | None, current_round: int) -
     return FairnessTurn(max(previous.round, current_round) + 1, is_repeat=True)
 
 
-class Shares:
+class BatchShares:
     """How the batch slots are divided among calls at one moment."""
 
     def __init__(self, running: list[Request], waiting: WaitingList) -> None:
         self._waiting = waiting
-        self._slots = len(running)
+        self._batch_slots = len(running)
         self._held = Counter(req.spec.parents[0] for req in running if req.spec.parents)
         self._large = {call for call in self._held if self._size(call) > TURN_SAMPLES}
         self._biggest = {call for call, _ in self._held.most_common(1)}
 
     def passing(self, head: Request) -> Request | None:
-        """The waiting request that goes before `head`, if its call must let one pass."""
+        """Returns the waiting request that goes before `head`, if the call of `head` must let one pass."""
         call = head.call
         if self._size(call) > TURN_SAMPLES and self._spare(self._large) >= 0:
             small = self._first_waiting(self._large | {call}, self._is_small)
@@ -50,7 +51,7 @@ class Shares:
         return None
 
     def owed_to(self, head: Request) -> tuple[Collection[str], int]:
-        """The calls that must give up slots for `head`, and how many they can spare in all."""
+        """Returns the calls that must give up batch slots for `head`, and how many they can spare in all."""
         call = head.call
         if self._is_small(call) and self._spare(self._large) > 0:
             return self._large, self._spare(self._large)
@@ -63,9 +64,12 @@ class Shares:
         return self._size(call) <= TURN_REQUESTS
 
     def _spare(self, calls: set[str]) -> int:
-        """At 0 they still let others pass, so they cannot take back the slots that they have given up."""
+        """Returns how many batch slots `calls` hold beyond their share.
+
+        At 0 they still let others pass, so they cannot take back the batch slots that they have given up.
+        """
         held = sum(self._held[call] for call in calls)
-        return held - max(self._slots - held + 1, TURN_REQUESTS)
+        return held - max(self._batch_slots - held + 1, TURN_REQUESTS)
 
     def _first_waiting(self, passed: set[str], may_pass: Callable[[str], bool]) -> Request | None:
         if sum(map(self._waiting.count_named, passed)) >= len(self._waiting):
@@ -74,6 +78,6 @@ class Shares:
 
 
 def spare_requests(running: Iterable[Request], calls: Collection[str], spare: int) -> list[Request]:
-    """Those of `calls` that have the least to lose, in that order."""
+    """Returns up to `spare` running requests of `calls`, those with the least output first."""
     own = (req for req in running if req.call in calls)
     return sorted(own, key=lambda req: (req.output_length, -req.serial))[:spare]

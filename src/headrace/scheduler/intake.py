@@ -1,4 +1,4 @@
-"""The way into the queue, and the limits on staying there."""
+"""Puts new requests in the waiting queue, and enforces `--max-queued-requests`."""
 
 from collections.abc import Sequence
 from itertools import chain, islice
@@ -26,18 +26,21 @@ class Intake:
         self, config: SchedulerConfig, lists: Lists, outbox: Outbox, admission: Admission, plugins: Sequence[Plugin]
     ) -> None:
         self._max_queued = config.max_queued_requests
-        self._rows = config.limits.max_running_requests
+        self._max_running_requests = config.limits.max_running_requests
         self._lists = lists
         self._outbox = outbox
         self._admission = admission
         self._plugins = plugins
 
     def add(self, reqs: Sequence[Request], paused: bool) -> bool:
-        """Queue all of a call's requests, or answer them all. One with a grammar waits for `grammar_ready`."""
+        """Queues all of a call's requests and returns True, or refuses them all and returns False.
+
+        A request with a grammar waits in the grammar list until `grammar_ready`.
+        """
         excess = self._excess(paused, len(reqs))
         if excess and all(map(self.continues, reqs)):
             excess = 0
-        # A grammar may turn out bad, so its request displaces nobody until it has compiled.
+        # A grammar may fail to compile, so its request displaces no other until it has compiled.
         certain = sum(req.spec.grammar is None for req in reqs)
         needed = min(excess, len(reqs)) if certain == len(reqs) else excess
         victims = self._displaceable(needed, min(req.spec.priority for req in reqs))
@@ -55,7 +58,7 @@ class Intake:
                 self._queue_for(req).join(req)
                 self._outbox.accept(req)
             for plugin in self._plugins:
-                if req.owner:  # or the plugin before has aborted it
+                if req.owner:  # an earlier plugin may have aborted the request
                     plugin.arrived(req)
         return True
 
@@ -63,12 +66,12 @@ class Intake:
         return any(plugin.continues(req) for plugin in self._plugins)
 
     def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
-        """A request was answered without joining a list, here or by the service."""
+        """Tells the plugins that a request was answered without joining a list, here or by the service."""
         for plugin in self._plugins:
             plugin.refused(bootstrap, reason)
 
     def grammar_ready(self, serial: int, constraint: Constraint, paused: bool) -> None:
-        """A result for a request that has left revives nothing."""
+        """Moves a request whose grammar has compiled to the queue. Does nothing if the request has ended."""
         if not (req := self._lists.grammar.get(serial)):
             return
         try:
@@ -100,18 +103,18 @@ class Intake:
         return queue
 
     def _excess(self, paused: bool, newcomers: int) -> int:
-        """By how many requests the queue would pass its limit."""
+        """Returns by how many requests the queue would exceed its limit."""
         if self._max_queued is None:
             return 0
         lists = self._lists
         queued = lists.waiting.never_admitted + sum(map(len, lists.deferred())) + newcomers
-        # Those that the coming steps will admit are not queueing, however they fell between two steps.
+        # Requests that the coming steps will admit do not count as queued, even if many arrived between two steps.
         stalled = paused or self._admission.short_of_pages
-        open_rows = 0 if stalled else max(self._rows - len(lists.holders()) - lists.resuming, 0)
-        return max(queued - open_rows - self._max_queued, 0)
+        open_batch_slots = 0 if stalled else max(self._max_running_requests - len(lists.holders()) - lists.resuming, 0)
+        return max(queued - open_batch_slots - self._max_queued, 0)
 
     def _displaceable(self, count: int, priority: int) -> list[Request]:
-        """Up to `count` of the worst that `priority` beats. A retracted request never faces the limit again."""
+        """Returns up to `count` queued requests below `priority`, lowest first. Retracted requests are exempt."""
         if not count:
             return []
         waiters = (req for req in self._lists.waiting.last_to_first() if req.admitted_at is None)

@@ -1,4 +1,4 @@
-"""What must hold between any two calls into the scheduler. Costs time in proportion to the pool."""
+"""Checks what must hold between any two calls into the scheduler. Takes time in proportion to the KV cache."""
 
 from collections import Counter
 
@@ -15,7 +15,7 @@ class InvariantError(AssertionError):
 
 def check_invariants(scheduler: Scheduler) -> None:
     _check_lists(scheduler)
-    _check_memory(scheduler)
+    _check_kv_cache(scheduler)
 
 
 def _require(holds: bool, broken: str) -> None:
@@ -43,30 +43,32 @@ def _check_lists(scheduler: Scheduler) -> None:
                 _require(launched == (req.scheduled > req.computed), f"{where} disagrees with the steps in flight")
 
 
-def _check_memory(scheduler: Scheduler) -> None:
-    memory, cache = scheduler.memory, scheduler.memory.cache
+def _check_kv_cache(scheduler: Scheduler) -> None:
+    kv_cache, cache = scheduler.memory, scheduler.memory.cache
     held = [req.allocation for requests in scheduler.request_lists().values() for req in requests if req.allocation]
-    with_rows = [*held, *memory.awaiting_steps()]
-    rows = sorted([*memory.free_batch_slots, *(allocation.batch_slot for allocation in with_rows)])
-    _require(rows == list(range(scheduler.config.limits.max_running_requests)), "rows do not add up")
+    with_batch_slots = [*held, *kv_cache.awaiting_steps()]
+    batch_slots = sorted([*kv_cache.free_batch_slots, *(allocation.batch_slot for allocation in with_batch_slots)])
+    _require(batch_slots == list(range(scheduler.config.limits.max_running_requests)), "batch slots do not add up")
 
     touched = {
         scheduled_req.allocation for step in scheduler.in_flight_steps for scheduled_req in step.plan.scheduled_reqs
     }
-    _require(touched <= {allocation.serial for allocation in with_rows}, "a launched step touches freed memory")
+    _require(
+        touched <= {allocation.serial for allocation in with_batch_slots}, "a launched step touches freed KV pages"
+    )
 
-    allocations = [*with_rows, *memory.pins()]
+    allocations = [*with_batch_slots, *kv_cache.pins()]
     locks = Counter(page for allocation in allocations for page in allocation.pages[: allocation.shared])
-    _require(dict(locks) == cache.tree.locks, "the prefix cache's locks differ from the leases")
+    _require(dict(locks) == cache.tree.locks, "the prefix cache's locks differ from the allocations")
     private = (page for allocation in allocations for page in allocation.pages[allocation.shared :])
     pages = sorted([*cache.pool, *cache.tree.evictable, *locks, *private])
     _require(pages == list(range(cache.pool.capacity)), "pages do not add up")
-    if isinstance(memory, SlidingWindowManager):
-        _check_windows(memory.windows, allocations)
+    if isinstance(kv_cache, SlidingWindowManager):
+        _check_windows(kv_cache.windows, allocations)
 
 
 def _check_windows(windows: WindowCache, allocations: list[KvAllocation]) -> None:
     locks = Counter(page for allocation in allocations for page in window_of(allocation).held)
-    _require(dict(locks) == windows.shared.locks, "the window pool's locks differ from the leases")
+    _require(dict(locks) == windows.shared.locks, "the window pool's locks differ from the allocations")
     pages = sorted([*windows.pool, *windows.shared.evictable, *locks])
     _require(pages == list(range(windows.pool.capacity)), "window pages do not add up")

@@ -1,4 +1,4 @@
-"""Which weight version computed each slot of the KV pool."""
+"""Tracks which weight version computed each slot of the KV cache."""
 
 from collections import defaultdict
 from itertools import chain, groupby, islice
@@ -11,7 +11,7 @@ from headrace.scheduler.plugin import FirstToken, Plugin
 
 
 class KvVersions(Plugin):
-    """The label belongs to the slot, so it is right for whoever reads that: its writer, a neighbour or a later hit."""
+    """Labels KV slots, not requests, so the version is also right for requests that share or later hit a prefix."""
 
     def __init__(self) -> None:
         self._pages: defaultdict[int, list[str]] = defaultdict(lambda: [""] * PAGE_TOKENS)
@@ -24,12 +24,12 @@ class KvVersions(Plugin):
             ):
                 self._pages[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = plan.weight_version
 
-    def takes_computed(self, req: Request, draw: FirstToken) -> bool:
+    def takes_computed(self, req: Request, first_token: FirstToken) -> bool:
         req.prefill_spans = self._spans(allocation_of(req).pages, req.prompt_length)
         return False
 
     def adopt(self, pages: list[int], spans: list[WeightSpan]) -> None:
-        """For KV that was computed elsewhere."""
+        """Labels KV that another worker computed."""
         for span in spans:
             for position in range(span.start, span.end):
                 self._pages[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = span.version

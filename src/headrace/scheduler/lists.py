@@ -1,4 +1,4 @@
-"""The request lists, and what a request owns in each."""
+"""The scheduler's request lists, and what a request owns in each."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ class OutsideWaitList(RequestList):
 
 
 class WaitingList(RequestList):
-    """Requests that wait for a row and for KV. They own nothing. Also knows whose turn it is."""
+    """A waiting queue, in scheduling order. Its requests wait for a batch slot and KV pages, and own nothing."""
 
     def __init__(self, kind: ListKind, outbox: Outbox, policy: Policy) -> None:
         super().__init__(kind, outbox.clock)
@@ -63,9 +63,9 @@ class WaitingList(RequestList):
         return (self._members[key.serial] for key in self._keys)
 
     def first_of_call(self, is_wanted: Callable[[str], bool], lookahead: int) -> Request | None:
-        """The first request of a wanted call, among the first `lookahead` that have the head's priority.
+        """Returns the first request of a wanted call, among the first `lookahead` with the head's priority.
 
-        It runs for every admission, so it asks about each call once and not about each request.
+        This runs for every admission, so it calls `is_wanted` once for each call and not for each request.
         """
         equals = bisect_right(self._keys, self.first_key.rank, key=attrgetter("rank"))
         calls = list(map(attrgetter("call"), self._keys[: min(equals, lookahead)]))
@@ -79,26 +79,26 @@ class WaitingList(RequestList):
         self._outbox.finish(req, reason)
 
 
-class HoldingList(RequestList):
-    """Requests that own a row and KV, and any copy to or from it."""
+class KvHoldingList(RequestList):
+    """Requests that own a batch slot and KV pages, and any copy to or from those pages."""
 
-    def __init__(self, kind: ListKind, outbox: Outbox, memory: KvCacheManager) -> None:
+    def __init__(self, kind: ListKind, outbox: Outbox, kv_cache: KvCacheManager) -> None:
         super().__init__(kind, outbox.clock)
         self._outbox = outbox
-        self._memory = memory
+        self._kv_cache = kv_cache
 
     def _end(self, req: Request, reason: Aborted) -> None:
-        self._memory.release(req)
+        self._kv_cache.release(req)
         self._outbox.finish(req, reason)
 
 
 class Lists:
-    """One list for each kind. The scheduler's own have names, and a plugin finds its own by kind."""
+    """One list for each `ListKind`. The scheduler's own lists are attributes, and plugins index by kind."""
 
-    def __init__(self, outbox: Outbox, memory: KvCacheManager, policy: Policy) -> None:
+    def __init__(self, outbox: Outbox, kv_cache: KvCacheManager, policy: Policy) -> None:
         def make(kind: ListKind) -> RequestList:
             if kind.holds_kv:
-                return HoldingList(kind, outbox, memory)
+                return KvHoldingList(kind, outbox, kv_cache)
             return WaitingList(kind, outbox, policy) if kind.load is Load.CAPACITY else OutsideWaitList(kind, outbox)
 
         self.by_kind = {kind: make(kind) for kind in ListKind}
@@ -123,7 +123,7 @@ class Lists:
         return next((req for each in self.by_kind.values() if (req := each.get(serial))), None)
 
     def latest_named(self, rid: str) -> Request | None:
-        """The newest of those with this id or parent that each list took last."""
+        """Returns the newest request with this id or parent, looking only at the last to join each list."""
         found = filter(None, (each.last_named(rid) for each in self.by_kind.values()))
         return max(found, key=lambda req: req.serial, default=None)
 
@@ -133,12 +133,12 @@ class Lists:
         return req
 
     def next_queue(self) -> WaitingList:
-        """The list whose head is the next to get KV."""
+        """Returns the waiting queue whose head is the next to be admitted."""
         return min(filter(None, self.queues), key=lambda queue: queue.first_key, default=self.waiting)
 
     @property
     def resuming(self) -> int:
-        """How many have had KV, and wait to have it again."""
+        """The number of retracted requests that wait to be admitted again."""
         return sum([queue.retracted for queue in self.queues])
 
     def running(self) -> list[Request]:
@@ -151,5 +151,5 @@ class Lists:
         return [req for kind, each in self.by_kind.items() if kind.holds_kv for req in each]
 
     def deferred(self) -> list[RequestList]:
-        """The lists that are part of the queue, though their requests do not wait for KV yet."""
+        """Returns the lists that count as queued, although their requests do not wait for KV pages yet."""
         return [each for kind, each in self.by_kind.items() if kind.load is Load.DEFERRED and not kind.holds_kv]

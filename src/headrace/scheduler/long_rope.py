@@ -1,4 +1,4 @@
-"""For a model with longrope, whose keys depend on whether the text has outgrown the original context."""
+"""Scheduling for longrope models, whose keys depend on whether the sequence exceeds the original context."""
 
 from itertools import chain
 
@@ -12,10 +12,10 @@ from headrace.scheduler.scheduler import Scheduler
 
 
 class LongRopeSwitch(Plugin):
-    """A text of up to `short_length` tokens takes the short factors, and a longer one the long factors throughout.
+    """Switches a sequence from the short factors to the long ones once it exceeds `short_length` tokens.
 
-    An answer that crosses that length is retracted, so that its whole text is computed again. Long texts have cache
-    namespaces of their own. This plugin must follow those that set a request's namespace or offer draft tokens.
+    A request that crosses that length is retracted, so that all of its KV is recomputed. Long sequences have prefix
+    cache namespaces of their own. This plugin must follow those that set a request's namespace or offer draft slots.
     """
 
     def __init__(self, scheduler: Scheduler, short_length: int) -> None:
@@ -28,8 +28,8 @@ class LongRopeSwitch(Plugin):
         self._choose_namespace(req)
 
     def planning(self) -> None:
-        decoders = chain(self._lists.decoding, self._lists.prefill_launched)
-        for req in [req for req in decoders if req.scheduled == self._short_length]:
+        decoding_reqs = chain(self._lists.decoding, self._lists.prefill_launched)
+        for req in [req for req in decoding_reqs if req.scheduled == self._short_length]:
             if req.computed < req.scheduled:
                 self._wait_for_token(req)
             else:
@@ -38,12 +38,12 @@ class LongRopeSwitch(Plugin):
     def planned(self, plan: StepPlan, serials: list[int]) -> None:
         for scheduled_req, serial in zip(plan.scheduled_reqs, serials, strict=True):
             scheduled_req.long_rope = self._is_long(self._lists.decoding.get(serial) or self._lists.require(serial))
-        for opening in plan.draft_slots:
-            if not opening.scheduled_req.long_rope:
-                opening.room = min(opening.room, self._short_length - len(opening.tokens))
+        for draft_slots in plan.draft_slots:
+            if not draft_slots.scheduled_req.long_rope:
+                draft_slots.room = min(draft_slots.room, self._short_length - len(draft_slots.tokens))
 
     def retracting(self, req: Request, queue: RequestList) -> RequestList:
-        # The KV that it gives up stays under the namespace of its lease.
+        # The KV that the request gives up stays cached under its allocation's old namespace.
         self._choose_namespace(req)
         req.needs_last_token = self._needed_last_token.pop(req.serial, req.needs_last_token)
         return queue
@@ -59,6 +59,6 @@ class LongRopeSwitch(Plugin):
             req.namespace = with_long_rope(req.namespace)
 
     def _wait_for_token(self, req: Request) -> None:
-        """The step in flight draws the token that crosses the length, so no step may be planned ahead of it."""
+        """Keeps the next step from being planned while the in-flight step samples the token that crosses the length."""
         self._needed_last_token.setdefault(req.serial, req.needs_last_token)
         req.needs_last_token = True

@@ -19,7 +19,7 @@ from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.scheduler import Scheduler
 
 WAIT_SECONDS: Final = 0.025  # the longest that a step waits for masks
-SLOW_SECONDS: Final = 0.01  # of processor time for one mask, where a usual one takes under a hundredth of this
+SLOW_SECONDS: Final = 0.01  # CPU time above which a mask is slow; a typical one takes under a hundredth of this
 _QUICK_THREADS: Final = 2  # so that a mask which turns out slow leaves a thread for the others
 
 
@@ -27,12 +27,12 @@ class _Job(Struct):
     serial: int
     call: str
     constraint: Constraint | None  # None once its request has ended
-    is_slow: bool  # said of the request's previous mask, until this one is computed
+    is_slow: bool  # describes the request's previous mask, until this one is computed
     outcome: bytes | Aborted | None = None
 
 
 class MaskJobs(Plugin):
-    """A request whose mask is not ready sits out the step, which changes none of its tokens.
+    """Skips a request in any step for which its mask is not ready, which changes none of its tokens.
 
     Calls take turns, one mask each, and a call never has more than one thread. After a slow mask, the call's next one
     goes to a separate thread, for which no step waits.
@@ -43,8 +43,8 @@ class MaskJobs(Plugin):
         self._wake = wake
         self._open: dict[int, _Job] = {}  # by serial
         self._asked: list[_Job] = []  # since the last plan
-        self._changed = threading.Condition()  # guards the next three
-        self._calls: dict[str, deque[_Job]] = {}  # each is in one of the queues, or with a thread
+        self._changed = threading.Condition()  # guards the next three attributes
+        self._calls: dict[str, deque[_Job]] = {}  # each call is either in one of the queues or being worked on
         self._awaited: set[str] = set()
         self._done: list[_Job] = []
         self._quick: SimpleQueue[str | None] = SimpleQueue()
@@ -79,16 +79,16 @@ class MaskJobs(Plugin):
             if self._open.pop(job.serial, None):
                 self._apply(job)
 
-    def chunk_size(self, req: Request, most: int, plan: StepPlan) -> int:
-        """A request that was retracted while it waited needs the mask for its prompt's last chunk."""
-        return 0 if req.awaits_mask and req.scheduled + most >= len(req.tokens) else most
+    def chunk_size(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
+        """Delays the last prefill chunk of a request that was retracted while waiting for its mask."""
+        return 0 if req.awaits_mask and req.scheduled + max_tokens >= len(req.tokens) else max_tokens
 
     def ended(self, req: Request, reason: FinishReason) -> None:
         if job := self._open.pop(req.serial, None):
             job.constraint = None
 
     def _ask(self, req: Request) -> None:
-        """A step that gives a request several tokens asks after each, and only the last mask is wanted."""
+        """Requests a mask. A step that adds several tokens asks after each, but only one mask is computed."""
         if not req.awaits_mask:
             req.awaits_mask = True
             job = self._open[req.serial] = _Job(req.serial, req.call, req.constraint, req.has_slow_masks)

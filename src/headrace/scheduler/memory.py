@@ -1,4 +1,4 @@
-"""Rows and KV for requests: who gets them, and when they are safe to reuse."""
+"""The KV cache manager: allocates batch slots and KV pages to requests, and frees them when that is safe."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -31,15 +31,18 @@ def allocation_of(req: Request) -> KvAllocation:
 
 
 def most_cached_tokens(req: Request) -> int:
-    """The last token is always computed, for its logits, and so is every token still to be scored."""
+    """Returns the longest prefix cache hit that `req` can use.
+
+    The last token is always computed, for its logits, and so is every token that a prompt logprob still needs.
+    """
     unscored = req.first_unscored
     return min(len(req.tokens) - 1 if unscored is None else unscored, req.most_shared)
 
 
 def expected_pages(req: Request) -> int:
-    """With room for its answer to grow by half, and by a page at least: one that is long will likely go on.
+    """Returns the pages that `req` needs if its output grows by half plus a page: a long answer tends to go on.
 
-    With less, a newcomer would soon be retracted, and its work done again.
+    If admission left less room, a new request would soon be retracted and its work repeated.
     """
     return pages_for(min(len(req.tokens) + PAGE_TOKENS + req.output_length // 2, req.max_length - 1))
 
@@ -50,7 +53,7 @@ def pool_stats(pool: PagePool, evictable: int, pins: int = 0) -> PoolStats:
 
 
 class KvCacheManager:
-    """For a model whose layers all see the whole text."""
+    """The KV cache manager for a model whose layers all use full attention."""
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.cache = PrefixCache(config.limits.max_total_tokens // PAGE_TOKENS, config.limits.block)
@@ -70,13 +73,13 @@ class KvCacheManager:
         return self.cache.match(self.namespace(req), req.tokens, most_cached_tokens(req))
 
     def fits(self, req: Request, hit: list[int], beside: Sequence[Request], without: Sequence[Request] = ()) -> bool:
-        """Whether `req` could be admitted if only those `beside` it stayed. Pins give way, so they are no obstacle."""
+        """Returns whether `req` fits next to `beside`, once `without` have left. Pinned pages count as free."""
         needed = self._first_pages(req) - len(hit) + sum(map(self._growth_pages, beside))
         room = self.cache.room(hit, chain(map(allocation_of, without), self.pins()))
         return bool(self.free_batch_slots or without) and any(pages >= needed for pages in room)
 
     def admit(self, req: Request, hit: list[int]) -> None:
-        """Lease pages for every known token at once, so that a prompt never runs dry between chunks."""
+        """Allocates a batch slot, and pages for every known token, so that chunked prefill never runs out of them."""
         pages = self._first_pages(req)
         while next(self.cache.room(hit)) < pages - len(hit):
             # A pin that the hit covers, such as that of the request's own session, would free nothing.
@@ -85,28 +88,28 @@ class KvCacheManager:
         req.computed = req.scheduled = len(hit) * PAGE_TOKENS
 
     def skip(self, req: Request, page: int) -> bool:
-        """Hold all that its steps will read if they start at this later page. False, changing nothing, without room."""
+        """Allocates what `req` needs to start computing at `page`. Returns False, changing nothing, without room."""
         return True
 
     def extend(self, req: Request, tokens: int) -> int:
-        """How many of these more tokens of its prompt can be computed now."""
+        """Returns how many of the next `tokens` prompt tokens can be computed now."""
         return tokens
 
     def publish(self, req: Request) -> None:
-        """Share a prompt's pages as soon as they are planned, so requests that arrive together compute them once."""
+        """Adds planned prompt pages to the prefix cache, so that requests that arrive together compute them once."""
         self.cache.publish(allocation_of(req), req.tokens, min(req.scheduled, req.most_shared))
 
-    def grow(self, decoders: list[Request]) -> bool:
-        """Give each decoder a slot for its next token. False, giving none, if there are too few pages."""
+    def grow(self, decoding_reqs: list[Request]) -> bool:
+        """Gives each request a KV slot for its next token. Returns False, giving none, if pages are short."""
         full = [
             allocation
-            for req in decoders
+            for req in decoding_reqs
             if (allocation := req.allocation) and req.scheduled >= len(allocation.pages) * PAGE_TOKENS
         ]
         return not full or self._add_pages(full)
 
     def lend(self, allocation: KvAllocation, end: int) -> int:
-        """Slots towards position `end`, from pages that nobody holds. Says how far they go."""
+        """Allocates slots up to position `end` from free or evictable pages. Returns the position reached."""
         while len(allocation.pages) * PAGE_TOKENS < end and self.cache.available:
             self.cache.grow(allocation)
         return min(end, len(allocation.pages) * PAGE_TOKENS)
@@ -115,10 +118,10 @@ class KvCacheManager:
         self.cache.shrink(allocation, pages_for(end))
 
     def slide(self, reqs: Iterable[Request]) -> None:
-        """A step has been committed. Free what none of these will read again."""
+        """Called after each commit, to free the pages that these requests will not read again."""
 
     def release(self, req: Request, pin: str | None = None) -> None:
-        """Take the lease from `req` now, and free it once no launched step touches it."""
+        """Takes the allocation from `req` now, and frees it once no in-flight step touches it."""
         computed = min(req.computed, req.most_shared)
         release = Release(allocation_of(req), req.tokens, req.digests, computed, pin, self.steps_launched)
         while release.allocation.copies:
@@ -158,7 +161,7 @@ class KvCacheManager:
         return [release.allocation for release in self._after_steps]
 
     def slots(self, allocation: KvAllocation) -> int:
-        """How many positions its pages have room for."""
+        """Returns how many positions the allocation's pages have room for."""
         return min(map(len, allocation.page_tables)) * PAGE_TOKENS
 
     def stats(self) -> PoolStats:
@@ -174,11 +177,11 @@ class KvCacheManager:
         return pages_for(len(req.tokens))
 
     def _growth_pages(self, req: Request) -> int:
-        """What admission leaves free for one that is running."""
+        """Returns the pages that admission leaves free for a running request to grow into."""
         return expected_pages(req) - pages_for(len(req.tokens) - 1)
 
     def _add_pages(self, allocations: list[KvAllocation]) -> bool:
-        """One for each entry, or none at all."""
+        """Adds a page to each allocation, or to none if there are too few."""
         if not self._unpin_until(lambda: self.cache.available >= len(allocations)):
             return False
         for allocation in allocations:

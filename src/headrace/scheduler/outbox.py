@@ -1,4 +1,4 @@
-"""What clients are told. Every request leaves the scheduler through `finish`."""
+"""Collects the outputs for clients. Every request leaves the scheduler through `Outbox.finish`."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,7 @@ class Outbox:
         self._accepted.append(req.serial)
 
     def report(self, req: Request) -> RequestOutput:
-        """Send the tokens that the client has not seen."""
+        """Queues an output with the tokens that the client has not seen, and returns it."""
         spec, tokens = req.spec, req.tokens
         version = self.weight_version if req.version is None else req.version
         output = RequestOutput(req.serial, tokens[req.reported :], version, req.cached_tokens, req.num_retractions)
@@ -38,12 +38,12 @@ class Outbox:
 
     def withhold(self, req: Request, reason: FinishReason) -> None:
         output = self.report(req)
-        req.withheld = output.withheld = self._ending(req, reason)
+        req.withheld = output.withheld = self._finish_info(req, reason)
 
     def finish(self, req: Request, reason: FinishReason) -> None:
         assert req.owner is None and req.allocation is None, "a request must own nothing when it ends"
         output = self.report(req)
-        output.ending, output.embedding = self._ending(req, reason), req.embedding
+        output.ending, output.embedding = self._finish_info(req, reason), req.embedding
         self._on_end(req, reason)
 
     def drain(self) -> tuple[list[int], list[RequestOutput]]:
@@ -51,7 +51,7 @@ class Outbox:
         self._accepted, self._outputs = [], []
         return accepted, outputs
 
-    def _ending(self, req: Request, reason: FinishReason) -> FinishInfo:
+    def _finish_info(self, req: Request, reason: FinishReason) -> FinishInfo:
         starts = req.version_starts or [(self.weight_version, 0)]
         ends = [*(start for _, start in starts[1:]), req.output_length]
         spans = [WeightSpan(version, start, end) for (version, start), end in zip(starts, ends, strict=True)]

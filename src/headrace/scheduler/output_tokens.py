@@ -1,4 +1,4 @@
-"""Adds drawn tokens to a request. Where an answer ends depends on its tokens alone, never on load."""
+"""Appends sampled tokens to a request and checks its stop conditions, which never depend on load."""
 
 from headrace.core.errors import RequestError
 from headrace.core.messages import Aborted, FinishReason, ReachedLength, Stopped
@@ -6,7 +6,7 @@ from headrace.core.request import Request
 
 
 def extend(req: Request, tokens: list[int], version: str) -> FinishReason | None:
-    """Append tokens up to the first that ends the answer, and say why it ends."""
+    """Appends tokens up to the first that ends the request. Returns the finish reason, or None if it goes on."""
     stop = req.spec.stop
     for token in tokens:
         if version != req.version:
@@ -15,14 +15,14 @@ def extend(req: Request, tokens: list[int], version: str) -> FinishReason | None
         req.tokens.append(token)
         if token in stop.token_ids:
             return Stopped(token)
-        if (req.stop_matcher or req.constraint) and (reason := _follow_text(req, token)):
+        if (req.stop_matcher or req.constraint) and (reason := _advance_matchers(req, token)):
             return reason
         if len(req.tokens) == req.max_length:
             break
     return ReachedLength(stop.max_new_tokens) if len(req.tokens) == req.max_length else None
 
 
-def _follow_text(req: Request, token: int) -> FinishReason | None:
+def _advance_matchers(req: Request, token: int) -> FinishReason | None:
     try:
         match = req.stop_matcher.feed(token) if req.stop_matcher else None
         if match and req.output_length >= req.spec.stop.min_new_tokens:
@@ -40,7 +40,7 @@ def _follow_text(req: Request, token: int) -> FinishReason | None:
 
 
 def text_failure(error: BaseException) -> Aborted:
-    """The ending of a request whose stop matcher or grammar has raised."""
+    """Returns the finish reason of a request whose stop matcher or grammar has raised."""
     if isinstance(error, RequestError):
         return Aborted(error.message, error.status, by_constraint=True)
     return Aborted(f"Following the answer's text failed: {error!r}", 500)

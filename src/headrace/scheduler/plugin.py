@@ -1,4 +1,4 @@
-"""The one way in which a system takes part in scheduling."""
+"""The hooks through which a feature takes part in scheduling."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -15,7 +15,7 @@ Start = Callable[[Callable[[], None]], object]  # does the work on another threa
 
 
 class FirstToken(Struct):
-    """What a prompt's last chunk gave: one token, or none if none was asked for."""
+    """The result of a prompt's last prefill chunk: one token, or none if the request generates none."""
 
     tokens: list[int]
     logprobs: list[TokenLogprob]
@@ -23,110 +23,125 @@ class FirstToken(Struct):
 
 
 class Plugin:
-    """Each hook does nothing until it is overridden. Plugins are asked in the order of `Scheduler.plugins`.
+    """Each hook does nothing until it is overridden. Plugins are called in the order of `Scheduler.plugins`.
 
-    All but `start` and `stop` run under the scheduler's lock, and all but those and `close` do no I/O.
-    A request that a plugin has moved to a list of its own stays there until the plugin moves it on, unless it is
-    aborted or retracted.
+    Every hook but `start` and `stop` runs under the scheduler's lock, and only those two and `close` may do I/O. A
+    request that a plugin has moved to a list of its own stays there until the plugin moves it on, unless it is aborted
+    or retracted.
     """
 
-    # The engine's life
+    # The engine's lifecycle
 
     def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
-        """Returns the runner for every plan. `wake` calls `advance` in the caller's thread, which must hold no lock."""
+        """Returns the runner to use for every plan, which may wrap `runner`.
+
+        `wake` calls `advance` in the caller's thread, which must hold no lock.
+        """
         return runner
 
     def advance(self) -> None:
-        """Act on what has happened outside, in the middle of a step too. Also called before each plan."""
+        """Handles outside events. Called on `wake`, even in the middle of a step, and before each plan."""
 
     def stop(self) -> None:
-        """The engine has stopped, though a step may still run. Any thread may call this, and more than once."""
+        """Called when the engine stops, though a step may still run. Any thread may call this, more than once."""
 
     def close(self) -> None:
-        """After the last step."""
+        """Called after the last step."""
 
-    # A step. `serials` has each segment's request.
+    # A step. `serials` has the serial of each request in `plan.scheduled_reqs`.
 
     def planning(self) -> None:
-        """Nothing is planned yet, so requests may still be moved and retracted. The scheduler may be halted."""
+        """Called before each plan, even if the scheduler is halted. Requests may still be moved and retracted."""
 
-    def chunk_size(self, req: Request, most: int, plan: StepPlan) -> int:
-        """How many tokens of its prompt this step may compute. With 0, it and all behind it wait for the next."""
-        return most
+    def chunk_size(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
+        """Returns the size of the next prefill chunk, up to `max_tokens`.
+
+        0 makes `req` and every request behind it wait for the next step.
+        """
+        return max_tokens
 
     def planned(self, plan: StepPlan, serials: list[int]) -> None:
-        """The scheduler has added its segments, and a plugin may add more. A plan that stays empty is dropped."""
+        """Called once the scheduler has added its requests. A plugin may add more. An empty plan is dropped."""
 
     def committing(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
-        """The step's pages are all still held. The scheduler then commits the requests in its own lists only."""
+        """Called while the step's pages are all still held. The scheduler then commits only its own lists."""
 
     def decoded(self, req: Request, scheduled_req: ScheduledRequest, added: int) -> None:
-        """A decoder has got `added` tokens, and has not yet ended. The only hook that costs time for each token."""
+        """Called when a decoding request has gained `added` tokens, before it may finish. The only per-token hook."""
 
-    # A request's way through the lists. The first plugin that takes a request hides it from the rest.
+    # A request's way through the lists. Once a plugin takes a request, later plugins are not asked.
 
     def continues(self, req: Request) -> bool:
-        """True if it goes on with a call that was let in. It then faces no queue limit and no waiting timeout."""
+        """Returns True if `req` continues an accepted call, which exempts it from the queue's limit and timeout."""
         return False
 
     def queue_for(self, req: Request, queue: RequestList) -> RequestList:
-        """Where a new request waits, once it has its grammar. `queue` is the choice so far."""
+        """Returns the list where a new request waits once its grammar is ready. `queue` is the choice so far."""
         return queue
 
     def expecting(self, number: int, bootstraps: list[Bootstrap]) -> None:
-        """The service is preparing requests that have twins. With no `bootstraps`, those of `number` are done."""
+        """Called when the service starts to prepare disaggregated requests, and with no `bootstraps` when done."""
 
     def arrived(self, req: Request) -> None:
-        """It has joined its first list."""
+        """Called when a request has joined its first list."""
 
     def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
-        """A request was answered without joining a list."""
+        """Called when a request was answered without joining a list."""
 
     def delays(self, req: Request, page: int) -> bool:
-        """Its turn has come, and its prefix hit ends at `page`. True if it and all behind it are to wait."""
+        """Returns True to delay the admission of `req` and all behind it. Its prefix cache hit ends at `page`."""
         return False
 
     def takes_admitted(self, req: Request) -> bool:
-        """It has a row and KV. True if it was moved out of the chunked list."""
+        """Called when `req` has a batch slot and KV pages. Returns True if the plugin moved it out of `chunked`."""
         return False
 
     def returns_prompt(self) -> Request | None:
-        """Move one that was taken back to the chunked list, which is empty. It goes ahead of the queue."""
+        """May move a taken request back to the empty `chunked` list, ahead of the queue. Returns that request."""
         return None
 
     def takes_planned(self, req: Request) -> bool:
-        """A chunk of it is planned. True if it was moved out of the chunked list, and that segment is the plugin's."""
+        """Called when a prefill chunk is planned.
+
+        Returns True if the plugin moved `req` out of `chunked`. The plugin must then commit that chunk itself.
+        """
         return False
 
     def chunk_computed(self, req: Request) -> None:
-        """More of its prompt is to come."""
+        """Called when a prefill chunk other than the last has been committed."""
 
-    def takes_computed(self, req: Request, draw: FirstToken) -> bool:
-        """Its prompt is computed. True if it was moved out of `prefill_launched`, and `draw` is then the plugin's."""
+    def takes_computed(self, req: Request, first_token: FirstToken) -> bool:
+        """Called when prefill is complete.
+
+        Returns True if the plugin moved `req` out of `prefill_launched`. The plugin then handles `first_token`.
+        """
         return False
 
     def list_for_decoder(self, req: Request, requests: RequestList) -> RequestList:
-        """Nobody took it. Says where it gets its first token, and may end. `requests` is the choice so far."""
+        """Called when no plugin took a prefilled request.
+
+        Returns the list in which it gets its first token, and may finish. `requests` is the choice so far.
+        """
         return requests
 
     def retracting(self, req: Request, queue: RequestList) -> RequestList:
-        """It is about to lose its KV. Says where it goes, and `queue` is the choice so far."""
+        """Called before a request is retracted. Returns the list that it goes to. `queue` is the choice so far."""
         return queue
 
     def ended(self, req: Request, reason: FinishReason) -> None:
-        """It has its final reply. An abort may be going through the lists, so others are to move in `advance`."""
+        """Called after a request's final output. An abort may be iterating the lists, so move others in `advance`."""
 
-    def aborted(self, order: AbortReq) -> None:
-        """All that `order` names have ended, if there were any."""
+    def aborted(self, abort_req: AbortReq) -> None:
+        """Called after an abort has ended all the requests that it matches, even if there were none."""
 
     def flushed(self) -> None:
-        """The prefix cache was emptied on request. If the scheduler is halted, requests without KV may be left."""
+        """Called after a flush of the prefix cache. If the scheduler is halted, requests without KV may remain."""
 
     def retract_all(self) -> None:
-        """A pause wants all KV back, that of the lists that are not `retractable` too."""
+        """Called when a pause retracts everything. The plugin must also free the KV of its unretractable lists."""
 
     def kv_outdated(self) -> None:
-        """The weights have changed, or a step has failed. No prompt may start from KV that is older."""
+        """Called after a weight update or a failed step. No prefill may start from KV that was computed earlier."""
 
 
 P = TypeVar("P", bound=Plugin)

@@ -1,4 +1,4 @@
-"""Who goes first, and who makes room."""
+"""Scheduling policies: the order of the waiting queue, and of retraction and preemption."""
 
 from collections.abc import Iterator
 from itertools import islice, takewhile
@@ -9,14 +9,14 @@ from headrace.scheduler.config import Policy
 from headrace.scheduler.memory import KvCacheManager
 
 # `lpm` looks this far down the queue, and lets this many requests pass the one at its head.
-LPM_WINDOW: Final = 64
+LPM_LOOKAHEAD: Final = 64
 
 
 class QueueKey(NamedTuple):
-    """The lowest goes first. Nothing in it changes while a request waits."""
+    """The waiting queue's sort key, lowest first. No field changes while a request waits."""
 
-    rank: int
-    is_new: bool  # a retracted request has a client in the middle of an answer
+    rank: int  # the negated priority
+    is_new: bool  # retracted requests go first, because their clients are in the middle of an answer
     preference: int
     round: int
     is_repeat: bool
@@ -32,7 +32,7 @@ def queue_key(req: Request, policy: Policy) -> QueueKey:
 
 
 def retraction_key(req: Request) -> tuple[int, int, int]:
-    """The lowest is retracted first. The highest never is while others run, so someone always advances."""
+    """The lowest key is retracted first. The highest never is while others run, so one request always advances."""
     return req.spec.priority, req.output_length, -req.serial
 
 
@@ -41,21 +41,21 @@ def preemption_key(req: Request) -> tuple[int, int]:
 
 
 class LongestPrefixFirst:
-    """Among the equals at the head of the queue, prefers the one with the most cached."""
+    """The `lpm` policy: among requests of the head's priority, prefers the longest prefix cache hit."""
 
-    def __init__(self, memory: KvCacheManager) -> None:
-        self._memory = memory
+    def __init__(self, kv_cache: KvCacheManager) -> None:
+        self._kv_cache = kv_cache
         self._passes = 0
         self._cached_pages: dict[int, int] = {}  # by serial; matched once for each step, however many it admits
         self._matched_after_step = -1
 
     def choose(self, queue: Iterator[Request]) -> Request:
         head = next(queue)
-        if head.admitted_at is not None or self._passes >= LPM_WINDOW:
+        if head.admitted_at is not None or self._passes >= LPM_LOOKAHEAD:
             return head
-        if self._matched_after_step != self._memory.steps_launched:
-            self._cached_pages, self._matched_after_step = {}, self._memory.steps_launched
-        equals = takewhile(lambda req: req.spec.priority == head.spec.priority, islice(queue, LPM_WINDOW - 1))
+        if self._matched_after_step != self._kv_cache.steps_launched:
+            self._cached_pages, self._matched_after_step = {}, self._kv_cache.steps_launched
+        equals = takewhile(lambda req: req.spec.priority == head.spec.priority, islice(queue, LPM_LOOKAHEAD - 1))
         return max([head, *equals], key=self._score)
 
     def admitted(self, was_head: bool) -> None:
@@ -63,5 +63,5 @@ class LongestPrefixFirst:
 
     def _score(self, req: Request) -> int:
         if req.serial not in self._cached_pages:
-            self._cached_pages[req.serial] = len(self._memory.match(req))
+            self._cached_pages[req.serial] = len(self._kv_cache.match(req))
         return self._cached_pages[req.serial]

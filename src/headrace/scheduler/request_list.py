@@ -1,4 +1,4 @@
-"""The one kind of container that holds requests."""
+"""`RequestList`, the only container of requests, and `move`, which transfers them between lists."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
@@ -17,15 +17,15 @@ class ListError(AssertionError):
 
 
 class RequestList(ABC):
-    """Keeps join order, holds by identity, and joins and leaves in O(1).
+    """Keeps requests in the order that they joined. Membership is by identity, and joining and leaving are O(1).
 
-    Each kind of list says in `_end` what a request owns while it is there.
+    Each subclass implements `_end`, which releases what a request owns while it is in that list.
     """
 
     def __init__(self, kind: ListKind, clock: Clock) -> None:
         self.kind = kind
         self.changes = 0
-        self.on_change: Callable[[Request], None] | None = None  # told of each request that joins or leaves
+        self.on_change: Callable[[Request], None] | None = None  # called for each request that joins or leaves
         self._clock = clock
         self._members: OrderedDict[int, Request] = OrderedDict()
         self._serials_by_name: dict[str, int | dict[int, None]] = {}  # most names have one, and a dict is large
@@ -45,11 +45,11 @@ class RequestList(ABC):
         return self._members.get(req.serial) is req
 
     def first_to_last(self) -> Iterator[Request]:
-        """In the order of their turns."""
+        """Iterates in scheduling order."""
         return iter(self)
 
     def named(self, rid: str) -> Iterator[Request]:
-        """Those with this id or this parent."""
+        """Iterates over the requests with this id or this parent."""
         return (self._members[serial] for serial in self._serials_named(rid))
 
     def count_named(self, rid: str) -> int:
@@ -91,21 +91,21 @@ class RequestList(ABC):
             if req not in self:
                 raise ListError(f"{req.spec.rid!r} is not in {self.kind.value}")
 
-    def take(self, order: AbortReq) -> list[Request]:
-        """Remove and return the requests that `order` names."""
-        if order.abort_all:
+    def take(self, abort_req: AbortReq) -> list[Request]:
+        """Removes and returns the requests that `abort_req` matches."""
+        if abort_req.abort_all:
             return self.clear()
-        # The index only narrows the search, so that a crowd of leaving clients is not quadratic.
-        candidates = self if order.prefix else self.named(order.rid)
-        matching = (req for req in candidates if order.matches(req.spec.rid, req.spec.parents))
-        return self._remove(list(islice(matching, order.most)))
+        # The index only narrows the search, so that many clients leaving at once do not take quadratic time.
+        candidates = self if abort_req.prefix else self.named(abort_req.rid)
+        matching = (req for req in candidates if abort_req.matches(req.spec.rid, req.spec.parents))
+        return self._remove(list(islice(matching, abort_req.most)))
 
     def clear(self) -> list[Request]:
         return self._remove(list(self))
 
-    def abort(self, order: AbortReq) -> None:
-        for req in self.take(order):
-            self._end(req, order.reason)
+    def abort(self, abort_req: AbortReq) -> None:
+        for req in self.take(abort_req):
+            self._end(req, abort_req.reason)
 
     def abort_one(self, req: Request, reason: Aborted) -> None:
         self.leave(req)
@@ -118,7 +118,7 @@ class RequestList(ABC):
 
     @abstractmethod
     def _end(self, req: Request, reason: Aborted) -> None:
-        """Release what `req`, which has just left, owned here, and send its final reply."""
+        """Releases what `req`, which has just left, owned here, and sends its final output."""
 
     def _serials_named(self, rid: str) -> dict[int, None] | tuple[int, ...]:
         serials = self._serials_by_name.get(rid, ())
@@ -140,7 +140,7 @@ class RequestList(ABC):
 
 
 def move(reqs: Sequence[Request], src: RequestList, dst: RequestList) -> None:
-    """The only hand-over between lists. If it raises, nothing has changed."""
+    """Moves requests from `src` to `dst`, the only way between lists. If this raises, nothing has changed."""
     src.expect(reqs)
     if len({req.serial for req in reqs}) != len(reqs):
         raise ListError(f"a request is named twice in a move from {src.kind.value} to {dst.kind.value}")

@@ -1,4 +1,4 @@
-"""Who is in each list, and what keeps them there. It changes nothing."""
+"""Builds the request listing: the requests in each list, and what each waits for. Changes nothing."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -13,15 +13,15 @@ from headrace.scheduler.scheduler import Scheduler
 
 
 def list_requests(scheduler: Scheduler, call: ListRequestsReq) -> RequestListing:
-    now, census = scheduler.clock(), RequestListing()
+    now, listing = scheduler.clock(), RequestListing()
     for kind, requests in scheduler.request_lists().items():
         asked = list(islice(requests.first_to_last() if call.rid is None else requests.named(call.rid), call.limit))
         waits_for = _obstacle(scheduler, requests)
-        census[kind] = ListContents(len(requests), [_member(req, waits_for(req), now) for req in asked])
-    return census
+        listing[kind] = ListContents(len(requests), [_listed(req, waits_for(req), now) for req in asked])
+    return listing
 
 
-def _member(req: Request, waits_for: str, now: float) -> ListedRequest:
+def _listed(req: Request, waits_for: str, now: float) -> ListedRequest:
     path = req.path.until(now)
     return ListedRequest(
         req.serial, waits_for, req.computed, req.cached_tokens, req.output_length, req.num_retractions, path
@@ -29,12 +29,12 @@ def _member(req: Request, waits_for: str, now: float) -> ListedRequest:
 
 
 def _obstacle(scheduler: Scheduler, requests: RequestList) -> Callable[[Request], str]:
-    """What its kind declares, unless the scheduler knows better."""
+    """Returns a function that says what a request waits for: its list's `waits_for`, or a more exact cause."""
     if requests.kind.load in (Load.RUNNING, Load.CAPACITY) and (halt := _halt(scheduler)):
         return lambda _: halt
     if requests and isinstance(requests, WaitingList):
-        rows, other = len(scheduler.memory.free_batch_slots), _beside_rows(scheduler)
-        return lambda req: "a row in the batch" if requests.ahead_of(req) >= rows else other
+        free_batch_slots, other = len(scheduler.memory.free_batch_slots), _queue_obstacle(scheduler)
+        return lambda req: "a batch slot" if requests.ahead_of(req) >= free_batch_slots else other
     if requests is scheduler.lists.chunked and scheduler.in_flight_steps and scheduler.in_flight_steps[-1].plan.encode:
         return lambda _: "its images to be encoded"
     return lambda _: requests.kind.waits_for
@@ -48,11 +48,11 @@ def _halt(scheduler: Scheduler) -> str | None:
     return "a change of weights or memory to end" if scheduler.held else None
 
 
-def _beside_rows(scheduler: Scheduler) -> str:
-    """Nobody passes the head of the queue, so what stops it stops all."""
-    memory, in_flight_steps = scheduler.memory, scheduler.in_flight_steps
+def _queue_obstacle(scheduler: Scheduler) -> str:
+    """Returns what blocks the head of the queue, other than a batch slot. That blocks every request behind it."""
+    kv_cache, in_flight_steps = scheduler.memory, scheduler.in_flight_steps
     if head := next(scheduler.lists.next_queue().first_to_last(), None):
-        if scheduler.admission.is_delayed(head, memory.match(head)):
+        if scheduler.admission.is_delayed(head, kv_cache.match(head)):
             return "a prefix that is being restored"
         if not scheduler.admission.head_fits():
             return "KV pages"

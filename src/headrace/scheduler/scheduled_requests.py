@@ -1,4 +1,4 @@
-"""A request's share of a step."""
+"""Builds the `ScheduledRequest` for a decode step or a prefill chunk."""
 
 from headrace.core.messages import GenerateReq
 from headrace.core.request import Request
@@ -7,6 +7,7 @@ from headrace.scheduler.ngram_ban import repeating
 
 
 def schedule_decode(req: Request) -> ScheduledRequest:
+    """Schedules the request's next token, and advances `req.scheduled`."""
     allocation, spec, start = req.allocation, req.spec, req.scheduled
     assert allocation is not None
     tokens = req.tokens[start:] or [PENDING_TOKEN]
@@ -28,6 +29,7 @@ def schedule_decode(req: Request) -> ScheduledRequest:
 
 
 def schedule_prefill(req: Request, budget: int) -> ScheduledRequest:
+    """Schedules a prefill chunk of up to `budget` tokens, and advances `req.scheduled`."""
     allocation, start = req.allocation, req.scheduled
     assert allocation is not None
     end = req.scheduled = min(len(req.tokens), start + budget)
@@ -52,15 +54,17 @@ def schedule_prefill(req: Request, budget: int) -> ScheduledRequest:
     return scheduled_req
 
 
-def edits_after(spec: GenerateReq, tokens: list[int], unsettled: list[int], allowed: bytes | None) -> LogitEdits:
-    """For the draw after a request's `tokens` and some more, which are pending or guessed."""
+def edits_after(spec: GenerateReq, tokens: list[int], uncommitted: list[int], allowed: bytes | None) -> LogitEdits:
+    """Returns the logit edits for sampling after `tokens` and `uncommitted`, which are pending or draft tokens."""
     prompt_length, stop = len(spec.prompt), spec.stop
-    edits = LogitEdits(tokens[prompt_length:] + unsettled if spec.sampler.penalizes else [], allowed=allowed)
-    if len(tokens) + len(unsettled) - prompt_length < stop.min_new_tokens and _leaves_a_choice(allowed, stop.token_ids):
+    edits = LogitEdits(tokens[prompt_length:] + uncommitted if spec.sampler.penalizes else [], allowed=allowed)
+    if len(tokens) + len(uncommitted) - prompt_length < stop.min_new_tokens and _leaves_a_token(
+        allowed, stop.token_ids
+    ):
         edits.banned = stop.token_ids
-    if (ban := spec.sampler.repeat_ban) and (repeats := repeating(ban, tokens, unsettled)):
+    if (ban := spec.sampler.repeat_ban) and (repeats := repeating(ban, tokens, uncommitted)):
         banned = edits.banned | repeats
-        if len(banned) < ban.vocab_size and _leaves_a_choice(allowed, banned):
+        if len(banned) < ban.vocab_size and _leaves_a_token(allowed, banned):
             edits.banned = banned
     return edits
 
@@ -69,8 +73,8 @@ def _edits(req: Request) -> LogitEdits:
     return edits_after(req.spec, req.tokens, [PENDING_TOKEN] * (req.scheduled - len(req.tokens)), req.allowed)
 
 
-def _leaves_a_choice(allowed: bytes | None, banned: frozenset[int]) -> bool:
-    """A grammar wins over the minimum length, and over a ban on repeats."""
+def _leaves_a_token(allowed: bytes | None, banned: frozenset[int]) -> bool:
+    """Returns whether a token is left to sample. If not, the grammar overrides `min_new_tokens` or the n-gram ban."""
     if allowed is None:
         return True
     lost = sum(allowed[token // 8] >> token % 8 & 1 for token in banned if token // 8 < len(allowed))

@@ -1,4 +1,4 @@
-"""Plans steps and commits their results."""
+"""The scheduler: plans each step's batch of decodes and prefill chunks, and commits its result."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -32,29 +32,29 @@ class InFlightStep(Struct):
 
     number: int
     plan: StepPlan
-    serials: list[int]  # for each segment
+    serials: list[int]  # aligned with `plan.scheduled_reqs`
     prefill_tokens: int
     launched_at: float
 
 
-def _memory_for(config: SchedulerConfig) -> KvCacheManager:
+def _kv_cache_manager_for(config: SchedulerConfig) -> KvCacheManager:
     if config.limits.answer_window:
         return AnswerWindowManager(config)
     return SlidingWindowManager(config) if config.limits.window else KvCacheManager(config)
 
 
 class Scheduler:
-    """Every `plan` is launched, and is later answered, in order, by one `commit` or one `fail`."""
+    """The caller launches every plan, and later calls `commit` or `fail` once for each, in launch order."""
 
-    def __init__(self, config: SchedulerConfig, clock: Clock, memory: KvCacheManager | None = None) -> None:
+    def __init__(self, config: SchedulerConfig, clock: Clock, kv_cache: KvCacheManager | None = None) -> None:
         self.config = config
         self.plugins: list[Plugin] = []  # filled before the first request, and empty for ordinary serving
         self.paused = False
         self.asleep = False  # the device's memory is released; like a pause, but `continue` does not end it
-        self.held = False  # something is about to change between two steps
+        self.held = False  # a control task is about to change the model between two steps
         self.in_flight_steps: deque[InFlightStep] = deque()
         self.outbox = Outbox(clock, config.weight_version, self._ended)
-        self.memory = memory or _memory_for(config)
+        self.memory = kv_cache or _kv_cache_manager_for(config)
         self.clock = clock
         self.meter = SchedulerStats()
         self.lists = Lists(self.outbox, self.memory, config.policy)
@@ -70,7 +70,7 @@ class Scheduler:
         return self.lists.by_kind
 
     def add(self, reqs: Sequence[Request]) -> bool:
-        """False if the requests were refused, and have been answered."""
+        """Queues the requests of one call. Returns False if they were refused, in which case they are answered."""
         queued = self.intake.add(reqs, self.halted)
         for req in reqs:
             self.meter.received(req)
@@ -78,14 +78,14 @@ class Scheduler:
                 self.deadlines.start(req, waiting_timeout(self.config.waiting_timeout))
         return queued
 
-    def abort(self, order: AbortReq) -> None:
+    def abort(self, abort_req: AbortReq) -> None:
         for requests in self.request_lists().values():
-            requests.abort(order)
+            requests.abort(abort_req)
         for plugin in self.plugins:
-            plugin.aborted(order)
+            plugin.aborted(abort_req)
 
     def flush(self) -> None:
-        """Only while it is idle."""
+        """Empties the prefix cache. Call this only while the scheduler is idle."""
         self.memory.invalidate()
         for plugin in self.plugins:
             plugin.flushed()
@@ -96,7 +96,7 @@ class Scheduler:
             self.outbox.finish(req, failure or req.withheld.reason)
 
     def finish(self, req: Request, reason: FinishReason) -> None:
-        """Its answer is complete, or cannot go on."""
+        """Ends a request whose answer is complete or cannot go on, and frees its KV."""
         requests = self.lists.of(req)
         if isinstance(reason, Aborted):
             requests.abort_one(req, reason)
@@ -117,11 +117,14 @@ class Scheduler:
             self.admission.retract(req)
 
     def relabel(self, version: str) -> None:
-        """Stamp the steps that are launched from now on."""
+        """Sets the weight version of the steps that are launched from now on."""
         self.outbox.weight_version = version
 
     def weights_changed(self, version: str | None) -> None:
-        """No step is in flight. Running requests go on with the KV that they have, but nobody else gets it."""
+        """Invalidates the prefix cache after a weight update. No step may be in flight.
+
+        Running requests go on with the KV that they have, but no other request can reuse it.
+        """
         assert not self.in_flight_steps
         for plugin in self.plugins:
             plugin.kv_outdated()
@@ -130,20 +133,26 @@ class Scheduler:
             self.relabel(version)
 
     def is_idle(self) -> bool:
-        """While paused, requests without KV do not count. A step may still be in flight for some that left."""
+        """Returns whether no request needs the engine.
+
+        While halted, requests without KV do not count. A step may still be in flight for requests that have ended.
+        """
         busy = (kind for kind, requests in self.request_lists().items() if requests and kind.blocks_idle)
         return not any(kind.holds_kv or not self.halted for kind in busy)
 
     def plan(self) -> StepPlan | None:
-        """A token for every decoder, then a budget of prompt tokens. None if there is nothing to launch yet."""
+        """Returns the next step's plan, or None if there is nothing to launch yet.
+
+        Every decoding request gets one token. Chunked prefill then adds up to `chunked_prefill_size` prompt tokens.
+        """
         for plugin in self.plugins:
             plugin.planning()
-        decoders = None if self.halted or self.held else self._make_room()
-        if decoders is None:
+        decoding_reqs = None if self.halted or self.held else self._allocate_decode_slots()
+        if decoding_reqs is None:
             return None
-        plan = StepPlan(list(map(schedule_decode, decoders)), self.outbox.weight_version)
-        serials = [req.serial for req in decoders]
-        prefill_tokens = self._add_prompts(plan, serials)
+        plan = StepPlan(list(map(schedule_decode, decoding_reqs)), self.outbox.weight_version)
+        serials = [req.serial for req in decoding_reqs]
+        prefill_tokens = self._add_prefill_chunks(plan, serials)
         for plugin in self.plugins:
             plugin.planned(plan, serials)
         if plan.is_empty:
@@ -155,24 +164,25 @@ class Scheduler:
         return plan
 
     def commit(self, result: StepResult) -> None:
+        """Applies the result of the oldest in-flight step."""
         in_flight, now = self.in_flight_steps.popleft(), self.clock()
         for plugin in self.plugins:
             plugin.committing(in_flight.plan, in_flight.serials, result)
-        generated = self._commit_segments(in_flight, result, now)
+        generated = self._commit_requests(in_flight, result, now)
         self.memory.slide(chain.from_iterable(self.lists.stepped))
         self.memory.step_ended(in_flight.number)
         self.meter.step_ended(in_flight.launched_at, now, in_flight.prefill_tokens, generated)
 
     def fail(self, reason: Aborted) -> None:
-        """The oldest step raised. Its requests fail, and nothing is built on the KV that it left."""
+        """Handles an error in the oldest in-flight step: fails its requests, and discards KV that may depend on it."""
         in_flight = self.in_flight_steps.popleft()
         self.memory.invalidate()
-        for req in self._still_in(in_flight):
+        for req in self._live_requests_of(in_flight):
             self.lists.of(req).abort_one(req, reason)
         for later in self.in_flight_steps:
-            for req in self._still_in(later):
+            for req in self._live_requests_of(later):
                 self.admission.retract(req)
-        for req in list(self.lists.chunked):  # its prefix hit may have been that step's work
+        for req in list(self.lists.chunked):  # their prefix cache hits may include that step's pages
             self.admission.retract(req)
         for plugin in self.plugins:
             plugin.kv_outdated()
@@ -197,11 +207,11 @@ class Scheduler:
             device_pool=self.memory.device_stats(),
         )
 
-    def _make_room(self) -> list[Request] | None:
-        """The decoders of the next step, each with a slot for its token. None if a step must end first.
+    def _allocate_decode_slots(self) -> list[Request] | None:
+        """Allocates a KV slot for each decoding request, preempting and retracting as needed.
 
-        Nobody is retracted under a launched step: that would free nothing until it ends, and its
-        end may free enough.
+        Returns those requests, or None if an in-flight step must end first. No request is retracted while a step is in
+        flight: that would free nothing until the step ends, and its end may free enough.
         """
         victims = self.admission.preemption_victims()
         while True:
@@ -209,22 +219,22 @@ class Scheduler:
                 return None
             for req in victims:
                 self.admission.retract(req)
-            decoders = [
+            decoding_reqs = [
                 req
                 for requests in (self.lists.decoding, self.lists.prefill_launched)
                 for req in requests
                 if req.scheduled + 1 < req.max_length and not req.awaits_mask
             ]
-            if self.in_flight_steps and any(req.needs_last_token for req in decoders):
+            if self.in_flight_steps and any(req.needs_last_token for req in decoding_reqs):
                 return None
-            if self.memory.grow(decoders):
-                return decoders
+            if self.memory.grow(decoding_reqs):
+                return decoding_reqs
             victims = [self.admission.retraction_victim()]
 
-    def _add_prompts(self, plan: StepPlan, serials: list[int]) -> int:
-        """Chunks, until the budget is spent or a prompt has to wait. Returns how many tokens they have."""
-        budget = whole = self.config.limits.chunked_prefill_size
-        while budget and (req := self._next_prompt()):
+    def _add_prefill_chunks(self, plan: StepPlan, serials: list[int]) -> int:
+        """Adds prefill chunks until the token budget is spent or a prompt has to wait. Returns their token count."""
+        budget = full_budget = self.config.limits.chunked_prefill_size
+        while budget and (req := self._next_prefill()):
             size = self.memory.extend(req, budget)
             for plugin in self.plugins:
                 size = size and plugin.chunk_size(req, size, plan)
@@ -237,9 +247,9 @@ class Scheduler:
             plan.scheduled_reqs.append(scheduled_req)
             serials.append(req.serial)
             budget -= len(scheduled_req.tokens)
-        return whole - budget
+        return full_budget - budget
 
-    def _next_prompt(self) -> Request | None:
+    def _next_prefill(self) -> Request | None:
         if req := next(iter(self.lists.chunked), None):
             return req
         for plugin in self.plugins:
@@ -252,23 +262,26 @@ class Scheduler:
                 break
         return req
 
-    def _commit_segments(self, in_flight: InFlightStep, result: StepResult, now: float) -> int:
-        """Returns how many tokens were generated. This is the only loop that runs for each of them."""
+    def _commit_requests(self, in_flight: InFlightStep, result: StepResult, now: float) -> int:
+        """Commits each request's result, and returns the number of generated tokens.
+
+        This is the only per-token loop.
+        """
         version, errors, logprobs, generated = in_flight.plan.weight_version, result.errors, result.logprobs, 0
-        lists, find_decoder, report = self.lists, self.lists.decoding.get, self.outbox.report
+        lists, find_decoding, report = self.lists, self.lists.decoding.get, self.outbox.report
         listeners = [plugin.decoded for plugin in self.plugins if type(plugin).decoded is not Plugin.decoded]
         for index, (serial, scheduled_req) in enumerate(
             zip(in_flight.serials, in_flight.plan.scheduled_reqs, strict=True)
         ):
-            decoder = find_decoder(serial)
-            req = decoder or lists.prefill_launched.get(serial) or lists.chunked.get(serial)
+            decoding_req = find_decoding(serial)
+            req = decoding_req or lists.prefill_launched.get(serial) or lists.chunked.get(serial)
             if req is None or req.allocation is None or req.allocation.serial != scheduled_req.allocation:
-                continue  # it is a plugin's, or it ended or was retracted while the step ran
+                continue  # a plugin owns the request, or it ended or was retracted while the step ran
             req.computed = scheduled_req.start + len(scheduled_req.tokens)
             if index in errors:
                 lists.of(req).abort_one(req, Aborted(errors[index], 500))
                 continue
-            if not decoder and not self._commit_chunk(req, result, index, version, now):
+            if not decoding_req and not self._commit_chunk(req, result, index, version, now):
                 continue
             known = len(req.tokens)
             reason = extend(req, result.tokens[index], version)
@@ -276,7 +289,7 @@ class Scheduler:
             generated += added
             if index in logprobs:
                 req.logprobs += logprobs[index][:added]
-            if listeners and decoder:
+            if listeners and decoding_req:
                 for decoded in listeners:
                     decoded(req, scheduled_req, added)
             if reason is not None:
@@ -288,7 +301,7 @@ class Scheduler:
         return generated
 
     def _commit_chunk(self, req: Request, result: StepResult, index: int, version: str, now: float) -> bool:
-        """Whether that was its last, and it goes on to decode."""
+        """Commits a prefill chunk. Returns whether it was the last one and the request goes on to decode."""
         req.prompt_logprobs += result.prompt_logprobs.get(index, ())
         if req.computed < len(req.tokens):
             for plugin in self.plugins:
@@ -297,8 +310,8 @@ class Scheduler:
         req.embedding = result.embeddings.get(index, b"")
         if req.first_token_at is None:
             req.first_token_at = now
-        draw = FirstToken(result.tokens[index], result.logprobs.get(index, []), version)
-        if any(plugin.takes_computed(req, draw) for plugin in self.plugins):
+        first_token = FirstToken(result.tokens[index], result.logprobs.get(index, []), version)
+        if any(plugin.takes_computed(req, first_token) for plugin in self.plugins):
             return False
         requests = self.lists.decoding
         for plugin in self.plugins:
@@ -310,7 +323,7 @@ class Scheduler:
         for plugin in self.plugins:
             plugin.ended(req, reason)
 
-    def _still_in(self, in_flight: InFlightStep) -> list[Request]:
+    def _live_requests_of(self, in_flight: InFlightStep) -> list[Request]:
         found = zip(map(self.lists.find, in_flight.serials), in_flight.plan.scheduled_reqs, strict=True)
         return [
             req

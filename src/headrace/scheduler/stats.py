@@ -18,7 +18,7 @@ class SchedulerStats:
         self._latest_end = -math.inf
         self._step_prompt_tokens = 0
         self._step_cached_tokens = 0
-        self._plugins_tokens = 0
+        self._plugin_tokens = 0
         self.recent_cache_hit_rate = 0.0
 
     @property
@@ -62,14 +62,14 @@ class SchedulerStats:
         self.totals.generated_tokens += tokens
 
     def generated(self, tokens: int) -> None:
-        """By a plugin, in the step that is being committed."""
-        self._plugins_tokens += tokens
+        """Counts tokens that a plugin generated in the step that is being committed."""
+        self._plugin_tokens += tokens
 
     def step_launched(self) -> None:
         self._step_prompt_tokens = self._step_cached_tokens = 0
 
     def step_ended(self, launched_at: float, now: float, prefill_tokens: int, generated_tokens: int) -> None:
-        generated_tokens, self._plugins_tokens = generated_tokens + self._plugins_tokens, 0
+        generated_tokens, self._plugin_tokens = generated_tokens + self._plugin_tokens, 0
         # A step that was launched behind another starts when that one ends.
         seconds = now - max(launched_at, self._latest_end)
         decay = math.exp((self._latest_end - now) / RATE_WINDOW_SECONDS)

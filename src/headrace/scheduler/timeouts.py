@@ -1,4 +1,4 @@
-"""Deadlines for requests."""
+"""The waiting and running timeouts of requests."""
 
 import heapq
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def running_timeout(seconds: float) -> Timeout:
 
 
 class Deadlines:
-    """Holds serials, so a deadline keeps no request alive and finds it in whichever list it has reached."""
+    """A heap of deadlines. It holds serials, so it keeps no request alive and finds each in whichever list it is."""
 
     def __init__(self, lists: Lists, clock: Clock) -> None:
         self._lists = lists

@@ -1,4 +1,4 @@
-"""Memory for a model with sliding windows, whose requests need room in a second pool."""
+"""The KV cache manager for models with sliding-window layers, which have a second pool."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -18,15 +18,16 @@ def window_of(allocation: KvAllocation) -> WindowAllocation:
 
 
 class SlidingWindowManager(KvCacheManager):
-    """Window pages are taken step by step, and let go once they are behind every token still to be computed.
+    """Allocates sliding-window pages step by step, and frees them once no future token attends to them.
 
-    The pool holds a window and a page at least, so a request that is alone always advances.
+    The pool holds at least a window and a page, so a request that is alone always advances.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
         super().__init__(config)
         self.windows = WindowCache(config.limits.max_window_tokens // PAGE_TOKENS, config.limits.window)
-        self._decoder_pages = self.windows.behind + 2  # the most that one holds, with two steps in flight
+        # the most that a decoding request holds, with two steps in flight
+        self._decode_pages = self.windows.behind + 2
         chunk_pages = self.windows.behind + 1 + pages_for(config.limits.chunked_prefill_size)
         self._prompt_pages = min(chunk_pages, self.windows.pool.capacity)
 
@@ -39,7 +40,7 @@ class SlidingWindowManager(KvCacheManager):
             return False
         released = map(window_of, chain(map(allocation_of, without), self.pins()))
         room, reusable = self.windows.room(self._window_hit(req, hit), released)
-        # It must not count on pages that others hold too: some of those wait for this prompt to end.
+        # Pages that other requests also hold do not count: some of those requests wait for this prefill to end.
         needed = min(pages_for(len(req.tokens)) - len(hit), self._prompt_pages - reusable)
         return room >= needed + sum(map(self._spare_pages, beside))
 
@@ -50,7 +51,7 @@ class SlidingWindowManager(KvCacheManager):
         allocation.window, allocation.page_tables = window, (allocation.pages, window.pages)
 
     def skip(self, req: Request, page: int) -> bool:
-        """It also gets the page itself, so that its first step cannot be kept waiting."""
+        """Also allocates `page` itself, so that the request's first step never waits for it."""
         window, locks = window_of(allocation_of(req)), self.windows.shared.locks
         first = max(page - self.windows.behind, window.first)
         passed, wanted = window.pages[window.first : first], page + 1 - max(first, len(window.pages))
@@ -72,10 +73,10 @@ class SlidingWindowManager(KvCacheManager):
         if (namespace := self.cache.shared_in(allocation)) is not None:
             self.windows.publish(window_of(allocation), namespace, req.digests, req.scheduled // PAGE_TOKENS)
 
-    def grow(self, decoders: list[Request]) -> bool:
-        windows = ((window_of(allocation_of(req)), req.scheduled) for req in decoders)
+    def grow(self, decoding_reqs: list[Request]) -> bool:
+        windows = ((window_of(allocation_of(req)), req.scheduled) for req in decoding_reqs)
         full = [window for window, scheduled in windows if scheduled >= len(window.pages) * PAGE_TOKENS]
-        if not (self._make_window_available(len(full)) and super().grow(decoders)):
+        if not (self._make_window_available(len(full)) and super().grow(decoding_reqs)):
             return False
         for window in full:
             self.windows.grow(window, len(window.pages) + 1)
@@ -94,7 +95,7 @@ class SlidingWindowManager(KvCacheManager):
             window, page = window_of(allocation_of(req)), req.computed // PAGE_TOKENS
             if (passed := page - self.windows.behind - window.first) > 0:
                 self.windows.slide(window, page)
-                self.releases += passed > 1  # a decoder only trades a page for the next
+                self.releases += passed > 1  # a decoding request only trades one page for the next
 
     def invalidate(self) -> None:
         super().invalidate()
@@ -119,15 +120,18 @@ class SlidingWindowManager(KvCacheManager):
         return self.windows.match(self.namespace(req), req.digests, len(hit))
 
     def _spare_pages(self, req: Request) -> int:
-        """Passing a shared page may free nothing, so only a request's own count towards its window."""
+        """Returns the window pages to keep free for `req`.
+
+        Only private pages count: passing a shared one may free none.
+        """
         window = window_of(allocation_of(req))
         own = len(window.pages) - max(window.published, window.first)
-        return max(min(expected_pages(req) - len(window.pages), self._decoder_pages - own), 0)
+        return max(min(expected_pages(req) - len(window.pages), self._decode_pages - own), 0)
 
     def _make_window_available(self, pages: int) -> bool:
         return self._unpin_until(lambda: self.windows.available >= pages)
 
     def _grow_towards(self, window: WindowAllocation, end: int, pages: int) -> int:
-        """Take as many of `pages` more as there are, and say how far towards `end` its slots then go."""
+        """Allocates up to `pages` more pages. Returns the position, up to `end`, that the slots then reach."""
         self.windows.grow(window, len(window.pages) + min(pages, self.windows.available))
         return min(end, len(window.pages) * PAGE_TOKENS)

@@ -1,4 +1,4 @@
-"""Lets long work on a thread notice that nobody waits for its result any more."""
+"""Lets long work on a thread notice that its caller has stopped waiting."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -11,7 +11,7 @@ _cancelled: ContextVar[Event | None] = ContextVar("cancelled", default=None)
 
 
 class WorkCancelled(BaseException):
-    """Like `asyncio.CancelledError`, it is no `Exception`, so that handlers of bad input let it pass."""
+    """Like `asyncio.CancelledError`, this is not an `Exception`, so handlers of bad input let it pass."""
 
 
 def run_cancellable(task: Callable[[], T], cancelled: Event) -> T:

@@ -1,4 +1,4 @@
-"""A cache that is bounded by size, and perhaps by count too."""
+"""An LRU cache that is bounded by total size, and optionally by item count."""
 
 import math
 from collections import OrderedDict
@@ -10,7 +10,7 @@ V = TypeVar("V")
 
 
 class Lru(Generic[K, V]):
-    """Drops the least recently used. It takes no lock."""
+    """Evicts the least recently used items. Not thread-safe."""
 
     def __init__(self, most_size: int, most_items: float = math.inf) -> None:
         self.most_size = most_size
@@ -25,7 +25,7 @@ class Lru(Generic[K, V]):
         return self._items[key][0]
 
     def put(self, key: K, value: V, size: int) -> bool:
-        """False if it is too large to keep. It then displaces nothing."""
+        """Stores a value. Returns False, and evicts nothing, if the value is too large to keep."""
         if size > self.most_size:
             return False
         self.discard(key)

@@ -27,11 +27,11 @@ def cached(rig, prompt, **fields):
     return reply.last.cached_tokens
 
 
-def test_a_hit_ends_where_a_whole_window_survives_and_recomputing_refills_it():
+def test_a_prefix_cache_hit_ends_where_a_whole_window_survives_and_recomputing_refills_it():
     rig = Rig(window=33, window_pool=160)
     assert cached(rig, tokens(200)) == 0
     assert cached(rig, tokens(200)) == 192
-    assert cached(rig, tokens(60)) == 0  # the full layers still have it all
+    assert cached(rig, tokens(60)) == 0  # the full-attention layers still have all of it cached
     assert cached(rig, tokens(60)) == 48
     assert cached(rig, tokens(100)) == 48
     rig.finish()
@@ -59,7 +59,7 @@ def test_a_pin_keeps_its_window_and_gives_way_when_that_is_needed():
     assert rig.snapshot.pool.pinned_sessions == 0
 
 
-def test_decoders_that_outgrow_the_window_pool_take_turns():
+def test_decoding_requests_that_outgrow_the_window_pool_take_turns():
     rig = Rig(window=65, window_pool=128)
     replies = [rig.submit(tokens(10, stem), 150) for stem in (1, 2, 3)]
     rig.finish()
@@ -68,9 +68,9 @@ def test_decoders_that_outgrow_the_window_pool_take_turns():
 
 
 def starved(in_flight):
-    """A decoder has grown into the pages that a prompt needs for its next chunk."""
+    """Sets up a decoding request that has grown into the pages that a prompt needs for its next chunk."""
     rig = Rig(window=257, window_pool=320, chunk=5, in_flight=in_flight)
-    decoder = rig.submit(tokens(2, 1), 61)
+    decoding = rig.submit(tokens(2, 1), 61)
     rig.turns(2)
     prompt = rig.submit(tokens(600, 2))
     for _ in range(100):
@@ -78,16 +78,16 @@ def starved(in_flight):
         if prompt.was_in is ListKind.CHUNKED and len(rig.runner.plans[-1].scheduled_reqs) == 1:
             (req,) = rig.scheduler.lists.chunked
             assert (req.scheduled, rig.snapshot.window_pool.used) == (256, 320)
-            return rig, decoder, prompt
+            return rig, decoding, prompt
     raise AssertionError("the prompt never sat out a step")
 
 
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_a_starved_prompt_sits_out_a_step_and_an_abort_there_leaves_no_lock(in_flight):
-    rig, decoder, prompt = starved(in_flight)
+    rig, decoding, prompt = starved(in_flight)
     rig.send(AbortReq(abort_all=True))
     rig.finish()
-    assert isinstance(decoder.ending.reason, Aborted) and isinstance(prompt.ending.reason, Aborted)
+    assert isinstance(decoding.ending.reason, Aborted) and isinstance(prompt.ending.reason, Aborted)
     memory = rig.scheduler.memory
     assert not memory.cache.tree.locks and not memory.windows.shared.locks
     assert cached(rig, tokens(600, 2)) == 256
@@ -95,6 +95,6 @@ def test_a_starved_prompt_sits_out_a_step_and_an_abort_there_leaves_no_lock(in_f
 
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_a_starved_prompt_goes_on(in_flight):
-    rig, decoder, prompt = starved(in_flight)
+    rig, decoding, prompt = starved(in_flight)
     rig.finish()
-    assert (decoder.ending.reason, prompt.ending.reason) == (ReachedLength(61), ReachedLength(4))
+    assert (decoding.ending.reason, prompt.ending.reason) == (ReachedLength(61), ReachedLength(4))

@@ -39,7 +39,7 @@ def test_no_pair_comes_twice(in_flight, draft_tokens):
     assert len(set(itertools.pairwise(text))) == 219
 
 
-def test_the_ban_gives_way_once_every_token_is_used():
+def test_the_ban_is_lifted_once_every_token_is_used():
     rig = Rig()
     reply = rig.submit([1], 60, sampler=Sampler(repeat_ban=RepeatBan(1, 100, frozenset(), VOCAB)))
     rig.finish()

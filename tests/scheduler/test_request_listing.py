@@ -1,4 +1,4 @@
-"""Paths through the lists, and what a census says that each request waits for."""
+"""Request timelines, and what the request listing says that each request waits for."""
 
 from itertools import pairwise
 
@@ -15,16 +15,16 @@ from tests.support.rig import Rig, tokens
 PLAIN = [ListKind.WAITING, ListKind.CHUNKED, ListKind.PREFILL_LAUNCHED, ListKind.DECODING]
 
 
-def census(rig, limit=10, rid=None):
+def listing(rig, limit=10, rid=None):
     rig.send(ListRequestsReq(0, limit, rid))
     return msgspec.msgpack.decode(rig.control_replies.pop().document, type=RequestListing)
 
 
 def waits(rig, kind=ListKind.WAITING):
-    return [member.waits_for for member in census(rig)[kind].members]
+    return [member.waits_for for member in listing(rig)[kind].members]
 
 
-def test_a_path_has_each_list_with_its_entry_and_length():
+def test_a_timeline_has_each_list_with_its_entry_and_length():
     rig = Rig(chunk=16)
     rig.now = 10.0
     reply = rig.submit(tokens(40), 3)
@@ -34,7 +34,7 @@ def test_a_path_has_each_list_with_its_entry_and_length():
     assert reply.ending.path == list(map(TimelineEntry, PLAIN, [10, 11, 13, 13], [1, 2, 0, 2]))
 
 
-def test_an_abort_ends_the_path_where_the_request_was():
+def test_an_abort_ends_the_timeline_where_the_request_was():
     rig = Rig()
     reply = rig.submit(tokens(4), grammar=Grammar("regex", "3"))
     rig.now = 3.0
@@ -43,23 +43,23 @@ def test_an_abort_ends_the_path_where_the_request_was():
     assert reply.ending.path == [TimelineEntry(ListKind.GRAMMAR, 0, 3)]
 
 
-@pytest.mark.parametrize("visits", [1, 23, 24, 25, 26, 20_000])
-def test_a_long_path_keeps_both_ends_and_every_second(visits):
+@pytest.mark.parametrize("entries", [1, 23, 24, 25, 26, 20_000])
+def test_a_long_timeline_keeps_both_ends_and_every_second(entries):
     path = Timeline()
-    for now in range(visits):
+    for now in range(entries):
         path.enter(PLAIN[now % 4], now)
-    kept = path.until(visits)
-    whole = [TimelineEntry(PLAIN[now % 4], now, 1) for now in range(visits)]
+    kept = path.until(entries)
+    whole = [TimelineEntry(PLAIN[now % 4], now, 1) for now in range(entries)]
     assert len(kept) <= 2 * KEPT_AT_EACH_END + len(PLAIN)
     assert kept[:KEPT_AT_EACH_END] == whole[:KEPT_AT_EACH_END] and kept[-KEPT_AT_EACH_END:] == whole[-KEPT_AT_EACH_END:]
     assert all(earlier.entered_at < later.entered_at for earlier, later in pairwise(kept))
     for kind in PLAIN:
-        count = sum(visit.kind is kind for visit in whole)
-        assert sum(visit.seconds for visit in kept if visit.kind is kind) == count
-        assert sum(visit.times for visit in kept if visit.kind is kind) == count
+        count = sum(entry.kind is kind for entry in whole)
+        assert sum(entry.seconds for entry in kept if entry.kind is kind) == count
+        assert sum(entry.times for entry in kept if entry.kind is kind) == count
 
 
-def test_every_retraction_is_in_the_path():
+def test_every_retraction_is_in_the_timeline():
     rig = Rig()
     reply = rig.submit(tokens(4), 60)
     while not reply.ending:
@@ -67,15 +67,15 @@ def test_every_retraction_is_in_the_path():
         rig.send(ContinueReq(0))
         rig.turn()
     assert len(reply.ending.path) < 30
-    assert sum(visit.times for visit in reply.ending.path if visit.kind is ListKind.WAITING) == 60
+    assert sum(entry.times for entry in reply.ending.path if entry.kind is ListKind.WAITING) == 60
 
 
-def test_those_beyond_the_free_rows_wait_for_a_row():
+def test_those_beyond_the_free_batch_slots_wait_for_one():
     rig = Rig(rows=2)
     rig.submit(tokens(4), 50)
     rig.turn()
     rig.submit_call(3, tokens(4))
-    assert waits(rig) == ["the next step", "a row in the batch", "a row in the batch"]
+    assert waits(rig) == ["the next step", "a batch slot", "a batch slot"]
     assert waits(rig, ListKind.DECODING) == ["its next token"]
 
 
@@ -95,7 +95,7 @@ def test_a_long_prompt_keeps_the_next_waiting_for_the_token_budget():
     rig.submit(tokens(4, 1))
     rig.turn()
     assert waits(rig) == ["the step's token budget"]
-    (member,) = census(rig)[ListKind.CHUNKED].members
+    (member,) = listing(rig)[ListKind.CHUNKED].members
     assert (member.computed, member.waits_for) == (16, ListKind.CHUNKED.waits_for)
 
 
@@ -112,14 +112,14 @@ def test_a_pause_or_released_memory_stops_all_that_steps_would_serve():
     assert waits(rig) == ["the released memory to be resumed"]
 
 
-def test_a_census_has_every_list_and_only_the_head_of_a_long_one():
+def test_a_listing_has_every_list_and_only_the_head_of_a_long_one():
     rig = Rig()
     rig.submit_call(100, tokens(4), parents=("batch",))
     rig.submit(tokens(4), priority=5)
-    rolls = census(rig, 3)
-    assert {kind: roll.count for kind, roll in rolls.items()} == dict.fromkeys(ListKind, 0) | {ListKind.WAITING: 101}
+    contents = listing(rig, 3)
+    assert {kind: roll.count for kind, roll in contents.items()} == dict.fromkeys(ListKind, 0) | {ListKind.WAITING: 101}
 
     def serials(rid):
-        return [member.serial for member in census(rig, 3, rid)[ListKind.WAITING].members]
+        return [member.serial for member in listing(rig, 3, rid)[ListKind.WAITING].members]
 
     assert (serials(None), serials("r9"), serials("batch"), serials("r")) == ([100, 0, 1], [9], [0, 1, 2], [])
