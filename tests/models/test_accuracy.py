@@ -7,8 +7,9 @@ import pytest
 from transformers import AutoConfig
 
 from tests.support.checkpoints import SMOL, random_weights, write_checkpoint
-from tests.support.oracle import PROMPTS, compare, compare_published, load_oracle
-from tests.support.plans import BEST_SETS, generate, load
+from tests.support.oracle import PROMPTS, compare, compare_published, load_oracle, single_token_errors
+from tests.support.plans import BEST_SETS, FLOAT32_SET, generate, load
+from tests.support.rounding import match_kernels
 
 QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
@@ -36,19 +37,18 @@ VARIANTS = {
 PROMPT = np.random.default_rng(0).integers(331, size=100).tolist()
 
 
-def slack(backend):
-    """Dot products in bfloat16 round activations. Their kernels are held to exact sums in tests/backends/cpu."""
-    return 8 if backend.endswith("bf16") else 1
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_random_checkpoint_agrees_with_transformers(tmp_path, config, variant):
     config |= VARIANTS[variant]
     oracle = load_oracle(write_checkpoint(tmp_path, config, random_weights(config), shards=3))
-    for backend in ("reference", *BEST_SETS):
+    for backend in ("reference", FLOAT32_SET):
         errors, shortfalls = compare(oracle, load(tmp_path, backend)[0], PROMPT, 20)
-        assert errors.mean() < 0.004 * slack(backend), backend
-        assert shortfalls.max() < 0.02 * slack(backend), backend
+        assert errors.mean() < 0.004, backend
+        assert shortfalls.max() < 0.02, backend
+
+    # The best instruction set may round activations to bfloat16, so the oracle does too.
+    model, _ = load(tmp_path, BEST_SETS[-1])
+    assert np.median(single_token_errors(match_kernels(oracle, model, BEST_SETS[-1]), model, range(12))) < 1e-4
 
 
 @pytest.mark.parametrize("variant", ["llama", "llama3-rope", "qwen2", "qwen3-biases-yarn"])
@@ -64,5 +64,7 @@ def test_the_current_spelling_gives_the_same_model(tmp_path, config, variant):
 @pytest.mark.parametrize("backend", BEST_SETS)
 def test_smollm2_agrees_with_transformers(backend):
     errors, shortfalls = compare_published(SMOL, PROMPTS[:2], backend)
-    assert errors.mean() < 0.002 * slack(backend)
-    assert shortfalls.max() < 0.05 * slack(backend)
+    # Over 30 layers, an oracle that also rounds to bfloat16 would be no closer than this one.
+    max_mean_error, max_shortfall = (0.0005, 0.01) if backend == FLOAT32_SET else (0.016, 0.2)
+    assert errors.mean() < max_mean_error
+    assert shortfalls.max() < max_shortfall

@@ -56,10 +56,10 @@ def case(request, tmp_path_factory):
 @pytest.mark.parametrize("backend", ["reference", *instruction_sets()])
 def test_vectors_match_transformers_and_do_not_depend_on_the_batch(case, backend):
     folder, given, expected = case
-    together = embed(load(folder, backend), given)
-    # With bfloat16 dot products, activations keep only eight significant bits.
-    np.testing.assert_allclose(together, expected, atol=0.05 if backend == "avx512_bf16" else 0.01)
-    one_thread = load(folder, backend, threads=1)
+    # With float16 weights, every instruction set keeps activations in float32.
+    found = embed(load(folder, backend, dtype="float16"), given)
+    np.testing.assert_allclose(found, expected, atol=0.004)
+    together, one_thread = embed(load(folder, backend), given), load(folder, backend, threads=1)
     np.testing.assert_array_equal(
         [embed(one_thread, [one], allocation)[0] for allocation, one in enumerate(given)], together
     )

@@ -122,9 +122,9 @@ def test_an_adapter_fits_weights_with_an_activation_order(tmp_path):
     models, adapter = [load(each)[0] for each in (packed, plain)], write_adapter(tmp_path / "adapter", plain)
     for model in models:
         set_slot(model, 1, adapter)
-    assert np.abs(np.subtract(*(logprobs(Adapted(model, 1)) for model in models))).mean() < 0.01
+    assert np.abs(np.subtract(*(logprobs(Adapted(model, 1)) for model in models))).mean() < 0.001
     name = "model.layers.0.mlp.down_proj.weight"
-    np.testing.assert_allclose(*(each.weights.held[name].read_rows(each.ops, 3) for each in models), atol=1e-3)
+    np.testing.assert_array_equal(*(each.weights.held[name].read_rows(each.ops, 3) for each in models))
 
 
 @pytest.mark.parametrize(("target", "named"), [("up_proj", "experts"), ("gate", "gate"), ("kv_b_proj", "kv_b_proj")])

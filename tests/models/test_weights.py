@@ -65,10 +65,13 @@ def test_dtypes_may_be_mixed_even_within_a_fused_matrix(tmp_path, config, weight
 def test_dtype_decides_how_weights_are_stored(tmp_path, config, saved, flag, stored, caplog):
     caplog.set_level(logging.INFO, "headrace")
     config["torch_dtype"] = saved
-    _, info = load(write_checkpoint(tmp_path, config, random_weights(config)), dtype=flag)
+    weights = random_weights(config)
+    _, info = load(write_checkpoint(tmp_path, config, weights), dtype=flag)
     assert info.model.dtype == stored
-    converted, exact = answer(tmp_path, "cpu", dtype=flag)[0], answer(tmp_path, dtype="float32")[0]
-    assert [score.logprob for score in converted] == pytest.approx([score.logprob for score in exact], abs=0.15)
+    rounded = widened({name: values.astype(stored) if values.ndim == 2 else values for name, values in weights.items()})
+    exact, _ = answer(write_checkpoint(tmp_path / "rounded", config, rounded), FLOAT32_SET, dtype="float32")
+    converted, _ = answer(tmp_path, FLOAT32_SET, dtype=flag)
+    assert [score.logprob for score in converted] == pytest.approx([score.logprob for score in exact], abs=1e-4)
     assert ("Storing float32 weights as float16" in caplog.text) == ((saved, flag) == ("float32", "auto"))
 
 

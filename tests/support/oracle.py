@@ -36,6 +36,11 @@ def compare(oracle, runner, prompt, new_tokens, allocation=0):
     return errors, (logprobs.max(-1).values.numpy() - expected)[-new_tokens:]
 
 
+def single_token_errors(oracle, runner, tokens):
+    """Returns the logprob error of the greedy token after each of `tokens`, taken as a whole prompt."""
+    return np.concatenate([compare(oracle, runner, [token], 1, index)[0] for index, token in enumerate(tokens)])
+
+
 def compare_published(model, prompts, backend):
     """`compare` over several texts. A model with a chat template gets them as questions."""
     runner, info = load(model, backend)

@@ -49,6 +49,8 @@ def _four_bits(values, groups):
     """Codes as `[inputs, outputs]`, with scales and zeros as `[groups, outputs]`."""
     shape, rng = (values.shape[1] // GROUP, len(values)), np.random.default_rng(0)
     scales, zeros = (values.std() / 3 * rng.uniform(1, 2, shape)).astype(np.float16), rng.integers(6, 10, shape)
+    # With 7 significant bits, a scale times any code is exact in float16, so a load rounds no weight.
+    scales = (scales.view(np.uint16) & 0xFFF0).view(np.float16)
     codes = (np.rint(values.T / scales[groups]) + zeros[groups]).clip(0, 15).astype(int)
     return codes, scales, zeros, ((codes - zeros[groups]) * scales[groups]).T
 

@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
+from headrace.backends.cpu import instruction_sets
 from headrace.backends.dtypes import widen
 from headrace.backends.quantized import dense
 from headrace.config.server_args import ServerArgs
@@ -12,8 +13,10 @@ from headrace.models.loading.gguf.blocks import TYPES
 from headrace.models.loading.storage import Precision
 from headrace.text.tokenizer import load_tokenizer
 from tests.models.gguf.samples import FOLDER, MODELS, PROMPT, answers, sample
-from tests.support.checkpoints import random_weights
+from tests.support.checkpoints import random_weights, write_checkpoint
+from tests.support.oracle import load_oracle, single_token_errors
 from tests.support.plans import generate, load
+from tests.support.rounding import match_kernels
 
 
 def errors(path, name, backend="reference", **args):
@@ -33,9 +36,13 @@ def test_ids_and_logprobs_are_those_of_llama_cpp(name):
     assert errors(sample(name), name).max() < 0.01
 
 
+@pytest.mark.parametrize("instruction_set", instruction_sets())
 @pytest.mark.parametrize("name", MODELS)
-def test_the_cpu_backend_differs_only_by_its_rounded_activations(name):
-    assert errors(sample(name), name, "cpu").max() < 0.1
+def test_the_cpu_backend_differs_only_by_its_rounded_activations(tmp_path, name, instruction_set):
+    (_, config), (model, _) = MODELS[name], load(sample(name), instruction_set)
+    oracle = load_oracle(write_checkpoint(tmp_path, config, random_weights(config)))
+    assert np.median(single_token_errors(match_kernels(oracle, model, instruction_set), model, range(12))) < 1e-4
+    assert errors(sample(name), name, instruction_set).max() < 0.1  # llama.cpp's logprobs had float32 activations
 
 
 @pytest.mark.parametrize("name", ["biased-llama", "wide-llama", "qwen2"])
@@ -69,7 +76,7 @@ def test_floats_are_read_in_each_width(edited, kind):
         for tensor in gguf.GGUFReader(sample("wide-llama")).tensors
     }
     path = edited({"general.alignment": 256}, tensors, "wide-llama")
-    assert errors(path, "wide-llama").max() < 0.05
+    assert errors(path, "wide-llama").max() < (0.05 if kind.name == "BF16" else 0.01)  # bfloat16 rounds the weights
     assert load(path, quantization="int8")[1].model.dtype == "int8"
 
 

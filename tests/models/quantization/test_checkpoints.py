@@ -36,7 +36,7 @@ def test_it_agrees_with_transformers_and_stays_compact(tmp_path, form, family, s
     oracle = load_oracle(plain)
     for backend in ("reference", FLOAT32_SET):
         model, info = load(packed, backend)
-        assert compare(oracle, model, PROMPT, 4)[0].mean() < (0.01 if stored == "int4" else 0.004), backend
+        assert compare(oracle, model, PROMPT, 4)[0].mean() < 0.004, backend
     assert model.weights.held[next(name for name in model.weights.held if "down_proj.w" in name)].storage.name == stored
     estimate = open_checkpoint(ServerArgs(model_path=str(packed))).open_tensors().nbytes(Precision())
     assert info.model.weight_bytes == pytest.approx(estimate, rel=0.1)
@@ -46,7 +46,7 @@ def test_it_agrees_with_transformers_and_stays_compact(tmp_path, form, family, s
 
 def test_experts_with_an_activation_order_are_expanded(tmp_path, caplog):
     packed, plain = write_packed(tmp_path, "gptq", "mixtral")
-    assert compare(load_oracle(plain), load(packed)[0], PROMPT, 4)[0].mean() < 0.02
+    assert compare(load_oracle(plain), load(packed)[0], PROMPT, 4)[0].mean() < 0.004
     assert caplog.text.count("expanded") == 1
 
 
