@@ -1,1 +1,1 @@
-"""Headrace beside llama.cpp's server. `make bench` runs it."""
+"""Benchmarks. `make bench` runs `compare`, and each other one runs as `python -m benchmarks.NAME`."""

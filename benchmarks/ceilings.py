@@ -1,4 +1,4 @@
-"""The rate that the hardware allows a model with 16-bit weights."""
+"""Roofline estimates: the token rate that the hardware allows a model with 16-bit weights."""
 
 from functools import cache
 from pathlib import Path
@@ -10,13 +10,15 @@ from headrace.clients.bench.workloads import Workload
 
 
 class Probe(msgspec.Struct, frozen=True):
+    """The machine's measured memory bandwidth and arithmetic rates."""
+
     read_gb_s: float
     fp32_gflop_s: float
     bf16_gflop_s: float | None = None
 
 
 class Shape(msgspec.Struct, frozen=True):
-    """Of a model like Llama, as its `config.json` gives it."""
+    """The dimensions of a Llama-like model, as its `config.json` gives them."""
 
     vocab_size: int
     hidden_size: int
@@ -48,13 +50,16 @@ class Shape(msgspec.Struct, frozen=True):
         return self.num_hidden_layers * 2 * self.key_width * 2
 
     def operations(self, start: int, end: int) -> float:
-        """To take the positions from `start` to `end` through the layers, each attending to those before it."""
+        """Returns the FLOPs of a forward pass over positions `start` to `end`, including attention."""
         attention = 4 * self.num_hidden_layers * self.query_width * (start + end) / 2
         return (end - start) * (2 * self.layer_weights + attention)
 
 
 def ceiling(shape: Shape, workload: Workload, probe: Probe) -> float:
-    """One stream's decoding is bound by reading, and all else by arithmetic, where a common prefix counts once."""
+    """Returns the best possible tokens/s. Single-stream decode is memory-bound, and all else is compute-bound.
+
+    A shared prefix is counted once.
+    """
     prefix = workload.common_prefix
     if workload.clients == 1 and not workload.rates_prompt:
         read = 2 * (shape.layer_weights + shape.head_weights) + prefix * shape.kv_bytes_per_token

@@ -22,7 +22,7 @@ from benchmarks.server import Process, Server, busy_cores
 from headrace.clients.bench.workloads import WORKLOADS, Workload, random_tokens
 from headrace.runner.host import usable_threads
 
-# The second goes on from the first one's prompt, which the engine has in its cache before the clock starts.
+# `long-decode` continues the prompt of `long-prefill`, which is in the prefix cache before timing starts.
 LONG_WORKLOADS: Final = {
     "long-prefill": Workload(requests=1, clients=1, common_prefix=8000, own_prompt=0, output=1, rates_prompt=True),
     "long-decode": Workload(requests=1, clients=1, common_prefix=8000, own_prompt=1, output=128),
@@ -39,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
     add("--rounds", type=int, default=3)
     add("--shrink", type=int, default=1, metavar="N", help="divide the length of every prompt and answer by N")
-    add("--skip-beaten", action="store_true", help=f"rest a peer that began under {BEATEN} of the other's rate")
+    add("--skip-beaten", action="store_true", help=f"skip a peer that began under {BEATEN} of the other's rate")
     add("--load", type=Path, help='a driver for the servers: `LOAD URL NAME` prints {"NAME": tokens per second}')
     add("--json", type=Path, help="the record, saved after every turn (build/bench/MODEL.json)")
     add("--resume", action="store_true", help="keep the turns that the record has")
@@ -80,7 +80,7 @@ def rate(engine: Process, cell: Cell, prompts: list[list[int]], driver: Path | N
 
 
 def contenders(cell: Cell, skip_beaten: bool) -> list[str]:
-    """A machine's speed drifts, so another engine goes first in each round."""
+    """Returns this round's engines in order. The order rotates, because a machine's speed drifts."""
     names = cell.engines
     if skip_beaten and cell.turns and (best := cell.better_peer()):
         names = [name for name in names if name == OURS or cell.rate(name) >= BEATEN * best]

@@ -58,17 +58,17 @@ class Setup:
 
 @dataclass(frozen=True)
 class Figures:
-    """Rates are in tokens per second."""
+    """One server's measurements. Rates are in tokens per second."""
 
     solo: float
     prefill: float
-    crowd: float
+    batched: float
     output: int  # tokens in each answer
     idle: float | None = None
 
 
 def write_model(folder: Path, config: dict[str, Any]) -> None:
-    """With a made-up tokenizer, which the other servers need."""
+    """Writes the config and a dummy tokenizer, which the other servers need."""
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
     words = tokenizers.models.WordLevel({f"w{token}": token for token in range(config["vocab_size"])}, "w0")
@@ -88,13 +88,13 @@ def serve_and_measure(name: str, arguments: list[str], setup: Setup) -> Figures:
             idle = (
                 stack.enter_context(watching_idleness(str(torch.cuda.get_device_properties(0).uuid))) if on_gpu else []
             )
-            crowd = stream_all(server.url, setup)
+            batched = stream_all(server.url, setup)
         # The next server sizes itself by the memory that is free, so this one's workers must be gone.
         os.kill(server.pid, signal.SIGTERM)
         deadline = time.monotonic() + 30
         while on_gpu and torch.cuda.mem_get_info()[0] < 0.95 * free and time.monotonic() < deadline:
             time.sleep(0.1)
-    return Figures(*rates, crowd, setup.output, *idle)
+    return Figures(*rates, batched, setup.output, *idle)
 
 
 def stream_all(url: str, setup: Setup) -> float:
@@ -115,7 +115,7 @@ def stream_all(url: str, setup: Setup) -> float:
 
 
 def measure_transformers(setup: Setup) -> Figures:
-    """In this process, with no server, and with shorter answers because it is slow."""
+    """Measures transformers in this process, with no server, and with shorter outputs because it is slow."""
     import transformers
 
     config, output = transformers.LlamaConfig.from_dict(setup.config), setup.output // 8
@@ -130,8 +130,8 @@ def measure_transformers(setup: Setup) -> Figures:
         model.generate(ids, min_new_tokens=count, max_new_tokens=count, **options).cpu()
         return time.perf_counter() - started
 
-    solo, crowd = (streams * output / seconds(streams, SHORT_PROMPT, output) for streams in (1, setup.streams))
-    return Figures(solo, setup.prompt / seconds(1, setup.prompt, 1), crowd, output)
+    solo, batched = (streams * output / seconds(streams, SHORT_PROMPT, output) for streams in (1, setup.streams))
+    return Figures(solo, setup.prompt / seconds(1, setup.prompt, 1), batched, output)
 
 
 def table(results: dict[str, Figures], ceilings: Ceilings, setup: Setup) -> str:
@@ -145,8 +145,8 @@ def table(results: dict[str, Figures], ceilings: Ceilings, setup: Setup) -> str:
         share = figures.prefill * costs.prefill_flops(setup.prompt) / ceilings.flops
         return f"{figures.prefill:,.0f} ({share:.0%} of the matmul rate)"
 
-    def crowd(figures: Figures) -> str:
-        return f"{figures.crowd:,.0f}" + ("" if figures.idle is None else f" (device idle {figures.idle:.1%})")
+    def batched(figures: Figures) -> str:
+        return f"{figures.batched:,.0f}" + ("" if figures.idle is None else f" (device idle {figures.idle:.1%})")
 
     def row(title: str, target: str, cell: Callable[[Figures], str], rate: str) -> list[str]:
         slower = getattr(fast, rate) / getattr(deterministic, rate) - 1
@@ -158,7 +158,7 @@ def table(results: dict[str, Figures], ceilings: Ceilings, setup: Setup) -> str:
         ["---"] * len(header),
         row("One stream", "80% of bandwidth", solo, "solo"),
         row(f"Prefill, {setup.prompt:,} tokens a step", "70% of the matmul rate", prefill, "prefill"),
-        row(f"Decode at {setup.streams} streams", "device idle under 3%", crowd, "crowd"),
+        row(f"Decode at {setup.streams} streams", "device idle under 3%", batched, "batched"),
     ]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
 

@@ -1,4 +1,4 @@
-"""What the hardware can do, and the least that a model asks of it."""
+"""Measures a GPU's bandwidth and FLOP rate, and computes the minimum that a model needs of each."""
 
 import subprocess
 import time
@@ -18,7 +18,7 @@ class Ceilings:
 
 
 def measure_ceilings(device: str, side: int) -> Ceilings:
-    """On random values: zeros draw less power, and run faster than real data."""
+    """Times a copy and a matmul on random values. Zeros would use less power, and run faster than real data."""
     left, right = torch.randn((2, side, side), dtype=torch.bfloat16, device=device)
     source = left.repeat(16, 1)
     target = torch.empty_like(source)
@@ -40,17 +40,17 @@ def _seconds(work: Callable[[], object], device: str) -> float:
 
 @dataclass(frozen=True)
 class Costs:
-    """Of a Llama in 16 bits."""
+    """The memory traffic and FLOPs of a Llama model in 16 bits."""
 
     config: dict[str, Any]
 
     def decode_bytes(self, context: float) -> float:
-        """Read for one token of one stream: every layer, the output head, and the KV so far."""
+        """Returns the bytes read to decode one token of one stream: every layer, the LM head and the KV cache."""
         head = self.config["vocab_size"] * self.config["hidden_size"]
         return float(2 * (self._layer_weights + head + 2 * self._width("num_key_value_heads") * context))
 
     def prefill_flops(self, prompt: int) -> float:
-        """For the average token of a prompt, which attends to half of it."""
+        """Returns the FLOPs for a prompt's average token, which attends to half of the prompt."""
         return 2 * self._layer_weights + 2 * self._width("num_attention_heads") * prompt
 
     @property
@@ -60,13 +60,13 @@ class Costs:
         return int(self.config["hidden_size"] * (attention + mlp))
 
     def _width(self, heads: str) -> int:
-        """Summed over the layers."""
+        """Returns the total width of these heads, summed over the layers."""
         return int(self.config[heads] * self.config["head_dim"] * self.config["num_hidden_layers"])
 
 
 @contextmanager
 def watching_idleness(uuid: str) -> Iterator[list[float]]:
-    """Leaves in the list the share of time in which no kernel ran, by the driver's count, over the middle half."""
+    """Yields a list that receives the GPU's idle fraction, as nvidia-smi reports it over the block's middle half."""
     command = ["nvidia-smi", f"--id=GPU-{uuid}", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
     result: list[float] = []
     with subprocess.Popen([*command, "--loop-ms=100"], stdout=subprocess.PIPE, text=True) as watcher:

@@ -1,6 +1,6 @@
-"""What splitting prefill from decode buys: the gaps between streamed tokens while long prompts arrive.
+"""Measures inter-token latency while long prompts arrive, with and without prefill/decode disaggregation.
 
-The split gives each worker half of the cores. A mixed server gets all of them, and the same arrivals.
+Each disaggregated worker gets half of the cores. A mixed server gets all of them, and the same arrivals.
 """
 
 import argparse
@@ -28,27 +28,27 @@ from headrace.clients.bench.workloads import random_tokens
 from headrace.clients.remote import TIMEOUT_SECONDS
 
 STREAM_PROMPT_TOKENS: Final = 16
-ENDLESS: Final = 2000
+STREAM_OUTPUT_TOKENS: Final = 2000
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """It pairs requests as a gateway would, without one's share of the cores."""
+    """One server, or a prefill and a decode worker. Requests are paired here, so that no gateway takes CPU time."""
 
     name: str
-    answers: Endpoint
-    prefills: Endpoint | None = None
+    decode: Endpoint
+    prefill: Endpoint | None = None
     bootstrap_port: int = 0
 
     def token_times(self, prompt: list[int], new_tokens: int) -> Iterator[float]:
         sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": sampling}
         with ThreadPoolExecutor(1) as pool:
-            if self.prefills:
+            if self.prefill:
                 body |= {"bootstrap_host": "127.0.0.1", "bootstrap_port": self.bootstrap_port}
                 body["bootstrap_room"] = secrets.randbits(62)
-                pool.submit(_prefill, self.prefills, body)  # the decode worker reports its failure too
-            with self.answers.open("/generate", body | {"stream": True}) as response:
+                pool.submit(_prefill, self.prefill, body)  # the decode worker reports its failure too
+            with self.decode.open("/generate", body | {"stream": True}) as response:
                 for line in response:
                     if b'"abort"' in line:
                         raise BenchmarkError(f"{self.name} ended a reply before it was finished: {line[-300:]!r}")
@@ -74,10 +74,10 @@ class Samples:
 
 def run_round(deployment: Deployment, arguments: argparse.Namespace, samples: Samples) -> None:
     done = threading.Event()
-    stamps: list[list[float]] = [[] for _ in range(arguments.streams)]
+    timestamps: list[list[float]] = [[] for _ in range(arguments.streams)]
 
     def stream(times: list[float]) -> None:
-        for at in deployment.token_times(random_tokens(STREAM_PROMPT_TOKENS), ENDLESS):
+        for at in deployment.token_times(random_tokens(STREAM_PROMPT_TOKENS), STREAM_OUTPUT_TOKENS):
             times.append(at)
             if done.is_set():
                 return
@@ -89,8 +89,8 @@ def run_round(deployment: Deployment, arguments: argparse.Namespace, samples: Sa
 
     with ThreadPoolExecutor(arguments.streams + arguments.prompts) as pool:
         try:
-            streams = [pool.submit(stream, times) for times in stamps]
-            while not all(stamps) and not any(each.done() for each in streams):
+            streams = [pool.submit(stream, times) for times in timestamps]
+            while not all(timestamps) and not any(each.done() for each in streams):
                 time.sleep(0.05)
             started, prompts = time.perf_counter(), []
             for _ in range(arguments.prompts):
@@ -101,23 +101,23 @@ def run_round(deployment: Deployment, arguments: argparse.Namespace, samples: Sa
             done.set()
     for each in streams:
         each.result()
-    samples.gaps += [after - before for times in stamps for before, after in pairwise(times) if after > started]
+    samples.gaps += [after - before for times in timestamps for before, after in pairwise(times) if after > started]
 
 
 def link_speed(split: Deployment, prompt_tokens: int) -> float:
-    """GB/s as the prefill worker reports it. The prompt is cached after the first time, so no step competes."""
+    """Returns the KV transfer speed in GB/s. The prompt is cached after the first request, so no step competes."""
     prompt, totals = random_tokens(prompt_tokens), []
-    assert split.prefills
+    assert split.prefill
     for _ in range(10):
         list(split.token_times(prompt, 1))
-        with split.prefills.open("/metrics") as response:
+        with split.prefill.open("/metrics") as response:
             totals.append(sum(map(float, re.findall(rb"kv_transfer_speed_gb_s_sum\S* (\S+)", response.read()))))
     return float(np.median(np.diff(totals))) * 2**30 / 1e9  # the metric is in GiB/s, like SGLang's
 
 
 @contextmanager
 def pinned(cores: Sequence[int], model: object, *flags: object) -> Iterator[Endpoint]:
-    """A server takes its number of threads from the cores that it inherits."""
+    """Runs a server pinned to `cores`, from which it also takes its number of threads."""
     own = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cores)
     with headrace(model, *flags) as server:

@@ -1,4 +1,4 @@
-"""How a benchmark runs as a program."""
+"""The entry point that benchmarks share, which turns errors and signals into a clean exit."""
 
 import signal
 import sys

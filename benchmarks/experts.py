@@ -1,4 +1,4 @@
-"""How near one stream comes to the speed of memory, on a mixture of experts with random weights."""
+"""Measures how close single-stream decode comes to the memory bandwidth, on an MoE model with random weights."""
 
 import argparse
 import json
@@ -16,18 +16,18 @@ from headrace.clients.bench.load import measure
 from headrace.clients.bench.workloads import Workload
 from headrace.runner.host import usable_threads
 
-# Of Qwen3-30B-A3B. With six of its layers and this vocabulary, the experts are 60% of what is read, as they are there.
-EXPERTS, CHOSEN, EXPERT_WIDTH = 128, 8, 768
+# Qwen3-30B-A3B's dimensions. With six layers and this vocabulary, experts are 60% of the bytes read, as in that model.
+EXPERTS, TOP_K, EXPERT_WIDTH = 128, 8, 768
 VOCABULARY: Final = 20_000
 WORKLOAD: Final = Workload(requests=1, clients=1, own_prompt=1, output=64)
 
 
 def shape_of(layers: int) -> Shape:
-    """Of the dense model that has as many weights as one token reads, but for the routers'."""
+    """Returns the shape of a dense model with as many weights as one token reads, excluding the routers."""
     return Shape(
         vocab_size=VOCABULARY,
         hidden_size=2048,
-        intermediate_size=CHOSEN * EXPERT_WIDTH,
+        intermediate_size=TOP_K * EXPERT_WIDTH,
         num_hidden_layers=layers,
         num_attention_heads=32,
         num_key_value_heads=4,
@@ -41,13 +41,13 @@ def active_bytes(shape: Shape) -> int:
 
 
 def write_config(folder: Path, shape: Shape) -> None:
-    experts = {"num_experts": EXPERTS, "num_experts_per_tok": CHOSEN, "moe_intermediate_size": EXPERT_WIDTH}
+    experts = {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "moe_intermediate_size": EXPERT_WIDTH}
     config = {"model_type": "qwen3_moe", "norm_topk_prob": True, **experts, **msgspec.structs.asdict(shape)}
     (folder / "config.json").write_text(json.dumps(config))
 
 
 def run_round(url: str, shape: Shape, threads: int) -> tuple[float, float, float, float]:
-    """Tokens per second, the GB/s that those take, the machine's GB/s, and the ratio of the two."""
+    """Returns tokens/s, the GB/s that they read, the machine's GB/s, and the ratio of the last two."""
     limit = take_probe(threads).read_gb_s
     rate = measure(url, WORKLOAD)
     used = rate * active_bytes(shape) / 1e9

@@ -43,7 +43,7 @@ class Bench:
         self._serials = count()
 
     def step_seconds(self, grammar: Grammar | None) -> float:
-        """The mean time between one request's tokens, in a round."""
+        """Runs one round, and returns one request's mean inter-token latency."""
         specs = [self._request(prompt, grammar) for prompt in self._prompts]
         self.engine.send(SubmitReq(specs))
         arrivals, running = [], len(specs)

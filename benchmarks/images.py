@@ -1,4 +1,4 @@
-"""SmolVLM in Headrace and in transformers, in turn, on drawn pictures. It also counts the answers that agree."""
+"""Compares SmolVLM's latency in Headrace and in transformers on synthetic images, and counts identical answers."""
 
 import argparse
 import base64
@@ -30,14 +30,14 @@ TOKENS: Final = 48
 Chat = list[dict[str, Any]]
 
 
-class Answer(Struct, frozen=True):
+class TimedAnswer(Struct, frozen=True):
     text: str
     first_token_seconds: float
     seconds: float
 
 
-def drawn() -> dict[str, bytes]:
-    """Files, by the question about each."""
+def synthetic_images() -> dict[str, bytes]:
+    """Returns JPEG files, keyed by the question to ask about each."""
     disc, sign, chart = (Image.new("RGB", (640, 320), "white") for _ in range(3))
     ImageDraw.Draw(disc).ellipse((200, 40, 440, 280), fill="red")
     ImageDraw.Draw(sign).text((320, 160), "MILL LANE", fill="black", font_size=96, anchor="mm")
@@ -55,7 +55,7 @@ def chat_about(file: bytes, question: str) -> Chat:
     return [{"role": "user", "content": [image, {"type": "text", "text": question}]}]
 
 
-class Theirs:
+class TransformersBaseline:
     def __init__(self, folder: Path, size: dict[str, Any], dtype: str) -> None:
         self._model: Any = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
         settings, _ = transformers.Idefics3Processor.get_processor_dict(folder)
@@ -66,51 +66,51 @@ class Theirs:
             settings["chat_template"],
         )
 
-    def ask(self, file: bytes, question: str) -> Answer:
-        started, stamps = time.perf_counter(), []
+    def ask(self, file: bytes, question: str) -> TimedAnswer:
+        started, timestamps = time.perf_counter(), []
 
-        def stamp(_: Any, scores: Any) -> Any:
-            stamps.append(time.perf_counter())
+        def record_time(_: Any, scores: Any) -> Any:
+            timestamps.append(time.perf_counter())
             return scores
 
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
         text = self._processor.apply_chat_template(chat, add_generation_prompt=True)
         inputs = self._processor(text=text, images=[Image.open(io.BytesIO(file))], return_tensors="pt")
-        ids = self._model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False, logits_processor=[stamp])
+        ids = self._model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False, logits_processor=[record_time])
         answer = self._processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        return Answer(answer, stamps[0] - started, time.perf_counter() - started)
+        return TimedAnswer(answer, timestamps[0] - started, time.perf_counter() - started)
 
 
-def stream(url: str, route: str, body: dict[str, Any], each: Callable[[dict[str, Any]], bool]) -> None:
-    """Until `each` is false of a choice."""
+def stream(url: str, route: str, body: dict[str, Any], on_choice: Callable[[dict[str, Any]], bool]) -> None:
+    """Streams a request, and passes each choice to `on_choice` until that returns False."""
     with Endpoint(url, None, TIMEOUT_SECONDS).open(route, body | {"temperature": 0, "stream": True}) as response:
         for line in response:
-            if line.startswith(b"data: {") and not each(json.decode(line[6:])["choices"][0]):
+            if line.startswith(b"data: {") and not on_choice(json.decode(line[6:])["choices"][0]):
                 return
 
 
-def ask_ours(url: str, file: bytes, question: str, salt: str) -> Answer:
-    """Under a new `salt`, nothing of the image is cached."""
-    started, stamps, texts = time.perf_counter(), [], []
+def ask_ours(url: str, file: bytes, question: str, salt: str) -> TimedAnswer:
+    """Asks Headrace about an image. A new `salt` keeps the image out of every cache."""
+    started, timestamps, texts = time.perf_counter(), [], []
 
     def note(choice: dict[str, Any]) -> bool:
-        stamps.append(time.perf_counter())
+        timestamps.append(time.perf_counter())
         texts.append(choice["delta"].get("content") or "")
         return True
 
     body = {"messages": chat_about(file, question), "max_tokens": TOKENS, "cache_salt": salt}
     stream(url, "/v1/chat/completions", body, note)
-    return Answer("".join(texts), stamps[0] - started, time.perf_counter() - started)
+    return TimedAnswer("".join(texts), timestamps[0] - started, time.perf_counter() - started)
 
 
 def longest_stall(url: str, disturb: Callable[[], object]) -> float:
-    """The longest that another stream waits for a token meanwhile."""
-    stamps: list[float] = []
+    """Returns the longest inter-token latency of another stream while `disturb` runs."""
+    timestamps: list[float] = []
     with ThreadPoolExecutor(1) as pool:
         jobs: list[Future[object]] = []
 
         def note(_: dict[str, Any]) -> bool:
-            stamps.append(time.perf_counter())
+            timestamps.append(time.perf_counter())
             if not jobs:
                 jobs.append(pool.submit(disturb))
             return not jobs[0].done()
@@ -118,10 +118,10 @@ def longest_stall(url: str, disturb: Callable[[], object]) -> float:
         body = {"prompt": "Count: 1, 2,", "max_tokens": 4096, "ignore_eos": True, "skip_special_tokens": False}
         stream(url, "/v1/completions", body, note)
         jobs[0].result()
-    return max(after - before for before, after in pairwise(stamps))
+    return max(after - before for before, after in pairwise(timestamps))
 
 
-def row(name: str, answers: list[Answer]) -> str:
+def row(name: str, answers: list[TimedAnswer]) -> str:
     first, whole = median(each.first_token_seconds for each in answers), median(each.seconds for each in answers)
     return f"| {name} | {first:.2f} | {whole:.2f} |"
 
@@ -129,13 +129,17 @@ def row(name: str, answers: list[Answer]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--longest-edge", type=int, default=1024, help="1024 makes three tiles of these pictures")
+    parser.add_argument("--longest-edge", type=int, default=1024, help="1024 makes three tiles of these images")
     parser.add_argument("--dtype", default="float32", help="of transformers")
     parser.add_argument("--rounds", type=int, default=2, choices=range(1, 100), metavar="N")
     arguments = parser.parse_args()
-    folder, files, size = model_folder(arguments.model), drawn(), {"size": {"longest_edge": arguments.longest_edge}}
-    peer, threads = Theirs(folder, size, arguments.dtype), torch.get_num_threads()
-    theirs, ours, again = list[Answer](), list[Answer](), list[Answer]()
+    folder, files, size = (
+        model_folder(arguments.model),
+        synthetic_images(),
+        {"size": {"longest_edge": arguments.longest_edge}},
+    )
+    peer, threads = TransformersBaseline(folder, size, arguments.dtype), torch.get_num_threads()
+    theirs, ours, again = list[TimedAnswer](), list[TimedAnswer](), list[TimedAnswer]()
     with headrace(folder, "--threads", threads, "--mm-process-config", json.encode({"image": size}).decode()) as server:
         url, (question, file) = server.url, next(iter(files.items()))
         peer.ask(file, question)  # warms it up, as this does for the server:

@@ -1,4 +1,4 @@
-"""What it costs to spread four rank-16 adapters, on every linear module, over the `batch` workload's requests."""
+"""Measures the cost of serving the `batch` workload with four rank-16 LoRA adapters on every linear module."""
 
 import argparse
 import json
@@ -26,13 +26,13 @@ CASES: Final[dict[str, Fields]] = {
 
 
 def write_adapter(folder: Path, model: Path, seed: int) -> Path:
-    """In float32, as peft saves one."""
+    """Writes a random adapter in float32, as peft saves one."""
     random, tensors = np.random.default_rng(seed), {}
     for name, shape in Safetensors(model).shapes().items():
         if name.endswith("_proj.weight"):
-            for half, size in ("lora_A", (RANK, shape[1])), ("lora_B", (shape[0], RANK)):
+            for matrix, size in ("lora_A", (RANK, shape[1])), ("lora_B", (shape[0], RANK)):
                 values = random.standard_normal(size, np.float32) * 0.02
-                tensors[f"base_model.model.{name.removesuffix('weight')}{half}.weight"] = values
+                tensors[f"base_model.model.{name.removesuffix('weight')}{matrix}.weight"] = values
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": "all-linear"}
@@ -41,7 +41,7 @@ def write_adapter(folder: Path, model: Path, seed: int) -> Path:
 
 
 def run_rounds(url: str, rounds: int) -> list[list[float]]:
-    """Each case's rates. A machine's speed drifts, so they take turns, and swap who goes first."""
+    """Returns each case's rates. The cases alternate in order, because a machine's speed drifts."""
     rates: dict[str, list[float]] = {case: [] for case in CASES}
     for index in range(rounds):
         for case in reversed(CASES) if index % 2 else CASES:

@@ -28,7 +28,7 @@ def ask(pipeline: Any, question: str) -> str:
 
 
 def generate(pipeline: Any, prompts: list[list[int]], output: int, clients: int) -> float:
-    """The seconds that it takes, with a new request joining whenever one ends."""
+    """Returns the seconds to generate for all prompts, starting a new request whenever one finishes."""
     config = genai.GenerationConfig(max_new_tokens=output, ignore_eos=True)
     handles: list[Any] = []
     started = time.perf_counter()
@@ -39,8 +39,8 @@ def generate(pipeline: Any, prompts: list[list[int]], output: int, clients: int)
     while pipeline.has_non_finished_requests():
         pipeline.step()
     seconds = time.perf_counter() - started
-    if (drawn := {len(handle.read_all()[0].generated_ids) for handle in handles}) != {output}:
-        sys.exit(f"asked for {output} tokens, but drew {drawn}")
+    if (lengths := {len(handle.read_all()[0].generated_ids) for handle in handles}) != {output}:
+        sys.exit(f"asked for {output} tokens, but got {lengths}")
     return seconds
 
 

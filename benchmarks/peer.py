@@ -34,7 +34,7 @@ def cache_folder() -> Path:
 
 
 def built(target: str, jobs: int | None = None) -> Path:
-    """One of llama.cpp's programs, such as `llama-server`."""
+    """Builds one of llama.cpp's programs, such as `llama-server`, if needed, and returns its path."""
     build = cache_folder() / f"build-{VERSION}"
     program = build / "bin" / target
     if not program.exists():
@@ -46,7 +46,7 @@ def built(target: str, jobs: int | None = None) -> Path:
 
 
 def converted_model(folder: Path, kind: str = "F16") -> Path:
-    """The model as a GGUF file that llama.cpp's own tools wrote. `kind` is any type that `llama-quantize` names."""
+    """Returns the model as a GGUF file written by llama.cpp's tools. `kind` is any type of `llama-quantize`."""
     folder = folder.resolve()
     gguf = cache_folder() / f"{'-'.join(folder.parts[-3:]).lstrip('/')}-{kind.lower()}.gguf"
     if not gguf.exists():
@@ -61,7 +61,7 @@ def converted_model(folder: Path, kind: str = "F16") -> Path:
 
 
 def openvino_packages() -> Path:
-    """A folder that holds OpenVINO GenAI and what it needs, apart from the project's own packages."""
+    """Installs OpenVINO GenAI apart from the project's own packages, and returns the folder."""
     folder = cache_folder() / f"openvino-{OPENVINO_VERSION}-{sys.implementation.cache_tag}"
     if not folder.exists():
         print(f"Installing OpenVINO GenAI in {folder}", flush=True)
@@ -74,7 +74,7 @@ def openvino_packages() -> Path:
 
 
 def source_package(name: str, version: str) -> Path:
-    """A package's source from PyPI, unpacked. `name` is spelt as in its archive's name."""
+    """Downloads and unpacks a source package from PyPI. `name` must be written as in the archive's name."""
     package = cache_folder() / f"{name}-{version}"
     if not package.exists():
         print(f"Fetching the source of {name} {version}", flush=True)

@@ -28,10 +28,10 @@ from headrace.runner.load import load_model
 from headrace.text.tokenizer import load_tokenizer
 
 MODEL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WINDOW: Final = 512  # tokens. As in llama-perplexity, the first half is only context.
+WINDOW: Final = 512  # tokens per perplexity window. As in llama-perplexity, the first half is only context.
 MAX_WINDOWS: Final = 64  # the book fills a few more
 SCORED: Final = WINDOW // 2 - 1
-LISTED: Final = 256  # likeliest tokens that are kept of each distribution
+TOP_K: Final = 256  # top-k tokens kept from each distribution
 
 GGUF_KINDS: Final = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0")
 # Headrace's flags, and the file that llama.cpp runs beside them.
@@ -60,16 +60,19 @@ class Scores:
         return float(np.exp(self.losses.mean()))
 
     def divergence_from(self, base: "Scores") -> float:
-        """The mean KL divergence. Tokens that are not in both lists count as one, which makes it a little too low."""
+        """Returns the mean KL divergence.
+
+        Tokens outside either top-k list are pooled, which slightly underestimates it.
+        """
         total, sides = 0.0, (base.listed, self.listed, base.logprobs, self.logprobs)
-        for base_ids, ids, base_logprobs, logprobs in zip(*(side.reshape(-1, LISTED) for side in sides), strict=True):
+        for base_ids, ids, base_logprobs, logprobs in zip(*(side.reshape(-1, TOP_K) for side in sides), strict=True):
             _, in_base, in_own = np.intersect1d(base_ids, ids, assume_unique=True, return_indices=True)
             p, q = _with_rest(base_logprobs[in_base]), _with_rest(logprobs[in_own])
             total += float(p @ np.log(p / q))
         return total / (len(self.windows) * SCORED)
 
     def excess_over(self, other: "Scores") -> str:
-        """In perplexity, with its standard error over the windows."""
+        """Formats the relative increase in perplexity, with its standard error over the windows."""
         gaps = self.losses - other.losses
         return f"{np.expm1(gaps.mean()):+.2%} ± {gaps.std(ddof=1) / len(gaps) ** 0.5:.2%}"
 
@@ -87,7 +90,7 @@ def book() -> str:
 
 
 def peer_scores(folder: Path, kind: str, count: int, threads: int) -> Scores:
-    """Of the first `count` windows. A longer run that was kept serves as well."""
+    """Returns llama.cpp's scores for the first `count` windows. A cached longer run is reused."""
     gguf = peer.converted_model(folder, kind)
     runs = [gguf.with_suffix(f".quality-{peer.VERSION}-{size}x{WINDOW}.npz") for size in range(count, MAX_WINDOWS + 1)]
     kept = next(filter(Path.exists, runs), runs[0])
@@ -116,7 +119,7 @@ def _read_peer(output: str, saved: Path, bos: list[int]) -> Scores:
         listed, logprobs = [], []
         for _ in windows:
             rows = np.fromfile(file, row, SCORED)
-            listed.append(np.argpartition(rows["steps"], -LISTED)[:, -LISTED:].astype(np.int32))
+            listed.append(np.argpartition(rows["steps"], -TOP_K)[:, -TOP_K:].astype(np.int32))
             steps = np.take_along_axis(rows["steps"], listed[-1], axis=1)
             logprobs.append(rows["floor"][:, None] + rows["scale"][:, None] * steps)
     return Scores(windows, losses, np.array(listed), np.array(logprobs))
@@ -128,7 +131,7 @@ def headrace_scores(args: ServerArgs, windows: NDArray[np.int32]) -> Scores:
     for allocation, tokens in enumerate(windows.tolist()):
         scoring = PromptScoring(WINDOW // 2, tokens[-SCORED:])
         scheduled_req = ScheduledRequest(
-            0, allocation, 0, tokens[:-1], pages, None, LogprobOptions(top=LISTED), scoring=scoring
+            0, allocation, 0, tokens[:-1], pages, None, LogprobOptions(top=TOP_K), scoring=scoring
         )
         scored = model.launch(StepPlan([scheduled_req], "default")).result().prompt_logprobs[0]
         losses.append(-np.mean([score.logprob for score in scored]))

@@ -1,4 +1,4 @@
-"""What a comparison has measured so far, and its tables and chart."""
+"""The saved state of `benchmarks.compare`, and its tables and chart."""
 
 from pathlib import Path
 from statistics import median
@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from benchmarks.ceilings import Probe
 from benchmarks.engines import OURS
-from headrace.clients.bench.chart import Bar, Column, draw
+from headrace.clients.bench.chart import Bar, Column, render_svg
 from headrace.clients.bench.errors import BenchmarkError
-from headrace.clients.bench.wording import figure
+from headrace.clients.bench.formatting import format_number
 from headrace.clients.bench.workloads import Workload
 
 
@@ -24,6 +24,8 @@ class Turn(Struct):
 
 
 class Cell(Struct):
+    """The measurements of one workload at one precision."""
+
     bits: int
     name: str
     workload: Workload
@@ -66,7 +68,7 @@ class Record(Struct):
         return record
 
     def cell(self, wanted: Cell, resume: bool) -> Cell:
-        """Earlier turns are kept only on request, and only if they did the same work with the same engines."""
+        """Returns the cell to fill. Earlier rounds are kept only with `resume`, for the same workload and engines."""
         key = f"{wanted.bits}-bit {wanted.name}"
         old = self.cells.get(key)
         if not (resume and old and (old.workload, old.engines) == (wanted.workload, wanted.engines)):
@@ -85,9 +87,9 @@ def rate_table(cells: list[Cell]) -> list[str]:
     rows = [["Bits", "Workload", *engines, "Over the better peer", "Ceiling", "Share"]]
     for cell in cells:
         ours, theirs = cell.rate(OURS), cell.better_peer()
-        rates = [figure(cell.rate(name)) + "*" * (len(cell.rounds(name)) < len(cell.turns)) for name in engines]
+        rates = [format_number(cell.rate(name)) + "*" * (len(cell.rounds(name)) < len(cell.turns)) for name in engines]
         ceilings = [turn.ceiling for turn in cell.turns if turn.ceiling]
-        share = [figure(median(ceilings)), f"{ours / median(ceilings):.0%}"] if ceilings else ["", ""]
+        share = [format_number(median(ceilings)), f"{ours / median(ceilings):.0%}"] if ceilings else ["", ""]
         rows.append([str(cell.bits), f"`{cell.name}`", *rates, f"{ours / theirs:.2f}x" if theirs else "", *share])
     return _markdown(rows)
 
@@ -115,7 +117,7 @@ def cost_table(record: Record, precisions: list[int]) -> list[str]:
     rows = [["Bits", "Engine", "First token after launch, s", "MiB after one chat", "MiB at the end", "Idle CPU, %"]]
     for bits in precisions:
         for name, costs in record.costs.get(bits, {}).items():
-            rows.append([str(bits), name, *map(figure, msgspec.structs.astuple(costs))])
+            rows.append([str(bits), name, *map(format_number, msgspec.structs.astuple(costs))])
     return _markdown(rows)
 
 
@@ -125,7 +127,7 @@ def chart(record: Record, cells: list[Cell]) -> str:
         for cell in cells
         for engine in cell.engines
     ]
-    return draw(f"{Path(record.model).name} on {record.machine}", bars)
+    return render_svg(f"{Path(record.model).name} on {record.machine}", bars)
 
 
 def _markdown(rows: list[list[str]]) -> list[str]:

@@ -16,7 +16,7 @@ STEPS = 400
 
 
 def step_microseconds(waiting: int, policy: Policy) -> float:
-    """The median of plan, commit and a snapshot after each. Every request streams every token."""
+    """Returns the median time of `plan` and `commit`, with a snapshot after each. Every request streams every token."""
     limits = Limits(4096, RUNNING * 1024, RUNNING, chunked_prefill_size=RUNNING * 128)
     scheduler = Scheduler(SchedulerConfig(limits, policy=policy, preemption_threshold=10), time.monotonic)
     for serial in range(RUNNING + waiting):

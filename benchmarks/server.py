@@ -49,7 +49,7 @@ class Process(ABC):
         return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
     def idle_cpu_percent(self) -> float:
-        """Of one core."""
+        """Returns the idle process's CPU use, as a percentage of one core."""
         before = self.cpu_seconds()
         time.sleep(IDLE_SECONDS)
         return 100 * (self.cpu_seconds() - before) / IDLE_SECONDS
@@ -110,7 +110,7 @@ def _is_healthy(url: str) -> bool:
 
 
 def busy_cores() -> float:
-    """How much of the machine other programs are using."""
+    """Returns how many cores other programs keep busy."""
 
     def busy_seconds() -> float:
         user, nice, system = Path("/proc/stat").read_text().split()[1:4]

@@ -1,4 +1,4 @@
-"""Speculation against the same server without it, in turn. Both must write the same text."""
+"""Compares a server with and without speculative decoding. Both must produce the same text."""
 
 import argparse
 import statistics
@@ -37,7 +37,7 @@ CODE: Final = """def summarise(orders):
         by_customer[order.customer] = by_customer.get(order.customer, 0) + amount
     average = total / len(by_customer) if by_customer else 0
     return {"total": total, "largest": largest, "average": average}"""
-# Each workload's questions, and the most tokens of an answer.
+# Each workload's questions, and the maximum tokens per answer.
 QUESTIONS: Final = {
     "edit": (
         [
@@ -79,7 +79,7 @@ def timed(server: Server, work: Work) -> tuple[float, list[str]]:
 
 
 def speedup(plain: Server, speculating: Server, name: str, plain_first: bool) -> float:
-    """Of whole requests, their prompts included."""
+    """Returns the end-to-end speedup, including prefill."""
     work, order = work_of(name), (plain, speculating) if plain_first else (speculating, plain)
     outcomes = {server: timed(server, work) for server in order}
     (plain_seconds, expected), (seconds, answers) = outcomes[plain], outcomes[speculating]

@@ -27,7 +27,7 @@ from headrace.clients.bench.workloads import WORKLOADS, Workload
 POLL: Final = "/requests?limit=10"  # what the page asks for
 POLL_SECONDS: Final = 1
 POLLS: Final = 2000
-CROWD: Final = Workload(requests=256, clients=256, own_prompt=16, output=400)
+BACKGROUND: Final = Workload(requests=256, clients=256, own_prompt=16, output=400)
 SETTLING_SECONDS: Final = 3
 CHROMIUM_FLAGS: Final = (
     *("--headless", "--disable-gpu", "--window-size=1440,1000", "--remote-debugging-port=0", "--no-first-run"),
@@ -36,7 +36,7 @@ CHROMIUM_FLAGS: Final = (
 
 
 class Caller:
-    """Keeps its connection, as a browser does."""
+    """An HTTP client that reuses its connection, as a browser does."""
 
     def __init__(self, server: Server) -> None:
         self._connection = HTTPConnection(urlsplit(server.url).netloc)
@@ -54,26 +54,28 @@ class Caller:
 
 
 def seconds_per_poll(server: Server) -> float:
-    """With a crowd of live requests, paused so that the server does nothing else."""
+    """Returns the server's CPU time per poll. Many requests are live but paused, so it does nothing else."""
     caller = Caller(server)
-    crowd = threading.Thread(target=run, args=(Client(server.url), CROWD), daemon=True)
-    crowd.start()
+    background = threading.Thread(target=run, args=(Client(server.url), BACKGROUND), daemon=True)
+    background.start()
     time.sleep(SETTLING_SECONDS)
     caller.call("/pause_generation", '{"mode": "in_place"}')
     time.sleep(1)
     before = server.cpu_seconds()
     size = max(len(caller.call(POLL)) for _ in range(POLLS))
     seconds = (server.cpu_seconds() - before) / POLLS
-    print(f"A poll with {CROWD.requests} live requests: {1000 * seconds:.2f} ms of the server's CPU, {size:,} bytes")
+    print(
+        f"A poll with {BACKGROUND.requests} live requests: {1000 * seconds:.2f} ms of the server's CPU, {size:,} bytes"
+    )
     caller.call("/abort_request", '{"abort_all": true}')
     caller.call("/continue_generation", "{}")
-    crowd.join()
+    background.join()
     return seconds
 
 
 @contextmanager
 def polling(server: Server) -> Iterator[None]:
-    """All that a server sees of a browser on another machine."""
+    """Polls as the page does, which is all that a server sees of a browser on another machine."""
 
     def poll() -> None:
         caller = Caller(server)
@@ -92,7 +94,7 @@ def polling(server: Server) -> Iterator[None]:
 
 @contextmanager
 def chromium(program: str, server: Server) -> Iterator[Callable[[], AbstractContextManager[None]]]:
-    """Gives a way to run it for a while. In between it is stopped, so that no round pays for its launch."""
+    """Yields a context manager that resumes Chromium. It is suspended in between, so no round pays for its launch."""
 
     @contextmanager
     def running() -> Iterator[None]:
@@ -128,7 +130,7 @@ def group_cpu_seconds(group: int) -> float:
 
 
 def run_rounds(server: Server, program: str, rounds: int) -> dict[str, list[float]]:
-    """A machine's speed drifts, so the cases take turns, in an order that rotates."""
+    """Returns each case's rates. The order of the cases rotates, because a machine's speed drifts."""
     with chromium(program, server) as browsing:
         cases: list[tuple[str, Callable[[], AbstractContextManager[None]]]] = [
             ("No page", nullcontext),

@@ -1,4 +1,4 @@
-"""How much sooner a long prompt's first token comes from the tiered cache after a restart, than by computing it."""
+"""Compares a long prompt's time to first token when HiCache restores it after a restart, and when it is prefilled."""
 
 import argparse
 import os
@@ -28,7 +28,7 @@ class Run(NamedTuple):
 
 
 def run(model: Path, prompt: list[int], flags: list[str]) -> Run:
-    """On a new server, which is then killed."""
+    """Sends the prompt to a new server, which is then killed."""
     sampling = {"temperature": 0, "max_new_tokens": OUTPUT_TOKENS, "ignore_eos": True}
     body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, "stream": True}
     with headrace(model, *flags) as server:
@@ -41,7 +41,7 @@ def run(model: Path, prompt: list[int], flags: list[str]) -> Run:
 
 
 def drop_from_page_cache(folder: Path) -> None:
-    """So that the next read comes from the disk."""
+    """Evicts the folder's files from the OS page cache, so that the next read comes from the disk."""
 
     for file in folder.iterdir():
         with file.open("rb") as opened:
@@ -52,11 +52,11 @@ def drop_from_page_cache(folder: Path) -> None:
 def run_round(model: Path, tokens: int, flags: list[str]) -> dict[str, Run]:
     prompt = random_tokens(tokens)
     with tempfile.TemporaryDirectory() as folder:
-        tiered = [*flags, "--enable-hierarchical-cache", "--hicache-storage-dir", folder]
-        runs = {"Computed": run(model, prompt, flags), "Computed and saved": run(model, prompt, tiered)}
-        runs["Restored, files in the page cache"] = run(model, prompt, tiered)
+        hicache_flags = [*flags, "--enable-hierarchical-cache", "--hicache-storage-dir", folder]
+        runs = {"Computed": run(model, prompt, flags), "Computed and saved": run(model, prompt, hicache_flags)}
+        runs["Restored, files in the page cache"] = run(model, prompt, hicache_flags)
         drop_from_page_cache(Path(folder))
-        runs["Restored, files dropped from it"] = run(model, prompt, tiered)
+        runs["Restored, files dropped from it"] = run(model, prompt, hicache_flags)
     if any(each.answer != runs["Computed"].answer for each in runs.values()):
         raise BenchmarkError("The answers differ. On a GPU, add --enable-deterministic-inference.")
     return runs

@@ -93,7 +93,7 @@ def _checked(response: httpx.Response) -> Any:
 
 
 class Stream(threading.Thread):
-    """Notes when each token came, and from which weights, until it is aborted."""
+    """A streaming request that records each token's arrival time and weight version, until it is aborted."""
 
     def __init__(self, http: httpx.Client) -> None:
         super().__init__(daemon=True)

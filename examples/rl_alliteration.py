@@ -39,12 +39,14 @@ def main(model: str, steps: str = "20") -> None:
         for step in range(int(steps)):
             sampling = {"n": ROLLOUTS, "max_new_tokens": TOKENS, "ignore_eos": True, "sampling_seed": step}
             rollouts = engine.generate(input_ids=prompt, sampling_params=sampling, return_logprob=True)
-            facts = [rollout["meta_info"] for rollout in rollouts]
-            assert all(each["weight_versions"] == [{"version": str(step), "start": 0, "end": TOKENS}] for each in facts)
+            meta_infos = [rollout["meta_info"] for rollout in rollouts]
+            assert all(
+                each["weight_versions"] == [{"version": str(step), "start": 0, "end": TOKENS}] for each in meta_infos
+            )
 
             rewards = torch.tensor([reward(rollout["text"]) for rollout in rollouts])
             ours = logprobs(policy, prompt, torch.tensor([rollout["output_ids"] for rollout in rollouts]))
-            served = torch.tensor([[entry[0] for entry in each["output_token_logprobs"]] for each in facts])
+            served = torch.tensor([[entry[0] for entry in each["output_token_logprobs"]] for each in meta_infos])
             gap, sample = (ours - served).abs().mean(), rollouts[0]["text"]
             print(f"step {step:2}  reward {rewards.mean():.2f}  logprob gap {gap:.4f}  {sample!r}", flush=True)
 

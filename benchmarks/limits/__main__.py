@@ -20,10 +20,10 @@ from benchmarks.limits.requests import samples
 from benchmarks.server import Server, headrace
 
 CAP_BYTES: Final = 4 << 30
-MOST_STALL_MS: Final = 100
+MAX_STALL_MS: Final = 100
 BASE_MIB: Final = 100  # a call may add this, and four times its request and reply
 
-# Its steps take a few milliseconds, so a bystander's longest gap is the server's doing.
+# This model's steps take a few milliseconds, so any long gap in another client's stream is the server's fault.
 _TINY_MODEL: Final = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -43,8 +43,8 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="the limits whose names have one")
     words = parser.parse_args().only
     print(f"{'Limit':44} {'Size':>10} {'Status':>6} {'Seconds':>8} {'Added MiB':>10} {'Allowed':>8} {'Gap ms':>7}")
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # for the crowds of connections
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # some cases open over 1,000 connections
     misses = 0
     with tempfile.TemporaryDirectory() as folder:
         tiny = _write_tiny_model(Path(folder))
@@ -63,9 +63,11 @@ def _write_tiny_model(folder: Path) -> Path:
 
 
 def _try(limit: Limit, model: tuple[object, ...]) -> Iterator[bool]:
-    """Each size has a new server, so that no memory which an earlier call freed can hide what this one takes."""
-    for size in sorted({limit.usual, min(10 * limit.usual, limit.most), limit.most, limit.most + limit.past}):
-        if size > limit.most and not limit.refuses:
+    """Yields whether each size misses. Each gets a new server, so memory freed by an earlier call hides nothing."""
+    for size in sorted(
+        {limit.typical, min(10 * limit.typical, limit.maximum), limit.maximum, limit.maximum + limit.overshoot}
+    ):
+        if size > limit.maximum and not limit.refuses:
             continue
         with headrace(*model, "--host-memory", CAP_BYTES, *limit.flags) as server:
             resource.prlimit(server.pid, resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
@@ -73,7 +75,7 @@ def _try(limit: Limit, model: tuple[object, ...]) -> Iterator[bool]:
 
 
 def _measure(server: Server, limit: Limit, size: int) -> bool:
-    """Prints one row, and says whether it misses."""
+    """Prints one row, and returns whether it misses a bound."""
     work, bystander = limit.build(size), Bystander(server.url, limit.generates)
     if not limit.model:  # The model's own buffers are first touched by a full batch, whoever sends it.
         send(server.url, samples(64))
@@ -88,8 +90,11 @@ def _measure(server: Server, limit: Limit, size: int) -> bool:
         seconds = time.perf_counter() - started
     added, gap = memory_mib(server.pid, "VmHWM") - before, 1000 * bystander.longest_gap
     allowed = BASE_MIB + (4 * exchange.nbytes + limit.exempt_bytes(size)) / 2**20
-    misses = {"status": not _is_expected(exchange, size > limit.most or not limit.is_legal), "memory": added > allowed}
-    misses["stall"] = gap > MOST_STALL_MS
+    misses = {
+        "status": not _is_expected(exchange, size > limit.maximum or not limit.is_legal),
+        "memory": added > allowed,
+    }
+    misses["stall"] = gap > MAX_STALL_MS
     verdict = " ".join(f"MISS:{name}" for name, missed in misses.items() if missed)
     figures = f"{size:>10} {exchange.status or 'left':>6} {seconds:8.2f} {added:10.0f} {allowed:8.0f} {gap:7.0f}"
     print(f"{limit.name:44} {figures} {verdict}", exchange.start_of_reply if misses["status"] else "", flush=True)
@@ -101,7 +106,7 @@ def _is_expected(exchange: Exchange, is_past: bool) -> bool:
 
 
 def _wait_until_idle(url: str) -> None:
-    """Until only the bystander is left, since a call that its client has left may still be winding down."""
+    """Waits until only the bystander's request is left, since an abandoned call may still be finishing."""
     connection = connect(url)
     while True:
         connection.request("GET", "/get_load")

@@ -29,12 +29,12 @@ LONG_WORD: Final = {"1488": 100}  # Every token is " something", so the masks' c
 @dataclass(frozen=True)
 class Limit:
     name: str
-    usual: int
-    most: int
+    typical: int
+    maximum: int
     build: Callable[[int], Request | Work]
-    past: int = 1  # by how much `most` is exceeded; more where the size leaves out some overhead
-    refuses: bool = True  # past `most`; false where this is merely the largest size that is tried
-    is_legal: bool = True  # up to `most`
+    overshoot: int = 1  # how far to exceed `maximum`; more where the size leaves out some overhead
+    refuses: bool = True  # whether sizes over `maximum` are rejected; False if it is only the largest size tried
+    is_legal: bool = True  # whether sizes up to `maximum` are accepted
     setup: tuple[Request, ...] = ()
     model: str | None = None  # in place of the tiny one
     flags: tuple[object, ...] = ()
@@ -195,7 +195,7 @@ LIMITS: Final = (
             raw(samples(limits.MAX_SAMPLES, max_tokens=1000, ignore_eos=True)),
             replace(samples(limits.MAX_SAMPLES), leave_after=5 if size < 4 else None),
         ),
-        past=2,
+        overshoot=2,
         exempt_bytes=lambda size: 512 << 20,  # the default --max-request-memory under the cap
     ),
     Limit("Sessions", 40, 4096, lambda size: requests.repeated(post("/open_session"), size)),

@@ -6,7 +6,7 @@ from typing import Any, Final
 import grpc
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from benchmarks.limits.probe import PATIENCE_SECONDS, Exchange
+from benchmarks.limits.probe import TIMEOUT_SECONDS, Exchange
 from benchmarks.limits.requests import Work
 
 _GENERATE: Final = "/sglang.grpc.scheduler.SglangScheduler/Generate"
@@ -54,7 +54,7 @@ def _sending(message: bytes) -> Work:
         with grpc.insecure_channel(f"127.0.0.1:{_PORT}", _OPTIONS) as channel:
             call: grpc.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(_GENERATE)
             try:
-                replies = call(message, timeout=PATIENCE_SECONDS, wait_for_ready=True)
+                replies = call(message, timeout=TIMEOUT_SECONDS, wait_for_ready=True)
                 return Exchange(200, len(message) + sum(map(len, replies)))
             except grpc.RpcError as error:
                 return Exchange(_STATUSES.get(error.code(), 500), len(message), str(error.details()).encode()[:300])

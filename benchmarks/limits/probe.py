@@ -1,4 +1,4 @@
-"""What a call does to the server that it is sent to, and to that server's other clients."""
+"""Sends a call, and measures its effect on the server's memory and on other clients."""
 
 import http.client
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Final
 from urllib.parse import urlsplit
 
-PATIENCE_SECONDS: Final = 900
+TIMEOUT_SECONDS: Final = 900
 _POLL_SECONDS: Final = 0.002
 
 
@@ -38,11 +38,11 @@ def post(path: str, **body: object) -> Request:
 
 
 def connect(url: str) -> http.client.HTTPConnection:
-    return http.client.HTTPConnection(urlsplit(url).netloc, timeout=PATIENCE_SECONDS)
+    return http.client.HTTPConnection(urlsplit(url).netloc, timeout=TIMEOUT_SECONDS)
 
 
 def send(url: str, request: Request) -> Exchange:
-    """The reply is counted and dropped, so that the client takes little from the server's cores."""
+    """Sends a request. The reply is counted and discarded, so that the client takes little CPU from the server."""
     nbytes = request.inflated_bytes or len(request.body)
     with closing(connect(url)) as connection:
         with suppress(ConnectionError):  # the server may refuse before it has read everything
@@ -58,7 +58,7 @@ def send(url: str, request: Request) -> Exchange:
 
 
 def memory_mib(pid: int, kind: str) -> float:
-    """`kind` is VmRSS for the present, or VmHWM for the peak since `reset_peak`."""
+    """Returns a process's memory: `kind` is VmRSS for the current value, or VmHWM for the peak since `reset_peak`."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(kind)) / 1024
 
@@ -74,14 +74,14 @@ class Bystander:
         self.longest_gap = 0.0
         self._url = url
         self._watch = self._stream if streams else self._poll
-        self._heard_at: float | None = None
-        self._is_leaving = False
+        self._last_arrival: float | None = None
+        self._stopping = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         thread = threading.Thread(target=self._watch, daemon=True)
         thread.start()
-        while self._heard_at is None and thread.is_alive():
+        while self._last_arrival is None and thread.is_alive():
             time.sleep(_POLL_SECONDS)
         time.sleep(0.1)
         self.longest_gap = 0.0
@@ -89,30 +89,30 @@ class Bystander:
             yield
             time.sleep(0.3)  # freeing what the call held may stall too
         finally:
-            self._is_leaving = True
+            self._stopping = True
             thread.join()
 
-    def _heard(self) -> None:
+    def _record_arrival(self) -> None:
         now = time.perf_counter()
-        self.longest_gap = max(self.longest_gap, now - (self._heard_at or now))
-        self._heard_at = now
+        self.longest_gap = max(self.longest_gap, now - (self._last_arrival or now))
+        self._last_arrival = now
         time.sleep(_POLL_SECONDS)
 
     def _stream(self) -> None:
         body = post("/v1/completions", prompt=[5], max_tokens=4000, ignore_eos=True, temperature=0, stream=True).body
         head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
         address = urlsplit(self._url)
-        while not self._is_leaving:
-            with socket.create_connection((address.hostname, address.port), PATIENCE_SECONDS) as connection:
+        while not self._stopping:
+            with socket.create_connection((address.hostname, address.port), TIMEOUT_SECONDS) as connection:
                 connection.sendall(head % len(body) + body)
-                self._heard_at = None  # the wait for a first token is queueing, and no stall
-                while not self._is_leaving and (data := connection.recv(1 << 20)):
+                self._last_arrival = None  # the wait for a first token is queueing, and no stall
+                while not self._stopping and (data := connection.recv(1 << 20)):
                     if b"data: " in data:
-                        self._heard()
+                        self._record_arrival()
 
     def _poll(self) -> None:
         with closing(connect(self._url)) as connection:
-            while not self._is_leaving:
+            while not self._stopping:
                 connection.request("GET", "/health")
                 connection.getresponse().read()
-                self._heard()
+                self._record_arrival()

@@ -1,4 +1,4 @@
-"""Requests of a given size, and crowds of them."""
+"""Builds HTTP requests of a given size, and workloads of many requests."""
 
 import base64
 import gzip
@@ -65,7 +65,7 @@ def compressed(size: int) -> Request:
 
 
 def with_cookie(size: int) -> Work:
-    """Over a bare socket, since `http.client` would check so long a header while the bystander's thread waits."""
+    """Sends a large cookie on a raw socket. `http.client` would validate it, and stall the bystander's thread."""
     request = raw(generate()).replace(b"\r\n", b"\r\ncookie: %b\r\n" % (b"x" * size), 1)
 
     def work(url: str) -> Exchange:
@@ -100,7 +100,7 @@ def with_tags(count: int) -> Request:
 
 
 def with_pages(count: int) -> Request:
-    """A PDF for a paused server, which measures every page and draws the first two."""
+    """Returns a request with a PDF. A paused server measures every page, and renders the first two."""
     page = Image.new("1", (600, 800), 1)
     page.save(file := io.BytesIO(), "PDF", save_all=True, append_images=[page] * (count - 1))
     part = {"file_data": f"data:application/pdf;base64,{base64.b64encode(file.getvalue()).decode()}"}
@@ -115,7 +115,7 @@ def with_alternatives(kind: str, size: int) -> Request:
 
 
 def with_images(count: int, width: int = 8, height: int = 8) -> Request:
-    """For a paused server, which decodes and resizes them but runs none of the vision tower's long steps."""
+    """Returns a request with images. A paused server decodes and resizes them, but never runs the vision encoder."""
     parts = []
     for index in range(count):
         Image.new("L", (width, height), index).save(file := io.BytesIO(), "PNG")
@@ -149,6 +149,6 @@ def behind_stalled(count: int, start: bytes, request: Request) -> Work:
 
 
 def raw(request: Request, missing: int = 0) -> bytes:
-    """As it goes over the wire, but for its last `missing` bytes."""
+    """Returns the request's bytes on the wire, without the last `missing` bytes."""
     head = f"POST {request.path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(request.body)}\r\n\r\n"
     return head.encode() + request.body[: len(request.body) - missing]

@@ -28,7 +28,7 @@ def test_the_ratio_is_of_medians_and_to_the_better_peer():
     assert row == "| 16 | `solo` | 90.0 | 60.0 | 20.0* | 1.50x | 120 | 75% |"
 
 
-def test_engines_take_turns_to_go_first_and_only_a_beaten_peer_rests():
+def test_engines_take_turns_to_go_first_and_only_a_beaten_peer_is_skipped():
     assert contenders(cell((1, 60, 20)), skip_beaten=False) == ["one", "other", "Headrace"]
     assert contenders(cell((1, 60, 20)), skip_beaten=True) == ["one", "Headrace"]
 

@@ -77,7 +77,7 @@ def test_a_mistake_is_one_line_that_names_the_flag(options, message):
     assert "\n" not in str(raised.value)
 
 
-def test_flags_that_ask_for_nothing_pass_in_silence(caplog):
+def test_flags_that_turn_nothing_on_are_accepted_silently(caplog):
     neutral = {"tp_size": 1, "dp_size": "1", "disaggregation_mode": "null", "kv_cache_dtype": "auto"}
     off = {"quantization": None, "enable_lora": False, "lora_paths": [], "enable_torch_compile": False}
     assert parse(enable_metrics=True, enable_mixed_chunk=True, **neutral, **off) == ServerArgs(model_path="m")
@@ -118,10 +118,10 @@ def test_aliases_and_older_spellings():
     assert (args.model_path, args.incremental_streaming_output) == ("m", True)
 
 
-def test_each_sglang_flag_has_one_fate():
-    names = [*sglang_flags.ALWAYS_ON, *sglang_flags.IGNORED, *sglang_flags.UNSUPPORTED, *sglang_flags.OTHER_SPELLINGS]
+def test_each_sglang_flag_is_in_exactly_one_table():
+    names = [*sglang_flags.ALWAYS_ON, *sglang_flags.IGNORED, *sglang_flags.UNSUPPORTED, *sglang_flags.ALIASES]
     assert len(names) == len(set(names))
-    assert set(sglang_flags.OTHER_SPELLINGS.values()) <= {*names, *flags()}
+    assert set(sglang_flags.ALIASES.values()) <= {*names, *flags()}
 
 
 def test_prefixes_must_be_unique_and_asked_for():

@@ -22,7 +22,7 @@ from tests.manual.pages import ROOT
 
 
 def split_script(script):
-    """Bash decides where each command ends, since quotes and here-documents span lines."""
+    """Splits a script into commands. Bash decides where each ends, since quotes and here-documents span lines."""
     command = ""
     for line in script.splitlines(keepends=True):
         command += line
@@ -35,7 +35,7 @@ def split_script(script):
 
 
 def words_of(command, variables):
-    """Those of a pipeline's last program, without its assignments, which go into `variables`."""
+    """Returns the words of a pipeline's last command. Its variable assignments go into `variables`."""
     head = command.replace("\\\n", " ").partition("<<")[0]
     words = shlex.split(Template(head).safe_substitute(variables), comments=True)
     while "|" in words and words[0] != "curl":
@@ -114,7 +114,7 @@ def _python(words):
 
 
 def _script(path, words):
-    """It runs as far as its parser. Flags that it passes on must be the server's."""
+    """Runs a script only as far as its argument parser. Flags that it passes on must be valid server flags."""
     source = path.read_text()
     if not words or "argparse" not in source:
         mains = [node.args.args for node in ast.parse(source).body if getattr(node, "name", "") == "main"]

@@ -41,7 +41,7 @@ def links(page):
 
 
 def anchors(page):
-    """As GitHub names them."""
+    """Returns the anchors of a page's headings, as GitHub names them."""
     tokens = _tokens(page)
     titles = [tokens[index + 1] for index, token in enumerate(tokens) if token.type == "heading_open"]
     texts = ["".join(child.content for child in title.children).lower() for title in titles]

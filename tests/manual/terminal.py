@@ -23,7 +23,7 @@ ADDRESS = re.compile(r"(?:localhost|127\.0\.0\.1):(\d+)")
 
 
 class Terminal(ExitStack):
-    """`shared` answers on the default port until the page starts a server there."""
+    """Runs one page's commands. The `shared` server stands in for the default port until the page starts its own."""
 
     def __init__(self, shared, stand_in):
         super().__init__()
@@ -48,7 +48,7 @@ class Terminal(ExitStack):
                 self._serve(words[2:])
 
     def local(self, text):
-        """An address at which the page has started nothing is a KeyError."""
+        """Maps an address in the page to the real server. Raises `KeyError` if the page started none there."""
         return ADDRESS.sub(lambda found: f"127.0.0.1:{self._ports[found[1]]}", text)
 
     def _serve(self, words):
@@ -74,7 +74,7 @@ class Terminal(ExitStack):
         self._servers[port].enter_context(Server(args.model_path, *words, *SMALL, *own))
 
     def _client(self, words):
-        """Whatever feeds it is replaced by one line. A short context ends a random model's answers."""
+        """Runs `headrace chat` with one line of input. A short context ends a random model's answers."""
         if "://" not in words[1]:
             words = [*words, "--model-path", self._stand_in(words[1]), "--context-length", 128, *SMALL]
         Path("results.jsonl").unlink(missing_ok=True)
@@ -91,7 +91,7 @@ class Terminal(ExitStack):
         assert 'data: {"error"' not in done.stdout
 
     def _grpcurl(self, _, words):
-        """The same call from Python, since only `make test-clients` installs grpcurl."""
+        """Makes the same call from Python, since only `make test-clients` installs grpcurl."""
         *options, address, path = words
         body = options[options.index("-d") + 1] if "-d" in options else "{}"
         method = descriptor_pool.Default().FindMethodByName(path.replace("/", "."))

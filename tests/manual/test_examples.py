@@ -27,7 +27,7 @@ BRIEF = ("--preferred-sampling-params", '{"max_new_tokens": 64}')
 
 @pytest.fixture(scope="module")
 def stand_in(tiny_model, tmp_path_factory):
-    """Gives a model of the same kind as the one named."""
+    """Returns a function that gives a tiny model of the same kind as the one named."""
 
     @cache
     def find(name):
@@ -52,7 +52,7 @@ def shared(tiny_model):
 
 @pytest.fixture(scope="module")
 def files(tiny_model, tmp_path_factory):
-    """Those that the examples take for granted."""
+    """Creates the files that the examples assume to exist."""
     folder = tmp_path_factory.mktemp("files")
     for seed, name in enumerate(("sql", "poet")):
         write_adapter(folder / "adapters" / name, tiny_model, seed=seed)

@@ -29,7 +29,7 @@ def test_the_readme_leads_to_every_page():
 
 
 def test_nothing_asks_an_index_for_this_package():
-    """It is on none, so its name would install a stranger's package."""
+    """Headrace is on no package index, so installing it by name would fetch somebody else's package."""
     files = [*(ROOT / page for page in PAGES), *ROOT.glob("src/**/*.py"), *ROOT.glob("examples/*.py")]
     by_name = re.compile(r"""install\W+headrace\b(?![-'])|\bheadrace\[\w+\](?! @)""")
     assert [path for path in files if by_name.search(path.read_text(encoding="utf-8"))] == []

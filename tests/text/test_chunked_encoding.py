@@ -31,17 +31,19 @@ TEXTS = {
 
 @pytest.fixture(autouse=True)
 def sizes(monkeypatch):
-    """The size of each window that is encoded. They are made small, so that short texts have many joints."""
-    monkeypatch.setattr(chunked_encoding, "_WINDOW_CHARS", 3000)
-    monkeypatch.setattr(tokenizer_module, "_WHOLE_CHARS", 3000)
+    """Records the size of each encoded chunk. Chunks are made small, so that short texts have many boundaries."""
+    monkeypatch.setattr(chunked_encoding, "_CHUNK_CHARS", 3000)
+    monkeypatch.setattr(tokenizer_module, "_MAX_UNCHUNKED_CHARS", 3000)
     monkeypatch.setattr(tokenizer_module, "_DECODE_TOKENS", 37)
-    seen, window = [], chunked_encoding.WindowedText._window
-    monkeypatch.setattr(chunked_encoding.WindowedText, "_window", lambda *args: seen.append(args[-1]) or window(*args))
+    seen, encode_chunk = [], chunked_encoding.ChunkedText._encode_chunk
+    monkeypatch.setattr(
+        chunked_encoding.ChunkedText, "_encode_chunk", lambda *args: seen.append(args[-1]) or encode_chunk(*args)
+    )
     return seen
 
 
 @pytest.mark.parametrize("name", TEXTS)
-def test_windows_stay_small_and_change_no_token(tokenizer, sizes, name):
+def test_chunks_stay_small_and_change_no_token(tokenizer, sizes, name):
     ids = tokenizer._backend.encode(TEXTS[name]).ids
     assert tokenizer.encode(TEXTS[name]) == ids
     assert set(sizes) == {3000}
@@ -49,7 +51,7 @@ def test_windows_stay_small_and_change_no_token(tokenizer, sizes, name):
         assert tokenizer.decode(ids, skip) == tokenizer._backend.decode(ids, skip)
 
 
-def test_a_token_that_swallows_spaces_does_so_across_windows():
+def test_a_token_that_swallows_spaces_does_so_across_chunks():
     backend = tokenizers.Tokenizer(models.BPE({"a": 0, " ": 1}, []))
     backend.add_tokens([AddedToken("<left>", lstrip=True), AddedToken("<right>", rstrip=True)])
     spaces = " " * LENGTH
@@ -62,7 +64,7 @@ def test_unigram_is_cut_only_between_words():
     for text in ("a" * (LENGTH + 1), "aaaa aa " * 1000):
         assert Tokenizer(backend, None).encode(text) == backend.encode(text).ids
     with pytest.raises(InvalidRequestError, match="can read only as a whole"):
-        Tokenizer(backend, None).encode("a" * 2 * chunked_encoding.MAX_WINDOW_CHARS)
+        Tokenizer(backend, None).encode("a" * 2 * chunked_encoding.MAX_CHUNK_CHARS)
 
 
 def test_a_long_pair_keeps_its_markers_and_types():

@@ -24,7 +24,7 @@ def test_text_does_not_depend_on_grouping(tokenizer, prompt, groups, skip):
 
 @given(text=st.text() | st.text(" redgn<s>é😀"), cut=st.integers(0, 20), skip=st.booleans())
 def test_output_continues_the_prompts_text(tokenizer, text, cut, skip):
-    """Wherever the prompt ends, even inside a character."""
+    """The prompt may end anywhere, even inside a character."""
     ids = tokenizer.encode(text)
     before = Detokenizer(tokenizer, [], skip).push(ids[:cut])
     assert before + "".join(stream(tokenizer, ids[:cut], [ids[cut:]], skip)) == tokenizer.decode(ids, skip)
@@ -53,7 +53,7 @@ def test_an_unfinished_prompt_adds_nothing_to_an_empty_output(tokenizer):
     assert stream(tokenizer, tokenizer.encode("🦩")[:-1], [[tokenizer.eos_token_id]]) == ["", ""]
 
 
-def test_a_run_of_invalid_bytes_is_not_hoarded(tokenizer):
+def test_a_run_of_invalid_bytes_is_not_held_back(tokenizer):
     stray = tokenizer.encode("🦩")[-1]
     assert stream(tokenizer, [], [[stray]] * 1000) == ["\ufffd"] * 1000 + [""]
 

@@ -1,6 +1,7 @@
-"""Reads `serve`'s command line.
+"""Parses the command line of `headrace serve`.
 
-`argparse` must be told how many values each flag takes, and most of SGLang's are known here by name alone.
+`argparse` does not fit: it must know how many values each flag takes, and most of SGLang's flags are known here only by
+name.
 """
 
 import re
@@ -11,9 +12,12 @@ from headrace.config.flags import resolve_name
 from headrace.core.errors import LaunchError
 
 
-def read_options(words: list[str]) -> dict[str, Any]:
-    """Options by main name, from the `--config` file and then from the command line, where the last one wins."""
-    given = {name: _value(values) for name, values in _group(words).items()}
+def read_options(argv: list[str]) -> dict[str, Any]:
+    """Returns the options by canonical name.
+
+    The command line overrides the `--config` file, and the last repeat wins.
+    """
+    given = {name: _value(values) for name, values in _group(argv).items()}
     if "config" not in given:
         return given
     path = given.pop("config")
@@ -25,21 +29,21 @@ def read_options(words: list[str]) -> dict[str, Any]:
     return read_config_file(Path(path)) | given
 
 
-def _group(words: list[str]) -> dict[str, list[str]]:
-    """Each flag with the words after it. Words before the first flag name the model."""
+def _group(argv: list[str]) -> dict[str, list[str]]:
+    """Returns each flag with the arguments after it. Arguments before the first flag are the model path."""
     groups: dict[str, list[str]] = {}
     name = "model_path"
-    for word in words:
-        if word.startswith("--"):
-            spelling, equals, value = word[2:].partition("=")
+    for argument in argv:
+        if argument.startswith("--"):
+            spelling, equals, value = argument[2:].partition("=")
             name = spelling if spelling == "config" else resolve_name(spelling, prefixes=True)
             groups[name] = [value] if equals else []
-        elif re.match(r"-[A-Za-z]", word):
-            raise LaunchError(f"Flags begin with two dashes. If {word[:2]}... is a value, write --flag=value.")
+        elif re.match(r"-[A-Za-z]", argument):
+            raise LaunchError(f"Flags begin with two dashes. If {argument[:2]}... is a value, write --flag=value.")
         else:
-            groups.setdefault(name, []).append(word)
+            groups.setdefault(name, []).append(argument)
     return groups
 
 
-def _value(words: list[str]) -> bool | str | list[str]:
-    return words[0] if len(words) == 1 else words or True
+def _value(values: list[str]) -> bool | str | list[str]:
+    return values[0] if len(values) == 1 else values or True

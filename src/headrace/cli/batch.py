@@ -1,4 +1,4 @@
-"""`headrace batch`."""
+"""The `headrace batch` command: answers a JSONL file of requests."""
 
 import argparse
 from pathlib import Path
@@ -14,21 +14,26 @@ on where it stopped. The exit status is 0 if every line succeeded, 2 if some got
 _SOME_ERRORS: Final = 2
 
 
-def batch(words: list[str]) -> int:
+def batch(argv: list[str]) -> int:
     parser = TargetParser("batch", "-i FILE -o FILE [flags]", _DESCRIPTION)
     add = parser.add_argument
     add("-i", "--input", type=_input, required=True, metavar="FILE", help="one request on each line; - for a pipe")
-    add("-o", "--output", type=_output, required=True, metavar="FILE", help="the results are added to it")
-    add("--concurrency", type=within(int, 1, 4096), metavar="N", help="most in flight (twice what the engine runs)")
-    patience = "seconds to go on retrying while nothing is answered (%(default)g)"
-    add("--patience", type=within(float, 0, 10**9), metavar="X", default=120, help=patience)
-    add("--mix-models", action="store_true", help="go on with an output that another model has begun")
-    own, target = parser.read(words)
+    add("-o", "--output", type=_output, required=True, metavar="FILE", help="results are appended to it")
+    add(
+        "--concurrency",
+        type=within(int, 1, 4096),
+        metavar="N",
+        help="maximum requests in flight (twice the server's batch size)",
+    )
+    patience_help = "seconds to keep retrying while no request succeeds (%(default)g)"
+    add("--patience", type=within(float, 0, 10**9), metavar="X", default=120, help=patience_help)
+    add("--mix-models", action="store_true", help="resume an output that another model began")
+    parsed, target = parser.read(argv)
 
     from headrace.clients.batch.job import run_batch
 
-    tally = run_batch(target, own.input, own.output, own.concurrency, own.patience, own.mix_models)
-    return _SOME_ERRORS if tally.failed else 0
+    counts = run_batch(target, parsed.input, parsed.output, parsed.concurrency, parsed.patience, parsed.mix_models)
+    return _SOME_ERRORS if counts.failed else 0
 
 
 def _input(name: str) -> Path:

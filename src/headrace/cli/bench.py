@@ -1,4 +1,4 @@
-"""`headrace bench`."""
+"""The `headrace bench` command: measures servers, and compares the results."""
 
 import os
 from collections.abc import Container
@@ -12,45 +12,45 @@ from headrace.cli.bench_arguments import read_arguments
 from headrace.clients.bench import report, results
 from headrace.clients.bench.client import Client
 from headrace.clients.bench.errors import BenchmarkError
-from headrace.clients.bench.results import Result
+from headrace.clients.bench.results import BenchResult
 from headrace.clients.bench.session import run_all
 from headrace.clients.remote import printable
 
 
-def bench(words: list[str]) -> None:
-    arguments = read_arguments(words)
-    known: list[Result] = []
+def bench(argv: list[str]) -> None:
+    arguments = read_arguments(argv)
+    all_results: list[BenchResult] = []
     servers: dict[str, Client] = {}
     for name, source in map(_split, arguments.sources):
-        taken = {*servers, *(result.name for result in known)}
+        taken = {*servers, *(result.name for result in all_results)}
         if "://" in source:
             client = Client(source, model=arguments.model, key=arguments.api_key, timeout=arguments.timeout)
             servers[_unique(name or client.endpoint.url.partition("://")[2], taken)] = client
         else:
-            known += _saved(Path(source), name, taken)
+            all_results += _load_saved(Path(source), name, taken)
 
     failed = 0
     try:
         for result in run_all(servers, arguments.workloads, arguments.stream):
-            known.append(result)
+            all_results.append(result)
             failed += result.figures.failed
     finally:  # after Ctrl-C too, for the workloads that had ended
-        if known:
-            _present(known, arguments.json, arguments.chart)
+        if all_results:
+            _write_reports(all_results, arguments.json, arguments.chart)
     if failed:
         raise BenchmarkError(f"{failed:,} of the requests failed.")
 
 
 def _split(source: str) -> tuple[str, str]:
-    """`NAME=` comes first, unless the whole is a URL or a file."""
+    """Splits `[NAME=]SOURCE` into its name and source. An `=` inside a URL or an existing path is no separator."""
     name, equals, rest = source.partition("=")
     if not equals or "://" in name or os.path.exists(source):  # noqa: PTH110 (`Path.exists` may raise)
         return "", source
     return printable(name), rest
 
 
-def _saved(path: Path, label: str, taken: set[str]) -> list[Result]:
-    """Runs on one port have one name, so the file's name tells them apart."""
+def _load_saved(path: Path, label: str, taken: set[str]) -> list[BenchResult]:
+    """Loads saved results, and gives them unique names. Runs on one port share a name, so the file's name is added."""
     saved = results.read(path)
     names = dict.fromkeys((result.name for result in saved), "")
     for name in names:
@@ -66,17 +66,17 @@ def _unique(name: str, taken: Container[str]) -> str:
     return name if name not in taken else next(new for n in count(2) if (new := f"{name} ({n})") not in taken)
 
 
-def _present(known: list[Result], json_path: Path | None, chart_path: Path | None) -> None:
-    """Files come first, since whatever reads the tables may have gone."""
+def _write_reports(all_results: list[BenchResult], json_path: Path | None, chart_path: Path | None) -> None:
+    """Writes the files and then prints the tables, in that order because stdout may be a closed pipe."""
     try:
         for path, render in ((json_path, results.encode), (chart_path, report.chart)):
             if path:
-                path.write_text(render(known), encoding="utf-8")
+                path.write_text(render(all_results), encoding="utf-8")
     except OSError as error:
         raise BenchmarkError(f"Cannot write {path}: {error.strerror}.") from None
     finally:
         console = Console()
         if not console.is_terminal:
             console.width = 160
-        for part in report.tables(known):
+        for part in report.tables(all_results):
             console.print(part)

@@ -1,4 +1,4 @@
-"""Reads `bench`'s command line."""
+"""Parses the command line of `headrace bench`."""
 
 import argparse
 import os
@@ -14,8 +14,8 @@ _MAX_COUNT: Final = 1_000_000
 _MAX_CLIENTS: Final = 4096
 
 
-def read_arguments(words: list[str]) -> argparse.Namespace:
-    """`workloads` comes back as a dictionary of them by name."""
+def read_arguments(argv: list[str]) -> argparse.Namespace:
+    """Returns the parsed arguments, in which `workloads` maps each name to its `Workload`."""
     parser = Parser("headrace bench", description="Measures OpenAI-compatible servers, and compares results.")
     add = parser.add_argument
     add("sources", nargs="+", metavar="[NAME=]URL_OR_FILE", help="a server, or a file that --json wrote")
@@ -23,24 +23,29 @@ def read_arguments(words: list[str]) -> argparse.Namespace:
     add("--model", help="the model to ask for (the first that the server lists)")
     add("--api-key", metavar="KEY", default=os.environ.get(KEY_VARIABLE), help=f"for every server (${KEY_VARIABLE})")
     add("--no-stream", dest="stream", action="store_false", help="ask for whole replies, which give no token latencies")
-    silence = "seconds of silence that fail a request (%(default)g)"
-    add("--timeout", type=within(float, 0.01, 86_400), metavar="X", default=TIMEOUT_SECONDS, help=silence)
+    timeout_help = "seconds without data before a request fails (%(default)g)"
+    add("--timeout", type=within(float, 0.01, 86_400), metavar="X", default=TIMEOUT_SECONDS, help=timeout_help)
     add("--json", type=_output, metavar="FILE", help="write the results")
-    add("--chart", type=_output, metavar="FILE", help="draw them as SVG")
+    add("--chart", type=_output, metavar="FILE", help="write an SVG chart of the results")
 
     add = parser.add_argument_group("a workload of your own").add_argument
     count, natural = within(int, 1, _MAX_COUNT), within(int, 0, _MAX_COUNT)
-    own = [
+    custom_flags = [
         add("--rate", type=within(float, 0.001, 10_000), metavar="X", help="requests a second, in a Poisson process"),
         add("--requests", type=count, metavar="N", help="how many to send (64)"),
-        add("--concurrency", type=within(int, 1, _MAX_CLIENTS), metavar="N", help="in flight (16; 512 with --rate)"),
-        add("--prompt-tokens", type=count, metavar="N", help="in each prompt, after the common prefix (256)"),
-        add("--prefix-tokens", type=natural, metavar="N", help="that all prompts begin with (0)"),
-        add("--output-tokens", type=count, metavar="N", help="in each answer (128)"),
-        add("--seed", type=within(int, 0, 2**32 - 1), metavar="N", help="of the arrival times (0)"),
+        add(
+            "--concurrency",
+            type=within(int, 1, _MAX_CLIENTS),
+            metavar="N",
+            help="maximum requests in flight (16; 512 with --rate)",
+        ),
+        add("--prompt-tokens", type=count, metavar="N", help="tokens in each prompt, after the common prefix (256)"),
+        add("--prefix-tokens", type=natural, metavar="N", help="tokens of a prefix that all prompts share (0)"),
+        add("--output-tokens", type=count, metavar="N", help="tokens to generate per request (128)"),
+        add("--seed", type=within(int, 0, 2**32 - 1), metavar="N", help="seed for the arrival times (0)"),
     ]
-    arguments = parser.parse_intermixed_args(words)
-    if any(getattr(arguments, flag.dest) is not None for flag in own):
+    arguments = parser.parse_intermixed_args(argv)
+    if any(getattr(arguments, flag.dest) is not None for flag in custom_flags):
         arguments.workloads = (arguments.workloads or {}) | {"custom": _custom(arguments)}
     arguments.workloads = arguments.workloads or WORKLOADS
     if arguments.json and arguments.chart and arguments.json.resolve() == arguments.chart.resolve():
@@ -69,7 +74,7 @@ def _standard(names: str) -> dict[str, Workload]:
 
 
 def _output(text: str) -> Path:
-    """Checked now, so that a slip does not cost a whole run."""
+    """Checks an output path before the run, so that a typo does not waste the whole run."""
     path = Path(text)
     if os.path.isdir(path) or not os.path.isdir(path.parent):  # noqa: PTH112 (`Path.is_dir` may raise)
         raise argparse.ArgumentTypeError(f"{text!r} must be a file in a folder that exists")

@@ -1,4 +1,4 @@
-"""`headrace serve --help` and `docs/flags.md`, both written from the flag table."""
+"""Generates `headrace serve --help` and `docs/flags.md` from the fields of `ServerArgs`."""
 
 import textwrap
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ preferred-sampling-params: {{temperature: 0.7}}
 - Whole numbers take the suffixes `k`, `M` and `G` (powers of 1,000), and `Ki`, `Mi` and `Gi` (powers of 1,024).
 - `--admin-api-key` defaults to the variable `{ADMIN_KEY_VARIABLE}`. An empty key stops the launch.
 - `--waiting-timeout` and `--running-timeout` default to `{"` and `".join(TIMEOUT_VARIABLES.values())}`.
-- Where a table shows no default, the words in parentheses say what applies.
+- Where a table shows no default, the default behaviour is in parentheses.
 """
 
 
@@ -89,36 +89,36 @@ def _default(flag: Flag) -> str:
 
 def _row(flag: Flag) -> str:
     default = f"`{_default(flag)}`" if _default(flag) else ""
-    among = ": " + ", ".join(f"`{choice}`" for choice in choices(flag)) if choices(flag) else ""
-    return f"| `{_usage(flag)}` | {default} | {flag.description}{among} |"
+    choice_list = ": " + ", ".join(f"`{choice}`" for choice in choices(flag)) if choices(flag) else ""
+    return f"| `{_usage(flag)}` | {default} | {flag.description}{choice_list} |"
 
 
-def _foreign(names: Iterable[str]) -> list[str]:
+def _sglang_only(names: Iterable[str]) -> list[str]:
     own = {name.replace("-", "_") for flag in flags().values() for name in (flag.name, *flag.aliases)}
     return sorted(set(names) - own)
 
 
 def _listed(names: Iterable[str]) -> str:
-    return ", ".join(f"`{spell(name)}`" for name in _foreign(names))
+    return ", ".join(f"`{spell(name)}`" for name in _sglang_only(names))
 
 
 def _sglang_section() -> list[str]:
-    unsupported, spellings = sglang_flags.UNSUPPORTED, sglang_flags.OTHER_SPELLINGS
-    neutral = [f"`{spell(name)} {value}`" for name in _foreign(unsupported) for value in unsupported[name]]
-    renamed = [f"`{spell(name)}` is `{spell(spellings[name])}`" for name in _foreign(spellings)]
+    unsupported, spellings = sglang_flags.UNSUPPORTED, sglang_flags.ALIASES
+    neutral = [f"`{spell(name)} {value}`" for name in _sglang_only(unsupported) for value in unsupported[name]]
+    renamed = [f"`{spell(name)}` is `{spell(spellings[name])}`" for name in _sglang_only(spellings)]
     paragraphs = [
         "## SGLang's other flags",
-        "A flag that is on neither this list nor the tables above stops the launch, and the nearest name is offered.",
+        "Any flag that this page does not list stops the launch, with an error that suggests the closest name.",
         "### Accepted",
-        f"Headrace needs no flag for these: {_listed(sglang_flags.ALWAYS_ON)}.",
-        f"These values ask for nothing: {', '.join(neutral)}.",
+        f"Headrace always behaves as these flags ask: {_listed(sglang_flags.ALWAYS_ON)}.",
+        f"These values turn nothing on: {', '.join(neutral)}.",
         f"Other spellings: {'; '.join(renamed)}.",
         "### Ignored, with one warning",
-        "They tune or trace SGLang's internals, or a feature that is off. A checkpoint's own code is never run.",
+        "These flags tune or trace SGLang's internals, or a feature that is off. A checkpoint's own code is never run.",
         f"{_listed(sglang_flags.IGNORED)}.",
-        *(f"`{spell(name)}`: {note}" for name, note in sglang_flags.IN_PART.items()),
+        *(f"`{spell(name)}`: {note}" for name, note in sglang_flags.PARTLY_SUPPORTED.items()),
         "### Refused",
-        "They would change answers or behaviour, so they stop the launch unless they are off or have a value above.",
+        "These flags would change behaviour, so they stop the launch unless they are off or have a value listed above.",
         f"{_listed(unsupported)}.",
     ]
     return ["\n\n".join(paragraphs)]

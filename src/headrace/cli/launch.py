@@ -1,4 +1,4 @@
-"""What every command that loads a model does first."""
+"""The setup that every command does before it loads a model: logging, flags and thread pools."""
 
 import os
 from typing import Any, Final

@@ -19,7 +19,7 @@ usage: headrace serve --model-path ID_OR_FOLDER [flags]     serve a model over H
        headrace --version"""
 
 _INTERRUPTED: Final = 130
-_READER_LEFT: Final = 141
+_BROKEN_PIPE: Final = 141
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -32,7 +32,7 @@ def main(argv: list[str] | None = None) -> int:
         return _INTERRUPTED
     except BrokenPipeError:  # as after `| head`; Python would complain again as it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _READER_LEFT
+        return _BROKEN_PIPE
 
 
 def _run(argv: list[str]) -> int:
@@ -41,29 +41,29 @@ def _run(argv: list[str]) -> int:
             print(USAGE)
         case ["--version", *_]:
             print("headrace", headrace.__version__)
-        case ["serve", *words] if "-h" in words or "--help" in words:
+        case ["serve", *arguments] if "-h" in arguments or "--help" in arguments:
             print(serve_help())
-        case ["serve", *words]:
-            _serve(words)
-        case ["chat", *words]:
+        case ["serve", *arguments]:
+            _serve(arguments)
+        case ["chat", *arguments]:
             from headrace.cli.chat import chat
 
-            return chat(words)
-        case ["batch", *words]:
+            return chat(arguments)
+        case ["batch", *arguments]:
             from headrace.cli.batch import batch
 
-            return batch(words)
-        case ["bench", *words]:
+            return batch(arguments)
+        case ["bench", *arguments]:
             from headrace.cli.bench import bench
 
-            bench(words)
+            bench(arguments)
         case [command, *_]:
             raise LaunchError(f"{command!r} is not a command. Try `headrace --help`.")
     return 0
 
 
-def _serve(words: list[str]) -> None:
-    args = prepare_launch(read_options(words))
+def _serve(arguments: list[str]) -> None:
+    args = prepare_launch(read_options(arguments))
     if args.node_rank:
         from headrace.runner.distributed.follower import serve_node
 

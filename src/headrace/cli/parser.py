@@ -1,4 +1,4 @@
-"""`argparse`, for the commands whose flags are all known."""
+"""`argparse` helpers for the commands other than `serve`."""
 
 import argparse
 from collections.abc import Callable
@@ -13,6 +13,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def within(kind: type[int] | type[float], lowest: float, highest: float) -> Callable[[str], float]:
+    """Returns an argparse type that accepts a number from `lowest` to `highest`."""
+
     def number(text: str) -> float:
         if not lowest <= (value := kind(text)) <= highest:
             raise argparse.ArgumentTypeError(f"must be from {lowest:,} to {highest:,}")
@@ -22,10 +24,10 @@ def within(kind: type[int] | type[float], lowest: float, highest: float) -> Call
     return number
 
 
-def text(word: str) -> str:
-    """Python hands over an argument's undecodable bytes as lone surrogates, which no JSON can hold."""
+def text(argument: str) -> str:
+    """Rejects an argument that is not UTF-8. Python decodes such bytes to lone surrogates, which JSON cannot hold."""
     try:
-        word.encode()
+        argument.encode()
     except UnicodeEncodeError:
         raise argparse.ArgumentTypeError("must be UTF-8 text") from None
-    return word
+    return argument

@@ -1,4 +1,4 @@
-"""The part of a command line that names a model to load, or a server."""
+"""Parses the target of `chat` and `batch`: a model to load in this process, or a server's URL."""
 
 import argparse
 import os
@@ -15,12 +15,12 @@ KEY_VARIABLE: Final = "HEADRACE_API_KEY"
 
 
 class CommandLine(NamedTuple):
-    own: argparse.Namespace
+    parsed: argparse.Namespace
     target: Remote | ServerArgs
 
 
 class TargetParser(Parser):
-    """The words that it does not know are a server's URL, or else `serve`'s command line."""
+    """A parser whose unrecognized arguments are either a server's URL or the command line of `serve`."""
 
     def __init__(self, command: str, usage: str, description: str) -> None:
         super().__init__(
@@ -32,24 +32,24 @@ class TargetParser(Parser):
         )
         self.with_url = self.add_argument_group("with a server's URL")
         self.with_url.add_argument("--api-key", metavar="KEY", help=f"the server's key (${KEY_VARIABLE})")
-        silence = "seconds of silence that fail a request (%(default)g)"
+        timeout_help = "seconds without data before a request fails (%(default)g)"
         seconds = within(float, 0.01, 86_400)
-        self.with_url.add_argument("--timeout", type=seconds, metavar="X", default=TIMEOUT_SECONDS, help=silence)
+        self.with_url.add_argument("--timeout", type=seconds, metavar="X", default=TIMEOUT_SECONDS, help=timeout_help)
 
-    def read(self, words: list[str]) -> CommandLine:
-        own, rest = self.parse_known_args(words)
+    def read(self, argv: list[str]) -> CommandLine:
+        parsed, rest = self.parse_known_args(argv)
         if rest and "://" in rest[0]:
             if len(rest) > 1:
                 self.error(f"{rest[1].partition('=')[0]!r} has no meaning with a server's URL")
-            return CommandLine(own, Remote(rest[0], own.api_key or os.environ.get(KEY_VARIABLE), own.timeout))
+            return CommandLine(parsed, Remote(rest[0], parsed.api_key or os.environ.get(KEY_VARIABLE), parsed.timeout))
         if rest and re.fullmatch(r"[\w.-]+:\d{2,5}(/v1)?/?", rest[0]):
             self.error(f"A server's URL begins with its scheme, as in http://{rest[0]}")
         options = {"log_level": "warning"} | read_options(rest)
-        if model := vars(own).pop("model", None):  # to `serve`, another name for --model-path
+        if model := vars(parsed).pop("model", None):  # `serve` takes --model as an alias of --model-path
             options["model_path"] = model
         if "model_path" not in options:
             self.error("Name a model or a server's URL first")
         args = prepare_launch(options)
         if args.node_rank or args.disaggregation_mode != "null":
             self.error("Only `headrace serve` can be one part of a server. Start it, and name its URL here")
-        return CommandLine(own, args)
+        return CommandLine(parsed, args)

@@ -1,4 +1,4 @@
-"""One way to reach a model, whether a server has it or this process."""
+"""An async HTTP connection to a model, either on a remote server or loaded in this process."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -16,16 +16,16 @@ from headrace.core.errors import HeadraceError
 
 T = TypeVar("T")
 
-_OWN: Final = Remote("http://localhost")  # only a name: `AppTransport` opens no socket
+_IN_PROCESS: Final = Remote("http://localhost")  # only a name: `AppTransport` opens no socket
 _CONNECT_SECONDS: Final = 10.0
-_GREETING_SECONDS: Final = 30.0
+_GET_TIMEOUT_SECONDS: Final = 30.0
 
 
 class ServerError(HeadraceError):
     """A request got no answer that could be used."""
 
 
-class Connection:
+class ModelConnection:
     def __init__(
         self,
         name: str,
@@ -35,7 +35,7 @@ class Connection:
     ) -> None:
         self.name = name
         self.quote = remote.quote
-        self.failure = failure  # why no request will ever be answered again, where that can be known
+        self.failure = failure  # returns why the engine has died, if that is known
         self._remote = remote
         self._client = httpx2.AsyncClient(transport=transport, headers=remote.headers)
 
@@ -45,17 +45,17 @@ class Connection:
 
         A failure to read or decode the response inside the block becomes a `ServerError` too.
         """
-        method, silence = "POST", self._remote.timeout
+        method, read_timeout = "POST", self._remote.timeout
         if body is None:
-            method, silence = "GET", min(silence, _GREETING_SECONDS)
-        timeout = httpx2.Timeout(silence, connect=_CONNECT_SECONDS)
+            method, read_timeout = "GET", min(read_timeout, _GET_TIMEOUT_SECONDS)
+        timeout = httpx2.Timeout(read_timeout, connect=_CONNECT_SECONDS)
         try:
             async with self._client.stream(method, self._remote.url + route, content=body, timeout=timeout) as response:
                 yield response
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.InvalidURL) as error:
             raise ServerError(f"Cannot connect to {self.name}: {self._cause(error)}.") from None
         except httpx2.TimeoutException:
-            raise ServerError(f"{self.name} was silent for {silence:g} s.") from None
+            raise ServerError(f"{self.name} was silent for {read_timeout:g} s.") from None
         except (httpx2.SSEError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ServerError(f"{self.name} does not answer in OpenAI's format: {self._cause(error)}.") from None
         except (httpx2.HTTPError, OSError, UnicodeError) as error:
@@ -69,10 +69,11 @@ class Connection:
             return msgspec.json.decode(content, type=shape)
 
     async def models(self) -> list[str]:
-        """The first call of a command, so that a wrong URL or key stops it before it has begun."""
+        """Lists the model ids. A command calls this first, so that a wrong URL or key stops it early."""
         return [model.id for model in (await self.get("/v1/models", Models)).data]
 
     def refusal(self, status: int, content: bytes) -> str:
+        """Returns the message to show for an HTTP error."""
         advice = ""
         if status == 401:
             has_key = "Authorization" in self._remote.headers
@@ -83,7 +84,7 @@ class Connection:
         await self._client.aclose()
 
     def _cause(self, error: BaseException) -> str:
-        """The innermost error has the plainest words."""
+        """Returns the message of the innermost exception, which is usually the clearest."""
         while inner := error.__cause__ or error.__context__:
             if not isinstance(inner, Exception):
                 break
@@ -92,7 +93,7 @@ class Connection:
 
 
 def error_fields(content: bytes) -> dict[str, Any]:
-    """Those of OpenAI's error body. From any other body, its text as the `message`."""
+    """Returns the fields of an OpenAI error body. Any other body becomes the `message`."""
     with suppress(ValueError, RecursionError):
         match msgspec.json.decode(content):
             case {"error": {"message": str()} as fields} | ({"message": str()} as fields):
@@ -101,16 +102,19 @@ def error_fields(content: bytes) -> dict[str, Any]:
 
 
 @contextmanager
-def connect(target: Remote | ServerArgs) -> Iterator[tuple[Connection, asyncio.Runner]]:
-    """The connection works only in this runner, where Ctrl-C cancels the coroutine and then raises."""
+def connect(target: Remote | ServerArgs) -> Iterator[tuple[ModelConnection, asyncio.Runner]]:
+    """Yields a connection and the only runner in which it works.
+
+    There, Ctrl-C cancels the coroutine and then raises.
+    """
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner, ExitStack() as stack:
         if isinstance(target, Remote):
             unlimited = httpx2.Limits(max_connections=None, max_keepalive_connections=None)
-            connection = Connection(target.url, target, httpx2.AsyncHTTPTransport(limits=unlimited))
+            connection = ModelConnection(target.url, target, httpx2.AsyncHTTPTransport(limits=unlimited))
         else:
             from headrace.clients.in_process import AppTransport, loaded
 
             service = stack.enter_context(loaded(target, runner))
-            connection = Connection("The engine", _OWN, AppTransport(service), lambda: service.failure)
+            connection = ModelConnection("The engine", _IN_PROCESS, AppTransport(service), lambda: service.failure)
         stack.callback(lambda: runner.run(connection.close()))
         yield connection, runner

@@ -1,4 +1,4 @@
-"""The server's own HTTP application, called without a port."""
+"""Calls the server's ASGI application in this process, without opening a port."""
 
 import asyncio
 import gc
@@ -17,7 +17,7 @@ from headrace.service.service import Service
 
 @contextmanager
 def loaded(args: ServerArgs, runner: asyncio.Runner) -> Iterator[Service]:
-    """A server's `--config` file works here too, though nothing listens and so no key is needed."""
+    """Starts the service for the block. API keys and gRPC mode are ignored, so a server's `--config` file works too."""
     service = Service(replace(args, api_key=None, grpc_mode=False), runner.get_loop())
     try:
         runner.run(service.start())
@@ -29,7 +29,7 @@ def loaded(args: ServerArgs, runner: asyncio.Runner) -> Iterator[Service]:
 
 
 class AppTransport(httpx2.AsyncBaseTransport):
-    """Unlike httpx2's `ASGITransport`, it streams, and closing a response early is a disconnect."""
+    """An ASGI transport that, unlike httpx2's own, streams and treats an early close as a client disconnect."""
 
     def __init__(self, service: Service) -> None:
         self._app = create_app(service)

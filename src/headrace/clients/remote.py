@@ -1,4 +1,4 @@
-"""A server that the user has named, and how its words are made fit to show."""
+"""A remote server's URL and key, and the sanitizing of its messages for display."""
 
 import re
 from typing import Final
@@ -25,11 +25,11 @@ class Remote:
         self._key = key
 
     def quote(self, text: str) -> str:
-        """A server's words as one short line. Some servers repeat the key in their errors."""
+        """Returns a server's message as one short line, without the API key, which some servers repeat in errors."""
         words = (text.replace(self._key, "***") if self._key else text).split()
         return printable(" ".join(words)[:_QUOTE_LIMIT])
 
 
 def printable(text: str) -> str:
-    """XML cannot hold control characters, and a terminal would obey them."""
-    return "".join(letter if letter.isprintable() else "\N{REPLACEMENT CHARACTER}" for letter in text)
+    """Replaces unprintable characters, which XML cannot hold and a terminal would interpret."""
+    return "".join(char if char.isprintable() else "\N{REPLACEMENT CHARACTER}" for char in text)

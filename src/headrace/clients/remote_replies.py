@@ -1,4 +1,4 @@
-"""What our own clients read of an OpenAI-compatible server's replies. Servers differ, so nearly all is optional."""
+"""The reply fields that the clients read. OpenAI-compatible servers differ, so nearly all are optional."""
 
 from typing import Annotated, Any, Final
 

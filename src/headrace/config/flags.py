@@ -1,4 +1,4 @@
-"""Turns the options that a user gave, in any of the three ways, into checked `ServerArgs`."""
+"""Validates options from the command line, a YAML file or `Engine(...)`, and builds `ServerArgs` from them."""
 
 import difflib
 import json
@@ -38,7 +38,7 @@ class Flag(msgspec.Struct, frozen=True):
     description: str
     aliases: tuple[str, ...]
     secret: bool
-    from_file: bool  # a path stands for the YAML that it holds
+    from_file: bool  # the value may be the path of a YAML file
     default: Any  # None if there is none
     annotation: Any
     kind: inspect.Type  # the annotation without its `| None`
@@ -54,24 +54,27 @@ def spell(name: str) -> str:
 
 
 def resolve_name(name: str, *, prefixes: bool = False) -> str:
-    """The main name of the flag that `name` spells, or with `prefixes`, that only `name` begins."""
+    """Returns the canonical name of the flag `name`. With `prefixes`, a unique prefix is accepted too."""
     name = name.replace("-", "_")
     known = _spellings()
     if name in known:
         return known[name]
-    begun = sorted({main for spelling, main in known.items() if prefixes and name and spelling.startswith(name)})
-    if len(begun) == 1:
-        return begun[0]
-    if begun:
-        more = f" and {len(begun) - 4} more" if len(begun) > 4 else ""
-        raise LaunchError(f"{spell(name)} is ambiguous: it begins {', '.join(map(spell, begun[:4]))}{more}.")
+    matches = sorted({main for spelling, main in known.items() if prefixes and name and spelling.startswith(name)})
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        more = f" and {len(matches) - 4} more" if len(matches) > 4 else ""
+        raise LaunchError(f"{spell(name)} is ambiguous: it begins {', '.join(map(spell, matches[:4]))}{more}.")
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
     advice = f"Did you mean {spell(close[0])}?" if close else "`headrace serve --help` lists the flags."
     raise LaunchError(f"Unknown flag {spell(name)!r}. {advice}")
 
 
 def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
-    """Values may be typed or spelled as text. None and blank text leave a flag unset, but a blank key is an error."""
+    """Builds `ServerArgs` from typed or text values.
+
+    None or blank text leaves a flag unset; a blank key is an error.
+    """
     values: dict[str, Any] = {}
     ignored = []
     for given_name, value in options.items():
@@ -89,8 +92,8 @@ def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
             _require_neutral(name, value)
         elif name in sglang_flags.IGNORED:
             ignored.append(spell(name))
-        elif name in sglang_flags.IN_PART:
-            log.warning("Ignoring %s: %s", spell(name), sglang_flags.IN_PART[name])
+        elif name in sglang_flags.PARTLY_SUPPORTED:
+            log.warning("Ignoring %s: %s", spell(name), sglang_flags.PARTLY_SUPPORTED[name])
     if "admin_api_key" not in values and (key := os.environ.get(ADMIN_KEY_VARIABLE)) is not None:
         if not key.strip():
             raise LaunchError(f"{ADMIN_KEY_VARIABLE} is empty. Give a key, or unset the variable.")
@@ -109,13 +112,13 @@ def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
 
 
 def public_args(args: ServerArgs) -> dict[str, Any]:
-    """Every argument, fit for a log or an info reply."""
+    """Returns every argument with the secrets hidden, for a log or an info reply."""
     values = msgspec.structs.asdict(args)
     return {name: HIDDEN if flags()[name].secret and value else value for name, value in values.items()}
 
 
 def public_command(argv: Iterable[str]) -> str:
-    """A launch command without its keys, under whichever spelling or prefix they were given."""
+    """Returns the launch command with its keys hidden, under whichever alias or prefix they were given."""
     secret_names = [spelling for spelling, main in _spellings().items() if main in flags() and flags()[main].secret]
     words, hiding = [], False
     for word in argv:
@@ -146,13 +149,18 @@ def _describe(field: msgspec.structs.FieldInfo) -> Flag:
 
 @cache
 def _spellings() -> Mapping[str, str]:
-    foreign = (*sglang_flags.ALWAYS_ON, *sglang_flags.IGNORED, *sglang_flags.IN_PART, *sglang_flags.UNSUPPORTED)
+    sglang_names = (
+        *sglang_flags.ALWAYS_ON,
+        *sglang_flags.IGNORED,
+        *sglang_flags.PARTLY_SUPPORTED,
+        *sglang_flags.UNSUPPORTED,
+    )
     own = {name.replace("-", "_"): flag.name for flag in flags().values() for name in (*flag.aliases, flag.name)}
-    return {name: name for name in foreign} | sglang_flags.OTHER_SPELLINGS | own
+    return {name: name for name in sglang_names} | sglang_flags.ALIASES | own
 
 
 def _timeout_from(variable: str, flag: Flag) -> Any:
-    """As in SGLang, zero or less means none."""
+    """Reads a timeout from an environment variable. As in SGLang, zero or less means no timeout."""
     text = os.environ.get(variable, "").strip()
     try:
         return None if not text or float(text) <= 0 else _convert(flag, float(text))
@@ -165,7 +173,10 @@ def _is_off(value: Any) -> bool:
 
 
 def _leaves_unset(flag: Flag, value: Any) -> bool:
-    """Launchers spell an option that is off in many ways. As text, though, any of them may be meant."""
+    """Returns whether `value` means "unset".
+
+    Launchers write that in many ways, but a text flag takes them literally.
+    """
     can_be_off = flag.default in (None, False, (), "auto", "null") and not isinstance(flag.kind, _TEXT)
     return value is None or value == "" or (can_be_off and _is_off(value))
 
@@ -193,7 +204,7 @@ def _convert(flag: Flag, value: Any) -> Any:
     if flag.from_file and isinstance(value, str | os.PathLike) and not str(value).lstrip().startswith("{"):
         value = _read_yaml(flag, Path(value))
     try:
-        return msgspec.convert(_loosen(flag.kind, value), flag.annotation, strict=False)
+        return msgspec.convert(_coerce(flag.kind, value), flag.annotation, strict=False)
     except (msgspec.DecodeError, UnicodeError) as error:
         shown = "that value" if flag.secret else repr(value)
         reason = f"Choose from {', '.join(choices(flag))}" if choices(flag) else str(error)
@@ -213,8 +224,8 @@ def choices(flag: Flag) -> list[str]:
     return [str(value) for value in flag.kind.values] if isinstance(flag.kind, inspect.LiteralType) else []
 
 
-def _loosen(kind: inspect.Type, value: Any) -> Any:
-    """Read the spellings that people use and `msgspec` does not."""
+def _coerce(kind: inspect.Type, value: Any) -> Any:
+    """Converts common notations that `msgspec` does not accept, such as `8Ki` or JSON in a string."""
     match kind, value:
         case inspect.StrType(), os.PathLike() | int() if not isinstance(value, bool):
             return str(value)

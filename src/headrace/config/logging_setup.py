@@ -1,4 +1,4 @@
-"""Where a server's log goes, and in what form."""
+"""Configures logging, as text or as JSON lines."""
 
 import io
 import json
@@ -15,10 +15,10 @@ logger = logging.getLogger(__name__)
 
 
 class TextFormatter(logging.Formatter):
-    """A record's `fields` follow its message as Python literals, so no client's text can start a line."""
+    """Appends a record's `fields` to its message as Python literals, so a client's text cannot forge a log line."""
 
-    def __init__(self, form: str = _TEXT) -> None:
-        super().__init__(form, "%H:%M:%S")
+    def __init__(self, template: str = _TEXT) -> None:
+        super().__init__(template, "%H:%M:%S")
 
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         fields = (f"{name}={value!r}" for name, value in _fields(record).items() if value is not None)
@@ -26,7 +26,7 @@ class TextFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
-    """One line of ASCII for each record."""
+    """Formats each record as one line of ASCII JSON."""
 
     def __init__(self, **constants: object) -> None:
         super().__init__()
@@ -47,7 +47,10 @@ def formatter(log_format: str) -> logging.Formatter:
 
 
 def start_logging(log_format: object, rank: int | None = None) -> None:
-    """`log_format` is as the user gave it, because reading the flags already logs. `rank` marks every line."""
+    """Installs the log handler. `log_format` is the raw option, since parsing the flags already logs.
+
+    A `rank` is added to every line.
+    """
     handler = logging.StreamHandler()
     if str(log_format).lower() == "json":
         handler.setFormatter(JsonFormatter() if rank is None else JsonFormatter(rank=rank))
@@ -64,7 +67,7 @@ def set_log_level(name: str) -> None:
 
 
 def log_stray_output() -> None:
-    """Make records of all that Python would otherwise print among them."""
+    """Routes warnings, uncaught exceptions and stderr through logging, so that they do not break a JSON log."""
     logging.captureWarnings(True)
     logging.raiseExceptions = False  # a handler's failure would be printed, and so logged again
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -75,12 +78,12 @@ def log_stray_output() -> None:
 
 class _LoggedLines(io.TextIOBase):
     def __init__(self) -> None:
-        self._begun = ""
+        self._partial_line = ""
         self._logger = logging.getLogger("stderr")
         self._logger.setLevel(logging.ERROR)  # `--log-level` must not hide why a launch failed
 
     def write(self, text: str) -> int:
-        lines, _, self._begun = (self._begun + text).rpartition("\n")
+        lines, _, self._partial_line = (self._partial_line + text).rpartition("\n")
         if lines:
             self._logger.error("%s", lines)
         return len(text)

@@ -1,4 +1,4 @@
-"""SGLang's flags that are not in `ServerArgs`, sorted by what Headrace does with them. `ServerArgs` wins a clash."""
+"""SGLang's flags that are not in `ServerArgs`, grouped by how Headrace treats them. `ServerArgs` takes precedence."""
 
 from typing import Final
 
@@ -7,7 +7,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Accepted in silence: Headrace always behaves this way.
+# Accepted silently: Headrace always behaves this way.
 ALWAYS_ON: Final = _names("""
     collect_tokens_histogram dllm_fdfo enable_cache_report enable_memory_saver enable_metrics
     enable_metrics_for_all_schedulers enable_mixed_chunk enable_multimodal enable_streaming_session skip_server_warmup
@@ -50,8 +50,8 @@ IGNORED: Final = _names("""
 # Fields of `ServerArgs` that change no result. A value that they cannot take is ignored, with a warning.
 LENIENT: Final = _names("log_format log_requests log_requests_level log_requests_target otlp_traces_endpoint")
 
-# Accepted with a warning of their own, because part of what they ask for is there.
-IN_PART: Final = {
+# Accepted with a specific warning, because Headrace offers part of what they ask for.
+PARTLY_SUPPORTED: Final = {
     "enable_custom_logit_processor": "No client's code is run. DeepseekOCRNoRepeatNGramLogitProcessor is built in, "
     "and needs no flag.",
     "kv_events_config": "ZMQ publishing is not offered. Routers get KV events from gRPC's SubscribeKvEvents, "
@@ -68,13 +68,13 @@ _OFF_ONLY = _names("""
     rl_on_policy_target ssl_ca_certs ssl_certfile ssl_keyfile ssl_keyfile_password tool_server torchao_config
 """)
 
-# They stop the launch, unless they are off or have one of these values, which ask for nothing.
+# These flags stop the launch, unless they are off or have one of the listed no-op values.
 UNSUPPORTED: Final[dict[str, tuple[str, ...]]] = {
     **dict.fromkeys(_OFF_ONLY, ()),
     **dict.fromkeys(("attn_cp_size", "attn_dp_size", "ep_size", "pp_size"), ("1",)),
 }
 
-OTHER_SPELLINGS: Final = {
+ALIASES: Final = {
     "expert_parallel_size": "ep_size",
     "max_loras_per_batch": "max_device_loras",
     "pipeline_parallel_size": "pp_size",

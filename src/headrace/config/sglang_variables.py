@@ -1,4 +1,4 @@
-"""SGLang's environment variables that change a result. Each works, or stops the launch. The others only tune it."""
+"""SGLang's environment variables that change results. Each is either supported or stops the launch."""
 
 import os
 from typing import Final
@@ -11,7 +11,7 @@ MAX_NEW_TOKENS_LIMIT: Final = "SGLANG_MAX_NEW_TOKENS_LIMIT"
 _ON: Final = ("1", "true", "yes", "y", "on")
 _OFF: Final = ("0", "false", "no", "n", "off")
 
-# They stop the launch, unless they are blank or have one of these values, which ask for nothing.
+# These variables stop the launch, unless they are blank or have one of the listed no-op values.
 UNSUPPORTED: Final[dict[str, tuple[str, ...]]] = {
     # Logprobs and sampling
     "SGLANG_RETURN_ORIGINAL_LOGPROB": _OFF,
@@ -56,7 +56,7 @@ def is_on(name: str) -> bool:
 
 
 def max_new_tokens_limit() -> int | None:
-    """As in SGLang, zero or less means none."""
+    """Returns the cap on new tokens, or None. As in SGLang, zero or less means no cap."""
     text = _read(MAX_NEW_TOKENS_LIMIT)
     try:
         return max(int(text or 0), 0) or None

@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""Tokenization, detokenization, stop strings, chat templates and constrained decoding."""

@@ -1,7 +1,7 @@
-"""Encodes a long text in overlapping windows, because the library takes about 500 bytes for each character it is given.
+"""Tokenizes a long text in overlapping chunks, because `tokenizers` needs about 500 bytes per input character.
 
-A cut changes only the tokens near it. So two windows are joined in the middle of their overlap, and only if they have
-the same tokens there. If they do not, the first window grows.
+A cut changes only the tokens near it. So two chunks are joined in the middle of their overlap, and only if they have
+the same tokens there. If they do not, the first chunk grows.
 """
 
 import re
@@ -15,11 +15,12 @@ import tokenizers
 from headrace.core.errors import InvalidRequestError
 from headrace.utils.cancellation import check_cancelled
 
-MAX_WINDOW_CHARS: Final = 1 << 17
-_WINDOW_CHARS: Final = 1 << 14
+MAX_CHUNK_CHARS: Final = 1 << 17
+_CHUNK_CHARS: Final = 1 << 14
 _MARGIN_CHARS: Final = 512  # The overlap is three of these: a lead-in, the part that is compared, and a lead-out.
 _LOOKAHEAD_CHARS: Final = 64
-# In repetitive text a window must start in step with the one before, in spite of a prefix space or groups of digits.
+# Start offsets to try. In repetitive text a chunk must align with the previous one, despite a prefix space or digit
+# grouping.
 _SHIFTS: Final = (0, 1, -1, 2, -2)
 # How a run of these is split can depend on what ends it, however far away that is.
 _RUNS: Final = (re.compile(r"\s*"), re.compile(r"[A-Z]*"))
@@ -32,14 +33,14 @@ class _Token(NamedTuple):
     starts_word: bool
 
 
-class _Window:
+class _Chunk:
     def __init__(self, start: int, end: int, encoding: tokenizers.Encoding) -> None:
         self.start, self.end = start, end
         self.ids: list[int] = encoding.ids
         self._encoding = encoding
 
     def index_at(self, position: int) -> int:
-        """The index of the first token that ends after this position of the whole text."""
+        """Returns the index of the first token that ends after `position`, an offset in the whole text."""
         return bisect_right(range(len(self.ids)), position, key=lambda index: self.span(index)[1])
 
     def span(self, index: int) -> tuple[int, int]:
@@ -58,7 +59,7 @@ class _Window:
         return tokens
 
 
-class WindowedText:
+class ChunkedText:
     def __init__(self, backend: tokenizers.Tokenizer, text: str) -> None:
         self._text = text
         self._encode = lru_cache(maxsize=2)(lambda part: backend.encode_batch([part], add_special_tokens=False)[0])
@@ -67,42 +68,43 @@ class WindowedText:
         self._run_start = self._run_end = self._run_last_newline = -1
 
     def ids(self) -> Iterator[list[int]]:
-        """The text's tokens, without the tokenizer's own markers, a window at a time."""
-        window, taken = self._window(0, _WINDOW_CHARS), 0
-        while window.end < len(self._text):
-            joint = window.end - 2 * _MARGIN_CHARS
-            if following := self._following(window, joint):
-                yield window.ids[taken : window.index_at(joint)]
-                window, taken = following, following.index_at(joint)
-            elif (size := 2 * (window.end - window.start)) <= MAX_WINDOW_CHARS:
-                window = self._window(window.start, size)
+        """Yields the text's token ids one chunk at a time, without adding special tokens."""
+        chunk, taken = self._encode_chunk(0, _CHUNK_CHARS), 0
+        while chunk.end < len(self._text):
+            boundary = chunk.end - 2 * _MARGIN_CHARS
+            if next_chunk := self._next_chunk(chunk, boundary):
+                yield chunk.ids[taken : chunk.index_at(boundary)]
+                chunk, taken = next_chunk, next_chunk.index_at(boundary)
+            elif (size := 2 * (chunk.end - chunk.start)) <= MAX_CHUNK_CHARS:
+                chunk = self._encode_chunk(chunk.start, size)
             else:
                 raise InvalidRequestError(
-                    f"Near character {joint}, the text has a word that this tokenizer can read only as a whole. "
-                    f"The limit for one is about {MAX_WINDOW_CHARS} characters."
+                    f"Near character {boundary}, the text has a word that this tokenizer can read only as a whole. "
+                    f"The limit for one is about {MAX_CHUNK_CHARS} characters."
                 )
-        yield window.ids[taken:]
+        yield chunk.ids[taken:]
 
-    def _following(self, window: _Window, joint: int) -> _Window | None:
-        expected = window.tokens_between(joint, joint + _MARGIN_CHARS)
+    def _next_chunk(self, chunk: _Chunk, boundary: int) -> _Chunk | None:
+        """Returns a next chunk that has the same tokens as `chunk` at `boundary`, or None if there is none."""
+        expected = chunk.tokens_between(boundary, boundary + _MARGIN_CHARS)
         if expected and not self._joins_inside_words and not any(token.starts_word for token in expected):
             return None
-        start = joint - _MARGIN_CHARS
-        if index := window.index_at(start):
-            start = max(window.span(index - 1)[1], start - _MARGIN_CHARS)
+        start = boundary - _MARGIN_CHARS
+        if index := chunk.index_at(start):
+            start = max(chunk.span(index - 1)[1], start - _MARGIN_CHARS)
         for shift in _SHIFTS:
-            following = self._window(start + shift, _WINDOW_CHARS)
-            if following.tokens_between(joint, joint + _MARGIN_CHARS) == expected:
-                return following
+            next_chunk = self._encode_chunk(start + shift, _CHUNK_CHARS)
+            if next_chunk.tokens_between(boundary, boundary + _MARGIN_CHARS) == expected:
+                return next_chunk
         return None
 
-    def _window(self, start: int, size: int) -> _Window:
+    def _encode_chunk(self, start: int, size: int) -> _Chunk:
         check_cancelled()
         end = start + size
-        return _Window(start, end, self._encode(self._text[start:end] + self._lookahead(end)))
+        return _Chunk(start, end, self._encode(self._text[start:end] + self._lookahead(end)))
 
     def _lookahead(self, position: int) -> str:
-        """What follows `position`, with a run that goes on from there cut short."""
+        """Returns the text just after `position`, shortening a run of whitespace or capitals that continues there."""
         text = self._text
         run = next((run for run in _RUNS if run.fullmatch(text, position - 1, position)), None)
         if run is None or position >= len(text):
@@ -115,7 +117,7 @@ class WindowedText:
 
 
 def _end_of_run(run: re.Pattern[str], text: str, position: int) -> int:
-    """It takes short steps, because a regex holds the GIL."""
-    while (step := run.match(text, position, position + _WINDOW_CHARS)) and step.end() > position:
+    """Returns where the run ends. Matches in short steps, because a regex holds the GIL."""
+    while (step := run.match(text, position, position + _CHUNK_CHARS)) and step.end() > position:
         position = step.end()
     return position

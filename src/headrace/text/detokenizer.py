@@ -1,4 +1,4 @@
-"""Turns output tokens into text as they arrive."""
+"""Incremental detokenization: turns output tokens into text as they arrive."""
 
 import codecs
 from itertools import islice
@@ -22,13 +22,13 @@ class Detokenizer:
         self._context: bytes | None = b"".join(reversed(list(tail)))  # None once the output has begun
 
     def push(self, tokens: list[int]) -> str:
-        """The characters that these tokens complete."""
+        """Returns the characters that these tokens complete."""
         data = bytearray()
         for token in tokens:
             piece = self._bytes(token)
             if piece and self._context is not None:
                 self._utf8.decode(self._context)  # keeps a character that the prompt left unfinished
-                piece = piece if self._context else self._tokenizer.opening_bytes(token)
+                piece = piece if self._context else self._tokenizer.first_token_bytes(token)
                 self._context = None
             data += piece
         return self._utf8.decode(data)

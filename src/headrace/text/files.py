@@ -29,8 +29,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    """`tokenizer_config.json`. In older checkpoints, which list no added tokens there, a second file overrides it."""
-    if folder.is_file():  # GGUF, which stands for a folder with no other files
+    """Reads `tokenizer_config.json`. If that lists no added tokens, `special_tokens_map.json` overrides it."""
+    if folder.is_file():  # a GGUF file, which takes the place of a folder
         return GgufTokenizer(read_header(folder)).config()
     main, older = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
     config = read_json(main) if main.exists() else {}
@@ -40,20 +40,20 @@ def read_tokenizer_config(folder: Path) -> dict[str, Any]:
 
 
 def read_model_type(folder: Path) -> object:
-    """None for a tokenizer that is kept apart from its model."""
+    """Returns the `model_type` in `config.json`, or None for a tokenizer that is stored without its model."""
     with suppress(LaunchError, ValueError, AttributeError):
         return json.loads(read_text(folder / "config.json")).get("model_type")
     return None
 
 
 def token_content(entry: object) -> str | None:
-    """A config gives a token as its text, or as an object that holds it."""
+    """Returns a token's text. A config gives either the text, or an object with a `content` field."""
     content = entry.get("content") if isinstance(entry, dict) else entry
     return content if isinstance(content, str) else None
 
 
 def named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """`bos_token`, `eos_token` and their like."""
+    """Returns the text of each named special token, such as `bos_token` and `eos_token`."""
     extra = config.get("extra_special_tokens")
     entries = config | extra if isinstance(extra, dict) else config
     return {name: text for name, entry in entries.items() if name.endswith("_token") and (text := token_content(entry))}

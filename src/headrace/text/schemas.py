@@ -1,4 +1,4 @@
-"""What both grammars and parsers need to know of a JSON Schema. It may be invalid in any way."""
+"""JSON Schema helpers that grammars and tool-call parsers share. They tolerate invalid schemas."""
 
 from typing import Any, Final
 from urllib.parse import unquote
@@ -10,7 +10,7 @@ _NAMES: Final = {list: "array", bool: "boolean", int: "integer", float: "number"
 
 
 def resolve(schema: Any, root: Schema) -> Any:
-    """What a local `$ref` points to, which may be None. Any other schema is returned as it is."""
+    """Returns the target of a local `$ref`, or None if it has none. Any other schema is returned unchanged."""
     match schema:
         case {"$ref": str(pointer)} if pointer.startswith("#/"):
             schema = root
@@ -24,7 +24,7 @@ def type_of(value: object) -> str:
 
 
 def possible_types(schema: object, root: Schema) -> set[str]:
-    """Of the values that the schema allows, and perhaps more."""
+    """Returns the JSON types that the schema allows. The set may be too large, but is never too small."""
     types: set[str] = set()
     pending, seen = [schema], set()
     while pending:

@@ -1,4 +1,4 @@
-"""The tokenizer and the end tokens that the engine and the service share."""
+"""Chooses the tokenizer and the EOS token ids, in the same way for the engine and the service."""
 
 import tokenizers
 
@@ -10,13 +10,16 @@ from headrace.text.tokenizer import Tokenizer, served_tokenizer
 
 
 class NoTokenizer(Tokenizer):
-    """It knows no token, so every answer's text is empty. `require_tokenizer` keeps text away from it."""
+    """The empty tokenizer of `--skip-tokenizer-init`.
+
+    All output text is empty, and `require_tokenizer` rejects input.
+    """
 
     def __init__(self) -> None:
         super().__init__(tokenizers.Tokenizer(tokenizers.models.BPE()), eos_token=None)
 
     def token_text(self, token: int) -> str:
-        """Where a reply keys logprobs by text, they must stay apart."""
+        """Returns a distinct name for each id, because some replies key their logprobs by token text."""
         return f"token_id:{token}"
 
 
@@ -30,7 +33,9 @@ def choose_tokenizer(args: ServerArgs, info: EngineInfo) -> Tokenizer:
 
 
 def end_tokens(model: ModelInfo, tokenizer: Tokenizer) -> frozenset[int]:
-    ends = [*model.eos_token_ids, tokenizer.eos_token_id]
-    if any(token is not None and tokenizer.token_text(token) == RETURN for token in ends):  # some configs omit a call's
-        ends += (token for token in tokenizer.special_ids if tokenizer.token_text(token) == CALL)
-    return frozenset(token for token in ends if token is not None and 0 <= token < model.vocab_size)
+    """Returns the in-vocabulary ids that end generation, from the model's configs and from the tokenizer."""
+    candidates = [*model.eos_token_ids, tokenizer.eos_token_id]
+    # some gpt-oss configs omit <|call|>
+    if any(token is not None and tokenizer.token_text(token) == RETURN for token in candidates):
+        candidates += (token for token in tokenizer.special_ids if tokenizer.token_text(token) == CALL)
+    return frozenset(token for token in candidates if token is not None and 0 <= token < model.vocab_size)

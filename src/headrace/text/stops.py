@@ -1,4 +1,4 @@
-"""Finds stop strings and stop regexes in text that is still growing."""
+"""Finds stop strings and stop regexes in streamed output."""
 
 from collections.abc import Iterable
 from typing import Any, Final
@@ -17,7 +17,7 @@ MAX_REGEX_LENGTH: Final = 2048  # characters of one pattern
 
 
 class TextStopMatcher:
-    """Offsets count characters of the text that a `Detokenizer` gives for the same tokens."""
+    """Matches one request's stops. Offsets count characters of the `Detokenizer`'s text for the same tokens."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], rule: StopRule) -> None:
         self._detokenizer = Detokenizer(tokenizer, prompt, rule.skip_special_tokens, rule.shown_tokens)
@@ -59,23 +59,23 @@ def check_stop_regexes(patterns: Iterable[str]) -> None:
     program = 0
     for pattern in patterns:
         if len(pattern) > MAX_REGEX_LENGTH:
-            raise _refuse(f"is longer than {MAX_REGEX_LENGTH} characters")
+            raise _invalid(f"is longer than {MAX_REGEX_LENGTH} characters")
         try:
             regex = _compile(pattern)
         except UnicodeEncodeError:
-            raise _refuse("has a lone surrogate") from None
+            raise _invalid("has a lone surrogate") from None
         except re2.error as error:
             reason = error.args[0].decode(errors="replace")
-            raise _refuse(f"{pattern!r} is not an RE2 pattern (no lookaround, no backreferences): {reason}") from None
+            raise _invalid(f"{pattern!r} is not an RE2 pattern (no lookaround, no backreferences): {reason}") from None
         if regex.search(""):
-            raise _refuse(f"{pattern!r} matches empty text, so it would stop every answer at once")
+            raise _invalid(f"{pattern!r} matches empty text, so it would stop every answer at once")
         program += regex.programsize
         if program > MAX_REGEX_PROGRAM:
-            raise _refuse(f"is too complex: it may compile to {MAX_REGEX_PROGRAM} instructions in all")
+            raise _invalid(f"is too complex: it may compile to {MAX_REGEX_PROGRAM} instructions in all")
 
 
 def held_back(text: str, stops: tuple[str, ...]) -> int:
-    """How many characters at the end of `text` could still grow into a stop string."""
+    """Returns how many characters at the end of `text` could still grow into a stop string."""
     longest = 0
     for stop in filter(None, stops):
         start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
@@ -94,5 +94,5 @@ def _compile(pattern: str) -> Any:
     return re2.compile(pattern, options)
 
 
-def _refuse(problem: str) -> InvalidRequestError:
+def _invalid(problem: str) -> InvalidRequestError:
     return InvalidRequestError(f"stop_regex {problem}.", "stop_regex")

@@ -1,4 +1,4 @@
-"""A checkpoint's `tokenizer.json`, set up so that it gives the ids that transformers and SGLang give."""
+"""Loads a checkpoint's tokenizer, configured to give the same token ids as transformers and SGLang."""
 
 import json
 import re
@@ -18,13 +18,13 @@ from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.info import EngineInfo
 from headrace.formats.gguf.header import damaged, read_header
 from headrace.formats.gguf.tokenizer import GgufTokenizer
-from headrace.text.chunked_encoding import WindowedText
+from headrace.text.chunked_encoding import ChunkedText
 from headrace.text.files import named_tokens, read_model_type, read_text, read_tokenizer_config, token_content
 from headrace.utils.cancellation import check_cancelled
 
-_WHOLE_CHARS: Final = 1 << 15  # A longer text is encoded in windows.
-_DECODE_TOKENS: Final = 1 << 13  # in one call of the library, which holds the GIL
-_CONTINUES: Final = re.compile(rb"[\x80-\xbf]|$")  # a token that starts no character
+_MAX_UNCHUNKED_CHARS: Final = 1 << 15  # A longer text is encoded in chunks.
+_DECODE_TOKENS: Final = 1 << 13  # per call to the library, which holds the GIL
+_STARTS_NO_CHAR: Final = re.compile(rb"[\x80-\xbf]|$")  # a token that starts no character
 _BYTE_PIECE: Final = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # For these model types, transformers takes `tokenizer.json` as it is, whatever class the checkpoint declares.
@@ -35,22 +35,24 @@ _BOS_BY_CONFIG: Final = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE: Final = frozenset((*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)))
-_BYTE_OF_LETTER: Final = {chr(byte): byte for byte in _PRINTABLE} | {
+_BYTE_OF_CHAR: Final = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))
 }
 
 
 class Encoded(Struct, frozen=True):
+    """The tokens of one text or a pair, with their token type ids."""
+
     ids: list[int]
     types: list[int]
-    parts: list[int | None]  # which text each token came from; None for a marker that the tokenizer added
+    parts: list[int | None]  # the index of each token's text; None for a special token that the tokenizer added
 
     def __len__(self) -> int:
         return len(self.ids)
 
 
 class Tokenizer:
-    """Safe to share between threads. An id outside the vocabulary decodes to nothing."""
+    """Wraps a `tokenizers.Tokenizer`. Thread-safe. An id outside the vocabulary decodes to nothing."""
 
     def __init__(self, backend: tokenizers.Tokenizer, eos_token: str | None) -> None:
         self._backend = backend
@@ -67,19 +69,19 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         ids: list[int] = []
-        for window in self._encode_windows(text, add_special_tokens):
-            ids += self._shared(window)
+        for chunk in self._encode_chunks(text, add_special_tokens):
+            ids += self._interned(chunk)
         return ids
 
     def encode_compact(self, text: str, add_special_tokens: bool = True) -> Sequence[int]:
         """Like `encode`, but as an array. Every full garbage collection would walk a list of millions of ids."""
         ids = array("i")
-        for window in self._encode_windows(text, add_special_tokens):
-            ids.extend(window)
+        for chunk in self._encode_chunks(text, add_special_tokens):
+            ids.extend(chunk)
         return ids
 
     def encode_parts(self, texts: list[str]) -> Encoded:
-        """One text or a pair, with the markers around them."""
+        """Encodes one text or a pair, with the special tokens around them."""
         encoded = Encoded([], [], [])
         for marker, kind, part in self._layout(len(texts)):
             ids = [marker] if part is None else self.encode(texts[part], add_special_tokens=False)
@@ -88,25 +90,29 @@ class Tokenizer:
             encoded.parts.extend([part] * len(ids))
         return encoded
 
-    def renaming(self, aliases: dict[int, str]) -> Callable[[str], list[int]]:
-        """An encoder that knows these added tokens only by their aliases, and reads their own spelling as text."""
+    def aliased_encoder(self, aliases: dict[int, str]) -> Callable[[str], list[int]]:
+        """Returns an encoder that matches these added tokens only by alias, and treats their usual text as plain."""
         model, added = self._backend.model, self._backend.get_added_tokens_decoder()
         backend = tokenizers.Tokenizer(model)  # It shares the vocabulary, and so takes little memory.
         backend.normalizer, backend.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
         for token, alias in aliases.items():
             added[token] = AddedToken(alias, lstrip=added[token].lstrip, rstrip=added[token].rstrip, normalized=False)
         backend.add_tokens(list(added.values()))
-        # A model can also reach such a token through its own vocabulary. It is then spelled letter by letter.
+        # The model's base vocabulary may also produce such a token. It is then encoded character by character.
         unknown = {token.id for token in model.tokenize("\U0010fffd")}  # what it gives for a character that it lacks
-        meanings = {
-            token: [each.id for letter in piece for each in model.tokenize(letter)]
+        replacements = {
+            token: [each.id for char in piece for each in model.tokenize(char)]
             for token in aliases
             if (piece := model.id_to_token(token)) and token not in unknown
         }
         originals = {entry.content: token for token, entry in added.items()}
-        meanings |= {token: [originals[entry.content]] for token, entry in backend.get_added_tokens_decoder().items()}
+        replacements |= {
+            token: [originals[entry.content]] for token, entry in backend.get_added_tokens_decoder().items()
+        }
         renamed = Tokenizer(backend, eos_token=None)
-        return lambda text: [each for token in renamed.encode(text, False) for each in meanings.get(token, (token,))]
+        return lambda text: [
+            each for token in renamed.encode(text, False) for each in replacements.get(token, (token,))
+        ]
 
     def normalize(self, text: str) -> str:
         normalizer = self._backend.normalizer
@@ -124,49 +130,49 @@ class Tokenizer:
         return "".join(texts)
 
     def token_text(self, token: int) -> str:
-        """With its leading space, and with U+FFFD for a part of a character."""
+        """Returns the token's text, with its leading space, and with U+FFFD for an incomplete character."""
         return self.token_bytes(token).decode(errors="replace")
 
     def token_bytes(self, token: int) -> bytes:
-        """What the token adds to a text that has already begun."""
+        """Returns the bytes that the token adds in the middle of a text."""
         data = self._bytes.get(token)
         if data is None:
-            data = self._bytes[token] = self._spell(token, after=["a"])
+            data = self._bytes[token] = self._decode_token(token, after=["a"])
         return data
 
     def all_token_bytes(self, count: int) -> list[bytes]:
-        """`token_bytes` of the first `count` ids, without keeping them."""
-        return [self._spell(token, after=["a"]) for token in range(count)]
+        """Returns `token_bytes` for the first `count` ids, without caching them."""
+        return [self._decode_token(token, after=["a"]) for token in range(count)]
 
-    def opening_bytes(self, token: int) -> bytes:
-        """What the token adds as the first of a text, where SentencePiece drops a leading space."""
-        return self._spell(token, after=[])
+    def first_token_bytes(self, token: int) -> bytes:
+        """Returns the token's bytes at the start of a text, where SentencePiece drops a leading space."""
+        return self._decode_token(token, after=[])
 
     @cached_property
-    def _numbers(self) -> list[int]:
+    def _interned_ids(self) -> list[int]:
         return list(range(self.vocab_size))
 
     @cached_property
     def _filler(self) -> list[int]:
         return self.encode("a", add_special_tokens=False)
 
-    def _encode_windows(self, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
+    def _encode_chunks(self, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
         check_cancelled()
         _check_encodable(text)
-        if len(text) <= _WHOLE_CHARS:
+        if len(text) <= _MAX_UNCHUNKED_CHARS:
             # The batch call is the one that releases the GIL and skips offsets.
             yield self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
             return
         for marker, _, part in self._layout(1) if add_special_tokens else [(0, 0, 0)]:
-            yield from [[marker]] if part is None else WindowedText(self._backend, text).ids()
+            yield from [[marker]] if part is None else ChunkedText(self._backend, text).ids()
 
-    def _shared(self, ids: list[int]) -> list[int]:
-        """With one object for each id, a list takes 8 bytes a token and not 40."""
-        numbers = self._numbers
-        return [numbers[token] for token in ids] if max(ids, default=0) < len(numbers) else ids
+    def _interned(self, ids: list[int]) -> list[int]:
+        """Returns the ids as shared int objects, so that a list takes 8 bytes per token instead of 40."""
+        interned = self._interned_ids
+        return [interned[token] for token in ids] if max(ids, default=0) < len(interned) else ids
 
     def _layout(self, texts: int) -> list[tuple[int, int, int | None]]:
-        """An id, a type and a part for each marker and each text, in order. A marker's part is None."""
+        """Returns (id, type id, text index) for each text and special token in order. A special token has no index."""
         (sample,) = self._backend.encode_batch_fast(["a" if texts == 1 else ("a", "a")])
         layout: list[tuple[int, int, int | None]] = []
         for token, kind, part in zip(sample.ids, sample.type_ids, sample.sequence_ids, strict=True):
@@ -175,22 +181,22 @@ class Tokenizer:
         return layout
 
     def _batches(self, ids: Iterator[int]) -> Iterator[list[int]]:
-        """Each but the last ends between two characters."""
+        """Splits the ids into batches for decoding, without cutting a character in two."""
         batch = list(islice(ids, _DECODE_TOKENS))
         while batch:
             check_cancelled()
             following = list(islice(ids, _DECODE_TOKENS))
-            starts = (at for at, token in enumerate(following) if not _CONTINUES.match(self.token_bytes(token)))
+            starts = (at for at, token in enumerate(following) if not _STARTS_NO_CHAR.match(self.token_bytes(token)))
             cut = next(starts, len(following))
             yield batch + following[:cut]
             batch = following[cut:] or list(islice(ids, _DECODE_TOKENS))
 
-    def _spell(self, token: int, after: list[str]) -> bytes:
+    def _decode_token(self, token: int, after: list[str]) -> bytes:
         piece: str | None = self._backend.id_to_token(token) if 0 <= token < self.vocab_size else None
         if piece is None:
             return b""
-        if self._byte_level and all(letter in _BYTE_OF_LETTER for letter in piece):
-            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        if self._byte_level and all(char in _BYTE_OF_CHAR for char in piece):
+            return bytes(_BYTE_OF_CHAR[char] for char in piece)
         decoder = self._backend.decoder
         text: str = decoder.decode([*after, piece]) if decoder else " ".join([*after, piece])
         if text.endswith("\ufffd") and (byte := _BYTE_PIECE.fullmatch(piece)):
@@ -199,15 +205,15 @@ class Tokenizer:
 
 
 def _check_encodable(text: str) -> None:
-    for start in range(0, len(text), _WHOLE_CHARS):
+    for start in range(0, len(text), _MAX_UNCHUNKED_CHARS):
         try:
-            text[start : start + _WHOLE_CHARS].encode()
+            text[start : start + _MAX_UNCHUNKED_CHARS].encode()
         except UnicodeEncodeError as error:
             raise InvalidRequestError(f"The text has a lone surrogate at character {start + error.start}.") from None
 
 
 def served_tokenizer(args: ServerArgs, info: EngineInfo) -> Tokenizer:
-    """Random weights need no tokenizer of their own."""
+    """Loads the launch's tokenizer. With `--load-format dummy`, a checkpoint that has none gets a dummy one."""
     may_lack_one = args.load_format == "dummy" and not args.tokenizer_path
     path = Path(info.tokenizer_folder)
     if may_lack_one and path.is_dir() and not (path / "tokenizer.json").is_file():
@@ -217,8 +223,8 @@ def served_tokenizer(args: ServerArgs, info: EngineInfo) -> Tokenizer:
 
 @lru_cache(maxsize=1)
 def _made_up(vocab_size: int) -> Tokenizer:
-    """Text is read as its bytes, and each later id is written as a space and its number."""
-    vocabulary = _BYTE_OF_LETTER | {f"Ġ{token}": token for token in range(256, vocab_size)}
+    """Returns a tokenizer that encodes text as bytes, and decodes each higher id as a space and its number."""
+    vocabulary = _BYTE_OF_CHAR | {f"Ġ{token}": token for token in range(256, vocab_size)}
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -226,7 +232,7 @@ def _made_up(vocab_size: int) -> Tokenizer:
 
 
 def load_tokenizer(folder: str) -> Tokenizer:
-    """`folder` may be a GGUF file. Callers that name the same unchanged one share one instance."""
+    """Loads from a folder or a GGUF file. Callers share one instance for as long as the files are unchanged."""
     path = Path(folder).resolve()
     if path.is_file():
         return _load_gguf(path, path.stat().st_mtime_ns)
@@ -263,7 +269,7 @@ def _load_gguf(path: Path, _modified_ns: int) -> Tokenizer:
 
 
 def _changes_text(backend: tokenizers.Tokenizer) -> bool:
-    """DeepSeek's normalizer is a sequence of no steps."""
+    """Returns whether there is a normalizer that does anything. DeepSeek's is an empty sequence."""
     return backend.normalizer is not None and json.loads(backend.normalizer.__getstate__()).get("normalizers") != []
 
 
@@ -272,7 +278,7 @@ def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
 
 
 def _split_as_declared_class(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
-    """For these two classes, transformers splits text by the class's rule and not by the file's."""
+    """Copies transformers, which pre-tokenizes GPT-2 and Llama by the declared class and not by `tokenizer.json`."""
     declared = str(config.get("tokenizer_class")).removesuffix("Fast")
     prefix_space = config.get("add_prefix_space")
     if declared == "GPT2Tokenizer" and backend.pre_tokenizer is not None:
@@ -298,7 +304,7 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]
 
 
 def _add_configured_bos(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
-    """As in SGLang, the option is on unless it is false, and `add_eos_token` adds nothing."""
+    """Adds BOS as SGLang does: unless `add_bos_token` is false. `add_eos_token` has no effect."""
     declared, bos = str(config.get("tokenizer_class")).removesuffix("Fast"), named_tokens(config).get("bos_token")
     if declared not in _BOS_BY_CONFIG or config.get("add_bos_token") is False or bos is None:
         return

@@ -59,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Mock(ThreadingHTTPServer):
-    """An OpenAI server, whose habits a test changes through these attributes."""
+    """A mock OpenAI server, whose behaviour a test changes through these attributes."""
 
     request_queue_size = 64
 

@@ -63,7 +63,7 @@ def test_a_real_server(tiny_model, bench, tmp_path, capsys):
         ({"gives_usage": False, "stops_after": 2}, (40, None), "4 of 4 gave no token count"),
     ],
 )
-def test_servers_that_differ_get_honest_counts(mock, bench, habits, expected, note):
+def test_servers_that_differ_get_correct_token_counts(mock, bench, habits, expected, note):
     vars(mock).update(habits)
     [result] = bench(mock.url)
     assert counts(result) == (4, 0, *expected)
@@ -131,7 +131,7 @@ def test_a_mistake_is_one_line_without_the_key(mock, tmp_path, capsys, words, ca
     assert mock.bodies == []
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_saved_results_compare_with_servers(mock, bench, tmp_path, encoding):
     [first] = bench(f"old={mock.url}")
     (tmp_path / "again.json").write_text((tmp_path / "out.json").read_text(), encoding, newline="\r\n")

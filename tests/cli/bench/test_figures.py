@@ -3,9 +3,9 @@ import json
 import msgspec
 import pytest
 
-from headrace.clients.bench.load import Run
+from headrace.clients.bench.load import LoadRun
 from headrace.clients.bench.reply import Reply
-from headrace.clients.bench.results import Latency, latency, summarise
+from headrace.clients.bench.results import LatencyStats, latency, summarize
 from headrace.clients.bench.workloads import Workload
 from headrace.clients.remote_replies import decode_frame
 
@@ -36,14 +36,14 @@ def test_the_tokens_of_a_chunk_share_its_wait(chunks, total, gaps, exact):
 
 
 def test_percentiles_are_over_tokens_and_not_chunks():
-    assert latency([(3, 1), (0.25, 98), (1, 1)]) == Latency(mean=285, p50=250, p90=250, p99=1000)
-    assert latency([(n, 1) for n in range(1, 101)]) == Latency(mean=50_500, p50=50_000, p90=90_000, p99=99_000)
+    assert latency([(3, 1), (0.25, 98), (1, 1)]) == LatencyStats(mean=285, p50=250, p90=250, p99=1000)
+    assert latency([(n, 1) for n in range(1, 101)]) == LatencyStats(mean=50_500, p50=50_000, p90=90_000, p99=99_000)
 
 
 def test_only_completed_requests_count():
     reply = streamed([(1, "a", 1), (2, "b", 2)], 2)
-    outcome = Run(0, 10, [(0.5, reply), (0, reply)], ["Out of memory."])
-    figures = summarise(outcome, Workload(requests=3, clients=3, own_prompt=7, output=2), [])
+    outcome = LoadRun(0, 10, [(0.5, reply), (0, reply)], ["Out of memory."])
+    figures = summarize(outcome, Workload(requests=3, clients=3, own_prompt=7, output=2), [])
     assert msgspec.to_builtins(figures) == {
         "seconds": 10,
         "completed": 2,

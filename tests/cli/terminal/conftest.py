@@ -17,7 +17,7 @@ def mock():
 
 @pytest.fixture(scope="session")
 def server(tiny_model):
-    """Its queue is short, so a batch overloads it."""
+    """A server whose queue is so short that a batch overloads it."""
     flags = "--api-key", KEY, "--max-running-requests", 4, "--max-queued-requests", 2, "--threads", 1
     with Server(tiny_model, *flags, key=KEY) as running:
         yield running

@@ -58,7 +58,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Mock(ThreadingHTTPServer):
-    """`answer` gives a status with a body, a text or a list of frames; or None, to hang up."""
+    """A mock server. `answer` returns a status with a body, a text or a list of frames; or None, to hang up."""
 
     request_queue_size = 128
 
@@ -97,7 +97,7 @@ class Terminal:
         os.write(self._ours, keys.encode())
 
     def until(self, pattern):
-        """Everything that is printed up to the end of the first match."""
+        """Returns everything that is printed up to the end of the first match."""
         deadline = time.monotonic() + PATIENCE
         while not (found := re.search(pattern.encode(), self._unseen, re.DOTALL)):
             assert select.select([self._ours], [], [], max(0, deadline - time.monotonic()))[0], self._unseen

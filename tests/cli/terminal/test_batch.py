@@ -42,7 +42,7 @@ class Batch:
         return status
 
     def results(self):
-        """In the input's order."""
+        """Returns the results in the input's order."""
         found = map(json.loads, self.output.read_bytes().splitlines())
         return sorted(found, key=lambda result: int(result["id"].split("_")[2]))
 
@@ -232,7 +232,9 @@ def test_other_weights_under_the_same_name_are_refused(batch, tmp_path):
 
 
 @pytest.mark.parametrize(("asked", "replied", "status"), [({}, None, 0), ({}, "other", 1), ({"model": "x"}, "x", 0)])
-def test_an_output_without_stamps_goes_by_the_name_in_its_replies(batch, server, tiny_model, asked, replied, status):
+def test_an_output_without_served_by_is_checked_by_the_name_in_its_replies(
+    batch, server, tiny_model, asked, replied, status
+):
     batch.url = server.url
     batch.write([first := request("q0", prompt="a", **asked), request("q1", prompt="a", max_tokens=1)])
     response = {"status_code": 200, "request_id": "r", "body": {"model": replied or str(tiny_model)}}
@@ -243,7 +245,7 @@ def test_an_output_without_stamps_goes_by_the_name_in_its_replies(batch, server,
     assert batch.output.read_text().startswith(stored)
 
 
-def test_it_goes_on_from_a_cut_at_any_byte(batch, mock):
+def test_a_run_resumes_from_a_cut_at_any_byte(batch, mock):
     batch.write([*numbered(2), request("q0")])
     batch.run("--concurrency", 1)
     whole, expected = batch.output.read_bytes(), batch.results()
@@ -261,7 +263,7 @@ def test_it_goes_on_from_a_cut_at_any_byte(batch, mock):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
-def test_a_running_batch_keeps_others_out_and_a_stopped_one_goes_on(batch, mock, stop):
+def test_a_running_batch_keeps_others_out_and_a_stopped_one_resumes(batch, mock, stop):
     batch.write(numbered(50))
     mock.answer = lambda body: (int(body["prompt"][1:]) % 10 or mock.released.wait()) and echo(body)
     with subprocess.Popen([*HEADRACE, *batch.words()], stderr=subprocess.PIPE, text=True) as first:
@@ -277,7 +279,7 @@ def test_a_running_batch_keeps_others_out_and_a_stopped_one_goes_on(batch, mock,
     assert {*batch.output.parent.iterdir()} == {batch.input, batch.output}
 
 
-def test_a_line_can_be_mended_and_more_added(batch, mock):
+def test_a_line_can_be_corrected_and_more_added(batch, mock):
     batch.write([request("q0"), "{"])
     assert batch.run() == 2
     batch.output.write_text(json.dumps(batch.results()[0], sort_keys=True))
@@ -313,7 +315,7 @@ def test_an_output_of_something_else_is_left_alone(batch, mock, lines, spoil, ca
     ("make", "cause"),
     [(os.link, "is the input"), (os.symlink, "is the input"), (lambda _, path: os.mkfifo(path), "a plain file")],
 )
-def test_outputs_that_cannot_be_one(batch, make, cause):
+def test_unusable_output_paths_are_refused(batch, make, cause):
     batch.write(numbered(1))
     make(batch.input, batch.output)
     assert (batch.run(), batch.input.read_text()) == (1, numbered(1)[0] + "\n")
@@ -359,7 +361,7 @@ UNCLEAR = [
 ]
 
 
-def test_setbacks_are_retried(batch, mock):
+def test_failed_attempts_are_retried(batch, mock):
     setbacks, tries = BUSY + UNCLEAR, Counter()
 
     def answer(body):
@@ -373,7 +375,7 @@ def test_setbacks_are_retried(batch, mock):
 
 
 @pytest.mark.parametrize("reply", [*BUSY, *UNCLEAR, (401, "no"), (307, "")])
-def test_a_server_that_stays_away_stops_the_run_and_leaves_no_result(batch, mock, reply):
+def test_a_server_that_stays_down_stops_the_run_and_leaves_no_result(batch, mock, reply):
     batch.write(numbered(200))
     mock.answer = lambda body: echo(body) if body["prompt"] == "q0" else reply
     assert batch.run("--patience", 0.05, "--concurrency", 1) == 1

@@ -6,7 +6,7 @@ import pytest
 
 from headrace.cli.main import main
 from headrace.clients.chat.commands import COMMANDS
-from headrace.clients.chat.conversation import Conversation
+from headrace.clients.chat.conversation import ChatHistory
 from headrace.clients.remote import Remote
 from tests.cli.terminal.rig import HEADRACE, KEY, Terminal, chunk, echo, run
 from tests.support.server import Server, wait_until
@@ -113,7 +113,7 @@ def test_a_server_that_counts_no_tokens(mock):
     ],
 )
 def test_a_field_is_set_as_people_type_it(typed, value):
-    conversation = Conversation("", {})
+    conversation = ChatHistory("", {})
     COMMANDS["/set"](conversation, typed)
     assert conversation.fields == {"x": value}
 

@@ -17,7 +17,7 @@ MESSAGES = [
 KNOWING = ChatTemplate(
     {"default": "{{ tools | tojson }}{% for each in messages %}{{ each.tool_calls }}{% endfor %}"}, {}
 )
-# Like DeepSeek's first, it mentions calls but would not write these.
+# Like DeepSeek's original template, this one mentions tool calls but would not render these.
 IGNORANT = ChatTemplate(
     {"default": "No tools. {% for each in messages if each.content is none %}{{ each.tool_calls }}{% endfor %}"}, {}
 )

@@ -44,7 +44,7 @@ class Grammars:
         return ended
 
     def walks(self, kind, source, count=12):
-        """Texts drawn at random from the masks, leaning towards tokens that close something."""
+        """Samples random texts under the masks, favouring tokens that close a construct."""
         rng = random.Random(0)
         for _ in range(count):
             constraint, tokens = self.start(kind, source), []
@@ -66,5 +66,5 @@ def grammars(smollm):
 
 @pytest.fixture(scope="session")
 def marker_grammars(tmp_path_factory):
-    """With a tokenizer whose markers are special tokens."""
+    """Like `grammars`, with a tokenizer whose markers are special tokens."""
     return Grammars(load_tokenizer(write_marker_model(tmp_path_factory.mktemp("markers"))))

@@ -9,7 +9,7 @@ import pytest
 from headrace.core.constraint import Grammar
 from headrace.text.grammar import compiler, matcher
 from headrace.text.grammar.compiler import THREADS, GrammarCompiler
-from headrace.text.grammar.matcher import Vocabulary
+from headrace.text.grammar.matcher import GrammarVocabulary
 from headrace.text.tokenizer import load_tokenizer
 
 
@@ -38,7 +38,7 @@ class Rig:
 
 @pytest.fixture
 def rig(sentencepiece, monkeypatch):
-    rig, real = Rig(load_tokenizer(sentencepiece())), Vocabulary.compile
+    rig, real = Rig(load_tokenizer(sentencepiece())), GrammarVocabulary.compile
 
     def gated(vocabulary, grammar):
         rig.compiled.append(grammar.text)
@@ -48,13 +48,13 @@ def rig(sentencepiece, monkeypatch):
             raise BaseException("a panic")
         return real(vocabulary, grammar)
 
-    monkeypatch.setattr(Vocabulary, "compile", gated)
+    monkeypatch.setattr(GrammarVocabulary, "compile", gated)
     yield rig
     rig.gate.set()
-    rig.join()  # threads leave when there is no work
+    rig.join()  # idle threads exit
 
 
-def test_one_compilation_serves_all_who_stay(rig):
+def test_one_compilation_serves_every_waiter_that_is_not_cancelled(rig):
     rig.gate.clear()
     leaver = rig.compile("a")
     rig.started.get()
@@ -78,7 +78,7 @@ def test_queued_work_that_nobody_awaits_is_dropped(rig):
     assert rig.compiled[THREADS:] == ["y"]
 
 
-def test_hits_are_finished_at_once(rig):
+def test_a_cache_hit_returns_a_finished_future(rig):
     rig.finish("a", "(")
     good, bad = rig.compile("a"), rig.compile("(")
     assert good.done() and bad.done() and bad.exception().status == 400
@@ -93,7 +93,7 @@ def test_the_cache_drops_the_least_recently_used(rig, monkeypatch):
 
 @pytest.fixture
 def megabytes(monkeypatch):
-    """Each grammar takes one."""
+    """Makes every compiled grammar count as one megabyte."""
     monkeypatch.setattr(matcher, "try_compiling", lambda *_: 1_000_000)
 
 
@@ -135,7 +135,7 @@ def test_calls_take_turns(rig):
         job.cancel()
 
 
-def test_the_deadline_counts_only_a_grammars_own_compilation_and_is_not_remembered(rig, monkeypatch):
+def test_the_deadline_counts_only_a_grammars_own_compilation_and_is_not_cached(rig, monkeypatch):
     rig.gate.clear()
     monkeypatch.setattr(compiler, "COMPILE_SECONDS", 0.01)
     stuck = [rig.compile(str(number)) for number in range(THREADS)]
@@ -162,7 +162,7 @@ def test_a_running_compilation_is_killed_when_its_client_leaves(rig, monkeypatch
     assert child.returncode == -signal.SIGKILL
 
 
-def test_a_panic_fails_its_waiters_alone_and_is_not_remembered(rig):
+def test_a_panic_fails_its_waiters_alone_and_is_not_cached(rig):
     for _ in range(THREADS + 1):
         with pytest.raises(RuntimeError, match="a panic"):
             rig.compile("panic").result()
@@ -170,9 +170,9 @@ def test_a_panic_fails_its_waiters_alone_and_is_not_remembered(rig):
     assert rig.compiled.count("panic") == THREADS + 1
 
 
-def test_the_vocabulary_is_indexed_at_the_first_quiet_moment(tiny_model, monkeypatch):
-    monkeypatch.setattr(compiler, "_QUIET_SECONDS", 0.001)
+def test_the_vocabulary_is_indexed_at_the_first_idle_moment(tiny_model, monkeypatch):
+    monkeypatch.setattr(compiler, "_IDLE_SECONDS", 0.001)
     activity, left_at_indexing = [0, None, None, 1, 2, 2, 3], queue.Queue()
-    monkeypatch.setattr(matcher, "Vocabulary", lambda *_: left_at_indexing.put(list(activity)))
+    monkeypatch.setattr(matcher, "GrammarVocabulary", lambda *_: left_at_indexing.put(list(activity)))
     Rig(load_tokenizer(tiny_model)).compiler.warm_up_when_idle(lambda: activity.pop(0))
     assert left_at_indexing.get() == [3]

@@ -66,7 +66,7 @@ LONGEST = 5
 
 
 def random_expression(rng, depth):
-    """Its source, and a function from each rule's strings to its own, up to `LONGEST` letters."""
+    """Returns GBNF source, and a function from each rule's strings to the expression's, up to `LONGEST` letters."""
 
     def join(left, right):
         return {a + b for a in left for b in right if len(a + b) <= LONGEST}

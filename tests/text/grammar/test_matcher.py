@@ -42,7 +42,7 @@ def test_rolling_back_leaves_a_dead_end(grammars):
     assert list(grammars.allowed(constraint)) == [three]
 
 
-def test_requests_do_not_share_a_place(grammars):
+def test_requests_do_not_share_matcher_state(grammars):
     first, second = grammars.start("regex", "12"), grammars.start("regex", "12")
     one, two = grammars.tokenizer.encode("12")
     first.advance(one)
@@ -54,7 +54,7 @@ def test_a_forbidden_token_is_an_error(grammars):
         grammars.start("regex", "12").advance(grammars.eos)
 
 
-def test_a_dead_end_is_an_error_and_not_an_ending(grammars):
+def test_a_dead_end_is_an_error_and_not_a_finish(grammars):
     with pytest.raises(InvalidRequestError, match="no token"):  # SmolLM2 has no token for this byte
         grammars.accepts("regex", "1\x04", "1")
 

@@ -30,7 +30,7 @@ def allows(constraint, token):
 
 
 def follow(constraint, ids):
-    """Whether every token is allowed, and the last ends the answer."""
+    """Returns whether every token is allowed, and the last one ends the output."""
     for token in ids:
         if not allows(constraint, token):
             return False
@@ -39,19 +39,19 @@ def follow(constraint, ids):
 
 
 @pytest.mark.parametrize("marker", [["</think>"], ["<", "/", "th", "ink", ">"], ["</", "</", "think", ">"]])
-def test_the_grammar_sleeps_until_the_marker_however_it_is_spelled(rig, marker):
+def test_the_grammar_is_suspended_until_the_end_marker_however_it_is_tokenized(rig, marker):
     for begun, opening in ((True, []), (False, ["<think>"]), (False, ["<", "think", ">"])):
         thought = tokens(rig, *opening, "Any text", *marker)
         assert follow(start(rig, begun), [*thought, *tokens(rig, "yes"), rig.eos])
         assert not follow(start(rig, begun), [*thought, *tokens(rig, "no"), rig.eos])
 
 
-def test_an_answer_that_does_not_think_is_bound_from_its_first_token(rig):
+def test_an_answer_that_does_not_reason_is_constrained_from_its_first_token(rig):
     for text, valid in (("yes", True), ("<b>", True), ("no", False), ("<th", False), ("<thyes", False)):
         assert follow(start(rig, begun=False), [*tokens(rig, text), rig.eos]) == valid
 
 
-def test_sleep_can_neither_end_the_answer_nor_run_past_the_marker(grammars):
+def test_reasoning_can_neither_end_the_answer_nor_run_past_the_marker(grammars):
     constraint = start(grammars, begun=True)
     (past,) = tokens(grammars, "><")
     assert allows(constraint, past) and not allows(constraint, grammars.eos)
@@ -100,7 +100,7 @@ def test_the_count_ends_where_the_parser_finds_the_answer(rig, begun):
         assert (count.tokens, "".join(answer)) == (len(thought), "b </think>")
 
 
-def test_an_answer_without_thought_counts_none(grammars):
+def test_an_answer_without_reasoning_has_no_reasoning_tokens(grammars):
     count = ReasoningCount(grammars.tokenizer, Thinking("<think>", "</think>", begun=False))
     count.add(tokens(grammars, "<", "thin", " ice </think>"))
     assert count.tokens == 0

@@ -1,4 +1,4 @@
-"""What can go wrong in a batch."""
+"""The errors of `headrace batch`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +7,11 @@ from headrace.core.errors import HeadraceError
 
 
 class BatchError(HeadraceError):
-    """The run cannot go on."""
+    """The whole run must stop."""
 
 
 class LineError(HeadraceError):
-    """A line is no request. That is its result, and the run goes on."""
+    """An input line is not a valid request. The error becomes that line's result, and the run continues."""
 
     def __init__(self, code: str, cause: str, custom_id: str | None = None) -> None:
         super().__init__(cause)
@@ -20,7 +20,7 @@ class LineError(HeadraceError):
 
 
 @contextmanager
-def explained(action: str) -> Iterator[None]:
+def os_errors_as_batch_error(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

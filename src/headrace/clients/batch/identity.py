@@ -1,4 +1,4 @@
-"""Asks a server which model it serves, so that one output never holds the answers of two."""
+"""Asks a server which model it serves, so that one output file never mixes the results of two models."""
 
 import hashlib
 from contextlib import suppress
@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from headrace.clients.batch.result import ServedBy
-from headrace.clients.connection import Connection, ServerError
+from headrace.clients.connection import ModelConnection, ServerError
 
 # A fine-tune or a merged adapter changes some of these. A model need not have all.
 _SAMPLED_TENSORS: Final = (
@@ -53,22 +53,23 @@ class ModelChoice(Struct):
     lora_path: object = None
 
 
-class Identity(Struct, frozen=True):
-    """Whatever a server does not tell is None."""
+class ServerIdentity(Struct, frozen=True):
+    """The model that a server serves. A field is None if the server does not report it."""
 
-    model: str | None  # a server with several leaves the choice to each line
+    model: str | None  # None for a server with several models, where each line chooses one
     adapters: dict[str, str]  # the path of each, by name
     weights: str | None = None
-    default_name: str | None = None  # in replies to requests that name no model
+    default_name: str | None = None  # the model name in replies to requests that name none
 
-    def stamp(self, body: bytes) -> ServedBy:
+    def served_by(self, body: bytes) -> ServedBy:
+        """Returns the model, weights and LoRA adapter that would serve this request body."""
         choice = msgspec.json.decode(body, type=ModelChoice) if self.adapters else ModelChoice()
         named = (choice.lora_path, choice.model, str(choice.model).rpartition(":")[2])
         adapter = next(((name, self.adapters[name]) for name in map(str, named) if name in self.adapters), None)
         return ServedBy(self.model, self.weights, adapter)
 
     def conflict(self, earlier: ServedBy) -> str | None:
-        """What gave an earlier result, if that is not what would answer now."""
+        """Describes what produced an earlier result, or returns None if the same would serve it now."""
         if earlier.model and self.model and earlier.model != self.model:
             return f"the model {earlier.model[:200]!r}, and not {self.model[:200]!r}"
         if earlier.weights and self.weights and earlier.weights != self.weights:
@@ -80,18 +81,18 @@ class Identity(Struct, frozen=True):
         return None
 
 
-async def identify(connection: Connection) -> Identity:
-    """Raises `ServerError`, so that a wrong URL or key stops a run before it has begun."""
+async def identify(connection: ModelConnection) -> ServerIdentity:
+    """Queries the server's identity. Raises `ServerError`, so a wrong URL or key stops a run before it starts."""
     cards = (await connection.get("/v1/models", _Cards)).data
     bases = [card.path for card in cards if not card.parent]
     model, adapters = bases[0] if len(bases) == 1 else None, {card.id: card.path for card in cards if card.parent}
     with suppress(ServerError):  # other servers and most proxies have no such routes
         info = await connection.get("/model_info", _HeadraceInfo)
-        return Identity(model, adapters, await _digest(connection, info.weight_version), info.served_model_name)
-    return Identity(model, adapters)
+        return ServerIdentity(model, adapters, await _digest(connection, info.weight_version), info.served_model_name)
+    return ServerIdentity(model, adapters)
 
 
-async def _digest(connection: Connection, version: str) -> str | None:
+async def _digest(connection: ModelConnection, version: str) -> str | None:
     replicas, samples = (await connection.get("/server_info", _Replicas)).dp_size, []
     for name in _SAMPLED_TENSORS:
         query = msgspec.json.encode({"name": name, "truncate_size": _SAMPLED_ROWS})

@@ -1,4 +1,4 @@
-"""What a run knows about each line. It is built from the two files, and lies on disk so that memory stays bounded."""
+"""The state of each input line. It is rebuilt from the two files, and kept in SQLite so that memory stays bounded."""
 
 import hashlib
 import sqlite3
@@ -15,29 +15,29 @@ CREATE TABLE owners (name BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID;
 """
 
 
-class Entry(NamedTuple):
+class LineState(NamedTuple):
     digest: str
     answered: bool  # by an earlier run
 
 
-class Index:
+class LineIndex:
     def __init__(self) -> None:
-        self._database = sqlite3.connect("")  # a file with no name, of which not even a kill leaves a trace
+        self._database = sqlite3.connect("")  # an unnamed temporary file, which even a kill does not leave behind
         self._database.executescript(_SCHEMA)
 
     def add(self, lines: Iterable[Line]) -> int:
         rows = ((line.number, line.digest) for line in lines)
         return self._database.executemany("INSERT INTO lines (number, digest) VALUES (?, ?)", rows).rowcount
 
-    def find(self, number: int) -> Entry | None:
+    def find(self, number: int) -> LineState | None:
         row = self._database.execute("SELECT digest, answered FROM lines WHERE number = ?", [number]).fetchone()
-        return Entry(*row) if row else None
+        return LineState(*row) if row else None
 
     def mark_answered(self, number: int) -> None:
         self._database.execute("UPDATE lines SET answered = 1 WHERE number = ?", [number])
 
     def claim(self, custom_id: str, number: int) -> int:
-        """The number of the first line to claim it."""
+        """Claims `custom_id` for this line. Returns the number of the first line that claimed it."""
         name = hashlib.sha256(custom_id.encode()).digest()[:16]
         if self._database.execute("INSERT OR IGNORE INTO owners VALUES (?, ?)", [name, number]).rowcount:
             return number

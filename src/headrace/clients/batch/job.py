@@ -1,4 +1,4 @@
-"""One run of a batch: find what earlier runs left to do, and do it."""
+"""Runs one batch: finds the lines that earlier runs left unanswered, and sends them."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -8,22 +8,22 @@ from typing import Final
 
 import msgspec
 
-from headrace.clients.batch.attempt import Answered
+from headrace.clients.batch.attempt import CompletedLine
 from headrace.clients.batch.errors import BatchError, LineError
-from headrace.clients.batch.guard import EarlierModels, GuardedSender
 from headrace.clients.batch.identity import identify
-from headrace.clients.batch.index import Index
-from headrace.clients.batch.output import Output, open_output
-from headrace.clients.batch.pump import Pump
-from headrace.clients.batch.report import Report, Tally
-from headrace.clients.batch.request import Request, read_request, why_not_jsonl
-from headrace.clients.batch.result import Error, Result, result_id
+from headrace.clients.batch.index import LineIndex
+from headrace.clients.batch.model_check import EarlierModels, ModelCheckingSender
+from headrace.clients.batch.output import OutputFile, open_output
+from headrace.clients.batch.report import LineCounts, ProgressReport
+from headrace.clients.batch.request import BatchRequest, read_request, why_not_jsonl
+from headrace.clients.batch.request_pool import RequestPool
+from headrace.clients.batch.result import BatchResult, Error, result_id
 from headrace.clients.batch.source import InputFile, open_source
-from headrace.clients.connection import Connection, ServerError, connect
+from headrace.clients.connection import ModelConnection, ServerError, connect
 from headrace.clients.remote import Remote
 from headrace.config.server_args import Positive, ServerArgs
 
-_MOST_CONCURRENCY: Final = 4096
+_MAX_CONCURRENCY: Final = 4096
 
 
 class _Capacity(msgspec.Struct):
@@ -36,82 +36,82 @@ def run_batch(
     input_path: Path,
     output_path: Path,
     concurrency: int | None,
-    patience: float,
+    retry_timeout: float,
     mix_models: bool,
-) -> Tally:
-    """Returns only if every line has its result."""
+) -> LineCounts:
+    """Runs the batch, and returns its line counts. Raises `BatchError` unless every line has a result."""
     try:
         with open_source(input_path) as source:
-            # Results for such a file would only stand in the way once it is converted.
+            # Write no results for such a file: they would block the run after the file is converted.
             if cause := why_not_jsonl(source.lines()):
                 raise BatchError(f"{input_path} must have one JSON object on each line, and no line is one. {cause}.")
-            with open_output(output_path, source) as output, closing(Index()) as index:
-                return _Job(source, output, index, mix_models).run(target, concurrency, patience)
+            with open_output(output_path, source) as output, closing(LineIndex()) as index:
+                return _BatchJob(source, output, index, mix_models).run(target, concurrency, retry_timeout)
     except sqlite3.OperationalError as error:
         raise BatchError(f"Cannot keep the index of lines in the temporary folder: {error}.") from None
 
 
-class _Job:
-    def __init__(self, source: InputFile, output: Output, index: Index, mix_models: bool) -> None:
+class _BatchJob:
+    def __init__(self, source: InputFile, output: OutputFile, index: LineIndex, mix_models: bool) -> None:
         self._source = source
         self._output = output
         self._index = index
         self._mix_models = mix_models
         self._earlier = EarlierModels()
-        self._tally = Tally(index.add(source.lines()))
-        self._take_earlier_results()
-        self._report = Report(self._tally)
+        self._counts = LineCounts(index.add(source.lines()))
+        self._load_earlier_results()
+        self._report = ProgressReport(self._counts)
 
-    def run(self, target: Remote | ServerArgs, concurrency: int | None, patience: float) -> Tally:
-        tally, report = self._tally, self._report
-        if tally.finished:
-            report.say(f"{self._output.path} already has results for {tally.finished:,} of {tally.lines:,} lines.")
-        if tally.left:
-            self._answer(target, concurrency, patience)
+    def run(self, target: Remote | ServerArgs, concurrency: int | None, retry_timeout: float) -> LineCounts:
+        counts, report = self._counts, self._report
+        if counts.finished:
+            report.say(f"{self._output.path} already has results for {counts.finished:,} of {counts.lines:,} lines.")
+        if counts.left:
+            self._answer(target, concurrency, retry_timeout)
         else:
-            self._output.mend()
-            report.summarise()
+            self._output.repair_tail()
+            report.summarize()
         if self._source.was_touched():
             raise self._changed()
-        if tally.left:
-            raise BatchError(f"The server gave no answer to {tally.left:,} of the lines.")
-        return tally
+        if counts.left:
+            raise BatchError(f"The server gave no answer to {counts.left:,} of the lines.")
+        return counts
 
-    def _take_earlier_results(self) -> None:
-        for place, result in self._output.earlier_results():
+    def _load_earlier_results(self) -> None:
+        for output_line, result in self._output.earlier_results():
             assert result.origin
             number, digest = result.origin
             entry = self._index.find(number)
             if entry is None or entry.digest != digest:
                 other = f"another input, or line {number} of {self._source.path} has changed since"
-                raise self._output.mismatch(f"its line {place} answers {other}", place)
+                raise self._output.mismatch(f"its line {output_line} answers {other}", output_line)
             if entry.answered:
                 raise self._output.mismatch(
-                    f"its line {place} is a second result for line {number} of the input", place
+                    f"its line {output_line} is a second result for line {number} of the input", output_line
                 )
             self._index.mark_answered(number)
             if result.custom_id:
                 self._index.claim(result.custom_id, number)
-            self._tally.count(result)
-            self._earlier.note(result, place, number)
+            self._counts.count(result)
+            self._earlier.record(result, output_line, number)
 
-    def _answer(self, target: Remote | ServerArgs, concurrency: int | None, patience: float) -> None:
+    def _answer(self, target: Remote | ServerArgs, concurrency: int | None, retry_timeout: float) -> None:
         with connect(target) as (connection, runner):
             identity = runner.run(identify(connection))
             if not self._mix_models and (cause := next(self._earlier.conflicts(identity, self._source.lines()), None)):
                 raise BatchError(f"{self._output.mismatch(cause)} To go on anyway, add --mix-models.")
-            self._output.mend()
-            concurrency = concurrency or runner.run(_enough_for(connection))
-            sender = GuardedSender(connection, identity, self._mix_models)
-            pump = Pump(sender.send, self._keep, self._report, concurrency, patience)
+            self._output.repair_tail()
+            concurrency = concurrency or runner.run(_default_concurrency(connection))
+            sender = ModelCheckingSender(connection, identity, self._mix_models)
+            request_pool = RequestPool(sender.send, self._save, self._report, concurrency, retry_timeout)
             try:
                 with self._report.progress():
-                    runner.run(pump.run(self._work()))
+                    runner.run(request_pool.run(self._pending_lines()))
             finally:
-                self._report.summarise()
+                self._report.summarize()
                 self._output.sync()
 
-    def _work(self) -> Iterator[Request | Answered]:
+    def _pending_lines(self) -> Iterator[BatchRequest | CompletedLine]:
         for line in self._source.lines():
             entry = self._index.find(line.number)
             if entry is None or entry.digest != line.digest:
@@ -123,9 +123,11 @@ class _Job:
             except LineError as error:
                 message = f"Line {line.number}: {error}."
                 name = result_id(line.number, line.digest)
-                yield Answered(Result(name, error.custom_id, None, Error(error.code, message)), complaint=message)
+                yield CompletedLine(
+                    BatchResult(name, error.custom_id, None, Error(error.code, message)), error_message=message
+                )
 
-    def _keep(self, answered: Answered) -> None:
+    def _save(self, answered: CompletedLine) -> None:
         self._output.add(answered.result)
         self._report.add(answered)
 
@@ -133,10 +135,10 @@ class _Job:
         return BatchError(f"{self._source.path} changed during the run. Run again to check the results against it.")
 
 
-async def _enough_for(connection: Connection) -> int:
-    """Twice what the engines run at once, so that a request is waiting whenever one ends."""
+async def _default_concurrency(connection: ModelConnection) -> int:
+    """Returns twice the server's running-request limit, so that a request is queued whenever one finishes."""
     try:
         capacity = await connection.get("/server_info", _Capacity)
-    except ServerError:  # only Headrace and SGLang tell
+    except ServerError:  # only Headrace and SGLang have this route
         capacity = _Capacity()
-    return min(2 * (capacity.max_running_requests or 32) * capacity.dp_size, _MOST_CONCURRENCY)
+    return min(2 * (capacity.max_running_requests or 32) * capacity.dp_size, _MAX_CONCURRENCY)

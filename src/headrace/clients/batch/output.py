@@ -1,4 +1,4 @@
-"""The output file. Results are only ever added to it, and nothing but half a result is ever taken away."""
+"""The output file. Results are only appended, and the only thing ever removed is a partly written last line."""
 
 import codecs
 import fcntl
@@ -12,59 +12,59 @@ from typing import BinaryIO, Final
 
 import msgspec
 
-from headrace.clients.batch.errors import BatchError, explained
-from headrace.clients.batch.result import ID_PREFIX, Result
+from headrace.clients.batch.errors import BatchError, os_errors_as_batch_error
+from headrace.clients.batch.result import ID_PREFIX, BatchResult
 from headrace.clients.batch.source import InputFile
 
-_OPENING: Final = b'{"id":"%b' % ID_PREFIX.encode()  # of every line that is written here
-_OWN_ID: Final = re.compile(re.escape(_OPENING) + rb'(\d+(_[0-9a-f]{0,16})?$|\d+_[0-9a-f]{16}")')
+_LINE_START: Final = b'{"id":"%b' % ID_PREFIX.encode()  # the start of every output line
+_OWN_ID: Final = re.compile(re.escape(_LINE_START) + rb'(\d+(_[0-9a-f]{0,16})?$|\d+_[0-9a-f]{16}")')
 _HEAD_BYTES: Final = 1 << 20
 
 
-class Output:
+class OutputFile:
     def __init__(self, path: Path, file: FileIO) -> None:
         self.path = path
         self._file = file
         self._status = os.fstat(file.fileno())
-        self._whole_bytes = 0  # before a line that a kill cut short
+        self._complete_bytes = 0  # the file's length, without a partly written last line
         self._lacks_newline = False
 
-    def earlier_results(self) -> Iterator[tuple[int, Result]]:
-        """Each with its line's number in this file."""
-        with explained(f"read {self.path}"), open(self._file.fileno(), "rb", closefd=False) as reader:
+    def earlier_results(self) -> Iterator[tuple[int, BatchResult]]:
+        """Yields the results already in the file, each with its line number there."""
+        with os_errors_as_batch_error(f"read {self.path}"), open(self._file.fileno(), "rb", closefd=False) as reader:
             reader.seek(0)
             for number, text in enumerate(iter(lambda: _line(reader), b""), 1):
                 if bare := text.removeprefix(codecs.BOM_UTF8).strip():
                     if result := _result(bare):
                         yield number, result
-                    elif _is_cut_short(text, self._whole_bytes) and not reader.read(1):
+                    elif _is_cut_short(text, self._complete_bytes) and not reader.read(1):
                         return
                     else:
                         raise self.mismatch(f"its line {number} is not a result of `headrace batch`")
-                self._whole_bytes += len(text)
+                self._complete_bytes += len(text)
                 self._lacks_newline = not text.endswith(b"\n")
 
-    def mismatch(self, cause: str, spare_line: int | None = None) -> BatchError:
-        remedy = f"Delete its line {spare_line}, or name" if spare_line else "Name"
+    def mismatch(self, cause: str, extra_line: int | None = None) -> BatchError:
+        remedy = f"Delete its line {extra_line}, or name" if extra_line else "Name"
         return BatchError(f"Cannot go on with {self.path}: {cause}. It is untouched. {remedy} another --output.")
 
-    def mend(self) -> None:
-        """Make the file end in a whole line, once all its results are known to be this input's."""
-        with explained(f"write {self.path}"):
-            if self._whole_bytes < self._status.st_size:
-                self._file.truncate(self._whole_bytes)
+    def repair_tail(self) -> None:
+        """Makes the file end in a complete line. Call it only once the results are known to match the input."""
+        with os_errors_as_batch_error(f"write {self.path}"):
+            if self._complete_bytes < self._status.st_size:
+                self._file.truncate(self._complete_bytes)
             if self._lacks_newline:
                 self._file.write(b"\n")
 
-    def add(self, result: Result) -> None:
+    def add(self, result: BatchResult) -> None:
         unwritten = memoryview(msgspec.json.encode(result) + b"\n")
         self._check_in_place()
-        with explained(f"write {self.path}"):
+        with os_errors_as_batch_error(f"write {self.path}"):
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
 
     def sync(self) -> None:
-        with explained(f"write {self.path}"):
+        with os_errors_as_batch_error(f"write {self.path}"):
             os.fsync(self._file.fileno())
 
     def _check_in_place(self) -> None:
@@ -73,37 +73,37 @@ class Output:
 
 
 @contextmanager
-def open_output(path: Path, source: InputFile) -> Iterator[Output]:
-    with explained(f"write {path}"):
+def open_output(path: Path, source: InputFile) -> Iterator[OutputFile]:
+    with os_errors_as_batch_error(f"write {path}"):
         if path.exists() and not path.is_file():
             raise BatchError(f"The output {path} must be a plain file, because a later run reads it to go on.")
         if path.exists() and os.path.samestat(path.stat(), source.status):
             raise BatchError(f"The output {path} is the input. Name another --output.")
         file = path.open("a+b", buffering=0)
     with file:
-        with explained(f"lock {path}"):
+        with os_errors_as_batch_error(f"lock {path}"):
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise BatchError(f"Another run is writing {path}.") from None
-        yield Output(path, file)
+        yield OutputFile(path, file)
 
 
 def _line(reader: BinaryIO) -> bytes:
-    """A result is as long as a reply, but a wrong file may have no newline in gigabytes."""
+    """Reads one line. Only a result may be arbitrarily long, since a wrong file may have no newline in gigabytes."""
     text = reader.readline(_HEAD_BYTES)
     return text + reader.readline() if not text.endswith(b"\n") and ID_PREFIX.encode() in text else text
 
 
-def _result(text: bytes) -> Result | None:
+def _result(text: bytes) -> BatchResult | None:
     try:
-        result = msgspec.json.decode(text, type=Result)
+        result = msgspec.json.decode(text, type=BatchResult)
     except (ValueError, RecursionError):
         return None
     return result if result.origin else None
 
 
 def _is_cut_short(text: bytes, position: int) -> bool:
-    """By a kill in the middle of a write. After a power cut, the results may also be followed by zeros."""
+    """Returns whether `text` is a result cut short by a kill, or the zeros that a power cut leaves after results."""
     written = text.rstrip(b"\0") if position else text
-    return not text.endswith(b"\n") and (_OPENING.startswith(written) or bool(_OWN_ID.match(written)))
+    return not text.endswith(b"\n") and (_LINE_START.startswith(written) or bool(_OWN_ID.match(written)))

@@ -1,4 +1,4 @@
-"""Reads one line of the input. Its `body` is for the server to judge, and is passed on as it stands."""
+"""Parses one input line. Its `body` is passed on unchanged, for the server to validate."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -13,7 +13,7 @@ ROUTES: Final = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/
 _QUOTE_LIMIT: Final = 80
 
 
-class Request(NamedTuple):
+class BatchRequest(NamedTuple):
     number: int
     digest: str
     custom_id: str
@@ -32,8 +32,11 @@ class _Body(msgspec.Struct):
     stream: object = None
 
 
-def read_request(line: Line, claim: Callable[[str, int], int]) -> Request:
-    """`claim` asks for a `custom_id`, and returns the number of the line that has it."""
+def read_request(line: Line, claim: Callable[[str, int], int]) -> BatchRequest:
+    """Parses a line, or raises `LineError`.
+
+    `claim` reserves a `custom_id`, and returns the line number that owns it.
+    """
     envelope = _envelope(line.text)
     name = envelope.custom_id
     if name is None or name == "":
@@ -54,11 +57,11 @@ def read_request(line: Line, claim: Callable[[str, int], int]) -> Request:
         raise LineError("invalid_body", "`body` must be a JSON object", name) from None
     if stream:
         raise LineError("streaming_unsupported", "a batch cannot stream; remove `stream` from `body`", name)
-    return Request(line.number, line.digest, name, str(envelope.url), bytes(envelope.body))
+    return BatchRequest(line.number, line.digest, name, str(envelope.url), bytes(envelope.body))
 
 
 def why_not_jsonl(lines: Iterable[Line]) -> str | None:
-    """The fault of the first line, if there are lines and none is a JSON object."""
+    """Returns the first line's error if the file has lines and none is a JSON object, and otherwise None."""
     first = None
     for line in lines:
         try:
@@ -80,12 +83,12 @@ def _envelope(text: bytes | None) -> _Envelope:
     except msgspec.ValidationError as error:
         cause = f"it is not a JSON object with `custom_id`, `url` and `body` ({error})"
     except (msgspec.DecodeError, RecursionError) as error:
-        cause = f"it is not valid JSON ({error}){_place(text, error)}"
+        cause = f"it is not valid JSON ({error}){_error_context(text, error)}"
     raise LineError("invalid_json_line", cause)
 
 
-def _place(text: bytes, error: Exception) -> str:
-    """An offset alone is little help in a line of thousands of bytes."""
+def _error_context(text: bytes, error: Exception) -> str:
+    """Quotes the text around a JSON error, since an offset is little help in a line of thousands of bytes."""
     if not (found := re.search(r"\(byte (\d+)\)", str(error))):
         return ""
     start = max(0, int(found[1]) - _QUOTE_LIMIT // 4)

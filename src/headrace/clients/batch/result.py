@@ -11,7 +11,7 @@ _ID: Final = re.compile(rf"{ID_PREFIX}(\d{{1,18}})_([0-9a-f]{{16}})")
 
 class ServedBy(msgspec.Struct, frozen=True, omit_defaults=True):
     model: str | None = None
-    weights: str | None = None  # a digest of some of them
+    weights: str | None = None  # a digest of sampled weights
     adapter: tuple[str, str] | None = None  # its name and its path
 
 
@@ -27,7 +27,7 @@ class Error(msgspec.Struct):
     message: str
 
 
-class Result(msgspec.Struct):
+class BatchResult(msgspec.Struct):
     id: str
     custom_id: str | None
     response: Response | None
@@ -39,7 +39,7 @@ class Result(msgspec.Struct):
 
     @property
     def origin(self) -> tuple[int, str] | None:
-        """None if another program wrote it."""
+        """The number and digest of the input line, or None if another program wrote this result."""
         found = _ID.fullmatch(self.id)
         return (int(found[1]), found[2]) if found else None
 

@@ -1,4 +1,4 @@
-"""The input file, as lines that can be told again in a later run."""
+"""Reads the input file as lines, each with a digest by which a later run recognizes it."""
 
 import codecs
 import hashlib
@@ -10,15 +10,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, Final, NamedTuple
 
-from headrace.clients.batch.errors import explained
+from headrace.clients.batch.errors import os_errors_as_batch_error
 from headrace.service.protocol.limits import MAX_BODY_BYTES
 
 MAX_LINE_BYTES: Final = MAX_BODY_BYTES
-_PIECE_BYTES: Final = 1 << 20
+_CHUNK_BYTES: Final = 1 << 20
 
 
 class Line(NamedTuple):
-    number: int  # as an editor counts
+    number: int  # from 1, counting blank lines
     digest: str  # stored in output files, so it must never change
     text: bytes | None  # None if it is over the limit
 
@@ -31,32 +31,32 @@ class InputFile:
         self._spooled = spooled
 
     def lines(self) -> Iterator[Line]:
-        """Those that are not blank, from the start."""
-        with explained(f"read {self.path}"):
+        """Yields the non-blank lines, from the start of the file."""
+        with os_errors_as_batch_error(f"read {self.path}"):
             self._file.seek(0)
             number = 0
             while text := self._file.readline(MAX_LINE_BYTES + 1):
                 number += 1
                 if len(text) > MAX_LINE_BYTES and not text.endswith(b"\n"):
                     self._skip_rest()
-                    yield Line(number, _digest(_bare(text)[:_PIECE_BYTES]), None)
-                elif text := _bare(text):
+                    yield Line(number, _digest(_strip(text)[:_CHUNK_BYTES]), None)
+                elif text := _strip(text):
                     yield Line(number, _digest(text), text)
 
     def was_touched(self) -> bool:
-        """Since it was opened. Editors put a new file in the old one's place."""
-        with explained(f"read {self.path}"):
+        """Returns whether the file changed since it was opened. Checks the path, because editors replace the file."""
+        with os_errors_as_batch_error(f"read {self.path}"):
             return not self._spooled and _version(self.path.stat()) != _version(self.status)
 
     def _skip_rest(self) -> None:
-        while (piece := self._file.readline(_PIECE_BYTES)) and not piece.endswith(b"\n"):
+        while (chunk := self._file.readline(_CHUNK_BYTES)) and not chunk.endswith(b"\n"):
             pass
 
 
 @contextmanager
 def open_source(path: Path) -> Iterator[InputFile]:
     with ExitStack() as stack:
-        with explained(f"read {path}"):
+        with os_errors_as_batch_error(f"read {path}"):
             file: BinaryIO = stack.enter_context(path.open("rb"))
             if spooled := not file.seekable():  # a pipe, and the lines are read twice
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
@@ -64,8 +64,8 @@ def open_source(path: Path) -> Iterator[InputFile]:
         yield InputFile(path, file, spooled)
 
 
-def _bare(text: bytes) -> bytes:
-    """Files that were joined have a byte-order mark on more lines than the first."""
+def _strip(text: bytes) -> bytes:
+    """Strips whitespace and a UTF-8 BOM. Concatenated files can have a BOM on any line."""
     return text.removeprefix(codecs.BOM_UTF8).strip()
 
 

@@ -1,20 +1,20 @@
-"""Draws bars in a grid, as an SVG that needs no other file and brings its own background."""
+"""Renders a grid of bar charts as a self-contained SVG with its own background."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from html import escape
 from typing import Final, TypeVar
 
-from headrace.clients.bench.wording import figure
+from headrace.clients.bench.formatting import format_number
 from headrace.clients.remote import printable
 
 _Item = TypeVar("_Item")
 
 _MARGIN: Final = 20
-_COLUMN: Final = 170
-_ROW: Final = 22
-_FIGURE: Final = 58  # the room after the longest bar
-_LETTER: Final = 8  # no font is at hand to measure with, so this is generous
+_COLUMN_WIDTH: Final = 170
+_ROW_HEIGHT: Final = 22
+_LABEL_WIDTH: Final = 58  # space for the number after the longest bar
+_CHAR_WIDTH: Final = 8  # a generous character width, since there is no font to measure
 _MAX_NAME: Final = 32
 _COLOURS: Final = ("#1f77d0", "#d9822b", "#2f9e78", "#a371d6", "#d1607f", "#8b949e")
 _STYLE: Final = """
@@ -42,13 +42,15 @@ class Bar:
     scale: str = ""  # in a column, lengths compare only within one scale
 
 
-def draw(title: str, bars: list[Bar], footnote: str = "") -> str:
-    """Every scale starts at zero."""
-    left = _MARGIN + _LETTER * max(len(_clipped(bar.series, _MAX_NAME)) for bar in bars) + 16
-    columns = {column: left + _COLUMN * index for index, column in enumerate(_distinct(bar.column for bar in bars))}
+def render_svg(title: str, bars: list[Bar], footnote: str = "") -> str:
+    """Returns the SVG. Every scale starts at zero."""
+    left = _MARGIN + _CHAR_WIDTH * max(len(_clipped(bar.series, _MAX_NAME)) for bar in bars) + 16
+    columns = {
+        column: left + _COLUMN_WIDTH * index for index, column in enumerate(_distinct(bar.column for bar in bars))
+    }
     colours = {name: _COLOURS[n % len(_COLOURS)] for n, name in enumerate(_distinct(bar.series for bar in bars))}
     longest = {(bar.column, bar.scale): bar.value or 0 for bar in sorted(bars, key=lambda bar: bar.value or 0)}
-    width = max(left + _COLUMN * len(columns), 600) + _MARGIN
+    width = max(left + _COLUMN_WIDTH * len(columns), 600) + _MARGIN
     room = width - 2 * _MARGIN
 
     shapes = [_text(_MARGIN, 32, _clipped(title, room // 11), "title")]
@@ -59,15 +61,15 @@ def draw(title: str, bars: list[Bar], footnote: str = "") -> str:
         y += 8
         if group:
             shapes.append(_text(_MARGIN, y + 13, group, "strong"))
-            y += _ROW - 2
+            y += _ROW_HEIGHT - 2
         members = [bar for bar in bars if bar.group == group]
         for series in _distinct(bar.series for bar in members):
             shapes.append(_text(_MARGIN, y + 13, _clipped(series, _MAX_NAME)))
             for bar in (bar for bar in members if bar.series == series):
                 shapes += _bar(bar, columns[bar.column], y, longest[bar.column, bar.scale], colours[series])
-            y += _ROW
+            y += _ROW_HEIGHT
     if footnote:
-        y += _ROW
+        y += _ROW_HEIGHT
         shapes.append(_text(_MARGIN, y - 4, _clipped(footnote, room // 6), "faint"))
     height = y + 14
     return "\n".join(
@@ -83,19 +85,19 @@ def draw(title: str, bars: list[Bar], footnote: str = "") -> str:
 
 
 def _bar(bar: Bar, x: int, y: int, longest: float, colour: str) -> Iterator[str]:
-    length = max(1, round((_COLUMN - _FIGURE) * bar.value / longest)) if bar.value else 0
+    length = max(1, round((_COLUMN_WIDTH - _LABEL_WIDTH) * bar.value / longest)) if bar.value else 0
     yield f'<rect x="{x}" y="{y + 1}" width="{length}" height="15" rx="2" fill="{colour}"/>'
-    yield _text(x + length + 5, y + 13, figure(bar.value) + "*" * bar.flagged)
+    yield _text(x + length + 5, y + 13, format_number(bar.value) + "*" * bar.flagged)
 
 
 def _text(x: int, y: int, text: str, style: str = "plain") -> str:
     return f'<text class="{style}" x="{x}" y="{y}">{escape(printable(text))}</text>'
 
 
-def _clipped(text: str, letters: int) -> str:
-    """From the middle, since names that are alike tend to differ at an end."""
-    half = (letters - 1) // 2
-    return text if len(text) <= letters else f"{text[:half]}\N{HORIZONTAL ELLIPSIS}{text[-half:]}"
+def _clipped(text: str, max_chars: int) -> str:
+    """Shortens text in the middle, since similar names tend to differ at an end."""
+    half = (max_chars - 1) // 2
+    return text if len(text) <= max_chars else f"{text[:half]}\N{HORIZONTAL ELLIPSIS}{text[-half:]}"
 
 
 def _distinct(items: Iterable[_Item]) -> list[_Item]:

@@ -19,7 +19,7 @@ _DONE: Final = b"[DONE]"
 
 
 class Client:
-    """Every request is greedy. One client serves any number of threads."""
+    """Sends greedy requests to one server. Thread-safe."""
 
     def __init__(
         self, url: str, *, model: str | None = None, key: str | None = None, timeout: float = TIMEOUT_SECONDS
@@ -29,7 +29,7 @@ class Client:
         self.dialect = Dialect()
 
     def adapt(self, stream: bool) -> None:
-        """Finds what the server takes, with a few short requests that also warm it up."""
+        """Finds which protocol extensions the server accepts, with a few short requests that also warm it up."""
 
         def attempt(dialect: Dialect) -> None:
             self._send(dialect.route, dialect.body(random_tokens(8), stream) | {"max_tokens": 4}, stream)
@@ -65,7 +65,7 @@ class Client:
         with self.endpoint.open(route, {"model": self.model, "temperature": 0, "stream": stream} | fields) as response:
             if stream and "event-stream" not in response.headers.get("Content-Type", ""):
                 raise BenchmarkError(f"{self.endpoint.url} did not stream its reply. Try --no-stream.")
-            # Chunks are only stamped as they come, so that decoding one never delays the stamp of another.
+            # Chunks are timestamped on arrival and decoded later, so that decoding never delays a timestamp.
             events = list(_events(response)) if stream else [(0.0, response.read())]
             ended = time.perf_counter()
             frames = [(arrived, self._checked(decode_frame(data))) for arrived, data in events if data != _DONE]

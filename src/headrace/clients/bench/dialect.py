@@ -1,4 +1,4 @@
-"""Which extensions of OpenAI's protocol a server takes."""
+"""Detects which extensions of the OpenAI protocol a server accepts."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -36,7 +36,7 @@ class Dialect:
         return body
 
     def notes(self) -> list[str]:
-        """How the work differs from what other servers get."""
+        """Returns notes on how this server's requests differ from the standard ones."""
         notes = {
             "It has no completions route, so prompts are chat messages.": self.chat,
             "It takes no token ids, so prompts are words of about one token each.": not self.token_ids,
@@ -46,7 +46,7 @@ class Dialect:
 
 
 def negotiate(attempt: Callable[[Dialect], object]) -> Dialect:
-    """The richest dialect for which `attempt` is not refused."""
+    """Returns the dialect with the most extensions for which `attempt` succeeds."""
 
     def accepted(dialect: Dialect) -> bool:
         with suppress(RefusedError):

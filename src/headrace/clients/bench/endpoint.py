@@ -1,4 +1,4 @@
-"""HTTP with a server, each call on a connection of its own."""
+"""A blocking HTTP client that opens a new connection for each call."""
 
 import http.client
 from collections.abc import Iterator

@@ -1,10 +1,10 @@
-"""What can go wrong in a benchmark."""
+"""The errors of `headrace bench`."""
 
 from headrace.core.errors import HeadraceError
 
 
 class BenchmarkError(HeadraceError):
-    """The run cannot give figures that mean anything."""
+    """The run cannot produce meaningful measurements."""
 
 
 class RefusedError(BenchmarkError):

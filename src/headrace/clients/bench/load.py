@@ -1,4 +1,4 @@
-"""Sends a workload's requests, each when it is due."""
+"""The load generator: sends each of a workload's requests at its arrival time."""
 
 import threading
 import time
@@ -11,14 +11,14 @@ from headrace.clients.bench.errors import BenchmarkError
 from headrace.clients.bench.reply import Reply
 from headrace.clients.bench.workloads import Workload, random_tokens
 
-Fields = Callable[[int], dict[str, Any]]  # more of a request's body, from its index
+Fields = Callable[[int], dict[str, Any]]  # extra fields for a request's body, given its index
 
 
 @dataclass
-class Run:
+class LoadRun:
     started: float
     seconds: float = 0.0  # from the first request's start to the last one's end
-    replies: list[tuple[float, Reply]] = field(default_factory=list)  # each with the time when it was asked for
+    replies: list[tuple[float, Reply]] = field(default_factory=list)  # each with its request's start time
     failures: list[str] = field(default_factory=list)
 
 
@@ -30,35 +30,35 @@ def run(
     fields: Fields = lambda _: {},
     prompts: Iterable[list[int]] | None = None,
     on_end: Callable[[], object] = lambda: None,
-) -> Run:
-    slots = threading.Semaphore(workload.clients)
-    outcome = Run(time.perf_counter())
+) -> LoadRun:
+    free_clients = threading.Semaphore(workload.clients)
+    outcome = LoadRun(time.perf_counter())
 
-    def request(prompt: list[int], extra: dict[str, Any], asked: float) -> None:
+    def request(prompt: list[int], extra: dict[str, Any], sent_at: float) -> None:
         try:
-            outcome.replies.append((asked, client.generate(prompt, workload.output, stream=stream, **extra)))
+            outcome.replies.append((sent_at, client.generate(prompt, workload.output, stream=stream, **extra)))
         except BenchmarkError as error:
             outcome.failures.append(str(error))
         finally:
             on_end()
-            slots.release()
+            free_clients.release()
 
     for index, (prompt, offset) in enumerate(
         zip(prompts or workload.fresh_prompts(), workload.arrivals(), strict=True)
     ):
         due = outcome.started + offset
         time.sleep(max(0, due - time.perf_counter()))
-        slots.acquire()
+        free_clients.acquire()
         # At a given rate, the wait for a free client is part of the latency. Leaving it out would hide an overload.
-        asked = due if workload.request_rate else time.perf_counter()
+        sent_at = due if workload.request_rate else time.perf_counter()
         # A daemon, so that Ctrl-C waits for no reply.
-        thread = threading.Thread(target=request, args=(prompt, fields(index), asked), daemon=True)
+        thread = threading.Thread(target=request, args=(prompt, fields(index), sent_at), daemon=True)
         try:
             thread.start()
         except RuntimeError:
             raise BenchmarkError("This machine allows no more threads. Lower --concurrency.") from None
     for _ in range(workload.clients):
-        slots.acquire()
+        free_clients.acquire()
     outcome.seconds = time.perf_counter() - outcome.started
     return outcome
 
@@ -66,7 +66,7 @@ def run(
 def measure(
     url: str, workload: Workload, *, fields: Fields = lambda _: {}, prompts: Iterable[list[int]] | None = None
 ) -> float:
-    """Tokens per second, unstreamed, from a server that must do exactly the work asked of it."""
+    """Returns the non-streaming throughput in tokens/s. Fails unless every reply has the requested token counts."""
     client = Client(url)
     client.generate(random_tokens(8), 4)  # wakes the server's threads
     outcome = run(client, workload, fields=fields, prompts=prompts)

@@ -1,4 +1,4 @@
-"""What one request did, and when."""
+"""One benchmark reply: its token counts and the arrival time of each chunk."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from headrace.clients.remote_replies import Frame, Usage
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
-    """Times are from `time.perf_counter`. A count is None where the server did not give it."""
+    """A finished reply. Times are from `time.perf_counter`. A count is None if the server did not report it."""
 
     text: str
     finish_reason: str | None
     prompt_tokens: int | None
     output_tokens: int | None
-    chunks: list[tuple[float, int | None]]  # when output arrived, and how many tokens had by then
+    chunks: list[tuple[float, int | None]]  # each chunk's arrival time and cumulative token count
     ended: float
 
     @classmethod
@@ -30,12 +30,12 @@ class Reply:
                 continue
             texts.append(frame.text)
             finish_reason = frame.choices[0].finish_reason or finish_reason
-            so_far = frame.usage.completion_tokens if frame.usage else None
+            cumulative = frame.usage.completion_tokens if frame.usage else None
             # A token may have no text. A closing chunk that only gives the total, though, brings no token.
-            counts_as_it_goes = counted or not chunks
-            if streamed and (frame.text or (counts_as_it_goes and so_far and so_far > counted)):
-                chunks.append((arrived, so_far))
-                counted = so_far or 0
+            reports_running_usage = counted or not chunks
+            if streamed and (frame.text or (reports_running_usage and cumulative and cumulative > counted)):
+                chunks.append((arrived, cumulative))
+                counted = cumulative or 0
         return cls(
             text="".join(texts),
             finish_reason=finish_reason,
@@ -47,17 +47,20 @@ class Reply:
 
     @property
     def counts_each_chunk(self) -> bool:
-        return len(self.chunks) == self.output_tokens or all(so_far for _, so_far in self.chunks)
+        return len(self.chunks) == self.output_tokens or all(cumulative for _, cumulative in self.chunks)
 
     def token_gaps(self) -> list[tuple[float, float]]:
-        """Seconds between tokens, each with how many tokens waited that long.
+        """Returns the inter-token latencies, as (seconds, number of tokens with that latency).
 
-        The tokens of one chunk share the wait before it. Where chunks are not counted, they are taken to be equal.
+        The tokens of one chunk share the wait before it. Chunks without token counts are assumed to be equal in size.
         """
         if self.output_tokens is None or not self.chunks:
             return []
         each = self.output_tokens / len(self.chunks)
-        counted = all(so_far for _, so_far in self.chunks)
-        marks = [(when, so_far if counted and so_far else each * n) for n, (when, so_far) in enumerate(self.chunks, 1)]
+        counted = all(cumulative for _, cumulative in self.chunks)
+        marks = [
+            (when, cumulative if counted and cumulative else each * n)
+            for n, (when, cumulative) in enumerate(self.chunks, 1)
+        ]
         steps = [(end - start, after - before) for (start, before), (end, after) in pairwise(marks)]
         return [(seconds / tokens, tokens) for seconds, tokens in steps if tokens > 0]

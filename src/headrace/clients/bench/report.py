@@ -1,4 +1,4 @@
-"""Shows results to a reader: as tables in a terminal, and as a chart."""
+"""Presents benchmark results as terminal tables and as a chart."""
 
 from collections.abc import Iterator
 
@@ -7,15 +7,15 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from headrace.clients.bench.chart import Bar, Column, draw
-from headrace.clients.bench.results import Latency, Result
-from headrace.clients.bench.wording import figure
+from headrace.clients.bench.chart import Bar, Column, render_svg
+from headrace.clients.bench.formatting import format_number
+from headrace.clients.bench.results import BenchResult, LatencyStats
 from headrace.clients.bench.workloads import Workload
 from headrace.clients.remote import printable
 
 
-def tables(results: list[Result]) -> Iterator[RenderableType]:
-    """One for each workload, with the notes on its figures below it."""
+def tables(results: list[BenchResult]) -> Iterator[RenderableType]:
+    """Yields a table for each workload, followed by the notes on its results."""
     for name, members in _by_workload(results).items():
         workload = members[0].workload
         yield Text(printable(f"{name}: {workload.describe()}"), "bold")
@@ -29,8 +29,8 @@ def tables(results: list[Result]) -> Iterator[RenderableType]:
             table.add_row(
                 Text(printable(result.name)),
                 f"{figures.completed}/{workload.requests}",
-                figure(figures.tokens_per_second),
-                figure(figures.completed / figures.seconds),
+                format_number(figures.tokens_per_second),
+                format_number(figures.completed / figures.seconds),
                 _percentiles(figures.first_token_ms),
                 _percentiles(figures.inter_token_ms),
             )
@@ -40,7 +40,7 @@ def tables(results: list[Result]) -> Iterator[RenderableType]:
         yield ""
 
 
-def chart(results: list[Result]) -> str:
+def chart(results: list[BenchResult]) -> str:
     units = sorted({result.workload.unit for result in results})
     rates = f"Throughput in {' or, with 1 out, '.join(units)} (higher is better)"
     bars = []
@@ -56,12 +56,12 @@ def chart(results: list[Result]) -> str:
                     bars.append(Bar(result.name, column, latency.p50, group, flagged, scale=title))
     models = ", ".join(dict.fromkeys(result.model.rstrip("/").rpartition("/")[2] for result in results))
     footnote = "* Requests failed, or the work differed: see the notes in the results."
-    return draw(models, bars, footnote if any(bar.flagged for bar in bars) else "")
+    return render_svg(models, bars, footnote if any(bar.flagged for bar in bars) else "")
 
 
-def _by_workload(results: list[Result]) -> dict[str, list[Result]]:
-    """Different work never stands side by side: where it shares a name, the names are numbered."""
-    groups: dict[str, dict[Workload, list[Result]]] = {}
+def _by_workload(results: list[BenchResult]) -> dict[str, list[BenchResult]]:
+    """Groups results by workload. Different workloads that share a name are kept apart, and numbered."""
+    groups: dict[str, dict[Workload, list[BenchResult]]] = {}
     for result in results:
         groups.setdefault(result.workload_name, {}).setdefault(result.workload, []).append(result)
     return {
@@ -71,5 +71,5 @@ def _by_workload(results: list[Result]) -> dict[str, list[Result]]:
     }
 
 
-def _percentiles(latency: Latency | None) -> str:
-    return "/".join(map(figure, (latency.p50, latency.p90, latency.p99))) if latency else figure(None)
+def _percentiles(latency: LatencyStats | None) -> str:
+    return "/".join(map(format_number, (latency.p50, latency.p90, latency.p99))) if latency else format_number(None)

@@ -1,4 +1,4 @@
-"""Runs workloads on servers in turn, and shows how far it is."""
+"""Runs each workload on each server, with a progress bar."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -8,18 +8,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from headrace.clients.bench import load
 from headrace.clients.bench.client import Client
-from headrace.clients.bench.results import Result, summarise
+from headrace.clients.bench.results import BenchResult, summarize
 from headrace.clients.bench.workloads import Workload
 from headrace.clients.remote import printable
 
 
-def run_all(servers: dict[str, Client], workloads: dict[str, Workload], stream: bool) -> Iterator[Result]:
-    """A machine's speed drifts, so all servers do one workload before any does the next."""
+def run_all(servers: dict[str, Client], workloads: dict[str, Workload], stream: bool) -> Iterator[BenchResult]:
+    """Yields the results. All servers run one workload before the next starts, because a machine's speed drifts."""
     for client in servers.values():
         client.adapt(stream)
     for workload_name, workload in workloads.items():
         for name, client in servers.items():
-            yield Result(
+            yield BenchResult(
                 name=name,
                 url=client.endpoint.url,
                 model=client.model,
@@ -27,13 +27,13 @@ def run_all(servers: dict[str, Client], workloads: dict[str, Workload], stream: 
                 streamed=stream,
                 workload_name=workload_name,
                 workload=workload,
-                figures=summarise(
+                figures=summarize(
                     _run(f"{name}: {workload_name}", client, workload, stream), workload, client.dialect.notes()
                 ),
             )
 
 
-def _run(label: str, client: Client, workload: Workload, stream: bool) -> load.Run:
+def _run(label: str, client: Client, workload: Workload, stream: bool) -> load.LoadRun:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     # Redrawn rarely, because the server may share these cores.

@@ -1,4 +1,4 @@
-"""What a benchmark asks of a server."""
+"""Benchmark workloads: the number, lengths and arrival times of the requests."""
 
 import random
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import Final
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     requests: int
-    clients: int  # the most requests in flight
+    clients: int  # maximum requests in flight
     common_prefix: int = 0
     own_prompt: int
     output: int
@@ -31,14 +31,17 @@ class Workload:
         return "prompt tokens/s" if self.rates_prompt else "output tokens/s"
 
     def fresh_prompts(self, prefix: list[int] | None = None) -> Iterator[list[int]]:
-        """Unseeded, so that no server finds them in its cache from an earlier run."""
+        """Yields random prompts.
+
+        They are unseeded, so that no server has them in its prefix cache from an earlier run.
+        """
         common = prefix or random_tokens(self.common_prefix)
         return (common + random_tokens(self.own_prompt) for _ in range(self.requests))
 
     def arrivals(self) -> list[float]:
-        """When each request is due, in seconds from the start: a Poisson process, if there is a rate."""
-        draw, rate = random.Random(self.seed).expovariate, self.request_rate
-        return list(accumulate((draw(rate) if rate else 0.0 for _ in range(self.requests - 1)), initial=0.0))
+        """Returns each request's arrival time in seconds from the start: a Poisson process, if there is a rate."""
+        sample_gap, rate = random.Random(self.seed).expovariate, self.request_rate
+        return list(accumulate((sample_gap(rate) if rate else 0.0 for _ in range(self.requests - 1)), initial=0.0))
 
     def describe(self) -> str:
         shares = self.common_prefix and self.own_prompt
@@ -56,5 +59,5 @@ WORKLOADS: Final = {
 
 
 def random_tokens(count: int) -> list[int]:
-    """Ids that are ordinary text in any real vocabulary."""
+    """Returns random ids that are ordinary tokens in any real vocabulary."""
     return random.choices(range(300, 20_000), k=count)

@@ -7,18 +7,18 @@ import httpx2
 import msgspec
 
 from headrace.clients.chat.screen import Screen
-from headrace.clients.connection import Connection, ServerError, error_fields
+from headrace.clients.connection import ModelConnection, ServerError, error_fields
 from headrace.clients.remote_replies import Message, Usage, decode_frame
 
 
 class ContextFullError(ServerError):
-    """The conversation has outgrown the model."""
+    """The conversation exceeds the model's context length."""
 
 
 class Answer:
-    """It keeps what had arrived if `stream` is cancelled."""
+    """One streamed answer. The text received so far is kept if `stream` is cancelled."""
 
-    def __init__(self, connection: Connection, screen: Screen) -> None:
+    def __init__(self, connection: ModelConnection, screen: Screen) -> None:
         self.text = ""
         self.finish_reason: str | None = None
         self.usage = Usage()
@@ -31,10 +31,10 @@ class Answer:
         connection = self._connection
         async with connection.open("/v1/chat/completions", msgspec.json.encode(body)) as response:
             if response.status_code != 200:
-                raise self._refusal(response.status_code, await response.aread())
+                raise self._http_error(response.status_code, await response.aread())
             async for event in httpx2.EventSource(response):
                 if event.data not in ("", "[DONE]"):
-                    self._take(event.data)
+                    self._handle_chunk(event.data)
         if self.finish_reason in (None, "abort", "error"):
             raise ServerError(f"{connection.name} ended the answer before it was finished.")
 
@@ -47,7 +47,7 @@ class Answer:
             parts.append(f"{(tokens - 1) / decoding:,.1f} tokens/s")
         return "; ".join(parts)
 
-    def _take(self, data: str) -> None:
+    def _handle_chunk(self, data: str) -> None:
         chunk = decode_frame(data)
         if chunk.error:
             message = self._connection.quote(error_fields(data.encode())["message"])
@@ -64,7 +64,7 @@ class Answer:
                 self._screen.reasoning(reasoning)
                 self._screen.answer(text)
 
-    def _refusal(self, status: int, content: bytes) -> ServerError:
+    def _http_error(self, status: int, content: bytes) -> ServerError:
         error = error_fields(content)
         if error.get("code") == "context_length_exceeded" or "context length" in error["message"]:
             return ContextFullError(self._connection.quote(error["message"]))

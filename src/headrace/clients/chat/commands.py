@@ -10,7 +10,7 @@ from typing import Final
 
 import msgspec
 
-from headrace.clients.chat.conversation import Conversation
+from headrace.clients.chat.conversation import ChatHistory
 from headrace.core.errors import HeadraceError
 
 HELP: Final = """\
@@ -30,29 +30,29 @@ class CommandError(HeadraceError):
     """A command was mistyped, or has nothing to work on."""
 
 
-def _undo(conversation: Conversation, _: str) -> str:
-    if conversation.take_back() is None:
+def _undo(conversation: ChatHistory, _: str) -> str:
+    if conversation.pop_question() is None:
         raise CommandError("There is nothing to undo.")
     return "The last question is forgotten."
 
 
-def _trim(conversation: Conversation, _: str) -> str:
+def _trim(conversation: ChatHistory, _: str) -> str:
     before = len(conversation.turns)
     del conversation.turns[: (before + 1) // 2]
     return f"Turns kept: {len(conversation.turns)} of {before}."
 
 
-def _clear(conversation: Conversation, _: str) -> str:
+def _clear(conversation: ChatHistory, _: str) -> str:
     conversation.turns, conversation.unanswered = [], None
     return "The conversation is forgotten."
 
 
-def _system(conversation: Conversation, text: str) -> str:
+def _system(conversation: ChatHistory, text: str) -> str:
     conversation.system = text
     return "The system prompt is set." if text else "The system prompt is removed."
 
 
-def _set(conversation: Conversation, text: str) -> str:
+def _set(conversation: ChatHistory, text: str) -> str:
     name, value = re.split(r"\s*=|\s|$", text, maxsplit=1)
     name, fields = name.replace("-", "_"), conversation.fields
     if name and not name.isidentifier():
@@ -68,17 +68,17 @@ def _set(conversation: Conversation, text: str) -> str:
 
 
 def _value(text: str) -> object:
-    """JSON, or Python's spelling of it such as `.5` and `True`. Anything else is the text itself."""
+    """Parses JSON, or a Python literal such as `.5` or `True`. Returns any other text unchanged."""
     with suppress(msgspec.DecodeError, RecursionError):
         return msgspec.json.decode(text)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        with warnings.catch_warnings(action="ignore"):  # of an escape that Python does not know
+        with warnings.catch_warnings(action="ignore"):  # an unknown escape would print a warning
             literal = ast.literal_eval(text)
         return msgspec.json.decode(json.dumps(literal))
     return text
 
 
-COMMANDS: Final[dict[str, Callable[[Conversation, str], str]]] = {
+COMMANDS: Final[dict[str, Callable[[ChatHistory, str], str]]] = {
     "/help": lambda *_: HELP,
     "/?": lambda *_: HELP,
     "/undo": _undo,

@@ -1,4 +1,4 @@
-"""What a chat remembers."""
+"""The state of a chat: its system prompt, request fields and history."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,9 +10,9 @@ class Turn(NamedTuple):
 
 
 @dataclass
-class Conversation:
+class ChatHistory:
     system: str
-    fields: dict[str, Any]  # of each request's body
+    fields: dict[str, Any]  # added to each request's body
     turns: list[Turn] = field(default_factory=list)
     unanswered: str | None = None  # the last question, if it got no answer
 
@@ -29,12 +29,12 @@ class Conversation:
         return self.fields | {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
 
     def record(self, question: str, answer: str) -> None:
-        """Chat templates want the roles to alternate, so a question with no answer stays out."""
+        """Adds a turn to the history. An unanswered question is left out, because templates need alternating roles."""
         self.unanswered = None if answer else question
         if answer:
             self.turns.append(Turn(question, answer))
 
-    def take_back(self) -> str | None:
-        """Forget the last question and its answer, and return the question."""
+    def pop_question(self) -> str | None:
+        """Removes the last question and its answer, and returns the question."""
         question, self.unanswered = self.unanswered, None
         return question or (self.turns.pop().question if self.turns else None)

@@ -14,8 +14,8 @@ class Keyboard:
         self.interactive = sys.stdin.isatty()
         if isinstance(sys.stdin, TextIOWrapper):
             sys.stdin.reconfigure(encoding=None if self.interactive else "utf-8-sig", errors="replace", newline=None)
-        self._edits = self.interactive and sys.stdout.isatty()
-        if self._edits:
+        self._uses_readline = self.interactive and sys.stdout.isatty()
+        if self._uses_readline:
             with suppress(ImportError):  # some builds of Python lack it
                 import readline
 
@@ -23,7 +23,7 @@ class Keyboard:
                 readline.parse_and_bind("set disable-completion on")  # a tab is text
 
     def message(self) -> str:
-        """A line that ends in a backslash goes on. Raises `EOFError` at the end of the input."""
+        """Reads one message. A trailing backslash continues the line. Raises `EOFError` at the end of the input."""
         lines = [self._line(">>> ")]
         while lines[-1].endswith("\\"):
             lines[-1] = lines[-1][:-1]
@@ -37,7 +37,7 @@ class Keyboard:
         return sys.stdin.read()
 
     def _line(self, prompt: str) -> str:
-        if self._edits:
+        if self._uses_readline:
             return input(prompt)
         if self.interactive:
             print(prompt, end="", file=sys.stderr, flush=True)

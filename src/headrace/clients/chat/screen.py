@@ -1,4 +1,4 @@
-"""Answers go to the standard output, and all else to the standard error, so that a pipe gets the answers alone."""
+"""Prints answers to stdout and everything else to stderr, so that a pipe receives only the answers."""
 
 import sys
 from io import TextIOWrapper
@@ -6,8 +6,9 @@ from typing import Final, Literal
 
 from rich.console import Console
 
-# C0 and C1 begin every sequence that a terminal obeys. Emoji and many scripts need the other unprintable characters.
-_DISARMED: Final = dict.fromkeys([*range(0x20), *range(0x7F, 0xA0)], "\N{REPLACEMENT CHARACTER}") | {
+# Every terminal escape sequence starts with a C0 or C1 character. Other unprintable characters are kept, because emoji
+# and many scripts need them.
+_CONTROL_REPLACEMENTS: Final = dict.fromkeys([*range(0x20), *range(0x7F, 0xA0)], "\N{REPLACEMENT CHARACTER}") | {
     ord("\n"): "\n",
     ord("\t"): "\t",
     ord("\r"): "",
@@ -18,51 +19,51 @@ class Screen:
     def __init__(self) -> None:
         if isinstance(sys.stdout, TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
-        self._aside = Console(stderr=True, highlight=False)
+        self._stderr = Console(stderr=True, highlight=False)
         self._open: Literal["reasoning", "answer"] | None = None
         self._mid_line = False
 
     def reasoning(self, text: str) -> None:
         if text := self._continue("reasoning", text):
-            self._aside.out(text, style="dim italic", end="")
+            self._stderr.out(text, style="dim italic", end="")
 
     def answer(self, text: str) -> None:
         if text := self._continue("answer", text):
             print(text, end="", flush=True)
 
     def end(self) -> None:
-        """Close the line that an answer or its reasoning has left open."""
+        """Ends the line that an answer or its reasoning has left open."""
         if self._mid_line:
             print(file=sys.stdout if self._open == "answer" else sys.stderr, flush=True)
         self._open, self._mid_line = None, False
 
     def interrupted(self) -> None:
-        """The terminal has echoed `^C`."""
+        """Starts a new line after the terminal has echoed `^C`."""
         if not self._mid_line:
-            self._aside.out("")
+            self._stderr.out("")
         self.end()
 
     def hint(self, text: str) -> None:
-        """For a person who watches. It stays out of logs."""
-        if self._aside.is_terminal:
+        """Prints a note only if stderr is a terminal, so that it stays out of logs."""
+        if self._stderr.is_terminal:
             self.note(text)
 
     def note(self, text: str, style: str = "dim") -> None:
         self.end()
-        self._aside.out(text.translate(_DISARMED), style=style)
+        self._stderr.out(text.translate(_CONTROL_REPLACEMENTS), style=style)
 
     def problem(self, text: str) -> None:
         self.note(text, "red")
 
     def _continue(self, part: Literal["reasoning", "answer"], text: str) -> str:
-        text = text.translate(_DISARMED)
+        text = text.translate(_CONTROL_REPLACEMENTS)
         if part != self._open:
             if not (text := text.lstrip("\n")):
                 return ""
             after_reasoning = self._open == "reasoning"
             self.end()
             if part == "reasoning" or after_reasoning:
-                self._aside.out("" if after_reasoning else "Thinking:", style="dim")
+                self._stderr.out("" if after_reasoning else "Thinking:", style="dim")
             self._open = part
         if text:
             self._mid_line = not text.endswith("\n")

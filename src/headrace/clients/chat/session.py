@@ -1,4 +1,4 @@
-"""The chat's loop: read a message, and obey it or answer it."""
+"""The chat loop: reads each message, and either runs it as a command or sends it to the model."""
 
 import asyncio
 import re
@@ -6,20 +6,20 @@ from typing import Final
 
 from headrace.clients.chat.answer import Answer, ContextFullError
 from headrace.clients.chat.commands import COMMANDS, CommandError
-from headrace.clients.chat.conversation import Conversation
+from headrace.clients.chat.conversation import ChatHistory
 from headrace.clients.chat.keyboard import Keyboard
 from headrace.clients.chat.screen import Screen
-from headrace.clients.connection import Connection, ServerError, connect
+from headrace.clients.connection import ModelConnection, ServerError, connect
 from headrace.clients.remote import Remote
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import HeadraceError
 
-_COMMAND: Final = re.compile(r"(/\w+|/\?)(?:\s+(.*))?", re.DOTALL)  # a path, such as /usr/bin, is none
+_COMMAND: Final = re.compile(r"(/\w+|/\?)(?:\s+(.*))?", re.DOTALL)  # does not match a path such as /usr/bin
 _MAKE_ROOM: Final = "/trim makes room, and /clear starts afresh"
 
 
-def run_chat(target: Remote | ServerArgs, conversation: Conversation, once: bool) -> bool:
-    """Whether all went well. A person has seen each problem, so only a script is told of them."""
+def run_chat(target: Remote | ServerArgs, conversation: ChatHistory, once: bool) -> bool:
+    """Runs the chat, and returns whether it succeeded. An interactive chat always does, as its user saw each error."""
     screen, keyboard = Screen(), Keyboard()
     if isinstance(target, ServerArgs):
         screen.hint(f"Loading {target.model_path}")
@@ -28,7 +28,7 @@ def run_chat(target: Remote | ServerArgs, conversation: Conversation, once: bool
         if not models and "model" not in conversation.fields:
             raise HeadraceError(f"{connection.name} lists no model. Name one with --model.")
         model = conversation.fields.setdefault("model", models[0] if models else "")
-        session = _Session(connection, runner, conversation, screen)
+        session = _ChatSession(connection, runner, conversation, screen)
         if once:
             session.ask_once(keyboard.everything())
             return True
@@ -37,9 +37,9 @@ def run_chat(target: Remote | ServerArgs, conversation: Conversation, once: bool
         return session.run(keyboard) or keyboard.interactive
 
 
-class _Session:
+class _ChatSession:
     def __init__(
-        self, connection: Connection, runner: asyncio.Runner, conversation: Conversation, screen: Screen
+        self, connection: ModelConnection, runner: asyncio.Runner, conversation: ChatHistory, screen: Screen
     ) -> None:
         self._connection = connection
         self._runner = runner
@@ -47,23 +47,23 @@ class _Session:
         self._screen = screen
 
     def run(self, keyboard: Keyboard) -> bool:
-        screen, faultless = self._screen, True
+        screen, succeeded = self._screen, True
         while True:
             try:
                 if (message := keyboard.message()).strip() in ("/exit", "/quit"):
-                    return faultless
-                self._take(message)
+                    return succeeded
+                self._handle(message)
             except EOFError:
                 if keyboard.interactive:
                     screen.note("")
-                return faultless
+                return succeeded
             except KeyboardInterrupt:
                 if not keyboard.interactive:
                     raise
                 screen.interrupted()
             except (ServerError, CommandError) as error:
-                faultless = False
-                screen.problem(self._advised(error))
+                succeeded = False
+                screen.problem(self._with_advice(error))
 
     def ask_once(self, question: str) -> None:
         if not question.strip():
@@ -73,17 +73,17 @@ class _Session:
         finally:
             self._screen.end()
 
-    def _take(self, message: str) -> None:
+    def _handle(self, message: str) -> None:
         command = _COMMAND.fullmatch(message.strip())
         if command is None:
             if message.strip():
                 self._ask(message[1:] if message.startswith("//") else message)
         elif command[1] == "/retry":
-            if (question := self._conversation.take_back()) is None:
+            if (question := self._conversation.pop_question()) is None:
                 raise CommandError("There is nothing to retry.")
             self._ask(question)
-        elif obey := COMMANDS.get(command[1]):
-            self._screen.note(obey(self._conversation, command[2] or ""))
+        elif handler := COMMANDS.get(command[1]):
+            self._screen.note(handler(self._conversation, command[2] or ""))
         else:
             raise CommandError(f"{command[1]} is not a command. /help lists them.")
 
@@ -91,20 +91,20 @@ class _Session:
         conversation, answer = self._conversation, Answer(self._connection, self._screen)
         try:
             self._runner.run(answer.stream(conversation.body(question)))
-        finally:  # the model is later shown as much of the answer as the user was
+        finally:  # the history keeps exactly the part of the answer that the user saw
             conversation.record(question, answer.text)
         self._screen.end()
         if answer.finish_reason == "length":
-            self._screen.note(self._why_cut(answer), "yellow")
+            self._screen.note(self._truncation_note(answer), "yellow")
         self._screen.hint(answer.timings() + "\n")
 
-    def _why_cut(self, answer: Answer) -> str:
+    def _truncation_note(self, answer: Answer) -> str:
         limit = self._conversation.fields.get(self._conversation.limit_field or "")
         if isinstance(limit, int) and answer.usage.completion_tokens in (None, 0, limit):
             return f"The answer was cut at its limit of {limit:,} tokens."
         return f"The answer was cut: the context is full, or the server allows no more. {_MAKE_ROOM}."
 
-    def _advised(self, error: HeadraceError) -> str:
+    def _with_advice(self, error: HeadraceError) -> str:
         if not isinstance(error, ContextFullError):
             return f"{error}\n/retry asks again." if isinstance(error, ServerError) else str(error)
         remedies = ["/trim forgets older turns"] if self._conversation.turns else []

@@ -1,1 +1,1 @@
-"""Chat templates, and the parsers that read what a chat model writes."""
+"""Chat templates, and the reasoning and tool-call parsers for a chat model's output."""

@@ -1,4 +1,4 @@
-"""Carries a conversation's images through the code that edits its text, and through its template."""
+"""Tracks the position of each image while a conversation is normalized and rendered by the chat template."""
 
 from itertools import accumulate
 from typing import Final
@@ -8,7 +8,7 @@ from headrace.text.chat.message import IMAGE_MARK, Message
 
 __all__ = ["BARE_TEMPLATE", "IMAGE_MARK", "as_parts", "find_images", "take_images"]
 
-# For a model that has no template: each message's images, and then its text.
+# The fallback for a model that has no chat template: each message's images, and then its text.
 BARE_TEMPLATE: Final = (
     "{{ bos_token }}{% for message in messages %}"
     "{% if message.content is string %}{{ message.content }}{% else %}"
@@ -20,7 +20,7 @@ BARE_TEMPLATE: Final = (
 
 
 def take_images(messages: list[Message]) -> tuple[list[Message], list[str]]:
-    """The messages with a mark in place of each image part, and those parts' URLs."""
+    """Returns the messages with `IMAGE_MARK` in place of each image part, and the URLs of those parts."""
     urls: list[str] = []
 
     def marked(part: object, where: str) -> object:
@@ -49,7 +49,7 @@ def take_images(messages: list[Message]) -> tuple[list[Message], list[str]]:
 
 
 def as_parts(content: str) -> list[dict[str, str]]:
-    """The form in which templates read images. Each mark stays, behind its image, for `find_images`."""
+    """Splits text into the content parts that templates expect. Each mark stays after its image, for `find_images`."""
     first, *later = content.split(IMAGE_MARK)
     parts = [{"type": "text", "text": first}] if first or not later else []
     for text in later:
@@ -58,7 +58,10 @@ def as_parts(content: str) -> list[dict[str, str]]:
 
 
 def find_images(prompt: str, marker: str, count: int) -> tuple[str, list[int]]:
-    """The prompt without its marks, and which of its `marker`s the template wrote. A user's text may spell others."""
+    """Removes the image marks, and finds which occurrences of `marker` the template wrote for an image.
+
+    Returns the prompt and the index of each such occurrence. Any other occurrence comes from a user's text.
+    """
     pieces = prompt.split(IMAGE_MARK)
     markers = [piece.count(marker) for piece in pieces[:-1]]
     if len(markers) != count or not all(markers):

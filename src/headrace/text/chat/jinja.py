@@ -16,13 +16,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from headrace.core.errors import InvalidRequestError
 from headrace.utils.cancellation import check_cancelled
 
-MAX_RENDER_SECONDS: Final = 5  # of CPU time, for one render. Some templates take the square of the number of messages.
+MAX_RENDER_SECONDS: Final = 5  # CPU time per render. Some templates are quadratic in the number of messages.
 
 _CHECK_EVERY_SECONDS: Final = 0.01
 _BEYOND_ASCII: Final = re.compile(r"[^\x00-\x7e\ud800-\udfff]+")
 
 
-class _Budget:
+class _RenderBudget:
     def __init__(self) -> None:
         self._deadline = time.thread_time() + MAX_RENDER_SECONDS
         self._next_check = 0.0
@@ -37,7 +37,7 @@ class _Budget:
             raise TemplateTooSlowError(problem, "messages")
 
 
-_budget: Final[ContextVar[_Budget | None]] = ContextVar("budget", default=None)
+_budget: Final[ContextVar[_RenderBudget | None]] = ContextVar("budget", default=None)
 
 
 class TemplateTooSlowError(InvalidRequestError):
@@ -46,8 +46,8 @@ class TemplateTooSlowError(InvalidRequestError):
 
 @contextmanager
 def render_budget() -> Iterator[None]:
-    """A template that is rendered inside stops at the limit of time, or when its caller is cancelled."""
-    token = _budget.set(_Budget())
+    """Makes a render inside the block stop at the time limit, or when its caller is cancelled."""
+    token = _budget.set(_RenderBudget())
     try:
         yield
     finally:
@@ -67,16 +67,16 @@ class _GenerationTag(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Remembers its verdicts, which depend only on a type and a name. Reaching them is most of a template's time."""
+    """Caches the attribute checks, which depend only on a type and a name, and otherwise dominate render time."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._verdicts: dict[tuple[type, str], bool] = {}
+        self._is_safe: dict[tuple[type, str], bool] = {}
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if (key := (type(obj), attr)) not in self._verdicts:
-            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
-        return self._verdicts[key]
+        if (key := (type(obj), attr)) not in self._is_safe:
+            self._is_safe[key] = super().is_safe_attribute(obj, attr, value)
+        return self._is_safe[key]
 
 
 def compile_template(source: str) -> Template:
@@ -91,14 +91,14 @@ def compile_template(source: str) -> Template:
     return environment.from_string(tree, globals={"raise_exception": _raise, "strftime_now": _format_now})
 
 
-@pass_context  # Jinja would otherwise call it once, while compiling.
+@pass_context  # Without this, Jinja would call the filter only once, at compile time.
 def _check_budget(*_: object) -> None:
     if budget := _budget.get():
         budget.check()
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys. No model was trained on that output."""
     text = json.dumps(value, ensure_ascii=False, indent=indent, **options)
     # Lone surrogates stay as they are, because they stand for images and masked characters.
     return _BEYOND_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], text) if ensure_ascii else text

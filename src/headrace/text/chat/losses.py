@@ -1,4 +1,4 @@
-"""Finds what a template drops of a conversation, by rendering a copy in which each text, call and tool is a tag."""
+"""Finds the parts of a conversation that a chat template silently drops."""
 
 import re
 from typing import Any, Final, Literal, NamedTuple
@@ -10,16 +10,19 @@ _TAG: Final = re.compile(r"headrace(\d+)tag")
 
 class Item(NamedTuple):
     kind: Literal["text", "call", "tool"]
-    position: int  # of the message or the tool
+    position: int  # the index of the message or the tool
 
 
 class Outline:
-    def __init__(self, plain: list[Message], tools: list[dict[str, Any]] | None) -> None:
+    """A copy of a conversation in which each text, tool call and tool is replaced with a unique tag."""
+
+    def __init__(self, normalized: list[Message], tools: list[dict[str, Any]] | None) -> None:
         self._items: list[Item] = []
-        self.messages = [self._message(index, message) for index, message in enumerate(plain)]
+        self.messages = [self._message(index, message) for index, message in enumerate(normalized)]
         self.tools = tools and [self._tool(index, tool) for index, tool in enumerate(tools)]
 
     def missing_from(self, prompt: str) -> list[Item]:
+        """Returns the items whose tags are absent from `prompt`, the rendering of this copy."""
         shown = set(map(int, _TAG.findall(prompt)))
         return [item for number, item in enumerate(self._items) if number not in shown]
 
@@ -29,17 +32,17 @@ class Outline:
 
     def _message(self, index: int, message: Message) -> Message:
         text = message["content"]
-        has_words = bool(text) and not text.isspace() and bool(text.strip(IMAGE_MARK))
-        outline = message | {"content": self._tag(Item("text", index)) if has_words else text}
+        has_text = bool(text) and not text.isspace() and bool(text.strip(IMAGE_MARK))
+        tagged = message | {"content": self._tag(Item("text", index)) if has_text else text}
         if "tool_calls" in message:
-            outline["tool_calls"] = [self._call(index, call) for call in message["tool_calls"]]
-        return outline
+            tagged["tool_calls"] = [self._call(index, call) for call in message["tool_calls"]]
+        return tagged
 
     def _call(self, index: int, call: dict[str, Any]) -> dict[str, Any]:
         arguments = {"key": self._tag(Item("call", index))}
         if isinstance(function := call.get("function"), dict):
             return call | {"function": function | {"arguments": arguments}}
-        # A call of an unknown form is shown only by a template that prints all of it.
+        # A call in an unknown format appears only if the template prints the whole call.
         return call | ({"arguments": arguments} if "arguments" in call else arguments)
 
     def _tool(self, index: int, tool: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Chat messages in the one form that templates expect."""
+"""Validates chat messages, and normalizes them to the one form that chat templates expect."""
 
 import json
 from itertools import groupby
@@ -12,19 +12,19 @@ from headrace.utils.cancellation import check_cancelled
 Message = dict[str, Any]
 
 ROLES: Final = ("system", "developer", "user", "assistant", "tool")
-# Stands for an image in a message's text. No request can hold half a surrogate pair, so no text can pass for it.
+# Marks an image's position in a message's text. No request can contain a lone surrogate, so no text can forge it.
 IMAGE_MARK: Final = "\ud800"
 
 _REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning")
-_OLDER_CALL_ID: Final = "call00000"
+_LEGACY_CALL_ID: Final = "call00000"
 
 
 def plain_messages(messages: list[Message]) -> list[Message]:
-    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [_normalize_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
-def with_arguments_as_text(plain: Message) -> Message:
-    """For a template that joins each call's type and arguments to its markers with `+`."""
+def with_arguments_as_text(normalized: Message) -> Message:
+    """Serializes tool-call arguments to JSON, for a template that concatenates them with `+`."""
 
     def as_text(call: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(function := call.get("function"), dict):
@@ -32,71 +32,79 @@ def with_arguments_as_text(plain: Message) -> Message:
         arguments = json.dumps(function.get("arguments") or {}, ensure_ascii=False)
         return call | {"type": "function", "function": function | {"arguments": arguments}}
 
-    return plain | {"tool_calls": list(map(as_text, plain["tool_calls"]))} if "tool_calls" in plain else plain
+    return (
+        normalized | {"tool_calls": list(map(as_text, normalized["tool_calls"]))}
+        if "tool_calls" in normalized
+        else normalized
+    )
 
 
-def _plain_message(message: Any, where: str) -> Message:
-    """A copy with text content, no nulls, and tool arguments as objects."""
+def _normalize_message(message: Any, where: str) -> Message:
+    """Returns a copy with string content, no nulls, and tool-call arguments as objects."""
     check_cancelled()
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise _refuse(f"{where} must be an object with a role")
-    plain = {key: value for key, value in message.items() if value is not None}
-    if plain["role"] == "user" and "content" not in plain:  # a misspelt key must not ask an empty question
-        raise _refuse(f"{where} is a user's message with no content")
-    plain["content"] = _plain_content(plain.get("content", ""), f"{where}.content")
-    if "audio" in plain:
-        raise _refuse(f"{where}.audio is given, but this server takes no audio")
-    if refusal := plain.pop("refusal", None):
-        plain["content"] = "\n".join(filter(None, (plain["content"], _plain_content(refusal, f"{where}.refusal"))))
-    if function := plain.pop("function_call", None):  # OpenAI's older form of a call
-        match plain.get("tool_calls") or None:
+        raise _invalid(f"{where} must be an object with a role")
+    normalized = {key: value for key, value in message.items() if value is not None}
+    if normalized["role"] == "user" and "content" not in normalized:  # a misspelt key must not ask an empty question
+        raise _invalid(f"{where} is a user's message with no content")
+    normalized["content"] = _normalize_content(normalized.get("content", ""), f"{where}.content")
+    if "audio" in normalized:
+        raise _invalid(f"{where}.audio is given, but this server takes no audio")
+    if refusal := normalized.pop("refusal", None):
+        normalized["content"] = "\n".join(
+            filter(None, (normalized["content"], _normalize_content(refusal, f"{where}.refusal")))
+        )
+    if function := normalized.pop("function_call", None):  # OpenAI's older form of a call
+        match normalized.get("tool_calls") or None:
             case None:
-                plain["tool_calls"] = [{"id": _OLDER_CALL_ID, "type": "function", "function": function}]
+                normalized["tool_calls"] = [{"id": _LEGACY_CALL_ID, "type": "function", "function": function}]
             case [{"function": first}, *_] if first == function:
                 pass  # The client sends both forms of one call.
             case _:
-                raise _refuse(f"{where} has a function_call that is not the first of its tool_calls")
-    if plain["role"] == "function":
-        plain |= {"role": "tool", "tool_call_id": _OLDER_CALL_ID}
-    if calls := plain.pop("tool_calls", None):
+                raise _invalid(f"{where} has a function_call that is not the first of its tool_calls")
+    if normalized["role"] == "function":
+        normalized |= {"role": "tool", "tool_call_id": _LEGACY_CALL_ID}
+    if calls := normalized.pop("tool_calls", None):
         if not isinstance(calls, list):
-            raise _refuse(f"{where}.tool_calls must be a list")
-        plain["tool_calls"] = [_plain_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
-    if key := next((key for key in _REASONING_KEYS if key in plain), None):
-        plain = {"reasoning_content": plain[key], "thinking": plain[key]} | plain
-    return plain
+            raise _invalid(f"{where}.tool_calls must be a list")
+        normalized["tool_calls"] = [
+            _normalize_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)
+        ]
+    if key := next((key for key in _REASONING_KEYS if key in normalized), None):
+        normalized = {"reasoning_content": normalized[key], "thinking": normalized[key]} | normalized
+    return normalized
 
 
-def _plain_content(content: Any, where: str) -> str:
+def _normalize_content(content: Any, where: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        raise _refuse(f"{where} must be a string or a list of parts")
+        raise _invalid(f"{where} must be a string or a list of parts")
     for index, part in enumerate(content):
         if not isinstance(part, dict):
-            raise _refuse(f"{where}[{index}] must be an object with a type")
+            raise _invalid(f"{where}[{index}] must be an object with a type")
         if part.get("type") != "text":
-            raise _refuse(f"{where}[{index}] has type {part.get('type')!r}, but this model takes only text")
+            raise _invalid(f"{where}[{index}] has type {part.get('type')!r}, but this model takes only text")
         if not isinstance(part.get("text"), str):
-            raise _refuse(f"{where}[{index}].text must be a string")
+            raise _invalid(f"{where}[{index}].text must be a string")
     runs = groupby((part["text"] for part in content), lambda text: text == IMAGE_MARK)
     return "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
 
 
-def _plain_call(call: Any, where: str) -> dict[str, Any]:
+def _normalize_call(call: Any, where: str) -> dict[str, Any]:
     if not isinstance(call, dict):
-        raise _refuse(f"{where} must be an object")
+        raise _invalid(f"{where} must be an object")
     function = call.get("function")
     if not isinstance(function, dict) or not isinstance(function.get("arguments"), str):
         return call
     arguments = function["arguments"]
     try:
-        while isinstance(arguments, str):  # Some clients encode twice. Nothing may be left to decode after masking.
+        while isinstance(arguments, str):  # Some clients encode twice. Text decoded after masking would escape it.
             arguments = msgspec.json.decode(arguments.strip() or "{}")
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise _refuse(f"{where}.function.arguments is not JSON: {error}") from None
+        raise _invalid(f"{where}.function.arguments is not JSON: {error}") from None
     return call | {"function": function | {"arguments": arguments}}
 
 
-def _refuse(problem: str) -> InvalidRequestError:
+def _invalid(problem: str) -> InvalidRequestError:
     return InvalidRequestError(f"{problem}.", "messages")

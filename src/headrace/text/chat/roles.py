@@ -1,4 +1,4 @@
-"""Fits a conversation's roles to a chat template, which may refuse or drop some orders of them."""
+"""Adapts a conversation's roles to a chat template, which may reject or drop some sequences of roles."""
 
 import re
 from typing import Final
@@ -14,7 +14,9 @@ _LATE_SYSTEM_PROBE: Final[list[Message]] = [
 ]
 
 
-class Roles:
+class RoleAdapter:
+    """Probes a template once for the role sequences that it supports, and rewrites conversations to suit it."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self._writes_late_system = "probe_instruction" in template.probe(_LATE_SYSTEM_PROBE)
         self._refuses_system = _refuses_before_user(template, "system")
@@ -22,13 +24,13 @@ class Roles:
         self._knows_developer = bool(re.search(r"""["']developer["']""", template.source))
 
     def fit(self, messages: list[Message], one_system: bool = False, no_system: bool = False) -> list[Message]:
-        """Of messages in their plain form. The options are for a template that has dropped a system message."""
+        """Rewrites normalized messages. The options are for a template that was seen to drop a system message."""
         if not self._knows_developer or one_system or no_system:
-            messages = _recast(messages, "developer", "system")
+            messages = _replace_role(messages, "developer", "system")
         if not self._writes_late_system or one_system or no_system:
             messages = _without_late_system(messages)
         if self._refuses_system or no_system:
-            return _alternating(_recast(messages, "system", "user"))
+            return _alternating(_replace_role(messages, "system", "user"))
         return _alternating(messages) if self._must_alternate else messages
 
 
@@ -37,12 +39,12 @@ def _refuses_before_user(template: ChatTemplate, role: str) -> bool:
     return bool(template.probe([question])) and not template.probe([question | {"role": role}, question])
 
 
-def _recast(messages: list[Message], old: str, new: str) -> list[Message]:
+def _replace_role(messages: list[Message], old: str, new: str) -> list[Message]:
     return [each | {"role": new} if each["role"] == old else each for each in messages]
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
-    """Neighbours of one role become one message, which has the calls of the last."""
+    """Merges adjacent messages of the same role into one, which keeps the tool calls of the last."""
     turns: list[list[Message]] = []
     for message in messages:
         last = turns[-1][-1] if turns else None
@@ -54,7 +56,7 @@ def _alternating(messages: list[Message]) -> list[Message]:
 
 
 def _without_late_system(messages: list[Message]) -> list[Message]:
-    """Agents send instructions midway. Each joins its neighbour, so that roles still alternate."""
+    """Merges each mid-conversation system message, as agents send them, into a neighbour so that roles alternate."""
     turns: list[list[Message]] = []
     for message in messages:
         after_assistant = not turns or turns[-1][0]["role"] == "assistant"
@@ -64,4 +66,4 @@ def _without_late_system(messages: list[Message]) -> list[Message]:
         else:
             turns.append([message])
     joined = [turn[0] | {"content": "\n\n".join(each["content"] for each in turn)} for turn in turns]
-    return joined[:1] + _recast(joined[1:], "system", "user")
+    return joined[:1] + _replace_role(joined[1:], "system", "user")

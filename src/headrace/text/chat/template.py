@@ -1,4 +1,4 @@
-"""Turns chat messages into a prompt, with the checkpoint's own template."""
+"""Loads a checkpoint's chat template, and renders chat messages into a prompt."""
 
 import logging
 from pathlib import Path
@@ -16,7 +16,7 @@ from headrace.text.files import named_tokens, read_json, read_text, read_tokeniz
 log = logging.getLogger(__name__)
 
 # Appended to a message that is to be continued. If its space is gone afterwards, the template trims content.
-_CUT: Final = "HEADRACE_CONTINUES_HERE "
+_CONTINUE_MARK: Final = "HEADRACE_CONTINUES_HERE "
 _PROBE_TOOL: Final = {
     "name": "probe_name",
     "description": "probe_description",
@@ -32,10 +32,10 @@ class _NamedTemplate(msgspec.Struct):
 class ChatTemplate:
     def __init__(self, sources: dict[str, str], special_tokens: dict[str, str], images: bool = False) -> None:
         self._templates = _compile(sources)
-        self.source = "".join(sources[name] for name in self._templates)  # tells which formats the model knows
+        self.source = "".join(sources[name] for name in self._templates)  # searched to detect the model's formats
         self._special_tokens = special_tokens
         self._images = images
-        self._always_parts = False  # for the probe
+        self._always_parts = False  # `_shows_strings` renders, and so reads this attribute.
         self._always_parts = images and not self._shows_strings()
 
     def render(
@@ -48,20 +48,20 @@ class ChatTemplate:
         template_kwargs: dict[str, Any] | None = None,
         arguments_as_text: bool = False,
     ) -> str:
-        """The prompt holds its own special tokens, so encode it with `add_special_tokens=False`."""
+        """Returns the prompt. It includes its special tokens, so encode it with `add_special_tokens=False`."""
         template = self._choose(bool(tools))
         if not messages:
             raise InvalidRequestError("messages must hold at least one message.", "messages")
-        plain = plain_messages(messages)
+        normalized = plain_messages(messages)
         if arguments_as_text:
-            plain = list(map(with_arguments_as_text, plain))
+            normalized = list(map(with_arguments_as_text, normalized))
         if continue_final_message:
-            plain[-1]["content"] += _CUT
-        for message in plain if self._images else ():
+            normalized[-1]["content"] += _CONTINUE_MARK
+        for message in normalized if self._images else ():
             if self._always_parts or IMAGE_MARK in message["content"]:
                 message["content"] = as_parts(message["content"])
         request = {
-            "messages": plain,
+            "messages": normalized,
             "tools": tools or None,
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
         }
@@ -73,12 +73,12 @@ class ChatTemplate:
         except TemplateTooSlowError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
-            cause = str(error).encode(errors="ignore").decode()  # without image marks and stand-ins
+            cause = str(error).encode(errors="ignore").decode()  # drops image marks and placeholders
             raise InvalidRequestError(f"The chat template refused these messages: {cause}", "messages") from None
         return _cut_at_marker(prompt) if continue_final_message else prompt
 
     def probe(self, messages: list[Message], arguments_as_text: bool = False) -> str:
-        """The prompt, with a made-up tool on offer, or "" if the template refuses these messages."""
+        """Renders the messages with one dummy tool. Returns "" if the template rejects them."""
         tools = [{"type": "function", "function": _PROBE_TOOL}]
         try:
             return self.render(messages, tools=tools, arguments_as_text=arguments_as_text)
@@ -86,13 +86,13 @@ class ChatTemplate:
             return ""
 
     def written(self) -> str:
-        """Text that holds every marker which the template writes, even one that it builds from a role."""
+        """Returns text that contains every marker the template writes, even one that it builds from a role."""
         turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
         samples = (turns, turns[1:], [*turns[1:3], {"role": "tool", "content": "a"}])
         return "\n".join((self.source, *self._special_tokens.values(), *map(self.probe, samples)))
 
     def _shows_strings(self) -> bool:
-        """Some processors' templates read content only as a list of parts."""
+        """Returns whether string content is rendered. Some processors' templates read only a list of parts."""
         try:
             return "probe_content" in self.render([{"role": "user", "content": "probe_content"}])
         except InvalidRequestError:
@@ -110,7 +110,7 @@ class ChatTemplate:
 
 
 def load_chat_template(folder: str, override: str | None, images: bool = False, bare: bool = False) -> ChatTemplate:
-    """A model whose own template is missing or broken still serves plain prompts."""
+    """Loads `override`, or else the checkpoint's template. If that is missing or broken, only chat is disabled."""
     config = read_tokenizer_config(Path(folder))
     if override is not None:
         try:
@@ -139,8 +139,8 @@ def _checkpoint_sources(folder: Path, config: dict[str, Any], images: bool) -> d
     if files:
         return {name: read_text(path) for name, path in files.items()}
     # This file belongs to a processor, so for a text model the tokenizer's own template comes first.
-    if (images or not config.get("chat_template")) and (older := folder / "chat_template.json").exists():
-        config = read_json(older)
+    if (images or not config.get("chat_template")) and (legacy := folder / "chat_template.json").exists():
+        config = read_json(legacy)
     return _configured_sources(config)
 
 
@@ -162,7 +162,7 @@ def _compile(sources: dict[str, str]) -> dict[str, Template]:
 
 
 def _cut_at_marker(prompt: str) -> str:
-    before, marker, after = prompt.rpartition(_CUT.rstrip())
+    before, marker, after = prompt.rpartition(_CONTINUE_MARK.rstrip())
     if not marker:
         problem = "The chat template drops the last of these messages, so continue_final_message cannot apply."
         raise InvalidRequestError(problem, "messages")

@@ -1,4 +1,4 @@
-"""Fits a conversation with tools to a chat template, which may know of no tools at all."""
+"""Adapts a conversation with tools to a chat template, which may not support tools at all."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from headrace.core.errors import InvalidRequestError
 from headrace.text.chat.message import Message, plain_messages
 from headrace.text.chat.parsers.pieces import ToolCall
 from headrace.text.chat.parsers.tool_formats import ToolFormat
-from headrace.text.chat.roles import Roles
+from headrace.text.chat.roles import RoleAdapter
 from headrace.text.chat.template import ChatTemplate
 
 _INSTRUCTIONS: Final = """\
@@ -40,7 +40,7 @@ _PROBE: Final[list[Message]] = [
 
 
 class Repair(Flag):
-    """Further ways to fit a conversation of which the template has dropped something, the mildest first."""
+    """Workarounds for a template that drops part of a conversation, the least invasive first."""
 
     ONE_SYSTEM = auto()
     NO_SYSTEM = auto()
@@ -55,22 +55,25 @@ _NO_REPAIR: Final = Repair(0)
 
 
 class ToolTurns:
-    def __init__(self, template: ChatTemplate, form: ToolFormat) -> None:
-        self._form = form
+    """Probes a template once for its tool support, and rewrites conversations to suit it."""
+
+    def __init__(self, template: ChatTemplate, tool_format: ToolFormat) -> None:
+        self._tool_format = tool_format
         self.lists_tools = "probe_description" in template.probe(_PROBE[:1])
         self._writes_calls = "probe_argument" in template.probe(_PROBE)
-        # DeepSeek's templates write calls in its own format, which must not stand beside a description of another.
-        self.arguments_as_text = form.name.startswith("deepseek") and not self._writes_calls
+        # DeepSeek's templates need the arguments as a JSON string. They write calls in DeepSeek's format, so they are
+        # used only if that is also the format described to the model.
+        self.arguments_as_text = tool_format.name.startswith("deepseek") and not self._writes_calls
         if self.arguments_as_text:
             self._writes_calls = "probe_argument" in template.probe(_PROBE, arguments_as_text=True)
-        self._roles = Roles(template)
+        self._roles = RoleAdapter(template)
 
     def fit(
         self, messages: list[Message], tools: list[dict[str, Any]] | None, repairs: Repair = _NO_REPAIR
     ) -> list[Message]:
-        """What the template would leave out is written into the messages' text."""
+        """Returns normalized messages, with whatever the template would omit written into their text."""
         fitted = plain_messages(messages)
-        if self._form.name == "mistral":
+        if self._tool_format.name == "mistral":
             for message in fitted:
                 _shorten_ids(message)
         writes_calls = self._writes_calls and Repair.CALLS_AS_TEXT not in repairs
@@ -79,7 +82,9 @@ class ToolTurns:
         fitted = self._roles.fit(fitted, Repair.ONE_SYSTEM in repairs, Repair.NO_SYSTEM in repairs)
         if tools and fitted and (not self.lists_tools or Repair.TOOLS_AS_TEXT in repairs):
             self._describe(tools, fitted[0], writes_calls)
-        return one_call_each(fitted) if self._form.name == "llama3" or Repair.ONE_CALL_EACH in repairs else fitted
+        return (
+            one_call_each(fitted) if self._tool_format.name == "llama3" or Repair.ONE_CALL_EACH in repairs else fitted
+        )
 
     def _calls_as_text(self, messages: list[Message]) -> list[Message]:
         fitted: list[Message] = []
@@ -90,23 +95,26 @@ class ToolTurns:
                 continue
             for message in run:
                 if "tool_calls" in message:
-                    calls = self._form.write([_call(call) for call in message.pop("tool_calls")])
+                    calls = self._tool_format.write([_call(call) for call in message.pop("tool_calls")])
                     message["content"] = f"{message['content']}\n{calls}" if message["content"] else calls
                 fitted.append(message)
         return fitted
 
     def _describe(self, tools: list[dict[str, Any]], first: Message, writes_calls: bool) -> None:
-        """A system message of its own would displace the template's default one, and some templates take none."""
+        """Adds the tools' descriptions to the first message.
+
+        A separate system message would displace the template's default one, and some templates accept none.
+        """
         functions = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
         wrapping = "" if writes_calls else " inside <tool_response> tags"
-        text = _INSTRUCTIONS.format(functions=functions, example=self._form.write([_EXAMPLE]), wrapping=wrapping)
+        text = _INSTRUCTIONS.format(functions=functions, example=self._tool_format.write([_EXAMPLE]), wrapping=wrapping)
         first["content"] = "\n\n".join(
             (first["content"], text) if first["role"] == "system" else (text, first["content"])
         )
 
 
 def one_call_each(messages: list[Message]) -> list[Message]:
-    """For templates that take no parallel calls: each becomes a turn of its own, followed by its result."""
+    """Gives each tool call its own turn, followed by its result, for templates without parallel calls."""
     split: list[Message] = []
     waiting: dict[str, deque[Message]] = {}  # calls whose result has not come yet, by id
     for message in messages:
@@ -133,7 +141,7 @@ def _call(call: dict[str, Any]) -> ToolCall:
 
 
 def _shorten_ids(message: Message) -> None:
-    """Mistral's templates refuse any id but nine letters and digits."""
+    """Hashes tool-call ids to nine letters and digits, since Mistral's templates reject any other id."""
 
     def short(call_id: object) -> str:
         text = str(call_id)

@@ -1,1 +1,1 @@
-"""Constrained decoding. Each dialect is read into one kind of tree, which llguidance turns into token masks."""
+"""Constrained decoding. Every grammar dialect is parsed into one tree, which llguidance turns into token masks."""

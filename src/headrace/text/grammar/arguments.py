@@ -1,4 +1,4 @@
-"""Grammars for arguments that are written one by one, as Python's keywords or as XML, from the schema of an object."""
+"""Builds grammars for tool arguments written as Python keywords or as XML, from the schema of `parameters`."""
 
 import json
 import re
@@ -12,24 +12,26 @@ from headrace.text.chat.parsers.tool_formats import NAME
 from headrace.text.grammar.limits import GrammarError
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.schema import read_schema
-from headrace.text.grammar.tree import Alternatives, FreeText, Node, Repeat, Rule, Series, choice, literal
+from headrace.text.grammar.tree import Alternatives, Concat, FreeText, Node, Repeat, Rule, choice, literal
 from headrace.text.schemas import Schema, possible_types, resolve, type_of
 
 _DEFINITIONS: Final = ("$defs", "definitions")
-_NOTES: Final = frozenset(("$schema", "$id", "$comment", "title", "description", "examples", "default", "deprecated"))
-_UNDERSTOOD: Final = _NOTES | {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
+_ANNOTATIONS: Final = frozenset(
+    ("$schema", "$id", "$comment", "title", "description", "examples", "default", "deprecated")
+)
+_SUPPORTED: Final = _ANNOTATIONS | {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
 _OTHER_REFERENCE: Final = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _XML_END: Final = f"\n{xml.PARAMETER_CLOSE}\n"
 
 
 class _Syntax(Struct, frozen=True):
-    call: str  # as errors name it
-    argument: Callable[[Node, object, Schema], Node]  # from its name, its schema and the root of that
+    call: str  # the syntax's name in error messages
+    argument: Callable[[Node, object, Schema], Node]  # takes the name, its schema and the root schema
     separator: str
 
 
 def keyword_arguments(schema: Schema) -> Node:
-    """The values are JSON."""
+    """Returns a grammar for `name=value, ...`, with JSON values."""
     return _arguments(schema, _Syntax("a pythonic call", _keyword, ", "))
 
 
@@ -38,7 +40,7 @@ def xml_arguments(schema: Schema) -> Node:
 
 
 def _arguments(schema: Schema, syntax: _Syntax) -> Node:
-    if unknown := sorted(schema.keys() - _UNDERSTOOD):
+    if unknown := sorted(schema.keys() - _SUPPORTED):
         raise GrammarError(f"{syntax.call} cannot enforce `{unknown[0]}` at the top of `parameters`")
     if _OTHER_REFERENCE.search(json.dumps(schema)):
         raise GrammarError(f"in {syntax.call}, a `$ref` must point into `$defs`")
@@ -48,30 +50,31 @@ def _arguments(schema: Schema, syntax: _Syntax) -> Node:
     others = schema.get("additionalProperties", True)
     if not listed and not required and others is not False:
         argument = syntax.argument(read_regex(r"[A-Za-z_][A-Za-z0-9_]*"), others, schema)
-        return Repeat(Series([argument, Repeat(Series([literal(syntax.separator), argument]), 0, None)]), 0, 1)
+        return Repeat(Concat([argument, Repeat(Concat([literal(syntax.separator), argument]), 0, None)]), 0, 1)
     return _in_order(listed | {name: others for name in required if name not in listed}, set(required), schema, syntax)
 
 
 def _in_order(listed: dict[str, Any], required: set[str], root: Schema, syntax: _Syntax) -> Node:
-    # The arguments from one on: when nothing stands before them, and when a separator must.
-    first: Node = Series([])
-    later: Node = Series([])
+    # Built from the last argument backwards. `first` matches the remaining arguments when none has been written yet,
+    # and `later` matches them when a separator must come first.
+    first: Node = Concat([])
+    later: Node = Concat([])
     for name, schema in reversed(listed.items()):
         if not name or not NAME.fullmatch(name):
             raise GrammarError(f"the parameter {name[:80]!r} cannot be a keyword of {syntax.call}")
-        present = Rule(Series([syntax.argument(literal(name), schema, root), later]))
-        separated = Series([literal(syntax.separator), present])
+        present = Rule(Concat([syntax.argument(literal(name), schema, root), later]))
+        separated = Concat([literal(syntax.separator), present])
         first = present if name in required else Rule(Alternatives([present, first]))
         later = separated if name in required else Rule(Alternatives([separated, later]))
     return first
 
 
 def _keyword(name: Node, schema: object, root: Schema) -> Node:
-    return Series([Series([name, literal("=")]), _json_value(schema, root)])
+    return Concat([Concat([name, literal("=")]), _json_value(schema, root)])
 
 
 def _json_value(schema: object, root: Schema) -> Node:
-    if isinstance(schema, dict) and schema.get("type") == "boolean" and schema.keys() <= _NOTES | {"type"}:
+    if isinstance(schema, dict) and schema.get("type") == "boolean" and schema.keys() <= _ANNOTATIONS | {"type"}:
         return read_regex("True|False|true|false")
     if isinstance(schema, dict) and '"$ref"' in json.dumps(schema):
         schema = schema | {key: root[key] for key in _DEFINITIONS if key in root}
@@ -79,25 +82,25 @@ def _json_value(schema: object, root: Schema) -> Node:
 
 
 def _parameter(name: Node, schema: object, root: Schema) -> Node:
-    opening, types = Series([literal(xml.PARAMETER_OPEN), name, literal(">\n")]), possible_types(schema, root)
+    opening, types = Concat([literal(xml.PARAMETER_OPEN), name, literal(">\n")]), possible_types(schema, root)
     if "string" not in types:
-        return Series([opening, _json_value(schema, root), literal(_XML_END)])
+        return Concat([opening, _json_value(schema, root), literal(_XML_END)])
     if _is_any_text(schema, root):
-        return Series([opening, FreeText((), xml.PARAMETER_CLOSE, lazy=True), literal("\n")])
+        return Concat([opening, FreeText((), xml.PARAMETER_CLOSE, lazy=True), literal("\n")])
     values = _listed_values(schema, root)
-    texts = list(map(xml.spelled, values))
-    if not values or [xml.typed(text, types) for text in texts] != values or "<" in "".join(texts):
+    texts = list(map(xml.format_value, values))
+    if not values or [xml.parse_value(text, types) for text in texts] != values or "<" in "".join(texts):
         raise GrammarError("an XML call cannot enforce this kind of string")
-    return Series([opening, choice([literal(text + _XML_END) for text in texts])])
+    return Concat([opening, choice([literal(text + _XML_END) for text in texts])])
 
 
 def _is_any_text(schema: object, root: Schema) -> bool:
-    """Whether the schema allows whatever the parser makes of any text."""
+    """Returns whether the schema accepts every value that the XML parser could produce from free text."""
     return all(branch.keys() <= {"type"} for branch in _branches(schema, root))
 
 
 def _listed_values(schema: object, root: Schema) -> list[object]:
-    """Empty unless the schema is only a list of them."""
+    """Returns the allowed values if the schema is only an enumeration, and otherwise an empty list."""
     values: list[object] = []
     for branch in _branches(schema, root):
         listed = branch.get("enum", [branch.get("const")])
@@ -110,12 +113,12 @@ def _listed_values(schema: object, root: Schema) -> list[object]:
 
 
 def _branches(schema: object, root: Schema) -> list[Schema]:
-    """The alternatives of a bare `anyOf`, or else the schema alone, each without its notes and its `$ref`."""
+    """Returns the branches of a bare `anyOf`, or else the schema, with annotations removed and `$ref` resolved."""
 
     def bare(each: object) -> Schema:
         if not isinstance(each, dict):
             return {} if each is True else {"not": {}}
-        return {key: value for key, value in each.items() if key not in _NOTES}
+        return {key: value for key, value in each.items() if key not in _ANNOTATIONS}
 
     def followed(each: object) -> Schema:
         return bare(resolve(each, root) if bare(each).keys() == {"$ref"} else each)

@@ -16,6 +16,7 @@ _spent: ContextVar[int | None] = ContextVar("spent", default=None)
 
 @contextmanager
 def translating() -> Iterator[None]:
+    """Starts a fresh memory budget for the grammar that is translated inside the block."""
     token = _spent.set(0)
     try:
         yield
@@ -24,7 +25,7 @@ def translating() -> Iterator[None]:
 
 
 def spend(nbytes: int) -> None:
-    """Also ends a translation that nobody waits for."""
+    """Charges the current translation's budget. Raises if that is exceeded, or if the translation was cancelled."""
     check_cancelled()
     if (spent := _spent.get()) is not None:
         _spent.set(spent + nbytes)

@@ -1,4 +1,4 @@
-"""Compiles grammars in the background, and remembers the results."""
+"""Compiles grammars on background threads, and caches the results."""
 
 import threading
 import weakref
@@ -14,27 +14,27 @@ from msgspec.structs import replace
 
 from headrace.core.constraint import Constraint, Grammar, Thinking
 from headrace.core.errors import InvalidRequestError, RequestError
-from headrace.text.grammar.jobs import Job, Jobs, Waiter
-from headrace.text.grammar.limits import GrammarError, check_grammar, refusal
-from headrace.text.grammar.thinking import MarkerMasks, SleepingConstraint
+from headrace.text.grammar.jobs import CompileJob, CompileQueue, Waiter
+from headrace.text.grammar.limits import GrammarError, check_grammar, invalid_grammar
+from headrace.text.grammar.thinking import ReasoningMasks, SleepingConstraint
 from headrace.text.tokenizer import Tokenizer
 from headrace.utils.cancellation import run_cancellable
 from headrace.utils.lru import Lru
 
 if TYPE_CHECKING:
-    from headrace.text.grammar.matcher import CompiledGrammar, Vocabulary
+    from headrace.text.grammar.matcher import CompiledGrammar, GrammarVocabulary
 
 MAX_CACHED: Final = 256
 MAX_CACHED_BYTES: Final = 128 << 20
-MAX_LIVE_BYTES: Final = 1 << 30  # of the compiled grammars that requests or the cache hold
+MAX_LIVE_BYTES: Final = 1 << 30  # total for the compiled grammars that requests or the cache hold
 THREADS: Final = 2  # so that one slow grammar holds up no other
 COMPILE_SECONDS: Final = 60.0  # from when a thread takes the grammar
-_QUIET_SECONDS: Final = 2.0
+_IDLE_SECONDS: Final = 2.0
 
 
 class _Compiled(Struct, frozen=True):
     grammar: "CompiledGrammar | None"
-    masks: MarkerMasks | None
+    masks: ReasoningMasks | None
 
     def start(self, thinking: Thinking | None) -> Constraint:
         matcher = self.grammar.start() if self.grammar else None
@@ -44,47 +44,50 @@ class _Compiled(Struct, frozen=True):
         return matcher
 
 
-_Outcome: TypeAlias = _Compiled | str  # or the message that refuses it
+_Outcome: TypeAlias = _Compiled | str  # a string is the error message of an invalid grammar
 
 
 class GrammarCompiler:
-    """Safe from any thread."""
+    """Compiles each distinct grammar once, and gives each request its own constraint. Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> None:
         self._model = tokenizer, vocab_size, eos_token_ids
-        self._vocabulary: Vocabulary | None = None
+        self._vocabulary: GrammarVocabulary | None = None
         self._vocabulary_lock = threading.Lock()
         self._lock = threading.Lock()
         self._cache: Lru[Grammar, _Outcome] = Lru(MAX_CACHED_BYTES, MAX_CACHED)
-        self._jobs = Jobs()
+        self._jobs = CompileQueue()
         self._threads = 0
         self._live_bytes = 0
         self._freed: SimpleQueue[int] = SimpleQueue()  # finalizers run anywhere, so they must not take the lock
 
     def compile(self, grammar: Grammar, call: str = "") -> Future[Constraint]:
-        """Returns at once. A bad grammar fails the future with an `InvalidRequestError`."""
+        """Returns a future without blocking. An invalid grammar fails it with an `InvalidRequestError`.
+
+        `call` identifies the API call, so that compilations are scheduled fairly between calls.
+        """
         waiter: Waiter = Future()
-        shared = _shared(grammar)
+        key = _cache_key(grammar)
         with self._lock:
-            outcome = self._cache.get(shared)
+            outcome = self._cache.get(key)
             if outcome is None:
-                self._enqueue(shared, call, waiter, grammar)
+                self._enqueue(key, call, waiter, grammar)
                 return waiter
-        _answer(waiter, grammar, outcome)
+        _resolve(waiter, grammar, outcome)
         return waiter
 
     def warm_up_when_idle(self, activity: Callable[[], object]) -> Callable[[], None]:
-        """Indexes the vocabulary once the server is quiet, and returns the function that calls this off.
+        """Indexes the vocabulary once the server is idle. Returns a function that cancels the warm-up.
 
         llguidance holds the GIL meanwhile, for 0.15 s with 49,000 tokens. At launch that would delay the first token,
-        and at the first grammar it would stall every stream. `activity` is None while any request is live, and
-        otherwise changes with each request.
+        and at the first grammar it would stall every stream. `activity` returns None while any request is live, and
+        otherwise a value that changes with each request.
         """
-        called_off = threading.Event()
+        cancelled = threading.Event()
 
         def watch() -> None:
             before = activity()
-            while not called_off.wait(_QUIET_SECONDS) and self._vocabulary is None:
+            while not cancelled.wait(_IDLE_SECONDS) and self._vocabulary is None:
                 if (now := activity()) is not None and now == before:
                     with suppress(GrammarError):  # The first grammar will report it.
                         self._load_vocabulary()
@@ -92,25 +95,25 @@ class GrammarCompiler:
                 before = now
 
         threading.Thread(target=watch, name="headrace-grammar-warm-up", daemon=True).start()
-        return called_off.set
+        return cancelled.set
 
-    def _enqueue(self, grammar: Grammar, call: str, waiter: Waiter, asked: Grammar) -> None:
+    def _enqueue(self, grammar: Grammar, call: str, waiter: Waiter, requested: Grammar) -> None:
         if grammar not in self._jobs and self._threads < THREADS:
             try:
                 self._start_thread()
-            except RuntimeError as error:  # the system has no thread to give, which must not stop the engine
+            except RuntimeError as error:  # out of threads, which must not stop the engine
                 if not self._threads:
                     waiter.set_exception(error)
                     return
         job = self._jobs.join(grammar, call)
-        job.waiters[waiter] = asked
-        waiter.add_done_callback(partial(self._forget, job))
+        job.waiters[waiter] = requested
+        waiter.add_done_callback(partial(self._remove_if_cancelled, job))
 
     def _start_thread(self) -> None:
         threading.Thread(target=self._work, name="headrace-grammar", daemon=True).start()
         self._threads += 1
 
-    def _forget(self, job: Job, waiter: Waiter) -> None:
+    def _remove_if_cancelled(self, job: CompileJob, waiter: Waiter) -> None:
         if not waiter.cancelled():
             return
         with self._lock:
@@ -119,32 +122,32 @@ class GrammarCompiler:
                 self._jobs.close(job)
 
     def _work(self) -> None:
-        while job := self._take():
-            # The clock depends on the machine's load, so this is a 503 and is not remembered.
+        while job := self._next_job():
+            # A timeout depends on the machine's load, so it is a 503 and is not cached.
             too_slow = RequestError(f"The grammar did not compile within {COMPILE_SECONDS:g} s.", 503)
-            deadline = threading.Timer(COMPILE_SECONDS, self._settle, (job, too_slow))
+            deadline = threading.Timer(COMPILE_SECONDS, self._finish, (job, too_slow))
             try:
                 deadline.start()
                 outcome: _Outcome | Exception = run_cancellable(partial(self._compile, job.grammar), job.closed)
             except BaseException as error:  # neither a cancellation nor a panic in Rust is an `Exception`
                 outcome = error if isinstance(error, Exception) else RuntimeError(str(error))
             deadline.cancel()
-            self._settle(job, outcome)
+            self._finish(job, outcome)
 
-    def _take(self) -> Job | None:
+    def _next_job(self) -> CompileJob | None:
         with self._lock:
             job = self._jobs.start_next()
             if job is None:
                 self._threads -= 1
             return job
 
-    def _settle(self, job: Job, outcome: _Outcome | Exception) -> None:
+    def _finish(self, job: CompileJob, outcome: _Outcome | Exception) -> None:
         with self._lock:
             waiters = self._jobs.close(job)
             if not isinstance(outcome, Exception):
                 self._cache.put(job.grammar, outcome, _size(job.grammar, outcome))
-        for waiter, asked in waiters.items():
-            _answer(waiter, asked, outcome)
+        for waiter, requested in waiters.items():
+            _resolve(waiter, requested, outcome)
 
     def _compile(self, grammar: Grammar) -> _Outcome:
         try:
@@ -152,15 +155,15 @@ class GrammarCompiler:
             vocabulary = self._load_vocabulary()
             masks = vocabulary.marker_masks(grammar.thinking) if grammar.thinking else None
             if compiled := vocabulary.compile(grammar):
-                self._count(compiled)
+                self._track_memory(compiled)
             return _Compiled(compiled, masks)
         except InvalidRequestError as error:
             return error.message
         except GrammarError as error:
-            return refusal(grammar.kind, error).message
+            return invalid_grammar(grammar.kind, error).message
 
-    def _count(self, compiled: "CompiledGrammar") -> None:
-        """A short grammar can compile to a large one, which then waits in the queue with its request."""
+    def _track_memory(self, compiled: "CompiledGrammar") -> None:
+        """Counts a grammar against the memory limit until it is freed. Each queued request can hold a large one."""
         with self._lock:
             while not self._freed.empty():
                 self._live_bytes -= self._freed.get()
@@ -171,22 +174,22 @@ class GrammarCompiler:
             self._live_bytes += compiled.size
         weakref.finalize(compiled, self._freed.put, compiled.size)
 
-    def _load_vocabulary(self) -> "Vocabulary":
-        from headrace.text.grammar.matcher import Vocabulary  # Importing llguidance would slow the launch.
+    def _load_vocabulary(self) -> "GrammarVocabulary":
+        from headrace.text.grammar.matcher import GrammarVocabulary  # Importing llguidance would slow the launch.
 
         with self._vocabulary_lock:
             if self._vocabulary is None:
-                self._vocabulary = Vocabulary(*self._model)
+                self._vocabulary = GrammarVocabulary(*self._model)
             return self._vocabulary
 
 
-def _shared(grammar: Grammar) -> Grammar:
-    """Requests that differ only in their budget, or in whether their thought has begun, share one compilation."""
+def _cache_key(grammar: Grammar) -> Grammar:
+    """Returns the cache key. Requests that differ only in reasoning budget or starting phase share a compilation."""
     thinking = grammar.thinking
     return replace(grammar, thinking=Thinking(thinking.start, thinking.end, begun=True)) if thinking else grammar
 
 
-def _answer(waiter: Waiter, grammar: Grammar, outcome: "_Outcome | Exception") -> None:
+def _resolve(waiter: Waiter, grammar: Grammar, outcome: "_Outcome | Exception") -> None:
     if not waiter.set_running_or_notify_cancel():
         return
     if isinstance(outcome, str):

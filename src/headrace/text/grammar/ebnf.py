@@ -1,4 +1,4 @@
-"""Reads GBNF, the `root ::= ...` dialect of xgrammar and llama.cpp."""
+"""Parses GBNF, the `root ::= ...` dialect of xgrammar and llama.cpp."""
 
 import re
 import sys
@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 from headrace.text.grammar.limits import MAX_DEPTH, TOO_DEEP, GrammarError
-from headrace.text.grammar.tree import Alternatives, Chars, Node, Repeat, Rule, Series, chars, choice, series
+from headrace.text.grammar.tree import Alternatives, Chars, Concat, Node, Repeat, Rule, chars, choice, concat
 
-_WORD: Final = re.compile(
+_TOKEN: Final = re.compile(
     r"""(?P<space>(?:[\s\ufeff]|\#[^\r\n]*)++)
       | (?P<head>[\w-][\w.-]*+)\s*+::=
       | (?P<name>[\w-][\w.-]*+)
@@ -20,10 +20,10 @@ _WORD: Final = re.compile(
       | (?P<end>\Z)""",
     re.VERBOSE,
 )
-_LETTER: Final = r"\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|\\?."
+_CHAR: Final = r"\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|\\?."
 _ESCAPES: Final = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
 _REPEATS: Final = {"*": "{0,}", "+": "{1,}", "?": "{0,1}"}
-_FAULTS: Final = {
+_SYNTAX_ERRORS: Final = {
     '"': "a string is not closed",
     "[": "a character class is not closed",
     "(=": "lookahead is not supported",
@@ -32,35 +32,35 @@ _FAULTS: Final = {
 
 
 def read_ebnf(text: str) -> Node:
-    reader = _Reader(text)
-    bodies = reader.read()
+    parser = _EbnfParser(text)
+    bodies = parser.read()
     if "root" not in bodies:
         raise GrammarError("it has no rule named `root`")
-    rules = {reader.rules[name]: name for name in bodies}
-    for name, rule in reader.rules.items():
+    rules = {parser.rules[name]: name for name in bodies}
+    for name, rule in parser.rules.items():
         if name not in bodies:
             raise GrammarError(f"the rule `{name}` is not defined")
         rule.body = bodies[name]
-    ending = _settle(list(rules), _can_end)
-    if endless := [name for rule, name in rules.items() if rule not in ending]:
+    terminating = _fixed_point(list(rules), _can_terminate)
+    if endless := [name for rule, name in rules.items() if rule not in terminating]:
         raise GrammarError(f"the rule `{endless[0]}` can never end")
     # A rule that leads to no cycle is replaced by its body, and so may become part of a lexeme.
-    inlined = _settle(list(rules), lambda body, done: all(rule in done for rule in _rules_in(body)))
+    inlined = _fixed_point(list(rules), lambda body, done: all(rule in done for rule in _rules_in(body)))
     for rule in [*inlined, *(rule for rule in rules if rule not in inlined)]:
         rule.body = _inline(rule.body, inlined)
-    return _inline(reader.rules["root"], inlined)
+    return _inline(parser.rules["root"], inlined)
 
 
-class _Reader:
+class _EbnfParser:
     def __init__(self, text: str) -> None:
-        self.rules: defaultdict[str, Rule] = defaultdict(lambda: Rule(Series([])))
-        self._words = (word for word in _WORD.finditer(text) if word.lastgroup != "space")
-        self._word = next(self._words)
+        self.rules: defaultdict[str, Rule] = defaultdict(lambda: Rule(Concat([])))
+        self._tokens = (token for token in _TOKEN.finditer(text) if token.lastgroup != "space")
+        self._token = next(self._tokens)
 
     def read(self) -> dict[str, Node]:
         bodies: dict[str, Node] = {}
-        while self._word.lastgroup != "end":
-            if not (name := self._word["head"]):
+        while self._token.lastgroup != "end":
+            if not (name := self._token["head"]):
                 raise self._unexpected()
             if name in bodies:
                 raise self._error(f"the rule `{name}` is defined twice")
@@ -72,72 +72,72 @@ class _Reader:
         if depth > MAX_DEPTH:
             raise self._error(TOO_DEEP)
         branches: list[list[Node]] = [[]]
-        while self._word.lastgroup not in ("head", "end") and self._word["sign"] != ")":
-            if self._word["sign"] == "|":
+        while self._token.lastgroup not in ("head", "end") and self._token["sign"] != ")":
+            if self._token["sign"] == "|":
                 branches.append([])
-            elif self._word["repeat"] and branches[-1]:
-                branches[-1].append(_repeat(branches[-1].pop(), self._word["repeat"]))
+            elif self._token["repeat"] and branches[-1]:
+                branches[-1].append(_repeat(branches[-1].pop(), self._token["repeat"]))
             else:
                 branches[-1].append(self._atom(depth))
             self._advance()
-        return choice([series(items) for items in branches])
+        return choice([concat(items) for items in branches])
 
     def _atom(self, depth: int) -> Node:
-        word = self._word
-        match word.lastgroup, word[0]:
+        token = self._token
+        match token.lastgroup, token[0]:
             case "name", name:
                 return self.rules[name]
             case "string", _:
-                codes = map(self._code, re.findall(_LETTER, word["string"]))
-                return series([chars([(code, code)]) for code in codes])
+                codes = map(self._code, re.findall(_CHAR, token["string"]))
+                return concat([chars([(code, code)]) for code in codes])
             case "class", _:
-                return self._class(word["class"])
+                return self._class(token["class"])
             case _, ".":
                 return chars([], negated=True)
             case _, "(":
                 self._advance()
                 group = self._choice(depth + 1)
-                if self._word["sign"] != ")":
+                if self._token["sign"] != ")":
                     raise self._error("a `)` is missing")
                 return group
         raise self._unexpected()
 
     def _class(self, members: str) -> Chars:
         ranges = []
-        for first, last in re.findall(f"({_LETTER})(?:-({_LETTER}))?", members.removeprefix("^")):
+        for first, last in re.findall(f"({_CHAR})(?:-({_CHAR}))?", members.removeprefix("^")):
             low, high = self._code(first), self._code(last or first)
             if low > high:
                 raise self._error(f"the range `{first}-{last}` runs backwards")
             ranges.append((low, high))
         return chars(ranges, negated=members.startswith("^"))
 
-    def _code(self, letter: str) -> int:
-        if len(letter) > 2 and (code := int(letter[2:], 16)) <= sys.maxunicode:
+    def _code(self, char: str) -> int:
+        if len(char) > 2 and (code := int(char[2:], 16)) <= sys.maxunicode:
             return code
-        if len(letter) == 1 or not letter[1].isalnum():
-            return ord(letter[-1])
-        if letter[1] in _ESCAPES:
-            return ord(_ESCAPES[letter[1]])
-        raise self._error(f"`{letter}` is not a known escape")
+        if len(char) == 1 or not char[1].isalnum():
+            return ord(char[-1])
+        if char[1] in _ESCAPES:
+            return ord(_ESCAPES[char[1]])
+        raise self._error(f"`{char}` is not a known escape")
 
     def _advance(self) -> None:
-        self._word = next(self._words)
+        self._token = next(self._tokens)
 
     def _unexpected(self) -> GrammarError:
-        return self._error(_FAULTS.get(self._word[0], f"`{self._word[0][:40]}` is out of place"))
+        return self._error(_SYNTAX_ERRORS.get(self._token[0], f"`{self._token[0][:40]}` is out of place"))
 
     def _error(self, cause: str) -> GrammarError:
-        line = self._word.string.count("\n", 0, self._word.start()) + 1
+        line = self._token.string.count("\n", 0, self._token.start()) + 1
         return GrammarError(f"on line {line}, {cause}")
 
 
-def _repeat(item: Node, word: str) -> Repeat:
-    bounds = [bound.strip() for bound in _REPEATS.get(word, word)[1:-1].split(",")]
+def _repeat(item: Node, token: str) -> Repeat:
+    bounds = [bound.strip() for bound in _REPEATS.get(token, token)[1:-1].split(",")]
     return Repeat(item, int(bounds[0] or 0), int(bounds[-1]) if bounds[-1] else None)
 
 
-def _settle(rules: list[Rule], holds: Callable[[Node, dict[Rule, None]], bool]) -> dict[Rule, None]:
-    """The rules of whose body something `holds`, given the rules found before, in the order found."""
+def _fixed_point(rules: list[Rule], holds: Callable[[Node, dict[Rule, None]], bool]) -> dict[Rule, None]:
+    """Returns the rules for which `holds(body, rules found so far)` eventually becomes true, in the order found."""
     users = defaultdict(list)
     for rule in rules:
         for used in dict.fromkeys(_rules_in(rule.body)):
@@ -156,21 +156,21 @@ def _rules_in(node: Node) -> Iterator[Rule]:
             yield node
         case Repeat():
             yield from _rules_in(node.item)
-        case Series(regular=False) | Alternatives(regular=False):
+        case Concat(regular=False) | Alternatives(regular=False):
             for item in node.items:
                 yield from _rules_in(item)
 
 
-def _can_end(node: Node, ending: dict[Rule, None]) -> bool:
+def _can_terminate(node: Node, terminating: dict[Rule, None]) -> bool:
     match node:
         case Rule():
-            return node in ending
+            return node in terminating
         case Repeat():
-            return not node.least or _can_end(node.item, ending)
-        case Series(regular=False):
-            return all(_can_end(item, ending) for item in node.items)
+            return not node.min_count or _can_terminate(node.item, terminating)
+        case Concat(regular=False):
+            return all(_can_terminate(item, terminating) for item in node.items)
         case Alternatives(regular=False):
-            return any(_can_end(item, ending) for item in node.items)
+            return any(_can_terminate(item, terminating) for item in node.items)
     return True
 
 
@@ -179,7 +179,7 @@ def _inline(node: Node, inlined: dict[Rule, None]) -> Node:
         case Rule() if node in inlined:
             return node.body
         case Repeat(regular=False):
-            return Repeat(_inline(node.item, inlined), node.least, node.most)
-        case Series(regular=False) | Alternatives(regular=False):
+            return Repeat(_inline(node.item, inlined), node.min_count, node.max_count)
+        case Concat(regular=False) | Alternatives(regular=False):
             return type(node)([_inline(item, inlined) for item in node.items])
     return node

@@ -6,7 +6,17 @@ from typing import Final
 
 from headrace.text.grammar.budget import OBJECT_BYTES, spend
 from headrace.text.grammar.lexemes import choose_lexemes
-from headrace.text.grammar.tree import Alternatives, Chars, FreeText, Json, Node, Repeat, Rule, Series, Token
+from headrace.text.grammar.tree import (
+    Alternatives,
+    Chars,
+    Concat,
+    FreeText,
+    JsonValue,
+    Node,
+    Repeat,
+    Rule,
+    SpecialToken,
+)
 
 # Forcing would tokenize all the text that a grammar dictates, of any length, inside one mask.
 _OPTIONS: Final = '%llguidance {"no_forcing": true}'
@@ -18,7 +28,7 @@ def to_lark(root: Node) -> str:
 
 
 class _Writer:
-    """Gives each node a line of its own, so that neither sharing nor depth costs anything."""
+    """Writes one definition per node, so shared nodes are not repeated and deep trees need no recursion."""
 
     def __init__(self, is_lexeme: Callable[[Node], bool]) -> None:
         self._is_lexeme = is_lexeme
@@ -45,35 +55,35 @@ class _Writer:
         match node:
             case Chars():
                 return "/[" + "".join(f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in node.ranges) + "]/"
-            case Series(items=[]) | Repeat(most=0):
+            case Concat(items=[]) | Repeat(max_count=0):
                 return '""'
-            case Series() if lexical and (text := _fixed_text(node)):
+            case Concat() if lexical and (text := _fixed_text(node)):
                 return f"/{_escape(text)}/"
-            case Series():
+            case Concat():
                 return " ".join(self._name(item, lexical) for item in node.items)
             case Alternatives():
                 return " | ".join(self._name(item, lexical) for item in node.items)
             case Repeat():
-                return f"{self._name(node.item, lexical)}{{{node.least},{node.most or ''}}}"
+                return f"{self._name(node.item, lexical)}{{{node.min_count},{node.max_count or ''}}}"
             case Rule():
                 return self._name(node.body, lexical)
-            case Json():
+            case JsonValue():
                 return f"%json {json.dumps(node.schema)}"
-            case Token():
+            case SpecialToken():
                 return f"<[{node.id}]>"
             case FreeText():
                 return _free_text(node) if lexical else self._name(node, lexical=True)
 
 
-def _fixed_text(node: Series) -> str | None:
-    letters = []
+def _fixed_text(node: Concat) -> str | None:
+    characters = []
     for item in node.items:
         match item:
             case Chars(ranges=[(low, high)]) if low == high:
-                letters.append(chr(low))
+                characters.append(chr(low))
             case _:
                 return None
-    return "".join(letters)
+    return "".join(characters)
 
 
 def _free_text(node: FreeText) -> str:
@@ -84,4 +94,4 @@ def _free_text(node: FreeText) -> str:
 
 
 def _escape(text: str) -> str:
-    return "".join(letter if letter.isalnum() else f"\\x{{{ord(letter):x}}}" for letter in text)
+    return "".join(char if char.isalnum() else f"\\x{{{ord(char):x}}}" for char in text)

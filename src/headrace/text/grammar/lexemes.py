@@ -15,13 +15,13 @@ from typing import Final
 from headrace.text.grammar.tree import (
     Alternatives,
     Chars,
+    Concat,
     FreeText,
-    Json,
+    JsonValue,
     Node,
     Repeat,
     Rule,
-    Series,
-    Token,
+    SpecialToken,
     is_regular,
 )
 
@@ -34,7 +34,7 @@ _SPECIAL_TOKEN: Final = 1 << 0xFF
 
 
 def choose_lexemes(root: Node) -> Callable[[Node], bool]:
-    """Return a test for nodes that are not inside a lexeme already."""
+    """Returns a predicate that says whether a node is a lexeme. It is valid for nodes outside any other lexeme."""
     split: set[Node] = set()
 
     def is_lexeme(node: Node) -> bool:
@@ -42,7 +42,7 @@ def choose_lexemes(root: Node) -> Callable[[Node], bool]:
 
     if is_regular(root):
         return is_lexeme
-    budget = _Budget()
+    budget = _StepBudget()
     with suppress(_TooCostlyError, RecursionError):
         while greedy := _Automaton(is_lexeme, budget).greedy_lexemes(root):
             split |= greedy
@@ -54,7 +54,7 @@ class _TooCostlyError(Exception):
     pass
 
 
-class _Budget:
+class _StepBudget:
     def __init__(self) -> None:
         self._left = _BUDGET
 
@@ -65,24 +65,25 @@ class _Budget:
 
 
 @dataclass(eq=False, slots=True)
-class _State:
-    next: list["_State"] = field(default_factory=list)
-    takes: int = 0  # the first bytes of the character that it takes, if it takes one
+class _NfaState:
+    next: list["_NfaState"] = field(default_factory=list)
+    consumes: int = 0  # the possible first bytes of the character that it consumes, if any
     lexeme: Node | None = None
     ends_lexeme: bool = False
 
 
 class _Automaton:
-    """Accepts more than the tree does: it counts no repetitions, and a rule returns to any of its callers."""
+    """An NFA that over-approximates the tree: it ignores repeat counts, and a rule may return to any caller."""
 
-    def __init__(self, is_lexeme: Callable[[Node], bool], budget: _Budget) -> None:
+    def __init__(self, is_lexeme: Callable[[Node], bool], budget: _StepBudget) -> None:
         self._is_lexeme = is_lexeme
         self._budget = budget
-        self._rules: dict[Rule, tuple[_State, _State]] = {}
+        self._rules: dict[Rule, tuple[_NfaState, _NfaState]] = {}
         self._unbuilt: list[Rule] = []
 
     def greedy_lexemes(self, root: Node) -> set[Node]:
-        start = _State([self._build(root, _State(), None)], ends_lexeme=True)
+        """Returns the lexemes that could consume a byte which might also begin a new lexeme."""
+        start = _NfaState([self._build(root, _NfaState(), None)], ends_lexeme=True)
         while self._unbuilt:
             entry, leave = self._rules[rule := self._unbuilt.pop()]
             entry.next.append(self._build(rule.body, leave, None))
@@ -90,74 +91,79 @@ class _Automaton:
         pending = [frozenset([start])]
         seen = set(pending)
         while pending:
-            going_on, beginning = self._takers(pending.pop())
+            continuing, beginning = self._consumers(pending.pop())
             first_bytes = 0
             for state in beginning:
-                first_bytes |= state.takes
-            greedy.update(state.lexeme for state in going_on if state.lexeme and state.takes & first_bytes)
-            fresh = self._successors(going_on + beginning) - seen
+                first_bytes |= state.consumes
+            greedy.update(state.lexeme for state in continuing if state.lexeme and state.consumes & first_bytes)
+            fresh = self._successors(continuing + beginning) - seen
             seen |= fresh
             pending += fresh
         return greedy
 
-    def _build(self, node: Node, after: _State, lexeme: Node | None) -> _State:
+    def _build(self, node: Node, after: _NfaState, lexeme: Node | None) -> _NfaState:
         self._budget.spend(1)
         if lexeme is None and self._is_lexeme(node):
-            lexeme, after = node, _State([after], ends_lexeme=True)
+            lexeme, after = node, _NfaState([after], ends_lexeme=True)
         match node:
             case Chars():
-                return _State([after], _first_bytes(node), lexeme)
-            case Series():
+                return _NfaState([after], _first_bytes(node), lexeme)
+            case Concat():
                 for item in reversed(node.items):
                     after = self._build(item, after, lexeme)
                 return after
             case Alternatives():
-                return _State([self._build(item, after, lexeme) for item in node.items])
+                return _NfaState([self._build(item, after, lexeme) for item in node.items])
             case Repeat():
-                again = _State([after])
+                again = _NfaState([after])
                 body = self._build(node.item, again, lexeme)
-                if node.most is None or node.most > 1:
+                if node.max_count is None or node.max_count > 1:
                     again.next.append(body)
-                return body if node.least else _State([body, after])
+                return body if node.min_count else _NfaState([body, after])
             case Rule():
                 return self._call(node, after)
-            case Json() | Token() | FreeText():
-                takes = {Json: _JSON_START, Token: _SPECIAL_TOKEN, FreeText: _ANY_TEXT}[type(node)]
-                return _State([_State([after], ends_lexeme=True)], takes)
+            case JsonValue() | SpecialToken() | FreeText():
+                consumes = {JsonValue: _JSON_START, SpecialToken: _SPECIAL_TOKEN, FreeText: _ANY_TEXT}[type(node)]
+                return _NfaState([_NfaState([after], ends_lexeme=True)], consumes)
 
-    def _call(self, rule: Rule, after: _State) -> _State:
+    def _call(self, rule: Rule, after: _NfaState) -> _NfaState:
         if rule not in self._rules:
-            self._rules[rule] = _State(), _State()
+            self._rules[rule] = _NfaState(), _NfaState()
             self._unbuilt.append(rule)
         entry, leave = self._rules[rule]
         leave.next.append(after)
         return entry
 
-    def _takers(self, states: frozenset[_State]) -> tuple[list[_State], list[_State]]:
-        """Those that may take the next character: inside the current lexeme, and at the start of a new one."""
-        takers: tuple[list[_State], list[_State]] = [], []
+    def _consumers(self, states: frozenset[_NfaState]) -> tuple[list[_NfaState], list[_NfaState]]:
+        """Returns the states that can consume the next character: those inside the lexeme, and those starting a new
+        one.
+        """
+        consumers: tuple[list[_NfaState], list[_NfaState]] = [], []
         pending = [(state, False) for state in states]
         seen = set(pending)
         while pending:
             state, ended = pending.pop()
-            if state.takes:
-                takers[ended].append(state)
+            if state.consumes:
+                consumers[ended].append(state)
                 continue
             fresh = {(each, ended or state.ends_lexeme) for each in state.next} - seen
             seen |= fresh
             pending += fresh
         self._budget.spend(len(seen))
-        return takers
+        return consumers
 
-    def _successors(self, takers: list[_State]) -> set[frozenset[_State]]:
-        by_bytes: defaultdict[int, list[_State]] = defaultdict(list)
-        for state in takers:
-            by_bytes[state.takes] += state.next
-        alike = [_ANY_TEXT | _SPECIAL_TOKEN]  # groups of bytes that no taker tells apart
-        for takes in by_bytes:
-            alike = [part for group in alike for part in (group & takes, group & ~takes) if part]
-        self._budget.spend(len(alike) * len(takers) // 16)
-        return {frozenset(each for takes in by_bytes if takes & group for each in by_bytes[takes]) for group in alike}
+    def _successors(self, consumers: list[_NfaState]) -> set[frozenset[_NfaState]]:
+        by_bytes: defaultdict[int, list[_NfaState]] = defaultdict(list)
+        for state in consumers:
+            by_bytes[state.consumes] += state.next
+        byte_classes = [_ANY_TEXT | _SPECIAL_TOKEN]  # classes of bytes that no state distinguishes
+        for consumes in by_bytes:
+            byte_classes = [part for group in byte_classes for part in (group & consumes, group & ~consumes) if part]
+        self._budget.spend(len(byte_classes) * len(consumers) // 16)
+        return {
+            frozenset(each for consumes in by_bytes if consumes & group for each in by_bytes[consumes])
+            for group in byte_classes
+        }
 
 
 def _first_bytes(node: Chars) -> int:

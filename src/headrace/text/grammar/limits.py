@@ -1,4 +1,4 @@
-"""What can be said of a grammar without compiling it."""
+"""Size limits and other checks on a grammar that need no compilation."""
 
 from typing import Any, Final
 
@@ -17,30 +17,30 @@ TOO_DEEP: Final = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
 class GrammarError(Exception):
-    """What is wrong with a grammar, as a clause."""
+    """A grammar is invalid. The message is a clause, which `invalid_grammar` puts in a sentence."""
 
 
-def refusal(field: str, cause: object) -> InvalidRequestError:
+def invalid_grammar(field: str, cause: object) -> InvalidRequestError:
     return InvalidRequestError(f"`{field}` cannot be used: {cause}.", field)
 
 
 def check_grammar(grammar: Grammar) -> None:
-    """Quick enough for the event loop."""
+    """Checks a grammar's length, encoding and JSON syntax. Fast enough to run on the event loop."""
     if grammar.kind == "thinking_budget":  # it has no text
         return
     if len(grammar.text) > (limit := MAX_CHARS[grammar.kind]):
-        raise refusal(grammar.kind, f"it has {len(grammar.text):,} characters, and the limit is {limit:,}")
+        raise invalid_grammar(grammar.kind, f"it has {len(grammar.text):,} characters, and the limit is {limit:,}")
     try:
         grammar.text.encode()
         if grammar.kind in _IN_JSON:
-            read_json(grammar.text)
+            parse_grammar_json(grammar.text)
     except UnicodeEncodeError as error:
-        raise refusal(grammar.kind, f"it has a lone surrogate at character {error.start}") from None
+        raise invalid_grammar(grammar.kind, f"it has a lone surrogate at character {error.start}") from None
     except GrammarError as error:
-        raise refusal(grammar.kind, error) from None
+        raise invalid_grammar(grammar.kind, error) from None
 
 
-def read_json(text: str) -> Any:
+def parse_grammar_json(text: str) -> Any:
     try:
         document = msgspec.json.decode(text.removeprefix("\ufeff"))
     except msgspec.DecodeError as error:

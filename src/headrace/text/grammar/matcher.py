@@ -1,4 +1,4 @@
-"""Everything that touches llguidance. Importing this module loads it."""
+"""Wraps llguidance's compiler and matcher. Importing this module loads llguidance."""
 
 import re
 import time
@@ -13,19 +13,19 @@ from headrace.core.constraint import Grammar, Thinking
 from headrace.text.grammar.budget import translating
 from headrace.text.grammar.ebnf import read_ebnf
 from headrace.text.grammar.lark import to_lark
-from headrace.text.grammar.limits import TOO_DEEP, GrammarError, read_json, refusal
+from headrace.text.grammar.limits import TOO_DEEP, GrammarError, invalid_grammar, parse_grammar_json
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.relaxing import compile_relaxed
 from headrace.text.grammar.schema import read_schema
-from headrace.text.grammar.tags import Speller, read_structural_tag
-from headrace.text.grammar.thinking import MarkerMasks
+from headrace.text.grammar.tags import MarkerBuilder, read_structural_tag
+from headrace.text.grammar.thinking import ReasoningMasks
 from headrace.text.grammar.tools import read_tools
-from headrace.text.grammar.tree import Alternatives, FreeText, Node, Series
+from headrace.text.grammar.tree import Alternatives, Concat, FreeText, Node
 from headrace.text.grammar.trial import try_compiling
 from headrace.text.tokenizer import Tokenizer
 from headrace.utils.cancellation import check_cancelled
 
-# Counts of work and not of time, so that a grammar fails at the same token under any load.
+# These limits count work, not time, so a grammar fails at the same token under any load.
 _LIMITS: Final = {
     "initial_lexer_fuel": 10_000_000,
     "max_grammar_size": 500_000,
@@ -35,14 +35,14 @@ _LIMITS: Final = {
     "step_max_items": 200_000,
 }
 
-# Those counts miss most of the work in a very ambiguous grammar. So a request also has an allowance of processor
-# time, of which each mask earns a little back. Usual masks take a hundredth of that.
+# The limits above miss most of the work in a very ambiguous grammar. So each request also has an allowance of CPU time,
+# which each mask refills a little. A typical mask takes a hundredth of its refill.
 ALLOWANCE_SECONDS: Final = 0.25
 SECONDS_PER_MASK: Final = 0.025
 
 _DEAD_END: Final = "no token of this model can continue the text"
 _TOO_COMPLEX: Final = "it is too ambiguous or too complex to follow"
-_REWORDED: Final = {
+_ERROR_REWRITES: Final = {
     "^NoExtension": _DEAD_END,
     "^(parser|lexer) error: [Tt]oo many": _TOO_COMPLEX,
     "oneOf constraints are not supported": "the branches of a `oneOf` may overlap; use `anyOf` if that does no harm",
@@ -50,8 +50,8 @@ _REWORDED: Final = {
 _MAX_CAUSE_CHARS: Final = 240
 
 
-class Vocabulary:
-    """The model's tokens, which may be more or fewer than its tokenizer knows."""
+class GrammarVocabulary:
+    """llguidance's index of the model's vocabulary, which may be larger or smaller than the tokenizer's."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_token_ids: Collection[int]) -> None:
         self.eos_ids = frozenset(token for token in eos_token_ids if 0 <= token < size)
@@ -59,20 +59,20 @@ class Vocabulary:
             raise GrammarError("the model has no end-of-sequence token")
         special = {token for token in tokenizer.special_ids if token < size}
         self._special_tokens = {tokenizer.token_text(token): token for token in special}
-        pieces = _Pieces(tokenizer, size, special | self.eos_ids, min(self.eos_ids))
-        self._tokens = LLTokenizer(TokenizerWrapper(pieces), eos_token=sorted(self.eos_ids))
+        adapter = _TokenizerAdapter(tokenizer, size, special | self.eos_ids, min(self.eos_ids))
+        self._tokens = LLTokenizer(TokenizerWrapper(adapter), eos_token=sorted(self.eos_ids))
         self.mask_bytes = (size + 7) // 8
         self._model = tokenizer, size, self.eos_ids
-        self._marker_masks: dict[tuple[str, str], MarkerMasks] = {}
+        self._marker_masks: dict[tuple[str, str], ReasoningMasks] = {}
 
-    def marker_masks(self, thinking: Thinking) -> MarkerMasks:
+    def marker_masks(self, thinking: Thinking) -> ReasoningMasks:
         key = thinking.start, thinking.end
         if key not in self._marker_masks:
-            self._marker_masks[key] = MarkerMasks(*self._model, thinking)
+            self._marker_masks[key] = ReasoningMasks(*self._model, thinking)
         return self._marker_masks[key]
 
     def compile(self, grammar: Grammar) -> "CompiledGrammar | None":
-        """None for a grammar that leaves the answer free."""
+        """Returns None for a grammar that leaves the output unconstrained, such as a bare reasoning budget."""
         try:
             return self._compile(grammar)
         except GrammarError as error:
@@ -100,28 +100,28 @@ class Vocabulary:
     def _translate(self, grammar: Grammar) -> str | None:
         tree = self._read(grammar)
         if grammar.leads:
-            leads = map(Speller(self._special_tokens).marker, grammar.leads)
-            tree = Series([Alternatives(list(leads)), tree or FreeText(())])
+            leads = map(MarkerBuilder(self._special_tokens).marker, grammar.leads)
+            tree = Concat([Alternatives(list(leads)), tree or FreeText(())])
         return None if tree is None else to_lark(tree)
 
     def _read(self, grammar: Grammar) -> Node | None:
         match grammar.kind:
             case "json_schema":
-                return read_schema(read_json(grammar.text))
+                return read_schema(parse_grammar_json(grammar.text))
             case "regex":
                 return read_regex(grammar.text)
             case "ebnf":
                 return read_ebnf(grammar.text)
             case "structural_tag":
-                return read_structural_tag(read_json(grammar.text), self._special_tokens)
+                return read_structural_tag(parse_grammar_json(grammar.text), self._special_tokens)
             case "tools":
                 return read_tools(grammar.text, self._special_tokens)
             case "thinking_budget":
                 return None
 
 
-class _Pieces:
-    """A tokenizer in the shape that `TokenizerWrapper` reads."""
+class _TokenizerAdapter:
+    """Adapts a tokenizer to the interface that llguidance's `TokenizerWrapper` expects."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, special: set[int], eos: int) -> None:
         # llguidance marks special tokens with the byte 0xFF, which is never part of a text.
@@ -136,72 +136,74 @@ class _Pieces:
 
 
 class CompiledGrammar:
-    """Never advanced, so every request starts from the same state."""
+    """A matcher in its initial state. It is never advanced: each request works on its own copy."""
 
-    def __init__(self, field: str, vocabulary: Vocabulary, matcher: LLMatcher, size: int) -> None:
+    def __init__(self, field: str, vocabulary: GrammarVocabulary, matcher: LLMatcher, size: int) -> None:
         self.field = field
         self.vocabulary = vocabulary
         self.matcher = matcher
         self.first_mask = _mask(matcher, vocabulary)
         self.size = size + len(self.first_mask)  # in bytes
 
-    def start(self) -> "Matcher":
-        return Matcher(self)
+    def start(self) -> "GrammarMatcher":
+        return GrammarMatcher(self)
 
 
-class Matcher:
-    """A `Constraint`. Making one and asking for its first mask cost nothing."""
+class GrammarMatcher:
+    """One request's `Constraint`. The llguidance matcher is copied lazily, so creation and the first mask are free."""
 
     def __init__(self, grammar: CompiledGrammar) -> None:
         self._grammar = grammar
-        self._own: LLMatcher | None = None
+        self._copy: LLMatcher | None = None
         self._mask: bytes | None = grammar.first_mask
         self._allowance = ALLOWANCE_SECONDS
-        self._fed: list[tuple[int, float]] = []  # each token, with the allowance before it
-        self._unread: int | None = None  # the last token, until the thread that computes its mask tells llguidance
-        self._ended = False  # llguidance is not told of the EOS, so that rolling it back is the same everywhere
+        self._history: list[tuple[int, float]] = []  # each token, with the allowance before it
+        self._pending_token: int | None = (
+            None  # the last token, until the thread that computes the next mask consumes it
+        )
+        self._ended = False  # llguidance never sees the EOS, so rolling it back always works the same way
 
     def mask(self) -> bytes:
         if self._mask is None:
             try:
                 self._mask = self._next_mask()
             except GrammarError as error:
-                raise refusal(self._grammar.field, error) from None
+                raise invalid_grammar(self._grammar.field, error) from None
         return self._mask
 
     def advance(self, token: int) -> bool:
         if self._ended or not self.mask()[token // 8] >> token % 8 & 1:
-            raise refusal(self._grammar.field, f"it does not allow token {token} here")
+            raise invalid_grammar(self._grammar.field, f"it does not allow token {token} here")
         if token in self._grammar.vocabulary.eos_ids:
             self._ended = True
         else:
             self._mask = None
-            self._fed.append((token, self._allowance))
-            self._unread = token
+            self._history.append((token, self._allowance))
+            self._pending_token = token
         return self._ended
 
     def roll_back(self, tokens: int) -> None:
-        """Also undoes a failure that those tokens led to."""
+        """Undoes the last `tokens` tokens, and any failure that they caused."""
         if tokens and self._ended:
             self._ended = False
             tokens -= 1
         if not tokens:
             return
-        self._mask, (_, self._allowance) = None, self._fed[-tokens]
-        del self._fed[-tokens:]
-        if self._unread is not None:
-            self._unread = None
+        self._mask, (_, self._allowance) = None, self._history[-tokens]
+        del self._history[-tokens:]
+        if self._pending_token is not None:
+            self._pending_token = None
             tokens -= 1
         if self._matcher().is_error():
-            self._own = None
-            self._matcher().consume_tokens([token for token, _ in self._fed])
+            self._copy = None
+            self._matcher().consume_tokens([token for token, _ in self._history])
         elif tokens:
             self._matcher().rollback(tokens)
 
     def _next_mask(self) -> bytes:
-        if self._unread is not None:
-            self._matcher().consume_token(self._unread)  # a failure sticks, and the mask reports it
-            self._unread = None
+        if self._pending_token is not None:
+            self._matcher().consume_token(self._pending_token)  # a failure sticks, and the mask reports it
+            self._pending_token = None
         started = time.thread_time()
         mask = _mask(self._matcher(), self._grammar.vocabulary)
         self._allowance = min(self._allowance + SECONDS_PER_MASK, ALLOWANCE_SECONDS) - (time.thread_time() - started)
@@ -210,13 +212,13 @@ class Matcher:
         return mask
 
     def _matcher(self) -> LLMatcher:
-        if self._own is None:
-            self._own = self._grammar.matcher.deep_copy()
-        return self._own
+        if self._copy is None:
+            self._copy = self._grammar.matcher.deep_copy()
+        return self._copy
 
 
-def _mask(matcher: LLMatcher, vocabulary: Vocabulary) -> bytes:
-    """When llguidance fails or meets a dead end, its mask offers the EOS as if the text were complete."""
+def _mask(matcher: LLMatcher, vocabulary: GrammarVocabulary) -> bytes:
+    """Returns the token bitmask. Raises on an error or a dead end, where llguidance's own mask would allow EOS."""
     mask = matcher.compute_bitmask()
     if matcher.is_error():
         raise GrammarError(_cause(matcher.get_error()))
@@ -226,8 +228,8 @@ def _mask(matcher: LLMatcher, vocabulary: Vocabulary) -> bytes:
 
 
 def _cause(error: str) -> str:
-    """llguidance quotes the Lark source, which the user never saw, and may add a backtrace."""
-    for pattern, cause in _REWORDED.items():
+    """Shortens llguidance's error, which quotes Lark source that the user never saw and may add a backtrace."""
+    for pattern, cause in _ERROR_REWRITES.items():
         if re.search(pattern, error.partition("\n")[0]):
             return cause
     first, *rest = re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: ", "", error).splitlines()

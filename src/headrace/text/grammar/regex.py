@@ -1,15 +1,15 @@
-"""Reads a regular expression with Python's own parser, so that every output satisfies `re.fullmatch`."""
+"""Translates a Python regular expression into a grammar tree, so that every output satisfies `re.fullmatch`."""
 
 import re
 import sys
 from functools import cache, lru_cache
-from re import _parser  # type: ignore[attr-defined]
 from typing import Any, Final
 
 import numpy as np
 
 from headrace.text.grammar.limits import GrammarError
-from headrace.text.grammar.tree import Chars, Node, Ranges, Repeat, chars, choice, complement, series
+from headrace.text.grammar.python_regex import RegexItems, parse_regex
+from headrace.text.grammar.tree import Chars, Node, Ranges, Repeat, chars, choice, complement, concat
 
 _UNSUPPORTED: Final = {
     "ASSERT": "lookahead or lookbehind",
@@ -27,21 +27,21 @@ _LAST_CASED: Final = 0x1E943
 
 def read_regex(pattern: str) -> Node:
     try:
-        parsed = _parser.parse(pattern)
+        items, flags = parse_regex(pattern)
     except (re.error, OverflowError, ValueError) as error:
         raise GrammarError(str(error)) from None
-    return _series(parsed, parsed.state.flags, first=True, last=True)
+    return _sequence(items, flags, first=True, last=True)
 
 
-def _series(parsed: Any, flags: int, first: bool, last: bool) -> Node:
+def _sequence(parsed: RegexItems, flags: int, first: bool, last: bool) -> Node:
     """`first` and `last` say that no text comes before or after, so an anchor there always holds."""
-    items = [(op.name, value) for op, value in parsed]
-    while first and items and items[0][0] == "AT" and items[0][1].name.startswith("AT_BEGINNING"):
+    items = list(parsed)
+    while first and items and items[0][0] == "AT" and items[0][1].startswith("AT_BEGINNING"):
         del items[0]
-    while last and items and items[-1][0] == "AT" and items[-1][1].name.startswith("AT_END"):
+    while last and items and items[-1][0] == "AT" and items[-1][1].startswith("AT_END"):
         del items[-1]
     end = len(items) - 1
-    return series([_item(*item, flags, first and at == 0, last and at == end) for at, item in enumerate(items)])
+    return concat([_item(*item, flags, first and at == 0, last and at == end) for at, item in enumerate(items)])
 
 
 def _item(op: str, value: Any, flags: int, first: bool, last: bool) -> Node:
@@ -51,29 +51,29 @@ def _item(op: str, value: Any, flags: int, first: bool, last: bool) -> Node:
         case "ANY":
             return chars([] if flags & re.DOTALL else [(10, 10)], negated=True)
         case "IN":
-            return _class(tuple(value), flags)
+            return _class(value, flags)
         case "BRANCH":
-            return choice([_series(branch, flags, first, last) for branch in value[1]])
+            return choice([_sequence(branch, flags, first, last) for branch in value])
         case "SUBPATTERN":
-            _, added, removed, body = value
-            return _series(body, (flags | added) & ~removed, first, last)
+            added, removed, body = value
+            return _sequence(body, (flags | added) & ~removed, first, last)
         case "MAX_REPEAT" | "MIN_REPEAT":
-            least, most, body = value
-            item = _series(body, flags, first and most == 1, last and most == 1)
-            return Repeat(item, least, None if most == _parser.MAXREPEAT else most)
+            min_count, max_count, body = value
+            item = _sequence(body, flags, first and max_count == 1, last and max_count == 1)
+            return Repeat(item, min_count, max_count)
     raise GrammarError(f"{_UNSUPPORTED.get(op, op)} is not supported")
 
 
 @lru_cache(maxsize=64)
-def _class(members: tuple[Any, ...], flags: int) -> Chars:
-    negated = members[0][0].name == "NEGATE"
+def _class(members: RegexItems, flags: int) -> Chars:
+    negated = members[0][0] == "NEGATE"
     ranges: list[tuple[int, int]] = []
     categories: list[tuple[int, int]] = []
     for op, value in members[negated:]:
-        if op.name == "CATEGORY":
-            categories += _category(value.name, negated, bool(flags & re.ASCII))
+        if op == "CATEGORY":
+            categories += _category(value, negated, bool(flags & re.ASCII))
         else:
-            ranges.append(value if op.name == "RANGE" else (value, value))
+            ranges.append(value if op == "RANGE" else (value, value))
     return chars([*_with_other_cases(tuple(ranges), flags), *categories], negated)
 
 
@@ -82,7 +82,10 @@ def _chars(ranges: Ranges, negated: bool, flags: int) -> Chars:
 
 
 def _category(name: str, negated: bool, ascii_only: bool) -> Ranges:
-    """Nobody who asks for `\\d` or `\\s` wants Tamil digits or an em space. Ruling them out rules out all."""
+    """Returns a category's code points. Where `\\d` or `\\s` is allowed it is ASCII; where excluded, all of Unicode.
+
+    A user who asks for digits or spaces does not want Tamil digits or an em space.
+    """
     inverted = "_NOT_" in name
     escape = _CATEGORIES[name.rpartition("_")[2]]
     ranges = _matching(escape, ascii_only or (escape != r"\w" and inverted == negated))

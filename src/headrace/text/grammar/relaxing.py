@@ -1,4 +1,4 @@
-"""Leaves out of tools that are not strict the keywords that cannot be enforced, and only those."""
+"""Compiles non-strict tools by dropping only the schema keywords that llguidance cannot enforce."""
 
 import logging
 import re
@@ -8,7 +8,7 @@ from typing import Any, Final, Generic, NamedTuple, TypeVar
 import msgspec
 
 from headrace.text.grammar.limits import GrammarError
-from headrace.text.grammar.schema import HOLD_SCHEMAS, NAME_SCHEMAS, normalize, subschemas
+from headrace.text.grammar.schema import SCHEMA_MAP_KEYWORDS, SUBSCHEMA_KEYWORDS, normalize, subschemas
 from headrace.text.grammar.tools import OPEN_ENDED, Function, ToolRules
 from headrace.text.schemas import Schema, possible_types
 
@@ -27,57 +27,57 @@ _UNSUPPORTED: Final = frozenset(
     """.split()  # noqa: SIM905
 )
 _FORMATS: Final = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
-_NOTES: Final = frozenset(("title", "description", "default", "examples", "$comment"))
+_ANNOTATIONS: Final = frozenset(("title", "description", "default", "examples", "$comment"))
 _REGEX_TOKEN: Final = re.compile(r"(?P<assertion>\\[bB]|\(\?<?[=!])|\\.|\[(?:\\.|[^\]\\])*+")
 
-# Without the first of a pair, the second would also bind the values that the first describes.
+# When a key here is dropped, its value must be dropped too, or it would also constrain what the key described.
 _COMPLEMENTS: Final = {"patternProperties": "additionalProperties", "prefixItems": "items"}
 
 
 class _Keyword(NamedTuple):
     tool: Function
     path: str
-    holder: Schema
+    parent: Schema
     key: str
     value: Any
-    is_entry: bool = False  # of `properties` or the like, where the name must stay
+    is_entry: bool = False  # an entry of `properties` or the like, whose name must stay
 
     def remove(self) -> None:
         if self.is_entry:
-            self.holder[self.key] = True
+            self.parent[self.key] = True
         else:
-            self.holder.pop(self.key, None)
+            self.parent.pop(self.key, None)
 
     def restore(self) -> None:
-        self.holder[self.key] = self.value
+        self.parent[self.key] = self.value
 
 
 def compile_relaxed(text: str, compile_rules: Callable[[str], T], failure: GrammarError) -> T:
-    """`text` holds the `ToolRules` that failed to compile as they are."""
+    """Compiles the serialized `ToolRules` in `text`, which failed with `failure`, without the offending keywords."""
     rules = msgspec.json.decode(text, type=ToolRules)
     relaxed: list[_Keyword] = []
-    doubtful: list[_Keyword] = []
+    candidates: list[_Keyword] = []
     for tool in rules.functions:
         if not tool.strict:
-            if OPEN_ENDED & tool.parameters.keys():  # it must stay open if that keyword goes
+            if OPEN_ENDED & tool.parameters.keys():  # the object must stay open if that keyword is dropped
                 tool.parameters.setdefault("additionalProperties", True)
             normalize(tool.parameters)
             relaxed += _drop_unsupported(tool)
-            doubtful += _keywords(tool)
-    if not relaxed and not doubtful:
+            candidates += _keywords(tool)
+    if not relaxed and not candidates:
         raise failure
     try:
         compiled = compile_rules(rules.grammar().text)
     except GrammarError:
-        search = _Search(lambda: compile_rules(rules.grammar().text), sorted(doubtful, key=_outermost_first))
+        search = _KeywordSearch(lambda: compile_rules(rules.grammar().text), sorted(candidates, key=_outermost_first))
         compiled = search.run()
         relaxed += search.dropped
     _log(relaxed)
     return compiled
 
 
-class _Search(Generic[T]):
-    """Takes all keywords out, and puts them back by halves."""
+class _KeywordSearch(Generic[T]):
+    """Removes all keywords, then restores them by bisection to find those that cannot be compiled."""
 
     def __init__(self, compile_rules: Callable[[], T], keywords: list[_Keyword]) -> None:
         self.dropped: list[_Keyword] = []
@@ -88,17 +88,17 @@ class _Search(Generic[T]):
     def run(self) -> T:
         for keyword in self._keywords:
             keyword.remove()
-        self._best = self._compile()  # if even this fails, a strict schema or the answer's is at fault
-        self._put_back(self._keywords)
+        self._best = self._compile()  # if even this fails, a strict tool or the response schema is at fault
+        self._restore(self._keywords)
         return self._best
 
-    def _put_back(self, keywords: list[_Keyword]) -> None:
+    def _restore(self, keywords: list[_Keyword]) -> None:
         self._attempts += 1
         for keyword in keywords:
             keyword.restore()
         for keyword in self.dropped:
             if keyword.key in _COMPLEMENTS and not keyword.is_entry:
-                keyword.holder.pop(_COMPLEMENTS[keyword.key], None)
+                keyword.parent.pop(_COMPLEMENTS[keyword.key], None)
         try:
             self._best = self._compile()
             return
@@ -110,8 +110,8 @@ class _Search(Generic[T]):
         if len(keywords) == 1:
             self.dropped += keywords
         else:
-            self._put_back(keywords[: len(keywords) // 2])
-            self._put_back(keywords[len(keywords) // 2 :])
+            self._restore(keywords[: len(keywords) // 2])
+            self._restore(keywords[len(keywords) // 2 :])
 
 
 def _drop_unsupported(tool: Function) -> Iterator[_Keyword]:
@@ -135,8 +135,8 @@ def _is_unsupported(key: str, schema: Schema, root: Schema) -> bool:
 def _keywords(tool: Function) -> Iterator[_Keyword]:
     for path, schema in subschemas(tool.parameters):
         for key, value in schema.items():
-            names_schemas = key in NAME_SCHEMAS and isinstance(value, dict)
-            if key not in _NOTES and (not names_schemas or key in _COMPLEMENTS):
+            names_schemas = key in SCHEMA_MAP_KEYWORDS and isinstance(value, dict)
+            if key not in _ANNOTATIONS and (not names_schemas or key in _COMPLEMENTS):
                 yield _Keyword(tool, path, schema, key, value)
             for name, entry in value.items() if names_schemas else ():
                 if not isinstance(entry, dict):
@@ -144,8 +144,8 @@ def _keywords(tool: Function) -> Iterator[_Keyword]:
 
 
 def _outermost_first(keyword: _Keyword) -> tuple[bool, ...]:
-    """A keyword is judged only once all that leads to it is back, or that would take its blame."""
-    return keyword.key not in _COMPLEMENTS, keyword.key not in HOLD_SCHEMAS, keyword.key != "$ref"
+    """Sort key that restores enclosing keywords first, so that none is blamed for a keyword nested in it."""
+    return keyword.key not in _COMPLEMENTS, keyword.key not in SUBSCHEMA_KEYWORDS, keyword.key != "$ref"
 
 
 def _log(relaxed: list[_Keyword]) -> None:

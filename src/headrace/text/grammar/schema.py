@@ -7,17 +7,25 @@ from typing import Any, Final
 
 from headrace.text.grammar.budget import spend
 from headrace.text.grammar.limits import GrammarError
-from headrace.text.grammar.tree import Json
+from headrace.text.grammar.tree import JsonValue
 from headrace.text.schemas import Schema, resolve
 
 # These replace any options that the schema brings, one of which would skip unsupported keywords.
 _OPTIONS: Final = {
-    "whitespace_pattern": r" |\n[ \t]{0,40}",  # room for any usual layout, and none to loop in
+    "whitespace_pattern": r" |\n[ \t]{0,40}",  # allows usual layouts, but no endless whitespace
     "json_allowed_escapes": 'bfnrt"\\',  # a key spelled with `\u` would dodge its entry in `properties`
 }
 
-HOLD_SCHEMAS: Final = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-NAME_SCHEMAS: Final = ("properties", "patternProperties", "$defs", "definitions")
+SUBSCHEMA_KEYWORDS: Final = (
+    "items",
+    "prefixItems",
+    "additionalItems",
+    "additionalProperties",
+    "allOf",
+    "anyOf",
+    "oneOf",
+)
+SCHEMA_MAP_KEYWORDS: Final = ("properties", "patternProperties", "$defs", "definitions")
 
 # An old `$schema` would switch newer keywords off. The others constrain nothing, but hinder a recursive `$ref`.
 _DROPPED: Final = ("$schema", "discriminator", "deprecated")
@@ -28,13 +36,13 @@ _VACUOUS: Final[dict[str, tuple[object, ...]]] = {
     "propertyNames": (True, {}, {"type": "string"}),
     "format": ("password", "binary", "path", "file-path", "directory-path"),
 }
-_SCHEMA_BYTES: Final = 64  # what each is likely to add to the translation
+_SCHEMA_BYTES: Final = 64  # the estimated size that each subschema adds to the translation
 _MAX_PATH_CHARS: Final = 120
 _UUID_VERSIONS: Final = tuple(f"uuid{version}" for version in range(1, 9))
 
 
-def read_schema(document: object) -> Json:
-    """Takes `document` over, and changes it."""
+def read_schema(document: object) -> JsonValue:
+    """Returns the grammar node for a JSON Schema. Modifies `document` in place."""
     if document is True:
         document = {}
     if not isinstance(document, dict):
@@ -43,20 +51,20 @@ def read_schema(document: object) -> Json:
         spend(_SCHEMA_BYTES)
         _check_constants(schema)
     normalize(document)
-    return Json(document | {"x-guidance": _OPTIONS})
+    return JsonValue(document | {"x-guidance": _OPTIONS})
 
 
 def normalize(document: Schema) -> None:
-    """Rewrites in place what llguidance would refuse, where another spelling allows no more."""
+    """Rewrites, in place, keywords that llguidance rejects into forms that are at least as strict."""
     schemas = [schema for _, schema in subschemas(document)]
     for schema in schemas:
         _simplify(schema)
     for schema in schemas:
-        _open_union(schema, document)
+        _one_of_to_any_of(schema, document)
 
 
 def subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
-    """Outer ones come first, each with the end of its path. The caller may change a schema before it is entered."""
+    """Yields each subschema with the tail of its path, outermost first. The caller may edit one before its children."""
     pending: deque[tuple[str, object]] = deque([("", root)])
     while pending:
         path, item = pending.popleft()
@@ -65,14 +73,14 @@ def subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
             pending += ((f"{path}/{index}", each) for index, each in enumerate(item))
         elif isinstance(item, dict):
             yield path, item
-            pending += ((f"{path}/{key}", item[key]) for key in HOLD_SCHEMAS if key in item)
-            for key in NAME_SCHEMAS:
+            pending += ((f"{path}/{key}", item[key]) for key in SUBSCHEMA_KEYWORDS if key in item)
+            for key in SCHEMA_MAP_KEYWORDS:
                 if isinstance(named := item.get(key), dict):
                     pending += ((f"{path}/{key}/{name}", each) for name, each in named.items())
 
 
 def _check_constants(schema: Schema) -> None:
-    """llguidance holds numbers as doubles, and would write a neighbour of these."""
+    """Rejects integers beyond 2^53: llguidance stores numbers as doubles, and would generate a nearby value."""
     listed = schema.get("enum")
     for value in (schema.get("const"), *(listed if isinstance(listed, list) else ())):
         if isinstance(value, int) and abs(value) > 2**53:
@@ -89,16 +97,19 @@ def _simplify(schema: Schema) -> None:
         schema |= {"format": "uuid", "pattern": f"^.{{14}}{schema['format'][-1]}.{{4}}[89abAB]"}
 
 
-def _open_union(schema: Schema, root: Schema) -> None:
-    """`oneOf` is `anyOf` when the branches differ in type, or in a required property as in a discriminated union."""
+def _one_of_to_any_of(schema: Schema, root: Schema) -> None:
+    """Rewrites `oneOf` as `anyOf` if the branches cannot overlap: they differ in type, or in a discriminator."""
     branches = schema.get("oneOf")
     if not isinstance(branches, list) or not branches or "anyOf" in schema:
         return
     targets = [resolve(branch, root) for branch in branches]
     if _types_differ(targets):
         schema["anyOf"] = schema.pop("oneOf")
-    elif (tag := _tag(targets)) is not None:
-        schema["anyOf"] = [_requiring(tag, *pair, root) for pair in zip(schema.pop("oneOf"), targets, strict=True)]
+    elif (discriminator := _discriminator(targets)) is not None:
+        schema["anyOf"] = [
+            _require_discriminator(discriminator, *pair, root)
+            for pair in zip(schema.pop("oneOf"), targets, strict=True)
+        ]
 
 
 def _types_differ(branches: list[Any]) -> bool:
@@ -106,12 +117,16 @@ def _types_differ(branches: list[Any]) -> bool:
     return len({"number" if name == "integer" else name for name in types if isinstance(name, str)}) == len(branches)
 
 
-def _requiring(tag: str, branch: Schema, target: Schema, root: Schema) -> Schema:
-    """Refers to a stricter copy, since `target` may have other uses, and `allOf` cannot narrow a recursive one."""
+def _require_discriminator(discriminator: str, branch: Schema, target: Schema, root: Schema) -> Schema:
+    """Returns `branch` with the discriminator required.
+
+    A `$ref` is pointed at a stricter copy, since `target` may have other uses and `allOf` cannot narrow a recursive
+    schema.
+    """
     required = target.get("required", [])
-    if tag in required:
+    if discriminator in required:
         return branch
-    stricter = target | {"required": [*required, tag]}
+    stricter = target | {"required": [*required, discriminator]}
     if branch is target:
         return stricter
     copies = root.setdefault("$defs", {})
@@ -122,7 +137,7 @@ def _requiring(tag: str, branch: Schema, target: Schema, root: Schema) -> Schema
     return branch | {"$ref": f"#/$defs/{name}"}
 
 
-def _tag(branches: list[Any]) -> str | None:
+def _discriminator(branches: list[Any]) -> str | None:
     for branch in branches:
         match branch:
             case {"type": "object", "properties": dict()} if isinstance(branch.get("required", []), list):
@@ -131,7 +146,7 @@ def _tag(branches: list[Any]) -> str | None:
     for name in branches[0]["properties"]:
         values: list[str | int] = []
         for branch in branches:
-            if not (own := _tag_values(branch["properties"].get(name))):
+            if not (own := _discriminator_values(branch["properties"].get(name))):
                 break
             values += own
         else:
@@ -140,7 +155,7 @@ def _tag(branches: list[Any]) -> str | None:
     return None
 
 
-def _tag_values(schema: object) -> list[str | int]:
+def _discriminator_values(schema: object) -> list[str | int]:
     match schema:
         case {"const": str(value) | int(value)}:
             return [value]

@@ -1,4 +1,4 @@
-"""Reads a structural tag: free text, with constrained stretches between markers."""
+"""Parses a structural tag: free text, with constrained spans between markers."""
 
 import re
 from collections.abc import Mapping
@@ -7,10 +7,20 @@ import msgspec
 
 from headrace.text.grammar import tag_formats as formats
 from headrace.text.grammar.ebnf import read_ebnf
-from headrace.text.grammar.limits import MAX_TAGS, GrammarError, read_json
+from headrace.text.grammar.limits import MAX_TAGS, GrammarError, parse_grammar_json
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.schema import read_schema
-from headrace.text.grammar.tree import Alternatives, FreeText, Node, Repeat, Series, Token, choice, literal, series
+from headrace.text.grammar.tree import (
+    Alternatives,
+    Concat,
+    FreeText,
+    Node,
+    Repeat,
+    SpecialToken,
+    choice,
+    concat,
+    literal,
+)
 from headrace.utils.cancellation import check_cancelled
 
 # The strings of which one closes a format. "" is the end of the output, and None means that something else follows.
@@ -25,11 +35,11 @@ def read_structural_tag(document: object, special_tokens: Mapping[str, int]) -> 
             root = msgspec.convert(document, formats.StructuralTag).format
     except msgspec.ValidationError as error:
         raise GrammarError(str(error)) from None
-    return _Reader(Speller(special_tokens)).read(root, ("",))
+    return _TagTranslator(MarkerBuilder(special_tokens)).read(root, ("",))
 
 
-class Speller:
-    """Writes markers, which may hold special tokens."""
+class MarkerBuilder:
+    """Builds grammar nodes for markers, which may contain special tokens."""
 
     def __init__(self, special_tokens: Mapping[str, int]) -> None:
         self._special_ids = special_tokens
@@ -37,61 +47,64 @@ class Speller:
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def marker(self, text: str) -> Node:
-        """A special token in `text` may be written as itself, or spelled out."""
+        """Returns a node for `text`, in which each special token may be its own id or ordinary tokens."""
         items: list[Node] = []
         for piece in filter(None, self._special.split(text)):
             token = self._special_ids.get(piece)
-            items.append(literal(piece) if token is None else Alternatives([Token(token), literal(piece)]))
-        return series(items)
+            items.append(literal(piece) if token is None else Alternatives([SpecialToken(token), literal(piece)]))
+        return concat(items)
 
     def text_until(self, excludes: tuple[str, ...], marker: str, trigger: int) -> Node:
-        """Free text and then `marker`, whose first `trigger` characters commit to the rest."""
-        spelled = Series([FreeText(excludes, marker[:trigger], lazy=True), self.marker(marker[trigger:])])
+        """Returns a node for free text and then `marker`, whose first `trigger` characters force the rest."""
+        as_text = Concat([FreeText(excludes, marker[:trigger], lazy=True), self.marker(marker[trigger:])])
         special = self._special.search(marker)
         if not special or special.start() >= trigger:
-            return spelled
+            return as_text
         text = FreeText(excludes, marker[: special.start()])
         return Alternatives(
-            [spelled, Series([text, Token(self._special_ids[special[0]]), self.marker(marker[special.end() :])])]
+            [as_text, Concat([text, SpecialToken(self._special_ids[special[0]]), self.marker(marker[special.end() :])])]
         )
 
 
-class _Reader:
-    def __init__(self, speller: Speller) -> None:
-        self._marker = speller.marker
-        self._text_until = speller.text_until
+class _TagTranslator:
+    def __init__(self, markers: MarkerBuilder) -> None:
+        self._marker = markers.marker
+        self._text_until = markers.text_until
         self._tags = 0
 
-    def read(self, form: formats.Format, ends: _Ends) -> Node:
-        """`form` and then one of `ends`. They are read together because free text must know what stops it."""
-        match form:
+    def read(self, spec: formats.Format, ends: _Ends) -> Node:
+        """Returns a node for `spec` and then one of `ends`.
+
+        They are built together, since free text needs its terminator.
+        """
+        match spec:
             case formats.AnyText():
-                return self._text_until_end(form.excludes, ends)
+                return self._text_until_end(spec.excludes, ends)
             case formats.TriggeredTags():
-                return self._triggered(form, ends)
+                return self._triggered(spec, ends)
             case formats.Sequence():
-                return self._sequence(form.elements, ends)
+                return self._sequence(spec.elements, ends)
             case formats.Or():
-                return choice([self.read(element, ends) for element in form.elements])
+                return choice([self.read(element, ends) for element in spec.elements])
             case formats.Maybe():
-                return Alternatives([self.read(form.content, ends), self._end(ends)])
+                return Alternatives([self.read(spec.content, ends), self._end(ends)])
             case formats.Tag():
-                return Series([self._marker(form.begin), self._after_begin(form, ends)])
+                return Concat([self._marker(spec.begin), self._after_begin(spec, ends)])
             case formats.ConstString():
-                node = self._marker(form.value)
+                node = self._marker(spec.value)
             case formats.JsonSchema(json_schema=schema):
-                node = read_schema(read_json(schema) if isinstance(schema, str) else schema)
+                node = read_schema(parse_grammar_json(schema) if isinstance(schema, str) else schema)
             case formats.Regex():
-                node = read_regex(form.pattern)
+                node = read_regex(spec.pattern)
             case formats.Ebnf():
-                node = read_ebnf(form.grammar)
+                node = read_ebnf(spec.grammar)
             case formats.Star() | formats.Plus():
-                node = Repeat(self.read(form.content, None), int(isinstance(form, formats.Plus)), None)
+                node = Repeat(self.read(spec.content, None), int(isinstance(spec, formats.Plus)), None)
             case formats.Times():
-                node = Repeat(self.read(form.content, None), form.min, None if form.max < 0 else form.max)
+                node = Repeat(self.read(spec.content, None), spec.min, None if spec.max < 0 else spec.max)
             case formats.SeparatedTags():
-                node = self._separated(form)
-        return Series([node, self._end(ends)])
+                node = self._separated(spec)
+        return Concat([node, self._end(ends)])
 
     def _sequence(self, elements: list[formats.Format], ends: _Ends) -> Node:
         items: list[Node] = []
@@ -99,13 +112,13 @@ class _Reader:
         while pending:
             element = pending.pop()
             if not pending:
-                return series([*items, self.read(element, ends)])
+                return concat([*items, self.read(element, ends)])
             if isinstance(closer := pending[-1], formats.ConstString) and closer.value:
                 items.append(self.read(element, (closer.value,)))
                 pending.pop()
             else:
                 items.append(self.read(element, None))
-        return Series([*items, self._end(ends)])
+        return Concat([*items, self._end(ends)])
 
     def _after_begin(self, tag: formats.Tag, ends: _Ends) -> Node:
         self._tags += 1
@@ -115,31 +128,31 @@ class _Reader:
         if not any(own):
             return self.read(tag.content, ends)
         if all(own) or ends == ("",):
-            return Series([self.read(tag.content, own), self._end(ends)])
-        return Series([self.read(tag.content, None), self._end(own), self._end(ends)])
+            return Concat([self.read(tag.content, own), self._end(ends)])
+        return Concat([self.read(tag.content, None), self._end(own), self._end(ends)])
 
-    def _separated(self, form: formats.SeparatedTags) -> Node:
-        tags = tag = choice([self.read(each, None) for each in form.tags])
-        if not form.stop_after_first:
-            tags = Series([tag, Repeat(Series([self._marker(form.separator), tag]), 0, None)])
-        return tags if form.at_least_one else Repeat(tags, 0, 1)
+    def _separated(self, spec: formats.SeparatedTags) -> Node:
+        tags = tag = choice([self.read(each, None) for each in spec.tags])
+        if not spec.stop_after_first:
+            tags = Concat([tag, Repeat(Concat([self._marker(spec.separator), tag]), 0, None)])
+        return tags if spec.at_least_one else Repeat(tags, 0, 1)
 
-    def _triggered(self, form: formats.TriggeredTags, ends: _Ends) -> Node:
-        triggers = [_trigger_of(tag, form.triggers) for tag in form.tags]
-        # A trigger that no tag answers would lead nowhere.
-        excludes = (*form.excludes, *(each for each in form.triggers if not each.startswith(tuple(triggers))))
+    def _triggered(self, spec: formats.TriggeredTags, ends: _Ends) -> Node:
+        triggers = [_trigger_of(tag, spec.triggers) for tag in spec.tags]
+        # Exclude each trigger that begins no tag, since it would be a dead end.
+        excludes = (*spec.excludes, *(each for each in spec.triggers if not each.startswith(tuple(triggers))))
         at_once: list[Node] = []
         after_text: list[Node] = []
-        for tag, trigger in zip(form.tags, triggers, strict=True):
+        for tag, trigger in zip(spec.tags, triggers, strict=True):
             rest = self._after_begin(tag, None)
-            at_once.append(Series([self._marker(tag.begin), rest]))
-            after_text.append(Series([self._text_until(excludes, tag.begin, len(trigger)), rest]))
-        first = choice(at_once if form.at_least_one else after_text)
-        if form.stop_after_first:
-            tagged = Series([first, self._end(ends)])
-            return tagged if form.at_least_one else Alternatives([tagged, self._text_until_end(excludes, ends)])
-        more = Series([Repeat(choice(after_text), 0, None), self._text_until_end(excludes, ends)])
-        return Series([first, more]) if form.at_least_one else more
+            at_once.append(Concat([self._marker(tag.begin), rest]))
+            after_text.append(Concat([self._text_until(excludes, tag.begin, len(trigger)), rest]))
+        first = choice(at_once if spec.at_least_one else after_text)
+        if spec.stop_after_first:
+            tagged = Concat([first, self._end(ends)])
+            return tagged if spec.at_least_one else Alternatives([tagged, self._text_until_end(excludes, ends)])
+        more = Concat([Repeat(choice(after_text), 0, None), self._text_until_end(excludes, ends)])
+        return Concat([first, more]) if spec.at_least_one else more
 
     def _text_until_end(self, excludes: tuple[str, ...], ends: _Ends) -> Node:
         if ends is None:

@@ -1,16 +1,16 @@
-"""Puts a grammar to sleep while the model thinks, and ends the thinking when its budget is spent."""
+"""Suspends a grammar while the model reasons, and forces the end marker when the reasoning budget is spent."""
 
 from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
 from headrace.core.constraint import Constraint, Thinking
-from headrace.text.chat.parsers.thought import Phase, Place, ThoughtTracker
+from headrace.text.chat.parsers.thought import Phase, ReasoningState, ReasoningTracker
 from headrace.text.tokenizer import Tokenizer
 
 
-class MarkerMasks:
-    """One vocabulary's masks around a pair of markers. Each table is indexed by how many bytes have matched."""
+class ReasoningMasks:
+    """Token masks for one pair of reasoning markers. Each list is indexed by the marker bytes matched so far."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: Collection[int], thinking: Thinking) -> None:
         self.tokenizer = tokenizer
@@ -22,10 +22,10 @@ class MarkerMasks:
             if piece and (start[-1] in piece or end[-1] in piece or piece in start or piece in end)
             if token not in tokenizer.special_ids or piece in start or piece in end
         }
-        self.opening = [self._mask(_spelling(start[at:], pieces)) for at in range(len(start))]
+        self.opening = [self._mask(_continuing_marker(start[at:], pieces)) for at in range(len(start))]
         self.closing = [self._mask(_longest(end[at:], pieces)) for at in range(len(end))]
-        # Sleep may not end the answer, nor run past the marker into text that the grammar never saw.
-        self.sleeping = [
+        # While reasoning, forbid EOS and any token that runs past the end marker into text the grammar never saw.
+        self.reasoning = [
             self._mask([*eos_ids, *_overshooting(end[:at], end, pieces)], inverted=True) for at in range(len(end))
         ]
 
@@ -34,37 +34,37 @@ class MarkerMasks:
         return (bits ^ ((1 << self._size) - 1) if inverted else bits).to_bytes((self._size + 7) // 8, "little")
 
 
-def _spelling(rest: bytes, pieces: dict[int, bytes]) -> list[int]:
+def _continuing_marker(rest: bytes, pieces: dict[int, bytes]) -> list[int]:
     return [token for token, piece in pieces.items() if rest.startswith(piece) or piece.rstrip(b"\n") == rest]
 
 
 def _longest(rest: bytes, pieces: dict[int, bytes]) -> list[int]:
-    """Of two tokens that read alike, the later is the added one, which the model was trained on."""
+    """Returns the longest token that begins `rest`. Ties go to the higher id: the added token that the model knows."""
     fitting = [(len(piece), token) for token, piece in pieces.items() if rest.startswith(piece)]
     return [token for _, token in sorted(fitting)[-1:]]
 
 
 def _overshooting(matched: bytes, end: bytes, pieces: dict[int, bytes]) -> list[int]:
-    """Line breaks after the marker do no harm, because they are no part of the answer."""
+    """Returns the tokens that add text after the end marker. Line breaks are allowed, since the parser drops them."""
     return [token for token, piece in pieces.items() if (matched + piece).partition(end)[2].strip(b"\n")]
 
 
-class _State(Struct, frozen=True, gc=False):
-    place: Place
-    token: int = -1  # that led here
-    fed: int = 0  # tokens that the grammar has taken
-    viable: bool = True  # whether the grammar can still follow; not once only the start marker can
+class _HistoryEntry(Struct, frozen=True, gc=False):
+    place: ReasoningState
+    token: int = -1  # the token that led to this state
+    fed: int = 0  # how many tokens the grammar has consumed
+    viable: bool = True  # False once the output can only be the start marker, and no longer the grammar's text
 
 
 class SleepingConstraint:
-    """A `Constraint`. With no `grammar` it only keeps the budget."""
+    """A `Constraint` that applies `grammar` only outside the reasoning. Without one, it only enforces the budget."""
 
-    def __init__(self, masks: MarkerMasks, thinking: Thinking, grammar: Constraint | None) -> None:
+    def __init__(self, masks: ReasoningMasks, thinking: Thinking, grammar: Constraint | None) -> None:
         self._masks = masks
         self._budget = thinking.budget
         self._grammar = grammar
-        self._tracker = ThoughtTracker(masks.tokenizer, thinking)
-        self._states = [_State(self._tracker.first)]
+        self._tracker = ReasoningTracker(masks.tokenizer, thinking)
+        self._states = [_HistoryEntry(self._tracker.initial)]
 
     def mask(self) -> bytes | None:
         state = self._states[-1]
@@ -74,7 +74,7 @@ class SleepingConstraint:
         if self._grammar is None:
             return None
         if place.phase is Phase.THINKING:
-            return self._masks.sleeping[matched]
+            return self._masks.reasoning[matched]
         if place.phase is Phase.ANSWERING:
             return self._grammar.mask()
         opening = self._masks.opening[matched]
@@ -85,25 +85,25 @@ class SleepingConstraint:
         place = self._tracker.step(state.place, token)
         if self._grammar is None or Phase.THINKING in (state.place.phase, place.phase):
             if self._grammar:
-                self._grammar.roll_back(state.fed)  # what it took was the start marker after all
-            self._states.append(_State(place, token))
+                self._grammar.roll_back(state.fed)  # those tokens were the start marker after all
+            self._states.append(_HistoryEntry(place, token))
             return False
         if place.phase is Phase.UNDECIDED and not (state.viable and _allows(self._grammar.mask(), token)):
-            self._states.append(_State(place, token, state.fed, viable=False))
+            self._states.append(_HistoryEntry(place, token, state.fed, viable=False))
             return False
         ended = self._grammar.advance(token)
-        self._states.append(_State(place, token, state.fed + 1))
+        self._states.append(_HistoryEntry(place, token, state.fed + 1))
         return ended
 
     def roll_back(self, tokens: int) -> None:
         kept = len(self._states) - tokens
         # Before the start marker the grammar was fed tokens that it may since have dropped, so those are fed again.
         restart = 1 if self._states[kept - 1].place.phase is Phase.UNDECIDED else kept
-        again = [state.token for state in self._states[restart:kept]]
+        replayed = [state.token for state in self._states[restart:kept]]
         if self._grammar:
             self._grammar.roll_back(self._states[-1].fed - self._states[restart - 1].fed)
         del self._states[restart:]
-        for token in again:
+        for token in replayed:
             self.advance(token)
 
 

@@ -1,4 +1,4 @@
-"""The tree that every dialect is read into. Nodes may be shared, and those with children compare by identity."""
+"""The tree into which every grammar dialect is parsed. Nodes may be shared; those with children compare by identity."""
 
 import sys
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ class Chars:
 
 
 @dataclass(eq=False, slots=True)
-class Series:
+class Concat:
     items: list["Node"]
     regular: bool = field(init=False)
 
@@ -46,15 +46,17 @@ class Alternatives:
 @dataclass(eq=False, slots=True)
 class Repeat:
     item: "Node"
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
     regular: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.regular = is_regular(self.item)
-        if self.most is not None and self.most < self.least:
-            raise GrammarError(f"the repetition {{{self.least},{self.most}}} has its bounds the wrong way round")
-        if max(self.least, self.most or 0) > _MAX_REPEATS:
+        if self.max_count is not None and self.max_count < self.min_count:
+            raise GrammarError(
+                f"the repetition {{{self.min_count},{self.max_count}}} has its bounds the wrong way round"
+            )
+        if max(self.min_count, self.max_count or 0) > _MAX_REPEATS:
             raise GrammarError(f"a repetition count is over {_MAX_REPEATS:,}")
 
 
@@ -66,12 +68,12 @@ class Rule:
 
 
 @dataclass(eq=False, slots=True)
-class Json:
+class JsonValue:
     schema: dict[str, Any]  # with llguidance's options
 
 
 @dataclass(frozen=True, slots=True)
-class Token:
+class SpecialToken:
     """A special token, which no text matches."""
 
     id: int
@@ -79,23 +81,23 @@ class Token:
 
 @dataclass(frozen=True, slots=True)
 class FreeText:
-    """Any text without `excludes`, then `ending`. It must be followed by a `Token` or by nothing, unless it is lazy."""
+    """Any text without `excludes`, then `ending`. Unless it is lazy, only a `SpecialToken` or the end may follow it."""
 
     excludes: tuple[str, ...]
     ending: str = ""
     lazy: bool = False  # stops at the first `ending`
 
 
-Node = Chars | Series | Alternatives | Repeat | Rule | Json | Token | FreeText
+Node = Chars | Concat | Alternatives | Repeat | Rule | JsonValue | SpecialToken | FreeText
 
 
 def is_regular(node: Node) -> bool:
-    """Whether the node can be written as a regular expression."""
-    return node.regular if isinstance(node, (Series, Alternatives, Repeat)) else isinstance(node, Chars)
+    """Returns whether the node can be written as a regular expression."""
+    return node.regular if isinstance(node, (Concat, Alternatives, Repeat)) else isinstance(node, Chars)
 
 
-def series(items: list[Node]) -> Node:
-    return items[0] if len(items) == 1 else Series(items)
+def concat(items: list[Node]) -> Node:
+    return items[0] if len(items) == 1 else Concat(items)
 
 
 def choice(items: list[Node]) -> Node:
@@ -103,16 +105,16 @@ def choice(items: list[Node]) -> Node:
 
 
 def literal(text: str) -> Node:
-    return series(list(map(_letter, text)))
+    return concat(list(map(_char, text)))
 
 
 @lru_cache(maxsize=1024)
-def _letter(letter: str) -> Node:
-    return Chars(((ord(letter), ord(letter)),))
+def _char(char: str) -> Node:
+    return Chars(((ord(char), ord(char)),))
 
 
 def chars(ranges: Iterable[tuple[int, int]], negated: bool = False) -> Chars:
-    """Sorted, merged and without surrogates, which UTF-8 cannot spell."""
+    """Returns a character set with sorted, merged ranges. Surrogates are removed, since UTF-8 cannot encode them."""
     kept = complement([*(ranges if negated else complement(ranges)), _SURROGATES])
     if not kept:
         raise GrammarError("a character class matches nothing")

@@ -1,4 +1,4 @@
-"""Compiles a grammar once in a process that can be lost.
+"""Compiles a grammar once in a disposable subprocess, to learn whether it is safe to compile in the server.
 
 A short grammar can make llguidance run for hours, take all memory or overflow its stack, and a thread survives none of
 these. This file is also the child's script, so it imports only the standard library, and starts in milliseconds.
@@ -18,13 +18,13 @@ CPU_SECONDS = 10
 _MEMORY_BYTES = 2**30
 _STACK_BYTES = 6 * 2**20  # less than a thread of the server has
 _POLL_SECONDS = 0.05
-_BYTES_PER_CHAR = 128  # of the source; an estimate for systems without /proc
+_BYTES_PER_CHAR = 128  # memory per source character; an estimate for systems without /proc
 
 
 def try_compiling(source: str, limits: dict[str, int], llguidance_folder: str, poll: Callable[[], None]) -> int | None:
-    """The bytes of memory that it took, or None if it passed a cap. Neither says whether the grammar is valid.
+    """Returns the bytes that compiling took, or None if it hit a resource limit. Neither says if the grammar is valid.
 
-    `poll` is called while the child runs, and ends it by raising.
+    `poll` is called while the child runs, and can raise to kill it.
     """
     import signal  # the child has no use for these
     import subprocess
@@ -44,7 +44,7 @@ def try_compiling(source: str, limits: dict[str, int], llguidance_folder: str, p
                     break
         finally:
             child.kill()
-    # The caps end it with other signals. These come from outside, as when the machine runs out of memory.
+    # The resource limits kill the child with other signals. These two come from outside, as from the OOM killer.
     if child.returncode > 0 or -child.returncode in (signal.SIGKILL, signal.SIGTERM):
         cause = errors.decode(errors="replace")[-300:]
         raise RuntimeError(f"the trial compilation ended with status {child.returncode}: {cause}")

@@ -45,7 +45,7 @@ def run(chunks, name, thinking, cut_short, separate=True):
 
 
 def parse(text, name=None, thinking=None, cut_short=False, separate=True):
-    """The result, which must be the same whole, by character and split at each position."""
+    """Parses the text whole, by character and split at each position, and returns the result that all must share."""
     whole = run([text], name, thinking, cut_short, separate)
     for chunks in ([*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))):
         assert run(chunks, name, thinking, cut_short, separate) == whole, chunks
@@ -98,7 +98,7 @@ def test_text_between_and_after_calls_keeps_its_spacing(name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_later_thought_stays_text_and_holds_no_call(name):
+def test_later_reasoning_stays_text_and_holds_no_call(name):
     call = TOOL_FORMATS[name].write([TIME])
     thought = f"<think>Maybe {call} no.</think>"
     assert parse(f"Hm. {thought}4", name, THINK) == [Text(f"Hm. {thought}4")]
@@ -107,7 +107,7 @@ def test_a_later_thought_stays_text_and_holds_no_call(name):
     assert parse(f"Hm. <think>{call}", name, THINK, cut_short=True) == [Text(f"Hm. <think>{call}")]
 
 
-def test_a_malformed_call_does_not_hide_the_end_of_a_later_thought():
+def test_a_malformed_call_does_not_hide_the_end_of_later_reasoning():
     text = f'Hm. <think><tool_call>{TIME_JSON}</tool_call> or <tool_call>{{"name": "</think>4'
     assert parse(text, "hermes", THINK) == [Text(text)]
 
@@ -193,7 +193,7 @@ def test_reasoning(thinking, text, pieces):
 
 
 @pytest.mark.parametrize("name", REASONING_FORMATS)
-def test_the_prompt_decides_how_an_answer_thinks(name):
+def test_the_prompt_decides_whether_the_output_starts_in_reasoning(name):
     form = REASONING_FORMATS[name]
     assert parse("Answer.", thinking=form.after("assistant\n", wanted=False)) == [Text("Answer.")]
     assert parse("Answer.", thinking=form.after(f"{form.start}\n\n{form.end}\n\n", wanted=True)) == [Text("Answer.")]
@@ -261,7 +261,7 @@ def test_parsers_are_picked_from_the_template(template, tools, reasoning):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_call_in_a_finished_thought_is_no_call(name):
+def test_a_call_in_closed_reasoning_is_no_call(name):
     call = TOOL_FORMATS[name].write([TIME])
     thought = f"<think>\nMaybe {call}\n</think>\n\n"
     assert parse(f"{thought}4", name, THINK) == [Reasoning(f"Maybe {call}"), Text("4")]
@@ -270,13 +270,13 @@ def test_a_call_in_a_finished_thought_is_no_call(name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_calls_that_end_a_thought_which_is_never_closed_count(name):
+def test_calls_that_end_unclosed_reasoning_count(name):
     call = TOOL_FORMATS[name].write([TIME])
     assert parse(f"Not {call} but\n{call}\n", name, BEGUN) == [Reasoning(f"Not {call} but"), TIME]
     assert parse(f"So\n{call}", name, BEGUN, separate=False) == [Text("So"), TIME]
     assert parse(f"So {call}", name, BEGUN, cut_short=True) == [Reasoning(f"So {call}")]
 
 
-def test_a_thought_ends_even_inside_what_looks_like_a_call():
+def test_reasoning_ends_even_inside_what_looks_like_a_call():
     opening = '<tool_call>{"name": "add", "arguments": {"b": "'
     assert parse(f"{opening}</think>4", "hermes", BEGUN) == [Reasoning(opening), Text("4")]

@@ -19,7 +19,7 @@ def run(chunks, cut_short=False, header="", separate=True):
 
 
 def parse(text, **options):
-    """The result, which must be the same whole, by character and split at each position."""
+    """Parses the text whole, by character and split at each position, and returns the result that all must share."""
     whole = run([text], **options)
     for chunks in ([*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))):
         assert run(chunks, **options) == whole, chunks
@@ -64,7 +64,7 @@ def test_an_answer_that_is_cut_short_shows_no_header_and_no_half_call():
     assert parse(header + '{"a"', cut_short=True) == [Text('to=functions.add {"a"')]
 
 
-def test_an_open_message_goes_on_and_thought_may_stay_in_the_text():
+def test_an_open_message_goes_on_and_reasoning_may_stay_in_the_text():
     assert parse(f"Hm.{NEXT}{FINAL}4", header=THINK, separate=False) == [Text("Hm.\n\n4")]
 
 

@@ -1,1 +1,1 @@
-"""Finds reasoning and tool calls in an answer while it is being written."""
+"""Streaming parsers that extract reasoning and tool calls from a model's output."""

@@ -1,4 +1,4 @@
-"""Splits an answer into reasoning, text and tool calls."""
+"""Splits a model's streamed output into reasoning, text and tool calls."""
 
 import re
 from collections.abc import Callable
@@ -11,57 +11,61 @@ from headrace.text.chat.parsers.pieces import Piece, Reasoning, Text, ToolCall
 from headrace.text.chat.parsers.tool_formats import Functions, ToolFormat
 from headrace.text.chat.parsers.values import NotACallError
 
-_BLANKS: Final = re.compile(r"[ \t\r\n]*")  # as `ThoughtTracker` skips them
+_BLANKS: Final = re.compile(r"[ \t\r\n]*")  # the same characters that `ReasoningTracker` skips
 _NEWLINES: Final = re.compile(r"\n*")
 
 
 class AnswerParser(IncrementalParser):
-    """Without `separate_reasoning` a thought stays in the text, with its markers. It holds no call either way."""
+    """Parses every chat format except harmony.
+
+    Without `separate_reasoning`, the reasoning and its markers stay in the text. In either mode, a tool call inside a
+    closed reasoning block is not a call.
+    """
 
     def __init__(
         self,
         thinking: Thinking | None,
-        form: ToolFormat | None,
+        tool_format: ToolFormat | None,
         functions: Functions | None = None,
         separate_reasoning: bool = True,
     ) -> None:
-        super().__init__(self._read(thinking, form, functions or {}))
+        super().__init__(self._read(thinking, tool_format, functions or {}))
         self._separate = separate_reasoning
-        self._gap: list[str] = []  # whitespace that may turn out to be only the layout around a marker
+        self._whitespace: list[str] = []  # held back, since it may be only the padding around a marker
         self._has_text = False
         self._after_call = False
 
-    def _read(self, thinking: Thinking | None, form: ToolFormat | None, functions: Functions) -> Read[None]:
+    def _read(self, thinking: Thinking | None, tool_format: ToolFormat | None, functions: Functions) -> Read[None]:
         if thinking:
-            yield from self._read_thought(thinking, form, functions)
-        if form:
-            yield from self._read_calls(thinking, form, functions)
+            yield from self._read_reasoning(thinking, tool_format, functions)
+        if tool_format:
+            yield from self._read_calls(thinking, tool_format, functions)
         else:
-            self._add(Text, "".join(self._gap) + self._cursor.release())
-            yield from self._cursor.pass_until(Markers(), lambda text: self._add(Text, text))
+            self._add(Text, "".join(self._whitespace) + self._cursor.release())
+            yield from self._cursor.emit_until(Markers(), lambda text: self._add(Text, text))
 
-    def _read_thought(self, thinking: Thinking, form: ToolFormat | None, functions: Functions) -> Read[None]:
+    def _read_reasoning(self, thinking: Thinking, tool_format: ToolFormat | None, functions: Functions) -> Read[None]:
         cursor = self._cursor
         yield from cursor.span(_BLANKS)
         if not (yield from cursor.accept(thinking.start)) and not thinking.begun:
             return
         yield from cursor.span(_NEWLINES)
         self._pass_marker()
-        if form:
-            yield from self._read_thought_with_calls(thinking.end, form, functions)
+        if tool_format:
+            yield from self._read_reasoning_with_calls(thinking.end, tool_format, functions)
         else:
-            yield from cursor.pass_until(Markers(thinking.end), self._add_reasoning)
+            yield from cursor.emit_until(Markers(thinking.end), self._add_reasoning)
         yield from cursor.accept(thinking.end)
         yield from cursor.span(_NEWLINES)
         self._pass_marker()
 
-    def _read_thought_with_calls(self, end: str, form: ToolFormat, functions: Functions) -> Read[None]:
-        """Some models make their calls and stop, without closing the thought. Only such calls count."""
-        cursor, markers = self._cursor, Markers(end, *form.openers.all)
-        trailing = _TrailingCalls(form, functions, self._add_reasoning)
-        while (yield from cursor.pass_until(markers, trailing.add)):
-            if (yield from cursor.sees(end)):
-                trailing.give_up()
+    def _read_reasoning_with_calls(self, end: str, tool_format: ToolFormat, functions: Functions) -> Read[None]:
+        """Reads reasoning that may end in tool calls: some models call and stop without writing the end marker."""
+        cursor, markers = self._cursor, Markers(end, *tool_format.openers.all)
+        trailing = _TrailingCalls(tool_format, functions, self._add_reasoning)
+        while (yield from cursor.emit_until(markers, trailing.add)):
+            if (yield from cursor.starts_with(end)):
+                trailing.flush_as_text()
                 return
             trailing.begin()
             yield from cursor.take()
@@ -69,33 +73,33 @@ class AnswerParser(IncrementalParser):
         if not cursor.cut_short and (calls := trailing.finish()):
             self._add_calls(calls)
         else:
-            trailing.give_up()
+            trailing.flush_as_text()
 
     def _pass_marker(self) -> None:
         marker = self._cursor.release()
         if self._separate:
-            self._gap.clear()
+            self._whitespace.clear()
         else:
             self._add_text(marker)
 
-    def _read_calls(self, thinking: Thinking | None, form: ToolFormat, functions: Functions) -> Read[None]:
+    def _read_calls(self, thinking: Thinking | None, tool_format: ToolFormat, functions: Functions) -> Read[None]:
         cursor = self._cursor
-        markers = Markers(thinking.start, *form.openers.all) if thinking else form.openers
+        markers = Markers(thinking.start, *tool_format.openers.all) if thinking else tool_format.openers
         self._add_text(cursor.release())
-        while (yield from cursor.pass_until(markers, self._add_text)):
+        while (yield from cursor.emit_until(markers, self._add_text)):
             if thinking and (yield from cursor.accept(thinking.start)):
-                yield from self._read_later_thought(thinking.end, form, functions)
+                yield from self._read_later_reasoning(thinking.end, tool_format, functions)
             else:
-                self._add_calls_or_text(*(yield from self._try_calls(form, functions)))
+                self._add_calls_or_text(*(yield from self._try_calls(tool_format, functions)))
         if not self._after_call:
-            self._add(Text, "".join(self._gap))
+            self._add(Text, "".join(self._whitespace))
 
-    def _read_later_thought(self, end: str, form: ToolFormat, functions: Functions) -> Read[None]:
-        """A start marker within an answer may be a mere quotation, so what follows it stays in the text.
+    def _read_later_reasoning(self, end: str, tool_format: ToolFormat, functions: Functions) -> Read[None]:
+        """Reads a reasoning block that starts in mid-answer. The marker may be only a quotation, so it all stays text.
 
-        Its calls are held back, and count only if the answer ends by itself before any end marker.
+        Tool calls inside the block are held back, and count only if the model stops by itself before any end marker.
         """
-        cursor, markers = self._cursor, Markers(end, *form.openers.all)
+        cursor, markers = self._cursor, Markers(end, *tool_format.openers.all)
         held: list[tuple[list[ToolCall], str]] = []
 
         def add_text(text: str) -> None:
@@ -106,23 +110,23 @@ class AnswerParser(IncrementalParser):
 
         add_text(cursor.release())
         closed = False
-        while not closed and (yield from cursor.pass_until(markers, add_text)):
+        while not closed and (yield from cursor.emit_until(markers, add_text)):
             if (yield from cursor.accept(end)):
                 calls, text = list[ToolCall](), cursor.release()
             else:
-                calls, text = yield from self._try_calls(form, functions)
+                calls, text = yield from self._try_calls(tool_format, functions)
             if calls:
                 held.append((calls, text))
             else:
                 add_text(text)
-            closed = not calls and end in text  # A malformed call can take the end marker with it.
+            closed = not calls and end in text  # A malformed call can consume the end marker.
         for calls, text in held:
             self._add_calls_or_text([] if closed or cursor.cut_short else calls, text)
 
-    def _try_calls(self, form: ToolFormat, functions: Functions) -> Read[tuple[list[ToolCall], str]]:
-        """The calls at the cursor, if there are any, and the text that was read."""
+    def _try_calls(self, tool_format: ToolFormat, functions: Functions) -> Read[tuple[list[ToolCall], str]]:
+        """Returns the tool calls at the cursor, if there are any, and the text that was consumed."""
         try:
-            calls = yield from form.read(self._cursor, functions)
+            calls = yield from tool_format.read(self._cursor, functions)
         except NotACallError:
             calls = []
         return calls, self._cursor.release()
@@ -135,7 +139,7 @@ class AnswerParser(IncrementalParser):
 
     def _add_reasoning(self, text: str) -> None:
         if self._separate:
-            self._add(Reasoning, self._hold_gap(text, text.rstrip("\n")))
+            self._add(Reasoning, self._hold_whitespace(text, text.rstrip("\n")))
         else:
             self._add_text(text)
 
@@ -143,23 +147,23 @@ class AnswerParser(IncrementalParser):
         if not text:
             return
         if self._after_call and not self._has_text:
-            self._gap.clear()
+            self._whitespace.clear()
             text = text.lstrip()
-        if words := self._hold_gap(text, text.rstrip()):
+        if stripped := self._hold_whitespace(text, text.rstrip()):
             self._has_text, self._after_call = True, False
-            self._add(Text, words)
+            self._add(Text, stripped)
 
     def _add_calls(self, calls: list[ToolCall]) -> None:
         self._pieces += calls
         self._after_call = True
 
-    def _hold_gap(self, text: str, words: str) -> str:
-        """`words` is `text` without the whitespace at its end. Return what can go out now."""
-        if not words:
-            self._gap.append(text)
+    def _hold_whitespace(self, text: str, stripped: str) -> str:
+        """Holds back the trailing whitespace of `text`, which `stripped` lacks. Returns what can be emitted now."""
+        if not stripped:
+            self._whitespace.append(text)
             return ""
-        before, self._gap = "".join(self._gap), [text[len(words) :]]
-        return before + words
+        before, self._whitespace = "".join(self._whitespace), [text[len(stripped) :]]
+        return before + stripped
 
     def _add(self, kind: type[Reasoning] | type[Text], text: str) -> None:
         if text:
@@ -167,29 +171,29 @@ class AnswerParser(IncrementalParser):
 
 
 class _TrailingCalls:
-    """Holds back the end of a thought for as long as it is nothing but calls."""
+    """Holds back the end of the reasoning for as long as it consists only of tool calls."""
 
-    def __init__(self, form: ToolFormat, functions: Functions, release: Callable[[str], None]) -> None:
-        self._form, self._functions, self._release = form, functions, release
+    def __init__(self, tool_format: ToolFormat, functions: Functions, release: Callable[[str], None]) -> None:
+        self._tool_format, self._functions, self._release = tool_format, functions, release
         self._parser: AnswerParser | None = None
         self._held: list[str] = []
         self._pieces: list[Piece] = []
 
     def begin(self) -> None:
-        self._parser = self._parser or AnswerParser(None, self._form, self._functions)
+        self._parser = self._parser or AnswerParser(None, self._tool_format, self._functions)
 
     def add(self, text: str) -> None:
         self._held.append(text)
         pieces = self._parser.feed(text) if self._parser else []
         self._pieces += pieces
         if self._parser is None or not all(isinstance(piece, ToolCall) for piece in pieces):
-            self.give_up()
+            self.flush_as_text()
 
     def finish(self) -> list[ToolCall]:
         pieces = self._pieces + (self._parser.finish("", cut_short=False) if self._parser else [])
         calls = [piece for piece in pieces if isinstance(piece, ToolCall)]
         return calls if len(calls) == len(pieces) else []
 
-    def give_up(self) -> None:
+    def flush_as_text(self) -> None:
         self._release("".join(self._held))
         self._parser, self._held, self._pieces = None, [], []

@@ -1,7 +1,7 @@
-"""Lets a parser read growing text as if it were whole.
+"""Lets a parser read streamed text as if the text were complete.
 
-Every read is a generator that waits until its result is certain. A parser made of such reads cannot tell where the
-text was split, and never looks at a character again once it has passed it.
+Every read is a generator that yields until enough text has arrived to decide its result. A parser built from such reads
+cannot tell where the text was split, and never rescans a character that it has consumed.
 """
 
 import re
@@ -16,6 +16,8 @@ SPACE: Final = re.compile(r"\s*")
 
 
 class Markers:
+    """A set of literal strings to scan for."""
+
     def __init__(self, *markers: str) -> None:
         self.all = markers
         initials = re.escape("".join(marker[0] for marker in markers))
@@ -23,32 +25,35 @@ class Markers:
 
 
 class Cursor:
+    """A read position in streamed text. Consumed text accumulates until `release` is called."""
+
     def __init__(self) -> None:
-        self.cut_short = False  # by a length limit or an abort
+        self.cut_short = False  # the output ended at a length limit or an abort
         self._ended = False
         self._text = ""
-        self._at = 0
+        self._position = 0
         self._taken: list[str] = []
 
     def add(self, text: str) -> None:
-        self._text, self._at = self._text[self._at :] + text, 0
+        self._text, self._position = self._text[self._position :] + text, 0
 
     def end(self, cut_short: bool) -> None:
         self._ended, self.cut_short = True, cut_short
 
     def release(self) -> str:
-        """All that has been taken since the last release."""
+        """Returns the text consumed since the previous call."""
         text, self._taken = "".join(self._taken), []
         return text
 
     def peek(self) -> Read[str]:
-        """The next character, or "" at the end."""
-        while self._at == len(self._text) and not self._ended:
+        """Returns the next character without consuming it, or "" at the end of the output."""
+        while self._position == len(self._text) and not self._ended:
             yield
-        return self._text[self._at : self._at + 1]
+        return self._text[self._position : self._position + 1]
 
-    def sees(self, literal: str) -> Read[bool]:
-        while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
+    def starts_with(self, literal: str) -> Read[bool]:
+        """Returns whether `literal` comes next, without consuming it."""
+        while (ahead := self._text[self._position : self._position + len(literal)]) != literal:
             if self._ended or not literal.startswith(ahead):
                 return False
             yield
@@ -58,33 +63,33 @@ class Cursor:
         return self._take(len((yield from self.peek())))
 
     def accept(self, literal: str) -> Read[bool]:
-        """Take `literal` if it comes next."""
-        return (yield from self.sees(literal)) and bool(self._take(len(literal)))
+        """Consumes `literal` if it comes next, and returns whether it did."""
+        return (yield from self.starts_with(literal)) and bool(self._take(len(literal)))
 
     def span(self, characters: re.Pattern[str]) -> Read[str]:
-        """Take the longest run. The pattern has the form `[...]*`."""
+        """Consumes and returns the longest run that matches `characters`, a pattern of the form `[...]*`."""
         pieces = [self._take_run(characters)]
-        while self._at == len(self._text) and (yield from self.peek()):
+        while self._position == len(self._text) and (yield from self.peek()):
             pieces.append(self._take_run(characters))
         return "".join(pieces)
 
-    def pass_until(self, markers: Markers, emit: Callable[[str], None]) -> Read[bool]:
-        """Hand on the text before the next marker as it comes, and say whether there is a marker."""
+    def emit_until(self, markers: Markers, emit: Callable[[str], None]) -> Read[bool]:
+        """Passes the text before the next marker to `emit` as it arrives. Returns False if the output ends first."""
         while (yield from self.peek()):
             if not self._take_run(markers.other_text):
                 for marker in markers.all:
-                    if (yield from self.sees(marker)):
+                    if (yield from self.starts_with(marker)):
                         return True
                 self._take(1)
             emit(self.release())
         return False
 
     def _take_run(self, characters: re.Pattern[str]) -> str:
-        run = characters.match(self._text, self._at)
-        return self._take(run.end() - self._at if run else 0)
+        run = characters.match(self._text, self._position)
+        return self._take(run.end() - self._position if run else 0)
 
     def _take(self, count: int) -> str:
-        piece = self._text[self._at : self._at + count]
-        self._at += count
+        piece = self._text[self._position : self._position + count]
+        self._position += count
         self._taken.append(piece)
         return piece

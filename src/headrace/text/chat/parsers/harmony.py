@@ -1,4 +1,4 @@
-"""Reads harmony, gpt-oss's format, in which an answer is a series of messages that each name a channel."""
+"""Parses harmony, gpt-oss's chat format, in which the output is a series of messages that each name a channel."""
 
 import re
 from collections.abc import Collection
@@ -32,42 +32,47 @@ def is_harmony(template: str) -> bool:
 
 
 class HarmonyParser(IncrementalParser):
-    """`header` is that of a message which the prompt has left open."""
+    """Parses harmony output. `header` is the header of a message that the prompt left open, if any."""
 
     def __init__(self, header: str, names: Collection[str], separate_reasoning: bool) -> None:
         super().__init__(self._read())
         self._cursor.add(header)
         self._names = names
-        self._thought: type[Reasoning] | type[Text] = Reasoning if separate_reasoning else Text
-        self._gaps: dict[type, str] = {}  # what comes before more of each kind: a blank line between two messages
+        self._reasoning_kind: type[Reasoning] | type[Text] = Reasoning if separate_reasoning else Text
+        self._separators: dict[
+            type, str
+        ] = {}  # the prefix for more output of each kind: a blank line between two messages
 
     def _read(self) -> Read[None]:
         while (yield from self._cursor.peek()):
             header = yield from self._read_header()
             channel, recipient = _CHANNEL.search(header), _RECIPIENT.search(header)
-            kind = self._thought if channel and channel[1] == "analysis" else Text
+            kind = self._reasoning_kind if channel and channel[1] == "analysis" else Text
             if recipient and not (yield from self._read_call(recipient[1])):
                 self._add(kind, f"to={recipient[1]} {self._cursor.release()}")
             yield from self._read_body(kind)
-            self._gaps = dict.fromkeys(self._gaps, "\n\n")
+            self._separators = dict.fromkeys(self._separators, "\n\n")
 
     def _read_header(self) -> Read[str]:
-        """Empty for text that has none. Words in a header that never ends are text too."""
+        """Returns the next message header, or "" if there is none.
+
+        Words in an unterminated header are emitted as text.
+        """
         cursor = self._cursor
-        while not (yield from self._sees_header()):
+        while not (yield from self._at_header()):
             if not (yield from cursor.peek()).isspace():
                 self._add(Text, cursor.release())
                 return ""
             yield from cursor.take()
         cursor.release()
         parts: list[str] = []
-        yield from cursor.pass_until(_HEADER_ENDS, parts.append)
+        yield from cursor.emit_until(_HEADER_ENDS, parts.append)
         header = "".join(parts)
         if (yield from cursor.accept(MESSAGE)):
             cursor.release()
             return header
         words = _FIELD.sub("", header).strip()
-        if " " in words or (yield from cursor.peek()) or not cursor.cut_short:  # a last word may be half a field
+        if " " in words or (yield from cursor.peek()) or not cursor.cut_short:  # a single word may be a truncated field
             self._add(Text, words)
         return ""
 
@@ -86,24 +91,24 @@ class HarmonyParser(IncrementalParser):
         return True
 
     def _read_body(self, kind: type[Reasoning] | type[Text]) -> Read[None]:
-        """A text may spell an end marker, so one counts only before a header or at the end of the answer."""
+        """Reads a message body. Text may quote an end marker, so one counts only before a header or at the very end."""
         cursor = self._cursor
-        while (yield from cursor.pass_until(_BODY_ENDS, lambda text: self._add(kind, text))):
+        while (yield from cursor.emit_until(_BODY_ENDS, lambda text: self._add(kind, text))):
             for marker in _BODY_ENDS.all:
                 if (yield from cursor.accept(marker)):
                     break
-            if (yield from self._sees_header()) or not (yield from cursor.peek()):
+            if (yield from self._at_header()) or not (yield from cursor.peek()):
                 cursor.release()
                 return
             self._add(kind, cursor.release())
 
-    def _sees_header(self) -> Read[bool]:
+    def _at_header(self) -> Read[bool]:
         for start in _HEADER_STARTS:
-            if (yield from self._cursor.sees(start)):
+            if (yield from self._cursor.starts_with(start)):
                 return True
         return False
 
     def _add(self, kind: type[Reasoning] | type[Text], text: str) -> None:
         if text:
-            self._pieces.append(kind(self._gaps.get(kind, "") + text))
-            self._gaps[kind] = ""
+            self._pieces.append(kind(self._separators.get(kind, "") + text))
+            self._separators[kind] = ""

@@ -1,25 +1,25 @@
-"""Drives a parser that is written as one read of a `Cursor`."""
+"""The base class of the streaming parsers, each of which is one generator that reads from a `Cursor`."""
 
 from headrace.text.chat.parsers.cursor import Cursor, Read
 from headrace.text.chat.parsers.pieces import Piece
 
 
 class IncrementalParser:
-    """Joined, its pieces are the same however the text arrives.
+    """Turns streamed text into pieces whose concatenation does not depend on how the text was split.
 
-    A call is held until it is whole, because a stream cannot take back one that turns out malformed or is cut short.
-    Such a call comes out as the text that it is.
+    A tool call is held back until it is complete, because a stream cannot retract one that turns out to be malformed or
+    truncated. Such a call is emitted as plain text.
     """
 
-    def __init__(self, reading: Read[None]) -> None:
-        """`reading` has not begun. It takes from `_cursor`, and adds to `_pieces`."""
+    def __init__(self, reader: Read[None]) -> None:
+        """`reader` is a generator that has not started. It consumes from `_cursor`, and appends to `_pieces`."""
         self._cursor = Cursor()
         self._pieces: list[Piece] = []
-        self._reading = reading
+        self._reader = reader
 
     def feed(self, text: str) -> list[Piece]:
         self._cursor.add(text)
-        next(self._reading, None)
+        next(self._reader, None)
         pieces, self._pieces = self._pieces, []
         return pieces
 

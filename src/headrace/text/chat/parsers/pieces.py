@@ -1,4 +1,4 @@
-"""What an answer is made of."""
+"""The pieces into which the parsers split a model's output."""
 
 from msgspec import Struct
 
@@ -12,7 +12,7 @@ class Text(Struct, frozen=True, gc=False):
 
 
 class ToolCall(Struct, frozen=True, gc=False):
-    """Always whole: the function was offered, and `arguments` is a JSON object."""
+    """A complete call: the request offered this function, and `arguments` is a JSON object."""
 
     name: str
     arguments: str

@@ -1,4 +1,4 @@
-"""The markers that models put around their thinking, and where an answer starts in relation to them."""
+"""Each model family's reasoning markers, and whether a given prompt leaves the model inside its reasoning."""
 
 from typing import Final
 
@@ -18,7 +18,10 @@ class ReasoningFormat(Struct, frozen=True):
         return self.start, self.end
 
     def after(self, prompt: str, wanted: bool) -> Thinking | None:
-        """How the answer to a chat prompt thinks, if it may. What the template wrote counts before what is `wanted`."""
+        """Returns the reasoning settings for the output that follows `prompt`, or None if it cannot reason.
+
+        A marker that the template wrote at the end of the prompt takes precedence over `wanted`.
+        """
         tail = prompt.rstrip()
         if tail.endswith(self.start):
             return Thinking(self.start, self.end, begun=True)
@@ -27,12 +30,12 @@ class ReasoningFormat(Struct, frozen=True):
         return Thinking(self.start, self.end, begun=wanted and self.always)
 
     def continuing(self, text: str) -> Thinking | None:
-        """How the rest of an answer that begins with `text` thinks."""
+        """Returns the reasoning settings for continuing the assistant message `text`, or None if it has none open."""
         unclosed = text.lstrip().startswith(self.start) and self.end not in text
         return Thinking(self.start, self.end, begun=True) if unclosed else None
 
 
-# By their names for `--reasoning-parser`.
+# Keyed by the values of `--reasoning-parser`.
 REASONING_FORMATS: Final = {
     **dict.fromkeys(("deepseek-r1", "minimax", "qwen3-thinking", "step3", "step3p5"), ReasoningFormat(always=True)),
     **dict.fromkeys(("deepseek-v3", "glm45", "interns1", "kimi_k2", "mimo", "nemotron_3", "qwen3"), ReasoningFormat()),
@@ -41,7 +44,7 @@ REASONING_FORMATS: Final = {
     harmony.PARSER: ReasoningFormat(harmony.ANALYSIS + harmony.MESSAGE, harmony.END),
 }
 
-# Those that a template gives away by their end marker. The first that matches counts.
+# The formats that can be detected from their end marker in a chat template. The first match wins.
 DETECTED_FORMATS: Final = {
     **{name: REASONING_FORMATS[name] for name in ("qwen3", "kimi", "mistral")},
     "cohere_command4": ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
@@ -52,4 +55,4 @@ DETECTED_FORMATS: Final = {
 
 
 def detect_reasoning_parser(template: str) -> str | None:
-    return next((name for name, form in DETECTED_FORMATS.items() if form.end in template), None)
+    return next((name for name, candidate in DETECTED_FORMATS.items() if candidate.end in template), None)

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls. `text.grammar.tools` holds the grammar of each."""
+"""Parses and writes each model family's tool-call format. `text.grammar.tools` has the matching grammars."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from headrace.text.chat.parsers.values import NotACallError, dump_arguments, exp
 from headrace.text.schemas import Schema
 
 FormatName = Literal["hermes", "llama3", "mistral", "pythonic", "qwen3_coder", "deepseekv3", "deepseekv31", "harmony"]
-Functions = Mapping[str, Schema]  # the parameters of those on offer, by name
+Functions = Mapping[str, Schema]  # the parameter schema of each function that the request offers
 
 NAME: Final = re.compile(r"[\w.:/$@-]*")  # of a function or of a keyword argument
 
@@ -36,7 +36,7 @@ class ToolFormat(Struct, frozen=True):
     name: FormatName
     openers: Markers
     special: tuple[str, ...]  # the markers that a tokenizer may hold as special tokens
-    read: Callable[[Cursor, Functions], Read[list[ToolCall]]]  # from an opener on; raises `NotACallError`
+    read: Callable[[Cursor, Functions], Read[list[ToolCall]]]  # starts at an opener; raises `NotACallError`
     write: Callable[[list[ToolCall]], str]
 
 
@@ -44,13 +44,13 @@ def _read_hermes(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
     yield from expect(cursor, HERMES_OPEN)
     yield from cursor.span(SPACE)
     calls = _calls((yield from read_json(cursor)), functions)
-    if not (yield from _closes(cursor, HERMES_CLOSE)):
+    if not (yield from _accept_closer(cursor, HERMES_CLOSE)):
         raise NotACallError
     return calls
 
 
 def _read_qwen3_coder(cursor: Cursor, functions: Functions) -> Read[list[ToolCall]]:
-    """Its markers may hold Hermes's JSON too, which a grammar falls back on."""
+    """Reads an XML call, or Hermes's JSON between the same markers, which is the grammar's fallback."""
     yield from expect(cursor, HERMES_OPEN)
     yield from cursor.span(SPACE)
     if (yield from cursor.accept(xml.FUNCTION_OPEN)):
@@ -59,7 +59,7 @@ def _read_qwen3_coder(cursor: Cursor, functions: Functions) -> Read[list[ToolCal
         calls = [ToolCall(name, dump_arguments((yield from xml.read_arguments(cursor, functions[name]))))]
     else:
         calls = _calls((yield from read_json(cursor)), functions)
-    if not (yield from _closes(cursor, HERMES_CLOSE)):
+    if not (yield from _accept_closer(cursor, HERMES_CLOSE)):
         raise NotACallError
     return calls
 
@@ -69,7 +69,7 @@ def _read_deepseek(
 ) -> Read[list[ToolCall]]:
     yield from expect(cursor, CALLS_BEGIN)
     calls: list[ToolCall] = []
-    while not calls or not (yield from _closes(cursor, CALLS_END)):
+    while not calls or not (yield from _accept_closer(cursor, CALLS_END)):
         yield from cursor.span(SPACE)
         yield from expect(cursor, CALL_BEGIN)
         calls.append((yield from read_call(cursor, functions)))
@@ -148,8 +148,11 @@ def _read_name(cursor: Cursor, functions: Functions) -> Read[str]:
     return name
 
 
-def _closes(cursor: Cursor, marker: str) -> Read[bool]:
-    """A model may end its turn in place of the marker, and a client may use the marker as a stop string."""
+def _accept_closer(cursor: Cursor, marker: str) -> Read[bool]:
+    """Consumes a closing marker.
+
+    A natural end also counts: the model may stop early, or the marker be a stop string.
+    """
     yield from cursor.span(SPACE)
     return (yield from cursor.accept(marker)) or not ((yield from cursor.peek()) or cursor.cut_short)
 
@@ -215,7 +218,7 @@ def _write_deepseek_v31(calls: list[ToolCall]) -> str:
 
 HERMES: Final = ToolFormat("hermes", Markers(HERMES_OPEN), (HERMES_OPEN, HERMES_CLOSE), _read_hermes, _write_hermes)
 
-# By their names for `--tool-call-parser`.
+# Keyed by the values of `--tool-call-parser`.
 TOOL_FORMATS: Final = {
     **dict.fromkeys(("hermes", "qwen", "qwen25"), HERMES),
     "llama3": ToolFormat(
@@ -244,8 +247,8 @@ TOOL_FORMATS: Final = {
     ),
 }
 
-# What gives a chat template's format away. The first that matches counts.
-_SIGNS: Final = (
+# The regexes that detect a tool-call format in a chat template. The first match wins.
+_TEMPLATE_PATTERNS: Final = (
     ("qwen3_coder", r"(?s)<tool_call>(\\n|\s)*<function=.*<parameter="),
     (None, r"<function=|<arg_key>"),  # other XML, inside markers like Hermes's
     ("mistral", r"\[TOOL_CALLS\]"),
@@ -255,11 +258,11 @@ _SIGNS: Final = (
     (
         None,
         r"'assistant' and message\['content'\] is none",
-    ),  # DeepSeek's first, also in its Qwen and Llama distillations
+    ),  # DeepSeek's original template, which its Qwen and Llama distillations also use
     ("deepseekv3", f"(?s){CALL_SEPARATOR}.*{FENCE_OPEN}"),
     ("deepseekv31", CALL_SEPARATOR),
 )
 
 
 def detect_tool_parser(template: str) -> str | None:
-    return next((name for name, sign in _SIGNS if re.search(sign, template)), None)
+    return next((name for name, pattern in _TEMPLATE_PATTERNS if re.search(pattern, template)), None)

@@ -1,4 +1,4 @@
-"""Reads the JSON and Python values that calls are written in."""
+"""Parses the JSON and Python literals inside tool calls."""
 
 import ast
 import json
@@ -14,7 +14,7 @@ _JSON_CONSTANTS: Final = {"true": True, "false": False, "null": None}
 
 
 class NotACallError(Exception):
-    """What began like a call is ordinary text."""
+    """Text that began like a tool call turned out to be ordinary text."""
 
 
 def expect(cursor: Cursor, literal: str) -> Read[None]:
@@ -23,18 +23,18 @@ def expect(cursor: Cursor, literal: str) -> Read[None]:
 
 
 def read_json(cursor: Cursor) -> Read[Any]:
-    """An object or an array."""
+    """Reads a JSON object or array."""
     if (yield from cursor.peek()) not in ("{", "["):
         raise NotACallError
     return load_json((yield from _bracketed(cursor, ('"',))))
 
 
 def read_python(cursor: Cursor) -> Read[Any]:
-    """One argument's value. JSON's three constants may stand in for Python's."""
+    """Reads one argument's value as a Python literal. JSON's `true`, `false` and `null` are accepted too."""
     quotes = ('"""', "'''", '"', "'")
     pieces = [(yield from cursor.span(_BARE))]
-    while (letter := (yield from cursor.peek())) not in (",", ")"):
-        pieces.append((yield from (_string if letter in quotes else _bracketed)(cursor, quotes)))
+    while (char := (yield from cursor.peek())) not in (",", ")"):
+        pieces.append((yield from (_string if char in quotes else _bracketed)(cursor, quotes)))
         pieces.append((yield from cursor.span(_BARE)))
     return load_python("".join(pieces))
 
@@ -59,22 +59,22 @@ def dump_arguments(arguments: object) -> str:
         raise NotACallError
     try:
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        text.encode()  # an escape can spell half a surrogate pair
+        text.encode()  # an escape can produce a lone surrogate
     except (ValueError, TypeError, RecursionError):
         raise NotACallError from None
     return text
 
 
 def _bracketed(cursor: Cursor, quotes: tuple[str, ...]) -> Read[str]:
-    """Gives up before a character that no value holds, which may begin the next call."""
+    """Reads balanced brackets. Fails without consuming an invalid character, which may begin the next call."""
     pieces: list[str] = []
     depth = 0
     while True:
-        letter = yield from cursor.peek()
-        if letter in quotes:
+        char = yield from cursor.peek()
+        if char in quotes:
             pieces.append((yield from _string(cursor, quotes)))
-        elif letter in ("{", "[", "(") or (depth and letter in ("}", "]", ")", ",")):
-            depth += (letter in "{[(") - (letter in "}])")
+        elif char in ("{", "[", "(") or (depth and char in ("}", "]", ")", ",")):
+            depth += (char in "{[(") - (char in "}])")
             pieces.append((yield from cursor.take()))
         else:
             raise NotACallError
@@ -89,10 +89,10 @@ def _string(cursor: Cursor, quotes: tuple[str, ...]) -> Read[str]:
             break
     pieces = [quote, (yield from cursor.span(_IN_STRING))]
     while not (yield from cursor.accept(quote)):
-        if not (letter := (yield from cursor.take())):
+        if not (char := (yield from cursor.take())):
             raise NotACallError
-        escaped = (yield from cursor.take()) if letter == "\\" else ""
-        pieces += (letter, escaped, (yield from cursor.span(_IN_STRING)))
+        escaped = (yield from cursor.take()) if char == "\\" else ""
+        pieces += (char, escaped, (yield from cursor.span(_IN_STRING)))
     return "".join(pieces) + quote
 
 

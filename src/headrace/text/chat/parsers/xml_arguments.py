@@ -1,4 +1,4 @@
-"""Qwen3-Coder's arguments: a tag for each, in which a string has no quotes. So only the schema tells `1` from "1"."""
+"""Qwen3-Coder's XML tool arguments. Strings have no quotes, so only the schema distinguishes `1` from "1"."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _NO_TAG: Final = re.compile(r"[^<]*")
 
 
 def read_arguments(cursor: Cursor, parameters: Schema) -> Read[dict[str, Any]]:
-    """From after a function's opening tag to after its closing one."""
+    """Reads from just after a function's opening tag to just after its closing tag."""
     arguments: dict[str, Any] = {}
     yield from cursor.span(SPACE)
     while not (yield from cursor.accept(FUNCTION_CLOSE)):
@@ -25,44 +25,47 @@ def read_arguments(cursor: Cursor, parameters: Schema) -> Read[dict[str, Any]]:
         name = yield from cursor.span(TAG_NAME)
         yield from expect(cursor, ">")
         text = (yield from _read_value(cursor)).removeprefix("\n").removesuffix("\n")
-        arguments[name] = typed(text, possible_types(_schema_of(name, parameters), parameters))
+        arguments[name] = parse_value(text, possible_types(_schema_of(name, parameters), parameters))
     return arguments
 
 
 def write_arguments(arguments: dict[str, Any]) -> str:
     return "".join(
-        f"{PARAMETER_OPEN}{name}>\n{spelled(value)}\n{PARAMETER_CLOSE}\n" for name, value in arguments.items()
+        f"{PARAMETER_OPEN}{name}>\n{format_value(value)}\n{PARAMETER_CLOSE}\n" for name, value in arguments.items()
     )
 
 
-def spelled(value: object) -> str:
+def format_value(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def typed(text: str, types: set[str]) -> Any:
-    """The text itself, unless it spells a value of another of the `types`. The template writes `True` and `None`."""
-    loose = "string" not in types
-    for load in (load_json, load_python) if loose or text in ("True", "False", "None") else (load_json,):
+def parse_value(text: str, types: set[str]) -> Any:
+    """Returns the value of a non-string type in `types` that `text` denotes, or else `text` itself.
+
+    Python's `True`, `False` and `None` are accepted, because the chat template writes them.
+    """
+    cannot_be_string = "string" not in types
+    for load in (load_json, load_python) if cannot_be_string or text in ("True", "False", "None") else (load_json,):
         with suppress(NotACallError):
             value = load(text)
             dump_arguments({"": value})
-            if loose or type_of(value) in types - {"string"}:
+            if cannot_be_string or type_of(value) in types - {"string"}:
                 return value
     return text
 
 
 def _read_value(cursor: Cursor) -> Read[str]:
-    """Code may spell the closing tag, so that counts only before the next parameter or the function's end."""
+    """Reads a value. Code may contain the closing tag, so it counts only before a parameter or the function's end."""
     pieces: list[str] = []
     while True:
         pieces.append((yield from cursor.span(_NO_TAG)))
         if (yield from cursor.accept(PARAMETER_CLOSE)):
             gap = yield from cursor.span(SPACE)
-            if (yield from cursor.sees(PARAMETER_OPEN)) or (yield from cursor.sees(FUNCTION_CLOSE)):
+            if (yield from cursor.starts_with(PARAMETER_OPEN)) or (yield from cursor.starts_with(FUNCTION_CLOSE)):
                 return "".join(pieces)
             pieces += PARAMETER_CLOSE, gap
-        elif letter := (yield from cursor.take()):
-            pieces.append(letter)
+        elif char := (yield from cursor.take()):
+            pieces.append(char)
         else:
             raise NotACallError
 
