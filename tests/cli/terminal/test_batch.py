@@ -362,16 +362,16 @@ UNCLEAR = [
 
 
 def test_failed_attempts_are_retried(batch, mock):
-    setbacks, tries = BUSY + UNCLEAR, Counter()
+    failures, tries = BUSY + UNCLEAR, Counter()
 
     def answer(body):
         tries[body["prompt"]] += 1
-        return setbacks[int(body["prompt"][1:])] if tries[body["prompt"]] == 1 else echo(body)
+        return failures[int(body["prompt"][1:])] if tries[body["prompt"]] == 1 else echo(body)
 
     mock.answer = answer
-    batch.write(numbered(len(setbacks)))
+    batch.write(numbered(len(failures)))
     assert (batch.run(), set(tries.values())) == (0, {2})
-    batch.assert_answered(len(setbacks))
+    batch.assert_answered(len(failures))
 
 
 @pytest.mark.parametrize("reply", [*BUSY, *UNCLEAR, (401, "no"), (307, "")])

@@ -41,9 +41,9 @@ def follow(constraint, ids):
 @pytest.mark.parametrize("marker", [["</think>"], ["<", "/", "th", "ink", ">"], ["</", "</", "think", ">"]])
 def test_the_grammar_is_suspended_until_the_end_marker_however_it_is_tokenized(rig, marker):
     for begun, opening in ((True, []), (False, ["<think>"]), (False, ["<", "think", ">"])):
-        thought = tokens(rig, *opening, "Any text", *marker)
-        assert follow(start(rig, begun), [*thought, *tokens(rig, "yes"), rig.eos])
-        assert not follow(start(rig, begun), [*thought, *tokens(rig, "no"), rig.eos])
+        reasoning = tokens(rig, *opening, "Any text", *marker)
+        assert follow(start(rig, begun), [*reasoning, *tokens(rig, "yes"), rig.eos])
+        assert not follow(start(rig, begun), [*reasoning, *tokens(rig, "no"), rig.eos])
 
 
 def test_an_answer_that_does_not_reason_is_constrained_from_its_first_token(rig):
@@ -60,10 +60,10 @@ def test_reasoning_can_neither_end_the_answer_nor_run_past_the_marker(grammars):
 
 
 @pytest.mark.parametrize("regex", ["yes", ""])
-@pytest.mark.parametrize(("thought", "forced"), [([], "</think>"), (["a", "b"], "</think>"), (["a", "</"], "think>")])
-def test_a_spent_budget_forces_the_marker(rig, regex, thought, forced):
-    constraint, written = start(rig, False, len(thought), regex), []
-    follow(constraint, tokens(rig, "<think>", *thought))
+@pytest.mark.parametrize(("reasoning", "forced"), [([], "</think>"), (["a", "b"], "</think>"), (["a", "</"], "think>")])
+def test_a_spent_budget_forces_the_marker(rig, regex, reasoning, forced):
+    constraint, written = start(rig, False, len(reasoning), regex), []
+    follow(constraint, tokens(rig, "<think>", *reasoning))
     while rig.tokenizer.decode(written, skip_special_tokens=False) != forced:
         (token,) = rig.allowed(constraint).tolist()
         constraint.advance(token)
@@ -92,12 +92,15 @@ def test_rolling_back_crosses_both_markers(rig, begun):
 @pytest.mark.parametrize("begun", [True, False])
 def test_the_count_ends_where_the_parser_finds_the_answer(rig, begun):
     thinking, markers = Thinking("<think>", "</think>", begun), frozenset(tokens(rig, "<think>", "</think>"))
-    for thought in (tokens(rig, "\n", "<think>", "a", "</", "<|im_start|>", "think>"), tokens(rig, "<think></think>")):
-        ids, count = [*thought, *tokens(rig, "b </think>")], ReasoningCount(rig.tokenizer, thinking)
+    for reasoning in (
+        tokens(rig, "\n", "<think>", "a", "</", "<|im_start|>", "think>"),
+        tokens(rig, "<think></think>"),
+    ):
+        ids, count = [*reasoning, *tokens(rig, "b </think>")], ReasoningCount(rig.tokenizer, thinking)
         count.add(ids)
         text = Detokenizer(rig.tokenizer, [], True, markers).push(ids)
         answer = [piece.text for piece in AnswerParser(thinking, None).finish(text, False) if isinstance(piece, Text)]
-        assert (count.tokens, "".join(answer)) == (len(thought), "b </think>")
+        assert (count.tokens, "".join(answer)) == (len(reasoning), "b </think>")
 
 
 def test_an_answer_without_reasoning_has_no_reasoning_tokens(grammars):

@@ -100,10 +100,10 @@ def test_text_between_and_after_calls_keeps_its_spacing(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_later_reasoning_stays_text_and_holds_no_call(name):
     call = TOOL_FORMATS[name].write([TIME])
-    thought = f"<think>Maybe {call} no.</think>"
-    assert parse(f"Hm. {thought}4", name, THINK) == [Text(f"Hm. {thought}4")]
-    assert parse(f"<think>A</think>{thought}{call}", name, THINK) == [Reasoning("A"), Text(thought), TIME]
-    assert parse(f"{call}{thought}", name, THINK) == [TIME, Text(thought)]
+    reasoning = f"<think>Maybe {call} no.</think>"
+    assert parse(f"Hm. {reasoning}4", name, THINK) == [Text(f"Hm. {reasoning}4")]
+    assert parse(f"<think>A</think>{reasoning}{call}", name, THINK) == [Reasoning("A"), Text(reasoning), TIME]
+    assert parse(f"{call}{reasoning}", name, THINK) == [TIME, Text(reasoning)]
     assert parse(f"Hm. <think>{call}", name, THINK, cut_short=True) == [Text(f"Hm. <think>{call}")]
 
 
@@ -263,10 +263,10 @@ def test_parsers_are_picked_from_the_template(template, tools, reasoning):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_call_in_closed_reasoning_is_no_call(name):
     call = TOOL_FORMATS[name].write([TIME])
-    thought = f"<think>\nMaybe {call}\n</think>\n\n"
-    assert parse(f"{thought}4", name, THINK) == [Reasoning(f"Maybe {call}"), Text("4")]
-    assert parse(f"{thought}4", name, THINK, separate=False) == [Text(f"{thought}4")]
-    assert parse(thought + call, name, THINK, separate=False) == [Text(thought.rstrip()), TIME]
+    reasoning = f"<think>\nMaybe {call}\n</think>\n\n"
+    assert parse(f"{reasoning}4", name, THINK) == [Reasoning(f"Maybe {call}"), Text("4")]
+    assert parse(f"{reasoning}4", name, THINK, separate=False) == [Text(f"{reasoning}4")]
+    assert parse(reasoning + call, name, THINK, separate=False) == [Text(reasoning.rstrip()), TIME]
 
 
 @pytest.mark.parametrize("name", FORMATS)
