@@ -22,14 +22,14 @@ def adapter_weights(model, targets=LINEAR, rank=4, seed=0):
             module = name.removesuffix(".weight")
             if module.endswith(tuple(targets)):
                 outputs, inputs = file.get_slice(name).get_shape()
-                for half, shape in ("A", (rank, inputs)), ("B", (outputs, rank)):
+                for factor, shape in ("A", (rank, inputs)), ("B", (outputs, rank)):
                     values = rng.normal(0, 0.5 / shape[1] ** 0.5, shape)
-                    weights[f"base_model.model.{module}.lora_{half}.weight"] = values.astype(np.float32)
+                    weights[f"base_model.model.{module}.lora_{factor}.weight"] = values.astype(np.float32)
     return weights
 
 
 def write_adapter(folder, model, targets=LINEAR, rank=4, seed=0, weights=None, **options) -> str:
-    """For the checkpoint in `model`. It needs no torch."""
+    """Writes an adapter for the checkpoint in `model`, without torch."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": targets} | options
@@ -40,7 +40,7 @@ def write_adapter(folder, model, targets=LINEAR, rank=4, seed=0, weights=None, *
 
 
 def write_with_peft(folder, base, dtype="float32", **options):
-    """Returns `base` with the adapter, as peft reads it back. The `unload` of that gives `base` again."""
+    """Returns `base` with the adapter, as PEFT reads it back. Its `unload` restores `base`."""
     import peft
     import torch
 
@@ -56,22 +56,22 @@ def write_with_peft(folder, base, dtype="float32", **options):
 def set_slot(model, slot, path=None):
     """Load an adapter into a `LoadedModel`, or with no path unload it, as the engine would between steps."""
     call = UnloadAdapterReq(0, slot) if path is None else LoadAdapterReq(0, slot, str(path))
-    procedure = AdapterSlots(model).task_for(call)
+    task = AdapterSlots(model).task_for(call)
     try:
-        wanted = next(procedure)
+        wanted = next(task)
         while True:
             try:
                 result = None if isinstance(wanted, Until) else wanted()
             except Exception as error:
-                wanted = procedure.throw(error)
+                wanted = task.throw(error)
             else:
-                wanted = procedure.send(result)
+                wanted = task.send(result)
     except StopIteration:
         pass
 
 
 class Adapted:
-    """A runner whose every segment uses one slot."""
+    """A runner that applies one adapter slot to every scheduled request."""
 
     def __init__(self, runner, slot):
         self._runner, self._slot, self.info = runner, slot, runner.info

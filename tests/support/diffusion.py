@@ -39,7 +39,7 @@ def request(serial, prompt, new, **fields):
 
 
 def answers(model, requests, algorithm=None, **settings):
-    """The scores of each request's tokens."""
+    """Returns the logprobs of each request's output tokens."""
     args = ServerArgs(model_path="", skip_tokenizer_init=True, dllm_algorithm=algorithm, dllm_algorithm_config=settings)
     outputs = []
     loop = make_loop(args, model, lambda update: outputs.extend(update.outputs))

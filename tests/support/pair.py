@@ -50,7 +50,7 @@ class Pair:
         self.decode.change_weights(version)
 
     def talk(self):
-        """Let the network carry all that it has, with no step on either side."""
+        """Delivers everything on the network, without a step on either worker."""
         while not self.network.is_quiet:
             self.network.tick()
 

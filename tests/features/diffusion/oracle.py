@@ -1,4 +1,4 @@
-"""Diffusion over transformers: the whole text in every pass, with no cache, under an explicit mask."""
+"""A dLLM on Transformers: every denoising step runs the whole text, with no KV cache, under an explicit mask."""
 
 import json
 
@@ -16,7 +16,7 @@ _GLM_NAMES = {
 
 
 def load_relative(folder):
-    """The architecture of transformers that computes the same, but for its mask."""
+    """Loads the checkpoint into the Transformers architecture that differs from it only in the attention mask."""
     fields, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     family = fields.pop("model_type")
     if family == "llada2_moe":
@@ -51,7 +51,7 @@ def _as_glm(weights, fields):
 
 @torch.no_grad()
 def block_logits(model, text, block):
-    """For the text's last block."""
+    """Returns the logits of the text's last block."""
     blocks = torch.arange(len(text)) // block
     mask = torch.where(blocks[None, :] <= blocks[:, None], 0.0, -torch.inf)
     logits = model(torch.tensor([text]), attention_mask=mask[None, None], use_cache=False).logits[0]
@@ -59,26 +59,26 @@ def block_logits(model, text, block):
 
 
 def diffuse(model, prompt, new, block, threshold, edit_threshold=None, max_post_edit_steps=0, penalty_lambda=0.0):
-    """Returns the answer, and for each pass its block and the logprobs of the places that it may write."""
-    text, passes = list(prompt), []
+    """Returns the output, and for each denoising step its block and the logprobs of its open positions."""
+    text, steps = list(prompt), []
     while len(text) < len(prompt) + new:
         start, given = len(text) // block * block, len(text) % block
-        canvas = torch.tensor(text[start:] + [MASK] * (block - given))
+        block_state = torch.tensor(text[start:] + [MASK] * (block - given))
         free, edits_left = torch.arange(block) >= given, max_post_edit_steps
-        while (masked := free & (canvas == MASK)).any() or edits_left:
+        while (masked := free & (block_state == MASK)).any() or edits_left:
             edits_left -= not masked.any()
-            logits = block_logits(model, text[:start] + canvas.tolist(), block)
-            logits[torch.arange(1, block), canvas[:-1]] -= penalty_lambda
+            logits = block_logits(model, text[:start] + block_state.tolist(), block)
+            logits[torch.arange(1, block), block_state[:-1]] -= penalty_lambda
             logits[:, MASK] = -torch.inf
-            passes.append((canvas.tolist(), logits.log_softmax(-1)[masked if edit_threshold is None else free]))
+            steps.append((block_state.tolist(), logits.log_softmax(-1)[masked if edit_threshold is None else free]))
             confidence, best = logits.softmax(-1).max(-1)
             kept = masked & (confidence > threshold)
             if masked.any() and not kept.any():
                 kept[(confidence * masked).argmax()] = True
             if edit_threshold is not None:
-                kept |= free & ~masked & (best != canvas) & (confidence > edit_threshold)
+                kept |= free & ~masked & (best != block_state) & (confidence > edit_threshold)
             if not kept.any():
                 break
-            canvas = torch.where(kept, best, canvas)
-        text[start:] = canvas.tolist()
-    return text[len(prompt) :][:new], passes
+            block_state = torch.where(kept, best, block_state)
+        text[start:] = block_state.tolist()
+    return text[len(prompt) :][:new], steps

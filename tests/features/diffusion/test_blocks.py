@@ -1,4 +1,4 @@
-"""Scheduling by blocks, over the fake model. The rig's checker judges every answer and every page."""
+"""dLLM scheduling over the fake model. The rig's checker verifies every output and every page."""
 
 import pytest
 
@@ -11,22 +11,22 @@ from headrace.kv_cache.radix_tree import RadixTree
 from tests.sim.diffusion import Filler
 from tests.support.rig import Rig, tokens
 
-ONE_A_PASS = LowConfidence(threshold=1.0)
+ONE_PER_STEP = LowConfidence(threshold=1.0)
 
 
-def make_rig(algorithm=ONE_A_PASS, block=4, **config):
+def make_rig(algorithm=ONE_PER_STEP, block=4, **config):
     return Rig(side=Filler(algorithm), block=block, **config)
 
 
 def shapes(plan):
-    """Each segment's start, length and number of draws."""
+    """Returns each scheduled request's start, length and number of masked positions."""
     return [
         (each.start, len(each.tokens), each.filling and len(each.filling.masked_positions))
         for each in plan.scheduled_reqs
     ]
 
 
-def test_every_request_has_one_pass_in_each_step_and_a_finished_block_costs_none():
+def test_every_request_has_one_denoising_step_in_each_step_and_a_finished_block_costs_none():
     rig = make_rig(chunk=16, in_flight=2)
     for stem, length in enumerate([2, 8, 23]):
         rig.submit(tokens(length, stem), 6)
@@ -110,9 +110,9 @@ def test_a_length_limit_only_cuts_the_answer():
 
 
 def test_a_stop_token_cuts_its_block():
-    whole, stopped = make_rig(block=16), make_rig(block=16)
-    known = whole.submit(tokens(16), 16)
-    whole.finish()
+    round_down, stopped = make_rig(block=16), make_rig(block=16)
+    known = round_down.submit(tokens(16), 16)
+    round_down.finish()
     reply = stopped.submit(tokens(16), stop=StopRule(99, token_ids=frozenset(known.tokens[5:6])))
     stopped.finish()
     assert reply.tokens == known.tokens[: known.tokens.index(known.tokens[5]) + 1]
@@ -124,10 +124,10 @@ def test_an_abort_sends_nothing_of_the_unfinished_block():
     rig.turns(4 + 3)
     rig.send(AbortReq(reply.spec.rid))
     rig.finish()
-    assert (len(reply.tokens), rig.scheduler.plugins[0]._canvases) == (4, {})
+    assert (len(reply.tokens), rig.scheduler.plugins[0]._block_states) == (4, {})
 
 
-def test_each_token_has_the_version_of_the_pass_that_wrote_it():
+def test_each_token_has_the_version_of_the_step_that_wrote_it():
     rig = make_rig(block=16, weight_version="v1")
     reply = rig.submit(tokens(16), 16)
     rig.turns(5)
@@ -137,8 +137,8 @@ def test_each_token_has_the_version_of_the_pass_that_wrote_it():
 
 
 def test_a_model_that_never_settles_is_stopped():
-    canvas, passes = BlockState(JointThreshold(threshold=1.0), 0, [9], 4), 0
-    while not canvas.is_finished:
-        passes += 1
-        canvas.paint([TokenLogprob(passes, -1.0)] * 3, "v")
-    assert (passes, canvas.tokens, canvas.has_changed) == (3 + 16, [9, 19, 19, 19], True)
+    block_state, steps = BlockState(JointThreshold(threshold=1.0), 0, [9], 4), 0
+    while not block_state.is_finished:
+        steps += 1
+        block_state.paint([TokenLogprob(steps, -1.0)] * 3, "v")
+    assert (steps, block_state.tokens, block_state.has_changed) == (3 + 16, [9, 19, 19, 19], True)

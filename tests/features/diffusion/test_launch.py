@@ -1,4 +1,4 @@
-"""What a launch may ask for."""
+"""The dLLM launch arguments."""
 
 import json
 

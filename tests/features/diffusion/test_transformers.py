@@ -1,4 +1,4 @@
-"""Every pass of the real engine, against a cacheless loop over transformers."""
+"""Compares every denoising step of the real engine with a cacheless loop over Transformers."""
 
 from functools import cache
 
@@ -28,13 +28,13 @@ def checkpoint(tmp_path_factory):
         return folder, load_relative(folder)
 
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # more would only wait for each other, in hundreds of tiny passes
+    torch.set_num_threads(1)  # more would only wait for each other, in hundreds of tiny steps
     yield write
     torch.set_num_threads(threads)
 
 
 def check(model, oracle, settings, new, adapter=0, tolerance=0.03):
-    """Returns the number of passes. The tolerance is for 16-bit KV."""
+    """Returns the number of denoising steps. The tolerance allows for 16-bit KV."""
     block, found, launch = model.info.limits.block, [], model.launch
 
     def launch_and_note(plan):
@@ -46,22 +46,22 @@ def check(model, oracle, settings, new, adapter=0, tolerance=0.03):
     model.launch = launch_and_note
     algorithm = "JointThreshold" if "edit_threshold" in settings else "LowConfidence"
     (answer,) = answers(model, [request(0, PROMPT, new, logprobs=EVERY_TOKEN, adapter=adapter)], algorithm, **settings)
-    tokens, passes = diffuse(oracle, PROMPT, new, block, **settings)
-    assert [canvas for canvas, _ in found] == [canvas for canvas, _ in passes]
-    for (_, ours), (_, theirs) in zip(found, passes, strict=True):
+    tokens, steps = diffuse(oracle, PROMPT, new, block, **settings)
+    assert [block_state for block_state, _ in found] == [block_state for block_state, _ in steps]
+    for (_, ours), (_, theirs) in zip(found, steps, strict=True):
         errors = np.abs(np.delete(theirs.numpy(), MASK, 1) - ours)
         assert errors.mean() < 0.004 and errors.max() < tolerance
     assert [each.token for each in answer] == tokens
-    return len(passes)
+    return len(steps)
 
 
 @pytest.mark.parametrize("family", DIFFUSION)
-def test_a_higher_threshold_takes_more_passes_and_each_agrees(checkpoint, family, caplog):
+def test_a_higher_threshold_takes_more_steps_and_each_agrees(checkpoint, family, caplog):
     folder, oracle = checkpoint(family)
     models = [load(folder, FLOAT32_SET, skip_tokenizer_init=True, chunked_prefill_size=13)[0] for _ in range(3)]
     pairs = zip(models, (0.0, 0.12, 0.95), strict=True)
-    passes = [check(model, oracle, {"threshold": threshold}, 29) for model, threshold in pairs]
-    assert passes[0] < passes[1] < passes[2] == {4: 30, 32: 54}[models[0].info.limits.block]
+    steps = [check(model, oracle, {"threshold": threshold}, 29) for model, threshold in pairs]
+    assert steps[0] < steps[1] < steps[2] == {4: 30, 32: 54}[models[0].info.limits.block]
     assert "no use" not in caplog.text
 
 

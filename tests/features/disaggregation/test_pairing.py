@@ -1,4 +1,4 @@
-"""How two halves find each other, and what crosses. Each rig's checker compares every answer with one server's."""
+"""How peer requests pair, and what is transferred. Each rig's checker compares every output with a single server's."""
 
 import pytest
 from msgspec import structs
@@ -9,8 +9,8 @@ from headrace.core.messages import ReachedLength, TransferStats
 from headrace.core.sampling import LogprobOptions, TokenLogprob
 from headrace.features.disaggregation import base_connector
 from headrace.features.disaggregation.decode import NO_SPANS
-from headrace.features.disaggregation.peer_messages import Handover, Offer
-from headrace.features.disaggregation.prefill import NOT_TWINS, ROOM_TAKEN
+from headrace.features.disaggregation.peer_messages import Offer, TransferDone
+from headrace.features.disaggregation.prefill import PEER_MISMATCH, ROOM_TAKEN
 from tests.sim.model import VOCAB, FakeConstraint
 from tests.sim.network import PAGE_BYTES
 from tests.sim.sides import weights_id
@@ -31,8 +31,8 @@ def test_the_decode_worker_answers_without_reading_the_prompt(length, pages, new
 
 
 def test_the_samples_of_a_prompt_are_hashed_once(monkeypatch):
-    pair, prompt, hashed, digest = Pair(), tokens(40), [], base_connector._digest
-    monkeypatch.setattr(base_connector, "_digest", lambda value: hashed.append(value) or digest(value))
+    pair, prompt, hashed, digest = Pair(), tokens(40), [], base_connector._hash
+    monkeypatch.setattr(base_connector, "_hash", lambda value: hashed.append(value) or digest(value))
     specs = [pair.spec(prompt) for _ in range(5)]
     replies = pair.decode.submit_specs(specs) + pair.prefill.submit_specs(specs)
     pair.finish()
@@ -61,8 +61,8 @@ def test_pages_leave_as_chunks_finish():
     sender, _ = pair.submit(tokens(100))
     pair.until(sender, ListKind.CHUNKED)
     pair.talk()
-    (landing,) = pair.decode_side.transport.ends[0].landings.values()
-    assert (sender.was_in, landing.landed) == (ListKind.CHUNKED, 2)
+    (receiver,) = pair.decode_side.transport.ends[0].landings.values()
+    assert (sender.was_in, receiver.landed) == (ListKind.CHUNKED, 2)
     pair.finish()
     assert sender.ending.transferred == TransferStats(7 * PAGE_BYTES, 1.5)
 
@@ -89,7 +89,7 @@ def test_either_grammar_may_compile_last(last):
     assert [token % 2 for token in reply.tokens] == [1, 0, 1, 0]
 
 
-def test_either_worker_serves_a_request_without_a_twin():
+def test_either_worker_serves_a_request_without_a_peer():
     pair = Pair()
     replies = pair.submit(tokens(20), 5, bootstrap=None)
     pair.finish()
@@ -117,14 +117,14 @@ def test_a_room_serves_one_pair_at_a_time():
 
 
 @pytest.mark.parametrize("differs", ["prompt", "adapter"])
-def test_halves_that_differ_both_get_a_400(differs):
+def test_peer_requests_that_differ_both_get_a_400(differs):
     pair = Pair()
     pair.prefill_side.weights.adapters[1], pair.decode_side.weights.adapters[1] = b"one", b"another"
     spec = pair.spec(tokens(20), adapter=int(differs == "adapter"))
     others = {"prompt": {"prompt": tokens(21)}, "adapter": {}}
     replies = pair.to_prefill(spec), pair.to_decode(structs.replace(spec, **others[differs]))
     pair.finish()
-    assert all(NOT_TWINS.message in r.ending.reason.message and r.ending.reason.status == 400 for r in replies)
+    assert all(PEER_MISMATCH.message in r.ending.reason.message and r.ending.reason.status == 400 for r in replies)
 
 
 def test_prompt_spans_are_never_guessed():
@@ -137,11 +137,11 @@ def test_prompt_spans_are_never_guessed():
 @pytest.mark.parametrize(
     ("message", "words"),
     [
-        (Handover(0, [VOCAB], [], "v", 0, None, weights_id()), "first token"),
-        (Handover(0, [1, 2], [], "v", 0, None, weights_id()), "first token"),
-        (Handover(0, [1], [TokenLogprob(1, 0.0)], "v", 0, None, weights_id()), "logprobs"),
-        (Handover(0, [1], [], "v", 21, None, weights_id()), "cached tokens"),
-        (Handover(0, [1], [], "v", 0, [], weights_id()), "weight spans"),
+        (TransferDone(0, [VOCAB], [], "v", 0, None, weights_id()), "first token"),
+        (TransferDone(0, [1, 2], [], "v", 0, None, weights_id()), "first token"),
+        (TransferDone(0, [1], [TokenLogprob(1, 0.0)], "v", 0, None, weights_id()), "logprobs"),
+        (TransferDone(0, [1], [], "v", 21, None, weights_id()), "cached tokens"),
+        (TransferDone(0, [1], [], "v", 0, [], weights_id()), "weight spans"),
         (Offer(0), "out of turn"),
     ],
 )

@@ -1,4 +1,4 @@
-"""A real model on both sides of a real link gives the bits of one engine."""
+"""A real model split over a real connection gives the same bits as a single engine."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,7 +13,7 @@ from tests.support.gateway import free_ports
 from tests.support.server import wait_until
 from tests.support.speculation import eager_guesses
 
-SCORED = {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [5, 9]}
+WITH_LOGPROBS = {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [5, 9]}
 
 
 def prompt(length, stem=0):
@@ -26,10 +26,10 @@ class Engines:
         self._port, self._rooms = port, count(0, 100)
 
     def split(self, **request):
-        """What each worker replies."""
-        twin = {"bootstrap_host": "127.0.0.1", "bootstrap_port": self._port, "bootstrap_room": next(self._rooms)}
+        """Returns the prefill worker's reply and the decode worker's."""
+        peer = {"bootstrap_host": "127.0.0.1", "bootstrap_port": self._port, "bootstrap_room": next(self._rooms)}
         with ThreadPoolExecutor(2) as pool:
-            return list(pool.map(lambda engine: engine.generate(**request, **twin), [self.prefill, self.decode]))
+            return list(pool.map(lambda engine: engine.generate(**request, **peer), [self.prefill, self.decode]))
 
 
 @pytest.fixture(scope="module", params=["early", "prefill_complete"])
@@ -70,14 +70,19 @@ def answers(replies):
     ids=["greedy", "adapter", "samples", "grammar", "penalties"],
 )
 def test_the_answer_is_one_engines(engines, sampling, fields):
-    request = {"input_ids": prompt(70), "sampling_params": {"max_new_tokens": 20} | sampling, **SCORED, **fields}
+    request = {"input_ids": prompt(70), "sampling_params": {"max_new_tokens": 20} | sampling, **WITH_LOGPROBS, **fields}
     expected = answers(engines.single.generate(**request))
     assert answers(engines.split(**request)[1]) == expected
     assert all(meta["output_token_logprobs"] for _, meta in expected)
 
 
-def test_the_prefill_worker_scores_the_prompt(engines):
-    request = {"input_ids": prompt(70), "sampling_params": {"max_new_tokens": 3}, "logprob_start_len": 0, **SCORED}
+def test_the_prefill_worker_returns_prompt_logprobs(engines):
+    request = {
+        "input_ids": prompt(70),
+        "sampling_params": {"max_new_tokens": 3},
+        "logprob_start_len": 0,
+        **WITH_LOGPROBS,
+    }
     scored, expected = engines.split(**request)[0]["meta_info"], engines.single.generate(**request)["meta_info"]
     for field in "input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs":
         assert scored[field] == expected[field] and len(expected[field]) == 70

@@ -26,28 +26,28 @@ class Workers:
         self._port, self._pool, self._rooms = fleet.prefills[0].bootstrap_port, pool, count()
 
     def body(self, **fields):
-        twin = {"bootstrap_host": "127.0.0.1", "bootstrap_port": self._port, "bootstrap_room": next(self._rooms)}
-        return BODY | twin | fields
+        peer = {"bootstrap_host": "127.0.0.1", "bootstrap_port": self._port, "bootstrap_room": next(self._rooms)}
+        return BODY | peer | fields
 
     def send(self, server, body):
         return self._pool.submit(server.post, "/generate", body)
 
     def split(self, **fields):
         body = self.body(**fields)
-        return [half.result() for half in [self.send(self.prefill, body), self.send(self.decode, body)]]
+        return [pending.result() for pending in [self.send(self.prefill, body), self.send(self.decode, body)]]
 
     def answer(self, **fields):
         _, reply = self.split(**fields)
         assert reply.status_code == 200, reply.text
-        return scores(reply.json())
+        return logprobs(reply.json())
 
     def decodes_own_answer(self, **fields):
-        return scores(
+        return logprobs(
             self.decode.generate(**self.body(bootstrap_host="2.2.2.2", **fields))
-        )  # SGLang's mark for no twin
+        )  # SGLang's fake bootstrap host, which means no peer
 
 
-def scores(reply):
+def logprobs(reply):
     return reply["meta_info"]["output_token_logprobs"]
 
 
@@ -91,34 +91,34 @@ def test_kv_of_other_weights_under_one_version_is_not_used(workers, model, tmp_p
     assert workers.answer() == new != old and computed() == before
 
 
-def test_a_prefill_half_ends_when_its_decode_worker_dies(workers):
+def test_a_prefill_request_ends_when_its_decode_worker_dies(workers):
     prefill, decode = workers.prefill, workers.doomed_decode
     succeed(decode, "/pause_generation", mode="in_place")
     body = workers.body()
-    half, _ = workers.send(prefill, body), workers.send(decode, body)
-    wait_until(lambda: decode.load()["queues"]["waiting"])  # it moves there once the two halves have met
+    pending, _ = workers.send(prefill, body), workers.send(decode, body)
+    wait_until(lambda: decode.load()["queues"]["waiting"])  # it moves there once the requests have paired
     decode.process.kill()
-    assert half.result().status_code >= 500 and NO_DECODE_HALF.message not in half.result().text
+    assert pending.result().status_code >= 500 and NO_DECODE_HALF.message not in pending.result().text
     wait_until(lambda: not any(prefill.load()["queues"].values()))
     assert workers.answer()
 
 
-def test_lone_halves_end_and_let_a_drain_end_while_a_slow_pair_waits(workers):
-    """It is one test, so that the wait for a twin is paid once. It must be the last, as it stops the prefill worker."""
+def test_unpaired_requests_end_and_let_a_drain_end_while_a_slow_pair_waits(workers):
+    """One test, so that the pairing timeout is waited for once. It must be last, as it stops the prefill worker."""
     prefill, decode = workers.prefill, workers.decode
     succeed(decode, "/pause_generation", mode="in_place")
     slow = workers.body(stream=True)
-    slow_halves = [workers.send(server, slow) for server in (prefill, decode)]
+    slow_requests = [workers.send(server, slow) for server in (prefill, decode)]
     wait_until(lambda: all(any(server.load()["queues"].values()) for server in (prefill, decode)))
-    lone, without_prefill = workers.body(), workers.body()
-    assert decode.post("/generate", lone | {"input_ids": "unparsable"}).status_code == 400
+    unpaired, without_prefill = workers.body(), workers.body()
+    assert decode.post("/generate", unpaired | {"input_ids": "unparsable"}).status_code == 400
     assert prefill.post("/generate", without_prefill | {"input_ids": "unparsable"}).status_code == 400
-    lone_decode, lone_prefill = workers.send(decode, without_prefill), workers.send(prefill, lone)
+    unpaired_decode, unpaired_prefill = workers.send(decode, without_prefill), workers.send(prefill, unpaired)
     wait_until(lambda: sum(prefill.load()["queues"].values()) == 2)
     prefill.process.terminate()
-    for half, reason in (lone_prefill, NO_DECODE_HALF), (lone_decode, NO_PREFILL_HALF):
-        assert half.result().status_code == 500 and reason.message in half.result().text
+    for pending, reason in (unpaired_prefill, NO_DECODE_HALF), (unpaired_decode, NO_PREFILL_HALF):
+        assert pending.result().status_code == 500 and reason.message in pending.result().text
     succeed(decode, "/continue_generation")
-    for text in (half.result().text for half in slow_halves):
+    for text in (pending.result().text for pending in slow_requests):
         assert text.startswith(":") and "error" not in text and text.endswith("data: [DONE]\n\n")  # comments came first
     assert prefill.wait() == 0

@@ -13,7 +13,7 @@ from headrace.core.list_kind import ListKind
 from headrace.features.documents.parking import Parking
 from headrace.runner.encoder_cache import EncoderCache
 from headrace.service.documents.prompt import for_window
-from tests.features.documents.drawing import drawn
+from tests.features.documents.rendering import rendered
 from tests.support import ocr, vision
 from tests.support.adapters import adapter_weights, write_adapter
 from tests.support.pdfs import write_pdf
@@ -40,7 +40,7 @@ def parked(engine):
     return engine._service._replicas[0].snapshot.lists[ListKind.PARKED].requests
 
 
-def test_a_parked_windows_pictures_are_encoded_before_its_turn(engine, monkeypatch):
+def test_a_parked_page_groups_images_are_encoded_before_its_turn(engine, monkeypatch):
     work, encoded = EncoderCache.work, []
 
     def spy(rows, needed):
@@ -61,7 +61,7 @@ def test_a_parked_windows_pictures_are_encoded_before_its_turn(engine, monkeypat
     assert last["output_ids"][60:] == alone["output_ids"]
 
 
-def test_a_long_document_holds_only_a_few_windows_however_slow_its_reader(engine, monkeypatch):
+def test_a_long_document_holds_only_a_few_page_groups_however_slow_its_reader(engine, monkeypatch):
     dispatcher, windows, counts = engine._service._dispatcher, weakref.WeakSet(), []
     open_window = dispatcher.open
 
@@ -82,7 +82,7 @@ def test_a_long_document_holds_only_a_few_windows_however_slow_its_reader(engine
 
 @pytest.fixture
 def gap(engine, monkeypatch):
-    """A stream whose first window has ended, and the event that lets its second be prepared."""
+    """A stream whose first page group has ended, and the event that lets its second be prepared."""
     go_on = threading.Event()
 
     def late(prompt, images, first_page, marker):
@@ -107,7 +107,7 @@ def test_the_budget_and_weight_spans_run_on_across_a_gap(engine, gap):
     assert (prompt[0]["start"], prompt[-1]["end"], prompt[-1]["version"]) == (0, meta["prompt_tokens"], "v2")
 
 
-def test_a_document_with_no_window_in_the_engine_is_still_live(engine, gap):
+def test_a_document_with_no_page_group_in_the_engine_is_still_live(engine, gap):
     with pytest.raises(RequestError, match="Duplicate"):
         read(engine, PAGES, 1, rid="gap")
     assert not engine._service._dispatcher.is_idle  # so a drain waits
@@ -116,7 +116,7 @@ def test_a_document_with_no_window_in_the_engine_is_still_live(engine, gap):
     assert (last["meta_info"]["finish_reason"]["type"], len(last["output_ids"])) == ("abort", 5)
 
 
-def test_logprobs_have_their_limit_over_all_windows(engine, monkeypatch):
+def test_logprobs_have_their_limit_over_all_page_groups(engine, monkeypatch):
     monkeypatch.setattr("headrace.service.protocol.limits.MAX_CALL_LOGPROBS", 7)
     with pytest.raises(RequestError, match="logprobs have passed the limit"):
         read(engine, PAGES, 3, return_logprob=True)
@@ -163,7 +163,7 @@ def test_a_timeout_and_a_shutdown_each_end_the_whole_document(tiny_smolvlm):
                 reply.result()
 
 
-def test_a_chain_stays_on_one_replica_with_its_adapter_drafts_and_tiers(engine, tiny_smolvlm, tmp_path):
+def test_a_chain_stays_on_one_replica_with_its_adapter_drafts_and_hicache(engine, tiny_smolvlm, tmp_path):
     adapter = write_adapter(tmp_path / "a", None, ["o_proj"], weights=adapter_weights(tiny_smolvlm, ["o_proj"]))
     engine.load_lora_adapter("a", adapter)
     sampling = ENDLESS | {"max_new_tokens": 6}
@@ -179,14 +179,14 @@ def test_a_chain_stays_on_one_replica_with_its_adapter_drafts_and_tiers(engine, 
         assert pair.unload_lora_adapter("a").success
 
 
-def test_unlimited_ocr_answers_past_its_attention_window_in_each_window(tiny_ocr):
+def test_unlimited_ocr_answers_past_its_attention_window_in_each_page_group(tiny_ocr):
     pdf, length = write_pdf(["One", "Two", "Three"]), 3 * ocr.WINDOW
     with Engine(model_path=str(tiny_ocr), max_total_tokens=2048) as engine:
         options = {"pages_per_window": 2, "max_window_tokens": length, "dpi": 72}
         budget = {"max_new_tokens": 2 * length - 5}
         reply = engine.generate("<image>Parse.", ENDLESS | budget, image_data=pdf, document=options)
         assert engine.flush_cache().success
-        pages, sampling = drawn(pdf, 72), ENDLESS | {"max_new_tokens": length}
+        pages, sampling = rendered(pdf, 72), ENDLESS | {"max_new_tokens": length}
         first = engine.generate("<image><image>Parse.", sampling, image_data=pages[:2])
         second = engine.generate("<image>Parse.", sampling, image_data=pages[2])
     assert reply["output_ids"] == first["output_ids"] + second["output_ids"][:-5]
@@ -204,7 +204,7 @@ def test_smolvlm_reads_a_pdf_as_it_reads_its_pages_one_by_one(count):
         reply = engine.generate(text, greedy, image_data=pdf, document={})
         if count > 2:  # encoding each page again takes seconds
             assert engine.flush_cache().success
-        parts = [engine.generate(text, greedy, image_data=page) for page in drawn(pdf)]
+        parts = [engine.generate(text, greedy, image_data=page) for page in rendered(pdf)]
     assert reply["text"] == "\n\n".join(part["text"] for part in parts)
     assert reply["output_ids"] == [token for part in parts for token in part["output_ids"]]
     assert reply["meta_info"]["finish_reason"]["type"] == "stop"

@@ -1,10 +1,10 @@
-"""Documents over HTTP, on one server of the tiny Qwen2.5-VL. Each must equal its windows, sent one by one."""
+"""Documents over HTTP, on the tiny Qwen2.5-VL. Each must equal its page groups, sent one by one."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.features.documents.drawing import drawn
+from tests.features.documents.rendering import rendered
 from tests.multimodal.hosts import web_host
 from tests.support.pdfs import ENCRYPTION, pdf_url, write_pdf
 from tests.support.server import Server, wait_until
@@ -69,7 +69,7 @@ def spans(reply):
     return [(window["first_page"], window["last_page"]) for window in reply["meta_info"]["windows"]]
 
 
-def test_windows_of_several_pages_with_a_seed_and_logprobs(server):
+def test_page_groups_of_several_pages_with_a_seed_and_logprobs(server):
     sampling, options = {"temperature": 1, "sampling_seed": 7}, SHORT | {"pages_per_window": 2, "separator": "\f"}
     reply = read(server, PAGES, options, sampling, return_logprob=True, top_logprobs_num=2)
     windows = [PAGES[:2], PAGES[2:4], PAGES[4:]]
@@ -82,21 +82,21 @@ def test_windows_of_several_pages_with_a_seed_and_logprobs(server):
 
 
 @pytest.mark.parametrize(("budget", "lengths"), [(10, [4, 4, 2]), (8, [4, 4]), (0, [0])])
-def test_each_window_inherits_what_is_left(server, budget, lengths):
+def test_each_page_group_inherits_what_is_left(server, budget, lengths):
     reply = read(server, PAGES, sampling=GREEDY | {"max_new_tokens": budget})
     assert_joins(reply, one_by_one(server, [[page] for page in PAGES], lengths))
     assert reply["meta_info"]["finish_reason"] == {"type": "length", "length": budget, "ignored_stop": None}
 
 
-def test_a_grammar_and_a_stop_apply_to_each_window(server):
+def test_a_grammar_and_a_stop_apply_to_each_page_group(server):
     sampling = GREEDY | {"regex": "[a-c]{3}!x", "stop": "!"}
     reply = read(server, PAGES[:3], {}, sampling)
     assert_joins(reply, one_by_one(server, [[page] for page in PAGES], [20] * 3, sampling))
     assert (len(reply["text"]), reply["meta_info"]["finish_reason"]) == (13, {"type": "stop", "matched": "!"})
 
 
-def test_a_pdf_is_its_pages_as_drawn(server, host):
-    parts = one_by_one(server, [[data_url(page)] for page in drawn(PDF, 100)], [4] * 3)
+def test_a_pdf_is_its_pages_as_rendered(server, host):
+    parts = one_by_one(server, [[data_url(page)] for page in rendered(PDF, 100)], [4] * 3)
     assert len({part["text"] for part in parts}) == 3
     assert_joins(read(server, pdf_url(PDF), SHORT | {"dpi": 100}), parts)
     reply = read(server, f"{host.url}/file.pdf", SHORT | {"dpi": 100, "first_page": 2, "last_page": 9})
@@ -134,7 +134,7 @@ def image_parts(urls):
 
 @pytest.mark.parametrize("as_pdf", [True, False])
 def test_chat_completions(server, as_pdf):
-    route, pages = "/v1/chat/completions", list(map(data_url, drawn(PDF)))
+    route, pages = "/v1/chat/completions", list(map(data_url, rendered(PDF)))
     parts = [server.post(route, chat_body(image_parts(each), max_tokens=4)).json() for each in (pages[:2], pages[2:])]
     texts = [part["choices"][0]["message"]["content"] for part in parts]
     files = (
@@ -152,7 +152,7 @@ def test_chat_completions(server, as_pdf):
     assert [chunk["finish_reason"] for chunk in chunks if chunk["finish_reason"]] == ["length"]
 
 
-def whereabouts(server):
+def lists_by_rid(server):
     overview = server.http.get("/requests", params={"rid": "doc"}).json()
     return {
         each["rid"]: each["list"] for kind in [*overview["lists"], overview["preparing"]] for each in kind["requests"]
@@ -160,8 +160,8 @@ def whereabouts(server):
 
 
 def freeze(server, mode="in_place"):
-    """With the first window under way, and the second parked."""
-    wait_until(lambda: whereabouts(server).get("doc_page2") == "parked")
+    """Pauses the server with the first page group running and the second parked."""
+    wait_until(lambda: lists_by_rid(server).get("doc_page2") == "parked")
     server.post("/pause_generation", {"mode": mode})
 
 
@@ -170,7 +170,7 @@ def test_aborting_any_part_ends_the_document_with_what_it_has(server, rid):
     with server.stream(**ENDLESS) as stream:
         first = next(stream)
         freeze(server)
-        assert whereabouts(server) == {"doc_page1": "decoding", "doc_page2": "parked", "doc_page3": "preparing"}
+        assert lists_by_rid(server) == {"doc_page1": "decoding", "doc_page2": "parked", "doc_page3": "preparing"}
         pressure = server.metrics()("scheduler_queue_pressure", reason="deferred")
         assert pressure == 1 / server.load()["max_running_requests"]
         server.post("/abort_request", {"rid": rid})
@@ -180,11 +180,11 @@ def test_aborting_any_part_ends_the_document_with_what_it_has(server, rid):
     assert [window["finish_reason"] for window in last["meta_info"]["windows"]] == ["abort"]
 
 
-def test_a_disconnect_ends_every_window(server):
+def test_a_disconnect_ends_every_page_group(server):
     with server.stream(**ENDLESS) as stream:
         next(stream)
         freeze(server)
-    wait_until(lambda: not whereabouts(server))
+    wait_until(lambda: not lists_by_rid(server))
     server.post("/continue_generation", {})
 
 

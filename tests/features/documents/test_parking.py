@@ -38,7 +38,7 @@ def test_links_run_in_turn_on_one_budget(in_flight):
     assert reasons(replies) == [ReachedLength(4), ReachedLength(4), ReachedLength(2), BUDGET_SPENT]
 
 
-def test_a_least_length_gives_way_to_the_budget():
+def test_min_new_tokens_gives_way_to_the_budget():
     rig = parking_rig()
     replies = links(rig, 2, budget=7, stop=StopRule(5, min_new_tokens=5))
     rig.finish()
@@ -139,7 +139,7 @@ def shown(prompt, *starts):
     return tuple(MultiModalItem(prompt[start], start, 1, 1, 1, b"") for start in starts)
 
 
-def test_only_the_next_links_pictures_are_encoded_and_only_beside_decoding():
+def test_only_the_next_links_images_are_encoded_and_only_beside_decoding():
     prompts = [tokens(40), tokens(16) + tokens(9, 1), tokens(20, 2)]
     mm_items = [(), shown(prompts[1], 3, 20), shown(prompts[2], 0)]
     rig = parking_rig(lambda *_: sum(bool(plan.encode) for plan in rig.runner.plans) >= 2, chunk=20)
@@ -150,7 +150,7 @@ def test_only_the_next_links_pictures_are_encoded_and_only_beside_decoding():
     assert [list(plan.encode) for plan in rig.runner.plans] == [[], [], uncached, uncached, [], []]
 
 
-def test_pictures_that_were_evicted_are_not_encoded_early_again():
+def test_images_that_were_evicted_are_not_encoded_early_again():
     answers = iter([False, True])
     rig = parking_rig(lambda *_: next(answers, False))
     links(rig, 1, 9)

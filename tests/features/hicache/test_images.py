@@ -7,7 +7,7 @@ TEXT = "Look at <image> and tell me" + ", at some length," * 6 + " what it shows
 
 
 @pytest.mark.parametrize("write", [write_tiny_smolvlm, write_tiny_qwen])
-def test_a_picture_comes_back_and_another_does_not(tmp_path, write):
+def test_a_image_comes_back_and_another_does_not(tmp_path, write):
     flags = {"model_path": write(tmp_path / "model"), "max_total_tokens": 1024, "threads": 1}
 
     def ask(engine, seed):

@@ -1,4 +1,4 @@
-"""Real engines on tiny checkpoints, one after another over one folder."""
+"""Real engines on tiny checkpoints, started one after another over one HiCache folder."""
 
 import resource
 import shutil
@@ -39,7 +39,7 @@ def launch(model, tmp_path):
 
 
 def ask(engine, **fields):
-    """The answer to its last bit, and where its prompt's KV came from."""
+    """Returns the output logprobs, and where the prompt's KV came from."""
     sampling = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
     meta = engine.generate(input_ids=PROMPT, sampling_params=sampling, return_logprob=True, **fields)["meta_info"]
     return meta["output_token_logprobs"], meta["cached_tokens_details"]

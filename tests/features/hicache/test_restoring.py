@@ -1,4 +1,4 @@
-"""The tiers under the real scheduler, over the fake model. The rig's checker judges every answer."""
+"""HiCache under the real scheduler, over the fake model. The rig's checker verifies every output."""
 
 import pytest
 
@@ -112,7 +112,7 @@ def test_a_prompt_never_waits_for_the_window_pages_of_a_request_that_waits_for_i
     assert [reply.last.cached_tokens for reply in replies] == [80, 64]
 
 
-def test_a_decoder_that_needs_the_pages_takes_them_from_a_restore():
+def test_a_decoding_request_that_needs_the_pages_takes_them_from_a_restore():
     rig, _ = after_a_restart(tokens(100), pool=160)
     decoder = rig.submit(tokens(4, 1), 150)
     rig.turn()

@@ -46,7 +46,7 @@ def jobs(monkeypatch):
 
 
 def serve(engine, prompts, new, jobs=()):
-    """The answers, and the most requests that decoded in one step. Each of the `jobs` takes one step."""
+    """Returns the outputs, and the largest decode batch. Each of the `jobs` takes one step."""
     serials, most = [engine.submit(each, new) for each in prompts], 0
 
     def ended():
@@ -92,7 +92,7 @@ def test_a_full_host_pool_retracts_and_changes_no_answer(model, jobs):
 
 
 def device_bytes(engine):
-    """As they are allocated, with the index keys of every token that the host pool can hold."""
+    """Returns the allocated device bytes, including the indexer keys for the whole host pool."""
     program = engine.model._runner._program
     on_device = program.sparse.device() if program.device_kv else program.sparse.latent()
     return on_device.nbytes + program.sparse.index().nbytes
@@ -132,7 +132,7 @@ def test_a_prompt_reaches_the_host_pool_only_by_its_copy(model, jobs):
     assert engine.finish(serial).scores == Engine(None, model_path=model).scores(prompt(100))
 
 
-def test_it_outlasts_a_sleep_and_a_weight_update(model, tmp_path):
+def test_hisparse_outlasts_a_sleep_and_a_weight_update(model, tmp_path):
     engine, new = Engine(None, model_path=model, **ON), write(tmp_path, seed=1)
     engine.scores()
     for call in (ReleaseMemoryReq, ResumeMemoryReq):

@@ -57,10 +57,10 @@ def test_an_answer_that_ends_with_its_prompt_is_not_copied(new):
     rig.finish()
 
 
-@pytest.mark.parametrize("order", [AbortReq("r0"), PauseReq(0, "abort")], ids=["abort", "pause"])
-def test_an_abort_frees_both_pools_and_the_late_copy_harms_nobody(order):
+@pytest.mark.parametrize("message", [AbortReq("r0"), PauseReq(0, "abort")], ids=["abort", "pause"])
+def test_an_abort_frees_both_pools_and_the_late_copy_harms_nobody(message):
     rig, reply = staged()
-    rig.send(order)
+    rig.send(message)
     assert (reply.ending is not None, len(reply.tokens), used(rig)) == (True, 1, (0, 0))
     rig.send(ContinueReq(1))
     rig.submit(tokens(100, 1))

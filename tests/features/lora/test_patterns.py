@@ -18,7 +18,7 @@ def random_regex(rng, depth):
     return rng.choice([*forms, "(?i:%s)%s"]) % (random_regex(rng, depth - 1), random_regex(rng, rng.randrange(depth)))
 
 
-def test_it_agrees_with_pythons_re():
+def test_matching_agrees_with_pythons_re():
     rng, matches = random.Random(0), 0
     for _ in range(2000):
         source = random_regex(rng, 3)

@@ -1,4 +1,4 @@
-"""How long drafts get, for a text that is known beforehand on a machine whose costs are."""
+"""The draft lengths that are chosen for a known output on a machine with known step costs."""
 
 import random
 from itertools import count
@@ -23,7 +23,7 @@ class Machine:
     """Steps take one second up to `knee` tokens, and a proportional time beyond."""
 
     def __init__(self, knee=8, draft_accuracy=None, draft_share=0.08):
-        self.seconds, self.draft_tokens, self.draft_tokens = 0.0, [], 0
+        self.seconds, self.verified_tokens, self.draft_model_tokens = 0.0, [], 0
         self._cost = lambda tokens: max(1, tokens / knee)
         self._accuracy, self._share = draft_accuracy, draft_share
         self._rng, self._allocations = random.Random(0), count()
@@ -38,16 +38,16 @@ class Machine:
         spec = GenerateReq(0, "", prompt, Sampler(), StopRule(len(output)))
         live = {next(self._allocations): prompt + output[:1] for _ in range(streams)}
         while live:
-            draft_slots = [self._opening(allocation, spec, tokens) for allocation, tokens in live.items()]
+            draft_slots = [self._draft_slots(allocation, spec, tokens) for allocation, tokens in live.items()]
             result = self._runner.launch(
                 StepPlan([each.scheduled_req for each in draft_slots], "", draft_slots, 512)
             ).result()
-            for tokens, drawn in zip(live.values(), result.tokens, strict=True):
-                tokens += drawn
+            for tokens, sampled in zip(live.values(), result.tokens, strict=True):
+                tokens += sampled
             live = {allocation: tokens for allocation, tokens in live.items() if len(tokens) < len(self._text)}
         return (len(output) - 1) * self._cost(streams) / (self.seconds - started)
 
-    def _opening(self, allocation, spec, tokens):
+    def _draft_slots(self, allocation, spec, tokens):
         scheduled_req = ScheduledRequest(0, allocation, len(tokens) - 1, tokens[-1:], (range(1024),), spec.sampler)
         return DraftSlots(scheduled_req, min(15, len(self._text) - len(tokens) - 1), spec, tokens, None, ())
 
@@ -55,10 +55,14 @@ class Machine:
         result = StepResult([])
         for scheduled_req in plan.scheduled_reqs:
             truth = self._text[scheduled_req.start + 1 :]
-            misses = (index for index, guess in enumerate(scheduled_req.draft_tokens) if guess.token != truth[index])
+            misses = (
+                index
+                for index, draft_token in enumerate(scheduled_req.draft_tokens)
+                if draft_token.token != truth[index]
+            )
             result.tokens.append(truth[: next(misses, len(scheduled_req.draft_tokens)) + 1])
-        self.draft_tokens.append(sum(len(scheduled_req.draft_tokens) for scheduled_req in plan.scheduled_reqs))
-        self.seconds += self._cost(len(plan.scheduled_reqs) + self.draft_tokens[-1]) * self._rng.uniform(0.95, 1.05)
+        self.verified_tokens.append(sum(len(scheduled_req.draft_tokens) for scheduled_req in plan.scheduled_reqs))
+        self.seconds += self._cost(len(plan.scheduled_reqs) + self.verified_tokens[-1]) * self._rng.uniform(0.95, 1.05)
         return SimpleNamespace(result=lambda: result)
 
     def _draft(self, plan):
@@ -69,7 +73,7 @@ class Machine:
                     self._rng.random() >= self._accuracy
                 )
                 result.logprobs[index] = [TokenLogprob(token, -0.5)]
-        self.draft_tokens += tokens
+        self.draft_model_tokens += tokens
         self.seconds += self._share * self._cost(tokens)
         return SimpleNamespace(result=lambda: result)
 
@@ -84,26 +88,26 @@ def test_an_edit_is_copied_from_the_prompt_between_its_changes():
     assert Machine().speedup(prompt, edited) > 4
 
 
-def test_a_loop_is_guessed_past_the_end_of_the_text():
+def test_a_loop_is_drafted_past_the_end_of_the_text():
     machine = Machine()
     machine.speedup(text(10), [1, 2, 3] * 100)
-    assert max(machine.draft_tokens) > 6
+    assert max(machine.verified_tokens) > 6
 
 
 def test_a_long_prompt_is_searched_from_the_first_step():
     machine, prompt = Machine(), text(10_000)
     assert machine.speedup(prompt, prompt[9000:9200]) > 4
-    assert machine.draft_tokens[:2] == [1, 2]
+    assert machine.verified_tokens[:2] == [1, 2]
 
 
 def test_matches_that_lead_nowhere_cost_next_to_nothing():
     assert Machine(knee=1.5).speedup(text(300, words=12), text(600, 1, words=12)) > 0.97
 
 
-def test_a_crowd_that_fills_the_processor_runs_no_guess_however_sure():
+def test_a_batch_that_fills_the_processor_runs_no_draft_token_however_sure():
     machine, prompt = Machine(), text(300)
     machine.speedup(prompt, prompt, streams=16)
-    assert sum(machine.draft_tokens) == 0
+    assert sum(machine.verified_tokens) == 0
     assert machine.speedup(prompt, prompt, streams=2) > 2
 
 
@@ -111,13 +115,13 @@ def test_a_crowd_that_fills_the_processor_runs_no_guess_however_sure():
 def test_drafts_fit_the_measured_costs(knee, fewest, most):
     machine = Machine(knee, draft_accuracy=0.85, draft_share=0.02)
     machine.speedup(text(20), text(2000, 1))
-    assert fewest < sum(machine.draft_tokens[-100:]) / 100 < most
+    assert fewest < sum(machine.verified_tokens[-100:]) / 100 < most
 
 
 def test_drafting_ends_under_load_and_returns_after_it():
     machine = Machine(draft_accuracy=0.75)
     machine.speedup(text(20), text(50, 1), streams=32)
-    assert (machine.draft_tokens, sum(machine.draft_tokens)) == (0, 0)
+    assert (machine.draft_model_tokens, sum(machine.verified_tokens)) == (0, 0)
     assert machine.speedup(text(20), text(200, 1)) > 2
 
 
@@ -129,8 +133,8 @@ def test_a_useless_draft_model_costs_next_to_nothing(accuracy, share):
 def test_the_draft_model_reads_a_long_prompt_only_for_a_long_answer_and_only_once():
     machine, prompt = Machine(draft_accuracy=0.8), text(2000)
     machine.speedup(prompt, text(20, 1))
-    assert machine.draft_tokens == 0
+    assert machine.draft_model_tokens == 0
     assert machine.speedup(prompt, text(600, 1)) > 1.5
-    machine.draft_tokens = 0
+    machine.draft_model_tokens = 0
     assert machine.speedup(prompt, text(40, 2)) > 1.5
-    assert machine.draft_tokens < 100
+    assert machine.draft_model_tokens < 100

@@ -1,4 +1,4 @@
-"""What a runner makes of guesses."""
+"""How a runner verifies draft tokens."""
 
 import numpy as np
 import pytest
@@ -36,17 +36,17 @@ def verify(runner, draft_tokens, pages=(1, 2), start=0, tokens=PROMPT):
 
 
 @pytest.mark.parametrize("wrong", range(5))
-def test_tokens_end_with_the_draw_that_a_guess_missed(runner, right, wrong):
+def test_tokens_end_with_the_sample_that_a_draft_token_missed(runner, right, wrong):
     draft_tokens = [DraftToken(token ^ (index == wrong), None) for index, token in enumerate(right[:4])]
     assert verify(runner, draft_tokens) == right[: wrong + 1]
 
 
-def test_a_failure_behind_a_guess_does_not_fail_the_request(runner, right):
+def test_a_failure_behind_a_draft_token_does_not_fail_the_request(runner, right):
     assert verify(runner, [DraftToken(right[0], None), DraftToken(POISON, None), DraftToken(5, None)]) == right[:2]
     assert verify(runner, [DraftToken(right[0], None), DraftToken(right[1], NOTHING_ALLOWED)]) == right[:2]
 
 
-def test_a_page_that_was_lent_for_guesses_may_be_exchanged(runner, right):
+def test_a_page_that_was_lent_for_draft_tokens_may_be_exchanged(runner, right):
     verify(runner, [DraftToken(right[0], None), DraftToken(5, None), DraftToken(5, None)], pages=(1, 2))
     verify(runner, [DraftToken(token, None) for token in right[2:5]], pages=(1, 3), start=15, tokens=right[1:2])
     run(runner, ScheduledRequest(2, 2, 0, [7] * 16, ([2],), None))

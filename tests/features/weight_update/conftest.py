@@ -2,29 +2,29 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.features.weight_update.rig import NEW, Engine, Shelf
+from tests.features.weight_update.rig import NEW, CheckpointStore, Engine
 
 
 @pytest.fixture(scope="session")
-def shelf(tmp_path_factory):
-    return Shelf(tmp_path_factory.mktemp("weights"))
+def store(tmp_path_factory):
+    return CheckpointStore(tmp_path_factory.mktemp("weights"))
 
 
 @pytest.fixture
-def engine(shelf):
-    return Engine(shelf)
+def engine(store):
+    return Engine(store)
 
 
 @pytest.fixture(scope="session")
-def old_scores(shelf):
-    return Engine(shelf).scores()
+def old_logprobs(store):
+    return Engine(store).scores()
 
 
 @pytest.fixture(scope="session")
-def new_scores(shelf, old_scores):
-    """What a fresh server on the new weights answers."""
-    scores = Engine(shelf, NEW).scores()
-    assert scores != old_scores
+def new_logprobs(store, old_logprobs):
+    """The logprobs of a fresh server on the new weights."""
+    scores = Engine(store, NEW).scores()
+    assert scores != old_logprobs
     return scores
 
 

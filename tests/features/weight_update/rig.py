@@ -25,7 +25,7 @@ EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.no
 KEY = "model.layers.1.self_attn.k_proj.weight"
 
 
-class Shelf:
+class CheckpointStore:
     """Writes checkpoints and files of tensors, each under a new name."""
 
     def __init__(self, folder):
@@ -40,11 +40,11 @@ class Shelf:
 
 
 class Engine:
-    def __init__(self, shelf, weights=OLD, config=(), **flags):
+    def __init__(self, store, weights=OLD, config=(), **flags):
         sizes = {"max_total_tokens": 1024, "max_running_requests": 4, "chunked_prefill_size": 128}
-        path = flags.pop("model_path", None) or shelf.checkpoint(weights, **dict(config))
+        path = flags.pop("model_path", None) or store.checkpoint(weights, **dict(config))
         args = ServerArgs(model_path=path, skip_tokenizer_init=True, weight_version="old", **sizes | flags)
-        self.shelf, self.args = shelf, args
+        self.store, self.args = store, args
         self.model, *self.drafts = load_models(args, CpuBackend(1), loader_for(args, load_model))
         self.outputs, self.replies = defaultdict(list), {}
         self._serials = count()
@@ -70,7 +70,7 @@ class Engine:
         return reply.message
 
     def send_tensors(self, weights, **fields):
-        return self.call(UpdateFromFileReq, self.shelf.file(weights), **fields)
+        return self.call(UpdateFromFileReq, self.store.file(weights), **fields)
 
     def submit(self, prompt=PROMPT, new=6):
         serial, scores = next(self._serials), LogprobOptions(top=2)

@@ -40,7 +40,7 @@ def announced(weights):
     return [AnnouncedTensor(name, f"torch.{values.dtype.name}", values.shape) for name, values in weights.items()]
 
 
-def meet(engine, pool):
+def join_group(engine, pool):
     trainer = Trainer()
     joined = pool.submit(trainer.join)
     engine.call(JoinGroupReq, trainer.name, "127.0.0.1", trainer.port, 1, 2)
@@ -48,9 +48,9 @@ def meet(engine, pool):
     return trainer
 
 
-def test_a_trainer_broadcasts_weights_until_it_dies(engine, pool, old_scores, new_scores):
-    """One story, because each group costs an import of torch."""
-    trainer = meet(engine, pool)
+def test_a_trainer_broadcasts_weights_until_it_dies(engine, pool, old_logprobs, new_logprobs):
+    """One long test, because each group costs an import of torch."""
+    trainer = join_group(engine, pool)
 
     def push(weights, arrays=None, **fields):
         sent = pool.submit(trainer.broadcast, *(arrays or weights.values()))
@@ -59,10 +59,10 @@ def test_a_trainer_broadcasts_weights_until_it_dies(engine, pool, old_scores, ne
         return reply
 
     assert "the model has no tensor 'stray'" in push({"stray": NEW[KEY]} | NEW).message
-    assert engine.scores() == old_scores
+    assert engine.scores() == old_logprobs
 
     assert push(NEW | {"model.position_ids": np.arange(3)}, weight_version="new").success
-    assert (engine.scores(), engine.snapshot.weight_version) == (new_scores, "new")
+    assert (engine.scores(), engine.snapshot.weight_version) == (new_logprobs, "new")
 
     mixed = OLD | {NORM: OLD[NORM].astype(np.float32)}
     for mode in ("in_place", "retract"):
@@ -73,7 +73,7 @@ def test_a_trainer_broadcasts_weights_until_it_dies(engine, pool, old_scores, ne
         assert push(mixed, [bucket], flattened=True).success
         engine.call(ContinueReq)
         assert engine.finish(request).reason == ReachedLength(6)
-    assert engine.scores() == old_scores
+    assert engine.scores() == old_logprobs
 
     engine.call(BeginUpdateReq)
     assert push({KEY: NEW[KEY]}).success
@@ -81,7 +81,7 @@ def test_a_trainer_broadcasts_weights_until_it_dies(engine, pool, old_scores, ne
     assert "was shorter" in engine.refusal(EndUpdateReq)
     assert "initialise it again" in engine.refusal(UpdateFromGroupReq, trainer.name, announced(NEW))
     engine.call(LeaveGroupReq, trainer.name)
-    assert engine.scores() == old_scores
+    assert engine.scores() == old_logprobs
 
 
 DYING_TRAINER = """
@@ -95,24 +95,24 @@ os._exit(1)
 """
 
 
-def test_a_trainer_that_dies_midway_changes_nothing(engine, old_scores):
+def test_a_trainer_that_dies_midway_changes_nothing(engine, old_logprobs):
     with subprocess.Popen([sys.executable, "-c", DYING_TRAINER], stdout=subprocess.PIPE) as trainer:
         port = int(trainer.stdout.readline())
         engine.call(JoinGroupReq, f"weights-{port}", "127.0.0.1", port, 1, 2)
         tensors = announced({NORM: np.ones(32, np.float32), KEY: NEW[KEY]})
         assert "the group is closed" in engine.refusal(UpdateFromGroupReq, f"weights-{port}", tensors, False, "new")
-    assert (engine.scores(), engine.snapshot.weight_version) == (old_scores, "old")
+    assert (engine.scores(), engine.snapshot.weight_version) == (old_logprobs, "old")
 
 
-def test_a_silent_trainer_times_out(shelf, monkeypatch, silent_port):
-    monkeypatch.setattr("headrace.features.weight_update.handler.PATIENCE", 0.05)
-    assert "silent for 0.05 seconds" in Engine(shelf).refusal(JoinGroupReq, "g", "127.0.0.1", silent_port, 1, 2)
+def test_a_silent_trainer_times_out(store, monkeypatch, silent_port):
+    monkeypatch.setattr("headrace.features.weight_update.handler.TIMEOUT_SECONDS", 0.05)
+    assert "silent for 0.05 seconds" in Engine(store).refusal(JoinGroupReq, "g", "127.0.0.1", silent_port, 1, 2)
 
 
-def test_a_rendezvous_blocks_nothing_and_can_be_called_off(engine, new_scores, silent_port):
+def test_a_rendezvous_blocks_nothing_and_can_be_called_off(engine, new_logprobs, silent_port):
     joining = engine.start(JoinGroupReq, "g", "127.0.0.1", silent_port, 1, 2)
     engine.send_tensors(NEW)
-    assert engine.scores() == new_scores
+    assert engine.scores() == new_logprobs
     assert "is still being joined" in engine.refusal(UpdateFromGroupReq, "g", announced(NEW))
     engine.call(LeaveGroupReq, "g")
     assert "it was destroyed" in engine.reply(joining).message
@@ -129,11 +129,11 @@ def test_what_cannot_work_is_refused_at_once(engine, monkeypatch, silent_port):
     assert "pip install '.[distributed]'" in engine.refusal(JoinGroupReq, *place, 1, 2)
 
 
-def test_a_waiting_call_never_reads_from_the_next_trainers_group(engine, shelf, monkeypatch, silent_port):
+def test_a_waiting_call_never_reads_from_the_next_trainers_group(engine, store, monkeypatch, silent_port):
     turn = threading.Event()
-    monkeypatch.setattr("headrace.features.weight_update.handler.in_file", lambda _: turn.wait(60) and [])
+    monkeypatch.setattr("headrace.features.weight_update.handler.tensors_in_file", lambda _: turn.wait(60) and [])
     first = engine.start(JoinGroupReq, "g", "127.0.0.1", silent_port, 1, 2)
-    engine.start(UpdateFromFileReq, shelf.file(NEW))
+    engine.start(UpdateFromFileReq, store.file(NEW))
     stale = engine.start(UpdateFromGroupReq, "g", announced(NEW))
     engine.start(JoinGroupReq, "g", "127.0.0.1", silent_port, 1, 2)
     assert not engine.reply(first).success

@@ -19,7 +19,7 @@ ALL = ("kv_cache", "weights", "cuda_graph")
 
 
 @pytest.mark.parametrize("tag", ALL)
-def test_requests_wait_until_nothing_is_released(engine, old_scores, tag):
+def test_requests_wait_until_nothing_is_released(engine, old_logprobs, tag):
     engine.scores()
     engine.call(ReleaseMemoryReq, ALL)
     engine.call(ReleaseMemoryReq, (tag,))
@@ -29,21 +29,21 @@ def test_requests_wait_until_nothing_is_released(engine, old_scores, tag):
     assert engine.snapshot.asleep and not engine.tokens(request)
     engine.call(ResumeMemoryReq, (tag,))
     answer = engine.finish(request)
-    assert (answer.cached, answer.scores) == (0, old_scores)
+    assert (answer.cached, answer.scores) == (0, old_logprobs)
 
 
-def test_a_trainer_updates_between_resuming_the_weights_and_the_kv(engine, shelf, new_scores):
+def test_a_trainer_updates_between_resuming_the_weights_and_the_kv(engine, store, new_logprobs):
     engine.call(ReleaseMemoryReq, ALL)
-    assert "the weights are released" in engine.refusal(UpdateFromFileReq, shelf.file(NEW))
+    assert "the weights are released" in engine.refusal(UpdateFromFileReq, store.file(NEW))
     assert "the weights are released" in engine.refusal(ReadWeightReq, KEY, 1)
     engine.call(ResumeMemoryReq, ("weights",))
     engine.send_tensors(NEW)
     engine.call(ReleaseMemoryReq, ("weights",))
     engine.call(ResumeMemoryReq, ALL)
-    assert engine.scores() == new_scores
+    assert engine.scores() == new_logprobs
 
 
-def test_a_release_needs_every_request_retracted(engine, old_scores):
+def test_a_release_needs_every_request_retracted(engine, old_logprobs):
     request = engine.submit()
     engine.run_until(lambda: len(engine.tokens(request)) == 2)
     assert "requests are running" in engine.refusal(ReleaseMemoryReq, ALL)
@@ -53,7 +53,7 @@ def test_a_release_needs_every_request_retracted(engine, old_scores):
     engine.call(ReleaseMemoryReq, ALL)
     engine.call(ResumeMemoryReq, ALL)
     engine.call(ContinueReq)
-    assert engine.finish(request).scores == old_scores
+    assert engine.finish(request).scores == old_logprobs
 
 
 def test_resuming_what_is_not_released_disturbs_nobody(engine):
@@ -67,11 +67,11 @@ def resident_mib():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_updates_leak_nothing_and_a_release_frees_the_model_and_its_draft(shelf):
+def test_updates_leak_nothing_and_a_release_frees_the_model_and_its_draft(store):
     table, config = np.resize(OLD[EMBEDDING], (1 << 17, 32)), {"vocab_size": 1 << 17}  # 8 MiB
-    path = shelf.checkpoint(OLD | {EMBEDDING: table, HEAD: table}, **config)
+    path = store.checkpoint(OLD | {EMBEDDING: table, HEAD: table}, **config)
     flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": path}
-    engine = Engine(shelf, model_path=path, **flags)
+    engine = Engine(store, model_path=path, **flags)
     before, sizes = engine.scores(), []
     for _ in range(12):
         engine.call(UpdateFromDiskReq, path)
@@ -87,17 +87,17 @@ def raise_(error):
     raise error
 
 
-def test_a_release_that_fails_leaves_the_engine_serving(engine, old_scores, monkeypatch):
+def test_a_release_that_fails_leaves_the_engine_serving(engine, old_logprobs, monkeypatch):
     monkeypatch.setattr(engine.model.backend.ops, "stow", lambda _: raise_(OSError("No space left on device")))
     assert "No space left on device" in engine.refusal(ReleaseMemoryReq, ALL)
-    assert engine.scores() == old_scores
+    assert engine.scores() == old_logprobs
 
 
-def test_a_resume_that_fails_can_be_called_again(engine, old_scores, monkeypatch):
+def test_a_resume_that_fails_can_be_called_again(engine, old_logprobs, monkeypatch):
     engine.call(ReleaseMemoryReq, ALL)
     with monkeypatch.context() as patch:
         patch.setattr(engine.model.backend, "compile", lambda *_: raise_(MemoryError()))
         assert "not enough free memory" in engine.refusal(ResumeMemoryReq, ALL)
     assert engine.snapshot.asleep
     engine.call(ResumeMemoryReq, ALL)
-    assert engine.scores() == old_scores
+    assert engine.scores() == old_logprobs

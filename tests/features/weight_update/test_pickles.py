@@ -19,7 +19,7 @@ from torch.multiprocessing import reductions
 
 from headrace.core.weight_messages import BeginUpdateReq, EndUpdateReq, UpdateFromPickleReq
 from headrace.features.weight_update.incoming_tensors import UpdateError
-from headrace.features.weight_update.pickles import in_pickle
+from headrace.features.weight_update.pickles import tensors_in_pickle
 from headrace.service.admin.named_tensors import sole_pickle
 from tests.features.weight_update.rig import KEY, NEW, NORM
 from tests.support.trainer import as_torch
@@ -81,28 +81,28 @@ def bucket(tensors, dtype=torch.uint8):
     return {"flattened_tensor": torch.cat(parts), "metadata": metadata}
 
 
-def test_named_tensors_are_copied_before_the_reply(engine, dumps, new_scores):
+def test_named_tensors_are_copied_before_the_reply(engine, dumps, new_logprobs):
     tensors = pairs(NEW)
     engine.call(BeginUpdateReq)
     engine.call(UpdateFromPickleReq, dumps(tensors))
     for _, tensor in tensors:
         tensor.zero_()
     engine.call(EndUpdateReq)
-    assert engine.scores() == new_scores
+    assert engine.scores() == new_logprobs
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16])
-def test_a_flattened_bucket(engine, dumps, new_scores, dtype):
+def test_a_flattened_bucket(engine, dumps, new_logprobs, dtype):
     content = bucket(pairs(NEW), dtype)
     engine.call(UpdateFromPickleReq, dumps(content), flattened=True)
-    assert engine.scores() == new_scores
+    assert engine.scores() == new_logprobs
 
 
 def test_views_parameters_and_tensors_that_are_pickled_twice(dumps):
     base = torch.arange(60.0).reshape(6, 10)
     tensors = [base, base, base.T, base[2:5, 1::3], base[1].expand(4, 10), torch.nn.Parameter(base.half())]
     content = [*tensors, LocalSerializedTensor([dumps(base[3:])])]
-    read = in_pickle(dumps([("name", tensor) for tensor in content]), flattened=False)
+    read = tensors_in_pickle(dumps([("name", tensor) for tensor in content]), flattened=False)
     assert [each.load().tolist() for each in read] == [tensor.tolist() for tensor in [*tensors, base[3:]]]
 
 
@@ -118,11 +118,11 @@ def test_the_shared_memory_meant_for_other_ranks_is_released(monkeypatch, inner)
     else:
         payloads = [dumps([(NORM, tensor)]) for _ in range(3)]
     assert len(set(resource_sharer._resource_sharer._cache) - held) == 3
-    (read,) = in_pickle(sole_pickle("field", payloads, 3), flattened=False)
+    (read,) = tensors_in_pickle(sole_pickle("field", payloads, 3), flattened=False)
     assert read.load().tolist() == tensor.tolist() and set(resource_sharer._resource_sharer._cache) <= held
 
 
-def test_no_pickle_runs_code(engine, tmp_path, old_scores):
+def test_no_pickle_runs_code(engine, tmp_path, old_logprobs):
     trap = Calling(os.mkdir, str(tmp_path / "ran"))
     saved = io.BytesIO()
     torch.save(trap, saved, _use_new_zipfile_serialization=False)
@@ -137,7 +137,7 @@ def test_no_pickle_runs_code(engine, tmp_path, old_scores):
         assert "not on the allowlist" in engine.refusal(UpdateFromPickleReq, pickle.dumps([(NORM, tensor)]))
     assert "not on the allowlist" in engine.refusal(UpdateFromPickleReq, b"\x80\x04ctorch\nTensor.__init__\n.")
     assert not (tmp_path / "ran").exists()
-    assert engine.scores() == old_scores
+    assert engine.scores() == old_logprobs
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_no_pickle_runs_code(engine, tmp_path, old_scores):
 def test_a_tensor_must_lie_within_its_storage(offset, shape, strides):
     rebuild, (storage, *_) = torch.ones(32).__reduce_ex__(4)
     with pytest.raises(UpdateError, match="reach outside its storage"):
-        in_pickle(pickle.dumps([(NORM, Calling(rebuild, storage, offset, shape, strides))]), flattened=False)
+        tensors_in_pickle(pickle.dumps([(NORM, Calling(rebuild, storage, offset, shape, strides))]), flattened=False)
 
 
 def test_a_shape_is_checked_before_anything_is_copied(engine):
@@ -180,18 +180,18 @@ def test_a_handle_that_leads_nowhere_is_explained(tmp_path):
     ]:
         tensor = Calling(reductions.rebuild_tensor, torch.Tensor, storage, (0, (4,), (1,), False))
         with pytest.raises(UpdateError, match=message):
-            in_pickle(pickle.dumps([(NORM, tensor)]), flattened=False)
+            tensors_in_pickle(pickle.dumps([(NORM, tensor)]), flattened=False)
 
 
 def test_a_frozen_sender_times_out(monkeypatch):
-    monkeypatch.setattr("headrace.features.weight_update.descriptors.PATIENCE", 0.05)
+    monkeypatch.setattr("headrace.features.weight_update.descriptors.TIMEOUT_SECONDS", 0.05)
     frozen = object.__new__(resource_sharer.DupFd)
     storage = Calling(reductions.rebuild_storage_fd, torch.UntypedStorage, frozen, 4)
     tensor = Calling(reductions.rebuild_tensor, torch.Tensor, storage, (0, (4,), (1,), False))
     with tempfile.TemporaryDirectory() as folder, socket.create_server(f"{folder}/s", family=socket.AF_UNIX):
         frozen._id = (f"{folder}/s", 1)  # `tmp_path` can be too long for a socket
         with pytest.raises(UpdateError, match=r"silent for 0\.05 seconds"):
-            in_pickle(pickle.dumps([(NORM, tensor)]), flattened=False)
+            tensors_in_pickle(pickle.dumps([(NORM, tensor)]), flattened=False)
 
 
 def test_a_damaged_pickle_is_read_or_refused():
@@ -200,5 +200,5 @@ def test_a_damaged_pickle_is_read_or_refused():
         damaged = bytearray(whole)
         damaged[rng.randrange(len(whole))] = rng.randrange(128)
         with suppress(UpdateError):
-            for tensor in in_pickle(bytes(damaged), flattened=False):
+            for tensor in tensors_in_pickle(bytes(damaged), flattened=False):
                 assert np.shape(tensor.load()) == tensor.shape

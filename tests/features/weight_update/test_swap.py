@@ -34,32 +34,32 @@ def engine(request, engine):
     return engine
 
 
-def test_a_repeated_prompt_reuses_nothing_and_equals_a_fresh_server(engine, shelf, new_scores):
+def test_a_repeated_prompt_reuses_nothing_and_equals_a_fresh_server(engine, store, new_logprobs):
     engine.scores()
     assert engine.finish(engine.submit()).cached == 192
-    engine.call(UpdateFromDiskReq, shelf.checkpoint(NEW, shards=3), "new")
+    engine.call(UpdateFromDiskReq, store.checkpoint(NEW, shards=3), "new")
     answer = engine.finish(engine.submit())
-    assert (answer.cached, answer.scores, answer.spans) == (0, new_scores, [("new", 0, 6)])
+    assert (answer.cached, answer.scores, answer.spans) == (0, new_logprobs, [("new", 0, 6)])
 
 
 @pytest.mark.parametrize("flags", [{}, {"quantization": "int8"}, {"quantization": "int4"}, {"dtype": "float32"}])
-def test_tensors_that_arrive_one_by_one_reach_every_fused_and_packed_copy(shelf, flags):
-    engine = Engine(shelf, **flags)
+def test_tensors_that_arrive_one_by_one_reach_every_fused_and_quantized_copy(store, flags):
+    engine = Engine(store, **flags)
     for name in random.Random(0).sample(list(NEW), len(NEW)):
         engine.send_tensors({name: NEW[name]})
-    assert engine.scores() == Engine(shelf, NEW, **flags).scores()
+    assert engine.scores() == Engine(store, NEW, **flags).scores()
     assert engine.snapshot.weight_version == "old"
 
 
 @pytest.mark.parametrize("flags", [{}, {"quantization": "int8"}])
-def test_float32_is_rounded_as_if_the_trainer_had_saved_it_in_the_models_dtype(shelf, flags):
+def test_float32_is_rounded_as_if_the_trainer_had_saved_it_in_the_models_dtype(store, flags):
     matrices = {name: values for name, values in NEW.items() if values.ndim == 2}
-    engine = Engine(shelf, **flags)
+    engine = Engine(store, **flags)
     engine.send_tensors({name: values.astype(np.float32) * np.float32(1.0001) for name, values in matrices.items()})
-    assert engine.scores() == Engine(shelf, OLD | matrices, **flags).scores()
+    assert engine.scores() == Engine(store, OLD | matrices, **flags).scores()
 
 
-def test_a_survivor_goes_on_and_its_kv_is_never_reused(engine, shelf):
+def test_a_survivor_goes_on_and_its_kv_is_never_reused(engine, store):
     survivor = engine.submit(new=40)
     engine.run_until(lambda: len(engine.tokens(survivor)) == 5)
     engine.call(PauseReq, "in_place")
@@ -68,33 +68,33 @@ def test_a_survivor_goes_on_and_its_kv_is_never_reused(engine, shelf):
     assert engine.finish(survivor).spans == [("old", 0, 5), ("new", 5, 40)]
     prompt = PROMPT + engine.tokens(survivor)
     follower = engine.finish(engine.submit(prompt))
-    assert (follower.cached, follower.scores) == (0, Engine(shelf, NEW).scores(prompt))
+    assert (follower.cached, follower.scores) == (0, Engine(store, NEW).scores(prompt))
 
 
-def test_after_a_retraction_a_request_continues_as_on_a_fresh_server(engine, shelf):
+def test_after_a_retraction_a_request_continues_as_on_a_fresh_server(engine, store):
     request = engine.submit(new=12)
     engine.run_until(lambda: len(engine.tokens(request)) == 5)
     engine.call(PauseReq, "retract")
-    engine.call(UpdateFromDiskReq, shelf.checkpoint(NEW), "new")
+    engine.call(UpdateFromDiskReq, store.checkpoint(NEW), "new")
     assert len(engine.tokens(request)) == 5
     engine.call(ContinueReq)
-    assert engine.finish(request).scores[5:] == Engine(shelf, NEW).scores(PROMPT + engine.tokens(request)[:5], 7)
+    assert engine.finish(request).scores[5:] == Engine(store, NEW).scores(PROMPT + engine.tokens(request)[:5], 7)
 
 
-def test_steps_run_while_an_update_is_prepared(engine, shelf, old_scores, monkeypatch):
+def test_steps_run_while_an_update_is_prepared(engine, store, old_logprobs, monkeypatch):
     ops, go_on = engine.model.backend.ops, threading.Event()
     replacement = ops.replacement
     monkeypatch.setattr(ops, "replacement", lambda *args: go_on.wait(60) and replacement(*args))
-    call = engine.start(UpdateFromFileReq, shelf.file(NEW), "new")
-    assert engine.scores() == old_scores
+    call = engine.start(UpdateFromFileReq, store.file(NEW), "new")
+    assert engine.scores() == old_logprobs
     go_on.set()
     assert engine.reply(call).success
 
 
-def test_requests_are_aborted_only_if_the_update_succeeds(engine, shelf):
+def test_requests_are_aborted_only_if_the_update_succeeds(engine, store):
     engine.call(PauseReq, "in_place")
     spared = engine.submit()
-    engine.refusal(UpdateFromFileReq, shelf.file({"nothing": NEW[NORM]}), abort_all=True)
+    engine.refusal(UpdateFromFileReq, store.file({"nothing": NEW[NORM]}), abort_all=True)
     assert not engine.outputs[spared]
     engine.send_tensors(NEW, abort_all=True)
     assert engine.finish(spared).reason == ABORTED_ON_REQUEST
@@ -108,54 +108,54 @@ def test_requests_are_aborted_only_if_the_update_succeeds(engine, shelf):
         ({KEY.replace("k_proj", "k_prj"): NEW[KEY]}, f"the nearest is {KEY}"),
     ],
 )
-def test_one_bad_tensor_changes_nothing(engine, shelf, old_scores, change, message):
-    assert message in engine.refusal(UpdateFromFileReq, shelf.file(NEW | change), "new")
-    assert (engine.scores(), engine.snapshot.weight_version) == (old_scores, "old")
+def test_one_bad_tensor_changes_nothing(engine, store, old_logprobs, change, message):
+    assert message in engine.refusal(UpdateFromFileReq, store.file(NEW | change), "new")
+    assert (engine.scores(), engine.snapshot.weight_version) == (old_logprobs, "old")
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
-def test_the_weights_of_a_trainer_that_diverged_change_nothing(engine, shelf, old_scores, value):
+def test_the_weights_of_a_trainer_that_diverged_change_nothing(engine, store, old_logprobs, value):
     for name, dtype in product((KEY, NORM), (NEW[KEY].dtype, np.float16, np.float32)):
         (values := NEW[name].astype(dtype)).flat[5] = value
-        assert f"{name} holds a NaN" in engine.refusal(UpdateFromFileReq, shelf.file(NEW | {name: values}), "new")
-    assert (engine.scores(), engine.snapshot.weight_version) == (old_scores, "old")
+        assert f"{name} holds a NaN" in engine.refusal(UpdateFromFileReq, store.file(NEW | {name: values}), "new")
+    assert (engine.scores(), engine.snapshot.weight_version) == (old_logprobs, "old")
 
 
-def test_a_bad_checkpoint_changes_nothing(engine, shelf, old_scores):
-    truncated = Path(shelf.checkpoint(NEW), "model.safetensors")
+def test_a_bad_checkpoint_changes_nothing(engine, store, old_logprobs):
+    truncated = Path(store.checkpoint(NEW), "model.safetensors")
     truncated.write_bytes(truncated.read_bytes()[:-1])
     for path, message in [
-        (shelf.checkpoint(NEW | {HEAD: NEW[HEAD].T.copy()}), "lm_head.weight has shape [32, 320]"),
-        (shelf.checkpoint(without(NEW, HEAD)), "no tensor lm_head.weight"),
+        (store.checkpoint(NEW | {HEAD: NEW[HEAD].T.copy()}), "lm_head.weight has shape [32, 320]"),
+        (store.checkpoint(without(NEW, HEAD)), "no tensor lm_head.weight"),
         (str(truncated.parent), "truncated or damaged"),
         (str(truncated.parent / "absent"), "there is no folder"),
         (write_adapter(truncated.parent / "adapter", engine.args.model_path), "holds a LoRA adapter"),
     ]:
         assert message in engine.refusal(UpdateFromDiskReq, path, "new")
-    assert (engine.scores(), engine.snapshot.weight_version) == (old_scores, "old")
+    assert (engine.scores(), engine.snapshot.weight_version) == (old_logprobs, "old")
 
 
-def test_a_bad_upload_is_explained_without_its_temporary_path(engine, shelf):
-    wide = Path(shelf.file({NORM: NEW[NORM].astype(np.float64)}))
+def test_a_bad_upload_is_explained_without_its_temporary_path(engine, store):
+    wide = Path(store.file({NORM: NEW[NORM].astype(np.float64)}))
     assert engine.refusal(UpdateFromFileReq, str(wide)).startswith(f"{NORM} is F64")
     wide.write_bytes(wide.read_bytes()[:-1])
     message = engine.refusal(UpdateFromFileReq, str(wide))
     assert "not a whole safetensors file" in message and str(wide) not in message
 
 
-def test_no_checkpoint_stays_open_to_keep_its_space_once_deleted(shelf):
-    engine = Engine(shelf)
-    engine.call(UpdateFromDiskReq, shelf.checkpoint(NEW))
+def test_no_checkpoint_stays_open_to_keep_its_space_once_deleted(store):
+    engine = Engine(store)
+    engine.call(UpdateFromDiskReq, store.checkpoint(NEW))
     engine.send_tensors(NEW)
     folder = Path(engine.args.model_path).parent
     assert not [path for path in Path("/proc/self/fd").iterdir() if path.resolve().is_relative_to(folder)]
 
 
-def test_a_value_that_the_models_dtype_cannot_hold_changes_nothing(shelf):
-    engine = Engine(shelf, dtype="float16")
+def test_a_value_that_the_models_dtype_cannot_hold_changes_nothing(store):
+    engine = Engine(store, dtype="float16")
     before = engine.scores()
     huge = NEW | {KEY: np.full(NEW[KEY].shape, 1e6, np.float32)}
-    assert f"{KEY} holds values too large for float16" in engine.refusal(UpdateFromFileReq, shelf.file(huge))
+    assert f"{KEY} holds values too large for float16" in engine.refusal(UpdateFromFileReq, store.file(huge))
     assert engine.scores() == before
 
 
@@ -171,30 +171,30 @@ def test_a_value_that_the_models_dtype_cannot_hold_changes_nothing(shelf):
         ({"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}, "model_type (qwen2, not llama)"),
     ],
 )
-def test_a_config_that_computes_differently_is_refused_by_its_field(shelf, config, message):
-    assert message in Engine(shelf).refusal(UpdateFromDiskReq, shelf.checkpoint(NEW, **config))
+def test_a_config_that_computes_differently_is_refused_by_its_field(store, config, message):
+    assert message in Engine(store).refusal(UpdateFromDiskReq, store.checkpoint(NEW, **config))
 
 
-def test_a_config_may_be_respelled_and_is_overridden_as_at_launch(shelf):
+def test_a_config_may_be_respelled_and_is_overridden_as_at_launch(store):
     flags = {"json_model_override_args": {"rms_norm_eps": 0.001}}
     rope = {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 10000}}
-    path = shelf.checkpoint(NEW | {"stray": NEW[NORM]}, **rope, layer_types=["full_attention"] * 2, eos_token_id=7)
-    engine = Engine(shelf, **flags)
+    path = store.checkpoint(NEW | {"stray": NEW[NORM]}, **rope, layer_types=["full_attention"] * 2, eos_token_id=7)
+    engine = Engine(store, **flags)
     engine.call(UpdateFromDiskReq, path)
-    assert engine.scores() == Engine(shelf, NEW, **flags).scores()
+    assert engine.scores() == Engine(store, NEW, **flags).scores()
 
 
 @pytest.mark.parametrize("config", [{}, TIED])
-def test_a_server_that_starts_on_random_weights_becomes_a_fresh_one(shelf, config):
+def test_a_server_that_starts_on_random_weights_becomes_a_fresh_one(store, config):
     weights = without(NEW, HEAD) if config else NEW
-    engine = Engine(shelf, config=config, load_format="dummy")
-    engine.call(UpdateFromDiskReq, shelf.checkpoint(weights, **config))
-    assert engine.scores() == Engine(shelf, weights, config).scores()
+    engine = Engine(store, config=config, load_format="dummy")
+    engine.call(UpdateFromDiskReq, store.checkpoint(weights, **config))
+    assert engine.scores() == Engine(store, weights, config).scores()
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_gguf_file_is_a_checkpoint_too(shelf, name):
-    engine, prompt = Engine(shelf, model_path=str(sample(name)), max_total_tokens=64), [5, 6, 7]
+def test_a_gguf_file_is_a_checkpoint_too(store, name):
+    engine, prompt = Engine(store, model_path=str(sample(name)), max_total_tokens=64), [5, 6, 7]
     fresh = engine.scores(prompt)
     engine.send_tensors({each: np.ones(held.shape, np.float32) for each, held in engine.model.weights.held.items()})
     assert engine.scores(prompt) != fresh
@@ -202,29 +202,29 @@ def test_a_gguf_file_is_a_checkpoint_too(shelf, name):
     assert engine.scores(prompt) == fresh
 
 
-def test_what_a_launch_ignores_is_ignored(engine, new_scores):
+def test_what_a_launch_ignores_is_ignored(engine, new_logprobs):
     engine.send_tensors(NEW | {"model.rotary_emb.inv_freq": np.ones(8), "model.position_ids": np.arange(4)})
-    assert engine.scores() == new_scores
+    assert engine.scores() == new_logprobs
 
 
 @pytest.mark.parametrize("saved_head", [{}, {HEAD: OLD[EMBEDDING]}])
 @pytest.mark.parametrize("sent", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])
-def test_a_tied_head_follows_the_embedding(shelf, saved_head, sent):
-    engine = Engine(shelf, without(OLD, HEAD) | saved_head, TIED)
+def test_a_tied_head_follows_the_embedding(store, saved_head, sent):
+    engine = Engine(store, without(OLD, HEAD) | saved_head, TIED)
     engine.send_tensors(dict.fromkeys(sent, NEW[EMBEDDING]))
-    assert engine.scores() == Engine(shelf, OLD | dict.fromkeys([EMBEDDING, HEAD], NEW[EMBEDDING])).scores()
+    assert engine.scores() == Engine(store, OLD | dict.fromkeys([EMBEDDING, HEAD], NEW[EMBEDDING])).scores()
 
 
-def test_an_untied_head_stays(engine, shelf):
+def test_an_untied_head_stays(engine, store):
     engine.send_tensors({EMBEDDING: NEW[EMBEDDING]})
-    assert engine.scores() == Engine(shelf, OLD | {EMBEDDING: NEW[EMBEDDING]}).scores()
+    assert engine.scores() == Engine(store, OLD | {EMBEDDING: NEW[EMBEDDING]}).scores()
 
 
-def test_a_tied_pair_takes_one_value(shelf):
-    engine = Engine(shelf, without(OLD, HEAD), TIED)
-    assert "gives them different values" in engine.refusal(UpdateFromFileReq, shelf.file(NEW))
-    engine.call(UpdateFromDiskReq, shelf.checkpoint(without(NEW, HEAD), **TIED))
-    assert engine.scores() == Engine(shelf, NEW | {HEAD: NEW[EMBEDDING]}).scores()
+def test_a_tied_pair_takes_one_value(store):
+    engine = Engine(store, without(OLD, HEAD), TIED)
+    assert "gives them different values" in engine.refusal(UpdateFromFileReq, store.file(NEW))
+    engine.call(UpdateFromDiskReq, store.checkpoint(without(NEW, HEAD), **TIED))
+    assert engine.scores() == Engine(store, NEW | {HEAD: NEW[EMBEDDING]}).scores()
 
 
 def test_weights_are_read_back_as_they_are_now(engine):
@@ -252,42 +252,42 @@ def fail_at(ops, monkeypatch, number, error):
     return made
 
 
-def test_staging_that_runs_out_of_memory_writes_in_place(shelf, monkeypatch, new_scores, caplog):
-    engine = Engine(shelf)
+def test_staging_that_runs_out_of_memory_writes_in_place(store, monkeypatch, new_logprobs, caplog):
+    engine = Engine(store)
     fail_at(engine.model.backend.ops, monkeypatch, 5, MemoryError)
     engine.send_tensors(NEW)
     assert "steps wait while the update is written" in caplog.text
     assert engine.finish(engine.submit()).reason == ReachedLength(6)
-    assert engine.scores() == new_scores
+    assert engine.scores() == new_logprobs
 
 
-def test_a_failed_update_frees_what_it_staged_at_once(shelf, monkeypatch):
-    engine = Engine(shelf)
+def test_a_failed_update_frees_what_it_staged_at_once(store, monkeypatch):
+    engine = Engine(store)
     made = fail_at(engine.model.backend.ops, monkeypatch, 5, lambda: UpdateError("bad"))
-    assert engine.refusal(UpdateFromFileReq, shelf.file(NEW)) == "bad"
+    assert engine.refusal(UpdateFromFileReq, store.file(NEW)) == "bad"
     assert [change() for change in made] == [None] * 6
 
 
-def test_a_write_in_place_that_breaks_stops_the_engine_and_answers_everyone(shelf, monkeypatch):
-    engine = Engine(shelf)
+def test_a_write_in_place_that_breaks_stops_the_engine_and_answers_everyone(store, monkeypatch):
+    engine = Engine(store)
     engine.model.spare_memory = lambda: 0
     matrices = sum(values.ndim == 2 for values in NEW.values())
     fail_at(engine.model.backend.ops, monkeypatch, matrices + 5, lambda: OSError("the disk is gone"))
     running = ThreadEngine(None, partial(make_loop, engine.args, engine.model), engine.deliver)
     running.send(PauseReq(0, "in_place"))
     running.send(SubmitReq([generate_req(1, PROMPT, 4)]))
-    running.send(UpdateFromFileReq(2, shelf.file(NEW)))
+    running.send(UpdateFromFileReq(2, store.file(NEW)))
     assert "some of its tensors written: the disk is gone" in running.wait()
     wait_until(lambda: 2 in engine.replies)
     assert not engine.replies[2].success
     assert engine.outputs[1][-1].ending.reason.status == 500
 
 
-def test_closing_waits_for_an_update_that_is_being_prepared(shelf, monkeypatch, pool):
-    engine, entered, leave = Engine(shelf), threading.Event(), threading.Event()
+def test_closing_waits_for_an_update_that_is_being_prepared(store, monkeypatch, pool):
+    engine, entered, leave = Engine(store), threading.Event(), threading.Event()
     monkeypatch.setattr("headrace.features.weight_update.swap._stage", lambda *_: entered.set() or leave.wait(60))
     running = ThreadEngine(None, partial(make_loop, engine.args, engine.model), engine.deliver)
-    running.send(UpdateFromFileReq(0, shelf.file(NEW)))
+    running.send(UpdateFromFileReq(0, store.file(NEW)))
     assert entered.wait(60)
     closing = pool.submit(running.close)
     wait_until(lambda: engine.replies)

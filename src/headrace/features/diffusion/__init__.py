@@ -1,1 +1,1 @@
-"""Diffusion language models, which fill a block of positions over several passes."""
+"""Diffusion language models (dLLMs), which fill a block of masked positions over several denoising steps."""

@@ -1,4 +1,4 @@
-"""Which of a pass's draws are kept. The names and defaults are those of SGLang's `--dllm-algorithm-config`."""
+"""Decides which sampled tokens a denoising step keeps. Names and defaults follow SGLang's `--dllm-algorithm-config`."""
 
 import math
 from collections.abc import Mapping
@@ -9,35 +9,35 @@ from msgspec import Meta, Struct
 from headrace.core.sampling import TokenLogprob
 
 Probability = Annotated[float, Meta(ge=0, le=1)]
-Draws = Mapping[int, TokenLogprob]  # by place in the block, rising
+SampledTokens = Mapping[int, TokenLogprob]  # by position in the block, ascending
 
 
 class Algorithm(Struct, frozen=True, kw_only=True):
-    """Each pass fills a mask at least, and few follow the last mask, so every block ends."""
+    """A dLLM algorithm. Each step unmasks at least one position, and editing is bounded, so every block finishes."""
 
     threshold: Probability
 
     @property
-    def revises(self) -> bool:
-        """Whether filled places are drawn again."""
+    def edits_tokens(self) -> bool:
+        """Whether positions that are already unmasked are sampled again."""
         return False
 
     @property
-    def passes_without_masks(self) -> int:
+    def max_edit_steps(self) -> int:
         return 0
 
     @property
     def repeat_penalty(self) -> float:
-        """Comes off the logit of the token that stands just before a place, in the same block."""
+        """The amount subtracted from the logit of the preceding position's token, within one block."""
         return 0.0
 
-    def fills(self, draws: Draws) -> list[int]:
-        """Of the masked places: those above the threshold, or else the first of the surest."""
-        sure = _above(draws, self.threshold)
-        return sure if sure or not draws else [max(draws, key=lambda place: draws[place].logprob)]
+    def to_unmask(self, sampled: SampledTokens) -> list[int]:
+        """Returns the masked positions to unmask: those above the threshold, or else the most confident one."""
+        confident = _above(sampled, self.threshold)
+        return confident if confident or not sampled else [max(sampled, key=lambda position: sampled[position].logprob)]
 
-    def revisions(self, draws: Draws) -> list[int]:
-        """Of the filled places that have drawn another token."""
+    def to_edit(self, sampled: SampledTokens) -> list[int]:
+        """Returns the positions to edit, among the unmasked ones that sampled a different token."""
         return []
 
 
@@ -52,24 +52,24 @@ class JointThreshold(Algorithm, frozen=True, kw_only=True):
     penalty_lambda: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
 
     @property
-    def revises(self) -> bool:
+    def edits_tokens(self) -> bool:
         return True
 
     @property
-    def passes_without_masks(self) -> int:
+    def max_edit_steps(self) -> int:
         return self.max_post_edit_steps
 
     @property
     def repeat_penalty(self) -> float:
         return self.penalty_lambda
 
-    def revisions(self, draws: Draws) -> list[int]:
-        return _above(draws, self.edit_threshold)
+    def to_edit(self, sampled: SampledTokens) -> list[int]:
+        return _above(sampled, self.edit_threshold)
 
 
 ALGORITHMS: Final[dict[str, type[Algorithm]]] = {kind.__name__: kind for kind in (LowConfidence, JointThreshold)}
 
 
-def _above(draws: Draws, probability: float) -> list[int]:
+def _above(sampled: SampledTokens, probability: float) -> list[int]:
     floor = math.log(probability) if probability else -math.inf
-    return [place for place, draw in draws.items() if draw.logprob > floor]
+    return [position for position, sample in sampled.items() if sample.logprob > floor]

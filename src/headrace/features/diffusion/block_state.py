@@ -1,4 +1,4 @@
-"""A block while it is being filled."""
+"""The state of a block during denoising."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,43 +8,50 @@ from headrace.features.diffusion.algorithms import Algorithm
 
 
 class BlockToken(NamedTuple):
-    """What a place holds, as of the pass that wrote it."""
+    """A position's token, and the weight version of the step that wrote it."""
 
-    draw: TokenLogprob
+    sample: TokenLogprob
     version: str
 
 
 class BlockState:
-    """The block begins with `given`, the end of a prompt. That is never drawn, though it may hold the mask token."""
+    """A block starts with `given`, the tail of the prompt, which is never sampled even if it holds the mask token."""
 
     def __init__(self, algorithm: Algorithm, mask: int, given: list[int], size: int) -> None:
         self.tokens = given + [mask] * (size - len(given))
         self.is_finished = False
-        self.has_changed = True  # since the last pass, whose KV is then not that of `tokens`
+        self.has_changed = True  # if so, the last step's KV does not match `tokens`
         self._algorithm = algorithm
-        self._places = range(len(given), size)
-        self._strokes: dict[int, BlockToken] = {}
-        self._passes_without_masks = 0
+        self._positions = range(len(given), size)
+        self._unmasked: dict[int, BlockToken] = {}
+        self._edit_steps = 0
 
-    def open_places(self) -> list[int]:
-        """Those that the next pass draws."""
-        return [place for place in self._places if self._algorithm.revises or place not in self._strokes]
+    def open_positions(self) -> list[int]:
+        """Returns the positions that the next denoising step samples."""
+        return [
+            position for position in self._positions if self._algorithm.edits_tokens or position not in self._unmasked
+        ]
 
-    def paint(self, drawn: Sequence[TokenLogprob], version: str) -> None:
-        """Take a pass's draws, one for each of the open places."""
-        algorithm, draws = self._algorithm, dict(zip(self.open_places(), drawn, strict=True))
-        masked = {place: draw for place, draw in draws.items() if place not in self._strokes}
+    def paint(self, samples: Sequence[TokenLogprob], version: str) -> None:
+        """Applies a denoising step's samples, one for each of `open_positions`."""
+        algorithm, sampled = self._algorithm, dict(zip(self.open_positions(), samples, strict=True))
+        masked = {position: sample for position, sample in sampled.items() if position not in self._unmasked}
         other = {
-            place: draw for place, draw in draws.items() if place not in masked and draw.token != self.tokens[place]
+            position: sample
+            for position, sample in sampled.items()
+            if position not in masked and sample.token != self.tokens[position]
         }
-        kept = algorithm.fills(masked) + algorithm.revisions(other)
-        for place in kept:
-            self.tokens[place], self._strokes[place] = draws[place].token, BlockToken(draws[place], version)
+        kept = algorithm.to_unmask(masked) + algorithm.to_edit(other)
+        for position in kept:
+            self.tokens[position], self._unmasked[position] = (
+                sampled[position].token,
+                BlockToken(sampled[position], version),
+            )
         self.has_changed = bool(kept)
-        self._passes_without_masks += not masked
-        is_full = len(self._strokes) == len(self._places)
-        self.is_finished = is_full and (not kept or self._passes_without_masks >= algorithm.passes_without_masks)
+        self._edit_steps += not masked
+        is_full = len(self._unmasked) == len(self._positions)
+        self.is_finished = is_full and (not kept or self._edit_steps >= algorithm.max_edit_steps)
 
-    def strokes(self) -> Iterator[BlockToken]:
-        """Of a finished block, in order."""
-        return (self._strokes[place] for place in self._places)
+    def generated_tokens(self) -> Iterator[BlockToken]:
+        """Returns the generated tokens of a finished block, in order."""
+        return (self._unmasked[position] for position in self._positions)

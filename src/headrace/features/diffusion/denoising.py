@@ -1,4 +1,4 @@
-"""A request's share of a step: one pass over its block."""
+"""Builds a request's denoising step."""
 
 from typing import Final
 
@@ -13,20 +13,25 @@ from headrace.scheduler.memory import allocation_of
 _CONFIDENCE_ONLY: Final = LogprobOptions()
 
 
-def pass_segment(req: Request, canvas: BlockState, start: int, mask: int, repeat_penalty: float) -> ScheduledRequest:
-    """The block at `start`, behind any whole ones that lack their final KV. A finished block thus costs no step."""
+def schedule_denoising(
+    req: Request, block_state: BlockState, start: int, mask: int, repeat_penalty: float
+) -> ScheduledRequest:
+    """Schedules the block at `start`, after any finished blocks that lack their final KV.
+
+    A finished block therefore needs no extra step of its own.
+    """
     allocation, spec, first = allocation_of(req), req.spec, req.computed
-    tokens = req.tokens[first:start] + canvas.tokens
+    tokens = req.tokens[first:start] + block_state.tokens
     req.scheduled = first + len(tokens)
     sampler = replace(spec.sampler, presence_penalty=repeat_penalty) if repeat_penalty else spec.sampler
     never = frozenset([mask])
     too_early = never | spec.stop.token_ids if req.output_length < spec.stop.min_new_tokens else never
     may_end_at = req.prompt_length + spec.stop.min_new_tokens
 
-    def blank(place: int) -> MaskedPosition:
-        before = [canvas.tokens[place - 1]] if repeat_penalty and place else []
+    def masked_position(position: int) -> MaskedPosition:
+        before = [block_state.tokens[position - 1]] if repeat_penalty and position else []
         return MaskedPosition(
-            start + place - first, LogitEdits(before, too_early if start + place < may_end_at else never)
+            start + position - first, LogitEdits(before, too_early if start + position < may_end_at else never)
         )
 
     return ScheduledRequest(
@@ -38,5 +43,5 @@ def pass_segment(req: Request, canvas: BlockState, start: int, mask: int, repeat
         None,
         spec.logprobs or _CONFIDENCE_ONLY,
         adapter=spec.adapter,
-        filling=DenoisingStep(sampler, list(map(blank, canvas.open_places()))),
+        filling=DenoisingStep(sampler, list(map(masked_position, block_state.open_positions()))),
     )

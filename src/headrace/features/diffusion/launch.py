@@ -1,4 +1,4 @@
-"""From launch arguments to the plugin and its memory."""
+"""Builds the dLLM plugin and its KV cache manager from the launch arguments."""
 
 import logging
 from typing import Final
@@ -16,13 +16,13 @@ from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-# The model takes the first. The second chooses between two of SGLang's routines that agree.
-_NOT_THE_ALGORITHMS: Final = ("block_size", "vectorized_decoding")
+# The model reads `block_size`. `vectorized_decoding` chooses between two equivalent routines in SGLang.
+_NON_ALGORITHM_KEYS: Final = ("block_size", "vectorized_decoding")
 
 
 def algorithm_of(args: ServerArgs) -> Algorithm:
     kind = ALGORITHMS[args.dllm_algorithm or "LowConfidence"]
-    settings = {key: value for key, value in args.dllm_algorithm_config.items() if key not in _NOT_THE_ALGORITHMS}
+    settings = {key: value for key, value in args.dllm_algorithm_config.items() if key not in _NON_ALGORITHM_KEYS}
     if unknown := sorted(settings.keys() - kind.__struct_fields__):
         known = ", ".join(("block_size", *kind.__struct_fields__))
         raise LaunchError(f"--dllm-algorithm-config: {kind.__name__} has no setting {unknown[0]!r} (it has: {known})")

@@ -1,4 +1,4 @@
-"""What the two sides have in common."""
+"""The base class of the prefill and decode KV connectors."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from headrace.core.request import Request
 from headrace.core.step import StepRunner
 from headrace.features.disaggregation.kv_transfer import KvTransfer
 from headrace.features.disaggregation.peer_messages import MAX_CAUSE_LENGTH, Cause
-from headrace.features.disaggregation.transport_events import LinkEvent, Transport
+from headrace.features.disaggregation.transport_events import Transport, TransportEvent
 from headrace.features.disaggregation.weights import ServedWeights
 from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.scheduler import Scheduler
@@ -26,22 +26,22 @@ def ended_by(worker: str, cause: Cause) -> Aborted:
     return Aborted(f"The request ended on its {worker} worker: {cause.message}", cause.status)
 
 
-def _digest(value: object) -> bytes:
+def _hash(value: object) -> bytes:
     return hashlib.blake2b(msgspec.msgpack.encode(value), digest_size=16).digest()
 
 
-class Side(Plugin, ABC):
-    """Names its requests by serial, and hears through `ended` of whatever ends one."""
+class PdConnector(Plugin, ABC):
+    """Tracks requests by serial number. The `ended` hook reports every request that finishes or is aborted."""
 
     def __init__(self, scheduler: Scheduler, transport: Transport, weights: ServedWeights) -> None:
         self._lists = scheduler.lists
         self._scheduler = scheduler
         self._transport = transport
-        self._cargo = KvTransfer(transport.page_bytes[0] > 0, scheduler.config.limits.window)
+        self._kv_transfer = KvTransfer(transport.page_bytes[0] > 0, scheduler.config.limits.window)
         self._totals = scheduler.meter.totals
         self._weights = weights
         self._last_prompt: list[int] = []
-        self._last_digest = b""
+        self._last_prompt_hash = b""
 
     def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
         self._transport.start(wake)
@@ -55,14 +55,17 @@ class Side(Plugin, ABC):
             self._handle(event)
 
     @abstractmethod
-    def _handle(self, event: LinkEvent) -> None:
-        """A peer may say anything at any time, and can harm only the requests that are paired with it."""
+    def _handle(self, event: TransportEvent) -> None:
+        """Handles one transport event. A peer may send anything at any time, and must harm only its own requests."""
 
-    def _digest_of(self, req: Request) -> bytes:
-        """Twins have the same. An adapter counts by its weights, since one name may stand for two adapters."""
+    def _request_hash(self, req: Request) -> bytes:
+        """Hashes the prompt and the adapter, which peer requests must share.
+
+        An adapter is hashed by its weights, because one name may mean a different adapter on each worker.
+        """
         if req.tokens is not self._last_prompt:  # the samples of a prompt arrive together, and share this list
-            self._last_prompt, self._last_digest = req.tokens, _digest(req.tokens)
-        return _digest((self._last_digest, self._weights.adapter(req.spec.adapter)))
+            self._last_prompt, self._last_prompt_hash = req.tokens, _hash(req.tokens)
+        return _hash((self._last_prompt_hash, self._weights.adapter(req.spec.adapter)))
 
     def _abort(self, serial: int, reason: Aborted) -> None:
         req = self._lists.require(serial)

@@ -1,4 +1,4 @@
-"""A prefill worker's queued requests, grouped by their claims so that no step has to look through them all."""
+"""Indexes a prefill worker's queued requests by their claim on KV memory, so that no step scans the whole queue."""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -14,9 +14,9 @@ from headrace.scheduler.policies import QueueKey
 
 
 class Claim(IntEnum):
-    OPTIMISTIC = auto()  # it would start ahead of its peer
-    WANTED = auto()  # its peer will make room once it is computed, or it has no need of one
-    PULLED = auto()  # its peer has made room
+    OPTIMISTIC = auto()  # would be prefilled before the decode worker has allocated KV for it
+    WANTED = auto()  # the decode worker allocates after prefill, or the request has no peer
+    PULLED = auto()  # the decode worker has allocated KV for it
 
 
 class Group(NamedTuple):
@@ -26,7 +26,7 @@ class Group(NamedTuple):
 
 
 class ClaimIndex:
-    """Holds serials. Each has a number that gives the order in which it joined its list."""
+    """Groups serial numbers. `joined` gives the order in which the requests entered their list."""
 
     def __init__(self) -> None:
         self._joined: defaultdict[Group, dict[int, int]] = defaultdict(dict)
@@ -46,7 +46,7 @@ class ClaimIndex:
                 if key := self._keys.pop(serial, None):
                     keys = self._sorted_keys[group]
                     del keys[bisect_left(keys, key)]
-                if not members:  # An emptied dict keeps its size, and is slow to walk through.
+                if not members:  # an emptied dict keeps its size, and is slow to iterate
                     del self._joined[group]
                 return
 
@@ -54,7 +54,7 @@ class ClaimIndex:
         return sum(len(self._joined[group]) for group in self.groups(kind))
 
     def groups(self, kind: ListKind) -> list[Group]:
-        """The groups of that list that are not empty."""
+        """Returns the non-empty groups of one request list."""
         return [group for group in self._joined if group.kind is kind]
 
     def in_join_order(self, groups: Iterable[Group]) -> list[int]:

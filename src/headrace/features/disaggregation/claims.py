@@ -1,7 +1,8 @@
-"""Who may use a prefill worker's memory.
+"""Decides which requests may use a prefill worker's KV cache, so that two workers cannot deadlock.
 
-KV that a decode worker has made room for always leaves. Any other may wait for ever, perhaps for room that is taken
-by a request in this worker's queue. So the queue holds only the strongest claims, and weaker ones give way to them.
+KV that a decode worker has pulled is always sent and freed. Any other KV may wait for ever, perhaps for decode memory
+that is held by a request in this worker's queue. So only the strongest claims enter the waiting queue, and running
+requests with weaker claims are requeued to make room for them.
 """
 
 from collections.abc import Mapping
@@ -23,33 +24,36 @@ class Claims:
         self._bootstrap = scheduler.lists[ListKind.PD_BOOTSTRAP]
         self._transfers = transfers
         self._attempts = attempts
-        self._index = ClaimIndex()  # leaves out requests that have no peer, or may not start without theirs
-        self._joined: dict[int, int] = {}  # by serial; the numbers rise in the order of joining a list
+        self._index = ClaimIndex()  # omits requests with no peer, and those that must wait for theirs
+        self._joined: dict[int, int] = {}  # by serial: the order of entering a list
         self._bootstrap.on_change = scheduler.lists.waiting.on_change = self._moved
 
     def arrange(self) -> None:
-        """Its cost follows the batch and the requests that it moves, not the length of the queue."""
+        """Moves requests between the bootstrap and waiting queues by claim, before a step is planned.
+
+        The cost grows with the batch and the requests moved, not with the length of the queue.
+        """
         index, bootstrap, waiting = self._index, self._bootstrap, self._lists.waiting
         if not (bootstrap or waiting):
             return
         running = max(map(self._claim, self._lists.retractable()), default=Claim.OPTIMISTIC)
-        # With a higher priority, a request that gave way would preempt the one that it gave way to.
+        # A requeued request with a higher priority would otherwise preempt the one that it made room for.
         ready = [group for group in index.groups(bootstrap.kind) if not (group.has_retried and group.claim < running)]
         queued = index.groups(waiting.kind)
         unpaired = Claim.WANTED if len(waiting) > index.count(waiting.kind) else Claim.OPTIMISTIC
         strongest = max([unpaired, *(group.claim for group in ready + queued)])
         weaker = index.in_join_order(group for group in queued if group.claim < strongest)
         move(list(map(self._lists.require, weaker)), waiting, bootstrap)
-        if strongest is Claim.OPTIMISTIC:  # the others still wait for their peers, not for a row
-            open_rows = max(len(self._scheduler.memory.free_batch_slots) - len(waiting), 0)
-            starting = list(islice(index.in_queue_order(ready), open_rows))
+        if strongest is Claim.OPTIMISTIC:  # the rest stay in the bootstrap queue, as waiting for a peer
+            open_slots = max(len(self._scheduler.memory.free_batch_slots) - len(waiting), 0)
+            starting = list(islice(index.in_queue_order(ready), open_slots))
         else:
             starting = index.in_join_order(group for group in ready if group.claim is strongest)
         move(list(map(self._lists.require, starting)), bootstrap, waiting)
         self._clear_the_way(strongest)
 
     def update(self, req: Request) -> None:
-        """Call it whenever a request gains a transfer, or its claim changes."""
+        """Re-indexes a request. Must be called whenever the request gains a transfer or its claim changes."""
         self._index.discard(req.serial)
         transfer = self._transfers.get(req.serial)
         if not transfer or req.owner not in (ListKind.PD_BOOTSTRAP, ListKind.WAITING):
@@ -61,12 +65,15 @@ class Claims:
             self._index.add(req.serial, group, joined, queue_key(req, self._scheduler.config.policy))
 
     def requeue(self, req: Request) -> None:
-        """It gives up its row and its draw. Its KV stays cached until needed, so the next attempt may cost little."""
+        """Returns a request to the bootstrap queue, without its batch slot and first token.
+
+        Its KV stays in the prefix cache until evicted, so the next attempt may cost little.
+        """
         if req.owner not in (ListKind.RESTORING, ListKind.CHUNKED, ListKind.PREFILL_LAUNCHED, ListKind.PD_SENDING):
             raise ListError(f"{req.spec.rid!r} cannot be requeued from {req.owner}")
         transfer = self._transfers[req.serial]
         transfer.retries += 1
-        transfer.start_again()
+        transfer.reset()
         self._scheduler.meter.totals.prefill_retries += 1
         self._scheduler.memory.release(req)
         move([req], self._lists.of(req), self._bootstrap)
@@ -85,11 +92,12 @@ class Claims:
         return Claim.WANTED if transfer is None or transfer.after_prefill else Claim.OPTIMISTIC
 
     def _clear_the_way(self, strongest: Claim) -> None:
-        lists, memory = self._lists, self._scheduler.memory
+        """Requeues running requests with weaker claims until the head of the waiting queue fits."""
+        lists, kv_cache = self._lists, self._scheduler.memory
         weaker = [req for req in lists.holders() if req.serial in self._transfers and self._claim(req) < strongest]
         for req in sorted(weaker, key=lambda req: (self._claim(req), req not in lists.chunked, preemption_key(req))):
             takes_the_budget = req in lists.chunked and self._claim(req) is Claim.OPTIMISTIC
-            # Memory that is freed when a step ends may be enough.
-            if not takes_the_budget and (memory.awaiting_steps() or self._scheduler.admission.head_fits()):
+            # The pages that in-flight steps are about to free may be enough.
+            if not takes_the_budget and (kv_cache.awaiting_steps() or self._scheduler.admission.head_fits()):
                 return
             self.requeue(req)

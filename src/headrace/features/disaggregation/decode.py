@@ -1,7 +1,7 @@
-"""The side that takes each prompt's KV and first token from a prefill worker, and writes the rest of the answer.
+"""The decode worker's KV connector: receives each prompt's KV and first token from a prefill worker.
 
-A client names the prefill worker, and that may hold other weights, so its KV serves the one request and no other.
-KV that is lost, to a retraction or on the way, is computed again here.
+The client names the prefill worker, which may hold other weights, so received KV serves only its own request. KV that
+is lost to a retraction or an interrupted transfer is recomputed locally.
 """
 
 import logging
@@ -14,22 +14,22 @@ from msgspec import Struct, structs
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, Bootstrap, FinishReason
 from headrace.core.request import Request
-from headrace.features.disaggregation.base_connector import Side, cause_of, ended_by
-from headrace.features.disaggregation.directory import MAX_LINKS, Directory
-from headrace.features.disaggregation.handover import misfit
+from headrace.features.disaggregation.base_connector import PdConnector, cause_of, ended_by
+from headrace.features.disaggregation.connection_pool import MAX_CONNECTIONS, ConnectionPool
 from headrace.features.disaggregation.kv_transfer import last_page
 from headrace.features.disaggregation.notices import Notices
 from headrace.features.disaggregation.peer_messages import (
     Ask,
     Cancel,
-    Handover,
-    Misplaced,
     Offer,
     PeerMessage,
     Pull,
     Refuse,
+    TransferDone,
+    WrongReplicaCount,
 )
-from headrace.features.disaggregation.transport_events import Landing, LinkEvent, LinkLost, Received, Transport
+from headrace.features.disaggregation.transport_events import KvReceiver, LinkLost, Received, Transport, TransportEvent
+from headrace.features.disaggregation.validation import invalid_field
 from headrace.features.disaggregation.weights import ServedWeights, are_same
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.memory import allocation_of
@@ -40,24 +40,28 @@ from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-TOO_MANY_LINKS: Final = Aborted(f"Requests are waiting for {MAX_LINKS} other prefill workers, which is the limit.", 503)
+TOO_MANY_CONNECTIONS: Final = Aborted(
+    f"Requests are waiting for {MAX_CONNECTIONS} other prefill workers, which is the limit.", 503
+)
 _WARNING_SECONDS: Final = 60.0
 NO_SPANS: Final = Aborted("--enable-prefill-weight-versions is set on the decode worker and not on its peer.", 500)
 
 
 class IncomingTransfer(Struct, eq=False):
+    """One request's KV transfer, as the decode worker sees it."""
+
     number: int
     serial: int
     bootstrap: Bootstrap
-    digest: bytes
-    link: int = -1
+    request_hash: bytes
+    connection: int = -1
     asks: int = 0
     offered: bool = False
-    landing: Landing | None = None  # from its one pull on
-    pages: int = 0  # that are to land
+    receiver: KvReceiver | None = None  # set when the `Pull` is sent, which happens once
+    pages: int = 0  # how many pages are expected
 
 
-class Decode(Side):
+class Decode(PdConnector):
     def __init__(
         self, scheduler: Scheduler, transport: Transport, weights: ServedWeights, vocab_size: int, after_prefill: bool
     ) -> None:
@@ -65,24 +69,23 @@ class Decode(Side):
         self._prealloc = scheduler.lists[ListKind.PD_PREALLOC]
         self._receiving = scheduler.lists[ListKind.PD_RECEIVING]
         self._retracted = scheduler.lists[ListKind.PD_RETRACTED]
-        self._held = scheduler.lists[ListKind.PD_HELD]
+        self._paused = scheduler.lists[ListKind.PD_HELD]
         self._vocab_size = vocab_size
         self._after_prefill = after_prefill
-        self._directory = Directory(transport)
+        self._connections = ConnectionPool(transport)
         self._numbers = count()
-        self._notices = Notices(transport, self._directory, self._numbers)
+        self._notices = Notices(transport, self._connections, self._numbers)
         self._next_warning_at = 0.0
-        self._transfers: dict[
-            int, IncomingTransfer
-        ] = {}  # by number; kept after the handover, which a `Cancel` may follow
-        self._numbers_by_serial: dict[int, int] = {}  # of those
-        self._awaited: dict[int, IncomingTransfer] = {}  # by serial, until the handover
+        # By transfer number. An entry outlives its `TransferDone`, which a `Cancel` may follow.
+        self._transfers: dict[int, IncomingTransfer] = {}
+        self._numbers_by_serial: dict[int, int] = {}
+        self._awaited: dict[int, IncomingTransfer] = {}  # by serial, until `TransferDone`
         self._secret = secrets.token_hex()  # makes namespaces that no client can name
 
     def advance(self) -> None:
         super().advance()
-        if self._held and not self._scheduler.halted:
-            move(list(self._held), self._held, self._retracted)
+        if self._paused and not self._scheduler.halted:
+            move(list(self._paused), self._paused, self._retracted)
 
     def queue_for(self, req: Request, queue: RequestList) -> RequestList:
         transfer = self._awaited.get(req.serial)
@@ -98,17 +101,17 @@ class Decode(Side):
     def arrived(self, req: Request) -> None:
         if not (bootstrap := req.spec.bootstrap):
             return
-        if options := req.spec.logprobs:  # the prefill worker's reply scores the prompt
+        if options := req.spec.logprobs:  # the prefill worker returns the prompt's logprobs
             req.spec = structs.replace(req.spec, logprobs=structs.replace(options, prompt_start=None))
-        transfer = IncomingTransfer(next(self._numbers), req.serial, bootstrap, self._digest_of(req))
+        transfer = IncomingTransfer(next(self._numbers), req.serial, bootstrap, self._request_hash(req))
         self._transfers[transfer.number] = self._awaited[req.serial] = transfer
         req.namespace = (self._secret, str(transfer.number))
         self._numbers_by_serial[req.serial] = transfer.number
         self._ask(transfer)
 
     def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
-        if bootstrap and (link := self._directory.link_for(bootstrap)) is not None:
-            self._transport.send(link, Refuse(bootstrap.room, cause_of(reason)))
+        if bootstrap and (connection := self._connections.connection_for(bootstrap)) is not None:
+            self._transport.send(connection, Refuse(bootstrap.room, cause_of(reason)))
 
     def takes_admitted(self, req: Request) -> bool:
         if not (transfer := self._awaited.get(req.serial)):
@@ -117,103 +120,107 @@ class Decode(Side):
         allocation = allocation_of(req)
         allocation.namespace = None
         has_room = self._scheduler.memory.skip(req, last_page(req))
-        assert has_room, "admission leaves room for a window, and this request has no prefix hit to share one"
-        groups = self._cargo.pages(req, len(allocation.pages)), self._cargo.window_pages(req)
-        transfer.landing = self._transport.receive_pages(transfer.link, transfer.number, *groups)
+        assert has_room, "admission reserves a sliding window, and this request has no prefix hit to share one"
+        groups = self._kv_transfer.pages(req, len(allocation.pages)), self._kv_transfer.window_pages(req)
+        transfer.receiver = self._transport.receive_pages(transfer.connection, transfer.number, *groups)
         transfer.pages = sum(map(len, groups))
-        allocation.copies.append(transfer.landing)
-        self._transport.send(transfer.link, Pull(transfer.number))
+        allocation.copies.append(transfer.receiver)
+        self._transport.send(transfer.connection, Pull(transfer.number))
         return True
 
     def retracting(self, req: Request, queue: RequestList) -> RequestList:
         if req.serial in self._awaited:
             return self._prealloc  # its first token will still come
-        allocation_of(req).namespace = self._scheduler.memory.namespace(req)  # so that it finds what is left of its KV
-        return self._resuming()
+        # So that its surviving KV is a prefix hit.
+        allocation_of(req).namespace = self._scheduler.memory.namespace(req)
+        return self._resume_list()
 
     def ended(self, req: Request, reason: FinishReason) -> None:
         if req.serial in self._numbers_by_serial:
             del self._transfers[self._numbers_by_serial.pop(req.serial)]
         if transfer := self._awaited.pop(req.serial, None):
             assert isinstance(reason, Aborted)
-            self._count_failure(reason, pulled=transfer.landing is not None)
-            self._transport.send(transfer.link, Cancel(transfer.number, cause_of(reason)))
-            self._directory.release(transfer.link)
+            self._count_failure(reason, pulled=transfer.receiver is not None)
+            self._transport.send(transfer.connection, Cancel(transfer.number, cause_of(reason)))
+            self._connections.release(transfer.connection)
 
     def retract_all(self) -> None:
         for req in list(self._receiving):
             self._scheduler.admission.retract(req)
-        move(list(self._retracted), self._retracted, self._held)
+        move(list(self._retracted), self._retracted, self._paused)
 
-    def _resuming(self) -> RequestList:
-        return self._held if self._scheduler.halted else self._retracted
+    def _resume_list(self) -> RequestList:
+        return self._paused if self._scheduler.halted else self._retracted
 
     def _ask(self, transfer: IncomingTransfer) -> None:
-        bootstrap, replicas = transfer.bootstrap, self._directory.replicas(transfer.bootstrap)
-        if (link := self._directory.link_for(bootstrap)) is None:
-            self._abort(transfer.serial, TOO_MANY_LINKS)
+        bootstrap, replicas = transfer.bootstrap, self._connections.replicas(transfer.bootstrap)
+        if (connection := self._connections.connection_for(bootstrap)) is None:
+            self._abort(transfer.serial, TOO_MANY_CONNECTIONS)
             return
-        self._directory.release(transfer.link)
-        self._directory.hold(link)
-        transfer.link = link
+        self._connections.release(transfer.connection)
+        self._connections.hold(connection)
+        transfer.connection = connection
         transfer.asks += 1
-        ask = Ask(transfer.number, bootstrap.room, transfer.digest, self._after_prefill, replicas)
-        self._transport.send(transfer.link, ask)
+        ask = Ask(transfer.number, bootstrap.room, transfer.request_hash, self._after_prefill, replicas)
+        self._transport.send(transfer.connection, ask)
 
-    def _handle(self, event: LinkEvent) -> None:
+    def _handle(self, event: TransportEvent) -> None:
         match event:
-            case Received(link, Misplaced() | Offer() | Handover() | Cancel() as message):
-                self._directory.heard(link)
-                if (transfer := self._transfers.get(message.transfer)) and transfer.link == link:
-                    self._told(transfer, self._lists.require(transfer.serial), message)
-                elif isinstance(message, Misplaced):
-                    self._notices.redirect(link, message)
-            case LinkLost(link, cause, status):
-                self._link_lost(link, Aborted(cause, status))
+            case Received(connection, WrongReplicaCount() | Offer() | TransferDone() | Cancel() as message):
+                self._connections.on_message(connection)
+                if (transfer := self._transfers.get(message.transfer)) and transfer.connection == connection:
+                    self._on_message(transfer, self._lists.require(transfer.serial), message)
+                elif isinstance(message, WrongReplicaCount):
+                    self._notices.redirect(connection, message)
+            case LinkLost(connection, cause, status):
+                self._connection_lost(connection, Aborted(cause, status))
 
-    def _link_lost(self, link: int, reason: Aborted) -> None:
-        """A twin that has made no offer may never have been asked for, and so does not end with the link."""
-        caught = [transfer for transfer in self._awaited.values() if transfer.link == link]
-        self._directory.lost(
-            link, [Refuse(each.bootstrap.room, cause_of(reason)) for each in caught if not each.offered]
+    def _connection_lost(self, connection: int, reason: Aborted) -> None:
+        """Aborts the connection's requests, and records refusals for the prefill worker's next connection.
+
+        Without an `Offer`, the `Ask` may never have arrived, so the peer request would not end with the connection.
+        """
+        caught = [transfer for transfer in self._awaited.values() if transfer.connection == connection]
+        self._connections.lost(
+            connection, [Refuse(each.bootstrap.room, cause_of(reason)) for each in caught if not each.offered]
         )
         for transfer in caught:
             self._abort(transfer.serial, reason)
 
-    def _told(self, transfer: IncomingTransfer, req: Request, message: PeerMessage) -> None:
+    def _on_message(self, transfer: IncomingTransfer, req: Request, message: PeerMessage) -> None:
         match message:
             case Cancel(_, cause):
                 self._abort(req.serial, ended_by("prefill", cause))
-            case Misplaced(_, replicas) if transfer.asks == 1 and not transfer.offered:
-                self._directory.learn(transfer.bootstrap, replicas)
+            case WrongReplicaCount(_, replicas) if transfer.asks == 1 and not transfer.offered:
+                self._connections.learn(transfer.bootstrap, replicas)
                 self._ask(transfer)
             case Offer() if not transfer.offered:
                 transfer.offered = True
                 if req in self._prealloc:
                     move([req], self._prealloc, self._lists.waiting)
-            case Handover() if transfer.landing is not None and req.serial in self._awaited:
-                if part := misfit(message, req, self._vocab_size):
+            case TransferDone() if transfer.receiver is not None and req.serial in self._awaited:
+                if part := invalid_field(message, req, self._vocab_size):
                     self._abort(req.serial, Aborted(f"The prefill worker's {part} cannot be this request's.", 500))
                 elif self._scheduler.config.prefill_spans and message.prefill_spans is None:
                     self._abort(req.serial, NO_SPANS)
                 else:
                     del self._awaited[req.serial]
-                    self._directory.release(transfer.link)
-                    transfer.landing.revoke()
+                    self._connections.release(transfer.connection)
+                    transfer.receiver.revoke()
                     if self._is_mislabelled(message):
-                        self._start_over(req, transfer.bootstrap)
+                        self._discard_received_kv(req, transfer.bootstrap)
                     else:
-                        self._take_over(req, transfer.landing.landed == transfer.pages, message)
+                        self._start_decoding(req, transfer.receiver.landed == transfer.pages, message)
             case _:
                 self._abort(req.serial, Aborted("The prefill worker sent a message out of turn.", 500))
 
-    def _is_mislabelled(self, handover: Handover) -> bool:
-        """Whether other weights made it under this worker's own label, so that no version span would show that."""
-        has_our_label = handover.version == self._scheduler.outbox.weight_version
-        return has_our_label and not are_same(self._weights.id, handover.weights)
+    def _is_mislabelled(self, done: TransferDone) -> bool:
+        """Whether other weights computed the KV under this worker's weight version, which no span would reveal."""
+        has_our_label = done.version == self._scheduler.outbox.weight_version
+        return has_our_label and not are_same(self._weights.id, done.weights)
 
-    def _start_over(self, req: Request, bootstrap: Bootstrap) -> None:
-        """Compute the whole request here. To fail it would drop requests while an update goes round a fleet."""
+    def _discard_received_kv(self, req: Request, bootstrap: Bootstrap) -> None:
+        """Recomputes the whole request locally. Failing it would drop requests during a rolling weight update."""
         if (now := self._scheduler.clock()) >= self._next_warning_at:
             self._next_warning_at = now + _WARNING_SECONDS
             logger.warning(
@@ -228,19 +235,20 @@ class Decode(Side):
         if req.allocation:
             self._scheduler.admission.retract(req)
         else:
-            move([req], self._prealloc, self._resuming())
+            move([req], self._prealloc, self._resume_list())
 
-    def _take_over(self, req: Request, has_all_pages: bool, handover: Handover) -> None:
+    def _start_decoding(self, req: Request, has_all_pages: bool, done: TransferDone) -> None:
+        """Commits the first token, and starts decoding. If pages are missing, the prompt is recomputed first."""
         if req.allocation and has_all_pages:
             req.computed = req.scheduled = req.prompt_length
             self._scheduler.memory.slide([req])
-        if (versions := find_plugin(self._scheduler.plugins, KvVersions)) and (spans := handover.prefill_spans):
+        if (versions := find_plugin(self._scheduler.plugins, KvVersions)) and (spans := done.prefill_spans):
             req.prefill_spans = spans
             if req.computed:
                 versions.adopt(allocation_of(req).pages, spans)
-        req.cached_tokens, req.first_token_at = handover.cached_tokens, self._scheduler.clock()
-        req.logprobs += handover.logprobs
-        if reason := extend(req, handover.tokens, handover.version):
+        req.cached_tokens, req.first_token_at = done.cached_tokens, self._scheduler.clock()
+        req.logprobs += done.logprobs
+        if reason := extend(req, done.tokens, done.version):
             self._scheduler.finish(req, reason)
             return
         if req.computed:

@@ -1,4 +1,4 @@
-"""Which of a request's pages travel. Both workers arrive at the same counts."""
+"""Selects the KV pages of a request that are transferred. Both workers compute the same counts."""
 
 from typing import NamedTuple
 
@@ -8,17 +8,17 @@ from headrace.scheduler.memory import allocation_of
 
 
 class KvTransfer(NamedTuple):
-    """The same for every request of one model."""
+    """A model's kinds of attention layer, which decide the pages to transfer for each of its requests."""
 
     has_full_layers: bool
     window: int
 
     def pages(self, req: Request, end: int) -> list[int]:
-        """Of the layers without a window, as far as the page `end`."""
+        """Returns the full-attention layers' pages before index `end`."""
         return allocation_of(req).pages[: end if self.has_full_layers else 0]
 
     def window_pages(self, req: Request) -> list[int]:
-        """The prompt's last page, and those that it reads."""
+        """Returns the sliding-window layers' pages: the prompt's last page, and those in its window."""
         if not self.window:
             return []
         return allocation_of(req).page_tables[1][

@@ -1,7 +1,7 @@
-"""Chooses a server's side from its launch arguments."""
+"""Builds the prefill or decode connector from the launch arguments."""
 
 from headrace.config.server_args import ServerArgs
-from headrace.features.disaggregation.base_connector import Side
+from headrace.features.disaggregation.base_connector import PdConnector
 from headrace.features.disaggregation.decode import Decode
 from headrace.features.disaggregation.prefill import Prefill
 from headrace.features.disaggregation.weights import HashedWeights
@@ -9,7 +9,7 @@ from headrace.runner.model import LoadedModel
 from headrace.scheduler.scheduler import Scheduler
 
 
-def side_of(args: ServerArgs, model: LoadedModel, scheduler: Scheduler) -> Side | None:
+def side_of(args: ServerArgs, model: LoadedModel, scheduler: Scheduler) -> PdConnector | None:
     if args.disaggregation_mode == "null":
         return None
     from headrace.features.disaggregation.transport import open_transport

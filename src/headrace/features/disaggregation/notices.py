@@ -1,56 +1,56 @@
-"""A decode worker's word to prefill workers that it has requests which its scheduler has not seen yet."""
+"""Tells prefill workers about requests that a decode worker is still preparing, so that their peers keep waiting."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from headrace.core.messages import Bootstrap
-from headrace.features.disaggregation.directory import Directory
-from headrace.features.disaggregation.peer_messages import Misplaced, Notice, Withdraw
+from headrace.features.disaggregation.connection_pool import ConnectionPool
+from headrace.features.disaggregation.peer_messages import Notice, Withdraw, WrongReplicaCount
 from headrace.features.disaggregation.transport_events import Transport
 
 
 class _Sent(NamedTuple):
     group: int
-    link: int
+    connection: int
     bootstraps: list[Bootstrap]
     is_first_try: bool
 
 
 class Notices:
-    """A group has the requests of one `ExpectReq`. It takes a notice for each prefill replica that they name."""
+    """Sends one `Notice` to each prefill replica that a group names. A group is the requests of one `ExpectReq`."""
 
-    def __init__(self, transport: Transport, directory: Directory, numbers: Iterator[int]) -> None:
+    def __init__(self, transport: Transport, connections: ConnectionPool, numbers: Iterator[int]) -> None:
         self._transport = transport
-        self._directory = directory
+        self._connections = connections
         self._numbers = numbers
         self._sent: dict[int, _Sent] = {}  # by the notice's number
         self._groups: defaultdict[int, list[int]] = defaultdict(list)
 
     def send(self, group: int, bootstraps: list[Bootstrap], is_first_try: bool = True) -> None:
-        by_link: defaultdict[int, list[Bootstrap]] = defaultdict(list)
+        by_connection: defaultdict[int, list[Bootstrap]] = defaultdict(list)
         for bootstrap in bootstraps:
-            if (link := self._directory.link_for(bootstrap)) is not None:
-                self._directory.hold(link)
-                by_link[link].append(bootstrap)
-        for link, share in by_link.items():
+            if (connection := self._connections.connection_for(bootstrap)) is not None:
+                self._connections.hold(connection)
+                by_connection[connection].append(bootstrap)
+        for connection, share in by_connection.items():
             number = next(self._numbers)
-            self._sent[number] = _Sent(group, link, share, is_first_try)
+            self._sent[number] = _Sent(group, connection, share, is_first_try)
             self._groups[group].append(number)
             rooms = [bootstrap.room for bootstrap in share]
-            self._transport.send(link, Notice(number, rooms, self._directory.replicas(share[0])))
+            self._transport.send(connection, Notice(number, rooms, self._connections.replicas(share[0])))
 
     def withdraw(self, group: int) -> None:
         for number in self._groups.pop(group, ()):
             if sent := self._sent.pop(number, None):
-                self._transport.send(sent.link, Withdraw(number))
-                self._directory.release(sent.link, len(sent.bootstraps))
+                self._transport.send(sent.connection, Withdraw(number))
+                self._connections.release(sent.connection, len(sent.bootstraps))
 
-    def redirect(self, link: int, misplaced: Misplaced) -> None:
-        """Send a notice again, now that its server has said how many replicas it has."""
-        sent = self._sent.get(misplaced.transfer)
-        if sent and sent.link == link and sent.is_first_try:
-            del self._sent[misplaced.transfer]
-            self._directory.release(link, len(sent.bootstraps))
-            self._directory.learn(sent.bootstraps[0], misplaced.replicas)
+    def redirect(self, connection: int, correction: WrongReplicaCount) -> None:
+        """Resends a notice, once, after the prefill server has reported its true replica count."""
+        sent = self._sent.get(correction.transfer)
+        if sent and sent.connection == connection and sent.is_first_try:
+            del self._sent[correction.transfer]
+            self._connections.release(connection, len(sent.bootstraps))
+            self._connections.learn(sent.bootstraps[0], correction.replicas)
             self.send(sent.group, sent.bootstraps, is_first_try=False)

@@ -1,4 +1,4 @@
-"""One request's transfer, as its prefill worker sees it."""
+"""One request's KV transfer, as the prefill worker sees it."""
 
 from msgspec import Struct, field
 
@@ -6,7 +6,7 @@ from headrace.core.messages import TransferStats, WeightSpan
 from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, pages_for
 from headrace.features.disaggregation.kv_transfer import KvTransfer
-from headrace.features.disaggregation.peer_messages import Handover, Offer
+from headrace.features.disaggregation.peer_messages import Offer, TransferDone
 from headrace.features.disaggregation.rooms import Peer
 from headrace.features.disaggregation.transport_events import Transport
 from headrace.features.disaggregation.weights import ServedWeights
@@ -17,46 +17,48 @@ from headrace.scheduler.plugin import FirstToken
 class OutgoingTransfer(Struct, eq=False):
     serial: int
     room: int
-    digest: bytes
-    cargo: KvTransfer
+    request_hash: bytes
+    kv_transfer: KvTransfer
     weights: ServedWeights
     peer: Peer | None = None
-    after_prefill: bool = False  # as in its `Ask`
+    after_prefill: bool = False  # copied from the `Ask`
     offered: bool = False
     pulled: bool = False
-    handed_over: bool = False
+    done_sent: bool = False
     retries: int = 0
     transferred: TransferStats = field(default_factory=TransferStats)
-    # These four describe its present lease.
-    ready: int = 0  # tokens whose KV may leave. A prefix hit is not, until a step ends: it may still be being written.
+    # These four describe the current KV allocation.
+    # Tokens whose KV may be sent; a prefix hit counts only after a step ends, as it may still be being written.
+    ready: int = 0
     sent: int = 0  # pages
-    draw: FirstToken | None = None  # kept out of the request until the end, so that starting again has nothing to undo
+    # Kept out of the request until the end, so that a retry has nothing to undo.
+    first_token: FirstToken | None = None
     prefill_spans: list[WeightSpan] | None = None  # likewise
 
-    def start_again(self) -> None:
-        """The weights may change before the next lease, so its pages replace all that were sent."""
-        self.ready, self.sent, self.draw = 0, 0, None
+    def reset(self) -> None:
+        """Resets the progress. The weights may change before the next allocation, so every page is sent again."""
+        self.ready, self.sent, self.first_token = 0, 0, None
 
     def proceed(self, req: Request, transport: Transport) -> None:
-        """Send whatever is due."""
+        """Sends whichever of the `Offer`, the computed pages and the `TransferDone` are due."""
         if self.peer is None:
             return
-        link, transfer = self.peer
-        if not self.offered and (self.draw or not self.after_prefill):
+        connection, transfer = self.peer
+        if not self.offered and (self.first_token or not self.after_prefill):
             self.offered = True
-            transport.send(link, Offer(transfer))
+            transport.send(connection, Offer(transfer))
         if not (self.pulled and self.ready):
             return
-        allocation, end = allocation_of(req), pages_for(self.ready) if self.draw else self.ready // PAGE_TOKENS
-        if pages := self.cargo.pages(req, end)[self.sent :]:
+        allocation, end = allocation_of(req), pages_for(self.ready) if self.first_token else self.ready // PAGE_TOKENS
+        if pages := self.kv_transfer.pages(req, end)[self.sent :]:
             tokens = min(self.ready, end * PAGE_TOKENS) - self.sent * PAGE_TOKENS
-            allocation.copies.append(transport.send_pages(link, transfer, self.sent, pages, tokens))
+            allocation.copies.append(transport.send_pages(connection, transfer, self.sent, pages, tokens))
             self.sent = end
-        if draw := self.draw:
-            if pages := self.cargo.window_pages(req):
+        if first_token := self.first_token:
+            if pages := self.kv_transfer.window_pages(req):
                 tokens = self.ready - (end - len(pages)) * PAGE_TOKENS
-                allocation.copies.append(transport.send_pages(link, transfer, self.sent, pages, tokens, group=1))
+                allocation.copies.append(transport.send_pages(connection, transfer, self.sent, pages, tokens, group=1))
                 self.sent += len(pages)
-            self.handed_over = True
-            origin = draw.version, req.cached_tokens, self.prefill_spans, self.weights.id
-            transport.send(link, Handover(transfer, draw.tokens, draw.logprobs, *origin))
+            self.done_sent = True
+            origin = first_token.version, req.cached_tokens, self.prefill_spans, self.weights.id
+            transport.send(connection, TransferDone(transfer, first_token.tokens, first_token.logprobs, *origin))

@@ -1,6 +1,10 @@
-"""What a prefill worker and a decode worker say to each other. The usual order is the order of this file.
+"""The messages between a prefill worker and a decode worker, in their usual order.
 
-The decode worker numbers each transfer and notice, and never uses a number again, though a router may reuse a room.
+The decode worker numbers each transfer and notice, and never reuses a number, though a gateway may reuse a bootstrap
+room.
+
+Class and field names go on the wire, as does the layout of `TokenLogprob` and `WeightSpan`. The handshake compares
+only `handshake.VERSION`, so raise that if any of them changes.
 """
 
 from typing import Annotated, Final
@@ -21,18 +25,18 @@ class Cause(Struct, frozen=True, array_like=True):
 
 
 class WeightsId(Struct, frozen=True, array_like=True):
-    """A worker's weights, at launch and now."""
+    """Identifies a worker's weights, at launch and now."""
 
-    # These cover every byte of every tensor, in the form in which it was given.
+    # Hashes of every byte of every tensor, in the dtype in which it was supplied.
     launched: bytes
     present: bytes
-    # These cover a few values of every tensor, in the form in which it is held.
+    # Hashes of a few values of every tensor, in the form in which the backend stores it.
     launched_sample: str
     present_sample: str
 
 
 class Notice(Struct, frozen=True, tag=True):
-    """From decode: requests for these rooms are being prepared, so their twins are to wait."""
+    """From decode: requests for these bootstrap rooms are being prepared, so their peers must not time out."""
 
     number: int
     rooms: list[int]
@@ -40,47 +44,47 @@ class Notice(Struct, frozen=True, tag=True):
 
 
 class Withdraw(Struct, frozen=True, tag=True):
-    """From decode: each request of that notice has been asked for, or has ended."""
+    """From decode: every request of that `Notice` has been sent as an `Ask`, or has ended."""
 
     number: int
 
 
 class Ask(Struct, frozen=True, tag=True):
-    """From decode: a request for this room has arrived."""
+    """From decode: the request for this bootstrap room has arrived."""
 
     transfer: int
     room: int
-    digest: Annotated[bytes, Meta(max_length=64)]  # of the prompt and the adapter's weights
+    request_hash: Annotated[bytes, Meta(max_length=64)]  # of the prompt and the adapter's weights
     after_prefill: bool  # make the offer only once the whole prompt is computed
-    replicas: int | None  # how many it took the prefill server to have, to choose one by room; None if it was told
+    replicas: int | None  # the prefill replica count that decode assumed; None if the request names a rank
 
 
-class Misplaced(Struct, frozen=True, tag=True):
-    """From prefill: that count is wrong, so send the `Ask` or the `Notice` again."""
+class WrongReplicaCount(Struct, frozen=True, tag=True):
+    """From prefill: the assumed replica count is wrong, so resend the `Ask` or the `Notice` with this one."""
 
     transfer: int  # or the notice's number
     replicas: Annotated[int, Meta(ge=1, le=1024)]
 
 
 class Offer(Struct, frozen=True, tag=True):
-    """From prefill: the same request is here, so memory that is set aside for it will be filled."""
+    """From prefill: the peer request is here, so KV pages that are allocated for it will be filled."""
 
     transfer: int
 
 
 class Pull(Struct, frozen=True, tag=True):
-    """From decode: memory is set aside."""
+    """From decode: KV pages are allocated, so the transfer may start."""
 
     transfer: int
 
 
-class Handover(Struct, frozen=True, tag=True):
-    """From prefill, behind the last page."""
+class TransferDone(Struct, frozen=True, tag=True):
+    """From prefill, after the last page: the first token, and which weights computed the prompt."""
 
     transfer: int
-    tokens: list[Count]  # the first of the answer, or none if it asks for none
+    tokens: list[Count]  # the first output token, or none if the request asks for none
     logprobs: list[TokenLogprob]
-    version: str  # of the weights that drew it
+    version: str  # of the weights that sampled the token
     cached_tokens: Count
     prefill_spans: list[WeightSpan] | None
     weights: WeightsId
@@ -94,10 +98,10 @@ class Cancel(Struct, frozen=True, tag=True):
 
 
 class Refuse(Struct, frozen=True, tag=True):
-    """From decode, in place of an `Ask`: the request for this room was invalid."""
+    """From decode, in place of an `Ask`: the request for this bootstrap room was rejected."""
 
     room: int
     cause: Cause
 
 
-PeerMessage = Notice | Withdraw | Ask | Misplaced | Offer | Pull | Handover | Cancel | Refuse
+PeerMessage = Notice | Withdraw | Ask | WrongReplicaCount | Offer | Pull | TransferDone | Cancel | Refuse

@@ -1,4 +1,4 @@
-"""Where a prefill worker keeps the half of a pair that came first, or word that it has already ended."""
+"""A prefill worker's state for bootstrap rooms in which only one of the two requests has arrived."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
@@ -10,32 +10,34 @@ from headrace.scheduler.outbox import Clock
 
 K = TypeVar("K")
 
-# Peers and clients can fill each of these.
+# Peers and clients can fill each of these tables, so each has a bound.
 MAX_EARLY_ASKS: Final = 1 << 16
 MAX_NOTICED_ROOMS: Final = 1 << 18
-MAX_FAREWELLS: Final = 1 << 13
+MAX_TOMBSTONES: Final = 1 << 13
 
-FAREWELL_SECONDS: Final = 60.0
-LONE_SECONDS: Final = 20.0  # for which one half waits with no word of the other
+TOMBSTONE_SECONDS: Final = 60.0
+LONE_SECONDS: Final = 20.0  # how long a request waits with no news of its peer
 
 
 class Peer(NamedTuple):
-    link: int
+    """Identifies a decode worker's transfer or notice."""
+
+    connection: int
     transfer: int
 
 
 class Tombstones:
-    """Why one half of a pair ended, for the other half to find if it comes soon."""
+    """Remembers briefly why a room's request ended, so that a peer request that arrives later ends the same way."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._reasons: OrderedDict[int, tuple[float, Aborted]] = OrderedDict()
 
-    def leave(self, room: int, reason: Aborted) -> None:
+    def add(self, room: int, reason: Aborted) -> None:
         self.take(room)
         brief = Aborted(reason.message[:MAX_CAUSE_LENGTH], reason.status)
-        self._reasons[room] = (self._clock() + FAREWELL_SECONDS, brief)
-        if len(self._reasons) > MAX_FAREWELLS:
+        self._reasons[room] = (self._clock() + TOMBSTONE_SECONDS, brief)
+        if len(self._reasons) > MAX_TOMBSTONES:
             self._reasons.popitem(last=False)
 
     def take(self, room: int) -> Aborted | None:
@@ -45,7 +47,7 @@ class Tombstones:
 
 
 class EarlyAsks:
-    """Those whose request has not reached this worker."""
+    """Holds each `Ask` whose peer request has not yet reached this worker."""
 
     def __init__(self) -> None:
         self._by_room: dict[int, tuple[Peer, Ask]] = {}
@@ -61,8 +63,8 @@ class EarlyAsks:
     def is_full(self) -> bool:
         return len(self._rooms) >= MAX_EARLY_ASKS
 
-    def on(self, link: int) -> list[Peer]:
-        return [peer for peer in self._rooms if peer.link == link]
+    def on(self, connection: int) -> list[Peer]:
+        return [peer for peer in self._rooms if peer.connection == connection]
 
     def add(self, peer: Peer, ask: Ask) -> None:
         self._by_room[ask.room], self._rooms[peer] = (peer, ask), ask.room
@@ -73,12 +75,12 @@ class EarlyAsks:
         return peer, ask
 
     def withdraw(self, peer: Peer) -> int:
-        """Returns its room."""
+        """Removes the peer's `Ask`, and returns its bootstrap room."""
         return self.take(self._rooms[peer])[1].room
 
 
 class PreparedRooms(Generic[K]):
-    """Rooms whose request is on a worker, but has yet to reach its scheduler. They come and go in named groups."""
+    """Bootstrap rooms whose request is on a worker but not yet in its scheduler, added and removed in named groups."""
 
     def __init__(self) -> None:
         self.size = 0  # a room counts once for each group that has it
@@ -98,7 +100,7 @@ class PreparedRooms(Generic[K]):
             self.size += len(rooms)
 
     def remove(self, name: K) -> list[int]:
-        """Returns the rooms that no group has any more."""
+        """Removes a group, and returns the rooms that are now in no group."""
         rooms = self._groups.pop(name, [])
         self.size -= len(rooms)
         self._counts.subtract(rooms)
@@ -108,8 +110,8 @@ class PreparedRooms(Generic[K]):
         return freed
 
 
-class LoneRooms:
-    """Rooms that have only one half, each with the time at which its wait is up."""
+class PairingDeadlines:
+    """The pairing deadline of each bootstrap room that has only one of its two requests."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -123,7 +125,7 @@ class LoneRooms:
 
     @property
     def seconds_left(self) -> float:
-        """Until the first wait is up."""
+        """The time until the earliest deadline."""
         return next(iter(self._due.values())) - self._clock()
 
     def start(self, room: int) -> None:

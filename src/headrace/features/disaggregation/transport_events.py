@@ -1,8 +1,8 @@
-"""The boundary between scheduling and a transport, which owns all I/O: handshakes, keys, heartbeats and copies.
+"""The interface between the connectors and a transport, which owns all I/O: handshakes, heartbeats and copies.
 
-A decode worker opens links, and a prefill worker accepts them. A link carries messages and pages, reliably, and
-within one transfer in the order of the calls. Pages are named by their index in the transfer, so neither side can name
-the other's memory. Those of the layers with a window come last, and only a prompt's last window travels.
+A decode worker opens connections, and a prefill worker accepts them. A connection delivers messages and pages reliably,
+and in order within one transfer. Pages are addressed by their index in the transfer, so neither worker can address the
+other's memory. Sliding-window layers come last, and send only the prompt's last window.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,16 +15,16 @@ from headrace.features.disaggregation.peer_messages import PeerMessage
 
 
 class Received(Struct, frozen=True):
-    """Decoded as a `PeerMessage`, so its types are right. Pages that were sent before it have landed."""
+    """A well-typed message has arrived. All pages that were sent before it have been written."""
 
-    link: int
+    connection: int
     message: PeerMessage
 
 
 class PagesSent(Struct, frozen=True):
-    """One `send_pages` has read its last page. One that is revoked first gives no event."""
+    """A `send_pages` call has sent its last page. A call that is revoked first produces no event."""
 
-    link: int
+    connection: int
     transfer: int
     first: int
     count: int
@@ -33,61 +33,62 @@ class PagesSent(Struct, frozen=True):
 
 
 class LinkLost(Struct, frozen=True):
-    """A link's last event: it was refused, cut or silent, or the peer sent what cannot be decoded."""
+    """A connection's last event: it was refused, closed or silent, or the peer sent an undecodable frame."""
 
-    link: int
+    connection: int
     cause: str  # a sentence for the client, which names the peer
     status: int = 500
 
 
-LinkEvent = Received | PagesSent | LinkLost
+TransportEvent = Received | PagesSent | LinkLost
 
 
-class Landing(KvCopy, Protocol):
+class KvReceiver(KvCopy, Protocol):
     @property
     def landed(self) -> int:
-        """The index after the page that was written last; 0 until one is.
+        """The index after the most recently written page, or 0 before the first.
 
-        A sender may start again from an earlier page. A page past this index would leave a gap, and is dropped.
+        A sender may restart from an earlier page. A page past this index would leave a gap, and is dropped.
         """
 
 
 class Transport(Protocol):
-    """All but `close` are called under the scheduler's lock: they wait for no peer, and neither raise nor `wake`.
+    """Carries messages and KV pages. Connections are numbered, and a call for a lost one does nothing.
 
-    Link numbers are never reused, and a call for a link that is lost does nothing.
+    Every method but `close` runs under the scheduler's lock, so none waits for a peer, raises or calls `wake`.
+    Connection numbers are never reused.
     """
 
     @property
     def page_bytes(self) -> Sequence[int]:
-        """By layer group."""
+        """The size of a page in each layer group."""
 
     def start(self, wake: Callable[[], None]) -> None:
-        """Call `wake` after each new event, from a thread that holds no lock: it calls back into the transport."""
+        """Starts calling `wake` after each new event, with no lock held, because `wake` calls the transport."""
 
     def wake_after(self, seconds: float) -> None:
-        """Call `wake` then, even with no event. This replaces the time that was asked for before."""
+        """Calls `wake` after `seconds`, even with no event. Replaces any earlier timer."""
 
-    def take_events(self) -> list[LinkEvent]: ...
+    def take_events(self) -> list[TransportEvent]: ...
 
     def connect(self, host: str, port: int) -> int:
-        """A new link, which queues what is sent until it is up."""
+        """Returns the number of a new connection, which queues messages until it is established."""
 
-    def disconnect(self, link: int) -> None:
-        """Close a link that `connect` made. It gives no `LinkLost` here."""
+    def disconnect(self, connection: int) -> None:
+        """Closes a connection that `connect` opened, without a `ConnectionLost` on this side."""
 
-    def send(self, link: int, message: PeerMessage) -> None: ...
+    def send(self, connection: int, message: PeerMessage) -> None: ...
 
     def send_pages(
-        self, link: int, transfer: int, first: int, pages: Sequence[int], tokens: int, group: int = 0
+        self, connection: int, transfer: int, first: int, pages: Sequence[int], tokens: int, group: int = 0
     ) -> KvCopy:
-        """Read these pages of the group's pool later, and send them as the transfer's pages from index `first` on.
+        """Queues pages of the group's pool, to be read later and sent as the transfer's pages from index `first`.
 
-        They hold `tokens` tokens. The slots past those may be another request's, and stay here.
+        The pages hold `tokens` tokens. Slots past those may hold another request's KV, and are not sent.
         """
 
-    def receive_pages(self, link: int, transfer: int, *groups: Sequence[int]) -> Landing:
-        """Write the transfer's pages to these of each pool. Pages with no landing are dropped."""
+    def receive_pages(self, connection: int, transfer: int, *groups: Sequence[int]) -> KvReceiver:
+        """Directs the transfer's pages to these pages of each pool. Pages that arrive with no receiver are dropped."""
 
     def close(self) -> None:
-        """End every link, so that the peers learn of it at once."""
+        """Closes every connection, so that the peers notice at once."""

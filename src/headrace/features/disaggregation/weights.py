@@ -12,14 +12,14 @@ from headrace.runner.model import LoadedModel
 class ServedWeights(Protocol):
     @property
     def id(self) -> WeightsId:
-        """Of the model as it is now."""
+        """Identifies the model's current weights."""
 
     def adapter(self, slot: int) -> bytes:
-        """A digest of the adapter's tensors and scales. It is empty for slot 0."""
+        """Returns a hash of the adapter's tensors and scales, which is empty for slot 0."""
 
 
 class HashedWeights:
-    """`ServedWeights` that follow a model's updates."""
+    """Implements `ServedWeights`, and rehashes after each weight update."""
 
     def __init__(self, args: ServerArgs, model: LoadedModel) -> None:
         self._model = model
@@ -35,13 +35,14 @@ class HashedWeights:
         self.id = replace(self.id, present=self._model.provenance.weights(), present_sample=self._model.fingerprint())
 
 
-def are_related(ours: WeightsId, theirs: WeightsId) -> bool:
-    """Whether two workers have the same weights or had them at launch, so that no update splits a fleet."""
+def may_connect(ours: WeightsId, theirs: WeightsId) -> bool:
+    """Whether two workers may connect: their weights match now or did at launch, so no update splits a fleet."""
     samples = {ours.launched_sample, ours.present_sample} & {theirs.launched_sample, theirs.present_sample}
     return bool(samples) and (ours.launched == theirs.launched or _either_was_updated(ours, theirs))
 
 
 def are_same(ours: WeightsId, theirs: WeightsId) -> bool:
+    """Whether two workers have the same weights now, so that one may use the other's KV."""
     if ours.present == theirs.present:
         return True
     # A worker that joins later loads the trainer's checkpoint, whose dtype need not be that of the updates.

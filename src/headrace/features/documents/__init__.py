@@ -1,1 +1,1 @@
-"""Runs requests one after the other, on one budget of tokens: the windows of a document."""
+"""Runs a document's page groups as a chain of requests, one after another, on one token budget."""

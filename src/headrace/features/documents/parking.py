@@ -1,4 +1,4 @@
-"""Keeps each link of a chain parked until the one before it has ended."""
+"""Keeps each request (link) of a chain parked until the previous one has ended."""
 
 from contextlib import suppress
 from typing import Final
@@ -21,13 +21,14 @@ FLUSHED: Final = Aborted("The cache was flushed while a window of the document w
 
 
 class _Chain(Struct):
-    """Outlives its links, because the next may still be on its way."""
+    """A chain's state. It outlives the chain's requests, because the next one may not have arrived yet."""
 
-    left: int  # of the budget
+    left: int  # tokens left in the budget
     turn: int = 0  # the index of the link that may run
     failure: Aborted | None = None
     serials: dict[int, int] = {}  # of its live links, by index
-    encoded: tuple[int, int] | None = None  # the link whose pictures were encoded early, and the cache's epoch then
+    # The link whose images were encoded early, and the cache epoch then.
+    encoded: tuple[int, int] | None = None
 
 
 class Parking(Plugin):
@@ -85,8 +86,8 @@ class Parking(Plugin):
                 self._begin_turn(req, chain)
                 move([req], self._parked, self._lists.waiting)
 
-    def aborted(self, order: AbortReq) -> None:
-        self._chains.pop(order.rid, None)
+    def aborted(self, abort: AbortReq) -> None:
+        self._chains.pop(abort.rid, None)
 
     def flushed(self) -> None:
         for req in list(self._parked):
@@ -94,20 +95,20 @@ class Parking(Plugin):
         self.advance()
 
     def planned(self, plan: StepPlan, serials: list[int]) -> None:
-        """A step that computes no prompt spends that time on the pictures of a link that is next after a decoder."""
+        """Uses a decode-only step to encode the images of a parked link whose predecessor is decoding."""
         if not self._parked or plan.is_empty or plan.encode or self._lists.chunked or self._lists.prefill_launched:
             return
-        memory = self._scheduler.memory
+        kv_cache = self._scheduler.memory
         for req in self._parked:
             link = req.spec.link
             assert link is not None
-            chain, mark = self._chains[link.chain], (link.index, memory.cache.epoch)
+            chain, mark = self._chains[link.chain], (link.index, kv_cache.cache.epoch)
             is_next = link.index == chain.turn + 1 and self._lists.decoding.get(chain.serials.get(chain.turn, -1))
-            # Only once, or links whose rows do not all fit the runner's cache would evict each other's for ever.
+            # Encode early only once, or links that do not all fit the encoder cache would evict each other for ever.
             if is_next and chain.encoded != mark:
-                mm_items = overlapping(req.spec.mm_items, len(memory.match(req)) * PAGE_TOKENS, req.prompt_length)
+                mm_items = overlapping(req.spec.mm_items, len(kv_cache.match(req)) * PAGE_TOKENS, req.prompt_length)
                 with suppress(EncodingError):  # it is tried again when the link's turn comes
-                    if not self._has_encoded(mm_items, memory.cache.epoch):
+                    if not self._has_encoded(mm_items, kv_cache.cache.epoch):
                         plan.encode = mm_items
                         return
                 chain.encoded = mark
@@ -116,11 +117,11 @@ class Parking(Plugin):
         return self._chains.setdefault(link.chain, _Chain(link.budget))
 
     def _begin_turn(self, req: Request, chain: _Chain) -> None:
-        """It gets what is left of the budget, and only now starts to wait for room."""
+        """Limits the request to what is left of the budget, and starts its waiting timeout."""
         stop = req.spec.stop
-        most = min(stop.max_new_tokens, chain.left)
-        stop = replace(stop, max_new_tokens=most, min_new_tokens=min(stop.min_new_tokens, most))
-        req.spec, req.max_length = replace(req.spec, stop=stop), req.prompt_length + most
+        max_new_tokens = min(stop.max_new_tokens, chain.left)
+        stop = replace(stop, max_new_tokens=max_new_tokens, min_new_tokens=min(stop.min_new_tokens, max_new_tokens))
+        req.spec, req.max_length = replace(req.spec, stop=stop), req.prompt_length + max_new_tokens
         if self.continues(req):
             req.arrived_at = self._scheduler.clock()
             if seconds := self._scheduler.config.waiting_timeout:

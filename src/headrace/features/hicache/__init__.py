@@ -1,1 +1,1 @@
-"""Keeps KV in host memory and in a folder, so that a prefix outlives the pool and the process."""
+"""HiCache, the hierarchical cache: keeps KV in host memory and in files, so a prefix survives eviction and restarts."""

@@ -1,4 +1,4 @@
-"""Decides which pages are saved after each step, and which come back for a request."""
+"""HiCache's KV connector: decides which pages are saved after each step, and which are restored for a request."""
 
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from headrace.core.list_kind import ListKind
 from headrace.core.messages import RestoredPrefix, WeightSpan
 from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, LaunchedStep, ScheduledRequest, StepPlan, StepResult, StepRunner, pages_for
-from headrace.features.hicache.copies import Place, Restore, save
+from headrace.features.hicache.copies import PageRef, Restore, save
 from headrace.features.hicache.file_format import key_of, scope_of
 from headrace.features.hicache.host_cache import HostCache
 from headrace.scheduler.kv_versions import KvVersions
@@ -26,7 +26,7 @@ _FULL, _WINDOW = range(2)  # the layer groups
 
 
 class CacheSource(Struct, frozen=True):
-    """The model, as far as its KV goes. The digests follow its updates."""
+    """What HiCache needs of a model: its KV pools, and hashes that change with each weight or adapter update."""
 
     pools: Pools
     provenance: Callable[[], bytes]
@@ -34,24 +34,25 @@ class CacheSource(Struct, frozen=True):
 
 
 class HiCache(Plugin):
-    """Pages are saved as they are computed, so an eviction waits for nothing and a restart finds them.
+    """Saves pages as they are computed (write-through), so eviction never waits and a restart finds them.
 
-    It must be the last plugin, so that it sees each plan whole.
+    This must be the last plugin, so that it sees each complete plan.
     """
 
-    def __init__(self, source: CacheSource, shelves: HostCache, start: Start, scheduler: Scheduler) -> None:
+    def __init__(self, source: CacheSource, host_cache: HostCache, start: Start, scheduler: Scheduler) -> None:
         self._source = source
-        self._shelves = shelves
+        self._host_cache = host_cache
         self._start = start
         self._scheduler = scheduler
         self._lists = scheduler.lists
         self._restoring = scheduler.lists[ListKind.RESTORING]
-        self._memory = scheduler.memory
+        self._kv_cache = scheduler.memory
         lengths = [pool.layout.page_bytes for pool in source.pools()]
         self._groups = [group for group, length in enumerate(lengths) if length]
-        self._most_pages = shelves.room_for(list(filter(None, lengths)))  # more would push out their own text's start
-        self._behind = pages_for(scheduler.config.limits.window - 1)
-        self._saves: deque[Callable[[], None]] = deque()  # for each plan that is yet to be launched
+        # More would evict the start of the same text.
+        self._max_pages = host_cache.room_for(list(filter(None, lengths)))
+        self._window_pages = pages_for(scheduler.config.limits.window - 1)
+        self._saves: deque[Callable[[], None]] = deque()  # one for each plan not yet launched
         self._wake: Callable[[], None] = lambda: None
 
     def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
@@ -59,10 +60,10 @@ class HiCache(Plugin):
         return _Saver(runner, self._saves)
 
     def close(self) -> None:
-        self._shelves.close()
+        self._host_cache.close()
 
     def delays(self, req: Request, page: int) -> bool:
-        """While that page is on its way for another request, since waiting will share it."""
+        """Whether `page` is being restored for another request, in which case waiting gives a prefix hit."""
         return page < most_cached_tokens(req) // PAGE_TOKENS and any(
             page in _restore_of(other).span
             and other.namespace == req.namespace
@@ -73,27 +74,28 @@ class HiCache(Plugin):
     def takes_admitted(self, req: Request) -> bool:
         allocation, key = allocation_of(req), self._keys(req)
         span = self._stored_span(key, req.computed // PAGE_TOKENS, most_cached_tokens(req) // PAGE_TOKENS)
-        if not (span and self._memory.skip(req, span.stop)):
+        if not (span and self._kv_cache.skip(req, span.stop)):
             return False
-        places = [place for group in self._groups for place in self._places(allocation, key, group, span, span.stop)]
-        restore = Restore(span, places)
+        refs = [ref for group in self._groups for ref in self._page_refs(allocation, key, group, span, span.stop)]
+        restore = Restore(span, refs)
         allocation.copies.append(restore)
         if versions := find_plugin(self._scheduler.plugins, KvVersions):
             version = self._scheduler.outbox.weight_version
             versions.adopt(allocation.pages, [WeightSpan(version, req.computed, span.stop * PAGE_TOKENS)])
         move([req], self._lists.chunked, self._restoring)
-        self._start(partial(restore.run, self._source.pools, self._shelves, self._wake))
+        self._start(partial(restore.run, self._source.pools, self._host_cache, self._wake))
         return True
 
     def returns_prompt(self) -> Request | None:
         for req in [req for req in self._restoring if _restore_of(req).done]:
             restore = _restore_of(req)
-            is_whole = restore.landed == len(restore.places)
-            if not is_whole and _WINDOW in self._groups:
-                self._scheduler.admission.retract(req)  # it has let go of the window that a shorter prefix needs
+            is_complete = restore.restored_pages == len(restore.refs)
+            if not is_complete and _WINDOW in self._groups:
+                # A shorter prefix needs a sliding window that it has freed.
+                self._scheduler.admission.retract(req)
                 continue
             allocation_of(req).copies.remove(restore)
-            tokens = (len(restore.span) if is_whole else restore.landed) * PAGE_TOKENS
+            tokens = (len(restore.span) if is_complete else restore.restored_pages) * PAGE_TOKENS
             req.computed = req.scheduled = req.computed + tokens
             if not req.num_retractions and req.computed > req.cached_tokens:
                 self._scheduler.meter.restored(req, RestoredPrefix(restore.tier, tokens))
@@ -108,45 +110,48 @@ class HiCache(Plugin):
     def planned(self, plan: StepPlan, serials: list[int]) -> None:
         if plan.is_empty:
             return
-        places: list[Place] = []
+        refs: list[PageRef] = []
         for serial, scheduled_req in zip(serials, plan.scheduled_reqs, strict=True):
-            places += self._to_save(self._lists.decoding.get(serial) or self._lists.require(serial), scheduled_req)
-        self._saves.append(partial(self._save, places, self._memory.cache.epoch))
+            refs += self._to_save(self._lists.decoding.get(serial) or self._lists.require(serial), scheduled_req)
+        self._saves.append(partial(self._save, refs, self._kv_cache.cache.epoch))
 
-    def _to_save(self, req: Request, scheduled_req: ScheduledRequest) -> list[Place]:
-        """A prompt's last chunk offers all of it again, which marks what the tiers have as used."""
+    def _to_save(self, req: Request, scheduled_req: ScheduledRequest) -> list[PageRef]:
+        """Returns the pages to save. The last prefill chunk lists the whole prompt, to mark its pages as used."""
         allocation = allocation_of(req)
         first = 0 if scheduled_req.start < req.prompt_length <= req.scheduled else allocation.saved
-        span = range(first, min(min(req.scheduled, len(req.tokens), req.most_shared) // PAGE_TOKENS, self._most_pages))
-        if not span or self._memory.cache.shared_in(allocation) is None:
+        span = range(first, min(min(req.scheduled, len(req.tokens), req.most_shared) // PAGE_TOKENS, self._max_pages))
+        if not span or self._kv_cache.cache.shared_in(allocation) is None:
             return []
-        allocation.saved, key, reader = span.stop, self._keys(req), scheduled_req.start // PAGE_TOKENS
-        return [place for group in self._groups for place in self._places(allocation, key, group, span, reader)]
+        allocation.saved, key, from_page = span.stop, self._keys(req), scheduled_req.start // PAGE_TOKENS
+        return [ref for group in self._groups for ref in self._page_refs(allocation, key, group, span, from_page)]
 
-    def _save(self, places: list[Place], epoch: int) -> None:
-        if places and epoch == self._memory.cache.epoch:  # or a step before this one may have failed
-            save(places, self._source.pools, self._shelves)
+    def _save(self, refs: list[PageRef], epoch: int) -> None:
+        if refs and epoch == self._kv_cache.cache.epoch:  # a new epoch may mean that an earlier step failed
+            save(refs, self._source.pools, self._host_cache)
 
-    def _places(
-        self, allocation: KvAllocation, key: Callable[[int, int], bytes], group: int, span: range, reader: int
-    ) -> list[Place]:
-        """The pages in `span` that a lease holds while it computes from the page `reader` on."""
-        first = max(span.start, reader - self._behind) if group == _WINDOW else span.start
-        return [Place(key(group, page), group, allocation.page_tables[group][page]) for page in range(first, span.stop)]
+    def _page_refs(
+        self, allocation: KvAllocation, key: Callable[[int, int], bytes], group: int, span: range, from_page: int
+    ) -> list[PageRef]:
+        """Returns the pages in `span` that the allocation holds while it computes from page `from_page` on."""
+        first = max(span.start, from_page - self._window_pages) if group == _WINDOW else span.start
+        return [
+            PageRef(key(group, page), group, allocation.page_tables[group][page]) for page in range(first, span.stop)
+        ]
 
     def _stored_span(self, key: Callable[[int, int], bytes], first: int, end: int) -> range:
+        """Returns the longest run of pages from `first` that can be restored, with its last sliding window."""
         if _FULL in self._groups:
-            end = next((page for page in range(first, end) if key(_FULL, page) not in self._shelves), end)
+            end = next((page for page in range(first, end) if key(_FULL, page) not in self._host_cache), end)
         if _WINDOW in self._groups:
             page = end
-            while page > max(first, end - self._behind):
+            while page > max(first, end - self._window_pages):
                 page -= 1
-                if key(_WINDOW, page) not in self._shelves:
+                if key(_WINDOW, page) not in self._host_cache:
                     end = page
         return range(first, end)
 
     def _keys(self, req: Request) -> Callable[[int, int], bytes]:
-        """By group and page. An adapter counts by its content, and not by the name of this load of it."""
+        """Returns a function from layer group and page index to key. An adapter is identified by its weights."""
         salts = without_adapter(req.namespace)
         scope = scope_of(self._source.provenance(), self._source.adapter(req.spec.adapter), salts)
         return lambda group, page: key_of(scope, group, req.digests[page])

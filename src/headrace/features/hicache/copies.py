@@ -1,4 +1,4 @@
-"""Copies between the pools and the shelves. None runs under the scheduler's lock, and none fails a request."""
+"""Copies between the KV pools and the host cache. No copy holds the scheduler's lock or fails a request."""
 
 import logging
 import threading
@@ -15,52 +15,52 @@ from headrace.features.hicache.host_cache import HostCache
 
 logger = logging.getLogger(__name__)
 
-_BATCH_BYTES: Final = 8 << 20  # a revocation waits for one, and a GPU gathers one in its own memory
+_BATCH_BYTES: Final = 8 << 20  # `revoke` waits for one batch, and a GPU gathers one in device memory
 
 
-class Place(NamedTuple):
+class PageRef(NamedTuple):
     key: bytes
     group: int
     page: int
 
 
-def save(places: list[Place], pools: Pools, shelves: HostCache) -> None:
-    """Last to first, so that a text's start is what stays longest."""
+def save(refs: list[PageRef], pools: Pools, host_cache: HostCache) -> None:
+    """Saves pages last to first, so that the start of a text is evicted last."""
     try:
         stores = pools()
-        missing = [place for place in places if place.key not in shelves]
-        sizes = accumulate(stores[place.group].layout.page_bytes for place in missing)
-        missing = [place for place, size in zip(missing, sizes, strict=True) if size <= shelves.capacity]
+        missing = [ref for ref in refs if ref.key not in host_cache]
+        sizes = accumulate(stores[ref.group].layout.page_bytes for ref in missing)
+        missing = [ref for ref, size in zip(missing, sizes, strict=True) if size <= host_cache.capacity]
         pages: dict[bytes, bytes] = {}
-        for batch in _batches(sorted(missing, key=lambda place: place.group), stores):
-            data = stores[batch[0].group].read([place.page for place in batch], len(batch) * PAGE_TOKENS)
-            pages |= {place.key: page.tobytes() for place, page in zip(batch, data, strict=True)}
-        for place in reversed(places):
-            shelves.keep(place.key, pages.get(place.key))
+        for batch in _batches(sorted(missing, key=lambda ref: ref.group), stores):
+            data = stores[batch[0].group].read([ref.page for ref in batch], len(batch) * PAGE_TOKENS)
+            pages |= {ref.key: page.tobytes() for ref, page in zip(batch, data, strict=True)}
+        for ref in reversed(refs):
+            host_cache.keep(ref.key, pages.get(ref.key))
     except Exception:
         logger.exception("A step's KV could not be saved")
 
 
 class Restore:
-    """A `Copy` that fills some of a lease's pages, in order, until it meets one that is gone or damaged."""
+    """A `KvCopy` that fills an allocation's pages in order, and stops at the first missing or damaged one."""
 
-    def __init__(self, span: range, places: list[Place]) -> None:
-        self.span: Final = span  # the pages of the text that it spares the steps
-        self.places: Final = places
-        self.landed = 0  # of `places`
-        self.tier: Tier = "host"  # the slowest that it needed
+    def __init__(self, span: range, refs: list[PageRef]) -> None:
+        self.span: Final = span  # the page indices that need no prefill if it succeeds
+        self.refs: Final = refs
+        self.restored_pages = 0  # of `refs`
+        self.tier: Tier = "host"  # the slowest tier that was read
         self.done = False
         self._revoked = False
         self._lock = threading.Lock()
 
-    def run(self, pools: Pools, shelves: HostCache, wake: Callable[[], None]) -> None:
+    def run(self, pools: Pools, host_cache: HostCache, wake: Callable[[], None]) -> None:
         try:
-            self._copy(pools, shelves)
+            self._copy(pools, host_cache)
         except Exception:
             logger.exception("Stored KV could not be restored, so it is computed again")
         if not self._revoked:
-            # Whatever harmed one may have harmed the rest, and the steps are about to compute them all.
-            shelves.discard(place.key for place in self.places[self.landed :])
+            # The pages after a damaged one may be damaged too, and prefill is about to recompute them all.
+            host_cache.discard(ref.key for ref in self.refs[self.restored_pages :])
         self.done = True
         wake()
 
@@ -68,28 +68,28 @@ class Restore:
         with self._lock:
             self._revoked = True
 
-    def _copy(self, pools: Pools, shelves: HostCache) -> None:
+    def _copy(self, pools: Pools, host_cache: HostCache) -> None:
         with self._lock:
             if self._revoked:
                 return
-            layouts, batches = [store.layout for store in pools()], list(_batches(self.places, pools()))
+            layouts, batches = [store.layout for store in pools()], list(_batches(self.refs, pools()))
         for batch in batches:
             layout, found = layouts[batch[0].group], 0
             data = np.empty((len(batch), layout.heads, layout.head_bytes), np.uint8)
-            while found < len(batch) and (entry := shelves.get(batch[found].key, layout.page_bytes)):
+            while found < len(batch) and (entry := host_cache.get(batch[found].key, layout.page_bytes)):
                 data[found] = np.frombuffer(entry[0], np.uint8).reshape(data.shape[1:])
                 self.tier = "storage" if entry[1] == "storage" else self.tier
                 found += 1
             with self._lock:
                 if self._revoked or not found:
                     return
-                pools()[batch[0].group].write([place.page for place in batch[:found]], data[:found])
-            self.landed += found
+                pools()[batch[0].group].write([ref.page for ref in batch[:found]], data[:found])
+            self.restored_pages += found
             if found < len(batch):
                 return
 
 
-def _batches(places: list[Place], stores: Sequence[KvStore]) -> Iterator[list[Place]]:
-    for group, run in groupby(places, lambda place: place.group):
+def _batches(refs: list[PageRef], stores: Sequence[KvStore]) -> Iterator[list[PageRef]]:
+    for group, run in groupby(refs, lambda ref: ref.group):
         alike, size = list(run), max(_BATCH_BYTES // stores[group].layout.page_bytes, 1)
         yield from (alike[start : start + size] for start in range(0, len(alike), size))

@@ -1,4 +1,4 @@
-"""A folder of bounded size, with one file for each page."""
+"""HiCache's file backend: a folder of bounded size, with one file for each KV page."""
 
 import logging
 import os
@@ -16,15 +16,15 @@ from headrace.features.hicache.file_format import HEADER_BYTES, header_of
 
 logger = logging.getLogger(__name__)
 
-_OURS: Final = re.compile(r"[0-9a-f]{64}\.kv(\.[0-9a-f]{8})?")  # no other file is counted or deleted
+_KV_FILE: Final = re.compile(r"[0-9a-f]{64}\.kv(\.[0-9a-f]{8})?")  # no other file is counted or deleted
 _BLOCK_BYTES: Final = 4096
-_REST_PER_SCAN: Final = 20  # times its duration
+_REST_PER_SCAN: Final = 20  # the pause between scans, as a multiple of a scan's duration
 
 
 class FileBackend:
-    """The least recently used file goes first. Other processes may add and delete files at any time.
+    """Evicts the least recently used file first. Other processes may add and delete files at any time.
 
-    One thread calls `keep`, and any may call the rest. Only the constructor raises.
+    Only one thread may call `keep`; any thread may call the other methods. Only the constructor raises.
     """
 
     def __init__(self, path: Path, capacity: int) -> None:
@@ -35,16 +35,16 @@ class FileBackend:
         self.nbytes = 0
         self._is_stale = self._has_warned = False
         self._scan_after = 0.0
-        self._changed_at = self._make()
+        self._changed_at = self._ensure_folder()
         self._scan()
         self._trim(0)
 
     def __contains__(self, key: bytes) -> bool:
-        """As far as this process knows. It does no I/O."""
+        """Checks this process's index, without I/O, so the answer may be stale."""
         return _name(key) in self._sizes
 
     def room_for(self, lengths: Iterable[int]) -> int:
-        """How many sets of pages of these lengths it holds."""
+        """Returns how many sets of pages fit, where a set has one page of each of these byte lengths."""
         return self._capacity // sum(_on_disk(HEADER_BYTES + length) for length in lengths)
 
     def get(self, key: bytes, length: int) -> bytes | None:
@@ -59,7 +59,7 @@ class FileBackend:
         return None
 
     def keep(self, key: bytes, page: bytes | None) -> None:
-        """Make it the most recently used entry."""
+        """Marks the entry as most recently used, or writes `page` if the entry is absent."""
         name = _name(key)
         if not self._touch(name) and page is not None:
             try:
@@ -89,7 +89,7 @@ class FileBackend:
     def _write(self, name: str, header: bytes, page: bytes) -> None:
         if (size := _on_disk(len(header) + len(page))) > self._capacity:
             return
-        self._is_stale |= self._make() != self._changed_at
+        self._is_stale |= self._ensure_folder() != self._changed_at
         if self._is_stale and time.monotonic() >= self._scan_after:
             self._scan()
         self._trim(size)
@@ -101,13 +101,13 @@ class FileBackend:
             unfinished.replace(self._path / name)
         finally:
             unfinished.unlink(missing_ok=True)
-            self._changed_at = self._make()
+            self._changed_at = self._ensure_folder()
         with self._lock:
             self.nbytes += size - self._sizes.pop(name, 0)
             self._sizes[name] = size
 
-    def _make(self) -> int:
-        """Returns when a file last came or went. KV gives away its text, so only the owner may read it."""
+    def _ensure_folder(self) -> int:
+        """Creates the folder if needed, and returns its mtime. KV reveals its text, so only the owner has access."""
         self._path.mkdir(0o700, parents=True, exist_ok=True)
         return self._path.stat().st_mtime_ns
 
@@ -116,7 +116,7 @@ class FileBackend:
         with os.scandir(self._path) as found:
             for file in found:
                 with suppress(FileNotFoundError):
-                    if _OURS.fullmatch(file.name) and file.is_file():
+                    if _KV_FILE.fullmatch(file.name) and file.is_file():
                         files.append((file.stat().st_mtime_ns, file.name, _on_disk(file.stat().st_size)))
         sizes = OrderedDict((name, size) for _, name, size in sorted(files))
         with self._lock:
@@ -147,5 +147,5 @@ def _on_disk(size: int) -> int:
 
 
 def _stamp(file: Path) -> None:
-    """A file system's own clock is too coarse to order a prompt's pages."""
+    """Sets the mtime explicitly, because a file system's own clock is too coarse to order a prompt's pages."""
     os.utime(file, ns=(now := time.time_ns(), now))

@@ -1,4 +1,4 @@
-"""The stored format: how a page of KV is named, and what its file holds."""
+"""HiCache's file format: how a KV page's key is derived, and what its file holds."""
 
 import struct
 import zlib
@@ -12,7 +12,7 @@ HEADER_BYTES: Final = _HEADER.size
 
 
 def scope_of(provenance: bytes, adapter: bytes, salts: tuple[str, ...]) -> bytes:
-    """All that a page's key depends on, besides its text and its layers."""
+    """Hashes everything that a page's key depends on, except its tokens and its layer group."""
     fields = [provenance, adapter, *(salt.encode(errors="surrogatepass") for salt in salts)]
     return sha256(b"".join([struct.pack("<I", VERSION), *(sha256(field).digest() for field in fields)])).digest()
 
@@ -22,5 +22,5 @@ def key_of(scope: bytes, group: int, digest: bytes) -> bytes:
 
 
 def header_of(key: bytes, page: bytes) -> bytes:
-    """The page follows it. A file is valid only if it begins with exactly this."""
+    """Returns the header that precedes the page in its file. A file is valid only if its header matches exactly."""
     return _HEADER.pack(_MAGIC, VERSION, key, len(page), zlib.crc32(page))

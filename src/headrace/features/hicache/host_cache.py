@@ -1,4 +1,4 @@
-"""Pages by key: in host memory, from where a thread copies them to the folder."""
+"""HiCache's host cache: KV pages by key in host memory, which a thread writes through to the file backend."""
 
 import threading
 from collections import OrderedDict
@@ -12,47 +12,48 @@ _CLOSING_SECONDS: Final = 20
 
 
 class HostCache:
-    """Any thread may call. Unless it `keeps` them, memory holds a page only until that is written."""
+    """A thread-safe LRU cache. With `keeps=False` it is only a write buffer, and drops each page once written."""
 
-    def __init__(self, capacity: int, folder: FileBackend | None = None, keeps: bool = True) -> None:
+    def __init__(self, capacity: int, file_backend: FileBackend | None = None, keeps: bool = True) -> None:
         self.capacity: Final = capacity
-        self._folder = folder
+        self._file_backend = file_backend
         self._keeps = keeps
         self._pages: OrderedDict[bytes, bytes] = OrderedDict()  # the least recently used first
         self._nbytes = 0
-        self._due: OrderedDict[bytes, None] = OrderedDict()  # for the folder to write, or to mark as used
+        # Keys for the file backend to write or mark as used.
+        self._write_queue: OrderedDict[bytes, None] = OrderedDict()
         self._changed = threading.Condition()
         self._closing = False
-        self._writer = threading.Thread(target=self._write, args=[folder], name="headrace-tiers", daemon=True)
-        if folder:
+        self._writer = threading.Thread(target=self._write, args=[file_backend], name="headrace-hicache", daemon=True)
+        if file_backend:
             self._writer.start()
 
     def __contains__(self, key: bytes) -> bool:
-        """It does no I/O, so `get` may yet find nothing."""
-        return key in self._pages or (self._folder is not None and key in self._folder)
+        """Does no I/O, so a later `get` may still miss."""
+        return key in self._pages or (self._file_backend is not None and key in self._file_backend)
 
     def room_for(self, lengths: Sequence[int]) -> int:
-        """How many sets of pages of these lengths the larger tier holds."""
+        """Returns how many sets of pages fit in the larger tier, where a set has one page of each byte length."""
         in_memory = self.capacity // sum(lengths) if self._keeps else 0
-        return max(in_memory, self._folder.room_for(lengths) if self._folder else 0)
+        return max(in_memory, self._file_backend.room_for(lengths) if self._file_backend else 0)
 
     def get(self, key: bytes, length: int) -> tuple[bytes, Tier] | None:
         if page := self._pages.get(key):
             return page, "host"
-        if not (page := self._folder.get(key, length) if self._folder else None):
+        if not (page := self._file_backend.get(key, length) if self._file_backend else None):
             return None
         if self._keeps:
             self.keep(key, page)
         return page, "storage"
 
     def keep(self, key: bytes, page: bytes | None = None) -> None:
-        """Make it the most recently used, in every tier. It never waits for the disk, so a slow one loses pages."""
+        """Stores or refreshes a page in every tier. Never waits for the disk, so a slow disk loses pages."""
         with self._changed:
             if page := self._remove(key) or page:
                 self._pages[key] = page
                 self._nbytes += len(page)
-            if self._folder:
-                self._due[key] = None
+            if self._file_backend:
+                self._write_queue[key] = None
                 self._changed.notify()
             while self._nbytes > self.capacity:
                 self._remove(next(iter(self._pages)))
@@ -61,31 +62,31 @@ class HostCache:
         for key in keys:
             with self._changed:
                 self._remove(key)
-            if self._folder:
-                self._folder.discard(key)
+            if self._file_backend:
+                self._file_backend.discard(key)
 
     def close(self) -> None:
         """Waits for the pages that are still to be written."""
         with self._changed:
             self._closing = True
             self._changed.notify()
-        if self._folder:
+        if self._file_backend:
             self._writer.join(_CLOSING_SECONDS)
 
     def _remove(self, key: bytes) -> bytes:
-        self._due.pop(key, None)
+        self._write_queue.pop(key, None)
         page = self._pages.pop(key, b"")
         self._nbytes -= len(page)
         return page
 
-    def _write(self, folder: FileBackend) -> None:
+    def _write(self, file_backend: FileBackend) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._due or self._closing)
-                if not self._due:
+                self._changed.wait_for(lambda: self._write_queue or self._closing)
+                if not self._write_queue:
                     return
-                key, _ = self._due.popitem(last=False)
-            folder.keep(key, self._pages.get(key))
+                key, _ = self._write_queue.popitem(last=False)
+            file_backend.keep(key, self._pages.get(key))
             with self._changed:
-                if not self._keeps and key not in self._due:
+                if not self._keeps and key not in self._write_queue:
                     self._remove(key)

@@ -1,4 +1,4 @@
-"""From launch arguments to the tiers."""
+"""Builds HiCache from the launch arguments."""
 
 import logging
 import os
@@ -21,11 +21,11 @@ logger = logging.getLogger(__name__)
 
 FOLDER_VARIABLE: Final = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"
 _GPU_RATIO: Final = 2.0
-_BUFFER_BYTES: Final = 256 << 20  # of pages on their way to the folder
+_BUFFER_BYTES: Final = 256 << 20  # for pages on their way to the file backend
 
 
 def open_folder(args: ServerArgs) -> FileBackend | None:
-    """Before the weights are read, so that a bad launch fails quickly."""
+    """Opens the file backend, if any. Called before the weights are loaded, so that a bad launch fails quickly."""
     if not args.enable_hierarchical_cache:
         return None
     if args.disable_radix_cache:
@@ -35,32 +35,33 @@ def open_folder(args: ServerArgs) -> FileBackend | None:
     default = os.environ.get(FOLDER_VARIABLE) or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace", "kv")
     path = args.hicache_storage_dir or default
     try:
-        folder = FileBackend(Path(path).expanduser().absolute(), args.hicache_storage_size)
+        file_backend = FileBackend(Path(path).expanduser().absolute(), args.hicache_storage_size)
     except (OSError, ValueError, RuntimeError) as error:
         raise LaunchError(f"KV cannot be kept in {str(path)!r}: {error}; give another --hicache-storage-dir") from error
-    logger.info("KV in %s: %s of %s", path, format_bytes(folder.nbytes), format_bytes(args.hicache_storage_size))
-    return folder
+    logger.info("KV in %s: %s of %s", path, format_bytes(file_backend.nbytes), format_bytes(args.hicache_storage_size))
+    return file_backend
 
 
 def tiers_of(
-    args: ServerArgs, model: LoadedModel, folder: FileBackend | None, start: Start, scheduler: Scheduler
+    args: ServerArgs, model: LoadedModel, file_backend: FileBackend | None, start: Start, scheduler: Scheduler
 ) -> HiCache | None:
     if not args.enable_hierarchical_cache:
         return None
     chunk = pages_for(model.info.limits.chunked_prefill_size) * sum(pool.layout.page_bytes for pool in model.pools)
     if capacity := _host_bytes(args, model):
-        shelves = HostCache(max(capacity, 2 * chunk) if folder else capacity, folder)  # all pages pass through it
-        logger.info("KV in host memory: up to %s", format_bytes(shelves.capacity))
-    elif folder:
-        shelves = HostCache(max(_BUFFER_BYTES, 2 * chunk), folder, keeps=False)
+        # Every page passes through it.
+        host_cache = HostCache(max(capacity, 2 * chunk) if file_backend else capacity, file_backend)
+        logger.info("KV in host memory: up to %s", format_bytes(host_cache.capacity))
+    elif file_backend:
+        host_cache = HostCache(max(_BUFFER_BYTES, 2 * chunk), file_backend, keeps=False)
     else:
         raise LaunchError("--enable-hierarchical-cache has nowhere to keep KV; raise --hicache-storage-size")
     source = CacheSource(lambda: model.pools, model.provenance.digest, model.provenance.adapter)
-    return HiCache(source, shelves, start, scheduler)
+    return HiCache(source, host_cache, start, scheduler)
 
 
 def _host_bytes(args: ServerArgs, model: LoadedModel) -> int:
-    """A CPU's pool is in host memory already, so it gets more only by asking."""
+    """Returns the host cache's size. A CPU's KV pool is already in host memory, so there the default is 0."""
     room = available_memory() // args.dp_size
     if not args.hicache_size and args.hicache_ratio is None:
         return min(int(_GPU_RATIO * model.info.kv_bytes), room // 2) if model.info.device == "cuda" else 0

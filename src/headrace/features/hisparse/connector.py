@@ -1,4 +1,4 @@
-"""Takes each computed prompt through the staging list, and tells the steps who decodes from a buffer."""
+"""HiSparse's KV connector: stages each computed prompt to the host pool, and marks which requests use a buffer."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,7 +24,7 @@ class HiSparse(Plugin):
         assert isinstance(scheduler.memory, HostOffloadManager)
         self._pools = pools
         self._start = start
-        self._memory = scheduler.memory
+        self._kv_cache = scheduler.memory
         self._totals = scheduler.meter.totals
         self._staging = scheduler.lists[ListKind.HISPARSE_STAGING]
         self._decoding = scheduler.lists.decoding
@@ -48,7 +48,7 @@ class HiSparse(Plugin):
                 self._staged(req, offload.error)
 
     def planned(self, plan: StepPlan, serials: list[int]) -> None:
-        """A plan begins with its decoders."""
+        """Records how many requests decode from a device buffer. Decoding requests come first in a plan."""
         plan.buffered = sum(self._decoding.get(serial) is not None for serial in serials)
 
     def committing(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
@@ -59,5 +59,5 @@ class HiSparse(Plugin):
             self._staging.abort_one(req, Aborted(f"Copying its KV to the host pool failed: {error!r}", 500))
             return
         allocation_of(req).copies.clear()
-        self._memory.shrink_to_buffer(req)
+        self._kv_cache.shrink_to_buffer(req)
         move([req], self._staging, self._decoding)

@@ -1,4 +1,4 @@
-"""From launch arguments to the two pools. Whatever can be refused is refused before the weights are read."""
+"""Builds HiSparse and its two pools from the launch arguments, which are validated before the weights are loaded."""
 
 import logging
 from typing import Annotated, Final
@@ -26,10 +26,10 @@ from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-_BUFFER_PER_CHOICE: Final = 2
+_BUFFER_PER_TOP_K: Final = 2
 
 
-class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+class HiSparseConfig(Struct, frozen=True, forbid_unknown_fields=True):
     """`--hisparse-config`, under SGLang's names."""
 
     top_k: int | None = None
@@ -39,21 +39,21 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def check_hisparse(args: ServerArgs) -> None:
-    """What the flags alone rule out."""
+    """Raises `LaunchError` for flags that cannot be combined with HiSparse."""
     if not args.enable_hisparse:
         if args.hisparse_config:
             logger.warning("--hisparse-config has no effect without --enable-hisparse")
         return
     _settings(args)
-    clashes = {
+    conflicts = {
         "--tp-size": args.tp_size > 1,
         "--disaggregation-mode": args.disaggregation_mode != "null",
         "--speculative-algorithm": args.speculative_algorithm,
         "--enable-hierarchical-cache": args.enable_hierarchical_cache,
         "the cuda backend": resolve_device(args) == "cuda",
     }
-    if clash := next(filter(clashes.get, clashes), None):
-        raise LaunchError(f"--enable-hisparse does not go with {clash}")
+    if conflict := next(filter(conflicts.get, conflicts), None):
+        raise LaunchError(f"--enable-hisparse does not go with {conflict}")
 
 
 def loader_for(args: ServerArgs, usual: Load) -> Load:
@@ -69,7 +69,7 @@ def hisparse_of(model: LoadedModel, start: Start, scheduler: Scheduler) -> HiSpa
 
 
 def load_with_host_pool(args: ServerArgs, backend: Backend | None, beside: Footprint) -> LoadedModel:
-    """The pool that is sized as usual becomes the device's, and leaves room for the host's beside it."""
+    """Loads the model. The usual KV pool becomes the device pool, sized to leave memory for the host pool."""
     settings, config = _settings(args), open_checkpoint(args).config
     kv = config.architecture.kv
     if kv.indexer is None:
@@ -78,12 +78,14 @@ def load_with_host_pool(args: ServerArgs, backend: Backend | None, beside: Footp
         raise LaunchError("--enable-hisparse is for models that write text, and this is an embedding model")
     ratio, buffer = settings.host_to_device_ratio, _buffer(settings, kv.indexer.chosen)
     more = int(ratio * kv.bytes_per_token) - kv.index_bytes_per_token
-    model = load_model(args, backend, replace(beside, kv_per_token=beside.kv_per_token + more), _Split(ratio, buffer))
+    model = load_model(
+        args, backend, replace(beside, kv_per_token=beside.kv_per_token + more), _PoolSplit(ratio, buffer)
+    )
     _log(model.info.limits, kv)
     return model
 
 
-class _Split(ShardSpec):
+class _PoolSplit(ShardSpec):
     def __init__(self, ratio: float, buffer: int) -> None:
         self._ratio = ratio
         self._buffer = buffer
@@ -94,17 +96,17 @@ class _Split(ShardSpec):
         return replace(limits, max_total_tokens=host, max_device_tokens=device, device_buffer=self._buffer)
 
 
-def _settings(args: ServerArgs) -> Settings:
+def _settings(args: ServerArgs) -> HiSparseConfig:
     try:
-        return msgspec.convert(args.hisparse_config, Settings, strict=False)
+        return msgspec.convert(args.hisparse_config, HiSparseConfig, strict=False)
     except msgspec.ValidationError as error:
         raise LaunchError(f"--hisparse-config: {error}") from None
 
 
-def _buffer(settings: Settings, chosen: int) -> int:
+def _buffer(settings: HiSparseConfig, chosen: int) -> int:
     if settings.top_k not in (None, chosen):
         raise LaunchError(f"--hisparse-config: top_k is {settings.top_k}, but the model's index_topk is {chosen}")
-    buffer = settings.device_buffer_size or _BUFFER_PER_CHOICE * chosen
+    buffer = settings.device_buffer_size or _BUFFER_PER_TOP_K * chosen
     if buffer < chosen:
         raise LaunchError(
             f"--hisparse-config: device_buffer_size {buffer} is less than the model's index_topk {chosen}"

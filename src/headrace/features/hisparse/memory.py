@@ -1,4 +1,4 @@
-"""Memory in two pools. A lease's own pages are in the host pool, and number its index keys too."""
+"""HiSparse's KV cache manager. An allocation's `pages` are in the host pool, and also address its indexer keys."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -17,9 +17,9 @@ def device_pages(allocation: KvAllocation) -> list[int]:
 
 
 class HostOffloadManager(KvCacheManager):
-    """A request is admitted with all the device pages that it will need, so only the host pool can run out under it.
+    """A request gets all of its device pages at admission, so only the host pool can run out while it decodes.
 
-    Nothing is shared or pinned: a prompt is computed on the device, where no earlier request's KV is left.
+    No KV is shared or pinned, because prefill runs on the device, which keeps no earlier request's KV.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
@@ -43,7 +43,7 @@ class HostOffloadManager(KvCacheManager):
         )
 
     def shrink_to_buffer(self, req: Request) -> None:
-        """The host pool has all of its KV."""
+        """Frees the device pages beyond the request's buffer. Called once the host pool has all of its KV."""
         self._keep(allocation_of(req), self._buffer_pages(req))
         self.releases += 1
 
@@ -65,7 +65,7 @@ class HostOffloadManager(KvCacheManager):
         del device_pages(allocation)[pages:]
 
     def _buffer_pages(self, req: Request) -> int:
-        """An answer's last token is never stored."""
+        """Returns the buffer's size in pages. The last output token needs no KV slot."""
         return pages_for(min(self._buffer, req.max_length - 1))
 
     def _prefill_pages(self, req: Request) -> int:

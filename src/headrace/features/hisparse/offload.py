@@ -10,11 +10,11 @@ from headrace.core.step import PAGE_TOKENS, pages_for
 
 logger = logging.getLogger(__name__)
 
-_BATCH_BYTES: Final = 8 << 20  # a revocation waits for one
+_BATCH_BYTES: Final = 8 << 20  # `revoke` waits for one batch
 
 
 class Offload:
-    """A `Copy` that runs beside the steps."""
+    """A `KvCopy` that runs on its own thread while steps continue."""
 
     def __init__(self, host_pages: Sequence[int], device_pages: Sequence[int], tokens: int) -> None:
         self.done = False
@@ -39,7 +39,7 @@ class Offload:
         wake()
 
     def revoke(self) -> None:
-        self._revoked = True  # first, or the copy could take the lock again and again
+        self._revoked = True  # set before taking the lock, which the copy could otherwise keep retaking
         with self._lock:
             pass
 

@@ -1,1 +1,1 @@
-"""Loads and unloads PEFT adapters."""
+"""Loads and unloads LoRA adapters in PEFT's format."""

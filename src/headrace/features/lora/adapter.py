@@ -17,18 +17,20 @@ from headrace.models.loading.parameters import Held, MatrixParameter
 _WRAPPER: Final = "base_model.model."  # what peft puts before a module's name
 # What a model's own `state_dict()` adds to a name: torch.compile's wrapper, and the adapter's name.
 _INFIX: Final = re.compile(r"_orig_mod\.|(?<=\.lora_[AB]\.)[^.]+\.(?=weight$)")
-# Before the modules of a model with a head. Its adapter fits one without, too, and one that is nested otherwise.
+# Prefixes of module names in a model with a head. An adapter also fits the model without one, or nested differently.
 _ROOTS: Final = ("model.language_model.", "model.text_model.", "language_model.model.", "model.", "bert.")
 _VOCABULARY: Final = ("embed_tokens", "lm_head", "word_embeddings", "position_embeddings", "token_type_embeddings")
 _CLASSIFIER: Final = ("pooler.dense", "classifier")
 _UNADAPTABLE: Final = re.compile(r"\.(experts|gate|router|kv_b_proj|vision_tower|vision_model|visual)\.")
-_LARGEST: Final = float(np.finfo(np.float32).max)
+_FLOAT32_MAX: Final = float(np.finfo(np.float32).max)
 
 
-def linear_modules(held: Mapping[str, Held]) -> dict[str, MatrixParameter]:
-    """Those that an adapter may change, by their names below the root."""
+def linear_modules(params: Mapping[str, Held]) -> dict[str, MatrixParameter]:
+    """Returns the modules that an adapter may target, keyed by their names without the root prefix."""
     modules = {
-        _bare(name).removesuffix(".weight"): each for name, each in held.items() if isinstance(each, MatrixParameter)
+        _without_root(name).removesuffix(".weight"): each
+        for name, each in params.items()
+        if isinstance(each, MatrixParameter)
     }
     return {
         name: each for name, each in modules.items() if each.adaptable and not name.endswith(_VOCABULARY + _CLASSIFIER)
@@ -36,24 +38,24 @@ def linear_modules(held: Mapping[str, Held]) -> dict[str, MatrixParameter]:
 
 
 class Adapter:
-    """Names, ranks and shapes are checked at once, and values as they are read."""
+    """A LoRA adapter on disk. The constructor checks names, ranks and shapes, and `read` checks the values."""
 
-    def __init__(self, path: str, held: Mapping[str, Held], architecture: Architecture, max_rank: int) -> None:
+    def __init__(self, path: str, params: Mapping[str, Held], architecture: Architecture, max_rank: int) -> None:
         self._path = path
         self._config, self._tensors = open_adapter(path)
         shapes = self._tensors.shapes()
-        self._spellings = _by_pefts_names(path, shapes)
-        saved = {name: shapes[spelling] for name, spelling in self._spellings.items()}
-        # What the model passes over, such as a tower that it never runs, may be adapted at no cost.
+        self._saved_names = _by_peft_name(path, shapes)
+        saved = {name: shapes[saved_name] for name, saved_name in self._saved_names.items()}
+        # Ignore adapter tensors for modules that the model never loads, such as an unused vision encoder.
         saved = {
             name: shape for name, shape in saved.items() if architecture.pieces(name.removeprefix(_WRAPPER), shape)
         }
-        if not any(name.endswith("pooler.dense.weight") for name in held):  # an embedding never goes through it
+        if not any(name.endswith("pooler.dense.weight") for name in params):  # embeddings do not use the pooler
             saved = {name: shape for name, shape in saved.items() if "pooler.dense." not in name}
         self._root = next((root for root in _ROOTS for name in saved if name.startswith(_WRAPPER + root)), "")
         self._shapes: dict[str, tuple[int, int]] = {}
-        self._homes = {module: _home(module, architecture) for module in linear_modules(held)}
-        for module, (outputs, inputs) in self._base_shapes(held).items():
+        self._hf_modules = {module: _hf_module(module, architecture) for module in linear_modules(params)}
+        for module, (outputs, inputs) in self._base_shapes(params).items():
             if self._config.targets(self._root + module):
                 rank = self._config.rank(self._root + module)
                 if rank > max_rank:
@@ -63,24 +65,25 @@ class Adapter:
 
     @property
     def nbytes(self) -> int:
-        """At most, in a backend."""
+        """An upper bound on the adapter's size in a backend."""
         return sum(map(math.prod, self._shapes.values())) * FLOAT32.itemsize
 
-    def read(self, own: str) -> LoraWeights | None:
-        module, rows = self._homes[own]
+    def read(self, our_module: str) -> LoraWeights | None:
+        """Returns the LoRA weights for one of our linear modules, or None if the adapter does not target it."""
+        module, rows = self._hf_modules[our_module]
         down, up = self._names(module)
         if down not in self._shapes:
             return None
         scale = self._config.scale(self._root + module)
-        if not abs(scale) <= _LARGEST:
+        if not abs(scale) <= _FLOAT32_MAX:
             raise AdapterError(f"{self._path}: lora_alpha or alpha_pattern gives {module} the scale {scale}")
         return LoraWeights(self._values(down), self._values(up)[rows], scale)
 
-    def _base_shapes(self, held: Mapping[str, Held]) -> dict[str, tuple[int, int]]:
-        """Of the modules that transformers has."""
+    def _base_shapes(self, params: Mapping[str, Held]) -> dict[str, tuple[int, int]]:
+        """Returns (outputs, inputs) for each module as Transformers names and fuses it."""
         shapes: dict[str, tuple[int, int]] = {}
-        for own, matrix in linear_modules(held).items():
-            module, _ = self._homes[own]
+        for our_module, matrix in linear_modules(params).items():
+            module, _ = self._hf_modules[our_module]
             shapes[module] = shapes.get(module, (0, 0))[0] + matrix.shape[0], matrix.shape[1]
         return shapes
 
@@ -88,7 +91,7 @@ class Adapter:
         return f"{_WRAPPER}{self._root}{module}.lora_A.weight", f"{_WRAPPER}{self._root}{module}.lora_B.weight"
 
     def _check(self, saved: Mapping[str, tuple[int, ...]]) -> None:
-        for name in sorted(self._spellings[extra] for extra in saved.keys() - self._shapes.keys()):
+        for name in sorted(self._saved_names[extra] for extra in saved.keys() - self._shapes.keys()):
             if name.endswith(tuple(f"{module}.weight" for module in _VOCABULARY)):
                 raise AdapterError(
                     f"{self._path} holds a whole copy of {name}, which an adapter cannot replace; "
@@ -106,34 +109,34 @@ class Adapter:
                 raise AdapterError(f"{self._path} has no tensor {name}, although target_modules selects that module")
             if saved[name] != shape:
                 raise AdapterError(
-                    f"{self._path}: {self._spellings[name]} has shape {list(saved[name])}, but this model and the rank "
-                    f"in adapter_config.json call for {list(shape)}; was it trained on another base model?"
+                    f"{self._path}: {self._saved_names[name]} has shape {list(saved[name])}, but this model and the "
+                    f"rank in adapter_config.json call for {list(shape)}; was it trained on another base model?"
                 )
 
     def _values(self, name: str) -> HostArray:
-        values = self._tensors.read(self._spellings[name], self._shapes[name])
+        values = self._tensors.read(self._saved_names[name], self._shapes[name])
         if not np.isfinite(widen(values)).all():
-            raise AdapterError(f"{self._path}: {self._spellings[name]} holds values that are not finite")
+            raise AdapterError(f"{self._path}: {self._saved_names[name]} holds values that are not finite")
         return values
 
 
-def _by_pefts_names(path: str, spellings: Iterable[str]) -> dict[str, str]:
-    """Transformers and trainers that save tensors themselves spell them otherwise than `PeftModel` does."""
+def _by_peft_name(path: str, saved_names: Iterable[str]) -> dict[str, str]:
+    """Maps the name that `PeftModel` gives each tensor to its saved name, which some trainers write otherwise."""
     found: dict[str, str] = {}
-    for spelling in spellings:
-        other = found.setdefault(_WRAPPER + _INFIX.sub("", spelling).removeprefix(_WRAPPER), spelling)
-        if other != spelling:
-            raise AdapterError(f"{path} holds both {other} and {spelling}; save each adapter in a folder of its own")
+    for saved_name in saved_names:
+        other = found.setdefault(_WRAPPER + _INFIX.sub("", saved_name).removeprefix(_WRAPPER), saved_name)
+        if other != saved_name:
+            raise AdapterError(f"{path} holds both {other} and {saved_name}; save each adapter in a folder of its own")
     return found
 
 
-def _home(module: str, architecture: Architecture) -> tuple[str, slice]:
-    """The module of transformers' that holds one of ours, and in which rows."""
+def _hf_module(module: str, architecture: Architecture) -> tuple[str, slice]:
+    """Returns the Transformers module that contains one of our modules, and the rows that ours takes in it."""
     parent, _, last = module.rpartition(".")
-    fused = ((f"{parent}.{home}", parts[last]) for home, parts in architecture.fused.items() if last in parts)
-    home, rows = next(fused, (module, slice(None)))
-    return architecture.published_name(home), rows
+    fused = ((f"{parent}.{hf_module}", parts[last]) for hf_module, parts in architecture.fused.items() if last in parts)
+    hf_module, rows = next(fused, (module, slice(None)))
+    return architecture.published_name(hf_module), rows
 
 
-def _bare(name: str) -> str:
+def _without_root(name: str) -> str:
     return next((name.removeprefix(root) for root in _ROOTS if name.startswith(root)), name)

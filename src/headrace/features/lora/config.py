@@ -70,19 +70,19 @@ class AdapterConfig(Struct, frozen=True, kw_only=True, dict=True):
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def _selects(self, option: str, module: str) -> bool:
-        """One string is a regex for the whole name. A list holds the ends of names."""
-        choice = getattr(self, option)
-        if isinstance(choice, str):
+        """Whether the option matches the module. A string is a regex for the whole name, and a list holds suffixes."""
+        selector = getattr(self, option)
+        if isinstance(selector, str):
             with _as_regex(option):
-                return len(module) in self._pattern(choice).ends(module, [0])
-        return any(f".{module}".endswith(f".{end}") for end in choice)
+                return len(module) in self._pattern(selector).ends(module, [0])
+        return any(f".{module}".endswith(f".{end}") for end in selector)
 
     def _in_layers(self, module: str) -> bool:
         layers = self.layers_to_transform
         return layers == () or self._layer_of(module) in ((layers,) if isinstance(layers, int) else layers)
 
     def _layer_of(self, module: str) -> int | None:
-        """The first number that follows the name of a list of layers."""
+        """Returns the module's layer index: the first number after the name of a list of layers."""
         if not self.layers_pattern:
             found = _LAYER.search(module, module.find(".") + 1)
             return int(found[1]) if found else None
@@ -95,20 +95,20 @@ class AdapterConfig(Struct, frozen=True, kw_only=True, dict=True):
         return None
 
     def _look_up(self, patterns: Mapping[str, T], module: str, default: T) -> T:
-        """The first key that matches the end of the name decides."""
+        """Returns the value of the first key that matches a suffix of the name, or `default`."""
         starts = _component_starts(module)
         values = (value for key, value in patterns.items() if len(module) in self._pattern(key).ends(module, starts))
         return next(values, default)
 
     @cached_property
     def _pattern(self) -> Callable[[str], Pattern]:
-        """Each regex meets every module, so it is parsed only once."""
+        """Returns a caching `Pattern` constructor, because every regex is matched against every module."""
         return cache(Pattern)
 
 
 def read_adapter_config(path: Path) -> AdapterConfig:
     fields = without_nulls(read_object(path))
-    # The type goes first, because it explains whatever else is unknown.
+    # Check `peft_type` first, because a wrong type explains any other unknown option.
     for option, value in ({"peft_type": fields.get("peft_type")} | fields).items():
         if not _is_supported(option, value):
             raise AdapterError(f"{path}: {option}={value!r:.80} is not supported; {_advice(option)}")

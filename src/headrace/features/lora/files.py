@@ -13,17 +13,17 @@ _WEIGHTS: Final = "adapter_model.safetensors"
 
 
 def open_adapter(name: str) -> tuple[AdapterConfig, Safetensors]:
-    """An unsupported option is refused before the weights are downloaded."""
+    """Opens an adapter's config and weights. The config is validated before the weights are downloaded."""
     if os.path.isfile(os.path.expanduser(name)):  # noqa: PTH111, PTH113 (pathlib raises on an unusable name)
         raise AdapterError(f"{name} is a file; give the folder that holds {_CONFIG} and {_WEIGHTS}")
     source = locate(name, None, lambda _: [_CONFIG, _WEIGHTS])
-    config = read_adapter_config(_fetch(source, _CONFIG, _where_else(source.folder)))
+    config = read_adapter_config(_fetch(source, _CONFIG, _missing_config_advice(source.folder)))
     _fetch(source, _WEIGHTS, "an adapter_model.bin is never read, so save it again with safe_serialization=True")
     return config, Safetensors(source.folder, [_WEIGHTS])
 
 
-def _where_else(folder: Path) -> str:
-    """A named adapter, like a trainer's checkpoint, is saved one level down."""
+def _missing_config_advice(folder: Path) -> str:
+    """Returns advice for a folder with no config. Named adapters and trainers' checkpoints are one level down."""
     inner = sorted(path.parent.name for path in folder.glob(f"*/{_CONFIG}"))
     if inner:
         return f"give one of the folders inside it, such as {', '.join(inner[:3])}"

@@ -1,7 +1,11 @@
-"""Matches the regexes of an adapter's config against module names, in time linear in the regex.
+"""Matches the regexes of an adapter's config against module names, in bounded time.
 
-Python's `re` backtracks while it holds the GIL, and RE2 lacks the lookaheads that peft's users write. So Python parses
-the regex, and each part is then tried at most once at each position of the name.
+The regex is parsed into a tree, and each node is tried at most once at each position of the name.
+
+Parsing uses the private `re._parser` and `re._compiler`, because no public interface serves. `re` itself backtracks
+while it holds the GIL, and has no time limit. RE2 rejects the lookarounds that PEFT configs use, such as
+`(?!.*vision).*_proj`, and exposes no parse tree from which to split them out. The tests compare this module with
+`re.fullmatch` on random regexes, so they catch a Python release that changes the private modules.
 """
 
 import re
@@ -11,9 +15,9 @@ from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any, Final
 
 MAX_CHARS: Final = 20_000
-MAX_STEPS: Final = 200_000  # for one name; the regexes that people write take a few thousand
+MAX_STEPS: Final = 200_000  # for one name; real configs take a few thousand
 
-_PLAIN: Final = frozenset(("LITERAL", "NOT_LITERAL", "ANY", "IN", "AT", "FAILURE"))  # these match in one way or none
+_PLAIN: Final = frozenset(("LITERAL", "NOT_LITERAL", "ANY", "IN", "AT", "FAILURE"))  # these never backtrack
 _REFUSED: Final = {
     "GROUPREF": "a backreference",
     "GROUPREF_EXISTS": "a conditional group",
@@ -24,18 +28,20 @@ _REFUSED: Final = {
 
 class Pattern:
     def __init__(self, source: str) -> None:
-        """Raises `re.error`."""
+        """Raises `re.error` if the regex is invalid, too long or unsupported."""
         if len(source) > MAX_CHARS:
             raise re.error(f"it has {len(source):,} characters, and the limit is {MAX_CHARS:,}")
         parsed = _parser.parse(source)
         self._root = _sequence(parsed, parsed.state.flags)
 
     def ends(self, name: str, starts: Iterable[int]) -> set[int]:
-        """Every position at which a match from one of the `starts` can end. Raises `re.error`."""
+        """Returns every position at which a match from one of `starts` can end. Raises `re.error` past `MAX_STEPS`."""
         return _Subject(name).advance(self._root, starts)
 
 
 class _Subject:
+    """The text being matched, with the memoized results and the step count."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self._known: dict[tuple[_Part, int], set[int]] = {}
@@ -90,16 +96,16 @@ class _Alternation(_Part):
 
 
 class _Repeat(_Part):
-    def __init__(self, part: _Part, least: int, most: int) -> None:
-        self._part, self._least, self._most = part, least, most
+    def __init__(self, part: _Part, min_count: int, max_count: int) -> None:
+        self._part, self._min_count, self._max_count = part, min_count, max_count
 
     def ends(self, subject: _Subject, start: int) -> set[int]:
-        rounds = len(subject.text) + 1  # any further ones could only match nothing
+        rounds = len(subject.text) + 1  # further repetitions could match only the empty string
         newest = {start}
-        for _ in range(min(self._least, rounds)):
+        for _ in range(min(self._min_count, rounds)):
             newest = subject.advance(self._part, newest)
         reached = set(newest)
-        for _ in range(self._most - self._least):
+        for _ in range(self._max_count - self._min_count):
             if not (newest := subject.advance(self._part, newest) - reached):
                 break
             reached |= newest
@@ -134,8 +140,8 @@ def _part(op: str, value: Any, flags: int) -> _Part:
             _, added, removed, body = value
             return _sequence(body, _compiler._combine_flags(flags, added, removed))
         case "MAX_REPEAT" | "MIN_REPEAT":
-            least, most, body = value
-            return _Repeat(_sequence(body, flags), least, most)
+            min_count, max_count, body = value
+            return _Repeat(_sequence(body, flags), min_count, max_count)
         case "ASSERT" | "ASSERT_NOT":
             direction, body = value
             return _Lookaround(_sequence(body, flags), direction < 0, op == "ASSERT_NOT")

@@ -17,7 +17,10 @@ logger = logging.getLogger(__name__)
 
 
 class AdapterSlots:
-    """`Procedures`. Each one sets its slot in every matrix, so nothing of an earlier adapter can stay behind."""
+    """Control tasks that load and unload adapters.
+
+    Each sets its slot in every matrix, so nothing of an earlier adapter remains.
+    """
 
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
@@ -31,9 +34,9 @@ class AdapterSlots:
         return None
 
     def _load(self, slot: int, path: str) -> ControlTask:
-        held, max_rank = self._model.weights.held, self._model.info.limits.max_adapter_rank
-        adapter = yield from offload(lambda: Adapter(path, held, self._model.config.architecture, max_rank))
-        yield Until.ALONE  # only now, so that a download holds up no weight update
+        params, max_rank = self._model.weights.held, self._model.info.limits.max_adapter_rank
+        adapter = yield from offload(lambda: Adapter(path, params, self._model.config.architecture, max_rank))
+        yield Until.ALONE  # after the download, so that the download delays no weight update
         try:
             if adapter.nbytes > (yield from offload(self._model.spare_memory)):
                 raise MemoryError
@@ -60,11 +63,11 @@ class AdapterSlots:
     def _prepare(self, slot: int, read: Callable[[str], LoraWeights | None]) -> list[WeightChange]:
         weights = self._model.weights
         modules: dict[int, tuple[MatrixParameter, list[str]]] = {}  # by identity, since a handle need not be hashable
-        for name, held in linear_modules(weights.held).items():
-            modules.setdefault(id(held.matrix), (held, [""] * held.parts))[1][held.part] = name
+        for name, param in linear_modules(weights.held).items():
+            modules.setdefault(id(param.matrix), (param, [""] * param.parts))[1][param.part] = name
         changes = []
-        for held, names in modules.values():
+        for param, names in modules.values():
             parts = list(map(read, names))
-            changes.append(held.adaptation(self._model.ops, slot, parts))
+            changes.append(param.adaptation(self._model.ops, slot, parts))
             changes.append(self._model.provenance.adaptation(slot, names, parts))
         return changes

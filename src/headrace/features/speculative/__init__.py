@@ -1,1 +1,1 @@
-"""Guesses the next tokens, so that one step can give a request several. It never changes which."""
+"""Speculative decoding: a step verifies draft tokens, and so can yield several tokens. The output never changes."""

@@ -1,4 +1,4 @@
-"""From launch arguments to a runner that speculates. Whatever can be refused is refused before weights are read."""
+"""Sets up speculative decoding from the launch arguments, which are validated before the weights are loaded."""
 
 import logging
 import time
@@ -24,21 +24,21 @@ from headrace.text.tokenizer import load_tokenizer
 logger = logging.getLogger(__name__)
 
 _DEFAULT_VERIFIED_TOKENS: Final = 16
-_MOST_VERIFIED_TOKENS: Final = 64  # more would gain nothing, and the pages lent for them would evict cached ones
-# About where a step's arithmetic begins to outlast reading the weights. Only a first guess.
+_MAX_VERIFIED_TOKENS: Final = 64  # more would gain nothing, and their pages would evict cached ones
+# The token count at which a step becomes compute-bound. Only an initial estimate.
 _KNEES: Final = {"cpu": 6.0, "cuda": 128.0}
 _GPU_GRAPH_BYTES: Final = 1 << 30  # for a second model's graphs and buffers
 _COMPARED_EVERY: Final = 16  # tokens; two vocabularies that differ do so all over
 
 
 def max_draft_tokens(args: ServerArgs) -> int:
-    """As in SGLang, the flag also counts the token that a step starts from."""
-    verified = min(args.speculative_num_draft_tokens or _DEFAULT_VERIFIED_TOKENS, _MOST_VERIFIED_TOKENS)
+    """Returns the draft tokens per request and step. As in SGLang, the flag also counts the step's input token."""
+    verified = min(args.speculative_num_draft_tokens or _DEFAULT_VERIFIED_TOKENS, _MAX_VERIFIED_TOKENS)
     return verified - 1 if args.speculative_algorithm else 0
 
 
 def load_models(args: ServerArgs, backend: Backend | None = None, load: Load = load_model) -> list[LoadedModel]:
-    """The served model, which `load` loads, then its draft model if it has one."""
+    """Returns the target model, which `load` loads, followed by the draft model if there is one."""
     if (args.speculative_algorithm == "STANDALONE") != bool(args.speculative_draft_model_path):
         raise LaunchError("--speculative-algorithm STANDALONE and --speculative-draft-model-path need each other")
     if args.speculative_algorithm and open_checkpoint(args).config.embedding:
@@ -71,7 +71,7 @@ def load_models(args: ServerArgs, backend: Backend | None = None, load: Load = l
 
 
 def speculating(args: ServerArgs, runner: StepRunner, models: Sequence[LoadedModel]) -> StepRunner:
-    """`runner` runs the served model."""
+    """Wraps the target model's runner in a `Speculator`, if speculative decoding is on."""
     if not max_draft_tokens(args):
         return runner
     return Speculator(runner, _drafter(*models), StepCosts(_KNEES[models[0].info.device]), time.perf_counter)
@@ -80,15 +80,16 @@ def speculating(args: ServerArgs, runner: StepRunner, models: Sequence[LoadedMod
 def _drafter(model: LoadedModel, draft: LoadedModel | None = None) -> Drafter:
     if draft is None:
         return NgramDrafter()
-    served, own = model.info.model, draft.info.model
-    share = Share(own.weight_bytes / served.weight_bytes)
-    return ModelDrafter(draft, draft.info.limits, min(served.vocab_size, own.vocab_size), share, time.perf_counter)
+    target, own = model.info.model, draft.info.model
+    cost_ratio = Share(own.weight_bytes / target.weight_bytes)
+    return ModelDrafter(draft, draft.info.limits, min(target.vocab_size, own.vocab_size), cost_ratio, time.perf_counter)
 
 
 def _check_draft(args: ServerArgs, draft: ServerArgs) -> int:
-    """Returns its context length."""
+    """Checks that the draft model suits the target model, and returns the draft model's context length."""
     config = open_checkpoint(draft).config
-    if open_checkpoint(args).config.architecture.answer_window:  # a draft model keeps whole texts in the same pages
+    # A draft model needs those pages for the whole text.
+    if open_checkpoint(args).config.architecture.answer_window:
         raise LaunchError(
             f"{args.model_path} keeps only a window of an answer's KV, so it takes no STANDALONE draft model; use NGRAM"
         )
@@ -99,14 +100,14 @@ def _check_draft(args: ServerArgs, draft: ServerArgs) -> int:
     if args.skip_tokenizer_init or args.tokenizer_path or args.load_format == "dummy":
         agree = config.architecture.vocab_size == open_checkpoint(args).config.architecture.vocab_size
     else:
-        agree = _spell_alike(args, draft)
+        agree = _same_vocabulary(args, draft)
     if not agree:
         raise LaunchError(f"the draft model {draft.model_path} does not have the vocabulary of {args.model_path}")
     return config.architecture.rope.context_length
 
 
-def _spell_alike(args: ServerArgs, draft: ServerArgs) -> bool:
-    """The models of one family may still differ in their special tokens, and in padding."""
-    served, own = (load_tokenizer(str(find_tokenizer(each))) for each in (args, draft))
-    tokens = set(range(0, min(served.vocab_size, own.vocab_size), _COMPARED_EVERY)) - served.special_ids
-    return all(served.token_bytes(token) == own.token_bytes(token) for token in tokens)
+def _same_vocabulary(args: ServerArgs, draft: ServerArgs) -> bool:
+    """Compares a sample of the vocabularies. Models of one family may differ in special tokens and padding."""
+    target, own = (load_tokenizer(str(find_tokenizer(each))) for each in (args, draft))
+    tokens = set(range(0, min(target.vocab_size, own.vocab_size), _COMPARED_EVERY)) - target.special_ids
+    return all(target.token_bytes(token) == own.token_bytes(token) for token in tokens)

@@ -20,7 +20,7 @@ class MaskRation:
 
 
 class RationedConstraint:
-    """A `Constraint` that takes no more tokens once the ration is spent."""
+    """Wraps a `Constraint`, and refuses further tokens once the step's mask budget is spent."""
 
     def __init__(self, constraint: Constraint, ration: MaskRation) -> None:
         self._constraint = constraint

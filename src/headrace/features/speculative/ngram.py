@@ -1,28 +1,29 @@
-"""Guesses that a request goes on as its own text did before."""
+"""N-gram speculative decoding: drafts the tokens that followed an earlier occurrence of the request's last tokens."""
 
 from bisect import bisect_right
 from typing import Final
 
-from headrace.features.speculative.acceptance_rates import HitRates
-from headrace.features.speculative.budget import Budget
+from headrace.features.speculative.acceptance_rates import AcceptanceRates
+from headrace.features.speculative.budget import DraftBudget
 from headrace.features.speculative.draft import Draft
 
 _ORDERS: Final = (1, 2, 4)  # the lengths of the n-grams that are looked for
 _CHARACTERS: Final = 0x110000  # only an image's pseudo-tokens go beyond
-_LONGEST_CHECKED: Final = 16  # of a new match
-# Guesses are of one kind if they follow matches of about one length.
+_MAX_CHECKED_LENGTH: Final = 16  # of a new match
+# Draft tokens are bucketed by the length of the match that precedes them.
 _LENGTHS: Final = (2, 3, 4, 6, 9, 16)
 _PRIORS: Final = (0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.93)
 
 
-class _Echo:
-    """The earlier place that one request's text now repeats. It scores its guesses even where no step ran them."""
+class _NgramMatch:
+    """The earlier position that a request's text is repeating. Its predictions are scored even if never verified."""
 
-    def __init__(self, rates: HitRates) -> None:
+    def __init__(self, rates: AcceptanceRates) -> None:
         self.rates = rates
         self.source = 0  # the position after the match
         self.matched = 0
-        # A character for each token. Searching it is quicker than keeping an index, and far quicker than attention.
+        # One character for each token. Searching this is faster than maintaining an index, and far faster than
+        # attention.
         self._text = ""
 
     def follow(self, tokens: list[int]) -> None:
@@ -34,9 +35,9 @@ class _Echo:
 
     def _score(self, tokens: list[int], new: list[int]) -> None:
         for token in new:
-            hit = token == tokens[self.source]
-            self.rates.record(bisect_right(_LENGTHS, self.matched), hit)
-            if not hit:
+            accepted = token == tokens[self.source]
+            self.rates.record(bisect_right(_LENGTHS, self.matched), accepted)
+            if not accepted:
                 self.matched = 0
                 return
             self.source += 1
@@ -49,25 +50,25 @@ class _Echo:
                 if (found := text.rfind(text[-order:], 0, end)) < 0:
                     return
                 self.source = end = found + order
-                self.matched, most = 0, min(end, _LONGEST_CHECKED)
-                while self.matched < most and tokens[end - 1 - self.matched] == tokens[-1 - self.matched]:
+                self.matched, limit = 0, min(end, _MAX_CHECKED_LENGTH)
+                while self.matched < limit and tokens[end - 1 - self.matched] == tokens[-1 - self.matched]:
                     self.matched += 1
 
 
 class NgramDrafter:
     def __init__(self) -> None:
-        self._rates = HitRates(_PRIORS)
-        self._echoes: dict[int, _Echo] = {}  # by lease
+        self._rates = AcceptanceRates(_PRIORS)
+        self._matches: dict[int, _NgramMatch] = {}  # by KV allocation
 
-    def fill(self, drafts: list[Draft], budget: Budget) -> None:
-        known, self._echoes = self._echoes, {}
+    def fill(self, drafts: list[Draft], budget: DraftBudget) -> None:
+        known, self._matches = self._matches, {}
         for draft in drafts:
             allocation, tokens = draft.opening.scheduled_req.allocation, draft.opening.tokens
-            echo = self._echoes[allocation] = known.get(allocation) or _Echo(HitRates(self._rates))
-            echo.follow(tokens)
-            while echo.matched and draft.room:
-                chance = echo.rates[bisect_right(_LENGTHS, echo.matched + len(draft.tokens))]
-                if draft.reach * chance < budget.least_reach:
+            ngram = self._matches[allocation] = known.get(allocation) or _NgramMatch(AcceptanceRates(self._rates))
+            ngram.follow(tokens)
+            while ngram.matched and draft.room:
+                probability = ngram.rates[bisect_right(_LENGTHS, ngram.matched + len(draft.tokens))]
+                if draft.accept_prob * probability < budget.min_accept_prob:
                     break
-                # A source that runs into the guesses is a loop.
-                draft.add(tokens[echo.source + len(draft.tokens) % (len(tokens) - echo.source)], chance)
+                # A match that runs into the draft tokens is a repeating loop, so wrap around.
+                draft.add(tokens[ngram.source + len(draft.tokens) % (len(tokens) - ngram.source)], probability)

@@ -1,1 +1,1 @@
-"""Changes the weights of a running engine, and lends its memory to a trainer."""
+"""Updates the weights of a running engine, and releases its memory for a trainer."""

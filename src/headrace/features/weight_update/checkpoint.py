@@ -1,4 +1,4 @@
-"""A whole checkpoint as an update."""
+"""Reads a whole checkpoint as a weight update."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -14,8 +14,8 @@ from headrace.models.architecture import Architecture
 from headrace.models.loading.checkpoint import open_checkpoint
 from headrace.runner.model import LoadedModel
 
-# Each library and format spells these in its own way, so they are compared by their effect or not at all.
-_RESPELLED: Final = frozenset({
+# Libraries and formats write these fields differently, so they are compared by their effect or not at all.
+_FORMAT_DEPENDENT: Final = frozenset({
     "num_key_value_heads", "head_dim", "layer_types", "quantization_config", "max_position_embeddings",
     "rope_theta", "rope_scaling", "partial_rotary_factor", "original_max_position_embeddings",
     "rope_local_scaling", "sliding_window", "sliding_window_pattern", "use_sliding_window", "max_window_layers",
@@ -24,7 +24,10 @@ _RESPELLED: Final = frozenset({
 
 
 def add_checkpoint(update: PendingUpdate, path: str, args: ServerArgs, model: LoadedModel) -> str:
-    """Returns its format. As at launch, the config is overridden, and tensors that the model lacks are left out."""
+    """Adds a checkpoint's tensors to the update, and returns its format.
+
+    As at launch, config overrides apply and tensors that the model lacks are skipped.
+    """
     revision = args.revision if path == args.model_path else None
     checkpoint = open_checkpoint(structs.replace(args, model_path=path, revision=revision, load_format="auto"))
     ours, theirs = _settings(model.config.architecture), _settings(checkpoint.config.architecture)
@@ -32,11 +35,11 @@ def add_checkpoint(update: PendingUpdate, path: str, args: ServerArgs, model: Lo
         if served != offered:
             values = "" if isinstance(served, bytes) else f" ({offered!s}, not {served!s})"
             raise UpdateError(f"{path} differs from the served model in {field}{values}; only weights can be updated")
-    tensors, held = checkpoint.open_tensors(), model.weights.held
-    shapes = {name: shape for name, shape in tensors.shapes().items() if name in held}
-    found = {held[name] for name in shapes}
-    # What remains is absent, and reading it fails, unless the format gives it a default.
-    shapes |= {name: target.shape for name, target in held.items() if target not in found}
+    tensors, params = checkpoint.open_tensors(), model.weights.held
+    shapes = {name: shape for name, shape in tensors.shapes().items() if name in params}
+    found = {params[name] for name in shapes}
+    # The remaining parameters are absent from the checkpoint. Reading one fails, unless the format has a default.
+    shapes |= {name: target.shape for name, target in params.items() if target not in found}
     update.add(
         (IncomingTensor(name, shape, partial(tensors.read, name, shape)) for name, shape in shapes.items()), keep=False
     )
@@ -44,12 +47,12 @@ def add_checkpoint(update: PendingUpdate, path: str, args: ServerArgs, model: Lo
 
 
 def _settings(architecture: Architecture) -> Iterator[tuple[str, Any]]:
-    """What decides the computation, under the names that `config.json` gives it."""
+    """Yields the settings that affect the computation, under their `config.json` names."""
     heads, rope = architecture.heads, architecture.rope
     sliding = bool(architecture.kv.window) or len(set(architecture.ropes)) > 1
     yield "model_type", architecture.model_type
     for field, value in structs.asdict(architecture).items():
-        if field not in _RESPELLED:
+        if field not in _FORMAT_DEPENDENT:
             yield field, np.float32(value) if isinstance(value, float) else value
     yield "num_key_value_heads", heads.kv
     yield "head_dim", heads.size

@@ -1,4 +1,4 @@
-"""Fetches a file descriptor that `multiprocessing` has pickled. The library's own way waits for ever."""
+"""Fetches a file descriptor that `multiprocessing` has pickled. The library's own function has no timeout."""
 
 import os
 import socket
@@ -8,11 +8,11 @@ from typing import Final
 
 from headrace.features.weight_update.incoming_tensors import UpdateError
 
-PATIENCE: Final = 30.0  # seconds; a thread of the sender's answers at once, unless its process is frozen
+TIMEOUT_SECONDS: Final = 30.0  # a thread in the sender answers at once, unless its process is frozen
 
 
 def fetch_descriptor(address: str, key: int) -> int:
-    """The sender hands it over a Unix socket, and only to a process that has its own `authkey`."""
+    """Receives the descriptor over a Unix socket. The sender serves only processes that share its `authkey`."""
     authkey = current_process().authkey
     try:
         with _connect(address) as sender:
@@ -21,7 +21,9 @@ def fetch_descriptor(address: str, key: int) -> int:
             sender.send((key, os.getpid()))
             return reduction.recv_handle(sender)
     except BlockingIOError:
-        raise UpdateError(f"the sender of a tensor's shared memory was silent for {PATIENCE:g} seconds") from None
+        raise UpdateError(
+            f"the sender of a tensor's shared memory was silent for {TIMEOUT_SECONDS:g} seconds"
+        ) from None
     except (AuthenticationError, OSError, EOFError) as error:
         raise UpdateError(
             f"the sender did not hand over a tensor's shared memory ({error}); send safetensors or a plain pickle, "
@@ -30,8 +32,8 @@ def fetch_descriptor(address: str, key: int) -> int:
 
 
 def _connect(address: str) -> connection.Connection:
-    """The kernel keeps the time, because a `Connection` needs a socket that blocks."""
-    limit = struct.pack("ll", *divmod(round(PATIENCE * 1e6), 10**6))
+    """Connects with kernel-level timeouts, because a `Connection` needs a blocking socket."""
+    limit = struct.pack("ll", *divmod(round(TIMEOUT_SECONDS * 1e6), 10**6))
     with socket.socket(socket.AF_UNIX) as stream:
         stream.setblocking(True)
         for direction in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):

@@ -1,4 +1,4 @@
-"""The weight calls, as procedures."""
+"""The control tasks that update, read and release the model's weights."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,11 +14,11 @@ from headrace.core import weight_messages as calls
 from headrace.core.control_task import ControlTask, TaskSteps, Until, offload
 from headrace.core.messages import ControlCall, RelabelReq
 from headrace.features.weight_update.checkpoint import add_checkpoint
-from headrace.features.weight_update.incoming_tensors import IncomingTensor, UpdateError, in_file
-from headrace.features.weight_update.memory_release import Occupation
-from headrace.features.weight_update.pending import PendingUpdate, find_held
-from headrace.features.weight_update.pickles import in_pickle
-from headrace.features.weight_update.process_groups import Groups
+from headrace.features.weight_update.incoming_tensors import IncomingTensor, UpdateError, tensors_in_file
+from headrace.features.weight_update.memory_release import MemoryOccupation
+from headrace.features.weight_update.pending import PendingUpdate, find_parameter
+from headrace.features.weight_update.pickles import tensors_in_pickle
+from headrace.features.weight_update.process_groups import UpdateGroups
 from headrace.features.weight_update.swap import swap
 from headrace.features.weight_update.transaction import UpdateTransaction
 from headrace.models.loading.parameters import MatrixParameter
@@ -27,15 +27,15 @@ from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-PATIENCE: Final = 600.0  # seconds for which a trainer may be silent: in a bracket, a rendezvous or a broadcast
+TIMEOUT_SECONDS: Final = 600.0  # how long a trainer may be silent in a transaction, rendezvous or broadcast
 MAX_VALUES_READ: Final = 1 << 24
 
 TensorCall = calls.UpdateFromFileReq | calls.UpdateFromPickleReq | calls.UpdateFromGroupReq
-Source = AbstractContextManager[Iterable[IncomingTensor]]  # does nothing until it is entered
+TensorSource = AbstractContextManager[Iterable[IncomingTensor]]  # does nothing until it is entered
 
 
 class WeightUpdates:
-    """A `Procedures`. Updates go to `model`; the `drafts` only give up their memory with it."""
+    """Creates the control task for each weight call. Only `model` is updated; `drafts` release memory with it."""
 
     def __init__(
         self, args: ServerArgs, model: LoadedModel, scheduler: Scheduler, drafts: Sequence[LoadedModel] = ()
@@ -43,24 +43,24 @@ class WeightUpdates:
         self._args = args
         self._model = model
         self._scheduler = scheduler
-        self._groups = Groups(args, model.info.device, PATIENCE)
-        self._occupation = Occupation([model, *drafts], scheduler)
-        self._bracket: UpdateTransaction | None = None
+        self._groups = UpdateGroups(args, model.info.device, TIMEOUT_SECONDS)
+        self._memory_occupation = MemoryOccupation([model, *drafts], scheduler)
+        self._transaction: UpdateTransaction | None = None
 
     def task_for(self, call: ControlCall) -> ControlTask | None:
         match call:
             case calls.UpdateFromDiskReq():
                 return self._from_disk(call)
             case calls.UpdateFromFileReq():
-                return self._from_tensors(call, _on_entry(partial(in_file, Path(call.path))))
+                return self._from_tensors(call, _on_entry(partial(tensors_in_file, Path(call.path))))
             case calls.UpdateFromPickleReq():
-                return self._from_tensors(call, _on_entry(partial(in_pickle, call.pickle, call.flattened)))
+                return self._from_tensors(call, _on_entry(partial(tensors_in_pickle, call.pickle, call.flattened)))
             case calls.UpdateFromGroupReq():
                 return self._from_tensors(call, self._groups.broadcasts(call))
             case calls.BeginUpdateReq():
                 return self._begin()
             case calls.SpoilUpdateReq():
-                return self._spoil(call.cause)
+                return self._fail_transaction(call.cause)
             case calls.EndUpdateReq():
                 return self._end(call)
             case RelabelReq():
@@ -72,16 +72,16 @@ class WeightUpdates:
             case calls.LeaveGroupReq():
                 return self._groups.leave(call.group_name)
             case calls.ReleaseMemoryReq():
-                return self._occupation.release(call.tags)
+                return self._memory_occupation.release(call.tags)
             case calls.ResumeMemoryReq():
-                return self._occupation.resume(call.tags)
+                return self._memory_occupation.resume(call.tags)
         return None
 
     def close(self) -> None:
-        """A group's process and a bracket's timer would outlive the engine."""
+        """Stops the group processes and the transaction's timer, which would otherwise outlive the engine."""
         self._groups.close()
-        if self._bracket:
-            self._bracket.spoil("the engine has stopped")
+        if self._transaction:
+            self._transaction.fail("the engine has stopped")
 
     def _from_disk(self, call: calls.UpdateFromDiskReq) -> ControlTask:
         yield Until.ALONE
@@ -89,70 +89,70 @@ class WeightUpdates:
         load_format = yield from offload(partial(add_checkpoint, update, call.model_path, self._args, self._model))
         update.end_with(call.weight_version, call.abort_all)
         message = yield from self._apply(update)
-        if self._bracket and self._bracket.holds_tensors:
-            self._bracket.spoil("an update from disk came in between")
+        if self._transaction and self._transaction.holds_tensors:
+            self._transaction.fail("an update from disk came in between")
         return message, load_format.encode()
 
-    def _from_tensors(self, call: TensorCall, source: Source) -> ControlTask:
+    def _from_tensors(self, call: TensorCall, source: TensorSource) -> ControlTask:
         yield Until.ALONE
-        if self._bracket is None:
+        if self._transaction is None:
             update = PendingUpdate(self._model)
             keep = isinstance(call, calls.UpdateFromGroupReq)
             yield from offload(partial(_receive, call, source, lambda: update, keep))
             return (yield from self._apply(update))
-        with self._bracket.call():
-            yield from offload(partial(_receive, call, source, self._bracket.update, keep=True))
+        with self._transaction.call():
+            yield from offload(partial(_receive, call, source, self._transaction.update, keep=True))
         return "The tensors are staged until the update ends."
 
     def _begin(self) -> ControlTask:
         yield Until.ALONE
-        if self._bracket:
+        if self._transaction:
             logger.warning("A weight update that was begun and never ended is discarded")
-            self._bracket.spoil("another was begun")
-        self._bracket = UpdateTransaction(PendingUpdate(self._model), PATIENCE)
+            self._transaction.fail("another was begun")
+        self._transaction = UpdateTransaction(PendingUpdate(self._model), TIMEOUT_SECONDS)
         return "The update has begun."
 
-    def _spoil(self, cause: str) -> ControlTask:
+    def _fail_transaction(self, cause: str) -> ControlTask:
         yield Until.ALONE
-        if self._bracket:
-            self._bracket.spoil(f"a call failed: {cause}")
+        if self._transaction:
+            self._transaction.fail(f"a call failed: {cause}")
         return "The failure is noted."
 
     def _end(self, call: calls.EndUpdateReq) -> ControlTask:
         yield Until.ALONE
-        bracket, self._bracket = self._bracket, None
-        if bracket is None:
+        transaction, self._transaction = self._transaction, None
+        if transaction is None:
             raise UpdateError("no update has been begun")
-        update = bracket.update()
+        update = transaction.update()
         update.end_with(call.weight_version, call.abort_all)
         return (yield from self._apply(update))
 
     def _apply(self, update: PendingUpdate) -> TaskSteps[str]:
-        self._occupation.require_weights()
+        self._memory_occupation.require_weights()
         count = len(update)
         yield from swap(self._model, self._scheduler, update, self._args.dp_size)
         logger.info("Updated %d tensors; the weight version is %r", count, self._scheduler.outbox.weight_version)
         return "The weights are updated."
 
     def _relabel(self, version: str) -> ControlTask:
-        yield Until.ALONE  # or it could name weights that an earlier call is about to replace
+        yield Until.ALONE  # or the version could label weights that an earlier call is about to replace
         self._scheduler.relabel(version)
         return "Weight version updated."
 
     def _read(self, name: str, count: int) -> ControlTask:
         yield Until.ALONE
-        self._occupation.require_weights()
+        self._memory_occupation.require_weights()
         return "", (yield from offload(partial(self._first_values, name, count)))
 
     def _first_values(self, name: str, count: int) -> bytes:
-        held = find_held(self._model.weights.held, name)
-        if not isinstance(held, MatrixParameter):
-            return msgspec.json.encode(held.values[:count].tolist())
-        rows, width = min(count, held.shape[0]), held.shape[1]
+        param = find_parameter(self._model.weights.held, name)
+        if not isinstance(param, MatrixParameter):
+            return msgspec.json.encode(param.values[:count].tolist())
+        rows, width = min(count, param.shape[0]), param.shape[1]
         if rows * width > MAX_VALUES_READ:
             raise UpdateError(f"at most {MAX_VALUES_READ // width} rows of {name} can be read at once")
-        # Row by row, so that steps get their turns at the GIL.
-        values = held.read_rows(self._model.ops, rows)
+        # Encode row by row, so that the step thread can take the GIL in between.
+        values = param.read_rows(self._model.ops, rows)
         return b"[%b]" % b",".join(msgspec.json.encode(row.tolist()) for row in values)
 
 
@@ -161,8 +161,11 @@ def _on_entry(open_tensors: Callable[[], list[IncomingTensor]]) -> Iterator[list
     yield open_tensors()
 
 
-def _receive(call: TensorCall, source: Source, find_update: Callable[[], PendingUpdate], keep: bool) -> None:
-    """The tensors are opened first, because a sender waits for that even if they are then refused."""
+def _receive(call: TensorCall, source: TensorSource, find_update: Callable[[], PendingUpdate], keep: bool) -> None:
+    """Adds a call's tensors to the update.
+
+    They are opened first, because the sender blocks until then even if the call is refused.
+    """
     with source as tensors:
         update = find_update()
         update.add(tensors, keep)

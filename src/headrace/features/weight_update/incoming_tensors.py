@@ -1,4 +1,4 @@
-"""Tensors on their way in, whatever carries them."""
+"""The tensors of a weight update, whether they come from a file, a pickle or a broadcast."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from headrace.models.loading.tensors import Safetensors
 Bytes = NDArray[np.uint8]
 Load = Callable[[], HostMatrix]
 
-# By torch's names. A trainer may send the other dtypes for tensors that the model passes over.
+# Keyed by torch's names. A trainer may send the other dtypes for tensors that the model ignores.
 _WEIGHT_DTYPES: Final = {dtype.name: dtype for dtype in (BFLOAT16, FLOAT16, FLOAT32)}
 ITEM_SIZES: Final = {name: dtype.itemsize for name, dtype in _WEIGHT_DTYPES.items()} | {
     "float64": 8, "int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1,
@@ -27,19 +27,19 @@ ITEM_SIZES: Final = {name: dtype.itemsize for name, dtype in _WEIGHT_DTYPES.item
 
 
 class UpdateError(HeadraceError):
-    """A call is refused, and has changed nothing."""
+    """A weight call was refused, and changed nothing."""
 
 
 class IncomingTensor(Struct, frozen=True):
-    """`load` is called only once the name and the shape are known to fit. It works until the call is answered."""
+    """A lazily read tensor. `load` runs only after the name and shape are checked, and is valid until the reply."""
 
     name: str
     shape: tuple[int, ...]
     load: Load
 
 
-def in_file(path: Path) -> list[IncomingTensor]:
-    """Errors leave out its path, which is a temporary one that the sender has never seen."""
+def tensors_in_file(path: Path) -> list[IncomingTensor]:
+    """Opens a safetensors file. Errors omit its path, which is a temporary one that the sender has never seen."""
     try:
         file = Safetensors(path.parent, [path.name])
     except LaunchError as error:
@@ -54,7 +54,7 @@ def in_file(path: Path) -> list[IncomingTensor]:
     return [IncomingTensor(name, shape, partial(load, name, shape)) for name, shape in file.shapes().items()]
 
 
-def in_bytes(name: str, dtype: str, shape: tuple[int, ...], data: Bytes) -> IncomingTensor:
+def tensor_from_bytes(name: str, dtype: str, shape: tuple[int, ...], data: Bytes) -> IncomingTensor:
     if len(data) != (size := byte_size(name, dtype, shape)):
         raise UpdateError(f"{name} has {len(data)} bytes, but its shape and dtype call for {size}")
     return IncomingTensor(name, shape, lambda: as_weights(name, dtype, data).reshape(shape))

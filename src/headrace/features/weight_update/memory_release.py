@@ -1,4 +1,4 @@
-"""Lends the device's memory to a trainer, and takes it back."""
+"""Releases the device's memory for a trainer, and resumes it afterwards."""
 
 from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
@@ -12,8 +12,11 @@ from headrace.runner.model import LoadedModel
 from headrace.scheduler.scheduler import Scheduler
 
 
-class Occupation:
-    """KV, buffers and graphs all belong to a program, so any tag drops it. The engine sleeps while one is released."""
+class MemoryOccupation:
+    """Tracks the released memory tags. The engine sleeps while any tag is released.
+
+    KV, buffers and graphs all belong to a model's program, so releasing any tag drops the program.
+    """
 
     def __init__(self, models: Sequence[LoadedModel], scheduler: Scheduler) -> None:
         self._models = models
@@ -46,7 +49,7 @@ class Occupation:
         self._scheduler.asleep = True
         self._scheduler.weights_changed(None)
         try:
-            yield from offload(partial(self._arrange_or_undo, released))
+            yield from offload(partial(self._transition_or_undo, released))
         except MemoryError as error:
             raise UpdateError("there is not enough free memory; free the trainer's, and call again") from error
         except OSError as error:
@@ -54,16 +57,16 @@ class Occupation:
         finally:
             self._scheduler.asleep = bool(self._released)
 
-    def _arrange_or_undo(self, released: Set[MemoryTag]) -> None:
+    def _transition_or_undo(self, released: Set[MemoryTag]) -> None:
         before, self._released = self._released, self._released | released
         try:
-            self._arrange(released)
+            self._transition(released)
         except Exception:
             with suppress(Exception):  # the tags of both states then stay released
-                self._arrange(before)
+                self._transition(before)
             raise
 
-    def _arrange(self, released: Set[MemoryTag]) -> None:
+    def _transition(self, released: Set[MemoryTag]) -> None:
         for model in self._models if released else ():
             model.drop_program()
         for model in self._models:

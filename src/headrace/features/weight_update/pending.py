@@ -1,4 +1,4 @@
-"""An update that has been checked against the model, and not yet applied."""
+"""A weight update that has been checked against the model, but not yet applied."""
 
 import difflib
 import operator
@@ -24,11 +24,12 @@ class PendingUpdate:
         weights = model.weights
         self.weight_version: str | None = None
         self.abort_all = False
-        self._held = weights.held
+        self._params = weights.held
         self._pieces = model.config.architecture.pieces
-        self._latest = lru_cache(maxsize=1)(operator.call)  # a tensor's pieces are read one after another
-        self._loads: defaultdict[Held, dict[str, Load]] = defaultdict(dict)  # a tied pair has two names
-        self._spool = Spool(lambda: available_memory() - 2 * weights.nbytes)  # the staged copy comes first
+        self._latest = lru_cache(maxsize=1)(operator.call)  # caches a fused tensor while its parts are read
+        self._loads: defaultdict[Held, dict[str, Load]] = defaultdict(dict)  # tied weights have two names
+        # Reserves room for the staged copy.
+        self._spool = Spool(lambda: available_memory() - 2 * weights.nbytes)
 
     def __len__(self) -> int:
         return len(self._loads)
@@ -38,29 +39,35 @@ class PendingUpdate:
         return self._loads.keys()
 
     def add(self, tensors: Iterable[IncomingTensor], keep: bool) -> None:
-        """Without `keep`, they are read only when the update is applied. A name that comes again replaces itself."""
+        """Checks and adds tensors.
+
+        With `keep` they are copied now, and otherwise read when the update is applied. A repeated name replaces the
+        earlier tensor.
+        """
         for tensor in tensors:
             pieces = self._pieces(tensor.name, tensor.shape)
-            targets = [(piece, held) for piece in pieces if (held := _target(self._held, piece, tensor.name))]
+            targets = [(piece, param) for piece in pieces if (param := _target(self._params, piece, tensor.name))]
             load = self._spool.keep(dense(tensor.load())) if keep and targets else tensor.load
-            whole = partial(self._latest, load) if len(pieces) > 1 else load
-            for piece, held in targets:
-                self._loads[held][piece.name] = partial(_take, piece, whole)
+            load_fused = partial(self._latest, load) if len(pieces) > 1 else load
+            for piece, param in targets:
+                self._loads[param][piece.name] = partial(_take, piece, load_fused)
 
     def end_with(self, weight_version: str | None, abort_all: bool) -> None:
         self.weight_version = self.weight_version if weight_version is None else weight_version
         self.abort_all |= abort_all
 
     def read(self) -> Iterator[tuple[str, Held, HostMatrix]]:
-        for held, loads in self._loads.items():
-            (name, load), *twins = loads.items()
+        for param, loads in self._loads.items():
+            (name, load), *tied = loads.items()
             values = load()
             if isinstance(values, np.ndarray) and not _is_finite(values):
                 raise UpdateError(f"{name} holds a NaN or an infinity")
-            for twin, load_twin in twins:
-                if not _equal(values, load_twin()):
-                    raise UpdateError(f"this model ties {twin} to {name}, but the update gives them different values")
-            yield name, held, values
+            for tied_name, load_tied in tied:
+                if not _equal(values, load_tied()):
+                    raise UpdateError(
+                        f"this model ties {tied_name} to {name}, but the update gives them different values"
+                    )
+            yield name, param, values
 
     def clear(self) -> None:
         self._latest.cache_clear()
@@ -68,34 +75,34 @@ class PendingUpdate:
         self._spool.clear()
 
 
-def find_held(held: Mapping[str, Held], name: str) -> Held:
-    if name not in held:
-        nearest = difflib.get_close_matches(name[:200], held, n=1)
+def find_parameter(params: Mapping[str, Held], name: str) -> Held:
+    if name not in params:
+        nearest = difflib.get_close_matches(name[:200], params, n=1)
         raise UpdateError(f"the model has no tensor {name[:200]!r}" + "".join(f"; the nearest is {n}" for n in nearest))
-    return held[name]
+    return params[name]
 
 
-def _target(held: Mapping[str, Held], piece: Piece, sent: str) -> Held | None:
-    if piece.name not in held and is_often_unused(piece.name):
+def _target(params: Mapping[str, Held], piece: Piece, sent: str) -> Held | None:
+    if piece.name not in params and is_often_unused(piece.name):
         return None
-    target = find_held(held, piece.name)
+    target = find_parameter(params, piece.name)
     if piece.shape != target.shape:
         origin = sent if sent == piece.name else f"{piece.name}, taken from {sent},"
         raise UpdateError(f"{origin} has shape {list(piece.shape)}, but the model's is {list(target.shape)}")
     return target
 
 
-def _take(piece: Piece, whole: Load) -> HostMatrix:
-    return piece.of(whole())
+def _take(piece: Piece, load_fused: Load) -> HostMatrix:
+    return piece.of(load_fused())
 
 
 def _is_finite(values: HostArray) -> bool:
-    """As integers, floats of one sign sort with the infinity and the NaNs last. This is fast, and copies nothing."""
+    """Checks for NaN and infinity without a copy. As integers, these sort last among the floats of one sign."""
     extremes = (values.view(f"{kind}{values.itemsize}").max(keepdims=True) for kind in "iu")
     return all(np.isfinite(widen(bits.view(values.dtype))).all() for bits in extremes)
 
 
 def _equal(first: HostMatrix, second: HostMatrix) -> bool:
-    # In slices, since two whole float32 copies could set the peak.
+    # Compare in slices, because two whole float32 copies could raise peak memory.
     slices = zip(*(np.array_split(dense(values), 64) for values in (first, second)), strict=True)
     return all(np.array_equal(widen(one), widen(other)) for one, other in slices)

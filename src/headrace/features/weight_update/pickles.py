@@ -1,4 +1,4 @@
-"""Reads SGLang's pickled tensors from the records of what unpickling them would have done."""
+"""Reads SGLang's pickled tensors from the records that `safe_unpickle` produces."""
 
 import io
 import mmap
@@ -20,16 +20,16 @@ from headrace.features.weight_update.incoming_tensors import (
     IncomingTensor,
     UpdateError,
     as_weights,
-    in_bytes,
+    tensor_from_bytes,
 )
-from headrace.features.weight_update.safe_unpickle import STORAGE_DTYPES, Record, read_inert
+from headrace.features.weight_update.safe_unpickle import STORAGE_DTYPES, Record, load_records
 from headrace.features.weight_update.trainer import require_torch
 
 _TORCH_SEGMENT: Final = re.compile(rb"/torch_\d+_\d+_\d+")
 
 
 class _Layout(Struct, array_like=True):
-    """In items of `dtype`."""
+    """A tensor's position in its storage, in elements of `dtype`."""
 
     dtype: str
     offset: int
@@ -37,7 +37,7 @@ class _Layout(Struct, array_like=True):
     strides: tuple[int, ...]
 
     def span(self, storage_bytes: int) -> tuple[int, int]:
-        """The bytes of its storage that the tensor lies within."""
+        """Returns the range of storage bytes that the tensor covers."""
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         start, stop = (ITEM_SIZES[self.dtype] * at for at in (self.offset, self.offset + reach + 1))
         if min(self.offset, *self.shape, *self.strides, 0) < 0 or stop > storage_bytes:
@@ -58,8 +58,8 @@ class _View(Struct):
         return np.ascontiguousarray(np.ndarray(self.layout.shape, items.dtype, self.data, strides=strides))
 
 
-class _Slot(Struct):
-    """A tensor's place in a flattened bucket, in items of the bucket's own dtype."""
+class _BucketEntry(Struct):
+    """A tensor's position in a flattened bucket, in elements of the bucket's dtype."""
 
     name: str
     shape: Any
@@ -68,10 +68,10 @@ class _Slot(Struct):
     end_idx: int
 
 
-def in_pickle(pickled: bytes, flattened: bool) -> list[IncomingTensor]:
-    """The tensors of the first pickle. Any that follow it were meant for other ranks, and are only released."""
+def tensors_in_pickle(pickled: bytes, flattened: bool) -> list[IncomingTensor]:
+    """Returns the first pickle's tensors. Later pickles are for other ranks, and their memory is only released."""
     try:
-        content, reader = read_inert(file := io.BytesIO(pickled)), _Reader()
+        content, reader = load_records(file := io.BytesIO(pickled)), _Reader()
         if flattened:
             tensors = _unflatten(reader.view(content["flattened_tensor"]), content["metadata"])
         else:
@@ -90,12 +90,12 @@ def _unflatten(bucket: _View, metadata: Any) -> list[IncomingTensor]:
         raise UpdateError("flattened_tensor is not one contiguous row")
     size, tensors = ITEM_SIZES[bucket.layout.dtype], []
     for entry in metadata:
-        slot = msgspec.convert(entry.state if isinstance(entry, Record) else entry, _Slot)
-        if not 0 <= slot.start_idx <= slot.end_idx <= bucket.layout.shape[0]:
-            raise UpdateError(f"{slot.name} lies outside flattened_tensor")
-        data = bucket.data[slot.start_idx * size : slot.end_idx * size]
-        shape = msgspec.convert(_sizes(slot.shape), tuple[int, ...])
-        tensors.append(in_bytes(slot.name, slot.dtype.__name__, shape, data))
+        part = msgspec.convert(entry.state if isinstance(entry, Record) else entry, _BucketEntry)
+        if not 0 <= part.start_idx <= part.end_idx <= bucket.layout.shape[0]:
+            raise UpdateError(f"{part.name} lies outside flattened_tensor")
+        data = bucket.data[part.start_idx * size : part.end_idx * size]
+        shape = msgspec.convert(_sizes(part.shape), tuple[int, ...])
+        tensors.append(tensor_from_bytes(part.name, part.dtype.__name__, shape, data))
     return tensors
 
 
@@ -103,15 +103,18 @@ class _Reader:
     def __init__(self) -> None:
         self._storages: dict[Record, tuple[str, Bytes]] = {}  # tied tensors share one, and a handle opens only once
         self._opened: set[bytes] = set()  # the inner pickles of `LocalSerializedTensor`s
-        self._spares: list[bytes] = []  # those that were meant for other ranks
+        self._spares: list[bytes] = []  # inner pickles for other ranks
         self._reads_values = True
 
     def release_rest(self, file: io.BytesIO, flattened: bool) -> None:
-        """A sender keeps shared memory until its handle is opened. The update needs none of these, so none fails it."""
+        """Opens the other ranks' handles, because a sender keeps shared memory until then.
+
+        Errors are ignored, since the update needs none of these tensors.
+        """
         self._reads_values = False
         with suppress(Exception):  # the file's end raises too
             while True:
-                content = read_inert(file)
+                content = load_records(file)
                 for tensor in [content["flattened_tensor"]] if flattened else [tensor for _, tensor in content]:
                     self.view(tensor)
         with suppress(Exception):
@@ -121,7 +124,7 @@ class _Reader:
 
     def _view_inner(self, pickled: bytes) -> _View:
         self._opened.add(pickled)
-        return self.view(read_inert(io.BytesIO(pickled)))
+        return self.view(load_records(io.BytesIO(pickled)))
 
     def view(self, tensor: Any) -> _View:
         match tensor:
@@ -167,9 +170,9 @@ def _layout(dtype: str, offset: Any, shape: Any, strides: Any) -> _Layout:
 
 
 def _saved_storage(saved: bytes) -> tuple[str, Bytes]:
-    """Torch's older file format: five pickles, of which the fourth describes the storage, then a count and the data."""
+    """Parses torch's legacy format: five pickles (the fourth describes the storage), a count, and the data."""
     file = io.BytesIO(saved)
-    _, _, _, (_, kind, *_), _ = (read_inert(file) for _ in range(5))
+    _, _, _, (_, kind, *_), _ = (load_records(file) for _ in range(5))
     return STORAGE_DTYPES[kind.__name__], np.frombuffer(saved, np.uint8, offset=file.tell() + 8)
 
 

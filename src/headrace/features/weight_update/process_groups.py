@@ -1,7 +1,7 @@
-"""Groups of torch.distributed, whose rank 0 broadcasts weights.
+"""Weight update groups of torch.distributed, in which the trainer is rank 0 and broadcasts the weights.
 
-A process of its own is the member of each. Gloo and NCCL answer some of a peer's mistakes by aborting their process or
-by hanging, and importing torch would stall every stream.
+A child process joins the group for each of the server's ranks. Gloo and NCCL abort or hang on some mistakes by a peer,
+and importing torch in the server would stall every stream.
 """
 
 import socket
@@ -21,46 +21,64 @@ import numpy as np
 from headrace.config.server_args import ServerArgs
 from headrace.core.control_task import ControlTask, offload
 from headrace.core.weight_messages import JoinGroupReq, UpdateFromGroupReq
-from headrace.features.weight_update.incoming_tensors import Bytes, IncomingTensor, UpdateError, byte_size, in_bytes
+from headrace.features.weight_update.incoming_tensors import (
+    Bytes,
+    IncomingTensor,
+    UpdateError,
+    byte_size,
+    tensor_from_bytes,
+)
 from headrace.features.weight_update.trainer import require_torch
 from headrace.runner.host import available_memory
 from headrace.runner.limits import format_bytes
 
 _MEMBER_COMMAND: Final = (sys.executable, "-P", "-m", "headrace.features.weight_update.trainer.member")
 
-_Seat = tuple[subprocess.Popen[bytes], socket.socket]  # one rank of a group
+_RankProcess = tuple[subprocess.Popen[bytes], socket.socket]  # the process of one rank, and our socket to it
 
 
 class _Member:
-    """Sends a line of JSON for each order. The answer is a line that holds an error, or an empty one and the data."""
+    """The server's membership of one group.
 
-    def __init__(self, seats: int, patience: float) -> None:
-        self._seats = [_start(patience) for _ in range(seats)]
-        self._patience = patience
+    Each command to a rank's process is a line of JSON. The reply is a line with an error, or an empty line followed by
+    the data.
+    """
+
+    def __init__(self, ranks: int, timeout: float) -> None:
+        self._ranks = [_start(timeout) for _ in range(ranks)]
+        self._timeout = timeout
         self.joined = False
         self._failure = "it was destroyed"
-        self.close = weakref.finalize(self, _stop, self._seats)
+        self.close = weakref.finalize(self, _stop, self._ranks)
 
-    def join(self, place: dict[str, object], rank: int, gpu: int) -> None:
-        """Trainers count each of the server's ranks. Every broadcast is whole, so only the first seat passes it on."""
-        seats = range(len(self._seats))
-        self._ask([place | {"rank": rank + seat, "gpu": gpu + seat, "passes_on": not seat} for seat in seats], 0)
+    def join(self, rendezvous: dict[str, object], rank: int, gpu: int) -> None:
+        """Joins with every server rank, as trainers expect.
+
+        Broadcasts are unsharded, so only the first returns data.
+        """
+        ranks = range(len(self._ranks))
+        self._request(
+            [rendezvous | {"rank": rank + index, "gpu": gpu + index, "returns_data": not index} for index in ranks], 0
+        )
         self.joined = True
 
     def receive(self, size: int) -> Bytes:
-        return self._ask([size] * len(self._seats), size)
+        return self._request([size] * len(self._ranks), size)
 
-    def _ask(self, orders: Sequence[object], size: int) -> Bytes:
-        """Any failure ends the membership, because the group's order of calls is lost."""
+    def _request(self, commands: Sequence[object], size: int) -> Bytes:
+        """Sends each rank its command, and returns the first rank's data.
+
+        Any failure ends the membership, because the group's order of collectives is lost.
+        """
         if not self.close.alive:
             raise UpdateError(f"the group is closed, because {self._failure}; initialise it again")
         try:
-            for (_, connection), order in zip(self._seats, orders, strict=True):
-                connection.sendall(msgspec.json.encode(order) + b"\n")
-            data, *_ = [self._answer(each, 0 if seat else size) for seat, (_, each) in enumerate(self._seats)]
+            for (_, connection), command in zip(self._ranks, commands, strict=True):
+                connection.sendall(msgspec.json.encode(command) + b"\n")
+            data, *_ = [self._answer(each, 0 if index else size) for index, (_, each) in enumerate(self._ranks)]
             return data
         except TimeoutError:
-            raise self.fail(f"the trainer was silent for {self._patience:g} seconds") from None
+            raise self.fail(f"the trainer was silent for {self._timeout:g} seconds") from None
         except (OSError, EOFError):
             raise self.fail("the connection to the trainer broke") from None
 
@@ -81,63 +99,63 @@ class _Member:
         return data
 
 
-def _start(patience: float) -> _Seat:
+def _start(timeout: float) -> _RankProcess:
     ours, theirs = socket.socketpair()
-    ours.settimeout(patience)
+    ours.settimeout(timeout)
     with theirs:
         return subprocess.Popen(_MEMBER_COMMAND, stdin=theirs.fileno(), start_new_session=True), ours
 
 
-def _stop(seats: list[_Seat]) -> None:
-    for process, connection in seats:
+def _stop(ranks: list[_RankProcess]) -> None:
+    for process, connection in ranks:
         process.kill()
         process.wait()
         connection.close()
 
 
-class Groups:
-    def __init__(self, args: ServerArgs, device: str, patience: float) -> None:
+class UpdateGroups:
+    def __init__(self, args: ServerArgs, device: str, timeout: float) -> None:
         self._args = args
         self._backend = "nccl" if device == "cuda" else "gloo"
-        self._patience = patience
+        self._timeout = timeout
         self._members: dict[str, _Member] = {}
 
     def join(self, call: JoinGroupReq) -> ControlTask:
-        """A group of the same name is left, so a trainer that restarts need not clean up after itself."""
+        """Joins a group. An earlier group of that name is left, so a restarted trainer need not clean up."""
         backend = call.backend or self._backend
         if backend not in (usable := sorted({"gloo", self._backend})):
             raise UpdateError(f"backend {backend!r} does not run on this server's device; use {' or '.join(usable)}")
         if not 0 < call.rank_offset < call.world_size:
             raise UpdateError("rank_offset must be above 0, which is the trainer's rank, and below world_size")
-        if call.rank_offset + (seats := self._args.tp_size) > call.world_size:
+        if call.rank_offset + (ranks := self._args.tp_size) > call.world_size:
             raise UpdateError(
-                f"with --tp-size {seats}, world_size must have room for {seats} ranks from rank_offset on"
+                f"with --tp-size {ranks}, world_size must have room for {ranks} ranks from rank_offset on"
             )
         if backend == "nccl" and self._args.nnodes > 1:
             raise UpdateError("with --nnodes, only machine 0 joins, and NCCL needs a GPU for each rank; use gloo")
         require_torch("a weight update group")
-        member = _Member(seats, self._patience)
+        member = _Member(ranks, self._timeout)
         earlier, self._members[call.group_name] = self._members.get(call.group_name), member
         if earlier:
             yield from offload(earlier.close)
-        place: dict[str, object] = {
+        rendezvous: dict[str, object] = {
             "name": call.group_name,
             "host": call.master_address,
             "port": call.master_port,
             "size": call.world_size,
             "backend": backend,
         }
-        yield from offload(partial(member.join, place, call.rank_offset, self._args.base_gpu_id))
+        yield from offload(partial(member.join, rendezvous, call.rank_offset, self._args.base_gpu_id))
         return "The group is joined."
 
     def leave(self, name: str) -> ControlTask:
-        """This also ends a rendezvous or a broadcast that is under way."""
+        """Leaves a group, which also ends any rendezvous or broadcast in progress."""
         member = _require(self._members.pop(name, None), name)
         yield from offload(member.close)
         return "The group is destroyed."
 
     def broadcasts(self, call: UpdateFromGroupReq) -> AbstractContextManager[Iterator[IncomingTensor]]:
-        """From the group that has the name now. By the call's turn, it may be that of another trainer."""
+        """Binds the call to the group that has its name now. By the time it runs, another trainer may have the name."""
         return _broadcasts(self._members.get(call.group_name), call)
 
     def close(self) -> None:
@@ -153,7 +171,7 @@ def _require(member: _Member | None, name: str) -> _Member:
 
 @contextmanager
 def _broadcasts(member: _Member | None, call: UpdateFromGroupReq) -> Iterator[Iterator[IncomingTensor]]:
-    """All are received even if one is refused. The trainer then does not hang, and the group stays usable."""
+    """Yields the tensors, and drains any that are left, so that after a refusal the trainer does not hang."""
     member = _require(member, call.group_name)
     if member.close.alive and not member.joined:
         raise UpdateError(f"the group {call.group_name!r} is still being joined; wait for that call's reply")
@@ -177,4 +195,4 @@ def _receive(member: _Member, call: UpdateFromGroupReq) -> Iterator[IncomingTens
     else:
         parts = (member.receive(size) for size in sizes)
     for tensor, data in zip(tensors, parts, strict=False):
-        yield in_bytes(*tensor, data)
+        yield tensor_from_bytes(*tensor, data)

@@ -1,4 +1,4 @@
-"""Unpickles without running anything: each name on the allowlist stands for a class that only records its use."""
+"""Unpickles without running code: each allowed name resolves to a class that only records how it was used."""
 
 import pickle
 from collections import OrderedDict
@@ -30,7 +30,7 @@ _CONTAINERS: Final = {("builtins", "list"): list, ("collections", "OrderedDict")
 
 
 class Record:
-    """What a pickle would have called, with what, and the state that it would have given the result."""
+    """A call that a pickle would have made: its name, its arguments, and the state set on its result."""
 
     __match_args__ = ("name", "args")
     name: str
@@ -47,7 +47,7 @@ class Record:
 
 
 class _Unpickler(pickle._Unpickler):
-    """The one written in Python lets go of the GIL, and no index in a pickle makes it allocate gigabytes."""
+    """The pure-Python unpickler releases the GIL, and no memo index in a pickle makes it allocate gigabytes."""
 
     def find_class(self, module: str, name: str) -> type:
         if name in _RECORDED.get(module, ()):
@@ -60,6 +60,6 @@ class _Unpickler(pickle._Unpickler):
         return identity
 
 
-def read_inert(file: IO[bytes]) -> Any:
-    """The file is left at the pickle's end."""
+def load_records(file: IO[bytes]) -> Any:
+    """Reads one pickle as `Record`s, and leaves the file at its end."""
     return _Unpickler(file).load()

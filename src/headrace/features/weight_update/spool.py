@@ -1,4 +1,4 @@
-"""Holds tensors from their arrival to their update's end."""
+"""Buffers tensors from their arrival until their update is applied."""
 
 import tempfile
 import weakref
@@ -13,14 +13,14 @@ from headrace.backends.ops import HostArray
 
 
 class Spool:
-    """In memory while `room` allows, and then in a temporary file that has no name."""
+    """Keeps tensors in memory while they fit in `free_bytes()`, and then in an unnamed temporary file."""
 
-    def __init__(self, room: Callable[[], int]) -> None:
-        self._room = room
+    def __init__(self, free_bytes: Callable[[], int]) -> None:
+        self._free_bytes = free_bytes
 
     def keep(self, values: HostArray) -> Callable[[], HostArray]:
-        """Copies `values`, which may lie in memory that the sender is about to reuse."""
-        if values.nbytes <= self._room():
+        """Copies `values`, whose memory the sender may be about to reuse, and returns a function that reads them."""
+        if values.nbytes <= self._free_bytes():
             copy = values.copy()
             return lambda: copy
         offset, dtype, shape, size = self._file.seek(0, SEEK_END), values.dtype, values.shape, values.size

@@ -1,4 +1,4 @@
-"""Puts an update into the model, between two steps."""
+"""Applies a weight update to the model between two steps."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate, replicas: int = 1) -> TaskSteps[None]:
-    """The caller is `ALONE`. Whatever can be wrong with the update shows before anything changes."""
+    """Validates the whole update before changing anything, then applies it. The caller must hold `Until.ALONE`."""
     staged = yield from offload(partial(_stage, model, update, replicas))
     yield Until.AGREED
     yield Until.STILL
@@ -35,7 +35,10 @@ def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate, replic
 
 
 def _stage(model: LoadedModel, update: PendingUpdate, replicas: int) -> list[WeightChange] | None:
-    """None where memory cannot hold a second copy. Each tensor has then been prepared once, and dropped."""
+    """Returns the prepared changes, or None if memory cannot hold a second copy of the weights.
+
+    In that case each tensor has still been prepared once, to validate it.
+    """
     copies = replicas if model.info.device == "cpu" else 1  # a host's replicas all stage at once
     if copies * _staging_bytes(model, update) <= model.spare_memory():
         with suppress(MemoryError):
@@ -47,15 +50,15 @@ def _stage(model: LoadedModel, update: PendingUpdate, replicas: int) -> list[Wei
 
 
 def _staging_bytes(model: LoadedModel, update: PendingUpdate) -> int:
-    """The packed copies, and what the largest takes in passing: on a host, up to four copies in float32."""
-    sizes = [held.nbytes for held in update.targets if isinstance(held, MatrixParameter)]
+    """Returns the size of the staged weights plus scratch for the largest: on a CPU, up to four float32 copies."""
+    sizes = [param.nbytes for param in update.targets if isinstance(param, MatrixParameter)]
     return sum(sizes) + (8 if model.info.device == "cpu" else 1) * max(sizes, default=0)
 
 
 def _changes(model: LoadedModel, update: PendingUpdate) -> Iterator[WeightChange]:
-    for name, held, values in update.read():
-        yield held.replacement(model.ops, name, values)
-        yield model.provenance.replacement(held, values)
+    for name, param, values in update.read():
+        yield param.replacement(model.ops, name, values)
+        yield model.provenance.replacement(param, values)
 
 
 def _apply(changes: Iterable[WeightChange]) -> None:
@@ -68,7 +71,7 @@ def _apply(changes: Iterable[WeightChange]) -> None:
 
 
 def _discard(model: LoadedModel, staged: list[WeightChange], update: PendingUpdate) -> None:
-    """Freeing a model's worth of memory takes too long to do while steps wait."""
+    """Frees the old and staged weights while steps run, because freeing a model's worth of memory is slow."""
     staged.clear()
     update.clear()
     model.return_freed_memory()

@@ -1,4 +1,4 @@
-"""The calls between a begin and an end, which apply together or not at all."""
+"""An update transaction: the calls between a begin and an end, which apply together or not at all."""
 
 import threading
 from collections.abc import Iterator
@@ -10,11 +10,11 @@ from headrace.runner.host import trim_heap
 
 
 class UpdateTransaction:
-    """Once spoiled it holds no tensors, but stays open: the rest of its calls must not apply one by one."""
+    """A failed transaction drops its tensors but stays open, so that its remaining calls do not apply one by one."""
 
-    def __init__(self, update: PendingUpdate, patience: float) -> None:
-        self._contents: PendingUpdate | str = update  # or what spoiled it
-        self._patience = patience
+    def __init__(self, update: PendingUpdate, timeout: float) -> None:
+        self._contents: PendingUpdate | str = update  # or the cause of the failure
+        self._timeout = timeout
         self._expiry = self._start_timer()
 
     @property
@@ -22,7 +22,7 @@ class UpdateTransaction:
         contents = self._contents
         return isinstance(contents, PendingUpdate) and len(contents) > 0
 
-    def spoil(self, cause: str) -> None:
+    def fail(self, cause: str) -> None:
         self._expiry.cancel()
         if not isinstance(self._contents, str):
             self._contents = cause
@@ -33,12 +33,12 @@ class UpdateTransaction:
         try:
             yield
         except Exception as error:
-            self.spoil(f"a call failed: {error}")
+            self.fail(f"a call failed: {error}")
             raise
         self._expiry = self._start_timer()
 
     def update(self) -> PendingUpdate:
-        """Raises if the bracket is spoiled."""
+        """Returns the pending update. Raises `UpdateError` if the transaction has failed."""
         self._expiry.cancel()
         contents = self._contents
         if isinstance(contents, str):
@@ -46,11 +46,11 @@ class UpdateTransaction:
         return contents
 
     def _start_timer(self) -> threading.Timer:
-        timer = threading.Timer(self._patience, self._expire)
+        timer = threading.Timer(self._timeout, self._expire)
         timer.daemon = True
         timer.start()
         return timer
 
     def _expire(self) -> None:
-        self.spoil(f"no call came for {self._patience:g} seconds")
+        self.fail(f"no call came for {self._timeout:g} seconds")
         trim_heap()

@@ -1,16 +1,16 @@
 import pytest
 
 from headrace.features.disaggregation.transport import connection
-from tests.features.disaggregation.transport.rig import End
+from tests.features.disaggregation.transport.rig import Endpoint
 
 
 @pytest.fixture
 def end():
-    """Makes `End`s, and closes them afterwards."""
+    """Creates endpoints, and closes them after the test."""
     ends = []
 
     def make(*args, **options):
-        ends.append(End(*args, **options))
+        ends.append(Endpoint(*args, **options))
         return ends[-1]
 
     yield make
@@ -20,6 +20,6 @@ def end():
 
 
 @pytest.fixture
-def quick_beats(monkeypatch):
-    monkeypatch.setattr(connection, "BEAT_SECONDS", 0.02)
-    monkeypatch.setattr(connection, "MISSED_BEATS", 40)
+def fast_heartbeats(monkeypatch):
+    monkeypatch.setattr(connection, "HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr(connection, "MISSED_HEARTBEATS", 40)

@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace.core.kv_store import KvLayout
 from headrace.features.disaggregation.peer_messages import Pull
-from headrace.features.disaggregation.transport.addresses import Peers, listen
+from headrace.features.disaggregation.transport.addresses import PeerAllowlist, listen
 from headrace.features.disaggregation.transport.handshake import Identity
 from headrace.features.disaggregation.transport.tcp import TcpTransport
 from headrace.features.disaggregation.transport_events import LinkLost, Received
@@ -43,7 +43,7 @@ class Pool:
         assert self.may_go_on.wait(PATIENCE)
 
 
-class End:
+class Endpoint:
     """One worker's transport. With a `port`, it listens."""
 
     def __init__(self, port=None, key=None, peers=(), identity=None):
@@ -52,14 +52,14 @@ class End:
         self.port = listener and listener.getsockname()[1]
         identity = identity or Identity({"architecture": "tiny"}, weights_id())
         self.transport = TcpTransport(
-            lambda: [self.pool, self.window_pool], lambda: identity, key, Peers(peers), listener
+            lambda: [self.pool, self.window_pool], lambda: identity, key, PeerAllowlist(peers), listener
         )
         self.events = []
         self.woken = threading.Semaphore(0)
         self.transport.start(self.woken.release)
 
     def next(self, kind):
-        """Only a wake-up makes it look again, as with the scheduler."""
+        """Waits for an event of this kind. Like the scheduler, it polls only after a wake-up."""
         while not (found := [event for event in self.events if isinstance(event, kind)]):
             assert self.woken.acquire(timeout=PATIENCE), self.events
             self.events += self.transport.take_events()
@@ -67,21 +67,21 @@ class End:
         return found[0]
 
     def call(self, port, host=HOST):
-        link = self.transport.connect(host, port)
-        self.transport.send(link, Pull(0))
-        return link
+        connection = self.transport.connect(host, port)
+        self.transport.send(connection, Pull(0))
+        return connection
 
-    def link_to(self, prefill, port=None):
-        """The link's number here, and there."""
-        return self.call(port or prefill.port), prefill.next(Received).link
+    def connect_to(self, prefill, port=None):
+        """Connects to `prefill`, and returns the connection's number on this side and on that one."""
+        return self.call(port or prefill.port), prefill.next(Received).connection
 
     def refusal(self, port, host=HOST):
-        link, lost = self.call(port, host), self.next(LinkLost)
-        assert lost.link == link
+        connection, lost = self.call(port, host), self.next(LinkLost)
+        assert lost.connection == connection
         return lost
 
 
-class Cable:
+class Relay:
     """Relays one connection, until it is told to go quiet as a cut cable or a frozen machine does."""
 
     def __init__(self, port):
@@ -99,7 +99,7 @@ class Cable:
             each.close()
 
     def inject(self, data):
-        """Towards the listening end."""
+        """Sends `data` to the listening end."""
         self._sockets[1].sendall(data)
 
     def _join(self):

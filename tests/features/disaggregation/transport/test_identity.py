@@ -1,13 +1,13 @@
 import pytest
 
 from headrace.features.disaggregation.transport import traits_of
-from headrace.features.disaggregation.weights import HashedWeights, are_related, are_same
-from tests.features.weight_update.rig import KEY, NEW, OLD, Engine, Shelf
+from headrace.features.disaggregation.weights import HashedWeights, are_same, may_connect
+from tests.features.weight_update.rig import KEY, NEW, OLD, CheckpointStore, Engine
 
 
 @pytest.fixture
-def shelf(tmp_path):
-    return Shelf(tmp_path)
+def store(tmp_path):
+    return CheckpointStore(tmp_path)
 
 
 def hashed(engine):
@@ -20,23 +20,23 @@ def with_another_last_row():
     return {KEY: edited}
 
 
-def test_an_updated_worker_links_to_its_old_peers_and_equals_a_fresh_one(shelf):
-    engine = Engine(shelf)
-    updated, old = hashed(engine), hashed(Engine(shelf, max_total_tokens=512))
+def test_an_updated_worker_connects_to_its_old_peers_and_equals_a_fresh_one(store):
+    engine = Engine(store)
+    updated, old = hashed(engine), hashed(Engine(store, max_total_tokens=512))
     assert updated.id == old.id
     engine.send_tensors({KEY: NEW[KEY]})
-    fresh = hashed(Engine(shelf, OLD | {KEY: NEW[KEY]}))
-    assert are_related(updated.id, old.id) and not are_same(updated.id, old.id)
-    assert are_related(updated.id, fresh.id) and are_same(updated.id, fresh.id)
-    assert not are_related(old.id, fresh.id)
+    fresh = hashed(Engine(store, OLD | {KEY: NEW[KEY]}))
+    assert may_connect(updated.id, old.id) and not are_same(updated.id, old.id)
+    assert may_connect(updated.id, fresh.id) and are_same(updated.id, fresh.id)
+    assert not may_connect(old.id, fresh.id)
 
 
-def test_checkpoints_that_differ_in_one_row_do_not_link(shelf):
-    assert not are_related(hashed(Engine(shelf)).id, hashed(Engine(shelf, OLD | with_another_last_row())).id)
+def test_checkpoints_that_differ_in_one_row_do_not_connect(store):
+    assert not may_connect(hashed(Engine(store)).id, hashed(Engine(store, OLD | with_another_last_row())).id)
 
 
-def test_an_update_of_one_row_shows_until_both_have_it(shelf):
-    engines = Engine(shelf), Engine(shelf)
+def test_an_update_of_one_row_shows_until_both_have_it(store):
+    engines = Engine(store), Engine(store)
     first, second = map(hashed, engines)
     engines[0].send_tensors(with_another_last_row())
     assert not are_same(first.id, second.id)
@@ -53,6 +53,6 @@ def test_an_update_of_one_row_shows_until_both_have_it(shelf):
         ({"config": {"rope_theta": 500.0}}, "rope_theta"),
     ],
 )
-def test_what_changes_kv_changes_a_trait(shelf, change, trait):
-    usual, changed = (traits_of(Engine(shelf, **flags).model) for flags in ({}, change))
+def test_what_changes_kv_changes_a_trait(store, change, trait):
+    usual, changed = (traits_of(Engine(store, **flags).model) for flags in ({}, change))
     assert [name for name in usual if usual[name] != changed[name]] == [trait]

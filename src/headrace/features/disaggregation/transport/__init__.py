@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace.config.server_args import ServerArgs
-from headrace.features.disaggregation.transport.addresses import Peers, listen
+from headrace.features.disaggregation.transport.addresses import PeerAllowlist, listen
 from headrace.features.disaggregation.transport.handshake import Identity
 from headrace.features.disaggregation.transport.tcp import TcpTransport
 from headrace.features.disaggregation.transport_events import Transport
@@ -13,8 +13,8 @@ from headrace.runner.model import LoadedModel
 
 
 def open_transport(args: ServerArgs, model: LoadedModel, weights: ServedWeights) -> Transport:
-    """A prefill worker's port is bound when this returns."""
-    peers, traits = Peers(args.disaggregation_peers), traits_of(model)
+    """Creates the transport. On a prefill worker, the bootstrap port is bound when this returns."""
+    peers, traits = PeerAllowlist(args.disaggregation_peers), traits_of(model)
     prefills = args.disaggregation_mode == "prefill"
     listener = listen(args.host, args.disaggregation_bootstrap_port) if prefills else None
     key = args.api_key or args.admin_api_key
@@ -22,7 +22,7 @@ def open_transport(args: ServerArgs, model: LoadedModel, weights: ServedWeights)
 
 
 def traits_of(model: LoadedModel) -> dict[str, str]:
-    """All that determines a prompt's KV besides the weights, by the names that a refusal gives."""
+    """Returns everything but the weights that determines a prompt's KV, keyed by the names that errors show."""
     architecture = model.config.architecture
     fields = {"architecture": model.config.name, **msgspec.to_builtins(replace(architecture, served_context=None))}
     traits = {name: msgspec.json.encode(value, order="sorted").decode() for name, value in fields.items()}

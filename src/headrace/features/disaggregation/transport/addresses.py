@@ -1,4 +1,4 @@
-"""Where a prefill worker listens, and whom a decode worker may call."""
+"""The prefill worker's listening socket, and the addresses that a decode worker may connect to."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_add
 from typing import Any, Final
 
 from headrace.core.errors import LaunchError
-from headrace.features.disaggregation.transport.wire import LinkError
+from headrace.features.disaggregation.transport.wire import PeerError
 
 logger = logging.getLogger(__name__)
 
@@ -35,16 +35,16 @@ def listen(host: str, port: int) -> socket.socket:
         )
     except OSError as error:
         advice = "choose another --disaggregation-bootstrap-port"
-        raise LaunchError(f"cannot hand out KV on {host} port {port} ({error.strerror}); {advice}") from error
+        raise LaunchError(f"cannot serve KV transfers on {host} port {port} ({error.strerror}); {advice}") from error
     listener.setblocking(False)
-    logger.info("Handing out KV on %s port %d", host, listener.getsockname()[1])
+    logger.info("Serving KV transfers on %s port %d", host, listener.getsockname()[1])
     return listener
 
 
-class Peers:
-    """Clients choose `bootstrap_host`, so what is checked is the very address that is then called.
+class PeerAllowlist:
+    """Connects only to the hosts in `--disaggregation-peers`, or by default to loopback and private networks.
 
-    With no list of them, the peers are loopback and private networks.
+    Clients choose `bootstrap_host`, so the check is on the resolved address that is then connected to.
     """
 
     def __init__(self, allowed: Sequence[str] = ()) -> None:
@@ -62,20 +62,20 @@ class Peers:
 
     async def call(self, host: str, port: int) -> socket.socket:
         if not 0 < port < 1 << 16:
-            raise LinkError("cannot be reached (there is no such port)", 400)
+            raise PeerError("cannot be reached (there is no such port)", 400)
         unlisted = "is not among --disaggregation-peers"
-        failure = LinkError(unlisted if self._has_list else f"is on no private network, and {unlisted}", 403)
-        named = {_plain(address[0]) for name in self._names for _, address in await _resolve(name, 0)}
+        failure = PeerError(unlisted if self._has_list else f"is on no private network, and {unlisted}", 403)
+        named = {_parse_address(address[0]) for name in self._names for _, address in await _resolve(name, 0)}
         if not (found := await _resolve(host.strip("[]"), port)):
-            raise LinkError("cannot be found by that name")
+            raise PeerError("cannot be found by that name")
         for family, address in found:
-            if not self._allows(_plain(address[0]), named):
+            if not self._allows(_parse_address(address[0]), named):
                 continue
             try:
                 return await _connect(family, address)
             except OSError as error:
                 reason = "nothing listens there" if isinstance(error, ConnectionRefusedError) else error.strerror
-                failure = LinkError(f"cannot be reached ({reason})")
+                failure = PeerError(f"cannot be reached ({reason})")
         raise failure
 
     def _allows(self, address: Address, named: set[Address]) -> bool:
@@ -84,9 +84,9 @@ class Peers:
         return _is_in(address, _PRIVATE_NETWORKS) and not _is_in(address, _METADATA_NETWORKS)
 
 
-def _plain(spelling: str) -> Address:
-    """An IPv4 address in IPv6's form reaches the IPv4 host, so it is judged as that."""
-    address = ip_address(spelling)
+def _parse_address(text: str) -> Address:
+    """Parses an address. An IPv4-mapped IPv6 address reaches the IPv4 host, so it is returned as IPv4."""
+    address = ip_address(text)
     return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
 
 
@@ -95,9 +95,10 @@ def _is_in(address: Address, networks: Sequence[IPv4Network | IPv6Network]) -> b
 
 
 async def _resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, tuple[Any, ...]]]:
-    """Anew for each call, since a worker that is replaced keeps its name and not its address."""
+    """Resolves a host without caching, because a replaced worker keeps its name but not its address."""
     found: Sequence[tuple[socket.AddressFamily, Any, Any, Any, tuple[Any, ...]]] = ()
-    with suppress(OSError, ValueError):  # an address needs no thread, so slow look-ups of names cannot hold it up
+    # A numeric address needs no thread, so slow DNS lookups cannot delay it.
+    with suppress(OSError, ValueError):
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
     with suppress(OSError, ValueError):
         found = found or await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -105,11 +106,11 @@ async def _resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, tup
 
 
 async def _connect(family: socket.AddressFamily, address: tuple[Any, ...]) -> socket.socket:
-    connection = socket.socket(family)
+    sock = socket.socket(family)
     try:
-        connection.setblocking(False)
-        await asyncio.get_running_loop().sock_connect(connection, address)
+        sock.setblocking(False)
+        await asyncio.get_running_loop().sock_connect(sock, address)
     except BaseException:
-        connection.close()
+        sock.close()
         raise
-    return connection
+    return sock

@@ -11,51 +11,52 @@ import msgspec
 
 from headrace.core.kv_store import KvLayout, Pools
 from headrace.features.disaggregation.peer_messages import PeerMessage
-from headrace.features.disaggregation.transport.copies import Arrival, Departure
-from headrace.features.disaggregation.transport.wire import FOREIGN, PAGE_KINDS, Kind, LinkError, Wire
-from headrace.features.disaggregation.transport_events import LinkEvent, PagesSent, Received
+from headrace.features.disaggregation.transport.copies import PageReceiver, PageSender
+from headrace.features.disaggregation.transport.wire import PAGE_KINDS, WRONG_PROTOCOL, Kind, PeerError, Wire
+from headrace.features.disaggregation.transport_events import PagesSent, Received, TransportEvent
 
-FRAME_BYTES: Final = 1 << 20  # of pages, or one page if that is larger; the most that a message waits behind
+FRAME_BYTES: Final = 1 << 20  # a frame holds at least one page; a message waits for at most one frame
 MAX_MESSAGE_BYTES: Final = 1 << 20
 MAX_UNSENT_MESSAGES: Final = 1 << 16
-BEAT_SECONDS: Final = 2.0
-MISSED_BEATS: Final = 5
+HEARTBEAT_SECONDS: Final = 2.0
+MISSED_HEARTBEATS: Final = 5
 
 _DECODER: Final = msgspec.msgpack.Decoder(PeerMessage)
 
 
 class PeerConnection:
-    """Each transfer keeps its own order, and transfers take turns. Only `arrivals` is shared with other threads."""
+    """Sends each transfer's frames in order, and interleaves transfers. Other threads touch only `receivers`."""
 
     def __init__(
-        self, number: int, pools: Pools, layouts: Sequence[KvLayout], emit: Callable[[LinkEvent], Awaitable[None]]
+        self, number: int, pools: Pools, layouts: Sequence[KvLayout], emit: Callable[[TransportEvent], Awaitable[None]]
     ) -> None:
         self.number: Final = number
-        self.arrivals: dict[int, Arrival] = {}
+        self.receivers: dict[int, PageReceiver] = {}
         self._pools = pools
         self._layouts = layouts
         self._groups = {PAGE_KINDS[group].value: group for group, layout in enumerate(layouts) if layout.page_bytes}
         self._emit = emit
-        self._messages: deque[PeerMessage] = deque()  # that wait for nothing
-        self._turns: dict[int, deque[Departure | PeerMessage]] = {}  # by transfer; each begins with pages
+        self._messages: deque[PeerMessage] = deque()  # messages that no pages precede
+        # By transfer; each queue starts with pages.
+        self._transfer_queues: dict[int, deque[PageSender | PeerMessage]] = {}
         self._queued = asyncio.Event()
         self._ending = False
 
     def queue_message(self, message: PeerMessage) -> None:
-        self._turns.get(getattr(message, "transfer", -1), self._messages).append(message)
+        self._transfer_queues.get(getattr(message, "transfer", -1), self._messages).append(message)
         self._queued.set()
 
-    def queue_pages(self, transfer: int, departure: Departure) -> None:
-        self._turns.setdefault(transfer, deque()).append(departure)
+    def queue_pages(self, transfer: int, sender: PageSender) -> None:
+        self._transfer_queues.setdefault(transfer, deque()).append(sender)
         self._queued.set()
 
     def end(self) -> None:
-        """Say goodbye once all that is queued has left. The peer then closes the connection."""
+        """Shuts down the sending side once the queues are empty. The peer then closes the connection."""
         self._ending = True
         self._queued.set()
 
     async def run(self, wire: Wire) -> None:
-        """Ends only by raising."""
+        """Runs the connection until it fails or closes, either of which raises."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 for work in self._receive, self._send, self._watch:
@@ -70,73 +71,76 @@ class PeerConnection:
                 layout = self._layouts[group]
                 count, rest = divmod(size, layout.page_bytes)
                 if rest or count > _frame_pages(layout):
-                    raise LinkError(FOREIGN)
+                    raise PeerError(WRONG_PROTOCOL)
                 data = (await wire.read(size)).reshape(count, layout.heads, layout.head_bytes)
-                if arrival := self.arrivals.get(transfer):
-                    arrival.put(self._pools, group, first, data)
+                if receiver := self.receivers.get(transfer):
+                    receiver.put(self._pools, group, first, data)
             elif kind == Kind.MESSAGE and size <= MAX_MESSAGE_BYTES:
                 await self._emit(Received(self.number, _decode((await wire.read(size)).data)))
             elif kind != Kind.HEARTBEAT or size:
-                raise LinkError(FOREIGN)
-            await asyncio.sleep(0)  # a socket that is always ready would keep other links from their turns
+                raise PeerError(WRONG_PROTOCOL)
+            await asyncio.sleep(0)  # a socket that is always readable would starve other connections
 
     async def _send(self, wire: Wire) -> None:
         while True:
             if self._messages:
                 await wire.send(Kind.MESSAGE, msgspec.msgpack.encode(self._messages.popleft()))
-            elif self._turns:
-                await self._take_turn(wire, next(iter(self._turns)))
+            elif self._transfer_queues:
+                await self._send_next_frame(wire, next(iter(self._transfer_queues)))
             elif self._ending:
                 return wire.end()
             else:
                 self._queued.clear()
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(BEAT_SECONDS):
+                    async with asyncio.timeout(HEARTBEAT_SECONDS):
                         await self._queued.wait()
                     continue
                 await wire.send(Kind.HEARTBEAT)
             await asyncio.sleep(0)
 
-    async def _take_turn(self, wire: Wire, transfer: int) -> None:
-        queue = self._turns[transfer]
-        departure = queue[0]
-        assert isinstance(departure, Departure)
-        started, group, first = time.perf_counter(), departure.group, departure.first + departure.taken
-        if (data := departure.take(self._pools, _frame_pages(self._layouts[group]))) is not None:
+    async def _send_next_frame(self, wire: Wire, transfer: int) -> None:
+        queue = self._transfer_queues[transfer]
+        sender = queue[0]
+        assert isinstance(sender, PageSender)
+        started, group, first = time.perf_counter(), sender.group, sender.first + sender.taken
+        if (data := sender.take(self._pools, _frame_pages(self._layouts[group]))) is not None:
             await wire.send_pages(transfer, group, first, data)
-            departure.seconds += time.perf_counter() - started
-        if departure.done and not departure.revoked:
-            sent = PagesSent(self.number, transfer, departure.first, departure.taken, departure.seconds, group)
+            sender.seconds += time.perf_counter() - started
+        if sender.done and not sender.revoked:
+            sent = PagesSent(self.number, transfer, sender.first, sender.taken, sender.seconds, group)
             await self._emit(sent)
-        if departure.done or departure.revoked:
+        if sender.done or sender.revoked:
             queue.popleft()
-        while queue and not isinstance(message := queue[0], Departure):
+        while queue and not isinstance(message := queue[0], PageSender):
             self._messages.append(message)
             queue.popleft()
-        del self._turns[transfer]
+        del self._transfer_queues[transfer]
         if queue:
-            self._turns[transfer] = queue
+            self._transfer_queues[transfer] = queue
 
     async def _watch(self, wire: Wire) -> NoReturn:
-        """Counts beats and not seconds, so that a stall of this process is not held against the peer."""
+        """Fails a silent or stuck connection.
+
+        Counts heartbeats, not seconds, so that a stall of this process is not blamed on the peer.
+        """
         unheard = unread = 0
         while True:
             bytes_read, frames_sent = wire.bytes_read, wire.frames_sent
-            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             unheard = unheard + 1 if wire.bytes_read == bytes_read else 0
             unread = unread + 1 if wire.frames_sent == frames_sent else 0
-            if max(unheard, unread) == MISSED_BEATS:
-                raise silence()
+            if max(unheard, unread) == MISSED_HEARTBEATS:
+                raise timeout_error()
             if len(self._messages) > MAX_UNSENT_MESSAGES:
-                raise LinkError("does not keep up with its messages")
+                raise PeerError("does not keep up with its messages")
 
 
-def patience() -> asyncio.Timeout:
-    return asyncio.timeout(BEAT_SECONDS * MISSED_BEATS)
+def peer_timeout() -> asyncio.Timeout:
+    return asyncio.timeout(HEARTBEAT_SECONDS * MISSED_HEARTBEATS)
 
 
-def silence() -> LinkError:
-    return LinkError(f"has not answered for {BEAT_SECONDS * MISSED_BEATS:g} s")
+def timeout_error() -> PeerError:
+    return PeerError(f"has not answered for {HEARTBEAT_SECONDS * MISSED_HEARTBEATS:g} s")
 
 
 def _frame_pages(layout: KvLayout) -> int:
@@ -147,5 +151,5 @@ def _decode(data: memoryview) -> PeerMessage:
     try:
         message: PeerMessage = _DECODER.decode(data)
     except (ValueError, RecursionError):
-        raise LinkError(FOREIGN) from None
+        raise PeerError(WRONG_PROTOCOL) from None
     return message

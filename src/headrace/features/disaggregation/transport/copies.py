@@ -1,4 +1,4 @@
-"""The only code that touches the pool. Each copy is of one frame, under the lock that revokes it."""
+"""The transport's only access to the KV pools. Each frame is copied under the lock that `revoke` takes."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -7,8 +7,8 @@ from headrace.core.kv_store import PageBytes, Pools
 from headrace.core.step import PAGE_TOKENS
 
 
-class Departure:
-    """Pages that wait to be sent. They stay in the pool until the socket can take them."""
+class PageSender:
+    """Pages that are queued for sending. They are read from the pool only when the socket can take them."""
 
     def __init__(self, first: int, pages: Sequence[int], tokens: int, group: int) -> None:
         self.group = group
@@ -24,11 +24,11 @@ class Departure:
     def done(self) -> bool:
         return self.taken == len(self._pages)
 
-    def take(self, pools: Pools, most: int) -> PageBytes | None:
+    def take(self, pools: Pools, max_pages: int) -> PageBytes | None:
         with self._lock:
             if self.revoked or self.done:
                 return None
-            pages = self._pages[self.taken : self.taken + most]
+            pages = self._pages[self.taken : self.taken + max_pages]
             tokens = min(self._tokens - self.taken * PAGE_TOKENS, len(pages) * PAGE_TOKENS)
             data = pools()[self.group].read(pages, tokens)
             self.taken += len(pages)
@@ -39,8 +39,8 @@ class Departure:
             self.revoked = True
 
 
-class Arrival:
-    """A `Landing`. The peer names pages by their index in it, so it can reach no others."""
+class PageReceiver:
+    """Implements `KvReceiver`. The peer addresses pages by index in the transfer, so it can write no others."""
 
     def __init__(self, groups: Sequence[Sequence[int]], forget: Callable[[], object]) -> None:
         self.landed = 0

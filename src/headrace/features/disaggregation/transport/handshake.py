@@ -1,6 +1,7 @@
-"""What two workers settle before any request: the protocol, the key, and that one's KV is of use to the other.
+"""The handshake between two workers: checks the protocol version, the API key, and that their KV is compatible.
 
-Each side learns the cause of a refusal from what the other sent. Nothing is told of the model until the key is proved.
+Each side works out the cause of a refusal from what the other sent. Nothing about the model is revealed until the peer
+has proved that it has the key.
 """
 
 import hmac
@@ -11,13 +12,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from headrace.features.disaggregation.peer_messages import WeightsId
-from headrace.features.disaggregation.transport.wire import FOREIGN, Kind, LinkError, Wire
-from headrace.features.disaggregation.weights import are_related
+from headrace.features.disaggregation.transport.wire import WRONG_PROTOCOL, Kind, PeerError, Wire
+from headrace.features.disaggregation.weights import may_connect
 
 T = TypeVar("T")
 
 MAGIC: Final = b"HRKV"
-VERSION: Final = 2
+VERSION: Final = 3  # covers the frames, the handshake and `peer_messages`
 _MAX_BYTES: Final = 1 << 16
 _MAX_SHOWN: Final = 100
 _KEY_FLAGS: Final = "--api-key, or else --admin-api-key"
@@ -26,63 +27,66 @@ _NOT_FOUND: Final = b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\nConnection:
 
 
 class Identity(Struct, frozen=True):
-    """What determines a prompt's KV."""
+    """Everything that determines a prompt's KV."""
 
     traits: dict[str, str]
     weights: WeightsId
 
 
-class StrangerError(LinkError):
-    """The other end is no Headrace worker."""
+class NotAWorkerError(PeerError):
+    """The other end is not a Headrace worker."""
 
 
 class _Greeting(Struct, frozen=True):
-    """Every version of the protocol must begin with these."""
+    """The first message. Every version of the protocol must keep these fields."""
 
     version: int
     keyed: bool
     challenge: Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 
-async def introduce(wire: Wire, key: str | None, identity: Identity) -> None:
-    """The decode worker's side."""
+async def client_handshake(wire: Wire, key: str | None, identity: Identity) -> None:
+    """Runs the decode worker's side of the handshake."""
     await wire.write(MAGIC)
     challenges = await _greet(wire, key)
     if key:
         ours, theirs = challenges
-        await _say(wire, _proof(key, b"decode", ours, theirs))
-        _check_proof(await _hear(wire, bytes), _proof(key, b"prefill", ours, theirs))
+        await _send(wire, _proof(key, b"decode", ours, theirs))
+        _check_proof(await _receive(wire, bytes), _proof(key, b"prefill", ours, theirs))
     await _compare(wire, identity)
 
 
-async def welcome(wire: Wire, key: str | None, identity: Identity) -> None:
-    """The prefill worker's side. It proves the key only to one who has, so a stranger gets nothing to guess at."""
-    opening = (await wire.read(len(MAGIC))).tobytes()
-    if opening == b"GET ":
+async def server_handshake(wire: Wire, key: str | None, identity: Identity) -> None:
+    """Runs the prefill worker's side of the handshake, or answers an HTTP health probe.
+
+    The decode worker must prove the key first, so that an unknown client gets no HMAC to attack offline.
+    """
+    magic = (await wire.read(len(MAGIC))).tobytes()
+    if magic == b"GET ":
         await wire.write(_HEALTHY if (await wire.read(8)).tobytes() == b"/health " else _NOT_FOUND)
         wire.end()
         await wire.drain()
-    if opening != MAGIC:
-        raise StrangerError(FOREIGN)
+    if magic != MAGIC:
+        raise NotAWorkerError(WRONG_PROTOCOL)
     challenges = await _greet(wire, key)
     if key:
         ours, theirs = challenges
-        heard, expected = await _hear(wire, bytes), _proof(key, b"decode", theirs, ours)
-        await _say(wire, _proof(key, b"prefill", theirs, ours) if hmac.compare_digest(heard, expected) else b"")
-        _check_proof(heard, expected)
+        received, expected = await _receive(wire, bytes), _proof(key, b"decode", theirs, ours)
+        await _send(wire, _proof(key, b"prefill", theirs, ours) if hmac.compare_digest(received, expected) else b"")
+        _check_proof(received, expected)
     await _compare(wire, identity)
 
 
 async def _greet(wire: Wire, key: str | None) -> tuple[bytes, bytes]:
     """Returns our challenge and theirs."""
     ours = _Greeting(VERSION, bool(key), secrets.token_bytes(32))
-    await _say(wire, ours)
-    theirs = await _hear(wire, _Greeting)
+    await _send(wire, ours)
+    theirs = await _receive(wire, _Greeting)
     if theirs.version != ours.version:
-        raise LinkError(f"speaks version {theirs.version} of the transfer protocol, and this worker {ours.version}")
+        raise PeerError(f"speaks version {theirs.version} of the transfer protocol, and this worker {ours.version}")
     if theirs.keyed != ours.keyed:
         which = "a key, and this worker has none" if theirs.keyed else "no key, and this worker has one"
-        raise LinkError(f"has {which} ({_KEY_FLAGS})")
+        raise PeerError(f"has {which} ({_KEY_FLAGS})")
     return ours.challenge, theirs.challenge
 
 
@@ -90,30 +94,30 @@ def _proof(key: str, role: bytes, from_decode: bytes, from_prefill: bytes) -> by
     return hmac.digest(key.encode(errors="surrogateescape"), role + from_decode + from_prefill, "sha256")
 
 
-def _check_proof(heard: bytes, expected: bytes) -> None:
-    if not hmac.compare_digest(heard, expected):
-        raise LinkError(f"has another key ({_KEY_FLAGS})")
+def _check_proof(received: bytes, expected: bytes) -> None:
+    if not hmac.compare_digest(received, expected):
+        raise PeerError(f"has another key ({_KEY_FLAGS})")
 
 
 async def _compare(wire: Wire, ours: Identity) -> None:
-    await _say(wire, ours)
-    theirs = await _hear(wire, Identity)
+    await _send(wire, ours)
+    theirs = await _receive(wire, Identity)
     for name, value in ours.traits.items():
         if (other := theirs.traits.get(name, "nothing")) != value:
-            raise LinkError(f"differs in its {name}: {other[:_MAX_SHOWN]!r} there, {value[:_MAX_SHOWN]!r} here")
-    if not are_related(ours.weights, theirs.weights):
-        raise LinkError("holds other weights")
+            raise PeerError(f"differs in its {name}: {other[:_MAX_SHOWN]!r} there, {value[:_MAX_SHOWN]!r} here")
+    if not may_connect(ours.weights, theirs.weights):
+        raise PeerError("holds other weights")
 
 
-async def _say(wire: Wire, value: object) -> None:
+async def _send(wire: Wire, value: object) -> None:
     await wire.send(Kind.HANDSHAKE, msgspec.msgpack.encode(value))
 
 
-async def _hear(wire: Wire, kind: type[T]) -> T:
+async def _receive(wire: Wire, kind: type[T]) -> T:
     header = await wire.read_header()
     if header.kind != Kind.HANDSHAKE or header.size > _MAX_BYTES:
-        raise StrangerError(FOREIGN)
+        raise NotAWorkerError(WRONG_PROTOCOL)
     try:
         return msgspec.msgpack.decode((await wire.read(header.size)).data, type=kind)
     except (ValueError, RecursionError):
-        raise StrangerError(FOREIGN) from None
+        raise NotAWorkerError(WRONG_PROTOCOL) from None

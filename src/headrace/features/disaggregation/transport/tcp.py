@@ -1,4 +1,8 @@
-"""A `Transport` whose links all share one thread. A second thread wakes the scheduler, so no lock delays a beat."""
+"""A `Transport` over TCP.
+
+One thread runs all connections, and a second wakes the scheduler, so that waiting for the scheduler's lock never delays
+a heartbeat.
+"""
 
 import asyncio
 import itertools
@@ -13,20 +17,25 @@ from typing import Final
 
 from headrace.core.kv_store import Pools
 from headrace.features.disaggregation.peer_messages import PeerMessage
-from headrace.features.disaggregation.transport.addresses import Peers
-from headrace.features.disaggregation.transport.connection import PeerConnection, patience, silence
-from headrace.features.disaggregation.transport.copies import Arrival, Departure
-from headrace.features.disaggregation.transport.handshake import Identity, StrangerError, introduce, welcome
-from headrace.features.disaggregation.transport.wire import LinkError, Wire
-from headrace.features.disaggregation.transport_events import LinkEvent, LinkLost
+from headrace.features.disaggregation.transport.addresses import PeerAllowlist
+from headrace.features.disaggregation.transport.connection import PeerConnection, peer_timeout, timeout_error
+from headrace.features.disaggregation.transport.copies import PageReceiver, PageSender
+from headrace.features.disaggregation.transport.handshake import (
+    Identity,
+    NotAWorkerError,
+    client_handshake,
+    server_handshake,
+)
+from headrace.features.disaggregation.transport.wire import PeerError, Wire
+from headrace.features.disaggregation.transport_events import LinkLost, TransportEvent
 
 logger = logging.getLogger(__name__)
 
-MAX_UNPROVEN: Final = 256  # connections that have yet to shake hands; one more ends the oldest
-MAX_ACCEPTED: Final = 4096  # links from decode workers; one more is closed
-_MAX_EVENTS: Final = 4096  # that the scheduler has yet to take, before the links wait for it
+MAX_HANDSHAKES: Final = 256  # connections still in the handshake; one more closes the oldest
+MAX_ACCEPTED: Final = 4096  # connections from decode workers; any more are closed
+_MAX_EVENTS: Final = 4096  # connections stall while the scheduler has this many events to take
 _RETRY_SECONDS: Final = 0.05
-_GOODBYE_SECONDS: Final = 2.0
+_FLUSH_SECONDS: Final = 2.0
 
 
 class TcpTransport:
@@ -35,24 +44,24 @@ class TcpTransport:
         pools: Pools,
         identity: Callable[[], Identity],
         key: str | None,
-        peers: Peers,
+        peers: PeerAllowlist,
         listener: socket.socket | None,
     ) -> None:
         layouts = [pool.layout for pool in pools()]
         self.page_bytes: Final = [layout.page_bytes for layout in layouts]
         self.port: Final[int | None] = listener.getsockname()[1] if listener else None
-        self._new_link = partial(PeerConnection, pools=pools, layouts=layouts, emit=self._emit)
+        self._new_connection = partial(PeerConnection, pools=pools, layouts=layouts, emit=self._emit)
         self._identity = identity
         self._key = key
         self._peers = peers
         self._listener = listener
         self._numbers = itertools.count()
-        self._links: dict[int, PeerConnection] = {}
-        self._callers: dict[int, asyncio.Task[None]] = {}  # by link, of those that `connect` made
-        self._alarm: asyncio.TimerHandle | None = None
-        self._unproven: dict[socket.socket, None] = {}  # oldest first
-        self._events: deque[LinkEvent] = deque()
-        self._news = threading.Event()
+        self._connections: dict[int, PeerConnection] = {}
+        self._dial_tasks: dict[int, asyncio.Task[None]] = {}  # by connection, for those that `connect` opened
+        self._timer: asyncio.TimerHandle | None = None
+        self._handshaking: dict[socket.socket, None] = {}  # oldest first
+        self._events: deque[TransportEvent] = deque()
+        self._wake_needed = threading.Event()
         self._loop = asyncio.SelectorEventLoop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing = asyncio.Event()
@@ -60,40 +69,42 @@ class TcpTransport:
 
     def start(self, wake: Callable[[], None]) -> None:
         self._thread.start()
-        threading.Thread(target=self._announce, args=[wake], name="headrace-transport-events", daemon=True).start()
+        threading.Thread(
+            target=self._wake_scheduler, args=[wake], name="headrace-transport-events", daemon=True
+        ).start()
 
     def wake_after(self, seconds: float) -> None:
-        self._soon(partial(self._set_alarm, seconds))
+        self._soon(partial(self._set_timer, seconds))
 
-    def take_events(self) -> list[LinkEvent]:
+    def take_events(self) -> list[TransportEvent]:
         return [self._events.popleft() for _ in range(len(self._events))]
 
     def connect(self, host: str, port: int) -> int:
-        link = self._new_link(next(self._numbers))
-        self._links[link.number] = link
-        self._soon(partial(self._start_call, link, host, port))
-        return link.number
+        connection = self._new_connection(next(self._numbers))
+        self._connections[connection.number] = connection
+        self._soon(partial(self._start_dial, connection, host, port))
+        return connection.number
 
-    def disconnect(self, link: int) -> None:
-        self._links.pop(link, None)
-        self._soon(partial(self._end_call, link))
+    def disconnect(self, connection: int) -> None:
+        self._connections.pop(connection, None)
+        self._soon(partial(self._cancel_dial, connection))
 
-    def send(self, link: int, message: PeerMessage) -> None:
-        if found := self._links.get(link):
+    def send(self, connection: int, message: PeerMessage) -> None:
+        if found := self._connections.get(connection):
             self._soon(partial(found.queue_message, message))
 
     def send_pages(
-        self, link: int, transfer: int, first: int, pages: Sequence[int], tokens: int, group: int = 0
-    ) -> Departure:
-        departure = Departure(first, pages, tokens, group)
-        if found := self._links.get(link):
-            self._soon(partial(found.queue_pages, transfer, departure))
-        return departure
+        self, connection: int, transfer: int, first: int, pages: Sequence[int], tokens: int, group: int = 0
+    ) -> PageSender:
+        sender = PageSender(first, pages, tokens, group)
+        if found := self._connections.get(connection):
+            self._soon(partial(found.queue_pages, transfer, sender))
+        return sender
 
-    def receive_pages(self, link: int, transfer: int, *groups: Sequence[int]) -> Arrival:
-        arrivals = found.arrivals if (found := self._links.get(link)) else {}
-        arrivals[transfer] = Arrival(groups, forget=partial(arrivals.pop, transfer, None))
-        return arrivals[transfer]
+    def receive_pages(self, connection: int, transfer: int, *groups: Sequence[int]) -> PageReceiver:
+        receivers = found.receivers if (found := self._connections.get(connection)) else {}
+        receivers[transfer] = PageReceiver(groups, forget=partial(receivers.pop, transfer, None))
+        return receivers[transfer]
 
     def close(self) -> None:
         self._soon(self._closing.set)
@@ -104,7 +115,7 @@ class TcpTransport:
             self._listener.close()
 
     def _soon(self, work: Callable[[], None]) -> None:
-        with suppress(RuntimeError):  # once it is closed
+        with suppress(RuntimeError):  # the loop is closed
             self._loop.call_soon_threadsafe(work)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
@@ -113,18 +124,20 @@ class TcpTransport:
         task.add_done_callback(self._tasks.remove)
         return task
 
-    def _set_alarm(self, seconds: float) -> None:
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm = self._loop.call_later(seconds, self._news.set)
+    def _set_timer(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(seconds, self._wake_needed.set)
 
-    def _start_call(self, link: PeerConnection, host: str, port: int) -> None:
+    def _start_dial(self, connection: PeerConnection, host: str, port: int) -> None:
         name = f"The prefill worker at {host} port {port}"
-        task = self._callers[link.number] = self._spawn(self._keep(link, name, partial(self._call, link, host, port)))
-        task.add_done_callback(lambda _: self._callers.pop(link.number))
+        task = self._dial_tasks[connection.number] = self._spawn(
+            self._supervise(connection, name, partial(self._dial, connection, host, port))
+        )
+        task.add_done_callback(lambda _: self._dial_tasks.pop(connection.number))
 
-    def _end_call(self, link: int) -> None:
-        if task := self._callers.get(link):
+    def _cancel_dial(self, connection: int) -> None:
+        if task := self._dial_tasks.get(connection):
             task.cancel()
 
     def _run(self) -> None:
@@ -135,90 +148,92 @@ class TcpTransport:
             for task in self._tasks:
                 task.cancel()
             self._loop.run_until_complete(asyncio.wait(self._tasks))
-        self._news.set()
+        self._wake_needed.set()
 
     async def _stay_open(self) -> None:
-        """A worker that has drained may still owe its last handover to the network."""
+        """Waits for `close`, then flushes the connections: a drained worker may still have a `TransferDone` queued."""
         await self._closing.wait()
-        for link in list(self._links.values()):  # the scheduler's thread may add one
-            link.end()
-        deadline = self._loop.time() + _GOODBYE_SECONDS
-        while self._links and self._loop.time() < deadline:
+        for connection in list(self._connections.values()):  # the scheduler's thread may add one
+            connection.end()
+        deadline = self._loop.time() + _FLUSH_SECONDS
+        while self._connections and self._loop.time() < deadline:
             await asyncio.sleep(_RETRY_SECONDS)
 
-    def _announce(self, wake: Callable[[], None]) -> None:
-        while self._news.wait() and not self._closing.is_set():
-            self._news.clear()
+    def _wake_scheduler(self, wake: Callable[[], None]) -> None:
+        while self._wake_needed.wait() and not self._closing.is_set():
+            self._wake_needed.clear()
             wake()
 
-    async def _emit(self, event: LinkEvent) -> None:
+    async def _emit(self, event: TransportEvent) -> None:
         while len(self._events) >= _MAX_EVENTS:
             await asyncio.sleep(_RETRY_SECONDS)
         self._events.append(event)
-        self._news.set()
+        self._wake_needed.set()
 
-    async def _keep(self, link: PeerConnection, name: str, life: Callable[[], Awaitable[None]]) -> None:
+    async def _supervise(self, connection: PeerConnection, name: str, run: Callable[[], Awaitable[None]]) -> None:
+        """Runs a connection, and reports its end as `ConnectionLost`."""
         try:
-            await life()
+            await run()
         except Exception as error:
-            lost = _as_link_error(error)
-            self._links.pop(link.number, None)
+            lost = _as_peer_error(error)
+            self._connections.pop(connection.number, None)
             if not self._closing.is_set():
                 logger.warning("%r", f"{name} {lost}")  # a client chose the host's name
-            await self._emit(LinkLost(link.number, f"{name} {lost}.", lost.status))
+            await self._emit(LinkLost(connection.number, f"{name} {lost}.", lost.status))
 
-    async def _call(self, link: PeerConnection, host: str, port: int) -> None:
+    async def _dial(self, connection: PeerConnection, host: str, port: int) -> None:
         with ExitStack() as stack:
-            async with patience():
+            async with peer_timeout():
                 wire = Wire(stack.enter_context(await self._peers.call(host, port)))
-                await introduce(wire, self._key, self._identity())
-            await link.run(wire)
+                await client_handshake(wire, self._key, self._identity())
+            await connection.run(wire)
 
     async def _accept(self, listener: socket.socket) -> None:
         while True:
             try:
-                connection, address = await self._loop.sock_accept(listener)
+                sock, address = await self._loop.sock_accept(listener)
             except OSError:  # such as too many open files
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            self._spawn(self._answer(connection, f"The decode worker at {address[0]}"))
+            self._spawn(self._serve(sock, f"The decode worker at {address[0]}"))
             await asyncio.sleep(0)
 
-    async def _answer(self, connection: socket.socket, name: str) -> None:
-        with connection:
-            if not (wire := await self._screen(connection, name)):
+    async def _serve(self, sock: socket.socket, name: str) -> None:
+        with sock:
+            if not (wire := await self._handshake(sock, name)):
                 return
-            if len(self._links) >= MAX_ACCEPTED:
-                logger.warning("%s is turned away: this worker has its limit of %d links", name, MAX_ACCEPTED)
+            if len(self._connections) >= MAX_ACCEPTED:
+                logger.warning("%s is refused: this worker has its limit of %d connections", name, MAX_ACCEPTED)
                 return
-            link = self._new_link(next(self._numbers))
-            self._links[link.number] = link
-            await self._keep(link, name, partial(link.run, wire))
+            connection = self._new_connection(next(self._numbers))
+            self._connections[connection.number] = connection
+            await self._supervise(connection, name, partial(connection.run, wire))
 
-    async def _screen(self, connection: socket.socket, name: str) -> Wire | None:
-        if len(self._unproven) >= MAX_UNPROVEN:
-            del self._unproven[oldest := next(iter(self._unproven))]
+    async def _handshake(self, sock: socket.socket, name: str) -> Wire | None:
+        """Runs the handshake on an accepted socket. Returns None if it fails."""
+        if len(self._handshaking) >= MAX_HANDSHAKES:
+            del self._handshaking[oldest := next(iter(self._handshaking))]
             with suppress(OSError):
                 oldest.shutdown(socket.SHUT_RDWR)
-        self._unproven[connection] = None
+        self._handshaking[sock] = None
         try:
-            wire = Wire(connection)
-            async with patience():
-                await welcome(wire, self._key, self._identity())
+            wire = Wire(sock)
+            async with peer_timeout():
+                await server_handshake(wire, self._key, self._identity())
             return wire
-        except (OSError, StrangerError):
+        except (OSError, NotAWorkerError):
             return None
-        except LinkError as error:
+        except PeerError as error:
             logger.warning("%s %s", name, error)
             return None
         finally:
-            self._unproven.pop(connection, None)
+            self._handshaking.pop(sock, None)
 
 
-def _as_link_error(error: Exception) -> LinkError:
-    if isinstance(error, LinkError):
+def _as_peer_error(error: Exception) -> PeerError:
+    if isinstance(error, PeerError):
         return error
     if isinstance(error, OSError):
-        return silence() if isinstance(error, TimeoutError) else LinkError("has closed the connection")
+        return timeout_error() if isinstance(error, TimeoutError) else PeerError("has closed the connection")
     logger.error("A KV transfer failed", exc_info=error)
-    return LinkError(f"was lost to an error in a transfer ({error!r})")
+    return PeerError(f"was lost to an error in a transfer ({error!r})")

@@ -1,4 +1,4 @@
-"""Frames on a socket. Payloads go from and to arrays, with no buffer in between."""
+"""Framing on a socket. Payloads are read into and sent from arrays, without an intermediate buffer."""
 
 import asyncio
 import socket
@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from headrace.core.errors import HeadraceError
 
 _HEADER: Final = struct.Struct("<BIqI")
-FOREIGN: Final = "does not speak Headrace's transfer protocol"
+WRONG_PROTOCOL: Final = "does not speak Headrace's transfer protocol"
 
 
-class LinkError(HeadraceError):
-    """Ends a link. The message goes on a sentence that begins with the peer's name."""
+class PeerError(HeadraceError):
+    """Ends a connection. The message completes a sentence that begins with the peer's name."""
 
     def __init__(self, message: str, status: int = 500) -> None:
         super().__init__(message)
@@ -37,26 +37,26 @@ PAGE_KINDS: Final = (Kind.PAGES, Kind.WINDOW_PAGES)  # by layer group
 class Header(NamedTuple):
     kind: int
     size: int
-    transfer: int  # these two are for pages
+    transfer: int  # `transfer` and `first` apply only to page frames
     first: int
 
 
 class Wire:
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, sock: socket.socket) -> None:
         self.bytes_read = 0
         self.frames_sent = 0
-        self._socket = connection
+        self._socket = sock
         self._loop = asyncio.get_running_loop()
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def read(self, size: int) -> NDArray[np.uint8]:
         data = np.empty(size, np.uint8)
-        room = data.data
-        while room:
-            if not (count := await self._loop.sock_recv_into(self._socket, room)):
+        unfilled = data.data
+        while unfilled:
+            if not (count := await self._loop.sock_recv_into(self._socket, unfilled)):
                 raise ConnectionResetError
             self.bytes_read += count
-            room = room[count:]
+            unfilled = unfilled[count:]
         return data
 
     async def read_header(self) -> Header:
@@ -78,6 +78,6 @@ class Wire:
         self._socket.shutdown(socket.SHUT_WR)
 
     async def drain(self) -> None:
-        """Closing with bytes unread would reset the connection, and the peer might lose our last words."""
+        """Reads to the end. Closing with unread bytes resets the connection, and the peer could lose our reply."""
         while await self._loop.sock_recv(self._socket, 4096):
             pass

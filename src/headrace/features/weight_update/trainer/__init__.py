@@ -1,4 +1,4 @@
-"""The ways in that need torch. Import these modules only when they are used, and after `require_torch`."""
+"""The weight transports that need torch. Import these modules only on use, and after `require_torch`."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""The program that stands for the server in a trainer's group. Its standard input is a socket to the engine."""
+"""The child process that is one server rank in a trainer's group. Its standard input is a socket to the engine."""
 
 import json
 import os
@@ -12,17 +12,17 @@ import torch
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed.distributed_c10d import GroupName, _new_process_group_helper
 
-_FOR_EVER: Final = timedelta(days=1)  # the engine keeps the time, and ends this process
-_UNWRITTEN: Final = 0xFF  # twice at a float's end, it makes a NaN that no arithmetic gives
+_FOR_EVER: Final = timedelta(days=1)  # the engine enforces the timeout, by killing this process
+_UNWRITTEN: Final = 0xFF  # two of these at the end of a float make a NaN that no arithmetic produces
 
 
 class _Group:
     def __init__(
-        self, name: str, host: str, port: int, rank: int, size: int, backend: str, gpu: int, passes_on: bool
+        self, name: str, host: str, port: int, rank: int, size: int, backend: str, gpu: int, returns_data: bool
     ) -> None:
-        """Meets as trainers do: apart from any default group, under the group's name in rank 0's store."""
+        """Joins as trainers do: outside any default group, under the group's name in rank 0's store."""
         self._device = torch.device("cuda", gpu) if backend == "nccl" else torch.device("cpu")
-        self._passes_on = passes_on
+        self._returns_data = returns_data
         if backend == "nccl":
             torch.cuda.set_device(self._device)
         store = PrefixStore(name, TCPStore(host, port, size, timeout=_FOR_EVER))
@@ -30,22 +30,22 @@ class _Group:
 
     def receive(self, size: int) -> memoryview:
         data = torch.empty(size, dtype=torch.uint8, device=self._device)
-        data[-2:] = _UNWRITTEN  # Gloo takes a message that is too short without a word
+        data[-2:] = _UNWRITTEN  # Gloo silently accepts a message that is too short
         self._group.broadcast(data, 0).wait()
         if data[-2:].tolist() == [_UNWRITTEN] * 2:
             raise ValueError(f"a broadcast was shorter than the {size} bytes announced for it")
-        return data.cpu().numpy().data if self._passes_on else memoryview(b"")
+        return data.cpu().numpy().data if self._returns_data else memoryview(b"")
 
 
 def main() -> NoReturn:
     engine = socket.socket(fileno=0)
-    orders: SimpleQueue[Any] = SimpleQueue()
-    threading.Thread(target=_take_orders, args=[engine, orders], daemon=True).start()
+    commands: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_read_commands, args=[engine, commands], daemon=True).start()
     try:
-        group = _Group(**orders.get())
+        group = _Group(**commands.get())
         engine.sendall(b"\n")
         while True:
-            _answer(engine, group.receive(orders.get()))
+            _answer(engine, group.receive(commands.get()))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         engine.sendall(f"talking to the trainer failed: {cause}\n".encode(errors="backslashreplace"))
@@ -57,11 +57,11 @@ def _answer(engine: socket.socket, data: memoryview) -> None:
     engine.sendall(data)
 
 
-def _take_orders(engine: socket.socket, orders: SimpleQueue[Any]) -> NoReturn:
-    """Exits with the engine, even in the middle of a rendezvous or a broadcast."""
+def _read_commands(engine: socket.socket, commands: SimpleQueue[Any]) -> NoReturn:
+    """Queues the engine's commands, and exits when the engine does, even during a rendezvous or a broadcast."""
     try:
         for line in engine.makefile("rb"):
-            orders.put(json.loads(line))
+            commands.put(json.loads(line))
     finally:
         os._exit(0)
 

@@ -1,4 +1,4 @@
-"""Guesses in the real scheduler. The rig's checker judges every answer, page and span."""
+"""Draft slots in the real scheduler. The rig's checker verifies every output, page and weight span."""
 
 import pytest
 
@@ -17,7 +17,7 @@ def sizes(rig):
     ]
 
 
-def test_right_guesses_end_at_the_length_limit_and_are_counted():
+def test_accepted_draft_tokens_end_at_the_length_limit_and_are_counted():
     rig = Rig(max_draft_tokens=4)
     reply = rig.submit(tokens(10), 13)
     rig.finish()
@@ -26,7 +26,7 @@ def test_right_guesses_end_at_the_length_limit_and_are_counted():
     assert (totals.verify_steps, totals.proposed_drafts, totals.accepted_drafts) == (3, 9, 9)
 
 
-def test_guesses_past_a_stop_are_neither_output_nor_in_a_span_nor_shared():
+def test_draft_tokens_past_a_stop_are_neither_output_nor_in_a_span_nor_shared():
     rig = Rig(max_draft_tokens=20)
     stopped = rig.submit(tokens(14), stop=StopRule(60, strings=("stop",)))
     rig.run()
@@ -34,14 +34,14 @@ def test_guesses_past_a_stop_are_neither_output_nor_in_a_span_nor_shared():
     assert rig.snapshot.pool.evictable == (14 + len(stopped.tokens) - 1) // 16 * 16 < sum(sizes(rig)) // 16 * 16
 
 
-def test_guesses_take_only_what_a_step_has_left():
+def test_draft_tokens_take_only_what_a_step_has_left():
     rig = Rig(rows=4, chunk=5, max_draft_tokens=20)
     rig.submit_call(3, tokens(1), 30)
     rig.finish()
     assert max(sizes(rig)) == 9
 
 
-def test_a_pool_that_is_just_enough_without_guesses_is_enough_with_them():
+def test_a_pool_that_is_just_enough_without_draft_tokens_is_enough_with_them():
     rig = Rig(pool=64, max_draft_tokens=20)
     rig.draft_model.mistake = lambda: 1 if len(rig.runner.plans) % 2 else None
     replies = rig.submit_call(2, tokens(2), 31)

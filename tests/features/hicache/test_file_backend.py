@@ -24,7 +24,7 @@ def file_of(folder, number):
     return folder / f"{key(number).hex()}.kv"
 
 
-def held(folder):
+def stored_keys(folder):
     return sorted(bytes.fromhex(file.stem)[0] for file in folder.glob("?" * 64 + ".kv"))
 
 
@@ -64,12 +64,12 @@ def test_the_least_recently_used_goes_first_also_after_a_restart(tmp_path):
     folder = FileBackend(tmp_path, 3 * BLOCK)
     for number in (1, 2, 3, 1, 4):
         folder.keep(key(number), PAGE)
-    assert held(tmp_path) == [1, 3, 4]
+    assert stored_keys(tmp_path) == [1, 3, 4]
     assert key(2) not in folder
     assert FileBackend(tmp_path, 2 * BLOCK).nbytes == 2 * BLOCK
-    assert held(tmp_path) == [1, 4]
+    assert stored_keys(tmp_path) == [1, 4]
     FileBackend(tmp_path, BLOCK).keep(key(5), PAGE * 2)
-    assert held(tmp_path) == [4]
+    assert stored_keys(tmp_path) == [4]
 
 
 def test_other_files_stay_and_unfinished_ones_age_out(tmp_path):
@@ -90,7 +90,7 @@ def test_servers_that_share_a_folder_share_its_entries_and_its_bound(tmp_path, m
     for number in range(8):
         folders[number % 2].keep(key(number), PAGE)
         os.utime(tmp_path, ns=(0, number))  # as if the clock had ticked
-    assert held(tmp_path) == [5, 6, 7]
+    assert stored_keys(tmp_path) == [5, 6, 7]
     assert key(6) in folders[1]
 
 
@@ -114,19 +114,19 @@ def test_a_full_disk_warns_once_and_leaves_no_part_of_a_file(tmp_path, monkeypat
     assert (list(tmp_path.iterdir()), folder.nbytes, key(1) in folder) == ([], 0, False)
     assert caplog.text.count("No space left") == 1
     folder.keep(key(1), PAGE)
-    assert held(tmp_path) == [1]
+    assert stored_keys(tmp_path) == [1]
 
 
 @pytest.mark.parametrize(("keeps", "tier"), [(True, "host"), (False, "storage")])
 def test_memory_keeps_a_written_page_only_if_it_is_a_tier(tmp_path, keeps, tier):
-    shelves = HostCache(len(PAGE), FileBackend(tmp_path, BLOCK), keeps)
-    shelves.keep(key(1), PAGE)
-    shelves.close()
-    assert shelves.get(key(1), len(PAGE)) == (PAGE, tier)
+    host_cache = HostCache(len(PAGE), FileBackend(tmp_path, BLOCK), keeps)
+    host_cache.keep(key(1), PAGE)
+    host_cache.close()
+    assert host_cache.get(key(1), len(PAGE)) == (PAGE, tier)
 
 
 def test_host_memory_is_bounded():
-    shelves = HostCache(2 * len(PAGE))
+    host_cache = HostCache(2 * len(PAGE))
     for number, page in ((1, PAGE), (2, PAGE), (1, None), (3, PAGE)):
-        shelves.keep(key(number), page)
-    assert [key(number) in shelves for number in (1, 2, 3)] == [True, False, True]
+        host_cache.keep(key(number), page)
+    assert [key(number) in host_cache for number in (1, 2, 3)] == [True, False, True]

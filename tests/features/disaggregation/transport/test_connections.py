@@ -8,11 +8,11 @@ import pytest
 from headrace.core.errors import LaunchError
 from headrace.features.disaggregation.peer_messages import Pull
 from headrace.features.disaggregation.transport import connection, handshake, tcp
-from headrace.features.disaggregation.transport.addresses import Peers, listen
+from headrace.features.disaggregation.transport.addresses import PeerAllowlist, listen
 from headrace.features.disaggregation.transport.handshake import Identity
 from headrace.features.disaggregation.transport.wire import Kind
 from headrace.features.disaggregation.transport_events import LinkLost, Received
-from tests.features.disaggregation.transport.rig import HOST, Cable, Pool
+from tests.features.disaggregation.transport.rig import HOST, Pool, Relay
 from tests.sim.sides import weights_id
 from tests.support.server import PATIENCE
 
@@ -23,16 +23,16 @@ from tests.support.server import PATIENCE
 )
 def test_both_ends_need_the_same_key(end, theirs, ours, cause):
     prefill = end(port=0, key=theirs)
-    with Cable(prefill.port) as cable:
-        assert cause in end(key=ours).refusal(cable.port).cause
-    assert b"tiny" not in cable.heard and prefill.transport.take_events() == []
+    with Relay(prefill.port) as relay:
+        assert cause in end(key=ours).refusal(relay.port).cause
+    assert b"tiny" not in relay.heard and prefill.transport.take_events() == []
 
 
 def test_the_key_never_travels(end):
     prefill = end(port=0, key="sesame")
-    with Cable(prefill.port) as cable:
-        end(key="sesame").link_to(prefill, cable.port)
-    assert b"tiny" in cable.heard and b"sesame" not in cable.heard
+    with Relay(prefill.port) as relay:
+        end(key="sesame").connect_to(prefill, relay.port)
+    assert b"tiny" in relay.heard and b"sesame" not in relay.heard
 
 
 def test_another_model_is_refused_by_name(end):
@@ -44,15 +44,15 @@ def test_another_model_is_refused_by_name(end):
 def test_weights_must_match_at_launch_or_now(end):
     prefill = end(port=0, identity=Identity({}, weights_id("first", "third")))
     for launched, present in ("first", "second"), ("third", "third"):
-        end(identity=Identity({}, weights_id(launched, present))).link_to(prefill)
+        end(identity=Identity({}, weights_id(launched, present))).connect_to(prefill)
     assert "holds other weights" in end(identity=Identity({}, weights_id("other"))).refusal(prefill.port).cause
 
 
 def test_another_version_is_refused(end, monkeypatch):
     versions, greeting = iter([1, 2]), handshake._Greeting
-    say = handshake._say
+    say = handshake._send
     monkeypatch.setattr(handshake, "VERSION", 3)
-    monkeypatch.setattr(handshake, "_say", lambda wire, _: say(wire, greeting(next(versions), False, bytes(32))))
+    monkeypatch.setattr(handshake, "_send", lambda wire, _: say(wire, greeting(next(versions), False, bytes(32))))
     assert "of the transfer protocol, and this worker 3" in end().refusal(end(port=0).port).cause
 
 
@@ -74,7 +74,7 @@ def test_no_connection_is_made_to_any_other(end, host):
 
 def test_bad_addresses_are_explained(end):
     with pytest.raises(LaunchError, match="without ports"):
-        Peers(["127.0.0.1:8998"])
+        PeerAllowlist(["127.0.0.1:8998"])
     prefill = end(port=0)
     with pytest.raises(LaunchError, match="choose another --disaggregation-bootstrap-port"):
         listen(HOST, prefill.port)
@@ -84,32 +84,32 @@ def test_bad_addresses_are_explained(end):
 
 def test_a_restarted_peer_works_again(end):
     prefill, decode = end(port=0), end()
-    old, _ = decode.link_to(prefill)
+    old, _ = decode.connect_to(prefill)
     prefill.transport.close()
-    assert decode.next(LinkLost).link == old
+    assert decode.next(LinkLost).connection == old
     decode.transport.send(old, Pull(1))
     decode.transport.receive_pages(old, 1, [0]).revoke()
     assert "nothing listens there" in decode.refusal(prefill.port).cause
-    assert decode.link_to(end(port=prefill.port))[0] != old
+    assert decode.connect_to(end(port=prefill.port))[0] != old
 
 
 def test_silence_is_noticed_within_15_seconds():
-    assert connection.BEAT_SECONDS * (connection.MISSED_BEATS + 1) < 15
+    assert connection.HEARTBEAT_SECONDS * (connection.MISSED_HEARTBEATS + 1) < 15
 
 
-def test_an_idle_link_lives_and_a_silent_one_ends_on_both_sides(end, quick_beats):
+def test_an_idle_connection_lives_and_a_silent_one_ends_on_both_sides(end, fast_heartbeats):
     prefill, decode = end(port=0), end()
-    with Cable(prefill.port) as cable:
-        _, there = decode.link_to(prefill, cable.port)
-        time.sleep(1.5 * connection.BEAT_SECONDS * connection.MISSED_BEATS)
+    with Relay(prefill.port) as relay:
+        _, there = decode.connect_to(prefill, relay.port)
+        time.sleep(1.5 * connection.HEARTBEAT_SECONDS * connection.MISSED_HEARTBEATS)
         assert prefill.transport.take_events() == decode.transport.take_events() == []
-        cable.quiet = True
+        relay.quiet = True
         prefill.transport.send_pages(there, 0, 0, list(range(64)), 1024)
         for side in prefill, decode:
             assert "has not answered" in side.next(LinkLost).cause
 
 
-def test_a_port_that_never_answers_is_given_up(end, quick_beats):
+def test_a_port_that_never_answers_is_given_up(end, fast_heartbeats):
     with listen(HOST, 0) as listener:
         assert "has not answered" in end().refusal(listener.getsockname()[1]).cause
 
@@ -125,33 +125,33 @@ def test_a_port_that_never_answers_is_given_up(end, quick_beats):
         (99, 0, b""),
     ],
 )
-def test_a_bad_frame_ends_its_link_alone(end, kind, size, payload):
+def test_a_bad_frame_ends_its_connection_alone(end, kind, size, payload):
     prefill, bystander = end(port=0), end()
-    here, there = bystander.link_to(prefill)
-    with Cable(prefill.port) as cable:
-        end().link_to(prefill, cable.port)
-        cable.inject(struct.pack("<BIqI", kind, size, 0, 0) + payload)
+    here, there = bystander.connect_to(prefill)
+    with Relay(prefill.port) as relay:
+        end().connect_to(prefill, relay.port)
+        relay.inject(struct.pack("<BIqI", kind, size, 0, 0) + payload)
         assert "does not speak" in prefill.next(LinkLost).cause
     bystander.transport.send(here, Pull(1))
     assert prefill.next(Received) == Received(there, Pull(1))
 
 
-def test_strangers_cannot_crowd_a_worker_out(end, monkeypatch):
-    monkeypatch.setattr(tcp, "MAX_UNPROVEN", 1)
+def test_idle_clients_cannot_crowd_a_worker_out(end, monkeypatch):
+    monkeypatch.setattr(tcp, "MAX_HANDSHAKES", 1)
     prefill = end(port=0)
     with socket.create_connection((HOST, prefill.port), PATIENCE) as idle:
-        end().link_to(prefill)
+        end().connect_to(prefill)
         assert idle.recv(1) == b""
 
 
-def test_a_prefill_worker_takes_only_so_many_links(end, monkeypatch):
+def test_a_prefill_worker_takes_only_so_many_connections(end, monkeypatch):
     monkeypatch.setattr(tcp, "MAX_ACCEPTED", 1)
     prefill, first = end(port=0), end()
-    here, there = first.link_to(prefill)
+    here, there = first.connect_to(prefill)
     assert "has closed the connection" in end().refusal(prefill.port).cause
     first.transport.disconnect(here)
-    assert prefill.next(LinkLost).link == there
-    end().link_to(prefill)
+    assert prefill.next(LinkLost).connection == there
+    end().connect_to(prefill)
     assert first.transport.take_events() == []
 
 

@@ -1,4 +1,4 @@
-"""A half with no twin ends soon, and a pair that is merely slow never does."""
+"""An unpaired request times out, and a pair that is merely slow never does."""
 
 import pytest
 from msgspec import structs
@@ -6,8 +6,8 @@ from msgspec import structs
 from headrace.core.constraint import Grammar
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Bootstrap, ContinueReq, ExpectReq, PauseReq
-from headrace.features.disaggregation import directory
-from headrace.features.disaggregation.decode import TOO_MANY_LINKS
+from headrace.features.disaggregation import connection_pool
+from headrace.features.disaggregation.decode import TOO_MANY_CONNECTIONS
 from headrace.features.disaggregation.prefill import NO_DECODE_HALF, NO_PREFILL_HALF
 from headrace.features.disaggregation.rooms import LONE_SECONDS
 from tests.sim.model import FakeConstraint
@@ -16,7 +16,7 @@ from tests.sim.sides import HOST, PrefillSide
 from tests.support.pair import PORT, Pair
 from tests.support.rig import Rig, tokens
 
-HALVES = ["prefill", "decode"]
+ROLES = ["prefill", "decode"]
 OTHER = {"prefill": "decode", "decode": "prefill"}
 CAUSES = {"prefill": NO_DECODE_HALF.message, "decode": NO_PREFILL_HALF.message}
 
@@ -29,34 +29,34 @@ def wait(pair, seconds):
         pair.talk()
 
 
-def submit(pair, half, spec):
-    reply = getattr(pair, half).submit_specs([spec])[0]
+def submit(pair, role, spec):
+    reply = getattr(pair, role).submit_specs([spec])[0]
     pair.talk()
     return reply
 
 
 @pytest.mark.parametrize("paused", [False, True])
-@pytest.mark.parametrize("half", HALVES)
-def test_a_half_whose_twin_never_comes_ends_within_30_seconds(half, paused):
+@pytest.mark.parametrize("role", ROLES)
+def test_a_request_whose_peer_never_comes_ends_within_30_seconds(role, paused):
     pair = Pair(attempts=1)
     spec = pair.spec(tokens(40))
     if paused:
         pair.prefill.send(PauseReq(0, "in_place"))
-    reply = submit(pair, half, spec)
+    reply = submit(pair, role, spec)
     pair.run()
     wait(pair, LONE_SECONDS - 1)
     assert reply.ending is None
     wait(pair, 1)
     assert LONE_SECONDS < 30 and reply.ending.reason.status == 500
-    assert reply.ending.reason.message.endswith(CAUSES[half])
-    assert getattr(pair, half).snapshot.totals.bootstrap_failures == 1
-    assert submit(pair, OTHER[half], spec).ending.reason.status == 500
+    assert reply.ending.reason.message.endswith(CAUSES[role])
+    assert getattr(pair, role).snapshot.totals.bootstrap_failures == 1
+    assert submit(pair, OTHER[role], spec).ending.reason.status == 500
     pair.finish()
 
 
 @pytest.mark.parametrize("is_first", [False, True])
-@pytest.mark.parametrize("slow", HALVES)
-def test_a_half_waits_for_a_twin_that_is_being_prepared(slow, is_first):
+@pytest.mark.parametrize("slow", ROLES)
+def test_a_request_waits_for_a_peer_that_is_being_prepared(slow, is_first):
     pair = Pair()
     spec = pair.spec(tokens(40))
     waiting = None if is_first else submit(pair, OTHER[slow], spec)
@@ -67,11 +67,11 @@ def test_a_half_waits_for_a_twin_that_is_being_prepared(slow, is_first):
     replies = {slow: submit(pair, slow, spec), OTHER[slow]: waiting}
     getattr(pair, slow).send(ExpectReq(7))
     pair.finish()
-    assert [len(replies[half].tokens) for half in HALVES] == [1, 4]
+    assert [len(replies[role].tokens) for role in ROLES] == [1, 4]
 
 
-@pytest.mark.parametrize("slow", HALVES)
-def test_it_ends_once_that_twin_is_given_up(slow):
+@pytest.mark.parametrize("slow", ROLES)
+def test_a_request_ends_once_that_peer_is_given_up(slow):
     pair = Pair()
     spec = pair.spec(tokens(40))
     getattr(pair, slow).send(ExpectReq(7, [spec.bootstrap]))
@@ -83,7 +83,7 @@ def test_it_ends_once_that_twin_is_given_up(slow):
     assert waiting.ending.reason.message.endswith(CAUSES[OTHER[slow]])
 
 
-def test_a_prefill_half_ends_with_a_decode_worker_that_had_yet_to_ask():
+def test_a_prefill_request_ends_with_a_decode_worker_that_had_yet_to_ask():
     pair = Pair()
     spec = pair.spec(tokens(40))
     pair.decode.send(ExpectReq(7, [spec.bootstrap]))
@@ -93,7 +93,7 @@ def test_a_prefill_half_ends_with_a_decode_worker_that_had_yet_to_ask():
     assert waiting.ending.reason.message == LINK_LOST
 
 
-def test_word_of_a_slow_twin_reaches_the_replica_that_its_room_chooses():
+def test_word_of_a_slow_peer_reaches_the_replica_that_its_room_chooses():
     pair = Pair()
     pair.network.leave(pair.prefill_side.transport)
     _, pair.prefill = (Rig(side=PrefillSide(pair.network, PORT + rank, replicas=2)) for rank in range(2))
@@ -109,7 +109,7 @@ def test_word_of_a_slow_twin_reaches_the_replica_that_its_room_chooses():
 
 @pytest.mark.parametrize("after_prefill", [False, True])
 @pytest.mark.parametrize("cause", ["pause", "grammar", "queue"])
-@pytest.mark.parametrize("slow", HALVES)
+@pytest.mark.parametrize("slow", ROLES)
 def test_a_slow_pair_never_times_out(slow, cause, after_prefill):
     pair = Pair(after_prefill=after_prefill, rows=1)
     rig = getattr(pair, slow)
@@ -132,14 +132,14 @@ def test_a_slow_pair_never_times_out(slow, cause, after_prefill):
     assert len(reply.tokens) == 4
 
 
-def test_a_decode_worker_closes_idle_links_to_stay_within_its_limit(monkeypatch):
-    monkeypatch.setattr(directory, "MAX_LINKS", 2)
+def test_a_decode_worker_closes_idle_connections_to_stay_within_its_limit(monkeypatch):
+    monkeypatch.setattr(connection_pool, "MAX_CONNECTIONS", 2)
     pair = Pair()
     aliases = [Bootstrap(f"alias{index}", PORT, index) for index in range(4)]
     pair.network.listeners |= {(each.host, PORT): pair.network.listeners[HOST, PORT] for each in aliases}
     specs = [structs.replace(pair.spec(tokens(20)), bootstrap=each) for each in aliases]
     replies = [submit(pair, "decode", spec) for spec in specs[:3]]
-    assert replies[2].ending.reason == TOO_MANY_LINKS
+    assert replies[2].ending.reason == TOO_MANY_CONNECTIONS
     submit(pair, "prefill", specs[0])
     pair.run()
     replies.append(submit(pair, "decode", specs[3]))

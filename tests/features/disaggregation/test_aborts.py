@@ -1,4 +1,4 @@
-"""Whatever ends one half ends the other, and frees both."""
+"""Whatever ends a request also ends its peer request, and frees the KV of both."""
 
 import pytest
 
@@ -9,11 +9,11 @@ from tests.support.pair import Pair
 from tests.support.rig import tokens
 
 CAUSE = Aborted("It was too hot.", 503)
-HALVES = ["prefill", "decode"]
+ROLES = ["prefill", "decode"]
 
 
-def relayed(half):
-    return Aborted(f"The request ended on its {half} worker: It was too hot.", 503)
+def relayed(role):
+    return Aborted(f"The request ended on its {role} worker: It was too hot.", 503)
 
 
 def test_a_request_that_only_the_decode_worker_has_seen_is_freed_at_once():
@@ -28,31 +28,31 @@ def test_a_request_that_only_the_decode_worker_has_seen_is_freed_at_once():
 
 
 @pytest.mark.parametrize("after_prefill", [False, True])
-@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("role", ROLES)
 @pytest.mark.parametrize("kind", [ListKind.PD_BOOTSTRAP, ListKind.CHUNKED, ListKind.PD_SENDING])
-def test_the_twin_ends_with_the_cause_and_needs_no_step(kind, half, after_prefill):
+def test_the_peer_ends_with_the_cause_and_needs_no_step(kind, role, after_prefill):
     pair = Pair(after_prefill=after_prefill, chunk=40)
     sender, receiver = pair.submit(tokens(200))
     pair.until(sender, kind)
-    getattr(pair, half).send(AbortReq(sender.spec.rid, reason=CAUSE))
+    getattr(pair, role).send(AbortReq(sender.spec.rid, reason=CAUSE))
     pair.talk()
-    assert (receiver if half == "prefill" else sender).ending.reason == relayed(half)
+    assert (receiver if role == "prefill" else sender).ending.reason == relayed(role)
     pair.finish()
 
 
-@pytest.mark.parametrize("twin_is_first", [False, True])
-@pytest.mark.parametrize("half", HALVES)
-def test_a_refusal_ends_the_twin_whichever_comes_first(half, twin_is_first):
+@pytest.mark.parametrize("peer_is_first", [False, True])
+@pytest.mark.parametrize("role", ROLES)
+def test_a_refusal_ends_the_peer_whichever_comes_first(role, peer_is_first):
     pair = Pair()
     spec = pair.spec(tokens(40))
-    submit = pair.to_decode if half == "prefill" else pair.to_prefill
-    twin = submit(spec) if twin_is_first else None
+    submit = pair.to_decode if role == "prefill" else pair.to_prefill
+    peer = submit(spec) if peer_is_first else None
     pair.run()
-    getattr(pair, half).send(RefusedReq(spec.bootstrap, CAUSE))
+    getattr(pair, role).send(RefusedReq(spec.bootstrap, CAUSE))
     pair.run()
-    twin = twin or submit(spec)
+    peer = peer or submit(spec)
     pair.finish()
-    assert twin.ending.reason == relayed(half)
+    assert peer.ending.reason == relayed(role)
 
 
 def test_a_silent_peer_keeps_no_page_and_its_late_writes_land_nowhere():
@@ -74,7 +74,7 @@ def test_a_silent_peer_keeps_no_page_and_its_late_writes_land_nowhere():
     assert (len(tenant.tokens), pair.decode.snapshot.totals.prefill_tokens) == (12, 0)
 
 
-def test_a_lost_link_frees_both_sides_and_spares_those_past_their_handover():
+def test_a_lost_connection_frees_both_sides_and_spares_those_past_their_transfer():
     pair = Pair(chunk=40)
     _, past = pair.submit(tokens(20), 50)
     pair.until(past, ListKind.DECODING)
@@ -86,23 +86,23 @@ def test_a_lost_link_frees_both_sides_and_spares_those_past_their_handover():
     assert (len(past.tokens), pair.decode.snapshot.totals.transfer_failures) == (50, 1)
 
 
-@pytest.mark.parametrize("twin_is_first", [False, True])
-def test_a_peer_that_was_unreachable_learns_which_requests_failed_meanwhile(twin_is_first):
+@pytest.mark.parametrize("peer_is_first", [False, True])
+def test_a_peer_that_was_unreachable_learns_which_requests_failed_meanwhile(peer_is_first):
     pair = Pair(attempts=1)
     listeners, pair.network.listeners = pair.network.listeners, {}
     specs = [pair.spec(tokens(40, stem)) for stem in range(2)]
-    for spec in specs:  # each on a link of its own
+    for spec in specs:  # each on a connection of its own
         failed = pair.to_decode(spec)
         pair.run()
         assert failed.ending.reason.message == LINK_LOST
     pair.network.listeners = listeners
-    twins = [pair.to_prefill(spec) for spec in specs if twin_is_first]
+    peers = [pair.to_prefill(spec) for spec in specs if peer_is_first]
     _, later = pair.submit(tokens(40, 2))
     pair.run()
-    twins = twins or [pair.to_prefill(spec) for spec in specs]
+    peers = peers or [pair.to_prefill(spec) for spec in specs]
     pair.finish()
     told = Aborted(f"The request ended on its decode worker: {LINK_LOST}", 500)
-    assert ([twin.ending.reason for twin in twins], len(later.tokens)) == ([told, told], 4)
+    assert ([peer.ending.reason for peer in peers], len(later.tokens)) == ([told, told], 4)
 
 
 def test_a_restarted_peer_works_again():

@@ -1,4 +1,4 @@
-"""Real window models on either side of a draft. The draft model keeps whole texts, whatever the served one does."""
+"""Sliding-window models as target and as draft. The draft model keeps KV for the whole text either way."""
 
 import numpy as np
 import pytest
@@ -20,12 +20,12 @@ def answers(model, **flags):
 
 
 @pytest.mark.parametrize(("served", "draft"), [("gemma3", "gemma3"), ("mistral", "llama"), ("llama", "mistral")])
-def test_guesses_change_no_answer(tmp_path, served, draft):
+def test_draft_tokens_change_no_answer(tmp_path, served, draft):
     for family in (served, draft):
         config = TINY_LLAMA | {"vocab_size": 64} | FAMILIES.get(family, {})
         write_checkpoint(tmp_path / family, config, random_weights(config))
     drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tmp_path / draft}
-    guessed, metas = answers(tmp_path / served, **LIMITS, **drafting)
-    assert guessed == answers(tmp_path / served)[0]
+    speculated, metas = answers(tmp_path / served, **LIMITS, **drafting)
+    assert speculated == answers(tmp_path / served)[0]
     assert all(meta["spec_num_proposed_drafts"] for meta in metas)
     assert served != draft or [meta["spec_accept_rate"] for meta in metas] == [1.0] * 3

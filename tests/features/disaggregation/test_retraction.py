@@ -20,7 +20,7 @@ def retract_and_flush(rig):
 
 
 @pytest.mark.parametrize(("attempts", "kind"), [(0, ListKind.PD_BOOTSTRAP), (1, ListKind.PD_SENDING)])
-def test_an_optimistic_prompt_is_computed_before_its_twin_comes(attempts, kind):
+def test_an_optimistic_prompt_is_computed_before_its_peer_comes(attempts, kind):
     pair = Pair(attempts)
     sender = pair.to_prefill(spec := pair.spec(tokens(40)))
     pair.run()
@@ -31,7 +31,7 @@ def test_an_optimistic_prompt_is_computed_before_its_twin_comes(attempts, kind):
 
 
 @pytest.mark.parametrize("short_of", [{"rows": 1}, {"pool": 96}])
-def test_it_gives_way_to_paired_ones_until_its_attempts_are_spent(short_of):
+def test_an_optimistic_request_gives_way_to_paired_ones_until_its_attempts_are_spent(short_of):
     pair = Pair(attempts=2, prefill=short_of, chunk=16)
     sender = pair.to_prefill(spec := pair.spec(tokens(60), logprobs=LogprobOptions(prompt_start=0)))
     pair.run()
@@ -46,7 +46,7 @@ def test_it_gives_way_to_paired_ones_until_its_attempts_are_spent(short_of):
     assert (len(sender.prompt_logprobs), len(sender.logprobs), len(reply.tokens)) == (59, 1, 4)
 
 
-def test_it_gives_up_the_chunk_budget_and_finds_its_work_cached():
+def test_an_optimistic_request_gives_up_the_chunk_budget_and_finds_its_work_cached():
     pair = Pair(attempts=3, chunk=16)
     sender = pair.to_prefill(spec := pair.spec(tokens(320)))
     pair.prefill.turn()

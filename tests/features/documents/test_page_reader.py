@@ -12,7 +12,7 @@ from PIL import Image, TiffImagePlugin
 from headrace.core.multimodal import ImageError
 from headrace.multimodal.document_pages import SheetReader
 from headrace.multimodal.document_pages_child import Order
-from tests.features.documents.drawing import drawn
+from tests.features.documents.rendering import rendered
 from tests.support.pdfs import write_pdf
 from tests.support.vision import noise
 
@@ -20,15 +20,15 @@ ORDER = Order(write_pdf(["One", "Two"], (61.5, 40), page_keys="/Rotate 90"), 100
 HANGS = (sys.executable, "-c", "import time; time.sleep(100)")
 
 
-def test_a_turned_page_is_measured_as_it_is_drawn():
+def test_a_turned_page_is_measured_as_it_is_rendered():
     (sheet,) = asyncio.run(SheetReader().read(ORDER)).sheets
     measured = asyncio.run(SheetReader().read(Order(ORDER.file, 100, 1, 9, draw=False)))
     assert (measured.pages, measured.sheets[0].width, measured.sheets[0].height) == (2, sheet.width, sheet.height)
-    assert ((sheet.width, sheet.height), sheet.pixels) == ((56, 86), drawn(ORDER.file, 100)[1].tobytes())
+    assert ((sheet.width, sheet.height), sheet.pixels) == ((56, 86), rendered(ORDER.file, 100)[1].tobytes())
 
 
 @pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
-def test_each_page_of_a_tiff_is_drawn_as_a_viewer_shows_it(compression):
+def test_each_page_of_a_tiff_is_rendered_as_a_viewer_shows_it(compression):
     photo, fax, file = noise(12, 8), noise(16, 6).convert("1"), BytesIO()
     grey, turn = photo.convert("L"), Image.Transpose.ROTATE_270
     frames = [
