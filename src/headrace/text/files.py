@@ -1,13 +1,11 @@
 """Reads the small files that describe a tokenizer."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from headrace.core.errors import LaunchError
+from headrace.formats.checkpoint_json import read_object
 from headrace.formats.gguf.header import read_header
 from headrace.formats.gguf.tokenizer import GgufTokenizer
 
@@ -21,28 +19,21 @@ def read_text(path: Path) -> str:
         raise LaunchError(f"Cannot read {path}: it is not UTF-8 text.") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(read_text(path), type=dict[str, Any])
-    except msgspec.DecodeError as error:
-        raise LaunchError(f"Cannot read {path}: {error}.") from None
-
-
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     """Reads `tokenizer_config.json`. If that lists no added tokens, `special_tokens_map.json` overrides it."""
     if folder.is_file():  # a GGUF file, which takes the place of a folder
         return GgufTokenizer(read_header(folder)).config()
     main, older = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
-    config = read_json(main) if main.exists() else {}
+    config = read_object(main) if main.exists() else {}
     if "added_tokens_decoder" not in config and older.exists():
-        config |= read_json(older)
+        config |= read_object(older)
     return config
 
 
 def read_model_type(folder: Path) -> object:
     """Returns the `model_type` in `config.json`, or None for a tokenizer that is stored without its model."""
-    with suppress(LaunchError, ValueError, AttributeError):
-        return json.loads(read_text(folder / "config.json")).get("model_type")
+    with suppress(LaunchError):
+        return read_object(folder / "config.json").get("model_type")
     return None
 
 

@@ -8,10 +8,11 @@ import msgspec
 from jinja2 import Template, TemplateSyntaxError
 
 from headrace.core.errors import InvalidRequestError, LaunchError
+from headrace.formats.checkpoint_json import read_object
 from headrace.text.chat.image_parts import BARE_TEMPLATE, IMAGE_MARK, as_parts
 from headrace.text.chat.jinja import TemplateTooSlowError, compile_template, render_budget
 from headrace.text.chat.message import Message, plain_messages, with_arguments_as_text
-from headrace.text.files import named_tokens, read_json, read_text, read_tokenizer_config
+from headrace.text.files import named_tokens, read_text, read_tokenizer_config
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +127,7 @@ def load_chat_template(folder: str, override: str | None, images: bool = False, 
 
 
 def _override_sources(path: Path) -> dict[str, str]:
-    sources = _configured_sources(read_json(path)) if path.suffix == ".json" else {"default": read_text(path)}
+    sources = _configured_sources(read_object(path)) if path.suffix == ".json" else {"default": read_text(path)}
     if "messages" not in sources.get("default", ""):
         raise LaunchError(f"{path} holds no Jinja template that reads `messages`.")
     return sources
@@ -140,7 +141,7 @@ def _checkpoint_sources(folder: Path, config: dict[str, Any], images: bool) -> d
         return {name: read_text(path) for name, path in files.items()}
     # This file belongs to a processor, so for a text model the tokenizer's own template comes first.
     if (images or not config.get("chat_template")) and (legacy := folder / "chat_template.json").exists():
-        config = read_json(legacy)
+        config = read_object(legacy)
     return _configured_sources(config)
 
 
