@@ -5,12 +5,14 @@ import pytest
 import torch
 from transformers import AutoModel
 
+from headrace.backends.cpu import instruction_sets
 from tests.features.lora.cases import FAMILIES, OPTIONS, PROMPT, oracle_with, write_base
 from tests.support.adapters import Adapted, set_slot, write_with_peft
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.embedders import embed, write_modules, write_tiny_bert
-from tests.support.oracle import compare
+from tests.support.oracle import compare, load_oracle
 from tests.support.plans import load
+from tests.support.rounding import match_kernels
 
 BACKENDS = ("reference", "cpu")
 
@@ -32,13 +34,16 @@ def test_a_decoder_agrees_with_peft(tmp_path, family, options):
         assert compare(oracle, model, PROMPT, 1)[0].max() > 0.2
 
 
-def test_an_adapter_changes_a_quantised_model_as_it_does_the_original(tmp_path):
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+def test_an_adapter_on_a_quantized_model_agrees_with_peft_on_the_same_weights(tmp_path, instruction_set):
     base = write_tiny_llama(tmp_path / "base", vocab_size=331, hidden_size=64, intermediate_size=96)
-    oracle = oracle_with(tmp_path / "adapter", base, "all-linear")
-    model, _ = load(base, "cpu", quantization="int8")
+    model, _ = load(base, instruction_set, quantization="int8")
+    rounded = match_kernels(load_oracle(base), model, instruction_set)
+    oracle = write_with_peft(tmp_path / "adapter", rounded, task_type="CAUSAL_LM", **OPTIONS["all-linear"])
     set_slot(model, 1, tmp_path / "adapter")
     adapted, plain = (compare(oracle, runner, PROMPT, 3)[0].mean() for runner in (Adapted(model, 1), model))
-    assert adapted < plain / 10
+    tolerance = 0.002 if instruction_set == "avx2" else 0.07  # only AVX2 keeps 15 bits of the activations
+    assert adapted < tolerance and plain > 0.7
 
 
 @pytest.mark.parametrize("family", ["bert", "qwen3"])
