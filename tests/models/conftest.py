@@ -4,7 +4,7 @@ import pytest
 from tests.models.hub import Hub
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 
-# No size is a multiple of a vector's width, and the heads do not add up to the hidden size.
+# No size is a multiple of a SIMD width, and heads * head_dim differs from the hidden size.
 ODD_SHAPE = {
     "vocab_size": 331,
     "hidden_size": 54,

@@ -1,4 +1,4 @@
-"""Every family, rope and storage format against transformers in float32."""
+"""The dense families, every kind of RoPE and every dtype, against transformers in float32."""
 
 import json
 
@@ -13,7 +13,7 @@ from tests.support.rounding import match_kernels
 
 QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
-STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
+SCALING = {"factor": 4.0, "original_max_position_embeddings": 64}
 
 VARIANTS = {
     "llama": {},
@@ -24,14 +24,14 @@ VARIANTS = {
     "linear-rope": {"rope_scaling": {"type": "linear", "factor": 3.0}},
     "llama3-rope": {
         "rope_theta": 500.0,
-        "rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | STRETCH,
+        "rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | SCALING,
     },
-    "yarn": {"rope_scaling": {"rope_type": "yarn"} | STRETCH},
-    "yarn-mscale": {"rope_scaling": {"type": "yarn", "mscale": 2.0, "mscale_all_dim": 0.5, "beta_fast": 4} | STRETCH},
-    "yarn-untruncated": {"rope_scaling": {"type": "yarn", "truncate": False, "attention_factor": 0.8} | STRETCH},
+    "yarn": {"rope_scaling": {"rope_type": "yarn"} | SCALING},
+    "yarn-mscale": {"rope_scaling": {"type": "yarn", "mscale": 2.0, "mscale_all_dim": 0.5, "beta_fast": 4} | SCALING},
+    "yarn-untruncated": {"rope_scaling": {"type": "yarn", "truncate": False, "attention_factor": 0.8} | SCALING},
     "qwen2": QWEN2 | {"rope_theta": 1e6, "use_sliding_window": False, "sliding_window": 8, "max_window_layers": 1},
     "qwen3": QWEN3 | {"num_key_value_heads": 1, "tie_word_embeddings": True},
-    "qwen3-biases-yarn": QWEN3 | {"attention_bias": True, "rope_scaling": {"type": "yarn"} | STRETCH},
+    "qwen3-biases-yarn": QWEN3 | {"attention_bias": True, "rope_scaling": {"type": "yarn"} | SCALING},
 }
 
 PROMPT = np.random.default_rng(0).integers(331, size=100).tolist()
@@ -52,7 +52,7 @@ def test_a_random_checkpoint_agrees_with_transformers(tmp_path, config, variant)
 
 
 @pytest.mark.parametrize("variant", ["llama", "llama3-rope", "qwen2", "qwen3-biases-yarn"])
-def test_the_current_spelling_gives_the_same_model(tmp_path, config, variant):
+def test_a_config_saved_by_current_transformers_gives_the_same_model(tmp_path, config, variant):
     config |= VARIANTS[variant]
     write_checkpoint(tmp_path, config, random_weights(config))
     older = generate(load(tmp_path)[0], PROMPT, 2)

@@ -129,10 +129,10 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, config, encoding):
         {"rope_theta": None, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}},
     ],
 )
-def test_an_override_wins_in_either_spelling(tmp_path, config, saved, override):
+def test_an_override_wins_under_either_rope_field(tmp_path, config, saved, override):
     assert read(tmp_path, config | saved).architecture.rope.context_length == 512
-    stretched = read(tmp_path, config | saved, **{override: YARN}).architecture.rope
-    assert (stretched.context_length, stretched.rope_theta) == (1024, 500.0)
+    includes_factor = read(tmp_path, config | saved, **{override: YARN}).architecture.rope
+    assert (includes_factor.context_length, includes_factor.rope_theta) == (1024, 500.0)
     assert read(tmp_path, config | saved, **{override: None}).architecture.rope.context_length == 256
     assert read(tmp_path, config | saved, rope_theta=7.0).architecture.rope.rope_theta == 7.0
 

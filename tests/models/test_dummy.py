@@ -20,7 +20,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_the_count_is_that_of_a_real_checkpoint(folder, tied):
+def test_the_parameter_count_is_that_of_a_real_checkpoint(folder, tied):
     overrides = {"tie_word_embeddings": tied}
     tensors = DummyTensors(read_config(folder, overrides).architecture, "auto")
     assert tensors.count_values() == sum(weight.size for weight in random_weights(CONFIG | overrides).values())

@@ -25,8 +25,8 @@ QWEN3 = TINY_LLAMA | ODD_SHAPE | {"architectures": ["Qwen3ForCausalLM"], "model_
 
 def inputs(typed):
     rng = np.random.default_rng(1)
-    drawn = [(rng.integers(331, size=n).tolist(), rng.integers(2, size=n).tolist()) for n in (17, 1, 141, 5, 32)]
-    return [(ids, types if typed else []) for ids, types in drawn]
+    generated = [(rng.integers(331, size=n).tolist(), rng.integers(2, size=n).tolist()) for n in (17, 1, 141, 5, 32)]
+    return [(ids, types if typed else []) for ids, types in generated]
 
 
 def write_headless_qwen(folder):
@@ -44,7 +44,7 @@ def load(folder, backend, threads=2, **args):
     scope="module", params=[*(f"{kind} {mode}" for kind in ("bert", "qwen") for mode in POOLINGS), "labels"]
 )
 def case(request, tmp_path_factory):
-    """A checkpoint, some inputs and their vectors."""
+    """Returns a checkpoint, some inputs and the vectors that transformers gives for them."""
     folder, (kind, _, mode) = tmp_path_factory.mktemp("embedder"), request.param.partition(" ")
     given = inputs(typed=kind != "qwen")
     if kind == "labels":
@@ -66,18 +66,22 @@ def test_vectors_match_transformers_and_do_not_depend_on_the_batch(case, backend
 
 
 @pytest.mark.parametrize("backend", instruction_sets())
-@pytest.mark.parametrize("curve", ["gelu", "tanh"])
-def test_native_curves_are_the_exact_ones(backend, curve):
+@pytest.mark.parametrize("activation", ["gelu", "tanh"])
+def test_native_activations_match_the_reference(backend, activation):
     values, limits = np.array([[*np.linspace(-9, 9, 999), -1e30, 1e30]], np.float32), Limits(16, 2048, 1, 16)
 
-    def curve_on(backend):
+    def activations_on(backend):
         ops, table = backend.ops, backend.ops.matrix([values])
         embedder = backend.compile_embedder(
-            lambda c: ops.pool(c, ops.activate(ops.embed(c, table), curve), "last"), KvShape(1, Heads(1, 1, 2)), limits
+            lambda c: ops.pool(c, ops.activate(ops.embed(c, table), activation), "last"),
+            KvShape(1, Heads(1, 1, 2)),
+            limits,
         )
         return embed(EmbeddingRunner(embedder, limits), [([0], [])])
 
-    np.testing.assert_allclose(curve_on(CpuBackend(1, backend)), curve_on(ReferenceBackend()), atol=1e-6, rtol=1e-6)
+    np.testing.assert_allclose(
+        activations_on(CpuBackend(1, backend)), activations_on(ReferenceBackend()), atol=1e-6, rtol=1e-6
+    )
 
 
 def test_a_token_type_out_of_range_is_refused_and_harms_no_later_step(tmp_path):
@@ -98,7 +102,7 @@ def test_a_vector_that_is_not_finite_fails_its_input_alone(tmp_path):
     assert (result.errors, list(result.embeddings)) == ({0: "the embedding is not finite"}, [1])
 
 
-def test_a_headless_decoder_asks_for_the_flag(tmp_path):
+def test_a_headless_decoder_asks_for_is_embedding(tmp_path):
     with pytest.raises(LaunchError, match="--is-embedding"):
         load(write_headless_qwen(tmp_path), "reference", is_embedding=False)
 

@@ -1,4 +1,4 @@
-"""The families with windows, experts or latent attention, against transformers in float32."""
+"""The families with sliding windows, experts or MLA, against transformers in float32."""
 
 import json
 
@@ -52,7 +52,7 @@ def test_a_random_checkpoint_agrees_with_transformers_however_it_is_saved(tmp_pa
         assert errors.mean() < 0.004, backend
         assert np.median(shortfalls) == 0, backend
 
-    # With the names that a model has in memory, which a trainer sends too.
+    # Save again under the in-memory tensor names, which are also what a trainer sends.
     oracle.bfloat16().save_pretrained(tmp_path / "current", save_original_format=False)
     assert "rope_parameters" in json.loads((tmp_path / "current" / "config.json").read_text())
     assert answer(tmp_path / "current") == answer(published)
@@ -61,8 +61,10 @@ def test_a_random_checkpoint_agrees_with_transformers_however_it_is_saved(tmp_pa
 
 def test_the_text_side_of_a_multimodal_gemma(tmp_path, caplog):
     text = TINY_LLAMA | ODD_SHAPE | FAMILIES["gemma3"]
-    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = Gemma3Config(text_config=dict(text), vision_config=tower, image_token_index=331, eos_token_id=[1, 106])
+    vision_config = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = Gemma3Config(
+        text_config=dict(text), vision_config=vision_config, image_token_index=331, eos_token_id=[1, 106]
+    )
     oracle = Gemma3ForConditionalGeneration(config).float()
     decoder = write(tmp_path / "text", "gemma3")
     oracle.model.language_model.load_state_dict(load_oracle(decoder).model.state_dict())
@@ -84,7 +86,7 @@ def test_the_text_side_of_a_multimodal_gemma(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(("family", "name"), [("mistral", "MistralModel"), ("deepseek_v32", "DeepseekV32ForCausalLM")])
-def test_a_decoder_with_windows_or_an_indexer_embeds(tmp_path, family, name):
+def test_a_decoder_with_a_sliding_window_or_an_indexer_embeds(tmp_path, family, name):
     folder, flags = write(tmp_path, family, architectures=[name]), {"is_embedding": family != "mistral"}
     oracle = AutoModel.from_pretrained(folder, experts_implementation="eager").float()
     expected = oracle(torch.tensor([PROMPT]))[0][0, -1].detach().numpy()
@@ -93,7 +95,7 @@ def test_a_decoder_with_windows_or_an_indexer_embeds(tmp_path, family, name):
     np.testing.assert_allclose(found, expected / np.linalg.norm(expected), atol=0.01)
 
 
-def test_deepseeks_layer_for_further_tokens_is_passed_over(tmp_path, caplog):
+def test_deepseeks_mtp_layer_is_ignored(tmp_path, caplog):
     folder = write(tmp_path, "deepseek_v3", num_hidden_layers=3)
     load(folder, json_model_override_args={"num_hidden_layers": 2})
     assert "no use" not in caplog.text

@@ -1,4 +1,4 @@
-"""Each family and each quantised form in a real engine: scheduling, weight updates, adapters and --quantization."""
+"""Each family and quantized format in a real engine: scheduling, weight updates, LoRA and --quantization."""
 
 import json
 
@@ -36,7 +36,7 @@ def start(path, **flags):
 
 
 def logprobs(runner):
-    return np.array([score.logprob for score in generate(runner, PROMPT[:60], 1)[0]])
+    return np.array([each.logprob for each in generate(runner, PROMPT[:60], 1)[0]])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -75,22 +75,22 @@ def test_an_update_under_any_names_gives_a_fresh_servers_answer(tmp_path, family
     ("change", "named"),
     [({"sliding_window": 22}, "sliding_window"), ({"sliding_window_pattern": 3}, "layer_types")],
 )
-def test_an_update_with_other_windows_is_refused(tmp_path, change, named):
+def test_an_update_with_another_sliding_window_is_refused(tmp_path, change, named):
     engine, config = start(write(tmp_path, "gemma3")), tmp_path / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     assert named in engine.refusal(UpdateFromDiskReq, str(tmp_path))
 
 
 @pytest.mark.parametrize(("form", "family"), [("fp8-block", "deepseek_v3"), ("gptq", "phi3"), ("mxfp4", "gpt_oss")])
-def test_quantised_weights_are_replaced_only_by_their_like(tmp_path, form, family):
+def test_quantized_weights_are_replaced_only_by_the_same_format(tmp_path, form, family):
     (old, _), (new, plain) = (write_packed(tmp_path / str(seed), form, family, seed) for seed in (0, 1))
     engine = start(old)
-    assert "only a checkpoint quantised in the same way" in engine.refusal(UpdateFromDiskReq, str(plain))
+    assert "only a checkpoint quantized in the same way" in engine.refusal(UpdateFromDiskReq, str(plain))
     engine.call(UpdateFromDiskReq, str(new))
     assert engine.scores() == start(new).scores()
 
 
-def test_floats_replace_other_integers(tmp_path):
+def test_float_weights_can_replace_awq_weights(tmp_path):
     (old, _), (_, new) = (write_packed(tmp_path / str(seed), "awq", seed=seed) for seed in (0, 1))
     engine, name = start(old), "model.layers.1.mlp.up_proj.weight"
     engine.call(UpdateFromDiskReq, str(new))
@@ -100,7 +100,7 @@ def test_floats_replace_other_integers(tmp_path):
 
 
 @pytest.mark.parametrize(("form", "family"), [("fp8-block", "deepseek_v3"), ("mxfp4", "gpt_oss")])
-def test_experts_come_back_from_a_release(tmp_path, form, family):
+def test_experts_are_restored_after_an_offload(tmp_path, form, family):
     model, _ = load(write_packed(tmp_path, form, family)[0], "cpu")
     before = logprobs(model)
     model.stow()()
@@ -118,8 +118,8 @@ def test_an_adapter_agrees_with_peft(tmp_path, family):
 
 
 def test_an_adapter_fits_weights_with_an_activation_order(tmp_path):
-    packed, plain = write_packed(tmp_path, "gptq")
-    models, adapter = [load(each)[0] for each in (packed, plain)], write_adapter(tmp_path / "adapter", plain)
+    quantized, plain = write_packed(tmp_path, "gptq")
+    models, adapter = [load(each)[0] for each in (quantized, plain)], write_adapter(tmp_path / "adapter", plain)
     for model in models:
         set_slot(model, 1, adapter)
     assert np.abs(np.subtract(*(logprobs(Adapted(model, 1)) for model in models))).mean() < 0.001
@@ -128,7 +128,7 @@ def test_an_adapter_fits_weights_with_an_activation_order(tmp_path):
 
 
 @pytest.mark.parametrize(("target", "named"), [("up_proj", "experts"), ("gate", "gate"), ("kv_b_proj", "kv_b_proj")])
-def test_an_adapter_for_what_cannot_take_one_is_refused(tmp_path, target, named):
+def test_an_adapter_for_an_unsupported_module_is_refused(tmp_path, target, named):
     base = write(tmp_path / "base", "deepseek_v3")
     with pytest.raises(AdapterError, match=f"adapting {named} is not supported"):
         set_slot(load(base)[0], 1, write_adapter(tmp_path / "adapter", base, [target]))
@@ -141,7 +141,7 @@ def test_quantization_at_load_spares_routers(tmp_path, family):
     assert 0 < np.median(np.abs(logprobs(small) - logprobs(plain))) < 0.1
     kept = {
         name.split(".")[-2]
-        for name, held in small.weights.held.items()
-        if len(held.shape) == 2 and not held.storage.scheme
+        for name, parameter in small.weights.held.items()
+        if len(parameter.shape) == 2 and not parameter.storage.scheme
     }
     assert kept <= {"gate", "router", "kv_b_proj"}

@@ -1,4 +1,4 @@
-"""DeepSeek-V3.2, on texts of more than twenty times as many tokens as its indexer chooses."""
+"""DeepSeek-V3.2's sparse attention, on prompts over twenty times as long as the indexer's top-k."""
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ def test_each_token_agrees_with_transformers(tmp_path, changes):
         for backend in ("reference", FLOAT32_SET)
     )
     assert exact.max() < 1e-3
-    assert np.sum(native > 5e-3) <= 2  # 16-bit keys may swap the last token that is chosen for the next
+    assert np.sum(native > 5e-3) <= 2  # 16-bit keys may swap the k-th token with the next
 
 
 @pytest.mark.parametrize("seed", [2, 3, 8])
@@ -44,10 +44,10 @@ def test_native_kernels_first_differ_only_where_two_keys_nearly_tie(tmp_path, mo
     ties = [any(nearly_ties(layer[at, : at + 1]) for layer in by_layer) for at in range(9, len(errors))]
     ties = np.array([False] * 9 + ties)
     assert ties.mean() < 0.1 and np.mean(errors > 5e-3) < 0.03
-    assert ties[np.flatnonzero(errors > 5e-3)[:1]].all()  # later tokens read the KV of that one
+    assert ties[np.flatnonzero(errors > 5e-3)[:1]].all()  # later errors follow from that token's KV
 
 
-def test_one_key_more_would_not_agree(tmp_path):
+def test_a_top_k_that_is_one_larger_does_not_agree(tmp_path):
     folder = write(tmp_path, "deepseek_v32")
     model, _ = load(folder, FLOAT32_SET, json_model_override_args={"index_topk": 10})
     errors = compare(load_oracle(folder), model, PROMPT, 2)[0]
@@ -55,10 +55,10 @@ def test_one_key_more_would_not_agree(tmp_path):
 
 
 def test_fp8_blocks_load_under_the_published_settings(tmp_path, caplog):
-    packed, plain = write_packed(tmp_path, "fp8-block", "deepseek_v32")
+    quantized, plain = write_packed(tmp_path, "fp8-block", "deepseek_v32")
     settings = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "scale_fmt": "ue8m0"}
     overrides = {"quantization_config": settings | {"weight_block_size": [128, 128]}}
-    model, _ = load(packed, FLOAT32_SET, json_model_override_args=overrides)
+    model, _ = load(quantized, FLOAT32_SET, json_model_override_args=overrides)
     assert np.sum(compare(load_oracle(plain), model, PROMPT[:100], 4)[0] > 5e-3) <= 2
     assert "no use" not in caplog.text
 

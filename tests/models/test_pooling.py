@@ -1,4 +1,4 @@
-"""What the files of sentence-transformers decide, and what they may not ask for."""
+"""Pooling settings from sentence-transformers files, and the ones that are rejected."""
 
 import json
 
@@ -19,7 +19,7 @@ def read(folder, config=TINY_BERT, is_embedding=False):
     return read_config(folder, {}, is_embedding).embedding
 
 
-def test_without_settings_an_encoder_is_averaged_and_a_decoder_read_at_its_end(tmp_path):
+def test_without_settings_an_encoder_pools_the_mean_and_a_decoder_the_last_token(tmp_path):
     encoder, decoder = read(tmp_path), read(tmp_path, TINY_LLAMA, is_embedding=True)
     assert (encoder.pooling, encoder.normalize, encoder.whole_prompts, encoder.max_tokens) == ("mean", True, True, 300)
     assert (decoder.pooling, decoder.normalize, decoder.whole_prompts) == ("last", True, False)
@@ -37,7 +37,7 @@ def test_without_settings_an_encoder_is_averaged_and_a_decoder_read_at_its_end(t
         ({}, "mean"),
     ],
 )
-def test_pooling_is_read_in_both_spellings(tmp_path, pooling, mode):
+def test_pooling_is_read_in_the_old_and_the_current_format(tmp_path, pooling, mode):
     model = read(write_modules(tmp_path, pooling), TINY_LLAMA, is_embedding=True)
     assert (model.pooling, model.normalize, model.whole_prompts) == (mode, False, mode != "last")
     assert read(write_modules(tmp_path, pooling, "Normalize")).normalize
@@ -46,7 +46,7 @@ def test_pooling_is_read_in_both_spellings(tmp_path, pooling, mode):
 @pytest.mark.parametrize(
     ("stated", "tokenizer", "longest"), [(64, 128, 64), (None, 128, 128), (None, 10**30, 300), (999, 128, 300)]
 )
-def test_the_longest_input(tmp_path, stated, tokenizer, longest):
+def test_the_maximum_input_length(tmp_path, stated, tokenizer, longest):
     files = {
         "sentence_bert_config.json": {"max_seq_length": stated},
         "tokenizer_config.json": {"model_max_length": tokenizer},

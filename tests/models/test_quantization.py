@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 
 
 def logprobs(runner, **options):
-    return np.array([score.logprob for score in generate(runner, PROMPT, 1, **options)[0]])
+    return np.array([each.logprob for each in generate(runner, PROMPT, 1, **options)[0]])
 
 
 @pytest.mark.parametrize(("quantization", "bits"), [("int8", 8.5), ("int4", 4.5)])

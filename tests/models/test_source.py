@@ -33,8 +33,8 @@ def test_an_interrupted_download_goes_on_from_the_file_that_broke(hub):
     assert hub.sent == SHARDS[1:]
 
 
-def cache_a_part(hub, files, **published):
-    """As another program might have left it. `published` adds JSON files to the model on the hub."""
+def cache_partially(hub, files, **published):
+    """Caches only `files`, as another program might have. `published` adds JSON files to the model on the hub."""
     for stem, fields in published.items():
         (hub.folder / f"{stem}.json").write_text(json.dumps(fields))
     snapshot = hub.snapshot_download("org/tiny", None, files)
@@ -46,7 +46,7 @@ def test_the_files_that_a_partial_cache_lacks_are_fetched_once(hub):
     extra = hub.folder / "additional_chat_templates" / "tool_use.jinja"
     extra.parent.mkdir()
     extra.touch()
-    cache_a_part(hub, WITHOUT_SETTINGS, generation_config={"eos_token_id": 7}, tokenizer_config={})
+    cache_partially(hub, WITHOUT_SETTINGS, generation_config={"eos_token_id": 7}, tokenizer_config={})
     assert 7 in load("org/tiny")[1].model.eos_token_ids
     templates = ["additional_chat_templates/tool_use.jinja", "chat_template.jinja"]
     assert sorted(hub.sent) == [*templates, "generation_config.json", "tokenizer_config.json"]
@@ -58,15 +58,15 @@ def test_a_partial_cache_of_an_embedding_model_gets_its_pooling(hub):
     (hub.folder / "pool").mkdir()
     (hub.folder / "pool" / "config.json").write_text('{"pooling_mode": "mean"}')
     modules = [{"type": "sentence_transformers.Transformer"}, {"type": "sentence_transformers.Pooling", "path": "pool"}]
-    cache_a_part(hub, WITHOUT_SETTINGS, modules=modules, tokenizer_config={"model_max_length": 99})
+    cache_partially(hub, WITHOUT_SETTINGS, modules=modules, tokenizer_config={"model_max_length": 99})
     embedding = load("org/tiny", is_embedding=True)[1].model.embedding
     assert (embedding.pooling, embedding.max_tokens) == ("mean", 99)
 
 
 @pytest.mark.parametrize("lacking", ["generation_config.json", "tokenizer_config.json"])
-def test_a_cache_that_may_be_partial_is_refused_without_the_hub_unless_the_user_vouches(hub, monkeypatch, lacking):
+def test_a_cache_that_may_be_partial_is_refused_without_the_hub_unless_offline_mode_is_set(hub, monkeypatch, lacking):
     settings = {"generation_config.json", "tokenizer_config.json"} - {lacking}
-    cache_a_part(hub, [*WITHOUT_SETTINGS, *settings], generation_config={}, tokenizer_config={})
+    cache_partially(hub, [*WITHOUT_SETTINGS, *settings], generation_config={}, tokenizer_config={})
     hub.error = ConnectionError("no route")
     with pytest.raises(LaunchError, match=f"lacks {lacking}.*no route.*HF_HUB_OFFLINE"):
         load("org/tiny")
@@ -76,13 +76,13 @@ def test_a_cache_that_may_be_partial_is_refused_without_the_hub_unless_the_user_
 
 def test_a_cache_with_the_usual_files_starts_without_the_hub(hub):
     settings = ["generation_config.json", "tokenizer_config.json"]
-    cache_a_part(hub, WITHOUT_SETTINGS + settings, generation_config={}, tokenizer_config={})
+    cache_partially(hub, WITHOUT_SETTINGS + settings, generation_config={}, tokenizer_config={})
     hub.error = ConnectionError("no route")
     assert load("org/tiny")[1].tokenizer_folder.endswith(COMMIT)
 
 
 def test_the_clients_own_list_of_files_says_what_is_missing_without_the_hub(hub):
-    cache_a_part(hub, WITHOUT_SETTINGS)
+    cache_partially(hub, WITHOUT_SETTINGS)
     hub.error = ConnectionError("no route")
     tree = hub.cache / "models--org--tiny" / "trees" / f"{COMMIT}.json"
     tree.parent.mkdir()
@@ -127,7 +127,7 @@ def test_the_hubs_refusal_becomes_one_line(hub, kind, named):
 
 
 @pytest.mark.parametrize("name", ["", "./absent", "/absent/model", "~/absent", "a/b/c", "two words", "a/" + "b" * 300])
-def test_a_mistyped_folder_is_not_sought_on_the_hub(hub, name):
+def test_a_mistyped_folder_is_not_looked_up_on_the_hub(hub, name):
     with pytest.raises(LaunchError, match="there is no folder"):
         load(name)
     assert not hub.sent

@@ -47,7 +47,7 @@ def test_dtypes_may_be_mixed_even_within_a_fused_matrix(tmp_path, config, weight
     halves = {name: weights[name].astype(np.float16) for name in (KEYS, HEAD, "model.norm.weight")}
     expected = answer(write_checkpoint(tmp_path, config, widened(weights | halves)), backend, dtype="float32")
     scored, _ = answer(write_checkpoint(tmp_path, config, weights | halves), backend)
-    assert [score.logprob for score in scored] == pytest.approx([score.logprob for score in expected[0]], abs=1e-4)
+    assert [each.logprob for each in scored] == pytest.approx([each.logprob for each in expected[0]], abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_dtype_decides_how_weights_are_stored(tmp_path, config, saved, flag, sto
     rounded = widened({name: values.astype(stored) if values.ndim == 2 else values for name, values in weights.items()})
     exact, _ = answer(write_checkpoint(tmp_path / "rounded", config, rounded), FLOAT32_SET, dtype="float32")
     converted, _ = answer(tmp_path, FLOAT32_SET, dtype=flag)
-    assert [score.logprob for score in converted] == pytest.approx([score.logprob for score in exact], abs=1e-4)
+    assert [each.logprob for each in converted] == pytest.approx([each.logprob for each in exact], abs=1e-4)
     assert ("Storing float32 weights as float16" in caplog.text) == ((saved, flag) == ("float32", "auto"))
 
 
@@ -80,7 +80,7 @@ def test_a_value_beyond_float16_never_overflows(tmp_path, config, weights):
     weights[TABLE][5, 0] = 1e6
     write_checkpoint(tmp_path, config, weights)
     narrowed, exact = answer(tmp_path)[0], answer(tmp_path, dtype="float32")[0]
-    assert [score.logprob for score in narrowed] == pytest.approx([score.logprob for score in exact], abs=0.01)
+    assert [each.logprob for each in narrowed] == pytest.approx([each.logprob for each in exact], abs=0.01)
     with pytest.raises(LaunchError, match=f"{TABLE} holds values too large for float16"):
         load(tmp_path, dtype="float16")
 
@@ -111,13 +111,13 @@ def test_unused_tensors_are_reported(tmp_path, config, weights, caplog):
 
 
 @pytest.mark.parametrize("name", ["model.layers.1.self_attn.k_proj.bias", "model.layers.0.self_attn.q_norm.weight"])
-def test_a_tensor_that_a_served_layer_would_ignore_is_refused(tmp_path, config, weights, name):
+def test_a_tensor_that_a_loaded_layer_would_ignore_is_refused(tmp_path, config, weights, name):
     write_checkpoint(tmp_path, config, weights | {name: np.ones(44, np.float32)})
     with pytest.raises(LaunchError, match=f"has {name}, which config.json has no use for"):
         load(tmp_path)
 
 
-def test_a_bias_of_zeros_is_passed_over(tmp_path, config, weights, caplog):
+def test_a_bias_of_zeros_is_ignored(tmp_path, config, weights, caplog):
     load(write_checkpoint(tmp_path, config, weights | {KEYS.replace("weight", "bias"): np.zeros(44, np.float32)}))
     assert "no use" not in caplog.text
 

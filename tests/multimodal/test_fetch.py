@@ -80,16 +80,16 @@ def test_a_proxy_in_the_environment_is_not_used(host, other, monkeypatch):
         ((200, {"content-length": "50"}, b"short"), "did not download"),
     ],
 )
-def test_a_bad_answer_is_refused_by_its_cause(host, page, cause):
+def test_a_bad_response_is_refused_by_its_cause(host, page, cause):
     host.pages["/page"] = page
     with pytest.raises(ImageError, match=cause):
         download(f"{host.url}/page", host.name)
 
 
-def test_a_silent_host_is_given_up(host, monkeypatch):
+def test_a_silent_host_times_out(host, monkeypatch):
     release = threading.Event()
     host.pages["/slow"] = (200, {}, lambda: release.wait() and b"")
-    monkeypatch.setattr(fetch, "FETCH_SECONDS", 0.05)
+    monkeypatch.setattr(fetch, "FETCH_TIMEOUT_SECONDS", 0.05)
     try:
         with pytest.raises(ImageError, match="within"):
             download(f"{host.url}/slow", host.name)

@@ -27,12 +27,12 @@ def reader(layout, resample=3, patch=4, max_bytes=1 << 20):
     return ImageReader(info, max_bytes, max_pixels=1 << 20)
 
 
-def pixels(reading, image, salt=""):
-    mm_items = reading.mm_items(reading.open(image), salt)
+def pixels(image_reader, image, salt=""):
+    mm_items = image_reader.mm_items(image_reader.open(image), salt)
     return np.array([np.frombuffer(each.pixels, np.uint8).reshape(each.height, each.width, 3) for each in mm_items])
 
 
-def turned(orientation, format="JPEG"):
+def rotated(orientation, format="JPEG"):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     return saved(PHOTO, format, exif=exif)
@@ -50,11 +50,11 @@ def with_alpha(mode):
 
 
 FILES = {
-    **{f"JPEG turned {orientation}": turned(orientation) for orientation in range(10)},
-    "WebP turned": turned(6, "WEBP"),
-    "PNG turned": turned(8, "PNG"),
-    "PNG turned, by a chunk behind its pixels": with_exif_last(turned(6, "PNG")),
-    "PNG with a mere likeness of that chunk": saved(PHOTO) + with_exif_last(turned(6, "PNG"))[-50:-13],
+    **{f"JPEG rotated {orientation}": rotated(orientation) for orientation in range(10)},
+    "WebP rotated": rotated(6, "WEBP"),
+    "PNG rotated": rotated(8, "PNG"),
+    "PNG rotated, by a chunk behind its pixels": with_exif_last(rotated(6, "PNG")),
+    "PNG followed by an incomplete EXIF chunk": saved(PHOTO) + with_exif_last(rotated(6, "PNG"))[-50:-13],
     "JPEG progressive": saved(PHOTO, "JPEG", progressive=True),
     "JPEG CMYK": saved(PHOTO.convert("CMYK"), "JPEG"),
     "JPEG grey": saved(PHOTO.convert("L"), "JPEG"),
@@ -126,11 +126,11 @@ def test_whole_images_are_those_of_transformers():
         assert np.array_equal(patches, expected["pixel_values"]), image.size
 
 
-def test_a_picture_is_named_by_its_pixels_its_shape_and_its_salt():
-    reading = reader(DynamicResolutionLayout(1, 5000, 2))
+def test_an_items_hash_covers_its_pixels_its_shape_and_its_salt():
+    image_reader = reader(DynamicResolutionLayout(1, 5000, 2))
 
     def token(source, salt=""):
-        return reading.mm_items(reading.open(source), salt)[0].token
+        return image_reader.mm_items(image_reader.open(source), salt)[0].token
 
     image = noise(16, 8)
     other = image.copy()
@@ -151,7 +151,7 @@ def test_base64_may_be_wrapped_unpadded_or_url_safe():
 
 
 def png_claiming(width, height):
-    """Its header alone has this size, so a refusal for the size shows that nothing was decoded."""
+    """Returns a PNG whose header alone has this size, so an error about the size shows that nothing was decoded."""
     file, header = saved(PHOTO), b"IHDR" + struct.pack(">II5B", width, height, 8, 2, 0, 0, 0)
     return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
 
@@ -181,13 +181,13 @@ def test_a_bad_image_is_refused_by_its_cause(cause):
 
 @pytest.mark.filterwarnings("ignore")
 def test_any_damage_gives_an_image_or_a_refusal():
-    chance, reading, outcomes = random.Random(0), reader(DynamicResolutionLayout(1, 500, 2)), set()
+    rng, image_reader, outcomes = random.Random(0), reader(DynamicResolutionLayout(1, 500, 2)), set()
     for file in list(FILES.values()) * 10:
         damaged = bytearray(file)
-        for _ in range(chance.randint(1, 4)):
-            damaged[chance.randrange(min(len(file), 200))] = chance.randrange(256)
+        for _ in range(rng.randint(1, 4)):
+            damaged[rng.randrange(min(len(file), 200))] = rng.randrange(256)
         try:
-            outcomes.add(pixels(reading, bytes(damaged)).dtype.name)
+            outcomes.add(pixels(image_reader, bytes(damaged)).dtype.name)
         except ImageError:
             outcomes.add("refused")
     assert outcomes == {"uint8", "refused"}

@@ -1,4 +1,4 @@
-"""Images across processes."""
+"""Images across processes: an engine process, replicas and PD disaggregation."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -42,4 +42,4 @@ def test_replicas_and_a_disaggregated_pair_give_the_same_answer(tiny_qwen):
             return decode.post("/generate", decode_body | pairing)
 
         assert tuple(through_both(1, body()).json()["output_ids"]) == expected
-        assert through_both(2, body(seed=1)).status_code != 200  # the twins differ only in their pixels
+        assert through_both(2, body(seed=1)).status_code != 200  # the two requests differ only in their pixels

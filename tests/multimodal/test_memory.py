@@ -1,4 +1,4 @@
-"""Limits are checked, and memory is taken, before any pixel is decoded."""
+"""Limits are checked, and memory is reserved, before any pixel is decoded."""
 
 import asyncio
 import threading
@@ -79,7 +79,9 @@ def test_a_document_gives_its_memory_back(engine):
     assert len(engine.generate("<image>", ONE_TOKEN, image_data=data_url(pdf), document={})["output_ids"]) == 1
 
 
-def test_unfinished_calls_count_and_share_and_a_leaver_stops(engine, launched, decoded, monkeypatch):
+def test_unfinished_calls_count_and_share_images_and_a_cancelled_one_stops_decoding(
+    engine, launched, decoded, monkeypatch
+):
     memory, gate, decode = launched[1], threading.Event(), ImageFile.decode
     monkeypatch.setattr(ImageFile, "decode", lambda file: (decode(file), gate.wait())[0])
 
@@ -106,7 +108,7 @@ def test_unfinished_calls_count_and_share_and_a_leaver_stops(engine, launched, d
     assert len(decoded) == 2
 
 
-def test_a_server_refuses_tiny_files_by_what_they_would_come_to(tiny_smolvlm):
+def test_a_server_refuses_tiny_files_by_their_token_count(tiny_smolvlm):
     """The files are cut off after their headers, so decoding any of them would be another error."""
     images = [data_url(file[:60]) for file in files(100)]
     with Server(tiny_smolvlm, "--max-total-tokens", 4096) as server:

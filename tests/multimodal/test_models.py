@@ -1,4 +1,4 @@
-"""Both families through `Engine`: against transformers, and against themselves under other schedules."""
+"""SmolVLM and Qwen2.5-VL through `Engine`: against transformers, and against themselves under other schedules."""
 
 import json
 import shutil
@@ -19,8 +19,8 @@ from tests.support.vision import PLACEHOLDER, noise
 TEXT = "Look at <image> and then, a good while later in this rather long sentence, at <image>. What differs?"
 IMAGES = [noise(70, 45), noise(31, 64, seed=1)]
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
-# Some CPUs round activations to a bfloat16 matrix's precision, which these sharp weights magnify.
-ROOMY = {"max_total_tokens": 4096, "threads": 1, "dtype": "float32"}
+# In float32, because some CPUs round activations for bfloat16 weights, and these large weights magnify that.
+ENGINE_FLAGS = {"max_total_tokens": 4096, "threads": 1, "dtype": "float32"}
 
 
 @pytest.fixture(scope="module", params=["tiny_smolvlm", "tiny_qwen"])
@@ -30,7 +30,7 @@ def folder(request):
 
 @pytest.fixture(scope="module")
 def shared_engine(folder):
-    with Engine(model_path=str(folder), chunked_prefill_size=7, **ROOMY) as engine:
+    with Engine(model_path=str(folder), chunked_prefill_size=7, **ENGINE_FLAGS) as engine:
         yield engine
 
 
@@ -42,7 +42,7 @@ def engine(shared_engine):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The token of each picture whose encoding begins."""
+    """Records the hash token of each multimodal item whose encoding starts."""
     tokens, job = [], encoder_cache._Job
     monkeypatch.setattr(encoder_cache, "_Job", lambda token, *rest: tokens.append(token) or job(token, *rest))
     return tokens
@@ -68,25 +68,25 @@ def assert_as_in_transformers(engine, folder, tokenizer, text=TEXT, images=IMAGE
     assert errors.mean() < 0.002 and errors.max() < 0.02
 
 
-def test_it_matches_transformers(engine, folder, tokenizer):
+def test_logprobs_match_transformers(engine, folder, tokenizer):
     assert_as_in_transformers(engine, folder, tokenizer)
 
 
-def test_an_image_larger_than_a_pass_matches_transformers(tiny_qwen, tokenizer, tmp_path, monkeypatch):
-    """Of 22 x 14 patches, which do not fill their last page. The checkpoint is in the other spelling."""
+def test_an_image_larger_than_an_encoder_chunk_matches_transformers(tiny_qwen, tokenizer, tmp_path, monkeypatch):
+    """The image's 22 x 14 patches do not fill their last page. The checkpoint has the published, flat config."""
     monkeypatch.setattr(passes, "PASS_ROWS", 96)
-    with Engine(model_path=str(vision.respell_qwen(tiny_qwen, tmp_path / "older")), **ROOMY) as engine:
+    with Engine(model_path=str(vision.write_flat_qwen(tiny_qwen, tmp_path / "older")), **ENGINE_FLAGS) as engine:
         assert_as_in_transformers(engine, tiny_qwen, tokenizer, "<image>Well?", [noise(66, 42)])
 
 
 def test_the_answer_is_the_same_under_any_schedule(engine, folder, monkeypatch):
-    """Retracted requests must encode again, because nothing is kept."""
+    """The encoder cache keeps nothing here, so retracted requests must encode their images again."""
     texts = [f"{start} {TEXT} {TEXT[:7]}" for start in ("A", "B", "C", "D")]
     sampling = GREEDY | {"max_new_tokens": 80}
     alone = [ask(engine, text, sampling=sampling) for text in texts]
     monkeypatch.setattr(encoder_cache, "KEPT_BYTES", 0)
     pool = 2 * len(alone[0]["prompt_token_ids"]) + 96
-    flags = ROOMY | {"max_total_tokens": pool, "speculative_algorithm": "NGRAM", "threads": 2}
+    flags = ENGINE_FLAGS | {"max_total_tokens": pool, "speculative_algorithm": "NGRAM", "threads": 2}
     with Engine(model_path=str(folder), **flags) as crowded:
         together = ask(crowded, texts, [IMAGES] * len(texts), sampling)
     assert list(map(answer, together)) == list(map(answer, alone))
@@ -95,13 +95,13 @@ def test_the_answer_is_the_same_under_any_schedule(engine, folder, monkeypatch):
 
 def test_the_prefix_cache_goes_by_content_and_an_image_is_encoded_once(engine, encoded):
     first = ask(engine, sampling=GREEDY | {"n": 3})[0]
-    ids, mm_items = first["prompt_token_ids"], len(encoded)
+    ids, num_items = first["prompt_token_ids"], len(encoded)
     again = ask(engine, images=[vision.saved(IMAGES[0]), vision.data_url(IMAGES[1])])
     assert again["meta_info"]["cached_tokens"] == (len(ids) - 1) // 16 * 16
     assert answer(again) == answer(first)
     moved = ask(engine, "So. " + TEXT)
     assert moved["meta_info"]["cached_tokens"] == 0
-    assert len(encoded) == len(set(encoded)) == mm_items
+    assert len(encoded) == len(set(encoded)) == num_items
 
     other = ask(engine, images=[IMAGES[0], noise(31, 64, seed=2)])
     assert other["prompt_token_ids"] == ids
@@ -110,10 +110,10 @@ def test_the_prefix_cache_goes_by_content_and_an_image_is_encoded_once(engine, e
     assert ask(engine, None, None, input_ids=ids)["meta_info"]["cached_tokens"] == 0
 
 
-def test_the_tiered_cache_spares_the_tower_after_a_restart(tiny_qwen, tmp_path, encoded):
+def test_hicache_spares_the_vision_encoder_after_a_restart(tiny_qwen, tmp_path, encoded):
     def first_reply(images=IMAGES, **options):
-        tiers = {"enable_hierarchical_cache": True, "hicache_storage_dir": str(tmp_path)}
-        with Engine(model_path=str(tiny_qwen), **tiers, **ROOMY, **options) as engine:
+        hicache = {"enable_hierarchical_cache": True, "hicache_storage_dir": str(tmp_path)}
+        with Engine(model_path=str(tiny_qwen), **hicache, **ENGINE_FLAGS, **options) as engine:
             encoded.clear()
             return ask(engine, TEXT + " Say." * 16, images)
 
@@ -165,7 +165,7 @@ def test_other_streams_go_on_while_an_image_is_encoded(engine, monkeypatch):
 
 def test_a_failed_encoding_fails_its_request_and_is_tried_again(engine, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(passes.Passes, "attend", None)
+        patch.setattr(passes.Passes, "run_attention", None)
         with pytest.raises(RequestError, match="Encoding an image failed"):
             ask(engine)
     assert len(ask(engine)["output_ids"]) == 12
@@ -174,31 +174,31 @@ def test_a_failed_encoding_fails_its_request_and_is_tried_again(engine, monkeypa
 def test_a_failed_encoding_harms_no_other_request(engine, monkeypatch):
     stream = engine.generate("Go on", GREEDY | {"max_new_tokens": 400}, stream=True)
     next(stream)
-    monkeypatch.setattr(passes.Passes, "attend", None)
+    monkeypatch.setattr(passes.Passes, "run_attention", None)
     with pytest.raises(RequestError, match="Encoding an image failed"):
         ask(engine)
     *_, last = stream
     assert last["meta_info"]["finish_reason"]["type"] == "length"
 
 
-def test_an_adapter_may_change_the_decoder_but_not_the_tower(tiny_smolvlm, tokenizer, tmp_path):
+def test_an_adapter_may_change_the_decoder_but_not_the_vision_encoder(tiny_smolvlm, tokenizer, tmp_path):
     weights = adapter_weights(tiny_smolvlm, ["o_proj"])
-    with Engine(model_path=str(tiny_smolvlm), **ROOMY) as engine:
+    with Engine(model_path=str(tiny_smolvlm), **ENGINE_FLAGS) as engine:
         assert engine.load_lora_adapter(
             "text", write_adapter(tmp_path / "text", None, ["o_proj"], weights=weights)
         ).success
         reply = ask(engine, lora_path="text")
-        refusal = engine.load_lora_adapter("tower", write_adapter(tmp_path / "tower", tiny_smolvlm, ["q_proj"]))
+        refusal = engine.load_lora_adapter("vision", write_adapter(tmp_path / "vision", tiny_smolvlm, ["q_proj"]))
     assert not refusal.success and "vision_model" in refusal.error_message
     oracle = peft.PeftModel.from_pretrained(vision.load_oracle(tiny_smolvlm), tmp_path / "text")
     expected = vision.expected_logprobs(oracle, vision.smol_inputs(tokenizer, TEXT, IMAGES), reply["output_ids"])
     assert np.abs(expected[-12:] - [logprob for logprob, _, _ in answer(reply)]).mean() < 0.01
 
 
-def test_new_weights_reach_the_tower_also_after_a_sleep(folder, tmp_path):
+def test_new_weights_reach_the_vision_encoder_also_after_an_offload(folder, tmp_path):
     is_qwen = (folder / "preprocessor_config.json").exists()
     newer = (vision.write_tiny_qwen if is_qwen else vision.write_tiny_smolvlm)(tmp_path, seed=1)
-    with Engine(model_path=str(newer), **ROOMY) as engine:
+    with Engine(model_path=str(newer), **ENGINE_FLAGS) as engine:
         expected = answer(ask(engine))
         assert engine.update_weights_from_disk(folder)[0]
         assert answer(ask(engine)) != expected
@@ -220,7 +220,7 @@ def test_the_limits_of_a_call(engine, monkeypatch, limit, status):
 
 
 def test_a_prompt_is_measured_before_decoding_and_never_truncated(tiny_qwen):
-    engine = Engine(model_path=str(tiny_qwen), context_length=64, allow_auto_truncate=True, **ROOMY)
+    engine = Engine(model_path=str(tiny_qwen), context_length=64, allow_auto_truncate=True, **ENGINE_FLAGS)
     with engine, pytest.raises(RequestError, match="maximum context length"):
         ask(engine, "<image>", vision.saved(noise(90, 90))[:-200])
 
@@ -241,7 +241,7 @@ def test_a_prompt_is_measured_before_decoding_and_never_truncated(tiny_qwen):
 )
 def test_a_launch_is_refused_by_name(tiny_qwen, options, cause):
     with pytest.raises(LaunchError, match=cause):
-        Engine(model_path=str(tiny_qwen), **ROOMY, **options)
+        Engine(model_path=str(tiny_qwen), **ENGINE_FLAGS, **options)
 
 
 def test_a_checkpoint_without_its_preprocessor_is_refused(tiny_smolvlm, tmp_path):
@@ -253,11 +253,11 @@ def test_a_checkpoint_without_its_preprocessor_is_refused(tiny_smolvlm, tmp_path
 
 def test_a_misspelt_image_setting_gets_a_warning(folder, caplog):
     image = {"max_pixel": 9, "image_mean": 0.4, "size": {"longest_edge": 200, "shortest": 9}}
-    with Engine(model_path=str(folder), mm_process_config={"image": image}, **ROOMY):
+    with Engine(model_path=str(folder), mm_process_config={"image": image}, **ENGINE_FLAGS):
         warned = [message.split("'")[1] for message in caplog.messages if "--mm-process-config" in message]
     assert warned == ["max_pixel", "size.shortest"]
 
 
 def test_image_settings_for_a_text_model_get_a_warning(tiny_model, caplog):
-    with Engine(model_path=str(tiny_model), mm_process_config={"image": {"max_pixels": 9}}, **ROOMY):
+    with Engine(model_path=str(tiny_model), mm_process_config={"image": {"max_pixels": 9}}, **ENGINE_FLAGS):
         assert "--mm-process-config has no effect" in caplog.text

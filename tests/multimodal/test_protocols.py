@@ -69,7 +69,7 @@ def test_chat_completions(server, host, expected):
     assert server.http.get("/model_info").json()["has_image_understanding"]
 
 
-def test_responses_carry_their_images_on(server, expected):
+def test_a_follow_up_response_keeps_the_earlier_images(server, expected):
     content = [
         {"type": "input_text", "text": "See"},
         {"type": "input_image", "image_url": data_url(FILE)},
@@ -112,11 +112,11 @@ def test_a_text_that_spells_the_placeholder_takes_no_image(server, expected):
 def test_refusals_name_the_image(server, host, tmp_path):
     (path := tmp_path / "image.png").write_bytes(FILE)
     good = image_url(data_url(FILE))
-    with web_host() as stranger:
+    with web_host() as unlisted_host:
         causes = {
             str(path): "Local paths are never read",
             path.as_uri(): "Local paths are never read",
-            f"{stranger.url}/image.png": "--allowed-media-domains",
+            f"{unlisted_host.url}/image.png": "--allowed-media-domains",
             f"{host.url}/missing": "status 404",
             data_url(FILE[:-100]): "is damaged",
             "": "is not a JPEG",
@@ -124,7 +124,7 @@ def test_refusals_name_the_image(server, host, tmp_path):
         for url, cause in causes.items():
             reply = chat(server, good, image_url(url))
             assert reply.status_code == 400 and "Image 2 of `messages`" in reply.text and cause in reply.text
-        assert stranger.asked == []
+        assert unlisted_host.asked == []
     others = {
         "limit is 3": chat(server, *[good] * 4),
         "only text and image_url": chat(server, {"type": "input_audio"}),

@@ -1,4 +1,4 @@
-"""The fields that Unlimited-OCR's publisher sends to SGLang: a ban on repeats, and an image mode."""
+"""The fields that Unlimited-OCR's publisher sends to SGLang: a no-repeat n-gram processor, and an image mode."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from tests.support.vision import data_url, noise
 
 IMAGE = data_url(noise(90, 64))
 BAN = {"ngram_size": 3, "window_size": 12}
-# Four tokens that are far likelier than any other must loop.
+# Output that is biased towards four tokens has to repeat itself.
 LOOPING = {"temperature": 0, "logit_bias": dict.fromkeys(["700", "701", "702", "703"], 50)}
 SAMPLING = LOOPING | {"max_new_tokens": 40}
 BODY = {"text": "<|im_start|><image>Parse.", "image_data": IMAGE, "sampling_params": SAMPLING}
@@ -34,7 +34,7 @@ def untiled(tiny_ocr):
 
 
 def repeated(tokens):
-    """The tokens that end three in a row which the 12 before them have too."""
+    """Returns the tokens that end a 3-gram which also occurs in the 12 tokens before them."""
     triples = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
     return {triple[-1] for at, triple in enumerate(triples) if triple in triples[max(at - 10, 0) : at]}
 
@@ -74,7 +74,7 @@ def test_a_grammar_wins_over_the_ban(server):
 
 
 def test_a_mode_is_what_a_server_with_that_setting_gives(server, untiled):
-    """That server also speculates."""
+    """The `untiled` engine also uses speculative decoding, which must change nothing."""
     options = {"image_data": IMAGE, "custom_logit_processor": processor()}
     expected = untiled.generate(BODY["text"], BANNING["sampling_params"], **options)
     default, base = server.generate(**BANNING), {"images_config": {"image_mode": "Base"}}

@@ -15,13 +15,13 @@ from headrace.core.step import StepPlan, pages_for
 from headrace.models.vision import passes
 from headrace.multimodal.reader import ImageReader
 from headrace.scheduler.scheduler import Scheduler
-from tests.multimodal.test_models import GREEDY, ROOMY, answer, ask
+from tests.multimodal.test_models import ENGINE_FLAGS, GREEDY, answer, ask
 from tests.support import ocr, plans, vision
 from tests.support.server import Server
 from tests.support.vision import noise
 
 TEXT = "<image>Parse this, and then <image> too."
-IMAGES = [noise(90, 64), noise(20, 29, seed=1)]  # three tiles by two, and none
+IMAGES = [noise(90, 64), noise(20, 29, seed=1)]  # a 3 x 2 grid of tiles, and an image too small to tile
 LONG = GREEDY | {"max_new_tokens": 6 * ocr.WINDOW}
 SIZES = [(1, 1), (31, 31), (32, 31), (54, 54), (44, 44), (43, 43), (200, 4), (5, 140), (63, 93), (100, 57), (77, 201)]
 PUBLISHED = {
@@ -46,7 +46,7 @@ def oracle(tiny_ocr):
 
 @pytest.fixture(scope="module")
 def engine(tiny_ocr):
-    with Engine(model_path=str(tiny_ocr), chunked_prefill_size=37, **ROOMY) as engine:
+    with Engine(model_path=str(tiny_ocr), chunked_prefill_size=37, **ENGINE_FLAGS) as engine:
         yield engine
 
 
@@ -74,16 +74,16 @@ def test_pixels_and_token_counts_are_those_of_transformers(tiny_ocr, tokenizer, 
     for image in (noise(*size) for size in SIZES):
         mm_items = mm_items_of(info, image)
         expected = ocr.ocr_inputs(tokenizer, "<image>", [image], do_rescale=False, do_normalize=False, **settings)
-        *bands, view = (np.frombuffer(each.pixels, np.uint8).reshape(each.height, -1, 3) for each in mm_items)
-        tiles = [tile for band in bands for tile in np.hsplit(band, band.shape[1] // 31)]
+        *tile_rows, view = (np.frombuffer(each.pixels, np.uint8).reshape(each.height, -1, 3) for each in mm_items)
+        tiles = [tile for tile_row in tile_rows for tile in np.hsplit(tile_row, tile_row.shape[1] // 31)]
         theirs = [*expected.get("pixel_values_local", []), *expected["pixel_values"]]
-        for found, due in zip([*tiles, view], theirs, strict=True):
-            assert np.array_equal(found, due.permute(1, 2, 0)), image.size
+        for found, wanted in zip([*tiles, view], theirs, strict=True):
+            assert np.array_equal(found, wanted.permute(1, 2, 0)), image.size
         assert sum(mm_item.length for mm_item in mm_items) == expected["input_ids"].numel()
 
 
 @pytest.mark.parametrize(
-    ("backend", "pass_rows", "settings"),
+    ("backend", "chunk_rows", "settings"),
     [
         ("reference", 2048, {}),
         (plans.FLOAT32_SET, 2048, {}),
@@ -91,9 +91,9 @@ def test_pixels_and_token_counts_are_those_of_transformers(tiny_ocr, tokenizer, 
         (plans.FLOAT32_SET, 2048, {"tile_size": 54, "min_patches": 1, "max_patches": 1}),
     ],
 )
-def test_the_encoders_match_transformers(tiny_ocr, oracle, tokenizer, monkeypatch, backend, pass_rows, settings):
-    """Also in slices and on grids finer than trained, with a tile the size of a window, and with one like the view."""
-    monkeypatch.setattr(passes, "PASS_ROWS", pass_rows)
+def test_the_encoders_match_transformers(tiny_ocr, oracle, tokenizer, monkeypatch, backend, chunk_rows, settings):
+    """Covers chunked attention, grids larger than trained, and tiles the size of SAM's window or of the view."""
+    monkeypatch.setattr(passes, "PASS_ROWS", chunk_rows)
     model, info = plans.load(tiny_ocr, backend, dtype="float32", mm_process_config={"image": settings})
     mm_items = mm_items_of(info, IMAGES[0])
     while not model.has_encoded(mm_items, 0):
@@ -106,12 +106,12 @@ def test_the_encoders_match_transformers(tiny_ocr, oracle, tokenizer, monkeypatc
     assert errors.mean() < 0.001 and errors.max() < 0.01
 
 
-def test_a_prompt_and_an_answer_of_many_windows_match_transformers(oracle, tokenizer, alone):
+def test_a_prompt_and_an_output_of_many_answer_windows_match_transformers(oracle, tokenizer, alone):
     inputs = ocr.ocr_inputs(tokenizer, TEXT, IMAGES)
     assert alone["prompt_token_ids"] == inputs["input_ids"][0].tolist()
     tokens = alone["output_ids"]
     logprobs, best = ocr.expected_answer(oracle, inputs, tokens)
-    assert (best - logprobs).max() < 0.002  # transformers draws the same tokens, but for near ties
+    assert (best - logprobs).max() < 0.002  # transformers picks the same tokens, except at near ties
     unbounded = vision.expected_logprobs(oracle, inputs, tokens)  # as if the answer were part of the prompt
     found = [logprob for logprob, _, _ in (*alone["meta_info"]["input_token_logprobs"][1:], *answer(alone))]
     errors = np.abs(np.concatenate([unbounded[: -len(tokens)], logprobs]) - found)
@@ -120,11 +120,13 @@ def test_a_prompt_and_an_answer_of_many_windows_match_transformers(oracle, token
 
 
 @pytest.mark.parametrize("flags", [{"speculative_algorithm": "NGRAM"}, {"enable_hierarchical_cache": True}])
-def test_the_answer_is_the_same_in_a_crowd_and_after_a_retraction(tiny_ocr, engine, alone, flags):
-    """The pool is smaller than two prompts and one answer, and both are retracted well past their windows."""
+def test_the_answer_is_the_same_in_a_batch_and_after_a_retraction(tiny_ocr, engine, alone, flags):
+    """The pool cannot hold two prompts and one output, and requests are retracted well past their answer windows."""
     other = ask(engine, "So " + TEXT, IMAGES, LONG)
     pool = 2 * len(alone["prompt_token_ids"]) + 112
-    with Engine(model_path=str(tiny_ocr), **ROOMY | {"max_total_tokens": pool, "threads": 2}, **flags) as crowded:
+    with Engine(
+        model_path=str(tiny_ocr), **ENGINE_FLAGS | {"max_total_tokens": pool, "threads": 2}, **flags
+    ) as crowded:
         replies = retracted_midway(crowded, [TEXT, "So " + TEXT, TEXT])
     assert list(map(answer, replies)) == [answer(alone), answer(other), answer(alone)]
     assert replies[0]["meta_info"]["num_retractions"] and replies[2]["meta_info"]["cached_tokens"]
@@ -154,7 +156,7 @@ def test_an_answer_sent_back_as_a_prompt_is_read_as_one(engine, oracle, tokenize
 def test_an_answer_may_outgrow_the_pool_if_its_window_fits(tiny_ocr, alone):
     prompt = alone["prompt_token_ids"]
     pool = (pages_for(len(prompt)) + 3) * 16
-    with Engine(model_path=str(tiny_ocr), **ROOMY | {"max_total_tokens": pool}) as engine:
+    with Engine(model_path=str(tiny_ocr), **ENGINE_FLAGS | {"max_total_tokens": pool}) as engine:
         assert answer(ask(engine, TEXT, IMAGES, LONG)) == answer(alone)
         for ids in [5] * (pool - 47), [5] * pool:
             with pytest.raises(RequestError, match=f"maximum context length.* {pool} "):
@@ -174,7 +176,7 @@ def test_a_chat_needs_no_template_and_has_its_images_first(tiny_ocr, engine):
     assert reply.json()["choices"][0]["message"]["content"] == expected["text"]
 
 
-def test_the_published_spelling_loads_without_a_warning(tiny_ocr, tmp_path, alone, caplog):
+def test_the_published_config_loads_without_a_warning(tiny_ocr, tmp_path, alone, caplog):
     folder, text = shutil.copytree(tiny_ocr, tmp_path / "published"), vision.TEXT_CONFIG | ocr.TEXT_CONFIG
     text |= {"first_k_dense_replace": 1, "kv_lora_rank": None, "q_lora_rank": None, "use_mla": False, "n_group": 1}
     config = {
@@ -191,14 +193,14 @@ def test_the_published_spelling_loads_without_a_warning(tiny_ocr, tmp_path, alon
     assert tensors.keys() >= PUBLISHED
     unused = {"model.vision_model.embeddings.patch_embedding.weight": torch.ones(20, 3, 2, 2)}
     save_file(tensors | unused, folder / "model.safetensors")
-    with Engine(model_path=str(folder), **ROOMY) as engine:
+    with Engine(model_path=str(folder), **ENGINE_FLAGS) as engine:
         assert answer(ask(engine, TEXT, IMAGES, LONG)) == answer(alone)
         assert "has no use" not in caplog.text
         assert engine.update_weights_from_disk(tiny_ocr)[0]
 
 
 def test_new_weights_reach_both_encoders_under_the_names_in_memory(oracle, tmp_path, alone):
-    with Engine(model_path=str(ocr.write_tiny_ocr(tmp_path, seed=1)), **ROOMY) as engine:
+    with Engine(model_path=str(ocr.write_tiny_ocr(tmp_path, seed=1)), **ENGINE_FLAGS) as engine:
         assert answer(ask(engine, TEXT, IMAGES)) != answer(alone)[:12]
         assert engine.update_weights_from_tensor(oracle.state_dict())[0]
         assert answer(ask(engine, TEXT, IMAGES)) == answer(alone)[:12]

@@ -34,7 +34,7 @@ TINY_LLAMA = {
 }
 
 
-# What to lay over TINY_LLAMA for each family, in the spelling of its published checkpoints. Windows are of 21 tokens.
+# Each family's overrides of TINY_LLAMA, with the field names of its published checkpoints.
 FAMILIES = {
     "mistral": {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 21},
     "mixtral": {
@@ -78,7 +78,7 @@ FAMILIES["deepseek_v32"] = FAMILIES["deepseek_v3"] | {
     "index_head_dim": 10, "index_topk": 9,
 }  # fmt: skip
 
-# A head of 16 has 6 pairs that turn. Texts of over 64 tokens take the long factors.
+# 12 of a head's 16 dimensions are rotary. Sequences of over 64 tokens use the long factors.
 LONGROPE_PHI = FAMILIES["phi3"] | {
     "sliding_window": None, "partial_rotary_factor": 0.75, "original_max_position_embeddings": 64, "hidden_size": 64,
     "rope_scaling": {"type": "su", "short_factor": [1, 1, 1.5, 2, 3, 3], "long_factor": [2, 4, 7, 9, 20, 30]},
@@ -86,7 +86,7 @@ LONGROPE_PHI = FAMILIES["phi3"] | {
 
 
 def write_tiny_llama(folder, **config_overrides) -> Path:
-    """A random Llama with SmolLM2's tokenizer and chat template, or one of the `FAMILIES`. `seed` picks others."""
+    """Writes a random Llama, or one of the `FAMILIES`, with SmolLM2's tokenizer. `seed` selects other weights."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     seed = config_overrides.pop("seed", 0)
@@ -104,16 +104,18 @@ def write_checkpoint(folder, config, weights, shards=1) -> Path:
     files = [f"model-{shard + 1:05}-of-{shards:05}.safetensors" for shard in range(shards)]
     if shards == 1:
         files = ["model.safetensors"]
-    homes = {name: files[index % shards] for index, name in enumerate(weights)}
+    weight_map = {name: files[index % shards] for index, name in enumerate(weights)}
     for file in files:
-        save_file({name: weights[name] for name in weights if homes[name] == file}, folder / file, {"format": "pt"})
+        save_file(
+            {name: weights[name] for name in weights if weight_map[name] == file}, folder / file, {"format": "pt"}
+        )
     if shards > 1:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     return folder
 
 
 def random_weights(config, seed=0):
-    """Weights as the family publishes them, large enough that attention is sharp and context matters."""
+    """Returns weights under the family's published names, large enough that attention is sharp and context matters."""
     rng = np.random.default_rng(seed)
     dtype_name = config.get("dtype") or config["torch_dtype"]
     dtype = ml_dtypes.bfloat16 if dtype_name == "bfloat16" else np.dtype(dtype_name)

@@ -1,4 +1,4 @@
-"""Tiny random embedding checkpoints, and what transformers makes of them."""
+"""Tiny random embedding checkpoints, and transformers' output for them."""
 
 import json
 
@@ -11,7 +11,7 @@ from tests.support.plans import run
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
-# No size is a multiple of a vector's width.
+# No size is a multiple of a SIMD width.
 TINY_BERT = {
     "architectures": ["BertModel"],
     "model_type": "bert",
@@ -48,7 +48,7 @@ def write_tiny_bert(folder, **overrides):
 
 
 def write_modules(folder, pooling, *later, files=None):
-    """Add the files of sentence-transformers. `later` names the modules that follow the pooling."""
+    """Adds the sentence-transformers files. `later` names the modules that follow the pooling."""
     kinds = {"Transformer": "", "Pooling": "1_Pooling"} | {kind: f"2_{kind}" for kind in later}
     modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for kind, path in kinds.items()]
     (folder / "1_Pooling").mkdir(parents=True, exist_ok=True)
@@ -58,12 +58,14 @@ def write_modules(folder, pooling, *later, files=None):
 
 
 def embed(runner, inputs, first_allocation=0):
-    """One step over `(ids, types)` inputs, whose pages are scattered."""
+    """Runs one step over `(ids, types)` inputs, on scattered pages, and returns their vectors."""
     pages, scheduled_reqs = (page * 37 % 128 for page in range(first_allocation, first_allocation + 128)), []
-    for row, (ids, types) in enumerate(inputs):
+    for batch_slot, (ids, types) in enumerate(inputs):
         table = [next(pages) for _ in range(pages_for(len(ids)))]
         scheduled_reqs.append(
-            ScheduledRequest(row, first_allocation + row, 0, ids, (table,), None, token_types=tuple(types))
+            ScheduledRequest(
+                batch_slot, first_allocation + batch_slot, 0, ids, (table,), None, token_types=tuple(types)
+            )
         )
     result = run(runner, *scheduled_reqs)
     assert not result.errors
@@ -71,7 +73,7 @@ def embed(runner, inputs, first_allocation=0):
 
 
 def outputs_of(folder, inputs, classifier=False):
-    """For each `(ids, types)`, the last hidden states that transformers gives in float32, or the logits."""
+    """Returns transformers' float32 last hidden states for each `(ids, types)`, or a classifier's logits."""
     import torch
     from transformers import AutoModel, AutoModelForSequenceClassification
 

@@ -12,7 +12,7 @@ def published_shapes(config):
     for index in range(config["num_hidden_layers"]):
         layer = {f"{norm}_layernorm.weight": (hidden,) for norm in norms}
         layer |= _under("self_attn", attention) | _feed_forward(config, index)
-        # The GGUF samples hold weights that were drawn in this order.
+        # The GGUF samples hold random weights that were generated in this order.
         shapes |= _under(f"model.layers.{index}", dict(sorted(layer.items(), key=lambda item: "_norm." in item[0])))
     if not config.get("tie_word_embeddings"):
         shapes["lm_head.weight"] = (config["vocab_size"], hidden)
@@ -20,11 +20,11 @@ def published_shapes(config):
 
 
 def _llada2(config):
-    hidden, head, count = map(config.get, ("hidden_size", "head_dim", "num_experts"))
-    query, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    hidden, head_dim, count = map(config.get, ("hidden_size", "head_dim", "num_experts"))
+    query, kv = head_dim * config["num_attention_heads"], head_dim * config["num_key_value_heads"]
     attention = _linears(config["use_qkv_bias"], query_key_value=(query + 2 * kv, hidden))
     attention |= _linears(dense=(hidden, query))
-    attention |= {f"{part}_layernorm.weight": (head,) for part in ("query", "key") if config["use_qk_norm"]}
+    attention |= {f"{part}_layernorm.weight": (head_dim,) for part in ("query", "key") if config["use_qk_norm"]}
     deepseek = {"model_type": "deepseek_v3", "n_shared_experts": config["num_shared_experts"]}
     shapes = {"model.norm.weight": (hidden,)}
     shapes |= dict.fromkeys(("model.word_embeddings.weight", "lm_head.weight"), (config["vocab_size"], hidden))
@@ -50,42 +50,46 @@ def _linears(bias=False, **modules):
 
 def _attention(config):
     hidden, family, bias = config["hidden_size"], config["model_type"], config.get("attention_bias")
-    head = config.get("head_dim") or hidden // config["num_attention_heads"]
-    query, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
+    query, kv = head_dim * config["num_attention_heads"], head_dim * config["num_key_value_heads"]
     if family == "phi3":
         return _linears(qkv_proj=(query + 2 * kv, hidden), o_proj=(hidden, query))
     shapes = _linears(bias or family == "qwen2", q_proj=(query, hidden), k_proj=(kv, hidden), v_proj=(kv, hidden))
     shapes |= _linears(bias, o_proj=(hidden, query))
     if family in ("qwen3", "qwen3_moe", "gemma3_text"):
-        shapes |= {"q_norm.weight": (head,), "k_norm.weight": (head,)}
+        shapes |= {"q_norm.weight": (head_dim,), "k_norm.weight": (head_dim,)}
     return shapes | ({"sinks": (config["num_attention_heads"],)} if family == "gpt_oss" else {})
 
 
 def _latent_attention(config):
-    hidden, heads, rank, narrow = map(config.get, ("hidden_size", "num_attention_heads", "kv_lora_rank", "q_lora_rank"))
-    still, turning, value = map(config.get, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
-    shapes = {"kv_a_layernorm.weight": (rank,)} | _linears(
-        kv_a_proj_with_mqa=(rank + turning, hidden),
-        kv_b_proj=(heads * (still + value), rank),
-        o_proj=(hidden, heads * value),
+    hidden, heads, kv_rank, q_rank = map(
+        config.get, ("hidden_size", "num_attention_heads", "kv_lora_rank", "q_lora_rank")
     )
-    if narrow is None:
-        return shapes | _linears(q_proj=(heads * (still + turning), hidden))
-    shapes["q_a_layernorm.weight"] = (narrow,)
+    nope_dim, rope_dim, v_dim = map(config.get, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    shapes = {"kv_a_layernorm.weight": (kv_rank,)} | _linears(
+        kv_a_proj_with_mqa=(kv_rank + rope_dim, hidden),
+        kv_b_proj=(heads * (nope_dim + v_dim), kv_rank),
+        o_proj=(hidden, heads * v_dim),
+    )
+    if q_rank is None:
+        return shapes | _linears(q_proj=(heads * (nope_dim + rope_dim), hidden))
+    shapes["q_a_layernorm.weight"] = (q_rank,)
     if "index_topk" in config:
         count, size = config["index_n_heads"], config["index_head_dim"]
-        indexer = _linears(wq_b=(count * size, narrow), wk=(size, hidden), weights_proj=(count, hidden))
+        indexer = _linears(wq_b=(count * size, q_rank), wk=(size, hidden), weights_proj=(count, hidden))
         shapes |= _under("indexer", indexer | {"k_norm.weight": (size,), "k_norm.bias": (size,)})
-    return shapes | _linears(q_a_proj=(narrow, hidden), q_b_proj=(heads * (still + turning), narrow))
+    return shapes | _linears(q_a_proj=(q_rank, hidden), q_b_proj=(heads * (nope_dim + rope_dim), q_rank))
 
 
 def _feed_forward(config, layer):
-    hidden, inner, small = map(config.get, ("hidden_size", "intermediate_size", "moe_intermediate_size"))
+    hidden, intermediate, moe_intermediate = map(
+        config.get, ("hidden_size", "intermediate_size", "moe_intermediate_size")
+    )
     count = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts")
 
-    def mlp(units):
+    def mlp(size):
         return _linears(
-            config.get("mlp_bias"), gate_proj=(units, hidden), up_proj=(units, hidden), down_proj=(hidden, units)
+            config.get("mlp_bias"), gate_proj=(size, hidden), up_proj=(size, hidden), down_proj=(hidden, size)
         )
 
     def experts(each):
@@ -96,20 +100,24 @@ def _feed_forward(config, layer):
 
     match config["model_type"]:
         case "phi3":
-            return _under("mlp", _linears(gate_up_proj=(2 * inner, hidden), down_proj=(hidden, inner)))
+            return _under("mlp", _linears(gate_up_proj=(2 * intermediate, hidden), down_proj=(hidden, intermediate)))
         case "mixtral":
             return _under(
-                "block_sparse_moe", experts(_linears(w1=(inner, hidden), w2=(hidden, inner), w3=(inner, hidden)))
+                "block_sparse_moe",
+                experts(_linears(w1=(intermediate, hidden), w2=(hidden, intermediate), w3=(intermediate, hidden))),
             )
         case "qwen3_moe" if layer not in config.get("mlp_only_layers", ()):
             return _under(
-                "mlp", mlp(inner) if (layer + 1) % config.get("decoder_sparse_step", 1) else experts(mlp(small))
+                "mlp",
+                mlp(intermediate)
+                if (layer + 1) % config.get("decoder_sparse_step", 1)
+                else experts(mlp(moe_intermediate)),
             )
         case "deepseek_v3" | "deepseek_v32" if layer >= config["first_k_dense_replace"]:
-            shared = _under("shared_experts", mlp(small * config["n_shared_experts"]))
-            return _under("mlp", experts(mlp(small)) | shared | {"gate.e_score_correction_bias": (count,)})
+            shared = _under("shared_experts", mlp(moe_intermediate * config["n_shared_experts"]))
+            return _under("mlp", experts(mlp(moe_intermediate)) | shared | {"gate.e_score_correction_bias": (count,)})
         case "gpt_oss":
-            stacks = {"gate_up_proj": (count, hidden, 2 * inner), "down_proj": (count, inner, hidden)}
+            stacks = {"gate_up_proj": (count, hidden, 2 * intermediate), "down_proj": (count, intermediate, hidden)}
             stacks |= {f"{name}_bias": (count, shape[2]) for name, shape in stacks.items()}
             return _under("mlp", _linears(True, router=(count, hidden)) | _under("experts", stacks))
-    return _under("mlp", mlp(inner))
+    return _under("mlp", mlp(intermediate))

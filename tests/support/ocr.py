@@ -1,4 +1,4 @@
-"""A tiny random Unlimited-OCR, and what transformers makes of it."""
+"""A tiny random Unlimited-OCR, and transformers' output for it."""
 
 import importlib
 import json
@@ -22,7 +22,8 @@ TEXT_CONFIG = {
     "moe_intermediate_size": 20,
     "routed_scaling_factor": 1.5,
 }
-# The view's 18 x 18 patches are as trained, and a tile's 10 x 10 are not. Neither fills whole windows or whole tokens.
+# The global view has the 18 x 18 patches of training, and a tile has 10 x 10. Neither is a multiple of SAM's window or
+# of the patches in a token.
 VISION_CONFIG = {
     "sam_config": {
         "hidden_size": 24,
@@ -69,7 +70,9 @@ def _pad(images, padding, fill):
 
 @cache
 def _processor_class():
-    """transformers' only one needs torchvision. Here Pillow resizes for it, as in the checkpoint's own code."""
+    """Returns transformers' image processor without its need for torchvision: Pillow resizes, as in the model's own
+    code.
+    """
     stand_in = Mock(functional=Mock(pad=_pad))
     with patch.dict(sys.modules, {"torchvision.transforms.v2": stand_in}):
         module = importlib.import_module("transformers.models.unlimited_ocr.image_processing_unlimited_ocr")
@@ -96,7 +99,7 @@ def ocr_inputs(tokenizer, text, images, **settings):
 
 
 def expected_answer(oracle, inputs, tokens):
-    """The logprobs of `tokens`, and the best ones in their places, through transformers' own bounded cache."""
+    """Returns the logprobs of `tokens` and of the best token at each position, using transformers' windowed cache."""
     prompt = inputs["input_ids"].shape[1]
     result = oracle.generate(
         **inputs,

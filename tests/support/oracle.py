@@ -26,13 +26,13 @@ def load_oracle(folder):
 
 
 def compare(oracle, runner, prompt, new_tokens, allocation=0):
-    """Each token's logprob error, and how far each greedy token falls short of the oracle's choice."""
-    scored, drawn = generate(runner, prompt, new_tokens, allocation=allocation)
-    tokens = torch.tensor(prompt + [score.token for score in drawn])
+    """Returns each token's logprob error, and how far each greedy token's logprob is below the oracle's best."""
+    prompt_logprobs, output_logprobs = generate(runner, prompt, new_tokens, allocation=allocation)
+    tokens = torch.tensor(prompt + [each.token for each in output_logprobs])
     with torch.no_grad():
         logprobs = oracle(tokens[None, :-1]).logits[0].log_softmax(-1)
     expected = logprobs.gather(1, tokens[1:, None])[:, 0].numpy()
-    errors = np.abs(expected - [score.logprob for score in scored + drawn])
+    errors = np.abs(expected - [each.logprob for each in prompt_logprobs + output_logprobs])
     return errors, (logprobs.max(-1).values.numpy() - expected)[-new_tokens:]
 
 
@@ -42,7 +42,7 @@ def single_token_errors(oracle, runner, tokens):
 
 
 def compare_published(model, prompts, backend):
-    """`compare` over several texts. A model with a chat template gets them as questions."""
+    """Runs `compare` over several prompts, as user messages if the model has a chat template."""
     runner, info = load(model, backend)
     oracle, tokenizer = load_oracle(info.tokenizer_folder), AutoTokenizer.from_pretrained(info.tokenizer_folder)
     results = []

@@ -1,11 +1,11 @@
-"""Random quantised checkpoints. tests/models/quantization/samples.py ties their layouts to the libraries' own."""
+"""Random quantized checkpoints. tests/models/quantization/samples.py ties their layouts to the libraries' own."""
 
 import ml_dtypes
 import numpy as np
 
 from tests.support.checkpoints import FAMILIES, TINY_LLAMA, random_weights, write_checkpoint
 
-# Every matrix has whole blocks of inputs, and some have no whole blocks of outputs.
+# Every matrix's inputs fill whole blocks, and some matrices' outputs do not.
 SIZES = {"vocab_size": 331, "hidden_size": 128, "intermediate_size": 192, "moe_intermediate_size": 64, "head_dim": 32}
 LATENT = {"q_lora_rank": 32, "kv_lora_rank": 64, "v_head_dim": 32, "head_dim": 6}
 GROUP = 32
@@ -13,20 +13,22 @@ FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6
 
 
 def write_packed(folder, form, family=None, seed=0):
-    """Writes `folder/packed`, and `folder/plain` with the same values in float32. Returns both."""
+    """Writes `folder/quantized`, and `folder/plain` with the same values in float32. Returns both."""
     config = TINY_LLAMA | FAMILIES.get(family, {}) | SIZES | (LATENT if "deepseek" in (family or "") else {})
-    settings, pack = FORMS[form]
-    packed, plain = {}, {}
+    settings, quantize = FORMS[form]
+    quantized, plain = {}, {}
     for name, values in random_weights(config, seed).items():
         linear = values.ndim == 2 and "layers" in name and name.endswith(".weight") and ".gate." not in name
         if values.ndim == 3 if form == "mxfp4" else linear:
-            tensors, plain[name] = pack(values.astype(np.float32))
-            packed |= {name.removesuffix("weight") + end: np.ascontiguousarray(each) for end, each in tensors.items()}
+            tensors, plain[name] = quantize(values.astype(np.float32))
+            quantized |= {
+                name.removesuffix("weight") + end: np.ascontiguousarray(each) for end, each in tensors.items()
+            }
         else:
-            packed[name] = plain[name] = values
+            quantized[name] = plain[name] = values
     plain = {name: np.ascontiguousarray(values, np.float32) for name, values in plain.items()}
     return (
-        write_checkpoint(folder / "packed", config | {"quantization_config": settings}, packed),
+        write_checkpoint(folder / "quantized", config | {"quantization_config": settings}, quantized),
         write_checkpoint(folder / "plain", config, plain),
     )
 
@@ -46,7 +48,7 @@ def _fp8_tensor(values):
 
 
 def _four_bits(values, groups):
-    """Codes as `[inputs, outputs]`, with scales and zeros as `[groups, outputs]`."""
+    """Returns codes [inputs, outputs], scales and zeros [groups, outputs], and the weights that they represent."""
     shape, rng = (values.shape[1] // GROUP, len(values)), np.random.default_rng(0)
     scales, zeros = (values.std() / 3 * rng.uniform(1, 2, shape)).astype(np.float16), rng.integers(6, 10, shape)
     # With 7 significant bits, a scale times any code is exact in float16, so a load rounds no weight.

@@ -1,4 +1,4 @@
-"""Tiny random image models, drawn pictures, and what transformers makes of both."""
+"""Tiny random vision-language models, test images, and transformers' output for them."""
 
 import base64
 import io
@@ -30,7 +30,7 @@ TEXT_CONFIG = {
     "eos_token_id": 2,
     "pad_token_id": 2,
 }
-# As in SmolVLM-2B, a tile has a margin that fills no patch, though its area is more than a token's.
+# As in SmolVLM-2B, a tile has edge pixels that fill no patch, though their area exceeds a token's.
 _SMOL_VISION = {
     "hidden_size": 36,
     "intermediate_size": 52,
@@ -84,8 +84,8 @@ def write_tiny_qwen(folder, seed=0):
     return folder
 
 
-def respell_qwen(current, folder):
-    """The published checkpoints' flat config, with the tensor names that transformers has in memory."""
+def write_flat_qwen(current, folder):
+    """Copies a checkpoint with the published, flat config and transformers' in-memory tensor names."""
     shutil.copytree(current, folder)
     rope = {"rope_theta": 500.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
     identity = {"architectures": ["Qwen2_5_VLForConditionalGeneration"], "model_type": "qwen2_5_vl"}
@@ -98,7 +98,7 @@ def respell_qwen(current, folder):
 
 
 def write_model(folder, model, seed):
-    """Weights large enough that attention is sharp, and that every patch matters."""
+    """Saves `model` with random weights large enough that attention is sharp and every patch matters."""
     random = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         values = torch.randn(parameter.shape, generator=random)
@@ -129,7 +129,7 @@ def qwen_inputs(tokenizer, text, images):
 
 
 def expected_logprobs(oracle, inputs, output_ids):
-    """Of every token but the first."""
+    """Returns the oracle's logprob of every token but the first."""
     ids = torch.cat([inputs["input_ids"][0], torch.tensor(output_ids)])
     extra = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
     if "image_grid_thw" in extra:
@@ -141,7 +141,7 @@ def expected_logprobs(oracle, inputs, output_ids):
 
 
 def noise(width, height, seed=0):
-    """Blotches, which survive resizing."""
+    """Returns an image of coarse random blotches, which survive resizing."""
     coarse = np.random.default_rng(seed).integers(256, size=(height // 4 + 1, width // 4 + 1, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((width, height))
 

@@ -1,4 +1,4 @@
-"""A checkpoint's JSON files, read into typed values or refused in one line."""
+"""Reads a checkpoint's JSON files into typed values. Every failure is a one-line `LaunchError`."""
 
 import json
 from collections.abc import Iterator, Set
@@ -29,21 +29,24 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def read_optional(path: Path) -> dict[str, Any]:
+    """Like `read_object`, but a missing file reads as an empty object."""
     return read_object(path) if path.is_file() else {}
 
 
-def convert(fields: dict[str, Any], kind: type[T], origin: object, meant: Set[str] = frozenset()) -> T:
-    """Check `fields` against `kind`. A null counts as absent, since transformers writes one for "unset", but for
-    the fields in `meant`."""
-    given = {name: value for name, value in fields.items() if value is not None or name in meant}
+def convert(fields: dict[str, Any], kind: type[T], origin: object, nullable: Set[str] = frozenset()) -> T:
+    """Validates `fields` as a `kind`. Errors name `origin`.
+
+    A null counts as absent, because transformers writes null for "unset", except for the fields in `nullable`.
+    """
+    present = {name: value for name, value in fields.items() if value is not None or name in nullable}
     try:
-        return msgspec.convert(given, kind, strict=False)
+        return msgspec.convert(present, kind, strict=False)
     except msgspec.ValidationError as error:
         raise LaunchError(f"{origin}: {error}") from error
 
 
 def unknown_keys(fields: dict[str, Any], kind: type[msgspec.Struct]) -> Iterator[str]:
-    """Those that `convert` passes over, at any depth, as in `size.longest`."""
+    """Yields the keys that `convert` ignores, at any depth, as dotted paths such as `size.longest`."""
     declared = {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
     for name, value in fields.items():
         if name not in declared:

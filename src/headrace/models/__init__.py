@@ -1,1 +1,1 @@
-"""Architectures over `Ops`, and the checkpoints that fill them."""
+"""Model definitions, written against `Ops`, and the code that loads checkpoints into them."""

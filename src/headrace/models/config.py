@@ -1,4 +1,4 @@
-"""Reads `config.json` and `generation_config.json`, in the older and the current spelling of transformers."""
+"""Reads `config.json` and `generation_config.json`, as both old and current transformers releases write them."""
 
 import logging
 from pathlib import Path
@@ -11,20 +11,27 @@ from headrace.core.info import EmbeddingInfo, ModelInfo
 from headrace.formats.checkpoint_json import convert, read_object, read_optional, without_nulls
 from headrace.models.architecture import Architecture
 from headrace.models.loading.source import ModelSource
-from headrace.models.loading.tensors import absence
+from headrace.models.loading.tensors import missing_file_error
 from headrace.models.pooling import read_embedding
 from headrace.models.registry import find_family
 
 logger = logging.getLogger(__name__)
 
-# Where these are null, they are off, whatever the family's default.
-_MEANT_NULLS: Final = frozenset({
+# For these fields, null means "off" and not "use the family's default".
+_NULLABLE_FIELDS: Final = frozenset({
     "sliding_window", "attn_logit_softcapping", "final_logit_softcapping", "q_lora_rank", "norm_topk_prob",
     "rope_interleave",
 })  # fmt: skip
-# What a multimodal config says of the whole model, whatever its `text_config` says.
-_OUTER: Final = ("architectures", "model_type", "quantization_config", "bos_token_id", "eos_token_id", "pad_token_id")
-_OTHER_SPELLINGS: Final = ("text_config", "rope_parameters", "compression_config")
+# Fields that a multimodal config's top level decides, whatever its `text_config` says.
+_TOP_LEVEL_FIELDS: Final = (
+    "architectures",
+    "model_type",
+    "quantization_config",
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+)
+_ALIASES: Final = ("text_config", "rope_parameters", "compression_config")
 
 
 class _Identity(Struct):
@@ -76,7 +83,7 @@ class ModelConfig(Struct, frozen=True):
 
 
 class ConfigFiles(Struct, frozen=True):
-    """The fields of both files, and what an error should name as their origin."""
+    """The contents of both config files, and the paths that error messages cite for them."""
 
     config: dict[str, Any]
     config_path: Path
@@ -91,31 +98,31 @@ def read_config(
     folder = source.folder
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     if not path.is_file():
-        raise absence(folder, path.name)
+        raise missing_file_error(folder, path.name)
     fields = read_object(path)
-    name, _ = _identify(_flattened(fields) | _flattened(overrides), _origin(path, overrides))
-    if _writes_text(name, is_embedding):
+    name, _ = _identify(_flatten_text_config(fields) | _flatten_text_config(overrides), _origin(path, overrides))
+    if _is_generative(name, is_embedding):
         source.fetch_optional([generation_path.name])
-    documents = ConfigFiles(fields, path, read_optional(generation_path), generation_path)
-    return make_config(source, documents, overrides, is_embedding, context)
+    files = ConfigFiles(fields, path, read_optional(generation_path), generation_path)
+    return make_config(source, files, overrides, is_embedding, context)
 
 
 def make_config(
-    source: ModelSource, documents: ConfigFiles, overrides: dict[str, Any], is_embedding: bool, context: int | None
+    source: ModelSource, files: ConfigFiles, overrides: dict[str, Any], is_embedding: bool, context: int | None
 ) -> ModelConfig:
-    """A model without a language head embeds, whatever `is_embedding` says."""
-    path, generation, generation_path = documents.config_path, documents.generation, documents.generation_path
+    """Validates the config. A model without an LM head is an embedding model, whatever `is_embedding` says."""
+    path, generation, generation_path = files.config_path, files.generation, files.generation_path
     origin = _origin(path, overrides)
-    saved, overrides = _flattened(documents.config), _flattened(overrides)
+    saved, overrides = _flatten_text_config(files.config), _flatten_text_config(overrides)
     name, family = _identify(saved | overrides, origin)
-    fields = family.respelled(saved) | family.respelled(overrides)
-    _warn_of_strays(family.respelled(overrides).keys() - saved.keys(), family)
-    architecture = structs.replace(convert(fields, family, origin, _MEANT_NULLS), served_context=context)
+    fields = family.normalize_config(saved) | family.normalize_config(overrides)
+    _warn_of_unknown_overrides(family.normalize_config(overrides).keys() - saved.keys(), family)
+    architecture = structs.replace(convert(fields, family, origin, _NULLABLE_FIELDS), served_context=context)
     try:
         architecture.check()
     except LaunchError as error:
         raise LaunchError(f"{origin}: {error}") from None
-    embedding = None if _writes_text(name, is_embedding) else read_embedding(source, architecture, fields)
+    embedding = None if _is_generative(name, is_embedding) else read_embedding(source, architecture, fields)
     return ModelConfig(
         structs.replace(architecture, pooling=embedding.pooling if embedding else None),
         name,
@@ -126,6 +133,7 @@ def make_config(
 
 
 def _origin(path: Path, overrides: dict[str, Any]) -> Path | str:
+    """Describes where the config came from, for error messages."""
     return f"{path} with --json-model-override-args" if overrides else path
 
 
@@ -134,32 +142,35 @@ def _identify(fields: dict[str, Any], origin: Path | str) -> tuple[str, type[Arc
     return find_family(identity.architectures, identity.model_type)
 
 
-def _writes_text(name: str, is_embedding: bool) -> bool:
+def _is_generative(name: str, is_embedding: bool) -> bool:
     return not is_embedding and name.endswith(("ForCausalLM", "ForConditionalGeneration", "ModelLM"))
 
 
-def _warn_of_strays(added: set[str], family: type[Architecture]) -> None:
-    """An override that neither the file nor the family knows is most likely misspelt."""
+def _warn_of_unknown_overrides(added: set[str], family: type[Architecture]) -> None:
+    """Warns about overrides that neither the file nor the family knows, which are most likely misspelt."""
     known = (name for kind in (family, _Identity, _SpecialTokens) for name in kind.__struct_fields__)
-    for name in sorted(added.difference(known, _OTHER_SPELLINGS)):
+    for name in sorted(added.difference(known, _ALIASES)):
         logger.warning("--json-model-override-args: %r has no effect on a %s model", name, family.model_type)
 
 
-def _flattened(fields: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal config keeps its decoder's fields in `text_config`. Releases differ on which of the two ties."""
-    outer, text = _respelled(fields), fields.get("text_config")
+def _flatten_text_config(fields: dict[str, Any]) -> dict[str, Any]:
+    """Lifts the decoder's fields out of a multimodal config's `text_config`.
+
+    Either level may set `tie_word_embeddings`, depending on the transformers release.
+    """
+    outer, text = _resolve_aliases(fields), fields.get("text_config")
     if not isinstance(text, dict):
         return outer
-    kept = {name: outer[name] for name in _OUTER if outer.get(name) is not None}
+    kept = {name: outer[name] for name in _TOP_LEVEL_FIELDS if outer.get(name) is not None}
     kept |= {"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else {}
-    return outer | _respelled(text) | kept
+    return outer | _resolve_aliases(text) | kept
 
 
-def _respelled(fields: dict[str, Any]) -> dict[str, Any]:
-    """Split `rope_parameters` into `rope_scaling` and `rope_theta`, so that an override in either spelling wins."""
+def _resolve_aliases(fields: dict[str, Any]) -> dict[str, Any]:
+    """Splits `rope_parameters` into `rope_scaling` and `rope_theta`, so that an override in either form wins."""
     fields = dict(fields)
-    for spelling in ("rope_parameters", "rope_scaling"):
-        rope = fields.get(spelling)
+    for key in ("rope_parameters", "rope_scaling"):
+        rope = fields.get(key)
         if isinstance(rope, dict) and rope.get("rope_theta") is not None:
             fields["rope_theta"] = rope["rope_theta"]
     if "compression_config" in fields:

@@ -1,4 +1,4 @@
-"""How a checkpoint turns a text into one vector, read from its sentence-transformers files."""
+"""Reads an embedding model's pooling settings from its sentence-transformers files."""
 
 import logging
 from pathlib import PurePosixPath
@@ -15,12 +15,12 @@ from headrace.models.loading.source import ModelSource
 
 logger = logging.getLogger(__name__)
 
-_MODULES: Final = "modules.json"
-_TOKENIZER: Final = "tokenizer_config.json"
-_TRANSFORMER: Final = "sentence_bert_config.json"
-_MODEL: Final = "config_sentence_transformers.json"
+_MODULES_FILE: Final = "modules.json"
+_TOKENIZER_FILE: Final = "tokenizer_config.json"
+_TRANSFORMER_FILE: Final = "sentence_bert_config.json"
+_SETTINGS_FILE: Final = "config_sentence_transformers.json"
 
-# By the current name, and by the older switch without its `pooling_mode_`.
+# Keyed by the current `pooling_mode` value, and by the older boolean option without its `pooling_mode_` prefix.
 _POOLINGS: Final[dict[str, Pooling]] = {
     **dict.fromkeys(("cls", "cls_token"), "first"),
     **dict.fromkeys(("mean", "mean_tokens"), "mean"),
@@ -35,7 +35,7 @@ class _Module(Struct):
 
     @property
     def kind(self) -> str:
-        """A class from elsewhere keeps its whole name, whatever that ends with."""
+        """The class's name. One from outside sentence-transformers keeps its full path, so it matches no known kind."""
         return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
 
 
@@ -71,21 +71,21 @@ class _TokenizerConfig(Struct):
 
 
 def read_embedding(source: ModelSource, architecture: Architecture, config: dict[str, Any]) -> EmbeddingInfo:
-    """`config` holds the fields of `config.json`."""
-    source.fetch_optional([_MODULES, _TOKENIZER])
-    modules, labels = _modules(source), architecture.labels
+    """Returns how the model pools and normalizes its output. `config` holds the fields of `config.json`."""
+    source.fetch_optional([_MODULES_FILE, _TOKENIZER_FILE])
+    modules, labels = _read_modules(source), architecture.labels
     if modules:
-        source.fetch_optional([_TRANSFORMER], rare=[_MODEL])
-    transformer, settings = _transformer(source), _settings(source)
-    pooling, normalize = _pooling(source, architecture, modules)
-    tokenizer = convert(read_optional(source.folder / _TOKENIZER), _TokenizerConfig, _TOKENIZER)
-    longest = min(transformer.max_seq_length or tokenizer.model_max_length, architecture.rope.context_length)
-    logger.info("Pooling: %s%s", "a classifier" if labels else pooling, ", normalised" if normalize else "")
+        source.fetch_optional([_TRANSFORMER_FILE], rare=[_SETTINGS_FILE])
+    transformer, settings = _read_transformer_config(source), _read_settings(source)
+    pooling, normalize = _read_pooling(source, architecture, modules)
+    tokenizer = convert(read_optional(source.folder / _TOKENIZER_FILE), _TokenizerConfig, _TOKENIZER_FILE)
+    max_tokens = min(transformer.max_seq_length or tokenizer.model_max_length, architecture.rope.context_length)
+    logger.info("Pooling: %s%s", "a classifier" if labels else pooling, ", normalized" if normalize else "")
     return EmbeddingInfo(
         pooling=pooling,
         normalize=normalize,
         width=len(labels) or architecture.hidden_size,
-        max_tokens=int(longest),
+        max_tokens=int(max_tokens),
         whole_prompts=pooling != "last" or not architecture.causal,
         lower_case=transformer.do_lower_case,
         token_types=architecture.token_types,
@@ -94,18 +94,18 @@ def read_embedding(source: ModelSource, architecture: Architecture, config: dict
     )
 
 
-def _modules(source: ModelSource) -> list[_Module]:
-    path = source.folder / _MODULES
+def _read_modules(source: ModelSource) -> list[_Module]:
+    path = source.folder / _MODULES_FILE
     return convert({"modules": read_json(path)}, _Modules, path).modules if path.is_file() else []
 
 
-def _pooling(source: ModelSource, architecture: Architecture, modules: list[_Module]) -> tuple[Pooling, bool]:
-    """The mode, and whether its result is normalised."""
+def _read_pooling(source: ModelSource, architecture: Architecture, modules: list[_Module]) -> tuple[Pooling, bool]:
+    """Returns the pooling mode, and whether its result is normalized."""
     pipeline = ["Transformer"] if architecture.labels else ["Transformer", "Pooling", "Normalize"]
     for index, module in enumerate(modules):
         if pipeline[index : index + 1] != [module.kind] or (index == 0 and module.path):
             raise LaunchError(
-                f"{_MODULES}: module {module.type!r} at {module.path!r} is not supported "
+                f"{_MODULES_FILE}: module {module.type!r} at {module.path!r} is not supported "
                 f"(supported: {', then '.join(pipeline)})"
             )
     if architecture.labels:
@@ -113,14 +113,14 @@ def _pooling(source: ModelSource, architecture: Architecture, modules: list[_Mod
     if not modules:
         return "last" if architecture.causal else "mean", True
     if len(modules) == 1:
-        raise LaunchError(f"{_MODULES} has no Pooling module, so the model gives no single vector for a text")
-    return _pooling_mode(source, modules[1].path), len(modules) == len(pipeline)
+        raise LaunchError(f"{_MODULES_FILE} has no Pooling module, so the model gives no single vector for a text")
+    return _read_pooling_mode(source, modules[1].path), len(modules) == len(pipeline)
 
 
-def _pooling_mode(source: ModelSource, folder: str) -> Pooling:
+def _read_pooling_mode(source: ModelSource, folder: str) -> Pooling:
     file = PurePosixPath(folder, "config.json")
     if file.is_absolute() or ".." in file.parts:
-        raise LaunchError(f"{_MODULES} names {folder!r}, which is outside its folder")
+        raise LaunchError(f"{_MODULES_FILE} names {folder!r}, which is outside its folder")
     source.fetch([str(file)])
     fields = read_object(source.folder / file)
     named = convert(fields, _PoolingConfig, file).pooling_mode
@@ -131,33 +131,35 @@ def _pooling_mode(source: ModelSource, folder: str) -> Pooling:
     return _POOLINGS[mode]
 
 
-def _transformer(source: ModelSource) -> _TransformerConfig:
-    fields = read_optional(source.folder / _TRANSFORMER)
-    config = convert(fields, _TransformerConfig, _TRANSFORMER)
+def _read_transformer_config(source: ModelSource) -> _TransformerConfig:
+    fields = read_optional(source.folder / _TRANSFORMER_FILE)
+    config = convert(fields, _TransformerConfig, _TRANSFORMER_FILE)
     known = _HARMLESS_OPTIONS.union(_TransformerConfig.__struct_fields__)
-    refused = [name for name, value in fields.items() if value and name not in known]
-    refused += [f"modality_config {name!r}" for name in config.modality_config if name != "text"]
+    unsupported = [name for name, value in fields.items() if value and name not in known]
+    unsupported += [f"modality_config {name!r}" for name in config.modality_config if name != "text"]
     if config.transformer_task not in ("feature-extraction", "sequence-classification"):
-        refused.append(f"transformer_task {config.transformer_task!r}")
-    if refused:
-        raise LaunchError(f"{_TRANSFORMER}: {refused[0]} is not supported")
+        unsupported.append(f"transformer_task {config.transformer_task!r}")
+    if unsupported:
+        raise LaunchError(f"{_TRANSFORMER_FILE}: {unsupported[0]} is not supported")
     return config
 
 
-def _settings(source: ModelSource) -> _ModelSettings:
-    settings = convert(read_optional(source.folder / _MODEL), _ModelSettings, _MODEL)
+def _read_settings(source: ModelSource) -> _ModelSettings:
+    settings = convert(read_optional(source.folder / _SETTINGS_FILE), _ModelSettings, _SETTINGS_FILE)
     if settings.prompts.get(settings.default_prompt_name):
-        raise LaunchError(f"{_MODEL}: default_prompt_name is not supported; unset it, and start each text with it")
+        raise LaunchError(
+            f"{_SETTINGS_FILE}: default_prompt_name is not supported; unset it, and start each text with it"
+        )
     if settings.truncate_dim:
-        raise LaunchError(f"{_MODEL}: truncate_dim is not supported; unset it, and send `dimensions`")
+        raise LaunchError(f"{_SETTINGS_FILE}: truncate_dim is not supported; unset it, and send `dimensions`")
     return settings
 
 
 def _uses_sigmoid(settings: _ModelSettings, config: dict[str, Any]) -> bool:
-    """Each of three releases of sentence-transformers keeps the activation in a place of its own."""
+    """Whether a cross-encoder applies a sigmoid. Three releases of sentence-transformers each store this elsewhere."""
     older = convert(config, _ClassifierConfig, "config.json")
-    places = (settings.activation_fn, older.sentence_transformers.activation_fn)
-    name = next(filter(None, places), older.sbert_ce_default_activation_function) or "Sigmoid"
+    candidates = (settings.activation_fn, older.sentence_transformers.activation_fn)
+    name = next(filter(None, candidates), older.sbert_ce_default_activation_function) or "Sigmoid"
     kind = name.rpartition(".")[2]
     if kind not in ("Sigmoid", "Identity"):
         raise LaunchError(f"the cross-encoder's activation {name!r} is not supported (supported: Sigmoid, Identity)")

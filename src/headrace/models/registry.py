@@ -14,10 +14,10 @@ from headrace.models.families.llama import Llama
 from headrace.models.families.mistral import Mistral, Mixtral
 from headrace.models.families.phi import Phi3
 from headrace.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from headrace.models.families.qwen2_5_vl import Qwen25Vl
 from headrace.models.families.sdar import Sdar, SdarMoe
-from headrace.models.vision.qwen2_5_vl import Qwen25Vl
-from headrace.models.vision.smolvlm import Idefics3, SmolVlm
-from headrace.models.vision.unlimited_ocr import UnlimitedOcr
+from headrace.models.families.smolvlm import Idefics3, SmolVlm
+from headrace.models.families.unlimited_ocr import UnlimitedOcr
 
 FAMILIES: Final[dict[str, type[Architecture]]] = {
     "LlamaForCausalLM": Llama,
@@ -52,7 +52,10 @@ FAMILIES: Final[dict[str, type[Architecture]]] = {
 
 
 def find_family(architectures: Sequence[str], model_type: str) -> tuple[str, type[Architecture]]:
-    """`model_type` decides only where no architecture is listed: a classifier shares it with its base model."""
+    """Returns the architecture's name and class.
+
+    `model_type` is only a fallback, because a classifier shares it with its base model.
+    """
     for name, family in FAMILIES.items():
         if name in architectures or (not architectures and family.model_type == model_type):
             return name, family

@@ -1,1 +1,1 @@
-"""From a caller's image to the pictures that a vision tower reads. Only a server of an image model imports this."""
+"""Fetches, decodes and preprocesses images into multimodal items. Only a vision model's server imports this."""

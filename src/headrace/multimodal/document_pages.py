@@ -1,4 +1,4 @@
-"""Measures and draws the pages of a PDF or a TIFF, in another process: a file may crash or hang its reader."""
+"""Measures and renders the pages of a PDF or TIFF in a child process, because a file may crash or hang its parser."""
 
 import asyncio
 import subprocess
@@ -12,22 +12,22 @@ from headrace.core.multimodal import ImageError
 from headrace.multimodal.document_pages_child import MEMORY_BYTES, SECONDS, Answer, Order
 
 CHILD_COMMAND: Final = (sys.executable, "-P", "-m", "headrace.multimodal.document_pages_child")
-_CHILDREN_AT_ONCE: Final = 4
+_MAX_CHILDREN: Final = 4
 
 
 class SheetReader:
-    """Each order gets a new process, so a document holds none between its windows."""
+    """Starts a new process for each request, so that a document holds no process between its page groups."""
 
     def __init__(self, command: tuple[str, ...] = CHILD_COMMAND, seconds: float = SECONDS) -> None:
         self._command = command
-        self._seconds = seconds
-        self._turns = asyncio.Semaphore(_CHILDREN_AT_ONCE)
-        self._threads = ThreadPoolExecutor(_CHILDREN_AT_ONCE, thread_name_prefix="headrace-sheets")
+        self._timeout = seconds
+        self._semaphore = asyncio.Semaphore(_MAX_CHILDREN)
+        self._threads = ThreadPoolExecutor(_MAX_CHILDREN, thread_name_prefix="headrace-pages")
 
-    async def read(self, order: Order) -> Answer:
-        """Raises `ImageError`. Cancelling it ends the process."""
-        async with self._turns:
-            # A session of its own, so that Ctrl-C lets the document drain with the server.
+    async def read(self, request: Order) -> Answer:
+        """Raises `ImageError` if the file cannot be read. Cancelling the call kills the child process."""
+        async with self._semaphore:
+            # In its own session the child gets no Ctrl-C, so a document can finish while the server drains.
             child = subprocess.Popen(
                 self._command,
                 stdin=subprocess.PIPE,
@@ -36,23 +36,25 @@ class SheetReader:
                 start_new_session=True,
             )
             try:
-                return await asyncio.get_running_loop().run_in_executor(self._threads, self._converse, child, order)
+                return await asyncio.get_running_loop().run_in_executor(
+                    self._threads, self._communicate, child, request
+                )
             finally:
                 child.kill()
 
-    def _converse(self, child: subprocess.Popen[bytes], order: Order) -> Answer:
+    def _communicate(self, child: subprocess.Popen[bytes], request: Order) -> Answer:
         with child:
             try:
-                output, _ = child.communicate(msgspec.msgpack.encode(order), self._seconds)
+                output, _ = child.communicate(msgspec.msgpack.encode(request), self._timeout)
             except subprocess.TimeoutExpired:
                 child.kill()
-                raise ImageError(f"takes more than {self._seconds:g} s to read") from None
+                raise ImageError(f"takes more than {self._timeout:g} s to read") from None
         if child.returncode:
             raise ImageError(
                 f"is damaged, or needs more than {MEMORY_BYTES >> 30} GiB of memory: "
                 f"its reader ended with status {child.returncode}"
             )
-        answer = msgspec.msgpack.decode(output, type=Answer)
-        if answer.problem:
-            raise ImageError(answer.problem)
-        return answer
+        result = msgspec.msgpack.decode(output, type=Answer)
+        if result.problem:
+            raise ImageError(result.problem)
+        return result

@@ -1,4 +1,4 @@
-"""The process that reads a PDF or a TIFF. It takes an `Order` on stdin, and answers on stdout."""
+"""The child process that renders a PDF or TIFF. It reads a `RenderRequest` on stdin and writes a `RenderResult`."""
 
 import math
 import os
@@ -17,9 +17,9 @@ _POINTS_PER_INCH: Final = 72
 class Order(Struct, frozen=True):
     file: bytes
     dpi: int  # for a PDF
-    start: int  # the pages, from 0 and half-open; those past the last are left out
+    start: int  # the 0-based page range [start, stop); pages past the end of the file are skipped
     stop: int
-    draw: bool  # or else only measure
+    draw: bool  # if False, only measure the pages
     kind: str = "PDF"
 
 
@@ -32,23 +32,23 @@ class Sheet(Struct, frozen=True):
 class Answer(Struct, frozen=True):
     pages: int = 0  # in the whole file
     sheets: list[Sheet] = []
-    problem: str | None = None  # goes on from the file's name
+    problem: str | None = None  # a predicate for the file's name, such as "is encrypted"
 
 
-def _read_pdf(order: Order) -> Answer:
-    import pypdfium2  # not in the server's own process, which imports this module for its types
+def _read_pdf(request: Order) -> Answer:
+    import pypdfium2  # imported here, because the server imports this module for its types
 
     try:
-        pdf = pypdfium2.PdfDocument(order.file)
+        pdf = pypdfium2.PdfDocument(request.file)
     except pypdfium2.PdfiumError as error:
         if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
             return Answer(problem="is encrypted. Send a copy that needs no password")
         return Answer(problem="is damaged, or has no pages")
-    pdf.init_forms()  # or filled-in fields would stay blank
-    scale, sheets = order.dpi / _POINTS_PER_INCH, []
-    for index in range(order.start, min(order.stop, len(pdf))):
+    pdf.init_forms()  # otherwise filled-in form fields stay blank
+    scale, sheets = request.dpi / _POINTS_PER_INCH, []
+    for index in range(request.start, min(request.stop, len(pdf))):
         try:
-            if order.draw:
+            if request.draw:
                 bitmap = pdf[index].render(scale, rev_byteorder=True, force_bitmap_format=pypdfium2.raw.FPDFBitmap_BGR)
                 sheets.append(Sheet(bitmap.width, bitmap.height, bytes(bitmap.buffer)))
             else:
@@ -59,29 +59,29 @@ def _read_pdf(order: Order) -> Answer:
     return Answer(len(pdf), sheets)
 
 
-def _read_tiff(order: Order) -> Answer:
+def _read_tiff(request: Order) -> Answer:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's buffers for every core would count against the memory limit
     from headrace.multimodal.tiff import Tiff
 
-    sheets, place = [], ""
+    sheets, location = [], ""
     try:
-        tiff = Tiff(order.file)
-        for index in range(order.start, min(order.stop, len(tiff))):
-            place = f" at page {index + 1}"
-            sheets.append(Sheet(*tiff.size(index), tiff.draw(index).tobytes() if order.draw else b""))
+        tiff = Tiff(request.file)
+        for index in range(request.start, min(request.stop, len(tiff))):
+            location = f" at page {index + 1}"
+            sheets.append(Sheet(*tiff.size(index), tiff.render(index).tobytes() if request.draw else b""))
     except Exception:
-        return Answer(problem=f"is damaged, too large or of an unknown kind{place}")
+        return Answer(problem=f"is damaged, too large or of an unknown kind{location}")
     return Answer(len(tiff), sheets)
 
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_CPU, (2 * SECONDS, 2 * SECONDS))  # ends it even if the server is gone
+    resource.setrlimit(resource.RLIMIT_CPU, (2 * SECONDS, 2 * SECONDS))  # ends the process even if the server is gone
     if sys.platform == "linux":  # macOS refuses this limit
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    order = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Order)
-    read = _read_pdf if order.kind == "PDF" else _read_tiff
-    sys.stdout.buffer.write(msgspec.msgpack.encode(read(order)))
+    request = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Order)
+    read = _read_pdf if request.kind == "PDF" else _read_tiff
+    sys.stdout.buffer.write(msgspec.msgpack.encode(read(request)))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from headrace.core.errors import LaunchError
 from headrace.core.multimodal import ImageError
 from headrace.multimodal.files import check_bytes
 
-FETCH_SECONDS: Final = 20.0  # for one image, redirects included
-_MOST_REDIRECTS: Final = 5
+FETCH_TIMEOUT_SECONDS: Final = 20.0  # for one image, redirects included
+_MAX_REDIRECTS: Final = 5
 _DEFAULT_PORTS: Final = {"http": 80, "https": 443}
 # A compressed body could be far larger than it looks.
 _HEADERS: Final = {
@@ -26,7 +26,7 @@ def is_url(text: str) -> bool:
 
 
 class Fetcher:
-    """It uses a bare transport, which follows no redirect, keeps no cookie and knows no proxy."""
+    """Uses a bare HTTP transport, which follows no redirects by itself, keeps no cookies and ignores proxies."""
 
     def __init__(self, hosts: Sequence[str], max_bytes: int) -> None:
         self._allowed = set(map(_host_and_port, hosts))
@@ -37,26 +37,26 @@ class Fetcher:
         self._check(_parse(url), "names")
 
     async def fetch(self, url: str, on_bytes: Callable[[int], None] = lambda _: None) -> bytes:
-        """`on_bytes` gets the size of each piece that arrives, and may end the download by raising."""
+        """Downloads `url`. `on_bytes` is called with the size of each chunk, and may abort the download by raising."""
         try:
-            async with asyncio.timeout(FETCH_SECONDS), httpx2.AsyncHTTPTransport(verify=self._tls) as transport:
+            async with asyncio.timeout(FETCH_TIMEOUT_SECONDS), httpx2.AsyncHTTPTransport(verify=self._tls) as transport:
                 return await self._follow(transport, _parse(url), on_bytes)
         except TimeoutError:
-            raise ImageError(f"did not download within {FETCH_SECONDS:g} s") from None
+            raise ImageError(f"did not download within {FETCH_TIMEOUT_SECONDS:g} s") from None
         except (httpx2.HTTPError, OSError) as error:
             raise ImageError(f"did not download: {type(error).__name__}: {error}") from None
 
     async def _follow(
         self, transport: httpx2.AsyncHTTPTransport, url: httpx2.URL, on_bytes: Callable[[int], None]
     ) -> bytes:
-        for hop in range(_MOST_REDIRECTS + 1):
+        for hop in range(_MAX_REDIRECTS + 1):
             self._check(url, "redirects to" if hop else "names")
             response = await transport.handle_async_request(httpx2.Request("GET", url, headers=_HEADERS))
             if not response.has_redirect_location:
                 return await self._read(response, on_bytes)
             await response.aclose()
             url = _parse(response.headers["location"], url)
-        raise ImageError(f"redirects more than {_MOST_REDIRECTS} times")
+        raise ImageError(f"redirects more than {_MAX_REDIRECTS} times")
 
     async def _read(self, response: httpx2.Response, on_bytes: Callable[[int], None]) -> bytes:
         if response.status_code != httpx2.codes.OK:
@@ -86,11 +86,11 @@ def _parse(text: str, base: httpx2.URL | None = None) -> httpx2.URL:
 
 
 def _host_and_port(entry: str) -> tuple[bytes, int | None]:
-    refusal = LaunchError(f"--allowed-media-domains: {entry!r} is not a host or host:port, without wildcards")
+    error = LaunchError(f"--allowed-media-domains: {entry!r} is not a host or host:port, without wildcards")
     try:
         url = httpx2.URL(f"//{entry}")
     except (httpx2.InvalidURL, ValueError):
-        raise refusal from None
+        raise error from None
     if not url.raw_host or set(entry) & set("/*@?#, "):
-        raise refusal
+        raise error
     return url.raw_host, url.port

@@ -8,10 +8,11 @@ from PIL import Image
 from headrace.core.multimodal import DynamicResolutionLayout, ImageError, ImageInfo, Patches
 from headrace.multimodal.preprocessing import Size
 
-_TOLERANCE: Final = 0.1  # of a level; float32 is off by far less
+_TOLERANCE: Final = 0.1  # in 8-bit pixel values; float32's error is far smaller
 
 
 def size_of(patches: Patches, info: ImageInfo) -> Size:
+    """Validates the shape of `patches`, and returns the image's width and height."""
     if not isinstance(info.layout, DynamicResolutionLayout):
         raise ImageError("comes as `pixel_values`, but this model takes only files")
     count, patch_bytes = patches.rows * patches.columns, 3 * info.layout.frames * info.patch**2 * 4
@@ -23,12 +24,13 @@ def size_of(patches: Patches, info: ImageInfo) -> Size:
 
 
 def restore(patches: Patches, info: ImageInfo) -> Image.Image:
+    """Undoes patching and normalization. Raises `ImageError` unless that gives exact 8-bit pixels."""
     merge, patch = info.merge, info.patch
     shape = (patches.rows // merge, patches.columns // merge, merge, merge, 3, -1, patch, patch)
     frames = np.frombuffer(patches.values, np.float32).reshape(shape).transpose(5, 0, 2, 6, 1, 3, 7, 4)
     with np.errstate(all="ignore"):
-        levels = (frames - np.array(info.offset, np.float32)) / np.array(info.scale, np.float32)
-        whole = levels[0].round().clip(0, 0xFF)
-        if not (np.abs(levels - whole) < _TOLERANCE).all():
-            raise ImageError("has `pixel_values` that are not a still 8-bit image, normalised as this model's are")
-    return Image.fromarray(whole.astype(np.uint8).reshape(patches.rows * patch, patches.columns * patch, 3))
+        values = (frames - np.array(info.offset, np.float32)) / np.array(info.scale, np.float32)
+        rounded = values[0].round().clip(0, 0xFF)
+        if not (np.abs(values - rounded) < _TOLERANCE).all():
+            raise ImageError("has `pixel_values` that are not a still 8-bit image, normalized as this model's are")
+    return Image.fromarray(rounded.astype(np.uint8).reshape(patches.rows * patch, patches.columns * patch, 3))

@@ -1,4 +1,4 @@
-"""The pages of a TIFF, as scanners and fax machines write them. Only the process that draws sheets imports this."""
+"""Reads the pages of a TIFF, as scanners and fax machines write them. Only the rendering process imports this."""
 
 from io import BytesIO
 from typing import Final
@@ -8,7 +8,7 @@ from PIL import ExifTags, Image
 from headrace.multimodal.files import ImageFile
 
 _THUMBNAIL_OR_MASK: Final = 0b101
-_MOST_STRETCH: Final = 4
+_MAX_PIXEL_ASPECT: Final = 4
 
 
 class Tiff:
@@ -22,17 +22,24 @@ class Tiff:
         return len(self._frames)
 
     def size(self, index: int) -> tuple[int, int]:
-        """Upright, and with square pixels: a fax's are often twice as tall as wide."""
+        """Returns a page's size after rotation and with square pixels. A fax's are often twice as tall as wide."""
         self._image.seek(self._frames[index])
         (width, height), tags = self._image.size, self._image.getexif()
-        across, down = (float(tags.get(tag, 0)) for tag in (ExifTags.Base.XResolution, ExifTags.Base.YResolution))
+        x_resolution, y_resolution = (
+            float(tags.get(tag, 0)) for tag in (ExifTags.Base.XResolution, ExifTags.Base.YResolution)
+        )
         if tags.get(ExifTags.Base.Orientation, 1) >= 5:
-            across, down = down, across
-        if not 0 < min(across, down) <= max(across, down) <= _MOST_STRETCH * min(across, down):
+            x_resolution, y_resolution = y_resolution, x_resolution
+        if (
+            not 0
+            < min(x_resolution, y_resolution)
+            <= max(x_resolution, y_resolution)
+            <= _MAX_PIXEL_ASPECT * min(x_resolution, y_resolution)
+        ):
             return width, height
-        return round(width * max(down / across, 1)), round(height * max(across / down, 1))
+        return round(width * max(y_resolution / x_resolution, 1)), round(height * max(x_resolution / y_resolution, 1))
 
-    def draw(self, index: int) -> Image.Image:
+    def render(self, index: int) -> Image.Image:
         size = self.size(index)
         page = ImageFile(self._image, size[0] * size[1]).decode()
         return page if page.size == size else page.resize(size)

@@ -17,7 +17,7 @@ def _contents(name):
 
 @pytest.fixture
 def edited(tmp_path):
-    """Writes a sample again with the `gguf` package, with other fields and tensors. None removes one."""
+    """Returns a function that rewrites a sample with changed fields and tensors. A value of None removes one."""
     serial = itertools.count()
 
     def write(fields=None, tensors=None, name="qwen3"):

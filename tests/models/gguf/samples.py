@@ -1,4 +1,4 @@
-"""Tiny random models as llama.cpp's own tools wrote them, with what llama-server made of them.
+"""Tiny random models as llama.cpp's own tools wrote them, with llama-server's output for each.
 
 `python -m tests.models.gguf.samples` writes them again. It builds llama.cpp, and needs `pip install sentencepiece`.
 Each model goes through convert_hf_to_gguf.py and llama-quantize, and the first through llama-gguf-split.
@@ -69,8 +69,12 @@ def _ask_llama_server(gguf):
         call = Client(running.url).endpoint.call
         prompt = call("/tokenize", {"content": PROMPT, "add_special": True})["tokens"]
         options = {"n_predict": 8, "temperature": 0, "n_probs": 1, "ignore_eos": True}
-        drawn = call("/completion", {"prompt": prompt} | options)["completion_probabilities"]
-    return {"prompt": prompt, "tokens": [t["id"] for t in drawn], "logprobs": [round(t["logprob"], 4) for t in drawn]}
+        sampled = call("/completion", {"prompt": prompt} | options)["completion_probabilities"]
+    return {
+        "prompt": prompt,
+        "tokens": [t["id"] for t in sampled],
+        "logprobs": [round(t["logprob"], 4) for t in sampled],
+    }
 
 
 def _write_all(scratch):

@@ -3,20 +3,20 @@ import numpy as np
 import pytest
 
 from headrace.backends.quantized import dense
-from headrace.models.loading.gguf.blocks import OTHER_TYPES, TYPES, unpack
+from headrace.models.loading.gguf.blocks import TYPES, UNSUPPORTED_TYPES, unpack
 
-QUANTISED = {kind.name: kind for kind in TYPES.values() if kind.packing}
+QUANTIZED = {kind.name: kind for kind in TYPES.values() if kind.block_format}
 
 
-@pytest.mark.parametrize("name", QUANTISED)
-def test_random_blocks_mean_what_they_mean_to_the_gguf_package(name):
-    kind, random = QUANTISED[name], np.random.default_rng(0)
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_random_blocks_dequantize_as_in_the_gguf_package(name):
+    kind, random = QUANTIZED[name], np.random.default_rng(0)
     blocks = random.integers(256, size=(2750, 3 * kind.block.itemsize), dtype=np.uint8).view(kind.block)
     for field in {"scale", "offset", "minimum"}.intersection(kind.block.names):
         # Five significant bits times a factor of six fit a float16, so that the K types come out exact too.
         blocks[field] = random.integers(-15, 16, blocks.shape) / 1024
     expected = gguf.dequantize(blocks.view(np.uint8), gguf.GGMLQuantizationType[name])
-    values = unpack(blocks, kind.values, kind.packing)
+    values = unpack(blocks, kind.block_size, kind.block_format)
     assert np.array_equal(dense(values), expected)
     assert values.codes.max() == 2**values.scheme.bits - 1
 
@@ -24,5 +24,5 @@ def test_random_blocks_mean_what_they_mean_to_the_gguf_package(name):
 def test_types_have_the_names_and_sizes_that_the_gguf_package_gives():
     for number, kind in TYPES.items():
         assert gguf.GGMLQuantizationType[kind.name] == number
-        assert gguf.GGML_QUANT_SIZES[number] == (kind.values, kind.block.itemsize)
-    assert all(gguf.GGMLQuantizationType[name] == number for number, name in OTHER_TYPES.items())
+        assert gguf.GGML_QUANT_SIZES[number] == (kind.block_size, kind.block.itemsize)
+    assert all(gguf.GGMLQuantizationType[name] == number for number, name in UNSUPPORTED_TYPES.items())

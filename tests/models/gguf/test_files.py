@@ -14,7 +14,7 @@ def family(name, **args):
     return load(name, **args)[1].model.model_type
 
 
-def test_a_folder_with_one_model_stands_for_it_whole_or_split(tmp_path):
+def test_a_folder_with_one_model_loads_it_whole_or_split(tmp_path):
     for part in PARTS:
         shutil.copy(part, tmp_path)
     (tmp_path / "._what-macos-leaves.gguf").touch()
@@ -67,7 +67,7 @@ def test_only_the_named_model_is_downloaded_and_only_once(hub):
 
 
 @pytest.mark.parametrize("name", ["absent.gguf", "models/absent.gguf", "/a/b/absent.gguf", "org/tiny/../up.gguf"])
-def test_a_mistyped_file_is_not_sought_on_the_hub(hub, name):
+def test_a_mistyped_file_is_not_looked_up_on_the_hub(hub, name):
     with pytest.raises(LaunchError, match="there is no file"):
         load(name)
     assert not hub.sent

@@ -49,7 +49,7 @@ def test_metadata_is_refused_by_name_before_any_weight_is_read(edited, fields, n
         open_checkpoint(ServerArgs(model_path=str(edited(fields))))
 
 
-def quantised(name, rows, fill=0):
+def quantized(name, rows, fill=0):
     kind = gguf.GGMLQuantizationType[name]
     return np.full(gguf.quant_shape_to_byte_shape((*rows, 256), kind), fill, np.uint8), kind
 
@@ -57,11 +57,11 @@ def quantised(name, rows, fill=0):
 @pytest.mark.parametrize(
     ("tensors", "named"),
     [
-        ({"blk.0.ffn_up.weight": quantised("Q3_K", [32])}, "type Q3_K, which blk.0.ffn_up.weight has, is not supp"),
-        ({"blk.0.ffn_up.weight": quantised("IQ4_XS", [32])}, r"IQ4_XS.*\(supported: F32, F16, BF16, Q8_0"),
-        ({"blk.0.ffn_up.weight": quantised("Q4_K", [32], 255)}, "ffn_up.weight has a scale that is not finite"),
-        ({"blk.0.ffn_up.weight": quantised("Q4_K", [16])}, r"ffn_up.weight has shape \[16, 256\].*\[32, 256\]"),
-        ({"output_norm.weight": quantised("Q8_0", [])}, "output_norm.weight, which is no matrix"),
+        ({"blk.0.ffn_up.weight": quantized("Q3_K", [32])}, "type Q3_K, which blk.0.ffn_up.weight has, is not supp"),
+        ({"blk.0.ffn_up.weight": quantized("IQ4_XS", [32])}, r"IQ4_XS.*\(supported: F32, F16, BF16, Q8_0"),
+        ({"blk.0.ffn_up.weight": quantized("Q4_K", [32], 255)}, "ffn_up.weight has a scale that is not finite"),
+        ({"blk.0.ffn_up.weight": quantized("Q4_K", [16])}, r"ffn_up.weight has shape \[16, 256\].*\[32, 256\]"),
+        ({"output_norm.weight": quantized("Q8_0", [])}, "output_norm.weight, which is not a matrix"),
         ({"blk.0.ffn_up.scale": np.ones(1, np.float32)}, "tensor blk.0.ffn_up.scale in a qwen3 model"),
         ({"blk.0.ffn_up.weight": None}, "no tensor for model.layers.0.mlp.up_proj.weight"),
         ({"token_embd.weight": None}, "no tensor token_embd.weight"),
@@ -73,7 +73,7 @@ def test_a_tensor_is_refused_by_name(edited, tensors, named):
         load(edited(tensors=tensors))
 
 
-def test_what_leaves_results_alone_is_accepted(edited):
+def test_metadata_without_effect_is_accepted(edited):
     neutral = {"qwen3.expert_count": 0, "qwen3.rope.scaling.type": "none", "qwen3.rope.scaling.factor": 4.0}
     configs = [open_checkpoint(ServerArgs(model_path=str(edited(fields)))).config for fields in (neutral, {"a.b": 1})]
     assert configs[0] == configs[1]
@@ -129,10 +129,10 @@ def test_a_file_that_ends_anywhere_is_called_truncated(tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen2", "wide-llama"])
 def test_a_header_with_any_byte_changed_loads_or_is_refused_in_one_line(tmp_path, name):
-    data, draw, refused = sample(name).read_bytes(), random.Random(0), 0
-    for at in draw.sample(range(read_header(sample(name)).data_start), 100):
+    data, rng, refused = sample(name).read_bytes(), random.Random(0), 0
+    for at in rng.sample(range(read_header(sample(name)).data_start), 100):
         path = tmp_path / f"{at}.gguf"
-        path.write_bytes(data[:at] + bytes([draw.choice([0, 1, 255, draw.randrange(256)])]) + data[at + 1 :])
+        path.write_bytes(data[:at] + bytes([rng.choice([0, 1, 255, rng.randrange(256)])]) + data[at + 1 :])
         try:
             load(path, context_length=64)
             load_tokenizer(str(path)).encode("the mill ü")

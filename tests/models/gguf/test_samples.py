@@ -1,4 +1,4 @@
-"""The files that llama.cpp wrote. `samples.py` says how."""
+"""GGUF files that llama.cpp wrote, against its own output. `samples.py` says how they were made."""
 
 import gguf
 import numpy as np
@@ -22,12 +22,12 @@ from tests.support.rounding import match_kernels
 def errors(path, name, backend="reference", **args):
     expected = answers(name)
     scored, _ = generate(load(path, backend, **args)[0], expected["prompt"] + expected["tokens"], 1)
-    return np.abs(np.array([score.logprob for score in scored[-len(expected["tokens"]) :]]) - expected["logprobs"])
+    return np.abs(np.array([each.logprob for each in scored[-len(expected["tokens"]) :]]) - expected["logprobs"])
 
 
-def test_the_samples_hold_every_quantised_type():
-    held = {tensor.tensor_type.name for path in FOLDER.glob("*.gguf") for tensor in gguf.GGUFReader(path).tensors}
-    assert held >= {kind.name for kind in TYPES.values() if kind.packing}
+def test_the_samples_hold_every_quantized_type():
+    types = {tensor.tensor_type.name for path in FOLDER.glob("*.gguf") for tensor in gguf.GGUFReader(path).tensors}
+    assert types >= {kind.name for kind in TYPES.values() if kind.block_format}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -51,7 +51,7 @@ def test_rope_scaling_matters_to_those_logprobs_and_can_be_overridden(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_tensors_come_back_as_the_converter_was_given_them(name):
+def test_tensors_have_the_originals_names_and_about_their_values(name):
     original, tensors = random_weights(MODELS[name][1]), open_checkpoint(ServerArgs(model_path=str(sample(name))))
     tensors = tensors.open_tensors()
     assert tensors.shapes() == {key: values.shape for key, values in original.items()}
@@ -61,7 +61,7 @@ def test_tensors_come_back_as_the_converter_was_given_them(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_weights_stay_quantised_and_take_what_was_estimated(name):
+def test_weights_stay_quantized_and_take_what_was_estimated(name):
     estimate = open_checkpoint(ServerArgs(model_path=str(sample(name)))).open_tensors().nbytes(Precision())
     taken = load(sample(name))[1].model.weight_bytes
     assert estimate == pytest.approx(taken, rel=0.1)
@@ -87,7 +87,7 @@ def test_the_file_gives_the_special_tokens_and_the_sampling_defaults(edited):
     assert model.sampling_defaults == {"temperature": 0.7, "top_k": 20}
 
 
-def test_one_bias_does_not_call_for_the_others(edited):
+def test_one_bias_does_not_require_the_others(edited):
     path = edited(tensors={"blk.0.attn_v.bias": np.zeros(16, np.float32)}, name="wide-llama")
     assert errors(path, "wide-llama").max() < 0.01
 

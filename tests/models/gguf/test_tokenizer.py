@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from headrace.core.errors import LaunchError
-from headrace.formats.gguf.pre_tokenizers import SPLITTINGS
+from headrace.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from headrace.formats.gguf.tokenizer import tokenizer_files
 from headrace.text.chat.template import load_chat_template
 from headrace.text.tokenizer import load_tokenizer
@@ -20,7 +20,7 @@ TEXTS = ["".join(random.Random(seed).choices(PIECES, k=seed % 12)) for seed in r
 
 
 def fields_of(folder, **more):
-    """What the converter makes of a `tokenizer.json`."""
+    """Returns the GGUF fields that llama.cpp's converter writes for a `tokenizer.json`."""
     document = json.loads(Path(folder, "tokenizer.json").read_text())
     tokens = sorted(document["model"]["vocab"], key=document["model"]["vocab"].get)
     special = {token["content"] for token in document["added_tokens"]}
@@ -53,14 +53,14 @@ def test_sentencepiece_gives_the_original_ids(edited, tmp_path, scheme):
     assert_same(edited(fields_of(folder, merges=None, **{"metaspace.prepend_scheme": scheme})), folder)
 
 
-def made_of(edited, tokens, types=None, **more):
+def tokenizer_with(edited, tokens, types=None, **more):
     fields = {"tokens": tokens, "token_type": types, "scores": None, "add_bos_token": False} | more
     return load_tokenizer(str(edited({f"tokenizer.ggml.{key}": value for key, value in fields.items()})))
 
 
 def test_sentencepiece_merges_by_score_and_then_from_the_left(edited):
     tokens = ["▁", "a", "b", "c", "ab", "bc", "▁▁", "▁▁▁", "▁▁▁▁"]
-    tokenizer = made_of(edited, tokens, scores=[0.0] * 4 + [-2.0, -1.0] + [-9.0] * 3, add_space_prefix=False)
+    tokenizer = tokenizer_with(edited, tokens, scores=[0.0] * 4 + [-2.0, -1.0] + [-9.0] * 3, add_space_prefix=False)
     assert [tokens[index] for index in tokenizer.encode("abc" + " " * 5)] == ["a", "bc", "▁▁▁▁", "▁"]
 
 
@@ -75,9 +75,9 @@ def test_sentencepiece_merges_by_score_and_then_from_the_left(edited):
         ("deepseek-coder", ["I", "'", "M", " ", "1", "2", "3", "4", " (", "camelCase", ").", "\n"]),
     ],
 )
-def test_each_family_cuts_words_its_own_way(pre, words):
+def test_each_family_has_its_own_pre_tokenizer(pre, words):
     pieces = ["".join(words)]
-    for pattern in SPLITTINGS[pre].patterns:
+    for pattern in PRE_TOKENIZERS[pre].patterns:
         split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
         pieces = [word for piece in pieces for word, _ in split.pre_tokenize_str(piece)]
     assert pieces == words
@@ -85,22 +85,22 @@ def test_each_family_cuts_words_its_own_way(pre, words):
 
 def test_llama_3_adds_a_bos_and_takes_whole_words_and_qwen_composes_accents(edited):
     tokens, more = ["a", "b", "c", "ab", "abc", "Ã", "©"], {"model": "gpt2", "merges": ["a b"], "add_bos_token": None}
-    assert made_of(edited, tokens, pre="llama-bpe", **more).encode("abc") == [1, 4]
-    assert made_of(edited, tokens, pre="qwen2", **more).encode("abc" + "e\u0301") == [3, 2, 5, 6]
+    assert tokenizer_with(edited, tokens, pre="llama-bpe", **more).encode("abc") == [1, 4]
+    assert tokenizer_with(edited, tokens, pre="qwen2", **more).encode("abc" + "e\u0301") == [3, 2, 5, 6]
 
 
 def test_added_tokens_keep_their_kind_and_padding_has_no_text(edited):
     tokens = ["▁", "<s>", "</s>", "a", "<think>", "[PAD5]"]
-    tokenizer = made_of(edited, tokens, [1, 3, 3, 1, 4, 5], add_eos_token=True)
+    tokenizer = tokenizer_with(edited, tokens, [1, 3, 3, 1, 4, 5], add_eos_token=True)
     assert tokenizer.encode("<think>a") == [4, 0, 3, 2]
     assert tokenizer.decode([4, 3, 2, 5]) == "<think>a"
     assert (tokenizer.vocab_size, tokenizer.eos_token_id, tokenizer.special_ids) == (5, 2, {1, 2})
 
 
 @pytest.mark.parametrize("merge", ["a z", "ab", "ab ab", "a b "])
-def test_a_merge_that_makes_no_token_is_damage(edited, merge):
+def test_a_merge_whose_result_is_not_a_token_is_refused(edited, merge):
     with pytest.raises(LaunchError, match="truncated or damaged"):
-        made_of(edited, ["a", "b", "ab"], model="gpt2", pre="gpt-2", merges=[merge])
+        tokenizer_with(edited, ["a", "b", "ab"], model="gpt2", pre="gpt-2", merges=[merge])
 
 
 def test_the_chat_templates_are_the_files_own(edited):

@@ -1,4 +1,4 @@
-"""SmolLM2 as compressed-tensors quantises and saves it, against transformers on the same values in float32.
+"""SmolLM2 as compressed-tensors quantizes and saves it, against transformers on the same values in float32.
 
 `python -m tests.models.quantization.real` prints a table. It needs `pip install compressed-tensors`.
 """
@@ -17,7 +17,7 @@ from tests.support.plans import FLOAT32_SET, load
 
 
 def _write(folder, preset):
-    """Rounds to the nearest code, and returns the oracle."""
+    """Writes SmolLM2 quantized by round-to-nearest, and returns an oracle with the same weights."""
     model, oracle = AutoModelForCausalLM.from_pretrained(SMOL), load_oracle(SMOL)
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
     settings = scheme.weights

@@ -45,7 +45,7 @@ def _on_a_grid(torch, bits, groups, sym=False):
     shape = OUTPUTS, int(groups.max()) + 1
     scales = (torch.rand(shape) / 50 + 0.01).half()
     zeros = (torch.full(shape, 2 ** (bits - 1)) if sym else torch.randint(1, 2**bits, shape)).float()
-    linear = torch.nn.Linear(INPUTS, OUTPUTS, bias=False)
+    linear = torch.nn.LinearLayer(INPUTS, OUTPUTS, bias=False)
     linear.weight.data = (torch.randint(2**bits, (OUTPUTS, INPUTS)) - zeros[:, groups]) * scales[:, groups]
     return linear, scales, zeros
 

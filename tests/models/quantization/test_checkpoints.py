@@ -1,4 +1,4 @@
-"""Whole quantised checkpoints, against transformers on the same values in float32."""
+"""Whole quantized checkpoints, against transformers on the same values in float32."""
 
 import json
 import shutil
@@ -31,52 +31,52 @@ PROMPT = np.random.default_rng(0).integers(331, size=60).tolist()
         ("mxfp4", "gpt_oss", "mxfp4"),
     ],
 )
-def test_it_agrees_with_transformers_and_stays_compact(tmp_path, form, family, stored, caplog):
-    packed, plain = write_packed(tmp_path, form, family)
+def test_a_quantized_checkpoint_matches_transformers_and_stays_quantized(tmp_path, form, family, stored, caplog):
+    quantized, plain = write_packed(tmp_path, form, family)
     oracle = load_oracle(plain)
     for backend in ("reference", FLOAT32_SET):
-        model, info = load(packed, backend)
+        model, info = load(quantized, backend)
         assert compare(oracle, model, PROMPT, 4)[0].mean() < 0.004, backend
     assert model.weights.held[next(name for name in model.weights.held if "down_proj.w" in name)].storage.name == stored
-    estimate = open_checkpoint(ServerArgs(model_path=str(packed))).open_tensors().nbytes(Precision())
+    estimate = open_checkpoint(ServerArgs(model_path=str(quantized))).open_tensors().nbytes(Precision())
     assert info.model.weight_bytes == pytest.approx(estimate, rel=0.1)
-    assert info.model.weight_bytes < (packed / "model.safetensors").stat().st_size * 1.2
-    assert "expanded" not in caplog.text and "no use" not in caplog.text
+    assert info.model.weight_bytes < (quantized / "model.safetensors").stat().st_size * 1.2
+    assert "dequantized" not in caplog.text and "no use" not in caplog.text
 
 
-def test_experts_with_an_activation_order_are_expanded(tmp_path, caplog):
-    packed, plain = write_packed(tmp_path, "gptq", "mixtral")
-    assert compare(load_oracle(plain), load(packed)[0], PROMPT, 4)[0].mean() < 0.004
-    assert caplog.text.count("expanded") == 1
+def test_experts_with_an_activation_order_are_dequantized(tmp_path, caplog):
+    quantized, plain = write_packed(tmp_path, "gptq", "mixtral")
+    assert compare(load_oracle(plain), load(quantized)[0], PROMPT, 4)[0].mean() < 0.004
+    assert caplog.text.count("dequantized") == 1
 
 
 def test_the_mxfp4_of_these_tests_is_that_of_transformers(tmp_path):
-    packed, plain = (load_file(each / "model.safetensors") for each in write_packed(tmp_path, "mxfp4", "gpt_oss"))
+    quantized, plain = (load_file(each / "model.safetensors") for each in write_packed(tmp_path, "mxfp4", "gpt_oss"))
     name = "model.layers.1.mlp.experts.gate_up_proj"
-    unpacked = convert_moe_packed_tensors(packed[f"{name}_blocks"], packed[f"{name}_scales"], dtype=torch.float32)
+    unpacked = convert_moe_packed_tensors(quantized[f"{name}_blocks"], quantized[f"{name}_scales"], dtype=torch.float32)
     assert torch.equal(unpacked, plain[name])
 
 
 def test_codes_without_their_config_are_refused(tmp_path):
-    packed, _ = write_packed(tmp_path, "fp8-block")
+    quantized, _ = write_packed(tmp_path, "fp8-block")
     with pytest.raises(LaunchError, match=r"q_proj\.weight is F8_E4M3"):
-        load(packed, json_model_override_args={"quantization_config": None})
+        load(quantized, json_model_override_args={"quantization_config": None})
 
 
 GPTQ_SIDECAR = {"bits": 4, "group_size": 32, "desc_act": True, "sym": False, "model_file_base_name": None}
 AWQ_SIDECAR = {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}
 
 
-def with_sidecar(packed, file, fields, weights="model"):
-    config = json.loads((packed / "config.json").read_text())
+def with_sidecar(quantized, file, fields, weights="model"):
+    config = json.loads((quantized / "config.json").read_text())
     del config["quantization_config"]
-    (packed / "config.json").write_text(json.dumps(config))
-    (packed / file).write_text(json.dumps(fields))
-    (packed / "model.safetensors").rename(packed / f"{weights}.safetensors")
-    return packed
+    (quantized / "config.json").write_text(json.dumps(config))
+    (quantized / file).write_text(json.dumps(fields))
+    (quantized / "model.safetensors").rename(quantized / f"{weights}.safetensors")
+    return quantized
 
 
-def scores(model):
+def logprobs(model):
     return generate(load(model, "cpu")[0], PROMPT, 2)
 
 
@@ -92,22 +92,22 @@ def scores(model):
         ("awq", "quantize_config.json", AWQ_SIDECAR, "model"),
     ],
 )
-def test_settings_in_a_file_of_their_own_give_the_same_model(tmp_path, form, file, fields, weights):
-    packed, _ = write_packed(tmp_path, form)
-    expected = scores(packed)
-    assert scores(with_sidecar(packed, file, fields, weights)) == expected
+def test_settings_in_a_sidecar_file_give_the_same_model(tmp_path, form, file, fields, weights):
+    quantized, _ = write_packed(tmp_path, form)
+    expected = logprobs(quantized)
+    assert logprobs(with_sidecar(quantized, file, fields, weights)) == expected
 
 
 def test_a_sidecar_and_renamed_weights_are_downloaded_once(hub, tmp_path):
-    packed, _ = write_packed(tmp_path / "own", "gptq")
-    expected = scores(packed)
+    quantized, _ = write_packed(tmp_path / "own", "gptq")
+    expected = logprobs(quantized)
     for file in hub.folder.glob("model*"):
         file.unlink()
-    with_sidecar(packed, "quantize_config.json", GPTQ_SIDECAR, "gptq_model-4bit-32g")
-    shutil.copytree(packed, hub.folder, dirs_exist_ok=True)
-    assert scores("org/tiny") == expected
+    with_sidecar(quantized, "quantize_config.json", GPTQ_SIDECAR, "gptq_model-4bit-32g")
+    shutil.copytree(quantized, hub.folder, dirs_exist_ok=True)
+    assert logprobs("org/tiny") == expected
     hub.error = AssertionError("a cached model needs no network")
-    assert scores("org/tiny") == expected
+    assert logprobs("org/tiny") == expected
 
 
 @pytest.mark.parametrize(
@@ -123,8 +123,8 @@ def test_a_sidecar_that_is_unsupported_or_absent_is_refused_by_name(tmp_path, fi
         load(with_sidecar(write_packed(tmp_path, "awq")[0], file, AWQ_SIDECAR | change))
 
 
-def test_a_sidecar_left_beside_float_weights_is_passed_over(tmp_path):
+def test_a_sidecar_left_beside_float_weights_is_ignored(tmp_path):
     _, plain = write_packed(tmp_path, "gptq")
-    expected = scores(plain)
+    expected = logprobs(plain)
     (plain / "quantize_config.json").write_text(json.dumps(GPTQ_SIDECAR | {"bits": 3}))
-    assert scores(plain) == expected
+    assert logprobs(plain) == expected

@@ -10,8 +10,8 @@ from headrace.backends.quantized import dense
 from headrace.core.errors import LaunchError
 from headrace.models.loading.storage import storage_of
 from headrace.models.loading.tensors import Safetensors
-from headrace.models.quantization.formats import packed_matrices, read_format
-from headrace.models.quantization.matrix import fp8, integers, mxfp4
+from headrace.models.quantization.base import fp8_matrix, integer_matrix, mxfp4_matrix
+from headrace.models.quantization.methods import find_quantized_weights, read_quantization_config
 from tests.models.quantization.samples import INPUTS, OUTPUTS, WRITTEN
 
 STORED = {
@@ -38,9 +38,9 @@ def settings(sample):
 
 def read(sample, **changes):
     files = Safetensors(WRITTEN, [f"{sample}.safetensors"])
-    packed, shapes = packed_matrices(files, settings(sample) | changes)
+    quantized, shapes = find_quantized_weights(files, settings(sample) | changes)
     assert shapes == dict.fromkeys(["proj.weight", "expected"], (OUTPUTS, INPUTS))
-    return packed["proj.weight"].read(), files.read("expected", (OUTPUTS, INPUTS))
+    return quantized["proj.weight"].read(), files.read("expected", (OUTPUTS, INPUTS))
 
 
 @pytest.mark.parametrize("sample", STORED)
@@ -75,7 +75,7 @@ def test_the_second_gptq_format_saves_its_zeros_as_they_are():
 )
 def test_an_unsupported_setting_is_named(sample, change, named):
     with pytest.raises(LaunchError, match=named):
-        read_format(settings(sample) | change)
+        read_quantization_config(settings(sample) | change)
 
 
 def test_scales_that_the_config_does_not_explain_are_refused():
@@ -85,26 +85,26 @@ def test_scales_that_the_config_does_not_explain_are_refused():
 
 def test_mxfp4_holds_every_scale_of_the_published_gpt_oss():
     exponents, sixes = np.arange(115, 137, dtype=np.uint8)[:, None], np.full((22, 16), 0x77, np.uint8)
-    assert np.array_equal(dense(mxfp4("proj", sixes, exponents))[:, 0], 6 * 2.0 ** np.arange(-12, 10))
+    assert np.array_equal(dense(mxfp4_matrix("proj", sixes, exponents))[:, 0], 6 * 2.0 ** np.arange(-12, 10))
 
 
 def test_damaged_values_are_refused():
     codes, scales, groups = np.zeros((2, 32), np.uint8), np.ones((2, 1), np.float32), np.zeros(32, int)
     for damaged in (
-        lambda: fp8("proj", codes + 0x7F, scales, groups),
-        lambda: fp8("proj", codes + 0xFF, scales, groups),
-        lambda: fp8("proj", codes, scales * np.inf, groups),
-        lambda: integers("proj", codes, 4, scales * np.nan, None, groups),
-        lambda: integers("proj", codes, 4, scales, None, groups + 1),
-        lambda: mxfp4("proj", codes[:, :16], codes[:, :1] + 255),
+        lambda: fp8_matrix("proj", codes + 0x7F, scales, groups),
+        lambda: fp8_matrix("proj", codes + 0xFF, scales, groups),
+        lambda: fp8_matrix("proj", codes, scales * np.inf, groups),
+        lambda: integer_matrix("proj", codes, 4, scales * np.nan, None, groups),
+        lambda: integer_matrix("proj", codes, 4, scales, None, groups + 1),
+        lambda: mxfp4_matrix("proj", codes[:, :16], codes[:, :1] + 255),
     ):
         with pytest.raises(LaunchError, match="proj"):
             damaged()
 
 
 @pytest.mark.parametrize(("inputs", "group"), [(64, 16), (40, 40)])
-def test_groups_that_are_no_whole_blocks_are_expanded(inputs, group):
-    codes, groups = np.full((1, inputs), 0x38, np.uint8), np.arange(inputs) // group  # in FP8, that is one
+def test_groups_that_are_not_whole_blocks_are_dequantized(inputs, group):
+    codes, groups = np.full((1, inputs), 0x38, np.uint8), np.arange(inputs) // group  # 0x38 is 1.0 in FP8
     scales = np.arange(1, 5, dtype=np.float32)[None]
-    assert np.array_equal(fp8("proj", codes, scales, groups)[0], groups + 1)
-    assert np.array_equal(integers("proj", codes // 8, 4, scales, None, groups)[0], -groups - 1)
+    assert np.array_equal(fp8_matrix("proj", codes, scales, groups)[0], groups + 1)
+    assert np.array_equal(integer_matrix("proj", codes // 8, 4, scales, None, groups)[0], -groups - 1)

@@ -1,4 +1,4 @@
-"""Parses the front of a GGUF file. The `gguf` package's reader takes 7 s over Qwen's vocabulary."""
+"""Parses a GGUF file's header. The `gguf` package's reader takes 7 s for Qwen's vocabulary."""
 
 import mmap
 import struct
@@ -38,12 +38,12 @@ class Header(Struct, frozen=True):
     file_size: int
 
     def under(self, prefix: str) -> dict[str, Any]:
-        """The fields whose keys start with `prefix`, by the rest of their keys."""
+        """Returns the fields whose keys start with `prefix`, with the prefix removed."""
         return {key.removeprefix(prefix): value for key, value in self.fields.items() if key.startswith(prefix)}
 
-    def section(self, prefix: str, kind: type[T]) -> T:
+    def section(self, prefix: str, struct_type: type[T]) -> T:
         try:
-            return msgspec.convert(self.under(prefix), kind)
+            return msgspec.convert(self.under(prefix), struct_type)
         except msgspec.ValidationError as error:
             raise LaunchError(f"{self.path}: under {prefix}*: {error}") from None
 
@@ -68,12 +68,12 @@ def read_header(path: Path) -> Header:
 
 
 class _Parser:
-    """Every count and length is held against the bytes that are left, before anything is made of it."""
+    """Checks every count and length against the remaining bytes before it allocates anything."""
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path, self._data = path, data
-        self._at, self._end = len(MAGIC), min(len(data), _MAX_BYTES)
-        self._reading = "the header"
+        self._offset, self._end = len(MAGIC), min(len(data), _MAX_BYTES)
+        self._current_key = "the header"  # what an error message names
 
     def header(self) -> Header:
         version = self._number("I")
@@ -81,7 +81,7 @@ class _Parser:
             which = "big-endian GGUF" if version >> 24 in _VERSIONS else f"GGUF version {version}"
             raise unsupported(self._path, which, "versions 2 and 3, little-endian")
         tensor_count, field_count = self._numbers("Q", 2)
-        self._need(tensor_count + field_count)
+        self._require(tensor_count + field_count)
         fields: dict[str, Any] = {}
         for _ in range(field_count):
             key = self._name(fields)
@@ -92,35 +92,35 @@ class _Parser:
             tensors[name] = self._tensor()
         alignment = fields.get("general.alignment", _DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
-            raise damaged(self._path, "general.alignment is no power of two")
-        return Header(self._path, fields, tensors, self._at + -self._at % alignment, len(self._data))
+            raise damaged(self._path, "general.alignment is not a power of two")
+        return Header(self._path, fields, tensors, self._offset + -self._offset % alignment, len(self._data))
 
-    def _name(self, taken: dict[str, Any]) -> str:
+    def _name(self, seen: dict[str, Any]) -> str:
         (name,) = self._strings(1)
         if not (0 < len(name) < 256 and name.isprintable()):
-            raise self._fault("is followed by no valid name")
-        self._reading = name
-        if name in taken:
-            raise self._fault("occurs twice")
+            raise self._error("is not followed by a valid name")
+        self._current_key = name
+        if name in seen:
+            raise self._error("occurs twice")
         return name
 
-    def _value(self, kind: int) -> Any:
-        if kind == _ARRAY:
+    def _value(self, value_type: int) -> Any:
+        if value_type == _ARRAY:
             return self._values(self._number("I"), self._number("Q"))
-        (value,) = self._values(kind, 1)
-        return float(f"{value:.7g}") if kind == _FLOAT32 else value  # 0.7 as it was written, not 0.699999988
+        (value,) = self._values(value_type, 1)
+        return float(f"{value:.7g}") if value_type == _FLOAT32 else value  # 0.7 as it was written, not 0.699999988
 
-    def _values(self, kind: int, count: int) -> list[Any]:
-        if kind == _STRING:
+    def _values(self, value_type: int, count: int) -> list[Any]:
+        if value_type == _STRING:
             return self._strings(count)
-        if kind not in _NUMBERS:
-            raise self._fault(f"has the unknown value type {kind}")
-        return self._numbers(_NUMBERS[kind], count)
+        if value_type not in _NUMBERS:
+            raise self._error(f"has the unknown value type {value_type}")
+        return self._numbers(_NUMBERS[value_type], count)
 
     def _tensor(self) -> TensorInfo:
         dimensions = self._number("I")
         if not 1 <= dimensions <= _MAX_DIMENSIONS:
-            raise self._fault(f"has {dimensions} dimensions")
+            raise self._error(f"has {dimensions} dimensions")
         return TensorInfo(tuple(reversed(self._numbers("Q", dimensions))), self._number("I"), self._number("Q"))
 
     def _number(self, code: str) -> int:
@@ -128,32 +128,32 @@ class _Parser:
         return number
 
     def _numbers(self, code: str, count: int) -> list[Any]:
-        start, size = self._at, count * struct.calcsize(f"<{code}")
-        self._need(size)
-        self._at += size
+        start, size = self._offset, count * struct.calcsize(f"<{code}")
+        self._require(size)
+        self._offset += size
         return list(struct.unpack_from(f"<{count}{code}", self._data, start))
 
     def _strings(self, count: int) -> list[str]:
-        self._need(count * _LENGTH.size)
-        data, at, end, strings = self._data, self._at, self._end, []
+        self._require(count * _LENGTH.size)
+        data, offset, end, strings = self._data, self._offset, self._end, []
         try:
             for _ in range(count):
-                start = at + _LENGTH.size
-                at = start + _LENGTH.unpack_from(data, at)[0] if start <= end else start
-                if at > end:
+                start = offset + _LENGTH.size
+                offset = start + _LENGTH.unpack_from(data, offset)[0] if start <= end else start
+                if offset > end:
                     break
-                strings.append(data[start:at].decode())
+                strings.append(data[start:offset].decode())
         except UnicodeDecodeError:
-            raise self._fault("holds text that is not UTF-8") from None
-        self._need(at - self._at)
-        self._at = at
+            raise self._error("holds text that is not UTF-8") from None
+        self._require(offset - self._offset)
+        self._offset = offset
         return strings
 
-    def _need(self, size: int) -> None:
-        if self._at + size > len(self._data):
-            raise self._fault("runs past the end of the file")
-        if self._at + size > self._end:
-            raise self._fault(f"runs past the {_MAX_BYTES >> 20} MiB that a header may take")
+    def _require(self, size: int) -> None:
+        if self._offset + size > len(self._data):
+            raise self._error("runs past the end of the file")
+        if self._offset + size > self._end:
+            raise self._error(f"runs past the {_MAX_BYTES >> 20} MiB that a header may take")
 
-    def _fault(self, problem: str) -> LaunchError:
-        return damaged(self._path, f"{self._reading} {problem}")
+    def _error(self, problem: str) -> LaunchError:
+        return damaged(self._path, f"{self._current_key} {problem}")

@@ -1,4 +1,4 @@
-"""A GGUF file's tokenizer, as the documents that a Hugging Face folder would hold."""
+"""Converts a GGUF file's tokenizer to the JSON files of a Hugging Face tokenizer."""
 
 from pathlib import Path
 from typing import Any, Final
@@ -7,13 +7,13 @@ import msgspec
 
 from headrace.core.errors import LaunchError
 from headrace.formats.gguf.header import Header, damaged, read_header, unsupported
-from headrace.formats.gguf.pre_tokenizers import SPLITTINGS
+from headrace.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from headrace.formats.gguf.vocabulary import PREFIX, TokenType, Vocabulary, read_vocabulary
 
 Document = dict[str, Any]
 
 _SPACE: Final = "▁"
-_LONGEST_PIECE: Final = 256  # that is merged. Finding a piece's merges takes the square of its length.
+_MAX_PIECE_LENGTH: Final = 256  # longer pieces get no merges, because finding them takes quadratic time
 _UNSUPPORTED_OPTIONS: Final = (
     "add_sep_token",
     "remove_extra_whitespaces",
@@ -25,30 +25,30 @@ _UNSUPPORTED_OPTIONS: Final = (
 
 
 class GgufTokenizer:
-    """Refuses, by name, a tokenizer that it would get wrong."""
+    """The constructor raises a `LaunchError` that names any option it cannot convert correctly."""
 
     def __init__(self, header: Header) -> None:
         self._header = header
         self._vocabulary = vocabulary = read_vocabulary(header)
         if vocabulary.model not in ("gpt2", "llama"):
-            raise self._refusal(f"model {vocabulary.model!r:.80}", "gpt2, llama")
-        if vocabulary.model == "gpt2" and vocabulary.pre not in SPLITTINGS:
-            raise self._refusal(f"pre {vocabulary.pre!r:.80}", ", ".join(SPLITTINGS))
+            raise self._unsupported(f"model {vocabulary.model!r:.80}", "gpt2, llama")
+        if vocabulary.model == "gpt2" and vocabulary.pre not in PRE_TOKENIZERS:
+            raise self._unsupported(f"pre {vocabulary.pre!r:.80}", ", ".join(PRE_TOKENIZERS))
         if vocabulary.model == "gpt2" and vocabulary.prepend_scheme:
-            raise self._refusal("metaspace.prepend_scheme, on a byte-level vocabulary,")
+            raise self._unsupported("metaspace.prepend_scheme, on a byte-level vocabulary,")
         for option in _UNSUPPORTED_OPTIONS:
             if header.fields.get(PREFIX + option):
-                raise self._refusal(option)
+                raise self._unsupported(option)
         tokens = set(vocabulary.tokens)
         if not tokens or len(tokens) != len(vocabulary.tokens):
             raise damaged(header.path, f"{PREFIX}tokens is empty, or holds a token twice")
         # The tokenizers library panics on a merge that makes no token.
         merged = {merge.replace(" ", "") for merge in vocabulary.merges}
         if vocabulary.model == "gpt2" and not (merged and merged <= tokens):
-            raise damaged(header.path, f"{PREFIX}merges is empty, or makes something that is no token")
+            raise damaged(header.path, f"{PREFIX}merges is empty, or has a result that is not a token")
 
     def config(self) -> Document:
-        """`tokenizer_config.json`"""
+        """Returns the contents of `tokenizer_config.json`."""
         vocabulary = self._vocabulary
         roles = {
             "bos_token": vocabulary.bos_token_id,
@@ -66,11 +66,11 @@ class GgufTokenizer:
         return config
 
     def json(self) -> bytes:
-        """`tokenizer.json`"""
+        """Returns the contents of `tokenizer.json`."""
         vocabulary = self._vocabulary
         count = len(vocabulary.tokens)
         while count and vocabulary.token_type[count - 1] == TokenType.UNUSED:
-            count -= 1  # made up by the converter, for the rows that pad the embeddings
+            count -= 1  # the converter invents these tokens for the embedding's padding rows
         document = _byte_level(vocabulary) if vocabulary.model == "gpt2" else _sentencepiece(vocabulary)
         document["model"] |= {"type": "BPE", "vocab": dict(zip(vocabulary.tokens, range(count), strict=False))}
         return msgspec.json.encode({"version": "1.0", "added_tokens": _added_tokens(vocabulary)} | document)
@@ -82,9 +82,9 @@ class GgufTokenizer:
             "generation_config.json": msgspec.json.encode(self._vocabulary.generation_config),
         }
 
-    def _refusal(self, what: str, supported: str | None = None) -> LaunchError:
-        refusal = unsupported(self._header.path, PREFIX + what, supported)
-        return LaunchError(f"{refusal}; name the original model with --tokenizer-path")
+    def _unsupported(self, what: str, supported: str | None = None) -> LaunchError:
+        error = unsupported(self._header.path, PREFIX + what, supported)
+        return LaunchError(f"{error}; name the original model with --tokenizer-path")
 
 
 def tokenizer_files(path: Path) -> dict[str, bytes]:
@@ -92,17 +92,17 @@ def tokenizer_files(path: Path) -> dict[str, bytes]:
 
 
 def _byte_level(vocabulary: Vocabulary) -> Document:
-    splitting = SPLITTINGS[vocabulary.pre]
+    pre_tokenizer = PRE_TOKENIZERS[vocabulary.pre]
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in splitting.patterns
+        for pattern in pre_tokenizer.patterns
     ]
     return {
-        "normalizer": {"type": "NFC"} if splitting.nfc or vocabulary.nfc else None,
+        "normalizer": {"type": "NFC"} if pre_tokenizer.nfc or vocabulary.nfc else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
-        "model": {"merges": vocabulary.merges, "ignore_merges": splitting.whole_words},
-        "post_processor": _markers(vocabulary, splitting.adds_bos),
+        "model": {"merges": vocabulary.merges, "ignore_merges": pre_tokenizer.ignore_merges},
+        "post_processor": _post_processor(vocabulary, pre_tokenizer.adds_bos),
         "decoder": to_bytes,
     }
 
@@ -127,53 +127,58 @@ def _sentencepiece(vocabulary: Vocabulary) -> Document:
             "split": False,
         },
         "model": {"merges": _merges(vocabulary), "byte_fallback": True, "unk_token": unknown, "fuse_unk": True},
-        "post_processor": _markers(vocabulary, adds_bos=True),
+        "post_processor": _post_processor(vocabulary, adds_bos=True),
         "decoder": {"type": "Sequence", "decoders": decoders},
     }
 
 
 def _merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    """SentencePiece joins the neighbours that make the piece with the best score, and of equals the leftmost."""
+    """Derives BPE merges. SentencePiece merges the pair whose result scores best, and the leftmost on a tie."""
     pieces, scores = vocabulary.of_type(TokenType.NORMAL), vocabulary.scores
     if len({scores[index] for index in pieces.values()}) == 1:
         # A converter that had only tokenizer.json gives one score to all, but the ids keep the order.
         scores = [-index for index in range(len(scores))]
     # The leftmost pair of a run of spaces is the one whose left part has grown longest.
     ranked = sorted(
-        (-scores[index], -cut, piece[:cut], piece[cut:])
+        (-scores[index], -split, piece[:split], piece[split:])
         for piece, index in pieces.items()
-        if len(piece) <= _LONGEST_PIECE
-        for cut in range(1, len(piece))
-        if piece[:cut] in pieces and piece[cut:] in pieces
+        if len(piece) <= _MAX_PIECE_LENGTH
+        for split in range(1, len(piece))
+        if piece[:split] in pieces and piece[split:] in pieces
     )
     return [(left, right) for _, _, left, right in ranked]
 
 
 def _added_tokens(vocabulary: Vocabulary) -> list[Document]:
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = vocabulary.of_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     return [
-        {"id": index, "content": token, "special": vocabulary.token_type[index] != TokenType.USER_DEFINED} | plain
+        {"id": index, "content": token, "special": vocabulary.token_type[index] != TokenType.USER_DEFINED} | flags
         for token, index in added.items()
     ]
 
 
-def _markers(vocabulary: Vocabulary, adds_bos: bool) -> Document:
-    """What goes around a text. `adds_bos` is the family's habit, which the file may overrule."""
+def _post_processor(vocabulary: Vocabulary, adds_bos: bool) -> Document:
+    """Returns the post-processor that adds BOS and EOS.
+
+    `adds_bos` is the family's default; the file may override it.
+    """
     if vocabulary.add_bos_token is not None:
         adds_bos = vocabulary.add_bos_token
     bos, eos = vocabulary.bos_token_id, vocabulary.eos_token_id
     before = {text: bos} if adds_bos and (text := vocabulary.token(bos)) else {}
     after = {text: eos} if vocabulary.add_eos_token and (text := vocabulary.token(eos)) else {}
 
-    def around(sequence: str) -> list[Document]:
+    def template(sequence: str) -> list[Document]:
         parts = [*(("SpecialToken", text) for text in before), ("Sequence", sequence)]
         parts += [("SpecialToken", text) for text in after]
         return [{kind: {"id": name, "type_id": 0}} for kind, name in parts]
 
     return {
         "type": "TemplateProcessing",
-        "single": around("A"),
-        "pair": around("A") + around("B"),
-        "special_tokens": {text: {"id": text, "ids": [at], "tokens": [text]} for text, at in (before | after).items()},
+        "single": template("A"),
+        "pair": template("A") + template("B"),
+        "special_tokens": {
+            text: {"id": text, "ids": [token_id], "tokens": [text]} for text, token_id in (before | after).items()
+        },
     }

@@ -1,4 +1,4 @@
-"""The tokens of a GGUF file, and the roles that it gives them."""
+"""A GGUF file's vocabulary and special tokens."""
 
 from enum import IntEnum
 from typing import Final, Literal
@@ -9,11 +9,11 @@ from headrace.formats.gguf.header import Header, damaged
 
 PREFIX: Final = "tokenizer.ggml."
 
-# A file keeps one EOS of the several in generation_config.json, so llama.cpp knows the others by their text.
-_ENDINGS: Final = frozenset(
+# A GGUF file keeps only one of generation_config.json's EOS tokens, so llama.cpp recognizes the others by their text.
+_EOS_TEXTS: Final = frozenset(
     ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|EOT|>", "</s>")
 )
-_SENTENCEPIECE_ROLES: Final = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_SENTENCEPIECE_DEFAULTS: Final = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 
 class TokenType(IntEnum):
@@ -46,7 +46,7 @@ class Vocabulary(Struct, frozen=True):
     prepend_scheme: Literal["first", "always", "never"] | None = field(default=None, name="metaspace.prepend_scheme")
 
     def token(self, index: int | None) -> str | None:
-        """Some files say "none" with an id outside the vocabulary."""
+        """Returns a token's text, or None. Some files mark an unset token with an id outside the vocabulary."""
         return self.tokens[index] if index is not None and 0 <= index < len(self.tokens) else None
 
     def of_type(self, *types: TokenType) -> dict[str, int]:
@@ -55,9 +55,11 @@ class Vocabulary(Struct, frozen=True):
     @property
     def generation_config(self) -> dict[str, object]:
         stated = {index for index in (self.eos_token_id, self.eot_token_id, self.eom_token_id) if index is not None}
-        known = {index for token, index in self.of_type(TokenType.CONTROL).items() if token in _ENDINGS}
+        known = {index for token, index in self.of_type(TokenType.CONTROL).items() if token in _EOS_TEXTS}
         ids = {"bos_token_id": self.bos_token_id, "pad_token_id": self.padding_token_id}
-        return {"eos_token_id": sorted(stated | known)} | {role: at for role, at in ids.items() if self.token(at)}
+        return {"eos_token_id": sorted(stated | known)} | {
+            role: token_id for role, token_id in ids.items() if self.token(token_id)
+        }
 
 
 def read_vocabulary(header: Header) -> Vocabulary:
@@ -66,7 +68,7 @@ def read_vocabulary(header: Header) -> Vocabulary:
     for key, values in (("token_type", vocabulary.token_type), ("scores", vocabulary.scores)):
         if values and len(values) != count:
             raise damaged(header.path, f"{PREFIX}{key} has {len(values)} entries for {count} tokens")
-    defaults = _SENTENCEPIECE_ROLES if vocabulary.model == "llama" else {}
+    defaults = _SENTENCEPIECE_DEFAULTS if vocabulary.model == "llama" else {}
     return structs.replace(
         vocabulary,
         token_type=vocabulary.token_type or [TokenType.NORMAL] * count,

@@ -1,1 +1,1 @@
-"""One file for each model family."""
+"""One file for each model family, text-only or vision-language."""

@@ -9,7 +9,7 @@ from headrace.backends.backend import Forward, KvShape
 from headrace.backends.ops import Context, Heads, Rotary, Tensor
 from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
-from headrace.models.architecture import Architecture, Epsilon, Positions
+from headrace.models.architecture import Architecture, Epsilon, NumPositions
 from headrace.models.loading.weights import Weights
 
 
@@ -17,7 +17,7 @@ class Bert(Architecture, frozen=True, kw_only=True):
     model_type = "bert"
     causal = False
 
-    max_position_embeddings: Positions = 512
+    max_position_embeddings: NumPositions = 512
     type_vocab_size: Positive = 2
     layer_norm_eps: Epsilon = 1e-12
     hidden_act: str = "gelu"
@@ -26,12 +26,12 @@ class Bert(Architecture, frozen=True, kw_only=True):
 
     @property
     def heads(self) -> Heads:
-        count = self.num_attention_heads
-        return Heads(count, count, self.hidden_size // count)
+        num_heads = self.num_attention_heads
+        return Heads(num_heads, num_heads, self.hidden_size // num_heads)
 
     @property
     def kv(self) -> KvShape:
-        """Nothing reads a layer's keys and values after that layer, so they all take turns in one place."""
+        """A layer's keys and values are never read after that layer, so all layers reuse one layer of KV cache."""
         return KvShape(1, self.heads)
 
     @property
@@ -46,11 +46,11 @@ class Bert(Architecture, frozen=True, kw_only=True):
             raise LaunchError(f"num_attention_heads does not divide hidden_size {self.hidden_size}")
 
     @property
-    def activations(self) -> tuple[str, ...]:
+    def supported_activations(self) -> tuple[str, ...]:
         return ("gelu",)
 
     def build(self, weights: Weights) -> Forward:
-        return Encoder(self, weights, _root(weights))
+        return BertEncoder(self, weights, _root(weights))
 
 
 class BertClassifier(Bert, frozen=True, kw_only=True):
@@ -64,7 +64,7 @@ class BertClassifier(Bert, frozen=True, kw_only=True):
 
     def build(self, weights: Weights) -> Forward:
         ops, hidden, root = weights.embedding_ops, self.hidden_size, _root(weights)
-        encoder = Encoder(self, weights, root)
+        encoder = BertEncoder(self, weights, root)
         pooler = weights.linear({f"{root}pooler.dense": hidden}, hidden, bias=True)
         head = weights.linear({"classifier": len(self.labels)}, hidden, bias=True)
 
@@ -76,48 +76,54 @@ class BertClassifier(Bert, frozen=True, kw_only=True):
 
 
 def _root(weights: Weights) -> str:
+    """Returns the prefix of the encoder's tensor names, which a checkpoint with a head has."""
     return "bert." if weights.has("bert.embeddings.word_embeddings") else ""
 
 
-class Layer:
-    def __init__(self, config: Bert, weights: Weights, at: str, still: Rotary) -> None:
-        hidden, inner, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
-        self._ops, self._heads, self._still = weights.embedding_ops, config.heads, still
-        projections = {f"{at}.attention.self.{name}": hidden for name in ("query", "key", "value")}
+class BertLayer:
+    def __init__(self, config: Bert, weights: Weights, prefix: str, identity_rope: Rotary) -> None:
+        hidden, intermediate, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
+        self._ops, self._heads, self._identity_rope = weights.embedding_ops, config.heads, identity_rope
+        projections = {f"{prefix}.attention.self.{name}": hidden for name in ("query", "key", "value")}
         self._qkv = weights.linear(projections, hidden, bias=True)
-        self._output = weights.linear({f"{at}.attention.output.dense": hidden}, hidden, bias=True)
-        self._attention_norm = weights.layer_norm(f"{at}.attention.output.LayerNorm", hidden, eps)
-        self._up = weights.linear({f"{at}.intermediate.dense": inner}, hidden, bias=True)
-        self._down = weights.linear({f"{at}.output.dense": hidden}, inner, bias=True)
-        self._mlp_norm = weights.layer_norm(f"{at}.output.LayerNorm", hidden, eps)
+        self._attention_output = weights.linear({f"{prefix}.attention.output.dense": hidden}, hidden, bias=True)
+        self._attention_norm = weights.layer_norm(f"{prefix}.attention.output.LayerNorm", hidden, eps)
+        self._up = weights.linear({f"{prefix}.intermediate.dense": intermediate}, hidden, bias=True)
+        self._down = weights.linear({f"{prefix}.output.dense": hidden}, intermediate, bias=True)
+        self._mlp_norm = weights.layer_norm(f"{prefix}.output.LayerNorm", hidden, eps)
 
     def __call__(self, context: Context, x: Tensor) -> Tensor:
         ops, heads = self._ops, self._heads
-        queries = ops.rope_store(context, self._qkv(x), 0, heads, self._still)
+        queries = ops.rope_store(context, self._qkv(x), 0, heads, self._identity_rope)
         attended = ops.two_way_attention(context, queries, 0, heads, heads.size**-0.5)
-        x = ops.layer_norm(self._output(attended, x), self._attention_norm)
+        x = ops.layer_norm(self._attention_output(attended, x), self._attention_norm)
         return ops.layer_norm(self._down(ops.activate(self._up(x), "gelu"), x), self._mlp_norm)
 
 
-class Encoder:
+class BertEncoder:
     def __init__(self, config: Bert, weights: Weights, root: str) -> None:
         assert config.pooling is not None
-        hidden, at = config.hidden_size, f"{root}embeddings"
+        hidden, prefix = config.hidden_size, f"{root}embeddings"
         self._ops, self._pooling = weights.embedding_ops, config.pooling
-        self._words = weights.linear({f"{at}.word_embeddings": config.vocab_size}, hidden).weight
-        self._types = weights.linear({f"{at}.token_type_embeddings": config.type_vocab_size}, hidden).weight
-        self._positions = weights.linear({f"{at}.position_embeddings": config.max_position_embeddings}, hidden).weight
-        self._norm = weights.layer_norm(f"{at}.LayerNorm", hidden, config.layer_norm_eps)
-        # Positions come in with the embeddings, so queries and keys turn by no angle.
-        still = weights.ops.rotary(np.zeros(config.heads.size // 2, np.float32), 1.0)
+        self._word_embeddings = weights.linear({f"{prefix}.word_embeddings": config.vocab_size}, hidden).weight
+        self._token_type_embeddings = weights.linear(
+            {f"{prefix}.token_type_embeddings": config.type_vocab_size}, hidden
+        ).weight
+        self._position_embeddings = weights.linear(
+            {f"{prefix}.position_embeddings": config.max_position_embeddings}, hidden
+        ).weight
+        self._norm = weights.layer_norm(f"{prefix}.LayerNorm", hidden, config.layer_norm_eps)
+        # Positions are added to the embeddings, so RoPE gets zero frequencies and rotates nothing.
+        identity_rope = weights.ops.rotary(np.zeros(config.heads.size // 2, np.float32), 1.0)
         self._layers = [
-            Layer(config, weights, f"{root}encoder.layer.{layer}", still) for layer in range(config.num_hidden_layers)
+            BertLayer(config, weights, f"{root}encoder.layer.{layer}", identity_rope)
+            for layer in range(config.num_hidden_layers)
         ]
 
     def __call__(self, context: Context) -> Tensor:
         ops = self._ops
-        x = ops.add_embedding(context, ops.embed(context, self._words), self._types, "type")
-        x = ops.layer_norm(ops.add_embedding(context, x, self._positions, "position"), self._norm)
+        x = ops.add_embedding(context, ops.embed(context, self._word_embeddings), self._token_type_embeddings, "type")
+        x = ops.layer_norm(ops.add_embedding(context, x, self._position_embeddings, "position"), self._norm)
         for layer in self._layers:
             x = layer(context, x)
         return ops.pool(context, x, self._pooling)

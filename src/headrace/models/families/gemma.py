@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from headrace.backends.backend import Forward
 from headrace.config.server_args import Positive
-from headrace.models.architecture import Architecture, Positions
+from headrace.models.architecture import Architecture, NumPositions
 from headrace.models.layers.decoder import Variant, build_decoder
-from headrace.models.layers.rope import Factor, LinearRope, Rope, read_rope
 from headrace.models.loading.weight_mapping import Piece, Shape
 from headrace.models.loading.weights import Weights
+from headrace.models.rope import Factor, LinearRope, Rope, read_rope
 
 _VISION: Final = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
@@ -25,7 +25,7 @@ class Gemma2(Architecture, frozen=True, kw_only=True):
     num_attention_heads: Positive = 8
     num_key_value_heads: Positive | None = 4
     head_dim: Positive | None = 256
-    max_position_embeddings: Positions = 8192
+    max_position_embeddings: NumPositions = 8192
     tie_word_embeddings: bool = True
     sliding_window: Positive | None = 4096
     query_pre_attn_scalar: Factor = 256
@@ -35,55 +35,55 @@ class Gemma2(Architecture, frozen=True, kw_only=True):
     attention_bias: Literal[False] = False
 
     @classmethod
-    def respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """`hidden_act` is often saved, and never read."""
+    def normalize_config(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Drops `hidden_act`, which checkpoints often save and transformers never reads."""
         return fields | {"hidden_act": None}
 
     def slides(self, layer: int) -> bool:
         return layer % 2 == 0
 
     def build(self, weights: Weights) -> Forward:
-        variant = Variant(
+        options = Variant(
             head_norms=isinstance(self, Gemma3),
-            output_norms=True,
+            post_norms=True,
             norm_offset=1.0,
             activation="gelu_tanh",
             embedding_scale=self.hidden_size**0.5,
-            score_scale=self.query_pre_attn_scalar**-0.5,
-            score_cap=self.attn_logit_softcapping,
-            logit_cap=self.final_logit_softcapping,
+            attention_scale=self.query_pre_attn_scalar**-0.5,
+            attn_logit_softcapping=self.attn_logit_softcapping,
+            final_logit_softcapping=self.final_logit_softcapping,
         )
-        return build_decoder(self, variant, weights)
+        return build_decoder(self, options, weights)
 
 
 class Gemma3(Gemma2, frozen=True, kw_only=True):
     model_type = "gemma3_text"
 
     vocab_size: Positive = 262208
-    max_position_embeddings: Positions = 131072
+    max_position_embeddings: NumPositions = 131072
     sliding_window_pattern: Positive = 6
     rope_theta: float | None = 1e6
     rope_local_base_freq: float = 10_000.0
     rope_local_scaling: dict[str, Any] = field(default_factory=dict)
-    attn_logit_softcapping: None = None  # transformers accepts one, and then does not apply it
+    attn_logit_softcapping: None = None  # transformers accepts a value, but does not apply it
     final_logit_softcapping: Factor | None = None
 
     @classmethod
-    def respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """The current spelling has rope parameters for each type of layer."""
-        fields, by_type = super().respelled(fields), fields.get("rope_scaling")
-        for kind, theta, scaling in (
+    def normalize_config(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Unpacks the per-layer-type RoPE parameters that current transformers releases save."""
+        fields, by_type = super().normalize_config(fields), fields.get("rope_scaling")
+        for layer_type, theta, scaling in (
             ("full_attention", "rope_theta", "rope_scaling"),
             ("sliding_attention", "rope_local_base_freq", "rope_local_scaling"),
         ):
-            if isinstance(by_type, dict) and isinstance(rope := by_type.get(kind), dict):
+            if isinstance(by_type, dict) and isinstance(rope := by_type.get(layer_type), dict):
                 fields |= {scaling: rope} | ({theta: rope["rope_theta"]} if "rope_theta" in rope else {})
         return fields
 
     @property
     def rope(self) -> Rope:
         rope = super().rope
-        return replace(rope, stretched=True) if isinstance(rope, LinearRope) else rope
+        return replace(rope, includes_factor=True) if isinstance(rope, LinearRope) else rope
 
     @property
     def ropes(self) -> tuple[Rope, Rope]:
@@ -97,7 +97,7 @@ class Gemma3(Gemma2, frozen=True, kw_only=True):
 class Gemma3Multimodal(Gemma3, frozen=True, kw_only=True):
     model_type = "gemma3"
 
-    final_logit_softcapping: None = None  # which transformers would not apply here
+    final_logit_softcapping: None = None  # transformers would not apply a value here
 
     def pieces(self, name: str, shape: Shape) -> list[Piece]:
         return [] if _VISION.match(name) else super().pieces(name, shape)

@@ -1,4 +1,4 @@
-"""gpt-oss: a short window in every other layer, attention sinks, and experts with biases and a clamped gate."""
+"""gpt-oss: a sliding window in every other layer, attention sinks, and experts with biases and a clamped SwiGLU."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from headrace.backends.backend import Forward
 from headrace.backends.ops import CLAMPED_LIMIT, CLAMPED_SLOPE, MoeRouting
 from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
-from headrace.models.architecture import Architecture, Epsilon, Positions
-from headrace.models.layers.decoder import Block, Layer, Variant, build_decoder
-from headrace.models.layers.moe import Experts, check_choice
+from headrace.models.architecture import Architecture, Epsilon, NumPositions
+from headrace.models.layers.decoder import LayerSpec, Sublayer, Variant, build_decoder
+from headrace.models.layers.moe import SparseMoe, check_top_k
 from headrace.models.loading.weights import Weights
 
 
@@ -25,7 +25,7 @@ class GptOss(Architecture, frozen=True, kw_only=True):
 
     num_key_value_heads: Positive | None = 8
     head_dim: Positive | None = 64
-    max_position_embeddings: Positions = 131072
+    max_position_embeddings: NumPositions = 131072
     rms_norm_eps: Epsilon = 1e-5
     rope_theta: float | None = 150_000.0
     rope_scaling: dict[str, Any] = field(default_factory=_default_rope)
@@ -41,16 +41,16 @@ class GptOss(Architecture, frozen=True, kw_only=True):
 
     def check(self) -> None:
         super().check()
-        check_choice(self.num_experts_per_tok, self.num_local_experts)
+        check_top_k(self.num_experts_per_tok, self.num_local_experts)
         for option, supported in ("swiglu_limit", CLAMPED_LIMIT), ("swiglu_alpha", CLAMPED_SLOPE):
             if getattr(self, option) != supported:
                 raise LaunchError(f"{option} {getattr(self, option)} is not supported (supported: {supported})")
 
     def build(self, weights: Weights) -> Forward:
         biased = self.attention_bias
-        variant = Variant(qkv_bias=biased, output_bias=biased, mlp_bias=True, activation="clamped", sinks=True)
-        return build_decoder(self, variant, weights, mlp=self._experts)
+        options = Variant(qkv_bias=biased, output_bias=biased, mlp_bias=True, activation="clamped", sinks=True)
+        return build_decoder(self, options, weights, mlp=self._moe)
 
-    def _experts(self, layer: Layer) -> Block:
+    def _moe(self, layer: LayerSpec) -> Sublayer:
         routing = MoeRouting(self.num_experts_per_tok)
-        return Experts(layer, self.num_local_experts, self.intermediate_size, routing, router="router")
+        return SparseMoe(layer, self.num_local_experts, self.intermediate_size, routing, router="router")

@@ -1,4 +1,4 @@
-"""LLaDA2: a diffusion model with grouped and shared experts, fused projections and heads of which half turns."""
+"""LLaDA2: a diffusion model with group-limited routing, shared experts, a fused QKV projection and partial RoPE."""
 
 from typing import Final, Literal
 
@@ -6,19 +6,19 @@ from headrace.backends.backend import Forward
 from headrace.backends.ops import MoeRouting
 from headrace.config.server_args import Positive
 from headrace.core.info import BlockSize, DiffusionInfo, Token
-from headrace.models.architecture import Architecture, Positions
+from headrace.models.architecture import Architecture, NumPositions
 from headrace.models.families.deepseek import Count
-from headrace.models.layers.decoder import Block, Layer, Mlp, Variant, build_decoder
-from headrace.models.layers.moe import Experts, check_groups
-from headrace.models.layers.rope import Factor
-from headrace.models.loading.weight_mapping import Fused, Piece, Shape, query_key_value
+from headrace.models.layers.decoder import DenseMlp, LayerSpec, Sublayer, Variant, build_decoder
+from headrace.models.layers.moe import SparseMoe, check_groups
+from headrace.models.loading.weight_mapping import FusedModules, Piece, Shape, fused_qkv
 from headrace.models.loading.weights import Weights
+from headrace.models.rope import Factor
 
-_OWN: Final = {
+_TO_CANONICAL: Final = {
     "word_embeddings": "embed_tokens", "attention": "self_attn", "dense": "o_proj", "query_layernorm": "q_norm",
     "key_layernorm": "k_norm",
 }  # fmt: skip
-_PUBLISHED: Final = {own: published for published, own in _OWN.items()}
+_TO_PUBLISHED: Final = {canonical: published for published, canonical in _TO_CANONICAL.items()}
 
 
 class Llada2(Architecture, frozen=True, kw_only=True):
@@ -28,7 +28,7 @@ class Llada2(Architecture, frozen=True, kw_only=True):
     block_size: BlockSize = 32
     mask_token_id: Token = 156895
 
-    max_position_embeddings: Positions = 16384
+    max_position_embeddings: NumPositions = 16384
     rope_theta: float | None = 600_000.0
     partial_rotary_factor: float | None = 0.5
     use_qkv_bias: bool = False
@@ -54,41 +54,41 @@ class Llada2(Architecture, frozen=True, kw_only=True):
         return DiffusionInfo(self.block_size, self.mask_token_id)
 
     @property
-    def window(self) -> None:
-        """Published configs give a `sliding_window` that is not in use."""
+    def active_sliding_window(self) -> None:
+        """Published configs set a `sliding_window` that the model does not use."""
 
     @property
     def n_shared_experts(self) -> int:
         return self.num_shared_experts
 
     @property
-    def fused(self) -> Fused:
-        return {"query_key_value": query_key_value(self.heads)}
+    def fused(self) -> FusedModules:
+        return {"query_key_value": fused_qkv(self.heads)}
 
     def pieces(self, name: str, shape: Shape) -> list[Piece]:
-        return super().pieces(_renamed(name, _OWN), shape)
+        return super().pieces(_rename(name, _TO_CANONICAL), shape)
 
     def published_name(self, module: str) -> str:
-        return _renamed(module, _PUBLISHED)
+        return _rename(module, _TO_PUBLISHED)
 
     def check(self) -> None:
         super().check()
         check_groups(self.num_experts_per_tok, self.num_experts, self.n_group, self.topk_group, "num_experts")
 
     def build(self, weights: Weights) -> Forward:
-        variant = Variant(qkv_bias=self.use_qkv_bias, head_norms=self.use_qk_norm)
-        return build_decoder(self, variant, weights, mlp=self._mlp)
+        options = Variant(qkv_bias=self.use_qkv_bias, head_norms=self.use_qk_norm)
+        return build_decoder(self, options, weights, mlp=self._mlp)
 
-    def _mlp(self, layer: Layer) -> Block:
+    def _mlp(self, layer: LayerSpec) -> Sublayer:
         if layer.index < self.first_k_dense_replace:
-            return Mlp(layer)
-        count, inner, chosen = self.num_experts, self.moe_intermediate_size, self.num_experts_per_tok
-        bias = layer.weights.vector({f"{layer.at}.mlp.gate.expert_bias": count})
+            return DenseMlp(layer)
+        num_experts, intermediate, top_k = self.num_experts, self.moe_intermediate_size, self.num_experts_per_tok
+        bias = layer.weights.vector({f"{layer.prefix}.mlp.gate.expert_bias": num_experts})
         routing = MoeRouting(
-            chosen, "sigmoid", chosen > 1, self.routed_scaling_factor, bias, self.n_group, self.topk_group
+            top_k, "sigmoid", top_k > 1, self.routed_scaling_factor, bias, self.n_group, self.topk_group
         )
-        return Experts(layer, count, inner, routing, shared=inner * self.num_shared_experts)
+        return SparseMoe(layer, num_experts, intermediate, routing, shared_size=intermediate * self.num_shared_experts)
 
 
-def _renamed(name: str, parts: dict[str, str]) -> str:
+def _rename(name: str, parts: dict[str, str]) -> str:
     return ".".join(parts.get(part, part) for part in name.split("."))

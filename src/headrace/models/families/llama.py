@@ -16,8 +16,10 @@ class Llama(Architecture, frozen=True, kw_only=True):
     def check(self) -> None:
         super().check()
         if self.kv.window:  # transformers ignores it, and other servers do not
-            raise LaunchError(f"sliding_window {self.window} is not supported for Llama; with one, it is a Mistral")
+            raise LaunchError(
+                f"sliding_window {self.sliding_window} is not supported for Llama; with one, it is a Mistral"
+            )
 
     def build(self, weights: Weights) -> Forward:
-        variant = Variant(qkv_bias=self.attention_bias, output_bias=self.attention_bias, mlp_bias=self.mlp_bias)
-        return build_decoder(self, variant, weights)
+        options = Variant(qkv_bias=self.attention_bias, output_bias=self.attention_bias, mlp_bias=self.mlp_bias)
+        return build_decoder(self, options, weights)

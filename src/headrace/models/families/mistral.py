@@ -5,20 +5,20 @@ from typing import Final
 from headrace.backends.backend import Forward
 from headrace.backends.ops import MoeRouting
 from headrace.config.server_args import Positive
-from headrace.models.architecture import Architecture, Epsilon, Positions
-from headrace.models.layers.decoder import Block, Layer, Variant, build_decoder
-from headrace.models.layers.moe import Experts, check_choice
+from headrace.models.architecture import Architecture, Epsilon, NumPositions
+from headrace.models.layers.decoder import LayerSpec, Sublayer, Variant, build_decoder
+from headrace.models.layers.moe import SparseMoe, check_top_k
 from headrace.models.loading.weight_mapping import Piece, Shape
 from headrace.models.loading.weights import Weights
 
-_PUBLISHED: Final = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_TO_CANONICAL: Final = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 class Mistral(Architecture, frozen=True, kw_only=True):
     model_type = "mistral"
 
     num_key_value_heads: Positive | None = 8
-    max_position_embeddings: Positions = 131072
+    max_position_embeddings: NumPositions = 131072
     sliding_window: Positive | None = 4096
 
     def build(self, weights: Weights) -> Forward:
@@ -35,14 +35,14 @@ class Mixtral(Mistral, frozen=True, kw_only=True):
     num_experts_per_tok: Positive = 2
 
     def pieces(self, name: str, shape: Shape) -> list[Piece]:
-        return super().pieces(".".join(_PUBLISHED.get(part, part) for part in name.split(".")), shape)
+        return super().pieces(".".join(_TO_CANONICAL.get(part, part) for part in name.split(".")), shape)
 
     def check(self) -> None:
         super().check()
-        check_choice(self.num_experts_per_tok, self.num_local_experts)
+        check_top_k(self.num_experts_per_tok, self.num_local_experts)
 
     def build(self, weights: Weights) -> Forward:
-        return build_decoder(self, Variant(), weights, mlp=self._experts)
+        return build_decoder(self, Variant(), weights, mlp=self._moe)
 
-    def _experts(self, layer: Layer) -> Block:
-        return Experts(layer, self.num_local_experts, self.intermediate_size, MoeRouting(self.num_experts_per_tok))
+    def _moe(self, layer: LayerSpec) -> Sublayer:
+        return SparseMoe(layer, self.num_local_experts, self.intermediate_size, MoeRouting(self.num_experts_per_tok))

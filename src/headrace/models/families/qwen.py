@@ -1,4 +1,4 @@
-"""Qwen2, Qwen2.5 and Qwen3, dense or with experts."""
+"""Qwen2, Qwen2.5 and Qwen3, dense or MoE."""
 
 from typing import Annotated, Any
 
@@ -8,27 +8,27 @@ from headrace.backends.backend import Forward
 from headrace.backends.ops import MoeRouting
 from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
-from headrace.models.architecture import Architecture, Positions
-from headrace.models.layers.decoder import Block, Layer, Mlp, Variant, build_decoder
-from headrace.models.layers.moe import Experts, check_choice
+from headrace.models.architecture import Architecture, NumPositions
+from headrace.models.layers.decoder import DenseMlp, LayerSpec, Sublayer, Variant, build_decoder
+from headrace.models.layers.moe import SparseMoe, check_top_k
 from headrace.models.loading.weights import Weights
 
 
-class _DualChunks(Struct, frozen=True):
-    chunk_size: Positive  # a text no longer than this gets plain attention
+class _DualChunkConfig(Struct, frozen=True):
+    chunk_size: Positive  # a sequence no longer than this gets ordinary attention
 
 
 class Qwen2(Architecture, frozen=True, kw_only=True):
     model_type = "qwen2"
 
-    max_position_embeddings: Positions = 32768
+    max_position_embeddings: NumPositions = 32768
     use_sliding_window: bool = False
     sliding_window: Annotated[int, Meta(ge=0)] | None = 4096
     max_window_layers: int = 28  # despite its name, the number of leading layers with full attention
-    dual_chunk_attention_config: _DualChunks | None = None
+    dual_chunk_attention_config: _DualChunkConfig | None = None
 
     @property
-    def window(self) -> int | None:
+    def active_sliding_window(self) -> int | None:
         return self.sliding_window if self.use_sliding_window and self.sliding_window else None
 
     def slides(self, layer: int) -> bool:
@@ -36,10 +36,10 @@ class Qwen2(Architecture, frozen=True, kw_only=True):
 
     def check(self) -> None:
         super().check()
-        chunks = self.dual_chunk_attention_config
-        if chunks and (self.served_context or self.rope.context_length) > chunks.chunk_size:
+        dual_chunk = self.dual_chunk_attention_config
+        if dual_chunk and (self.served_context or self.rope.context_length) > dual_chunk.chunk_size:
             raise LaunchError(
-                f"dual_chunk_attention_config is not supported; give --context-length {chunks.chunk_size} or less"
+                f"dual_chunk_attention_config is not supported; give --context-length {dual_chunk.chunk_size} or less"
             )
 
     def build(self, weights: Weights) -> Forward:
@@ -53,11 +53,11 @@ class Qwen3(Qwen2, frozen=True, kw_only=True):
     attention_bias: bool = False
 
     def build(self, weights: Weights) -> Forward:
-        variant = Variant(qkv_bias=self.attention_bias, output_bias=self.attention_bias, head_norms=True)
-        return build_decoder(self, variant, weights, mlp=self._mlp)
+        options = Variant(qkv_bias=self.attention_bias, output_bias=self.attention_bias, head_norms=True)
+        return build_decoder(self, options, weights, mlp=self._mlp)
 
-    def _mlp(self, layer: Layer) -> Block:
-        return Mlp(layer)
+    def _mlp(self, layer: LayerSpec) -> Sublayer:
+        return DenseMlp(layer)
 
 
 class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
@@ -73,7 +73,7 @@ class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
     mlp_only_layers: tuple[int, ...] = ()
 
     @classmethod
-    def respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalize_config(cls, fields: dict[str, Any]) -> dict[str, Any]:
         return {"num_experts" if name == "num_local_experts" else name: value for name, value in fields.items()}
 
     def slides(self, layer: int) -> bool:
@@ -81,10 +81,10 @@ class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
 
     def check(self) -> None:
         super().check()
-        check_choice(self.num_experts_per_tok, self.num_experts)
+        check_top_k(self.num_experts_per_tok, self.num_experts)
 
-    def _mlp(self, layer: Layer) -> Block:
+    def _mlp(self, layer: LayerSpec) -> Sublayer:
         if layer.index in self.mlp_only_layers or (layer.index + 1) % self.decoder_sparse_step:
-            return Mlp(layer)
+            return DenseMlp(layer)
         routing = MoeRouting(self.num_experts_per_tok, renormalize=bool(self.norm_topk_prob))
-        return Experts(layer, self.num_experts, self.moe_intermediate_size, routing)
+        return SparseMoe(layer, self.num_experts, self.moe_intermediate_size, routing)

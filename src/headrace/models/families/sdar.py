@@ -1,11 +1,11 @@
-"""SDAR: Qwen3, dense or with experts, trained further to fill blocks of masked positions."""
+"""SDAR: Qwen3, dense or MoE, trained further as a block diffusion model."""
 
 from typing import Final, Literal
 
 from headrace.core.info import BlockSize, DiffusionInfo, Token
 from headrace.models.families.qwen import Qwen3, Qwen3Moe
 
-# Most published configs state neither.
+# Defaults, since most published configs set neither.
 _BLOCK_SIZE: Final = 4
 _MASK_TOKEN: Final = 151669
 
@@ -15,7 +15,7 @@ class Sdar(Qwen3, frozen=True, kw_only=True):
 
     block_size: BlockSize = _BLOCK_SIZE
     mask_token_id: Token = _MASK_TOKEN
-    use_regular_causal: Literal[False] = False  # some later models take this architecture's name, but a causal mask
+    use_regular_causal: Literal[False] = False  # some later models use this architecture's name with a causal mask
 
     @property
     def blocks(self) -> DiffusionInfo:

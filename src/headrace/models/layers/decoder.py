@@ -1,4 +1,4 @@
-"""The pre-norm decoder that every generating family shares."""
+"""The pre-norm transformer decoder that all generative families share."""
 
 from collections.abc import Callable
 
@@ -8,51 +8,52 @@ from headrace.backends.backend import Forward
 from headrace.backends.ops import Context, GatedActivation, Matrix, Norm, Rotary, Tensor
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
-from headrace.models.loading.weights import Linear, Weights
+from headrace.models.loading.weights import LinearLayer, Weights
 
 
 class Variant(Struct, frozen=True, kw_only=True):
-    """Where the families differ."""
+    """The ways in which a family's decoder can differ from Llama's."""
 
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
-    head_norms: bool = False  # queries and keys are normed, head by head, before they are rotated
-    output_norms: bool = False  # a block's output is normed too, before it joins the residual stream
+    head_norms: bool = False  # RMSNorm on each query and key head, before RoPE
+    post_norms: bool = False  # RMSNorm on each sublayer's output, before the residual is added
     norm_offset: float = 0.0  # added to every norm's weight
     activation: GatedActivation = "silu"
     embedding_scale: float = 1.0
-    score_scale: float | None = None  # by default, one over the root of the head size
-    score_cap: float | None = None
-    logit_cap: float | None = None
+    attention_scale: float | None = None  # 1 / sqrt(head_dim) by default
+    attn_logit_softcapping: float | None = None
+    final_logit_softcapping: float | None = None
     sinks: bool = False
 
 
-class Layer(Struct, frozen=True):
-    """What a block is built from."""
+class LayerSpec(Struct, frozen=True):
+    """Everything needed to build the sublayers of one decoder layer."""
 
     config: Architecture
-    variant: Variant
+    options: Variant
     weights: Weights
     index: int
-    at: str  # begins the names of its tensors
+    prefix: str  # of its tensor names, such as "model.layers.3"
     rotary: Rotary
 
     def norm(self, module: str, size: int | None = None) -> Norm:
         size, eps = size or self.config.hidden_size, self.config.rms_norm_eps
-        return self.weights.norm(f"{self.at}.{module}", size, eps, self.variant.norm_offset)
+        return self.weights.norm(f"{self.prefix}.{module}", size, eps, self.options.norm_offset)
 
 
-Block = Callable[[Context, Tensor], Tensor]  # from the residual stream to the same
-MakeBlock = Callable[[Layer], Block]
+# An attention or MLP sublayer, with its norm and residual connection: [tokens, hidden] -> [tokens, hidden].
+Sublayer = Callable[[Context, Tensor], Tensor]
+SublayerFactory = Callable[[LayerSpec], Sublayer]
 
 
-class _Output:
-    """The projection that ends a block, and its way into the residual stream."""
+class _OutputProjection:
+    """A sublayer's last projection, with its optional post-norm and the residual addition."""
 
-    def __init__(self, layer: Layer, linear: Linear, norm: str) -> None:
+    def __init__(self, layer: LayerSpec, linear: LinearLayer, norm: str) -> None:
         self._linear = linear
-        self._norm = layer.norm(norm) if layer.variant.output_norms else None
+        self._norm = layer.norm(norm) if layer.options.post_norms else None
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         if self._norm is None:
@@ -60,98 +61,102 @@ class _Output:
         return self._linear.ops.rms_norm(self._linear(x), self._norm, residual)
 
 
-class Attention:
-    def __init__(self, layer: Layer) -> None:
-        weights, variant, heads, hidden = layer.weights, layer.variant, layer.config.heads, layer.config.hidden_size
-        query, kv, at = heads.query * heads.size, heads.kv * heads.size, f"{layer.at}.self_attn"
-        self._ops, self._layer, self._heads, self._rotary = weights.ops, layer.index, heads, layer.rotary
-        self._scale, self._cap = variant.score_scale or heads.size**-0.5, variant.score_cap
+class SelfAttention:
+    def __init__(self, layer: LayerSpec) -> None:
+        weights, options, heads, hidden = layer.weights, layer.options, layer.config.heads, layer.config.hidden_size
+        q_size, kv_size, prefix = heads.query * heads.size, heads.kv * heads.size, f"{layer.prefix}.self_attn"
+        self._ops, self._layer_index, self._heads, self._rotary = weights.ops, layer.index, heads, layer.rotary
+        self._scale, self._softcap = options.attention_scale or heads.size**-0.5, options.attn_logit_softcapping
         self._norm = layer.norm("input_layernorm")
-        self._qkv = weights.linear(
-            {f"{at}.q_proj": query, f"{at}.k_proj": kv, f"{at}.v_proj": kv}, hidden, variant.qkv_bias
+        self._qkv_proj = weights.linear(
+            {f"{prefix}.q_proj": q_size, f"{prefix}.k_proj": kv_size, f"{prefix}.v_proj": kv_size},
+            hidden,
+            options.qkv_bias,
         )
-        self._query_norm = layer.norm("self_attn.q_norm", heads.size) if variant.head_norms else None
-        self._key_norm = layer.norm("self_attn.k_norm", heads.size) if variant.head_norms else None
-        self._sinks = weights.vector({f"{at}.sinks": heads.query}) if variant.sinks else None
-        output = weights.linear({f"{at}.o_proj": hidden}, query, variant.output_bias)
-        self._output = _Output(layer, output, "post_attention_layernorm")
+        self._q_norm = layer.norm("self_attn.q_norm", heads.size) if options.head_norms else None
+        self._k_norm = layer.norm("self_attn.k_norm", heads.size) if options.head_norms else None
+        self._sinks = weights.vector({f"{prefix}.sinks": heads.query}) if options.sinks else None
+        output = weights.linear({f"{prefix}.o_proj": hidden}, q_size, options.output_bias)
+        self._o_proj = _OutputProjection(layer, output, "post_attention_layernorm")
 
     def __call__(self, context: Context, x: Tensor) -> Tensor:
-        ops, layer, heads = self._ops, self._layer, self._heads
-        qkv = self._qkv(ops.rms_norm(x, self._norm))
-        queries = ops.rope_store(context, qkv, layer, heads, self._rotary, self._query_norm, self._key_norm)
-        return self._output(ops.attention(context, queries, layer, heads, self._scale, self._cap, self._sinks), x)
+        ops, layer, heads = self._ops, self._layer_index, self._heads
+        qkv = self._qkv_proj(ops.rms_norm(x, self._norm))  # [tokens, (heads + 2 * kv_heads) * head_dim]
+        queries = ops.rope_store(context, qkv, layer, heads, self._rotary, self._q_norm, self._k_norm)
+        return self._o_proj(ops.attention(context, queries, layer, heads, self._scale, self._softcap, self._sinks), x)
 
 
-class Gated:
-    """An MLP without its norm."""
+class GatedMlp:
+    """A gated MLP, down(activation(gate(x)) * up(x)), whose input is already normalized."""
 
-    def __init__(self, layer: Layer, module: str, inner: int) -> None:
-        weights, hidden, at, bias = (
-            layer.weights,
-            layer.config.hidden_size,
-            f"{layer.at}.{module}",
-            layer.variant.mlp_bias,
+    def __init__(self, layer: LayerSpec, module: str, intermediate: int) -> None:
+        weights, hidden, bias = layer.weights, layer.config.hidden_size, layer.options.mlp_bias
+        prefix = f"{layer.prefix}.{module}"
+        self._activation = layer.options.activation
+        self._gate_up_proj = weights.gated_linear(
+            f"{prefix}.gate_proj", f"{prefix}.up_proj", intermediate, hidden, bias
         )
-        self._activation = layer.variant.activation
-        self._up = weights.gated_linear(f"{at}.gate_proj", f"{at}.up_proj", inner, hidden, bias)
-        down = weights.linear({f"{at}.down_proj": hidden}, inner, bias)
-        self._down = _Output(layer, down, "post_feedforward_layernorm")
+        down = weights.linear({f"{prefix}.down_proj": hidden}, intermediate, bias)
+        self._down_proj = _OutputProjection(layer, down, "post_feedforward_layernorm")
 
     def __call__(self, normed: Tensor, residual: Tensor) -> Tensor:
-        return self._down(self._up.gated(normed, self._activation), residual)
+        return self._down_proj(self._gate_up_proj.gated(normed, self._activation), residual)
 
 
-class Mlp:
-    def __init__(self, layer: Layer) -> None:
+class DenseMlp:
+    def __init__(self, layer: LayerSpec) -> None:
         self._ops = layer.weights.ops
-        self._norm = layer.norm(
-            "pre_feedforward_layernorm" if layer.variant.output_norms else "post_attention_layernorm"
-        )
-        self._gated = Gated(layer, "mlp", layer.config.intermediate_size)
+        self._norm = layer.norm("pre_feedforward_layernorm" if layer.options.post_norms else "post_attention_layernorm")
+        self._mlp = GatedMlp(layer, "mlp", layer.config.intermediate_size)
 
     def __call__(self, context: Context, x: Tensor) -> Tensor:
-        return self._gated(self._ops.rms_norm(x, self._norm), x)
+        return self._mlp(self._ops.rms_norm(x, self._norm), x)
 
 
 def build_decoder(
-    config: Architecture, variant: Variant, weights: Weights, attention: MakeBlock = Attention, mlp: MakeBlock = Mlp
+    config: Architecture,
+    options: Variant,
+    weights: Weights,
+    attention: SublayerFactory = SelfAttention,
+    mlp: SublayerFactory = DenseMlp,
 ) -> Forward:
-    # A model that was saved without its head has no prefix on its names.
+    """Loads a decoder and returns its forward pass, which yields [logits requests, vocab] or pooled vectors."""
+    # A checkpoint saved without its LM head has no "model." prefix on its tensor names.
     ops, root = weights.ops, "" if weights.has("embed_tokens") else "model."
-    # The largest tensors go first, so that their passing copies do not add to the peak.
-    table, head = _vocabulary(config, weights, root)
-    rotaries = [weights.rotary(*config.rotation(rope), config.rotary_axes) for rope in dict.fromkeys(config.ropes)]
-    blocks: list[Block] = []
+    # The largest tensors load first, so that their temporary copies do not raise peak memory.
+    embed_tokens, lm_head = _load_embeddings(config, weights, root)
+    rotaries = [weights.rotary(*config.rotation(rope), config.mrope_axes) for rope in dict.fromkeys(config.ropes)]
+    sublayers: list[Sublayer] = []
     for index in range(config.num_hidden_layers):
         rotary = rotaries[-1 if config.is_local(index) else 0]
-        layer = Layer(config, variant, weights, index, f"{root}layers.{index}", rotary)
-        blocks += [attention(layer), mlp(layer)]
-    norm = weights.norm(f"{root}norm", config.hidden_size, config.rms_norm_eps, variant.norm_offset)
+        layer = LayerSpec(config, options, weights, index, f"{root}layers.{index}", rotary)
+        sublayers += [attention(layer), mlp(layer)]
+    norm = weights.norm(f"{root}norm", config.hidden_size, config.rms_norm_eps, options.norm_offset)
 
-    def stream(context: Context) -> Tensor:
-        x = ops.embed(context, table, variant.embedding_scale)
-        for block in blocks:
-            x = block(context, x)
+    def hidden_states(context: Context) -> Tensor:
+        x = ops.embed(context, embed_tokens, options.embedding_scale)
+        for sublayer in sublayers:
+            x = sublayer(context, x)
         return x
 
     if pooling := config.pooling:
         pool = weights.embedding_ops.pool
-        return lambda context: pool(context, ops.rms_norm(stream(context), norm), pooling)
+        return lambda context: pool(context, ops.rms_norm(hidden_states(context), norm), pooling)
 
     def logits(context: Context) -> Tensor:
-        plain = ops.linear(ops.rms_norm(ops.readout_rows(context, stream(context)), norm), head)
-        return plain if variant.logit_cap is None else ops.soft_cap(plain, variant.logit_cap)
+        uncapped = ops.linear(ops.rms_norm(ops.readout_rows(context, hidden_states(context)), norm), lm_head)
+        softcap = options.final_logit_softcapping
+        return uncapped if softcap is None else ops.soft_cap(uncapped, softcap)
 
     return logits
 
 
-def _vocabulary(config: Architecture, weights: Weights, root: str) -> tuple[Matrix, Matrix]:
-    """The table and the output head. A model that pools has only the table."""
+def _load_embeddings(config: Architecture, weights: Weights, root: str) -> tuple[Matrix, Matrix]:
+    """Returns the token embeddings and the LM head. An embedding model has no head, and gets its table twice."""
     if config.pooling is not None:
-        table = weights.linear({f"{root}embed_tokens": config.vocab_size}, config.hidden_size).weight
-        return table, table
+        embed_tokens = weights.linear({f"{root}embed_tokens": config.vocab_size}, config.hidden_size).weight
+        return embed_tokens, embed_tokens
     if not root:
-        raise LaunchError("the checkpoint was saved without a language head; to serve embeddings, add --is-embedding")
+        raise LaunchError("the checkpoint was saved without an LM head; to serve embeddings, add --is-embedding")
     shape = config.vocab_size, config.hidden_size
     return weights.embeddings("model.embed_tokens", "lm_head", shape, config.tie_word_embeddings)

@@ -1,5 +1,8 @@
-"""Latent attention, absorbed: the cache holds a token's compressed KV, and each head's expansion of it moves into that
-head's query and output."""
+"""Multi-head latent attention (MLA) with weight absorption.
+
+The KV cache holds each token's compressed latent. `kv_b_proj`, which would expand it into per-head keys and values, is
+applied to each head's query and attention output instead.
+"""
 
 from typing import Final
 
@@ -11,93 +14,104 @@ from headrace.backends.dtypes import BFLOAT16, round_to_bfloat16
 from headrace.backends.ops import Context, Heads, HostArray, HostMatrix, Tensor
 from headrace.backends.quantized import dense
 from headrace.core.errors import LaunchError
-from headrace.models.layers.decoder import Layer
+from headrace.models.layers.decoder import LayerSpec
 from headrace.models.loading.weight_mapping import Piece, Shape
 
-_EPSILON: Final = 1e-6  # of the norms inside, whatever `rms_norm_eps` is
+_EPSILON: Final = 1e-6  # of the two low-rank norms, whatever `rms_norm_eps` is
 
 
-class Latent(Struct, frozen=True):
-    """A query head is `still` numbers and then those that turn, in pairs of neighbours if `interleaved`."""
+class MlaConfig(Struct, frozen=True):
+    """MLA's dimensions. A query head is `qk_nope_head_dim` values without RoPE, then `qk_rope_head_dim` with it."""
 
-    heads: Heads
-    query_rank: int | None
-    still: int
-    value: int
-    interleaved: bool
+    heads: Heads  # as cached: `size` is kv_lora_rank + qk_rope_head_dim, and `latent` is kv_lora_rank
+    q_lora_rank: int | None
+    qk_nope_head_dim: int
+    v_head_dim: int
+    rope_interleave: bool  # RoPE pairs adjacent values, and not the two halves
 
     @property
-    def turning(self) -> int:
+    def qk_rope_head_dim(self) -> int:
         return self.heads.size - self.heads.latent
 
     @property
-    def pairing(self) -> NDArray[np.intp]:
-        """The order in which the numbers that turn form the pairs of `Ops.rotary`."""
-        plain = np.arange(self.turning)
-        return np.concatenate([plain[0::2], plain[1::2]]) if self.interleaved else plain
+    def rope_permutation(self) -> NDArray[np.intp]:
+        """The permutation that puts the rotary dimensions in the half-split order that `Ops.rotary` expects."""
+        dims = np.arange(self.qk_rope_head_dim)
+        return np.concatenate([dims[0::2], dims[1::2]]) if self.rope_interleave else dims
 
-    def absorbed(self, name: str, shape: Shape) -> list[Piece]:
-        """What `kv_b_proj` becomes."""
-        heads, at = self.heads, name.removesuffix("kv_b_proj.weight")
-        expected = heads.query * (self.still + self.value), heads.latent
+    def absorb_kv_b_proj(self, name: str, shape: Shape) -> list[Piece]:
+        """Splits `kv_b_proj` into one matrix for the queries and one for the attention output."""
+        heads, prefix = self.heads, name.removesuffix("kv_b_proj.weight")
+        expected = heads.query * (self.qk_nope_head_dim + self.v_head_dim), heads.latent
         if shape != expected:
             raise LaunchError(f"{name} has shape {list(shape)}, but config.json implies {list(expected)}")
         return [
-            Piece(f"{at}kv_b_proj.keys", (heads.query * heads.size, self.still + self.turning), self._for_queries),
-            Piece(f"{at}kv_b_proj.values", (heads.query * self.value, heads.latent), self._for_outputs),
+            Piece(
+                f"{prefix}kv_b_proj.keys",
+                (heads.query * heads.size, self.qk_nope_head_dim + self.qk_rope_head_dim),
+                self._query_matrix,
+            ),
+            Piece(f"{prefix}kv_b_proj.values", (heads.query * self.v_head_dim, heads.latent), self._output_matrix),
         ]
 
-    def _for_queries(self, saved: HostMatrix) -> HostArray:
-        """It also passes on the numbers that turn, paired."""
-        heads, values = self.heads, self._by_head(saved)
+    def _query_matrix(self, kv_b_proj: HostMatrix) -> HostArray:
+        """Returns [heads * (kv_lora_rank + rope_dim), nope_dim + rope_dim]. The rotary part is only permuted."""
+        heads, values = self.heads, self._split_heads(kv_b_proj)
         one = np.ones(1, np.float32)
-        blocks = np.zeros((heads.query, heads.size, self.still + self.turning), values.dtype)
-        blocks[:, : heads.latent, : self.still] = values[:, : self.still].transpose(0, 2, 1)
-        rows, columns = np.arange(heads.latent, heads.size), self.still + self.pairing
+        blocks = np.zeros((heads.query, heads.size, self.qk_nope_head_dim + self.qk_rope_head_dim), values.dtype)
+        blocks[:, : heads.latent, : self.qk_nope_head_dim] = values[:, : self.qk_nope_head_dim].transpose(0, 2, 1)
+        rows, columns = np.arange(heads.latent, heads.size), self.qk_nope_head_dim + self.rope_permutation
         blocks[:, rows, columns] = round_to_bfloat16(one) if values.dtype == BFLOAT16 else one
         return blocks.reshape(-1, blocks.shape[-1])
 
-    def _for_outputs(self, saved: HostMatrix) -> HostArray:
-        return self._by_head(saved)[:, self.still :].reshape(-1, self.heads.latent)
+    def _output_matrix(self, kv_b_proj: HostMatrix) -> HostArray:
+        """Returns [heads * v_head_dim, kv_lora_rank]."""
+        return self._split_heads(kv_b_proj)[:, self.qk_nope_head_dim :].reshape(-1, self.heads.latent)
 
-    def _by_head(self, saved: HostMatrix) -> HostArray:
-        return dense(saved).reshape(self.heads.query, -1, self.heads.latent)
+    def _split_heads(self, kv_b_proj: HostMatrix) -> HostArray:
+        """Returns `kv_b_proj` as [heads, nope_dim + v_head_dim, kv_lora_rank]."""
+        return dense(kv_b_proj).reshape(self.heads.query, -1, self.heads.latent)
 
 
 class LatentAttention:
-    def __init__(self, latent: Latent, layer: Layer) -> None:
-        weights, heads, hidden, at = layer.weights, latent.heads, layer.config.hidden_size, f"{layer.at}.self_attn"
-        query, rank = latent.still + latent.turning, latent.query_rank
-        self._ops, self._layer, self._heads, self._rotary = weights.ops, layer.index, heads, layer.rotary
-        self._scale = layer.variant.score_scale or query**-0.5
+    def __init__(self, mla: MlaConfig, layer: LayerSpec) -> None:
+        weights, heads, hidden, prefix = layer.weights, mla.heads, layer.config.hidden_size, f"{layer.prefix}.self_attn"
+        qk_head_dim, q_lora_rank = mla.qk_nope_head_dim + mla.qk_rope_head_dim, mla.q_lora_rank
+        self._ops, self._layer_index, self._heads, self._rotary = weights.ops, layer.index, heads, layer.rotary
+        self._scale = layer.options.attention_scale or qk_head_dim**-0.5
         self._norm = layer.norm("input_layernorm")
-        self._narrowing = None
-        if rank is not None:
-            narrow = weights.linear({f"{at}.q_a_proj": rank}, hidden)
-            self._narrowing = narrow, weights.norm(f"{at}.q_a_layernorm", rank, _EPSILON)
-        self._queries = weights.linear({f"{at}.{'q_b' if rank else 'q'}_proj": heads.query * query}, rank or hidden)
-        self._key = weights.linear({f"{at}.kv_a_proj_with_mqa": heads.size}, hidden)
-        self._key_norm = weights.norm(f"{at}.kv_a_layernorm", heads.latent, _EPSILON)
-        order = np.concatenate([np.arange(heads.latent), heads.latent + latent.pairing])
-        self._key_order = self._ops.vector(order.astype(np.float32)) if latent.interleaved else None
-        self._to_latent = weights.by_head(f"{at}.kv_b_proj.keys", heads.query, (heads.size, query))
-        self._from_latent = weights.by_head(f"{at}.kv_b_proj.values", heads.query, (latent.value, heads.latent))
-        self._output = weights.linear({f"{at}.o_proj": hidden}, heads.query * latent.value)
+        self._q_down = None
+        if q_lora_rank is not None:
+            q_a_proj = weights.linear({f"{prefix}.q_a_proj": q_lora_rank}, hidden)
+            self._q_down = q_a_proj, weights.norm(f"{prefix}.q_a_layernorm", q_lora_rank, _EPSILON)
+        self._q_proj = weights.linear(
+            {f"{prefix}.{'q_b' if q_lora_rank else 'q'}_proj": heads.query * qk_head_dim}, q_lora_rank or hidden
+        )
+        self._kv_a_proj = weights.linear({f"{prefix}.kv_a_proj_with_mqa": heads.size}, hidden)
+        self._kv_norm = weights.norm(f"{prefix}.kv_a_layernorm", heads.latent, _EPSILON)
+        order = np.concatenate([np.arange(heads.latent), heads.latent + mla.rope_permutation])
+        self._key_permutation = self._ops.vector(order.astype(np.float32)) if mla.rope_interleave else None
+        self._to_latent = weights.per_head_matrix(f"{prefix}.kv_b_proj.keys", heads.query, (heads.size, qk_head_dim))
+        self._from_latent = weights.per_head_matrix(
+            f"{prefix}.kv_b_proj.values", heads.query, (mla.v_head_dim, heads.latent)
+        )
+        self._o_proj = weights.linear({f"{prefix}.o_proj": hidden}, heads.query * mla.v_head_dim)
 
     def __call__(self, context: Context, x: Tensor) -> Tensor:
         ops = self._ops
-        source = normed = ops.rms_norm(x, self._norm)
-        if self._narrowing:
-            narrow, norm = self._narrowing
-            source = ops.rms_norm(narrow(normed), norm)
-        queries, key = ops.head_linear(self._queries(source), self._to_latent), self._key(normed)
-        if self._key_order is not None:
-            key = ops.reorder(key, self._key_order)
-        attended = self.attend(context, queries, key, normed, source)
-        return self._output(ops.head_linear(attended, self._from_latent), x)
+        q_latent = normed = ops.rms_norm(x, self._norm)
+        if self._q_down:
+            q_a_proj, norm = self._q_down
+            q_latent = ops.rms_norm(q_a_proj(normed), norm)
+        # [tokens, heads * (kv_lora_rank + rope_dim)] and [tokens, kv_lora_rank + rope_dim]
+        queries, key = ops.head_linear(self._q_proj(q_latent), self._to_latent), self._kv_a_proj(normed)
+        if self._key_permutation is not None:
+            key = ops.reorder(key, self._key_permutation)
+        attended = self.attend(context, queries, key, normed, q_latent)
+        return self._o_proj(ops.head_linear(attended, self._from_latent), x)
 
-    def attend(self, context: Context, queries: Tensor, key: Tensor, normed: Tensor, narrowed: Tensor) -> Tensor:
-        """`key` was projected from `normed`, and `queries` from `narrowed`."""
-        ops, layer, heads = self._ops, self._layer, self._heads
-        queries = ops.latent_store(context, queries, key, layer, heads, self._rotary, self._key_norm)
+    def attend(self, context: Context, queries: Tensor, key: Tensor, normed: Tensor, q_latent: Tensor) -> Tensor:
+        """Returns [tokens, heads * kv_lora_rank]. `key` was projected from `normed`, and `queries` from `q_latent`."""
+        ops, layer, heads = self._ops, self._layer_index, self._heads
+        queries = ops.latent_store(context, queries, key, layer, heads, self._rotary, self._kv_norm)
         return ops.attention(context, queries, layer, heads, self._scale)

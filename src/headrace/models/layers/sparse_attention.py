@@ -1,31 +1,31 @@
-"""DeepSeek's sparse attention: latent attention over the few tokens that a small indexer scores highest."""
+"""DeepSeek Sparse Attention (DSA): MLA over only the top-k tokens, as scored by a small indexer."""
 
 from typing import Final, cast
 
 from headrace.backends.ops import Context, Indexing, SparseOps, Tensor
-from headrace.models.layers.decoder import Layer
-from headrace.models.layers.latent_attention import Latent, LatentAttention
+from headrace.models.layers.decoder import LayerSpec
+from headrace.models.layers.latent_attention import LatentAttention, MlaConfig
 
 _EPSILON: Final = 1e-6
 
 
-class IndexedAttention(LatentAttention):
-    """The published scores have two positive factors, which change no choice and are left out."""
+class DeepseekSparseAttention(LatentAttention):
+    """The paper's index scores have two constant positive factors. They cannot change the top k, so are left out."""
 
-    def __init__(self, latent: Latent, layer: Layer) -> None:
-        super().__init__(latent, layer)
-        weights, hidden, at = layer.weights, layer.config.hidden_size, f"{layer.at}.self_attn.indexer"
+    def __init__(self, mla: MlaConfig, layer: LayerSpec) -> None:
+        super().__init__(mla, layer)
+        weights, hidden, prefix = layer.weights, layer.config.hidden_size, f"{layer.prefix}.self_attn.indexer"
         indexer = layer.config.kv.indexer
-        assert indexer and latent.query_rank
-        self._index_queries = weights.linear({f"{at}.wq_b": indexer.heads * indexer.size}, latent.query_rank)
-        self._index_key = weights.linear({f"{at}.wk": indexer.size}, hidden)
-        self._index_norm = weights.layer_norm(f"{at}.k_norm", indexer.size, _EPSILON)
-        self._index_weights = weights.linear({f"{at}.weights_proj": indexer.heads}, hidden, role="exact")
+        assert indexer and mla.q_lora_rank
+        self._index_queries = weights.linear({f"{prefix}.wq_b": indexer.heads * indexer.size}, mla.q_lora_rank)
+        self._index_key = weights.linear({f"{prefix}.wk": indexer.size}, hidden)
+        self._index_norm = weights.layer_norm(f"{prefix}.k_norm", indexer.size, _EPSILON)
+        self._index_weights = weights.linear({f"{prefix}.weights_proj": indexer.heads}, hidden, role="unquantized")
 
-    def attend(self, context: Context, queries: Tensor, key: Tensor, normed: Tensor, narrowed: Tensor) -> Tensor:
+    def attend(self, context: Context, queries: Tensor, key: Tensor, normed: Tensor, q_latent: Tensor) -> Tensor:
         ops = cast(SparseOps, self._ops)
         index_key = ops.layer_norm(self._index_key(normed), self._index_norm)
-        indexing = Indexing(self._index_queries(narrowed), index_key, self._index_weights(normed))
+        indexing = Indexing(self._index_queries(q_latent), index_key, self._index_weights(normed))
         return ops.sparse_attention(
-            context, queries, key, indexing, self._layer, self._rotary, self._key_norm, self._scale
+            context, queries, key, indexing, self._layer_index, self._rotary, self._kv_norm, self._scale
         )

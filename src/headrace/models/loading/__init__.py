@@ -1,1 +1,1 @@
-"""Finds a checkpoint's tensors and turns them into a backend's weights."""
+"""Opens a checkpoint in any format, and presents its tensors under the names that its model loads."""

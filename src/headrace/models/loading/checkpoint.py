@@ -1,4 +1,4 @@
-"""A model's config, weights and tokenizer, whatever their format."""
+"""Finds a model's config, weights and tokenizer, whatever their format."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,19 +19,19 @@ from headrace.models.config import ConfigFiles, ModelConfig, make_config, read_c
 from headrace.models.loading.dummy import DummyTensors
 from headrace.models.loading.gguf.config import config_fields, family_of, generation_fields
 from headrace.models.loading.gguf.files import find_gguf
-from headrace.models.loading.gguf.stored import stored_tensors
+from headrace.models.loading.gguf.raw_tensors import read_raw_tensors
 from headrace.models.loading.gguf.tensors import GgufTensors
-from headrace.models.loading.mapped_tensors import arranged
+from headrace.models.loading.mapped_tensors import map_checkpoint
 from headrace.models.loading.source import ModelSource, locate, tokenizer_folder
 from headrace.models.loading.tensors import Safetensors, Tensors, weight_files
-from headrace.models.quantization.matrix import modules_with
+from headrace.models.quantization.base import modules_with
 from headrace.models.quantization.sidecar import GPTQ_FILE, gptq_weight_file, read_sidecar
 
 
 class Checkpoint(Struct, frozen=True):
     format: str  # a value of --load-format, other than auto
     config: ModelConfig
-    open_tensors: Callable[[], Tensors]  # may download them, so refuse what can be refused first
+    open_tensors: Callable[[], Tensors]  # may download the weights, so validate everything else first
 
 
 def open_checkpoint(args: ServerArgs) -> Checkpoint:
@@ -47,7 +47,7 @@ def open_checkpoint(args: ServerArgs) -> Checkpoint:
 
 
 def find_tokenizer(args: ServerArgs) -> Path:
-    """A folder or a GGUF file."""
+    """Returns the folder or GGUF file that holds the tokenizer, downloading it if needed."""
     if not args.tokenizer_path:
         return _find_gguf(args) or tokenizer_folder(args.model_path, args.revision)
     name, revision = args.tokenizer_path, args.revision if args.tokenizer_path == args.model_path else None
@@ -69,25 +69,27 @@ def _find_gguf(args: ServerArgs) -> Path | None:
 
 def _open_gguf(path: Path, args: ServerArgs) -> Checkpoint:
     header = read_header(path)
-    family, stored = family_of(header), stored_tensors(header)
-    documents = ConfigFiles(config_fields(header, family, stored), path, generation_fields(header), path)
-    # The file stands for a folder without optional files, so that nothing is taken from its neighbours.
+    family, raw_tensors = family_of(header), read_raw_tensors(header)
+    files = ConfigFiles(config_fields(header, family, raw_tensors), path, generation_fields(header), path)
+    # The file acts as a folder with no optional files, so that nothing is read from the files beside it.
     source = ModelSource(args.model_path, path)
-    config = make_config(source, documents, args.json_model_override_args, args.is_embedding, args.context_length)
+    config = make_config(source, files, args.json_model_override_args, args.is_embedding, args.context_length)
     if not (args.tokenizer_path or args.skip_tokenizer_init):
-        GgufTokenizer(header)  # refuses now what would otherwise be refused after the weights have been read
-    return Checkpoint("gguf", config, partial(GgufTensors, path, stored, config.architecture))
+        GgufTokenizer(header)  # rejects an unsupported tokenizer before the weights are read
+    return Checkpoint("gguf", config, partial(GgufTensors, path, raw_tensors, config.architecture))
 
 
 def _open_folder(args: ServerArgs) -> Checkpoint:
     dummy = args.load_format == "dummy"
-    source = locate(args.model_path, args.revision, lambda at: ["config.json", *([] if dummy else _weight_files(at))])
+    source = locate(
+        args.model_path, args.revision, lambda folder: ["config.json", *([] if dummy else _weight_files(folder))]
+    )
     config = read_config(source, _overrides(args), args.is_embedding, args.context_length)
-    return Checkpoint("safetensors", config, partial(_safetensors, source, config.architecture))
+    return Checkpoint("safetensors", config, partial(_open_safetensors, source, config.architecture))
 
 
 def _overrides(args: ServerArgs) -> dict[str, Any]:
-    """SGLang takes a diffusion model's block size among the algorithm's settings."""
+    """Returns the config overrides. As in SGLang, --dllm-algorithm-config may set a diffusion model's block size."""
     if (size := args.dllm_algorithm_config.get("block_size")) is None:
         return args.json_model_override_args
     with suppress(ValidationError):
@@ -96,12 +98,12 @@ def _overrides(args: ServerArgs) -> dict[str, Any]:
     raise LaunchError(f"--dllm-algorithm-config: block_size must be a power of two from 2 to 256, not {size!r}")
 
 
-def _safetensors(source: ModelSource, architecture: Architecture) -> Tensors:
+def _open_safetensors(source: ModelSource, architecture: Architecture) -> Tensors:
     files = Safetensors(source.folder, _fetch_weights(source))
-    # The tensors decide, because a model that was widened again may have kept its sidecar.
+    # Go by the tensors, because a dequantized checkpoint may have kept its sidecar file.
     if not architecture.quantization_config and any(modules_with(files, ".qweight")):
         architecture = replace(architecture, quantization_config=read_sidecar(source))
-    return arranged(files, architecture)
+    return map_checkpoint(files, architecture)
 
 
 def _fetch_weights(source: ModelSource) -> list[str]:
@@ -116,7 +118,7 @@ def _fetch_weights(source: ModelSource) -> list[str]:
 
 
 def _weight_files(folder: Path) -> list[str]:
-    """Under the usual names, unless only AutoGPTQ's is there."""
+    """Returns the usual weight file names, or AutoGPTQ's if only that file exists."""
     usual = weight_files(folder)
     renamed = None if any((folder / file).is_file() for file in usual) else gptq_weight_file(folder)
     return [renamed] if renamed and (folder / renamed).is_file() else usual

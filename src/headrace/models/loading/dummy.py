@@ -12,12 +12,12 @@ from headrace.models.architecture import Architecture
 from headrace.models.loading.storage import DTYPES, Precision
 from headrace.models.loading.weights import Weights
 
-_STOCK_VALUES: Final = 1 << 20
-_DEVIATION: Final = 0.02
+_BUFFER_SIZE: Final = 1 << 20
+_STD: Final = 0.02
 
 
 class DummyTensors:
-    """The same on every start. A row is a copy of some stretch of one random stock, which is far quicker to make."""
+    """Deterministic random tensors. Each row is a slice of one random buffer, which is much faster to generate."""
 
     unread: Final[frozenset[str]] = frozenset()
 
@@ -25,17 +25,17 @@ class DummyTensors:
         self._architecture = architecture
         self._dtype = DTYPES[dtype] or BFLOAT16
         self._random = np.random.default_rng(0)
-        stock = self._random.standard_normal(_STOCK_VALUES, np.float32) * _DEVIATION
-        self._stock = round_to_bfloat16(stock) if self._dtype == BFLOAT16 else stock.astype(self._dtype)
+        buffer = self._random.standard_normal(_BUFFER_SIZE, np.float32) * _STD
+        self._buffer = round_to_bfloat16(buffer) if self._dtype == BFLOAT16 else buffer.astype(self._dtype)
 
     def __contains__(self, name: str) -> bool:
-        """Nothing is saved, so nothing optional is found."""
+        """Always False, so that a model loads none of its optional tensors."""
         return False
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        census = _Census()
-        self._architecture.build(Weights(cast(Ops, census), census, Precision()))
-        return census.shapes
+        recorder = _ShapeRecorder()
+        self._architecture.build(Weights(cast(Ops, recorder), recorder, Precision()))
+        return recorder.shapes
 
     def count_values(self) -> int:
         return sum(map(math.prod, self.shapes().values()))
@@ -47,12 +47,12 @@ class DummyTensors:
         if len(shape) == 1:
             return np.full(shape, 0 if name.endswith(".bias") else 1, np.float32)
         rows, width = math.prod(shape[:-1]), shape[-1]
-        stretches = sliding_window_view(self._stock.view(f"u{self._dtype.itemsize}"), width)
-        return stretches[self._random.integers(len(stretches), size=rows)].view(self._dtype).reshape(shape)
+        slices = sliding_window_view(self._buffer.view(f"u{self._dtype.itemsize}"), width)
+        return slices[self._random.integers(len(slices), size=rows)].view(self._dtype).reshape(shape)
 
 
-class _Census:
-    """Stands in for both the checkpoint and the backend while a model is built, to list what it asks for."""
+class _ShapeRecorder:
+    """Acts as both the checkpoint and the backend while a model is built, and records the shapes it loads."""
 
     def __init__(self) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}

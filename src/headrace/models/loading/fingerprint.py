@@ -1,4 +1,4 @@
-"""Tells whether two workers hold the same weights, however each came by them."""
+"""A short hash that tells whether two workers hold the same weights, however each loaded them."""
 
 import hashlib
 from typing import Final
@@ -11,10 +11,10 @@ _SAMPLED_VALUES: Final = 64
 
 
 def fingerprint(weights: Weights, ops: LiveOps) -> str:
-    """Of the first values of every tensor, as the backend holds them. Training moves some; a narrow edit may not."""
-    # Flags can change the rope, and so the keys. It counts coarsely, since machines differ in its last bits.
-    digest = hashlib.blake2b(" ".join(f"{turn:.1e}" for turn in weights.slowest_turns).encode(), digest_size=8)
-    for _, held in sorted(weights.held.items()):
-        values = held.read_rows(ops, 1)[0] if isinstance(held, MatrixParameter) else held.values
+    """Hashes the first values of every parameter. Training changes some of them, but a narrow edit may not."""
+    # Flags can change RoPE, and with it the keys. Only two digits count, because machines differ in the last bits.
+    digest = hashlib.blake2b(" ".join(f"{inv_freq:.1e}" for inv_freq in weights.min_inv_freqs).encode(), digest_size=8)
+    for _, parameter in sorted(weights.held.items()):
+        values = parameter.read_rows(ops, 1)[0] if isinstance(parameter, MatrixParameter) else parameter.values
         digest.update(values[:_SAMPLED_VALUES].tobytes())
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors as its model asks for them: unpacked, renamed and taken apart."""
+"""Presents safetensors as a model loads them: with quantized formats decoded, names mapped and fused tensors split."""
 
 import logging
 import math
@@ -10,75 +10,76 @@ from headrace.models.architecture import Architecture
 from headrace.models.loading.storage import Precision
 from headrace.models.loading.tensors import Safetensors, Tensors
 from headrace.models.loading.weight_mapping import Piece, Shape
-from headrace.models.quantization.formats import packed_matrices
-from headrace.models.quantization.matrix import Packed
+from headrace.models.quantization.base import QuantizedWeight
+from headrace.models.quantization.methods import find_quantized_weights
 
 logger = logging.getLogger(__name__)
 
 
-def arranged(files: Safetensors, architecture: Architecture) -> Tensors:
-    """`files` themselves if they need nothing, so that a rank can still read only its part of a tensor."""
-    packed, shapes = packed_matrices(files, architecture.quantization_config)
-    pieces: dict[str, tuple[str, Piece]] = {}
-    for saved, shape in shapes.items():
-        for piece in architecture.pieces(saved, shape):
-            if piece.name in pieces:
-                raise LaunchError(f"{files.folder} holds the same weights as {pieces[piece.name][0]} and as {saved}")
-            pieces[piece.name] = saved, piece
-    if not packed and pieces == {name: (name, Piece(name, shape)) for name, shape in files.shapes().items()}:
+def map_checkpoint(files: Safetensors, architecture: Architecture) -> Tensors:
+    """Returns `files` itself if nothing needs mapping, so that a tensor-parallel rank can read only its own shard."""
+    quantized, shapes = find_quantized_weights(files, architecture.quantization_config)
+    mapping: dict[str, tuple[str, Piece]] = {}
+    for source, shape in shapes.items():
+        for mapped in architecture.pieces(source, shape):
+            if mapped.name in mapping:
+                raise LaunchError(f"{files.folder} holds the same weights as {mapping[mapped.name][0]} and as {source}")
+            mapping[mapped.name] = source, mapped
+    if not quantized and mapping == {name: (name, Piece(name, shape)) for name, shape in files.shapes().items()}:
         return files
-    return _Arranged(files, packed, shapes, pieces)
+    return _MappedTensors(files, quantized, shapes, mapping)
 
 
-class _Arranged:
+class _MappedTensors:
     def __init__(
         self,
         files: Safetensors,
-        packed: dict[str, Packed],
-        saved_shapes: dict[str, Shape],
-        pieces: dict[str, tuple[str, Piece]],
+        quantized: dict[str, QuantizedWeight],
+        source_shapes: dict[str, Shape],
+        mapping: dict[str, tuple[str, Piece]],
     ) -> None:
-        self._files, self._packed, self._saved_shapes, self._pieces = files, packed, saved_shapes, pieces
-        self._last: tuple[tuple[str, int | None], HostMatrix] | None = None  # a tensor's pieces are asked for together
-        self._expanded = False
-        self.unread = set(pieces)
+        self._files, self._quantized, self._source_shapes, self._mapping = files, quantized, source_shapes, mapping
+        # Caches the last source tensor, because the tensors mapped from one source are read consecutively.
+        self._last: tuple[tuple[str, int | None], HostMatrix] | None = None
+        self._warned = False
+        self.unread = set(mapping)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._pieces
+        return name in self._mapping
 
     def shapes(self) -> dict[str, Shape]:
-        return {name: piece.shape for name, (_, piece) in self._pieces.items()}
+        return {name: mapped.shape for name, (_, mapped) in self._mapping.items()}
 
     def nbytes(self, precision: Precision) -> int:
-        def size(saved: str, piece: Piece) -> int:
-            count, packed = math.prod(piece.shape), self._packed.get(saved)
-            return int(count * packed.bits_per_weight / 8) if packed else precision.nbytes(count)
+        def size(source: str, mapped: Piece) -> int:
+            count, quantized = math.prod(mapped.shape), self._quantized.get(source)
+            return int(count * quantized.bits_per_weight / 8) if quantized else precision.nbytes(count)
 
-        return sum(size(*each) for each in self._pieces.values())
+        return sum(size(*each) for each in self._mapping.values())
 
     def read(self, name: str, shape: Shape) -> HostMatrix:
-        if name not in self._pieces:
-            raise self._files.absent(name)
-        saved, piece = self._pieces[name]
-        if piece.shape != shape:
-            origin = name if saved == name else f"{name}, taken from {saved},"
+        if name not in self._mapping:
+            raise self._files.missing_tensor_error(name)
+        source, mapped = self._mapping[name]
+        if mapped.shape != shape:
+            origin = name if source == name else f"{name}, taken from {source},"
             raise LaunchError(
-                f"{self._files.folder}: {origin} has shape {list(piece.shape)}, but config.json implies {list(shape)}"
+                f"{self._files.folder}: {origin} has shape {list(mapped.shape)}, but config.json implies {list(shape)}"
             )
-        if self._last is None or self._last[0] != (saved, piece.index):
+        if self._last is None or self._last[0] != (source, mapped.expert_index):
             self._last = None
-            self._last = (saved, piece.index), self._saved(saved, piece.index)
+            self._last = (source, mapped.expert_index), self._read_source(source, mapped.expert_index)
         self.unread.discard(name)
-        return piece.take(self._last[1])
+        return mapped.transform(self._last[1])
 
-    def _saved(self, name: str, index: int | None) -> HostMatrix:
-        if name not in self._packed:
-            shape = self._saved_shapes[name]
+    def _read_source(self, name: str, index: int | None) -> HostMatrix:
+        if name not in self._quantized:
+            shape = self._source_shapes[name]
             if index is None:
                 return self._files.read(name, shape)
             return self._files.read_part(name, shape, 0, range(index, index + 1)).reshape(shape[1:])
-        values = self._packed[name].read()
-        if not (isinstance(values, Quantized) or self._expanded):
-            self._expanded = True
-            logger.warning("No compact form holds %s exactly, so it and its like are expanded", name)
+        values = self._quantized[name].read()
+        if not (isinstance(values, Quantized) or self._warned):
+            self._warned = True
+            logger.warning("No quantized format represents %s exactly, so such tensors are dequantized", name)
         return values

@@ -1,4 +1,4 @@
-"""Where a backend keeps each of a checkpoint's tensors."""
+"""Records where a backend keeps each checkpoint tensor, so that weight updates and LoRA adapters can find it."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from headrace.backends.ops import HostMatrix, LiveOps, LoraWeights, Matrix, Vect
 from headrace.backends.quantized import dense, inputs_in
 from headrace.models.loading.storage import Storage
 
-# What older checkpoints save although the config determines it, and the heads that an embedding does without.
+# Buffers that older checkpoints save although the config determines them, and heads that an embedding model skips.
 _OFTEN_UNUSED: Final = (
     "rotary_emb.inv_freq",
     "position_ids",
@@ -26,45 +26,51 @@ _OFTEN_UNUSED: Final = (
 
 
 class MatrixParameter(Struct, frozen=True, eq=False):
+    """One checkpoint matrix. It is part number `part` of the backend's `matrix`, which may fuse several."""
+
     matrix: Matrix
     part: int
     parts: int  # of `matrix`
-    shape: tuple[int, int]
+    shape: tuple[int, int]  # [outputs, inputs]
     storage: Storage
     adaptable: bool = True
-    by_head: bool = False  # its rows are all of the matrix's parts
+    per_head: bool = False  # spans all of `matrix`'s parts, one for each head
 
     @property
     def nbytes(self) -> int:
         return self.storage.nbytes(math.prod(self.shape))
 
     def replacement(self, ops: LiveOps, name: str, values: HostMatrix) -> WeightChange:
+        """Converts `values` to this parameter's format, and returns a function that swaps them in."""
         converted = self.storage.convert(ops, name, values)
-        if not self.by_head:
+        if not self.per_head:
             return ops.replacement(self.matrix, self.part, converted)
         heads = enumerate(np.split(dense(converted), self.parts))
-        return partial(_in_turn, [ops.replacement(self.matrix, head, rows) for head, rows in heads])
+        return partial(_apply_all, [ops.replacement(self.matrix, head, rows) for head, rows in heads])
 
     def adaptation(self, ops: LiveOps, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
-        """`parts` are for the whole matrix."""
+        """Returns a function that installs an adapter in `slot`. `parts` has an entry for each part of `matrix`."""
         if order := self.storage.order:
             parts = [pair and replace(pair, down=pair.down.take(inputs_in(order), axis=1)) for pair in parts]
         return ops.adaptation(self.matrix, slot, parts)
 
     def read_rows(self, ops: LiveOps, rows: int) -> NDArray[np.float32]:
-        if self.by_head:
-            height = self.shape[0] // self.parts
-            starts = enumerate(range(0, min(rows, self.shape[0]), height))
+        """Reads the first `rows` rows back from the backend, with columns in the checkpoint's order."""
+        if self.per_head:
+            rows_per_head = self.shape[0] // self.parts
+            starts = enumerate(range(0, min(rows, self.shape[0]), rows_per_head))
             return np.concatenate([ops.read_rows(self.matrix, head, rows - start) for head, start in starts])
         values = ops.read_rows(self.matrix, self.part, rows)
         return values.take(inputs_in(self.storage.order).argsort(), axis=1) if self.storage.order else values
 
 
 class VectorParameter(Struct, eq=False):
+    """One checkpoint vector, such as a bias or a norm's weight. It begins at `start` in the backend's `vector`."""
+
     vector: Vector
     start: int
     values: NDArray[np.float32]  # as the checkpoint has them
-    offset: float = 0.0  # what the backend's are larger by
+    offset: float = 0.0  # added to `values` in the backend, as for Gemma's norms
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,17 +79,17 @@ class VectorParameter(Struct, eq=False):
     def replacement(self, ops: LiveOps, name: str, values: HostMatrix) -> WeightChange:
         floats = widen(dense(values))
         assignment = ops.assignment(self.vector, self.start, floats + np.float32(self.offset))
-        return partial(_in_turn, [assignment, partial(np.copyto, self.values, floats)])
+        return partial(_apply_all, [assignment, partial(np.copyto, self.values, floats)])
 
 
 Held = MatrixParameter | VectorParameter
 
 
 def is_often_unused(name: str) -> bool:
-    """Whether a model that does not hold this tensor should pass over it in silence."""
+    """Whether a model that has no such parameter should ignore this tensor without a warning."""
     return name.endswith(_OFTEN_UNUSED)
 
 
-def _in_turn(changes: Sequence[WeightChange]) -> None:
+def _apply_all(changes: Sequence[WeightChange]) -> None:
     for change in changes:
         change()

@@ -20,8 +20,8 @@ _HUB_ID: Final = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _EXTRA_TEMPLATES: Final = "additional_chat_templates/*.jinja"
 _RARE_TOKENIZER_FILES: Final = ("config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
 
-# A first download takes these small files together. Another program may have cached any part of a model, so whoever
-# reads one of them still calls `fetch_optional`.
+# The first download fetches these small files together. Another program may have cached only part of a model, so code
+# that reads one of them must still call `fetch_optional`.
 _METADATA: Final = (
     "config.json",
     "generation_config.json",
@@ -37,26 +37,28 @@ _METADATA: Final = (
 
 
 class ModelSource(Struct, frozen=True):
-    """A folder whose small files are in place, so that a model can be refused before its weights are downloaded."""
+    """A model's folder. Its small files come first, so that a model can be rejected before its weights download."""
 
     name: str
     folder: Path
     on_hub: bool = False
 
     def fetch(self, files: Sequence[str]) -> None:
-        """Download those of `files` that the hub has and the folder lacks."""
+        """Downloads those of `files` that the hub has and the folder lacks."""
         for file in _missing(self.folder, files) if self.on_hub else ():
             logger.info("Downloading %s from %s", file, self.name)
             _download_file(self.name, self.folder.name, file)  # a snapshot is named after its commit
 
     def fetch_optional(self, usual: Sequence[str] = (), rare: Sequence[str] = (), pattern: str = "") -> None:
-        """As `fetch`, but a file that the hub lacks is asked for only once. Files that match `pattern` come along.
+        """Like `fetch`, but remembers which files the hub lacks. Also fetches files that match `pattern`.
 
-        Most models have the `usual` files, and answer wrongly without them. So if one is not cached and nothing says
-        whether it exists, the launch stops. With HF_HUB_OFFLINE, the user has vouched for the cache.
+        Most models have the `usual` files, and give wrong output without them. If one is not cached and the hub cannot
+        say whether it exists, this raises `LaunchError`, unless HF_HUB_OFFLINE says to trust the cache.
         """
-        absent = self.folder.parent.parent / ".no_exist" / self.folder.name  # where the hub's client notes them too
-        unknown = _missing(absent, _missing(self.folder, [*usual, *rare])) if self.on_hub else []
+        no_exist_dir = (
+            self.folder.parent.parent / ".no_exist" / self.folder.name
+        )  # the hub's client uses the same markers
+        unknown = _missing(no_exist_dir, _missing(self.folder, [*usual, *rare])) if self.on_hub else []
         if not unknown:
             return
         try:
@@ -64,21 +66,21 @@ class ModelSource(Struct, frozen=True):
         except LaunchError as error:
             if (needed := [file for file in unknown if file in usual]) and not _is_offline():
                 raise LaunchError(
-                    f"the cached copy of {self.name} lacks {' and '.join(needed)}, and the hub cannot be asked "
+                    f"the cached copy of {self.name} lacks {' and '.join(needed)}, and the hub is unreachable "
                     f"({_cause(error)}); if the model has no such file, set HF_HUB_OFFLINE=1"
                 ) from error
-            logger.info("Taking it that %s has no %s, since the hub cannot be asked", self.name, " or ".join(unknown))
+            logger.info("Assuming that %s has no %s, since the hub is unreachable", self.name, " or ".join(unknown))
             return
         self.fetch([file for file in listed if file in unknown or fnmatchcase(file, pattern)])
         with suppress(OSError):  # the cache may be read-only
-            absent.mkdir(parents=True, exist_ok=True)
+            no_exist_dir.mkdir(parents=True, exist_ok=True)
             for file in set(unknown).difference(listed):
-                (absent / file).touch()
+                (no_exist_dir / file).touch()
 
 
 def locate(name: str, revision: str | None, needed: Callable[[Path], Sequence[str]]) -> ModelSource:
-    """`needed` lists what a cached snapshot must hold for the network to be left alone."""
-    # Unlike pathlib, os.path takes neither "" for "." nor an unusable name for an exception.
+    """Finds a model. A cached snapshot is used without network access if it has every file that `needed` returns."""
+    # Unlike pathlib, os.path does not treat "" as ".", and does not raise on an invalid name.
     path = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
         return ModelSource(name, Path(path).resolve())
@@ -109,26 +111,26 @@ def _cached_snapshot(repo: str, revision: str) -> Path:
     # at a cost of 0.2 s and 20 MiB on every start.
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    home = Path(HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-    ref = home / "refs" / revision
-    return home / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
+    repo_dir = Path(HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    ref = repo_dir / "refs" / revision
+    return repo_dir / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
 
 
 def _download_metadata(repo: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    with _reaching_hub(repo, revision), disable_progress_bars():
+    with _hub_errors(repo, revision), disable_progress_bars():
         return Path(snapshot_download(repo, revision=revision, allow_patterns=list(_METADATA)))
 
 
 def _list_files(repo: str, commit: str) -> list[str]:
-    """The hub's client keeps the list from a download of several files, and the network is then not needed."""
+    """Lists a repository's files, from the hub client's cached listing if there is one."""
     from huggingface_hub import errors, get_cached_repo_tree, list_repo_files
 
     with suppress(errors.CachedRepoTreeNotFoundError):
         return [file.path for file in get_cached_repo_tree(repo, revision=commit)]
-    with _reaching_hub(repo, commit):
+    with _hub_errors(repo, commit):
         return list_repo_files(repo, revision=commit)
 
 
@@ -145,13 +147,13 @@ def _cause(error: BaseException) -> str:
 def _download_file(repo: str, commit: str, file: str) -> None:
     from huggingface_hub import errors, hf_hub_download
 
-    # Whoever reads the file explains its absence, as for a folder.
-    with _reaching_hub(repo, commit, file), suppress(errors.RemoteEntryNotFoundError):
+    # A missing file is reported by the code that reads it, as for a local folder.
+    with _hub_errors(repo, commit, file), suppress(errors.RemoteEntryNotFoundError):
         hf_hub_download(repo, file, revision=commit)
 
 
 @contextmanager
-def _reaching_hub(repo: str, revision: str | None, wanted: str = "it") -> Iterator[None]:
+def _hub_errors(repo: str, revision: str | None, wanted: str = "it") -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -164,7 +166,7 @@ def _reaching_hub(repo: str, revision: str | None, wanted: str = "it") -> Iterat
         ) from error
     except errors.RevisionNotFoundError as error:
         raise LaunchError(f"{repo} has no revision {revision!r}") from error
-    except Exception as error:  # the network, the disk and the hub's transports share no narrower base
+    except Exception as error:  # network, disk and hub errors have no narrower base class
         raise LaunchError(
             f"{repo!r} is not a folder, and downloading {wanted} from the hub failed: {_cause(error)}"
         ) from error

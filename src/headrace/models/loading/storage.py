@@ -1,4 +1,4 @@
-"""The form in which each matrix is kept."""
+"""Chooses the dtype or quantization scheme in which each matrix is stored, and converts values to it."""
 
 from typing import Any, Final
 
@@ -12,7 +12,7 @@ from headrace.backends.quantized import FLOAT_SCHEMES, INPUT_MULTIPLE, INT4, INT
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 
-# By the values of `--dtype`. None leaves the choice to each tensor.
+# Keyed by --dtype. None follows each tensor's own dtype.
 DTYPES: Final = {
     "auto": None,
     "half": FLOAT16,
@@ -25,29 +25,29 @@ _SCHEMES: Final = {None: None, "int8": INT8, "int4": INT4}
 
 
 class Storage(Struct, frozen=True):
-    """Values are rounded to `dtype`, and then quantised if there is a `scheme`."""
+    """How a matrix is stored: rounded to `dtype`, and then quantized if there is a `scheme`."""
 
     dtype: np.dtype[Any]
     scheme: Scheme | None = None
-    order: bytes = b""  # as in `Quantized`
+    order: bytes = b""  # GPTQ's activation order; see `Quantized.order`
 
     @property
     def name(self) -> str:
         return self.scheme.name if self.scheme else self.dtype.name
 
-    def nbytes(self, values: int) -> int:
-        return int(values * self.scheme.bits_per_weight / 8) if self.scheme else values * self.dtype.itemsize
+    def nbytes(self, count: int) -> int:
+        return int(count * self.scheme.bits_per_weight / 8) if self.scheme else count * self.dtype.itemsize
 
     def convert(self, ops: Ops, name: str, values: HostMatrix) -> HostMatrix:
-        """A load and an update both come through here, so that the same values give the same bits."""
+        """Converts `values` to this format. Loads and updates both use it, so equal values give equal bits."""
         if isinstance(values, Quantized) and (values.scheme, values.order) == (self.scheme, self.order):
             return replace(values, order=b"")
         if self.order or self.scheme in FLOAT_SCHEMES:
             form = f"{self.name}{' with an activation order' * bool(self.order)}"
             raise LaunchError(
-                f"{name} is held as {form}, so only a checkpoint quantised in the same way can replace it"
+                f"{name} is stored as {form}, so only a checkpoint quantized in the same way can replace it"
             )
-        rounded = _rounded(dense(values), self.dtype)
+        rounded = _round_to(dense(values), self.dtype)
         if rounded is None:
             raise LaunchError(f"{name} holds values too large for {self.dtype.name}")
         if self.scheme is None:
@@ -60,37 +60,38 @@ def storage_of(values: HostMatrix) -> Storage:
 
 
 class Precision(Struct, frozen=True):
-    """What the launch asked for. What it leaves open follows the checkpoint."""
+    """The --dtype and --quantization flags. Where they are unset, storage follows the checkpoint."""
 
     dtype: np.dtype[Any] | None = None
     scheme: Scheme | None = None
 
-    def nbytes(self, values: int) -> int:
-        """An estimate, for before the weights are read."""
-        return Storage(self.dtype or FLOAT16, self.scheme).nbytes(values)
+    def nbytes(self, count: int) -> int:
+        """Estimates the size of `count` weights before they are read."""
+        return Storage(self.dtype or FLOAT16, self.scheme).nbytes(count)
 
     def round(self, name: str, values: HostMatrix) -> HostMatrix:
+        """Rounds to --dtype. With "auto", float32 becomes float16 unless a value would overflow."""
         if isinstance(values, Quantized):
             return values
-        rounded = _rounded(values, self.dtype or (FLOAT16 if values.dtype == FLOAT32 else values.dtype))
+        rounded = _round_to(values, self.dtype or (FLOAT16 if values.dtype == FLOAT32 else values.dtype))
         if rounded is None and self.dtype:
             raise LaunchError(f"{name} holds values too large for {self.dtype.name}; use --dtype auto")
         return values if rounded is None else rounded
 
-    def storage(self, rounded: HostMatrix, vocabulary: bool) -> Storage:
-        """Four bits cost the embeddings and the output head too much, so they keep eight."""
+    def storage(self, rounded: HostMatrix, is_embedding: bool) -> Storage:
+        """Chooses a matrix's format. Embeddings and the LM head lose too much accuracy in int4, so they use int8."""
         if self.scheme is None or isinstance(rounded, Quantized) or rounded.shape[1] % INPUT_MULTIPLE:
             return storage_of(rounded)
-        return Storage(rounded.dtype, INT8 if vocabulary else self.scheme)
+        return Storage(rounded.dtype, INT8 if is_embedding else self.scheme)
 
 
 def precision_of(args: ServerArgs, needs_range: bool = False) -> Precision:
-    """With `needs_range`, `--dtype auto` means bfloat16, whatever the checkpoint holds."""
+    """With `needs_range`, `--dtype auto` means bfloat16, whatever the checkpoint's dtype."""
     return Precision(DTYPES[args.dtype] or (BFLOAT16 if needs_range else None), _SCHEMES[args.quantization])
 
 
-def _rounded(values: HostArray, dtype: np.dtype[Any]) -> HostArray | None:
-    """None if a value would overflow."""
+def _round_to(values: HostArray, dtype: np.dtype[Any]) -> HostArray | None:
+    """Returns `values` in `dtype`, or None if one would overflow."""
     if values.dtype == dtype:
         return values
     if dtype == BFLOAT16:

@@ -1,4 +1,4 @@
-"""Reads tensors by their checkpoint names."""
+"""The interfaces through which a model reads tensors, and the safetensors reader."""
 
 import json
 import math
@@ -19,9 +19,9 @@ from headrace.core.errors import LaunchError
 from headrace.formats.checkpoint_json import convert, read_object
 from headrace.models.loading.storage import Precision
 
-_SINGLE: Final = "model.safetensors"
-_INDEX: Final = "model.safetensors.index.json"
-_FOREIGN_SUFFIXES: Final = (".bin", ".pth", ".pt")
+_SINGLE_FILE: Final = "model.safetensors"
+_INDEX_FILE: Final = "model.safetensors.index.json"
+_PICKLE_SUFFIXES: Final = (".bin", ".pth", ".pt")
 _DTYPES: Final = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 _RAW_DTYPES: Final[dict[str, Any]] = {"I8": "i1", "U8": "u1", "F8_E4M3": "u1", "I32": "<i4", "I64": "<i8"}
 
@@ -30,20 +30,20 @@ class TensorSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...]) -> HostMatrix:
-        """In bfloat16, float16, float32 or quantised. Raises `LaunchError` if it is absent or has another shape."""
+        """Returns a float or quantized tensor. Raises `LaunchError` if it is missing or has another shape."""
 
 
 class Tensors(TensorSource, Protocol):
-    """All of a checkpoint's."""
+    """All tensors of a checkpoint."""
 
     @property
     def unread(self) -> Set[str]:
-        """The names that nobody has asked for yet."""
+        """The names of the tensors that have not been read yet."""
 
     def shapes(self) -> dict[str, tuple[int, ...]]: ...
 
     def nbytes(self, precision: Precision) -> int:
-        """About what they will take once loaded."""
+        """Estimates the tensors' size once loaded."""
 
 
 class _Index(Struct):
@@ -51,24 +51,24 @@ class _Index(Struct):
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The files that should hold the weights, whether or not they are there yet."""
-    if (folder / _SINGLE).is_file() or not (folder / _INDEX).is_file():
-        return [_SINGLE]
-    files = sorted(set(convert(read_object(folder / _INDEX), _Index, folder / _INDEX).weight_map.values()))
+    """Returns the files that should hold the weights, whether or not they exist yet."""
+    if (folder / _SINGLE_FILE).is_file() or not (folder / _INDEX_FILE).is_file():
+        return [_SINGLE_FILE]
+    files = sorted(set(convert(read_object(folder / _INDEX_FILE), _Index, folder / _INDEX_FILE).weight_map.values()))
     for file in files:
         if Path(file).name != file:
-            raise LaunchError(f"{folder / _INDEX} names {file!r}, which is outside its folder")
+            raise LaunchError(f"{folder / _INDEX_FILE} names {file!r}, which is outside its folder")
     return files
 
 
-def absence(folder: Path, file: str) -> LaunchError:
-    """Explains why a folder lacks a file that every supported checkpoint has."""
+def missing_file_error(folder: Path, file: str) -> LaunchError:
+    """Returns an error that explains why `folder` lacks a file that every supported checkpoint has."""
     names = sorted(path.name for path in folder.glob("*"))
     if "adapter_config.json" in names:
         return LaunchError(f"{folder} holds a LoRA adapter: give it to --lora-paths or /load_lora_adapter instead")
-    foreign = [name for name in names if name.endswith(_FOREIGN_SUFFIXES)]
-    if foreign and not any(name.endswith(".safetensors") for name in names):
-        return LaunchError(f"{folder} holds {foreign[0]}, but only safetensors and GGUF checkpoints are supported")
+    pickles = [name for name in names if name.endswith(_PICKLE_SUFFIXES)]
+    if pickles and not any(name.endswith(".safetensors") for name in names):
+        return LaunchError(f"{folder} holds {pickles[0]}, but only safetensors and GGUF checkpoints are supported")
     return LaunchError(
         f"{folder} has no {file}: a checkpoint needs config.json and all of its safetensors files "
         "(.bin weights are not supported; a GGUF file on the hub is named as OWNER/REPOSITORY/FILE.gguf)"
@@ -76,21 +76,21 @@ def absence(folder: Path, file: str) -> LaunchError:
 
 
 class TensorFile:
-    """Tensors are copied out, so no page of the file stays resident. It stays open, and so may be deleted."""
+    """Reads by copying, not mmap, so no page stays resident. The file stays open, so deleting it does no harm."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with _reading(path):
+        with _read_errors(path):
             self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
 
     def read(self, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> HostArray:
-        with _reading(self.path):
+        with _read_errors(self.path):
             self._file.seek(offset)
             return np.fromfile(self._file, dtype, math.prod(shape)).reshape(shape)
 
     def read_rows(self, offsets: range, dtype: np.dtype[Any], width: int) -> HostArray:
-        with _reading(self.path):
+        with _read_errors(self.path):
             data = b"".join(os.pread(self._file.fileno(), width * dtype.itemsize, offset) for offset in offsets)
             return np.frombuffer(data, dtype).reshape(len(offsets), width)
 
@@ -103,7 +103,7 @@ class _Entry(Struct):
 
 
 class Safetensors:
-    """A checkpoint's shards, or else the named `files` in `folder`."""
+    """The tensors in a checkpoint's safetensors shards, or in the given `files` of `folder`."""
 
     def __init__(self, folder: Path, files: Sequence[str] | None = None) -> None:
         self.folder: Final = folder
@@ -127,7 +127,7 @@ class Safetensors:
             raise LaunchError(f"{entry.file.path}: {name} has shape {list(entry.shape)}, but should have {axes} axes")
         return entry.shape
 
-    def absent(self, name: str) -> LaunchError:
+    def missing_tensor_error(self, name: str) -> LaunchError:
         return LaunchError(f"the weights in {self.folder} have no tensor {name}, which config.json calls for")
 
     def count_values(self) -> int:
@@ -141,7 +141,7 @@ class Safetensors:
         return entry.file.read(entry.offset, _DTYPES[entry.dtype], shape)
 
     def read_part(self, name: str, shape: tuple[int, ...], axis: int, span: range) -> HostArray:
-        """Only these rows (axis 0) or columns (axis 1) are taken from the file."""
+        """Reads only the rows (axis 0) or columns (axis 1) in `span`."""
         entry = self._entry(name, shape)
         dtype = _DTYPES[entry.dtype]
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
@@ -151,14 +151,14 @@ class Safetensors:
         return entry.file.read_rows(range(first, first + shape[0] * row_bytes, row_bytes), dtype, len(span))
 
     def read_raw(self, name: str, shape: tuple[int, ...], *dtypes: str, index: int | None = None) -> HostArray:
-        """Codes or indexes, in one of `dtypes`. With `index`, only that slice of the first axis."""
+        """Reads quantized codes or indexes, stored in one of `dtypes`. With `index`, reads only `tensor[index]`."""
         entry = self._entry(name, shape, dtypes)
         dtype, wanted = np.dtype(_RAW_DTYPES[entry.dtype]), shape if index is None else shape[1:]
         return entry.file.read(entry.offset + (index or 0) * math.prod(wanted) * dtype.itemsize, dtype, wanted)
 
     def _find(self, name: str) -> _Entry:
         if name not in self._entries:
-            raise self.absent(name)
+            raise self.missing_tensor_error(name)
         return self._entries[name]
 
     def _entry(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = _DTYPES) -> _Entry:
@@ -174,10 +174,10 @@ class Safetensors:
 
 def _entries(path: Path) -> Iterator[tuple[str, _Entry]]:
     if not path.is_file():
-        raise absence(path.parent, path.name)
+        raise missing_file_error(path.parent, path.name)
     opened = TensorFile(path)
-    # The library checks the header against the file, but cannot hand out bfloat16 without ml_dtypes.
-    with _reading(path), path.open("rb") as file, safe_open(path, "numpy", backend="pread") as checked:
+    # The library validates the header, but cannot return bfloat16 without ml_dtypes, so the data is read here.
+    with _read_errors(path), path.open("rb") as file, safe_open(path, "numpy", backend="pread") as checked:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         for name in checked.offset_keys():
             fields = header[name]
@@ -185,7 +185,7 @@ def _entries(path: Path) -> Iterator[tuple[str, _Entry]]:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (SafetensorError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Judges the tensors that a checkpoint holds and its model did not ask for."""
+"""Reports the tensors that a checkpoint has and its model did not load."""
 
 import logging
 import re
@@ -13,18 +13,21 @@ from headrace.models.loading.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
-# The group is the part of the decoder that a weight or a bias belongs to.
+# Captures the decoder layer, or the LM head, that a weight or bias belongs to.
 _IN_DECODER: Final = re.compile(r"((?:model\.)?layers\.\d+|lm_head)\.(?:.+\.)?(?:weight|bias)")
 
 
-def check_unused(tensors: Tensors, held: Iterable[str], overridden: bool) -> None:
-    """A tensor that a served layer ignores makes answers wrong. A user who overrides the config may mean to drop it."""
+def check_unused(tensors: Tensors, loaded: Iterable[str], overridden: bool) -> None:
+    """Raises if a layer in use ignores a tensor, which would give wrong output, and warns about other tensors.
+
+    If the user has `overridden` the config, dropping a tensor may be deliberate, so this only warns.
+    """
     if not (names := sorted(name for name in tensors.unread if not is_often_unused(name))):
         return
-    served = {match[1] for match in map(_IN_DECODER.fullmatch, held) if match}
+    used_layers = {match[1] for match in map(_IN_DECODER.fullmatch, loaded) if match}
     shapes, unused = tensors.shapes(), []
     for name in names:
-        if (match := _IN_DECODER.fullmatch(name)) and match[1] in served and name in shapes:
+        if (match := _IN_DECODER.fullmatch(name)) and match[1] in used_layers and name in shapes:
             # AutoGPTQ saves a bias of zeros for each module that has none.
             if name.endswith(".bias") and not widen(dense(tensors.read(name, shapes[name]))).any():
                 continue

@@ -1,1 +1,1 @@
-"""Quantised checkpoints in safetensors, as the libraries that make them lay them out."""
+"""Decodes pre-quantized safetensors checkpoints, in the layouts of the libraries that write them."""

@@ -1,4 +1,4 @@
-"""AutoAWQ's GEMM layout: a row for each input, in which a word holds eight outputs, the even ones first."""
+"""AutoAWQ's GEMM layout: `qweight` is [inputs, outputs / 8], and each int32 holds eight outputs, even ones first."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,12 +11,19 @@ from headrace.backends.dtypes import widen
 from headrace.backends.ops import HostArray, HostMatrix
 from headrace.backends.quantized import INT4_OFFSET
 from headrace.models.loading.tensors import Safetensors
-from headrace.models.quantization.matrix import Codes, Format, Packed, integers, modules_with, spread
+from headrace.models.quantization.base import (
+    Codes,
+    QuantizationConfig,
+    QuantizedWeight,
+    group_indexes,
+    integer_matrix,
+    modules_with,
+)
 
-_OUTPUTS: Final = (0, 2, 4, 6, 1, 3, 5, 7)  # of a word's nibbles, from the lowest up
+_NIBBLE_ORDER: Final = (0, 2, 4, 6, 1, 3, 5, 7)  # the output that each nibble holds, from the lowest up
 
 
-class Awq(Format, frozen=True, kw_only=True):
+class AwqConfig(QuantizationConfig, frozen=True, kw_only=True):
     bits: Literal[4] = 4
     group_size: Annotated[int, Meta(ge=-1)] = 128
     zero_point: Literal[True] = True
@@ -25,25 +32,28 @@ class Awq(Format, frozen=True, kw_only=True):
     checkpoint_format: Literal["gemm", "GEMM"] = "gemm"
     backend: Annotated[str, Meta(pattern="^(?!llm-awq)")] = "autoawq"
 
-    def matrices(self, files: Safetensors) -> Iterator[Packed]:
+    def quantized_weights(self, files: Safetensors) -> Iterator[QuantizedWeight]:
         for module in modules_with(files, ".qweight"):
             inputs, words = files.shape(f"{module}.qweight", axes=2)
-            sources = [f"{module}.{kind}" for kind in ("qweight", "qzeros", "scales")]
+            sources = [f"{module}.{suffix}" for suffix in ("qweight", "qzeros", "scales")]
             read = partial(self._read, files, module, inputs, words)
-            yield Packed(f"{module}.weight", (8 * words, inputs), INT4_OFFSET.bits_per_weight, read, sources)
+            yield QuantizedWeight(f"{module}.weight", (8 * words, inputs), INT4_OFFSET.bits_per_weight, read, sources)
 
     def _read(self, files: Safetensors, module: str, inputs: int, words: int) -> HostMatrix:
-        count = files.shape(f"{module}.scales", axes=2)[0]
-        scales = widen(files.read(f"{module}.scales", (count, 8 * words))).T
-        codes = _by_output(files.read_raw(f"{module}.qweight", (inputs, words), "I32"))
-        zeros = _by_output(files.read_raw(f"{module}.qzeros", (count, words), "I32"))
-        return integers(module, codes, 4, scales, zeros, spread(module, inputs, count, [self.group_size]))
+        num_groups = files.shape(f"{module}.scales", axes=2)[0]
+        scales = widen(files.read(f"{module}.scales", (num_groups, 8 * words))).T
+        codes = _unpack_transposed(files.read_raw(f"{module}.qweight", (inputs, words), "I32"))
+        zeros = _unpack_transposed(files.read_raw(f"{module}.qzeros", (num_groups, words), "I32"))
+        return integer_matrix(
+            module, codes, 4, scales, zeros, group_indexes(module, inputs, num_groups, [self.group_size])
+        )
 
 
-def _by_output(words: HostArray) -> Codes:
-    # Turning the words moves an eighth as many values as turning the codes would.
-    turned = np.ascontiguousarray(words.T)
-    codes = np.empty((8 * len(turned), len(words)), np.uint8)
-    for nibble, output in enumerate(_OUTPUTS):
-        codes[output::8] = turned >> 4 * nibble & 15
+def _unpack_transposed(words: HostArray) -> Codes:
+    """Unpacks [rows, outputs / 8] int32 words into [outputs, rows] codes."""
+    # Transposing before unpacking moves an eighth as many values.
+    transposed = np.ascontiguousarray(words.T)
+    codes = np.empty((8 * len(transposed), len(words)), np.uint8)
+    for nibble, output in enumerate(_NIBBLE_ORDER):
+        codes[output::8] = transposed >> 4 * nibble & 15
     return codes

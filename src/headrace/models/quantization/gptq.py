@@ -1,4 +1,4 @@
-"""The layout of AutoGPTQ and GPTQModel: a column for each output, in which a word holds several inputs."""
+"""AutoGPTQ's and GPTQModel's layout: `qweight` is [inputs * bits / 32, outputs], packed along the inputs."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,10 +10,18 @@ from headrace.backends.dtypes import widen
 from headrace.backends.ops import HostMatrix
 from headrace.core.errors import LaunchError
 from headrace.models.loading.tensors import Safetensors
-from headrace.models.quantization.matrix import Format, Packed, integer_scheme, integers, modules_with, spread, unpack
+from headrace.models.quantization.base import (
+    QuantizationConfig,
+    QuantizedWeight,
+    group_indexes,
+    integer_matrix,
+    integer_scheme,
+    modules_with,
+    unpack,
+)
 
 
-class Gptq(Format, frozen=True, kw_only=True):
+class GptqConfig(QuantizationConfig, frozen=True, kw_only=True):
     bits: Literal[4, 8] = 4
     group_size: Annotated[int, Meta(ge=-1)] = 128
     sym: bool = True
@@ -24,26 +32,28 @@ class Gptq(Format, frozen=True, kw_only=True):
     rotation: None = None
     adapter: None = None
 
-    def matrices(self, files: Safetensors) -> Iterator[Packed]:
+    def quantized_weights(self, files: Safetensors) -> Iterator[QuantizedWeight]:
         for module in modules_with(files, ".qweight"):
             words, outputs = files.shape(f"{module}.qweight", axes=2)
-            # The config's `dynamic` can give a module bits of its own.
+            # The config's `dynamic` field can override `bits` for a module, so infer it from the shapes.
             bits = 32 * files.shape(f"{module}.qzeros", axes=2)[1] // outputs
             if bits not in (4, 8):
                 raise LaunchError(f"{module} has {bits} bits for each weight, but only 4 and 8 are supported")
-            shape, size = (outputs, 32 * words // bits), integer_scheme(bits, self.sym).bits_per_weight
-            sources = [f"{module}.{kind}" for kind in ("qweight", "qzeros", "scales", "g_idx")]
-            yield Packed(f"{module}.weight", shape, size, partial(self._read, files, module, shape, bits), sources)
+            shape, bits_per_weight = (outputs, 32 * words // bits), integer_scheme(bits, self.sym).bits_per_weight
+            sources = [f"{module}.{suffix}" for suffix in ("qweight", "qzeros", "scales", "g_idx")]
+            yield QuantizedWeight(
+                f"{module}.weight", shape, bits_per_weight, partial(self._read, files, module, shape, bits), sources
+            )
 
     def _read(self, files: Safetensors, module: str, shape: tuple[int, int], bits: int) -> HostMatrix:
-        (outputs, inputs), count = shape, files.shape(f"{module}.scales", axes=2)[0]
-        scales = widen(files.read(f"{module}.scales", (count, outputs))).T
+        (outputs, inputs), num_groups = shape, files.shape(f"{module}.scales", axes=2)[0]
+        scales = widen(files.read(f"{module}.scales", (num_groups, outputs))).T
         codes = unpack(files.read_raw(f"{module}.qweight", (inputs * bits // 32, outputs), "I32").T, bits)
-        zeros = unpack(files.read_raw(f"{module}.qzeros", (count, outputs * bits // 32), "I32"), bits).T
-        if (self.checkpoint_format or self.format) == "gptq":  # which saves each zero less one
+        zeros = unpack(files.read_raw(f"{module}.qzeros", (num_groups, outputs * bits // 32), "I32"), bits).T
+        if (self.checkpoint_format or self.format) == "gptq":  # version 1 stores each zero point minus one
             zeros = ((zeros + 1) & (1 << bits) - 1).astype(zeros.dtype)
         if f"{module}.g_idx" in files:
             groups = files.read_raw(f"{module}.g_idx", (inputs,), "I32", "I64")
         else:
-            groups = spread(module, inputs, count, [self.group_size])
-        return integers(module, codes, bits, scales, zeros, groups)
+            groups = group_indexes(module, inputs, num_groups, [self.group_size])
+        return integer_matrix(module, codes, bits, scales, zeros, groups)

@@ -1,4 +1,4 @@
-"""AutoGPTQ and AutoAWQ may keep their settings in a file beside `config.json`, and not in `quantization_config`."""
+"""Reads the settings that AutoGPTQ and AutoAWQ may keep in a separate file, instead of in `quantization_config`."""
 
 from pathlib import Path
 from typing import Any, Final
@@ -13,7 +13,7 @@ _OLDER_NAMES: Final = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 def read_sidecar(source: ModelSource) -> dict[str, Any]:
-    """As a `quantization_config`. Older files name no method, and AWQ's settings turn up under either name."""
+    """Returns a `quantization_config`. Older files name no method, and AWQ's settings may be in either file."""
     source.fetch_optional(rare=[GPTQ_FILE, _AWQ_FILE])
     for file in (GPTQ_FILE, _AWQ_FILE):
         if (source.folder / file).is_file():
@@ -21,12 +21,12 @@ def read_sidecar(source: ModelSource) -> dict[str, Any]:
             implied = "awq" if file == _AWQ_FILE or "zero_point" in fields else "gptq"
             return fields | {"quant_method": fields.get("quant_method") or implied}
     raise LaunchError(
-        f"{source.folder} holds quantised weights, but no quantization_config, {GPTQ_FILE} or {_AWQ_FILE} says how"
+        f"{source.folder} holds quantized weights, but no quantization_config, {GPTQ_FILE} or {_AWQ_FILE} says how"
     )
 
 
 def gptq_weight_file(folder: Path) -> str | None:
-    """The name under which AutoGPTQ saves the weights, if the folder is one of its."""
+    """Returns the name of the weight file if AutoGPTQ wrote `folder`, and otherwise None."""
     if not (fields := read_optional(folder / GPTQ_FILE)):
         return None
     stem = fields.get("model_file_base_name") or f"gptq_model-{fields.get('bits')}bit-{fields.get('group_size')}g"

@@ -1,1 +1,1 @@
-"""Families that read images: each is a text family with a vision tower."""
+"""The building blocks of vision encoders, which the vision-language families share."""

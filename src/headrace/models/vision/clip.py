@@ -1,4 +1,4 @@
-"""CLIP's image encoder, over another encoder's grid in place of patches of its own."""
+"""CLIP's image encoder. Its input is another encoder's feature map, in place of its own patch embeddings."""
 
 import math
 from typing import Final, Literal
@@ -10,11 +10,11 @@ from headrace.backends.ops import Heads
 from headrace.config.server_args import Positive
 from headrace.models.architecture import Epsilon
 from headrace.models.loading.weights import Weights
-from headrace.models.vision.encoder import clip_block, row_stage, tower_heads
-from headrace.models.vision.grids import resized
+from headrace.models.vision.encoder import add_rowwise_stage, load_clip_block, vision_heads
+from headrace.models.vision.grids import resize_bicubic
 from headrace.models.vision.passes import Encoding, Passes, Rows
 
-ROOT: Final = "model.vision_model"
+PREFIX: Final = "model.vision_model"
 
 
 class ClipConfig(Struct, frozen=True):
@@ -29,28 +29,33 @@ class ClipConfig(Struct, frozen=True):
 
     @property
     def heads(self) -> Heads:
-        return tower_heads(self.hidden_size, self.num_attention_heads, 2)
+        return vision_heads(self.hidden_size, self.num_attention_heads, 2)
 
 
 class Clip:
-    def __init__(self, config: ClipConfig, weights: Weights, passes: Passes) -> None:
-        ops, width, eps = weights.embedding_ops, config.hidden_size, config.layer_norm_eps
-        self._ops, self._passes = ops, passes
-        self._class = weights.host_vector(f"{ROOT}.embeddings.class_embedding", width)
-        self._place_count = (config.image_size // config.patch_size) ** 2 + 1
-        places = {f"{ROOT}.embeddings.position_embedding": self._place_count}
-        self._places = weights.linear(places, width, role="exact").weight
-        norm = weights.layer_norm(f"{ROOT}.pre_layrnorm", width, eps)
-        self._norm = row_stage(passes, ops, lambda x: ops.layer_norm(x, norm), width, 1)
-        layers = (f"{ROOT}.transformer.layers.{layer}" for layer in range(config.num_hidden_layers))
-        blocks = (clip_block(weights, at, width, config.intermediate_size, eps, config.hidden_act) for at in layers)
-        self._layers = [block.add_to(passes, ops) for block in blocks]
+    def __init__(self, config: ClipConfig, weights: Weights, stages: Passes) -> None:
+        ops, hidden, eps = weights.embedding_ops, config.hidden_size, config.layer_norm_eps
+        self._ops, self._stages = ops, stages
+        self._class_embedding = weights.host_vector(f"{PREFIX}.embeddings.class_embedding", hidden)
+        self._num_positions = (config.image_size // config.patch_size) ** 2 + 1
+        positions = {f"{PREFIX}.embeddings.position_embedding": self._num_positions}
+        self._position_embedding = weights.linear(positions, hidden, role="unquantized").weight
+        norm = weights.layer_norm(f"{PREFIX}.pre_layrnorm", hidden, eps)
+        self._norm = add_rowwise_stage(stages, ops, lambda x: ops.layer_norm(x, norm), hidden, 1)
+        prefixes = (f"{PREFIX}.transformer.layers.{layer}" for layer in range(config.num_hidden_layers))
+        blocks = (
+            load_clip_block(weights, prefix, hidden, config.intermediate_size, eps, config.hidden_act)
+            for prefix in prefixes
+        )
+        self._layers = [block.add_to(stages, ops) for block in blocks]
 
-    def encode(self, grid: Rows) -> Encoding:
-        """The class token's row is left out."""
-        places = self._ops.read_rows(self._places, 0, self._place_count)
-        x = np.vstack([self._class + places[0], grid + resized(places[1:], math.isqrt(len(grid)))])
-        x = yield from self._passes.each_row(self._norm, x)
+    def encode(self, features: Rows) -> Encoding:
+        """Maps [side * side, hidden] to the same shape. The class token's output is dropped."""
+        positions = self._ops.read_rows(self._position_embedding, 0, self._num_positions)
+        x = np.vstack(
+            [self._class_embedding + positions[0], features + resize_bicubic(positions[1:], math.isqrt(len(features)))]
+        )
+        x = yield from self._stages.run_rowwise(self._norm, x)
         for layer in self._layers:
-            x = yield from self._passes.attend(layer, x, [0, len(x)])
+            x = yield from self._stages.run_attention(layer, x, [0, len(x)])
         return x[1:]

@@ -1,4 +1,4 @@
-"""Tables and convolutions over a square grid of rows."""
+"""NumPy operations on a square feature map, which is stored as [side * side, channels]."""
 
 import math
 
@@ -8,37 +8,44 @@ from numpy.lib.stride_tricks import sliding_window_view
 from headrace.models.vision.passes import Rows
 
 
-def resized(rows: Rows, side: int) -> Rows:
-    """Bicubic with antialiasing, as in Pillow and PyTorch."""
-    old = math.isqrt(len(rows))
-    if old == side:
-        return rows
-    distance = np.abs(np.arange(old) + 0.5 - (np.arange(side)[:, None] + 0.5) * old / side) / max(old / side, 1)
+def resize_bicubic(features: Rows, side: int) -> Rows:
+    """Resizes to `side` by bicubic interpolation with antialiasing, as Pillow and PyTorch do."""
+    old_side = math.isqrt(len(features))
+    if old_side == side:
+        return features
+    distance = np.abs(np.arange(old_side) + 0.5 - (np.arange(side)[:, None] + 0.5) * old_side / side) / max(
+        old_side / side, 1
+    )
     near, far = (1.5 * distance - 2.5) * distance**2 + 1, ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
     weights = np.select([distance < 1, distance < 2], [near, far])
     weights = (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
-    grid = rows.reshape(old, old, -1)
-    for _ in range(2):  # not by BLAS, whose threads would compete with the kernels' and could change the sums' order
+    grid = features.reshape(old_side, old_side, -1)
+    for _ in range(2):  # not BLAS, whose threads would compete with the kernels' and could change the summation order
         grid = np.einsum("no,oac->anc", weights, grid)
     return grid.reshape(side**2, -1)
 
 
-def neighbourhoods(rows: Rows, stride: int) -> Rows:
-    """What a 3 x 3 convolution with a margin of zeros multiplies, in the order of its flattened weight."""
-    side = math.isqrt(len(rows))
-    padded = np.pad(rows.reshape(side, side, -1), ((1, 1), (1, 1), (0, 0)))
-    return sliding_window_view(padded, (3, 3), axis=(0, 1))[::stride, ::stride].reshape(-1, 9 * rows.shape[1])
+def im2col(features: Rows, stride: int) -> Rows:
+    """Unfolds the input of a zero-padded 3 x 3 convolution into [outputs, channels * 9], like its flattened weight."""
+    side = math.isqrt(len(features))
+    padded = np.pad(features.reshape(side, side, -1), ((1, 1), (1, 1), (0, 0)))
+    return sliding_window_view(padded, (3, 3), axis=(0, 1))[::stride, ::stride].reshape(-1, 9 * features.shape[1])
 
 
-def into_windows(rows: Rows, window: int) -> Rows:
-    """Window by window, with zeros where the last ones overhang."""
-    side = math.isqrt(len(rows))
-    count, margin = -(-side // window), -side % window
-    padded = np.pad(rows.reshape(side, side, -1), ((0, margin), (0, margin), (0, 0)))
-    return padded.reshape(count, window, count, -1).swapaxes(1, 2).reshape(-1, rows.shape[1])
+def window_partition(features: Rows, window_size: int) -> Rows:
+    """Reorders the rows by attention window. Windows that overhang the edge are padded with zeros."""
+    side = math.isqrt(len(features))
+    num_windows, padding = -(-side // window_size), -side % window_size
+    padded = np.pad(features.reshape(side, side, -1), ((0, padding), (0, padding), (0, 0)))
+    return padded.reshape(num_windows, window_size, num_windows, -1).swapaxes(1, 2).reshape(-1, features.shape[1])
 
 
-def out_of_windows(rows: Rows, window: int, side: int) -> Rows:
-    count = -(-side // window)
-    padded = rows.reshape(count, count, window, -1).swapaxes(1, 2).reshape(count * window, count * window, -1)
+def window_unpartition(features: Rows, window_size: int, side: int) -> Rows:
+    """Undoes `window_partition`."""
+    num_windows = -(-side // window_size)
+    padded = (
+        features.reshape(num_windows, num_windows, window_size, -1)
+        .swapaxes(1, 2)
+        .reshape(num_windows * window_size, num_windows * window_size, -1)
+    )
     return padded[:side, :side].reshape(side**2, -1)

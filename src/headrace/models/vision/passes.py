@@ -1,4 +1,7 @@
-"""Divides a tower's work into passes of bounded size, between which the engine can run other steps."""
+"""Splits a vision encoder's work into chunks of bounded size, so that the engine can run decode steps between them.
+
+An encoder is a generator. It does its reshaping in NumPy, and yields a chunk whenever the backend must run a stage.
+"""
 
 from collections.abc import Generator, Sequence
 from itertools import pairwise
@@ -14,117 +17,137 @@ from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
 
 Rows = NDArray[np.float32]
-Integers = NDArray[np.int32]
+IntArray = NDArray[np.int32]
 
-PASS_ROWS: Final = 2048  # whole pages; the order of a large image's sums follows it, so no flag may change it
-_PASS_SEGMENTS: Final = 64
-
-
-class Stage(Struct, frozen=True):
-    number: int
-    products: int  # multiplications for each row
-    attends: bool = False
+# A multiple of the page size. It fixes the order of a large image's sums, so no flag may change it.
+PASS_ROWS: Final = 2048
+_MAX_CHUNK_SEQUENCES: Final = 64
 
 
-class Layer(Struct, frozen=True):
-    whole: Stage
-    store: Stage  # only as far as its keys and values
+class EncoderStage(Struct, frozen=True):
+    """A forward function that the backend compiles and runs on its own, such as one layer."""
+
+    index: int  # in `StageGroup.forwards`
+    products: int  # multiply-accumulates for each row, which is its cost to the scheduler
+    has_attention: bool = False
+
+
+class AttentionStages(Struct, frozen=True):
+    """The two ways to run a layer that has attention."""
+
+    forward: EncoderStage
+    store_kv: EncoderStage  # stops once its keys and values are in the KV cache
 
 
 class Pass(Struct):
+    """One stage, to be run on one batch of rows."""
+
     passes: "Passes"
     stage: int
     batch: Batch
     products: int
 
 
-# Yields each pass, and is sent that pass's rows. One must end, or be dropped, before another begins.
+# Yields each chunk, is sent that chunk's output, and returns the result. Encodings share a KV cache, so one must finish
+# or be dropped before another begins.
 Encoding = Generator[Pass, Rows, Rows]
 
 
 class Passes:
-    """The stages of a tower that have heads of one shape. Their layers take turns in one layer of KV."""
+    """The stages of a vision encoder that have the same head shape. They all reuse one layer of KV cache."""
 
-    def __init__(self, heads: Heads, most_rows: int) -> None:
+    def __init__(self, heads: Heads, max_rows: int) -> None:
         self.forwards: list[Forward] = []
         self.kv = KvShape(1, heads)
-        pass_rows, span = min(most_rows, PASS_ROWS + PAGE_TOKENS), pages_for(most_rows) * PAGE_TOKENS
-        pool = max(span, (pages_for(pass_rows) + _PASS_SEGMENTS) * PAGE_TOKENS)
-        self.limits = Limits(span, pool, _PASS_SEGMENTS, pass_rows)
-        self._table = np.zeros((1, _PASS_SEGMENTS, pages_for(most_rows)), np.int32)
+        chunk_rows, span = min(max_rows, PASS_ROWS + PAGE_TOKENS), pages_for(max_rows) * PAGE_TOKENS
+        pool_tokens = max(span, (pages_for(chunk_rows) + _MAX_CHUNK_SEQUENCES) * PAGE_TOKENS)
+        self.limits = Limits(span, pool_tokens, _MAX_CHUNK_SEQUENCES, chunk_rows)
+        self._page_table = np.zeros((1, _MAX_CHUNK_SEQUENCES, pages_for(max_rows)), np.int32)
 
-    def stage(self, forward: Forward, products: int, attends: bool = False) -> Stage:
+    def add_stage(self, forward: Forward, products: int, has_attention: bool = False) -> EncoderStage:
         self.forwards.append(forward)
-        return Stage(len(self.forwards) - 1, products, attends)
+        return EncoderStage(len(self.forwards) - 1, products, has_attention)
 
-    def each_row(self, stage: Stage, x: Rows) -> Encoding:
-        """For a stage without attention."""
-        pieces = []
+    def run_rowwise(self, stage: EncoderStage, x: Rows) -> Encoding:
+        """Runs a stage that has no attention over `x`, [rows, inputs], and returns [rows, outputs]."""
+        outputs = []
         for start in range(0, len(x), PASS_ROWS):
             rows = x[start : start + PASS_ROWS]
-            pieces.append((yield self._pass(stage, rows, None, [len(rows)])))
-        return np.concatenate(pieces)
+            outputs.append((yield self._make_chunk(stage, rows, None, [len(rows)])))
+        return np.concatenate(outputs)
 
-    def attend(self, layer: Layer, x: Rows, bounds: Sequence[int], positions: Integers | None = None) -> Encoding:
-        """Run a layer whose rows see all others between the same two `bounds`. It overwrites `x`."""
+    def run_attention(
+        self, layer: AttentionStages, x: Rows, cu_seqlens: Sequence[int], positions: IntArray | None = None
+    ) -> Encoding:
+        """Runs a layer with bidirectional attention within each sequence that `cu_seqlens` delimits. Overwrites `x`."""
         width = self.kv.heads.query * self.kv.heads.size  # `x` may be wider than the result
-        for group in _groups(bounds):
+        for group in _group_sequences(cu_seqlens):
             span = slice(group[0], group[-1])
-            rows, places = x[span], None if positions is None else positions[:, span]
+            rows, group_positions = x[span], None if positions is None else positions[:, span]
             if len(rows) > PASS_ROWS:
-                yield from self._attend_in_slices(layer, rows, places)
+                yield from self._attend_in_slices(layer, rows, group_positions)
             else:
-                rows[:, :width] = yield self._pass(layer.whole, rows, places, np.diff(group).tolist())
+                rows[:, :width] = yield self._make_chunk(layer.forward, rows, group_positions, np.diff(group).tolist())
         return x[:, :width]
 
-    def _attend_in_slices(self, layer: Layer, x: Rows, positions: Integers | None) -> Generator[Pass, Rows, None]:
-        """A segment sees the pages before its own, and keys have no order, so each slice takes its turn to be last.
+    def _attend_in_slices(
+        self, layer: AttentionStages, x: Rows, positions: IntArray | None
+    ) -> Generator[Pass, Rows, None]:
+        """Runs a sequence that is longer than a chunk: first stores all its KV, then attends slice by slice.
 
-        A page that is not full can only come last, so every slice brings that one along.
+        A batch's rows see their own pages and all earlier ones, and the order of keys does not matter, so each slice
+        runs with its pages moved to the end of the page table. A partly filled page can only come last, so every slice
+        includes it.
         """
 
-        def over(stage: Stage, rows: Integers, start: int, pages: Integers) -> Pass:
-            made = self._pass(stage, x[rows], None if positions is None else positions[:, rows], [len(rows)], start)
-            self._table[0, 0, : len(pages)] = pages
-            return made
+        def make_slice(stage: EncoderStage, rows: IntArray, start: int, pages: IntArray) -> Pass:
+            chunk = self._make_chunk(
+                stage, x[rows], None if positions is None else positions[:, rows], [len(rows)], start
+            )
+            self._page_table[0, 0, : len(pages)] = pages
+            return chunk
 
-        every, pages = np.arange(len(x), dtype=np.int32), np.arange(pages_for(len(x)), dtype=np.int32)
+        all_rows, pages = np.arange(len(x), dtype=np.int32), np.arange(pages_for(len(x)), dtype=np.int32)
         for start in range(0, len(x), PASS_ROWS):
-            yield over(layer.store, every[start : start + PASS_ROWS], start, pages)
-        body = len(x) - len(x) % PAGE_TOKENS
-        for start in range(0, body, PASS_ROWS):
-            end = min(start + PASS_ROWS, body)
-            rows = np.concatenate([every[start:end], every[body:]])
-            own = rows[::PAGE_TOKENS] // PAGE_TOKENS
-            result = yield over(layer.whole, rows, len(x) - len(rows), np.concatenate([np.delete(pages, own), own]))
-            kept = len(rows) if end == body else end - start
+            yield make_slice(layer.store_kv, all_rows[start : start + PASS_ROWS], start, pages)
+        full_rows = len(x) - len(x) % PAGE_TOKENS
+        for start in range(0, full_rows, PASS_ROWS):
+            end = min(start + PASS_ROWS, full_rows)
+            rows = np.concatenate([all_rows[start:end], all_rows[full_rows:]])
+            own_pages = rows[::PAGE_TOKENS] // PAGE_TOKENS
+            result = yield make_slice(
+                layer.forward, rows, len(x) - len(rows), np.concatenate([np.delete(pages, own_pages), own_pages])
+            )
+            kept = len(rows) if end == full_rows else end - start
             x[rows[:kept], : result.shape[1]] = result[:kept]
 
-    def _pass(self, stage: Stage, x: Rows, positions: Integers | None, lengths: list[int], start: int = 0) -> Pass:
-        first = 0
-        for row, pages in enumerate(map(pages_for, lengths)):
-            self._table[0, row, :pages] = range(first, first + pages)
-            first += pages
+    def _make_chunk(
+        self, stage: EncoderStage, x: Rows, positions: IntArray | None, lengths: list[int], start: int = 0
+    ) -> Pass:
+        first_page = 0
+        for sequence, pages in enumerate(map(pages_for, lengths)):
+            self._page_table[0, sequence, :pages] = range(first_page, first_page + pages)
+            first_page += pages
         batch = Batch(
             tokens=np.zeros(len(x), np.int32),
             bounds=np.cumsum([0, *lengths], dtype=np.int32),
             starts=np.full(len(lengths), start, np.int32),
             rows=np.arange(len(lengths), dtype=np.int32),
-            page_tables=self._table,
+            page_tables=self._page_table,
             logits_requests=[],
             given=InputEmbeddings(np.arange(len(x), dtype=np.int32), np.ascontiguousarray(x)),
             rotary_positions=None if positions is None else np.ascontiguousarray(positions),
         )
-        pairs = sum(length * (start + length) for length in lengths) if stage.attends else 0
+        num_scores = sum(length * (start + length) for length in lengths) if stage.has_attention else 0
         heads = self.kv.heads
-        return Pass(self, stage.number, batch, len(x) * stage.products + 2 * pairs * heads.query * heads.size)
+        return Pass(self, stage.index, batch, len(x) * stage.products + 2 * num_scores * heads.query * heads.size)
 
 
-def _groups(bounds: Sequence[int]) -> list[list[int]]:
-    """The bounds of as many segments as a pass holds, or of one that is too long for any."""
+def _group_sequences(cu_seqlens: Sequence[int]) -> list[list[int]]:
+    """Groups sequences into chunks, and returns each chunk's boundaries. An oversized sequence gets its own group."""
     groups: list[list[int]] = []
-    for start, end in pairwise(bounds):
-        if not groups or end - groups[-1][0] > PASS_ROWS or len(groups[-1]) > _PASS_SEGMENTS:
+    for start, end in pairwise(cu_seqlens):
+        if not groups or end - groups[-1][0] > PASS_ROWS or len(groups[-1]) > _MAX_CHUNK_SEQUENCES:
             groups.append([start])
         groups[-1].append(end)
     return groups

@@ -1,1 +1,1 @@
-"""GGUF files as checkpoints: found, checked, and presented under transformers' names."""
+"""Finds and validates GGUF checkpoints, and presents them under transformers' names."""

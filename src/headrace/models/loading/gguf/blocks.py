@@ -1,4 +1,4 @@
-"""GGUF's tensor types. A quantised row is a run of blocks, each of which packs its scales and its codes."""
+"""GGUF's tensor types. A quantized row is a sequence of blocks, each of which packs its scales and its codes."""
 
 from collections.abc import Callable
 from typing import Any, Final
@@ -11,12 +11,12 @@ from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32, HostArray
 from headrace.backends.quantized import INT4, INT4_OFFSET, INT5, INT5_OFFSET, INT6, INT8, Quantized, Scheme
 
 Bytes = NDArray[np.uint8]
-Unpacked = tuple[Bytes, HostArray, HostArray | None]  # codes, scales and offsets, each with a row for a block
+Unpacked = tuple[Bytes, HostArray, HostArray | None]  # codes, scales and offsets, each [blocks, ...]
 
-_BLOCKS_AT_ONCE: Final = 1 << 13  # so that the passing copies stay small, and in the cache
+_BLOCKS_PER_SLICE: Final = 1 << 13  # keeps the temporary arrays small enough for the CPU's cache
 
 
-class Packing(Struct, frozen=True):
+class BlockFormat(Struct, frozen=True):
     scheme: Scheme
     unpack: Callable[[HostArray], Unpacked]
 
@@ -24,40 +24,44 @@ class Packing(Struct, frozen=True):
 class TensorType(Struct, frozen=True):
     name: str
     block: np.dtype[Any]
-    values: int = 1  # in a block
-    packing: Packing | None = None
+    block_size: int = 1  # weights in each block
+    block_format: BlockFormat | None = None
 
 
-def unpack(blocks: HostArray, values: int, packing: Packing) -> Quantized:
-    """From [rows, blocks] of `values` each. A scale that overflows float16 comes out infinite."""
-    scheme, flat = packing.scheme, blocks.reshape(-1)
-    codes = np.empty((len(flat), values), np.uint8)
-    scales = np.empty((len(flat), values // scheme.block), np.float16)
+def unpack(blocks: HostArray, block_size: int, block_format: BlockFormat) -> Quantized:
+    """Unpacks `blocks`, [rows, blocks per row]. A scale that overflows float16 comes out infinite."""
+    scheme, flat = block_format.scheme, blocks.reshape(-1)
+    codes = np.empty((len(flat), block_size), np.uint8)
+    scales = np.empty((len(flat), block_size // scheme.block), np.float16)
     offsets = np.empty_like(scales) if scheme.offsets else None
     with np.errstate(all="ignore"):
-        for start in range(0, len(flat), _BLOCKS_AT_ONCE):
-            span = slice(start, start + _BLOCKS_AT_ONCE)
-            for whole, part in zip((codes, scales, offsets), packing.unpack(flat[span]), strict=True):
-                if whole is not None and part is not None:
-                    whole[span] = part.reshape(len(part), -1)
+        for start in range(0, len(flat), _BLOCKS_PER_SLICE):
+            span = slice(start, start + _BLOCKS_PER_SLICE)
+            for output, part in zip((codes, scales, offsets), block_format.unpack(flat[span]), strict=True):
+                if output is not None and part is not None:
+                    output[span] = part.reshape(len(part), -1)
     by_row = (len(blocks), -1)
     return Quantized(
         scheme, codes.reshape(by_row), scales.reshape(by_row), None if offsets is None else offsets.reshape(by_row)
     )
 
 
-def _planes(packed: Bytes, bits: int, run: int) -> Bytes:
-    """Each `run` of bytes holds `run` values in its lowest `bits`, the next `run` values above those, and so on."""
-    # A run is shifted as a few wide words, which spares NumPy many short loops.
+def _unpack_planes(packed: Bytes, bits: int, run: int) -> Bytes:
+    """Unpacks bit planes.
+
+    In each `run` of bytes, the lowest `bits` of every byte hold the first `run` values, the next `bits` hold the
+    following `run` values, and so on.
+    """
+    # Shifting 64-bit words avoids many short NumPy loops.
     words = np.ascontiguousarray(packed).view(np.uint64).reshape(-1, run // 8)
     mask = np.uint64(((1 << bits) - 1) * 0x0101010101010101)
     planes = [(words >> np.uint64(shift) & mask).view(f"V{run}") for shift in range(0, 8, bits)]
     return np.concatenate(planes, axis=1).view(np.uint8).reshape(len(packed), -1)
 
 
-def _five_bits(blocks: HostArray) -> Bytes:
+def _unpack_five_bits(blocks: HostArray) -> Bytes:
     fifth = np.unpackbits(np.ascontiguousarray(blocks["high"]), bitorder="little").reshape(len(blocks), -1)
-    return _planes(blocks["low"], 4, 16) | fifth * np.uint8(16)
+    return _unpack_planes(blocks["low"], 4, 16) | fifth * np.uint8(16)
 
 
 def _q8_0(blocks: HostArray) -> Unpacked:
@@ -65,41 +69,48 @@ def _q8_0(blocks: HostArray) -> Unpacked:
 
 
 def _q4_0(blocks: HostArray) -> Unpacked:
-    return _planes(blocks["low"], 4, 16), blocks["scale"], None
+    return _unpack_planes(blocks["low"], 4, 16), blocks["scale"], None
 
 
 def _q4_1(blocks: HostArray) -> Unpacked:
-    return _planes(blocks["low"], 4, 16), blocks["scale"], blocks["offset"]
+    return _unpack_planes(blocks["low"], 4, 16), blocks["scale"], blocks["offset"]
 
 
 def _q5_0(blocks: HostArray) -> Unpacked:
-    return _five_bits(blocks), blocks["scale"], None
+    return _unpack_five_bits(blocks), blocks["scale"], None
 
 
 def _q5_1(blocks: HostArray) -> Unpacked:
-    return _five_bits(blocks), blocks["scale"], blocks["offset"]
+    return _unpack_five_bits(blocks), blocks["scale"], blocks["offset"]
 
 
 def _q4_k(blocks: HostArray) -> Unpacked:
-    """Eight scales and eight minimums of six bits. The first four of each lend their top bits to the last four."""
+    """A block has eight 6-bit scales and eight 6-bit minimums.
+
+    The top two bits of the last four are stored in the bytes of the first four.
+    """
     scales, minimums, shared = np.split(blocks["factors"], 3, axis=1)
     scales = np.hstack([scales & 63, shared & 15 | scales >> 6 << 4])
     minimums = np.hstack([minimums & 63, shared >> 4 | minimums >> 6 << 4])
-    return _planes(blocks["low"], 4, 32), _times(blocks["scale"], scales), -_times(blocks["minimum"], minimums)
+    return (
+        _unpack_planes(blocks["low"], 4, 32),
+        _scale_by(blocks["scale"], scales),
+        -_scale_by(blocks["minimum"], minimums),
+    )
 
 
 def _q5_k(blocks: HostArray) -> Unpacked:
     low, scales, offsets = _q4_k(blocks)
-    return low | _planes(blocks["high"], 1, 32) * np.uint8(16), scales, offsets
+    return low | _unpack_planes(blocks["high"], 1, 32) * np.uint8(16), scales, offsets
 
 
 def _q6_k(blocks: HostArray) -> Unpacked:
-    codes = _planes(blocks["low"], 4, 64) | _planes(blocks["high"], 2, 32) * np.uint8(16)
-    return codes, _times(blocks["scale"], blocks["factors"]), None
+    codes = _unpack_planes(blocks["low"], 4, 64) | _unpack_planes(blocks["high"], 2, 32) * np.uint8(16)
+    return codes, _scale_by(blocks["scale"], blocks["factors"]), None
 
 
-def _times(unit: HostArray, factors: HostArray) -> HostArray:
-    product: HostArray = unit.astype(np.float32)[:, None] * factors
+def _scale_by(block_scale: HostArray, factors: HostArray) -> HostArray:
+    product: HostArray = block_scale.astype(np.float32)[:, None] * factors
     return product
 
 
@@ -115,18 +126,18 @@ TYPES: Final = {
     0: TensorType("F32", FLOAT32),
     1: TensorType("F16", FLOAT16),
     30: TensorType("BF16", BFLOAT16),
-    8: TensorType("Q8_0", _block(scale="f2", codes="32u1"), 32, Packing(INT8, _q8_0)),
-    2: TensorType("Q4_0", _block(scale="f2", low="16u1"), 32, Packing(INT4, _q4_0)),
-    3: TensorType("Q4_1", _block(scale="f2", offset="f2", low="16u1"), 32, Packing(INT4_OFFSET, _q4_1)),
-    6: TensorType("Q5_0", _block(scale="f2", high="4u1", low="16u1"), 32, Packing(INT5, _q5_0)),
-    7: TensorType("Q5_1", _block(scale="f2", offset="f2", high="4u1", low="16u1"), 32, Packing(INT5_OFFSET, _q5_1)),
-    12: TensorType("Q4_K", _Q4_K, 256, Packing(INT4_OFFSET, _q4_k)),
-    13: TensorType("Q5_K", _Q5_K, 256, Packing(INT5_OFFSET, _q5_k)),
-    14: TensorType("Q6_K", _Q6_K, 256, Packing(INT6, _q6_k)),
+    8: TensorType("Q8_0", _block(scale="f2", codes="32u1"), 32, BlockFormat(INT8, _q8_0)),
+    2: TensorType("Q4_0", _block(scale="f2", low="16u1"), 32, BlockFormat(INT4, _q4_0)),
+    3: TensorType("Q4_1", _block(scale="f2", offset="f2", low="16u1"), 32, BlockFormat(INT4_OFFSET, _q4_1)),
+    6: TensorType("Q5_0", _block(scale="f2", high="4u1", low="16u1"), 32, BlockFormat(INT5, _q5_0)),
+    7: TensorType("Q5_1", _block(scale="f2", offset="f2", high="4u1", low="16u1"), 32, BlockFormat(INT5_OFFSET, _q5_1)),
+    12: TensorType("Q4_K", _Q4_K, 256, BlockFormat(INT4_OFFSET, _q4_k)),
+    13: TensorType("Q5_K", _Q5_K, 256, BlockFormat(INT5_OFFSET, _q5_k)),
+    14: TensorType("Q6_K", _Q6_K, 256, BlockFormat(INT6, _q6_k)),
 }
 
-# Known only so that they can be refused by name.
-OTHER_TYPES: Final = {
+# Unsupported types, listed so that the error can name them.
+UNSUPPORTED_TYPES: Final = {
     **dict(enumerate(("Q8_1", "Q2_K", "Q3_K"), 9)),
     **dict(enumerate(("Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS"), 15)),
     **dict(enumerate(("I8", "I16", "I32", "I64", "F64", "IQ1_M"), 24)),

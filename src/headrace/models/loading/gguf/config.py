@@ -1,4 +1,4 @@
-"""A GGUF file's metadata, as the fields of `config.json` and `generation_config.json`."""
+"""Translates a GGUF file's metadata into the fields of `config.json` and `generation_config.json`."""
 
 from collections.abc import Mapping
 from typing import Any, Final
@@ -7,7 +7,7 @@ from headrace.backends.dtypes import widen
 from headrace.backends.quantized import dense
 from headrace.formats.gguf.header import Header, damaged, unsupported
 from headrace.formats.gguf.vocabulary import read_vocabulary
-from headrace.models.loading.gguf.stored import Stored
+from headrace.models.loading.gguf.raw_tensors import RawTensor
 
 ROPE_DIVISORS: Final = "rope_freqs.weight"
 
@@ -35,9 +35,9 @@ _SCALING: Final = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
 }
-_HARMLESS: Final = ("vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon")
+_IGNORED: Final = ("vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon")
 _LAST_TOKEN_POOLING: Final = 3
-# Any other key might change results, and so might these at another value.
+# Keys that are accepted only at these values. Any other value, or any unlisted key, might change results.
 _NEUTRAL: Final = {
     "expert_count": 0,
     "expert_used_count": 0,
@@ -57,22 +57,24 @@ _SAMPLING: Final = {
 
 
 def family_of(header: Header) -> str:
-    kind, family = header.fields.get("general.type", "model"), str(header.fields.get("general.architecture"))
-    if kind != "model":
-        raise unsupported(header.path, f"general.type {kind!r:.80}", "model")
+    file_type, family = header.fields.get("general.type", "model"), str(header.fields.get("general.architecture"))
+    if file_type != "model":
+        raise unsupported(header.path, f"general.type {file_type!r:.80}", "model")
     if family not in _FAMILIES:
         raise unsupported(header.path, f"general.architecture {family!r:.80}", ", ".join(_FAMILIES))
     return family
 
 
-def config_fields(header: Header, family: str, tensors: Mapping[str, Stored]) -> dict[str, Any]:
+def config_fields(header: Header, family: str, tensors: Mapping[str, RawTensor]) -> dict[str, Any]:
     keys, sizes = header.under(f"{family}."), _sizes(header, family)
-    _refuse_other_keys(header, family, sizes["head_dim"])
+    _reject_unknown_keys(header, family, sizes["head_dim"])
     if "token_embd.weight" not in tensors:
         raise damaged(header.path, "it has no tensor token_embd.weight")
-    layers = len({name.split(".")[1] for name in tensors if name.startswith("blk.")})
-    if layers != keys["block_count"]:
-        raise damaged(header.path, f"{family}.block_count is {keys['block_count']}, but it has tensors for {layers}")
+    num_layers = len({name.split(".")[1] for name in tensors if name.startswith("blk.")})
+    if num_layers != keys["block_count"]:
+        raise damaged(
+            header.path, f"{family}.block_count is {keys['block_count']}, but it has tensors for {num_layers}"
+        )
     biased = {name.split(".")[-2].partition("_")[0] for name in tensors if name.endswith(".bias")}
     return sizes | {
         "architectures": [_FAMILIES[family] + ("Model" if "pooling_type" in keys else "ForCausalLM")],
@@ -80,12 +82,12 @@ def config_fields(header: Header, family: str, tensors: Mapping[str, Stored]) ->
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "attn" in biased,
         "mlp_bias": "ffn" in biased,
-        "rope_scaling": _rope_scaling(header, _renamed(keys, _SCALING), tensors.get(ROPE_DIVISORS)),
+        "rope_scaling": _rope_scaling(header, _rename(keys, _SCALING), tensors.get(ROPE_DIVISORS)),
     }
 
 
 def generation_fields(header: Header) -> dict[str, Any]:
-    return read_vocabulary(header).generation_config | _renamed(header.under("general.sampling."), _SAMPLING)
+    return read_vocabulary(header).generation_config | _rename(header.under("general.sampling."), _SAMPLING)
 
 
 def _sizes(header: Header, family: str) -> dict[str, Any]:
@@ -95,20 +97,18 @@ def _sizes(header: Header, family: str) -> dict[str, Any]:
             raise damaged(header.path, f"it has no {family}.{key}")
         if key in keys and not (isinstance(keys[key], int | float) and keys[key] > 0):
             raise unsupported(header.path, f"{family}.{key} = {keys[key]!r:.80}", "one positive number")
-    return {"head_dim": keys["embedding_length"] // keys["attention.head_count"]} | _renamed(
-        keys, _REQUIRED | _OPTIONAL
-    )
+    return {"head_dim": keys["embedding_length"] // keys["attention.head_count"]} | _rename(keys, _REQUIRED | _OPTIONAL)
 
 
-def _refuse_other_keys(header: Header, family: str, head_size: int) -> None:
-    neutral = _NEUTRAL | {"attention.value_length": head_size, "rope.dimension_count": head_size}
+def _reject_unknown_keys(header: Header, family: str, head_dim: int) -> None:
+    neutral = _NEUTRAL | {"attention.value_length": head_dim, "rope.dimension_count": head_dim}
     for key, value in header.under(f"{family}.").items():
-        if key not in (*_REQUIRED, *_OPTIONAL, *_SCALING, *_HARMLESS) and value != neutral.get(key):
+        if key not in (*_REQUIRED, *_OPTIONAL, *_SCALING, *_IGNORED) and value != neutral.get(key):
             raise unsupported(header.path, f"{family}.{key} = {value!r:.80}")
 
 
-def _rope_scaling(header: Header, scaling: dict[str, Any], divisors: Stored | None) -> dict[str, Any]:
-    """As for llama.cpp, a factor without a type is linear, and a factor of 0 is none."""
+def _rope_scaling(header: Header, scaling: dict[str, Any], divisors: RawTensor | None) -> dict[str, Any]:
+    """As in llama.cpp, a factor without a type means linear scaling, and a factor of 0 means no scaling."""
     scaling = {"rope_type": "linear"} | scaling
     if scaling["rope_type"] == "none" or (scaling["rope_type"] == "linear" and scaling.get("factor", 0) in (0, 1)):
         scaling = {}
@@ -119,5 +119,5 @@ def _rope_scaling(header: Header, scaling: dict[str, Any], divisors: Stored | No
     return {"rope_type": "rope_freqs", "divisors": widen(dense(divisors.read())).tolist()}
 
 
-def _renamed(keys: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+def _rename(keys: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
     return {name: keys[key] for key, name in names.items() if key in keys}

@@ -16,7 +16,10 @@ _PART: Final = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf
 
 
 def find_gguf(name: str, revision: str | None, preferred: str | None) -> Path | None:
-    """The first file, downloaded if need be. None for another format, or a folder with files that match `preferred`."""
+    """Returns the model's first GGUF file, downloading it if needed.
+
+    Returns None for another format, or for a folder that has files matching `preferred`.
+    """
     path = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
         return None if preferred and any(Path(path).glob(preferred)) else _only_model(Path(path))
@@ -26,7 +29,7 @@ def find_gguf(name: str, revision: str | None, preferred: str | None) -> Path | 
         return None
     if not (on_hub := _ON_HUB.fullmatch(name)):
         raise LaunchError(f"there is no file {name!r}; name one on the hub as OWNER/REPOSITORY/FILE.gguf")
-    files = [str(part) for part in parts(Path(on_hub["file"]))]
+    files = [str(part) for part in split_paths(Path(on_hub["file"]))]
     source = locate(on_hub["repo"], revision, lambda _: files)
     for file in files:
         source.fetch([file])
@@ -35,8 +38,8 @@ def find_gguf(name: str, revision: str | None, preferred: str | None) -> Path | 
     return source.folder / files[0]
 
 
-def parts(path: Path) -> list[Path]:
-    """All of the files that `path` is one of, by the names that llama-gguf-split gives."""
+def split_paths(path: Path) -> list[Path]:
+    """Returns all parts of the split model that `path` belongs to, as llama-gguf-split names them."""
     if not (part := _PART.fullmatch(path.name)):
         return [path]
     stem, count = part["stem"], part["count"]
@@ -44,8 +47,8 @@ def parts(path: Path) -> list[Path]:
 
 
 def _first_part(path: Path) -> Path:
-    # The file itself is not resolved: in the hub's cache it links to a blob, whose name leads to no other part.
-    return parts(path.parent.resolve() / path.name)[0]
+    # Only the folder is resolved: in the hub's cache the file links to a blob, whose name reveals no other part.
+    return split_paths(path.parent.resolve() / path.name)[0]
 
 
 def _only_model(folder: Path) -> Path | None:

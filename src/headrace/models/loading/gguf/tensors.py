@@ -12,7 +12,7 @@ from headrace.core.errors import LaunchError
 from headrace.formats.gguf.header import unsupported
 from headrace.models.architecture import Architecture
 from headrace.models.loading.gguf.config import ROPE_DIVISORS
-from headrace.models.loading.gguf.stored import Stored
+from headrace.models.loading.gguf.raw_tensors import RawTensor
 from headrace.models.loading.storage import Precision
 
 _NAME: Final = re.compile(r"(blk\.(?P<layer>0|[1-9][0-9]*)\.)?(?P<module>\w+)\.(?P<kind>weight|bias)")
@@ -21,48 +21,50 @@ _QKV: Final = {"attn_q": "self_attn.q_proj", "attn_k": "self_attn.k_proj", "attn
 _ATTENTION: Final = _QKV | {"attn_output": "self_attn.o_proj"}
 _MLP: Final = {"ffn_gate": "mlp.gate_proj", "ffn_up": "mlp.up_proj", "ffn_down": "mlp.down_proj"}
 _LAYER: Final = _ATTENTION | _MLP | {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
-_HEAD_NORMS: Final = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
+_QK_NORMS: Final = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
 # The modules of a layer that may have a weight, and those that may have a bias.
 _IN_LAYERS: Final = {
     "llama": {"weight": _LAYER, "bias": _ATTENTION | _MLP},
     "qwen2": {"weight": _LAYER, "bias": _QKV},
-    "qwen3": {"weight": _LAYER | _HEAD_NORMS, "bias": _ATTENTION},
+    "qwen3": {"weight": _LAYER | _QK_NORMS, "bias": _ATTENTION},
 }
 
 
 class GgufTensors:
-    def __init__(self, path: Path, stored: Mapping[str, Stored], architecture: Architecture) -> None:
+    def __init__(self, path: Path, raw_tensors: Mapping[str, RawTensor], architecture: Architecture) -> None:
         self._path, self._architecture = path, architecture
-        self._stored = {self._renamed(name): tensor for name, tensor in stored.items() if name != ROPE_DIVISORS}
-        self.unread = set(self._stored)
+        self._raw_tensors = {
+            self._transformers_name(name): tensor for name, tensor in raw_tensors.items() if name != ROPE_DIVISORS
+        }
+        self.unread = set(self._raw_tensors)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        return name in self._raw_tensors
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: stored.shape for name, stored in self._stored.items()}
+        return {name: tensor.shape for name, tensor in self._raw_tensors.items()}
 
     def nbytes(self, precision: Precision) -> int:
-        return sum(stored.nbytes(precision) for stored in self._stored.values())
+        return sum(tensor.nbytes(precision) for tensor in self._raw_tensors.values())
 
     def read(self, name: str, shape: tuple[int, ...]) -> HostMatrix:
-        stored = self._stored.get(name)
-        if stored is None:
-            if name.endswith(".bias"):  # each is optional in GGUF, and not only a whole group as in config.json
+        tensor = self._raw_tensors.get(name)
+        if tensor is None:
+            if name.endswith(".bias"):  # GGUF may omit any single bias, whereas config.json switches a whole group
                 return np.zeros(shape, np.float32)
             raise LaunchError(f"{self._path} has no tensor for {name}, which its metadata calls for")
-        if stored.shape != shape:
-            shapes = f"shape {list(stored.shape)}, but the metadata implies {list(shape)}"
-            raise LaunchError(f"{stored.file.path}: {stored.name} has {shapes}")
+        if tensor.shape != shape:
+            shapes = f"shape {list(tensor.shape)}, but the metadata implies {list(shape)}"
+            raise LaunchError(f"{tensor.file.path}: {tensor.name} has {shapes}")
         self.unread.discard(name)
-        paired = self._architecture.model_type == "llama" and (".q_proj." in name or ".k_proj." in name)
-        return stored.read(self._architecture.heads.size if paired else None)
+        permuted = self._architecture.model_type == "llama" and (".q_proj." in name or ".k_proj." in name)
+        return tensor.read(self._architecture.heads.size if permuted else None)
 
-    def _renamed(self, name: str) -> str:
-        """A tensor without a place is refused, since llama.cpp may well compute with it."""
+    def _transformers_name(self, name: str) -> str:
+        """Returns transformers' name. An unknown tensor is an error, because llama.cpp may well compute with it."""
         family = self._architecture.model_type
-        if parts := _NAME.fullmatch(name):
-            layer, module, kind = parts.group("layer", "module", "kind")
+        if match := _NAME.fullmatch(name):
+            layer, module, kind = match.group("layer", "module", "kind")
             if layer and module in (modules := _IN_LAYERS[family][kind]):
                 return f"model.layers.{layer}.{modules[module]}.{kind}"
             if not layer and kind == "weight" and module in _OUTSIDE_LAYERS:

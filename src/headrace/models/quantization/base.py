@@ -1,0 +1,143 @@
+"""What the quantization methods share: each stores codes, and a scale for each group of codes."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Final
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from headrace.backends.dtypes import widen
+from headrace.backends.ops import HostArray, HostMatrix
+from headrace.backends.quantized import (
+    CODE_VALUES,
+    FP8,
+    FP8_32,
+    INPUT_MULTIPLE,
+    INT4,
+    INT4_OFFSET,
+    INT8,
+    MXFP4,
+    Quantized,
+    Scheme,
+)
+from headrace.core.errors import LaunchError
+from headrace.models.loading.tensors import Safetensors
+
+Codes = NDArray[np.uint8]
+GroupIndexes = NDArray[np.integer]  # [inputs]: the column of the scales that each input uses, like GPTQ's g_idx
+Floats = NDArray[np.float32]
+
+_E8M0_BIAS: Final = 127
+_MAX_EXPONENT: Final = 13  # so that every MXFP4 weight fits in float16; gpt-oss-20b's reach 9
+_MAX_SCALE: Final = float(np.finfo(np.float16).max) / 256  # so that an offset fits in float16 too
+
+
+class QuantizedWeight(Struct, frozen=True):
+    """A quantized matrix that a checkpoint stores as several tensors: codes, scales and zero points."""
+
+    name: str
+    shape: tuple[int, int]
+    bits_per_weight: float  # once loaded
+    read: Callable[[], HostMatrix]  # returns float32 if no `Scheme` represents the matrix exactly
+    sources: list[str]  # the tensors that it may be stored in; not all need exist
+
+
+class QuantizationConfig(Struct, frozen=True, kw_only=True):
+    """The fields of a `quantization_config`. The tensors themselves show which modules are quantized."""
+
+    def check(self) -> None:
+        """Raises `LaunchError` for unsupported settings that the fields' types cannot rule out."""
+
+    def quantized_weights(self, files: Safetensors) -> Iterator[QuantizedWeight]:
+        raise NotImplementedError
+
+
+def modules_with(files: Safetensors, suffix: str) -> Iterator[str]:
+    return (name.removesuffix(suffix) for name in files.shapes() if name.endswith(suffix))
+
+
+def unpack(words: HostArray, bits: int) -> Codes:
+    """Unpacks 4-bit or 8-bit codes along the last axis, lowest bits first."""
+    octets: Codes = np.ascontiguousarray(words).view(np.uint8)
+    if bits == 8:
+        return octets
+    pairs = octets.astype(np.uint16)
+    return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+
+
+def group_indexes(name: str, length: int, count: int, group_sizes: Collection[int]) -> GroupIndexes:
+    """Returns which of `count` scales each of `length` values uses. `group_sizes` are those in the config."""
+    for size in sorted({1, length, *group_sizes}, key=lambda size: size < 1 or length % size > 0):
+        if size > 0 and -(-length // size) == count:
+            return np.arange(length) // size
+    raise LaunchError(f"{name} has {count} scales for {length} values, which quantization_config does not explain")
+
+
+def read_scales(
+    files: Safetensors, name: str, shape: tuple[int, int], group_sizes: Collection[int]
+) -> tuple[Floats, GroupIndexes]:
+    """Reads per-tensor, per-channel or per-block scales as [outputs, groups], with the group of each input."""
+    saved = widen(files.read(name, files.shape(name)))
+    if saved.ndim > 2 or not saved.size:
+        raise LaunchError(f"{name} has shape {list(saved.shape)}, which does not fit a matrix's scales")
+    grid = saved if saved.ndim == 2 else saved.reshape(-1, 1)
+    return grid[group_indexes(name, shape[0], len(grid), group_sizes)], group_indexes(
+        name, shape[1], grid.shape[1], group_sizes
+    )
+
+
+def integer_scheme(bits: int, symmetric: bool) -> Scheme:
+    return replace(INT8 if bits == 8 else INT4 if symmetric else INT4_OFFSET, fine=True)
+
+
+def integer_matrix(
+    name: str, codes: Codes, bits: int, scales: Floats, zeros: Codes | None, groups: GroupIndexes
+) -> HostMatrix:
+    """Builds a matrix whose weights are `scale * (code - zero)`. Without `zeros`, the zero point is the middle code.
+
+    `codes` is [outputs, inputs], and `scales` and `zeros` are [outputs, groups].
+    """
+    if not np.abs(scales).max() < _MAX_SCALE:
+        raise LaunchError(f"{name} has scales that are not finite, or implausibly large")
+    if groups.min() < 0 or groups.max() >= scales.shape[1]:
+        raise LaunchError(f"the g_idx of {name} names groups that have no scales")
+    middle = 1 << bits - 1
+    zeros = np.full(scales.shape, middle, np.uint8) if zeros is None else zeros
+    symmetric, order = bool((zeros == middle).all()), np.argsort(groups, kind="stable")
+    blocks = _block_groups(groups[order], INPUT_MULTIPLE)
+    if blocks is None or (bits == 8 and not symmetric):
+        return (codes.astype(np.float32) - zeros[:, groups]) * scales[:, groups]
+    in_order = bool((np.diff(groups) >= 0).all())
+    fp16_scales = scales.astype(np.float16)
+    return Quantized(
+        integer_scheme(bits, symmetric),
+        codes if in_order else codes.take(order, axis=1),
+        fp16_scales.take(blocks, axis=1),
+        None if symmetric else (-widen(fp16_scales) * zeros).astype(np.float16).take(blocks, axis=1),
+        b"" if in_order else order.astype(np.int32).tobytes(),
+    )
+
+
+def fp8_matrix(name: str, codes: Codes, scales: Floats, groups: GroupIndexes) -> HostMatrix:
+    if not np.isfinite(scales).all() or codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F:
+        raise LaunchError(f"{name} holds values that are not finite")
+    for scheme in (FP8, FP8_32):
+        if (blocks := _block_groups(groups, scheme.block)) is not None:
+            return Quantized(scheme, codes, scales.take(blocks, axis=1))
+    return CODE_VALUES["e4m3"][codes] * scales[:, groups]
+
+
+def mxfp4_matrix(name: str, pairs: Codes, exponents: Codes) -> Quantized:
+    """Builds an MXFP4 matrix. A scale too small for float16 belongs to weights under 4e-7, which become zero."""
+    if exponents.max() > _E8M0_BIAS + _MAX_EXPONENT:
+        raise LaunchError(f"{name} has scales that are not finite, or implausibly large")
+    powers = np.exp2(np.minimum(np.arange(256.0) - _E8M0_BIAS, _MAX_EXPONENT)).astype(np.float16)
+    return Quantized(MXFP4, unpack(pairs, 4), powers[exponents])
+
+
+def _block_groups(groups: GroupIndexes, block: int) -> GroupIndexes | None:
+    """Returns the group of each block of inputs, or None if a block would span two groups."""
+    aligned = len(groups) % block == 0 and np.array_equal(groups[::block], groups[block - 1 :: block])
+    return groups[::block] if aligned else None
