@@ -51,7 +51,7 @@ def test_an_impossible_limit_names_its_flag(args, named):
 
 
 def pools(full_cost, context=131_072, **args):
-    """Of a model with a window of 1,024. A window and a chunk take 1,552 tokens."""
+    """Returns both pool sizes for a sliding window of 1,024. One window and one prefill chunk take 1,552 tokens."""
     memory = MemoryEstimate(100_000_000, 36_000_000, full_cost, window_per_token=1000 - full_cost)
     limits = resolve_limits(ServerArgs(model_path="model", **args), context, memory, window=1024)
     assert limits.max_total_tokens * full_cost + limits.max_window_tokens * (1000 - full_cost) <= 64_000_000
@@ -73,7 +73,7 @@ def pools(full_cost, context=131_072, **args):
         (200, {"mem_fraction_static": 0.37}, (992, 992)),
     ],
 )
-def test_memory_is_divided_between_whole_texts_and_windows(full_cost, args, expected):
+def test_memory_is_divided_between_full_attention_and_sliding_windows(full_cost, args, expected):
     assert pools(full_cost, **args) == expected
 
 

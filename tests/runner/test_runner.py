@@ -27,8 +27,8 @@ def runner(folder, request):
     return load(folder, request.param)[0]
 
 
-def test_a_mixed_step_gives_each_segment_what_it_gets_alone(runner):
-    scored, drawn = generate(runner, PROMPT, 1)
+def test_a_mixed_step_gives_each_request_what_it_gets_alone(runner):
+    scored, generated = generate(runner, PROMPT, 1)
     result = run(
         runner,
         ScheduledRequest(3, 1, 0, PROMPT[:32], ([9, 4],), None),
@@ -38,21 +38,21 @@ def test_a_mixed_step_gives_each_segment_what_it_gets_alone(runner):
     assert result.tokens == [
         [],
         run(runner, ScheduledRequest(0, 4, 0, [5, 6, 7], ([2],), Sampler())).tokens[0],
-        [drawn[0].token],
+        [generated[0].token],
     ]
-    assert (result.logprobs, result.prompt_logprobs, result.errors) == ({2: drawn}, {2: scored[35:]}, {})
+    assert (result.logprobs, result.prompt_logprobs, result.errors) == ({2: generated}, {2: scored[35:]}, {})
 
 
-def test_a_page_table_grows_under_one_lease_and_is_replaced_under_the_next(runner):
-    _, drawn = generate(runner, PROMPT, 1)
+def test_a_page_table_grows_under_one_allocation_and_is_replaced_under_the_next(runner):
+    _, generated = generate(runner, PROMPT, 1)
     run(runner, ScheduledRequest(1, 1, 0, PROMPT[:16], ([5],), None))
     run(runner, ScheduledRequest(1, 1, 16, PROMPT[16:32], ([5, 6],), None))
     run(runner, ScheduledRequest(1, 2, 0, [1] * 40, ([20, 21, 22],), None))
-    assert run(runner, ScheduledRequest(1, 3, 32, PROMPT[32:], ([5, 6, 7],), Sampler(), TOP)).logprobs == {0: drawn}
+    assert run(runner, ScheduledRequest(1, 3, 32, PROMPT[32:], ([5, 6, 7],), Sampler(), TOP)).logprobs == {0: generated}
 
 
-def test_a_segment_without_a_token_fails_alone(runner):
-    _, drawn = generate(runner, PROMPT, 1)
+def test_a_request_without_a_token_fails_alone(runner):
+    _, generated = generate(runner, PROMPT, 1)
     result = run(
         runner,
         ScheduledRequest(0, 1, 0, [1, POISON], ([0],), Sampler(), TOP),
@@ -61,7 +61,11 @@ def test_a_segment_without_a_token_fails_alone(runner):
         ScheduledRequest(3, 4, 0, PROMPT, ([3, 4, 5],), Sampler(), TOP),
     )
     assert result.errors.keys() == {0, 1, 2}
-    assert (result.tokens, result.logprobs, result.prompt_logprobs) == ([[], [], [], [drawn[0].token]], {3: drawn}, {})
+    assert (result.tokens, result.logprobs, result.prompt_logprobs) == (
+        [[], [], [], [generated[0].token]],
+        {3: generated},
+        {},
+    )
 
 
 def test_the_log_says_what_was_chosen_and_why(folder, caplog):

@@ -1,1 +1,1 @@
-"""Runs a `StepPlan` on a backend."""
+"""The model runner: loads a model, and runs the scheduler's `StepPlan`s on a backend."""

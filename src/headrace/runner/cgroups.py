@@ -1,21 +1,21 @@
-"""The limits that Linux control groups, v1 or v2, put on this process. A parent's limit binds too."""
+"""Reads the CPU and memory limits of this process's Linux cgroup, v1 or v2. The limits of its ancestors apply too."""
 
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 
 def read_words(path: Path) -> list[str]:
-    """Empty where this kernel or sandbox does not offer the file."""
+    """Returns the file's words, or none if this kernel or sandbox does not offer the file."""
     return [word for line in _read_lines(path) for word in line.split()]
 
 
 def read_table(path: Path) -> dict[str, int]:
-    """A file whose lines hold a name and a number."""
+    """Parses a file whose lines each hold a name and a number."""
     return {words[0]: int(words[1]) for words in map(str.split, _read_lines(path)) if len(words) > 1}
 
 
 def cpu_quota(root: Path) -> float | None:
-    """In cores."""
+    """Returns the tightest CPU quota in cores, or None if there is no quota."""
     quotas = []
     for group in _groups(root, "cpu"):
         words = read_words(group / "cpu.max")
@@ -26,15 +26,15 @@ def cpu_quota(root: Path) -> float | None:
 
 
 def memory_headroom(root: Path) -> int | None:
-    """The bytes left under the tightest limit. Page cache counts as free, since it is reclaimed on demand."""
-    rooms = []
+    """Returns the bytes left under the tightest limit. Page cache counts as free, since it is reclaimed on demand."""
+    headrooms = []
     for group in _groups(root, "memory"):
         if limits := _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes"):
             stat = read_table(group / "memory.stat")
             cache = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in ("active_file", "inactive_file"))
             used = sum(_numbers(group, "memory.current", "memory.usage_in_bytes"))
-            rooms.append(max(0, min(limits) - max(0, used - cache)))
-    return min(rooms, default=None)
+            headrooms.append(max(0, min(limits) - max(0, used - cache)))
+    return min(headrooms, default=None)
 
 
 def _numbers(group: Path, *files: str) -> list[int]:
@@ -49,7 +49,7 @@ def _read_lines(path: Path) -> list[str]:
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's group and of its visible ancestors."""
+    """Yields the directories of this process's cgroup and of its visible ancestors."""
     memberships: dict[str, PurePosixPath] = {}  # by controller; v2 lists none, so its key is empty
     for line in _read_lines(root / "proc/self/cgroup"):
         _, controllers, group = line.split(":", 2)

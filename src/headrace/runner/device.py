@@ -1,4 +1,4 @@
-"""Which device a launch means. This neither imports torch nor starts CUDA, so the front end may ask."""
+"""Resolves `--device` without importing torch or starting CUDA, so that the front-end process can call it."""
 
 import os
 from importlib.util import find_spec
@@ -9,14 +9,14 @@ from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 
 # A container has device files only for the GPUs that it was given. WSL has none, and mounts the driver instead.
-_SIGNS_OF_A_GPU: Final = ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so.1")
+_GPU_FILE_PATTERNS: Final = ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so.1")
 
 
 def resolve_device(args: ServerArgs, root: Path = Path("/")) -> Literal["cpu", "cuda"]:
     if args.device == "cpu":
         return "cpu"
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
-    if hidden or not any(any(root.glob(sign)) for sign in _SIGNS_OF_A_GPU):
+    if hidden or not any(any(root.glob(pattern)) for pattern in _GPU_FILE_PATTERNS):
         if args.device == "cuda":
             cause = "CUDA_VISIBLE_DEVICES hides every GPU" if hidden else "no NVIDIA GPU with a loaded driver was found"
             raise LaunchError(f"--device cuda: {cause}; use --device cpu to run without one")

@@ -1,4 +1,4 @@
-"""What a launch may ask of a diffusion model, and the limits that one needs."""
+"""Launch checks and scheduler limits for block diffusion models."""
 
 from msgspec.structs import replace
 
@@ -8,25 +8,29 @@ from headrace.core.info import DiffusionInfo, Limits
 from headrace.models.config import ModelConfig
 
 
-def check_blocks(args: ServerArgs, config: ModelConfig) -> None:
+def check_diffusion_args(args: ServerArgs, config: ModelConfig) -> None:
+    """Refuses diffusion flags with any other model, and features that a diffusion model does not support."""
     if config.architecture.blocks is None:
         if args.dllm_algorithm or args.dllm_algorithm_config:
             flag = "--dllm-algorithm" if args.dllm_algorithm else "--dllm-algorithm-config"
             raise LaunchError(f"{flag} is for diffusion models, and {config.name} is not one")
         return
-    asked = {
+    unsupported = {
         "--is-embedding": args.is_embedding,
         "--speculative-algorithm": args.speculative_algorithm,
         "--disaggregation-mode": args.disaggregation_mode != "null",
         "--enable-hierarchical-cache": args.enable_hierarchical_cache,
         "--enable-prefill-weight-versions": args.enable_prefill_weight_versions,
     }
-    if refused := [flag for flag, is_on in asked.items() if is_on]:
+    if refused := [flag for flag, is_on in unsupported.items() if is_on]:
         raise LaunchError(f"{refused[0]} is not supported with {config.name}, which is a diffusion model")
 
 
 def with_blocks(limits: Limits, blocks: DiffusionInfo | None) -> Limits:
-    """Chunks are made of whole blocks. So is a step's budget, or an admitted prompt might find no use for its rest."""
+    """Sets the diffusion block size, and rounds the chunked prefill size down to whole blocks.
+
+    Prefill chunks consist of whole blocks, so an admitted prompt could not use a partial block of token budget.
+    """
     if blocks is None:
         return limits
     chunk = max(limits.chunked_prefill_size // blocks.size, 1) * blocks.size

@@ -1,4 +1,4 @@
-"""Runs plans on a model that gives a vector for each input."""
+"""The model runner for embedding models."""
 
 from typing import Final
 
@@ -7,11 +7,14 @@ import numpy as np
 from headrace.backends.backend import Batch, Embedder
 from headrace.core.info import Limits
 from headrace.core.step import FinishedStep, LaunchedStep, StepPlan, StepResult
-from headrace.runner.model_runner import PageTables, adapters_of, long_rope_of
+from headrace.runner.model_runner import PageTables, long_rope_of, lora_slots_of
 
 
 class EmbeddingRunner:
-    """A `StepRunner` that draws no tokens. Every segment gets a vector, and the scheduler keeps a prompt's last."""
+    """A `StepRunner` that samples no tokens.
+
+    Every prefill chunk gets an embedding, and the scheduler keeps that of a prompt's last chunk.
+    """
 
     max_in_flight: Final = 1
 
@@ -47,6 +50,6 @@ class EmbeddingRunner:
             logits_requests=[],
             new_pages=new_pages,
             token_types=np.array(types, np.int32),
-            adapters=adapters_of(plan),
+            adapters=lora_slots_of(plan),
             long_rope=long_rope_of(plan, bounds),
         )

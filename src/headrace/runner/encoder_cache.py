@@ -1,4 +1,4 @@
-"""Encodes pictures a little at a time, and keeps the rows of recent ones."""
+"""The encoder cache: runs the vision encoder a little in each step, and keeps the embeddings of recent images."""
 
 import logging
 from collections import OrderedDict
@@ -18,49 +18,56 @@ KEPT_BYTES: Final = 256 << 20
 
 
 class _Job(Struct):
+    """An image that is partly encoded."""
+
     token: int
     encoding: Encoding
     next: Pass
 
 
 class EncoderCache:
-    """Only the step loop's thread calls it, so what is encoded when a step is planned still is at its launch."""
+    """An LRU cache of image embeddings, keyed by each image's pseudo-token.
 
-    def __init__(self, tower: VisionTower, encoders: Mapping[Passes, Encoder], step_products: int) -> None:
-        self._tower = tower
+    Only the step loop's thread uses it, so an image that is cached when a step is planned is still cached at launch.
+    """
+
+    def __init__(self, vision_encoder: VisionTower, encoders: Mapping[Passes, Encoder], step_budget: int) -> None:
+        self._vision_encoder = vision_encoder
         self._encoders = encoders
-        self._step_products = step_products
-        self._kept: OrderedDict[int, Rows] = OrderedDict()
-        self._kept_bytes = 0
-        self._failure: tuple[int, str] | None = None  # the latest, with its picture's token
+        self._step_budget = step_budget
+        self._cached: OrderedDict[int, Rows] = OrderedDict()
+        self._cached_bytes = 0
+        self._failure: tuple[int, str] | None = None  # the latest failure: the image's token and the error
         self._job: _Job | None = None
         self._epoch = 0
 
     def has(self, mm_items: Sequence[MultiModalItem], epoch: int) -> bool:
-        """Rows last as long as the prefix cache's `epoch`, which new weights, a flush or a failed step ends.
+        """Returns whether all of `mm_items` are cached.
 
-        Raises `EncodingError`, once, if one of them has just failed.
+        `epoch` is the prefix cache's, which changes with a weight update, a flush or a failed step. A new epoch clears
+        this cache too. Raises `EncodingError`, once, if encoding one of the items has just failed.
         """
         if epoch != self._epoch:
-            self._kept.clear()
-            self._epoch, self._kept_bytes, self._job, self._failure = epoch, 0, None, None
+            self._cached.clear()
+            self._epoch, self._cached_bytes, self._job, self._failure = epoch, 0, None, None
         if (failure := self._failure) and any(mm_item.token == failure[0] for mm_item in mm_items):
             self._failure = None
             raise EncodingError(failure[1])
-        return all(mm_item.token in self._kept for mm_item in mm_items)
+        return all(mm_item.token in self._cached for mm_item in mm_items)
 
     def rows(self, mm_item: MultiModalItem) -> Rows:
-        self._kept.move_to_end(mm_item.token)
-        return self._kept[mm_item.token]
+        """Returns a cached image's embeddings, `[tokens, hidden size]`, and marks it as recently used."""
+        self._cached.move_to_end(mm_item.token)
+        return self._cached[mm_item.token]
 
     def work(self, needed: Sequence[MultiModalItem]) -> None:
-        """Do as much as one chunk of a prompt costs, or one pass if that is more."""
+        """Encodes `needed` for about the cost of one prefill chunk. Runs at least one encoder pass if any is left."""
         spent = 0
         for mm_item in needed:
             try:
-                while mm_item.token not in self._kept:
+                while mm_item.token not in self._cached:
                     job = self._job_for(mm_item)
-                    if spent and spent + job.next.products > self._step_products:
+                    if spent and spent + job.next.products > self._step_budget:
                         return
                     spent += job.next.products
                     self._advance(job, needed)
@@ -71,7 +78,7 @@ class EncoderCache:
 
     def _job_for(self, mm_item: MultiModalItem) -> _Job:
         if self._job is None or self._job.token != mm_item.token:
-            encoding = self._tower.encode(mm_item)
+            encoding = self._vision_encoder.encode(mm_item)
             self._job = _Job(mm_item.token, encoding, next(encoding))
         return self._job
 
@@ -79,11 +86,11 @@ class EncoderCache:
         try:
             job.next = job.encoding.send(self._encoders[job.next.passes].run(job.next.stage, job.next.batch))
         except StopIteration as end:
-            self._kept[job.token], self._job = end.value, None
-            self._kept_bytes += end.value.nbytes
+            self._cached[job.token], self._job = end.value, None
+            self._cached_bytes += end.value.nbytes
             self._evict({mm_item.token for mm_item in needed})
 
-    def _evict(self, spared: set[int]) -> None:
-        for token in list(self._kept) if self._kept_bytes > KEPT_BYTES else ():
-            if self._kept_bytes > KEPT_BYTES and token not in spared:
-                self._kept_bytes -= self._kept.pop(token).nbytes
+    def _evict(self, in_use: set[int]) -> None:
+        for token in list(self._cached) if self._cached_bytes > KEPT_BYTES else ():
+            if self._cached_bytes > KEPT_BYTES and token not in in_use:
+                self._cached_bytes -= self._cached.pop(token).nbytes

@@ -1,4 +1,4 @@
-"""How much of this machine the process may use."""
+"""Finds how many threads and how much memory this process may use."""
 
 import ctypes
 import os
@@ -11,7 +11,7 @@ from headrace.runner import cgroups
 
 
 def usable_threads() -> tuple[int, str]:
-    """How many threads can compute at once, and why."""
+    """Returns how many threads can compute at once, and the reason for the log."""
     if sys.platform == "darwin":
         return _performance_cores(), "the performance cores"
     return threads_for(os.sched_getaffinity(0), Path("/"))
@@ -20,33 +20,33 @@ def usable_threads() -> tuple[int, str]:
 def threads_for(cpus: Set[int], root: Path) -> tuple[int, str]:
     topology = root / "sys/devices/system/cpu"
     cores = {tuple(cgroups.read_words(topology / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus}
-    choices = [(len(cpus), "the CPUs that this process may run on")]
+    candidates = [(len(cpus), "the CPUs that this process may run on")]
     # Hyperthreads share their core's vector units, so they are left idle unless that leaves a single thread.
     if len(cores) > 1:
-        choices.append((len(cores), f"the physical cores behind {len(cpus)} CPUs"))
+        candidates.append((len(cores), f"the physical cores behind {len(cpus)} CPUs"))
     # Rounded down, because a throttled thread holds up all the others at the next barrier.
     if (quota := cgroups.cpu_quota(root)) is not None:
-        choices.append((max(1, int(quota)), f"a cgroup quota of {quota:g} CPUs"))
-    return min(choices, key=lambda choice: choice[0])
+        candidates.append((max(1, int(quota)), f"a cgroup quota of {quota:g} CPUs"))
+    return min(candidates, key=lambda candidate: candidate[0])
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """The bytes that can be taken without swapping or being killed."""
+    """Returns the bytes that can be allocated without swapping or an out-of-memory kill."""
     kibibytes = cgroups.read_table(root / "proc/meminfo").get("MemAvailable:")
     if kibibytes is None:
-        # macOS keeps its memory full and makes room on demand, so its free count says little.
+        # macOS keeps its memory full and makes room on demand, so its count of free pages says little.
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
     headroom = cgroups.memory_headroom(root)
     return kibibytes * 1024 if headroom is None else min(kibibytes * 1024, headroom)
 
 
 def trim_heap() -> None:
-    """Glibc keeps freed arrays of up to 32 MiB for itself. Other C libraries give them back unasked."""
+    """Returns freed memory to the OS. Glibc keeps freed arrays of up to 32 MiB; other C libraries need no call."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def _performance_cores() -> int:
-    # Older Intel Macs have only the second name, and -i passes over the first.
+    # Older Intel Macs have only the second name, and -i ignores an unknown one.
     command = ["/usr/sbin/sysctl", "-in", "hw.perflevel0.physicalcpu", "hw.physicalcpu"]
     return int(subprocess.run(command, capture_output=True, check=True).stdout.split()[0])

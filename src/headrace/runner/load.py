@@ -1,4 +1,4 @@
-"""From launch arguments to a model in memory. Whatever can be refused is refused before the weights are read."""
+"""Loads the model that the launch arguments name. Every check that can run before the weights are read does so."""
 
 import logging
 import time
@@ -20,7 +20,7 @@ from headrace.models.loading.storage import precision_of
 from headrace.models.loading.unused_tensors import check_unused
 from headrace.models.loading.weights import Weights
 from headrace.runner.device import resolve_device
-from headrace.runner.diffusion import check_blocks, with_blocks
+from headrace.runner.diffusion import check_diffusion_args, with_blocks
 from headrace.runner.embedding import EmbeddingRunner
 from headrace.runner.host import available_memory, usable_threads
 from headrace.runner.limits import (
@@ -29,15 +29,15 @@ from headrace.runner.limits import (
     gpu_defaults,
     pool_pages,
     resolve_limits,
-    widest_limits,
-    with_adapters,
+    unconstrained_limits,
+    with_lora_limits,
     with_room_for_whole_prompts,
 )
-from headrace.runner.model import Compile, LoadedModel
+from headrace.runner.model import CompileRunner, LoadedModel
 from headrace.runner.model_runner import ModelRunner
-from headrace.runner.multimodal import Images
+from headrace.runner.multimodal import MultiModalInputBuilder
 from headrace.runner.provenance import DigestedTensors, launch_digest
-from headrace.runner.shard_spec import WHOLE, ShardSpec
+from headrace.runner.shard_spec import UNSHARDED, ShardSpec
 from headrace.runner.vision_encoder import VisionEncoder, image_info
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ _HOST_ADVICE: Final = "lower --max-total-tokens, --max-running-requests or --chu
 
 
 class Footprint(Struct, frozen=True):
-    """A model's share of memory, in bytes."""
+    """The memory that a model needs, in bytes."""
 
     weights: int = 0
     kv_per_token: int = 0
@@ -65,13 +65,16 @@ def footprint(args: ServerArgs) -> Footprint:
 
 
 def load_model(
-    args: ServerArgs, backend: Backend | None = None, beside: Footprint = NOTHING, share: ShardSpec = WHOLE
+    args: ServerArgs, backend: Backend | None = None, reserved: Footprint = NOTHING, shard_spec: ShardSpec = UNSHARDED
 ) -> LoadedModel:
-    """The pool leaves room for a model `beside` this one, with as many tokens of KV."""
+    """Loads the weights, sizes the KV cache and compiles the forward pass.
+
+    `reserved` is set aside for another model, such as a draft model, with a KV pool of as many tokens as this one's.
+    """
     if isinstance(backend, Accelerator) or (backend is None and resolve_device(args) == "cuda"):
         _refuse_cpu_flags(args)
         backend = backend or _cuda_backend(args)
-    checkpoint = share.checkpoint(open_checkpoint(args))
+    checkpoint = shard_spec.checkpoint(open_checkpoint(args))
     config, architecture = checkpoint.config, checkpoint.config.architecture
     if config.embedding and isinstance(backend, Accelerator):
         raise LaunchError("embedding models do not run on the cuda backend; use --device cpu")
@@ -79,7 +82,7 @@ def load_model(
         raise LaunchError(f"{architecture.model_type}'s indexer does not run on the cuda backend; use --device cpu")
     if config.embedding and args.enable_hierarchical_cache:
         raise LaunchError("--enable-hierarchical-cache is for models that write text, and this is an embedding model")
-    check_blocks(args, config)
+    check_diffusion_args(args, config)
     images = image_info(args, config)
     tokenizer = "" if args.skip_tokenizer_init else find_tokenizer(args)
     tensors, started = checkpoint.open_tensors(), time.monotonic()
@@ -89,19 +92,22 @@ def load_model(
     if isinstance(backend, Accelerator) and precision.dtype:
         backend.choose_activations(precision.dtype)
     source = DigestedTensors(tensors) if args.enable_hierarchical_cache else tensors
-    weights, expected = Weights(share.ops(backend.ops), source, precision), tensors.nbytes(precision)
-    with _if_out_of_memory("the vision tower's weights do not fit"):
-        sight = VisionEncoder(args, architecture, images, weights, backend) if images else None
-    if sight:
-        expected, beside = (
-            max(expected - weights.nbytes, 0),
-            replace(beside, weights=beside.weights + sight.working_bytes),
-        )
+    weights, weight_bytes = Weights(backend.ops, source, precision), tensors.nbytes(precision)
+    weights.ops = shard_spec.ops(backend.ops, weights.held)
+    with _if_out_of_memory("the vision encoder's weights do not fit"):
+        vision_encoder = VisionEncoder(args, architecture, images, weights, backend) if images else None
+    if vision_encoder:
+        weight_bytes = max(weight_bytes - weights.nbytes, 0)
+        reserved = replace(reserved, weights=reserved.weights + vision_encoder.working_bytes)
     if isinstance(backend, Accelerator):
-        limits, compile_runner = _load_on_gpu(args, architecture, weights, expected, beside, backend, share, sight)
+        limits, compile_runner = _load_on_gpu(
+            args, architecture, weights, weight_bytes, reserved, backend, shard_spec, vision_encoder
+        )
         advice = "lower --mem-fraction-static, --max-total-tokens or --cuda-graph-max-bs"
     else:
-        limits, compile_runner = _load_on_host(args, config, weights, expected, beside, backend, share, sight)
+        limits, compile_runner = _load_on_host(
+            args, config, weights, weight_bytes, reserved, backend, shard_spec, vision_encoder
+        )
         advice = _HOST_ADVICE
     check_unused(tensors, weights.held.keys(), overridden=bool(args.json_model_override_args))
     weights.finish()
@@ -129,25 +135,27 @@ def _load_on_host(
     config: ModelConfig,
     weights: Weights,
     weight_bytes: int,
-    beside: Footprint,
+    reserved: Footprint,
     backend: Backend,
-    share: ShardSpec,
-    sight: VisionEncoder | None,
-) -> tuple[Limits, Compile]:
+    shard_spec: ShardSpec,
+    vision_encoder: VisionEncoder | None,
+) -> tuple[Limits, CompileRunner]:
     architecture, embedding = config.architecture, config.embedding
     # An embedding model's own limit is only a default: --context-length may go up to what its positions allow.
     context = embedding.max_tokens if embedding and not args.context_length else architecture.rope.context_length
     if embedding and embedding.whole_prompts:
         args = with_room_for_whole_prompts(args, context)
     kv = _kv_shape(args, architecture)
-    available = share.host_memory(args.host_memory or available_memory())
-    memory = _memory(available, weight_bytes, kv, beside)
+    available = shard_spec.host_memory(args.host_memory or available_memory())
+    memory = _memory_estimate(available, weight_bytes, kv, reserved)
     limits = resolve_limits(args, context, memory, window=kv.window, answer_window=architecture.answer_window)
-    limits = share.agree(with_adapters(args, with_blocks(limits, architecture.blocks), by_default=True))
+    limits = shard_spec.agree(with_lora_limits(args, with_blocks(limits, architecture.blocks), by_default=True))
     with _if_out_of_memory(_HOST_ADVICE):
         forward = architecture.build(weights)
     if embedding is None:
-        return limits, lambda: ModelRunner(backend.compile(forward, kv, limits), limits, 1, _images(sight, limits))
+        return limits, lambda: ModelRunner(
+            backend.compile(forward, kv, limits), limits, 1, _compile_vision(vision_encoder, limits)
+        )
     assert isinstance(backend, EmbeddingBackend)
     return limits, lambda: EmbeddingRunner(backend.compile_embedder(forward, kv, limits), limits)
 
@@ -157,33 +165,35 @@ def _load_on_gpu(
     architecture: Architecture,
     weights: Weights,
     weight_bytes: int,
-    beside: Footprint,
+    reserved: Footprint,
     gpu: Accelerator,
-    share: ShardSpec,
-    sight: VisionEncoder | None,
-) -> tuple[Limits, Compile]:
-    """The pool takes what is left once the weights are in place and the largest step has run."""
+    shard_spec: ShardSpec,
+    vision_encoder: VisionEncoder | None,
+) -> tuple[Limits, CompileRunner]:
+    """Builds the model and profiles its largest step. The KV pool gets the memory that is then left."""
     kv, context = _kv_shape(args, architecture), architecture.rope.context_length
     with _if_out_of_memory("free the GPU's memory, or choose another with --base-gpu-id"):
         available = gpu.free_memory()
         defaults = gpu_defaults(available)
-        widest = widest_limits(args, context, defaults, kv.window, architecture.answer_window)
-        widest = with_blocks(widest, architecture.blocks)
-        widest = share.agree(with_adapters(args, widest, by_default=False))
-        pool_pages(args, _memory(available, weight_bytes, kv, beside, working=0), widest)
+        unconstrained = unconstrained_limits(args, context, defaults, kv.window, architecture.answer_window)
+        unconstrained = with_blocks(unconstrained, architecture.blocks)
+        unconstrained = shard_spec.agree(with_lora_limits(args, unconstrained, by_default=False))
+        pool_pages(args, _memory_estimate(available, weight_bytes, kv, reserved, working=0), unconstrained)
         forward = architecture.build(weights)
     logger.info("Device: %s. Compiling its kernels, which is slow only the first time", gpu.description)
     with _if_out_of_memory("lower --chunked-prefill-size or --max-running-requests"):
-        working = gpu.working_memory(forward, kv, widest)
-    memory = _memory(available, available - gpu.free_memory(), kv, beside, working)
+        working = gpu.working_memory(forward, kv, unconstrained)
+    memory = _memory_estimate(available, available - gpu.free_memory(), kv, reserved, working)
     limits = resolve_limits(args, context, memory, defaults, kv.window, architecture.answer_window)
-    limits = share.agree(with_adapters(args, with_blocks(limits, architecture.blocks), by_default=False))
+    limits = shard_spec.agree(with_lora_limits(args, with_blocks(limits, architecture.blocks), by_default=False))
     in_flight = 1 if args.disable_overlap_schedule else 2
-    return limits, lambda: ModelRunner(gpu.compile(forward, kv, limits), limits, in_flight, _images(sight, limits))
+    return limits, lambda: ModelRunner(
+        gpu.compile(forward, kv, limits), limits, in_flight, _compile_vision(vision_encoder, limits)
+    )
 
 
-def _images(sight: VisionEncoder | None, limits: Limits) -> Images | None:
-    return sight.compile(limits) if sight else None
+def _compile_vision(vision_encoder: VisionEncoder | None, limits: Limits) -> MultiModalInputBuilder | None:
+    return vision_encoder.compile(limits) if vision_encoder else None
 
 
 def _refuse_cpu_flags(args: ServerArgs) -> None:
@@ -195,10 +205,12 @@ def _kv_shape(args: ServerArgs, architecture: Architecture) -> KvShape:
     return replace(architecture.kv, int8=args.kv_cache_dtype == "int8")
 
 
-def _memory(available: int, weights: int, kv: KvShape, beside: Footprint, working: int | None = None) -> MemoryEstimate:
+def _memory_estimate(
+    available: int, weights: int, kv: KvShape, reserved: Footprint, working: int | None = None
+) -> MemoryEstimate:
     full = kv.groups[0].bytes_per_token
     return MemoryEstimate(
-        available, weights + beside.weights, full + beside.kv_per_token, working, kv.bytes_per_token - full
+        available, weights + reserved.weights, full + reserved.kv_per_token, working, kv.bytes_per_token - full
     )
 
 

@@ -1,4 +1,4 @@
-"""A model in memory, as the engine and its plugins see it."""
+"""A loaded model: the engine's and the plugins' interface to its weights, KV pools and runner."""
 
 from collections.abc import Callable, Sequence
 from typing import Final
@@ -17,29 +17,30 @@ from headrace.runner.host import available_memory, trim_heap
 from headrace.runner.model_runner import ModelRunner
 from headrace.runner.provenance import Provenance
 
-Compile = Callable[[], StepRunner]
+CompileRunner = Callable[[], StepRunner]
 
 
 class LoadedModel:
-    """A `StepRunner` whose program can be dropped and compiled again, while no step runs."""
+    """A `StepRunner` whose compiled program can be dropped and compiled again while no step is running."""
 
     def __init__(
-        self, config: ModelConfig, backend: Backend, weights: Weights, info: EngineInfo, compile_runner: Compile
+        self, config: ModelConfig, backend: Backend, weights: Weights, info: EngineInfo, compile_runner: CompileRunner
     ) -> None:
         self.config: Final = config
         self.backend: Final = backend
-        self.ops: LiveOps = backend.ops  # for the handles in `weights.held`
+        self.ops: LiveOps = backend.ops  # accepts the handles of the parameters in `weights`
         self.weights: Final = weights
         self.info: Final = info
         self.provenance: Final = Provenance(info.provenance, weights.held)
-        self.after_update: list[Callable[[], None]] = []  # called while the weights are present and cannot change
+        # Callbacks for the end of a weight update, while the weights are loaded and cannot change.
+        self.after_update: list[Callable[[], None]] = []
         self._compile = compile_runner
         self._runner: StepRunner | None = compile_runner()
         self.max_in_flight: Final = self._runner.max_in_flight
 
     @property
     def pools(self) -> Sequence[KvStore]:
-        """By layer group. Not to be kept, or they would outlive their program."""
+        """The KV pool of each layer group. Do not keep a reference, or a pool would outlive its program."""
         assert isinstance(self._runner, ModelRunner)
         return self._runner.pools
 
@@ -55,24 +56,26 @@ class LoadedModel:
         return fingerprint(self.weights, self.ops)
 
     def spare_memory(self) -> int:
-        """The bytes that more weights can take while serving goes on."""
+        """Returns the bytes that further weights can take while serving goes on."""
         return self.backend.spare_memory() if isinstance(self.backend, Accelerator) else available_memory()
 
     def return_freed_memory(self) -> None:
-        """Allocators keep what is freed for their own later use."""
+        """Hands freed memory back to the OS and the GPU driver. Allocators would otherwise keep it for reuse."""
         trim_heap()
         if isinstance(self.backend, Accelerator):
             self.backend.free_memory()
 
     def stow(self) -> WeightChange:
-        """Give the weights' memory back, and return what restores them."""
+        """Frees the weights' memory, and returns the call that restores them."""
         matrices = {
-            id(held.matrix): held.matrix for held in self.weights.held.values() if isinstance(held, MatrixParameter)
+            id(parameter.matrix): parameter.matrix
+            for parameter in self.weights.held.values()
+            if isinstance(parameter, MatrixParameter)
         }
         return self.ops.stow(list(matrices.values()))
 
     def drop_program(self) -> None:
-        """Its KV pool, buffers and graphs go with it."""
+        """Frees the compiled program, with its KV pools, buffers and CUDA graphs."""
         self._runner = None
 
     def restore_program(self) -> None:

@@ -1,4 +1,4 @@
-"""Puts pictures into a step's batch: their rows, and the positions that they give the tokens from there on."""
+"""Adds images to a step's batch: their embeddings, and the M-RoPE positions of the tokens."""
 
 from collections.abc import Sequence
 from typing import Final
@@ -13,50 +13,55 @@ from headrace.core.step import ScheduledRequest
 from headrace.runner.encoder_cache import EncoderCache
 
 
-class Images:
-    def __init__(self, mm_items: EncoderCache, info: ImageInfo, has_axes: bool) -> None:
-        self.mm_items: Final = mm_items
+class MultiModalInputBuilder:
+    def __init__(self, encoder_cache: EncoderCache, info: ImageInfo, uses_mrope: bool) -> None:
+        self.mm_items: Final = encoder_cache
         self._info = info
-        self._has_axes = has_axes
+        self._uses_mrope = uses_mrope
 
-    def plain(self, scheduled_req: ScheduledRequest) -> ScheduledRequest:
-        """With placeholders in place of pseudo-tokens."""
+    def with_placeholders(self, scheduled_req: ScheduledRequest) -> ScheduledRequest:
+        """Returns the request with the model's image placeholder token in place of each pseudo-token."""
         if not scheduled_req.mm_items or scheduled_req.start >= scheduled_req.mm_items[-1].end:
             return scheduled_req
         scoring = scheduled_req.scoring and replace(
-            scheduled_req.scoring, targets=self._plain(scheduled_req.scoring.targets)
+            scheduled_req.scoring, targets=self._replace_pseudo_tokens(scheduled_req.scoring.targets)
         )
-        return replace(scheduled_req, tokens=self._plain(scheduled_req.tokens), scoring=scoring)
+        return replace(scheduled_req, tokens=self._replace_pseudo_tokens(scheduled_req.tokens), scoring=scoring)
 
     def fill(self, batch: Batch, scheduled_reqs: Sequence[ScheduledRequest]) -> None:
+        """Sets the input embeddings and the rotary positions of `batch`, if any of its requests has images."""
         if not any(scheduled_req.mm_items for scheduled_req in scheduled_reqs):
             return
-        indexes, rows = [], []
+        indexes, embeddings = [], []
         for scheduled_req, first in zip(scheduled_reqs, batch.bounds.tolist(), strict=False):
             end = scheduled_req.start + len(scheduled_req.tokens)
             for mm_item in overlapping(scheduled_req.mm_items, scheduled_req.start, end):
                 low, high = max(mm_item.start, scheduled_req.start), min(mm_item.end, end)
                 indexes.append(np.arange(low, high, dtype=np.int32) + (first - scheduled_req.start))
-                rows.append(self.mm_items.rows(mm_item)[low - mm_item.start : high - mm_item.start])
-        if rows:
-            batch.given = InputEmbeddings(np.concatenate(indexes), np.concatenate(rows))
-        if self._has_axes:
-            batch.rotary_positions = self._positions(batch, scheduled_reqs)
+                embeddings.append(self.mm_items.rows(mm_item)[low - mm_item.start : high - mm_item.start])
+        if embeddings:
+            batch.given = InputEmbeddings(np.concatenate(indexes), np.concatenate(embeddings))
+        if self._uses_mrope:
+            batch.rotary_positions = self._mrope_positions(batch, scheduled_reqs)
 
-    def _plain(self, tokens: list[int]) -> list[int]:
+    def _replace_pseudo_tokens(self, tokens: list[int]) -> list[int]:
         return [self._info.placeholder if token >= FIRST_PSEUDO_TOKEN else token for token in tokens]
 
-    def _positions(self, batch: Batch, scheduled_reqs: Sequence[ScheduledRequest]) -> NDArray[np.int32]:
-        """A picture's tokens count its rows and its columns, and the text after it goes on from the larger count."""
+    def _mrope_positions(self, batch: Batch, scheduled_reqs: Sequence[ScheduledRequest]) -> NDArray[np.int32]:
+        """Returns the M-RoPE positions, `[3, tokens]`.
+
+        An image token's position is its row and column, offset by where the image starts. The text after an image
+        continues from the larger of its height and width.
+        """
         positions: list[tuple[int, int, int]] = []
         for scheduled_req, count in zip(scheduled_reqs, np.diff(batch.bounds).tolist(), strict=True):
-            at, end, saved = scheduled_req.start, scheduled_req.start + count, 0
+            at, end, shift = scheduled_req.start, scheduled_req.start + count, 0
             for mm_item in scheduled_req.mm_items:
-                columns, corner = mm_item.width // self._info.cell, mm_item.start - saved
-                positions += ((place - saved,) * 3 for place in range(at, min(mm_item.start, end)))
-                for place in range(max(at, mm_item.start), min(mm_item.end, end)):
-                    row, column = divmod(place - mm_item.start, columns)
+                columns, corner = mm_item.width // self._info.cell, mm_item.start - shift
+                positions += ((position - shift,) * 3 for position in range(at, min(mm_item.start, end)))
+                for position in range(max(at, mm_item.start), min(mm_item.end, end)):
+                    row, column = divmod(position - mm_item.start, columns)
                     positions.append((corner, corner + row, corner + column))
-                at, saved = max(at, mm_item.end), saved + mm_item.length - max(columns, mm_item.length // columns)
-            positions += ((place - saved,) * 3 for place in range(at, end))
+                at, shift = max(at, mm_item.end), shift + mm_item.length - max(columns, mm_item.length // columns)
+            positions += ((position - shift,) * 3 for position in range(at, end))
         return np.ascontiguousarray(np.array(positions, np.int32).T)

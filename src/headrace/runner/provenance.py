@@ -1,4 +1,7 @@
-"""Digests of all that determines the bits of a model's KV, for other workers and for the tiered cache."""
+"""Digests of everything that determines the bits of a model's KV.
+
+Disaggregation and HiCache compare them, so that they never use KV that was computed in another way.
+"""
 
 import platform
 from collections import defaultdict
@@ -26,7 +29,7 @@ _FLAGS: Final = ("dtype", "quantization", "kv_cache_dtype", "tp_size", "nnodes")
 
 
 def _digest(value: object) -> bytes:
-    """Of plain data, with arrays anywhere in it."""
+    """Hashes plain data, which may hold arrays at any depth."""
     return sha256(msgspec.msgpack.encode(value, enc_hook=_array, order="sorted")).digest()
 
 
@@ -36,7 +39,7 @@ def _array(values: Any) -> tuple[str, tuple[int, ...], bytes]:
 
 
 class DigestedTensors:
-    """`Tensors` that hash what they hand out. A later look at the files might find other weights."""
+    """`Tensors` that hash each tensor as it is read, since the files might hold other weights later."""
 
     def __init__(self, tensors: Tensors) -> None:
         self.digests: dict[str, bytes] = {}
@@ -57,7 +60,7 @@ class DigestedTensors:
 def launch_digest(
     args: ServerArgs, backend: Backend, config: ModelConfig, info: ModelInfo, tensors: DigestedTensors
 ) -> str:
-    """Threads and limits change no bit, so they are left out."""
+    """Hashes the build, machine, flags and weights. Threads and limits do not affect results, so they are left out."""
     libraries = ["numpy", "torch", "triton"] if isinstance(backend, Accelerator) else ["numpy"]
     machine = [platform.machine(), platform.libc_ver(), getattr(backend, "instruction_set", backend.description)]
     flags = [getattr(args, flag) for flag in _FLAGS]
@@ -66,7 +69,7 @@ def launch_digest(
 
 
 def _code() -> list[bytes]:
-    """This build's own files, since a kernel may change while the version number stays."""
+    """Hashes this build's files, since a kernel may change while the version number stays the same."""
     native = find_spec("headrace._native")
     files = [
         *sorted(Path(__file__).parents[1].rglob("*.py")),
@@ -76,44 +79,52 @@ def _code() -> list[bytes]:
 
 
 class Provenance:
-    """Follows the changes since launch. A large update is hashed only where the digest is needed."""
+    """Tracks the weight updates and adapters since launch. Updates are hashed only if a feature needs the digest."""
 
-    def __init__(self, launch: str, held: Mapping[str, Held]) -> None:
+    def __init__(self, launch: str, parameters: Mapping[str, Held]) -> None:
         self._hashes_updates = bool(launch)
         self._launch = launch
-        self._held = held
+        self._parameters = parameters
         self._checkpoint: dict[Held, bytes] = {}
         self._updates: dict[Held, bytes] = {}
         self._adapters: defaultdict[int, dict[str, bytes]] = defaultdict(dict)
-        self._whole: bytes | None = None
+        self._cached_digest: bytes | None = None
 
     def digest(self) -> bytes:
-        if self._whole is None:
-            updates = {name: self._updates[held] for name, held in self._held.items() if held in self._updates}
-            self._whole = _digest([self._launch, updates])
-        return self._whole
+        if self._cached_digest is None:
+            updates = {
+                name: self._updates[parameter]
+                for name, parameter in self._parameters.items()
+                if parameter in self._updates
+            }
+            self._cached_digest = _digest([self._launch, updates])
+        return self._cached_digest
 
     def hash_checkpoint(self, args: ServerArgs) -> None:
-        """Call this at launch, for `weights`. It reads the files again, as no rank holds a split tensor whole."""
+        """Hashes the checkpoint for `weights`. Call it at launch.
+
+        It reads the files again, because under tensor parallelism no rank holds all of a sharded tensor.
+        """
         tensors, self._hashes_updates = open_checkpoint(args).open_tensors(), True
-        for name, held in self._held.items():
-            if name in tensors and held not in self._checkpoint:  # a tied pair may be saved under one name
-                self._checkpoint[held] = _digest(tensors.read(name, held.shape))
+        for name, parameter in self._parameters.items():
+            if name in tensors and parameter not in self._checkpoint:  # a tied pair may be saved under one name
+                self._checkpoint[parameter] = _digest(tensors.read(name, parameter.shape))
 
     def weights(self) -> bytes:
-        """A digest of the tensors alone, which is the same on any machine and for any number of ranks."""
+        """Returns a digest of the tensors alone, which is the same on any machine and for any number of ranks."""
         latest = self._checkpoint | self._updates
-        return _digest({name: latest.get(held) for name, held in self._held.items()})
+        return _digest({name: latest.get(parameter) for name, parameter in self._parameters.items()})
 
     def adapter(self, slot: int) -> bytes:
         return _digest(self._adapters[slot]) if slot else b""
 
-    def replacement(self, held: Held, values: HostMatrix) -> WeightChange:
-        """To be applied with the backend's change, as is the next."""
-        return partial(self._replace, held, _digest(values) if self._hashes_updates else b"")
+    def replacement(self, parameter: Held, values: HostMatrix) -> WeightChange:
+        """Returns the call that records a weight update. Apply it together with the backend's change."""
+        return partial(self._replace, parameter, _digest(values) if self._hashes_updates else b"")
 
     def adaptation(self, slot: int, modules: Sequence[str], parts: Sequence[LoraWeights | None]) -> WeightChange:
+        """Returns the call that records a LoRA adapter's weights. Apply it together with the backend's change."""
         return partial(self._adapters[slot].update, dict(zip(modules, map(_digest, parts), strict=True)))
 
-    def _replace(self, held: Held, digest: bytes) -> None:
-        self._updates[held], self._whole = digest, None
+    def _replace(self, parameter: Held, digest: bytes) -> None:
+        self._updates[parameter], self._cached_digest = digest, None

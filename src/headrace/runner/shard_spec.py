@@ -1,27 +1,30 @@
-"""How much of a model one process loads."""
+"""Hooks that let a tensor-parallel rank load only its shard of a model."""
 
+from collections.abc import Mapping
 from typing import Final
 
 from headrace.backends.ops import Ops
 from headrace.core.info import Limits
 from headrace.models.loading.checkpoint import Checkpoint
+from headrace.models.loading.parameters import Held
 
 
 class ShardSpec:
-    """All of it. A rank overrides each of these."""
+    """Loads the whole model. A tensor-parallel rank overrides every method."""
 
-    def checkpoint(self, whole: Checkpoint) -> Checkpoint:
-        return whole
+    def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
+        return checkpoint
 
-    def ops(self, ops: Ops) -> Ops:
+    def ops(self, ops: Ops, parameters: Mapping[str, Held]) -> Ops:
+        """Returns the operations to build the model with. `parameters` is filled in as the weights load."""
         return ops
 
     def host_memory(self, available: int) -> int:
         return available
 
     def agree(self, limits: Limits) -> Limits:
-        """The limits under which every part of the model runs."""
+        """Returns the limits that every shard of the model will run with, given this shard's own."""
         return limits
 
 
-WHOLE: Final = ShardSpec()
+UNSHARDED: Final = ShardSpec()

@@ -1,4 +1,4 @@
-"""Compiles what the backend would launch on a given chip, for a real model's shape, and runs none of it.
+"""Compiles what the backend would launch on a given GPU, for a real model's shape, and runs none of it.
 
     python -m tests.backends.cuda.ahead_of_time sm_90 llama-3.1-8b [deterministic]
 
@@ -21,8 +21,8 @@ from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
 from headrace.backends.backend import Batch, LogitsRequest
-from headrace.backends.cuda import CudaBackend, packing
-from headrace.backends.cuda.device import Chip
+from headrace.backends.cuda import CudaBackend, quantization
+from headrace.backends.cuda.device import GpuSpec
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler
@@ -31,15 +31,15 @@ from headrace.models.families.llama import Llama
 from headrace.models.families.qwen import Qwen2, Qwen3
 from headrace.models.loading.storage import DTYPES, Precision
 from headrace.models.loading.weights import Weights
-from tests.backends.cuda.outlines import OUTLINES, TOWER_KV, tower
+from tests.backends.cuda.model_shapes import MODEL_SHAPES, VISION_KV, vision_encoder
 
-CHIPS = {
-    "sm_80": Chip("A100", 108, 163 << 10),
-    "sm_89": Chip("L4", 58, 99 << 10),
-    "sm_90": Chip("H100", 132, 227 << 10),
+GPU_SPECS = {
+    "sm_80": GpuSpec("A100", 108, 163 << 10),
+    "sm_89": GpuSpec("L4", 58, 99 << 10),
+    "sm_90": GpuSpec("H100", 132, 227 << 10),
 }
 FIELDS = "vocab_size hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
-# Sampling kernels are slow to compile and depend on the vocabulary alone, so models that meet on a chip share one.
+# Sampling kernels are slow to compile and depend on the vocabulary alone, so the models of one GPU share one.
 MODELS = {
     "llama-3.1-8b": (Llama, BFLOAT16, (128256, 4096, 14336, 32, 8, 128)),
     "qwen2.5-7b": (Qwen2, BFLOAT16, (128256, 3584, 18944, 28, 4, 128)),
@@ -51,12 +51,12 @@ LIMITS = Limits(32768, 3 << 20, 300, chunked_prefill_size=8192, max_adapters=256
 
 
 class ShapesOnly:
-    """A `Device` of tensors without contents."""
+    """A `CudaDevice` of tensors without contents."""
 
-    place = torch.device("meta")
+    torch_device = torch.device("meta")
 
-    def __init__(self, chip):
-        self.chip = chip
+    def __init__(self, spec):
+        self.spec = spec
 
     def activate(self):
         pass
@@ -71,7 +71,7 @@ class ShapesOnly:
         if source.is_meta and target.numel() < 1 << 16:  # larger results are never read
             target.fill_(1)
 
-    def mark(self):
+    def record_event(self):
         return SimpleNamespace(synchronize=lambda: None)
 
     def capture(self, work):
@@ -107,15 +107,17 @@ def compile_instead_of_running(capability):
     return kernels
 
 
-def build(chip, model, deterministic):
-    """Returns what runs a batch."""
-    backend = CudaBackend(chip, deterministic=deterministic, graph_limit=256)
-    packing.on_host = lambda values: torch.empty(values.shape, dtype=packing.DTYPES[values.dtype.name], device="meta")
-    if model == "tower":
-        return partial(backend.compile_encoder([tower(backend.ops)], TOWER_KV, LIMITS).run, 0)
-    if outline := OUTLINES.get(model):
-        limits = replace(LIMITS, max_adapters=0, answer_window=outline.answer_window)
-        return backend.compile(outline.build(backend.ops), outline.kv, limits).launch
+def build(spec, model, deterministic):
+    """Returns the function that runs a batch."""
+    backend = CudaBackend(spec, deterministic=deterministic, graph_limit=256)
+    quantization.on_host = lambda values: torch.empty(
+        values.shape, dtype=quantization.DTYPES[values.dtype.name], device="meta"
+    )
+    if model == "vision-encoder":
+        return partial(backend.compile_encoder([vision_encoder(backend.ops)], VISION_KV, LIMITS).run, 0)
+    if shape := MODEL_SHAPES.get(model):
+        limits = replace(LIMITS, max_adapters=0, answer_window=shape.answer_window)
+        return backend.compile(shape.build(backend.ops), shape.kv, limits).launch
     family, dtype, sizes = MODELS[model]
     config = dict(zip(FIELDS.split(), sizes, strict=True), num_hidden_layers=2, max_position_embeddings=32768)
     architecture = msgspec.convert(config, family)
@@ -134,12 +136,19 @@ def traffic(random):
         sampler = Sampler(random.choice([0, 0.7]), int(random.choice([0, 1, 16])), random.choice([1, 0.9]))
         options = LogprobOptions(int(random.choice([0, 1, 5, 16])), (3,) * random.integers(3))
         edits = LogitEdits([1] * random.integers(3), allowed=b"\1" if random.integers(2) else None)
-        read = range(bounds[-1]) if random.integers(8) == 0 else (bounds[1:] - 1)[random.integers(2) :]
-        logits_requests = [LogitsRequest(int(index), sampler, options, edits) for index in read]
-        rows = np.arange(len(counts), dtype=np.int32)
+        logits_indexes = range(bounds[-1]) if random.integers(8) == 0 else (bounds[1:] - 1)[random.integers(2) :]
+        logits_requests = [LogitsRequest(int(index), sampler, options, edits) for index in logits_indexes]
+        batch_slots = np.arange(len(counts), dtype=np.int32)
         adapters = random.integers(0, 257, len(counts), np.int32) if random.integers(2) else None
         yield Batch(
-            np.zeros(bounds[-1], np.int32), bounds, starts, rows, tables, logits_requests, [0, 1], adapters=adapters
+            np.zeros(bounds[-1], np.int32),
+            bounds,
+            starts,
+            batch_slots,
+            tables,
+            logits_requests,
+            [0, 1],
+            adapters=adapters,
         )
 
 
@@ -161,14 +170,14 @@ def describe(kernel):
     }
 
 
-def main(chip, model, mode="fast"):
-    kernels = compile_instead_of_running(int(chip.removeprefix("sm_")))
-    run = build(ShapesOnly(CHIPS[chip]), model, mode == "deterministic")
+def main(spec, model, mode="fast"):
+    kernels = compile_instead_of_running(int(spec.removeprefix("sm_")))
+    run = build(ShapesOnly(GPU_SPECS[spec]), model, mode == "deterministic")
     warmed = set(kernels)
     for batch in traffic(np.random.default_rng(0)):
         run(batch if model in MODELS else replace(batch, adapters=None))
     for key, kernel in kernels.items():
-        print(json.dumps(describe(kernel) | {"warmed": key in warmed, "limit": CHIPS[chip].shared_bytes}))
+        print(json.dumps(describe(kernel) | {"warmed": key in warmed, "limit": GPU_SPECS[spec].shared_bytes}))
 
 
 if __name__ == "__main__":

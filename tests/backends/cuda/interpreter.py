@@ -6,27 +6,32 @@ import weakref
 import numpy as np
 from triton.runtime import interpreter
 
-from headrace.backends.cuda.moe import DeviceMixture
+from headrace.backends.cuda.moe import DeviceMoe
 from headrace.backends.cuda.weights import DeviceMatrix
 
 _launch = interpreter.GridExecutor.__call__
 _patch_lang = interpreter._patch_lang
-_factors = DeviceMatrix._factors
-_locate = DeviceMixture.locate
+_upload_lora = DeviceMatrix._upload_lora
+_update_addresses = DeviceMoe.update_addresses
 
 
 def adapt():
     builder, bounds, patched = interpreter.InterpreterBuilder, [], set()
-    addressed = weakref.WeakValueDictionary()  # a kernel reaches them through their addresses, while they live
+    addressed = weakref.WeakValueDictionary()  # live tensors that kernels reach through address tables
 
-    def factors(matrix, *args):
-        tensor = _factors(matrix, *args)
+    def upload_lora(matrix, *args):
+        tensor = _upload_lora(matrix, *args)
         addressed[id(tensor)] = tensor
         return tensor
 
-    def locate(mixture):
-        _locate(mixture)
-        tensors = (each for side in mixture._sides for matrix, bias in side for each in (*matrix.bands[0], bias))
+    def update_addresses(mixture):
+        _update_addresses(mixture)
+        tensors = (
+            each
+            for projection in mixture._projections
+            for matrix, bias in projection
+            for each in (*matrix.slabs[0], bias)
+        )
         addressed.update({id(tensor): tensor for tensor in tensors if tensor is not None})
 
     def launch(executor, *args, **kwargs):
@@ -59,7 +64,7 @@ def adapt():
         exact = np.matmul(a.data, b.data, dtype=np.float64) + sums.data
         return interpreter.TensorHandle(exact.astype(sums.data.dtype), sums.dtype.scalar)
 
-    DeviceMatrix._factors, DeviceMixture.locate = factors, locate
+    DeviceMatrix._upload_lora, DeviceMoe.update_addresses = upload_lora, update_addresses
     interpreter.GridExecutor.__call__ = launch
     interpreter.InterpretedFunction.__call__ = call
     builder.create_masked_load = checked(builder.create_masked_load, 0)

@@ -1,4 +1,4 @@
-"""The cuda backend on whichever device there is, behind the helpers that test the cpu backend."""
+"""The CUDA backend on a GPU if there is one, or else on the stand-in, for use with the CPU backend's test helpers."""
 
 from unittest.mock import patch
 
@@ -8,23 +8,24 @@ import torch
 from msgspec import structs
 
 from headrace.backends.cuda import CudaBackend, open_gpu
-from headrace.backends.cuda.warmup import rehearsals
+from headrace.backends.cuda.warmup import warmup_batches
 from headrace.backends.quantized import Quantized
+from tests.backends.cuda.counting import CountingDevice
 from tests.backends.cuda.standin import StandIn
 
-NATIVE = torch.cuda.is_available()
+ON_GPU = torch.cuda.is_available()
 # The interpreter does not compute in bfloat16 as a GPU does.
-DTYPES = [np.float16, np.float32, *([ml_dtypes.bfloat16] if NATIVE else [])]
+DTYPES = [np.float16, np.float32, *([ml_dtypes.bfloat16] if ON_GPU else [])]
 
 
 def device():
-    return open_gpu(0) if NATIVE else StandIn()
+    return CountingDevice(open_gpu(0) if ON_GPU else StandIn())
 
 
-def one_rehearsal(limits):
-    """In the interpreter a warm-up is slow and compiles nothing, so only one test goes through it all."""
-    *_, least = rehearsals(limits)
-    yield structs.replace(least, logits_requests=[])
+def one_warmup_batch(limits):
+    """Yields only the smallest warm-up batch. In the interpreter a warm-up is slow and compiles nothing."""
+    *_, smallest = warmup_batches(limits)
+    yield structs.replace(smallest, logits_requests=[])
 
 
 class ColdBackend(CudaBackend):
@@ -43,7 +44,7 @@ class ColdBackend(CudaBackend):
         return _AllPagesNew(program)
 
     def compile_encoder(self, stages, kv, limits):
-        with patch("headrace.backends.cuda.backend.rehearsals", one_rehearsal):
+        with patch("headrace.backends.cuda.backend.warmup_batches", one_warmup_batch):
             return super().compile_encoder(stages, kv, limits)
 
 
@@ -57,7 +58,7 @@ class _AllPagesNew:
 
 
 def random_codes(rng, scheme, outputs, inputs):
-    """Weights of about the size that keeps a product's. The first row starts with each code in turn."""
+    """Returns random quantized weights, scaled to preserve the size of activations. They start with every code."""
     known = [code for code in range(1 << scheme.bits) if scheme.code != "e4m3" or code & 127 != 127]
     codes = rng.choice(known, (outputs, inputs)).astype(np.uint8)
     codes.flat[: len(known)] = known[: codes.size]

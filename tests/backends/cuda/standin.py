@@ -1,4 +1,4 @@
-"""A `Device` of CPU tensors. It runs work at once, but holds the host to the rules of a queue that runs late."""
+"""A `CudaDevice` of CPU tensors. It runs work at once, but checks that the host treats the stream as asynchronous."""
 
 from collections import deque
 from contextlib import contextmanager
@@ -6,28 +6,25 @@ from types import SimpleNamespace
 
 import torch
 
-from headrace.backends.cuda.device import Chip
+from headrace.backends.cuda.device import GpuSpec
 
-SMALL_CHIP = Chip("stand-in", processors=4, shared_bytes=227 << 10)
+SMALL_GPU = GpuSpec("stand-in", num_sms=4, shared_bytes=227 << 10)
 
 
 class StandIn:
-    place = torch.device("cpu")
+    torch_device = torch.device("cpu")
 
-    def __init__(self, chip=SMALL_CHIP, memory=4 << 30):
-        self.chip = chip
-        self.replays = 0
-        self.most_marks_ahead = 0
+    def __init__(self, spec=SMALL_GPU, memory=4 << 30):
+        self.spec = spec
         self._memory = memory
         self._pinned = []
-        self._queue = deque()  # what is left to do as the device reaches each copy; a mark is an entry too
-        self._marks_ahead = 0
+        self._queue = deque()  # a callback for each copy and event, run when the host waits for a later event
 
     def activate(self):
         pass
 
     @contextmanager
-    def aside(self):
+    def side_stream(self):
         steps, self._queue = self._queue, deque()
         yield
         assert not self._queue, "the next step would not wait for this work"
@@ -48,24 +45,21 @@ class StandIn:
             _bytes(target).fill_(255)
             self._queue.append(lambda: _bytes(target).copy_(sent))
 
-    def mark(self):
+    def record_event(self):
         def reach():
-            self._marks_ahead -= 1
+            """Stands for the event in the queue."""
 
         def synchronize():
             while reach in self._queue:
                 self._queue.popleft()()
 
         self._queue.append(reach)
-        self._marks_ahead += 1
-        self.most_marks_ahead = max(self.most_marks_ahead, self._marks_ahead)
         return SimpleNamespace(synchronize=synchronize)
 
     def capture(self, work):
         """`work` takes no arguments, so a replay can differ from the last only through the tensors that it holds."""
 
         def replay():
-            self.replays += 1
             queued = len(self._queue)
             result = work()
             assert len(self._queue) == queued, "a graph would repeat this copy from stale memory"

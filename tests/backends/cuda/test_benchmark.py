@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import cuda
 from benchmarks.cuda_limits import Costs, watching_idleness
-from tests.backends.cuda.rig import NATIVE
+from tests.backends.cuda.rig import ON_GPU
 from tests.support.checkpoints import TINY_LLAMA
 from tests.support.server import wait_until
 
@@ -30,7 +30,7 @@ def test_idleness_is_read_from_the_middle_of_the_run(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_tiny_run_fills_the_table(capsys, monkeypatch):
     monkeypatch.setattr(cuda, "PEERS", {})
-    cuda.run(cuda.Setup(TINY_LLAMA, "cuda" if NATIVE else "cpu", matrix_side=64, prompt=40, streams=3, output=16))
+    cuda.run(cuda.Setup(TINY_LLAMA, "cuda" if ON_GPU else "cpu", matrix_side=64, prompt=40, streams=3, output=16))
     header, _, *rows = capsys.readouterr().out.splitlines()[-5:]
     assert "| Headrace | Headrace, deterministic | transformers |" in header
     assert [len(re.findall(r"\| [1-9][\d,.]* [(|]", row.replace(" | ", " | | "))) for row in rows] == [3, 3, 3]

@@ -12,7 +12,7 @@ import pytest
 from headrace.backends.cuda import kernels as kernel_package
 
 EXPERT_KERNELS = {"_route", "_multiply_experts", "_combine"}
-LATER_KERNELS = EXPERT_KERNELS | {"_multiply_band", "_latent_store", "_activate"}  # those that no Llama needs
+NON_LLAMA_KERNELS = EXPERT_KERNELS | {"_quantized_matmul", "_latent_store", "_activate"}
 
 
 def slow(*values):
@@ -24,8 +24,8 @@ def launched_kernels():
     return {name for name in re.findall(r"@triton.jit.*\ndef (\w+)", sources) if re.search(rf"\b{name}\[", sources)}
 
 
-def compiled(chip, model, mode):
-    command = [sys.executable, "-m", "tests.backends.cuda.ahead_of_time", chip, model, mode]
+def compiled(gpu, model, mode):
+    command = [sys.executable, "-m", "tests.backends.cuda.ahead_of_time", gpu, model, mode]
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3])
     kernels = list(map(json.loads, output.splitlines()))
@@ -34,7 +34,7 @@ def compiled(chip, model, mode):
 
 
 @pytest.mark.parametrize(
-    ("chip", "model", "mode"),
+    ("gpu", "model", "mode"),
     [
         ("sm_90", "llama-3.1-8b", "fast"),
         slow("sm_90", "llama-3.1-8b", "deterministic"),
@@ -46,14 +46,14 @@ def compiled(chip, model, mode):
         slow("sm_89", "wide-float32", "fast"),
     ],
 )
-def test_kernels_compile_fit_the_chip_and_are_all_warmed_up(chip, model, mode):
-    kernels = compiled(chip, model, mode)
-    unused = LATER_KERNELS | ({"_merge"} if mode == "deterministic" else set())
+def test_kernels_compile_fit_the_gpu_and_are_all_warmed_up(gpu, model, mode):
+    kernels = compiled(gpu, model, mode)
+    unused = NON_LLAMA_KERNELS | ({"_merge"} if mode == "deterministic" else set())
     assert {kernel["name"] for kernel in kernels} == launched_kernels() - unused
     if "float" in model:
         return
     # The sine of a large angle is reduced in a small array on the stack. Any other stack is spilled registers.
-    assert [kernel for kernel in kernels if kernel["stack"] and kernel["name"] != "_turns"] == []
+    assert [kernel for kernel in kernels if kernel["stack"] and kernel["name"] != "_cos_sin"] == []
     heavy = [kernel for kernel in kernels if kernel["name"] in ("_attend", "_matmul")]
     assert all(kernel["tensor_cores"] and kernel["pipelined"] for kernel in heavy)
     assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"] in ("_shrink", "_expand"))
@@ -64,25 +64,25 @@ def test_kernels_compile_fit_the_chip_and_are_all_warmed_up(chip, model, mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("chip", "model", "mode", "needed"),
+    ("gpu", "model", "mode", "needed"),
     [
-        ("sm_90", "gemma-2-9b-int4", "fast", {"_multiply_band", "_activate"}),
+        ("sm_90", "gemma-2-9b-int4", "fast", {"_quantized_matmul", "_activate"}),
         ("sm_90", "llada2-mini", "fast", EXPERT_KERNELS),
-        ("sm_89", "gemma-2-9b-int4", "deterministic", {"_multiply_band"}),
+        ("sm_89", "gemma-2-9b-int4", "deterministic", {"_quantized_matmul"}),
         ("sm_90", "gpt-oss-20b", "fast", EXPERT_KERNELS),
         ("sm_80", "gpt-oss-20b", "deterministic", EXPERT_KERNELS),
         ("sm_90", "deepseek-v3", "fast", {"_latent_store"}),
         ("sm_89", "deepseek-v3", "fast", {"_latent_store"}),
         ("sm_89", "qwen3-30b-a3b", "fast", EXPERT_KERNELS),
         ("sm_90", "unlimited-ocr", "fast", EXPERT_KERNELS),
-        ("sm_90", "tower", "fast", {"_activate"}),
+        ("sm_90", "vision-encoder", "fast", {"_activate"}),
     ],
 )
-def test_the_other_families_kernels_compile_too(chip, model, mode, needed):
-    kernels = compiled(chip, model, mode)
+def test_the_other_families_kernels_compile_too(gpu, model, mode, needed):
+    kernels = compiled(gpu, model, mode)
     assert needed <= {kernel["name"] for kernel in kernels}
-    spare = 0 if chip == "sm_90" else 64  # bytes of spilled registers
-    assert [kernel for kernel in kernels if kernel["stack"] > spare and kernel["name"] != "_turns"] == []
-    heavy = [kernel for kernel in kernels if kernel["name"] in ("_attend", "_multiply_band", "_multiply_experts")]
+    spare = 0 if gpu == "sm_90" else 64  # bytes of spilled registers
+    assert [kernel for kernel in kernels if kernel["stack"] > spare and kernel["name"] != "_cos_sin"] == []
+    heavy = [kernel for kernel in kernels if kernel["name"] in ("_attend", "_quantized_matmul", "_multiply_experts")]
     assert all(kernel["tensor_cores"] and kernel["pipelined"] for kernel in heavy)
     assert len({kernel["tensor_cores"] for kernel in heavy if kernel["name"] != "_attend"}) <= 1

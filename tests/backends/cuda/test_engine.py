@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from headrace.backends.cuda import CudaBackend
-from headrace.backends.cuda.warmup import rehearsals
+from headrace.backends.cuda.warmup import warmup_batches
 from headrace.backends.reference import ReferenceBackend
 from headrace.config.server_args import ServerArgs
 from headrace.core.constraint import Grammar
@@ -19,22 +19,22 @@ from headrace.engine.launch import make_loop
 from headrace.features.speculative.costs import Share, StepCosts
 from headrace.features.speculative.launch import load_models
 from headrace.text.tokenizer import _made_up
-from tests.backends.cuda.rig import NATIVE, device, one_rehearsal
+from tests.backends.cuda.rig import ON_GPU, device, one_warmup_batch
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 
 POISON = 299  # its embedding is NaN
 CONFIG = TINY_LLAMA | {"vocab_size": 300, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
 NO_POISON = ((POISON, -100.0),)
-SCORES = LogprobOptions()
+LOGPROBS = LogprobOptions()
 
 
 class Engine:
-    """Stepped by hand."""
+    """An engine whose loop the test steps itself."""
 
-    def __init__(self, folder, backend, warm=NATIVE, **flags):
+    def __init__(self, folder, backend, warm=ON_GPU, **flags):
         sizes = {"max_total_tokens": 80, "max_running_requests": 4, "chunked_prefill_size": 12, "dtype": "float32"}
         self._args = ServerArgs(model_path=str(folder), **sizes | flags)
-        with patch("headrace.backends.cuda.backend.rehearsals", rehearsals if warm else one_rehearsal):
+        with patch("headrace.backends.cuda.backend.warmup_batches", warmup_batches if warm else one_warmup_batch):
             self.runner, *drafts = load_models(self._args, backend)
         self.info = self.runner.info
         self._serials = count()
@@ -103,41 +103,46 @@ def assert_same(found, expected):
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-2)
 
 
-def crowd():
+def competing_requests():
     """Three requests that outgrow the pool's five pages."""
     penalties = Sampler(frequency_penalty=-2, repetition_penalty=1.2, logit_bias=NO_POISON)
     return [
-        (prompt(13, 0), penalties, StopRule(9), {"logprobs": SCORES}),
-        (prompt(14, 1), Sampler(0.3, seed=5, logit_bias=NO_POISON), StopRule(7), {"logprobs": SCORES}),
+        (prompt(13, 0), penalties, StopRule(9), {"logprobs": LOGPROBS}),
+        (prompt(14, 1), Sampler(0.3, seed=5, logit_bias=NO_POISON), StopRule(7), {"logprobs": LOGPROBS}),
         (prompt(15, 2), Sampler(logit_bias=NO_POISON), StopRule(6), {"logprobs": LogprobOptions(prompt_start=10)}),
     ]
 
 
 def test_overlapped_steps_with_penalties_and_retraction_match_the_reference(engine, gpu, reference):
-    found = engine.answers(crowd())
-    assert_same(found, reference.answers(crowd()))
+    gpu.reset_counts()
+    found = engine.answers(competing_requests())
+    assert_same(found, reference.answers(competing_requests()))
     assert any(answer.retractions for answer in found)
     assert (engine.info.device, engine.runner.max_in_flight) == ("cuda", 2)
-    assert NATIVE or (gpu.replays > 3 and gpu.most_marks_ahead == 2)
+    assert gpu.replays > 3 and gpu.max_events_in_flight == 2
 
 
-def test_a_stop_an_abort_and_a_failure_with_a_step_in_flight_harm_nobody(engine, reference):
+def test_a_stop_an_abort_and_a_failure_with_a_step_in_flight_harm_no_other_request(engine, reference):
     greedy = Sampler(logit_bias=NO_POISON)
     [plain] = reference.answers([(prompt(3, 3), greedy, StopRule(5), {})])
     requests = [
         (prompt(3, 3), greedy, StopRule(5, token_ids=frozenset(plain.tokens[1:2])), {}),
         (prompt(2, 4), Sampler(presence_penalty=1, logit_bias=((POISON, 100.0),)), StopRule(5), {}),
-        (prompt(2, 5), greedy, StopRule(5), {"logprobs": SCORES}),
-        (prompt(3, 6), greedy, StopRule(2), {"logprobs": SCORES}),  # takes over a row
+        (prompt(2, 5), greedy, StopRule(5), {"logprobs": LOGPROBS}),
+        (prompt(3, 6), greedy, StopRule(2), {"logprobs": LOGPROBS}),  # reuses a batch slot
     ]
-    victim = engine.submit(prompt(2, 7), greedy, StopRule(12))
+    aborted = engine.submit(prompt(2, 7), greedy, StopRule(12))
     serials = [engine.submit(*request[:3], **request[3]) for request in requests]
     for _ in range(3):
         engine.loop.turn()
-    engine.loop.handle(AbortReq(f"r{victim}"))
+    engine.loop.handle(AbortReq(f"r{aborted}"))
     found = list(map(engine.answer, serials))
     assert_same(found, reference.answers(requests))
-    assert [type(answer.ending.reason) for answer in (engine.answer(victim), *found[:2])] == [Aborted, Stopped, Aborted]
+    assert [type(answer.ending.reason) for answer in (engine.answer(aborted), *found[:2])] == [
+        Aborted,
+        Stopped,
+        Aborted,
+    ]
 
 
 @pytest.mark.parametrize("algorithm", ["NGRAM", pytest.param("STANDALONE", marks=pytest.mark.slow)])
@@ -149,9 +154,10 @@ def test_speculation_with_penalties_matches_the_reference(folder, reference, mon
     draft = str(folder) if algorithm == "STANDALONE" else None
     flags = {"speculative_algorithm": algorithm, "speculative_draft_model_path": draft}
     engine = Engine(folder, CudaBackend(device(), deterministic=False, graph_limit=4), **flags)
-    # It says 5 until the penalty outweighs the bias, so some guesses are right and then one is wrong.
+    # The model emits 5 until the penalty outweighs the bias, so some draft tokens are accepted and then one is
+    # rejected.
     sampler = Sampler(frequency_penalty=2, logit_bias=((5, 14.0), *NO_POISON))
-    requests = [([5] * 6, sampler, StopRule(8), {"logprobs": SCORES})]
+    requests = [([5] * 6, sampler, StopRule(8), {"logprobs": LOGPROBS})]
     [found] = engine.answers(requests)
     assert_same([found], reference.answers(requests))
     assert found.ending.drafts.accepted > 0
@@ -174,18 +180,21 @@ def test_without_graphs_or_overlap(folder, reference):
     gpu = device()
     backend = CudaBackend(gpu, deterministic=False, graph_limit=0)
     engine = Engine(folder, backend, warm=True, disable_overlap_schedule=True)
-    requests = [(tokens[:5], sampler, StopRule(3), {"logprobs": SCORES}) for tokens, sampler, *_ in crowd()]
+    gpu.reset_counts()
+    requests = [
+        (tokens[:5], sampler, StopRule(3), {"logprobs": LOGPROBS}) for tokens, sampler, *_ in competing_requests()
+    ]
     assert_same(engine.answers(requests), reference.answers(requests))
-    assert NATIVE or (gpu.replays, gpu.most_marks_ahead) == (0, 1)
+    assert (gpu.replays, gpu.max_events_in_flight) == (0, 1)
 
 
 @pytest.mark.slow
-def test_deterministic_answers_are_equal_in_a_crowd_alone_and_from_the_cache(folder):
+def test_deterministic_answers_are_equal_in_a_batch_alone_and_from_the_cache(folder):
     backend = CudaBackend(device(), deterministic=True, graph_limit=4)
-    engine = Engine(folder, backend, dtype="bfloat16" if NATIVE else "float16")
-    long = (prompt(19, 10), Sampler(1.0, seed=3, logit_bias=NO_POISON), StopRule(2), {"logprobs": SCORES})
-    crowded = engine.answers([*crowd(), long])
-    alone = [engine.answers([request])[0] for request in (long, *crowd())]
-    assert [(a.tokens, a.logprobs) for a in alone] == [(a.tokens, a.logprobs) for a in (crowded[-1], *crowded[:-1])]
+    engine = Engine(folder, backend, dtype="bfloat16" if ON_GPU else "float16")
+    long = (prompt(19, 10), Sampler(1.0, seed=3, logit_bias=NO_POISON), StopRule(2), {"logprobs": LOGPROBS})
+    together = engine.answers([*competing_requests(), long])
+    alone = [engine.answers([request])[0] for request in (long, *competing_requests())]
+    assert [(a.tokens, a.logprobs) for a in alone] == [(a.tokens, a.logprobs) for a in (together[-1], *together[:-1])]
     assert alone[0].cached == 16
-    assert any(answer.retractions for answer in crowded)
+    assert any(answer.retractions for answer in together)

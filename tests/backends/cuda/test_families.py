@@ -1,4 +1,4 @@
-"""Each family and each packed form, loaded as a server loads it, against the reference."""
+"""Each model family and quantization format, loaded as a server loads it, against the reference."""
 
 from unittest.mock import patch
 
@@ -12,8 +12,8 @@ from headrace.config.server_args import ServerArgs
 from headrace.core.sampling import Sampler, StopRule
 from headrace.runner.load import load_model
 from headrace.text.tokenizer import _made_up
-from tests.backends.cuda.rig import NATIVE, device, one_rehearsal
-from tests.backends.cuda.test_engine import CONFIG, SCORES, Engine, assert_same, prompt
+from tests.backends.cuda.rig import ON_GPU, device, one_warmup_batch
+from tests.backends.cuda.test_engine import CONFIG, LOGPROBS, Engine, assert_same, prompt
 from tests.support.checkpoints import FAMILIES, LONGROPE_PHI, TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.packing import write_packed
 from tests.support.plans import POOL_TOKENS, generate
@@ -28,15 +28,15 @@ def write_family(folder, family, **changes):
 
 
 def errors(folder, dtype="float16", **flags):
-    """Of a prompt in two chunks, the second in a graph, and of the token that follows."""
+    """Returns the logprob errors of a prompt in two chunks, the second in a graph, and of the next token."""
     sizes = {"max_total_tokens": POOL_TOKENS, "max_running_requests": 2, "chunked_prefill_size": 32}
     args = ServerArgs(model_path=str(folder), skip_tokenizer_init=True, dtype=dtype, **sizes, **flags)
-    scores = []
+    logprobs = []
     for backend in CudaBackend(device(), deterministic=False, graph_limit=2), ReferenceBackend():
-        with patch("headrace.backends.cuda.backend.rehearsals", one_rehearsal):
-            scored, drawn = generate(load_model(args, backend), [5, 9, 17, 3, 11], 1, chunk=3)
-        scores.append([each.logprob for each in scored + drawn])
-    return np.abs(np.subtract(*scores))
+        with patch("headrace.backends.cuda.backend.warmup_batches", one_warmup_batch):
+            scored, generated = generate(load_model(args, backend), [5, 9, 17, 3, 11], 1, chunk=3)
+        logprobs.append([each.logprob for each in scored + generated])
+    return np.abs(np.subtract(*logprobs))
 
 
 @pytest.mark.parametrize(
@@ -57,48 +57,51 @@ def test_a_family_matches_the_reference(tmp_path, family):
         pytest.param("gptq", None, marks=slow),
     ],
 )
-def test_a_packed_checkpoint_matches_the_reference(tmp_path, form, family):
+def test_a_quantized_checkpoint_matches_the_reference(tmp_path, form, family):
     assert errors(write_packed(tmp_path, form, family)[0]).mean() < 0.01
 
 
 @slow
-def test_windows_and_experts_answer_alike_in_a_crowd_alone_and_from_the_cache(tmp_path):
+def test_sliding_windows_and_experts_answer_alike_in_a_batch_alone_and_from_the_cache(tmp_path):
     folder = write_family(tmp_path, "gpt_oss", num_attention_heads=2, num_key_value_heads=1)
     _made_up(300)._backend.save(str(folder / "tokenizer.json"))
-    flags = {"dtype": "bfloat16" if NATIVE else "float16", "max_total_tokens": 256}
+    flags = {"dtype": "bfloat16" if ON_GPU else "float16", "max_total_tokens": 256}
     engine = Engine(folder, CudaBackend(device(), deterministic=True, graph_limit=4), **flags)
-    requests = [(prompt(length, length), Sampler(), StopRule(3), {"logprobs": SCORES}) for length in (4, 34)]
-    crowded, alone = engine.answers(requests), [engine.answers([request])[0] for request in requests]
-    assert [(each.tokens, each.logprobs) for each in alone] == [(each.tokens, each.logprobs) for each in crowded]
+    requests = [(prompt(length, length), Sampler(), StopRule(3), {"logprobs": LOGPROBS}) for length in (4, 34)]
+    together, alone = engine.answers(requests), [engine.answers([request])[0] for request in requests]
+    assert [(each.tokens, each.logprobs) for each in alone] == [(each.tokens, each.logprobs) for each in together]
     assert alone[1].cached == 32
-    if not NATIVE:
-        assert_same(crowded, Engine(folder, ReferenceBackend(), **flags).answers(requests))
+    if not ON_GPU:  # on a GPU this runs in bfloat16, which is too coarse for the reference's tolerance
+        assert_same(together, Engine(folder, ReferenceBackend(), **flags).answers(requests))
 
 
 @slow
 @pytest.mark.parametrize("family", ["smolvlm", "qwen"])
-def test_a_picture_is_read_as_on_a_cpu(tmp_path, monkeypatch, family):
+def test_an_image_is_read_as_on_a_cpu(tmp_path, monkeypatch, family):
     from tests.support import vision
 
     getattr(vision, f"write_tiny_{family}")(tmp_path)
     one_tile = {"image": {"do_image_splitting": False}} if family == "smolvlm" else {}
 
-    def scores():
+    gpu = device()
+
+    def logprobs():
         flags = {"max_total_tokens": 256, "max_running_requests": 1, "mm_process_config": one_tile, "device": "cpu"}
         with headrace.Engine(model_path=str(tmp_path), dtype="float16", **flags) as engine:
+            gpu.reset_counts()
             sampling, mm_item = {"temperature": 0, "max_new_tokens": 2}, vision.noise(18, 12)
             reply = engine.generate("<image>?", sampling, image_data=[mm_item], return_logprob=True)
         return [each[:2] for each in reply["meta_info"]["output_token_logprobs"]]
 
-    expected, backend = scores(), CudaBackend(device(), deterministic=False, graph_limit=1)
+    expected, backend = logprobs(), CudaBackend(gpu, deterministic=False, graph_limit=1)
     monkeypatch.setattr("headrace.runner.load._cpu_backend", lambda _: backend)
-    monkeypatch.setattr("headrace.backends.cuda.backend.rehearsals", one_rehearsal)
-    np.testing.assert_allclose(scores(), expected, rtol=0, atol=0.02)
-    assert NATIVE or backend._device.replays
+    monkeypatch.setattr("headrace.backends.cuda.backend.warmup_batches", one_warmup_batch)
+    np.testing.assert_allclose(logprobs(), expected, rtol=0, atol=0.02)
+    assert gpu.replays > 0
 
 
 @slow
-def test_the_quantization_flag_quantises_on_the_device(tmp_path):
+def test_the_quantization_flag_quantizes_on_the_device(tmp_path):
     """The reference rounds in another way, so the two differ by the noise of eight bits."""
     assert 0 < errors(write_packed(tmp_path, "awq")[1], quantization="int8").mean() < 0.05
 
@@ -107,7 +110,7 @@ def test_an_answer_crosses_longropes_original_length_with_two_steps_in_flight(tm
     config = CONFIG | LONGROPE_PHI | {"original_max_position_embeddings": 5}
     folder = write_checkpoint(tmp_path, config, random_weights(config))
     _made_up(300)._backend.save(str(folder / "tokenizer.json"))
-    requests = [(prompt(length, length), Sampler(), StopRule(3), {"logprobs": SCORES}) for length in (4, 6)]
+    requests = [(prompt(length, length), Sampler(), StopRule(3), {"logprobs": LOGPROBS}) for length in (4, 6)]
     found = Engine(folder, CudaBackend(device(), deterministic=False, graph_limit=2)).answers(requests)
     assert_same(found, Engine(folder, ReferenceBackend()).answers(requests))
     assert [each.retractions for each in found] == [1, 0]

@@ -27,7 +27,7 @@ def full(*_):
 
 @pytest.fixture
 def launch(tmp_path, monkeypatch):
-    """Of an engine that runs no kernel."""
+    """Returns a function that launches an engine which runs no kernel."""
     (tmp_path / "config.json").write_text(json.dumps(TINY_LLAMA))
     backend = CudaBackend(StandIn(), deterministic=False, graph_limit=0)
     monkeypatch.setattr("headrace.runner.load.resolve_device", lambda _: "cuda")
@@ -42,8 +42,8 @@ def launch(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("broken", "stops"),
     [
-        ({"mark": lambda _: SimpleNamespace(synchronize=fault)}, True),
-        ({"copy": fault, "mark": fault}, True),
+        ({"record_event": lambda _: SimpleNamespace(synchronize=fault)}, True),
+        ({"copy": fault, "record_event": fault}, True),
         ({"copy": full}, False),
     ],
     ids=["in a wait", "in a launch", "no fault"],
@@ -62,6 +62,6 @@ def test_only_a_fault_stops_the_engine(launch, monkeypatch, broken, stops):
 
 
 def test_a_fault_while_starting_is_explained_in_one_line(launch, monkeypatch):
-    monkeypatch.setattr(StandIn, "mark", fault)
+    monkeypatch.setattr(StandIn, "record_event", fault)
     with pytest.raises(LaunchError, match=r"^the GPU failed .*illegal memory access.*test-cuda$"):
         launch(print)

@@ -7,7 +7,7 @@ from headrace.backends.dtypes import round_to_bfloat16, widen
 from headrace.backends.ops import Heads
 from headrace.backends.reference import ReferenceBackend
 from tests.backends.cpu.rig import POISON, Shape, logprobs, page_tables, prompt, toy_program
-from tests.backends.cuda.rig import DTYPES, NATIVE, ColdBackend
+from tests.backends.cuda.rig import DTYPES, ON_GPU, ColdBackend
 
 slow = pytest.mark.slow
 TABLES = page_tables(seed=1)
@@ -38,13 +38,13 @@ def last_tokens(sequences):
         (PLAIN[0], False),
         *(pytest.param(shape, False, marks=slow) for shape in PLAIN[1:] + ODD),
         # The mode changes only the matmul and attention's tile, which few shapes are needed to cover.
-        *(pytest.param(shape, True, marks=slow) for shape in (PLAIN + ODD if NATIVE else [PLAIN[1], ODD[-1]])),
+        *(pytest.param(shape, True, marks=slow) for shape in (PLAIN + ODD if ON_GPU else [PLAIN[1], ODD[-1]])),
     ],
     ids=str,
 )
 def test_ragged_mixed_steps_match_the_reference(shape, deterministic):
     # The interpreter's time goes by the token, so there the odd shapes cross a page and no more.
-    first, second = (45, 23) if NATIVE or shape in PLAIN else (13, 5)
+    first, second = (45, 23) if ON_GPU or shape in PLAIN else (13, 5)
     steps = [
         [(0, 0, prompt(first)), (3, 0, prompt(1, 1)), (5, 0, prompt(4, 2))],
         [(3, 1, [9]), (5, 4, [4]), (0, first, prompt(second, 3))],
@@ -63,7 +63,7 @@ def test_bfloat16_weights_arrive_bit_for_bit():
     np.testing.assert_array_equal(ColdBackend().ops.matrix(parts).values.float().cpu(), widen(np.concatenate(parts)))
 
 
-def test_a_later_segment_reads_the_pages_that_an_earlier_one_writes():
+def test_a_later_sequence_reads_the_pages_that_an_earlier_one_writes():
     tables = TABLES.copy()
     tables[0, 1, 0] = tables[0, 0, 0]
     sequences = [(0, 0, prompt(17)), (1, 16, [5])]
@@ -100,13 +100,13 @@ def test_deterministic_answers_do_not_depend_on_batch_chunking_or_pages():
     whole = logprobs(toy_program(ColdBackend(True), shape), [(0, 0, tokens)], read=read)
 
     program = toy_program(ColdBackend(True, [2]), shape)
-    pieces = [
+    splits = [
         logprobs(program, [(1, 0, prompt(3, 1)), (4, 0, tokens[:21])], TABLES, read=[23]),
         logprobs(program, [(4, 21, tokens[21:64]), (1, 3, [2])], TABLES, read=[42]),
         logprobs(program, [(4, 64, tokens[64:65])], TABLES, read=[0]),
     ]
-    borrowing = TABLES.copy()
-    borrowing[0, 7, :4] = TABLES[0, 4, :4]
-    pieces.append(logprobs(program, [(7, 64, tokens[64:])], borrowing, read=[5]))
+    shared_prefix = TABLES.copy()
+    shared_prefix[0, 7, :4] = TABLES[0, 4, :4]
+    splits.append(logprobs(program, [(7, 64, tokens[64:])], shared_prefix, read=[5]))
     assert not np.isnan(whole).any()
-    np.testing.assert_array_equal(np.concatenate(pieces), whole)
+    np.testing.assert_array_equal(np.concatenate(splits), whole)

@@ -24,7 +24,7 @@ def load(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(TINY_LLAMA | {"max_position_embeddings": 1 << 20}))
     monkeypatch.setattr(StandIn, "peak_memory", lambda *_: 4 * GIB // 5)
     monkeypatch.setattr(CudaBackend, "_program", lambda *_: Mock())
-    monkeypatch.setattr(backend, "rehearsals", lambda limits: iter([None] if limits.max_total_tokens > 1e8 else []))
+    monkeypatch.setattr(backend, "warmup_batches", lambda limits: iter([None] if limits.max_total_tokens > 1e8 else []))
 
     def load(memory=8 * GIB, **flags):
         args = ServerArgs(model_path=str(tmp_path), load_format="dummy", **flags)

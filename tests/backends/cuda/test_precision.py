@@ -15,10 +15,10 @@ from tests.support.checkpoints import FAMILIES, TINY_LLAMA, random_weights, writ
 
 
 def precisions(path, **flags):
-    """Those of the activations and of the KV pool."""
+    """Returns the dtypes of the activations and of the KV pool."""
     backend = CudaBackend(device(), deterministic=False, graph_limit=0)
     sizes = {"max_total_tokens": 256, "max_running_requests": 1, "chunked_prefill_size": 16}
-    with patch("headrace.backends.cuda.backend._try"):
+    with patch("headrace.backends.cuda.backend._run_trial"):
         model = load_model(ServerArgs(model_path=str(path), skip_tokenizer_init=True, **sizes, **flags), backend)
     return backend.ops.dtype, model.pools[0].layout.dtype
 
@@ -34,7 +34,7 @@ def test_a_family_that_overflows_float16_gets_bfloat16(tmp_path, family, saved):
     assert precisions(saved_as(tmp_path, family, saved)) == (torch.bfloat16, "bfloat16")
 
 
-def test_quantising_at_load_keeps_that_choice(tmp_path):
+def test_quantizing_at_load_keeps_that_choice(tmp_path):
     assert precisions(saved_as(tmp_path, "gemma3", np.float32), quantization="int8") == (torch.bfloat16, "bfloat16")
 
 
@@ -44,5 +44,5 @@ def test_float16_is_for_other_families_and_for_those_who_ask(tmp_path, family, d
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_a_quantised_gguf_file_obeys_dtype(dtype):
+def test_a_quantized_gguf_file_obeys_dtype(dtype):
     assert precisions(FOLDER / "qwen3.gguf", dtype=dtype)[0] == getattr(torch, dtype)

@@ -1,4 +1,4 @@
-"""The sampling kernels against the reference, which draws with the same random numbers."""
+"""The sampling kernels against the reference, which uses the same random numbers."""
 
 import numpy as np
 import pytest
@@ -9,13 +9,13 @@ from headrace.backends.reference import ReferenceBackend
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PENDING_TOKEN, LogitEdits
 from tests.backends.cpu.rig import fixed_logits_program, make_batch
-from tests.backends.cuda.rig import NATIVE, ColdBackend
+from tests.backends.cuda.rig import ON_GPU, ColdBackend
 
 slow = pytest.mark.slow
 SPREAD = np.random.default_rng(0).normal(0, 2, 301)
 TIED = np.random.default_rng(1).integers(-2, 2, 70) * 1.0
 TIED[TIED == 0] = np.random.default_rng(2).choice([0.0, -0.0], (TIED == 0).sum())
-DRAWS = 40 if NATIVE else 1
+REPEATS = 40 if ON_GPU else 1
 
 
 def check(logits, *requests):
@@ -34,7 +34,7 @@ def check(logits, *requests):
     return found.tokens
 
 
-def test_seeded_draws_match_the_reference():
+def test_seeded_samples_match_the_reference():
     samplers = [Sampler(1.5, seed=2**63 - 1 - n, choice=n % 3, min_p=n % 2 * 0.1) for n in range(12)]
     assert len(set(check(SPREAD, (Sampler(),), *((sampler,) for sampler in samplers)))) > 6
 
@@ -43,7 +43,7 @@ def test_seeded_draws_match_the_reference():
 def test_filters_and_logprobs_match_the_reference(logits):
     samplers = [Sampler(3.0, top_k=30), Sampler(1.3, top_p=0.9), Sampler(2.0, 50, 0.81, 0.2, seed=7)]
     options = LogprobOptions(top=25, token_ids=(0, len(logits) - 1))
-    check(logits, (Sampler(), options), *[(sampler, LogprobOptions()) for sampler in samplers] * DRAWS)
+    check(logits, (Sampler(), options), *[(sampler, LogprobOptions()) for sampler in samplers] * REPEATS)
 
 
 @slow
@@ -58,7 +58,7 @@ def test_the_ends_of_each_range(logits):
         Sampler(1.0, top_p=0.99999),
         Sampler(1.0, min_p=1.0),
     ]
-    check(logits, *[(sampler, LogprobOptions()) for sampler in samplers] * DRAWS, (3, LogprobOptions(top=1024)))
+    check(logits, *[(sampler, LogprobOptions()) for sampler in samplers] * REPEATS, (3, LogprobOptions(top=1024)))
 
 
 @slow
@@ -69,9 +69,9 @@ def test_a_cut_through_equal_logits_keeps_the_lowest_ids(sampler, kept):
 
 @slow
 def test_a_real_vocabulary():
-    """Few draws: among this many tokens, about one in a thousand falls within float32's rounding of the next."""
-    logits = np.random.default_rng(0).normal(0, 3, 128256 if NATIVE else 20011)
-    check(logits, *[(Sampler(0.9, 2000, 0.9), LogprobOptions(top=20)), (Sampler(1.0),)] * min(DRAWS, 3))
+    """Few samples: among this many tokens, about one in a thousand falls within float32's rounding of the next."""
+    logits = np.random.default_rng(0).normal(0, 3, 128256 if ON_GPU else 20011)
+    check(logits, *[(Sampler(0.9, 2000, 0.9), LogprobOptions(top=20)), (Sampler(1.0),)] * min(REPEATS, 3))
 
 
 def test_edits_match_the_reference():
@@ -101,12 +101,12 @@ def test_broken_logits_give_no_token_even_where_they_are_ruled_out(broken):
     assert tokens == [NO_TOKEN] * 3
 
 
-def test_a_readout_with_nothing_left_fails_alone():
+def test_a_row_with_every_token_banned_fails_alone():
     assert check([1.0, 2.0], (Sampler(1.0, top_k=1), None, LogitEdits([], allowed=b"")), (Sampler(),)) == [NO_TOKEN, 1]
 
 
-def test_readouts_come_in_blocks_and_outgrow_their_pinned_memory(monkeypatch):
-    monkeypatch.setattr(program, "READOUT_BLOCK", 4)
+def test_logits_come_in_blocks_and_outgrow_their_pinned_memory(monkeypatch):
+    monkeypatch.setattr(program, "LOGITS_BLOCK", 4)
     monkeypatch.setattr(staging, "_FIRST_SIZE", 64)
     check(TIED, *((target, LogprobOptions(token_ids=(target + 1,) * target)) for target in range(9)), (Sampler(1.0),))
 

@@ -1,4 +1,4 @@
-"""Guesses, verified on the cuda backend."""
+"""Speculative decoding with a draft model on the CUDA backend."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from headrace.core.messages import GenerateReq, SubmitReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.engine.launch import make_loop
 from headrace.features.speculative.launch import load_models
-from tests.backends.cuda.rig import device, one_rehearsal
+from tests.backends.cuda.rig import device, one_warmup_batch
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.speculation import eager_guesses
 
@@ -30,7 +30,7 @@ def answer(folder, backend, **flags):
 
 
 def test_a_draft_model_changes_no_token(tmp_path, monkeypatch):
-    monkeypatch.setattr("headrace.backends.cuda.backend.rehearsals", one_rehearsal)
+    monkeypatch.setattr("headrace.backends.cuda.backend.warmup_batches", one_warmup_batch)
     served, draft = (write_checkpoint(tmp_path / str(seed), CONFIG, random_weights(CONFIG, seed)) for seed in (0, 1))
     flags = {"speculative_draft_model_path": str(draft), "speculative_num_draft_tokens": 3}
     with eager_guesses():

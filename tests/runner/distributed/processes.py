@@ -6,7 +6,7 @@ ENDLESS = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 100_000
 
 
 def descendants(pid):
-    """Their command lines, by id."""
+    """Returns the command line of each descendant of `pid`, by pid."""
     table = subprocess.run(["ps", "-Awwo", "pid=,ppid=,args="], capture_output=True, text=True, check=True).stdout
     rows, found = [line.split(maxsplit=2) for line in table.splitlines()], {}
     parents = {pid}
@@ -17,8 +17,8 @@ def descendants(pid):
 
 
 def rank_process(pid, rank):
-    ending = f"headrace.runner.distributed.follower {rank}" if rank else "headrace.engine.worker"
-    (found,) = [child for child, command in descendants(pid).items() if ending in command]
+    marker = f"headrace.runner.distributed.follower {rank}" if rank else "headrace.engine.worker"
+    (found,) = [child for child, command in descendants(pid).items() if marker in command]
     return found
 
 

@@ -1,4 +1,4 @@
-"""Ranks as threads of the test's process, each a machine of its own on loopback, so torch is imported only once."""
+"""Runs ranks as threads of the test process, each as its own node on loopback, so torch is imported only once."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -14,12 +14,12 @@ from headrace.config.server_args import ServerArgs
 from headrace.runner.distributed.failure_monitor import FailureMonitor
 from headrace.runner.distributed.follower import follow
 from headrace.runner.distributed.leader import load_on_ranks
-from headrace.runner.distributed.rendezvous import meeting_place
+from headrace.runner.distributed.rendezvous import rendezvous_address
 from headrace.runner.load import NOTHING
 from tests.support.checkpoints import TINY_LLAMA
 from tests.support.plans import POOL_TOKENS, generate
 
-# Its heads and its MLP divide evenly by no number of ranks but three.
+# The heads and the MLP width are chosen so that shards come out uneven.
 CONFIG = TINY_LLAMA | {
     "vocab_size": 320,
     "hidden_size": 64,
@@ -46,29 +46,34 @@ def node_args(model, size, **flags):
 
 @contextmanager
 def spread(model, size, backend=lambda: None, others=None, causes=None, **flags):
-    """`others` changes the flags of every rank but the first. `causes` hears why each rank stopped."""
+    """Loads `model` on `size` ranks. `others` overrides the followers' flags, and `causes` gets why each stopped."""
     args, causes = node_args(model, size, **flags), causes or SimpleQueue()
-    fuses = {rank: FailureMonitor(rank, causes.put) for rank in range(1, size)}
+    monitors = {rank: FailureMonitor(rank, causes.put) for rank in range(1, size)}
     with ThreadPoolExecutor(size) as pool, patch("gc.freeze"):
         try:
             followers = [
                 pool.submit(
-                    follow, replace(args, node_rank=rank, **others or {}), rank, meeting_place(args), fuse, backend()
+                    follow,
+                    replace(args, node_rank=rank, **others or {}),
+                    rank,
+                    rendezvous_address(args),
+                    monitor,
+                    backend(),
                 )
-                for rank, fuse in fuses.items()
+                for rank, monitor in monitors.items()
             ]
-            whole = load_on_ranks(causes.put, args, backend(), NOTHING)
-            yield SimpleNamespace(model=whole, shards=[follower.result()._model for follower in followers])
+            leader = load_on_ranks(causes.put, args, backend(), NOTHING)
+            yield SimpleNamespace(model=leader, shards=[follower.result()._model for follower in followers])
         finally:
-            for fuse in fuses.values():
-                fuse.blow("the test has ended")
+            for monitor in monitors.values():
+                monitor.fail("the test has ended")
 
 
-def scores(runner, chunk=29):
+def run_logprobs(runner, chunk=29):
     """The logprobs of a prompt, and then of a few greedy tokens. Each call is a new request."""
-    scores.allocation += 1
-    scored, drawn = generate(runner, PROMPT, 4, chunk, scores.allocation)
-    return np.array([each.logprob for each in scored + drawn])
+    run_logprobs.allocation += 1
+    scored, generated = generate(runner, PROMPT, 4, chunk, run_logprobs.allocation)
+    return np.array([each.logprob for each in scored + generated])
 
 
-scores.allocation = 0
+run_logprobs.allocation = 0

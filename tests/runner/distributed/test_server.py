@@ -18,15 +18,15 @@ from tests.support.checkpoints import random_weights, write_checkpoint, write_ti
 from tests.support.server import Server, wait_until
 from tests.support.trainer import LOOPBACK, Trainer
 
-SPOKEN = CONFIG | {"vocab_size": 49152}
+REAL_VOCAB_CONFIG = CONFIG | {"vocab_size": 49152}
 KEY = "admin"
-# Among 49,152 tokens of like probability, rounding would move a draw to its neighbour.
+# top_k is small because, among 49,152 tokens of similar probability, rounding would change the sampled token.
 SEEDED = {"max_new_tokens": 12, "sampling_seed": 1, "top_k": 4, "frequency_penalty": 0.3, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
-    return write_tiny_llama(tmp_path_factory.mktemp("old"), **SPOKEN)
+    return write_tiny_llama(tmp_path_factory.mktemp("old"), **REAL_VOCAB_CONFIG)
 
 
 @pytest.fixture(scope="module")
@@ -65,13 +65,13 @@ def assert_alike(ours, theirs):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=5e-3)
 
 
-def test_it_samples_and_follows_a_grammar_as_one_rank_does(server, single, first):
+def test_sampling_and_grammars_match_one_rank(server, single, first):
     assert_alike(first, answer(single))
     grammar = {"temperature": 0, "max_new_tokens": 40, "regex": "((red|green) mill ){4}"}
     assert_alike(answer(server, grammar), answer(single, grammar))
 
 
-def test_the_same_answer_in_a_crowd_that_speculates(server, first):
+def test_the_same_answer_in_a_batch_that_speculates(server, first):
     prompts = [PROMPT[:length] * times for length, times in [(3, 9), (40, 3), (1, 1), (17, 2)]] + [PROMPT] * 3
     repeating = {"max_new_tokens": 60, "temperature": 0, "logit_bias": {"3": 100}}
     post(server, "/flush_cache")
@@ -90,7 +90,7 @@ def test_an_adapter(server, single, old, first, tmp_path):
 
 
 def test_updates_reach_every_rank_under_a_stream(server, single, old, first, tmp_path):
-    new = write_checkpoint(tmp_path, SPOKEN, random_weights(SPOKEN, 1))
+    new = write_checkpoint(tmp_path, REAL_VOCAB_CONFIG, random_weights(REAL_VOCAB_CONFIG, 1))
     with server.stream(**ENDLESS) as frames:
         next(frames)
         post(server, "/update_weights_from_disk", model_path=str(new))
@@ -102,9 +102,11 @@ def test_updates_reach_every_rank_under_a_stream(server, single, old, first, tmp
 
 
 def test_an_update_that_one_rank_refuses_changes_none(server, first, tmp_path):
-    weights = {name: values.astype(np.float32) for name, values in random_weights(SPOKEN, 1).items()}
+    weights = {name: values.astype(np.float32) for name, values in random_weights(REAL_VOCAB_CONFIG, 1).items()}
     weights["model.layers.1.mlp.up_proj.weight"][-1, 0] = 1e9
-    reply = server.post("/update_weights_from_disk", {"model_path": str(write_checkpoint(tmp_path, SPOKEN, weights))})
+    reply = server.post(
+        "/update_weights_from_disk", {"model_path": str(write_checkpoint(tmp_path, REAL_VOCAB_CONFIG, weights))}
+    )
     assert "rank 1: model.layers.1.mlp.up_proj.weight holds values too large" in reply.json()["message"]
     post(server, "/flush_cache")
     assert answer(server) == first
@@ -119,7 +121,7 @@ def test_a_trainer_counts_both_ranks_in_its_group(server, first):
         pool.submit(trainer.join)
         post(server, "/init_weights_update_group", world_size=3, **group)
         for seed in 1, 0:
-            values = random_weights(SPOKEN, seed)[name]
+            values = random_weights(REAL_VOCAB_CONFIG, seed)[name]
             pool.submit(trainer.broadcast, values)
             announced = {"names": [name], "dtypes": ["float16"], "shapes": [values.shape]}
             post(server, "/update_weights_from_distributed", group_name=trainer.name, **announced)

@@ -1,4 +1,4 @@
-"""The little that this backend needs of a GPU beyond tensors and kernels."""
+"""The `CudaDevice` interface: streams, pinned memory and graph capture. Tests implement it without a GPU."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,31 +11,34 @@ T = TypeVar("T")
 
 
 class DeviceLost(BaseException):
-    """After a fault in a kernel or in the hardware, CUDA refuses all work until its process ends.
+    """After a kernel or hardware fault, CUDA refuses all work until the process ends.
 
-    This is no `Exception`, so that it stops the engine instead of failing one step after another.
+    This is not an `Exception`, so it stops the engine instead of failing one step after another.
     """
 
 
 @contextmanager
 def memory_errors() -> Iterator[None]:
-    """torch, the driver and cuBLAS each have their own way to say that the device is full."""
+    """Turns the differing out-of-memory errors of torch, the driver and cuBLAS into `MemoryError`."""
     try:
         yield
     except RuntimeError as error:
-        if any(sign in str(error) for sign in ("out of memory", "ALLOC_FAILED", "can't allocate memory")):
+        if any(text in str(error) for text in ("out of memory", "ALLOC_FAILED", "can't allocate memory")):
             raise MemoryError from error
         raise
 
 
-class Chip(Struct, frozen=True):
+class GpuSpec(Struct, frozen=True):
     name: str
-    processors: int
-    shared_bytes: int  # the most shared memory that one program may have
+    num_sms: int
+    shared_bytes: int  # the most shared memory that one thread block may use
 
     @property
     def is_hopper(self) -> bool:
-        """Or newer. Earlier tensor cores take both operands from registers, which then hold smaller tiles."""
+        """Whether this is Hopper or newer.
+
+        Earlier tensor cores keep both operands in registers, so tiles are smaller.
+        """
         return self.shared_bytes >= 227 << 10
 
 
@@ -43,45 +46,48 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
 
-class Device(Protocol):
-    """Copies, kernels and replays form one queue, which runs in order and behind the host."""
+class CudaDevice(Protocol):
+    """A GPU with one main stream, on which copies, kernels and graph replays run in order and asynchronously."""
 
     @property
-    def chip(self) -> Chip: ...
+    def spec(self) -> GpuSpec: ...
 
     @property
-    def place(self) -> torch.device: ...
+    def torch_device(self) -> torch.device: ...
 
     def activate(self) -> None:
-        """Send the calling thread's work here."""
+        """Makes this the calling thread's current device."""
 
-    def aside(self) -> AbstractContextManager[object]:
-        """Within it, the calling thread's work forms a second queue, which neither waits for steps nor delays them."""
+    def side_stream(self) -> AbstractContextManager[object]:
+        """Runs the calling thread's work on a second stream, which neither waits for steps nor delays them."""
 
     def pinned(self, size: int) -> torch.Tensor:
-        """Bytes of host memory that `copy` can use."""
+        """Allocates `size` bytes of pinned host memory for `copy`."""
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        """Queue a copy to or from pinned memory, which the host must leave alone until a later mark is reached."""
+        """Queues a copy to or from pinned memory. The host must not touch that memory until a later event completes."""
 
-    def mark(self) -> Event:
-        """The present end of the queue."""
+    def record_event(self) -> Event:
+        """Records an event at the current end of the stream."""
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Record what `work` queues. A replay's result is valid until the next replay of any recording."""
+        """Captures `work` as a CUDA graph, and returns the call that replays it.
+
+        A replay's result is valid until the next replay of any graph.
+        """
 
     def release(self) -> None:
-        """Hand the memory of dropped tensors and recordings back to the driver, where other processes can have it."""
+        """Returns the memory of dropped tensors and graphs to the driver, so that other processes can use it."""
 
     def free_memory(self) -> int: ...
 
     def peak_memory(self, work: Callable[[], object]) -> int:
-        """The most that `work` takes at one time."""
+        """Runs `work`, and returns the peak of the bytes that it allocates."""
 
 
 @contextmanager
-def losing_device() -> Iterator[None]:
-    """Around a wait for the device, which fails only after a fault."""
+def wait_errors_are_fatal() -> Iterator[None]:
+    """Wraps a wait for the device. A wait fails only after a fault, so its error becomes `DeviceLost`."""
     try:
         yield
     except RuntimeError as error:
@@ -89,11 +95,14 @@ def losing_device() -> Iterator[None]:
 
 
 @contextmanager
-def fatal_faults(device: Device) -> Iterator[None]:
-    """A fault shows in whichever call comes next. A device that can still empty its queue has had none."""
+def fatal_faults(device: CudaDevice) -> Iterator[None]:
+    """Raises `DeviceLost` in place of an error that a device fault caused.
+
+    A fault surfaces in whichever call comes next. If the device can still synchronize, the error had another cause.
+    """
     try:
         yield
     except Exception:
-        with losing_device():
-            device.mark().synchronize()
+        with wait_errors_are_fatal():
+            device.record_event().synchronize()
         raise

@@ -1,4 +1,4 @@
-"""A real GPU."""
+"""The `CudaDevice` for a real GPU."""
 
 import gc
 import warnings
@@ -10,20 +10,20 @@ from typing import Final
 import torch
 import triton
 
-from headrace.backends.cuda.device import Chip, Device, Event, T
+from headrace.backends.cuda.device import CudaDevice, Event, GpuSpec, T
 from headrace.core.errors import LaunchError
 
-_OLDEST_CHIP: Final = (8, 0)
+_MIN_CAPABILITY: Final = (8, 0)
 
 
-def open_gpu(index: int) -> Device:
+def open_gpu(index: int) -> CudaDevice:
     if problem := _problem(index):
         raise LaunchError(f"cannot use the GPU: {problem}, or use --device cpu")
     return _Gpu(index)
 
 
 def _problem(index: int) -> str | None:
-    """What stands in the way, and how to clear it."""
+    """Returns why the GPU cannot be used and how to fix that, or None if it is usable."""
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was built without CUDA; install a CUDA build of it"
     try:
@@ -33,7 +33,7 @@ def _problem(index: int) -> str | None:
         return f"CUDA did not start ({_first_line(error)}); install a driver for CUDA {torch.version.cuda} or newer"
     if index >= (count := torch.cuda.device_count()):
         return f"--base-gpu-id is {index}, but {count} can be seen; choose one below {count}"
-    if (capability := torch.cuda.get_device_capability(index)) < _OLDEST_CHIP:
+    if (capability := torch.cuda.get_device_capability(index)) < _MIN_CAPABILITY:
         name = torch.cuda.get_device_name(index)
         return f"{name} has compute capability {capability[0]}.{capability[1]}; choose a GPU with 8.0 or newer"
     try:
@@ -54,7 +54,7 @@ def _first_line(error: Exception) -> str:
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Freeing an older graph in the middle of a capture would spoil it."""
+    """Pauses garbage collection, because freeing an older graph during a capture would invalidate the capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -65,20 +65,20 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 class _Gpu:
-    """The queue is the default stream, which every thread shares."""
+    """The main stream is CUDA's default stream, which every thread shares."""
 
     def __init__(self, index: int) -> None:
         limits = triton.runtime.driver.active.utils.get_device_properties(index)
-        self.chip = Chip(torch.cuda.get_device_name(index), limits["multiprocessor_count"], limits["max_shared_mem"])
-        self.place = torch.device("cuda", index)
-        self._capture_stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
-        self._side_stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+        self.spec = GpuSpec(torch.cuda.get_device_name(index), limits["multiprocessor_count"], limits["max_shared_mem"])
+        self.torch_device = torch.device("cuda", index)
+        self._capture_stream = torch.cuda.Stream(self.torch_device)  # type: ignore[no-untyped-call]
+        self._side_stream = torch.cuda.Stream(self.torch_device)  # type: ignore[no-untyped-call]
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def activate(self) -> None:
-        torch.cuda.set_device(self.place)
+        torch.cuda.set_device(self.torch_device)
 
-    def aside(self) -> AbstractContextManager[object]:
+    def side_stream(self) -> AbstractContextManager[object]:
         self.activate()
         return torch.cuda.stream(self._side_stream)
 
@@ -88,19 +88,19 @@ class _Gpu:
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source, non_blocking=True)
 
-    def mark(self) -> Event:
-        event: Event = torch.cuda.current_stream(self.place).record_event()
+    def record_event(self) -> Event:
+        event: Event = torch.cuda.current_stream(self.torch_device).record_event()
         return event
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
-        # A rehearsal on the same stream loads the kernels and gives cuBLAS its workspace, outside the recording.
-        torch.cuda.synchronize(self.place)
+        # A warm-up run on the same stream loads the kernels and allocates cuBLAS's workspace before the capture.
+        torch.cuda.synchronize(self.torch_device)
         with torch.cuda.stream(self._capture_stream):
             work()
-        # The graphs share a pool, which ends with the last of them.
+        # The graphs share a memory pool, which is freed with the last of them.
         graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
-        recording = torch.cuda.graph(graph, pool, self._capture_stream, capture_error_mode="thread_local")
-        with _no_garbage_collection(), recording:
+        capturing = torch.cuda.graph(graph, pool, self._capture_stream, capture_error_mode="thread_local")
+        with _no_garbage_collection(), capturing:
             result = work()
         self._graphs.add(graph)
 
@@ -115,10 +115,10 @@ class _Gpu:
 
     def free_memory(self) -> int:
         self.release()
-        return torch.cuda.mem_get_info(self.place)[0]
+        return torch.cuda.mem_get_info(self.torch_device)[0]
 
     def peak_memory(self, work: Callable[[], object]) -> int:
-        torch.cuda.reset_peak_memory_stats(self.place)
-        before = torch.cuda.memory_allocated(self.place)
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
+        before = torch.cuda.memory_allocated(self.torch_device)
         work()
-        return torch.cuda.max_memory_allocated(self.place) - before
+        return torch.cuda.max_memory_allocated(self.torch_device) - before

@@ -1,4 +1,4 @@
-"""The device's KV pool, as a `KvStore`."""
+"""Reads and writes pages of the GPU's KV pool, as a `KvStore`."""
 
 from collections.abc import Sequence
 
@@ -6,34 +6,37 @@ import numpy as np
 import torch
 
 from headrace.backends.backend import KvShape
-from headrace.backends.cuda.device import Device
+from headrace.backends.cuda.device import CudaDevice
 from headrace.core.kv_store import PageBytes
 from headrace.core.step import PAGE_TOKENS
 
 
 class CudaKv:
-    """Copies run beside the steps. The host orders the two: a copy begins once its pages' steps have been waited
-    for, and has ended when the call returns."""
+    """Copies pages on the side stream, concurrently with steps.
 
-    def __init__(self, device: Device, kv: KvShape, pool: torch.Tensor) -> None:
+    The host orders the two: a copy begins after the steps that use its pages have been waited for, and is complete when
+    the call returns.
+    """
+
+    def __init__(self, device: CudaDevice, kv: KvShape, pool: torch.Tensor) -> None:
         self._device = device
-        self._pages = pool.permute(2, 3, 0, 1, 4, 5)  # a view, as [page, KV head, layer, key or value, slot, head size]
+        self._pages = pool.permute(2, 3, 0, 1, 4, 5)  # [page, KV head, layer, K or V, slot, head size]
         self.layout = kv.layout("cuda", str(pool.dtype).removeprefix("torch."), self._pages[0, 0].nbytes)
 
     def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
-        with self._device.aside():
+        with self._device.side_stream():
             gathered = self._pages[self._upload(np.array(pages, np.int64).view(np.uint8)).view(torch.int64)]
             gathered[-1, ..., (tokens - 1) % PAGE_TOKENS + 1 :, :] = 0
             host = self._device.pinned(gathered.nbytes)
             self._device.copy(host, gathered.contiguous().view(-1).view(torch.uint8))
-            self._device.mark().synchronize()
+            self._device.record_event().synchronize()
         return host.numpy().reshape(len(pages), self.layout.heads, self.layout.head_bytes)
 
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
-        with self._device.aside():
-            places = self._upload(np.array(pages, np.int64).view(np.uint8)).view(torch.int64)
-            self._pages[places] = self._upload(data).view(self._pages.dtype).view(len(pages), *self._pages.shape[1:])
-            self._device.mark().synchronize()
+        with self._device.side_stream():
+            page_ids = self._upload(np.array(pages, np.int64).view(np.uint8)).view(torch.int64)
+            self._pages[page_ids] = self._upload(data).view(self._pages.dtype).view(len(pages), *self._pages.shape[1:])
+            self._device.record_event().synchronize()
 
     def _upload(self, data: PageBytes) -> torch.Tensor:
         host, uploaded = self._device.pinned(data.size), self._pages.new_empty(data.size, dtype=torch.uint8)

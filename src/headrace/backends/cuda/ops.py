@@ -1,16 +1,19 @@
-"""Each operation queues its kernels at once, except `linear`, which waits to see what uses it."""
+"""The forward-pass operations on a GPU.
+
+Each launches its kernels at once, except `linear`, which is deferred so that its consumer can fuse with it.
+"""
 
 from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
 
-from headrace.backends.cuda.device import Device
-from headrace.backends.cuda.kernels import activations, attention, rope, rows
+from headrace.backends.cuda.batch_layout import RowMetadata
+from headrace.backends.cuda.device import CudaDevice
+from headrace.backends.cuda.kernels import activations, attention, rope, rowwise
 from headrace.backends.cuda.kernels.matmul import matmul
-from headrace.backends.cuda.layout import RowSet
-from headrace.backends.cuda.moe import DeviceMixture
-from headrace.backends.cuda.state import Step
+from headrace.backends.cuda.moe import DeviceMoe
+from headrace.backends.cuda.state import StepContext
 from headrace.backends.cuda.weight_ops import WeightOps
 from headrace.backends.cuda.weights import DeviceMatrix, DeviceVector, values_of
 from headrace.backends.ops import (
@@ -30,81 +33,94 @@ from headrace.backends.ops import (
 
 
 @dataclass(slots=True)
-class _Rows:
-    """What a `Tensor` holds, unless it is a `Product`."""
+class _Activations:
+    """What a `Tensor` handle holds, unless it is a `DeferredLinear`."""
 
     values: torch.Tensor
-    rows: RowSet
+    rows: RowMetadata
 
 
 @dataclass(slots=True)
-class Product:
-    """A `linear`. A norm takes over its residual sum, and the output head is run a block of rows at a time."""
+class DeferredLinear:
+    """A `linear` that has not run yet.
+
+    Deferring it lets a following norm fuse the residual add, and lets the LM head run one block of rows at a time.
+    """
 
     x: torch.Tensor
-    rows: RowSet
+    rows: RowMetadata
     weight: DeviceMatrix
     bias: Vector | None
     residual: torch.Tensor | None
     result: torch.Tensor | None = None
-    total: RankSum | None = None  # comes before the residual, so that the ranks exchange 16 bits
-    cap: float | None = None  # of the output head
+    total: RankSum | None = None  # runs before the residual add, so that the ranks exchange 16-bit values
+    cap: float | None = None  # the LM head's logit soft cap
 
 
 class CudaOps(WeightOps):
-    def __init__(self, device: Device, deterministic: bool) -> None:
+    def __init__(self, device: CudaDevice, deterministic: bool) -> None:
         super().__init__(device)
         self._deterministic = deterministic
 
     def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
-        step, matrix = cast(Step, context), cast(DeviceMatrix, table)
-        (band,), (scheme,) = matrix.bands, matrix.schemes
-        embedded = rows.embed(band, scheme, matrix.inputs, step.tables.tokens, step.state.drawn, scale)
-        if step.given:
-            embedded.index_copy_(0, *step.given)
-        return Tensor(_Rows(embedded, step.tables.token_rows))
+        step, matrix = cast(StepContext, context), cast(DeviceMatrix, table)
+        (slab,), (scheme,) = matrix.slabs, matrix.schemes
+        embedded = rowwise.embed(slab, scheme, matrix.inputs, step.tables.tokens, step.state.last_tokens, scale)
+        if step.input_embeddings:
+            embedded.index_copy_(0, *step.input_embeddings)
+        return Tensor(_Activations(embedded, step.tables.token_rows))
 
     def given_rows(self, context: Context, width: int) -> Tensor:
-        """A warm-up does not know the width, and gives none."""
-        given, tables = cast(Step, context).given, cast(Step, context).tables
-        values = given.values if given else tables.tokens.new_zeros((len(tables.tokens), width), dtype=torch.float32)
-        return Tensor(_Rows(values, tables.token_rows))
+        """Returns the batch's input embeddings, or zeros in a warm-up, whose batches have none."""
+        embeddings, tables = cast(StepContext, context).input_embeddings, cast(StepContext, context).tables
+        values = (
+            embeddings.values
+            if embeddings
+            else tables.tokens.new_zeros((len(tables.tokens), width), dtype=torch.float32)
+        )
+        return Tensor(_Activations(values, tables.token_rows))
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        return self._norm(x, norm, None, self._stream(residual))
+        return self._norm(x, norm, None, self._residual_values(residual))
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
         return self._norm(x, norm.norm, norm.bias, None)
 
     def reorder(self, x: Tensor, order: Vector) -> Tensor:
-        return _like(x, self.dense(x).index_select(1, cast(DeviceVector, order).as_dtype(torch.int64)))
+        return _with_values(x, self.materialize(x).index_select(1, cast(DeviceVector, order).as_dtype(torch.int64)))
 
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
-        matrix, stream = cast(DeviceMatrix, weight), self._stream(residual)
-        return Tensor(Product(self.dense(x).to(matrix.dtype or self.dtype), _rows_of(x), matrix, bias, stream))
+        matrix, residual_values = cast(DeviceMatrix, weight), self._residual_values(residual)
+        return Tensor(
+            DeferredLinear(
+                self.materialize(x).to(matrix.dtype or self.dtype), _rows_of(x), matrix, bias, residual_values
+            )
+        )
 
     def gated_linear(
         self, x: Tensor, weight: Matrix, activation: GatedActivation, bias: Vector | None = None
     ) -> Tensor:
-        return _like(x, activations.gate(self.dense(self.linear(x, weight, bias)), activation))
+        return _with_values(x, activations.gate(self.materialize(self.linear(x, weight, bias)), activation))
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         values, heads = cast(DeviceMatrix, weight).values, len(cast(DeviceMatrix, weight).heights)
-        return _like(x, matmul(self._device.chip, self.dense(x).to(values.dtype), values, None, values.dtype, heads))
+        return _with_values(
+            x, matmul(self._device.spec, self.materialize(x).to(values.dtype), values, None, values.dtype, heads)
+        )
 
     def activate(self, x: Tensor, curve: UngatedActivation) -> Tensor:
-        return _like(x, activations.activate(self.dense(x), curve))
+        return _with_values(x, activations.activate(self.materialize(x), curve))
 
     def mix(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
-        scores = self._multiply(cast(Product, logits), torch.float32)  # in 16 bits, many experts would tie
-        inputs, stream = self.dense(x).to(self.dtype), self._stream(residual)
-        if stream is None:
-            stream = torch.zeros_like(inputs, dtype=torch.float32)
-        cast(DeviceMixture, mixture).add_to(stream, self._device.chip, inputs, scores, _rows_of(x).live)
-        return _like(x, stream)
+        scores = self._multiply(cast(DeferredLinear, logits), torch.float32)  # in 16 bits, many router logits would tie
+        inputs, residual_values = self.materialize(x).to(self.dtype), self._residual_values(residual)
+        if residual_values is None:
+            residual_values = torch.zeros_like(inputs, dtype=torch.float32)
+        cast(DeviceMoe, mixture).add_to(residual_values, self._device.spec, inputs, scores, _rows_of(x).num_valid)
+        return _with_values(x, residual_values)
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
-        return Tensor(replace(cast(Product, logits), cap=cap))
+        return Tensor(replace(cast(DeferredLinear, logits), cap=cap))
 
     def rope_store(
         self,
@@ -116,18 +132,18 @@ class CudaOps(WeightOps):
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> Tensor:
-        step, norms = cast(Step, context), (_head_norm(query_norm), _head_norm(key_norm))
-        tokens, turns, state = step.tables.tokens, step.turns(cast(rope.Rotation, rotary)), step.state
+        step, norms = cast(StepContext, context), (_head_norm(query_norm), _head_norm(key_norm))
+        tokens, cos_sin, state = step.tables.tokens, step.cos_sin(cast(rope.RopeParams, rotary)), step.state
         pool, group = state.pool[layer], state.groups[layer]
-        return _like(qkv, rope.rope_store(self.dense(qkv), tokens, turns, pool, group, heads, *norms))
+        return _with_values(qkv, rope.rope_store(self.materialize(qkv), tokens, cos_sin, pool, group, heads, *norms))
 
     def latent_store(
         self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: Heads, rotary: Rotary, norm: Norm
     ) -> Tensor:
-        step, inputs = cast(Step, context), (self.dense(queries), self.dense(key))
-        tokens, turns, state = step.tables.tokens, step.turns(cast(rope.Rotation, rotary)), step.state
+        step, inputs = cast(StepContext, context), (self.materialize(queries), self.materialize(key))
+        tokens, cos_sin, state = step.tables.tokens, step.cos_sin(cast(rope.RopeParams, rotary)), step.state
         keys, group = state.pool[layer][0], state.groups[layer]
-        return _like(queries, rope.latent_store(*inputs, tokens, turns, keys, group, heads, _head_norm(norm)))
+        return _with_values(queries, rope.latent_store(*inputs, tokens, cos_sin, keys, group, heads, _head_norm(norm)))
 
     def attention(
         self,
@@ -139,86 +155,89 @@ class CudaOps(WeightOps):
         cap: float | None = None,
         sinks: Vector | None = None,
     ) -> Tensor:
-        return self._attend(cast(Step, context), queries, layer, heads, scale, cap, sinks, two_way=False)
+        return self._attend(cast(StepContext, context), queries, layer, heads, scale, cap, sinks, bidirectional=False)
 
     def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
-        return self._attend(cast(Step, context), queries, layer, heads, scale, None, None, two_way=True)
+        return self._attend(cast(StepContext, context), queries, layer, heads, scale, None, None, bidirectional=True)
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
-        tables = cast(Step, context).tables
-        kept = tables.logits_requests
-        if isinstance(x, Product) and x.result is None and x.residual is not None:
-            inputs, stream = x.x.index_select(0, kept), x.residual.index_select(0, kept)
-            return Tensor(replace(x, x=inputs, rows=tables.readout_rows, residual=stream))
-        return Tensor(_Rows(self.dense(x).index_select(0, kept), tables.readout_rows))
+        tables = cast(StepContext, context).tables
+        indexes = tables.logits_requests
+        if isinstance(x, DeferredLinear) and x.result is None and x.residual is not None:
+            inputs, residual_values = x.x.index_select(0, indexes), x.residual.index_select(0, indexes)
+            return Tensor(replace(x, x=inputs, rows=tables.logits_rows, residual=residual_values))
+        return Tensor(_Activations(self.materialize(x).index_select(0, indexes), tables.logits_rows))
 
     def sum_ranks(self, x: Tensor, total: RankSum, residual: Tensor | None = None) -> Tensor:
-        stream = self._stream(residual)
-        if isinstance(x, Product) and x.result is None and x.residual is None:
-            return Tensor(replace(x, residual=stream, total=total))
-        total(values := self.dense(x))
-        return _like(x, values if stream is None else stream.add_(values))
+        residual_values = self._residual_values(residual)
+        if isinstance(x, DeferredLinear) and x.result is None and x.residual is None:
+            return Tensor(replace(x, residual=residual_values, total=total))
+        total(values := self.materialize(x))
+        return _with_values(x, values if residual_values is None else residual_values.add_(values))
 
-    def dense(self, x: Tensor) -> torch.Tensor:
-        if not isinstance(x, Product):
-            return cast(_Rows, x).values
+    def materialize(self, x: Tensor) -> torch.Tensor:
+        """Returns the values of `x`, and runs it first if it is a `DeferredLinear`."""
+        if not isinstance(x, DeferredLinear):
+            return cast(_Activations, x).values
         if x.result is None:
             x.result = self._multiply(x) if x.residual is None else x.residual.add_(self._multiply(x))
         return x.result
 
-    def _stream(self, residual: Tensor | None) -> torch.Tensor | None:
-        return None if residual is None else self.dense(residual).float()
+    def _residual_values(self, residual: Tensor | None) -> torch.Tensor | None:
+        return None if residual is None else self.materialize(residual).float()
 
-    def _norm(self, x: Tensor, norm: Norm, bias: Vector | None, stream: torch.Tensor | None) -> Tensor:
+    def _norm(self, x: Tensor, norm: Norm, bias: Vector | None, residual_values: torch.Tensor | None) -> Tensor:
         update = None
-        if isinstance(x, Product) and x.result is None and x.residual is not None:
+        if isinstance(x, DeferredLinear) and x.result is None and x.residual is not None:
             update, x.result = self._multiply(x), x.residual
-        values = self.dense(x)
-        out = torch.empty_like(values, dtype=self.dtype) if stream is None else stream
-        rows.add_norm(out, values, update, values_of(norm.weight), values_of(bias), norm.eps, stream is not None)
-        return _like(x, out)
+        values = self.materialize(x)
+        out = torch.empty_like(values, dtype=self.dtype) if residual_values is None else residual_values
+        rowwise.add_norm(
+            out, values, update, values_of(norm.weight), values_of(bias), norm.eps, residual_values is not None
+        )
+        return _with_values(x, out)
 
     def _attend(
         self,
-        step: Step,
+        step: StepContext,
         queries: Tensor,
         layer: int,
         heads: Heads,
         scale: float,
         cap: float | None,
         sinks: Vector | None,
-        two_way: bool,
+        bidirectional: bool,
     ) -> Tensor:
-        dense, group = self.dense(queries), step.state.groups[layer]
+        query_values, group = self.materialize(queries), step.state.groups[layer]
         pool, page_tables = step.state.pool[layer], step.state.group_tables[group]
-        out = dense.new_empty((len(dense), heads.query * heads.value_size), dtype=self.dtype)
+        out = query_values.new_empty((len(query_values), heads.query * heads.value_size), dtype=self.dtype)
         for work in step.tables.attention[group]:
-            if work.tile.two_way != two_way:
+            if work.tile.bidirectional != bidirectional:
                 raise ValueError("an encoder attends both ways, and no other pass does")
-            attention.attend(out, dense, pool, page_tables, work, heads, scale, cap, values_of(sinks))
-        return _like(queries, out)
+            attention.attend(out, query_values, pool, page_tables, work, heads, scale, cap, values_of(sinks))
+        return _with_values(queries, out)
 
-    def _multiply(self, product: Product, dtype: torch.dtype | None = None) -> torch.Tensor:
-        x, weight, bias = product.x, product.weight, product.bias
-        if self._deterministic or dtype or not weight.is_plain:
-            out = weight.multiply(self._device.chip, x, values_of(bias), dtype or x.dtype)
+    def _multiply(self, deferred: DeferredLinear, dtype: torch.dtype | None = None) -> torch.Tensor:
+        x, weight, bias = deferred.x, deferred.weight, deferred.bias
+        if self._deterministic or dtype or not weight.is_unquantized:
+            out = weight.multiply(self._device.spec, x, values_of(bias), dtype or x.dtype)
         else:
             added = None if bias is None else cast(DeviceVector, bias).as_dtype(x.dtype)
             out = torch.nn.functional.linear(x, weight.values, added)
-        if product.rows.adapted:
-            weight.add_adapters(out, x, product.rows.adapted)
-        if product.total:
-            product.total(out)
+        if deferred.rows.adapted:
+            weight.add_adapters(out, x, deferred.rows.adapted)
+        if deferred.total:
+            deferred.total(out)
         return out
 
 
-def _rows_of(x: Tensor) -> RowSet:
-    return cast(_Rows | Product, x).rows
+def _rows_of(x: Tensor) -> RowMetadata:
+    return cast(_Activations | DeferredLinear, x).rows
 
 
-def _like(x: Tensor, values: torch.Tensor) -> Tensor:
-    """Other values for the same rows."""
-    return Tensor(_Rows(values, _rows_of(x)))
+def _with_values(x: Tensor, values: torch.Tensor) -> Tensor:
+    """Returns a tensor with `values` and the row metadata of `x`."""
+    return Tensor(_Activations(values, _rows_of(x)))
 
 
 def _head_norm(norm: Norm | None) -> rope.HeadNorm:

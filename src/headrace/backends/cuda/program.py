@@ -1,4 +1,4 @@
-"""Runs batches through a forward pass: from a graph where every segment is short, else kernel by kernel."""
+"""Runs batches through a forward pass: from a CUDA graph if every sequence is short, and otherwise eagerly."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -11,41 +11,41 @@ import numpy as np
 import torch
 
 from headrace.backends.backend import Batch, Forward, PendingSamplerOutput, SamplerOutput
-from headrace.backends.cuda.device import Device, Event, fatal_faults, losing_device
-from headrace.backends.cuda.histories import Histories
+from headrace.backends.cuda.batch_layout import AdapterLimits, BatchLayout, GroupLayout
+from headrace.backends.cuda.device import CudaDevice, Event, fatal_faults, wait_errors_are_fatal
 from headrace.backends.cuda.kernels.activations import activate
 from headrace.backends.cuda.kv import CudaKv
-from headrace.backends.cuda.layout import AdapterLimits, Layout, Pool
-from headrace.backends.cuda.ops import Product
-from headrace.backends.cuda.sampling import Sampled, sample
-from headrace.backends.cuda.staging import Staging
-from headrace.backends.cuda.state import Given, State, Step, upload_given
+from headrace.backends.cuda.ops import DeferredLinear
+from headrace.backends.cuda.penalty_history import PenaltyHistories
+from headrace.backends.cuda.sampling import SampledBlock, sample
+from headrace.backends.cuda.staging import StagingBuffer
+from headrace.backends.cuda.state import DeviceEmbeddings, DeviceState, StepContext, upload_input_embeddings
 from headrace.backends.cuda.weights import values_of
 from headrace.backends.ops import Context
 
-# Logits exist for this many readouts at a time, however long a prompt is scored.
-READOUT_BLOCK: Final = 256
-# In a graph each token reads its keys anew, which is worth it for a draft and not for a prompt.
-_LONGEST_IN_GRAPH: Final = 16
+# Logits are computed for this many rows at a time, which bounds their memory when a long prompt asks for logprobs.
+LOGITS_BLOCK: Final = 256
+# In a graph each token reads its keys separately. That pays off for a few draft tokens, but not for a prefill chunk.
+_MAX_GRAPH_SEQUENCE_TOKENS: Final = 16
 
 
 class _Graph(NamedTuple):
     size: int
     inputs: torch.Tensor
-    replay: Callable[[], Product]
+    replay: Callable[[], DeferredLinear]
 
 
 @dataclass(slots=True)
-class _Launched:
+class _PendingOutput:
     ended: Event
-    blocks: list[Sampled]
-    staging: Staging
-    spare: list[Staging]
+    blocks: list[SampledBlock]
+    staging: StagingBuffer
+    spare: list[StagingBuffer]
     sampler_output: SamplerOutput | None = None
 
     def wait(self) -> SamplerOutput:
         if self.sampler_output is None:
-            with losing_device():
+            with wait_errors_are_fatal():
                 self.ended.synchronize()
             self.sampler_output = SamplerOutput([], {})
             for block in self.blocks:
@@ -56,10 +56,15 @@ class _Launched:
 
 
 class CudaProgram:
-    """`launch` only adds to the device's queue, whose order keeps one step's tensors safe from the next."""
+    """`launch` only queues work on the stream, whose order keeps a step from overwriting the previous one's tensors."""
 
     def __init__(
-        self, device: Device, forward: Forward, state: State, pools: list[Pool], adapters: AdapterLimits
+        self,
+        device: CudaDevice,
+        forward: Forward,
+        state: DeviceState,
+        pools: list[GroupLayout],
+        adapters: AdapterLimits,
     ) -> None:
         self.kv, *windowed = (CudaKv(device, *group) for group in zip(state.shape.groups, state.kv, strict=True))
         self.window_kv = windowed[0] if windowed else None
@@ -70,18 +75,18 @@ class CudaProgram:
         self._adapters = adapters
         self._pools = pools
         self._graphs: list[_Graph] = []  # by rising size
-        self._histories = Histories()
-        self._spare = [Staging(device), Staging(device)]
+        self._histories = PenaltyHistories()
+        self._spare = [StagingBuffer(device), StagingBuffer(device)]
 
     def __del__(self) -> None:
-        """torch would keep the memory of the pool and the graphs for itself."""
+        """Returns the memory of the KV pool and the graphs to the driver. torch would otherwise keep it cached."""
         device = self._device
         vars(self).clear()
-        with suppress(RuntimeError):  # from a device that is lost
+        with suppress(RuntimeError):  # raised if the device is lost
             device.release()
 
     def capture(self, sizes: list[int]) -> None:
-        """The largest goes first, so that the others fit in the memory that it leaves."""
+        """Captures a graph for each size, largest first, so that the smaller ones reuse its memory."""
         self._graphs = [self._capture(size) for size in sorted(sizes, reverse=True)][::-1]
 
     def launch(self, batch: Batch) -> PendingSamplerOutput:
@@ -90,31 +95,31 @@ class CudaProgram:
 
     def _launch(self, batch: Batch) -> PendingSamplerOutput:
         self._device.activate()
-        staging = self._spare.pop() if self._spare else Staging(self._device)
+        staging = self._spare.pop() if self._spare else StagingBuffer(self._device)
         if batch.new_pages:
-            places = np.array(batch.new_pages, np.int64)
-            pages = staging.upload(batch.page_tables.ravel()[places])
-            self._state.page_tables.view(-1).index_copy_(0, staging.upload(places), pages)
+            indexes = np.array(batch.new_pages, np.int64)
+            pages = staging.upload(batch.page_tables.ravel()[indexes])
+            self._state.page_tables.view(-1).index_copy_(0, staging.upload(indexes), pages)
         graph = self._graph_for(batch)
-        layout = Layout(batch, self._pools, self._adapters, graph.size if graph else None)
-        inputs = staging.upload(layout.packed(), graph.inputs if graph else None)
-        head = graph.replay() if graph else self._run(layout, inputs, upload_given(batch, staging))
+        layout = BatchLayout(batch, self._pools, self._adapters, graph.size if graph else None)
+        inputs = staging.upload(layout.flatten(), graph.inputs if graph else None)
+        head = graph.replay() if graph else self._run(layout, inputs, upload_input_embeddings(batch, staging))
         blocks = []
-        for start in range(0, len(batch.logits_requests), READOUT_BLOCK):
-            block = slice(start, min(start + READOUT_BLOCK, len(batch.logits_requests)))
-            logits = head.weight.multiply(self._device.chip, head.x[block], values_of(head.bias), torch.float32)
+        for start in range(0, len(batch.logits_requests), LOGITS_BLOCK):
+            block = slice(start, min(start + LOGITS_BLOCK, len(batch.logits_requests)))
+            logits = head.weight.multiply(self._device.spec, head.x[block], values_of(head.bias), torch.float32)
             if head.cap:
                 logits = activate(logits, "tanh", head.cap)
-            read = (
+            block_inputs = (
                 batch.logits_requests[block],
                 layout.tokens[layout.logits_requests[block]],
-                layout.ends_segment[block],
+                layout.ends_sequence[block],
             )
-            blocks.append(sample(logits, *read, self._state.drawn, self._histories, staging))
-        return _Launched(self._device.mark(), blocks, staging, self._spare)
+            blocks.append(sample(logits, *block_inputs, self._state.last_tokens, self._histories, staging))
+        return _PendingOutput(self._device.record_event(), blocks, staging, self._spare)
 
     def _graph_for(self, batch: Batch) -> _Graph | None:
-        if batch.given or np.diff(batch.bounds).max() > _LONGEST_IN_GRAPH:
+        if batch.given or np.diff(batch.bounds).max() > _MAX_GRAPH_SEQUENCE_TOKENS:
             return None
         index = bisect_left(
             self._graphs, max(len(batch.tokens), len(batch.logits_requests)), key=lambda graph: graph.size
@@ -124,13 +129,19 @@ class CudaProgram:
     def _capture(self, size: int) -> _Graph:
         none = np.zeros(0, np.int32)
         empty = Batch(none, np.zeros(1, np.int32), none, none, np.zeros((2, 1, 1), np.int32), [])
-        layout = Layout(empty, self._pools, self._adapters, size)
-        inputs = torch.from_numpy(layout.packed()).to(self._device.place)
+        layout = BatchLayout(empty, self._pools, self._adapters, size)
+        inputs = torch.from_numpy(layout.flatten()).to(self._device.torch_device)
         return _Graph(size, inputs, self._device.capture(partial(self._run, layout, inputs)))
 
 
-def _run(forward: Forward, state: State, layout: Layout, inputs: torch.Tensor, given: Given | None = None) -> Product:
-    head = forward(Context(Step(state, layout.unpack(inputs, state.shape.heads), given)))
-    if not isinstance(head, Product) or head.residual is not None:
-        raise ValueError("a forward pass must end with a plain linear operation over the readout rows")
+def _run(
+    forward: Forward,
+    state: DeviceState,
+    layout: BatchLayout,
+    inputs: torch.Tensor,
+    input_embeddings: DeviceEmbeddings | None = None,
+) -> DeferredLinear:
+    head = forward(Context(StepContext(state, layout.unflatten(inputs, state.shape.heads), input_embeddings)))
+    if not isinstance(head, DeferredLinear) or head.residual is not None:
+        raise ValueError("a forward pass must end with a plain linear operation over the logits rows")
     return head

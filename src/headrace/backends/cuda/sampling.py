@@ -1,4 +1,4 @@
-"""Queues the kernels that turn a block of logits into tokens, and reads their results once the step has ended."""
+"""Launches the sampling kernels on a block of logits, and reads their results once the step has ended."""
 
 import math
 from array import array
@@ -11,20 +11,20 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.backends.backend import NO_TOKEN, LogitsRequest, SamplerOutput
-from headrace.backends.cuda.histories import Histories
-from headrace.backends.cuda.kernels import logit_edits, token_choice, top_k_top_p
-from headrace.backends.cuda.kernels.scores import (
+from headrace.backends.cuda.attention_planner import Integers
+from headrace.backends.cuda.kernels import logit_edits, sample_tokens, top_k_top_p
+from headrace.backends.cuda.kernels.sampling_common import (
+    BATCH_SLOT,
     LAST_RANK,
-    LISTED,
-    ROW,
     TEMPERATURE,
     TOP_K,
+    TOP_LOGPROBS,
     TOP_P,
     UNIFORM,
-    summarise,
+    summarize,
 )
-from headrace.backends.cuda.staging import Staging
-from headrace.backends.cuda.tiling import Integers
+from headrace.backends.cuda.penalty_history import PenaltyHistories
+from headrace.backends.cuda.staging import StagingBuffer
 from headrace.backends.ops import HostArray
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
 
@@ -32,40 +32,40 @@ _LOWEST: Final = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True, slots=True)
-class Sampled:
-    """A block's results, in arrays that the device fills."""
+class SampledBlock:
+    """The sampling results of one block of logits, in pinned arrays that are valid once the step has ended."""
 
     logits_requests: Sequence[LogitsRequest]
-    choices: HostArray
-    likeliest: HostArray | None
-    asked: HostArray | None  # the logits of every readout's `token_ids`, end to end
+    results: HostArray
+    top_logits: HostArray | None
+    asked: HostArray | None  # the logits of every request's `token_ids`, concatenated
     vocabulary: int
 
     def add_to(self, sampler_output: SamplerOutput) -> None:
         first, asked_so_far = len(sampler_output.tokens), 0
-        sampler_output.tokens += self.choices[:, 0].astype(np.int32).tolist()
+        sampler_output.tokens += self.results[:, 0].astype(np.int32).tolist()
         for index, logits_request in enumerate(self.logits_requests):
             if (options := logits_request.logprobs) is not None:
                 if sampler_output.tokens[first + index] != NO_TOKEN:
-                    sampler_output.logprobs[first + index] = self._report(index, options, asked_so_far)
+                    sampler_output.logprobs[first + index] = self._token_logprob(index, options, asked_so_far)
                 asked_so_far += len(options.token_ids)
 
-    def _report(self, index: int, options: LogprobOptions, first_asked: int) -> TokenLogprob:
-        token, logit, peak, mass = self.choices[index].tolist()
+    def _token_logprob(self, index: int, options: LogprobOptions, first_asked: int) -> TokenLogprob:
+        token, logit, max_logit, denominator = self.results[index].tolist()
         choose = self.logits_requests[index].choose
         temperature = (choose.temperature if isinstance(choose, Sampler) else 0) or 1
-        log_mass = math.log(mass)
+        log_denominator = math.log(denominator)
 
         def logprob(logit: float) -> float:
-            return max((logit - peak) / temperature - log_mass, _LOWEST)
+            return max((logit - max_logit) / temperature - log_denominator, _LOWEST)
 
         top, asked = [], []
-        if self.likeliest is not None:
-            top = self.likeliest[index, : min(options.top, self.vocabulary)].tolist()
+        if self.top_logits is not None:
+            top = self.top_logits[index, : min(options.top, self.vocabulary)].tolist()
             top.sort(key=lambda entry: (-entry[1], entry[0]))
         if self.asked is not None:
             asked = self.asked[first_asked : first_asked + len(options.token_ids)].tolist()
-        possible = ((int(other), logprob(score)) for other, score in top if score > -math.inf)
+        possible = ((int(other), logprob(logit)) for other, logit in top if logit > -math.inf)
         return TokenLogprob.packed(int(token), logprob(logit), possible, map(logprob, asked))
 
 
@@ -73,63 +73,71 @@ def sample(
     logits: torch.Tensor,
     logits_requests: Sequence[LogitsRequest],
     tokens: Integers,
-    ends_segment: NDArray[np.bool_],
-    drawn: torch.Tensor,
-    known: Histories,
-    staging: Staging,
-) -> Sampled:
-    """`tokens` holds each readout's row of the step's table of tokens. `logits` is edited in place."""
+    ends_sequence: NDArray[np.bool_],
+    last_tokens: torch.Tensor,
+    history_cache: PenaltyHistories,
+    staging: StagingBuffer,
+) -> SampledBlock:
+    """Queues sampling for `logits`, `[logits requests, vocabulary]`, which it edits in place.
+
+    `tokens` holds each logits request's row of the step's token table.
+    """
     vocabulary = logits.shape[1]
-    _edit(logits, logits_requests, tokens[:, 3].tolist(), drawn, known, staging)
+    _edit(logits, logits_requests, tokens[:, 3].tolist(), last_tokens, history_cache, staging)
     _mask(logits, logits_requests, staging)
-    settings = _settings(logits_requests, tokens, vocabulary)
-    # A segment with a draft has several draws. Only the last is pending in the next step.
-    settings[:, ROW.value] = np.where(ends_segment, tokens[:, 3], -1)
-    most = settings.max(axis=0)
-    scores = summarise(logits, staging.upload(settings))
+    settings = _sampling_settings(logits_requests, tokens, vocabulary)
+    # A sequence with draft tokens samples several times. Only its last sample can be the next step's pending token.
+    settings[:, BATCH_SLOT.value] = np.where(ends_sequence, tokens[:, 3], -1)
+    column_max = settings.max(axis=0)
+    inputs = summarize(logits, staging.upload(settings))
 
     def cutoffs(*columns: int) -> torch.Tensor:
         ranks = logits.new_full((len(logits_requests),), LAST_RANK, dtype=torch.int64)
         for column in columns:
-            if most[column]:
-                top_k_top_p.tighten(scores, ranks, column)
+            if column_max[column]:
+                top_k_top_p.apply_filter(inputs, ranks, column)
         return ranks
 
-    choices = token_choice.choose(
-        scores, cutoffs(TOP_K.value, TOP_P.value), drawn, all_greedy=not most[TEMPERATURE.value]
+    results = sample_tokens.sample(
+        inputs, cutoffs(TOP_K.value, TOP_P.value), last_tokens, all_greedy=not column_max[TEMPERATURE.value]
     )
-    likeliest = asked = None
-    if width := int(most[LISTED.value]):
-        likeliest = staging.download(token_choice.list_within(scores, cutoffs(LISTED.value), width))
-    if places := _asked_places(logits_requests, vocabulary):
-        asked = staging.download(logits.view(-1).index_select(0, staging.upload(np.array(places, np.int64))))
-    return Sampled(logits_requests, staging.download(choices), likeliest, asked, vocabulary)
+    top_logits = asked = None
+    if width := int(column_max[TOP_LOGPROBS.value]):
+        top_logits = staging.download(sample_tokens.top_logits(inputs, cutoffs(TOP_LOGPROBS.value), width))
+    if indexes := _requested_logit_indexes(logits_requests, vocabulary):
+        asked = staging.download(logits.view(-1).index_select(0, staging.upload(np.array(indexes, np.int64))))
+    return SampledBlock(logits_requests, staging.download(results), top_logits, asked, vocabulary)
 
 
-def _settings(logits_requests: Sequence[LogitsRequest], tokens: Integers, vocabulary: int) -> NDArray[np.float64]:
+def _sampling_settings(
+    logits_requests: Sequence[LogitsRequest], tokens: Integers, vocabulary: int
+) -> NDArray[np.float64]:
+    """Returns the sampling kernels' settings, a row for each logits request, with its seeded uniform number."""
     values: list[float] = []
     seeds: list[int] = []
     for logits_request in logits_requests:
-        how, listed = (
+        sampler, num_top = (
             logits_request.choose,
             min(logits_request.logprobs.top, vocabulary) if logits_request.logprobs else 0,
         )
-        if isinstance(how, Sampler) and how.temperature:
-            top_k, top_p = how.top_k if how.top_k < vocabulary else 0, how.top_p if how.top_p < 1 else 0
-            values += (how.temperature, top_k, top_p, how.min_p, 0, -1, 0, listed)
-            seeds += (how.seed, how.choice)
+        if isinstance(sampler, Sampler) and sampler.temperature:
+            top_k, top_p = sampler.top_k if sampler.top_k < vocabulary else 0, sampler.top_p if sampler.top_p < 1 else 0
+            values += (sampler.temperature, top_k, top_p, sampler.min_p, 0, -1, 0, num_top)
+            seeds += (sampler.seed, sampler.choice)
         else:
-            values += (0, 0, 0, 0, 0, -1 if isinstance(how, Sampler) else how, 0, listed)
+            values += (0, 0, 0, 0, 0, -1 if isinstance(sampler, Sampler) else sampler, 0, num_top)
     settings = np.array(values, np.float64).reshape(len(logits_requests), -1)
     if seeds:
-        drawing = settings[:, TEMPERATURE.value] > 0
-        seed, nth = np.array(seeds, np.uint64).reshape(-1, 2).T
-        position = tokens[drawing, 1].astype(np.uint64) + 1
-        settings[drawing, UNIFORM.value] = (_mix(_mix(_mix(seed) ^ nth) ^ position) >> 11) * 2.0**-53
+        is_random = settings[:, TEMPERATURE.value] > 0
+        seed, sample_index = np.array(seeds, np.uint64).reshape(-1, 2).T
+        position = tokens[is_random, 1].astype(np.uint64) + 1
+        settings[is_random, UNIFORM.value] = (
+            _splitmix64(_splitmix64(_splitmix64(seed) ^ sample_index) ^ position) >> 11
+        ) * 2.0**-53
     return settings
 
 
-def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _splitmix64(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """One step of splitmix64."""
     z = z + np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -140,32 +148,36 @@ def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
 def _edit(
     logits: torch.Tensor,
     logits_requests: Sequence[LogitsRequest],
-    rows: list[int],
-    drawn: torch.Tensor,
-    known: Histories,
-    staging: Staging,
+    batch_slots: list[int],
+    last_tokens: torch.Tensor,
+    history_cache: PenaltyHistories,
+    staging: StagingBuffer,
 ) -> None:
-    # Neither starts empty, so that each has an address on the device.
+    """Applies penalties, logit biases and banned tokens."""
+    # Both start with a dummy entry, because an empty tensor has no device address.
     histories = array("i", [0])
     biases: list[tuple[int, float]] = [(0, 0.0)]
     table = []
     for index, logits_request in enumerate(logits_requests):
-        how, changes = logits_request.choose, logits_request.edits
-        if not isinstance(how, Sampler) or not (how.logit_bias or (changes and (changes.history or changes.banned))):
+        sampler, edits = logits_request.choose, logits_request.edits
+        if not isinstance(sampler, Sampler) or not (sampler.logit_bias or (edits and (edits.history or edits.banned))):
             continue
-        history_start, bias_start, added = len(histories), len(biases), dict(how.logit_bias)
-        if changes:
-            histories += known.packed(rows[index], changes.history)
-            added |= dict.fromkeys(changes.banned, -math.inf)
+        history_start, bias_start, added = len(histories), len(biases), dict(sampler.logit_bias)
+        if edits:
+            histories += history_cache.as_array(batch_slots[index], edits.history)
+            added |= dict.fromkeys(edits.banned, -math.inf)
         biases += added.items()
-        penalties = how.repetition_penalty, how.frequency_penalty, how.presence_penalty
-        table.append((index, rows[index], history_start, len(histories), bias_start, len(biases), *penalties))
+        penalties = sampler.repetition_penalty, sampler.frequency_penalty, sampler.presence_penalty
+        table.append((index, batch_slots[index], history_start, len(histories), bias_start, len(biases), *penalties))
     if table:
         arrays = np.array(table, np.float64), np.frombuffer(histories, np.int32), np.array(biases, np.float32)
-        logit_edits.edit(logits, staging.upload(arrays[0]), staging.upload(arrays[1]), staging.upload(arrays[2]), drawn)
+        logit_edits.edit(
+            logits, staging.upload(arrays[0]), staging.upload(arrays[1]), staging.upload(arrays[2]), last_tokens
+        )
 
 
-def _mask(logits: torch.Tensor, logits_requests: Sequence[LogitsRequest], staging: Staging) -> None:
+def _mask(logits: torch.Tensor, logits_requests: Sequence[LogitsRequest], staging: StagingBuffer) -> None:
+    """Applies the grammars' token bitmasks."""
     size = -(-logits.shape[1] // 8)
     masks = {
         index: logits_request.edits.allowed[:size].ljust(size, b"\0")
@@ -179,7 +191,7 @@ def _mask(logits: torch.Tensor, logits_requests: Sequence[LogitsRequest], stagin
         logit_edits.mask(logits, staging.upload(np.array(list(masks), np.int32)), staging.upload(bits))
 
 
-def _asked_places(logits_requests: Sequence[LogitsRequest], vocabulary: int) -> list[int]:
+def _requested_logit_indexes(logits_requests: Sequence[LogitsRequest], vocabulary: int) -> list[int]:
     return [
         index * vocabulary + token
         for index, logits_request in enumerate(logits_requests)

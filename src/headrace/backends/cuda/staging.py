@@ -1,21 +1,21 @@
-"""Moves arrays to and from the device without waiting for it."""
+"""Copies arrays to and from the device asynchronously, through pinned memory."""
 
 from typing import Final
 
 import numpy as np
 import torch
 
-from headrace.backends.cuda.device import Device
+from headrace.backends.cuda.device import CudaDevice
 from headrace.backends.ops import HostArray
 
 _FIRST_SIZE: Final = 8 << 20
 _ALIGNMENT: Final = 64
 
 
-class Staging:
-    """One step's pinned memory, handed out front to back. It is `reset` only once that step has ended."""
+class StagingBuffer:
+    """A bump allocator over one step's pinned memory. Call `reset` only once that step has ended."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: CudaDevice) -> None:
         self._device = device
         self._block = device.pinned(_FIRST_SIZE)
         self._used = 0
@@ -26,14 +26,14 @@ class Staging:
     def upload(self, values: HostArray, target: torch.Tensor | None = None) -> torch.Tensor:
         source = torch.from_numpy(values)
         if target is None:
-            target = torch.empty(source.shape, dtype=source.dtype, device=self._device.place)
+            target = torch.empty(source.shape, dtype=source.dtype, device=self._device.torch_device)
         pinned = self._take(source)
         np.copyto(pinned.numpy(), values)
         self._device.copy(target, pinned)
         return target
 
     def download(self, source: torch.Tensor) -> HostArray:
-        """An array that holds `source` from the step's end until `reset`."""
+        """Queues a copy to the host. The returned array is valid from the step's end until `reset`."""
         pinned = self._take(source)
         self._device.copy(pinned, source)
         return pinned.numpy()

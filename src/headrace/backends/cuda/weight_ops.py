@@ -1,4 +1,4 @@
-"""Puts weights on the device, and changes them there."""
+"""Uploads weights to the GPU, and updates them there."""
 
 import weakref
 from collections.abc import Iterator, Sequence
@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from headrace.backends.cuda import packing
-from headrace.backends.cuda.device import Device, memory_errors
-from headrace.backends.cuda.kernels.rope import Rotation
-from headrace.backends.cuda.moe import DeviceMixture
+from headrace.backends.cuda import quantization
+from headrace.backends.cuda.device import CudaDevice, memory_errors
+from headrace.backends.cuda.kernels.rope import RopeParams
+from headrace.backends.cuda.moe import DeviceMoe
 from headrace.backends.cuda.weights import DeviceMatrix, DeviceVector, values_of
 from headrace.backends.ops import (
     Expert,
@@ -31,31 +31,31 @@ from headrace.backends.quantized import Quantized, Scheme
 
 
 class WeightOps:
-    """The half of `LiveOps` that no forward pass calls."""
+    """The operations of `LiveOps` that load and change weights. No forward pass calls them."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: CudaDevice) -> None:
         self._device = device
         self._dtype: torch.dtype | None = None
-        self._mixtures: weakref.WeakSet[DeviceMixture] = weakref.WeakSet()
+        self._moe_layers: weakref.WeakSet[DeviceMoe] = weakref.WeakSet()
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of activations: the first to be chosen or to come with unquantised weights, and float16 if none has."""
+        """The activations' dtype: the first that was chosen or came with unquantized weights, or else float16."""
         self._dtype = self._dtype or torch.float16
         return self._dtype
 
     def choose_dtype(self, dtype: np.dtype[Any]) -> None:
-        """The first choice stands, so a draft model cannot change that of the served model."""
-        self._dtype = self._dtype or packing.DTYPES[dtype.name]
+        """Sets the activations' dtype. The first choice stands, so a draft model cannot change the target model's."""
+        self._dtype = self._dtype or quantization.DTYPES[dtype.name]
 
     def quantize(self, values: HostArray, scheme: Scheme) -> Quantized:
         self.choose_dtype(values.dtype)
-        with self._here():
-            return packing.quantize(values, scheme, self._device.place)
+        with self._on_device():
+            return quantization.quantize(values, scheme, self._device.torch_device)
 
     def matrix(self, parts: Sequence[HostMatrix]) -> Matrix:
-        with self._here():
-            matrix = DeviceMatrix(parts, self._device.place)
+        with self._on_device():
+            matrix = DeviceMatrix(parts, self._device.torch_device)
         self._dtype = self._dtype or matrix.dtype
         return Matrix(matrix)
 
@@ -63,59 +63,59 @@ class WeightOps:
         return self.matrix([gate, up])
 
     def vector(self, values: HostArray) -> Vector:
-        with self._here():
-            return Vector(DeviceVector(values, self._device.place))
+        with self._on_device():
+            return Vector(DeviceVector(values, self._device.torch_device))
 
     def mixture(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
-        with self._here():
-            self._mixtures.add(mixture := DeviceMixture(experts, routing, activation))
+        with self._on_device():
+            self._moe_layers.add(mixture := DeviceMoe(experts, routing, activation))
         return MoeWeights(mixture)
 
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
-        with self._here():
-            columns = None if axes is None else torch.tensor(axes, dtype=torch.int32, device=self._device.place)
+        with self._on_device():
+            columns = None if axes is None else torch.tensor(axes, dtype=torch.int32, device=self._device.torch_device)
         values = values_of(self.vector(frequencies.ravel())).view(frequencies.shape)
-        return Rotary(Rotation(values, scale, columns))
+        return Rotary(RopeParams(values, scale, columns))
 
     def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
-        with self._here():
-            return self._later(cast(DeviceMatrix, matrix).replacement(part, values))
+        with self._on_device():
+            return self._deferred(cast(DeviceMatrix, matrix).prepare_update(part, values))
 
     def assignment(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange:
-        with self._here():
-            return self._later(cast(DeviceVector, vector).assignment(start, values))
+        with self._on_device():
+            return self._deferred(cast(DeviceVector, vector).prepare_update(start, values))
 
     def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
         adapted = cast(DeviceMatrix, matrix)
-        with self._here():
-            return self._later(adapted.adaptation(slot, parts, adapted.dtype or self.dtype))
+        with self._on_device():
+            return self._deferred(adapted.prepare_lora(slot, parts, adapted.dtype or self.dtype))
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> NDArray[np.float32]:
-        with self._here():
+        with self._on_device():
             return cast(DeviceMatrix, matrix).read_rows(part, rows).numpy()
 
     def stow(self, matrices: Sequence[Matrix]) -> WeightChange:
-        """They come back at other addresses, so a program from before is of no use."""
-        stowed = cast(list[DeviceMatrix], list(matrices))
-        with self._here():
-            for matrix in stowed:
-                matrix.stow()
+        """Moves `matrices` to the host. They are restored at new addresses, so programs must be compiled again."""
+        offloaded = cast(list[DeviceMatrix], list(matrices))
+        with self._on_device():
+            for matrix in offloaded:
+                matrix.move_to_host()
             self._device.release()
 
         def restore() -> None:
-            for matrix in stowed:
-                matrix.restore()
-            for mixture in self._mixtures:
-                mixture.locate()
+            for matrix in offloaded:
+                matrix.move_to_device()
+            for mixture in self._moe_layers:
+                mixture.update_addresses()
 
-        return self._later(restore)
+        return self._deferred(restore)
 
     @contextmanager
-    def _here(self) -> Iterator[None]:
-        """Any thread may be the caller."""
+    def _on_device(self) -> Iterator[None]:
+        """Activates the device, since any thread may be the caller, and translates out-of-memory errors."""
         self._device.activate()
         with memory_errors():
             yield
 
-    def _later(self, change: WeightChange) -> WeightChange:
-        return self._here()(change)
+    def _deferred(self, change: WeightChange) -> WeightChange:
+        return self._on_device()(change)

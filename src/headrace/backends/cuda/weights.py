@@ -1,4 +1,7 @@
-"""Weights on the device. A change copies into the tensors that graphs have recorded, in its turn in the queue."""
+"""Weights on the GPU.
+
+An update copies into the existing tensors, in stream order, because CUDA graphs have captured their addresses.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby
@@ -7,29 +10,29 @@ from typing import Final, cast, overload
 import numpy as np
 import torch
 
-from headrace.backends.cuda import packing
-from headrace.backends.cuda.device import Chip
+from headrace.backends.cuda import quantization
+from headrace.backends.cuda.device import GpuSpec
 from headrace.backends.cuda.kernels import lora
 from headrace.backends.cuda.kernels.matmul import matmul
-from headrace.backends.cuda.kernels.quantized_matmul import Band, multiply_band
-from headrace.backends.cuda.kernels.rows import TOKEN, TOKEN_COLUMNS, embed
+from headrace.backends.cuda.kernels.quantized_matmul import WeightSlab, quantized_matmul
+from headrace.backends.cuda.kernels.rowwise import TOKEN, TOKEN_COLUMNS, embed
 from headrace.backends.ops import HostArray, HostMatrix, LoraWeights, Vector, WeightChange
 from headrace.backends.quantized import Quantized, Scheme
 from headrace.core.errors import HeadraceError
 
 
 class DeviceVector:
-    def __init__(self, values: HostArray, place: torch.device) -> None:
-        self.values: Final = torch.from_numpy(values.astype(np.float32)).to(place)
+    def __init__(self, values: HostArray, torch_device: torch.device) -> None:
+        self.values: Final = torch.from_numpy(values.astype(np.float32)).to(torch_device)
         self._copies = {torch.float32: self.values}
 
     def as_dtype(self, dtype: torch.dtype) -> torch.Tensor:
-        """cuBLAS takes a bias only in its matrix's dtype."""
+        """Returns a cached copy in `dtype`, because cuBLAS takes a bias only in its matrix's dtype."""
         if dtype not in self._copies:
             self._copies[dtype] = self.values.to(dtype)
         return self._copies[dtype]
 
-    def assignment(self, start: int, values: HostArray) -> WeightChange:
+    def prepare_update(self, start: int, values: HostArray) -> WeightChange:
         staged = DeviceVector(values, self.values.device).values
 
         def assign() -> None:
@@ -48,57 +51,58 @@ def values_of(vector: Vector | None) -> torch.Tensor | None:
 
 
 class DeviceMatrix:
-    """Neighbouring parts that are stored alike form a band. Most matrices are one."""
+    """A matrix of stacked parts. Adjacent parts with the same quantization share a `WeightSlab`; most have one slab."""
 
-    def __init__(self, parts: Sequence[HostMatrix], place: torch.device) -> None:
-        self._place = place
+    def __init__(self, parts: Sequence[HostMatrix], torch_device: torch.device) -> None:
+        self._torch_device = torch_device
         self.inputs = parts[0].shape[1]
         self.heights = [part.shape[0] for part in parts]
-        self.bands: list[Band] = []
-        self.schemes: list[Scheme | None] = []  # of the bands
-        self._homes: list[tuple[int, int]] = []  # each part's band, and its first row there
+        self.slabs: list[WeightSlab] = []
+        self.schemes: list[Scheme | None] = []  # one for each slab
+        self._part_locations: list[tuple[int, int]] = []  # each part's slab, and its first row there
         for scheme, group in groupby(parts, lambda part: part.scheme if isinstance(part, Quantized) else None):
             alike = list(group)
             *firsts, rows = accumulate((part.shape[0] for part in alike), initial=0)
-            self._homes += ((len(self.bands), first) for first in firsts)
-            self.bands.append(packing.empty_band(alike[0], rows, place))
+            self._part_locations += ((len(self.slabs), first) for first in firsts)
+            self.slabs.append(quantization.empty_slab(alike[0], rows, torch_device))
             self.schemes.append(scheme)
         for index, part in enumerate(parts):
-            packing.fill(self._part(index), part)
-        # That of its inputs, or None if it is all quantised, and takes any.
-        self.dtype = next((band.values.dtype for band in self.bands if band.scales is None), None)
-        self._entries: torch.Tensor | None = None  # the kernels' table, made by the first pass that can have adapters
-        self._adapters: dict[int, tuple[torch.Tensor, list[torch.Tensor]]] = {}  # by slot: entries, what they point to
+            quantization.fill(self._part(index), part)
+        # The dtype that inputs must have, or None if every part is quantized and so accepts any.
+        self.dtype = next((slab.values.dtype for slab in self.slabs if slab.scales is None), None)
+        self._entries: torch.Tensor | None = None  # the LoRA kernels' table, made by the first pass that needs it
+        # By LoRA slot: its table entries, and the tensors that they point to.
+        self._adapters: dict[int, tuple[torch.Tensor, list[torch.Tensor]]] = {}
 
     @property
-    def is_plain(self) -> bool:
+    def is_unquantized(self) -> bool:
         return self.schemes == [None]
 
     @property
     def values(self) -> torch.Tensor:
-        """The weights, if it `is_plain`."""
-        return self.bands[0].values
+        """The weights of an unquantized matrix."""
+        return self.slabs[0].values
 
-    def multiply(self, chip: Chip, x: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-        """No row of the result depends on another."""
-        if self.is_plain:
-            return matmul(chip, x, self.values, bias, dtype)
+    def multiply(self, spec: GpuSpec, x: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+        """Returns `x @ weight.T + bias`. The result is batch-invariant: no row depends on another."""
+        if self.is_unquantized:
+            return matmul(spec, x, self.values, bias, dtype)
         out, first = x.new_empty((len(x), sum(self.heights)), dtype=dtype), 0
-        for band, scheme in zip(self.bands, self.schemes, strict=True):
-            multiply_band(chip, out, x, band, scheme, bias, first)
-            first += len(band.values)
+        for slab, scheme in zip(self.slabs, self.schemes, strict=True):
+            quantized_matmul(spec, out, x, slab, scheme, bias, first)
+            first += len(slab.values)
         return out
 
     def read_rows(self, part: int, rows: int) -> torch.Tensor:
-        (band, first), count = self._homes[part], min(rows, self.heights[part])
-        if self.schemes[band] is None:
+        (slab, first), count = self._part_locations[part], min(rows, self.heights[part])
+        if self.schemes[slab] is None:
             return self._part(part).values[:count].cpu().to(torch.float32, copy=True)
-        tokens = torch.zeros((count, TOKEN_COLUMNS.value), dtype=torch.int32, device=self._place)
-        tokens[:, TOKEN.value] = torch.arange(first, first + count, device=self._place)
-        return embed(self.bands[band], self.schemes[band], self.inputs, tokens, tokens, 1).cpu()
+        tokens = torch.zeros((count, TOKEN_COLUMNS.value), dtype=torch.int32, device=self._torch_device)
+        tokens[:, TOKEN.value] = torch.arange(first, first + count, device=self._torch_device)
+        return embed(self.slabs[slab], self.schemes[slab], self.inputs, tokens, tokens, 1).cpu()
 
-    def replacement(self, part: int, values: HostMatrix) -> WeightChange:
-        (staged,) = DeviceMatrix([values], self._place).bands
+    def prepare_update(self, part: int, values: HostMatrix) -> WeightChange:
+        (staged,) = DeviceMatrix([values], self._torch_device).slabs
 
         def replace() -> None:
             for target, source in zip(self._part(part), staged, strict=True):
@@ -107,53 +111,59 @@ class DeviceMatrix:
 
         return replace
 
-    def stow(self) -> None:
-        """Its adapters stay on the device."""
+    def move_to_host(self) -> None:
+        """Moves the weights to host memory. LoRA adapters stay on the device."""
         self._move(torch.device("cpu"))
 
-    def restore(self) -> None:
-        self._move(self._place)
+    def move_to_device(self) -> None:
+        self._move(self._torch_device)
 
-    def adaptation(self, slot: int, parts: Sequence[LoraWeights | None], dtype: torch.dtype) -> WeightChange:
-        """`dtype` is that of its inputs."""
-        entries, factors = np.zeros((len(parts), lora.ENTRY_COLUMNS.value), np.int64), []
+    def prepare_lora(self, slot: int, parts: Sequence[LoraWeights | None], dtype: torch.dtype) -> WeightChange:
+        """Uploads a LoRA adapter in `dtype`, that of the inputs, and returns the call that puts it in `slot`."""
+        entries, lora_tensors = np.zeros((len(parts), lora.ENTRY_COLUMNS.value), np.int64), []
         for entry, pair, height, end in zip(entries, parts, self.heights, accumulate(self.heights), strict=True):
             if pair is not None:
-                factors.append(self._factors(pair, dtype))
+                lora_tensors.append(self._upload_lora(pair, dtype))
                 blocks = lora.padded_rank(len(pair.down)) // lora.RANK_BLOCK.value
-                entry[:] = factors[-1].data_ptr(), blocks, end - height, height, np.float32(pair.scale).view(np.int32)
-        staged = torch.from_numpy(entries).to(self._place)
+                entry[:] = (
+                    lora_tensors[-1].data_ptr(),
+                    blocks,
+                    end - height,
+                    height,
+                    np.float32(pair.scale).view(np.int32),
+                )
+        staged = torch.from_numpy(entries).to(self._torch_device)
 
         def adapt() -> None:
-            self._adapters[slot] = staged, factors
+            self._adapters[slot] = staged, lora_tensors
             if self._entries is not None:
                 self._entries[slot].copy_(staged)
 
         return adapt
 
-    def add_adapters(self, product: torch.Tensor, x: torch.Tensor, groups: lora.Groups) -> None:
+    def add_adapters(self, product: torch.Tensor, x: torch.Tensor, groups: lora.LoraGroups) -> None:
         if self._entries is None:
             shape = groups.slots + 1, len(self.heights), lora.ENTRY_COLUMNS.value
-            self._entries = torch.zeros(shape, dtype=torch.int64, device=self._place)
+            self._entries = torch.zeros(shape, dtype=torch.int64, device=self._torch_device)
             for slot, (entries, _) in self._adapters.items():
                 self._entries[slot].copy_(entries)
-        lora.add_low_rank(product, x, self._entries, self.heights, groups)
+        lora.add_lora(product, x, self._entries, self.heights, groups)
 
-    def _part(self, index: int) -> Band:
-        band, first = self._homes[index]
-        return _changed(self.bands[band], lambda tensor: tensor[first : first + self.heights[index]])
+    def _part(self, index: int) -> WeightSlab:
+        slab, first = self._part_locations[index]
+        return _map_tensors(self.slabs[slab], lambda tensor: tensor[first : first + self.heights[index]])
 
-    def _move(self, place: torch.device) -> None:
-        self.bands = [_changed(band, lambda tensor: tensor.to(place, copy=True)) for band in self.bands]
+    def _move(self, torch_device: torch.device) -> None:
+        self.slabs = [_map_tensors(slab, lambda tensor: tensor.to(torch_device, copy=True)) for slab in self.slabs]
 
-    def _factors(self, pair: LoraWeights, dtype: torch.dtype) -> torch.Tensor:
+    def _upload_lora(self, pair: LoraWeights, dtype: torch.dtype) -> torch.Tensor:
         padding = 0, 0, 0, lora.padded_rank(len(pair.down)) - len(pair.down)
-        halves = (half.to(dtype) for half in (packing.on_host(pair.down), packing.on_host(pair.up).T))
+        halves = (half.to(dtype) for half in (quantization.on_host(pair.down), quantization.on_host(pair.up).T))
         values = torch.cat([torch.nn.functional.pad(half, padding).ravel() for half in halves])
         if not values.isfinite().all():
             raise HeadraceError("the adapter holds values too large for float16; launch with --dtype bfloat16")
-        return values.to(self._place)
+        return values.to(self._torch_device)
 
 
-def _changed(band: Band, change: Callable[[torch.Tensor], torch.Tensor]) -> Band:
-    return Band._make(None if tensor is None else change(tensor) for tensor in band)
+def _map_tensors(slab: WeightSlab, change: Callable[[torch.Tensor], torch.Tensor]) -> WeightSlab:
+    return WeightSlab._make(None if tensor is None else change(tensor) for tensor in slab)

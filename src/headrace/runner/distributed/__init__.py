@@ -1,1 +1,1 @@
-"""Tensor parallelism: one model over several processes, of which rank 0 schedules and the others run its plans."""
+"""Tensor parallelism: one model sharded over several processes. Rank 0 schedules, and all ranks run its plans."""

@@ -1,4 +1,4 @@
-"""A connection between rank 0 and another rank, which notices when its other end dies or freezes."""
+"""A connection between rank 0 and another rank, with heartbeats to detect a peer that dies or freezes."""
 
 import socket
 import threading
@@ -13,8 +13,8 @@ import numpy as np
 from headrace.backends.dtypes import BFLOAT16
 from headrace.runner.distributed.failure_monitor import FailureMonitor, RankLost
 
-_PULSE: Final = 1.0
-_LAST_WORDS: Final = 0.2  # seconds for which a farewell may wait to be written
+_HEARTBEAT_SECONDS: Final = 1.0
+_LAST_FRAME_SECONDS: Final = 0.2  # how long the last frame may take to be written
 _HEADER_BYTES: Final = 8
 
 
@@ -36,36 +36,37 @@ def _unpack_array(_: Any, packed: Any) -> Any:
 
 
 def write_frame(file: BufferedIOBase, data: bytes, last: bool = False) -> None:
-    """A negative length marks the last frame, which says why the sender is leaving."""
+    """Writes a length and then `data`. A negative length marks the last frame, which says why the sender stops."""
     file.write((-len(data) if last else len(data)).to_bytes(_HEADER_BYTES, signed=True))
     file.write(data)
     file.flush()
 
 
-def read_frame(file: BufferedIOBase, most: int = 1 << 40) -> tuple[bytes, bool]:
+def read_frame(file: BufferedIOBase, max_bytes: int = 1 << 40) -> tuple[bytes, bool]:
+    """Returns a frame's data, and whether it is the last. Raises `EOFError` if it is cut short or too long."""
     header = file.read(_HEADER_BYTES)
     length = int.from_bytes(header, signed=True)
-    if len(header) < _HEADER_BYTES or abs(length) > most or len(data := file.read(abs(length))) < abs(length):
+    if len(header) < _HEADER_BYTES or abs(length) > max_bytes or len(data := file.read(abs(length))) < abs(length):
         raise EOFError
     return data, length < 0
 
 
 class RankConnection:
-    """Sending never blocks, and is safe even in a finaliser. An idle link carries an empty frame every second."""
+    """`send` never blocks, and is safe even in a finalizer. An idle connection sends an empty frame every second."""
 
-    def __init__(self, connection: socket.socket, peer: int, fuse: FailureMonitor, patience: float) -> None:
-        self.silent = False
+    def __init__(self, connection: socket.socket, peer: int, monitor: FailureMonitor, timeout: float) -> None:
+        self.timed_out = False
         self._connection = connection
         self._peer = peer
-        self._fuse = fuse
+        self._monitor = monitor
         self._unsent: SimpleQueue[tuple[bytes, bool]] = SimpleQueue()
         self._unread: SimpleQueue[bytes | None] = SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="headrace-link", daemon=True)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.settimeout(patience)
+        connection.settimeout(timeout)
         self.send(b"")
         self._writer.start()
-        fuse.on_blow(self._leave)
+        monitor.on_failure(self._close)
         threading.Thread(target=self._read, name="headrace-link", daemon=True).start()
 
     def send(self, data: bytes) -> None:
@@ -73,12 +74,12 @@ class RankConnection:
 
     def receive(self, kind: Any) -> Any:
         if (data := self._unread.get()) is None:
-            raise RankLost(self._fuse.cause)
+            raise RankLost(self._monitor.cause)
         return decode(data, kind)
 
-    def _leave(self, cause: str) -> None:
+    def _close(self, cause: str) -> None:
         self._unsent.put((cause.encode(errors="backslashreplace"), True))
-        self._writer.join(_LAST_WORDS)
+        self._writer.join(_LAST_FRAME_SECONDS)
         self._unread.put(None)
 
     def _write(self) -> None:
@@ -86,7 +87,7 @@ class RankConnection:
         with suppress(OSError), self._connection.makefile("wb") as file:
             while not last:
                 try:
-                    data, last = self._unsent.get(timeout=_PULSE)
+                    data, last = self._unsent.get(timeout=_HEARTBEAT_SECONDS)
                 except Empty:
                     data = b""
                 write_frame(file, data, last)
@@ -94,9 +95,10 @@ class RankConnection:
 
     def _read(self) -> None:
         with self._connection, self._connection.makefile("rb") as file:
-            self._fuse.blow(self._read_to_the_end(file))
+            self._monitor.fail(self._read_to_the_end(file))
 
     def _read_to_the_end(self, file: BufferedIOBase) -> str:
+        """Queues incoming messages until the connection ends, and returns why it ended."""
         try:
             while True:
                 data, last = read_frame(file)
@@ -105,7 +107,7 @@ class RankConnection:
                 if data:
                     self._unread.put(data)
         except TimeoutError:
-            self.silent = True
+            self.timed_out = True
             return f"rank {self._peer} was silent for {self._connection.gettimeout():g} seconds"
         except (OSError, EOFError):
             return f"rank {self._peer} has gone"

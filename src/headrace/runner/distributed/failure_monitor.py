@@ -1,4 +1,4 @@
-"""Ranks live and end together."""
+"""Stops every rank as soon as one of them fails."""
 
 import logging
 import threading
@@ -12,52 +12,57 @@ logger = logging.getLogger(__name__)
 
 Stop = Callable[[str], None]  # ends this rank's process, giving the cause; any thread may call it
 
-_GRACE: Final = 1.0  # seconds for the true cause of a symptom to arrive
+_GRACE_SECONDS: Final = 1.0  # how long to wait for the root cause of a secondary failure
 
 
 class RankLost(BaseException):
-    """The ranks are no longer in step. This is no `Exception`, so that it stops the engine."""
+    """The ranks are out of sync. This is not an `Exception`, so it stops the engine instead of failing one step."""
 
 
 class FailureMonitor:
-    """The first failure blows it. That ends the process, because nothing else frees a thread from a collective."""
+    """Ends this rank's process at the first failure, because nothing else frees a thread stuck in a collective."""
 
     def __init__(self, rank: int, stop: Stop) -> None:
         self.cause = ""
         self._rank = rank
         self._stop = stop
         self._lock = threading.Lock()
-        self._blown = threading.Event()
-        self._farewells: list[Callable[[str], None]] = []
+        self._failed = threading.Event()
+        self._callbacks: list[Callable[[str], None]] = []
 
-    def on_blow(self, farewell: Callable[[str], None]) -> None:
-        self._farewells.append(farewell)
+    def on_failure(self, callback: Callable[[str], None]) -> None:
+        self._callbacks.append(callback)
 
-    def blow(self, cause: str) -> RankLost:
+    def fail(self, cause: str) -> RankLost:
+        """Runs the callbacks and stops the process, on the first call only.
+
+        Returns the error for the caller to raise.
+        """
         with self._lock:
             if not self.cause:
                 self.cause = cause
-                self._blown.set()
+                self._failed.set()
                 try:
-                    for farewell in reversed(self._farewells):
-                        farewell(cause)
+                    for callback in reversed(self._callbacks):
+                        callback(cause)
                 finally:
                     self._stop(cause)
         return RankLost(self.cause)
 
-    def blow_soon(self, symptom: str) -> RankLost:
-        self._blown.wait(_GRACE)
-        return self.blow(symptom)
+    def fail_after_grace(self, symptom: str) -> RankLost:
+        """Like `fail`, but first waits briefly for another thread to report the root cause of `symptom`."""
+        self._failed.wait(_GRACE_SECONDS)
+        return self.fail(symptom)
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """For work that all ranks do together. If it fails on one, the others would wait for ever."""
+        """Wraps work that all ranks do together. A failure stops them all, since the others would wait forever."""
         try:
             yield
         except RankLost:
             raise
         except LaunchError as error:
-            raise self.blow(f"rank {self._rank}: {error}") from error
+            raise self.fail(f"rank {self._rank}: {error}") from error
         except BaseException as error:
             logger.exception("Rank %d failed", self._rank)
-            raise self.blow(f"rank {self._rank} failed: {error!r}") from error
+            raise self.fail(f"rank {self._rank} failed: {error!r}") from error

@@ -1,4 +1,4 @@
-"""Every rank but the first. As a program, it is a child of its machine's first rank."""
+"""The ranks other than rank 0. Run as a program, this is a child process of the first rank on its node."""
 
 import gc
 import logging
@@ -17,89 +17,95 @@ from headrace.models.loading.checkpoint import open_checkpoint
 from headrace.runner.distributed import rpc
 from headrace.runner.distributed.connection import RankConnection, decode, encode, read_frame
 from headrace.runner.distributed.failure_monitor import FailureMonitor, RankLost
-from headrace.runner.distributed.launch_check import args_for, local_ranks, terms_of
-from headrace.runner.distributed.processes import Brief, start_children
+from headrace.runner.distributed.launch_check import args_for_rank, launch_terms, local_ranks
+from headrace.runner.distributed.processes import RankLaunch, start_children
 from headrace.runner.distributed.rank_worker import RankWorker
-from headrace.runner.distributed.rendezvous import Address, join, meeting_place
-from headrace.runner.distributed.shard_layout import split
+from headrace.runner.distributed.rendezvous import Address, join, rendezvous_address
+from headrace.runner.distributed.shard_layout import split_model
 from headrace.runner.load import load_model
 
 logger = logging.getLogger("headrace.runner.distributed.follower")
 
-_QUIET_SECONDS: Final = 2.0  # without a step, after which rank 0 has nothing left to drain
+_QUIET_SECONDS: Final = 2.0  # after this long without a step, rank 0 has finished draining
 
 
 def serve_node(args: ServerArgs) -> NoReturn:
-    """A machine other than the first serves no port, and runs until any rank ends."""
+    """Runs the ranks of a node other than node 0. The node serves no port, and runs until any rank ends."""
     first, *others = local_ranks(args)
     stopping = threading.Event()
-    address, fuse = (
-        meeting_place(args),
-        FailureMonitor(first, lambda cause: _exit_saying(cause, 0 if stopping.is_set() else 1)),
-    )
-    split(open_checkpoint(args).config.architecture, args.tp_size)
+    address = rendezvous_address(args)
+    monitor = FailureMonitor(first, lambda cause: _exit_with_cause(cause, 0 if stopping.is_set() else 1))
+    split_model(open_checkpoint(args).config.architecture, args.tp_size)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for a collective to end
-    start_children(args, others, address, fuse)
-    member = follow(args, first, address, fuse)
+    start_children(args, others, address, monitor)
+    worker = follow(args, first, address, monitor)
     logger.info("Running the steps of rank 0")
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     stopping.wait()
     logger.info("Leaving once the steps have ended, since machine 0 may be draining. Press Ctrl-C to leave now.")
-    while member.idle_seconds < _QUIET_SECONDS:
+    while worker.idle_seconds < _QUIET_SECONDS:
         time.sleep(_QUIET_SECONDS / 10)
-    raise fuse.blow(f"machine {args.node_rank} was stopped")
+    raise monitor.fail(f"machine {args.node_rank} was stopped")
 
 
 def follow(
     args: ServerArgs,
     rank: int,
     address: Address,
-    fuse: FailureMonitor,
+    monitor: FailureMonitor,
     backend: Backend | None = None,
     parent: int | None = None,
 ) -> RankWorker:
-    """Load a shard, which then obeys on threads of its own. `parent` is rank 0's process, if that started this one."""
-    with fuse.guard():
-        from headrace.runner.distributed.collectives import Group, join_store
-        from headrace.runner.distributed.sharding import Sharding
+    """Joins rank 0, loads this rank's shard, and starts the threads that serve rank 0's RPCs.
 
-        own = args_for(args, rank)
-        checkpoint = open_checkpoint(own)
-        shard, terms = split(checkpoint.config.architecture, args.tp_size)[rank], terms_of(own, checkpoint)
+    `parent` is the pid of rank 0, if rank 0 started this process.
+    """
+    with monitor.guard():
+        from headrace.runner.distributed.collectives import RankGroup, join_store
+        from headrace.runner.distributed.sharding import RankShardSpec
+
+        rank_args = args_for_rank(args, rank)
+        checkpoint = open_checkpoint(rank_args)
+        shard, terms = (
+            split_model(checkpoint.config.architecture, args.tp_size)[rank],
+            launch_terms(rank_args, checkpoint),
+        )
         logger.info("Rank %d is looking for rank 0 at %s:%d", rank, *address)
-        links, host = join(address, own, rank, terms, fuse)
+        connections, host = join(address, rank_args, rank, terms, monitor)
         if parent:
-            fuse.on_blow(lambda _: _kill_if_frozen(parent, *links.values()))
-        group = Group(own, rank, join_store(address[0], links["steps"].receive(int)), host, fuse)
-        model = load_model(own, backend, share=Sharding(shard, group, len(local_ranks(args))))
-        group.exchange(model.info)
-        member = RankWorker(model, fuse)
+            monitor.on_failure(lambda _: _kill_if_frozen(parent, *connections.values()))
+        group = RankGroup(rank_args, rank, join_store(address[0], connections["steps"].receive(int)), host, monitor)
+        model = load_model(rank_args, backend, shard_spec=RankShardSpec(shard, group, len(local_ranks(args))))
+        group.all_gather_object(model.info)
+        worker = RankWorker(model, monitor)
         gc.freeze()
-        for link in links.values():
-            threading.Thread(target=_obey, args=[link, member, fuse], name="headrace-rank", daemon=True).start()
-        return member
+        for connection in connections.values():
+            threading.Thread(
+                target=_serve_requests, args=[connection, worker, monitor], name="headrace-rank", daemon=True
+            ).start()
+        return worker
 
 
-def _obey(link: RankConnection, member: RankWorker, fuse: FailureMonitor) -> None:
-    with suppress(RankLost), fuse.guard():
+def _serve_requests(connection: RankConnection, worker: RankWorker, monitor: FailureMonitor) -> None:
+    with suppress(RankLost), monitor.guard():
         while True:
-            match order := link.receive(rpc.AnyOrder):
-                case rpc.Run():
-                    member.run(order)
+            match request := connection.receive(rpc.AnyRequest):
+                case rpc.RunStep():
+                    worker.run(request)
                 case rpc.Forget():
-                    member.forget(order.change)
+                    worker.forget(request.change)
                 case _:
-                    link.send(encode(member.answer(order)))
-            del order
+                    connection.send(encode(worker.handle(request)))
+            del request
 
 
-def _kill_if_frozen(parent: int, *links: RankConnection) -> None:
-    """Its front end then learns of it, which it would not while the server is idle."""
-    if any(link.silent for link in links) and os.getppid() == parent:
+def _kill_if_frozen(parent: int, *connections: RankConnection) -> None:
+    """Kills a frozen rank 0, so that its front end notices the failure even while the server is idle."""
+    if any(connection.timed_out for connection in connections) and os.getppid() == parent:
         os.kill(parent, signal.SIGKILL)
 
 
-def _exit_saying(cause: str, status: int) -> NoReturn:
+def _exit_with_cause(cause: str, status: int) -> NoReturn:
     try:
         print("headrace:", cause, file=sys.stderr, flush=True)
     finally:
@@ -107,16 +113,15 @@ def _exit_saying(cause: str, status: int) -> NoReturn:
 
 
 def main() -> NoReturn:
-    # A supervisor may signal every process of the server, but draining is the front end's call.
+    # A supervisor may signal every process of the server, but only the front end decides when to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    brief: Brief = decode(read_frame(sys.stdin.buffer)[0], Brief)  # type: ignore[arg-type]
-    start_logging(brief.args.log_format, brief.rank)
-    parent = None if brief.args.node_rank else os.getppid()
-    fuse = FailureMonitor(
-        brief.rank, lambda cause: os._exit(1) if parent else _exit_saying(cause, 1)
-    )  # rank 0 says it there
-    threading.Thread(target=follow, args=[brief.args, brief.rank, brief.address, fuse, None, parent]).start()
+    launch: RankLaunch = decode(read_frame(sys.stdin.buffer)[0], RankLaunch)  # type: ignore[arg-type]
+    start_logging(launch.args.log_format, launch.rank)
+    parent = None if launch.args.node_rank else os.getppid()
+    # On node 0, rank 0 prints the cause.
+    monitor = FailureMonitor(launch.rank, lambda cause: os._exit(1) if parent else _exit_with_cause(cause, 1))
+    threading.Thread(target=follow, args=[launch.args, launch.rank, launch.address, monitor, None, parent]).start()
     os.read(sys.stdin.fileno(), 1)  # until the parent has gone
     os._exit(1)
 

@@ -1,9 +1,9 @@
-"""The shards' weights as if they were whole, so that updates and adapters need not know of ranks."""
+"""Presents the ranks' shards as whole weights, so that weight updates and LoRA need not know about ranks."""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count
-from typing import cast
+from typing import Final, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,58 +15,86 @@ from headrace.models.loading.parameters import Held, MatrixParameter, VectorPara
 from headrace.models.loading.storage import Storage
 from headrace.models.loading.tensors import TensorSource
 from headrace.runner.distributed import rpc
+from headrace.runner.distributed.op_rules import Unsupported
 from headrace.runner.distributed.shard_layout import Shard
 from headrace.runner.distributed.worker_group import WorkerGroup
 
+_BUILT_BY_RANKS: Final = "each rank builds its own weights"
+_RUN_BY_RANKS: Final = "each rank runs its own forward pass, on ShardOps"
+
 
 class _Unconverted(Storage, frozen=True):
-    """Each rank converts its own part, as it did at launch."""
+    """A `Storage` that leaves values as they are. Each rank converts its own shard, as it did at launch."""
 
     def convert(self, ops: Ops, name: str, values: HostMatrix) -> HostMatrix:
         return values
 
 
-def whole_held(own: Mapping[str, Held], shard: Shard, source: TensorSource) -> dict[str, Held]:
-    """A vector's handle is its name, and a matrix's is the list of its parts' names."""
+def gathered_parameters(local: Mapping[str, Held], shard: Shard, source: TensorSource) -> dict[str, Held]:
+    """Returns the unsharded model's parameters, given rank 0's.
+
+    A vector's handle is its name, and a matrix's handle is the list of the names of its parts.
+    """
     handles: dict[int, list[str]] = {}
-    wholes: dict[Held, Held] = {}  # a tied pair stays one object
-    for name, held in own.items():
-        if held in wholes:
+    gathered: dict[Held, Held] = {}  # a tied pair stays one object
+    for name, parameter in local.items():
+        if parameter in gathered:
             continue
-        cut = shard.cut(name)
-        shape = cut.widen(held.shape) if cut else held.shape
-        if isinstance(held, VectorParameter):
-            wholes[held] = VectorParameter(Vector(name), 0, widen(dense(source.read(name, shape))).copy())
+        tensor_slice = shard.slice_of(name)
+        shape = tensor_slice.full_shape(parameter.shape) if tensor_slice else parameter.shape
+        if isinstance(parameter, VectorParameter):
+            gathered[parameter] = VectorParameter(Vector(name), 0, widen(dense(source.read(name, shape))).copy())
         else:
-            names = handles.setdefault(id(held.matrix), [""] * held.parts)
-            names[held.part] = name
-            storage = _Unconverted(held.storage.dtype, held.storage.scheme)
-            wholes[held] = MatrixParameter(
-                Matrix(names), held.part, held.parts, (shape[0], shape[1]), storage, held.adaptable
+            names = handles.setdefault(id(parameter.matrix), [""] * parameter.parts)
+            names[parameter.part] = name
+            storage = _Unconverted(parameter.storage.dtype, parameter.storage.scheme)
+            gathered[parameter] = MatrixParameter(
+                Matrix(names), parameter.part, parameter.parts, (shape[0], shape[1]), storage, parameter.adaptable
             )
-    return {name: wholes[held] for name, held in own.items()}
+    return {name: gathered[parameter] for name, parameter in local.items()}
 
 
-class _Change:
-    """Prepared on every rank, which all forget it when this is dropped."""
+class _PreparedChange:
+    """A `WeightChange` that is prepared on every rank. The ranks discard it when this object is garbage collected."""
 
-    def __init__(self, workers: WorkerGroup, number: int) -> None:
-        self.number = number
+    def __init__(self, workers: WorkerGroup, change_id: int) -> None:
+        self.change_id = change_id
         self._workers = workers
-        weakref.finalize(self, workers.forget, number)
+        weakref.finalize(self, workers.forget, change_id)
 
     def __call__(self) -> None:
-        """In the steps' lane, so that it falls between the same two steps everywhere."""
-        self._workers.ask("steps", lambda _: rpc.Apply(self.number))
+        """Applies the change through the "steps" lane, so that it falls between the same two steps on every rank."""
+        self._workers.call("steps", lambda _: rpc.Apply(self.change_id))
 
 
 class GatheredOps:
-    """What `LiveOps` adds to `Ops`, for the handles of `whole_held`."""
+    """`LiveOps` for the handles of `gathered_parameters`. Each change is sliced, and sent to the ranks that hold it."""
 
-    def __init__(self, workers: WorkerGroup, held: Mapping[str, Held]) -> None:
+    quantize = Unsupported(_BUILT_BY_RANKS)
+    matrix = Unsupported(_BUILT_BY_RANKS)
+    gated_matrix = Unsupported(_BUILT_BY_RANKS)
+    vector = Unsupported(_BUILT_BY_RANKS)
+    mixture = Unsupported(_BUILT_BY_RANKS)
+    rotary = Unsupported(_BUILT_BY_RANKS)
+
+    embed = Unsupported(_RUN_BY_RANKS)
+    rms_norm = Unsupported(_RUN_BY_RANKS)
+    reorder = Unsupported(_RUN_BY_RANKS)
+    linear = Unsupported(_RUN_BY_RANKS)
+    gated_linear = Unsupported(_RUN_BY_RANKS)
+    head_linear = Unsupported(_RUN_BY_RANKS)
+    mix = Unsupported(_RUN_BY_RANKS)
+    soft_cap = Unsupported(_RUN_BY_RANKS)
+    rope_store = Unsupported(_RUN_BY_RANKS)
+    latent_store = Unsupported(_RUN_BY_RANKS)
+    attention = Unsupported(_RUN_BY_RANKS)
+    readout_rows = Unsupported(_RUN_BY_RANKS)
+    sum_ranks = Unsupported(_RUN_BY_RANKS)
+
+    def __init__(self, workers: WorkerGroup, parameters: Mapping[str, Held]) -> None:
         self._workers = workers
-        self._held = held
-        self._numbers = count()
+        self._parameters = parameters
+        self._change_ids = count()
 
     def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
         return self._replacement(_names(matrix)[part], values)
@@ -75,51 +103,51 @@ class GatheredOps:
         return self._replacement(cast(str, vector), values)
 
     def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
-        def order(change: int, shard: Shard) -> rpc.RpcRequest:
-            pairs = zip(map(shard.cut, _names(matrix)), parts, strict=True)
-            own = [cut.of_adapter(pair) if cut and pair else pair for cut, pair in pairs]
-            return rpc.Adapt(change, _names(matrix)[0], slot, own)
+        def request_for(change: int, shard: Shard) -> rpc.RpcRequest:
+            pairs = zip(map(shard.slice_of, _names(matrix)), parts, strict=True)
+            local = [tensor_slice.take_lora(pair) if tensor_slice and pair else pair for tensor_slice, pair in pairs]
+            return rpc.Adapt(change, _names(matrix)[0], slot, local)
 
-        return self._prepare(order)
+        return self._prepare(request_for)
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> NDArray[np.float32]:
         name = _names(matrix)[part]
-        outputs, inputs = self._held[name].shape
-        whole = np.empty((min(rows, outputs), inputs), np.float32)
+        outputs, inputs = self._parameters[name].shape
+        gathered = np.empty((min(rows, outputs), inputs), np.float32)
 
-        def order(shard: Shard) -> rpc.RpcRequest | None:
-            cut = shard.cut(name)
-            own = len(whole[cut.index]) if cut else len(whole) * (shard.rank == 0)
-            return rpc.ReadRows(name, own) if own else None
+        def request_for(shard: Shard) -> rpc.RpcRequest | None:
+            tensor_slice = shard.slice_of(name)
+            local = len(gathered[tensor_slice.index]) if tensor_slice else len(gathered) * (shard.rank == 0)
+            return rpc.ReadRows(name, local) if local else None
 
-        for shard, values in self._workers.ask("weights", order):
-            whole[cut.index if (cut := shard.cut(name)) else ...] = values
-        return whole
+        for shard, values in self._workers.call("weights", request_for):
+            gathered[tensor_slice.index if (tensor_slice := shard.slice_of(name)) else ...] = values
+        return gathered
 
     def stow(self, matrices: Sequence[Matrix]) -> WeightChange:
-        """All of them, whichever are named. If one rank cannot, the others take theirs back."""
-        restore = _Change(self._workers, next(self._numbers))
+        """Offloads all weights, whatever `matrices` names. If one rank fails, the others restore theirs."""
+        restore = _PreparedChange(self._workers, next(self._change_ids))
         try:
-            self._workers.ask("weights", lambda _: rpc.OffloadWeights(restore.number))
+            self._workers.call("weights", lambda _: rpc.OffloadWeights(restore.change_id))
         except Exception:
             restore()
             raise
         return restore
 
     def _replacement(self, name: str, values: HostMatrix) -> WeightChange:
-        def order(change: int, shard: Shard) -> rpc.RpcRequest | None:
+        def request_for(change: int, shard: Shard) -> rpc.RpcRequest | None:
             if not shard.holds(name):
                 return None
-            own = cut.of(values) if (cut := shard.cut(name)) else values
-            if isinstance(own, Quantized):
-                return rpc.Replace(change, name, quantized=own)
-            return rpc.Replace(change, name, own)
+            local = tensor_slice.take(values) if (tensor_slice := shard.slice_of(name)) else values
+            if isinstance(local, Quantized):
+                return rpc.Replace(change, name, quantized=local)
+            return rpc.Replace(change, name, local)
 
-        return self._prepare(order)
+        return self._prepare(request_for)
 
-    def _prepare(self, order: Callable[[int, Shard], rpc.RpcRequest | None]) -> WeightChange:
-        change = _Change(self._workers, next(self._numbers))
-        self._workers.ask("weights", lambda shard: order(change.number, shard))
+    def _prepare(self, request_for: Callable[[int, Shard], rpc.RpcRequest | None]) -> WeightChange:
+        change = _PreparedChange(self._workers, next(self._change_ids))
+        self._workers.call("weights", lambda shard: request_for(change.change_id, shard))
         return change
 
 

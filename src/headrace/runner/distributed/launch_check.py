@@ -1,4 +1,4 @@
-"""What every rank's launch must agree on."""
+"""Checks the tensor-parallel flags, and that all ranks were launched alike."""
 
 import hashlib
 from importlib.metadata import version
@@ -14,7 +14,7 @@ from headrace.models.loading.checkpoint import Checkpoint
 from headrace.runner.device import resolve_device
 from headrace.runner.host import usable_threads
 
-Terms = dict[str, str]  # by the name that an error gives each
+LaunchTerms = dict[str, str]  # what all ranks must agree on, by its name in error messages
 
 _SHARED_FLAGS: Final = (
     "tp_size", "nnodes", "dtype", "quantization", "kv_cache_dtype", "is_embedding", "context_length",
@@ -24,7 +24,7 @@ _SHARED_FLAGS: Final = (
 
 
 def check_leader(args: ServerArgs) -> None:
-    """Refuse a launch that cannot be the one that schedules."""
+    """Raises `LaunchError` unless `args` are valid for rank 0, which runs the scheduler."""
     if args.node_rank:
         raise LaunchError(f"--node-rank {args.node_rank} takes no requests; start that machine with `headrace serve`")
     if args.tp_size > 1 or args.nnodes > 1:
@@ -32,7 +32,7 @@ def check_leader(args: ServerArgs) -> None:
 
 
 def local_ranks(args: ServerArgs) -> range:
-    """Those on this machine."""
+    """Checks the flags, and returns the ranks that run on this node."""
     if args.tp_size % args.nnodes:
         raise LaunchError(f"--tp-size {args.tp_size} must be a multiple of --nnodes {args.nnodes}")
     if args.node_rank >= args.nnodes:
@@ -49,8 +49,8 @@ def local_ranks(args: ServerArgs) -> range:
     return range(args.node_rank * count, (args.node_rank + 1) * count)
 
 
-def args_for(args: ServerArgs, rank: int) -> ServerArgs:
-    """With the rank's own GPU, and its part of the machine's threads."""
+def args_for_rank(args: ServerArgs, rank: int) -> ServerArgs:
+    """Returns the arguments for one rank, with its own GPU and its share of the node's threads."""
     ranks = local_ranks(args)
     threads = max(1, (args.threads or usable_threads()[0]) // len(ranks))
     return replace(
@@ -61,8 +61,11 @@ def args_for(args: ServerArgs, rank: int) -> ServerArgs:
     )
 
 
-def terms_of(args: ServerArgs, checkpoint: Checkpoint) -> Terms:
-    """A model's path may differ between machines, so it is known by its config and a sample of its weights."""
+def launch_terms(args: ServerArgs, checkpoint: Checkpoint) -> LaunchTerms:
+    """Returns what all ranks must agree on.
+
+    A model's path may differ between nodes, so its config and a sample of its weights identify it.
+    """
     architecture = checkpoint.config.architecture
     terms = {f"the version of {package}": version(package).partition("+")[0] for package in ("headrace", "torch")}
     terms |= {f"--{flag.replace('_', '-')}": str(getattr(args, flag)) for flag in _SHARED_FLAGS}
@@ -72,7 +75,7 @@ def terms_of(args: ServerArgs, checkpoint: Checkpoint) -> Terms:
     return terms | {"the digest of the model's weights": _digest(checkpoint)}
 
 
-def disagreement(ours: Terms, theirs: Terms, rank: int) -> str | None:
+def disagreement(ours: LaunchTerms, theirs: LaunchTerms, rank: int) -> str | None:
     for name, value in ours.items():
         if theirs.get(name) != value:
             return f"the launches disagree: {name} is {theirs.get(name)} on rank {rank}, but {value} on rank 0"
@@ -80,7 +83,7 @@ def disagreement(ours: Terms, theirs: Terms, rank: int) -> str | None:
 
 
 def _digest(checkpoint: Checkpoint) -> str:
-    """Of the last layer's attention, which nearly any training changes."""
+    """Hashes a sample of the last layer's attention weights, which nearly any training changes."""
     tensors, digest = checkpoint.open_tensors(), hashlib.sha256()
     layer = f"layers.{checkpoint.config.architecture.num_hidden_layers - 1}.self_attn."
     for name, shape in sorted(tensors.shapes().items()):

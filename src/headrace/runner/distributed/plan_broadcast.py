@@ -1,4 +1,4 @@
-"""What the other ranks need to know of a plan: its shape and its pages, and none of its text."""
+"""Reduces a `StepPlan` to what the other ranks need: its shapes and KV pages, without tokens or sampling settings."""
 
 from typing import Final
 
@@ -19,52 +19,52 @@ from headrace.core.step import (
 _GREEDY: Final = Sampler()
 
 
-class Outline(Struct, array_like=True, gc=False):
-    """Every token is 0, and each page table lacks the first `kept` pages, which its row has had before."""
+class RequestOutline(Struct, array_like=True, gc=False):
+    """A scheduled request whose tokens are all 0. Its page tables omit the `known_pages` that were sent before."""
 
     scheduled_req: ScheduledRequest
-    kept: int
+    known_pages: int
 
 
-class Outliner:
-    """Rank 0's side. Whole page tables would make a step's message grow with its requests' lengths."""
+class PlanEncoder:
+    """Runs on rank 0. Sends only new pages, so that a step's message does not grow with the requests' lengths."""
 
     def __init__(self) -> None:
-        self._sent: dict[int, tuple[int, int]] = {}  # row -> (lease, pages)
+        self._sent: dict[int, tuple[int, int]] = {}  # batch slot -> (allocation, pages sent)
 
-    def outline(self, scheduled_req: ScheduledRequest) -> Outline:
+    def outline(self, scheduled_req: ScheduledRequest) -> RequestOutline:
         allocation, sent = self._sent.get(scheduled_req.batch_slot, (scheduled_req.allocation, 0))
-        # Pages past the computed tokens may have been lent for guesses, and since exchanged.
-        kept = min(sent, pages_for(scheduled_req.start)) if allocation == scheduled_req.allocation else 0
+        # Pages past the computed tokens may have been lent for draft tokens and since replaced.
+        known_pages = min(sent, pages_for(scheduled_req.start)) if allocation == scheduled_req.allocation else 0
         self._sent[scheduled_req.batch_slot] = scheduled_req.allocation, min(map(len, scheduled_req.page_tables))
-        scoring, filling = scheduled_req.scoring, scheduled_req.filling
-        blank = replace(
+        scoring, denoising = scheduled_req.scoring, scheduled_req.filling
+        stripped = replace(
             scheduled_req,
             tokens=[0] * len(scheduled_req.tokens),
-            page_tables=tuple(pages[kept:] for pages in scheduled_req.page_tables),
+            page_tables=tuple(pages[known_pages:] for pages in scheduled_req.page_tables),
             sampler=scheduled_req.sampler and _GREEDY,
             logprobs=None,
             edits=None,
             scoring=scoring and PromptScoring(scoring.first, [0] * len(scoring.targets)),
             draft_tokens=[DraftToken(0, None)] * len(scheduled_req.draft_tokens),
-            filling=filling
-            and DenoisingStep(_GREEDY, [MaskedPosition(each.index, None) for each in filling.masked_positions]),
+            filling=denoising
+            and DenoisingStep(_GREEDY, [MaskedPosition(each.index, None) for each in denoising.masked_positions]),
         )
-        return Outline(blank, kept)
+        return RequestOutline(stripped, known_pages)
 
 
-class Planner:
-    """Another rank's side."""
+class PlanDecoder:
+    """Runs on every other rank, and rebuilds each plan with whole page tables."""
 
     def __init__(self) -> None:
-        self._tables: dict[int, tuple[list[int], ...]] = {}  # by row
+        self._tables: dict[int, tuple[list[int], ...]] = {}  # by batch slot
 
-    def plan(self, outlines: list[Outline]) -> StepPlan:
+    def plan(self, outlines: list[RequestOutline]) -> StepPlan:
         for outline in outlines:
             scheduled_req = outline.scheduled_req
-            if outline.kept:
+            if outline.known_pages:
                 for pages, new in zip(self._tables[scheduled_req.batch_slot], scheduled_req.page_tables, strict=True):
-                    pages[outline.kept :] = new
+                    pages[outline.known_pages :] = new
                 scheduled_req.page_tables = self._tables[scheduled_req.batch_slot]
             self._tables[scheduled_req.batch_slot] = scheduled_req.page_tables
         return StepPlan([outline.scheduled_req for outline in outlines], "")

@@ -1,4 +1,4 @@
-"""The processes of a machine's other ranks."""
+"""Starts and watches the processes of a node's other ranks."""
 
 import subprocess
 import sys
@@ -18,24 +18,27 @@ from headrace.runner.distributed.rendezvous import Address
 _COMMAND: Final = (sys.executable, "-P", "-m", "headrace.runner.distributed.follower")
 
 
-class Brief(Struct):
+class RankLaunch(Struct):
     args: ServerArgs
     rank: int
     address: Address
 
 
-def start_children(args: ServerArgs, ranks: Iterable[int], address: Address, fuse: FailureMonitor) -> None:
-    """Each gets its `Brief` on its standard input, and exits when that closes. They share this process's group."""
+def start_children(args: ServerArgs, ranks: Iterable[int], address: Address, monitor: FailureMonitor) -> None:
+    """Starts a process for each of `ranks`, in this process's OS process group.
+
+    A child reads its `RankLaunch` from standard input, and exits when that closes.
+    """
     for rank in ranks:
         child = subprocess.Popen([*_COMMAND, str(rank)], stdin=subprocess.PIPE)
-        fuse.on_blow(lambda _, child=child: child.kill())  # type: ignore[misc]
-        brief = Brief(replace(args, api_key=None, admin_api_key=None), rank, address)
-        threading.Thread(target=_watch, args=[child, brief, fuse], name="headrace-rank", daemon=True).start()
+        monitor.on_failure(lambda _, child=child: child.kill())  # type: ignore[misc]
+        launch = RankLaunch(replace(args, api_key=None, admin_api_key=None), rank, address)
+        threading.Thread(target=_watch, args=[child, launch, monitor], name="headrace-rank", daemon=True).start()
 
 
-def _watch(child: subprocess.Popen[bytes], brief: Brief, fuse: FailureMonitor) -> None:
+def _watch(child: subprocess.Popen[bytes], launch: RankLaunch, monitor: FailureMonitor) -> None:
     with suppress(OSError):
-        write_frame(child.stdin, encode(brief))  # type: ignore[arg-type]
+        write_frame(child.stdin, encode(launch))  # type: ignore[arg-type]
     status = child.wait()
     how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-    fuse.blow_soon(f"rank {brief.rank} {how}")
+    monitor.fail_after_grace(f"rank {launch.rank} {how}")

@@ -1,4 +1,4 @@
-"""One rank's shard, and how it carries out orders."""
+"""Carries out rank 0's RPC requests on one rank's shard."""
 
 import logging
 import math
@@ -12,29 +12,30 @@ from headrace.core.step import LaunchedStep
 from headrace.models.loading.parameters import MatrixParameter
 from headrace.runner.distributed import rpc
 from headrace.runner.distributed.failure_monitor import FailureMonitor
-from headrace.runner.distributed.plan_broadcast import Planner
+from headrace.runner.distributed.plan_broadcast import PlanDecoder
 from headrace.runner.model import LoadedModel
 
 logger = logging.getLogger(__name__)
 
 
 class RankWorker:
-    def __init__(self, model: LoadedModel, fuse: FailureMonitor) -> None:
+    def __init__(self, model: LoadedModel, monitor: FailureMonitor) -> None:
         self._model = model
-        self._fuse = fuse
-        self._planner = Planner()
+        self._monitor = monitor
+        self._plan_decoder = PlanDecoder()
         self._idle_since = -math.inf
         self._launched: deque[LaunchedStep] = deque()
         self._prepared: dict[int, WeightChange] = {}
-        self._applied: dict[int, WeightChange] = {}  # they hold the old weights, which take long to free
+        # Kept until `Forget`: they hold the old weights, which are slow to free.
+        self._applied: dict[int, WeightChange] = {}
 
     @property
     def idle_seconds(self) -> float:
         return time.monotonic() - self._idle_since
 
-    def run(self, order: rpc.Run) -> None:
+    def run(self, request: rpc.RunStep) -> None:
         self._idle_since = math.inf
-        self._launched.append(self._model.launch(self._planner.plan(order.outlines)))
+        self._launched.append(self._model.launch(self._plan_decoder.plan(request.outlines)))
         if len(self._launched) >= self._model.max_in_flight:
             self._launched.popleft().result()
         self._idle_since = time.monotonic()
@@ -43,9 +44,9 @@ class RankWorker:
         self._prepared.pop(change, None)
         self._applied.pop(change, None)
 
-    def answer(self, order: rpc.RpcRequest) -> rpc.RpcReply:
+    def handle(self, request: rpc.RpcRequest) -> rpc.RpcReply:
         try:
-            return rpc.RpcReply(self._obey(order))
+            return rpc.RpcReply(self._execute(request))
         except MemoryError:
             return rpc.RpcReply(failure="memory")
         except OSError as error:
@@ -53,23 +54,23 @@ class RankWorker:
         except HeadraceError as error:
             return rpc.RpcReply(failure="other", message=str(error))
         except Exception as error:
-            logger.exception("A rank could not carry out %s", type(order).__name__)
+            logger.exception("A rank could not carry out %s", type(request).__name__)
             return rpc.RpcReply(failure="other", message=repr(error))
 
-    def _obey(self, order: rpc.RpcRequest) -> HostArray | None:
+    def _execute(self, request: rpc.RpcRequest) -> HostArray | None:
         model = self._model
-        match order:
+        match request:
             case rpc.DropProgram():
                 self._launched.clear()
                 model.drop_program()
             case rpc.RestoreProgram():
-                with self._fuse.guard():  # a GPU rehearses steps, and so meets the others in collectives
+                with self._monitor.guard():  # the GPU warm-up runs collectives with the other ranks
                     model.restore_program()
             case rpc.ReturnMemory():
                 model.return_freed_memory()
             case rpc.Replace(change, name, values, quantized):
-                held = model.weights.held[name]
-                self._prepared[change] = held.replacement(model.ops, name, quantized or cast(HostArray, values))
+                parameter = model.weights.held[name]
+                self._prepared[change] = parameter.replacement(model.ops, name, quantized or cast(HostArray, values))
             case rpc.Adapt(change, name, slot, parts):
                 self._prepared[change] = self._matrix(name).adaptation(model.ops, slot, parts)
             case rpc.OffloadWeights(change):

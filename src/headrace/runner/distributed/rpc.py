@@ -1,4 +1,4 @@
-"""What rank 0 asks of every rank, itself included."""
+"""The RPC messages that rank 0 sends to every rank, itself included."""
 
 from typing import Literal
 
@@ -6,17 +6,17 @@ from msgspec import Struct
 
 from headrace.backends.ops import HostArray, LoraWeights
 from headrace.backends.quantized import Quantized
-from headrace.runner.distributed.plan_broadcast import Outline
+from headrace.runner.distributed.plan_broadcast import RequestOutline
 
 
 class RpcRequest(Struct, tag=True):
-    """Each is answered with a `RpcReply`, unless it says otherwise."""
+    """Gets an `RpcReply`, unless the subclass says otherwise."""
 
 
-class Run(RpcRequest):
-    """Not answered."""
+class RunStep(RpcRequest):
+    """Runs a step. Gets no reply."""
 
-    outlines: list[Outline]
+    outlines: list[RequestOutline]
 
 
 class DropProgram(RpcRequest):
@@ -32,7 +32,7 @@ class ReturnMemory(RpcRequest):
 
 
 class Replace(RpcRequest):
-    """Like the next two, it prepares a change and keeps it under the number `change`."""
+    """Prepares new values for a parameter, and keeps that change under the id `change`."""
 
     change: int
     name: str
@@ -41,6 +41,8 @@ class Replace(RpcRequest):
 
 
 class Adapt(RpcRequest):
+    """Prepares a LoRA adapter's weights for one matrix, and keeps that change under the id `change`."""
+
     change: int
     name: str  # of any part of the matrix
     slot: int
@@ -48,17 +50,19 @@ class Adapt(RpcRequest):
 
 
 class OffloadWeights(RpcRequest):
+    """Offloads the weights at once, and keeps the change that restores them under the id `change`."""
+
     change: int
 
 
 class Apply(RpcRequest):
-    """Does nothing where the change was never prepared, or has been applied."""
+    """Applies a prepared change. Does nothing on a rank that never prepared it or has already applied it."""
 
     change: int
 
 
 class Forget(RpcRequest):
-    """Not answered."""
+    """Discards a change. Gets no reply."""
 
     change: int
 
@@ -80,8 +84,8 @@ class WritePages(RpcRequest):
     data: HostArray
 
 
-AnyOrder = (
-    Run | DropProgram | RestoreProgram | ReturnMemory | Replace | Adapt | OffloadWeights | Apply | Forget | ReadRows
+AnyRequest = (
+    RunStep | DropProgram | RestoreProgram | ReturnMemory | Replace | Adapt | OffloadWeights | Apply | Forget | ReadRows
     | ReadPages | WritePages
 )  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""Which part of each tensor a rank holds."""
+"""Decides which slice of each tensor a rank holds."""
 
 from itertools import accumulate, pairwise
 from typing import Final
@@ -15,12 +15,12 @@ from headrace.models.families.llada2 import Llada2
 from headrace.models.families.qwen import Qwen3Moe
 from headrace.models.vision.encoder import MultiModalModel
 
-_VOCABULARY: Final = ("embed_tokens.weight", "lm_head.weight")
-_BLANK_TOKENS: Final = 64  # the vocabulary of every rank but the first
+_VOCABULARY_TENSORS: Final = ("embed_tokens.weight", "lm_head.weight")
+_DUMMY_VOCAB_SIZE: Final = 64  # the vocabulary size of the all-zero embedding table on ranks other than 0
 
 
-class Cut(Struct, frozen=True):
-    """Some of a tensor's outputs (axis 0) or inputs (axis 1)."""
+class TensorSlice(Struct, frozen=True):
+    """A range of a tensor's outputs (axis 0, column-parallel) or of its inputs (axis 1, row-parallel)."""
 
     axis: int
     span: range
@@ -30,24 +30,27 @@ class Cut(Struct, frozen=True):
     def index(self) -> tuple[slice, ...]:
         return (*[slice(None)] * self.axis, slice(self.span.start, self.span.stop))
 
-    def widen(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """From a part's shape to the whole tensor's."""
+    def full_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the shape of the whole tensor, given that of this slice."""
         return (*shape[: self.axis], self.length, *shape[self.axis + 1 :])
 
-    def of(self, values: HostMatrix) -> HostMatrix:
+    def take(self, values: HostMatrix) -> HostMatrix:
         if not isinstance(values, Quantized):
             return values[self.index]
         part = values.columns(self.span) if self.axis else values.rows(self.index[0])
         return part or dense(values)[self.index]
 
-    def of_adapter(self, pair: LoraWeights) -> LoraWeights:
+    def take_lora(self, pair: LoraWeights) -> LoraWeights:
         return replace(pair, down=pair.down[self.index]) if self.axis else replace(pair, up=pair.up[self.index])
 
 
 class Shard(Struct, frozen=True):
-    """A rank's heads and its stretch of each MLP and expert. Rank 0 alone has the embeddings and the output head."""
+    """One rank's attention heads, and its range of the intermediate units of each MLP and expert.
 
-    whole: Architecture
+    Only rank 0 holds the embedding table and the LM head.
+    """
+
+    full_model: Architecture
     rank: int
     queries: range
     kv: range
@@ -57,37 +60,40 @@ class Shard(Struct, frozen=True):
     @property
     def architecture(self) -> Architecture:
         """The smaller model that this rank builds."""
-        whole = self.whole
-        if isinstance(whole, Qwen3Moe | DeepseekV3 | Llada2):
-            whole = replace(whole, moe_intermediate_size=len(self.expert))
+        full_model = self.full_model
+        if isinstance(full_model, Qwen3Moe | DeepseekV3 | Llada2):
+            full_model = replace(full_model, moe_intermediate_size=len(self.expert))
         return replace(
-            whole,
+            full_model,
             num_attention_heads=len(self.queries),
             num_key_value_heads=len(self.kv),
-            head_dim=whole.heads.size,
+            head_dim=full_model.heads.size,
             intermediate_size=len(self.inner),
-            vocab_size=min(whole.vocab_size, _BLANK_TOKENS) if self.rank else whole.vocab_size,
+            vocab_size=min(full_model.vocab_size, _DUMMY_VOCAB_SIZE) if self.rank else full_model.vocab_size,
         )
 
     def holds(self, name: str) -> bool:
-        return self.rank == 0 or not name.endswith(_VOCABULARY)
+        return self.rank == 0 or not name.endswith(_VOCABULARY_TENSORS)
 
-    def cut(self, name: str) -> Cut | None:
-        """None for a tensor that is not split."""
-        whole, heads = self.whole, self.whole.heads
+    def slice_of(self, name: str) -> TensorSlice | None:
+        """Returns this rank's slice of the named tensor, or None if the tensor is not sharded."""
+        full_model, heads = self.full_model, self.full_model.heads
         query = value = heads.size
-        inner = self.inner, whole.intermediate_size
+        inner = self.inner, full_model.intermediate_size
         if ".experts." in name:
-            inner = self.expert, _expert_units(whole)
-        if isinstance(whole, DeepseekV3):
-            query, value = whole.qk_nope_head_dim + whole.qk_rope_head_dim, whole.v_head_dim
-        if isinstance(whole, DeepseekV3 | Llada2) and ".shared_experts." in name:
-            inner = _scaled(self.expert, whole.n_shared_experts), _expert_units(whole) * whole.n_shared_experts
+            inner = self.expert, _expert_intermediate_size(full_model)
+        if isinstance(full_model, DeepseekV3):
+            query, value = full_model.qk_nope_head_dim + full_model.qk_rope_head_dim, full_model.v_head_dim
+        if isinstance(full_model, DeepseekV3 | Llada2) and ".shared_experts." in name:
+            inner = (
+                _scaled(self.expert, full_model.n_shared_experts),
+                _expert_intermediate_size(full_model) * full_model.n_shared_experts,
+            )
         match name.split(".")[-2:]:
             case ["q_proj" | "q_b_proj", _]:
                 return self._by_head(0, query)
             case ["k_proj" | "v_proj", _]:
-                return Cut(0, _scaled(self.kv, heads.size), heads.kv * heads.size)
+                return TensorSlice(0, _scaled(self.kv, heads.size), heads.kv * heads.size)
             case ["kv_b_proj", absorbed]:
                 return self._by_head(0, heads.size if absorbed == "keys" else value)
             case [_, "sinks"]:
@@ -95,52 +101,67 @@ class Shard(Struct, frozen=True):
             case ["o_proj", "weight"]:
                 return self._by_head(1, value)
             case ["gate_proj" | "up_proj", _]:
-                return Cut(0, *inner)
+                return TensorSlice(0, *inner)
             case ["down_proj", "weight"]:
-                return Cut(1, *inner)
+                return TensorSlice(1, *inner)
         return None
 
-    def _by_head(self, axis: int, size: int) -> Cut:
-        return Cut(axis, _scaled(self.queries, size), self.whole.heads.query * size)
+    def is_row_parallel(self, name: str) -> bool:
+        """Returns whether the named matrix is split by inputs, so that each rank's output is a partial sum."""
+        tensor_slice = self.slice_of(name)
+        return tensor_slice is not None and tensor_slice.axis == 1
+
+    def _by_head(self, axis: int, size: int) -> TensorSlice:
+        return TensorSlice(axis, _scaled(self.queries, size), self.full_model.heads.query * size)
 
 
-def split(whole: Architecture, ranks: int) -> list[Shard]:
-    heads, inner, expert = whole.heads, whole.intermediate_size, _expert_units(whole)
-    if isinstance(whole, MultiModalModel):
-        raise LaunchError(f"--tp-size {ranks} does not split {whole.model_type}, which reads images; use --dp-size")
-    if not whole.causal:
-        raise LaunchError(f"--tp-size {ranks} splits only decoders, not {whole.model_type}; use --dp-size")
+def split_model(full_model: Architecture, ranks: int) -> list[Shard]:
+    """Returns each rank's shard. Raises `LaunchError` if the model cannot be split that many ways."""
+    heads, inner, expert = full_model.heads, full_model.intermediate_size, _expert_intermediate_size(full_model)
+    if isinstance(full_model, MultiModalModel):
+        raise LaunchError(
+            f"--tp-size {ranks} does not split {full_model.model_type}, which reads images; use --dp-size"
+        )
+    if not full_model.causal:
+        raise LaunchError(f"--tp-size {ranks} splits only decoders, not {full_model.model_type}; use --dp-size")
     for count, parts in (heads.query, "attention heads"), (inner, "MLP units"), (expert, "units in an expert"):
         if ranks > count:
             raise LaunchError(f"--tp-size {ranks} is more than the model's {count} {parts}")
-    shares = zip(_split_heads(heads, ranks), _stretches(inner, ranks), _stretches(expert, ranks), strict=True)
-    return [Shard(whole, rank, *own, units, of_expert) for rank, (own, units, of_expert) in enumerate(shares)]
+    per_rank = zip(_split_heads(heads, ranks), _split_units(inner, ranks), _split_units(expert, ranks), strict=True)
+    return [
+        Shard(full_model, rank, *head_ranges, units, of_expert)
+        for rank, (head_ranges, units, of_expert) in enumerate(per_rank)
+    ]
 
 
-def _expert_units(whole: Architecture) -> int:
-    return whole.moe_intermediate_size if isinstance(whole, Qwen3Moe | DeepseekV3 | Llada2) else whole.intermediate_size
+def _expert_intermediate_size(full_model: Architecture) -> int:
+    return (
+        full_model.moe_intermediate_size
+        if isinstance(full_model, Qwen3Moe | DeepseekV3 | Llada2)
+        else full_model.intermediate_size
+    )
 
 
-def _stretches(units: int, ranks: int) -> list[range]:
-    grain = INPUT_MULTIPLE if units >= ranks * INPUT_MULTIPLE else 1  # so that no quantised block is cut
-    *first, last = (_scaled(each, grain) for each in _even(units // grain, ranks))
+def _split_units(units: int, ranks: int) -> list[range]:
+    alignment = INPUT_MULTIPLE if units >= ranks * INPUT_MULTIPLE else 1  # so that no quantization block is split
+    *first, last = (_scaled(each, alignment) for each in _split_evenly(units // alignment, ranks))
     return [*first, range(last.start, units)]
 
 
 def _split_heads(heads: Heads, ranks: int) -> list[tuple[range, range]]:
-    """Each rank's query heads and KV heads. With more ranks than KV heads, several keep a copy of the same one."""
+    """Returns each rank's query heads and KV heads. With more ranks than KV heads, the KV heads are replicated."""
     group = heads.query // heads.kv
     if ranks <= heads.kv:
-        return [(_scaled(kv, group), kv) for kv in _even(heads.kv, ranks)]
+        return [(_scaled(kv, group), kv) for kv in _split_evenly(heads.kv, ranks)]
     return [
         (queries, range(head, head + 1))
-        for head, sharers in enumerate(_even(ranks, heads.kv))
-        for queries in _even(group, len(sharers), start=head * group)
+        for head, replicas in enumerate(_split_evenly(ranks, heads.kv))
+        for queries in _split_evenly(group, len(replicas), start=head * group)
     ]
 
 
-def _even(count: int, parts: int, start: int = 0) -> list[range]:
-    """The smaller parts come first, since rank 0 has other work too."""
+def _split_evenly(count: int, parts: int, start: int = 0) -> list[range]:
+    """Splits `count` items into nearly equal ranges. The smaller ones come first, since rank 0 has other work too."""
     sizes = [(count + part) // parts for part in range(parts)]
     return [range(*ends) for ends in pairwise(accumulate(sizes, initial=start))]
 

@@ -1,99 +1,100 @@
-"""A model over several ranks, as the engine and its plugins see it."""
+"""Presents a model that is sharded over several ranks as one `LoadedModel`."""
 
 from collections.abc import Sequence
 from copy import copy
-from typing import Final, cast
+from typing import Final
 
 import numpy as np
 from msgspec.structs import replace
 
-from headrace.backends.ops import LiveOps
 from headrace.core.info import EngineInfo
 from headrace.core.kv_store import KvLayout, KvStore, PageBytes
 from headrace.core.step import LaunchedStep, StepPlan
 from headrace.models.loading.checkpoint import Checkpoint
 from headrace.runner.distributed import rpc
 from headrace.runner.distributed.failure_monitor import FailureMonitor
-from headrace.runner.distributed.gathered_ops import GatheredOps, whole_held
-from headrace.runner.distributed.plan_broadcast import Outliner
+from headrace.runner.distributed.gathered_ops import GatheredOps, gathered_parameters
+from headrace.runner.distributed.plan_broadcast import PlanEncoder
 from headrace.runner.distributed.worker_group import WorkerGroup
 from headrace.runner.model import LoadedModel
 
 
-class _Runner:
-    """A `StepRunner`. Rank 0 alone has logits, so its result is the step's."""
+class _BroadcastRunner:
+    """A `StepRunner` that runs each plan on all ranks. Only rank 0 has logits, so its result is the step's."""
 
-    def __init__(self, own: LoadedModel, workers: WorkerGroup, fuse: FailureMonitor) -> None:
-        self.max_in_flight: Final = own.max_in_flight
-        self._own = own
+    def __init__(self, local: LoadedModel, workers: WorkerGroup, monitor: FailureMonitor) -> None:
+        self.max_in_flight: Final = local.max_in_flight
+        self._local = local
         self._workers = workers
-        self._fuse = fuse
-        self._outliner = Outliner()
+        self._monitor = monitor
+        self._plan_encoder = PlanEncoder()
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
-        with self._fuse.guard():
-            self._workers.tell("steps", rpc.Run(list(map(self._outliner.outline, plan.scheduled_reqs))))
-            return self._own.launch(plan)
+        with self._monitor.guard():
+            self._workers.broadcast("steps", rpc.RunStep(list(map(self._plan_encoder.outline, plan.scheduled_reqs))))
+            return self._local.launch(plan)
 
 
-class _Pages:
-    """A `KvStore` with every rank's heads, so that a peer may have another number of ranks."""
+class _GatheredKvStore:
+    """A `KvStore` over the KV heads of all ranks, so that a disaggregation peer may have another number of ranks."""
 
-    def __init__(self, workers: WorkerGroup, group: int, own: KvLayout) -> None:
-        self.layout: Final = replace(own, heads=workers.shards[0].whole.heads.kv)
+    def __init__(self, workers: WorkerGroup, group: int, local: KvLayout) -> None:
+        self.layout: Final = replace(local, heads=workers.shards[0].full_model.heads.kv)
         self._workers = workers
         self._group = group
 
     def read(self, pages: Sequence[int], tokens: int) -> PageBytes:
-        whole = np.empty((len(pages), self.layout.heads, self.layout.head_bytes), np.uint8)
-        for shard, part in self._workers.ask("pages", lambda _: rpc.ReadPages(self._group, list(pages), tokens)):
-            whole[:, shard.kv] = part
-        return whole
+        gathered = np.empty((len(pages), self.layout.heads, self.layout.head_bytes), np.uint8)
+        for shard, part in self._workers.call("pages", lambda _: rpc.ReadPages(self._group, list(pages), tokens)):
+            gathered[:, shard.kv] = part
+        return gathered
 
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
-        self._workers.ask("pages", lambda shard: rpc.WritePages(self._group, list(pages), data.take(shard.kv, axis=1)))
+        self._workers.call("pages", lambda shard: rpc.WritePages(self._group, list(pages), data.take(shard.kv, axis=1)))
 
 
 class TensorParallelModel(LoadedModel):
-    """`own` is rank 0's shard, and `infos` has every rank's."""
+    """`local` is rank 0's shard, and `infos` holds the `EngineInfo` of every rank."""
 
     def __init__(
         self,
         checkpoint: Checkpoint,
-        own: LoadedModel,
+        local: LoadedModel,
         infos: Sequence[EngineInfo],
         workers: WorkerGroup,
-        fuse: FailureMonitor,
+        monitor: FailureMonitor,
     ) -> None:
-        weights = copy(own.weights)
-        weights.held = whole_held(own.weights.held, workers.shards[0], checkpoint.open_tensors())
+        weights = copy(local.weights)
+        weights.held = gathered_parameters(local.weights.held, workers.shards[0], checkpoint.open_tensors())
         info = replace(
-            own.info,
-            model=replace(own.info.model, weight_bytes=sum(each.model.weight_bytes for each in infos)),
-            accelerator=f"{len(infos)} x {own.info.accelerator}",
+            local.info,
+            model=replace(local.info.model, weight_bytes=sum(each.model.weight_bytes for each in infos)),
+            accelerator=f"{len(infos)} x {local.info.accelerator}",
             kv_bytes=sum(each.kv_bytes for each in infos),
             provenance="".join(each.provenance for each in infos),
         )
-        super().__init__(checkpoint.config, own.backend, weights, info, lambda: _Runner(own, workers, fuse))
-        self.ops = cast(LiveOps, GatheredOps(workers, weights.held))
-        self._own = own
+        super().__init__(
+            checkpoint.config, local.backend, weights, info, lambda: _BroadcastRunner(local, workers, monitor)
+        )
+        self.ops = GatheredOps(workers, weights.held)
+        self._local = local
         self._workers = workers
 
     @property
     def pools(self) -> Sequence[KvStore]:
-        return [_Pages(self._workers, group, pool.layout) for group, pool in enumerate(self._own.pools)]
+        return [_GatheredKvStore(self._workers, group, pool.layout) for group, pool in enumerate(self._local.pools)]
 
     def spare_memory(self) -> int:
-        """Each rank has a GPU of its own. One that lacks its part says so when a change is prepared."""
-        return self._own.spare_memory() * (len(self._workers.shards) if self.info.device == "cuda" else 1)
+        """Assumes that every rank's GPU has as much to spare. A rank with less fails when a change is prepared."""
+        return self._local.spare_memory() * (len(self._workers.shards) if self.info.device == "cuda" else 1)
 
     def return_freed_memory(self) -> None:
-        self._workers.ask("weights", lambda _: rpc.ReturnMemory())
+        self._workers.call("weights", lambda _: rpc.ReturnMemory())
 
     def drop_program(self) -> None:
         super().drop_program()
-        self._workers.ask("steps", lambda _: rpc.DropProgram())
+        self._workers.call("steps", lambda _: rpc.DropProgram())
 
     def restore_program(self) -> None:
-        self._workers.ask("steps", lambda _: rpc.RestoreProgram())
+        self._workers.call("steps", lambda _: rpc.RestoreProgram())
         super().restore_program()

@@ -1,4 +1,4 @@
-"""Rank 0's hold on all the ranks."""
+"""Sends rank 0's RPC requests to the ranks, and collects their replies."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from headrace.backends.ops import HostArray
 from headrace.core.errors import HeadraceError
 from headrace.runner.distributed.connection import encode
 from headrace.runner.distributed.rank_worker import RankWorker
-from headrace.runner.distributed.rendezvous import LANES, Lane, Links
+from headrace.runner.distributed.rendezvous import LANES, Lane, LaneConnections
 from headrace.runner.distributed.rpc import Forget, RpcReply, RpcRequest
 from headrace.runner.distributed.shard_layout import Shard
 
@@ -16,32 +16,35 @@ _ERRORS: Final = {"memory": MemoryError, "system": OSError, "other": HeadraceErr
 
 
 class WorkerGroup:
-    def __init__(self, shards: Sequence[Shard], own: RankWorker, others: Sequence[Links]) -> None:
+    def __init__(self, shards: Sequence[Shard], local: RankWorker, followers: Sequence[LaneConnections]) -> None:
         self.shards = shards
-        self._own = own
-        self._others = others
-        self._turns = {lane: threading.Lock() for lane in LANES}
+        self._local = local
+        self._followers = followers
+        self._lane_locks = {lane: threading.Lock() for lane in LANES}
 
-    def tell(self, lane: Lane, order: RpcRequest) -> None:
-        """Only the other ranks, and without waiting."""
-        data = encode(order)
-        for links in self._others:
-            links[lane].send(data)
+    def broadcast(self, lane: Lane, request: RpcRequest) -> None:
+        """Sends `request` to the other ranks, without waiting for them."""
+        data = encode(request)
+        for connections in self._followers:
+            connections[lane].send(data)
 
     def forget(self, change: int) -> None:
-        self.tell("weights", Forget(change))
-        self._own.forget(change)
+        self.broadcast("weights", Forget(change))
+        self._local.forget(change)
 
-    def ask(self, lane: Lane, order_for: Callable[[Shard], RpcRequest | None]) -> list[tuple[Shard, HostArray]]:
-        """The values that ranks answer with. It raises the first rank's failure, but only once all have answered."""
-        own = order_for(self.shards[0])
-        # All are encoded before any is sent, so that no reply can be left unread.
-        sent = {shard.rank: encode(order) for shard in self.shards[1:] if (order := order_for(shard))}
-        with self._turns[lane]:
+    def call(self, lane: Lane, request_for: Callable[[Shard], RpcRequest | None]) -> list[tuple[Shard, HostArray]]:
+        """Sends each rank its request, if it has one, and returns the arrays in the replies.
+
+        Raises the failure of the lowest rank that failed, but only once all ranks have replied.
+        """
+        local = request_for(self.shards[0])
+        # Encode every request before sending any, so that an encoding error cannot leave a reply unread.
+        sent = {shard.rank: encode(request) for shard in self.shards[1:] if (request := request_for(shard))}
+        with self._lane_locks[lane]:
             for rank, data in sent.items():
-                self._others[rank - 1][lane].send(data)
-            replies = {0: self._own.answer(own)} if own else {}
-            replies |= {rank: self._others[rank - 1][lane].receive(RpcReply) for rank in sent}
+                self._followers[rank - 1][lane].send(data)
+            replies = {0: self._local.handle(local)} if local else {}
+            replies |= {rank: self._followers[rank - 1][lane].receive(RpcReply) for rank in sent}
         for rank, reply in replies.items():
             if reply.failure:
                 raise _ERRORS[reply.failure](f"rank {rank}: {reply.message}")

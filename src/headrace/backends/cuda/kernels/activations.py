@@ -16,17 +16,17 @@ def tanh(x):
 
 
 @triton.jit
-def _curve(x, CURVE: tl.constexpr):
-    if CURVE == "silu":
+def _activation(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
         x /= 1 + tl.exp(-x)
-    elif CURVE == "clamped":
+    elif ACTIVATION == "clamped":
         x = tl.where(x > LIMIT, LIMIT, x)  # unlike a minimum, this keeps a NaN
         x /= 1 + tl.exp(-x * SLOPE)
-    elif CURVE == "quick_gelu":
+    elif ACTIVATION == "quick_gelu":
         x /= 1 + tl.exp(-x * SLOPE)
-    elif CURVE == "gelu_tanh":
+    elif ACTIVATION == "gelu_tanh":
         x /= 1 + tl.exp(-(x + 0.044715 * x * x * x) * ROOT_8_OVER_PI)
-    elif CURVE == "gelu":
+    elif ACTIVATION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * ROOT_HALF)
     else:
         x = tanh(x)
@@ -34,35 +34,35 @@ def _curve(x, CURVE: tl.constexpr):
 
 
 @triton.jit
-def _gate(out, both, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CURVE: tl.constexpr):
+def _gate(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr):
     index = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gates = tl.load(both + index * 2 * WIDTH + columns, inside).to(tl.float32)
-    up = tl.load(both + index * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
-    if CURVE == "clamped":
+    gates = tl.load(gate_up + index * 2 * WIDTH + columns, inside).to(tl.float32)
+    up = tl.load(gate_up + index * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
+    if ACTIVATION == "clamped":
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
-    tl.store(out + index * WIDTH + columns, _curve(gates, CURVE) * up, inside)
+    tl.store(out + index * WIDTH + columns, _activation(gates, ACTIVATION) * up, inside)
 
 
-def gate(both: torch.Tensor, activation: GatedActivation) -> torch.Tensor:
-    """A row of `both` holds the gate's values, then up's."""
-    count, width, block = both.shape[0], both.shape[1] // 2, 1024
-    out = both.new_empty((count, width))
-    _gate[count, -(-width // block)](out, both, width, block, activation)
+def gate(gate_up: torch.Tensor, activation: GatedActivation) -> torch.Tensor:
+    """Applies a gated activation. A row of `gate_up` holds the gate projection, then the up projection."""
+    count, width, block = gate_up.shape[0], gate_up.shape[1] // 2, 1024
+    out = gate_up.new_empty((count, width))
+    _gate[count, -(-width // block)](out, gate_up, width, block, activation)
     return out
 
 
 @triton.jit
-def _activate(out, x, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CURVE: tl.constexpr):
+def _activate(out, x, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr):
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     values = tl.load(x + at, columns < WIDTH).to(tl.float32)
-    tl.store(out + at, _curve(values / scale, CURVE) * scale, columns < WIDTH)
+    tl.store(out + at, _activation(values / scale, ACTIVATION) * scale, columns < WIDTH)
 
 
-def activate(x: torch.Tensor, curve: UngatedActivation, scale: float = 1.0) -> torch.Tensor:
-    """`scale * curve(x / scale)`."""
+def activate(x: torch.Tensor, activation: UngatedActivation, scale: float = 1.0) -> torch.Tensor:
+    """Returns `scale * activation(x / scale)`."""
     (count, width), block, out = x.shape, 1024, torch.empty_like(x)
-    _activate[count, -(-width // block)](out, x, float(scale), width, block, curve)
+    _activate[count, -(-width // block)](out, x, float(scale), width, block, activation)
     return out

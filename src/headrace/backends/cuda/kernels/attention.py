@@ -1,8 +1,9 @@
-"""Attention over pages.
+"""Paged attention with an online softmax and split KV.
 
-A tile's rows are consecutive tokens of one sequence times the query heads that share a key head, so keys are read
-once for the whole group. A *piece* is a tile and a range of its keys. A tile of several pieces is then *merged*.
-A latent key is read once, in two runs: the one that is also its value, and its *tail*.
+A tile's rows are consecutive tokens of one sequence times the query heads that share a KV head, so keys are read once
+for the whole group. A *split* is a tile and a range of its keys. If a tile has several splits, a second kernel merges
+their partial results. An MLA key is read once, in two parts: the latent, which is also the value, and the rotary
+*tail*.
 """
 
 from typing import NamedTuple
@@ -15,116 +16,122 @@ from headrace.backends.cuda.kernels.activations import tanh
 from headrace.backends.cuda.kernels.rope import PAGE
 from headrace.backends.ops import Heads
 
-# A piece: first token, tokens, first position, row, first key, end of keys, partial result or -1, and how many
-# of its tile's pieces come before it.
-PIECE_COLUMNS = tl.constexpr(8)
-# A merge: first token, tokens, first partial result, partial results. In both tables, a row of zeros is padding.
+# The columns of a split: first token, token count, first position, batch slot, first key, end of keys, index of its
+# partial result or -1, and its index among its tile's splits.
+SPLIT_COLUMNS = tl.constexpr(8)
+# The columns of a merge: first token, token count, first partial result, count of partial results. In both tables, a
+# row of zeros is padding.
 MERGE_COLUMNS = tl.constexpr(4)
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-FLOOR = tl.constexpr(-1e30)  # finite, so that a row which sees no key of a piece computes no NaN
+MIN_SCORE = tl.constexpr(-1e30)  # finite, so that a row which sees no key of a split computes no NaN
 
 
-class Tile(NamedTuple):
+class AttentionTile(NamedTuple):
     tokens: int
-    heads: int  # of one token; all that share a key head, unless they are latent
+    heads: int  # query heads per token: all that share a KV head, or some of them with MLA
     rows: int
     keys: int
     warps: int
     stages: int
-    skips_masks: bool  # keys that every row sees get a loop of their own
-    least_span: int | None  # the fewest keys that are worth a piece; None never splits
+    skips_masks: bool  # keys that every row sees get a separate loop without masks
+    min_split_keys: int | None  # the fewest keys that are worth a split; None never splits
     window: int
-    two_way: bool
-    block: int  # as in `KvShape`
-    keeps_prompts: bool  # the window hides only what was generated
+    bidirectional: bool
+    block: int  # the diffusion block size, as in `KvShape`
+    has_answer_window: bool  # `window` is an answer window: the prompt stays visible
 
 
-class Work(NamedTuple):
-    tile: Tile
-    pieces: torch.Tensor
+class AttentionWork(NamedTuple):
+    tile: AttentionTile
+    splits: torch.Tensor
     merges: torch.Tensor
     partials: torch.Tensor  # [partial results, tile's tokens, query heads, value size]
-    masses: torch.Tensor  # the same without the last axis: the log2 of each softmax's denominator
-    answer_starts: torch.Tensor | None  # for each token, if the tile keeps prompts
+    lse: torch.Tensor  # [partial results, tile's tokens, query heads]: the log-sum-exp, in base 2
+    answer_starts: torch.Tensor | None  # for each token, with an answer window
 
 
 @triton.jit
-def _within(keys, oldest, kept):
+def _is_visible(keys, oldest, prompt_length):
     within = keys >= oldest
-    if kept is not None:
-        within |= keys < kept
+    if prompt_length is not None:
+        within |= keys < prompt_length
     return within
 
 
 @triton.jit
-def _walk(
-    sums, mass, peak, query, tail, positions, oldest, kept, keys, values, pages, start, end, scale, squeeze,
+def _online_softmax(
+    acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start, end,
+    scale, cap_scale,
     KV: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr,
     MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Carry an online softmax over keys `start` to `end`. `start` is a multiple of `KEYS`.
+    """Continues an online softmax over keys `start` to `end`. `start` is a multiple of `KEYS`.
 
-    Slots before `oldest`, the first that any row sees, may hold anything, but for the first `kept`, which all see.
+    `oldest` is the first key that any row's window covers. Earlier slots may hold garbage, except for the first
+    `prompt_length`, which every row sees.
     """
-    steps = tl.arange(0, KEYS)
+    key_offsets = tl.arange(0, KEYS)
     dims = tl.arange(0, query.shape[1])[None, :]
-    in_page = (steps % PAGE * SIZE)[:, None] + dims
+    in_page = (key_offsets % PAGE * SIZE)[:, None] + dims
     for first in range(start, end, KEYS):
         if MASKED:
-            present = first + steps < end
+            present = first + key_offsets < end
             if WINDOW:
-                present &= _within(first + steps, oldest, kept)
-            page = tl.load(pages + first // PAGE + steps // PAGE, present, 0)
+                present &= _is_visible(first + key_offsets, oldest, prompt_length)
+            page = tl.load(pages + first // PAGE + key_offsets // PAGE, present, 0)
         else:
             present = tl.full((KEYS,), 1, tl.int1)
-            page = tl.load(pages + first // PAGE + steps // PAGE)
+            page = tl.load(pages + first // PAGE + key_offsets // PAGE)
         inside = present[:, None] & (dims < VALUE)
         at = (page.to(tl.int64) * (KV * PAGE * SIZE))[:, None] + in_page
         block = tl.load(keys + at, inside, 0.0)
         scores = tl.dot(query, tl.trans(block))
         if tail is not None:
             rest = VALUE + tl.arange(0, tail.shape[1])[None, :]
-            tails = keys + (page.to(tl.int64) * (PAGE * SIZE) + steps % PAGE * SIZE)[:, None] + rest
+            tails = keys + (page.to(tl.int64) * (PAGE * SIZE) + key_offsets % PAGE * SIZE)[:, None] + rest
             scores = tl.dot(tail, tl.trans(tl.load(tails, present[:, None] & (rest < SIZE), 0.0)), scores)
-        if squeeze is not None:
-            scores = tanh(scores * squeeze)
+        if cap_scale is not None:
+            scores = tanh(scores * cap_scale)
         if MASKED:
-            seen = (first + steps)[None, :] <= positions[:, None]
+            seen = (first + key_offsets)[None, :] <= positions[:, None]
             if WINDOW:
-                seen &= _within((first + steps)[None, :], positions[:, None] - WINDOW + 1, kept)
+                seen &= _is_visible((first + key_offsets)[None, :], positions[:, None] - WINDOW + 1, prompt_length)
             scores = tl.where(seen, scores, -float("inf"))
-        # Each fused multiply-add is spelled out, so that the compiler cannot round one row unlike another.
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
-        decay = tl.exp2(peak - new_peak)
-        mass = tl.fma(mass, decay, tl.sum(weights, 1))
+        # The fused multiply-adds are explicit, so that the compiler rounds every row in the same way.
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+        weights = tl.exp2(tl.fma(scores, scale, -new_max[:, None]))
+        rescale = tl.exp2(row_max - new_max)
+        denominator = tl.fma(denominator, rescale, tl.sum(weights, 1))
         if tail is None:
             block = tl.load(values + at, inside, 0.0)
-        sums = tl.dot(weights.to(query.dtype), block, sums * decay[:, None])
-        peak = new_peak
-    return sums, mass, peak
+        acc = tl.dot(weights.to(query.dtype), block, acc * rescale[:, None])
+        row_max = new_max
+    return acc, denominator, row_max
 
 
 @triton.jit(do_not_specialize=["table_width"])
 def _attend(
-    out, partials, masses, queries, keys, values, pieces, page_tables, table_width, scale, squeeze, sinks,
+    out, partials, lse, queries, keys, values, splits, page_tables, table_width, scale, cap_scale, sinks,
     answer_starts,
     QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
     BLOCK: tl.constexpr, TAIL_BLOCK: tl.constexpr,
     TOKENS: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    SKIPS_MASKS: tl.constexpr, WINDOW: tl.constexpr, TWO_WAY: tl.constexpr, REACH: tl.constexpr,
+    SKIPS_MASKS: tl.constexpr, WINDOW: tl.constexpr, BIDIRECTIONAL: tl.constexpr, DIFFUSION_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A score is `scale` times a product, or with `squeeze`, `scale * tanh(product * squeeze)`."""
+    """One program handles one split for `HEADS` query heads.
+
+    A score is `scale * dot`, or with a soft cap, `scale * tanh(dot * cap_scale)`.
+    """
     first_head = tl.program_id(0) % (QUERY // HEADS) * HEADS
-    piece = pieces + tl.program_id(0) // (QUERY // HEADS) * PIECE_COLUMNS
-    first_token = tl.load(piece).to(tl.int64)
-    count = tl.load(piece + 1)
-    position = tl.load(piece + 2)
-    pages = page_tables + tl.load(piece + 3).to(tl.int64) * table_width
-    start = tl.load(piece + 4)
-    end = tl.load(piece + 5)
-    partial = tl.load(piece + 6).to(tl.int64)
+    split = splits + tl.program_id(0) // (QUERY // HEADS) * SPLIT_COLUMNS
+    first_token = tl.load(split).to(tl.int64)
+    count = tl.load(split + 1)
+    position = tl.load(split + 2)
+    pages = page_tables + tl.load(split + 3).to(tl.int64) * table_width
+    start = tl.load(split + 4)
+    end = tl.load(split + 5)
+    partial = tl.load(split + 6).to(tl.int64)
     if count == 0:
         return
 
@@ -141,71 +148,71 @@ def _attend(
     keys += first_head // (QUERY // KV) * (PAGE * SIZE)
     values += first_head // (QUERY // KV) * (PAGE * SIZE)
     positions, oldest = position + tokens, position - WINDOW + 1
-    if TWO_WAY:
+    if BIDIRECTIONAL:
         position = end - 1
         positions = position + tl.full((ROWS,), 0, tl.int32)
-    if REACH > 1:
-        positions = tl.minimum((positions // REACH + 1) * REACH, end) - 1
+    if DIFFUSION_BLOCK > 1:
+        positions = tl.minimum((positions // DIFFUSION_BLOCK + 1) * DIFFUSION_BLOCK, end) - 1
     scale *= LOG2_E
 
-    sums = tl.full((ROWS, BLOCK), 0.0, tl.float32)
-    mass = tl.full((ROWS,), 0.0, tl.float32)
-    peak = tl.full((ROWS,), FLOOR, tl.float32)
+    acc = tl.full((ROWS, BLOCK), 0.0, tl.float32)
+    denominator = tl.full((ROWS,), 0.0, tl.float32)
+    row_max = tl.full((ROWS,), MIN_SCORE, tl.float32)
     if sinks is not None:
-        opens = tl.load(piece + 7) == 0
-        mass = tl.where(opens, 1.0, mass)
-        peak = tl.where(opens, tl.maximum(tl.load(sinks + heads % QUERY) * LOG2_E, FLOOR), peak)
-    kept = None
+        is_first_split = tl.load(split + 7) == 0
+        denominator = tl.where(is_first_split, 1.0, denominator)
+        row_max = tl.where(is_first_split, tl.maximum(tl.load(sinks + heads % QUERY) * LOG2_E, MIN_SCORE), row_max)
+    prompt_length = None
     if answer_starts is not None:
-        kept = tl.load(answer_starts + first_token)
-        whole = start
+        prompt_length = tl.load(answer_starts + first_token)
+        unmasked_end = start
         if SKIPS_MASKS:
-            whole = tl.maximum(start, tl.minimum(tl.minimum(end, kept), position + 1) // KEYS * KEYS)
-            sums, mass, peak = _walk(
-                sums, mass, peak, query, tail, positions, oldest, kept, keys, values, pages, start, whole,
-                scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, False,
+            unmasked_end = tl.maximum(start, tl.minimum(tl.minimum(end, prompt_length), position + 1) // KEYS * KEYS)
+            acc, denominator, row_max = _online_softmax(
+                acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start,
+                unmasked_end, scale, cap_scale, KV, SIZE, VALUE, KEYS, WINDOW, False,
             )  # fmt: skip
-        past = tl.maximum(whole, (tl.minimum(end, kept) + KEYS - 1) // KEYS * KEYS)
-        sums, mass, peak = _walk(
-            sums, mass, peak, query, tail, positions, oldest, kept, keys, values, pages, whole, tl.minimum(past, end),
-            scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, True,
+        prompt_end = tl.maximum(unmasked_end, (tl.minimum(end, prompt_length) + KEYS - 1) // KEYS * KEYS)
+        acc, denominator, row_max = _online_softmax(
+            acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages,
+            unmasked_end, tl.minimum(prompt_end, end), scale, cap_scale, KV, SIZE, VALUE, KEYS, WINDOW, True,
         )  # fmt: skip
-        start = tl.maximum(past, tl.maximum(oldest, 0) // KEYS * KEYS)
+        start = tl.maximum(prompt_end, tl.maximum(oldest, 0) // KEYS * KEYS)
     elif SKIPS_MASKS:
         if WINDOW:
-            shared = tl.maximum(start, (tl.maximum(oldest + count - 1, 0) + KEYS - 1) // KEYS * KEYS)
-            sums, mass, peak = _walk(
-                sums, mass, peak, query, tail, positions, oldest, kept, keys, values, pages, start,
-                tl.minimum(shared, end), scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, True,
+            unmasked_start = tl.maximum(start, (tl.maximum(oldest + count - 1, 0) + KEYS - 1) // KEYS * KEYS)
+            acc, denominator, row_max = _online_softmax(
+                acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start,
+                tl.minimum(unmasked_start, end), scale, cap_scale, KV, SIZE, VALUE, KEYS, WINDOW, True,
             )  # fmt: skip
-            start = shared
+            start = unmasked_start
         seen = tl.maximum(start, tl.minimum(end, position + 1) // KEYS * KEYS)
-        sums, mass, peak = _walk(
-            sums, mass, peak, query, tail, positions, oldest, kept, keys, values, pages, start, seen,
-            scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, False,
+        acc, denominator, row_max = _online_softmax(
+            acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start, seen,
+            scale, cap_scale, KV, SIZE, VALUE, KEYS, WINDOW, False,
         )  # fmt: skip
         start = seen
-    sums, mass, peak = _walk(
-        sums, mass, peak, query, tail, positions, oldest, kept, keys, values, pages, start, end,
-        scale, squeeze, KV, SIZE, VALUE, KEYS, WINDOW, True,
+    acc, denominator, row_max = _online_softmax(
+        acc, denominator, row_max, query, tail, positions, oldest, prompt_length, keys, values, pages, start, end,
+        scale, cap_scale, KV, SIZE, VALUE, KEYS, WINDOW, True,
     )  # fmt: skip
 
-    mass = tl.where(mass == 0, 1.0, mass)
-    sums *= (1 / mass)[:, None]
+    denominator = tl.where(denominator == 0, 1.0, denominator)
+    acc *= (1 / denominator)[:, None]
     at = heads[:, None] * VALUE + dims
     if partial < 0:
-        tl.store(out + first_token * (QUERY * VALUE) + at, sums, inside)
+        tl.store(out + first_token * (QUERY * VALUE) + at, acc, inside)
     else:
-        tl.store(partials + partial * (TOKENS * QUERY * VALUE) + at, sums, inside)
-        tl.store(masses + partial * (TOKENS * QUERY) + heads, peak + tl.log2(mass), tokens < count)
+        tl.store(partials + partial * (TOKENS * QUERY * VALUE) + at, acc, inside)
+        tl.store(lse + partial * (TOKENS * QUERY) + heads, row_max + tl.log2(denominator), tokens < count)
 
 
 @triton.jit
 def _merge(
-    out, partials, masses, merges,
+    out, partials, lse, merges,
     QUERY: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, TOKENS: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one head of one token."""
+    """Merges the partial results of a tile's splits. One program handles one head of one token."""
     head = tl.program_id(0)
     merge = merges + tl.program_id(1) * MERGE_COLUMNS
     first_token = tl.load(merge).to(tl.int64)
@@ -215,21 +222,21 @@ def _merge(
     if head >= count * QUERY:
         return
     dims = tl.arange(0, BLOCK)
-    sums = tl.full((BLOCK,), 0.0, tl.float32)
-    mass = tl.full((), 0.0, tl.float32)
-    peak = tl.full((), FLOOR, tl.float32)
+    acc = tl.full((BLOCK,), 0.0, tl.float32)
+    denominator = tl.full((), 0.0, tl.float32)
+    row_max = tl.full((), MIN_SCORE, tl.float32)
     for first in range(start, end, PARTS):
         parts = first + tl.arange(0, PARTS)
         at = parts.to(tl.int64) * (TOKENS * QUERY) + head
-        logs = tl.load(masses + at, parts < end, -float("inf"))
+        split_lse = tl.load(lse + at, parts < end, -float("inf"))
         results = tl.load(partials + at[:, None] * SIZE + dims, (parts < end)[:, None] & (dims < SIZE), 0.0)
-        new_peak = tl.maximum(peak, tl.max(logs))
-        weights = tl.exp2(logs - new_peak)
-        decay = tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(weights)
-        sums = sums * decay + tl.sum(results * weights[:, None], 0)
-        peak = new_peak
-    tl.store(out + (first_token * QUERY + head) * SIZE + dims, sums / mass, dims < SIZE)
+        new_max = tl.maximum(row_max, tl.max(split_lse))
+        weights = tl.exp2(split_lse - new_max)
+        rescale = tl.exp2(row_max - new_max)
+        denominator = denominator * rescale + tl.sum(weights)
+        acc = acc * rescale + tl.sum(results * weights[:, None], 0)
+        row_max = new_max
+    tl.store(out + (first_token * QUERY + head) * SIZE + dims, acc / denominator, dims < SIZE)
 
 
 def padded_size(size: int) -> int:
@@ -241,22 +248,22 @@ def attend(
     queries: torch.Tensor,
     pool: tuple[torch.Tensor, torch.Tensor],
     page_tables: torch.Tensor,
-    work: Work,
+    work: AttentionWork,
     heads: Heads,
     scale: float,
     cap: float | None = None,
     sinks: torch.Tensor | None = None,
 ) -> None:
-    """Fill the rows of `out` that `work` covers. `scale` and `cap` are positive."""
+    """Writes the rows of `out` that `work` covers. `scale` and `cap` must be positive."""
     tile, size, block = work.tile, heads.value_size, padded_size(heads.value_size)
-    _attend[(work.pieces.shape[0] * (heads.query // tile.heads),)](
-        out, work.partials, work.masses, queries, *pool, work.pieces, page_tables, page_tables.shape[1],
+    _attend[(work.splits.shape[0] * (heads.query // tile.heads),)](
+        out, work.partials, work.lse, queries, *pool, work.splits, page_tables, page_tables.shape[1],
         float(cap or scale), scale / cap if cap else None, sinks, work.answer_starts,
         heads.query, heads.kv, heads.size, size, block, padded_size(heads.size - size),
-        tile.tokens, tile.heads, tile.rows, tile.keys, tile.skips_masks, tile.window, tile.two_way, tile.block,
+        tile.tokens, tile.heads, tile.rows, tile.keys, tile.skips_masks, tile.window, tile.bidirectional, tile.block,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if merges := work.merges.shape[0]:
         _merge[tile.tokens * heads.query, merges](
-            out, work.partials, work.masses, work.merges, heads.query, size, block, tile.tokens, 32, num_stages=1
+            out, work.partials, work.lse, work.merges, heads.query, size, block, tile.tokens, 32, num_stages=1
         )

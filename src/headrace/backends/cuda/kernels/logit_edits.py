@@ -1,28 +1,32 @@
-"""Changes logits in place. A token is ruled out by adding -inf, so that a NaN or +inf still shows afterwards."""
+"""Applies penalties, biases and grammar masks to logits in place.
+
+A token is banned by adding -inf, so that a NaN or +inf logit is still detected afterwards.
+"""
 
 import torch
 import triton
 import triton.language as tl
 
-from headrace.backends.cuda.kernels.rows import PENDING
+from headrace.backends.cuda.kernels.rowwise import PENDING
 
-# An edit, in float64: readout, row, start and end of its history, start and end of its biases, and three penalties.
+# The columns of an edit, in float64: logits row, batch slot, start and end of its history, start and end of its biases,
+# and the repetition, frequency and presence penalties.
 EDIT_COLUMNS = tl.constexpr(9)
 
 
 @triton.jit
 def _history(histories, at, end, pending):
-    """Negative where there is no token."""
+    """Loads history tokens, with `pending` for the pending one. Entries past `end` are negative."""
     tokens = tl.load(histories + at, at < end, PENDING - 1)
     return tl.where(tokens == PENDING, pending, tokens)
 
 
 @triton.jit
-def _edit(logits, counts, edits, histories, biases, drawn, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+def _edit(logits, counts, edits, histories, biases, last_tokens, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
     edit = edits + tl.program_id(0) * EDIT_COLUMNS
     logits += tl.load(edit).to(tl.int64) * VOCABULARY
     counts += tl.program_id(0).to(tl.int64) * VOCABULARY
-    pending = tl.load(drawn + tl.load(edit + 1).to(tl.int32))
+    pending = tl.load(last_tokens + tl.load(edit + 1).to(tl.int32))
     start = tl.load(edit + 2).to(tl.int32)
     end = tl.load(edit + 3).to(tl.int32)
     repetition = tl.load(edit + 6).to(tl.float32)
@@ -51,13 +55,13 @@ def _edit(logits, counts, edits, histories, biases, drawn, VOCABULARY: tl.conste
 
 
 def edit(
-    logits: torch.Tensor, edits: torch.Tensor, histories: torch.Tensor, biases: torch.Tensor, drawn: torch.Tensor
+    logits: torch.Tensor, edits: torch.Tensor, histories: torch.Tensor, biases: torch.Tensor, last_tokens: torch.Tensor
 ) -> None:
-    """Apply penalties, then `biases`: pairs of a token and what to add, with each of a readout's tokens once."""
+    """Applies penalties, then `biases`: `(token, bias)` pairs, in which a token occurs at most once for each row."""
     count, vocabulary = edits.shape[0], logits.shape[1]
     counts = logits.new_zeros((count, vocabulary), dtype=torch.int32)
     # One element for each thread, so that no two threads hold the same one while it is changed in place.
-    _edit[(count,)](logits, counts, edits, histories, biases, drawn, vocabulary, 512, num_warps=16, num_stages=1)
+    _edit[(count,)](logits, counts, edits, histories, biases, last_tokens, vocabulary, 512, num_warps=16, num_stages=1)
 
 
 @triton.jit
@@ -71,6 +75,6 @@ def _mask(logits, logits_requests, masks, VOCABULARY: tl.constexpr, BLOCK: tl.co
 
 
 def mask(logits: torch.Tensor, logits_requests: torch.Tensor, masks: torch.Tensor) -> None:
-    """Rule out the tokens whose bits are clear."""
+    """Bans the tokens whose bits in `masks` are clear."""
     vocabulary, block = logits.shape[1], 2048
     _mask[logits_requests.shape[0], -(-vocabulary // block)](logits, logits_requests, masks, vocabulary, block)

@@ -1,7 +1,7 @@
-"""Reads weights in any storage, and multiplies by them. Codes are widened in registers, a tile at a time.
+"""A matmul over quantized or unquantized weights, which dequantizes a tile at a time in registers.
 
 The weights are the left operand, which tensor cores take from registers, so a tile may have as few as 16 tokens. As in
-`matmul`, every tile walks the inner dimension in the same steps, and a token's result depends on no other token.
+`matmul`, every tile walks the inner dimension in the same steps, so results are batch-invariant.
 """
 
 from typing import Final, NamedTuple
@@ -10,20 +10,20 @@ import torch
 import triton
 import triton.language as tl
 
-from headrace.backends.cuda.device import Chip
+from headrace.backends.cuda.device import GpuSpec
 from headrace.backends.quantized import Scheme
 
 
-class Band(NamedTuple):
-    """Rows of a matrix that are stored alike. Codes fill each byte from its lowest bit."""
+class WeightSlab(NamedTuple):
+    """Consecutive rows of a matrix that share a quantization scheme. Codes are packed from each byte's lowest bit."""
 
-    values: torch.Tensor  # the weights, or codes of 8 bits, or the low 4 bits of narrower codes
-    highs: torch.Tensor | None = None  # the other bits of codes of 5 or 6
+    values: torch.Tensor  # unquantized weights, 8-bit codes, or the low 4 bits of narrower codes
+    highs: torch.Tensor | None = None  # the remaining bits of 5-bit and 6-bit codes
     scales: torch.Tensor | None = None
     offsets: torch.Tensor | None = None
 
 
-class Tile(NamedTuple):
+class QuantizedTile(NamedTuple):
     rows: int
     outputs: int
     warps: int
@@ -34,13 +34,13 @@ class Tile(NamedTuple):
 _TILES: Final = (16, 64, 4), (64, 64, 4), (128, 128, 8)
 
 
-def coding(scheme: Scheme | None) -> tuple[int, int, str]:
-    """The constants `BITS`, `BLOCK` and `CODE`."""
+def scheme_constants(scheme: Scheme | None) -> tuple[int, int, str]:
+    """Returns the kernel constants `BITS`, `BLOCK` and `CODE`."""
     return (scheme.bits, scheme.block, scheme.code) if scheme else (0, 0, "")
 
 
 @triton.jit
-def _fields(plane, rows, step, INPUTS: tl.constexpr, STEP: tl.constexpr, BITS: tl.constexpr):
+def _unpack_bits(plane, rows, step, INPUTS: tl.constexpr, STEP: tl.constexpr, BITS: tl.constexpr):
     WIDTH: tl.constexpr = INPUTS * BITS // 8
     at = step * (STEP * BITS // 8) + tl.arange(0, STEP * BITS // 8)[None, :]
     fields = tl.load(plane + rows * WIDTH + at, at < WIDTH, 0)
@@ -51,13 +51,13 @@ def _fields(plane, rows, step, INPUTS: tl.constexpr, STEP: tl.constexpr, BITS: t
 
 
 @triton.jit
-def _numbers(codes, BITS: tl.constexpr, CODE: tl.constexpr, ZERO: tl.constexpr):
-    """Moves each code's bits into a float, which is far quicker than a conversion, and needs no FP8 hardware."""
+def _decode(codes, BITS: tl.constexpr, CODE: tl.constexpr, ZERO: tl.constexpr):
+    """Decodes by moving each code's bits into a float, which is faster than converting and needs no FP8 hardware."""
     if CODE == "integer":
         numbers = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
     else:
         SHIFT: tl.constexpr = 7 if CODE == "e4m3" else 9
-        UNIT: tl.constexpr = 256.0 if CODE == "e4m3" else 16384.0  # makes up for float16's larger bias
+        UNIT: tl.constexpr = 256.0 if CODE == "e4m3" else 16384.0  # corrects for float16's larger exponent bias
         wide = codes.to(tl.uint16)
         halves = wide >> BITS - 1 << 15 | (wide & (1 << BITS - 1) - 1) << SHIFT
         numbers = halves.to(tl.float16, bitcast=True).to(tl.float32) * UNIT
@@ -69,15 +69,18 @@ def load_weights(
     values, highs, scales, offsets, rows, step,
     INPUTS: tl.constexpr, STEP: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr, CODE: tl.constexpr,
 ):  # fmt: skip
-    """The inputs from `step * STEP` on of `rows`, which is a column of int64. Past `INPUTS` they are zero."""
+    """Loads and dequantizes `STEP` columns of `rows`, from column `step * STEP`.
+
+    `rows` is an int64 column vector. Columns past `INPUTS` are zero.
+    """
     if BITS == 0:
         at = step * STEP + tl.arange(0, STEP)[None, :]
         weights = tl.load(values + rows * INPUTS + at, at < INPUTS, 0.0)
     else:
-        codes = _fields(values, rows, step, INPUTS, STEP, 8 if BITS == 8 else 4)
+        codes = _unpack_bits(values, rows, step, INPUTS, STEP, 8 if BITS == 8 else 4)
         if highs is not None:
-            codes |= _fields(highs, rows, step, INPUTS, STEP, BITS - 4) << 4
-        numbers = _numbers(codes, BITS, CODE, 1 << BITS - 1 if offsets is None else 0)
+            codes |= _unpack_bits(highs, rows, step, INPUTS, STEP, BITS - 4) << 4
+        numbers = _decode(codes, BITS, CODE, 1 << BITS - 1 if offsets is None else 0)
         blocks = step * (STEP // BLOCK) + tl.arange(0, STEP // BLOCK)[None, :]
         at, inside = rows * (INPUTS // BLOCK) + blocks, blocks < INPUTS // BLOCK
         scaled = tl.reshape(numbers, (rows.shape[0], STEP // BLOCK, BLOCK))
@@ -90,26 +93,26 @@ def load_weights(
 
 @triton.jit
 def multiply_tile(
-    out, x, wanted, values, highs, scales, offsets, bias, first_output,
+    out, x, valid, values, highs, scales, offsets, bias, first_output,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, STEP: tl.constexpr,
     BITS: tl.constexpr, BLOCK: tl.constexpr, CODE: tl.constexpr,
 ):  # fmt: skip
-    """`out` and `x` are rows of pointers, to the start of each token's row."""
+    """Computes one output tile. `out` and `x` are `[1, tokens]` pointers to the start of each token's row."""
     outputs = first_output + tl.arange(0, TILE_OUTPUTS)[:, None]
     rows = (outputs % OUTPUTS).to(tl.int64)
-    sums = tl.full((TILE_OUTPUTS, wanted.shape[1]), 0.0, tl.float32)
+    acc = tl.full((TILE_OUTPUTS, valid.shape[1]), 0.0, tl.float32)
     for step in range((INPUTS + STEP - 1) // STEP):
         at = step * STEP + tl.arange(0, STEP)[:, None]
-        right = tl.load(x + at, wanted & (at < INPUTS), 0.0)
+        right = tl.load(x + at, valid & (at < INPUTS), 0.0)
         left = load_weights(values, highs, scales, offsets, rows, step, INPUTS, STEP, BITS, BLOCK, CODE)
-        sums = tl.dot(left.to(right.dtype), right, sums, input_precision="ieee")
+        acc = tl.dot(left.to(right.dtype), right, acc, input_precision="ieee")
     if bias is not None:
-        sums += tl.load(bias + rows)
-    tl.store(out + outputs, sums, wanted & (outputs < OUTPUTS))
+        acc += tl.load(bias + rows)
+    tl.store(out + outputs, acc, valid & (outputs < OUTPUTS))
 
 
 @triton.jit(do_not_specialize=["count"])
-def _multiply_band(
+def _quantized_matmul(
     out, x, values, highs, scales, offsets, bias, count,
     WIDTH: tl.constexpr, FIRST: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, STEP: tl.constexpr,
@@ -124,29 +127,29 @@ def _multiply_band(
     )  # fmt: skip
 
 
-def tile_for(chip: Chip, rows: int, x: torch.Tensor, scheme: Scheme | None) -> Tile:
-    """For a matrix that about `rows` tokens use. float32 runs without tensor cores, and only in the smallest."""
-    largest = 0 if x.itemsize > 2 else 1 if scheme and not chip.is_hopper else 2
+def tile_for(spec: GpuSpec, rows: int, x: torch.Tensor, scheme: Scheme | None) -> QuantizedTile:
+    """Returns the tile for about `rows` tokens. float32 has no tensor cores, and always gets the smallest."""
+    largest = 0 if x.itemsize > 2 else 1 if scheme and not spec.is_hopper else 2
     rows, outputs, warps = _TILES[min((rows > 32) + (rows > 128), largest)]
     step, weight_bytes = (128, 1) if scheme else (64, x.itemsize)
     widened = outputs * step * x.itemsize if scheme else 0
-    stages = (chip.shared_bytes - widened) // (step * (rows * x.itemsize + outputs * weight_bytes))
-    return Tile(rows, outputs, warps, min(stages, 4), step)
+    stages = (spec.shared_bytes - widened) // (step * (rows * x.itemsize + outputs * weight_bytes))
+    return QuantizedTile(rows, outputs, warps, min(stages, 4), step)
 
 
-def multiply_band(
-    chip: Chip,
+def quantized_matmul(
+    spec: GpuSpec,
     out: torch.Tensor,
     x: torch.Tensor,
-    band: Band,
+    slab: WeightSlab,
     scheme: Scheme | None,
     bias: torch.Tensor | None,
     first: int,
 ) -> None:
-    """Fill the band's columns of `out`, which begin at `first`. The tile changes only at powers of two."""
-    (count, inputs), outputs = x.shape, len(band.values)
-    tile = tile_for(chip, count, x, scheme)
-    _multiply_band[-(-outputs // tile.outputs), -(-count // tile.rows)](
-        out, x, *band, bias, count, out.shape[1], first, outputs, inputs, tile.rows, tile.outputs, tile.step,
-        *coding(scheme), num_warps=tile.warps, num_stages=tile.stages,
+    """Writes the slab's columns of `out`, from column `first`. The tile changes only at powers of two of the rows."""
+    (count, inputs), outputs = x.shape, len(slab.values)
+    tile = tile_for(spec, count, x, scheme)
+    _quantized_matmul[-(-outputs // tile.outputs), -(-count // tile.rows)](
+        out, x, *slab, bias, count, out.shape[1], first, outputs, inputs, tile.rows, tile.outputs, tile.step,
+        *scheme_constants(scheme), num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

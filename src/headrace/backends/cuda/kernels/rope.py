@@ -1,4 +1,4 @@
-"""Norms and rotates queries and keys, and stores keys and values in their pages."""
+"""Fused kernels that normalize queries and keys, apply RoPE, and write keys and values to the KV cache."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from headrace.backends.cuda.kernels.rows import AXES, LONG_ROPE, POSITION, SLOT, TOKEN_COLUMNS, WINDOW_SLOT
+from headrace.backends.cuda.kernels.rowwise import AXES, LONG_ROPE, POSITION, SLOT, TOKEN_COLUMNS, WINDOW_SLOT
 from headrace.backends.ops import Heads
 from headrace.core.step import PAGE_TOKENS
 
@@ -16,14 +16,14 @@ HeadNorm = tuple[torch.Tensor | None, float]  # its weight and its epsilon
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Rotation:
-    frequencies: torch.Tensor  # for longrope, a row of short ones and a row of long ones
+class RopeParams:
+    frequencies: torch.Tensor  # for LongRoPE, a row of short frequencies and a row of long ones
     scale: float
     axes: torch.Tensor | None = None
 
 
 @triton.jit
-def _turns(out, tokens, frequencies, axes, scale, HALF: tl.constexpr, BLOCK: tl.constexpr, HAS_LONG: tl.constexpr):
+def _cos_sin(out, tokens, frequencies, axes, scale, HALF: tl.constexpr, BLOCK: tl.constexpr, HAS_LONG: tl.constexpr):
     index = tl.program_id(0).to(tl.int64)
     pairs = tl.arange(0, BLOCK)
     inside = pairs < HALF
@@ -38,12 +38,14 @@ def _turns(out, tokens, frequencies, axes, scale, HALF: tl.constexpr, BLOCK: tl.
     tl.store(out + index * 2 * HALF + HALF + pairs, tl.sin(angles) * scale, inside)
 
 
-def turns_for(tokens: torch.Tensor, rotation: Rotation) -> torch.Tensor:
-    """Each token's cosines, then its sines. Every layer of a step uses the same ones."""
-    frequencies, axes = rotation.frequencies, rotation.axes
+def cos_sin_for(tokens: torch.Tensor, rope_params: RopeParams) -> torch.Tensor:
+    """Returns each token's cosines and then its sines, `[tokens, rotary size]`. All layers of a step share them."""
+    frequencies, axes = rope_params.frequencies, rope_params.axes
     count, half, has_long = tokens.shape[0], frequencies.shape[-1], frequencies.ndim == 2
     out = frequencies.new_empty((count, 2 * half))
-    _turns[(count,)](out, tokens, frequencies, axes, float(rotation.scale), half, _block(half), has_long, num_warps=2)
+    _cos_sin[(count,)](
+        out, tokens, frequencies, axes, float(rope_params.scale), half, _block(half), has_long, num_warps=2
+    )
     return out
 
 
@@ -60,14 +62,17 @@ def _saturated(x, target):
 
 @triton.jit
 def _finite(value):
-    """Attention weighs a later token's value by zero, which would not keep a NaN or an infinity out of a prefix that
-    other requests share. A broken token still shows, in its key and in its own row."""
+    """Replaces NaN and infinity by zero in a value that goes into the KV cache.
+
+    Attention multiplies a later token's value by zero, so a NaN there would reach a prefix that other requests share.
+    The broken token is still detected, through its key and its own row.
+    """
     return tl.where(tl.abs(value) < float("inf"), value, 0.0)
 
 
 @triton.jit
 def _rotate(
-    target, source, inside, turns, weight, eps,
+    target, source, inside, cos_sin, weight, eps,
     SIZE: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """`target` and `source` point to the start of each head."""
@@ -86,8 +91,8 @@ def _rotate(
         second *= factor * tl.load(weight + HALF + pairs, paired)
         if 2 * HALF < SIZE:
             rest *= factor * tl.load(weight + dims, dims < SIZE)
-    cos = tl.load(turns + pairs, paired)
-    sin = tl.load(turns + HALF + pairs, paired)
+    cos = tl.load(cos_sin + pairs, paired)
+    sin = tl.load(cos_sin + HALF + pairs, paired)
     tl.store(target + pairs, _saturated(first * cos - second * sin, target), inside & paired)
     tl.store(target + HALF + pairs, _saturated(second * cos + first * sin, target), inside & paired)
     if 2 * HALF < SIZE:
@@ -96,28 +101,28 @@ def _rotate(
 
 @triton.jit
 def _rope_store(
-    queries, keys, values, qkv, tokens, turns, query_weight, query_eps, key_weight, key_eps,
+    queries, keys, values, qkv, tokens, cos_sin, query_weight, query_eps, key_weight, key_eps,
     QUERY: tl.constexpr, KV: tl.constexpr, BLOCK_HEADS: tl.constexpr, SLOT_COLUMN: tl.constexpr,
     SIZE: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one token's block of query heads, of key heads or of value heads."""
+    """One program handles one token's block of query heads, key heads or value heads."""
     QUERY_BLOCKS: tl.constexpr = (QUERY + BLOCK_HEADS - 1) // BLOCK_HEADS
     KV_BLOCKS: tl.constexpr = (KV + BLOCK_HEADS - 1) // BLOCK_HEADS
     index = tl.program_id(0).to(tl.int64)
     block = tl.program_id(1)
     qkv += index * (QUERY + 2 * KV) * SIZE
-    turns += index * 2 * HALF
+    cos_sin += index * 2 * HALF
     if block < QUERY_BLOCKS:
         heads = block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         target, source = queries + (index * QUERY + heads) * SIZE, qkv + heads * SIZE
-        _rotate(target, source, heads < QUERY, turns, query_weight, query_eps, SIZE, HALF, HALF_BLOCK, BLOCK)
+        _rotate(target, source, heads < QUERY, cos_sin, query_weight, query_eps, SIZE, HALF, HALF_BLOCK, BLOCK)
     else:
         heads = (block - QUERY_BLOCKS) % KV_BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         slot = tl.load(tokens + index * TOKEN_COLUMNS + SLOT_COLUMN).to(tl.int64)
         at = ((slot // PAGE * KV + heads) * PAGE + slot % PAGE) * SIZE
         if block < QUERY_BLOCKS + KV_BLOCKS:
             key = qkv + (QUERY + heads) * SIZE
-            _rotate(keys + at, key, heads < KV, turns, key_weight, key_eps, SIZE, HALF, HALF_BLOCK, BLOCK)
+            _rotate(keys + at, key, heads < KV, cos_sin, key_weight, key_eps, SIZE, HALF, HALF_BLOCK, BLOCK)
         else:
             dims = tl.arange(0, BLOCK)[None, :]
             inside = (heads < KV) & (dims < SIZE)
@@ -128,19 +133,22 @@ def _rope_store(
 def rope_store(
     qkv: torch.Tensor,
     tokens: torch.Tensor,
-    turns: torch.Tensor,
+    cos_sin: torch.Tensor,
     pool: tuple[torch.Tensor, torch.Tensor],
     group: int,
     heads: Heads,
     query_norm: HeadNorm,
     key_norm: HeadNorm,
 ) -> torch.Tensor:
-    """`pool` is a layer's keys and values, each `[pages, kv heads, tokens, head size]`. Queries take its dtype."""
-    count, block_heads, half = qkv.shape[0], 8, turns.shape[1] // 2
+    """Stores keys and values in `pool`, and returns the rotated queries in its dtype.
+
+    `pool` is one layer's keys and values, each `[pages, KV heads, tokens, head size]`.
+    """
+    count, block_heads, half = qkv.shape[0], 8, cos_sin.shape[1] // 2
     queries = pool[0].new_empty((count, heads.query * heads.size))
     blocks = -(-heads.query // block_heads) + 2 * -(-heads.kv // block_heads)
     _rope_store[count, blocks](
-        queries, *pool, qkv, tokens, turns, *query_norm, *key_norm,
+        queries, *pool, qkv, tokens, cos_sin, *query_norm, *key_norm,
         heads.query, heads.kv, block_heads, (SLOT, WINDOW_SLOT)[group].value,
         heads.size, half, _block(half), _block(heads.size), num_warps=2,
     )  # fmt: skip
@@ -149,21 +157,21 @@ def rope_store(
 
 @triton.jit
 def _latent_store(
-    out, keys, queries, key, tokens, turns, weight, eps,
+    out, keys, queries, key, tokens, cos_sin, weight, eps,
     QUERY: tl.constexpr, BLOCK_HEADS: tl.constexpr, SLOT_COLUMN: tl.constexpr,
     RANK: tl.constexpr, RANK_BLOCK: tl.constexpr,
     TAIL: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one token's block of query heads, or its key."""
+    """One program handles one token's block of query heads, or its latent key."""
     index, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_HEADS
     dims = tl.arange(0, RANK_BLOCK)[None, :]
-    turns += index * 2 * HALF
+    cos_sin += index * 2 * HALF
     if first < QUERY:
         heads = first + tl.arange(0, BLOCK_HEADS)[:, None]
         at, inside = (index * QUERY + heads) * (RANK + TAIL), heads < QUERY
         absorbed = tl.load(queries + at + dims, inside & (dims < RANK)).to(tl.float32)
         tl.store(out + at + dims, _saturated(absorbed, out), inside & (dims < RANK))
-        _rotate(out + at + RANK, queries + at + RANK, inside, turns, None, eps, TAIL, HALF, HALF_BLOCK, BLOCK)
+        _rotate(out + at + RANK, queries + at + RANK, inside, cos_sin, None, eps, TAIL, HALF, HALF_BLOCK, BLOCK)
     else:
         one = tl.full((1, 1), 0, tl.int64)
         source = key + (index + one) * (RANK + TAIL)
@@ -171,23 +179,23 @@ def _latent_store(
         value = tl.load(source + dims, dims < RANK, 0.0).to(tl.float32)
         value *= tl.rsqrt(tl.sum(value * value) / RANK + eps) * tl.load(weight + dims, dims < RANK)
         tl.store(target + dims, _finite(_saturated(value, keys)), dims < RANK)
-        _rotate(target + RANK, source + RANK, one == 0, turns, None, eps, TAIL, HALF, HALF_BLOCK, BLOCK)
+        _rotate(target + RANK, source + RANK, one == 0, cos_sin, None, eps, TAIL, HALF, HALF_BLOCK, BLOCK)
 
 
 def latent_store(
     queries: torch.Tensor,
     key: torch.Tensor,
     tokens: torch.Tensor,
-    turns: torch.Tensor,
+    cos_sin: torch.Tensor,
     keys: torch.Tensor,
     group: int,
     heads: Heads,
     norm: HeadNorm,
 ) -> torch.Tensor:
-    block_heads, tail, half = 8, heads.size - heads.latent, turns.shape[1] // 2
+    block_heads, tail, half = 8, heads.size - heads.latent, cos_sin.shape[1] // 2
     out = torch.empty_like(queries, dtype=keys.dtype)
     _latent_store[len(queries), -(-heads.query // block_heads) + 1](
-        out, keys, queries, key, tokens, turns, *norm, heads.query, block_heads, (SLOT, WINDOW_SLOT)[group].value,
+        out, keys, queries, key, tokens, cos_sin, *norm, heads.query, block_heads, (SLOT, WINDOW_SLOT)[group].value,
         heads.latent, _block(heads.latent), tail, half, _block(half), _block(tail),
     )  # fmt: skip
     return out

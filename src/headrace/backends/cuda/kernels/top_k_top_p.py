@@ -1,26 +1,26 @@
-"""Finds the rank of the last token that top-k or top-p keeps, without a sort.
+"""Finds the rank of the last token that top-k or top-p keeps, by radix select instead of a sort.
 
-The search fixes the logit's bits four at a time. At each level, every chunk tallies its tokens that match so far, by
-their next digit: their number for top-k, their weight for top-p. After the first levels most chunks have no such
-token, and read no logits. What is left at the end are equal logits, which go by id.
+The search fixes the logit's bits four at a time. At each level, every chunk builds a histogram over the next digit of
+its tokens that match so far: their count for top-k, their weight for top-p. After the first levels most chunks have no
+such token, and read no logits. The tokens left at the end have equal logits, and the lowest ids win.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from headrace.backends.cuda.kernels.scores import (
+from headrace.backends.cuda.kernels.sampling_common import (
     ID_BITS,
-    PEAK,
+    MAX_LOGIT,
     TOP_P,
-    Scores,
-    locate,
+    SamplingInputs,
     rank_of,
+    read_inverse_temperature,
     read_logits,
     read_setting,
-    read_sharpness,
     read_summaries,
-    share_of,
+    relative_probability,
+    search_cumsum,
     weight_of,
 )
 
@@ -30,46 +30,57 @@ LEVELS = tl.constexpr(8)
 
 
 @triton.jit
-def _descend(tallies, trail, row, level, goal, BY_WEIGHT: tl.constexpr, CHUNKS: tl.constexpr, BLOCK: tl.constexpr):
-    """From the level before: the digits so far, how much is wanted of the tokens that match, and each chunk's part."""
+def _pick_digit(
+    histograms, progress, row, level, threshold, BY_WEIGHT: tl.constexpr, CHUNKS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Picks a digit from the previous level's histograms.
+
+    Returns the digits so far, the amount still wanted from the tokens that match them, and each chunk's amount.
+    """
     before = row * LEVELS + level - 1
     chunks = tl.arange(0, BLOCK)[:, None]
     digits = tl.arange(0, DIGITS)[None, :]
-    tally = tl.load(tallies + (before * CHUNKS + chunks) * DIGITS + digits, chunks < CHUNKS, 0)
-    totals = tl.sum(tally, 0)
+    histogram = tl.load(histograms + (before * CHUNKS + chunks) * DIGITS + digits, chunks < CHUNKS, 0)
+    totals = tl.sum(histogram, 0)
     if BY_WEIGHT:
-        goal = tl.ceil(goal * tl.sum(totals).to(tl.float64))
-    prefix = tl.load(trail + 2 * before, level > 1, 0)
-    wanted = tl.where(level > 1, tl.load(trail + 2 * before + 1, level > 1, 0), goal.to(tl.int64))
-    digit, wanted = locate(totals, wanted)
-    return prefix * DIGITS + digit, wanted, tl.sum(tl.where(digits == digit, tally, 0), 1)
+        threshold = tl.ceil(threshold * tl.sum(totals).to(tl.float64))
+    prefix = tl.load(progress + 2 * before, level > 1, 0)
+    wanted = tl.where(level > 1, tl.load(progress + 2 * before + 1, level > 1, 0), threshold.to(tl.int64))
+    digit, wanted = search_cumsum(totals, wanted)
+    return prefix * DIGITS + digit, wanted, tl.sum(tl.where(digits == digit, histogram, 0), 1)
 
 
 @triton.jit
-def _amounts(x, matching, peak, sharpness, BY_WEIGHT: tl.constexpr):
-    return tl.where(matching, weight_of(share_of(x, peak, sharpness)), 0) if BY_WEIGHT else matching.to(tl.int32)
+def _amounts(x, matching, max_logit, inverse_temperature, BY_WEIGHT: tl.constexpr):
+    return (
+        tl.where(matching, weight_of(relative_probability(x, max_logit, inverse_temperature)), 0)
+        if BY_WEIGHT
+        else matching.to(tl.int32)
+    )
 
 
 @triton.jit(do_not_specialize=["column", "level"])
-def _tally(
-    logits, settings, summaries, cutoffs, tallies, trail, column, level, BY_WEIGHT: tl.constexpr,
+def _histogram(
+    logits, settings, summaries, cutoffs, histograms, progress, column, level, BY_WEIGHT: tl.constexpr,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     chunk = tl.program_id(1)
-    goal = read_setting(settings, row, column)
-    if goal == 0:
+    threshold = read_setting(settings, row, column)
+    if threshold == 0:
         return
     here = row * LEVELS + level
     prefix = tl.full((), 0, tl.int64)
     part = tl.full((), 1, tl.int64)
     if level > 0:
-        prefix, wanted, parts = _descend(tallies, trail, row, level, goal, BY_WEIGHT, CHUNKS, BLOCK_CHUNKS)
+        prefix, wanted, parts = _pick_digit(
+            histograms, progress, row, level, threshold, BY_WEIGHT, CHUNKS, BLOCK_CHUNKS
+        )
         part = tl.sum(tl.where(tl.arange(0, BLOCK_CHUNKS) == chunk, parts, 0))
-        tl.store(trail + 2 * here, prefix, chunk == 0)
-        tl.store(trail + 2 * here + 1, wanted, chunk == 0)
+        tl.store(progress + 2 * here, prefix, chunk == 0)
+        tl.store(progress + 2 * here + 1, wanted, chunk == 0)
     digits = tl.arange(0, DIGITS)
-    tally = tl.full((DIGITS,), 0, tl.int64)
+    histogram = tl.full((DIGITS,), 0, tl.int64)
     if part > 0:
         ids = chunk * CHUNK + tl.arange(0, CHUNK)
         x = read_logits(logits, row, ids, VOCABULARY)
@@ -77,38 +88,40 @@ def _tally(
         known = ranks >> (ID_BITS + (LEVELS - 1 - level) * DIGIT_BITS)
         matching = (known >> DIGIT_BITS == prefix) & (ranks <= tl.load(cutoffs + row))
         next_digits = (known & (DIGITS - 1)).to(tl.int32)
-        peak = tl.max(read_summaries(summaries, row, PEAK, CHUNKS, BLOCK_CHUNKS))
-        amounts = _amounts(x, matching, peak, read_sharpness(settings, row), BY_WEIGHT)
+        max_logit = tl.max(read_summaries(summaries, row, MAX_LOGIT, CHUNKS, BLOCK_CHUNKS))
+        amounts = _amounts(x, matching, max_logit, read_inverse_temperature(settings, row), BY_WEIGHT)
         for digit in tl.static_range(DIGITS):
-            tally = tl.where(digits == digit, tl.sum(tl.where(next_digits == digit, amounts, 0)), tally)
-    tl.store(tallies + (here * CHUNKS + chunk) * DIGITS + digits, tally)
+            histogram = tl.where(digits == digit, tl.sum(tl.where(next_digits == digit, amounts, 0)), histogram)
+    tl.store(histograms + (here * CHUNKS + chunk) * DIGITS + digits, histogram)
 
 
 @triton.jit(do_not_specialize=["column"])
 def _break_ties(
-    logits, settings, summaries, cutoffs, tallies, trail, column, BY_WEIGHT: tl.constexpr,
+    logits, settings, summaries, cutoffs, histograms, progress, column, BY_WEIGHT: tl.constexpr,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
-    goal = read_setting(settings, row, column)
-    if goal == 0:
+    threshold = read_setting(settings, row, column)
+    if threshold == 0:
         return
-    order, wanted, parts = _descend(tallies, trail, row, LEVELS, goal, BY_WEIGHT, CHUNKS, BLOCK_CHUNKS)
-    chunk, wanted = locate(parts, wanted)
+    order, wanted, parts = _pick_digit(histograms, progress, row, LEVELS, threshold, BY_WEIGHT, CHUNKS, BLOCK_CHUNKS)
+    chunk, wanted = search_cumsum(parts, wanted)
     ids = chunk * CHUNK + tl.arange(0, CHUNK)
     x = read_logits(logits, row, ids, VOCABULARY)
-    peak = tl.max(read_summaries(summaries, row, PEAK, CHUNKS, BLOCK_CHUNKS))
-    amounts = _amounts(x, rank_of(x, ids) >> ID_BITS == order, peak, read_sharpness(settings, row), BY_WEIGHT)
-    index, _ = locate(amounts, wanted)
+    max_logit = tl.max(read_summaries(summaries, row, MAX_LOGIT, CHUNKS, BLOCK_CHUNKS))
+    amounts = _amounts(
+        x, rank_of(x, ids) >> ID_BITS == order, max_logit, read_inverse_temperature(settings, row), BY_WEIGHT
+    )
+    index, _ = search_cumsum(amounts, wanted)
     tl.store(cutoffs + row, (order << ID_BITS) | (chunk * CHUNK + index))
 
 
-def tighten(scores: Scores, cutoffs: torch.Tensor, column: int) -> None:
-    """Lower `cutoffs` to what the setting in `column` keeps of the tokens within them."""
-    count, chunks = scores.grid
-    tallies = cutoffs.new_empty((count, LEVELS.value, chunks, DIGITS.value))
-    trail = cutoffs.new_empty((count, LEVELS.value, 2))
-    search, constants = (*scores, cutoffs, tallies, trail, column), (column == TOP_P.value, *scores.sizes)
+def apply_filter(inputs: SamplingInputs, cutoffs: torch.Tensor, column: int) -> None:
+    """Lowers `cutoffs` in place, by applying the filter in settings column `column` to the tokens within them."""
+    count, chunks = inputs.grid
+    histograms = cutoffs.new_empty((count, LEVELS.value, chunks, DIGITS.value))
+    progress = cutoffs.new_empty((count, LEVELS.value, 2))
+    search, constants = (*inputs, cutoffs, histograms, progress, column), (column == TOP_P.value, *inputs.sizes)
     for level in range(LEVELS.value):
-        _tally[scores.grid](*search, level, *constants, num_warps=4)
+        _histogram[inputs.grid](*search, level, *constants, num_warps=4)
     _break_ties[(count,)](*search, *constants, num_warps=8)

@@ -1,4 +1,4 @@
-"""Quantised weights, against their definition."""
+"""Quantized matmul and quantization on the device, against their definitions."""
 
 import numpy as np
 import pytest
@@ -21,8 +21,11 @@ def ops():
 
 def product(matrix, x, bias=None):
     gpu = device()
-    on_device = torch.from_numpy(x).to(gpu.place), bias if bias is None else torch.from_numpy(bias).to(gpu.place)
-    return matrix.multiply(gpu.chip, *on_device, torch.float32).cpu().numpy()
+    on_device = (
+        torch.from_numpy(x).to(gpu.torch_device),
+        bias if bias is None else torch.from_numpy(bias).to(gpu.torch_device),
+    )
+    return matrix.multiply(gpu.spec, *on_device, torch.float32).cpu().numpy()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES + FLOAT_SCHEMES, ids=named)
@@ -30,13 +33,13 @@ def test_every_code_is_kept_compact_read_exactly_and_multiplied(ops, scheme):
     rng, inputs = np.random.default_rng(0), 256 if scheme.block == 128 else 160
     values, x = random_codes(rng, scheme, 70, inputs), rng.normal(size=(3, inputs)).astype(np.float16)
     matrix = ops.matrix([values])
-    assert sum(each.nbytes for each in matrix.bands[0] if each is not None) * 8 == scheme.bits_per_weight * 70 * inputs
+    assert sum(each.nbytes for each in matrix.slabs[0] if each is not None) * 8 == scheme.bits_per_weight * 70 * inputs
     np.testing.assert_array_equal(ops.read_rows(matrix, 0, 2), dense(values)[:2])
     expected = x.astype(np.float64) @ dense(values).astype(np.float16).T
     np.testing.assert_allclose(product(matrix, x), expected, rtol=0, atol=1e-4)
 
 
-def test_parts_in_different_storage_share_a_matrix_and_can_be_replaced_and_stowed(ops):
+def test_parts_in_different_storage_share_a_matrix_and_can_be_replaced_and_offloaded(ops):
     rng = np.random.default_rng(0)
     parts = [random_codes(rng, INT6, 5, 32), random_codes(rng, INT6, 3, 32), rng.normal(size=(2, 32)).astype(np.half)]
     parts.append(random_codes(rng, INT5_OFFSET, 7, 32))
@@ -57,8 +60,8 @@ def test_every_tile_gives_a_row_the_same_bits(ops):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=named)
-def test_quantising_beats_plain_rounding_and_keeps_zeros_and_nans(ops, scheme, monkeypatch):
-    monkeypatch.setattr("headrace.backends.cuda.packing._SLICE_VALUES", 7 * 64)
+def test_quantizing_beats_plain_rounding_and_keeps_zeros_and_nans(ops, scheme, monkeypatch):
+    monkeypatch.setattr("headrace.backends.cuda.quantization._SLICE_VALUES", 7 * 64)
     values = np.random.default_rng(0).normal(size=(20, 64)).astype(np.float16)
     ours, plain = (np.square(dense(how(values, scheme)) - values).mean() for how in (ops.quantize, quantize))
     assert ours < plain * (1.01 if scheme.offsets or scheme.bits == 8 else 0.9)

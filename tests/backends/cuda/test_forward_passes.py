@@ -1,4 +1,4 @@
-"""Passes that use the operations of the later families and of vision towers, against the reference."""
+"""Forward passes with sliding windows, MLA and vision encoder operations, against the reference."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from headrace.backends.quantized import INT8
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.sampling import LogprobOptions, Sampler
 from tests.backends.cpu.rig import LIMITS, make_batch, page_tables, prompt
-from tests.backends.cuda.rig import NATIVE, ColdBackend, random_codes
+from tests.backends.cuda.rig import ColdBackend, random_codes
 
 WIDTH, VOCABULARY = 32, 67
 HEADS, LATENT = Heads(2, 1, 16), Heads(3, 1, 14, latent=10)
@@ -40,7 +40,7 @@ class Parts:
 
 
 def windowed(backend, window_layers=(0,), layers=2, activation="gelu_tanh"):
-    """Like Gemma, with a quantised table, sinks and a rotary of three axes on part of each head."""
+    """Like Gemma, with a quantized table, sinks and a rotary of three axes on part of each head."""
     ops, parts = backend.ops, Parts(backend)
     table = ops.matrix([random_codes(parts.rng, INT8, VOCABULARY, WIDTH)])
     qkv, norm, head_norm, sinks = parts.matrix(4 * HEADS.size), parts.norm(), parts.norm(HEADS.size), parts.vector(2)
@@ -68,14 +68,14 @@ def latent(backend):
     def forward(context):
         x = ops.embed(context, table, WIDTH**0.5)
         absorbed = ops.head_linear(ops.linear(x, queries), before)
-        turned = ops.latent_store(context, absorbed, ops.linear(x, key), 0, LATENT, rotary, norm)
-        mixed = ops.head_linear(ops.attention(context, turned, 0, LATENT, 0.3), after)
+        rotated = ops.latent_store(context, absorbed, ops.linear(x, key), 0, LATENT, rotary, norm)
+        mixed = ops.head_linear(ops.attention(context, rotated, 0, LATENT, 0.3), after)
         return ops.linear(ops.readout_rows(context, mixed), head)
 
     return backend.compile(forward, KvShape(1, LATENT), POOLS)
 
 
-def tower(backend, pairs):
+def vision_encoder(backend, pairs):
     ops, parts = backend.ops, Parts(backend)
     first, qkv, out, last = parts.matrix(WIDTH, 7), parts.matrix(4 * HEADS.size), parts.matrix(WIDTH), parts.matrix(5)
     norm, rotary = LayerNorm(parts.norm(), parts.vector()), parts.rotary(pairs, [1, 2] * (pairs // 2))
@@ -92,7 +92,7 @@ def tower(backend, pairs):
 
 
 def batch_of(sequences, groups=1, given=(), width=WIDTH, tables=TABLES):
-    """The last token is read. A batch with `given` rows has rotary positions too."""
+    """Returns a batch that asks for the last token's logits. With input embeddings it has rotary positions too."""
     rng, count = np.random.default_rng(0), sum(len(tokens) for *_, tokens in sequences)
     logits_request = LogitsRequest(count - 1, Sampler(), LogprobOptions(token_ids=tuple(range(VOCABULARY))))
     batch = make_batch(sequences, [logits_request], tables[:groups])
@@ -104,31 +104,33 @@ def batch_of(sequences, groups=1, given=(), width=WIDTH, tables=TABLES):
     return batch
 
 
-def scores(program, batch):
+def last_logprobs(program, batch):
     return np.array(program.launch(batch).wait().logprobs[0].asked)
 
 
 def assert_alike(programs, batches):
     for batch in batches:
-        np.testing.assert_allclose(*(scores(each, batch) for each in programs), rtol=0, atol=3e-2, equal_nan=False)
+        np.testing.assert_allclose(
+            *(last_logprobs(each, batch) for each in programs), rtol=0, atol=3e-2, equal_nan=False
+        )
 
 
 @pytest.mark.parametrize(
     ("deterministic", "options"),
     [(False, {}), pytest.param(True, {"layers": 1, "activation": "clamped"}, marks=slow)],
 )
-def test_windows_in_a_pool_of_their_own(deterministic, options):
+def test_sliding_windows_in_a_pool_of_their_own(deterministic, options):
     backend = ColdBackend(deterministic, [2])
     programs = windowed(backend, **options), windowed(ReferenceBackend(), **options)
     step = batch_of([(1, 5, [4])], 2)
     step.rotary_positions = np.array([[7], [1], [3]], np.int32)
     assert_alike(programs, [batch_of([(1, 0, prompt(3))], 2), batch_of([(1, 3, [1, 2])], 2, given=[0]), step])
-    assert NATIVE or backend._device.replays == 1
+    assert backend._device.replays == 1
 
     ours, other = programs[0], windowed(ColdBackend(deterministic), **options)
     for group, (source, target) in enumerate([(ours.kv, other.kv), (ours.window_kv, other.window_kv)]):
         target.write(TABLES[group, 2, :1], source.read(TABLES[group, 1, :1], 5))
-    np.testing.assert_array_equal(scores(other, replace(step, rows=step.rows + 1)), scores(ours, step))
+    np.testing.assert_array_equal(last_logprobs(other, replace(step, rows=step.rows + 1)), last_logprobs(ours, step))
 
 
 def test_a_group_without_layers_has_pages_of_no_bytes():
@@ -144,14 +146,14 @@ def test_a_latent_key_is_stored_once_and_attended_to():
 
 
 @pytest.mark.parametrize("pairs", [8, 0])
-def test_a_tower_keeps_its_keys_between_runs(pairs):
-    towers = tower(ColdBackend(), pairs), tower(ReferenceBackend(), pairs)
+def test_a_vision_encoder_keeps_its_keys_between_runs(pairs):
+    encoders = vision_encoder(ColdBackend(), pairs), vision_encoder(ReferenceBackend(), pairs)
     runs = [
         (0, batch_of([(0, 0, [0] * 3), (1, 0, [0])], given=range(4), width=7)),
         (1, batch_of([(0, 0, [0] * 2)], given=range(2))),
         (0, batch_of([(3, 3, [0] * 2)], given=range(2), width=7, tables=np.roll(TABLES, 3, axis=1))),
     ]
     for stage, batch in runs:
-        found, expected = (each.run(stage, replace(batch, logits_requests=[])) for each in towers)
+        found, expected = (each.run(stage, replace(batch, logits_requests=[])) for each in encoders)
         assert found.dtype == np.float32
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-2, equal_nan=False)

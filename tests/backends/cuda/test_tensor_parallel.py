@@ -1,4 +1,4 @@
-"""Two ranks in the interpreter, joined by Gloo. As a program, this is the second: the interpreter has one thread."""
+"""Two ranks in the interpreter, joined by Gloo. Run as a program, this is rank 1: the interpreter has one thread."""
 
 import subprocess
 import sys
@@ -18,14 +18,14 @@ from headrace.core.step import PENDING_TOKEN, ScheduledRequest, StepPlan
 from headrace.runner.distributed.failure_monitor import FailureMonitor
 from headrace.runner.distributed.follower import follow
 from headrace.runner.distributed.leader import load_on_ranks
-from headrace.runner.distributed.rendezvous import meeting_place
+from headrace.runner.distributed.rendezvous import rendezvous_address
 from headrace.runner.load import NOTHING, load_model
-from tests.backends.cuda.rig import NATIVE, device, one_rehearsal
+from tests.backends.cuda.rig import ON_GPU, device, one_warmup_batch
 from tests.runner.distributed.rig import CONFIG, PROMPT, node_args
 from tests.support.adapters import set_slot, write_adapter
 from tests.support.checkpoints import random_weights, write_checkpoint
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(NATIVE, reason="NCCL needs a GPU for each rank")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="NCCL needs a GPU for each rank")]
 
 SMALL = CONFIG | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 64}
 FLAGS = {"max_total_tokens": 80, "max_running_requests": 2, "chunked_prefill_size": 16, "enable_lora": True}
@@ -36,10 +36,10 @@ def backend():
 
 
 def logprobs(model, allocation, chunk=12, adapter=0):
-    """Of the token after a prompt, and of the next, which is launched before its input is known if it can be."""
+    """Returns the logprobs of two generated tokens. With overlap, the second step starts on a pending token."""
 
-    def launch(start, tokens, draws):
-        sampler = Sampler() if draws else None
+    def launch(start, tokens, samples):
+        sampler = Sampler() if samples else None
         scheduled_req = ScheduledRequest(
             0, allocation, start, tokens, ([1],), sampler, LogprobOptions(), adapter=adapter
         )
@@ -51,10 +51,12 @@ def logprobs(model, allocation, chunk=12, adapter=0):
 
 
 def test_two_ranks(tmp_path, monkeypatch):
-    monkeypatch.setattr(backend_module, "rehearsals", one_rehearsal)
+    monkeypatch.setattr(backend_module, "warmup_batches", one_warmup_batch)
     folder = write_checkpoint(tmp_path / "model", SMALL, random_weights(SMALL))
     args, adapter = node_args(folder, 2, **FLAGS), write_adapter(tmp_path / "adapter", folder)
-    with subprocess.Popen([sys.executable, "-m", "tests.backends.cuda.test_ranks", msgspec.json.encode(args)]) as other:
+    with subprocess.Popen(
+        [sys.executable, "-m", "tests.backends.cuda.test_tensor_parallel", msgspec.json.encode(args)]
+    ) as other:
         try:
             model, oracle = load_on_ranks(print, args, backend(), NOTHING), load_model(args, ReferenceBackend())
             for each in model, oracle:
@@ -82,10 +84,10 @@ def test_two_ranks(tmp_path, monkeypatch):
 
 
 if __name__ == "__main__":
-    backend_module.rehearsals = one_rehearsal
-    own, ended = (
+    backend_module.warmup_batches = one_warmup_batch
+    rank_args, ended = (
         msgspec.structs.replace(msgspec.json.decode(sys.argv[1], type=ServerArgs), node_rank=1),
         threading.Event(),
     )
-    follow(own, 1, meeting_place(own), FailureMonitor(1, lambda _: ended.set()), backend())
+    follow(rank_args, 1, rendezvous_address(rank_args), FailureMonitor(1, lambda _: ended.set()), backend())
     ended.wait()

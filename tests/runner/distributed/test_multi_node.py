@@ -1,4 +1,4 @@
-"""Launches, and how they end. Machines are processes that meet on loopback."""
+"""Multi-node launches and how they end. Each node is a process on loopback."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ import headrace
 from headrace.cli.main import main
 from headrace.core.errors import LaunchError
 from headrace.models.loading.checkpoint import open_checkpoint
-from headrace.runner.distributed.shard_layout import split
+from headrace.runner.distributed.shard_layout import split_model
 from tests.runner.distributed.processes import ENDLESS, descendants, is_alive, rank_process
 from tests.runner.distributed.rig import PROMPT, free_address, node_args
 from tests.support.server import PATIENCE, Server, serve_command, wait_until
@@ -23,7 +23,7 @@ FLAGS = ["--skip-tokenizer-init", "--max-total-tokens", 131072, "--threads", 1]
 
 
 @contextmanager
-def two_machines(model, ranks, *flags):
+def two_nodes(model, ranks, *flags):
     flags = [*FLAGS, "--tp-size", ranks, "--nnodes", 2, "--dist-init-addr", free_address(), *flags]
     with subprocess.Popen(serve_command(model, *flags, "--node-rank", 1), stderr=subprocess.PIPE, text=True) as other:
         try:
@@ -39,9 +39,9 @@ def greedy_logprobs(server, **fields):
     return [scored[:2] for scored in reply["meta_info"]["output_token_logprobs"]]
 
 
-def test_two_machines_serve_with_a_draft_model_and_drain_together(folders):
+def test_two_nodes_serve_with_a_draft_model_and_drain_together(folders):
     draft = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", folders[0]]
-    with two_machines(folders[0], 2, *draft) as (server, other):
+    with two_nodes(folders[0], 2, *draft) as (server, other):
         with headrace.Engine(model_path=str(folders[0]), skip_tokenizer_init=True, threads=1) as single:
             np.testing.assert_allclose(greedy_logprobs(server), greedy_logprobs(single), rtol=0, atol=5e-3)
         with server.stream(input_ids=PROMPT, sampling_params={"max_new_tokens": 300, "ignore_eos": True}) as frames:
@@ -53,7 +53,7 @@ def test_two_machines_serve_with_a_draft_model_and_drain_together(folders):
 
 
 @pytest.mark.soak
-def test_ranks_hand_a_prompt_to_replicas_of_ranks(folders):
+def test_disaggregation_works_between_tensor_parallel_servers(folders):
     with Server(folders[0], *FLAGS, "--tp-size", 2) as mixed:
         unsplit = greedy_logprobs(mixed)
     port = int(free_address().rpartition(":")[2])
@@ -76,7 +76,7 @@ def test_ranks_hand_a_prompt_to_replicas_of_ranks(folders):
 @pytest.mark.soak
 @pytest.mark.parametrize(("victim", "how"), [(3, signal.SIGSTOP), (0, signal.SIGSTOP), (0, signal.SIGKILL)])
 def test_whichever_rank_dies_or_freezes_all_end(folders, victim, how):
-    with two_machines(folders[0], 4) as (server, other):
+    with two_nodes(folders[0], 4) as (server, other):
         processes = descendants(server.process.pid) | descendants(other.pid)
         assert len(processes) == 3
         with server.stream(**ENDLESS) as frames:
@@ -126,12 +126,12 @@ def test_a_launch_that_cannot_work_is_refused(folders, flags, cause):
         (["--node-rank", "1", "--dist-init-addr", "0.0.0.0:1"], "as the others reach it"),
     ],
 )
-def test_so_is_another_machines(folders, capsys, flags, cause):
+def test_a_follower_node_with_bad_flags_is_refused(folders, capsys, flags, cause):
     assert main(["serve", "--model-path", str(folders[0]), "--tp-size", "2", "--nnodes", "2", *flags]) == 1
     assert cause in capsys.readouterr().err
 
 
-def test_a_taken_meeting_place_is_named(folders):
+def test_a_taken_rendezvous_address_is_named(folders):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(LaunchError, match="cannot listen"):
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         headrace.Engine(model_path=str(folders[0]), tp_size=2, nnodes=2, dist_init_addr=address)
@@ -139,8 +139,8 @@ def test_a_taken_meeting_place_is_named(folders):
 
 @pytest.mark.parametrize("ranks", range(1, 7))
 def test_the_shards_cover_the_model_once(folders, ranks):
-    whole = open_checkpoint(node_args(folders[0], 1)).config.architecture
-    shards = split(whole, ranks)
+    architecture = open_checkpoint(node_args(folders[0], 1)).config.architecture
+    shards = split_model(architecture, ranks)
     assert [head for shard in shards for head in shard.queries] == list(range(6))
     assert [unit for shard in shards for unit in shard.inner] == list(range(160))
     for shard in shards:

@@ -1,4 +1,4 @@
-"""One layer in the shapes of published models whose kernels Llama's do not cover. The weights have no contents."""
+"""Small models with the shapes of published ones, for the kernels that Llama does not use. The weights are blank."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ def vector(ops, size):
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelShape:
     hidden: int
     inner: int
     heads: Heads
@@ -86,17 +86,19 @@ class Outline:
         return forward
 
 
-OUTLINES = {
-    "gemma-2-9b-int4": Outline(
+MODEL_SHAPES = {
+    "gemma-2-9b-int4": ModelShape(
         3584, 14336, Heads(16, 8, 256), "gelu_tanh", 4096, 50.0, scheme=INT4_OFFSET, vocabulary_scheme=INT6
     ),
-    "gpt-oss-20b": Outline(
+    "gpt-oss-20b": ModelShape(
         2880, 2880, Heads(64, 8, 64), "clamped", 128, sinks=True, experts=32, routing=MoeRouting(4), scheme=MXFP4
     ),
-    "qwen3-30b-a3b": Outline(2048, 768, Heads(32, 4, 128), experts=128, routing=MoeRouting(8), vocabulary_scheme=INT8),
-    "llada2-mini": Outline(2048, 512, Heads(16, 4, 128), experts=256, routing=MoeRouting(8, "sigmoid"), block=32),
-    "unlimited-ocr": Outline(1280, 896, Heads(10, 10, 128), experts=64, routing=MoeRouting(6), answer_window=128),
-    "deepseek-v3": Outline(
+    "qwen3-30b-a3b": ModelShape(
+        2048, 768, Heads(32, 4, 128), experts=128, routing=MoeRouting(8), vocabulary_scheme=INT8
+    ),
+    "llada2-mini": ModelShape(2048, 512, Heads(16, 4, 128), experts=256, routing=MoeRouting(8, "sigmoid"), block=32),
+    "unlimited-ocr": ModelShape(1280, 896, Heads(10, 10, 128), experts=64, routing=MoeRouting(6), answer_window=128),
+    "deepseek-v3": ModelShape(
         7168,
         2048,
         Heads(128, 1, 576, latent=512),
@@ -106,11 +108,11 @@ OUTLINES = {
     ),
 }
 
-TOWER_KV = KvShape(1, Heads(16, 16, 80))  # Qwen2.5-VL's
+VISION_KV = KvShape(1, Heads(16, 16, 80))  # Qwen2.5-VL's
 
 
-def tower(ops):
-    heads, width = TOWER_KV.heads, 1280
+def vision_encoder(ops):
+    heads, width = VISION_KV.heads, 1280
     norm, qkv = LayerNorm(Norm(vector(ops, width), 1e-6), vector(ops, width)), ops.matrix([blank(3 * width, width)])
     rotary = ops.rotary(np.ones(40, np.float32), 1, np.arange(40, dtype=np.int32) // 20)
 

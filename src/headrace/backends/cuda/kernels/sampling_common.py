@@ -1,6 +1,7 @@
-"""What the sampling kernels share. Each row of logits is cut into chunks, and most programs take one chunk.
+"""What the sampling kernels share. Each row of logits is split into chunks, and most programs handle one chunk.
 
-A token's weight is an integer, so sums of weights are exact in any order, and the parts of a sum always add up to it.
+A token's weight is its probability relative to the likeliest token's, in fixed point. Sums of weights are therefore
+exact in any order.
 """
 
 from typing import NamedTuple
@@ -9,17 +10,20 @@ import torch
 import triton
 import triton.language as tl
 
-# The columns of a readout's settings, in float64. Zero turns off the temperature, a filter, or the list of likeliest.
-TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM, GIVEN, ROW, LISTED, SETTING_COLUMNS = map(tl.constexpr, range(9))
-# The columns of a chunk's summary: its largest logit, the first token that has it, and the sum of weights under it.
-PEAK, BEST, MASS, SUMMARY_COLUMNS = map(tl.constexpr, range(4))
+# The columns of a logits request's settings, in float64. Zero turns off the temperature, a filter or top logprobs.
+TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM, GIVEN_TOKEN, BATCH_SLOT, TOP_LOGPROBS, SETTING_COLUMNS = map(
+    tl.constexpr, range(9)
+)
+# The columns of a chunk's summary: its largest logit, the first token with that logit, and its sum of probabilities
+# relative to that token's.
+MAX_LOGIT, ARGMAX, EXP_SUM, SUMMARY_COLUMNS = map(tl.constexpr, range(4))
 
 ID_BITS = tl.constexpr(24)
 FULL_WEIGHT = tl.constexpr(2.0**40)
 LAST_RANK = 2**63 - 1
 
 
-class Scores(NamedTuple):
+class SamplingInputs(NamedTuple):
     logits: torch.Tensor
     settings: torch.Tensor
     summaries: torch.Tensor
@@ -56,55 +60,58 @@ def read_summaries(summaries, row, column, CHUNKS: tl.constexpr, BLOCK_CHUNKS: t
 
 
 @triton.jit
-def read_sharpness(settings, row):
+def read_inverse_temperature(settings, row):
     temperature = read_setting(settings, row, TEMPERATURE).to(tl.float32)
     return 1 / tl.where(temperature == 0, 1.0, temperature)
 
 
 @triton.jit
-def share_of(x, peak, sharpness):
-    """A probability, relative to that of `peak`. Zero where either is not a finite number."""
-    share = tl.exp((x - peak) * sharpness)
-    return tl.where(share <= 1, share, 0.0)
+def relative_probability(x, max_logit, inverse_temperature):
+    """Returns the probability of logit `x` relative to that of `max_logit`, or zero if either is not finite."""
+    probability = tl.exp((x - max_logit) * inverse_temperature)
+    return tl.where(probability <= 1, probability, 0.0)
 
 
 @triton.jit
-def weight_of(share):
-    return (share * FULL_WEIGHT).to(tl.int64)
+def weight_of(probability):
+    return (probability * FULL_WEIGHT).to(tl.int64)
 
 
 @triton.jit
 def rank_of(x, ids):
-    """A distinct integer for each token, least for the likeliest: 32 bits from its logit, then its id."""
+    """Returns a unique sort key for each token, lowest for the likeliest: 32 bits from its logit, then its id."""
     bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
     order = tl.where(bits < 0, bits, 0x7FFFFFFF - bits).to(tl.uint32, bitcast=True)
     return (order.to(tl.int64) << ID_BITS) | ids
 
 
 @triton.jit
-def locate(amounts, wanted):
-    """The first index at which the running sum reaches `wanted`, or its total, and how much is wanted of that one."""
+def search_cumsum(amounts, wanted):
+    """Returns the first index at which the cumulative sum reaches `wanted`, and how much of that entry it needs.
+
+    `wanted` is first clamped to the total.
+    """
     wanted = tl.minimum(wanted, tl.sum(amounts))
     before = tl.cumsum(amounts) < wanted
     return tl.sum(before.to(tl.int32)), wanted - tl.sum(tl.where(before, amounts, 0))
 
 
 @triton.jit
-def _summarise(logits, settings, summaries, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr):
+def _summarize(logits, settings, summaries, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr):
     row = tl.program_id(0)
     ids = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     x = read_logits(logits, row, ids, VOCABULARY)
     x = tl.where(x == x, x, float("inf"))  # a NaN would get lost in a maximum
-    peak = tl.max(x)
+    max_logit = tl.max(x)
     summary = summaries + (row * CHUNKS + tl.program_id(1)) * SUMMARY_COLUMNS
-    tl.store(summary + PEAK, peak)
-    tl.store(summary + BEST, tl.min(tl.where(x == peak, ids, VOCABULARY)).to(tl.float32))
-    tl.store(summary + MASS, tl.sum(share_of(x, peak, read_sharpness(settings, row))))
+    tl.store(summary + MAX_LOGIT, max_logit)
+    tl.store(summary + ARGMAX, tl.min(tl.where(x == max_logit, ids, VOCABULARY)).to(tl.float32))
+    tl.store(summary + EXP_SUM, tl.sum(relative_probability(x, max_logit, read_inverse_temperature(settings, row))))
 
 
-def summarise(logits: torch.Tensor, settings: torch.Tensor) -> Scores:
+def summarize(logits: torch.Tensor, settings: torch.Tensor) -> SamplingInputs:
     count, vocabulary = logits.shape
     chunks = -(-vocabulary // _chunk_size(vocabulary))
-    scores = Scores(logits, settings, logits.new_empty((count, chunks, SUMMARY_COLUMNS.value)))
-    _summarise[scores.grid](*scores, *scores.sizes[:3], num_warps=8)
-    return scores
+    inputs = SamplingInputs(logits, settings, logits.new_empty((count, chunks, SUMMARY_COLUMNS.value)))
+    _summarize[inputs.grid](*inputs, *inputs.sizes[:3], num_warps=8)
+    return inputs

@@ -1,19 +1,19 @@
-"""Brings a host's weights to the device as the kernels read them, and quantises there."""
+"""Uploads weights in the packed layout that the kernels read, and quantizes weights on the GPU."""
 
 from typing import Final
 
 import numpy as np
 import torch
 
-from headrace.backends.cuda.kernels.quantized_matmul import Band
+from headrace.backends.cuda.kernels.quantized_matmul import WeightSlab
 from headrace.backends.ops import HostArray, HostMatrix
 from headrace.backends.quantized import Quantized, Scheme
 
 DTYPES: Final = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "uint8")}
 
-_SLICE_VALUES: Final = 1 << 22  # an update quantises beside the steps, in the little memory that they leave
-# How far from the lowest code a block's largest weight is tried, in steps.
-_PLACES: Final = (0, -1, -0.8, -0.65, -0.5, -0.4, -0.3, -0.2, -0.1, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9)
+_SLICE_VALUES: Final = 1 << 22  # a weight update quantizes in the little memory that steps leave free
+# Candidates for the code of a block's largest weight, as distances from the lowest code.
+_CANDIDATE_OFFSETS: Final = (0, -1, -0.8, -0.65, -0.5, -0.4, -0.3, -0.2, -0.1, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9)
 
 
 def on_host(values: HostArray) -> torch.Tensor:
@@ -21,15 +21,15 @@ def on_host(values: HostArray) -> torch.Tensor:
     return torch.from_numpy(np.require(values, requirements=["C", "W"]).view(np.uint8)).view(DTYPES[values.dtype.name])
 
 
-def empty_band(like: HostMatrix, rows: int, place: torch.device) -> Band:
+def empty_slab(like: HostMatrix, rows: int, torch_device: torch.device) -> WeightSlab:
     def empty(width: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-        return torch.empty((rows, width), dtype=dtype, device=place)
+        return torch.empty((rows, width), dtype=dtype, device=torch_device)
 
     inputs = like.shape[1]
     if not isinstance(like, Quantized):
-        return Band(empty(inputs, DTYPES[like.dtype.name]))
+        return WeightSlab(empty(inputs, DTYPES[like.dtype.name]))
     bits, blocks = like.scheme.bits, inputs // like.scheme.block
-    return Band(
+    return WeightSlab(
         empty(inputs if bits == 8 else inputs // 2),
         empty(inputs * (bits - 4) // 8) if 4 < bits < 8 else None,
         empty(blocks, DTYPES[like.scales.dtype.name]),
@@ -37,22 +37,23 @@ def empty_band(like: HostMatrix, rows: int, place: torch.device) -> Band:
     )
 
 
-def fill(band: Band, values: HostMatrix) -> None:
+def fill(slab: WeightSlab, values: HostMatrix) -> None:
     if not isinstance(values, Quantized):
-        band.values.copy_(on_host(values))
+        slab.values.copy_(on_host(values))
         return
     for start, end in _slices(values):
-        codes = on_host(values.codes[start:end]).to(band.values.device)
-        band.values[start:end] = codes if values.scheme.bits == 8 else _joined(codes & 15, 4)
-        if band.highs is not None:
-            band.highs[start:end] = _joined(codes >> 4, values.scheme.bits - 4)
-    for target, source in (band.scales, values.scales), (band.offsets, values.offsets):
+        codes = on_host(values.codes[start:end]).to(slab.values.device)
+        slab.values[start:end] = codes if values.scheme.bits == 8 else _pack_bits(codes & 15, 4)
+        if slab.highs is not None:
+            slab.highs[start:end] = _pack_bits(codes >> 4, values.scheme.bits - 4)
+    for target, source in (slab.scales, values.scales), (slab.offsets, values.offsets):
         if target is not None and source is not None:
             target.copy_(on_host(source))
 
 
-def _joined(fields: torch.Tensor, bits: int) -> torch.Tensor:
-    return fields if bits == 8 else _joined(fields[:, 0::2] | fields[:, 1::2] << bits, 2 * bits)
+def _pack_bits(fields: torch.Tensor, bits: int) -> torch.Tensor:
+    """Packs `bits`-wide fields into bytes, lowest bits first."""
+    return fields if bits == 8 else _pack_bits(fields[:, 0::2] | fields[:, 1::2] << bits, 2 * bits)
 
 
 def _slices(values: HostMatrix) -> list[tuple[int, int]]:
@@ -61,12 +62,12 @@ def _slices(values: HostMatrix) -> list[tuple[int, int]]:
     return [(start, start + step) for start in range(0, rows, step)]
 
 
-def quantize(values: HostArray, scheme: Scheme, place: torch.device) -> Quantized:
-    """By the cpu backend's method, so the two lose as much accuracy."""
+def quantize(values: HostArray, scheme: Scheme, torch_device: torch.device) -> Quantized:
+    """Quantizes with the CPU backend's method, so that both backends lose the same accuracy."""
     codes = np.empty(values.shape, np.uint8)
     scales, offsets = np.empty((2, len(values), values.shape[1] // scheme.block), np.float16)
     for start, end in _slices(values):
-        blocks = on_host(values[start:end]).to(place).float().view(-1, scheme.block)
+        blocks = on_host(values[start:end]).to(torch_device).float().view(-1, scheme.block)
         for target, found in zip((codes, scales, offsets), _quantized(blocks, scheme), strict=True):
             target[start:end] = found.cpu().numpy().reshape(target[start:end].shape)
     return Quantized(scheme, codes, scales, offsets if scheme.offsets else None)
@@ -87,10 +88,10 @@ def _quantized(blocks: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torc
 
 
 def _best_scales(blocks: torch.Tensor, extreme: torch.Tensor, zero: int) -> torch.Tensor:
-    """Each place gives codes, and least squares gives their scale. The closest fit wins."""
+    """Returns each block's best scale. Every candidate gives codes, and least squares fits a scale to them."""
     best, best_fit = extreme / -zero, torch.zeros_like(extreme)
-    for place in _PLACES:
-        codes = (blocks * ((place + zero) / -extreme)).clamp(-zero, zero - 1).round()
+    for candidate in _CANDIDATE_OFFSETS:
+        codes = (blocks * ((candidate + zero) / -extreme)).clamp(-zero, zero - 1).round()
         products = (codes * blocks).sum(1, keepdim=True)
         scales = products / codes.square().sum(1, keepdim=True)
         better = products * scales > best_fit

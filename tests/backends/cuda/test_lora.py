@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.backends.cuda.kernels.lora import Groups
-from headrace.backends.cuda.layout import AdapterLimits, _grouped
+from headrace.backends.cuda.batch_layout import AdapterLimits, _group_by_lora_slot
+from headrace.backends.cuda.kernels.lora import LoraGroups
 from headrace.backends.cuda.ops import CudaOps
 from headrace.backends.ops import LoraWeights
 from headrace.core.errors import HeadraceError
@@ -13,9 +13,9 @@ LIMITS = AdapterLimits(slots=12, max_rank=40)
 
 
 def added(matrix, before, x, slots):
-    table = torch.from_numpy(_grouped(np.array(slots), len(slots), LIMITS)).to(x.device)
+    table = torch.from_numpy(_group_by_lora_slot(np.array(slots), len(slots), LIMITS)).to(x.device)
     out = before.clone()
-    matrix.add_adapters(out, x.clone(), Groups(table, *LIMITS))
+    matrix.add_adapters(out, x.clone(), LoraGroups(table, *LIMITS))
     return out.cpu()
 
 
@@ -26,7 +26,7 @@ def added(matrix, before, x, slots):
         *(pytest.param(dtype, 1100, (256, 16, 16), marks=pytest.mark.slow) for dtype in DTYPES),
     ],
 )
-def test_each_row_gets_its_own_adapter_and_the_same_bits_in_any_company(dtype, inputs, heights):
+def test_each_row_gets_its_own_adapter_and_the_same_bits_in_any_batch(dtype, inputs, heights):
     ops, rng = CudaOps(device(), deterministic=True), np.random.default_rng(0)
     matrix = ops.matrix([np.zeros((height, inputs), dtype) for height in heights])
 

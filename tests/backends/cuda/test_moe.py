@@ -1,4 +1,4 @@
-"""Routing and grouped experts, against the reference."""
+"""MoE routing and the grouped matmul, against the reference."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from headrace.backends.quantized import INT5_OFFSET, MXFP4
 from headrace.backends.reference import ReferenceBackend
 from headrace.backends.reference.moe import route as reference_route
 from tests.backends.cpu.rig import LIMITS, ONE_HEAD, POISON, logprobs, prompt
-from tests.backends.cuda.rig import NATIVE, ColdBackend, device, random_codes
+from tests.backends.cuda.rig import ColdBackend, device, random_codes
 
 WIDTH, INNER, VOCABULARY = 32, 96, 67
 GROUPED = MoeRouting(
@@ -20,10 +20,12 @@ GROUPED = MoeRouting(
 )
 
 
-def routed(logits, routing, live):
-    place = device().place
-    bias = None if routing.bias is None else torch.from_numpy(routing.bias).to(place)
-    routes = route(torch.from_numpy(logits).to(place), torch.tensor([live], device=place).int(), routing, bias)
+def routed(logits, routing, num_valid):
+    torch_device = device().torch_device
+    bias = None if routing.bias is None else torch.from_numpy(routing.bias).to(torch_device)
+    routes = route(
+        torch.from_numpy(logits).to(torch_device), torch.tensor([num_valid], device=torch_device).int(), routing, bias
+    )
     chosen = np.full(routes.weights.numel(), -1)
     for expert, (pairs, length) in enumerate(zip(routes.lists.tolist(), routes.lengths.tolist(), strict=True)):
         chosen[pairs[:length]] = expert
@@ -37,16 +39,16 @@ def routed(logits, routing, live):
 def test_routing_matches_the_reference_in_ties_and_skips_padding(routing):
     logits = np.random.default_rng(0).normal(size=(7, 15)).astype(np.float32)
     logits[0], logits[1], logits[5, 3] = 0, logits[1].round(), np.nan
-    chosen, weights = routed(logits, routing, live=6)
+    chosen, weights = routed(logits, routing, num_valid=6)
     for row in range(5):
-        experts, shares = reference_route(logits[row], routing)
+        experts, expected_weights = reference_route(logits[row], routing)
         assert chosen[row].tolist() == experts.tolist()
-        np.testing.assert_allclose(weights[row], shares, rtol=1e-5)
+        np.testing.assert_allclose(weights[row], expected_weights, rtol=1e-5)
     assert np.isnan(weights[5]).all() and (chosen[5] >= 0).all() and (chosen[6] < 0).all()
 
 
 class Layer:
-    """No token chooses the last expert, whose bias is NaN. Quantised experts have gpt-oss's gate."""
+    """No token chooses the last expert, whose bias is NaN. Quantized experts have gpt-oss's gate."""
 
     def __init__(self, backend, scheme):
         ops, rng = backend.ops, np.random.default_rng(0)
@@ -83,13 +85,14 @@ class Layer:
     "scheme", [MXFP4, *(pytest.param(each, marks=pytest.mark.slow) for each in (None, INT5_OFFSET))]
 )
 def test_a_token_gets_the_same_bits_in_a_prompt_and_in_a_padded_graph(scheme):
-    backend, tokens, read = ColdBackend(True, [4]), [*prompt(26), POISON], [0, 25, 26]  # over a tile for some expert
+    # Some expert gets more than a tile.
+    backend, tokens, read = ColdBackend(True, [4]), [*prompt(26), POISON], [0, 25, 26]
     ours, reference = Layer(backend, scheme), Layer(ReferenceBackend(), scheme)
     found = ours(tokens, read)
     assert np.isfinite(found[:2]).all() and np.isnan(found[2]).all()
     np.testing.assert_allclose(found, reference(tokens, read), rtol=0, atol=2e-2)
     np.testing.assert_array_equal(ours([tokens[0], tokens[25]], [0, 1]), found[:2])
-    assert NATIVE or backend._device.replays == 1
+    assert backend._device.replays == 1
 
 
 def test_experts_are_found_after_they_have_moved_and_changed():

@@ -1,4 +1,4 @@
-"""Weights, adapters and drafts under graphs that were captured before, against the reference."""
+"""Weight updates, adapters and draft tokens under graphs that were captured earlier, against the reference."""
 
 import gc
 import weakref
@@ -17,7 +17,7 @@ from headrace.core.step import PENDING_TOKEN, LogitEdits, ScheduledRequest
 from headrace.models.loading.parameters import MatrixParameter
 from headrace.runner.load import load_model
 from tests.backends.cpu.rig import Shape, fixed_logits_program, logprobs, make_batch, prompt, toy_program
-from tests.backends.cuda.rig import NATIVE, ColdBackend, device, one_rehearsal
+from tests.backends.cuda.rig import ColdBackend, device, one_warmup_batch
 from tests.support.adapters import Adapted, set_slot, write_adapter
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.packing import write_packed
@@ -35,7 +35,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _short_warm_up():
-    with patch("headrace.backends.cuda.backend.rehearsals", one_rehearsal):
+    with patch("headrace.backends.cuda.backend.warmup_batches", one_warmup_batch):
         yield
 
 
@@ -49,11 +49,11 @@ def on_gpu(folder, deterministic=False, **flags):
     return load(folder, CudaBackend(device(), deterministic=deterministic, graph_limit=4), **flags)
 
 
-def scores(model, slots, start=0, tokens=(5,)):
-    """A row for each slot. A step of up to four tokens replays a graph."""
+def step_logprobs(model, slots, start=0, tokens=(5,)):
+    """Returns a row of logprobs for each LoRA slot. A step of up to four tokens replays a graph."""
     sequences = [
-        ScheduledRequest(row, 0, start, list(tokens), ([row],), Sampler(), EVERY_TOKEN, adapter=slot)
-        for row, slot in enumerate(slots)
+        ScheduledRequest(batch_slot, 0, start, list(tokens), ([batch_slot],), Sampler(), EVERY_TOKEN, adapter=slot)
+        for batch_slot, slot in enumerate(slots)
     ]
     return np.array([each.asked for [each] in run(model, *sequences).logprobs.values()])
 
@@ -69,33 +69,33 @@ def test_one_graph_serves_any_mix_of_adapters_as_they_come_and_go(folder, tmp_pa
         set_slot(model, 256, write_adapter(tmp_path / "b", folder, ["v_proj", "down_proj"], seed=1))
     plain = on_gpu(folder, enable_lora=False)
     for step in (0, (5, 6)), (2, (7,)):
-        found = scores(ours, [256, 0, 1], *step)
-        assert_close(found, scores(reference, [256, 0, 1], *step))
-        without = scores(plain, [0, 0, 0], *step)
+        found = step_logprobs(ours, [256, 0, 1], *step)
+        assert_close(found, step_logprobs(reference, [256, 0, 1], *step))
+        without = step_logprobs(plain, [0, 0, 0], *step)
         np.testing.assert_array_equal(found[1], without[1])
         assert np.abs(found - without).max(axis=1)[[0, 2]].min() > 0.3
     set_slot(ours, 1)
-    np.testing.assert_array_equal(scores(ours, [1, 0, 0]), scores(plain, [0, 0, 0]))
+    np.testing.assert_array_equal(step_logprobs(ours, [1, 0, 0]), step_logprobs(plain, [0, 0, 0]))
 
 
 @pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_new_weights_reach_a_graph_and_outlast_a_stow(folder, tmp_path, deterministic):
+def test_new_weights_reach_a_graph_and_survive_an_offload(folder, tmp_path, deterministic):
     ours, weights = on_gpu(folder, deterministic), random_weights(CONFIG, seed=1)
     fresh = on_gpu(write_checkpoint(tmp_path, CONFIG, weights), deterministic)
     for model in ours, fresh:
         set_slot(model, 1, write_adapter(tmp_path / "a", folder, ["o_proj"]))
-    ops, held, before = ours.backend.ops, ours.weights.held, scores(ours, [1])
+    ops, held, before = ours.backend.ops, ours.weights.held, step_logprobs(ours, [1])
     changes = [
         ops.replacement(each.matrix, each.part, weights[name])
         if isinstance(each, MatrixParameter)
         else ops.assignment(each.vector, each.start, weights[name].astype(np.float32))
         for name, each in held.items()
     ]
-    np.testing.assert_array_equal(scores(ours, [1]), before)
+    np.testing.assert_array_equal(step_logprobs(ours, [1]), before)
     for change in changes:
         change()
-    expected = scores(fresh, [1])
-    np.testing.assert_array_equal(scores(ours, [1]), expected)
+    expected = step_logprobs(fresh, [1])
+    np.testing.assert_array_equal(step_logprobs(ours, [1]), expected)
     name = "model.layers.0.self_attn.v_proj.weight"
     np.testing.assert_array_equal(ops.read_rows(held[name].matrix, held[name].part, 3), weights[name][:3])
 
@@ -106,7 +106,7 @@ def test_new_weights_reach_a_graph_and_outlast_a_stow(folder, tmp_path, determin
     set_slot(ours, 2, tmp_path / "a")
     restore()
     ours.restore_program()
-    np.testing.assert_array_equal([*scores(ours, [1]), *scores(ours, [2])], [*expected, *expected])
+    np.testing.assert_array_equal([*step_logprobs(ours, [1]), *step_logprobs(ours, [2])], [*expected, *expected])
 
 
 def test_a_dropped_program_gives_its_pool_back_at_once(monkeypatch):
@@ -125,13 +125,13 @@ def test_a_draft_is_verified_in_a_graph_as_its_tokens_would_be_decoded(determini
     ours, draft = toy_program(backend, shape), [7, 8, 9]
     logprobs(ours, [(0, 0, prompt(15))], read=[])
     found = logprobs(ours, [(1, 0, [3]), (0, 15, draft)])[1:]
-    assert NATIVE or backend._device.replays == 1
+    assert backend._device.replays == 1
     decoded = [logprobs(ours, [(0, at, [token])])[0] for at, token in enumerate(draft, 15)]
     np.testing.assert_allclose(found, decoded, rtol=0, atol=0 if deterministic else 0.02, equal_nan=False)
 
 
-def test_each_draw_of_a_draft_has_its_own_history_and_only_the_last_is_pending(monkeypatch):
-    monkeypatch.setattr(program, "READOUT_BLOCK", 2)
+def test_each_draft_token_has_its_own_history_and_only_the_last_is_pending(monkeypatch):
+    monkeypatch.setattr(program, "LOGITS_BLOCK", 2)
     ours, sampler = fixed_logits_program(ColdBackend(), [1.0, 2.0, 3.0, 4.0]), Sampler(presence_penalty=9)
 
     def step(*histories):
@@ -154,10 +154,10 @@ def test_deterministic_answers_with_adapters_do_not_depend_on_the_batch(folder, 
     model = on_gpu(folder, deterministic=True)
     for slot in 1, 2:
         set_slot(model, slot, write_adapter(tmp_path / "a", folder, rank=9 * slot, seed=slot))
-    together = scores(model, [2, 0, 1, 2], 0, range(7))
-    for row, slot in enumerate([2, 0, 1]):
-        scores(model, [slot], 0, range(6))
-        np.testing.assert_array_equal(scores(model, [slot], 6, [6])[0], together[row])
+    together = step_logprobs(model, [2, 0, 1, 2], 0, range(7))
+    for batch_slot, slot in enumerate([2, 0, 1]):
+        step_logprobs(model, [slot], 0, range(6))
+        np.testing.assert_array_equal(step_logprobs(model, [slot], 6, [6])[0], together[batch_slot])
 
 
 @pytest.mark.slow
@@ -175,12 +175,12 @@ def test_adapters_agree_with_peft(tmp_path, family):
 
 
 @pytest.mark.slow
-def test_an_adapter_adds_to_quantised_weights(tmp_path):
+def test_an_adapter_adds_to_quantized_weights(tmp_path):
     packed, plain = write_packed(tmp_path, "awq")
     models = on_gpu(packed, dtype="float16"), load(packed, ReferenceBackend(), dtype="float16")
     adapter = write_adapter(tmp_path / "a", plain)
     for model in models:
         set_slot(model, 1, adapter)
-    found, expected = (scores(model, [1, 0]) for model in models)
+    found, expected = (step_logprobs(model, [1, 0]) for model in models)
     assert_close(found, expected)
     assert np.abs(found[0] - found[1]).max() > 0.3

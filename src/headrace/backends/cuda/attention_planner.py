@@ -1,0 +1,143 @@
+"""Plans attention as split-KV work items of similar cost, so that one long sequence does not leave the GPU idle."""
+
+from typing import Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends.cuda.device import GpuSpec
+from headrace.backends.cuda.kernels.attention import MERGE_COLUMNS, SPLIT_COLUMNS, AttentionTile, padded_size
+from headrace.backends.ops import Heads
+
+Integers = NDArray[np.signedinteger]
+
+_PROGRAMS_PER_SM: Final = 4
+_A100_SHARED_BYTES: Final = 163 << 10
+
+
+class AttentionPlan(NamedTuple):
+    tile: AttentionTile
+    splits: Integers
+    merges: Integers
+    partials: int
+
+
+class AttentionPlanner:
+    """Decode tokens get a narrow tile, which is memory-bound, and longer sequences get a wide one.
+
+    In deterministic mode all sequences get the same tile and no key range is split. A row then goes through the same
+    instructions over the same blocks of keys, whatever else is in the batch.
+    """
+
+    def __init__(
+        self,
+        spec: GpuSpec,
+        heads: Heads,
+        deterministic: bool,
+        window: int = 0,
+        bidirectional: bool = False,
+        block: int = 1,
+        has_answer_window: bool = False,
+    ) -> None:
+        self.has_answer_window: Final = has_answer_window
+        group = heads.query // heads.kv
+        if heads.latent:  # accumulators for all query heads would not fit in registers
+            group = max(count for count in range(1, 17) if group % count == 0)
+        # Tile sizes are for a head size of up to 128. Loading a page's number and loading its contents share the
+        # pipeline stages.
+        shrink = max(1, padded_size(heads.value_size) // 128)
+        narrow_stages = 5 if spec.shared_bytes >= _A100_SHARED_BYTES else 3
+        # Before Hopper, a dot's operands are all in registers, and 64 keys with many rows would spill.
+        wide_keys = 64 if spec.is_hopper else 32
+        masking = window, bidirectional, block, has_answer_window
+
+        def tile(
+            rows: int, keys: int, warps: int, stages: int, skips_masks: bool, min_split_keys: int | None
+        ) -> AttentionTile:
+            rows = max(rows, 1 << (group - 1).bit_length())
+            keys = max(16, keys // shrink)
+            return AttentionTile(rows // group, group, rows, keys, warps, stages, skips_masks, min_split_keys, *masking)
+
+        if heads.latent:
+            self._narrow = self._wide = tile(16, 128, 4, 3, False, None if deterministic else 256)
+        elif deterministic:
+            self._narrow = self._wide = tile(64, wide_keys, 4, 3, False, None)
+        else:
+            self._narrow = tile(16, 64, 4, narrow_stages, False, 128)._replace(tokens=1)
+            self._wide = tile(max(16, 128 // shrink), wide_keys, 8, 5, True, 1024)
+        # The number of work items that fills the GPU. Splitting adds at most this many, and makes at most twice as many
+        # partial results.
+        self._budget = max(2, -(-_PROGRAMS_PER_SM * spec.num_sms * group // heads.query))
+
+    def plan(self, sequences: Integers) -> list[AttentionPlan]:
+        """Returns a plan for each tile shape in use.
+
+        A row of `sequences` holds its first token's index, its token count, its first position and its batch slot.
+        """
+        single = sequences[:, 1] == 1
+        if self._narrow is self._wide:
+            return [self._plan(self._wide, sequences)]
+        groups = (self._wide, sequences[~single]), (self._narrow, sequences[single])
+        return [self._plan(tile, members) for tile, members in groups if len(members)]
+
+    def plan_padded(self, sequences: Integers, ends: Integers, size: int) -> AttentionPlan:
+        """Plans up to `size` single tokens for a CUDA graph, in tables whose shapes depend on `size` alone.
+
+        `ends` holds the end position of the sequence that each token belongs to.
+        """
+        if (block := self._narrow.block) > 1:
+            sequences = sequences.copy()
+            sequences[:, 2] = _block_ends(sequences[:, 2] + 1, block, ends) - 1
+        tile, splits, merges, _ = self._plan(self._narrow, sequences)
+        extra = self._budget if tile.min_split_keys else 0
+        return AttentionPlan(tile, padded(splits, size + extra), padded(merges, min(size, extra)), 2 * extra)
+
+    def _plan(self, tile: AttentionTile, sequences: Integers) -> AttentionPlan:
+        sequence, tile_index = expand_counts(-(-sequences[:, 1] // tile.tokens))
+        tiles, skipped = sequences[sequence], tile_index * tile.tokens
+        tiles[:, 0] += skipped
+        tiles[:, 1] = np.minimum(tiles[:, 1] - skipped, tile.tokens)
+        tiles[:, 2] += skipped
+        seen = sequences[sequence] if tile.bidirectional else tiles
+        ends, begins = seen[:, 2] + seen[:, 1], np.zeros(len(tiles), np.int64)
+        if tile.block > 1:
+            ends = _block_ends(ends, tile.block, sequences[sequence, 2] + sequences[sequence, 1])
+        if tile.window and not tile.has_answer_window:
+            begins = np.maximum(tiles[:, 2] - tile.window + 1, 0) // tile.keys * tile.keys
+
+        span = 2**31
+        if tile.min_split_keys:
+            span = max(tile.min_split_keys, -(-int((ends - begins).sum()) // (self._budget * tile.keys)) * tile.keys)
+        parts = -((begins - ends) // span)
+        owner, part = expand_counts(parts)
+        is_split = parts[owner] > 1
+        partial = np.where(is_split, is_split.cumsum() - 1, -1)
+
+        splits = np.zeros((len(owner), SPLIT_COLUMNS.value), np.int64)
+        splits[:, :4] = tiles[owner]
+        splits[:, 4] = begins[owner] + part * span
+        splits[:, 5] = np.minimum(ends[owner], splits[:, 4] + span)
+        splits[:, 6] = partial
+        splits[:, 7] = part
+        merges = splits[is_split & (part == 0), : MERGE_COLUMNS.value]
+        merges[:, 2] = partial[is_split & (part == 0)]
+        merges[:, 3] = parts[parts > 1]
+        longest_first = np.argsort(splits[:, 4] - splits[:, 5], kind="stable")
+        return AttentionPlan(tile, splits[longest_first], merges, int(is_split.sum()))
+
+
+def _block_ends(ends: Integers, block: int, limits: Integers) -> Integers:
+    rounded: Integers = np.minimum(ends + -ends % block, limits)
+    return rounded
+
+
+def expand_counts(counts: Integers) -> tuple[Integers, Integers]:
+    """Given `counts[i]` items for each owner `i`, returns every item's owner and its index among that owner's items."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+
+
+def padded(table: Integers, rows: int) -> Integers:
+    result = np.zeros((rows, *table.shape[1:]), table.dtype)
+    result[: len(table)] = table
+    return result

@@ -1,0 +1,140 @@
+"""Builds a batch's metadata tables for the kernels, in one array that a single copy uploads."""
+
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from headrace.backends.backend import Batch
+from headrace.backends.cuda.attention_planner import AttentionPlan, AttentionPlanner, Integers, expand_counts, padded
+from headrace.backends.cuda.kernels.attention import AttentionWork
+from headrace.backends.cuda.kernels.lora import GROUP_COLUMNS, GROUP_ROWS, LoraGroups, programs_for
+from headrace.backends.cuda.kernels.rowwise import SLOT, TOKEN_COLUMNS, WINDOW_SLOT
+from headrace.backends.ops import Heads
+from headrace.core.step import PAGE_TOKENS
+
+
+class AdapterLimits(NamedTuple):
+    slots: int
+    max_rank: int
+
+
+NO_ADAPTERS: Final = AdapterLimits(0, 0)
+
+
+class GroupLayout(NamedTuple):
+    """The attention planner and the scratch page of one layer group."""
+
+    planner: AttentionPlanner | None  # None if the group has no layers
+    scratch_page: int
+
+
+class RowMetadata(NamedTuple):
+    """Metadata for the rows of an activation tensor, which has a row for each token or for each logits request."""
+
+    num_valid: torch.Tensor  # the first element counts the rows that are not padding
+    adapted: LoraGroups | None
+
+
+class BatchTables(NamedTuple):
+    tokens: torch.Tensor  # with the columns that `kernels.rowwise` names
+    logits_requests: torch.Tensor  # indexes into `tokens`
+    attention: list[list[AttentionWork]]  # for each group of layers
+    token_rows: RowMetadata
+    logits_rows: RowMetadata
+
+
+class BatchLayout:
+    """A batch's metadata tables on the host.
+
+    `size` is that of a CUDA graph. With it, each token attends as a sequence of its own and every table is padded, so
+    that all shapes depend on `size` alone.
+    """
+
+    def __init__(
+        self, batch: Batch, pools: Sequence[GroupLayout], adapters: AdapterLimits, size: int | None = None
+    ) -> None:
+        counts = np.diff(batch.bounds)
+        sequence, offset = expand_counts(counts)
+        batch_slots, positions = batch.rows[sequence], batch.starts[sequence] + offset
+        pages = batch.page_tables[: len(pools), batch_slots, positions // PAGE_TOKENS]
+        slots = pages * PAGE_TOKENS + positions % PAGE_TOKENS
+        axes = [positions] * 3 if batch.rotary_positions is None else batch.rotary_positions
+        long_rope = np.zeros_like(batch_slots) if batch.long_rope is None else batch.long_rope
+        columns = [batch.tokens, positions, slots[0], batch_slots, slots[-1], long_rope, *axes]
+        tokens = np.zeros((len(batch_slots), TOKEN_COLUMNS.value), np.int64)
+        tokens[:, : len(columns)] = np.stack(columns, axis=1)
+        logits_requests = np.array([logits_request.index for logits_request in batch.logits_requests], np.int64)
+        num_valid = np.array([[len(tokens)] * 4, [len(logits_requests)] * 4])
+        self._plans: list[list[AttentionPlan]]
+        if size is None:
+            sequences = np.stack([batch.bounds[:-1], counts, batch.starts, batch.rows], axis=1, dtype=np.int64)
+            self._plans = [planner.plan(sequences) if planner else [] for planner, _ in pools]
+        else:
+            singles = np.stack(
+                [np.arange(len(batch_slots)), np.ones_like(batch_slots), positions, batch_slots], axis=1, dtype=np.int64
+            )
+            ends = (batch.starts + counts)[sequence]
+            self._plans = [[planner.plan_padded(singles, ends, size)] if planner else [] for planner, _ in pools]
+            tokens = padded(tokens, size)
+            for column, pool in zip((SLOT, WINDOW_SLOT), pools, strict=False):
+                tokens[len(batch_slots) :, column.value] = pool.scratch_page * PAGE_TOKENS
+        self.tokens = tokens
+        self.logits_requests = logits_requests
+        self.ends_sequence = (offset == counts[sequence] - 1)[logits_requests]
+        # Keep at least one logits row, so that no operation gets an empty tensor.
+        logits_rows = padded(logits_requests, size or max(len(logits_requests), 1))
+        self._adapters = adapters
+        groups = []
+        if batch.adapters is not None or (size and adapters.slots):
+            lora_slots = np.zeros_like(batch_slots) if batch.adapters is None else batch.adapters[sequence]
+            groups = [
+                _group_by_lora_slot(lora_slots, len(tokens), adapters),
+                _group_by_lora_slot(lora_slots[logits_requests], len(logits_rows), adapters),
+            ]
+        self._has_answer_window = any(planner and planner.has_answer_window for planner, _ in pools)
+        answers = []
+        if self._has_answer_window:
+            starts = positions + counts[sequence] if batch.answers is None else batch.answers.starts[sequence]
+            answers = [padded(starts, -(-len(tokens) // 4) * 4)]
+        # The logits indexes go last. The rows of the other tables are multiples of 16 bytes, so every table stays
+        # aligned.
+        attention = [table for plans in self._plans for plan in plans for table in (plan.splits, plan.merges)]
+        self._tables: list[Integers] = [tokens, num_valid, *answers, *attention, *groups, logits_rows]
+
+    def flatten(self) -> NDArray[np.int32]:
+        return np.concatenate([table.ravel() for table in self._tables], dtype=np.int32)
+
+    def unflatten(self, flat: torch.Tensor, heads: Heads) -> BatchTables:
+        """Returns views of the uploaded `flatten()` array, and allocates buffers for attention's partial results."""
+        parts = flat.split_with_sizes([table.size for table in self._tables])
+        tokens, num_valid, *others, logits_rows = (
+            part.view(table.shape) for part, table in zip(parts, self._tables, strict=True)
+        )
+        remaining = iter(others)
+        answer_starts = next(remaining) if self._has_answer_window else None
+
+        def work(plan: AttentionPlan) -> AttentionWork:
+            lse = flat.new_empty((max(plan.partials, 1), plan.tile.tokens, heads.query), dtype=torch.float32)
+            partials = lse.new_empty((*lse.shape, heads.value_size))
+            return AttentionWork(plan.tile, next(remaining), next(remaining), partials, lse, answer_starts)
+
+        attention = [list(map(work, plans)) for plans in self._plans]
+        adapted: Sequence[LoraGroups | None] = [LoraGroups(table, *self._adapters) for table in remaining]
+        adapted = adapted or [None, None]
+        return BatchTables(tokens, logits_rows, attention, *map(RowMetadata, num_valid, adapted))
+
+
+def _group_by_lora_slot(slots: Integers, rows: int, limits: AdapterLimits) -> Integers:
+    """Groups the rows that have an adapter by LoRA slot, in a table whose shape depends on `rows` alone."""
+    order = np.argsort(slots, kind="stable")[np.count_nonzero(slots == 0) :]
+    _, offset = expand_counts(np.bincount(slots[order]))
+    index_in_group = offset % GROUP_ROWS.value
+    group = np.cumsum(index_in_group == 0) - 1
+    max_groups = min(rows, rows // GROUP_ROWS.value + limits.slots)
+    table = np.full((max_groups + programs_for(rows), GROUP_COLUMNS.value), -1, np.int32)
+    table[group, index_in_group] = order
+    table[group, GROUP_ROWS.value] = slots[order]
+    return table

@@ -1,0 +1,126 @@
+"""The operations of one tensor-parallel rank, which add an all-reduce after every row-parallel weight.
+
+A column-parallel weight is split by outputs, so each rank computes its own heads or MLP units. A row-parallel weight
+is split by inputs, so each rank computes a partial sum of every output.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Final, NamedTuple, cast
+
+from msgspec.structs import replace
+
+from headrace.backends.ops import (
+    Context,
+    Expert,
+    GatedActivation,
+    Matrix,
+    MoeRouting,
+    MoeWeights,
+    Ops,
+    RankSum,
+    Tensor,
+    Vector,
+)
+from headrace.models.loading.parameters import Held, MatrixParameter
+from headrace.runner.distributed.op_rules import RankLocal, Unsupported
+from headrace.runner.distributed.shard_layout import Shard
+
+_ENCODER_ONLY: Final = "encoders are not sharded"
+
+
+class _ShardedMoe(NamedTuple):
+    """What a `MoeWeights` handle of `ShardOps` holds."""
+
+    local: MoeWeights
+    is_row_parallel: bool
+
+
+class ShardOps:
+    """Declares how every operation shards. Nothing is forwarded by default, so a new operation must be added here.
+
+    `parameters` holds the rank's parameters by checkpoint name, and may still grow while the model is built.
+    """
+
+    # These create, change or read the rank's own slice of a weight.
+    quantize = RankLocal()
+    matrix = RankLocal()
+    gated_matrix = RankLocal()
+    vector = RankLocal()
+    rotary = RankLocal()
+    replacement = RankLocal()
+    assignment = RankLocal()
+    adaptation = RankLocal()
+    read_rows = RankLocal()
+    stow = RankLocal()
+
+    # These reduce over a whole row, so their input must be replicated. Every rank computes the same result.
+    rms_norm = RankLocal()
+    layer_norm = RankLocal()
+    pool = RankLocal()
+
+    # These are elementwise, or pick rows or columns of what the rank holds.
+    activate = RankLocal()
+    soft_cap = RankLocal()
+    reorder = RankLocal()
+    readout_rows = RankLocal()
+
+    # These treat each head on its own, and run on the rank's heads. Latent keys and the indexer are replicated.
+    head_linear = RankLocal()
+    rope_store = RankLocal()
+    latent_store = RankLocal()
+    attention = RankLocal()
+    two_way_attention = RankLocal()
+    sparse_attention = RankLocal()
+
+    given_rows = Unsupported(_ENCODER_ONLY)
+    add_embedding = Unsupported(_ENCODER_ONLY)
+    sum_ranks = Unsupported("a model leaves all-reduces to ShardOps")
+
+    def __init__(self, local_ops: Ops, shard: Shard, parameters: Mapping[str, Held], reduce_fn: RankSum) -> None:
+        self.local_ops: Final = local_ops
+        self._shard = shard
+        self._parameters = parameters
+        self._reduce_fn = reduce_fn
+        self._row_parallel: dict[int, bool] = {}  # by the id of a matrix's handle
+
+    def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
+        """Broadcasts rank 0's embeddings. The other ranks' tables are zero, so they need not know the tokens."""
+        return self.local_ops.sum_ranks(self.local_ops.embed(context, table, scale), self._reduce_fn)
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
+        """All-reduces the output of a row-parallel weight. The bias and the residual are then added only once."""
+        if not self._is_row_parallel(weight):
+            return self.local_ops.linear(x, weight, bias, residual)
+        partial_sum = self.local_ops.linear(x, weight, None if self._shard.rank else bias)
+        return self.local_ops.sum_ranks(partial_sum, self._reduce_fn, residual)
+
+    def gated_linear(
+        self, x: Tensor, weight: Matrix, activation: GatedActivation, bias: Vector | None = None
+    ) -> Tensor:
+        if self._is_row_parallel(weight):
+            raise NotImplementedError("a gated weight cannot be row-parallel: its activation would see partial sums")
+        return self.local_ops.gated_linear(x, weight, activation, bias)
+
+    def mixture(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
+        """Keeps the biases of row-parallel down projections on rank 0 only, so that the all-reduce adds them once."""
+        is_row_parallel = self._is_row_parallel(experts[0].down)
+        if is_row_parallel and self._shard.rank:
+            experts = [replace(expert, down_bias=None) for expert in experts]
+        return MoeWeights(_ShardedMoe(self.local_ops.mixture(experts, routing, activation), is_row_parallel))
+
+    def mix(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
+        """The router and its input are replicated, so every rank chooses the same experts."""
+        local, is_row_parallel = cast(_ShardedMoe, mixture)
+        if not is_row_parallel:
+            return self.local_ops.mix(x, logits, local, residual)
+        return self.local_ops.sum_ranks(self.local_ops.mix(x, logits, local), self._reduce_fn, residual)
+
+    def _is_row_parallel(self, weight: Matrix) -> bool:
+        """Raises `KeyError` for a matrix that is not a parameter, since nothing says how it is split."""
+        if id(weight) not in self._row_parallel:
+            self._row_parallel = {
+                id(parameter.matrix): self._shard.is_row_parallel(name)
+                for name, parameter in self._parameters.items()
+                if isinstance(parameter, MatrixParameter)
+            }
+        return self._row_parallel[id(weight)]
