@@ -11,7 +11,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-# A wheel must run on other processors, whatever this compiler's default is. Only the kernels below go further.
+# A wheel must run on other processors, whatever this compiler's default is. Only the kernels below use extensions.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   add_compile_options(-march=x86-64)
 endif()
@@ -28,7 +28,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-# Left to itself, a compiler fuses a multiply and an add in one tile shape and not in another, and answers differ.
+# With contraction on, a compiler fuses a multiply and an add in one tile shape but not in another, and results differ.
 add_library(options INTERFACE)
 target_compile_options(options INTERFACE -Wall -Wextra -ffp-contract=off -fno-math-errno)
 target_include_directories(options INTERFACE .)
@@ -46,7 +46,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     -fira-region=one -fno-peel-loops -fno-predictive-commoning -fno-schedule-insns -fno-split-loops -fno-tree-ter)
 endif()
 
-# Compiles the kernels once more, into the namespace `name`, with a header of isa/ and the flags that follow it.
+# Compiles the kernels for one instruction set: into the namespace `name`, with isa/`header` and any further flags.
 function(add_kernels name header)
   add_library(${name} OBJECT ${kernel_sources})
   target_compile_definitions(${name} PRIVATE HEADRACE_ISA=${name} HEADRACE_ISA_HEADER="kernels/isa/${header}.h")

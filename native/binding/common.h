@@ -1,4 +1,4 @@
-// What the parts of the Python binding share. src/headrace/_native.pyi describes them.
+// Helpers shared by the parts of the Python binding. src/headrace/_native.pyi declares the module's types.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -11,7 +11,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "runtime/program.h"
+#include "runtime/compiled_model.h"
 
 namespace nb = nanobind;
 
@@ -25,7 +25,7 @@ using Output = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
 using Indices = Array<std::int32_t, 1>;
 
-inline const auto needed = nb::arg();
+inline const auto required = nb::arg();
 inline const auto optional = nb::arg().none();
 
 auto span_of(const auto& array) { return std::span(array.data(), array.size()); }
@@ -37,8 +37,8 @@ inline nb::object view_memory(std::span<std::byte> memory) {
 void bind_weights(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_operations(nb::module_& module);
-void bind_experts(nb::module_& module);
+void bind_moe(nb::module_& module);
 void bind_sparse(nb::module_& module);
-void bind_programs(nb::module_& module);
+void bind_compiled_models(nb::module_& module);
 
 }  // namespace headrace

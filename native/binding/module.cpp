@@ -1,7 +1,7 @@
 #include "binding/common.h"
 
 NB_MODULE(_native, module) {
-  // A daemon thread may well hold a program when the interpreter exits.
+  // A daemon thread may still hold a compiled model when the interpreter exits.
   nb::set_leak_warnings(false);
   module.def("instruction_sets", [] {
     nb::list names;
@@ -11,7 +11,7 @@ NB_MODULE(_native, module) {
   headrace::bind_weights(module);
   headrace::bind_memory(module);
   headrace::bind_operations(module);
-  headrace::bind_experts(module);
+  headrace::bind_moe(module);
   headrace::bind_sparse(module);
-  headrace::bind_programs(module);
+  headrace::bind_compiled_models(module);
 }

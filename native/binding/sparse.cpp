@@ -1,13 +1,13 @@
-// Sparse attention, and its KV.
+// Binds sparse attention and its KV cache.
 #include "binding/common.h"
 
 namespace headrace {
 namespace {
 
-// A view, which keeps the pool alive.
-template <const Slots SparseKv::* pool>
+// Returns a NumPy view of a pool, [pages, layers, slots of a page, bytes], which keeps the pool alive.
+template <const SlotPool SparseKv::* pool>
 nb::ndarray<nb::numpy, std::uint8_t> bytes_of(const SparseKv& kv) {
-  const Slots& slots = kv.*pool;
+  const SlotPool& slots = kv.*pool;
   const auto size = [](Index count) { return static_cast<std::size_t>(count); };
   return {slots.start(0), {size(slots.pages()), size(slots.layers()), size(kPageTokens), size(slots.slot_bytes())}};
 }
@@ -17,12 +17,12 @@ nb::ndarray<nb::numpy, std::uint8_t> bytes_of(const SparseKv& kv) {
 void bind_sparse(nb::module_& module) {
   nb::class_<Indexer>(module, "Indexer").def(nb::init<Index, Index, Index>());
   nb::class_<SparseKv>(module, "SparseKv")
-      .def(nb::init<Index, Heads, Indexer, Index, Index, Index>())
+      .def(nb::init<Index, HeadShape, Indexer, Index, Index, Index>())
       .def("latent", bytes_of<&SparseKv::latent>, nb::rv_policy::reference_internal)
       .def("index", bytes_of<&SparseKv::index>, nb::rv_policy::reference_internal)
       .def("device", bytes_of<&SparseKv::device>, nb::rv_policy::reference_internal)
       .def("take_misses", &SparseKv::take_misses);
-  nb::class_<SlotStore>(module, "SlotStore")
+  nb::class_<SparseRopeStore>(module, "SparseRopeStore")
       .def(nb::init<BufferRef, BufferRef, BufferRef, Index, NormWeights, BufferRef>());
   nb::class_<SparseAttention>(module, "SparseAttention")
       .def(nb::init<BufferRef, BufferRef, BufferRef, Index, float, BufferRef>());

@@ -1,4 +1,4 @@
-// Devices, and the weights that are packed for them.
+// Binds the device and packed weights.
 #include "binding/common.h"
 
 namespace headrace {
@@ -6,7 +6,7 @@ namespace {
 
 using Bytes = Array<std::uint8_t, 2>;
 
-// It borrows the arrays.
+// The result points into the arrays, and is valid as long as they are.
 HostMatrix view_matrix(Format format, const Bytes& values, const std::optional<Bytes>& scales = {},
                        const std::optional<Bytes>& offsets = {}) {
   const auto bytes = [](const std::optional<Bytes>& array) {
@@ -17,11 +17,11 @@ HostMatrix view_matrix(Format format, const Bytes& values, const std::optional<B
   return {format, outputs, inputs, std::as_bytes(span_of(values)), bytes(scales), bytes(offsets)};
 }
 
-void pack(Band* self, Device& device, Format format, Bytes values, std::optional<Bytes> scales,
-          std::optional<Bytes> offsets) {
+void init_packed_weight(PackedWeight* self, Device& device, Format format, Bytes values, std::optional<Bytes> scales,
+                        std::optional<Bytes> offsets) {
   const HostMatrix source = view_matrix(format, values, scales, offsets);
   const nb::gil_scoped_release unlocked;
-  new (self) Band(device, source);
+  new (self) PackedWeight(device, source);
 }
 
 void quantize_into(Device& device, Format from, Bytes values, Format to, Output<std::uint8_t> codes,
@@ -31,11 +31,11 @@ void quantize_into(Device& device, Format from, Bytes values, Format to, Output<
   quantize(device.kernels, source, to, span_of(codes), span_of(scales), span_of(offsets));
 }
 
-void read_rows(const Band& band, Output<float> rows) {
-  const Index count = static_cast<Index>(rows.size()) / band.inputs();
-  require_below(count, band.outputs() + 1, "the number of rows");
+void read_rows(const PackedWeight& weight, Output<float> rows) {
+  const Index count = static_cast<Index>(rows.size()) / weight.inputs();
+  require_below(count, weight.outputs() + 1, "the number of rows");
   const nb::gil_scoped_release unlocked;
-  for (Index row = 0; row < count; ++row) band.read_row(row, rows.data() + row * band.inputs());
+  for (Index row = 0; row < count; ++row) weight.read_row(row, rows.data() + row * weight.inputs());
 }
 
 }  // namespace
@@ -51,27 +51,27 @@ void bind_weights(nb::module_& module) {
       .value("int4", Format::kInt4)
       .value("int5_offset", Format::kInt5Offset)
       .value("int4_offset", Format::kInt4Offset)
-      .value("int8_fine", Format::kInt8Fine)
-      .value("int4_fine", Format::kInt4Fine)
-      .value("int4_offset_fine", Format::kInt4OffsetFine)
+      .value("int8_a16", Format::kInt8A16)
+      .value("int4_a16", Format::kInt4A16)
+      .value("int4_offset_a16", Format::kInt4OffsetA16)
       .value("mxfp4", Format::kMxfp4)
       .value("fp8", Format::kFp8)
       .value("fp8_by_32", Format::kFp8By32);
   nb::class_<Device>(module, "Device").def(nb::init<std::string_view, int>()).def("quantize", quantize_into);
-  nb::class_<Band>(module, "Band")
-      .def("__init__", pack, needed, needed, needed, optional, optional)
+  nb::class_<PackedWeight>(module, "PackedWeight")
+      .def("__init__", init_packed_weight, required, required, required, optional, optional)
       .def("read_rows", read_rows)
-      .def("memory", [](const Band& band) { return view_memory(band.memory()); })
-      .def("drop", &Band::drop)
-      .def("renew", &Band::renew)
-      .def_prop_ro("format", &Band::format)
-      .def_prop_ro("outputs", &Band::outputs);
-  nb::class_<LowRank>(module, "LowRank").def(nb::init<BandRef, BandRef>());
+      .def("memory", [](const PackedWeight& weight) { return view_memory(weight.memory()); })
+      .def("free_memory", &PackedWeight::free_memory)
+      .def("allocate_memory", &PackedWeight::allocate_memory)
+      .def_prop_ro("format", &PackedWeight::format)
+      .def_prop_ro("outputs", &PackedWeight::outputs);
+  nb::class_<LoraPair>(module, "LoraPair").def(nb::init<PackedWeightRef, PackedWeightRef>());
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<std::vector<BandRef>, bool>())
-      .def("swap_band", &Matrix::swap_band)
+      .def(nb::init<std::vector<PackedWeightRef>, bool>())
+      .def("swap_part", &Matrix::swap_part)
       .def("set_adapter", &Matrix::set_adapter)
-      .def_prop_ro("bands", &Matrix::bands)
+      .def_prop_ro("parts", &Matrix::parts)
       .def_prop_ro("inputs", &Matrix::inputs)
       .def_prop_ro("outputs", &Matrix::outputs);
   nb::class_<Vector>(module, "Vector")

@@ -1,83 +1,84 @@
-// What the kernels that write and read KV are given.
+// The KV page layout, and the arguments of the kernels that write and read the KV cache.
 #pragma once
 
-#include "kernels/basics.h"
+#include "kernels/types.h"
 
 namespace headrace {
 
 constexpr Index kPageTokens = 16;
-constexpr Index kKeyBlock = 256;   // each block of this many positions has a softmax of its own
-constexpr int kAttendingRows = 6;  // in one tile
+constexpr Index kKeyBlock = 256;       // the softmax is computed separately for each block of this many keys
+constexpr int kAttentionTileRows = 6;  // the maximum number of rows in a tile
 
-struct Heads {
+struct HeadShape {
   Index query, kv, size;
-  Index latent;  // if not 0, a value is this many first numbers of its key
+  Index latent;  // for latent attention (MLA), a value is the first `latent` elements of its key; otherwise 0
 };
 
-// A page holds one layer and KV head of its tokens. Each key and value is whole numbers, of 8 or 16 bits, times a unit.
-// Its keys are [size / 2][kPageTokens][2], and then its values [kPageTokens / 2][size][2]: the two numbers that a lane
-// multiplies and adds at once are neighbours.
+// A page holds kPageTokens tokens of one layer and KV head. Each key and each value is 8- or 16-bit integers times one
+// scale. The keys are [size / 2][kPageTokens][2], followed by the values as [kPageTokens / 2][size][2], so that the two
+// elements which a lane multiplies and adds in one instruction are adjacent.
 //
-// A latent head's page holds only keys. Their latent numbers have the unit of the value, and the rest that of the key.
-struct PageUnits {
+// A latent head's page holds only keys. Their latent elements use the value scale, and the rest use the key scale.
+struct PageScales {
   float keys[kPageTokens];    // NaN if the key or the value was not finite
-  float values[kPageTokens];  // always finite, so that a weight of zero hides a leftover
+  float values[kPageTokens];  // always finite, so that a softmax weight of zero cancels stale data
 };
 
-// The units lie apart, so that pages line up with the system's, whose edges stop the processor's own prefetching.
+// Scales are stored separately, so that KV pages align with OS pages, at whose boundaries hardware prefetching stops.
 struct KvPages {
-  std::byte* numbers;
-  PageUnits* units;
+  std::byte* data;
+  PageScales* scales;
   Index page_bytes;
   bool int8;
 };
 
 struct RopeTask {
-  const float* input;  // the queries
-  const float* keys;   // and then the values, unless the head is latent
-  const float* turns;  // `pairs` cosines, then the sines
+  const float* input;    // the queries
+  const float* keys;     // followed by the values, unless the head is latent
+  const float* cos_sin;  // `pairs` cosines, then `pairs` sines
   Index pairs;
-  Heads heads;
+  HeadShape heads;
   Norm query_norm, key_norm;
   float* queries;
   KvPages kv;
-  Index page;         // of the first KV head
-  Index head_stride;  // to the next head's page
+  Index page;         // the first KV head's page
+  Index head_stride;  // the distance to the next KV head's page
   Index slot;
-  float* scratch;  // 2 * (size + kSlack)
+  float* scratch;  // 2 * (size + kPadding) floats
 };
 
 struct Query {
-  const Index* pages;  // where each page of its sequence is in `AttentionTask::kv`
+  const Index* pages;  // the index in `AttentionTask::kv` of each page of the query's sequence
   Index position;
   Index row;
-  Index gap_first = 0, gap_end = 0;  // positions before its own that it does not see, whose pages may be any
+  Index gap_first = 0, gap_end = 0;  // earlier positions that are masked out; their pages may hold anything
 };
 
-// A summary is what one query head has found among some keys: this many floats, and then one for each of a head's.
-constexpr Index kSummaryHeader = kMaxLanes;
-constexpr Index kTurnedPadding = 2;  // see `AttentionTask::turned`
+// The attention state of one query head over some keys is a header of this many floats, and then a partial output.
+constexpr Index kStateHeader = kMaxLanes;
+constexpr Index kTransposePadding = 2;  // see `AttentionTask::transposed_values`
 
-// All the query heads of one KV head, for a few tokens. Neighbours that have pages in common read them together.
+// Attention of a few tokens, for all query heads of one KV head. Adjacent queries with common pages share reads.
 struct AttentionTask {
   const Query* queries;
   Index count;
-  Index group, size, latent;
-  Index window;  // how many keys a query sees at most, its own included
+  Index group_size, size, latent;
+  Index window;  // the maximum number of keys that a query attends to, its own included
   bool has_gaps;
   float scale;
-  float cap;           // or 0
-  const float* sinks;  // for each head of the group, or null
+  float cap;           // 0 for no soft cap
+  const float* sinks;  // one for each head of the group, or null
   KvPages kv;
-  Rows input, output;    // from the group's first column
-  Index summary_size;    // with the head rounded up to a multiple of kSlack
-  float* scratch;        // 2 * max(count * group, 32) + kAttendingRows summaries
-  std::int16_t* turned;  // for latent heads, kKeyBlock * (latent + kTurnedPadding) numbers of scratch
+  Rows input, output;               // both start at the group's first column
+  Index state_size;                 // in floats, with the head size rounded up to a multiple of kPadding
+  float* scratch;                   // 2 * max(count * group_size, 32) + kAttentionTileRows states
+  std::int16_t* transposed_values;  // scratch for latent heads: kKeyBlock * (latent + kTransposePadding) elements
 
-  // Tasks can divide the keys between them. Each then writes no output, but a summary for each of its blocks, as
-  // [query][head of the group][block - base_block]. Merging those gives the same bits as one task would.
+  // Split-KV: several tasks can divide the key blocks between them. Each then writes a state for each of its blocks, as
+  // [query][head of the group][block - base_block], instead of an output. Merging the states gives the same bits as one
+  // task would.
   Index first_block, end_block, base_block;
-  Rows summaries;  // or null data
+  Rows states;  // null data unless the keys are split
 };
 
 }  // namespace headrace

@@ -1,17 +1,17 @@
-// A few rows against one block of keys: two matmuls in whole numbers, around a softmax.
+// Attention of a tile of rows over one block of keys: two integer matmuls with a softmax between them.
 #pragma once
 
-#include "kernels/curves.h"
-#include "kernels/shorts.h"
+#include "kernels/activations.h"
+#include "kernels/int16.h"
 
 namespace headrace::HEADRACE_ISA {
 
-constexpr int kAttendingWidth = kLanes == 8 ? 2 : 4;  // in vectors; they span whole pages of keys
-constexpr int kShortTile = 4;
+constexpr int kAttentionTileWidth = kLanes == 8 ? 2 : 4;  // in vectors, which span whole pages of keys
+constexpr int kShortTile = 4;                             // tiles up to this height throttle their prefetches
 constexpr Index kBlockPages = kKeyBlock / kPageTokens;
 constexpr Index kScoreStride = kKeyBlock + kMaxLanes;
-constexpr int kAtOnce =
-    4;  // vectors of scores. A range of keys starts at a multiple of that, so sums keep their order.
+// The vectors of scores in one softmax iteration. Key ranges start at a multiple of it, so the order of sums is fixed.
+constexpr int kSoftmaxVectors = 4;
 
 struct Range {
   Index first, end;
@@ -19,51 +19,54 @@ struct Range {
 
 inline Index clamp(Index value, Range range) { return value < range.first ? range.first : min(value, range.end - 1); }
 
-// Some of the numbers that a page holds for each token.
-struct Part {
+// A range of the elements that a page holds for each token, and the scales that apply to them.
+struct HeadSlice {
   Index first, size;
-  float (PageUnits::*units)[kPageTokens];
+  float (PageScales::*scales)[kPageTokens];
 };
 
-// Key k weighs 2^(score[k] - peak). `mix` times `unit` is the sum of the weighted values.
-struct __attribute__((may_alias)) Summary {
-  float peak, total_weight, unit;
+// Online softmax state. Key k has the weight 2^(score[k] - max_score), and `accumulator` times `scale` is the weighted
+// sum of the values.
+struct __attribute__((may_alias)) AttentionState {
+  float max_score, weight_sum, scale;
 
-  float* mix() { return reinterpret_cast<float*>(this) + kSummaryHeader; }
+  float* accumulator() { return reinterpret_cast<float*>(this) + kStateHeader; }
 };
 
-inline Summary& summary_at(Rows rows, Index row) { return *reinterpret_cast<Summary*>(rows.data + row * rows.stride); }
+inline AttentionState& state_at(Rows rows, Index row) {
+  return *reinterpret_cast<AttentionState*>(rows.data + row * rows.stride);
+}
 
-// The nearest page stands in for any that no row sees, whose scores nobody reads.
+// The pages of one block of keys. A page that no row attends to points to the nearest one; its scores are unused.
 struct KeyBlock {
   const std::byte* pages[kBlockPages];
-  const std::byte* ahead[kBlockPages];  // the page to fetch from memory while each is being read
-  const PageUnits* units[kBlockPages];
-  Index start;   // the position of its first key
-  bool fetches;  // whether any page ahead is another
+  const std::byte* prefetch_pages[kBlockPages];  // the page to prefetch while each page is read
+  const PageScales* scales[kBlockPages];
+  Index start;          // the position of the block's first key
+  bool has_prefetches;  // whether any `prefetch_pages` differ from `pages`
 };
 
-template <class Number>
-const Number* numbers_in(const std::byte* page) {
-  return reinterpret_cast<const Number*>(page);
+template <class Element>
+const Element* elements_of(const std::byte* page) {
+  return reinterpret_cast<const Element*>(page);
 }
 
 template <Index Bytes>
-HEADRACE_INLINE void fetch_lines(const void* from) {
+HEADRACE_INLINE void prefetch_lines(const void* from) {
   HEADRACE_UNROLL
   for (Index i = 0; i < Bytes; i += kCacheLine) prefetch(reinterpret_cast<std::uintptr_t>(from) + i);
   asm volatile("");  // GCC drops a call to a function that only prefetches
 }
 
-// A short tile, or a bare loop, would ask for lines faster than memory can serve them. The processor then drops
-// requests, and each costs a whole wait later. A chain of multiplications beside the tile's work keeps it to six cycles
-// a line.
-class Pace {
+// A short tile, or a loop that only prefetches, would request cache lines faster than memory can serve them. The
+// processor then drops requests, and each one costs a full cache miss later. A chain of dependent multiplications,
+// which runs alongside the tile's work, limits the rate to one line in six cycles.
+class PrefetchThrottle {
  public:
-  explicit Pace(bool needed) : needed_(needed) {}
+  explicit PrefetchThrottle(bool needed) : needed_(needed) {}
 
   template <Index Bytes>
-  HEADRACE_INLINE void fetched() {
+  HEADRACE_INLINE void wait_for() {
     if (!needed_) return;
     HEADRACE_UNROLL
     for (Index i = 0; i < 2 * Bytes / kCacheLine; ++i) {
@@ -77,120 +80,121 @@ class Pace {
   std::uint32_t chain_ = 1;
 };
 
-// Writes each row's scores, in its query's unit. The queries are [size / 2][rows][2].
-template <class Number, int Height>
-__attribute__((noinline)) void score_keys(const KeyBlock& block, const Part& part, Range keys,
-                                          const std::int16_t* queries, Index rows, float* scores) {
-  constexpr Index kPages = kAttendingWidth * kLanes / kPageTokens;
-  const Index start = part.first, end = start + part.size;
-  const auto unit = part.units;
-  Pace pace(Height <= kShortTile && block.fetches);
+// Writes each row's scores, not yet multiplied by its query's scale. The queries are [size / 2][rows][2].
+template <class Element, int Height>
+__attribute__((noinline)) void compute_scores(const KeyBlock& block, const HeadSlice& slice, Range keys,
+                                              const std::int16_t* queries, Index rows, float* scores) {
+  constexpr Index kPages = kAttentionTileWidth * kLanes / kPageTokens;
+  const Index start = slice.first, end = start + slice.size;
+  const auto member = slice.scales;
+  PrefetchThrottle throttle(Height <= kShortTile && block.has_prefetches);
   for (Index first = keys.first; first < keys.end; first += kPages * kPageTokens) {
     const Index page = first / kPageTokens;
-    shorts::PairTile<Height, kAttendingWidth> tile;
+    int16::PairTile<Height, kAttentionTileWidth> tile;
     for (Index i = start; i < end; i += 2) {
       HEADRACE_UNROLL
-      for (Index p = 0; p < kPages; ++p) fetch_lines<1>(numbers_in<Number>(block.ahead[page + p]) + i * kPageTokens);
-      pace.fetched<kPages * kPageTokens * 2 * sizeof(Number)>();
+      for (Index p = 0; p < kPages; ++p)
+        prefetch_lines<1>(elements_of<Element>(block.prefetch_pages[page + p]) + i * kPageTokens);
+      throttle.wait_for<kPages * kPageTokens * 2 * sizeof(Element)>();
       tile.add([&](int row) { return queries + i * rows + 2 * row; },
                [&](int v) {
                  const Index key = v * kLanes;
-                 return shorts::read(numbers_in<Number>(block.pages[page + key / kPageTokens]) + i * kPageTokens +
-                                     key % kPageTokens * 2);
+                 return int16::read(elements_of<Element>(block.pages[page + key / kPageTokens]) + i * kPageTokens +
+                                    key % kPageTokens * 2);
                });
     }
-    Floats units[kAttendingWidth];
+    Floats scales[kAttentionTileWidth];
     HEADRACE_UNROLL
-    for (int v = 0; v < kAttendingWidth; ++v) {
-      units[v] = load(block.units[page + v * kLanes / kPageTokens]->*unit + v * kLanes % kPageTokens);
+    for (int v = 0; v < kAttentionTileWidth; ++v) {
+      scales[v] = load(block.scales[page + v * kLanes / kPageTokens]->*member + v * kLanes % kPageTokens);
     }
-    tile.store_to(scores + first, kScoreStride, [&](int v, Floats sums) { return sums * units[v]; });
+    tile.store_to(scores + first, kScoreStride, [&](int v, Floats sums) { return sums * scales[v]; });
   }
 }
 
-// Brings a row's scores from their unit to one, and softly within `cap` of zero.
-inline void cap_scores(Range keys, float* scores, float unit, float cap) {
+// Multiplies a row's scores by `scale`, and applies the soft cap.
+inline void soft_cap_scores(Range keys, float* scores, float scale, float cap) {
   for (Index i = keys.first; i < keys.end; i += kLanes) {
-    store(scores + i, hyperbolic_tangent(load(scores + i) * (unit / cap)) * cap);
+    store(scores + i, fast_tanh(load(scores + i) * (scale / cap)) * cap);
   }
 }
 
-// Turns scores into whole weights, which include the values' units, and writes all of each summary but its mix. A row
-// sees the keys in `seen[row]`, and gives the others a weight of zero. Each pass takes all rows, to overlap their
-// waits.
-inline void soften(const KeyBlock& block, Range keys, Index height, const Range* seen, const float* query_units,
-                   float* scores, std::int16_t* weights, Rows summaries) {
-  const Index first = keys.first, end = ceil_div(keys.end, kAtOnce * kLanes) * kAtOnce * kLanes;
-  float highest[kAttendingRows], mass[kAttendingRows];
+// Converts scores to int16 weights that include the values' scales, and writes the header of each row's state. A row
+// attends to the keys in `visible[row]`, and gives the others a weight of zero. Each loop covers all rows, so that
+// their latencies overlap.
+inline void softmax(const KeyBlock& block, Range keys, Index height, const Range* visible, const float* query_scales,
+                    float* scores, std::int16_t* weights, Rows states) {
+  const Index first = keys.first, end = ceil_div(keys.end, kSoftmaxVectors * kLanes) * kSoftmaxVectors * kLanes;
+  float max_scores[kAttentionTileRows], mass[kAttentionTileRows];
   for (Index row = 0; row < height; ++row) {
-    float* own = scores + row * kScoreStride;
-    for (Index i = first; i < seen[row].first; ++i) own[i] = -kInfinity;
-    for (Index i = seen[row].end / kLanes * kLanes; i < end; i += kLanes) {
-      store(own + i, keep_first(seen[row].end - i, load(own + i), -kInfinity));
+    float* row_scores = scores + row * kScoreStride;
+    for (Index i = first; i < visible[row].first; ++i) row_scores[i] = -kInfinity;
+    for (Index i = visible[row].end / kLanes * kLanes; i < end; i += kLanes) {
+      store(row_scores + i, keep_first(visible[row].end - i, load(row_scores + i), -kInfinity));
     }
     Floats even = splat(-kInfinity), odd = even;
-    for (Index i = first; i < end; i += shorts::kCount) {
-      even = max(load(own + i), even);
-      odd = max(load(own + i + kLanes), odd);
+    for (Index i = first; i < end; i += int16::kCount) {
+      even = max(load(row_scores + i), even);
+      odd = max(load(row_scores + i + kLanes), odd);
     }
-    highest[row] = max_of(max(even, odd));
+    max_scores[row] = max_of(max(even, odd));
   }
   for (Index row = 0; row < height; ++row) {
-    float* own = scores + row * kScoreStride;
-    const Floats peak = splat(highest[row]), unit = splat(query_units[row]);
+    float* row_scores = scores + row * kScoreStride;
+    const Floats max_score = splat(max_scores[row]), scale = splat(query_scales[row]);
     Floats totals{}, masses{};
     for (Index i = first, page = first / kPageTokens; i < end;
-         i += kAtOnce * kLanes, page += kAtOnce * kLanes / kPageTokens) {
-      Floats some[kAtOnce];
+         i += kSoftmaxVectors * kLanes, page += kSoftmaxVectors * kLanes / kPageTokens) {
+      Floats terms[kSoftmaxVectors];
       HEADRACE_UNROLL
-      for (int v = 0; v < kAtOnce; ++v) some[v] = (load(own + i + v * kLanes) - peak) * unit;
-      exp2_each(some);
-      totals += (some[0] + some[1]) + (some[2] + some[3]);
+      for (int v = 0; v < kSoftmaxVectors; ++v) terms[v] = (load(row_scores + i + v * kLanes) - max_score) * scale;
+      exp2_each(terms);
+      totals += (terms[0] + terms[1]) + (terms[2] + terms[3]);
       HEADRACE_UNROLL
-      for (int v = 0; v < kAtOnce; ++v) {
-        some[v] *= load(block.units[page + v * kLanes / kPageTokens]->values + v * kLanes % kPageTokens);
-        store(own + i + v * kLanes, some[v]);
+      for (int v = 0; v < kSoftmaxVectors; ++v) {
+        terms[v] *= load(block.scales[page + v * kLanes / kPageTokens]->values + v * kLanes % kPageTokens);
+        store(row_scores + i + v * kLanes, terms[v]);
       }
-      masses += (some[0] + some[1]) + (some[2] + some[3]);
+      masses += (terms[0] + terms[1]) + (terms[2] + terms[3]);
     }
     mass[row] = sum_of(masses);
-    summary_at(summaries, row) = {highest[row] * query_units[row], sum_of(totals), mass[row] * (1 / shorts::kLargest)};
+    state_at(states, row) = {max_scores[row] * query_scales[row], sum_of(totals), mass[row] * (1 / int16::kMax)};
   }
-  // A row's weights add up to the largest number, so its weighted values fit in 32 bits.
+  // A row's weights sum to the largest int16, so its weighted sum of values fits in 32 bits.
   for (Index row = 0; row < height; ++row) {
-    const float* own = scores + row * kScoreStride;
-    const Floats factor = splat(shorts::kLargest / mass[row]);
-    for (Index i = first; i < end; i += shorts::kCount) {
-      shorts::write(weights + row * kKeyBlock + i,
-                    shorts::rounded(load(own + i) * factor, load(own + i + kLanes) * factor));
+    const float* row_scores = scores + row * kScoreStride;
+    const Floats factor = splat(int16::kMax / mass[row]);
+    for (Index i = first; i < end; i += int16::kCount) {
+      int16::write(weights + row * kKeyBlock + i,
+                   int16::rounded(load(row_scores + i) * factor, load(row_scores + i + kLanes) * factor));
     }
   }
 }
 
-// Writes each row's mix, from `column` on.
-template <class Number, int Height, int Width = kAttendingWidth>
-__attribute__((noinline)) void mix_values(const KeyBlock& block, const Part& part, Range keys,
-                                          const std::int16_t* weights, Rows summaries, Index column = 0) {
-  constexpr Index kRead = Width * shorts::kCount;  // numbers, for each pair of keys
-  const Index start = part.first * kPageTokens, size = part.size;
-  Pace pace(Height <= kShortTile && block.fetches);
+// Writes each row's weighted sum of values to its state's accumulator, starting at `column`.
+template <class Element, int Height, int Width = kAttentionTileWidth>
+__attribute__((noinline)) void accumulate_values(const KeyBlock& block, const HeadSlice& slice, Range keys,
+                                                 const std::int16_t* weights, Rows states, Index column = 0) {
+  constexpr Index kElementsRead = Width * int16::kCount;  // elements, for each pair of keys
+  const Index start = slice.first * kPageTokens, size = slice.size;
+  PrefetchThrottle throttle(Height <= kShortTile && block.has_prefetches);
   for (; column + (Width - 2) * kLanes < size; column += Width * kLanes) {
-    shorts::PairTile<Height, Width> tile;
+    int16::PairTile<Height, Width> tile;
     for (Index key = keys.first, page = key / kPageTokens; key < keys.end; ++page) {
-      const Number* values = numbers_in<Number>(block.pages[page]) + start + 2 * column;
-      const Number* ahead = numbers_in<Number>(block.ahead[page]) + start + kPageTokens * column;
+      const Element* values = elements_of<Element>(block.pages[page]) + start + 2 * column;
+      const Element* upcoming = elements_of<Element>(block.prefetch_pages[page]) + start + kPageTokens * column;
       for (const Index end = min(keys.end, key + kPageTokens); key < end;
-           key += 2, values += 2 * size, ahead += kRead) {
-        fetch_lines<kRead * sizeof(Number)>(ahead);
-        pace.fetched<kRead * sizeof(Number)>();
+           key += 2, values += 2 * size, upcoming += kElementsRead) {
+        prefetch_lines<kElementsRead * sizeof(Element)>(upcoming);
+        throttle.wait_for<kElementsRead * sizeof(Element)>();
         tile.add([&](int row) { return weights + row * kKeyBlock + key; },
-                 [&](int v) { return shorts::read(values + v * shorts::kCount); });
+                 [&](int v) { return int16::read(values + v * int16::kCount); });
       }
     }
-    tile.store_to(summary_at(summaries, 0).mix() + column, summaries.stride, [](int, Floats sums) { return sums; });
+    tile.store_to(state_at(states, 0).accumulator() + column, states.stride, [](int, Floats sums) { return sums; });
   }
   if constexpr (Width > 2) {
-    if (column < size) mix_values<Number, Height, Width / 2>(block, part, keys, weights, summaries, column);
+    if (column < size) accumulate_values<Element, Height, Width / 2>(block, slice, keys, weights, states, column);
   }
 }
 

@@ -1,13 +1,13 @@
-// How each weight format is read. `Layout` describes them.
+// Decodes each weight format. `Layout` in matmul.h describes how they are stored.
 #pragma once
 
-#include "kernels/shorts.h"
+#include "kernels/int16.h"
 
 namespace headrace::HEADRACE_ISA {
 
 constexpr Index kLineBytes = sizeof(Floats);
 
-// A floating-point format takes four bytes of every row's operand in each step. Rows take turns after this many.
+// A floating-point step reads four bytes of every row's operand. Rows are interleaved in runs of this many steps.
 constexpr int kFloatSteps = 16;
 
 struct Widened {
@@ -41,16 +41,16 @@ struct Bfloat16 : Widened {
   }
 };
 
-// Below a float16's sign and the top bit of its exponent, a code reads as 1/256 of its value, subnormal or not.
+// Placed below a float16's sign and top exponent bit, an FP8 code reads as 1/256 of its value, even if it is subnormal.
 struct Fp8 : Float16 {
-  static constexpr Index kStepBytes = kLineBytes / 4, kDeepest = 128;
+  static constexpr Index kStepBytes = kLineBytes / 4, kMaxDepth = 128;
 
-  // Writes an even number of steps as the float16 that `step` reads.
+  // Converts an even number of steps to the float16 values that `step` reads.
   static HEADRACE_INLINE void widen(const std::byte* codes, Index steps, std::byte* halves) {
     HEADRACE_UNROLL
-    for (Index i = 0; i < steps * kLanes; i += shorts::kCount) {
-      const shorts::Pairs bits = shorts::read(reinterpret_cast<const std::int8_t*>(codes) + i) << 7 & ~0x4000;
-      shorts::write(reinterpret_cast<std::int16_t*>(halves) + i, bits);
+    for (Index i = 0; i < steps * kLanes; i += int16::kCount) {
+      const int16::Pairs bits = int16::read(reinterpret_cast<const std::int8_t*>(codes) + i) << 7 & ~0x4000;
+      int16::write(reinterpret_cast<std::int16_t*>(halves) + i, bits);
     }
   }
 
@@ -63,7 +63,7 @@ struct Bfloat16Pairs : Float32 {
 };
 #endif
 
-// An integer format takes a block in 8 steps of four inputs.
+// An integer format reads a block in 8 steps of four inputs.
 constexpr int kIntegerSteps = 8;
 
 template <Format kFormat>

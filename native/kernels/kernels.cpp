@@ -1,4 +1,4 @@
-#include "kernels/entries.h"
+#include "kernels/entry_points.h"
 #include "kernels/vector.h"
 
 #define HEADRACE_QUOTE(name) #name
@@ -9,7 +9,7 @@ namespace headrace::HEADRACE_ISA {
 constinit const Kernels kKernels = {
     .name = HEADRACE_NAME_OF(HEADRACE_ISA),
     .lanes = kLanes,
-    .arithmetic = arithmetic,
+    .matmul_config = matmul_config,
     .prepare = prepare,
     .matmul = matmul,
     .widen = widen,
@@ -23,13 +23,13 @@ constinit const Kernels kKernels = {
     .latent_store = latent_store,
     .attention = attention,
     .merge_attention = merge_attention,
-    .slot_store = slot_store,
+    .sparse_rope_store = sparse_rope_store,
     .score_index = score_index,
-    .peak = peak,
-    .find = find,
-    .mask = mask,
-    .weigh = weigh,
-    .mass_from = mass_from,
+    .max_logit = max_logit,
+    .find_in_range = find_in_range,
+    .apply_mask = apply_mask,
+    .exp_weights = exp_weights,
+    .sum_at_least = sum_at_least,
 };
 
 }  // namespace headrace::HEADRACE_ISA

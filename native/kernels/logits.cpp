@@ -1,6 +1,6 @@
-// The sampler's passes over a whole vocabulary.
-#include "kernels/entries.h"
-#include "kernels/lanes.h"
+// The sampler's vectorized passes over the whole vocabulary.
+#include "kernels/entry_points.h"
+#include "kernels/int_vector.h"
 
 namespace headrace::HEADRACE_ISA {
 namespace {
@@ -13,27 +13,27 @@ Floats load_logits(const float* logits, Index at, Index count) {
 
 }  // namespace
 
-Peak peak(const float* logits, Index count) {
+MaxLogit max_logit(const float* logits, Index count) {
   Floats highest = splat(-kInfinity);
-  Bits unsound{};
+  Bits invalid{};
   for (Index i = 0; i < count; i += kLanes) {
     const Floats values = load_logits(logits, i, count);
     highest = max(values, highest);
-    unsound |= ~Bits(values < kInfinity);
+    invalid |= ~Bits(values < kInfinity);
   }
-  return {max_of(highest), !any_at_least(Floats(unsound & Bits(splat(1))), splat(1))};
+  return {max_of(highest), !any_at_least(Floats(invalid & Bits(splat(1))), splat(1))};
 }
 
-Index find(const float* values, Index from, Index count, float floor, float ceiling) {
+Index find_in_range(const float* values, Index from, Index count, float floor, float ceiling) {
   for (; from < count; from += kLanes) {
-    const Floats some = load(values + from);
-    if (any_at_least(some < ceiling ? some : splat(-kInfinity), splat(floor))) break;
+    const Floats chunk = load(values + from);
+    if (any_at_least(chunk < ceiling ? chunk : splat(-kInfinity), splat(floor))) break;
   }
   while (from < count && !(values[from] >= floor && values[from] < ceiling)) ++from;
   return min(from, count);
 }
 
-void mask(float* logits, Index count, const char* allowed) {
+void apply_mask(float* logits, Index count, const char* allowed) {
   static constexpr std::int32_t kLaneBits[kMaxLanes] = {1,   2,   4,    8,    16,   32,   64,    128,
                                                         256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
   for (Index i = 0; i < count; i += kLanes) {
@@ -43,12 +43,12 @@ void mask(float* logits, Index count, const char* allowed) {
   }
 }
 
-double weigh(const float* logits, Index count, float peak, float coldness, float* weights) {
+double exp_weights(const float* logits, Index count, float max_logit, float inv_temperature, float* weights) {
   double total = 0;
   for (Index start = 0; start < count; start += kRun) {
     Floats sums{};
     for (Index i = start; i < min(start + kRun, count); i += kLanes) {
-      const Floats weight = exp2((load_logits(logits, i, count) - peak) * coldness * kLog2E);
+      const Floats weight = exp2((load_logits(logits, i, count) - max_logit) * inv_temperature * kLog2E);
       store(weights + i, weight);
       sums += weight;
     }
@@ -57,20 +57,20 @@ double weigh(const float* logits, Index count, float peak, float coldness, float
   return total;
 }
 
-double mass_from(const float* weights, Index count, float floor) {
-  const auto heavy = [&](Floats some) { return some >= floor ? some : Floats{}; };
+double sum_at_least(const float* weights, Index count, float floor) {
+  const auto above_floor = [&](Floats chunk) { return chunk >= floor ? chunk : Floats{}; };
   double total = 0;
   Index i = 0;
   for (; i + kRun <= count; i += kRun) {
     Floats sums[4] = {};
     for (Index at = i; at < i + kRun; at += 4 * kLanes) {
       HEADRACE_UNROLL
-      for (int v = 0; v < 4; ++v) sums[v] += heavy(load(weights + at + v * kLanes));
+      for (int v = 0; v < 4; ++v) sums[v] += above_floor(load(weights + at + v * kLanes));
     }
     total += sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
   Floats rest{};
-  for (; i < count; i += kLanes) rest += heavy(keep_first(count - i, load(weights + i), 0));
+  for (; i < count; i += kLanes) rest += above_floor(keep_first(count - i, load(weights + i), 0));
   return total + sum_of(rest);
 }
 

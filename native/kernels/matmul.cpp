@@ -1,14 +1,14 @@
-// Chooses a format's arithmetic, and applies bias, adapter, gate and residual to its sums.
-#include "kernels/curves.h"
-#include "kernels/sweep.h"
+// Chooses the matmul kernel for a weight format, and applies the epilogue: bias, LoRA terms, activation and residual.
+#include "kernels/activations.h"
+#include "kernels/matmul_tiles.h"
 
 namespace headrace::HEADRACE_ISA {
 namespace {
 
-// `Whole` panels lie wholly within their strips.
-template <Activation kActivation, bool Whole>
-void finish_rows(const MatmulTask& task, const float* sums, Index stride, Index first_row, Index rows, Index panel) {
-  constexpr bool kGated = kActivation != Activation::kNone;
+// `Whole` means that both panels lie entirely within their strips.
+template <GatedActivation kActivation, bool Whole>
+void epilogue_rows(const MatmulTask& task, const float* sums, Index stride, Index first_row, Index rows, Index panel) {
+  constexpr bool kGated = kActivation != GatedActivation::kNone;
   Index columns[2], counts[2];
   Floats biases[2];
   for (int v = 0; v < 2; ++v) {
@@ -17,14 +17,14 @@ void finish_rows(const MatmulTask& task, const float* sums, Index stride, Index 
     biases[v] = task.bias ? load(task.bias + columns[v]) : Floats{};
   }
   const Rows output = task.output, residual = task.residual;
-  const float* const* addends = task.addends;
+  const float* const* lora_terms = task.lora_terms;
   for (Index row = first_row; row < first_row + rows; ++row, sums += stride) {
-    const float* addend = addends ? addends[row] : nullptr;
+    const float* lora_term = lora_terms ? lora_terms[row] : nullptr;
     Floats values[2];
     HEADRACE_UNROLL
     for (int v = 0; v < 2; ++v) {
       values[v] = load(sums + v * kLanes) + biases[v];
-      if (addend) values[v] += load_first(counts[v], addend + columns[v]);
+      if (lora_term) values[v] += load_first(counts[v], lora_term + columns[v]);
       if (!kGated && residual.data)
         values[v] += load_first(counts[v], residual.data + row * residual.stride + columns[v]);
     }
@@ -34,37 +34,37 @@ void finish_rows(const MatmulTask& task, const float* sums, Index stride, Index 
   }
 }
 
-template <Activation kActivation>
-constexpr auto finisher(bool whole) {
-  return whole ? finish_rows<kActivation, true> : finish_rows<kActivation, false>;
+template <GatedActivation kActivation>
+constexpr auto epilogue_for(bool whole) {
+  return whole ? epilogue_rows<kActivation, true> : epilogue_rows<kActivation, false>;
 }
 
 }  // namespace
 
-void finish(const MatmulTask& task, const float* sums, Index stride, Index first_row, Index rows, Index panel) {
+void epilogue(const MatmulTask& task, const float* sums, Index stride, Index first_row, Index rows, Index panel) {
   const bool whole = task.strips[1].column + (panel + 1) * kLanes <= task.strips[1].end_column;
-  const auto write = task.activation == Activation::kNone       ? finisher<Activation::kNone>(whole)
-                     : task.activation == Activation::kSilu     ? finisher<Activation::kSilu>(whole)
-                     : task.activation == Activation::kGeluTanh ? finisher<Activation::kGeluTanh>(whole)
-                                                                : finisher<Activation::kClamped>(whole);
+  const auto write = task.activation == GatedActivation::kNone       ? epilogue_for<GatedActivation::kNone>(whole)
+                     : task.activation == GatedActivation::kSilu     ? epilogue_for<GatedActivation::kSilu>(whole)
+                     : task.activation == GatedActivation::kGeluTanh ? epilogue_for<GatedActivation::kGeluTanh>(whole)
+                                                                     : epilogue_for<GatedActivation::kClamped>(whole);
   write(task, sums, stride, first_row, rows, panel);
 }
 
-Arithmetic arithmetic(Format format) {
+MatmulConfig matmul_config(Format format) {
 #ifdef HEADRACE_NO_8_BIT_DOTS
-  if (format == Format::kInt8) format = Format::kInt8Fine;
+  if (format == Format::kInt8) format = Format::kInt8A16;
 #endif
-  if (format >= Format::kInt8Fine) return {Operand::kShorts, kIntegerTileRows};
-  if (format >= Format::kInt8 && format <= Format::kInt4Offset) return {Operand::kBytes, kIntegerTileRows};
+  if (format >= Format::kInt8A16) return {Operand::kInt16, kIntegerTileRows};
+  if (format >= Format::kInt8 && format <= Format::kInt4Offset) return {Operand::kInt8, kIntegerTileRows};
 #ifdef HEADRACE_BFLOAT16_DOTS
-  if (format == Format::kBfloat16) return {Operand::kBfloats, kTileRows};
+  if (format == Format::kBfloat16) return {Operand::kBfloat16, kTileRows};
 #endif
-  return {Operand::kFloats, kTileRows};
+  return {Operand::kFloat32, kTileRows};
 }
 
 void matmul(const MatmulTask& task) {
-  if (arithmetic(task.format).operand == Operand::kShorts) return multiply_fine(task);
-  (arithmetic(task.format).operand == Operand::kBytes ? multiply_integers : multiply_floats)(task);
+  if (matmul_config(task.format).operand == Operand::kInt16) return multiply_a16(task);
+  (matmul_config(task.format).operand == Operand::kInt8 ? multiply_integers : multiply_floats)(task);
 }
 
 }  // namespace headrace::HEADRACE_ISA

@@ -1,7 +1,7 @@
-// What the kernels that multiply by weights are given.
+// The packed weight layouts, and the arguments of the matmul kernels.
 #pragma once
 
-#include "kernels/basics.h"
+#include "kernels/types.h"
 
 namespace headrace {
 
@@ -17,29 +17,28 @@ enum class Format {
   kInt4Offset,
   kFp8,
   kFp8By32,
-  // The fine formats, whose activations keep 15 bits.
-  kInt8Fine,
-  kInt4Fine,
-  kInt4OffsetFine,
+  // The A16 formats, whose activations are rounded to int16 instead of int8.
+  kInt8A16,
+  kInt4A16,
+  kInt4OffsetA16,
   kMxfp4,
 };
-enum class Activation { kNone, kSilu, kGeluTanh, kClamped };
+enum class GatedActivation { kNone, kSilu, kGeluTanh, kClamped };
 
-// Weights are cut into panels of one vector of outputs, and a panel into blocks along the inputs. A block is made of
-// lines, which give each output four bytes:
-//   float32   one input to a line
-//   bfloat16  two inputs, side by side in each lane
-//   float16   two inputs, one after the other
-//   integers  four inputs. Below 8 bits, 4 lines hold the low nibbles of 8, and 1 or 2 more hold the bits above.
-//             Then come the block's scales, and its offsets, in float16.
-//   fine      four inputs of 8 bits, as two pairs one after the other; or eight of 4 bits, the even ones in a lane's
-//   low
-//             half and the odd ones above. Integers without offsets are signed. Scales and offsets follow, as above.
-//   fp8       four inputs, one after the other. A last line holds the block's scales, in float32.
+// Packed weights are divided into panels of one vector of outputs, and each panel into blocks along the inputs. A block
+// consists of lines, which hold four bytes for each output:
+//   float32   One input.
+//   bfloat16  Two inputs, side by side in each lane.
+//   float16   Two inputs, one after the other.
+//   integers  Four inputs. Below 8 bits, 4 lines hold the low nibbles of 8 steps, and 1 or 2 more hold the high bits.
+//             The block's scales and then its offsets follow, in float16.
+//   A16       Four 8-bit inputs, as two pairs one after the other; or eight 4-bit inputs, with the even ones in the
+//             low half of a lane. Integers without offsets are signed. Scales and offsets follow, as above.
+//   fp8       Four inputs, one after the other. A last line holds the block's scales, in float32.
 struct Layout {
   Index bits;
-  Index depth;    // the inputs in a block
-  Index scales;   // for each output of a block; 0 if not quantised
+  Index depth;    // the number of inputs in a block
+  Index scales;   // for each output of a block; 0 if not quantized
   Index offsets;  // likewise
   Index scale_bytes = 2;
 };
@@ -51,52 +50,52 @@ constexpr Layout kLayouts[] = {
     {8, 32, 1, 0, 4}, {8, 32, 1, 0}, {4, 32, 1, 0}, {4, 32, 1, 1}, {4, 32, 1, 0},
 };
 
-// What activations become before they meet weights. A row is converted alone, so it never depends on the batch.
-enum class Operand { kFloats, kBfloats, kBytes, kShorts };
+// The format that activations have in a matmul. Each row is converted alone, so it never depends on the batch.
+enum class Operand { kFloat32, kBfloat16, kInt8, kInt16 };
 
-struct ByteBlock {
+struct Int8Block {
   std::int8_t values[kBlockDepth];
   float scale;
-  float sum;                             // of the values, scaled
-  std::int32_t minus_first, minus_both;  // the sum of the first half of the values, and of all, negated
+  float sum;                           // of the values, times the scale
+  std::int32_t neg_half_sum, neg_sum;  // the negated sums of the first half of the values, and of all
 };
 
-struct ShortBlock {
-  std::int16_t values[kBlockDepth];  // of 15 bits, so that a block's products add up within 32
+struct Int16Block {
+  std::int16_t values[kBlockDepth];  // 15 bits each, so that a block's dot product fits in 32 bits
   float scale;
   float sum;  // before rounding
 };
 
-// For kBlockDepth inputs.
-constexpr Index kOperandBytes[] = {4 * kBlockDepth, 2 * kBlockDepth, sizeof(ByteBlock), sizeof(ShortBlock)};
-constexpr Index kMostTileRows = 8;
+// The size of kBlockDepth inputs, for each `Operand`.
+constexpr Index kOperandBytes[] = {4 * kBlockDepth, 2 * kBlockDepth, sizeof(Int8Block), sizeof(Int16Block)};
+constexpr Index kMaxTileRows = 8;
 
-struct Arithmetic {
+struct MatmulConfig {
   Operand operand;
   Index tile_rows;
 };
 
 // Converts the rows of one tile, and interleaves them block by block.
 struct PrepareTask {
-  const float* rows[kMostTileRows];
+  const float* rows[kMaxTileRows];
   Index count, width;
   Operand operand;
   std::byte* output;
 };
 
-// Prepared rows. Tile `t` begins at row `rows * t / tiles`: they are cut evenly, since a very short tile is slow.
+// Converted rows. Tile `t` begins at row `rows * t / tiles`: rows are split evenly, as a very short tile is slow.
 struct Tiles {
   std::byte* data;
   Index rows, tiles, row_bytes;
 };
 
-// Panels that follow each other in memory, and the columns that they make.
+// Panels that are contiguous in memory, and the output columns that they produce.
 struct Strip {
   const std::byte* panels;
   Index column, end_column;
 };
 
-// A tile meets one panel of each strip at a time: a gate and its up, or else the two halves of some weights.
+// A tile multiplies one panel of each strip at a time. The strips are gate and up, or the two halves of one weight.
 struct MatmulTask {
   Tiles input;
   Index first_tile, end_tile;
@@ -104,14 +103,14 @@ struct MatmulTask {
   Index panel_bytes;
   Strip strips[2];  // the second may be a panel shorter
   Index first_panel, end_panel;
-  Activation activation;        // any but kNone writes the first strip's columns only
-  const float* bias;            // or null
-  const float* const* addends;  // null, or for each row null or what to add before the activation
-  Rows residual;                // or null data; may be the output
+  GatedActivation activation;      // a gated matmul writes only the first strip's columns
+  const float* bias;               // or null
+  const float* const* lora_terms;  // null, or each row's LoRA term (or null), added before the activation
+  Rows residual;                   // or null data; may be the output
   Rows output;
 };
 
-// One row. With offsets, a weight is scale * code + offset; without, scale * (code - 2^(bits - 1)).
+// Quantizes one row. With offsets, a weight is scale * code + offset; without, scale * (code - 2^(bits - 1)).
 struct QuantizeTask {
   const float* weights;
   Index count;

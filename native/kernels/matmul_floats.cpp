@@ -1,11 +1,11 @@
-// Each sum is one lane of one register, and takes its terms in the order of the inputs. So the shape of a tile, and a
-// row's place in it, cannot change a result.
-#include "kernels/sweep.h"
+// Matmul with floating-point weights. Each sum is one lane of one register, and adds its terms in the order of the
+// inputs. The shape of a tile, and a row's position in it, therefore cannot change a result.
+#include "kernels/matmul_tiles.h"
 
 namespace headrace::HEADRACE_ISA {
 namespace {
 
-// Left to choose, GCC moves AVX2's sums from register to register, and spills some.
+// Without the assembly, GCC moves AVX2's sums from register to register, and spills some.
 template <class Weights>
 HEADRACE_INLINE void add_product(Floats operand, Floats weights, Floats& sums) {
 #ifdef HEADRACE_FEW_REGISTERS
@@ -15,9 +15,9 @@ HEADRACE_INLINE void add_product(Floats operand, Floats weights, Floats& sums) {
 #endif
 }
 
-// `Width` panels: from the first strip alone, from both, or also the pair that lies `apart` from those.
+// Multiplies `Width` panels: one of the first strip, one of each strip, or also the pair `distance` panels further.
 template <class Weights, int Height, int Width>
-__attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeting& meeting, Index apart = 0) {
+__attribute__((noinline)) void multiply_tile(const MatmulTask& task, const MatmulTile& tile, Index distance = 0) {
   constexpr bool kScaled = __is_same(Weights, Fp8);
   constexpr int kUnroll = kScaled ? 8 : 4;
   constexpr Index kBytes = kUnroll * Weights::kStepBytes;
@@ -26,7 +26,7 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeti
   Floats sums[Height][Width];
   HEADRACE_UNROLL
   for (int v = 0; v < Width; ++v) {
-    panels[v] = panel_of(task, v % 2, meeting.panel + v / 2 * apart);
+    panels[v] = panel_of(task, v % 2, tile.panel + v / 2 * distance);
     HEADRACE_UNROLL
     for (int row = 0; row < Height; ++row) sums[row][v] = Floats{};
   }
@@ -35,10 +35,10 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeti
   Floats scaled[kScaled ? Height : 1][Width] = {};
   const Index depth = kLayouts[static_cast<int>(task.format)].depth;
 
-  const float* operands = reinterpret_cast<const float*>(meeting.rows);
-  const Index end = task.panel_bytes, pace = meeting.pace;
-  for (Index at = 0, step = 0, ahead = meeting.ahead; at < end; at += kBytes) {
-    if constexpr (Width < 4) look_ahead<kBytes>(panels, ahead, pace);
+  const float* operands = reinterpret_cast<const float*>(tile.rows);
+  const Index end = task.panel_bytes, prefetch_rate = tile.prefetch_rate;
+  for (Index at = 0, step = 0, prefetch_offset = tile.prefetch_offset; at < end; at += kBytes) {
+    if constexpr (Width < 4) prefetch_weights<kBytes>(panels, prefetch_offset, prefetch_rate);
     alignas(Floats) std::byte halves[kScaled ? Width : 1][2 * kBytes];
     if constexpr (kScaled) {
       HEADRACE_UNROLL
@@ -72,7 +72,7 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeti
         }
       }
       at += kLineBytes;
-      if constexpr (Width < 4) look_ahead<kLineBytes>(panels, ahead, pace);
+      if constexpr (Width < 4) prefetch_weights<kLineBytes>(panels, prefetch_offset, prefetch_rate);
     }
   }
 
@@ -85,27 +85,27 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeti
     }
   }
   for (int v = 0; v < Width; v += 2) {
-    finish(task, stored + v * kLanes, kStride, meeting.first_row, Height, meeting.panel + v / 2 * apart);
+    epilogue(task, stored + v * kLanes, kStride, tile.first_row, Height, tile.panel + v / 2 * distance);
   }
 }
 
 template <class Weights>
 void multiply(const MatmulTask& task) {
-  sweep<kTileRows>(task, [&]<int Height>(Constant<Height>, const Meeting& meeting) -> Index {
-    // Narrow vectors need more sums under way to keep up with memory. The processor's own prefetching follows four
-    // long runs better than it follows ours.
+  for_each_matmul_tile<kTileRows>(task, [&]<int Height>(Constant<Height>, const MatmulTile& tile) -> Index {
+    // Narrow vectors need more independent sums to keep up with memory. For four long streams, the hardware prefetcher
+    // does better than software prefetches.
     if constexpr (Height <= 2 && kLanes < kMaxLanes) {
-      if (const Index half = (task.end_panel - meeting.panel) / 2) {
-        for (Meeting next = meeting; next.panel < meeting.panel + half; ++next.panel)
+      if (const Index half = (task.end_panel - tile.panel) / 2) {
+        for (MatmulTile next = tile; next.panel < tile.panel + half; ++next.panel)
           multiply_tile<Weights, Height, 4>(task, next, half);
         return 2 * half;
       }
     }
-    // An adapter's rank often fits one panel.
+    // A LoRA adapter's rank often fits in one panel.
     if constexpr (kLanes == kMaxLanes && !__is_same(Weights, Float32)) {
-      if (!has_panel(task.strips[1], meeting.panel)) return multiply_tile<Weights, Height, 1>(task, meeting), 1;
+      if (!has_panel(task.strips[1], tile.panel)) return multiply_tile<Weights, Height, 1>(task, tile), 1;
     }
-    return multiply_tile<Weights, Height, 2>(task, meeting), 1;
+    return multiply_tile<Weights, Height, 2>(task, tile), 1;
   });
 }
 

@@ -1,47 +1,48 @@
-// A block's products are summed exactly, in integers. Blocks are then scaled and added in the order of the inputs, so
-// the shape of a tile, and a row's place in it, cannot change a result.
-#include "kernels/sweep.h"
+// Matmul of integer weights and int8 activations. A block's products are summed exactly, in integers. Blocks are then
+// scaled and added in the order of the inputs, so the shape of a tile, and a row's position in it, cannot change a
+// result.
+#include "kernels/matmul_tiles.h"
 
 namespace headrace::HEADRACE_ISA {
 namespace {
 
 constexpr int kWidth = 2;
 
-// The inputs of a block that have the scale at `Part`.
-template <class Weights, int Height, int Part>
-HEADRACE_INLINE void add_part(const std::byte* const (&panels)[kWidth], Index at, const ByteBlock* operands,
-                              Floats (&sums)[Height][kWidth]) {
+// Adds the products of those inputs of a block that use its scale number `ScaleIndex`.
+template <class Weights, int Height, int ScaleIndex>
+HEADRACE_INLINE void add_sub_block(const std::byte* const (&panels)[kWidth], Index at, const Int8Block* operands,
+                                   Floats (&sums)[Height][kWidth]) {
   using Dot = ByteDot<Weights::kBits>;
   constexpr int kSteps = kIntegerSteps / Weights::kScales;
-  // What the codes' zero point takes away from a row's products.
-  const auto start = [&](int row) __attribute__((always_inline)) {
-    const Ints first = splat_word(&operands[row].minus_first), both = splat_word(&operands[row].minus_both);
-    return (Weights::kScales == 1 ? both : Part == 0 ? first : both - first) * (Weights::kZero - Dot::kZero);
+  // The correction of a row's dot product for the codes' zero point.
+  const auto correction = [&](int row) __attribute__((always_inline)) {
+    const Ints half = splat_int32(&operands[row].neg_half_sum), whole = splat_int32(&operands[row].neg_sum);
+    return (Weights::kScales == 1 ? whole : ScaleIndex == 0 ? half : whole - half) * (Weights::kZero - Dot::kZero);
   };
 
   Ints dots[Height][kWidth];
   HEADRACE_UNROLL
-  for (int row = 0; row < Height; ++row) dots[row][0] = dots[row][1] = Dot::begin(start(row));
+  for (int row = 0; row < Height; ++row) dots[row][0] = dots[row][1] = Dot::begin(correction(row));
   HEADRACE_UNROLL
-  for (int step = Part * kSteps; step < (Part + 1) * kSteps; ++step) {
+  for (int step = ScaleIndex * kSteps; step < (ScaleIndex + 1) * kSteps; ++step) {
     const Ints codes[kWidth] = {Weights::codes(panels[0] + at, step), Weights::codes(panels[1] + at, step)};
     HEADRACE_UNROLL
     for (int row = 0; row < Height; ++row) {
-      const Ints values = splat_word(operands[row].values + 4 * step);
+      const Ints values = splat_int32(operands[row].values + 4 * step);
       HEADRACE_UNROLL
       for (int v = 0; v < kWidth; ++v) {
         dots[row][v] = Dot::add(dots[row][v], codes[v], values);
-        keep_order(dots[row][v]);
+        prevent_reassociation(dots[row][v]);
       }
     }
   }
 
   HEADRACE_UNROLL
   for (int v = 0; v < kWidth; ++v) {
-    const Floats scale = Weights::scale(panels[v] + at, Part);
+    const Floats scale = Weights::scale(panels[v] + at, ScaleIndex);
     HEADRACE_UNROLL
     for (int row = 0; row < Height; ++row) {
-      const Floats products = to_floats(Dot::end(dots[row][v], start(row)));
+      const Floats products = to_floats(Dot::end(dots[row][v], correction(row)));
       Floats sum = multiply_add(products, scale * operands[row].scale, sums[row][v]);
       if constexpr (Weights::kOffsets)
         sum = multiply_add(Weights::offset(panels[v] + at), splat(operands[row].sum), sum);
@@ -51,29 +52,29 @@ HEADRACE_INLINE void add_part(const std::byte* const (&panels)[kWidth], Index at
 }
 
 template <class Weights, int Height>
-__attribute__((noinline)) void multiply_tile(const MatmulTask& task, const Meeting& meeting) {
-  const std::byte* const panels[kWidth] = {panel_of(task, 0, meeting.panel), panel_of(task, 1, meeting.panel)};
-  const ByteBlock* operands = reinterpret_cast<const ByteBlock*>(meeting.rows);
-  const Index end = task.panel_bytes, pace = meeting.pace;
+__attribute__((noinline)) void multiply_tile(const MatmulTask& task, const MatmulTile& tile) {
+  const std::byte* const panels[kWidth] = {panel_of(task, 0, tile.panel), panel_of(task, 1, tile.panel)};
+  const Int8Block* operands = reinterpret_cast<const Int8Block*>(tile.rows);
+  const Index end = task.panel_bytes, prefetch_rate = tile.prefetch_rate;
   Floats sums[Height][kWidth];
   HEADRACE_UNROLL
   for (int row = 0; row < Height; ++row) sums[row][0] = sums[row][1] = Floats{};
-  for (Index at = 0, ahead = meeting.ahead; at < end; at += Weights::kBytes, operands += Height) {
+  for (Index at = 0, prefetch_offset = tile.prefetch_offset; at < end; at += Weights::kBytes, operands += Height) {
     // The integers need the registers, so these sums stay in memory.
     asm volatile("" : : "r"(sums) : "memory");
-    look_ahead<Weights::kBytes>(panels, ahead, pace);
-    add_part<Weights, Height, 0>(panels, at, operands, sums);
-    if constexpr (Weights::kScales == 2) add_part<Weights, Height, 1>(panels, at, operands, sums);
+    prefetch_weights<Weights::kBytes>(panels, prefetch_offset, prefetch_rate);
+    add_sub_block<Weights, Height, 0>(panels, at, operands, sums);
+    if constexpr (Weights::kScales == 2) add_sub_block<Weights, Height, 1>(panels, at, operands, sums);
   }
-  finish(task, reinterpret_cast<const float*>(sums), kWidth * kLanes, meeting.first_row, Height, meeting.panel);
+  epilogue(task, reinterpret_cast<const float*>(sums), kWidth * kLanes, tile.first_row, Height, tile.panel);
 }
 
 }  // namespace
 
 void multiply_integers(const MatmulTask& task) {
   with_integer_format(task.format, [&]<class Weights>(Weights) {
-    sweep<kIntegerTileRows>(task, [&]<int Height>(Constant<Height>, const Meeting& meeting) {
-      return multiply_tile<Weights, Height>(task, meeting), 1;
+    for_each_matmul_tile<kIntegerTileRows>(task, [&]<int Height>(Constant<Height>, const MatmulTile& tile) {
+      return multiply_tile<Weights, Height>(task, tile), 1;
     });
   });
 }

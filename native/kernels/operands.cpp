@@ -1,5 +1,5 @@
 // Converts activations to the form that a matmul reads.
-#include "kernels/entries.h"
+#include "kernels/entry_points.h"
 #include "kernels/formats.h"
 
 namespace headrace::HEADRACE_ISA {
@@ -22,61 +22,61 @@ HEADRACE_INLINE void for_each_row(const PrepareTask& task, Index start, Body bod
   }
 }
 
-// Sets the scale that brings each row's block within `Largest`, and writes its inverse. This is a pass of its own over
-// the rows, since each step of a pass waits for the one before.
+// Sets the scale that brings each row's block within `Largest`, and writes its inverse. This is a separate loop over
+// the rows, because within one row each step depends on the previous one.
 template <int Largest, class Block>
 HEADRACE_INLINE void find_scales(const PrepareTask& task, Index start, Block* blocks, float* inverses) {
   for_each_row(task, start, [&](const Values& values, Index row) {
-    // As bits, a NaN is larger than any number, so it reaches the scale.
+    // Compared as integers, a NaN is larger than any number, so it propagates to the scale.
     const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
-    Ints sizes{};
+    Ints magnitudes{};
     HEADRACE_UNROLL
-    for (int v = 0; v < kVectors; ++v) sizes = larger(sizes, Ints(values[v]) & 0x7FFFFFFF);
-    const float peak = Floats(across_lanes(sizes, larger))[0];
-    blocks[row].scale = peak * (1.0f / Largest);
-    inverses[row] = Largest / (peak + 0x1p-100f);
+    for (int v = 0; v < kVectors; ++v) magnitudes = larger(magnitudes, Ints(values[v]) & 0x7FFFFFFF);
+    const float max_abs = Floats(reduce_to_all_lanes(magnitudes, larger))[0];
+    blocks[row].scale = max_abs * (1.0f / Largest);
+    inverses[row] = Largest / (max_abs + 0x1p-100f);
   });
 }
 
-void write_shorts(const PrepareTask& task, Index start, ShortBlock* blocks) {
-  float inverses[kMostTileRows];
+void write_int16(const PrepareTask& task, Index start, Int16Block* blocks) {
+  float inverses[kMaxTileRows];
   find_scales<16383>(task, start, blocks, inverses);
   for_each_row(task, start, [&](const Values& values, Index row) {
     Floats sums{};
     HEADRACE_UNROLL
     for (int v = 0; v < kVectors; v += 2) {
       const Floats first = values[v], second = values[v + 1];
-      shorts::write(blocks[row].values + v * kLanes, shorts::rounded(first * inverses[row], second * inverses[row]));
+      int16::write(blocks[row].values + v * kLanes, int16::rounded(first * inverses[row], second * inverses[row]));
       sums += first + second;
     }
     blocks[row].sum = sum_of(sums);
   });
 }
 
-void write_bytes(const PrepareTask& task, Index start, ByteBlock* blocks) {
-  float inverses[kMostTileRows];
+void write_int8(const PrepareTask& task, Index start, Int8Block* blocks) {
+  float inverses[kMaxTileRows];
   find_scales<127>(task, start, blocks, inverses);
   for_each_row(task, start, [&](const Values& values, Index row) {
-    ByteBlock& block = blocks[row];
-    Bits sums{};  // of both halves in the low 16 bits, and of the first half above them
+    Int8Block& block = blocks[row];
+    Bits sums{};  // the sum of all values in the low 16 bits, and of the first half in the high 16
     HEADRACE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Ints whole = nearest(values[v] * inverses[row]);
-      store_low_bytes(block.values + v * kLanes, whole);
-      sums += Bits(whole) * (2 * v < kVectors ? 0x10001 : 1);
+      const Ints rounded = round_to_int(values[v] * inverses[row]);
+      store_low_bytes(block.values + v * kLanes, rounded);
+      sums += Bits(rounded) * (2 * v < kVectors ? 0x10001 : 1);
     }
-    const std::uint32_t packed = across_lanes(sums, [](Bits a, Bits b) { return a + b; })[0];
-    const std::int16_t both = static_cast<std::int16_t>(packed);
-    block.sum = both * block.scale;
-    block.minus_first = static_cast<std::int16_t>((both - packed) >> 16);
-    block.minus_both = -both;
+    const std::uint32_t packed = reduce_to_all_lanes(sums, [](Bits a, Bits b) { return a + b; })[0];
+    const std::int16_t total = static_cast<std::int16_t>(packed);
+    block.sum = total * block.scale;
+    block.neg_half_sum = static_cast<std::int16_t>((total - packed) >> 16);
+    block.neg_sum = -total;
   });
 }
 
 void write_floats(const PrepareTask& task, Index start, float* blocks) {
   for_each_row(task, start, [&](const Values& values, Index row) {
 #ifdef HEADRACE_BFLOAT16_DOTS
-    if (task.operand == Operand::kBfloats)
+    if (task.operand == Operand::kBfloat16)
       return store(blocks + row * kFloatSteps, round_to_pairs(values[0], values[1]));
 #endif
     HEADRACE_UNROLL
@@ -92,10 +92,10 @@ void write_floats(const PrepareTask& task, Index start, float* blocks) {
 void prepare(const PrepareTask& task) {
   std::byte* blocks = task.output;
   for (Index start = 0; start < task.width; start += kBlockDepth) {
-    if (task.operand == Operand::kBytes) {
-      write_bytes(task, start, reinterpret_cast<ByteBlock*>(blocks));
-    } else if (task.operand == Operand::kShorts) {
-      write_shorts(task, start, reinterpret_cast<ShortBlock*>(blocks));
+    if (task.operand == Operand::kInt8) {
+      write_int8(task, start, reinterpret_cast<Int8Block*>(blocks));
+    } else if (task.operand == Operand::kInt16) {
+      write_int16(task, start, reinterpret_cast<Int16Block*>(blocks));
     } else {
       write_floats(task, start, reinterpret_cast<float*>(blocks));
     }

@@ -1,28 +1,28 @@
-// What the kernels of sparse attention are given.
+// The arguments of the sparse attention kernels.
 #pragma once
 
 #include "kernels/attention.h"
 
 namespace headrace {
 
-// Begins a slot, which holds one token's key in one piece. Its 16-bit numbers follow. The units are as in `PageUnits`.
-struct SlotUnits {
+// The header of a slot, which holds one token's key contiguously. Its int16 elements follow. See `PageScales`.
+struct SlotScales {
   float key, value;
 };
 
 constexpr Index kIndexHeadMultiple = 4 * kMaxLanes;
 
-// One token's index heads against some of the index keys before it.
+// Scores a range of index keys against one token's index heads.
 struct IndexTask {
   const float* queries;
-  const float* weights;  // of the heads
+  const float* weights;  // one for each head
   Index heads, size;
-  const std::byte* slots;  // those of page 0
+  const std::byte* slots;  // the slots of page 0
   Index slot_bytes, page_stride;
   const Index* pages;
   Index first, end;  // positions
   float* scores;     // by position
-  float* scratch;    // (size / 2 + 1) * heads, with heads rounded up to kIndexHeadMultiple, and then size + kSlack
+  float* scratch;    // floats: (size / 2 + 1) * round_up(heads, kIndexHeadMultiple) + size + kPadding
 };
 
 }  // namespace headrace

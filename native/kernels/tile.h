@@ -1,4 +1,4 @@
-// From a count of rows to tiles, whose heights the compiler must know.
+// Divides rows into tiles, and turns a tile's height into a compile-time constant.
 #pragma once
 
 #include "kernels/vector.h"
@@ -10,19 +10,19 @@ struct Constant {
   static constexpr int value = N;
 };
 
-// Calls `body(Constant<count>{})`, for a count from 1 to Most.
-template <int Most, class Body>
+// Calls `body(Constant<count>{})`, for a count from 1 to Max.
+template <int Max, class Body>
 HEADRACE_INLINE void with_constant(Index count, Body body) {
-  if constexpr (Most > 1) {
-    if (count < Most) return with_constant<Most - 1>(count, body);
+  if constexpr (Max > 1) {
+    if (count < Max) return with_constant<Max - 1>(count, body);
   }
-  body(Constant<Most>{});
+  body(Constant<Max>{});
 }
 
-// Cuts rows into the fewest tiles, evenly, since a very short tile is slow. Calls `body(first, count)` for each.
-template <int Most, class Body>
+// Divides rows evenly into the fewest tiles, because a very short tile is slow. Calls `body(first, count)` for each.
+template <int Max, class Body>
 HEADRACE_INLINE void for_each_tile(Index rows, Body body) {
-  for (Index first = 0, left = ceil_div(rows, Most); left > 0; --left) {
+  for (Index first = 0, left = ceil_div(rows, Max); left > 0; --left) {
     const Index count = ceil_div(rows - first, left);
     body(first, count);
     first += count;

@@ -22,7 +22,7 @@ constexpr Index kCacheLine = 64;
 constexpr Index min(Index a, Index b) { return a < b ? a : b; }
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
-// Both give `b` where either is NaN.
+// Both return `b` in lanes where either operand is NaN.
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
@@ -34,7 +34,7 @@ inline void store_first(Index count, float* to, Floats values) {
   for (Index lane = 0; lane < count; ++lane) to[lane] = values[lane];
 }
 
-// Zeros stand for the rest, which are not read: another thread may be writing them.
+// Loads `count` lanes and zeroes the rest. The rest are not read, because another thread may be writing them.
 inline Floats load_first(Index count, const float* from) {
   if (count >= kLanes) return load(from);
   Floats values{};
@@ -47,7 +47,7 @@ inline Floats keep_first(Index count, Floats values, float otherwise) {
   return load(kLaneNumbers) < splat(static_cast<float>(count)) ? values : splat(otherwise);
 }
 
-// Asks for a line that will be read soon. The address need not be valid.
+// Prefetches a cache line for reading. The address need not be valid.
 HEADRACE_INLINE void prefetch(std::uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
@@ -74,10 +74,10 @@ inline float max_of(Floats values) {
 }
 
 // 2^x for x up to 127, to about two units in the last place. Exactly 1 at 0, and exactly 0 from -127 down.
-// Each step takes all of the vectors, since one alone is a chain that the processor mostly waits on.
+// Each step is applied to all the vectors, because one alone is a latency-bound dependency chain.
 template <int Count>
 HEADRACE_INLINE void exp2_each(Floats (&x)[Count]) {
-  // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
+  // Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
   constexpr float kRounder = 0x1.8p23f + 127;
   constexpr float kTerms[] = {0.00132647272f, 0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1};
   Floats whole[Count], power[Count];

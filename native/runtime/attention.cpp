@@ -6,201 +6,206 @@
 namespace headrace {
 namespace {
 
-constexpr Index kMostQueries = 32, kMostLatentRows = 128, kMostBlocks = 8;  // in one task
-constexpr Index kMostSummaryFloats = 4 << 20;
+constexpr Index kMaxQueries = 32, kMaxLatentRows = 128, kMaxBlocks = 8;  // in one task
+constexpr Index kMaxStateFloats = 4 << 20;
 
-// The step's queries, each as if it stood at the last position that it sees. Causal attention then does the rest.
-std::vector<Query> moved_ahead(const Step& step, Extent extent, Index reach) {
-  std::vector<Query> queries(step.queries(extent).begin(), step.queries(extent).end());
+// For bidirectional attention, returns the step's queries, each moved to the last position that it attends to. The
+// causal kernel then computes the right result.
+std::vector<Query> bidirectional_queries(const Step& step, RowKind row_kind, Index lookahead_block) {
+  std::vector<Query> queries(step.queries(row_kind).begin(), step.queries(row_kind).end());
   for (Query& query : queries) {
-    const Index row = extent == Extent::kTokens ? query.row : step.readout_row(query.row);
-    query.position += std::min(reach - query.position % reach, step.segment_around(row).second - row) - 1;
+    const Index row = row_kind == RowKind::kTokens ? query.row : step.token_of_logits_row(query.row);
+    query.position +=
+        std::min(lookahead_block - query.position % lookahead_block, step.sequence_rows(row).second - row) - 1;
   }
   return queries;
 }
 
-Index summary_size(Heads heads) { return kSummaryHeader + round_up(heads.size, kSlack); }
+Index state_size(HeadShape heads) { return kStateHeader + round_up(heads.size, kPadding); }
 
-Index value_size(Heads heads) { return heads.latent ? heads.latent : heads.size; }
+Index value_size(HeadShape heads) { return heads.latent ? heads.latent : heads.size; }
 
-Index most_queries(Heads heads) {
-  return heads.latent ? std::clamp<Index>(kMostLatentRows / heads.query, 1, kMostQueries) : kMostQueries;
+Index max_queries(HeadShape heads) {
+  return heads.latent ? std::clamp<Index>(kMaxLatentRows / heads.query, 1, kMaxQueries) : kMaxQueries;
 }
 
-Index summaries_scratch(Heads heads) {
-  const Index rows = std::max(most_queries(heads) * (heads.query / heads.kv), kMostQueries);
-  return (2 * rows + kAttendingRows) * summary_size(heads);
+Index states_scratch(HeadShape heads) {
+  const Index rows = std::max(max_queries(heads) * (heads.query / heads.kv), kMaxQueries);
+  return (2 * rows + kAttentionTileRows) * state_size(heads);
 }
 
-// The first block that any of the queries sees, and the one after the last.
-std::pair<Index, Index> blocks_seen(std::span<const Query> queries, Index window) {
+// Returns the range [first, end) of the key blocks that any of the queries attends to.
+std::pair<Index, Index> visible_blocks(std::span<const Query> queries, Index window) {
   const auto [first, last] = std::ranges::minmax(queries, {}, &Query::position);
   return {std::max<Index>(0, first.position + 1 - window) / kKeyBlock, last.position / kKeyBlock + 1};
 }
 
-void require_layer(const Workspace& space, KvLayer layer) {
-  require_below(layer.group, std::ssize(space.pools), "layer group");
-  require_below(layer.index, space.pools[layer.group].layers(), "layer");
+void require_layer(const Workspace& workspace, KvLayer layer) {
+  require_below(layer.group, std::ssize(workspace.pools), "layer group");
+  require_below(layer.index, workspace.pools[layer.group].layers(), "layer");
 }
 
-// Whether to cut the work along the keys. Cutting a few queries apart would leave threads idle, or have each of them
-// read the same prefix.
-bool divides_keys(const Workspace& space, Index queries, Index blocks) {
-  const Heads heads = space.heads();
-  const Index threads = space.device->pool.threads();
-  return threads > 1 && blocks > 1 && queries <= most_queries(heads) && heads.kv < 4 * threads &&
-         queries * heads.query * blocks * summary_size(heads) <= kMostSummaryFloats;
+// Returns whether to split the work along the keys (split-KV). Splitting a few queries instead would leave threads
+// idle, or make each of them read the same prefix.
+bool should_split_keys(const Workspace& workspace, Index queries, Index blocks) {
+  const HeadShape heads = workspace.heads();
+  const Index threads = workspace.device->pool.threads();
+  return threads > 1 && blocks > 1 && queries <= max_queries(heads) && heads.kv < 4 * threads &&
+         queries * heads.query * blocks * state_size(heads) <= kMaxStateFloats;
 }
 
-// Cuts each KV head's `count` items into runs of one length, and calls `body(head, first, length, thread)` for each.
+// Divides each KV head's `count` items into equal chunks, and calls `body(head, first, length, thread)` for each.
 template <class Body>
-void for_each_run(const Workspace& space, Index count, Index longest, const Body& body) {
-  const Index heads = space.heads().kv;
-  const Index length = task_size(space, count * heads, 1, longest), runs = ceil_div(count, length);
-  space.device->pool.run(heads * runs,
-                         [&](Index task, int thread) { body(task / runs, task % runs * length, length, thread); });
+void for_each_chunk(const Workspace& workspace, Index count, Index max_length, const Body& body) {
+  const Index heads = workspace.heads().kv;
+  const Index length = task_size(workspace, count * heads, 1, max_length), chunks = ceil_div(count, length);
+  workspace.device->pool.run(
+      heads * chunks, [&](Index task, int thread) { body(task / chunks, task % chunks * length, length, thread); });
 }
 
 }  // namespace
 
-Index attention_scratch(Heads heads) {
-  return summaries_scratch(heads) + (heads.latent ? kKeyBlock * (heads.latent + kTurnedPadding) / 2 : 0);
+Index attention_scratch(HeadShape heads) {
+  return states_scratch(heads) + (heads.latent ? kKeyBlock * (heads.latent + kTransposePadding) / 2 : 0);
 }
 
-void attend_alone(const Workspace& space, KvPages kv, const Query& query, Index heads, float scale, Rows input,
-                  Rows output, int thread) {
-  const Heads shape = space.heads();
+void attend_one_token(const Workspace& workspace, KvPages kv, const Query& query, Index heads, float scale, Rows input,
+                      Rows output, int thread) {
+  const HeadShape shape = workspace.heads();
   AttentionTask task{};
   task.queries = &query, task.count = 1;
-  task.group = heads, task.size = shape.size, task.latent = shape.latent;
+  task.group_size = heads, task.size = shape.size, task.latent = shape.latent;
   task.window = std::numeric_limits<Index>::max(), task.scale = scale;
   task.kv = kv, task.input = input, task.output = output;
-  task.summary_size = summary_size(shape);
-  task.scratch = space.scratch.row(thread);
-  task.turned = reinterpret_cast<std::int16_t*>(task.scratch + summaries_scratch(shape));
+  task.state_size = state_size(shape);
+  task.scratch = workspace.scratch.row(thread);
+  task.transposed_values = reinterpret_cast<std::int16_t*>(task.scratch + states_scratch(shape));
   task.end_block = query.position / kKeyBlock + 1;
-  space.device->kernels.attention(task);
+  workspace.device->kernels.attention(task);
 }
 
-void Turns::check(const Workspace& space) const {
+void RopeCosSin::check(const Workspace& workspace) const {
   const Index pairs = output->width() / 2;
   const bool has_long = frequencies->size() == 2 * pairs;
-  require_shape(space, *output, Extent::kTokens, 2 * (has_long ? pairs : frequencies->size()));
-  require(axes.empty() || std::ssize(axes) == pairs, "a rotary needs an axis for each frequency, or none");
+  require_shape(workspace, *output, RowKind::kTokens, 2 * (has_long ? pairs : frequencies->size()));
+  require(axes.empty() || std::ssize(axes) == pairs, "RoPE needs an axis for each frequency, or no axes");
   for (const Index axis : axes) require_below(axis, kRotaryAxes, "rotary axis");
 }
 
-void Turns::run(const Workspace& space, const Step& step) const {
+void RopeCosSin::run(const Workspace& workspace, const Step& step) const {
   const Index pairs = output->width() / 2, long_offset = frequencies->size() - pairs;
-  for_each_row(space, step.rows(Extent::kTokens), kCheapRowsPerTask, [&](Index row, int) {
-    float* turns = output->row(row);
-    const float* chosen = frequencies->data() + (step.takes_long_rope(row) ? long_offset : 0);
+  for_each_row(workspace, step.rows(RowKind::kTokens), kCheapRowsPerTask, [&](Index row, int) {
+    float* cos_sin = output->row(row);
+    const float* token_frequencies = frequencies->data() + (step.uses_long_rope(row) ? long_offset : 0);
     for (Index i = 0; i < pairs; ++i) {
       const Index position = axes.empty() ? step.token(row).position : step.rotary_position(axes[i], row);
-      const float angle = static_cast<float>(position) * chosen[i];
-      turns[i] = std::cos(angle) * scale;
-      turns[pairs + i] = std::sin(angle) * scale;
+      const float angle = static_cast<float>(position) * token_frequencies[i];
+      cos_sin[i] = std::cos(angle) * scale;
+      cos_sin[pairs + i] = std::sin(angle) * scale;
     }
   });
 }
 
-void RopeStore::check(const Workspace& space) const {
-  const Heads heads = space.heads();
-  require_layer(space, layer);
-  require(!key == !heads.latent, "latent heads have a store of their own, and no others take it");
-  require_shape(space, *input, Extent::kTokens, (heads.query + (key ? 0 : 2 * heads.kv)) * heads.size);
-  if (key) require_shape(space, *key, Extent::kTokens, heads.size);
-  require_shape(space, *turns, Extent::kTokens, std::min(turns->width(), heads.size - heads.latent) / 2 * 2);
-  require_shape(space, *output, Extent::kTokens, heads.query * heads.size);
-  require(!key || (key_norm.weight && !query_norm.weight), "latent heads norm their key, and no query");
+void RopeStore::check(const Workspace& workspace) const {
+  const HeadShape heads = workspace.heads();
+  require_layer(workspace, layer);
+  require(!key == !heads.latent, "latent heads need latent_store, and other heads need rope_store");
+  require_shape(workspace, *input, RowKind::kTokens, (heads.query + (key ? 0 : 2 * heads.kv)) * heads.size);
+  if (key) require_shape(workspace, *key, RowKind::kTokens, heads.size);
+  require_shape(workspace, *cos_sin, RowKind::kTokens, std::min(cos_sin->width(), heads.size - heads.latent) / 2 * 2);
+  require_shape(workspace, *output, RowKind::kTokens, heads.query * heads.size);
+  require(!key || (key_norm.weight && !query_norm.weight), "latent heads need a key norm, and take no query norm");
   require_size(query_norm.weight, heads.size);
   require_size(key_norm.weight, value_size(heads));
 }
 
-void RopeStore::run(const Workspace& space, const Step& step) const {
-  const Heads heads = space.heads();
-  const Index rows = step.rows(Extent::kTokens);
-  const auto store = key ? space.device->kernels.latent_store : space.device->kernels.rope_store;
-  for_each_row(space, rows, task_size(space, rows, 2, kPageTokens), [&](Index row, int thread) {
+void RopeStore::run(const Workspace& workspace, const Step& step) const {
+  const HeadShape heads = workspace.heads();
+  const Index rows = step.rows(RowKind::kTokens);
+  const auto store = key ? workspace.device->kernels.latent_store : workspace.device->kernels.rope_store;
+  for_each_row(workspace, rows, task_size(workspace, rows, 2, kPageTokens), [&](Index row, int thread) {
     const Query& token = step.token(row, layer.group);
     store({
         .input = input->row(row),
         .keys = key ? key->row(row) : input->row(row) + heads.query * heads.size,
-        .turns = turns->row(row),
-        .pairs = turns->width() / 2,
+        .cos_sin = cos_sin->row(row),
+        .pairs = cos_sin->width() / 2,
         .heads = heads,
         .query_norm = query_norm.view(),
         .key_norm = key_norm.view(),
         .queries = output->row(row),
-        .kv = space.pools[layer.group].of(layer.index, 0),
+        .kv = workspace.pools[layer.group].head_pages(layer.index, 0),
         .page = token.pages[token.position / kPageTokens],
         .head_stride = KvPool::kSlabPages,
         .slot = token.position % kPageTokens,
-        .scratch = space.scratch.row(thread),
+        .scratch = workspace.scratch.row(thread),
     });
   });
 }
 
-void Attention::check(const Workspace& space) const {
-  const Heads heads = space.heads();
-  require_layer(space, layer);
+void Attention::check(const Workspace& workspace) const {
+  const HeadShape heads = workspace.heads();
+  require_layer(workspace, layer);
   require(scale > 0 && cap >= 0, "attention's scale and cap must be positive");
-  require(reach <= 1 || (layer.group == 0 && !space.pools[0].window()), "two-way attention takes no window");
+  require(lookahead_block <= 1 || (layer.group == 0 && !workspace.pools[0].window()),
+          "bidirectional attention cannot have a sliding window");
   require_size(sinks, heads.query);
-  require_shape(space, *queries, output->extent(), heads.query * heads.size);
-  require_shape(space, *output, queries->extent(), heads.query * value_size(heads));
+  require_shape(workspace, *queries, output->row_kind(), heads.query * heads.size);
+  require_shape(workspace, *output, queries->row_kind(), heads.query * value_size(heads));
 }
 
-void Attention::run(const Workspace& space, const Step& step) const {
-  const Heads heads = space.heads();
-  const KvPool& kv = space.pools[layer.group];
-  const std::vector<Query> moved = reach > 1 ? moved_ahead(step, queries->extent(), reach) : std::vector<Query>();
-  const std::span<const Query> all = reach > 1 ? moved : step.queries(queries->extent(), layer.group);
-  const Index count = std::ssize(all), group = heads.query / heads.kv;
+void Attention::run(const Workspace& workspace, const Step& step) const {
+  const HeadShape heads = workspace.heads();
+  const KvPool& kv = workspace.pools[layer.group];
+  const std::vector<Query> moved =
+      lookahead_block > 1 ? bidirectional_queries(step, queries->row_kind(), lookahead_block) : std::vector<Query>();
+  const std::span<const Query> all_queries =
+      lookahead_block > 1 ? moved : step.queries(queries->row_kind(), layer.group);
+  const Index count = std::ssize(all_queries), group_size = heads.query / heads.kv;
   if (count == 0) return;
   const Index window = kv.window() ? kv.window() : std::numeric_limits<Index>::max();
-  const std::pair<Index, Index> seen = blocks_seen(all, window);
-  const Index blocks = seen.second - seen.first, stride = blocks * summary_size(heads);
-  const bool divided = divides_keys(space, count, blocks);
-  float* summaries = divided ? space.summaries.reserve<float>(count * heads.query * stride) : nullptr;
+  const std::pair<Index, Index> visible = visible_blocks(all_queries, window);
+  const Index blocks = visible.second - visible.first, stride = blocks * state_size(heads);
+  const bool split_keys = should_split_keys(workspace, count, blocks);
+  float* states = split_keys ? workspace.states.reserve<float>(count * heads.query * stride) : nullptr;
 
-  const auto task_for = [&](Index head, Index first, Index most, int thread) {
-    const std::span<const Query> own = all.subspan(first, std::min(most, count - first));
-    const auto [first_block, end_block] = blocks_seen(own, window);
+  const auto task_for = [&](Index head, Index first, Index max_count, int thread) {
+    const std::span<const Query> task_queries = all_queries.subspan(first, std::min(max_count, count - first));
+    const auto [first_block, end_block] = visible_blocks(task_queries, window);
     return AttentionTask{
-        .queries = own.data(),
-        .count = std::ssize(own),
-        .group = group,
+        .queries = task_queries.data(),
+        .count = std::ssize(task_queries),
+        .group_size = group_size,
         .size = heads.size,
         .latent = heads.latent,
         .window = window,
         .has_gaps = step.has_gaps(),
         .scale = scale,
         .cap = cap,
-        .sinks = sinks ? sinks->data() + head * group : nullptr,
-        .kv = kv.of(layer.index, head),
-        .input = queries->from(0, head * group * heads.size),
-        .output = output->from(0, head * group * value_size(heads)),
-        .summary_size = summary_size(heads),
-        .scratch = space.scratch.row(thread),
-        .turned = reinterpret_cast<std::int16_t*>(space.scratch.row(thread) + summaries_scratch(heads)),
+        .sinks = sinks ? sinks->data() + head * group_size : nullptr,
+        .kv = kv.head_pages(layer.index, head),
+        .input = queries->from(0, head * group_size * heads.size),
+        .output = output->from(0, head * group_size * value_size(heads)),
+        .state_size = state_size(heads),
+        .scratch = workspace.scratch.row(thread),
+        .transposed_values = reinterpret_cast<std::int16_t*>(workspace.scratch.row(thread) + states_scratch(heads)),
         .first_block = first_block,
         .end_block = end_block,
-        .base_block = seen.first,
-        .summaries = {divided ? summaries + (head * count + first) * group * stride : nullptr, stride},
+        .base_block = visible.first,
+        .states = {split_keys ? states + (head * count + first) * group_size * stride : nullptr, stride},
     };
   };
-  const Kernels& kernels = space.device->kernels;
-  if (divided) {
-    for_each_run(space, blocks, kMostBlocks, [&](Index head, Index first, Index most, int thread) {
+  const Kernels& kernels = workspace.device->kernels;
+  if (split_keys) {
+    for_each_chunk(workspace, blocks, kMaxBlocks, [&](Index head, Index first, Index max_count, int thread) {
       AttentionTask task = task_for(head, 0, count, thread);
       task.first_block += first;
-      task.end_block = task.first_block + most;
+      task.end_block = task.first_block + max_count;
       kernels.attention(task);
     });
   }
-  for_each_run(space, count, most_queries(heads), [&](Index head, Index first, Index most, int thread) {
-    (divided ? kernels.merge_attention : kernels.attention)(task_for(head, first, most, thread));
+  for_each_chunk(workspace, count, max_queries(heads), [&](Index head, Index first, Index max_count, int thread) {
+    (split_keys ? kernels.merge_attention : kernels.attention)(task_for(head, first, max_count, thread));
   });
 }
 

@@ -5,18 +5,18 @@
 
 namespace headrace {
 
-// The floats from one row to the next: an odd number of cache lines, so that rows do not compete for one cache set.
-constexpr Index padded_stride(Index width) { return (ceil_div(width + kSlack, 16) | 1) * 16; }
+// Returns a row stride in floats. It is an odd number of cache lines, so that rows do not compete for one cache set.
+constexpr Index padded_stride(Index width) { return (ceil_div(width + kPadding, 16) | 1) * 16; }
 
-// Room for rows of floats, each with the slack that kernels count on.
+// Memory for an activation: rows of floats, each followed by the padding that kernels rely on.
 class Buffer {
  public:
-  Buffer(Index capacity, Index width, Extent extent)
-      : capacity_(capacity), width_(width), extent_(extent), memory_(checked_bytes()) {}
+  Buffer(Index capacity, Index width, RowKind row_kind)
+      : capacity_(capacity), width_(width), row_kind_(row_kind), memory_(checked_bytes()) {}
 
   Index capacity() const { return capacity_; }
   Index width() const { return width_; }
-  Extent extent() const { return extent_; }
+  RowKind row_kind() const { return row_kind_; }
 
   float* row(Index index) const { return memory_.as<float>() + index * stride(); }
   Rows from(Index first_row, Index column = 0) const { return {row(first_row) + column, stride()}; }
@@ -30,7 +30,7 @@ class Buffer {
   }
 
   Index capacity_, width_;
-  Extent extent_;
+  RowKind row_kind_;
   Mapping memory_;
 };
 

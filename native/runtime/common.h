@@ -10,9 +10,9 @@ namespace headrace {
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index multiple) { return ceil_div(a, multiple) * multiple; }
 
-// Both throw what Python sees as a ValueError.
-inline void require(bool holds, const char* otherwise) {
-  if (!holds) throw std::invalid_argument(otherwise);
+// Both throw an exception that reaches Python as a ValueError.
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
 }
 
 inline void require_below(Index value, Index limit, const char* what) {

@@ -6,7 +6,7 @@
 
 namespace headrace {
 
-// What weights and programs have in common: an instruction set, its threads and the memory for weights.
+// What weights and compiled models share: an instruction set's kernels, the thread pool and the memory for weights.
 struct Device {
   Device(std::string_view instruction_set, int threads) : kernels(kernels_named(instruction_set)), pool(threads) {}
 

@@ -21,7 +21,7 @@ namespace portable { extern const Kernels kKernels; }
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
 #if defined(__x86_64__)
-  // These also ask whether the system saves the registers. Every processor with AVX2 has F16C.
+  // These builtins also check that the OS saves the registers. Every processor with AVX2 has F16C.
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
     if (__builtin_cpu_supports("avx512bf16")) found.push_back(&avx512_bf16::kKernels);

@@ -7,7 +7,7 @@
 
 namespace headrace {
 
-// The kernels that this processor can run, best first.
+// Returns the kernels that this processor can run, best first.
 std::vector<const Kernels*> supported_kernels();
 
 const Kernels& kernels_named(std::string_view name);

@@ -6,55 +6,56 @@
 namespace headrace {
 namespace {
 
-void blank_slots(Index first, Heads heads, Index number_bytes, PageUnits& units, std::uint8_t* numbers) {
+void clear_slots(Index first, HeadShape heads, Index element_bytes, PageScales& scales, std::uint8_t* data) {
   const Index size = heads.size;
-  std::uint8_t* values = numbers + kPageTokens * size * number_bytes;
+  std::uint8_t* values = data + kPageTokens * size * element_bytes;
   for (Index slot = first; slot < kPageTokens; ++slot) {
-    units.keys[slot] = units.values[slot] = 0;
+    scales.keys[slot] = scales.values[slot] = 0;
     for (Index i = 0; i < size; ++i) {
-      std::memset(numbers + ((i / 2 * kPageTokens + slot) * 2 + i % 2) * number_bytes, 0, number_bytes);
-      if (!heads.latent) std::memset(values + ((slot / 2 * size + i) * 2 + slot % 2) * number_bytes, 0, number_bytes);
+      std::memset(data + ((i / 2 * kPageTokens + slot) * 2 + i % 2) * element_bytes, 0, element_bytes);
+      if (!heads.latent) std::memset(values + ((slot / 2 * size + i) * 2 + slot % 2) * element_bytes, 0, element_bytes);
     }
   }
 }
 
-// A page's next owner counts on its leftover values' units to be finite.
-void keep_values_finite(PageUnits& units) {
+// Attention requires even stale value scales to be finite, so the key's scale marks a non-finite value instead.
+void sanitize_scales(PageScales& scales) {
   for (Index slot = 0; slot < kPageTokens; ++slot) {
-    if (std::isfinite(units.values[slot])) continue;
-    units.keys[slot] = NAN;
-    units.values[slot] = 0;
+    if (std::isfinite(scales.values[slot])) continue;
+    scales.keys[slot] = NAN;
+    scales.values[slot] = 0;
   }
 }
 
 }  // namespace
 
-KvPool::KvPool(Index layers, Heads heads, Index pages, bool int8, Index window)
+KvPool::KvPool(Index layers, HeadShape heads, Index pages, bool int8, Index window)
     : layers_(layers),
       heads_(heads),
       pages_(pages),
       int8_(int8),
       window_(window),
-      units_(checked_size() * sizeof(PageUnits)),
-      numbers_(checked_size() * page_bytes() + kSlack * sizeof(float)),
-      touched_(ceil_div(pages, kSlabPages)) {}
+      scales_(checked_size() * sizeof(PageScales)),
+      data_(checked_size() * page_bytes() + kPadding * sizeof(float)),
+      prefaulted_(ceil_div(pages, kSlabPages)) {}
 
-KvPages KvPool::of(Index layer, Index head) const {
+KvPages KvPool::head_pages(Index layer, Index head) const {
   const Index first = (layer * heads_.kv + head) * kSlabPages;
-  return {numbers_.as<std::byte>() + first * page_bytes(), units_.as<PageUnits>() + first, page_bytes(), int8_};
+  return {data_.as<std::byte>() + first * page_bytes(), scales_.as<PageScales>() + first, page_bytes(), int8_};
 }
 
 template <class Body>
-void KvPool::for_each_part(std::span<const std::int32_t> pages, Index bytes, const Body& body) const {
-  require(bytes == std::ssize(pages) * heads_.kv * head_bytes(), "the bytes are not those of the pages");
+void KvPool::for_each_head_page(std::span<const std::int32_t> pages, Index bytes, const Body& body) const {
+  require(bytes == std::ssize(pages) * heads_.kv * head_bytes(),
+          "the number of bytes does not match the number of pages");
   for (const Index page : pages) require_below(page, pages_, "page");
-  Index place = 0;
+  Index byte_offset = 0;
   for (Index index = 0; index < std::ssize(pages); ++index) {
     const Index at = offset(pages[index]);
     for (Index head = 0; head < heads_.kv; ++head) {
-      for (Index layer = 0; layer < layers_; ++layer, place += sizeof(PageUnits) + page_bytes()) {
-        const KvPages kv = of(layer, head);
-        body(index, kv.units[at], kv.numbers + at * page_bytes(), place);
+      for (Index layer = 0; layer < layers_; ++layer, byte_offset += sizeof(PageScales) + page_bytes()) {
+        const KvPages kv = head_pages(layer, head);
+        body(index, kv.scales[at], kv.data + at * page_bytes(), byte_offset);
       }
     }
   }
@@ -62,38 +63,38 @@ void KvPool::for_each_part(std::span<const std::int32_t> pages, Index bytes, con
 
 void KvPool::read(std::span<const std::int32_t> pages, Index tokens, std::span<std::uint8_t> bytes) const {
   require(tokens >= 0 && ceil_div(tokens, kPageTokens) == std::ssize(pages), "the tokens do not end in the last page");
-  for_each_part(pages, std::ssize(bytes), [&](Index index, PageUnits units, const std::byte* numbers, Index place) {
-    std::uint8_t* copied = &bytes[place + sizeof units];
-    std::memcpy(copied, numbers, page_bytes());
-    blank_slots(tokens - index * kPageTokens, heads_, int8_ ? 1 : 2, units, copied);
-    std::memcpy(&bytes[place], &units, sizeof units);
-  });
+  for_each_head_page(pages, std::ssize(bytes),
+                     [&](Index index, PageScales scales, const std::byte* data, Index byte_offset) {
+                       std::uint8_t* copied = &bytes[byte_offset + sizeof scales];
+                       std::memcpy(copied, data, page_bytes());
+                       clear_slots(tokens - index * kPageTokens, heads_, int8_ ? 1 : 2, scales, copied);
+                       std::memcpy(&bytes[byte_offset], &scales, sizeof scales);
+                     });
 }
 
 void KvPool::write(std::span<const std::int32_t> pages, std::span<const std::uint8_t> bytes) const {
-  for_each_part(pages, std::ssize(bytes), [&](Index, PageUnits& units, std::byte* numbers, Index place) {
-    PageUnits given;
-    std::memcpy(&given, &bytes[place], sizeof given);
-    keep_values_finite(given);
-    units = given;
-    std::memcpy(numbers, &bytes[place + sizeof units], page_bytes());
+  for_each_head_page(pages, std::ssize(bytes), [&](Index, PageScales& scales, std::byte* data, Index byte_offset) {
+    PageScales received;
+    std::memcpy(&received, &bytes[byte_offset], sizeof received);
+    sanitize_scales(received);
+    scales = received;
+    std::memcpy(data, &bytes[byte_offset + sizeof scales], page_bytes());
   });
 }
 
-void KvPool::touch(std::span<const Query> tokens, ThreadPool& pool) const {
+void KvPool::prefault(std::span<const Query> tokens, ThreadPool& pool) const {
   if (layers_ == 0) return;
   const Index slab_bytes = slab_size() * page_bytes();
-  std::vector<std::pair<Index, Index>> stretches;  // each within a huge page
+  std::vector<std::pair<Index, Index>> spans;  // byte ranges, each within one huge page
   for (const Query& token : tokens) {
     const Index slab = token.pages[token.position / kPageTokens] / slab_size();
-    if (touched_[slab]) continue;
-    touched_[slab] = true;
-    for (Index start = slab * slab_bytes, end = start + slab_bytes; start < end; start = stretches.back().second) {
-      stretches.emplace_back(start, std::min(end, round_up(start + 1, kHugePage)));
+    if (prefaulted_[slab]) continue;
+    prefaulted_[slab] = true;
+    for (Index start = slab * slab_bytes, end = start + slab_bytes; start < end; start = spans.back().second) {
+      spans.emplace_back(start, std::min(end, round_up(start + 1, kHugePage)));
     }
   }
-  pool.run(std::ssize(stretches),
-           [&](Index task, int) { numbers_.touch(stretches[task].first, stretches[task].second); });
+  pool.run(std::ssize(spans), [&](Index task, int) { data_.prefault(spans[task].first, spans[task].second); });
 }
 
 Index KvPool::checked_size() const {

@@ -1,14 +1,14 @@
 #include "runtime/linear.h"
 
-#include "runtime/low_rank.h"
-#include "runtime/products.h"
+#include "runtime/lora.h"
+#include "runtime/matmul_batch.h"
 
 namespace headrace {
 namespace {
 
-// With this many rows for each thread, threads divide the rows and not the weights. Each must then read all the
-// weights, but activations stay in the cache of the core that made them.
-constexpr Index kOwnRows = 96;
+// With at least this many rows for each thread, threads divide the rows instead of the weights. Each must then read all
+// the weights, but activations stay in the cache of the core that produced them.
+constexpr Index kMinRowsPerThread = 96;
 constexpr Index kHeadTiles = 8;  // in one task
 
 PrepareTask tile_of(const Tiles& tiles, Index tile, Operand operand, Rows input, Index width) {
@@ -18,108 +18,108 @@ PrepareTask tile_of(const Tiles& tiles, Index tile, Operand operand, Rows input,
   return task;
 }
 
-Tiles prepare(const Workspace& space, Arithmetic arithmetic, Rows input, Index rows, Index width) {
-  const Index tiles = ceil_div(rows, arithmetic.tile_rows), row_bytes = operand_bytes(arithmetic.operand, width);
-  std::byte* data = space.operands[static_cast<int>(arithmetic.operand)].reserve<std::byte>(rows * row_bytes);
+Tiles prepare(const Workspace& workspace, MatmulConfig config, Rows input, Index rows, Index width) {
+  const Index tiles = ceil_div(rows, config.tile_rows), row_bytes = operand_bytes(config.operand, width);
+  std::byte* data = workspace.operands[static_cast<int>(config.operand)].reserve<std::byte>(rows * row_bytes);
   const Tiles prepared{data, rows, tiles, row_bytes};
-  for_each_row(space, tiles, kCheapRowsPerTask / arithmetic.tile_rows, [&](Index tile, int) {
-    space.device->kernels.prepare(tile_of(prepared, tile, arithmetic.operand, input, width));
+  for_each_row(workspace, tiles, kCheapRowsPerTask / config.tile_rows, [&](Index tile, int) {
+    workspace.device->kernels.prepare(tile_of(prepared, tile, config.operand, input, width));
   });
   return prepared;
 }
 
 }  // namespace
 
-void Linear::check(const Workspace& space) const {
-  check_inputs(space);
-  require_shape(space, *output, input->extent(), weight->outputs());
+void Linear::check(const Workspace& workspace) const {
+  check_inputs(workspace);
+  require_shape(workspace, *output, input->row_kind(), weight->outputs());
 }
 
-void Linear::check_inputs(const Workspace& space) const {
-  require_packed(space, *weight, activation != Activation::kNone);
-  require_shape(space, *input, output->extent(), weight->inputs());
+void Linear::check_inputs(const Workspace& workspace) const {
+  require_packed(workspace, *weight, activation != GatedActivation::kNone);
+  require_shape(workspace, *input, output->row_kind(), weight->inputs());
   require_size(bias, weight->outputs() * (weight->gated() ? 2 : 1));
   require(input != output, "a linear operation cannot overwrite its input");
   require(!(residual && weight->gated()), "a gated linear operation takes no residual");
-  if (residual) require_shape(space, *residual, input->extent(), weight->outputs());
+  if (residual) require_shape(workspace, *residual, input->row_kind(), weight->outputs());
 }
 
-void Linear::run(const Workspace& space, const Step& step) const {
-  run_rows(space, step, 0, step.rows(input->extent()));
+void Linear::run(const Workspace& workspace, const Step& step) const {
+  run_rows(workspace, step, 0, step.rows(input->row_kind()));
 }
 
-Foresight Linear::foresight() const {
+PrefetchHint Linear::prefetch_hint() const {
   const auto address = [](const std::byte* panel) { return reinterpret_cast<std::uintptr_t>(panel); };
-  const std::vector<BandRef>& bands = weight->bands();
+  const std::vector<PackedWeightRef>& parts = weight->parts();
   const bool gated = weight->gated();
-  Foresight foresight;
-  for (Index i = 0; i < std::min<Index>(gated ? 1 : std::ssize(bands), Foresight::kMostStrips); ++i) {
-    const Band& band = *bands[i];
-    const Index panels = strip_panels(band, gated);
-    const std::byte* second = gated ? bands[1]->panel(0) : band.panel(panels);
-    foresight.strips[i] = {address(band.panel(0)), address(second), panels * band.panel_bytes()};
+  PrefetchHint hint;
+  for (Index i = 0; i < std::min<Index>(gated ? 1 : std::ssize(parts), PrefetchHint::kMaxStrips); ++i) {
+    const PackedWeight& part = *parts[i];
+    const Index panels = strip_panels(part, gated);
+    const std::byte* second = gated ? parts[1]->panel(0) : part.panel(panels);
+    hint.strips[i] = {address(part.panel(0)), address(second), panels * part.panel_bytes()};
   }
-  return foresight;
+  return hint;
 }
 
-void Linear::run_rows(const Workspace& space, const Step& step, Index first, Index rows) const {
+void Linear::run_rows(const Workspace& workspace, const Step& step, Index first, Index rows) const {
   if (rows == 0) return;
-  const Kernels& kernels = space.device->kernels;
-  const std::span<const Index> slots = step.adapters(input->extent());
-  const std::vector<const float*> addends =
-      low_rank_addends(space, *weight, input->from(first), slots.empty() ? slots : slots.subspan(first, rows));
+  const Kernels& kernels = workspace.device->kernels;
+  const std::span<const Index> slots = step.lora_slots(input->row_kind());
+  const std::vector<const float*> terms =
+      lora_terms(workspace, *weight, input->from(first), slots.empty() ? slots : slots.subspan(first, rows));
 
-  const Band* up = weight->gated() ? weight->bands()[1].get() : nullptr;
-  const auto bands = std::span(weight->bands()).first(up ? 1 : weight->bands().size());
+  const PackedWeight* up = weight->gated() ? weight->parts()[1].get() : nullptr;
+  const auto parts = std::span(weight->parts()).first(up ? 1 : weight->parts().size());
   Tiles prepared[std::size(kOperandBytes)] = {};
-  const Index threads = space.device->pool.threads(), shares = rows >= threads * kOwnRows ? threads : 1;
-  Products products(space, shares * std::ssize(bands));
+  const Index threads = workspace.device->pool.threads(), shares = rows >= threads * kMinRowsPerThread ? threads : 1;
+  MatmulBatch matmuls(workspace, shares * std::ssize(parts));
   for (Index share = 0; share < shares; ++share) {
     Index column = 0;
-    for (const BandRef& band : bands) {
-      const Arithmetic arithmetic = kernels.arithmetic(band->format());
-      Tiles& tiles = prepared[static_cast<int>(arithmetic.operand)];
-      if (!tiles.data) tiles = prepare(space, arithmetic, input->from(first), rows, input->width());
-      MatmulTask whole = product(kernels, tiles, *band, column, output->from(0), up);
-      whole.first_tile = tiles.tiles * share / shares;
-      whole.end_tile = tiles.tiles * (share + 1) / shares;
-      whole.activation = activation;
-      whole.bias = bias ? bias->data() : nullptr;
-      whole.addends = addends.empty() ? nullptr : addends.data();
-      whole.residual = residual ? residual->from(first) : Rows{};
-      products.add(whole);
-      column += band->outputs();
+    for (const PackedWeightRef& part : parts) {
+      const MatmulConfig config = kernels.matmul_config(part->format());
+      Tiles& tiles = prepared[static_cast<int>(config.operand)];
+      if (!tiles.data) tiles = prepare(workspace, config, input->from(first), rows, input->width());
+      MatmulTask task = matmul_task(kernels, tiles, *part, column, output->from(0), up);
+      task.first_tile = tiles.tiles * share / shares;
+      task.end_tile = tiles.tiles * (share + 1) / shares;
+      task.activation = activation;
+      task.bias = bias ? bias->data() : nullptr;
+      task.lora_terms = terms.empty() ? nullptr : terms.data();
+      task.residual = residual ? residual->from(first) : Rows{};
+      matmuls.add(task);
+      column += part->outputs();
     }
   }
-  products.run();
+  matmuls.run();
 }
 
-void HeadLinear::check(const Workspace& space) const {
-  const std::vector<BandRef>& heads = weight->bands();
-  require_packed(space, *weight, false);
-  for (const BandRef& head : heads)
-    require(head->stands_in_for(*heads[0]), "the heads must have one shape and one format");
-  require_shape(space, *input, output->extent(), std::ssize(heads) * weight->inputs());
-  require_shape(space, *output, input->extent(), weight->outputs());
+void HeadLinear::check(const Workspace& workspace) const {
+  const std::vector<PackedWeightRef>& heads = weight->parts();
+  require_packed(workspace, *weight, false);
+  for (const PackedWeightRef& head : heads)
+    require(head->same_layout(*heads[0]), "the heads must have one shape and one format");
+  require_shape(workspace, *input, output->row_kind(), std::ssize(heads) * weight->inputs());
+  require_shape(workspace, *output, input->row_kind(), weight->outputs());
   require(input != output, "a linear operation cannot overwrite its input");
 }
 
-void HeadLinear::run(const Workspace& space, const Step& step) const {
-  const Kernels& kernels = space.device->kernels;
-  const std::vector<BandRef>& heads = weight->bands();
-  const Arithmetic arithmetic = kernels.arithmetic(heads[0]->format());
-  const Index rows = step.rows(input->extent()), width = weight->inputs();
-  const Index most = kHeadTiles * arithmetic.tile_rows, runs = ceil_div(rows, most);
-  const Index row_bytes = operand_bytes(arithmetic.operand, width);
-  std::byte* scratch = space.operands[static_cast<int>(arithmetic.operand)].reserve<std::byte>(
-      space.device->pool.threads() * most * row_bytes);
-  space.device->pool.run(std::ssize(heads) * runs, [&](Index task, int thread) {
-    const Index head = task / runs, first = task % runs * most, count = std::min(most, rows - first);
-    const Tiles tiles{scratch + thread * most * row_bytes, count, ceil_div(count, arithmetic.tile_rows), row_bytes};
+void HeadLinear::run(const Workspace& workspace, const Step& step) const {
+  const Kernels& kernels = workspace.device->kernels;
+  const std::vector<PackedWeightRef>& heads = weight->parts();
+  const MatmulConfig config = kernels.matmul_config(heads[0]->format());
+  const Index rows = step.rows(input->row_kind()), width = weight->inputs();
+  const Index max_rows = kHeadTiles * config.tile_rows, runs = ceil_div(rows, max_rows);
+  const Index row_bytes = operand_bytes(config.operand, width);
+  std::byte* scratch = workspace.operands[static_cast<int>(config.operand)].reserve<std::byte>(
+      workspace.device->pool.threads() * max_rows * row_bytes);
+  workspace.device->pool.run(std::ssize(heads) * runs, [&](Index task, int thread) {
+    const Index head = task / runs, first = task % runs * max_rows, count = std::min(max_rows, rows - first);
+    const Tiles tiles{scratch + thread * max_rows * row_bytes, count, ceil_div(count, config.tile_rows), row_bytes};
     for (Index tile = 0; tile < tiles.tiles; ++tile) {
-      kernels.prepare(tile_of(tiles, tile, arithmetic.operand, input->from(first, head * width), width));
+      kernels.prepare(tile_of(tiles, tile, config.operand, input->from(first, head * width), width));
     }
-    kernels.matmul(product(kernels, tiles, *heads[head], head * heads[0]->outputs(), output->from(first)));
+    kernels.matmul(matmul_task(kernels, tiles, *heads[head], head * heads[0]->outputs(), output->from(first)));
   });
 }
 

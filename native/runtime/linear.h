@@ -7,7 +7,7 @@ namespace headrace {
 struct Linear {
   BufferRef input;
   MatrixRef weight;
-  Activation activation;
+  GatedActivation activation;
   VectorRef bias;      // or null
   BufferRef residual;  // or null; may be the output
   BufferRef output;
@@ -15,14 +15,15 @@ struct Linear {
   void check(const Workspace&) const;
   void run(const Workspace&, const Step&) const;
 
-  Foresight foresight() const;
+  PrefetchHint prefetch_hint() const;
 
-  // For an output that holds only some rows: `run_rows` reads `rows` rows from `first` on, and writes them at its top.
+  // For an output buffer with fewer rows than the input: `run_rows` reads `rows` rows from `first` on, and writes them
+  // from row 0.
   void check_inputs(const Workspace&) const;
   void run_rows(const Workspace&, const Step&, Index first, Index rows) const;
 };
 
-// Each band of the weight is a head, which multiplies its own run of the input.
+// A linear operation for each head: each part of the weight multiplies its own slice of the input.
 struct HeadLinear {
   BufferRef input;
   MatrixRef weight;

@@ -12,7 +12,7 @@ namespace {
 constexpr Index kArenaBytes = 128 << 20;
 constexpr Index kAlignment = 128;
 
-void give_back(std::byte* start, Index bytes) {
+void release_pages(std::byte* start, Index bytes) {
   const Index page = sysconf(_SC_PAGESIZE), skipped = -reinterpret_cast<std::uintptr_t>(start) % page;
   if (bytes > skipped) madvise(start + skipped, (bytes - skipped) / page * page, MADV_DONTNEED);
 }
@@ -30,7 +30,7 @@ Mapping::Mapping(Index bytes) {
 #endif
 }
 
-void Mapping::touch(Index start, Index end) const {
+void Mapping::prefault(Index start, Index end) const {
   constexpr Index kSmallestPage = 4096;
   for (; start < end; start += kSmallestPage) __atomic_fetch_or(as<volatile char>() + start, 0, __ATOMIC_RELAXED);
 }
@@ -46,7 +46,7 @@ std::shared_ptr<std::byte> Arena::allocate(Index bytes) {
   }
   std::byte* start = mapping->as<std::byte>() + used_;
   used_ += round_up(bytes, kAlignment);
-  return {start, [mapping, bytes](std::byte* ended) mutable { give_back(ended, bytes), mapping.reset(); }};
+  return {start, [mapping, bytes](std::byte* freed) mutable { release_pages(freed, bytes), mapping.reset(); }};
 }
 
 }  // namespace headrace

@@ -10,7 +10,7 @@ namespace headrace {
 
 constexpr Index kHugePage = 2 << 20;
 
-// Zeroed memory that costs nothing until it is touched, on huge pages where the system has them.
+// Zeroed memory that costs nothing until it is touched. It uses huge pages where the system has them.
 class Mapping {
  public:
   explicit Mapping(Index bytes);
@@ -20,15 +20,15 @@ class Mapping {
     return reinterpret_cast<T*>(start_);
   }
 
-  // Changes no byte, even if another thread is writing there.
-  void touch(Index start, Index end) const;
+  // Faults in the bytes from `start` to `end` without changing any, even if another thread is writing them.
+  void prefault(Index start, Index end) const;
 
  private:
   std::shared_ptr<void> region_;
   std::byte* start_;
 };
 
-// Memory that grows to the most that was ever asked of it. Each call may discard what the last one gave.
+// Memory that grows to the largest size ever requested. Each `reserve` may invalidate the result of the previous one.
 class Scratch {
  public:
   template <class T>
@@ -45,8 +45,8 @@ class Scratch {
   Index bytes_ = 0;
 };
 
-// Lays zeroed weights end to end, so that small matrices share huge pages. An allocation gives back its whole pages
-// when it ends, and a mapping is freed with its last allocation.
+// Allocates zeroed memory for weights contiguously, so that small matrices share huge pages. Freeing an allocation
+// returns its whole pages to the OS, and a mapping is unmapped with its last allocation.
 class Arena {
  public:
   std::shared_ptr<std::byte> allocate(Index bytes);

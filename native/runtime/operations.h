@@ -1,19 +1,19 @@
-// The operations of a recorded pass. Each checks its shapes once, and splits its work over the pool at every step.
+// The operations of a traced forward pass. `check` validates shapes once, and `run` splits a step over the threads.
 #pragma once
 
 #include <functional>
 #include <variant>
 
 #include "runtime/attention.h"
-#include "runtime/experts.h"
 #include "runtime/linear.h"
+#include "runtime/moe.h"
 #include "runtime/sparse.h"
 
 namespace headrace {
 
-// Each token's given row, or else its row of the table, scaled.
+// Outputs each token's input embedding if it has one, and otherwise its row of the table times `scale`.
 struct Embed {
-  MatrixRef table;  // null if every token has a given row
+  MatrixRef table;  // null if every token has an input embedding
   float scale;
   BufferRef output;
 
@@ -45,7 +45,7 @@ struct RmsNorm {
   void run(const Workspace&, const Step&) const;
 };
 
-// Column `i` of the output is column `order[i]` of the input, or NaN if there is none.
+// Column `i` of the output is column `order[i]` of the input, or NaN if that is out of range.
 struct Reorder {
   BufferRef input;
   VectorRef order;
@@ -67,21 +67,22 @@ struct LayerNorm {
 
 struct Activate {
   BufferRef input;
-  Curve curve;
+  UngatedActivation activation;
   BufferRef output;  // may be the input
 
   void check(const Workspace&) const;
   void run(const Workspace&, const Step&) const;
 };
 
-struct ReadoutRows {
+// Copies the rows of the tokens that have a logits request.
+struct SelectLogitsRows {
   BufferRef input, output;
 
   void check(const Workspace&) const;
   void run(const Workspace&, const Step&) const;
 };
 
-// For each readout, the mean of its segment's rows.
+// For each logits row, outputs the mean of its sequence's rows.
 struct MeanRows {
   BufferRef input, output;
 
@@ -89,19 +90,19 @@ struct MeanRows {
   void run(const Workspace&, const Step&) const;
 };
 
-// `total` sums the rows over all ranks, in place. It is called even for no rows, so that the ranks stay in step.
-struct SumRanks {
+// `reduce` sums the rows over all ranks, in place. It is called even with no rows, so that the ranks stay in step.
+struct AllReduce {
   BufferRef input;
-  std::function<void(std::span<float>)> total;
+  std::function<void(std::span<float>)> reduce;
   BufferRef residual;  // or null
-  BufferRef output;    // may be either of them
+  BufferRef output;    // may be the input or the residual
 
   void check(const Workspace&) const;
   void run(const Workspace&, const Step&) const;
 };
 
 using Operation =
-    std::variant<Embed, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, Linear, HeadLinear, Mix, Turns, RopeStore,
-                 Attention, ReadoutRows, MeanRows, SumRanks, SlotStore, SparseAttention>;
+    std::variant<Embed, AddEmbedding, RmsNorm, Reorder, LayerNorm, Activate, Linear, HeadLinear, FusedMoe, RopeCosSin,
+                 RopeStore, Attention, SelectLogitsRows, MeanRows, AllReduce, SparseRopeStore, SparseAttention>;
 
 }  // namespace headrace

@@ -1,4 +1,4 @@
-// From a row of logits to a token and its scores, as `Sampler` in core/sampling.py lays down.
+// Turns a row of logits into a token and its logprobs, as `Sampler` in core/sampling.py specifies.
 #pragma once
 
 #include <optional>
@@ -14,11 +14,11 @@ constexpr Index kNoToken = -2;
 
 using TokenValue = std::pair<Index, double>;
 
-struct Sampling {
+struct SamplingParams {
   double temperature = 0;
   Index top_k = 0;
   double top_p = 1, min_p = 0;
-  std::uint64_t seed = 0, choice = 0;
+  std::uint64_t seed = 0, sample_index = 0;
   double repetition_penalty = 1, frequency_penalty = 0, presence_penalty = 0;
   std::vector<TokenValue> logit_bias;
   std::vector<Index> history, banned;
@@ -30,61 +30,61 @@ struct LogprobOptions {
   std::vector<Index> token_ids;
 };
 
-struct Readout {
-  std::optional<Index> target;  // scored instead of a draw, with the default `sampling`
-  Sampling sampling;
+struct LogitsRequest {
+  std::optional<Index> target;  // a token to report instead of sampling; `sampling` is then the default
+  SamplingParams sampling;
   std::optional<LogprobOptions> logprobs;
 
-  void check(Index vocabulary) const;
+  void check(Index vocab_size) const;
 };
 
-struct Reading {
+struct SampledToken {
   Index token = kNoToken;
   double logprob = 0;
   std::vector<TokenValue> top;
-  std::vector<double> asked;
+  std::vector<double> requested;
 };
 
 // One thread's sampler, which keeps its working memory from row to row.
 class Sampler {
  public:
-  Sampler(const Kernels& kernels, Index vocabulary) : kernels_(kernels), vocabulary_(vocabulary) {}
+  Sampler(const Kernels& kernels, Index vocab_size) : kernels_(kernels), vocab_size_(vocab_size) {}
 
-  // Reads the token at `position`. Edits the logits in place.
-  Reading read(float* logits, const Readout& readout, Index position);
+  // Samples the token at `position`, or takes the target, and computes its logprobs. Edits the logits in place.
+  SampledToken sample(float* logits, const LogitsRequest& request, Index position);
 
  private:
   struct Candidate {
     float logit;
     std::int32_t token;
 
-    // The likelier ranks first, and then the lower id.
+    // The likelier token ranks first. Ties go to the lower id.
     bool operator<(const Candidate& other) const {
       return logit > other.logit || (logit == other.logit && token < other.token);
     }
   };
 
-  // The softmax of a row: token t weighs exp((logits[t] - peak) * coldness).
+  // The softmax of a row: token t has the weight exp((logits[t] - max_logit) * inv_temperature).
   struct Distribution {
     const float* logits;
-    float peak, coldness;
+    float max_logit, inv_temperature;
     double total;
   };
 
-  bool edit(float* logits, const Sampling& sampling) const;
-  Index draw(const Distribution& row, const Sampling& sampling, double uniform);
-  Index draw_from(float floor, double uniform);
+  bool process_logits(float* logits, const SamplingParams& sampling) const;
+  Index sample_token(const Distribution& row, const SamplingParams& sampling, double uniform);
+  Index sample_above(float floor, double uniform);
   float trim_to_nucleus(const Distribution& row, double top_p);
-  void collect_likeliest(const float* logits, Index count);
+  void collect_top_k(const float* logits, Index count);
   Candidate end_of_nucleus(double mass);
   double mass_of(const Candidate* begin, const Candidate* end) const;
-  void report(const Distribution& row, const LogprobOptions& options, Reading& reading);
+  void compute_logprobs(const Distribution& row, const LogprobOptions& options, SampledToken& result);
 
   const Kernels& kernels_;
-  Index vocabulary_;
+  Index vocab_size_;
   std::vector<float> weights_;
   std::vector<double> masses_;
-  std::vector<Candidate> kept_;  // by token id
+  std::vector<Candidate> kept_;  // sorted by token id
   std::vector<Candidate> ranking_;
 };
 

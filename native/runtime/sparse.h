@@ -5,10 +5,10 @@
 
 namespace headrace {
 
-// Rotates a token's queries and its key, and stores the key. It is a latent key if it has a norm, and else an index
-// key.
-struct SlotStore {
-  BufferRef queries, key, turns;
+// Applies RoPE to a token's queries and key, and stores the key: as a latent key if there is a norm, otherwise as an
+// index key.
+struct SparseRopeStore {
+  BufferRef queries, key, cos_sin;
   Index layer;
   NormWeights norm;
   BufferRef output;
@@ -17,8 +17,8 @@ struct SlotStore {
   void run(const Workspace&, const Step&) const;
 };
 
-// Gathers the keys that a token's index heads choose into pages of its own, in the order of their positions, and
-// attends to those. Where a key was found therefore changes no bit.
+// Gathers the keys that a token's index heads select into temporary pages, in position order, and attends to those. The
+// result is therefore the same wherever a key was stored.
 struct SparseAttention {
   BufferRef index_queries, index_weights, queries;
   Index layer;

@@ -9,42 +9,43 @@ namespace {
 
 Index slot_bytes_for(Index size) {
   require(size > 0 && size % 2 == 0 && size < 1 << 20, "a key's size must be even, and in range");
-  return sizeof(SlotUnits) + size * sizeof(std::int16_t);
+  return sizeof(SlotScales) + size * sizeof(std::int16_t);
 }
 
 }  // namespace
 
-Slots::Slots(Index layers, Index pages, Index slot_bytes)
+SlotPool::SlotPool(Index layers, Index pages, Index slot_bytes)
     : layers_(layers), pages_(pages), slot_bytes_(slot_bytes), memory_(checked_bytes()) {}
 
-Index Slots::checked_bytes() const {
+Index SlotPool::checked_bytes() const {
   require(layers_ > 0 && pages_ >= 0 && 1.0 * layers_ * pages_ * slot_bytes_ < 0x1p48, "a pool's size is out of range");
   return pages_ * page_stride();
 }
 
-SparseKv::SparseKv(Index layers, Heads heads, Indexer indexer, Index pages, Index device_pages, Index buffer)
+SparseKv::SparseKv(Index layers, HeadShape heads, Indexer indexer, Index pages, Index device_pages, Index buffer)
     : heads(heads),
       indexer(indexer),
       latent(layers, pages, slot_bytes_for(heads.size)),
       index(layers, pages, slot_bytes_for(indexer.size)),
       device(layers, device_pages, latent.slot_bytes()),
-      tenants_(layers, device_pages, sizeof(Tenant)),
+      lru_entries_(layers, device_pages, sizeof(LruEntry)),
       buffer_(buffer) {
-  require(heads.latent > 0 && indexer.heads > 0 && indexer.chosen > 0, "an indexer chooses among latent keys");
-  require(!device_pages || buffer >= indexer.chosen, "a buffer must hold all the keys that a token chooses");
+  require(heads.latent > 0 && indexer.heads > 0 && indexer.top_k > 0,
+          "an indexer needs latent heads, index heads and a positive top_k");
+  require(!device_pages || buffer >= indexer.top_k, "a buffer must hold all the keys that a token selects");
 }
 
-std::byte* SparseKv::place(Index layer, const SparseToken& token) const {
+std::byte* SparseKv::slot_for_new_key(Index layer, const SparseToken& token) const {
   if (!token.device_pages) return latent.at(layer, token.pages, token.position);
   Index slot = token.position;
   if (token.buffered && slot >= buffer_) {
     slot = 0;
     for (Index other = 1; other < buffer_; ++other) {
-      if (tenant(layer, token, other) < tenant(layer, token, slot)) slot = other;
+      if (lru_entry(layer, token, other) < lru_entry(layer, token, slot)) slot = other;
     }
   }
   const auto position = static_cast<std::uint32_t>(token.position);
-  tenant(layer, token, slot) = {2 * position, position};
+  lru_entry(layer, token, slot) = {2 * position, position};
   return device.at(layer, token.device_pages, slot);
 }
 
@@ -52,8 +53,8 @@ void SparseKv::write_back(Index layer, const SparseToken& token, const std::byte
   if (token.buffered) std::memcpy(latent.at(layer, token.pages, token.position), slot, latent.slot_bytes());
 }
 
-void SparseKv::find(Index layer, const SparseToken& token, std::span<const Index> positions,
-                    const std::byte** slots) const {
+void SparseKv::find_slots(Index layer, const SparseToken& token, std::span<const Index> positions,
+                          const std::byte** slots) const {
   if (token.buffered) return fetch(layer, token, positions, slots);
   std::ranges::transform(positions, slots, [&](Index position) {
     return token.device_pages ? device.at(layer, token.device_pages, position)
@@ -61,8 +62,8 @@ void SparseKv::find(Index layer, const SparseToken& token, std::span<const Index
   });
 }
 
-SparseKv::Tenant& SparseKv::tenant(Index layer, const SparseToken& token, Index slot) const {
-  return *reinterpret_cast<Tenant*>(tenants_.at(layer, token.device_pages, slot));
+SparseKv::LruEntry& SparseKv::lru_entry(Index layer, const SparseToken& token, Index slot) const {
+  return *reinterpret_cast<LruEntry*>(lru_entries_.at(layer, token.device_pages, slot));
 }
 
 void SparseKv::fetch(Index layer, const SparseToken& token, std::span<const Index> positions,
@@ -70,25 +71,25 @@ void SparseKv::fetch(Index layer, const SparseToken& token, std::span<const Inde
   const auto now = static_cast<std::uint32_t>(2 * token.position + 1);
   Index misses = std::ssize(positions);
   std::fill_n(slots, misses, nullptr);
-  std::vector<std::pair<Tenant, Index>> unwanted;
+  std::vector<std::pair<LruEntry, Index>> evictable;
   for (Index slot = 0; slot < std::min(buffer_, token.position + 1); ++slot) {
-    Tenant& held = tenant(layer, token, slot);
-    const Index at = std::ranges::lower_bound(positions, Index{held.position}) - positions.begin();
-    if (at < std::ssize(positions) && positions[at] == held.position && !slots[at]) {
-      held.used = now;
+    LruEntry& entry = lru_entry(layer, token, slot);
+    const Index at = std::ranges::lower_bound(positions, Index{entry.position}) - positions.begin();
+    if (at < std::ssize(positions) && positions[at] == entry.position && !slots[at]) {
+      entry.last_used = now;
       slots[at] = device.at(layer, token.device_pages, slot);
       --misses;
     } else {
-      unwanted.emplace_back(held, slot);
+      evictable.emplace_back(entry, slot);
     }
   }
-  std::ranges::nth_element(unwanted, unwanted.begin() + misses);
+  std::ranges::nth_element(evictable, evictable.begin() + misses);
   for (Index at = 0, evicted = 0; evicted < misses; ++at) {
     if (slots[at]) continue;
-    const Index slot = unwanted[evicted++].second;
+    const Index slot = evictable[evicted++].second;
     std::byte* fetched = device.at(layer, token.device_pages, slot);
     std::memcpy(fetched, latent.at(layer, token.pages, positions[at]), latent.slot_bytes());
-    tenant(layer, token, slot) = {now, static_cast<std::uint32_t>(positions[at])};
+    lru_entry(layer, token, slot) = {now, static_cast<std::uint32_t>(positions[at])};
     slots[at] = fetched;
   }
   misses_ += misses;

@@ -1,4 +1,4 @@
-// The KV of a model with an indexer.
+// The KV cache of a model with sparse attention.
 #pragma once
 
 #include <atomic>
@@ -9,13 +9,13 @@
 namespace headrace {
 
 struct Indexer {
-  Index heads, size, chosen;
+  Index heads, size, top_k;
 };
 
-// Bytes for each token and layer, as [page][layer][slot of the page]. Choosing single tokens wants each in one piece.
-class Slots {
+// A pool laid out as [page][layer][slot of the page]. Slots are contiguous, as sparse attention reads single tokens.
+class SlotPool {
  public:
-  Slots(Index layers, Index pages, Index slot_bytes);
+  SlotPool(Index layers, Index pages, Index slot_bytes);
 
   Index layers() const { return layers_; }
   Index pages() const { return pages_; }
@@ -34,49 +34,52 @@ class Slots {
   Mapping memory_;
 };
 
-// Where a token's text is.
+// A token's position, and the pages of its sequence.
 struct SparseToken {
   Index position;
   const Index* pages;
   const Index* device_pages;  // null without a device pool
-  bool buffered;              // those hold its buffer, and not its text
+  bool buffered;              // whether the device pages hold a buffer instead of the whole sequence
 };
 
 // Latent keys and index keys, under the same page numbers.
 //
-// With a device pool, steps read latent keys only there, and `latent` is the host pool. A prompt lies in its device
-// pages in order. Once it has been copied to the host pool, the first `buffer` slots serve as a cache of that copy.
+// With a device pool (HiSparse), steps read latent keys only from it, and `latent` is the host pool. A prompt is stored
+// in its device pages in order. Once it has been copied to the host pool, the first `buffer` slots serve as an LRU
+// cache of that copy.
 class SparseKv {
  public:
-  SparseKv(Index layers, Heads heads, Indexer indexer, Index pages, Index device_pages, Index buffer);
+  SparseKv(Index layers, HeadShape heads, Indexer indexer, Index pages, Index device_pages, Index buffer);
 
-  const Heads heads;
+  const HeadShape heads;
   const Indexer indexer;
-  const Slots latent, index, device;
+  const SlotPool latent, index, device;
 
-  // The slot for a new token's latent key. `write_back` follows once it is filled.
-  std::byte* place(Index layer, const SparseToken& token) const;
+  // Returns the slot for a new token's latent key. Call `write_back` after filling it.
+  std::byte* slot_for_new_key(Index layer, const SparseToken& token) const;
   void write_back(Index layer, const SparseToken& token, const std::byte* slot) const;
 
-  // Gives the slot of each position, after fetching those that a buffer lacks. The positions rise.
-  void find(Index layer, const SparseToken& token, std::span<const Index> positions, const std::byte** slots) const;
+  // Writes the slot of each position, after fetching those that the buffer lacks. The positions must be ascending.
+  void find_slots(Index layer, const SparseToken& token, std::span<const Index> positions,
+                  const std::byte** slots) const;
 
-  // How many keys have been fetched since the last call.
+  // Returns the number of keys fetched since the last call.
   Index take_misses() const { return misses_.exchange(0); }
 
  private:
-  // Of a device slot. Every slot that a text has reached was last written for that text, so none is ever cleared.
-  struct Tenant {
-    std::uint32_t used;  // twice the position of the latest token to store it, and one more for choosing it
+  // The LRU record of a device slot. Every slot that a sequence has reached was last written for it, so none is
+  // cleared.
+  struct LruEntry {
+    std::uint32_t last_used;  // 2 * the position of its last user, plus 1 if that token selected it
     std::uint32_t position;
 
-    auto operator<=>(const Tenant&) const = default;
+    auto operator<=>(const LruEntry&) const = default;
   };
 
-  Tenant& tenant(Index layer, const SparseToken& token, Index slot) const;
+  LruEntry& lru_entry(Index layer, const SparseToken& token, Index slot) const;
   void fetch(Index layer, const SparseToken& token, std::span<const Index> positions, const std::byte** slots) const;
 
-  const Slots tenants_;
+  const SlotPool lru_entries_;
   const Index buffer_;
   mutable std::atomic<Index> misses_ = 0;
 };

@@ -7,114 +7,121 @@
 namespace headrace {
 namespace {
 
-std::span<const std::int32_t> pages_of(const Batch& batch, Index group, Index segment) {
-  const Index end = Index{batch.starts[segment]} + batch.bounds[segment + 1] - batch.bounds[segment];
-  const Index row = group * batch.table_rows + batch.rows[segment];
+std::span<const std::int32_t> pages_of(const Batch& batch, Index group, Index sequence) {
+  const Index end =
+      Index{batch.start_positions[sequence]} + batch.query_start_loc[sequence + 1] - batch.query_start_loc[sequence];
+  const Index row = group * batch.table_slots + batch.batch_slots[sequence];
   return batch.page_tables.subspan(row * batch.table_width, ceil_div(end, kPageTokens));
 }
 
-// Checks the segments, and orders them by their pages in the first group, which a window never leaves stale.
-std::vector<Index> sorted_segments(const Batch& batch) {
-  std::vector<Index> segments(batch.starts.size());
-  std::iota(segments.begin(), segments.end(), 0);
-  for (const Index segment : segments) {
-    const Index start = batch.starts[segment], end = start + batch.bounds[segment + 1] - batch.bounds[segment];
+// Validates the sequences, and sorts them by their pages in group 0, where a sliding window never leaves stale entries.
+std::vector<Index> sorted_sequences(const Batch& batch) {
+  std::vector<Index> sequences(batch.start_positions.size());
+  std::iota(sequences.begin(), sequences.end(), 0);
+  for (const Index sequence : sequences) {
+    const Index start = batch.start_positions[sequence],
+                end = start + batch.query_start_loc[sequence + 1] - batch.query_start_loc[sequence];
     require_below(start, batch.table_width * kPageTokens, "position");
     require_below(end, batch.table_width * kPageTokens + 1, "sequence length");
-    require_below(batch.rows[segment], batch.table_rows, "page table row");
+    require_below(batch.batch_slots[sequence], batch.table_slots, "batch slot");
   }
-  std::ranges::sort(segments, std::ranges::lexicographical_compare,
-                    [&](Index segment) { return pages_of(batch, 0, segment); });
-  return segments;
+  std::ranges::sort(sequences, std::ranges::lexicographical_compare,
+                    [&](Index sequence) { return pages_of(batch, 0, sequence); });
+  return sequences;
 }
 
 }  // namespace
 
-Step::Step(const Batch& batch, std::span<const KvPool> pools, Index token_limit, Index vocabulary)
+Step::Step(const Batch& batch, std::span<const KvPool> pools, Index max_tokens, Index vocab_size)
     : token_ids_(batch.tokens.begin(), batch.tokens.end()),
       token_types_(batch.token_types.begin(), batch.token_types.end()),
-      bounds_(batch.bounds.begin(), batch.bounds.end()),
-      readout_rows_(batch.readouts),
+      query_start_loc_(batch.query_start_loc.begin(), batch.query_start_loc.end()),
+      logits_indices_(batch.logits_indices),
       rotary_positions_(batch.rotary_positions.begin(), batch.rotary_positions.end()),
       long_rope_(batch.long_rope.begin(), batch.long_rope.end()),
       buffered_(batch.buffered),
       has_gaps_(!batch.answer_starts.empty()) {
   const Index count = std::ssize(token_ids_);
-  require_below(count, token_limit + 1, "the batch's token count");
-  for (const Index token : token_ids_) require_below(token, vocabulary, "token");
-  for (const Index row : readout_rows_) require_below(row, count, "readout index");
-  require(std::adjacent_find(readout_rows_.begin(), readout_rows_.end(), std::greater_equal()) == readout_rows_.end(),
-          "readout indices must rise");
-  require(batch.rows.size() == batch.starts.size() && batch.bounds.size() == batch.starts.size() + 1,
-          "a batch needs a start and a row for each segment, and one bound more");
-  require(batch.bounds.front() == 0 && batch.bounds.back() == count &&
-              std::is_sorted(batch.bounds.begin(), batch.bounds.end()),
-          "bounds must rise from 0 to the number of tokens");
+  require_below(count, max_tokens + 1, "the batch's token count");
+  for (const Index token : token_ids_) require_below(token, vocab_size, "token");
+  for (const Index row : logits_indices_) require_below(row, count, "logits request index");
+  require(
+      std::adjacent_find(logits_indices_.begin(), logits_indices_.end(), std::greater_equal()) == logits_indices_.end(),
+      "logits request indices must be ascending");
+  require(batch.batch_slots.size() == batch.start_positions.size() &&
+              batch.query_start_loc.size() == batch.start_positions.size() + 1,
+          "each sequence needs a start position and a batch slot, and query_start_loc one more entry");
+  require(batch.query_start_loc.front() == 0 && batch.query_start_loc.back() == count &&
+              std::is_sorted(batch.query_start_loc.begin(), batch.query_start_loc.end()),
+          "query_start_loc must ascend from 0 to the number of tokens");
   require(batch.table_groups == std::ssize(pools), "a batch needs page tables for each group of layers");
   require(rotary_positions_.empty() || std::ssize(rotary_positions_) == kRotaryAxes * count,
           "a batch needs three rotary positions for each token, or none");
   require(long_rope_.empty() || std::ssize(long_rope_) == count, "a batch needs a rope flag for each token, or none");
-  require_below(buffered_, std::ssize(bounds_), "the number of buffered segments");
-  for (Index at = 1; at <= buffered_; ++at) require(bounds_[at] == at, "a buffered segment must have one token");
-  require(!has_gaps_ || (batch.answer_starts.size() == batch.starts.size() && batch.answer_window > 0 &&
+  require_below(buffered_, std::ssize(query_start_loc_), "the number of buffered sequences");
+  for (Index at = 1; at <= buffered_; ++at)
+    require(query_start_loc_[at] == at, "a buffered sequence must have one token");
+  require(!has_gaps_ || (batch.answer_starts.size() == batch.start_positions.size() && batch.answer_window > 0 &&
                          std::ranges::min(batch.answer_starts) >= 0 && pools.size() == 1 && !pools[0].window()),
-          "an answer window needs a size, a start for each segment, and layers without a window of their own");
+          "an answer window needs a size, a start for each sequence, and layers without a sliding window");
 
-  const std::vector<Index> segments = sorted_segments(batch);
+  const std::vector<Index> sequences = sorted_sequences(batch);
   groups_.reserve(pools.size());
-  for (const KvPool& kv : pools) groups_.push_back(place(batch, segments, std::ssize(groups_), kv));
-  if (!batch.given_indices.empty()) place_given(batch.given_indices, batch.given_values);
-  if (!batch.adapters.empty()) place_adapters(batch.adapters);
+  for (const KvPool& kv : pools) groups_.push_back(build_group(batch, sequences, std::ssize(groups_), kv));
+  if (!batch.embedding_indices.empty()) index_input_embeddings(batch.embedding_indices, batch.embedding_values);
+  if (!batch.lora_slots.empty()) expand_lora_slots(batch.lora_slots);
 }
 
-std::pair<Index, Index> Step::segment_around(Index row) const {
-  const auto end = std::upper_bound(bounds_.begin(), bounds_.end(), row);
+std::pair<Index, Index> Step::sequence_rows(Index row) const {
+  const auto end = std::upper_bound(query_start_loc_.begin(), query_start_loc_.end(), row);
   return {end[-1], end[0]};
 }
 
-Step::Group Step::place(const Batch& batch, std::span<const Index> segments, Index group, const KvPool& kv) const {
-  Group placed;
-  for (const Index segment : segments) {
-    for (const Index page : pages_of(batch, group, segment)) {
+Step::Group Step::build_group(const Batch& batch, std::span<const Index> sequences, Index group,
+                              const KvPool& kv) const {
+  Group built;
+  for (const Index sequence : sequences) {
+    for (const Index page : pages_of(batch, group, sequence)) {
       require_below(page, kv.pages(), "page");
-      placed.page_offsets.push_back(kv.offset(page));
+      built.page_offsets.push_back(kv.offset(page));
     }
   }
-  placed.tokens.resize(token_ids_.size());
-  const Index* pages = placed.page_offsets.data();
-  for (const Index segment : segments) {
-    for (Index row = bounds_[segment], position = batch.starts[segment]; row < bounds_[segment + 1];
-         ++row, ++position) {
+  built.tokens.resize(token_ids_.size());
+  const Index* pages = built.page_offsets.data();
+  for (const Index sequence : sequences) {
+    for (Index row = query_start_loc_[sequence], position = batch.start_positions[sequence];
+         row < query_start_loc_[sequence + 1]; ++row, ++position) {
       Query query{pages, position, row};
-      if (has_gaps_ && position >= batch.answer_starts[segment] + batch.answer_window) {
-        query.gap_first = batch.answer_starts[segment];
+      if (has_gaps_ && position >= batch.answer_starts[sequence] + batch.answer_window) {
+        query.gap_first = batch.answer_starts[sequence];
         query.gap_end = position + 1 - batch.answer_window;
       }
-      placed.tokens[row] = placed.token_queries.emplace_back(query);
-      const auto found = std::ranges::lower_bound(readout_rows_, row);
-      if (found == readout_rows_.end() || *found != row) continue;
-      placed.readout_queries.emplace_back(query).row = found - readout_rows_.begin();
+      built.tokens[row] = built.token_queries.emplace_back(query);
+      const auto found = std::ranges::lower_bound(logits_indices_, row);
+      if (found == logits_indices_.end() || *found != row) continue;
+      built.logits_queries.emplace_back(query).row = found - logits_indices_.begin();
     }
-    pages += pages_of(batch, group, segment).size();
+    pages += pages_of(batch, group, sequence).size();
   }
-  return placed;
+  return built;
 }
 
-void Step::place_given(std::span<const std::int32_t> indices, std::span<const float> values) {
-  require(!values.empty() && values.size() % indices.size() == 0, "a batch needs a given row for each given index");
-  given_.resize(token_ids_.size());
+void Step::index_input_embeddings(std::span<const std::int32_t> indices, std::span<const float> values) {
+  require(!values.empty() && values.size() % indices.size() == 0,
+          "a batch needs an input embedding for each embedding index");
+  input_embeddings_.resize(token_ids_.size());
   const std::size_t width = values.size() / indices.size();
   for (std::size_t i = 0; i < indices.size(); ++i) {
-    require_below(indices[i], std::ssize(given_), "given index");
-    given_[indices[i]] = values.subspan(i * width, width);
+    require_below(indices[i], std::ssize(input_embeddings_), "input embedding index");
+    input_embeddings_[indices[i]] = values.subspan(i * width, width);
   }
 }
 
-void Step::place_adapters(std::span<const std::int32_t> slots) {
-  require(slots.size() + 1 == bounds_.size(), "a batch needs an adapter slot for each segment, or none");
-  for (Index segment = 0; segment < std::ssize(slots); ++segment)
-    token_adapters_.resize(bounds_[segment + 1], slots[segment]);
-  for (const Index row : readout_rows_) readout_adapters_.push_back(token_adapters_[row]);
+void Step::expand_lora_slots(std::span<const std::int32_t> slots) {
+  require(slots.size() + 1 == query_start_loc_.size(), "a batch needs a LoRA slot for each sequence, or none");
+  for (Index sequence = 0; sequence < std::ssize(slots); ++sequence)
+    token_lora_slots_.resize(query_start_loc_[sequence + 1], slots[sequence]);
+  for (const Index row : logits_indices_) logits_lora_slots_.push_back(token_lora_slots_[row]);
 }
 
 }  // namespace headrace

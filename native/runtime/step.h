@@ -10,36 +10,36 @@ namespace headrace {
 
 constexpr Index kRotaryAxes = 3;
 
-// `Batch` in backend.py, unchecked.
+// Mirrors `Batch` in backends/backend.py. Its contents are not yet validated.
 struct Batch {
-  std::span<const std::int32_t> tokens, bounds, starts, rows;
+  std::span<const std::int32_t> tokens, query_start_loc, start_positions, batch_slots;
   std::span<const std::int32_t> page_tables;  // [table_groups][table_rows][table_width]
-  Index table_groups, table_rows, table_width;
-  std::vector<Index> readouts;                     // indices into `tokens`
+  Index table_groups, table_slots, table_width;
+  std::vector<Index> logits_indices;               // indices into `tokens`
   std::span<const std::int32_t> token_types;       // aligned with `tokens`, if the pass reads them
-  std::span<const std::int32_t> adapters;          // a slot for each segment, or empty if none has an adapter
+  std::span<const std::int32_t> lora_slots;        // a LoRA slot for each sequence, or empty if none has one
   std::span<const std::int32_t> rotary_positions;  // [kRotaryAxes][tokens], or empty
   std::span<const std::int32_t> long_rope;         // a flag for each token, or empty if none is set
-  std::span<const std::int32_t> given_indices;
-  std::span<const float> given_values;  // a row for each of those
+  std::span<const std::int32_t> embedding_indices;
+  std::span<const float> embedding_values;  // a row for each embedding index
   Index buffered;
-  std::span<const std::int32_t> answer_starts;  // for each segment, or empty
+  std::span<const std::int32_t> answer_starts;  // for each sequence, or empty
   Index answer_window;
 };
 
-// Which rows an activation has: one for each token of the step, or one for each readout.
-enum class Extent { kTokens, kReadouts };
+// Which rows an activation has: one for each token of the step, or one for each logits request.
+enum class RowKind { kTokens, kLogits };
 
-// A batch, checked and copied into the form that operations read. It only borrows the given rows.
+// A batch, validated and copied into the form that operations read. Only the input embeddings are borrowed.
 class Step {
  public:
-  Step(const Batch& batch, std::span<const KvPool> pools, Index token_limit, Index vocabulary);
+  Step(const Batch& batch, std::span<const KvPool> pools, Index max_tokens, Index vocab_size);
   Step(const Step&) = delete;
 
-  Index rows(Extent extent) const { return std::ssize(queries(extent)); }
+  Index rows(RowKind row_kind) const { return std::ssize(queries(row_kind)); }
   Index token_id(Index row) const { return token_ids_[row]; }
   const Query& token(Index row, Index group = 0) const { return groups_[group].tokens[row]; }
-  Index readout_row(Index readout) const { return readout_rows_[readout]; }
+  Index token_of_logits_row(Index logits_row) const { return logits_indices_[logits_row]; }
 
   bool is_buffered(Index row) const { return row < buffered_; }
   bool has_gaps() const { return has_gaps_; }
@@ -50,41 +50,41 @@ class Step {
     return rotary_positions_.empty() ? token(row).position : rotary_positions_[axis * std::ssize(token_ids_) + row];
   }
 
-  bool takes_long_rope(Index row) const { return !long_rope_.empty() && long_rope_[row]; }
+  bool uses_long_rope(Index row) const { return !long_rope_.empty() && long_rope_[row]; }
 
-  // For each token what stands in for its embedding, or an empty row. Empty if none has one.
-  std::span<const std::span<const float>> given() const { return given_; }
+  // Returns each token's input embedding, or an empty row if it has none. Empty if no token has one.
+  std::span<const std::span<const float>> input_embeddings() const { return input_embeddings_; }
 
-  // Each row's slot, or empty if none has an adapter.
-  std::span<const Index> adapters(Extent extent) const {
-    return extent == Extent::kTokens ? token_adapters_ : readout_adapters_;
+  // Returns each row's LoRA slot. Empty if no row has an adapter.
+  std::span<const Index> lora_slots(RowKind row_kind) const {
+    return row_kind == RowKind::kTokens ? token_lora_slots_ : logits_lora_slots_;
   }
 
-  // The first row of a token's segment, and the row after its last.
-  std::pair<Index, Index> segment_around(Index row) const;
+  // Returns the range [first, end) of the rows of the sequence that contains `row`.
+  std::pair<Index, Index> sequence_rows(Index row) const;
 
-  // Every row, ordered so that sequences with a common prefix are neighbours.
-  std::span<const Query> queries(Extent extent, Index group = 0) const {
-    return extent == Extent::kTokens ? groups_[group].token_queries : groups_[group].readout_queries;
+  // Returns a query for every row, ordered so that sequences with a common prefix are adjacent.
+  std::span<const Query> queries(RowKind row_kind, Index group = 0) const {
+    return row_kind == RowKind::kTokens ? groups_[group].token_queries : groups_[group].logits_queries;
   }
 
  private:
-  // The rows as one KV pool has them.
+  // The step's rows, with their pages in one group's KV pool.
   struct Group {
     std::vector<Index> page_offsets;
-    std::vector<Query> tokens, token_queries, readout_queries;
+    std::vector<Query> tokens, token_queries, logits_queries;
   };
 
-  Group place(const Batch& batch, std::span<const Index> segments, Index group, const KvPool& kv) const;
-  void place_adapters(std::span<const std::int32_t> slots);
-  void place_given(std::span<const std::int32_t> indices, std::span<const float> values);
+  Group build_group(const Batch& batch, std::span<const Index> sequences, Index group, const KvPool& kv) const;
+  void expand_lora_slots(std::span<const std::int32_t> slots);
+  void index_input_embeddings(std::span<const std::int32_t> indices, std::span<const float> values);
 
-  std::vector<Index> token_ids_, token_types_, bounds_, readout_rows_, rotary_positions_, long_rope_, token_adapters_,
-      readout_adapters_;
+  std::vector<Index> token_ids_, token_types_, query_start_loc_, logits_indices_, rotary_positions_, long_rope_,
+      token_lora_slots_, logits_lora_slots_;
   Index buffered_;
   bool has_gaps_;
   std::vector<Group> groups_;
-  std::vector<std::span<const float>> given_;
+  std::vector<std::span<const float>> input_embeddings_;
 };
 
 }  // namespace headrace

@@ -8,12 +8,12 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int kMostThreads = 4096;
+constexpr int kMaxThreads = 4096;
 // About 10 microseconds, which outlasts most gaps between two loops. A loop that starts during a yield starts late.
 constexpr int kPausesPerYield = 512;
-// Longer than the gap between two steps. In a virtual machine a sleeping core is handed to another guest, and getting
-// it back can take milliseconds.
-constexpr auto kPatience = std::chrono::milliseconds(20);
+// How long a thread spins before it sleeps: longer than the gap between two steps. In a virtual machine a sleeping core
+// is handed to another guest, and getting it back can take milliseconds.
+constexpr auto kSpinTimeout = std::chrono::milliseconds(20);
 
 void pause_core() {
 #if defined(__x86_64__)
@@ -26,13 +26,13 @@ void pause_core() {
 }  // namespace
 
 template <class Condition>
-void Signal::await(Condition holds, Fetcher& meanwhile) {
-  if (holds()) return;
-  const auto deadline = Clock::now() + kPatience;
+void Signal::await(Condition condition, Prefetcher& prefetcher) {
+  if (condition()) return;
+  const auto deadline = Clock::now() + kSpinTimeout;
   do {
     for (int i = 0; i < kPausesPerYield; ++i) {
-      if (holds()) return;
-      meanwhile.fetch_some();
+      if (condition()) return;
+      prefetcher.prefetch_some();
       pause_core();
     }
     // The thread that we wait for may be waiting for this core.
@@ -40,22 +40,22 @@ void Signal::await(Condition holds, Fetcher& meanwhile) {
   } while (Clock::now() < deadline);
   std::unique_lock lock(mutex_);
   ++sleepers_;
-  wake_.wait(lock, holds);
+  wake_.wait(lock, condition);
   --sleepers_;
 }
 
 void Signal::notify() {
   if (sleepers_ == 0) return;
-  // Taking the lock waits out a sleeper that has seen the old state and is not yet asleep.
+  // Taking the lock waits for any thread that has seen the old state and is not yet asleep.
   std::unique_lock{mutex_}.unlock();
   wake_.notify_all();
 }
 
-ThreadPool::ThreadPool(int threads) : callers_fetcher_(0, threads) {
-  require(threads >= 1 && threads <= kMostThreads, "threads must be between 1 and 4096");
+ThreadPool::ThreadPool(int threads) : caller_prefetcher_(0, threads) {
+  require(threads >= 1 && threads <= kMaxThreads, "threads must be between 1 and 4096");
   shares_ = std::vector<Share>(threads);
   try {
-    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { worker_loop(thread); });
   } catch (...) {
     stop();
     throw;
@@ -71,17 +71,17 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void ThreadPool::foresee(const Foresight& foresight) {
-  const std::lock_guard lock(one_loop_);
-  next_foresight_ = foresight;
+void ThreadPool::set_prefetch_hint(const PrefetchHint& hint) {
+  const std::lock_guard lock(loop_mutex_);
+  next_prefetch_hint_ = hint;
 }
 
 void ThreadPool::run(Index count, const void* body, Call call) {
   if (count == 0) return;
-  const std::lock_guard lock(one_loop_);
+  const std::lock_guard lock(loop_mutex_);
   body_ = body;
   call_ = call;
-  foresight_ = next_foresight_;
+  prefetch_hint_ = next_prefetch_hint_;
   unfinished_.store(count, std::memory_order_relaxed);
   const auto boundary = [&](int thread) { return static_cast<std::uint32_t>(ceil_div(count * thread, threads())); };
   for (int thread = 0; thread < threads(); ++thread) {
@@ -89,22 +89,22 @@ void ThreadPool::run(Index count, const void* body, Call call) {
   }
   ++loops_;
   started_.notify();
-  work(0, callers_fetcher_);
-  finished_.await([&] { return unfinished_ == 0; }, callers_fetcher_);
+  run_tasks(0, caller_prefetcher_);
+  finished_.await([&] { return unfinished_ == 0; }, caller_prefetcher_);
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
-void ThreadPool::serve(int thread) {
-  Fetcher fetcher(thread, threads());
+void ThreadPool::worker_loop(int thread) {
+  Prefetcher prefetcher(thread, threads());
   for (std::uint64_t seen = 0;;) {
-    started_.await([&] { return loops_ != seen; }, fetcher);
+    started_.await([&] { return loops_ != seen; }, prefetcher);
     seen = loops_;
     if (stopping_) return;
-    work(thread, fetcher);
+    run_tasks(thread, prefetcher);
   }
 }
 
-void ThreadPool::work(int thread, Fetcher& fetcher) {
+void ThreadPool::run_tasks(int thread, Prefetcher& prefetcher) {
   Index done = 0;
   for (int i = 0; i < threads(); ++i) {
     std::atomic<Range>& share = shares_[(thread + i) % threads()].range;
@@ -117,7 +117,7 @@ void ThreadPool::work(int thread, Fetcher& fetcher) {
     }
   }
   if (done == 0) return;
-  fetcher.follow(foresight_);
+  prefetcher.set_hint(prefetch_hint_);
   if (unfinished_.fetch_sub(done) == done) finished_.notify();
 }
 

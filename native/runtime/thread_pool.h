@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "runtime/foresight.h"
+#include "runtime/prefetch.h"
 
 namespace headrace {
 
@@ -15,8 +15,8 @@ namespace headrace {
 class Signal {
  public:
   template <class Condition>
-  void await(Condition holds, Fetcher& meanwhile);
-  void notify();  // after the condition has changed
+  void await(Condition condition, Prefetcher& prefetcher);
+  void notify();  // call after the condition has changed
 
  private:
   std::atomic<int> sleepers_ = 0;
@@ -24,10 +24,11 @@ class Signal {
   std::condition_variable wake_;
 };
 
-// Runs loops on the calling thread and `threads - 1` workers.
+// Runs parallel loops on the calling thread and `threads - 1` workers.
 //
-// Each thread starts on its own run of consecutive tasks, which keeps its reads sequential, and then takes tasks from
-// the far end of the others' runs. A loop ends when its tasks have, so nobody waits for a worker that has no core.
+// Each thread starts on its own range of consecutive tasks, which keeps its reads sequential, and then steals tasks
+// from the far end of the other ranges. A loop ends when its tasks are done, so it never waits for an idle worker that
+// has no core.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
@@ -35,8 +36,8 @@ class ThreadPool {
 
   int threads() const { return static_cast<int>(shares_.size()); }
 
-  // For the waits during and after the next loops.
-  void foresee(const Foresight& foresight);
+  // Sets the weights that threads prefetch while they wait, during and after the next loops.
+  void set_prefetch_hint(const PrefetchHint& hint);
 
   // Calls `body(task, thread)` for each task below `count`, and rethrows the first exception.
   template <class Body>
@@ -48,18 +49,18 @@ class ThreadPool {
 
  private:
   using Call = void (*)(const void* body, Index task, int thread);
-  static constexpr int kApart = 128;  // keeps what different threads write off each other's cache lines
+  static constexpr int kCacheAlignment = 128;  // prevents false sharing
 
   struct alignas(8) Range {
     std::uint32_t begin, end;
   };
-  struct alignas(kApart) Share {
+  struct alignas(kCacheAlignment) Share {
     std::atomic<Range> range;
   };
 
   void run(Index count, const void* body, Call call);
-  void serve(int thread);
-  void work(int thread, Fetcher& fetcher);
+  void worker_loop(int thread);
+  void run_tasks(int thread, Prefetcher& prefetcher);
   void execute(Index task, int thread);
   void stop();
 
@@ -69,16 +70,16 @@ class ThreadPool {
   std::exception_ptr failure_;
   Signal started_, finished_;
 
-  // A thread reads the loop only while it holds one of its tasks.
-  alignas(kApart) const void* body_ = nullptr;
+  // The current loop. A thread reads it only while it holds one of the loop's tasks.
+  alignas(kCacheAlignment) const void* body_ = nullptr;
   Call call_ = nullptr;
-  Foresight foresight_;
+  PrefetchHint prefetch_hint_;
   std::atomic<std::uint64_t> loops_ = 0;
   std::atomic<bool> stopping_ = false;
-  alignas(kApart) std::atomic<Index> unfinished_ = 0;
-  alignas(kApart) std::mutex one_loop_;
-  Foresight next_foresight_;
-  Fetcher callers_fetcher_;
+  alignas(kCacheAlignment) std::atomic<Index> unfinished_ = 0;
+  alignas(kCacheAlignment) std::mutex loop_mutex_;
+  PrefetchHint next_prefetch_hint_;
+  Prefetcher caller_prefetcher_;
 };
 
 }  // namespace headrace

@@ -1,11 +1,11 @@
-// What operations hold of a model. Whoever changes any of it sees to it that no step is running.
+// A model's weights, as operations hold them. Callers must change them only while no step is running.
 #pragma once
 
 #include <map>
 #include <optional>
 #include <vector>
 
-#include "runtime/band.h"
+#include "runtime/packed_weight.h"
 
 namespace headrace {
 
@@ -14,45 +14,45 @@ class Vector {
   explicit Vector(std::span<const float> values);
 
   const float* data() const { return values_.data(); }
-  Index size() const { return std::ssize(values_) - kSlack; }
+  Index size() const { return std::ssize(values_) - kPadding; }
   void assign(Index start, std::span<const float> values);
 
  private:
   std::vector<float> values_;
 };
 
-using BandRef = std::shared_ptr<Band>;
+using PackedWeightRef = std::shared_ptr<PackedWeight>;
 
-// Adds `up` times `down` times the input to one band's outputs. Neither is quantised.
-struct LowRank {
-  BandRef down, up;
+// Adds `up` times `down` times the input to one part's outputs. Neither factor is quantized.
+struct LoraPair {
+  PackedWeightRef down, up;
 };
 
-using Adapter = std::vector<std::optional<LowRank>>;  // for each band
+using LoraAdapter = std::vector<std::optional<LoraPair>>;  // one for each part
 
-// Bands that share an input, stacked along their outputs. If `gated`, they are the gate and up.
+// Packed weights that share an input, stacked along their outputs. If `gated`, the parts are the gate and up weights.
 class Matrix {
  public:
-  Matrix(std::vector<BandRef> bands, bool gated);
+  Matrix(std::vector<PackedWeightRef> parts, bool gated);
 
-  const std::vector<BandRef>& bands() const { return bands_; }
-  Index inputs() const { return bands_[0]->inputs(); }
+  const std::vector<PackedWeightRef>& parts() const { return parts_; }
+  Index inputs() const { return parts_[0]->inputs(); }
   Index columns() const { return columns_; }
   Index outputs() const { return gated_ ? columns_ / 2 : columns_; }
   bool gated() const { return gated_; }
   void read_row(Index row, float* output) const;
 
   // Leaves the old weights in `other`, so that the caller chooses when they are freed.
-  void swap_band(Index index, Band& other);
+  void swap_part(Index index, PackedWeight& other);
 
-  const Adapter* adapter(Index slot) const;
-  void set_adapter(Index slot, Adapter adapter);
+  const LoraAdapter* adapter(Index slot) const;
+  void set_adapter(Index slot, LoraAdapter adapter);
 
  private:
-  std::vector<BandRef> bands_;
+  std::vector<PackedWeightRef> parts_;
   bool gated_;
   Index columns_ = 0;
-  std::map<Index, Adapter> adapters_;
+  std::map<Index, LoraAdapter> adapters_;
 };
 
 }  // namespace headrace

@@ -1,4 +1,4 @@
-// What operations run on, and the checks and loops that they share.
+// The memory and threads that operations run on, and the checks and loops that they share.
 #pragma once
 
 #include <algorithm>
@@ -18,21 +18,21 @@ using MatrixRef = std::shared_ptr<const Matrix>;
 using VectorRef = std::shared_ptr<const Vector>;
 
 struct Workspace {
-  Workspace(std::shared_ptr<Device> device, std::vector<KvPool> pools, Index token_limit,
+  Workspace(std::shared_ptr<Device> device, std::vector<KvPool> pools, Index max_tokens,
             std::shared_ptr<const SparseKv> sparse);
 
-  Heads heads() const { return pools[0].heads(); }
+  HeadShape heads() const { return pools[0].heads(); }
 
   std::shared_ptr<Device> device;
   std::vector<KvPool> pools;               // for each group of layers
-  std::shared_ptr<const SparseKv> sparse;  // or null. With it, the pools have no layers, and only number its pages
-  Index token_limit;
+  std::shared_ptr<const SparseKv> sparse;  // or null. If set, `pools` have no layers, and only number its pages
+  Index max_tokens;
   Buffer scratch;  // a row for each thread
-  mutable Scratch operands[std::size(kOperandBytes)], addends, low_rank, summaries;
+  mutable Scratch operands[std::size(kOperandBytes)], intermediates, lora, states;
   mutable struct {
-    Scratch index, scores, slots, numbers, units;
+    Scratch index, scores, slots, data, scales;
   } sparse_scratch;
-  mutable std::mutex one_step;
+  mutable std::mutex step_mutex;
 };
 
 using WorkspaceRef = std::shared_ptr<const Workspace>;
@@ -44,17 +44,17 @@ struct NormWeights {
   Norm view() const { return {weight ? weight->data() : nullptr, eps}; }
 };
 
-void require_shape(const Workspace& space, const Buffer& buffer, Extent extent, Index width);
+void require_shape(const Workspace& workspace, const Buffer& buffer, RowKind row_kind, Index width);
 void require_size(const VectorRef& vector, Index size);
-void require_packed(const Workspace& space, const Matrix& matrix, bool gated);
+void require_packed(const Workspace& workspace, const Matrix& matrix, bool gated);
 
-// The largest power of two, from `least` to `most`, that cuts `work` into enough tasks.
-Index task_size(const Workspace& space, Index work, Index least, Index most);
+// Returns the largest power of two, from `min_size` to `max_size`, that divides `work` into enough tasks.
+Index task_size(const Workspace& workspace, Index work, Index min_size, Index max_size);
 
-// Calls `body(row, thread)` for each row. A task's worth of rows stays on the calling thread, and needs no barrier.
+// Calls `body(row, thread)` for each row. If the rows fit in one task, they run on the calling thread, with no barrier.
 template <class Body>
-void for_each_row(const Workspace& space, Index rows, Index rows_per_task, const Body& body) {
-  space.device->pool.run(ceil_div(rows, rows_per_task), [&](Index task, int thread) {
+void for_each_row(const Workspace& workspace, Index rows, Index rows_per_task, const Body& body) {
+  workspace.device->pool.run(ceil_div(rows, rows_per_task), [&](Index task, int thread) {
     const Index end = std::min(rows, (task + 1) * rows_per_task);
     for (Index row = task * rows_per_task; row < end; ++row) body(row, thread);
   });

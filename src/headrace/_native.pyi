@@ -1,4 +1,4 @@
-"""The compiled half of the `cpu` backend. Whatever is out of range or of the wrong shape raises `ValueError`."""
+"""The native part of the `cpu` backend. An argument that is out of range or has the wrong shape raises `ValueError`."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum
@@ -21,30 +21,30 @@ class Format(Enum):
     int4 = ...
     int5_offset = ...
     int4_offset = ...
-    int8_fine = ...
-    int4_fine = ...
-    int4_offset_fine = ...
+    int8_a16 = ...
+    int4_a16 = ...
+    int4_offset_a16 = ...
     mxfp4 = ...
     fp8 = ...
     fp8_by_32 = ...
 
-class Extent(Enum):
+class RowKind(Enum):
     tokens = ...
-    logits_requests = ...
+    logits = ...
 
-class Activation(Enum):
+class GatedActivation(Enum):
     none = ...
     silu = ...
     gelu_tanh = ...
     clamped = ...
 
-class Curve(Enum):
+class UngatedActivation(Enum):
     gelu = ...
     gelu_tanh = ...
     quick_gelu = ...
     tanh = ...
 
-class Scoring(Enum):
+class MoeScoring(Enum):
     softmax = ...
     sigmoid = ...
 
@@ -65,7 +65,7 @@ class Device:
         /,
     ) -> None: ...
 
-class Band:
+class PackedWeight:
     def __init__(
         self, device: Device, format: Format, values: _Bytes, scales: _Bytes | None, offsets: _Bytes | None, /
     ) -> None: ...
@@ -75,19 +75,19 @@ class Band:
     def outputs(self) -> int: ...
     def read_rows(self, into: NDArray[np.float32], /) -> None: ...
     def memory(self) -> memoryview:
-        """Valid until the band is dropped or swapped."""
-    def drop(self) -> None: ...
-    def renew(self, device: Device, /) -> None: ...
+        """Returns a view of the packed bytes, valid until the memory is freed or the weight is swapped."""
+    def free_memory(self) -> None: ...
+    def allocate_memory(self, device: Device, /) -> None: ...
 
-class LowRank:
-    def __init__(self, down: Band, up: Band, /) -> None: ...
+class LoraPair:
+    def __init__(self, down: PackedWeight, up: PackedWeight, /) -> None: ...
 
 class Matrix:
-    def __init__(self, bands: Sequence[Band], gated: bool, /) -> None: ...
-    def swap_band(self, index: int, other: Band, /) -> None: ...
-    def set_adapter(self, slot: int, adapter: Sequence[LowRank | None], /) -> None: ...
+    def __init__(self, parts: Sequence[PackedWeight], gated: bool, /) -> None: ...
+    def swap_part(self, index: int, other: PackedWeight, /) -> None: ...
+    def set_adapter(self, slot: int, adapter: Sequence[LoraPair | None], /) -> None: ...
     @property
-    def bands(self) -> list[Band]: ...
+    def parts(self) -> list[PackedWeight]: ...
     @property
     def inputs(self) -> int: ...
     @property
@@ -99,26 +99,26 @@ class Vector:
     def __len__(self) -> int: ...
 
 class Buffer:
-    def __init__(self, capacity: int, width: int, extent: Extent, /) -> None: ...
+    def __init__(self, capacity: int, width: int, row_kind: RowKind, /) -> None: ...
 
-class Heads:
+class HeadShape:
     def __init__(self, query: int, kv: int, size: int, latent: int, /) -> None: ...
 
 class KvPool:
-    def __init__(self, layers: int, heads: Heads, pages: int, int8: bool, window: int, /) -> None: ...
+    def __init__(self, layers: int, heads: HeadShape, pages: int, int8: bool, window: int, /) -> None: ...
     @property
     def head_bytes(self) -> int: ...
     def read(self, pages: NDArray[np.int32], tokens: int, into: NDArray[np.uint8], /) -> None: ...
     def write(self, pages: NDArray[np.int32], data: NDArray[np.uint8], /) -> None: ...
 
 class Indexer:
-    def __init__(self, heads: int, size: int, chosen: int, /) -> None: ...
+    def __init__(self, heads: int, size: int, top_k: int, /) -> None: ...
 
 class SparseKv:
-    """Each pool is seen as `[pages, layers, slots of a page, bytes]`."""
+    """The methods return views of the pools, each `[pages, layers, slots of a page, bytes]`."""
 
     def __init__(
-        self, layers: int, heads: Heads, indexer: Indexer, pages: int, device_pages: int, buffer: int, /
+        self, layers: int, heads: HeadShape, indexer: Indexer, pages: int, device_pages: int, buffer: int, /
     ) -> None: ...
     def latent(self) -> NDArray[np.uint8]: ...
     def index(self) -> NDArray[np.uint8]: ...
@@ -127,7 +127,7 @@ class SparseKv:
 
 class Workspace:
     def __init__(
-        self, device: Device, pools: Sequence[KvPool], token_limit: int, sparse: SparseKv | None, /
+        self, device: Device, pools: Sequence[KvPool], max_tokens: int, sparse: SparseKv | None, /
     ) -> None: ...
 
 class KvLayer:
@@ -155,14 +155,14 @@ class LayerNorm:
     def __init__(self, input: Buffer, norm: Norm, bias: Vector, output: Buffer, /) -> None: ...
 
 class Activate:
-    def __init__(self, input: Buffer, curve: Curve, output: Buffer, /) -> None: ...
+    def __init__(self, input: Buffer, activation: UngatedActivation, output: Buffer, /) -> None: ...
 
 class Linear:
     def __init__(
         self,
         input: Buffer,
         weight: Matrix,
-        activation: Activation,
+        activation: GatedActivation,
         bias: Vector | None,
         residual: Buffer | None,
         output: Buffer,
@@ -172,31 +172,31 @@ class Linear:
 class HeadLinear:
     def __init__(self, input: Buffer, weight: Matrix, output: Buffer, /) -> None: ...
 
-class Routing:
+class MoeRouting:
     def __init__(
         self,
-        chosen: int,
-        scoring: Scoring,
+        top_k: int,
+        scoring: MoeScoring,
         renormalize: bool,
         scale: float,
         bias: Vector | None,
-        groups: int,
-        kept_groups: int,
+        num_groups: int,
+        top_k_groups: int,
         /,
     ) -> None: ...
 
 class Expert:
     def __init__(self, up: Matrix, down: Matrix, up_bias: Vector | None, down_bias: Vector | None, /) -> None: ...
 
-class Mixture:
-    def __init__(self, experts: Sequence[Expert], routing: Routing, activation: Activation, /) -> None: ...
+class MoeWeights:
+    def __init__(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation, /) -> None: ...
 
-class Mix:
+class FusedMoe:
     def __init__(
-        self, input: Buffer, logits: Buffer, mixture: Mixture, residual: Buffer | None, output: Buffer, /
+        self, input: Buffer, logits: Buffer, weights: MoeWeights, residual: Buffer | None, output: Buffer, /
     ) -> None: ...
 
-class Turns:
+class RopeCosSin:
     def __init__(self, frequencies: Vector, scale: float, axes: Sequence[int], output: Buffer, /) -> None: ...
 
 class RopeStore:
@@ -204,7 +204,7 @@ class RopeStore:
         self,
         input: Buffer,
         key: Buffer | None,
-        turns: Buffer,
+        cos_sin: Buffer,
         layer: KvLayer,
         query_norm: Norm,
         key_norm: Norm,
@@ -220,14 +220,14 @@ class Attention:
         scale: float,
         cap: float,
         sinks: Vector | None,
-        reach: int,
+        lookahead_block: int,
         output: Buffer,
         /,
     ) -> None: ...
 
-class SlotStore:
+class SparseRopeStore:
     def __init__(
-        self, queries: Buffer, key: Buffer, turns: Buffer, layer: int, norm: Norm, output: Buffer, /
+        self, queries: Buffer, key: Buffer, cos_sin: Buffer, layer: int, norm: Norm, output: Buffer, /
     ) -> None: ...
 
 class SparseAttention:
@@ -235,29 +235,30 @@ class SparseAttention:
         self, index_queries: Buffer, index_weights: Buffer, queries: Buffer, layer: int, scale: float, output: Buffer, /
     ) -> None: ...
 
-class ReadoutRows:
+class SelectLogitsRows:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
 
-class SumRanks:
+class AllReduce:
     def __init__(
-        self, input: Buffer, total: Callable[[memoryview], None], residual: Buffer | None, output: Buffer, /
+        self, input: Buffer, reduce: Callable[[memoryview], None], residual: Buffer | None, output: Buffer, /
     ) -> None:
-        """`total` gets the step's rows end to end, in memory that is valid until it returns."""
+        """`reduce` gets the step's rows contiguously, in memory that is valid until it returns."""
 
 class MeanRows:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
 
 _EmbeddingOperation: TypeAlias = AddEmbedding | LayerNorm | Activate | MeanRows
-_RowOperation: TypeAlias = Embed | RmsNorm | Reorder | Linear | HeadLinear | Mix | ReadoutRows | SumRanks
+_RowOperation: TypeAlias = Embed | RmsNorm | Reorder | Linear | HeadLinear | FusedMoe | SelectLogitsRows | AllReduce
 _Operation: TypeAlias = (
-    _RowOperation | Turns | RopeStore | Attention | SlotStore | SparseAttention | _EmbeddingOperation
+    _RowOperation | RopeCosSin | RopeStore | Attention | SparseRopeStore | SparseAttention | _EmbeddingOperation
 )
-_Scores: TypeAlias = tuple[int, float, list[tuple[int, float]], list[float]]  # readout, logprob, top, asked
+# The index of the logits request, the token's logprob, the top logprobs, and the logprobs of the requested tokens.
+_Logprobs: TypeAlias = tuple[int, float, list[tuple[int, float]], list[float]]
 
-class Program:
+class CompiledModel:
     def __init__(
         self,
-        space: Workspace,
+        workspace: Workspace,
         body: Sequence[_Operation],
         hidden: Buffer,
         head: Matrix,
@@ -265,12 +266,12 @@ class Program:
         cap: float,
         /,
     ) -> None: ...
-    def run(self, batch: object, /) -> tuple[list[int], list[_Scores]]:
-        """Run a `Batch` without the GIL."""
+    def run(self, batch: object, /) -> tuple[list[int], list[_Logprobs]]:
+        """Runs a `Batch` without the GIL. Returns a token for each logits request, and the requested logprobs."""
 
-class Embedder:
-    def __init__(self, space: Workspace, body: Sequence[_Operation], result: Buffer, /) -> None: ...
+class CompiledEmbedder:
+    def __init__(self, workspace: Workspace, body: Sequence[_Operation], result: Buffer, /) -> None: ...
     @property
     def width(self) -> int: ...
-    def run(self, batch: object, logits_requests: NDArray[np.int32], into: NDArray[np.float32], /) -> None:
-        """Run a `Batch` without the GIL, with readouts at these of its tokens, and write the result's rows."""
+    def run(self, batch: object, logits_indices: NDArray[np.int32], into: NDArray[np.float32], /) -> None:
+        """Runs a `Batch` without the GIL, with the tokens at `logits_indices` as logits rows, and fills `into`."""

@@ -18,7 +18,7 @@ def _run(program, tables, tokens, start=0):
     return logprobs(program, [(0, start, tokens)], tables, read=[len(tokens) - 1])
 
 
-def a_prompt_goes_on_in_another_pool(backend, int8):
+def a_prompt_continues_in_another_pool(backend, int8):
     source, target = (toy_program(backend, SHAPE, int8) for _ in range(2))
     _run(source, HERE, prompt(LENGTH))
     data = source.kv.read(_pages(HERE), LENGTH)
@@ -27,7 +27,7 @@ def a_prompt_goes_on_in_another_pool(backend, int8):
     assert np.array_equal(_run(target, THERE, [7], LENGTH), _run(source, HERE, [7], LENGTH))
 
 
-def no_leftovers_leave(backend, int8):
+def read_pages_hold_no_stale_data(backend, int8):
     program = toy_program(backend, SHAPE, int8)
     _run(program, HERE, prompt(LENGTH))
     clean = program.kv.read(_pages(HERE), LENGTH)
@@ -36,7 +36,7 @@ def no_leftovers_leave(backend, int8):
     assert not np.array_equal(program.kv.read(_pages(HERE), LENGTH + 1), clean)
 
 
-def no_bytes_harm_a_pages_next_owner(backend, int8):
+def written_bytes_cannot_affect_a_pages_next_owner(backend, int8):
     program = toy_program(backend, SHAPE, int8)
     expected = _run(program, HERE, prompt(LENGTH))
     shape = program.kv.read(_pages(HERE), LENGTH).shape
@@ -45,4 +45,8 @@ def no_bytes_harm_a_pages_next_owner(backend, int8):
         assert np.array_equal(_run(program, HERE, prompt(LENGTH)), expected)
 
 
-CHECKS = [a_prompt_goes_on_in_another_pool, no_leftovers_leave, no_bytes_harm_a_pages_next_owner]
+CHECKS = [
+    a_prompt_continues_in_another_pool,
+    read_pages_hold_no_stale_data,
+    written_bytes_cannot_affect_a_pages_next_owner,
+]

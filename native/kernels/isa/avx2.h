@@ -6,7 +6,7 @@
 #include "kernels/kernels.h"
 
 #define HEADRACE_FEW_REGISTERS
-// Two products of whole bytes overflow `ByteDot`, and 16-bit operands are quicker than any way around that.
+// Two products of 8-bit codes overflow `ByteDot`, and int16 activations are faster than any workaround.
 #define HEADRACE_NO_8_BIT_DOTS
 
 namespace headrace::avx2 {
@@ -36,13 +36,13 @@ inline void store_low_bytes(void* to, Ints values) {
   _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1)));
 }
 
-// Each byte of `nibbles`, which is below 16, becomes that entry of the table.
+// Replaces each byte of `nibbles`, which must be below 16, with that entry of the table.
 inline Ints look_up(const std::uint8_t (&table)[16], Ints nibbles) {
   const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
   return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(nibbles)));
 }
 
-// Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
+// In each lane, adds the dot product of four codes (minus kZero) and four signed bytes to `start`.
 template <int CodeBits>
 struct ByteDot {
   static_assert(CodeBits < 8);

@@ -35,13 +35,13 @@ inline void store_low_bytes(void* to, Ints values) {
   _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(kAllLanes, __m512i(values)));
 }
 
-// Each byte of `nibbles`, which is below 16, becomes that entry of the table.
+// Replaces each byte of `nibbles`, which must be below 16, with that entry of the table.
 inline Ints look_up(const std::uint8_t (&table)[16], Ints nibbles) {
   const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
   return Ints(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAllLanes, entries), __m512i(nibbles)));
 }
 
-// Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
+// In each lane, adds the dot product of four codes (minus kZero) and four signed bytes to `start`.
 template <int CodeBits>
 struct ByteDot {
   static constexpr int kZero = 0;

@@ -1,11 +1,11 @@
-// 64-bit Arm, with or without its dot products.
+// 64-bit Arm, with or without the dot product extension.
 #pragma once
 
 #include <arm_neon.h>
 
 #include "kernels/kernels.h"
 
-#define HEADRACE_NEON  // the portable kernels are built for Arm too, without its header
+#define HEADRACE_NEON  // the portable kernels are built for Arm too, and do not include arm_neon.h
 
 namespace headrace::HEADRACE_ISA {
 
@@ -25,17 +25,17 @@ inline Floats load_halves(const Half* from) { return vcvt_f32_f16(vreinterpret_f
 inline void store_halves(Half* to, Floats values) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values))); }
 
 inline void store_low_bytes(void* to, Ints values) {
-  const int16x4_t shorts = vmovn_s32(int32x4_t(values));
-  const int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));
+  const int16x4_t narrowed = vmovn_s32(int32x4_t(values));
+  const int8x8_t bytes = vmovn_s16(vcombine_s16(narrowed, narrowed));
   __builtin_memcpy(to, &bytes, kLanes);
 }
 
-// Each byte of `nibbles`, which is below 16, becomes that entry of the table.
+// Replaces each byte of `nibbles`, which must be below 16, with that entry of the table.
 inline Ints look_up(const std::uint8_t (&table)[16], Ints nibbles) {
   return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(nibbles)));
 }
 
-// Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
+// In each lane, adds the dot product of four codes (minus kZero) and four signed bytes to `start`.
 template <int CodeBits>
 struct ByteDot {
   static constexpr int kZero = CodeBits == 8 ? 128 : 0;

@@ -50,7 +50,7 @@ inline void store_low_bytes(void* to, Ints values) {
   for (int lane = 0; lane < kLanes; ++lane) static_cast<std::uint8_t*>(to)[lane] = values[lane] & 0xFF;
 }
 
-// Each byte of `nibbles`, which is below 16, becomes that entry of the table.
+// Replaces each byte of `nibbles`, which must be below 16, with that entry of the table.
 inline Ints look_up(const std::uint8_t (&table)[16], Ints nibbles) {
   using Bytes = std::uint8_t __attribute__((vector_size(16)));
   Bytes bytes = Bytes(nibbles);
@@ -58,7 +58,7 @@ inline Ints look_up(const std::uint8_t (&table)[16], Ints nibbles) {
   return Ints(bytes);
 }
 
-// Sums the products of four codes, less kZero, and four signed bytes in each lane, on top of `start`.
+// In each lane, adds the dot product of four codes (minus kZero) and four signed bytes to `start`.
 template <int CodeBits>
 struct ByteDot {
   static constexpr std::int16_t kZero = CodeBits == 8 ? 128 : 0;

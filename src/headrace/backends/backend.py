@@ -1,4 +1,4 @@
-"""What a runner needs of a backend: compile a forward pass, then run batches through it."""
+"""The interface between the model runner and a backend: compile a forward pass, then run batches through it."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -14,35 +14,38 @@ from headrace.core.kv_store import KvLayout, KvStore
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
 from headrace.core.step import LogitEdits
 
-# Read in place of a token where the logits hold a NaN or +inf, or where every token is ruled out.
+# Returned in place of a token when the logits hold a NaN or +inf, or when every token is masked.
 NO_TOKEN: Final = -2
 
-Forward = Callable[[Context], Tensor]  # gives the readout rows' logits, or what an `Embedder` or `Encoder` returns
+# A model's forward pass. It returns the logits, or the output of an embedding model or of an encoder stage.
+Forward = Callable[[Context], Tensor]
 
 
 class KvShape(Struct, frozen=True):
+    """The shape of a model's KV cache, and which positions each layer attends to."""
+
     layers: int
     heads: Heads
-    int8: bool = False  # each key and value of each head has a float32 scale; otherwise 16 bits, as latent heads are
-    window: int = 0  # a token at position `p` sees those above `p - window`; 0 if no layer has a window
-    window_layers: tuple[int, ...] = ()  # rising
-    block: int = 1  # a token also sees ahead, up to the next multiple of this or its segment's end; not with a window
-    indexer: Indexer | None = None  # only for latent heads, and with no window or block
+    int8: bool = False  # int8 with a float32 scale for each head's key and value; otherwise, and if latent, 16 bits
+    window: int = 0  # the sliding window: position `p` attends to positions above `p - window`; 0 for none
+    window_layers: tuple[int, ...] = ()  # the sliding-window layers, ascending
+    block: int = 1  # a token also attends ahead, to the next multiple of this in its sequence; excludes a window
+    indexer: Indexer | None = None  # for sparse attention, which needs latent heads and excludes a window or block
 
     @property
     def groups(self) -> tuple["KvShape", ...]:
-        """A pool each: the layers that see everything, which may be none, and then any that have the window."""
+        """The shape of each KV pool: the full-attention layers, which may be none, and any sliding-window layers."""
         counts = [self.layers - len(self.window_layers), len(self.window_layers)] if self.window else [self.layers]
         return tuple(KvShape(count, self.heads, self.int8, indexer=self.indexer) for count in counts)
 
     def place(self, layer: int) -> tuple[int, int]:
-        """The layer's group, and its index there."""
+        """Returns the layer's group, and its index in that group."""
         before = bisect_left(self.window_layers, layer)
         return (1, before) if layer in self.window_layers else (0, layer - before)
 
     @property
     def bytes_per_token(self) -> int:
-        """Over all groups."""
+        """The KV bytes of one token, summed over all groups."""
         size, copies = self.heads.size, 1 if self.heads.latent else 2
         return self.layers * self.heads.kv * copies * (size + 4 if self.int8 else size * 2) + self.index_bytes_per_token
 
@@ -51,12 +54,12 @@ class KvShape(Struct, frozen=True):
         return self.layers * self.indexer.size * 2 if self.indexer else 0
 
     def layout(self, backend: str, dtype: str, head_bytes: int) -> KvLayout:
-        """Of one of the `groups`."""
+        """Returns the layout of this shape's pages. Call it on one of the `groups`."""
         return KvLayout(backend, dtype, self.layers, self.heads.kv, self.heads.size, head_bytes)
 
 
 class LogitsRequest(Struct, gc=False):
-    """What to do with the logits of one of the batch's tokens: draw the next token, or score a given one."""
+    """Asks for the logits at one of the batch's tokens, to sample the next token or get the logprob of a known one."""
 
     index: int  # into `Batch.tokens`
     choose: Sampler | int
@@ -65,49 +68,49 @@ class LogitsRequest(Struct, gc=False):
 
 
 class InputEmbeddings(Struct):
-    """Rows that stand in for some tokens' embeddings. Those tokens are still in the vocabulary."""
+    """Embeddings that replace some tokens' rows of the embedding table. Those tokens' ids must still be valid."""
 
-    indexes: NDArray[np.int32]  # into `Batch.tokens`, rising
+    indexes: NDArray[np.int32]  # into `Batch.tokens`, ascending
     values: NDArray[np.float32]  # [indexes, width], contiguous
 
 
 class AnswerWindows(Struct):
-    """A token sees all positions before its segment's start here, and of the later ones only the last `window`.
+    """Answer-window attention: a token attends to its whole prompt, but only to the last `window` answer tokens.
 
-    The slots in between may hold anything, and a page that lies wholly among them may be any page of the pool.
+    The KV slots in between may hold anything, and a page that lies entirely among them may be any page of the pool.
     """
 
-    window: int  # that of `Limits`; it counts the token's own position
-    starts: NDArray[np.int32]
+    window: int  # as in `Limits`; it includes the token's own position
+    starts: NDArray[np.int32]  # for each sequence, the position at which its answer starts
 
 
 class Batch(Struct):
-    """A step, flattened. Segment `s` owns `tokens[bounds[s]:bounds[s + 1]]`, from position `starts[s]`.
+    """The input of one step, with the tokens of all its sequences concatenated.
 
-    A segment may read pages that an earlier segment of the same batch writes. Slots past a segment's
-    last position hold leftovers, possibly NaN, which must not reach any result. The same holds in group 1 for
-    slots before a token's window, and a page that lies wholly before it may be any page of that pool.
+    A sequence may read pages that an earlier sequence of the same batch writes. KV slots past a sequence's last
+    position hold stale data, possibly NaN, which must not reach any result. In group 1 the same is true of slots before
+    a token's sliding window, and a page that lies entirely before the window may be any page of that pool.
     """
 
     tokens: NDArray[np.int32]
-    bounds: NDArray[np.int32]
-    starts: NDArray[np.int32]
-    rows: NDArray[np.int32]
-    page_tables: NDArray[np.int32]  # [layer groups, rows, pages]; the same array in every batch
-    logits_requests: list[LogitsRequest]  # by rising index; there may be none, or one for every token
-    new_pages: list[int] = []  # the flat indexes of `page_tables` that were written since the batch before
-    token_types: NDArray[np.int32] | None = None  # aligned with `tokens`; an `Embedder` needs them
-    adapters: NDArray[np.int32] | None = None  # each segment's LoRA slot, where 0 is none; None if all are 0
+    bounds: NDArray[np.int32]  # [sequences + 1]: where each sequence starts in `tokens`, then the total
+    starts: NDArray[np.int32]  # the position of each sequence's first token in this step
+    rows: NDArray[np.int32]  # each sequence's row of `page_tables`
+    page_tables: NDArray[np.int32]  # [layer groups, batch slots, pages]; the same array in every batch
+    logits_requests: list[LogitsRequest]  # by ascending index; from none to one for every token
+    new_pages: list[int] = []  # the flat indexes of `page_tables` that were written since the previous batch
+    token_types: NDArray[np.int32] | None = None  # aligned with `tokens`; a `CompiledEmbedder` needs them
+    adapters: NDArray[np.int32] | None = None  # each sequence's LoRA slot, where 0 is none; None if all are 0
     given: InputEmbeddings | None = None
-    rotary_positions: NDArray[np.int32] | None = None  # [3, tokens], for a rotary with axes; None means the KV's
+    rotary_positions: NDArray[np.int32] | None = None  # M-RoPE positions, [3, tokens]; None means the KV positions
     buffered: int = 0  # as in `StepPlan`
     answers: AnswerWindows | None = None
-    long_rope: NDArray[np.int32] | None = None  # for each token, 1 to take a rotary's long frequencies; None if all 0
+    long_rope: NDArray[np.int32] | None = None  # for each token, 1 for longrope's long frequencies; None if all are 0
 
 
 class SamplerOutput(Struct):
-    tokens: list[int]  # for each readout
-    logprobs: dict[int, TokenLogprob]  # by readout, for those that asked and have a token
+    tokens: list[int]  # one for each logits request
+    logprobs: dict[int, TokenLogprob]  # by logits request, for those that asked for logprobs and got a token
     misses: int = 0  # as in `StepResult`
 
 
@@ -116,7 +119,7 @@ class PendingSamplerOutput(Protocol):
 
 
 class ReadySamplerOutput(Struct, frozen=True):
-    """The `PendingSamplerOutput` of a step that ran within its launch."""
+    """The `PendingSamplerOutput` of a step that finished before `launch` returned."""
 
     sampler_output: SamplerOutput
 
@@ -125,19 +128,22 @@ class ReadySamplerOutput(Struct, frozen=True):
 
 
 class Program(Protocol):
-    """A forward pass with its KV pool, whose memory is touched only as pages are used."""
+    """A compiled forward pass with its KV pools, whose memory is touched only as pages are used."""
 
     @property
     def kv(self) -> KvStore:
-        """Group 0, of `max_total_tokens`. Without layers, its pages have no bytes."""
+        """The pages of group 0, for `max_total_tokens`. If the group has no layers, its pages have no bytes."""
 
     @property
     def window_kv(self) -> KvStore | None:
-        """Group 1, of `max_window_tokens`."""
+        """The pages of the sliding-window layers (group 1), for `max_window_tokens`."""
 
     @property
     def device_kv(self) -> KvStore | None:
-        """Group 1, of `max_device_tokens`. `kv` is then the host pool, and the pages of neither have index keys."""
+        """HiSparse's device pool (group 1), for `max_device_tokens`.
+
+        If there is one, `kv` is the host pool, and the pages of neither include index keys.
+        """
 
     def launch(self, batch: Batch) -> PendingSamplerOutput: ...
 
@@ -151,22 +157,28 @@ class Backend(Protocol):
         """For the log and the info routes, such as "cpu (avx2, 2 threads)"."""
 
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
-        """A batch has at most `step_tokens`."""
+        """Compiles a forward pass for batches of at most `limits.step_tokens` tokens."""
 
 
 class Embedder(Protocol):
-    """A forward pass that pools, with its KV pool."""
+    """A compiled forward pass that ends in pooling, with its KV pool."""
 
     def embed(self, batch: Batch) -> NDArray[np.float32]:
-        """A row for each segment. The batch has no readouts."""
+        """Returns one embedding for each sequence. The batch has no logits requests."""
 
 
 class Encoder(Protocol):
-    """Passes that begin with `given_rows`. They share a KV pool and a workspace, touched only as they are used."""
+    """The compiled stages of a vision encoder, each a forward pass that begins with `input_embeddings`.
+
+    The stages share a KV pool and a workspace, whose memory is touched only as it is used.
+    """
 
     def run(self, stage: int, batch: Batch) -> NDArray[np.float32]:
-        """A fresh row for each token, whose bits no other segment affects. The batch has no readouts, and any
-        entry of its page tables may have changed. A segment sees what earlier runs stored before its start."""
+        """Returns a new array with a row for each token. No sequence affects another's bits.
+
+        The batch has no logits requests, and any entry of its page tables may have changed. A sequence also attends to
+        the KV that earlier runs stored before its start position.
+        """
 
 
 @runtime_checkable
@@ -187,15 +199,15 @@ class EmbeddingBackend(Backend, Protocol):
 
 @runtime_checkable
 class Accelerator(Backend, Protocol):
-    """A backend with memory and a queue of its own. Its programs take `PENDING_TOKEN`, in tokens and in histories."""
+    """A backend with its own memory and work queue. Its models accept `PENDING_TOKEN` in tokens and in histories."""
 
     def choose_activations(self, dtype: np.dtype[Any]) -> None:
-        """Call it before any weights are loaded. Otherwise activations follow the first unquantised matrix."""
+        """Sets the activations' dtype, before any weights are loaded. The default is the first unquantized matrix's."""
 
     def free_memory(self) -> int: ...
 
     def spare_memory(self) -> int:
-        """What can be taken while serving, beyond what steps need."""
+        """Returns the bytes that can be allocated while serving, beyond what steps need."""
 
     def working_memory(self, forward: Forward, kv: KvShape, limits: Limits) -> int:
-        """The bytes to leave free beside the weights and the KV pool, measured by running the largest step."""
+        """Returns the bytes to leave free beside the weights and the KV pool, measured by running the largest step."""

@@ -17,7 +17,7 @@ from headrace.backends.dtypes import HostArray as HostArray
 from headrace.backends.quantized import Quantized, Scheme
 from headrace.core.info import Pooling
 
-# Handles that only the backend which made them can read.
+# Opaque handles, which only the backend that made them can read.
 Tensor = NewType("Tensor", object)
 Matrix = NewType("Matrix", object)
 Vector = NewType("Vector", object)
@@ -26,11 +26,11 @@ MoeWeights = NewType("MoeWeights", object)
 Context = NewType("Context", object)  # the step's tokens, positions, page tables and KV
 
 HostMatrix = HostArray | Quantized
-WeightChange = Callable[[], None]  # prepared while steps run, and called at most once, between two of them
-# Replaces a contiguous array by its sum over all ranks: NumPy's float32 on a host, and torch's on a GPU.
+WeightChange = Callable[[], None]  # prepared while steps run, and then called at most once, between two steps
+# Sums a contiguous array over all ranks, in place. The array is NumPy float32 on a CPU, and a torch tensor on a GPU.
 RankSum = Callable[[Any], None]
-# "silu" and "gelu_tanh" give `f(gate) * up`. "clamped" first limits `gate` from above and `up` on both sides to
-# `CLAMPED_LIMIT`, and gives `gate * sigmoid(CLAMPED_SLOPE * gate) * (up + 1)`.
+# "silu" and "gelu_tanh" compute `f(gate) * up`. "clamped" first clamps `gate` from above and `up` on both sides to
+# `CLAMPED_LIMIT`, and computes `gate * sigmoid(CLAMPED_SLOPE * gate) * (up + 1)`.
 GatedActivation = Literal["silu", "gelu_tanh", "clamped"]
 CLAMPED_LIMIT: Final = 7.0
 CLAMPED_SLOPE: Final = 1.702
@@ -40,10 +40,10 @@ TokenProperty = Literal["position", "type"]
 
 
 class Heads(Struct, frozen=True):
-    query: int
-    kv: int  # divides `query`
-    size: int  # even
-    latent: int = 0  # if set, there is one KV head, whose value is the first `latent` numbers of its key
+    query: int  # the number of query heads
+    kv: int  # the number of KV heads, which divides `query`
+    size: int  # the head size, which is even
+    latent: int = 0  # if set (MLA), there is one KV head, whose value is the first `latent` elements of its key
 
     @property
     def value_size(self) -> int:
@@ -51,15 +51,15 @@ class Heads(Struct, frozen=True):
 
 
 class Indexer(Struct, frozen=True):
-    """Chooses the keys that a token attends to, with query heads of its own and one key for each token."""
+    """Selects the keys that a token attends to in sparse attention. It has its own query heads, and one key a token."""
 
     heads: int
     size: int  # even
-    chosen: int
+    chosen: int  # how many keys each token selects
 
 
 class Indexing(Struct, frozen=True):
-    """What an `Indexer` takes of each token."""
+    """The activations that an `Indexer` needs for each token."""
 
     queries: Tensor
     key: Tensor
@@ -67,14 +67,14 @@ class Indexing(Struct, frozen=True):
 
 
 class Norm(Struct, frozen=True):
-    """`x / sqrt(mean(x * x) + eps) * weight`."""
+    """RMSNorm: `x / sqrt(mean(x * x) + eps) * weight`."""
 
     weight: Vector
     eps: float
 
 
 class LayerNorm(Struct, frozen=True):
-    """`norm` of `x - mean(x)`, plus `bias`."""
+    """Applies `norm` to `x - mean(x)`, and adds `bias`."""
 
     norm: Norm
     bias: Vector
@@ -89,7 +89,7 @@ class LoraWeights(Struct, frozen=True):
 
 
 class Expert(Struct, frozen=True):
-    """`linear(gated_linear(x, up, activation, up_bias), down, down_bias)`. Adapters do not apply to it."""
+    """One expert's MLP, `linear(gated_linear(x, up, activation, up_bias), down, down_bias)`. LoRA does not apply."""
 
     up: Matrix  # from `gated_matrix`
     down: Matrix
@@ -98,12 +98,13 @@ class Expert(Struct, frozen=True):
 
 
 class MoeRouting(Struct, frozen=True):
-    """From a token's router logits to its experts and their weights. Every tie goes to the lowest index.
+    """How a token's router logits select and weight its experts. Every tie goes to the lowest index.
 
-    `scoring` turns the logits into scores, and an expert's merit is its score plus `bias`. The experts form `groups`
-    equal runs, of which the `kept_groups` with the largest sum of their two best merits stay. Of those experts, the
-    `chosen` with the most merit are used. Their weights are their scores, divided by their sum plus 1e-20 if
-    `renormalize`, times `scale`. Logits that hold a NaN give NaN, from experts that exist.
+    `scoring` turns the logits into scores, and experts are ranked by score plus `bias`. The experts form `num_groups`
+    equal groups, of which the `top_k_groups` with the largest sum of their two best biased scores are kept. The best
+    `top_k` experts of those groups are selected. Their weights are their unbiased scores, divided by their sum plus
+    1e-20 if `renormalize`, times `scale`. If the logits hold a NaN, the weights are NaN but the expert indexes are
+    valid.
     """
 
     chosen: int
@@ -117,36 +118,41 @@ class MoeRouting(Struct, frozen=True):
 
 class Ops(Protocol):
     def quantize(self, values: HostArray, scheme: Scheme) -> Quantized:
-        """`scheme` is one of `SCHEMES`, and its block divides the number of inputs."""
+        """Quantizes a matrix. `scheme` is one of `SCHEMES`, and its block size divides the number of inputs."""
 
     def matrix(self, parts: Sequence[HostMatrix]) -> Matrix:
-        """Stack `[outputs, inputs]` parts along their outputs. Those that are not quantised have one dtype."""
+        """Stacks `[outputs, inputs]` parts along their outputs. All unquantized parts have the same dtype."""
 
     def gated_matrix(self, gate: HostMatrix, up: HostMatrix) -> Matrix:
-        """The weight of `gated_linear`. Its parts, 0 and 1, are stored in the same way."""
+        """Makes the weight of a `gated_linear`. Its parts are `gate` (0) and `up` (1), which have the same format."""
 
     def vector(self, values: HostArray) -> Vector: ...
 
     def mixture(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
-        """The experts agree in shapes, storage and having biases. Their weights can still be changed and stowed."""
+        """Makes the weights of a `fused_moe`. The experts' matrices can still be updated and offloaded afterwards.
+
+        All experts have the same shapes and format, and either all or none have biases.
+        """
 
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
-        """With `n` frequencies, pair `(i, i + n)` turns by the float32 product `position * frequencies[i]`, times
-        `scale`. The rest of a head, past `2 * n`, stays as it is.
+        """Makes a rotary position embedding (RoPE).
 
-        With `axes`, pair `i` takes its position from `Batch.rotary_positions[axes[i]]`, where a batch has those.
+        With `n` frequencies, elements `i` and `i + n` of a head are rotated by the float32 angle `position *
+        frequencies[i]`, and multiplied by `scale`. Elements from `2 * n` on are unchanged.
 
-        Longrope's `frequencies` have two rows, and a token takes the second if `Batch.long_rope` says so.
+        With `axes` (M-RoPE), pair `i` takes its position from `Batch.rotary_positions[axes[i]]`, if the batch has them.
+
+        For longrope, `frequencies` has two rows, and a token uses the second if `Batch.long_rope` says so.
         """
 
     def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
-        """The table's row for each token, times `scale`, or else its row of `Batch.given`, as that is.
+        """Returns each token's row of the table times `scale`, or its unscaled row of `Batch.input_embeddings`.
 
-        A tied model passes the same matrix to `linear`.
+        A model with tied embeddings passes the same matrix to `linear`.
         """
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        """The norm of `x`, plus `residual`, which it may overwrite."""
+        """Returns the RMSNorm of `x`, plus `residual`. May overwrite `residual`."""
 
     def reorder(self, x: Tensor, order: Vector) -> Tensor:
         """Column `j` of the result is column `order[j]` of `x`. `order` holds a permutation."""
@@ -157,19 +163,20 @@ class Ops(Protocol):
     def gated_linear(
         self, x: Tensor, weight: Matrix, activation: GatedActivation, bias: Vector | None = None
     ) -> Tensor:
-        """`activation` of `x @ gate.T` and `x @ up.T`. `bias` holds the gate's values, then up's."""
+        """Applies `activation` to `x @ gate.T` and `x @ up.T`. `bias` holds the gate's bias, then up's."""
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """`weight` has an equal, unquantised part for each head, which multiplies only that head's run of `x`."""
+        """Multiplies each head's slice of `x` by that head's part of `weight`. The parts are equal and unquantized."""
 
     def mix(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
-        """The weighted sum of each token's experts, in an order that the token alone decides, plus `residual`.
+        """Returns the weighted sum of each token's experts, plus `residual`. May overwrite `residual`.
 
-        It is as wide as `x`, reads only the chosen experts, and may overwrite `residual`. `logits` is a plain `linear`.
+        The result is as wide as `x`, and the order of the sum depends only on the token. Only the selected experts'
+        weights are read. `logits` are the router's, and come from a plain `linear`.
         """
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
-        """`cap * tanh(logits / cap)`, only as the last operation of a pass, straight after its output head."""
+        """`cap * tanh(logits / cap)`. It must be the last operation of a forward pass, directly after the LM head."""
 
     def rope_store(
         self,
@@ -181,13 +188,16 @@ class Ops(Protocol):
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> Tensor:
-        """Norm each query and key head, rotate them, store keys and values, and return the queries."""
+        """Normalizes and rotates each query and key head, stores the keys and values, and returns the queries."""
 
     def latent_store(
         self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: Heads, rotary: Rotary, norm: Norm
     ) -> Tensor:
-        """`rope_store` for latent heads. Norm the first `heads.latent` numbers of the key, rotate the rest of it and
-        of each query as if that rest were a head, store the key, and return the queries."""
+        """`rope_store` for latent heads (MLA). Stores the key, and returns the queries.
+
+        The key's first `heads.latent` elements are normalized. The remaining elements of the key and of each query are
+        rotated as if they were a whole head.
+        """
 
     def attention(
         self,
@@ -199,55 +209,65 @@ class Ops(Protocol):
         cap: float | None = None,
         sinks: Vector | None = None,
     ) -> Tensor:
-        """Causal attention over the stored keys and values, this step's included, within the layer's window if
-        `KvShape` gives it one or else within `Batch.answers`, and from block to block if `KvShape` has those. Each
-        query head gives `heads.value_size` numbers.
+        """Causal attention over the KV cache, this step's tokens included. Returns `heads.value_size` values a head.
 
-        A scaled score `s` becomes `cap * tanh(s / cap)`. A head's sink is one more score, neither scaled nor capped,
-        whose value is zero.
+        Attention is limited to the layer's sliding window if `KvShape` gives it one, or else by `Batch.answer_windows`.
+        If `KvShape.block` is set, it is causal between blocks and bidirectional within one.
+
+        With `cap`, a scaled score `s` becomes `cap * tanh(s / cap)`. A head's sink is one more score, neither scaled
+        nor capped, whose value is zero.
         """
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
-        """Keep the rows whose logits are read, one for each `Readout`."""
+        """Keeps only the rows whose logits are needed, one for each `LogitsRequest`."""
 
-    def sum_ranks(self, x: Tensor, total: RankSum, residual: Tensor | None = None) -> Tensor:
-        """`x` summed over the ranks, plus `residual`. It may overwrite both. Every pass calls `total`, rows or none."""
+    def sum_ranks(self, x: Tensor, reduce: RankSum, residual: Tensor | None = None) -> Tensor:
+        """Returns `x` summed over the ranks, plus `residual`. May overwrite both.
+
+        Every step calls `reduce`, even if `x` has no rows.
+        """
 
 
 class LiveOps(Ops, Protocol):
-    """Changes to weights that a program already uses. Any thread may call these, even while a step runs."""
+    """Updates to weights that a compiled model already uses. Any thread may call these, even while a step runs."""
 
     def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
-        """`values` has the part's shape and storage. Until the change is called or dropped, it holds a packed copy."""
+        """Prepares to replace a part with `values`, which have the same shape and format.
+
+        The change holds a packed copy until it is called or dropped.
+        """
 
     def assignment(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange: ...
 
     def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
-        """Set what segments with this adapter slot (from 1) add to each part. All None empties the slot."""
+        """Prepares to set what a LoRA slot (from 1) adds to each part. If all `parts` are None, the slot is emptied."""
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> NDArray[np.float32]:
-        """The first rows of a part, as the backend holds them."""
+        """Returns the first `rows` rows of a part, with the values that the backend holds."""
 
     def stow(self, matrices: Sequence[Matrix]) -> WeightChange:
-        """Give their memory back, and return what restores them. In between, they can only be adapted."""
+        """Frees the matrices' memory, and returns the change that restores them.
+
+        Until it is called, `prepare_lora_update` is the only operation allowed on them.
+        """
 
 
 class EncoderOps(LiveOps, Protocol):
-    """What a vision tower needs besides."""
+    """The additional operations of a vision encoder."""
 
     def given_rows(self, context: Context, width: int) -> Tensor:
-        """Begins a pass in place of `embed`. `Batch.given` then has a row for every token."""
+        """Begins a forward pass in place of `embed`. `Batch.input_embeddings` must have a row for every token."""
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor: ...
 
-    def activate(self, x: Tensor, curve: UngatedActivation) -> Tensor: ...
+    def activate(self, x: Tensor, activation: UngatedActivation) -> Tensor: ...
 
     def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
-        """As `attention`, but a token sees to the end of its segment."""
+        """Like `attention`, but each token attends to its whole sequence."""
 
 
 class SparseOps(EncoderOps, Protocol):
-    """What a model needs whose `KvShape` has an indexer."""
+    """The additional operation of a model whose `KvShape` has an indexer."""
 
     def sparse_attention(
         self,
@@ -260,18 +280,19 @@ class SparseOps(EncoderOps, Protocol):
         norm: Norm,
         scale: float,
     ) -> Tensor:
-        """`latent_store`, and then `attention` over only the `chosen` keys with the highest index scores.
+        """`latent_store`, followed by `attention` over only the `top_k` keys with the highest index scores.
 
-        Index queries and keys are rotated, and the keys stored. A token scores itself and each before it with the
-        weighted sum over its index heads of `max(query @ key, 0)`. A NaN is highest, and the earlier token wins a tie.
+        Index queries and keys are rotated, and the keys are stored. The index score of a token for itself and for each
+        earlier token is the weighted sum, over its index heads, of `max(query @ key, 0)`. A NaN ranks highest, and ties
+        go to the earlier token.
         """
 
 
 class EmbeddingOps(EncoderOps, Protocol):
-    """What text encoders and pooled decoders need besides."""
+    """The additional operations of embedding models."""
 
     def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:
-        """Add the table's row for each token's position or type."""
+        """Adds the table's row for each token's position or type."""
 
     def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
-        """One row for each segment, from that segment's rows. A pass pools once."""
+        """Reduces each sequence's rows to one. A forward pass pools at most once."""

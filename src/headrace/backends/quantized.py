@@ -1,4 +1,4 @@
-"""Weights as small codes with a scale for each block of inputs. GGUF's types take this form too."""
+"""Block-quantized weights: small codes with a scale for each block of inputs. GGUF types are converted to these."""
 
 from typing import Final, Literal
 
@@ -15,7 +15,7 @@ class Scheme(Struct, frozen=True):
     block: int
     offsets: bool
     code: Literal["integer", "e4m3", "e2m1"] = "integer"
-    fine: bool = False  # integers whose activations must not be rounded to 8 bits
+    fine: bool = False  # integer weights whose activations keep 16 bits (W4A16, W8A16) instead of being rounded to 8
 
     @property
     def name(self) -> str:
@@ -34,37 +34,40 @@ INT5_OFFSET: Final = Scheme(5, 32, offsets=True)
 INT4_OFFSET: Final = Scheme(4, 32, offsets=True)
 SCHEMES: Final = (INT8, INT6, INT5, INT4, INT5_OFFSET, INT4_OFFSET)
 
-# These only ever come from a checkpoint. FP8 has float32 scales, and its activations are not quantised.
+# These schemes only come from checkpoints. FP8 has float32 scales, and its activations are not quantized.
 FP8: Final = Scheme(8, 128, offsets=False, code="e4m3")
-FP8_32: Final = Scheme(8, 32, offsets=False, code="e4m3")  # where 128 does not divide the inputs, or a scale's run
+FP8_32: Final = Scheme(8, 32, offsets=False, code="e4m3")  # for inputs or scale blocks that 128 does not divide
 MXFP4: Final = Scheme(4, 32, offsets=False, code="e2m1")
 FLOAT_SCHEMES: Final = (FP8, FP8_32, MXFP4)
 FINE_SCHEMES: Final = tuple(replace(scheme, fine=True) for scheme in (INT8, INT4, INT4_OFFSET))
 
-INPUT_MULTIPLE: Final = 32  # of any quantised matrix
+INPUT_MULTIPLE: Final = 32  # a quantized matrix's number of inputs is a multiple of this
 
 
 def _small_floats(exponent_bits: int, mantissa_bits: int) -> NDArray[np.float32]:
-    """The value of each code: a sign, an exponent and a mantissa, with subnormals and no infinity."""
+    """Returns the value of each code of a float format with subnormals and no infinity."""
     exponents, mantissas = np.divmod(np.arange(1 << exponent_bits + mantissa_bits), 1 << mantissa_bits)
     bias = (1 << exponent_bits - 1) - 1
     sizes = np.ldexp((exponents > 0) + mantissas / (1 << mantissa_bits), np.maximum(exponents, 1) - bias)
     return np.concatenate([sizes, -sizes]).astype(np.float32)
 
 
-# By code. The two NaNs of e4m3, 0x7F and 0xFF, are refused at load and never reach a backend.
+# The value of each code. The two NaNs of e4m3, 0x7F and 0xFF, are rejected at load and never reach a backend.
 CODE_VALUES: Final = {"e4m3": _small_floats(4, 3), "e2m1": _small_floats(2, 1)}
 
 
 class Quantized(Struct, frozen=True):
-    """An integer weight is `scale * code + offset`, or where there are no offsets, `scale * (code - 2 ** (bits - 1))`.
-    Any other is `scale * CODE_VALUES[scheme.code][code]`."""
+    """A quantized `[outputs, inputs]` matrix.
 
-    scheme: Scheme  # one of `SCHEMES`, `FINE_SCHEMES` or `FLOAT_SCHEMES`
-    codes: NDArray[np.uint8]  # [outputs, inputs], one to a byte
-    scales: HostArray  # [outputs, inputs / block], in float16 but for FP8
+    An integer weight is `scale * code + offset`, or without offsets, `scale * (code - 2 ** (bits - 1))`. A
+    floating-point weight is `scale * CODE_VALUES[scheme.code][code]`.
+    """
+
+    scheme: Scheme  # one of `SCHEMES`, `A16_SCHEMES` or `FLOAT_SCHEMES`
+    codes: NDArray[np.uint8]  # [outputs, inputs], one code in each byte
+    scales: HostArray  # [outputs, inputs / block], in float16, or float32 for FP8
     offsets: NDArray[np.float16] | None = None
-    order: bytes = b""  # see `inputs_in`; a backend is given none
+    order: bytes = b""  # see `input_permutation`; always empty in a matrix that a backend receives
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -75,7 +78,7 @@ class Quantized(Struct, frozen=True):
         return Quantized(self.scheme, self.codes[rows], self.scales[rows], offsets, self.order)
 
     def columns(self, span: range) -> "Quantized | None":
-        """None where that would cut a block, or mix up an order."""
+        """Returns a range of the columns, or None if the range would split a block or the columns are permuted."""
         if self.order or span.start % INPUT_MULTIPLE or span.stop % INPUT_MULTIPLE:
             return None
         scheme, scales = self.scheme, self.scales
@@ -87,12 +90,12 @@ class Quantized(Struct, frozen=True):
 
 
 def inputs_in(order: bytes) -> NDArray[np.int32]:
-    """The input that each column is for. GPTQ's activation order sorts them, so that a block has one scale."""
+    """Returns the input that each column belongs to. GPTQ's act-order sorts columns so that a block has one scale."""
     return np.frombuffer(order, np.int32)
 
 
 def dense(values: HostArray | Quantized) -> HostArray:
-    """Float32 if `values` is quantised, and otherwise `values` itself."""
+    """Returns quantized weights as float32, and any other weights unchanged."""
     if not isinstance(values, Quantized):
         return values
     if values.order:

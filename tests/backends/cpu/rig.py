@@ -11,9 +11,9 @@ from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PAGE_TOKENS
 
-ROWS, PAGES_PER_ROW = 8, 24
-PAGES = ROWS * PAGES_PER_ROW
-LIMITS = Limits(PAGES_PER_ROW * PAGE_TOKENS, PAGES * PAGE_TOKENS, ROWS, 1024)
+BATCH_SLOTS, PAGES_PER_SLOT = 8, 24
+PAGES = BATCH_SLOTS * PAGES_PER_SLOT
+LIMITS = Limits(PAGES_PER_SLOT * PAGE_TOKENS, PAGES * PAGE_TOKENS, BATCH_SLOTS, 1024)
 ONE_HEAD = Heads(1, 1, 2)
 DTYPES = [ml_dtypes.bfloat16, np.float16, np.float32]
 POISON = 0  # a token whose embedding is NaN, and so are its keys and values
@@ -57,8 +57,8 @@ def toy_program(backend, shape, int8=False):
         down = ops.matrix([weights(shape.hidden, shape.inner)]), bias(shape.hidden, extras)
 
         def layer(context, x):
-            mixed = ops.linear(ops.rms_norm(x, first), *qkv)
-            queries = ops.rope_store(context, mixed, index, heads, rotary, query_norm, key_norm)
+            projected = ops.linear(ops.rms_norm(x, first), *qkv)
+            queries = ops.rope_store(context, projected, index, heads, rotary, query_norm, key_norm)
             x = ops.linear(ops.attention(context, queries, index, heads, 2 * heads.size**-0.5), *out, residual=x)
             return ops.linear(ops.gated_linear(ops.rms_norm(x, second), up, "silu", up_bias), *down, residual=x)
 
@@ -92,9 +92,9 @@ def fixed_logits_program(backend, logits):
 
 
 def page_tables(seed=None):
-    """Pages of its own for each row: in order, or shuffled by `seed`."""
+    """Gives each batch slot its own pages: in order, or shuffled by `seed`."""
     pages = np.arange(PAGES) if seed is None else np.random.default_rng(seed).permutation(PAGES)
-    return pages.astype(np.int32).reshape(1, ROWS, PAGES_PER_ROW)
+    return pages.astype(np.int32).reshape(1, BATCH_SLOTS, PAGES_PER_SLOT)
 
 
 def prompt(length, seed=0):
@@ -102,7 +102,7 @@ def prompt(length, seed=0):
 
 
 def make_batch(sequences, logits_requests, tables=None):
-    """`sequences` holds `(row, start, tokens)`."""
+    """Each of `sequences` is `(batch_slot, start_position, tokens)`."""
     rows, starts, tokens = zip(*sequences, strict=True)
     return Batch(
         np.concatenate(tokens).astype(np.int32),

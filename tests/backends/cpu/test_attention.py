@@ -1,4 +1,4 @@
-"""Windows, soft caps, sinks and latent heads."""
+"""Attention with sliding and answer windows, soft caps, sinks and latent heads."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -14,9 +14,9 @@ from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
 from tests.backends.cpu.rig import logprobs
 
-LENGTH, PAGES_PER_ROW, ROWS, OUTPUTS = 600, 38, 4, 7
+LENGTH, PAGES_PER_SLOT, BATCH_SLOTS, OUTPUTS = 600, 38, 4, 7
 TOKENS, POISON = list(range(LENGTH)), LENGTH
-SPOILT_PAGE = ROWS * PAGES_PER_ROW
+NAN_PAGE = BATCH_SLOTS * PAGES_PER_SLOT
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Case:
     sinks: bool = False
     int8: bool = False
     block: int = 0
-    prompt: int = 0  # which stays in sight of an `answer_window`
+    prompt: int = 0  # the length of the prompt, which stays visible beside an `answer_window`
     answer_window: int = 0
 
     def __str__(self):
@@ -50,7 +50,7 @@ CASES = [
 
 
 class Layer:
-    """Attention alone, with a rotary on part of each head. The logits are a few mixtures of its outputs."""
+    """One attention layer, with RoPE on part of each head. The logits are random projections of its output."""
 
     def __init__(self, backend, case):
         ops, heads, rng = backend.ops, case.heads, np.random.default_rng(0)
@@ -73,26 +73,26 @@ class Layer:
                 queries = ops.latent_store(context, x, ops.embed(context, keys), 0, heads, rotary, norm)
             else:
                 queries = ops.rope_store(context, x, 0, heads, rotary, key_norm=norm)
-            mixed = ops.attention(context, queries, 0, heads, heads.size**-0.5, case.cap, sinks)
-            return ops.linear(ops.readout_rows(context, mixed), head)
+            attended = ops.attention(context, queries, 0, heads, heads.size**-0.5, case.cap, sinks)
+            return ops.linear(ops.readout_rows(context, attended), head)
 
         kv = KvShape(1, heads, case.int8, case.window, (0,) if case.window else (), case.block or 1)
-        tokens = (SPOILT_PAGE + 1) * 16
-        limits = Limits(PAGES_PER_ROW * PAGE_TOKENS, tokens, ROWS, 1024, max_window_tokens=tokens)
+        tokens = (NAN_PAGE + 1) * 16
+        limits = Limits(PAGES_PER_SLOT * PAGE_TOKENS, tokens, BATCH_SLOTS, 1024, max_window_tokens=tokens)
         self.case, self.program = case, backend.compile(forward, kv, limits)
-        pages = [rng.permutation(SPOILT_PAGE) for _ in kv.groups]
-        self.tables = np.array(pages, np.int32).reshape(-1, ROWS, PAGES_PER_ROW)
-        logprobs(self.program, [(0, 0, [POISON] * 16)], np.full_like(self.tables, SPOILT_PAGE), read=[])
+        pages = [rng.permutation(NAN_PAGE) for _ in kv.groups]
+        self.tables = np.array(pages, np.int32).reshape(-1, BATCH_SLOTS, PAGES_PER_SLOT)
+        logprobs(self.program, [(0, 0, [POISON] * 16)], np.full_like(self.tables, NAN_PAGE), read=[])
 
     def __call__(self, *sequences):
-        """Pages before a segment's window are replaced by one that is full of NaN."""
+        """Runs the sequences, with the pages outside each one's window replaced by a page of NaN."""
         tables = self.tables.copy()
-        for row, start, _ in sequences if self.case.window else ():
-            tables[1, row, : max(0, start + 1 - self.case.window) // PAGE_TOKENS] = SPOILT_PAGE
+        for batch_slot, start, _ in sequences if self.case.window else ():
+            tables[1, batch_slot, : max(0, start + 1 - self.case.window) // PAGE_TOKENS] = NAN_PAGE
         if not (window := self.case.answer_window):
             return logprobs(self.program, sequences, tables, OUTPUTS)
-        for row, start, _ in sequences:
-            tables[0, row, pages_for(self.case.prompt) : max(0, start + 1 - window) // PAGE_TOKENS] = SPOILT_PAGE
+        for batch_slot, start, _ in sequences:
+            tables[0, batch_slot, pages_for(self.case.prompt) : max(0, start + 1 - window) // PAGE_TOKENS] = NAN_PAGE
         answers = AnswerWindows(window, np.full(len(sequences), self.case.prompt, np.int32))
         return logprobs(self.program, sequences, tables, OUTPUTS, answers=answers)
 
@@ -108,63 +108,66 @@ def case(request):
 
 
 @pytest.fixture
-def whole(backend, case):
-    return _whole(backend.instruction_set, case)
+def one_prefill(backend, case):
+    return _one_prefill(backend.instruction_set, case)
 
 
 @cache
-def _whole(instruction_set, case):
+def _one_prefill(instruction_set, case):
     return Layer(CpuBackend(2, instruction_set), case)((0, 0, TOKENS))
 
 
-def test_a_prompt_agrees_with_the_reference(case, whole):
-    error = np.abs(whole - expected_of(case))
+def test_a_prompt_agrees_with_the_reference(case, one_prefill):
+    error = np.abs(one_prefill - expected_of(case))
     assert error.max() < (2e-2 if case.int8 else 5e-3)
     assert error.mean() < 5e-4
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_a_crowd_behind_one_prefix_gets_the_same_bits_as_a_prompt(backend, case, whole, threads):
+def test_a_batch_that_shares_a_prefix_gets_the_same_bits_as_a_prompt(backend, case, one_prefill, threads):
     layer, rng = Layer(CpuBackend(threads, backend.instruction_set), case), np.random.default_rng(threads)
     positions = [520, 30 * PAGE_TOKENS, 31 * PAGE_TOKENS, 0]
-    assert np.array_equal(layer((0, 0, TOKENS[:520])), whole[:520])
-    for row, at in enumerate(positions[1:], 1):
-        layer.tables[:, row, : at // PAGE_TOKENS] = layer.tables[:, 0, : at // PAGE_TOKENS]
-    while live := [row for row in range(3) if positions[row] < LENGTH]:
-        rows = rng.permutation([*live, 3])[: rng.integers(1, ROWS + 1)]
-        sequences = [(row, positions[row], TOKENS[positions[row] :][: rng.choice([1, 1, 2, 19])]) for row in rows]
-        assert np.array_equal(layer(*sequences), np.concatenate([whole[tokens] for *_, tokens in sequences]))
-        for row, _, tokens in sequences:
-            positions[row] += len(tokens)
+    assert np.array_equal(layer((0, 0, TOKENS[:520])), one_prefill[:520])
+    for batch_slot, at in enumerate(positions[1:], 1):
+        layer.tables[:, batch_slot, : at // PAGE_TOKENS] = layer.tables[:, 0, : at // PAGE_TOKENS]
+    while live := [batch_slot for batch_slot in range(3) if positions[batch_slot] < LENGTH]:
+        rows = rng.permutation([*live, 3])[: rng.integers(1, BATCH_SLOTS + 1)]
+        sequences = [
+            (batch_slot, positions[batch_slot], TOKENS[positions[batch_slot] :][: rng.choice([1, 1, 2, 19])])
+            for batch_slot in rows
+        ]
+        assert np.array_equal(layer(*sequences), np.concatenate([one_prefill[tokens] for *_, tokens in sequences]))
+        for batch_slot, _, tokens in sequences:
+            positions[batch_slot] += len(tokens)
 
 
 @pytest.mark.parametrize("block", [4, 32])
 def test_a_token_sees_its_whole_block_however_blocks_are_batched(backend, block):
     case = Case(Heads(4, 2, 20), block=block)
     layer = Layer(backend, case)
-    whole = layer((0, 0, TOKENS))
-    assert np.abs(whole - expected_of(case)).max() < 5e-3
+    one_prefill = layer((0, 0, TOKENS))
+    assert np.abs(one_prefill - expected_of(case)).max() < 5e-3
     for start in range(0, LENGTH, 3 * block):
         tokens = TOKENS[start : start + 3 * block]
-        assert np.array_equal(layer((1, start, tokens), (2, 0, TOKENS[:block]))[:-block], whole[tokens])
-    spoilt = np.isnan(layer((3, 0, [*TOKENS[:250], POISON, *TOKENS[251:]]))).any(1)
-    assert spoilt.tolist() == [position >= 250 // block * block for position in TOKENS]
+        assert np.array_equal(layer((1, start, tokens), (2, 0, TOKENS[:block]))[:-block], one_prefill[tokens])
+    poisoned = np.isnan(layer((3, 0, [*TOKENS[:250], POISON, *TOKENS[251:]]))).any(1)
+    assert poisoned.tolist() == [position >= 250 // block * block for position in TOKENS]
 
 
-def test_nan_spoils_only_the_tokens_that_see_it(backend, case, whole):
+def test_nan_spoils_only_the_tokens_that_see_it(backend, case, one_prefill):
     found = Layer(backend, case)((0, 0, [*TOKENS[:250], POISON, *TOKENS[251:]]))
-    spoilt = np.s_[250 : 250 + (case.window or (case.prompt <= 250 and case.answer_window) or LENGTH)]
-    assert np.isnan(found[spoilt]).all()
-    assert np.array_equal(np.delete(found, spoilt, 0), np.delete(whole, spoilt, 0))
+    poisoned = np.s_[250 : 250 + (case.window or (case.prompt <= 250 and case.answer_window) or LENGTH)]
+    assert np.isnan(found[poisoned]).all()
+    assert np.array_equal(np.delete(found, poisoned, 0), np.delete(one_prefill, poisoned, 0))
 
 
-def test_a_prompt_goes_on_in_another_pool(backend, case, whole):
+def test_a_prompt_continues_in_another_pool(backend, case, one_prefill):
     source, target = Layer(backend, case), Layer(backend, case)
     source((0, 0, TOKENS[:45]))
     for group, name in enumerate(["kv", "window_kv"][: len(source.tables)]):
         data = getattr(source.program, name).read(source.tables[group, 0, :3], 37)
         getattr(target.program, name).write(target.tables[group, 1, :3], data)
-    assert np.array_equal(target((1, 37, [37])), whole[37:38])
+    assert np.array_equal(target((1, 37, [37])), one_prefill[37:38])
 
 
 def test_a_latent_key_is_stored_once_and_layers_only_in_their_own_pool():

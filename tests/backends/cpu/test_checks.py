@@ -9,7 +9,7 @@ from headrace.backends.cpu import CpuBackend, instruction_sets
 from headrace.backends.ops import Heads, Norm
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits
-from tests.backends.cpu.rig import LIMITS, ONE_HEAD, PAGES, ROWS, Shape, make_batch, page_tables, toy_program
+from tests.backends.cpu.rig import BATCH_SLOTS, LIMITS, ONE_HEAD, PAGES, Shape, make_batch, page_tables, toy_program
 
 V = Shape.vocabulary
 
@@ -28,23 +28,23 @@ def zeros(*shape, dtype=np.float32):
         ({"tokens": ints(1, V, 1)}, f"token {V} is outside"),
         ({"tokens": ints(1, -1, 1)}, "token -1 is outside"),
         ({"tokens": np.ones(2000, np.int32), "bounds": ints(0, 2000)}, "token count 2000"),
-        ({"bounds": ints(0, 4)}, "bounds must rise"),
-        ({"bounds": ints(0, 5, 3), "starts": ints(0, 0), "rows": ints(0, 1)}, "bounds must rise"),
-        ({"bounds": ints()}, "one bound more"),
-        ({"rows": ints()}, "a row for each segment"),
-        ({"rows": ints(ROWS)}, f"row {ROWS} is outside"),
+        ({"bounds": ints(0, 4)}, "query_start_loc must ascend"),
+        ({"bounds": ints(0, 5, 3), "starts": ints(0, 0), "rows": ints(0, 1)}, "query_start_loc must ascend"),
+        ({"bounds": ints()}, "one more entry"),
+        ({"rows": ints()}, "a start position and a batch slot"),
+        ({"rows": ints(BATCH_SLOTS)}, f"batch slot {BATCH_SLOTS} is outside"),
         ({"starts": ints(-1)}, "position -1"),
         ({"starts": ints(LIMITS.context_length - 2)}, "sequence length"),
         ({"page_tables": page_tables() + PAGES}, f"page {PAGES} is outside"),
         ({"page_tables": page_tables() - 1}, "page -1 is outside"),
-        ({"page_tables": zeros(1, ROWS, 0, dtype=np.int32)}, "position 0"),
-        ({"logits_requests": [LogitsRequest(3, 1)]}, "readout index 3"),
-        ({"logits_requests": [LogitsRequest(1, 1), LogitsRequest(1, 1)]}, "must rise"),
-        ({"logits_requests": [LogitsRequest(2, V)]}, "scored token"),
+        ({"page_tables": zeros(1, BATCH_SLOTS, 0, dtype=np.int32)}, "position 0"),
+        ({"logits_requests": [LogitsRequest(3, 1)]}, "logits request index 3"),
+        ({"logits_requests": [LogitsRequest(1, 1), LogitsRequest(1, 1)]}, "must be ascending"),
+        ({"logits_requests": [LogitsRequest(2, V)]}, "target token"),
         ({"logits_requests": [LogitsRequest(2, Sampler(logit_bias=((V, 1.0),)))]}, "biased token"),
         ({"logits_requests": [LogitsRequest(2, Sampler(), edits=LogitEdits([-1]))]}, "penalized token"),
         ({"logits_requests": [LogitsRequest(2, Sampler(), edits=LogitEdits([], frozenset({V})))]}, "banned token"),
-        ({"logits_requests": [LogitsRequest(2, Sampler(), LogprobOptions(token_ids=(V,)))]}, "asked token"),
+        ({"logits_requests": [LogitsRequest(2, Sampler(), LogprobOptions(token_ids=(V,)))]}, "logprob token"),
         ({"logits_requests": [LogitsRequest(2, Sampler(), LogprobOptions(top=-1))]}, "top logprobs"),
         ({"logits_requests": [LogitsRequest(2, Sampler(float("nan")))]}, "sampling parameter"),
         ({"logits_requests": [LogitsRequest(2, Sampler(1.0, top_p=float("nan")))]}, "sampling parameter"),

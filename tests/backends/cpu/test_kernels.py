@@ -10,7 +10,7 @@ from headrace.backends.ops import Heads
 from headrace.backends.reference import ReferenceBackend
 from tests.backends.cpu.rig import DTYPES, LIMITS, ONE_HEAD, Shape, logprobs, prompt, toy_program
 
-# None is bfloat16, for which some CPUs round activations.
+# No shape uses bfloat16, for which some CPUs round activations.
 SHAPES = [
     Shape(Heads(1, 1, 2), hidden=3, inner=1, dtype=np.float32),
     Shape(Heads(3, 3, 6), dtype=np.float16),
@@ -36,7 +36,7 @@ def expected_of(shape):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_a_model_agrees_with_the_reference(backend, shape):
     error = np.abs(prefill_then_decode(backend, shape) - expected_of(shape))
-    # Most of this is the reference's, which rounds keys and values to float16. A head of two feels that most.
+    # Most of the error comes from the reference, which rounds KV to float16. A head of size 2 is the most sensitive.
     assert error.max() < (1e-2 if shape.heads.size > 2 else 0.2)
     assert np.median(error) < 5e-4
 

@@ -13,8 +13,8 @@ from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS
 from tests.backends.cpu.rig import logprobs
 
-LENGTH, PAGES_PER_ROW, ROWS = 600, 38, 4
-LIMITS = Limits(PAGES_PER_ROW * PAGE_TOKENS, ROWS * PAGES_PER_ROW * PAGE_TOKENS, ROWS, 1024)
+LENGTH, PAGES_PER_SLOT, BATCH_SLOTS = 600, 38, 4
+LIMITS = Limits(PAGES_PER_SLOT * PAGE_TOKENS, BATCH_SLOTS * PAGES_PER_SLOT * PAGE_TOKENS, BATCH_SLOTS, 1024)
 TOKENS = list(range(LENGTH))
 SHAPES = [Heads(3, 3, 6), Heads(7, 1, 20), Heads(6, 2, 64), Heads(2, 1, 80)]
 
@@ -33,11 +33,16 @@ class Layer:
 
         def forward(context):
             queries = ops.rope_store(context, ops.embed(context, table), 0, heads, rotary)
-            mixed = ops.attention(context, queries, 0, heads, heads.size**-0.5)
-            return ops.linear(ops.readout_rows(context, mixed), head)
+            attended = ops.attention(context, queries, 0, heads, heads.size**-0.5)
+            return ops.linear(ops.readout_rows(context, attended), head)
 
         self.size, self.program = heads.size, backend.compile(forward, KvShape(1, heads, int8), LIMITS)
-        self.tables = np.random.default_rng(0).permutation(ROWS * PAGES_PER_ROW).astype(np.int32).reshape(1, ROWS, -1)
+        self.tables = (
+            np.random.default_rng(0)
+            .permutation(BATCH_SLOTS * PAGES_PER_SLOT)
+            .astype(np.int32)
+            .reshape(1, BATCH_SLOTS, -1)
+        )
 
     def __call__(self, *sequences):
         return logprobs(self.program, sequences, self.tables, self.size)
@@ -48,7 +53,7 @@ def random_qkv(heads):
 
 
 def exact(heads, qkv):
-    """What `Layer` would give for all of `qkv` in order, if nothing were rounded."""
+    """Returns what `Layer` would compute for all of `qkv` in order, if nothing were rounded."""
     queries, keys, values = qkv[:, heads.query - 1], qkv[:, heads.query + heads.kv - 1], qkv[:, -1]
     scores = np.where(np.tri(len(qkv)), queries @ keys.T * heads.size**-0.5, -np.inf)
     weights = np.exp(scores - scores.max(axis=1, keepdims=True))
@@ -97,17 +102,17 @@ def test_sums_do_not_overflow_when_all_keys_and_values_are_alike(backend, int8, 
 @either_precision
 @any_shape
 @pytest.mark.parametrize("threads", [1, 2, 5])
-def test_decoders_behind_one_prefix_get_the_same_bits_as_a_prompt(backend, heads, int8, threads):
+def test_decodes_that_share_a_prefix_get_the_same_bits_as_a_prompt(backend, heads, int8, threads):
     """With few queries, threads divide the keys between them."""
     qkv = random_qkv(heads)
     expected = Layer(backend, heads, int8, qkv)((0, 0, TOKENS))
     layer = Layer(CpuBackend(threads, backend.instruction_set), heads, int8, qkv)
     positions = [590, 511, 300, 7]
-    for row, (position, shared_pages) in enumerate(zip(positions, [0, 30, 16, 0], strict=True)):
-        layer.tables[0, row, :shared_pages] = layer.tables[0, 0, :shared_pages]
-        layer((row, shared_pages * PAGE_TOKENS, TOKENS[shared_pages * PAGE_TOKENS : position]))
+    for batch_slot, (position, shared_pages) in enumerate(zip(positions, [0, 30, 16, 0], strict=True)):
+        layer.tables[0, batch_slot, :shared_pages] = layer.tables[0, 0, :shared_pages]
+        layer((batch_slot, shared_pages * PAGE_TOKENS, TOKENS[shared_pages * PAGE_TOKENS : position]))
     for count in (1, 3):
-        found = layer(*[(row, at, TOKENS[at : at + count]) for row, at in enumerate(positions)])
+        found = layer(*[(batch_slot, at, TOKENS[at : at + count]) for batch_slot, at in enumerate(positions)])
         assert np.array_equal(found, np.concatenate([expected[at : at + count] for at in positions]))
         positions = [at + count for at in positions]
 
@@ -124,4 +129,4 @@ def test_what_is_not_finite_spoils_only_the_tokens_that_see_it(backend, int8, br
     found = layer((0, 0, TOKENS))
     assert np.isnan(found[301:]).all()
     assert np.array_equal(found[:301], expected)
-    assert np.array_equal(layer((0, 300, [300])), expected[300:])  # beside the leftover
+    assert np.array_equal(layer((0, 300, [300])), expected[300:])  # the stale NaN is in the next slot

@@ -8,7 +8,7 @@ import pytest
 from headrace.backends.cpu import CpuBackend
 from headrace.backends.ops import Heads
 from headrace.core.step import PAGE_TOKENS
-from tests.backends.cpu.rig import LIMITS, POISON, ROWS, Shape, logprobs, page_tables, prompt, toy_program
+from tests.backends.cpu.rig import BATCH_SLOTS, LIMITS, POISON, Shape, logprobs, page_tables, prompt, toy_program
 
 TOKENS = prompt(300)
 
@@ -50,37 +50,42 @@ def test_thread_counts(backend, shape, alone, threads):
     assert np.array_equal(logprobs(program, [(0, 0, TOKENS)]), alone(TOKENS))
 
 
-def test_a_random_crowd_on_shuffled_pages(program, alone):
+def test_random_batches_on_shuffled_pages(program, alone):
     rng, tables = np.random.default_rng(0), page_tables(seed=1)
-    prompts = [prompt(rng.integers(100, 300), seed=row) for row in range(ROWS)]
+    prompts = [prompt(rng.integers(100, 300), seed=batch_slot) for batch_slot in range(BATCH_SLOTS)]
     found = [[] for _ in prompts]
-    while live := [row for row in rng.permutation(ROWS) if len(found[row]) < len(prompts[row])]:
-        starts = {row: len(found[row]) for row in live[: rng.integers(1, ROWS + 1)]}
-        sequences = [(row, at, prompts[row][at : at + rng.choice([1, 1, 3, 40])]) for row, at in starts.items()]
+    while live := [
+        batch_slot for batch_slot in rng.permutation(BATCH_SLOTS) if len(found[batch_slot]) < len(prompts[batch_slot])
+    ]:
+        starts = {batch_slot: len(found[batch_slot]) for batch_slot in live[: rng.integers(1, BATCH_SLOTS + 1)]}
+        sequences = [
+            (batch_slot, at, prompts[batch_slot][at : at + rng.choice([1, 1, 3, 40])])
+            for batch_slot, at in starts.items()
+        ]
         scores = iter(logprobs(program, sequences, tables))
-        for row, _, tokens in sequences:
-            found[row] += [next(scores) for _ in tokens]
+        for batch_slot, _, tokens in sequences:
+            found[batch_slot] += [next(scores) for _ in tokens]
     for tokens, scores in zip(prompts, found, strict=True):
         assert np.array_equal(scores, alone(tokens))
 
 
 def test_sequences_that_share_pages(program, alone):
-    """The prefix is written by the first segment of the batch in which the others first read it."""
+    """The batch's first sequence writes the prefix, and the others read it in the same step."""
     shared_pages = [17, 17, 16, 8, 17, 1, 17]
     tables, sequences, prompts = page_tables(seed=2), [(0, 0, TOKENS)], []
-    for row, pages in enumerate(shared_pages, 1):
-        tables[0, row, :pages] = tables[0, 0, :pages]
-        prompts.append(TOKENS[: pages * PAGE_TOKENS] + prompt(row + 1, seed=row))
-        sequences.append((row, pages * PAGE_TOKENS, prompts[-1][pages * PAGE_TOKENS : -1]))
+    for batch_slot, pages in enumerate(shared_pages, 1):
+        tables[0, batch_slot, :pages] = tables[0, 0, :pages]
+        prompts.append(TOKENS[: pages * PAGE_TOKENS] + prompt(batch_slot + 1, seed=batch_slot))
+        sequences.append((batch_slot, pages * PAGE_TOKENS, prompts[-1][pages * PAGE_TOKENS : -1]))
     prefill = logprobs(program, sequences, tables)[len(TOKENS) :]
-    decode = logprobs(program, [(row, len(p) - 1, p[-1:]) for row, p in enumerate(prompts, 1)], tables)
+    decode = logprobs(program, [(batch_slot, len(p) - 1, p[-1:]) for batch_slot, p in enumerate(prompts, 1)], tables)
     expected = [alone(tokens)[pages * PAGE_TOKENS :] for tokens, pages in zip(prompts, shared_pages, strict=True)]
     assert np.array_equal(prefill, np.concatenate([scores[:-1] for scores in expected]))
     assert np.array_equal(decode, [scores[-1] for scores in expected])
 
 
 @pytest.mark.parametrize("read", [[], [299], [0, 1, 130, 131, 257]])
-def test_which_rows_are_read(program, alone, read):
+def test_which_rows_get_logits(program, alone, read):
     expected = alone([*TOKENS, 5])
     assert np.array_equal(logprobs(program, [(0, 0, TOKENS)], read=read), expected[read])
     assert np.array_equal(logprobs(program, [(0, len(TOKENS), [5])]), expected[-1:])

@@ -1,4 +1,4 @@
-"""The native sampler against the reference, which draws with the same random numbers."""
+"""The native sampler against the reference, which uses the same random numbers."""
 
 from collections import Counter
 
@@ -16,8 +16,8 @@ SPREAD = np.random.default_rng(0).normal(0, 2, 1003)
 TIED = np.random.default_rng(1).integers(-3, 3, 203)
 
 
-def read(backend, logits, choose, options=None, edits=None, count=1):
-    """The readings at `count` positions in a row."""
+def sample(backend, logits, choose, options=None, edits=None, count=1):
+    """Returns the sampler output for `count` consecutive positions."""
     batch = make_batch([(0, 0, [0] * count)], [LogitsRequest(index, choose, options, edits) for index in range(count)])
     return fixed_logits_program(backend, logits).launch(batch).wait()
 
@@ -41,22 +41,22 @@ def read(backend, logits, choose, options=None, edits=None, count=1):
     ],
     ids=lambda s: f"t{s.temperature}-k{s.top_k}-p{s.top_p}-m{s.min_p}",
 )
-def test_draws_and_logprobs_match_the_reference(backend, logits, sampler):
+def test_samples_and_logprobs_match_the_reference(backend, logits, sampler):
     options = LogprobOptions(top=40, token_ids=(0, len(logits) - 1))
-    found, expected = (read(each, logits, sampler, options, count=60) for each in (backend, ReferenceBackend()))
+    found, expected = (sample(each, logits, sampler, options, count=60) for each in (backend, ReferenceBackend()))
     assert found.tokens == expected.tokens
-    assert_same_scores(found.logprobs[59], expected.logprobs[59])
+    assert_same_logprobs(found.logprobs[59], expected.logprobs[59])
 
 
 @pytest.mark.parametrize("top_p", [0.05, 0.5, 0.97, 1])
 @pytest.mark.parametrize("decimals", [1, 6], ids=["tied", "distinct"])
 def test_a_nucleus_of_thousands_matches_the_reference(backend, top_p, decimals):
     logits, sampler = np.random.default_rng(2).normal(0, 0.5, 5001).round(decimals), Sampler(1.0, top_p=top_p)
-    found, expected = (read(each, logits, sampler, count=20).tokens for each in (backend, ReferenceBackend()))
+    found, expected = (sample(each, logits, sampler, count=20).tokens for each in (backend, ReferenceBackend()))
     assert found == expected
 
 
-def assert_same_scores(found, expected):
+def assert_same_logprobs(found, expected):
     assert found.token == expected.token
     assert found.logprob == pytest.approx(expected.logprob, abs=1e-5)
     assert found.asked == pytest.approx(expected.asked, abs=1e-5)
@@ -71,13 +71,13 @@ def test_edits_match_the_reference(backend, allowed):
     )
     edits = LogitEdits([6, 1, 4, 6, 1002, 6, 0], frozenset({5, 7}), allowed)
     options = LogprobOptions(top=30, token_ids=tuple(range(len(SPREAD))))
-    found, expected = (read(each, SPREAD, sampler, options, edits, 20) for each in (backend, ReferenceBackend()))
+    found, expected = (sample(each, SPREAD, sampler, options, edits, 20) for each in (backend, ReferenceBackend()))
     assert found.tokens == expected.tokens
-    assert_same_scores(found.logprobs[0], expected.logprobs[0])
+    assert_same_logprobs(found.logprobs[0], expected.logprobs[0])
 
 
-def test_a_given_token_is_scored_unedited(backend):
-    sampler_output = read(backend, np.log([0.5, 0.125, 0.375]), 1, LogprobOptions(), LogitEdits([], frozenset({0})))
+def test_a_known_tokens_logprob_ignores_logit_edits(backend):
+    sampler_output = sample(backend, np.log([0.5, 0.125, 0.375]), 1, LogprobOptions(), LogitEdits([], frozenset({0})))
     assert sampler_output.tokens == [1]
     assert sampler_output.logprobs[0].logprob == pytest.approx(np.log(0.125))
 
@@ -92,16 +92,16 @@ def test_a_given_token_is_scored_unedited(backend):
         ({"min_p": 0.4}, [0, 4 / 9, 2 / 9, 3 / 9]),
     ],
 )
-def test_draws_follow_the_distribution(backend, filters, shares):
+def test_samples_follow_the_distribution(backend, filters, shares):
     logits, counts = np.log([0.1, 0.4, 0.2, 0.3]), Counter()
     for seed in range(20):
-        counts.update(read(backend, logits, Sampler(1.0, seed=seed, **filters), count=300).tokens)
+        counts.update(sample(backend, logits, Sampler(1.0, seed=seed, **filters), count=300).tokens)
     assert set(counts) == set(np.flatnonzero(shares))
     assert [counts[token] / 6000 for token in range(4)] == pytest.approx(shares, abs=0.025)
 
 
 def test_top_p_stops_as_soon_as_it_is_reached(backend):
-    assert set(read(backend, [1, 1, 1, 1], Sampler(1.0, top_p=0.5), count=100).tokens) == {0, 1}
+    assert set(sample(backend, [1, 1, 1, 1], Sampler(1.0, top_p=0.5), count=100).tokens) == {0, 1}
 
 
 @pytest.mark.parametrize("choose", [Sampler(), Sampler(1.0, top_k=3), 2])
@@ -110,20 +110,20 @@ def test_top_p_stops_as_soon_as_it_is_reached(backend):
 def test_broken_logits_give_no_token(backend, choose, where, broken):
     logits = np.zeros(37)
     logits[where] = broken
-    sampler_output = read(backend, logits, choose, LogprobOptions(top=2), LogitEdits([], frozenset({where})))
+    sampler_output = sample(backend, logits, choose, LogprobOptions(top=2), LogitEdits([], frozenset({where})))
     assert (sampler_output.tokens, sampler_output.logprobs) == ([NO_TOKEN], {})
 
 
 @pytest.mark.parametrize("edits", [LogitEdits([], allowed=b""), LogitEdits([], frozenset({0}), b"\x01")])
 def test_ruling_out_every_token_gives_no_token(backend, edits):
-    assert read(backend, SPREAD, Sampler(1.0), edits=edits).tokens == [NO_TOKEN]
+    assert sample(backend, SPREAD, Sampler(1.0), edits=edits).tokens == [NO_TOKEN]
 
 
 @pytest.mark.parametrize(("temperature", "drawn"), [(5e-324, {2}), (1e-30, {2}), (1e30, {0, 2, 3}), (1e308, {0, 2, 3})])
-def test_extreme_temperatures(backend, temperature, drawn):
+def test_extreme_temperatures(backend, temperature, sampled):
     options = LogprobOptions(top=4, token_ids=(0, 1, 2, 3))
-    sampler_output = read(backend, [-40, -np.inf, 30, 29.99], Sampler(temperature, top_p=0.999), options, count=50)
-    assert set(sampler_output.tokens) == drawn
+    sampler_output = sample(backend, [-40, -np.inf, 30, 29.99], Sampler(temperature, top_p=0.999), options, count=50)
+    assert set(sampler_output.tokens) == sampled
     assert np.isfinite(sampler_output.logprobs[0].asked).all()
     assert sampler_output.logprobs[0].asked[1] == LOWEST
     assert 1 not in dict(sampler_output.logprobs[0].top)
@@ -131,4 +131,4 @@ def test_extreme_temperatures(backend, temperature, drawn):
 
 def test_an_extreme_penalty_does_not_overflow(backend):
     sampler = Sampler(1.0, repetition_penalty=1e-300)
-    assert read(backend, [5, 1, -1], sampler, edits=LogitEdits([1, 2]), count=5).tokens == [1] * 5
+    assert sample(backend, [5, 1, -1], sampler, edits=LogitEdits([1, 2]), count=5).tokens == [1] * 5

@@ -1,4 +1,4 @@
-"""The `cpu` backend: a forward pass recorded once, and replayed by native kernels in one call per step."""
+"""The `cpu` backend: a forward pass is traced once, and native kernels replay it in one call for each step."""
 
 from headrace._native import instruction_sets
 from headrace.backends.cpu.backend import CpuBackend

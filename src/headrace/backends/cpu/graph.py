@@ -1,4 +1,4 @@
-"""A recorded forward pass, and the two passes that turn it into a list of native operations."""
+"""The graph of a traced forward pass, and its lowering to a list of native operations."""
 
 from __future__ import annotations
 
@@ -7,85 +7,86 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
-from headrace._native import Buffer, Extent, ReadoutRows
+from headrace._native import Buffer, RowKind, SelectLogitsRows
 
 if TYPE_CHECKING:
     from headrace._native import _Operation
 
 Build: TypeAlias = Callable[..., "_Operation"]  # takes the buffers of the inputs, then that of the output
-FreeBuffers: TypeAlias = defaultdict[tuple[int, Extent], list[Buffer]]  # by width and extent
+FreeBuffers: TypeAlias = defaultdict[tuple[int, RowKind], list[Buffer]]  # by width and extent
 
 
 @dataclass(eq=False)
 class Node:
-    """An operation and the activation that it makes."""
+    """An operation and the activation that it produces."""
 
     build: Build
     inputs: tuple[Node, ...]
     width: int
-    extent: Extent
-    row_wise: bool = False  # it has no effect but its output, and a row of that needs only the same row of each input
-    in_place: bool = False  # the output may take over the buffer of the last input
+    row_kind: RowKind
+    row_wise: bool = False  # the operation has no side effects, and an output row depends only on the same input rows
+    in_place: bool = False  # the output may reuse the buffer of the last input
 
 
-def readout_rows(x: Node) -> Node:
-    return Node(ReadoutRows, (x,), x.width, Extent.logits_requests)
+def logits_rows_node(x: Node) -> Node:
+    return Node(SelectLogitsRows, (x,), x.width, RowKind.logits)
 
 
-def narrow(nodes: list[Node], result: Node) -> tuple[list[Node], Node]:
-    """Drop rows as early as possible: what feeds only the readout rows is computed for those alone.
+def prune_rows(nodes: list[Node], result: Node) -> tuple[list[Node], Node]:
+    """Drops rows as early as possible: a node that only feeds the logits rows is computed for those rows alone.
 
-    Most of a model's last layer then runs for one token of a prompt. Returns the new nodes and result.
+    Most of a model's last layer then runs for only one token of a prompt. Returns the new nodes and result.
     """
-    needed_whole = _needed_whole(nodes)
+    need_all_rows = _nodes_needing_all_rows(nodes)
     kept: list[Node] = []
-    narrowed: dict[Node, Node] = {}
+    pruned: dict[Node, Node] = {}
 
-    def narrowed_form(node: Node) -> Node:
-        if node not in narrowed:
-            if node.extent is Extent.logits_requests:
+    def pruned_form(node: Node) -> Node:
+        if node not in pruned:
+            if node.row_kind is RowKind.logits:
                 return node
-            narrowed[node] = readout_rows(node)
-            kept.append(narrowed[node])
-        return narrowed[node]
+            pruned[node] = logits_rows_node(node)
+            kept.append(pruned[node])
+        return pruned[node]
 
     for node in nodes:
-        if node in needed_whole:
+        if node in need_all_rows:
             kept.append(node)
-        elif node.build is ReadoutRows:
-            narrowed[node] = narrowed_form(node.inputs[0])
+        elif node.build is SelectLogitsRows:
+            pruned[node] = pruned_form(node.inputs[0])
         else:
-            inputs = tuple(map(narrowed_form, node.inputs))
-            narrowed[node] = replace(node, inputs=inputs, extent=Extent.logits_requests)
-            kept.append(narrowed[node])
-    return kept, narrowed_form(result)
+            inputs = tuple(map(pruned_form, node.inputs))
+            pruned[node] = replace(node, inputs=inputs, row_kind=RowKind.logits)
+            kept.append(pruned[node])
+    return kept, pruned_form(result)
 
 
-def _needed_whole(nodes: list[Node]) -> set[Node]:
-    whole: set[Node] = set()
+def _nodes_needing_all_rows(nodes: list[Node]) -> set[Node]:
+    found: set[Node] = set()
     for node in reversed(nodes):
-        if node in whole or not (node.row_wise or node.build is ReadoutRows):
-            whole.update((node, *node.inputs))
-    return whole
+        if node in found or not (node.row_wise or node.build is SelectLogitsRows):
+            found.update((node, *node.inputs))
+    return found
 
 
 def lower(nodes: list[Node], result: Node, capacity: int, free: FreeBuffers) -> tuple[list[_Operation], Buffer]:
-    """Give each node a buffer, reusing those whose last reader has run. Returns the operations and the result's.
+    """Assigns each node a buffer, reusing those whose last reader has run.
 
-    Passes that take turns can share `free`, and with it their buffers.
+    Returns the operations and the result's buffer. Forward passes that never run at the same time can share `free`, and
+    with it their buffers.
     """
     last_reader = {source: node for node in nodes for source in node.inputs if source is not result}
     buffers: dict[Node, Buffer] = {}
     operations = []
     for node in nodes:
-        dying = [source for source in dict.fromkeys(node.inputs) if last_reader.get(source) is node]
-        if node.in_place and node.inputs[-1] in dying and node.inputs[-1] not in node.inputs[:-1]:
-            buffers[node] = buffers[dying.pop()]
+        last_read = [source for source in dict.fromkeys(node.inputs) if last_reader.get(source) is node]
+        if node.in_place and node.inputs[-1] in last_read and node.inputs[-1] not in node.inputs[:-1]:
+            buffers[node] = buffers[last_read.pop()]
         else:
-            spare = free[node.width, node.extent]
-            buffers[node] = spare.pop() if spare else Buffer(capacity, node.width, node.extent)
+            spare = free[node.width, node.row_kind]
+            buffers[node] = spare.pop() if spare else Buffer(capacity, node.width, node.row_kind)
         operations.append(node.build(*(buffers[source] for source in node.inputs), buffers[node]))
-        for source in dying:
-            free[source.width, source.extent].append(buffers[source])
-    free[result.width, result.extent].append(buffers[result])
+        for source in last_read:
+            free[source.width, source.row_kind].append(buffers[source])
+    free[result.width, result.row_kind].append(buffers[result])
     return operations, buffers[result]

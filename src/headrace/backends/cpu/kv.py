@@ -7,13 +7,13 @@ import numpy as np
 
 from headrace import _native as native
 from headrace.backends.backend import KvShape
-from headrace.backends.slot_store import sparse_stores
+from headrace.backends.token_major_kv import sparse_stores
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvStore, PageBytes
 from headrace.core.step import pages_for
 
 
-class CpuKv:
+class CpuKvStore:
     def __init__(self, kv: KvShape, tokens: int, window: int) -> None:
         self.pool = native.KvPool(kv.layers, _heads(kv), pages_for(tokens), kv.int8, window)
         self.layout = kv.layout("cpu", "int8" if kv.int8 else "int16", self.pool.head_bytes)
@@ -28,8 +28,8 @@ class CpuKv:
 
 
 @dataclass(frozen=True, slots=True)
-class Storage:
-    """What a workspace takes, and what a `Program` shows of it."""
+class KvStorage:
+    """The native pools that a workspace needs, and the `KvStore`s that a `CompiledModel` exposes for them."""
 
     pools: list[native.KvPool]  # one for each group
     sparse: native.SparseKv | None
@@ -38,17 +38,17 @@ class Storage:
     device_kv: KvStore | None = None
 
 
-def storage_for(kv: KvShape, limits: Limits) -> Storage:
+def allocate_kv(kv: KvShape, limits: Limits) -> KvStorage:
     if kv.indexer is None:
-        stores = list(map(CpuKv, kv.groups, (limits.max_total_tokens, limits.max_window_tokens), (0, kv.window)))
-        return Storage([store.pool for store in stores], None, *stores)
+        stores = list(map(CpuKvStore, kv.groups, (limits.max_total_tokens, limits.max_window_tokens), (0, kv.window)))
+        return KvStorage([store.pool for store in stores], None, *stores)
     indexer = native.Indexer(kv.indexer.heads, kv.indexer.size, kv.indexer.chosen)
     pages, device_pages = pages_for(limits.max_total_tokens), pages_for(limits.max_device_tokens)
     sparse = native.SparseKv(kv.layers, _heads(kv), indexer, pages, device_pages, limits.device_buffer)
     pools = [native.KvPool(0, _heads(kv), count, False, 0) for count in (pages, device_pages) if count]
     main, device = sparse_stores(kv, "cpu", "int16", sparse.latent(), sparse.index(), sparse.device())
-    return Storage(pools, sparse, main, device_kv=device)
+    return KvStorage(pools, sparse, main, device_kv=device)
 
 
-def _heads(kv: KvShape) -> native.Heads:
-    return native.Heads(kv.heads.query, kv.heads.kv, kv.heads.size, kv.heads.latent)
+def _heads(kv: KvShape) -> native.HeadShape:
+    return native.HeadShape(kv.heads.query, kv.heads.kv, kv.heads.size, kv.heads.latent)

@@ -1,4 +1,4 @@
-"""Packs weights for the native kernels, and changes them under a program that has been recorded."""
+"""Packs weights for the native kernels, and updates the weights of a compiled model."""
 
 import tempfile
 from collections.abc import Sequence
@@ -42,76 +42,80 @@ class CpuWeights:
         return Quantized(scheme, codes, scales, offsets if scheme.offsets else None)
 
     def matrix(self, parts: Sequence[HostMatrix]) -> Matrix:
-        return Matrix(native.Matrix(list(map(self._band, parts)), False))
+        return Matrix(native.Matrix(list(map(self._pack, parts)), False))
 
     def gated_matrix(self, gate: HostMatrix, up: HostMatrix) -> Matrix:
-        return Matrix(native.Matrix([self._band(gate), self._band(up)], True))
+        return Matrix(native.Matrix([self._pack(gate), self._pack(up)], True))
 
     def vector(self, values: HostArray) -> Vector:
         return Vector(native.Vector(np.array(values, np.float32)))
 
     def mixture(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
-        scoring, bias = native.Scoring[routing.scoring], cast(native.Vector | None, routing.bias)
-        rules = native.Routing(
+        scoring, bias = native.MoeScoring[routing.scoring], cast(native.Vector | None, routing.bias)
+        native_routing = native.MoeRouting(
             routing.chosen, scoring, routing.renormalize, routing.scale, bias, routing.groups, routing.kept_groups
         )
-        return MoeWeights(native.Mixture(list(map(_expert, experts)), rules, native.Activation[activation]))
+        return MoeWeights(
+            native.MoeWeights(list(map(_expert, experts)), native_routing, native.GatedActivation[activation])
+        )
 
     def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
-        """The change ends up holding the old weights, so they are freed wherever it is dropped."""
-        return partial(cast(native.Matrix, matrix).swap_band, part, self._band(values))
+        """After the swap the change holds the old weights, so the thread that drops it frees them."""
+        return partial(cast(native.Matrix, matrix).swap_part, part, self._pack(values))
 
     def assignment(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange:
         return partial(cast(native.Vector, vector).assign, start, values.copy())
 
     def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
         packed = cast(native.Matrix, matrix)
-        pairs = [self._low_rank(pair, band) if pair else None for pair, band in zip(parts, packed.bands, strict=True)]
+        pairs = [
+            self._pack_lora(pair, weight) if pair else None for pair, weight in zip(parts, packed.parts, strict=True)
+        ]
         return partial(packed.set_adapter, slot, pairs)
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> NDArray[np.float32]:
         packed = cast(native.Matrix, matrix)
-        values = np.empty((min(rows, packed.bands[part].outputs), packed.inputs), np.float32)
-        packed.bands[part].read_rows(values)
+        values = np.empty((min(rows, packed.parts[part].outputs), packed.inputs), np.float32)
+        packed.parts[part].read_rows(values)
         return values
 
     def stow(self, matrices: Sequence[Matrix]) -> WeightChange:
-        """They wait in a temporary file, which has no name and so cannot outlive the process."""
-        bands = [band for matrix in dict.fromkeys(matrices) for band in cast(native.Matrix, matrix).bands]
+        """Writes the weights to a temporary file, which has no name and so cannot outlive the process."""
+        weights = [weight for matrix in dict.fromkeys(matrices) for weight in cast(native.Matrix, matrix).parts]
         with ExitStack() as on_failure:
             file = on_failure.enter_context(tempfile.TemporaryFile())
-            file.writelines(band.memory() for band in bands)
+            file.writelines(weight.memory() for weight in weights)
             file.flush()
             on_failure.pop_all()
-        for band in bands:
-            band.drop()
+        for weight in weights:
+            weight.free_memory()
 
         def restore() -> None:
             file.seek(0)
-            for band in bands:
-                band.renew(self._device)
-                file.readinto(band.memory())
+            for weight in weights:
+                weight.allocate_memory(self._device)
+                file.readinto(weight.memory())
             file.close()
 
         return restore
 
-    def _band(self, values: HostMatrix) -> native.Band:
+    def _pack(self, values: HostMatrix) -> native.PackedWeight:
         if not isinstance(values, Quantized):
-            return native.Band(self._device, _float_format(values), _raw(values), None, None)
+            return native.PackedWeight(self._device, _float_format(values), _raw(values), None, None)
         offsets = None if values.offsets is None else _raw(values.offsets)
-        return native.Band(
+        return native.PackedWeight(
             self._device, _quantized_format(values.scheme), _raw(values.codes), _raw(values.scales), offsets
         )
 
-    def _low_rank(self, pair: LoraWeights, base: native.Band) -> native.LowRank:
+    def _pack_lora(self, pair: LoraWeights, base: native.PackedWeight) -> native.LoraPair:
         down, up = widen(pair.down), widen(pair.up) * np.float32(pair.scale)
-        # Where the base rounds its activations anyway, the adapter takes the quicker arithmetic too.
+        # If the base weight rounds its activations anyway, the adapter uses the faster bfloat16 arithmetic too.
         if self._bfloat16_dots and base.format in (native.Format.bfloat16, *map(_quantized_format, SCHEMES)):
-            return native.LowRank(self._band(round_to_bfloat16(down)), self._band(round_to_bfloat16(up)))
-        # Brought to one size, neither factor overflows float16 or fades in it.
+            return native.LoraPair(self._pack(round_to_bfloat16(down)), self._pack(round_to_bfloat16(up)))
+        # Scale both factors to the same magnitude, so that neither overflows or underflows float16.
         shift = (np.frexp(np.abs(up).max())[1] - np.frexp(np.abs(down).max())[1]) // 2
         down, up = np.ldexp(down, shift), np.ldexp(up, -shift)
-        return native.LowRank(self._band(down.astype(np.float16)), self._band(up.astype(np.float16)))
+        return native.LoraPair(self._pack(down.astype(np.float16)), self._pack(up.astype(np.float16)))
 
 
 def _expert(expert: Expert) -> native.Expert:
@@ -132,4 +136,4 @@ def _float_format(values: HostArray) -> native.Format:
 def _quantized_format(scheme: Scheme) -> native.Format:
     if scheme in _FLOAT_CODES:
         return _FLOAT_CODES[scheme]
-    return native.Format[f"int{scheme.bits}{'_offset' if scheme.offsets else ''}{'_fine' if scheme.fine else ''}"]
+    return native.Format[f"int{scheme.bits}{'_offset' if scheme.offsets else ''}{'_a16' if scheme.fine else ''}"]

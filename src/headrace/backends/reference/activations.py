@@ -9,7 +9,7 @@ import numpy as np
 from headrace.backends.ops import CLAMPED_LIMIT, CLAMPED_SLOPE, GatedActivation
 from headrace.backends.reference.kv import Floats
 
-CURVES: Final[dict[str, Callable[[Floats], Floats]]] = {
+ACTIVATIONS: Final[dict[str, Callable[[Floats], Floats]]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "gelu": np.vectorize(lambda x: x * math.erfc(-x / math.sqrt(2)) / 2, otypes=[np.float32]),
@@ -22,6 +22,6 @@ CURVES: Final[dict[str, Callable[[Floats], Floats]]] = {
 def gated(both: Floats, activation: GatedActivation) -> Floats:
     gate, up = np.split(both, 2, axis=-1)
     if activation != "clamped":
-        return CURVES[activation](gate) * up
+        return ACTIVATIONS[activation](gate) * up
     gate, up = np.minimum(gate, CLAMPED_LIMIT), np.clip(up, -CLAMPED_LIMIT, CLAMPED_LIMIT)
-    return np.asarray(gate * CURVES["sigmoid"](CLAMPED_SLOPE * gate) * (up + 1))
+    return np.asarray(gate * ACTIVATIONS["sigmoid"](CLAMPED_SLOPE * gate) * (up + 1))

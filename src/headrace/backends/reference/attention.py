@@ -1,4 +1,4 @@
-"""Positions, the slots that each token sees, and attention over them."""
+"""RoPE, the KV slots that each token attends to, and attention over them."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,12 +14,12 @@ from headrace.core.step import PAGE_TOKENS
 
 
 class Step(Struct):
-    """What a `Context` holds."""
+    """What a `Context` handle holds."""
 
     batch: Batch
     shape: KvShape
     pools: Sequence[Kv]
-    sparse: SparseKv | None = None  # in place of the pools
+    sparse: SparseKv | None = None  # replaces the pools in a model with sparse attention
 
     def positions(self) -> list[int]:
         sequences = zip(self.batch.starts, np.diff(self.batch.bounds), strict=True)
@@ -29,29 +29,35 @@ class Step(Struct):
         group, index = self.shape.place(layer)
         return self.pools[group], index
 
-    def slots(self, layer: int, reach: int = 1) -> Iterator[NDArray[np.int64]]:
-        """Those that each token sees, up to the next multiple of `reach` within its segment: with 1, up to its own."""
+    def slots(self, layer: int, block: int = 1) -> Iterator[NDArray[np.int64]]:
+        """Yields the KV slots that each token attends to: up to the next multiple of `block` in its sequence."""
         batch, (group, _) = self.batch, self.shape.place(layer)
         sequences = zip(batch.rows, batch.starts, np.diff(batch.bounds), strict=True)
-        for sequence, (row, start, count) in enumerate(sequences):
+        for sequence, (batch_slot, start, count) in enumerate(sequences):
             positions = np.arange(start + count)
-            slots = batch.page_tables[group, row, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+            slots = (
+                batch.page_tables[group, batch_slot, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+            )
             for end in range(start + 1, start + count + 1):
                 if answers := batch.answers:
                     yield np.delete(slots[:end], slice(answers.starts[sequence], max(0, end - answers.window)))
                 else:
-                    yield slots[max(0, end - self.shape.window) if group else 0 : end + -end % reach]
+                    yield slots[max(0, end - self.shape.window) if group else 0 : end + -end % block]
 
 
-class Rotation(Struct):
+class RotaryEmbedding(Struct):
     frequencies: Floats
     scale: float
     axes: NDArray[np.int32] | None
 
     def angles(self, step: Step) -> Floats:
-        """`[tokens, pairs]`."""
-        given = step.batch.rotary_positions
-        positions = np.array(step.positions())[:, None] if self.axes is None or given is None else given[self.axes].T
+        """Returns the rotation angles, `[tokens, pairs]`."""
+        mrope_positions = step.batch.rotary_positions
+        positions = (
+            np.array(step.positions())[:, None]
+            if self.axes is None or mrope_positions is None
+            else mrope_positions[self.axes].T
+        )
         frequencies = self.frequencies
         if frequencies.ndim == 2:
             frequencies = frequencies[0 if step.batch.long_rope is None else step.batch.long_rope]
@@ -63,28 +69,30 @@ class Rotation(Struct):
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
-class Scoring(Struct):
+class AttentionSoftmax(Struct):
     scale: float
     cap: float | None = None
     sinks: Floats | None = None
 
     def weights(self, products: Floats) -> Floats:
-        """Both are `[kv heads, queries of each, positions]`."""
+        """Turns query-key products into softmax weights. Both are `[kv heads, query heads of each, positions]`."""
         scores = products * np.float32(self.scale)
         if self.cap is not None:
             scores = np.tanh(scores / self.cap) * self.cap
         if self.sinks is not None:
             scores = np.concatenate([scores, self.sinks.reshape(*scores.shape[:2], 1)], axis=-1)
         powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        shares: Floats = powers / powers.sum(axis=-1, keepdims=True)
-        return shares[..., : products.shape[-1]]
+        probabilities: Floats = powers / powers.sum(axis=-1, keepdims=True)
+        return probabilities[..., : products.shape[-1]]
 
 
-def attend(step: Step, queries: Floats, layer: int, heads: Heads, scoring: Scoring, two_way: bool) -> Floats:
+def attend(
+    step: Step, queries: Floats, layer: int, heads: Heads, softmax: AttentionSoftmax, bidirectional: bool
+) -> Floats:
     (kv, index), outputs = step.pool(layer), []
-    reach = int((step.batch.starts + np.diff(step.batch.bounds)).max()) if two_way else step.shape.block
-    for row, slots in zip(queries, step.slots(layer, reach), strict=True):
+    block = int((step.batch.starts + np.diff(step.batch.bounds)).max()) if bidirectional else step.shape.block
+    for row, slots in zip(queries, step.slots(layer, block), strict=True):
         keys = kv.keys[index, slots].transpose(1, 2, 0)  # [kv heads, size, positions]
         values = kv.values[index, slots].transpose(1, 0, 2)
-        outputs.append((scoring.weights(row.reshape(heads.kv, -1, heads.size) @ keys) @ values).ravel())
+        outputs.append((softmax.weights(row.reshape(heads.kv, -1, heads.size) @ keys) @ values).ravel())
     return np.stack(outputs)

@@ -20,13 +20,13 @@ from headrace.backends.ops import Context, EmbeddingOps
 from headrace.backends.reference.attention import Step
 from headrace.backends.reference.kv import Int8Kv, Kv
 from headrace.backends.reference.ops import ReferenceOps, floats
-from headrace.backends.reference.sampling import read
+from headrace.backends.reference.sampling import sample
 from headrace.backends.reference.sparse import SparseKv
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvStore
 
 
-class _ReferenceProgram:
+class _ReferenceModel:
     kv: KvStore
     device_kv: KvStore | None
 
@@ -47,7 +47,7 @@ class _ReferenceProgram:
         positions = step.positions()
         sampler_output = SamplerOutput([], {}, self._sparse.take_misses() if self._sparse else 0)
         for index, (row, logits_request) in enumerate(zip(logits, batch.logits_requests, strict=True)):
-            token, logprob = read(row, logits_request, positions[logits_request.index] + 1)
+            token, logprob = sample(row, logits_request, positions[logits_request.index] + 1)
             sampler_output.tokens.append(token)
             if logprob is not None:
                 sampler_output.logprobs[index] = logprob
@@ -66,10 +66,10 @@ class ReferenceBackend:
     description = "reference (NumPy)"
 
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
-        return _ReferenceProgram([forward], kv, limits)
+        return _ReferenceModel([forward], kv, limits)
 
     def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> Embedder:
-        return _ReferenceProgram([forward], kv, limits)
+        return _ReferenceModel([forward], kv, limits)
 
     def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> Encoder:
-        return _ReferenceProgram(stages, kv, limits)
+        return _ReferenceModel(stages, kv, limits)

@@ -1,4 +1,4 @@
-"""How keys and values are stored."""
+"""The reference backend's KV pools."""
 
 from collections.abc import Sequence
 
@@ -32,12 +32,12 @@ class Kv:
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
         self._pages[list(pages)] = data.view(np.float32).reshape(len(pages), *self._pages.shape[1:])
 
-    def turned(self, heads: Floats) -> Floats:
-        """Queries or keys, in the basis that keys are stored in."""
+    def to_key_basis(self, heads: Floats) -> Floats:
+        """Returns queries or keys in the basis that keys are stored in."""
         return heads
 
     def store(self, layer: int, slot: int, key: Floats, value: Floats) -> None:
-        self.keys[layer, slot], self.values[layer, slot] = self._rounded(self.turned(key)), self._rounded(value)
+        self.keys[layer, slot], self.values[layer, slot] = self._rounded(self.to_key_basis(key)), self._rounded(value)
 
     def _rounded(self, heads: Floats) -> Floats:
         largest = float(np.finfo(np.float16).max)
@@ -45,10 +45,10 @@ class Kv:
 
 
 class Int8Kv(Kv):
-    """Each head is rounded to whole multiples of 1/127 of its largest value."""
+    """Rounds each head to integer multiples of 1/127 of its largest magnitude."""
 
-    def turned(self, heads: Floats) -> Floats:
-        """A Hadamard transform, which spreads a key's few large channels over the head and leaves scores alone."""
+    def to_key_basis(self, heads: Floats) -> Floats:
+        """Applies a Hadamard transform, which spreads a key's outlier channels and leaves the scores unchanged."""
         size = heads.shape[-1]
         while size % 2 == 0:
             even, odd = heads[..., 0::2], heads[..., 1::2]
@@ -57,6 +57,6 @@ class Int8Kv(Kv):
         return heads
 
     def _rounded(self, heads: Floats) -> Floats:
-        unit: Floats = np.abs(heads).max(axis=-1, keepdims=True) / 127 + 1e-20
-        rounded: Floats = np.rint(heads / unit) * unit
+        scale: Floats = np.abs(heads).max(axis=-1, keepdims=True) / 127 + 1e-20
+        rounded: Floats = np.rint(heads / scale) * scale
         return rounded

@@ -8,13 +8,13 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.backends.ops import Expert, GatedActivation, Matrix, MoeRouting, Vector
-from headrace.backends.reference.activations import CURVES, gated
+from headrace.backends.reference.activations import ACTIVATIONS, gated
 from headrace.backends.reference.kv import Floats
-from headrace.backends.reference.matrix import stack_of
+from headrace.backends.reference.matrix import unwrap_matrix
 
 
-class Experts(Struct):
-    """What a `Mixture` holds."""
+class ReferenceMoe(Struct):
+    """What a `MoeWeights` handle holds."""
 
     experts: Sequence[Expert]
     routing: MoeRouting
@@ -31,10 +31,10 @@ class Experts(Struct):
 
 def route(logits: Floats, routing: MoeRouting) -> tuple[NDArray[np.intp], Floats]:
     powers = np.exp(logits - logits.max())
-    scores = powers / powers.sum() if routing.scoring == "softmax" else CURVES["sigmoid"](logits)
-    merits = (scores + (0 if routing.bias is None else cast(Floats, routing.bias))).reshape(routing.groups, -1)
-    merits[_ranked(np.sort(merits)[:, -2:].sum(axis=1))[routing.kept_groups :]] = -np.inf
-    chosen = _ranked(merits.ravel())[: routing.chosen]
+    scores = powers / powers.sum() if routing.scoring == "softmax" else ACTIVATIONS["sigmoid"](logits)
+    biased_scores = (scores + (0 if routing.bias is None else cast(Floats, routing.bias))).reshape(routing.groups, -1)
+    biased_scores[_ranked(np.sort(biased_scores)[:, -2:].sum(axis=1))[routing.kept_groups :]] = -np.inf
+    chosen = _ranked(biased_scores.ravel())[: routing.chosen]
     weights = scores[chosen] / (scores[chosen].sum() + 1e-20 if routing.renormalize else 1)
     return chosen, np.asarray(weights * (np.nan if np.isnan(logits).any() else routing.scale), np.float32)
 
@@ -44,5 +44,5 @@ def _ranked(values: Floats) -> NDArray[np.intp]:
 
 
 def _linear(row: Floats, weight: Matrix, bias: Vector | None) -> Floats:
-    product = stack_of(weight).values @ row
+    product = unwrap_matrix(weight).values @ row
     return product if bias is None else product + cast(Floats, bias)

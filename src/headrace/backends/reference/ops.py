@@ -1,4 +1,4 @@
-"""Each operation, written as its definition and run at once."""
+"""The reference `Ops`: each operation is written as its definition, and runs eagerly."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -33,33 +33,33 @@ from headrace.backends.ops import (
     WeightChange,
 )
 from headrace.backends.quantized import Quantized, Scheme
-from headrace.backends.reference.activations import CURVES, gated
-from headrace.backends.reference.attention import Rotation, Scoring, Step, attend
+from headrace.backends.reference.activations import ACTIVATIONS, gated
+from headrace.backends.reference.attention import AttentionSoftmax, RotaryEmbedding, Step, attend
 from headrace.backends.reference.kv import Floats
-from headrace.backends.reference.matrix import Stack, quantize, stack_of
-from headrace.backends.reference.moe import Experts
+from headrace.backends.reference.matrix import StackedMatrix, quantize, unwrap_matrix
+from headrace.backends.reference.moe import ReferenceMoe
 from headrace.backends.reference.sparse import tokens_of
 from headrace.core.info import Pooling
 
 
-class _Rows(Struct):
-    """What a `Tensor` holds."""
+class _Activations(Struct):
+    """What a `Tensor` handle holds."""
 
     values: Floats
-    adapters: NDArray[np.int32]  # the slot of each row's
+    adapters: NDArray[np.int32]  # each row's LoRA slot
 
 
 def floats(handle: Tensor | Vector) -> Floats:
-    return handle.values if isinstance(handle, _Rows) else cast(Floats, handle)
+    return handle.values if isinstance(handle, _Activations) else cast(Floats, handle)
 
 
-def _like(x: Tensor, values: Floats) -> Tensor:
-    return Tensor(_Rows(values, cast(_Rows, x).adapters))
+def _with_values(x: Tensor, values: Floats) -> Tensor:
+    return Tensor(_Activations(values, cast(_Activations, x).adapters))
 
 
-def _first(batch: Batch, values: Floats) -> Tensor:
+def _input_tensor(batch: Batch, values: Floats) -> Tensor:
     adapters = np.zeros_like(batch.rows) if batch.adapters is None else batch.adapters
-    return Tensor(_Rows(values, np.repeat(adapters, np.diff(batch.bounds))))
+    return Tensor(_Activations(values, np.repeat(adapters, np.diff(batch.bounds))))
 
 
 def _normed(x: Floats, norm: Norm | None) -> Floats:
@@ -69,7 +69,7 @@ def _normed(x: Floats, norm: Norm | None) -> Floats:
     return x / root * floats(norm.weight)
 
 
-def _each_row(x: Tensor, function: Callable[..., Floats], width: int, *others: Tensor) -> Floats:
+def _map_rows(x: Tensor, function: Callable[..., Floats], width: int, *others: Tensor) -> Floats:
     rows = map(function, floats(x), *map(floats, others))
     return np.array(list(rows), np.float32).reshape(len(floats(x)), width)
 
@@ -81,83 +81,83 @@ class ReferenceOps:
         return quantize(values, scheme)
 
     def matrix(self, parts: Sequence[HostMatrix]) -> Matrix:
-        return Matrix(Stack(parts))
+        return Matrix(StackedMatrix(parts))
 
     def gated_matrix(self, gate: HostMatrix, up: HostMatrix) -> Matrix:
         return self.matrix([gate, up])
 
     def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
-        return partial(np.copyto, stack_of(matrix).parts[part], Stack([values]).values)
+        return partial(np.copyto, unwrap_matrix(matrix).parts[part], StackedMatrix([values]).values)
 
     def assignment(self, vector: Vector, start: int, values: Floats) -> WeightChange:
         return partial(np.copyto, floats(vector)[start : start + len(values)], values.copy())
 
     def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
-        return partial(stack_of(matrix).adapters.update, {slot: list(parts)})
+        return partial(unwrap_matrix(matrix).adapters.update, {slot: list(parts)})
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> Floats:
-        return np.array(stack_of(matrix).parts[part][:rows])
+        return np.array(unwrap_matrix(matrix).parts[part][:rows])
 
     def stow(self, matrices: Sequence[Matrix]) -> WeightChange:
-        """An oracle has no memory worth giving back."""
+        """Does nothing, because the reference backend only runs tiny models."""
         return lambda: None
 
     def vector(self, values: HostArray) -> Vector:
         return Vector(widen(values).copy())
 
     def mixture(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
-        return MoeWeights(Experts(experts, routing, activation))
+        return MoeWeights(ReferenceMoe(experts, routing, activation))
 
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
-        return Rotary(Rotation(frequencies.copy(), float(scale), axes))
+        return Rotary(RotaryEmbedding(frequencies.copy(), float(scale), axes))
 
     def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
         batch = cast(Step, context).batch
-        values = stack_of(table).values[batch.tokens] * np.float32(scale)
+        values = unwrap_matrix(table).values[batch.tokens] * np.float32(scale)
         if batch.given is not None:
             values[batch.given.indexes] = batch.given.values
-        return _first(batch, values)
+        return _input_tensor(batch, values)
 
     def given_rows(self, context: Context, width: int) -> Tensor:
         batch = cast(Step, context).batch
         assert batch.given is not None
-        return _first(batch, batch.given.values.reshape(len(batch.tokens), width).copy())
+        return _input_tensor(batch, batch.given.values.reshape(len(batch.tokens), width).copy())
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        return _like(x, _normed(floats(x), norm) + (0 if residual is None else floats(residual)))
+        return _with_values(x, _normed(floats(x), norm) + (0 if residual is None else floats(residual)))
 
     def reorder(self, x: Tensor, order: Vector) -> Tensor:
-        return _like(x, floats(x).take(floats(order).astype(np.intp), axis=1))
+        return _with_values(x, floats(x).take(floats(order).astype(np.intp), axis=1))
 
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
-        result = np.empty((len(floats(x)), len(stack_of(weight).values)), np.float32)
+        result = np.empty((len(floats(x)), len(unwrap_matrix(weight).values)), np.float32)
         for index, row in enumerate(floats(x)):
-            result[index] = stack_of(weight).times(row, cast(_Rows, x).adapters[index])
+            result[index] = unwrap_matrix(weight).multiply(row, cast(_Activations, x).adapters[index])
         if bias is not None:
             result += floats(bias)
         if residual is not None:
             result += floats(residual)
-        return _like(x, result)
+        return _with_values(x, result)
 
     def gated_linear(
         self, x: Tensor, weight: Matrix, activation: GatedActivation, bias: Vector | None = None
     ) -> Tensor:
-        return _like(x, gated(floats(self.linear(x, weight, bias)), activation))
+        return _with_values(x, gated(floats(self.linear(x, weight, bias)), activation))
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        stack = stack_of(weight)
+        stack = unwrap_matrix(weight)
 
         def multiply(row: Floats) -> Floats:
             return np.concatenate(list(map(np.matmul, stack.parts, np.split(row, len(stack.parts)))))
 
-        return _like(x, _each_row(x, multiply, len(stack.values)))
+        return _with_values(x, _map_rows(x, multiply, len(stack.values)))
 
     def mix(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
-        mixed = _each_row(x, cast(Experts, mixture), floats(x).shape[1], logits)
-        return _like(x, mixed if residual is None else mixed + floats(residual))
+        output = _map_rows(x, cast(ReferenceMoe, mixture), floats(x).shape[1], logits)
+        return _with_values(x, output if residual is None else output + floats(residual))
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
-        return _like(logits, np.tanh(floats(logits) / cap) * cap)
+        return _with_values(logits, np.tanh(floats(logits) / cap) * cap)
 
     def rope_store(
         self,
@@ -169,26 +169,24 @@ class ReferenceOps:
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> Tensor:
-        step, rotation = cast(Step, context), cast(Rotation, rotary)
+        step, rope = cast(Step, context), cast(RotaryEmbedding, rotary)
         (kv, index), queries = step.pool(layer), []
-        for row, slots, angles in zip(floats(qkv), step.slots(layer), rotation.angles(step), strict=True):
+        for row, slots, angles in zip(floats(qkv), step.slots(layer), rope.angles(step), strict=True):
             query, key, value = np.split(row.reshape(-1, heads.size), [heads.query, heads.query + heads.kv])
-            kv.store(index, slots[-1], rotation.apply(_normed(key, key_norm), angles), value)
-            queries.append(kv.turned(rotation.apply(_normed(query, query_norm), angles)).ravel())
-        return _like(qkv, np.stack(queries))
+            kv.store(index, slots[-1], rope.apply(_normed(key, key_norm), angles), value)
+            queries.append(kv.to_key_basis(rope.apply(_normed(query, query_norm), angles)).ravel())
+        return _with_values(qkv, np.stack(queries))
 
     def latent_store(
         self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: Heads, rotary: Rotary, norm: Norm
     ) -> Tensor:
-        step, rotation, rank = cast(Step, context), cast(Rotation, rotary), heads.latent
-        (kv, index), turned = step.pool(layer), floats(queries).reshape(-1, heads.query, heads.size).copy()
-        for query, row, slots, angles in zip(
-            turned, floats(key), step.slots(layer), rotation.angles(step), strict=True
-        ):
+        step, rope, rank = cast(Step, context), cast(RotaryEmbedding, rotary), heads.latent
+        (kv, index), rotated = step.pool(layer), floats(queries).reshape(-1, heads.query, heads.size).copy()
+        for query, row, slots, angles in zip(rotated, floats(key), step.slots(layer), rope.angles(step), strict=True):
             value = _normed(row[:rank], norm)
-            kv.store(index, slots[-1], np.concatenate([value, rotation.apply(row[rank:], angles)]), value)
-            query[:, rank:] = rotation.apply(query[:, rank:], angles)
-        return _like(queries, turned.reshape(len(turned), -1))
+            kv.store(index, slots[-1], np.concatenate([value, rope.apply(row[rank:], angles)]), value)
+            query[:, rank:] = rope.apply(query[:, rank:], angles)
+        return _with_values(queries, rotated.reshape(len(rotated), -1))
 
     def attention(
         self,
@@ -200,8 +198,10 @@ class ReferenceOps:
         cap: float | None = None,
         sinks: Vector | None = None,
     ) -> Tensor:
-        scoring = Scoring(scale, cap, None if sinks is None else floats(sinks))
-        return _like(queries, attend(cast(Step, context), floats(queries), layer, heads, scoring, two_way=False))
+        scoring = AttentionSoftmax(scale, cap, None if sinks is None else floats(sinks))
+        return _with_values(
+            queries, attend(cast(Step, context), floats(queries), layer, heads, scoring, bidirectional=False)
+        )
 
     def sparse_attention(
         self,
@@ -214,42 +214,47 @@ class ReferenceOps:
         norm: Norm,
         scale: float,
     ) -> Tensor:
-        step, rotation, outputs = cast(Step, context), cast(Rotation, rotary), []
+        step, rope, outputs = cast(Step, context), cast(RotaryEmbedding, rotary), []
         kv, heads, rank = step.sparse, step.shape.heads, step.shape.heads.latent
         assert kv is not None
-        for row, (token, angles) in enumerate(zip(tokens_of(step.batch), rotation.angles(step), strict=True)):
-            own, index_key = floats(key)[row], rotation.apply(floats(indexing.key)[row], angles)
-            own = np.concatenate([_normed(own[:rank], norm), rotation.apply(own[rank:], angles)])
-            kv.store(layer, token, own, index_key)
-            index_queries = rotation.apply(floats(indexing.queries)[row].reshape(-1, len(index_key)), angles)
-            keys = kv.choose(layer, token, index_queries, floats(indexing.weights)[row])
-            turned = floats(queries)[row].reshape(1, heads.query, heads.size).copy()
-            turned[..., rank:] = rotation.apply(turned[..., rank:], angles)
-            outputs.append((Scoring(scale).weights(turned @ keys.T) @ keys[:, :rank]).ravel())
-        return _like(queries, np.stack(outputs))
+        for row, (token, angles) in enumerate(zip(tokens_of(step.batch), rope.angles(step), strict=True)):
+            latent_key, index_key = floats(key)[row], rope.apply(floats(indexing.key)[row], angles)
+            latent_key = np.concatenate([_normed(latent_key[:rank], norm), rope.apply(latent_key[rank:], angles)])
+            kv.store(layer, token, latent_key, index_key)
+            index_queries = rope.apply(floats(indexing.queries)[row].reshape(-1, len(index_key)), angles)
+            keys = kv.select_keys(layer, token, index_queries, floats(indexing.weights)[row])
+            rotated = floats(queries)[row].reshape(1, heads.query, heads.size).copy()
+            rotated[..., rank:] = rope.apply(rotated[..., rank:], angles)
+            outputs.append((AttentionSoftmax(scale).weights(rotated @ keys.T) @ keys[:, :rank]).ravel())
+        return _with_values(queries, np.stack(outputs))
 
     def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
-        return _like(queries, attend(cast(Step, context), floats(queries), layer, heads, Scoring(scale), two_way=True))
+        return _with_values(
+            queries,
+            attend(cast(Step, context), floats(queries), layer, heads, AttentionSoftmax(scale), bidirectional=True),
+        )
 
     def readout_rows(self, context: Context, x: Tensor) -> Tensor:
         kept = [logits_request.index for logits_request in cast(Step, context).batch.logits_requests]
-        return Tensor(_Rows(floats(x)[kept], cast(_Rows, x).adapters[kept]))
+        return Tensor(_Activations(floats(x)[kept], cast(_Activations, x).adapters[kept]))
 
-    def sum_ranks(self, x: Tensor, total: RankSum, residual: Tensor | None = None) -> Tensor:
-        total(floats(x) if floats(x).size else np.zeros(1, np.float32))
-        return x if residual is None else _like(x, floats(x) + floats(residual))
+    def sum_ranks(self, x: Tensor, reduce: RankSum, residual: Tensor | None = None) -> Tensor:
+        reduce(floats(x) if floats(x).size else np.zeros(1, np.float32))
+        return x if residual is None else _with_values(x, floats(x) + floats(residual))
 
     def add_embedding(self, context: Context, x: Tensor, table: Matrix, by: TokenProperty) -> Tensor:
         step = cast(Step, context)
         rows = step.positions() if by == "position" else step.batch.token_types
         assert rows is not None
-        return _like(x, floats(x) + stack_of(table).values[rows])
+        return _with_values(x, floats(x) + unwrap_matrix(table).values[rows])
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
-        return _like(x, _normed(floats(x) - floats(x).mean(axis=-1, keepdims=True), norm.norm) + floats(norm.bias))
+        return _with_values(
+            x, _normed(floats(x) - floats(x).mean(axis=-1, keepdims=True), norm.norm) + floats(norm.bias)
+        )
 
-    def activate(self, x: Tensor, curve: UngatedActivation) -> Tensor:
-        return _like(x, CURVES[curve](floats(x)))
+    def activate(self, x: Tensor, activation: UngatedActivation) -> Tensor:
+        return _with_values(x, ACTIVATIONS[activation](floats(x)))
 
     def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
         bounds = cast(Step, context).batch.bounds
@@ -257,4 +262,4 @@ class ReferenceOps:
         pooled = [
             rows.mean(axis=0) if pooling == "mean" else rows[0 if pooling == "first" else -1] for rows in sequences
         ]
-        return Tensor(_Rows(np.stack(pooled), cast(_Rows, x).adapters[bounds[:-1]]))
+        return Tensor(_Activations(np.stack(pooled), cast(_Activations, x).adapters[bounds[:-1]]))

@@ -1,4 +1,4 @@
-"""From one row of logits to a token and its scores, in the order that `Sampler` lays down."""
+"""Turns one row of logits into a token and its logprobs, in the order that `Sampler` specifies."""
 
 from collections import Counter
 from typing import Final
@@ -13,44 +13,46 @@ from headrace.core.step import LogitEdits
 Scores = NDArray[np.float64]
 
 _LOWEST: Final = float(np.finfo(np.float32).min)
-_WORD: Final = 2**64 - 1
+_UINT64_MASK: Final = 2**64 - 1
 
 
-def read(logits: NDArray[np.float32], logits_request: LogitsRequest, position: int) -> tuple[int, TokenLogprob | None]:
-    """Draw or score the token at `position`."""
-    choose = logits_request.choose
+def sample(
+    logits: NDArray[np.float32], logits_request: LogitsRequest, position: int
+) -> tuple[int, TokenLogprob | None]:
+    """Samples the token at `position`, or takes the known one, and returns it with any requested logprobs."""
+    sampler = logits_request.choose
     if np.isnan(logits).any() or np.isposinf(logits).any():
         return NO_TOKEN, None
     scores = logits.astype(np.float64)
-    if isinstance(choose, Sampler):
-        _edit(scores, choose, logits_request.edits or LogitEdits([]))
+    if isinstance(sampler, Sampler):
+        _process_logits(scores, sampler, logits_request.edits or LogitEdits([]))
     if not np.isfinite(scores.max()):
         return NO_TOKEN, None
     scores -= scores.max()
-    if not isinstance(choose, Sampler):
-        token = choose
-    elif choose.temperature == 0:
+    if not isinstance(sampler, Sampler):
+        token = sampler
+    elif sampler.temperature == 0:
         token = int(scores.argmax())
     else:
-        scores /= choose.temperature
-        token = _draw(scores, choose, position)
-    return token, None if logits_request.logprobs is None else _report(scores, token, logits_request.logprobs)
+        scores /= sampler.temperature
+        token = _sample_token(scores, sampler, position)
+    return token, None if logits_request.logprobs is None else _logprobs(scores, token, logits_request.logprobs)
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
-    """The number in [0, 1) behind a draw. Every backend computes this one."""
-    return (_mix(_mix(_mix(seed) ^ choice) ^ position) >> 11) * 2.0**-53
+    """Returns the random number in [0, 1) that selects a token. Every backend computes the same one."""
+    return (_splitmix64(_splitmix64(_splitmix64(seed) ^ choice) ^ position) >> 11) * 2.0**-53
 
 
-def _mix(z: int) -> int:
+def _splitmix64(z: int) -> int:
     """One step of splitmix64."""
-    z = (z + 0x9E3779B97F4A7C15) & _WORD
-    z = ((z ^ z >> 30) * 0xBF58476D1CE4E5B9) & _WORD
-    z = ((z ^ z >> 27) * 0x94D049BB133111EB) & _WORD
+    z = (z + 0x9E3779B97F4A7C15) & _UINT64_MASK
+    z = ((z ^ z >> 30) * 0xBF58476D1CE4E5B9) & _UINT64_MASK
+    z = ((z ^ z >> 27) * 0x94D049BB133111EB) & _UINT64_MASK
     return z ^ z >> 31
 
 
-def _edit(scores: Scores, sampler: Sampler, edits: LogitEdits) -> None:
+def _process_logits(scores: Scores, sampler: Sampler, edits: LogitEdits) -> None:
     for token, count in Counter(edits.history).items():
         scores[token] *= 1 / sampler.repetition_penalty if scores[token] > 0 else sampler.repetition_penalty
         scores[token] -= sampler.frequency_penalty * count + sampler.presence_penalty
@@ -66,7 +68,7 @@ def _ranked(scores: Scores) -> NDArray[np.intp]:
     return np.argsort(-scores, kind="stable")
 
 
-def _draw(scores: Scores, sampler: Sampler, position: int) -> int:
+def _sample_token(scores: Scores, sampler: Sampler, position: int) -> int:
     weights = np.exp(scores)  # the likeliest token weighs 1
     kept = _ranked(scores)[: sampler.top_k or None]
     if sampler.top_p < 1:
@@ -77,7 +79,7 @@ def _draw(scores: Scores, sampler: Sampler, position: int) -> int:
     return int(kept[np.argmax(mass > uniform(sampler.seed, sampler.choice, position) * mass[-1])])
 
 
-def _report(scores: Scores, token: int, options: LogprobOptions) -> TokenLogprob:
+def _logprobs(scores: Scores, token: int, options: LogprobOptions) -> TokenLogprob:
     logprobs = np.maximum(scores - np.log(np.exp(scores).sum()), _LOWEST).astype(np.float32)
     likeliest = _ranked(scores)[: options.top] if options.top else ()
     return TokenLogprob.packed(

@@ -11,9 +11,9 @@ using Half = std::uint16_t;  // the bits of a float16
 
 constexpr Index kMaxLanes = 16;
 
-// Every array of floats has room for this many past its end, so that a kernel need not stop in mid-vector.
-// What lies there is junk, and only ever flows into other junk.
-constexpr Index kSlack = 2 * kMaxLanes;
+// Every float array has room for this many elements past its end, so that kernels can work on whole vectors. The
+// padding holds garbage, which only ever flows into other padding.
+constexpr Index kPadding = 2 * kMaxLanes;
 
 struct Rows {
   float* data;

@@ -1,4 +1,4 @@
-"""Gates, norms, caps, given rows and rotary axes, in a decoder and in an encoder's stages."""
+"""Gated activations, norms, soft caps, input embeddings and M-RoPE, in a decoder and in an encoder's stages."""
 
 import numpy as np
 import pytest
@@ -64,10 +64,10 @@ def encoder(backend):
 
 
 def batch_of(lengths, given=None, logits_requests=False):
-    """A segment's tokens, given rows and positions depend on its length alone."""
+    """A sequence's tokens, input embeddings and positions depend only on its length."""
     options, total = LogprobOptions(token_ids=tuple(range(VOCABULARY))), sum(lengths)
     asked = [LogitsRequest(index, Sampler(), options) for index in range(total if logits_requests else 0)]
-    batch = make_batch([(row, 0, prompt(length)) for row, length in enumerate(lengths)], asked)
+    batch = make_batch([(slot, 0, prompt(length)) for slot, length in enumerate(lengths)], asked)
     noise = np.concatenate([np.random.default_rng(length).normal(size=(length, WIDTH + 3)) for length in lengths])
     indexes = np.arange(total, dtype=np.int32) if given is None else np.array(given, np.int32)
     batch.given = InputEmbeddings(indexes, noise[indexes, :WIDTH].astype(np.float32))
@@ -96,13 +96,16 @@ def test_an_encoders_stage_agrees_with_the_reference_whatever_its_neighbours(bac
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"given": None}, "a given row for each token"),
+        ({"given": None}, "an input embedding for each token"),
         (
             {"given": InputEmbeddings(np.zeros(2, np.int32), np.zeros((2, WIDTH), np.float32))},
-            "a given row for each token",
+            "an input embedding for each token",
         ),
         ({"given": InputEmbeddings(np.arange(2, dtype=np.int32), np.zeros((2, 5), np.float32))}, "width"),
-        ({"given": InputEmbeddings(np.array([0, 2], np.int32), np.zeros((2, WIDTH), np.float32))}, "given index 2"),
+        (
+            {"given": InputEmbeddings(np.array([0, 2], np.int32), np.zeros((2, WIDTH), np.float32))},
+            "input embedding index 2",
+        ),
         ({"rotary_positions": np.zeros((3, 1), np.int32)}, "three rotary positions"),
         ({"page_tables": np.zeros((2, 1, 1), np.int32)}, "each group"),
     ],

@@ -1,4 +1,4 @@
-"""Routing, the experts' products, and the linear operation that has a matrix for each head."""
+"""MoE routing, the experts' matmuls, and `head_linear`."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from headrace.backends.ops import Expert, MoeRouting
 from headrace.backends.quantized import FP8_32, INT4_OFFSET, MXFP4
 from headrace.backends.reference import ReferenceBackend
 from tests.backends.cpu.rig import DTYPES, LIMITS, ONE_HEAD, logprobs
-from tests.backends.cpu.test_weights import exact_rows, form_name, weights_in
+from tests.backends.cpu.test_weights import exact_rows, format_name, weights_in
 
 TOKENS, EXPERTS = 200, 12
 ROUTINGS = [
@@ -23,12 +23,12 @@ ROUTINGS = [
 
 
 def random_logits():
-    """Whole numbers, so that there are many ties."""
+    """Returns integer router logits, so that there are many ties."""
     return np.random.default_rng(0).integers(-3, 4, (TOKENS, EXPERTS)).astype(np.float32)
 
 
-def scorer(backend, body, width):
-    """The logits are what `body` makes of the tokens."""
+def logprobs_of(backend, body, width):
+    """Returns a function from tokens to logprobs, whose logits are the output of `body`."""
     ops = backend.ops
     identity = ops.matrix([np.eye(width, dtype=np.float32)])
     program = backend.compile(
@@ -37,16 +37,28 @@ def scorer(backend, body, width):
     return lambda tokens: logprobs(program, [(0, 0, tokens)], vocabulary=width)
 
 
-def mixer(backend, routing, form=np.float32, activation="silu", logits=None, extras=False, change=lambda experts: None):
+def moe_layer(
+    backend,
+    routing,
+    weight_format=np.float32,
+    activation="silu",
+    logits=None,
+    extras=False,
+    change=lambda experts: None,
+):
     """With `extras`, the experts have biases and there is a residual."""
-    ops, (width, inner) = backend.ops, (37, 21) if form in DTYPES else (64, 96)
+    ops, (width, inner) = backend.ops, (37, 21) if weight_format in DTYPES else (64, 96)
 
     def bias(size, seed):
         return ops.vector(weights_in(np.float32, 1, size, seed)[0]) if extras else None
 
     def expert(seed):
-        up = ops.gated_matrix(weights_in(form, inner, width, seed), weights_in(form, inner, width, seed + 20))
-        return Expert(up, ops.matrix([weights_in(form, width, inner, seed)]), bias(2 * inner, seed), bias(width, seed))
+        up = ops.gated_matrix(
+            weights_in(weight_format, inner, width, seed), weights_in(weight_format, inner, width, seed + 20)
+        )
+        return Expert(
+            up, ops.matrix([weights_in(weight_format, width, inner, seed)]), bias(2 * inner, seed), bias(width, seed)
+        )
 
     experts = list(map(expert, range(EXPERTS)))
     change(experts)
@@ -58,7 +70,7 @@ def mixer(backend, routing, form=np.float32, activation="silu", logits=None, ext
         x = ops.embed(context, rows)
         return ops.mix(x, ops.embed(context, router), mixture, x if extras else None)
 
-    return scorer(backend, body, width)
+    return logprobs_of(backend, body, width)
 
 
 def assert_right_and_the_same_in_any_batch(found, expected, tolerance):
@@ -70,34 +82,36 @@ def assert_right_and_the_same_in_any_batch(found, expected, tolerance):
 
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_each_routing(backend, routing):
-    assert_right_and_the_same_in_any_batch(mixer(backend, routing), mixer(ReferenceBackend(), routing), 2e-6)
+    assert_right_and_the_same_in_any_batch(moe_layer(backend, routing), moe_layer(ReferenceBackend(), routing), 2e-6)
 
 
 @pytest.mark.parametrize(
-    ("form", "tolerance"), [(DTYPES[0], 2e-3), (FP8_32, 2e-6), (MXFP4, 3e-5), (INT4_OFFSET, 3e-2)], ids=str
+    ("weight_format", "tolerance"), [(DTYPES[0], 2e-3), (FP8_32, 2e-6), (MXFP4, 3e-5), (INT4_OFFSET, 3e-2)], ids=str
 )
-def test_each_arithmetic(backend, form, tolerance):
+def test_each_weight_format(backend, weight_format, tolerance):
     found, expected = (
-        mixer(each, MoeRouting(3), form, "clamped", extras=True) for each in (backend, ReferenceBackend())
+        moe_layer(each, MoeRouting(3), weight_format, "clamped", extras=True) for each in (backend, ReferenceBackend())
     )
     assert_right_and_the_same_in_any_batch(found, expected, tolerance)
-    crowded = CpuBackend(5, backend.instruction_set)
-    assert np.array_equal(mixer(crowded, MoeRouting(3), form, "clamped", extras=True)(range(30)), found(range(30)))
+    many_threads = CpuBackend(5, backend.instruction_set)
+    assert np.array_equal(
+        moe_layer(many_threads, MoeRouting(3), weight_format, "clamped", extras=True)(range(30)), found(range(30))
+    )
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_nan_among_the_logits_spoils_that_token_alone(backend, routing):
     logits = random_logits()
     logits[1, 0] = logits[2, -1] = logits[3] = np.nan
-    found = mixer(backend, routing, logits=logits)(range(5))
+    found = moe_layer(backend, routing, logits=logits)(range(5))
     assert np.isnan(found[1:4]).all()
-    assert np.array_equal(found[[0, 4]], mixer(backend, routing)([0, 4]))
+    assert np.array_equal(found[[0, 4]], moe_layer(backend, routing)([0, 4]))
 
 
-def test_only_the_chosen_experts_are_read(backend):
+def test_only_the_selected_experts_are_read(backend):
     logits = np.eye(TOKENS, EXPERTS, dtype=np.float32)
-    found = mixer(backend, MoeRouting(1), logits=logits, change=lambda experts: backend.ops.stow([experts[2].up]))
-    assert np.array_equal(found([0, 1, 3]), mixer(backend, MoeRouting(1), logits=logits)([0, 1, 3]))
+    found = moe_layer(backend, MoeRouting(1), logits=logits, change=lambda experts: backend.ops.stow([experts[2].up]))
+    assert np.array_equal(found([0, 1, 3]), moe_layer(backend, MoeRouting(1), logits=logits)([0, 1, 3]))
     with pytest.raises(ValueError, match="released"):
         found([2])
 
@@ -105,28 +119,28 @@ def test_only_the_chosen_experts_are_read(backend):
 @pytest.mark.parametrize(
     ("routing", "change", "message"),
     [
-        (MoeRouting(0), list, "experts to choose"),
-        (MoeRouting(4, groups=4), list, "experts to choose"),
+        (MoeRouting(0), list, "top_k must be between"),
+        (MoeRouting(4, groups=4), list, "top_k must be between"),
         (MoeRouting(1, groups=5), list, "equal groups"),
         (MoeRouting(1, bias=np.zeros(3, np.float32)), list, "vector's size"),
-        (MoeRouting(1), list.clear, "experts to choose"),
+        (MoeRouting(1), list.clear, "top_k must be between"),
         (MoeRouting(1), list.pop, "width"),
         (MoeRouting(1), lambda experts: experts.append(replace(experts.pop(), down=experts[0].up)), "gated"),
     ],
 )
-def test_a_misshapen_mixture_is_refused(routing, change, message):
+def test_a_misshapen_moe_is_refused(routing, change, message):
     with pytest.raises(ValueError, match=message):
-        mixer(CpuBackend(1), routing, change=change)
+        moe_layer(CpuBackend(1), routing, change=change)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=form_name)
-def test_a_matrix_for_each_head(backend, dtype):
+@pytest.mark.parametrize("dtype", DTYPES, ids=format_name)
+def test_head_linear(backend, dtype):
     def heads(backend):
         ops = backend.ops
         rows, weight = (
             ops.matrix([exact_rows(TOKENS, 3 * 22)]),
             ops.matrix([weights_in(dtype, 19, 22, seed) for seed in range(3)]),
         )
-        return scorer(backend, lambda context: ops.head_linear(ops.embed(context, rows), weight), 3 * 19)
+        return logprobs_of(backend, lambda context: ops.head_linear(ops.embed(context, rows), weight), 3 * 19)
 
     assert_right_and_the_same_in_any_batch(heads(backend), heads(ReferenceBackend()), 2e-6)

@@ -1,6 +1,6 @@
-// Kernels that work on one token at a time.
-#include "kernels/curves.h"
-#include "kernels/entries.h"
+// Norms, activations and the soft cap, which work on one row at a time.
+#include "kernels/activations.h"
+#include "kernels/entry_points.h"
 
 namespace headrace::HEADRACE_ISA {
 
@@ -25,18 +25,18 @@ void layer_norm(const float* input, Index width, Norm norm, const float* bias, f
   rms_norm(output, width, norm, bias, output);
 }
 
-void activate(const float* input, Index width, Curve curve, float* output) {
+void activate(const float* input, Index width, UngatedActivation activation, float* output) {
   for (Index i = 0; i < width; i += kLanes) {
     const Floats x = load(input + i);
-    store(output + i, curve == Curve::kGelu        ? gelu(x)
-                      : curve == Curve::kGeluTanh  ? gelu_tanh(x)
-                      : curve == Curve::kQuickGelu ? swish(x, splat(1.702f))
-                                                   : hyperbolic_tangent(x));
+    store(output + i, activation == UngatedActivation::kGelu        ? gelu(x)
+                      : activation == UngatedActivation::kGeluTanh  ? gelu_tanh(x)
+                      : activation == UngatedActivation::kQuickGelu ? swish(x, splat(1.702f))
+                                                                    : fast_tanh(x));
   }
 }
 
 void soft_cap(float* values, Index count, float cap) {
-  for (Index i = 0; i < count; i += kLanes) store(values + i, hyperbolic_tangent(load(values + i) * (1 / cap)) * cap);
+  for (Index i = 0; i < count; i += kLanes) store(values + i, fast_tanh(load(values + i) * (1 / cap)) * cap);
 }
 
 }  // namespace headrace::HEADRACE_ISA

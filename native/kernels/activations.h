@@ -1,4 +1,4 @@
-// The curves of activations, gates and soft caps. Each passes a NaN on.
+// Activation functions, and the tanh of soft caps. All of them propagate NaN.
 #pragma once
 
 #include "kernels/vector.h"
@@ -13,7 +13,7 @@ inline Floats gelu_tanh(Floats x) {
   return swish(x, multiply_add(x * x, splat(kSlope * 0.044715f), splat(kSlope)));
 }
 
-// The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, good to 1e-7.
+// The tail of the normal distribution is formula 7.1.26 of Abramowitz and Stegun, accurate to 1e-7.
 inline Floats gelu(Floats x) {
   const Floats t = 1.0f / multiply_add(max(x, -x), splat(0.3275911f * 0.70710678f), splat(1));
   Floats series = multiply_add(splat(1.061405429f), t, splat(-1.453152027f));
@@ -24,12 +24,12 @@ inline Floats gelu(Floats x) {
   return x * (x < splat(0) ? tail : 1.0f - tail);
 }
 
-inline Floats hyperbolic_tangent(Floats x) { return 1.0f - 2.0f / (exp2(min(splat(126), x * (2 * kLog2E))) + 1.0f); }
+inline Floats fast_tanh(Floats x) { return 1.0f - 2.0f / (exp2(min(splat(126), x * (2 * kLog2E))) + 1.0f); }
 
-template <Activation kActivation>
+template <GatedActivation kActivation>
 HEADRACE_INLINE Floats gated(Floats gate, Floats up) {
-  if constexpr (kActivation == Activation::kSilu) return swish(gate, splat(1)) * up;
-  if constexpr (kActivation == Activation::kGeluTanh) return gelu_tanh(gate) * up;
+  if constexpr (kActivation == GatedActivation::kSilu) return swish(gate, splat(1)) * up;
+  if constexpr (kActivation == GatedActivation::kGeluTanh) return gelu_tanh(gate) * up;
   constexpr float kLimit = 7, kSlope = 1.702f;
   return swish(min(splat(kLimit), gate), splat(kSlope)) * (max(splat(-kLimit), min(splat(kLimit), up)) + 1.0f);
 }

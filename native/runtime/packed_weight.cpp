@@ -1,4 +1,4 @@
-#include "runtime/band.h"
+#include "runtime/packed_weight.h"
 
 #include <algorithm>
 #include <cstring>
@@ -12,42 +12,43 @@ constexpr Index kWordBytes = sizeof(Word);
 
 Layout layout_of(Format format) { return kLayouts[static_cast<int>(format)]; }
 
-// Of one output's share of a block.
+// Returns the size of one output's share of a block.
 Index block_bytes(Layout layout) {
   return layout.depth * layout.bits / 8 + (layout.scales + layout.offsets) * layout.scale_bytes;
 }
 
-// Copies units of `Bytes` that follow each other to places `stride` bytes apart. The last may be cut short.
+// Copies consecutive elements of `Bytes` bytes to places `stride` bytes apart. The last element may be partial.
 template <Index Bytes>
-void spread(std::span<const std::byte> from, std::byte* to, Index stride) {
+void scatter(std::span<const std::byte> from, std::byte* to, Index stride) {
   const Index whole = std::ssize(from) / Bytes;
   for (Index i = 0; i < whole; ++i) std::memcpy(to + i * stride, from.data() + i * Bytes, Bytes);
   std::ranges::copy(from.subspan(whole * Bytes), to + whole * stride);
 }
 
-// A block's 8 words of codes, a byte each, as `bits` words.
-void squeeze(Word (&words)[8], Index bits) {
+// Packs a block's 8 words of one-byte codes into the first `bits` words.
+void pack_codes(Word (&words)[8], Index bits) {
   if (bits == 8) return;
   const Index high_bits = bits - 4;
   const Word high_mask = 0x01010101u * ((1 << high_bits) - 1);
-  Word squeezed[8] = {};
+  Word packed[8] = {};
   for (Index step = 0; step < 8; ++step) {
-    squeezed[step / 2] |= (words[step] & 0x0F0F0F0Fu) << step % 2 * 4;
-    squeezed[4 + step * high_bits / 8] |= (words[step] >> 4 & high_mask) << step * high_bits % 8;
+    packed[step / 2] |= (words[step] & 0x0F0F0F0Fu) << step % 2 * 4;
+    packed[4 + step * high_bits / 8] |= (words[step] >> 4 & high_mask) << step * high_bits % 8;
   }
-  std::ranges::copy(squeezed, words);
+  std::ranges::copy(packed, words);
 }
 
-// The same for a fine format.
-void squeeze_in_pairs(Word (&words)[8], Format format) {
-  const Word sign = format == Format::kInt8Fine ? 0x80808080u : format == Format::kInt4Fine ? 0x08080808u : 0;
+// Like `pack_codes`, for an A16 format.
+void pack_codes_a16(Word (&words)[8], Format format) {
+  const Word sign = format == Format::kInt8A16 ? 0x80808080u : format == Format::kInt4A16 ? 0x08080808u : 0;
   for (Word& word : words) word ^= sign;
-  if (format == Format::kInt8Fine) return;
+  if (format == Format::kInt8A16) return;
   // The nibbles of four bytes go to bits 0, 16, 4 and 20.
-  const auto four = [](Word codes) {
+  const auto pack_nibbles = [](Word codes) {
     return (codes & 0xF) | (codes << 8 & 0xF0000) | (codes >> 12 & 0xF0) | (codes >> 4 & 0xF00000);
   };
-  for (Index line = 0; line < 4; ++line) words[line] = four(words[2 * line]) | four(words[2 * line + 1]) << 8;
+  for (Index line = 0; line < 4; ++line)
+    words[line] = pack_nibbles(words[2 * line]) | pack_nibbles(words[2 * line + 1]) << 8;
 }
 
 void pack_integers(const HostMatrix& source, Index row, std::byte* panel, Index lane, Index lanes) {
@@ -56,16 +57,16 @@ void pack_integers(const HostMatrix& source, Index row, std::byte* panel, Index 
   for (Index block = row * blocks; block < (row + 1) * blocks; ++block, panel += block_bytes(layout) * lanes) {
     Word words[8];
     std::memcpy(words, &source.values[block * layout.depth], sizeof words);
-    source.format >= Format::kInt8Fine ? squeeze_in_pairs(words, source.format) : squeeze(words, layout.bits);
+    source.format >= Format::kInt8A16 ? pack_codes_a16(words, source.format) : pack_codes(words, layout.bits);
     const auto codes = std::as_bytes(std::span(words, layout.bits));
-    if (source.format == Format::kInt8Fine) {
-      spread<2>(codes, panel + lane * 2, lanes * 2);
+    if (source.format == Format::kInt8A16) {
+      scatter<2>(codes, panel + lane * 2, lanes * 2);
     } else {
-      spread<kWordBytes>(codes, panel + lane * kWordBytes, lanes * kWordBytes);
+      scatter<kWordBytes>(codes, panel + lane * kWordBytes, lanes * kWordBytes);
     }
     std::byte* halves = panel + layout.bits * lanes * kWordBytes + lane * 2;
-    spread<2>(source.scales.subspan(block * layout.scales * 2, layout.scales * 2), halves, lanes * 2);
-    if (layout.offsets) spread<2>(source.offsets.subspan(block * 2, 2), halves + layout.scales * lanes * 2, 0);
+    scatter<2>(source.scales.subspan(block * layout.scales * 2, layout.scales * 2), halves, lanes * 2);
+    if (layout.offsets) scatter<2>(source.offsets.subspan(block * 2, 2), halves + layout.scales * lanes * 2, 0);
   }
 }
 
@@ -73,7 +74,7 @@ void pack_fp8(const HostMatrix& source, Index row, std::byte* panel, Index lane,
   const Layout layout = layout_of(source.format);
   const Index blocks = source.inputs / layout.depth;
   for (Index block = row * blocks; block < (row + 1) * blocks; ++block, panel += block_bytes(layout) * lanes) {
-    spread<1>(source.values.subspan(block * layout.depth, layout.depth), panel + lane, lanes);
+    scatter<1>(source.values.subspan(block * layout.depth, layout.depth), panel + lane, lanes);
     std::memcpy(panel + layout.depth * lanes + lane * kWordBytes, &source.scales[block * kWordBytes], kWordBytes);
   }
 }
@@ -84,16 +85,16 @@ void pack_row(const HostMatrix& source, Index row, std::byte* panel, Index lane,
   if (layout.scales) return pack_integers(source, row, panel, lane, lanes);
   const Index row_bytes = source.inputs * layout.bits / 8;
   const auto values = source.values.subspan(row * row_bytes, row_bytes);
-  if (source.format == Format::kFloat16) return spread<2>(values, panel + lane * 2, lanes * 2);
-  spread<kWordBytes>(values, panel + lane * kWordBytes, lanes * kWordBytes);
+  if (source.format == Format::kFloat16) return scatter<2>(values, panel + lane * 2, lanes * 2);
+  scatter<kWordBytes>(values, panel + lane * kWordBytes, lanes * kWordBytes);
 }
 
 void require_quantized_sizes(Format format, Index outputs, Index inputs, Index codes, Index scales, Index offsets) {
   const Layout layout = layout_of(format);
-  require(inputs % layout.depth == 0, "a quantised matrix needs a multiple of 32 inputs, and whole blocks");
+  require(inputs % layout.depth == 0, "a quantized matrix needs a multiple of 32 inputs, and whole blocks");
   const Index blocks = outputs * inputs / layout.depth;
   require(codes == outputs * inputs && scales == blocks * layout.scales && offsets == blocks * layout.offsets,
-          "a quantised matrix needs a code for each weight, and the scales and offsets of its scheme");
+          "a quantized matrix needs a code for each weight, and the scales and offsets of its scheme");
 }
 
 }  // namespace
@@ -110,8 +111,8 @@ void HostMatrix::check() const {
 void quantize(const Kernels& kernels, const HostMatrix& source, Format format, std::span<std::uint8_t> codes,
               std::span<Half> scales, std::span<Half> offsets) {
   source.check();
-  require(!layout_of(source.format).scales, "the matrix is already quantised");
-  require(format >= Format::kInt8 && format <= Format::kInt4Offset, "weights are quantised only to integers");
+  require(!layout_of(source.format).scales, "the matrix is already quantized");
+  require(format >= Format::kInt8 && format <= Format::kInt4Offset, "weights are quantized only to integers");
   require_quantized_sizes(format, source.outputs, source.inputs, std::ssize(codes), std::ssize(scales),
                           std::ssize(offsets));
   const Index row_bytes = std::ssize(source.values) / source.outputs;
@@ -123,30 +124,30 @@ void quantize(const Kernels& kernels, const HostMatrix& source, Format format, s
   }
 }
 
-Band::Band(Device& device, HostMatrix source)
+PackedWeight::PackedWeight(Device& device, HostMatrix source)
     : kernels_(&device.kernels), format_(source.format), inputs_(source.inputs), outputs_(source.outputs) {
   source.check();
-  if (format_ == Format::kInt8 && kernels_->arithmetic(format_).operand == Operand::kShorts)
-    source.format = format_ = Format::kInt8Fine;
+  if (format_ == Format::kInt8 && kernels_->matmul_config(format_).operand == Operand::kInt16)
+    source.format = format_ = Format::kInt8A16;
   const Layout layout = layout_of(format_);
   const Index lanes = kernels_->lanes;
   panel_bytes_ = ceil_div(inputs_, layout.depth) * block_bytes(layout) * lanes;
-  renew(device);
+  allocate_memory(device);
   for (Index row = 0; row < outputs_; ++row) {
     pack_row(source, row, data_.get() + row / lanes * panel_bytes_, row % lanes, lanes);
   }
 }
 
-bool Band::stands_in_for(const Band& other) const {
+bool PackedWeight::same_layout(const PackedWeight& other) const {
   return kernels_ == other.kernels_ && format_ == other.format_ && inputs_ == other.inputs_ &&
          outputs_ == other.outputs_;
 }
 
-void Band::read_row(Index row, float* output) const {
+void PackedWeight::read_row(Index row, float* output) const {
   kernels_->unpack_row(format_, panel(row / kernels_->lanes), row % kernels_->lanes, inputs_, output);
 }
 
-std::span<std::byte> Band::memory() const {
+std::span<std::byte> PackedWeight::memory() const {
   require(data_ != nullptr, "the weights' memory has been released");
   return {data_.get(), static_cast<std::size_t>(panel_count() * panel_bytes_)};
 }

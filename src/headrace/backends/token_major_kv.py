@@ -1,4 +1,4 @@
-"""A `KvStore` over arrays in which each token's numbers lie together."""
+"""A `KvStore` over token-major arrays, in which each token's bytes are contiguous."""
 
 from collections.abc import Sequence
 
@@ -12,8 +12,8 @@ from headrace.core.step import PAGE_TOKENS
 Slots = NDArray[np.uint8]  # [pages, layers, slots of a page, bytes]
 
 
-class SlotStore:
-    """A page travels as one head, in which each slot has its bytes of every array in turn."""
+class TokenMajorKvStore:
+    """Serializes a page as a single head, in which each slot has its bytes from every array in turn."""
 
     def __init__(self, shape: KvShape, backend: str, dtype: str, *arrays: Slots) -> None:
         self._arrays = arrays
@@ -33,8 +33,8 @@ class SlotStore:
 
 def sparse_stores(
     shape: KvShape, backend: str, dtype: str, latent: Slots, index: Slots, device: Slots
-) -> tuple[SlotStore, SlotStore | None]:
-    """`Program.kv` and `Program.device_kv`."""
+) -> tuple[TokenMajorKvStore, TokenMajorKvStore | None]:
+    """Returns `CompiledModel.kv` and `CompiledModel.device_kv` for a model with sparse attention."""
     if not len(device):
-        return SlotStore(shape, backend, dtype, latent, index), None
-    return SlotStore(shape, backend, dtype, latent), SlotStore(shape, backend, dtype, device)
+        return TokenMajorKvStore(shape, backend, dtype, latent, index), None
+    return TokenMajorKvStore(shape, backend, dtype, latent), TokenMajorKvStore(shape, backend, dtype, device)

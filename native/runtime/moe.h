@@ -1,7 +1,7 @@
-// A mixture of experts. Each expert that some token has chosen is read once, for all of those tokens.
+// The fused mixture-of-experts operation. Each selected expert's weights are read once, for all of its tokens.
 #pragma once
 
-#include "runtime/routing.h"
+#include "runtime/moe_routing.h"
 
 namespace headrace {
 
@@ -10,15 +10,15 @@ struct Expert {
   VectorRef up_bias, down_bias;  // or null
 };
 
-struct Mixture {
+struct MoeWeights {
   std::vector<Expert> experts;
-  Routing routing;
-  Activation activation;
+  MoeRouting routing;
+  GatedActivation activation;
 };
 
-struct Mix {
+struct FusedMoe {
   BufferRef input, logits;
-  std::shared_ptr<const Mixture> mixture;
+  std::shared_ptr<const MoeWeights> weights;
   BufferRef residual;  // or null; may be the output
   BufferRef output;
 

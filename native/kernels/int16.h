@@ -1,14 +1,14 @@
-// Arithmetic on 16-bit whole numbers, two to a lane. Its sums are exact, so their order cannot matter.
+// Arithmetic on int16 values, two to a lane. The sums are exact, so their order does not affect the result.
 #pragma once
 
-#include "kernels/lanes.h"
+#include "kernels/int_vector.h"
 
-namespace headrace::HEADRACE_ISA::shorts {
+namespace headrace::HEADRACE_ISA::int16 {
 
 using Pairs = std::int16_t __attribute__((vector_size(sizeof(Floats))));
 
-constexpr Index kCount = 2 * kLanes;  // of numbers in a vector
-constexpr float kLargest = 32767;
+constexpr Index kCount = 2 * kLanes;  // the elements in a vector
+constexpr float kMax = 32767;
 
 inline Pairs read(const std::int16_t* from) { return Pairs(load(from)); }
 inline void write(std::int16_t* to, Pairs values) { __builtin_memcpy(to, &values, sizeof values); }
@@ -21,8 +21,8 @@ inline Pairs in_register(Pairs values) {
   return values;
 }
 
-// `read` widens 8-bit numbers. `dot` adds both products of a lane to its sum. `rounded` holds `first` and then
-// `second`, which must be within range or give junk.
+// For each instruction set: `read` widens int8 values, and `dot` adds both products of a lane to its sum. `rounded`
+// packs `first` and then `second`, and gives garbage for values out of range.
 #if defined(__AVX512VNNI__)
 
 inline Pairs read(const std::int8_t* from) {
@@ -47,8 +47,8 @@ inline Pairs read(const std::int8_t* from) {
 }
 
 inline Ints dot(Pairs a, Pairs b, Ints sums) {
-  sums = Ints(Bits(sums) + Bits(_mm256_madd_epi16(__m256i(a), __m256i(b))));  // junk may wrap around
-  keep_order(sums);
+  sums = Ints(Bits(sums) + Bits(_mm256_madd_epi16(__m256i(a), __m256i(b))));  // garbage in the padding may overflow
+  prevent_reassociation(sums);
   return sums;
 }
 
@@ -62,9 +62,9 @@ inline Pairs rounded(Floats first, Floats second) {
 inline Pairs read(const std::int8_t* from) { return vmovl_s8(vld1_s8(from)); }
 
 inline Ints dot(Pairs a, Pairs b, Ints sums) {
-  // A tile sorts each operand once, however often it uses it.
-  const auto sorted = [](Pairs x) { return __builtin_shufflevector(x, x, 0, 2, 4, 6, 1, 3, 5, 7); };
-  a = sorted(a), b = sorted(b);
+  // The compiler shuffles each operand once, however often a tile uses it.
+  const auto deinterleaved = [](Pairs x) { return __builtin_shufflevector(x, x, 0, 2, 4, 6, 1, 3, 5, 7); };
+  a = deinterleaved(a), b = deinterleaved(b);
   return Ints(vmlal_high_s16(vmlal_s16(int32x4_t(sums), vget_low_s16(a), vget_low_s16(b)), a, b));
 }
 
@@ -83,11 +83,11 @@ inline Pairs read(const std::int8_t* from) {
 inline Ints dot(Pairs a, Pairs b, Ints sums) {
   const auto low = [](Pairs x) { return Ints(Bits(x) << 16) >> 16; };
   const auto high = [](Pairs x) { return Ints(x) >> 16; };
-  return Ints(Bits(sums) + Bits(low(a) * low(b)) + Bits(high(a) * high(b)));  // junk may wrap around
+  return Ints(Bits(sums) + Bits(low(a) * low(b)) + Bits(high(a) * high(b)));  // garbage in the padding may overflow
 }
 
 inline Pairs rounded(Floats first, Floats second) {
-  const Ints a = nearest(first), b = nearest(second);
+  const Ints a = round_to_int(first), b = round_to_int(second);
   Pairs pairs{};
   for (int lane = 0; lane < kLanes; ++lane) pairs[lane] = a[lane], pairs[kLanes + lane] = b[lane];
   return pairs;
@@ -102,14 +102,14 @@ struct PairTile {
   // Adds the pair at `pair_of(row)` times `vector(v)` to each sum.
   template <class FindPair, class ReadVector>
   HEADRACE_INLINE void add(FindPair pair_of, ReadVector vector) {
-    Pairs held[Width];
+    Pairs loaded[Width];
     HEADRACE_UNROLL
-    for (int v = 0; v < Width; ++v) held[v] = in_register(vector(v));
+    for (int v = 0; v < Width; ++v) loaded[v] = in_register(vector(v));
     HEADRACE_UNROLL
     for (int row = 0; row < Height; ++row) {
-      const auto pair = Pairs(splat_word(pair_of(row)));
+      const auto pair = Pairs(splat_int32(pair_of(row)));
       HEADRACE_UNROLL
-      for (int v = 0; v < Width; ++v) sums[row][v] = dot(pair, held[v], sums[row][v]);
+      for (int v = 0; v < Width; ++v) sums[row][v] = dot(pair, loaded[v], sums[row][v]);
     }
   }
 
@@ -125,23 +125,23 @@ struct PairTile {
   }
 };
 
-// Writes a head as whole numbers up to `largest`, padded to a whole vector, and returns their unit. That is positive,
-// or else not finite, like the head.
+// Writes a head as integers up to `largest`, padded to a whole vector, and returns their scale. The scale is positive,
+// and is finite unless the head is not.
 inline float quantize(const float* head, Index size, float largest, std::int16_t* to) {
-  constexpr float kLongest = 46000;  // the dot product of two vectors this long fits in 32 bits
-  constexpr float kLeastUnit = 1e-20f;
-  Floats squares{}, highest{};
+  constexpr float kMaxNorm = 46000;  // the dot product of two vectors with this norm fits in 32 bits
+  constexpr float kMinScale = 1e-20f;
+  Floats squares{}, max_abs{};
   for (Index i = 0; i < size; i += kLanes) {
     const Floats values = i + kLanes <= size ? load(head + i) : keep_first(size - i, load(head + i), 0);
     squares = multiply_add(values, values, squares);
-    highest = max(max(values, -values), highest);
+    max_abs = max(max(values, -values), max_abs);
   }
-  const float by_peak = max_of(highest) / largest + kLeastUnit, by_length = __builtin_sqrtf(sum_of(squares)) / kLongest;
-  const float unit = by_peak > by_length ? by_peak : by_length, factor = 1 / unit;
+  const float by_max = max_of(max_abs) / largest + kMinScale, by_norm = __builtin_sqrtf(sum_of(squares)) / kMaxNorm;
+  const float scale = by_max > by_norm ? by_max : by_norm, factor = 1 / scale;
   for (Index i = 0; i < size; i += kCount) {
     write(to + i, rounded(load(head + i) * factor, load(head + i + kLanes) * factor));
   }
-  return unit;
+  return scale;
 }
 
-}  // namespace headrace::HEADRACE_ISA::shorts
+}  // namespace headrace::HEADRACE_ISA::int16

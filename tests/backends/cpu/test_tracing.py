@@ -1,4 +1,4 @@
-"""Dropping rows early and reusing buffers leave any pass's result alone."""
+"""Dropping rows early and reusing buffers do not change the result of any forward pass."""
 
 from collections import defaultdict
 
@@ -8,7 +8,7 @@ import pytest
 from headrace import _native as native
 from headrace.backends.backend import KvShape
 from headrace.backends.cpu import CpuBackend
-from headrace.backends.cpu.graph import Node, lower, narrow, readout_rows
+from headrace.backends.cpu.graph import Node, logits_rows_node, lower, prune_rows
 from headrace.backends.reference import ReferenceBackend
 from tests.backends.cpu.rig import LIMITS, ONE_HEAD, logprobs
 
@@ -22,7 +22,7 @@ def read_again_later(ops, context, x, weight):
     return ops.readout_rows(context, ops.linear(x, weight, residual=far))
 
 
-def read_out_twice(ops, context, x, weight):
+def rows_selected_twice(ops, context, x, weight):
     return ops.linear(ops.readout_rows(context, x), weight, residual=ops.readout_rows(context, x))
 
 
@@ -32,7 +32,7 @@ def work_after_the_result(ops, context, x, weight):
     return result
 
 
-@pytest.mark.parametrize("body", [residual_is_the_input, read_again_later, read_out_twice, work_after_the_result])
+@pytest.mark.parametrize("body", [residual_is_the_input, read_again_later, rows_selected_twice, work_after_the_result])
 def test_unusual_passes_agree_with_the_reference(body):
     weights = np.random.default_rng(0).normal(0, 0.15, (40, 40)).astype(np.float32)
 
@@ -53,16 +53,16 @@ def chain(*row_wise):
     """Operations in a row, each of which lowers to its output buffer."""
     nodes = []
     for each in row_wise:
-        nodes.append(Node(lambda *buffers: buffers[-1], tuple(nodes[-1:]), 8, native.Extent.tokens, each))
+        nodes.append(Node(lambda *buffers: buffers[-1], tuple(nodes[-1:]), 8, native.RowKind.tokens, each))
     return nodes
 
 
 def test_rows_are_dropped_right_after_the_last_operation_that_needs_them_all():
     nodes = chain(False, True, False, True, True)
-    nodes.append(readout_rows(nodes[-1]))
-    narrowed, result = narrow(nodes, nodes[-1])
-    assert [node.extent.name for node in narrowed] == ["tokens"] * 3 + ["logits_requests"] * 3
-    assert result is narrowed[-1]
+    nodes.append(logits_rows_node(nodes[-1]))
+    pruned, result = prune_rows(nodes, nodes[-1])
+    assert [node.row_kind.name for node in pruned] == ["tokens"] * 3 + ["logits"] * 3
+    assert result is pruned[-1]
 
 
 def test_a_long_chain_needs_two_buffers():

@@ -1,33 +1,34 @@
-// Between a row of weights and the way in which it is stored.
-#include "kernels/entries.h"
-#include "kernels/fine_formats.h"
+// Quantizes rows of weights, and unpacks them to float32.
+#include "kernels/entry_points.h"
+#include "kernels/formats_a16.h"
 
 namespace headrace::HEADRACE_ISA {
 namespace {
 
-constexpr float kLargestHalf = 65504;
+constexpr float kMaxHalf = 65504;
 
 // Stores the nearest float16, and returns its value.
 float round_to_half(float value, Half* to) {
   Half halves[kLanes];
-  store_halves(halves, min(splat(kLargestHalf), max(splat(-kLargestHalf), splat(value))));
+  store_halves(halves, min(splat(kMaxHalf), max(splat(-kMaxHalf), splat(value))));
   *to = halves[0];
   return load_halves(halves)[0];
 }
 
 float inverse_of(float scale) { return scale == 0 ? 0 : 1 / scale; }
 
-// The weight furthest from zero goes at or near the lowest code, which has no mirror image. Each lane tries another
-// place for it, with the scale that fits the resulting codes best, and the least error wins.
+// Returns the scale that fits a block best. The weight furthest from zero maps to about the lowest code, which has no
+// positive counterpart. Each lane tries a different shift of that point, with the least-squares scale for the resulting
+// codes, and the smallest error wins.
 float search_scale(const float* weights, Index count, float extreme, float zero) {
-  constexpr float kPlaces[kMaxLanes] = {0,    -1,  -.8f, -.65f, -.5f, -.4f, -.3f, -.2f,
+  constexpr float kShifts[kMaxLanes] = {0,    -1,  -.8f, -.65f, -.5f, -.4f, -.3f, -.2f,
                                         -.1f, .1f, .2f,  .3f,   .4f,  .5f,  .7f,  .9f};
   float best_fit = 0, best_scale = extreme / -zero;
   for (Index first = 0; first < kMaxLanes; first += kLanes) {
-    const Floats inverse = (load(kPlaces + first) + zero) / -extreme;
+    const Floats inverse = (load(kShifts + first) + zero) / -extreme;
     Floats products{}, squares{};
     for (Index i = 0; i < count; ++i) {
-      const Floats code = to_floats(nearest(min(splat(zero - 1), max(splat(-zero), inverse * weights[i]))));
+      const Floats code = to_floats(round_to_int(min(splat(zero - 1), max(splat(-zero), inverse * weights[i]))));
       products = multiply_add(code, splat(weights[i]), products);
       squares = multiply_add(code, code, squares);
     }
@@ -55,32 +56,32 @@ void widen(Format format, const std::byte* values, Index count, float* output) {
 void quantize(const QuantizeTask& task) {
   const Layout layout = kLayouts[static_cast<int>(task.format)];
   const Index size = layout.depth / layout.scales;
-  const float top = static_cast<float>((1 << layout.bits) - 1), zero = layout.offsets ? 0 : (top + 1) / 2;
+  const float max_code = static_cast<float>((1 << layout.bits) - 1), zero = layout.offsets ? 0 : (max_code + 1) / 2;
   for (Index block = 0; block * size < task.count; ++block) {
     const float* weights = task.weights + block * size;
-    Floats lows = load(weights), highs = lows, unsound{};
+    Floats lows = load(weights), highs = lows, invalid{};
     for (Index i = 0; i < size; i += kLanes) {
       const Floats values = load(weights + i);
-      lows = min(lows, values), highs = max(highs, values), unsound += values * 0;
+      lows = min(lows, values), highs = max(highs, values), invalid += values * 0;
     }
     const float low = -max_of(-lows), high = max_of(highs), extreme = -low > high ? low : high;
     float scale = extreme / (zero - 1), offset = 0;
     if (layout.offsets) {
       offset = round_to_half(low, task.offsets + block);
-      scale = (high - offset) / top;
+      scale = (high - offset) / max_code;
     } else if (layout.bits < 8 && extreme != 0) {
       scale = search_scale(weights, size, extreme, zero);
     }
-    const float inverse = inverse_of(round_to_half(scale + sum_of(unsound), task.scales + block));
+    const float inverse = inverse_of(round_to_half(scale + sum_of(invalid), task.scales + block));
     for (Index i = 0; i < size; i += kLanes) {
       const Floats code = (load(weights + i) - offset) * inverse + zero;
-      store_low_bytes(task.codes + block * size + i, nearest(min(splat(top), max(code, Floats{}))));
+      store_low_bytes(task.codes + block * size + i, round_to_int(min(splat(max_code), max(code, Floats{}))));
     }
   }
 }
 
 void unpack_row(Format format, const std::byte* panel, Index lane, Index count, float* output) {
-  with_fine_format(format, [&]<class Weights>(Weights) {
+  with_a16_format(format, [&]<class Weights>(Weights) {
     for (const float* end = output + count; output < end; panel += Weights::kBytes) {
       const float scale = Weights::scale(panel)[lane], offset = Weights::kOffsets ? Weights::offset(panel)[lane] : 0;
       for (int i = 0; i < kBlockDepth; ++i) *output++ = Weights::step(panel, i / 2)[2 * lane + i % 2] * scale + offset;
@@ -90,7 +91,7 @@ void unpack_row(Format format, const std::byte* panel, Index lane, Index count, 
     if constexpr (__is_same(Weights, Fp8)) {
       const Index depth = kLayouts[static_cast<int>(format)].depth, code_bytes = depth * Fp8::kStepBytes;
       for (const float* end = output + count; output < end; panel += code_bytes + kLineBytes) {
-        alignas(Floats) std::byte halves[Fp8::kDeepest * Float16::kStepBytes];
+        alignas(Floats) std::byte halves[Fp8::kMaxDepth * Float16::kStepBytes];
         Fp8::widen(panel, depth, halves);
         const float scale = Fp8::scale(panel + code_bytes)[lane];
         for (Index i = 0; i < depth; ++i) *output++ = Fp8::step(halves, i)[lane] * scale;

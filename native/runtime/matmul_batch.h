@@ -1,0 +1,66 @@
+// Builds matmul tasks for the kernels, and distributes them over the threads.
+#pragma once
+
+#include "runtime/workspace.h"
+
+namespace headrace {
+
+inline Index operand_bytes(Operand operand, Index width) {
+  return ceil_div(width, kBlockDepth) * kOperandBytes[static_cast<int>(operand)];
+}
+
+// Returns the number of panels in the first strip: all of a gate weight's, or half of any other weight's.
+inline Index strip_panels(const PackedWeight& weight, bool gate) {
+  return gate ? weight.panel_count() : ceil_div(weight.panel_count(), 2);
+}
+
+// Describes all of `input` times `weight`, written from output column `column`. With `up`, `weight` is the gate.
+inline MatmulTask matmul_task(const Kernels& kernels, Tiles input, const PackedWeight& weight, Index column,
+                              Rows output, const PackedWeight* up = nullptr) {
+  const Index panels = strip_panels(weight, up), end = column + weight.outputs();
+  const Index middle = std::min(end, column + panels * kernels.lanes);
+  const Strip second = up ? Strip{up->panel(0), end, end + up->outputs()} : Strip{weight.panel(panels), middle, end};
+  return {
+      .input = input,
+      .first_tile = 0,
+      .end_tile = input.tiles,
+      .format = weight.format(),
+      .panel_bytes = weight.panel_bytes(),
+      .strips = {{weight.panel(0), column, middle}, second},
+      .first_panel = 0,
+      .end_panel = panels,
+      .activation = GatedActivation::kNone,
+      .bias = nullptr,
+      .lora_terms = nullptr,
+      .residual = {},
+      .output = output,
+  };
+}
+
+// Converts each group of rows, from one bound to the next, into its own tiles. The tiles are valid until the next call.
+std::vector<Tiles> prepare_groups(const Workspace& workspace, MatmulConfig config, std::span<const float* const> rows,
+                                  std::span<const Index> bounds, Index width);
+
+// Runs `count` matmuls in one parallel loop.
+class MatmulBatch {
+ public:
+  MatmulBatch(const Workspace& workspace, Index count) : workspace_(workspace), count_(count) {
+    entries_.reserve(count);
+  }
+
+  void add(const MatmulTask& matmul);
+  void run() const;
+
+ private:
+  // One matmul, divided into tasks. Each task multiplies a group of panels by a block of tiles.
+  struct Entry {
+    MatmulTask matmul;
+    Index blocks, group, first_task;
+  };
+
+  const Workspace& workspace_;
+  Index count_, tasks_ = 0;
+  std::vector<Entry> entries_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,136 @@
+// A token's output starts as its residual, and the experts' outputs are added in the order of their indices. Experts
+// also run in that order, a chunk at a time, so their activations take little memory and stay in cache.
+#include "runtime/moe.h"
+
+#include <numeric>
+
+#include "runtime/matmul_batch.h"
+
+namespace headrace {
+namespace {
+
+constexpr Index kChunkRows = 256;  // experts are added to a chunk until it has this many rows
+
+// The step's routing, with its (token, expert) pairs sorted by expert.
+struct Dispatch {
+  std::vector<ExpertChoice> choices;  // [row][top_k]
+  std::vector<Index> sorted_indices;  // likewise: each pair's index after sorting
+  std::vector<Index> starts;          // each expert's first sorted index, and then the total
+  std::vector<const float*> inputs;   // the input row of each sorted pair
+
+  Dispatch(const Workspace& workspace, const FusedMoe& moe, Index rows) {
+    const MoeRouting& routing = moe.weights->routing;
+    choices.resize(rows * routing.top_k);
+    for_each_row(workspace, rows, kCheapRowsPerTask, [&](Index row, int) {
+      routing.route(std::span(moe.logits->row(row), moe.logits->width()), &choices[row * routing.top_k]);
+    });
+    starts.resize(moe.logits->width() + 1);
+    for (const ExpertChoice& choice : choices) ++starts[choice.expert + 1];
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    std::vector<Index> next = starts;
+    inputs.resize(choices.size());
+    for (Index i = 0; i < std::ssize(choices); ++i) {
+      inputs[sorted_indices.emplace_back(next[choices[i].expert]++)] = moe.input->row(i / routing.top_k);
+    }
+  }
+};
+
+// Experts that run together, and the offset of each one's rows within the chunk.
+struct ExpertChunk {
+  std::vector<const Expert*> experts;
+  std::vector<Index> bounds = {0};
+
+  Index rows() const { return bounds.back(); }
+};
+
+// Multiplies the chunk's rows by their experts' gate and up weights, or by the down weights if there is no activation.
+void multiply(const Workspace& workspace, const ExpertChunk& chunk, std::span<const float* const> inputs,
+              GatedActivation activation, Rows output) {
+  const Kernels& kernels = workspace.device->kernels;
+  const bool gated = activation != GatedActivation::kNone;
+  const PackedWeight& first_part = *(gated ? chunk.experts[0]->up : chunk.experts[0]->down)->parts()[0];
+  const std::vector<Tiles> tiles =
+      prepare_groups(workspace, kernels.matmul_config(first_part.format()), inputs, chunk.bounds, first_part.inputs());
+  MatmulBatch matmuls(workspace, std::ssize(tiles));
+  for (Index i = 0; i < std::ssize(tiles); ++i) {
+    const Expert& expert = *chunk.experts[i];
+    const std::vector<PackedWeightRef>& parts = (gated ? expert.up : expert.down)->parts();
+    const VectorRef& bias = gated ? expert.up_bias : expert.down_bias;
+    const Rows expert_output{output.data + chunk.bounds[i] * output.stride, output.stride};
+    MatmulTask task = matmul_task(kernels, tiles[i], *parts[0], 0, expert_output, gated ? parts[1].get() : nullptr);
+    task.activation = activation;
+    task.bias = bias ? bias->data() : nullptr;
+    matmuls.add(task);
+  }
+  matmuls.run();
+}
+
+// Returns the experts' outputs.
+Rows run_chunk(const Workspace& workspace, const ExpertChunk& chunk, std::span<const float* const> inputs,
+               GatedActivation activation) {
+  const Matrix& down = *chunk.experts[0]->down;
+  const Index inner_stride = padded_stride(down.inputs()), outer_stride = padded_stride(down.outputs());
+  const Rows inner{workspace.intermediates.reserve<float>(chunk.rows() * (inner_stride + outer_stride)), inner_stride};
+  const Rows outer{inner.data + chunk.rows() * inner_stride, outer_stride};
+  multiply(workspace, chunk, inputs, activation, inner);
+  std::vector<const float*> inner_rows(chunk.rows());
+  for (Index row = 0; row < chunk.rows(); ++row) inner_rows[row] = inner.data + row * inner_stride;
+  multiply(workspace, chunk, inner_rows, GatedActivation::kNone, outer);
+  return outer;
+}
+
+}  // namespace
+
+void FusedMoe::check(const Workspace& workspace) const {
+  const Index count = std::ssize(weights->experts), width = input->width();
+  weights->routing.check(count);
+  require(weights->activation != GatedActivation::kNone, "experts need an activation");
+  const Expert& first_expert = weights->experts[0];
+  for (const auto& [up, down, up_bias, down_bias] : weights->experts) {
+    require_packed(workspace, *up, true);
+    require_packed(workspace, *down, false);
+    require(up->inputs() == width && down->inputs() == up->outputs() && down->parts().size() == 1 &&
+                down->outputs() == width,
+            "an expert's input and output must both have the hidden width");
+    require(up->parts()[0]->same_layout(*first_expert.up->parts()[0]) &&
+                down->parts()[0]->same_layout(*first_expert.down->parts()[0]),
+            "the experts must have one shape and one format");
+    require_size(up_bias, up->columns());
+    require_size(down_bias, width);
+  }
+  require_shape(workspace, *input, output->row_kind(), width);
+  require_shape(workspace, *logits, input->row_kind(), count);
+  require_shape(workspace, *output, input->row_kind(), width);
+  if (residual) require_shape(workspace, *residual, input->row_kind(), width);
+  require(input != output, "experts cannot overwrite their input");
+}
+
+void FusedMoe::run(const Workspace& workspace, const Step& step) const {
+  const Index rows = step.rows(input->row_kind()), width = input->width(), top_k = weights->routing.top_k;
+  const Dispatch dispatch(workspace, *this, rows);
+  for (Index first = 0, expert = 0; first < rows * top_k;) {
+    ExpertChunk chunk;
+    for (; expert < std::ssize(weights->experts) && chunk.rows() < kChunkRows; ++expert) {
+      if (dispatch.starts[expert + 1] == dispatch.starts[expert]) continue;
+      chunk.experts.push_back(&weights->experts[expert]);
+      chunk.bounds.push_back(dispatch.starts[expert + 1] - first);
+    }
+    const Rows expert_outputs =
+        run_chunk(workspace, chunk, std::span(dispatch.inputs).subspan(first), weights->activation);
+    for_each_row(workspace, rows, kCheapRowsPerTask, [&](Index row, int) {
+      float* sum = output->row(row);
+      if (first == 0 && !residual) std::fill_n(sum, width, 0);
+      if (first == 0 && residual && residual != output) std::copy_n(residual->row(row), width, sum);
+      for (Index i = row * top_k; i < (row + 1) * top_k; ++i) {
+        const Index sorted_index = dispatch.sorted_indices[i] - first;
+        if (sorted_index < 0 || sorted_index >= chunk.rows()) continue;
+        std::transform(
+            sum, sum + width, expert_outputs.data + sorted_index * expert_outputs.stride, sum,
+            [weight = dispatch.choices[i].weight](float total, float term) { return total + weight * term; });
+      }
+    });
+    first += chunk.rows();
+  }
+}
+
+}  // namespace headrace
