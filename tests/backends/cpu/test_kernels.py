@@ -1,6 +1,7 @@
 """Each instruction set against the NumPy reference."""
 
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from headrace.backends.backend import KvShape
 from headrace.backends.ops import Heads
 from headrace.backends.reference import ReferenceBackend
+from headrace.backends.reference.kv import Kv
 from tests.backends.cpu.rig import DTYPES, LIMITS, ONE_HEAD, Shape, logprobs, prompt, toy_program
 
 # No shape uses bfloat16, for which some CPUs round activations.
@@ -30,14 +32,16 @@ def prefill_then_decode(backend, shape):
 
 @cache
 def expected_of(shape):
-    return prefill_then_decode(ReferenceBackend(), shape)
+    """The reference's logprobs, without its rounding of keys and values to float16."""
+    with patch.object(Kv, "_rounded", lambda _, heads: heads):
+        return prefill_then_decode(ReferenceBackend(), shape)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_a_model_agrees_with_the_reference(backend, shape):
     error = np.abs(prefill_then_decode(backend, shape) - expected_of(shape))
-    # Most of the error comes from the reference, which rounds KV to float16. A head of size 2 is the most sensitive.
-    assert error.max() < (1e-2 if shape.heads.size > 2 else 0.2)
+    # The kernels store KV as int16. A head of size 2 is the most sensitive to that.
+    assert error.max() < (1e-2 if shape.heads.size > 2 else 0.03)
     assert np.median(error) < 5e-4
 
 

@@ -8,9 +8,10 @@ from headrace.backends.backend import KvShape
 from headrace.backends.cpu import CpuBackend
 from headrace.backends.ops import Expert, MoeRouting
 from headrace.backends.quantized import FP8_32, INT4_OFFSET, MXFP4
-from headrace.backends.reference import ReferenceBackend
+from headrace.backends.reference import ReferenceBackend, moe
 from tests.backends.cpu.rig import DTYPES, LIMITS, ONE_HEAD, logprobs
 from tests.backends.cpu.test_weights import exact_rows, format_name, weights_in
+from tests.support.rounding import round_activations
 
 TOKENS, EXPERTS = 200, 12
 ROUTINGS = [
@@ -85,10 +86,13 @@ def test_each_routing(backend, routing):
     assert_right_and_the_same_in_any_batch(moe_layer(backend, routing), moe_layer(ReferenceBackend(), routing), 2e-6)
 
 
-@pytest.mark.parametrize(
-    ("weight_format", "tolerance"), [(DTYPES[0], 2e-3), (FP8_32, 2e-6), (MXFP4, 3e-5), (INT4_OFFSET, 3e-2)], ids=str
-)
-def test_each_weight_format(backend, weight_format, tolerance):
+@pytest.mark.parametrize("weight_format", [DTYPES[0], FP8_32, MXFP4, INT4_OFFSET], ids=format_name)
+def test_each_weight_format(backend, weight_format, monkeypatch):
+    """The reference rounds its activations as the kernels do. The tolerance allows a few of those roundings to flip."""
+    linear, tolerance = moe._linear, 2e-6 if weight_format is FP8_32 else 3e-5
+    monkeypatch.setattr(
+        moe, "_linear", lambda row, *rest: linear(round_activations(row, weight_format, backend.instruction_set), *rest)
+    )
     found, expected = (
         moe_layer(each, MoeRouting(3), weight_format, "clamped", extras=True) for each in (backend, ReferenceBackend())
     )

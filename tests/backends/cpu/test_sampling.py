@@ -119,7 +119,9 @@ def test_ruling_out_every_token_gives_no_token(backend, edits):
     assert sample(backend, SPREAD, Sampler(1.0), edits=edits).tokens == [NO_TOKEN]
 
 
-@pytest.mark.parametrize(("temperature", "drawn"), [(5e-324, {2}), (1e-30, {2}), (1e30, {0, 2, 3}), (1e308, {0, 2, 3})])
+@pytest.mark.parametrize(
+    ("temperature", "sampled"), [(5e-324, {2}), (1e-30, {2}), (1e30, {0, 2, 3}), (1e308, {0, 2, 3})]
+)
 def test_extreme_temperatures(backend, temperature, sampled):
     options = LogprobOptions(top=4, token_ids=(0, 1, 2, 3))
     sampler_output = sample(backend, [-40, -np.inf, 30, 29.99], Sampler(temperature, top_p=0.999), options, count=50)

@@ -168,11 +168,19 @@ def lora_pair(outputs, inputs, rank, size=1.0):
     return LoraWeights(down * size, up / size, 0.7)
 
 
+def exact_lora_pair(outputs, inputs, rank, size=1.0):
+    """Returns factors that lose nothing in bfloat16, which some CPUs use for an adapter on quantized weights."""
+    down = np.eye(inputs, dtype=np.float32)[np.random.default_rng(rank).permutation(inputs)[:rank]]
+    up = weights_in(ml_dtypes.bfloat16, outputs, rank, outputs).astype(np.float32)
+    return LoraWeights(down * size, up / size, 0.5)
+
+
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("weight_format", [np.float16, INT4], ids=format_name)
 def test_adapters_share_a_batch(backend, weight_format, gated):
     rows, parts = exact_rows(60, 64), [weights_in(weight_format, 41, 64, seed) for seed in (0, 1)]
-    adapters = {1: [lora_pair(41, 64, 16), lora_pair(41, 64, 3, size=1e6)], 7: [None, lora_pair(41, 64, 40)]}
+    pair = exact_lora_pair if weight_format is INT4 else lora_pair
+    adapters = {1: [pair(41, 64, 16), pair(41, 64, 3, size=2.0**20)], 7: [None, pair(41, 64, 40)]}
     matmul, oracle = Matmul(backend, rows, parts, gated), Matmul(ReferenceBackend(), rows, parts, gated)
     plain = matmul(range(60))
     for each in (matmul, oracle):
@@ -180,7 +188,7 @@ def test_adapters_share_a_batch(backend, weight_format, gated):
             each.ops.adaptation(each.matrix, slot, pairs)()
     slots = np.random.default_rng(0).choice([0, 1, 2, 7], 60)
     found = matmul(range(60), slots)
-    np.testing.assert_allclose(found, oracle(range(60), slots), atol=0.1 if weight_format is INT4 else 0.01)
+    np.testing.assert_allclose(found, oracle(range(60), slots), atol=1e-4 if weight_format is INT4 else 0.01)
     assert (found == plain).all(axis=1).tolist() == [slot not in adapters for slot in slots]
     assert all((matmul([token], [slot]) == found[token]).all() for token, slot in enumerate(slots))
     matmul.ops.adaptation(matmul.matrix, 7, [None, None])()
