@@ -12,7 +12,7 @@ def anyio_backend():
 
 @pytest.fixture
 def connect(tiny_model):
-    """The application in process, over an engine that does only what the test says."""
+    """The application in process, over a scripted engine."""
 
     def connect(url="http://127.0.0.1:30000", **args):
         service, engine = scripted_service(tiny_model, **args)

@@ -14,11 +14,11 @@ BODIES = {
 }
 
 
-async def exchange(http, engine, path, body, tokens, ending):
+async def exchange(http, engine, path, body, tokens, finish):
     """Return the reply, and the requests that reached the engine, each of which wrote `tokens` and ended."""
     reply = asyncio.create_task(http.post(path, json=body))
     await settle(lambda: engine.live or reply.done())
     requests = list(engine.live.values())
     for request in requests:
-        engine.emit(request.rid, tokens, ending)
+        engine.emit(request.rid, tokens, finish)
     return await reply, requests

@@ -18,7 +18,7 @@ async def served(connect):
 
 
 async def slots(served, path, **fields):
-    """Or the text of the refusal."""
+    """Returns the adapter slot of each request that reached the engine, or the error text if it was rejected."""
     reply, requests = await exchange(*served, path, BODIES[path] | fields, [9], ReachedLength(1))
     return [request.adapter for request in requests] if reply.is_success else reply.text
 

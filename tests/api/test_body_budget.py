@@ -1,4 +1,4 @@
-"""The budget of memory for bodies, made small, in the application in process."""
+"""The memory budget for request bodies, with a small limit, in process."""
 
 import asyncio
 import gzip

@@ -1,4 +1,4 @@
-"""The three chat dialects, over an engine that does only what the test says."""
+"""The three chat dialects, over a scripted engine."""
 
 import asyncio
 import json
@@ -6,8 +6,8 @@ import json
 import httpx
 import pytest
 
-from headrace.api.http import streams
 from headrace.api.http.app import create_app
+from headrace.api.http.reply import sse
 from headrace.core.messages import Aborted, ReachedLength, Stopped
 from headrace.core.sampling import StopMatch
 from headrace.text.tokenizer import load_tokenizer
@@ -64,7 +64,7 @@ async def test_the_dialects_give_the_same_prompt(play):
         (Aborted("Asked."), ["abort", "cancelled", "pause_turn"]),
     ],
 )
-async def test_a_whole_call_is_kept_and_the_ending_tells_the_truth(play, reason, words):
+async def test_a_whole_call_is_kept_and_the_finish_reason_is_accurate(play, reason, words):
     chat, response, message = [(await play(path, [CALL], reason))[0].json() for path in BODIES]
     assert [chat["choices"][0]["finish_reason"], response["status"], message["stop_reason"]] == words
     calls = chat["choices"][0]["message"]["tool_calls"][0]["function"], response["output"][0], message["content"][0]
@@ -81,6 +81,6 @@ async def test_a_failure_is_the_last_event_of_a_stream(play):
 
 @pytest.mark.parametrize("path", BODIES)
 async def test_a_stream_stays_alive_while_a_call_is_held_back(play, path, monkeypatch):
-    monkeypatch.setattr(streams, "COMMENT_SECONDS", 0.002)
+    monkeypatch.setattr(sse, "COMMENT_SECONDS", 0.002)
     reply, _ = await play(path, ["So", CALL[:20], CALL[20:]], Stopped(2), pause=0.002, stream=True)
     assert "\n\n: working\n\n" in reply.text and "<tool_call>" not in reply.text

@@ -1,4 +1,4 @@
-"""gpt-oss's format in the three chat dialects, over an engine that does only what the test says."""
+"""gpt-oss's format in the three chat dialects, over a scripted engine."""
 
 import json
 import random
@@ -18,7 +18,7 @@ from tests.service.scripted import scripted_service
 
 pytestmark = pytest.mark.anyio
 
-# It is strict where the published one is: one leading instruction, one call a turn, and strings joined with `+`.
+# Strict where the published template is: one leading instruction, one call a turn, and strings joined with `+`.
 TEMPLATE = """\
 <|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}<|end|><|start|>developer<|message|>
 {%- if messages[0].role in ('system', 'developer') %}{{ messages[0].content }}{% endif %}
@@ -60,7 +60,7 @@ BODIES = {
         "tools": [{"name": "f", "input_schema": SCHEMA}],
     },
 }
-THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+REASONING = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 PREAMBLE = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
 CALL = '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"n":1}'
 EARLY_CALL = ' to=functions.f<|channel|>commentary json<|message|>{"n": 1}'
@@ -109,22 +109,22 @@ def harmony(tmp_path_factory):
     return Harmony(tmp_path_factory.mktemp("harmony"))
 
 
-async def test_each_dialect_gets_thought_text_and_call(harmony):
-    replies, requests = zip(*[await harmony.post(path, THOUGHT + PREAMBLE + CALL) for path in BODIES], strict=True)
+async def test_each_dialect_gets_reasoning_text_and_call(harmony):
+    replies, requests = zip(*[await harmony.post(path, REASONING + PREAMBLE + CALL) for path in BODIES], strict=True)
     assert requests[0].prompt == requests[1].prompt == requests[2].prompt
     chat, response, message = (reply.json() for reply in replies)
     said = chat["choices"][0]["message"]
     assert (said["reasoning_content"], said["content"]) == ("Hm.", "Wait.")
     assert said["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"n": 1}'}
     assert chat["choices"][0]["finish_reason"] == "tool_calls"
-    assert chat["usage"]["reasoning_tokens"] == len(harmony.tokens(THOUGHT.partition("<|start|>")[0]))
+    assert chat["usage"]["reasoning_tokens"] == len(harmony.tokens(REASONING.partition("<|start|>")[0]))
     assert [item["type"] for item in response["output"]] == ["reasoning", "message", "function_call"]
     assert [block["type"] for block in message["content"]] == ["thinking", "text", "tool_use"]
 
 
 @pytest.mark.parametrize("path", BODIES)
 async def test_a_stream_shows_no_header(harmony, path):
-    text = (await harmony.post(path, f"{THOUGHT}{FINAL}Four.", stream=True))[0].text
+    text = (await harmony.post(path, f"{REASONING}{FINAL}Four.", stream=True))[0].text
     assert '"Hm."' in text and '"Four."' in text and "<|" not in text and "analysis" not in text
 
 
@@ -132,7 +132,7 @@ async def test_a_call_ends_the_answer_though_the_config_does_not_say_so(harmony)
     assert set(harmony.ends) <= scripted_service(harmony.folder)[0]._input_processor.eos_token_ids
 
 
-async def test_the_template_gets_every_instruction_call_and_thought(harmony):
+async def test_the_template_gets_every_instruction_call_and_reasoning(harmony):
     calls = [{"id": n, "function": {"name": "f", "arguments": f'{{"n": {n}}}'}} for n in "12"]
     messages = [
         {"role": "system", "content": "Be."},
@@ -146,13 +146,13 @@ async def test_the_template_gets_every_instruction_call_and_thought(harmony):
     ]
     assert await harmony.prompt(messages=messages, reasoning_effort="xhigh") == (
         "<|start|>system<|message|>Reasoning: high<|end|><|start|>developer<|message|>Be.\n\nDo.// type f default: 1"
-        f"<|end|><|start|>user<|message|>Hi<|end|><|start|>assistant{THOUGHT}{PREAMBLE}{''.join(results)}"
+        f"<|end|><|start|>user<|message|>Hi<|end|><|start|>assistant{REASONING}{PREAMBLE}{''.join(results)}"
     )
 
 
-async def test_without_thinking_the_thought_is_empty(harmony):
+async def test_without_thinking_the_reasoning_is_empty(harmony):
     prompt = await harmony.prompt(reasoning_effort="none")
-    assert "Reasoning: low" in prompt and prompt.endswith(THOUGHT.replace("Hm.", ""))
+    assert "Reasoning: low" in prompt and prompt.endswith(REASONING.replace("Hm.", ""))
     assert prompt == await harmony.prompt(MESSAGES, thinking=None)
 
 
@@ -177,14 +177,14 @@ ANSWER, WRONG_CALL = FINAL + '{"n": 2}', CALL.replace("1", "3")
         (STRICT, [CALL, PREAMBLE + EARLY_CALL, FINAL + "Any."], [WRONG_CALL, CALL.replace(".f", ".g")]),
         (JSON, [CALL, ANSWER], [FINAL + "Any."]),
         (JSON | {"tools": None}, [ANSWER, ANSWER.replace("final", "final <|constrain|>json")], [CALL, '{"n": 2}']),
-        (BUDGET, [WRONG_CALL, FINAL + "Any."], [THOUGHT + THOUGHT + ANSWER]),
-        (BUDGET | {"tools": None}, [FINAL + "Any."], [THOUGHT + THOUGHT + ANSWER]),
+        (BUDGET, [WRONG_CALL, FINAL + "Any."], [REASONING + REASONING + ANSWER]),
+        (BUDGET | {"tools": None}, [FINAL + "Any."], [REASONING + REASONING + ANSWER]),
     ],
 )
-async def test_a_grammar_describes_the_messages_after_the_thought(harmony, fields, good, bad):
+async def test_a_grammar_describes_the_messages_after_the_reasoning(harmony, fields, good, bad):
     grammar = await harmony.grammar(**fields)
-    for thought in ("", THOUGHT):
-        assert [text for text in good + bad if harmony.accepts(grammar, thought + text)] == good
+    for reasoning in ("", REASONING):
+        assert [text for text in good + bad if harmony.accepts(grammar, reasoning + text)] == good
 
 
 @pytest.mark.parametrize("fields", [{"tool_choice": "required"}, JSON | {"tools": None}])

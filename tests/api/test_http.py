@@ -1,4 +1,4 @@
-"""The application in process, over an engine that does only what the test says."""
+"""The application in process, over a scripted engine."""
 
 import asyncio
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from headrace.api.http import large_json
 from headrace.api.http.large_json import decode_in_pieces
 from headrace.api.http.large_lists import parse_in_slices
-from headrace.api.http.native import DetokenizeRequest
-from headrace.api.http.openai.chat_request import ChatRequest
+from headrace.api.http.routes.openai.chat_request import ChatRequest
+from headrace.api.http.routes.sglang.tokenize import DetokenizeRequest
 from headrace.core.errors import RequestError
 from headrace.service.protocol.generate_request import GenerateRequest
 from headrace.service.protocol.parsing import parse_decoded
@@ -33,11 +33,11 @@ def outcome(decode, body):
 
 @settings(max_examples=300, deadline=None)
 @given(VALUES, st.booleans(), st.sampled_from([None, 1]), st.integers(32, 100), st.data())
-def test_any_body_is_read_or_refused_as_msgspec_does(value, escaped, indent, window, data):
+def test_any_body_is_read_or_refused_as_msgspec_does(value, escaped, indent, slice_bytes, data):
     body = json.dumps(value, ensure_ascii=escaped, indent=indent).encode()
     at = data.draw(st.integers(0, len(body)))
     mark = data.draw(st.sampled_from([b"", b",", b'"', b"]", b"}", b"[", b":", b"\\", b"\x80", b"\\ud83d"]))
-    with patch.object(large_json, "_WINDOW_BYTES", window):
+    with patch.object(large_json, "_SLICE_BYTES", slice_bytes):
         for each in (body, body[:at], body[:at] + mark + body[at:], body[:at] + mark + body[at + 1 :]):
             assert outcome(decode_in_pieces, bytearray(each)) == outcome(msgspec.json.decode, each)
 
@@ -47,10 +47,10 @@ def test_any_body_is_read_or_refused_as_msgspec_does(value, escaped, indent, win
     [[1000] * 200_000, [[1000] * 50] * 4000, [{"a": "b,]"}] * 50_000, '"中😀' * 200_000, {"a": {"b": [1.5] * 200_000}}],
     ids=["ids", "batch", "objects", "string", "nested"],
 )
-def test_no_call_into_msgspec_gets_more_than_a_window(value):
+def test_no_call_into_msgspec_gets_more_than_a_slice(value):
     with patch.object(large_json, "decode", wraps=msgspec.json.decode) as decode:
         assert decode_in_pieces(json.dumps(value).encode()) == value
-    assert max(len(call.args[0]) for call in decode.call_args_list) <= large_json._WINDOW_BYTES + 2
+    assert max(len(call.args[0]) for call in decode.call_args_list) <= large_json._SLICE_BYTES + 2
 
 
 def test_equal_ids_share_one_object():

@@ -1,16 +1,19 @@
 """`/openapi.json` is valid, and says what the handlers really do."""
 
+import pkgutil
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import OpenAPIV31SpecValidator
 from starlette.routing import compile_path
 
+from headrace.api.http import routes
 from headrace.api.http.app import OPERATIONS
 from headrace.api.http.http_request import HttpRequest
-from headrace.api.http.openapi.contracts import CONTRACTS
+from headrace.api.http.operation import Routes
 from headrace.core.errors import RequestError
 
 pytestmark = pytest.mark.anyio
@@ -45,7 +48,7 @@ def check_reply(document, node, response):
     validator(document, content[media_type]["schema"]).validate(body)
 
 
-async def test_it_is_valid_openapi(connect):
+async def test_the_document_is_valid_openapi(connect):
     http, _ = connect(**KEYS)
     document = await described(http)
     OpenAPIV31SpecValidator(document).validate()
@@ -53,9 +56,8 @@ async def test_it_is_valid_openapi(connect):
     assert required == set(document["components"]["securitySchemes"])
 
 
-async def test_it_has_every_route_and_no_other(connect):
+async def test_the_document_has_every_route_and_no_other(connect):
     http, _ = connect()
-    assert list(CONTRACTS) == [operation.paths[0] for operation in OPERATIONS]
     assert {(method.upper(), path) for method, path, _ in calls(await described(http))} == {
         (method, compile_path(path)[1])
         for operation in OPERATIONS
@@ -63,6 +65,13 @@ async def test_it_has_every_route_and_no_other(connect):
         for method in operation.methods
         if method != "HEAD"
     }
+
+
+def test_the_app_serves_the_routes_of_every_module():
+    names = [each.name for each in pkgutil.walk_packages(routes.__path__, f"{routes.__name__}.")]
+    tables = [value for name in names for value in vars(import_module(name)).values() if isinstance(value, Routes)]
+    declared = {path for table in tables for operation in table.operations for path in operation.paths}
+    assert sorted(path for each in OPERATIONS for path in each.paths) == sorted(declared | {"/openapi.json"})
 
 
 async def test_each_contract_names_what_its_handler_parses(connect, monkeypatch):
@@ -75,26 +84,27 @@ async def test_each_contract_names_what_its_handler_parses(connect, monkeypatch)
 
         return record
 
-    def query(incoming, name, *rest):
+    def query(raw_request, name, *rest):
         read["query"].add(name)
-        return real_query(incoming, name, *rest)
+        return real_query(raw_request, name, *rest)
 
     monkeypatch.setattr(HttpRequest, "json", body_reader(optional=False))
-    monkeypatch.setattr(HttpRequest, "options", body_reader(optional=True))
+    monkeypatch.setattr(HttpRequest, "optional_json", body_reader(optional=True))
     monkeypatch.setattr(HttpRequest, "query", query)
     http, _ = connect(admin_api_key="adminKey")
     for operation in OPERATIONS:
-        path, contract = operation.paths[0], CONTRACTS[operation.paths[0]]
+        path, contract = operation.paths[0], operation.contract
         read.update(body=None, optional=False, query=set())
         await http.request(operation.methods[0], path, json={}, headers=bearer("adminKey"))
-        query_names = set() if contract.upload else set(contract.query)  # only a file has its options there
-        assert read == {"body": contract.body, "optional": contract.optional, "query": query_names}, path
+        query_names = set() if contract.accepts_file else set(contract.query)  # only a file has its options there
+        assert read == {"body": contract.body, "optional": contract.body_optional, "query": query_names}, path
 
 
 async def test_a_file_takes_the_query_that_is_described(connect):
     http, _ = connect()
     response = await http.post("/update_weights_from_tensor?other=1", content=bytes(8))
-    assert response.json()["message"].endswith(f"of {', '.join(CONTRACTS['/update_weights_from_tensor'].query)}.")
+    (contract,) = [each.contract for each in OPERATIONS if each.contract.accepts_file]
+    assert response.json()["message"].endswith(f"of {', '.join(contract.query)}.")
 
 
 @pytest.mark.parametrize("flags", [(), ("api_key",), ("admin_api_key",), tuple(KEYS)])
@@ -153,6 +163,6 @@ async def test_a_body_s_schema_tells_good_from_bad(connect, path, body, valid):
     assert validator(document, schema).is_valid(body) == valid
 
 
-def test_a_launch_does_not_import_it():
+def test_a_launch_does_not_import_the_builder():
     code = "import sys, headrace.api.http.server; sys.exit('headrace.api.http.openapi' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -39,6 +39,6 @@ async def test_the_status_page_works_behind_an_https_proxy(connect, site, status
 @pytest.mark.parametrize(
     "value", ["*", "null", "https://*.example", "localhost:3000", "http://a/app", "http://a,http://b", "http://a:99999"]
 )
-def test_what_is_no_single_origin_is_refused(value):
+def test_a_value_that_is_not_one_origin_is_refused(value):
     with pytest.raises(LaunchError, match="--allowed-origins cannot be"):
         parse_origins([value])

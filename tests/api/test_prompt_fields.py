@@ -1,4 +1,4 @@
-"""The peers' fields that need a model which thinks, or a tokenizer which adds BOS."""
+"""Fields of other servers that need a reasoning model, or a tokenizer that adds BOS."""
 
 import json
 import shutil

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.api.http.status import page
+from headrace.api.http.routes.status import page
 from headrace.core.list_kind import ListKind
 
 pytestmark = pytest.mark.anyio

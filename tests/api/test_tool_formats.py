@@ -1,4 +1,4 @@
-"""Formats that a template gives away, through the chat route, over an engine that does only what the test says."""
+"""Tool call formats detected from the chat template, through the chat route and a scripted engine."""
 
 import json
 

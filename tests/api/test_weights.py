@@ -42,7 +42,7 @@ def kinds(engine):
 
 
 async def in_pieces(*pieces):
-    """An event among them is waited for, and an exception is raised."""
+    """Yields the pieces of a body. An event among them is awaited, and an exception is raised."""
     for piece in pieces:
         if isinstance(piece, asyncio.Event):
             await piece.wait()
@@ -74,10 +74,10 @@ async def in_pieces(*pieces):
         ("/update_weight_version", {"new_version": '<"é\n'}, RelabelReq(0, '<"é\n'), {"new_version": '<"é\n'}),
     ],
 )
-async def test_a_call_gets_the_engines_verdict(connect, path, body, call, more):
+async def test_a_call_returns_the_engines_result(connect, path, body, call, more):
     http, engine = connect()
     for success, status in ((True, 200), (False, 400)):
-        engine.verdict = lambda _, success=success: (success, "Why.")
+        engine.reply_to = lambda _, success=success: (success, "Why.")
         response = await http.post(path, json=body)
         assert (response.status_code, response.json()) == (status, {"success": success, "message": "Why.", **more})
     assert sent(engine) == [call, call]
@@ -87,10 +87,10 @@ async def test_a_call_gets_the_engines_verdict(connect, path, body, call, more):
 
 async def test_reading_and_releasing_have_bodies_of_their_own(connect):
     http, engine = connect()
-    engine.verdict = lambda _: (True, "", b"[0.5]")
+    engine.reply_to = lambda _: (True, "", b"[0.5]")
     assert (await http.post("/get_weights_by_name", json={"name": "w"})).json() == [0.5]
     assert (await http.get("/release_memory_occupation")).text == "null"
-    engine.verdict = lambda _: (False, "Why.")
+    engine.reply_to = lambda _: (False, "Why.")
     response = await http.post("/resume_memory_occupation", json={"tags": ["weights"]})
     assert (response.status_code, response.json()) == (400, {"error": {"message": "Why."}})
     assert sent(engine) == [
@@ -121,14 +121,14 @@ async def test_a_bad_field_is_named_and_reaches_no_engine(connect, path, body, f
 @pytest.mark.parametrize("version", ["v 1é", "null", "7"])
 async def test_a_safetensors_body_is_a_file_until_the_engine_answers(connect, temporary_files, content_type, version):
     http, engine = connect()
-    engine.verdict = lambda call: (Path(call.path).read_bytes() == FILE, call.weight_version)
+    engine.reply_to = lambda call: (Path(call.path).read_bytes() == FILE, call.weight_version)
     body = in_pieces(FILE[:3], FILE[3:9], FILE[9:])
     query = {"weight_version": version, "flush_cache": "True"}
     response = await http.post(TENSOR, content=body, params=query, headers={"content-type": content_type})
     assert response.json() == {"success": True, "message": version} and not temporary_files()
 
 
-async def test_a_header_length_that_reads_as_a_brace_is_no_json(connect):
+async def test_a_header_length_that_reads_as_a_brace_is_not_taken_for_json(connect):
     http, engine = connect()
     await http.post(TENSOR, content=ord("{").to_bytes(8, "little") + b"{}".ljust(ord("{")))
     assert kinds(engine) == [calls.UpdateFromFileReq]
@@ -169,7 +169,9 @@ async def test_pickles_need_an_admin_key_and_may_pass_the_usual_limit(connect, m
         (GROUP, {"json": ANNOUNCED | {"shapes": [[-1]]}}, 400, "shapes"),
     ],
 )
-async def test_a_refused_tensor_call_spoils_the_bracket(connect, temporary_files, path, request_, status, cause):
+async def test_a_refused_tensor_call_fails_the_update_transaction(
+    connect, temporary_files, path, request_, status, cause
+):
     http, engine = connect(admin_api_key="admin")
     assert (await http.post(path, content=FILE)).status_code == 401 and not engine.calls
     response = await http.post(path, **{"headers": ADMIN} | request_)
@@ -192,7 +194,7 @@ async def test_a_broken_upload_leaves_no_file(connect, temporary_files, monkeypa
 @pytest.mark.parametrize(
     ("path", "call"), [("/end_weight_update", calls.EndUpdateReq), ("/begin_weight_update", calls.BeginUpdateReq)]
 )
-async def test_tensors_that_outlast_their_bracket_spoil_it_and_no_other(connect, temporary_files, path, call):
+async def test_tensors_that_outlast_their_transaction_fail_only_that_one(connect, temporary_files, path, call):
     http, engine = connect()
     late = asyncio.Event()
     upload = asyncio.create_task(http.post(TENSOR, content=in_pieces(FILE[:20], late, FILE[20:])))
@@ -202,7 +204,7 @@ async def test_tensors_that_outlast_their_bracket_spoil_it_and_no_other(connect,
     assert (await upload).status_code == 400 and kinds(engine) == [calls.SpoilUpdateReq, call]
 
 
-async def test_a_crowd_of_uploads_takes_turns(connect, temporary_files):
+async def test_concurrent_uploads_take_turns(connect, temporary_files):
     http, engine = connect()
     rest, started = asyncio.Event(), []
 
@@ -243,7 +245,7 @@ async def test_large_pickles_are_read_one_at_a_time_and_small_ones_pass_them(con
 async def test_info_follows_the_updates_that_succeed(connect):
     http, engine = connect()
     engine.snapshot = replace(IDLE, weight_version="2")
-    engine.verdict = lambda call: (call.model_path == "good", "")
+    engine.reply_to = lambda call: (call.model_path == "good", "")
     for path in ("good", "bad"):
         await http.post("/update_weights_from_disk", json={"model_path": path})
     server_info = (await http.get("/server_info")).json()

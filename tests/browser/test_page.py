@@ -20,7 +20,7 @@ def row(page, rid, table="#live"):
 
 
 def after_updates(page, count=2):
-    """The last of them has only been asked for, so all the others are on the page."""
+    """Waits for further polls. The last has only been sent, so the replies to the others are on the page."""
     for _ in range(count):
         page.wait_for_event("request", lambda request: "/requests?" in request.url)
 
@@ -56,7 +56,7 @@ def load(server, clients):
         each.result()
 
 
-def test_a_busy_server_shows_its_lists_charts_and_paths_but_no_prompt(server, visit, expect):
+def test_a_busy_server_shows_its_lists_charts_and_timelines_but_no_prompt(server, visit, expect):
     with load(server, clients=12):
         page = visit(server)
         expect(page.locator("#state")).to_have_text("Serving")
@@ -71,7 +71,7 @@ def test_a_busy_server_shows_its_lists_charts_and_paths_but_no_prompt(server, vi
     expect(page.locator("#state")).to_have_text("Idle")
 
 
-def test_every_empty_list_is_only_a_word_at_the_foot(server, visit, expect):
+def test_every_empty_list_is_only_named_in_the_footer(server, visit, expect):
     page = visit(server)
     expect(page.locator("#other-lists li")).to_have_text(["preparing", *(kind.value for kind in ListKind)])
     expect(page.locator(".list:visible")).to_have_count(0)
@@ -144,7 +144,7 @@ def test_a_finished_row_under_the_lists_keeps_its_place_too(server, park, visit,
     assert row(page, "done", "#recent").bounding_box() == place
 
 
-def test_a_finished_request_s_details_never_abort_its_namesake(server, park, visit, expect):
+def test_a_finished_request_s_details_never_abort_a_later_request_with_its_id(server, park, visit, expect):
     server.generate(text="Hello", rid="twice")
     park(server, "twice")
     page = visit(server)
@@ -194,8 +194,8 @@ def test_the_chat_streams_remembers_and_reports_its_timings(server, visit, expec
     report = r"Queue[\d.]+ m?sFirst token[\d.]+ m?sTokens/s[\d,]+Cached[1-9]\d+ of \d+"
     expect(page.locator(".answer footer").last).to_contain_text(re.compile(report))
     expect(page.get_by_label("Message")).to_be_focused()
-    page.get_by_role("button", name="Path").last.click()
-    expect(page.locator("#details-path")).to_contain_text("decoding")
+    page.get_by_role("button", name="Timeline").last.click()
+    expect(page.locator("#details-timeline")).to_contain_text("decoding")
 
 
 def test_stopping_the_chat_ends_its_request(server, park, visit, expect):
@@ -215,7 +215,7 @@ def keyed_server(tiny_model):
         yield server
 
 
-def test_it_asks_for_each_key_when_it_needs_it(keyed_server, park, visit, expect):
+def test_the_page_asks_for_each_key_when_it_needs_it(keyed_server, park, visit, expect):
     def enter(label, key):
         page.get_by_label(label).fill(key)
         page.keyboard.press("Enter")
@@ -242,7 +242,7 @@ def test_it_asks_for_each_key_when_it_needs_it(keyed_server, park, visit, expect
     page.get_by_role("button", name="Stop", exact=True).click()
 
 
-def test_it_says_when_the_server_is_gone_and_follows_the_next_one(tiny_model, visit, expect):
+def test_the_page_says_when_the_server_is_gone_and_follows_the_next_one(tiny_model, visit, expect):
     with Server(tiny_model) as server:
         page = visit(server)
         expect(page.locator("#state")).to_have_text("Idle")
@@ -254,7 +254,7 @@ def test_it_says_when_the_server_is_gone_and_follows_the_next_one(tiny_model, vi
         expect(page.get_by_label("Message")).to_be_hidden()
 
 
-def test_beside_grpc_it_watches_and_offers_no_chat(tiny_model, visit, expect):
+def test_in_grpc_mode_the_page_monitors_and_offers_no_chat(tiny_model, visit, expect):
     with Server(tiny_model, "--grpc-mode", "--grpc-http-sidecar-port", 0) as server:
         page = visit(server)
         expect(page.locator("#state")).to_have_text("Idle")
@@ -295,7 +295,7 @@ def test_a_phone_shows_everything_without_scrolling_sideways(server, park, visit
 
 
 @pytest.mark.parametrize(("scheme", "dark"), [("light", False), ("dark", True)])
-def test_it_follows_the_colour_scheme(server, visit, scheme, dark):
+def test_the_page_follows_the_colour_scheme(server, visit, scheme, dark):
     page = visit(server, color_scheme=scheme)
     style = [page.evaluate(f"getComputedStyle(document.body).{name}") for name in ("color", "backgroundColor")]
     ink, paper = (sum(map(int, re.findall(r"\d+", colour))) for colour in style)

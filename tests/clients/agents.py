@@ -19,7 +19,7 @@ WEATHER = {
 }
 CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "%s"}}\n</tool_call>'
 
-# Opens the thinking in the prompt, as DeepSeek's does, unless it is switched off.
+# Opens the reasoning block in the prompt, as DeepSeek's template does, unless reasoning is switched off.
 THINKING_TEMPLATE = """\
 {% for message in messages %}<|im_start|>{{ message.role }}
 {% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}

@@ -1,4 +1,4 @@
-"""Runs under the clients' Python: a local Ray instance, which carries out one order for each line of its input."""
+"""Runs a local Ray instance under the clients' Python, and executes one command for each line of input."""
 
 import json
 import sys
@@ -44,7 +44,7 @@ def kill_an_engine():
 
 
 def kill_the_busy_engine():
-    """Loading takes far less CPU time than this."""
+    """Waits for an engine to use more CPU time than loading takes, and kills it."""
     while True:
         with suppress(psutil.Error):
             for engine in engines():

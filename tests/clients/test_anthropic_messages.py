@@ -27,7 +27,7 @@ def prompt_tokens(message):
 
 
 def ask(client, **fields):
-    """The whole reply, once the client's own stream helper has put the same together."""
+    """Returns the non-streaming reply, after checking that the client's stream helper assembles the same one."""
 
     def gist(message):
         blocks = [block.model_dump(exclude={"id"}, exclude_none=True) for block in message.content]
@@ -69,8 +69,8 @@ def test_a_budget_means_nothing_to_a_model_that_does_not_think(client):
 def test_thinking_comes_before_a_call_and_goes_back_into_the_prompt(thinking):
     fields = {"tools": [TOOL], "thinking": {"type": "enabled", "budget_tokens": 6}}
     message = ask(thinking, tool_choice={"type": "tool", "name": "get_weather"}, **fields)
-    thought, call = message.content
-    assert thought.thinking and thought.signature and call.input["city"] in ("Paris", "Rome")
+    reasoning, call = message.content
+    assert reasoning.thinking and reasoning.signature and call.input["city"] in ("Paris", "Rome")
     assert message.usage.output_tokens_details.thinking_tokens == 6 + 1
 
     def count(*content):
@@ -78,7 +78,7 @@ def test_thinking_comes_before_a_call_and_goes_back_into_the_prompt(thinking):
         history = [*QUESTION, {"role": "assistant", "content": content}, result]
         return thinking.messages.count_tokens(model="m", messages=history, **fields).input_tokens
 
-    assert count(thought, call) > count(call)
+    assert count(reasoning, call) > count(call)
     assert [block.type for block in ask(thinking, max_tokens=3).content] == ["text"]
 
 

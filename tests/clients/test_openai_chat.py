@@ -20,7 +20,7 @@ def calls_of(message):
 
 
 def ask(server, messages=QUESTION, extra=None, **fields):
-    """The whole reply, once the client's own stream helper has put the same together."""
+    """Returns the non-streaming reply, after checking that the client's stream helper assembles the same one."""
     fields = {"model": "m", "messages": messages, "temperature": 0, "max_tokens": 150, "extra_body": extra} | fields
     with openai_client(server) as client:
         whole = client.chat.completions.create(**fields)
@@ -39,7 +39,7 @@ def ask(server, messages=QUESTION, extra=None, **fields):
 
 
 def saying(server, text, **fields):
-    """The choice of a model that is made to write `text`."""
+    """Returns the choice of a reply in which the model is forced to write `text`."""
     return ask(server, extra={"regex": re.escape(text), **NO_THOUGHT}, **fields).choices[0]
 
 
@@ -71,7 +71,7 @@ def test_text_and_parallel_calls(thinker):
     assert len({call.id for call in choice.message.tool_calls}) == 2
 
 
-def test_what_is_no_finished_call_is_text(thinker):
+def test_an_unfinished_or_invalid_call_is_text(thinker):
     text = CALL % "Paris"
     for tools, fields in (([CLOCK], {}), ([TOOL], {"tool_choice": "none"})):
         choice = saying(thinker, text, tools=tools, **fields)
@@ -96,7 +96,7 @@ def test_forced_calls_in_each_format_whose_markers_are_special_tokens(tmp_path, 
         assert ask(server, logit_bias=bias, max_tokens=3).choices[0].message.content == ""
 
 
-def test_a_budget_ends_the_thinking_and_the_grammar_then_wakes(thinker):
+def test_a_budget_ends_the_reasoning_and_the_grammar_then_applies(thinker):
     budget = {"custom_params": {"thinking_budget": 7}}
     schema = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER}}
     reply = ask(thinker, extra=budget, response_format=schema)
@@ -124,13 +124,13 @@ def test_without_thinking_the_answer_is_in_content(thinker, off):
     assert reply.usage.reasoning_tokens == 0
 
 
-def test_generate_counts_reasoning_and_lets_its_grammar_sleep(thinker):
+def test_generate_counts_reasoning_and_defers_its_grammar(thinker):
     assert thinker.http.get("/model_info").json()["reasoning_parser"] == "qwen3"
     params = {"regex": "yes", "temperature": 0, "skip_special_tokens": False}
     plain = thinker.generate(text="Hi", sampling_params=params)
     assert (plain["text"], plain["meta_info"]["reasoning_tokens"]) == ("yes", 0)
-    thought = thinker.generate(text="Hi", sampling_params=params, require_reasoning=True, max_thinking_tokens=3)
-    assert thought["text"].endswith("</think>yes") and thought["meta_info"]["reasoning_tokens"] == 3 + 1
+    reasoning = thinker.generate(text="Hi", sampling_params=params, require_reasoning=True, max_thinking_tokens=3)
+    assert reasoning["text"].endswith("</think>yes") and reasoning["meta_info"]["reasoning_tokens"] == 3 + 1
 
 
 @pytest.mark.parametrize(

@@ -67,8 +67,8 @@ def test_the_events_of_reasoning_text_and_calls(thinking):
     response = events[-1].response
     assert response.output == [event.item for event in events if event.type == "response.output_item.done"]
     assert response.output_text == "Looking." and response.usage.output_tokens_details.reasoning_tokens == 4 + 1
-    thought = "".join(event.delta for event in events if event.type == "response.reasoning_text.delta")
-    assert thinking.responses.create(**fields).output[0].content[0].text == thought
+    reasoning = "".join(event.delta for event in events if event.type == "response.reasoning_text.delta")
+    assert thinking.responses.create(**fields).output[0].content[0].text == reasoning
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -112,7 +112,7 @@ def test_the_gateway_learns_of_a_prefix_that_it_did_not_route(fleet):
 
 
 def test_no_request_fails_while_a_worker_stops(fleet):
-    """It comes last, because it leaves the fleet a worker short."""
+    """This test comes last, because it leaves the fleet one worker short."""
     done = Event()
     answers = []
 
@@ -135,7 +135,7 @@ def test_no_request_fails_while_a_worker_stops(fleet):
         try:
             wait_for_answers()
             leaving = fleet.workers[max((0, 1), key=lambda index: fleet.served()[index] - served[index])]
-            # This stream keeps it draining while the gateway sends it more.
+            # This stream keeps the worker draining while the gateway sends it more requests.
             with leaving.stream(text="a", sampling_params={"max_new_tokens": None, "ignore_eos": True}) as frames:
                 next(frames)
                 leaving.process.send_signal(signal.SIGTERM)

@@ -103,7 +103,7 @@ def chatted(http, body):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_tokens_and_logprobs_are_one_servers(setup, stream):
+def test_tokens_and_logprobs_equal_a_single_servers(setup, stream):
     bodies = [generate_body(*case) | {"stream": stream} for case in CASES]
     before = [member.server.load()["total_received_reqs"] for member in setup.fleet.members]
     with ThreadPoolExecutor(len(bodies)) as pool:
@@ -122,7 +122,7 @@ def test_tokens_and_logprobs_are_one_servers(setup, stream):
     [{"temperature": 0}, {"temperature": 1, "seed": 7}, {"temperature": 0, "n": 2, "regex": "[A-Z][a-z]{200}"}],
     ids=["greedy", "seeded", "samples"],
 )
-def test_chat_is_one_servers(setup, stream, fields):
+def test_chat_equals_a_single_servers(setup, stream, fields):
     if "seed" in fields and setup.protocol == "grpc":
         pytest.skip("the gateway sends no seed over gRPC")
     messages = [{"role": "user", "content": "What is the capital of France?"}]

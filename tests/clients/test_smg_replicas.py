@@ -20,7 +20,7 @@ def received(member):
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
-def test_the_halves_meet(fleet, protocol):
+def test_peer_requests_reach_matching_replicas(fleet, protocol):
     in_turns = [[count + REQUESTS // 2 for count in received(member)] for member in fleet.members]
     with fleet.gateway(protocol, "--dp-aware", "--policy", "round_robin", "--disable-retries", replicas=2) as (http, _):
         for _ in range(REQUESTS):

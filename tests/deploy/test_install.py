@@ -83,7 +83,7 @@ def tracked(clone, *paths):
     return {name for name in run("git", "ls-files", *paths, cwd=clone).splitlines() if "/." not in name}
 
 
-def test_it_serves_and_stops_cleanly(environment, tiny_model):
+def test_the_package_serves_and_stops_cleanly(environment, tiny_model):
     with Server(tiny_model, "--max-total-tokens", 4096, program=[environment / "bin/headrace"]) as server:
         chat = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 4}
         assert server.post("/v1/chat/completions", chat).json()["usage"]["completion_tokens"] > 0
@@ -91,7 +91,7 @@ def test_it_serves_and_stops_cleanly(environment, tiny_model):
     assert server.process.returncode == 0
 
 
-def test_it_is_small_and_knows_its_version(environment):
+def test_the_package_is_small_and_knows_its_version(environment):
     mebibytes = int(run("du", "-sm", environment).split()[0])
     print(f"{mebibytes} MiB")
     assert mebibytes < MOST_MIB
@@ -100,7 +100,7 @@ def test_it_is_small_and_knows_its_version(environment):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates older x86-64 processors")
-def test_it_runs_on_processors_older_than_its_builder(environment, tiny_model):
+def test_the_package_runs_on_processors_older_than_its_builder(environment, tiny_model):
     """Nehalem, which has no AVX, is the oldest that NumPy takes. Headrace's own module needs only SSE2."""
     python = environment / "bin/python"
     sets = "from headrace import _native; print(*_native.instruction_sets())"

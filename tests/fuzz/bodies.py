@@ -130,7 +130,7 @@ def fields_of(struct):
 
 
 def without_places(body):
-    """Junk has keys of any name."""
+    """Removes the fields that name a path or a peer, which junk may contain by chance."""
     if not isinstance(body, dict):
         return body
     return {name: value for name, value in body.items() if not NAMES_A_PLACE.search(name)}
@@ -145,7 +145,7 @@ class _Spy:
         self.shape = shape
         raise LookupError
 
-    options = json
+    optional_json = json
 
     def __getattr__(self, _):
         return self

@@ -47,7 +47,7 @@ UNDO = {
     "/begin_weight_update": "/end_weight_update",
 }
 ABORTING = ("/abort_request", "/pause_generation", "/update_weight_version", "/update_weights_from_disk")
-ENDINGS = ("message_stop", "error", "response.completed", "response.incomplete", "response.failed")
+FINAL_EVENTS = ("message_stop", "error", "response.completed", "response.incomplete", "response.failed")
 QUERIES = st.dictionaries(
     st.sampled_from(["timeout", "include", "dp_rank", "format"]), TEXTS.map(ascii) | st.just("nan")
 )
@@ -66,7 +66,7 @@ def server(tiny_model):
 
 @pytest.fixture(scope="module")
 def places(tiny_model, tmp_path_factory):
-    """The only ones that any request names. With no address, no group is ever joined, or waited for."""
+    """The only paths and peers that requests may name. Without an address, no process group is joined or awaited."""
     adapter = write_adapter(tmp_path_factory.mktemp("adapter"), tiny_model)
     return {"/update_weights_from_disk": {"model_path": tiny_model}, "/load_lora_adapter": {"lora_path": adapter}}
 
@@ -100,7 +100,7 @@ def check(response):
     assert response.status_code < 500, response.text
     if response.text.startswith("event: "):
         last = json.loads(response.text.rpartition("\n\nevent: ")[2].partition("\ndata: ")[2])
-        assert last["type"] in ENDINGS and not re.search('"(api|server)_error"', response.text), response.text
+        assert last["type"] in FINAL_EVENTS and not re.search('"(api|server)_error"', response.text), response.text
     elif response.headers.get("content-type", "").startswith("text/event-stream"):
         assert not [frame for frame in events(response) if '"status_code": 500' in json.dumps(frame)]
 
@@ -129,7 +129,7 @@ def test_any_request_gets_an_answer_or_a_4xx(server, bystander, places, operatio
 
 
 def test_no_broken_safetensors_file_is_taken(server, bystander):
-    """No number here is a width of the model, so no file is right."""
+    """None of these dimensions matches the model, so every file must be rejected."""
     entries = record(
         dtype=st.sampled_from(["BF16", "F32", "I8", "X"]),
         shape=st.lists(INTS, max_size=2),

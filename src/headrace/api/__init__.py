@@ -1,1 +1,1 @@
-"""Wire protocols. Translation only."""
+"""The HTTP, gRPC and Python front ends. They only translate to and from the service's calls."""

@@ -1,4 +1,4 @@
-"""Who may make which call. The rules are the same for every protocol."""
+"""Access levels and API key checks, shared by HTTP and gRPC."""
 
 import hmac
 from enum import Enum, auto
@@ -12,21 +12,24 @@ class Access(Enum):
     PUBLIC = auto()  # probes and metrics
     CLIENT = auto()  # the API key, if there is one
     OPERATOR = auto()  # the admin key if there is one, or else the API key, if there is one
-    ADMIN = auto()  # the same, but with neither key it is open only on a loopback bind
+    ADMIN = auto()  # as OPERATOR, but a server with neither key must be bound to loopback
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, args: ServerArgs) -> None:
         self.on_loopback = is_loopback(args.host)
         admin_key = args.admin_api_key or args.api_key
         keys = {Access.CLIENT: args.api_key, Access.OPERATOR: admin_key, Access.ADMIN: admin_key}
         self._keys = {access: key.encode() for access, key in keys.items() if key}
 
-    def guard(self, access: Access) -> bool:
+    def requires_key(self, access: Access) -> bool:
         return access in self._keys
 
     def check(self, access: Access, authorization: bytes, api_key: bytes = b"") -> None:
-        """`api_key` is Anthropic's header. Its clients may send both, of which one is enough."""
+        """Raises a 401 or 403 unless the caller has this access.
+
+        `api_key` is the value of `x-api-key`. Anthropic's clients may send both headers, and one match is enough.
+        """
         key = self._keys.get(access)
         if key is None:
             if access is Access.ADMIN and not self.on_loopback:

@@ -1,4 +1,4 @@
-"""One budget of memory for the bodies that are arriving or waiting to be parsed, over HTTP and gRPC."""
+"""One memory budget for all HTTP and gRPC request bodies that are arriving or waiting to be parsed."""
 
 import asyncio
 import logging
@@ -11,16 +11,16 @@ from headrace.core.errors import RequestError
 
 MAX_UNPARSED_BYTES: Final = 256 << 20
 SMALL_BODY_BYTES: Final = 256 << 10
-SMALL_BODY_RESERVE: Final = 64 << 20  # on top of that, so that large bodies cannot shut small ones out
+SMALL_BODY_RESERVE: Final = 64 << 20  # extra room for small bodies only, so large ones cannot shut them out
 WAIT_SECONDS: Final = 2.0
-PARSED_BYTES_PER_BYTE: Final = 4  # From then on, a request counts against the service's own budget at this rate.
+PARSED_BYTES_PER_BYTE: Final = 4  # Once received, a body is charged to the service's memory budget at this rate.
 
-_MAX_WAITERS: Final = 512  # Each one has up to 320 KiB in its connection's buffer.
+_MAX_WAITERS: Final = 512  # Each waiting request holds up to 320 KiB in its connection's buffer.
 _POLL_SECONDS: Final = 0.05
 
 
 class BodyBudget:
-    """A body that does not fit takes the place of stalled ones, or waits briefly so that a burst can take turns."""
+    """A body that does not fit evicts stalled uploads, or else waits briefly, so that a burst is served in turn."""
 
     def __init__(self) -> None:
         self._used = 0
@@ -29,14 +29,14 @@ class BodyBudget:
         self._next_eviction = 0.0
         self._log = ThrottledLog(logging.getLogger(__name__))
 
-    def share(self) -> "BodyReservation":
+    def reservation(self) -> "BodyReservation":
         return BodyReservation(self)
 
     async def _make_room(self, extra: int, body_size: int) -> None:
         give_up_at = time.monotonic() + WAIT_SECONDS
         while not self._fits(extra, body_size) and not self._evict_for(extra, body_size):
             if time.monotonic() >= give_up_at or self._waiters >= _MAX_WAITERS:
-                self._refuse()
+                self._reject()
             self._waiters += 1
             try:
                 await asyncio.sleep(_POLL_SECONDS)
@@ -51,23 +51,23 @@ class BodyBudget:
         now = time.monotonic()
         if now < self._next_eviction:  # A search has just failed, and hundreds of waiters would repeat it.
             return False
-        for share, (stalls_at, interrupt) in list(self._arriving.items()):
-            if stalls_at <= now and share.size:
+        for reservation, (stalls_at, interrupt) in list(self._arriving.items()):
+            if stalls_at <= now and reservation.size:
                 self._log.warning("Dropped a stalled upload, because other requests needed its memory")
-                share.release()
+                reservation.release()
                 interrupt()
                 if self._fits(extra, body_size):
                     return True
         self._next_eviction = now + _POLL_SECONDS
         return False
 
-    def _refuse(self) -> NoReturn:
+    def _reject(self) -> NoReturn:
         self._log.warning("Refused a request, because other request bodies already take %d MiB", self._used >> 20)
         raise RequestError("The server has no memory to spare for another request body. Try again shortly.", 503)
 
 
 class BodyReservation:
-    """One request's part of the budget, which it gives back on leaving the `with` block."""
+    """One request's part of the budget. Leaving the `with` block releases it."""
 
     def __init__(self, budget: BodyBudget) -> None:
         self.size = 0
@@ -86,7 +86,7 @@ class BodyReservation:
             self._resize(size)
 
     def mark_arriving(self, stalls_at: float, interrupt: Callable[[], object]) -> None:
-        """From the monotonic time `stalls_at` on, another body may take this share. `interrupt` is then called."""
+        """Allows eviction from the monotonic time `stalls_at` on. An eviction calls `interrupt`."""
         self._budget._arriving[self] = (stalls_at, interrupt)
 
     def mark_arrived(self) -> None:

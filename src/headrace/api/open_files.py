@@ -8,7 +8,7 @@ from msgspec import Struct
 MAX_CONNECTIONS: Final = 32_768
 
 _WANTED_FILES: Final = 65_536
-_LEAST_OWN_FILES: Final = 128  # for weights, pipes, downloads and peers
+_MIN_RESERVED_FILES: Final = 128  # for weights, pipes, downloads and peers
 
 
 class ConnectionLimits(Struct, frozen=True):
@@ -23,8 +23,8 @@ def raise_file_limit() -> None:
 
 
 def connection_limits(with_grpc: bool) -> ConnectionLimits:
-    """A gRPC connection carries many calls, so that protocol needs the smaller part."""
+    """Divides the open-file limit. gRPC gets the smaller part, because one of its connections carries many calls."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    total = min(MAX_CONNECTIONS, max(files // 2, files - max(_LEAST_OWN_FILES, files // 8)))
+    total = min(MAX_CONNECTIONS, max(files // 2, files - max(_MIN_RESERVED_FILES, files // 8)))
     grpc = total // 4 if with_grpc else 0
     return ConnectionLimits(total - grpc, grpc)

@@ -1,4 +1,4 @@
-"""Which protocol listens where. Ports are taken before the model is read, so a busy one costs no load."""
+"""Binds the HTTP and gRPC ports. This comes before loading the model, so a busy port fails the launch at once."""
 
 import socket
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _LAST_PORT: Final = 65535
 
 
 class Ports(Struct, frozen=True):
-    args: ServerArgs  # with the port that was chosen in place of each 0
+    args: ServerArgs  # with each port 0 replaced by the port that the kernel chose
     http: socket.socket
     grpc: socket.socket | None
 
@@ -25,7 +25,9 @@ class Ports(Struct, frozen=True):
 @contextmanager
 def open_ports(args: ServerArgs) -> Iterator[Ports]:
     with ExitStack() as stack:
-        sockets = {flag: stack.enter_context(_listen(args.host, port, flag)) for flag, port in _wanted(args).items()}
+        sockets = {
+            flag: stack.enter_context(_listen(args.host, port, flag)) for flag, port in _requested_ports(args).items()
+        }
         chosen = replace(args, **{flag: listener.getsockname()[1] for flag, listener in sockets.items()})
         if args.grpc_mode:
             yield Ports(chosen, http=sockets["grpc_http_sidecar_port"], grpc=sockets["port"])
@@ -37,7 +39,7 @@ def authority(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _wanted(args: ServerArgs) -> dict[str, int]:
+def _requested_ports(args: ServerArgs) -> dict[str, int]:
     if not args.grpc_mode:
         return {"port": args.port} | ({} if args.grpc_port is None else {"grpc_port": args.grpc_port})
     if args.grpc_port is not None:

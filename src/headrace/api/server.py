@@ -21,24 +21,26 @@ from headrace.service.service import Service
 
 logger = logging.getLogger(__name__)
 
-_SWITCH_SECONDS: Final = 0.001  # a step takes the GIL several times, and waits this long for a busy thread each time
+# A step takes the GIL several times, and each time may wait this long for a busy thread.
+_SWITCH_SECONDS: Final = 0.001
 
-# How long an exit waits for clients to read their last frames, after a drain and after an abort, and then for a step.
+# At shutdown: how long clients have to read their last frames after a drain or after an abort, and how long a running
+# model step then has to finish.
 _DRAINED_SECONDS: Final = 30
 _ABORTED_SECONDS: Final = 5
 _LAST_STEP_SECONDS: Final = 2
 
 
-class Front(Protocol):
+class Frontend(Protocol):
     """The server of one protocol."""
 
     async def start(self) -> None: ...
 
     async def close(self) -> None:
-        """Take no more calls, and wait until those in hand have ended."""
+        """Stops accepting calls, and waits until those in progress have ended."""
 
-    def hang_up(self) -> None:
-        """Drop every connection. Their handlers then end as they do when a client leaves."""
+    def drop_connections(self) -> None:
+        """Closes every connection at once. The handlers see this as a client disconnect."""
 
 
 def serve(args: ServerArgs) -> None:
@@ -58,40 +60,40 @@ def serve(args: ServerArgs) -> None:
 async def _run(service: Service, ports: Ports) -> None:
     await service.start()
     budget, limits = BodyBudget(), connection_limits(with_grpc=ports.grpc is not None)
-    fronts: list[Front] = [HttpServer(service, ports.http, budget, limits.http)]
+    frontends: list[Frontend] = [HttpServer(service, ports.http, budget, limits.http)]
     if ports.grpc:
         from headrace.api.grpc.server import GrpcServer
 
-        fronts.append(GrpcServer(service, ports.grpc, budget, limits.grpc))
-    exit_ = _Exit(service, fronts)
-    for front in fronts:
-        await front.start()
-    gc.freeze()  # what exists now is here to stay, and later collections need not walk it
-    _announce(service)
-    await exit_.wait()
+        frontends.append(GrpcServer(service, ports.grpc, budget, limits.grpc))
+    shutdown = _Shutdown(service, frontends)
+    for frontend in frontends:
+        await frontend.start()
+    gc.freeze()  # Objects from start-up live forever, so later collections can skip them.
+    _log_addresses(service)
+    await shutdown.wait()
 
 
-class _Exit:
-    """The first signal drains, the second aborts the live requests, and the third hangs up."""
+class _Shutdown:
+    """The first signal drains, the second aborts the live requests, and the third drops all connections."""
 
-    def __init__(self, service: Service, fronts: list[Front]) -> None:
+    def __init__(self, service: Service, frontends: list[Frontend]) -> None:
         self._service = service
-        self._fronts = fronts
+        self._frontends = frontends
         self._loop = asyncio.get_running_loop()
         self._signals = 0
         self._signalled = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
-            self._loop.add_signal_handler(number, self._take_signal)
+            self._loop.add_signal_handler(number, self._on_signal)
 
     async def wait(self) -> None:
         await self._signalled.wait()
         await self._service.drain()
         logger.info("Shutting down")
         self._service.stop()
-        self._loop.call_later(_DRAINED_SECONDS, self._hang_up)
-        await asyncio.gather(*(front.close() for front in self._fronts))
+        self._loop.call_later(_DRAINED_SECONDS, self._drop_connections)
+        await asyncio.gather(*(frontend.close() for frontend in self._frontends))
 
-    def _take_signal(self) -> None:
+    def _on_signal(self) -> None:
         self._signals += 1
         if self._signals == 1:
             logger.info("Draining: live requests will finish. Press Ctrl-C or signal again to abort them.")
@@ -99,17 +101,20 @@ class _Exit:
         elif self._signals == 2:
             logger.info("Aborting live requests")
             self._service.stop()
-            self._loop.call_later(_ABORTED_SECONDS, self._hang_up)
+            self._loop.call_later(_ABORTED_SECONDS, self._drop_connections)
         else:
-            self._hang_up()
+            self._drop_connections()
 
-    def _hang_up(self) -> None:
-        for front in self._fronts:
-            front.hang_up()
+    def _drop_connections(self) -> None:
+        for frontend in self._frontends:
+            frontend.drop_connections()
 
 
 def _close_or_exit(service: Service) -> None:
-    """Every client has its answer by now. A thread that is stuck in native code cannot be stopped, only left."""
+    """Closes the service, or exits the process if that hangs.
+
+    A thread that is stuck in native code cannot be stopped, and every client already has its reply.
+    """
     closing = threading.Thread(target=service.close, name="headrace-close", daemon=True)
     closing.start()
     closing.join(_LAST_STEP_SECONDS)
@@ -118,7 +123,7 @@ def _close_or_exit(service: Service) -> None:
         os._exit(0)
 
 
-def _announce(service: Service) -> None:
+def _log_addresses(service: Service) -> None:
     args, name = service.args, service.reports.model_name
     main = authority(args.host, args.port)
     key = ' -H "Authorization: Bearer $KEY"' if args.api_key else ""

@@ -1,4 +1,4 @@
-"""Warnings that clients can cause, and so must not be able to flood the log with."""
+"""Rate-limits the warnings that clients can trigger, so that they cannot flood the log."""
 
 import logging
 import time
@@ -9,7 +9,7 @@ _QUIET_SECONDS: Final = 10
 
 
 class ThrottledLog:
-    """Logs each message template at most once in ten seconds. Its next line says how many were left out."""
+    """Logs each message template at most once in ten seconds, and then says how many repeats were skipped."""
 
     def __init__(self, logger: logging.Logger) -> None:
         self._logger = logger

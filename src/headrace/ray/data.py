@@ -12,7 +12,7 @@ from headrace.config.flags import parse_server_args
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.ray.placement import resources
 
-# Stated, because a batch of errors alone would otherwise have other types than the rest.
+# The schema is explicit, because Arrow would infer other types for a batch that has only errors.
 _RESULT: Final = pa.schema(
     {"text": pa.string(), "output_ids": pa.list_(pa.int32()), "finish_reason": pa.string(), "error": pa.string()}
 )
@@ -26,7 +26,7 @@ def generate(
     workers: int = 1,
     batch_size: int = 256,
 ) -> Dataset:
-    """Answer each row's `prompt` or `input_ids`. A row's own `sampling_params` are laid over these.
+    """Answer each row's `prompt` or `input_ids`. A row's own `sampling_params` override these.
 
     Each row keeps its columns, and gains `text`, `output_ids` and `finish_reason`, or else an `error`.
     """
@@ -41,7 +41,7 @@ def generate(
 
 
 class _Stage:
-    """Ray keeps several batches in an async stage at once, so the last rows of one do not run alone."""
+    """An async stage. Ray gives it several batches at once, so the last rows of a batch do not run alone."""
 
     def __init__(self, flags: dict[str, Any], sampling_params: dict[str, Any]) -> None:
         self._engine = Engine(**flags)
@@ -59,7 +59,7 @@ class _Stage:
         except RequestError as error:
             if error.status == 503:  # the engine is gone, and every later row would fail too
                 raise RuntimeError(error.message) from None
-            if error.status == 500 and not retried:  # only a second try tells the row's fault from the engine's death
+            if error.status == 500 and not retried:  # Only a retry tells a bad row from an engine that has died.
                 return await self._result(row, retried=True)
             return {"error": error.message}
         return reply | {"finish_reason": reply["meta_info"]["finish_reason"]["type"]}

@@ -1,4 +1,4 @@
-"""What one worker asks of the cluster."""
+"""Works out the Ray resources that one worker needs."""
 
 from typing import Final
 
@@ -11,7 +11,10 @@ _NOT_UNDER_RAY: Final = ("nnodes", "dist_init_addr", "base_gpu_id", "grpc_mode",
 
 
 def resources(args: ServerArgs) -> dict[str, int]:
-    """As Ray's options for an actor. The caller's own machine says nothing of the cluster's, so none is detected."""
+    """Returns Ray actor options.
+
+    Nothing is auto-detected, because the caller's machine may differ from the cluster's.
+    """
     for name in _NOT_UNDER_RAY:
         if getattr(args, name) != flags()[name].default:
             raise LaunchError(f"{spell(name)} does not work under Ray. Leave it out.")

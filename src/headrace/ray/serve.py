@@ -27,7 +27,7 @@ def build_app(options: Mapping[str, Any]) -> serve.Application:
     args = parse_server_args({name: value for name, value in options.items() if name != "deployment"})
     config = _DEPLOYMENT_DEFAULTS | options.get("deployment", {})
     config["ray_actor_options"] = resources(args) | config.get("ray_actor_options", {})
-    # Anyone may be behind Serve's proxy, so the rules of a public address hold.
+    # Anyone may reach Serve's proxy, so apply the access rules of a public address.
     return serve.deployment(serve.ingress()(Worker), **config).bind(replace(args, host="0.0.0.0"))
 
 
@@ -42,12 +42,12 @@ class Worker:
         return create_app(self._service)
 
     async def check_health(self) -> None:
-        """Serve replaces a worker that raises."""
+        """Raises if the engine has failed, which makes Serve replace this worker."""
         if failure := self._service.failure:
             raise HeadraceError(failure)
 
     async def __del__(self) -> None:
-        """Serve calls it once the live requests have ended, and also after a launch that failed."""
+        """Serve calls this once the live requests have ended, and also after a failed launch."""
         if service := getattr(self, "_service", None):
             service.stop()
             service.close()

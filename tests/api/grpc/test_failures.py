@@ -34,7 +34,7 @@ async def serving(folder):
         async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
             yield channel, engine
     finally:
-        server.hang_up()
+        server.drop_connections()
         await server.close()
 
 
@@ -65,8 +65,8 @@ def test_health_follows_a_stuck_step_and_a_dead_engine(tiny_model):
             assert (await watch.read()).status == HealthCheckResponse.SERVING
             engine.failure = "It died."
             assert (await watch.read()).status == HealthCheckResponse.NOT_SERVING
-            verdict = await SglangSchedulerStub(channel).HealthCheck(pb.HealthCheckRequest())
-            assert (verdict.healthy, verdict.message) == (False, "It died.")
+            health = await SglangSchedulerStub(channel).HealthCheck(pb.HealthCheckRequest())
+            assert (health.healthy, health.message) == (False, "It died.")
 
     asyncio.run(scenario())
 

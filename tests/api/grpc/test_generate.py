@@ -81,7 +81,7 @@ def test_each_of_n_samples_has_its_own_complete(worker, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_named_tokens_are_scored_after_a_prompt_that_asks_for_no_output(worker, stream):
+def test_token_ids_logprobs_follow_a_prompt_that_asks_for_no_output(worker, stream):
     first_row = worker.complete(**SCORED).output_logprobs.token_ids_logprobs[0]
     sampling = {"max_new_tokens": 0, "temperature": 0.5, "logit_bias": {"9": 5}}
     *_, last = worker.stub.Generate(request(sampling=sampling, stream=stream, **SCORED))
@@ -135,13 +135,16 @@ def test_sglangs_ban_on_repeats_is_built_in(worker):
     )
 
 
-def test_a_grammar_sleeps_through_required_reasoning(tiny_model, decode):
+def test_a_grammar_starts_after_required_reasoning(tiny_model, decode):
     sampling = {"regex": "yes", "custom_params": {"thinking_budget": 5}, "max_new_tokens": 40, "ignore_eos": False}
     with Worker(tiny_model, "--reasoning-parser", "qwen3") as worker:
         complete = worker.complete(sampling=sampling, require_reasoning=True)
         labels = worker.stub.GetServerInfo(pb.GetServerInfoRequest()).server_args
-    thought, answer = complete.output_ids[: complete.reasoning_tokens], complete.output_ids[complete.reasoning_tokens :]
-    assert len(thought) > 5 and decode(thought).endswith("</think>") and decode(answer).strip() == "yes"
+    reasoning, answer = (
+        complete.output_ids[: complete.reasoning_tokens],
+        complete.output_ids[complete.reasoning_tokens :],
+    )
+    assert len(reasoning) > 5 and decode(reasoning).endswith("</think>") and decode(answer).strip() == "yes"
     assert (labels["constrained_decoding_start"], labels["engine_reasoning_parser"]) == ("after_reasoning", "qwen3")
 
 
@@ -192,16 +195,16 @@ def test_a_message_that_is_broken_or_too_large_is_refused(worker):
 
 
 def test_abort_ends_one_request_and_frees_its_id(worker):
-    streams = {name: worker.stub.Generate(endless(request_id=name, stream=True)) for name in ("a1", "a10")}
-    for stream in streams.values():
+    sse = {name: worker.stub.Generate(endless(request_id=name, stream=True)) for name in ("a1", "a10")}
+    for stream in sse.values():
         next(stream)
     with ends_with(StatusCode.INVALID_ARGUMENT, "Duplicate `request_id`"):
         worker.complete(request_id="a1")
     assert worker.stub.Abort(pb.AbortRequest(request_id="")).success and worker.running() == 2
     assert worker.stub.Abort(pb.AbortRequest(request_id="a1")).success
-    assert [*streams["a1"]][-1].complete.finish_reason == "abort" and worker.running() == 1
+    assert [*sse["a1"]][-1].complete.finish_reason == "abort" and worker.running() == 1
     assert worker.complete(request_id="a1").finish_reason == "length"
-    streams["a10"].cancel()
+    sse["a10"].cancel()
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -128,7 +128,7 @@ def test_a_busy_port_fails_in_one_line_before_the_model_is_read(worker, tmp_path
     assert result.returncode == 1 and f"Cannot listen on {worker.address}" in line and f"another {named} " in line
 
 
-def test_nobody_can_share_the_port(worker):
+def test_the_port_cannot_be_shared(worker):
     host, _, port = worker.address.rpartition(":")
     with pytest.raises(OSError, match="in use"):
         socket.create_server((host, int(port)), reuse_port=True)

@@ -12,12 +12,12 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 from tests.support.server import Server, wait_until
 
 SCHEDULER = "sglang.grpc.scheduler.SglangScheduler"
-# An endless request then outlasts any test.
+# With these flags, an endless request outlasts any test.
 ROOMY = ("--json-model-override-args", '{"max_position_embeddings": 131072}', "--max-total-tokens", 131072)
 
 
 class Worker(Server):
-    """Give it `--grpc-mode`, or it serves gRPC beside HTTP."""
+    """Serves gRPC beside HTTP, unless it is given `--grpc-mode`."""
 
     def __init__(self, model, *flags, **options):
         chosen = {"--grpc-mode", "--grpc-port"} & set(flags)

@@ -1,1 +1,1 @@
-"""The `SglangScheduler` service of the SMG gateway's protocol. Nothing imports it unless a gRPC port is asked for."""
+"""The SMG gateway's `SglangScheduler` gRPC service. This package is imported only if a gRPC port is configured."""

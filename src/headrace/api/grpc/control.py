@@ -1,4 +1,4 @@
-"""The calls that steer the server: aborts, the cache and profiles."""
+"""The control calls: abort, cache flush and profiling."""
 
 from collections.abc import Awaitable
 from pathlib import Path

@@ -15,7 +15,7 @@ from headrace.service.protocol.limits import MAX_BODY_COMMAS, check_limit
 async def embed(rpc: Rpc, request: pb.EmbedRequest) -> pb.EmbedResponse:
     service = rpc.service
     model = (embeddings.cross_encoder if request.is_cross_encoder else embeddings.embedding_model)(service)
-    # This message cannot tell rank 0 from none.
+    # In this message, rank 0 is indistinguishable from an unset rank.
     options = EmbeddingOptions(rid=request.request_id or None, routed_dp_rank=request.data_parallel_rank or None)
     prompt = await service.workers.run(lambda: _prompt(request, options), rpc.request_bytes // 16)
     embedded = await embeddings.embed(service, options, [rpc.request_bytes], lambda _: prompt, batch=False)

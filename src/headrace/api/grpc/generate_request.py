@@ -1,4 +1,4 @@
-"""From a `GenerateRequest` to a `Call`."""
+"""Converts a `GenerateRequest` message to a `Call`."""
 
 from typing import Any, Final
 
@@ -29,19 +29,19 @@ _PLAIN_SAMPLING: Final = (
 )
 
 
-def scores_only(request: pb.GenerateRequest) -> bool:
-    """It asks for no output, but for the scores of named tokens in the place after the prompt."""
+def logprobs_only(request: pb.GenerateRequest) -> bool:
+    """Whether the request wants no output, only the logprobs of given token ids at the position after the prompt."""
     params = request.sampling_params
     no_output = params.HasField("max_new_tokens") and not params.max_new_tokens
     return no_output and request.return_logprob and bool(request.token_ids_logprob)
 
 
 def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
-    _refuse_unsupported(request)
+    _reject_unsupported(request)
     _check_sizes(request, vocab_size)
     params, processor = request.sampling_params, request.custom_logit_processor or None
-    if scores_only(request):
-        # Scores come with a drawn token, which the reply leaves out.
+    if logprobs_only(request):
+        # Those logprobs come with a sampled token, which the reply leaves out.
         params, processor = pb.SamplingParams(max_new_tokens=1, ignore_eos=True, n=params.n), ""
     logprobs = LogprobRequest(
         enabled=request.return_logprob,
@@ -75,7 +75,7 @@ def _placement(request: pb.GenerateRequest) -> Placement:
     return placement
 
 
-def _refuse_unsupported(request: pb.GenerateRequest) -> None:
+def _reject_unsupported(request: pb.GenerateRequest) -> None:
     for name in _UNSUPPORTED:
         value = getattr(request, name)
         if value.ByteSize() if isinstance(value, Message) else value:
@@ -83,7 +83,7 @@ def _refuse_unsupported(request: pb.GenerateRequest) -> None:
 
 
 def _check_sizes(request: pb.GenerateRequest, vocab_size: int) -> None:
-    """Before anything is copied: an item can take one byte on the wire, and forty in Python."""
+    """Checks sizes before anything is copied, because an item can take one byte on the wire and forty in Python."""
     params = request.sampling_params
     check_limit("input_ids", len(request.tokenized.input_ids), limits.MAX_BODY_COMMAS, "tokens")
     check_limit("token_ids_logprob", len(request.token_ids_logprob), limits.MAX_LOGPROBS_PER_TOKEN, "ids")
@@ -94,7 +94,7 @@ def _check_sizes(request: pb.GenerateRequest, vocab_size: int) -> None:
 
 
 def _sampling(params: pb.SamplingParams) -> dict[str, Any]:
-    """The wire cannot tell zero from unset, so a zero that would be invalid means the neutral value."""
+    """Protobuf cannot tell zero from unset, so a zero that would be invalid becomes the neutral value."""
     bias = params.logit_bias
     sampling = {name: getattr(params, name) for name in _PLAIN_SAMPLING} | {
         "top_p": params.top_p or 1.0,
@@ -119,4 +119,4 @@ def _custom_params(params: pb.SamplingParams) -> dict[str, Any] | None:
         fields = MessageToDict(params.custom_params)
     except ValueError:
         raise InvalidRequestError("`custom_params` holds a number that is not finite.", "custom_params") from None
-    return whole_numbers(fields) or None  # a `Struct` has no integers
+    return whole_numbers(fields) or None  # A protobuf `Struct` holds every number as a float.

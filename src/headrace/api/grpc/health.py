@@ -9,8 +9,8 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from headrace.api.grpc.rpc import Rpc
 from headrace.core.errors import RequestError
 
-_NAMES: Final = ("", pb.DESCRIPTOR.services_by_name["SglangScheduler"].full_name)
-_WATCH_SECONDS: Final = 0.2  # a stuck step announces itself to nobody, so a watch has to look
+_SERVICE_NAMES: Final = ("", pb.DESCRIPTOR.services_by_name["SglangScheduler"].full_name)
+_WATCH_SECONDS: Final = 0.2  # A stuck step raises no event, so `watch` has to poll.
 
 
 async def health_check(rpc: Rpc, _: pb.HealthCheckRequest) -> pb.HealthCheckResponse:
@@ -19,7 +19,7 @@ async def health_check(rpc: Rpc, _: pb.HealthCheckRequest) -> pb.HealthCheckResp
 
 
 async def check(rpc: Rpc, request: HealthCheckRequest) -> HealthCheckResponse:
-    if request.service not in _NAMES:
+    if request.service not in _SERVICE_NAMES:
         raise RequestError("There is no such service.", 404)
     return HealthCheckResponse(status=_status(rpc, request))
 
@@ -36,6 +36,6 @@ async def watch(rpc: Rpc, request: HealthCheckRequest) -> None:
 
 
 def _status(rpc: Rpc, request: HealthCheckRequest) -> int:
-    if request.service not in _NAMES:
+    if request.service not in _SERVICE_NAMES:
         return HealthCheckResponse.SERVICE_UNKNOWN
     return HealthCheckResponse.NOT_SERVING if rpc.service.refusal else HealthCheckResponse.SERVING

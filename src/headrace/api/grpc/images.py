@@ -1,4 +1,4 @@
-"""The images of a `GenerateRequest`."""
+"""Reads the images of a `GenerateRequest`."""
 
 import struct
 from itertools import accumulate, pairwise
@@ -14,13 +14,13 @@ _GRID_FORMATS: Final = {"int64": struct.Struct("<3q"), "uint32": struct.Struct("
 
 
 def images_of(inputs: pb.MultimodalInputs) -> tuple[object, ...]:
-    """A gateway sends `pixel_values`, and may send the files that they came from too."""
+    """Prefers `pixel_values`, because a gateway that sends them may also send the files that they came from."""
     if inputs.video_urls or inputs.audio_urls or inputs.video_data or inputs.audio_data:
-        raise _refuse("has video or audio, which this server does not support")
+        raise _invalid("has video or audio, which this server does not support")
     if inputs.HasField("pixel_values"):
         return _patches(inputs)
     if inputs.image_data and inputs.image_urls:
-        raise _refuse("may have `image_urls` or the files themselves, but not both")
+        raise _invalid("may have `image_urls` or the files themselves, but not both")
     files = inputs.image_data or inputs.image_urls
     check_limit("mm_inputs", len(files), MAX_CALL_IMAGES, "images")
     return tuple(files)
@@ -30,20 +30,20 @@ def _patches(inputs: pb.MultimodalInputs) -> tuple[Patches, ...]:
     tensor = inputs.model_specific_tensors.get("image_grid_thw", pb.TensorData())
     form, values = _GRID_FORMATS.get(tensor.dtype), inputs.pixel_values.data
     if inputs.pixel_values.dtype != "float32" or form is None or not tensor.data or len(tensor.data) % form.size:
-        raise _refuse("needs `pixel_values` in float32, with an `image_grid_thw` in int64 or uint32")
+        raise _invalid("needs `pixel_values` in float32, with an `image_grid_thw` in int64 or uint32")
     check_limit("mm_inputs", len(tensor.data) // form.size, MAX_CALL_IMAGES, "images")
     grids = list(form.iter_unpack(tensor.data))
     if any(frames != 1 or min(rows, columns) < 1 for frames, rows, columns in grids):
-        raise _refuse("has an `image_grid_thw` that is not of still images")
+        raise _invalid("has an `image_grid_thw` that is not of still images")
     ends = [0, *accumulate(rows * columns for _, rows, columns in grids)]
     patch_bytes, rest = divmod(len(values), ends[-1])
     if rest:
-        raise _refuse("has `pixel_values` that do not match its `image_grid_thw`")
+        raise _invalid("has `pixel_values` that do not match its `image_grid_thw`")
     return tuple(
         Patches(values[start * patch_bytes : end * patch_bytes], rows, columns)
         for (start, end), (_, rows, columns) in zip(pairwise(ends), grids, strict=True)
     )
 
 
-def _refuse(problem: str) -> InvalidRequestError:
+def _invalid(problem: str) -> InvalidRequestError:
     return InvalidRequestError(f"`mm_inputs` {problem}.", "mm_inputs")

@@ -8,7 +8,7 @@ import msgspec
 from grpc import StatusCode
 from smg_grpc_proto.generated import common_pb2 as common
 
-from headrace.api.grpc.reports import filled
+from headrace.api.grpc.reports import fill_message
 from headrace.api.grpc.rpc import Rpc, StatusError
 from headrace.core.errors import RequestError
 from headrace.service.protocol.adapter import namespace_parts
@@ -21,7 +21,7 @@ _HEARTBEAT_SECONDS: Final = 1.0  # the gateway stops routing to a worker whose s
 
 
 async def subscribe(rpc: Rpc, request: common.SubscribeKvEventsRequest) -> None:
-    if rpc.service.args.dp_size > 1:  # the gateway then follows the prompts that it routes
+    if rpc.service.args.dp_size > 1:  # The gateway then infers the cache from the prompts that it routes.
         raise StatusError(StatusCode.UNIMPLEMENTED, "A server with --dp-size sends no KV events.")
     async with rpc.service.kv_feed.subscribe(request.start_sequence_number) as subscription:
         try:
@@ -48,25 +48,25 @@ async def _relay(rpc: Rpc, subscription: Subscription) -> None:
 
 def _load(reports: Reports) -> common.EngineLoad:
     load = reports.load(0, ["all"])
-    respelled = {
+    renamed_fields = {
         "running_requests": load["num_running_reqs"],
         "waiting_requests": load["num_waiting_reqs"],
         "waiting_uncached_tokens": load["num_waiting_uncached_tokens"],
         "active_token_usage": load["token_usage"],
     }
-    return filled(common.EngineLoad(), load | respelled)
+    return fill_message(common.EngineLoad(), load | renamed_fields)
 
 
 def _batch(batch: EventBatch) -> common.KvEventBatch:
     message = common.KvEventBatch(sequence_number=batch.sequence, timestamp=batch.made_at, dp_rank=0)
     if batch.snapshot:
-        filled(message.snapshot, msgspec.structs.asdict(batch.snapshot))
+        fill_message(message.snapshot, msgspec.structs.asdict(batch.snapshot))
     _add_events(message, batch.changes)
     return message
 
 
 def _add_events(message: common.KvEventBatch, changes: Sequence[Change]) -> None:
-    """A run of blocks along one prefix makes one event, and so does a run of removals."""
+    """Consecutive blocks of one prefix are merged into one event, and so are consecutive removals."""
     previous: Change | None = None
     for change in changes:
         if isinstance(change, Block):
@@ -85,6 +85,6 @@ def _add_events(message: common.KvEventBatch, changes: Sequence[Change]) -> None
 
 def _stored(first: Block) -> common.KvBlocksStored:
     plain, adapter = namespace_parts(first.namespace)
-    # The wire has no place for `extra_key`, and its blocks must not pass for anyone else's.
+    # The message has no field for `extra_key`. It goes into the salt, so that different namespaces never match.
     salt = "\0".join(plain).rstrip("\0") or None
     return common.KvBlocksStored(parent_block_hash=first.parent, cache_salt=salt, lora_name=adapter)

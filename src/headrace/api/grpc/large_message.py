@@ -14,13 +14,13 @@ from headrace.utils.cancellation import check_cancelled
 MAX_NUMBERS: Final = 1 << 22
 MAX_STRINGS: Final = 1 << 19  # The keys of a `logit_bias` count too.
 MAX_MESSAGES: Final = 1 << 16
-SMALL_MESSAGE_BYTES: Final = 2 * MAX_MESSAGES  # A message of this size cannot pass any of those limits.
+SMALL_MESSAGE_BYTES: Final = 2 * MAX_MESSAGES  # A message of this size cannot exceed any of those limits.
 
 _PIECE_BYTES: Final = 1 << 18
 _MAX_DEPTH: Final = 100  # the parser's own limit
 _VARINT: Final = 0
 _DELIMITED: Final = 2
-_WIRE_WIDTHS: Final = {1: 8, 5: 4}  # of the wire types that have a fixed one
+_WIRE_WIDTHS: Final = {1: 8, 5: 4}  # in bytes, by fixed-width wire type
 _PACKED_WIDTHS: Final = {
     **dict.fromkeys((FieldDescriptor.TYPE_FLOAT, FieldDescriptor.TYPE_FIXED32, FieldDescriptor.TYPE_SFIXED32), 4),
     **dict.fromkeys((FieldDescriptor.TYPE_DOUBLE, FieldDescriptor.TYPE_FIXED64, FieldDescriptor.TYPE_SFIXED64), 8),
@@ -34,7 +34,7 @@ def parse_in_pieces(body: bytes, message: Message) -> None:
     _Reader(body).read(cast(Descriptor, message.DESCRIPTOR), 0, len(body), (), message)
 
 
-class _Allowance:
+class _Quota:
     def __init__(self, limit: int, unit: str) -> None:
         self._left = limit
         self._problem = f"takes the request past its limit of {limit} {unit}"
@@ -49,10 +49,10 @@ class _Allowance:
 class _Reader:
     def __init__(self, body: bytes) -> None:
         self._body = body
-        self._numbers = _Allowance(MAX_NUMBERS, "numbers")
-        self._strings = _Allowance(MAX_STRINGS, "strings")
-        self._entries = _Allowance(MAX_STRINGS, "map entries")
-        self._messages = _Allowance(MAX_MESSAGES, "nested messages")
+        self._numbers = _Quota(MAX_NUMBERS, "numbers")
+        self._strings = _Quota(MAX_STRINGS, "strings")
+        self._entries = _Quota(MAX_STRINGS, "map entries")
+        self._messages = _Quota(MAX_MESSAGES, "nested messages")
 
     def read(self, descriptor: Descriptor, at: int, end: int, path: tuple[str, ...], target: Message | None) -> None:
         """Counts the fields from `at` to `end`. If there is a `target`, it also merges them into that."""
@@ -93,7 +93,7 @@ class _Reader:
             self._numbers.spend(len(piece.translate(None, _CONTINUED)), path, field)
 
     def _field(self, at: int, end: int) -> tuple[int, bool, int, int]:
-        """Returns its number, whether it has a length, and where its value starts and ends."""
+        """Returns the field's number, whether it is length-delimited, and where its value starts and ends."""
         tag, start = self._varint(at, end)
         wire_type = tag & 7
         if wire_type == _VARINT:
@@ -110,7 +110,7 @@ class _Reader:
         return tag >> 3, wire_type == _DELIMITED, start, stop
 
     def _varint(self, at: int, end: int) -> tuple[int, int]:
-        """Returns its value, and where it ends."""
+        """Returns the varint's value, and the offset after it."""
         if at < end and (value := self._body[at]) < 0x80:
             return value, at + 1
         value = 0

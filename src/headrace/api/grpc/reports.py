@@ -1,4 +1,4 @@
-"""The info and load calls. They say what the HTTP routes say, wherever the messages have a field for it."""
+"""The info and load calls. They report the same as the HTTP routes, wherever the messages have a field for it."""
 
 import time
 from collections.abc import Mapping
@@ -17,13 +17,13 @@ NO_TOKEN: Final = -1  # the fields cannot be absent, and 0 is a real token
 _INT32_MAX: Final = 2**31 - 1
 
 
-def filled(message: M, report: Mapping[str, Any]) -> M:
-    """Copy the numbers, strings and sections that `message` has fields for."""
+def fill_message(message: M, report: Mapping[str, Any]) -> M:
+    """Copies into `message` each entry of `report` that it has a field for, and returns it."""
     for name in message.DESCRIPTOR.fields_by_name.keys() & report.keys():
         match value := report[name]:
             case dict():
                 getattr(message, name).SetInParent()
-                filled(getattr(message, name), value)
+                fill_message(getattr(message, name), value)
             case list():
                 getattr(message, name).extend(value)
             case bool() | float() | str():
@@ -35,13 +35,13 @@ def filled(message: M, report: Mapping[str, Any]) -> M:
 
 async def get_model_info(rpc: Rpc, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
     info = rpc.service.reports.model_info()
-    respelled = {
+    renamed_fields = {
         "preferred_sampling_params": _json(info["preferred_sampling_params"]),
         "default_sampling_params_json": _json(info["default_sampling_params"]),
         "id2label_json": _json(info.get("id2label")),
         "supports_vision": info["has_image_understanding"],
     }
-    return filled(pb.GetModelInfoResponse(bos_token_id=NO_TOKEN, pad_token_id=NO_TOKEN), info | respelled)
+    return fill_message(pb.GetModelInfoResponse(bos_token_id=NO_TOKEN, pad_token_id=NO_TOKEN), info | renamed_fields)
 
 
 def _json(fields: dict[str, Any] | None) -> str:
@@ -57,11 +57,11 @@ async def get_server_info(rpc: Rpc, _: pb.GetServerInfoRequest) -> pb.GetServerI
     response.server_args.update(reports.server_args() | _grammar_labels(rpc.service.chat.reasoning_parser))
     response.scheduler_info.update(scheduler_info)
     response.start_time.FromMicroseconds(round(reports.started_at * 1e6))
-    return filled(response, scheduler_info | reports.activity())
+    return fill_message(response, scheduler_info | reports.activity())
 
 
 def _grammar_labels(reasoning_parser: str | None) -> dict[str, str]:
-    """They tell the gateway whether its grammar for a forced tool call must leave room for thought."""
+    """Returns the labels that tell the gateway whether a forced tool call's grammar must allow reasoning first."""
     if reasoning_parser is None:
         return {"constrained_decoding_start": "first_token"}
     return {"constrained_decoding_start": "after_reasoning", "engine_reasoning_parser": reasoning_parser}
@@ -70,7 +70,7 @@ def _grammar_labels(reasoning_parser: str | None) -> dict[str, str]:
 async def get_loads(rpc: Rpc, request: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
     rank = request.dp_rank if request.HasField("dp_rank") else None
     report = rpc.service.reports.loads(request.include or ["all"], rank)
-    loads = [filled(pb.SchedulerLoad(), load) for load in report["loads"]]
+    loads = [fill_message(pb.SchedulerLoad(), load) for load in report["loads"]]
     for load, entry in zip(loads, report["loads"], strict=True):
         load.num_total_reqs = load.num_running_reqs + load.num_waiting_reqs
         if section := entry.get("disaggregation"):

@@ -1,4 +1,4 @@
-"""What every call does around its handler: check the caller, read the request, turn errors into statuses."""
+"""Wraps every gRPC handler: checks access, receives the request and converts errors to statuses."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 from msgspec import Struct
 
-from headrace.api.access import Access, Keys
+from headrace.api.access import Access, ApiKeys
 from headrace.api.body_budget import PARSED_BYTES_PER_BYTE, BodyBudget, BodyReservation
 from headrace.api.grpc.large_message import SMALL_MESSAGE_BYTES, parse_in_pieces
 from headrace.api.throttled_log import ThrottledLog
@@ -47,11 +47,11 @@ _FIELD_NAMES: Final = {
     "timeout": "timeout_s",
     "routed_dp_rank": "data_parallel_rank",
 }
-_DETAILS_BYTES: Final = 2000  # escaped, they still fit the 8 KiB of trailers that clients accept
+_DETAILS_BYTES: Final = 2000  # Even escaped, the details then fit the 8 KiB of trailers that clients accept.
 
 
 class StatusError(Exception):
-    """Ends a call with a status that no HTTP status stands for."""
+    """Ends a call with a gRPC status that has no HTTP equivalent."""
 
     def __init__(self, code: StatusCode, details: str, trailers: tuple[tuple[str, str], ...] = ()) -> None:
         super().__init__(details)
@@ -60,14 +60,14 @@ class StatusError(Exception):
 
 
 class Rpc(Struct, frozen=True):
-    """A call that has been let in."""
+    """A call that has passed access control."""
 
     service: Service
     context: "grpc.aio.ServicerContext[bytes, bytes]"
     request_bytes: int
 
     async def write(self, message: Message) -> None:
-        """Waits while the client is not reading."""
+        """Sends one message. Blocks while the client is not reading, and raises a 408 after `UNREAD_SECONDS`."""
         try:
             async with asyncio.timeout(UNREAD_SECONDS):
                 await self.context.write(message.SerializeToString())
@@ -76,19 +76,19 @@ class Rpc(Struct, frozen=True):
             raise RequestError(f"The client read nothing for {UNREAD_SECONDS} s.", 408) from None
 
 
-# A handler returns its reply, or writes a stream of them. A client that leaves cancels it.
+# A handler returns its reply or writes a stream of replies. It is cancelled if the client disconnects.
 Handler = Callable[[Rpc, Any], Awaitable[Message | None]]
 
 
 class Method(Struct, frozen=True):
     handler: Handler
     access: Access = Access.CLIENT
-    queues: bool = False  # It waits for the model, so its request counts against the service's budget of memory.
+    waits_for_model: bool = False  # If so, the request is charged to the service's memory budget while it is queued.
 
 
 class Endpoint:
     def __init__(
-        self, descriptor: MethodDescriptor, method: Method, service: Service, keys: Keys, budget: BodyBudget
+        self, descriptor: MethodDescriptor, method: Method, service: Service, keys: ApiKeys, budget: BodyBudget
     ) -> None:
         self._descriptor = descriptor
         self._request_class = GetMessageClass(descriptor.input_type)
@@ -98,18 +98,21 @@ class Endpoint:
         self._budget = budget
 
     def as_handler(self) -> "grpc.RpcMethodHandler[bytes, bytes]":
-        """A unary handler would start only once its message was whole, too late for a key check or a deadline."""
+        """Registers the call as client-streaming.
+
+        A unary handler would start only after its whole message had arrived, too late to check the key or time it out.
+        """
         if self._descriptor.server_streaming:
             return grpc.stream_stream_rpc_method_handler(self._respond)
         return grpc.stream_unary_rpc_method_handler(self._respond)
 
     async def _respond(self, _: object, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes | None:
         note_headers(dict(iter(context.invocation_metadata() or ())))
-        # The client may leave while its status waits behind a message that it has not read.
+        # The client may disconnect while its status is queued behind a message that it has not read.
         with suppress(grpc.aio.InternalError):
             outcome = await self._outcome(context)
             if isinstance(outcome, StatusError):
-                await _end(context, outcome)
+                await _abort_with(context, outcome)
             return None if outcome is None else outcome.SerializeToString()
         return None
 
@@ -121,7 +124,7 @@ class Endpoint:
             return _as_status(error)
         except StatusError as error:
             return error
-        except grpc.aio.InternalError:  # a write to a client that has just left
+        except grpc.aio.InternalError:  # a write to a client that has just disconnected
             return None
         except Exception:
             logger.exception("%s failed", self._descriptor.name)
@@ -131,7 +134,7 @@ class Endpoint:
         body = await _receive(context, self._budget)
         with self._service.budget.hold(0) as reservation:
             is_large = len(body) > SMALL_MESSAGE_BYTES
-            if self._method.queues or is_large:
+            if self._method.waits_for_model or is_large:
                 reservation.reserve(PARSED_BYTES_PER_BYTE * len(body))
             effort = len(body) // 4 if is_large else 0
             request = await self._service.workers.run(lambda: self._parse(body), effort, parses=True)
@@ -148,16 +151,19 @@ class Endpoint:
 
 
 async def _receive(context: "grpc.aio.ServicerContext[bytes, bytes]", budget: BodyBudget) -> bytes:
-    """gRPC shows no message until it is whole, so one that is slow to come counts at the largest size allowed."""
+    """Returns the request's bytes.
+
+    gRPC hides a message's size until it is complete, so a slow one is charged at the largest size allowed.
+    """
     reading = asyncio.ensure_future(context.read())
     try:
-        # A busy event loop delays a message too, so each second of the wait is a turn of its own.
+        # Wait one second at a time, so that a single stall of the event loop cannot make a message look slow.
         for _ in range(SLOW_MESSAGE_SECONDS):
             if not reading.done():
                 await asyncio.wait([reading], timeout=1)
         if not reading.done():
-            with budget.share() as share:
-                await _wait_for_slow_message(reading, share)
+            with budget.reservation() as reservation:
+                await _wait_for_slow_message(reading, reservation)
     finally:
         reading.cancel()
     if not isinstance(body := reading.result(), bytes):
@@ -165,9 +171,9 @@ async def _receive(context: "grpc.aio.ServicerContext[bytes, bytes]", budget: Bo
     return body
 
 
-async def _wait_for_slow_message(reading: asyncio.Future[bytes], share: BodyReservation) -> None:
-    await share.grow_to(MAX_BODY_BYTES)
-    share.mark_arriving(time.monotonic(), reading.cancel)
+async def _wait_for_slow_message(reading: asyncio.Future[bytes], reservation: BodyReservation) -> None:
+    await reservation.grow_to(MAX_BODY_BYTES)
+    reservation.mark_arriving(time.monotonic(), reading.cancel)
     await asyncio.wait([reading], timeout=MESSAGE_SECONDS - SLOW_MESSAGE_SECONDS)
     if reading.cancelled():
         raise RequestError("The request message stalled while other requests needed its memory.", 503)
@@ -188,6 +194,6 @@ def _as_status(error: RequestError) -> StatusError:
     return StatusError(_CODES.get(error.status, StatusCode.INTERNAL), message)
 
 
-async def _end(context: "grpc.aio.ServicerContext[bytes, bytes]", status: StatusError) -> NoReturn:
+async def _abort_with(context: "grpc.aio.ServicerContext[bytes, bytes]", status: StatusError) -> NoReturn:
     details = str(status).encode()[:_DETAILS_BYTES].decode(errors="ignore")
     await context.abort(status.code, details, status.trailers)

@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from headrace.api.access import Access, Keys
+from headrace.api.access import Access, ApiKeys
 from headrace.api.body_budget import BodyBudget
 from headrace.api.grpc import adapters, control, embed, generate, health, kv_events, reports
 from headrace.api.grpc.rpc import Endpoint, Method
@@ -25,7 +25,7 @@ _HEALTH: Final = health_pb2.DESCRIPTOR.services_by_name["Health"]
 MAX_METADATA_BYTES: Final = 16 << 10
 MAX_CONNECTION_CALLS: Final = 1 << 16  # A gateway sends all its calls over one connection.
 HANDSHAKE_SECONDS: Final = 10
-IDLE_SECONDS: Final = 300  # with no call; a client then connects again by itself
+IDLE_SECONDS: Final = 300  # without a call; the client reconnects by itself
 PING_SECONDS: Final = 60  # between the server's pings, and for the answer to one
 
 _OPTIONS: Final = (
@@ -49,18 +49,18 @@ _OPTIONS: Final = (
 
 
 def _methods(service: Service) -> dict[Any, dict[str, Method]]:
-    """By service descriptor, and then by name."""
+    """Returns the methods by service descriptor, and then by name."""
     tokenizer = TokenizerArchive(service.info.tokenizer_folder, service.args.chat_template)
     scheduler = {
-        "Generate": Method(generate.generate, queues=True),
-        "Embed": Method(embed.embed, queues=True),
+        "Generate": Method(generate.generate, waits_for_model=True),
+        "Embed": Method(embed.embed, waits_for_model=True),
         "GetModelInfo": Method(reports.get_model_info),
         "GetServerInfo": Method(reports.get_server_info),
         "GetLoads": Method(reports.get_loads),
         "GetTokenizer": Method(tokenizer.send),
         "Abort": Method(control.abort, Access.OPERATOR),
         "FlushCache": Method(control.flush_cache, Access.OPERATOR),
-        "SubscribeKvEvents": Method(kv_events.subscribe, Access.OPERATOR),  # it shows every client's tokens
+        "SubscribeKvEvents": Method(kv_events.subscribe, Access.OPERATOR),  # It reveals every client's tokens.
         "StartProfile": Method(control.start_profile, Access.ADMIN),
         "StopProfile": Method(control.stop_profile, Access.ADMIN),
         "LoadLoRAAdapter": Method(adapters.load, Access.ADMIN),
@@ -73,13 +73,13 @@ def _methods(service: Service) -> dict[Any, dict[str, Method]]:
 
 
 class GrpcServer:
-    """Make it on the running loop. gRPC binds its own socket, so `reserved` only holds the port until then."""
+    """Create this on the running loop. gRPC binds its own socket, so `reserved` only holds the port until `start`."""
 
     def __init__(self, service: Service, reserved: socket.socket, budget: BodyBudget, max_connections: int) -> None:
         self._reserved = reserved
         self._server = grpc.aio.server(options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", max_connections)])
-        self._hanging_up: asyncio.Task[None] | None = None
-        keys, tables = Keys(service.args), _methods(service)
+        self._forced_stop: asyncio.Task[None] | None = None
+        keys, tables = ApiKeys(service.args), _methods(service)
         for descriptor, methods in tables.items():
             handlers = {
                 name: Endpoint(descriptor.methods_by_name[name], method, service, keys, budget).as_handler()
@@ -100,7 +100,7 @@ class GrpcServer:
         await self._server.start()
 
     async def close(self) -> None:
-        await self._server.stop(grace=86_400)  # `hang_up` cuts it short
+        await self._server.stop(grace=86_400)  # `drop_connections` cuts it short
 
-    def hang_up(self) -> None:
-        self._hanging_up = asyncio.create_task(self._server.stop(grace=None))
+    def drop_connections(self) -> None:
+        self._forced_stop = asyncio.create_task(self._server.stop(grace=None))

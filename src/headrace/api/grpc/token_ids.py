@@ -10,7 +10,7 @@ _MAX_SHARED: Final = 1 << 18  # as many as a large vocabulary has
 
 
 def id_list(ids: Sequence[int]) -> list[int]:
-    """Short C calls let other streams run, and making equal ids one object cuts the list's memory to a fifth."""
+    """Copies in slices, so that other threads get the GIL, and interns equal ids, which cuts the memory to a fifth."""
     shared: dict[int, int] = {}
     copied: list[int] = []
     for piece in slices(ids):

@@ -26,7 +26,7 @@ _CHUNK_BYTES: Final = 64 << 10
 
 
 class TokenizerArchive:
-    """Made for its first caller, and then kept."""
+    """A zip of the tokenizer's files, built on the first call and then cached."""
 
     def __init__(self, source: str, template_override: str | None) -> None:
         self._source = Path(source)  # a folder, or a GGUF file
@@ -67,7 +67,7 @@ class TokenizerArchive:
 
 
 def _zip(files: dict[str, bytes]) -> bytes:
-    """It holds no dates, so workers with the same files send the same digest."""
+    """The archive has no timestamps, so workers with the same files send the same digest."""
     buffer = io.BytesIO()
     with ZipFile(buffer, "w") as archive:
         for name, content in files.items():

@@ -1,1 +1,1 @@
-"""The HTTP server: SGLang's routes and OpenAI's."""
+"""The HTTP server. `app` assembles the handlers in `routes`; the other packages move bytes for them."""

@@ -1,4 +1,4 @@
-"""Watches all HTTP connections together: their number, their deadlines and the bytes that they hold."""
+"""Enforces the limits over all HTTP connections: their number, their deadlines and the bytes that they buffer."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from headrace.api.throttled_log import ThrottledLog
 
 MAX_BUFFERED_BYTES: Final = 256 << 20  # of unfinished headers, pipelined requests and unsent replies
 
-_SPARE_CONNECTIONS: Final = 32  # Requests never take these, so that a probe can always come in.
+_SPARE_CONNECTIONS: Final = 32  # Ordinary requests never take these, so a health probe can always connect.
 _SWEEP_SECONDS: Final = 1.0
 
 
@@ -20,19 +20,27 @@ class Connection(Protocol):
 
     def time_out(self) -> None: ...
 
-    def drop(self) -> None: ...
+    def shutdown(self) -> None:
+        """Closes the connection if it is idle, and otherwise after its last reply."""
+
+    def drop(self) -> None:
+        """Closes the connection at once, and aborts its requests."""
 
 
-class Connections:
+class ConnectionTracker:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.log = ThrottledLog(logging.getLogger(__name__))
         self._buffered: dict[Connection, int] = {}  # every connection, with its bytes at the last sweep
-        self._waiting: dict[Connection, None] = {}  # those that wait for their client, the longest silent first
+        self._waiting: dict[Connection, None] = {}  # those waiting for their client, the longest silent first
+
+    @property
+    def connections(self) -> list[Connection]:
+        return list(self._buffered)
 
     @property
     def full(self) -> bool:
-        """Whether requests that are being answered take all the connections that they may."""
+        """Whether every connection but the spare ones is busy with a request."""
         return len(self._buffered) - len(self._waiting) >= self.limit - _SPARE_CONNECTIONS
 
     def add(self, connection: Connection) -> None:
@@ -63,7 +71,7 @@ class Connections:
             self._shed_buffers()
 
     def _shed_buffers(self) -> None:
-        """Past the budget, drop the largest buffers among those that have not shrunk since the last sweep."""
+        """Over budget, drops the connections with the largest buffers, unless those shrank since the last sweep."""
         before, self._buffered = self._buffered, {each: each.buffered_bytes() for each in self._buffered}
         excess = sum(self._buffered.values()) - MAX_BUFFERED_BYTES
         if excess <= 0:

@@ -1,4 +1,4 @@
-"""Inflates a body that has a `Content-Encoding`, a small piece at a time."""
+"""Decompresses a body that has a `Content-Encoding`, a small piece at a time."""
 
 import asyncio
 import sys
@@ -58,8 +58,8 @@ def encoding_of(header_values: list[str]) -> str | None:
     return encoding or None
 
 
-async def inflated(chunks: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
-    """Other streams get a turn after each piece. A body may hold several gzip members or zstd frames."""
+async def decompressed(chunks: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
+    """Yields to the event loop after each piece. A body may hold several gzip members or zstd frames."""
     decompressor = None
     async for chunk in chunks:
         for start in range(0, len(chunk), _INPUT_BYTES):
@@ -82,7 +82,7 @@ def _pieces(decompressor: _Decompressor, data: bytes, encoding: str) -> Iterator
         except (zlib.error, zstd.ZstdError) as error:
             raise MalformedRequestError(f"The request body is not valid {encoding}: {error}.") from None
         yield piece
-        # zlib hands back the input that it has not reached, and zstd keeps it.
+        # zlib returns the input that it has not consumed, while zstd buffers it internally.
         data = getattr(decompressor, "unconsumed_tail", b"")
         if decompressor.eof or (len(piece) < _OUTPUT_BYTES and not data):
             return

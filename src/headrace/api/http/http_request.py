@@ -1,4 +1,4 @@
-"""Reads a request's body and query."""
+"""What a handler receives: the request's body and query, and the service."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -22,62 +22,65 @@ _SMALL_BODY_BYTES: Final = 1 << 18
 
 
 class HttpRequest:
-    """A request that has passed the gate."""
+    """A request that has passed access control."""
 
-    def __init__(self, service: Service, request: Request, share: BodyReservation) -> None:
+    def __init__(self, service: Service, request: Request, reservation: BodyReservation) -> None:
         self.service = service
-        self.request = request
-        self._share = share
+        self.starlette = request
+        self._reservation = reservation
         self._body = bytearray()
         self.size = 0
 
     async def receive(self) -> None:
-        """Read the body, which only a handler that `reads_body` still lacks."""
-        self.set_body(await read_body(self.request, MAX_BODY_BYTES, self._share))
+        """Receives the body. `Endpoint` calls this before the handler, unless the operation has `reads_body`."""
+        self.set_body(await read_body(self.starlette, MAX_BODY_BYTES, self._reservation))
 
     def set_body(self, body: bytearray) -> None:
         self._body, self.size = body, len(body)
 
-    async def json(self, shape: type[T]) -> T:
-        """Call it once. The bytes are then let go, so that a request that waits does not hold its prompt twice."""
+    async def json(self, schema: type[T]) -> T:
+        """Parses the body as `schema`, and frees the bytes so that a queued request does not hold its prompt twice.
+
+        It can therefore be called only once.
+        """
         parsed = await self.service.workers.run(
-            lambda: self._ranked(_parse_body(self._body, shape)), self.size // 16, parses=True
+            lambda: self._with_rank_header(_parse_body(self._body, schema)), self.size // 16, parses=True
         )
         self._body = bytearray()
-        self._share.release()
+        self._reservation.release()
         return parsed
 
-    def _ranked(self, parsed: T) -> T:
-        if isinstance(parsed, Placement) and (rank := self.request.headers.get("x-data-parallel-rank")):
+    def _with_rank_header(self, parsed: T) -> T:
+        if isinstance(parsed, Placement) and (rank := self.starlette.headers.get("x-data-parallel-rank")):
             try:
                 parsed.routed_dp_rank = int(rank)
             except ValueError:
                 raise InvalidRequestError("The header X-Data-Parallel-Rank is not a valid number.") from None
         return parsed
 
-    async def options(self, shape: type[T]) -> T:
-        """As `json`, for a body that may be left out."""
-        return await self.json(shape) if self.size else shape()
+    async def optional_json(self, schema: type[T]) -> T:
+        """Like `json`, but an empty body gives the defaults."""
+        return await self.json(schema) if self.size else schema()
 
-    def work(self, task: Callable[[], T]) -> Awaitable[T]:
-        """For a task that takes time in proportion to the body."""
+    def offload(self, task: Callable[[], T]) -> Awaitable[T]:
+        """Runs a task whose cost grows with the body, on a worker thread if the body is large."""
         return self.service.workers.run(task, self.size // 16)
 
     def query(self, name: str, read: Callable[[str], T], default: T) -> T:
-        value = self.request.query_params.get(name)
+        value = self.starlette.query_params.get(name)
         try:
             return default if value is None else read(value)
         except ValueError:
             raise InvalidRequestError(f"The query parameter `{name}` is not a valid number.", name) from None
 
 
-def _parse_body(body: bytearray, shape: type[T]) -> T:
+def _parse_body(body: bytearray, schema: type[T]) -> T:
     if len(body) <= _SMALL_BODY_BYTES:
         # Unlike msgspec's, this slower parser reads NaN and half characters, so an error can name their field.
-        return parse(_decode(json.loads, body), shape)
-    check_count(_marks(body, b","), MAX_BODY_COMMAS, "commas")
-    check_count(_marks(body, b"[{:"), MAX_BODY_NESTS, "opening brackets and colons")
-    return parse_in_slices(_decode(decode_in_pieces, body), shape)
+        return parse(_decode(json.loads, body), schema)
+    check_count(_count_bytes(body, b","), MAX_BODY_COMMAS, "commas")
+    check_count(_count_bytes(body, b"[{:"), MAX_BODY_NESTS, "opening brackets and colons")
+    return parse_in_slices(_decode(decode_in_pieces, body), schema)
 
 
 def _decode(decode: Callable[[bytearray], object], body: bytearray) -> object:
@@ -87,6 +90,6 @@ def _decode(decode: Callable[[bytearray], object], body: bytearray) -> object:
         raise MalformedRequestError(f"The request body is not valid JSON: {error}.") from None
 
 
-def _marks(body: bytearray, marks: bytes) -> int:
-    """Punctuation bounds the number of values, and so the memory, before any is made."""
-    return sum(piece.count(mark) for piece in slices(body) for mark in marks)
+def _count_bytes(body: bytearray, characters: bytes) -> int:
+    """Counts punctuation, which bounds the number of JSON values, and so their memory, before any is built."""
+    return sum(piece.count(character) for piece in slices(body) for character in characters)

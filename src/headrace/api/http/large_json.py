@@ -1,6 +1,6 @@
 """Decodes a large JSON body in pieces, because one long C call would hold the GIL and stop every stream.
 
-A regular expression finds a run of whole items within a short window, and msgspec decodes the run. Only an item that
+A regular expression finds a run of whole items within a short slice, and msgspec decodes the run. Only an item that
 is too long or too deep for that is taken apart here.
 """
 
@@ -16,13 +16,13 @@ from headrace.utils.cancellation import check_cancelled
 MAX_BODY_NON_INTEGERS: Final = 1 << 20  # Each takes up to 80 bytes in Python, and as few as 4 in the body.
 MAX_BODY_ARRAYS: Final = 1 << 17  # The garbage collector walks them all in one go.
 
-_WINDOW_BYTES: Final = 1 << 14
+_SLICE_BYTES: Final = 1 << 14
 _RUN_DEPTH: Final = 8
 _MAX_SHARED_INTEGERS: Final = 1 << 18  # as many as a large vocabulary has
 
 
 def _any_number_of(*choices: bytes) -> bytes:
-    """An atomic group never backtracks, so matching is linear."""
+    """Returns a pattern that repeats the alternatives. The atomic group never backtracks, so matching is linear."""
     return b"(?>(?:%b)*)" % b"|".join(choices)
 
 
@@ -35,16 +35,16 @@ def _run_pattern() -> bytes:
     return _any_number_of(rb'[^"\[\]{}]*,', item + b",")
 
 
-_RUN: Final = re.compile(_run_pattern())  # whole items, each with its comma
-_TEXT: Final = re.compile(  # the inside of a string, which never ends within an escape or a surrogate pair
+_RUN: Final = re.compile(_run_pattern())  # matches complete items, each with its trailing comma
+_TEXT: Final = re.compile(  # matches a string's content, and never stops inside an escape or a surrogate pair
     _any_number_of(rb'[^"\\]++', rb"\\[^u]", rb"\\u[dD][89abAB]..\\u....", rb"\\u(?![dD][89abAB])....")
 )
 _SCALAR: Final = re.compile(rb"[\w.+-]*")
-_BLANK: Final = re.compile(rb"[ \t\r\n]*")
+_WHITESPACE: Final = re.compile(rb"[ \t\r\n]*")
 
 
 def decode_in_pieces(body: bytes | bytearray) -> object:
-    """Gives what `msgspec.json.decode` would, and raises `ValueError` where that would."""
+    """Returns what `msgspec.json.decode` would, and raises `ValueError` where it would."""
     return _Decoder(body).document()
 
 
@@ -56,7 +56,7 @@ def check_count(count: int, limit: int, name: str) -> None:
 class _Decoder:
     def __init__(self, body: bytes | bytearray) -> None:
         self._body = body
-        self._at = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
+        self._offset = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
         self._integers: dict[int, int] = {}
         self._non_integers = self._arrays = 0
 
@@ -77,15 +77,15 @@ class _Decoder:
         items: Any = [] if opening == b"[" else {}
         add_all = items.extend if opening == b"[" else items.update
         self._count(non_integers=1, arrays=int(opening == b"["))
-        self._at += 1
+        self._offset += 1
         if self._take(closing):
             return items
         while True:
-            if (end := self._end_of(_RUN)) > self._at:
+            if (end := self._end_of(_RUN)) > self._offset:
                 if not (run := self._decode(opening, end - 1, closing)):
                     raise self._error("expected a value")
                 add_all(self._compact(run))
-                self._at = end
+                self._offset = end
                 continue
             if opening == b"[":
                 items.append(self._value())
@@ -100,19 +100,19 @@ class _Decoder:
     def _string(self) -> str:
         self._expect(b'"')
         text = ""
-        while not self._body.startswith(b'"', self._at):
+        while not self._body.startswith(b'"', self._offset):
             end = self._end_of(_TEXT)
             for _ in range(3):  # A piece must not end within a UTF-8 character.
                 if end < len(self._body) and self._body[end] & 0xC0 == 0x80:
                     end -= 1
-            if end <= self._at:
+            if end <= self._offset:
                 raise self._error("invalid or unfinished string")
             text += self._decode(b'"', end, b'"')  # CPython grows it in place, where a join would double the memory.
-        self._at += 1
+        self._offset += 1
         return text
 
     def _compact(self, values: Any) -> Any:
-        """Make equal token ids one object, which cuts a list of them to a fifth, and count the other values."""
+        """Interns the ids of an all-integer list, which cuts its memory to a fifth, and counts the other values."""
         items: Any = values.values() if type(values) is dict else values
         kinds = list(map(type, items))
         if (integers := kinds.count(int)) == len(kinds):
@@ -133,7 +133,7 @@ class _Decoder:
         check_count(self._arrays, MAX_BODY_ARRAYS, "arrays")
 
     def _decode(self, opening: bytes, end: int, closing: bytes) -> Any:
-        start, self._at = self._at, end
+        start, self._offset = self._offset, end
         try:
             return decode(opening + self._body[start:end] + closing)
         except ValueError as error:
@@ -142,18 +142,18 @@ class _Decoder:
 
     def _end_of(self, pattern: re.Pattern[bytes]) -> int:
         check_cancelled()
-        match = pattern.match(self._body, self._at, self._at + _WINDOW_BYTES)
+        match = pattern.match(self._body, self._offset, self._offset + _SLICE_BYTES)
         assert match, "every pattern matches the empty string"
         return match.end()
 
     def _peek(self) -> bytes:
-        while (end := self._end_of(_BLANK)) > self._at:
-            self._at = end
+        while (end := self._end_of(_WHITESPACE)) > self._offset:
+            self._offset = end
         return bytes(self._body[end : end + 1])
 
     def _take(self, mark: bytes) -> bool:
         found = self._peek() == mark
-        self._at += found
+        self._offset += found
         return found
 
     def _expect(self, mark: bytes) -> None:
@@ -161,4 +161,4 @@ class _Decoder:
             raise self._error(f"expected '{mark.decode()}'")
 
     def _error(self, problem: str) -> ValueError:
-        return ValueError(f"JSON is malformed: {problem} (byte {self._at})")
+        return ValueError(f"JSON is malformed: {problem} (byte {self._offset})")

@@ -1,4 +1,4 @@
-"""Checks the types of a large body's long lists in slices, where msgspec would take each in one C call."""
+"""Type-checks a large body's long lists in slices. msgspec would hold the GIL for the whole of each list."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -16,13 +16,13 @@ T = TypeVar("T")
 _SLICE_VALUES: Final = 1 << 14
 
 
-def parse_in_slices(raw: object, shape: type[T]) -> T:
-    """As `parse_decoded`. The result may be of a subclass of `shape`, and `raw` is used up."""
-    if isinstance(raw, dict) and issubclass(shape, msgspec.Struct):
-        long = [field for field in fields(shape) if _is_long(raw.get(field.encode_name))]
+def parse_in_slices(raw: object, schema: type[T]) -> T:
+    """Like `parse_decoded`, but may return an instance of a subclass of `schema`, and modifies `raw`."""
+    if isinstance(raw, dict) and issubclass(schema, msgspec.Struct):
+        long = [field for field in fields(schema) if _is_long(raw.get(field.encode_name))]
         if checked := tuple(field.name for field in long if _convert_field(raw, field)):
-            return cast(T, parse_decoded(raw, _trusting(shape, checked)))
-    return parse_decoded(raw, shape)
+            return cast(T, parse_decoded(raw, _without_type_checks(schema, checked)))
+    return parse_decoded(raw, schema)
 
 
 def _is_long(value: object) -> bool:
@@ -30,8 +30,11 @@ def _is_long(value: object) -> bool:
 
 
 def _convert_field(raw: dict[str, Any], field: FieldInfo) -> bool:
-    """A list that is too long or has a wrong item stays as it is, so that `parse_decoded` words the error."""
-    if not _may_hold(inspect.type_info(field.type), len(raw[field.encode_name])):
+    """Converts one list in place, and returns whether it could.
+
+    A list that is too long or has an invalid item is left as it is, so that `parse_decoded` reports the error.
+    """
+    if not _allows_length(inspect.type_info(field.type), len(raw[field.encode_name])):
         return False
     converted: list[object] = []
     for piece in _slices(raw[field.encode_name]):
@@ -47,18 +50,18 @@ def _convert_field(raw: dict[str, Any], field: FieldInfo) -> bool:
     return True
 
 
-def _may_hold(kind: inspect.Type, length: int) -> bool:
-    """No slice would show that the whole list is over its limit."""
+def _allows_length(kind: inspect.Type, length: int) -> bool:
+    """Whether the type allows a list this long. Checking the slices would not show that."""
     match kind:
         case inspect.UnionType(types=members):
-            return any(_may_hold(member, length) for member in members)
+            return any(_allows_length(member, length) for member in members)
         case inspect.Metadata(type=inner):
-            return _may_hold(inner, length)
+            return _allows_length(inner, length)
     return isinstance(kind, inspect.ListType) and (kind.max_length is None or length <= kind.max_length)
 
 
 def _slices(items: list[Any]) -> Iterator[list[Any]]:
-    """The items of inner lists count too, as in a batch of token ids."""
+    """Splits a list by its number of values, counting those of inner lists, as in a batch of token ids."""
     for block_start in range(0, len(items), _SLICE_VALUES):
         block = items[block_start : block_start + _SLICE_VALUES]
         start = values = 0
@@ -73,8 +76,8 @@ def _slices(items: list[Any]) -> Iterator[list[Any]]:
 
 
 @cache
-def _trusting(shape: type[msgspec.Struct], names: tuple[str, ...]) -> type[msgspec.Struct]:
-    """A subclass that takes these fields as they are."""
-    chosen = [field for field in fields(shape) if field.name in names]
+def _without_type_checks(schema: type[msgspec.Struct], names: tuple[str, ...]) -> type[msgspec.Struct]:
+    """Returns a subclass of `schema` in which the named fields accept any value."""
+    chosen = [field for field in fields(schema) if field.name in names]
     untyped = [(field.name, Any, msgspec.field(name=field.encode_name)) for field in chosen]
-    return msgspec.defstruct(shape.__name__, untyped, bases=(shape,), kw_only=True)
+    return msgspec.defstruct(schema.__name__, untyped, bases=(schema,), kw_only=True)

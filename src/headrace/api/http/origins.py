@@ -11,7 +11,7 @@ _DEFAULT_PORTS: Final = {"http": 80, "https": 443}
 
 
 def parse_origins(values: Iterable[str]) -> frozenset[str]:
-    """Spell each origin as a browser's `Origin` header does, in lower case."""
+    """Normalizes each origin to the lower-case form of a browser's `Origin` header."""
     return frozenset(map(_parse_origin, values))
 
 

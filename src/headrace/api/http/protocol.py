@@ -1,4 +1,12 @@
-"""Uvicorn's HTTP/1.1, with deadlines and limits for each connection, and taught to decline an `Upgrade`."""
+"""Uvicorn's HTTP/1.1 protocol, extended with per-connection deadlines and limits, and made to decline an `Upgrade`.
+
+This is the only module that imports Uvicorn, and it relies on Uvicorn's internals. The public settings cannot limit
+the size or the time of a request's head under httptools, bound a pipeline, abort the running request of a pipeline on
+a disconnect, or linger before closing. A protocol of our own over httptools would need all the code here, and also
+response framing, `100-continue` and flow control. `tests/api/test_uvicorn_internals.py` fails if an internal changes.
+
+A request's "head" is its request line and headers. A "cycle" is Uvicorn's state for one request and its response.
+"""
 
 import asyncio
 import socket
@@ -10,9 +18,12 @@ from typing import Any, Final, cast
 import httptools
 from msgspec.json import encode
 from starlette.responses import Response
+from starlette.types import ASGIApp
+from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+from uvicorn.server import ServerState
 
-from headrace.api.http.connections import Connections
+from headrace.api.http.connections import ConnectionTracker
 
 MAX_HEAD_BYTES: Final = 64 << 10  # the request line and the headers
 MAX_HEADERS: Final = 256
@@ -31,62 +42,92 @@ class _StopParsingError(Exception):
     """Only an exception from a callback stops the parser within a read."""
 
 
-class Http1Protocol(HttpToolsProtocol):
-    """The deadline here covers the time in which no request is being handled. A body's deadline is in `body.py`."""
+class ProtocolFactory:
+    """Creates the protocol of each new connection, for `loop.create_server`."""
 
-    def __init__(self, all_connections: Connections, **uvicorn_arguments: Any) -> None:
-        # The parser calls this for each chunk, and a read can hold 40,000 of them: too many for a Python method.
+    def __init__(self, app: ASGIApp, tracker: ConnectionTracker) -> None:
+        self._tracker = tracker
+        self._state = ServerState()
+        self._config = Config(
+            app,
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=IDLE_SECONDS,
+        )
+        self._config.load()
+
+    def __call__(self) -> "Http1Protocol":
+        return Http1Protocol(self._tracker, config=self._config, server_state=self._state, app_state={})
+
+    @property
+    def has_running_handlers(self) -> bool:
+        """A handler may outlive its connection, as a weight update does."""
+        return bool(self._state.tasks)
+
+
+class Http1Protocol(HttpToolsProtocol):
+    """One connection. `closes_at` applies while no request is being handled; `body_chunks` has a body's deadline."""
+
+    def __init__(self, tracker: ConnectionTracker, **uvicorn_arguments: Any) -> None:
+        # The parser calls `on_body` for each chunk. One read can hold 40,000, which is too many for a Python method.
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append  # type: ignore[method-assign, assignment]
         super().__init__(**uvicorn_arguments)
         self.closes_at: float | None = None
-        self._all = all_connections
+        self._tracker = tracker
         self._running: RequestResponseCycle | None = None
         self._in_head = self._in_body = self._done_reading = self._lingering = False
-        self._head_bytes = 0  # since the last head or body byte, so it bounds trailers and chunk extensions too
+        # reset by each complete head or body chunk, so it also bounds trailers and chunk extensions
+        self._head_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        # The kernel ends a connection whose client takes none of its reply, and holds little of that reply meanwhile.
+        # Have the kernel close a connection whose client reads nothing, and buffer little of its reply meanwhile.
         peer = transport.get_extra_info("socket")
-        if sys.platform == "linux":  # Elsewhere only the budget for buffers closes such a connection.
+        if sys.platform == "linux":  # Elsewhere, only `MAX_BUFFERED_BYTES` closes such a connection.
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_KERNEL_BYTES)
-        self._allow(HEAD_SECONDS)
-        self._all.add(self)
+        self._set_deadline(HEAD_SECONDS)
+        self._tracker.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if isinstance(exc, TimeoutError):
-            self._all.log.warning("Closed a connection whose client had read nothing for %d s", UNREAD_SECONDS)
-        self._all.remove(self)
+            self._tracker.log.warning("Closed a connection whose client had read nothing for %d s", UNREAD_SECONDS)
+        self._tracker.remove(self)
         self._abandon_requests()
         self._unset_keepalive_if_required()
         super().connection_lost(exc)
-        self.cycle = cast(Any, None)  # It refers back to this object, and its body should not wait for a collection.
+        self.cycle = cast(Any, None)  # Break the reference cycle, so the body is freed without a collection.
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        # The parser gathers a header of any length unseen, so it never gets more than the limit has room for.
+        # The parser buffers a header of any length without a callback, so feed it no more than the limit allows.
         while data and not self._done_reading:
             room = MAX_HEAD_BYTES - self._head_bytes
             data = self._feed(data[:room]) + data[room:]
             if self._head_bytes >= MAX_HEAD_BYTES:
-                self._refuse(431, f"The request's URL and headers are over the limit of {MAX_HEAD_BYTES} bytes.")
+                self._reject(431, f"The request's URL and headers are over the limit of {MAX_HEAD_BYTES} bytes.")
             elif self._pipelined_bytes() > MAX_PIPELINED_BYTES:
                 self._stop_pipelining()
         if self._in_body and self._running is None and not self.transport.is_closing():
-            self._give_others_a_turn()
-        self._report()
+            self._yield_to_event_loop()
+        self._update_tracker()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._in_head = True
         if self._running is None:
-            self._allow(HEAD_SECONDS)
+            self._set_deadline(HEAD_SECONDS)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) >= MAX_HEADERS:
-            self._refuse(431, f"The request is over the limit of {MAX_HEADERS} headers.")
+            self._reject(431, f"The request is over the limit of {MAX_HEADERS} headers.")
             raise _StopParsingError
         super().on_header(name, value)
 
@@ -97,29 +138,31 @@ class Http1Protocol(HttpToolsProtocol):
         if len(self.pipeline) >= MAX_PIPELINED:
             self._close_after_replies()
             raise _StopParsingError
-        crowded = self._running is None and self._all.full and self.url not in _PROBES
-        self.app = self._busy_reply() if crowded else self.config.loaded_app
+        overloaded = self._running is None and self._tracker.full and self.url not in _PROBES
+        self.app = self._busy_reply() if overloaded else self.config.loaded_app
         super().on_headers_complete()
         self._in_head, self._in_body, self.closes_at = False, True, None
-        gentle = SimpleNamespace(write=self.transport.write, is_closing=self.transport.is_closing, close=self._close)
-        self.cycle.transport = cast(asyncio.Transport, gentle)
+        lingering_transport = SimpleNamespace(
+            write=self.transport.write, is_closing=self.transport.is_closing, close=self._close
+        )
+        self.cycle.transport = cast(asyncio.Transport, lingering_transport)
 
     def on_message_complete(self) -> None:
         if self._offers_upgrade():
             return
-        self._pass_on_chunks()
+        self._flush_body_chunks()
         self._head_bytes, self._in_body = 0, False
         super().on_message_complete()
         if self._running is None:
-            self._allow(IDLE_SECONDS)
+            self._set_deadline(IDLE_SECONDS)
 
     def on_response_complete(self) -> None:
         self._running = None
         if not self._lingering:
             super().on_response_complete()
             if self._running is None:
-                self._allow(HEAD_SECONDS if self._in_head or self._in_body else IDLE_SECONDS)
-        self._report()
+                self._set_deadline(HEAD_SECONDS if self._in_head or self._in_body else IDLE_SECONDS)
+        self._update_tracker()
 
     def buffered_bytes(self) -> int:
         return self._head_bytes + self._pipelined_bytes() + self.transport.get_write_buffer_size()
@@ -127,7 +170,7 @@ class Http1Protocol(HttpToolsProtocol):
     def time_out(self) -> None:
         self.closes_at = None
         if not self._lingering and (self._in_head or self.cycle is None):
-            self._all.log.warning("Closed a connection that sent no whole request within %d s", HEAD_SECONDS)
+            self._tracker.log.warning("Closed a connection that sent no whole request within %d s", HEAD_SECONDS)
             if self._in_head:
                 self._write_error(408, f"The request's headers did not arrive within {HEAD_SECONDS} s.")
         self.transport.close()
@@ -141,7 +184,7 @@ class Http1Protocol(HttpToolsProtocol):
         super()._start_asgi_task(cycle, app)
 
     def _feed(self, data: bytes) -> bytes:
-        """Returns what must be parsed again.
+        """Parses `data`, and returns the bytes that must be parsed again.
 
         Java's client offers HTTP/2 by default. The parser stops at any such offer, and would lose the body after it.
         So the head is parsed a second time, without the offer.
@@ -149,24 +192,27 @@ class Http1Protocol(HttpToolsProtocol):
         self._head_bytes += len(data)
         try:
             self.parser.feed_data(data)
-            self._pass_on_chunks()
+            self._flush_body_chunks()
         except httptools.HttpParserError:
-            self._refuse(400, "Invalid HTTP request received.")
+            self._reject(400, "Invalid HTTP request received.")
         except httptools.HttpParserUpgrade as stop:
             if self._offers_upgrade():
-                again: bytes = self._head_without_offer() + data[stop.args[0] :]
+                unparsed: bytes = self._head_without_offer() + data[stop.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
-                return again
+                return unparsed
         return b""
 
-    def _pass_on_chunks(self) -> None:
+    def _flush_body_chunks(self) -> None:
         if self._chunks:
             self._head_bytes = 0
             super().on_body(b"".join(self._chunks))
             self._chunks.clear()
 
-    def _give_others_a_turn(self) -> None:
-        """No handler paces the rest of a refused body, and the event loop would take 32 reads of it in a row."""
+    def _yield_to_event_loop(self) -> None:
+        """Pauses reading for one turn.
+
+        No handler throttles the rest of a rejected body, and the event loop would read it 32 times in a row.
+        """
         self.flow.pause_reading()
         self.loop.call_soon(lambda: None if self.transport.is_closing() else self.flow.resume_reading())
 
@@ -178,17 +224,20 @@ class Http1Protocol(HttpToolsProtocol):
         headers = (b"%b: %b" % header for header in self.headers if header[0] != b"upgrade")
         return b"\r\n".join([start, *headers, b"", b""])
 
-    def _allow(self, seconds: float) -> None:
+    def _set_deadline(self, seconds: float) -> None:
         self.closes_at = time.monotonic() + seconds
 
-    def _report(self) -> None:
-        self._all.update(self, waits_for_client=self._running is None or (self._in_body and not self.pipeline))
+    def _update_tracker(self) -> None:
+        self._tracker.update(self, waits_for_client=self._running is None or (self._in_body and not self.pipeline))
 
     def _pipelined_bytes(self) -> int:
         return sum(len(cycle.body) for cycle, _ in self.pipeline) if self.pipeline else 0
 
     def _stop_pipelining(self) -> None:
-        """Forget the newest request. HTTP has a client send again whatever a closed connection left unanswered."""
+        """Discards the newest queued request.
+
+        HTTP requires a client to resend what a closed connection left unanswered.
+        """
         self.pipeline.popleft()
         assert self._running, "requests are queued only behind one that runs"
         self.cycle, self._in_body = self.pipeline[0][0] if self.pipeline else self._running, False
@@ -197,10 +246,10 @@ class Http1Protocol(HttpToolsProtocol):
     def _close_after_replies(self) -> None:
         self._done_reading, self._head_bytes = True, 0
         self.cycle.keep_alive = False
-        self.flow.resume_reading()  # A client that leaves is noticed only by reading.
+        self.flow.resume_reading()  # A disconnect is noticed only by reading.
 
-    def _refuse(self, status: int, message: str) -> None:
-        """End the connection over a request that cannot be read. The requests before it are still answered."""
+    def _reject(self, status: int, message: str) -> None:
+        """Closes the connection because of an unreadable request. Earlier requests are still answered."""
         if self._done_reading:
             return
         if self._in_body and self.pipeline:
@@ -219,13 +268,18 @@ class Http1Protocol(HttpToolsProtocol):
         self.transport.write(STATUS_LINE[status] + headers + body)
 
     def _busy_reply(self) -> Response:
-        limit = self._all.limit
-        self._all.log.warning("Refused a request: all %d connections are busy. A higher `ulimit -n` allows more", limit)
+        limit = self._tracker.limit
+        self._tracker.log.warning(
+            "Refused a request: all %d connections are busy. A higher `ulimit -n` allows more", limit
+        )
         body = _error_body(f"All {limit} connections of this server are busy. Try again shortly.")
         return Response(body, 503, {"retry-after": "1", "connection": "close"}, "application/json")
 
     def _abandon_requests(self) -> None:
-        """Uvicorn tells only the newest request of a disconnect, which is not the running one in a pipeline."""
+        """Tells the running request of the disconnect.
+
+        Uvicorn tells only the newest, which in a pipeline is another.
+        """
         if self._running is not None:
             self._running.disconnected = True
             self._running.message_event.set()
@@ -239,14 +293,17 @@ class Http1Protocol(HttpToolsProtocol):
             self.transport.close()
 
     def _linger(self) -> None:
-        """Closing under a client that is still sending would reset the connection, and lose it the reply."""
+        """Closes only the sending side, and discards further input for a while.
+
+        A full close while the client is still sending would reset the connection, and the client would lose the reply.
+        """
         self._done_reading = self._lingering = True
         self._head_bytes, self._running = 0, None
         self.pipeline.clear()
         self.flow.resume_reading()
         self.transport.write_eof()
-        self._allow(_LINGER_SECONDS)
-        self._report()
+        self._set_deadline(_LINGER_SECONDS)
+        self._update_tracker()
 
 
 def _error_body(message: str) -> bytes:

@@ -1,49 +1,39 @@
-"""The HTTP server: Uvicorn, without its own signal handling and main loop."""
+"""Accepts HTTP connections on a listening socket, and closes them at shutdown."""
 
 import asyncio
 import socket
-from functools import partial
-from typing import cast
-
-import uvicorn
+from typing import Final
 
 from headrace.api.body_budget import BodyBudget
 from headrace.api.http.app import create_app
-from headrace.api.http.connections import Connections
-from headrace.api.http.protocol import IDLE_SECONDS, Http1Protocol
+from headrace.api.http.connections import ConnectionTracker
+from headrace.api.http.protocol import ProtocolFactory
 from headrace.api.ports import BACKLOG
 from headrace.service.service import Service
+
+_SHUTDOWN_POLL_SECONDS: Final = 0.1
 
 
 class HttpServer:
     def __init__(self, service: Service, listener: socket.socket, budget: BodyBudget, max_connections: int) -> None:
-        self._connections = Connections(max_connections)
-        config = uvicorn.Config(
-            create_app(service, budget),
-            http=cast(type[asyncio.Protocol], partial(Http1Protocol, self._connections)),
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=IDLE_SECONDS,
-        )
-        config.load()
         self._listener = listener
-        self._server = uvicorn.Server(config)
-        self._server.lifespan = config.lifespan_class(config)
+        self._tracker = ConnectionTracker(max_connections)
+        self._factory = ProtocolFactory(create_app(service, budget), self._tracker)
 
     async def start(self) -> None:
-        await self._server.startup([self._listener])
-        self._watching = asyncio.create_task(self._connections.watch())
+        loop = asyncio.get_running_loop()
+        self._server = await loop.create_server(self._factory, sock=self._listener, backlog=BACKLOG)
+        self._watcher = asyncio.create_task(self._tracker.watch())
 
     async def close(self) -> None:
-        await self._server.shutdown([self._listener])
-        self._watching.cancel()
+        self._server.close()
+        self._listener.close()
+        for connection in self._tracker.connections:
+            connection.shutdown()
+        while self._tracker.connections or self._factory.has_running_handlers:
+            await asyncio.sleep(_SHUTDOWN_POLL_SECONDS)
+        self._watcher.cancel()
 
-    def hang_up(self) -> None:
-        for connection in list(self._server.server_state.connections):
-            connection.transport.abort()
+    def drop_connections(self) -> None:
+        for connection in self._tracker.connections:
+            connection.drop()

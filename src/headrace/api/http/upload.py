@@ -1,4 +1,4 @@
-"""A body of tensors, which may be as large as the model."""
+"""Receives a body of tensors, which may be as large as the model."""
 
 import asyncio
 import codecs
@@ -17,8 +17,11 @@ _LENGTH_BYTES: Final = 8  # a safetensors file opens with the length of its head
 _WRITE_BYTES: Final = 1 << 20
 
 
-class Upload:
-    """Its first bytes say which form it has. Its content type may not: `curl` calls every body a form."""
+class TensorUpload:
+    """A safetensors file or a JSON object, told apart by the first bytes.
+
+    The content type is unreliable, because `curl` labels every body as a form.
+    """
 
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:
         self._chunks = chunks
@@ -39,11 +42,11 @@ class Upload:
 
     @property
     def _is_safetensors(self) -> bool:
-        """No header is 4 GiB long, and no JSON holds a zero byte."""
+        """The high half of a safetensors header's length is zero, and JSON never contains a zero byte."""
         return self._head[4:_LENGTH_BYTES] == bytes(4)
 
     async def is_large(self) -> bool:
-        """Reads ahead to find out, since a stated length may be missing or that of a compressed body."""
+        """Reads ahead, because `Content-Length` may be missing or may give the compressed size."""
         self._head += await self._take(_WRITE_BYTES)
         return len(self._head) >= _WRITE_BYTES
 
@@ -52,7 +55,7 @@ class Upload:
 
     @asynccontextmanager
     async def saved(self) -> AsyncIterator[str]:
-        """The path of a file that holds it, until the block ends."""
+        """Writes the body to a temporary file, and yields its path. The file is deleted when the block ends."""
         try:
             file = await asyncio.to_thread(temporary_file)
             try:
@@ -71,11 +74,11 @@ class Upload:
             yield piece
             piece = await self._take(_WRITE_BYTES)
 
-    async def _take(self, least: int) -> bytes:
-        """Fewer bytes come only at the end."""
+    async def _take(self, min_bytes: int) -> bytes:
+        """Returns at least `min_bytes`, or fewer at the end of the body."""
         taken = bytearray()
         async for chunk in self._chunks:
             taken += chunk
-            if len(taken) >= least:
+            if len(taken) >= min_bytes:
                 break
         return bytes(taken)

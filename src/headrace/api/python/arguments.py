@@ -1,4 +1,4 @@
-"""Reads the arguments of `Engine`'s methods as the bodies of their routes are read."""
+"""Validates the arguments of `Engine`'s methods in the same way as the bodies of the HTTP routes."""
 
 import os
 from typing import Any, TypeVar
@@ -12,11 +12,11 @@ from headrace.service.protocol.parsing import foreign_fields, parse
 S = TypeVar("S", bound=Struct)
 
 
-def arguments(method: str, shape: type[S], /, **fields: Any) -> S:
+def arguments(method: str, schema: type[S], /, **fields: Any) -> S:
     for name in fields:
-        if name not in shape.__struct_fields__ and name not in foreign_fields(shape):
+        if name not in schema.__struct_fields__ and name not in foreign_fields(schema):
             raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
-    return parse({name: _as_json(name, value) for name, value in fields.items()}, shape)
+    return parse({name: _as_json(name, value) for name, value in fields.items()}, schema)
 
 
 def _as_json(name: str, value: object) -> object:

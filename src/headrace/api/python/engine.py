@@ -33,7 +33,7 @@ from headrace.service.service import Service
 
 ReplyHook = Callable[[Reply], Pending]
 PathLike = str | os.PathLike[str]
-Verdict = tuple[bool, str]  # success, and a message
+UpdateResult = tuple[bool, str]  # success, and a message
 
 
 class FlushResult(Struct, frozen=True):
@@ -41,7 +41,7 @@ class FlushResult(Struct, frozen=True):
     message: str
 
 
-class _Pairs(embeddings.EmbeddingOptions, kw_only=True):
+class _RerankArguments(embeddings.EmbeddingOptions, kw_only=True):
     prompt: list[tuple[str, str]]
 
 
@@ -110,7 +110,7 @@ class Engine:
 
     def rerank(self, prompt: Sequence[Sequence[str]], **options: Any) -> list[Reply]:
         """Score each `[query, document]` pair. The replies keep their order, and `embedding` holds the score."""
-        request = arguments("rerank", _Pairs, prompt=prompt, **options)
+        request = arguments("rerank", _RerankArguments, prompt=prompt, **options)
         scored = self._thread.call(partial(embeddings.score_pairs, self._service, request.prompt, request))
         return [{"embedding": score, "meta_info": meta_info} for score, meta_info in scored]
 
@@ -136,7 +136,10 @@ class Engine:
         self._hook = hook
 
     def abort(self, rid: str = "", *, abort_all: bool = False, prefix: bool = False) -> None:
-        """End a request with its children, all whose id starts with `rid`, or all. Each returns what it has."""
+        """Abort one request and its children, every request whose id starts with `rid`, or all requests.
+
+        Each returns its output so far.
+        """
         fields = parse({"rid": rid, "abort_all": abort_all, "prefix": prefix}, AbortReq)
         self._thread.post(lambda: self._service.abort(fields))
 
@@ -156,23 +159,25 @@ class Engine:
     def update_weights_from_disk(
         self, model_path: PathLike, load_format: str | None = None, **options: Any
     ) -> tuple[bool, str, int]:
-        """The last of the result is SGLang's count of paused requests, and none is ever paused."""
+        """Return success, a message, and SGLang's count of paused requests, which is always 0 here."""
         fields = {"model_path": model_path, "load_format": load_format, **options}
         update = arguments("update_weights_from_disk", requests.DiskUpdate, **fields)
-        return *self._verdict(lambda: self._service.weights.from_disk(update)), 0
+        return *self._run_update(lambda: self._service.weights.from_disk(update)), 0
 
     def update_weights_from_tensor(
         self, named_tensors: Any, load_format: str | None = None, flush_cache: bool = True, **options: Any
-    ) -> Verdict:
-        """Take pairs or a dict of torch tensors or NumPy arrays, or what SGLang's serializer made of them."""
-        with self._parcel() as parcel:
+    ) -> UpdateResult:
+        """Take `(name, tensor)` pairs or a dict, of torch tensors or NumPy arrays, or the output of SGLang's
+        serializer.
+        """
+        with self._tensor_payload() as payload:
             update = arguments("update_weights_from_tensor", requests.TensorUpdate, load_format=load_format, **options)
             tensors = pickle_or_pairs(named_tensors, update.flattened, self._service.args.tp_size)
             if isinstance(tensors, bytes):
-                return self._verdict(lambda: self._service.weights.from_pickle(parcel, tensors, update))
+                return self._run_update(lambda: self._service.weights.from_pickle(payload, tensors, update))
             with temporary_file() as file:
                 write_safetensors(tensors, file)
-                return self._verdict(lambda: self._service.weights.from_file(parcel, file.name, update))
+                return self._run_update(lambda: self._service.weights.from_file(payload, file.name, update))
 
     def update_weights_from_distributed(
         self,
@@ -183,13 +188,13 @@ class Engine:
         flush_cache: bool = True,
         load_format: str | None = None,
         **options: Any,
-    ) -> Verdict:
+    ) -> UpdateResult:
         """Receive these tensors, which the group's rank 0 broadcasts meanwhile."""
-        with self._parcel() as parcel:
+        with self._tensor_payload() as payload:
             fields = {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
             options |= {"group_name": group_name, "load_format": load_format}
             update = arguments("update_weights_from_distributed", requests.GroupUpdate, **fields, **options)
-            return self._verdict(lambda: self._service.weights.from_group(parcel, update))
+            return self._run_update(lambda: self._service.weights.from_group(payload, update))
 
     def init_weights_update_group(
         self,
@@ -199,7 +204,7 @@ class Engine:
         world_size: int,
         group_name: str | None = None,
         backend: str | None = None,
-    ) -> Verdict:
+    ) -> UpdateResult:
         """Join a trainer's process group. The default backend is Gloo on a CPU, and NCCL on a GPU."""
         group = arguments(
             "init_weights_update_group",
@@ -211,29 +216,29 @@ class Engine:
             group_name=group_name,
             backend=backend,
         )
-        return self._verdict(lambda: self._service.weights.join_group(group))
+        return self._run_update(lambda: self._service.weights.join_group(group))
 
-    def destroy_weights_update_group(self, group_name: str | None = None) -> Verdict:
+    def destroy_weights_update_group(self, group_name: str | None = None) -> UpdateResult:
         group = arguments("destroy_weights_update_group", requests.GroupName, group_name=group_name)
-        return self._verdict(lambda: self._service.weights.leave_group(group))
+        return self._run_update(lambda: self._service.weights.leave_group(group))
 
-    def begin_weight_update(self, selector: str = "all") -> Verdict:
-        """Make the tensors of the calls up to `end_weight_update` one update."""
+    def begin_weight_update(self, selector: str = "all") -> UpdateResult:
+        """Begin an update transaction. The tensors sent until `end_weight_update` are applied together."""
         arguments("begin_weight_update", requests.BeginOptions, selector=selector)
-        return self._verdict(self._service.weights.begin)
+        return self._run_update(self._service.weights.begin)
 
-    def end_weight_update(self, **options: Any) -> Verdict:
+    def end_weight_update(self, **options: Any) -> UpdateResult:
         update = arguments("end_weight_update", requests.UpdateOptions, **options)
-        return self._verdict(lambda: self._service.weights.end(update))
+        return self._run_update(lambda: self._service.weights.end(update))
 
-    def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> Verdict:
-        """Change only the label."""
+    def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> UpdateResult:
+        """Change the version label, and leave the weights as they are."""
         fields = {"new_version": new_version, "abort_all_requests": abort_all_requests}
         request = arguments("update_weight_version", requests.Relabelling, **fields)
-        return self._verdict(lambda: self._service.weights.relabel(request))
+        return self._run_update(lambda: self._service.weights.relabel(request))
 
     def get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any]:
-        """The first rows of a matrix, or the first values of a vector."""
+        """Return the first rows of a matrix, or the first values of a vector."""
         query = arguments("get_weights_by_name", requests.WeightQuery, name=name, truncate_size=truncate_size)
         return msgspec.json.decode(self._thread.call(lambda: self._service.weights.read(query)), type=list[Any])
 
@@ -247,19 +252,19 @@ class Engine:
 
     def load_lora_adapter(self, lora_name: str, lora_path: PathLike, pinned: bool = False) -> AdapterResult:
         """The result has `success`, `error_message` and `loaded_adapters`."""
-        return self._thread.call(partial(self._service.adapters.load, _source(lora_name, lora_path, pinned)))
+        return self._thread.call(partial(self._service.adapters.load, _adapter_source(lora_name, lora_path, pinned)))
 
     async def async_load_lora_adapter(self, lora_name: str, lora_path: PathLike, pinned: bool = False) -> AdapterResult:
         return await self._thread.async_call(
-            partial(self._service.adapters.load, _source(lora_name, lora_path, pinned))
+            partial(self._service.adapters.load, _adapter_source(lora_name, lora_path, pinned))
         )
 
     def unload_lora_adapter(self, lora_name: str) -> AdapterResult:
         """Return once the adapter's requests have ended."""
-        return self._thread.call(partial(self._service.adapters.unload, _named(lora_name)))
+        return self._thread.call(partial(self._service.adapters.unload, _adapter_name(lora_name)))
 
     async def async_unload_lora_adapter(self, lora_name: str) -> AdapterResult:
-        return await self._thread.async_call(partial(self._service.adapters.unload, _named(lora_name)))
+        return await self._thread.async_call(partial(self._service.adapters.unload, _adapter_name(lora_name)))
 
     def open_session(
         self,
@@ -293,48 +298,48 @@ class Engine:
     def shutdown(self) -> None:
         """End the live requests and stop the engine. Calling it again does nothing."""
         atexit.unregister(self.shutdown)
-        self._thread.close(self._wind_down)
+        self._thread.close(self._stop_service)
 
-    def _verdict(self, work: Callable[[], Awaitable[ControlReply]]) -> Verdict:
+    def _run_update(self, work: Callable[[], Awaitable[ControlReply]]) -> UpdateResult:
         reply = self._thread.call(work)
         return reply.success, reply.message
 
     @contextmanager
-    def _parcel(self) -> Iterator[TensorPayload]:
-        """`Weights.parcel`, for the caller's thread."""
-        parcel = self._thread.run(self._service.weights.expect)
+    def _tensor_payload(self) -> Iterator[TensorPayload]:
+        """From the caller's thread, tell the service to expect tensors, and report them lost if the block raises."""
+        payload = self._thread.run(self._service.weights.expect)
         try:
-            yield parcel
+            yield payload
         except BaseException as error:
-            self._thread.post(partial(self._service.weights.lose, parcel, error))
+            self._thread.post(partial(self._service.weights.lose, payload, error))
             raise
 
-    def _wind_down(self) -> None:
+    def _stop_service(self) -> None:
         self._service.stop()
         self._service.close()
 
     async def _generate(
         self, request: GenerateRequest, call: Call, hook: ReplyHook | None
     ) -> Reply | list[Reply] | Stream:
-        defer = None if hook is None else partial(_show_reply, hook, request, call)
+        defer = None if hook is None else partial(_call_hook, hook, request, call)
         generation = await self._service.submit(call, defer)
         replies = GenerateReplies(request, call, generation, self._args.incremental_streaming_output, as_objects=True)
         return Stream(replies, self._thread) if call.stream else await replies.whole()
 
 
-def _show_reply(hook: ReplyHook, request: GenerateRequest, call: Call, generation: Generation, whole: Delta) -> Pending:
+def _call_hook(hook: ReplyHook, request: GenerateRequest, call: Call, generation: Generation, whole: Delta) -> Pending:
     return hook(GenerateReplies(request, call, generation, incremental=False, as_objects=True).reply(whole))
 
 
 def _request(prompt: object, sampling_params: object, input_ids: object, options: dict[str, Any]) -> GenerateRequest:
     fields = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **options}
-    images = fields.pop("image_data", None)  # Pillow's are no JSON
+    images = fields.pop("image_data", None)  # Pillow images cannot be converted to JSON.
     return msgspec.structs.replace(arguments("generate", GenerateRequest, **fields), image_data=images)
 
 
-def _source(name: str, path: PathLike, pinned: bool) -> AdapterSource:
+def _adapter_source(name: str, path: PathLike, pinned: bool) -> AdapterSource:
     return arguments("load_lora_adapter", AdapterSource, lora_name=name, lora_path=path, pinned=pinned)
 
 
-def _named(name: str) -> AdapterName:
+def _adapter_name(name: str) -> AdapterName:
     return arguments("unload_lora_adapter", AdapterName, lora_name=name)

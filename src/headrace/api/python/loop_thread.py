@@ -1,4 +1,4 @@
-"""An event loop on a thread of its own, so that callers need none, or may bring any."""
+"""An event loop on its own thread, so that `Engine` works from synchronous code and from any other event loop."""
 
 import asyncio
 import threading
@@ -21,7 +21,7 @@ class LoopThread:
 
     def call(self, work: Callable[[], Awaitable[T]]) -> T:
         """Block until `work` is done. An interrupt cancels it."""
-        self._refuse_own_thread()
+        self._check_not_on_loop_thread()
         future = self._start(work)
         try:
             return future.result()
@@ -29,7 +29,7 @@ class LoopThread:
             future.cancel()
 
     def run(self, action: Callable[[], T]) -> T:
-        """As `call`, for a plain function."""
+        """Like `call`, for a synchronous function."""
 
         async def work() -> T:
             return action()
@@ -45,19 +45,19 @@ class LoopThread:
             if self._open:
                 self.loop.call_soon_threadsafe(callback)
 
-    def close(self, wind_down: Callable[[], None] | None = None) -> None:
-        """Take no more work, run `wind_down` on the loop, and let the work in hand end."""
-        self._refuse_own_thread()
+    def close(self, cleanup: Callable[[], None] | None = None) -> None:
+        """Stop accepting work, run `cleanup` on the loop, and wait for the running tasks."""
+        self._check_not_on_loop_thread()
         with self._lock:
             if not self._open:
                 return
             self._open = False
-        asyncio.run_coroutine_threadsafe(self._finish(wind_down), self.loop).result()
+        asyncio.run_coroutine_threadsafe(self._finish(cleanup), self.loop).result()
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
 
-    def _refuse_own_thread(self) -> None:
+    def _check_not_on_loop_thread(self) -> None:
         if threading.current_thread() is self._thread:
             raise RuntimeError("A hook runs on the engine's event loop, where a blocking call would never return.")
 
@@ -71,7 +71,7 @@ class LoopThread:
             return asyncio.run_coroutine_threadsafe(run(), self.loop)
 
     @staticmethod
-    async def _finish(wind_down: Callable[[], None] | None) -> None:
-        if wind_down is not None:
-            wind_down()
+    async def _finish(cleanup: Callable[[], None] | None) -> None:
+        if cleanup is not None:
+            cleanup()
         await asyncio.gather(*(asyncio.all_tasks() - {asyncio.current_task()}), return_exceptions=True)

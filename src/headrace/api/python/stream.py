@@ -28,7 +28,7 @@ class Stream:
             try:
                 self._frames += self._thread.call(self._replies.frames)
             finally:
-                self._close_if_dry()
+                self._close_if_exhausted()
         if not self._frames:
             raise StopIteration
         return self._frames.popleft()
@@ -38,7 +38,7 @@ class Stream:
             try:
                 self._frames += await self._thread.async_call(self._replies.frames)
             finally:
-                self._close_if_dry()
+                self._close_if_exhausted()
         if not self._frames:
             raise StopAsyncIteration
         return self._frames.popleft()
@@ -50,7 +50,10 @@ class Stream:
     async def aclose(self) -> None:
         self.close()
 
-    def _close_if_dry(self) -> None:
-        """A read that brought nothing was interrupted, and may have lost frames. After the last, the engine may go."""
+    def _close_if_exhausted(self) -> None:
+        """Close after the last frame, when the engine may already be gone, or after an empty read.
+
+        An empty read may have been interrupted, and so may have lost frames.
+        """
         if not self._frames or self._replies.generation.exhausted:
             self._abort()

@@ -1,1 +1,1 @@
-"""The API's description of itself. Nothing imports it until `/openapi.json` is asked for."""
+"""Builds the OpenAPI document. Nothing imports this package until `/openapi.json` is requested."""

@@ -1,20 +1,18 @@
-"""An OpenAPI 3.1 document, from the table of routes and their contracts."""
+"""Builds an OpenAPI 3.1 document from the operations and their contracts."""
 
 import re
 from collections.abc import Iterator
 from functools import cache
 from http import HTTPStatus
-from types import UnionType
-from typing import Any, Final, Union, get_args, get_origin, get_type_hints
+from typing import Any, Final, get_type_hints
 
 from msgspec.json import encode
 from starlette.routing import compile_path
 
 from headrace import __version__
 from headrace.api.access import Access
-from headrace.api.http.endpoint import Operation
-from headrace.api.http.openapi.contracts import CONTRACTS, JSON, Content, Contract
 from headrace.api.http.openapi.schemas import Schemas
+from headrace.api.http.operation import JSON, Content, Contract, Operation, described
 from headrace.service.protocol.call import Placement
 
 Node = dict[str, Any]
@@ -22,6 +20,9 @@ Node = dict[str, Any]
 _DESCRIPTION: Final = (
     "A server for language models that speaks SGLang's, OpenAI's and Anthropic's protocols. The routes and keys are "
     "those of this launch. At the top level of a body, a null counts as an absent field."
+)
+_EVENT_STREAM: Final = described(
+    str, "Server-sent events, if `stream` is true. `x-event-data` is the schema of the JSON in each event."
 )
 _KEY_FORMS: Final = {
     "Bearer": {"type": "http", "scheme": "bearer"},
@@ -70,7 +71,7 @@ def document(operations: tuple[Operation, ...], api_key: bool, admin_key: bool) 
 
 
 def _operation(operation: Operation, path: str, method: str, key: str | None, schemas: Schemas) -> Node:
-    contract = CONTRACTS[operation.paths[0]]
+    contract = operation.contract
     node: Node = {
         "operationId": method.lower() + re.sub(r"\W+", "_", compile_path(path)[1].replace("}", "")),
         "summary": contract.summary,
@@ -80,10 +81,10 @@ def _operation(operation: Operation, path: str, method: str, key: str | None, sc
         "responses": _responses(operation, contract, schemas),
     }
     # Many clients cannot send a body with GET.
-    if contract.body and not (method == "GET" and contract.optional):
-        file: Node = {"application/octet-stream": {}} if contract.upload else {}
+    if contract.body and not (method == "GET" and contract.body_optional):
+        file: Node = {"application/octet-stream": {}} if contract.accepts_file else {}
         content = _content(schemas, {JSON: contract.body}) | file
-        node["requestBody"] = {"required": not contract.optional, "content": content}
+        node["requestBody"] = {"required": not contract.body_optional, "content": content}
     return node
 
 
@@ -93,26 +94,25 @@ def _parameters(path: str, contract: Contract, schemas: Schemas) -> Iterator[Nod
     for name, shape in contract.query.items():
         yield {"name": name, "in": "query", "schema": schemas.of(shape)}
     if contract.body and issubclass(contract.body, Placement):
-        description = "The replica that runs it. Overrules `routed_dp_rank`."
+        description = "The replica that runs the request. Overrides `routed_dp_rank`."
         yield {"name": "X-Data-Parallel-Rank", "in": "header", "description": description, "schema": schemas.of(int)}
 
 
 def _responses(operation: Operation, contract: Contract, schemas: Schemas) -> Node:
     error = {JSON: get_type_hints(operation.error_body)["return"]}
-    responses: Node = {"200": {"description": "Done.", "content": _content(schemas, contract.reply)}}
-    for status, own in contract.refusals.items():
+    reply = _content(schemas, contract.reply)
+    if contract.events:  # OpenAPI 3.1 has no standard field for the items of a stream.
+        reply["text/event-stream"] = {"schema": schemas.of(_EVENT_STREAM), "x-event-data": schemas.of(contract.events)}
+    responses: Node = {"200": {"description": "Success.", "content": reply}}
+    for status, own in contract.errors.items():
         responses[str(status)] = {"description": HTTPStatus(status).phrase, "content": _content(schemas, own, error)}
-    return responses | {"default": {"description": "Refused or failed.", "content": _content(schemas, error)}}
+    return responses | {"default": {"description": "Rejected or failed.", "content": _content(schemas, error)}}
 
 
 def _content(schemas: Schemas, *alternatives: Content) -> Node:
-    choices: dict[str, list[Node]] = {}
+    """Returns an OpenAPI content map that allows any of the alternatives."""
+    allowed: dict[str, list[Node]] = {}
     for content in alternatives:
-        for media_type, shape in content.items():
-            choices.setdefault(media_type, []).extend(map(schemas.of, _members(shape)))
-    return {media_type: {"schema": {"anyOf": each} if each[1:] else each[0]} for media_type, each in choices.items()}
-
-
-def _members(shape: object) -> tuple[object, ...]:
-    """msgspec takes no union of objects, since it could not decode one."""
-    return get_args(shape) if get_origin(shape) in (Union, UnionType) else (shape,)
+        for media_type, python_type in content.items():
+            allowed.setdefault(media_type, []).append(schemas.of(python_type))
+    return {media_type: {"schema": {"anyOf": each} if each[1:] else each[0]} for media_type, each in allowed.items()}

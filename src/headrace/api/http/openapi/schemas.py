@@ -1,6 +1,11 @@
-"""JSON Schemas from the types that requests are parsed into and replies are written from."""
+"""Derives JSON Schemas from the Python types of requests and replies.
 
-from typing import Any, Final
+msgspec describes only what it could decode, which excludes a union of several TypedDicts. Replies have many of those,
+so this module walks unions, lists and TypedDicts itself, and leaves every other type to msgspec.
+"""
+
+from types import UnionType
+from typing import Any, Final, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from msgspec.json import schema_components
 
@@ -12,26 +17,50 @@ _REFERENCE: Final = "#/components/schemas/{name}"
 
 
 class Schemas:
-    """Two types may share a name, so none is named until all are known. Until `finish`, every schema is blank."""
+    """Collects the schemas of one document.
+
+    msgspec names its components only once it has seen every type, because two may share a name. The schemas that `of`
+    returns therefore hold empty placeholders until `finish` fills them in.
+    """
 
     def __init__(self) -> None:
-        self._types: list[object] = []
-        self._blanks: list[Schema] = []
+        self._placeholders: list[tuple[object, Schema]] = []
+        self._typed_dicts: dict[type, Schema] = {}
 
-    def of(self, shape: object) -> Schema:
-        self._types.append(shape)
-        self._blanks.append({})
-        return self._blanks[-1]
+    def of(self, python_type: Any) -> Schema:
+        if get_origin(python_type) in (Union, UnionType):
+            return {"anyOf": [self.of(member) for member in get_args(python_type)]}
+        if get_origin(python_type) is list:
+            return {"type": "array", "items": self.of(*get_args(python_type))}
+        if is_typeddict(python_type):
+            if python_type not in self._typed_dicts:
+                self._typed_dicts[python_type] = self._object(python_type)
+            return {"$ref": _REFERENCE.format(name=python_type.__name__)}
+        placeholder: Schema = {}
+        self._placeholders.append((python_type, placeholder))
+        return placeholder
 
     def finish(self) -> dict[str, Schema]:
-        """Fill in the blanks, and return the components that they refer to."""
+        """Fills in the placeholders, and returns the components that the schemas refer to."""
         sampling = self.of(SamplingParams | list[SamplingParams])
-        schemas, components = schema_components(self._types, ref_template=_REFERENCE)
-        for blank, schema in zip(self._blanks, schemas, strict=True):
-            blank |= schema
-        # The service parses these later, once it has laid them over the server's and the model's defaults.
+        schemas, components = schema_components([each for each, _ in self._placeholders], ref_template=_REFERENCE)
+        for (_, placeholder), schema in zip(self._placeholders, schemas, strict=True):
+            placeholder |= schema
+        for typed_dict, schema in self._typed_dicts.items():
+            assert typed_dict.__name__ not in components, f"two types are named {typed_dict.__name__}"
+            components[typed_dict.__name__] = schema
+        # The real defaults come from the server and the model, and the service parses these after merging those in.
         for field in components["SamplingParams"]["properties"].values():
             field.pop("default", None)
         if generate := components.get("GenerateRequest"):
             generate["properties"]["sampling_params"] = sampling
         return components
+
+    def _object(self, typed_dict: Any) -> Schema:
+        return {
+            "title": typed_dict.__name__,
+            **({"description": typed_dict.__doc__} if typed_dict.__doc__ else {}),
+            "type": "object",
+            "properties": {name: self.of(hint) for name, hint in get_type_hints(typed_dict).items()},
+            "required": sorted(typed_dict.__required_keys__),
+        }

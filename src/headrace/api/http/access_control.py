@@ -1,0 +1,116 @@
+"""Checks API keys, and protects routes without a key from web pages (cross-site requests and DNS rebinding)."""
+
+import logging
+import re
+import socket
+from ipaddress import ip_address
+from typing import Final
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from headrace.api.access import Access, ApiKeys
+from headrace.api.http.origins import parse_origins
+from headrace.api.throttled_log import ThrottledLog
+from headrace.config.server_args import ServerArgs
+from headrace.core.errors import RequestError
+
+# These suffixes cannot be registered in the public DNS.
+_PRIVATE_SUFFIXES: Final = (".local", ".internal", ".home.arpa")
+_HOW_TO_ALLOW: Final = "Start the server with its origin in --allowed-origins, or with an --api-key."
+
+
+class AccessControl:
+    def __init__(self, args: ServerArgs) -> None:
+        self._keys = ApiKeys(args)
+        self._origins = parse_origins(args.allowed_origins)
+        self._hosts = {origin.partition("://")[2] for origin in self._origins}
+        self._names = {args.host.lower(), socket.gethostname().lower()}
+        self._log = ThrottledLog(logging.getLogger(__name__))
+
+    def with_cors(self, app: ASGIApp) -> ASGIApp:
+        # With a key, any origin is allowed: a browser never adds a bearer key by itself, so a page that sends one was
+        # given it.
+        keyed = self._keys.requires_key(Access.CLIENT)
+        if not keyed and not self._origins:
+            return app
+        return CORSMiddleware(
+            app,
+            allow_origins=["*"] if keyed else [],
+            allow_origin_regex=None if keyed else "(?i)" + "|".join(map(re.escape, self._origins)),
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["retry-after"],
+        )
+
+    def check(self, access: Access, method: str, headers: Headers, changes_state: bool) -> None:
+        # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
+        self._keys.check(access, *(headers.get(name, "").encode("latin-1") for name in ("authorization", "x-api-key")))
+        if self._keys.requires_key(Access.CLIENT) or self._keys.requires_key(access):
+            return
+        if reason := self._rejection_reason(access, method, headers, changes_state):
+            self._log.warning("Refused a browser's request: %s", reason)
+            raise RequestError(reason, 403)
+
+    def _rejection_reason(self, access: Access, method: str, headers: Headers, changes_state: bool) -> str | None:
+        origin, site, host = headers.get("origin"), headers.get("sec-fetch-site"), headers.get("host", "").lower()
+        if origin is not None:
+            allowed = self._is_allowed_origin(origin.lower(), site, host)
+            return None if allowed else f"The page at {origin[:200]!r} may not call this server. {_HOW_TO_ALLOW}"
+        if method not in ("GET", "HEAD"):
+            # Browsers send `Origin` with every other method, so this is a program unless `Sec-Fetch-Site` says
+            # otherwise.
+            return f"A page may not call this server. {_HOW_TO_ALLOW}" if site in ("cross-site", "same-site") else None
+        if changes_state:
+            # `Sec-Fetch-Site: none` does not prove that the user asked: prefetches and redirected links carry it too.
+            own_host = self._is_own_host(host)
+            from_browser = _is_browser(headers) or (not own_host and _may_be_browser(headers))
+            if from_browser and not (own_host and site == "same-origin"):
+                return "This route changes the server's state, so a browser may not GET it. Use POST."
+        private = access is not Access.PUBLIC and self._keys.on_loopback
+        if private and site is None and _is_browser(headers) and not self._is_own_host(host):
+            return f"The page at {host[:200]!r} may not read from this server. {_HOW_TO_ALLOW}"
+        return None
+
+    def _is_allowed_origin(self, origin: str, site: str | None, host: str) -> bool:
+        scheme, _, page_host = origin.partition("://")
+        if origin in self._origins:
+            return True
+        if scheme == "https" and site == "same-origin":
+            return True  # The page came through a proxy that has a certificate for its name.
+        return site in (None, "same-origin") and page_host == host != "" and self._is_own_host(host)
+
+    def _is_own_host(self, host: str) -> bool:
+        """Whether `host` is a name that no outsider can own.
+
+        A page can point its own domain at this server (DNS rebinding).
+        """
+        name = re.sub(r":[0-9]*$", "", host).strip("[]")
+        if host in self._hosts or name == "localhost" or name.endswith(".localhost") or _is_ip_address(name):
+            return True
+        on_this_network = name in self._names or "." not in name or name.endswith(_PRIVATE_SUFFIXES)
+        return on_this_network and not self._keys.on_loopback
+
+
+def _is_browser(headers: Headers) -> bool:
+    """Browsers send `Sec-Fetch-Site` only to localhost and over HTTPS. Elsewhere their `User-Agent` shows them."""
+    agent = headers.get("user-agent", "")
+    return "sec-fetch-site" in headers or (agent.startswith("Mozilla/") and "PowerShell/" not in agent)
+
+
+def _may_be_browser(headers: Headers) -> bool:
+    """A script may replace `User-Agent` in a request to its own origin, but cannot take `Accept-Language` away.
+
+    Node's `fetch` sends that header too, along with a `Sec-Fetch-Mode` that no script can add.
+    """
+    return "accept-language" in headers and "sec-fetch-mode" not in headers
+
+
+def _is_ip_address(name: str) -> bool:
+    try:
+        ip_address(name)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Writes reply bodies: JSON of any size, and server-sent events."""

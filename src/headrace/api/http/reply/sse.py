@@ -1,0 +1,114 @@
+"""Server-sent events. An idle stream sends comments, so that proxies do not time it out."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
+from typing import Any, Final
+
+from msgspec import Struct
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from headrace.api.http.reply.json_responses import json_pieces, send_pieces
+from headrace.core.errors import RequestError
+from headrace.service.outputs.generation import Generation
+
+# Both leave a margin below the 10 s that the manual promises.
+COMMENT_SECONDS: Final = 5.0
+STATUS_SECONDS: Final = 8.0  # how long the headers are held back, so that a rejection can still set the status
+_COMMENT: Final = b": working\n\n"
+_HEADERS: Final = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+Frames = Sequence[Any]
+
+
+class EventSource(Struct, frozen=True):
+    """A call that the service accepted. `read` returns its next frames, and None after the last."""
+
+    generation: Generation
+    read: Callable[[], Awaitable[Frames | None]]
+
+
+async def event_stream(
+    submission: Coroutine[Any, Any, EventSource],
+    error_frames: Callable[[RequestError], Iterable[Any]],
+    named: bool = False,
+) -> ASGIApp:
+    """Returns the streaming response of a call that `submission` submits.
+
+    If the call is rejected within `STATUS_SECONDS`, the error is raised. A later one is sent as `error_frames`.
+    With `named`, each event is named after its frame's `type`, and no `[DONE]` follows the last.
+    """
+    task = asyncio.create_task(submission)
+    try:
+        await asyncio.wait([task], timeout=STATUS_SECONDS)
+    except asyncio.CancelledError:
+        _abandon(task)
+        raise
+    if task.done():
+        task.result()
+    return _EventStream(task, error_frames, named)
+
+
+class _EventStream:
+    def __init__(
+        self, submission: asyncio.Task[EventSource], error_frames: Callable[[RequestError], Iterable[Any]], named: bool
+    ) -> None:
+        self._submission = submission
+        self._error_frames = error_frames
+        self._named = named
+        self._sent_at = 0.0
+        self._is_sending = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        comments = None
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            self._sent_at = time.monotonic() if self._submission.done() else 0.0
+            comments = asyncio.create_task(self._send_comments(send))
+            await self._send_frames(send)
+        finally:
+            if comments:
+                comments.cancel()
+            _abandon(self._submission)
+        await send({"type": "http.response.body", "body": b"" if self._named else b"data: [DONE]\n\n"})
+
+    async def _send_frames(self, send: Send) -> None:
+        try:
+            events = await self._submission
+        except RequestError as error:
+            await self._send(send, self._encode(self._error_frames(error)))
+            return
+        # `send` blocks while the client is not reading. Output then accumulates into fewer, larger frames.
+        while (frames := await events.read()) is not None:
+            if frames:
+                await self._send(send, self._encode(frames))
+
+    async def _send_comments(self, send: Send) -> None:
+        while True:
+            wait = COMMENT_SECONDS if self._is_sending else self._sent_at + COMMENT_SECONDS - time.monotonic()
+            if wait > 0:
+                await asyncio.sleep(wait)
+            else:
+                self._sent_at = time.monotonic()
+                await send({"type": "http.response.body", "body": _COMMENT, "more_body": True})
+
+    async def _send(self, send: Send, pieces: Iterable[bytes]) -> None:
+        self._is_sending = True  # a comment must not land in the middle of a frame
+        await send_pieces(send, pieces)
+        self._is_sending, self._sent_at = False, time.monotonic()
+
+    def _encode(self, frames: Iterable[Any]) -> Iterator[bytes]:
+        for frame in frames:
+            yield b"event: %b\ndata: " % frame["type"].encode() if self._named else b"data: "
+            yield from json_pieces(frame)
+            yield b"\n\n"
+
+
+def _abandon(submission: asyncio.Task[EventSource]) -> None:
+    """Aborts the call, whether it is still being submitted or already generating."""
+    if not submission.cancel() and not submission.cancelled() and not submission.exception():
+        submission.result().generation.close()

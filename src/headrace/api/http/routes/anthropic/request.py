@@ -1,0 +1,217 @@
+"""Parses a Messages request, and converts it to a conversation."""
+
+import re
+from typing import Annotated, Any, ClassVar, Final, Literal
+
+from msgspec import Meta, Struct, field
+
+from headrace.api.http.routes.conversation import (
+    Message,
+    MessageBuilder,
+    Part,
+    function_tool,
+    image_part,
+    merge_texts,
+    unsupported_part,
+)
+from headrace.config.server_args import Int64
+from headrace.core.errors import InvalidRequestError
+from headrace.service.protocol.call import Call, Conversation, Effort, Key, ModelName, Placement, Prompt, ToolUse
+from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, MESSAGES, SAMPLING
+
+Content = str | list[dict[str, Any]]
+
+# Claude Code opens `system` with this line. It differs between requests, so nothing after it would stay cached.
+_BILLING_LINE: Final = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+
+
+class _Message(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: Content
+    clear_at: Literal["never", "next_user_message"] | None = None
+
+
+class _Tool(Struct):
+    type: str | None = None
+    name: str = ""
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Annotated[int, Meta(ge=0, lt=2**62)] | None = None
+
+
+class _Format(Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class _OutputConfig(Struct):
+    format: _Format | None = None
+    effort: Effort | None = None
+
+
+class CountRequest(Placement, kw_only=True):
+    foreign: ClassVar = INPUTS | CONVERSATION | MESSAGES
+
+    messages: list[_Message]
+    system: Content = ""
+    tools: list[_Tool] = field(default_factory=list)
+    tool_choice: _ToolChoice | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def conversation(self) -> Conversation:
+        if not self.messages:
+            raise InvalidRequestError("`messages` must hold at least one message.")
+        choice = self.tool_choice or _ToolChoice("auto")
+        tools = [_function(tool, index) for index, tool in enumerate(self.tools)]
+        messages = self._messages()
+        effort = self.output_config and self.output_config.effort
+        return Conversation(
+            messages=messages,
+            tools=tools if tools and choice.type != "none" else None,
+            tool_use=_tool_use(choice),
+            continue_final_message=self.messages[-1].role == "assistant" and _ends_with_assistant_text(messages),
+            think=self.thinking is not None and self.thinking.type != "disabled",
+            template_kwargs=({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs,
+        )
+
+    def _messages(self) -> list[Message]:
+        builder = MessageBuilder()
+        if system := _BILLING_LINE.sub("", _text(self.system, "system")):
+            builder.add_content("system", system)
+        last_user = max((index for index, message in enumerate(self.messages) if message.role == "user"), default=-1)
+        for index, message in enumerate(self.messages):
+            if message.clear_at and message.role != "system":
+                raise InvalidRequestError(f"`messages[{index}].clear_at` applies only to a system message.", "messages")
+            if message.clear_at == "next_user_message" and index < last_user:
+                continue
+            content = message.content
+            blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+            for position, block in enumerate(blocks):
+                _add_block(builder, message.role, block, f"messages[{index}].content[{position}]")
+        return builder.messages()
+
+
+class MessagesRequest(CountRequest, kw_only=True):
+    foreign: ClassVar = CountRequest.foreign | SAMPLING
+
+    max_tokens: int
+    min_tokens: int | None = None
+    model: ModelName = ""
+    lora_path: Key | None = None
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    stop_sequences: list[str] | None = None
+    output_format: _Format | None = None  # the older name of `output_config.format`
+    priority: Int64 | None = None
+    cache_salt: Key = ""
+
+    def call(self, rid: str, can_reason: bool) -> Call:
+        """Builds the call.
+
+        Agents always send a reasoning budget and a large `max_tokens`, so the budget is ignored for a model that cannot
+        reason, and the length is clipped to the context.
+        """
+        output_format = (self.output_config and self.output_config.format) or self.output_format
+        budget = self.thinking.budget_tokens if self.thinking and can_reason else None
+        sampling = {
+            "max_new_tokens": self.max_tokens,
+            "min_new_tokens": self.min_tokens,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k or None,
+            "stop": self.stop_sequences,
+            "json_schema": output_format and output_format.schema,
+            "custom_params": None if budget is None else {"thinking_budget": budget},
+            "n": 1,
+        }
+        return Call(
+            prompts=[Prompt(source=self.conversation(), sampling=sampling, cache_salt=self.cache_salt)],
+            rid=rid,
+            stream=self.stream,
+            clip_length=True,
+            model_defaults=True,
+            priority=self.priority,
+            placement=self,
+        )
+
+
+def _function(tool: _Tool, index: int) -> dict[str, Any]:
+    if tool.type not in (None, "custom"):
+        raise InvalidRequestError(f"tools[{index}] is the built-in tool {tool.type[:80]!r}, which this server lacks.")
+    return function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+
+
+def _tool_use(choice: _ToolChoice) -> ToolUse:
+    if choice.type == "tool":
+        return ToolUse.forcing(choice.name or "")
+    return ToolUse(required=choice.type == "any", parallel=not choice.disable_parallel_tool_use)
+
+
+def _ends_with_assistant_text(messages: list[Message]) -> bool:
+    return bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+
+
+def _add_block(builder: MessageBuilder, role: str, block: dict[str, Any], where: str) -> None:
+    match role, block:
+        case _, {"type": "text", "text": str(text)}:
+            builder.add_content(role, text)
+        case "user", {"type": "image"}:
+            builder.add_content(role, _image(block, where))
+        case "assistant", {"type": "thinking", "thinking": str(text)}:
+            builder.add_reasoning(text)
+        case "assistant", {"type": "redacted_thinking"}:
+            pass  # Only Anthropic can decrypt it.
+        case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
+            builder.add_tool_call(call_id, name, arguments)
+        case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
+            parts = _parts(block.get("content") or "", f"{where}.content")
+            builder.add_tool_result(
+                call_id, *(merge_texts(["Error: ", *parts], "") if block.get("is_error") else parts)
+            )
+        case _:
+            raise unsupported_part(
+                where, block, "text, image, thinking, tool_use and tool_result blocks, each in its own role"
+            )
+
+
+def _image(block: object, where: str) -> Part:
+    match block:
+        case {"source": {"type": "base64", "data": str(source)} | {"type": "url", "url": str(source)}}:
+            return image_part(source)
+    raise unsupported_part(where, block, "images whose source is base64 or a URL")
+
+
+def _text(content: object, where: str) -> str:
+    return "".join(map(str, _parts(content, where, images=False)))
+
+
+def _parts(content: object, where: str, images: bool = True) -> list[Part]:
+    if isinstance(content, str):
+        return [content]
+    parts: list[Part] = []
+    for index, block in enumerate(content if isinstance(content, list) else [content]):
+        match block:
+            case {"type": "text", "text": str(text)}:
+                parts.append(text)
+            case {"type": "tool_reference", "tool_name": str(name)}:  # the prompt already lists every tool
+                parts.append(f"The tool {name} is available.")
+            case {"type": "image"} if images:
+                parts.append(_image(block, f"{where}[{index}]"))
+            case _:
+                raise unsupported_part(f"{where}[{index}]", block, "text and images" if images else "text")
+    return merge_texts(parts, "\n")

@@ -1,0 +1,100 @@
+"""Shared by the Responses and Messages APIs, whose replies are lists of reasoning, text and tool call blocks."""
+
+from collections.abc import Iterator, Mapping
+from typing import Protocol
+
+from starlette.types import ASGIApp
+
+from headrace.api.http.reply.json_responses import JsonResponse
+from headrace.api.http.reply.sse import EventSource, event_stream
+from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.service.outputs.answer_reader import Piece, ToolCall, joined
+from headrace.service.outputs.generation import Generation
+from headrace.service.outputs.sample import Delta, Sample
+from headrace.service.protocol.call import Call
+from headrace.service.protocol.parsing import renamed
+from headrace.service.service import Service
+
+Event = Mapping[str, object]
+
+
+class BlockWriter(Protocol):
+    """Formats one sample as a dialect's stream events.
+
+    A non-streaming reply is built through the same calls, so the two forms cannot differ.
+    """
+
+    def start(self, sample: Sample) -> Iterator[Event]: ...
+
+    def open(self, first: Piece) -> Iterator[Event]:
+        """Opens a block of the same kind as `first`, which is then passed to `append`."""
+
+    def append(self, piece: Piece) -> Iterator[Event]: ...
+
+    def close(self, block: Piece, truncated: bool) -> Iterator[Event]:
+        """Closes the open block. `block` is all its pieces joined."""
+
+    def finish(self, sample: Sample) -> Iterator[Event]: ...
+
+    def fail(self, error: RequestError) -> Iterator[Event]: ...
+
+    def full(self) -> Event:
+        """Returns the non-streaming reply. Call it after `finish`."""
+
+
+async def respond_in_blocks(
+    service: Service, call: Call, writer: BlockWriter, field_names: Mapping[str, str]
+) -> ASGIApp:
+    async def submit() -> Generation:
+        try:
+            return await service.submit(call)
+        except InvalidRequestError as error:
+            raise renamed(error, field_names) from None
+
+    async def open_stream() -> EventSource:
+        generation = await submit()
+        return EventSource(generation, _BlockStream(generation, writer).read)
+
+    if call.stream:
+        return await event_stream(open_stream(), writer.fail, named=True)
+    with await submit() as generation:
+        (delta,) = await generation.result()
+    _BlockStream(generation, writer).events(delta)
+    return JsonResponse(writer.full())
+
+
+class _BlockStream:
+    def __init__(self, generation: Generation, writer: BlockWriter) -> None:
+        self._generation = generation
+        self._writer = writer
+        self._open_pieces: list[Piece] = []
+
+    async def read(self) -> list[Event] | None:
+        deltas = await self._generation.read()
+        return self.events(deltas[0]) if deltas else None
+
+    def events(self, delta: Delta) -> list[Event]:
+        sample = delta.choice
+        events: list[Event] = [*self._writer.start(sample)] if delta.first else []
+        for piece in delta.pieces:
+            events += self._add(piece)
+        if failure := sample.failure:
+            events += self._writer.fail(failure)
+        elif sample.ending:
+            events += self._close(truncated=sample.outcome in ("length", "abort"))
+            events += self._writer.finish(sample)
+        return events
+
+    def _add(self, piece: Piece) -> Iterator[Event]:
+        if not self._open_pieces or type(piece) is not type(self._open_pieces[0]):
+            yield from self._close(truncated=False)
+            yield from self._writer.open(piece)
+        self._open_pieces.append(piece)
+        yield from self._writer.append(piece)
+        if isinstance(piece, ToolCall):
+            yield from self._close(truncated=False)
+
+    def _close(self, truncated: bool) -> Iterator[Event]:
+        pieces, self._open_pieces = self._open_pieces, []
+        for block in joined(pieces):
+            yield from self._writer.close(block, truncated)

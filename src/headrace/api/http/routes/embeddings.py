@@ -1,0 +1,166 @@
+"""The pooling routes: OpenAI's `/v1/embeddings`, and SGLang's `/encode`, `/v1/rerank` and `/v1/score`."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from typing import Annotated, Any, Final, Literal
+
+from msgspec import Meta, Raw, json
+from starlette.types import ASGIApp
+
+from headrace.api.http.http_request import HttpRequest
+from headrace.api.http.operation import (
+    JSON,
+    JSON_OBJECT,
+    JSON_OBJECTS,
+    POST,
+    POST_OR_PUT,
+    Contract,
+    Routes,
+)
+from headrace.api.http.reply.json_responses import json_response
+from headrace.api.http.routes.openai import errors as openai_errors
+from headrace.api.http.routes.sglang import errors as sglang_errors
+from headrace.core.errors import InvalidRequestError
+from headrace.service.pooling import embeddings, scores
+from headrace.service.pooling.batching import BatchFields
+from headrace.service.pooling.embeddings import EmbeddingOptions, EncodeRequest, Floats
+from headrace.service.protocol.limits import MAX_SAMPLES, check_limit
+from headrace.service.protocol.parsing import renamed, texts_or_token_lists
+from headrace.service.service import Service
+
+routes: Final = Routes(openai_errors.error_body)
+
+_FIELD_NAMES: Final = {"text": "input", "input_ids": "input"}
+_WRONG_TOKENIZER_HINT: Final = (
+    "These ids seem to come from another tokenizer. Send text: with LangChain's OpenAIEmbeddings, set "
+    "check_embedding_ctx_length=False."
+)
+
+
+class EmbeddingsRequest(EmbeddingOptions, kw_only=True):
+    input: str | list[str | int | list[int]]
+    dimensions: int | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class RerankRequest(EmbeddingOptions, kw_only=True):
+    query: str
+    documents: list[str]
+    top_n: Annotated[int, Meta(ge=0)] = 0  # 0 for all
+    return_documents: bool = True
+
+
+@routes.add(
+    POST_OR_PUT,
+    "/encode",
+    error_body=sglang_errors.error_body,
+    contract=Contract("Embed or classify texts", EncodeRequest, {JSON: dict[str, Any] | list[dict[str, Any]]}),
+)
+async def encode(raw_request: HttpRequest) -> ASGIApp:
+    request = await raw_request.json(EncodeRequest)
+    return json_response(await embeddings.encode(raw_request.service, request, _floats))
+
+
+@routes.add(
+    POST, "/v1/embeddings", contract=Contract("Embed texts, as OpenAI's Embeddings", EmbeddingsRequest, JSON_OBJECT)
+)
+async def openai_embeddings(raw_request: HttpRequest) -> ASGIApp:
+    request, service = await raw_request.json(EmbeddingsRequest), raw_request.service
+    if embeddings.embedding_model(service).labels:
+        raise InvalidRequestError("This model is a classifier, and gives no embeddings. Use /v1/rerank or /encode.")
+    sources, batch = await raw_request.offload(lambda: texts_or_token_lists("input", request.input))
+    check_limit("input", len(sources), MAX_SAMPLES, "inputs")
+    if request.add_special_tokens:
+        await _check_special_tokens(service, sources)
+    try:
+        embedded = await embeddings.embed_sources(service, sources, batch, request, request.dimensions)
+    except InvalidRequestError as error:
+        if "holds token id" in error.message:
+            error = InvalidRequestError(f"{error.message} {_WRONG_TOKENIZER_HINT}", error.field)
+        raise renamed(error, _FIELD_NAMES) from None
+    serialize = _base64 if request.encoding_format == "base64" else _floats
+
+    def format_items() -> list[dict[str, Any]]:
+        vectors = enumerate(embedded.vectors)
+        return [{"object": "embedding", "index": index, "embedding": serialize(vector)} for index, vector in vectors]
+
+    data = await service.workers.run(format_items, embeddings.wording_effort(embedded))
+    common = _common_fields(raw_request, request, embedded.prompt_tokens, embedded.metadata)
+    return json_response({"object": "list", "data": data, **common})
+
+
+@routes.add(
+    POST_OR_PUT,
+    "/v1/rerank",
+    contract=Contract("Rank documents by how well they match a query", RerankRequest, JSON_OBJECTS),
+)
+async def rerank(raw_request: HttpRequest) -> ASGIApp:
+    request = await raw_request.json(RerankRequest)
+    # Rerank clients must send a model name, which is ignored unless it names an adapter.
+    if not raw_request.service.adapters.is_meant_by(request.model):
+        request.model = ""
+    check_limit("documents", len(request.documents), MAX_SAMPLES, "texts")
+    pairs = [(request.query, document) for document in request.documents]
+    try:
+        scored = await embeddings.score_pairs(raw_request.service, pairs, request)
+    except InvalidRequestError as error:
+        raise renamed(error, {"text": "documents"}) from None
+
+    def entry(index: int) -> dict[str, Any]:
+        document = request.documents[index] if request.return_documents else None
+        return {"score": scored[index][0], "document": document, "index": index, "meta_info": scored[index][1]}
+
+    def format_items() -> list[dict[str, Any]]:
+        ranking = sorted(range(len(scored)), key=lambda index: -scored[index][0])
+        return list(map(entry, ranking[: request.top_n or None]))
+
+    return json_response(await raw_request.offload(format_items))
+
+
+@routes.add(
+    POST,
+    "/v1/score",
+    contract=Contract("Give the probabilities of label tokens after each item", scores.ScoreRequest, JSON_OBJECT),
+)
+async def score(raw_request: HttpRequest) -> ASGIApp:
+    request = await raw_request.json(scores.ScoreRequest)
+    result = await scores.score(raw_request.service, request, _encoded)
+    common = _common_fields(raw_request, request, result.prompt_tokens, result.metadata)
+    return json_response({"object": "scoring", "scores": result.scores, **common})
+
+
+async def _check_special_tokens(service: Service, sources: Sequence[str | list[int]]) -> None:
+    """Rejects token ids that lack the special token, such as `[CLS]`, which this model's tokenizer adds.
+
+    This catches LangChain, which sends tiktoken's ids.
+    """
+    if not sources or isinstance(sources[0], str) or service.args.skip_tokenizer_init:
+        return
+    (with_special,), (without_special,) = [
+        await service.tokenize(["a"], add_special_tokens) for add_special_tokens in (True, False)
+    ]
+    end, verb = (0, "begin") if with_special[:1] != without_special[:1] else (-1, "end")
+    if with_special != without_special and any(ids and ids[end] != with_special[end] for ids in sources):
+        problem = f"`input` holds token ids that do not {verb} with this model's marker, {with_special[end]}."
+        advice = "To embed the ids as they are, send add_special_tokens: false."
+        raise InvalidRequestError(f"{problem} {_WRONG_TOKENIZER_HINT} {advice}", "input")
+
+
+def _encoded(values: list[float]) -> Raw:
+    """Encodes the values now, because freeing millions of Python floats at once would stall every stream."""
+    return Raw(json.encode(values))
+
+
+def _floats(vector: Floats) -> object:
+    return _encoded(vector.tolist())
+
+
+def _base64(vector: Floats) -> object:
+    return b64encode(vector.astype("<f4").tobytes()).decode()
+
+
+def _common_fields(
+    raw_request: HttpRequest, request: BatchFields, tokens: int, metadata: dict[str, Any]
+) -> dict[str, Any]:
+    model = request.model or raw_request.service.reports.model_name
+    return {"model": model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}, "metadata": metadata}

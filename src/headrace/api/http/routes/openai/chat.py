@@ -1,0 +1,130 @@
+"""`/v1/chat/completions`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Final, cast
+from uuid import uuid4
+
+from starlette.types import ASGIApp
+
+from headrace.api.http.http_request import HttpRequest
+from headrace.api.http.operation import (
+    JSON,
+    POST,
+    Contract,
+    Routes,
+)
+from headrace.api.http.routes.openai.chat_request import ChatRequest
+from headrace.api.http.routes.openai.errors import OpenAIError, error_body
+from headrace.api.http.routes.openai.reply import respond
+from headrace.api.http.routes.openai.reply_types import (
+    ChatChunkContent,
+    ChatCompletion,
+    ChatCompletionChunk,
+    ChatContent,
+    ChatDelta,
+    ChatLogprobs,
+    ChatMessage,
+    ChatTokenLogprob,
+    ChatToolCall,
+    ChatTopLogprob,
+)
+from headrace.service.outputs.answer_reader import Piece, Reasoning, Text, ToolCall
+from headrace.service.outputs.generate_reply import logprob_columns, meta_info
+from headrace.service.outputs.generation import Generation
+from headrace.service.outputs.json_runs import encoded_runs
+from headrace.service.outputs.sample import Delta
+from headrace.service.protocol.generate_response import MetaInfo
+
+routes: Final = Routes(error_body)
+
+
+@routes.add(
+    POST,
+    "/v1/chat/completions",
+    contract=Contract(
+        "Answer a conversation, as OpenAI's Chat Completions",
+        ChatRequest,
+        {JSON: ChatCompletion},
+        events=ChatCompletionChunk | OpenAIError,
+    ),
+)
+async def chat_completions(raw_request: HttpRequest) -> ASGIApp:
+    request = await raw_request.json(ChatRequest)
+    call = await raw_request.offload(request.call)
+    names = {"top_logprobs_num": "top_logprobs", "return_logprob": "logprobs"}
+    return await respond(raw_request.service, request, call, _ChatWriter(request), names)
+
+
+class _ChatWriter:
+    full_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, request: ChatRequest) -> None:
+        self._request = request
+        self._num_tool_calls: Counter[int] = Counter()  # streamed so far, by sample
+        self._unsent_reasoning: defaultdict[int, list[Piece]] = defaultdict(list)
+
+    def full(self, generation: Generation, delta: Delta) -> ChatContent:
+        calls = _tool_calls(delta.pieces)
+        message: ChatMessage = {
+            "role": "assistant",
+            "content": _text(delta.pieces, Text) or (None if calls else ""),
+            "reasoning_content": _text(delta.pieces, Reasoning) or None,
+            "tool_calls": calls or None,
+        }
+        fields: ChatContent = {"message": message, "logprobs": self._logprobs(generation, delta)}
+        if self._request.return_meta_info:
+            fields["meta_info"] = cast(MetaInfo, meta_info(generation, delta.choice, logprob_columns(delta)))
+        return fields
+
+    def chunk(self, generation: Generation, delta: Delta) -> tuple[ChatChunkContent, bool]:
+        index, pieces = delta.choice.index, self._pieces_to_send(delta)
+        new: ChatDelta = {"role": "assistant"} if delta.first else {}
+        if reasoning := _text(pieces, Reasoning):
+            new["reasoning_content"] = reasoning
+        if calls := _tool_calls(pieces):
+            new["tool_calls"] = [{"index": at, **call} for at, call in enumerate(calls, self._num_tool_calls[index])]
+            self._num_tool_calls[index] += len(calls)
+        if (text := _text(pieces, Text)) or not pieces:
+            new["content"] = text
+        return {"delta": new, "logprobs": self._logprobs(generation, delta)}, bool(pieces)
+
+    def _pieces_to_send(self, delta: Delta) -> list[Piece]:
+        """Without `stream_reasoning`, holds the reasoning back until it is complete."""
+        if self._request.stream_reasoning:
+            return delta.pieces
+        self._unsent_reasoning[delta.choice.index] += delta.pieces
+        if delta.choice.ending is None and all(isinstance(piece, Reasoning) for piece in delta.pieces):
+            return []
+        return self._unsent_reasoning.pop(delta.choice.index)
+
+    def _logprobs(self, generation: Generation, delta: Delta) -> ChatLogprobs | None:
+        if not self._request.logprobs:
+            return None
+        tokenizer = generation.tokenizer
+
+        def entry(token: int, logprob: float) -> ChatTopLogprob:
+            return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": [*tokenizer.token_bytes(token)]}
+
+        content: Iterator[ChatTokenLogprob] = (
+            {**entry(item.token, item.logprob), "top_logprobs": [entry(*pair) for pair in item.top]}
+            for item in delta.logprobs
+        )
+        return {"content": encoded_runs(content, delta.choice.scores_per_token)}
+
+
+def _text(pieces: list[Piece], kind: type[Reasoning] | type[Text]) -> str:
+    return "".join(piece.text for piece in pieces if isinstance(piece, kind))
+
+
+def _tool_calls(pieces: list[Piece]) -> list[ChatToolCall]:
+    return [
+        {
+            "id": f"call_{uuid4().hex[:24]}",
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        for call in pieces
+        if isinstance(call, ToolCall)
+    ]

@@ -1,0 +1,90 @@
+"""The request of `/v1/chat/completions`."""
+
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace.api.http.routes.openai.request import OpenAIRequest
+from headrace.api.http.routes.openai.tool_choice import ToolChoice, tool_use
+from headrace.service.protocol.call import Call, Conversation, DocumentOptions, Effort, ImagesConfig, LogprobRequest
+from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, OPENAI, SAMPLING
+
+
+class _Reasoning(Struct, frozen=True):
+    effort: Effort | None = None
+    reasoning_effort: Effort | None = None
+    enabled: bool | None = None
+    enable: bool | None = None
+
+
+class _Thinking(Struct, frozen=True):
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    effort: Effort | None = None
+
+
+class ChatRequest(OpenAIRequest, kw_only=True):
+    foreign: ClassVar = INPUTS | SAMPLING | CONVERSATION | OPENAI
+
+    messages: list[dict[str, Any]] = []  # noqa: RUF012 - msgspec copies the default
+    input_ids: list[int] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool = True
+    stream_reasoning: bool = True
+    logprobs: bool = False
+    top_logprobs: int = 0
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: _Reasoning | bool = _Reasoning()
+    thinking: _Thinking | bool = _Thinking()
+    reasoning_format: Literal["auto", "deepseek", "none"] = "auto"
+    return_prompt_token_ids: bool = False
+    return_meta_info: bool = False
+    images_config: ImagesConfig = ImagesConfig()
+    document: DocumentOptions | None = None
+
+    def __post_init__(self) -> None:
+        self.return_token_ids |= self.return_prompt_token_ids  # `return_token_ids` returns the prompt's ids too
+
+    def conversation(self) -> Conversation:
+        think, effort = self._thinking()
+        # DeepSeek's `continue_final_message`
+        is_prefix = bool(self.messages) and self.messages[-1].get("prefix") is True
+        return Conversation(
+            messages=self.messages,
+            tools=self.tools if self.tools and self.tool_choice != "none" else None,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message or is_prefix,
+            template_kwargs=({"reasoning_effort": effort} if effort else {}) | (self.chat_template_kwargs or {}),
+            ids=self.input_ids,
+            tool_use=tool_use(self.tool_choice, self.parallel_tool_calls),
+            think=think,
+            separate_reasoning=self.separate_reasoning and self.reasoning_format != "none",
+        )
+
+    def call(self) -> Call:
+        logprobs = LogprobRequest(enabled=self.logprobs, top=self.top_logprobs)
+        prompts = self.prompts([self.conversation()], logprobs, self.images_config.image_mode)
+        return replace(self.to_call(prompts, chat=True), document=self.document)
+
+    def _thinking(self) -> tuple[bool | None, str | None]:
+        """Returns whether to reason, and the effort.
+
+        As in SGLang, `thinking` wins and `reasoning_effort` comes last.
+        """
+        reasoning, thinking = self.reasoning, self.thinking
+        if isinstance(reasoning, bool):
+            reasoning = _Reasoning(enabled=reasoning)
+        if isinstance(thinking, bool):
+            thinking = _Thinking("enabled" if thinking else "disabled")
+        effort = thinking.effort or reasoning.effort or reasoning.reasoning_effort or self.reasoning_effort
+        effort = "none" if effort == "off" else effort
+        if thinking.type:
+            return thinking.type != "disabled", effort
+        if effort:
+            return effort != "none", effort
+        return reasoning.enable if reasoning.enabled is None else reasoning.enabled, None

@@ -1,0 +1,36 @@
+"""The request of `/v1/completions`."""
+
+from typing import ClassVar
+
+from headrace.api.http.routes.openai.request import OpenAIRequest
+from headrace.service.protocol.call import LogprobRequest, Source
+from headrace.service.protocol.foreign_fields import COMPLETIONS, INPUTS, OPENAI, SAMPLING
+from headrace.service.protocol.parsing import token_lists
+
+
+class CompletionRequest(OpenAIRequest, kw_only=True):
+    foreign: ClassVar = INPUTS | SAMPLING | OPENAI | COMPLETIONS
+
+    prompt: str | list[str | int | list[int]]
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: int | bool | None = None
+
+    def sources(self) -> tuple[list[Source], bool]:
+        """Returns the prompts, and whether they came as a batch."""
+        if isinstance(self.prompt, str):
+            return [self.prompt], False
+        if self.prompt and isinstance(self.prompt[0], str):
+            texts: list[Source] = [item for item in self.prompt if isinstance(item, str)]
+            if len(texts) == len(self.prompt):
+                return texts, True
+        sequences, batch = token_lists("prompt", self.prompt)
+        return [*sequences], batch
+
+    def _adds_special_tokens(self) -> bool:
+        return self.add_special_tokens
+
+    def logprob_request(self) -> LogprobRequest:
+        if self.logprobs is None or self.logprobs is False:
+            return LogprobRequest()
+        return LogprobRequest(enabled=True, top=int(self.logprobs), start=0 if self.echo else -1)

@@ -1,0 +1,81 @@
+"""The request fields with which clients of OpenAI, SGLang, vLLM and llama-server ask for a grammar."""
+
+import re
+from typing import Annotated, Any, Final
+
+from msgspec import Meta, Struct
+
+from headrace.api.http.routes.openai.response_format import grammar_field
+from headrace.core.errors import InvalidRequestError
+from headrace.service.protocol.call import Placement
+from headrace.service.protocol.limits import check_limit
+
+_MAX_CHOICE_CHARS: Final = 40_000  # over all choices, so that they fit the regex size limit once escaped
+
+_Json = str | dict[str, Any] | None
+_Choices = Annotated[list[str], Meta(max_length=_MAX_CHOICE_CHARS // 4)] | None
+
+
+class RequestedGrammar(Struct, frozen=True):
+    field: str  # as the client named it
+    kind: str  # the key of `sampling_params` that takes it
+    source: str | dict[str, Any]
+
+
+class StructuredOutputs(Struct, frozen=True):
+    json: _Json = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: _Choices = None
+    grammar: str | None = None
+    structural_tag: _Json = None
+
+
+class GrammarFields(Placement, kw_only=True):
+    response_format: dict[str, Any] | None = None
+    json_schema: _Json = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: _Json = None
+    grammar: str | None = None
+    guided_json: _Json = None
+    guided_regex: str | None = None
+    guided_choice: _Choices = None
+    guided_grammar: str | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+
+    def requested_grammar(self) -> RequestedGrammar | None:
+        nested = self.structured_outputs
+        candidates = [
+            ("json_schema", "json_schema", self.json_schema),
+            ("regex", "regex", self.regex),
+            ("ebnf", "ebnf", self.ebnf),
+            ("structural_tag", "structural_tag", self.structural_tag),
+            ("grammar", "ebnf", self.grammar),
+            ("guided_json", "json_schema", self.guided_json or None),
+            ("guided_regex", "regex", self.guided_regex),
+            ("guided_choice", "regex", _one_of("guided_choice", self.guided_choice)),
+            ("guided_grammar", "ebnf", self.guided_grammar),
+            ("structured_outputs.json", "json_schema", nested.json),
+            ("structured_outputs.json_object", "json_schema", {"type": "object"} if nested.json_object else None),
+            ("structured_outputs.regex", "regex", nested.regex),
+            ("structured_outputs.choice", "regex", _one_of("structured_outputs.choice", nested.choice)),
+            ("structured_outputs.grammar", "ebnf", nested.grammar),
+            ("structured_outputs.structural_tag", "structural_tag", nested.structural_tag),
+            *(("response_format", kind, source) for kind, source in grammar_field(self.response_format).items()),
+        ]
+        requested = [
+            RequestedGrammar(field, kind, source) for field, kind, source in candidates if source or source == {}
+        ]
+        if len(requested) > 1:
+            raise InvalidRequestError(
+                f"Give only one of `{requested[0].field}` and `{requested[1].field}`.", requested[1].field
+            )
+        return requested[0] if requested else None
+
+
+def _one_of(field: str, choices: list[str] | None) -> str | None:
+    if not choices:
+        return None
+    check_limit(field, sum(map(len, choices)), _MAX_CHOICE_CHARS, "characters")
+    return f"(?:{'|'.join(map(re.escape, choices))})"

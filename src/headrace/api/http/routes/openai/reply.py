@@ -1,0 +1,153 @@
+"""Builds what chat and completion replies share: the envelope, usage, finish reasons and streaming."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+from starlette.types import ASGIApp
+
+from headrace.api.http.reply.json_responses import json_response
+from headrace.api.http.reply.sse import EventSource, event_stream
+from headrace.api.http.routes.openai.errors import error_body
+from headrace.api.http.routes.openai.reply_types import (
+    CompletionUsage,
+)
+from headrace.api.http.routes.openai.request import OpenAIRequest, StreamOptions
+from headrace.core.errors import InvalidRequestError
+from headrace.core.messages import Stopped
+from headrace.service.outputs.generate_reply import encoded_replies, matched_stop, weight_versions
+from headrace.service.outputs.generation import Generation
+from headrace.service.outputs.sample import Delta, Sample
+from headrace.service.protocol.call import Call
+from headrace.service.protocol.parsing import renamed
+from headrace.service.service import Service
+
+Fields = dict[str, Any]  # an envelope or a sample, which takes one of the forms in `reply_types`
+ChoiceContent = Mapping[str, object]
+
+
+class ChoiceWriter(Protocol):
+    """Formats the part of a choice that differs between chat and completions."""
+
+    full_object: str
+    chunk_object: str
+
+    def full(self, generation: Generation, delta: Delta) -> ChoiceContent: ...
+
+    def chunk(self, generation: Generation, delta: Delta) -> tuple[ChoiceContent, bool]:
+        """Returns the chunk's content, and whether it has any new output."""
+
+
+async def respond(
+    service: Service, request: OpenAIRequest, call: Call, writer: ChoiceWriter, field_names: Mapping[str, str]
+) -> ASGIApp:
+    async def submit() -> _ReplyBuilder:
+        try:
+            generation = await service.submit(call)
+        except InvalidRequestError as error:
+            raise renamed(error, {**request.field_names(), **field_names}) from None
+        return _ReplyBuilder(request, generation, writer, request.model or service.reports.model_name)
+
+    async def open_stream() -> EventSource:
+        reply = await submit()
+        return EventSource(reply.generation, reply.chunks)
+
+    if call.stream:
+        return await event_stream(open_stream(), lambda error: [error_body(error)])
+    return json_response(await (await submit()).full())
+
+
+class _ReplyBuilder:
+    def __init__(self, request: OpenAIRequest, generation: Generation, writer: ChoiceWriter, model: str) -> None:
+        self.generation = generation
+        self._writer = writer
+        self._with_token_ids = request.return_token_ids or not generation.has_text
+        self._options = request.stream_options or StreamOptions()
+        self._finished = False
+        self._head = {
+            # `/abort_request` accepts this id.
+            "id": generation.names[1 if isinstance(request.rid, list) else 0],
+            "object": writer.chunk_object if request.stream else writer.full_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    async def full(self) -> Fields:
+        with self.generation:
+            return await self.generation.word_result(self._full)
+
+    def _full(self, deltas: Iterable[Delta]) -> Fields:
+        generation = self.generation
+        return self._head | {
+            "choices": encoded_replies(deltas, lambda delta: self._choice(delta, self._writer.full(generation, delta))),
+            "usage": _usage(generation.choices),
+            "metadata": weight_versions(generation.choices[0]),
+        }
+
+    async def chunks(self) -> list[Fields] | None:
+        if self._finished:
+            return None
+        deltas = await self.generation.read()
+        if not deltas:
+            self._finished = True
+            usage = self._head | {"choices": [], "usage": _usage(self.generation.choices)}
+            return [usage] if self._options.include_usage else None
+        return await self.generation.word(deltas, self._chunks)
+
+    def _chunks(self, deltas: list[Delta]) -> list[Fields]:
+        chunks: list[Fields] = []
+        for delta in deltas:
+            sample = delta.choice
+            content, has_output = self._writer.chunk(self.generation, delta)
+            if has_output or delta.logprobs or delta.first or sample.ending or self._with_token_ids:
+                chunks.append(self._chunk(delta, content))
+            if sample.ending and (failure := sample.failure):
+                self._finished = True
+                return [*chunks, dict(error_body(failure))]
+        return chunks
+
+    def _chunk(self, delta: Delta, content: ChoiceContent) -> Fields:
+        chunk: Fields = self._head | {"choices": [self._choice(delta, content)]}
+        if delta.choice.ending:
+            chunk["metadata"] = weight_versions(delta.choice)
+        if self._options.continuous_usage_stats:
+            chunk["usage"] = _usage([delta.choice])
+        elif self._options.include_usage:
+            chunk["usage"] = None
+        return chunk
+
+    def _choice(self, delta: Delta, content: ChoiceContent) -> Fields:
+        sample = delta.choice
+        fields = {"index": sample.index, **content, "finish_reason": sample.outcome, "matched_stop": None}
+        if sample.ending is not None:
+            reason, fields["timings"] = sample.ending.reason, sample.ending.timings
+            if isinstance(reason, Stopped):
+                fields["matched_stop"] = matched_stop(reason)
+            if sample.windows is not None:
+                fields["windows"] = sample.windows
+        if self._with_token_ids:
+            fields["token_ids"] = delta.tokens
+            if delta.first:
+                fields["prompt_token_ids"] = sample.prompt_ids
+        return fields
+
+
+def _usage(choices: Iterable[Sample]) -> CompletionUsage:
+    """Sums the token counts. A prompt counts once, however many samples it has."""
+    prompt_tokens = cached_tokens = completion_tokens = reasoning_tokens = 0
+    prompt_index = None
+    for sample in choices:
+        if sample.prompt_index != prompt_index:
+            prompt_index = sample.prompt_index
+            prompt_tokens += sample.prompt_tokens
+            cached_tokens += sample.cached_tokens
+        completion_tokens += sample.completion_tokens
+        reasoning_tokens += sample.reasoning_tokens
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        "reasoning_tokens": reasoning_tokens,
+    }
