@@ -88,7 +88,7 @@ def test_queries_name_only_metrics_and_labels_that_exist(families):
 
 
 def test_the_manual_names_every_metric(families):
-    page = (ROOT / "docs/metrics.md").read_text()
+    page = (ROOT / "docs/monitoring.md").read_text()
     names = [family.name.removeprefix("sglang:") + "_total" * (family.type == "counter") for family in families]
     assert [name for name in names if not re.search(rf"`{name}[`{{]", page)] == []
 

@@ -77,7 +77,7 @@ def test_every_field_of_the_grpc_requests_is_known():
 
 
 def test_the_manual_names_every_refused_and_ignored_field():
-    listed = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/request-fields.md").read_text(encoding="utf-8")))
+    listed = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/coming-from-sglang.md").read_text(encoding="utf-8")))
     every = [table for table in vars(tables).values() if isinstance(table, tables.ForeignFields)]
     assert {name for table in every for name in (*table.refused, *table.ignored)} - listed == set()
 
