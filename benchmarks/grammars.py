@@ -52,8 +52,8 @@ class Bench:
             for output in update.outputs:
                 if output.serial == specs[-1].serial:
                     arrivals.append(now)
-                if output.ending:
-                    assert isinstance(output.ending.reason, ReachedLength), output.ending
+                if output.finish_info:
+                    assert isinstance(output.finish_info.reason, ReachedLength), output.finish_info
                     running -= 1
         return statistics.mean(later - earlier for earlier, later in pairwise(arrivals))
 

@@ -15,7 +15,7 @@ from benchmarks.entry import run_main
 from benchmarks.server import headrace
 from headrace.clients.bench.load import Fields, measure
 from headrace.clients.bench.workloads import WORKLOADS
-from headrace.models.loading.tensors import Safetensors
+from headrace.models.weights.tensors import Safetensors
 
 ADAPTERS: Final = ("a", "b", "c", "d")
 RANK: Final = 16

@@ -20,9 +20,9 @@ from numpy.typing import NDArray
 from benchmarks import peer
 from headrace.config.server_args import ServerArgs
 from headrace.core.sampling import LogprobOptions
-from headrace.core.step import PromptScoring, ScheduledRequest, StepPlan, pages_for
-from headrace.models.loading.source import locate
-from headrace.models.loading.tensors import weight_files
+from headrace.core.step import PromptLogprobsRequest, ScheduledRequest, StepPlan, pages_for
+from headrace.models.source import locate
+from headrace.models.weights.tensors import weight_files
 from headrace.runner.host import usable_threads
 from headrace.runner.load import load_model
 from headrace.text.tokenizer import load_tokenizer
@@ -129,9 +129,9 @@ def headrace_scores(args: ServerArgs, windows: NDArray[np.int32]) -> Scores:
     model, pages = load_model(args), (list(range(pages_for(WINDOW))),)
     losses, tops = [], []
     for allocation, tokens in enumerate(windows.tolist()):
-        scoring = PromptScoring(WINDOW // 2, tokens[-SCORED:])
+        scoring = PromptLogprobsRequest(WINDOW // 2, tokens[-SCORED:])
         scheduled_req = ScheduledRequest(
-            0, allocation, 0, tokens[:-1], pages, None, LogprobOptions(top=TOP_K), scoring=scoring
+            0, allocation, 0, tokens[:-1], pages, None, LogprobOptions(top=TOP_K), prompt_logprobs=scoring
         )
         scored = model.launch(StepPlan([scheduled_req], "default")).result().prompt_logprobs[0]
         losses.append(-np.mean([score.logprob for score in scored]))

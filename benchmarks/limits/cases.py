@@ -8,8 +8,8 @@ from benchmarks.limits import requests
 from benchmarks.limits.probe import Request, post
 from benchmarks.limits.requests import Work, behind_stalled, chat, generate, ids, padded, raw, samples, tokenize
 from headrace.api.body_budget import MAX_UNPARSED_BYTES
-from headrace.api.http.large_json import MAX_BODY_ARRAYS, MAX_BODY_NON_INTEGERS
-from headrace.api.http.protocol import MAX_HEAD_BYTES
+from headrace.api.http.body.large_json import MAX_BODY_ARRAYS, MAX_BODY_NON_INTEGERS
+from headrace.api.http.connection.protocol import MAX_HEAD_BYTES
 from headrace.service.protocol import limits
 from headrace.text.grammar.limits import MAX_CHARS, MAX_TAGS
 

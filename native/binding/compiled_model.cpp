@@ -16,7 +16,7 @@ SamplingParams read_sampling_params(nb::handle sampler, nb::handle edits) {
   sampling.top_p = field<double>(sampler, "top_p");
   sampling.min_p = field<double>(sampler, "min_p");
   sampling.seed = field<std::uint64_t>(sampler, "seed");
-  sampling.sample_index = field<std::uint64_t>(sampler, "choice");
+  sampling.sample_index = field<std::uint64_t>(sampler, "sample_index");
   sampling.repetition_penalty = field<double>(sampler, "repetition_penalty");
   sampling.frequency_penalty = field<double>(sampler, "frequency_penalty");
   sampling.presence_penalty = field<double>(sampler, "presence_penalty");
@@ -33,10 +33,10 @@ SamplingParams read_sampling_params(nb::handle sampler, nb::handle edits) {
 
 LogitsRequest read_logits_request(nb::handle source) {
   LogitsRequest request;
-  if (const nb::object sampler_or_token = source.attr("choose"); nb::isinstance<nb::int_>(sampler_or_token)) {
-    request.target = nb::cast<Index>(sampler_or_token);
+  if (const nb::object value = source.attr("sampler_or_token"); nb::isinstance<nb::int_>(value)) {
+    request.target = nb::cast<Index>(value);
   } else {
-    request.sampling = read_sampling_params(sampler_or_token, field<nb::object>(source, "edits"));
+    request.sampling = read_sampling_params(value, field<nb::object>(source, "edits"));
   }
   if (const nb::object options = source.attr("logprobs"); !options.is_none()) {
     request.logprobs = {field<Index>(options, "top"), field<std::vector<Index>>(options, "token_ids")};
@@ -49,9 +49,9 @@ class BatchView {
  public:
   explicit BatchView(nb::handle source) : page_tables_(field<Array<std::int32_t, 3>>(source, "page_tables")) {
     batch.tokens = borrow(source, "tokens");
-    batch.query_start_loc = borrow(source, "bounds");
-    batch.start_positions = borrow(source, "starts");
-    batch.batch_slots = borrow(source, "rows");
+    batch.query_start_loc = borrow(source, "query_start_loc");
+    batch.start_positions = borrow(source, "start_positions");
+    batch.batch_slots = borrow(source, "batch_slots");
     batch.page_tables = span_of(page_tables_);
     batch.table_groups = page_tables_.shape(0);
     batch.table_slots = page_tables_.shape(1);
@@ -61,11 +61,11 @@ class BatchView {
     batch.rotary_positions = borrow(source, "rotary_positions");
     batch.long_rope = borrow(source, "long_rope");
     batch.buffered = field<Index>(source, "buffered");
-    if (const nb::object embeddings = source.attr("given"); !embeddings.is_none()) {
+    if (const nb::object embeddings = source.attr("input_embeddings"); !embeddings.is_none()) {
       batch.embedding_indices = borrow(embeddings, "indexes");
       batch.embedding_values = span_of(embedding_values_ = field<Array<float, 2>>(embeddings, "values"));
     }
-    if (const nb::object windows = source.attr("answers"); !windows.is_none()) {
+    if (const nb::object windows = source.attr("answer_windows"); !windows.is_none()) {
       batch.answer_starts = borrow(windows, "starts");
       batch.answer_window = field<Index>(windows, "window");
     }

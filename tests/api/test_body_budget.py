@@ -17,7 +17,7 @@ PROMPT = b'{"prompt": "a"}'
 async def test_a_full_budget_refuses_large_bodies_and_serves_small_ones(connect, monkeypatch):
     monkeypatch.setattr(body_budget, "MAX_UNPARSED_BYTES", MIB)
     monkeypatch.setattr(body_budget, "WAIT_SECONDS", 0)
-    monkeypatch.setattr("headrace.api.http.body._STALL_SECONDS", 3600)
+    monkeypatch.setattr("headrace.api.http.body.receive._STALL_SECONDS", 3600)
     http, _ = connect()
     begun, go_on = asyncio.Event(), asyncio.Event()
 

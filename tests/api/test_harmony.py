@@ -12,7 +12,7 @@ from headrace.core.errors import LaunchError
 from headrace.core.messages import Stopped
 from headrace.text.chat.parsers.harmony import MARKERS
 from headrace.text.grammar.compiler import GrammarCompiler
-from headrace.text.tokenizer import _made_up, load_tokenizer
+from headrace.text.tokenizer import dummy_tokenizer, load_tokenizer
 from tests.api.dialects import exchange
 from tests.service.scripted import scripted_service
 
@@ -69,7 +69,7 @@ FINAL = "<|channel|>final<|message|>"
 
 class Harmony:
     def __init__(self, folder):
-        _made_up(300)._backend.save(str(folder / "tokenizer.json"))
+        dummy_tokenizer(300)._backend.save(str(folder / "tokenizer.json"))
         config = {"eos_token": "<|return|>", "additional_special_tokens": MARKERS}
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
         (folder / "chat_template.jinja").write_text(TEMPLATE)

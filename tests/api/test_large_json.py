@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.api.http import large_json
-from headrace.api.http.large_json import decode_in_pieces
-from headrace.api.http.large_lists import parse_in_slices
+from headrace.api.http.body import large_json
+from headrace.api.http.body.large_json import decode_in_pieces
+from headrace.api.http.body.large_lists import parse_in_slices
 from headrace.api.http.routes.openai.chat_request import ChatRequest
 from headrace.api.http.routes.sglang.tokenize import DetokenizeRequest
 from headrace.core.errors import RequestError

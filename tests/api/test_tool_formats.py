@@ -9,7 +9,7 @@ from headrace.api.http.app import create_app
 from headrace.core.messages import Stopped
 from headrace.text.chat.parsers.pieces import ToolCall
 from headrace.text.chat.parsers.tool_formats import CALL_SEPARATOR, TOOL_FORMATS
-from headrace.text.tokenizer import _made_up, load_tokenizer
+from headrace.text.tokenizer import dummy_tokenizer, load_tokenizer
 from tests.api.dialects import exchange
 from tests.service.scripted import scripted_service
 
@@ -39,7 +39,7 @@ BODY = {
 
 async def chat(folder, name, output, **flags):
     """The reply's message and the prompt. The format's markers are special tokens."""
-    _made_up(300)._backend.save(str(folder / "tokenizer.json"))
+    dummy_tokenizer(300)._backend.save(str(folder / "tokenizer.json"))
     config = {"eos_token": "<end>", "additional_special_tokens": TOOL_FORMATS[name].special}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     (folder / "chat_template.jinja").write_text(TEMPLATE.replace("CALL", CALLS[name]))

@@ -12,9 +12,9 @@ from starlette.responses import Response
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 import headrace
-from headrace.api.http import protocol
-from headrace.api.http.connections import ConnectionTracker
-from headrace.api.http.protocol import Http1Protocol, ProtocolFactory
+from headrace.api.http.connection import protocol
+from headrace.api.http.connection.protocol import Http1Protocol, ProtocolFactory
+from headrace.api.http.connection.tracker import ConnectionTracker
 
 pytestmark = pytest.mark.anyio
 

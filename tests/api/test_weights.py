@@ -143,7 +143,7 @@ async def test_pickles_need_an_admin_key_and_may_pass_the_usual_limit(connect, m
         http, engine = connect(**keys)
         response = await http.post(TENSOR, json={"serialized_named_tensors": ["AAAA"]}, headers=ADMIN)
         assert response.status_code == 403 and "--admin-api-key" in response.json()["error"]
-        assert kinds(engine) == [calls.SpoilUpdateReq]
+        assert kinds(engine) == [calls.FailUpdateReq]
     http, engine = connect(admin_api_key="admin")
     assert (await http.post(TENSOR, content=b"\xef\xbb\xbf\r\n" + json.dumps(body).encode(), headers=ADMIN)).is_success
     escaped = rb'{"serialized_named_tensors": ["AA\/\u0041"], "weight_version": "2"}'
@@ -188,7 +188,7 @@ async def test_a_broken_upload_leaves_no_file(connect, temporary_files, monkeypa
     rest = {"cut": ClientDisconnect(), "silent": asyncio.Event(), "endless": bytes(16_000)}[fault]
     (outcome,) = await asyncio.gather(http.post(TENSOR, content=in_pieces(FILE, rest)), return_exceptions=True)
     assert getattr(outcome, "status_code", None) == {"cut": None, "silent": 408, "endless": 413}[fault]
-    assert kinds(engine) == [calls.SpoilUpdateReq] and not temporary_files()
+    assert kinds(engine) == [calls.FailUpdateReq] and not temporary_files()
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ async def test_tensors_that_outlast_their_transaction_fail_only_that_one(connect
     await settle(temporary_files)
     await http.post(path)
     late.set()
-    assert (await upload).status_code == 400 and kinds(engine) == [calls.SpoilUpdateReq, call]
+    assert (await upload).status_code == 400 and kinds(engine) == [calls.FailUpdateReq, call]
 
 
 async def test_concurrent_uploads_take_turns(connect, temporary_files):

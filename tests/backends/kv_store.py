@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from tests.backends.cpu.rig import Shape, logprobs, page_tables, prompt, toy_program
 
-SHAPE = Shape(Heads(4, 2, 16), dtype=np.float16)
+SHAPE = Shape(HeadShape(4, 2, 16), dtype=np.float16)
 LENGTH = 21  # ends between the two slots of a pair
 HERE, THERE = page_tables(1), page_tables(2)
 

@@ -14,8 +14,8 @@ import pytest
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from headrace.api import body_budget
-from headrace.api.http import protocol
-from tests.api.grpc.worker import ROOMY, SCHEDULER, Worker, endless, ends_with, request
+from headrace.api.http.connection import protocol
+from tests.api.grpc.worker import LONG_CONTEXT_FLAGS, SCHEDULER, Worker, endless, ends_with, request
 from tests.support import tight_server
 from tests.support.server import PATIENCE, wait_until
 
@@ -47,20 +47,22 @@ def until_closed(client):
 @pytest.fixture(scope="module")
 def tight_worker(tiny_model):
     """A server with 1,024 files, 4 MiB for buffers, and deadlines that no test waits for."""
-    patient = {"http.protocol.HEAD_SECONDS": 3600, "http.body.BODY_PATIENCE_SECONDS": 3600}
-    settings = patient | {"http.connections.MAX_BUFFERED_BYTES": 4 << 20}
-    with Worker(tiny_model, *ROOMY, python_flags=tight_server.python_flags(settings)) as worker:
+    patient = {"http.connection.protocol.HEAD_SECONDS": 3600, "http.body.receive.BODY_TIMEOUT_SECONDS": 3600}
+    settings = patient | {"http.connection.tracker.MAX_BUFFERED_BYTES": 4 << 20}
+    with Worker(tiny_model, *LONG_CONTEXT_FLAGS, python_flags=tight_server.python_flags(settings)) as worker:
         yield worker
 
 
 @pytest.fixture(scope="module")
 def short_timeouts_worker(tiny_model):
     deadlines = [
-        *(f"http.protocol.{name}_SECONDS" for name in ("HEAD", "UNREAD")),
-        "http.body.BODY_PATIENCE_SECONDS",
+        *(f"http.connection.protocol.{name}_SECONDS" for name in ("HEAD", "UNREAD")),
+        "http.body.receive.BODY_TIMEOUT_SECONDS",
         *(f"grpc.rpc.{name}_SECONDS" for name in ("MESSAGE", "SLOW_MESSAGE", "UNREAD")),
     ]
-    with Worker(tiny_model, *ROOMY, python_flags=tight_server.python_flags(dict.fromkeys(deadlines, 2))) as worker:
+    with Worker(
+        tiny_model, *LONG_CONTEXT_FLAGS, python_flags=tight_server.python_flags(dict.fromkeys(deadlines, 2))
+    ) as worker:
         yield worker
 
 

@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-from headrace.api.http.encodings import zstd
+from headrace.api.http.body.encodings import zstd
 from headrace.service.protocol.limits import MAX_BODY_BYTES
 
 ENCODINGS = [

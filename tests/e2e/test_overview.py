@@ -32,7 +32,7 @@ def test_live_requests_say_where_they_are_and_why(two_slots):
         assert seen.kv.used > 0 and seen.kv.used + seen.kv.cached + seen.kv.free == seen.kv.capacity
 
         head, runner = lists["waiting"].requests[0], lists["decoding"].requests[0]
-        assert (head.rid, head.waits_for, head.prompt_tokens) == ("crowd_2", "a row in the batch", 3)
+        assert (head.rid, head.waits_for, head.prompt_tokens) == ("crowd_2", "a batch slot", 3)
         assert 0 < head.seconds_in_list <= head.age and head.output_tokens == head.computed_tokens == 0
         assert [stay.list for stay in runner.path] == PLAIN and runner.computed_tokens == 2 + runner.output_tokens
 

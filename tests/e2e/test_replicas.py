@@ -14,7 +14,7 @@ from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 import headrace
-from tests.api.grpc.worker import ROOMY, Worker, ends_with
+from tests.api.grpc.worker import LONG_CONTEXT_FLAGS, Worker, ends_with
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.gateway import free_ports
@@ -32,7 +32,7 @@ def checkpoints(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(checkpoints):
-    with Worker(checkpoints[0], "--dp-size", 2, "--skip-tokenizer-init", *ROOMY) as server:
+    with Worker(checkpoints[0], "--dp-size", 2, "--skip-tokenizer-init", *LONG_CONTEXT_FLAGS) as server:
         yield server
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from headrace.api.http.openapi.contracts import CONTRACTS
+from headrace.api.http.app import OPERATIONS
 from headrace.service.protocol import foreign_fields as tables
 from headrace.service.protocol.generate_request import GenerateRequest
 from headrace.service.protocol.parsing import foreign_fields
@@ -14,6 +14,7 @@ from headrace.service.protocol.sampling import SamplingParams
 from tests.support.peer_fields import peer_fields
 
 ROOT = Path(__file__).parents[2]
+CONTRACTS = {operation.paths[0]: operation.contract for operation in OPERATIONS}
 HI = [{"role": "user", "content": "Hi"}]
 TIDE = {"name": "tide", "parameters": {"type": "object", "properties": {"port": {"type": "string"}}}}
 TOOLS = [{"type": "function", "function": TIDE}]

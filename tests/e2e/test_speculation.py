@@ -8,12 +8,12 @@ import pytest
 
 import headrace
 from headrace.scheduler.scheduler import Scheduler
-from headrace.text.chat.parsers.thought import Phase
-from headrace.text.grammar.thinking import SleepingConstraint
+from headrace.text.chat.parsers.reasoning_tracker import ReasoningPhase
+from headrace.text.grammar.reasoning import ReasoningConstraint
 from headrace.text.tokenizer import load_tokenizer
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint, write_tiny_llama
-from tests.support.speculation import eager_guesses
+from tests.support.speculation import eager_drafting
 
 WORDS = [260, 282, 284, 288]
 # With so few tokens to choose from, a random model repeats itself enough for n-grams.
@@ -54,7 +54,7 @@ def draft_model(tmp_path_factory):
 @pytest.fixture(scope="module", params=["NGRAM", "STANDALONE"])
 def engine(request, flags, draft_model):
     draft = {"speculative_draft_model_path": draft_model} if request.param == "STANDALONE" else {}
-    with eager_guesses(), headrace.Engine(**flags, **draft, speculative_algorithm=request.param) as engine:
+    with eager_drafting(), headrace.Engine(**flags, **draft, speculative_algorithm=request.param) as engine:
         yield engine
 
 
@@ -109,13 +109,15 @@ def test_equal_answers_through_retraction(engine, plain):
 
 def test_a_schema_behind_thinking(engine, plain, tiny_model, monkeypatch):
     """The prompts hold the end-of-reasoning marker, so that n-gram drafts also cross it."""
-    roll_back, phases = SleepingConstraint.roll_back, set()
+    roll_back, phases = ReasoningConstraint.roll_back, set()
 
     def roll_back_and_note(constraint, tokens):
-        phases.add((constraint._states[-1].place.phase, constraint._states[-1 - tokens].place.phase))
+        phases.add(
+            (constraint._states[-1].reasoning_state.phase, constraint._states[-1 - tokens].reasoning_state.phase)
+        )
         roll_back(constraint, tokens)
 
-    monkeypatch.setattr(SleepingConstraint, "roll_back", roll_back_and_note)
+    monkeypatch.setattr(ReasoningConstraint, "roll_back", roll_back_and_note)
     syntax = [load_tokenizer(tiny_model).encode(text)[0] for text in ['{"', '":', "[", ",", "]", "}", "true", "false"]]
     sampling = SEEDED | {"json_schema": json.dumps(SCHEMA), "custom_params": {"thinking_budget": 9}}
     sampling["logit_bias"] = dict.fromkeys(map(str, syntax), 30)
@@ -124,7 +126,7 @@ def test_a_schema_behind_thinking(engine, plain, tiny_model, monkeypatch):
     for reply in same_answers(engine, plain, sampling, prompts=prompts, require_reasoning=True):
         thought, _, content = reply["text"].partition("</think>")
         assert thought and [type(each) for each in json.loads(content)["answers"]] == [bool] * 6
-    assert (Phase.ANSWERING, Phase.THINKING) in phases
+    assert (ReasoningPhase.ANSWERING, ReasoningPhase.THINKING) in phases
 
 
 def test_an_update_in_the_middle_of_an_answer(engine, plain, flags, tmp_path, monkeypatch, pool):
@@ -171,7 +173,7 @@ def test_quantised_models_whose_vocabularies_are_padded_differently(tmp_path, se
         folders.append(write_checkpoint(write_tiny_llama(tmp_path / str(rows)), config | {"vocab_size": rows}, own))
     flags = {"model_path": str(folders[0]), "quantization": "int4", "kv_cache_dtype": "int8", "threads": 1}
     drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(folders[1])}
-    with eager_guesses(), headrace.Engine(**flags) as plain, headrace.Engine(**flags, **drafting) as engine:
+    with eager_drafting(), headrace.Engine(**flags) as plain, headrace.Engine(**flags, **drafting) as engine:
         for sampling in (SEEDED | PENALTIES, SEEDED | {"regex": "[a-z ]{500}", "min_new_tokens": 9}):
             replies = ask(engine, sampling, PROMPTS[:1])
             assert list(map(answer, replies)) == list(map(answer, ask(plain, sampling, PROMPTS[:1])))

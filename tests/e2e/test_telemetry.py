@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from headrace.service.telemetry.overview import Overview
-from tests.api.grpc.worker import ROOMY, Worker, request
+from tests.api.grpc.worker import LONG_CONTEXT_FLAGS, Worker, request
 from tests.support.collector import Collector, attributes
 from tests.support.server import serve_command, wait_until
 
@@ -33,7 +33,7 @@ def server(tiny_model, collector):
     flags += ["--log-requests", "--log-requests-format", "json", "--log-requests-level", 3, "--page-size", 1]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OTEL_BSP_SCHEDULE_DELAY", "20")
-        server = Worker(tiny_model, *flags, *ROOMY, key=KEY)
+        server = Worker(tiny_model, *flags, *LONG_CONTEXT_FLAGS, key=KEY)
     with server:
         yield server
 

@@ -8,7 +8,7 @@ from grpc import StatusCode
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from tests.api.grpc.worker import ROOMY, Worker, ends_with
+from tests.api.grpc.worker import LONG_CONTEXT_FLAGS, Worker, ends_with
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.server import wait_until
 
@@ -31,7 +31,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared_worker(model):
     flags = ["--skip-tokenizer-init", "--enable-prefill-weight-versions", "--reasoning-parser", "qwen3"]
-    with Worker(model, *ROOMY, *flags) as worker:
+    with Worker(model, *LONG_CONTEXT_FLAGS, *flags) as worker:
         yield worker
 
 

@@ -34,7 +34,7 @@ def successes(rig):
 def test_a_pause_at_any_stage_freezes_a_request_and_loses_nothing(mode, steps, in_flight):
     rig = Rig(chunk=32, in_flight=in_flight)
     reply = rig.submit(tokens(100), 10)
-    rig.turns(steps)
+    rig.steps(steps)
     rig.send(PauseReq(0, mode))
     assert bool(rig.control_replies) == (in_flight == 1)
     rig.run()
@@ -42,27 +42,27 @@ def test_a_pause_at_any_stage_freezes_a_request_and_loses_nothing(mode, steps, i
     assert successes(rig) == {0: True, 1: mode == "retract"}
     assert (reply.was_in is ListKind.WAITING, rig.snapshot.pool.used == 0) == (mode == "retract",) * 2
     newcomer = rig.submit(tokens(4))
-    assert (rig.turn(), rig.snapshot.paused, newcomer.was_in) == (False, True, ListKind.WAITING)
+    assert (rig.step(), rig.snapshot.paused, newcomer.was_in) == (False, True, ListKind.WAITING)
     rig.send(ContinueReq(2))
     rig.finish()
-    assert reply.ending.reason == ReachedLength(10)
+    assert reply.finish_info.reason == ReachedLength(10)
 
 
 def test_an_abort_pause_ends_everything_and_aborts_work_while_paused():
-    rig = Rig(rows=1)
+    rig = Rig(batch_slots=1)
     before = [rig.submit(tokens(4), 30) for _ in range(2)]
-    rig.turns(2)
+    rig.steps(2)
     rig.send(PauseReq(0))
-    assert [len(reply.tokens) for reply in before if reply.ending] == [2, 0]
+    assert [len(reply.tokens) for reply in before if reply.finish_info] == [2, 0]
     after = rig.submit(tokens(4))
     rig.send(AbortReq(after.spec.rid))
-    assert after.ending.reason == ABORTED_ON_REQUEST
+    assert after.finish_info.reason == ABORTED_ON_REQUEST
 
 
 def test_a_flush_waits_for_idleness_as_long_as_it_is_told_to():
     rig = Rig()
     rig.submit(tokens(40), 3)
-    rig.turn()
+    rig.step()
     for call, timeout in enumerate([0.0, 1.0, 9.0]):
         rig.send(FlushReq(call, timeout))
     assert successes(rig) == {0: False}
@@ -76,11 +76,11 @@ def test_a_token_carries_the_version_of_its_launch():
     rig = Rig(in_flight=2)
     reply = rig.submit(tokens(4), 7)
     for call, (turns, version) in enumerate([(2, "v2"), (0, "v3"), (3, "default")]):
-        rig.turns(turns)
+        rig.steps(turns)
         rig.runner.version = version
         rig.send(RelabelReq(call, version))
     rig.finish()
-    assert reply.ending.weight_spans == [
+    assert reply.finish_info.weight_spans == [
         WeightSpan("default", 0, 2),
         WeightSpan("v3", 2, 5),
         WeightSpan("default", 5, 7),
@@ -88,7 +88,7 @@ def test_a_token_carries_the_version_of_its_launch():
 
 
 def test_a_compiling_grammar_is_deferred_pressure_and_holds_up_nobody():
-    rig = Rig(rows=2)
+    rig = Rig(batch_slots=2)
     constrained, plain = rig.submit(tokens(4), 9, grammar=Grammar("regex", "3")), rig.submit(tokens(4))
     rig.run()
     assert (rig.snapshot.pressure(Load.DEFERRED), constrained.accepted, len(plain.tokens)) == (0.5, False, 4)
@@ -123,12 +123,12 @@ def test_a_withheld_request_holds_no_kv_and_gets_one_reply(message, reason):
     rig = Rig()
     reply = rig.submit(tokens(4), withhold=True)
     rig.run()
-    assert (reply.ending, reply.withheld.reason, rig.snapshot.pool.used) == (None, ReachedLength(4), 0)
+    assert (reply.finish_info, reply.withheld.reason, rig.snapshot.pool.used) == (None, ReachedLength(4), 0)
     assert rig.scheduler.is_idle()
     rig.send(message)
     rig.send(ReleaseReplyReq(0))
     rig.finish()
-    assert (rig.ended, reply.ending.reason) == ([reply], reason)
+    assert (rig.ended, reply.finish_info.reason) == ([reply], reason)
 
 
 @pytest.mark.parametrize(("steps", "names"), [(2, ["prefill", "decode"]), (None, ["prefill", "decode", "decode"])])
@@ -149,7 +149,7 @@ def test_a_trace_times_the_steps_asked_for(steps, names):
 def test_kv_from_before_a_flush_stays_out_of_the_cache_even_if_it_is_released_later():
     rig = Rig()
     reply = rig.submit(tokens(20), 40)
-    rig.turns(20)
+    rig.steps(20)
     rig.runner.during_step = lambda: [rig.send(AbortReq(reply.spec.rid)), rig.send(FlushReq(0))]
     rig.finish()
     assert (successes(rig), rig.snapshot.pool.evictable) == ({0: True}, 0)

@@ -44,7 +44,7 @@ def test_gives_the_answers_of_a_thread_and_logs_through_the_front_end(tiny_model
         generation = await service.submit(call(sampling, logprobs=LogprobRequest(enabled=True, top=2, start=0)))
         deltas = await generation.result()
         assert (await service.flush_cache()).success
-        return [(d.text, d.logprobs, d.choice.prompt_logprobs, d.choice.ending.reason) for d in deltas]
+        return [(d.text, d.logprobs, d.sample.prompt_logprobs, d.sample.finish_info.reason) for d in deltas]
 
     args = ServerArgs(model_path=tiny_model)
     with caplog.at_level(logging.INFO):

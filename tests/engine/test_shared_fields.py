@@ -12,7 +12,7 @@ def test_what_requests_share_crosses_to_an_engine_process_once_and_stays_shared(
     stop = StopRule(5, token_ids=frozenset(range(1000)))
     first = GenerateReq(0, "r", list(range(8000)), sampler, stop, grammar=Grammar("regex", "a" * 5000))
     samples = [
-        replace(first, serial=sample_index, sampler=replace(sampler, choice=sample_index))
+        replace(first, serial=sample_index, sampler=replace(sampler, sample_index=sample_index))
         for sample_index in range(100)
     ]
     message = SubmitReq([*samples, GenerateReq(100, "other", [1], Sampler(), StopRule(1))])

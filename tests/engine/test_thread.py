@@ -42,8 +42,8 @@ class Running:
     def _deliver(self, update):
         self.snapshot = update.snapshot
         for output in update.outputs:
-            if output.ending:
-                self.finish_reasons.put((output.serial, output.ending.reason))
+            if output.finish_info:
+                self.finish_reasons.put((output.serial, output.finish_info.reason))
         for reply in update.replies:
             self.replies.put(reply)
 

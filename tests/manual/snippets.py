@@ -57,7 +57,7 @@ class Interpreter(ExitStack):
         return None
 
     def _give_engine(self):
-        model = self._stand_in(SMOLVLM if self._page in ("docs/images.md", "docs/documents.md") else "any")
+        model = self._stand_in(SMOLVLM if self._page in ("docs/images.md", "docs/images.md") else "any")
         return self.enter_context(headrace.Engine(model_path=model, threads=1, max_total_tokens=4096))
 
     def _give_client(self):
@@ -78,7 +78,7 @@ class Interpreter(ExitStack):
         if "_rig" not in self._names:
             rig = self._names["_rig"] = Rig()
             rig.submit(tokens(4))
-            rig.turn()  # the fake model learns of a request from a step that its checker has seen
+            rig.step()  # the fake model learns of a request from a step that its checker has seen
         return self._names["_rig"]
 
     def _give_disk(self):

@@ -5,7 +5,7 @@ import pytest
 
 from headrace.backends.backend import KvShape
 from headrace.backends.cpu import CpuBackend, instruction_sets
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from headrace.backends.reference import ReferenceBackend
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
@@ -74,7 +74,7 @@ def test_native_activations_match_the_reference(backend, activation):
         ops, table = backend.ops, backend.ops.matrix([values])
         embedder = backend.compile_embedder(
             lambda c: ops.pool(c, ops.activate(ops.embed(c, table), activation), "last"),
-            KvShape(1, Heads(1, 1, 2)),
+            KvShape(1, HeadShape(1, 1, 2)),
             limits,
         )
         return embed(EmbeddingRunner(embedder, limits), [([0], [])])
@@ -114,7 +114,7 @@ def test_an_encoder_takes_dummy_weights(tmp_path):
 
 def test_a_gpu_refuses_in_one_line(tmp_path):
     class Gpu(ReferenceBackend):
-        choose_activations = free_memory = spare_memory = working_memory = staticmethod(lambda *_: 0)
+        set_activation_dtype = free_memory = spare_memory = working_memory = staticmethod(lambda *_: 0)
 
     with pytest.raises(LaunchError, match="do not run on the cuda backend; use --device cpu"):
         load_model(ServerArgs(model_path=str(write_tiny_bert(tmp_path))), Gpu())

@@ -7,8 +7,8 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32
 from tests.models.test_families import write
 from tests.support.adapters import Adapted, set_slot, write_with_peft
 from tests.support.oracle import compare, load_oracle
-from tests.support.packing import write_packed
 from tests.support.plans import FLOAT32_SET, load
+from tests.support.quantized_checkpoints import write_quantized
 
 PROMPT = np.random.default_rng(1).integers(331, size=220).tolist()
 
@@ -55,7 +55,7 @@ def test_a_top_k_that_is_one_larger_does_not_agree(tmp_path):
 
 
 def test_fp8_blocks_load_under_the_published_settings(tmp_path, caplog):
-    quantized, plain = write_packed(tmp_path, "fp8-block", "deepseek_v32")
+    quantized, plain = write_quantized(tmp_path, "fp8-block", "deepseek_v32")
     settings = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "scale_fmt": "ue8m0"}
     overrides = {"quantization_config": settings | {"weight_block_size": [128, 128]}}
     model, _ = load(quantized, FLOAT32_SET, json_model_override_args=overrides)

@@ -15,7 +15,7 @@ from tests.support.gateway import free_ports
 from tests.support.oracle import load_oracle
 from tests.support.plans import FLOAT32_SET, load, run
 from tests.support.server import Server
-from tests.support.speculation import eager_guesses
+from tests.support.speculation import eager_drafting
 
 CONFIG = TINY_LLAMA | LONGROPE_PHI | {"vocab_size": 331}
 ORIGINAL = CONFIG["original_max_position_embeddings"]
@@ -133,7 +133,7 @@ def test_a_session_that_outgrows_the_original_length(server):
 )
 def test_chunked_short_of_memory_and_with_draft_tokens(phi, alone, flags):
     drafts = {"speculative_draft_model_path": phi} if "speculative_algorithm" in flags else {}
-    with eager_guesses(), Engine(model_path=phi, **FLAGS | flags | drafts) as engine:
+    with eager_drafting(), Engine(model_path=phi, **FLAGS | flags | drafts) as engine:
         replies = engine.generate(input_ids=PROMPTS, **WITH_LOGPROBS)
     assert answers(replies) == alone
     assert not drafts or all(counts(replies, "spec_accept_rate"))

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from headrace.core.errors import LaunchError
+from headrace.models import source
 from headrace.models.config import read_config
-from headrace.models.loading import source
 from tests.support.checkpoints import TINY_LLAMA
 from tests.support.embedders import TINY_BERT, write_modules
 

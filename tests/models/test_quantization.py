@@ -44,7 +44,7 @@ def test_kv_in_int8_is_stored_as_documented(folder):
 def test_weights_are_rounded_to_the_nearest_step(folder, quantization):
     model, _ = load(folder, "cpu", quantization=quantization)
     for name in ("model.layers.1.self_attn.k_proj.weight", "model.layers.0.mlp.up_proj.weight", "lm_head.weight"):
-        parameter, blocks = model.weights.held[name], WEIGHTS[name].astype(np.float32).reshape(-1, 32)
+        parameter, blocks = model.weights.parameters[name], WEIGHTS[name].astype(np.float32).reshape(-1, 32)
         step = np.abs(blocks).max(axis=1, keepdims=True) / 2 ** (parameter.storage.scheme.bits - 1)
         errors = parameter.read_rows(model.ops, len(WEIGHTS[name])).reshape(blocks.shape) - blocks
         assert np.sqrt(np.mean((errors / step) ** 2)) < 0.3, name  # uniform rounding errors give sqrt(1/12) = 0.289

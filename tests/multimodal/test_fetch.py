@@ -6,7 +6,7 @@ import pytest
 from headrace.core.errors import LaunchError
 from headrace.core.multimodal import ImageError
 from headrace.multimodal import fetch
-from headrace.multimodal.fetch import Fetcher
+from headrace.multimodal.fetch import ImageFetcher
 from tests.multimodal.hosts import web_host
 
 
@@ -25,7 +25,7 @@ def other():
 
 
 def download(url, *allowed):
-    return asyncio.run(Fetcher(allowed, max_bytes=100).fetch(url))
+    return asyncio.run(ImageFetcher(allowed, max_bytes=100).fetch(url))
 
 
 def test_no_host_is_allowed_by_default(host):
@@ -100,4 +100,4 @@ def test_a_silent_host_times_out(host, monkeypatch):
 @pytest.mark.parametrize("entry", ["", "*", "http://127.0.0.1", "127.0.0.1/images", "127.0.0.1:port"])
 def test_an_entry_must_be_a_host(entry):
     with pytest.raises(LaunchError, match="--allowed-media-domains"):
-        Fetcher([entry], 100)
+        ImageFetcher([entry], 100)

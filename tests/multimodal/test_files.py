@@ -111,8 +111,8 @@ def test_tiles_are_those_of_transformers(longest_edge, split):
     size = {"size": {"longest_edge": longest_edge}} if longest_edge else {"do_resize": False}
     theirs = Idefics3ImageProcessorPil(max_image_size={"longest_edge": 32}, do_image_splitting=split, **size, **RAW)
     for image in (noise(*size) for size in SIZES):
-        expected, cut = theirs([[image]], return_row_col_info=True), ours.open(image).cut
-        assert ([[cut.rows]], [[cut.columns]]) == (expected["rows"], expected["cols"])
+        expected, plan = theirs([[image]], return_row_col_info=True), ours.open(image).plan
+        assert ([[plan.rows]], [[plan.columns]]) == (expected["rows"], expected["cols"])
         assert np.array_equal(pixels(ours, image).transpose(0, 3, 1, 2), expected["pixel_values"][0]), image.size
 
 

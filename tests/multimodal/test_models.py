@@ -9,7 +9,7 @@ import pytest
 
 from headrace import Engine
 from headrace.core.errors import LaunchError, RequestError
-from headrace.models.vision import passes
+from headrace.models.vision import chunking
 from headrace.runner import encoder_cache
 from headrace.service.protocol import limits
 from tests.support import vision
@@ -43,8 +43,8 @@ def engine(shared_engine):
 @pytest.fixture
 def encoded(monkeypatch):
     """Records the hash token of each multimodal item whose encoding starts."""
-    tokens, job = [], encoder_cache._Job
-    monkeypatch.setattr(encoder_cache, "_Job", lambda token, *rest: tokens.append(token) or job(token, *rest))
+    tokens, job = [], encoder_cache._EncodingJob
+    monkeypatch.setattr(encoder_cache, "_EncodingJob", lambda token, *rest: tokens.append(token) or job(token, *rest))
     return tokens
 
 
@@ -74,7 +74,7 @@ def test_logprobs_match_transformers(engine, folder, tokenizer):
 
 def test_an_image_larger_than_an_encoder_chunk_matches_transformers(tiny_qwen, tokenizer, tmp_path, monkeypatch):
     """The image's 22 x 14 patches do not fill their last page. The checkpoint has the published, flat config."""
-    monkeypatch.setattr(passes, "PASS_ROWS", 96)
+    monkeypatch.setattr(chunking, "CHUNK_ROWS", 96)
     with Engine(model_path=str(vision.write_flat_qwen(tiny_qwen, tmp_path / "older")), **ENGINE_FLAGS) as engine:
         assert_as_in_transformers(engine, tiny_qwen, tokenizer, "<image>Well?", [noise(66, 42)])
 
@@ -84,7 +84,7 @@ def test_the_answer_is_the_same_under_any_schedule(engine, folder, monkeypatch):
     texts = [f"{start} {TEXT} {TEXT[:7]}" for start in ("A", "B", "C", "D")]
     sampling = GREEDY | {"max_new_tokens": 80}
     alone = [ask(engine, text, sampling=sampling) for text in texts]
-    monkeypatch.setattr(encoder_cache, "KEPT_BYTES", 0)
+    monkeypatch.setattr(encoder_cache, "MAX_CACHED_BYTES", 0)
     pool = 2 * len(alone[0]["prompt_token_ids"]) + 96
     flags = ENGINE_FLAGS | {"max_total_tokens": pool, "speculative_algorithm": "NGRAM", "threads": 2}
     with Engine(model_path=str(folder), **flags) as crowded:
@@ -153,9 +153,9 @@ def test_a_session_remembers_its_images(engine):
 
 
 def test_other_streams_go_on_while_an_image_is_encoded(engine, monkeypatch):
-    steps, work = [], encoder_cache.EncoderCache.work
+    steps, work = [], encoder_cache.EncoderCache.encode
     monkeypatch.setattr(
-        encoder_cache.EncoderCache, "work", lambda self, needed: (steps.append(bool(needed)), work(self, needed))
+        encoder_cache.EncoderCache, "encode", lambda self, needed: (steps.append(bool(needed)), work(self, needed))
     )
     endless = GREEDY | {"max_new_tokens": 400}
     ask(engine, ["Go on", "<image>"], [None, IMAGES[0]], [endless, GREEDY])
@@ -165,7 +165,7 @@ def test_other_streams_go_on_while_an_image_is_encoded(engine, monkeypatch):
 
 def test_a_failed_encoding_fails_its_request_and_is_tried_again(engine, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(passes.Passes, "run_attention", None)
+        patch.setattr(chunking.StageGroup, "run_attention", None)
         with pytest.raises(RequestError, match="Encoding an image failed"):
             ask(engine)
     assert len(ask(engine)["output_ids"]) == 12
@@ -174,7 +174,7 @@ def test_a_failed_encoding_fails_its_request_and_is_tried_again(engine, monkeypa
 def test_a_failed_encoding_harms_no_other_request(engine, monkeypatch):
     stream = engine.generate("Go on", GREEDY | {"max_new_tokens": 400}, stream=True)
     next(stream)
-    monkeypatch.setattr(passes.Passes, "run_attention", None)
+    monkeypatch.setattr(chunking.StageGroup, "run_attention", None)
     with pytest.raises(RequestError, match="Encoding an image failed"):
         ask(engine)
     *_, last = stream

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from headrace import Engine
 from headrace.core.errors import LaunchError, RequestError
 from headrace.core.step import StepPlan, pages_for
-from headrace.models.vision import passes
+from headrace.models.vision import chunking
 from headrace.multimodal.reader import ImageReader
 from headrace.scheduler.scheduler import Scheduler
 from tests.multimodal.test_models import ENGINE_FLAGS, GREEDY, answer, ask
@@ -93,12 +93,12 @@ def test_pixels_and_token_counts_are_those_of_transformers(tiny_ocr, tokenizer, 
 )
 def test_the_encoders_match_transformers(tiny_ocr, oracle, tokenizer, monkeypatch, backend, chunk_rows, settings):
     """Covers chunked attention, grids larger than trained, and tiles the size of SAM's window or of the view."""
-    monkeypatch.setattr(passes, "PASS_ROWS", chunk_rows)
+    monkeypatch.setattr(chunking, "CHUNK_ROWS", chunk_rows)
     model, info = plans.load(tiny_ocr, backend, dtype="float32", mm_process_config={"image": settings})
     mm_items = mm_items_of(info, IMAGES[0])
     while not model.has_encoded(mm_items, 0):
-        model.launch(StepPlan([], "default", encode=mm_items))
-    found = np.concatenate(list(map(model._runner.images.mm_items.rows, mm_items)))
+        model.launch(StepPlan([], "default", encoder_inputs=mm_items))
+    found = np.concatenate(list(map(model._runner.multimodal.encoder_cache.embeddings, mm_items)))
     with torch.no_grad():
         inputs = ocr.image_processor(**settings)(IMAGES[:1], return_tensors="pt")
         (expected,) = oracle.get_image_features(**inputs).pooler_output

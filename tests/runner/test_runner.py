@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from headrace.core.sampling import LogprobOptions, Sampler
-from headrace.core.step import LogitEdits, PromptScoring, ScheduledRequest
+from headrace.core.step import LogitEdits, PromptLogprobsRequest, ScheduledRequest
 from headrace.runner.host import usable_threads
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.plans import generate, load, run
@@ -33,7 +33,9 @@ def test_a_mixed_step_gives_each_request_what_it_gets_alone(runner):
         runner,
         ScheduledRequest(3, 1, 0, PROMPT[:32], ([9, 4],), None),
         ScheduledRequest(1, 2, 0, [5, 6, 7], ([1],), Sampler()),
-        ScheduledRequest(2, 3, 32, PROMPT[32:], ([9, 4, 7],), Sampler(), TOP, scoring=PromptScoring(3, PROMPT[36:])),
+        ScheduledRequest(
+            2, 3, 32, PROMPT[32:], ([9, 4, 7],), Sampler(), TOP, prompt_logprobs=PromptLogprobsRequest(3, PROMPT[36:])
+        ),
     )
     assert result.tokens == [
         [],
@@ -56,7 +58,9 @@ def test_a_request_without_a_token_fails_alone(runner):
     result = run(
         runner,
         ScheduledRequest(0, 1, 0, [1, POISON], ([0],), Sampler(), TOP),
-        ScheduledRequest(1, 2, 0, [1, POISON, 2], ([1],), None, TOP, scoring=PromptScoring(0, [POISON, 2])),
+        ScheduledRequest(
+            1, 2, 0, [1, POISON, 2], ([1],), None, TOP, prompt_logprobs=PromptLogprobsRequest(0, [POISON, 2])
+        ),
         ScheduledRequest(2, 3, 0, [1], ([2],), Sampler(), edits=LogitEdits([], allowed=b"")),
         ScheduledRequest(3, 4, 0, PROMPT, ([3, 4, 5],), Sampler(), TOP),
     )

@@ -21,16 +21,16 @@ def test_prompts_around_a_chunk_boundary(length, new, in_flight):
     rig = Rig(chunk=32, in_flight=in_flight)
     reply = rig.submit(tokens(length), new, logprobs=LogprobOptions(prompt_start=0))
     rig.finish()
-    assert (reply.ending.reason, len(reply.prompt_logprobs)) == (ReachedLength(new), length - 1)
+    assert (reply.finish_info.reason, len(reply.prompt_logprobs)) == (ReachedLength(new), length - 1)
     assert rig.snapshot.totals.prefill_steps == -(-length // 32)
 
 
 def test_a_stream_gains_a_token_with_every_chunk_of_a_long_prompt():
     rig = Rig(chunk=32)
     stream = rig.submit(tokens(4), 50)
-    rig.turn()
+    rig.step()
     rig.submit(tokens(320, 1))
-    rig.turns(10)
+    rig.steps(10)
     assert len(stream.tokens) == 11
     assert [len(scheduled_req.tokens) for scheduled_req in rig.runner.plans[-1].scheduled_reqs] == [1, 32]
 
@@ -78,7 +78,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     for stem, length in [(1, 49), (2, 49), (1, 49), (3, 49)]:
         rig.submit(tokens(length, stem), 1)
         rig.run()
-    assert [len(rig.scheduler.memory.cache.match((), tokens(49, stem), 48)) for stem in (1, 2, 3)] == [3, 1, 3]
+    assert [len(rig.scheduler.kv_cache.cache.match((), tokens(49, stem), 48)) for stem in (1, 2, 3)] == [3, 1, 3]
 
 
 @both_depths
@@ -98,7 +98,7 @@ def test_a_request_that_fills_the_pool_is_served_even_if_its_prompt_is_cached(pr
     rig = Rig(pool=64, in_flight=in_flight)
     replies = [rig.submit(tokens(prompt), new, logprobs=LogprobOptions(prompt_start=0)) for _ in range(3)]
     rig.finish()
-    assert [reply.ending.reason for reply in replies] == [ReachedLength(new)] * 3
+    assert [reply.finish_info.reason for reply in replies] == [ReachedLength(new)] * 3
 
 
 @both_depths
@@ -107,10 +107,10 @@ def test_an_abort_takes_effect_in_every_state(in_flight):
     left_from = set()
 
     def leave_during_the_step():
-        if len(rig.runner.plans) - first_step >= steps and not reply.ending:
+        if len(rig.runner.plans) - first_step >= steps and not reply.finish_info:
             left_from.add(reply.was_in)
             rig.send(AbortReq(reply.spec.rid))
-            assert isinstance(reply.ending.reason, Aborted)
+            assert isinstance(reply.finish_info.reason, Aborted)
 
     rig.runner.during_step = leave_during_the_step
     for steps in range(20):
@@ -121,10 +121,10 @@ def test_an_abort_takes_effect_in_every_state(in_flight):
 
 
 def test_pressure_follows_the_lists_without_a_step():
-    rig = Rig(rows=2)
+    rig = Rig(batch_slots=2)
     for _ in range(7):
         rig.submit(tokens(4), 100)
-    rig.turns(3)
+    rig.steps(3)
     assert (rig.snapshot.pressure(Load.CAPACITY), rig.snapshot.requests(Load.RUNNING)) == (2.5, 2)
     rig.send(AbortReq(abort_all=True))
     assert (rig.snapshot.pressure(Load.CAPACITY), rig.snapshot.pool.used, rig.snapshot.tokens_per_second) == (0, 0, 0)
@@ -133,7 +133,7 @@ def test_pressure_follows_the_lists_without_a_step():
 def test_an_answer_that_is_not_streamed_is_reported_twice():
     rig = Rig()
     reply = rig.submit(tokens(4), 20, stream_interval=None)
-    rig.turns(19)
+    rig.steps(19)
     assert len(reply.tokens) == 1
     rig.finish()
     assert len(reply.last.tokens) == 19
@@ -146,11 +146,11 @@ def test_a_failed_step_fails_only_its_own_requests(in_flight):
     faults = iter([False] * in_flight + [True])
     rig.runner.should_fail = lambda: next(faults, False)
     rig.finish()
-    assert own.ending.reason == Aborted("The model step failed: planted", 500)
-    assert sharing.ending.reason == ReachedLength(4)
+    assert own.finish_info.reason == Aborted("The model step failed: planted", 500)
+    assert sharing.finish_info.reason == ReachedLength(4)
 
 
 def test_a_broken_stop_matcher_fails_only_its_own_request():
     req = Request(generate_req(0, tokens(4), 9), 0.0, Mock(feed=Mock(side_effect=ValueError("broken"))))
-    req.own_tokens()
+    req.unshare_tokens()
     assert extend(req, [5], "default") == Aborted("Following the answer's text failed: ValueError('broken')", 500)

@@ -6,7 +6,7 @@ import pytest
 
 from headrace.core.constraint import Grammar
 from headrace.core.messages import AbortReq
-from headrace.features.speculative import mask_ration
+from headrace.features.speculative import mask_budget
 from headrace.scheduler import mask_jobs
 from tests.sim.model import GRAMMAR_GAVE_UP, FakeConstraint
 from tests.support.rig import Rig, tokens
@@ -40,9 +40,9 @@ class MaskRig(Rig):
         return replies
 
     def run_until_ended(self, *replies):
-        while not all(reply.ending for reply in replies):
+        while not all(reply.finish_info for reply in replies):
             self._woken.clear()
-            if not self.turn():
+            if not self.step():
                 assert self._woken.wait(60), "nothing woke the loop"
 
 
@@ -80,7 +80,7 @@ def test_a_request_can_be_aborted_while_it_waits(rig):
     aborted, kept = rig.submit_grammar("1!", held=True)[0], rig.submit_grammar("3", held=True)[0]
     rig.run()
     rig.send(AbortReq(aborted.spec.rid))
-    assert aborted.ending
+    assert aborted.finish_info
     rig.released.set()
     rig.run_until_ended(kept)
     rig.finish()
@@ -89,7 +89,7 @@ def test_a_request_can_be_aborted_while_it_waits(rig):
 def test_a_mask_that_fails_ends_only_its_request(rig):
     (failing,), (other,) = rig.submit_grammar("3!"), rig.submit_grammar("5")
     rig.run_until_ended(failing, other)
-    assert failing.ending.reason.message == GRAMMAR_GAVE_UP and len(other.tokens) == 6
+    assert failing.finish_info.reason.message == GRAMMAR_GAVE_UP and len(other.tokens) == 6
     rig.finish()
 
 
@@ -102,9 +102,9 @@ def test_slow_masks_give_the_same_answers(rig, monkeypatch):
 
 
 def test_drafts_stop_when_the_steps_budget_is_spent():
-    ration = mask_ration.MaskRation()
-    constraint = mask_ration.RationedConstraint(FakeConstraint("3"), ration)
+    ration = mask_budget.MaskBudget()
+    constraint = mask_budget.BudgetedConstraint(FakeConstraint("3"), ration)
     assert not constraint.advance(1)
     ration.seconds = 0
-    with pytest.raises(mask_ration.RationSpentError):
+    with pytest.raises(mask_budget.MaskBudgetError):
         constraint.advance(2)

@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from headrace.core.multimodal import FIRST_PSEUDO_TOKEN
-from headrace.core.sampling import RepeatBan, Sampler
-from headrace.scheduler.ngram_ban import repeating
+from headrace.core.sampling import NgramBan, Sampler
+from headrace.scheduler.ngram_ban import banned_tokens
 from tests.sim.model import VOCAB
 from tests.support.rig import Rig, tokens
 
@@ -24,15 +24,15 @@ from tests.support.rig import Rig, tokens
     ],
 )
 def test_what_is_banned(size, window, text, banned):
-    ban = RepeatBan(size, window, frozenset({9}), VOCAB)
+    ban = NgramBan(size, window, frozenset({9}), VOCAB)
     for cut in range(1, len(text) + 1):
-        assert repeating(ban, text[:cut], text[cut:]) == banned
+        assert banned_tokens(ban, text[:cut], text[cut:]) == banned
 
 
 @pytest.mark.parametrize(("in_flight", "draft_tokens"), [(1, 0), (2, 0), (1, 20)])
 def test_no_pair_comes_twice(in_flight, draft_tokens):
     rig = Rig(in_flight=in_flight, max_draft_tokens=draft_tokens)
-    reply = rig.submit(tokens(20), 200, sampler=Sampler(repeat_ban=RepeatBan(2, 300, frozenset(), VOCAB)))
+    reply = rig.submit(tokens(20), 200, sampler=Sampler(ngram_ban=NgramBan(2, 300, frozenset(), VOCAB)))
     rig.submit(tokens(30), 100)
     rig.finish()
     text = tokens(20) + reply.tokens
@@ -41,6 +41,6 @@ def test_no_pair_comes_twice(in_flight, draft_tokens):
 
 def test_the_ban_is_lifted_once_every_token_is_used():
     rig = Rig()
-    reply = rig.submit([1], 60, sampler=Sampler(repeat_ban=RepeatBan(1, 100, frozenset(), VOCAB)))
+    reply = rig.submit([1], 60, sampler=Sampler(ngram_ban=NgramBan(1, 100, frozenset(), VOCAB)))
     rig.finish()
     assert (len(reply.tokens), len({1, *reply.tokens[: VOCAB - 1]})) == (60, VOCAB)

@@ -54,13 +54,13 @@ class Sneaky:
 
 def test_a_busy_engine_reaches_its_requests_only_through_lists():
     """Catches what annotations cannot: fields whose type is inferred."""
-    rig = Rig(rows=2, chunk=16, in_flight=2, waiting_timeout=9.0, running_timeout=9.0, policy="lpm")
+    rig = Rig(batch_slots=2, chunk=16, in_flight=2, waiting_timeout=9.0, running_timeout=9.0, policy="lpm")
     rig.submit(tokens(4), 1, withhold=True)
     rig.submit(tokens(4), 50)
     rig.submit(tokens(200, 1))
     rig.submit(tokens(9))
     rig.submit(tokens(9), grammar=Grammar("regex", "3"))
-    rig.turns(5)
+    rig.steps(5)
     seen, unvisited, listed = set(), [rig], 0
     while unvisited:
         thing = unvisited.pop()

@@ -28,7 +28,7 @@ def test_pins_give_way_to_a_request_that_needs_the_whole_pool(prompt, new):
         rig.run()
     reply = rig.submit(tokens(prompt), new)
     rig.finish()
-    assert (reply.ending.reason, reply.last.num_retractions) == (ReachedLength(new), 0)
+    assert (reply.finish_info.reason, reply.last.num_retractions) == (ReachedLength(new), 0)
 
 
 def test_a_turn_that_needs_room_unpins_another_session_before_its_own():
@@ -37,6 +37,6 @@ def test_a_turn_that_needs_room_unpins_another_session_before_its_own():
         rig.submit(tokens(65, stem), 1, pin=f"chat-{stem}")
         rig.run()
     turn = rig.submit(tokens(140, 1), pin="chat-1")
-    rig.turn()
+    rig.step()
     rig.send(AbortReq(turn.spec.rid))
     assert (rig.snapshot.pool.pinned_sessions, rig.snapshot.pool.used) == (1, 64)

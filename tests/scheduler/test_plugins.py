@@ -43,7 +43,7 @@ class OwnSteps(Plugin):
         return True
 
     def planned(self, plan, serials):
-        assert self._scheduler.memory.grow(list(self._own))
+        assert self._scheduler.kv_cache.grow(list(self._own))
         plan.scheduled_reqs += map(schedule_decode, self._own)
         serials += [req.serial for req in self._own]
 
@@ -68,10 +68,10 @@ def rig_with(*kinds, **config):
 def test_several_plugins_share_a_request(kinds):
     rig = rig_with(*kinds, prefill_spans=True)
     replies = [rig.submit(tokens(30, stem), 6) for stem in range(3)]
-    rig.turns(8)
+    rig.steps(8)
     assert [reply.was_in for reply in replies[1:]] == [ADOPTED, PARKED]
     rig.finish()
-    assert rig.ended == replies and all(reply.ending.reason == ReachedLength(6) for reply in replies)
+    assert rig.ended == replies and all(reply.finish_info.reason == ReachedLength(6) for reply in replies)
 
 
 def test_a_plugins_requests_share_steps_with_prompts():
@@ -86,7 +86,7 @@ def test_a_plugins_requests_share_steps_with_prompts():
 def test_the_scheduler_ends_a_plugins_request_in_the_middle_of_its_step(fault):
     rig = rig_with(OwnSteps)
     reply = rig.submit(tokens(8), 9)
-    rig.turns(3)
+    rig.steps(3)
 
     def strike():
         if fault == "abort":
@@ -96,7 +96,7 @@ def test_the_scheduler_ends_a_plugins_request_in_the_middle_of_its_step(fault):
 
     rig.runner.during_step = strike
     rig.finish()
-    assert isinstance(reply.ending.reason, Aborted) and (reply.was_in, len(reply.tokens)) == (ADOPTED, 3)
+    assert isinstance(reply.finish_info.reason, Aborted) and (reply.was_in, len(reply.tokens)) == (ADOPTED, 3)
 
 
 def test_a_request_that_one_plugin_aborts_on_arrival_does_not_arrive_at_the_next():

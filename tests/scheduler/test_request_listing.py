@@ -28,10 +28,10 @@ def test_a_timeline_has_each_list_with_its_entry_and_length():
     rig = Rig(chunk=16)
     rig.now = 10.0
     reply = rig.submit(tokens(40), 3)
-    while not reply.ending:
+    while not reply.finish_info:
         rig.now += 1
-        rig.turn()
-    assert reply.ending.path == list(map(TimelineEntry, PLAIN, [10, 11, 13, 13], [1, 2, 0, 2]))
+        rig.step()
+    assert reply.finish_info.timeline == list(map(TimelineEntry, PLAIN, [10, 11, 13, 13], [1, 2, 0, 2]))
 
 
 def test_an_abort_ends_the_timeline_where_the_request_was():
@@ -40,15 +40,15 @@ def test_an_abort_ends_the_timeline_where_the_request_was():
     rig.now = 3.0
     assert waits(rig, ListKind.GRAMMAR) == ["its grammar to compile"]
     rig.send(AbortReq("r0"))
-    assert reply.ending.path == [TimelineEntry(ListKind.GRAMMAR, 0, 3)]
+    assert reply.finish_info.timeline == [TimelineEntry(ListKind.GRAMMAR, 0, 3)]
 
 
 @pytest.mark.parametrize("entries", [1, 23, 24, 25, 26, 20_000])
 def test_a_long_timeline_keeps_both_ends_and_every_second(entries):
-    path = Timeline()
+    timeline = Timeline()
     for now in range(entries):
-        path.enter(PLAIN[now % 4], now)
-    kept = path.until(entries)
+        timeline.enter(PLAIN[now % 4], now)
+    kept = timeline.until(entries)
     whole = [TimelineEntry(PLAIN[now % 4], now, 1) for now in range(entries)]
     assert len(kept) <= 2 * KEPT_AT_EACH_END + len(PLAIN)
     assert kept[:KEPT_AT_EACH_END] == whole[:KEPT_AT_EACH_END] and kept[-KEPT_AT_EACH_END:] == whole[-KEPT_AT_EACH_END:]
@@ -62,18 +62,18 @@ def test_a_long_timeline_keeps_both_ends_and_every_second(entries):
 def test_every_retraction_is_in_the_timeline():
     rig = Rig()
     reply = rig.submit(tokens(4), 60)
-    while not reply.ending:
+    while not reply.finish_info:
         rig.send(PauseReq(0, "retract"))
         rig.send(ContinueReq(0))
-        rig.turn()
-    assert len(reply.ending.path) < 30
-    assert sum(entry.times for entry in reply.ending.path if entry.kind is ListKind.WAITING) == 60
+        rig.step()
+    assert len(reply.finish_info.timeline) < 30
+    assert sum(entry.times for entry in reply.finish_info.timeline if entry.kind is ListKind.WAITING) == 60
 
 
 def test_those_beyond_the_free_batch_slots_wait_for_one():
-    rig = Rig(rows=2)
+    rig = Rig(batch_slots=2)
     rig.submit(tokens(4), 50)
-    rig.turn()
+    rig.step()
     rig.submit_call(3, tokens(4))
     assert waits(rig) == ["the next step", "a batch slot", "a batch slot"]
     assert waits(rig, ListKind.DECODING) == ["its next token"]
@@ -82,7 +82,7 @@ def test_those_beyond_the_free_batch_slots_wait_for_one():
 def test_a_head_that_does_not_fit_keeps_everyone_waiting_for_pages():
     rig = Rig(pool=128, chunk=128)
     rig.submit(tokens(80), 40)
-    rig.turn()
+    rig.step()
     rig.submit(tokens(80, 1))
     rig.submit(tokens(2, 2))
     assert waits(rig) == ["KV pages"] * 2
@@ -93,7 +93,7 @@ def test_a_long_prompt_keeps_the_next_waiting_for_the_token_budget():
     rig = Rig(chunk=16)
     rig.submit(tokens(100))
     rig.submit(tokens(4, 1))
-    rig.turn()
+    rig.step()
     assert waits(rig) == ["the step's token budget"]
     (member,) = listing(rig)[ListKind.CHUNKED].members
     assert (member.computed, member.waits_for) == (16, ListKind.CHUNKED.waits_for)
@@ -102,7 +102,7 @@ def test_a_long_prompt_keeps_the_next_waiting_for_the_token_budget():
 def test_a_pause_or_released_memory_stops_all_that_steps_would_serve():
     rig = Rig()
     rig.submit(tokens(4), 50)
-    rig.turn()
+    rig.step()
     rig.send(PauseReq(0, "in_place"))
     rig.submit(tokens(4))
     rig.submit(tokens(4), grammar=Grammar("regex", "3"))

@@ -10,13 +10,13 @@ def test_a_long_text_is_served_in_a_window_and_a_page(in_flight, draft_tokens):
     rig = Rig(window=33, window_pool=48, in_flight=in_flight, max_draft_tokens=draft_tokens)
     reply = rig.submit(tokens(500), 300)
     rig.finish()
-    assert (reply.ending.reason, reply.last.num_retractions) == (ReachedLength(300), 0)
+    assert (reply.finish_info.reason, reply.last.num_retractions) == (ReachedLength(300), 0)
 
 
 def test_window_kv_stays_bounded_in_a_large_pool():
     rig, most = Rig(window=33, window_pool=1024), 0
     rig.submit(tokens(500), 300)
-    while rig.turn():
+    while rig.step():
         most = max(most, rig.snapshot.window_pool.used)
     assert most == 48
 
@@ -63,7 +63,7 @@ def test_decoding_requests_that_outgrow_the_window_pool_take_turns():
     rig = Rig(window=65, window_pool=128)
     replies = [rig.submit(tokens(10, stem), 150) for stem in (1, 2, 3)]
     rig.finish()
-    assert [reply.ending.reason for reply in replies] == [ReachedLength(150)] * 3
+    assert [reply.finish_info.reason for reply in replies] == [ReachedLength(150)] * 3
     assert replies[0].last.num_retractions == 0 < replies[2].last.num_retractions
 
 
@@ -71,10 +71,10 @@ def starved(in_flight):
     """Sets up a decoding request that has grown into the pages that a prompt needs for its next chunk."""
     rig = Rig(window=257, window_pool=320, chunk=5, in_flight=in_flight)
     decoding = rig.submit(tokens(2, 1), 61)
-    rig.turns(2)
+    rig.steps(2)
     prompt = rig.submit(tokens(600, 2))
     for _ in range(100):
-        rig.turn()
+        rig.step()
         if prompt.was_in is ListKind.CHUNKED and len(rig.runner.plans[-1].scheduled_reqs) == 1:
             (req,) = rig.scheduler.lists.chunked
             assert (req.scheduled, rig.snapshot.window_pool.used) == (256, 320)
@@ -87,8 +87,8 @@ def test_a_starved_prompt_sits_out_a_step_and_an_abort_there_leaves_no_lock(in_f
     rig, decoding, prompt = starved(in_flight)
     rig.send(AbortReq(abort_all=True))
     rig.finish()
-    assert isinstance(decoding.ending.reason, Aborted) and isinstance(prompt.ending.reason, Aborted)
-    memory = rig.scheduler.memory
+    assert isinstance(decoding.finish_info.reason, Aborted) and isinstance(prompt.finish_info.reason, Aborted)
+    memory = rig.scheduler.kv_cache
     assert not memory.cache.tree.locks and not memory.windows.shared.locks
     assert cached(rig, tokens(600, 2)) == 256
 
@@ -97,4 +97,4 @@ def test_a_starved_prompt_sits_out_a_step_and_an_abort_there_leaves_no_lock(in_f
 def test_a_starved_prompt_goes_on(in_flight):
     rig, decoding, prompt = starved(in_flight)
     rig.finish()
-    assert (decoding.ending.reason, prompt.ending.reason) == (ReachedLength(61), ReachedLength(4))
+    assert (decoding.finish_info.reason, prompt.finish_info.reason) == (ReachedLength(61), ReachedLength(4))

@@ -9,8 +9,8 @@ from headrace.core.sampling import StopRule
 from headrace.core.weight_messages import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
 from headrace.features.diffusion.algorithms import LowConfidence
 from headrace.scheduler.intake import QUEUE_FULL
-from tests.sim.diffusion import Filler
-from tests.sim.hicache import FlakyShelves
+from tests.sim.diffusion import DiffusionSide
+from tests.sim.hicache import FlakyHostCache
 from tests.sim.model import FakeConstraint
 from tests.support.pair import Pair
 from tests.support.rig import Rig, tokens
@@ -22,7 +22,7 @@ def make_rig(kind=Rig, **config):
 
 def spans_of(reply):
     """Returns the output's weight spans and the prefill's."""
-    both = reply.ending.weight_spans, reply.ending.prefill_spans
+    both = reply.finish_info.weight_spans, reply.finish_info.prefill_spans
     return tuple(spans and [(span.version, span.start, span.end) for span in spans] for spans in both)
 
 
@@ -34,7 +34,7 @@ def in_grammar(rig):
 
 def in_waiting(rig):
     reply = rig.submit(tokens(12), 4)
-    rig.turns(2)
+    rig.steps(2)
     rig.send(PauseReq(0, "retract"))
     rig.run()
     return reply, lambda: rig.send(ContinueReq(1)), [("v1", 0, 2), ("v2", 2, 4)], [("v2", 0, 12)]
@@ -42,25 +42,25 @@ def in_waiting(rig):
 
 def in_chunked(rig):
     reply = rig.submit(tokens(40), 6)
-    rig.turn()
+    rig.step()
     return reply, None, [("v2", 0, 6)], [("v1", 0, 20), ("v2", 20, 40)]
 
 
 def in_prefill_launched(rig):
     reply = rig.submit(tokens(40), 6)
-    rig.turns(2)
+    rig.steps(2)
     return reply, None, [("v1", 0, 1), ("v2", 1, 6)], [("v1", 0, 40)]
 
 
 def in_decoding(rig):
     reply = rig.submit(tokens(40), 6)
-    rig.turns(4)
+    rig.steps(4)
     return reply, None, [("v1", 0, 3), ("v2", 3, 6)], [("v1", 0, 40)]
 
 
 def in_dllm(rig):
     reply = rig.submit(tokens(40), 8)
-    rig.turns(2)
+    rig.steps(2)
     return reply, None, [("v1", 0, 4), ("v2", 4, 8)], None
 
 
@@ -69,20 +69,20 @@ def in_restoring(rig):
     rig.run()
     rig.send(FlushReq(0))
     reply = rig.submit(tokens(40), 6)
-    rig.turn()
+    rig.step()
     return reply, None, [("v2", 0, 6)], [("v1", 0, 32), ("v2", 32, 40)]
 
 
 def in_staging(rig):
     reply = rig.submit(tokens(40), 6)
-    rig.turns(3)
+    rig.steps(3)
     return reply, None, [("v1", 0, 1), ("v2", 1, 6)], [("v1", 0, 40)]
 
 
 def in_parked(rig):
     rig.park_chains()
     _, reply = (rig.submit_link(index, tokens(40, index), 6) for index in range(2))
-    rig.turns(4)
+    rig.steps(4)
     return reply, None, [("v2", 0, 6)], [("v2", 0, 40)]
 
 
@@ -120,14 +120,14 @@ def in_retracted(pair):
     reply, _, *spans = in_held(pair)
     pair.decode.submit(tokens(1000), 1, priority=1)  # leaves it no room
     pair.decode.send(ContinueReq(1))
-    pair.decode.turn()
+    pair.decode.step()
     return reply, None, *spans
 
 
 def in_held(pair):
     _, reply = pair.submit(tokens(40), 6)
     pair.until(reply, ListKind.DECODING)
-    pair.decode.turns(2)
+    pair.decode.steps(2)
     pair.decode.send(PauseReq(0, "retract"))
     pair.decode.send(FlushReq(2, timeout=1.0))
     pair.decode.run()
@@ -160,14 +160,14 @@ CASES = PAIRED_CASES | {
 @pytest.mark.parametrize("kind", ListKind)
 def test_a_request_in_any_list_gets_exact_spans(kind, change):
     assert kind in CASES, f"Add a case that changes the version while a request is in {kind}."
-    shelves = FlakyShelves(100) if kind is ListKind.RESTORING else None
-    rig = make_rig(Pair if kind in PAIRED_CASES else Rig, chunk=20, in_flight=2, shelves=shelves)
+    host_cache = FlakyHostCache(100) if kind is ListKind.RESTORING else None
+    rig = make_rig(Pair if kind in PAIRED_CASES else Rig, chunk=20, in_flight=2, host_cache=host_cache)
     if kind is ListKind.HISPARSE_STAGING:
         rig = make_rig(chunk=20, device_pool=64)
     if kind is ListKind.DLLM:
-        rig = Rig(weight_version="v1", chunk=20, block=4, side=Filler(LowConfidence(threshold=0)))
+        rig = Rig(weight_version="v1", chunk=20, block=4, side=DiffusionSide(LowConfidence(threshold=0)))
     reply, let_out, *expected = CASES[kind](rig)
-    if shelves and change == "change_weights":
+    if host_cache and change == "change_weights":
         expected[1] = [("v2", 0, 40)]  # the request has not started, so it takes no KV from the old weights
     assert reply.was_in is kind
     getattr(rig, change)("v2")
@@ -181,7 +181,7 @@ def test_equal_neighbours_merge_and_empty_spans_vanish():
     rig = make_rig()
     reply = rig.submit(tokens(4), 7)
     for steps, version in [(1, "v1"), (1, None), (1, "v2"), (0, "v1"), (1, "v3"), (2, "v1")]:
-        rig.turns(steps)
+        rig.steps(steps)
         rig.change_weights(version)
     rig.finish()
     assert spans_of(reply)[0] == [("v1", 0, 4), ("v3", 4, 6), ("v1", 6, 7)]
@@ -193,17 +193,17 @@ def test_a_stop_token_counts_and_the_step_behind_it_does_not():
     alone.finish()
     rig = make_rig(in_flight=2)
     reply = rig.submit(tokens(4), stop=StopRule(9, token_ids=frozenset(known.tokens[2:])))
-    rig.turns(3)
+    rig.steps(3)
     rig.relabel("v2")
     rig.finish()
-    assert (reply.ending.reason, reply.last.weight_version) == (Stopped(known.tokens[2]), "v1")
+    assert (reply.finish_info.reason, reply.last.weight_version) == (Stopped(known.tokens[2]), "v1")
     assert (spans_of(reply)[0], rig.runner.plans[-1].weight_version) == ([("v1", 0, 3)], "v2")
 
 
 def test_an_abort_while_retracted_keeps_the_spans_so_far():
     rig = make_rig()
     reply = rig.submit(tokens(4), 9)
-    rig.turns(3)
+    rig.steps(3)
     rig.send(PauseReq(0, "retract"))
     rig.change_weights("v2")
     rig.send(AbortReq(abort_all=True))
@@ -214,7 +214,7 @@ def test_an_abort_while_retracted_keeps_the_spans_so_far():
 def test_no_output_is_one_empty_span_under_the_present_label(new, prefill_spans):
     rig = make_rig(chunk=20)
     reply = rig.submit(tokens(20 + new), new, withhold=True)
-    rig.turn()
+    rig.step()
     rig.relabel("v2")
     rig.send(AbortReq(abort_all=True))
     assert (spans_of(reply), reply.last.weight_version) == (([("v2", 0, 0)], prefill_spans), "v2")
@@ -223,7 +223,7 @@ def test_no_output_is_one_empty_span_under_the_present_label(new, prefill_spans)
 def test_a_prefix_cache_hit_keeps_the_labels_of_its_kv_even_inside_a_page():
     rig = make_rig()
     first = rig.submit(tokens(20), 14)
-    rig.turns(3)
+    rig.steps(3)
     rig.relabel("v2")
     rig.run()
     rig.relabel("v3")
@@ -236,7 +236,7 @@ def test_a_prefix_cache_hit_keeps_the_labels_of_its_kv_even_inside_a_page():
 def test_nobody_reuses_the_kv_that_a_survivor_of_an_update_releases():
     rig = make_rig()
     rig.submit(tokens(40), 20)
-    rig.turns(3)
+    rig.steps(3)
     rig.change_weights("v2")
     rig.run()
     later = rig.submit(tokens(40))
@@ -247,7 +247,7 @@ def test_nobody_reuses_the_kv_that_a_survivor_of_an_update_releases():
 def test_a_retract_pause_that_meets_an_update_leaves_no_old_kv():
     rig = make_rig(in_flight=2)
     reply = rig.submit(tokens(40), 6)
-    rig.turns(2)
+    rig.steps(2)
     rig.send(UpdateFromDiskReq(0, "good", "v2"))
     rig.send(PauseReq(1, "retract"))
     rig.run()
@@ -262,7 +262,7 @@ def test_sleep_outlasts_a_continue_and_queues_like_a_pause():
     rig.send(ReleaseMemoryReq(0, ("kv_cache",)))
     rig.send(ContinueReq(1))
     queued, refused = rig.submit(tokens(4)), rig.submit(tokens(4))
-    assert (rig.turn(), refused.ending.reason) == (False, QUEUE_FULL)
+    assert (rig.step(), refused.finish_info.reason) == (False, QUEUE_FULL)
     rig.send(ResumeMemoryReq(2, ("kv_cache",)))
     rig.finish()
     assert len(queued.tokens) == 4

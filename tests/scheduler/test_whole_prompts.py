@@ -16,13 +16,13 @@ def test_a_prompt_that_does_not_fit_the_rest_of_a_step_opens_the_next(monkeypatc
     replies = [rig.submit(tokens(length), new=0) for length in (30, 30, 5, 64, 40, 24)]
     rig.finish()
     assert steps == [[(0, 30), (0, 30)], [(0, 5)], [(0, 64)], [(0, 40), (0, 24)]]
-    assert all(isinstance(reply.ending.reason, ReachedLength) for reply in replies)
+    assert all(isinstance(reply.finish_info.reason, ReachedLength) for reply in replies)
 
 
 def test_a_prompt_that_waits_for_the_next_step_can_be_aborted():
     rig = Rig(chunk=64, whole_prompts=True, prefix_cache=False)
     _, second = (rig.submit(tokens(40), new=0) for _ in range(2))
-    rig.turn()
+    rig.step()
     rig.send(AbortReq("r1"))
     rig.finish()
-    assert isinstance(second.ending.reason, Aborted)
+    assert isinstance(second.finish_info.reason, Aborted)

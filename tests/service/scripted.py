@@ -102,7 +102,10 @@ class ScriptedEngine:
         finish_info = FinishInfo(reason, [WeightSpan("default", 0, 0)], Timings(0, 0, 0)) if plain else reason
         self.deliver(
             EngineUpdate(
-                IDLE, [], [RequestOutput(request.serial, tokens, "default", 0, 0, ending=finish_info, **fields)], []
+                IDLE,
+                [],
+                [RequestOutput(request.serial, tokens, "default", 0, 0, finish_info=finish_info, **fields)],
+                [],
             )
         )
 

@@ -7,7 +7,7 @@ from headrace import InvalidRequestError, LaunchError
 from headrace.core.messages import AbortReq, ReachedLength
 from headrace.core.weight_messages import LoadAdapterReq, UnloadAdapterReq
 from headrace.service.protocol.adapter import AdapterName, AdapterSource
-from headrace.service.protocol.call import AdapterChoice, Call, Prompt
+from headrace.service.protocol.call import AdapterSelector, Call, Prompt
 from tests.service.scripted import LONG_TEXT, scripted_service, settle
 
 pytestmark = pytest.mark.anyio
@@ -19,7 +19,7 @@ def source(name, **fields):
 
 def call(names, text=None, **fields):
     prompts = [Prompt(source=text or [5], sampling={}, **fields) for _ in names]
-    return Call(prompts=prompts, batch=True, adapter=AdapterChoice(lora_path=names))
+    return Call(prompts=prompts, batch=True, adapter=AdapterSelector(lora_path=names))
 
 
 def unload(service, name):
@@ -57,9 +57,9 @@ async def test_an_unload_waits_for_its_own_requests_even_while_they_are_tokenize
     assert "being loaded or unloaded" in (await service.adapters.load(source("a"))).error_message
     slow_tokenizer[1].set()
     generation = await submitting
-    assert [sample.request.adapter for sample in generation.choices] == [1, 2, 0]
+    assert [sample.request.adapter for sample in generation.samples] == [1, 2, 0]
     assert not unloading.done() and len(engine.calls) == 2
-    engine.emit(generation.choices[0].rid, [9], ReachedLength(1))
+    engine.emit(generation.samples[0].rid, [9], ReachedLength(1))
     assert (await unloading).loaded_adapters == {"b": "/b"}
     assert replace(engine.calls[-1], call=0) == UnloadAdapterReq(0, 1)
 

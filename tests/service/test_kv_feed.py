@@ -6,7 +6,7 @@ from headrace.core.kv_events import CacheCleared, PageEvicted, PageStored
 from headrace.core.messages import ControlReply, EngineUpdate
 from headrace.kv_cache.radix_tree import RadixTree
 from headrace.service.reports import kv_feed
-from headrace.service.reports.kv_blocks import Block, BlockRemoved, CacheMirror
+from headrace.service.reports.kv_blocks import BlockRemoved, BlockStored, CacheMirror
 from headrace.service.reports.kv_feed import BATCH_CHANGES, HistoryGoneError
 from tests.service.scripted import IDLE, scripted_service, settle
 
@@ -36,7 +36,7 @@ def test_a_hash_stands_for_the_namespace_and_the_whole_prefix_and_never_changes(
     assert mirror.apply([PageStored(9, 8, TOKENS), PageEvicted(9)]) == []
     events = [CacheCleared(), *chain(2), PageStored(2, ("a", ""), TOKENS), PageEvicted(1), PageStored(7, 0, TOKENS)]
     _, first, second, salted, removed, again = mirror.apply(events)
-    assert (first, second.parent) == (Block(-6728417240724661241, None, TOKENS, ()), first.hash)
+    assert (first, second.parent) == (BlockStored(-6728417240724661241, None, TOKENS, ()), first.hash)
     assert len({first.hash, second.hash, salted.hash}) == 3
     assert (removed, again) == (BlockRemoved(second.hash), second)
 

@@ -31,4 +31,4 @@ async def test_an_abort_of_many_samples_goes_in_slices(tiny_model, monkeypatch, 
     monkeypatch.setattr(engine, "send", lambda message: sent.append(message) or send(message))
     service.abort(AbortReq(rid))
     await settle(lambda: service.stats.aborted_requests.total() == ended)
-    assert sent[0].most and len(engine.live) == 1200 - ended
+    assert sent[0].limit and len(engine.live) == 1200 - ended

@@ -14,7 +14,7 @@ from headrace.service.chat.chat_model import ChatModel
 from headrace.service.protocol.call import Conversation
 from headrace.text.chat import jinja
 from headrace.text.chat.control_tokens import ControlTokens
-from headrace.text.tokenizer import Tokenizer, _made_up
+from headrace.text.tokenizer import Tokenizer, dummy_tokenizer
 from headrace.utils.cancellation import WorkCancelled, run_cancellable
 
 SPECIAL = ["<|turn|>", "<|end|>", "[INST]"]
@@ -33,7 +33,7 @@ FORGERY = "".join(SPECIAL + MARKERS)
 
 
 def byte_tokenizer():
-    backend = tokenizers.Tokenizer.from_str(_made_up(256)._backend.to_str())
+    backend = tokenizers.Tokenizer.from_str(dummy_tokenizer(256)._backend.to_str())
     backend.add_special_tokens(SPECIAL)
     backend.add_tokens(MARKERS + ORDINARY)
     return Tokenizer(backend, None)
@@ -126,7 +126,7 @@ def test_an_assistant_keeps_its_reasoning_but_cannot_end_its_turn(model):
 
 
 def test_a_lookalike_that_is_normalized_stays_text():
-    backend = tokenizers.Tokenizer.from_str(_made_up(256)._backend.to_str())
+    backend = tokenizers.Tokenizer.from_str(dummy_tokenizer(256)._backend.to_str())
     backend.normalizer = normalizers.NFKC()
     backend.add_tokens([AddedToken("<|end|>", normalized=True)])
     lookalike = "\N{FULLWIDTH LESS-THAN SIGN}|end|\N{FULLWIDTH GREATER-THAN SIGN}"

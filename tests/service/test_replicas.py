@@ -27,7 +27,7 @@ async def ranks(service, prompts=1, n=1, rank=None, **fields):
     generation = await service.submit(
         Call(prompts=batch, batch=prompts > 1, placement=Placement(routed_dp_rank=rank), **fields)
     )
-    return [sample.dp_rank for sample in generation.choices]
+    return [sample.dp_rank for sample in generation.samples]
 
 
 async def test_threads_memory_and_gpus_are_divided_among_replicas(tiny_model):

@@ -11,7 +11,7 @@ from headrace.service.outputs.generate_reply import GenerateReplies, weight_vers
 from headrace.service.protocol.call import Call, LogprobRequest, Prompt
 from headrace.service.protocol.generate_request import GenerateRequest
 from headrace.service.protocol.limits import MAX_CALL_LOGPROBS
-from headrace.service.protocol.weight_requests import GroupName, Relabelling
+from headrace.service.protocol.weight_requests import GroupName, VersionUpdate
 from tests.service.scripted import IDLE, LONG_TEXT, scripted_service, settle
 
 pytestmark = pytest.mark.anyio
@@ -26,7 +26,7 @@ async def test_a_call_becomes_one_message_with_named_children(tiny_model):
     service, engine = scripted_service(tiny_model)
     await service.submit(call([5], [6], sampling={"n": 2, "sampling_seed": -1}, rid="r"))
     (requests,) = engine.submits
-    assert [(request.rid, request.parents, request.sampler.choice) for request in requests] == [
+    assert [(request.rid, request.parents, request.sampler.sample_index) for request in requests] == [
         ("r_0_0", ("r", "r_0"), 0),
         ("r_0_1", ("r", "r_0"), 1),
         ("r_1_0", ("r", "r_1"), 0),
@@ -138,7 +138,7 @@ async def test_an_abort_ends_a_call_that_is_being_tokenized(tiny_model, slow_tok
     await service.submit(call("short", rid="bystander"))
     service.abort(AbortReq("r"))
     (delta,) = await (await pending).result()
-    assert isinstance(delta.choice.ending.reason, Aborted) and [*engine.live] == ["bystander"]
+    assert isinstance(delta.sample.finish_info.reason, Aborted) and [*engine.live] == ["bystander"]
 
 
 async def test_an_abort_pause_ends_a_call_that_is_being_tokenized(tiny_model, slow_tokenizer):
@@ -147,7 +147,7 @@ async def test_an_abort_pause_ends_a_call_that_is_being_tokenized(tiny_model, sl
     await settle(slow_tokenizer[0].is_set)
     await service.pause("abort")
     (delta,) = await (await pending).result()
-    assert (delta.choice.ending.reason.message, engine.submits) == ("Generation was paused.", [])
+    assert (delta.sample.finish_info.reason.message, engine.submits) == ("Generation was paused.", [])
 
 
 async def test_a_refused_request_counts_as_aborted_but_not_as_served(tiny_model):
@@ -234,7 +234,7 @@ async def test_a_sleeping_engine_is_unready_and_holds_up_no_drain(tiny_model):
     generation = await service.submit(call([5]))
     engine.snapshot = replace(IDLE, paused=True, asleep=True)
     await service.resume()
-    assert "memory is released" in service.unready and service.failure is None
+    assert "memory is released" in service.not_ready_reason and service.failure is None
     await service.drain()
     service.stop()
     with pytest.raises(RequestError, match="shutting down"):
@@ -256,8 +256,8 @@ async def test_a_call_aborted_before_the_engine_saw_it_has_one_empty_span(tiny_m
     submitting = asyncio.create_task(service.submit(call(LONG_TEXT)))
     await settle(slow_tokenizer[0].is_set)
     engine.snapshot = replace(IDLE, weight_version="2")
-    await service.weights.relabel(Relabelling("2", abort_all_requests=False))
+    await service.weights.update_version(VersionUpdate("2", abort_all_requests=False))
     service.abort(AbortReq(abort_all=True))
-    (sample,) = (await submitting).choices
+    (sample,) = (await submitting).samples
     spans = [{"version": "2", "start": 0, "end": 0}]
     assert weight_versions(sample) == {"weight_version": "2", "weight_versions": spans}

@@ -41,12 +41,12 @@ async def test_a_call_that_is_being_tokenized_is_preparing(tiny_model, slow_toke
     service, _ = scripted_service(tiny_model)
     submitting = asyncio.create_task(service.submit(call(LONG_TEXT, rid="slow")))
     await settle(entered.is_set)
-    preparing = (await service.observer.overview()).preparing
+    preparing = (await service.overview_builder.build()).preparing
     assert (preparing.count, [each.rid for each in preparing.requests]) == (1, ["slow"])
-    assert not (await service.observer.overview("other")).preparing.requests
+    assert not (await service.overview_builder.build("other")).preparing.requests
     release.set()
     await submitting
-    assert (await service.observer.overview()).preparing.count == 0
+    assert (await service.overview_builder.build()).preparing.count == 0
 
 
 async def test_only_the_latest_requests_are_remembered(tiny_model, monkeypatch):
@@ -56,7 +56,7 @@ async def test_only_the_latest_requests_are_remembered(tiny_model, monkeypatch):
     )
     for rid, priority in [("a", 1), ("b", -4), ("c", None)]:
         await serve(service, engine, rid, priority=priority)
-    assert [(each.rid, each.priority) for each in (await service.observer.overview()).recent] == [
+    assert [(each.rid, each.priority) for each in (await service.overview_builder.build()).recent] == [
         ("c", None),
         ("b", -4),
     ]
@@ -73,7 +73,7 @@ async def test_only_the_latest_requests_are_remembered(tiny_model, monkeypatch):
 async def test_a_cause_is_shown_only_as_far_as_it_cannot_quote_the_request(tiny_model, reason, shown):
     service, engine = scripted_service(tiny_model)
     await serve(service, engine, reason=reason)
-    assert (await service.observer.overview()).recent[0].message == shown
+    assert (await service.overview_builder.build()).recent[0].message == shown
 
 
 async def test_a_client_that_left_is_distinguished_from_an_abort(tiny_model):
@@ -82,7 +82,7 @@ async def test_a_client_that_left_is_distinguished_from_an_abort(tiny_model):
     with await service.submit(call(rid="aborted")) as generation:
         service.abort(AbortReq("aborted"))
         await generation.result()
-    causes = {each.rid: each.message for each in (await service.observer.overview()).recent}
+    causes = {each.rid: each.message for each in (await service.overview_builder.build()).recent}
     assert causes["left"].startswith("The client left") and causes["aborted"] == "The request was aborted."
 
 
@@ -156,7 +156,7 @@ async def test_a_dead_collector_holds_up_no_request_and_no_exit(tiny_model, monk
     service, engine = scripted_service(tiny_model, enable_trace=True, otlp_traces_endpoint=unresponsive_address)
     for rid in map(str, range(200)):
         await serve(service, engine, rid)
-    assert (await service.observer.overview()).counters.finished_requests == 200
+    assert (await service.overview_builder.build()).counters.finished_requests == 200
     service.close()
 
 

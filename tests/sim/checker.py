@@ -15,13 +15,13 @@ from tests.sim.model import ReferenceAnswer
 class Reply:
     """What one client has received."""
 
-    def __init__(self, spec, half=None):
+    def __init__(self, spec, role=None):
         self.spec = spec
-        self.half = half  # "prefill" or "decode" under disaggregation
+        self.role = role  # "prefill" or "decode" under disaggregation
         self.tokens, self.logprobs, self.prompt_logprobs = [], [], []
         self.accepted = False
         self.withheld = None
-        self.ending = None
+        self.finish_info = None
         self.last = None
         self.was_in = None
         self.arrived_at = self.admitted_at = None
@@ -29,17 +29,19 @@ class Reply:
         self.follows_its_chain = False  # aborted because another link of its chain had ended
 
     def take(self, output):
-        assert self.withheld is None or (output.ending and not output.tokens), "output after a withheld final output"
+        assert self.withheld is None or (output.finish_info and not output.tokens), (
+            "output after a withheld final output"
+        )
         self.tokens += output.tokens
         self.logprobs += output.logprobs or []
         self.prompt_logprobs += output.prompt_logprobs or []
         self.withheld = self.withheld or output.withheld
-        self.ending = output.ending
+        self.finish_info = output.finish_info
         self.last = output
 
 
 class Checker:
-    def __init__(self, scheduler, runner, clock, half=None):
+    def __init__(self, scheduler, runner, clock, role=None):
         self.live = {}
         self.snapshot = None
         self.accounts = Accounts(clock)
@@ -48,11 +50,11 @@ class Checker:
         self._runner = runner
         self._version = runner.version  # the version before the change that is being checked
         self._clock = clock
-        self._half = half
+        self._half = role
         self._limits = scheduler.config.limits
         self._specs = {}  # by allocation serial
         runner.spec_of = lambda scheduled_req: self._specs[scheduled_req.allocation]
-        runner.adopts = lambda spec: half == "decode" and spec.bootstrap
+        runner.adopts = lambda spec: role == "decode" and spec.bootstrap
         self._every_page = list(range(self._limits.max_total_tokens // PAGE_TOKENS))
 
     def expect(self, spec):
@@ -72,7 +74,7 @@ class Checker:
         for output in update.outputs:
             assert output.serial in self.live, f"request {output.serial} was answered after its final output"
             self.live[output.serial].take(output)
-            if output.ending:
+            if output.finish_info:
                 ended.append(self.live.pop(output.serial))
                 self.accounts.leave(ended[-1])
                 self._check_answer(ended[-1])
@@ -88,7 +90,7 @@ class Checker:
         assert (pool.used, pool.free + pool.evictable) == (0, pool.capacity), "pages leaked"
         assert not (self.snapshot.window_pool and self.snapshot.window_pool.used), "window pages leaked"
         assert not (self.snapshot.device_pool and self.snapshot.device_pool.used), "device pages leaked"
-        assert len(self._scheduler.memory.free_batch_slots) == self._limits.max_running_requests, "batch slots leaked"
+        assert len(self._scheduler.kv_cache.free_batch_slots) == self._limits.max_running_requests, "batch slots leaked"
         assert self.snapshot.step_started_at is None
 
     def _follow(self, kv_events):
@@ -103,7 +105,7 @@ class Checker:
                     del self._mirror[page]
                     assert page not in [parent for parent, _ in self._mirror.values()], "an inner page was evicted"
         if kv_events:
-            tree = self._scheduler.memory.cache.tree
+            tree = self._scheduler.kv_cache.cache.tree
             assert self._mirror.items() <= tree._keys.items()
             assert all(page in self._mirror for page in tree.evictable)
 
@@ -134,7 +136,7 @@ class Checker:
         return allocations
 
     def _check_pages(self, allocations, stats):
-        kv_cache = self._scheduler.memory
+        kv_cache = self._scheduler.kv_cache
         allocations += kv_cache.awaiting_steps()
         holders = {allocation.serial: allocation for allocation in allocations}
         for step in self._runner.in_flight:
@@ -180,13 +182,13 @@ class Checker:
                 assert holders[scheduled_req.allocation].page_tables[1] == table, (
                     "a device page was freed under a launched step"
                 )
-        free, stats = list(self._scheduler.memory.device), self.snapshot.device_pool
+        free, stats = list(self._scheduler.kv_cache.device), self.snapshot.device_pool
         held = [page for allocation in holders.values() for page in allocation.page_tables[1]]
         assert sorted(free + held) == list(range(stats.capacity // PAGE_TOKENS)), "device pages do not add up"
         assert (stats.free, stats.used) == (len(free) * PAGE_TOKENS, len(held) * PAGE_TOKENS)
 
     def _check_window_pages(self, holders):
-        kv_cache, window, stats = self._scheduler.memory, self._limits.window, self.snapshot.window_pool
+        kv_cache, window, stats = self._scheduler.kv_cache, self._limits.window, self.snapshot.window_pool
         for step in self._runner.in_flight:
             for (scheduled_req, pages), table in zip(step.scheduled_reqs, step.window_tables, strict=True):
                 first, allocation = (
@@ -209,11 +211,11 @@ class Checker:
         ]
 
     def _check_answer(self, reply):
-        spec, reason = reply.spec, reply.ending.reason
+        spec, reason = reply.spec, reply.finish_info.reason
         expected = self._reference(spec)
-        if reply.half == "prefill":
+        if reply.role == "prefill":
             expected.tokens, expected.reason = expected.tokens[:1], ReachedLength(0)
-        elif reply.half == "decode":
+        elif reply.role == "decode":
             expected.prompt_logprobs = []
         count = len(reply.tokens)
         cut_short = isinstance(reason, Aborted) and (reason != expected.reason or reply.follows_its_chain)
@@ -229,7 +231,7 @@ class Checker:
             scored = len(reply.prompt_logprobs) if isinstance(reason, Aborted) and not count else None
             assert reply.prompt_logprobs == expected.prompt_logprobs[:scored]
         assert reply.last.cached_tokens < len(spec.prompt)
-        if drafts := reply.ending.drafts:
+        if drafts := reply.finish_info.drafts:
             prefills = 1 + reply.last.num_retractions
             assert drafts.accepted <= drafts.proposed and drafts.accepted < count
             assert count <= prefills + drafts.steps + drafts.accepted
@@ -244,15 +246,15 @@ class Checker:
         return origin.context.weights[:position] if origin else [0] * position
 
     def _check_spans(self, reply):
-        spec, ending, count = reply.spec, reply.ending, len(reply.tokens)
+        spec, finish_info, count = reply.spec, reply.finish_info, len(reply.tokens)
         origins = [self._runner.origins.get((spec.serial, len(spec.prompt) + index)) for index in range(count or 1)]
         spans = _spans(origin.version for origin in origins[:count]) or [WeightSpan(self._version, 0, 0)]
-        assert ending.weight_spans == spans, f"{spec.rid} got wrong spans"
+        assert finish_info.weight_spans == spans, f"{spec.rid} got wrong spans"
         assert reply.last.weight_version == spans[-1].version
-        was_computed = count or reply.withheld or not isinstance(ending.reason, Aborted)
+        was_computed = count or reply.withheld or not isinstance(finish_info.reason, Aborted)
         is_due = was_computed and self._scheduler.config.prefill_spans
         expected = _spans(origins[-1].context.prompt_versions) if is_due else None
-        assert ending.prefill_spans == expected, f"{spec.rid} got wrong prefill spans"
+        assert finish_info.prefill_spans == expected, f"{spec.rid} got wrong prefill spans"
 
 
 def _spans(versions):

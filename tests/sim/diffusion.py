@@ -11,7 +11,7 @@ from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PAGE_TOKENS
 from headrace.features.diffusion.algorithms import JointThreshold, LowConfidence
 from headrace.features.diffusion.strategy import Diffusion
-from headrace.runner.diffusion import with_blocks
+from headrace.runner.diffusion import with_diffusion_blocks
 from tests.sim.checker import Checker
 from tests.sim.model import BAD_LOGITS, POISON, kv_value, page_weight, salt_of, sample_token, score, stop_matcher_for
 from tests.sim.runner import FakeRunner, Origin
@@ -46,7 +46,7 @@ class BlockRunner(FakeRunner):
     def run(self, scheduled_req, pages, index, result, version, spec):
         weights, end = self._contexts[scheduled_req.allocation].weights, scheduled_req.start + len(scheduled_req.tokens)
         assert scheduled_req.start % self._block == 0 and scheduled_req.sampler is None
-        assert scheduled_req.filling or end % self._block == 0, "a chunk ends inside a block"
+        assert scheduled_req.denoising or end % self._block == 0, "a chunk ends inside a block"
         del weights[scheduled_req.start :]
         weights += [self.weights] * (end - len(weights))
         digest = self._read(pages, scheduled_req.start)
@@ -57,7 +57,7 @@ class BlockRunner(FakeRunner):
                 self._kv[pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] = value
             digest += weighed(values, start)
         result.tokens.append([])
-        if not (scheduled_req.filling and scheduled_req.filling.masked_positions):
+        if not (scheduled_req.denoising and scheduled_req.denoising.masked_positions):
             return
         if spec.prompt[-1] == POISON:
             result.errors[index] = BAD_LOGITS
@@ -70,7 +70,7 @@ class BlockRunner(FakeRunner):
         self.denoising_steps[spec.serial, start].append((list(weights), version))
         result.logprobs[index] = [
             sample_at(digest, scheduled_req.start + each.index, spec.sampler, each.edits.history, each.edits.banned)
-            for each in scheduled_req.filling.masked_positions
+            for each in scheduled_req.denoising.masked_positions
         ]
 
 
@@ -152,10 +152,10 @@ class BlockChecker(Checker):
         return expected
 
 
-class Filler:
+class DiffusionSide:
     """Installs the diffusion plugin. Passed as the `side` of a `Worker` or a `Rig`."""
 
-    half = None
+    role = None
 
     def __init__(self, algorithm):
         self._algorithm = algorithm
@@ -178,7 +178,7 @@ def random_algorithm(rng):
 
 
 def in_blocks(config, size):
-    limits = with_blocks(config.limits, DiffusionInfo(size, MASK))
+    limits = with_diffusion_blocks(config.limits, DiffusionInfo(size, MASK))
     return structs.replace(config, limits=limits, prefill_spans=False, max_draft_tokens=0)
 
 

@@ -50,7 +50,7 @@ class Accounts:
     def leave(self, reply):
         if not (link := reply.spec.link):
             return
-        account, reason = self._accounts[link.chain], reply.ending.reason
+        account, reason = self._accounts[link.chain], reply.finish_info.reason
         del account.live[link.index]
         if not account.live:
             del self._open[link.chain]

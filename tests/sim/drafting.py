@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from headrace.features.speculative.costs import Share, StepCosts
+from headrace.features.speculative.costs import DraftCostRatio, StepCosts
 from headrace.features.speculative.ngram import NgramDrafter
 from headrace.features.speculative.speculator import Speculator
 from headrace.features.speculative.standalone import ModelDrafter
@@ -30,7 +30,9 @@ class FakeDraftModel(FakeRunner):
 
 def speculator(runner, limits, draft_model=None):
     """The clock stands still, so the speculator keeps its first estimate: that draft tokens are almost free."""
-    drafter = ModelDrafter(draft_model, limits, VOCAB, Share(0.001), lambda: 0.0) if draft_model else NgramDrafter()
+    drafter = (
+        ModelDrafter(draft_model, limits, VOCAB, DraftCostRatio(0.001), lambda: 0.0) if draft_model else NgramDrafter()
+    )
     return Speculator(runner, drafter, StepCosts(knee=1000), lambda: 0.0)
 
 

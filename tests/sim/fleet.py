@@ -6,8 +6,8 @@ from msgspec import structs
 
 from headrace.core.info import Limits
 from headrace.core.messages import Aborted, Bootstrap
-from headrace.features.disaggregation.prefill import CAME_LATE, NO_DECODE_HALF, NO_PREFILL_HALF
-from headrace.features.disaggregation.rooms import LONE_SECONDS
+from headrace.features.disaggregation.prefill import ARRIVED_LATE, NO_DECODE_REQUEST, NO_PREFILL_REQUEST
+from headrace.features.disaggregation.rooms import PAIRING_TIMEOUT_SECONDS
 from tests.sim.coverage import Event
 from tests.sim.network import SILENT_TICKS, Network
 from tests.sim.sides import HOST, DecodeSide, PrefillSide
@@ -52,19 +52,19 @@ class Fleet(World):
         if self._network.is_troubled:
             self._disturbed_at = self.now
         self._network.tick(lambda: rng.choice(self._speeds), lambda: rng.random() < 0.8)
-        for half in [half for half in self._on_the_way if rng.random() < 0.6]:
-            self._on_the_way.remove(half)
-            self._receive(*half)
-        for half in [half for half in self._in_preparation if half[0] <= self.now]:
-            self._in_preparation.remove(half)
-            self._hand_in(*half[1:])
+        for role in [role for role in self._on_the_way if rng.random() < 0.6]:
+            self._on_the_way.remove(role)
+            self._receive(*role)
+        for role in [role for role in self._in_preparation if role[0] <= self.now]:
+            self._in_preparation.remove(role)
+            self._hand_in(*role[1:])
         is_rare = self.fault_rate and any(worker.is_in_a_rare_state for worker in self.workers)
         if rng.random() < (0.2 if is_rare else self.fault_rate / 12):
             rng.choice([self._cut, self._restart])()
         self._check_peers()
         free = [worker for worker in self.workers if not worker.in_step]
         if free and len(free) == len(self.workers) - 1 and rng.random() < 0.5:
-            rng.choice(free).turn()  # in the middle of another's step
+            rng.choice(free).step()  # in the middle of another's step
 
     def stall(self):
         super().stall()
@@ -72,10 +72,10 @@ class Fleet(World):
 
     def ended(self, worker, reply):
         super().ended(worker, reply)
-        if reply.half and worker in self.workers:
-            peers, reason = self._peers[reply.spec.serial], reply.ending.reason
+        if reply.role and worker in self.workers:
+            peers, reason = self._peers[reply.spec.serial], reply.finish_info.reason
             message = reason.message if isinstance(reason, Aborted) else ""
-            if message.endswith((CAME_LATE.message, NO_DECODE_HALF.message, NO_PREFILL_HALF.message)):
+            if message.endswith((ARRIVED_LATE.message, NO_DECODE_REQUEST.message, NO_PREFILL_REQUEST.message)):
                 has_cause = peers.reasons or peers.routed_at <= self._disturbed_at
                 assert has_cause, f"{peers.spec.rid} timed out, though its peer was only slow"
             elif "ended on its" in message:
@@ -126,7 +126,7 @@ class Fleet(World):
             return
         worker.expect(specs[0].serial, specs)
         if self.rng.random() < 0.05:
-            self._in_preparation.append((self.now + self.rng.uniform(0, 3 * LONE_SECONDS), worker, specs))
+            self._in_preparation.append((self.now + self.rng.uniform(0, 3 * PAIRING_TIMEOUT_SECONDS), worker, specs))
         else:
             self._hand_in(worker, specs)
 
@@ -169,5 +169,5 @@ class Fleet(World):
                 del self._peers[serial]
             elif peers.reasons and peers.has_a_lone_request:
                 peers.alone_since = min(peers.alone_since, self.now)
-                peers.ticks_overdue += self.now > max(peers.alone_since, self._disturbed_at) + LONE_SECONDS
+                peers.ticks_overdue += self.now > max(peers.alone_since, self._disturbed_at) + PAIRING_TIMEOUT_SECONDS
                 assert peers.ticks_overdue <= PROMPTLY, f"{peers.spec.rid} outlived its peer"

@@ -14,7 +14,7 @@ from headrace.features.hicache.host_cache import HostCache
 PAGE_BYTES = 2 * PAGE_TOKENS * 8
 
 
-class FlakyShelves(HostCache):
+class FlakyHostCache(HostCache):
     def __init__(self, pages, is_damaged=lambda: False):
         super().__init__(pages * PAGE_BYTES)
         self.is_damaged = is_damaged
@@ -26,8 +26,8 @@ class FlakyShelves(HostCache):
 class FakePool:
     layout = KvLayout("fake", "int64", 1, 1, 1, PAGE_BYTES)
 
-    def __init__(self, tiers, group):
-        self._hicache, self._group = tiers, group
+    def __init__(self, hicache, group):
+        self._hicache, self._group = hicache, group
 
     def read(self, pages, tokens):
         rows = [(self._hicache.runner.read_page(self._group, page) * 2)[:2] for page in pages]
@@ -40,8 +40,8 @@ class FakePool:
 
 
 class FakeHiCache:
-    def __init__(self, runner, shelves):
-        self.runner, self.shelves = runner, shelves
+    def __init__(self, runner, host_cache):
+        self.runner, self.host_cache = runner, host_cache
         self.jobs, self.written = deque(), []
         self.version = None  # the weight version for the pages that the current job writes
         self._restoring = None
@@ -50,7 +50,7 @@ class FakeHiCache:
         self._restoring = scheduler.lists[ListKind.RESTORING]
         pools = [FakePool(self, group) for group in range(2 if self.runner.window else 1)]
         source = CacheSource(lambda: pools, lambda: b"%d" % self.runner.weights, lambda slot: bytes([slot]))
-        return HiCache(source, self.shelves, self._start, scheduler)
+        return HiCache(source, self.host_cache, self._start, scheduler)
 
     def finish_job(self, index=0):
         self.jobs.rotate(-index)

@@ -36,7 +36,7 @@ def sample_token(digest, sampler, history, banned, allowed):
     if banned or allowed is not None:
         mask = -1 if allowed is None else int.from_bytes(allowed, "little")
         choices = [token for token in choices if mask >> token & 1 and token not in banned]
-    return choices[hash((digest, sampler.seed, sampler.choice, sum(history))) % len(choices)]
+    return choices[hash((digest, sampler.seed, sampler.sample_index, sum(history))) % len(choices)]
 
 
 def with_repeats(banned, ban, tokens, allowed):
@@ -128,7 +128,7 @@ class ReferenceAnswer:
         while len(self.tokens) < stop.max_new_tokens:
             must_end = allowed is not None and allowed[0] & 1
             banned = stop.token_ids if len(self.tokens) < stop.min_new_tokens and not must_end else ()
-            if ban := spec.sampler.repeat_ban:
+            if ban := spec.sampler.ngram_ban:
                 banned = with_repeats(banned, ban, spec.prompt + self.tokens, allowed)
             digest = self._digest_of(spec.prompt + self.tokens)
             token = sample_token(digest, spec.sampler, self.tokens if spec.sampler.penalizes else [], banned, allowed)

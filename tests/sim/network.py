@@ -8,7 +8,7 @@ import msgspec
 
 from headrace.core.step import PAGE_TOKENS
 from headrace.features.disaggregation.peer_messages import PeerMessage
-from headrace.features.disaggregation.transport_events import LinkLost, PagesSent, Received
+from headrace.features.disaggregation.transport_events import ConnectionLost, PagesSent, Received
 
 LINK_LOST = "The link to the peer was lost."
 BACKLOG = 8  # messages, which on the slowest network take seconds
@@ -25,7 +25,7 @@ class FakeCopy:
     def __init__(self, transport, groups, first=0, tokens=0):
         self.pages = [(group, page) for group, pages in groups for page in pages]
         self.first, self.tokens = first, tokens
-        self.taken = self.landed = 0
+        self.taken = self.received_pages = 0
         self.revoked = False
         self._holders = transport.lists.holders
 
@@ -65,13 +65,13 @@ class End:
     def receive(self, transfer, index, data):
         if transfer is None:
             self.transport.events.append(Received(self.number, _DECODER.decode(data)))
-        elif (landing := self.landings.get(transfer)) and not landing.revoked and index <= landing.landed:
+        elif (landing := self.landings.get(transfer)) and not landing.revoked and index <= landing.received_pages:
             self.transport.runner.write_page(*landing.page(index), data)
-            landing.landed = index + 1
+            landing.received_pages = index + 1
 
     def lose(self):
         del self.transport.ends[self.number]
-        self.transport.events.append(LinkLost(self.number, LINK_LOST))
+        self.transport.events.append(ConnectionLost(self.number, LINK_LOST))
 
     def _send(self):
         if self.messages:
@@ -166,7 +166,7 @@ class Network:
     @property
     def is_troubled(self):
         """Whether a message that is sent now may be lost, or take long."""
-        unnoticed = any(isinstance(event, LinkLost) for each in self.transports for event in each.events)
+        unnoticed = any(isinstance(event, ConnectionLost) for each in self.transports for event in each.events)
         return unnoticed or any(end.silent_for is not None or len(end.messages) > BACKLOG for end in self.ends)
 
     def join(self, runner, scheduler, address=None):

@@ -143,7 +143,7 @@ class FakeRunner:
             self.origins[spec.serial, scheduled_req.start + offset + 1] = Origin(version, context)
             return digests[offset]
 
-        if scoring := scheduled_req.scoring:
+        if scoring := scheduled_req.prompt_logprobs:
             targets = enumerate(scoring.targets, scoring.first)
             result.prompt_logprobs[index] = [score(logits(offset), target) for offset, target in targets]
         result.tokens.append([])

@@ -1,8 +1,8 @@
 """Puts a scheduler on the fake network, as a prefill worker or a decode worker."""
 
-from headrace.features.disaggregation.decode import Decode
+from headrace.features.disaggregation.decode import DecodeConnector
 from headrace.features.disaggregation.peer_messages import WeightsId
-from headrace.features.disaggregation.prefill import Prefill
+from headrace.features.disaggregation.prefill import PrefillConnector
 from tests.sim.model import VOCAB
 
 HOST = "prefill.test"
@@ -23,7 +23,7 @@ class FakeWeights:
 
 
 class PrefillSide:
-    half = "prefill"
+    role = "prefill"
 
     def __init__(self, network, port, attempts=0, replicas=1):
         self.transport, self.weights = None, FakeWeights()
@@ -31,11 +31,11 @@ class PrefillSide:
 
     def make_plugin(self, runner, scheduler):
         self.transport = self._network.join(runner, scheduler, (HOST, self._port))
-        return Prefill(scheduler, self.transport, self.weights, self._attempts, self._replicas)
+        return PrefillConnector(scheduler, self.transport, self.weights, self._attempts, self._replicas)
 
 
 class DecodeSide:
-    half = "decode"
+    role = "decode"
 
     def __init__(self, network, after_prefill=False):
         self.transport, self.weights = None, FakeWeights()
@@ -43,4 +43,4 @@ class DecodeSide:
 
     def make_plugin(self, runner, scheduler):
         self.transport = self._network.join(runner, scheduler)
-        return Decode(scheduler, self.transport, self.weights, VOCAB, self._after_prefill)
+        return DecodeConnector(scheduler, self.transport, self.weights, VOCAB, self._after_prefill)

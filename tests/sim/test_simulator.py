@@ -9,10 +9,10 @@ from headrace.core.step import StepPlan
 from headrace.features.diffusion.block_state import BlockState
 from headrace.features.disaggregation.claims import Claims
 from headrace.features.disaggregation.notices import Notices
-from headrace.features.disaggregation.prefill import Prefill
+from headrace.features.disaggregation.prefill import PrefillConnector
 from headrace.features.documents.parking import Parking
 from headrace.features.hicache.file_format import scope_of
-from headrace.features.hisparse.memory import HostOffloadManager
+from headrace.features.hisparse.cache_manager import HostOffloadManager
 from headrace.features.hisparse.offload import Offload
 from headrace.features.speculative.draft import Draft
 from headrace.kv_cache.prefix_cache import PrefixCache
@@ -64,7 +64,7 @@ def skip_a_list_on_abort(monkeypatch):
 def abort_a_large_call_in_one_go(monkeypatch):
     abort = Scheduler.abort
     monkeypatch.setattr(
-        Scheduler, "abort", lambda scheduler, abort_req: abort(scheduler, replace(abort_req, most=None))
+        Scheduler, "abort", lambda scheduler, abort_req: abort(scheduler, replace(abort_req, limit=None))
     )
 
 
@@ -82,7 +82,7 @@ def keep_the_kv_of_a_failed_step(monkeypatch):
     fail = Scheduler.fail
 
     def fail_but_keep_the_cache(scheduler, reason):
-        with patch.object(scheduler.memory, "invalidate"):
+        with patch.object(scheduler.kv_cache, "invalidate"):
             fail(scheduler, reason)
 
     monkeypatch.setattr(Scheduler, "fail", fail_but_keep_the_cache)
@@ -120,9 +120,9 @@ def verify_every_draft_token_under_the_first_edits(monkeypatch):
 
     def close_with_stale_edits(draft, length):
         close(draft, length)
-        for draft_token in draft.opening.scheduled_req.draft_tokens:
-            if not draft.opening.constraint:
-                draft_token.edits = draft.opening.scheduled_req.edits
+        for draft_token in draft.slots.scheduled_req.draft_tokens:
+            if not draft.slots.constraint:
+                draft_token.edits = draft.slots.scheduled_req.edits
 
     monkeypatch.setattr(Draft, "close", close_with_stale_edits)
 
@@ -166,17 +166,17 @@ def keep_a_buffer_for_ever(monkeypatch):
 
 
 def keep_the_kv_of_a_block_before_its_last_change(monkeypatch):
-    paint = BlockState.paint
+    paint = BlockState.apply_step
 
     def update_and_forget(block_state, sampled, version):
         paint(block_state, sampled, version)
         block_state.has_changed = False
 
-    monkeypatch.setattr(BlockState, "paint", update_and_forget)
+    monkeypatch.setattr(BlockState, "apply_step", update_and_forget)
 
 
 def tell_no_decode_worker(monkeypatch):
-    monkeypatch.setattr(Prefill, "_cancel", lambda *_: None)
+    monkeypatch.setattr(PrefillConnector, "_cancel", lambda *_: None)
 
 
 def send_no_notice(monkeypatch):
@@ -184,11 +184,11 @@ def send_no_notice(monkeypatch):
 
 
 def let_lone_requests_wait(monkeypatch):
-    monkeypatch.setattr(Prefill, "_end_if_alone", lambda *_: None)
+    monkeypatch.setattr(PrefillConnector, "_on_pairing_timeout", lambda *_: None)
 
 
 def never_give_way(monkeypatch):
-    monkeypatch.setattr(Claims, "_clear_the_way", lambda *_: None)
+    monkeypatch.setattr(Claims, "_requeue_weaker", lambda *_: None)
 
 
 def hand_on_the_whole_budget(monkeypatch):

@@ -45,9 +45,9 @@ class Trainer:
         return "Weight version updated."
 
     def _update(self, call):
-        yield Until.ALONE
+        yield Until.EXCLUSIVE
         yield from offload(lambda: self._stage(call.model_path))
-        yield Until.STILL
+        yield Until.DRAINED
         self._on_event(Event.WEIGHT_SWAP)
         self.is_writing = True
         yield from offload(self._swap)
@@ -65,8 +65,8 @@ class Trainer:
         self._runner.weights += 1
 
     def _sleep(self, _):
-        yield Until.ALONE
-        yield Until.STILL
+        yield Until.EXCLUSIVE
+        yield Until.DRAINED
         self._on_event(Event.SLEEP)
         self._scheduler.asleep = True
         self._scheduler.retract_all()
@@ -75,6 +75,6 @@ class Trainer:
         return "asleep"
 
     def _wake(self, _):
-        yield Until.ALONE
+        yield Until.EXCLUSIVE
         self._scheduler.asleep = False
         return "awake"

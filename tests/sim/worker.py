@@ -24,11 +24,11 @@ from headrace.core.weight_messages import ReleaseMemoryReq, ResumeMemoryReq, Upd
 from headrace.engine.control_tasks import ControlTaskRunner
 from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import plug_in
-from headrace.features.diffusion.launch import block_memory
-from headrace.features.disaggregation.prefill import NO_DECODE_HALF
-from headrace.features.disaggregation.rooms import LONE_SECONDS
+from headrace.features.diffusion.launch import dllm_cache_manager
+from headrace.features.disaggregation.prefill import NO_DECODE_REQUEST
+from headrace.features.disaggregation.rooms import PAIRING_TIMEOUT_SECONDS
 from headrace.features.documents.parking import FLUSHED, Parking
-from headrace.features.hisparse.launch import memory_for
+from headrace.features.hisparse.launch import hisparse_cache_manager
 from headrace.scheduler.intake import DISPLACED, QUEUE_FULL
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
@@ -51,7 +51,7 @@ RARE = (ListKind.HISPARSE_STAGING, ListKind.RESTORING, ListKind.WITHHELD, ListKi
 SETBACKS = {"retractions": Event.RETRACTION, "prefill_retries": Event.RETRY}
 CAUSES = {
     "ended on its": Event.PEER_ENDED,
-    NO_DECODE_HALF.message: Event.TIMEOUT,
+    NO_DECODE_REQUEST.message: Event.TIMEOUT,
     LINK_LOST: Event.LINK_LOST,
     "waited for more": Event.TIMEOUT,
     "ran for more": Event.TIMEOUT,
@@ -80,19 +80,21 @@ class Worker:
         make_runner, make_checker = fakes_for(config.limits)
         self._runner = (HiSparseRunner if split else make_runner)(config.limits, in_flight)
         self._runner.origins = world.origins
-        self._hicache = FakeHiCache(self._runner, world.shelves)
+        self._hicache = FakeHiCache(self._runner, world.host_cache)
         self._offloads = FakeOffloads(self._runner, lambda: rng.random() < world.fault_rate / 4)
-        self._scheduler = scheduler = Scheduler(config, world.clock, block_memory(config) or memory_for(config))
-        tiers = world.shelves and self._hicache.make_plugin(scheduler)
+        self._scheduler = scheduler = Scheduler(
+            config, world.clock, dllm_cache_manager(config) or hisparse_cache_manager(config)
+        )
+        hicache = world.host_cache and self._hicache.make_plugin(scheduler)
         self._parking = Parking(scheduler, lambda *_: rng.random() < 0.3) if world.chain_rate else None
         plug_in(
             scheduler,
             split and self._offloads.make_plugin(scheduler),
             self._parking,
             side and side.make_plugin(self._runner, scheduler),
-            tiers,
+            hicache,
         )
-        self._checker = make_checker(self._scheduler, self._runner, world.clock, side and side.half)
+        self._checker = make_checker(self._scheduler, self._runner, world.clock, side and side.role)
         self.live = self._checker.live
         self.chains = Chains(self._checker, self.submit, self.hang_up_on)
         self._compiles = []
@@ -108,7 +110,7 @@ class Worker:
             self._abort: 5, self._disconnect: 5, self._abort_all: 0.5, self._pause: 2, self._flush: 2, self._relabel: 3,
             self._update: 2, self._sleep: 0.5, self._unpin: 1, world.stall: 0.5, self._watch: 0.2,
         }  # fmt: skip
-        if side and side.half == "decode":
+        if side and side.role == "decode":
             self._faults[partial(self._pause, "retract")] = 8
         self._runner.during_step = self._pass_time_in_a_step
         self._runner.should_fail = lambda: rng.random() < self._world.fault_rate / 20
@@ -141,7 +143,7 @@ class Worker:
     def owed(self):
         return len(self.live) + len(self._unanswered_calls) + len(self.chains)
 
-    def turn(self):
+    def step(self):
         """Sleeps as the engine's thread does, so that a lost wake-up leaves a request stuck."""
         if self._asleep and not self._loop.changed.is_set():
             deadline = self._loop.next_deadline()
@@ -149,7 +151,7 @@ class Worker:
                 return False
         self._loop.changed.clear()
         self.in_step = True
-        self._asleep = not self._loop.turn()
+        self._asleep = not self._loop.step()
         self.in_step = False
         return not self._asleep
 
@@ -168,7 +170,7 @@ class Worker:
             self._loop.handle(UnpinReq(pin))
         assert not self._unanswered_calls, "a control call was never answered"
         self._checker.check_at_rest()
-        assert not (self._parking and self._parking.remembered), "a chain was never forgotten"
+        assert not (self._parking and self._parking.num_chains), "a chain was never forgotten"
         self._coverage[ListKind.DECODING, Event.DRAFT_ACCEPTED] += self._checker.snapshot.totals.accepted_drafts
         check_invariants(self._scheduler)
 
@@ -246,7 +248,7 @@ class Worker:
         """The rest of the call goes on running until its next slice."""
         before = self._samples_of(call)
         self._excused = set(before)
-        self._loop.handle(AbortReq(call, most=REQUESTS_PER_MESSAGE))
+        self._loop.handle(AbortReq(call, limit=REQUESTS_PER_MESSAGE))
         self._excused = set()
         left = self._samples_of(call)
         for kind in set(before.values()):
@@ -352,7 +354,7 @@ class Worker:
             self._account_for(reply, is_halted)
             self._world.ended(self, reply)
         for reply, kind in before:
-            if kind and kind.holds_kv and not reply.was_in.holds_kv and not (reply.ending or reply.withheld):
+            if kind and kind.holds_kv and not reply.was_in.holds_kv and not (reply.finish_info or reply.withheld):
                 self._coverage.update((kind, event) for event in setbacks)
         for reply in update.replies:
             match self._unanswered_calls.pop(reply.call):
@@ -363,7 +365,7 @@ class Worker:
 
     def _account_for(self, reply, is_halted):
         """Checks that an aborted request had a cause, and counts that cause as covered."""
-        reason = reply.ending.reason
+        reason = reply.finish_info.reason
         if not isinstance(reason, Aborted) or reply.spec.serial in self._excused or reason == HOOK_FAILED:
             return
         if reply.follows_its_chain:
@@ -382,8 +384,8 @@ class Worker:
     def _is_overdue(self, reply, message):
         if "ran for" in message:
             return self._world.now >= reply.admitted_at + self.config.running_timeout
-        if message == NO_DECODE_HALF.message:
-            return self._world.now >= reply.arrived_at + LONE_SECONDS
+        if message == NO_DECODE_REQUEST.message:
+            return self._world.now >= reply.arrived_at + PAIRING_TIMEOUT_SECONDS
         if "waited for" in message:
             since = max(reply.arrived_at, reply.turn_came_at)
             return reply.admitted_at is None and self._world.now >= since + self.config.waiting_timeout

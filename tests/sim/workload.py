@@ -8,7 +8,7 @@ from headrace.core.constraint import Grammar
 from headrace.core.info import Limits
 from headrace.core.messages import ChainLink, GenerateReq
 from headrace.core.multimodal import MultiModalItem
-from headrace.core.sampling import LogprobOptions, RepeatBan, Sampler, StopRule
+from headrace.core.sampling import LogprobOptions, NgramBan, Sampler, StopRule
 from headrace.core.step import PAGE_TOKENS, pages_for
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.fairness import TURN_SAMPLES
@@ -98,7 +98,7 @@ class Workload:
             new, parents = min(room, rng.choice([3, 20, 30])), (name, f"{name}_{index}")
             for sample_index in range(samples):
                 spec = self._request(next(self._serials), f"{parents[1]}_{sample_index}", parents, prompt, new)
-                sampler = structs.replace(spec.sampler, choice=sample_index)
+                sampler = structs.replace(spec.sampler, sample_index=sample_index)
                 specs.append(structs.replace(spec, sampler=sampler, priority=priority, priority_label=label))
         return specs
 
@@ -120,12 +120,12 @@ class Workload:
     def _request(self, serial, rid, parents, prompt, new):
         rng = self._rng
         priority, adapter = rng.choice(self._priorities), rng.choice(self._adapters)
-        ban = None if serial % 11 else RepeatBan(1 + serial % 2, 40, frozenset({5}), VOCAB)
+        ban = None if serial % 11 else NgramBan(1 + serial % 2, 40, frozenset({5}), VOCAB)
         return GenerateReq(
             serial,
             rid,
             prompt,
-            Sampler(seed=serial, presence_penalty=rng.choice([0.0, 0.0, 1.0]), repeat_ban=ban),
+            Sampler(seed=serial, presence_penalty=rng.choice([0.0, 0.0, 1.0]), ngram_ban=ban),
             StopRule(
                 max_new_tokens=new,
                 min_new_tokens=rng.choice([0, 0, min(new, 4)]),

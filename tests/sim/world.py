@@ -4,8 +4,8 @@ import random
 
 from headrace.core.messages import Aborted
 from headrace.scheduler.fairness import TURN_SAMPLES
-from tests.sim.diffusion import BlockWorkload, Filler, in_blocks, random_algorithm
-from tests.sim.hicache import FlakyShelves
+from tests.sim.diffusion import BlockWorkload, DiffusionSide, in_blocks, random_algorithm
+from tests.sim.hicache import FlakyHostCache
 from tests.sim.hisparse import with_device_pool
 from tests.sim.worker import Worker
 from tests.sim.workload import Workload, random_config, with_many_batch_slots, with_window
@@ -26,9 +26,9 @@ class World:
         self._submitted = self._to_submit = 0
         self.window = rng.choice([1, 5, 16, 17, 18, 40]) if rng.random() < 0.4 else 0
         self.answer_window = [1, 2, 17, 20][seed // 7 % 4] if seed % 7 == 3 and not self.window else 0
-        self.shelves = None  # shared by all workers, as a file backend is
+        self.host_cache = None  # shared by all workers, as a file backend is
         if rng.random() < 0.4:
-            self.shelves = FlakyShelves(rng.choice([6, 200, 200]), lambda: rng.random() < self.fault_rate / 3)
+            self.host_cache = FlakyHostCache(rng.choice([6, 200, 200]), lambda: rng.random() < self.fault_rate / 3)
         self.chain_rate = 0.3 if seed % 10 in (3, 4, 9) else 0.0
         self.is_crowded = seed % 16 in (2, 15)  # some of its calls are large enough to take turns
         self.workers = self._start_workers()
@@ -74,11 +74,11 @@ class World:
             worker.pass_time()
 
     def ended(self, worker, reply):
-        if not isinstance(reply.ending.reason, Aborted):
+        if not isinstance(reply.finish_info.reason, Aborted):
             self._workload.remember(reply.spec.prompt + reply.tokens)
 
     def _start_workers(self):
-        if not (self.window or self.answer_window or self.shelves) and self.rng.random() < 0.6:
+        if not (self.window or self.answer_window or self.host_cache) and self.rng.random() < 0.6:
             return [Worker(self, with_device_pool(self.rng, self._random_config()))]
         return [Worker(self, with_window(self.rng, self._random_config(), self.window, self.answer_window))]
 
@@ -93,7 +93,7 @@ class World:
         return len(self.workers[0].live)
 
     def _step(self):
-        return any([worker.turn() for worker in self.workers])  # noqa: C419
+        return any([worker.step() for worker in self.workers])  # noqa: C419
 
     def _come_to_rest(self):
         self.fault_rate = 0.0
@@ -114,6 +114,6 @@ class BlockWorld(World):
     workload = BlockWorkload
 
     def _start_workers(self):
-        self.shelves, self.chain_rate = None, 0.0
+        self.host_cache, self.chain_rate = None, 0.0
         config = in_blocks(random_config(self.rng), self.rng.choice([2, 4, 4, 16, 32, 32]))
-        return [Worker(self, config, Filler(random_algorithm(self.rng)))]
+        return [Worker(self, config, DiffusionSide(random_algorithm(self.rng)))]

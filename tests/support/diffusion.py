@@ -44,7 +44,7 @@ def answers(model, requests, algorithm=None, **settings):
     outputs = []
     loop = make_loop(args, model, lambda update: outputs.extend(update.outputs))
     loop.handle(SubmitReq(requests))
-    while loop.turn():
+    while loop.step():
         pass
     return [[each for out in outputs if out.serial == req.serial for each in out.logprobs] for req in requests]
 

@@ -55,14 +55,14 @@ class Pair:
             self.network.tick()
 
     def until(self, reply, kind):
-        for move in [self.network.tick, self.decode.turn, self.prefill.turn] * 200:
+        for move in [self.network.tick, self.decode.step, self.prefill.step] * 200:
             if reply.was_in is kind:
                 return
             move()
         raise AssertionError(f"{reply.spec.rid} never reached {kind}")
 
     def run(self):
-        while self.decode.turn() | self.prefill.turn() or not self.network.is_quiet:
+        while self.decode.step() | self.prefill.step() or not self.network.is_quiet:
             self.network.tick()
 
     def finish(self):

@@ -4,7 +4,7 @@ from headrace.backends.cpu import CpuBackend, instruction_sets
 from headrace.backends.reference import ReferenceBackend
 from headrace.config.server_args import ServerArgs
 from headrace.core.sampling import LogprobOptions, Sampler
-from headrace.core.step import PromptScoring, ScheduledRequest, StepPlan, pages_for
+from headrace.core.step import PromptLogprobsRequest, ScheduledRequest, StepPlan, pages_for
 from headrace.runner.load import load_model
 
 POOL_TOKENS = 2048
@@ -42,7 +42,7 @@ def generate(runner, prompt, new_tokens, chunk=29, allocation=0):
     options, prompt_logprobs = LogprobOptions(top=2), []
     for start in range(0, len(prompt), chunk):
         sampler = Sampler() if start + chunk >= len(prompt) else None
-        scoring = PromptScoring(0, prompt[start + 1 : start + chunk + 1])
+        scoring = PromptLogprobsRequest(0, prompt[start + 1 : start + chunk + 1])
         result = run(
             runner,
             ScheduledRequest(

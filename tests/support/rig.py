@@ -13,9 +13,9 @@ from headrace.engine.control_tasks import ControlTaskRunner
 from headrace.engine.loop import EngineLoop
 from headrace.engine.plugins import plug_in
 from headrace.engine.tracer import Tracer
-from headrace.features.diffusion.launch import block_memory
+from headrace.features.diffusion.launch import dllm_cache_manager
 from headrace.features.documents.parking import Parking
-from headrace.features.hisparse.launch import memory_for
+from headrace.features.hisparse.launch import hisparse_cache_manager
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.invariants import check_invariants
 from headrace.scheduler.scheduler import Scheduler
@@ -47,13 +47,22 @@ class Rig:
     """An engine whose every update goes through the simulator's checker and the invariant check."""
 
     def __init__(
-        self, pool=1024, rows=8, chunk=64, in_flight=1, side=None, window=0, window_pool=0, shelves=None, **config
+        self,
+        pool=1024,
+        batch_slots=8,
+        chunk=64,
+        in_flight=1,
+        side=None,
+        window=0,
+        window_pool=0,
+        host_cache=None,
+        **config,
     ):
         self.now = 0.0
         self.ended = []
         self.control_replies = []
         self.compiles = []
-        limits = Limits(pool, pool, rows, chunk, max_window_tokens=window_pool, window=window)
+        limits = Limits(pool, pool, batch_slots, chunk, max_window_tokens=window_pool, window=window)
         device = config.pop("device_pool", 0)
         limits = structs.replace(
             limits, max_device_tokens=device, device_buffer=device and 16, block=config.pop("block", 0)
@@ -63,17 +72,19 @@ class Rig:
         settings = SchedulerConfig(limits, **config)
         make_runner, make_checker = fakes_for(limits)
         self.runner = (HiSparseRunner if device else make_runner)(limits, in_flight, settings.weight_version)
-        self.tiers = FakeHiCache(self.runner, shelves)
+        self.hicache = FakeHiCache(self.runner, host_cache)
         self.offloads = FakeOffloads(self.runner)
-        self.scheduler = scheduler = Scheduler(settings, self._clock, block_memory(settings) or memory_for(settings))
-        tiers = shelves and self.tiers.make_plugin(scheduler)
+        self.scheduler = scheduler = Scheduler(
+            settings, self._clock, dllm_cache_manager(settings) or hisparse_cache_manager(settings)
+        )
+        hicache = host_cache and self.hicache.make_plugin(scheduler)
         plug_in(
             scheduler,
             device and self.offloads.make_plugin(scheduler),
             side and side.make_plugin(self.runner, scheduler),
-            tiers,
+            hicache,
         )
-        self._checker = make_checker(self.scheduler, self.runner, self._clock, side and side.half)
+        self._checker = make_checker(self.scheduler, self.runner, self._clock, side and side.role)
         self._serials = count()
         tracer = Tracer(self.runner, self._clock)
         plugins = [
@@ -83,7 +94,7 @@ class Rig:
         self.draft_model = FakeDraftModel(self.runner, limits)
         runner = speculator(tracer, limits, self.draft_model) if config.get("max_draft_tokens") else tracer
         loop = EngineLoop(self.scheduler, runner, stop_matcher_for, self._compile, self._deliver, self._clock, plugins)
-        self.send, self.turn = loop.handle, loop.turn
+        self.send, self.step = loop.handle, loop.step
 
     @property
     def snapshot(self):
@@ -113,16 +124,16 @@ class Rig:
     def change_weights(self, version):
         """Lets the steps in flight end first."""
         self.send(UpdateFromDiskReq(-1, "good", version))
-        while self.scheduler.held:
-            self.turn()
+        while self.scheduler.steps_blocked:
+            self.step()
 
-    def turns(self, count):
+    def steps(self, count):
         for _ in range(count):
-            self.turn()
+            self.step()
 
     def run(self):
-        while self.turn() or self.tiers.jobs or self.offloads.jobs:
-            for copies in (self.tiers, self.offloads):
+        while self.step() or self.hicache.jobs or self.offloads.jobs:
+            for copies in (self.hicache, self.offloads):
                 if copies.jobs:
                     copies.finish_job()
 

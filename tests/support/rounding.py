@@ -22,7 +22,7 @@ def round_activations(x, weight_format, instruction_set):
         return x.astype(ml_dtypes.bfloat16).astype(np.float32) if to_bfloat16 else x
     if weight_format.code == "e4m3":
         return x
-    wide = weight_format.fine or weight_format.code == "e2m1" or (weight_format.bits, instruction_set) == (8, "avx2")
+    wide = weight_format.a16 or weight_format.code == "e2m1" or (weight_format.bits, instruction_set) == (8, "avx2")
     blocks = x.reshape(*x.shape[:-1], -1, _BLOCK)
     return _round_to_steps(blocks, _peak(blocks) / (_INT15_MAX if wide else _INT8_MAX)).reshape(x.shape)
 
@@ -48,7 +48,7 @@ def match_kernels(oracle, model, instruction_set, int8_kv=False):
 
     for name, module in oracle.named_modules():
         if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
-            parameter = model.weights.held[f"{name}.weight"]
+            parameter = model.weights.parameters[f"{name}.weight"]
             module.weight.data = torch.from_numpy(parameter.read_rows(model.ops, parameter.shape[0]))
             if isinstance(module, torch.nn.Linear):
                 module.register_forward_pre_hook(rounding_hook(parameter.storage.scheme or parameter.storage.dtype))

@@ -3,14 +3,16 @@
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from headrace.features.speculative.costs import Share, StepCosts
+from headrace.features.speculative.costs import DraftCostRatio, StepCosts
 
 
 @contextmanager
-def eager_guesses():
+def eager_drafting():
     """Keep this context open for the engine's whole life."""
     with ExitStack() as stack:
         stack.enter_context(patch.object(StepCosts, "record"))
         stack.enter_context(patch("headrace.features.speculative.launch.StepCosts", lambda _: StepCosts(knee=1000)))
-        stack.enter_context(patch("headrace.features.speculative.launch.Share", lambda _: Share(0.001)))
+        stack.enter_context(
+            patch("headrace.features.speculative.launch.DraftCostRatio", lambda _: DraftCostRatio(0.001))
+        )
         yield

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from headrace.core.errors import InvalidRequestError
 from headrace.core.sampling import StopMatch, StopRule
 from headrace.text.detokenizer import Detokenizer
-from headrace.text.stops import MAX_REGEX_MATCH, TextStopMatcher, check_stop_regexes, held_back
+from headrace.text.stops import MAX_REGEX_MATCH, TextStopMatcher, check_stop_regexes, partial_stop_length
 
 
 def split(tokenizer, output):
@@ -89,6 +89,6 @@ def test_bad_regexes_are_refused_by_name(patterns, cause, capfd):
 
 
 @given(text=st.text("ab", max_size=8), stops=st.lists(st.text("ab", max_size=5), max_size=3))
-def test_held_back_is_the_longest_tail_that_begins_a_stop(text, stops):
+def test_a_partial_stop_is_the_longest_tail_that_begins_a_stop(text, stops):
     sizes = [size for stop in stops for size in range(len(stop)) if text.endswith(stop[:size])]
-    assert held_back(text, tuple(stops)) == max(sizes, default=0)
+    assert partial_stop_length(text, tuple(stops)) == max(sizes, default=0)

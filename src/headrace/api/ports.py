@@ -8,7 +8,7 @@ from typing import Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.config.flags import spell
+from headrace.config.flags import format_flag
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 
@@ -58,4 +58,6 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=both_families)
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
-        raise LaunchError(f"Cannot listen on {host}:{port}: {cause}. Choose another {spell(flag)} or --host.") from None
+        raise LaunchError(
+            f"Cannot listen on {host}:{port}: {cause}. Choose another {format_flag(flag)} or --host."
+        ) from None

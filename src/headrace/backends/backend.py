@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.ops import Context, EmbeddingOps, EncoderOps, Heads, Indexer, LiveOps, Tensor
+from headrace.backends.ops import Context, EmbeddingOps, EncoderOps, HeadShape, Indexer, LiveOps, Tensor
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvLayout, KvStore
 from headrace.core.sampling import LogprobOptions, Sampler, TokenLogprob
@@ -25,7 +25,7 @@ class KvShape(Struct, frozen=True):
     """The shape of a model's KV cache, and which positions each layer attends to."""
 
     layers: int
-    heads: Heads
+    heads: HeadShape
     int8: bool = False  # int8 with a float32 scale for each head's key and value; otherwise, and if latent, 16 bits
     window: int = 0  # the sliding window: position `p` attends to positions above `p - window`; 0 for none
     window_layers: tuple[int, ...] = ()  # the sliding-window layers, ascending
@@ -62,7 +62,7 @@ class LogitsRequest(Struct, gc=False):
     """Asks for the logits at one of the batch's tokens, to sample the next token or get the logprob of a known one."""
 
     index: int  # into `Batch.tokens`
-    choose: Sampler | int
+    sampler_or_token: Sampler | int
     logprobs: LogprobOptions | None = None
     edits: LogitEdits | None = None
 
@@ -93,18 +93,18 @@ class Batch(Struct):
     """
 
     tokens: NDArray[np.int32]
-    bounds: NDArray[np.int32]  # [sequences + 1]: where each sequence starts in `tokens`, then the total
-    starts: NDArray[np.int32]  # the position of each sequence's first token in this step
-    rows: NDArray[np.int32]  # each sequence's row of `page_tables`
+    query_start_loc: NDArray[np.int32]  # [sequences + 1]: where each sequence starts in `tokens`, then the total
+    start_positions: NDArray[np.int32]  # the position of each sequence's first token in this step
+    batch_slots: NDArray[np.int32]  # each sequence's row of `page_tables`
     page_tables: NDArray[np.int32]  # [layer groups, batch slots, pages]; the same array in every batch
     logits_requests: list[LogitsRequest]  # by ascending index; from none to one for every token
     new_pages: list[int] = []  # the flat indexes of `page_tables` that were written since the previous batch
     token_types: NDArray[np.int32] | None = None  # aligned with `tokens`; a `CompiledEmbedder` needs them
     adapters: NDArray[np.int32] | None = None  # each sequence's LoRA slot, where 0 is none; None if all are 0
-    given: InputEmbeddings | None = None
+    input_embeddings: InputEmbeddings | None = None
     rotary_positions: NDArray[np.int32] | None = None  # M-RoPE positions, [3, tokens]; None means the KV positions
     buffered: int = 0  # as in `StepPlan`
-    answers: AnswerWindows | None = None
+    answer_windows: AnswerWindows | None = None
     long_rope: NDArray[np.int32] | None = None  # for each token, 1 for longrope's long frequencies; None if all are 0
 
 
@@ -127,7 +127,7 @@ class ReadySamplerOutput(Struct, frozen=True):
         return self.sampler_output
 
 
-class Program(Protocol):
+class CompiledModel(Protocol):
     """A compiled forward pass with its KV pools, whose memory is touched only as pages are used."""
 
     @property
@@ -156,18 +156,18 @@ class Backend(Protocol):
     def description(self) -> str:
         """For the log and the info routes, such as "cpu (avx2, 2 threads)"."""
 
-    def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
+    def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> CompiledModel:
         """Compiles a forward pass for batches of at most `limits.step_tokens` tokens."""
 
 
-class Embedder(Protocol):
+class CompiledEmbedder(Protocol):
     """A compiled forward pass that ends in pooling, with its KV pool."""
 
     def embed(self, batch: Batch) -> NDArray[np.float32]:
         """Returns one embedding for each sequence. The batch has no logits requests."""
 
 
-class Encoder(Protocol):
+class CompiledEncoder(Protocol):
     """The compiled stages of a vision encoder, each a forward pass that begins with `input_embeddings`.
 
     The stages share a KV pool and a workspace, whose memory is touched only as it is used.
@@ -186,7 +186,7 @@ class EncodingBackend(Backend, Protocol):
     @property
     def ops(self) -> EncoderOps: ...
 
-    def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> Encoder: ...
+    def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> CompiledEncoder: ...
 
 
 @runtime_checkable
@@ -194,14 +194,14 @@ class EmbeddingBackend(Backend, Protocol):
     @property
     def ops(self) -> EmbeddingOps: ...
 
-    def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> Embedder: ...
+    def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> CompiledEmbedder: ...
 
 
 @runtime_checkable
 class Accelerator(Backend, Protocol):
     """A backend with its own memory and work queue. Its models accept `PENDING_TOKEN` in tokens and in histories."""
 
-    def choose_activations(self, dtype: np.dtype[Any]) -> None:
+    def set_activation_dtype(self, dtype: np.dtype[Any]) -> None:
         """Sets the activations' dtype, before any weights are loaded. The default is the first unquantized matrix's."""
 
     def free_memory(self) -> int: ...

@@ -28,7 +28,7 @@ Context = NewType("Context", object)  # the step's tokens, positions, page table
 HostMatrix = HostArray | Quantized
 WeightChange = Callable[[], None]  # prepared while steps run, and then called at most once, between two steps
 # Sums a contiguous array over all ranks, in place. The array is NumPy float32 on a CPU, and a torch tensor on a GPU.
-RankSum = Callable[[Any], None]
+AllReduceFn = Callable[[Any], None]
 # "silu" and "gelu_tanh" compute `f(gate) * up`. "clamped" first clamps `gate` from above and `up` on both sides to
 # `CLAMPED_LIMIT`, and computes `gate * sigmoid(CLAMPED_SLOPE * gate) * (up + 1)`.
 GatedActivation = Literal["silu", "gelu_tanh", "clamped"]
@@ -39,7 +39,7 @@ UngatedActivation = Literal["gelu", "gelu_tanh", "quick_gelu", "tanh"]
 TokenProperty = Literal["position", "type"]
 
 
-class Heads(Struct, frozen=True):
+class HeadShape(Struct, frozen=True):
     query: int  # the number of query heads
     kv: int  # the number of KV heads, which divides `query`
     size: int  # the head size, which is even
@@ -55,10 +55,10 @@ class Indexer(Struct, frozen=True):
 
     heads: int
     size: int  # even
-    chosen: int  # how many keys each token selects
+    top_k: int  # how many keys each token selects
 
 
-class Indexing(Struct, frozen=True):
+class IndexerInputs(Struct, frozen=True):
     """The activations that an `Indexer` needs for each token."""
 
     queries: Tensor
@@ -107,13 +107,13 @@ class MoeRouting(Struct, frozen=True):
     valid.
     """
 
-    chosen: int
+    top_k: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     renormalize: bool = True
     scale: float = 1.0
     bias: Vector | None = None
-    groups: int = 1
-    kept_groups: int = 1
+    num_groups: int = 1
+    top_k_groups: int = 1
 
 
 class Ops(Protocol):
@@ -128,7 +128,7 @@ class Ops(Protocol):
 
     def vector(self, values: HostArray) -> Vector: ...
 
-    def mixture(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
+    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
         """Makes the weights of a `fused_moe`. The experts' matrices can still be updated and offloaded afterwards.
 
         All experts have the same shapes and format, and either all or none have biases.
@@ -168,7 +168,7 @@ class Ops(Protocol):
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """Multiplies each head's slice of `x` by that head's part of `weight`. The parts are equal and unquantized."""
 
-    def mix(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
+    def fused_moe(self, x: Tensor, logits: Tensor, weights: MoeWeights, residual: Tensor | None = None) -> Tensor:
         """Returns the weighted sum of each token's experts, plus `residual`. May overwrite `residual`.
 
         The result is as wide as `x`, and the order of the sum depends only on the token. Only the selected experts'
@@ -183,7 +183,7 @@ class Ops(Protocol):
         context: Context,
         qkv: Tensor,
         layer: int,
-        heads: Heads,
+        heads: HeadShape,
         rotary: Rotary,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
@@ -191,7 +191,7 @@ class Ops(Protocol):
         """Normalizes and rotates each query and key head, stores the keys and values, and returns the queries."""
 
     def latent_store(
-        self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: Heads, rotary: Rotary, norm: Norm
+        self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm
     ) -> Tensor:
         """`rope_store` for latent heads (MLA). Stores the key, and returns the queries.
 
@@ -204,7 +204,7 @@ class Ops(Protocol):
         context: Context,
         queries: Tensor,
         layer: int,
-        heads: Heads,
+        heads: HeadShape,
         scale: float,
         cap: float | None = None,
         sinks: Vector | None = None,
@@ -218,10 +218,10 @@ class Ops(Protocol):
         nor capped, whose value is zero.
         """
 
-    def readout_rows(self, context: Context, x: Tensor) -> Tensor:
+    def select_logits_rows(self, context: Context, x: Tensor) -> Tensor:
         """Keeps only the rows whose logits are needed, one for each `LogitsRequest`."""
 
-    def sum_ranks(self, x: Tensor, reduce: RankSum, residual: Tensor | None = None) -> Tensor:
+    def all_reduce(self, x: Tensor, reduce: AllReduceFn, residual: Tensor | None = None) -> Tensor:
         """Returns `x` summed over the ranks, plus `residual`. May overwrite both.
 
         Every step calls `reduce`, even if `x` has no rows.
@@ -231,21 +231,21 @@ class Ops(Protocol):
 class LiveOps(Ops, Protocol):
     """Updates to weights that a compiled model already uses. Any thread may call these, even while a step runs."""
 
-    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
+    def prepare_matrix_update(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
         """Prepares to replace a part with `values`, which have the same shape and format.
 
         The change holds a packed copy until it is called or dropped.
         """
 
-    def assignment(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange: ...
+    def prepare_vector_update(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange: ...
 
-    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
+    def prepare_lora_update(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
         """Prepares to set what a LoRA slot (from 1) adds to each part. If all `parts` are None, the slot is emptied."""
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> NDArray[np.float32]:
         """Returns the first `rows` rows of a part, with the values that the backend holds."""
 
-    def stow(self, matrices: Sequence[Matrix]) -> WeightChange:
+    def offload(self, matrices: Sequence[Matrix]) -> WeightChange:
         """Frees the matrices' memory, and returns the change that restores them.
 
         Until it is called, `prepare_lora_update` is the only operation allowed on them.
@@ -255,14 +255,16 @@ class LiveOps(Ops, Protocol):
 class EncoderOps(LiveOps, Protocol):
     """The additional operations of a vision encoder."""
 
-    def given_rows(self, context: Context, width: int) -> Tensor:
+    def input_embeddings(self, context: Context, width: int) -> Tensor:
         """Begins a forward pass in place of `embed`. `Batch.input_embeddings` must have a row for every token."""
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor: ...
 
     def activate(self, x: Tensor, activation: UngatedActivation) -> Tensor: ...
 
-    def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
+    def bidirectional_attention(
+        self, context: Context, queries: Tensor, layer: int, heads: HeadShape, scale: float
+    ) -> Tensor:
         """Like `attention`, but each token attends to its whole sequence."""
 
 
@@ -274,7 +276,7 @@ class SparseOps(EncoderOps, Protocol):
         context: Context,
         queries: Tensor,
         key: Tensor,
-        indexing: Indexing,
+        indexing: IndexerInputs,
         layer: int,
         rotary: Rotary,
         norm: Norm,

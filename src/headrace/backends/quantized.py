@@ -15,7 +15,7 @@ class Scheme(Struct, frozen=True):
     block: int
     offsets: bool
     code: Literal["integer", "e4m3", "e2m1"] = "integer"
-    fine: bool = False  # integer weights whose activations keep 16 bits (W4A16, W8A16) instead of being rounded to 8
+    a16: bool = False  # integer weights whose activations keep 16 bits (W4A16, W8A16) instead of being rounded to 8
 
     @property
     def name(self) -> str:
@@ -39,7 +39,7 @@ FP8: Final = Scheme(8, 128, offsets=False, code="e4m3")
 FP8_32: Final = Scheme(8, 32, offsets=False, code="e4m3")  # for inputs or scale blocks that 128 does not divide
 MXFP4: Final = Scheme(4, 32, offsets=False, code="e2m1")
 FLOAT_SCHEMES: Final = (FP8, FP8_32, MXFP4)
-FINE_SCHEMES: Final = tuple(replace(scheme, fine=True) for scheme in (INT8, INT4, INT4_OFFSET))
+A16_SCHEMES: Final = tuple(replace(scheme, a16=True) for scheme in (INT8, INT4, INT4_OFFSET))
 
 INPUT_MULTIPLE: Final = 32  # a quantized matrix's number of inputs is a multiple of this
 
@@ -89,17 +89,17 @@ class Quantized(Struct, frozen=True):
         return Quantized(scheme, self.codes[:, span.start : span.stop], scales[:, blocks], offsets)
 
 
-def inputs_in(order: bytes) -> NDArray[np.int32]:
+def input_permutation(order: bytes) -> NDArray[np.int32]:
     """Returns the input that each column belongs to. GPTQ's act-order sorts columns so that a block has one scale."""
     return np.frombuffer(order, np.int32)
 
 
-def dense(values: HostArray | Quantized) -> HostArray:
+def dequantize(values: HostArray | Quantized) -> HostArray:
     """Returns quantized weights as float32, and any other weights unchanged."""
     if not isinstance(values, Quantized):
         return values
     if values.order:
-        return dense(replace(values, order=b"")).take(inputs_in(values.order).argsort(), axis=1)
+        return dequantize(replace(values, order=b"")).take(input_permutation(values.order).argsort(), axis=1)
     blocks, scales = values.codes.reshape(*values.scales.shape, -1), values.scales[..., None]
     if values.scheme.code != "integer":
         return np.reshape(CODE_VALUES[values.scheme.code][blocks] * scales, values.shape)

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 import yaml
 
-from headrace.config.flags import resolve_name, spell
+from headrace.config.flags import format_flag, resolve_name
 from headrace.core.errors import LaunchError
 
 # YAML would turn the version 1.10 into 1.1 and the key 0123 into 83, so each flag reads these from the text itself.
@@ -37,7 +37,7 @@ def _options(document: yaml.Node | None) -> dict[str, Any]:
     for key, node in document.value:
         name = resolve_name(str(key.value).removeprefix("--"), prefixes=True)
         if name in options:
-            raise LaunchError(f"line {key.start_mark.line + 1} sets {spell(name)} a second time.")
+            raise LaunchError(f"line {key.start_mark.line + 1} sets {format_flag(name)} a second time.")
         as_text = node.tag in _KEPT_AS_TEXT or node.value == ""
         options[name] = node.value if as_text else yaml.constructor.SafeConstructor().construct_object(node, deep=True)
     return options

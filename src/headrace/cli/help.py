@@ -7,7 +7,7 @@ from typing import Final
 from msgspec import inspect
 
 from headrace.config import sglang_flags
-from headrace.config.flags import ADMIN_KEY_VARIABLE, TIMEOUT_VARIABLES, Flag, choices, flags, spell
+from headrace.config.flags import ADMIN_KEY_VARIABLE, TIMEOUT_VARIABLES, Flag, choices, flags, format_flag
 
 _COLUMN: Final = 36
 _WIDTH: Final = 100
@@ -80,7 +80,7 @@ def _entry(flag: Flag) -> list[str]:
 
 def _usage(flag: Flag) -> str:
     placeholder = "CHOICE" if choices(flag) else _PLACEHOLDERS.get(type(flag.kind), "TEXT")
-    return f"{', '.join(map(spell, (flag.name, *flag.aliases)))} {placeholder}".rstrip()
+    return f"{', '.join(map(format_flag, (flag.name, *flag.aliases)))} {placeholder}".rstrip()
 
 
 def _default(flag: Flag) -> str:
@@ -99,13 +99,13 @@ def _sglang_only(names: Iterable[str]) -> list[str]:
 
 
 def _listed(names: Iterable[str]) -> str:
-    return ", ".join(f"`{spell(name)}`" for name in _sglang_only(names))
+    return ", ".join(f"`{format_flag(name)}`" for name in _sglang_only(names))
 
 
 def _sglang_section() -> list[str]:
     unsupported, spellings = sglang_flags.UNSUPPORTED, sglang_flags.ALIASES
-    neutral = [f"`{spell(name)} {value}`" for name in _sglang_only(unsupported) for value in unsupported[name]]
-    renamed = [f"`{spell(name)}` is `{spell(spellings[name])}`" for name in _sglang_only(spellings)]
+    neutral = [f"`{format_flag(name)} {value}`" for name in _sglang_only(unsupported) for value in unsupported[name]]
+    renamed = [f"`{format_flag(name)}` is `{format_flag(spellings[name])}`" for name in _sglang_only(spellings)]
     paragraphs = [
         "## SGLang's other flags",
         "Any flag that this page does not list stops the launch, with an error that suggests the closest name.",
@@ -116,7 +116,7 @@ def _sglang_section() -> list[str]:
         "### Ignored, with one warning",
         "These flags tune or trace SGLang's internals, or a feature that is off. A checkpoint's own code is never run.",
         f"{_listed(sglang_flags.IGNORED)}.",
-        *(f"`{spell(name)}`: {note}" for name, note in sglang_flags.PARTLY_SUPPORTED.items()),
+        *(f"`{format_flag(name)}`: {note}" for name, note in sglang_flags.PARTLY_SUPPORTED.items()),
         "### Refused",
         "These flags would change behaviour, so they stop the launch unless they are off or have a value listed above.",
         f"{_listed(unsupported)}.",

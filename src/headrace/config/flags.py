@@ -49,7 +49,7 @@ def flags() -> Mapping[str, Flag]:
     return {field.name: _describe(field) for field in msgspec.structs.fields(ServerArgs)}
 
 
-def spell(name: str) -> str:
+def format_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -64,10 +64,12 @@ def resolve_name(name: str, *, prefixes: bool = False) -> str:
         return matches[0]
     if matches:
         more = f" and {len(matches) - 4} more" if len(matches) > 4 else ""
-        raise LaunchError(f"{spell(name)} is ambiguous: it begins {', '.join(map(spell, matches[:4]))}{more}.")
+        raise LaunchError(
+            f"{format_flag(name)} is ambiguous: it begins {', '.join(map(format_flag, matches[:4]))}{more}."
+        )
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
-    advice = f"Did you mean {spell(close[0])}?" if close else "`headrace serve --help` lists the flags."
-    raise LaunchError(f"Unknown flag {spell(name)!r}. {advice}")
+    advice = f"Did you mean {format_flag(close[0])}?" if close else "`headrace serve --help` lists the flags."
+    raise LaunchError(f"Unknown flag {format_flag(name)!r}. {advice}")
 
 
 def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
@@ -81,7 +83,7 @@ def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
         name = resolve_name(given_name)
         if flag := flags().get(name):
             if flag.secret and isinstance(value, str) and not value.strip():
-                raise LaunchError(f"{spell(name)} is empty. Give a key, or leave the flag out.")
+                raise LaunchError(f"{format_flag(name)} is empty. Give a key, or leave the flag out.")
             if "none" in choices(flag) and value is not None and str(value).lower() in ("none", "null", "false"):
                 values[flag.name] = "none"  # This turns the option off, which its default may not do.
             elif not _leaves_unset(flag, value):
@@ -91,9 +93,9 @@ def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
         elif name in sglang_flags.UNSUPPORTED:
             _require_neutral(name, value)
         elif name in sglang_flags.IGNORED:
-            ignored.append(spell(name))
+            ignored.append(format_flag(name))
         elif name in sglang_flags.PARTLY_SUPPORTED:
-            log.warning("Ignoring %s: %s", spell(name), sglang_flags.PARTLY_SUPPORTED[name])
+            log.warning("Ignoring %s: %s", format_flag(name), sglang_flags.PARTLY_SUPPORTED[name])
     if "admin_api_key" not in values and (key := os.environ.get(ADMIN_KEY_VARIABLE)) is not None:
         if not key.strip():
             raise LaunchError(f"{ADMIN_KEY_VARIABLE} is empty. Give a key, or unset the variable.")
@@ -185,7 +187,7 @@ def _require_neutral(name: str, value: Any) -> None:
     neutral = sglang_flags.UNSUPPORTED[name]
     if str(value) not in neutral:
         advice = f"Set it to {' or '.join(neutral)}, or leave it out." if neutral else "Leave it out."
-        raise LaunchError(f"{spell(name)} asks for something that Headrace does not support. {advice}")
+        raise LaunchError(f"{format_flag(name)} asks for something that Headrace does not support. {advice}")
 
 
 def _setting(flag: Flag, value: Any) -> dict[str, Any]:
@@ -200,7 +202,7 @@ def _setting(flag: Flag, value: Any) -> dict[str, Any]:
 
 def _convert(flag: Flag, value: Any) -> Any:
     if value is True and not isinstance(flag.kind, inspect.BoolType):
-        raise LaunchError(f"{spell(flag.name)} needs a value.")
+        raise LaunchError(f"{format_flag(flag.name)} needs a value.")
     if flag.from_file and isinstance(value, str | os.PathLike) and not str(value).lstrip().startswith("{"):
         value = _read_yaml(flag, Path(value))
     try:
@@ -208,16 +210,16 @@ def _convert(flag: Flag, value: Any) -> Any:
     except (msgspec.DecodeError, UnicodeError) as error:
         shown = "that value" if flag.secret else repr(value)
         reason = f"Choose from {', '.join(choices(flag))}" if choices(flag) else str(error)
-        raise LaunchError(f"{spell(flag.name)} cannot be {shown}. {reason}.") from None
+        raise LaunchError(f"{format_flag(flag.name)} cannot be {shown}. {reason}.") from None
 
 
 def _read_yaml(flag: Flag, path: Path) -> Any:
     try:
         return msgspec.yaml.decode(path.read_bytes(), type=dict[str, Any] | None) or {}
     except OSError as error:
-        raise LaunchError(f"{spell(flag.name)} {path}: {error.strerror}.") from None
+        raise LaunchError(f"{format_flag(flag.name)} {path}: {error.strerror}.") from None
     except msgspec.DecodeError:
-        raise LaunchError(f"{spell(flag.name)} {path}: it must be YAML, with `name: value` lines.") from None
+        raise LaunchError(f"{format_flag(flag.name)} {path}: it must be YAML, with `name: value` lines.") from None
 
 
 def choices(flag: Flag) -> list[str]:

@@ -17,11 +17,11 @@ T = TypeVar("T")
 class Until(Enum):
     """The conditions that a control task can yield to wait for."""
 
-    ALONE = auto()  # every task that asked earlier has ended, and later ones wait until this one ends
+    EXCLUSIVE = auto()  # every task that asked earlier has ended, and later ones wait until this one ends
     # Only after `EXCLUSIVE`. No step is in flight, and none is launched until the task ends or yields `EXCLUSIVE`
     # again.
-    STILL = auto()
-    AGREED = auto()  # every replica has reached this point; the yield raises if one has failed instead
+    DRAINED = auto()
+    REPLICAS_READY = auto()  # every replica has reached this point; the yield raises if one has failed instead
 
 
 TaskSteps = Generator[Until | Callable[[], Any], Any, T]

@@ -51,7 +51,7 @@ class ModelInfo(Struct, frozen=True):
     embedding: EmbeddingInfo | None = None
     load_format: str = "safetensors"
     images: ImageInfo | None = None
-    blocks: DiffusionInfo | None = None
+    diffusion: DiffusionInfo | None = None
 
 
 class Limits(Struct, frozen=True):

@@ -45,4 +45,4 @@ class KvStore(Protocol):
 
 
 # returns a store for each layer group; call it each time, as pools may be freed
-Pools = Callable[[], Sequence[KvStore]]
+KvStores = Callable[[], Sequence[KvStore]]

@@ -92,7 +92,7 @@ class AbortReq(Struct, frozen=True, tag=True):
     abort_all: bool = False
     prefix: bool = False
     reason: Aborted = ABORTED_ON_REQUEST
-    most: int | None = None  # abort at most this many in each list, so that a large call can leave in slices
+    limit: int | None = None  # abort at most this many in each list, so that a large call can leave in slices
 
     def matches(self, rid: str, parents: tuple[str, ...] = ()) -> bool:
         """Returns whether this abort covers a request.
@@ -247,13 +247,13 @@ class TransferStats(Struct, gc=False):
     seconds: float = 0.0
 
 
-Tier = Literal["host", "storage"]
+CacheTier = Literal["host", "storage"]
 
 
 class RestoredPrefix(Struct, frozen=True, gc=False):
     """The part of a request's cached tokens that HiCache restored."""
 
-    tier: Tier  # the slowest tier that held any of it
+    tier: CacheTier  # the slowest tier that held any of it
     tokens: int
 
 
@@ -264,7 +264,7 @@ class FinishInfo(Struct, frozen=True, gc=False):
     prefill_spans: list[WeightSpan] | None = None  # the versions of the prompt's KV, if enabled and computed
     drafts: DraftCounts | None = None  # set under speculative decoding, once the request has decoded
     transferred: TransferStats | None = None  # set on a prefill worker, once all KV is sent
-    path: list[TimelineEntry] = []
+    timeline: list[TimelineEntry] = []
 
 
 class RequestOutput(Struct, gc=False):
@@ -277,7 +277,7 @@ class RequestOutput(Struct, gc=False):
     num_retractions: int
     logprobs: list[TokenLogprob] | None = None  # aligned with `tokens`
     prompt_logprobs: list[TokenLogprob] | None = None  # in the first output; from `prompt_start + 1` on
-    ending: FinishInfo | None = None
+    finish_info: FinishInfo | None = None
     withheld: FinishInfo | None = None  # what a `ReleaseReplyReq` will release; no tokens follow
     embedding: bytes = b""  # float32, from an embedding model, once the prompt is computed
     restored: RestoredPrefix | None = None

@@ -87,7 +87,7 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
         """Pixels along the side of a token."""
         return self.patch * self.merge
 
-    def band_tokens(self, side: int, squares: int) -> int:
+    def tile_row_tokens(self, side: int, squares: int) -> int:
         """Returns the token count of a `TileRowLayout` row of `squares` tiles, each `side` pixels wide.
 
         Leftover patches that do not fill a token still get one.

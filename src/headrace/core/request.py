@@ -54,13 +54,12 @@ class Request:
         "has_slow_masks",
         "logprobs",
         "max_length",
-        "most_shared",
+        "max_shared_tokens",
         "namespace",
         "needs_last_token",
         "next_report",
         "num_retractions",
         "owner",
-        "path",
         "prefill_spans",
         "prompt_length",
         "prompt_logprobs",
@@ -70,6 +69,7 @@ class Request:
         "serial",
         "spec",
         "stop_matcher",
+        "timeline",
         "tokens",
         "transferred",
         "turn",
@@ -89,7 +89,7 @@ class Request:
         self.spec = spec
         self.serial = spec.serial
         self.owner: ListKind | None = None
-        self.path = Timeline()
+        self.timeline = Timeline()
         self.turn = _NO_TURN  # set on arrival
 
         # The prompt, then the committed output. Until `unshare_tokens`, the samples of one prompt share this list.
@@ -97,7 +97,7 @@ class Request:
         self._hashes: PageHashes | None = None
         self.prompt_length = len(spec.prompt)
         self.max_length = self.prompt_length + spec.stop.max_new_tokens
-        self.most_shared = self.max_length  # KV from this position on stays out of the prefix cache
+        self.max_shared_tokens = self.max_length  # KV from this position on stays out of the prefix cache
         self.namespace: Namespace = spec.cache_namespace
         self.allocation: KvAllocation | None = None
         self.computed = 0
@@ -110,7 +110,7 @@ class Request:
         self.awaits_mask = False  # `allowed` is out of date, and only that thread may touch the constraint
         self.has_slow_masks = False
         # Whether the logit mask depends on the previous token, so that no step can be planned before that is known.
-        self.needs_last_token = bool(spec.grammar or spec.sampler.repeat_ban)
+        self.needs_last_token = bool(spec.grammar or spec.sampler.ngram_ban)
         self.edits_logits = bool(spec.sampler.penalizes or spec.stop.min_new_tokens or self.needs_last_token)
         self.cancel_wait: Callable[[], object] | None = None  # cancels the outside work that the request waits for
 
@@ -133,14 +133,14 @@ class Request:
         self.admitted_at: float | None = None
         self.first_token_at: float | None = None
 
-    def own_tokens(self) -> None:
+    def unshare_tokens(self) -> None:
         """Gives the request lists of its own to append output to. Called on its first admission."""
         self.tokens = list(self.tokens)
         self._hashes = None
         self.version_starts, self.logprobs, self.prompt_logprobs = [], [], []
 
     @property
-    def digests(self) -> PageHashes:
+    def page_hashes(self) -> PageHashes:
         self._hashes = self._hashes or PageHashes(self.tokens)
         return self._hashes
 
@@ -154,7 +154,7 @@ class Request:
         return len(self.tokens) - self.prompt_length
 
     @property
-    def first_unscored(self) -> int | None:
+    def next_prompt_logprob(self) -> int | None:
         """The first position whose logits are still needed for a prompt logprob, or None."""
         options = self.spec.logprobs
         if options is None or options.prompt_start is None:

@@ -13,7 +13,7 @@ class ListedRequest(Struct, gc=False):
     cached_tokens: int
     output_tokens: int
     retractions: int
-    path: list[TimelineEntry]
+    timeline: list[TimelineEntry]
 
 
 class ListContents(Struct, gc=False):

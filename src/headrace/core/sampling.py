@@ -11,7 +11,7 @@ from msgspec import Struct
 _TOP_ENTRY: Final = struct.Struct("<id")  # a token and its logprob
 
 
-class RepeatBan(Struct, frozen=True, gc=False):
+class NgramBan(Struct, frozen=True, gc=False):
     """Bans any token that would repeat an n-gram of `size` tokens found in the last `window` tokens.
 
     The window includes the prompt. The ban is lifted where it would leave no token to sample.
@@ -37,12 +37,12 @@ class Sampler(Struct, frozen=True, gc=False):
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0  # in [0, 2**63)
-    choice: int = 0  # which of `n` samples
+    sample_index: int = 0  # which of `n` samples
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # each token at most once
-    repeat_ban: RepeatBan | None = None  # a runner gets it as `LogitEdits.banned`
+    ngram_ban: NgramBan | None = None  # a runner gets it as `LogitEdits.banned`
 
     @property
     def penalizes(self) -> bool:

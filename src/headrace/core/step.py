@@ -29,7 +29,7 @@ class LogitEdits(Struct, gc=False):
     allowed: bytes | None = None  # token t may be sampled if bit t % 8 of byte t // 8 is set
 
 
-class PromptScoring(Struct, gc=False):
+class PromptLogprobsRequest(Struct, gc=False):
     """Asks for prompt logprobs: that of `targets[i]`, from the unedited logits of scheduled token `first + i`."""
 
     first: int
@@ -71,13 +71,13 @@ class ScheduledRequest(Struct, gc=False):
     sampler: Sampler | None  # samples the token after the last one; None samples nothing
     logprobs: LogprobOptions | None = None
     edits: LogitEdits | None = None
-    scoring: PromptScoring | None = None
+    prompt_logprobs: PromptLogprobsRequest | None = None
     token_types: tuple[int, ...] = ()  # aligned with `tokens`, unless all are 0
     adapter: int = 0  # as in `GenerateReq`
     draft_tokens: Sequence[DraftToken] = ()  # follow `tokens`
-    # all of the request's items; `tokens` and `scoring` have their pseudo-tokens
+    # all of the request's items; `tokens` and `prompt_logprobs` have their pseudo-tokens
     mm_items: Sequence[MultiModalItem] = ()
-    filling: DenoisingStep | None = None
+    denoising: DenoisingStep | None = None
     answer_start: int = NO_ANSWER  # the prompt's length, for a model with an answer window
     long_rope: bool = False  # whether the whole sequence uses longrope's long factors
 
@@ -86,7 +86,7 @@ class DraftSlots(Struct, gc=False):
     """A decoding request that has KV slots for draft tokens. All fields are borrowed, and valid only in `launch`."""
 
     scheduled_req: ScheduledRequest
-    room: int  # the maximum number of draft tokens
+    max_draft_tokens: int  # the maximum number of draft tokens
     spec: GenerateReq
     tokens: list[int]  # the prompt and the output
     constraint: Constraint | None  # a drafter that advances it must roll it back
@@ -102,14 +102,14 @@ class StepPlan(Struct):
     scheduled_reqs: list[ScheduledRequest]
     weight_version: str
     draft_slots: Sequence[DraftSlots] = ()  # for speculative decoding
-    spare_tokens: int = 0  # how many draft tokens the step can hold in all
+    draft_token_budget: int = 0  # how many draft tokens the step can hold in all
     # The vision encoder inputs that the next prefill chunk waits for. `scheduled_reqs` may then be empty.
-    encode: Sequence[MultiModalItem] = ()
+    encoder_inputs: Sequence[MultiModalItem] = ()
     buffered: int = 0  # HiSparse: this many leading requests decode one token from a device buffer, not from full KV
 
     @property
     def is_empty(self) -> bool:
-        return not (self.scheduled_reqs or self.encode)
+        return not (self.scheduled_reqs or self.encoder_inputs)
 
 
 class StepResult(Struct):
@@ -118,7 +118,7 @@ class StepResult(Struct):
     # For each request: its sampled token and one more for each accepted draft token, or one for each masked position.
     tokens: list[list[int]]
     logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `tokens`
-    prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `PromptScoring.targets`
+    prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # aligned with `PromptLogprobsRequest.targets`
     errors: dict[int, str] = {}  # an error fails only that request
     embeddings: dict[int, bytes] = {}  # float32, pooled over the input up to the end of this chunk
     misses: int = 0  # HiSparse: keys that were fetched into device buffers, over all layers

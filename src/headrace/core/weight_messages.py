@@ -73,7 +73,7 @@ class BeginUpdateReq(Struct, frozen=True, tag=True):
     call: int
 
 
-class SpoilUpdateReq(Struct, frozen=True, tag=True):
+class FailUpdateReq(Struct, frozen=True, tag=True):
     """An update call failed before it reached the engine, so any open update transaction must fail too."""
 
     call: int
@@ -112,7 +112,7 @@ WeightCall = (
     | JoinGroupReq
     | LeaveGroupReq
     | BeginUpdateReq
-    | SpoilUpdateReq
+    | FailUpdateReq
     | EndUpdateReq
     | ReadWeightReq
     | ReleaseMemoryReq

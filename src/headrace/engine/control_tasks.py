@@ -100,11 +100,11 @@ class ControlTaskRunner:
 
     def _is_due(self, run: _Run) -> bool:
         match run.awaited:
-            case Until.ALONE:
+            case Until.EXCLUSIVE:
                 return self._turns[0] is run
-            case Until.STILL:
+            case Until.DRAINED:
                 return not self._scheduler.in_flight_steps
-            case Until.AGREED:
+            case Until.REPLICAS_READY:
                 return not self._replicated
         return run.awaited is None or run.awaited.done()
 
@@ -120,7 +120,7 @@ class ControlTaskRunner:
             return ControlReply(run.call, True, message, document)
         except Exception as error:
             return ControlReply(run.call, False, _failure_message(error))
-        if wanted is Until.AGREED:
+        if wanted is Until.REPLICAS_READY:
             run.awaited = wanted
             return ControlReply(run.call, True, "", staged=True) if self._replicated else None
         self._await(run, wanted)
@@ -132,9 +132,9 @@ class ControlTaskRunner:
             run.awaited.add_done_callback(lambda _: self._wake())
             return
         run.awaited = wanted
-        if wanted is Until.STILL:
+        if wanted is Until.DRAINED:
             assert self._turns[0] is run
-            self._scheduler.held = True
+            self._scheduler.steps_blocked = True
         elif run in self._turns:
             self._let_steps_run()
         else:
@@ -147,5 +147,5 @@ class ControlTaskRunner:
             self._let_steps_run()
 
     def _let_steps_run(self) -> None:
-        self._scheduler.held = False
+        self._scheduler.steps_blocked = False
         self._wake()

@@ -17,18 +17,18 @@ from headrace.engine.plugins import plug_in
 from headrace.engine.process import ProcessEngine
 from headrace.engine.thread import ThreadEngine
 from headrace.engine.tracer import Tracer
-from headrace.features.diffusion.launch import algorithm_of, block_memory, diffusion_of
-from headrace.features.disaggregation.launch import side_of
+from headrace.features.diffusion.launch import build_dllm, dllm_algorithm_of, dllm_cache_manager
+from headrace.features.disaggregation.launch import build_pd_connector
 from headrace.features.documents.parking import Parking
 from headrace.features.hicache.file_backend import FileBackend
-from headrace.features.hicache.launch import open_folder, tiers_of
-from headrace.features.hisparse.launch import check_hisparse, hisparse_of, loader_for, memory_for
+from headrace.features.hicache.launch import build_hicache, open_file_backend
+from headrace.features.hisparse.launch import build_hisparse, check_hisparse, hisparse_cache_manager, hisparse_loader
 from headrace.features.lora.slots import AdapterSlots
-from headrace.features.speculative.launch import load_models, max_draft_tokens, speculating
+from headrace.features.speculative.launch import load_models, max_draft_tokens, with_speculation
 from headrace.features.weight_update.handler import WeightUpdates
 from headrace.runner.device import resolve_device
 from headrace.runner.distributed.launch_check import check_leader
-from headrace.runner.load import Load, load_model
+from headrace.runner.load import ModelLoader, load_model
 from headrace.runner.model import LoadedModel
 from headrace.scheduler.chunk_rules import EncoderScheduling
 from headrace.scheduler.config import SchedulerConfig
@@ -36,7 +36,7 @@ from headrace.scheduler.long_rope import LongRopeSwitch
 from headrace.scheduler.mask_jobs import MaskJobs
 from headrace.scheduler.scheduler import Scheduler
 from headrace.text.grammar.compiler import GrammarCompiler
-from headrace.text.served import choose_tokenizer, end_tokens
+from headrace.text.served import choose_tokenizer, collect_eos_token_ids
 from headrace.text.stops import TextStopMatcher
 from headrace.text.tokenizer import Tokenizer
 
@@ -45,7 +45,7 @@ def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
     """Loads the model and starts an engine, which delivers its first snapshot before this returns."""
     check_leader(args)
     check_hisparse(args)
-    algorithm_of(args)  # bad settings are refused before the weights are read
+    dllm_algorithm_of(args)  # bad settings are refused before the weights are read
     needs_process = (
         args.dp_size > 1 or args.tp_size > 1 or resolve_device(args) == "cuda"
     )  # threads would share one GIL
@@ -53,9 +53,9 @@ def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
     return launch(args, deliver)
 
 
-def launch_in_thread(args: ServerArgs, deliver: Deliver, load: Load = load_model) -> ThreadEngine:
-    file_backend = open_folder(args)
-    model, *drafts = load_models(args, load=loader_for(args, load))
+def launch_in_thread(args: ServerArgs, deliver: Deliver, load: ModelLoader = load_model) -> ThreadEngine:
+    file_backend = open_file_backend(args)
+    model, *drafts = load_models(args, load=hisparse_loader(args, load))
     return ThreadEngine(model.info, partial(make_loop, args, model, drafts=drafts, file_backend=file_backend), deliver)
 
 
@@ -69,17 +69,24 @@ def make_loop(
     info = model.info
     tokenizer = choose_tokenizer(args, info)
     config = _scheduler_config(args, info)
-    scheduler = Scheduler(config, time.monotonic, block_memory(config) or memory_for(config))
+    scheduler = Scheduler(config, time.monotonic, dllm_cache_manager(config) or hisparse_cache_manager(config))
     encoder_scheduling = EncoderScheduling(scheduler, model.has_encoded) if info.model.images else None
     parking = Parking(scheduler, model.has_encoded) if info.model.images else None
-    hicache = tiers_of(args, model, file_backend, start_in_thread, scheduler)
-    hisparse, diffusion = hisparse_of(model, start_in_thread, scheduler), diffusion_of(args, info.model, scheduler)
+    hicache = build_hicache(args, model, file_backend, start_in_thread, scheduler)
+    hisparse, diffusion = build_hisparse(model, start_in_thread, scheduler), build_dllm(args, info.model, scheduler)
     short_length = model.config.architecture.short_rope_length
     long_rope = LongRopeSwitch(scheduler, short_length) if short_length else None
     plug_in(
-        scheduler, hisparse, diffusion, encoder_scheduling, parking, side_of(args, model, scheduler), long_rope, hicache
+        scheduler,
+        hisparse,
+        diffusion,
+        encoder_scheduling,
+        parking,
+        build_pd_connector(args, model, scheduler),
+        long_rope,
+        hicache,
     )
-    grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(end_tokens(info.model, tokenizer)))
+    grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(collect_eos_token_ids(info.model, tokenizer)))
     tracer, changed = Tracer(model, time.monotonic), threading.Event()
     scheduler.plugins.append(MaskJobs(scheduler, changed.set))
     updates = WeightUpdates(args, model, scheduler, drafts)
@@ -89,7 +96,7 @@ def make_loop(
     if not (info.model.embedding or args.skip_tokenizer_init):
         closers.append(grammars.warm_up_when_idle(partial(_activity, scheduler)))
     stop_matchers = partial(_stop_matcher, tokenizer)
-    runner = speculating(args, tracer, [model, *drafts])
+    runner = with_speculation(args, tracer, [model, *drafts])
     return EngineLoop(
         scheduler, runner, stop_matchers, grammars.compile, deliver, time.monotonic, controls, changed, closers
     )
@@ -115,8 +122,8 @@ def _scheduler_config(args: ServerArgs, info: EngineInfo) -> SchedulerConfig:
 
 def _activity(scheduler: Scheduler) -> int | None:
     """Returns the number of requests received so far, or None while busy. Reads only counts, so needs no lock."""
-    is_busy = scheduler.halted or scheduler.held or any(scheduler.request_lists().values())
-    return None if is_busy else scheduler.meter.totals.received_requests
+    is_busy = scheduler.halted or scheduler.steps_blocked or any(scheduler.request_lists().values())
+    return None if is_busy else scheduler.stats.totals.received_requests
 
 
 def _stop_matcher(tokenizer: Tokenizer, spec: GenerateReq) -> StopMatcher | None:

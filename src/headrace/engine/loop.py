@@ -95,7 +95,7 @@ class EngineLoop:
         for plugin in scheduler.plugins:
             self._runner = plugin.start(self._runner, self._wake_plugins)
 
-    def turn(self) -> bool:
+    def step(self) -> bool:
         """Launches a step, commits one, or both. Returns False if there was nothing to do."""
         if self._fault:
             raise self._fault
@@ -121,14 +121,14 @@ class EngineLoop:
                 case AbortReq():
                     self._scheduler.abort(message)
                 case ReleaseReplyReq():
-                    self._scheduler.settle(message.serial, message.failure)
+                    self._scheduler.release_reply(message.serial, message.failure)
                 case RefusedReq():
                     self._scheduler.intake.refused(message.bootstrap, message.reason)
                 case ExpectReq():
                     for plugin in self._scheduler.plugins:
                         plugin.expecting(message.number, message.bootstraps)
                 case UnpinReq():
-                    self._scheduler.memory.unpin(message.pin)
+                    self._scheduler.kv_cache.unpin(message.pin)
                 case _:
                     self._controls.add(message)
         self.changed.set()
@@ -203,5 +203,5 @@ class EngineLoop:
     def _publish(self) -> None:
         replies = self._controls.advance()
         accepted, outputs = self._scheduler.outbox.drain()
-        kv_events = self._scheduler.memory.cache.tree.take_events()
+        kv_events = self._scheduler.kv_cache.cache.tree.take_events()
         self._deliver(EngineUpdate(self._scheduler.snapshot(), accepted, outputs, replies, kv_events))

@@ -48,7 +48,7 @@ class PendingReplies:
                 return
             self._snapshot = update.snapshot
             for output in update.outputs:
-                if output.ending:
+                if output.finish_info:
                     del self._sent[output.serial]
                 elif output.tokens:
                     spans = self._sent[output.serial] = self._sent[output.serial] or []
@@ -84,4 +84,4 @@ def _extend(spans: list[WeightSpan], output: RequestOutput) -> None:
 
 
 def _last_output(serial: int, spans: list[WeightSpan], reason: Aborted) -> RequestOutput:
-    return RequestOutput(serial, [], spans[-1].version, 0, 0, ending=FinishInfo(reason, spans, Timings(0, 0, 0)))
+    return RequestOutput(serial, [], spans[-1].version, 0, 0, finish_info=FinishInfo(reason, spans, Timings(0, 0, 0)))

@@ -12,7 +12,7 @@ from headrace.engine.control_tasks import start_in_thread
 from headrace.engine.handle import EngineHandle
 from headrace.runner.host import available_memory, usable_threads
 
-MOST_REPLICAS: Final = 256
+MAX_REPLICAS: Final = 256
 _PORTS: Final = 65536
 
 
@@ -27,8 +27,8 @@ def replica_args(args: ServerArgs) -> list[ServerArgs]:
     Memory is measured once, here, because each replica's own measurement would depend on what the others had loaded.
     """
     count, port = args.dp_size, args.disaggregation_bootstrap_port
-    if count > MOST_REPLICAS:
-        raise LaunchError(f"--dp-size may be at most {MOST_REPLICAS}.")
+    if count > MAX_REPLICAS:
+        raise LaunchError(f"--dp-size may be at most {MAX_REPLICAS}.")
     if args.nnodes > 1 or args.dist_init_addr:
         raise LaunchError("--dp-size stays on one machine. Leave out --nnodes and --dist-init-addr.")
     listens = args.disaggregation_mode == "prefill"

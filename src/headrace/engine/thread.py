@@ -51,7 +51,7 @@ class ThreadEngine:
             self._loop.changed.clear()
             if self._pending.failure:
                 return
-            if not self._loop.turn():
+            if not self._loop.step():
                 deadline = self._loop.next_deadline()
                 timeout = None if deadline is None else min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
                 self._loop.changed.wait(timeout)

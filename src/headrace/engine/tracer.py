@@ -69,7 +69,7 @@ class Tracer:
             "context_tokens": tokens + sum(scheduled_req.start for scheduled_req in plan.scheduled_reqs),
         }
         self._launches += 1
-        name = "encode" if plan.encode else "decode" if tokens == len(plan.scheduled_reqs) else "prefill"
+        name = "encode" if plan.encoder_inputs else "decode" if tokens == len(plan.scheduled_reqs) else "prefill"
         event = _Slice(name, self._clock() * 1e6, 0.0, self._launches % self.max_in_flight, sizes)
         return _TracedStep(self._runner.launch(plan), event, trace, self._clock)
 

@@ -7,14 +7,14 @@ from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
 from headrace.backends.backend import Forward, KvShape
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
 from headrace.core.info import DiffusionInfo, Pooling
-from headrace.models.loading.weight_mapping import FusedModules, Piece, Shape, canonical_name, map_tensor
-from headrace.models.loading.weights import Weights
 from headrace.models.quantization.methods import read_quantization_config
 from headrace.models.rope import LongRope, Rope, read_rope
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.mapping import FusedModules, MappedTensor, Shape, canonical_name, map_tensor
 
 NumPositions = Annotated[int, Meta(ge=1, lt=2**31)]
 Epsilon = Annotated[float, Meta(ge=0, le=1)]
@@ -72,36 +72,38 @@ class Architecture(Struct, frozen=True, kw_only=True):
         """Loads the model's weights and returns its forward pass."""
         raise NotImplementedError
 
-    def pieces(self, name: str, shape: Shape) -> list[Piece]:
+    def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
         """Maps a checkpoint tensor to the parameters that `build` loads. An empty list skips the tensor."""
-        return map_tensor(canonical_name(name), shape, self.fused, self.interleaved_experts)
+        return map_tensor(canonical_name(name), shape, self.fused_modules, self.interleaved_experts)
 
     def published_name(self, module: str) -> str:
         """Returns the name that LoRA adapters use for a module that `map_weights` renames."""
         return module
 
     @property
-    def blocks(self) -> DiffusionInfo | None:
+    def diffusion(self) -> DiffusionInfo | None:
         """The block size and mask token of a diffusion model, or None for any other model."""
         return None
 
     @property
-    def fused(self) -> FusedModules:
+    def fused_modules(self) -> FusedModules:
         """The projections that the checkpoint stores fused, apart from those of experts."""
         return {}
 
     @property
-    def heads(self) -> Heads:
+    def heads(self) -> HeadShape:
         num_heads = self.num_attention_heads
-        return Heads(num_heads, self.num_key_value_heads or num_heads, self.head_dim or self.hidden_size // num_heads)
+        return HeadShape(
+            num_heads, self.num_key_value_heads or num_heads, self.head_dim or self.hidden_size // num_heads
+        )
 
     @property
     def kv(self) -> KvShape:
         """The KV cache's shape. A sliding window that covers the whole context is treated as full attention."""
         num_layers, window = self.num_hidden_layers, self.active_sliding_window
-        sliding_layers = tuple(filter(self.is_local, range(num_layers)))
+        sliding_layers = tuple(filter(self.is_sliding_layer, range(num_layers)))
         if not sliding_layers or window is None or window >= (self.served_context or self.rope.context_length):
-            return KvShape(num_layers, self.heads, block=self.blocks.size if self.blocks else 1)
+            return KvShape(num_layers, self.heads, block=self.diffusion.size if self.diffusion else 1)
         return KvShape(num_layers, self.heads, window=window, window_layers=sliding_layers)
 
     @property
@@ -130,7 +132,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
         """For M-RoPE, the position axis (0 time, 1 height, 2 width) of each rotary pair: [rotary_dim / 2]."""
         return None
 
-    def rotation(self, rope: Rope) -> tuple[NDArray[np.float32], float]:
+    def rotary_args(self, rope: Rope) -> tuple[NDArray[np.float32], float]:
         """Returns the inverse frequencies and the scale that `Ops.rotary` takes."""
         return rope.inv_freq(self.heads.size - self.heads.latent), rope.attention_scaling
 
@@ -144,12 +146,16 @@ class Architecture(Struct, frozen=True, kw_only=True):
         """See `Limits.answer_window`. It applies to every layer, so such a model has no sliding-window layer."""
         return 0
 
-    def slides(self, layer: int) -> bool:
+    def is_sliding_by_default(self, layer: int) -> bool:
         """Whether `layer` uses the sliding window when the config has no `layer_types`."""
         return True
 
-    def is_local(self, layer: int) -> bool:
-        return self.layer_types[layer : layer + 1] == (_SLIDING,) if self.layer_types else self.slides(layer)
+    def is_sliding_layer(self, layer: int) -> bool:
+        return (
+            self.layer_types[layer : layer + 1] == (_SLIDING,)
+            if self.layer_types
+            else self.is_sliding_by_default(layer)
+        )
 
     @property
     def supported_activations(self) -> tuple[str, ...]:
@@ -178,10 +184,12 @@ class Architecture(Struct, frozen=True, kw_only=True):
             raise LaunchError(f"head_dim must be even, positive and at most {_MAX_HEAD_DIM}, not {heads.size}")
         self._check_layer_types()
         self._check_ropes()
-        if self.blocks and self.kv.window:
+        if self.diffusion and self.kv.window:
             raise LaunchError("sliding_window is not supported in a diffusion model")
-        if self.blocks and self.blocks.mask_token >= self.vocab_size:
-            raise LaunchError(f"mask_token_id {self.blocks.mask_token} is outside the vocabulary of {self.vocab_size}")
+        if self.diffusion and self.diffusion.mask_token >= self.vocab_size:
+            raise LaunchError(
+                f"mask_token_id {self.diffusion.mask_token} is outside the vocabulary of {self.vocab_size}"
+            )
 
     def _check_layer_types(self) -> None:
         if unknown := sorted(set(self.layer_types).difference(_LAYER_TYPES)):
@@ -195,11 +203,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
         for rope in self.ropes:
             if rope.partial_rotary_factor != 1 and not self.partial_rotary:
                 raise LaunchError(f"partial_rotary_factor {rope.partial_rotary_factor} is not supported")
-            if not self.rotation(rope)[0].size:
+            if not self.rotary_args(rope)[0].size:
                 raise LaunchError(f"partial_rotary_factor {rope.partial_rotary_factor} leaves no dimensions to rotate")
             if isinstance(rope, LongRope) and rope.original_max_position_embeddings != self.short_rope_length:
                 raise LaunchError("longrope in sliding-window layers needs the same length in full-attention layers")
-        if self.short_rope_length and (self.blocks or self.mrope_axes is not None):
+        if self.short_rope_length and (self.diffusion or self.mrope_axes is not None):
             raise LaunchError(f"longrope is not supported for {self.model_type}")
         if self.rope_scaling.get("mrope_section") is not None and self.mrope_axes is None:
             raise LaunchError(f"mrope_section is not supported for {self.model_type}")

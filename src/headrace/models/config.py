@@ -10,10 +10,10 @@ from headrace.core.errors import LaunchError
 from headrace.core.info import EmbeddingInfo, ModelInfo
 from headrace.formats.checkpoint_json import convert, read_object, read_optional, without_nulls
 from headrace.models.architecture import Architecture
-from headrace.models.loading.source import ModelSource
-from headrace.models.loading.tensors import missing_file_error
 from headrace.models.pooling import read_embedding
 from headrace.models.registry import find_family
+from headrace.models.source import ModelSource
+from headrace.models.weights.tensors import missing_file_error
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class ModelConfig(Struct, frozen=True):
             dtype=dtype,
             weight_bytes=weight_bytes,
             embedding=self.embedding,
-            blocks=self.architecture.blocks,
+            diffusion=self.architecture.diffusion,
         )
 
 

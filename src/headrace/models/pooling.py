@@ -11,7 +11,7 @@ from headrace.core.errors import LaunchError
 from headrace.core.info import EmbeddingInfo, Pooling
 from headrace.formats.checkpoint_json import convert, read_json, read_object, read_optional
 from headrace.models.architecture import Architecture
-from headrace.models.loading.source import ModelSource
+from headrace.models.source import ModelSource
 
 logger = logging.getLogger(__name__)
 

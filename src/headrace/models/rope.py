@@ -30,7 +30,7 @@ class Rope(Struct, frozen=True, kw_only=True):
         return 1.0
 
     @property
-    def sharpening(self) -> float:
+    def softmax_scale_factor(self) -> float:
         """An extra factor on attention scores, for DeepSeek's MLA, where RoPE covers only part of a head."""
         return 1.0
 
@@ -100,7 +100,7 @@ class _YarnRope(Rope, frozen=True, kw_only=True):
         return 1 + growth
 
     @property
-    def sharpening(self) -> float:
+    def softmax_scale_factor(self) -> float:
         return (1 + 0.1 * math.log(max(self._factor, 1)) * self.mscale_all_dim) ** 2
 
     def _rescale(self, inv_freq: InvFreq) -> InvFreq:

@@ -9,13 +9,13 @@ from typing import Final
 import msgspec
 
 from headrace.core.multimodal import ImageError
-from headrace.multimodal.document_pages_child import MEMORY_BYTES, SECONDS, Answer, Order
+from headrace.multimodal.document_pages_child import MEMORY_BYTES, SECONDS, RenderRequest, RenderResult
 
 CHILD_COMMAND: Final = (sys.executable, "-P", "-m", "headrace.multimodal.document_pages_child")
 _MAX_CHILDREN: Final = 4
 
 
-class SheetReader:
+class PageRenderer:
     """Starts a new process for each request, so that a document holds no process between its page groups."""
 
     def __init__(self, command: tuple[str, ...] = CHILD_COMMAND, seconds: float = SECONDS) -> None:
@@ -24,7 +24,7 @@ class SheetReader:
         self._semaphore = asyncio.Semaphore(_MAX_CHILDREN)
         self._threads = ThreadPoolExecutor(_MAX_CHILDREN, thread_name_prefix="headrace-pages")
 
-    async def read(self, request: Order) -> Answer:
+    async def read(self, request: RenderRequest) -> RenderResult:
         """Raises `ImageError` if the file cannot be read. Cancelling the call kills the child process."""
         async with self._semaphore:
             # In its own session the child gets no Ctrl-C, so a document can finish while the server drains.
@@ -42,7 +42,7 @@ class SheetReader:
             finally:
                 child.kill()
 
-    def _communicate(self, child: subprocess.Popen[bytes], request: Order) -> Answer:
+    def _communicate(self, child: subprocess.Popen[bytes], request: RenderRequest) -> RenderResult:
         with child:
             try:
                 output, _ = child.communicate(msgspec.msgpack.encode(request), self._timeout)
@@ -54,7 +54,7 @@ class SheetReader:
                 f"is damaged, or needs more than {MEMORY_BYTES >> 30} GiB of memory: "
                 f"its reader ended with status {child.returncode}"
             )
-        result = msgspec.msgpack.decode(output, type=Answer)
-        if result.problem:
-            raise ImageError(result.problem)
+        result = msgspec.msgpack.decode(output, type=RenderResult)
+        if result.error:
+            raise ImageError(result.error)
         return result

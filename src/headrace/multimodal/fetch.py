@@ -25,7 +25,7 @@ def is_url(text: str) -> bool:
     return text[:8].lower().startswith(("http://", "https://"))
 
 
-class Fetcher:
+class ImageFetcher:
     """Uses a bare HTTP transport, which follows no redirects by itself, keeps no cookies and ignores proxies."""
 
     def __init__(self, hosts: Sequence[str], max_bytes: int) -> None:

@@ -52,7 +52,7 @@ def check_bytes(count: int, max_bytes: int) -> None:
         raise ImageError(f"is over the limit of {max_bytes} bytes (--max-image-bytes)")
 
 
-def paged_kind(source: object) -> str | None:
+def document_format(source: object) -> str | None:
     """Returns "PDF" or "TIFF" if `source` is such a file, and otherwise None."""
     if not isinstance(source, bytes):
         return None
@@ -65,7 +65,7 @@ class ImageFile:
     def __init__(self, source: object, max_pixels: int) -> None:
         if not isinstance(source, bytes | Image.Image):
             raise ImageError(f"must be a string, bytes or a Pillow image, not {type(source).__name__}")
-        if kind := paged_kind(source):
+        if kind := document_format(source):
             raise ImageError(f"is a {kind}, which must be the only file of a request that has `document`")
         self._source = source
         with _decode_errors():

@@ -34,16 +34,16 @@ class PreprocessPlan(Struct, frozen=True):
     columns: int = 0
 
     @property
-    def count(self) -> int:
+    def num_items(self) -> int:
         return self.rows * self.columns + 1
 
     @property
-    def pixels(self) -> int:
-        return math.prod(self.item_size) * self.count
+    def num_pixels(self) -> int:
+        return math.prod(self.item_size) * self.num_items
 
-    def lengths(self, info: ImageInfo) -> list[int]:
+    def token_counts(self, info: ImageInfo) -> list[int]:
         """Returns each item's number of tokens. Edge pixels that fill no patch get none."""
-        return [math.prod(side // info.cell for side in self.item_size)] * self.count
+        return [math.prod(side // info.cell for side in self.item_size)] * self.num_items
 
     def item_images(self, image: Image.Image, info: ImageInfo) -> list[Image.Image]:
         for size in self.resizes:
@@ -55,7 +55,7 @@ class PreprocessPlan(Struct, frozen=True):
         corners = [(column * width, row * height) for row in range(self.rows) for column in range(self.columns)]
         return [image.crop((left, top, left + width, top + height)) for left, top in corners]
 
-    def labelled(self, marker: str) -> str:
+    def prompt_text(self, marker: str) -> str:
         """Returns the prompt text of a tiled image, with one `marker` for each item."""
         tiles = "\n".join(
             "".join(f"{_IMAGE_BOUNDARY}<row_{row + 1}_col_{column + 1}>{marker}" for column in range(self.columns))
@@ -72,12 +72,12 @@ class _TileRowPlan(PreprocessPlan, frozen=True, kw_only=True):
     view_size: Size  # of the image inside the padded global view
 
     @property
-    def pixels(self) -> int:
+    def num_pixels(self) -> int:
         return math.prod(self.item_size) * self.rows + self.layout.view**2
 
-    def lengths(self, info: ImageInfo) -> list[int]:
+    def token_counts(self, info: ImageInfo) -> list[int]:
         width, tile = self.item_size
-        return [info.band_tokens(tile, width // tile)] * self.rows + [info.band_tokens(self.layout.view, 1) + 1]
+        return [info.tile_row_tokens(tile, width // tile)] * self.rows + [info.tile_row_tokens(self.layout.view, 1) + 1]
 
     def item_images(self, image: Image.Image, info: ImageInfo) -> list[Image.Image]:
         tile_rows = [tile_row for size in self.resizes for tile_row in self._tiles(image.resize(size, info.resample))]
@@ -99,7 +99,7 @@ def plan_preprocessing(size: Size, info: ImageInfo, layout: ImageLayout | None =
 def make_mm_items(image: Image.Image, plan: PreprocessPlan, info: ImageInfo, salt: str) -> list[MultiModalItem]:
     """Returns the image's items, each with `start` 0. Equal pixels with another `salt` share no cache entry."""
     mm_items = []
-    for part, length in zip(plan.item_images(image, info), plan.lengths(info), strict=True):
+    for part, length in zip(plan.item_images(image, info), plan.token_counts(info), strict=True):
         pixels, digest = part.tobytes(), sha256(repr((salt, part.size, length)).encode())
         digest.update(pixels)
         token = FIRST_PSEUDO_TOKEN + int.from_bytes(digest.digest()) % FIRST_PSEUDO_TOKEN

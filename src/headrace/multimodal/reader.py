@@ -22,7 +22,7 @@ _CACHE_BYTES: Final = 128 << 20
 class OpenImage(Struct, frozen=True):
     """An image that has been validated and planned, but not yet decoded."""
 
-    cut: PreprocessPlan
+    plan: PreprocessPlan
     pixels: int  # before or after resizing, whichever is larger
     decode: Callable[[], Image.Image]
     digest: bytes | None = None  # of its file
@@ -50,16 +50,16 @@ class ImageReader:
             digest = sha256(source).digest()
         file = ImageFile(source, self._max_pixels)
         plan = plan_preprocessing(file.size, self._info, layout)
-        return OpenImage(plan, max(prod(file.size), plan.pixels), file.decode, digest)
+        return OpenImage(plan, max(prod(file.size), plan.num_pixels), file.decode, digest)
 
     def mm_items(self, image: OpenImage, salt: str) -> list[MultiModalItem]:
         if image.digest is None:
-            return make_mm_items(image.decode(), image.cut, self._info, salt)
-        key = (image.digest, image.cut, salt)
+            return make_mm_items(image.decode(), image.plan, self._info, salt)
+        key = (image.digest, image.plan, salt)
         with self._lock:
             if mm_items := self._cache.get(key):
                 return mm_items
-        mm_items = make_mm_items(image.decode(), image.cut, self._info, salt)
+        mm_items = make_mm_items(image.decode(), image.plan, self._info, salt)
         with self._lock:
             self._cache.put(key, mm_items, len(salt) + sum(len(mm_item.pixels) for mm_item in mm_items))
         return mm_items

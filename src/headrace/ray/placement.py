@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from headrace.config.flags import flags, spell
+from headrace.config.flags import flags, format_flag
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 
@@ -17,7 +17,7 @@ def resources(args: ServerArgs) -> dict[str, int]:
     """
     for name in _NOT_UNDER_RAY:
         if getattr(args, name) != flags()[name].default:
-            raise LaunchError(f"{spell(name)} does not work under Ray. Leave it out.")
+            raise LaunchError(f"{format_flag(name)} does not work under Ray. Leave it out.")
     memory = {"memory": args.host_memory} if args.host_memory else {}
     if args.device == "cuda":
         gpus = args.tp_size * args.dp_size

@@ -10,7 +10,7 @@ from headrace.models.config import ModelConfig
 
 def check_diffusion_args(args: ServerArgs, config: ModelConfig) -> None:
     """Refuses diffusion flags with any other model, and features that a diffusion model does not support."""
-    if config.architecture.blocks is None:
+    if config.architecture.diffusion is None:
         if args.dllm_algorithm or args.dllm_algorithm_config:
             flag = "--dllm-algorithm" if args.dllm_algorithm else "--dllm-algorithm-config"
             raise LaunchError(f"{flag} is for diffusion models, and {config.name} is not one")
@@ -26,7 +26,7 @@ def check_diffusion_args(args: ServerArgs, config: ModelConfig) -> None:
         raise LaunchError(f"{refused[0]} is not supported with {config.name}, which is a diffusion model")
 
 
-def with_blocks(limits: Limits, blocks: DiffusionInfo | None) -> Limits:
+def with_diffusion_blocks(limits: Limits, blocks: DiffusionInfo | None) -> Limits:
     """Sets the diffusion block size, and rounds the chunked prefill size down to whole blocks.
 
     Prefill chunks consist of whole blocks, so an admitted prompt could not use a partial block of token budget.

@@ -4,7 +4,7 @@ from typing import Final
 
 import numpy as np
 
-from headrace.backends.backend import Batch, Embedder
+from headrace.backends.backend import Batch, CompiledEmbedder
 from headrace.core.info import Limits
 from headrace.core.step import FinishedStep, LaunchedStep, StepPlan, StepResult
 from headrace.runner.model_runner import PageTables, long_rope_of, lora_slots_of
@@ -18,7 +18,7 @@ class EmbeddingRunner:
 
     max_in_flight: Final = 1
 
-    def __init__(self, embedder: Embedder, limits: Limits) -> None:
+    def __init__(self, embedder: CompiledEmbedder, limits: Limits) -> None:
         self._embedder = embedder
         self._page_tables = PageTables(limits)
 
@@ -43,9 +43,9 @@ class EmbeddingRunner:
             bounds.append(len(tokens))
         return Batch(
             tokens=np.array(tokens, np.int32),
-            bounds=np.array(bounds, np.int32),
-            starts=np.array([scheduled_req.start for scheduled_req in plan.scheduled_reqs], np.int32),
-            rows=np.array([scheduled_req.batch_slot for scheduled_req in plan.scheduled_reqs], np.int32),
+            query_start_loc=np.array(bounds, np.int32),
+            start_positions=np.array([scheduled_req.start for scheduled_req in plan.scheduled_reqs], np.int32),
+            batch_slots=np.array([scheduled_req.batch_slot for scheduled_req in plan.scheduled_reqs], np.int32),
             page_tables=self._page_tables.array,
             logits_requests=[],
             new_pages=new_pages,

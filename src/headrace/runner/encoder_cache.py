@@ -7,22 +7,22 @@ from typing import Final
 
 from msgspec import Struct
 
-from headrace.backends.backend import Encoder
+from headrace.backends.backend import CompiledEncoder
 from headrace.core.multimodal import EncodingError, MultiModalItem
-from headrace.models.vision.encoder import VisionTower
-from headrace.models.vision.passes import Encoding, Pass, Passes, Rows
+from headrace.models.vision.chunking import EncoderChunk, Encoding, FloatArray, StageGroup
+from headrace.models.vision.encoder import VisionModel
 
 logger = logging.getLogger(__name__)
 
-KEPT_BYTES: Final = 256 << 20
+MAX_CACHED_BYTES: Final = 256 << 20
 
 
-class _Job(Struct):
+class _EncodingJob(Struct):
     """An image that is partly encoded."""
 
     token: int
     encoding: Encoding
-    next: Pass
+    next: EncoderChunk
 
 
 class EncoderCache:
@@ -31,17 +31,19 @@ class EncoderCache:
     Only the step loop's thread uses it, so an image that is cached when a step is planned is still cached at launch.
     """
 
-    def __init__(self, vision_encoder: VisionTower, encoders: Mapping[Passes, Encoder], step_budget: int) -> None:
+    def __init__(
+        self, vision_encoder: VisionModel, encoders: Mapping[StageGroup, CompiledEncoder], step_budget: int
+    ) -> None:
         self._vision_encoder = vision_encoder
         self._encoders = encoders
         self._step_budget = step_budget
-        self._cached: OrderedDict[int, Rows] = OrderedDict()
+        self._cached: OrderedDict[int, FloatArray] = OrderedDict()
         self._cached_bytes = 0
         self._failure: tuple[int, str] | None = None  # the latest failure: the image's token and the error
-        self._job: _Job | None = None
+        self._job: _EncodingJob | None = None
         self._epoch = 0
 
-    def has(self, mm_items: Sequence[MultiModalItem], epoch: int) -> bool:
+    def has_all(self, mm_items: Sequence[MultiModalItem], epoch: int) -> bool:
         """Returns whether all of `mm_items` are cached.
 
         `epoch` is the prefix cache's, which changes with a weight update, a flush or a failed step. A new epoch clears
@@ -55,42 +57,42 @@ class EncoderCache:
             raise EncodingError(failure[1])
         return all(mm_item.token in self._cached for mm_item in mm_items)
 
-    def rows(self, mm_item: MultiModalItem) -> Rows:
+    def embeddings(self, mm_item: MultiModalItem) -> FloatArray:
         """Returns a cached image's embeddings, `[tokens, hidden size]`, and marks it as recently used."""
         self._cached.move_to_end(mm_item.token)
         return self._cached[mm_item.token]
 
-    def work(self, needed: Sequence[MultiModalItem]) -> None:
+    def encode(self, needed: Sequence[MultiModalItem]) -> None:
         """Encodes `needed` for about the cost of one prefill chunk. Runs at least one encoder pass if any is left."""
         spent = 0
         for mm_item in needed:
             try:
                 while mm_item.token not in self._cached:
                     job = self._job_for(mm_item)
-                    if spent and spent + job.next.products > self._step_budget:
+                    if spent and spent + job.next.macs > self._step_budget:
                         return
-                    spent += job.next.products
+                    spent += job.next.macs
                     self._advance(job, needed)
             except Exception as error:  # the other requests of this step are not at fault
                 logger.exception("Encoding an image failed")
                 self._failure, self._job = (mm_item.token, repr(error)), None
                 return
 
-    def _job_for(self, mm_item: MultiModalItem) -> _Job:
+    def _job_for(self, mm_item: MultiModalItem) -> _EncodingJob:
         if self._job is None or self._job.token != mm_item.token:
             encoding = self._vision_encoder.encode(mm_item)
-            self._job = _Job(mm_item.token, encoding, next(encoding))
+            self._job = _EncodingJob(mm_item.token, encoding, next(encoding))
         return self._job
 
-    def _advance(self, job: _Job, needed: Sequence[MultiModalItem]) -> None:
+    def _advance(self, job: _EncodingJob, needed: Sequence[MultiModalItem]) -> None:
         try:
-            job.next = job.encoding.send(self._encoders[job.next.passes].run(job.next.stage, job.next.batch))
+            job.next = job.encoding.send(self._encoders[job.next.group].run(job.next.stage, job.next.batch))
         except StopIteration as end:
             self._cached[job.token], self._job = end.value, None
             self._cached_bytes += end.value.nbytes
             self._evict({mm_item.token for mm_item in needed})
 
     def _evict(self, in_use: set[int]) -> None:
-        for token in list(self._cached) if self._cached_bytes > KEPT_BYTES else ():
-            if self._cached_bytes > KEPT_BYTES and token not in in_use:
+        for token in list(self._cached) if self._cached_bytes > MAX_CACHED_BYTES else ():
+            if self._cached_bytes > MAX_CACHED_BYTES and token not in in_use:
                 self._cached_bytes -= self._cached.pop(token).nbytes

@@ -16,11 +16,11 @@ from headrace.core.info import EngineInfo, Limits
 from headrace.models.architecture import Architecture
 from headrace.models.config import ModelConfig
 from headrace.models.loading.checkpoint import find_tokenizer, open_checkpoint
-from headrace.models.loading.storage import precision_of
 from headrace.models.loading.unused_tensors import check_unused
-from headrace.models.loading.weights import Weights
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.storage import precision_of
 from headrace.runner.device import resolve_device
-from headrace.runner.diffusion import check_diffusion_args, with_blocks
+from headrace.runner.diffusion import check_diffusion_args, with_diffusion_blocks
 from headrace.runner.embedding import EmbeddingRunner
 from headrace.runner.host import available_memory, usable_threads
 from headrace.runner.limits import (
@@ -53,9 +53,9 @@ class Footprint(Struct, frozen=True):
     kv_per_token: int = 0
 
 
-NOTHING: Final = Footprint()
+NO_FOOTPRINT: Final = Footprint()
 
-Load = Callable[[ServerArgs, Backend | None, Footprint], LoadedModel]
+ModelLoader = Callable[[ServerArgs, Backend | None, Footprint], LoadedModel]
 
 
 def footprint(args: ServerArgs) -> Footprint:
@@ -65,7 +65,10 @@ def footprint(args: ServerArgs) -> Footprint:
 
 
 def load_model(
-    args: ServerArgs, backend: Backend | None = None, reserved: Footprint = NOTHING, shard_spec: ShardSpec = UNSHARDED
+    args: ServerArgs,
+    backend: Backend | None = None,
+    reserved: Footprint = NO_FOOTPRINT,
+    shard_spec: ShardSpec = UNSHARDED,
 ) -> LoadedModel:
     """Loads the weights, sizes the KV cache and compiles the forward pass.
 
@@ -90,10 +93,10 @@ def load_model(
     # A CPU accumulates in float32 and scales its KV, so only a GPU's activations can overflow.
     precision = precision_of(args, needs_range=isinstance(backend, Accelerator) and architecture.overflows_float16)
     if isinstance(backend, Accelerator) and precision.dtype:
-        backend.choose_activations(precision.dtype)
+        backend.set_activation_dtype(precision.dtype)
     source = DigestedTensors(tensors) if args.enable_hierarchical_cache else tensors
     weights, weight_bytes = Weights(backend.ops, source, precision), tensors.nbytes(precision)
-    weights.ops = shard_spec.ops(backend.ops, weights.held)
+    weights.ops = shard_spec.ops(backend.ops, weights.parameters)
     with _if_out_of_memory("the vision encoder's weights do not fit"):
         vision_encoder = VisionEncoder(args, architecture, images, weights, backend) if images else None
     if vision_encoder:
@@ -109,7 +112,7 @@ def load_model(
             args, config, weights, weight_bytes, reserved, backend, shard_spec, vision_encoder
         )
         advice = _HOST_ADVICE
-    check_unused(tensors, weights.held.keys(), overridden=bool(args.json_model_override_args))
+    check_unused(tensors, weights.parameters.keys(), overridden=bool(args.json_model_override_args))
     weights.finish()
     info = EngineInfo(
         model=replace(config.info(weights.dtype, weights.nbytes), load_format=checkpoint.format, images=images),
@@ -149,7 +152,9 @@ def _load_on_host(
     available = shard_spec.host_memory(args.host_memory or available_memory())
     memory = _memory_estimate(available, weight_bytes, kv, reserved)
     limits = resolve_limits(args, context, memory, window=kv.window, answer_window=architecture.answer_window)
-    limits = shard_spec.agree(with_lora_limits(args, with_blocks(limits, architecture.blocks), by_default=True))
+    limits = shard_spec.agree_on_limits(
+        with_lora_limits(args, with_diffusion_blocks(limits, architecture.diffusion), by_default=True)
+    )
     with _if_out_of_memory(_HOST_ADVICE):
         forward = architecture.build(weights)
     if embedding is None:
@@ -176,8 +181,8 @@ def _load_on_gpu(
         available = gpu.free_memory()
         defaults = gpu_defaults(available)
         unconstrained = unconstrained_limits(args, context, defaults, kv.window, architecture.answer_window)
-        unconstrained = with_blocks(unconstrained, architecture.blocks)
-        unconstrained = shard_spec.agree(with_lora_limits(args, unconstrained, by_default=False))
+        unconstrained = with_diffusion_blocks(unconstrained, architecture.diffusion)
+        unconstrained = shard_spec.agree_on_limits(with_lora_limits(args, unconstrained, by_default=False))
         pool_pages(args, _memory_estimate(available, weight_bytes, kv, reserved, working=0), unconstrained)
         forward = architecture.build(weights)
     logger.info("Device: %s. Compiling its kernels, which is slow only the first time", gpu.description)
@@ -185,7 +190,9 @@ def _load_on_gpu(
         working = gpu.working_memory(forward, kv, unconstrained)
     memory = _memory_estimate(available, available - gpu.free_memory(), kv, reserved, working)
     limits = resolve_limits(args, context, memory, defaults, kv.window, architecture.answer_window)
-    limits = shard_spec.agree(with_lora_limits(args, with_blocks(limits, architecture.blocks), by_default=False))
+    limits = shard_spec.agree_on_limits(
+        with_lora_limits(args, with_diffusion_blocks(limits, architecture.diffusion), by_default=False)
+    )
     in_flight = 1 if args.disable_overlap_schedule else 2
     return limits, lambda: ModelRunner(
         gpu.compile(forward, kv, limits), limits, in_flight, _compile_vision(vision_encoder, limits)

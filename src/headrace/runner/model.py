@@ -10,9 +10,9 @@ from headrace.core.kv_store import KvStore
 from headrace.core.multimodal import MultiModalItem
 from headrace.core.step import LaunchedStep, StepPlan, StepRunner
 from headrace.models.config import ModelConfig
-from headrace.models.loading.fingerprint import fingerprint
-from headrace.models.loading.parameters import MatrixParameter
-from headrace.models.loading.weights import Weights
+from headrace.models.weights.fingerprint import fingerprint
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.parameters import MatrixParameter
 from headrace.runner.host import available_memory, trim_heap
 from headrace.runner.model_runner import ModelRunner
 from headrace.runner.provenance import Provenance
@@ -31,7 +31,7 @@ class LoadedModel:
         self.ops: LiveOps = backend.ops  # accepts the handles of the parameters in `weights`
         self.weights: Final = weights
         self.info: Final = info
-        self.provenance: Final = Provenance(info.provenance, weights.held)
+        self.provenance: Final = Provenance(info.provenance, weights.parameters)
         # Callbacks for the end of a weight update, while the weights are loaded and cannot change.
         self.after_update: list[Callable[[], None]] = []
         self._compile = compile_runner
@@ -49,8 +49,8 @@ class LoadedModel:
         return self._runner.launch(plan)
 
     def has_encoded(self, mm_items: Sequence[MultiModalItem], epoch: int) -> bool:
-        assert isinstance(self._runner, ModelRunner) and self._runner.images
-        return self._runner.images.mm_items.has(mm_items, epoch)
+        assert isinstance(self._runner, ModelRunner) and self._runner.multimodal
+        return self._runner.multimodal.encoder_cache.has_all(mm_items, epoch)
 
     def fingerprint(self) -> str:
         return fingerprint(self.weights, self.ops)
@@ -65,14 +65,14 @@ class LoadedModel:
         if isinstance(self.backend, Accelerator):
             self.backend.free_memory()
 
-    def stow(self) -> WeightChange:
+    def offload(self) -> WeightChange:
         """Frees the weights' memory, and returns the call that restores them."""
         matrices = {
             id(parameter.matrix): parameter.matrix
-            for parameter in self.weights.held.values()
+            for parameter in self.weights.parameters.values()
             if isinstance(parameter, MatrixParameter)
         }
-        return self.ops.stow(list(matrices.values()))
+        return self.ops.offload(list(matrices.values()))
 
     def drop_program(self) -> None:
         """Frees the compiled program, with its KV pools, buffers and CUDA graphs."""

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.backends.backend import NO_TOKEN, AnswerWindows, Batch, LogitsRequest, PendingSamplerOutput, Program
+from headrace.backends.backend import NO_TOKEN, AnswerWindows, Batch, CompiledModel, LogitsRequest, PendingSamplerOutput
 from headrace.core.info import Limits
 from headrace.core.kv_store import KvStore
 from headrace.core.sampling import LogprobOptions
@@ -107,10 +107,14 @@ class ModelRunner:
     """A `StepRunner` over one compiled model."""
 
     def __init__(
-        self, program: Program, limits: Limits, max_in_flight: int = 1, images: MultiModalInputBuilder | None = None
+        self,
+        program: CompiledModel,
+        limits: Limits,
+        max_in_flight: int = 1,
+        multimodal: MultiModalInputBuilder | None = None,
     ) -> None:
         self.max_in_flight: Final = max_in_flight
-        self.images: Final = images
+        self.multimodal: Final = multimodal
         self._program = program
         self._page_tables = PageTables(limits)
         self._answer_window = limits.answer_window
@@ -121,15 +125,15 @@ class ModelRunner:
         return [pool for pool in (program.kv, program.window_kv, program.device_kv) if pool is not None]
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
-        if self.images is None:
+        if self.multimodal is None:
             return self._launch(plan, plan.scheduled_reqs)
         # Build the batch before encoding, which may evict the embeddings that the batch needs.
         step = (
-            self._launch(plan, list(map(self.images.with_placeholders, plan.scheduled_reqs)))
+            self._launch(plan, list(map(self.multimodal.with_placeholders, plan.scheduled_reqs)))
             if plan.scheduled_reqs
             else FinishedStep(StepResult([]))
         )
-        self.images.mm_items.work(plan.encode)
+        self.multimodal.encoder_cache.encode(plan.encoder_inputs)
         return step
 
     def _launch(self, plan: StepPlan, scheduled_reqs: list[ScheduledRequest]) -> LaunchedStep:
@@ -140,7 +144,7 @@ class ModelRunner:
         sample_indexes, prompt_ranges, draft_tokens, denoising_ranges = {}, {}, {}, {}
         for index, scheduled_req in enumerate(scheduled_reqs):
             self._page_tables.update(scheduled_req, new_pages)
-            if (scoring := scheduled_req.scoring) is not None:
+            if (scoring := scheduled_req.prompt_logprobs) is not None:
                 options, first = scheduled_req.logprobs or LogprobOptions(), len(tokens) + scoring.first
                 prompt_ranges[index] = range(len(logits_requests), len(logits_requests) + len(scoring.targets))
                 logits_requests += [
@@ -158,7 +162,7 @@ class ModelRunner:
                         LogitsRequest(len(tokens), scheduled_req.sampler, scheduled_req.logprobs, draft.edits)
                     )
                     tokens.append(draft.token)
-            elif (denoising := scheduled_req.filling) is not None:
+            elif (denoising := scheduled_req.denoising) is not None:
                 denoising_ranges[index] = range(
                     len(logits_requests), len(logits_requests) + len(denoising.masked_positions)
                 )
@@ -171,9 +175,9 @@ class ModelRunner:
             bounds.append(len(tokens))
         batch = Batch(
             tokens=np.array(tokens, np.int32),
-            bounds=np.array(bounds, np.int32),
-            starts=np.array([scheduled_req.start for scheduled_req in plan.scheduled_reqs], np.int32),
-            rows=np.array([scheduled_req.batch_slot for scheduled_req in plan.scheduled_reqs], np.int32),
+            query_start_loc=np.array(bounds, np.int32),
+            start_positions=np.array([scheduled_req.start for scheduled_req in plan.scheduled_reqs], np.int32),
+            batch_slots=np.array([scheduled_req.batch_slot for scheduled_req in plan.scheduled_reqs], np.int32),
             page_tables=self._page_tables.array,
             logits_requests=logits_requests,
             new_pages=new_pages,
@@ -183,9 +187,9 @@ class ModelRunner:
         )
         if self._answer_window:
             starts = np.array([scheduled_req.answer_start for scheduled_req in scheduled_reqs], np.int32)
-            batch.answers = AnswerWindows(self._answer_window, starts)
-        if self.images:
-            self.images.fill(batch, scheduled_reqs)
+            batch.answer_windows = AnswerWindows(self._answer_window, starts)
+        if self.multimodal:
+            self.multimodal.fill(batch, scheduled_reqs)
         return _PendingStep(
             self._program.launch(batch),
             len(plan.scheduled_reqs),

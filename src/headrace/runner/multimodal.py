@@ -15,7 +15,7 @@ from headrace.runner.encoder_cache import EncoderCache
 
 class MultiModalInputBuilder:
     def __init__(self, encoder_cache: EncoderCache, info: ImageInfo, uses_mrope: bool) -> None:
-        self.mm_items: Final = encoder_cache
+        self.encoder_cache: Final = encoder_cache
         self._info = info
         self._uses_mrope = uses_mrope
 
@@ -23,24 +23,24 @@ class MultiModalInputBuilder:
         """Returns the request with the model's image placeholder token in place of each pseudo-token."""
         if not scheduled_req.mm_items or scheduled_req.start >= scheduled_req.mm_items[-1].end:
             return scheduled_req
-        scoring = scheduled_req.scoring and replace(
-            scheduled_req.scoring, targets=self._replace_pseudo_tokens(scheduled_req.scoring.targets)
+        scoring = scheduled_req.prompt_logprobs and replace(
+            scheduled_req.prompt_logprobs, targets=self._replace_pseudo_tokens(scheduled_req.prompt_logprobs.targets)
         )
-        return replace(scheduled_req, tokens=self._replace_pseudo_tokens(scheduled_req.tokens), scoring=scoring)
+        return replace(scheduled_req, tokens=self._replace_pseudo_tokens(scheduled_req.tokens), prompt_logprobs=scoring)
 
     def fill(self, batch: Batch, scheduled_reqs: Sequence[ScheduledRequest]) -> None:
         """Sets the input embeddings and the rotary positions of `batch`, if any of its requests has images."""
         if not any(scheduled_req.mm_items for scheduled_req in scheduled_reqs):
             return
         indexes, embeddings = [], []
-        for scheduled_req, first in zip(scheduled_reqs, batch.bounds.tolist(), strict=False):
+        for scheduled_req, first in zip(scheduled_reqs, batch.query_start_loc.tolist(), strict=False):
             end = scheduled_req.start + len(scheduled_req.tokens)
             for mm_item in overlapping(scheduled_req.mm_items, scheduled_req.start, end):
                 low, high = max(mm_item.start, scheduled_req.start), min(mm_item.end, end)
                 indexes.append(np.arange(low, high, dtype=np.int32) + (first - scheduled_req.start))
-                embeddings.append(self.mm_items.rows(mm_item)[low - mm_item.start : high - mm_item.start])
+                embeddings.append(self.encoder_cache.embeddings(mm_item)[low - mm_item.start : high - mm_item.start])
         if embeddings:
-            batch.given = InputEmbeddings(np.concatenate(indexes), np.concatenate(embeddings))
+            batch.input_embeddings = InputEmbeddings(np.concatenate(indexes), np.concatenate(embeddings))
         if self._uses_mrope:
             batch.rotary_positions = self._mrope_positions(batch, scheduled_reqs)
 
@@ -54,7 +54,7 @@ class MultiModalInputBuilder:
         continues from the larger of its height and width.
         """
         positions: list[tuple[int, int, int]] = []
-        for scheduled_req, count in zip(scheduled_reqs, np.diff(batch.bounds).tolist(), strict=True):
+        for scheduled_req, count in zip(scheduled_reqs, np.diff(batch.query_start_loc).tolist(), strict=True):
             at, end, shift = scheduled_req.start, scheduled_req.start + count, 0
             for mm_item in scheduled_req.mm_items:
                 columns, corner = mm_item.width // self._info.cell, mm_item.start - shift

@@ -22,8 +22,8 @@ from headrace.config.server_args import ServerArgs
 from headrace.core.info import ModelInfo
 from headrace.models.config import ModelConfig
 from headrace.models.loading.checkpoint import open_checkpoint
-from headrace.models.loading.parameters import Held
-from headrace.models.loading.tensors import Tensors
+from headrace.models.weights.parameters import Parameter
+from headrace.models.weights.tensors import Tensors
 
 _FLAGS: Final = ("dtype", "quantization", "kv_cache_dtype", "tp_size", "nnodes")
 
@@ -81,12 +81,12 @@ def _code() -> list[bytes]:
 class Provenance:
     """Tracks the weight updates and adapters since launch. Updates are hashed only if a feature needs the digest."""
 
-    def __init__(self, launch: str, parameters: Mapping[str, Held]) -> None:
+    def __init__(self, launch: str, parameters: Mapping[str, Parameter]) -> None:
         self._hashes_updates = bool(launch)
         self._launch = launch
         self._parameters = parameters
-        self._checkpoint: dict[Held, bytes] = {}
-        self._updates: dict[Held, bytes] = {}
+        self._checkpoint: dict[Parameter, bytes] = {}
+        self._updates: dict[Parameter, bytes] = {}
         self._adapters: defaultdict[int, dict[str, bytes]] = defaultdict(dict)
         self._cached_digest: bytes | None = None
 
@@ -118,13 +118,13 @@ class Provenance:
     def adapter(self, slot: int) -> bytes:
         return _digest(self._adapters[slot]) if slot else b""
 
-    def replacement(self, parameter: Held, values: HostMatrix) -> WeightChange:
+    def prepare_update(self, parameter: Parameter, values: HostMatrix) -> WeightChange:
         """Returns the call that records a weight update. Apply it together with the backend's change."""
         return partial(self._replace, parameter, _digest(values) if self._hashes_updates else b"")
 
-    def adaptation(self, slot: int, modules: Sequence[str], parts: Sequence[LoraWeights | None]) -> WeightChange:
+    def prepare_lora(self, slot: int, modules: Sequence[str], parts: Sequence[LoraWeights | None]) -> WeightChange:
         """Returns the call that records a LoRA adapter's weights. Apply it together with the backend's change."""
         return partial(self._adapters[slot].update, dict(zip(modules, map(_digest, parts), strict=True)))
 
-    def _replace(self, parameter: Held, digest: bytes) -> None:
+    def _replace(self, parameter: Parameter, digest: bytes) -> None:
         self._updates[parameter], self._cached_digest = digest, None

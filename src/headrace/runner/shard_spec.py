@@ -6,7 +6,7 @@ from typing import Final
 from headrace.backends.ops import Ops
 from headrace.core.info import Limits
 from headrace.models.loading.checkpoint import Checkpoint
-from headrace.models.loading.parameters import Held
+from headrace.models.weights.parameters import Parameter
 
 
 class ShardSpec:
@@ -15,14 +15,14 @@ class ShardSpec:
     def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
 
-    def ops(self, ops: Ops, parameters: Mapping[str, Held]) -> Ops:
+    def ops(self, ops: Ops, parameters: Mapping[str, Parameter]) -> Ops:
         """Returns the operations to build the model with. `parameters` is filled in as the weights load."""
         return ops
 
     def host_memory(self, available: int) -> int:
         return available
 
-    def agree(self, limits: Limits) -> Limits:
+    def agree_on_limits(self, limits: Limits) -> Limits:
         """Returns the limits that every shard of the model will run with, given this shard's own."""
         return limits
 

@@ -10,9 +10,9 @@ from headrace.core.info import Limits
 from headrace.core.multimodal import DynamicResolutionLayout, ImageInfo
 from headrace.models.architecture import Architecture
 from headrace.models.config import ModelConfig
-from headrace.models.loading.source import locate
-from headrace.models.loading.weights import Weights
+from headrace.models.source import locate
 from headrace.models.vision.encoder import PREPROCESSOR_FILES, MultiModalModel, read_image_info
+from headrace.models.weights.loader import Weights
 from headrace.runner.encoder_cache import EncoderCache
 from headrace.runner.multimodal import MultiModalInputBuilder
 
@@ -50,7 +50,9 @@ class VisionEncoder:
     ) -> None:
         assert isinstance(architecture, MultiModalModel)
         assert isinstance(backend, EncodingBackend)
-        self._model = architecture.build_tower(weights, info, args.context_length or architecture.rope.context_length)
+        self._model = architecture.build_vision_model(
+            weights, info, args.context_length or architecture.rope.context_length
+        )
         self._info = info
         self._backend = backend
         heads = architecture.heads
@@ -59,11 +61,12 @@ class VisionEncoder:
 
     @property
     def working_bytes(self) -> int:
-        return sum(_working_bytes(each.kv, each.limits) for each in self._model.passes)
+        return sum(_working_bytes(each.kv, each.limits) for each in self._model.stage_groups)
 
     def compile(self, limits: Limits) -> MultiModalInputBuilder:
         encoders = {
-            each: self._backend.compile_encoder(each.forwards, each.kv, each.limits) for each in self._model.passes
+            each: self._backend.compile_encoder(each.forwards, each.kv, each.limits)
+            for each in self._model.stage_groups
         }
         encoder_cache = EncoderCache(self._model, encoders, limits.chunked_prefill_size * self._macs_per_token)
         return MultiModalInputBuilder(

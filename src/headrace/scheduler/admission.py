@@ -143,7 +143,7 @@ class Admission:
         self._kv_cache.admit(req, hit)
         if req.admitted_at is None:
             self.current_round = max(self.current_round, req.turn.round)
-            req.own_tokens()
+            req.unshare_tokens()
             req.admitted_at = self._clock()
             req.cached_tokens = req.computed
             self._stats.first_admitted(req)

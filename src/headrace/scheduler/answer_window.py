@@ -21,7 +21,7 @@ class AnswerStarts(Plugin):
         self._lists = lists
 
     def arrived(self, req: Request) -> None:
-        req.most_shared = req.prompt_length
+        req.max_shared_tokens = req.prompt_length
 
     def planned(self, plan: StepPlan, serials: list[int]) -> None:
         for scheduled_req, serial in zip(plan.scheduled_reqs, serials, strict=True):

@@ -23,7 +23,7 @@ def next_turn(req: Request, previous: FairnessTurn | None, current_round: int) -
     """Returns the turn that `req` belongs to. `previous` is the turn of the preceding request of its call."""
     if previous is None:
         return FairnessTurn(current_round + 1, is_repeat=False)
-    if previous.size < TURN_REQUESTS or req.spec.sampler.choice % TURN_SAMPLES:
+    if previous.size < TURN_REQUESTS or req.spec.sampler.sample_index % TURN_SAMPLES:
         previous.size += 1
         return previous
     return FairnessTurn(max(previous.round, current_round) + 1, is_repeat=True)

@@ -37,14 +37,14 @@ def _check_lists(scheduler: Scheduler) -> None:
             _require(req.owner is kind, f"{where} records {req.owner} as its list")
             _require((req.allocation is not None) == kind.holds_kv, f"{where} is wrong to hold KV, or not to")
             if req.allocation:
-                slots = scheduler.memory.slots(req.allocation)
+                slots = scheduler.kv_cache.slots(req.allocation)
                 _require(req.computed <= req.scheduled <= slots, f"{where} has scheduled tokens without pages")
                 launched = req.allocation.serial in in_flight
                 _require(launched == (req.scheduled > req.computed), f"{where} disagrees with the steps in flight")
 
 
 def _check_kv_cache(scheduler: Scheduler) -> None:
-    kv_cache, cache = scheduler.memory, scheduler.memory.cache
+    kv_cache, cache = scheduler.kv_cache, scheduler.kv_cache.cache
     held = [req.allocation for requests in scheduler.request_lists().values() for req in requests if req.allocation]
     with_batch_slots = [*held, *kv_cache.awaiting_steps()]
     batch_slots = sorted([*kv_cache.free_batch_slots, *(allocation.batch_slot for allocation in with_batch_slots)])

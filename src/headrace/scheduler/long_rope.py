@@ -40,7 +40,9 @@ class LongRopeSwitch(Plugin):
             scheduled_req.long_rope = self._is_long(self._lists.decoding.get(serial) or self._lists.require(serial))
         for draft_slots in plan.draft_slots:
             if not draft_slots.scheduled_req.long_rope:
-                draft_slots.room = min(draft_slots.room, self._short_length - len(draft_slots.tokens))
+                draft_slots.max_draft_tokens = min(
+                    draft_slots.max_draft_tokens, self._short_length - len(draft_slots.tokens)
+                )
 
     def retracting(self, req: Request, queue: RequestList) -> RequestList:
         # The KV that the request gives up stays cached under its allocation's old namespace.

@@ -19,7 +19,7 @@ from headrace.scheduler.config import SchedulerConfig
 class Release(Struct):
     allocation: KvAllocation
     tokens: list[int]
-    digests: PageHashes
+    page_hashes: PageHashes
     computed: int
     pin: str | None
     after_step: int
@@ -30,13 +30,13 @@ def allocation_of(req: Request) -> KvAllocation:
     return req.allocation
 
 
-def most_cached_tokens(req: Request) -> int:
+def max_cached_tokens(req: Request) -> int:
     """Returns the longest prefix cache hit that `req` can use.
 
     The last token is always computed, for its logits, and so is every token that a prompt logprob still needs.
     """
-    unscored = req.first_unscored
-    return min(len(req.tokens) - 1 if unscored is None else unscored, req.most_shared)
+    next_logprob = req.next_prompt_logprob
+    return min(len(req.tokens) - 1 if next_logprob is None else next_logprob, req.max_shared_tokens)
 
 
 def expected_pages(req: Request) -> int:
@@ -70,7 +70,7 @@ class KvCacheManager:
         return None if req.spec.pin is None else (req.spec.pin, *req.namespace)
 
     def match(self, req: Request) -> list[int]:
-        return self.cache.match(self.namespace(req), req.tokens, most_cached_tokens(req))
+        return self.cache.match(self.namespace(req), req.tokens, max_cached_tokens(req))
 
     def fits(self, req: Request, hit: list[int], beside: Sequence[Request], without: Sequence[Request] = ()) -> bool:
         """Returns whether `req` fits next to `beside`, once `without` have left. Pinned pages count as free."""
@@ -97,7 +97,7 @@ class KvCacheManager:
 
     def publish(self, req: Request) -> None:
         """Adds planned prompt pages to the prefix cache, so that requests that arrive together compute them once."""
-        self.cache.publish(allocation_of(req), req.tokens, min(req.scheduled, req.most_shared))
+        self.cache.publish(allocation_of(req), req.tokens, min(req.scheduled, req.max_shared_tokens))
 
     def grow(self, decoding_reqs: list[Request]) -> bool:
         """Gives each request a KV slot for its next token. Returns False, giving none, if pages are short."""
@@ -122,8 +122,8 @@ class KvCacheManager:
 
     def release(self, req: Request, pin: str | None = None) -> None:
         """Takes the allocation from `req` now, and frees it once no in-flight step touches it."""
-        computed = min(req.computed, req.most_shared)
-        release = Release(allocation_of(req), req.tokens, req.digests, computed, pin, self.steps_launched)
+        computed = min(req.computed, req.max_shared_tokens)
+        release = Release(allocation_of(req), req.tokens, req.page_hashes, computed, pin, self.steps_launched)
         while release.allocation.copies:
             release.allocation.copies.pop().revoke()
         if pin is not None:

@@ -1,10 +1,10 @@
 """Finds the tokens that would repeat an n-gram."""
 
 from headrace.core.multimodal import FIRST_PSEUDO_TOKEN
-from headrace.core.sampling import RepeatBan
+from headrace.core.sampling import NgramBan
 
 
-def repeating(ban: RepeatBan, tokens: list[int], draft_tokens: list[int]) -> frozenset[int]:
+def banned_tokens(ban: NgramBan, tokens: list[int], draft_tokens: list[int]) -> frozenset[int]:
     """Returns the tokens that `ban` forbids after a request's `tokens` and `draft_tokens`."""
     recent, lead = (tokens[-ban.window :] + draft_tokens)[-ban.window :], ban.size - 1
     if lead:

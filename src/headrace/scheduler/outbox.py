@@ -43,7 +43,7 @@ class Outbox:
     def finish(self, req: Request, reason: FinishReason) -> None:
         assert req.owner is None and req.allocation is None, "a request must own nothing when it ends"
         output = self.report(req)
-        output.ending, output.embedding = self._finish_info(req, reason), req.embedding
+        output.finish_info, output.embedding = self._finish_info(req, reason), req.embedding
         self._on_end(req, reason)
 
     def drain(self) -> tuple[list[int], list[RequestOutput]]:
@@ -57,7 +57,9 @@ class Outbox:
         spans = [WeightSpan(version, start, end) for (version, start), end in zip(starts, ends, strict=True)]
         now = self.clock()
         timings = req.withheld.timings if req.withheld else self._timings(req, now)
-        return FinishInfo(reason, spans, timings, req.prefill_spans, req.drafts, req.transferred, req.path.until(now))
+        return FinishInfo(
+            reason, spans, timings, req.prefill_spans, req.drafts, req.transferred, req.timeline.until(now)
+        )
 
     def _timings(self, req: Request, now: float) -> Timings:
         admitted = now if req.admitted_at is None else req.admitted_at

@@ -63,7 +63,7 @@ class RequestList(ABC):
         if req.owner is not None or req.serial in self._members:
             raise ListError(f"{req.spec.rid!r} cannot join {self.kind.value}: it is in {req.owner or self.kind}")
         req.owner = self.kind
-        req.path.enter(self.kind, self._clock())
+        req.timeline.enter(self.kind, self._clock())
         self._members[req.serial] = req
         for name in {req.spec.rid, *req.spec.parents}:
             serials = self._serials_by_name.setdefault(name, req.serial)
@@ -98,7 +98,7 @@ class RequestList(ABC):
         # The index only narrows the search, so that many clients leaving at once do not take quadratic time.
         candidates = self if abort_req.prefix else self.named(abort_req.rid)
         matching = (req for req in candidates if abort_req.matches(req.spec.rid, req.spec.parents))
-        return self._remove(list(islice(matching, abort_req.most)))
+        return self._remove(list(islice(matching, abort_req.limit)))
 
     def clear(self) -> list[Request]:
         return self._remove(list(self))

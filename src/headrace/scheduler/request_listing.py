@@ -22,9 +22,9 @@ def list_requests(scheduler: Scheduler, call: ListRequestsReq) -> RequestListing
 
 
 def _listed(req: Request, waits_for: str, now: float) -> ListedRequest:
-    path = req.path.until(now)
+    timeline = req.timeline.until(now)
     return ListedRequest(
-        req.serial, waits_for, req.computed, req.cached_tokens, req.output_length, req.num_retractions, path
+        req.serial, waits_for, req.computed, req.cached_tokens, req.output_length, req.num_retractions, timeline
     )
 
 
@@ -33,9 +33,13 @@ def _obstacle(scheduler: Scheduler, requests: RequestList) -> Callable[[Request]
     if requests.kind.load in (Load.RUNNING, Load.CAPACITY) and (halt := _halt(scheduler)):
         return lambda _: halt
     if requests and isinstance(requests, WaitingList):
-        free_batch_slots, other = len(scheduler.memory.free_batch_slots), _queue_obstacle(scheduler)
+        free_batch_slots, other = len(scheduler.kv_cache.free_batch_slots), _queue_obstacle(scheduler)
         return lambda req: "a batch slot" if requests.ahead_of(req) >= free_batch_slots else other
-    if requests is scheduler.lists.chunked and scheduler.in_flight_steps and scheduler.in_flight_steps[-1].plan.encode:
+    if (
+        requests is scheduler.lists.chunked
+        and scheduler.in_flight_steps
+        and scheduler.in_flight_steps[-1].plan.encoder_inputs
+    ):
         return lambda _: "its images to be encoded"
     return lambda _: requests.kind.waits_for
 
@@ -45,12 +49,12 @@ def _halt(scheduler: Scheduler) -> str | None:
         return "the released memory to be resumed"
     if scheduler.paused:
         return "the pause to end"
-    return "a change of weights or memory to end" if scheduler.held else None
+    return "a change of weights or memory to end" if scheduler.steps_blocked else None
 
 
 def _queue_obstacle(scheduler: Scheduler) -> str:
     """Returns what blocks the head of the queue, other than a batch slot. That blocks every request behind it."""
-    kv_cache, in_flight_steps = scheduler.memory, scheduler.in_flight_steps
+    kv_cache, in_flight_steps = scheduler.kv_cache, scheduler.in_flight_steps
     if head := next(scheduler.lists.next_queue().first_to_last(), None):
         if scheduler.admission.is_delayed(head, kv_cache.match(head)):
             return "a prefix that is being restored"

@@ -2,8 +2,8 @@
 
 from headrace.core.messages import GenerateReq
 from headrace.core.request import Request
-from headrace.core.step import PENDING_TOKEN, LogitEdits, PromptScoring, ScheduledRequest
-from headrace.scheduler.ngram_ban import repeating
+from headrace.core.step import PENDING_TOKEN, LogitEdits, PromptLogprobsRequest, ScheduledRequest
+from headrace.scheduler.ngram_ban import banned_tokens
 
 
 def schedule_decode(req: Request) -> ScheduledRequest:
@@ -47,10 +47,10 @@ def schedule_prefill(req: Request, budget: int) -> ScheduledRequest:
     if end == len(req.tokens) < req.max_length:
         scheduled_req.sampler = req.spec.sampler
         scheduled_req.edits = _edits(req) if req.edits_logits else None
-    if (unscored := req.first_unscored) is not None:
-        first = max(unscored, start)
+    if (next_logprob := req.next_prompt_logprob) is not None:
+        first = max(next_logprob, start)
         if targets := req.tokens[first + 1 : min(end + 1, req.prompt_length)]:
-            scheduled_req.scoring = PromptScoring(first - start, targets)
+            scheduled_req.prompt_logprobs = PromptLogprobsRequest(first - start, targets)
     return scheduled_req
 
 
@@ -62,7 +62,7 @@ def edits_after(spec: GenerateReq, tokens: list[int], uncommitted: list[int], al
         allowed, stop.token_ids
     ):
         edits.banned = stop.token_ids
-    if (ban := spec.sampler.repeat_ban) and (repeats := repeating(ban, tokens, uncommitted)):
+    if (ban := spec.sampler.ngram_ban) and (repeats := banned_tokens(ban, tokens, uncommitted)):
         banned = edits.banned | repeats
         if len(banned) < ban.vocab_size and _leaves_a_token(allowed, banned):
             edits.banned = banned

@@ -51,14 +51,14 @@ class Scheduler:
         self.plugins: list[Plugin] = []  # filled before the first request, and empty for ordinary serving
         self.paused = False
         self.asleep = False  # the device's memory is released; like a pause, but `continue` does not end it
-        self.held = False  # a control task is about to change the model between two steps
+        self.steps_blocked = False  # a control task is about to change the model between two steps
         self.in_flight_steps: deque[InFlightStep] = deque()
         self.outbox = Outbox(clock, config.weight_version, self._ended)
-        self.memory = kv_cache or _kv_cache_manager_for(config)
+        self.kv_cache = kv_cache or _kv_cache_manager_for(config)
         self.clock = clock
-        self.meter = SchedulerStats()
-        self.lists = Lists(self.outbox, self.memory, config.policy)
-        self.admission = Admission(config, self.lists, self.memory, self.meter, self.plugins, clock)
+        self.stats = SchedulerStats()
+        self.lists = Lists(self.outbox, self.kv_cache, config.policy)
+        self.admission = Admission(config, self.lists, self.kv_cache, self.stats, self.plugins, clock)
         self.intake = Intake(config, self.lists, self.outbox, self.admission, self.plugins)
         self.deadlines = Deadlines(self.lists, clock)
 
@@ -73,7 +73,7 @@ class Scheduler:
         """Queues the requests of one call. Returns False if they were refused, in which case they are answered."""
         queued = self.intake.add(reqs, self.halted)
         for req in reqs:
-            self.meter.received(req)
+            self.stats.received(req)
             if queued and self.config.waiting_timeout and not self.intake.continues(req):
                 self.deadlines.start(req, waiting_timeout(self.config.waiting_timeout))
         return queued
@@ -86,11 +86,11 @@ class Scheduler:
 
     def flush(self) -> None:
         """Empties the prefix cache. Call this only while the scheduler is idle."""
-        self.memory.invalidate()
+        self.kv_cache.invalidate()
         for plugin in self.plugins:
             plugin.flushed()
 
-    def settle(self, serial: int, failure: Aborted | None) -> None:
+    def release_reply(self, serial: int, failure: Aborted | None) -> None:
         if (req := self.lists.withheld.get(serial)) and req.withheld:
             self.lists.withheld.leave(req)
             self.outbox.finish(req, failure or req.withheld.reason)
@@ -102,7 +102,7 @@ class Scheduler:
             requests.abort_one(req, reason)
             return
         if req.allocation:
-            self.memory.release(req, req.spec.pin)
+            self.kv_cache.release(req, req.spec.pin)
         if req.spec.withhold:
             move([req], requests, self.lists.withheld)
             self.outbox.withhold(req, reason)
@@ -128,7 +128,7 @@ class Scheduler:
         assert not self.in_flight_steps
         for plugin in self.plugins:
             plugin.kv_outdated()
-        self.memory.invalidate()
+        self.kv_cache.invalidate()
         if version is not None:
             self.relabel(version)
 
@@ -147,7 +147,7 @@ class Scheduler:
         """
         for plugin in self.plugins:
             plugin.planning()
-        decoding_reqs = None if self.halted or self.held else self._allocate_decode_slots()
+        decoding_reqs = None if self.halted or self.steps_blocked else self._allocate_decode_slots()
         if decoding_reqs is None:
             return None
         plan = StepPlan(list(map(schedule_decode, decoding_reqs)), self.outbox.weight_version)
@@ -158,9 +158,9 @@ class Scheduler:
         if plan.is_empty:
             return None
         self.in_flight_steps.append(
-            InFlightStep(self.memory.step_launched(), plan, serials, prefill_tokens, self.clock())
+            InFlightStep(self.kv_cache.step_launched(), plan, serials, prefill_tokens, self.clock())
         )
-        self.meter.step_launched()
+        self.stats.step_launched()
         return plan
 
     def commit(self, result: StepResult) -> None:
@@ -169,14 +169,14 @@ class Scheduler:
         for plugin in self.plugins:
             plugin.committing(in_flight.plan, in_flight.serials, result)
         generated = self._commit_requests(in_flight, result, now)
-        self.memory.slide(chain.from_iterable(self.lists.stepped))
-        self.memory.step_ended(in_flight.number)
-        self.meter.step_ended(in_flight.launched_at, now, in_flight.prefill_tokens, generated)
+        self.kv_cache.slide(chain.from_iterable(self.lists.stepped))
+        self.kv_cache.step_ended(in_flight.number)
+        self.stats.step_ended(in_flight.launched_at, now, in_flight.prefill_tokens, generated)
 
     def fail(self, reason: Aborted) -> None:
         """Handles an error in the oldest in-flight step: fails its requests, and discards KV that may depend on it."""
         in_flight = self.in_flight_steps.popleft()
-        self.memory.invalidate()
+        self.kv_cache.invalidate()
         for req in self._live_requests_of(in_flight):
             self.lists.of(req).abort_one(req, reason)
         for later in self.in_flight_steps:
@@ -186,25 +186,25 @@ class Scheduler:
             self.admission.retract(req)
         for plugin in self.plugins:
             plugin.kv_outdated()
-        self.memory.step_ended(in_flight.number)
+        self.kv_cache.step_ended(in_flight.number)
 
     def snapshot(self) -> Snapshot:
         lists = {kind: requests.stats() for kind, requests in self.request_lists().items()}
         is_generating = not self.halted and any(self.lists.stepped)
         return Snapshot(
             lists=lists,
-            pool=self.memory.stats(),
-            totals=structs.replace(self.meter.totals),
+            pool=self.kv_cache.stats(),
+            totals=structs.replace(self.stats.totals),
             max_running_requests=self.config.limits.max_running_requests,
             weight_version=self.outbox.weight_version,
             paused=self.halted,
             retracted_requests=self.lists.resuming,
-            tokens_per_second=self.meter.tokens_per_second if is_generating else 0.0,
-            recent_cache_hit_rate=self.meter.recent_cache_hit_rate,
+            tokens_per_second=self.stats.tokens_per_second if is_generating else 0.0,
+            recent_cache_hit_rate=self.stats.recent_cache_hit_rate,
             step_started_at=self.in_flight_steps[0].launched_at if self.in_flight_steps else None,
             asleep=self.asleep,
-            window_pool=self.memory.window_stats(),
-            device_pool=self.memory.device_stats(),
+            window_pool=self.kv_cache.window_stats(),
+            device_pool=self.kv_cache.device_stats(),
         )
 
     def _allocate_decode_slots(self) -> list[Request] | None:
@@ -227,7 +227,7 @@ class Scheduler:
             ]
             if self.in_flight_steps and any(req.needs_last_token for req in decoding_reqs):
                 return None
-            if self.memory.grow(decoding_reqs):
+            if self.kv_cache.grow(decoding_reqs):
                 return decoding_reqs
             victims = [self.admission.retraction_victim()]
 
@@ -235,13 +235,13 @@ class Scheduler:
         """Adds prefill chunks until the token budget is spent or a prompt has to wait. Returns their token count."""
         budget = full_budget = self.config.limits.chunked_prefill_size
         while budget and (req := self._next_prefill()):
-            size = self.memory.extend(req, budget)
+            size = self.kv_cache.extend(req, budget)
             for plugin in self.plugins:
                 size = size and plugin.chunk_size(req, size, plan)
             if not size:
                 break
             scheduled_req = schedule_prefill(req, size)
-            self.memory.publish(req)
+            self.kv_cache.publish(req)
             if not any(plugin.takes_planned(req) for plugin in self.plugins) and req.scheduled == len(req.tokens):
                 move([req], self.lists.chunked, self.lists.prefill_launched)
             plan.scheduled_reqs.append(scheduled_req)

@@ -71,7 +71,7 @@ class SlidingWindowManager(KvCacheManager):
         super().publish(req)
         allocation = allocation_of(req)
         if (namespace := self.cache.shared_in(allocation)) is not None:
-            self.windows.publish(window_of(allocation), namespace, req.digests, req.scheduled // PAGE_TOKENS)
+            self.windows.publish(window_of(allocation), namespace, req.page_hashes, req.scheduled // PAGE_TOKENS)
 
     def grow(self, decoding_reqs: list[Request]) -> bool:
         windows = ((window_of(allocation_of(req)), req.scheduled) for req in decoding_reqs)
@@ -110,14 +110,14 @@ class SlidingWindowManager(KvCacheManager):
         self.windows.shrink(window, allocation.shared)
         self.windows.slide(window, allocation.shared)
         if (namespace := self.cache.shared_in(allocation)) is not None:
-            self.windows.settle(window, namespace, release.digests)
+            self.windows.settle(window, namespace, release.page_hashes)
 
     def _let_go(self, allocation: KvAllocation) -> None:
         super()._let_go(allocation)
         self.windows.release(window_of(allocation))
 
     def _window_hit(self, req: Request, hit: list[int]) -> list[int]:
-        return self.windows.match(self.namespace(req), req.digests, len(hit))
+        return self.windows.match(self.namespace(req), req.page_hashes, len(hit))
 
     def _spare_pages(self, req: Request) -> int:
         """Returns the window pages to keep free for `req`.

@@ -36,7 +36,7 @@ from headrace.service.protocol.call import Call, Conversation, Prompt
 from headrace.service.protocol.limits import check_limit
 from headrace.service.reports.info import Reports, served_name
 from headrace.service.reports.kv_feed import KvFeed
-from headrace.service.reports.observer import OverviewBuilder
+from headrace.service.reports.overview_builder import OverviewBuilder
 from headrace.service.resources.workers import HEAVY_COST_US, WorkerThreads
 from headrace.service.submission import Submitter
 from headrace.text.served import require_tokenizer
@@ -68,7 +68,7 @@ class Service:
         self.kv_feed = KvFeed(self._dispatcher)
         self.weights = WeightUpdater(args, self._dispatcher, self._check_accepting)
         self.adapters = AdapterRegistry(served_name(args), self._dispatcher, self._check_accepting)
-        self.observer = OverviewBuilder(served_name(args), self._dispatcher, lambda: self.refusal)
+        self.overview_builder = OverviewBuilder(served_name(args), self._dispatcher, lambda: self.refusal)
         self._profiler = Profiler(self._dispatcher)
         self._large_calls = LargeCalls(loop)
         self._draining = self.stopped = False
@@ -114,7 +114,7 @@ class Service:
         return SHUTTING_DOWN.message if self._draining else self.failure
 
     @property
-    def unready(self) -> str | None:
+    def not_ready_reason(self) -> str | None:
         """Why the readiness probe should fail, or None."""
         pause = "The model's memory is released." if self._replicas.asleep else "Generation is paused."
         return self.refusal or (pause if self._replicas.paused else None)
@@ -231,7 +231,7 @@ class Service:
         """Frees the engines, blocking until the current step or update ends. Call it before the loop is closed."""
         self.workers.close()
         self._large_calls.close()
-        self._dispatcher.journal.close()
+        self._dispatcher.recorder.close()
         self._replicas.close()
 
     @property

@@ -76,7 +76,7 @@ class Submitter:
                 self._large_calls.begin()
                 reservation.on_release = lambda: self._large_calls.end(samples)
             generation = await self._workers.run(lambda: self._make_generation(call, samplings, defer), 4 * num_samples)
-            generation.trace_headers, generation.reservation, samples = trace_headers(), reservation, generation.choices
+            generation.trace_headers, generation.reservation, samples = trace_headers(), reservation, generation.samples
             await self._wait_for_predecessor(generation, call)
             check_accepting()  # there is no await between this and `open`, so a drain misses no call
             self._dispatcher.open(generation, self._adapters.choose(call.adapter, len(call.prompts)))
@@ -157,9 +157,9 @@ class Submitter:
         use = None
         try:
             if call.session:
-                use = self.sessions.enter(call.session, len(generation.choices))
+                use = self.sessions.enter(call.session, len(generation.samples))
                 generation.pin, generation.on_sample_finished = use.pin, partial(self.sessions.record, use)
-                use.session.rank = self._dispatcher.placement.assign_session_rank(generation.choices, use.session.rank)
+                use.session.rank = self._dispatcher.placement.assign_session_rank(generation.samples, use.session.rank)
             history = use.history if use else NO_HISTORY
             repeated = history.length * (len(call.prompts) - 1)
             check_limit("session_params", repeated, limits.MAX_REPEATED_HISTORY, "tokens of history over a batch")

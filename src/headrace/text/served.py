@@ -32,7 +32,7 @@ def choose_tokenizer(args: ServerArgs, info: EngineInfo) -> Tokenizer:
     return NoTokenizer() if args.skip_tokenizer_init else served_tokenizer(args, info)
 
 
-def end_tokens(model: ModelInfo, tokenizer: Tokenizer) -> frozenset[int]:
+def collect_eos_token_ids(model: ModelInfo, tokenizer: Tokenizer) -> frozenset[int]:
     """Returns the in-vocabulary ids that end generation, from the model's configs and from the tokenizer."""
     candidates = [*model.eos_token_ids, tokenizer.eos_token_id]
     # some gpt-oss configs omit <|call|>

@@ -74,7 +74,7 @@ def check_stop_regexes(patterns: Iterable[str]) -> None:
             raise _invalid(f"is too complex: it may compile to {MAX_REGEX_PROGRAM} instructions in all")
 
 
-def held_back(text: str, stops: tuple[str, ...]) -> int:
+def partial_stop_length(text: str, stops: tuple[str, ...]) -> int:
     """Returns how many characters at the end of `text` could still grow into a stop string."""
     longest = 0
     for stop in filter(None, stops):

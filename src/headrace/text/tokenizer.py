@@ -40,7 +40,7 @@ _BYTE_OF_CHAR: Final = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class Encoded(Struct, frozen=True):
+class EncodedInput(Struct, frozen=True):
     """The tokens of one text or a pair, with their token type ids."""
 
     ids: list[int]
@@ -80,9 +80,9 @@ class Tokenizer:
             ids.extend(chunk)
         return ids
 
-    def encode_parts(self, texts: list[str]) -> Encoded:
+    def encode_parts(self, texts: list[str]) -> EncodedInput:
         """Encodes one text or a pair, with the special tokens around them."""
-        encoded = Encoded([], [], [])
+        encoded = EncodedInput([], [], [])
         for marker, kind, part in self._layout(len(texts)):
             ids = [marker] if part is None else self.encode(texts[part], add_special_tokens=False)
             encoded.ids.extend(ids)
@@ -217,12 +217,12 @@ def served_tokenizer(args: ServerArgs, info: EngineInfo) -> Tokenizer:
     may_lack_one = args.load_format == "dummy" and not args.tokenizer_path
     path = Path(info.tokenizer_folder)
     if may_lack_one and path.is_dir() and not (path / "tokenizer.json").is_file():
-        return _made_up(info.model.vocab_size)
+        return dummy_tokenizer(info.model.vocab_size)
     return load_tokenizer(info.tokenizer_folder)
 
 
 @lru_cache(maxsize=1)
-def _made_up(vocab_size: int) -> Tokenizer:
+def dummy_tokenizer(vocab_size: int) -> Tokenizer:
     """Returns a tokenizer that encodes text as bytes, and decodes each higher id as a space and its number."""
     vocabulary = _BYTE_OF_CHAR | {f"Ġ{token}": token for token in range(256, vocab_size)}
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, []))

@@ -12,9 +12,9 @@ V = TypeVar("V")
 class Lru(Generic[K, V]):
     """Evicts the least recently used items. Not thread-safe."""
 
-    def __init__(self, most_size: int, most_items: float = math.inf) -> None:
-        self.most_size = most_size
-        self.most_items = most_items
+    def __init__(self, max_size: int, max_items: float = math.inf) -> None:
+        self.max_size = max_size
+        self.max_items = max_items
         self._items: OrderedDict[K, tuple[V, int]] = OrderedDict()
         self._size = 0
 
@@ -26,12 +26,12 @@ class Lru(Generic[K, V]):
 
     def put(self, key: K, value: V, size: int) -> bool:
         """Stores a value. Returns False, and evicts nothing, if the value is too large to keep."""
-        if size > self.most_size:
+        if size > self.max_size:
             return False
         self.discard(key)
         self._items[key] = value, size
         self._size += size
-        while len(self._items) > self.most_items or self._size > self.most_size:
+        while len(self._items) > self.max_items or self._size > self.max_size:
             self.discard(next(iter(self._items)))
         return True
 

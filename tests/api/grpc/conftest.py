@@ -1,11 +1,11 @@
 import pytest
 
-from tests.api.grpc.worker import ROOMY, Worker
+from tests.api.grpc.worker import LONG_CONTEXT_FLAGS, Worker
 
 
 @pytest.fixture(scope="session")
 def shared_worker(tiny_model):
-    with Worker(tiny_model, *ROOMY, "--served-model-name", "org/tiny", "--weight-version", "v7") as worker:
+    with Worker(tiny_model, *LONG_CONTEXT_FLAGS, "--served-model-name", "org/tiny", "--weight-version", "v7") as worker:
         yield worker
 
 

@@ -11,7 +11,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from headrace.api.ports import open_ports
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
-from tests.api.grpc.worker import ROOMY, SCHEDULER, Worker, endless, ends_with, request
+from tests.api.grpc.worker import LONG_CONTEXT_FLAGS, SCHEDULER, Worker, endless, ends_with, request
 from tests.support.server import PATIENCE, Server, serve_command, wait_until
 
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING
@@ -80,7 +80,7 @@ def test_a_drain_lets_requests_finish_and_then_ends_every_stream(tiny_model):
 
 
 def test_a_second_signal_gives_every_client_a_status(tiny_model):
-    with Worker(tiny_model, *ROOMY, "--max-running-requests", 2, "--max-queued-requests", 1) as worker:
+    with Worker(tiny_model, *LONG_CONTEXT_FLAGS, "--max-running-requests", 2, "--max-queued-requests", 1) as worker:
         calls = []
         for stream in (True, False, True):
             calls.append(worker.stub.Generate(endless(stream=stream)))

@@ -13,7 +13,7 @@ from tests.support.server import Server, wait_until
 
 SCHEDULER = "sglang.grpc.scheduler.SglangScheduler"
 # With these flags, an endless request outlasts any test.
-ROOMY = ("--json-model-override-args", '{"max_position_embeddings": 131072}', "--max-total-tokens", 131072)
+LONG_CONTEXT_FLAGS = ("--json-model-override-args", '{"max_position_embeddings": 131072}', "--max-total-tokens", 131072)
 
 
 class Worker(Server):

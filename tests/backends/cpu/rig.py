@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from headrace.backends.backend import Batch, KvShape, LogitsRequest
-from headrace.backends.ops import Heads, Norm
+from headrace.backends.ops import HeadShape, Norm
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PAGE_TOKENS
@@ -14,14 +14,14 @@ from headrace.core.step import PAGE_TOKENS
 BATCH_SLOTS, PAGES_PER_SLOT = 8, 24
 PAGES = BATCH_SLOTS * PAGES_PER_SLOT
 LIMITS = Limits(PAGES_PER_SLOT * PAGE_TOKENS, PAGES * PAGE_TOKENS, BATCH_SLOTS, 1024)
-ONE_HEAD = Heads(1, 1, 2)
+ONE_HEAD = HeadShape(1, 1, 2)
 DTYPES = [ml_dtypes.bfloat16, np.float16, np.float32]
 POISON = 0  # a token whose embedding is NaN, and so are its keys and values
 
 
 @dataclass(frozen=True)
 class Shape:
-    heads: Heads
+    heads: HeadShape
     hidden: int = 37
     inner: int = 53
     vocabulary: int = 67
@@ -74,7 +74,7 @@ def toy_program(backend, shape, int8=False):
         x = ops.embed(context, table)
         for layer in layers:
             x = layer(context, x)
-        return ops.linear(ops.rms_norm(ops.readout_rows(context, x), last), head)
+        return ops.linear(ops.rms_norm(ops.select_logits_rows(context, x), last), head)
 
     return backend.compile(forward, KvShape(shape.layers, heads, int8), LIMITS)
 
@@ -86,7 +86,7 @@ def fixed_logits_program(backend, logits):
     bias = ops.vector(np.array(logits, np.float32))
 
     def forward(context):
-        return ops.linear(ops.readout_rows(context, ops.embed(context, table)), head, bias)
+        return ops.linear(ops.select_logits_rows(context, ops.embed(context, table)), head, bias)
 
     return backend.compile(forward, KvShape(1, ONE_HEAD), LIMITS)
 
@@ -114,12 +114,12 @@ def make_batch(sequences, logits_requests, tables=None):
     )
 
 
-def logprobs(program, sequences, tables=None, vocabulary=Shape.vocabulary, read=None, answers=None):
+def logprobs(program, sequences, tables=None, vocabulary=Shape.vocabulary, read=None, answer_windows=None):
     """Every logprob after each token in `read` (by default, all), or NaN where the logits are not numbers."""
     options = LogprobOptions(token_ids=tuple(range(vocabulary)))
     read = range(sum(len(tokens) for *_, tokens in sequences)) if read is None else read
     batch = make_batch(sequences, [LogitsRequest(i, Sampler(), options) for i in read], tables)
-    batch.answers = answers
+    batch.answer_windows = answer_windows
     sampler_output = program.launch(batch).wait()
     found = np.full((len(read), vocabulary), np.nan)
     for index, scores in sampler_output.logprobs.items():

@@ -8,7 +8,7 @@ import pytest
 
 from headrace.backends.backend import AnswerWindows, KvShape
 from headrace.backends.cpu import CpuBackend
-from headrace.backends.ops import Heads, Norm
+from headrace.backends.ops import HeadShape, Norm
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
@@ -21,7 +21,7 @@ NAN_PAGE = BATCH_SLOTS * PAGES_PER_SLOT
 
 @dataclass(frozen=True)
 class Case:
-    heads: Heads
+    heads: HeadShape
     window: int = 0
     cap: float | None = None
     sinks: bool = False
@@ -36,16 +36,16 @@ class Case:
 
 
 CASES = [
-    Case(Heads(3, 3, 6), window=1),
-    Case(Heads(7, 1, 20), window=37, sinks=True),
-    Case(Heads(4, 2, 64), window=300, cap=3.0, sinks=True),
-    Case(Heads(2, 1, 16), window=256, int8=True),
-    Case(Heads(2, 2, 10), cap=50.0, sinks=True),
-    Case(Heads(3, 1, 20), prompt=5, answer_window=1),
-    Case(Heads(2, 2, 16), prompt=256, answer_window=40, int8=True),
-    Case(Heads(4, 2, 8), prompt=230, answer_window=70, cap=3.0),
-    Case(Heads(9, 1, 16, latent=10)),
-    Case(Heads(2, 1, 160, latent=136), window=270, cap=4.0, sinks=True),
+    Case(HeadShape(3, 3, 6), window=1),
+    Case(HeadShape(7, 1, 20), window=37, sinks=True),
+    Case(HeadShape(4, 2, 64), window=300, cap=3.0, sinks=True),
+    Case(HeadShape(2, 1, 16), window=256, int8=True),
+    Case(HeadShape(2, 2, 10), cap=50.0, sinks=True),
+    Case(HeadShape(3, 1, 20), prompt=5, answer_window=1),
+    Case(HeadShape(2, 2, 16), prompt=256, answer_window=40, int8=True),
+    Case(HeadShape(4, 2, 8), prompt=230, answer_window=70, cap=3.0),
+    Case(HeadShape(9, 1, 16, latent=10)),
+    Case(HeadShape(2, 1, 160, latent=136), window=270, cap=4.0, sinks=True),
 ]
 
 
@@ -74,7 +74,7 @@ class Layer:
             else:
                 queries = ops.rope_store(context, x, 0, heads, rotary, key_norm=norm)
             attended = ops.attention(context, queries, 0, heads, heads.size**-0.5, case.cap, sinks)
-            return ops.linear(ops.readout_rows(context, attended), head)
+            return ops.linear(ops.select_logits_rows(context, attended), head)
 
         kv = KvShape(1, heads, case.int8, case.window, (0,) if case.window else (), case.block or 1)
         tokens = (NAN_PAGE + 1) * 16
@@ -93,8 +93,8 @@ class Layer:
             return logprobs(self.program, sequences, tables, OUTPUTS)
         for batch_slot, start, _ in sequences:
             tables[0, batch_slot, pages_for(self.case.prompt) : max(0, start + 1 - window) // PAGE_TOKENS] = NAN_PAGE
-        answers = AnswerWindows(window, np.full(len(sequences), self.case.prompt, np.int32))
-        return logprobs(self.program, sequences, tables, OUTPUTS, answers=answers)
+        answer_windows = AnswerWindows(window, np.full(len(sequences), self.case.prompt, np.int32))
+        return logprobs(self.program, sequences, tables, OUTPUTS, answer_windows=answer_windows)
 
 
 @cache
@@ -143,7 +143,7 @@ def test_a_batch_that_shares_a_prefix_gets_the_same_bits_as_a_prompt(backend, ca
 
 @pytest.mark.parametrize("block", [4, 32])
 def test_a_token_sees_its_whole_block_however_blocks_are_batched(backend, block):
-    case = Case(Heads(4, 2, 20), block=block)
+    case = Case(HeadShape(4, 2, 20), block=block)
     layer = Layer(backend, case)
     one_prefill = layer((0, 0, TOKENS))
     assert np.abs(one_prefill - expected_of(case)).max() < 5e-3

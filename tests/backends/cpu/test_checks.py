@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from headrace.backends.backend import KvShape, LogitsRequest
 from headrace.backends.cpu import CpuBackend, instruction_sets
-from headrace.backends.ops import Heads, Norm
+from headrace.backends.ops import HeadShape, Norm
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits
 from tests.backends.cpu.rig import BATCH_SLOTS, LIMITS, ONE_HEAD, PAGES, Shape, make_batch, page_tables, toy_program
@@ -27,14 +27,17 @@ def zeros(*shape, dtype=np.float32):
     [
         ({"tokens": ints(1, V, 1)}, f"token {V} is outside"),
         ({"tokens": ints(1, -1, 1)}, "token -1 is outside"),
-        ({"tokens": np.ones(2000, np.int32), "bounds": ints(0, 2000)}, "token count 2000"),
-        ({"bounds": ints(0, 4)}, "query_start_loc must ascend"),
-        ({"bounds": ints(0, 5, 3), "starts": ints(0, 0), "rows": ints(0, 1)}, "query_start_loc must ascend"),
-        ({"bounds": ints()}, "one more entry"),
-        ({"rows": ints()}, "a start position and a batch slot"),
-        ({"rows": ints(BATCH_SLOTS)}, f"batch slot {BATCH_SLOTS} is outside"),
-        ({"starts": ints(-1)}, "position -1"),
-        ({"starts": ints(LIMITS.context_length - 2)}, "sequence length"),
+        ({"tokens": np.ones(2000, np.int32), "query_start_loc": ints(0, 2000)}, "token count 2000"),
+        ({"query_start_loc": ints(0, 4)}, "query_start_loc must ascend"),
+        (
+            {"query_start_loc": ints(0, 5, 3), "start_positions": ints(0, 0), "batch_slots": ints(0, 1)},
+            "query_start_loc must ascend",
+        ),
+        ({"query_start_loc": ints()}, "one more entry"),
+        ({"batch_slots": ints()}, "a start position and a batch slot"),
+        ({"batch_slots": ints(BATCH_SLOTS)}, f"batch slot {BATCH_SLOTS} is outside"),
+        ({"start_positions": ints(-1)}, "position -1"),
+        ({"start_positions": ints(LIMITS.context_length - 2)}, "sequence length"),
         ({"page_tables": page_tables() + PAGES}, f"page {PAGES} is outside"),
         ({"page_tables": page_tables() - 1}, "page -1 is outside"),
         ({"page_tables": zeros(1, BATCH_SLOTS, 0, dtype=np.int32)}, "position 0"),
@@ -51,7 +54,7 @@ def zeros(*shape, dtype=np.float32):
     ],
 )
 def test_a_bad_batch_raises_and_the_next_one_runs(change, message):
-    program = toy_program(CpuBackend(2), Shape(Heads(2, 1, 4)))
+    program = toy_program(CpuBackend(2), Shape(HeadShape(2, 1, 4)))
     batch = make_batch([(0, 0, [1, 2, V - 1])], [LogitsRequest(2, Sampler(), LogprobOptions())])
     before = program.launch(batch).wait()
     with pytest.raises(ValueError, match=message):
@@ -69,7 +72,7 @@ def test_a_bad_batch_raises_and_the_next_one_runs(change, message):
         (lambda ops, c, x: ops.rms_norm(x, Norm(ops.vector(zeros(7)), 1e-5)), "width"),
         (lambda ops, c, x: ops.rope_store(c, x, 1, ONE_HEAD, ops.rotary(zeros(1), 1)), "layer 1"),
         (lambda ops, c, x: ops.rope_store(c, x, 0, ONE_HEAD, ops.rotary(zeros(2), 1)), "width"),
-        (lambda ops, c, x: ops.attention(c, x, 0, Heads(3, 1, 2), 1), "KV pool was made for"),
+        (lambda ops, c, x: ops.attention(c, x, 0, HeadShape(3, 1, 2), 1), "KV pool was made for"),
         (lambda ops, c, x: ops.matrix([zeros(2, 3), zeros(2, 4)]), "same number of inputs"),
         (lambda ops, c, x: ops.matrix([zeros(2, 3, dtype=np.float64)]), "float64"),
         (lambda ops, c, x: ops.matrix([zeros(0, 3)]), "empty"),
@@ -82,7 +85,7 @@ def test_a_misshapen_model_is_refused(body, message):
 
     def forward(context):
         x = body(ops, context, ops.embed(context, ops.matrix([zeros(4, 6)])))
-        return ops.linear(ops.readout_rows(context, x), ops.matrix([zeros(4, x.node.width)]))
+        return ops.linear(ops.select_logits_rows(context, x), ops.matrix([zeros(4, x.node.width)]))
 
     with pytest.raises(ValueError, match=message):
         backend.compile(forward, KvShape(1, ONE_HEAD), LIMITS)

@@ -7,19 +7,19 @@ import numpy as np
 import pytest
 
 from headrace.backends.backend import KvShape
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from headrace.backends.reference import ReferenceBackend
 from headrace.backends.reference.kv import Kv
 from tests.backends.cpu.rig import DTYPES, LIMITS, ONE_HEAD, Shape, logprobs, prompt, toy_program
 
 # No shape uses bfloat16, for which some CPUs round activations.
 SHAPES = [
-    Shape(Heads(1, 1, 2), hidden=3, inner=1, dtype=np.float32),
-    Shape(Heads(3, 3, 6), dtype=np.float16),
-    Shape(Heads(14, 2, 20), dtype=np.float32),
-    Shape(Heads(9, 3, 64), hidden=64, inner=96, dtype=np.float16),
-    Shape(Heads(5, 1, 80), hidden=129, inner=31, dtype=np.float16),
-    Shape(Heads(4, 2, 128), hidden=33, inner=257, dtype=np.float16),
+    Shape(HeadShape(1, 1, 2), hidden=3, inner=1, dtype=np.float32),
+    Shape(HeadShape(3, 3, 6), dtype=np.float16),
+    Shape(HeadShape(14, 2, 20), dtype=np.float32),
+    Shape(HeadShape(9, 3, 64), hidden=64, inner=96, dtype=np.float16),
+    Shape(HeadShape(5, 1, 80), hidden=129, inner=31, dtype=np.float16),
+    Shape(HeadShape(4, 2, 128), hidden=33, inner=257, dtype=np.float16),
 ]
 
 
@@ -57,7 +57,7 @@ def test_tied_matmul_agrees_at_every_row_count(backend, dtype, inputs, outputs):
 
     def make_forward(ops):
         table = ops.matrix([weights[:1], weights[1:]])
-        return lambda context: ops.linear(ops.readout_rows(context, ops.embed(context, table)), table)
+        return lambda context: ops.linear(ops.select_logits_rows(context, ops.embed(context, table)), table)
 
     tokens = np.arange(110) % outputs
     expected = run_forward(ReferenceBackend(), make_forward, tokens, outputs)
@@ -72,7 +72,9 @@ def test_silu_is_right_far_from_zero(backend):
     def make_forward(ops):
         table, head = ops.matrix([np.ones((1, 1), np.float32)]), ops.matrix([np.eye(len(gates), dtype=np.float32)])
         gated = ops.gated_matrix(gates, np.ones_like(gates))
-        return lambda c: ops.linear(ops.gated_linear(ops.readout_rows(c, ops.embed(c, table)), gated, "silu"), head)
+        return lambda c: ops.linear(
+            ops.gated_linear(ops.select_logits_rows(c, ops.embed(c, table)), gated, "silu"), head
+        )
 
     expected = run_forward(ReferenceBackend(), make_forward, [0], len(gates))
     np.testing.assert_allclose(run_forward(backend, make_forward, [0], len(gates)), expected, atol=3e-5)
@@ -85,7 +87,7 @@ def test_weights_may_be_unaligned_strided_or_read_only(backend):
     def scores(source):
         def make_forward(ops):
             table, bias = ops.matrix([source]), ops.vector(source[:, 0])
-            return lambda context: ops.linear(ops.readout_rows(context, ops.embed(context, table)), table, bias)
+            return lambda context: ops.linear(ops.select_logits_rows(context, ops.embed(context, table)), table, bias)
 
         return run_forward(backend, make_forward, range(9), 9).tolist()
 

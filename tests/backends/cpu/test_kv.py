@@ -7,7 +7,7 @@ import pytest
 
 from headrace.backends.backend import KvShape
 from headrace.backends.cpu import CpuBackend
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS
@@ -16,7 +16,7 @@ from tests.backends.cpu.rig import logprobs
 LENGTH, PAGES_PER_SLOT, BATCH_SLOTS = 600, 38, 4
 LIMITS = Limits(PAGES_PER_SLOT * PAGE_TOKENS, BATCH_SLOTS * PAGES_PER_SLOT * PAGE_TOKENS, BATCH_SLOTS, 1024)
 TOKENS = list(range(LENGTH))
-SHAPES = [Heads(3, 3, 6), Heads(7, 1, 20), Heads(6, 2, 64), Heads(2, 1, 80)]
+SHAPES = [HeadShape(3, 3, 6), HeadShape(7, 1, 20), HeadShape(6, 2, 64), HeadShape(2, 1, 80)]
 
 either_precision = pytest.mark.parametrize("int8", [False, True], ids=["int16", "int8"])
 any_shape = pytest.mark.parametrize("heads", SHAPES, ids=lambda heads: f"{heads.query}x{heads.kv}x{heads.size}")
@@ -34,7 +34,7 @@ class Layer:
         def forward(context):
             queries = ops.rope_store(context, ops.embed(context, table), 0, heads, rotary)
             attended = ops.attention(context, queries, 0, heads, heads.size**-0.5)
-            return ops.linear(ops.readout_rows(context, attended), head)
+            return ops.linear(ops.select_logits_rows(context, attended), head)
 
         self.size, self.program = heads.size, backend.compile(forward, KvShape(1, heads, int8), LIMITS)
         self.tables = (
@@ -83,7 +83,7 @@ def test_8_bits_agree_with_the_reference(backend, heads):
 
 
 def test_one_large_channel_does_not_use_up_a_keys_8_bits(backend):
-    heads = Heads(1, 1, 64)
+    heads = HeadShape(1, 1, 64)
     qkv = random_qkv(heads)
     qkv[:, 1, 5] += 60
     # Rounding these keys as they are gives an error of 0.07.
@@ -93,7 +93,7 @@ def test_one_large_channel_does_not_use_up_a_keys_8_bits(backend):
 @either_precision
 @pytest.mark.parametrize("size", [1e-30, 0, 1, 1e9])
 def test_sums_do_not_overflow_when_all_keys_and_values_are_alike(backend, int8, size):
-    heads = Heads(1, 1, 128)
+    heads = HeadShape(1, 1, 128)
     qkv = np.zeros((LENGTH, 3, heads.size))
     qkv[:, :2], qkv[:, 2, 0] = size, 3
     np.testing.assert_allclose(Layer(backend, heads, int8, qkv)((0, 0, TOKENS)), exact(heads, qkv), atol=0.02)
@@ -121,7 +121,7 @@ def test_decodes_that_share_a_prefix_get_the_same_bits_as_a_prompt(backend, head
 @pytest.mark.parametrize("broken", [np.nan, np.inf])
 @pytest.mark.parametrize("part", [1, 2], ids=["key", "value"])
 def test_what_is_not_finite_spoils_only_the_tokens_that_see_it(backend, int8, broken, part):
-    heads = Heads(1, 1, 20)
+    heads = HeadShape(1, 1, 20)
     qkv = random_qkv(heads)
     expected = Layer(backend, heads, int8, qkv)((0, 0, TOKENS[:301]))
     qkv[301, part, 3] = broken

@@ -18,8 +18,10 @@ ROUTINGS = [
     MoeRouting(1),
     MoeRouting(3, renormalize=False),
     MoeRouting(EXPERTS, "sigmoid", scale=2.5),
-    MoeRouting(4, "sigmoid", scale=2.5, bias=np.linspace(0, 0.3, EXPERTS, dtype=np.float32), groups=4, kept_groups=2),
-    MoeRouting(2, bias=np.full(EXPERTS, -1, np.float32), groups=EXPERTS, kept_groups=3),
+    MoeRouting(
+        4, "sigmoid", scale=2.5, bias=np.linspace(0, 0.3, EXPERTS, dtype=np.float32), num_groups=4, top_k_groups=2
+    ),
+    MoeRouting(2, bias=np.full(EXPERTS, -1, np.float32), num_groups=EXPERTS, top_k_groups=3),
 ]
 
 
@@ -33,7 +35,7 @@ def logprobs_of(backend, body, width):
     ops = backend.ops
     identity = ops.matrix([np.eye(width, dtype=np.float32)])
     program = backend.compile(
-        lambda c: ops.linear(ops.readout_rows(c, body(c)), identity), KvShape(1, ONE_HEAD), LIMITS
+        lambda c: ops.linear(ops.select_logits_rows(c, body(c)), identity), KvShape(1, ONE_HEAD), LIMITS
     )
     return lambda tokens: logprobs(program, [(0, 0, tokens)], vocabulary=width)
 
@@ -64,12 +66,12 @@ def moe_layer(
     experts = list(map(expert, range(EXPERTS)))
     change(experts)
     routing = routing if routing.bias is None else replace(routing, bias=ops.vector(routing.bias))
-    mixture, rows = ops.mixture(experts, routing, activation), ops.matrix([exact_rows(TOKENS, width)])
+    mixture, rows = ops.moe_weights(experts, routing, activation), ops.matrix([exact_rows(TOKENS, width)])
     router = ops.matrix([random_logits() if logits is None else logits])
 
     def body(context):
         x = ops.embed(context, rows)
-        return ops.mix(x, ops.embed(context, router), mixture, x if extras else None)
+        return ops.fused_moe(x, ops.embed(context, router), mixture, x if extras else None)
 
     return logprobs_of(backend, body, width)
 
@@ -114,7 +116,9 @@ def test_nan_among_the_logits_spoils_that_token_alone(backend, routing):
 
 def test_only_the_selected_experts_are_read(backend):
     logits = np.eye(TOKENS, EXPERTS, dtype=np.float32)
-    found = moe_layer(backend, MoeRouting(1), logits=logits, change=lambda experts: backend.ops.stow([experts[2].up]))
+    found = moe_layer(
+        backend, MoeRouting(1), logits=logits, change=lambda experts: backend.ops.offload([experts[2].up])
+    )
     assert np.array_equal(found([0, 1, 3]), moe_layer(backend, MoeRouting(1), logits=logits)([0, 1, 3]))
     with pytest.raises(ValueError, match="released"):
         found([2])
@@ -124,8 +128,8 @@ def test_only_the_selected_experts_are_read(backend):
     ("routing", "change", "message"),
     [
         (MoeRouting(0), list, "top_k must be between"),
-        (MoeRouting(4, groups=4), list, "top_k must be between"),
-        (MoeRouting(1, groups=5), list, "equal groups"),
+        (MoeRouting(4, num_groups=4), list, "top_k must be between"),
+        (MoeRouting(1, num_groups=5), list, "equal groups"),
         (MoeRouting(1, bias=np.zeros(3, np.float32)), list, "vector's size"),
         (MoeRouting(1), list.clear, "top_k must be between"),
         (MoeRouting(1), list.pop, "width"),

@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from headrace.backends.backend import InputEmbeddings, KvShape, LogitsRequest
 from headrace.backends.cpu import CpuBackend
-from headrace.backends.ops import Heads, LayerNorm, Norm
+from headrace.backends.ops import HeadShape, LayerNorm, Norm
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.sampling import LogprobOptions, Sampler
 from tests.backends.cpu.rig import LIMITS, make_batch, prompt
 
-HEADS, WIDTH, VOCABULARY = Heads(2, 1, 12), 24, 67
+HEADS, WIDTH, VOCABULARY = HeadShape(2, 1, 12), 24, 67
 KV = KvShape(1, HEADS)
 
 
@@ -43,7 +43,7 @@ def decoder(backend, activation="silu"):
         x = ops.embed(context, table, WIDTH**0.5)
         x = ops.rms_norm(ops.attention(context, parts.queries(context, x), 0, HEADS, 0.3), parts.norm, x)
         x = ops.rms_norm(ops.gated_linear(ops.reorder(x, order), up, activation), parts.norm, x)
-        return ops.soft_cap(ops.linear(ops.readout_rows(context, x), table), 2.5)
+        return ops.soft_cap(ops.linear(ops.select_logits_rows(context, x), table), 2.5)
 
     program = backend.compile(forward, KV, LIMITS)
     return lambda batch: np.array([scores.asked for scores in program.launch(batch).wait().logprobs.values()])
@@ -54,11 +54,11 @@ def encoder(backend):
     norm, last = LayerNorm(parts.norm, parts.vector()), parts.matrix(5)
 
     def attend(context):
-        x = ops.layer_norm(ops.given_rows(context, WIDTH), norm)
-        return ops.two_way_attention(context, parts.queries(context, x), 0, HEADS, 0.3)
+        x = ops.layer_norm(ops.input_embeddings(context, WIDTH), norm)
+        return ops.bidirectional_attention(context, parts.queries(context, x), 0, HEADS, 0.3)
 
     def project(context):
-        return ops.activate(ops.linear(ops.given_rows(context, WIDTH), last), "gelu_tanh")
+        return ops.activate(ops.linear(ops.input_embeddings(context, WIDTH), last), "gelu_tanh")
 
     return backend.compile_encoder([attend, project], KV, LIMITS)
 
@@ -70,7 +70,7 @@ def batch_of(lengths, given=None, logits_requests=False):
     batch = make_batch([(slot, 0, prompt(length)) for slot, length in enumerate(lengths)], asked)
     noise = np.concatenate([np.random.default_rng(length).normal(size=(length, WIDTH + 3)) for length in lengths])
     indexes = np.arange(total, dtype=np.int32) if given is None else np.array(given, np.int32)
-    batch.given = InputEmbeddings(indexes, noise[indexes, :WIDTH].astype(np.float32))
+    batch.input_embeddings = InputEmbeddings(indexes, noise[indexes, :WIDTH].astype(np.float32))
     batch.rotary_positions = np.ascontiguousarray(np.abs(noise[:, WIDTH:].T) * 9, np.int32)
     return batch
 
@@ -79,7 +79,7 @@ def batch_of(lengths, given=None, logits_requests=False):
 def test_a_decoder_agrees_with_the_reference(backend, activation):
     found, expected = decoder(backend, activation), decoder(ReferenceBackend(), activation)
     batch = batch_of([30, 7], given=[2, 3, 4, 31], logits_requests=True)
-    for each in batch, replace(batch, given=None, rotary_positions=None):
+    for each in batch, replace(batch, input_embeddings=None, rotary_positions=None):
         np.testing.assert_allclose(found(each), expected(each), atol=1e-2)
     assert np.array_equal(found(batch_of([7], given=[1], logits_requests=True)), found(batch)[30:])
 
@@ -96,14 +96,14 @@ def test_an_encoders_stage_agrees_with_the_reference_whatever_its_neighbours(bac
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"given": None}, "an input embedding for each token"),
+        ({"input_embeddings": None}, "an input embedding for each token"),
         (
-            {"given": InputEmbeddings(np.zeros(2, np.int32), np.zeros((2, WIDTH), np.float32))},
+            {"input_embeddings": InputEmbeddings(np.zeros(2, np.int32), np.zeros((2, WIDTH), np.float32))},
             "an input embedding for each token",
         ),
-        ({"given": InputEmbeddings(np.arange(2, dtype=np.int32), np.zeros((2, 5), np.float32))}, "width"),
+        ({"input_embeddings": InputEmbeddings(np.arange(2, dtype=np.int32), np.zeros((2, 5), np.float32))}, "width"),
         (
-            {"given": InputEmbeddings(np.array([0, 2], np.int32), np.zeros((2, WIDTH), np.float32))},
+            {"input_embeddings": InputEmbeddings(np.array([0, 2], np.int32), np.zeros((2, WIDTH), np.float32))},
             "input embedding index 2",
         ),
         ({"rotary_positions": np.zeros((3, 1), np.int32)}, "three rotary positions"),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from headrace.backends.cpu import CpuBackend
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from headrace.core.step import PAGE_TOKENS
 from tests.backends.cpu.rig import BATCH_SLOTS, LIMITS, POISON, Shape, logprobs, page_tables, prompt, toy_program
 
@@ -14,7 +14,11 @@ TOKENS = prompt(300)
 
 
 @pytest.fixture(
-    params=[Shape(Heads(2, 2, 6), dtype=np.float32), Shape(Heads(6, 2, 64)), Shape(Heads(7, 1, 20), dtype=np.float16)],
+    params=[
+        Shape(HeadShape(2, 2, 6), dtype=np.float32),
+        Shape(HeadShape(6, 2, 64)),
+        Shape(HeadShape(7, 1, 20), dtype=np.float16),
+    ],
     ids=str,
 )
 def shape(request):

@@ -16,9 +16,11 @@ SPREAD = np.random.default_rng(0).normal(0, 2, 1003)
 TIED = np.random.default_rng(1).integers(-3, 3, 203)
 
 
-def sample(backend, logits, choose, options=None, edits=None, count=1):
+def sample(backend, logits, sampler_or_token, options=None, edits=None, count=1):
     """Returns the sampler output for `count` consecutive positions."""
-    batch = make_batch([(0, 0, [0] * count)], [LogitsRequest(index, choose, options, edits) for index in range(count)])
+    batch = make_batch(
+        [(0, 0, [0] * count)], [LogitsRequest(index, sampler_or_token, options, edits) for index in range(count)]
+    )
     return fixed_logits_program(backend, logits).launch(batch).wait()
 
 
@@ -27,7 +29,7 @@ def sample(backend, logits, choose, options=None, edits=None, count=1):
     "sampler",
     [
         Sampler(),
-        Sampler(1.0, seed=2**63 - 1, choice=3),
+        Sampler(1.0, seed=2**63 - 1, sample_index=3),
         Sampler(0.7, top_k=1),
         Sampler(0.7, top_k=50),
         Sampler(1.0, top_k=2**40),
@@ -104,13 +106,15 @@ def test_top_p_stops_as_soon_as_it_is_reached(backend):
     assert set(sample(backend, [1, 1, 1, 1], Sampler(1.0, top_p=0.5), count=100).tokens) == {0, 1}
 
 
-@pytest.mark.parametrize("choose", [Sampler(), Sampler(1.0, top_k=3), 2])
+@pytest.mark.parametrize("sampler_or_token", [Sampler(), Sampler(1.0, top_k=3), 2])
 @pytest.mark.parametrize("where", [0, 18, 36])
 @pytest.mark.parametrize("broken", [np.nan, np.inf])
-def test_broken_logits_give_no_token(backend, choose, where, broken):
+def test_broken_logits_give_no_token(backend, sampler_or_token, where, broken):
     logits = np.zeros(37)
     logits[where] = broken
-    sampler_output = sample(backend, logits, choose, LogprobOptions(top=2), LogitEdits([], frozenset({where})))
+    sampler_output = sample(
+        backend, logits, sampler_or_token, LogprobOptions(top=2), LogitEdits([], frozenset({where}))
+    )
     assert (sampler_output.tokens, sampler_output.logprobs) == ([NO_TOKEN], {})
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from headrace.backends.backend import Batch, KvShape, LogitsRequest
 from headrace.backends.cpu import CpuBackend
-from headrace.backends.ops import Heads, Indexer, Indexing, Norm
+from headrace.backends.ops import HeadShape, Indexer, IndexerInputs, Norm
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions
@@ -16,8 +16,10 @@ from tests.backends.cpu.rig import logprobs
 
 LENGTH, PAGES_PER_SLOT, BATCH_SLOTS, OUTPUTS = 400, 140, 3, 7
 TOKENS, POISON = list(range(LENGTH)), LENGTH
-SMALL = KvShape(1, Heads(3, 1, 16, latent=10), indexer=Indexer(19, 10, 9))
-LARGE = KvShape(1, Heads(37, 1, 96, latent=72), indexer=Indexer(70, 36, 270))  # two blocks of keys, and tiles of heads
+SMALL = KvShape(1, HeadShape(3, 1, 16, latent=10), indexer=Indexer(19, 10, 9))
+LARGE = KvShape(
+    1, HeadShape(37, 1, 96, latent=72), indexer=Indexer(70, 36, 270)
+)  # two blocks of keys, and tiles of heads
 shapes = pytest.mark.parametrize("shape", [SMALL, LARGE], ids=["small", "large"])
 
 
@@ -42,11 +44,11 @@ class Layer:
         def forward(context):
             queries, key, *index = (ops.embed(context, each) for each in tables)
             if indexer:
-                attended = ops.sparse_attention(context, queries, key, Indexing(*index), 0, rotary, norm, 0.2)
+                attended = ops.sparse_attention(context, queries, key, IndexerInputs(*index), 0, rotary, norm, 0.2)
             else:
                 rotated = ops.latent_store(context, queries, key, 0, heads, rotary, norm)
                 attended = ops.attention(context, rotated, 0, heads, 0.2)
-            return ops.linear(ops.readout_rows(context, attended), head)
+            return ops.linear(ops.select_logits_rows(context, attended), head)
 
         tokens = BATCH_SLOTS * PAGES_PER_SLOT * PAGE_TOKENS
         limits = Limits(tokens, tokens, BATCH_SLOTS, 2300, max_device_tokens=buffer and tokens, device_buffer=buffer)
@@ -109,7 +111,7 @@ def test_a_sequence_whose_index_scores_span_several_tasks(backend):
 
 
 def test_only_a_sequence_longer_than_top_k_differs_from_dense_attention(backend):
-    dense, chosen = one_prefill(backend.instruction_set, KvShape(1, LARGE.heads)), LARGE.indexer.chosen
+    dense, chosen = one_prefill(backend.instruction_set, KvShape(1, LARGE.heads)), LARGE.indexer.top_k
     same = (one_prefill(backend.instruction_set, LARGE) == dense).all(axis=1)
     assert same[:chosen].all() and not same[chosen + 5 :].any()
 

@@ -14,20 +14,20 @@ from tests.backends.cpu.rig import LIMITS, ONE_HEAD, logprobs
 
 
 def residual_is_the_input(ops, context, x, weight):
-    return ops.readout_rows(context, ops.linear(x, weight, residual=x))
+    return ops.select_logits_rows(context, ops.linear(x, weight, residual=x))
 
 
 def read_again_later(ops, context, x, weight):
     far = ops.linear(ops.linear(ops.linear(x, weight), weight), weight)
-    return ops.readout_rows(context, ops.linear(x, weight, residual=far))
+    return ops.select_logits_rows(context, ops.linear(x, weight, residual=far))
 
 
 def rows_selected_twice(ops, context, x, weight):
-    return ops.linear(ops.readout_rows(context, x), weight, residual=ops.readout_rows(context, x))
+    return ops.linear(ops.select_logits_rows(context, x), weight, residual=ops.select_logits_rows(context, x))
 
 
 def work_after_the_result(ops, context, x, weight):
-    result = ops.readout_rows(context, ops.linear(x, weight))
+    result = ops.select_logits_rows(context, ops.linear(x, weight))
     ops.linear(ops.linear(result, weight), weight)
     return result
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from headrace.backends.backend import KvShape, LogitsRequest
 from headrace.backends.ops import LoraWeights
 from headrace.backends.quantized import (
+    A16_SCHEMES,
     CODE_VALUES,
-    FINE_SCHEMES,
     FLOAT_SCHEMES,
     FP8,
     INT4,
@@ -18,13 +18,13 @@ from headrace.backends.quantized import (
     MXFP4,
     SCHEMES,
     Quantized,
-    dense,
+    dequantize,
 )
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.sampling import LogprobOptions, Sampler
 from tests.backends.cpu.rig import DTYPES, LIMITS, ONE_HEAD, make_batch
 
-FORMATS = [*DTYPES, *SCHEMES, *FINE_SCHEMES, *FLOAT_SCHEMES]
+FORMATS = [*DTYPES, *SCHEMES, *A16_SCHEMES, *FLOAT_SCHEMES]
 ROW_COUNTS = [*range(1, 19), 150]
 
 
@@ -32,7 +32,7 @@ def format_name(weight_format):
     return (
         np.dtype(weight_format).name
         if weight_format in DTYPES
-        else f"{weight_format.name}{'+' * weight_format.offsets}/{weight_format.block}{'-fine' * weight_format.fine}"
+        else f"{weight_format.name}{'+' * weight_format.offsets}/{weight_format.block}{'-a16' * weight_format.a16}"
     )
 
 
@@ -71,7 +71,7 @@ class Matmul:
         table, identity = ops.matrix([rows]), ops.matrix([np.eye(self.outputs, dtype=np.float32)])
 
         def forward(context):
-            x = ops.readout_rows(context, ops.embed(context, table))
+            x = ops.select_logits_rows(context, ops.embed(context, table))
             if gated:
                 return ops.linear(ops.gated_linear(x, self.matrix, "silu", self.bias), identity)
             return ops.linear(x, self.matrix, self.bias)
@@ -120,7 +120,7 @@ def test_an_outlier_costs_only_its_own_block_precision(backend):
     np.testing.assert_allclose(Matmul(backend, rows, [part])(range(5)), expected, atol=0.03)
 
 
-@pytest.mark.parametrize("weight_format", [*FINE_SCHEMES, MXFP4], ids=format_name)
+@pytest.mark.parametrize("weight_format", [*A16_SCHEMES, MXFP4], ids=format_name)
 def test_a16_formats_barely_round_their_activations(backend, weight_format):
     rows, part = np.random.default_rng(0).normal(size=(5, 128)).astype(np.float32), weights_in(weight_format, 40, 128)
     expected = Matmul(ReferenceBackend(), rows, [part])(range(5))
@@ -140,7 +140,7 @@ def test_quantizing_activations_hides_no_overflow(backend, weight_format, poison
 def test_rows_read_back_as_they_were_given(backend, weight_format):
     parts = [weights_in(weight_format, outputs, 256, outputs) for outputs in (5, 37)]
     matrix = backend.ops.matrix(parts)
-    np.testing.assert_array_equal(backend.ops.read_rows(matrix, 1, 100), dense(parts[1]).astype(np.float32))
+    np.testing.assert_array_equal(backend.ops.read_rows(matrix, 1, 100), dequantize(parts[1]).astype(np.float32))
     assert backend.ops.read_rows(matrix, 0, 2).shape == (2, 256)
 
 
@@ -151,7 +151,7 @@ def test_quantizing_is_at_least_as_close_as_plain_rounding(backend, scheme, dtyp
     values[0] = 0
 
     def error(ops):
-        return np.square(dense(ops.quantize(values, scheme)) - values.astype(np.float32))
+        return np.square(dequantize(ops.quantize(values, scheme)) - values.astype(np.float32))
 
     assert error(backend.ops).mean() <= error(ReferenceBackend().ops).mean() * 1.02
     assert not error(backend.ops)[0].any()
@@ -160,7 +160,7 @@ def test_quantizing_is_at_least_as_close_as_plain_rounding(backend, scheme, dtyp
 def test_quantizing_weights_keeps_a_nan(backend):
     values = np.ones((2, 32), np.float32)
     values[1, 7] = np.nan
-    assert np.isnan(dense(backend.ops.quantize(values, INT4))).all(axis=1).tolist() == [False, True]
+    assert np.isnan(dequantize(backend.ops.quantize(values, INT4))).all(axis=1).tolist() == [False, True]
 
 
 def lora_pair(outputs, inputs, rank, size=1.0):
@@ -185,13 +185,13 @@ def test_adapters_share_a_batch(backend, weight_format, gated):
     plain = matmul(range(60))
     for each in (matmul, oracle):
         for slot, pairs in adapters.items():
-            each.ops.adaptation(each.matrix, slot, pairs)()
+            each.ops.prepare_lora_update(each.matrix, slot, pairs)()
     slots = np.random.default_rng(0).choice([0, 1, 2, 7], 60)
     found = matmul(range(60), slots)
     np.testing.assert_allclose(found, oracle(range(60), slots), atol=1e-4 if weight_format is INT4 else 0.01)
     assert (found == plain).all(axis=1).tolist() == [slot not in adapters for slot in slots]
     assert all((matmul([token], [slot]) == found[token]).all() for token, slot in enumerate(slots))
-    matmul.ops.adaptation(matmul.matrix, 7, [None, None])()
+    matmul.ops.prepare_lora_update(matmul.matrix, 7, [None, None])()
     assert (matmul(range(60), [7] * 60) == plain).all()
 
 
@@ -199,7 +199,7 @@ def test_adapters_share_a_batch(backend, weight_format, gated):
 def test_a_matrix_update_shows_only_once_it_is_called(backend, weight_format):
     rows, (first, old, new) = exact_rows(3, 64), (weights_in(weight_format, 21, 64, seed) for seed in range(3))
     matmul = Matmul(backend, rows, [first, old])
-    before, change = matmul(range(3)), backend.ops.replacement(matmul.matrix, 1, new)
+    before, change = matmul(range(3)), backend.ops.prepare_matrix_update(matmul.matrix, 1, new)
     assert (matmul(range(3)) == before).all()
     change()
     assert (matmul(range(3)) == Matmul(backend, rows, [first, new])(range(3))).all()
@@ -207,7 +207,7 @@ def test_a_matrix_update_shows_only_once_it_is_called(backend, weight_format):
 
 def test_offloaded_weights_are_refused_until_they_are_restored(backend):
     matmul = Matmul(backend, exact_rows(3, 256), [weights_in(INT4, 200, 256)])
-    before, restore = matmul(range(3)), backend.ops.stow([matmul.matrix, matmul.matrix])
+    before, restore = matmul(range(3)), backend.ops.offload([matmul.matrix, matmul.matrix])
     with pytest.raises(ValueError, match="released"):
         matmul(range(3))
     restore()
@@ -218,11 +218,11 @@ def test_changes_of_the_wrong_shape_are_refused(backend):
     ops, part = backend.ops, weights_in(INT4, 8, 64)
     matrix, vector = ops.matrix([part]), ops.vector(np.zeros(4, np.float32))
     for attempt in (
-        lambda: ops.replacement(matrix, 0, weights_in(INT8, 8, 64))(),
-        lambda: ops.replacement(matrix, 0, weights_in(INT4, 9, 64))(),
-        lambda: ops.replacement(matrix, 1, part)(),
-        lambda: ops.assignment(vector, 2, np.zeros(3, np.float32))(),
-        lambda: ops.adaptation(matrix, 1, [lora_pair(9, 64, 2)])(),
+        lambda: ops.prepare_matrix_update(matrix, 0, weights_in(INT8, 8, 64))(),
+        lambda: ops.prepare_matrix_update(matrix, 0, weights_in(INT4, 9, 64))(),
+        lambda: ops.prepare_matrix_update(matrix, 1, part)(),
+        lambda: ops.prepare_vector_update(vector, 2, np.zeros(3, np.float32))(),
+        lambda: ops.prepare_lora_update(matrix, 1, [lora_pair(9, 64, 2)])(),
         lambda: ops.matrix([replace(part, scales=part.scales[1:])]),
         lambda: ops.matrix([replace(weights_in(FP8, 8, 128), scales=np.ones((8, 1), np.float16))]),
         lambda: ops.quantize(np.zeros((2, 128), np.float32), FP8),

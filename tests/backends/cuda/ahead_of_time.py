@@ -29,8 +29,8 @@ from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits, pages_for
 from headrace.models.families.llama import Llama
 from headrace.models.families.qwen import Qwen2, Qwen3
-from headrace.models.loading.storage import DTYPES, Precision
-from headrace.models.loading.weights import Weights
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.storage import DTYPES, Precision
 from tests.backends.cuda.model_shapes import MODEL_SHAPES, VISION_KV, vision_encoder
 
 GPU_SPECS = {

@@ -24,11 +24,11 @@ def adapt():
         addressed[id(tensor)] = tensor
         return tensor
 
-    def update_addresses(mixture):
-        _update_addresses(mixture)
+    def update_addresses(moe_weights):
+        _update_addresses(moe_weights)
         tensors = (
             each
-            for projection in mixture._projections
+            for projection in moe_weights._projections
             for matrix, bias in projection
             for each in (*matrix.slabs[0], bias)
         )

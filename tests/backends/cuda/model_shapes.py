@@ -6,7 +6,7 @@ import numpy as np
 
 from headrace.backends.backend import KvShape
 from headrace.backends.dtypes import BFLOAT16
-from headrace.backends.ops import Expert, Heads, LayerNorm, MoeRouting, Norm
+from headrace.backends.ops import Expert, HeadShape, LayerNorm, MoeRouting, Norm
 from headrace.backends.quantized import FP8, INT4_OFFSET, INT6, INT8, MXFP4, Quantized, Scheme
 
 VOCABULARY = 128256  # sampling kernels are slow to compile and depend on it alone
@@ -30,7 +30,7 @@ def vector(ops, size):
 class ModelShape:
     hidden: int
     inner: int
-    heads: Heads
+    heads: HeadShape
     activation: str = "silu"
     window: int = 0
     cap: float | None = None
@@ -58,7 +58,7 @@ class ModelShape:
         up = ops.gated_matrix(*[blank(self.inner, hidden, self.scheme)] * 2)
         down, router = ops.matrix([blank(hidden, self.inner, self.scheme)]), ops.matrix([blank(self.experts, hidden)])
         biases = (vector(ops, 2 * self.inner), vector(ops, hidden)) if self.sinks else ()
-        mixture = self.experts and ops.mixture(
+        moe_weights = self.experts and ops.moe_weights(
             [Expert(up, down, *biases)] * self.experts, self.routing, self.activation
         )
 
@@ -76,11 +76,11 @@ class ModelShape:
             for layer in range(2):
                 x = ops.linear(attend(context, ops.rms_norm(x, norm), layer), out, residual=x)
             normed = ops.rms_norm(x, norm)
-            if mixture:
-                x = ops.mix(normed, ops.linear(normed, router), mixture, x)
+            if moe_weights:
+                x = ops.fused_moe(normed, ops.linear(normed, router), moe_weights, x)
             else:
                 x = ops.rms_norm(ops.linear(ops.gated_linear(normed, up, self.activation), down), norm, x)
-            logits = ops.linear(ops.rms_norm(ops.readout_rows(context, x), norm), table)
+            logits = ops.linear(ops.rms_norm(ops.select_logits_rows(context, x), norm), table)
             return ops.soft_cap(logits, self.cap) if self.cap else logits
 
         return forward
@@ -88,27 +88,31 @@ class ModelShape:
 
 MODEL_SHAPES = {
     "gemma-2-9b-int4": ModelShape(
-        3584, 14336, Heads(16, 8, 256), "gelu_tanh", 4096, 50.0, scheme=INT4_OFFSET, vocabulary_scheme=INT6
+        3584, 14336, HeadShape(16, 8, 256), "gelu_tanh", 4096, 50.0, scheme=INT4_OFFSET, vocabulary_scheme=INT6
     ),
     "gpt-oss-20b": ModelShape(
-        2880, 2880, Heads(64, 8, 64), "clamped", 128, sinks=True, experts=32, routing=MoeRouting(4), scheme=MXFP4
+        2880, 2880, HeadShape(64, 8, 64), "clamped", 128, sinks=True, experts=32, routing=MoeRouting(4), scheme=MXFP4
     ),
     "qwen3-30b-a3b": ModelShape(
-        2048, 768, Heads(32, 4, 128), experts=128, routing=MoeRouting(8), vocabulary_scheme=INT8
+        2048, 768, HeadShape(32, 4, 128), experts=128, routing=MoeRouting(8), vocabulary_scheme=INT8
     ),
-    "llada2-mini": ModelShape(2048, 512, Heads(16, 4, 128), experts=256, routing=MoeRouting(8, "sigmoid"), block=32),
-    "unlimited-ocr": ModelShape(1280, 896, Heads(10, 10, 128), experts=64, routing=MoeRouting(6), answer_window=128),
+    "llada2-mini": ModelShape(
+        2048, 512, HeadShape(16, 4, 128), experts=256, routing=MoeRouting(8, "sigmoid"), block=32
+    ),
+    "unlimited-ocr": ModelShape(
+        1280, 896, HeadShape(10, 10, 128), experts=64, routing=MoeRouting(6), answer_window=128
+    ),
     "deepseek-v3": ModelShape(
         7168,
         2048,
-        Heads(128, 1, 576, latent=512),
+        HeadShape(128, 1, 576, latent=512),
         experts=256,
-        routing=MoeRouting(8, "sigmoid", groups=8, kept_groups=4),
+        routing=MoeRouting(8, "sigmoid", num_groups=8, top_k_groups=4),
         scheme=FP8,
     ),
 }
 
-VISION_KV = KvShape(1, Heads(16, 16, 80))  # Qwen2.5-VL's
+VISION_KV = KvShape(1, HeadShape(16, 16, 80))  # Qwen2.5-VL's
 
 
 def vision_encoder(ops):
@@ -117,9 +121,9 @@ def vision_encoder(ops):
     rotary = ops.rotary(np.ones(40, np.float32), 1, np.arange(40, dtype=np.int32) // 20)
 
     def stage(context):
-        x = ops.linear(ops.layer_norm(ops.given_rows(context, width), norm), qkv)
+        x = ops.linear(ops.layer_norm(ops.input_embeddings(context, width), norm), qkv)
         return ops.activate(
-            ops.two_way_attention(context, ops.rope_store(context, x, 0, heads, rotary), 0, heads, 1), "gelu"
+            ops.bidirectional_attention(context, ops.rope_store(context, x, 0, heads, rotary), 0, heads, 1), "gelu"
         )
 
     return stage

@@ -13,17 +13,17 @@ from headrace.backends.cuda.attention_planner import AttentionPlanner
 from headrace.backends.cuda.batch_layout import NO_ADAPTERS, BatchLayout, GroupLayout
 from headrace.backends.cuda.device import GpuSpec
 from headrace.backends.cuda.kernels import attention, rope
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from headrace.core.step import PAGE_TOKENS, pages_for
 from tests.backends.cuda.rig import device
 
 H100 = GpuSpec("H100", 132, 227 << 10)
-HEADS = Heads(3, 1, 24)
+HEADS = HeadShape(3, 1, 24)
 
 
 @dataclass(frozen=True)
 class Case:
-    heads: Heads = HEADS
+    heads: HeadShape = HEADS
     window: int = 0
     cap: float | None = None
     sinks: bool = False
@@ -37,7 +37,7 @@ def tables_for(sequences, page_tables, torch_device, case, deterministic=False):
     starts, counts = np.array(sequences, np.int32).T
     bounds, batch_slots = np.cumsum([0, *counts], dtype=np.int32), np.arange(len(sequences), dtype=np.int32)
     batch = Batch(np.zeros(bounds[-1], np.int32), bounds, starts, batch_slots, page_tables[None], [])
-    batch.answers = AnswerWindows(case.window, np.full_like(batch_slots, case.prompt)) if case.prompt else None
+    batch.answer_windows = AnswerWindows(case.window, np.full_like(batch_slots, case.prompt)) if case.prompt else None
     spec = GpuSpec("", 132, device().spec.shared_bytes)
     planner = AttentionPlanner(
         spec, case.heads, deterministic, case.window, case.bidirectional, case.block, bool(case.prompt)
@@ -82,7 +82,7 @@ def attended(case, sequences, deterministic=False):
     return out.cpu().double(), torch.cat(expected).flatten(1), sum(len(part.partials) for part in work)
 
 
-LATENT = Heads(20, 1, 28, latent=20)  # in two tiles of ten
+LATENT = HeadShape(20, 1, 28, latent=20)  # in two tiles of ten
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_splits_cover_each_tokens_keys_once(shapes, deterministic):
         [(firsts[batch_slot], count, start, batch_slot) for batch_slot, (start, count) in enumerate(shapes)]
     )
     covered = np.zeros(firsts[-1], int)
-    for plan in AttentionPlanner(H100, Heads(28, 4, 128), deterministic).plan(sequences):
+    for plan in AttentionPlanner(H100, HeadShape(28, 4, 128), deterministic).plan(sequences):
         merges = {token: range(first, first + parts) for token, _, first, parts in plan.merges.tolist()}
         for token, count, position, batch_slot, start, end, partial, _ in sorted(plan.splits.tolist()):
             assert (
@@ -158,7 +158,7 @@ def test_splits_cover_each_tokens_keys_once(shapes, deterministic):
     assert (covered > np.concatenate([np.arange(start, start + count) for start, count in shapes])).all()
 
 
-@given(st.lists(lengths, max_size=64), st.sampled_from([Heads(32, 8, 128), Heads(8, 1, 64), LATENT]), lengths)
+@given(st.lists(lengths, max_size=64), st.sampled_from([HeadShape(32, 8, 128), HeadShape(8, 1, 64), LATENT]), lengths)
 def test_any_decode_step_fits_its_graphs_tables(starts, heads, window):
     planner = AttentionPlanner(H100, heads, False, window)
     sequences = np.array(

@@ -16,9 +16,9 @@ from headrace.core.constraint import Grammar
 from headrace.core.messages import Aborted, AbortReq, GenerateReq, Stopped, SubmitReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.engine.launch import make_loop
-from headrace.features.speculative.costs import Share, StepCosts
+from headrace.features.speculative.costs import DraftCostRatio, StepCosts
 from headrace.features.speculative.launch import load_models
-from headrace.text.tokenizer import _made_up
+from headrace.text.tokenizer import dummy_tokenizer
 from tests.backends.cuda.rig import ON_GPU, device, one_warmup_batch
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 
@@ -47,16 +47,16 @@ class Engine:
         return serial
 
     def answer(self, serial):
-        while not any(output.ending for output in self._outputs[serial]):
-            assert self.loop.turn() or self.loop.changed.wait(60)
-        while self.loop.turn():
+        while not any(output.finish_info for output in self._outputs[serial]):
+            assert self.loop.step() or self.loop.changed.wait(60)
+        while self.loop.step():
             pass
         outputs = self._outputs[serial]
         scored = [each for output in outputs for each in (output.prompt_logprobs or []) + (output.logprobs or [])]
         return SimpleNamespace(
             tokens=[token for output in outputs for token in output.tokens],
             logprobs=[each.logprob for each in scored],
-            ending=outputs[-1].ending,
+            finish_info=outputs[-1].finish_info,
             cached=outputs[-1].cached_tokens,
             retractions=outputs[-1].num_retractions,
         )
@@ -74,7 +74,7 @@ def folder(tmp_path_factory):
     weights = random_weights(CONFIG)
     weights["model.embed_tokens.weight"][POISON] = np.nan
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), CONFIG, weights)
-    _made_up(300)._backend.save(str(folder / "tokenizer.json"))
+    dummy_tokenizer(300)._backend.save(str(folder / "tokenizer.json"))
     return folder
 
 
@@ -99,7 +99,7 @@ def prompt(length, seed):
 
 def assert_same(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
-        assert (ours.tokens, ours.ending.reason) == (theirs.tokens, theirs.ending.reason)
+        assert (ours.tokens, ours.finish_info.reason) == (theirs.tokens, theirs.finish_info.reason)
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-2)
 
 
@@ -134,11 +134,11 @@ def test_a_stop_an_abort_and_a_failure_with_a_step_in_flight_harm_no_other_reque
     aborted = engine.submit(prompt(2, 7), greedy, StopRule(12))
     serials = [engine.submit(*request[:3], **request[3]) for request in requests]
     for _ in range(3):
-        engine.loop.turn()
+        engine.loop.step()
     engine.loop.handle(AbortReq(f"r{aborted}"))
     found = list(map(engine.answer, serials))
     assert_same(found, reference.answers(requests))
-    assert [type(answer.ending.reason) for answer in (engine.answer(aborted), *found[:2])] == [
+    assert [type(answer.finish_info.reason) for answer in (engine.answer(aborted), *found[:2])] == [
         Aborted,
         Stopped,
         Aborted,
@@ -149,8 +149,8 @@ def test_a_stop_an_abort_and_a_failure_with_a_step_in_flight_harm_no_other_reque
 def test_speculation_with_penalties_matches_the_reference(folder, reference, monkeypatch, algorithm):
     # Drafts must not depend on the interpreter's timings, and the model drafts for itself at little cost.
     monkeypatch.setattr(StepCosts, "record", lambda *_: None)
-    monkeypatch.setattr(Share, "record", lambda *_: None)
-    monkeypatch.setattr("headrace.features.speculative.launch.Share", lambda _: Share(0.01))
+    monkeypatch.setattr(DraftCostRatio, "record", lambda *_: None)
+    monkeypatch.setattr("headrace.features.speculative.launch.DraftCostRatio", lambda _: DraftCostRatio(0.01))
     draft = str(folder) if algorithm == "STANDALONE" else None
     flags = {"speculative_algorithm": algorithm, "speculative_draft_model_path": draft}
     engine = Engine(folder, CudaBackend(device(), deterministic=False, graph_limit=4), **flags)
@@ -160,8 +160,8 @@ def test_speculation_with_penalties_matches_the_reference(folder, reference, mon
     requests = [([5] * 6, sampler, StopRule(8), {"logprobs": LOGPROBS})]
     [found] = engine.answers(requests)
     assert_same([found], reference.answers(requests))
-    assert found.ending.drafts.accepted > 0
-    assert draft or found.ending.drafts.proposed > found.ending.drafts.accepted
+    assert found.finish_info.drafts.accepted > 0
+    assert draft or found.finish_info.drafts.proposed > found.finish_info.drafts.accepted
 
 
 @pytest.mark.slow

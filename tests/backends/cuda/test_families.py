@@ -11,12 +11,12 @@ from headrace.backends.reference import ReferenceBackend
 from headrace.config.server_args import ServerArgs
 from headrace.core.sampling import Sampler, StopRule
 from headrace.runner.load import load_model
-from headrace.text.tokenizer import _made_up
+from headrace.text.tokenizer import dummy_tokenizer
 from tests.backends.cuda.rig import ON_GPU, device, one_warmup_batch
 from tests.backends.cuda.test_engine import CONFIG, LOGPROBS, Engine, assert_same, prompt
 from tests.support.checkpoints import FAMILIES, LONGROPE_PHI, TINY_LLAMA, random_weights, write_checkpoint
-from tests.support.packing import write_packed
 from tests.support.plans import POOL_TOKENS, generate
+from tests.support.quantized_checkpoints import write_quantized
 
 slow = pytest.mark.slow
 
@@ -58,13 +58,13 @@ def test_a_family_matches_the_reference(tmp_path, family):
     ],
 )
 def test_a_quantized_checkpoint_matches_the_reference(tmp_path, form, family):
-    assert errors(write_packed(tmp_path, form, family)[0]).mean() < 0.01
+    assert errors(write_quantized(tmp_path, form, family)[0]).mean() < 0.01
 
 
 @slow
 def test_sliding_windows_and_experts_answer_alike_in_a_batch_alone_and_from_the_cache(tmp_path):
     folder = write_family(tmp_path, "gpt_oss", num_attention_heads=2, num_key_value_heads=1)
-    _made_up(300)._backend.save(str(folder / "tokenizer.json"))
+    dummy_tokenizer(300)._backend.save(str(folder / "tokenizer.json"))
     flags = {"dtype": "bfloat16" if ON_GPU else "float16", "max_total_tokens": 256}
     engine = Engine(folder, CudaBackend(device(), deterministic=True, graph_limit=4), **flags)
     requests = [(prompt(length, length), Sampler(), StopRule(3), {"logprobs": LOGPROBS}) for length in (4, 34)]
@@ -103,13 +103,13 @@ def test_an_image_is_read_as_on_a_cpu(tmp_path, monkeypatch, family):
 @slow
 def test_the_quantization_flag_quantizes_on_the_device(tmp_path):
     """The reference rounds in another way, so the two differ by the noise of eight bits."""
-    assert 0 < errors(write_packed(tmp_path, "awq")[1], quantization="int8").mean() < 0.05
+    assert 0 < errors(write_quantized(tmp_path, "awq")[1], quantization="int8").mean() < 0.05
 
 
 def test_an_answer_crosses_longropes_original_length_with_two_steps_in_flight(tmp_path):
     config = CONFIG | LONGROPE_PHI | {"original_max_position_embeddings": 5}
     folder = write_checkpoint(tmp_path, config, random_weights(config))
-    _made_up(300)._backend.save(str(folder / "tokenizer.json"))
+    dummy_tokenizer(300)._backend.save(str(folder / "tokenizer.json"))
     requests = [(prompt(length, length), Sampler(), StopRule(3), {"logprobs": LOGPROBS}) for length in (4, 6)]
     found = Engine(folder, CudaBackend(device(), deterministic=False, graph_limit=2)).answers(requests)
     assert_same(found, Engine(folder, ReferenceBackend()).answers(requests))

@@ -57,7 +57,7 @@ def test_only_a_fault_stops_the_engine(launch, monkeypatch, broken, stops):
     wait_until(lambda: outputs)
     failure = engine.failure
     engine.close()
-    assert ("illegal memory access" if stops else "out of memory") in outputs[0].ending.reason.message
+    assert ("illegal memory access" if stops else "out of memory") in outputs[0].finish_info.reason.message
     assert (failure is not None) == stops
 
 

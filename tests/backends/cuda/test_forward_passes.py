@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from headrace.backends.backend import InputEmbeddings, KvShape, LogitsRequest
-from headrace.backends.ops import Heads, LayerNorm, Norm
+from headrace.backends.ops import HeadShape, LayerNorm, Norm
 from headrace.backends.quantized import INT8
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.sampling import LogprobOptions, Sampler
@@ -13,7 +13,7 @@ from tests.backends.cpu.rig import LIMITS, make_batch, page_tables, prompt
 from tests.backends.cuda.rig import ColdBackend, random_codes
 
 WIDTH, VOCABULARY = 32, 67
-HEADS, LATENT = Heads(2, 1, 16), Heads(3, 1, 14, latent=10)
+HEADS, LATENT = HeadShape(2, 1, 16), HeadShape(3, 1, 14, latent=10)
 TABLES = np.concatenate([page_tables(1), page_tables(2)])
 POOLS = replace(LIMITS, max_window_tokens=LIMITS.max_total_tokens)
 slow = pytest.mark.slow
@@ -52,7 +52,7 @@ def windowed(backend, window_layers=(0,), layers=2, activation="gelu_tanh"):
         for layer in range(layers):
             queries = ops.rope_store(context, ops.linear(x, qkv), layer, HEADS, rotary, head_norm)
             x = ops.rms_norm(ops.attention(context, queries, layer, HEADS, 0.3, 2.0, sinks), norm, x)
-        x = ops.readout_rows(context, x)
+        x = ops.select_logits_rows(context, x)
         x = ops.rms_norm(ops.gated_linear(ops.reorder(x, order), up, activation), norm, x)
         return ops.soft_cap(ops.linear(x, table), 2.5)
 
@@ -70,7 +70,7 @@ def latent(backend):
         absorbed = ops.head_linear(ops.linear(x, queries), before)
         rotated = ops.latent_store(context, absorbed, ops.linear(x, key), 0, LATENT, rotary, norm)
         mixed = ops.head_linear(ops.attention(context, rotated, 0, LATENT, 0.3), after)
-        return ops.linear(ops.readout_rows(context, mixed), head)
+        return ops.linear(ops.select_logits_rows(context, mixed), head)
 
     return backend.compile(forward, KvShape(1, LATENT), POOLS)
 
@@ -81,12 +81,12 @@ def vision_encoder(backend, pairs):
     norm, rotary = LayerNorm(parts.norm(), parts.vector()), parts.rotary(pairs, [1, 2] * (pairs // 2))
 
     def attend(context):
-        x = ops.linear(ops.given_rows(context, 7), first, norm.bias)
+        x = ops.linear(ops.input_embeddings(context, 7), first, norm.bias)
         queries = ops.rope_store(context, ops.linear(ops.layer_norm(x, norm), qkv), 0, HEADS, rotary)
-        return ops.linear(ops.two_way_attention(context, queries, 0, HEADS, 0.3), out, residual=x)
+        return ops.linear(ops.bidirectional_attention(context, queries, 0, HEADS, 0.3), out, residual=x)
 
     def project(context):
-        return ops.activate(ops.linear(ops.activate(ops.given_rows(context, WIDTH), "gelu"), last), "tanh")
+        return ops.activate(ops.linear(ops.activate(ops.input_embeddings(context, WIDTH), "gelu"), last), "tanh")
 
     return backend.compile_encoder([attend, project], KvShape(1, HEADS), LIMITS)
 
@@ -97,7 +97,7 @@ def batch_of(sequences, groups=1, given=(), width=WIDTH, tables=TABLES):
     logits_request = LogitsRequest(count - 1, Sampler(), LogprobOptions(token_ids=tuple(range(VOCABULARY))))
     batch = make_batch(sequences, [logits_request], tables[:groups])
     if given:
-        batch.given = InputEmbeddings(
+        batch.input_embeddings = InputEmbeddings(
             np.array(given, np.int32), rng.normal(size=(len(given), width)).astype(np.float32)
         )
         batch.rotary_positions = rng.integers(0, 9, (3, count), np.int32)
@@ -130,7 +130,9 @@ def test_sliding_windows_in_a_pool_of_their_own(deterministic, options):
     ours, other = programs[0], windowed(ColdBackend(deterministic), **options)
     for group, (source, target) in enumerate([(ours.kv, other.kv), (ours.window_kv, other.window_kv)]):
         target.write(TABLES[group, 2, :1], source.read(TABLES[group, 1, :1], 5))
-    np.testing.assert_array_equal(last_logprobs(other, replace(step, rows=step.rows + 1)), last_logprobs(ours, step))
+    np.testing.assert_array_equal(
+        last_logprobs(other, replace(step, batch_slots=step.batch_slots + 1)), last_logprobs(ours, step)
+    )
 
 
 def test_a_group_without_layers_has_pages_of_no_bytes():

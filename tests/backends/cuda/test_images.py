@@ -6,7 +6,7 @@ from headrace.backends.cuda import CudaBackend
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.multimodal import FIRST_PSEUDO_TOKEN, MultiModalItem
 from headrace.core.sampling import Sampler, StopRule
-from headrace.models.vision import passes
+from headrace.models.vision import chunking
 from tests.backends.cuda.rig import device
 from tests.backends.cuda.test_engine import LOGPROBS, Engine, assert_same
 from tests.support import ocr, vision
@@ -25,7 +25,7 @@ def test_an_image_model_matches_the_reference(tmp_path, monkeypatch, write, size
     """The vision encoder runs in slices, a prefill chunk ends inside the image, and decoding replays graphs."""
     monkeypatch.setitem(vision.TEXT_CONFIG, "vocab_size", 300)
     monkeypatch.setattr(vision, "PLACEHOLDER", 7)
-    monkeypatch.setattr(passes, "PASS_ROWS", 32)
+    monkeypatch.setattr(chunking, "CHUNK_ROWS", 32)
     monkeypatch.setattr(ocr, "WINDOW", 1)
     monkeypatch.setattr(ocr, "PREPROCESSOR", {"size": {"height": 18, "width": 18}, "crop_to_patches": False})
     mm_item = MultiModalItem(FIRST_PSEUDO_TOKEN, 2, length, *size[::-1], vision.noise(*size).tobytes())

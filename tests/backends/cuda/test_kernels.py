@@ -4,21 +4,21 @@ import numpy as np
 import pytest
 
 from headrace.backends.dtypes import round_to_bfloat16, widen
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from headrace.backends.reference import ReferenceBackend
 from tests.backends.cpu.rig import POISON, Shape, logprobs, page_tables, prompt, toy_program
 from tests.backends.cuda.rig import DTYPES, ON_GPU, ColdBackend
 
 slow = pytest.mark.slow
 TABLES = page_tables(seed=1)
-SMALL = Shape(Heads(4, 2, 16), dtype=np.float16)
-PLAIN = [Shape(Heads(6, 2, 10), dtype=dtype) for dtype in DTYPES]
+SMALL = Shape(HeadShape(4, 2, 16), dtype=np.float16)
+PLAIN = [Shape(HeadShape(6, 2, 10), dtype=dtype) for dtype in DTYPES]
 ODD = [
-    Shape(Heads(1, 1, 2), dtype=np.float16, layers=1),
-    Shape(Heads(14, 2, 64), hidden=128, inner=1100, dtype=np.float16, layers=1),
-    Shape(Heads(9, 9, 80), hidden=1100, dtype=np.float16, layers=1),
-    Shape(Heads(71, 1, 16), dtype=np.float16, layers=1),
-    Shape(Heads(2, 1, 256), dtype=np.float16, layers=1),
+    Shape(HeadShape(1, 1, 2), dtype=np.float16, layers=1),
+    Shape(HeadShape(14, 2, 64), hidden=128, inner=1100, dtype=np.float16, layers=1),
+    Shape(HeadShape(9, 9, 80), hidden=1100, dtype=np.float16, layers=1),
+    Shape(HeadShape(71, 1, 16), dtype=np.float16, layers=1),
+    Shape(HeadShape(2, 1, 256), dtype=np.float16, layers=1),
 ]
 
 
@@ -95,7 +95,10 @@ def test_padding_writes_to_the_scratch_page_alone():
 
 @slow
 def test_deterministic_answers_do_not_depend_on_batch_chunking_or_pages():
-    tokens, shape = prompt(70), Shape(Heads(6, 2, 16), hidden=80, dtype=DTYPES[-1] if len(DTYPES) > 2 else np.float16)
+    tokens, shape = (
+        prompt(70),
+        Shape(HeadShape(6, 2, 16), hidden=80, dtype=DTYPES[-1] if len(DTYPES) > 2 else np.float16),
+    )
     read = [20, 63, 64, 69]
     whole = logprobs(toy_program(ColdBackend(True), shape), [(0, 0, tokens)], read=read)
 

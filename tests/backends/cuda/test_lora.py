@@ -42,7 +42,7 @@ def test_each_row_gets_its_own_adapter_and_the_same_bits_in_any_batch(dtype, inp
     }
     slots = rng.permutation([0, 0, *[1] * 17, 2, *range(2, 13)]).tolist()
     for slot, parts in adapters.items():
-        ops.adaptation(matrix, slot, parts)()
+        ops.prepare_lora_update(matrix, slot, parts)()
     x, before = (torch.from_numpy(rng.normal(size=(len(slots), n))).to(matrix.values) for n in (inputs, sum(heights)))
 
     found, expected = added(matrix, before, x, slots), before.cpu().double().numpy()
@@ -62,4 +62,4 @@ def test_values_that_float16_cannot_hold_are_refused():
     ops = CudaOps(device(), deterministic=False)
     huge = LoraWeights(np.full((1, 2), 1e6, np.float32), np.ones((2, 1), np.float32), 1.0)
     with pytest.raises(HeadraceError, match="too large for float16"):
-        ops.adaptation(ops.matrix([np.zeros((2, 2), np.float16)]), 1, [huge])
+        ops.prepare_lora_update(ops.matrix([np.zeros((2, 2), np.float16)]), 1, [huge])

@@ -16,7 +16,7 @@ from tests.backends.cuda.rig import ColdBackend, device, random_codes
 
 WIDTH, INNER, VOCABULARY = 32, 96, 67
 GROUPED = MoeRouting(
-    3, "sigmoid", scale=2.5, bias=np.linspace(-0.9, -0.6, 15, dtype=np.float32), groups=3, kept_groups=2
+    3, "sigmoid", scale=2.5, bias=np.linspace(-0.9, -0.6, 15, dtype=np.float32), num_groups=3, top_k_groups=2
 )
 
 
@@ -34,7 +34,12 @@ def routed(logits, routing, num_valid):
 
 @pytest.mark.parametrize(
     "routing",
-    [MoeRouting(3), MoeRouting(1, renormalize=False), GROUPED, replace(GROUPED, bias=None, groups=15, kept_groups=4)],
+    [
+        MoeRouting(3),
+        MoeRouting(1, renormalize=False),
+        GROUPED,
+        replace(GROUPED, bias=None, num_groups=15, top_k_groups=4),
+    ],
 )
 def test_routing_matches_the_reference_in_ties_and_skips_padding(routing):
     logits = np.random.default_rng(0).normal(size=(7, 15)).astype(np.float32)
@@ -68,12 +73,14 @@ class Layer:
         table, router, head = (ops.matrix([each]) for each in (embeddings, weights(4, WIDTH, None), weights(9, WIDTH)))
         shun = ops.vector(np.array([0, 0, 0, -50], np.float32))
         self.experts = [expert(level) for level in (0, 0, 0, np.nan)]
-        mixture = ops.mixture(self.experts, MoeRouting(2), "clamped" if scheme else "silu")
+        moe_weights = ops.moe_weights(self.experts, MoeRouting(2), "clamped" if scheme else "silu")
 
         def forward(context):
             x = ops.embed(context, table)
-            x = ops.mix(x, ops.linear(x, router, shun), mixture, ops.embed(context, table) if scheme else None)
-            return ops.linear(ops.readout_rows(context, x), head)
+            x = ops.fused_moe(
+                x, ops.linear(x, router, shun), moe_weights, ops.embed(context, table) if scheme else None
+            )
+            return ops.linear(ops.select_logits_rows(context, x), head)
 
         self.ops, self.program = ops, backend.compile(forward, KvShape(1, ONE_HEAD), LIMITS)
 
@@ -98,7 +105,7 @@ def test_a_token_gets_the_same_bits_in_a_prompt_and_in_a_padded_graph(scheme):
 def test_experts_are_found_after_they_have_moved_and_changed():
     layers = Layer(ColdBackend(), None), Layer(ReferenceBackend(), None)
     for layer in layers:
-        layer.ops.stow([matrix for expert in layer.experts for matrix in (expert.up, expert.down)])()
+        layer.ops.offload([matrix for expert in layer.experts for matrix in (expert.up, expert.down)])()
         for expert in layer.experts[:2]:
-            layer.ops.replacement(expert.down, 0, np.eye(WIDTH, INNER, dtype=np.float16))()
+            layer.ops.prepare_matrix_update(expert.down, 0, np.eye(WIDTH, INNER, dtype=np.float16))()
     np.testing.assert_allclose(*(layer([5], [0]) for layer in layers), rtol=0, atol=2e-2, equal_nan=False)

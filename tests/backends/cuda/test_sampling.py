@@ -35,7 +35,7 @@ def check(logits, *requests):
 
 
 def test_seeded_samples_match_the_reference():
-    samplers = [Sampler(1.5, seed=2**63 - 1 - n, choice=n % 3, min_p=n % 2 * 0.1) for n in range(12)]
+    samplers = [Sampler(1.5, seed=2**63 - 1 - n, sample_index=n % 3, min_p=n % 2 * 0.1) for n in range(12)]
     assert len(set(check(SPREAD, (Sampler(),), *((sampler,) for sampler in samplers)))) > 6
 
 

@@ -19,7 +19,7 @@ from headrace.runner.distributed.failure_monitor import FailureMonitor
 from headrace.runner.distributed.follower import follow
 from headrace.runner.distributed.leader import load_on_ranks
 from headrace.runner.distributed.rendezvous import rendezvous_address
-from headrace.runner.load import NOTHING, load_model
+from headrace.runner.load import NO_FOOTPRINT, load_model
 from tests.backends.cuda.rig import ON_GPU, device, one_warmup_batch
 from tests.runner.distributed.rig import CONFIG, PROMPT, node_args
 from tests.support.adapters import set_slot, write_adapter
@@ -58,7 +58,7 @@ def test_two_ranks(tmp_path, monkeypatch):
         [sys.executable, "-m", "tests.backends.cuda.test_tensor_parallel", msgspec.json.encode(args)]
     ) as other:
         try:
-            model, oracle = load_on_ranks(print, args, backend(), NOTHING), load_model(args, ReferenceBackend())
+            model, oracle = load_on_ranks(print, args, backend(), NO_FOOTPRINT), load_model(args, ReferenceBackend())
             for each in model, oracle:
                 set_slot(each, 1, adapter)
             plain = logprobs(model, 0)
@@ -67,7 +67,7 @@ def test_two_ranks(tmp_path, monkeypatch):
             assert model.fingerprint() == oracle.fingerprint()
 
             model.drop_program()
-            model.stow()()
+            model.offload()()
             model.restore_program()
             assert logprobs(model, 2, chunk=6) == plain
             pages = model.pools[0].read([1], 13)
@@ -76,7 +76,9 @@ def test_two_ranks(tmp_path, monkeypatch):
 
             name = "model.layers.0.self_attn.o_proj.weight"
             for each in model, oracle:
-                each.ops.replacement(each.weights.held[name].matrix, 0, random_weights(SMALL, 1)[name])()
+                each.ops.prepare_matrix_update(
+                    each.weights.parameters[name].matrix, 0, random_weights(SMALL, 1)[name]
+                )()
             np.testing.assert_allclose(logprobs(model, 3), logprobs(oracle, 3), atol=0.02)
             assert logprobs(model, 4) != plain
         finally:

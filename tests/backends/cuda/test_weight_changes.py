@@ -9,19 +9,19 @@ import pytest
 
 from headrace.backends.backend import LogitsRequest
 from headrace.backends.cuda import CudaBackend, program
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from headrace.backends.reference import ReferenceBackend
 from headrace.config.server_args import ServerArgs
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PENDING_TOKEN, LogitEdits, ScheduledRequest
-from headrace.models.loading.parameters import MatrixParameter
+from headrace.models.weights.parameters import MatrixParameter
 from headrace.runner.load import load_model
 from tests.backends.cpu.rig import Shape, fixed_logits_program, logprobs, make_batch, prompt, toy_program
 from tests.backends.cuda.rig import ColdBackend, device, one_warmup_batch
 from tests.support.adapters import Adapted, set_slot, write_adapter
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
-from tests.support.packing import write_packed
 from tests.support.plans import run
+from tests.support.quantized_checkpoints import write_quantized
 
 SIZES = {"vocab_size": 40, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
 CONFIG = TINY_LLAMA | SIZES | {"attention_bias": True, "torch_dtype": "float16"}
@@ -84,11 +84,11 @@ def test_new_weights_reach_a_graph_and_survive_an_offload(folder, tmp_path, dete
     fresh = on_gpu(write_checkpoint(tmp_path, CONFIG, weights), deterministic)
     for model in ours, fresh:
         set_slot(model, 1, write_adapter(tmp_path / "a", folder, ["o_proj"]))
-    ops, held, before = ours.backend.ops, ours.weights.held, step_logprobs(ours, [1])
+    ops, held, before = ours.backend.ops, ours.weights.parameters, step_logprobs(ours, [1])
     changes = [
-        ops.replacement(each.matrix, each.part, weights[name])
+        ops.prepare_matrix_update(each.matrix, each.part, weights[name])
         if isinstance(each, MatrixParameter)
-        else ops.assignment(each.vector, each.start, weights[name].astype(np.float32))
+        else ops.prepare_vector_update(each.vector, each.start, weights[name].astype(np.float32))
         for name, each in held.items()
     ]
     np.testing.assert_array_equal(step_logprobs(ours, [1]), before)
@@ -101,7 +101,7 @@ def test_new_weights_reach_a_graph_and_survive_an_offload(folder, tmp_path, dete
 
     ours.drop_program()
     on_device = weakref.ref(held[name].matrix.values)
-    restore = ops.stow(list({each.matrix for each in held.values() if isinstance(each, MatrixParameter)}))
+    restore = ops.offload(list({each.matrix for each in held.values() if isinstance(each, MatrixParameter)}))
     assert on_device() is None
     set_slot(ours, 2, tmp_path / "a")
     restore()
@@ -121,7 +121,7 @@ def test_a_dropped_program_gives_its_pool_back_at_once(monkeypatch):
 
 @pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_draft_is_verified_in_a_graph_as_its_tokens_would_be_decoded(deterministic):
-    shape, backend = Shape(Heads(2, 1, 16), dtype=np.float16, layers=1), ColdBackend(deterministic, [4])
+    shape, backend = Shape(HeadShape(2, 1, 16), dtype=np.float16, layers=1), ColdBackend(deterministic, [4])
     ours, draft = toy_program(backend, shape), [7, 8, 9]
     logprobs(ours, [(0, 0, prompt(15))], read=[])
     found = logprobs(ours, [(1, 0, [3]), (0, 15, draft)])[1:]
@@ -176,7 +176,7 @@ def test_adapters_agree_with_peft(tmp_path, family):
 
 @pytest.mark.slow
 def test_an_adapter_adds_to_quantized_weights(tmp_path):
-    packed, plain = write_packed(tmp_path, "awq")
+    packed, plain = write_quantized(tmp_path, "awq")
     models = on_gpu(packed, dtype="float16"), load(packed, ReferenceBackend(), dtype="float16")
     adapter = write_adapter(tmp_path / "a", plain)
     for model in models:

@@ -62,6 +62,9 @@ def test_equal_logits_rank_by_token_id(sampler):
 
 
 @pytest.mark.parametrize("logits", [[0, np.nan], [0, np.inf], [-np.inf, -np.inf]])
-@pytest.mark.parametrize("choose", [Sampler(), Sampler(1.0), 0])
-def test_broken_logits_give_no_token(logits, choose):
-    assert sample(np.array(logits, np.float32), LogitsRequest(0, choose, LogprobOptions()), 0) == (NO_TOKEN, None)
+@pytest.mark.parametrize("sampler_or_token", [Sampler(), Sampler(1.0), 0])
+def test_broken_logits_give_no_token(logits, sampler_or_token):
+    assert sample(np.array(logits, np.float32), LogitsRequest(0, sampler_or_token, LogprobOptions()), 0) == (
+        NO_TOKEN,
+        None,
+    )

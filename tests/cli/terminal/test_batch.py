@@ -99,7 +99,7 @@ def test_embeddings_with_a_progress_bar(batch, tmp_path, tiny_model):
 
 
 def test_the_documented_input_works(batch, server, pytestconfig):
-    page = (pytestconfig.rootpath / "docs/terminal.md").read_text()
+    page = (pytestconfig.rootpath / "docs/command-line.md").read_text()
     batch.write(re.search("```json\n(.*?)```", page, re.DOTALL)[1].splitlines())
     batch.url = server.url
     assert batch.run("--api-key", KEY) == 0

@@ -9,9 +9,9 @@ from headrace.config.flags import parse_server_args
 from headrace.core.errors import LaunchError
 from headrace.core.info import DiffusionInfo
 from headrace.features.diffusion.algorithms import JointThreshold, LowConfidence
-from headrace.features.diffusion.launch import algorithm_of
+from headrace.features.diffusion.launch import dllm_algorithm_of
 from headrace.models.config import read_config
-from tests.runner.distributed.rig import spread
+from tests.runner.distributed.rig import tensor_parallel
 from tests.support.diffusion import DIFFUSION, answers, assert_alike, config_of, request, write_diffusion
 from tests.support.plans import load
 
@@ -22,7 +22,7 @@ def sdar(tmp_path_factory):
 
 
 def algorithm(**flags):
-    return algorithm_of(parse_server_args({"model_path": "any"} | flags))
+    return dllm_algorithm_of(parse_server_args({"model_path": "any"} | flags))
 
 
 def test_settings_come_from_a_yaml_file_from_json_or_from_a_dict(tmp_path):
@@ -103,7 +103,7 @@ def test_a_published_config_need_not_state_its_blocks(tmp_path, family, blocks):
     del config["mask_token_id"]
     (tmp_path / "config.json").write_text(json.dumps(config))
     found = read_config(tmp_path, {})
-    assert (found.architecture.blocks, found.embedding, found.architecture.kv.window) == (blocks, None, 0)
+    assert (found.architecture.diffusion, found.embedding, found.architecture.kv.window) == (blocks, None, 0)
 
 
 @pytest.mark.parametrize("family", DIFFUSION)
@@ -128,6 +128,6 @@ def test_two_ranks_give_one_ranks_answer(tmp_path, family):
     folder = write_diffusion(tmp_path, family, torch_dtype="float16", block_size=8)
     requests = [request(0, list(range(20, 41)), 6), request(1, [9], 9)]
     expected = answers(load(folder, "cpu", threads=1, skip_tokenizer_init=True)[0], requests, threshold=0.15)
-    with spread(folder, 2) as ranks:
+    with tensor_parallel(folder, 2) as ranks:
         found = answers(ranks.model, requests, threshold=0.15)
     assert_alike(found, expected, 3e-3)

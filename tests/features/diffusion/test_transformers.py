@@ -39,7 +39,7 @@ def check(model, oracle, settings, new, adapter=0, tolerance=0.03):
 
     def launch_and_note(plan):
         step, (scheduled_req,) = launch(plan), plan.scheduled_reqs
-        if scheduled_req.filling:
+        if scheduled_req.denoising:
             found.append((scheduled_req.tokens[-block:], [each.asked for each in step.result().logprobs[0]]))
         return step
 

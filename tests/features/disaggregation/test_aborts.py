@@ -21,9 +21,9 @@ def test_a_request_that_only_the_decode_worker_has_seen_is_freed_at_once():
     reply = pair.to_decode(pair.spec(tokens(40)))
     pair.run()
     pair.decode.send(AbortReq(""))
-    assert reply.ending is None
+    assert reply.finish_info is None
     pair.decode.send(AbortReq(reply.spec.rid))
-    assert isinstance(reply.ending.reason, Aborted)
+    assert isinstance(reply.finish_info.reason, Aborted)
     pair.decode.finish()
 
 
@@ -36,7 +36,7 @@ def test_the_peer_ends_with_the_cause_and_needs_no_step(kind, role, after_prefil
     pair.until(sender, kind)
     getattr(pair, role).send(AbortReq(sender.spec.rid, reason=CAUSE))
     pair.talk()
-    assert (receiver if role == "prefill" else sender).ending.reason == relayed(role)
+    assert (receiver if role == "prefill" else sender).finish_info.reason == relayed(role)
     pair.finish()
 
 
@@ -52,7 +52,7 @@ def test_a_refusal_ends_the_peer_whichever_comes_first(role, peer_is_first):
     pair.run()
     peer = peer or submit(spec)
     pair.finish()
-    assert peer.ending.reason == relayed(role)
+    assert peer.finish_info.reason == relayed(role)
 
 
 def test_a_silent_peer_keeps_no_page_and_its_late_writes_land_nowhere():
@@ -82,7 +82,7 @@ def test_a_lost_connection_frees_both_sides_and_spares_those_past_their_transfer
     pair.until(caught[0], ListKind.CHUNKED)
     pair.network.cut(pair.network.ends[0], noticed_after=SILENT_TICKS)
     pair.finish()
-    assert [reply.ending.reason for reply in caught] == [Aborted(LINK_LOST, 500)] * 2
+    assert [reply.finish_info.reason for reply in caught] == [Aborted(LINK_LOST, 500)] * 2
     assert (len(past.tokens), pair.decode.snapshot.totals.transfer_failures) == (50, 1)
 
 
@@ -94,7 +94,7 @@ def test_a_peer_that_was_unreachable_learns_which_requests_failed_meanwhile(peer
     for spec in specs:  # each on a connection of its own
         failed = pair.to_decode(spec)
         pair.run()
-        assert failed.ending.reason.message == LINK_LOST
+        assert failed.finish_info.reason.message == LINK_LOST
     pair.network.listeners = listeners
     peers = [pair.to_prefill(spec) for spec in specs if peer_is_first]
     _, later = pair.submit(tokens(40, 2))
@@ -102,7 +102,7 @@ def test_a_peer_that_was_unreachable_learns_which_requests_failed_meanwhile(peer
     peers = peers or [pair.to_prefill(spec) for spec in specs]
     pair.finish()
     told = Aborted(f"The request ended on its decode worker: {LINK_LOST}", 500)
-    assert ([peer.ending.reason for peer in peers], len(later.tokens)) == ([told, told], 4)
+    assert ([peer.finish_info.reason for peer in peers], len(later.tokens)) == ([told, told], 4)
 
 
 def test_a_restarted_peer_works_again():
@@ -114,4 +114,4 @@ def test_a_restarted_peer_works_again():
     pair.finish()
     _, later = pair.submit(tokens(40))
     pair.finish()
-    assert (caught.ending.reason.message, len(later.tokens)) == (LINK_LOST, 4)
+    assert (caught.finish_info.reason.message, len(later.tokens)) == (LINK_LOST, 4)

@@ -26,7 +26,7 @@ def lines_for_each_request(monkeypatch, count, **options):
         finally:
             sys.settrace(tracer)
 
-    pair = Pair(rows=2, **options)
+    pair = Pair(batch_slots=2, **options)
     with monkeypatch.context() as patch:
         patch.setattr(Claims, "arrange", traced)
         replies = [pair.submit(tokens(4), 2)[1] for _ in range(count)]

@@ -25,9 +25,12 @@ def test_the_decode_worker_answers_without_reading_the_prompt(length, pages, new
     pair = Pair(after_prefill=after_prefill, chunk=20)
     sender, reply = pair.submit(tokens(length), new, logprobs=LogprobOptions(prompt_start=0))
     pair.finish()
-    assert (sender.tokens, sender.ending.reason) == (reply.tokens[:1], ReachedLength(0))
+    assert (sender.tokens, sender.finish_info.reason) == (reply.tokens[:1], ReachedLength(0))
     assert (len(sender.prompt_logprobs), len(reply.logprobs)) == (length - 1, new)
-    assert (sender.ending.transferred.nbytes, pair.decode.snapshot.totals.prefill_tokens) == (pages * PAGE_BYTES, 0)
+    assert (sender.finish_info.transferred.nbytes, pair.decode.snapshot.totals.prefill_tokens) == (
+        pages * PAGE_BYTES,
+        0,
+    )
 
 
 def test_the_samples_of_a_prompt_are_hashed_once(monkeypatch):
@@ -43,7 +46,7 @@ def test_the_samples_of_a_prompt_are_hashed_once(monkeypatch):
 def test_the_lists_are_there_and_empty_on_an_ordinary_server():
     rig = Rig()
     rig.submit(tokens(40))
-    rig.turn()
+    rig.step()
     lists = {kind: stats.requests for kind, stats in rig.snapshot.lists.items() if kind.name.startswith("PD_")}
     assert list(lists.values()) == [0] * 6
 
@@ -62,9 +65,9 @@ def test_pages_leave_as_chunks_finish():
     pair.until(sender, ListKind.CHUNKED)
     pair.talk()
     (receiver,) = pair.decode_side.transport.ends[0].landings.values()
-    assert (sender.was_in, receiver.landed) == (ListKind.CHUNKED, 2)
+    assert (sender.was_in, receiver.received_pages) == (ListKind.CHUNKED, 2)
     pair.finish()
-    assert sender.ending.transferred == TransferStats(7 * PAGE_BYTES, 1.5)
+    assert sender.finish_info.transferred == TransferStats(7 * PAGE_BYTES, 1.5)
 
 
 def test_prefill_complete_sets_nothing_aside_until_the_prompt_is_computed():
@@ -112,7 +115,7 @@ def test_a_room_serves_one_pair_at_a_time():
     pair.finish()
     _, later = pair.submit(tokens(30), room=7)
     pair.finish()
-    assert all(ROOM_TAKEN.message in reply.ending.reason.message for reply in intruders)
+    assert all(ROOM_TAKEN.message in reply.finish_info.reason.message for reply in intruders)
     assert (len(first.tokens), len(later.tokens)) == (4, 4)
 
 
@@ -124,14 +127,16 @@ def test_peer_requests_that_differ_both_get_a_400(differs):
     others = {"prompt": {"prompt": tokens(21)}, "adapter": {}}
     replies = pair.to_prefill(spec), pair.to_decode(structs.replace(spec, **others[differs]))
     pair.finish()
-    assert all(PEER_MISMATCH.message in r.ending.reason.message and r.ending.reason.status == 400 for r in replies)
+    assert all(
+        PEER_MISMATCH.message in r.finish_info.reason.message and r.finish_info.reason.status == 400 for r in replies
+    )
 
 
 def test_prompt_spans_are_never_guessed():
     pair = Pair(decode={"prefill_spans": True})
     _, reply = pair.submit(tokens(20))
     pair.finish()
-    assert reply.ending.reason == NO_SPANS
+    assert reply.finish_info.reason == NO_SPANS
 
 
 @pytest.mark.parametrize(
@@ -153,5 +158,5 @@ def test_a_message_that_cannot_be_right_fails_its_own_request_alone(message, wor
     pair.prefill_side.transport.send(0, message)
     pair.talk()
     pair.finish()
-    assert words in reply.ending.reason.message
+    assert words in reply.finish_info.reason.message
     assert (reply.tokens, len(bystander.tokens)) == ([], 4)

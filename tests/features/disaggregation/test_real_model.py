@@ -11,7 +11,7 @@ from tests.support.adapters import write_adapter
 from tests.support.checkpoints import FAMILIES, TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.gateway import free_ports
 from tests.support.server import wait_until
-from tests.support.speculation import eager_guesses
+from tests.support.speculation import eager_drafting
 
 WITH_LOGPROBS = {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [5, 9]}
 
@@ -41,7 +41,7 @@ def engines(request, tiny_model, tmp_path_factory):
     prefill = {"disaggregation_bootstrap_port": port, "chunked_prefill_size": 24, "optimistic_prefill_attempts": 1}
     decode = {"disaggregation_decode_allocation_policy": request.param, **(drafts if request.param == "early" else {})}
     with ExitStack() as stack:
-        stack.enter_context(eager_guesses())
+        stack.enter_context(eager_drafting())
         roles = [{}, {"disaggregation_mode": "prefill", **prefill}, {"disaggregation_mode": "decode", **decode}]
         started = [stack.enter_context(Engine(**common, **role)) for role in roles]
         for engine in started:

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from headrace.features.disaggregation.prefill import NO_DECODE_HALF, NO_PREFILL_HALF
+from headrace.features.disaggregation.prefill import NO_DECODE_REQUEST, NO_PREFILL_REQUEST
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
 from tests.support.fleet import Fleet
@@ -98,7 +98,7 @@ def test_a_prefill_request_ends_when_its_decode_worker_dies(workers):
     pending, _ = workers.send(prefill, body), workers.send(decode, body)
     wait_until(lambda: decode.load()["queues"]["waiting"])  # it moves there once the requests have paired
     decode.process.kill()
-    assert pending.result().status_code >= 500 and NO_DECODE_HALF.message not in pending.result().text
+    assert pending.result().status_code >= 500 and NO_DECODE_REQUEST.message not in pending.result().text
     wait_until(lambda: not any(prefill.load()["queues"].values()))
     assert workers.answer()
 
@@ -116,7 +116,7 @@ def test_unpaired_requests_end_and_let_a_drain_end_while_a_slow_pair_waits(worke
     unpaired_decode, unpaired_prefill = workers.send(decode, without_prefill), workers.send(prefill, unpaired)
     wait_until(lambda: sum(prefill.load()["queues"].values()) == 2)
     prefill.process.terminate()
-    for pending, reason in (unpaired_prefill, NO_DECODE_HALF), (unpaired_decode, NO_PREFILL_HALF):
+    for pending, reason in (unpaired_prefill, NO_DECODE_REQUEST), (unpaired_decode, NO_PREFILL_REQUEST):
         assert pending.result().status_code == 500 and reason.message in pending.result().text
     succeed(decode, "/continue_generation")
     for text in (pending.result().text for pending in slow_requests):

@@ -8,8 +8,8 @@ from headrace.core.list_kind import ListKind
 from headrace.core.messages import Bootstrap, ContinueReq, ExpectReq, PauseReq
 from headrace.features.disaggregation import connection_pool
 from headrace.features.disaggregation.decode import TOO_MANY_CONNECTIONS
-from headrace.features.disaggregation.prefill import NO_DECODE_HALF, NO_PREFILL_HALF
-from headrace.features.disaggregation.rooms import LONE_SECONDS
+from headrace.features.disaggregation.prefill import NO_DECODE_REQUEST, NO_PREFILL_REQUEST
+from headrace.features.disaggregation.rooms import PAIRING_TIMEOUT_SECONDS
 from tests.sim.model import FakeConstraint
 from tests.sim.network import LINK_LOST
 from tests.sim.sides import HOST, PrefillSide
@@ -18,7 +18,7 @@ from tests.support.rig import Rig, tokens
 
 ROLES = ["prefill", "decode"]
 OTHER = {"prefill": "decode", "decode": "prefill"}
-CAUSES = {"prefill": NO_DECODE_HALF.message, "decode": NO_PREFILL_HALF.message}
+CAUSES = {"prefill": NO_DECODE_REQUEST.message, "decode": NO_PREFILL_REQUEST.message}
 
 
 def wait(pair, seconds):
@@ -44,13 +44,13 @@ def test_a_request_whose_peer_never_comes_ends_within_30_seconds(role, paused):
         pair.prefill.send(PauseReq(0, "in_place"))
     reply = submit(pair, role, spec)
     pair.run()
-    wait(pair, LONE_SECONDS - 1)
-    assert reply.ending is None
+    wait(pair, PAIRING_TIMEOUT_SECONDS - 1)
+    assert reply.finish_info is None
     wait(pair, 1)
-    assert LONE_SECONDS < 30 and reply.ending.reason.status == 500
-    assert reply.ending.reason.message.endswith(CAUSES[role])
+    assert PAIRING_TIMEOUT_SECONDS < 30 and reply.finish_info.reason.status == 500
+    assert reply.finish_info.reason.message.endswith(CAUSES[role])
     assert getattr(pair, role).snapshot.totals.bootstrap_failures == 1
-    assert submit(pair, OTHER[role], spec).ending.reason.status == 500
+    assert submit(pair, OTHER[role], spec).finish_info.reason.status == 500
     pair.finish()
 
 
@@ -79,8 +79,8 @@ def test_a_request_ends_once_that_peer_is_given_up(slow):
     wait(pair, 100)
     getattr(pair, slow).send(ExpectReq(7))
     pair.talk()
-    wait(pair, LONE_SECONDS)
-    assert waiting.ending.reason.message.endswith(CAUSES[OTHER[slow]])
+    wait(pair, PAIRING_TIMEOUT_SECONDS)
+    assert waiting.finish_info.reason.message.endswith(CAUSES[OTHER[slow]])
 
 
 def test_a_prefill_request_ends_with_a_decode_worker_that_had_yet_to_ask():
@@ -90,7 +90,7 @@ def test_a_prefill_request_ends_with_a_decode_worker_that_had_yet_to_ask():
     waiting = submit(pair, "prefill", spec)
     pair.network.leave(pair.decode_side.transport)
     pair.talk()
-    assert waiting.ending.reason.message == LINK_LOST
+    assert waiting.finish_info.reason.message == LINK_LOST
 
 
 def test_word_of_a_slow_peer_reaches_the_replica_that_its_room_chooses():
@@ -111,7 +111,7 @@ def test_word_of_a_slow_peer_reaches_the_replica_that_its_room_chooses():
 @pytest.mark.parametrize("cause", ["pause", "grammar", "queue"])
 @pytest.mark.parametrize("slow", ROLES)
 def test_a_slow_pair_never_times_out(slow, cause, after_prefill):
-    pair = Pair(after_prefill=after_prefill, rows=1)
+    pair = Pair(after_prefill=after_prefill, batch_slots=1)
     rig = getattr(pair, slow)
     if cause == "pause":
         rig.send(PauseReq(0, "retract"))
@@ -123,7 +123,7 @@ def test_a_slow_pair_never_times_out(slow, cause, after_prefill):
         rig.compiles[0].set_result(FakeConstraint("3"))
     for _ in range(50):
         wait(pair, 1 if cause == "grammar" else 20)  # a compile has a deadline of its own
-        pair.prefill.turn(), pair.decode.turn()
+        pair.prefill.step(), pair.decode.step()
     assert reply.was_in in (ListKind.GRAMMAR, ListKind.WAITING, ListKind.PD_PREALLOC, ListKind.PD_RECEIVING)
     rig.send(ContinueReq(1))
     if cause == "grammar":
@@ -139,7 +139,7 @@ def test_a_decode_worker_closes_idle_connections_to_stay_within_its_limit(monkey
     pair.network.listeners |= {(each.host, PORT): pair.network.listeners[HOST, PORT] for each in aliases}
     specs = [structs.replace(pair.spec(tokens(20)), bootstrap=each) for each in aliases]
     replies = [submit(pair, "decode", spec) for spec in specs[:3]]
-    assert replies[2].ending.reason == TOO_MANY_CONNECTIONS
+    assert replies[2].finish_info.reason == TOO_MANY_CONNECTIONS
     submit(pair, "prefill", specs[0])
     pair.run()
     replies.append(submit(pair, "decode", specs[3]))

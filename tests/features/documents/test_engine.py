@@ -41,14 +41,14 @@ def parked(engine):
 
 
 def test_a_parked_page_groups_images_are_encoded_before_its_turn(engine, monkeypatch):
-    work, encoded = EncoderCache.work, []
+    work, encoded = EncoderCache.encode, []
 
     def spy(rows, needed):
         if needed:
             encoded.append((needed[0].token, parked(engine)))
         work(rows, needed)
 
-    monkeypatch.setattr(EncoderCache, "work", spy)
+    monkeypatch.setattr(EncoderCache, "encode", spy)
     engine.flush_cache()
     engine.pause_generation("in_place")
     stream = read(engine, PAGES[:2], 60, stream=True)
@@ -66,7 +66,7 @@ def test_a_long_document_holds_only_a_few_page_groups_however_slow_its_reader(en
     open_window = dispatcher.open
 
     def spy(window, adapters):
-        windows.add(window.choices[0])
+        windows.add(window.samples[0])
         counts.append(len(windows))
         open_window(window, adapters)
 
@@ -75,7 +75,7 @@ def test_a_long_document_holds_only_a_few_page_groups_however_slow_its_reader(en
     wait_until(lambda: dispatcher.is_idle)
     assert len(counts) == 30 and max(counts) <= 3
     (parking,) = (each for each in dispatcher.replicas[0].engine._loop._scheduler.plugins if isinstance(each, Parking))
-    wait_until(lambda: not (windows or parking.remembered))
+    wait_until(lambda: not (windows or parking.num_chains))
     *_, last = stream
     assert len(last["meta_info"]["windows"]) == 30
 
@@ -173,7 +173,7 @@ def test_a_chain_stays_on_one_replica_with_its_adapter_drafts_and_hicache(engine
         pair.load_lora_adapter("a", adapter)
         for rid, asked in [("first", None), ("second", None), ("third", 1)]:
             reply = read(pair, PAGES[:4], 6, lora_path="a", rid=rid, routed_dp_rank=asked)
-            ranks = [view.dp_rank for view in pair._service._dispatcher.journal.recent(rid, 9)]
+            ranks = [view.dp_rank for view in pair._service._dispatcher.recorder.recent(rid, 9)]
             assert ranks == [reply["meta_info"]["dp_rank"]] * 4 == [int(rid != "first")] * 4
             assert reply["output_ids"] == [token for part in parts for token in part]
         assert pair.unload_lora_adapter("a").success

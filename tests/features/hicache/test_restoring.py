@@ -5,18 +5,18 @@ import pytest
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import AbortReq, FlushReq, ReachedLength, RestoredPrefix
 from headrace.core.sampling import LogprobOptions
-from tests.sim.hicache import FlakyShelves
+from tests.sim.hicache import FlakyHostCache
 from tests.support.rig import Rig, tokens
 
 WINDOW = {"window": 33, "window_pool": 160}
 
 
 def after_a_restart(prompt, new=1, **config):
-    shelves = FlakyShelves(1000)
-    before = Rig(shelves=shelves, **config)
+    shelves = FlakyHostCache(1000)
+    before = Rig(host_cache=shelves, **config)
     reply = before.submit(prompt, new)
     before.finish()
-    return Rig(shelves=shelves, **config), reply
+    return Rig(host_cache=shelves, **config), reply
 
 
 @pytest.mark.parametrize("config", [{}, {"in_flight": 2}, {"max_draft_tokens": 4}, WINDOW])
@@ -33,11 +33,11 @@ def test_a_window_model_restores_only_the_last_window_of_any_prefix():
     reply = rig.submit(tokens(100))
     rig.finish()
     assert reply.last.cached_tokens == 96
-    assert [group for group, _ in rig.tiers.written] == [0] * 6 + [1] * 2
+    assert [group for group, _ in rig.hicache.written] == [0] * 6 + [1] * 2
 
 
 def test_only_what_the_pool_has_lost_is_restored():
-    rig = Rig(pool=256, shelves=FlakyShelves(1000))
+    rig = Rig(pool=256, host_cache=FlakyHostCache(1000))
     for prompt in (tokens(200), tokens(150, 1), tokens(200)):
         reply = rig.submit(prompt, 1)
         rig.run()
@@ -47,16 +47,16 @@ def test_only_what_the_pool_has_lost_is_restored():
 def test_others_are_served_while_a_request_waits_for_its_copy():
     rig, _ = after_a_restart(tokens(200))
     waiting, other = rig.submit(tokens(200)), rig.submit(tokens(20, 1))
-    rig.turns(10)
-    assert (waiting.was_in, other.ending.reason) == (ListKind.RESTORING, ReachedLength(4))
+    rig.steps(10)
+    assert (waiting.was_in, other.finish_info.reason) == (ListKind.RESTORING, ReachedLength(4))
     rig.finish()
 
 
 def test_samples_of_one_prompt_share_one_copy():
     rig, _ = after_a_restart(tokens(200))
     replies = rig.submit_call(3, tokens(200))
-    rig.turn()
-    assert len(rig.tiers.jobs) == 1
+    rig.step()
+    assert len(rig.hicache.jobs) == 1
     rig.finish()
     assert [(reply.last.cached_tokens, bool(reply.last.restored)) for reply in replies] == [
         (192, True),
@@ -69,11 +69,11 @@ def test_samples_of_one_prompt_share_one_copy():
 def test_an_abort_frees_the_pages_at_once_and_the_late_copy_lands_nowhere(config):
     rig, _ = after_a_restart(tokens(200), **config)
     reply = rig.submit(tokens(200))
-    rig.turn()
+    rig.step()
     rig.send(AbortReq(reply.spec.rid))
     assert rig.snapshot.pool.used == 0
-    rig.tiers.finish_job()
-    assert rig.tiers.written == []
+    rig.hicache.finish_job()
+    assert rig.hicache.written == []
     again = rig.submit(tokens(200))
     rig.finish()
     assert again.last.cached_tokens == 192
@@ -83,10 +83,10 @@ def test_an_abort_frees_the_pages_at_once_and_the_late_copy_lands_nowhere(config
 def test_a_damaged_page_is_computed_and_saved_again(config, cached):
     rig, _ = after_a_restart(tokens(200), **config)
     reads = iter(range(1000))
-    rig.tiers.shelves.is_damaged = lambda: next(reads) == 5
+    rig.hicache.host_cache.is_damaged = lambda: next(reads) == 5
     reply = rig.submit(tokens(200))
     rig.run()
-    assert (reply.last.cached_tokens, reply.ending.reason) == (cached, ReachedLength(4))
+    assert (reply.last.cached_tokens, reply.finish_info.reason) == (cached, ReachedLength(4))
     assert rig.snapshot.totals.prefill_tokens == 200 - 80
     rig.send(FlushReq(0))
     again = rig.submit(tokens(200))
@@ -107,7 +107,7 @@ def test_a_prompt_never_waits_for_the_window_pages_of_a_request_that_waits_for_i
     rig.submit(tokens(65), 1)
     rig.run()
     replies = [rig.submit(tokens(81), 1), rig.submit(tokens(64) + tokens(200, 1), 1)]
-    rig.turns(3)
+    rig.steps(3)
     rig.finish()
     assert [reply.last.cached_tokens for reply in replies] == [80, 64]
 
@@ -115,8 +115,8 @@ def test_a_prompt_never_waits_for_the_window_pages_of_a_request_that_waits_for_i
 def test_a_decoding_request_that_needs_the_pages_takes_them_from_a_restore():
     rig, _ = after_a_restart(tokens(100), pool=160)
     decoder = rig.submit(tokens(4, 1), 150)
-    rig.turn()
+    rig.step()
     restored = rig.submit(tokens(100))
-    rig.turns(150)
+    rig.steps(150)
     rig.finish()
     assert (decoder.last.num_retractions, restored.last.num_retractions) == (0, 1)

@@ -57,7 +57,7 @@ def serve(engine, prompts, new, jobs=()):
         return not any(stats.requests for stats in engine.snapshot.lists.values())
 
     engine.run_until(ended)
-    return [engine.finish(serial).scores for serial in serials], most
+    return [engine.finish(serial).logprobs for serial in serials], most
 
 
 def assert_at_rest(engine):
@@ -78,7 +78,7 @@ def test_a_larger_buffer_misses_less_and_one_that_holds_the_text_never(model):
     misses = []
     for size in (8, 100, 300):
         engine = Engine(None, model_path=model, hisparse_config={"device_buffer_size": size}, **ON)
-        engine.scores(prompt(200), 100)
+        engine.logprobs(prompt(200), 100)
         misses.append(engine.snapshot.totals.hisparse_misses)
     assert 99 * 2 * 8 >= misses[0] > misses[1] > misses[2] == 0
 
@@ -129,16 +129,16 @@ def test_a_prompt_reaches_the_host_pool_only_by_its_copy(model, jobs):
     assert device.read(pages, 100).any() and not host.read(pages, 100).any()
     jobs.pop()()
     assert np.array_equal(host.read(pages, 100), device.read(pages, 100))
-    assert engine.finish(serial).scores == Engine(None, model_path=model).scores(prompt(100))
+    assert engine.finish(serial).logprobs == Engine(None, model_path=model).logprobs(prompt(100))
 
 
 def test_hisparse_outlasts_a_sleep_and_a_weight_update(model, tmp_path):
     engine, new = Engine(None, model_path=model, **ON), write(tmp_path, seed=1)
-    engine.scores()
+    engine.logprobs()
     for call in (ReleaseMemoryReq, ResumeMemoryReq):
         engine.call(call, ("kv_cache", "weights"))
     engine.call(UpdateFromDiskReq, new)
-    assert engine.scores() == Engine(None, model_path=new).scores()
+    assert engine.logprobs() == Engine(None, model_path=new).logprobs()
 
 
 def test_adapters_sessions_and_the_longest_request_answer_as_without_it(model, tmp_path):

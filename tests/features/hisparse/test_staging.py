@@ -16,7 +16,7 @@ STAGING = ListKind.HISPARSE_STAGING
 def staged(new=6, **config):
     rig = Rig(**{"device_pool": 128, "chunk": 128} | config)
     reply = rig.submit(tokens(100), new)
-    rig.turns(2)
+    rig.steps(2)
     assert reply.was_in is STAGING and len(rig.offloads.jobs) == 1
     return rig, reply
 
@@ -27,7 +27,7 @@ def used(rig):
 
 def test_a_request_waits_for_its_copy_with_its_first_token_sent_and_then_keeps_only_its_buffer():
     rig, reply = staged()
-    assert not rig.turn()
+    assert not rig.step()
     assert (len(reply.tokens), used(rig), rig.snapshot.requests(Load.DEFERRED)) == (1, (112, 112), 1)
     assert rig.snapshot.kv_usage == 112 / 128
     rig.offloads.finish_job()
@@ -40,10 +40,10 @@ def test_others_decode_during_a_copy_and_the_next_prompt_takes_the_pages_that_it
     rig, first = staged(new=20, device_pool=144)
     rig.offloads.finish_job()
     second, third = rig.submit(tokens(100, 1)), rig.submit(tokens(100, 2))
-    rig.turns(5)
+    rig.steps(5)
     assert (len(first.tokens), second.was_in, third.was_in) == (6, STAGING, ListKind.WAITING)
     rig.offloads.finish_job()
-    rig.turn()
+    rig.step()
     assert third.was_in is STAGING
     rig.finish()
 
@@ -52,8 +52,8 @@ def test_others_decode_during_a_copy_and_the_next_prompt_takes_the_pages_that_it
 def test_an_answer_that_ends_with_its_prompt_is_not_copied(new):
     rig = Rig(device_pool=128, chunk=128)
     reply = rig.submit(tokens(100), new)
-    rig.turns(2)
-    assert reply.ending and not rig.offloads.jobs
+    rig.steps(2)
+    assert reply.finish_info and not rig.offloads.jobs
     rig.finish()
 
 
@@ -61,13 +61,13 @@ def test_an_answer_that_ends_with_its_prompt_is_not_copied(new):
 def test_an_abort_frees_both_pools_and_the_late_copy_harms_nobody(message):
     rig, reply = staged()
     rig.send(message)
-    assert (reply.ending is not None, len(reply.tokens), used(rig)) == (True, 1, (0, 0))
+    assert (reply.finish_info is not None, len(reply.tokens), used(rig)) == (True, 1, (0, 0))
     rig.send(ContinueReq(1))
     rig.submit(tokens(100, 1))
-    rig.turns(2)
+    rig.steps(2)
     rig.offloads.finish_job(1)
     rig.submit(tokens(90, 2))
-    rig.turn()
+    rig.step()
     rig.finish()
 
 
@@ -94,7 +94,7 @@ def test_a_pause_in_place_lets_the_copy_end_and_no_flush_through():
 def test_a_better_request_preempts_one_that_is_staging():
     rig, reply = staged(preemption_threshold=0)
     better = rig.submit(tokens(100, 1), priority=1)
-    rig.turn()
+    rig.step()
     assert (reply.was_in, better.was_in) == (ListKind.WAITING, STAGING)
     rig.finish()
 
@@ -102,12 +102,12 @@ def test_a_better_request_preempts_one_that_is_staging():
 def test_a_full_host_pool_retracts_one_that_is_staging():
     rig = Rig(pool=128, device_pool=128)
     rig.submit(tokens(10), 100)
-    rig.turns(2)
+    rig.steps(2)
     rig.offloads.finish_job()
     reply = rig.submit(tokens(64, 1))
-    rig.turns(2)
+    rig.steps(2)
     assert reply.was_in is STAGING
-    rig.turns(60)
+    rig.steps(60)
     assert (reply.was_in, used(rig)) == (ListKind.WAITING, (80, 16))
     rig.finish()
 
@@ -115,8 +115,8 @@ def test_a_full_host_pool_retracts_one_that_is_staging():
 def test_the_running_timeout_reaches_a_copy_that_never_ends():
     rig, reply = staged(running_timeout=5.0)
     rig.now = 6.0
-    rig.turn()
-    assert (reply.ending.reason.status, used(rig)) == (503, (0, 0))
+    rig.step()
+    assert (reply.finish_info.reason.status, used(rig)) == (503, (0, 0))
     rig.finish()
 
 
@@ -127,8 +127,8 @@ def test_a_copy_that_fails_ends_its_request_alone(monkeypatch):
         patch.setattr(FakePool, "read", lambda *_: [][0])
         rig.offloads.finish_job()
     rig.finish()
-    assert "host pool failed: IndexError" in reply.ending.reason.message
-    assert (reply.ending.reason.status, len(other.tokens)) == (500, 4)
+    assert "host pool failed: IndexError" in reply.finish_info.reason.message
+    assert (reply.finish_info.reason.status, len(other.tokens)) == (500, 4)
 
 
 def test_nothing_is_cached_or_pinned():

@@ -28,7 +28,7 @@ def model(base):
     return load(base, max_lora_rank=8)[0]
 
 
-def scores(model, slot):
+def logprobs(model, slot):
     return generate(Adapted(model, slot), PROMPT[:3], 1)
 
 
@@ -38,10 +38,10 @@ def refusal(tmp_path, base, model):
 
     def refusal(path):
         set_slot(model, 1, write_adapter(tmp_path / "good", base, seed=1))
-        before = scores(model, 1)
+        before = logprobs(model, 1)
         with pytest.raises(HeadraceError) as caught:
             set_slot(model, 1, path)
-        assert scores(model, 1) == before
+        assert logprobs(model, 1) == before
         return str(caught.value)
 
     return refusal
@@ -157,33 +157,36 @@ def test_tensors_that_a_trainer_saved_under_their_own_names(tmp_path, base, mode
     weights = {name.replace(usual, spelt): values for name, values in adapter_weights(base).items()}
     set_slot(model, 1, write_adapter(tmp_path / "usual", base))
     set_slot(model, 2, write_adapter(tmp_path / "spelt", base, weights=weights))
-    assert scores(model, 2) == scores(model, 1)
+    assert logprobs(model, 2) == logprobs(model, 1)
 
 
 def test_too_little_memory(tmp_path, base, model, monkeypatch):
     def full(*_):
         raise MemoryError
 
-    for owner, name, stand_in in (model, "spare_memory", lambda: 1000), (model.backend.ops, "adaptation", full):
+    for owner, name, stand_in in (
+        (model, "spare_memory", lambda: 1000),
+        (model.backend.ops, "prepare_lora_update", full),
+    ):
         with monkeypatch.context() as patch, pytest.raises(HeadraceError, match="too little memory"):
             patch.setattr(owner, name, stand_in)
             set_slot(model, 3, write_adapter(tmp_path, base))
-    assert scores(model, 3) == scores(model, 0)
+    assert logprobs(model, 3) == logprobs(model, 0)
 
 
 def test_a_config_saved_on_windows_with_options_that_change_nothing(tmp_path, base, model):
     set_slot(model, 1, write_adapter(tmp_path, base))
-    expected, path = scores(model, 1), tmp_path / "adapter_config.json"
+    expected, path = logprobs(model, 1), tmp_path / "adapter_config.json"
     fields = json.loads(path.read_text()) | {"use_tomorrows_variant": False, "init_lora_weights": "eva"}
     path.write_text(json.dumps(fields | {"modules_to_save": []}, indent=2), encoding="utf-8-sig", newline="\r\n")
     set_slot(model, 2, tmp_path)
-    assert scores(model, 2) == expected != scores(model, 0)
+    assert logprobs(model, 2) == expected != logprobs(model, 0)
     set_slot(model, 2)
-    assert scores(model, 2) == scores(model, 0)
+    assert logprobs(model, 2) == logprobs(model, 0)
 
 
 def test_a_hub_id_is_found_in_the_cache(tmp_path, base, model, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     set_slot(model, 1, write_adapter(tmp_path / "models--org--tuned/snapshots/main", base, seed=5))
     set_slot(model, 2, "org/tuned")
-    assert scores(model, 2) == scores(model, 1)
+    assert logprobs(model, 2) == logprobs(model, 1)

@@ -10,7 +10,7 @@ from headrace.core.info import Limits
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import Sampler, StopRule, TokenLogprob
 from headrace.core.step import DraftSlots, ScheduledRequest, StepPlan, StepResult
-from headrace.features.speculative.costs import Share, StepCosts
+from headrace.features.speculative.costs import DraftCostRatio, StepCosts
 from headrace.features.speculative.ngram import NgramDrafter
 from headrace.features.speculative.speculator import Speculator
 from headrace.features.speculative.standalone import ModelDrafter
@@ -30,7 +30,7 @@ class Machine:
         drafter = NgramDrafter()
         if draft_accuracy is not None:
             draft_model = SimpleNamespace(launch=self._draft)
-            drafter = ModelDrafter(draft_model, LIMITS, VOCABULARY, Share(0.08), lambda: self.seconds)
+            drafter = ModelDrafter(draft_model, LIMITS, VOCABULARY, DraftCostRatio(0.08), lambda: self.seconds)
         self._runner = Speculator(SimpleNamespace(launch=self._serve), drafter, StepCosts(6), lambda: self.seconds)
 
     def speedup(self, prompt, output, streams=1):

@@ -5,7 +5,7 @@ import pytest
 
 from headrace import Engine
 from tests.support.checkpoints import FAMILIES, TINY_LLAMA, random_weights, write_checkpoint
-from tests.support.speculation import eager_guesses
+from tests.support.speculation import eager_drafting
 
 PROMPTS = np.random.default_rng(0).integers(3, 64, (3, 70)).tolist()
 LIMITS = {"max_total_tokens": 512, "swa_full_tokens_ratio": 0.2, "chunked_prefill_size": 24}
@@ -13,7 +13,7 @@ LIMITS = {"max_total_tokens": 512, "swa_full_tokens_ratio": 0.2, "chunked_prefil
 
 def answers(model, **flags):
     sampling = {"temperature": 0, "max_new_tokens": 80, "ignore_eos": True}
-    with eager_guesses(), Engine(model_path=model, skip_tokenizer_init=True, threads=1, **flags) as engine:
+    with eager_drafting(), Engine(model_path=model, skip_tokenizer_init=True, threads=1, **flags) as engine:
         replies = engine.generate(input_ids=PROMPTS, sampling_params=sampling, return_logprob=True)
     metas = [reply["meta_info"] for reply in replies]
     return [meta["output_token_logprobs"] for meta in metas], metas

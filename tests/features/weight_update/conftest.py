@@ -17,15 +17,15 @@ def engine(store):
 
 @pytest.fixture(scope="session")
 def old_logprobs(store):
-    return Engine(store).scores()
+    return Engine(store).logprobs()
 
 
 @pytest.fixture(scope="session")
 def new_logprobs(store, old_logprobs):
     """The logprobs of a fresh server on the new weights."""
-    scores = Engine(store, NEW).scores()
-    assert scores != old_logprobs
-    return scores
+    logprobs = Engine(store, NEW).logprobs()
+    assert logprobs != old_logprobs
+    return logprobs
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from headrace.core.messages import GenerateReq, SubmitReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.core.weight_messages import UpdateFromFileReq
 from headrace.engine.launch import make_loop
-from headrace.features.hisparse.launch import loader_for
+from headrace.features.hisparse.launch import hisparse_loader
 from headrace.features.speculative.launch import load_models
 from headrace.runner.load import load_model
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
@@ -45,7 +45,7 @@ class Engine:
         path = flags.pop("model_path", None) or store.checkpoint(weights, **dict(config))
         args = ServerArgs(model_path=path, skip_tokenizer_init=True, weight_version="old", **sizes | flags)
         self.store, self.args = store, args
-        self.model, *self.drafts = load_models(args, CpuBackend(1), loader_for(args, load_model))
+        self.model, *self.drafts = load_models(args, CpuBackend(1), hisparse_loader(args, load_model))
         self.outputs, self.replies = defaultdict(list), {}
         self._serials = count()
         self.loop = make_loop(args, self.model, self.deliver, self.drafts)
@@ -73,8 +73,8 @@ class Engine:
         return self.call(UpdateFromFileReq, self.store.file(weights), **fields)
 
     def submit(self, prompt=PROMPT, new=6):
-        serial, scores = next(self._serials), LogprobOptions(top=2)
-        spec = GenerateReq(serial, f"r{serial}", prompt, Sampler(), StopRule(new), logprobs=scores, stream_interval=1)
+        serial, logprobs = next(self._serials), LogprobOptions(top=2)
+        spec = GenerateReq(serial, f"r{serial}", prompt, Sampler(), StopRule(new), logprobs=logprobs, stream_interval=1)
         self.loop.handle(SubmitReq([spec]))
         return serial
 
@@ -83,22 +83,22 @@ class Engine:
 
     def finish(self, serial):
         outputs = self.outputs[serial]
-        self.run_until(lambda: outputs and outputs[-1].ending)
+        self.run_until(lambda: outputs and outputs[-1].finish_info)
         return SimpleNamespace(
-            scores=[each for output in outputs for each in output.logprobs or ()],
-            reason=outputs[-1].ending.reason,
-            spans=[(span.version, span.start, span.end) for span in outputs[-1].ending.weight_spans],
+            logprobs=[each for output in outputs for each in output.logprobs or ()],
+            reason=outputs[-1].finish_info.reason,
+            spans=[(span.version, span.start, span.end) for span in outputs[-1].finish_info.weight_spans],
             cached=outputs[-1].cached_tokens,
         )
 
-    def scores(self, prompt=PROMPT, new=6):
+    def logprobs(self, prompt=PROMPT, new=6):
         """The tokens of an answer with their logprobs, which are equal only if the weights are."""
-        return self.finish(self.submit(prompt, new)).scores
+        return self.finish(self.submit(prompt, new)).logprobs
 
     def run_until(self, condition):
         while True:
             self.loop.changed.clear()
-            busy = self.loop.turn()
+            busy = self.loop.step()
             if condition():
                 return
             assert busy or self.loop.changed.wait(60)

@@ -59,10 +59,10 @@ def test_a_trainer_broadcasts_weights_until_it_dies(engine, pool, old_logprobs, 
         return reply
 
     assert "the model has no tensor 'stray'" in push({"stray": NEW[KEY]} | NEW).message
-    assert engine.scores() == old_logprobs
+    assert engine.logprobs() == old_logprobs
 
     assert push(NEW | {"model.position_ids": np.arange(3)}, weight_version="new").success
-    assert (engine.scores(), engine.snapshot.weight_version) == (new_logprobs, "new")
+    assert (engine.logprobs(), engine.snapshot.weight_version) == (new_logprobs, "new")
 
     mixed = OLD | {NORM: OLD[NORM].astype(np.float32)}
     for mode in ("in_place", "retract"):
@@ -73,7 +73,7 @@ def test_a_trainer_broadcasts_weights_until_it_dies(engine, pool, old_logprobs, 
         assert push(mixed, [bucket], flattened=True).success
         engine.call(ContinueReq)
         assert engine.finish(request).reason == ReachedLength(6)
-    assert engine.scores() == old_logprobs
+    assert engine.logprobs() == old_logprobs
 
     engine.call(BeginUpdateReq)
     assert push({KEY: NEW[KEY]}).success
@@ -81,7 +81,7 @@ def test_a_trainer_broadcasts_weights_until_it_dies(engine, pool, old_logprobs, 
     assert "was shorter" in engine.refusal(EndUpdateReq)
     assert "initialise it again" in engine.refusal(UpdateFromGroupReq, trainer.name, announced(NEW))
     engine.call(LeaveGroupReq, trainer.name)
-    assert engine.scores() == old_logprobs
+    assert engine.logprobs() == old_logprobs
 
 
 DYING_TRAINER = """
@@ -101,7 +101,7 @@ def test_a_trainer_that_dies_midway_changes_nothing(engine, old_logprobs):
         engine.call(JoinGroupReq, f"weights-{port}", "127.0.0.1", port, 1, 2)
         tensors = announced({NORM: np.ones(32, np.float32), KEY: NEW[KEY]})
         assert "the group is closed" in engine.refusal(UpdateFromGroupReq, f"weights-{port}", tensors, False, "new")
-    assert (engine.scores(), engine.snapshot.weight_version) == (old_logprobs, "old")
+    assert (engine.logprobs(), engine.snapshot.weight_version) == (old_logprobs, "old")
 
 
 def test_a_silent_trainer_times_out(store, monkeypatch, silent_port):
@@ -112,7 +112,7 @@ def test_a_silent_trainer_times_out(store, monkeypatch, silent_port):
 def test_a_rendezvous_blocks_nothing_and_can_be_called_off(engine, new_logprobs, silent_port):
     joining = engine.start(JoinGroupReq, "g", "127.0.0.1", silent_port, 1, 2)
     engine.send_tensors(NEW)
-    assert engine.scores() == new_logprobs
+    assert engine.logprobs() == new_logprobs
     assert "is still being joined" in engine.refusal(UpdateFromGroupReq, "g", announced(NEW))
     engine.call(LeaveGroupReq, "g")
     assert "it was destroyed" in engine.reply(joining).message

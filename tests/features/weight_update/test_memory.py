@@ -20,7 +20,7 @@ ALL = ("kv_cache", "weights", "cuda_graph")
 
 @pytest.mark.parametrize("tag", ALL)
 def test_requests_wait_until_nothing_is_released(engine, old_logprobs, tag):
-    engine.scores()
+    engine.logprobs()
     engine.call(ReleaseMemoryReq, ALL)
     engine.call(ReleaseMemoryReq, (tag,))
     request = engine.submit()
@@ -29,7 +29,7 @@ def test_requests_wait_until_nothing_is_released(engine, old_logprobs, tag):
     assert engine.snapshot.asleep and not engine.tokens(request)
     engine.call(ResumeMemoryReq, (tag,))
     answer = engine.finish(request)
-    assert (answer.cached, answer.scores) == (0, old_logprobs)
+    assert (answer.cached, answer.logprobs) == (0, old_logprobs)
 
 
 def test_a_trainer_updates_between_resuming_the_weights_and_the_kv(engine, store, new_logprobs):
@@ -40,7 +40,7 @@ def test_a_trainer_updates_between_resuming_the_weights_and_the_kv(engine, store
     engine.send_tensors(NEW)
     engine.call(ReleaseMemoryReq, ("weights",))
     engine.call(ResumeMemoryReq, ALL)
-    assert engine.scores() == new_logprobs
+    assert engine.logprobs() == new_logprobs
 
 
 def test_a_release_needs_every_request_retracted(engine, old_logprobs):
@@ -53,11 +53,11 @@ def test_a_release_needs_every_request_retracted(engine, old_logprobs):
     engine.call(ReleaseMemoryReq, ALL)
     engine.call(ResumeMemoryReq, ALL)
     engine.call(ContinueReq)
-    assert engine.finish(request).scores == old_logprobs
+    assert engine.finish(request).logprobs == old_logprobs
 
 
 def test_resuming_what_is_not_released_disturbs_nobody(engine):
-    engine.scores()
+    engine.logprobs()
     engine.call(ResumeMemoryReq, ALL)
     assert engine.finish(engine.submit()).cached == 192
 
@@ -72,7 +72,7 @@ def test_updates_leak_nothing_and_a_release_frees_the_model_and_its_draft(store)
     path = store.checkpoint(OLD | {EMBEDDING: table, HEAD: table}, **config)
     flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": path}
     engine = Engine(store, model_path=path, **flags)
-    before, sizes = engine.scores(), []
+    before, sizes = engine.logprobs(), []
     for _ in range(12):
         engine.call(UpdateFromDiskReq, path)
         sizes.append(resident_mib())
@@ -80,7 +80,7 @@ def test_updates_leak_nothing_and_a_release_frees_the_model_and_its_draft(store)
     engine.call(ReleaseMemoryReq, ALL)
     assert resident_mib() < sizes[-1] - 28
     engine.call(ResumeMemoryReq, ALL)
-    assert engine.scores() == before
+    assert engine.logprobs() == before
 
 
 def raise_(error):
@@ -88,9 +88,9 @@ def raise_(error):
 
 
 def test_a_release_that_fails_leaves_the_engine_serving(engine, old_logprobs, monkeypatch):
-    monkeypatch.setattr(engine.model.backend.ops, "stow", lambda _: raise_(OSError("No space left on device")))
+    monkeypatch.setattr(engine.model.backend.ops, "offload", lambda _: raise_(OSError("No space left on device")))
     assert "No space left on device" in engine.refusal(ReleaseMemoryReq, ALL)
-    assert engine.scores() == old_logprobs
+    assert engine.logprobs() == old_logprobs
 
 
 def test_a_resume_that_fails_can_be_called_again(engine, old_logprobs, monkeypatch):
@@ -100,4 +100,4 @@ def test_a_resume_that_fails_can_be_called_again(engine, old_logprobs, monkeypat
         assert "not enough free memory" in engine.refusal(ResumeMemoryReq, ALL)
     assert engine.snapshot.asleep
     engine.call(ResumeMemoryReq, ALL)
-    assert engine.scores() == old_logprobs
+    assert engine.logprobs() == old_logprobs

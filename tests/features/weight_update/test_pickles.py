@@ -20,7 +20,7 @@ from torch.multiprocessing import reductions
 from headrace.core.weight_messages import BeginUpdateReq, EndUpdateReq, UpdateFromPickleReq
 from headrace.features.weight_update.incoming_tensors import UpdateError
 from headrace.features.weight_update.pickles import tensors_in_pickle
-from headrace.service.admin.named_tensors import sole_pickle
+from headrace.service.admin.named_tensors import join_rank_pickles
 from tests.features.weight_update.rig import KEY, NEW, NORM
 from tests.support.trainer import as_torch
 
@@ -88,14 +88,14 @@ def test_named_tensors_are_copied_before_the_reply(engine, dumps, new_logprobs):
     for _, tensor in tensors:
         tensor.zero_()
     engine.call(EndUpdateReq)
-    assert engine.scores() == new_logprobs
+    assert engine.logprobs() == new_logprobs
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16])
 def test_a_flattened_bucket(engine, dumps, new_logprobs, dtype):
     content = bucket(pairs(NEW), dtype)
     engine.call(UpdateFromPickleReq, dumps(content), flattened=True)
-    assert engine.scores() == new_logprobs
+    assert engine.logprobs() == new_logprobs
 
 
 def test_views_parameters_and_tensors_that_are_pickled_twice(dumps):
@@ -118,7 +118,7 @@ def test_the_shared_memory_meant_for_other_ranks_is_released(monkeypatch, inner)
     else:
         payloads = [dumps([(NORM, tensor)]) for _ in range(3)]
     assert len(set(resource_sharer._resource_sharer._cache) - held) == 3
-    (read,) = tensors_in_pickle(sole_pickle("field", payloads, 3), flattened=False)
+    (read,) = tensors_in_pickle(join_rank_pickles("field", payloads, 3), flattened=False)
     assert read.load().tolist() == tensor.tolist() and set(resource_sharer._resource_sharer._cache) <= held
 
 
@@ -137,7 +137,7 @@ def test_no_pickle_runs_code(engine, tmp_path, old_logprobs):
         assert "not on the allowlist" in engine.refusal(UpdateFromPickleReq, pickle.dumps([(NORM, tensor)]))
     assert "not on the allowlist" in engine.refusal(UpdateFromPickleReq, b"\x80\x04ctorch\nTensor.__init__\n.")
     assert not (tmp_path / "ran").exists()
-    assert engine.scores() == old_logprobs
+    assert engine.logprobs() == old_logprobs
 
 
 @pytest.mark.parametrize(

@@ -35,11 +35,11 @@ def engine(request, engine):
 
 
 def test_a_repeated_prompt_reuses_nothing_and_equals_a_fresh_server(engine, store, new_logprobs):
-    engine.scores()
+    engine.logprobs()
     assert engine.finish(engine.submit()).cached == 192
     engine.call(UpdateFromDiskReq, store.checkpoint(NEW, shards=3), "new")
     answer = engine.finish(engine.submit())
-    assert (answer.cached, answer.scores, answer.spans) == (0, new_logprobs, [("new", 0, 6)])
+    assert (answer.cached, answer.logprobs, answer.spans) == (0, new_logprobs, [("new", 0, 6)])
 
 
 @pytest.mark.parametrize("flags", [{}, {"quantization": "int8"}, {"quantization": "int4"}, {"dtype": "float32"}])
@@ -47,7 +47,7 @@ def test_tensors_that_arrive_one_by_one_reach_every_fused_and_quantized_copy(sto
     engine = Engine(store, **flags)
     for name in random.Random(0).sample(list(NEW), len(NEW)):
         engine.send_tensors({name: NEW[name]})
-    assert engine.scores() == Engine(store, NEW, **flags).scores()
+    assert engine.logprobs() == Engine(store, NEW, **flags).logprobs()
     assert engine.snapshot.weight_version == "old"
 
 
@@ -56,7 +56,7 @@ def test_float32_is_rounded_as_if_the_trainer_had_saved_it_in_the_models_dtype(s
     matrices = {name: values for name, values in NEW.items() if values.ndim == 2}
     engine = Engine(store, **flags)
     engine.send_tensors({name: values.astype(np.float32) * np.float32(1.0001) for name, values in matrices.items()})
-    assert engine.scores() == Engine(store, OLD | matrices, **flags).scores()
+    assert engine.logprobs() == Engine(store, OLD | matrices, **flags).logprobs()
 
 
 def test_a_survivor_goes_on_and_its_kv_is_never_reused(engine, store):
@@ -68,7 +68,7 @@ def test_a_survivor_goes_on_and_its_kv_is_never_reused(engine, store):
     assert engine.finish(survivor).spans == [("old", 0, 5), ("new", 5, 40)]
     prompt = PROMPT + engine.tokens(survivor)
     follower = engine.finish(engine.submit(prompt))
-    assert (follower.cached, follower.scores) == (0, Engine(store, NEW).scores(prompt))
+    assert (follower.cached, follower.logprobs) == (0, Engine(store, NEW).logprobs(prompt))
 
 
 def test_after_a_retraction_a_request_continues_as_on_a_fresh_server(engine, store):
@@ -78,15 +78,15 @@ def test_after_a_retraction_a_request_continues_as_on_a_fresh_server(engine, sto
     engine.call(UpdateFromDiskReq, store.checkpoint(NEW), "new")
     assert len(engine.tokens(request)) == 5
     engine.call(ContinueReq)
-    assert engine.finish(request).scores[5:] == Engine(store, NEW).scores(PROMPT + engine.tokens(request)[:5], 7)
+    assert engine.finish(request).logprobs[5:] == Engine(store, NEW).logprobs(PROMPT + engine.tokens(request)[:5], 7)
 
 
 def test_steps_run_while_an_update_is_prepared(engine, store, old_logprobs, monkeypatch):
     ops, go_on = engine.model.backend.ops, threading.Event()
-    replacement = ops.replacement
-    monkeypatch.setattr(ops, "replacement", lambda *args: go_on.wait(60) and replacement(*args))
+    replacement = ops.prepare_matrix_update
+    monkeypatch.setattr(ops, "prepare_matrix_update", lambda *args: go_on.wait(60) and replacement(*args))
     call = engine.start(UpdateFromFileReq, store.file(NEW), "new")
-    assert engine.scores() == old_logprobs
+    assert engine.logprobs() == old_logprobs
     go_on.set()
     assert engine.reply(call).success
 
@@ -110,7 +110,7 @@ def test_requests_are_aborted_only_if_the_update_succeeds(engine, store):
 )
 def test_one_bad_tensor_changes_nothing(engine, store, old_logprobs, change, message):
     assert message in engine.refusal(UpdateFromFileReq, store.file(NEW | change), "new")
-    assert (engine.scores(), engine.snapshot.weight_version) == (old_logprobs, "old")
+    assert (engine.logprobs(), engine.snapshot.weight_version) == (old_logprobs, "old")
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
@@ -118,7 +118,7 @@ def test_the_weights_of_a_trainer_that_diverged_change_nothing(engine, store, ol
     for name, dtype in product((KEY, NORM), (NEW[KEY].dtype, np.float16, np.float32)):
         (values := NEW[name].astype(dtype)).flat[5] = value
         assert f"{name} holds a NaN" in engine.refusal(UpdateFromFileReq, store.file(NEW | {name: values}), "new")
-    assert (engine.scores(), engine.snapshot.weight_version) == (old_logprobs, "old")
+    assert (engine.logprobs(), engine.snapshot.weight_version) == (old_logprobs, "old")
 
 
 def test_a_bad_checkpoint_changes_nothing(engine, store, old_logprobs):
@@ -132,7 +132,7 @@ def test_a_bad_checkpoint_changes_nothing(engine, store, old_logprobs):
         (write_adapter(truncated.parent / "adapter", engine.args.model_path), "holds a LoRA adapter"),
     ]:
         assert message in engine.refusal(UpdateFromDiskReq, path, "new")
-    assert (engine.scores(), engine.snapshot.weight_version) == (old_logprobs, "old")
+    assert (engine.logprobs(), engine.snapshot.weight_version) == (old_logprobs, "old")
 
 
 def test_a_bad_upload_is_explained_without_its_temporary_path(engine, store):
@@ -153,10 +153,10 @@ def test_no_checkpoint_stays_open_to_keep_its_space_once_deleted(store):
 
 def test_a_value_that_the_models_dtype_cannot_hold_changes_nothing(store):
     engine = Engine(store, dtype="float16")
-    before = engine.scores()
+    before = engine.logprobs()
     huge = NEW | {KEY: np.full(NEW[KEY].shape, 1e6, np.float32)}
     assert f"{KEY} holds values too large for float16" in engine.refusal(UpdateFromFileReq, store.file(huge))
-    assert engine.scores() == before
+    assert engine.logprobs() == before
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_a_config_may_be_respelled_and_is_overridden_as_at_launch(store):
     path = store.checkpoint(NEW | {"stray": NEW[NORM]}, **rope, layer_types=["full_attention"] * 2, eos_token_id=7)
     engine = Engine(store, **flags)
     engine.call(UpdateFromDiskReq, path)
-    assert engine.scores() == Engine(store, NEW, **flags).scores()
+    assert engine.logprobs() == Engine(store, NEW, **flags).logprobs()
 
 
 @pytest.mark.parametrize("config", [{}, TIED])
@@ -189,22 +189,24 @@ def test_a_server_that_starts_on_random_weights_becomes_a_fresh_one(store, confi
     weights = without(NEW, HEAD) if config else NEW
     engine = Engine(store, config=config, load_format="dummy")
     engine.call(UpdateFromDiskReq, store.checkpoint(weights, **config))
-    assert engine.scores() == Engine(store, weights, config).scores()
+    assert engine.logprobs() == Engine(store, weights, config).logprobs()
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_gguf_file_is_a_checkpoint_too(store, name):
     engine, prompt = Engine(store, model_path=str(sample(name)), max_total_tokens=64), [5, 6, 7]
-    fresh = engine.scores(prompt)
-    engine.send_tensors({each: np.ones(held.shape, np.float32) for each, held in engine.model.weights.held.items()})
-    assert engine.scores(prompt) != fresh
+    fresh = engine.logprobs(prompt)
+    engine.send_tensors(
+        {each: np.ones(held.shape, np.float32) for each, held in engine.model.weights.parameters.items()}
+    )
+    assert engine.logprobs(prompt) != fresh
     assert engine.call(UpdateFromDiskReq, str(sample(name))).document == b"gguf"
-    assert engine.scores(prompt) == fresh
+    assert engine.logprobs(prompt) == fresh
 
 
 def test_what_a_launch_ignores_is_ignored(engine, new_logprobs):
     engine.send_tensors(NEW | {"model.rotary_emb.inv_freq": np.ones(8), "model.position_ids": np.arange(4)})
-    assert engine.scores() == new_logprobs
+    assert engine.logprobs() == new_logprobs
 
 
 @pytest.mark.parametrize("saved_head", [{}, {HEAD: OLD[EMBEDDING]}])
@@ -212,19 +214,19 @@ def test_what_a_launch_ignores_is_ignored(engine, new_logprobs):
 def test_a_tied_head_follows_the_embedding(store, saved_head, sent):
     engine = Engine(store, without(OLD, HEAD) | saved_head, TIED)
     engine.send_tensors(dict.fromkeys(sent, NEW[EMBEDDING]))
-    assert engine.scores() == Engine(store, OLD | dict.fromkeys([EMBEDDING, HEAD], NEW[EMBEDDING])).scores()
+    assert engine.logprobs() == Engine(store, OLD | dict.fromkeys([EMBEDDING, HEAD], NEW[EMBEDDING])).logprobs()
 
 
 def test_an_untied_head_stays(engine, store):
     engine.send_tensors({EMBEDDING: NEW[EMBEDDING]})
-    assert engine.scores() == Engine(store, OLD | {EMBEDDING: NEW[EMBEDDING]}).scores()
+    assert engine.logprobs() == Engine(store, OLD | {EMBEDDING: NEW[EMBEDDING]}).logprobs()
 
 
 def test_a_tied_pair_takes_one_value(store):
     engine = Engine(store, without(OLD, HEAD), TIED)
     assert "gives them different values" in engine.refusal(UpdateFromFileReq, store.file(NEW))
     engine.call(UpdateFromDiskReq, store.checkpoint(without(NEW, HEAD), **TIED))
-    assert engine.scores() == Engine(store, NEW | {HEAD: NEW[EMBEDDING]}).scores()
+    assert engine.logprobs() == Engine(store, NEW | {HEAD: NEW[EMBEDDING]}).logprobs()
 
 
 def test_weights_are_read_back_as_they_are_now(engine):
@@ -238,7 +240,7 @@ def test_weights_are_read_back_as_they_are_now(engine):
 
 def fail_at(ops, monkeypatch, number, error):
     """Makes one replacement raise. Returns weak references to those that were made."""
-    replacement, made = ops.replacement, []
+    replacement, made = ops.prepare_matrix_update, []
 
     def replace(*args):
         if len(made) == number:
@@ -248,7 +250,7 @@ def fail_at(ops, monkeypatch, number, error):
         made.append(weakref.ref(wrapped := lambda: change()))
         return wrapped
 
-    monkeypatch.setattr(ops, "replacement", replace)
+    monkeypatch.setattr(ops, "prepare_matrix_update", replace)
     return made
 
 
@@ -258,7 +260,7 @@ def test_staging_that_runs_out_of_memory_writes_in_place(store, monkeypatch, new
     engine.send_tensors(NEW)
     assert "steps wait while the update is written" in caplog.text
     assert engine.finish(engine.submit()).reason == ReachedLength(6)
-    assert engine.scores() == new_logprobs
+    assert engine.logprobs() == new_logprobs
 
 
 def test_a_failed_update_frees_what_it_staged_at_once(store, monkeypatch):
@@ -280,7 +282,7 @@ def test_a_write_in_place_that_breaks_stops_the_engine_and_answers_everyone(stor
     assert "some of its tensors written: the disk is gone" in running.wait()
     wait_until(lambda: 2 in engine.replies)
     assert not engine.replies[2].success
-    assert engine.outputs[1][-1].ending.reason.status == 500
+    assert engine.outputs[1][-1].finish_info.reason.status == 500
 
 
 def test_closing_waits_for_an_update_that_is_being_prepared(store, monkeypatch, pool):

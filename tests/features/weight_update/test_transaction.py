@@ -6,7 +6,7 @@ from headrace.core.messages import RelabelReq
 from headrace.core.weight_messages import (
     BeginUpdateReq,
     EndUpdateReq,
-    SpoilUpdateReq,
+    FailUpdateReq,
     UpdateFromDiskReq,
     UpdateFromFileReq,
 )
@@ -23,16 +23,16 @@ def test_nothing_changes_until_the_end(engine, store, old_logprobs, new_logprobs
     for name in reversed(NEW):
         engine.call(UpdateFromFileReq, path := store.file({name: NEW[name]}))
         Path(path).write_bytes(b"")
-    assert (engine.scores(), engine.snapshot.weight_version) == (old_logprobs, "old")
+    assert (engine.logprobs(), engine.snapshot.weight_version) == (old_logprobs, "old")
     engine.call(EndUpdateReq)
-    assert (engine.scores(), engine.snapshot.weight_version) == (new_logprobs, "new")
+    assert (engine.logprobs(), engine.snapshot.weight_version) == (new_logprobs, "new")
 
 
 @pytest.mark.parametrize(
     ("fail", "cause"),
     [
         (lambda engine: engine.refusal(UpdateFromFileReq, engine.store.file({KEY: NEW[NORM]})), f"{KEY} has shape"),
-        (lambda engine: engine.call(SpoilUpdateReq, "The body was cut short"), "The body was cut short"),
+        (lambda engine: engine.call(FailUpdateReq, "The body was cut short"), "The body was cut short"),
         (lambda engine: engine.call(UpdateFromDiskReq, engine.store.checkpoint(OLD)), "from disk came in between"),
     ],
 )
@@ -42,9 +42,9 @@ def test_a_failed_transaction_changes_nothing(engine, store, old_logprobs, new_l
     fail(engine)
     assert cause in engine.refusal(UpdateFromFileReq, store.file(NEW))
     assert cause in engine.refusal(EndUpdateReq, "new")
-    assert (engine.scores(), engine.snapshot.weight_version) == (old_logprobs, "old")
+    assert (engine.logprobs(), engine.snapshot.weight_version) == (old_logprobs, "old")
     engine.send_tensors(NEW)
-    assert engine.scores() == new_logprobs
+    assert engine.logprobs() == new_logprobs
 
 
 def test_a_new_begin_discards_an_abandoned_transaction(engine, store):
@@ -53,7 +53,10 @@ def test_a_new_begin_discards_an_abandoned_transaction(engine, store):
     engine.call(BeginUpdateReq)
     engine.send_tensors({KEY: NEW[KEY]})
     engine.call(EndUpdateReq)
-    assert (engine.scores(), engine.snapshot.weight_version) == (Engine(store, OLD | {KEY: NEW[KEY]}).scores(), "old")
+    assert (engine.logprobs(), engine.snapshot.weight_version) == (
+        Engine(store, OLD | {KEY: NEW[KEY]}).logprobs(),
+        "old",
+    )
     assert engine.refusal(EndUpdateReq) == "no update has been begun"
 
 
@@ -69,13 +72,13 @@ def test_an_abandoned_transaction_drops_its_tensors_and_refuses_the_rest(engine,
     wait_until(lambda: not transactions[0].holds_tensors)
     assert "no call came for 0.01 seconds" in engine.refusal(UpdateFromFileReq, store.file(NEW))
     assert "no call came" in engine.refusal(EndUpdateReq)
-    assert engine.scores() == old_logprobs
+    assert engine.logprobs() == old_logprobs
 
 
 def test_a_transaction_around_an_update_from_disk_only_labels_it(engine, store, new_logprobs):
     engine.call(BeginUpdateReq)
     engine.call(UpdateFromDiskReq, store.checkpoint(NEW))
-    assert engine.scores() == new_logprobs
+    assert engine.logprobs() == new_logprobs
     engine.call(EndUpdateReq, "new")
     assert engine.snapshot.weight_version == "new"
 
@@ -88,7 +91,7 @@ def test_calls_take_effect_in_the_order_of_their_arrival(engine, store, new_logp
         engine.start(EndUpdateReq),
     ]
     assert all(engine.reply(call).success for call in files + transaction)
-    assert engine.scores() == new_logprobs
+    assert engine.logprobs() == new_logprobs
 
 
 def test_a_label_does_not_overtake_an_update(engine, store):

@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from headrace.backends.quantized import dense
+from headrace.backends.quantized import dequantize
 from headrace.models.loading.gguf.blocks import TYPES, UNSUPPORTED_TYPES, unpack
 
 QUANTIZED = {kind.name: kind for kind in TYPES.values() if kind.block_format}
@@ -17,7 +17,7 @@ def test_random_blocks_dequantize_as_in_the_gguf_package(name):
         blocks[field] = random.integers(-15, 16, blocks.shape) / 1024
     expected = gguf.dequantize(blocks.view(np.uint8), gguf.GGMLQuantizationType[name])
     values = unpack(blocks, kind.block_size, kind.block_format)
-    assert np.array_equal(dense(values), expected)
+    assert np.array_equal(dequantize(values), expected)
     assert values.codes.max() == 2**values.scheme.bits - 1
 
 

@@ -6,11 +6,11 @@ import pytest
 
 from headrace.backends.cpu import instruction_sets
 from headrace.backends.dtypes import widen
-from headrace.backends.quantized import dense
+from headrace.backends.quantized import dequantize
 from headrace.config.server_args import ServerArgs
 from headrace.models.loading.checkpoint import open_checkpoint
 from headrace.models.loading.gguf.blocks import TYPES
-from headrace.models.loading.storage import Precision
+from headrace.models.weights.storage import Precision
 from headrace.text.tokenizer import load_tokenizer
 from tests.models.gguf.samples import FOLDER, MODELS, PROMPT, answers, sample
 from tests.support.checkpoints import random_weights, write_checkpoint
@@ -56,7 +56,7 @@ def test_tensors_have_the_originals_names_and_about_their_values(name):
     tensors = tensors.open_tensors()
     assert tensors.shapes() == {key: values.shape for key, values in original.items()}
     for key, values in original.items():
-        error = widen(dense(tensors.read(key, values.shape))) - widen(values)
+        error = widen(dequantize(tensors.read(key, values.shape))) - widen(values)
         assert np.linalg.norm(error) < 0.12 * np.linalg.norm(widen(values)), key
 
 

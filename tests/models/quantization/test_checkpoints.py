@@ -12,10 +12,10 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.models.loading.checkpoint import open_checkpoint
-from headrace.models.loading.storage import Precision
+from headrace.models.weights.storage import Precision
 from tests.support.oracle import compare, load_oracle
-from tests.support.packing import write_packed
 from tests.support.plans import FLOAT32_SET, generate, load
+from tests.support.quantized_checkpoints import write_quantized
 
 PROMPT = np.random.default_rng(0).integers(331, size=60).tolist()
 
@@ -32,12 +32,15 @@ PROMPT = np.random.default_rng(0).integers(331, size=60).tolist()
     ],
 )
 def test_a_quantized_checkpoint_matches_transformers_and_stays_quantized(tmp_path, form, family, stored, caplog):
-    quantized, plain = write_packed(tmp_path, form, family)
+    quantized, plain = write_quantized(tmp_path, form, family)
     oracle = load_oracle(plain)
     for backend in ("reference", FLOAT32_SET):
         model, info = load(quantized, backend)
         assert compare(oracle, model, PROMPT, 4)[0].mean() < 0.004, backend
-    assert model.weights.held[next(name for name in model.weights.held if "down_proj.w" in name)].storage.name == stored
+    assert (
+        model.weights.parameters[next(name for name in model.weights.parameters if "down_proj.w" in name)].storage.name
+        == stored
+    )
     estimate = open_checkpoint(ServerArgs(model_path=str(quantized))).open_tensors().nbytes(Precision())
     assert info.model.weight_bytes == pytest.approx(estimate, rel=0.1)
     assert info.model.weight_bytes < (quantized / "model.safetensors").stat().st_size * 1.2
@@ -45,20 +48,20 @@ def test_a_quantized_checkpoint_matches_transformers_and_stays_quantized(tmp_pat
 
 
 def test_experts_with_an_activation_order_are_dequantized(tmp_path, caplog):
-    quantized, plain = write_packed(tmp_path, "gptq", "mixtral")
+    quantized, plain = write_quantized(tmp_path, "gptq", "mixtral")
     assert compare(load_oracle(plain), load(quantized)[0], PROMPT, 4)[0].mean() < 0.004
     assert caplog.text.count("dequantized") == 1
 
 
 def test_the_mxfp4_of_these_tests_is_that_of_transformers(tmp_path):
-    quantized, plain = (load_file(each / "model.safetensors") for each in write_packed(tmp_path, "mxfp4", "gpt_oss"))
+    quantized, plain = (load_file(each / "model.safetensors") for each in write_quantized(tmp_path, "mxfp4", "gpt_oss"))
     name = "model.layers.1.mlp.experts.gate_up_proj"
     unpacked = convert_moe_packed_tensors(quantized[f"{name}_blocks"], quantized[f"{name}_scales"], dtype=torch.float32)
     assert torch.equal(unpacked, plain[name])
 
 
 def test_codes_without_their_config_are_refused(tmp_path):
-    quantized, _ = write_packed(tmp_path, "fp8-block")
+    quantized, _ = write_quantized(tmp_path, "fp8-block")
     with pytest.raises(LaunchError, match=r"q_proj\.weight is F8_E4M3"):
         load(quantized, json_model_override_args={"quantization_config": None})
 
@@ -93,13 +96,13 @@ def logprobs(model):
     ],
 )
 def test_settings_in_a_sidecar_file_give_the_same_model(tmp_path, form, file, fields, weights):
-    quantized, _ = write_packed(tmp_path, form)
+    quantized, _ = write_quantized(tmp_path, form)
     expected = logprobs(quantized)
     assert logprobs(with_sidecar(quantized, file, fields, weights)) == expected
 
 
 def test_a_sidecar_and_renamed_weights_are_downloaded_once(hub, tmp_path):
-    quantized, _ = write_packed(tmp_path / "own", "gptq")
+    quantized, _ = write_quantized(tmp_path / "own", "gptq")
     expected = logprobs(quantized)
     for file in hub.folder.glob("model*"):
         file.unlink()
@@ -120,11 +123,11 @@ def test_a_sidecar_and_renamed_weights_are_downloaded_once(hub, tmp_path):
 )
 def test_a_sidecar_that_is_unsupported_or_absent_is_refused_by_name(tmp_path, file, change, named):
     with pytest.raises(LaunchError, match=named):
-        load(with_sidecar(write_packed(tmp_path, "awq")[0], file, AWQ_SIDECAR | change))
+        load(with_sidecar(write_quantized(tmp_path, "awq")[0], file, AWQ_SIDECAR | change))
 
 
 def test_a_sidecar_left_beside_float_weights_is_ignored(tmp_path):
-    _, plain = write_packed(tmp_path, "gptq")
+    _, plain = write_quantized(tmp_path, "gptq")
     expected = logprobs(plain)
     (plain / "quantize_config.json").write_text(json.dumps(GPTQ_SIDECAR | {"bits": 3}))
     assert logprobs(plain) == expected

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from headrace.backends.quantized import dense
+from headrace.backends.quantized import dequantize
 from headrace.core.errors import LaunchError
-from headrace.models.loading.storage import storage_of
-from headrace.models.loading.tensors import Safetensors
 from headrace.models.quantization.base import fp8_matrix, integer_matrix, mxfp4_matrix
 from headrace.models.quantization.methods import find_quantized_weights, read_quantization_config
+from headrace.models.weights.storage import storage_of
+from headrace.models.weights.tensors import Safetensors
 from tests.models.quantization.samples import INPUTS, OUTPUTS, WRITTEN
 
 STORED = {
@@ -47,12 +47,12 @@ def read(sample, **changes):
 def test_a_matrix_is_what_its_library_unpacks(sample):
     values, expected = read(sample)
     assert storage_of(values).name == STORED[sample]
-    np.testing.assert_allclose(dense(values), expected, atol=np.abs(expected).max() / 500)
+    np.testing.assert_allclose(dequantize(values), expected, atol=np.abs(expected).max() / 500)
 
 
 def test_the_second_gptq_format_saves_its_zeros_as_they_are():
     (first, _), (second, _) = read("gptq-4"), read("gptq-4", checkpoint_format="gptq_v2")
-    np.testing.assert_allclose(dense(second) - dense(first), first.scales.repeat(32, axis=1), rtol=0.01)
+    np.testing.assert_allclose(dequantize(second) - dequantize(first), first.scales.repeat(32, axis=1), rtol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_scales_that_the_config_does_not_explain_are_refused():
 
 def test_mxfp4_holds_every_scale_of_the_published_gpt_oss():
     exponents, sixes = np.arange(115, 137, dtype=np.uint8)[:, None], np.full((22, 16), 0x77, np.uint8)
-    assert np.array_equal(dense(mxfp4_matrix("proj", sixes, exponents))[:, 0], 6 * 2.0 ** np.arange(-12, 10))
+    assert np.array_equal(dequantize(mxfp4_matrix("proj", sixes, exponents))[:, 0], 6 * 2.0 ** np.arange(-12, 10))
 
 
 def test_damaged_values_are_refused():

@@ -15,7 +15,7 @@ from headrace.runner.distributed.failure_monitor import FailureMonitor
 from headrace.runner.distributed.follower import follow
 from headrace.runner.distributed.leader import load_on_ranks
 from headrace.runner.distributed.rendezvous import rendezvous_address
-from headrace.runner.load import NOTHING
+from headrace.runner.load import NO_FOOTPRINT
 from tests.support.checkpoints import TINY_LLAMA
 from tests.support.plans import POOL_TOKENS, generate
 
@@ -45,7 +45,7 @@ def node_args(model, size, **flags):
 
 
 @contextmanager
-def spread(model, size, backend=lambda: None, others=None, causes=None, **flags):
+def tensor_parallel(model, size, backend=lambda: None, others=None, causes=None, **flags):
     """Loads `model` on `size` ranks. `others` overrides the followers' flags, and `causes` gets why each stopped."""
     args, causes = node_args(model, size, **flags), causes or SimpleQueue()
     monitors = {rank: FailureMonitor(rank, causes.put) for rank in range(1, size)}
@@ -62,7 +62,7 @@ def spread(model, size, backend=lambda: None, others=None, causes=None, **flags)
                 )
                 for rank, monitor in monitors.items()
             ]
-            leader = load_on_ranks(causes.put, args, backend(), NOTHING)
+            leader = load_on_ranks(causes.put, args, backend(), NO_FOOTPRINT)
             yield SimpleNamespace(model=leader, shards=[follower.result()._model for follower in followers])
         finally:
             for monitor in monitors.values():

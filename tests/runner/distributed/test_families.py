@@ -5,10 +5,10 @@ import pytest
 
 from headrace.backends.reference import ReferenceBackend
 from tests.models.conftest import ODD_SHAPE
-from tests.runner.distributed.rig import run_logprobs, spread
+from tests.runner.distributed.rig import run_logprobs, tensor_parallel
 from tests.support.checkpoints import FAMILIES, TINY_LLAMA, random_weights, write_checkpoint
-from tests.support.packing import write_packed
 from tests.support.plans import load
+from tests.support.quantized_checkpoints import write_quantized
 
 
 def difference(first, second):
@@ -20,25 +20,27 @@ def test_the_answer_matches_one_rank_before_and_after_an_update(tmp_path, family
     config = TINY_LLAMA | ODD_SHAPE | FAMILIES[family] | {"torch_dtype": "float16"}
     old, new = (write_checkpoint(tmp_path / str(seed), config, random_weights(config, seed)) for seed in (0, 1))
     unsharded = [load(each, "cpu", threads=1, skip_tokenizer_init=True)[0] for each in (old, new)]
-    with spread(old, 2) as ranks:
+    with tensor_parallel(old, 2) as ranks:
         assert difference(ranks.model, unsharded[0]) < 1e-3
-        for name, parameter in unsharded[1].weights.held.items():
+        for name, parameter in unsharded[1].weights.parameters.items():
             values = (
                 parameter.values
                 if len(parameter.shape) == 1
                 else parameter.read_rows(unsharded[1].ops, parameter.shape[0])
             )
-            ranks.model.weights.held[name].replacement(ranks.model.ops, name, values)()
+            ranks.model.weights.parameters[name].prepare_update(ranks.model.ops, name, values)()
         assert difference(ranks.model, unsharded[1]) < 1e-3
         assert ranks.model.fingerprint() == unsharded[1].fingerprint()
 
 
 @pytest.mark.parametrize(("form", "family"), [("fp8-block", "deepseek_v3"), ("mxfp4", "gpt_oss"), ("gptq", None)])
 def test_a_quantized_checkpoint(tmp_path, form, family):
-    packed, _ = write_packed(tmp_path, form, family)
-    with spread(packed, 2, backend=ReferenceBackend) as ranks:
+    packed, _ = write_quantized(tmp_path, form, family)
+    with tensor_parallel(packed, 2, backend=ReferenceBackend) as ranks:
         assert difference(ranks.model, load(packed, skip_tokenizer_init=True)[0]) < 4e-3
         gates = [
-            parameter for name, parameter in ranks.shards[0].weights.held.items() if name.endswith("gate_proj.weight")
+            parameter
+            for name, parameter in ranks.shards[0].weights.parameters.items()
+            if name.endswith("gate_proj.weight")
         ]
         assert all(parameter.storage.scheme for parameter in gates)

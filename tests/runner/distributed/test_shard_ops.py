@@ -10,8 +10,8 @@ import pytest
 from headrace.backends import ops as protocols
 from headrace.backends.ops import Expert, MoeRouting
 from headrace.models.loading.checkpoint import open_checkpoint
-from headrace.models.loading.parameters import MatrixParameter
-from headrace.models.loading.storage import Storage
+from headrace.models.weights.parameters import MatrixParameter
+from headrace.models.weights.storage import StorageFormat
 from headrace.runner.distributed.gathered_ops import GatheredOps
 from headrace.runner.distributed.shard_layout import split_model
 from headrace.runner.distributed.shard_ops import ShardOps
@@ -45,7 +45,7 @@ def shard_ops(folders):
 
     def build(rank, module):
         shard = split_model(open_checkpoint(node_args(folders[0], 1)).config.architecture, 2)[rank]
-        parameter = MatrixParameter(sentinel.weight, 0, 1, (1, 1), Storage(np.dtype(np.float16)))
+        parameter = MatrixParameter(sentinel.weight, 0, 1, (1, 1), StorageFormat(np.dtype(np.float16)))
         return ShardOps(Mock(), shard, {f"model.layers.0.{module}.weight": parameter}, sentinel.reduce)
 
     return build
@@ -58,8 +58,8 @@ def test_a_row_parallel_linear_is_reduced_with_or_without_a_residual(shard_ops, 
     ops = shard_ops(rank, module)
     local, result = ops.local_ops, ops.linear(sentinel.x, sentinel.weight, sentinel.bias, residual)
     local.linear.assert_called_once_with(sentinel.x, sentinel.weight, bias)
-    local.sum_ranks.assert_called_once_with(local.linear.return_value, sentinel.reduce, residual)
-    assert result is local.sum_ranks.return_value
+    local.all_reduce.assert_called_once_with(local.linear.return_value, sentinel.reduce, residual)
+    assert result is local.all_reduce.return_value
 
 
 @pytest.mark.parametrize("module", ["self_attn.q_proj", "mlp.gate"], ids=["column-parallel", "replicated"])
@@ -72,10 +72,10 @@ def test_a_residual_does_not_make_another_linear_reduce(shard_ops, module):
 @pytest.mark.parametrize(("module", "reduced"), [("mlp.experts.0.down_proj", True), ("mlp.unsharded", False)])
 def test_experts_are_reduced_only_if_their_down_projections_are_row_parallel(shard_ops, module, reduced):
     ops = shard_ops(1, module)
-    moe = ops.mixture([Expert(sentinel.up, sentinel.weight, None, sentinel.bias)], MoeRouting(1), "silu")
-    ops.mix(sentinel.x, sentinel.logits, moe, sentinel.residual)
-    (expert,) = ops.local_ops.mixture.call_args.args[0]
-    assert (ops.local_ops.sum_ranks.called, expert.down_bias is None) == (reduced, reduced)
+    moe = ops.moe_weights([Expert(sentinel.up, sentinel.weight, None, sentinel.bias)], MoeRouting(1), "silu")
+    ops.fused_moe(sentinel.x, sentinel.logits, moe, sentinel.residual)
+    (expert,) = ops.local_ops.moe_weights.call_args.args[0]
+    assert (ops.local_ops.all_reduce.called, expert.down_bias is None) == (reduced, reduced)
 
 
 def test_a_weight_whose_split_is_unknown_or_unusable_is_refused(shard_ops):

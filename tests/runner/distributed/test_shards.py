@@ -11,7 +11,7 @@ from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import DraftToken, ScheduledRequest
 from headrace.runner.distributed.failure_monitor import RankLost
 from tests.models.gguf.samples import sample
-from tests.runner.distributed.rig import CONFIG, PROMPT, run_logprobs, spread
+from tests.runner.distributed.rig import CONFIG, PROMPT, run_logprobs, tensor_parallel
 from tests.support.adapters import Adapted, set_slot, write_adapter
 from tests.support.checkpoints import random_weights, write_checkpoint
 from tests.support.plans import load, run
@@ -31,7 +31,7 @@ def unsharded(folders):
 @pytest.fixture(scope="module", params=[2, 3, 5])
 def ranks(request, folders):
     """Five ranks are more than there are KV heads."""
-    with spread(folders[0], request.param) as ranks:
+    with tensor_parallel(folders[0], request.param) as ranks:
         yield ranks
 
 
@@ -46,11 +46,13 @@ def test_the_order_of_a_sum_does_not_depend_on_the_batch(ranks, chunk):
 
 def test_a_rank_holds_only_its_shard(ranks, unsharded):
     def layers(model):
-        return sum(parameter.nbytes for name, parameter in model.weights.held.items() if name.endswith("_proj.weight"))
+        return sum(
+            parameter.nbytes for name, parameter in model.weights.parameters.items() if name.endswith("_proj.weight")
+        )
 
     for shard in ranks.shards:
         assert layers(shard) < layers(unsharded) * 1.3 / (len(ranks.shards) + 1)
-        assert shard.weights.held["lm_head.weight"].shape == (64, 64)
+        assert shard.weights.parameters["lm_head.weight"].shape == (64, 64)
 
 
 def test_an_adapter(ranks, unsharded, folders, tmp_path):
@@ -66,8 +68,8 @@ def test_an_adapter(ranks, unsharded, folders, tmp_path):
 @pytest.mark.parametrize("rows", [1, 40, 1000])
 def test_weights_read_back_whole(ranks, unsharded, rows):
     assert ranks.model.fingerprint() == unsharded.fingerprint()
-    for name, parameter in unsharded.weights.held.items():
-        gathered = ranks.model.weights.held[name]
+    for name, parameter in unsharded.weights.parameters.items():
+        gathered = ranks.model.weights.parameters[name]
         assert gathered.shape == parameter.shape
         if len(parameter.shape) == 1:
             assert np.array_equal(gathered.values, parameter.values)
@@ -116,7 +118,7 @@ def test_draft_tokens_and_the_pages_that_were_lent_for_them(ranks):
     "flags", [{"quantization": "int8"}, {"quantization": "int4"}, {"kv_cache_dtype": "int8"}, {"load_format": "dummy"}]
 )
 def test_other_forms_of_weights_and_kv(folders, flags):
-    with spread(folders[0], 2, **flags) as ranks:
+    with tensor_parallel(folders[0], 2, **flags) as ranks:
         np.testing.assert_allclose(run_logprobs(ranks.model), run_logprobs(one_rank(folders[0], **flags)), atol=0.08)
         assert np.array_equal(run_logprobs(ranks.model, 7), run_logprobs(ranks.model))
 
@@ -125,18 +127,18 @@ def test_other_forms_of_weights_and_kv(folders, flags):
 def test_gguf(name):
     """On the reference backend, which rounds no activation. Some of these shards end inside a block."""
     flags = {"dtype": "float32", "max_running_requests": 4}
-    with spread(sample(name), 2, ReferenceBackend, **flags) as ranks:
+    with tensor_parallel(sample(name), 2, ReferenceBackend, **flags) as ranks:
         np.testing.assert_allclose(
             run_logprobs(ranks.model), run_logprobs(one_rank(sample(name), "reference", **flags)), atol=0.01
         )
-    with spread(sample(name), 2) as ranks:
+    with tensor_parallel(sample(name), 2) as ranks:
         np.testing.assert_allclose(run_logprobs(ranks.model), run_logprobs(one_rank(sample(name))), atol=0.15)
 
 
 def test_tied_embeddings_head_norms_and_bfloat16(tmp_path):
     config = CONFIG | {"model_type": "qwen3", "mlp_bias": False, "tie_word_embeddings": True, "torch_dtype": "bfloat16"}
     folder = write_checkpoint(tmp_path, config | {"architectures": ["Qwen3ForCausalLM"]}, random_weights(config), 3)
-    with spread(folder, 2) as ranks:
+    with tensor_parallel(folder, 2) as ranks:
         np.testing.assert_allclose(run_logprobs(ranks.model), run_logprobs(one_rank(folder)), atol=0.05)
 
 
@@ -146,13 +148,13 @@ def test_a_decoder_embeds(folders):
             run(model, ScheduledRequest(0, 0, 0, PROMPT, ([0, 1, 2],), None)).embeddings[0], np.float32
         )
 
-    with spread(folders[0], 2, is_embedding=True) as ranks:
+    with tensor_parallel(folders[0], 2, is_embedding=True) as ranks:
         expected = embedding(one_rank(folders[0], is_embedding=True))
         np.testing.assert_allclose(embedding(ranks.model), expected, atol=ROUNDING)
 
 
 def test_all_ranks_take_the_smallest_kv_pool(folders):
-    with spread(folders[0], 2, others={"max_total_tokens": 160}) as ranks:
+    with tensor_parallel(folders[0], 2, others={"max_total_tokens": 160}) as ranks:
         assert ranks.model.info.limits == ranks.shards[0].info.limits
         assert ranks.model.info.limits.max_total_tokens == 160
 
@@ -163,14 +165,14 @@ def test_every_rank_says_how_the_launches_disagree(folders):
         ({"model_path": str(folders[1])}, "the digest of the model's weights"),
     ]:
         causes = SimpleQueue()
-        with pytest.raises(RankLost, match=cause), spread(folders[0], 2, others=others, causes=causes):
+        with pytest.raises(RankLost, match=cause), tensor_parallel(folders[0], 2, others=others, causes=causes):
             pass
         assert cause in causes.get()
 
 
 def test_a_step_that_fails_on_one_rank_stops_them_all(folders, monkeypatch):
     causes = SimpleQueue()
-    with spread(folders[0], 2, causes=causes) as ranks:
+    with tensor_parallel(folders[0], 2, causes=causes) as ranks:
         monkeypatch.setattr(ranks.model._local, "launch", lambda _: 1 / 0)
         with pytest.raises(RankLost):
             run_logprobs(ranks.model)

@@ -1,10 +1,10 @@
 import pytest
 
 from headrace.core.errors import InvalidRequestError
-from headrace.text.chat.message import plain_messages
+from headrace.text.chat.message import normalize_messages
 from headrace.text.chat.parsers.tool_formats import HERMES, TOOL_FORMATS
 from headrace.text.chat.template import ChatTemplate
-from headrace.text.chat.tool_turns import ToolTurns
+from headrace.text.chat.tool_turns import ToolMessageAdapter
 
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds."}}]
 CALL = {"id": "call_0123456789", "type": "function", "function": {"name": "add", "arguments": '{"a":1}'}}
@@ -24,11 +24,11 @@ IGNORANT = ChatTemplate(
 
 
 def test_a_template_that_knows_tools_gets_the_messages_as_they_are():
-    assert ToolTurns(KNOWING, HERMES).fit(MESSAGES, TOOLS) == plain_messages(MESSAGES)
+    assert ToolMessageAdapter(KNOWING, HERMES).fit(MESSAGES, TOOLS) == normalize_messages(MESSAGES)
 
 
 def test_any_other_template_gets_tools_calls_and_results_as_text():
-    question, calls, results = ToolTurns(IGNORANT, HERMES).fit(MESSAGES, TOOLS)
+    question, calls, results = ToolMessageAdapter(IGNORANT, HERMES).fit(MESSAGES, TOOLS)
     assert '{"name": "add", "description": "Adds."}' in question["content"] and question["content"].endswith("\n\nAdd.")
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     assert calls == {"role": "assistant", "content": f"{call}\n{call}"}
@@ -38,20 +38,22 @@ def test_any_other_template_gets_tools_calls_and_results_as_text():
 
 
 def test_tools_are_described_in_the_system_message_if_there_is_one():
-    system, question = ToolTurns(IGNORANT, HERMES).fit([{"role": "developer", "content": "Be."}, MESSAGES[0]], TOOLS)
+    system, question = ToolMessageAdapter(IGNORANT, HERMES).fit(
+        [{"role": "developer", "content": "Be."}, MESSAGES[0]], TOOLS
+    )
     assert system["role"] == "system" and system["content"].startswith("Be.\n\nYou can call")
     assert question["content"] == "Add."
 
 
 def test_mistral_gets_ids_of_nine_characters_that_still_match():
-    _, calls, result, _ = ToolTurns(KNOWING, TOOL_FORMATS["mistral"]).fit(MESSAGES, TOOLS)
+    _, calls, result, _ = ToolMessageAdapter(KNOWING, TOOL_FORMATS["mistral"]).fit(MESSAGES, TOOLS)
     assert calls["tool_calls"][0]["id"] == result["tool_call_id"] and len(result["tool_call_id"]) == 9
 
 
 def test_llama_gets_parallel_calls_one_by_one_each_with_its_result():
     calls = {"role": "assistant", "tool_calls": [CALL | {"id": name} for name in "abc"]}
     results = [{"role": "tool", "tool_call_id": name} for name in "ba"]
-    fitted = ToolTurns(KNOWING, TOOL_FORMATS["llama3"]).fit([MESSAGES[0], calls, *results, MESSAGES[0]], TOOLS)
+    fitted = ToolMessageAdapter(KNOWING, TOOL_FORMATS["llama3"]).fit([MESSAGES[0], calls, *results, MESSAGES[0]], TOOLS)
     ids = [each.get("tool_call_id") or [call["id"] for call in each.get("tool_calls", ())] for each in fitted]
     assert ids == [[], ["b"], "b", ["a"], "a", ["c"], []]
 
@@ -59,7 +61,7 @@ def test_llama_gets_parallel_calls_one_by_one_each_with_its_result():
 @pytest.mark.parametrize("call", [{}, {"function": {"name": "add", "arguments": "[1]"}}])
 def test_a_call_that_cannot_be_written_is_refused(call):
     with pytest.raises(InvalidRequestError, match="tool_calls"):
-        ToolTurns(IGNORANT, HERMES).fit([{"role": "assistant", "tool_calls": [call]}], None)
+        ToolMessageAdapter(IGNORANT, HERMES).fit([{"role": "assistant", "tool_calls": [call]}], None)
 
 
 @pytest.mark.parametrize("late_system", ["{{ raise_exception('Roles must alternate') }}", ""])
@@ -71,7 +73,7 @@ def test_a_later_system_message_joins_a_neighbour_if_the_template_would_refuse_o
     )
     roles = ["system", "developer", "user", "system", "assistant", "system", "user", "assistant", "system"]
     messages = [{"role": role, "content": str(at)} for at, role in enumerate(roles)]
-    fitted = ToolTurns(ChatTemplate({"default": source}, {}), HERMES).fit(messages, None)
+    fitted = ToolMessageAdapter(ChatTemplate({"default": source}, {}), HERMES).fit(messages, None)
     assert [each["role"] for each in fitted] == ["system", "user", "assistant", "user", "assistant", "user"]
     assert [each["content"] for each in fitted] == ["0\n\n1", "2\n\n3", "4", "5\n\n6", "7", "8"]
 
@@ -79,7 +81,7 @@ def test_a_later_system_message_joins_a_neighbour_if_the_template_would_refuse_o
 def test_a_later_system_message_stays_if_the_template_writes_it():
     template = ChatTemplate({"default": "{% for each in messages %}{{ each.content }}{% endfor %}"}, {})
     messages = [{"role": role, "content": "a"} for role in ("user", "system")]
-    assert ToolTurns(template, HERMES).fit(messages, None) == messages
+    assert ToolMessageAdapter(template, HERMES).fit(messages, None) == messages
 
 
 @pytest.mark.parametrize(("refused", "opening"), [("system", ["user"]), ("narrator", ["system", "user"])])
@@ -92,7 +94,7 @@ def test_a_template_like_gemmas_gets_roles_that_alternate(refused, opening):
     template = ChatTemplate({"default": source}, {"refused": refused})
     question = {"role": "user", "content": "And?"}
     messages = [{"role": "system", "content": "Be."}, question, *MESSAGES, question]
-    fitted = ToolTurns(template, HERMES).fit(messages, None)
+    fitted = ToolMessageAdapter(template, HERMES).fit(messages, None)
     assert [each["role"] for each in fitted] == [*opening, "assistant", "user"]
     prompt = template.render(fitted)
     assert prompt.startswith("Be.") and "And?\n\nAdd.|" in prompt and prompt.endswith("</tool_response>\n\nAnd?|")

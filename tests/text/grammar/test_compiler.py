@@ -86,7 +86,7 @@ def test_a_cache_hit_returns_a_finished_future(rig):
 
 
 def test_the_cache_drops_the_least_recently_used(rig, monkeypatch):
-    monkeypatch.setattr(rig.compiler._cache, "most_items", 2)
+    monkeypatch.setattr(rig.compiler._cache, "max_items", 2)
     rig.finish("a", "b", "a", "c", "a", "b")
     assert rig.compiled == ["a", "b", "c", "b"]
 
@@ -98,7 +98,7 @@ def megabytes(monkeypatch):
 
 
 def test_the_cache_is_bounded_by_size(rig, monkeypatch, megabytes):
-    monkeypatch.setattr(rig.compiler._cache, "most_size", 1_010_000)
+    monkeypatch.setattr(rig.compiler._cache, "max_size", 1_010_000)
     first, second, huge = "a", "b", "c" * 20_000
     rig.finish(first, second, huge, second, first)
     assert rig.compiled == [first, second, huge, first]
@@ -106,7 +106,7 @@ def test_the_cache_is_bounded_by_size(rig, monkeypatch, megabytes):
 
 def test_grammars_that_requests_hold_have_a_budget_which_samples_share(rig, monkeypatch, megabytes):
     monkeypatch.setattr(compiler, "MAX_LIVE_BYTES", 2_500_000)
-    monkeypatch.setattr(rig.compiler._cache, "most_items", 1)
+    monkeypatch.setattr(rig.compiler._cache, "max_items", 1)
     held = [rig.compile(pattern).result() for pattern in "a" * 4096 + "b"]
     assert rig.compile("c").exception().status == 503
     rig.join()

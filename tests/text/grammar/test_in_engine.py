@@ -27,8 +27,8 @@ def test_a_random_model_obeys_and_a_bad_grammar_harms_no_other_request(tiny_mode
         while len(reasons) < len(specs):
             for output in updates.get().outputs:
                 tokens[output.serial] += output.tokens
-                if output.ending:
-                    reasons[output.serial] = output.ending.reason
+                if output.finish_info:
+                    reasons[output.serial] = output.finish_info.reason
     finally:
         engine.close()
     decode = load_tokenizer(tiny_model).decode

@@ -13,7 +13,7 @@ from headrace.core.messages import ReachedLength, Stopped
 from headrace.core.sampling import LogprobOptions, TokenLogprob
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Delta, Sample
-from headrace.service.protocol.parsing import renamed
+from headrace.service.protocol.parsing import with_client_field_names
 
 # With this trailer, the gateway blames the request instead of the worker, and does not retry.
 _CONSTRAINT_TRAILERS: Final = (("smg-constraint-failed", "engine"),)
@@ -31,16 +31,16 @@ async def generate(rpc: Rpc, request: pb.GenerateRequest) -> None:
     except ConstraintError as error:
         raise StatusError(StatusCode.FAILED_PRECONDITION, error.message, _CONSTRAINT_TRAILERS) from None
     except InvalidRequestError as error:
-        raise renamed(error, {"image_data": "mm_inputs"}) from None
+        raise with_client_field_names(error, {"image_data": "mm_inputs"}) from None
 
 
 async def _send(rpc: Rpc, generation: Generation, replies: "_ResponseBuilder") -> None:
     if not generation.stream:
         for delta in await generation.result():
-            await rpc.write(await generation.word([delta], replies.full))
+            await rpc.write(await generation.format_deltas([delta], replies.full))
         return
     while deltas := await generation.read():
-        for message in await generation.word(deltas, replies.streamed):
+        for message in await generation.format_deltas(deltas, replies.streamed):
             if isinstance(message, RequestError):
                 raise message
             await rpc.write(message)
@@ -64,17 +64,17 @@ class _ResponseBuilder:
         messages: list[pb.GenerateResponse | RequestError] = []
         failures: list[RequestError] = []
         for delta in deltas:
-            sample, logprobs = delta.choice, self._gather_token_ids_logprobs(delta)
+            sample, logprobs = delta.sample, self._gather_token_ids_logprobs(delta)
             if failure := sample.failure:
                 failures.append(failure)
             if delta.tokens or not failure:
                 messages.append(self._chunk(delta))
-            if sample.ending and not failure:
+            if sample.finish_info and not failure:
                 messages.append(self._complete(delta, logprobs))
         return messages + failures
 
     def _gather_token_ids_logprobs(self, delta: Delta) -> list[TokenLogprob]:
-        token_ids_logprobs = self._token_ids_logprobs.setdefault(delta.choice.index, [])
+        token_ids_logprobs = self._token_ids_logprobs.setdefault(delta.sample.index, [])
         token_ids_logprobs += (item for item in delta.logprobs if item.packed_asked)
         return token_ids_logprobs
 
@@ -89,7 +89,7 @@ class _ResponseBuilder:
         response = pb.GenerateResponse(request_id=self._request_id)
         self._fill(response.complete, delta, token_ids_logprobs)
         response.complete.output_ids.extend([] if self._hide_output else delta.tokens)
-        _fill_finish_reason(response.complete, delta.choice)
+        _fill_finish_reason(response.complete, delta.sample)
         return response
 
     def _fill(
@@ -99,7 +99,7 @@ class _ResponseBuilder:
         token_ids_logprobs: list[TokenLogprob],
     ) -> None:
         """Sets the fields that a chunk and a `complete` share."""
-        sample = delta.choice
+        sample = delta.sample
         message.index = sample.index
         message.prompt_tokens = len(sample.prompt_ids)
         message.cached_tokens = sample.cached_tokens
@@ -116,8 +116,8 @@ class _ResponseBuilder:
 
 
 def _fill_finish_reason(complete: pb.GenerateComplete, sample: Sample) -> None:
-    assert sample.ending is not None
-    reason = sample.ending.reason
+    assert sample.finish_info is not None
+    reason = sample.finish_info.reason
     if not isinstance(reason, Stopped):
         complete.finish_reason = "length" if isinstance(reason, ReachedLength) else "abort"
     elif isinstance(reason.matched, int):

@@ -10,7 +10,7 @@ from headrace.api.grpc.images import images_of
 from headrace.api.grpc.token_ids import id_list
 from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol import limits
-from headrace.service.protocol.call import AdapterChoice, Call, LogprobRequest, Placement, Prompt
+from headrace.service.protocol.call import AdapterSelector, Call, LogprobRequest, Placement, Prompt
 from headrace.service.protocol.foreign_fields import unsupported
 from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.parsing import whole_numbers
@@ -61,7 +61,7 @@ def to_call(request: pb.GenerateRequest, vocab_size: int) -> Call:
         rid=request.request_id or None,
         stream=request.stream,
         default_max_tokens=None,
-        adapter=AdapterChoice(lora_id=request.lora_id),
+        adapter=AdapterSelector(lora_id=request.lora_id),
         placement=_placement(request),
     )
 

@@ -13,7 +13,7 @@ from headrace.api.grpc.rpc import Rpc, StatusError
 from headrace.core.errors import RequestError
 from headrace.service.protocol.adapter import namespace_parts
 from headrace.service.reports.info import Reports
-from headrace.service.reports.kv_blocks import Block, BlockRemoved, Change
+from headrace.service.reports.kv_blocks import BlockEvent, BlockRemoved, BlockStored
 from headrace.service.reports.kv_feed import EventBatch, HistoryGoneError, Subscription
 
 _LOAD_CHECK_SECONDS: Final = 0.1
@@ -65,12 +65,12 @@ def _batch(batch: EventBatch) -> common.KvEventBatch:
     return message
 
 
-def _add_events(message: common.KvEventBatch, changes: Sequence[Change]) -> None:
+def _add_events(message: common.KvEventBatch, changes: Sequence[BlockEvent]) -> None:
     """Consecutive blocks of one prefix are merged into one event, and so are consecutive removals."""
-    previous: Change | None = None
+    previous: BlockEvent | None = None
     for change in changes:
-        if isinstance(change, Block):
-            if not (isinstance(previous, Block) and previous.hash == change.parent):
+        if isinstance(change, BlockStored):
+            if not (isinstance(previous, BlockStored) and previous.hash == change.parent):
                 message.events.add(stored=_stored(change))
             blocks = message.events[-1].stored.blocks
             blocks.add(block_hash=change.hash, token_ids=change.tokens, block_size=len(change.tokens))
@@ -83,7 +83,7 @@ def _add_events(message: common.KvEventBatch, changes: Sequence[Change]) -> None
         previous = change
 
 
-def _stored(first: Block) -> common.KvBlocksStored:
+def _stored(first: BlockStored) -> common.KvBlocksStored:
     plain, adapter = namespace_parts(first.namespace)
     # The message has no field for `extra_key`. It goes into the salt, so that different namespaces never match.
     salt = "\0".join(plain).rstrip("\0") or None

@@ -12,7 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 from headrace.api.access import Access
 from headrace.api.body_budget import PARSED_BYTES_PER_BYTE, BodyBudget
 from headrace.api.http.access_control import AccessControl
-from headrace.api.http.encodings import ACCEPTED
+from headrace.api.http.body.encodings import ACCEPTED
 from headrace.api.http.http_request import HttpRequest
 from headrace.api.http.operation import Operation
 from headrace.api.http.reply.json_responses import JsonResponse, reply_bytes
@@ -101,7 +101,7 @@ class Endpoint:
             415: {"accept-encoding": ACCEPTED},
             503: {"retry-after": "1"},
         }
-        if self._service.unready:  # Closing lets a load balancer send the retry to a server that is ready.
+        if self._service.not_ready_reason:  # Closing lets a load balancer send the retry to a server that is ready.
             headers[503]["connection"] = "close"
         return JsonResponse(self._operation.error_body(error), error.status, headers.get(error.status))
 

@@ -7,9 +7,9 @@ from typing import Final, TypeVar
 from starlette.requests import Request
 
 from headrace.api.body_budget import BodyReservation
-from headrace.api.http.body import read_body
-from headrace.api.http.large_json import check_count, decode_in_pieces
-from headrace.api.http.large_lists import parse_in_slices
+from headrace.api.http.body.large_json import check_count, decode_in_pieces
+from headrace.api.http.body.large_lists import parse_in_slices
+from headrace.api.http.body.receive import read_body
 from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol.call import Placement
 from headrace.service.protocol.limits import MAX_BODY_BYTES, MAX_BODY_COMMAS, MAX_BODY_NESTS

@@ -6,8 +6,8 @@ from typing import Final
 
 from headrace.api.body_budget import BodyBudget
 from headrace.api.http.app import create_app
-from headrace.api.http.connections import ConnectionTracker
-from headrace.api.http.protocol import ProtocolFactory
+from headrace.api.http.connection.protocol import ProtocolFactory
+from headrace.api.http.connection.tracker import ConnectionTracker
 from headrace.api.ports import BACKLOG
 from headrace.service.service import Service
 

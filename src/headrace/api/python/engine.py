@@ -19,7 +19,7 @@ from headrace.service.admin.named_tensors import pickle_or_pairs, temporary_file
 from headrace.service.admin.profiles import ProfileOptions
 from headrace.service.admin.weights import TensorPayload
 from headrace.service.dispatch.sessions import SessionOptions
-from headrace.service.outputs.deferrals import Pending
+from headrace.service.outputs.deferred_replies import DeferredWork
 from headrace.service.outputs.generate_reply import GenerateReplies, Reply
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Delta
@@ -31,7 +31,7 @@ from headrace.service.protocol.generate_request import GenerateRequest
 from headrace.service.protocol.parsing import parse
 from headrace.service.service import Service
 
-ReplyHook = Callable[[Reply], Pending]
+ReplyHook = Callable[[Reply], DeferredWork]
 PathLike = str | os.PathLike[str]
 UpdateResult = tuple[bool, str]  # success, and a message
 
@@ -234,8 +234,8 @@ class Engine:
     def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> UpdateResult:
         """Change the version label, and leave the weights as they are."""
         fields = {"new_version": new_version, "abort_all_requests": abort_all_requests}
-        request = arguments("update_weight_version", requests.Relabelling, **fields)
-        return self._run_update(lambda: self._service.weights.relabel(request))
+        request = arguments("update_weight_version", requests.VersionUpdate, **fields)
+        return self._run_update(lambda: self._service.weights.update_version(request))
 
     def get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any]:
         """Return the first rows of a matrix, or the first values of a vector."""
@@ -307,11 +307,11 @@ class Engine:
     @contextmanager
     def _tensor_payload(self) -> Iterator[TensorPayload]:
         """From the caller's thread, tell the service to expect tensors, and report them lost if the block raises."""
-        payload = self._thread.run(self._service.weights.expect)
+        payload = self._thread.run(self._service.weights.expect_payload)
         try:
             yield payload
         except BaseException as error:
-            self._thread.post(partial(self._service.weights.lose, payload, error))
+            self._thread.post(partial(self._service.weights.fail_payload, payload, error))
             raise
 
     def _stop_service(self) -> None:
@@ -327,7 +327,9 @@ class Engine:
         return Stream(replies, self._thread) if call.stream else await replies.whole()
 
 
-def _call_hook(hook: ReplyHook, request: GenerateRequest, call: Call, generation: Generation, whole: Delta) -> Pending:
+def _call_hook(
+    hook: ReplyHook, request: GenerateRequest, call: Call, generation: Generation, whole: Delta
+) -> DeferredWork:
     return hook(GenerateReplies(request, call, generation, incremental=False, as_objects=True).reply(whole))
 
 

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from headrace import _native as native
 from headrace.backends.backend import (
     Batch,
-    Embedder,
-    Encoder,
+    CompiledEmbedder,
+    CompiledEncoder,
+    CompiledModel,
     Forward,
     KvShape,
     PendingSamplerOutput,
-    Program,
     ReadySamplerOutput,
     SamplerOutput,
 )
@@ -43,7 +43,7 @@ class CpuBackend:
     def description(self) -> str:
         return f"cpu ({self.instruction_set}, {self.threads} thread{'s' if self.threads > 1 else ''})"
 
-    def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
+    def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> CompiledModel:
         logits = _trace(forward, kv)
         head, nodes = logits.projection, logits.trace.nodes
         if head is None or logits.node is not nodes[-1] or logits.node.row_kind is not native.RowKind.logits:
@@ -53,7 +53,7 @@ class CpuBackend:
         model = native.CompiledModel(self._workspace(storage, limits), body, hidden, head.weight, head.bias, head.cap)
         return _CpuModel(model, storage.sparse, storage.kv, storage.window_kv, storage.device_kv)
 
-    def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> Embedder:
+    def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> CompiledEmbedder:
         result = _trace(forward, kv)
         if result.trace.pooling is None or result.node.row_kind is not native.RowKind.logits:
             raise ValueError("an embedding model's forward pass must pool")
@@ -61,7 +61,7 @@ class CpuBackend:
         embedder = native.CompiledEmbedder(self._workspace(allocate_kv(kv, limits), limits), body, rows)
         return _CpuEmbedder(embedder, result.trace.pooling)
 
-    def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> Encoder:
+    def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> CompiledEncoder:
         workspace = self._workspace(allocate_kv(kv, limits), limits)
         free: FreeBuffers = defaultdict(list)
         results = [_trace(stage, kv) for stage in stages]
@@ -100,7 +100,7 @@ class _CpuEmbedder:
     pooling: Pooling
 
     def embed(self, batch: Batch) -> NDArray[np.float32]:
-        pooled_indices = batch.bounds[:-1] if self.pooling == "first" else batch.bounds[1:] - 1
+        pooled_indices = batch.query_start_loc[:-1] if self.pooling == "first" else batch.query_start_loc[1:] - 1
         rows = np.empty((len(pooled_indices), self.embedder.width), np.float32)
         self.embedder.run(batch, pooled_indices, rows)
         return rows

@@ -42,7 +42,7 @@ def allocate_kv(kv: KvShape, limits: Limits) -> KvStorage:
     if kv.indexer is None:
         stores = list(map(CpuKvStore, kv.groups, (limits.max_total_tokens, limits.max_window_tokens), (0, kv.window)))
         return KvStorage([store.pool for store in stores], None, *stores)
-    indexer = native.Indexer(kv.indexer.heads, kv.indexer.size, kv.indexer.chosen)
+    indexer = native.Indexer(kv.indexer.heads, kv.indexer.size, kv.indexer.top_k)
     pages, device_pages = pages_for(limits.max_total_tokens), pages_for(limits.max_device_tokens)
     sparse = native.SparseKv(kv.layers, _heads(kv), indexer, pages, device_pages, limits.device_buffer)
     pools = [native.KvPool(0, _heads(kv), count, False, 0) for count in (pages, device_pages) if count]

@@ -19,15 +19,15 @@ from headrace.backends.cpu.trace import (
 )
 from headrace.backends.cpu.weights import CpuWeights
 from headrace.backends.ops import (
+    AllReduceFn,
     Context,
     GatedActivation,
-    Heads,
-    Indexing,
+    HeadShape,
+    IndexerInputs,
     LayerNorm,
     Matrix,
     MoeWeights,
     Norm,
-    RankSum,
     Rotary,
     Tensor,
     TokenProperty,
@@ -49,7 +49,7 @@ class CpuOps(CpuWeights):
         node = Node(lambda out: native.Embed(matrix, scale, out), (), matrix.inputs, native.RowKind.tokens)
         return cast(Trace, context).record(node)
 
-    def given_rows(self, context: Context, width: int) -> Tensor:
+    def input_embeddings(self, context: Context, width: int) -> Tensor:
         return cast(Trace, context).record(
             Node(lambda out: native.Embed(None, 1, out), (), width, native.RowKind.tokens)
         )
@@ -77,8 +77,8 @@ class CpuOps(CpuWeights):
         heads = cast(native.Matrix, weight)
         return record_row_wise(lambda x, out: native.HeadLinear(x, heads, out), x, width=heads.outputs)
 
-    def mix(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
-        experts = cast(native.MoeWeights, mixture)
+    def fused_moe(self, x: Tensor, logits: Tensor, weights: MoeWeights, residual: Tensor | None = None) -> Tensor:
+        experts = cast(native.MoeWeights, weights)
         return record_with_residual(
             residual,
             lambda logits, x, residual_buffer, out: native.FusedMoe(x, logits, experts, residual_buffer, out),
@@ -98,7 +98,7 @@ class CpuOps(CpuWeights):
         context: Context,
         qkv: Tensor,
         layer: int,
-        heads: Heads,
+        heads: HeadShape,
         rotary: Rotary,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
@@ -113,7 +113,7 @@ class CpuOps(CpuWeights):
         )
 
     def latent_store(
-        self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: Heads, rotary: Rotary, norm: Norm
+        self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm
     ) -> Tensor:
         kv_layer, norms = cast(Trace, context).kv_layer(layer, heads), (native.Norm(), _norm(norm))
         return _record_kv_store(
@@ -130,7 +130,7 @@ class CpuOps(CpuWeights):
         context: Context,
         queries: Tensor,
         layer: int,
-        heads: Heads,
+        heads: HeadShape,
         scale: float,
         cap: float | None = None,
         sinks: Vector | None = None,
@@ -148,7 +148,7 @@ class CpuOps(CpuWeights):
         context: Context,
         queries: Tensor,
         key: Tensor,
-        indexing: Indexing,
+        indexing: IndexerInputs,
         layer: int,
         rotary: Rotary,
         norm: Norm,
@@ -173,16 +173,18 @@ class CpuOps(CpuWeights):
             width=trace.kv.heads.query * trace.kv.heads.latent,
         )
 
-    def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
+    def bidirectional_attention(
+        self, context: Context, queries: Tensor, layer: int, heads: HeadShape, scale: float
+    ) -> Tensor:
         kv_layer = cast(Trace, context).kv_layer(layer, heads)
         return record_row_wise(
             lambda x, out: native.Attention(x, kv_layer, scale, 0, None, _WHOLE_SEQUENCE, out), queries
         )
 
-    def readout_rows(self, context: Context, x: Tensor) -> Tensor:
+    def select_logits_rows(self, context: Context, x: Tensor) -> Tensor:
         return cast(Trace, context).record(logits_rows_node(node_of(x)))
 
-    def sum_ranks(self, x: Tensor, reduce: RankSum, residual: Tensor | None = None) -> Tensor:
+    def all_reduce(self, x: Tensor, reduce: AllReduceFn, residual: Tensor | None = None) -> Tensor:
         def call(values: memoryview) -> None:
             reduce(np.frombuffer(values, np.float32))
 
@@ -228,7 +230,7 @@ def _linear(x: Tensor, projection: Projection, activation: native.GatedActivatio
     )
 
 
-def _record_kv_store(context: Context, heads: Heads, rotary: Rotary, build: Build, *inputs: Tensor) -> Tensor:
+def _record_kv_store(context: Context, heads: HeadShape, rotary: Rotary, build: Build, *inputs: Tensor) -> Tensor:
     trace = cast(Trace, context)
     sources = (*map(node_of, inputs), trace.cos_sin(cast(RotaryParams, rotary)))
     return trace.record(Node(build, sources, heads.query * heads.size, native.RowKind.tokens))

@@ -6,7 +6,7 @@ from typing import cast
 from headrace import _native as native
 from headrace.backends.backend import KvShape
 from headrace.backends.cpu.graph import Build, Node
-from headrace.backends.ops import Heads, Tensor
+from headrace.backends.ops import HeadShape, Tensor
 from headrace.core.info import Pooling
 
 
@@ -43,7 +43,7 @@ class Trace:
         self.nodes.append(node)
         return Tensor(TracedTensor(self, node))
 
-    def kv_layer(self, layer: int, heads: Heads) -> native.KvLayer:
+    def kv_layer(self, layer: int, heads: HeadShape) -> native.KvLayer:
         if heads != self.kv.heads:
             raise ValueError(f"the KV pool was made for {self.kv.heads}, not {heads}")
         return native.KvLayer(*self.kv.place(layer))

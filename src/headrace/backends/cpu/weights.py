@@ -50,23 +50,23 @@ class CpuWeights:
     def vector(self, values: HostArray) -> Vector:
         return Vector(native.Vector(np.array(values, np.float32)))
 
-    def mixture(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
+    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
         scoring, bias = native.MoeScoring[routing.scoring], cast(native.Vector | None, routing.bias)
         native_routing = native.MoeRouting(
-            routing.chosen, scoring, routing.renormalize, routing.scale, bias, routing.groups, routing.kept_groups
+            routing.top_k, scoring, routing.renormalize, routing.scale, bias, routing.num_groups, routing.top_k_groups
         )
         return MoeWeights(
             native.MoeWeights(list(map(_expert, experts)), native_routing, native.GatedActivation[activation])
         )
 
-    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
+    def prepare_matrix_update(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
         """After the swap the change holds the old weights, so the thread that drops it frees them."""
         return partial(cast(native.Matrix, matrix).swap_part, part, self._pack(values))
 
-    def assignment(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange:
+    def prepare_vector_update(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange:
         return partial(cast(native.Vector, vector).assign, start, values.copy())
 
-    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
+    def prepare_lora_update(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
         packed = cast(native.Matrix, matrix)
         pairs = [
             self._pack_lora(pair, weight) if pair else None for pair, weight in zip(parts, packed.parts, strict=True)
@@ -79,7 +79,7 @@ class CpuWeights:
         packed.parts[part].read_rows(values)
         return values
 
-    def stow(self, matrices: Sequence[Matrix]) -> WeightChange:
+    def offload(self, matrices: Sequence[Matrix]) -> WeightChange:
         """Writes the weights to a temporary file, which has no name and so cannot outlive the process."""
         weights = [weight for matrix in dict.fromkeys(matrices) for weight in cast(native.Matrix, matrix).parts]
         with ExitStack() as on_failure:
@@ -136,4 +136,4 @@ def _float_format(values: HostArray) -> native.Format:
 def _quantized_format(scheme: Scheme) -> native.Format:
     if scheme in _FLOAT_CODES:
         return _FLOAT_CODES[scheme]
-    return native.Format[f"int{scheme.bits}{'_offset' if scheme.offsets else ''}{'_a16' if scheme.fine else ''}"]
+    return native.Format[f"int{scheme.bits}{'_offset' if scheme.offsets else ''}{'_a16' if scheme.a16 else ''}"]

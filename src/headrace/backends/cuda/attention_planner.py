@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.cuda.device import GpuSpec
 from headrace.backends.cuda.kernels.attention import MERGE_COLUMNS, SPLIT_COLUMNS, AttentionTile, padded_size
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 
 Integers = NDArray[np.signedinteger]
 
@@ -32,7 +32,7 @@ class AttentionPlanner:
     def __init__(
         self,
         spec: GpuSpec,
-        heads: Heads,
+        heads: HeadShape,
         deterministic: bool,
         window: int = 0,
         bidirectional: bool = False,

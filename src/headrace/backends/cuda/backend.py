@@ -6,7 +6,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from headrace.backends.backend import Batch, Encoder, Forward, KvShape, Program
+from headrace.backends.backend import Batch, CompiledEncoder, CompiledModel, Forward, KvShape
 from headrace.backends.cuda.attention_planner import AttentionPlanner
 from headrace.backends.cuda.batch_layout import AdapterLimits, GroupLayout
 from headrace.backends.cuda.device import CudaDevice, DeviceLost, memory_errors
@@ -40,7 +40,7 @@ class CudaBackend:
     def description(self) -> str:
         return f"cuda ({self._device.spec.name}{', deterministic' if self._deterministic else ''})"
 
-    def choose_activations(self, dtype: np.dtype[Any]) -> None:
+    def set_activation_dtype(self, dtype: np.dtype[Any]) -> None:
         self.ops.choose_dtype(dtype)
 
     @memory_errors()
@@ -60,7 +60,7 @@ class CudaBackend:
         return int(peak * _FRAGMENTATION) + _MARGIN_BYTES + for_adapters
 
     @memory_errors()
-    def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
+    def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> CompiledModel:
         program = self._program(forward, kv, limits)
         program.capture(graph_sizes(min(self._graph_limit, limits.max_running_requests)))
         # Capturing empties the allocator's cache. Warming up afterwards leaves the largest step's blocks cached for
@@ -70,7 +70,7 @@ class CudaBackend:
         return program
 
     @memory_errors()
-    def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> Encoder:
+    def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> CompiledEncoder:
         state, (pool,) = self._allocate(kv, limits, bidirectional=True)
         encoder = CudaEncoder(self._device, self.ops, stages, state, pool)
         for batch in warmup_batches(limits):
@@ -103,7 +103,7 @@ class CudaBackend:
         ]
 
 
-def _warm_up(program: Program, batch: Batch) -> None:
+def _warm_up(program: CompiledModel, batch: Batch) -> None:
     _run_trial(lambda batch: program.launch(batch).wait(), batch)
 
 

@@ -12,7 +12,7 @@ from headrace.backends.cuda.attention_planner import AttentionPlan, AttentionPla
 from headrace.backends.cuda.kernels.attention import AttentionWork
 from headrace.backends.cuda.kernels.lora import GROUP_COLUMNS, GROUP_ROWS, LoraGroups, programs_for
 from headrace.backends.cuda.kernels.rowwise import SLOT, TOKEN_COLUMNS, WINDOW_SLOT
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from headrace.core.step import PAGE_TOKENS
 
 
@@ -56,9 +56,9 @@ class BatchLayout:
     def __init__(
         self, batch: Batch, pools: Sequence[GroupLayout], adapters: AdapterLimits, size: int | None = None
     ) -> None:
-        counts = np.diff(batch.bounds)
+        counts = np.diff(batch.query_start_loc)
         sequence, offset = expand_counts(counts)
-        batch_slots, positions = batch.rows[sequence], batch.starts[sequence] + offset
+        batch_slots, positions = batch.batch_slots[sequence], batch.start_positions[sequence] + offset
         pages = batch.page_tables[: len(pools), batch_slots, positions // PAGE_TOKENS]
         slots = pages * PAGE_TOKENS + positions % PAGE_TOKENS
         axes = [positions] * 3 if batch.rotary_positions is None else batch.rotary_positions
@@ -70,13 +70,15 @@ class BatchLayout:
         num_valid = np.array([[len(tokens)] * 4, [len(logits_requests)] * 4])
         self._plans: list[list[AttentionPlan]]
         if size is None:
-            sequences = np.stack([batch.bounds[:-1], counts, batch.starts, batch.rows], axis=1, dtype=np.int64)
+            sequences = np.stack(
+                [batch.query_start_loc[:-1], counts, batch.start_positions, batch.batch_slots], axis=1, dtype=np.int64
+            )
             self._plans = [planner.plan(sequences) if planner else [] for planner, _ in pools]
         else:
             singles = np.stack(
                 [np.arange(len(batch_slots)), np.ones_like(batch_slots), positions, batch_slots], axis=1, dtype=np.int64
             )
-            ends = (batch.starts + counts)[sequence]
+            ends = (batch.start_positions + counts)[sequence]
             self._plans = [[planner.plan_padded(singles, ends, size)] if planner else [] for planner, _ in pools]
             tokens = padded(tokens, size)
             for column, pool in zip((SLOT, WINDOW_SLOT), pools, strict=False):
@@ -97,7 +99,9 @@ class BatchLayout:
         self._has_answer_window = any(planner and planner.has_answer_window for planner, _ in pools)
         answers = []
         if self._has_answer_window:
-            starts = positions + counts[sequence] if batch.answers is None else batch.answers.starts[sequence]
+            starts = (
+                positions + counts[sequence] if batch.answer_windows is None else batch.answer_windows.starts[sequence]
+            )
             answers = [padded(starts, -(-len(tokens) // 4) * 4)]
         # The logits indexes go last. The rows of the other tables are multiples of 16 bytes, so every table stays
         # aligned.
@@ -107,7 +111,7 @@ class BatchLayout:
     def flatten(self) -> NDArray[np.int32]:
         return np.concatenate([table.ravel() for table in self._tables], dtype=np.int32)
 
-    def unflatten(self, flat: torch.Tensor, heads: Heads) -> BatchTables:
+    def unflatten(self, flat: torch.Tensor, heads: HeadShape) -> BatchTables:
         """Returns views of the uploaded `flatten()` array, and allocates buffers for attention's partial results."""
         parts = flat.split_with_sizes([table.size for table in self._tables])
         tokens, num_valid, *others, logits_rows = (

@@ -17,14 +17,14 @@ from headrace.backends.cuda.state import StepContext
 from headrace.backends.cuda.weight_ops import WeightOps
 from headrace.backends.cuda.weights import DeviceMatrix, DeviceVector, values_of
 from headrace.backends.ops import (
+    AllReduceFn,
     Context,
     GatedActivation,
-    Heads,
+    HeadShape,
     LayerNorm,
     Matrix,
     MoeWeights,
     Norm,
-    RankSum,
     Rotary,
     Tensor,
     UngatedActivation,
@@ -53,7 +53,7 @@ class DeferredLinear:
     bias: Vector | None
     residual: torch.Tensor | None
     result: torch.Tensor | None = None
-    total: RankSum | None = None  # runs before the residual add, so that the ranks exchange 16-bit values
+    total: AllReduceFn | None = None  # runs before the residual add, so that the ranks exchange 16-bit values
     cap: float | None = None  # the LM head's logit soft cap
 
 
@@ -70,7 +70,7 @@ class CudaOps(WeightOps):
             embedded.index_copy_(0, *step.input_embeddings)
         return Tensor(_Activations(embedded, step.tables.token_rows))
 
-    def given_rows(self, context: Context, width: int) -> Tensor:
+    def input_embeddings(self, context: Context, width: int) -> Tensor:
         """Returns the batch's input embeddings, or zeros in a warm-up, whose batches have none."""
         embeddings, tables = cast(StepContext, context).input_embeddings, cast(StepContext, context).tables
         values = (
@@ -111,7 +111,7 @@ class CudaOps(WeightOps):
     def activate(self, x: Tensor, curve: UngatedActivation) -> Tensor:
         return _with_values(x, activations.activate(self.materialize(x), curve))
 
-    def mix(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
+    def fused_moe(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
         scores = self._multiply(cast(DeferredLinear, logits), torch.float32)  # in 16 bits, many router logits would tie
         inputs, residual_values = self.materialize(x).to(self.dtype), self._residual_values(residual)
         if residual_values is None:
@@ -127,7 +127,7 @@ class CudaOps(WeightOps):
         context: Context,
         qkv: Tensor,
         layer: int,
-        heads: Heads,
+        heads: HeadShape,
         rotary: Rotary,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
@@ -138,7 +138,7 @@ class CudaOps(WeightOps):
         return _with_values(qkv, rope.rope_store(self.materialize(qkv), tokens, cos_sin, pool, group, heads, *norms))
 
     def latent_store(
-        self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: Heads, rotary: Rotary, norm: Norm
+        self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm
     ) -> Tensor:
         step, inputs = cast(StepContext, context), (self.materialize(queries), self.materialize(key))
         tokens, cos_sin, state = step.tables.tokens, step.cos_sin(cast(rope.RopeParams, rotary)), step.state
@@ -150,17 +150,19 @@ class CudaOps(WeightOps):
         context: Context,
         queries: Tensor,
         layer: int,
-        heads: Heads,
+        heads: HeadShape,
         scale: float,
         cap: float | None = None,
         sinks: Vector | None = None,
     ) -> Tensor:
         return self._attend(cast(StepContext, context), queries, layer, heads, scale, cap, sinks, bidirectional=False)
 
-    def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
+    def bidirectional_attention(
+        self, context: Context, queries: Tensor, layer: int, heads: HeadShape, scale: float
+    ) -> Tensor:
         return self._attend(cast(StepContext, context), queries, layer, heads, scale, None, None, bidirectional=True)
 
-    def readout_rows(self, context: Context, x: Tensor) -> Tensor:
+    def select_logits_rows(self, context: Context, x: Tensor) -> Tensor:
         tables = cast(StepContext, context).tables
         indexes = tables.logits_requests
         if isinstance(x, DeferredLinear) and x.result is None and x.residual is not None:
@@ -168,7 +170,7 @@ class CudaOps(WeightOps):
             return Tensor(replace(x, x=inputs, rows=tables.logits_rows, residual=residual_values))
         return Tensor(_Activations(self.materialize(x).index_select(0, indexes), tables.logits_rows))
 
-    def sum_ranks(self, x: Tensor, total: RankSum, residual: Tensor | None = None) -> Tensor:
+    def all_reduce(self, x: Tensor, total: AllReduceFn, residual: Tensor | None = None) -> Tensor:
         residual_values = self._residual_values(residual)
         if isinstance(x, DeferredLinear) and x.result is None and x.residual is None:
             return Tensor(replace(x, residual=residual_values, total=total))
@@ -202,7 +204,7 @@ class CudaOps(WeightOps):
         step: StepContext,
         queries: Tensor,
         layer: int,
-        heads: Heads,
+        heads: HeadShape,
         scale: float,
         cap: float | None,
         sinks: Vector | None,

@@ -119,7 +119,7 @@ class CudaProgram:
         return _PendingOutput(self._device.record_event(), blocks, staging, self._spare)
 
     def _graph_for(self, batch: Batch) -> _Graph | None:
-        if batch.given or np.diff(batch.bounds).max() > _MAX_GRAPH_SEQUENCE_TOKENS:
+        if batch.input_embeddings or np.diff(batch.query_start_loc).max() > _MAX_GRAPH_SEQUENCE_TOKENS:
             return None
         index = bisect_left(
             self._graphs, max(len(batch.tokens), len(batch.logits_requests)), key=lambda graph: graph.size

@@ -52,7 +52,7 @@ class SampledBlock:
 
     def _token_logprob(self, index: int, options: LogprobOptions, first_asked: int) -> TokenLogprob:
         token, logit, max_logit, denominator = self.results[index].tolist()
-        choose = self.logits_requests[index].choose
+        choose = self.logits_requests[index].sampler_or_token
         temperature = (choose.temperature if isinstance(choose, Sampler) else 0) or 1
         log_denominator = math.log(denominator)
 
@@ -117,13 +117,13 @@ def _sampling_settings(
     seeds: list[int] = []
     for logits_request in logits_requests:
         sampler, num_top = (
-            logits_request.choose,
+            logits_request.sampler_or_token,
             min(logits_request.logprobs.top, vocabulary) if logits_request.logprobs else 0,
         )
         if isinstance(sampler, Sampler) and sampler.temperature:
             top_k, top_p = sampler.top_k if sampler.top_k < vocabulary else 0, sampler.top_p if sampler.top_p < 1 else 0
             values += (sampler.temperature, top_k, top_p, sampler.min_p, 0, -1, 0, num_top)
-            seeds += (sampler.seed, sampler.choice)
+            seeds += (sampler.seed, sampler.sample_index)
         else:
             values += (0, 0, 0, 0, 0, -1 if isinstance(sampler, Sampler) else sampler, 0, num_top)
     settings = np.array(values, np.float64).reshape(len(logits_requests), -1)
@@ -159,7 +159,7 @@ def _edit(
     biases: list[tuple[int, float]] = [(0, 0.0)]
     table = []
     for index, logits_request in enumerate(logits_requests):
-        sampler, edits = logits_request.choose, logits_request.edits
+        sampler, edits = logits_request.sampler_or_token, logits_request.edits
         if not isinstance(sampler, Sampler) or not (sampler.logit_bias or (edits and (edits.history or edits.banned))):
             continue
         history_start, bias_start, added = len(histories), len(biases), dict(sampler.logit_bias)
@@ -184,7 +184,7 @@ def _mask(logits: torch.Tensor, logits_requests: Sequence[LogitsRequest], stagin
         for index, logits_request in enumerate(logits_requests)
         if logits_request.edits
         and logits_request.edits.allowed is not None
-        and isinstance(logits_request.choose, Sampler)
+        and isinstance(logits_request.sampler_or_token, Sampler)
     }
     if masks:
         bits = np.frombuffer(bytearray().join(masks.values()), np.uint8)

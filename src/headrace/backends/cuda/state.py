@@ -49,9 +49,11 @@ class DeviceEmbeddings(NamedTuple):
 
 
 def upload_input_embeddings(batch: Batch, staging: StagingBuffer) -> DeviceEmbeddings | None:
-    if batch.given is None:
+    if batch.input_embeddings is None:
         return None
-    return DeviceEmbeddings(staging.upload(batch.given.indexes.astype(np.int64)), staging.upload(batch.given.values))
+    return DeviceEmbeddings(
+        staging.upload(batch.input_embeddings.indexes.astype(np.int64)), staging.upload(batch.input_embeddings.values)
+    )
 
 
 @dataclass(slots=True)

@@ -66,7 +66,7 @@ class WeightOps:
         with self._on_device():
             return Vector(DeviceVector(values, self._device.torch_device))
 
-    def mixture(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
+    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
         with self._on_device():
             self._moe_layers.add(mixture := DeviceMoe(experts, routing, activation))
         return MoeWeights(mixture)
@@ -77,15 +77,15 @@ class WeightOps:
         values = values_of(self.vector(frequencies.ravel())).view(frequencies.shape)
         return Rotary(RopeParams(values, scale, columns))
 
-    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
+    def prepare_matrix_update(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
         with self._on_device():
             return self._deferred(cast(DeviceMatrix, matrix).prepare_update(part, values))
 
-    def assignment(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange:
+    def prepare_vector_update(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange:
         with self._on_device():
             return self._deferred(cast(DeviceVector, vector).prepare_update(start, values))
 
-    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
+    def prepare_lora_update(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
         adapted = cast(DeviceMatrix, matrix)
         with self._on_device():
             return self._deferred(adapted.prepare_lora(slot, parts, adapted.dtype or self.dtype))
@@ -94,7 +94,7 @@ class WeightOps:
         with self._on_device():
             return cast(DeviceMatrix, matrix).read_rows(part, rows).numpy()
 
-    def stow(self, matrices: Sequence[Matrix]) -> WeightChange:
+    def offload(self, matrices: Sequence[Matrix]) -> WeightChange:
         """Moves `matrices` to the host. They are restored at new addresses, so programs must be compiled again."""
         offloaded = cast(list[DeviceMatrix], list(matrices))
         with self._on_device():

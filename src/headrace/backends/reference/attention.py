@@ -7,7 +7,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.backends.backend import Batch, KvShape
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from headrace.backends.reference.kv import Floats, Kv
 from headrace.backends.reference.sparse import SparseKv
 from headrace.core.step import PAGE_TOKENS
@@ -22,7 +22,7 @@ class Step(Struct):
     sparse: SparseKv | None = None  # replaces the pools in a model with sparse attention
 
     def positions(self) -> list[int]:
-        sequences = zip(self.batch.starts, np.diff(self.batch.bounds), strict=True)
+        sequences = zip(self.batch.start_positions, np.diff(self.batch.query_start_loc), strict=True)
         return [position for start, count in sequences for position in range(start, start + count)]
 
     def pool(self, layer: int) -> tuple[Kv, int]:
@@ -32,14 +32,14 @@ class Step(Struct):
     def slots(self, layer: int, block: int = 1) -> Iterator[NDArray[np.int64]]:
         """Yields the KV slots that each token attends to: up to the next multiple of `block` in its sequence."""
         batch, (group, _) = self.batch, self.shape.place(layer)
-        sequences = zip(batch.rows, batch.starts, np.diff(batch.bounds), strict=True)
+        sequences = zip(batch.batch_slots, batch.start_positions, np.diff(batch.query_start_loc), strict=True)
         for sequence, (batch_slot, start, count) in enumerate(sequences):
             positions = np.arange(start + count)
             slots = (
                 batch.page_tables[group, batch_slot, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
             )
             for end in range(start + 1, start + count + 1):
-                if answers := batch.answers:
+                if answers := batch.answer_windows:
                     yield np.delete(slots[:end], slice(answers.starts[sequence], max(0, end - answers.window)))
                 else:
                     yield slots[max(0, end - self.shape.window) if group else 0 : end + -end % block]
@@ -87,10 +87,14 @@ class AttentionSoftmax(Struct):
 
 
 def attend(
-    step: Step, queries: Floats, layer: int, heads: Heads, softmax: AttentionSoftmax, bidirectional: bool
+    step: Step, queries: Floats, layer: int, heads: HeadShape, softmax: AttentionSoftmax, bidirectional: bool
 ) -> Floats:
     (kv, index), outputs = step.pool(layer), []
-    block = int((step.batch.starts + np.diff(step.batch.bounds)).max()) if bidirectional else step.shape.block
+    block = (
+        int((step.batch.start_positions + np.diff(step.batch.query_start_loc)).max())
+        if bidirectional
+        else step.shape.block
+    )
     for row, slots in zip(queries, step.slots(layer, block), strict=True):
         keys = kv.keys[index, slots].transpose(1, 2, 0)  # [kv heads, size, positions]
         values = kv.values[index, slots].transpose(1, 0, 2)

@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 from headrace.backends.backend import (
     Batch,
-    Embedder,
-    Encoder,
+    CompiledEmbedder,
+    CompiledEncoder,
+    CompiledModel,
     Forward,
     KvShape,
     PendingSamplerOutput,
-    Program,
     ReadySamplerOutput,
     SamplerOutput,
 )
@@ -65,11 +65,11 @@ class ReferenceBackend:
     ops: EmbeddingOps = ReferenceOps()
     description = "reference (NumPy)"
 
-    def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> Program:
+    def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> CompiledModel:
         return _ReferenceModel([forward], kv, limits)
 
-    def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> Embedder:
+    def compile_embedder(self, forward: Forward, kv: KvShape, limits: Limits) -> CompiledEmbedder:
         return _ReferenceModel([forward], kv, limits)
 
-    def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> Encoder:
+    def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> CompiledEncoder:
         return _ReferenceModel(stages, kv, limits)

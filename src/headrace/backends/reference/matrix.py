@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from headrace.backends.dtypes import widen
 from headrace.backends.ops import HostArray, HostMatrix, LoraWeights, Matrix
-from headrace.backends.quantized import Quantized, Scheme, dense
+from headrace.backends.quantized import Quantized, Scheme, dequantize
 
 
 class StackedMatrix:
     def __init__(self, parts: Sequence[HostMatrix]) -> None:
-        self.values = np.concatenate([widen(dense(part)) for part in parts])
+        self.values = np.concatenate([widen(dequantize(part)) for part in parts])
         self._cuts = np.cumsum([part.shape[0] for part in parts])[:-1]
         self.parts = np.split(self.values, self._cuts)  # views
         self.adapters: dict[int, list[LoraWeights | None]] = {}

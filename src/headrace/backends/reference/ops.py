@@ -11,20 +11,20 @@ from numpy.typing import NDArray
 from headrace.backends.backend import Batch
 from headrace.backends.dtypes import widen
 from headrace.backends.ops import (
+    AllReduceFn,
     Context,
     Expert,
     GatedActivation,
-    Heads,
+    HeadShape,
     HostArray,
     HostMatrix,
-    Indexing,
+    IndexerInputs,
     LayerNorm,
     LoraWeights,
     Matrix,
     MoeRouting,
     MoeWeights,
     Norm,
-    RankSum,
     Rotary,
     Tensor,
     TokenProperty,
@@ -58,8 +58,8 @@ def _with_values(x: Tensor, values: Floats) -> Tensor:
 
 
 def _input_tensor(batch: Batch, values: Floats) -> Tensor:
-    adapters = np.zeros_like(batch.rows) if batch.adapters is None else batch.adapters
-    return Tensor(_Activations(values, np.repeat(adapters, np.diff(batch.bounds))))
+    adapters = np.zeros_like(batch.batch_slots) if batch.adapters is None else batch.adapters
+    return Tensor(_Activations(values, np.repeat(adapters, np.diff(batch.query_start_loc))))
 
 
 def _normed(x: Floats, norm: Norm | None) -> Floats:
@@ -86,26 +86,26 @@ class ReferenceOps:
     def gated_matrix(self, gate: HostMatrix, up: HostMatrix) -> Matrix:
         return self.matrix([gate, up])
 
-    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
+    def prepare_matrix_update(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
         return partial(np.copyto, unwrap_matrix(matrix).parts[part], StackedMatrix([values]).values)
 
-    def assignment(self, vector: Vector, start: int, values: Floats) -> WeightChange:
+    def prepare_vector_update(self, vector: Vector, start: int, values: Floats) -> WeightChange:
         return partial(np.copyto, floats(vector)[start : start + len(values)], values.copy())
 
-    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
+    def prepare_lora_update(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
         return partial(unwrap_matrix(matrix).adapters.update, {slot: list(parts)})
 
     def read_rows(self, matrix: Matrix, part: int, rows: int) -> Floats:
         return np.array(unwrap_matrix(matrix).parts[part][:rows])
 
-    def stow(self, matrices: Sequence[Matrix]) -> WeightChange:
+    def offload(self, matrices: Sequence[Matrix]) -> WeightChange:
         """Does nothing, because the reference backend only runs tiny models."""
         return lambda: None
 
     def vector(self, values: HostArray) -> Vector:
         return Vector(widen(values).copy())
 
-    def mixture(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
+    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
         return MoeWeights(ReferenceMoe(experts, routing, activation))
 
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
@@ -114,14 +114,14 @@ class ReferenceOps:
     def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
         batch = cast(Step, context).batch
         values = unwrap_matrix(table).values[batch.tokens] * np.float32(scale)
-        if batch.given is not None:
-            values[batch.given.indexes] = batch.given.values
+        if batch.input_embeddings is not None:
+            values[batch.input_embeddings.indexes] = batch.input_embeddings.values
         return _input_tensor(batch, values)
 
-    def given_rows(self, context: Context, width: int) -> Tensor:
+    def input_embeddings(self, context: Context, width: int) -> Tensor:
         batch = cast(Step, context).batch
-        assert batch.given is not None
-        return _input_tensor(batch, batch.given.values.reshape(len(batch.tokens), width).copy())
+        assert batch.input_embeddings is not None
+        return _input_tensor(batch, batch.input_embeddings.values.reshape(len(batch.tokens), width).copy())
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return _with_values(x, _normed(floats(x), norm) + (0 if residual is None else floats(residual)))
@@ -152,8 +152,8 @@ class ReferenceOps:
 
         return _with_values(x, _map_rows(x, multiply, len(stack.values)))
 
-    def mix(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
-        output = _map_rows(x, cast(ReferenceMoe, mixture), floats(x).shape[1], logits)
+    def fused_moe(self, x: Tensor, logits: Tensor, weights: MoeWeights, residual: Tensor | None = None) -> Tensor:
+        output = _map_rows(x, cast(ReferenceMoe, weights), floats(x).shape[1], logits)
         return _with_values(x, output if residual is None else output + floats(residual))
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
@@ -164,7 +164,7 @@ class ReferenceOps:
         context: Context,
         qkv: Tensor,
         layer: int,
-        heads: Heads,
+        heads: HeadShape,
         rotary: Rotary,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
@@ -178,7 +178,7 @@ class ReferenceOps:
         return _with_values(qkv, np.stack(queries))
 
     def latent_store(
-        self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: Heads, rotary: Rotary, norm: Norm
+        self, context: Context, queries: Tensor, key: Tensor, layer: int, heads: HeadShape, rotary: Rotary, norm: Norm
     ) -> Tensor:
         step, rope, rank = cast(Step, context), cast(RotaryEmbedding, rotary), heads.latent
         (kv, index), rotated = step.pool(layer), floats(queries).reshape(-1, heads.query, heads.size).copy()
@@ -193,7 +193,7 @@ class ReferenceOps:
         context: Context,
         queries: Tensor,
         layer: int,
-        heads: Heads,
+        heads: HeadShape,
         scale: float,
         cap: float | None = None,
         sinks: Vector | None = None,
@@ -208,7 +208,7 @@ class ReferenceOps:
         context: Context,
         queries: Tensor,
         key: Tensor,
-        indexing: Indexing,
+        indexing: IndexerInputs,
         layer: int,
         rotary: Rotary,
         norm: Norm,
@@ -228,17 +228,19 @@ class ReferenceOps:
             outputs.append((AttentionSoftmax(scale).weights(rotated @ keys.T) @ keys[:, :rank]).ravel())
         return _with_values(queries, np.stack(outputs))
 
-    def two_way_attention(self, context: Context, queries: Tensor, layer: int, heads: Heads, scale: float) -> Tensor:
+    def bidirectional_attention(
+        self, context: Context, queries: Tensor, layer: int, heads: HeadShape, scale: float
+    ) -> Tensor:
         return _with_values(
             queries,
             attend(cast(Step, context), floats(queries), layer, heads, AttentionSoftmax(scale), bidirectional=True),
         )
 
-    def readout_rows(self, context: Context, x: Tensor) -> Tensor:
+    def select_logits_rows(self, context: Context, x: Tensor) -> Tensor:
         kept = [logits_request.index for logits_request in cast(Step, context).batch.logits_requests]
         return Tensor(_Activations(floats(x)[kept], cast(_Activations, x).adapters[kept]))
 
-    def sum_ranks(self, x: Tensor, reduce: RankSum, residual: Tensor | None = None) -> Tensor:
+    def all_reduce(self, x: Tensor, reduce: AllReduceFn, residual: Tensor | None = None) -> Tensor:
         reduce(floats(x) if floats(x).size else np.zeros(1, np.float32))
         return x if residual is None else _with_values(x, floats(x) + floats(residual))
 
@@ -257,7 +259,7 @@ class ReferenceOps:
         return _with_values(x, ACTIVATIONS[activation](floats(x)))
 
     def pool(self, context: Context, x: Tensor, pooling: Pooling) -> Tensor:
-        bounds = cast(Step, context).batch.bounds
+        bounds = cast(Step, context).batch.query_start_loc
         sequences = np.split(floats(x), bounds[1:-1])
         pooled = [
             rows.mean(axis=0) if pooling == "mean" else rows[0 if pooling == "first" else -1] for rows in sequences

@@ -20,7 +20,7 @@ def sample(
     logits: NDArray[np.float32], logits_request: LogitsRequest, position: int
 ) -> tuple[int, TokenLogprob | None]:
     """Samples the token at `position`, or takes the known one, and returns it with any requested logprobs."""
-    sampler = logits_request.choose
+    sampler = logits_request.sampler_or_token
     if np.isnan(logits).any() or np.isposinf(logits).any():
         return NO_TOKEN, None
     scores = logits.astype(np.float64)
@@ -76,7 +76,7 @@ def _sample_token(scores: Scores, sampler: Sampler, position: int) -> int:
         kept = kept[: np.searchsorted(mass, sampler.top_p * mass[-1]) + 1]
     kept = np.sort(kept[weights[kept] >= sampler.min_p])
     mass = weights[kept].cumsum()
-    return int(kept[np.argmax(mass > uniform(sampler.seed, sampler.choice, position) * mass[-1])])
+    return int(kept[np.argmax(mass > uniform(sampler.seed, sampler.sample_index, position) * mass[-1])])
 
 
 def _logprobs(scores: Scores, token: int, options: LogprobOptions) -> TokenLogprob:

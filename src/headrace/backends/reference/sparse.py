@@ -26,7 +26,7 @@ class SparseToken(NamedTuple):
 
 def tokens_of(batch: Batch) -> Iterator[SparseToken]:
     for index, (batch_slot, start, count) in enumerate(
-        zip(batch.rows, batch.starts, np.diff(batch.bounds), strict=True)
+        zip(batch.batch_slots, batch.start_positions, np.diff(batch.query_start_loc), strict=True)
     ):
         for position in range(start, start + count):
             yield SparseToken(position, batch.page_tables[:, batch_slot], index < batch.buffered)
@@ -38,7 +38,7 @@ class SparseKv:
             return np.zeros((pages_for(tokens), shape.layers, PAGE_TOKENS, size), np.float32)
 
         assert shape.indexer
-        self._top_k, self._buffer = shape.indexer.chosen, limits.device_buffer
+        self._top_k, self._buffer = shape.indexer.top_k, limits.device_buffer
         self._latent = pool(limits.max_total_tokens, shape.heads.size)
         self._index = pool(limits.max_total_tokens, shape.indexer.size)
         self._device = pool(limits.max_device_tokens, shape.heads.size)

@@ -32,7 +32,7 @@ class BlockState:
             position for position in self._positions if self._algorithm.edits_tokens or position not in self._unmasked
         ]
 
-    def paint(self, samples: Sequence[TokenLogprob], version: str) -> None:
+    def apply_step(self, samples: Sequence[TokenLogprob], version: str) -> None:
         """Applies a denoising step's samples, one for each of `open_positions`."""
         algorithm, sampled = self._algorithm, dict(zip(self.open_positions(), samples, strict=True))
         masked = {position: sample for position, sample in sampled.items() if position not in self._unmasked}

@@ -43,5 +43,5 @@ def schedule_denoising(
         None,
         spec.logprobs or _CONFIDENCE_ONLY,
         adapter=spec.adapter,
-        filling=DenoisingStep(sampler, list(map(masked_position, block_state.open_positions()))),
+        denoising=DenoisingStep(sampler, list(map(masked_position, block_state.open_positions()))),
     )

@@ -9,7 +9,7 @@ from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import ModelInfo
 from headrace.features.diffusion.algorithms import ALGORITHMS, Algorithm
-from headrace.features.diffusion.memory import DiffusionCacheManager
+from headrace.features.diffusion.cache_manager import DiffusionCacheManager
 from headrace.features.diffusion.strategy import Diffusion
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.scheduler import Scheduler
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _NON_ALGORITHM_KEYS: Final = ("block_size", "vectorized_decoding")
 
 
-def algorithm_of(args: ServerArgs) -> Algorithm:
+def dllm_algorithm_of(args: ServerArgs) -> Algorithm:
     kind = ALGORITHMS[args.dllm_algorithm or "LowConfidence"]
     settings = {key: value for key, value in args.dllm_algorithm_config.items() if key not in _NON_ALGORITHM_KEYS}
     if unknown := sorted(settings.keys() - kind.__struct_fields__):
@@ -32,13 +32,13 @@ def algorithm_of(args: ServerArgs) -> Algorithm:
         raise LaunchError(f"--dllm-algorithm-config: {error}") from None
 
 
-def block_memory(config: SchedulerConfig) -> DiffusionCacheManager | None:
+def dllm_cache_manager(config: SchedulerConfig) -> DiffusionCacheManager | None:
     return DiffusionCacheManager(config) if config.limits.block else None
 
 
-def diffusion_of(args: ServerArgs, model: ModelInfo, scheduler: Scheduler) -> Diffusion | None:
-    if model.blocks is None:
+def build_dllm(args: ServerArgs, model: ModelInfo, scheduler: Scheduler) -> Diffusion | None:
+    if model.diffusion is None:
         return None
-    algorithm, chunk = algorithm_of(args), scheduler.config.limits.chunked_prefill_size
-    logger.info("Diffusion: %s, in blocks of %d; prompts in chunks of %d", algorithm, model.blocks.size, chunk)
-    return Diffusion(scheduler, algorithm, model.blocks.mask_token)
+    algorithm, chunk = dllm_algorithm_of(args), scheduler.config.limits.chunked_prefill_size
+    logger.info("Diffusion: %s, in blocks of %d; prompts in chunks of %d", algorithm, model.diffusion.size, chunk)
+    return Diffusion(scheduler, algorithm, model.diffusion.mask_token)

@@ -9,8 +9,8 @@ from headrace.core.request import Request
 from headrace.core.step import LaunchedStep, StepPlan, StepResult, StepRunner
 from headrace.features.diffusion.algorithms import Algorithm
 from headrace.features.diffusion.block_state import BlockState
+from headrace.features.diffusion.cache_manager import DiffusionCacheManager
 from headrace.features.diffusion.denoising import schedule_denoising
-from headrace.features.diffusion.memory import DiffusionCacheManager
 from headrace.scheduler.output_tokens import extend
 from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.request_list import RequestList, move
@@ -34,9 +34,9 @@ class Diffusion(Plugin):
     """
 
     def __init__(self, scheduler: Scheduler, algorithm: Algorithm, mask: int) -> None:
-        assert isinstance(scheduler.memory, DiffusionCacheManager)
+        assert isinstance(scheduler.kv_cache, DiffusionCacheManager)
         self._scheduler = scheduler
-        self._kv_cache = scheduler.memory
+        self._kv_cache = scheduler.kv_cache
         self._denoising = scheduler.lists[ListKind.DLLM]
         self._algorithm = algorithm
         self._mask = mask
@@ -47,7 +47,7 @@ class Diffusion(Plugin):
 
     def planning(self) -> None:
         scheduler = self._scheduler
-        while not (scheduler.halted or scheduler.held or self._kv_cache.grow(list(self._denoising))):
+        while not (scheduler.halted or scheduler.steps_blocked or self._kv_cache.grow(list(self._denoising))):
             scheduler.admission.retract(scheduler.admission.retraction_victim())
 
     def chunk_size(self, req: Request, most: int, plan: StepPlan) -> int:
@@ -94,7 +94,7 @@ class Diffusion(Plugin):
                 self._denoising.abort_one(req, Aborted(result.errors[index], 500))
                 continue
             block_state = self._block_states[serial]
-            block_state.paint(result.logprobs.get(index, ()), plan.weight_version)
+            block_state.apply_step(result.logprobs.get(index, ()), plan.weight_version)
             if block_state.is_finished:
                 self._emit(req, self._block_states.pop(serial))
 
@@ -116,7 +116,7 @@ class Diffusion(Plugin):
                 req.logprobs.append(sample)
             if reason is not None:
                 break
-        scheduler.meter.generated(len(req.tokens) - known)
+        scheduler.stats.generated(len(req.tokens) - known)
         if not block_state.has_changed:  # a truncated block's KV depends on tokens that were dropped
             req.computed = req.scheduled = self._kv_cache.round_down(len(req.tokens))
         if reason is not None:

@@ -38,7 +38,7 @@ class PdConnector(Plugin, ABC):
         self._scheduler = scheduler
         self._transport = transport
         self._kv_transfer = KvTransfer(transport.page_bytes[0] > 0, scheduler.config.limits.window)
-        self._totals = scheduler.meter.totals
+        self._totals = scheduler.stats.totals
         self._weights = weights
         self._last_prompt: list[int] = []
         self._last_prompt_hash = b""

@@ -45,12 +45,12 @@ class Claims:
         weaker = index.in_join_order(group for group in queued if group.claim < strongest)
         move(list(map(self._lists.require, weaker)), waiting, bootstrap)
         if strongest is Claim.OPTIMISTIC:  # the rest stay in the bootstrap queue, as waiting for a peer
-            open_slots = max(len(self._scheduler.memory.free_batch_slots) - len(waiting), 0)
+            open_slots = max(len(self._scheduler.kv_cache.free_batch_slots) - len(waiting), 0)
             starting = list(islice(index.in_queue_order(ready), open_slots))
         else:
             starting = index.in_join_order(group for group in ready if group.claim is strongest)
         move(list(map(self._lists.require, starting)), bootstrap, waiting)
-        self._clear_the_way(strongest)
+        self._requeue_weaker(strongest)
 
     def update(self, req: Request) -> None:
         """Re-indexes a request. Must be called whenever the request gains a transfer or its claim changes."""
@@ -74,8 +74,8 @@ class Claims:
         transfer = self._transfers[req.serial]
         transfer.retries += 1
         transfer.reset()
-        self._scheduler.meter.totals.prefill_retries += 1
-        self._scheduler.memory.release(req)
+        self._scheduler.stats.totals.prefill_retries += 1
+        self._scheduler.kv_cache.release(req)
         move([req], self._lists.of(req), self._bootstrap)
 
     def _moved(self, req: Request) -> None:
@@ -91,9 +91,9 @@ class Claims:
             return Claim.PULLED
         return Claim.WANTED if transfer is None or transfer.after_prefill else Claim.OPTIMISTIC
 
-    def _clear_the_way(self, strongest: Claim) -> None:
+    def _requeue_weaker(self, strongest: Claim) -> None:
         """Requeues running requests with weaker claims until the head of the waiting queue fits."""
-        lists, kv_cache = self._lists, self._scheduler.memory
+        lists, kv_cache = self._lists, self._scheduler.kv_cache
         weaker = [req for req in lists.holders() if req.serial in self._transfers and self._claim(req) < strongest]
         for req in sorted(weaker, key=lambda req: (self._claim(req), req not in lists.chunked, preemption_key(req))):
             takes_the_budget = req in lists.chunked and self._claim(req) is Claim.OPTIMISTIC

@@ -28,7 +28,13 @@ from headrace.features.disaggregation.peer_messages import (
     TransferDone,
     WrongReplicaCount,
 )
-from headrace.features.disaggregation.transport_events import KvReceiver, LinkLost, Received, Transport, TransportEvent
+from headrace.features.disaggregation.transport_events import (
+    ConnectionLost,
+    KvReceiver,
+    Received,
+    Transport,
+    TransportEvent,
+)
 from headrace.features.disaggregation.validation import invalid_field
 from headrace.features.disaggregation.weights import ServedWeights, are_same
 from headrace.scheduler.kv_versions import KvVersions
@@ -61,7 +67,7 @@ class IncomingTransfer(Struct, eq=False):
     pages: int = 0  # how many pages are expected
 
 
-class Decode(PdConnector):
+class DecodeConnector(PdConnector):
     def __init__(
         self, scheduler: Scheduler, transport: Transport, weights: ServedWeights, vocab_size: int, after_prefill: bool
     ) -> None:
@@ -119,7 +125,7 @@ class Decode(PdConnector):
         move([req], self._lists.chunked, self._receiving)
         allocation = allocation_of(req)
         allocation.namespace = None
-        has_room = self._scheduler.memory.skip(req, last_page(req))
+        has_room = self._scheduler.kv_cache.skip(req, last_page(req))
         assert has_room, "admission reserves a sliding window, and this request has no prefix hit to share one"
         groups = self._kv_transfer.pages(req, len(allocation.pages)), self._kv_transfer.window_pages(req)
         transfer.receiver = self._transport.receive_pages(transfer.connection, transfer.number, *groups)
@@ -132,7 +138,7 @@ class Decode(PdConnector):
         if req.serial in self._awaited:
             return self._prealloc  # its first token will still come
         # So that its surviving KV is a prefix hit.
-        allocation_of(req).namespace = self._scheduler.memory.namespace(req)
+        allocation_of(req).namespace = self._scheduler.kv_cache.namespace(req)
         return self._resume_list()
 
     def ended(self, req: Request, reason: FinishReason) -> None:
@@ -172,7 +178,7 @@ class Decode(PdConnector):
                     self._on_message(transfer, self._lists.require(transfer.serial), message)
                 elif isinstance(message, WrongReplicaCount):
                     self._notices.redirect(connection, message)
-            case LinkLost(connection, cause, status):
+            case ConnectionLost(connection, cause, status):
                 self._connection_lost(connection, Aborted(cause, status))
 
     def _connection_lost(self, connection: int, reason: Aborted) -> None:
@@ -210,7 +216,7 @@ class Decode(PdConnector):
                     if self._is_mislabelled(message):
                         self._discard_received_kv(req, transfer.bootstrap)
                     else:
-                        self._start_decoding(req, transfer.receiver.landed == transfer.pages, message)
+                        self._start_decoding(req, transfer.receiver.received_pages == transfer.pages, message)
             case _:
                 self._abort(req.serial, Aborted("The prefill worker sent a message out of turn.", 500))
 
@@ -241,7 +247,7 @@ class Decode(PdConnector):
         """Commits the first token, and starts decoding. If pages are missing, the prompt is recomputed first."""
         if req.allocation and has_all_pages:
             req.computed = req.scheduled = req.prompt_length
-            self._scheduler.memory.slide([req])
+            self._scheduler.kv_cache.slide([req])
         if (versions := find_plugin(self._scheduler.plugins, KvVersions)) and (spans := done.prefill_spans):
             req.prefill_spans = spans
             if req.computed:

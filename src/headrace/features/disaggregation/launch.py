@@ -2,14 +2,14 @@
 
 from headrace.config.server_args import ServerArgs
 from headrace.features.disaggregation.base_connector import PdConnector
-from headrace.features.disaggregation.decode import Decode
-from headrace.features.disaggregation.prefill import Prefill
+from headrace.features.disaggregation.decode import DecodeConnector
+from headrace.features.disaggregation.prefill import PrefillConnector
 from headrace.features.disaggregation.weights import HashedWeights
 from headrace.runner.model import LoadedModel
 from headrace.scheduler.scheduler import Scheduler
 
 
-def side_of(args: ServerArgs, model: LoadedModel, scheduler: Scheduler) -> PdConnector | None:
+def build_pd_connector(args: ServerArgs, model: LoadedModel, scheduler: Scheduler) -> PdConnector | None:
     if args.disaggregation_mode == "null":
         return None
     from headrace.features.disaggregation.transport import open_transport
@@ -17,6 +17,6 @@ def side_of(args: ServerArgs, model: LoadedModel, scheduler: Scheduler) -> PdCon
     weights = HashedWeights(args, model)
     transport = open_transport(args, model, weights)
     if args.disaggregation_mode == "prefill":
-        return Prefill(scheduler, transport, weights, args.optimistic_prefill_attempts, args.dp_size)
+        return PrefillConnector(scheduler, transport, weights, args.optimistic_prefill_attempts, args.dp_size)
     after_prefill = args.disaggregation_decode_allocation_policy == "prefill_complete"
-    return Decode(scheduler, transport, weights, model.info.model.vocab_size, after_prefill)
+    return DecodeConnector(scheduler, transport, weights, model.info.model.vocab_size, after_prefill)

@@ -22,15 +22,21 @@ from headrace.features.disaggregation.peer_messages import (
     WrongReplicaCount,
 )
 from headrace.features.disaggregation.rooms import (
-    LONE_SECONDS,
     MAX_NOTICED_ROOMS,
+    PAIRING_TIMEOUT_SECONDS,
     EarlyAsks,
     PairingDeadlines,
     Peer,
     PreparedRooms,
     Tombstones,
 )
-from headrace.features.disaggregation.transport_events import LinkLost, PagesSent, Received, Transport, TransportEvent
+from headrace.features.disaggregation.transport_events import (
+    ConnectionLost,
+    PagesSent,
+    Received,
+    Transport,
+    TransportEvent,
+)
 from headrace.features.disaggregation.weights import ServedWeights
 from headrace.scheduler.output_tokens import extend
 from headrace.scheduler.plugin import FirstToken
@@ -42,12 +48,16 @@ PEER_MISMATCH: Final = Aborted(
     "The two workers have different prompts or adapter weights for this bootstrap_room.", 400
 )
 TOO_MANY_ASKS: Final = Aborted("Too many requests have reached a decode worker and not this one.", 503)
-NO_DECODE_HALF: Final = Aborted(f"No decode worker has had this bootstrap_room for {LONE_SECONDS:g} s.", 500)
-NO_PREFILL_HALF: Final = Aborted(f"No request has come with this bootstrap_room for {LONE_SECONDS:g} s.", 500)
-CAME_LATE: Final = Aborted(f"It had waited {LONE_SECONDS:g} s for its peer request.", 500)
+NO_DECODE_REQUEST: Final = Aborted(
+    f"No decode worker has had this bootstrap_room for {PAIRING_TIMEOUT_SECONDS:g} s.", 500
+)
+NO_PREFILL_REQUEST: Final = Aborted(
+    f"No request has come with this bootstrap_room for {PAIRING_TIMEOUT_SECONDS:g} s.", 500
+)
+ARRIVED_LATE: Final = Aborted(f"It had waited {PAIRING_TIMEOUT_SECONDS:g} s for its peer request.", 500)
 
 
-class Prefill(PdConnector):
+class PrefillConnector(PdConnector):
     def __init__(
         self, scheduler: Scheduler, transport: Transport, weights: ServedWeights, attempts: int = 0, replicas: int = 1
     ) -> None:
@@ -69,7 +79,7 @@ class Prefill(PdConnector):
     def advance(self) -> None:
         super().advance()
         for room in self._unpaired.take_overdue():
-            self._end_if_alone(room)
+            self._on_pairing_timeout(room)
         if self._unpaired:  # the transport's timer also fires during a step, which on a CPU can be long
             self._transport.wake_after(self._unpaired.seconds_left)
 
@@ -176,7 +186,7 @@ class Prefill(PdConnector):
             case PagesSent(connection, number):
                 if transfer := self._by_peer.get(Peer(connection, number)):
                     self._pages_sent(transfer, event)
-            case LinkLost(connection, cause, status):
+            case ConnectionLost(connection, cause, status):
                 self._connection_lost(connection, Aborted(cause, status))
 
     def _connection_lost(self, connection: int, reason: Aborted) -> None:
@@ -199,18 +209,18 @@ class Prefill(PdConnector):
     def _wait_for_peer(self, room: int) -> None:
         self._unpaired.start(room)
         if len(self._unpaired) == 1:
-            self._transport.wake_after(LONE_SECONDS)
+            self._transport.wake_after(PAIRING_TIMEOUT_SECONDS)
 
-    def _end_if_alone(self, room: int) -> None:
+    def _on_pairing_timeout(self, room: int) -> None:
         """Handles a room's pairing timeout: restarts it if the peer request is being prepared, or else aborts."""
         transfer = self._by_room.get(room)
         if room in (self._prepared_there if transfer else self._prepared_here):
             self._unpaired.start(room)
         elif transfer:
-            self._abort(transfer.serial, NO_DECODE_HALF)
+            self._abort(transfer.serial, NO_DECODE_REQUEST)
         else:
-            self._cancel(self._early_asks.take(room)[0], NO_PREFILL_HALF)
-            self._ended_there.add(room, ended_by("decode", cause_of(CAME_LATE)))
+            self._cancel(self._early_asks.take(room)[0], NO_PREFILL_REQUEST)
+            self._ended_there.add(room, ended_by("decode", cause_of(ARRIVED_LATE)))
 
     def _on_ask(self, peer: Peer, ask: Ask) -> None:
         if peer in self._by_peer or peer in self._early_asks:
@@ -279,7 +289,7 @@ class Prefill(PdConnector):
         assert first_token is not None
         self._forget(transfer)
         req.transferred, req.prefill_spans = transfer.transferred, transfer.prefill_spans
-        self._scheduler.meter.transferred(transfer.transferred, len(first_token.tokens))
+        self._scheduler.stats.transferred(transfer.transferred, len(first_token.tokens))
         extend(req, first_token.tokens, first_token.version)  # the decode worker checks the stop conditions
         req.logprobs += first_token.logprobs
         self._scheduler.finish(req, ReachedLength(0))

@@ -16,7 +16,7 @@ MAX_NOTICED_ROOMS: Final = 1 << 18
 MAX_TOMBSTONES: Final = 1 << 13
 
 TOMBSTONE_SECONDS: Final = 60.0
-LONE_SECONDS: Final = 20.0  # how long a request waits with no news of its peer
+PAIRING_TIMEOUT_SECONDS: Final = 20.0  # how long a request waits with no news of its peer
 
 
 class Peer(NamedTuple):
@@ -130,7 +130,7 @@ class PairingDeadlines:
 
     def start(self, room: int) -> None:
         self.stop(room)
-        self._due[room] = self._clock() + LONE_SECONDS
+        self._due[room] = self._clock() + PAIRING_TIMEOUT_SECONDS
 
     def stop(self, room: int) -> None:
         self._due.pop(room, None)

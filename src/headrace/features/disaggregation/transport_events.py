@@ -32,7 +32,7 @@ class PagesSent(Struct, frozen=True):
     group: int = 0  # of layers
 
 
-class LinkLost(Struct, frozen=True):
+class ConnectionLost(Struct, frozen=True):
     """A connection's last event: it was refused, closed or silent, or the peer sent an undecodable frame."""
 
     connection: int
@@ -40,12 +40,12 @@ class LinkLost(Struct, frozen=True):
     status: int = 500
 
 
-TransportEvent = Received | PagesSent | LinkLost
+TransportEvent = Received | PagesSent | ConnectionLost
 
 
 class KvReceiver(KvCopy, Protocol):
     @property
-    def landed(self) -> int:
+    def received_pages(self) -> int:
         """The index after the most recently written page, or 0 before the first.
 
         A sender may restart from an earlier page. A page past this index would leave a gap, and is dropped.

@@ -41,7 +41,7 @@ class Parking(Plugin):
         self._changed: dict[str, _Chain] = {}
 
     @property
-    def remembered(self) -> int:
+    def num_chains(self) -> int:
         return len(self._chains)
 
     def continues(self, req: Request) -> bool:
@@ -96,9 +96,15 @@ class Parking(Plugin):
 
     def planned(self, plan: StepPlan, serials: list[int]) -> None:
         """Uses a decode-only step to encode the images of a parked link whose predecessor is decoding."""
-        if not self._parked or plan.is_empty or plan.encode or self._lists.chunked or self._lists.prefill_launched:
+        if (
+            not self._parked
+            or plan.is_empty
+            or plan.encoder_inputs
+            or self._lists.chunked
+            or self._lists.prefill_launched
+        ):
             return
-        kv_cache = self._scheduler.memory
+        kv_cache = self._scheduler.kv_cache
         for req in self._parked:
             link = req.spec.link
             assert link is not None
@@ -109,7 +115,7 @@ class Parking(Plugin):
                 mm_items = overlapping(req.spec.mm_items, len(kv_cache.match(req)) * PAGE_TOKENS, req.prompt_length)
                 with suppress(EncodingError):  # it is tried again when the link's turn comes
                     if not self._has_encoded(mm_items, kv_cache.cache.epoch):
-                        plan.encode = mm_items
+                        plan.encoder_inputs = mm_items
                         return
                 chain.encoded = mark
 

@@ -8,7 +8,7 @@ from typing import Final, cast
 from msgspec import Struct
 
 from headrace.core.kv_allocation import KvAllocation, without_adapter
-from headrace.core.kv_store import Pools
+from headrace.core.kv_store import KvStores
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import RestoredPrefix, WeightSpan
 from headrace.core.request import Request
@@ -17,7 +17,7 @@ from headrace.features.hicache.copies import PageRef, Restore, save
 from headrace.features.hicache.file_format import key_of, scope_of
 from headrace.features.hicache.host_cache import HostCache
 from headrace.scheduler.kv_versions import KvVersions
-from headrace.scheduler.memory import allocation_of, most_cached_tokens
+from headrace.scheduler.memory import allocation_of, max_cached_tokens
 from headrace.scheduler.plugin import Plugin, Start, find_plugin
 from headrace.scheduler.request_list import move
 from headrace.scheduler.scheduler import Scheduler
@@ -28,7 +28,7 @@ _FULL, _WINDOW = range(2)  # the layer groups
 class CacheSource(Struct, frozen=True):
     """What HiCache needs of a model: its KV pools, and hashes that change with each weight or adapter update."""
 
-    pools: Pools
+    pools: KvStores
     provenance: Callable[[], bytes]
     adapter: Callable[[int], bytes]  # by slot
 
@@ -46,7 +46,7 @@ class HiCache(Plugin):
         self._scheduler = scheduler
         self._lists = scheduler.lists
         self._restoring = scheduler.lists[ListKind.RESTORING]
-        self._kv_cache = scheduler.memory
+        self._kv_cache = scheduler.kv_cache
         lengths = [pool.layout.page_bytes for pool in source.pools()]
         self._groups = [group for group, length in enumerate(lengths) if length]
         # More would evict the start of the same text.
@@ -64,16 +64,16 @@ class HiCache(Plugin):
 
     def delays(self, req: Request, page: int) -> bool:
         """Whether `page` is being restored for another request, in which case waiting gives a prefix hit."""
-        return page < most_cached_tokens(req) // PAGE_TOKENS and any(
+        return page < max_cached_tokens(req) // PAGE_TOKENS and any(
             page in _restore_of(other).span
             and other.namespace == req.namespace
-            and other.digests[page] == req.digests[page]
+            and other.page_hashes[page] == req.page_hashes[page]
             for other in self._restoring
         )
 
     def takes_admitted(self, req: Request) -> bool:
         allocation, key = allocation_of(req), self._keys(req)
-        span = self._stored_span(key, req.computed // PAGE_TOKENS, most_cached_tokens(req) // PAGE_TOKENS)
+        span = self._stored_span(key, req.computed // PAGE_TOKENS, max_cached_tokens(req) // PAGE_TOKENS)
         if not (span and self._kv_cache.skip(req, span.stop)):
             return False
         refs = [ref for group in self._groups for ref in self._page_refs(allocation, key, group, span, span.stop)]
@@ -98,7 +98,7 @@ class HiCache(Plugin):
             tokens = (len(restore.span) if is_complete else restore.restored_pages) * PAGE_TOKENS
             req.computed = req.scheduled = req.computed + tokens
             if not req.num_retractions and req.computed > req.cached_tokens:
-                self._scheduler.meter.restored(req, RestoredPrefix(restore.tier, tokens))
+                self._scheduler.stats.restored(req, RestoredPrefix(restore.tier, tokens))
             move([req], self._restoring, self._lists.chunked)
             return req
         return None
@@ -119,7 +119,9 @@ class HiCache(Plugin):
         """Returns the pages to save. The last prefill chunk lists the whole prompt, to mark its pages as used."""
         allocation = allocation_of(req)
         first = 0 if scheduled_req.start < req.prompt_length <= req.scheduled else allocation.saved
-        span = range(first, min(min(req.scheduled, len(req.tokens), req.most_shared) // PAGE_TOKENS, self._max_pages))
+        span = range(
+            first, min(min(req.scheduled, len(req.tokens), req.max_shared_tokens) // PAGE_TOKENS, self._max_pages)
+        )
         if not span or self._kv_cache.cache.shared_in(allocation) is None:
             return []
         allocation.saved, key, from_page = span.stop, self._keys(req), scheduled_req.start // PAGE_TOKENS
@@ -154,7 +156,7 @@ class HiCache(Plugin):
         """Returns a function from layer group and page index to key. An adapter is identified by its weights."""
         salts = without_adapter(req.namespace)
         scope = scope_of(self._source.provenance(), self._source.adapter(req.spec.adapter), salts)
-        return lambda group, page: key_of(scope, group, req.digests[page])
+        return lambda group, page: key_of(scope, group, req.page_hashes[page])
 
 
 def _restore_of(req: Request) -> Restore:

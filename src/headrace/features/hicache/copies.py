@@ -8,8 +8,8 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from headrace.core.kv_store import KvStore, Pools
-from headrace.core.messages import Tier
+from headrace.core.kv_store import KvStore, KvStores
+from headrace.core.messages import CacheTier
 from headrace.core.step import PAGE_TOKENS
 from headrace.features.hicache.host_cache import HostCache
 
@@ -24,7 +24,7 @@ class PageRef(NamedTuple):
     page: int
 
 
-def save(refs: list[PageRef], pools: Pools, host_cache: HostCache) -> None:
+def save(refs: list[PageRef], pools: KvStores, host_cache: HostCache) -> None:
     """Saves pages last to first, so that the start of a text is evicted last."""
     try:
         stores = pools()
@@ -48,12 +48,12 @@ class Restore:
         self.span: Final = span  # the page indices that need no prefill if it succeeds
         self.refs: Final = refs
         self.restored_pages = 0  # of `refs`
-        self.tier: Tier = "host"  # the slowest tier that was read
+        self.tier: CacheTier = "host"  # the slowest tier that was read
         self.done = False
         self._revoked = False
         self._lock = threading.Lock()
 
-    def run(self, pools: Pools, host_cache: HostCache, wake: Callable[[], None]) -> None:
+    def run(self, pools: KvStores, host_cache: HostCache, wake: Callable[[], None]) -> None:
         try:
             self._copy(pools, host_cache)
         except Exception:
@@ -68,7 +68,7 @@ class Restore:
         with self._lock:
             self._revoked = True
 
-    def _copy(self, pools: Pools, host_cache: HostCache) -> None:
+    def _copy(self, pools: KvStores, host_cache: HostCache) -> None:
         with self._lock:
             if self._revoked:
                 return

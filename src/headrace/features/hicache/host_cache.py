@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Final
 
-from headrace.core.messages import Tier
+from headrace.core.messages import CacheTier
 from headrace.features.hicache.file_backend import FileBackend
 
 _CLOSING_SECONDS: Final = 20
@@ -37,7 +37,7 @@ class HostCache:
         in_memory = self.capacity // sum(lengths) if self._keeps else 0
         return max(in_memory, self._file_backend.room_for(lengths) if self._file_backend else 0)
 
-    def get(self, key: bytes, length: int) -> tuple[bytes, Tier] | None:
+    def get(self, key: bytes, length: int) -> tuple[bytes, CacheTier] | None:
         if page := self._pages.get(key):
             return page, "host"
         if not (page := self._file_backend.get(key, length) if self._file_backend else None):

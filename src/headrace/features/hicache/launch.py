@@ -24,7 +24,7 @@ _GPU_RATIO: Final = 2.0
 _BUFFER_BYTES: Final = 256 << 20  # for pages on their way to the file backend
 
 
-def open_folder(args: ServerArgs) -> FileBackend | None:
+def open_file_backend(args: ServerArgs) -> FileBackend | None:
     """Opens the file backend, if any. Called before the weights are loaded, so that a bad launch fails quickly."""
     if not args.enable_hierarchical_cache:
         return None
@@ -42,7 +42,7 @@ def open_folder(args: ServerArgs) -> FileBackend | None:
     return file_backend
 
 
-def tiers_of(
+def build_hicache(
     args: ServerArgs, model: LoadedModel, file_backend: FileBackend | None, start: Start, scheduler: Scheduler
 ) -> HiCache | None:
     if not args.enable_hierarchical_cache:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import cast
 
-from headrace.core.kv_store import Pools
+from headrace.core.kv_store import KvStores
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted
 from headrace.core.request import Request
 from headrace.core.step import StepPlan, StepResult, StepRunner
-from headrace.features.hisparse.memory import HostOffloadManager, device_pages
+from headrace.features.hisparse.cache_manager import HostOffloadManager, device_pages
 from headrace.features.hisparse.offload import Offload
 from headrace.scheduler.memory import allocation_of
 from headrace.scheduler.plugin import Plugin, Start
@@ -20,12 +20,12 @@ from headrace.scheduler.scheduler import Scheduler
 class HiSparse(Plugin):
     """Every request in the decoding list has been staged, and has only its buffer on the device."""
 
-    def __init__(self, pools: Pools, start: Start, scheduler: Scheduler) -> None:
-        assert isinstance(scheduler.memory, HostOffloadManager)
+    def __init__(self, pools: KvStores, start: Start, scheduler: Scheduler) -> None:
+        assert isinstance(scheduler.kv_cache, HostOffloadManager)
         self._pools = pools
         self._start = start
-        self._kv_cache = scheduler.memory
-        self._totals = scheduler.meter.totals
+        self._kv_cache = scheduler.kv_cache
+        self._totals = scheduler.stats.totals
         self._staging = scheduler.lists[ListKind.HISPARSE_STAGING]
         self._decoding = scheduler.lists.decoding
         self._wake: Callable[[], None] = lambda: None

@@ -12,12 +12,12 @@ from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
+from headrace.features.hisparse.cache_manager import HostOffloadManager
 from headrace.features.hisparse.connector import HiSparse
-from headrace.features.hisparse.memory import HostOffloadManager
 from headrace.models.loading.checkpoint import open_checkpoint
 from headrace.runner.device import resolve_device
 from headrace.runner.limits import format_bytes
-from headrace.runner.load import Footprint, Load, load_model
+from headrace.runner.load import Footprint, ModelLoader, load_model
 from headrace.runner.model import LoadedModel
 from headrace.runner.shard_spec import ShardSpec
 from headrace.scheduler.config import SchedulerConfig
@@ -56,15 +56,15 @@ def check_hisparse(args: ServerArgs) -> None:
         raise LaunchError(f"--enable-hisparse does not go with {conflict}")
 
 
-def loader_for(args: ServerArgs, usual: Load) -> Load:
+def hisparse_loader(args: ServerArgs, usual: ModelLoader) -> ModelLoader:
     return load_with_host_pool if args.enable_hisparse else usual
 
 
-def memory_for(config: SchedulerConfig) -> HostOffloadManager | None:
+def hisparse_cache_manager(config: SchedulerConfig) -> HostOffloadManager | None:
     return HostOffloadManager(config) if config.limits.max_device_tokens else None
 
 
-def hisparse_of(model: LoadedModel, start: Start, scheduler: Scheduler) -> HiSparse | None:
+def build_hisparse(model: LoadedModel, start: Start, scheduler: Scheduler) -> HiSparse | None:
     return HiSparse(lambda: model.pools, start, scheduler) if model.info.limits.max_device_tokens else None
 
 
@@ -76,7 +76,7 @@ def load_with_host_pool(args: ServerArgs, backend: Backend | None, beside: Footp
         raise LaunchError(f"--enable-hisparse needs a model with an indexer, as DeepSeek-V3.2 is, not {config.name}")
     if config.embedding:
         raise LaunchError("--enable-hisparse is for models that write text, and this is an embedding model")
-    ratio, buffer = settings.host_to_device_ratio, _buffer(settings, kv.indexer.chosen)
+    ratio, buffer = settings.host_to_device_ratio, _buffer(settings, kv.indexer.top_k)
     more = int(ratio * kv.bytes_per_token) - kv.index_bytes_per_token
     model = load_model(
         args, backend, replace(beside, kv_per_token=beside.kv_per_token + more), _PoolSplit(ratio, buffer)
@@ -90,7 +90,7 @@ class _PoolSplit(ShardSpec):
         self._ratio = ratio
         self._buffer = buffer
 
-    def agree(self, limits: Limits) -> Limits:
+    def agree_on_limits(self, limits: Limits) -> Limits:
         device = limits.max_total_tokens
         host = round(pages_for(device) * self._ratio) * PAGE_TOKENS
         return replace(limits, max_total_tokens=host, max_device_tokens=device, device_buffer=self._buffer)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from headrace.core.kv_store import Pools
+from headrace.core.kv_store import KvStores
 from headrace.core.step import PAGE_TOKENS, pages_for
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Offload:
         self._revoked = False
         self._lock = threading.Lock()
 
-    def run(self, pools: Pools, wake: Callable[[], None]) -> None:
+    def run(self, pools: KvStores, wake: Callable[[], None]) -> None:
         try:
             while self._copied < len(self._host_pages):
                 with self._lock:
@@ -43,7 +43,7 @@ class Offload:
         with self._lock:
             pass
 
-    def _copy_batch(self, pools: Pools) -> None:
+    def _copy_batch(self, pools: KvStores) -> None:
         host, device = pools()
         first = self._copied
         end = self._copied = min(first + max(_BATCH_BYTES // host.layout.page_bytes, 1), len(self._host_pages))

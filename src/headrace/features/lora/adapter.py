@@ -12,7 +12,7 @@ from headrace.backends.ops import HostArray, LoraWeights
 from headrace.features.lora.config import AdapterError
 from headrace.features.lora.files import open_adapter
 from headrace.models.architecture import Architecture
-from headrace.models.loading.parameters import Held, MatrixParameter
+from headrace.models.weights.parameters import MatrixParameter, Parameter
 
 _WRAPPER: Final = "base_model.model."  # what peft puts before a module's name
 # What a model's own `state_dict()` adds to a name: torch.compile's wrapper, and the adapter's name.
@@ -25,7 +25,7 @@ _UNADAPTABLE: Final = re.compile(r"\.(experts|gate|router|kv_b_proj|vision_tower
 _FLOAT32_MAX: Final = float(np.finfo(np.float32).max)
 
 
-def linear_modules(params: Mapping[str, Held]) -> dict[str, MatrixParameter]:
+def linear_modules(params: Mapping[str, Parameter]) -> dict[str, MatrixParameter]:
     """Returns the modules that an adapter may target, keyed by their names without the root prefix."""
     modules = {
         _without_root(name).removesuffix(".weight"): each
@@ -33,14 +33,16 @@ def linear_modules(params: Mapping[str, Held]) -> dict[str, MatrixParameter]:
         if isinstance(each, MatrixParameter)
     }
     return {
-        name: each for name, each in modules.items() if each.adaptable and not name.endswith(_VOCABULARY + _CLASSIFIER)
+        name: each
+        for name, each in modules.items()
+        if each.supports_lora and not name.endswith(_VOCABULARY + _CLASSIFIER)
     }
 
 
 class Adapter:
     """A LoRA adapter on disk. The constructor checks names, ranks and shapes, and `read` checks the values."""
 
-    def __init__(self, path: str, params: Mapping[str, Held], architecture: Architecture, max_rank: int) -> None:
+    def __init__(self, path: str, params: Mapping[str, Parameter], architecture: Architecture, max_rank: int) -> None:
         self._path = path
         self._config, self._tensors = open_adapter(path)
         shapes = self._tensors.shapes()
@@ -48,7 +50,7 @@ class Adapter:
         saved = {name: shapes[saved_name] for name, saved_name in self._saved_names.items()}
         # Ignore adapter tensors for modules that the model never loads, such as an unused vision encoder.
         saved = {
-            name: shape for name, shape in saved.items() if architecture.pieces(name.removeprefix(_WRAPPER), shape)
+            name: shape for name, shape in saved.items() if architecture.map_weights(name.removeprefix(_WRAPPER), shape)
         }
         if not any(name.endswith("pooler.dense.weight") for name in params):  # embeddings do not use the pooler
             saved = {name: shape for name, shape in saved.items() if "pooler.dense." not in name}
@@ -79,7 +81,7 @@ class Adapter:
             raise AdapterError(f"{self._path}: lora_alpha or alpha_pattern gives {module} the scale {scale}")
         return LoraWeights(self._values(down), self._values(up)[rows], scale)
 
-    def _base_shapes(self, params: Mapping[str, Held]) -> dict[str, tuple[int, int]]:
+    def _base_shapes(self, params: Mapping[str, Parameter]) -> dict[str, tuple[int, int]]:
         """Returns (outputs, inputs) for each module as Transformers names and fuses it."""
         shapes: dict[str, tuple[int, int]] = {}
         for our_module, matrix in linear_modules(params).items():
@@ -133,7 +135,11 @@ def _by_peft_name(path: str, saved_names: Iterable[str]) -> dict[str, str]:
 def _hf_module(module: str, architecture: Architecture) -> tuple[str, slice]:
     """Returns the Transformers module that contains one of our modules, and the rows that ours takes in it."""
     parent, _, last = module.rpartition(".")
-    fused = ((f"{parent}.{hf_module}", parts[last]) for hf_module, parts in architecture.fused.items() if last in parts)
+    fused = (
+        (f"{parent}.{hf_module}", parts[last])
+        for hf_module, parts in architecture.fused_modules.items()
+        if last in parts
+    )
     hf_module, rows = next(fused, (module, slice(None)))
     return architecture.published_name(hf_module), rows
 

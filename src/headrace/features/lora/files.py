@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Final
 
 from headrace.features.lora.config import AdapterConfig, AdapterError, read_adapter_config
-from headrace.models.loading.source import ModelSource, locate
-from headrace.models.loading.tensors import Safetensors
+from headrace.models.source import ModelSource, locate
+from headrace.models.weights.tensors import Safetensors
 
 _CONFIG: Final = "adapter_config.json"
 _WEIGHTS: Final = "adapter_model.safetensors"

@@ -9,7 +9,7 @@ from headrace.core.messages import ControlCall
 from headrace.core.weight_messages import LoadAdapterReq, UnloadAdapterReq
 from headrace.features.lora.adapter import Adapter, linear_modules
 from headrace.features.lora.config import AdapterError
-from headrace.models.loading.parameters import MatrixParameter
+from headrace.models.weights.parameters import MatrixParameter
 from headrace.runner.limits import format_bytes
 from headrace.runner.model import LoadedModel
 
@@ -34,9 +34,9 @@ class AdapterSlots:
         return None
 
     def _load(self, slot: int, path: str) -> ControlTask:
-        params, max_rank = self._model.weights.held, self._model.info.limits.max_adapter_rank
+        params, max_rank = self._model.weights.parameters, self._model.info.limits.max_adapter_rank
         adapter = yield from offload(lambda: Adapter(path, params, self._model.config.architecture, max_rank))
-        yield Until.ALONE  # after the download, so that the download delays no weight update
+        yield Until.EXCLUSIVE  # after the download, so that the download delays no weight update
         try:
             if adapter.nbytes > (yield from offload(self._model.spare_memory)):
                 raise MemoryError
@@ -50,24 +50,24 @@ class AdapterSlots:
         return ""
 
     def _unload(self, slot: int) -> ControlTask:
-        yield Until.ALONE
+        yield Until.EXCLUSIVE
         yield from self._set(slot, lambda _: None)
         return ""
 
     def _set(self, slot: int, read: Callable[[str], LoraWeights | None]) -> TaskSteps[None]:
         changes = yield from offload(lambda: self._prepare(slot, read))
-        yield Until.STILL
+        yield Until.DRAINED
         for change in changes:
             change()
 
     def _prepare(self, slot: int, read: Callable[[str], LoraWeights | None]) -> list[WeightChange]:
         weights = self._model.weights
         modules: dict[int, tuple[MatrixParameter, list[str]]] = {}  # by identity, since a handle need not be hashable
-        for name, param in linear_modules(weights.held).items():
+        for name, param in linear_modules(weights.parameters).items():
             modules.setdefault(id(param.matrix), (param, [""] * param.parts))[1][param.part] = name
         changes = []
         for param, names in modules.values():
             parts = list(map(read, names))
-            changes.append(param.adaptation(self._model.ops, slot, parts))
-            changes.append(self._model.provenance.adaptation(slot, names, parts))
+            changes.append(param.prepare_lora_update(self._model.ops, slot, parts))
+            changes.append(self._model.provenance.prepare_lora(slot, names, parts))
         return changes

@@ -26,7 +26,7 @@ class DraftBudget:
         self.tokens: Final = sum(len(scheduled_req.tokens) for scheduled_req in plan.scheduled_reqs)
         self.spent = 0.0  # on drafting, in the units of `costs`
         self.min_accept_prob: Final = costs.min_accept_prob(self.tokens)
-        self._spare = plan.spare_tokens
+        self._spare = plan.draft_token_budget
         self._margin = _BATCH_MARGIN if len(plan.scheduled_reqs) > 1 else 1.0
 
     def best(self, accept_probs: Iterable[float], more_drafting: float = 0.0) -> DraftPlan:

@@ -84,7 +84,7 @@ class StepCosts:
         return math.fsum(map(mul, self._terms, features))
 
 
-class Share:
+class DraftCostRatio:
     """Estimates the cost of a draft model's step relative to the target model's."""
 
     def __init__(self, expected: float) -> None:

@@ -20,29 +20,29 @@ class DraftModelState:
     models.
     """
 
-    def __init__(self, opening: DraftSlots, prefixes: dict[int, int], rates: AcceptanceRates) -> None:
+    def __init__(self, slots: DraftSlots, prefixes: dict[int, int], rates: AcceptanceRates) -> None:
         self.gave_up = False
         self.computed = 0
         self._prefixes = prefixes
         self._rates = rates
-        self._known = len(opening.tokens)
+        self._known = len(slots.tokens)
         self._sampled: list[tuple[int, int]] = []  # this step's tokens, each with its bucket
-        self._prefix: Hashable = opening.scope  # a hash of the pages recorded so far
+        self._prefix: Hashable = slots.scope  # a hash of the pages recorded so far
         self._recorded_pages = 0
-        for page in opening.scheduled_req.page_tables[0][: opening.scheduled_req.start // PAGE_TOKENS]:
-            if prefixes.get(page) != self._with_next_page(opening):
+        for page in slots.scheduled_req.page_tables[0][: slots.scheduled_req.start // PAGE_TOKENS]:
+            if prefixes.get(page) != self._with_next_page(slots):
                 break
             self.computed += PAGE_TOKENS
-            self._record_pages(opening)
+            self._record_pages(slots)
 
     @property
     def next_chance(self) -> float:
         return self._rates[_NOT_SAMPLED]
 
-    def follow(self, opening: DraftSlots) -> None:
+    def follow(self, slots: DraftSlots) -> None:
         """Records which of the last step's draft tokens were accepted, and discards the KV of the rest."""
         right = 0
-        for (draft_token, bucket), token in zip(self._sampled, opening.tokens[self._known :], strict=False):
+        for (draft_token, bucket), token in zip(self._sampled, slots.tokens[self._known :], strict=False):
             self._rates.record(bucket, draft_token == token)
             self._rates.record(_NOT_SAMPLED, draft_token == token)
             if draft_token != token:
@@ -50,14 +50,14 @@ class DraftModelState:
             right += 1
         if not self._sampled:
             self._rates.record(_NOT_SAMPLED, None)
-        self.computed = min(self.computed, self._known + right, len(opening.tokens) - 1)
-        self._sampled, self._known = [], len(opening.tokens)
-        self._record_pages(opening)
+        self.computed = min(self.computed, self._known + right, len(slots.tokens) - 1)
+        self._sampled, self._known = [], len(slots.tokens)
+        self._record_pages(slots)
 
-    def read(self, opening: DraftSlots, count: int) -> None:
+    def read(self, slots: DraftSlots, count: int) -> None:
         """Accounts for `count` tokens that the draft model is about to compute, overwriting their pages."""
         start, self.computed = self.computed, self.computed + count
-        for page in opening.scheduled_req.page_tables[0][start // PAGE_TOKENS : pages_for(self.computed)]:
+        for page in slots.scheduled_req.page_tables[0][start // PAGE_TOKENS : pages_for(self.computed)]:
             self._prefixes.pop(page, None)
 
     def record_sample(self, token: int, probability: float) -> float:
@@ -66,13 +66,13 @@ class DraftModelState:
         self._sampled.append((token, bucket))
         return self._rates[bucket]
 
-    def _record_pages(self, opening: DraftSlots) -> None:
+    def _record_pages(self, slots: DraftSlots) -> None:
         while self._recorded_pages < self.computed // PAGE_TOKENS and not self.gave_up:
-            self._prefix = self._prefixes[opening.scheduled_req.page_tables[0][self._recorded_pages]] = (
-                self._with_next_page(opening)
+            self._prefix = self._prefixes[slots.scheduled_req.page_tables[0][self._recorded_pages]] = (
+                self._with_next_page(slots)
             )
             self._recorded_pages += 1
 
-    def _with_next_page(self, opening: DraftSlots) -> int:
+    def _with_next_page(self, slots: DraftSlots) -> int:
         start = self._recorded_pages * PAGE_TOKENS
-        return hash((self._prefix, *opening.tokens[start : start + PAGE_TOKENS]))
+        return hash((self._prefix, *slots.tokens[start : start + PAGE_TOKENS]))

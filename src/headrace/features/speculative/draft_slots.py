@@ -2,7 +2,7 @@
 
 from headrace.core.request import Request
 from headrace.core.step import DraftSlots, ScheduledRequest, StepPlan
-from headrace.features.speculative.mask_ration import MaskRation, RationedConstraint
+from headrace.features.speculative.mask_budget import BudgetedConstraint, MaskBudget
 from headrace.scheduler.memory import allocation_of
 from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.scheduler import Scheduler
@@ -18,18 +18,20 @@ class DraftSlotAllocator(Plugin):
         config = scheduler.config
         self._max_draft_tokens = config.max_draft_tokens
         self._step_tokens = config.limits.step_tokens
-        self._kv_cache = scheduler.memory
-        self._stats = scheduler.meter
+        self._kv_cache = scheduler.kv_cache
+        self._stats = scheduler.stats
         self._decoding = scheduler.lists.decoding
 
     def planned(self, plan: StepPlan, serials: list[int]) -> None:
         """Adds draft slots for each decoding request. Those requests come first in the plan."""
-        plan.spare_tokens = self._step_tokens - sum(len(scheduled_req.tokens) for scheduled_req in plan.scheduled_reqs)
-        limit = min(self._max_draft_tokens, plan.spare_tokens)
+        plan.draft_token_budget = self._step_tokens - sum(
+            len(scheduled_req.tokens) for scheduled_req in plan.scheduled_reqs
+        )
+        limit = min(self._max_draft_tokens, plan.draft_token_budget)
         decoding_reqs = filter(None, map(self._decoding.get, serials))
-        ration = MaskRation()
+        mask_budget = MaskBudget()
         plan.draft_slots = [
-            self._lend_slots(req, scheduled_req, limit, ration)
+            self._lend_slots(req, scheduled_req, limit, mask_budget)
             for req, scheduled_req in zip(decoding_reqs, plan.scheduled_reqs, strict=False)
         ]
 
@@ -40,10 +42,12 @@ class DraftSlotAllocator(Plugin):
         self._kv_cache.take_back(allocation_of(req), req.computed)
         self._stats.verified(req, len(scheduled_req.draft_tokens), accepted)
 
-    def _lend_slots(self, req: Request, scheduled_req: ScheduledRequest, limit: int, ration: MaskRation) -> DraftSlots:
+    def _lend_slots(
+        self, req: Request, scheduled_req: ScheduledRequest, limit: int, mask_budget: MaskBudget
+    ) -> DraftSlots:
         allocation = allocation_of(req)
         end = min(req.scheduled + limit, req.max_length - 1)  # the last output token needs no KV slot
         room = self._kv_cache.lend(allocation, end) - req.scheduled
         scope = allocation.serial if allocation.namespace is None else (allocation.epoch, allocation.namespace)
-        constraint = RationedConstraint(req.constraint, ration) if req.constraint else None
+        constraint = BudgetedConstraint(req.constraint, mask_budget) if req.constraint else None
         return DraftSlots(scheduled_req, 0 if req.has_slow_masks else room, req.spec, req.tokens, constraint, scope)

@@ -11,13 +11,13 @@ from headrace.backends.backend import Backend
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.core.step import StepRunner
-from headrace.features.speculative.costs import Share, StepCosts
+from headrace.features.speculative.costs import DraftCostRatio, StepCosts
 from headrace.features.speculative.ngram import NgramDrafter
 from headrace.features.speculative.speculator import Drafter, Speculator
 from headrace.features.speculative.standalone import ModelDrafter
 from headrace.models.loading.checkpoint import find_tokenizer, open_checkpoint
 from headrace.runner.device import resolve_device
-from headrace.runner.load import NOTHING, Load, footprint, load_model
+from headrace.runner.load import NO_FOOTPRINT, ModelLoader, footprint, load_model
 from headrace.runner.model import LoadedModel
 from headrace.text.tokenizer import load_tokenizer
 
@@ -37,14 +37,14 @@ def max_draft_tokens(args: ServerArgs) -> int:
     return verified - 1 if args.speculative_algorithm else 0
 
 
-def load_models(args: ServerArgs, backend: Backend | None = None, load: Load = load_model) -> list[LoadedModel]:
+def load_models(args: ServerArgs, backend: Backend | None = None, load: ModelLoader = load_model) -> list[LoadedModel]:
     """Returns the target model, which `load` loads, followed by the draft model if there is one."""
     if (args.speculative_algorithm == "STANDALONE") != bool(args.speculative_draft_model_path):
         raise LaunchError("--speculative-algorithm STANDALONE and --speculative-draft-model-path need each other")
     if args.speculative_algorithm and open_checkpoint(args).config.embedding:
         raise LaunchError("an embedding model writes no tokens, so it has no use for --speculative-algorithm")
     if not args.speculative_draft_model_path:
-        return [load(args, backend, NOTHING)]
+        return [load(args, backend, NO_FOOTPRINT)]
     draft = ServerArgs(
         model_path=args.speculative_draft_model_path,
         dtype=args.dtype,
@@ -70,7 +70,7 @@ def load_models(args: ServerArgs, backend: Backend | None = None, load: Load = l
     return [model, load_model(draft, model.backend)]
 
 
-def speculating(args: ServerArgs, runner: StepRunner, models: Sequence[LoadedModel]) -> StepRunner:
+def with_speculation(args: ServerArgs, runner: StepRunner, models: Sequence[LoadedModel]) -> StepRunner:
     """Wraps the target model's runner in a `Speculator`, if speculative decoding is on."""
     if not max_draft_tokens(args):
         return runner
@@ -81,7 +81,7 @@ def _drafter(model: LoadedModel, draft: LoadedModel | None = None) -> Drafter:
     if draft is None:
         return NgramDrafter()
     target, own = model.info.model, draft.info.model
-    cost_ratio = Share(own.weight_bytes / target.weight_bytes)
+    cost_ratio = DraftCostRatio(own.weight_bytes / target.weight_bytes)
     return ModelDrafter(draft, draft.info.limits, min(target.vocab_size, own.vocab_size), cost_ratio, time.perf_counter)
 
 
@@ -95,7 +95,7 @@ def _check_draft(args: ServerArgs, draft: ServerArgs) -> int:
         )
     if config.embedding:
         raise LaunchError(f"the draft model {draft.model_path} is an embedding model")
-    if config.architecture.blocks:
+    if config.architecture.diffusion:
         raise LaunchError(f"the draft model {draft.model_path} is a diffusion model")
     if args.skip_tokenizer_init or args.tokenizer_path or args.load_format == "dummy":
         agree = config.architecture.vocab_size == open_checkpoint(args).config.architecture.vocab_size

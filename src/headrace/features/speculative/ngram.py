@@ -63,7 +63,7 @@ class NgramDrafter:
     def fill(self, drafts: list[Draft], budget: DraftBudget) -> None:
         known, self._matches = self._matches, {}
         for draft in drafts:
-            allocation, tokens = draft.opening.scheduled_req.allocation, draft.opening.tokens
+            allocation, tokens = draft.slots.scheduled_req.allocation, draft.slots.tokens
             ngram = self._matches[allocation] = known.get(allocation) or _NgramMatch(AcceptanceRates(self._rates))
             ngram.follow(tokens)
             while ngram.matched and draft.room:

@@ -34,7 +34,7 @@ class Speculator:
         draft_tokens = _keep_best([draft for draft in drafts if draft.needs_close], budget)
         started = self._clock()
         result = self._runner.launch(plan).result()
-        if not plan.encode:  # the vision encoder's time would distort the step's cost
+        if not plan.encoder_inputs:  # the vision encoder's time would distort the step's cost
             self._costs.record(len(plan.scheduled_reqs), budget.tokens, draft_tokens, self._clock() - started)
         return FinishedStep(result)
 

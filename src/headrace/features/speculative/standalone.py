@@ -9,7 +9,7 @@ from headrace.core.sampling import LogprobOptions
 from headrace.core.step import ScheduledRequest, StepPlan, StepRunner
 from headrace.features.speculative.acceptance_rates import AcceptanceRates
 from headrace.features.speculative.budget import DraftBudget
-from headrace.features.speculative.costs import Share
+from headrace.features.speculative.costs import DraftCostRatio
 from headrace.features.speculative.draft import Draft
 from headrace.features.speculative.draft_model_state import PRIORS, DraftModelState
 from headrace.scheduler.outbox import Clock
@@ -28,7 +28,9 @@ class ModelDrafter:
     Token ids below `vocabulary` exist in both models.
     """
 
-    def __init__(self, runner: StepRunner, limits: Limits, vocabulary: int, cost_ratio: Share, clock: Clock) -> None:
+    def __init__(
+        self, runner: StepRunner, limits: Limits, vocabulary: int, cost_ratio: DraftCostRatio, clock: Clock
+    ) -> None:
         self._runner = runner
         self._limits = limits
         self._vocabulary = vocabulary
@@ -40,12 +42,12 @@ class ModelDrafter:
 
     def fill(self, drafts: list[Draft], budget: DraftBudget) -> None:
         known, self._states = self._states, {}
-        for opening in (draft.opening for draft in drafts):
-            state = known.get(opening.scheduled_req.allocation) or DraftModelState(
-                opening, self._prefixes, AcceptanceRates(self._rates)
+        for slots in (draft.slots for draft in drafts):
+            state = known.get(slots.scheduled_req.allocation) or DraftModelState(
+                slots, self._prefixes, AcceptanceRates(self._rates)
             )
-            state.follow(opening)
-            self._states[opening.scheduled_req.allocation] = state
+            state.follow(slots)
+            self._states[slots.scheduled_req.allocation] = state
         self._cost_ratio.age()
         active, saving = self._worth_extending(drafts, drafts, budget)
         active = [
@@ -80,17 +82,17 @@ class ModelDrafter:
 
     def _repays_catching_up(self, draft: Draft, saving: float, budget: DraftBudget) -> bool:
         """Whether drafting is expected to save more than it costs to prefill the request in the draft model."""
-        spec, length = draft.opening.spec, len(draft.opening.tokens)
+        spec, length = draft.slots.spec, len(draft.slots.tokens)
         output = length - len(spec.prompt)
         horizon = min(max(output, _MIN_HORIZON), spec.stop.max_new_tokens - output)
         cost = self._cost(length - self._state(draft).computed, budget) - self._cost(1, budget)
         return cost * _REPAYMENT <= saving * horizon
 
     def _can_draft(self, draft: Draft) -> bool:
-        opening, state = draft.opening, self._state(draft)
-        biased = (token for token, _ in opening.spec.sampler.logit_bias)
-        highest = max([*opening.tokens[state.computed :], *opening.spec.stop.token_ids, *biased])
-        state.gave_up = highest >= self._vocabulary or len(opening.tokens) + draft.room > self._limits.context_length
+        slots, state = draft.slots, self._state(draft)
+        biased = (token for token, _ in slots.spec.sampler.logit_bias)
+        highest = max([*slots.tokens[state.computed :], *slots.spec.stop.token_ids, *biased])
+        state.gave_up = highest >= self._vocabulary or len(slots.tokens) + draft.room > self._limits.context_length
         return not state.gave_up
 
     def _round(self, drafts: list[Draft], budget: DraftBudget) -> list[Draft]:
@@ -116,7 +118,7 @@ class ModelDrafter:
         return [draft for draft, _ in sampled]
 
     def _schedule(self, draft: Draft, limit: int) -> ScheduledRequest:
-        own, known, state = draft.opening.scheduled_req, draft.opening.tokens, self._state(draft)
+        own, known, state = draft.slots.scheduled_req, draft.slots.tokens, self._state(draft)
         unread = draft.tokens[-1:] or known[state.computed :]
         # The draft model may prefill long after the target model, so its sliding-window layers keep the whole text.
         tables = own.page_tables[:1] * (2 if self._limits.window else 1)
@@ -125,11 +127,11 @@ class ModelDrafter:
         )
         if len(unread) <= limit:
             scheduled_req.sampler, scheduled_req.logprobs, scheduled_req.edits = own.sampler, _WITH_LOGPROB, draft.edits
-        state.read(draft.opening, len(scheduled_req.tokens))
+        state.read(draft.slots, len(scheduled_req.tokens))
         return scheduled_req
 
     def _cost(self, tokens: int, budget: DraftBudget) -> float:
         return self._cost_ratio.value * budget.costs.of(tokens)
 
     def _state(self, draft: Draft) -> DraftModelState:
-        return self._states[draft.opening.scheduled_req.allocation]
+        return self._states[draft.slots.scheduled_req.allocation]

@@ -35,7 +35,7 @@ def add_checkpoint(update: PendingUpdate, path: str, args: ServerArgs, model: Lo
         if served != offered:
             values = "" if isinstance(served, bytes) else f" ({offered!s}, not {served!s})"
             raise UpdateError(f"{path} differs from the served model in {field}{values}; only weights can be updated")
-    tensors, params = checkpoint.open_tensors(), model.weights.held
+    tensors, params = checkpoint.open_tensors(), model.weights.parameters
     shapes = {name: shape for name, shape in tensors.shapes().items() if name in params}
     found = {params[name] for name in shapes}
     # The remaining parameters are absent from the checkpoint. Reading one fails, unless the format has a default.
@@ -57,7 +57,7 @@ def _settings(architecture: Architecture) -> Iterator[tuple[str, Any]]:
     yield "num_key_value_heads", heads.kv
     yield "head_dim", heads.size
     yield "rope_theta", np.float32(rope.rope_theta)
-    for frequencies, scale in map(architecture.rotation, architecture.ropes):
-        yield "rope_scaling", np.array([scale, rope.sharpening], np.float32).tobytes() + frequencies.tobytes()
+    for frequencies, scale in map(architecture.rotary_args, architecture.ropes):
+        yield "rope_scaling", np.array([scale, rope.softmax_scale_factor], np.float32).tobytes() + frequencies.tobytes()
     yield "sliding_window", architecture.kv.window or architecture.answer_window
-    yield "layer_types", bytes(map(architecture.is_local, range(architecture.num_hidden_layers))) * sliding
+    yield "layer_types", bytes(map(architecture.is_sliding_layer, range(architecture.num_hidden_layers))) * sliding

@@ -21,7 +21,7 @@ from headrace.features.weight_update.pickles import tensors_in_pickle
 from headrace.features.weight_update.process_groups import UpdateGroups
 from headrace.features.weight_update.swap import swap
 from headrace.features.weight_update.transaction import UpdateTransaction
-from headrace.models.loading.parameters import MatrixParameter
+from headrace.models.weights.parameters import MatrixParameter
 from headrace.runner.model import LoadedModel
 from headrace.scheduler.scheduler import Scheduler
 
@@ -59,7 +59,7 @@ class WeightUpdates:
                 return self._from_tensors(call, self._groups.broadcasts(call))
             case calls.BeginUpdateReq():
                 return self._begin()
-            case calls.SpoilUpdateReq():
+            case calls.FailUpdateReq():
                 return self._fail_transaction(call.cause)
             case calls.EndUpdateReq():
                 return self._end(call)
@@ -84,7 +84,7 @@ class WeightUpdates:
             self._transaction.fail("the engine has stopped")
 
     def _from_disk(self, call: calls.UpdateFromDiskReq) -> ControlTask:
-        yield Until.ALONE
+        yield Until.EXCLUSIVE
         update = PendingUpdate(self._model)
         load_format = yield from offload(partial(add_checkpoint, update, call.model_path, self._args, self._model))
         update.end_with(call.weight_version, call.abort_all)
@@ -94,7 +94,7 @@ class WeightUpdates:
         return message, load_format.encode()
 
     def _from_tensors(self, call: TensorCall, source: TensorSource) -> ControlTask:
-        yield Until.ALONE
+        yield Until.EXCLUSIVE
         if self._transaction is None:
             update = PendingUpdate(self._model)
             keep = isinstance(call, calls.UpdateFromGroupReq)
@@ -105,7 +105,7 @@ class WeightUpdates:
         return "The tensors are staged until the update ends."
 
     def _begin(self) -> ControlTask:
-        yield Until.ALONE
+        yield Until.EXCLUSIVE
         if self._transaction:
             logger.warning("A weight update that was begun and never ended is discarded")
             self._transaction.fail("another was begun")
@@ -113,13 +113,13 @@ class WeightUpdates:
         return "The update has begun."
 
     def _fail_transaction(self, cause: str) -> ControlTask:
-        yield Until.ALONE
+        yield Until.EXCLUSIVE
         if self._transaction:
             self._transaction.fail(f"a call failed: {cause}")
         return "The failure is noted."
 
     def _end(self, call: calls.EndUpdateReq) -> ControlTask:
-        yield Until.ALONE
+        yield Until.EXCLUSIVE
         transaction, self._transaction = self._transaction, None
         if transaction is None:
             raise UpdateError("no update has been begun")
@@ -135,17 +135,17 @@ class WeightUpdates:
         return "The weights are updated."
 
     def _relabel(self, version: str) -> ControlTask:
-        yield Until.ALONE  # or the version could label weights that an earlier call is about to replace
+        yield Until.EXCLUSIVE  # or the version could label weights that an earlier call is about to replace
         self._scheduler.relabel(version)
         return "Weight version updated."
 
     def _read(self, name: str, count: int) -> ControlTask:
-        yield Until.ALONE
+        yield Until.EXCLUSIVE
         self._memory_occupation.require_weights()
         return "", (yield from offload(partial(self._first_values, name, count)))
 
     def _first_values(self, name: str, count: int) -> bytes:
-        param = find_parameter(self._model.weights.held, name)
+        param = find_parameter(self._model.weights.parameters, name)
         if not isinstance(param, MatrixParameter):
             return msgspec.json.encode(param.values[:count].tolist())
         rows, width = min(count, param.shape[0]), param.shape[1]

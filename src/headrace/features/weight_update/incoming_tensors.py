@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from headrace.backends.ops import HostArray, HostMatrix
 from headrace.core.errors import HeadraceError, LaunchError
-from headrace.models.loading.tensors import Safetensors
+from headrace.models.weights.tensors import Safetensors
 
 Bytes = NDArray[np.uint8]
 Load = Callable[[], HostMatrix]

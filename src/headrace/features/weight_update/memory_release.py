@@ -29,23 +29,23 @@ class MemoryOccupation:
             raise UpdateError('the weights are released; resume them first, with the tag "weights"')
 
     def release(self, tags: Iterable[MemoryTag]) -> ControlTask:
-        yield Until.ALONE
+        yield Until.EXCLUSIVE
         if not self._scheduler.is_idle():
             raise UpdateError("requests are running or waiting; wait for them, or pause with the mode retract")
-        yield Until.STILL
-        yield Until.AGREED
+        yield Until.DRAINED
+        yield Until.REPLICAS_READY
         yield from self._change_to(self._released | set(tags))
         return "Memory released."
 
     def resume(self, tags: Iterable[MemoryTag]) -> ControlTask:
-        yield Until.ALONE
+        yield Until.EXCLUSIVE
         yield from self._change_to(self._released - set(tags))
         return "Memory resumed."
 
     def _change_to(self, released: Set[MemoryTag]) -> TaskSteps[None]:
         if released == self._released:
             return
-        yield Until.STILL
+        yield Until.DRAINED
         self._scheduler.asleep = True
         self._scheduler.weights_changed(None)
         try:
@@ -71,7 +71,7 @@ class MemoryOccupation:
             model.drop_program()
         for model in self._models:
             if "weights" in released and model not in self._restorations:
-                self._restorations[model] = model.stow()
+                self._restorations[model] = model.offload()
             elif "weights" not in released and model in self._restorations:
                 self._restorations[model]()
                 del self._restorations[model]

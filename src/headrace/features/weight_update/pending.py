@@ -10,11 +10,11 @@ import numpy as np
 
 from headrace.backends.dtypes import widen
 from headrace.backends.ops import HostArray, HostMatrix
-from headrace.backends.quantized import dense
+from headrace.backends.quantized import dequantize
 from headrace.features.weight_update.incoming_tensors import IncomingTensor, Load, UpdateError
 from headrace.features.weight_update.spool import Spool
-from headrace.models.loading.parameters import Held, is_often_unused
-from headrace.models.loading.weight_mapping import Piece
+from headrace.models.weights.mapping import MappedTensor
+from headrace.models.weights.parameters import Parameter, is_often_unused
 from headrace.runner.host import available_memory
 from headrace.runner.model import LoadedModel
 
@@ -24,10 +24,10 @@ class PendingUpdate:
         weights = model.weights
         self.weight_version: str | None = None
         self.abort_all = False
-        self._params = weights.held
-        self._pieces = model.config.architecture.pieces
+        self._params = weights.parameters
+        self._map_weights = model.config.architecture.map_weights
         self._latest = lru_cache(maxsize=1)(operator.call)  # caches a fused tensor while its parts are read
-        self._loads: defaultdict[Held, dict[str, Load]] = defaultdict(dict)  # tied weights have two names
+        self._loads: defaultdict[Parameter, dict[str, Load]] = defaultdict(dict)  # tied weights have two names
         # Reserves room for the staged copy.
         self._spool = Spool(lambda: available_memory() - 2 * weights.nbytes)
 
@@ -35,7 +35,7 @@ class PendingUpdate:
         return len(self._loads)
 
     @property
-    def targets(self) -> Iterable[Held]:
+    def targets(self) -> Iterable[Parameter]:
         return self._loads.keys()
 
     def add(self, tensors: Iterable[IncomingTensor], keep: bool) -> None:
@@ -45,18 +45,20 @@ class PendingUpdate:
         earlier tensor.
         """
         for tensor in tensors:
-            pieces = self._pieces(tensor.name, tensor.shape)
-            targets = [(piece, param) for piece in pieces if (param := _target(self._params, piece, tensor.name))]
-            load = self._spool.keep(dense(tensor.load())) if keep and targets else tensor.load
-            load_fused = partial(self._latest, load) if len(pieces) > 1 else load
-            for piece, param in targets:
-                self._loads[param][piece.name] = partial(_take, piece, load_fused)
+            mapped_tensors = self._map_weights(tensor.name, tensor.shape)
+            targets = [
+                (mapped, param) for mapped in mapped_tensors if (param := _target(self._params, mapped, tensor.name))
+            ]
+            load = self._spool.keep(dequantize(tensor.load())) if keep and targets else tensor.load
+            load_fused = partial(self._latest, load) if len(mapped_tensors) > 1 else load
+            for mapped, param in targets:
+                self._loads[param][mapped.name] = partial(_take, mapped, load_fused)
 
     def end_with(self, weight_version: str | None, abort_all: bool) -> None:
         self.weight_version = self.weight_version if weight_version is None else weight_version
         self.abort_all |= abort_all
 
-    def read(self) -> Iterator[tuple[str, Held, HostMatrix]]:
+    def read(self) -> Iterator[tuple[str, Parameter, HostMatrix]]:
         for param, loads in self._loads.items():
             (name, load), *tied = loads.items()
             values = load()
@@ -75,25 +77,25 @@ class PendingUpdate:
         self._spool.clear()
 
 
-def find_parameter(params: Mapping[str, Held], name: str) -> Held:
+def find_parameter(params: Mapping[str, Parameter], name: str) -> Parameter:
     if name not in params:
         nearest = difflib.get_close_matches(name[:200], params, n=1)
         raise UpdateError(f"the model has no tensor {name[:200]!r}" + "".join(f"; the nearest is {n}" for n in nearest))
     return params[name]
 
 
-def _target(params: Mapping[str, Held], piece: Piece, sent: str) -> Held | None:
-    if piece.name not in params and is_often_unused(piece.name):
+def _target(params: Mapping[str, Parameter], mapped: MappedTensor, sent: str) -> Parameter | None:
+    if mapped.name not in params and is_often_unused(mapped.name):
         return None
-    target = find_parameter(params, piece.name)
-    if piece.shape != target.shape:
-        origin = sent if sent == piece.name else f"{piece.name}, taken from {sent},"
-        raise UpdateError(f"{origin} has shape {list(piece.shape)}, but the model's is {list(target.shape)}")
+    target = find_parameter(params, mapped.name)
+    if mapped.shape != target.shape:
+        origin = sent if sent == mapped.name else f"{mapped.name}, taken from {sent},"
+        raise UpdateError(f"{origin} has shape {list(mapped.shape)}, but the model's is {list(target.shape)}")
     return target
 
 
-def _take(piece: Piece, load_fused: Load) -> HostMatrix:
-    return piece.of(load_fused())
+def _take(mapped: MappedTensor, load_fused: Load) -> HostMatrix:
+    return mapped.extract(load_fused())
 
 
 def _is_finite(values: HostArray) -> bool:
@@ -104,5 +106,5 @@ def _is_finite(values: HostArray) -> bool:
 
 def _equal(first: HostMatrix, second: HostMatrix) -> bool:
     # Compare in slices, because two whole float32 copies could raise peak memory.
-    slices = zip(*(np.array_split(dense(values), 64) for values in (first, second)), strict=True)
+    slices = zip(*(np.array_split(dequantize(values), 64) for values in (first, second)), strict=True)
     return all(np.array_equal(widen(one), widen(other)) for one, other in slices)

@@ -9,7 +9,7 @@ from headrace.backends.ops import WeightChange
 from headrace.core.control_task import BrokenModelError, TaskSteps, Until, offload
 from headrace.core.messages import AbortReq
 from headrace.features.weight_update.pending import PendingUpdate
-from headrace.models.loading.parameters import MatrixParameter
+from headrace.models.weights.parameters import MatrixParameter
 from headrace.runner.model import LoadedModel
 from headrace.scheduler.scheduler import Scheduler
 
@@ -17,10 +17,10 @@ logger = logging.getLogger(__name__)
 
 
 def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate, replicas: int = 1) -> TaskSteps[None]:
-    """Validates the whole update before changing anything, then applies it. The caller must hold `Until.ALONE`."""
+    """Validates the whole update before changing anything, then applies it. The caller must hold `Until.EXCLUSIVE`."""
     staged = yield from offload(partial(_stage, model, update, replicas))
-    yield Until.AGREED
-    yield Until.STILL
+    yield Until.REPLICAS_READY
+    yield Until.DRAINED
     yield from offload(partial(_apply, _changes(model, update) if staged is None else staged))
     if update.abort_all:
         scheduler.abort(AbortReq(abort_all=True))
@@ -28,7 +28,7 @@ def swap(model: LoadedModel, scheduler: Scheduler, update: PendingUpdate, replic
         scheduler.weights_changed(update.weight_version)
     elif update.weight_version is not None:
         scheduler.relabel(update.weight_version)
-    yield Until.ALONE
+    yield Until.EXCLUSIVE
     for observer in model.after_update:
         yield from offload(observer)
     yield from offload(partial(_discard, model, staged or [], update))
@@ -57,8 +57,8 @@ def _staging_bytes(model: LoadedModel, update: PendingUpdate) -> int:
 
 def _changes(model: LoadedModel, update: PendingUpdate) -> Iterator[WeightChange]:
     for name, param, values in update.read():
-        yield param.replacement(model.ops, name, values)
-        yield model.provenance.replacement(param, values)
+        yield param.prepare_update(model.ops, name, values)
+        yield model.provenance.prepare_update(param, values)
 
 
 def _apply(changes: Iterable[WeightChange]) -> None:

@@ -6,11 +6,11 @@ import numpy as np
 from msgspec import Meta, field
 
 from headrace.backends.backend import Forward, KvShape
-from headrace.backends.ops import Context, Heads, Rotary, Tensor
+from headrace.backends.ops import Context, HeadShape, Rotary, Tensor
 from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture, Epsilon, NumPositions
-from headrace.models.loading.weights import Weights
+from headrace.models.weights.loader import Weights
 
 
 class Bert(Architecture, frozen=True, kw_only=True):
@@ -25,9 +25,9 @@ class Bert(Architecture, frozen=True, kw_only=True):
     is_decoder: Literal[False] = False
 
     @property
-    def heads(self) -> Heads:
+    def heads(self) -> HeadShape:
         num_heads = self.num_attention_heads
-        return Heads(num_heads, num_heads, self.hidden_size // num_heads)
+        return HeadShape(num_heads, num_heads, self.hidden_size // num_heads)
 
     @property
     def kv(self) -> KvShape:
@@ -95,7 +95,7 @@ class BertLayer:
     def __call__(self, context: Context, x: Tensor) -> Tensor:
         ops, heads = self._ops, self._heads
         queries = ops.rope_store(context, self._qkv(x), 0, heads, self._identity_rope)
-        attended = ops.two_way_attention(context, queries, 0, heads, heads.size**-0.5)
+        attended = ops.bidirectional_attention(context, queries, 0, heads, heads.size**-0.5)
         x = ops.layer_norm(self._attention_output(attended, x), self._attention_norm)
         return ops.layer_norm(self._down(ops.activate(self._up(x), "gelu"), x), self._mlp_norm)
 

@@ -6,17 +6,17 @@ from typing import Annotated, Any, Final, Literal
 from msgspec import Meta
 
 from headrace.backends.backend import Forward, KvShape
-from headrace.backends.ops import Heads, Indexer, MoeRouting
+from headrace.backends.ops import HeadShape, Indexer, MoeRouting
 from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture, NumPositions
-from headrace.models.layers.decoder import DenseMlp, LayerSpec, Sublayer, Variant, build_decoder
+from headrace.models.layers.decoder import DecoderOptions, DenseMlp, LayerSpec, Sublayer, build_decoder
 from headrace.models.layers.latent_attention import LatentAttention, MlaConfig
 from headrace.models.layers.moe import SparseMoe, check_groups
 from headrace.models.layers.sparse_attention import DeepseekSparseAttention
-from headrace.models.loading.weight_mapping import Piece, Shape
-from headrace.models.loading.weights import Weights
 from headrace.models.rope import Factor
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.mapping import MappedTensor, Shape
 
 Count = Annotated[int, Meta(ge=0)]
 
@@ -53,8 +53,8 @@ class DeepseekV3(Architecture, frozen=True, kw_only=True):
     sliding_window: None = None
 
     @property
-    def heads(self) -> Heads:
-        return Heads(self.num_attention_heads, 1, self.kv_lora_rank + self.qk_rope_head_dim, self.kv_lora_rank)
+    def heads(self) -> HeadShape:
+        return HeadShape(self.num_attention_heads, 1, self.kv_lora_rank + self.qk_rope_head_dim, self.kv_lora_rank)
 
     @property
     def mla(self) -> MlaConfig:
@@ -62,7 +62,7 @@ class DeepseekV3(Architecture, frozen=True, kw_only=True):
             self.heads, self.q_lora_rank, self.qk_nope_head_dim, self.v_head_dim, bool(self.rope_interleave)
         )
 
-    def pieces(self, name: str, shape: Shape) -> list[Piece]:
+    def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
         """Skips the multi-token prediction (MTP) layers after the last decoder layer, and absorbs `kv_b_proj`."""
         layer = _LAYER_PREFIX.match(name)
         if layer and 0 <= int(layer[1]) - self.num_hidden_layers < self.num_nextn_predict_layers:
@@ -70,7 +70,7 @@ class DeepseekV3(Architecture, frozen=True, kw_only=True):
         return (
             self.mla.absorb_kv_b_proj(name, shape)
             if name.endswith(".kv_b_proj.weight")
-            else super().pieces(name, shape)
+            else super().map_weights(name, shape)
         )
 
     def check(self) -> None:
@@ -78,8 +78,8 @@ class DeepseekV3(Architecture, frozen=True, kw_only=True):
         check_groups(self.num_experts_per_tok, self.n_routed_experts, self.n_group, self.topk_group, "n_routed_experts")
 
     def build(self, weights: Weights) -> Forward:
-        scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * self.rope.sharpening
-        return build_decoder(self, Variant(attention_scale=scale), weights, self._attention, self._mlp)
+        scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * self.rope.softmax_scale_factor
+        return build_decoder(self, DecoderOptions(attention_scale=scale), weights, self._attention, self._mlp)
 
     def _attention(self, layer: LayerSpec) -> Sublayer:
         return LatentAttention(self.mla, layer)

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from headrace.backends.backend import Forward
 from headrace.config.server_args import Positive
 from headrace.models.architecture import Architecture, NumPositions
-from headrace.models.layers.decoder import Variant, build_decoder
-from headrace.models.loading.weight_mapping import Piece, Shape
-from headrace.models.loading.weights import Weights
+from headrace.models.layers.decoder import DecoderOptions, build_decoder
 from headrace.models.rope import Factor, LinearRope, Rope, read_rope
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.mapping import MappedTensor, Shape
 
 _VISION: Final = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
@@ -39,12 +39,12 @@ class Gemma2(Architecture, frozen=True, kw_only=True):
         """Drops `hidden_act`, which checkpoints often save and transformers never reads."""
         return fields | {"hidden_act": None}
 
-    def slides(self, layer: int) -> bool:
+    def is_sliding_by_default(self, layer: int) -> bool:
         return layer % 2 == 0
 
     def build(self, weights: Weights) -> Forward:
-        options = Variant(
-            head_norms=isinstance(self, Gemma3),
+        options = DecoderOptions(
+            qk_norm=isinstance(self, Gemma3),
             post_norms=True,
             norm_offset=1.0,
             activation="gelu_tanh",
@@ -90,7 +90,7 @@ class Gemma3(Gemma2, frozen=True, kw_only=True):
         local = self.rope_local_scaling | {"rope_theta": self.rope_local_base_freq}
         return self.rope, read_rope(local, self.max_position_embeddings)
 
-    def slides(self, layer: int) -> bool:
+    def is_sliding_by_default(self, layer: int) -> bool:
         return (layer + 1) % self.sliding_window_pattern > 0
 
 
@@ -99,5 +99,5 @@ class Gemma3Multimodal(Gemma3, frozen=True, kw_only=True):
 
     final_logit_softcapping: None = None  # transformers would not apply a value here
 
-    def pieces(self, name: str, shape: Shape) -> list[Piece]:
-        return [] if _VISION.match(name) else super().pieces(name, shape)
+    def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
+        return [] if _VISION.match(name) else super().map_weights(name, shape)

@@ -9,9 +9,9 @@ from headrace.backends.ops import CLAMPED_LIMIT, CLAMPED_SLOPE, MoeRouting
 from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture, Epsilon, NumPositions
-from headrace.models.layers.decoder import LayerSpec, Sublayer, Variant, build_decoder
+from headrace.models.layers.decoder import DecoderOptions, LayerSpec, Sublayer, build_decoder
 from headrace.models.layers.moe import SparseMoe, check_top_k
-from headrace.models.loading.weights import Weights
+from headrace.models.weights.loader import Weights
 
 
 def _default_rope() -> dict[str, Any]:
@@ -36,7 +36,7 @@ class GptOss(Architecture, frozen=True, kw_only=True):
     swiglu_limit: float = CLAMPED_LIMIT
     swiglu_alpha: float = CLAMPED_SLOPE
 
-    def slides(self, layer: int) -> bool:
+    def is_sliding_by_default(self, layer: int) -> bool:
         return layer % 2 == 0
 
     def check(self) -> None:
@@ -48,7 +48,7 @@ class GptOss(Architecture, frozen=True, kw_only=True):
 
     def build(self, weights: Weights) -> Forward:
         biased = self.attention_bias
-        options = Variant(qkv_bias=biased, output_bias=biased, mlp_bias=True, activation="clamped", sinks=True)
+        options = DecoderOptions(qkv_bias=biased, output_bias=biased, mlp_bias=True, activation="clamped", sinks=True)
         return build_decoder(self, options, weights, mlp=self._moe)
 
     def _moe(self, layer: LayerSpec) -> Sublayer:

@@ -8,11 +8,11 @@ from headrace.config.server_args import Positive
 from headrace.core.info import BlockSize, DiffusionInfo, Token
 from headrace.models.architecture import Architecture, NumPositions
 from headrace.models.families.deepseek import Count
-from headrace.models.layers.decoder import DenseMlp, LayerSpec, Sublayer, Variant, build_decoder
+from headrace.models.layers.decoder import DecoderOptions, DenseMlp, LayerSpec, Sublayer, build_decoder
 from headrace.models.layers.moe import SparseMoe, check_groups
-from headrace.models.loading.weight_mapping import FusedModules, Piece, Shape, fused_qkv
-from headrace.models.loading.weights import Weights
 from headrace.models.rope import Factor
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.mapping import FusedModules, MappedTensor, Shape, fused_qkv
 
 _TO_CANONICAL: Final = {
     "word_embeddings": "embed_tokens", "attention": "self_attn", "dense": "o_proj", "query_layernorm": "q_norm",
@@ -50,7 +50,7 @@ class Llada2(Architecture, frozen=True, kw_only=True):
     use_sliding_window: Literal[False] = False
 
     @property
-    def blocks(self) -> DiffusionInfo:
+    def diffusion(self) -> DiffusionInfo:
         return DiffusionInfo(self.block_size, self.mask_token_id)
 
     @property
@@ -62,11 +62,11 @@ class Llada2(Architecture, frozen=True, kw_only=True):
         return self.num_shared_experts
 
     @property
-    def fused(self) -> FusedModules:
+    def fused_modules(self) -> FusedModules:
         return {"query_key_value": fused_qkv(self.heads)}
 
-    def pieces(self, name: str, shape: Shape) -> list[Piece]:
-        return super().pieces(_rename(name, _TO_CANONICAL), shape)
+    def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
+        return super().map_weights(_rename(name, _TO_CANONICAL), shape)
 
     def published_name(self, module: str) -> str:
         return _rename(module, _TO_PUBLISHED)
@@ -76,7 +76,7 @@ class Llada2(Architecture, frozen=True, kw_only=True):
         check_groups(self.num_experts_per_tok, self.num_experts, self.n_group, self.topk_group, "num_experts")
 
     def build(self, weights: Weights) -> Forward:
-        options = Variant(qkv_bias=self.use_qkv_bias, head_norms=self.use_qk_norm)
+        options = DecoderOptions(qkv_bias=self.use_qkv_bias, qk_norm=self.use_qk_norm)
         return build_decoder(self, options, weights, mlp=self._mlp)
 
     def _mlp(self, layer: LayerSpec) -> Sublayer:

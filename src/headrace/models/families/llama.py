@@ -3,8 +3,8 @@
 from headrace.backends.backend import Forward
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
-from headrace.models.layers.decoder import Variant, build_decoder
-from headrace.models.loading.weights import Weights
+from headrace.models.layers.decoder import DecoderOptions, build_decoder
+from headrace.models.weights.loader import Weights
 
 
 class Llama(Architecture, frozen=True, kw_only=True):
@@ -21,5 +21,5 @@ class Llama(Architecture, frozen=True, kw_only=True):
             )
 
     def build(self, weights: Weights) -> Forward:
-        options = Variant(qkv_bias=self.attention_bias, output_bias=self.attention_bias, mlp_bias=self.mlp_bias)
+        options = DecoderOptions(qkv_bias=self.attention_bias, output_bias=self.attention_bias, mlp_bias=self.mlp_bias)
         return build_decoder(self, options, weights)

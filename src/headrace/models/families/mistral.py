@@ -6,10 +6,10 @@ from headrace.backends.backend import Forward
 from headrace.backends.ops import MoeRouting
 from headrace.config.server_args import Positive
 from headrace.models.architecture import Architecture, Epsilon, NumPositions
-from headrace.models.layers.decoder import LayerSpec, Sublayer, Variant, build_decoder
+from headrace.models.layers.decoder import DecoderOptions, LayerSpec, Sublayer, build_decoder
 from headrace.models.layers.moe import SparseMoe, check_top_k
-from headrace.models.loading.weight_mapping import Piece, Shape
-from headrace.models.loading.weights import Weights
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.mapping import MappedTensor, Shape
 
 _TO_CANONICAL: Final = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
@@ -22,7 +22,7 @@ class Mistral(Architecture, frozen=True, kw_only=True):
     sliding_window: Positive | None = 4096
 
     def build(self, weights: Weights) -> Forward:
-        return build_decoder(self, Variant(), weights)
+        return build_decoder(self, DecoderOptions(), weights)
 
 
 class Mixtral(Mistral, frozen=True, kw_only=True):
@@ -34,15 +34,15 @@ class Mixtral(Mistral, frozen=True, kw_only=True):
     num_local_experts: Positive = 8
     num_experts_per_tok: Positive = 2
 
-    def pieces(self, name: str, shape: Shape) -> list[Piece]:
-        return super().pieces(".".join(_TO_CANONICAL.get(part, part) for part in name.split(".")), shape)
+    def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
+        return super().map_weights(".".join(_TO_CANONICAL.get(part, part) for part in name.split(".")), shape)
 
     def check(self) -> None:
         super().check()
         check_top_k(self.num_experts_per_tok, self.num_local_experts)
 
     def build(self, weights: Weights) -> Forward:
-        return build_decoder(self, Variant(), weights, mlp=self._moe)
+        return build_decoder(self, DecoderOptions(), weights, mlp=self._moe)
 
     def _moe(self, layer: LayerSpec) -> Sublayer:
         return SparseMoe(layer, self.num_local_experts, self.intermediate_size, MoeRouting(self.num_experts_per_tok))

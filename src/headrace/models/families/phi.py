@@ -4,9 +4,9 @@ from typing import Any
 
 from headrace.backends.backend import Forward
 from headrace.models.architecture import Architecture, Epsilon, NumPositions
-from headrace.models.layers.decoder import Variant, build_decoder
-from headrace.models.loading.weight_mapping import FusedModules, fused_gate_up, fused_qkv
-from headrace.models.loading.weights import Weights
+from headrace.models.layers.decoder import DecoderOptions, build_decoder
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.mapping import FusedModules, fused_gate_up, fused_qkv
 
 
 class Phi3(Architecture, frozen=True, kw_only=True):
@@ -26,8 +26,8 @@ class Phi3(Architecture, frozen=True, kw_only=True):
         return fields
 
     @property
-    def fused(self) -> FusedModules:
+    def fused_modules(self) -> FusedModules:
         return {"qkv_proj": fused_qkv(self.heads), **fused_gate_up(self.intermediate_size)}
 
     def build(self, weights: Weights) -> Forward:
-        return build_decoder(self, Variant(), weights)
+        return build_decoder(self, DecoderOptions(), weights)

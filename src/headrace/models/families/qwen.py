@@ -9,9 +9,9 @@ from headrace.backends.ops import MoeRouting
 from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture, NumPositions
-from headrace.models.layers.decoder import DenseMlp, LayerSpec, Sublayer, Variant, build_decoder
+from headrace.models.layers.decoder import DecoderOptions, DenseMlp, LayerSpec, Sublayer, build_decoder
 from headrace.models.layers.moe import SparseMoe, check_top_k
-from headrace.models.loading.weights import Weights
+from headrace.models.weights.loader import Weights
 
 
 class _DualChunkConfig(Struct, frozen=True):
@@ -31,7 +31,7 @@ class Qwen2(Architecture, frozen=True, kw_only=True):
     def active_sliding_window(self) -> int | None:
         return self.sliding_window if self.use_sliding_window and self.sliding_window else None
 
-    def slides(self, layer: int) -> bool:
+    def is_sliding_by_default(self, layer: int) -> bool:
         return layer >= self.max_window_layers
 
     def check(self) -> None:
@@ -43,7 +43,7 @@ class Qwen2(Architecture, frozen=True, kw_only=True):
             )
 
     def build(self, weights: Weights) -> Forward:
-        return build_decoder(self, Variant(qkv_bias=True), weights)
+        return build_decoder(self, DecoderOptions(qkv_bias=True), weights)
 
 
 class Qwen3(Qwen2, frozen=True, kw_only=True):
@@ -53,7 +53,7 @@ class Qwen3(Qwen2, frozen=True, kw_only=True):
     attention_bias: bool = False
 
     def build(self, weights: Weights) -> Forward:
-        options = Variant(qkv_bias=self.attention_bias, output_bias=self.attention_bias, head_norms=True)
+        options = DecoderOptions(qkv_bias=self.attention_bias, output_bias=self.attention_bias, qk_norm=True)
         return build_decoder(self, options, weights, mlp=self._mlp)
 
     def _mlp(self, layer: LayerSpec) -> Sublayer:
@@ -76,7 +76,7 @@ class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
     def normalize_config(cls, fields: dict[str, Any]) -> dict[str, Any]:
         return {"num_experts" if name == "num_local_experts" else name: value for name, value in fields.items()}
 
-    def slides(self, layer: int) -> bool:
+    def is_sliding_by_default(self, layer: int) -> bool:
         return True
 
     def check(self) -> None:

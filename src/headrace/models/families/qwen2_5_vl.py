@@ -7,26 +7,26 @@ from typing import Annotated, Any, Final, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-from headrace.backends.ops import Context, Heads, Rotary, Tensor
+from headrace.backends.ops import Context, HeadShape, Rotary, Tensor
 from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
 from headrace.core.multimodal import DynamicResolutionLayout, ImageInfo, MultiModalItem
 from headrace.formats.checkpoint_json import convert
 from headrace.models.architecture import Epsilon
 from headrace.models.families.qwen import Qwen2
-from headrace.models.loading.weight_mapping import Piece, Shape
-from headrace.models.loading.weights import Weights
+from headrace.models.vision.chunking import CHUNK_ROWS, Encoding, IntArray, StageGroup
 from headrace.models.vision.encoder import (
     Channels,
     EncoderBlock,
     ImageProcessorConfig,
-    VisionTower,
+    VisionModel,
     extract_patches,
     map_to_matrix,
     normalize_patches,
     vision_heads,
 )
-from headrace.models.vision.passes import PASS_ROWS, Encoding, IntArray, Passes
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.mapping import MappedTensor, Shape
 
 _EPS: Final = 1e-6
 _PATCH_EMBED: Final = "visual.patch_embed.proj"
@@ -52,7 +52,7 @@ class _VisionConfig(Struct, frozen=True):
     rope_parameters: _VisionRopeConfig | None = None
 
     @property
-    def heads(self) -> Heads:
+    def heads(self) -> HeadShape:
         return vision_heads(self.hidden_size, self.num_heads, 4)
 
 
@@ -97,9 +97,9 @@ class Qwen25Vl(Qwen2, frozen=True, kw_only=True):
             raise LaunchError(f"mrope_section {list(sections)} must add up to half of head_dim {self.heads.size}")
         return np.repeat(np.arange(len(sections), dtype=np.int32) % 3, sections)
 
-    def pieces(self, name: str, shape: Shape) -> list[Piece]:
+    def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
         name = name.removeprefix("model.") if name.startswith("model.visual.") else name
-        return [map_to_matrix(name, shape)] if name == f"{_PATCH_EMBED}.weight" else super().pieces(name, shape)
+        return [map_to_matrix(name, shape)] if name == f"{_PATCH_EMBED}.weight" else super().map_weights(name, shape)
 
     def image_info(self, preprocessor: dict[str, Any], origin: str) -> ImageInfo:
         settings, vision = convert(preprocessor, _ImageProcessorConfig, origin), self.vision_config
@@ -115,7 +115,7 @@ class Qwen25Vl(Qwen2, frozen=True, kw_only=True):
         )
         return settings.info(self.image_token_id, layout, patch, merge)
 
-    def build_tower(self, weights: Weights, info: ImageInfo, max_tokens: int) -> VisionTower:
+    def build_vision_model(self, weights: Weights, info: ImageInfo, max_tokens: int) -> VisionModel:
         assert isinstance(info.layout, DynamicResolutionLayout)
         tokens = -(-max(info.layout.min_pixels, info.layout.max_pixels) // info.cell**2)
         # Rounding can add a row and a column of tokens. At the largest aspect ratio, 200, that is under 15 * sqrt(n).
@@ -128,12 +128,12 @@ class _QwenVisionModel:
         hidden, patch_values = vision.hidden_size, 3 * vision.temporal_patch_size * info.patch**2
         merged_size, pairs = hidden * info.merge**2, vision.heads.size // 4
         self._vision, self._info = vision, info
-        stages = Passes(vision.heads, max_tokens * info.merge**2)
-        self.passes = (stages,)
+        stages = StageGroup(vision.heads, max_tokens * info.merge**2)
+        self.stage_groups = (stages,)
 
         embed = weights.linear({_PATCH_EMBED: hidden}, patch_values, role="unquantized")
         self._patch_embed = stages.add_stage(
-            lambda context: embed(ops.given_rows(context, patch_values)), patch_values * hidden
+            lambda context: embed(ops.input_embeddings(context, patch_values)), patch_values * hidden
         )
         theta = (vision.rope_parameters or _VisionRopeConfig()).rope_theta
         inv_freq = 1 / np.float32(theta) ** (np.arange(pairs, dtype=np.float32) / pairs)
@@ -143,18 +143,18 @@ class _QwenVisionModel:
             for layer in range(vision.depth)
         ]
         norm = weights.norm("visual.merger.ln_q", hidden, _EPS)
-        self._norm = stages.add_stage(lambda context: ops.rms_norm(ops.given_rows(context, hidden), norm), hidden)
+        self._norm = stages.add_stage(lambda context: ops.rms_norm(ops.input_embeddings(context, hidden), norm), hidden)
         up = weights.linear({"visual.merger.mlp.0": merged_size}, merged_size, bias=True, role="unquantized")
         down = weights.linear({"visual.merger.mlp.2": config.hidden_size}, merged_size, bias=True, role="unquantized")
 
         def merge(context: Context) -> Tensor:
-            return down(ops.activate(up(ops.given_rows(context, merged_size)), "gelu"))
+            return down(ops.activate(up(ops.input_embeddings(context, merged_size)), "gelu"))
 
         self._merger = stages.add_stage(merge, merged_size * (merged_size + config.hidden_size))
 
     def encode(self, mm_item: MultiModalItem) -> Encoding:
         """Orders patches by merged token, and tokens by attention window, so that each window's rows are contiguous."""
-        vision, info, (stages,) = self._vision, self._info, self.passes
+        vision, info, (stages,) = self._vision, self._info, self.stage_groups
         merge, columns, window = info.merge, mm_item.width // info.cell, vision.window_size // info.cell
         row, column = np.divmod(np.arange(mm_item.length), columns)
         window_ids = row // window * columns + column // window
@@ -166,8 +166,8 @@ class _QwenVisionModel:
         positions = np.array([np.zeros_like(row), row, column], np.int32)  # [time, height, width] by patch
 
         patches, outputs = extract_patches(mm_item, info.patch)[row, column], []
-        for start in range(0, len(patches), PASS_ROWS):
-            frame = normalize_patches(patches[start : start + PASS_ROWS], info)
+        for start in range(0, len(patches), CHUNK_ROWS):
+            frame = normalize_patches(patches[start : start + CHUNK_ROWS], info)
             frames = frame.repeat(vision.temporal_patch_size, axis=1)
             outputs.append((yield from stages.run_rowwise(self._patch_embed, frames.reshape(len(frames), -1))))
         x = np.concatenate(outputs)

@@ -18,7 +18,7 @@ class Sdar(Qwen3, frozen=True, kw_only=True):
     use_regular_causal: Literal[False] = False  # some later models use this architecture's name with a causal mask
 
     @property
-    def blocks(self) -> DiffusionInfo:
+    def diffusion(self) -> DiffusionInfo:
         return DiffusionInfo(self.block_size, self.mask_token_id)
 
 
@@ -30,5 +30,5 @@ class SdarMoe(Qwen3Moe, frozen=True, kw_only=True):
     use_regular_causal: Literal[False] = False
 
     @property
-    def blocks(self) -> DiffusionInfo:
+    def diffusion(self) -> DiffusionInfo:
         return DiffusionInfo(self.block_size, self.mask_token_id)

@@ -6,26 +6,26 @@ from typing import Annotated, Any, Final, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-from headrace.backends.ops import Heads, UngatedActivation
+from headrace.backends.ops import HeadShape, UngatedActivation
 from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
 from headrace.core.multimodal import ImageInfo, MultiModalItem, TileLayout
 from headrace.formats.checkpoint_json import convert
 from headrace.models.architecture import Epsilon
 from headrace.models.families.llama import Llama
-from headrace.models.loading.weight_mapping import Piece, Shape
-from headrace.models.loading.weights import Weights
+from headrace.models.vision.chunking import Encoding, StageGroup
 from headrace.models.vision.encoder import (
     Channels,
     ImageProcessorConfig,
-    VisionTower,
+    VisionModel,
     extract_patches,
     load_clip_block,
     map_to_matrix,
     normalize_patches,
     vision_heads,
 )
-from headrace.models.vision.passes import Encoding, Passes
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.mapping import MappedTensor, Shape
 
 _PREFIX: Final = "model.vision_model"
 _PATCH_EMBED: Final = f"{_PREFIX}.embeddings.patch_embedding"
@@ -43,7 +43,7 @@ class _VisionConfig(Struct, frozen=True):
     layer_norm_eps: Epsilon = 1e-6
 
     @property
-    def heads(self) -> Heads:
+    def heads(self) -> HeadShape:
         return vision_heads(self.hidden_size, self.num_attention_heads, 2)
 
 
@@ -69,8 +69,8 @@ class Idefics3(Llama, frozen=True, kw_only=True):
     image_token_id: Annotated[int, Meta(ge=0)] = 128257
     scale_factor: Positive = 2
 
-    def pieces(self, name: str, shape: Shape) -> list[Piece]:
-        return [map_to_matrix(name, shape)] if name == f"{_PATCH_EMBED}.weight" else super().pieces(name, shape)
+    def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
+        return [map_to_matrix(name, shape)] if name == f"{_PATCH_EMBED}.weight" else super().map_weights(name, shape)
 
     def image_info(self, preprocessor: dict[str, Any], origin: str) -> ImageInfo:
         settings, patch = convert(preprocessor, _ImageProcessorConfig, origin), self.vision_config.patch_size
@@ -82,7 +82,7 @@ class Idefics3(Llama, frozen=True, kw_only=True):
         )
         return settings.info(self.image_token_id, layout, patch, self.scale_factor)
 
-    def build_tower(self, weights: Weights, info: ImageInfo, max_tokens: int) -> VisionTower:
+    def build_vision_model(self, weights: Weights, info: ImageInfo, max_tokens: int) -> VisionModel:
         return _SiglipVisionModel(self, weights, info)
 
 
@@ -97,12 +97,12 @@ class _SiglipVisionModel:
         hidden, patch_values, merged_size = vision.hidden_size, 3 * info.patch**2, vision.hidden_size * info.merge**2
         self._ops, self._info, self._side = ops, info, info.layout.tile // info.patch
         self._trained_side = vision.image_size // info.patch
-        stages = Passes(vision.heads, self._side**2)
-        self.passes = (stages,)
+        stages = StageGroup(vision.heads, self._side**2)
+        self.stage_groups = (stages,)
 
         embed = weights.linear({_PATCH_EMBED: hidden}, patch_values, bias=True, role="unquantized")
         self._patch_embed = stages.add_stage(
-            lambda context: embed(ops.given_rows(context, patch_values)), patch_values * hidden
+            lambda context: embed(ops.input_embeddings(context, patch_values)), patch_values * hidden
         )
         positions = {f"{_PREFIX}.embeddings.position_embedding": self._trained_side**2}
         self._position_embedding = weights.linear(positions, hidden, role="unquantized").weight
@@ -119,16 +119,18 @@ class _SiglipVisionModel:
             for layer in range(vision.num_hidden_layers)
         ]
         norm = weights.layer_norm(f"{_PREFIX}.post_layernorm", hidden, vision.layer_norm_eps)
-        self._norm = stages.add_stage(lambda context: ops.layer_norm(ops.given_rows(context, hidden), norm), hidden)
+        self._norm = stages.add_stage(
+            lambda context: ops.layer_norm(ops.input_embeddings(context, hidden), norm), hidden
+        )
         connector = weights.linear(
             {"model.connector.modality_projection.proj": config.hidden_size}, merged_size, role="unquantized"
         )
         self._connector = stages.add_stage(
-            lambda context: connector(ops.given_rows(context, merged_size)), merged_size * config.hidden_size
+            lambda context: connector(ops.input_embeddings(context, merged_size)), merged_size * config.hidden_size
         )
 
     def encode(self, mm_item: MultiModalItem) -> Encoding:
-        side, trained, merge, (stages,) = self._side, self._trained_side, self._info.merge, self.passes
+        side, trained, merge, (stages,) = self._side, self._trained_side, self._info.merge, self.stage_groups
         patches = normalize_patches(extract_patches(mm_item, self._info.patch).reshape(side**2, 3, -1), self._info)
         x = yield from stages.run_rowwise(self._patch_embed, patches.reshape(side**2, -1))
         nearest = np.arange(side) * trained // side

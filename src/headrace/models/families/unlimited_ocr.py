@@ -15,22 +15,22 @@ from headrace.core.errors import LaunchError
 from headrace.core.multimodal import ImageInfo, MultiModalItem, TileRowLayout
 from headrace.formats.checkpoint_json import convert
 from headrace.models.architecture import Architecture, NumPositions
-from headrace.models.layers.decoder import DenseMlp, LayerSpec, Sublayer, Variant, build_decoder
+from headrace.models.layers.decoder import DecoderOptions, DenseMlp, LayerSpec, Sublayer, build_decoder
 from headrace.models.layers.moe import SparseMoe, check_top_k
-from headrace.models.loading.weight_mapping import FusedModules, Piece, Shape
-from headrace.models.loading.weights import Weights
 from headrace.models.rope import Factor
 from headrace.models.vision import clip, sam
+from headrace.models.vision.chunking import CHUNK_ROWS, Encoding, FloatArray, StageGroup
 from headrace.models.vision.encoder import (
     Channels,
     ImageProcessorConfig,
-    VisionTower,
+    VisionModel,
     add_rowwise_stage,
     extract_patches,
     map_to_matrix,
     normalize_patches,
 )
-from headrace.models.vision.passes import PASS_ROWS, Encoding, Passes, Rows
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.mapping import FusedModules, MappedTensor, Shape
 
 Count = Annotated[int, Meta(ge=0)]
 Side = Annotated[int, Meta(ge=1, le=2048)]
@@ -120,15 +120,15 @@ class UnlimitedOcr(Architecture, frozen=True, kw_only=True):
     def answer_window(self) -> int:
         return self.sliding_window
 
-    def slides(self, layer: int) -> bool:
+    def is_sliding_by_default(self, layer: int) -> bool:
         return False
 
     @property
-    def fused(self) -> FusedModules:
+    def fused_modules(self) -> FusedModules:
         hidden = self.vision_config.encoder_config.hidden_size
         return {"qkv_proj": {f"{part}_proj": slice(i * hidden, (i + 1) * hidden) for i, part in enumerate("qkv")}}
 
-    def pieces(self, name: str, shape: Shape) -> list[Piece]:
+    def map_weights(self, name: str, shape: Shape) -> list[MappedTensor]:
         name = _SAM_NORM.sub(r"\1norm", reduce(lambda name, pair: name.replace(*pair), _TO_PUBLISHED.items(), name))
         if name.startswith(f"{clip.PREFIX}.embeddings.patch_embedding."):  # CLIP reads SAM's output, not patches
             return []
@@ -136,7 +136,7 @@ class UnlimitedOcr(Architecture, frozen=True, kw_only=True):
             return [map_to_matrix(f"{name}.weight", shape, outer=len(shape) - 1)]
         if name.startswith(sam.PREFIX) and len(shape) == 4:
             return [map_to_matrix(name, shape)]
-        return super().pieces(name, shape)
+        return super().map_weights(name, shape)
 
     def check(self) -> None:
         if self.sparse_attention_config:
@@ -154,7 +154,7 @@ class UnlimitedOcr(Architecture, frozen=True, kw_only=True):
             raise LaunchError(f"mlp_layer_types has {count} entries for {self.num_hidden_layers} layers")
 
     def build(self, weights: Weights) -> Forward:
-        options = Variant(qkv_bias=self.attention_bias, output_bias=self.attention_bias)
+        options = DecoderOptions(qkv_bias=self.attention_bias, output_bias=self.attention_bias)
         return build_decoder(self, options, weights, mlp=self._mlp)
 
     def _mlp(self, layer: LayerSpec) -> Sublayer:
@@ -186,7 +186,7 @@ class UnlimitedOcr(Architecture, frozen=True, kw_only=True):
         info = settings.info(self.image_token_id, tiled if crops else untiled, patch, sam.DOWNSAMPLE)
         return replace(info, bare_chat=True, modes=modes)
 
-    def build_tower(self, weights: Weights, info: ImageInfo, max_tokens: int) -> VisionTower:
+    def build_vision_model(self, weights: Weights, info: ImageInfo, max_tokens: int) -> VisionModel:
         return _DeepEncoder(self, weights, info)
 
 
@@ -195,11 +195,11 @@ class _DeepEncoder:
         layout, vision, hidden = info.layout, config.vision_config, config.hidden_size
         assert isinstance(layout, TileRowLayout)
         sides = [layout.view // info.patch, *([layout.tile // info.patch] if layout.tile_counts else [])]
-        max_rows = max(PASS_ROWS, info.band_tokens(max(layout.view, layout.tile), 1) + 1)
-        self._info, self._stages = info, Passes(vision.encoder_config.heads, max_rows)
+        max_rows = max(CHUNK_ROWS, info.tile_row_tokens(max(layout.view, layout.tile), 1) + 1)
+        self._info, self._stages = info, StageGroup(vision.encoder_config.heads, max_rows)
         self._sam = sam.Sam(vision.sam_config, weights, self._stages, sides)
         self._clip = clip.Clip(vision.encoder_config, weights, self._stages)
-        self.passes = (self._stages, *self._sam.attention_groups)
+        self.stage_groups = (self._stages, *self._sam.attention_groups)
         concat_size = 2 * vision.encoder_config.hidden_size
         projector = weights.linear({"model.projector.layers": hidden}, concat_size, bias=True, role="unquantized")
         self._projector = add_rowwise_stage(self._stages, weights.embedding_ops, projector, concat_size, hidden)
@@ -221,7 +221,7 @@ class _DeepEncoder:
         )
         return lines if len(lines) == mm_item.length else np.vstack([lines, self._view_separator])
 
-    def _encode_tile(self, patches: Rows) -> Encoding:
+    def _encode_tile(self, patches: FloatArray) -> Encoding:
         sam_features = yield from self._sam.encode(patches)
         clip_features = yield from self._clip.encode(sam_features)
         return (yield from self._stages.run_rowwise(self._projector, np.hstack([clip_features, sam_features])))

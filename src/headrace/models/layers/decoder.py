@@ -8,16 +8,16 @@ from headrace.backends.backend import Forward
 from headrace.backends.ops import Context, GatedActivation, Matrix, Norm, Rotary, Tensor
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
-from headrace.models.loading.weights import LinearLayer, Weights
+from headrace.models.weights.loader import LinearLayer, Weights
 
 
-class Variant(Struct, frozen=True, kw_only=True):
+class DecoderOptions(Struct, frozen=True, kw_only=True):
     """The ways in which a family's decoder can differ from Llama's."""
 
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
-    head_norms: bool = False  # RMSNorm on each query and key head, before RoPE
+    qk_norm: bool = False  # RMSNorm on each query and key head, before RoPE
     post_norms: bool = False  # RMSNorm on each sublayer's output, before the residual is added
     norm_offset: float = 0.0  # added to every norm's weight
     activation: GatedActivation = "silu"
@@ -32,7 +32,7 @@ class LayerSpec(Struct, frozen=True):
     """Everything needed to build the sublayers of one decoder layer."""
 
     config: Architecture
-    options: Variant
+    options: DecoderOptions
     weights: Weights
     index: int
     prefix: str  # of its tensor names, such as "model.layers.3"
@@ -73,8 +73,8 @@ class SelfAttention:
             hidden,
             options.qkv_bias,
         )
-        self._q_norm = layer.norm("self_attn.q_norm", heads.size) if options.head_norms else None
-        self._k_norm = layer.norm("self_attn.k_norm", heads.size) if options.head_norms else None
+        self._q_norm = layer.norm("self_attn.q_norm", heads.size) if options.qk_norm else None
+        self._k_norm = layer.norm("self_attn.k_norm", heads.size) if options.qk_norm else None
         self._sinks = weights.vector({f"{prefix}.sinks": heads.query}) if options.sinks else None
         output = weights.linear({f"{prefix}.o_proj": hidden}, q_size, options.output_bias)
         self._o_proj = _OutputProjection(layer, output, "post_attention_layernorm")
@@ -115,7 +115,7 @@ class DenseMlp:
 
 def build_decoder(
     config: Architecture,
-    options: Variant,
+    options: DecoderOptions,
     weights: Weights,
     attention: SublayerFactory = SelfAttention,
     mlp: SublayerFactory = DenseMlp,
@@ -125,10 +125,10 @@ def build_decoder(
     ops, root = weights.ops, "" if weights.has("embed_tokens") else "model."
     # The largest tensors load first, so that their temporary copies do not raise peak memory.
     embed_tokens, lm_head = _load_embeddings(config, weights, root)
-    rotaries = [weights.rotary(*config.rotation(rope), config.mrope_axes) for rope in dict.fromkeys(config.ropes)]
+    rotaries = [weights.rotary(*config.rotary_args(rope), config.mrope_axes) for rope in dict.fromkeys(config.ropes)]
     sublayers: list[Sublayer] = []
     for index in range(config.num_hidden_layers):
-        rotary = rotaries[-1 if config.is_local(index) else 0]
+        rotary = rotaries[-1 if config.is_sliding_layer(index) else 0]
         layer = LayerSpec(config, options, weights, index, f"{root}layers.{index}", rotary)
         sublayers += [attention(layer), mlp(layer)]
     norm = weights.norm(f"{root}norm", config.hidden_size, config.rms_norm_eps, options.norm_offset)
@@ -144,7 +144,7 @@ def build_decoder(
         return lambda context: pool(context, ops.rms_norm(hidden_states(context), norm), pooling)
 
     def logits(context: Context) -> Tensor:
-        uncapped = ops.linear(ops.rms_norm(ops.readout_rows(context, hidden_states(context)), norm), lm_head)
+        uncapped = ops.linear(ops.rms_norm(ops.select_logits_rows(context, hidden_states(context)), norm), lm_head)
         softcap = options.final_logit_softcapping
         return uncapped if softcap is None else ops.soft_cap(uncapped, softcap)
 

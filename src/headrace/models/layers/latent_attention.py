@@ -11,11 +11,11 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.backends.dtypes import BFLOAT16, round_to_bfloat16
-from headrace.backends.ops import Context, Heads, HostArray, HostMatrix, Tensor
-from headrace.backends.quantized import dense
+from headrace.backends.ops import Context, HeadShape, HostArray, HostMatrix, Tensor
+from headrace.backends.quantized import dequantize
 from headrace.core.errors import LaunchError
 from headrace.models.layers.decoder import LayerSpec
-from headrace.models.loading.weight_mapping import Piece, Shape
+from headrace.models.weights.mapping import MappedTensor, Shape
 
 _EPSILON: Final = 1e-6  # of the two low-rank norms, whatever `rms_norm_eps` is
 
@@ -23,7 +23,7 @@ _EPSILON: Final = 1e-6  # of the two low-rank norms, whatever `rms_norm_eps` is
 class MlaConfig(Struct, frozen=True):
     """MLA's dimensions. A query head is `qk_nope_head_dim` values without RoPE, then `qk_rope_head_dim` with it."""
 
-    heads: Heads  # as cached: `size` is kv_lora_rank + qk_rope_head_dim, and `latent` is kv_lora_rank
+    heads: HeadShape  # as cached: `size` is kv_lora_rank + qk_rope_head_dim, and `latent` is kv_lora_rank
     q_lora_rank: int | None
     qk_nope_head_dim: int
     v_head_dim: int
@@ -39,19 +39,21 @@ class MlaConfig(Struct, frozen=True):
         dims = np.arange(self.qk_rope_head_dim)
         return np.concatenate([dims[0::2], dims[1::2]]) if self.rope_interleave else dims
 
-    def absorb_kv_b_proj(self, name: str, shape: Shape) -> list[Piece]:
+    def absorb_kv_b_proj(self, name: str, shape: Shape) -> list[MappedTensor]:
         """Splits `kv_b_proj` into one matrix for the queries and one for the attention output."""
         heads, prefix = self.heads, name.removesuffix("kv_b_proj.weight")
         expected = heads.query * (self.qk_nope_head_dim + self.v_head_dim), heads.latent
         if shape != expected:
             raise LaunchError(f"{name} has shape {list(shape)}, but config.json implies {list(expected)}")
         return [
-            Piece(
+            MappedTensor(
                 f"{prefix}kv_b_proj.keys",
                 (heads.query * heads.size, self.qk_nope_head_dim + self.qk_rope_head_dim),
                 self._query_matrix,
             ),
-            Piece(f"{prefix}kv_b_proj.values", (heads.query * self.v_head_dim, heads.latent), self._output_matrix),
+            MappedTensor(
+                f"{prefix}kv_b_proj.values", (heads.query * self.v_head_dim, heads.latent), self._output_matrix
+            ),
         ]
 
     def _query_matrix(self, kv_b_proj: HostMatrix) -> HostArray:
@@ -70,7 +72,7 @@ class MlaConfig(Struct, frozen=True):
 
     def _split_heads(self, kv_b_proj: HostMatrix) -> HostArray:
         """Returns `kv_b_proj` as [heads, nope_dim + v_head_dim, kv_lora_rank]."""
-        return dense(kv_b_proj).reshape(self.heads.query, -1, self.heads.latent)
+        return dequantize(kv_b_proj).reshape(self.heads.query, -1, self.heads.latent)
 
 
 class LatentAttention:

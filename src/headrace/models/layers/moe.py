@@ -25,12 +25,12 @@ class SparseMoe:
         experts = [_load_expert(layer, f"{prefix}.experts.{index}", intermediate) for index in range(num_experts)]
         for module in ("gate_proj", "down_proj"):
             weights.require_same_storage([f"{prefix}.experts.{index}.{module}" for index in range(num_experts)])
-        self._moe_weights = self._ops.mixture(experts, routing, options.activation)
+        self._moe_weights = self._ops.moe_weights(experts, routing, options.activation)
 
     def __call__(self, context: Context, x: Tensor) -> Tensor:
         normed = self._ops.rms_norm(x, self._norm)
         residual = self._shared_expert(normed, x) if self._shared_expert else x
-        return self._ops.mix(normed, self._router(normed), self._moe_weights, residual)
+        return self._ops.fused_moe(normed, self._router(normed), self._moe_weights, residual)
 
 
 def check_top_k(top_k: int, num_experts: int) -> None:

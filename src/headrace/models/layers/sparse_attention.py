@@ -2,7 +2,7 @@
 
 from typing import Final, cast
 
-from headrace.backends.ops import Context, Indexing, SparseOps, Tensor
+from headrace.backends.ops import Context, IndexerInputs, SparseOps, Tensor
 from headrace.models.layers.decoder import LayerSpec
 from headrace.models.layers.latent_attention import LatentAttention, MlaConfig
 
@@ -25,7 +25,7 @@ class DeepseekSparseAttention(LatentAttention):
     def attend(self, context: Context, queries: Tensor, key: Tensor, normed: Tensor, q_latent: Tensor) -> Tensor:
         ops = cast(SparseOps, self._ops)
         index_key = ops.layer_norm(self._index_key(normed), self._index_norm)
-        indexing = Indexing(self._index_queries(q_latent), index_key, self._index_weights(normed))
+        indexing = IndexerInputs(self._index_queries(q_latent), index_key, self._index_weights(normed))
         return ops.sparse_attention(
             context, queries, key, indexing, self._layer_index, self._rotary, self._kv_norm, self._scale
         )

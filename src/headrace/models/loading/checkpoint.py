@@ -22,10 +22,10 @@ from headrace.models.loading.gguf.files import find_gguf
 from headrace.models.loading.gguf.raw_tensors import read_raw_tensors
 from headrace.models.loading.gguf.tensors import GgufTensors
 from headrace.models.loading.mapped_tensors import map_checkpoint
-from headrace.models.loading.source import ModelSource, locate, tokenizer_folder
-from headrace.models.loading.tensors import Safetensors, Tensors, weight_files
 from headrace.models.quantization.base import modules_with
 from headrace.models.quantization.sidecar import GPTQ_FILE, gptq_weight_file, read_sidecar
+from headrace.models.source import ModelSource, locate, tokenizer_folder
+from headrace.models.weights.tensors import Safetensors, Tensors, weight_files
 
 
 class Checkpoint(Struct, frozen=True):

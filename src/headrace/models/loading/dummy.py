@@ -9,8 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from headrace.backends.dtypes import BFLOAT16, round_to_bfloat16
 from headrace.backends.ops import HostArray, Ops
 from headrace.models.architecture import Architecture
-from headrace.models.loading.storage import DTYPES, Precision
-from headrace.models.loading.weights import Weights
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.storage import DTYPES, Precision
 
 _BUFFER_SIZE: Final = 1 << 20
 _STD: Final = 0.02
@@ -67,4 +67,4 @@ class _ShapeRecorder:
     def _discard(self, *_: object) -> None:
         return None
 
-    matrix = gated_matrix = mixture = vector = rotary = _discard
+    matrix = gated_matrix = moe_weights = vector = rotary = _discard

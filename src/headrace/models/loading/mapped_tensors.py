@@ -7,11 +7,11 @@ from headrace.backends.ops import HostMatrix
 from headrace.backends.quantized import Quantized
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
-from headrace.models.loading.storage import Precision
-from headrace.models.loading.tensors import Safetensors, Tensors
-from headrace.models.loading.weight_mapping import Piece, Shape
 from headrace.models.quantization.base import QuantizedWeight
 from headrace.models.quantization.methods import find_quantized_weights
+from headrace.models.weights.mapping import MappedTensor, Shape
+from headrace.models.weights.storage import Precision
+from headrace.models.weights.tensors import Safetensors, Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -19,13 +19,13 @@ logger = logging.getLogger(__name__)
 def map_checkpoint(files: Safetensors, architecture: Architecture) -> Tensors:
     """Returns `files` itself if nothing needs mapping, so that a tensor-parallel rank can read only its own shard."""
     quantized, shapes = find_quantized_weights(files, architecture.quantization_config)
-    mapping: dict[str, tuple[str, Piece]] = {}
+    mapping: dict[str, tuple[str, MappedTensor]] = {}
     for source, shape in shapes.items():
-        for mapped in architecture.pieces(source, shape):
+        for mapped in architecture.map_weights(source, shape):
             if mapped.name in mapping:
                 raise LaunchError(f"{files.folder} holds the same weights as {mapping[mapped.name][0]} and as {source}")
             mapping[mapped.name] = source, mapped
-    if not quantized and mapping == {name: (name, Piece(name, shape)) for name, shape in files.shapes().items()}:
+    if not quantized and mapping == {name: (name, MappedTensor(name, shape)) for name, shape in files.shapes().items()}:
         return files
     return _MappedTensors(files, quantized, shapes, mapping)
 
@@ -36,7 +36,7 @@ class _MappedTensors:
         files: Safetensors,
         quantized: dict[str, QuantizedWeight],
         source_shapes: dict[str, Shape],
-        mapping: dict[str, tuple[str, Piece]],
+        mapping: dict[str, tuple[str, MappedTensor]],
     ) -> None:
         self._files, self._quantized, self._source_shapes, self._mapping = files, quantized, source_shapes, mapping
         # Caches the last source tensor, because the tensors mapped from one source are read consecutively.
@@ -51,7 +51,7 @@ class _MappedTensors:
         return {name: mapped.shape for name, (_, mapped) in self._mapping.items()}
 
     def nbytes(self, precision: Precision) -> int:
-        def size(source: str, mapped: Piece) -> int:
+        def size(source: str, mapped: MappedTensor) -> int:
             count, quantized = math.prod(mapped.shape), self._quantized.get(source)
             return int(count * quantized.bits_per_weight / 8) if quantized else precision.nbytes(count)
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Final
 
 from headrace.backends.dtypes import widen
-from headrace.backends.quantized import dense
+from headrace.backends.quantized import dequantize
 from headrace.core.errors import LaunchError
-from headrace.models.loading.parameters import is_often_unused
-from headrace.models.loading.tensors import Tensors
+from headrace.models.weights.parameters import is_often_unused
+from headrace.models.weights.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def check_unused(tensors: Tensors, loaded: Iterable[str], overridden: bool) -> N
     for name in names:
         if (match := _IN_DECODER.fullmatch(name)) and match[1] in used_layers and name in shapes:
             # AutoGPTQ saves a bias of zeros for each module that has none.
-            if name.endswith(".bias") and not widen(dense(tensors.read(name, shapes[name]))).any():
+            if name.endswith(".bias") and not widen(dequantize(tensors.read(name, shapes[name]))).any():
                 continue
             if not overridden:
                 raise LaunchError(

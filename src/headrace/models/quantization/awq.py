@@ -10,7 +10,6 @@ from msgspec import Meta
 from headrace.backends.dtypes import widen
 from headrace.backends.ops import HostArray, HostMatrix
 from headrace.backends.quantized import INT4_OFFSET
-from headrace.models.loading.tensors import Safetensors
 from headrace.models.quantization.base import (
     Codes,
     QuantizationConfig,
@@ -19,6 +18,7 @@ from headrace.models.quantization.base import (
     integer_matrix,
     modules_with,
 )
+from headrace.models.weights.tensors import Safetensors
 
 _NIBBLE_ORDER: Final = (0, 2, 4, 6, 1, 3, 5, 7)  # the output that each nibble holds, from the lowest up
 

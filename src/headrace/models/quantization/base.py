@@ -23,7 +23,7 @@ from headrace.backends.quantized import (
     Scheme,
 )
 from headrace.core.errors import LaunchError
-from headrace.models.loading.tensors import Safetensors
+from headrace.models.weights.tensors import Safetensors
 
 Codes = NDArray[np.uint8]
 GroupIndexes = NDArray[np.integer]  # [inputs]: the column of the scales that each input uses, like GPTQ's g_idx
@@ -89,7 +89,7 @@ def read_scales(
 
 
 def integer_scheme(bits: int, symmetric: bool) -> Scheme:
-    return replace(INT8 if bits == 8 else INT4 if symmetric else INT4_OFFSET, fine=True)
+    return replace(INT8 if bits == 8 else INT4 if symmetric else INT4_OFFSET, a16=True)
 
 
 def integer_matrix(

@@ -11,7 +11,6 @@ from headrace.backends.ops import HostArray, HostMatrix
 from headrace.backends.quantized import INT8, MXFP4
 from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
-from headrace.models.loading.tensors import Safetensors
 from headrace.models.quantization.base import (
     Codes,
     QuantizationConfig,
@@ -24,6 +23,7 @@ from headrace.models.quantization.base import (
     unpack,
 )
 from headrace.models.quantization.fp8_mxfp4 import fp8_weights
+from headrace.models.weights.tensors import Safetensors
 
 _CompressionFormat = Literal[
     "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized", "mixed-precision"

@@ -8,7 +8,6 @@ from headrace.backends.ops import HostMatrix
 from headrace.backends.quantized import FP8, FP8_32, MXFP4
 from headrace.config.server_args import Positive
 from headrace.core.errors import LaunchError
-from headrace.models.loading.tensors import Safetensors
 from headrace.models.quantization.base import (
     QuantizationConfig,
     QuantizedWeight,
@@ -17,6 +16,7 @@ from headrace.models.quantization.base import (
     mxfp4_matrix,
     read_scales,
 )
+from headrace.models.weights.tensors import Safetensors
 
 
 class Fp8Config(QuantizationConfig, frozen=True, kw_only=True):

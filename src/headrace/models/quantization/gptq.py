@@ -9,7 +9,6 @@ from msgspec import Meta
 from headrace.backends.dtypes import widen
 from headrace.backends.ops import HostMatrix
 from headrace.core.errors import LaunchError
-from headrace.models.loading.tensors import Safetensors
 from headrace.models.quantization.base import (
     QuantizationConfig,
     QuantizedWeight,
@@ -19,6 +18,7 @@ from headrace.models.quantization.base import (
     modules_with,
     unpack,
 )
+from headrace.models.weights.tensors import Safetensors
 
 
 class GptqConfig(QuantizationConfig, frozen=True, kw_only=True):

@@ -4,13 +4,13 @@ from typing import Any, Final
 
 from headrace.core.errors import LaunchError
 from headrace.formats.checkpoint_json import convert
-from headrace.models.loading.tensors import Safetensors
-from headrace.models.loading.weight_mapping import Shape
 from headrace.models.quantization.awq import AwqConfig
 from headrace.models.quantization.base import QuantizationConfig, QuantizedWeight
 from headrace.models.quantization.compressed_tensors import CompressedTensorsConfig
 from headrace.models.quantization.fp8_mxfp4 import Fp8Config, Mxfp4Config
 from headrace.models.quantization.gptq import GptqConfig
+from headrace.models.weights.mapping import Shape
+from headrace.models.weights.tensors import Safetensors
 
 _METHODS: Final[dict[str, type[QuantizationConfig]]] = {
     "fp8": Fp8Config,

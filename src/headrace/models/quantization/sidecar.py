@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from headrace.core.errors import LaunchError
 from headrace.formats.checkpoint_json import read_object, read_optional
-from headrace.models.loading.source import ModelSource
+from headrace.models.source import ModelSource
 
 GPTQ_FILE: Final = "quantize_config.json"
 _AWQ_FILE: Final = "quant_config.json"

@@ -6,13 +6,13 @@ from typing import Final, Literal
 import numpy as np
 from msgspec import Struct
 
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from headrace.config.server_args import Positive
 from headrace.models.architecture import Epsilon
-from headrace.models.loading.weights import Weights
+from headrace.models.vision.chunking import Encoding, FloatArray, StageGroup
 from headrace.models.vision.encoder import add_rowwise_stage, load_clip_block, vision_heads
 from headrace.models.vision.grids import resize_bicubic
-from headrace.models.vision.passes import Encoding, Passes, Rows
+from headrace.models.weights.loader import Weights
 
 PREFIX: Final = "model.vision_model"
 
@@ -28,12 +28,12 @@ class ClipConfig(Struct, frozen=True):
     layer_norm_eps: Epsilon = 1e-5
 
     @property
-    def heads(self) -> Heads:
+    def heads(self) -> HeadShape:
         return vision_heads(self.hidden_size, self.num_attention_heads, 2)
 
 
 class Clip:
-    def __init__(self, config: ClipConfig, weights: Weights, stages: Passes) -> None:
+    def __init__(self, config: ClipConfig, weights: Weights, stages: StageGroup) -> None:
         ops, hidden, eps = weights.embedding_ops, config.hidden_size, config.layer_norm_eps
         self._ops, self._stages = ops, stages
         self._class_embedding = weights.host_vector(f"{PREFIX}.embeddings.class_embedding", hidden)
@@ -49,7 +49,7 @@ class Clip:
         )
         self._layers = [block.add_to(stages, ops) for block in blocks]
 
-    def encode(self, features: Rows) -> Encoding:
+    def encode(self, features: FloatArray) -> Encoding:
         """Maps [side * side, hidden] to the same shape. The class token's output is dropped."""
         positions = self._ops.read_rows(self._position_embedding, 0, self._num_positions)
         x = np.vstack(

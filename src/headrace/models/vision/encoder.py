@@ -10,15 +10,15 @@ from typing import Annotated, Any, ClassVar, Final, Literal, Protocol, runtime_c
 import numpy as np
 from msgspec import Meta, Struct
 
-from headrace.backends.ops import Context, EncoderOps, Heads, Rotary, Tensor, UngatedActivation
-from headrace.backends.quantized import dense
+from headrace.backends.ops import Context, EncoderOps, HeadShape, Rotary, Tensor, UngatedActivation
+from headrace.backends.quantized import dequantize
 from headrace.core.errors import LaunchError
 from headrace.core.multimodal import ImageInfo, ImageLayout, MultiModalItem
 from headrace.formats.checkpoint_json import read_object, unknown_keys
-from headrace.models.loading.tensors import missing_file_error
-from headrace.models.loading.weight_mapping import Piece, Shape
-from headrace.models.loading.weights import LinearLayer, Weights
-from headrace.models.vision.passes import AttentionStages, EncoderStage, Encoding, Passes, Rows
+from headrace.models.vision.chunking import AttentionStages, EncoderStage, Encoding, FloatArray, StageGroup
+from headrace.models.weights.loader import LinearLayer, Weights
+from headrace.models.weights.mapping import MappedTensor, Shape
+from headrace.models.weights.tensors import missing_file_error
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +28,9 @@ PREPROCESSOR_FILES: Final = ("processor_config.json", "preprocessor_config.json"
 _ALL_COLUMNS: Final = slice(None)
 
 
-class VisionTower(Protocol):
+class VisionModel(Protocol):
     @property
-    def passes(self) -> Sequence[Passes]: ...
+    def stage_groups(self) -> Sequence[StageGroup]: ...
 
     def encode(self, mm_item: MultiModalItem) -> Encoding:
         """Encodes an item chunk by chunk. The generator returns its embeddings, [mm_item.length, hidden]."""
@@ -45,7 +45,7 @@ class MultiModalModel(Protocol):
 
     def image_info(self, preprocessor: dict[str, Any], origin: str) -> ImageInfo: ...
 
-    def build_tower(self, weights: Weights, info: ImageInfo, max_tokens: int) -> VisionTower:
+    def build_vision_model(self, weights: Weights, info: ImageInfo, max_tokens: int) -> VisionModel:
         """Loads the vision encoder, sized for items of up to `max_tokens` tokens."""
 
 
@@ -109,7 +109,7 @@ def extract_patches(
     return grid.transpose(0, 2, 4, 1, 3).reshape(rows, columns, 3, patch * patch)
 
 
-def normalize_patches(patches: np.ndarray[Any, np.dtype[np.uint8]], info: ImageInfo) -> Rows:
+def normalize_patches(patches: np.ndarray[Any, np.dtype[np.uint8]], info: ImageInfo) -> FloatArray:
     """Rescales and normalizes `patches`, [patches, channels, pixels]."""
     scale, offset = (np.array(each, np.float32)[:, None] for each in (info.scale, info.offset))
     return patches * scale + offset
@@ -125,7 +125,7 @@ class EncoderBlock(Struct, frozen=True, kw_only=True):
     mlp: Callable[[Tensor], Tensor]  # includes its norm and its residual connection
     mlp_macs: int  # multiply-accumulates for each row
 
-    def add_to(self, stages: Passes, ops: EncoderOps) -> AttentionStages:
+    def add_to(self, stages: StageGroup, ops: EncoderOps) -> AttentionStages:
         heads = stages.kv.heads
         hidden = heads.query * heads.size
 
@@ -133,13 +133,13 @@ class EncoderBlock(Struct, frozen=True, kw_only=True):
             return ops.rope_store(context, self.qkv(self.norm(x)), 0, heads, self.rotary)
 
         def forward(context: Context) -> Tensor:
-            x = ops.given_rows(context, hidden)
-            attended = ops.two_way_attention(context, queries(context, x), 0, heads, heads.size**-0.5)
+            x = ops.input_embeddings(context, hidden)
+            attended = ops.bidirectional_attention(context, queries(context, x), 0, heads, heads.size**-0.5)
             return self.mlp(self.output(attended, residual=x))
 
         return AttentionStages(
             stages.add_stage(forward, 4 * hidden**2 + self.mlp_macs, has_attention=True),
-            stages.add_stage(lambda context: queries(context, ops.given_rows(context, hidden)), 3 * hidden**2),
+            stages.add_stage(lambda context: queries(context, ops.input_embeddings(context, hidden)), 3 * hidden**2),
         )
 
 
@@ -161,21 +161,21 @@ def load_clip_block(
 
 
 def add_rowwise_stage(
-    stages: Passes, ops: EncoderOps, function: Callable[[Tensor], Tensor], inputs: int, macs_per_input: int
+    stages: StageGroup, ops: EncoderOps, function: Callable[[Tensor], Tensor], inputs: int, macs_per_input: int
 ) -> EncoderStage:
     """Adds `function` as a stage for `StageGroup.run_rowwise`. A row costs `inputs * macs_per_input` MACs."""
-    return stages.add_stage(lambda context: function(ops.given_rows(context, inputs)), inputs * macs_per_input)
+    return stages.add_stage(lambda context: function(ops.input_embeddings(context, inputs)), inputs * macs_per_input)
 
 
-def map_to_matrix(name: str, shape: Shape, outer: int = 1) -> Piece:
+def map_to_matrix(name: str, shape: Shape, outer: int = 1) -> MappedTensor:
     """Maps a tensor to a matrix whose rows are its first `outer` axes. This makes a convolution a linear layer."""
     flat = (math.prod(shape[:outer]), math.prod(shape[outer:]))
-    return Piece(name, flat, lambda values: dense(values).reshape(flat))
+    return MappedTensor(name, flat, lambda values: dequantize(values).reshape(flat))
 
 
-def vision_heads(hidden: int, num_heads: int, multiple: int) -> Heads:
+def vision_heads(hidden: int, num_heads: int, multiple: int) -> HeadShape:
     if hidden % (num_heads * multiple):
         raise LaunchError(
             f"vision_config: {num_heads} heads do not divide hidden_size {hidden} into multiples of {multiple}"
         )
-    return Heads(num_heads, num_heads, hidden // num_heads)
+    return HeadShape(num_heads, num_heads, hidden // num_heads)

@@ -5,10 +5,10 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from headrace.models.vision.passes import Rows
+from headrace.models.vision.chunking import FloatArray
 
 
-def resize_bicubic(features: Rows, side: int) -> Rows:
+def resize_bicubic(features: FloatArray, side: int) -> FloatArray:
     """Resizes to `side` by bicubic interpolation with antialiasing, as Pillow and PyTorch do."""
     old_side = math.isqrt(len(features))
     if old_side == side:
@@ -25,14 +25,14 @@ def resize_bicubic(features: Rows, side: int) -> Rows:
     return grid.reshape(side**2, -1)
 
 
-def im2col(features: Rows, stride: int) -> Rows:
+def im2col(features: FloatArray, stride: int) -> FloatArray:
     """Unfolds the input of a zero-padded 3 x 3 convolution into [outputs, channels * 9], like its flattened weight."""
     side = math.isqrt(len(features))
     padded = np.pad(features.reshape(side, side, -1), ((1, 1), (1, 1), (0, 0)))
     return sliding_window_view(padded, (3, 3), axis=(0, 1))[::stride, ::stride].reshape(-1, 9 * features.shape[1])
 
 
-def window_partition(features: Rows, window_size: int) -> Rows:
+def window_partition(features: FloatArray, window_size: int) -> FloatArray:
     """Reorders the rows by attention window. Windows that overhang the edge are padded with zeros."""
     side = math.isqrt(len(features))
     num_windows, padding = -(-side // window_size), -side % window_size
@@ -40,7 +40,7 @@ def window_partition(features: Rows, window_size: int) -> Rows:
     return padded.reshape(num_windows, window_size, num_windows, -1).swapaxes(1, 2).reshape(-1, features.shape[1])
 
 
-def window_unpartition(features: Rows, window_size: int, side: int) -> Rows:
+def window_unpartition(features: FloatArray, window_size: int, side: int) -> FloatArray:
     """Undoes `window_partition`."""
     num_windows = -(-side // window_size)
     padded = (

@@ -8,13 +8,13 @@ from typing import Annotated, Final, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-from headrace.backends.ops import Context, EncoderOps, Heads, Tensor
+from headrace.backends.ops import Context, EncoderOps, HeadShape, Tensor
 from headrace.config.server_args import Positive
 from headrace.models.architecture import Epsilon
-from headrace.models.loading.weights import Weights
+from headrace.models.vision.chunking import AttentionStages, EncoderStage, Encoding, FloatArray, StageGroup
 from headrace.models.vision.encoder import add_rowwise_stage, vision_heads
 from headrace.models.vision.grids import im2col, resize_bicubic, window_partition, window_unpartition
-from headrace.models.vision.passes import AttentionStages, EncoderStage, Encoding, Passes, Rows
+from headrace.models.weights.loader import Weights
 
 PREFIX: Final = "model.sam_model"
 DOWNSAMPLE: Final = 4  # patches along the side of one output feature
@@ -43,7 +43,7 @@ class SamConfig(Struct, frozen=True):
     downsample_channels: tuple[Positive, Positive] = (512, 1024)
 
     @property
-    def heads(self) -> Heads:
+    def heads(self) -> HeadShape:
         return vision_heads(self.hidden_size, self.num_attention_heads, 2)
 
     @property
@@ -59,23 +59,25 @@ class _RelPosAttention:
     its column, and a query gets its bias towards each row and each column.
     """
 
-    def __init__(self, ops: EncoderOps, heads: Heads, side: int, max_rows: int) -> None:
-        wide = Heads(heads.query, heads.kv, heads.size + 2 * side)
+    def __init__(self, ops: EncoderOps, heads: HeadShape, side: int, max_rows: int) -> None:
+        wide = HeadShape(heads.query, heads.kv, heads.size + 2 * side)
         identity_rope = ops.rotary(np.zeros(1, np.float32), 1.0)
-        self.passes = Passes(wide, max_rows)
+        self.stages = StageGroup(wide, max_rows)
         self._heads, self._side = heads, side
 
         def queries(context: Context) -> Tensor:
-            return ops.rope_store(context, ops.given_rows(context, 3 * wide.query * wide.size), 0, wide, identity_rope)
+            return ops.rope_store(
+                context, ops.input_embeddings(context, 3 * wide.query * wide.size), 0, wide, identity_rope
+            )
 
         def forward(context: Context) -> Tensor:
-            return ops.two_way_attention(context, queries(context), 0, wide, 1.0)
+            return ops.bidirectional_attention(context, queries(context), 0, wide, 1.0)
 
         self._layer = AttentionStages(
-            self.passes.add_stage(forward, 0, has_attention=True), self.passes.add_stage(queries, 0)
+            self.stages.add_stage(forward, 0, has_attention=True), self.stages.add_stage(queries, 0)
         )
 
-    def __call__(self, qkv: Rows, rel_pos_bias: Rows) -> Encoding:
+    def __call__(self, qkv: FloatArray, rel_pos_bias: FloatArray) -> Encoding:
         """`rel_pos_bias` is [rows * heads, 2 * distances]: each query's bias by vertical, then horizontal, distance."""
         side, num_heads, head_dim = self._side, self._heads.query, self._heads.size
         wide = np.zeros((len(qkv) // side**2, side, side, 3, num_heads, head_dim + 2 * side), np.float32)
@@ -89,20 +91,20 @@ class _RelPosAttention:
                 line = (slice(None),) * axis + (index,)
                 queries[line][..., first : first + side] = table[line][..., side - 1 - index : 2 * side - 1 - index]
                 keys[line][..., first + index] = _ONE_HOT
-        x = yield from self.passes.run_attention(
+        x = yield from self.stages.run_attention(
             self._layer, wide.reshape(len(qkv), -1), range(0, len(qkv) + 1, side**2)
         )
         return x.reshape(len(x), num_heads, -1)[..., :head_dim].reshape(len(x), -1)
 
 
-def _interpolate(table: Rows, length: int) -> Rows:
+def _interpolate(table: FloatArray, length: int) -> FloatArray:
     """Interpolates `table` linearly to `length` along its last axis."""
     old = table.shape[-1]
     if old == length:
         return table
     coordinates = np.clip((np.arange(length) + 0.5) * old / length - 0.5, 0, old - 1)
     below, above = (table.take(each(coordinates).astype(np.intp), axis=-1) for each in (np.floor, np.ceil))
-    interpolated: Rows = below + (above - below) * (coordinates % 1).astype(np.float32)
+    interpolated: FloatArray = below + (above - below) * (coordinates % 1).astype(np.float32)
     return interpolated
 
 
@@ -118,7 +120,7 @@ class _SamBlock(Struct, frozen=True):
 class Sam:
     """Encodes square images with any of `sides` patches along a side. Stages without attention join `stages`."""
 
-    def __init__(self, config: SamConfig, weights: Weights, stages: Passes, sides: Iterable[int]) -> None:
+    def __init__(self, config: SamConfig, weights: Weights, stages: StageGroup, sides: Iterable[int]) -> None:
         ops, hidden, channels = weights.embedding_ops, config.hidden_size, config.output_channels
         self._config, self._weights, self._stages = config, weights, stages
         self._patch_embed = self._linear("patch_embed.proj", hidden, 3 * config.patch_size**2, bias=True)
@@ -136,9 +138,9 @@ class Sam:
         window, rows = config.window_size, {side: side**2 for side in sides}
         rows[window] = (-(-max(rows) // window) * window) ** 2
         self._attention = {side: _RelPosAttention(ops, config.heads, side, max_rows) for side, max_rows in rows.items()}
-        self.attention_groups: Final = [attention.passes for attention in self._attention.values()]
+        self.attention_groups: Final = [attention.stages for attention in self._attention.values()]
 
-    def encode(self, patches: Rows) -> Encoding:
+    def encode(self, patches: FloatArray) -> Encoding:
         """Maps [side * side, 3 * patch * patch] to [ceil(side / 4) ** 2, downsample_channels[-1]]."""
         run_rowwise, side = self._stages.run_rowwise, math.isqrt(len(patches))
         x = yield from run_rowwise(self._patch_embed, patches)

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from headrace.backends.dtypes import widen
 from headrace.backends.ops import HostMatrix, LoraWeights, Matrix, Ops, Vector, WeightChange
-from headrace.backends.quantized import Quantized, dense
-from headrace.models.loading.parameters import Held, MatrixParameter, VectorParameter
-from headrace.models.loading.storage import Storage
-from headrace.models.loading.tensors import TensorSource
+from headrace.backends.quantized import Quantized, dequantize
+from headrace.models.weights.parameters import MatrixParameter, Parameter, VectorParameter
+from headrace.models.weights.storage import StorageFormat
+from headrace.models.weights.tensors import TensorSource
 from headrace.runner.distributed import rpc
 from headrace.runner.distributed.op_rules import Unsupported
 from headrace.runner.distributed.shard_layout import Shard
@@ -23,33 +23,33 @@ _BUILT_BY_RANKS: Final = "each rank builds its own weights"
 _RUN_BY_RANKS: Final = "each rank runs its own forward pass, on ShardOps"
 
 
-class _Unconverted(Storage, frozen=True):
-    """A `Storage` that leaves values as they are. Each rank converts its own shard, as it did at launch."""
+class _Unconverted(StorageFormat, frozen=True):
+    """A `StorageFormat` that leaves values as they are. Each rank converts its own shard, as it did at launch."""
 
     def convert(self, ops: Ops, name: str, values: HostMatrix) -> HostMatrix:
         return values
 
 
-def gathered_parameters(local: Mapping[str, Held], shard: Shard, source: TensorSource) -> dict[str, Held]:
+def gathered_parameters(local: Mapping[str, Parameter], shard: Shard, source: TensorSource) -> dict[str, Parameter]:
     """Returns the unsharded model's parameters, given rank 0's.
 
     A vector's handle is its name, and a matrix's handle is the list of the names of its parts.
     """
     handles: dict[int, list[str]] = {}
-    gathered: dict[Held, Held] = {}  # a tied pair stays one object
+    gathered: dict[Parameter, Parameter] = {}  # a tied pair stays one object
     for name, parameter in local.items():
         if parameter in gathered:
             continue
         tensor_slice = shard.slice_of(name)
         shape = tensor_slice.full_shape(parameter.shape) if tensor_slice else parameter.shape
         if isinstance(parameter, VectorParameter):
-            gathered[parameter] = VectorParameter(Vector(name), 0, widen(dense(source.read(name, shape))).copy())
+            gathered[parameter] = VectorParameter(Vector(name), 0, widen(dequantize(source.read(name, shape))).copy())
         else:
             names = handles.setdefault(id(parameter.matrix), [""] * parameter.parts)
             names[parameter.part] = name
             storage = _Unconverted(parameter.storage.dtype, parameter.storage.scheme)
             gathered[parameter] = MatrixParameter(
-                Matrix(names), parameter.part, parameter.parts, (shape[0], shape[1]), storage, parameter.adaptable
+                Matrix(names), parameter.part, parameter.parts, (shape[0], shape[1]), storage, parameter.supports_lora
             )
     return {name: gathered[parameter] for name, parameter in local.items()}
 
@@ -74,7 +74,7 @@ class GatheredOps:
     matrix = Unsupported(_BUILT_BY_RANKS)
     gated_matrix = Unsupported(_BUILT_BY_RANKS)
     vector = Unsupported(_BUILT_BY_RANKS)
-    mixture = Unsupported(_BUILT_BY_RANKS)
+    moe_weights = Unsupported(_BUILT_BY_RANKS)
     rotary = Unsupported(_BUILT_BY_RANKS)
 
     embed = Unsupported(_RUN_BY_RANKS)
@@ -83,26 +83,26 @@ class GatheredOps:
     linear = Unsupported(_RUN_BY_RANKS)
     gated_linear = Unsupported(_RUN_BY_RANKS)
     head_linear = Unsupported(_RUN_BY_RANKS)
-    mix = Unsupported(_RUN_BY_RANKS)
+    fused_moe = Unsupported(_RUN_BY_RANKS)
     soft_cap = Unsupported(_RUN_BY_RANKS)
     rope_store = Unsupported(_RUN_BY_RANKS)
     latent_store = Unsupported(_RUN_BY_RANKS)
     attention = Unsupported(_RUN_BY_RANKS)
-    readout_rows = Unsupported(_RUN_BY_RANKS)
-    sum_ranks = Unsupported(_RUN_BY_RANKS)
+    select_logits_rows = Unsupported(_RUN_BY_RANKS)
+    all_reduce = Unsupported(_RUN_BY_RANKS)
 
-    def __init__(self, workers: WorkerGroup, parameters: Mapping[str, Held]) -> None:
+    def __init__(self, workers: WorkerGroup, parameters: Mapping[str, Parameter]) -> None:
         self._workers = workers
         self._parameters = parameters
         self._change_ids = count()
 
-    def replacement(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
+    def prepare_matrix_update(self, matrix: Matrix, part: int, values: HostMatrix) -> WeightChange:
         return self._replacement(_names(matrix)[part], values)
 
-    def assignment(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange:
+    def prepare_vector_update(self, vector: Vector, start: int, values: NDArray[np.float32]) -> WeightChange:
         return self._replacement(cast(str, vector), values)
 
-    def adaptation(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
+    def prepare_lora_update(self, matrix: Matrix, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
         def request_for(change: int, shard: Shard) -> rpc.RpcRequest:
             pairs = zip(map(shard.slice_of, _names(matrix)), parts, strict=True)
             local = [tensor_slice.take_lora(pair) if tensor_slice and pair else pair for tensor_slice, pair in pairs]
@@ -124,7 +124,7 @@ class GatheredOps:
             gathered[tensor_slice.index if (tensor_slice := shard.slice_of(name)) else ...] = values
         return gathered
 
-    def stow(self, matrices: Sequence[Matrix]) -> WeightChange:
+    def offload(self, matrices: Sequence[Matrix]) -> WeightChange:
         """Offloads all weights, whatever `matrices` names. If one rank fails, the others restore theirs."""
         restore = _PreparedChange(self._workers, next(self._change_ids))
         try:

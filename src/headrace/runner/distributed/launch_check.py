@@ -7,7 +7,7 @@ from typing import Final
 
 from msgspec.structs import asdict, replace
 
-from headrace.backends.quantized import dense
+from headrace.backends.quantized import dequantize
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from headrace.models.loading.checkpoint import Checkpoint
@@ -88,5 +88,5 @@ def _digest(checkpoint: Checkpoint) -> str:
     layer = f"layers.{checkpoint.config.architecture.num_hidden_layers - 1}.self_attn."
     for name, shape in sorted(tensors.shapes().items()):
         if layer in name:
-            digest.update(dense(tensors.read(name, shape))[:64].tobytes())
+            digest.update(dequantize(tensors.read(name, shape))[:64].tobytes())
     return digest.hexdigest()[:12]

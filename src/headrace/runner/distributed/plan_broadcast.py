@@ -10,7 +10,7 @@ from headrace.core.step import (
     DenoisingStep,
     DraftToken,
     MaskedPosition,
-    PromptScoring,
+    PromptLogprobsRequest,
     ScheduledRequest,
     StepPlan,
     pages_for,
@@ -37,7 +37,7 @@ class PlanEncoder:
         # Pages past the computed tokens may have been lent for draft tokens and since replaced.
         known_pages = min(sent, pages_for(scheduled_req.start)) if allocation == scheduled_req.allocation else 0
         self._sent[scheduled_req.batch_slot] = scheduled_req.allocation, min(map(len, scheduled_req.page_tables))
-        scoring, denoising = scheduled_req.scoring, scheduled_req.filling
+        scoring, denoising = scheduled_req.prompt_logprobs, scheduled_req.denoising
         stripped = replace(
             scheduled_req,
             tokens=[0] * len(scheduled_req.tokens),
@@ -45,9 +45,9 @@ class PlanEncoder:
             sampler=scheduled_req.sampler and _GREEDY,
             logprobs=None,
             edits=None,
-            scoring=scoring and PromptScoring(scoring.first, [0] * len(scoring.targets)),
+            prompt_logprobs=scoring and PromptLogprobsRequest(scoring.first, [0] * len(scoring.targets)),
             draft_tokens=[DraftToken(0, None)] * len(scheduled_req.draft_tokens),
-            filling=denoising
+            denoising=denoising
             and DenoisingStep(_GREEDY, [MaskedPosition(each.index, None) for each in denoising.masked_positions]),
         )
         return RequestOutline(stripped, known_pages)

@@ -9,7 +9,7 @@ from typing import cast
 from headrace.backends.ops import HostArray, WeightChange
 from headrace.core.errors import HeadraceError
 from headrace.core.step import LaunchedStep
-from headrace.models.loading.parameters import MatrixParameter
+from headrace.models.weights.parameters import MatrixParameter
 from headrace.runner.distributed import rpc
 from headrace.runner.distributed.failure_monitor import FailureMonitor
 from headrace.runner.distributed.plan_broadcast import PlanDecoder
@@ -69,12 +69,12 @@ class RankWorker:
             case rpc.ReturnMemory():
                 model.return_freed_memory()
             case rpc.Replace(change, name, values, quantized):
-                parameter = model.weights.held[name]
-                self._prepared[change] = parameter.replacement(model.ops, name, quantized or cast(HostArray, values))
+                parameter = model.weights.parameters[name]
+                self._prepared[change] = parameter.prepare_update(model.ops, name, quantized or cast(HostArray, values))
             case rpc.Adapt(change, name, slot, parts):
-                self._prepared[change] = self._matrix(name).adaptation(model.ops, slot, parts)
+                self._prepared[change] = self._matrix(name).prepare_lora_update(model.ops, slot, parts)
             case rpc.OffloadWeights(change):
-                self._prepared[change] = model.stow()
+                self._prepared[change] = model.offload()
             case rpc.Apply(change) if change in self._prepared:
                 self._prepared[change]()
                 self._applied[change] = self._prepared.pop(change)
@@ -87,4 +87,4 @@ class RankWorker:
         return None
 
     def _matrix(self, name: str) -> MatrixParameter:
-        return cast(MatrixParameter, self._model.weights.held[name])
+        return cast(MatrixParameter, self._model.weights.parameters[name])

@@ -6,8 +6,8 @@ from typing import Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.backends.ops import Heads, HostMatrix, LoraWeights
-from headrace.backends.quantized import INPUT_MULTIPLE, Quantized, dense
+from headrace.backends.ops import HeadShape, HostMatrix, LoraWeights
+from headrace.backends.quantized import INPUT_MULTIPLE, Quantized, dequantize
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture
 from headrace.models.families.deepseek import DeepseekV3
@@ -38,7 +38,7 @@ class TensorSlice(Struct, frozen=True):
         if not isinstance(values, Quantized):
             return values[self.index]
         part = values.columns(self.span) if self.axis else values.rows(self.index[0])
-        return part or dense(values)[self.index]
+        return part or dequantize(values)[self.index]
 
     def take_lora(self, pair: LoraWeights) -> LoraWeights:
         return replace(pair, down=pair.down[self.index]) if self.axis else replace(pair, up=pair.up[self.index])
@@ -148,7 +148,7 @@ def _split_units(units: int, ranks: int) -> list[range]:
     return [*first, range(last.start, units)]
 
 
-def _split_heads(heads: Heads, ranks: int) -> list[tuple[range, range]]:
+def _split_heads(heads: HeadShape, ranks: int) -> list[tuple[range, range]]:
     """Returns each rank's query heads and KV heads. With more ranks than KV heads, the KV heads are replicated."""
     group = heads.query // heads.kv
     if ranks <= heads.kv:

@@ -10,6 +10,7 @@ from typing import Final, NamedTuple, cast
 from msgspec.structs import replace
 
 from headrace.backends.ops import (
+    AllReduceFn,
     Context,
     Expert,
     GatedActivation,
@@ -17,11 +18,10 @@ from headrace.backends.ops import (
     MoeRouting,
     MoeWeights,
     Ops,
-    RankSum,
     Tensor,
     Vector,
 )
-from headrace.models.loading.parameters import Held, MatrixParameter
+from headrace.models.weights.parameters import MatrixParameter, Parameter
 from headrace.runner.distributed.op_rules import RankLocal, Unsupported
 from headrace.runner.distributed.shard_layout import Shard
 
@@ -47,11 +47,11 @@ class ShardOps:
     gated_matrix = RankLocal()
     vector = RankLocal()
     rotary = RankLocal()
-    replacement = RankLocal()
-    assignment = RankLocal()
-    adaptation = RankLocal()
+    prepare_matrix_update = RankLocal()
+    prepare_vector_update = RankLocal()
+    prepare_lora_update = RankLocal()
     read_rows = RankLocal()
-    stow = RankLocal()
+    offload = RankLocal()
 
     # These reduce over a whole row, so their input must be replicated. Every rank computes the same result.
     rms_norm = RankLocal()
@@ -62,21 +62,23 @@ class ShardOps:
     activate = RankLocal()
     soft_cap = RankLocal()
     reorder = RankLocal()
-    readout_rows = RankLocal()
+    select_logits_rows = RankLocal()
 
     # These treat each head on its own, and run on the rank's heads. Latent keys and the indexer are replicated.
     head_linear = RankLocal()
     rope_store = RankLocal()
     latent_store = RankLocal()
     attention = RankLocal()
-    two_way_attention = RankLocal()
+    bidirectional_attention = RankLocal()
     sparse_attention = RankLocal()
 
-    given_rows = Unsupported(_ENCODER_ONLY)
+    input_embeddings = Unsupported(_ENCODER_ONLY)
     add_embedding = Unsupported(_ENCODER_ONLY)
-    sum_ranks = Unsupported("a model leaves all-reduces to ShardOps")
+    all_reduce = Unsupported("a model leaves all-reduces to ShardOps")
 
-    def __init__(self, local_ops: Ops, shard: Shard, parameters: Mapping[str, Held], reduce_fn: RankSum) -> None:
+    def __init__(
+        self, local_ops: Ops, shard: Shard, parameters: Mapping[str, Parameter], reduce_fn: AllReduceFn
+    ) -> None:
         self.local_ops: Final = local_ops
         self._shard = shard
         self._parameters = parameters
@@ -85,14 +87,14 @@ class ShardOps:
 
     def embed(self, context: Context, table: Matrix, scale: float = 1.0) -> Tensor:
         """Broadcasts rank 0's embeddings. The other ranks' tables are zero, so they need not know the tokens."""
-        return self.local_ops.sum_ranks(self.local_ops.embed(context, table, scale), self._reduce_fn)
+        return self.local_ops.all_reduce(self.local_ops.embed(context, table, scale), self._reduce_fn)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None) -> Tensor:
         """All-reduces the output of a row-parallel weight. The bias and the residual are then added only once."""
         if not self._is_row_parallel(weight):
             return self.local_ops.linear(x, weight, bias, residual)
         partial_sum = self.local_ops.linear(x, weight, None if self._shard.rank else bias)
-        return self.local_ops.sum_ranks(partial_sum, self._reduce_fn, residual)
+        return self.local_ops.all_reduce(partial_sum, self._reduce_fn, residual)
 
     def gated_linear(
         self, x: Tensor, weight: Matrix, activation: GatedActivation, bias: Vector | None = None
@@ -101,19 +103,19 @@ class ShardOps:
             raise NotImplementedError("a gated weight cannot be row-parallel: its activation would see partial sums")
         return self.local_ops.gated_linear(x, weight, activation, bias)
 
-    def mixture(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
+    def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
         """Keeps the biases of row-parallel down projections on rank 0 only, so that the all-reduce adds them once."""
         is_row_parallel = self._is_row_parallel(experts[0].down)
         if is_row_parallel and self._shard.rank:
             experts = [replace(expert, down_bias=None) for expert in experts]
-        return MoeWeights(_ShardedMoe(self.local_ops.mixture(experts, routing, activation), is_row_parallel))
+        return MoeWeights(_ShardedMoe(self.local_ops.moe_weights(experts, routing, activation), is_row_parallel))
 
-    def mix(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
+    def fused_moe(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
         """The router and its input are replicated, so every rank chooses the same experts."""
         local, is_row_parallel = cast(_ShardedMoe, mixture)
         if not is_row_parallel:
-            return self.local_ops.mix(x, logits, local, residual)
-        return self.local_ops.sum_ranks(self.local_ops.mix(x, logits, local), self._reduce_fn, residual)
+            return self.local_ops.fused_moe(x, logits, local, residual)
+        return self.local_ops.all_reduce(self.local_ops.fused_moe(x, logits, local), self._reduce_fn, residual)
 
     def _is_row_parallel(self, weight: Matrix) -> bool:
         """Raises `KeyError` for a matrix that is not a parameter, since nothing says how it is split."""

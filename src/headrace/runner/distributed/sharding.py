@@ -10,9 +10,9 @@ from headrace.backends.ops import HostArray, HostMatrix, Ops
 from headrace.backends.quantized import Quantized
 from headrace.core.info import Limits
 from headrace.models.loading.checkpoint import Checkpoint
-from headrace.models.loading.parameters import Held
-from headrace.models.loading.storage import Precision
-from headrace.models.loading.tensors import Safetensors, Tensors
+from headrace.models.weights.parameters import Parameter
+from headrace.models.weights.storage import Precision
+from headrace.models.weights.tensors import Safetensors, Tensors
 from headrace.runner.distributed.collectives import RankGroup
 from headrace.runner.distributed.shard_layout import Shard, TensorSlice
 from headrace.runner.distributed.shard_ops import ShardOps
@@ -80,13 +80,13 @@ class RankShardSpec(ShardSpec):
         config = replace(full.config, architecture=self._shard.architecture)
         return replace(full, config=config, open_tensors=lambda: ShardTensors(full.open_tensors(), self._shard))
 
-    def ops(self, ops: Ops, parameters: Mapping[str, Held]) -> Ops:
+    def ops(self, ops: Ops, parameters: Mapping[str, Parameter]) -> Ops:
         return ShardOps(ops, self._shard, parameters, self._group.all_reduce)
 
     def host_memory(self, available: int) -> int:
         return available // self._num_local_ranks
 
-    def agree(self, limits: Limits) -> Limits:
+    def agree_on_limits(self, limits: Limits) -> Limits:
         """Returns rank 0's limits, with the smallest KV pools and chunked prefill size of any rank."""
         offers = self._group.all_gather_object(limits)
         return replace(

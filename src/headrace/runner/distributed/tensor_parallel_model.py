@@ -65,7 +65,7 @@ class TensorParallelModel(LoadedModel):
         monitor: FailureMonitor,
     ) -> None:
         weights = copy(local.weights)
-        weights.held = gathered_parameters(local.weights.held, workers.shards[0], checkpoint.open_tensors())
+        weights.parameters = gathered_parameters(local.weights.parameters, workers.shards[0], checkpoint.open_tensors())
         info = replace(
             local.info,
             model=replace(local.info.model, weight_bytes=sum(each.model.weight_bytes for each in infos)),
@@ -76,7 +76,7 @@ class TensorParallelModel(LoadedModel):
         super().__init__(
             checkpoint.config, local.backend, weights, info, lambda: _BroadcastRunner(local, workers, monitor)
         )
-        self.ops = GatheredOps(workers, weights.held)
+        self.ops = GatheredOps(workers, weights.parameters)
         self._local = local
         self._workers = workers
 

@@ -8,7 +8,7 @@ from headrace.core.messages import ControlReply
 from headrace.core.weight_messages import LoadAdapterReq, UnloadAdapterReq
 from headrace.service.dispatch.dispatcher import Dispatcher
 from headrace.service.protocol.adapter import AdapterName, AdapterResult, AdapterSource, LoadedAdapter
-from headrace.service.protocol.call import AdapterChoice
+from headrace.service.protocol.call import AdapterSelector
 from headrace.service.protocol.parsing import per_prompt
 
 
@@ -40,7 +40,7 @@ class AdapterRegistry:
         """
         return await self._change(lambda: self._unregister(request), self._unload)
 
-    def choose(self, selector: AdapterChoice, num_prompts: int) -> list[LoadedAdapter | None]:
+    def choose(self, selector: AdapterSelector, num_prompts: int) -> list[LoadedAdapter | None]:
         """Returns each prompt's adapter, or None where the prompt uses the base model."""
         if selector.lora_id:
             return [self._by_id(selector.lora_id)] * num_prompts
@@ -49,7 +49,7 @@ class AdapterRegistry:
         names = per_prompt("lora_path", selector.lora_path if any(selector.lora_path or ()) else None, num_prompts)
         return [self._by_name(name, "lora_path") if name else None for name in names]
 
-    def is_meant_by(self, model: str) -> bool:
+    def names_adapter(self, model: str) -> bool:
         """Whether `model` refers to an adapter. For APIs in which the names of unrelated models also contain colons."""
         return model.startswith(f"{self._model_name}:") or self._name_in(model) in self._known_names
 

@@ -29,7 +29,7 @@ def temporary_file() -> IO[bytes]:
     return tempfile.NamedTemporaryFile(prefix="headrace-weights-", suffix=".safetensors")
 
 
-def sole_pickle(field: str, payloads: Sequence[str | memoryview | bytes], ranks: int) -> bytes:
+def join_rank_pickles(field: str, payloads: Sequence[str | memoryview | bytes], ranks: int) -> bytes:
     """Returns rank 0's pickle, followed by the other ranks' distinct pickles.
 
     SGLang's trainers send every rank the same unsharded tensors, in base64 unless the payload is `bytes`. The engine
@@ -61,7 +61,7 @@ def pickle_or_pairs(given: Any, flattened: bool, ranks: int = 1) -> bytes | Pair
         return pickle.dumps(given) if flattened else _pairs(list(given.items()))
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     if items and all(isinstance(item, str | bytes) for item in items):
-        return sole_pickle(_FIELD, items, ranks)
+        return join_rank_pickles(_FIELD, items, ranks)
     pairs = _pairs(items)
     return pickle.dumps(pairs) if any(type(value).__name__ == "LocalSerializedTensor" for _, value in pairs) else pairs
 

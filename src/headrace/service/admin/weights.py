@@ -23,7 +23,9 @@ class WeightUpdater:
     def __init__(self, args: ServerArgs, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
         self.model_path = args.model_path  # of the latest update from disk
         self.upload_slots = asyncio.Semaphore(MAX_UPLOADS)
-        self.large_pickle = asyncio.Lock()  # a pickle is held in memory whole, so large ones are read one at a time
+        self.large_pickle_lock = (
+            asyncio.Lock()
+        )  # a pickle is held in memory whole, so large ones are read one at a time
         self._args = args
         self.load_format = dispatcher.replicas[0].engine.info.model.load_format
         self._dispatcher = dispatcher
@@ -31,24 +33,24 @@ class WeightUpdater:
         self._arriving: set[TensorPayload] = set()
 
     @contextmanager
-    def parcel(self) -> Iterator[TensorPayload]:
+    def track_payload(self) -> Iterator[TensorPayload]:
         """Tracks a payload while it arrives.
 
         If the block raises, the open update transaction fails. Otherwise it could commit without these tensors.
         """
-        payload = self.expect()
+        payload = self.expect_payload()
         try:
             yield payload
         except BaseException as error:
-            self.lose(payload, error)
+            self.fail_payload(payload, error)
             raise
 
-    def expect(self) -> TensorPayload:
+    def expect_payload(self) -> TensorPayload:
         self._check_accepting()
         self._arriving.add(payload := TensorPayload())
         return payload
 
-    def lose(self, payload: TensorPayload, error: BaseException) -> None:
+    def fail_payload(self, payload: TensorPayload, error: BaseException) -> None:
         """Fails the open update transaction, unless the payload has already reached the engine."""
         if payload in self._arriving:
             self._arriving.remove(payload)
@@ -82,7 +84,7 @@ class WeightUpdater:
         self._drop_arriving()
         return await self._ask(lambda call: calls.EndUpdateReq(call, *update.effects))
 
-    async def relabel(self, request: requests.Relabelling) -> ControlReply:
+    async def update_version(self, request: requests.VersionUpdate) -> ControlReply:
         self._check_accepting()
         if request.abort_all_requests:
             self._dispatcher.abort(AbortReq(abort_all=True))
@@ -133,7 +135,7 @@ class WeightUpdater:
             self._fail_transaction("A call's tensors had not all arrived.")
 
     def _fail_transaction(self, cause: str) -> None:
-        self._dispatcher.controls.ask(lambda call: calls.SpoilUpdateReq(call, cause))
+        self._dispatcher.controls.ask(lambda call: calls.FailUpdateReq(call, cause))
 
     def _ask(self, message: Callable[[int], ControlCall]) -> asyncio.Future[ControlReply]:
         self._check_accepting()

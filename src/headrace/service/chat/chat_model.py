@@ -16,7 +16,7 @@ from headrace.service.protocol.call import Conversation, Prompt
 from headrace.service.protocol.sampling import Sampling
 from headrace.text.chat.control_tokens import ControlTokens
 from headrace.text.chat.image_parts import BARE_TEMPLATE
-from headrace.text.chat.message import plain_messages
+from headrace.text.chat.message import normalize_messages
 from headrace.text.chat.parsers.answer import AnswerParser
 from headrace.text.chat.parsers.harmony import FINAL, MARKERS, PARSER, HarmonyParser
 from headrace.text.chat.parsers.reasoning import (
@@ -27,7 +27,7 @@ from headrace.text.chat.parsers.reasoning import (
 )
 from headrace.text.chat.parsers.tool_formats import HERMES, TOOL_FORMATS, Functions, ToolFormat, detect_tool_parser
 from headrace.text.chat.template import ChatTemplate, load_chat_template
-from headrace.text.chat.tool_turns import RESULT_OPEN, ToolTurns
+from headrace.text.chat.tool_turns import RESULT_OPEN, ToolMessageAdapter
 from headrace.text.served import require_tokenizer
 from headrace.text.tokenizer import Tokenizer
 
@@ -84,7 +84,7 @@ class ChatModel:
         self._parsed_reasoning_format = self._reasoning_format if self.reasoning_parser or self._harmony else None
         # A grammar can force any model to write a format, so a model with no known format gets Hermes.
         self._tool_format = TOOL_FORMATS.get(self.tool_call_parser or "", HERMES)
-        self._turns = ToolTurns(self._template, self._tool_format)
+        self._turns = ToolMessageAdapter(self._template, self._tool_format)
         tool_markers = MARKERS if self._harmony else self._tool_format.special
         self._tool_tokens = self._special_tokens(*tool_markers)
         self._thinking_tokens = self._special_tokens(*self._reasoning_format.markers)
@@ -93,7 +93,7 @@ class ChatModel:
         if not args.allow_control_tokens_in_chat and source != BARE_TEMPLATE:
             placeholder = tokenizer.token_text(images.placeholder) if images else ""
             markers = (*tool_markers, *self._reasoning_format.markers, RESULT_OPEN, placeholder)
-            self._control_tokens = ControlTokens(tokenizer, "\n".join((self._template.written(), *markers)))
+            self._control_tokens = ControlTokens(tokenizer, "\n".join((self._template.marker_text(), *markers)))
         self._renderer = Renderer(self._template, self._turns, self._control_tokens, self._harmony)
 
     def render(self, conversation: Conversation) -> str:
@@ -162,7 +162,7 @@ class ChatModel:
         elif not isinstance(source, Conversation):
             thinking = None if budget is None else reasoning_format.after(self._tail(ids), wanted=True)
         elif source.continue_final_message and source.messages:
-            thinking = reasoning_format.continuing(plain_messages(source.messages[-1:])[0]["content"])
+            thinking = reasoning_format.continuing(normalize_messages(source.messages[-1:])[0]["content"])
         else:
             thinking = reasoning_format.after(
                 self._tail(ids), _wants_reasoning(source.think, source.template_kwargs or {})
@@ -173,7 +173,7 @@ class ChatModel:
         """Returns the reasoning state for a model that reasons although it was told not to, or no parser is on."""
         reasoning_format = self._reasoning_format
         if source.continue_final_message and source.messages:
-            begun = reasoning_format.continuing(plain_messages(source.messages[-1:])[0]["content"]) is not None
+            begun = reasoning_format.continuing(normalize_messages(source.messages[-1:])[0]["content"]) is not None
         else:
             begun = self._tail(ids).rstrip().endswith(reasoning_format.start)
         return Thinking(reasoning_format.start, reasoning_format.end, begun=begun)

@@ -10,16 +10,16 @@ from headrace.core.errors import InvalidRequestError
 from headrace.service.chat import harmony
 from headrace.service.protocol.call import Conversation
 from headrace.text.chat.control_tokens import ControlTokens
+from headrace.text.chat.dropped_content import TaggedConversation, TaggedItem
 from headrace.text.chat.jinja import TemplateTooSlowError
-from headrace.text.chat.losses import Item, Outline
-from headrace.text.chat.message import Message, plain_messages
+from headrace.text.chat.message import Message, normalize_messages
 from headrace.text.chat.mistral_text import render_with_text_at_calls
 from headrace.text.chat.template import ChatTemplate
-from headrace.text.chat.tool_turns import Repair, ToolTurns
+from headrace.text.chat.tool_turns import TemplateRepair, ToolMessageAdapter
 
 
 class _RepairPlan(NamedTuple):
-    repairs: Repair
+    repairs: TemplateRepair
     lost_texts: frozenset[int]  # indices of the messages whose text the template drops without repairs
 
 
@@ -27,7 +27,7 @@ class Renderer:
     """Applies the chat template, and repairs or refuses what it would drop. Safe on any thread."""
 
     def __init__(
-        self, template: ChatTemplate, turns: ToolTurns, control_tokens: ControlTokens | None, is_harmony: bool
+        self, template: ChatTemplate, turns: ToolMessageAdapter, control_tokens: ControlTokens | None, is_harmony: bool
     ) -> None:
         self._template = template
         self._turns = turns
@@ -35,7 +35,7 @@ class Renderer:
         self._is_harmony = is_harmony
 
     def render(self, conversation: Conversation) -> str:
-        conversation = replace(conversation, messages=plain_messages(conversation.messages))
+        conversation = replace(conversation, messages=normalize_messages(conversation.messages))
         control_tokens = self._control_tokens
         masked = _masked(conversation, control_tokens) if control_tokens else conversation
         plan, outline = self._plan_repairs(masked)
@@ -43,23 +43,23 @@ class Renderer:
             return self._render(conversation, plan)
         # A template may treat masked characters differently, so the masked prompt is used only if it has to be.
         unmasked = self._try_render(conversation, plan)
-        if unmasked is not None and outline is not None and control_tokens.are_same_in(unmasked, outline):
+        if unmasked is not None and outline is not None and control_tokens.have_same_control_tokens(unmasked, outline):
             return unmasked
         safe = self._render(masked, plan)
-        return unmasked if unmasked is not None and control_tokens.are_same_in(unmasked, safe) else safe
+        return unmasked if unmasked is not None and control_tokens.have_same_control_tokens(unmasked, safe) else safe
 
     def _plan_repairs(self, conversation: Conversation) -> tuple[_RepairPlan, str | None]:
         """Returns the repairs that make the template render everything, and the rendered outline."""
-        outline = Outline(conversation.messages, conversation.tools)
+        outline = TaggedConversation(conversation.messages, conversation.tools)
         tagged = replace(conversation, messages=outline.messages, tools=outline.tools)
-        plan = _RepairPlan(Repair(0), frozenset())
+        plan = _RepairPlan(TemplateRepair(0), frozenset())
         if (
             prompt := self._try_render(tagged, plan)
         ) is None:  # the caller reports the template's error, on the real text
             return plan, None
         lost = outline.missing_from(prompt)
         plan = plan._replace(lost_texts=frozenset(item.position for item in lost if item.kind == "text"))
-        for repair in (*Repair, ~Repair(0)) if lost else ():
+        for repair in (*TemplateRepair, ~TemplateRepair(0)) if lost else ():
             candidate = plan._replace(repairs=plan.repairs | repair)
             repaired = self._try_render(tagged, candidate)
             if repaired is not None and len(still_lost := outline.missing_from(repaired)) < len(lost):
@@ -80,7 +80,7 @@ class Renderer:
 
     def _render(self, conversation: Conversation, plan: _RepairPlan) -> str:
         messages = conversation.messages
-        if Repair.TEXT_BEFORE_CALLS in plan.repairs:
+        if TemplateRepair.TEXT_BEFORE_CALLS in plan.repairs:
             messages = _text_before_calls(messages, plan.lost_texts)
         if self._is_harmony:
             messages = harmony.fit_messages(messages)
@@ -93,7 +93,7 @@ class Renderer:
             template_kwargs=conversation.template_kwargs,
             arguments_as_text=self._turns.arguments_as_text,
         )
-        if Repair.TEXT_AT_MISTRAL_CALLS in plan.repairs:
+        if TemplateRepair.TEXT_AT_MISTRAL_CALLS in plan.repairs:
             return render_with_text_at_calls(messages, render)
         return render(messages)
 
@@ -120,7 +120,7 @@ def _text_before_calls(messages: list[Message], chosen: frozenset[int]) -> list[
     return split
 
 
-def _dropped_error(item: Item, conversation: Conversation) -> InvalidRequestError:
+def _dropped_error(item: TaggedItem, conversation: Conversation) -> InvalidRequestError:
     if item.kind == "tool":
         return InvalidRequestError(f"The chat template would drop tools[{item.position}].", "tools")
     role = conversation.messages[item.position]["role"][:80].encode(errors="replace").decode()

@@ -32,7 +32,7 @@ from headrace.service.dispatch.ids import IdRegistry
 from headrace.service.dispatch.placement import PlacementManager
 from headrace.service.dispatch.replicas import Launch, Replica, Replicas
 from headrace.service.inputs.input_processor import ProcessedPrompt
-from headrace.service.outputs.deferrals import DeferredReplies
+from headrace.service.outputs.deferred_replies import DeferredReplies
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Sample
 from headrace.service.protocol.adapter import LoadedAdapter
@@ -66,7 +66,7 @@ class Dispatcher:
         self.loop = loop
         self.priorities = Priorities(args)
         self.stats = RequestStats(self.priorities.labels)
-        self.journal = RequestRecorder(args)
+        self.recorder = RequestRecorder(args)
         self.on_kv_events: Callable[[list[KvEvent]], None] | None = None
         self.ids = IdRegistry()
         self.budget = MemoryBudget(args.max_request_memory or default_limit(host_memory(args)))
@@ -85,7 +85,7 @@ class Dispatcher:
                 args, launch, lambda replica, update: loop.call_soon_threadsafe(self._receive, replica, update)
             )
         except BaseException:
-            self.journal.close()
+            self.recorder.close()
             raise
         self.controls = ControlCalls(self.replicas, loop)
         self.placement = PlacementManager(args, self.replicas)
@@ -105,16 +105,19 @@ class Dispatcher:
         """Returns the samples that have not reached an engine, oldest first."""
         generations = sorted(self._unsent, key=lambda generation: generation.arrived_at)
         return [
-            (each, sample) for each in generations for sample in each.choices if not (sample.request or sample.ending)
+            (each, sample)
+            for each in generations
+            for sample in each.samples
+            if not (sample.request or sample.finish_info)
         ]
 
     def open(self, generation: Generation, adapters: list[LoadedAdapter | None]) -> None:
         """Registers a call, so that aborts reach it and adapter unloads wait for it. `adapters` is by prompt."""
         self.ids.claim(generation.names)
-        for sample in generation.choices if any(adapters) else ():
+        for sample in generation.samples if any(adapters) else ():
             sample.set_adapter(adapters[sample.prompt_index])
         self._unsent.add(generation)
-        if len(generation.choices) > _REQUESTS_PER_MESSAGE:
+        if len(generation.samples) > _REQUESTS_PER_MESSAGE:
             self._large_calls[generation] = set()
         generation.priority = self.priorities.resolve(None)
 
@@ -126,7 +129,7 @@ class Dispatcher:
         if generation.on_discard:
             generation.on_discard()
         # Finished samples have released their adapters already.
-        for sample in () if generation.finished else generation.choices:
+        for sample in () if generation.finished else generation.samples:
             sample.set_adapter(None)
 
     async def send(self, generation: Generation, prompts: list[ProcessedPrompt], priority: int | None) -> None:
@@ -134,21 +137,21 @@ class Dispatcher:
         # Resolved only now, so that an invalid call uses up no metric label.
         generation.priority = self.priorities.resolve(priority)
         for rid in self.ids.take_early_aborts(generation.names):
-            self._abort_unsent(generation, AbortReq(rid), generation.choices)
+            self._abort_unsent(generation, AbortReq(rid), generation.samples)
         seeds = array("q", (self._seeds.getrandbits(63) for _ in prompts))
-        step = _requests_per_message(prompts, len(generation.choices))
-        for start in range(0, len(generation.choices), step):
+        step = _requests_per_message(prompts, len(generation.samples))
+        for start in range(0, len(generation.samples), step):
             if start:
                 await self._pause_between_slices()
             if generation.failure or generation.finished:
                 return
             requests: defaultdict[Replica, list[GenerateReq]] = defaultdict(list)
-            part = generation.choices[start : start + step]
+            part = generation.samples[start : start + step]
             for abort in list(self._large_calls.get(generation, ())):
                 self._abort_unsent(generation, abort, part)
             for sample in part:
-                if sample.ending is None:
-                    replica, index = self.placement.replica_for(sample, generation.choices), sample.prompt_index
+                if sample.finish_info is None:
+                    replica, index = self.placement.replica_for(sample, generation.samples), sample.prompt_index
                     replica.num_unfinished += 1
                     requests[replica].append(self._make_request(generation, sample, prompts[index], seeds[index]))
             for replica, batch in requests.items():
@@ -164,7 +167,7 @@ class Dispatcher:
                 self._abort_call(generation, abort)
                 return
         for generation in list(self._unsent):
-            self._abort_unsent(generation, abort, generation.choices)
+            self._abort_unsent(generation, abort, generation.samples)
         self.replicas.broadcast(abort)
 
     def withdraw(self, generation: Generation) -> None:
@@ -181,20 +184,20 @@ class Dispatcher:
             task.add_done_callback(self._tasks.discard)
             return
         if generation in self._unsent:
-            self._abort_unsent(generation, abort, generation.choices)
+            self._abort_unsent(generation, abort, generation.samples)
         self.replicas.broadcast(abort)
 
     async def _abort_in_slices(self, generation: Generation, abort: AbortReq) -> None:
         """Aborting thousands of requests at once would hold the engine's lock, and the event loop, for seconds."""
         step = _ABORTED_PER_MESSAGE
-        for start in range(0, len(generation.choices), step):
+        for start in range(0, len(generation.samples), step):
             if (
                 generation not in self._large_calls
             ):  # it finished or was invalid, and another call may have its id by now
                 return
-            part = generation.choices[start : start + step]
+            part = generation.samples[start : start + step]
             if any(sample.request and abort.matches(sample.rid, sample.parents) for sample in part):
-                self.replicas.broadcast(replace(abort, most=step))
+                self.replicas.broadcast(replace(abort, limit=step))
             self._abort_unsent(generation, abort, part)
             await self._pause_between_slices()
         if generation in self._large_calls:
@@ -220,7 +223,7 @@ class Dispatcher:
             rid=sample.rid,
             parents=sample.parents,
             prompt=prompt.ids,
-            sampler=replace(sampling.sampler, seed=seed, choice=sample.sample_index),
+            sampler=replace(sampling.sampler, seed=seed, sample_index=sample.sample_index),
             stop=prompt.stop,
             logprobs=logprobs,
             stream_interval=_report_interval(generation, sample, prompt),
@@ -237,17 +240,17 @@ class Dispatcher:
             link=sample.link,
         )
         self._sent[sample.request.serial] = (generation, sample)
-        self.journal.received(generation, sample)
+        self.recorder.received(generation, sample)
         return sample.request
 
     def _abort_unsent(self, generation: Generation, abort: AbortReq, samples: list[Sample]) -> None:
         now, version = time.monotonic(), self.replicas.weight_version
         finish_info = FinishInfo(abort.reason, [WeightSpan(version, 0, 0)], Timings(0.0, 0.0, 0.0))
         output = RequestOutput(
-            serial=-1, tokens=[], weight_version=version, cached_tokens=0, num_retractions=0, ending=finish_info
+            serial=-1, tokens=[], weight_version=version, cached_tokens=0, num_retractions=0, finish_info=finish_info
         )
         for sample in samples:
-            if sample.request is None and sample.ending is None and abort.matches(sample.rid, sample.parents):
+            if sample.request is None and sample.finish_info is None and abort.matches(sample.rid, sample.parents):
                 self.placement.abort_peer(sample.dp_rank, sample.bootstrap, abort.reason)
                 self._add(generation, sample, output, now)
 
@@ -276,8 +279,10 @@ class Dispatcher:
         for count, output in enumerate(update.outputs, 1):
             if count % _OUTPUTS_PER_SLICE == 0:
                 yield True
-            generation, sample = self._sent[output.serial] if output.ending is None else self._sent.pop(output.serial)
-            replica.num_unfinished -= output.ending is not None
+            generation, sample = (
+                self._sent[output.serial] if output.finish_info is None else self._sent.pop(output.serial)
+            )
+            replica.num_unfinished -= output.finish_info is not None
             self._add(generation, sample, output, now)
         if update.kv_events and self.on_kv_events:
             self.on_kv_events(update.kv_events)
@@ -297,13 +302,13 @@ class Dispatcher:
             self._abort_call(generation, AbortReq(generation.names[0], reason=full))
         if output.withheld is not None and (defer := generation.defer):
             self._deferred_replies.start(output.serial, lambda: defer(generation, sample.preview(generation.tokenizer)))
-        if output.ending is not None:
+        if output.finish_info is not None:
             sample.set_adapter(None)
             self._deferred_replies.end(output.serial)
-            self.stats.count_finished(generation, sample, output.ending)
-            self.journal.ended(generation, sample, output.ending)
+            self.stats.count_finished(generation, sample, output.finish_info)
+            self.recorder.ended(generation, sample, output.finish_info)
             # Only the recorder reads the timeline, which is large.
-            sample.ending = replace(output.ending, path=_NO_TIMELINE)
+            sample.finish_info = replace(output.finish_info, timeline=_NO_TIMELINE)
             if generation.finished:
                 self.discard(generation)
 
@@ -316,10 +321,10 @@ class Dispatcher:
 
 def _matches_many(rid: str, large: Generation) -> bool:
     """Whether `rid` matches more of the call's samples than fit in one message."""
-    n = large.choices[0].sampling.n
+    n = large.samples[0].sampling.n
     if n <= _REQUESTS_PER_MESSAGE:
         return rid == large.names[0]
-    return any(rid in first.parents for first in large.choices[::n])
+    return any(rid in first.parents for first in large.samples[::n])
 
 
 def _requests_per_message(prompts: list[ProcessedPrompt], num_samples: int) -> int:

@@ -10,7 +10,7 @@ from typing import Final, TypeVar
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.messages import ABORTED_ON_REQUEST, Aborted, Bootstrap, ExpectReq, RefusedReq
-from headrace.engine.replicas import MOST_REPLICAS
+from headrace.engine.replicas import MAX_REPLICAS
 from headrace.service.dispatch.replicas import Replica, Replicas
 from headrace.service.outputs.sample import Sample
 from headrace.service.protocol import limits
@@ -156,9 +156,9 @@ def _bootstraps(placement: Placement, prompts: int, n: int) -> list[Bootstrap]:
     ports = _per_sample("bootstrap_port", placement.bootstrap_port, prompts, n)
     rooms = _per_sample("bootstrap_room", placement.bootstrap_room, prompts, n)
     prefill_rank = placement.disagg_prefill_dp_rank
-    if prefill_rank is not None and not 0 <= prefill_rank < MOST_REPLICAS:
+    if prefill_rank is not None and not 0 <= prefill_rank < MAX_REPLICAS:
         field = "disagg_prefill_dp_rank"
-        raise InvalidRequestError(f"`{field}` must be from 0 to {MOST_REPLICAS - 1}.", field)
+        raise InvalidRequestError(f"`{field}` must be from 0 to {MAX_REPLICAS - 1}.", field)
     bootstraps = []
     for (host, _), (port, _), (room, offset) in zip(hosts, ports, rooms, strict=True):
         if not host or len(host) > _MAX_HOST_CHARS or not host.isprintable():

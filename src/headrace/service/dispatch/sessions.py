@@ -133,7 +133,7 @@ class SessionManager:
     def record(self, use: SessionUse, sample: Sample) -> None:
         """Adds a finished sample to the session's history, unless it was aborted."""
         session = use.session
-        if sample.ending and not isinstance(sample.ending.reason, Aborted) and not use.is_fork:
+        if sample.finish_info and not isinstance(sample.finish_info.reason, Aborted) and not use.is_fork:
             size = len(sample.rid)
             if (prompt := use.prompts.get(sample.prompt_index)) is None:
                 mm_items = sample.request.mm_items if sample.request else ()

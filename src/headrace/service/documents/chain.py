@@ -58,7 +58,7 @@ class _PageGroup(Generation):
 
     @property
     def sample(self) -> Sample:
-        return self.choices[0]
+        return self.samples[0]
 
     def add(self, sample: Sample, output: RequestOutput, now: float) -> None:
         super().add(sample, output, now)
@@ -157,7 +157,7 @@ class DocumentChain:
             return
         # Let the earlier page groups finish, so that the output does not depend on timing.
         await self._until(lambda: self._groups[0].sample.request is None)
-        page = self._joined.windows[-1].last_page + 1
+        page = self._joined.page_groups[-1].last_page + 1
         self._abort(Aborted(f"The document stopped at page {page}: {failure.message}", failure.status))
 
     async def _until(self, condition: Callable[[], bool]) -> None:
@@ -183,13 +183,13 @@ class DocumentChain:
             generation.add(self._joined, output, time.monotonic())
         while groups and groups[0].finished:
             groups.popleft()
-        if sample.ending and isinstance(reason := sample.ending.reason, Aborted):
+        if sample.finish_info and isinstance(reason := sample.finish_info.reason, Aborted):
             # The plan lets the error name the grammar that failed.
             self._joined.plan = sample.plan if self._abort_cause is None else self._joined.plan
             self._abort(reason)
         elif generation.num_logprobs > limits.MAX_CALL_LOGPROBS:
             self._abort(TOO_MANY_LOGPROBS)
-        elif sample.ending and groups and self._joined.completion_tokens >= self._budget:
+        elif sample.finish_info and groups and self._joined.completion_tokens >= self._budget:
             self._abort(BUDGET_SPENT)
         elif not groups:
             self._finish()

@@ -27,7 +27,7 @@ class JoinedSample(Sample):
 
     def __init__(self, rid: str, parents: tuple[str, ...], sampling: Sampling, version: str, separator: str) -> None:
         super().__init__(0, rid, parents, sampling, version)
-        self.windows: list[PageGroupReport] = []
+        self.page_groups: list[PageGroupReport] = []
         self._separator = separator
         self._prompt_tokens = 0
         self._cached: Counter[str] = Counter()  # by tier
@@ -43,7 +43,7 @@ class JoinedSample(Sample):
 
     def append_group(self, delta: Delta, pages: range) -> RequestOutput:
         """Appends a page group's new output, and returns it as an output of the whole document."""
-        group = delta.choice
+        group = delta.sample
         if delta.first:
             self._begin(group)
         self._unread.append((delta.text, delta.pieces))
@@ -52,9 +52,9 @@ class JoinedSample(Sample):
             self._finished_totals[0] + group.num_retractions,
             self._finished_totals[1] + group.reasoning_tokens,
         )
-        if group.ending:
+        if group.finish_info:
             self._finished_totals = retractions, self.reasoning_tokens
-            self._end(group, group.ending, pages)
+            self._end(group, group.finish_info, pages)
         output = self._output(group.weight_version, retractions)
         output.tokens, output.logprobs = delta.tokens, delta.logprobs
         return output
@@ -72,7 +72,7 @@ class JoinedSample(Sample):
             _append_spans(spans, finish_info.weight_spans, spans[-1].end if spans else 0)
         drafts = [astuple(finish_info.drafts) for finish_info in finish_infos if finish_info.drafts]
         output = self._output(version, self.num_retractions)
-        output.ending = FinishInfo(
+        output.finish_info = FinishInfo(
             reason,
             spans or [WeightSpan(version, 0, 0)],
             Timings(*_sums([(0.0, 0.0, 0.0), *(astuple(finish_info.timings) for finish_info in finish_infos)])),
@@ -91,12 +91,12 @@ class JoinedSample(Sample):
         self._cached.update(group.cached_by_tier)
 
     def _end(self, group: Sample, finish_info: FinishInfo, pages: range) -> None:
-        self._finish_infos.append(replace(finish_info, path=[]))
+        self._finish_infos.append(replace(finish_info, timeline=[]))
         _append_spans(self._prompt_spans, finish_info.prefill_spans or [], self._prompt_tokens - group.prompt_tokens)
         text, self._group_text = "".join(self._group_text), []
         outcome = group.outcome
         assert outcome is not None
-        self.windows.append(
+        self.page_groups.append(
             PageGroupReport(pages[0], pages[-1], text, group.prompt_tokens, group.completion_tokens, outcome)
         )
 
@@ -114,7 +114,7 @@ class JoinedSample(Sample):
 
 def has_run(group: Sample) -> bool:
     """False for a page group that has reported nothing yet, or was aborted before its first token."""
-    return bool(group.completion_tokens or (group.ending and not isinstance(group.ending.reason, Aborted)))
+    return bool(group.completion_tokens or (group.finish_info and not isinstance(group.finish_info.reason, Aborted)))
 
 
 def _append_spans(spans: list[WeightSpan], later: list[WeightSpan], offset: int) -> None:

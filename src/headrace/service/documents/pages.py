@@ -11,9 +11,9 @@ from PIL import Image
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.multimodal import ImageError
-from headrace.multimodal.document_pages import SheetReader
-from headrace.multimodal.document_pages_child import Order, Sheet
-from headrace.multimodal.files import paged_kind
+from headrace.multimodal.document_pages import PageRenderer
+from headrace.multimodal.document_pages_child import RenderedPage, RenderRequest
+from headrace.multimodal.files import document_format
 from headrace.service.inputs.image_inputs import ImageInputs
 from headrace.service.inputs.image_memory import ImageReservation
 from headrace.service.inputs.multimodal_inputs import image_errors, image_field
@@ -37,7 +37,7 @@ class PageReader:
         self._max_pixels = args.max_image_pixels
         self._images = images
         self._workers = workers
-        self._file_reader = SheetReader()
+        self._file_reader = PageRenderer()
         self._render_slots = asyncio.Semaphore(_MAX_CONCURRENT_RENDERS)
 
     async def open(self, prompt: Prompt, options: DocumentOptions, reservation: ImageReservation) -> Pages:
@@ -49,7 +49,7 @@ class PageReader:
         if len(sources) == 1:
             with image_errors("The file in", field):
                 sources = (await self._images.read_file(sources[0], reservation),)
-            if isinstance(sources[0], bytes) and (kind := paged_kind(sources[0])):
+            if isinstance(sources[0], bytes) and (kind := document_format(sources[0])):
                 return await self._open_file(sources[0], kind, options, field)
         pages = _ImagePages(sources, _split_pages(len(sources), options))
 
@@ -66,20 +66,20 @@ class PageReader:
     async def _open_file(self, file: bytes, kind: str, options: DocumentOptions, field: str) -> Pages:
         start = options.first_page - 1
         stop = min(start + limits.MAX_DOCUMENT_PAGES, options.last_page or start + limits.MAX_DOCUMENT_PAGES)
-        order = Order(file, options.dpi, start, stop, draw=False, kind=kind)
+        request = RenderRequest(file, options.dpi, start, stop, render=False, kind=kind)
         with image_errors(f"The {kind} in", field):
-            answer = await self._file_reader.read(order)
-        groups = _split_pages(answer.pages, options)
+            answer = await self._file_reader.read(request)
+        groups = _split_pages(answer.num_pages, options)
         for group in groups:
-            sheets = answer.sheets[group.start - 1 - start : group.stop - 1 - start]
-            if (pixels := sum(sheet.width * sheet.height for sheet in sheets)) > self._max_pixels:
+            pages = answer.pages[group.start - 1 - start : group.stop - 1 - start]
+            if (pixels := sum(page.width * page.height for page in pages)) > self._max_pixels:
                 advice = " Lower `document.dpi`." if kind == "PDF" else ""
                 raise InvalidRequestError(
                     f"The window at page {group.start} of the {kind} has {pixels} pixels, but the limit is "
                     f"{self._max_pixels} (--max-image-pixels).{advice}",
                     "document",
                 )
-        return _FilePages(order, field, groups, self._file_reader, self._render_slots, self._workers)
+        return _FilePages(request, field, groups, self._file_reader, self._render_slots, self._workers)
 
 
 class _ImagePages:
@@ -94,15 +94,15 @@ class _ImagePages:
 class _FilePages:
     def __init__(
         self,
-        order: Order,
+        request: RenderRequest,
         field: str,
         groups: list[range],
-        reader: SheetReader,
+        reader: PageRenderer,
         render_slots: asyncio.Semaphore,
         workers: WorkerThreads,
     ) -> None:
         self.groups = groups
-        self._order = order
+        self._request = request
         self._field = field
         self._reader = reader
         self._render_slots = render_slots
@@ -114,12 +114,12 @@ class _FilePages:
             yield await self._render(group)
 
     async def _render(self, group: range) -> tuple[object, ...]:
-        order = replace(self._order, start=group.start - 1, stop=group.stop - 1, draw=True)
-        with image_errors(f"The {order.kind} in", self._field):
-            answer = await self._reader.read(order)
-            if len(answer.sheets) != len(group):
-                raise ImageError(f"is damaged at page {group.start + len(answer.sheets)}")
-        return await self._workers.run(lambda: tuple(map(_as_image, answer.sheets)), HEAVY_COST_US)
+        request = replace(self._request, start=group.start - 1, stop=group.stop - 1, render=True)
+        with image_errors(f"The {request.kind} in", self._field):
+            answer = await self._reader.read(request)
+            if len(answer.pages) != len(group):
+                raise ImageError(f"is damaged at page {group.start + len(answer.pages)}")
+        return await self._workers.run(lambda: tuple(map(_as_image, answer.pages)), HEAVY_COST_US)
 
 
 def _check_single(source: object) -> None:
@@ -127,15 +127,15 @@ def _check_single(source: object) -> None:
         raise ImageError("is a Pillow image with several pages. Pass its file's bytes, or a copy of each page")
 
 
-def _as_image(sheet: Sheet) -> Image.Image:
-    return Image.frombytes("RGB", (sheet.width, sheet.height), sheet.pixels)
+def _as_image(page: RenderedPage) -> Image.Image:
+    return Image.frombytes("RGB", (page.width, page.height), page.pixels)
 
 
 def _split_pages(count: int, options: DocumentOptions) -> list[range]:
     first, size = options.first_page, options.pages_per_window
     pages = range(first, min(count, options.last_page or count) + 1)
     if not pages:
-        problem = f"`document.first_page` is {first}, but the last page is {pages.stop - 1}."
-        raise InvalidRequestError(problem, "document")
+        error = f"`document.first_page` is {first}, but the last page is {pages.stop - 1}."
+        raise InvalidRequestError(error, "document")
     check_limit("document", len(pages), limits.MAX_DOCUMENT_PAGES, "pages")
     return [pages[at : at + size] for at in range(0, len(pages), size)]

@@ -10,7 +10,7 @@ from headrace.core.info import EmbeddingInfo
 from headrace.service.inputs.long_text import encode_enough
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import Prompt
-from headrace.text.tokenizer import Encoded, Tokenizer
+from headrace.text.tokenizer import EncodedInput, Tokenizer
 
 _CUT_TOKENS: Final = 64  # an upper bound on the tokens that change when a text is cut
 
@@ -47,13 +47,13 @@ class EmbeddingInputs:
         kept = range(len(encoded.ids)) if len(encoded.ids) <= self._max_tokens else self._kept_indices(encoded)
         return [encoded.ids[index] for index in kept], [encoded.types[index] for index in kept]
 
-    def _encode(self, text: str, query: str) -> Encoded:
+    def _encode(self, text: str, query: str) -> EncodedInput:
         encode = self._tokenizer.encode_parts
         if query:
             return self._encode_pair(query, text) if self._truncate else encode([query, text])
         return encode_enough(lambda head: encode([head]), text, self._max_tokens, self._truncate, "text")
 
-    def _encode_pair(self, query: str, text: str) -> Encoded:
+    def _encode_pair(self, query: str, text: str) -> EncodedInput:
         """Encodes a pair for truncation.
 
         The query is encoded again for every document, so only enough of it is read to know that it is too long and is
@@ -73,7 +73,7 @@ class EmbeddingInputs:
             raise self._too_long("text", f"{len(text)} characters")
         return text[:max_chars].lower() if self._model.lower_case else text[:max_chars]
 
-    def _kept_indices(self, encoded: Encoded) -> list[int]:
+    def _kept_indices(self, encoded: EncodedInput) -> list[int]:
         """Returns the indices that survive truncation.
 
         As in transformers, special tokens are kept, and the longer text of a pair is truncated first.
@@ -110,9 +110,9 @@ class EmbeddingInputs:
         return limits.too_long(self._max_tokens, f"`{field}` has {size}", field)
 
 
-def _without_special_tokens(encoded: Encoded) -> Encoded:
+def _without_special_tokens(encoded: EncodedInput) -> EncodedInput:
     kept = [index for index, part in enumerate(encoded.parts) if part is not None]
-    return Encoded(
+    return EncodedInput(
         [encoded.ids[index] for index in kept],
         [encoded.types[index] for index in kept],
         [encoded.parts[index] for index in kept],

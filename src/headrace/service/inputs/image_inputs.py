@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.multimodal import ImageInfo, ImageLayout
-from headrace.multimodal.fetch import Fetcher, is_url
+from headrace.multimodal.fetch import ImageFetcher, is_url
 from headrace.multimodal.files import check_bytes, from_base64
 from headrace.multimodal.reader import ImageReader, OpenImage
 from headrace.service.inputs.image_memory import ImageMemory, ImageReservation
@@ -45,7 +45,7 @@ class ImageInputs:
             self.max_images_per_prompt = msgspec.convert(args.limit_mm_data_per_request, _ModalityLimits).image
         except msgspec.ValidationError as error:
             raise LaunchError(f"--limit-mm-data-per-request: {error}") from None
-        self._fetcher = Fetcher(args.allowed_media_domains, args.max_image_bytes)
+        self._fetcher = ImageFetcher(args.allowed_media_domains, args.max_image_bytes)
         self._reader = ImageReader(info, args.max_image_bytes, args.max_image_pixels)
         self.placeholder = info.placeholder
         self.memory = ImageMemory()

@@ -18,12 +18,12 @@ from headrace.service.inputs.embedding_inputs import EmbeddingInputs
 from headrace.service.inputs.history import SessionHistory
 from headrace.service.inputs.long_text import encode_enough
 from headrace.service.protocol import diffusion_rules, limits
-from headrace.service.protocol.call import Conversation, LogprobRequest, Prompt, Source
+from headrace.service.protocol.call import Conversation, LogprobRequest, Prompt, PromptSource
 from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.parsing import check_token_ids
 from headrace.service.protocol.sampling import Sampling
 from headrace.text.chat.image_parts import find_images
-from headrace.text.served import choose_tokenizer, end_tokens, require_tokenizer
+from headrace.text.served import choose_tokenizer, collect_eos_token_ids, require_tokenizer
 from headrace.text.stops import check_stop_regexes
 from headrace.text.tokenizer import Tokenizer
 
@@ -43,7 +43,7 @@ class ProcessedPrompt(Struct, frozen=True, gc=False):
     mm_items: tuple[MultiModalItem, ...] = ()
 
 
-def tokenize_cost_us(source: Source) -> int:
+def tokenize_cost_us(source: PromptSource) -> int:
     """Estimates the microseconds that it takes to tokenize and validate `source`."""
     if isinstance(source, Conversation):
         return len(msgspec.json.encode(source))
@@ -57,14 +57,14 @@ class InputProcessor:
         self._vocab_size = info.model.vocab_size
         self._limits = info.limits
         self._max_tokens = info.limits.max_request_tokens
-        self._is_diffusion = info.model.blocks is not None
+        self._is_diffusion = info.model.diffusion is not None
         self._truncate = args.allow_auto_truncate
         embedding = info.model.embedding
         self._embedding_inputs = embedding and EmbeddingInputs(
             self.tokenizer, embedding, self._max_tokens, self._truncate
         )
         self._bos = _added_bos(self.tokenizer)
-        self.eos_token_ids = end_tokens(info.model, self.tokenizer)
+        self.eos_token_ids = collect_eos_token_ids(info.model, self.tokenizer)
 
     def prepare(
         self,
@@ -209,7 +209,7 @@ def _added_bos(tokenizer: Tokenizer) -> int | None:
     return first[0] if first and first != tokenizer.encode("a", add_special_tokens=False)[:1] else None
 
 
-def _field(source: Source) -> str:
+def _field(source: PromptSource) -> str:
     if isinstance(source, Conversation):
         return "messages" if source.ids is None else "input_ids"
     return "text" if isinstance(source, str) else "input_ids"

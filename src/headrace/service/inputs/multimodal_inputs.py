@@ -69,7 +69,7 @@ class MultiModalInputs:
         starts = []
         for image, previous, position in zip(images, [-1, *positions], positions, strict=False):
             expanded += ids[previous + 1 : position]
-            lengths = iter(image.cut.lengths(self._info))
+            lengths = iter(image.plan.token_counts(self._info))
             for token in self._image_tokens(image):
                 if token == self._info.placeholder:
                     starts.append(len(expanded))
@@ -90,7 +90,9 @@ class MultiModalInputs:
 
         Each image is a separate task, so that other calls can run in between and the work stops if the client leaves.
         """
-        shared = reservation.reserve_images({key: 3 * self._image(*use).cut.pixels for key, use in self._uses.items()})
+        shared = reservation.reserve_images(
+            {key: 3 * self._image(*use).plan.num_pixels for key, use in self._uses.items()}
+        )
         for key, (prompt, index) in self._uses.items():
             if shared[key].mm_items is None:
                 work = partial(self._reader.mm_items, self._image(prompt, index), prompt.cache_salt)
@@ -116,18 +118,18 @@ class MultiModalInputs:
         Only files, which have a digest, are shared across calls.
         """
         image = self._image(prompt, index)
-        return image.digest or (self._nonce, id(image)), image.cut, prompt.cache_salt
+        return image.digest or (self._nonce, id(image)), image.plan, prompt.cache_salt
 
     def _image_tokens(self, image: OpenImage) -> list[int]:
         """Returns the tokens that stand for `image`, with one placeholder for each of its multimodal items."""
         if not isinstance(self._info.layout, TileLayout):
-            return [self._info.placeholder] * image.cut.count
+            return [self._info.placeholder] * image.plan.num_items
         require_tokenizer(self._tokenizer, "image_data")
-        return self._tokenizer.encode(image.cut.labelled(self.marker), add_special_tokens=False)
+        return self._tokenizer.encode(image.plan.prompt_text(self.marker), add_special_tokens=False)
 
     def _starts(self, prompt: Prompt, images: list[OpenImage], positions: list[int]) -> list[int]:
         """Returns the offset of each item in a prompt that the client has expanded already."""
-        lengths = [length for image in images for length in image.cut.lengths(self._info)]
+        lengths = [length for image in images for length in image.plan.token_counts(self._info)]
         starts, taken = [], 0
         for length in lengths if sum(lengths) == len(positions) else ():
             if positions[taken + length - 1] - positions[taken] == length - 1:

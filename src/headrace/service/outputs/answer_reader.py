@@ -8,7 +8,7 @@ from headrace.core.sampling import StopRule
 from headrace.service.chat.chat_model import AnswerPlan
 from headrace.service.outputs.output_text import OutputText
 from headrace.text.chat.parsers.pieces import Piece, Reasoning, Text, ToolCall
-from headrace.text.chat.parsers.thought import ReasoningCount
+from headrace.text.chat.parsers.reasoning_tracker import ReasoningTokenCounter
 from headrace.text.tokenizer import Tokenizer
 
 __all__ = ["AnswerReader", "Piece", "Reasoning", "Text", "ToolCall", "joined"]
@@ -19,7 +19,7 @@ class AnswerReader:
         self.has_calls = False
         self._text = OutputText(tokenizer, prompt, stop, trim)
         self._parser = plan.parser()
-        self._count = ReasoningCount(tokenizer, plan.thinking) if plan.thinking else None
+        self._count = ReasoningTokenCounter(tokenizer, plan.thinking) if plan.thinking else None
 
     @property
     def reasoning_tokens(self) -> int:

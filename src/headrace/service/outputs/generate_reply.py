@@ -34,7 +34,7 @@ class GenerateReplies:
     ) -> None:
         self._as_objects = as_objects
         self.generation = generation
-        self._many = call.batch or len(generation.choices) > 1
+        self._many = call.batch or len(generation.samples) > 1
         self._incremental = incremental
         self._with_prompt_ids = request.return_prompt_token_ids
         self._token_text = generation.tokenizer.token_text if request.return_text_in_logprobs else _no_text
@@ -42,7 +42,7 @@ class GenerateReplies:
 
     async def whole(self) -> Reply | list[Reply]:
         with self.generation:
-            return await self.generation.word_result(self._whole)
+            return await self.generation.format_result(self._whole)
 
     def _whole(self, deltas: Iterable[Delta]) -> Reply | list[Reply]:
         if not self._many:
@@ -51,19 +51,21 @@ class GenerateReplies:
 
     async def frames(self) -> list[Reply]:
         """Returns the next frames of a stream, or an empty list once it has ended."""
-        return await self.generation.word(await self.generation.read(), lambda deltas: list(map(self._frame, deltas)))
+        return await self.generation.format_deltas(
+            await self.generation.read(), lambda deltas: list(map(self._frame, deltas))
+        )
 
     def _frame(self, delta: Delta) -> Reply:
-        return self.reply(delta) | {"index": delta.choice.index} if self._many else self.reply(delta)
+        return self.reply(delta) | {"index": delta.sample.index} if self._many else self.reply(delta)
 
     def reply(self, delta: Delta) -> Reply:
-        sample = delta.choice
+        sample = delta.sample
         text, ids, columns = delta.text, delta.tokens, logprob_columns(delta, self._token_text, self._as_objects)
         if before := self._accumulated.pop(sample.index, None):
             text, ids = before[0] + text, before[1] + ids
             join = operator.add if self._as_objects else extend_runs
             columns = {name: join(column, columns[name]) for name, column in before[2].items()}
-        if sample.ending is None and not self._incremental:
+        if sample.finish_info is None and not self._incremental:
             self._accumulated[sample.index] = (
                 text,
                 ids.copy(),
@@ -108,20 +110,20 @@ def meta_info(generation: Generation, sample: Sample, logprobs: Columns) -> Repl
     if logprobs:
         meta |= logprobs
         meta["output_token_logprobs_length"] = sample.completion_tokens
-    if sample.ending is not None:
-        meta["finish_reason"] = _finish_reason(sample.ending.reason)
+    if sample.finish_info is not None:
+        meta["finish_reason"] = _finish_reason(sample.finish_info.reason)
         meta["e2e_latency"] = sample.last_output_at - generation.arrived_at
-        meta["timings"] = msgspec.structs.asdict(sample.ending.timings)
-        meta |= request_spec_stats(sample.ending.drafts, sample.completion_tokens)
-        if sample.windows is not None:
-            meta["windows"] = msgspec.to_builtins(sample.windows)
+        meta["timings"] = msgspec.structs.asdict(sample.finish_info.timings)
+        meta |= request_spec_stats(sample.finish_info.drafts, sample.completion_tokens)
+        if sample.page_groups is not None:
+            meta["windows"] = msgspec.to_builtins(sample.page_groups)
     return meta
 
 
 def weight_versions(sample: Sample) -> Reply:
     """Returns the weight version fields of `meta_info`. The spans are there only once the sample has finished."""
     fields: Reply = {"weight_version": sample.weight_version}
-    if finish_info := sample.ending:
+    if finish_info := sample.finish_info:
         fields["weight_versions"] = msgspec.to_builtins(finish_info.weight_spans)
         if finish_info.prefill_spans is not None:
             fields["prefill_weight_versions"] = msgspec.to_builtins(finish_info.prefill_spans)
@@ -148,7 +150,7 @@ def logprob_columns(
     delta: Delta, token_text: Callable[[int], str | None] = _no_text, as_objects: bool = False
 ) -> Columns:
     """Returns the logprob lists of `meta_info` for the new tokens in `delta`."""
-    sample = delta.choice
+    sample = delta.sample
     options = sample.request.logprobs if sample.request else None
     if options is None:
         return {}
@@ -162,7 +164,7 @@ def logprob_columns(
     rows |= _rows("output", delta.logprobs, options, token_text)
     if as_objects:
         return {name: list(column) for name, column in rows.items()}
-    return {name: encoded_runs(column, sample.scores_per_token) for name, column in rows.items()}
+    return {name: encoded_runs(column, sample.logprobs_per_token) for name, column in rows.items()}
 
 
 def _rows(

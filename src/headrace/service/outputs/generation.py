@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from headrace.core.errors import RequestError
 from headrace.core.messages import Aborted, RequestOutput
-from headrace.service.outputs.deferrals import Pending
+from headrace.service.outputs.deferred_replies import DeferredWork
 from headrace.service.outputs.sample import Delta, Sample
 from headrace.service.protocol.priorities import Priority
 from headrace.service.resources.memory_budget import LOGPROB_ENTRY_BYTES, LOGPROB_ROW_BYTES, TOKEN_BYTES, Reservation
@@ -21,7 +21,7 @@ from headrace.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
-DeferHook: TypeAlias = Callable[["Generation", Delta], Pending]
+DeferHook: TypeAlias = Callable[["Generation", Delta], DeferredWork]
 
 _SAMPLES_PER_READ: Final = 128
 
@@ -38,7 +38,7 @@ class Generation:
         workers: WorkerThreads,
         withdraw: Callable[["Generation"], None],
     ) -> None:
-        self.choices = samples
+        self.samples = samples
         self.names = names  # all ids of the call; the first matches every sample
         self.stream = stream
         self.tokenizer = tokenizer
@@ -99,31 +99,31 @@ class Generation:
     async def result(self) -> list[Delta]:
         """Waits for every sample to finish, and returns their complete outputs. Raises the first failure."""
         await self._wait_or_raise(lambda: self.finished)
-        cost_us = sum(10 + sample.completion_tokens // 2 for sample in self.choices)
-        return await self._workers.run(lambda: [sample.take(self.tokenizer) for sample in self.choices], cost_us)
+        cost_us = sum(10 + sample.completion_tokens // 2 for sample in self.samples)
+        return await self._workers.run(lambda: [sample.take(self.tokenizer) for sample in self.samples], cost_us)
 
-    async def word_result(self, formatter: Callable[[Iterable[Delta]], T]) -> T:
+    async def format_result(self, formatter: Callable[[Iterable[Delta]], T]) -> T:
         """Applies `formatter` to `result`. With many samples, each delta exists only while it is being formatted."""
-        if len(self.choices) <= _SAMPLES_PER_READ:
-            return await self.word(await self.result(), formatter)
+        if len(self.samples) <= _SAMPLES_PER_READ:
+            return await self.format_deltas(await self.result(), formatter)
         await self._wait_or_raise(lambda: self.finished)
-        deltas = (sample.take(self.tokenizer) for sample in self.choices)
-        return await self._workers.run(lambda: formatter(deltas), OFFLOAD_COST_US + 20 * len(self.choices))
+        deltas = (sample.take(self.tokenizer) for sample in self.samples)
+        return await self._workers.run(lambda: formatter(deltas), OFFLOAD_COST_US + 20 * len(self.samples))
 
     async def completion(self) -> None:
         """Waits for every sample to finish. An abort raises too, for replies that cannot be partial."""
         await self._wait_or_raise(lambda: self.finished)
-        for sample in self.choices:
-            if sample.ending and isinstance(sample.ending.reason, Aborted):
-                raise RequestError(sample.ending.reason.message, 409)
+        for sample in self.samples:
+            if sample.finish_info and isinstance(sample.finish_info.reason, Aborted):
+                raise RequestError(sample.finish_info.reason.message, 409)
 
-    async def word(self, deltas: list[Delta], formatter: Callable[[list[Delta]], T]) -> T:
+    async def format_deltas(self, deltas: list[Delta], formatter: Callable[[list[Delta]], T]) -> T:
         """Applies `formatter` to deltas that were just read, on a worker thread if they are large."""
         cost_us = sum(delta.cost_us for delta in deltas)
         if cost_us < OFFLOAD_COST_US:
             return formatter(deltas)
         if not self.finished:
-            deltas = [replace(delta, choice=copy(delta.choice)) for delta in deltas]
+            deltas = [replace(delta, sample=copy(delta.sample)) for delta in deltas]
         return await self._workers.run(lambda: formatter(deltas), cost_us)
 
     async def acceptance(self) -> None:
@@ -149,9 +149,9 @@ class Generation:
         sample.add(output, now)
         nbytes = len(output.tokens) * TOKEN_BYTES + len(output.embedding)
         if output.logprobs is not None:
-            self.num_logprobs += len(output.logprobs) * sample.scores_per_token
+            self.num_logprobs += len(output.logprobs) * sample.logprobs_per_token
             rows = len(output.logprobs) + len(output.prompt_logprobs or ())
-            nbytes += rows * (LOGPROB_ROW_BYTES + sample.scores_per_token * LOGPROB_ENTRY_BYTES)
+            nbytes += rows * (LOGPROB_ROW_BYTES + sample.logprobs_per_token * LOGPROB_ENTRY_BYTES)
         self.output_bytes += nbytes
         if self.reservation:
             self.reservation.hold(nbytes)
@@ -161,7 +161,7 @@ class Generation:
         self._unread[sample.index] = sample
         if not sample.accepted:
             self.accept(sample)
-        if output.ending is not None:
+        if output.finish_info is not None:
             self._unfinished -= 1
             self.failure = self.failure or sample.failure
             if self.on_sample_finished:

@@ -3,7 +3,7 @@
 from headrace.core.messages import FinishReason, Stopped
 from headrace.core.sampling import StopMatch, StopRule
 from headrace.text.detokenizer import Detokenizer
-from headrace.text.stops import MAX_REGEX_MATCH, held_back
+from headrace.text.stops import MAX_REGEX_MATCH, partial_stop_length
 from headrace.text.tokenizer import Tokenizer
 
 
@@ -22,7 +22,7 @@ class OutputText:
         if not self._stops and not self._regex_holdback:
             self._released_chars += len(text)
             return text
-        safe = max(0, len(text) - max(held_back(text, self._stops), self._regex_holdback))
+        safe = max(0, len(text) - max(partial_stop_length(text, self._stops), self._regex_holdback))
         self._held_back = text[safe:]
         self._released_chars += safe
         return text[:safe]

@@ -47,10 +47,10 @@ class Sample:
 
     __slots__ = (
         "__weakref__", "_has_calls", "_logprobs", "_reader", "_restored", "_taken", "accepted", "adapter", "bootstrap",
-        "cached_tokens", "completion_tokens", "dp_rank", "embedding", "ending", "first_token_at", "index",
-        "last_output_at", "last_token_at", "link", "num_retractions", "output_ids", "parents", "plan", "prompt_index",
-        "prompt_logprobs", "reasoning_tokens", "request", "rid", "sample_index", "sampling", "weight_version",
-        "windows", "withheld",
+        "cached_tokens", "completion_tokens", "dp_rank", "embedding", "finish_info", "first_token_at", "index",
+        "last_output_at", "last_token_at", "link", "num_retractions", "output_ids", "page_groups", "parents", "plan",
+        "prompt_index", "prompt_logprobs", "reasoning_tokens", "request", "rid", "sample_index", "sampling",
+        "weight_version", "withheld",
     )  # fmt: skip
 
     def __init__(self, index: int, rid: str, parents: tuple[str, ...], sampling: Sampling, weight_version: str) -> None:
@@ -64,7 +64,7 @@ class Sample:
         self.dp_rank: int | None = None  # None on a server with one replica, and until a replica is chosen
         self.bootstrap: Bootstrap | None = None
         self.link: ChainLink | None = None  # set for a page group of a document
-        self.windows: list[PageGroupReport] | None = None  # set for a whole document
+        self.page_groups: list[PageGroupReport] | None = None  # set for a whole document
         self.plan = _NO_PLAN
         self.accepted = False
         self.output_ids = _NO_TOKENS
@@ -77,7 +77,7 @@ class Sample:
         self.prompt_logprobs = _NO_LOGPROBS
         self.embedding = b""
         self.withheld: FinishInfo | None = None
-        self.ending: FinishInfo | None = None
+        self.finish_info: FinishInfo | None = None
         self.first_token_at = 0.0
         self.last_token_at = 0.0
         self.last_output_at = 0.0
@@ -101,14 +101,14 @@ class Sample:
         return {"device": self.cached_tokens - self._restored.tokens, self._restored.tier: self._restored.tokens}
 
     @property
-    def scores_per_token(self) -> int:
+    def logprobs_per_token(self) -> int:
         options = self.request.logprobs if self.request else None
         return 0 if options is None else 1 + options.top + len(options.token_ids)
 
     @property
     def failure(self) -> RequestError | None:
         """The error that ended the sample, if any. A requested abort is not an error."""
-        reason = self.ending.reason if self.ending else None
+        reason = self.finish_info.reason if self.finish_info else None
         if not isinstance(reason, Aborted) or reason.status is None:
             return None
         if reason.status == 400:
@@ -119,11 +119,11 @@ class Sample:
     @property
     def outcome(self) -> Outcome | None:
         """The chat finish reason, once the final output has been read. "length" and "abort" override "tool_calls"."""
-        if self.ending is None:
+        if self.finish_info is None:
             return None
-        if isinstance(self.ending.reason, Aborted):
+        if isinstance(self.finish_info.reason, Aborted):
             return "abort"
-        if isinstance(self.ending.reason, ReachedLength):
+        if isinstance(self.finish_info.reason, ReachedLength):
             return "length"
         return "tool_calls" if self._has_calls else "stop"
 
@@ -146,8 +146,8 @@ class Sample:
         self.cached_tokens, self._restored = output.cached_tokens, output.restored
         self.num_retractions = output.num_retractions
         self.withheld = self.withheld or output.withheld
-        self.ending, self.embedding = output.ending, output.embedding
-        finish_info = self.ending or self.withheld
+        self.finish_info, self.embedding = output.finish_info, output.embedding
+        finish_info = self.finish_info or self.withheld
         self.weight_version = finish_info.weight_spans[-1].version if finish_info else output.weight_version
         if output.logprobs:
             self._logprobs = self._logprobs or []
@@ -164,15 +164,15 @@ class Sample:
     def preview(self, tokenizer: Tokenizer) -> "Delta":
         """Returns the complete output of a withheld sample, as it will read once released. Marks nothing as read."""
         released = copy(self)
-        released.ending, released._reader, released._taken = self.withheld, None, None
+        released.finish_info, released._reader, released._taken = self.withheld, None, None
         return released.take(tokenizer)
 
     def _read(self, tokenizer: Tokenizer, tokens: list[int]) -> tuple[str, list[Piece]]:
         stop = self.request.stop if self.request else self.sampling.stop
         reader = self._reader or AnswerReader(tokenizer, self.prompt_ids, stop, self.sampling.trim_stop, self.plan)
-        self._reader = None if self.ending else reader
+        self._reader = None if self.finish_info else reader
         # An output that reached its stop is trimmed there, even if it was then aborted while withheld.
-        read = reader.read(tokens, (self.withheld or self.ending).reason if self.ending else None)
+        read = reader.read(tokens, (self.withheld or self.finish_info).reason if self.finish_info else None)
         self.reasoning_tokens, self._has_calls = reader.reasoning_tokens, reader.has_calls
         return read
 
@@ -180,7 +180,7 @@ class Sample:
 class Delta(Struct, gc=False):
     """A sample's output since the last read. `sample` is live, and may change at the reader's next `await`."""
 
-    choice: Sample
+    sample: Sample
     first: bool
     text: str
     pieces: list[Piece]  # `text`, parsed into reasoning, text and tool calls
@@ -190,6 +190,6 @@ class Delta(Struct, gc=False):
     @property
     def cost_us(self) -> int:
         """An estimate of the microseconds that it takes to format this delta."""
-        sample = self.choice
-        prompt = len(sample.prompt_ids) // 16 + len(sample.prompt_logprobs) * sample.scores_per_token
-        return 10 + len(self.logprobs) * sample.scores_per_token + (prompt if self.first else 0)
+        sample = self.sample
+        prompt = len(sample.prompt_ids) // 16 + len(sample.prompt_logprobs) * sample.logprobs_per_token
+        return 10 + len(self.logprobs) * sample.logprobs_per_token + (prompt if self.first else 0)

@@ -12,7 +12,7 @@ from headrace.config.server_args import Int64
 from headrace.core.errors import RequestError
 from headrace.core.messages import AbortReq
 from headrace.service.outputs.generation import Generation
-from headrace.service.protocol.call import AdapterChoice, Call, Key, ModelName, PerPrompt, Placement, Prompt
+from headrace.service.protocol.call import AdapterSelector, Call, Key, ModelName, PerPrompt, Placement, Prompt
 from headrace.service.protocol.foreign_fields import INPUTS, POOLING
 from headrace.service.protocol.parsing import one_each
 from headrace.service.service import Service
@@ -56,8 +56,8 @@ class BatchFields(Placement, kw_only=True):
             fields["bootstrap_room"] += part.start
         return replace(self, **fields)
 
-    def _adapter(self) -> AdapterChoice:
-        return AdapterChoice(model=self.model, lora_path=self.lora_path)
+    def _adapter(self) -> AdapterSelector:
+        return AdapterSelector(model=self.model, lora_path=self.lora_path)
 
 
 async def run_in_parts(

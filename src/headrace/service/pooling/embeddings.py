@@ -15,7 +15,7 @@ from headrace.service.outputs.generate_reply import Reply, meta_info, weight_ver
 from headrace.service.outputs.generation import Generation
 from headrace.service.pooling.batching import BatchFields, run_in_parts
 from headrace.service.protocol import limits
-from headrace.service.protocol.call import AdapterChoice, Prompt
+from headrace.service.protocol.call import AdapterSelector, Prompt
 from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.parsing import text_or_input_ids
 from headrace.service.service import Service
@@ -53,9 +53,9 @@ class EncodeRequest(EmbeddingOptions, kw_only=True):
     input_ids: list[int | list[int]] | None = None
     dimensions: int | None = None
 
-    def _adapter(self) -> AdapterChoice:
+    def _adapter(self) -> AdapterSelector:
         """As on `/generate`, `model` is ignored."""
-        return AdapterChoice(lora_path=self.lora_path)
+        return AdapterSelector(lora_path=self.lora_path)
 
 
 class EmbeddingResult(Struct):
@@ -89,15 +89,15 @@ async def embed(
     normalize = not model.labels and options.activates(model.normalize)
 
     def gather(generation: Generation) -> None:
-        embedded.metadata = embedded.metadata or weight_versions(generation.choices[0])
-        for sample in generation.choices:
+        embedded.metadata = embedded.metadata or weight_versions(generation.samples[0])
+        for sample in generation.samples:
             vector = np.frombuffer(sample.embedding, np.float32)[:dimensions]
             embedded.vectors.append(_unit(vector) if normalize else vector)
             embedded.meta_infos.append(meta_info(generation, sample, {}))
             embedded.prompt_tokens += sample.prompt_tokens
 
     async for generation in run_in_parts(service, options, sizes, prompt_at, batch, embed=True):
-        await service.workers.run(partial(gather, generation), len(generation.choices) * (10 + model.width // 16))
+        await service.workers.run(partial(gather, generation), len(generation.samples) * (10 + model.width // 16))
     return embedded
 
 
@@ -120,7 +120,7 @@ async def encode(
         results = zip(embedded.vectors, embedded.meta_infos, strict=True)
         return [{"embedding": format_vector(vector), "meta_info": meta} for vector, meta in results]
 
-    replies = await service.workers.run(format_results, wording_effort(embedded))
+    replies = await service.workers.run(format_results, format_cost_us(embedded))
     return replies if batch else replies[0]
 
 
@@ -143,7 +143,7 @@ async def score_pairs(
         results = zip(embedded.vectors, embedded.meta_infos, strict=True)
         return [(relevance(logit, sigmoid), meta) for logit, meta in results]
 
-    return await service.workers.run(format_results, wording_effort(embedded))
+    return await service.workers.run(format_results, format_cost_us(embedded))
 
 
 def cross_encoder(service: Service) -> EmbeddingInfo:
@@ -161,7 +161,7 @@ def relevance(logit: Floats, sigmoid: bool) -> float:
     return (1 if value >= 0 else small) / (1 + small)
 
 
-def wording_effort(embedded: EmbeddingResult) -> int:
+def format_cost_us(embedded: EmbeddingResult) -> int:
     return len(embedded.vectors) * (10 + len(embedded.vectors[0]) // 32)
 
 

@@ -11,9 +11,9 @@ from headrace.service.outputs.generate_reply import Reply, weight_versions
 from headrace.service.outputs.sample import Delta
 from headrace.service.pooling.batching import BatchFields, run_in_parts
 from headrace.service.protocol import diffusion_rules, limits
-from headrace.service.protocol.call import LogprobRequest, Prompt, Source
+from headrace.service.protocol.call import LogprobRequest, Prompt, PromptSource
 from headrace.service.protocol.limits import check_limit
-from headrace.service.protocol.parsing import renamed, texts_or_token_lists
+from headrace.service.protocol.parsing import texts_or_token_lists, with_client_field_names
 from headrace.service.protocol.sampling import GRAMMAR_FIELDS
 from headrace.service.service import Service
 
@@ -49,7 +49,7 @@ class ScoreResult(Struct, frozen=True):
 async def score(service: Service, request: ScoreRequest, keep: Callable[[list[float]], Any] = list) -> ScoreResult:
     """Scores every item. Each row is stored as `keep` returns it, so a caller can encode millions as they arrive."""
     service.check_generates()
-    if service.info.model.blocks:
+    if service.info.model.diffusion:
         raise diffusion_rules.refusal("Scoring the next token")
     items = await service.workers.run(lambda: _checked_items(request), len(request.items) // 4)
     logprobs = LogprobRequest(enabled=True, token_ids=request.label_token_ids)
@@ -66,11 +66,11 @@ async def score(service: Service, request: ScoreRequest, keep: Callable[[list[fl
     prompt_tokens, sizes = 0, [len(request.query) + len(item) + len(request.label_token_ids) for item in items]
     try:
         async for generation in run_in_parts(service, request, sizes, prompt_at, batch=True, embed=False):
-            rows += await generation.word(await generation.result(), to_rows)
-            prompt_tokens += sum(sample.prompt_tokens for sample in generation.choices)
-            metadata = metadata or weight_versions(generation.choices[0])
+            rows += await generation.format_deltas(await generation.result(), to_rows)
+            prompt_tokens += sum(sample.prompt_tokens for sample in generation.samples)
+            metadata = metadata or weight_versions(generation.samples[0])
     except InvalidRequestError as error:
-        raise renamed(error, _FIELD_NAMES | {"return_logprob": "label_token_ids"}) from None
+        raise with_client_field_names(error, _FIELD_NAMES | {"return_logprob": "label_token_ids"}) from None
     return ScoreResult(rows, prompt_tokens, metadata)
 
 
@@ -89,7 +89,7 @@ def _checked_items(request: ScoreRequest) -> Sequence[str | list[int]]:
     return items
 
 
-def _joined(first: str | list[int], second: str | list[int]) -> Source:
+def _joined(first: str | list[int], second: str | list[int]) -> PromptSource:
     if isinstance(first, str) and isinstance(second, str):
         return first + second
     if isinstance(first, list) and isinstance(second, list):

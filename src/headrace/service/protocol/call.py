@@ -37,9 +37,9 @@ class Conversation(Struct, frozen=True, kw_only=True):
 
 Key = Annotated[str, Meta(max_length=MAX_ID_CHARS)]  # a cache key, or the name of an adapter or a session
 ModelName = Annotated[str, Meta(max_length=MAX_PATH_CHARS)]
-Effort = Annotated[str, Meta(max_length=64)]
+ReasoningEffort = Annotated[str, Meta(max_length=64)]
 PerPrompt = Key | Annotated[list[Key | None], Meta(max_length=MAX_SAMPLES)] | None
-Source = str | list[int] | Conversation
+PromptSource = str | list[int] | Conversation
 
 
 class LogprobRequest(Struct, frozen=True, kw_only=True):
@@ -51,7 +51,7 @@ class LogprobRequest(Struct, frozen=True, kw_only=True):
 
 
 class Prompt(Struct, frozen=True, kw_only=True, gc=False):
-    source: Source
+    source: PromptSource
     sampling: Mapping[str, Any]  # `SamplingParams` as the caller gave them; a batch may share one object
     logprobs: LogprobRequest = LogprobRequest()
     cache_salt: str = ""
@@ -97,7 +97,7 @@ class SessionParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     share_history: bool | None = None  # ignored: every turn's KV is in the prefix cache
 
 
-class AdapterChoice(Struct, frozen=True, kw_only=True):
+class AdapterSelector(Struct, frozen=True, kw_only=True):
     """The fields that can select a LoRA adapter. The first one that names an adapter is used."""
 
     lora_id: str = ""
@@ -131,7 +131,7 @@ class Call(Struct, frozen=True, kw_only=True):
     model_defaults: bool = False  # whether the checkpoint's generation defaults apply
     priority: int | None = None
     session: SessionParams | None = None
-    adapter: AdapterChoice = AdapterChoice()
+    adapter: AdapterSelector = AdapterSelector()
     placement: Placement = field(default_factory=Placement)
     embed: bool = False  # it asks an embedding model for vectors, in place of text
     document: DocumentOptions | None = None

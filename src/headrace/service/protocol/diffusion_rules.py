@@ -9,7 +9,7 @@ def check_sampler(sampler: Sampler) -> None:
     for field in ("repetition_penalty", "frequency_penalty", "presence_penalty"):
         if getattr(sampler, field) != getattr(Sampler(), field):
             raise refusal(f"`{field}`", field)
-    if sampler.repeat_ban:
+    if sampler.ngram_ban:
         raise refusal("`custom_logit_processor`", "custom_logit_processor")
 
 

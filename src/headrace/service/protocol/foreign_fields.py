@@ -1,6 +1,6 @@
 """Which unimplemented request fields of SGLang, vLLM and llama-server are refused, and which are ignored.
 
-A field that a request's struct declares works, whatever these tables say. `docs/request-fields.md` repeats them.
+A field that a request's struct declares works, whatever these tables say. `docs/coming-from-sglang.md` lists them.
 """
 
 from collections.abc import Iterator, Mapping

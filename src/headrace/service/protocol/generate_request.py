@@ -8,7 +8,7 @@ from headrace.config.server_args import Int64
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import (
     DEFAULT_MAX_TOKENS,
-    AdapterChoice,
+    AdapterSelector,
     Call,
     DocumentOptions,
     ImagesConfig,
@@ -83,7 +83,7 @@ class GenerateRequest(Placement, kw_only=True):
             default_max_tokens=None if self.document else DEFAULT_MAX_TOKENS,
             priority=self.priority,
             session=self.session_params,
-            adapter=AdapterChoice(lora_path=self.lora_path),
+            adapter=AdapterSelector(lora_path=self.lora_path),
             placement=self,
             document=self.document,
         )

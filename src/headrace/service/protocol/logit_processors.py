@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from headrace.core.errors import InvalidRequestError
-from headrace.core.sampling import RepeatBan
+from headrace.core.sampling import NgramBan
 from headrace.service.protocol import limits
 from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.parsing import check_token_ids, convert
@@ -34,7 +34,7 @@ class _Fields(Struct):
     custom_params: _BanParams
 
 
-def repeat_ban(processor: str, custom_params: object, vocab_size: int) -> RepeatBan | None:
+def ngram_ban(processor: str, custom_params: object, vocab_size: int) -> NgramBan | None:
     if not processor:
         return None
     if _names_in(processor) != f"{_MODULE} {_REPEAT_BAN}":
@@ -47,7 +47,7 @@ def repeat_ban(processor: str, custom_params: object, vocab_size: int) -> Repeat
     check_token_ids(field, exempt, vocab_size)
     if not 0 < params.ngram_size <= params.window_size:
         return None
-    return RepeatBan(params.ngram_size, params.window_size, frozenset(exempt), vocab_size)
+    return NgramBan(params.ngram_size, params.window_size, frozenset(exempt), vocab_size)
 
 
 def _names_in(processor: str) -> str:

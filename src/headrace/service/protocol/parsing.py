@@ -115,7 +115,7 @@ def texts_or_token_lists(
     return token_lists(field, value)
 
 
-def renamed(error: InvalidRequestError, names: Mapping[str, str]) -> InvalidRequestError:
+def with_client_field_names(error: InvalidRequestError, names: Mapping[str, str]) -> InvalidRequestError:
     """Returns `error` with its `/generate` field names mapped, by `names`, to those that the client sent."""
     message = re.sub(r"`(\w+)`", lambda field: f"`{names.get(field[1], field[1])}`", error.message)
     return InvalidRequestError(message, error.field and names.get(error.field, error.field))

@@ -11,12 +11,12 @@ from headrace.config.sglang_variables import max_new_tokens_limit
 from headrace.core.constraint import Grammar, GrammarKind
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.info import ModelInfo
-from headrace.core.sampling import RepeatBan, Sampler, StopRule
+from headrace.core.sampling import NgramBan, Sampler, StopRule
 from headrace.service.protocol import diffusion_rules, limits
 from headrace.service.protocol.call import Call
 from headrace.service.protocol.foreign_fields import INPUTS, SAMPLING
 from headrace.service.protocol.limits import check_limit
-from headrace.service.protocol.logit_processors import repeat_ban
+from headrace.service.protocol.logit_processors import ngram_ban
 from headrace.service.protocol.parsing import UnknownFieldError, check_token_ids, convert
 from headrace.text.grammar.limits import check_grammar
 
@@ -90,7 +90,7 @@ class SamplingRules:
     def __init__(self, args: ServerArgs, model: ModelInfo, eos_token_ids: frozenset[int]) -> None:
         self._vocab_size = model.vocab_size
         self._eos_token_ids = eos_token_ids
-        self._blocks = model.blocks
+        self._blocks = model.diffusion
         self._stream_interval = args.stream_interval
         self._max_new_tokens = max_new_tokens_limit() or 2**62
         self._preferred = args.preferred_sampling_params
@@ -106,7 +106,7 @@ class SamplingRules:
             # A null length means "fill the context"; any other null leaves the default alone.
             fields |= {name: value for name, value in layer.items() if value is not None or name == "max_new_tokens"}
         params = _parse(fields)
-        ban = repeat_ban(params.custom_logit_processor, fields.get("custom_params", {}), self._vocab_size)
+        ban = ngram_ban(params.custom_logit_processor, fields.get("custom_params", {}), self._vocab_size)
         budget, sampler = params.custom_params.thinking_budget, self._sampler(params, ban)
         if self._blocks:
             diffusion_rules.check_sampler(sampler)
@@ -122,7 +122,7 @@ class SamplingRules:
             stream_interval=params.stream_interval or self._stream_interval,
         )
 
-    def _sampler(self, params: SamplingParams, ban: RepeatBan | None) -> Sampler:
+    def _sampler(self, params: SamplingParams, ban: NgramBan | None) -> Sampler:
         greedy = min(params.temperature, params.top_p) <= _NEARLY_ZERO
         return Sampler(
             temperature=0.0 if greedy else params.temperature,
@@ -133,7 +133,7 @@ class SamplingRules:
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
             logit_bias=self._logit_bias(params.logit_bias),
-            repeat_ban=ban,
+            ngram_ban=ban,
         )
 
     def _logit_bias(self, given: dict[str, float]) -> tuple[tuple[int, float], ...]:
@@ -196,7 +196,7 @@ def chat_sampling_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, floa
 
 def _model_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, float]:
     defaults = dict(model.sampling_defaults) if args.sampling_defaults == "model" else {}
-    if model.blocks:
+    if model.diffusion:
         defaults.pop("repetition_penalty", None)  # inherited from a base model; it would get every chat refused
     if "top_k" in defaults:
         defaults["top_k"] = int(defaults["top_k"]) or -1  # transformers spells "no limit" as 0

@@ -71,7 +71,7 @@ class BeginOptions(Struct, frozen=True):
     selector: Literal["all", "target"] = "all"  # a draft model is never updated
 
 
-class Relabelling(Struct, frozen=True):
+class VersionUpdate(Struct, frozen=True):
     new_version: Label
     abort_all_requests: bool = True
 

@@ -13,7 +13,7 @@ from headrace.core.multimodal import FIRST_PSEUDO_TOKEN
 from headrace.core.step import PAGE_TOKENS
 
 
-class Block(Struct, frozen=True, gc=False):
+class BlockStored(Struct, frozen=True, gc=False):
     hash: int  # of the namespace and the whole prefix, so it is the same on every worker and after a restart
     parent: int | None  # a hash; None for a prefix's first block
     tokens: tuple[int, ...]
@@ -24,7 +24,7 @@ class BlockRemoved(Struct, frozen=True, gc=False):
     hash: int
 
 
-Change = Block | BlockRemoved | CacheCleared
+BlockEvent = BlockStored | BlockRemoved | CacheCleared
 
 
 class CacheMirror:
@@ -35,15 +35,15 @@ class CacheMirror:
 
     def __init__(self, placeholder: int = 0) -> None:
         self._placeholder = placeholder  # stands for an image's tokens, as in a router's prompts
-        self._blocks: dict[int, Block] = {}  # by page
+        self._blocks: dict[int, BlockStored] = {}  # by page
         self._following = False
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[BlockStored]:
         """Returns every cached block, parents before their children."""
         return list(self._blocks.values())
 
-    def apply(self, events: Iterable[KvEvent]) -> list[Change]:
-        changes: list[Change] = []
+    def apply(self, events: Iterable[KvEvent]) -> list[BlockEvent]:
+        changes: list[BlockEvent] = []
         for event in events:
             if isinstance(event, CacheCleared):
                 self._blocks.clear()
@@ -56,16 +56,16 @@ class CacheMirror:
     def _evict(self, event: PageEvicted) -> BlockRemoved:
         return BlockRemoved(self._blocks.pop(event.page).hash)
 
-    def _store(self, event: PageStored) -> Block:
+    def _store(self, event: PageStored) -> BlockStored:
         tokens = event.tokens[:PAGE_TOKENS]
         if max(tokens) >= FIRST_PSEUDO_TOKEN:
             tokens = tuple(self._placeholder if token >= FIRST_PSEUDO_TOKEN else token for token in tokens)
         if isinstance(event.parent, int):
             parent = self._blocks[event.parent]
-            block = Block(_chain_hash(parent.hash, event.tokens), parent.hash, tokens, parent.namespace)
+            block = BlockStored(_chain_hash(parent.hash, event.tokens), parent.hash, tokens, parent.namespace)
         else:
             root = _hash(msgspec.json.encode(event.parent))
-            block = Block(_chain_hash(root, event.tokens), None, tokens, event.parent)
+            block = BlockStored(_chain_hash(root, event.tokens), None, tokens, event.parent)
         self._blocks[event.page] = block
         return block
 

@@ -13,7 +13,7 @@ from headrace.core.errors import RequestError
 from headrace.core.kv_events import CacheCleared, KvEvent
 from headrace.core.messages import ControlReply, WatchCacheReq
 from headrace.service.dispatch.dispatcher import Dispatcher
-from headrace.service.reports.kv_blocks import Block, CacheMirror, Change
+from headrace.service.reports.kv_blocks import BlockEvent, BlockStored, CacheMirror
 
 BATCH_CHANGES: Final = 512  # a batch takes a millisecond or two of the event loop
 HISTORY_CHANGES: Final = 1 << 16
@@ -29,7 +29,7 @@ class SnapshotPart(Struct, frozen=True):
 class EventBatch(Struct, frozen=True):
     sequence: int
     made_at: float
-    changes: Sequence[Change]
+    changes: Sequence[BlockEvent]
     snapshot: SnapshotPart | None = None
 
 
@@ -47,7 +47,7 @@ class EventHistory:
         self._batches: dict[int, EventBatch] = {}
         self._changes = 0
 
-    def add(self, changes: list[Change]) -> None:
+    def add(self, changes: list[BlockEvent]) -> None:
         self.newest += 1
         self._batches[self.newest] = EventBatch(self.newest, time.time(), changes)
         self._changes += len(changes)
@@ -146,9 +146,9 @@ class KvFeed:
         self._dispatcher.controls.ask(lambda call: WatchCacheReq(call, watch=False))
 
 
-def _snapshot(blocks: list[Block], sequence: int) -> list[EventBatch]:
+def _snapshot(blocks: list[BlockStored], sequence: int) -> list[EventBatch]:
     """Splits a snapshot into batches. The last is numbered `sequence`, so that live batches follow without a gap."""
-    changes: list[Change] = [CacheCleared(), *blocks]
+    changes: list[BlockEvent] = [CacheCleared(), *blocks]
     parts = [changes[start : start + BATCH_CHANGES] for start in range(0, len(changes), BATCH_CHANGES)]
     first, now = sequence - len(parts) + 1, time.time()
     return [

@@ -55,8 +55,8 @@ class RequestLog:
         fields["error"] = fields.pop("message")
         if self._level >= _SOME_TEXT:
             fields["output"] = self._text(generation, sample.output_ids)
-            if sample.ending and isinstance(sample.ending.reason, Aborted):
-                fields["error"] = self._without_keys(sample.ending.reason.message)
+            if sample.finish_info and isinstance(sample.finish_info.reason, Aborted):
+                fields["error"] = self._without_keys(sample.finish_info.reason.message)
         self._write("request.finished", fields)
 
     def close(self) -> None:
@@ -89,7 +89,7 @@ def _names(sample: Sample) -> dict[str, Any]:
 def _parameters(request: GenerateReq) -> dict[str, Any]:
     """Returns only the numeric parameters, because stop strings and grammars are the client's text."""
     sampler = {name: value for name, value in asdict(request.sampler).items() if isinstance(value, int | float)}
-    if ban := request.sampler.repeat_ban:
+    if ban := request.sampler.ngram_ban:
         sampler |= {"ngram_size": ban.size, "window_size": ban.window}
     return sampler | {"max_new_tokens": request.stop.max_new_tokens, "min_new_tokens": request.stop.min_new_tokens}
 

@@ -14,7 +14,7 @@ from headrace.service.telemetry.overview import FinishedRequest, LiveRequest, Pa
 
 def live_summary(generation: Generation, sample: Sample, kind: ListKind, listed: ListedRequest) -> LiveRequest:
     assert sample.request is not None
-    current = listed.path[-1]
+    current = listed.timeline[-1]
     return LiveRequest(
         rid=sample.rid,
         dp_rank=sample.dp_rank,
@@ -24,7 +24,7 @@ def live_summary(generation: Generation, sample: Sample, kind: ListKind, listed:
         cached_tokens=listed.cached_tokens,
         output_tokens=listed.output_tokens,
         retractions=listed.retractions,
-        path=_path_entries(listed.path, generation.arrived_at),
+        path=_path_entries(listed.timeline, generation.arrived_at),
         list=kind.value,
         seconds_in_list=_rounded(current.seconds),
         waits_for=listed.waits_for,
@@ -64,7 +64,7 @@ def finished_summary(generation: Generation, sample: Sample, finish_info: Finish
         cached_tokens=sample.cached_tokens,
         output_tokens=sample.completion_tokens,
         retractions=sample.num_retractions,
-        path=_path_entries(finish_info.path, arrived_at),
+        path=_path_entries(finish_info.timeline, arrived_at),
         ended_at=time.time() - (time.monotonic() - sample.last_output_at),
         finish_reason=_finish_reason(reason),
         status=reason.status if isinstance(reason, Aborted) else None,

@@ -102,7 +102,7 @@ class ControlTokens:
     def unmask(self, text: str) -> str:
         return text if text.isascii() else _by_block(text, lambda block: _replace(block, self._originals))
 
-    def are_same_in(self, first: str, second: str) -> bool:
+    def have_same_control_tokens(self, first: str, second: str) -> bool:
         """Returns whether the two prompts have the same control tokens, in the same order."""
         pairs = zip_longest(self._find(first), self._find(second))
         return all(one and other and one[0] == other[0] for one, other in pairs)

@@ -19,7 +19,7 @@ _REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning")
 _LEGACY_CALL_ID: Final = "call00000"
 
 
-def plain_messages(messages: list[Message]) -> list[Message]:
+def normalize_messages(messages: list[Message]) -> list[Message]:
     return [_normalize_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 

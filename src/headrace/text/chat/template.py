@@ -11,7 +11,7 @@ from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.formats.checkpoint_json import read_object
 from headrace.text.chat.image_parts import BARE_TEMPLATE, IMAGE_MARK, as_parts
 from headrace.text.chat.jinja import TemplateTooSlowError, compile_template, render_budget
-from headrace.text.chat.message import Message, plain_messages, with_arguments_as_text
+from headrace.text.chat.message import Message, normalize_messages, with_arguments_as_text
 from headrace.text.files import named_tokens, read_text, read_tokenizer_config
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class ChatTemplate:
         template = self._choose(bool(tools))
         if not messages:
             raise InvalidRequestError("messages must hold at least one message.", "messages")
-        normalized = plain_messages(messages)
+        normalized = normalize_messages(messages)
         if arguments_as_text:
             normalized = list(map(with_arguments_as_text, normalized))
         if continue_final_message:
@@ -86,7 +86,7 @@ class ChatTemplate:
         except InvalidRequestError:
             return ""
 
-    def written(self) -> str:
+    def marker_text(self) -> str:
         """Returns text that contains every marker the template writes, even one that it builds from a role."""
         turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
         samples = (turns, turns[1:], [*turns[1:3], {"role": "tool", "content": "a"}])

@@ -9,7 +9,7 @@ from itertools import chain, groupby
 from typing import Any, Final
 
 from headrace.core.errors import InvalidRequestError
-from headrace.text.chat.message import Message, plain_messages
+from headrace.text.chat.message import Message, normalize_messages
 from headrace.text.chat.parsers.pieces import ToolCall
 from headrace.text.chat.parsers.tool_formats import ToolFormat
 from headrace.text.chat.roles import RoleAdapter
@@ -39,7 +39,7 @@ _PROBE: Final[list[Message]] = [
 ]
 
 
-class Repair(Flag):
+class TemplateRepair(Flag):
     """Workarounds for a template that drops part of a conversation, the least invasive first."""
 
     ONE_SYSTEM = auto()
@@ -51,10 +51,10 @@ class Repair(Flag):
     CALLS_AS_TEXT = auto()
 
 
-_NO_REPAIR: Final = Repair(0)
+_NO_REPAIR: Final = TemplateRepair(0)
 
 
-class ToolTurns:
+class ToolMessageAdapter:
     """Probes a template once for its tool support, and rewrites conversations to suit it."""
 
     def __init__(self, template: ChatTemplate, tool_format: ToolFormat) -> None:
@@ -69,21 +69,23 @@ class ToolTurns:
         self._roles = RoleAdapter(template)
 
     def fit(
-        self, messages: list[Message], tools: list[dict[str, Any]] | None, repairs: Repair = _NO_REPAIR
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, repairs: TemplateRepair = _NO_REPAIR
     ) -> list[Message]:
         """Returns normalized messages, with whatever the template would omit written into their text."""
-        fitted = plain_messages(messages)
+        fitted = normalize_messages(messages)
         if self._tool_format.name == "mistral":
             for message in fitted:
                 _shorten_ids(message)
-        writes_calls = self._writes_calls and Repair.CALLS_AS_TEXT not in repairs
+        writes_calls = self._writes_calls and TemplateRepair.CALLS_AS_TEXT not in repairs
         if not writes_calls:
             fitted = self._calls_as_text(fitted)
-        fitted = self._roles.fit(fitted, Repair.ONE_SYSTEM in repairs, Repair.NO_SYSTEM in repairs)
-        if tools and fitted and (not self.lists_tools or Repair.TOOLS_AS_TEXT in repairs):
+        fitted = self._roles.fit(fitted, TemplateRepair.ONE_SYSTEM in repairs, TemplateRepair.NO_SYSTEM in repairs)
+        if tools and fitted and (not self.lists_tools or TemplateRepair.TOOLS_AS_TEXT in repairs):
             self._describe(tools, fitted[0], writes_calls)
         return (
-            one_call_each(fitted) if self._tool_format.name == "llama3" or Repair.ONE_CALL_EACH in repairs else fitted
+            one_call_each(fitted)
+            if self._tool_format.name == "llama3" or TemplateRepair.ONE_CALL_EACH in repairs
+            else fitted
         )
 
     def _calls_as_text(self, messages: list[Message]) -> list[Message]:

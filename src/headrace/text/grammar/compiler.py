@@ -16,7 +16,7 @@ from headrace.core.constraint import Constraint, Grammar, Thinking
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.text.grammar.jobs import CompileJob, CompileQueue, Waiter
 from headrace.text.grammar.limits import GrammarError, check_grammar, invalid_grammar
-from headrace.text.grammar.thinking import ReasoningMasks, SleepingConstraint
+from headrace.text.grammar.reasoning import ReasoningConstraint, ReasoningMasks
 from headrace.text.tokenizer import Tokenizer
 from headrace.utils.cancellation import run_cancellable
 from headrace.utils.lru import Lru
@@ -39,7 +39,7 @@ class _Compiled(Struct, frozen=True):
     def start(self, thinking: Thinking | None) -> Constraint:
         matcher = self.grammar.start() if self.grammar else None
         if self.masks and thinking:
-            return SleepingConstraint(self.masks, thinking, matcher)
+            return ReasoningConstraint(self.masks, thinking, matcher)
         assert matcher is not None
         return matcher
 

@@ -14,11 +14,11 @@ from headrace.text.grammar.budget import translating
 from headrace.text.grammar.ebnf import read_ebnf
 from headrace.text.grammar.lark import to_lark
 from headrace.text.grammar.limits import TOO_DEEP, GrammarError, invalid_grammar, parse_grammar_json
+from headrace.text.grammar.reasoning import ReasoningMasks
 from headrace.text.grammar.regex import read_regex
 from headrace.text.grammar.relaxing import compile_relaxed
 from headrace.text.grammar.schema import read_schema
 from headrace.text.grammar.tags import MarkerBuilder, read_structural_tag
-from headrace.text.grammar.thinking import ReasoningMasks
 from headrace.text.grammar.tools import read_tools
 from headrace.text.grammar.tree import Alternatives, Concat, FreeText, Node
 from headrace.text.grammar.trial import try_compiling

@@ -10,7 +10,7 @@ from headrace.features.disaggregation.peer_messages import Pull
 from headrace.features.disaggregation.transport.addresses import PeerAllowlist, listen
 from headrace.features.disaggregation.transport.handshake import Identity
 from headrace.features.disaggregation.transport.tcp import TcpTransport
-from headrace.features.disaggregation.transport_events import LinkLost, Received
+from headrace.features.disaggregation.transport_events import ConnectionLost, Received
 from tests.sim.sides import weights_id
 from tests.support.server import PATIENCE
 
@@ -76,7 +76,7 @@ class Endpoint:
         return self.call(port or prefill.port), prefill.next(Received).connection
 
     def refusal(self, port, host=HOST):
-        connection, lost = self.call(port, host), self.next(LinkLost)
+        connection, lost = self.call(port, host), self.next(ConnectionLost)
         assert lost.connection == connection
         return lost
 

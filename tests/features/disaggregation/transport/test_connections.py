@@ -11,7 +11,7 @@ from headrace.features.disaggregation.transport import connection, handshake, tc
 from headrace.features.disaggregation.transport.addresses import PeerAllowlist, listen
 from headrace.features.disaggregation.transport.handshake import Identity
 from headrace.features.disaggregation.transport.wire import Kind
-from headrace.features.disaggregation.transport_events import LinkLost, Received
+from headrace.features.disaggregation.transport_events import ConnectionLost, Received
 from tests.features.disaggregation.transport.rig import HOST, Pool, Relay
 from tests.sim.sides import weights_id
 from tests.support.server import PATIENCE
@@ -86,7 +86,7 @@ def test_a_restarted_peer_works_again(end):
     prefill, decode = end(port=0), end()
     old, _ = decode.connect_to(prefill)
     prefill.transport.close()
-    assert decode.next(LinkLost).connection == old
+    assert decode.next(ConnectionLost).connection == old
     decode.transport.send(old, Pull(1))
     decode.transport.receive_pages(old, 1, [0]).revoke()
     assert "nothing listens there" in decode.refusal(prefill.port).cause
@@ -106,7 +106,7 @@ def test_an_idle_connection_lives_and_a_silent_one_ends_on_both_sides(end, fast_
         relay.quiet = True
         prefill.transport.send_pages(there, 0, 0, list(range(64)), 1024)
         for side in prefill, decode:
-            assert "has not answered" in side.next(LinkLost).cause
+            assert "has not answered" in side.next(ConnectionLost).cause
 
 
 def test_a_port_that_never_answers_is_given_up(end, fast_heartbeats):
@@ -131,7 +131,7 @@ def test_a_bad_frame_ends_its_connection_alone(end, kind, size, payload):
     with Relay(prefill.port) as relay:
         end().connect_to(prefill, relay.port)
         relay.inject(struct.pack("<BIqI", kind, size, 0, 0) + payload)
-        assert "does not speak" in prefill.next(LinkLost).cause
+        assert "does not speak" in prefill.next(ConnectionLost).cause
     bystander.transport.send(here, Pull(1))
     assert prefill.next(Received) == Received(there, Pull(1))
 
@@ -150,7 +150,7 @@ def test_a_prefill_worker_takes_only_so_many_connections(end, monkeypatch):
     here, there = first.connect_to(prefill)
     assert "has closed the connection" in end().refusal(prefill.port).cause
     first.transport.disconnect(here)
-    assert prefill.next(LinkLost).connection == there
+    assert prefill.next(ConnectionLost).connection == there
     end().connect_to(prefill)
     assert first.transport.take_events() == []
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from headrace.features.disaggregation.peer_messages import Offer
-from headrace.features.disaggregation.transport_events import LinkLost, PagesSent, Received
+from headrace.features.disaggregation.transport_events import ConnectionLost, PagesSent, Received
 from tests.support.server import PATIENCE
 
 
@@ -45,7 +45,7 @@ def test_pages_land_in_bounded_frames_before_the_message_that_follows_them(pair)
     pair.send(0, sources[:2])
     pair.send(2, sources[2:], tokens=8 * 16 + 5)
     pair.settle()
-    assert receiver.landed == 11 and pair.written() == destinations and pair.equal(sources, destinations)
+    assert receiver.received_pages == 11 and pair.written() == destinations and pair.equal(sources, destinations)
     assert [(len(pages), tokens) for pages, tokens in pair.prefill.pool.reads] == [(2, 32), (4, 64), (4, 64), (1, 5)]
     sent = [pair.prefill.next(PagesSent) for _ in range(2)]
     assert [(each.transfer, each.first, each.count) for each in sent] == [(7, 0, 2), (7, 2, 9)]
@@ -58,10 +58,10 @@ def test_window_pages_follow_the_others_and_land_only_in_their_own_pool(pair):
     pair.send(2, [0], group=1)
     pair.send(0, [0, 1, 2])
     pair.settle()
-    assert (receiver.landed, pair.written(), window.any()) == (2, [3, 4], False)
+    assert (receiver.received_pages, pair.written(), window.any()) == (2, [3, 4], False)
     pair.send(2, [5, 6, 7], group=1)
     pair.settle()
-    assert receiver.landed == 4 and np.flatnonzero(window.any(axis=(1, 2))).tolist() == [8, 9]
+    assert receiver.received_pages == 4 and np.flatnonzero(window.any(axis=(1, 2))).tolist() == [8, 9]
     assert np.array_equal(window[[9, 8]], pair.prefill.window_pool.pages[[5, 6]])
 
 
@@ -70,10 +70,10 @@ def test_a_sender_reaches_only_its_receiver_and_leaves_no_gap(pair):
     pair.send(0, [0], transfer=8)
     pair.send(1, [0])
     pair.settle()
-    assert (receiver.landed, pair.written()) == (0, [])
+    assert (receiver.received_pages, pair.written()) == (0, [])
     pair.send(0, list(range(9)))
     pair.settle()
-    assert (receiver.landed, pair.written()) == (2, [3, 4])
+    assert (receiver.received_pages, pair.written()) == (2, [3, 4])
 
 
 def test_starting_again_forgets_the_later_pages(pair):
@@ -81,7 +81,7 @@ def test_starting_again_forgets_the_later_pages(pair):
     pair.send(0, [0, 1, 2])
     pair.send(0, [9])
     pair.settle()
-    assert receiver.landed == 1 and pair.equal([9], [0])
+    assert receiver.received_pages == 1 and pair.equal([9], [0])
 
 
 def test_a_long_transfer_holds_up_no_other(pair):
@@ -130,13 +130,13 @@ def test_closing_delivers_what_is_queued(pair):
     pair.send(0, list(range(16)))
     pair.say()
     pair.prefill.transport.close()
-    assert "has closed the connection" in pair.decode.next(LinkLost).cause
-    assert pair.decode.next(Received).message == Offer(7) and receiver.landed == 16
+    assert "has closed the connection" in pair.decode.next(ConnectionLost).cause
+    assert pair.decode.next(Received).message == Offer(7) and receiver.received_pages == 16
 
 
 def test_a_failing_copy_ends_its_connection_alone(pair):
     pair.expect([1000])
     pair.send(0, [0])
-    assert "IndexError" in pair.decode.next(LinkLost).cause
-    pair.prefill.next(LinkLost)
+    assert "IndexError" in pair.decode.next(ConnectionLost).cause
+    pair.prefill.next(ConnectionLost)
     pair.decode.connect_to(pair.prefill)

@@ -12,7 +12,7 @@ from headrace.service.outputs.answer_reader import Piece, ToolCall, joined
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Delta, Sample
 from headrace.service.protocol.call import Call
-from headrace.service.protocol.parsing import renamed
+from headrace.service.protocol.parsing import with_client_field_names
 from headrace.service.service import Service
 
 Event = Mapping[str, object]
@@ -49,7 +49,7 @@ async def respond_in_blocks(
         try:
             return await service.submit(call)
         except InvalidRequestError as error:
-            raise renamed(error, field_names) from None
+            raise with_client_field_names(error, field_names) from None
 
     async def open_stream() -> EventSource:
         generation = await submit()
@@ -74,13 +74,13 @@ class _BlockStream:
         return self.events(deltas[0]) if deltas else None
 
     def events(self, delta: Delta) -> list[Event]:
-        sample = delta.choice
+        sample = delta.sample
         events: list[Event] = [*self._writer.start(sample)] if delta.first else []
         for piece in delta.pieces:
             events += self._add(piece)
         if failure := sample.failure:
             events += self._writer.fail(failure)
-        elif sample.ending:
+        elif sample.finish_info:
             events += self._close(truncated=sample.outcome in ("length", "abort"))
             events += self._writer.finish(sample)
         return events

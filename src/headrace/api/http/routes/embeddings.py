@@ -25,7 +25,7 @@ from headrace.service.pooling import embeddings, scores
 from headrace.service.pooling.batching import BatchFields
 from headrace.service.pooling.embeddings import EmbeddingOptions, EncodeRequest, Floats
 from headrace.service.protocol.limits import MAX_SAMPLES, check_limit
-from headrace.service.protocol.parsing import renamed, texts_or_token_lists
+from headrace.service.protocol.parsing import texts_or_token_lists, with_client_field_names
 from headrace.service.service import Service
 
 routes: Final = Routes(openai_errors.error_body)
@@ -77,14 +77,14 @@ async def openai_embeddings(raw_request: HttpRequest) -> ASGIApp:
     except InvalidRequestError as error:
         if "holds token id" in error.message:
             error = InvalidRequestError(f"{error.message} {_WRONG_TOKENIZER_HINT}", error.field)
-        raise renamed(error, _FIELD_NAMES) from None
+        raise with_client_field_names(error, _FIELD_NAMES) from None
     serialize = _base64 if request.encoding_format == "base64" else _floats
 
     def format_items() -> list[dict[str, Any]]:
         vectors = enumerate(embedded.vectors)
         return [{"object": "embedding", "index": index, "embedding": serialize(vector)} for index, vector in vectors]
 
-    data = await service.workers.run(format_items, embeddings.wording_effort(embedded))
+    data = await service.workers.run(format_items, embeddings.format_cost_us(embedded))
     common = _common_fields(raw_request, request, embedded.prompt_tokens, embedded.metadata)
     return json_response({"object": "list", "data": data, **common})
 
@@ -97,14 +97,14 @@ async def openai_embeddings(raw_request: HttpRequest) -> ASGIApp:
 async def rerank(raw_request: HttpRequest) -> ASGIApp:
     request = await raw_request.json(RerankRequest)
     # Rerank clients must send a model name, which is ignored unless it names an adapter.
-    if not raw_request.service.adapters.is_meant_by(request.model):
+    if not raw_request.service.adapters.names_adapter(request.model):
         request.model = ""
     check_limit("documents", len(request.documents), MAX_SAMPLES, "texts")
     pairs = [(request.query, document) for document in request.documents]
     try:
         scored = await embeddings.score_pairs(raw_request.service, pairs, request)
     except InvalidRequestError as error:
-        raise renamed(error, {"text": "documents"}) from None
+        raise with_client_field_names(error, {"text": "documents"}) from None
 
     def entry(index: int) -> dict[str, Any]:
         document = request.documents[index] if request.return_documents else None

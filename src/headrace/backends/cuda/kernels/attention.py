@@ -14,7 +14,7 @@ import triton.language as tl
 
 from headrace.backends.cuda.kernels.activations import tanh
 from headrace.backends.cuda.kernels.rope import PAGE
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 
 # The columns of a split: first token, token count, first position, batch slot, first key, end of keys, index of its
 # partial result or -1, and its index among its tile's splits.
@@ -249,7 +249,7 @@ def attend(
     pool: tuple[torch.Tensor, torch.Tensor],
     page_tables: torch.Tensor,
     work: AttentionWork,
-    heads: Heads,
+    heads: HeadShape,
     scale: float,
     cap: float | None = None,
     sinks: torch.Tensor | None = None,

@@ -99,13 +99,14 @@ def route(
     count, experts = logits.shape
     lengths = logits.new_zeros(experts, dtype=torch.int32)
     assignment = ExpertAssignment(
-        lengths, lengths.new_empty((experts, count)), logits.new_empty((count, routing.chosen))
+        lengths, lengths.new_empty((experts, count)), logits.new_empty((count, routing.top_k))
     )
-    members = experts // routing.groups
+    members = experts // routing.num_groups
     _route[(count,)](
         *assignment, logits, bias, num_valid, count, float(routing.scale),
-        routing.groups, routing.kept_groups, members, routing.chosen, routing.scoring == "softmax", routing.renormalize,
-        *map(triton.next_power_of_2, (routing.groups, members, routing.chosen)), num_warps=1,
+        routing.num_groups, routing.top_k_groups, members, routing.top_k, routing.scoring == "softmax",
+        routing.renormalize,
+        *map(triton.next_power_of_2, (routing.num_groups, members, routing.top_k)), num_warps=1,
     )  # fmt: skip
     return assignment
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from headrace.backends.cuda.kernels.rowwise import AXES, LONG_ROPE, POSITION, SLOT, TOKEN_COLUMNS, WINDOW_SLOT
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from headrace.core.step import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -136,7 +136,7 @@ def rope_store(
     cos_sin: torch.Tensor,
     pool: tuple[torch.Tensor, torch.Tensor],
     group: int,
-    heads: Heads,
+    heads: HeadShape,
     query_norm: HeadNorm,
     key_norm: HeadNorm,
 ) -> torch.Tensor:
@@ -189,7 +189,7 @@ def latent_store(
     cos_sin: torch.Tensor,
     keys: torch.Tensor,
     group: int,
-    heads: Heads,
+    heads: HeadShape,
     norm: HeadNorm,
 ) -> torch.Tensor:
     block_heads, tail, half = 8, heads.size - heads.latent, cos_sin.shape[1] // 2

@@ -9,7 +9,7 @@ from typing import Final, NoReturn
 
 import msgspec
 
-from headrace.core.kv_store import KvLayout, Pools
+from headrace.core.kv_store import KvLayout, KvStores
 from headrace.features.disaggregation.peer_messages import PeerMessage
 from headrace.features.disaggregation.transport.copies import PageReceiver, PageSender
 from headrace.features.disaggregation.transport.wire import PAGE_KINDS, WRONG_PROTOCOL, Kind, PeerError, Wire
@@ -28,7 +28,11 @@ class PeerConnection:
     """Sends each transfer's frames in order, and interleaves transfers. Other threads touch only `receivers`."""
 
     def __init__(
-        self, number: int, pools: Pools, layouts: Sequence[KvLayout], emit: Callable[[TransportEvent], Awaitable[None]]
+        self,
+        number: int,
+        pools: KvStores,
+        layouts: Sequence[KvLayout],
+        emit: Callable[[TransportEvent], Awaitable[None]],
     ) -> None:
         self.number: Final = number
         self.receivers: dict[int, PageReceiver] = {}

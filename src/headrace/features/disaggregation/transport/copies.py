@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 
-from headrace.core.kv_store import PageBytes, Pools
+from headrace.core.kv_store import KvStores, PageBytes
 from headrace.core.step import PAGE_TOKENS
 
 
@@ -24,7 +24,7 @@ class PageSender:
     def done(self) -> bool:
         return self.taken == len(self._pages)
 
-    def take(self, pools: Pools, max_pages: int) -> PageBytes | None:
+    def take(self, pools: KvStores, max_pages: int) -> PageBytes | None:
         with self._lock:
             if self.revoked or self.done:
                 return None
@@ -43,19 +43,19 @@ class PageReceiver:
     """Implements `KvReceiver`. The peer addresses pages by index in the transfer, so it can write no others."""
 
     def __init__(self, groups: Sequence[Sequence[int]], forget: Callable[[], object]) -> None:
-        self.landed = 0
+        self.received_pages = 0
         self._groups = [list(pages) for pages in groups]
         self._forget = forget
         self._lock = threading.Lock()
 
-    def put(self, pools: Pools, group: int, first: int, data: PageBytes) -> None:
+    def put(self, pools: KvStores, group: int, first: int, data: PageBytes) -> None:
         with self._lock:
             start = first - sum(map(len, self._groups[:group]))
-            if group >= len(self._groups) or start < 0 or first > self.landed:
+            if group >= len(self._groups) or start < 0 or first > self.received_pages:
                 return
             if pages := self._groups[group][start : start + len(data)]:
                 pools()[group].write(pages, data[: len(pages)])
-                self.landed = first + len(pages)
+                self.received_pages = first + len(pages)
 
     def revoke(self) -> None:
         with self._lock:

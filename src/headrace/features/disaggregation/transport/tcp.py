@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Final
 
-from headrace.core.kv_store import Pools
+from headrace.core.kv_store import KvStores
 from headrace.features.disaggregation.peer_messages import PeerMessage
 from headrace.features.disaggregation.transport.addresses import PeerAllowlist
 from headrace.features.disaggregation.transport.connection import PeerConnection, peer_timeout, timeout_error
@@ -27,7 +27,7 @@ from headrace.features.disaggregation.transport.handshake import (
     server_handshake,
 )
 from headrace.features.disaggregation.transport.wire import PeerError, Wire
-from headrace.features.disaggregation.transport_events import LinkLost, TransportEvent
+from headrace.features.disaggregation.transport_events import ConnectionLost, TransportEvent
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ _FLUSH_SECONDS: Final = 2.0
 class TcpTransport:
     def __init__(
         self,
-        pools: Pools,
+        pools: KvStores,
         identity: Callable[[], Identity],
         key: str | None,
         peers: PeerAllowlist,
@@ -179,7 +179,7 @@ class TcpTransport:
             self._connections.pop(connection.number, None)
             if not self._closing.is_set():
                 logger.warning("%r", f"{name} {lost}")  # a client chose the host's name
-            await self._emit(LinkLost(connection.number, f"{name} {lost}.", lost.status))
+            await self._emit(ConnectionLost(connection.number, f"{name} {lost}.", lost.status))
 
     async def _dial(self, connection: PeerConnection, host: str, port: int) -> None:
         with ExitStack() as stack:

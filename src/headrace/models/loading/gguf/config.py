@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from headrace.backends.dtypes import widen
-from headrace.backends.quantized import dense
+from headrace.backends.quantized import dequantize
 from headrace.formats.gguf.header import Header, damaged, unsupported
 from headrace.formats.gguf.vocabulary import read_vocabulary
 from headrace.models.loading.gguf.raw_tensors import RawTensor
@@ -116,7 +116,7 @@ def _rope_scaling(header: Header, scaling: dict[str, Any], divisors: RawTensor |
         return scaling
     if scaling:
         raise unsupported(header.path, f"rope scaling on top of {ROPE_DIVISORS}")
-    return {"rope_type": "rope_freqs", "divisors": widen(dense(divisors.read())).tolist()}
+    return {"rope_type": "rope_freqs", "divisors": widen(dequantize(divisors.read())).tolist()}
 
 
 def _rename(keys: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:

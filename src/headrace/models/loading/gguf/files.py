@@ -8,7 +8,7 @@ from typing import Final
 
 from headrace.core.errors import LaunchError
 from headrace.formats.gguf.header import MAGIC
-from headrace.models.loading.source import locate
+from headrace.models.source import locate
 
 _SUFFIX: Final = ".gguf"
 _ON_HUB: Final = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)/(?P<file>(\w[^/]*/)*[^/]+)")

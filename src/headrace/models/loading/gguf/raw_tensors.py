@@ -11,8 +11,8 @@ from headrace.core.errors import LaunchError
 from headrace.formats.gguf.header import Header, damaged, read_header, unsupported
 from headrace.models.loading.gguf.blocks import TYPES, UNSUPPORTED_TYPES, TensorType, unpack
 from headrace.models.loading.gguf.files import split_paths
-from headrace.models.loading.storage import Precision
-from headrace.models.loading.tensors import TensorFile
+from headrace.models.weights.storage import Precision
+from headrace.models.weights.tensors import TensorFile
 
 
 class RawTensor(Struct, frozen=True):

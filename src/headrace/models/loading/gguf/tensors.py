@@ -13,7 +13,7 @@ from headrace.formats.gguf.header import unsupported
 from headrace.models.architecture import Architecture
 from headrace.models.loading.gguf.config import ROPE_DIVISORS
 from headrace.models.loading.gguf.raw_tensors import RawTensor
-from headrace.models.loading.storage import Precision
+from headrace.models.weights.storage import Precision
 
 _NAME: Final = re.compile(r"(blk\.(?P<layer>0|[1-9][0-9]*)\.)?(?P<module>\w+)\.(?P<kind>weight|bias)")
 _OUTSIDE_LAYERS: Final = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}

@@ -34,7 +34,7 @@ from headrace.core.sampling import StopMatch
 from headrace.service.outputs.answer_reader import Piece, Reasoning, Text, ToolCall
 from headrace.service.outputs.generate_reply import weight_versions
 from headrace.service.outputs.sample import Sample
-from headrace.service.protocol.call import AdapterChoice
+from headrace.service.protocol.call import AdapterSelector
 from headrace.service.protocol.generate_response import WeightVersions
 
 routes: Final = Routes(error_body)
@@ -70,8 +70,8 @@ async def messages(raw_request: HttpRequest) -> ASGIApp:
     request = await raw_request.json(MessagesRequest)
     service, rid = raw_request.service, f"msg_{uuid4().hex}"
     call = await raw_request.offload(lambda: request.call(rid, can_reason=service.chat.reasoning_parser is not None))
-    model = request.model if service.adapters.is_meant_by(request.model) else ""
-    call = replace(call, adapter=AdapterChoice(model=model, lora_path=request.lora_path))
+    model = request.model if service.adapters.names_adapter(request.model) else ""
+    call = replace(call, adapter=AdapterSelector(model=model, lora_path=request.lora_path))
     writer = _MessageWriter(rid, request.model or service.reports.model_name, request.max_tokens)
     return await respond_in_blocks(service, call, writer, _FIELD_NAMES)
 
@@ -163,8 +163,8 @@ class _MessageWriter:
                 return {"type": "tool_use", "id": self._call_id, "name": block.name, "input": Raw(block.arguments)}
 
     def _stop(self, sample: Sample) -> MessageStop:
-        assert sample.ending and sample.outcome
-        match sample.outcome, sample.ending.reason:
+        assert sample.finish_info and sample.outcome
+        match sample.outcome, sample.finish_info.reason:
             case "stop", Stopped(matched=StopMatch(pattern=sequence)):
                 return {"stop_reason": "stop_sequence", "stop_sequence": sequence}
             case "length", _ if sample.completion_tokens < self._max_tokens:

@@ -16,7 +16,16 @@ from headrace.api.http.routes.conversation import (
 )
 from headrace.config.server_args import Int64
 from headrace.core.errors import InvalidRequestError
-from headrace.service.protocol.call import Call, Conversation, Effort, Key, ModelName, Placement, Prompt, ToolUse
+from headrace.service.protocol.call import (
+    Call,
+    Conversation,
+    Key,
+    ModelName,
+    Placement,
+    Prompt,
+    ReasoningEffort,
+    ToolUse,
+)
 from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, MESSAGES, SAMPLING
 
 Content = str | list[dict[str, Any]]
@@ -57,7 +66,7 @@ class _Format(Struct):
 
 class _OutputConfig(Struct):
     format: _Format | None = None
-    effort: Effort | None = None
+    effort: ReasoningEffort | None = None
 
 
 class CountRequest(Placement, kw_only=True):

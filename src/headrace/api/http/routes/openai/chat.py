@@ -75,11 +75,11 @@ class _ChatWriter:
         }
         fields: ChatContent = {"message": message, "logprobs": self._logprobs(generation, delta)}
         if self._request.return_meta_info:
-            fields["meta_info"] = cast(MetaInfo, meta_info(generation, delta.choice, logprob_columns(delta)))
+            fields["meta_info"] = cast(MetaInfo, meta_info(generation, delta.sample, logprob_columns(delta)))
         return fields
 
     def chunk(self, generation: Generation, delta: Delta) -> tuple[ChatChunkContent, bool]:
-        index, pieces = delta.choice.index, self._pieces_to_send(delta)
+        index, pieces = delta.sample.index, self._pieces_to_send(delta)
         new: ChatDelta = {"role": "assistant"} if delta.first else {}
         if reasoning := _text(pieces, Reasoning):
             new["reasoning_content"] = reasoning
@@ -94,10 +94,10 @@ class _ChatWriter:
         """Without `stream_reasoning`, holds the reasoning back until it is complete."""
         if self._request.stream_reasoning:
             return delta.pieces
-        self._unsent_reasoning[delta.choice.index] += delta.pieces
-        if delta.choice.ending is None and all(isinstance(piece, Reasoning) for piece in delta.pieces):
+        self._unsent_reasoning[delta.sample.index] += delta.pieces
+        if delta.sample.finish_info is None and all(isinstance(piece, Reasoning) for piece in delta.pieces):
             return []
-        return self._unsent_reasoning.pop(delta.choice.index)
+        return self._unsent_reasoning.pop(delta.sample.index)
 
     def _logprobs(self, generation: Generation, delta: Delta) -> ChatLogprobs | None:
         if not self._request.logprobs:
@@ -111,7 +111,7 @@ class _ChatWriter:
             {**entry(item.token, item.logprob), "top_logprobs": [entry(*pair) for pair in item.top]}
             for item in delta.logprobs
         )
-        return {"content": encoded_runs(content, delta.choice.scores_per_token)}
+        return {"content": encoded_runs(content, delta.sample.logprobs_per_token)}
 
 
 def _text(pieces: list[Piece], kind: type[Reasoning] | type[Text]) -> str:

@@ -7,20 +7,27 @@ from msgspec.structs import replace
 
 from headrace.api.http.routes.openai.request import OpenAIRequest
 from headrace.api.http.routes.openai.tool_choice import ToolChoice, tool_use
-from headrace.service.protocol.call import Call, Conversation, DocumentOptions, Effort, ImagesConfig, LogprobRequest
+from headrace.service.protocol.call import (
+    Call,
+    Conversation,
+    DocumentOptions,
+    ImagesConfig,
+    LogprobRequest,
+    ReasoningEffort,
+)
 from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, OPENAI, SAMPLING
 
 
 class _Reasoning(Struct, frozen=True):
-    effort: Effort | None = None
-    reasoning_effort: Effort | None = None
+    effort: ReasoningEffort | None = None
+    reasoning_effort: ReasoningEffort | None = None
     enabled: bool | None = None
     enable: bool | None = None
 
 
 class _Thinking(Struct, frozen=True):
     type: Literal["enabled", "adaptive", "disabled"] | None = None
-    effort: Effort | None = None
+    effort: ReasoningEffort | None = None
 
 
 class ChatRequest(OpenAIRequest, kw_only=True):
@@ -38,7 +45,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: Effort | None = None
+    reasoning_effort: ReasoningEffort | None = None
     reasoning: _Reasoning | bool = _Reasoning()
     thinking: _Thinking | bool = _Thinking()
     reasoning_format: Literal["auto", "deepseek", "none"] = "auto"

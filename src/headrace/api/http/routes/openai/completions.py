@@ -27,7 +27,7 @@ from headrace.core.sampling import TokenLogprob
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.json_runs import encoded_runs
 from headrace.service.outputs.sample import Delta, Sample
-from headrace.service.protocol.call import Source
+from headrace.service.protocol.call import PromptSource
 from headrace.service.protocol.limits import MAX_SAMPLES, check_limit
 
 routes: Final = Routes(error_body)
@@ -62,7 +62,7 @@ async def completions(raw_request: HttpRequest) -> ASGIApp:
 class _CompletionWriter:
     full_object = chunk_object = "text_completion"
 
-    def __init__(self, echoed_prompts: list[Source] | None, with_logprobs: bool) -> None:
+    def __init__(self, echoed_prompts: list[PromptSource] | None, with_logprobs: bool) -> None:
         self._echoed_prompts = echoed_prompts
         self._with_logprobs = with_logprobs
         self._offsets: Counter[int] = Counter()
@@ -71,7 +71,7 @@ class _CompletionWriter:
         return self.full(generation, delta), bool(delta.text)
 
     def full(self, generation: Generation, delta: Delta) -> CompletionContent:
-        sample, text = delta.choice, delta.text
+        sample, text = delta.sample, delta.text
         logprobs: list[TokenLogprob | int] = [*delta.logprobs]
         if self._echoed_prompts is not None and delta.first:
             text = _prompt_text(generation, self._echoed_prompts[sample.prompt_index], sample) + text
@@ -96,12 +96,12 @@ class _CompletionWriter:
         return {
             "tokens": encoded_runs(map(tokenizer.token_text, tokens())),
             "token_logprobs": encoded_runs(None if isinstance(item, int) else item.logprob for item in logprobs),
-            "top_logprobs": encoded_runs(tops, sample.scores_per_token),
+            "top_logprobs": encoded_runs(tops, sample.logprobs_per_token),
             "text_offset": encoded_runs(offsets()),
         }
 
 
-def _prompt_text(generation: Generation, source: Source, sample: Sample) -> str:
+def _prompt_text(generation: Generation, source: PromptSource, sample: Sample) -> str:
     if isinstance(source, str):
         return source
     return generation.tokenizer.decode(sample.prompt_ids, skip_special_tokens=sample.sampling.stop.skip_special_tokens)

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from headrace.api.http.routes.openai.request import OpenAIRequest
-from headrace.service.protocol.call import LogprobRequest, Source
+from headrace.service.protocol.call import LogprobRequest, PromptSource
 from headrace.service.protocol.foreign_fields import COMPLETIONS, INPUTS, OPENAI, SAMPLING
 from headrace.service.protocol.parsing import token_lists
 
@@ -16,12 +16,12 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
     echo: bool = False
     logprobs: int | bool | None = None
 
-    def sources(self) -> tuple[list[Source], bool]:
+    def sources(self) -> tuple[list[PromptSource], bool]:
         """Returns the prompts, and whether they came as a batch."""
         if isinstance(self.prompt, str):
             return [self.prompt], False
         if self.prompt and isinstance(self.prompt[0], str):
-            texts: list[Source] = [item for item in self.prompt if isinstance(item, str)]
+            texts: list[PromptSource] = [item for item in self.prompt if isinstance(item, str)]
             if len(texts) == len(self.prompt):
                 return texts, True
         sequences, batch = token_lists("prompt", self.prompt)

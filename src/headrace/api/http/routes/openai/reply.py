@@ -19,7 +19,7 @@ from headrace.service.outputs.generate_reply import encoded_replies, matched_sto
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Delta, Sample
 from headrace.service.protocol.call import Call
-from headrace.service.protocol.parsing import renamed
+from headrace.service.protocol.parsing import with_client_field_names
 from headrace.service.service import Service
 
 Fields = dict[str, Any]  # an envelope or a sample, which takes one of the forms in `reply_types`
@@ -45,7 +45,7 @@ async def respond(
         try:
             generation = await service.submit(call)
         except InvalidRequestError as error:
-            raise renamed(error, {**request.field_names(), **field_names}) from None
+            raise with_client_field_names(error, {**request.field_names(), **field_names}) from None
         return _ReplyBuilder(request, generation, writer, request.model or service.reports.model_name)
 
     async def open_stream() -> EventSource:
@@ -74,14 +74,14 @@ class _ReplyBuilder:
 
     async def full(self) -> Fields:
         with self.generation:
-            return await self.generation.word_result(self._full)
+            return await self.generation.format_result(self._full)
 
     def _full(self, deltas: Iterable[Delta]) -> Fields:
         generation = self.generation
         return self._head | {
             "choices": encoded_replies(deltas, lambda delta: self._choice(delta, self._writer.full(generation, delta))),
-            "usage": _usage(generation.choices),
-            "metadata": weight_versions(generation.choices[0]),
+            "usage": _usage(generation.samples),
+            "metadata": weight_versions(generation.samples[0]),
         }
 
     async def chunks(self) -> list[Fields] | None:
@@ -90,41 +90,41 @@ class _ReplyBuilder:
         deltas = await self.generation.read()
         if not deltas:
             self._finished = True
-            usage = self._head | {"choices": [], "usage": _usage(self.generation.choices)}
+            usage = self._head | {"choices": [], "usage": _usage(self.generation.samples)}
             return [usage] if self._options.include_usage else None
-        return await self.generation.word(deltas, self._chunks)
+        return await self.generation.format_deltas(deltas, self._chunks)
 
     def _chunks(self, deltas: list[Delta]) -> list[Fields]:
         chunks: list[Fields] = []
         for delta in deltas:
-            sample = delta.choice
+            sample = delta.sample
             content, has_output = self._writer.chunk(self.generation, delta)
-            if has_output or delta.logprobs or delta.first or sample.ending or self._with_token_ids:
+            if has_output or delta.logprobs or delta.first or sample.finish_info or self._with_token_ids:
                 chunks.append(self._chunk(delta, content))
-            if sample.ending and (failure := sample.failure):
+            if sample.finish_info and (failure := sample.failure):
                 self._finished = True
                 return [*chunks, dict(error_body(failure))]
         return chunks
 
     def _chunk(self, delta: Delta, content: ChoiceContent) -> Fields:
         chunk: Fields = self._head | {"choices": [self._choice(delta, content)]}
-        if delta.choice.ending:
-            chunk["metadata"] = weight_versions(delta.choice)
+        if delta.sample.finish_info:
+            chunk["metadata"] = weight_versions(delta.sample)
         if self._options.continuous_usage_stats:
-            chunk["usage"] = _usage([delta.choice])
+            chunk["usage"] = _usage([delta.sample])
         elif self._options.include_usage:
             chunk["usage"] = None
         return chunk
 
     def _choice(self, delta: Delta, content: ChoiceContent) -> Fields:
-        sample = delta.choice
+        sample = delta.sample
         fields = {"index": sample.index, **content, "finish_reason": sample.outcome, "matched_stop": None}
-        if sample.ending is not None:
-            reason, fields["timings"] = sample.ending.reason, sample.ending.timings
+        if sample.finish_info is not None:
+            reason, fields["timings"] = sample.finish_info.reason, sample.finish_info.timings
             if isinstance(reason, Stopped):
                 fields["matched_stop"] = matched_stop(reason)
-            if sample.windows is not None:
-                fields["windows"] = sample.windows
+            if sample.page_groups is not None:
+                fields["windows"] = sample.page_groups
         if self._with_token_ids:
             fields["token_ids"] = delta.tokens
             if delta.first:

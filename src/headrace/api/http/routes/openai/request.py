@@ -9,14 +9,14 @@ from headrace.api.http.routes.openai.grammar_fields import GrammarFields
 from headrace.config.server_args import Int64
 from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol.call import (
-    AdapterChoice,
+    AdapterSelector,
     Call,
     LogprobRequest,
     ModelName,
     PerPrompt,
     Prompt,
+    PromptSource,
     SessionParams,
-    Source,
 )
 from headrace.service.protocol.parsing import per_prompt
 
@@ -104,8 +104,8 @@ class OpenAIRequest(GrammarFields, kw_only=True):
             names |= dict.fromkeys(("thinking_budget", "custom_params"), budget)
         return names
 
-    def adapter(self) -> AdapterChoice:
-        return AdapterChoice(model=self.model, lora_path=self.lora_path)
+    def adapter(self) -> AdapterSelector:
+        return AdapterSelector(model=self.model, lora_path=self.lora_path)
 
     def to_call(self, prompts: list[Prompt], chat: bool, batch: bool = False, secret_id: str | None = None) -> Call:
         """A chat defaults to the whole context and the checkpoint's sampling settings. A completion does neither."""
@@ -123,7 +123,9 @@ class OpenAIRequest(GrammarFields, kw_only=True):
             placement=self,
         )
 
-    def prompts(self, sources: list[Source], logprobs: LogprobRequest, image_mode: str | None = None) -> list[Prompt]:
+    def prompts(
+        self, sources: list[PromptSource], logprobs: LogprobRequest, image_mode: str | None = None
+    ) -> list[Prompt]:
         sampling = self._sampling()
         salts = per_prompt("cache_salt", self.cache_salt, len(sources))
         keys = per_prompt("extra_key", self.extra_key, len(sources))

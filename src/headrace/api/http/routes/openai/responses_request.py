@@ -19,7 +19,7 @@ from headrace.api.http.routes.openai.response_format import grammar_field
 from headrace.api.http.routes.openai.responses_tools import Tool, flat_name, functions
 from headrace.api.http.routes.openai.tool_choice import ToolChoice, tool_use
 from headrace.core.errors import InvalidRequestError
-from headrace.service.protocol.call import Call, Conversation, Effort, LogprobRequest
+from headrace.service.protocol.call import Call, Conversation, LogprobRequest, ReasoningEffort
 from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, OPENAI, RESPONSES, SAMPLING, unsupported
 from headrace.service.protocol.limits import check_limit
 
@@ -33,7 +33,7 @@ class _Text(Struct):
 
 
 class _Reasoning(Struct):
-    effort: Effort | None = None
+    effort: ReasoningEffort | None = None
 
 
 class ResponsesRequest(OpenAIRequest, kw_only=True):
@@ -52,7 +52,7 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
     metadata: dict[str, Any] = field(default_factory=dict)
     include: list[str] = field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    reasoning_effort: Effort | None = None
+    reasoning_effort: ReasoningEffort | None = None
     truncation: Literal["auto", "disabled"] = "disabled"  # `auto` is refused only for an input that does not fit
     background: bool = False
 

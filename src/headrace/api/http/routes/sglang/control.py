@@ -145,7 +145,7 @@ async def health(raw_request: HttpRequest) -> Response:
     contract=Contract("Say whether the server should be sent requests", errors={503: TEXT}),
 )
 async def ready(raw_request: HttpRequest) -> Response:
-    return _probe(raw_request.service.unready)
+    return _probe(raw_request.service.not_ready_reason)
 
 
 def _probe(problem: str | None) -> Response:

@@ -22,7 +22,7 @@ from headrace.api.http.routes.sglang.errors import error_body
 from headrace.config.flags import public_command
 from headrace.service.reports import metrics
 from headrace.service.reports.loads import loads_as_metrics
-from headrace.service.reports.observer import DEFAULT_LIMIT
+from headrace.service.reports.overview_builder import DEFAULT_LIMIT
 from headrace.service.telemetry.overview import Overview
 
 routes: Final = Routes(error_body)
@@ -85,7 +85,9 @@ async def loads(raw_request: HttpRequest) -> Response:
 )
 async def list_requests(raw_request: HttpRequest) -> Response:
     rid, limit = raw_request.query("rid", str, None), raw_request.query("limit", int, DEFAULT_LIMIT)
-    return JsonResponse(await raw_request.service.observer.overview(rid, limit), headers={"cache-control": "no-store"})
+    return JsonResponse(
+        await raw_request.service.overview_builder.build(rid, limit), headers={"cache-control": "no-store"}
+    )
 
 
 @routes.add(GET, "/get_load", contract=Contract("Report each replica's load in brief", reply=JSON_OBJECTS))

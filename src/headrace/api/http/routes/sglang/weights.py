@@ -9,6 +9,7 @@ from msgspec import Struct
 from starlette.responses import Response
 
 from headrace.api.access import Access
+from headrace.api.http.body.upload import TensorUpload
 from headrace.api.http.http_request import HttpRequest
 from headrace.api.http.operation import (
     GET_OR_POST,
@@ -19,10 +20,9 @@ from headrace.api.http.operation import (
 )
 from headrace.api.http.reply.json_responses import JsonResponse
 from headrace.api.http.routes.sglang import errors
-from headrace.api.http.upload import TensorUpload
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.messages import ControlReply
-from headrace.service.admin.named_tensors import sole_pickle
+from headrace.service.admin.named_tensors import join_rank_pickles
 from headrace.service.admin.weights import TensorPayload
 from headrace.service.protocol import weight_requests as requests
 from headrace.service.protocol.parsing import convert
@@ -81,7 +81,7 @@ async def update_from_disk(raw_request: HttpRequest) -> Response:
 )
 async def update_from_tensor(raw_request: HttpRequest) -> Response:
     service = raw_request.service
-    with service.weights.parcel() as payload:
+    with service.weights.track_payload() as payload:
         async with service.weights.upload_slots:
             upload = await TensorUpload.open(raw_request.starlette, service.info.model.weight_bytes)
             return _update_response(
@@ -107,7 +107,7 @@ def _query_options(raw_request: HttpRequest) -> requests.UpdateOptions:
 async def _from_pickle(raw_request: HttpRequest, payload: TensorPayload, upload: TensorUpload) -> ControlReply:
     if not raw_request.service.args.admin_api_key:
         raise RequestError("Pickled tensors need a server with --admin-api-key. Send a safetensors file instead.", 403)
-    async with raw_request.service.weights.large_pickle if await upload.is_large() else nullcontext():
+    async with raw_request.service.weights.large_pickle_lock if await upload.is_large() else nullcontext():
         return await _apply_pickle(raw_request, payload, upload)
 
 
@@ -116,7 +116,9 @@ async def _apply_pickle(raw_request: HttpRequest, payload: TensorPayload, upload
     raw_request.set_body(rest)
     update = await raw_request.json(requests.PickledUpdate)
     pickles = [each or extracted for each in update.serialized_named_tensors]
-    pickle = await asyncio.to_thread(sole_pickle, "serialized_named_tensors", pickles, raw_request.service.args.tp_size)
+    pickle = await asyncio.to_thread(
+        join_rank_pickles, "serialized_named_tensors", pickles, raw_request.service.args.tp_size
+    )
     return await raw_request.service.weights.from_pickle(payload, pickle, update)
 
 
@@ -141,7 +143,7 @@ def _extract_pickle(body: bytes) -> tuple[bytearray, memoryview]:
 )
 async def update_from_distributed(raw_request: HttpRequest) -> Response:
     weights = raw_request.service.weights
-    with weights.parcel() as payload:
+    with weights.track_payload() as payload:
         await raw_request.receive()
         update = await raw_request.json(requests.GroupUpdate)
         return _update_response(await weights.from_group(payload, update))
@@ -191,11 +193,11 @@ async def end_update(raw_request: HttpRequest) -> Response:
 @routes.add(
     POST,
     "/update_weight_version",
-    contract=_update_contract("Change the version label of the current weights", requests.Relabelling),
+    contract=_update_contract("Change the version label of the current weights", requests.VersionUpdate),
 )
 async def update_version(raw_request: HttpRequest) -> Response:
-    request = await raw_request.json(requests.Relabelling)
-    return _update_response(await raw_request.service.weights.relabel(request), new_version=request.new_version)
+    request = await raw_request.json(requests.VersionUpdate)
+    return _update_response(await raw_request.service.weights.update_version(request), new_version=request.new_version)
 
 
 @routes.add(

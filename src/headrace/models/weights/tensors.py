@@ -17,7 +17,7 @@ from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from headrace.backends.ops import HostArray, HostMatrix
 from headrace.core.errors import LaunchError
 from headrace.formats.checkpoint_json import convert, read_object
-from headrace.models.loading.storage import Precision
+from headrace.models.weights.storage import Precision
 
 _SINGLE_FILE: Final = "model.safetensors"
 _INDEX_FILE: Final = "model.safetensors.index.json"

@@ -8,7 +8,7 @@ from typing import Final, Self
 
 from starlette.requests import Request
 
-from headrace.api.http.body import body_chunks
+from headrace.api.http.body.receive import body_chunks
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.service.admin.named_tensors import temporary_file
 from headrace.service.protocol import limits

@@ -10,11 +10,11 @@ from typing import Final
 from starlette.requests import Request
 
 from headrace.api.body_budget import BodyReservation
-from headrace.api.http.encodings import decompressed, encoding_of
+from headrace.api.http.body.encodings import decompressed, encoding_of
 from headrace.api.throttled_log import ThrottledLog
 from headrace.core.errors import RequestError
 
-BODY_PATIENCE_SECONDS: Final = 30
+BODY_TIMEOUT_SECONDS: Final = 30
 MIN_BYTES_PER_SECOND: Final = 4096
 
 # An upload is stalled once it falls this many seconds behind this rate. It is evicted only if others need its memory.
@@ -29,7 +29,7 @@ async def read_body(request: Request, limit: int, reservation: BodyReservation) 
     # bodies, none of which could finish.
     await reservation.grow_to(_declared_length(request, limit))
     body = bytearray()
-    async for chunk in body_chunks(request, limit, BODY_PATIENCE_SECONDS, reservation):
+    async for chunk in body_chunks(request, limit, BODY_TIMEOUT_SECONDS, reservation):
         await reservation.grow_to(len(body) + len(chunk))
         body += chunk
     return body

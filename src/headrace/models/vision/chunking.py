@@ -12,15 +12,15 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.backends.backend import Batch, Forward, InputEmbeddings, KvShape
-from headrace.backends.ops import Heads
+from headrace.backends.ops import HeadShape
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
 
-Rows = NDArray[np.float32]
+FloatArray = NDArray[np.float32]
 IntArray = NDArray[np.int32]
 
 # A multiple of the page size. It fixes the order of a large image's sums, so no flag may change it.
-PASS_ROWS: Final = 2048
+CHUNK_ROWS: Final = 2048
 _MAX_CHUNK_SEQUENCES: Final = 64
 
 
@@ -28,7 +28,7 @@ class EncoderStage(Struct, frozen=True):
     """A forward function that the backend compiles and runs on its own, such as one layer."""
 
     index: int  # in `StageGroup.forwards`
-    products: int  # multiply-accumulates for each row, which is its cost to the scheduler
+    macs: int  # multiply-accumulates for each row, which is its cost to the scheduler
     has_attention: bool = False
 
 
@@ -39,60 +39,60 @@ class AttentionStages(Struct, frozen=True):
     store_kv: EncoderStage  # stops once its keys and values are in the KV cache
 
 
-class Pass(Struct):
+class EncoderChunk(Struct):
     """One stage, to be run on one batch of rows."""
 
-    passes: "Passes"
+    group: "StageGroup"
     stage: int
     batch: Batch
-    products: int
+    macs: int
 
 
 # Yields each chunk, is sent that chunk's output, and returns the result. Encodings share a KV cache, so one must finish
 # or be dropped before another begins.
-Encoding = Generator[Pass, Rows, Rows]
+Encoding = Generator[EncoderChunk, FloatArray, FloatArray]
 
 
-class Passes:
+class StageGroup:
     """The stages of a vision encoder that have the same head shape. They all reuse one layer of KV cache."""
 
-    def __init__(self, heads: Heads, max_rows: int) -> None:
+    def __init__(self, heads: HeadShape, max_rows: int) -> None:
         self.forwards: list[Forward] = []
         self.kv = KvShape(1, heads)
-        chunk_rows, span = min(max_rows, PASS_ROWS + PAGE_TOKENS), pages_for(max_rows) * PAGE_TOKENS
+        chunk_rows, span = min(max_rows, CHUNK_ROWS + PAGE_TOKENS), pages_for(max_rows) * PAGE_TOKENS
         pool_tokens = max(span, (pages_for(chunk_rows) + _MAX_CHUNK_SEQUENCES) * PAGE_TOKENS)
         self.limits = Limits(span, pool_tokens, _MAX_CHUNK_SEQUENCES, chunk_rows)
         self._page_table = np.zeros((1, _MAX_CHUNK_SEQUENCES, pages_for(max_rows)), np.int32)
 
-    def add_stage(self, forward: Forward, products: int, has_attention: bool = False) -> EncoderStage:
+    def add_stage(self, forward: Forward, macs: int, has_attention: bool = False) -> EncoderStage:
         self.forwards.append(forward)
-        return EncoderStage(len(self.forwards) - 1, products, has_attention)
+        return EncoderStage(len(self.forwards) - 1, macs, has_attention)
 
-    def run_rowwise(self, stage: EncoderStage, x: Rows) -> Encoding:
+    def run_rowwise(self, stage: EncoderStage, x: FloatArray) -> Encoding:
         """Runs a stage that has no attention over `x`, [rows, inputs], and returns [rows, outputs]."""
         outputs = []
-        for start in range(0, len(x), PASS_ROWS):
-            rows = x[start : start + PASS_ROWS]
+        for start in range(0, len(x), CHUNK_ROWS):
+            rows = x[start : start + CHUNK_ROWS]
             outputs.append((yield self._make_chunk(stage, rows, None, [len(rows)])))
         return np.concatenate(outputs)
 
     def run_attention(
-        self, layer: AttentionStages, x: Rows, cu_seqlens: Sequence[int], positions: IntArray | None = None
+        self, layer: AttentionStages, x: FloatArray, cu_seqlens: Sequence[int], positions: IntArray | None = None
     ) -> Encoding:
         """Runs a layer with bidirectional attention within each sequence that `cu_seqlens` delimits. Overwrites `x`."""
         width = self.kv.heads.query * self.kv.heads.size  # `x` may be wider than the result
         for group in _group_sequences(cu_seqlens):
             span = slice(group[0], group[-1])
             rows, group_positions = x[span], None if positions is None else positions[:, span]
-            if len(rows) > PASS_ROWS:
+            if len(rows) > CHUNK_ROWS:
                 yield from self._attend_in_slices(layer, rows, group_positions)
             else:
                 rows[:, :width] = yield self._make_chunk(layer.forward, rows, group_positions, np.diff(group).tolist())
         return x[:, :width]
 
     def _attend_in_slices(
-        self, layer: AttentionStages, x: Rows, positions: IntArray | None
-    ) -> Generator[Pass, Rows, None]:
+        self, layer: AttentionStages, x: FloatArray, positions: IntArray | None
+    ) -> Generator[EncoderChunk, FloatArray, None]:
         """Runs a sequence that is longer than a chunk: first stores all its KV, then attends slice by slice.
 
         A batch's rows see their own pages and all earlier ones, and the order of keys does not matter, so each slice
@@ -100,7 +100,7 @@ class Passes:
         includes it.
         """
 
-        def make_slice(stage: EncoderStage, rows: IntArray, start: int, pages: IntArray) -> Pass:
+        def make_slice(stage: EncoderStage, rows: IntArray, start: int, pages: IntArray) -> EncoderChunk:
             chunk = self._make_chunk(
                 stage, x[rows], None if positions is None else positions[:, rows], [len(rows)], start
             )
@@ -108,11 +108,11 @@ class Passes:
             return chunk
 
         all_rows, pages = np.arange(len(x), dtype=np.int32), np.arange(pages_for(len(x)), dtype=np.int32)
-        for start in range(0, len(x), PASS_ROWS):
-            yield make_slice(layer.store_kv, all_rows[start : start + PASS_ROWS], start, pages)
+        for start in range(0, len(x), CHUNK_ROWS):
+            yield make_slice(layer.store_kv, all_rows[start : start + CHUNK_ROWS], start, pages)
         full_rows = len(x) - len(x) % PAGE_TOKENS
-        for start in range(0, full_rows, PASS_ROWS):
-            end = min(start + PASS_ROWS, full_rows)
+        for start in range(0, full_rows, CHUNK_ROWS):
+            end = min(start + CHUNK_ROWS, full_rows)
             rows = np.concatenate([all_rows[start:end], all_rows[full_rows:]])
             own_pages = rows[::PAGE_TOKENS] // PAGE_TOKENS
             result = yield make_slice(
@@ -122,32 +122,32 @@ class Passes:
             x[rows[:kept], : result.shape[1]] = result[:kept]
 
     def _make_chunk(
-        self, stage: EncoderStage, x: Rows, positions: IntArray | None, lengths: list[int], start: int = 0
-    ) -> Pass:
+        self, stage: EncoderStage, x: FloatArray, positions: IntArray | None, lengths: list[int], start: int = 0
+    ) -> EncoderChunk:
         first_page = 0
         for sequence, pages in enumerate(map(pages_for, lengths)):
             self._page_table[0, sequence, :pages] = range(first_page, first_page + pages)
             first_page += pages
         batch = Batch(
             tokens=np.zeros(len(x), np.int32),
-            bounds=np.cumsum([0, *lengths], dtype=np.int32),
-            starts=np.full(len(lengths), start, np.int32),
-            rows=np.arange(len(lengths), dtype=np.int32),
+            query_start_loc=np.cumsum([0, *lengths], dtype=np.int32),
+            start_positions=np.full(len(lengths), start, np.int32),
+            batch_slots=np.arange(len(lengths), dtype=np.int32),
             page_tables=self._page_table,
             logits_requests=[],
-            given=InputEmbeddings(np.arange(len(x), dtype=np.int32), np.ascontiguousarray(x)),
+            input_embeddings=InputEmbeddings(np.arange(len(x), dtype=np.int32), np.ascontiguousarray(x)),
             rotary_positions=None if positions is None else np.ascontiguousarray(positions),
         )
         num_scores = sum(length * (start + length) for length in lengths) if stage.has_attention else 0
         heads = self.kv.heads
-        return Pass(self, stage.index, batch, len(x) * stage.products + 2 * num_scores * heads.query * heads.size)
+        return EncoderChunk(self, stage.index, batch, len(x) * stage.macs + 2 * num_scores * heads.query * heads.size)
 
 
 def _group_sequences(cu_seqlens: Sequence[int]) -> list[list[int]]:
     """Groups sequences into chunks, and returns each chunk's boundaries. An oversized sequence gets its own group."""
     groups: list[list[int]] = []
     for start, end in pairwise(cu_seqlens):
-        if not groups or end - groups[-1][0] > PASS_ROWS or len(groups[-1]) > _MAX_CHUNK_SEQUENCES:
+        if not groups or end - groups[-1][0] > CHUNK_ROWS or len(groups[-1]) > _MAX_CHUNK_SEQUENCES:
             groups.append([start])
         groups[-1].append(end)
     return groups

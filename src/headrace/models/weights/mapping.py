@@ -8,7 +8,7 @@ from typing import Final
 import numpy as np
 from msgspec import Struct
 
-from headrace.backends.ops import Heads, HostMatrix
+from headrace.backends.ops import HeadShape, HostMatrix
 from headrace.backends.quantized import Quantized
 
 Shape = tuple[int, ...]
@@ -24,7 +24,7 @@ def _identity(values: HostMatrix) -> HostMatrix:
     return values
 
 
-class Piece(Struct, frozen=True):
+class MappedTensor(Struct, frozen=True):
     """A model parameter, obtained as `transform(source)`, or `transform(source[expert_index])` for stacked experts."""
 
     name: str
@@ -32,7 +32,7 @@ class Piece(Struct, frozen=True):
     transform: Callable[[HostMatrix], HostMatrix] = _identity
     expert_index: int | None = None
 
-    def of(self, source: HostMatrix) -> HostMatrix:
+    def extract(self, source: HostMatrix) -> HostMatrix:
         return self.transform(
             source if self.expert_index is None or isinstance(source, Quantized) else source[self.expert_index]
         )
@@ -50,13 +50,13 @@ def fused_gate_up(intermediate: int) -> FusedModules:
     return {"gate_up_proj": {"gate_proj": slice(intermediate), "up_proj": slice(intermediate, None)}}
 
 
-def fused_qkv(heads: Heads) -> Mapping[str, slice]:
+def fused_qkv(heads: HeadShape) -> Mapping[str, slice]:
     k_start = heads.query * heads.size
     v_start = k_start + heads.kv * heads.size
     return {"q_proj": slice(k_start), "k_proj": slice(k_start, v_start), "v_proj": slice(v_start, None)}
 
 
-def map_tensor(name: str, shape: Shape, fused: FusedModules, interleaved: bool) -> list[Piece]:
+def map_tensor(name: str, shape: Shape, fused: FusedModules, interleaved: bool) -> list[MappedTensor]:
     """Splits fused projections, and experts that are stacked as [experts, outputs, inputs].
 
     With `interleaved`, gate and up rows alternate, and the stack is [experts, inputs, outputs].
@@ -67,7 +67,7 @@ def map_tensor(name: str, shape: Shape, fused: FusedModules, interleaved: bool) 
     suffix = f"{stacked['module']}.{'bias' if stacked['bias'] else 'weight'}"
     expert_shape = shape[:0:-1] if interleaved else shape[1:]
     return [
-        Piece(
+        MappedTensor(
             mapped.name,
             mapped.shape,
             partial(_transform_transposed, mapped) if interleaved else mapped.transform,
@@ -86,13 +86,13 @@ def _expert_fusion(shape: Shape, interleaved: bool) -> FusedModules:
     return fused_gate_up(shape[0] // 2)
 
 
-def _split(name: str, shape: Shape, fused: FusedModules) -> list[Piece]:
+def _split(name: str, shape: Shape, fused: FusedModules) -> list[MappedTensor]:
     module, _, suffix = name.rpartition(".")
     parent, _, last = module.rpartition(".")
     if last not in fused or not shape:
-        return [Piece(name, shape)]
+        return [MappedTensor(name, shape)]
     return [
-        Piece(f"{parent}.{part}.{suffix}", (len(range(shape[0])[rows]), *shape[1:]), partial(_take_rows, rows))
+        MappedTensor(f"{parent}.{part}.{suffix}", (len(range(shape[0])[rows]), *shape[1:]), partial(_take_rows, rows))
         for part, rows in fused[last].items()
     ]
 
@@ -101,6 +101,6 @@ def _take_rows(rows: slice, values: HostMatrix) -> HostMatrix:
     return values.rows(rows) if isinstance(values, Quantized) else np.ascontiguousarray(values[rows])
 
 
-def _transform_transposed(mapped: Piece, values: HostMatrix) -> HostMatrix:
+def _transform_transposed(mapped: MappedTensor, values: HostMatrix) -> HostMatrix:
     assert not isinstance(values, Quantized)
     return mapped.transform(values.T)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from msgspec import Struct
 
 from headrace.core.constraint import Constraint, Thinking
-from headrace.text.chat.parsers.thought import Phase, ReasoningState, ReasoningTracker
+from headrace.text.chat.parsers.reasoning_tracker import ReasoningPhase, ReasoningState, ReasoningTracker
 from headrace.text.tokenizer import Tokenizer
 
 
@@ -50,13 +50,13 @@ def _overshooting(matched: bytes, end: bytes, pieces: dict[int, bytes]) -> list[
 
 
 class _HistoryEntry(Struct, frozen=True, gc=False):
-    place: ReasoningState
+    reasoning_state: ReasoningState
     token: int = -1  # the token that led to this state
     fed: int = 0  # how many tokens the grammar has consumed
     viable: bool = True  # False once the output can only be the start marker, and no longer the grammar's text
 
 
-class SleepingConstraint:
+class ReasoningConstraint:
     """A `Constraint` that applies `grammar` only outside the reasoning. Without one, it only enforces the budget."""
 
     def __init__(self, masks: ReasoningMasks, thinking: Thinking, grammar: Constraint | None) -> None:
@@ -68,37 +68,43 @@ class SleepingConstraint:
 
     def mask(self) -> bytes | None:
         state = self._states[-1]
-        place, matched = state.place, len(state.place.matched)
-        if place.phase is Phase.THINKING and self._budget is not None and place.tokens >= self._budget:
+        reasoning_state, matched = state.reasoning_state, len(state.reasoning_state.matched)
+        if (
+            reasoning_state.phase is ReasoningPhase.THINKING
+            and self._budget is not None
+            and reasoning_state.tokens >= self._budget
+        ):
             return self._masks.closing[matched]
         if self._grammar is None:
             return None
-        if place.phase is Phase.THINKING:
+        if reasoning_state.phase is ReasoningPhase.THINKING:
             return self._masks.reasoning[matched]
-        if place.phase is Phase.ANSWERING:
+        if reasoning_state.phase is ReasoningPhase.ANSWERING:
             return self._grammar.mask()
         opening = self._masks.opening[matched]
         return _union(opening, self._grammar.mask()) if state.viable else opening
 
     def advance(self, token: int) -> bool:
         state = self._states[-1]
-        place = self._tracker.step(state.place, token)
-        if self._grammar is None or Phase.THINKING in (state.place.phase, place.phase):
+        reasoning_state = self._tracker.step(state.reasoning_state, token)
+        if self._grammar is None or ReasoningPhase.THINKING in (state.reasoning_state.phase, reasoning_state.phase):
             if self._grammar:
                 self._grammar.roll_back(state.fed)  # those tokens were the start marker after all
-            self._states.append(_HistoryEntry(place, token))
+            self._states.append(_HistoryEntry(reasoning_state, token))
             return False
-        if place.phase is Phase.UNDECIDED and not (state.viable and _allows(self._grammar.mask(), token)):
-            self._states.append(_HistoryEntry(place, token, state.fed, viable=False))
+        if reasoning_state.phase is ReasoningPhase.UNDECIDED and not (
+            state.viable and _allows(self._grammar.mask(), token)
+        ):
+            self._states.append(_HistoryEntry(reasoning_state, token, state.fed, viable=False))
             return False
         ended = self._grammar.advance(token)
-        self._states.append(_HistoryEntry(place, token, state.fed + 1))
+        self._states.append(_HistoryEntry(reasoning_state, token, state.fed + 1))
         return ended
 
     def roll_back(self, tokens: int) -> None:
         kept = len(self._states) - tokens
         # Before the start marker the grammar was fed tokens that it may since have dropped, so those are fed again.
-        restart = 1 if self._states[kept - 1].place.phase is Phase.UNDECIDED else kept
+        restart = 1 if self._states[kept - 1].reasoning_state.phase is ReasoningPhase.UNDECIDED else kept
         replayed = [state.token for state in self._states[restart:kept]]
         if self._grammar:
             self._grammar.roll_back(self._states[-1].fed - self._states[restart - 1].fed)

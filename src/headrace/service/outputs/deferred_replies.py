@@ -12,7 +12,7 @@ from headrace.core.messages import Aborted, ReleaseReplyReq
 
 logger = logging.getLogger(__name__)
 
-Pending: TypeAlias = Future[Any] | Awaitable[object] | None
+DeferredWork: TypeAlias = Future[Any] | Awaitable[object] | None
 _AnyFuture: TypeAlias = Future[Any] | asyncio.Future[Any]
 
 
@@ -21,7 +21,7 @@ class DeferredReplies:
         self._send = send  # safe from any thread
         self._waiting: dict[int, _AnyFuture] = {}
 
-    def start(self, serial: int, hook: Callable[[], Pending]) -> None:
+    def start(self, serial: int, hook: Callable[[], DeferredWork]) -> None:
         try:
             pending = hook()
             if pending is None:

@@ -11,14 +11,14 @@ from headrace.text.tokenizer import Tokenizer
 BLANKS: Final = b" \t\r\n"
 
 
-class Phase(Enum):
+class ReasoningPhase(Enum):
     UNDECIDED = auto()  # the output so far could still become the start marker
     THINKING = auto()
     ANSWERING = auto()
 
 
 class ReasoningState(Struct, frozen=True, gc=False):
-    phase: Phase
+    phase: ReasoningPhase
     matched: bytes = b""  # the prefix of the next expected marker that the text ends with
     tokens: int = 0  # reasoning tokens, excluding the start marker and including the end marker
 
@@ -29,34 +29,36 @@ class ReasoningTracker:
     def __init__(self, tokenizer: Tokenizer, thinking: Thinking) -> None:
         self._tokenizer = tokenizer
         self._start, self._end = thinking.start.encode(), thinking.end.encode()
-        self.initial = ReasoningState(Phase.THINKING if thinking.begun else Phase.UNDECIDED)
+        self.initial = ReasoningState(ReasoningPhase.THINKING if thinking.begun else ReasoningPhase.UNDECIDED)
 
     def step(self, state: ReasoningState, token: int) -> ReasoningState:
-        if state.phase is Phase.ANSWERING:
+        if state.phase is ReasoningPhase.ANSWERING:
             return state
         piece = self._tokenizer.token_bytes(token)
         if token in self._tokenizer.special_ids and piece not in self._start and piece not in self._end:
             piece = b""  # The detokenizer skips this token too.
         text = state.matched + piece
-        if state.phase is Phase.THINKING:
+        if state.phase is ReasoningPhase.THINKING:
             return self._while_reasoning(text, state.tokens + 1)
         text = text.lstrip(BLANKS)
         if text.startswith(self._start):
             return self._while_reasoning(text[len(self._start) :], 0)
         return (
-            ReasoningState(Phase.UNDECIDED, text) if self._start.startswith(text) else ReasoningState(Phase.ANSWERING)
+            ReasoningState(ReasoningPhase.UNDECIDED, text)
+            if self._start.startswith(text)
+            else ReasoningState(ReasoningPhase.ANSWERING)
         )
 
     def _while_reasoning(self, text: bytes, tokens: int) -> ReasoningState:
         if self._end in text:
-            return ReasoningState(Phase.ANSWERING, tokens=tokens)
+            return ReasoningState(ReasoningPhase.ANSWERING, tokens=tokens)
         at = text.find(self._end[0], max(0, len(text) - len(self._end)))
         while at >= 0 and not self._end.startswith(text[at:]):
             at = text.find(self._end[0], at + 1)
-        return ReasoningState(Phase.THINKING, text[at:] if at >= 0 else b"", tokens)
+        return ReasoningState(ReasoningPhase.THINKING, text[at:] if at >= 0 else b"", tokens)
 
 
-class ReasoningCount:
+class ReasoningTokenCounter:
     """Counts the output's reasoning tokens, including those of the markers."""
 
     def __init__(self, tokenizer: Tokenizer, thinking: Thinking) -> None:
@@ -67,9 +69,9 @@ class ReasoningCount:
 
     def add(self, tokens: list[int]) -> None:
         for token in tokens:
-            if self._state.phase is Phase.ANSWERING:
+            if self._state.phase is ReasoningPhase.ANSWERING:
                 return
             before, self._state = self._state, self._tracker.step(self._state, token)
             self._seen += 1
-            if Phase.THINKING in (before.phase, self._state.phase):
+            if ReasoningPhase.THINKING in (before.phase, self._state.phase):
                 self.tokens = self._seen

@@ -5,7 +5,7 @@ import pytest
 from headrace.core.constraint import Grammar, Thinking
 from headrace.text.chat.parsers.answer import AnswerParser
 from headrace.text.chat.parsers.pieces import Text
-from headrace.text.chat.parsers.thought import ReasoningCount
+from headrace.text.chat.parsers.reasoning_tracker import ReasoningTokenCounter
 from headrace.text.detokenizer import Detokenizer
 
 
@@ -96,7 +96,7 @@ def test_the_count_ends_where_the_parser_finds_the_answer(rig, begun):
         tokens(rig, "\n", "<think>", "a", "</", "<|im_start|>", "think>"),
         tokens(rig, "<think></think>"),
     ):
-        ids, count = [*reasoning, *tokens(rig, "b </think>")], ReasoningCount(rig.tokenizer, thinking)
+        ids, count = [*reasoning, *tokens(rig, "b </think>")], ReasoningTokenCounter(rig.tokenizer, thinking)
         count.add(ids)
         text = Detokenizer(rig.tokenizer, [], True, markers).push(ids)
         answer = [piece.text for piece in AnswerParser(thinking, None).finish(text, False) if isinstance(piece, Text)]
@@ -104,6 +104,6 @@ def test_the_count_ends_where_the_parser_finds_the_answer(rig, begun):
 
 
 def test_an_answer_without_reasoning_has_no_reasoning_tokens(grammars):
-    count = ReasoningCount(grammars.tokenizer, Thinking("<think>", "</think>", begun=False))
+    count = ReasoningTokenCounter(grammars.tokenizer, Thinking("<think>", "</think>", begun=False))
     count.add(tokens(grammars, "<", "thin", " ice </think>"))
     assert count.tokens == 0

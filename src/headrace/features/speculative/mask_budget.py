@@ -8,34 +8,34 @@ from headrace.core.constraint import Constraint
 STEP_SECONDS: Final = 0.025  # of processor time; committing the accepted tokens may take as much again
 
 
-class RationSpentError(Exception):
+class MaskBudgetError(Exception):
     """Ends a draft, like any other failure of its grammar."""
 
 
-class MaskRation:
+class MaskBudget:
     """Shared by the requests of one step."""
 
     def __init__(self) -> None:
         self.seconds = STEP_SECONDS
 
 
-class RationedConstraint:
+class BudgetedConstraint:
     """Wraps a `Constraint`, and refuses further tokens once the step's mask budget is spent."""
 
-    def __init__(self, constraint: Constraint, ration: MaskRation) -> None:
+    def __init__(self, constraint: Constraint, mask_budget: MaskBudget) -> None:
         self._constraint = constraint
-        self._ration = ration
+        self._mask_budget = mask_budget
 
     def mask(self) -> bytes | None:
         started = time.thread_time()
         try:
             return self._constraint.mask()
         finally:
-            self._ration.seconds -= time.thread_time() - started
+            self._mask_budget.seconds -= time.thread_time() - started
 
     def advance(self, token: int) -> bool:
-        if self._ration.seconds <= 0:
-            raise RationSpentError
+        if self._mask_budget.seconds <= 0:
+            raise MaskBudgetError
         return self._constraint.advance(token)
 
     def roll_back(self, tokens: int) -> None:

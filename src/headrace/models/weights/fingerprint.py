@@ -4,8 +4,8 @@ import hashlib
 from typing import Final
 
 from headrace.backends.ops import LiveOps
-from headrace.models.loading.parameters import MatrixParameter
-from headrace.models.loading.weights import Weights
+from headrace.models.weights.loader import Weights
+from headrace.models.weights.parameters import MatrixParameter
 
 _SAMPLED_VALUES: Final = 64
 
@@ -14,7 +14,7 @@ def fingerprint(weights: Weights, ops: LiveOps) -> str:
     """Hashes the first values of every parameter. Training changes some of them, but a narrow edit may not."""
     # Flags can change RoPE, and with it the keys. Only two digits count, because machines differ in the last bits.
     digest = hashlib.blake2b(" ".join(f"{inv_freq:.1e}" for inv_freq in weights.min_inv_freqs).encode(), digest_size=8)
-    for _, parameter in sorted(weights.held.items()):
+    for _, parameter in sorted(weights.parameters.items()):
         values = parameter.read_rows(ops, 1)[0] if isinstance(parameter, MatrixParameter) else parameter.values
         digest.update(values[:_SAMPLED_VALUES].tobytes())
     return digest.hexdigest()

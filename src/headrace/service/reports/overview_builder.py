@@ -45,7 +45,7 @@ class OverviewBuilder:
         self._refusal = refusal
         self._started_at = time.monotonic()
 
-    async def overview(self, rid: str | None = None, limit: int = DEFAULT_LIMIT) -> Overview:
+    async def build(self, rid: str | None = None, limit: int = DEFAULT_LIMIT) -> Overview:
         if not 0 <= limit <= MAX_RECENT:
             raise InvalidRequestError(f"`limit` must be from 0 to {MAX_RECENT}.", "limit")
         listings, problem = await self._ask_engines(rid, limit)
@@ -78,7 +78,7 @@ class OverviewBuilder:
             queue_time=_latency(stats.queue_seconds),
             preparing=self._preparing(rid, limit),
             lists=lists,
-            recent=self._dispatcher.journal.recent(rid, limit),
+            recent=self._dispatcher.recorder.recent(rid, limit),
         )
 
     async def _ask_engines(self, rid: str | None, limit: int) -> tuple[list[RequestListing], str | None]:

@@ -12,7 +12,7 @@ GROUP = 32
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
-def write_packed(folder, form, family=None, seed=0):
+def write_quantized(folder, form, family=None, seed=0):
     """Writes `folder/quantized`, and `folder/plain` with the same values in float32. Returns both."""
     config = TINY_LLAMA | FAMILIES.get(family, {}) | SIZES | (LATENT if "deepseek" in (family or "") else {})
     settings, quantize = FORMS[form]

@@ -23,7 +23,7 @@ from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
-from headrace.api.http.connections import ConnectionTracker
+from headrace.api.http.connection.tracker import ConnectionTracker
 
 MAX_HEAD_BYTES: Final = 64 << 10  # the request line and the headers
 MAX_HEADERS: Final = 256

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from headrace.backends.dtypes import widen
 from headrace.backends.ops import HostMatrix, LiveOps, LoraWeights, Matrix, Vector, WeightChange
-from headrace.backends.quantized import dense, inputs_in
-from headrace.models.loading.storage import Storage
+from headrace.backends.quantized import dequantize, input_permutation
+from headrace.models.weights.storage import StorageFormat
 
 # Buffers that older checkpoints save although the config determines them, and heads that an embedding model skips.
 _OFTEN_UNUSED: Final = (
@@ -32,27 +32,27 @@ class MatrixParameter(Struct, frozen=True, eq=False):
     part: int
     parts: int  # of `matrix`
     shape: tuple[int, int]  # [outputs, inputs]
-    storage: Storage
-    adaptable: bool = True
+    storage: StorageFormat
+    supports_lora: bool = True
     per_head: bool = False  # spans all of `matrix`'s parts, one for each head
 
     @property
     def nbytes(self) -> int:
         return self.storage.nbytes(math.prod(self.shape))
 
-    def replacement(self, ops: LiveOps, name: str, values: HostMatrix) -> WeightChange:
+    def prepare_update(self, ops: LiveOps, name: str, values: HostMatrix) -> WeightChange:
         """Converts `values` to this parameter's format, and returns a function that swaps them in."""
         converted = self.storage.convert(ops, name, values)
         if not self.per_head:
-            return ops.replacement(self.matrix, self.part, converted)
-        heads = enumerate(np.split(dense(converted), self.parts))
-        return partial(_apply_all, [ops.replacement(self.matrix, head, rows) for head, rows in heads])
+            return ops.prepare_matrix_update(self.matrix, self.part, converted)
+        heads = enumerate(np.split(dequantize(converted), self.parts))
+        return partial(_apply_all, [ops.prepare_matrix_update(self.matrix, head, rows) for head, rows in heads])
 
-    def adaptation(self, ops: LiveOps, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
+    def prepare_lora_update(self, ops: LiveOps, slot: int, parts: Sequence[LoraWeights | None]) -> WeightChange:
         """Returns a function that installs an adapter in `slot`. `parts` has an entry for each part of `matrix`."""
         if order := self.storage.order:
-            parts = [pair and replace(pair, down=pair.down.take(inputs_in(order), axis=1)) for pair in parts]
-        return ops.adaptation(self.matrix, slot, parts)
+            parts = [pair and replace(pair, down=pair.down.take(input_permutation(order), axis=1)) for pair in parts]
+        return ops.prepare_lora_update(self.matrix, slot, parts)
 
     def read_rows(self, ops: LiveOps, rows: int) -> NDArray[np.float32]:
         """Reads the first `rows` rows back from the backend, with columns in the checkpoint's order."""
@@ -61,7 +61,7 @@ class MatrixParameter(Struct, frozen=True, eq=False):
             starts = enumerate(range(0, min(rows, self.shape[0]), rows_per_head))
             return np.concatenate([ops.read_rows(self.matrix, head, rows - start) for head, start in starts])
         values = ops.read_rows(self.matrix, self.part, rows)
-        return values.take(inputs_in(self.storage.order).argsort(), axis=1) if self.storage.order else values
+        return values.take(input_permutation(self.storage.order).argsort(), axis=1) if self.storage.order else values
 
 
 class VectorParameter(Struct, eq=False):
@@ -76,13 +76,13 @@ class VectorParameter(Struct, eq=False):
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
-    def replacement(self, ops: LiveOps, name: str, values: HostMatrix) -> WeightChange:
-        floats = widen(dense(values))
-        assignment = ops.assignment(self.vector, self.start, floats + np.float32(self.offset))
+    def prepare_update(self, ops: LiveOps, name: str, values: HostMatrix) -> WeightChange:
+        floats = widen(dequantize(values))
+        assignment = ops.prepare_vector_update(self.vector, self.start, floats + np.float32(self.offset))
         return partial(_apply_all, [assignment, partial(np.copyto, self.values, floats)])
 
 
-Held = MatrixParameter | VectorParameter
+Parameter = MatrixParameter | VectorParameter
 
 
 def is_often_unused(name: str) -> bool:

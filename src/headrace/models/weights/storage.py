@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32, round_to_bfloat16, widen
 from headrace.backends.ops import HostArray, HostMatrix, Ops
-from headrace.backends.quantized import FLOAT_SCHEMES, INPUT_MULTIPLE, INT4, INT8, Quantized, Scheme, dense
+from headrace.backends.quantized import FLOAT_SCHEMES, INPUT_MULTIPLE, INT4, INT8, Quantized, Scheme, dequantize
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 
@@ -24,7 +24,7 @@ DTYPES: Final = {
 _SCHEMES: Final = {None: None, "int8": INT8, "int4": INT4}
 
 
-class Storage(Struct, frozen=True):
+class StorageFormat(Struct, frozen=True):
     """How a matrix is stored: rounded to `dtype`, and then quantized if there is a `scheme`."""
 
     dtype: np.dtype[Any]
@@ -47,16 +47,20 @@ class Storage(Struct, frozen=True):
             raise LaunchError(
                 f"{name} is stored as {form}, so only a checkpoint quantized in the same way can replace it"
             )
-        rounded = _round_to(dense(values), self.dtype)
+        rounded = _round_to(dequantize(values), self.dtype)
         if rounded is None:
             raise LaunchError(f"{name} holds values too large for {self.dtype.name}")
         if self.scheme is None:
             return rounded
-        return replace(ops.quantize(rounded, replace(self.scheme, fine=False)), scheme=self.scheme)
+        return replace(ops.quantize(rounded, replace(self.scheme, a16=False)), scheme=self.scheme)
 
 
-def storage_of(values: HostMatrix) -> Storage:
-    return Storage(FLOAT32, values.scheme, values.order) if isinstance(values, Quantized) else Storage(values.dtype)
+def storage_of(values: HostMatrix) -> StorageFormat:
+    return (
+        StorageFormat(FLOAT32, values.scheme, values.order)
+        if isinstance(values, Quantized)
+        else StorageFormat(values.dtype)
+    )
 
 
 class Precision(Struct, frozen=True):
@@ -67,7 +71,7 @@ class Precision(Struct, frozen=True):
 
     def nbytes(self, count: int) -> int:
         """Estimates the size of `count` weights before they are read."""
-        return Storage(self.dtype or FLOAT16, self.scheme).nbytes(count)
+        return StorageFormat(self.dtype or FLOAT16, self.scheme).nbytes(count)
 
     def round(self, name: str, values: HostMatrix) -> HostMatrix:
         """Rounds to --dtype. With "auto", float32 becomes float16 unless a value would overflow."""
@@ -78,11 +82,11 @@ class Precision(Struct, frozen=True):
             raise LaunchError(f"{name} holds values too large for {self.dtype.name}; use --dtype auto")
         return values if rounded is None else rounded
 
-    def storage(self, rounded: HostMatrix, is_embedding: bool) -> Storage:
+    def storage(self, rounded: HostMatrix, is_embedding: bool) -> StorageFormat:
         """Chooses a matrix's format. Embeddings and the LM head lose too much accuracy in int4, so they use int8."""
         if self.scheme is None or isinstance(rounded, Quantized) or rounded.shape[1] % INPUT_MULTIPLE:
             return storage_of(rounded)
-        return Storage(rounded.dtype, INT8 if is_embedding else self.scheme)
+        return StorageFormat(rounded.dtype, INT8 if is_embedding else self.scheme)
 
 
 def precision_of(args: ServerArgs, needs_range: bool = False) -> Precision:

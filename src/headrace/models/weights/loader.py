@@ -22,11 +22,11 @@ from headrace.backends.ops import (
     Tensor,
     Vector,
 )
-from headrace.backends.quantized import dense, inputs_in
+from headrace.backends.quantized import dequantize, input_permutation
 from headrace.core.errors import LaunchError
-from headrace.models.loading.parameters import Held, MatrixParameter, VectorParameter
-from headrace.models.loading.storage import Precision, storage_of
-from headrace.models.loading.tensors import TensorSource
+from headrace.models.weights.parameters import MatrixParameter, Parameter, VectorParameter
+from headrace.models.weights.storage import Precision, storage_of
+from headrace.models.weights.tensors import TensorSource
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Weights:
 
     def __init__(self, ops: Ops, source: TensorSource, precision: Precision) -> None:
         self.ops = ops
-        self.held: dict[str, Held] = {}  # by tensor name; both names of a tied pair give the same object
+        self.parameters: dict[str, Parameter] = {}  # by tensor name; both names of a tied pair give the same object
         self.min_inv_freqs: list[float] = []  # the lowest frequency of each RoPE, for `fingerprint`
         self._source = source
         self._precision = precision
@@ -98,10 +98,10 @@ class Weights:
     def per_head_matrix(self, name: str, heads: int, head_shape: tuple[int, int]) -> Matrix:
         """Loads the weight of `Ops.head_linear`: one matrix of `head_shape`, [outputs, inputs], for each head."""
         shape = heads * head_shape[0], head_shape[1]
-        values = dense(self._round(name, dense(self._source.read(name, shape))))
+        values = dequantize(self._round(name, dequantize(self._source.read(name, shape))))
         matrix = self.ops.matrix(np.split(values, heads))
         self._register(
-            name, MatrixParameter(matrix, 0, heads, shape, storage_of(values), adaptable=False, per_head=True)
+            name, MatrixParameter(matrix, 0, heads, shape, storage_of(values), supports_lora=False, per_head=True)
         )
         return matrix
 
@@ -116,7 +116,7 @@ class Weights:
         parts = {name: self._read_floats(name, (size,)) for name, size in sizes.items()}
         vector, start = self.ops.vector(np.concatenate(list(parts.values())) + np.float32(offset)), 0
         for name, values in parts.items():
-            self.held[name] = VectorParameter(vector, start, values.copy(), offset)
+            self.parameters[name] = VectorParameter(vector, start, values.copy(), offset)
             self._bytes_by_dtype[FLOAT32.name] += values.nbytes
             start += len(values)
         return vector
@@ -124,7 +124,7 @@ class Weights:
     def host_vector(self, name: str, size: int) -> NDArray[np.float32]:
         """Loads a vector for use in NumPy. Weight updates overwrite the returned array in place."""
         self.vector({name: size})
-        return cast(VectorParameter, self.held[name]).values
+        return cast(VectorParameter, self.parameters[name]).values
 
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None) -> Rotary:
         self.min_inv_freqs.append(float(frequencies.min()))
@@ -132,10 +132,10 @@ class Weights:
 
     def _read_floats(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """Reads a tensor in float32 without recording it as a parameter, so weight updates do not reach it."""
-        return widen(dense(self._source.read(name, shape)))
+        return widen(dequantize(self._source.read(name, shape)))
 
     def require_same_storage(self, modules: Sequence[str]) -> None:
-        storages = [cast(MatrixParameter, self.held[f"{module}.weight"]).storage for module in modules]
+        storages = [cast(MatrixParameter, self.parameters[f"{module}.weight"]).storage for module in modules]
         for module, storage in zip(modules, storages, strict=True):
             if storage != storages[0]:
                 raise LaunchError(
@@ -152,11 +152,13 @@ class Weights:
         modules = [saved[0] if saved else table] if tied else [table, head]
         matrices = [self.linear({module: shape[0]}, shape[1], role="embedding").weight for module in modules]
         if tied:
-            self.held |= dict.fromkeys((f"{table}.weight", f"{head}.weight"), self.held[f"{modules[0]}.weight"])
+            self.parameters |= dict.fromkeys(
+                (f"{table}.weight", f"{head}.weight"), self.parameters[f"{modules[0]}.weight"]
+            )
         return matrices[0], matrices[-1]
 
     def _are_equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
-        one, other = (dense(self._source.read(f"{module}.weight", shape)) for module in (first, second))
+        one, other = (dequantize(self._source.read(f"{module}.weight", shape)) for module in (first, second))
         # Compare row by row, because two whole float32 copies could set the peak memory.
         return all(map(np.array_equal, map(widen, one), map(widen, other)))
 
@@ -170,9 +172,11 @@ class Weights:
         parts = [each.convert(self.ops, name, part) for each, name, part in zip(storages, shapes, parts, strict=True)]
         matrix = self.ops.gated_matrix(*parts) if gated else self.ops.matrix(parts)
         for index, (storage, (name, shape)) in enumerate(zip(storages, shapes.items(), strict=True)):
-            self._register(name, MatrixParameter(matrix, index, len(parts), shape, storage, adaptable=role == "layer"))
+            self._register(
+                name, MatrixParameter(matrix, index, len(parts), shape, storage, supports_lora=role == "layer")
+            )
         biases = self.vector({f"{module}.bias": width for module, width in outputs.items()}) if bias else None
-        order = self.ops.vector(inputs_in(storages[0].order).astype(np.float32)) if storages[0].order else None
+        order = self.ops.vector(input_permutation(storages[0].order).astype(np.float32)) if storages[0].order else None
         return LinearLayer(self.ops, matrix, biases, order)
 
     def _read_parts(self, shapes: Mapping[str, tuple[int, int]], role: Role, gated: bool) -> list[HostMatrix]:
@@ -184,16 +188,16 @@ class Weights:
             self._warned_of_order = True
             logger.warning("The activation order of %s cannot be kept, so such tensors are dequantized", min(shapes))
         if loses_order or role == "unquantized":
-            parts = [dense(part) for part in parts]
+            parts = [dequantize(part) for part in parts]
         parts = list(map(self._round, shapes, parts))
         if len({part.dtype for part in parts if isinstance(part, np.ndarray)}) > 1 or (
             gated and storage_of(parts[0]) != storage_of(parts[1])
         ):
-            return [widen(dense(part)) for part in parts]  # float32 represents every other format exactly
+            return [widen(dequantize(part)) for part in parts]  # float32 represents every other format exactly
         return parts
 
     def _register(self, name: str, parameter: MatrixParameter) -> None:
-        self.held[name] = parameter
+        self.parameters[name] = parameter
         self._bytes_by_dtype[parameter.storage.name] += parameter.nbytes
 
     def _round(self, name: str, values: HostMatrix) -> HostMatrix:

@@ -1,0 +1,1 @@
+"""Receives, decompresses and parses request bodies, without stalling the event loop."""

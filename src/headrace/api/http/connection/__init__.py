@@ -1,0 +1,1 @@
+"""HTTP/1.1 connections: parsing, deadlines and limits, below the ASGI application."""

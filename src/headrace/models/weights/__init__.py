@@ -1,0 +1,1 @@
+"""Reads named tensors, converts them to their storage format, and loads them into a backend."""
