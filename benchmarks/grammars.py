@@ -7,7 +7,7 @@ import sys
 import time
 from itertools import count, pairwise
 
-from headrace.config.flags import parse_server_args
+from headrace.config.flags import parse_launch_args
 from headrace.core.constraint import Grammar
 from headrace.core.messages import EngineUpdate, GenerateReq, ReachedLength, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
@@ -36,7 +36,7 @@ PEOPLE = Grammar("json_schema", json.dumps({"type": "array", "items": PERSON, "m
 class Bench:
     def __init__(self, model: str) -> None:
         self._updates: queue.SimpleQueue[tuple[float, EngineUpdate]] = queue.SimpleQueue()
-        args = parse_server_args({"model_path": model})
+        args = parse_launch_args({"model_path": model})
         self.engine = launch_engine(args, lambda update: self._updates.put((time.perf_counter(), update)))
         tokenizer = load_tokenizer(self.engine.info.tokenizer_folder)
         self._prompts = [tokenizer.encode(f"The people of village {number}, as JSON:\n") for number in range(REQUESTS)]

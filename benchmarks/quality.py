@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks import peer
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.sampling import LogprobOptions
 from headrace.core.step import PromptLogprobsRequest, ScheduledRequest, StepPlan, pages_for
 from headrace.models.source import locate
@@ -125,7 +125,7 @@ def _read_peer(output: str, saved: Path, bos: list[int]) -> Scores:
     return Scores(windows, losses, np.array(listed), np.array(logprobs))
 
 
-def headrace_scores(args: ServerArgs, windows: NDArray[np.int32]) -> Scores:
+def headrace_scores(args: ModelArgs, windows: NDArray[np.int32]) -> Scores:
     model, pages = load_model(args), (list(range(pages_for(WINDOW))),)
     losses, tops = [], []
     for allocation, tokens in enumerate(windows.tolist()):
@@ -149,7 +149,7 @@ def main() -> None:
     args = parser.parse_args()
     source = locate(args.model, None, weight_files)
     source.fetch(["tokenizer.json", *weight_files(source.folder)])
-    launch = partial(ServerArgs, device="cpu", threads=args.threads, max_total_tokens=WINDOW, context_length=WINDOW)
+    launch = partial(ModelArgs, device="cpu", threads=args.threads, max_total_tokens=WINDOW, context_length=WINDOW)
 
     base = peer_scores(source.folder, "F16", args.windows, args.threads)
     print(f"{args.windows * SCORED:,} tokens. KL divergence is from llama.cpp's F16, at {base.perplexity:.3f}.\n")

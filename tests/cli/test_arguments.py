@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.cli.arguments import read_options
-from headrace.config.flags import parse_server_args
+from headrace.config.flags import parse_launch_args
 from headrace.core.errors import LaunchError
 
 CONFIG = """\
@@ -21,7 +21,7 @@ preferred-sampling-params:
 
 
 def parse(*words):
-    return parse_server_args(read_options([str(word) for word in words]))
+    return parse_launch_args(read_options([str(word) for word in words]))
 
 
 def test_an_sglang_command_line_works():
@@ -30,7 +30,7 @@ def test_an_sglang_command_line_works():
         "--chunked-prefill-size -1 --mem-fraction 0.8 --disable-radix-cache --served_model_name=a=b"
     )
     args = parse(*line.split())
-    assert (args.model_path, args.port, args.chunked_prefill_size) == ("org/m", 8000, -1)
+    assert (args.model_path, args.server.port, args.chunked_prefill_size) == ("org/m", 8000, -1)
     assert (args.mem_fraction_static, args.disable_radix_cache, args.served_model_name) == (0.8, True, "a=b")
 
 
@@ -62,8 +62,13 @@ def test_a_config_file_is_read_as_written(tmp_path, encoding, newline):
     path = tmp_path / "server.yaml"
     path.write_text(CONFIG, encoding=encoding, newline=newline)
     args = parse("--config", path)
-    assert (args.model_path, args.port, args.max_running_requests, args.revision) == ("org/modèle", 8000, 4, None)
-    assert (args.weight_version, args.api_key, args.disable_radix_cache) == ("1.10", "0123", True)
+    assert (args.model_path, args.server.port, args.max_running_requests, args.revision) == (
+        "org/modèle",
+        8000,
+        4,
+        None,
+    )
+    assert (args.weight_version, args.server.api_key, args.disable_radix_cache) == ("1.10", "0123", True)
     assert args.preferred_sampling_params == {"temperature": 0.5}
 
 
@@ -72,7 +77,7 @@ def test_the_command_line_wins_under_any_spelling(tmp_path):
     path.write_text(CONFIG, encoding="utf-8")
     args = parse("--model", "other", "--config", path, "--max-running", 9, "--disable-radix-cache", "false")
     assert (args.model_path, args.max_running_requests, args.disable_radix_cache) == ("other", 9, False)
-    assert args.port == 8000
+    assert args.server.port == 8000
 
 
 @pytest.mark.parametrize(

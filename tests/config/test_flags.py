@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from headrace.config import sglang_flags
-from headrace.config.flags import flags, parse_server_args, public_args, public_command, resolve_name
-from headrace.config.server_args import ServerArgs
+from headrace.config.flags import flags, parse_launch_args, public_args, public_command, resolve_name
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 
 
@@ -14,7 +14,7 @@ def no_admin_key(monkeypatch):
 
 
 def parse(**options):
-    return parse_server_args({"model_path": "m", **options})
+    return parse_launch_args({"model_path": "m", **options})
 
 
 @pytest.mark.parametrize(
@@ -80,14 +80,14 @@ def test_a_mistake_is_one_line_that_names_the_flag(options, message):
 def test_flags_that_turn_nothing_on_are_accepted_silently(caplog):
     neutral = {"tp_size": 1, "dp_size": "1", "disaggregation_mode": "null", "kv_cache_dtype": "auto"}
     off = {"quantization": None, "enable_lora": False, "lora_paths": [], "enable_torch_compile": False}
-    assert parse(enable_metrics=True, enable_mixed_chunk=True, **neutral, **off) == ServerArgs(model_path="m")
+    assert parse(enable_metrics=True, enable_mixed_chunk=True, **neutral, **off) == ModelArgs(model_path="m")
     assert not caplog.records
 
 
 @pytest.mark.parametrize("off", ["None", "false", False, "[]"])
 def test_any_spelling_of_off_leaves_a_feature_off(off):
     names = ("quantization", "kv_cache_dtype", "enable_lora", "lora_paths", "max_lora_rank", "speculative_algorithm")
-    assert parse(**dict.fromkeys(names, off)) == ServerArgs(model_path="m")
+    assert parse(**dict.fromkeys(names, off)) == ModelArgs(model_path="m")
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_adapters_may_be_listed_in_any_of_sglangs_ways(given, read):
 
 
 def test_tuning_flags_share_one_warning(caplog):
-    assert parse(attention_backend="fa3", cuda_graph_bs=[1, 2]) == ServerArgs(model_path="m")
+    assert parse(attention_backend="fa3", cuda_graph_bs=[1, 2]) == ModelArgs(model_path="m")
     (record,) = caplog.records
     assert record.getMessage().endswith("--attention-backend, --cuda-graph-bs")
 
@@ -114,7 +114,7 @@ def test_a_real_flag_wins_over_the_sglang_table(monkeypatch):
 
 
 def test_aliases_and_older_spellings():
-    args = parse_server_args({"model": "m", "stream_output": True})
+    args = parse_launch_args({"model": "m", "stream_output": True})
     assert (args.model_path, args.incremental_streaming_output) == ("m", True)
 
 

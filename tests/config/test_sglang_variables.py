@@ -6,8 +6,8 @@ import pytest
 
 from headrace import Engine
 from headrace.config import sglang_variables
-from headrace.config.flags import parse_server_args
-from headrace.config.server_args import ServerArgs
+from headrace.config.flags import parse_launch_args
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from tests.support.server import PATIENCE, serve_command
 
@@ -18,10 +18,10 @@ MODEL = {"model_path": "m"}
 def test_an_unsupported_variable_stops_the_launch_unless_it_asks_for_nothing(monkeypatch, name, neutral):
     for value in ("", *map(str.upper, neutral)):
         monkeypatch.setenv(name, value)
-        assert parse_server_args(MODEL) == ServerArgs(**MODEL)
+        assert parse_launch_args(MODEL) == ModelArgs(**MODEL)
     monkeypatch.setenv(name, "1")
     with pytest.raises(LaunchError, match=name):
-        parse_server_args(MODEL)
+        parse_launch_args(MODEL)
 
 
 def test_a_server_does_not_start_with_original_logprobs(monkeypatch, tiny_model):
@@ -32,10 +32,10 @@ def test_a_server_does_not_start_with_original_logprobs(monkeypatch, tiny_model)
 
 def test_deterministic_inference_follows_its_variable(monkeypatch):
     monkeypatch.setenv(sglang_variables.DETERMINISTIC, "True")
-    assert parse_server_args(MODEL).enable_deterministic_inference
+    assert parse_launch_args(MODEL).enable_deterministic_inference
     monkeypatch.setenv(sglang_variables.DETERMINISTIC, "maybe")
     with pytest.raises(LaunchError, match=sglang_variables.DETERMINISTIC):
-        parse_server_args(MODEL)
+        parse_launch_args(MODEL)
 
 
 def test_the_limit_on_new_tokens_caps_every_length(monkeypatch, tiny_model):

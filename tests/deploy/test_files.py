@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from headrace.api import server as exits
 from headrace.cli.arguments import read_options
-from headrace.config.flags import parse_server_args
+from headrace.config.flags import parse_launch_args
 from tests.deploy.files import ROOT, SELECTOR, alerts, autoscaler_queries, entrypoint, panel_queries, read
 from tests.support.server import Server
 
@@ -64,8 +64,12 @@ def test_a_paused_pod_leaves_the_service_but_is_not_restarted(server):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_grace_period_outlasts_the_longest_drain(flags_of, device):
     (container,) = read(f"kubernetes/{device}/deployment.yaml")["spec"]["template"]["spec"]["containers"]
-    args = parse_server_args(read_options(flags_of(container)))
-    assert (args.host, args.port, args.api_key) == ("0.0.0.0", CONTAINER["ports"][0]["containerPort"], "client")
+    args = parse_launch_args(read_options(flags_of(container)))
+    assert (args.server.host, args.server.port, args.server.api_key) == (
+        "0.0.0.0",
+        CONTAINER["ports"][0]["containerPort"],
+        "client",
+    )
     drain = args.waiting_timeout + args.running_timeout + exits._DRAINED_SECONDS + exits._LAST_STEP_SECONDS
     assert CONTAINER["lifecycle"]["preStop"]["sleep"]["seconds"] + drain < POD["terminationGracePeriodSeconds"]
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError, RequestError
 from headrace.engine.launch import launch_in_thread
 from headrace.engine.process import ProcessEngine
@@ -46,7 +46,7 @@ def test_gives_the_answers_of_a_thread_and_logs_through_the_front_end(tiny_model
         assert (await service.flush_cache()).success
         return [(d.text, d.logprobs, d.sample.prompt_logprobs, d.sample.finish_info.reason) for d in deltas]
 
-    args = ServerArgs(model_path=tiny_model)
+    args = ModelArgs(model_path=tiny_model)
     with caplog.at_level(logging.INFO):
         in_a_process = with_service(args, answer)
     assert "KV pool" in caplog.text
@@ -67,18 +67,18 @@ def test_takes_new_weights(tiny_model, tmp_path):
         assert after != before
         return after
 
-    updated = with_service(ServerArgs(model_path=tiny_model), update_and_answer)
-    assert updated == with_service(ServerArgs(model_path=new), answer, launch_in_thread)
+    updated = with_service(ModelArgs(model_path=tiny_model), update_and_answer)
+    assert updated == with_service(ModelArgs(model_path=new), answer, launch_in_thread)
 
 
 def test_a_refused_launch_keeps_its_message(tiny_model):
     with pytest.raises(LaunchError, match="less than one page"):
-        ProcessEngine(ServerArgs(model_path=tiny_model, max_total_tokens=3), print)
+        ProcessEngine(ModelArgs(model_path=tiny_model, max_total_tokens=3), print)
 
 
 def test_a_process_that_dies_while_loading_is_a_launch_error(tiny_model):
     with pytest.raises(LaunchError, match="killed by signal 9"):
-        ProcessEngine(ServerArgs(model_path=tiny_model), print, ("sh", "-c", "kill -9 $$"))
+        ProcessEngine(ModelArgs(model_path=tiny_model), print, ("sh", "-c", "kill -9 $$"))
 
 
 def test_if_the_engine_dies_every_client_gets_an_error_and_health_fails(tiny_model):
@@ -92,7 +92,7 @@ def test_if_the_engine_dies_every_client_gets_an_error_and_health_fails(tiny_mod
             assert caught.value.status == 500
         return service.failure
 
-    failure = with_service(ServerArgs(model_path=tiny_model, max_running_requests=1), kill_it)
+    failure = with_service(ModelArgs(model_path=tiny_model, max_running_requests=1), kill_it)
     assert failure == "The engine's process was killed by signal 9."
 
 
@@ -102,15 +102,15 @@ def test_the_engine_serves_on_after_a_supervisors_sigterm(tiny_model):
         generation = await service.submit(call({"max_new_tokens": 5, "ignore_eos": True}))
         return (await generation.result())[0].tokens
 
-    assert len(with_service(ServerArgs(model_path=tiny_model), signal_it)) == 5
+    assert len(with_service(ModelArgs(model_path=tiny_model), signal_it)) == 5
 
 
 def test_the_engine_exits_if_the_front_end_dies(tiny_model):
     script = f"""
 import os
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.engine.process import ProcessEngine
-ProcessEngine(ServerArgs(model_path={tiny_model!r}), lambda update: None)
+ProcessEngine(ModelArgs(model_path={tiny_model!r}), lambda update: None)
 os.kill(os.getpid(), 9)
 """
     # The engine inherits this pipe, so it closes only when both processes are gone.

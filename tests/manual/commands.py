@@ -16,7 +16,7 @@ from unittest.mock import patch
 from headrace.cli.arguments import read_options
 from headrace.cli.bench_arguments import read_arguments as read_bench_arguments
 from headrace.cli.main import USAGE
-from headrace.config.flags import parse_server_args
+from headrace.config.flags import parse_launch_args
 from tests.deploy.files import docker_stages, entrypoint
 from tests.manual.pages import ROOT
 
@@ -47,7 +47,7 @@ def words_of(command, variables):
 
 
 def server_args(words):
-    return parse_server_args(read_options(["MODEL" if word == "..." else word for word in words]))
+    return parse_launch_args(read_options(["MODEL" if word == "..." else word for word in words]))
 
 
 def check(words):

@@ -16,7 +16,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import headrace
-from headrace.config.flags import parse_server_args
+from headrace.config.flags import parse_launch_args
 from headrace.core import list_kind
 from headrace.models.families import qwen
 from headrace.scheduler import scheduler
@@ -101,4 +101,4 @@ def _check_without_ray(tree):
             assert {alias.name for alias in node.names} <= {getattr(part, "name", None) for part in module.body}
         elif isinstance(node, ast.Dict) and "model_path" in (flags := ast.literal_eval(node)):
             flags.pop("deployment", None)
-            parse_server_args(flags)
+            parse_launch_args(flags)

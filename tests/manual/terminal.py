@@ -55,7 +55,7 @@ class Terminal(ExitStack):
         args = server_args(words)
         if args.device == "cuda" or args.nnodes > 1 or args.tp_size > 2:
             return
-        port, words = str(args.port), [word for word in words if word != "..."]
+        port, words = str(args.server.port), [word for word in words if word != "..."]
         self._ports[port], bootstrap_port = free_ports(2)
         own = ["--model-path", self._stand_in(args.model_path), "--host", "127.0.0.1", "--port", self._ports[port]]
         if args.speculative_draft_model_path:

@@ -7,7 +7,7 @@ from headrace.backends.backend import KvShape
 from headrace.backends.cpu import CpuBackend, instruction_sets
 from headrace.backends.ops import HeadShape
 from headrace.backends.reference import ReferenceBackend
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 from headrace.core.step import ScheduledRequest
@@ -36,7 +36,7 @@ def write_headless_qwen(folder):
 
 
 def load(folder, backend, threads=2, **args):
-    args = ServerArgs(**{"model_path": str(folder), "max_total_tokens": 2048, "is_embedding": True} | args)
+    args = ModelArgs(**{"model_path": str(folder), "max_total_tokens": 2048, "is_embedding": True} | args)
     return load_model(args, ReferenceBackend() if backend == "reference" else CpuBackend(threads, backend))
 
 
@@ -117,4 +117,4 @@ def test_a_gpu_refuses_in_one_line(tmp_path):
         set_activation_dtype = free_memory = spare_memory = working_memory = staticmethod(lambda *_: 0)
 
     with pytest.raises(LaunchError, match="do not run on the cuda backend; use --device cpu"):
-        load_model(ServerArgs(model_path=str(write_tiny_bert(tmp_path))), Gpu())
+        load_model(ModelArgs(model_path=str(write_tiny_bert(tmp_path))), Gpu())

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.runner import device
 from headrace.runner.load import load_model
@@ -16,7 +16,7 @@ def resolve(tmp_path, monkeypatch):
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         monkeypatch.setattr(device, "find_spec", lambda name: name if name in installed else None)
-        return device.resolve_device(ServerArgs(model_path="m", device=asked), tmp_path)
+        return device.resolve_device(ModelArgs(model_path="m", device=asked), tmp_path)
 
     return resolve
 
@@ -53,4 +53,4 @@ def test_there_is_no_silent_fallback(resolve, asked, machine, named):
 def test_int8_kv_is_refused_on_a_gpu(monkeypatch):
     monkeypatch.setattr("headrace.runner.load.resolve_device", lambda _: "cuda")
     with pytest.raises(LaunchError, match="--kv-cache-dtype int8 does not run on the cuda backend"):
-        load_model(ServerArgs(model_path="absent", kv_cache_dtype="int8"))
+        load_model(ModelArgs(model_path="absent", kv_cache_dtype="int8"))

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 from headrace.runner.limits import MemoryEstimate, resolve_limits
@@ -10,7 +10,7 @@ MEMORY = MemoryEstimate(available=100_000_000, weights=36_000_000, kv_per_token=
 
 
 def resolve(model_context=4096, **args):
-    return resolve_limits(ServerArgs(model_path="model", **args), model_context, MEMORY)
+    return resolve_limits(ModelArgs(model_path="model", **args), model_context, MEMORY)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_an_impossible_limit_names_its_flag(args, named):
 def pools(full_cost, context=131_072, **args):
     """Returns both pool sizes for a sliding window of 1,024. One window and one prefill chunk take 1,552 tokens."""
     memory = MemoryEstimate(100_000_000, 36_000_000, full_cost, window_per_token=1000 - full_cost)
-    limits = resolve_limits(ServerArgs(model_path="model", **args), context, memory, window=1024)
+    limits = resolve_limits(ModelArgs(model_path="model", **args), context, memory, window=1024)
     assert limits.max_total_tokens * full_cost + limits.max_window_tokens * (1000 - full_cost) <= 64_000_000
     return limits.max_total_tokens, limits.max_window_tokens
 

@@ -4,7 +4,7 @@ import asyncio
 
 import msgspec
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.flags import build_args
 from headrace.core.info import EngineInfo, Limits, ModelInfo
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import (
@@ -116,7 +116,7 @@ class ScriptedEngine:
 def scripted_service(tokenizer_folder, model_defaults=None, **args):
     """Returns a service and its scripted engine. Call it on a running loop."""
     engine = ScriptedEngine(tokenizer_folder, model_defaults or {})
-    return Service(ServerArgs(model_path="scripted", **args), asyncio.get_running_loop(), engine.launch), engine
+    return Service(build_args(model_path="scripted", **args), asyncio.get_running_loop(), engine.launch), engine
 
 
 def scripted_replicas(tokenizer_folder, count, **args):
@@ -126,7 +126,7 @@ def scripted_replicas(tokenizer_folder, count, **args):
         return engines[own_args.base_gpu_id // own_args.tp_size].launch(own_args, deliver)
 
     return Service(
-        ServerArgs(model_path="scripted", dp_size=count, **args), asyncio.get_running_loop(), launch
+        build_args(model_path="scripted", dp_size=count, **args), asyncio.get_running_loop(), launch
     ), engines
 
 

@@ -1,6 +1,6 @@
 from typing import get_args
 
-from headrace.config.server_args import ReasoningParser, ToolCallParser
+from headrace.config.model_args import ReasoningParser, ToolCallParser
 from headrace.text.chat.parsers.reasoning import REASONING_FORMATS
 from headrace.text.chat.parsers.tool_formats import TOOL_FORMATS
 

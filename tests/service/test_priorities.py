@@ -1,17 +1,17 @@
 import pytest
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.service.protocol.priorities import MAX_LABELS, Priorities, Priority
 
 EXTREMES = [-(2**63), -1, 0, 2**63 - 1]
 
 
 def priorities(**args):
-    return Priorities(ServerArgs(model_path="m", enable_priority_scheduling=True, **args))
+    return Priorities(ModelArgs(model_path="m", enable_priority_scheduling=True, **args))
 
 
 def test_a_priority_means_nothing_while_the_feature_is_off():
-    assert Priorities(ServerArgs(model_path="m", default_priority_value=3)).resolve(5) == Priority(0, "")
+    assert Priorities(ModelArgs(model_path="m", default_priority_value=3)).resolve(5) == Priority(0, "")
 
 
 @pytest.mark.parametrize("low_first", [False, True])

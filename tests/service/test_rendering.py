@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.service.chat.chat_model import ChatModel
 from headrace.service.protocol.call import Conversation
@@ -46,7 +46,7 @@ TOKENIZER = byte_tokenizer()
 def model(tmp_path):
     def model(template=TEMPLATE, **flags):
         (tmp_path / "chat_template.jinja").write_text(template)
-        return ChatModel(ServerArgs(model_path="unused", **flags), str(tmp_path), TOKENIZER)
+        return ChatModel(ModelArgs(model_path="unused", **flags), str(tmp_path), TOKENIZER)
 
     return model
 

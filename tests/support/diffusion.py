@@ -1,6 +1,6 @@
 """Tiny diffusion checkpoints, and an engine that is stepped by hand."""
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.messages import GenerateReq, SubmitReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.engine.launch import make_loop
@@ -40,7 +40,7 @@ def request(serial, prompt, new, **fields):
 
 def answers(model, requests, algorithm=None, **settings):
     """Returns the logprobs of each request's output tokens."""
-    args = ServerArgs(model_path="", skip_tokenizer_init=True, dllm_algorithm=algorithm, dllm_algorithm_config=settings)
+    args = ModelArgs(model_path="", skip_tokenizer_init=True, dllm_algorithm=algorithm, dllm_algorithm_config=settings)
     outputs = []
     loop = make_loop(args, model, lambda update: outputs.extend(update.outputs))
     loop.handle(SubmitReq(requests))

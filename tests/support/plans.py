@@ -2,7 +2,7 @@
 
 from headrace.backends.cpu import CpuBackend, instruction_sets
 from headrace.backends.reference import ReferenceBackend
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PromptLogprobsRequest, ScheduledRequest, StepPlan, pages_for
 from headrace.runner.load import load_model
@@ -15,7 +15,7 @@ BEST_SETS = list(dict.fromkeys([FLOAT32_SET, instruction_sets()[0]]))
 
 def load(model, backend="reference", **args):
     """`backend` is "reference", an instruction set, or "cpu" for the one that a server would choose."""
-    args = ServerArgs(**{"model_path": str(model), "max_total_tokens": POOL_TOKENS} | args)
+    args = ModelArgs(**{"model_path": str(model), "max_total_tokens": POOL_TOKENS} | args)
     if backend in instruction_sets():
         model = load_model(args, CpuBackend(2, backend))
     else:

@@ -10,13 +10,14 @@ import threading
 from typing import Final, Protocol
 
 import uvloop
+from msgspec.structs import replace
 
 from headrace.api.body_budget import BodyBudget
 from headrace.api.http.origins import parse_origins
 from headrace.api.http.server import HttpServer
 from headrace.api.open_files import connection_limits, raise_file_limit
 from headrace.api.ports import Ports, authority, open_ports
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.service.service import Service
 
 logger = logging.getLogger(__name__)
@@ -43,11 +44,11 @@ class Frontend(Protocol):
         """Closes every connection at once. The handlers see this as a client disconnect."""
 
 
-def serve(args: ServerArgs) -> None:
-    parse_origins(args.allowed_origins)  # A bad origin is reported before the model loads.
+def serve(args: ModelArgs) -> None:
+    parse_origins(args.server.allowed_origins)  # A bad origin is reported before the model loads.
     raise_file_limit()
-    with open_ports(args) as ports, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        service = Service(ports.args, runner.get_loop())
+    with open_ports(args.server) as ports, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        service = Service(replace(args, server=ports.args), runner.get_loop())
         sys.setswitchinterval(_SWITCH_SECONDS)
         try:
             runner.run(_run(service, ports))
@@ -124,7 +125,7 @@ def _close_or_exit(service: Service) -> None:
 
 
 def _log_addresses(service: Service) -> None:
-    args, name = service.args, service.reports.model_name
+    args, name = service.args.server, service.reports.model_name
     main = authority(args.host, args.port)
     key = ' -H "Authorization: Bearer $KEY"' if args.api_key else ""
     if args.grpc_mode:

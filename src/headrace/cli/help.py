@@ -1,4 +1,4 @@
-"""Generates `headrace serve --help` and `docs/flags.md` from the fields of `ServerArgs`."""
+"""Generates `headrace serve --help` and `docs/flags.md` from the fields of `ServerArgs` and `ModelArgs`."""
 
 import textwrap
 from collections.abc import Iterable

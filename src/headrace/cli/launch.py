@@ -3,18 +3,18 @@
 import os
 from typing import Any, Final
 
-from headrace.config.flags import parse_server_args
+from headrace.config.flags import parse_launch_args
 from headrace.config.logging_setup import set_log_level, start_logging
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 
 # Libraries read these as they load. Their thread pools would only compete with the kernels' own.
 _SINGLE_THREADED_LIBRARIES: Final = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
-def prepare_launch(options: dict[str, Any]) -> ServerArgs:
+def prepare_launch(options: dict[str, Any]) -> ModelArgs:
     start_logging(options.get("log_format"))
-    args = parse_server_args(options)
-    set_log_level(args.log_level)
+    args = parse_launch_args(options)
+    set_log_level(args.server.log_level)
     for name, value in _SINGLE_THREADED_LIBRARIES.items():
         os.environ.setdefault(name, value)
     return args

@@ -9,14 +9,14 @@ from headrace.cli.arguments import read_options
 from headrace.cli.launch import prepare_launch
 from headrace.cli.parser import Parser, within
 from headrace.clients.remote import TIMEOUT_SECONDS, Remote
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 
 KEY_VARIABLE: Final = "HEADRACE_API_KEY"
 
 
 class CommandLine(NamedTuple):
     parsed: argparse.Namespace
-    target: Remote | ServerArgs
+    target: Remote | ModelArgs
 
 
 class TargetParser(Parser):

@@ -11,7 +11,7 @@ import uvloop
 
 from headrace.clients.remote import Remote
 from headrace.clients.remote_replies import Models
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import HeadraceError
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ def error_fields(content: bytes) -> dict[str, Any]:
 
 
 @contextmanager
-def connect(target: Remote | ServerArgs) -> Iterator[tuple[ModelConnection, asyncio.Runner]]:
+def connect(target: Remote | ModelArgs) -> Iterator[tuple[ModelConnection, asyncio.Runner]]:
     """Yields a connection and the only runner in which it works.
 
     There, Ctrl-C cancels the coroutine and then raises.

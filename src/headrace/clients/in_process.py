@@ -11,14 +11,15 @@ from msgspec.structs import replace
 from starlette.types import ASGIApp, Message
 
 from headrace.api.http.app import create_app
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.service.service import Service
 
 
 @contextmanager
-def loaded(args: ServerArgs, runner: asyncio.Runner) -> Iterator[Service]:
+def loaded(args: ModelArgs, runner: asyncio.Runner) -> Iterator[Service]:
     """Starts the service for the block. API keys and gRPC mode are ignored, so a server's `--config` file works too."""
-    service = Service(replace(args, api_key=None, grpc_mode=False), runner.get_loop())
+    server = replace(args.server, api_key=None, grpc_mode=False)
+    service = Service(replace(args, server=server), runner.get_loop())
     try:
         runner.run(service.start())
         sys.setswitchinterval(0.001)  # as in a server, so that a busy event loop does not hold up the steps

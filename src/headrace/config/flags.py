@@ -1,4 +1,4 @@
-"""Validates options from the command line, a YAML file or `Engine(...)`, and builds `ServerArgs` from them."""
+"""Validates options from the command line, a YAML file or `Engine(...)`, and builds the settings from them."""
 
 import difflib
 import json
@@ -15,6 +15,7 @@ import msgspec
 from msgspec import inspect
 
 from headrace.config import sglang_flags, sglang_variables
+from headrace.config.model_args import ModelArgs
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 
@@ -28,12 +29,21 @@ TIMEOUT_VARIABLES: Final = {
 }
 _MULTIPLES: Final = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 _TEXT: Final = (inspect.StrType, inspect.DictType)
+# The order of the flags in `--help` and in info replies, by struct and group. A group may have flags of both structs.
+_SECTIONS: Final = (
+    (ModelArgs, "Model"), (ModelArgs, "RL"), (ModelArgs, "LoRA"), (ModelArgs, "Speculative decoding"),
+    (ModelArgs, "Diffusion"), (ServerArgs, "Server"), (ServerArgs, "Logs and traces"), (ServerArgs, "gRPC"),
+    (ModelArgs, "API"), (ServerArgs, "Images"), (ModelArgs, "Images"), (ModelArgs, "Resources"), (ModelArgs, "HiCache"),
+    (ModelArgs, "HiSparse"), (ModelArgs, "Parallel"), (ModelArgs, "Disaggregation"), (ModelArgs, "GPU"),
+    (ModelArgs, "Scheduling"), (ModelArgs, "Overload"), (ServerArgs, "Overload"), (ModelArgs, "Priority"),
+)  # fmt: skip
 
 
 class Flag(msgspec.Struct, frozen=True):
-    """One field of `ServerArgs`."""
+    """One field of `ServerArgs` or `ModelArgs`."""
 
     name: str
+    owner: type[ServerArgs | ModelArgs]
     group: str
     description: str
     aliases: tuple[str, ...]
@@ -46,7 +56,14 @@ class Flag(msgspec.Struct, frozen=True):
 
 @cache
 def flags() -> Mapping[str, Flag]:
-    return {field.name: _describe(field) for field in msgspec.structs.fields(ServerArgs)}
+    """Returns every flag by name, in the order that users see."""
+    described = [
+        _describe(owner, field)
+        for owner in (ServerArgs, ModelArgs)
+        for field in msgspec.structs.fields(owner)
+        if field.type is not ServerArgs
+    ]
+    return {flag.name: flag for flag in sorted(described, key=lambda flag: _SECTIONS.index((flag.owner, flag.group)))}
 
 
 def format_flag(name: str) -> str:
@@ -72,8 +89,8 @@ def resolve_name(name: str, *, prefixes: bool = False) -> str:
     raise LaunchError(f"Unknown flag {format_flag(name)!r}. {advice}")
 
 
-def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
-    """Builds `ServerArgs` from typed or text values.
+def parse_launch_args(options: Mapping[str, Any]) -> ModelArgs:
+    """Builds a model's settings, with its server's as `server`, from one flat mapping of typed or text values.
 
     None or blank text leaves a flag unset; a blank key is an error.
     """
@@ -110,13 +127,19 @@ def parse_server_args(options: Mapping[str, Any]) -> ServerArgs:
         raise LaunchError("--model-path is required: a Hugging Face id or a folder.")
     if ignored:
         log.warning("Ignoring SGLang flags that have no effect here: %s", ", ".join(ignored))
-    return ServerArgs(**values)
+    return build_args(**values)
 
 
-def public_args(args: ServerArgs) -> dict[str, Any]:
-    """Returns every argument with the secrets hidden, for a log or an info reply."""
-    values = msgspec.structs.asdict(args)
-    return {name: HIDDEN if flags()[name].secret and value else value for name, value in values.items()}
+def build_args(**values: Any) -> ModelArgs:
+    """Sorts flat values, which it does not validate, into a model's settings and its server's."""
+    server = {name: values.pop(name) for name in ServerArgs.__struct_fields__ if name in values}
+    return ModelArgs(server=ServerArgs(**server), **values)
+
+
+def public_args(args: ModelArgs) -> dict[str, Any]:
+    """Returns every flag's value in one flat mapping with the secrets hidden, for a log or an info reply."""
+    values = msgspec.structs.asdict(args) | msgspec.structs.asdict(args.server)
+    return {name: HIDDEN if flag.secret and values[name] else values[name] for name, flag in flags().items()}
 
 
 def public_command(argv: Iterable[str]) -> str:
@@ -133,7 +156,7 @@ def public_command(argv: Iterable[str]) -> str:
     return shlex.join(words)
 
 
-def _describe(field: msgspec.structs.FieldInfo) -> Flag:
+def _describe(owner: type[ServerArgs | ModelArgs], field: msgspec.structs.FieldInfo) -> Flag:
     info = inspect.type_info(field.type)
     assert isinstance(info, inspect.Metadata) and info.extra and info.extra_json_schema, f"{field.name} is no flag"
     kind = info.type
@@ -141,6 +164,7 @@ def _describe(field: msgspec.structs.FieldInfo) -> Flag:
         kind = next(member for member in kind.types if not isinstance(member, inspect.NoneType))
     return Flag(
         name=field.name,
+        owner=owner,
         description=info.extra_json_schema["description"],
         default=None if field.default is msgspec.NODEFAULT else field.default,
         annotation=field.type,

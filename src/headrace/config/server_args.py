@@ -1,262 +1,56 @@
-"""The launch arguments. The command line, YAML files and `Engine(**kwargs)` are all parsed against this one class."""
+"""The settings of the server, which hold for every model that it serves."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-ToolCallParser = Literal[
-    "auto", "deepseekv3", "deepseekv31", "gpt-oss", "hermes", "llama3", "mistral", "pythonic", "qwen", "qwen25",
-    "qwen3_coder",
-]  # fmt: skip
-ReasoningParser = Literal[
-    "auto", "deepseek-r1", "deepseek-v3", "glm45", "gpt-oss", "interns1", "kimi", "kimi_k2", "mimo", "minimax",
-    "mistral", "nemotron_3", "none", "qwen3", "qwen3-thinking", "step3", "step3p5",
-]  # fmt: skip
-Positive = Annotated[int, Meta(ge=1)]
-Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-Port = Annotated[int, Meta(ge=0, le=65535)]
-Size = Annotated[float, Meta(ge=0, le=1e6)]
-Seconds = Annotated[float, Meta(gt=0, le=1e9)]
-
-
-def _flag(group: str, description: str, *aliases: str, secret: bool = False, from_file: bool = False) -> Meta:
-    extra = {"group": group, "aliases": aliases, "secret": secret, "from_file": from_file}
-    return Meta(description=description, extra=extra)
+from headrace.config.field_types import Port, Positive, Seconds, flag
 
 
 class ServerArgs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    model_path: Annotated[str, _flag("Model", "a Hugging Face id, a folder or a GGUF file", "model")]
-    tokenizer_path: Annotated[str | None, _flag("Model", "load the tokenizer from another id or folder")] = None
-    served_model_name: Annotated[str | None, _flag("Model", "the name that clients see (the model path)")] = None
-    revision: Annotated[str | None, _flag("Model", "a branch, tag or commit on the hub")] = None
-    dtype: Annotated[
-        Literal["auto", "half", "float16", "bfloat16", "float", "float32"], _flag("Model", "weight precision")
-    ] = "auto"
-    quantization: Annotated[Literal["int8", "int4"] | None, _flag("Model", "quantize the weights while loading")] = None
-    kv_cache_dtype: Annotated[Literal["auto", "int8"], _flag("Model", "KV cache precision; auto is 16 bits")] = "auto"
-    load_format: Annotated[
-        Literal["auto", "safetensors", "gguf", "dummy"], _flag("Model", "checkpoint format; dummy uses random weights")
-    ] = "auto"
-    context_length: Annotated[
-        Positive | None, _flag("Model", "maximum tokens of prompt plus output (the model's limit)")
-    ] = None
-    json_model_override_args: Annotated[
-        dict[str, Any], _flag("Model", "JSON that overrides fields of config.json")
-    ] = {}
-    is_embedding: Annotated[bool, _flag("Model", "serve embeddings from a decoder model, instead of text")] = False
-
-    weight_version: Annotated[str, _flag("RL", "the weight version that replies report")] = "default"
-    enable_prefill_weight_versions: Annotated[
-        bool, _flag("RL", "report the weight version that prefilled each prompt token")
-    ] = False
-    skip_tokenizer_init: Annotated[bool, _flag("RL", "load no tokenizer; requests and replies use token ids")] = False
-
-    enable_lora: Annotated[
-        bool, _flag("LoRA", "allow loading adapters after launch on a GPU; always allowed on a CPU")
-    ] = False
-    lora_paths: Annotated[tuple[str, ...], _flag("LoRA", "adapters to load at launch, each PATH or NAME=PATH")] = ()
-    max_lora_rank: Annotated[Positive | None, _flag("LoRA", "maximum rank of an adapter (256)")] = None
-    max_loaded_loras: Annotated[Positive | None, _flag("LoRA", "maximum adapters loaded at once (256)")] = None
-
-    speculative_algorithm: Annotated[
-        Literal["NGRAM", "STANDALONE"] | None,
-        _flag("Speculative decoding", "draft tokens from n-grams of the request, or with a draft model"),
-    ] = None
-    speculative_draft_model_path: Annotated[
-        str | None, _flag("Speculative decoding", "the draft model for STANDALONE", "speculative_draft_model")
-    ] = None
-    speculative_num_draft_tokens: Annotated[
-        Positive | None, _flag("Speculative decoding", "maximum tokens verified per request in one step")
-    ] = None
-
-    dllm_algorithm: Annotated[
-        Literal["LowConfidence", "JointThreshold"] | None,
-        _flag("Diffusion", "the algorithm that denoises a block (LowConfidence)"),
-    ] = None
-    dllm_algorithm_config: Annotated[
-        dict[str, Any], _flag("Diffusion", "the algorithm's settings, as JSON or a YAML file", from_file=True)
-    ] = {}
-
-    host: Annotated[str, _flag("Server", "address to listen on")] = "127.0.0.1"
-    port: Annotated[Port, _flag("Server", "port to listen on")] = 30000
-    api_key: Annotated[str | None, _flag("Server", "bearer key for inference routes", secret=True)] = None
-    admin_api_key: Annotated[str | None, _flag("Server", "bearer key for admin routes", secret=True)] = None
+    host: Annotated[str, flag("Server", "address to listen on")] = "127.0.0.1"
+    port: Annotated[Port, flag("Server", "port to listen on")] = 30000
+    api_key: Annotated[str | None, flag("Server", "bearer key for inference routes", secret=True)] = None
+    admin_api_key: Annotated[str | None, flag("Server", "bearer key for admin routes", secret=True)] = None
     allowed_origins: Annotated[
-        tuple[str, ...], _flag("Server", "origins of web pages that may call a server with no key (none)")
+        tuple[str, ...], flag("Server", "origins of web pages that may call a server with no key (none)")
     ] = ()
-    watchdog_timeout: Annotated[Seconds, _flag("Server", "seconds that one step may take before /health fails")] = 300
+    watchdog_timeout: Annotated[Seconds, flag("Server", "seconds that one step may take before /health fails")] = 300
 
     log_level: Annotated[
-        Literal["debug", "info", "warning", "error", "critical"], _flag("Logs and traces", "least severe level to log")
+        Literal["debug", "info", "warning", "error", "critical"], flag("Logs and traces", "least severe level to log")
     ] = "info"
     log_format: Annotated[
         Literal["text", "json"],
-        _flag("Logs and traces", "log format; json writes one object per line", "log_requests_format"),
+        flag("Logs and traces", "log format; json writes one object per line", "log_requests_format"),
     ] = "text"
-    log_requests: Annotated[bool, _flag("Logs and traces", "log when each request arrives and finishes")] = False
+    log_requests: Annotated[bool, flag("Logs and traces", "log when each request arrives and finishes")] = False
     log_requests_level: Annotated[
         Annotated[int, Meta(ge=0, le=3)],
-        _flag("Logs and traces", "request log detail: 0 token counts, 1 parameters, 2 some text, 3 all text"),
+        flag("Logs and traces", "request log detail: 0 token counts, 1 parameters, 2 some text, 3 all text"),
     ] = 1
     log_requests_target: Annotated[
-        tuple[str, ...], _flag("Logs and traces", "where request logs go: stdout or folders (the server's log)")
+        tuple[str, ...], flag("Logs and traces", "where request logs go: stdout or folders (the server's log)")
     ] = ()
-    enable_trace: Annotated[bool, _flag("Logs and traces", "send OpenTelemetry traces; needs the otel extra")] = False
+    enable_trace: Annotated[bool, flag("Logs and traces", "send OpenTelemetry traces; needs the otel extra")] = False
     otlp_traces_endpoint: Annotated[
-        str | None, _flag("Logs and traces", "the trace collector, as HOST:PORT or a URL (localhost:4317)")
+        str | None, flag("Logs and traces", "the trace collector, as HOST:PORT or a URL (localhost:4317)")
     ] = None
 
-    grpc_mode: Annotated[bool, _flag("gRPC", "serve gRPC on --port instead of HTTP")] = False
-    grpc_port: Annotated[Port | None, _flag("gRPC", "serve gRPC on this port as well as HTTP")] = None
+    grpc_mode: Annotated[bool, flag("gRPC", "serve gRPC on --port instead of HTTP")] = False
+    grpc_port: Annotated[Port | None, flag("gRPC", "serve gRPC on this port as well as HTTP")] = None
     grpc_http_sidecar_port: Annotated[
         Port | None,
-        _flag("gRPC", "HTTP port for metrics and health under --grpc-mode (--port + 1)", "smg_http_sidecar_port"),
+        flag("gRPC", "HTTP port for metrics and health under --grpc-mode (--port + 1)", "smg_http_sidecar_port"),
     ] = None
-
-    chat_template: Annotated[str | None, _flag("API", "a Jinja file that replaces the model's chat template")] = None
-    tool_call_parser: Annotated[ToolCallParser, _flag("API", "the model's tool-call format")] = "auto"
-    reasoning_parser: Annotated[ReasoningParser, _flag("API", "the model's reasoning format")] = "auto"
-    allow_control_tokens_in_chat: Annotated[
-        bool, _flag("API", "tokenize control tokens in messages as such, which lets a user forge turns")
-    ] = False
-    sampling_defaults: Annotated[
-        Literal["model", "openai"], _flag("API", "the source of a chat request's default sampling parameters")
-    ] = "model"
-    preferred_sampling_params: Annotated[
-        dict[str, Any], _flag("API", "JSON defaults for sampling parameters that a request omits")
-    ] = {}
-    random_seed: Annotated[int | None, _flag("API", "seed for requests that have none")] = None
-    stream_interval: Annotated[Positive, _flag("API", "tokens per streamed chunk")] = 1
-    incremental_streaming_output: Annotated[
-        bool, _flag("API", "stream deltas from /generate, not cumulative output")
-    ] = False
-    allow_auto_truncate: Annotated[bool, _flag("API", "truncate requests that exceed the context length")] = False
 
     allowed_media_domains: Annotated[
-        tuple[str, ...], _flag("Images", "the only hosts that image URLs may name, each HOST or HOST:PORT (none)")
+        tuple[str, ...], flag("Images", "the only hosts that image URLs may name, each HOST or HOST:PORT (none)")
     ] = ()
-    max_image_bytes: Annotated[Positive, _flag("Images", "maximum size of an image file")] = 20 << 20
-    max_image_pixels: Annotated[Positive, _flag("Images", "maximum pixels in an image, before resizing")] = 1 << 26
-    limit_mm_data_per_request: Annotated[
-        dict[str, Any], _flag("Images", "JSON whose `image` is the maximum number of images in a prompt (16)")
-    ] = {}
-    mm_process_config: Annotated[
-        dict[str, Any], _flag("Images", "JSON whose `image` overrides fields of preprocessor_config.json")
-    ] = {}
+    max_image_bytes: Annotated[Positive, flag("Images", "maximum size of an image file")] = 20 << 20
+    max_image_pixels: Annotated[Positive, flag("Images", "maximum pixels in an image, before resizing")] = 1 << 26
 
-    device: Annotated[Literal["auto", "cpu", "cuda"], _flag("Resources", "where the model runs")] = "auto"
-    threads: Annotated[Positive | None, _flag("Resources", "compute threads (the usable cores)")] = None
-    max_total_tokens: Annotated[Positive | None, _flag("Resources", "KV cache size in tokens (from free memory)")] = (
-        None
-    )
-    swa_full_tokens_ratio: Annotated[
-        Annotated[float, Meta(gt=0, le=1)] | None,
-        _flag("Resources", "ratio of sliding-window to full-attention KV cache tokens (from the window size)"),
-    ] = None
-    mem_fraction_static: Annotated[
-        Annotated[float, Meta(gt=0, le=1)] | None,
-        _flag("Resources", "fraction of free memory for the weights and the KV cache"),
-    ] = None
-    host_memory: Annotated[
-        Positive | None, _flag("Resources", "memory budget in bytes for a model on the CPU (free memory)")
-    ] = None
-
-    enable_hierarchical_cache: Annotated[
-        bool, _flag("HiCache", "keep KV in a host cache and on disk, past eviction and restarts")
-    ] = False
-    hicache_ratio: Annotated[
-        Size | None, _flag("HiCache", "ratio of host cache size to KV cache size (GPU: 2, CPU: 0)")
-    ] = None
-    hicache_size: Annotated[Size, _flag("HiCache", "host cache size in GB; 0 uses --hicache-ratio")] = 0
-    hicache_storage_backend: Annotated[
-        Literal["file"], _flag("HiCache", "the storage backend behind the host cache")
-    ] = "file"
-    hicache_storage_dir: Annotated[str | None, _flag("HiCache", "the file backend's folder (~/.cache/headrace/kv)")] = (
-        None
-    )
-    hicache_storage_size: Annotated[
-        Annotated[int, Meta(ge=0, le=2**60)], _flag("HiCache", "maximum bytes in the file backend; 0 disables it")
-    ] = 10**10
-
-    enable_hisparse: Annotated[
-        bool, _flag("HiSparse", "offload a sparse-attention model's KV cache to host memory during decode")
-    ] = False
-    hisparse_config: Annotated[
-        dict[str, Any], _flag("HiSparse", "JSON with `device_buffer_size` (twice top-k), `host_to_device_ratio` (8)")
-    ] = {}
-
-    tp_size: Annotated[Positive, _flag("Parallel", "number of tensor-parallel ranks", "tensor_parallel_size")] = 1
-    dp_size: Annotated[
-        Positive, _flag("Parallel", "number of data-parallel replicas behind one port", "data_parallel_size")
-    ] = 1
-    nnodes: Annotated[Positive, _flag("Parallel", "number of nodes that the ranks run on")] = 1
-    node_rank: Annotated[Annotated[int, Meta(ge=0)], _flag("Parallel", "this node's rank; node 0 serves the API")] = 0
-    dist_init_addr: Annotated[
-        str | None, _flag("Parallel", "HOST:PORT on node 0 for the ranks' rendezvous", "nccl_init_addr")
-    ] = None
-
-    disaggregation_mode: Annotated[
-        Literal["null", "prefill", "decode"], _flag("Disaggregation", "run as a prefill worker or a decode worker")
-    ] = "null"
-    disaggregation_bootstrap_port: Annotated[
-        Port, _flag("Disaggregation", "the prefill worker's port for KV transfers")
-    ] = 8998
-    disaggregation_decode_allocation_policy: Annotated[
-        Literal["early", "prefill_complete"],
-        _flag("Disaggregation", "when a decode worker allocates a request's KV cache"),
-    ] = "early"
-    optimistic_prefill_attempts: Annotated[
-        Annotated[int, Meta(ge=0)],
-        _flag("Disaggregation", "times that a prefill may start before its decode worker is ready"),
-    ] = 0
-    disaggregation_peers: Annotated[
-        tuple[str, ...],
-        _flag("Disaggregation", "the only hosts or networks that a decode worker connects to (private ones)"),
-    ] = ()
-
-    base_gpu_id: Annotated[Annotated[int, Meta(ge=0)], _flag("GPU", "which of the visible GPUs to use")] = 0
-    cuda_graph_max_bs: Annotated[
-        Positive | None, _flag("GPU", "maximum batch size of a CUDA graph (512)", "cuda_graph_max_bs_decode")
-    ] = None
-    disable_cuda_graph: Annotated[bool, _flag("GPU", "decode without CUDA graphs", "disable_decode_cuda_graph")] = False
-    disable_overlap_schedule: Annotated[
-        bool, _flag("GPU", "schedule a step only after the previous one has finished")
-    ] = False
-    enable_deterministic_inference: Annotated[
-        bool, _flag("GPU", "use batch-invariant kernels, so output does not depend on load, as on a CPU")
-    ] = False
-
-    max_running_requests: Annotated[Positive | None, _flag("Scheduling", "maximum requests in a batch")] = None
-    chunked_prefill_size: Annotated[
-        int | None, _flag("Scheduling", "maximum prefill tokens per step; -1 disables chunked prefill")
-    ] = None
-    disable_radix_cache: Annotated[bool, _flag("Scheduling", "disable prefix caching")] = False
-    schedule_policy: Annotated[Literal["fcfs", "lpm", "lof"], _flag("Scheduling", "the order of the waiting queue")] = (
-        "fcfs"
-    )
-
-    max_queued_requests: Annotated[
-        Annotated[int, Meta(ge=0)] | None,
-        _flag("Overload", "maximum waiting requests; further ones get 503 (no limit)"),
-    ] = None
-    waiting_timeout: Annotated[Seconds | None, _flag("Overload", "seconds that a request may wait (no limit)")] = None
-    running_timeout: Annotated[Seconds | None, _flag("Overload", "seconds that a request may run (no limit)")] = None
     max_request_memory: Annotated[
-        Positive | None, _flag("Overload", "bytes for queued requests and unread replies (an eighth of free memory)")
+        Positive | None, flag("Overload", "bytes for queued requests and unread replies (an eighth of free memory)")
     ] = None
-    max_sessions: Annotated[Positive, _flag("Overload", "maximum sessions open at once")] = 4096
-
-    enable_priority_scheduling: Annotated[bool, _flag("Priority", "serve requests by their priority")] = False
-    schedule_low_priority_values_first: Annotated[bool, _flag("Priority", "schedule lower priority values first")] = (
-        False
-    )
-    default_priority_value: Annotated[
-        Int64 | None, _flag("Priority", "priority of requests that give none (the lowest)")
-    ] = None
-    priority_scheduling_preemption_threshold: Annotated[
-        Annotated[int, Meta(ge=0)],
-        _flag("Priority", "a request preempts another if its priority is higher by more than this"),
-    ] = 10
-    disable_priority_preemption: Annotated[
-        bool, _flag("Priority", "never preempt a request for one of higher priority")
-    ] = False
+    max_sessions: Annotated[Positive, flag("Overload", "maximum sessions open at once")] = 4096

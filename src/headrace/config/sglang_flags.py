@@ -1,4 +1,4 @@
-"""SGLang's flags that are not in `ServerArgs`, grouped by how Headrace treats them. `ServerArgs` takes precedence."""
+"""SGLang's other flags, grouped by how Headrace treats them. A flag of Headrace's own takes precedence."""
 
 from typing import Final
 

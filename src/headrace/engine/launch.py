@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.info import EngineInfo
 from headrace.core.messages import GenerateReq
 from headrace.core.sampling import StopMatcher
@@ -41,7 +41,7 @@ from headrace.text.stops import TextStopMatcher
 from headrace.text.tokenizer import Tokenizer
 
 
-def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
+def launch_engine(args: ModelArgs, deliver: Deliver) -> EngineHandle:
     """Loads the model and starts an engine, which delivers its first snapshot before this returns."""
     check_leader(args)
     check_hisparse(args)
@@ -53,14 +53,14 @@ def launch_engine(args: ServerArgs, deliver: Deliver) -> EngineHandle:
     return launch(args, deliver)
 
 
-def launch_in_thread(args: ServerArgs, deliver: Deliver, load: ModelLoader = load_model) -> ThreadEngine:
+def launch_in_thread(args: ModelArgs, deliver: Deliver, load: ModelLoader = load_model) -> ThreadEngine:
     file_backend = open_file_backend(args)
     model, *drafts = load_models(args, load=hisparse_loader(args, load))
     return ThreadEngine(model.info, partial(make_loop, args, model, drafts=drafts, file_backend=file_backend), deliver)
 
 
 def make_loop(
-    args: ServerArgs,
+    args: ModelArgs,
     model: LoadedModel,
     deliver: Deliver,
     drafts: Sequence[LoadedModel] = (),
@@ -102,7 +102,7 @@ def make_loop(
     )
 
 
-def _scheduler_config(args: ServerArgs, info: EngineInfo) -> SchedulerConfig:
+def _scheduler_config(args: ModelArgs, info: EngineInfo) -> SchedulerConfig:
     preempts = args.enable_priority_scheduling and not args.disable_priority_preemption
     whole_prompts = info.model.embedding is not None and info.model.embedding.whole_prompts
     return SchedulerConfig(

@@ -11,9 +11,7 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Final
 
-import msgspec
-
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import EngineInfo
 from headrace.core.messages import SHUTTING_DOWN, Aborted, EngineUpdate, Message
@@ -31,7 +29,7 @@ WORKER_COMMAND: Final = (sys.executable, "-P", "-m", "headrace.engine.worker")
 class ProcessEngine:
     """Runs the engine in a child process. If either process dies, the other sees their connection close."""
 
-    def __init__(self, args: ServerArgs, deliver: Deliver, command: tuple[str, ...] = WORKER_COMMAND) -> None:
+    def __init__(self, args: ModelArgs, deliver: Deliver, command: tuple[str, ...] = WORKER_COMMAND) -> None:
         self._pending = PendingReplies(deliver)
         self._launched: Future[EngineInfo] = Future()
         self._connection, theirs = Pipe()
@@ -39,9 +37,9 @@ class ProcessEngine:
             self.process = subprocess.Popen(
                 [*command, str(theirs.fileno())], pass_fds=[theirs.fileno()], start_new_session=True
             )
-        self._channel: Channel[ServerArgs | Message | CompactSubmit, FromEngine] = Channel(self._connection, FromEngine)
-        keyless = msgspec.structs.replace(args, api_key=None, admin_api_key=None)
-        self._channel.send(keyless if args.disaggregation_mode == "null" else args)  # the transfer port checks a key
+        self._channel: Channel[ModelArgs | Message | CompactSubmit, FromEngine] = Channel(self._connection, FromEngine)
+        needs_key = args.disaggregation_mode != "null"  # the KV transfer port checks it
+        self._channel.send(args if needs_key else args.without_keys())
         self._reader = threading.Thread(target=self._read, name="headrace-engine", daemon=True)
         self._reader.start()
         try:

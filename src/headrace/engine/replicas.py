@@ -6,7 +6,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.engine.control_tasks import start_in_thread
 from headrace.engine.handle import EngineHandle
@@ -16,12 +16,12 @@ MAX_REPLICAS: Final = 256
 _PORTS: Final = 65536
 
 
-def host_memory(args: ServerArgs) -> int:
+def host_memory(args: ModelArgs) -> int:
     """Returns the bytes of host memory that the whole server sizes itself for."""
     return args.host_memory or available_memory()
 
 
-def replica_args(args: ServerArgs) -> list[ServerArgs]:
+def replica_args(args: ModelArgs) -> list[ModelArgs]:
     """Returns each replica's arguments, by rank.
 
     Memory is measured once, here, because each replica's own measurement would depend on what the others had loaded.

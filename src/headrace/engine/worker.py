@@ -14,7 +14,7 @@ from typing import NoReturn
 import msgspec
 
 from headrace.config.logging_setup import log_stray_output
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.messages import Message
 from headrace.engine.channel import Channel, Failed, FromEngine, Launched, LogLine
@@ -41,11 +41,11 @@ def main() -> NoReturn:
     # A supervisor may signal every process of the server, but the front end decides how to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection = Connection(int(sys.argv[1]))
-    args = msgspec.msgpack.decode(connection.recv_bytes(), type=ServerArgs)
+    args = msgspec.msgpack.decode(connection.recv_bytes(), type=ModelArgs)
     channel: Channel[FromEngine, Message | CompactSubmit] = Channel(connection, Message | CompactSubmit)
     logging.getLogger().addHandler(_LogForwarder(channel))
-    logging.getLogger("headrace").setLevel(args.log_level.upper())
-    if args.log_format == "json":
+    logging.getLogger("headrace").setLevel(args.server.log_level.upper())
+    if args.server.log_format == "json":
         log_stray_output()
     engine: Future[ThreadEngine] = Future()
     threading.Thread(target=_take_messages, args=[channel, engine], daemon=True).start()

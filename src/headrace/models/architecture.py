@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.backend import Forward, KvShape
 from headrace.backends.ops import HeadShape
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
 from headrace.core.info import DiffusionInfo, Pooling
 from headrace.models.quantization.methods import read_quantization_config

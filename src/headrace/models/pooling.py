@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct
 
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
 from headrace.core.info import EmbeddingInfo, Pooling
 from headrace.formats.checkpoint_json import convert, read_json, read_object, read_optional

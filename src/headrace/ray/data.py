@@ -8,7 +8,7 @@ import pyarrow as pa
 from ray.data import ActorPoolStrategy, Dataset
 
 from headrace.api.python.engine import Engine
-from headrace.config.flags import parse_server_args
+from headrace.config.flags import parse_launch_args
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.ray.placement import resources
 
@@ -36,7 +36,7 @@ def generate(
         batch_size=batch_size,
         batch_format="pyarrow",
         compute=ActorPoolStrategy(size=workers),
-        **resources(parse_server_args(flags)),
+        **resources(parse_launch_args(flags)),
     )
 
 

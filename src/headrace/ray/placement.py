@@ -2,21 +2,22 @@
 
 from typing import Final
 
-from headrace.config.flags import flags, format_flag
-from headrace.config.server_args import ServerArgs
+from headrace.config.flags import flags, format_flag, public_args
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 
 # Ray chooses a worker's machine and GPUs, and nothing reaches a worker except through Ray.
 _NOT_UNDER_RAY: Final = ("nnodes", "dist_init_addr", "base_gpu_id", "grpc_mode", "grpc_port", "disaggregation_mode")
 
 
-def resources(args: ServerArgs) -> dict[str, int]:
+def resources(args: ModelArgs) -> dict[str, int]:
     """Returns Ray actor options.
 
     Nothing is auto-detected, because the caller's machine may differ from the cluster's.
     """
+    values = public_args(args)
     for name in _NOT_UNDER_RAY:
-        if getattr(args, name) != flags()[name].default:
+        if values[name] != flags()[name].default:
             raise LaunchError(f"{format_flag(name)} does not work under Ray. Leave it out.")
     memory = {"memory": args.host_memory} if args.host_memory else {}
     if args.device == "cuda":

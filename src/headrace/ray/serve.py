@@ -9,8 +9,8 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from headrace.api.http.app import create_app
-from headrace.config.flags import parse_server_args
-from headrace.config.server_args import ServerArgs
+from headrace.config.flags import parse_launch_args
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import HeadraceError
 from headrace.ray.placement import resources
 from headrace.service.service import Service
@@ -24,17 +24,18 @@ _DEPLOYMENT_DEFAULTS: Final = {
 
 def build_app(options: Mapping[str, Any]) -> serve.Application:
     """`options` are the flags of `headrace serve` in snake_case, and as `deployment` those of `serve.deployment`."""
-    args = parse_server_args({name: value for name, value in options.items() if name != "deployment"})
+    args = parse_launch_args({name: value for name, value in options.items() if name != "deployment"})
     config = _DEPLOYMENT_DEFAULTS | options.get("deployment", {})
     config["ray_actor_options"] = resources(args) | config.get("ray_actor_options", {})
     # Anyone may reach Serve's proxy, so apply the access rules of a public address.
-    return serve.deployment(serve.ingress()(Worker), **config).bind(replace(args, host="0.0.0.0"))
+    server = replace(args.server, host="0.0.0.0")
+    return serve.deployment(serve.ingress()(Worker), **config).bind(replace(args, server=server))
 
 
 class Worker:
     """One of Serve's replicas."""
 
-    async def __init__(self, args: ServerArgs) -> None:  # type: ignore[misc]  # Serve awaits it
+    async def __init__(self, args: ModelArgs) -> None:  # type: ignore[misc]  # Serve awaits it
         self._service = Service(args, asyncio.get_running_loop())
         await self._service.start()
 

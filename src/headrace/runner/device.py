@@ -5,14 +5,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Final, Literal
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 
 # A container has device files only for the GPUs that it was given. WSL has none, and mounts the driver instead.
 _GPU_FILE_PATTERNS: Final = ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so.1")
 
 
-def resolve_device(args: ServerArgs, root: Path = Path("/")) -> Literal["cpu", "cuda"]:
+def resolve_device(args: ModelArgs, root: Path = Path("/")) -> Literal["cpu", "cuda"]:
     if args.device == "cpu":
         return "cpu"
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")

@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import DiffusionInfo, Limits
 from headrace.models.config import ModelConfig
 
 
-def check_diffusion_args(args: ServerArgs, config: ModelConfig) -> None:
+def check_diffusion_args(args: ModelArgs, config: ModelConfig) -> None:
     """Refuses diffusion flags with any other model, and features that a diffusion model does not support."""
     if config.architecture.diffusion is None:
         if args.dllm_algorithm or args.dllm_algorithm_config:

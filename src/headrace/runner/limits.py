@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
@@ -52,7 +52,7 @@ def format_bytes(count: int) -> str:
 
 
 def unconstrained_limits(
-    args: ServerArgs, model_context: int, defaults: BatchDefaults, window: int = 0, answer_window: int = 0
+    args: ModelArgs, model_context: int, defaults: BatchDefaults, window: int = 0, answer_window: int = 0
 ) -> Limits:
     """Returns the limits that would apply with unlimited memory."""
     context = args.context_length or model_context
@@ -81,7 +81,7 @@ def unconstrained_limits(
 
 
 def resolve_limits(
-    args: ServerArgs,
+    args: ModelArgs,
     model_context: int,
     memory: MemoryEstimate,
     defaults: BatchDefaults = CPU_DEFAULTS,
@@ -108,7 +108,7 @@ def resolve_limits(
     return limits
 
 
-def with_lora_limits(args: ServerArgs, limits: Limits, by_default: bool) -> Limits:
+def with_lora_limits(args: ModelArgs, limits: Limits, by_default: bool) -> Limits:
     """Adds the LoRA limits, if LoRA is on by default or by a flag."""
     if not (by_default or args.enable_lora or args.lora_paths):
         return limits
@@ -116,7 +116,7 @@ def with_lora_limits(args: ServerArgs, limits: Limits, by_default: bool) -> Limi
     return replace(limits, max_adapters=slots, max_adapter_rank=rank)
 
 
-def with_room_for_whole_prompts(args: ServerArgs, model_context: int) -> ServerArgs:
+def with_room_for_whole_prompts(args: ModelArgs, model_context: int) -> ModelArgs:
     """Raises the chunked prefill size to the context length, for a model that must see each prompt in one step."""
     context = args.context_length or model_context
     chunk = _chunked_prefill_size(args.chunked_prefill_size, context, CPU_DEFAULTS.chunk)
@@ -133,7 +133,7 @@ def _chunked_prefill_size(requested: int | None, context: int, default: int) -> 
     return requested
 
 
-def pool_pages(args: ServerArgs, memory: MemoryEstimate, unconstrained: Limits) -> PoolSizes:
+def pool_pages(args: ModelArgs, memory: MemoryEstimate, unconstrained: Limits) -> PoolSizes:
     """Returns the pages of the full-attention and sliding-window KV pools. Raises `LaunchError` if they cannot fit."""
     budget, budget_text = _budget(args, memory)
     spare, full_cost, window_cost = (
@@ -176,7 +176,7 @@ def pool_pages(args: ServerArgs, memory: MemoryEstimate, unconstrained: Limits) 
     return PoolSizes(pages, window_pages, reason)
 
 
-def _budget(args: ServerArgs, memory: MemoryEstimate) -> tuple[int, str]:
+def _budget(args: ModelArgs, memory: MemoryEstimate) -> tuple[int, str]:
     """Returns the bytes available for weights and KV, and a description of that budget for messages."""
     budget_text = f"{format_bytes(memory.available)} of available memory"
     allowed = int(memory.available * (args.mem_fraction_static or 1))

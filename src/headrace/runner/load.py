@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace.backends.backend import Accelerator, Backend, EmbeddingBackend, KvShape
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import EngineInfo, Limits
 from headrace.models.architecture import Architecture
@@ -55,17 +55,17 @@ class Footprint(Struct, frozen=True):
 
 NO_FOOTPRINT: Final = Footprint()
 
-ModelLoader = Callable[[ServerArgs, Backend | None, Footprint], LoadedModel]
+ModelLoader = Callable[[ModelArgs, Backend | None, Footprint], LoadedModel]
 
 
-def footprint(args: ServerArgs) -> Footprint:
+def footprint(args: ModelArgs) -> Footprint:
     checkpoint = open_checkpoint(args)
     kv = _kv_shape(args, checkpoint.config.architecture)
     return Footprint(checkpoint.open_tensors().nbytes(precision_of(args)), kv.bytes_per_token)
 
 
 def load_model(
-    args: ServerArgs,
+    args: ModelArgs,
     backend: Backend | None = None,
     reserved: Footprint = NO_FOOTPRINT,
     shard_spec: ShardSpec = UNSHARDED,
@@ -134,7 +134,7 @@ def load_model(
 
 
 def _load_on_host(
-    args: ServerArgs,
+    args: ModelArgs,
     config: ModelConfig,
     weights: Weights,
     weight_bytes: int,
@@ -166,7 +166,7 @@ def _load_on_host(
 
 
 def _load_on_gpu(
-    args: ServerArgs,
+    args: ModelArgs,
     architecture: Architecture,
     weights: Weights,
     weight_bytes: int,
@@ -203,12 +203,12 @@ def _compile_vision(vision_encoder: VisionEncoder | None, limits: Limits) -> Mul
     return vision_encoder.compile(limits) if vision_encoder else None
 
 
-def _refuse_cpu_flags(args: ServerArgs) -> None:
+def _refuse_cpu_flags(args: ModelArgs) -> None:
     if args.kv_cache_dtype == "int8":
         raise LaunchError("--kv-cache-dtype int8 does not run on the cuda backend; use --device cpu")
 
 
-def _kv_shape(args: ServerArgs, architecture: Architecture) -> KvShape:
+def _kv_shape(args: ModelArgs, architecture: Architecture) -> KvShape:
     return replace(architecture.kv, int8=args.kv_cache_dtype == "int8")
 
 
@@ -235,7 +235,7 @@ def _if_out_of_memory(advice: str) -> Iterator[None]:
         raise LaunchError(f"out of memory while loading: {advice}") from error
 
 
-def _cuda_backend(args: ServerArgs) -> Accelerator:
+def _cuda_backend(args: ModelArgs) -> Accelerator:
     from headrace.backends.cuda import CudaBackend, open_gpu
 
     graph_limit = 0 if args.disable_cuda_graph else args.cuda_graph_max_bs or _DEFAULT_GRAPH_LIMIT

@@ -18,7 +18,7 @@ import numpy as np
 
 from headrace.backends.backend import Accelerator, Backend
 from headrace.backends.ops import HostMatrix, LoraWeights, WeightChange
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.info import ModelInfo
 from headrace.models.config import ModelConfig
 from headrace.models.loading.checkpoint import open_checkpoint
@@ -58,7 +58,7 @@ class DigestedTensors:
 
 
 def launch_digest(
-    args: ServerArgs, backend: Backend, config: ModelConfig, info: ModelInfo, tensors: DigestedTensors
+    args: ModelArgs, backend: Backend, config: ModelConfig, info: ModelInfo, tensors: DigestedTensors
 ) -> str:
     """Hashes the build, machine, flags and weights. Threads and limits do not affect results, so they are left out."""
     libraries = ["numpy", "torch", "triton"] if isinstance(backend, Accelerator) else ["numpy"]
@@ -100,7 +100,7 @@ class Provenance:
             self._cached_digest = _digest([self._launch, updates])
         return self._cached_digest
 
-    def hash_checkpoint(self, args: ServerArgs) -> None:
+    def hash_checkpoint(self, args: ModelArgs) -> None:
         """Hashes the checkpoint for `weights`. Call it at launch.
 
         It reads the files again, because under tensor parallelism no rank holds all of a sharded tensor.

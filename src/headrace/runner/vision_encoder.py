@@ -4,7 +4,7 @@ import logging
 from typing import Final
 
 from headrace.backends.backend import Backend, EncodingBackend, KvShape
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 from headrace.core.multimodal import DynamicResolutionLayout, ImageInfo
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _ACTIVATION_COPIES: Final = 16  # an encoder pass's activations per token, in multiples of its hidden size
 
 
-def image_info(args: ServerArgs, config: ModelConfig) -> ImageInfo | None:
+def image_info(args: ModelArgs, config: ModelConfig) -> ImageInfo | None:
     """Returns the model's image preprocessing settings, or None for a text-only model."""
     architecture = config.architecture
     if not isinstance(architecture, MultiModalModel):
@@ -46,7 +46,7 @@ def _working_bytes(kv: KvShape, limits: Limits) -> int:
 
 class VisionEncoder:
     def __init__(
-        self, args: ServerArgs, architecture: Architecture, info: ImageInfo, weights: Weights, backend: Backend
+        self, args: ModelArgs, architecture: Architecture, info: ImageInfo, weights: Weights, backend: Backend
     ) -> None:
         assert isinstance(architecture, MultiModalModel)
         assert isinstance(backend, EncodingBackend)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError, LaunchError, RequestError
 from headrace.core.messages import (
     ABORTED_BY_PAUSE,
@@ -54,7 +54,7 @@ class Service:
     After that, use the service only on `loop`, starting with `start`.
     """
 
-    def __init__(self, args: ServerArgs, loop: asyncio.AbstractEventLoop, launch: Launch = launch_engine) -> None:
+    def __init__(self, args: ModelArgs, loop: asyncio.AbstractEventLoop, launch: Launch = launch_engine) -> None:
         started_at = time.time()
         self.args = args
         self._launch_adapters = list(map(launch_source, args.lora_paths))
@@ -101,7 +101,7 @@ class Service:
         """Why no request can be served, or None. Being busy or paused is not a failure."""
         if self.stopped:
             return SHUTTING_DOWN.message
-        timeout = self.args.watchdog_timeout
+        timeout = self.args.server.watchdog_timeout
         for replica in self._replicas:
             started_at = replica.snapshot.step_started_at
             if started_at is not None and time.monotonic() - started_at > timeout:

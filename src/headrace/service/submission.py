@@ -6,7 +6,7 @@ from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Final
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.messages import UnpinReq
 from headrace.service.admin.adapters import AdapterRegistry
@@ -39,7 +39,7 @@ _GRACE_POLL_SECONDS: Final = 0.005
 class Submitter:
     def __init__(
         self,
-        args: ServerArgs,
+        args: ModelArgs,
         dispatcher: Dispatcher,
         input_processor: InputProcessor,
         adapters: AdapterRegistry,
@@ -49,7 +49,7 @@ class Submitter:
     ) -> None:
         replicas = dispatcher.replicas
         self.sessions = SessionManager(
-            args.max_sessions, dispatcher.loop, lambda pin: replicas.broadcast(UnpinReq(pin))
+            args.server.max_sessions, dispatcher.loop, lambda pin: replicas.broadcast(UnpinReq(pin))
         )
         self._dispatcher = dispatcher
         self._input_processor = input_processor
@@ -93,7 +93,7 @@ class Submitter:
             raise
         return generation
 
-    def _make_documents(self, args: ServerArgs, images: "ImageInputs") -> "DocumentProcessor":
+    def _make_documents(self, args: ModelArgs, images: "ImageInputs") -> "DocumentProcessor":
         from headrace.service.documents.documents import DocumentProcessor  # imports Pillow
 
         return DocumentProcessor(args, self._dispatcher, images, self._input_processor, self._workers)

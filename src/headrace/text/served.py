@@ -2,7 +2,7 @@
 
 import tokenizers
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.info import EngineInfo, ModelInfo
 from headrace.text.chat.parsers.harmony import CALL, RETURN
@@ -28,7 +28,7 @@ def require_tokenizer(tokenizer: Tokenizer, field: str) -> None:
         raise InvalidRequestError(f"`{field}` needs a tokenizer, but the server has --skip-tokenizer-init.", field)
 
 
-def choose_tokenizer(args: ServerArgs, info: EngineInfo) -> Tokenizer:
+def choose_tokenizer(args: ModelArgs, info: EngineInfo) -> Tokenizer:
     return NoTokenizer() if args.skip_tokenizer_init else served_tokenizer(args, info)
 
 

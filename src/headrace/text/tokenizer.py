@@ -13,7 +13,7 @@ import tokenizers
 from msgspec import Struct
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.info import EngineInfo
 from headrace.formats.gguf.header import damaged, read_header
@@ -212,7 +212,7 @@ def _check_encodable(text: str) -> None:
             raise InvalidRequestError(f"The text has a lone surrogate at character {start + error.start}.") from None
 
 
-def served_tokenizer(args: ServerArgs, info: EngineInfo) -> Tokenizer:
+def served_tokenizer(args: ModelArgs, info: EngineInfo) -> Tokenizer:
     """Loads the launch's tokenizer. With `--load-format dummy`, a checkpoint that has none gets a dummy one."""
     may_lack_one = args.load_format == "dummy" and not args.tokenizer_path
     path = Path(info.tokenizer_folder)

@@ -138,7 +138,7 @@ def test_the_port_cannot_be_shared(worker):
     ("flags", "advice"), [({"grpc_port": 0}, "only one"), ({"port": 65535}, "--grpc-http-sidecar-port")]
 )
 def test_ports_that_make_no_sense_stop_the_launch(flags, advice):
-    with pytest.raises(LaunchError, match=advice), open_ports(ServerArgs(model_path="m", grpc_mode=True, **flags)):
+    with pytest.raises(LaunchError, match=advice), open_ports(ServerArgs(grpc_mode=True, **flags)):
         pass
 
 

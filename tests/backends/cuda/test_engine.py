@@ -11,7 +11,7 @@ import pytest
 from headrace.backends.cuda import CudaBackend
 from headrace.backends.cuda.warmup import warmup_batches
 from headrace.backends.reference import ReferenceBackend
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.constraint import Grammar
 from headrace.core.messages import Aborted, AbortReq, GenerateReq, Stopped, SubmitReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
@@ -33,7 +33,7 @@ class Engine:
 
     def __init__(self, folder, backend, warm=ON_GPU, **flags):
         sizes = {"max_total_tokens": 80, "max_running_requests": 4, "chunked_prefill_size": 12, "dtype": "float32"}
-        self._args = ServerArgs(model_path=str(folder), **sizes | flags)
+        self._args = ModelArgs(model_path=str(folder), **sizes | flags)
         with patch("headrace.backends.cuda.backend.warmup_batches", warmup_batches if warm else one_warmup_batch):
             self.runner, *drafts = load_models(self._args, backend)
         self.info = self.runner.info

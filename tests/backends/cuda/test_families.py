@@ -8,7 +8,7 @@ import pytest
 import headrace
 from headrace.backends.cuda import CudaBackend
 from headrace.backends.reference import ReferenceBackend
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.sampling import Sampler, StopRule
 from headrace.runner.load import load_model
 from headrace.text.tokenizer import dummy_tokenizer
@@ -30,7 +30,7 @@ def write_family(folder, family, **changes):
 def errors(folder, dtype="float16", **flags):
     """Returns the logprob errors of a prompt in two chunks, the second in a graph, and of the next token."""
     sizes = {"max_total_tokens": POOL_TOKENS, "max_running_requests": 2, "chunked_prefill_size": 32}
-    args = ServerArgs(model_path=str(folder), skip_tokenizer_init=True, dtype=dtype, **sizes, **flags)
+    args = ModelArgs(model_path=str(folder), skip_tokenizer_init=True, dtype=dtype, **sizes, **flags)
     logprobs = []
     for backend in CudaBackend(device(), deterministic=False, graph_limit=2), ReferenceBackend():
         with patch("headrace.backends.cuda.backend.warmup_batches", one_warmup_batch):

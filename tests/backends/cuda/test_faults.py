@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from headrace.backends.cuda import CudaBackend
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.messages import GenerateReq, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
@@ -35,7 +35,7 @@ def launch(tmp_path, monkeypatch):
     head = SimpleNamespace(x=torch.empty(0), weight=SimpleNamespace(multiply=lambda *_: None), bias=None, cap=None)
     monkeypatch.setattr("headrace.backends.cuda.program._run", lambda *_: head)
     monkeypatch.setattr("headrace.backends.cuda.program.sample", lambda *_: SimpleNamespace(add_to=lambda _: None))
-    args = ServerArgs(model_path=str(tmp_path), load_format="dummy", max_total_tokens=32, max_running_requests=2)
+    args = ModelArgs(model_path=str(tmp_path), load_format="dummy", max_total_tokens=32, max_running_requests=2)
     return lambda deliver: launch_in_thread(args, deliver)
 
 

@@ -8,8 +8,8 @@ import torch
 
 from headrace.backends.cuda import CudaBackend, backend, open_gpu
 from headrace.backends.cuda.backend import graph_sizes
-from headrace.config.flags import parse_server_args
-from headrace.config.server_args import ServerArgs
+from headrace.config.flags import parse_launch_args
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.runner.load import load_model
 from tests.backends.cuda.standin import StandIn
@@ -27,7 +27,7 @@ def load(tmp_path, monkeypatch):
     monkeypatch.setattr(backend, "warmup_batches", lambda limits: iter([None] if limits.max_total_tokens > 1e8 else []))
 
     def load(memory=8 * GIB, **flags):
-        args = ServerArgs(model_path=str(tmp_path), load_format="dummy", **flags)
+        args = ModelArgs(model_path=str(tmp_path), load_format="dummy", **flags)
         return load_model(args, CudaBackend(StandIn(memory=memory), deterministic=False, graph_limit=0)).info
 
     return load
@@ -44,7 +44,7 @@ def test_adapters_get_room_that_steps_do_not_need(load, tmp_path):
     assert (load().limits.max_adapters, load(enable_lora=True).limits.max_adapters) == (0, 256)
     assert load().kv_bytes - load(enable_lora=True).kv_bytes == pytest.approx(8 * GIB / 20, rel=1e-3)
     gpu = CudaBackend(StandIn(memory=8 * GIB), deterministic=False, graph_limit=0)
-    model = load_model(ServerArgs(model_path=str(tmp_path), load_format="dummy"), gpu)
+    model = load_model(ModelArgs(model_path=str(tmp_path), load_format="dummy"), gpu)
     assert model.spare_memory() == pytest.approx(6.75 * GIB)  # the stand-in's memory is always free
 
 
@@ -90,7 +90,7 @@ def test_flags_reach_the_backend(load, tmp_path, monkeypatch, flags, graphs, in_
     monkeypatch.setattr(backend, "graph_sizes", limits.append)
     monkeypatch.setattr("headrace.runner.load.resolve_device", lambda _: "cuda")
     monkeypatch.setattr("headrace.backends.cuda.open_gpu", {3: StandIn()}.get)
-    model = load_model(parse_server_args(dict(flags, model=tmp_path, load_format="dummy", base_gpu_id=3)))
+    model = load_model(parse_launch_args(dict(flags, model=tmp_path, load_format="dummy", base_gpu_id=3)))
     assert (limits, model.max_in_flight) == ([graphs], in_flight)
     assert ("deterministic" in model.info.accelerator) == ("enable_deterministic_inference" in flags)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from headrace.backends.cuda import CudaBackend
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.runner.load import load_model
 from tests.backends.cuda.rig import device
 from tests.models.gguf.samples import FOLDER
@@ -19,7 +19,7 @@ def precisions(path, **flags):
     backend = CudaBackend(device(), deterministic=False, graph_limit=0)
     sizes = {"max_total_tokens": 256, "max_running_requests": 1, "chunked_prefill_size": 16}
     with patch("headrace.backends.cuda.backend._run_trial"):
-        model = load_model(ServerArgs(model_path=str(path), skip_tokenizer_init=True, **sizes, **flags), backend)
+        model = load_model(ModelArgs(model_path=str(path), skip_tokenizer_init=True, **sizes, **flags), backend)
     return backend.ops.dtype, model.pools[0].layout.dtype
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from headrace.backends.cuda import CudaBackend
 from headrace.backends.reference import ReferenceBackend
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.messages import GenerateReq, SubmitReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.engine.launch import make_loop
@@ -20,7 +20,7 @@ REQUEST = GenerateReq(0, "r", [3, 4, 5] * 4, SAMPLER, StopRule(9), logprobs=Logp
 
 def answer(folder, backend, **flags):
     sizes = {"max_total_tokens": 32, "max_running_requests": 2, "chunked_prefill_size": 12, "dtype": "float32"}
-    args, outputs = ServerArgs(model_path=str(folder), skip_tokenizer_init=True, **sizes | flags), []
+    args, outputs = ModelArgs(model_path=str(folder), skip_tokenizer_init=True, **sizes | flags), []
     model, *drafts = load_models(args, backend)
     loop = make_loop(args, model, lambda update: outputs.extend(update.outputs), drafts)
     loop.handle(SubmitReq([REQUEST]))

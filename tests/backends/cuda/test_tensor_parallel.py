@@ -12,7 +12,7 @@ import tests.backends.cuda.conftest  # noqa: F401
 from headrace.backends.cuda import CudaBackend
 from headrace.backends.cuda import backend as backend_module
 from headrace.backends.reference import ReferenceBackend
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PENDING_TOKEN, ScheduledRequest, StepPlan
 from headrace.runner.distributed.failure_monitor import FailureMonitor
@@ -88,7 +88,7 @@ def test_two_ranks(tmp_path, monkeypatch):
 if __name__ == "__main__":
     backend_module.warmup_batches = one_warmup_batch
     rank_args, ended = (
-        msgspec.structs.replace(msgspec.json.decode(sys.argv[1], type=ServerArgs), node_rank=1),
+        msgspec.structs.replace(msgspec.json.decode(sys.argv[1], type=ModelArgs), node_rank=1),
         threading.Event(),
     )
     follow(rank_args, 1, rendezvous_address(rank_args), FailureMonitor(1, lambda _: ended.set()), backend())

@@ -11,7 +11,7 @@ from headrace.backends.backend import LogitsRequest
 from headrace.backends.cuda import CudaBackend, program
 from headrace.backends.ops import HeadShape
 from headrace.backends.reference import ReferenceBackend
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PENDING_TOKEN, LogitEdits, ScheduledRequest
 from headrace.models.weights.parameters import MatrixParameter
@@ -41,7 +41,7 @@ def _short_warm_up():
 
 def load(folder, backend, enable_lora=True, **flags):
     sizes = {"max_total_tokens": 2048, "max_running_requests": 4, "chunked_prefill_size": 32}
-    args = ServerArgs(model_path=str(folder), skip_tokenizer_init=True, enable_lora=enable_lora, **sizes, **flags)
+    args = ModelArgs(model_path=str(folder), skip_tokenizer_init=True, enable_lora=enable_lora, **sizes, **flags)
     return load_model(args, backend)
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from headrace import Engine
-from headrace.config.flags import parse_server_args
+from headrace.config.flags import parse_launch_args
 from headrace.core.errors import LaunchError
 from headrace.core.info import DiffusionInfo
 from headrace.features.diffusion.algorithms import JointThreshold, LowConfidence
@@ -22,7 +22,7 @@ def sdar(tmp_path_factory):
 
 
 def algorithm(**flags):
-    return dllm_algorithm_of(parse_server_args({"model_path": "any"} | flags))
+    return dllm_algorithm_of(parse_launch_args({"model_path": "any"} | flags))
 
 
 def test_settings_come_from_a_yaml_file_from_json_or_from_a_dict(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from headrace import Engine
 from headrace.backends.cpu import CpuBackend, instruction_sets
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.runner.load import load_model
 from tests.support.adapters import write_adapter
@@ -103,7 +103,7 @@ def test_an_adapter_counts_by_its_content(launch, model, tmp_path):
 def test_whatever_changes_the_bits_changes_the_provenance(model, tmp_path, monkeypatch):
     def provenance(instruction_set=None, **flags):
         args = {"model_path": model, "skip_tokenizer_init": True, "enable_hierarchical_cache": True} | flags
-        return load_model(ServerArgs(**args), CpuBackend(1, instruction_set)).info.provenance
+        return load_model(ModelArgs(**args), CpuBackend(1, instruction_set)).info.provenance
 
     digests = [
         *map(provenance, instruction_sets()),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import headrace
-from headrace.config.flags import parse_server_args
+from headrace.config.flags import parse_launch_args
 from headrace.core.errors import LaunchError
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import AbortReq
@@ -176,7 +176,7 @@ def test_a_server_with_replicas_reports_its_misses_its_pools_and_the_list(model)
 @pytest.mark.parametrize("is_on", [True, False])
 def test_sglangs_tuning_is_accepted_and_settings_without_the_switch_get_a_warning(model, is_on, caplog):
     flags = {"hisparse_config": {"swap_in_block_size": 960}, "dsa_decode_backend": "flashmla_sparse"}
-    check_hisparse(parse_server_args({"model_path": model, "device": "cpu", "enable_hisparse": is_on} | flags))
+    check_hisparse(parse_launch_args({"model_path": model, "device": "cpu", "enable_hisparse": is_on} | flags))
     assert "--dsa-decode-backend" in caplog.text
     assert ("no effect without --enable-hisparse" in caplog.text) != is_on
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from safetensors.numpy import save_file
 
 from headrace.backends.cpu import CpuBackend
-from headrace.config.server_args import ServerArgs
+from headrace.config.flags import build_args
 from headrace.core.messages import GenerateReq, SubmitReq
 from headrace.core.sampling import LogprobOptions, Sampler, StopRule
 from headrace.core.weight_messages import UpdateFromFileReq
@@ -43,7 +43,7 @@ class Engine:
     def __init__(self, store, weights=OLD, config=(), **flags):
         sizes = {"max_total_tokens": 1024, "max_running_requests": 4, "chunked_prefill_size": 128}
         path = flags.pop("model_path", None) or store.checkpoint(weights, **dict(config))
-        args = ServerArgs(model_path=path, skip_tokenizer_init=True, weight_version="old", **sizes | flags)
+        args = build_args(model_path=path, skip_tokenizer_init=True, weight_version="old", **sizes | flags)
         self.store, self.args = store, args
         self.model, *self.drafts = load_models(args, CpuBackend(1), hisparse_loader(args, load_model))
         self.outputs, self.replies = defaultdict(list), {}

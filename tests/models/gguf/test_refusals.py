@@ -5,7 +5,7 @@ import gguf
 import numpy as np
 import pytest
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.formats.gguf.header import read_header
 from headrace.models.loading.checkpoint import open_checkpoint
@@ -46,7 +46,7 @@ ABSURD = struct.pack("<Q", 2**62)
 )
 def test_metadata_is_refused_by_name_before_any_weight_is_read(edited, fields, named):
     with pytest.raises(LaunchError, match=named):
-        open_checkpoint(ServerArgs(model_path=str(edited(fields))))
+        open_checkpoint(ModelArgs(model_path=str(edited(fields))))
 
 
 def quantized(name, rows, fill=0):
@@ -75,7 +75,7 @@ def test_a_tensor_is_refused_by_name(edited, tensors, named):
 
 def test_metadata_without_effect_is_accepted(edited):
     neutral = {"qwen3.expert_count": 0, "qwen3.rope.scaling.type": "none", "qwen3.rope.scaling.factor": 4.0}
-    configs = [open_checkpoint(ServerArgs(model_path=str(edited(fields)))).config for fields in (neutral, {"a.b": 1})]
+    configs = [open_checkpoint(ModelArgs(model_path=str(edited(fields)))).config for fields in (neutral, {"a.b": 1})]
     assert configs[0] == configs[1]
 
 

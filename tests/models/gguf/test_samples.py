@@ -7,7 +7,7 @@ import pytest
 from headrace.backends.cpu import instruction_sets
 from headrace.backends.dtypes import widen
 from headrace.backends.quantized import dequantize
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.models.loading.checkpoint import open_checkpoint
 from headrace.models.loading.gguf.blocks import TYPES
 from headrace.models.weights.storage import Precision
@@ -52,7 +52,7 @@ def test_rope_scaling_matters_to_those_logprobs_and_can_be_overridden(name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_tensors_have_the_originals_names_and_about_their_values(name):
-    original, tensors = random_weights(MODELS[name][1]), open_checkpoint(ServerArgs(model_path=str(sample(name))))
+    original, tensors = random_weights(MODELS[name][1]), open_checkpoint(ModelArgs(model_path=str(sample(name))))
     tensors = tensors.open_tensors()
     assert tensors.shapes() == {key: values.shape for key, values in original.items()}
     for key, values in original.items():
@@ -62,7 +62,7 @@ def test_tensors_have_the_originals_names_and_about_their_values(name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_weights_stay_quantized_and_take_what_was_estimated(name):
-    estimate = open_checkpoint(ServerArgs(model_path=str(sample(name)))).open_tensors().nbytes(Precision())
+    estimate = open_checkpoint(ModelArgs(model_path=str(sample(name)))).open_tensors().nbytes(Precision())
     taken = load(sample(name))[1].model.weight_bytes
     assert estimate == pytest.approx(taken, rel=0.1)
     assert taken < 1.1 * sum(path.stat().st_size for path in FOLDER.glob(f"{name}*"))
@@ -93,5 +93,5 @@ def test_one_bias_does_not_require_the_others(edited):
 
 
 def test_a_file_that_pools_its_last_token_embeds(edited):
-    config = open_checkpoint(ServerArgs(model_path=str(edited({"qwen3.pooling_type": 3})))).config
+    config = open_checkpoint(ModelArgs(model_path=str(edited({"qwen3.pooling_type": 3})))).config
     assert (config.embedding.pooling, config.embedding.width) == ("last", 256)

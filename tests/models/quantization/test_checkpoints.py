@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.models.loading.checkpoint import open_checkpoint
 from headrace.models.weights.storage import Precision
@@ -41,7 +41,7 @@ def test_a_quantized_checkpoint_matches_transformers_and_stays_quantized(tmp_pat
         model.weights.parameters[next(name for name in model.weights.parameters if "down_proj.w" in name)].storage.name
         == stored
     )
-    estimate = open_checkpoint(ServerArgs(model_path=str(quantized))).open_tensors().nbytes(Precision())
+    estimate = open_checkpoint(ModelArgs(model_path=str(quantized))).open_tensors().nbytes(Precision())
     assert info.model.weight_bytes == pytest.approx(estimate, rel=0.1)
     assert info.model.weight_bytes < (quantized / "model.safetensors").stat().st_size * 1.2
     assert "dequantized" not in caplog.text and "no use" not in caplog.text

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 from msgspec.structs import replace
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.flags import build_args
 from headrace.runner.distributed.failure_monitor import FailureMonitor
 from headrace.runner.distributed.follower import follow
 from headrace.runner.distributed.leader import load_on_ranks
@@ -41,7 +41,7 @@ def free_address():
 
 def node_args(model, size, **flags):
     fixed = {"max_total_tokens": POOL_TOKENS, "threads": 1, "skip_tokenizer_init": True}
-    return ServerArgs(model_path=str(model), tp_size=size, nnodes=size, dist_init_addr=free_address(), **fixed | flags)
+    return build_args(model_path=str(model), tp_size=size, nnodes=size, dist_init_addr=free_address(), **fixed | flags)
 
 
 @contextmanager

@@ -2,7 +2,7 @@ import json
 import queue
 import re
 
-from headrace.config.flags import parse_server_args
+from headrace.config.flags import parse_launch_args
 from headrace.core.constraint import Grammar
 from headrace.core.messages import GenerateReq, Stopped, SubmitReq
 from headrace.core.sampling import Sampler, StopRule
@@ -21,7 +21,7 @@ def test_a_random_model_obeys_and_a_bad_grammar_harms_no_other_request(tiny_mode
         for serial, grammar in enumerate(grammars)
     ]
     updates, tokens, reasons = queue.SimpleQueue(), [[], [], []], {}
-    engine = launch_engine(parse_server_args({"model_path": tiny_model}), updates.put)
+    engine = launch_engine(parse_launch_args({"model_path": tiny_model}), updates.put)
     try:
         engine.send(SubmitReq(specs))
         while len(reasons) < len(specs):

@@ -79,7 +79,7 @@ class GrpcServer:
         self._reserved = reserved
         self._server = grpc.aio.server(options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", max_connections)])
         self._forced_stop: asyncio.Task[None] | None = None
-        keys, tables = ApiKeys(service.args), _methods(service)
+        keys, tables = ApiKeys(service.args.server), _methods(service)
         for descriptor, methods in tables.items():
             handlers = {
                 name: Endpoint(descriptor.methods_by_name[name], method, service, keys, budget).as_handler()

@@ -33,7 +33,7 @@ _routes: Final = Routes(sglang_errors.error_body)
 async def _openapi(raw_request: HttpRequest) -> Response:
     from headrace.api.http.openapi.document import document  # imported on first use, to keep start-up fast
 
-    args = raw_request.service.args
+    args = raw_request.service.args.server
     description = await asyncio.to_thread(document, _served(args), bool(args.api_key), bool(args.admin_api_key))
     return Response(description, media_type=JSON)
 
@@ -59,9 +59,9 @@ OPERATIONS: Final = tuple(operation for table in _TABLES for operation in table.
 
 
 def create_app(service: Service, budget: BodyBudget | None = None) -> ASGIApp:
-    access_control = AccessControl(service.args)
+    access_control = AccessControl(service.args.server)
     endpoint = partial(Endpoint, service=service, access_control=access_control, budget=budget or BodyBudget())
-    operations = _served(service.args)
+    operations = _served(service.args.server)
     routes = [Route(path, endpoint(path, operation)) for operation in operations for path in operation.paths]
     unknown = Operation((), tuple(HTTPMethod), _not_found, openai_errors.error_body, Contract("Any other path"))
     router = Router(routes, redirect_slashes=False, default=endpoint("other", unknown))

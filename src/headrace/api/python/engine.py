@@ -13,7 +13,7 @@ from msgspec import Struct
 from headrace.api.python.arguments import arguments
 from headrace.api.python.loop_thread import LoopThread
 from headrace.api.python.stream import Stream
-from headrace.config.flags import parse_server_args
+from headrace.config.flags import parse_launch_args
 from headrace.core.messages import AbortReq, ControlReply, PauseMode
 from headrace.service.admin.named_tensors import pickle_or_pairs, temporary_file, write_safetensors
 from headrace.service.admin.profiles import ProfileOptions
@@ -53,7 +53,7 @@ class Engine:
     """
 
     def __init__(self, **options: Any) -> None:
-        self._args = parse_server_args(options)
+        self._args = parse_launch_args(options)
         self._hook: ReplyHook | None = None
         self._thread = LoopThread()
         try:

@@ -21,7 +21,8 @@ from headrace.clients.batch.result import BatchResult, Error, result_id
 from headrace.clients.batch.source import InputFile, open_source
 from headrace.clients.connection import ModelConnection, ServerError, connect
 from headrace.clients.remote import Remote
-from headrace.config.server_args import Positive, ServerArgs
+from headrace.config.field_types import Positive
+from headrace.config.model_args import ModelArgs
 
 _MAX_CONCURRENCY: Final = 4096
 
@@ -32,7 +33,7 @@ class _Capacity(msgspec.Struct):
 
 
 def run_batch(
-    target: Remote | ServerArgs,
+    target: Remote | ModelArgs,
     input_path: Path,
     output_path: Path,
     concurrency: int | None,
@@ -62,7 +63,7 @@ class _BatchJob:
         self._load_earlier_results()
         self._report = ProgressReport(self._counts)
 
-    def run(self, target: Remote | ServerArgs, concurrency: int | None, retry_timeout: float) -> LineCounts:
+    def run(self, target: Remote | ModelArgs, concurrency: int | None, retry_timeout: float) -> LineCounts:
         counts, report = self._counts, self._report
         if counts.finished:
             report.say(f"{self._output.path} already has results for {counts.finished:,} of {counts.lines:,} lines.")
@@ -95,7 +96,7 @@ class _BatchJob:
             self._counts.count(result)
             self._earlier.record(result, output_line, number)
 
-    def _answer(self, target: Remote | ServerArgs, concurrency: int | None, retry_timeout: float) -> None:
+    def _answer(self, target: Remote | ModelArgs, concurrency: int | None, retry_timeout: float) -> None:
         with connect(target) as (connection, runner):
             identity = runner.run(identify(connection))
             if not self._mix_models and (cause := next(self._earlier.conflicts(identity, self._source.lines()), None)):

@@ -11,17 +11,17 @@ from headrace.clients.chat.keyboard import Keyboard
 from headrace.clients.chat.screen import Screen
 from headrace.clients.connection import ModelConnection, ServerError, connect
 from headrace.clients.remote import Remote
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import HeadraceError
 
 _COMMAND: Final = re.compile(r"(/\w+|/\?)(?:\s+(.*))?", re.DOTALL)  # does not match a path such as /usr/bin
 _MAKE_ROOM: Final = "/trim makes room, and /clear starts afresh"
 
 
-def run_chat(target: Remote | ServerArgs, conversation: ChatHistory, once: bool) -> bool:
+def run_chat(target: Remote | ModelArgs, conversation: ChatHistory, once: bool) -> bool:
     """Runs the chat, and returns whether it succeeded. An interactive chat always does, as its user saw each error."""
     screen, keyboard = Screen(), Keyboard()
-    if isinstance(target, ServerArgs):
+    if isinstance(target, ModelArgs):
         screen.hint(f"Loading {target.model_path}")
     with connect(target) as (connection, runner):
         models = runner.run(connection.models())

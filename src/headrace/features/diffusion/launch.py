@@ -5,7 +5,7 @@ from typing import Final
 
 import msgspec
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import ModelInfo
 from headrace.features.diffusion.algorithms import ALGORITHMS, Algorithm
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _NON_ALGORITHM_KEYS: Final = ("block_size", "vectorized_decoding")
 
 
-def dllm_algorithm_of(args: ServerArgs) -> Algorithm:
+def dllm_algorithm_of(args: ModelArgs) -> Algorithm:
     kind = ALGORITHMS[args.dllm_algorithm or "LowConfidence"]
     settings = {key: value for key, value in args.dllm_algorithm_config.items() if key not in _NON_ALGORITHM_KEYS}
     if unknown := sorted(settings.keys() - kind.__struct_fields__):
@@ -36,7 +36,7 @@ def dllm_cache_manager(config: SchedulerConfig) -> DiffusionCacheManager | None:
     return DiffusionCacheManager(config) if config.limits.block else None
 
 
-def build_dllm(args: ServerArgs, model: ModelInfo, scheduler: Scheduler) -> Diffusion | None:
+def build_dllm(args: ModelArgs, model: ModelInfo, scheduler: Scheduler) -> Diffusion | None:
     if model.diffusion is None:
         return None
     algorithm, chunk = dllm_algorithm_of(args), scheduler.config.limits.chunked_prefill_size

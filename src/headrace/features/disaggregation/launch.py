@@ -1,6 +1,6 @@
 """Builds the prefill or decode connector from the launch arguments."""
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.features.disaggregation.base_connector import PdConnector
 from headrace.features.disaggregation.decode import DecodeConnector
 from headrace.features.disaggregation.prefill import PrefillConnector
@@ -9,7 +9,7 @@ from headrace.runner.model import LoadedModel
 from headrace.scheduler.scheduler import Scheduler
 
 
-def build_pd_connector(args: ServerArgs, model: LoadedModel, scheduler: Scheduler) -> PdConnector | None:
+def build_pd_connector(args: ModelArgs, model: LoadedModel, scheduler: Scheduler) -> PdConnector | None:
     if args.disaggregation_mode == "null":
         return None
     from headrace.features.disaggregation.transport import open_transport

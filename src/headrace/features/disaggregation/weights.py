@@ -4,7 +4,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.features.disaggregation.peer_messages import WeightsId
 from headrace.runner.model import LoadedModel
 
@@ -21,7 +21,7 @@ class ServedWeights(Protocol):
 class HashedWeights:
     """Implements `ServedWeights`, and rehashes after each weight update."""
 
-    def __init__(self, args: ServerArgs, model: LoadedModel) -> None:
+    def __init__(self, args: ModelArgs, model: LoadedModel) -> None:
         self._model = model
         model.provenance.hash_checkpoint(args)
         exact, sample = model.provenance.weights(), model.fingerprint()

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Final
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.step import pages_for
 from headrace.features.hicache.connector import CacheSource, HiCache
@@ -24,7 +24,7 @@ _GPU_RATIO: Final = 2.0
 _BUFFER_BYTES: Final = 256 << 20  # for pages on their way to the file backend
 
 
-def open_file_backend(args: ServerArgs) -> FileBackend | None:
+def open_file_backend(args: ModelArgs) -> FileBackend | None:
     """Opens the file backend, if any. Called before the weights are loaded, so that a bad launch fails quickly."""
     if not args.enable_hierarchical_cache:
         return None
@@ -43,7 +43,7 @@ def open_file_backend(args: ServerArgs) -> FileBackend | None:
 
 
 def build_hicache(
-    args: ServerArgs, model: LoadedModel, file_backend: FileBackend | None, start: Start, scheduler: Scheduler
+    args: ModelArgs, model: LoadedModel, file_backend: FileBackend | None, start: Start, scheduler: Scheduler
 ) -> HiCache | None:
     if not args.enable_hierarchical_cache:
         return None
@@ -60,7 +60,7 @@ def build_hicache(
     return HiCache(source, host_cache, start, scheduler)
 
 
-def _host_bytes(args: ServerArgs, model: LoadedModel) -> int:
+def _host_bytes(args: ModelArgs, model: LoadedModel) -> int:
     """Returns the host cache's size. A CPU's KV pool is already in host memory, so there the default is 0."""
     room = available_memory() // args.dp_size
     if not args.hicache_size and args.hicache_ratio is None:

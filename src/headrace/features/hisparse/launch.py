@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from headrace.backends.backend import Backend, KvShape
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import Limits
 from headrace.core.step import PAGE_TOKENS, pages_for
@@ -38,7 +38,7 @@ class HiSparseConfig(Struct, frozen=True, forbid_unknown_fields=True):
     swap_in_block_size: int | None = None  # tunes a kernel of SGLang's, and has no effect
 
 
-def check_hisparse(args: ServerArgs) -> None:
+def check_hisparse(args: ModelArgs) -> None:
     """Raises `LaunchError` for flags that cannot be combined with HiSparse."""
     if not args.enable_hisparse:
         if args.hisparse_config:
@@ -56,7 +56,7 @@ def check_hisparse(args: ServerArgs) -> None:
         raise LaunchError(f"--enable-hisparse does not go with {conflict}")
 
 
-def hisparse_loader(args: ServerArgs, usual: ModelLoader) -> ModelLoader:
+def hisparse_loader(args: ModelArgs, usual: ModelLoader) -> ModelLoader:
     return load_with_host_pool if args.enable_hisparse else usual
 
 
@@ -68,7 +68,7 @@ def build_hisparse(model: LoadedModel, start: Start, scheduler: Scheduler) -> Hi
     return HiSparse(lambda: model.pools, start, scheduler) if model.info.limits.max_device_tokens else None
 
 
-def load_with_host_pool(args: ServerArgs, backend: Backend | None, beside: Footprint) -> LoadedModel:
+def load_with_host_pool(args: ModelArgs, backend: Backend | None, beside: Footprint) -> LoadedModel:
     """Loads the model. The usual KV pool becomes the device pool, sized to leave memory for the host pool."""
     settings, config = _settings(args), open_checkpoint(args).config
     kv = config.architecture.kv
@@ -96,7 +96,7 @@ class _PoolSplit(ShardSpec):
         return replace(limits, max_total_tokens=host, max_device_tokens=device, device_buffer=self._buffer)
 
 
-def _settings(args: ServerArgs) -> HiSparseConfig:
+def _settings(args: ModelArgs) -> HiSparseConfig:
     try:
         return msgspec.convert(args.hisparse_config, HiSparseConfig, strict=False)
     except msgspec.ValidationError as error:

@@ -10,7 +10,7 @@ from typing import Any, Final, TypeVar
 
 from msgspec import Struct
 
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.core.errors import HeadraceError
 from headrace.features.lora.patterns import Pattern
 from headrace.formats.checkpoint_json import convert, read_object, without_nulls

@@ -8,7 +8,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from headrace.backends.backend import Backend
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.step import StepRunner
 from headrace.features.speculative.costs import DraftCostRatio, StepCosts
@@ -31,13 +31,13 @@ _GPU_GRAPH_BYTES: Final = 1 << 30  # for a second model's graphs and buffers
 _COMPARED_EVERY: Final = 16  # tokens; two vocabularies that differ do so all over
 
 
-def max_draft_tokens(args: ServerArgs) -> int:
+def max_draft_tokens(args: ModelArgs) -> int:
     """Returns the draft tokens per request and step. As in SGLang, the flag also counts the step's input token."""
     verified = min(args.speculative_num_draft_tokens or _DEFAULT_VERIFIED_TOKENS, _MAX_VERIFIED_TOKENS)
     return verified - 1 if args.speculative_algorithm else 0
 
 
-def load_models(args: ServerArgs, backend: Backend | None = None, load: ModelLoader = load_model) -> list[LoadedModel]:
+def load_models(args: ModelArgs, backend: Backend | None = None, load: ModelLoader = load_model) -> list[LoadedModel]:
     """Returns the target model, which `load` loads, followed by the draft model if there is one."""
     if (args.speculative_algorithm == "STANDALONE") != bool(args.speculative_draft_model_path):
         raise LaunchError("--speculative-algorithm STANDALONE and --speculative-draft-model-path need each other")
@@ -45,7 +45,7 @@ def load_models(args: ServerArgs, backend: Backend | None = None, load: ModelLoa
         raise LaunchError("an embedding model writes no tokens, so it has no use for --speculative-algorithm")
     if not args.speculative_draft_model_path:
         return [load(args, backend, NO_FOOTPRINT)]
-    draft = ServerArgs(
+    draft = ModelArgs(
         model_path=args.speculative_draft_model_path,
         dtype=args.dtype,
         quantization=args.quantization,
@@ -70,7 +70,7 @@ def load_models(args: ServerArgs, backend: Backend | None = None, load: ModelLoa
     return [model, load_model(draft, model.backend)]
 
 
-def with_speculation(args: ServerArgs, runner: StepRunner, models: Sequence[LoadedModel]) -> StepRunner:
+def with_speculation(args: ModelArgs, runner: StepRunner, models: Sequence[LoadedModel]) -> StepRunner:
     """Wraps the target model's runner in a `Speculator`, if speculative decoding is on."""
     if not max_draft_tokens(args):
         return runner
@@ -85,7 +85,7 @@ def _drafter(model: LoadedModel, draft: LoadedModel | None = None) -> Drafter:
     return ModelDrafter(draft, draft.info.limits, min(target.vocab_size, own.vocab_size), cost_ratio, time.perf_counter)
 
 
-def _check_draft(args: ServerArgs, draft: ServerArgs) -> int:
+def _check_draft(args: ModelArgs, draft: ModelArgs) -> int:
     """Checks that the draft model suits the target model, and returns the draft model's context length."""
     config = open_checkpoint(draft).config
     # A draft model needs those pages for the whole text.
@@ -106,7 +106,7 @@ def _check_draft(args: ServerArgs, draft: ServerArgs) -> int:
     return config.architecture.rope.context_length
 
 
-def _same_vocabulary(args: ServerArgs, draft: ServerArgs) -> bool:
+def _same_vocabulary(args: ModelArgs, draft: ModelArgs) -> bool:
     """Compares a sample of the vocabularies. Models of one family may differ in special tokens and padding."""
     target, own = (load_tokenizer(str(find_tokenizer(each))) for each in (args, draft))
     tokens = set(range(0, min(target.vocab_size, own.vocab_size), _COMPARED_EVERY)) - target.special_ids

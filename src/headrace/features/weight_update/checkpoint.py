@@ -7,7 +7,7 @@ from typing import Any, Final
 import numpy as np
 from msgspec import structs
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.features.weight_update.incoming_tensors import IncomingTensor, UpdateError
 from headrace.features.weight_update.pending import PendingUpdate
 from headrace.models.architecture import Architecture
@@ -23,7 +23,7 @@ _FORMAT_DEPENDENT: Final = frozenset({
 })  # fmt: skip
 
 
-def add_checkpoint(update: PendingUpdate, path: str, args: ServerArgs, model: LoadedModel) -> str:
+def add_checkpoint(update: PendingUpdate, path: str, args: ModelArgs, model: LoadedModel) -> str:
     """Adds a checkpoint's tensors to the update, and returns its format.
 
     As at launch, config overrides apply and tensors that the model lacks are skipped.

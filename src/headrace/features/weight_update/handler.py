@@ -9,7 +9,7 @@ from typing import Final
 
 import msgspec
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core import weight_messages as calls
 from headrace.core.control_task import ControlTask, TaskSteps, Until, offload
 from headrace.core.messages import ControlCall, RelabelReq
@@ -38,7 +38,7 @@ class WeightUpdates:
     """Creates the control task for each weight call. Only `model` is updated; `drafts` release memory with it."""
 
     def __init__(
-        self, args: ServerArgs, model: LoadedModel, scheduler: Scheduler, drafts: Sequence[LoadedModel] = ()
+        self, args: ModelArgs, model: LoadedModel, scheduler: Scheduler, drafts: Sequence[LoadedModel] = ()
     ) -> None:
         self._args = args
         self._model = model

@@ -18,7 +18,7 @@ from typing import Final
 import msgspec
 import numpy as np
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.control_task import ControlTask, offload
 from headrace.core.weight_messages import JoinGroupReq, UpdateFromGroupReq
 from headrace.features.weight_update.incoming_tensors import (
@@ -114,7 +114,7 @@ def _stop(ranks: list[_RankProcess]) -> None:
 
 
 class UpdateGroups:
-    def __init__(self, args: ServerArgs, device: str, timeout: float) -> None:
+    def __init__(self, args: ModelArgs, device: str, timeout: float) -> None:
         self._args = args
         self._backend = "nccl" if device == "cuda" else "gloo"
         self._timeout = timeout

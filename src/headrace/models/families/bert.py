@@ -7,7 +7,7 @@ from msgspec import Meta, field
 
 from headrace.backends.backend import Forward, KvShape
 from headrace.backends.ops import Context, HeadShape, Rotary, Tensor
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture, Epsilon, NumPositions
 from headrace.models.weights.loader import Weights

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from headrace.backends.backend import Forward, KvShape
 from headrace.backends.ops import HeadShape, Indexer, MoeRouting
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture, NumPositions
 from headrace.models.layers.decoder import DecoderOptions, DenseMlp, LayerSpec, Sublayer, build_decoder

@@ -7,7 +7,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from headrace.backends.backend import Forward
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.models.architecture import Architecture, NumPositions
 from headrace.models.layers.decoder import DecoderOptions, build_decoder
 from headrace.models.rope import Factor, LinearRope, Rope, read_rope

@@ -6,7 +6,7 @@ from msgspec import field
 
 from headrace.backends.backend import Forward
 from headrace.backends.ops import CLAMPED_LIMIT, CLAMPED_SLOPE, MoeRouting
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture, Epsilon, NumPositions
 from headrace.models.layers.decoder import DecoderOptions, LayerSpec, Sublayer, build_decoder

@@ -4,7 +4,7 @@ from typing import Final, Literal
 
 from headrace.backends.backend import Forward
 from headrace.backends.ops import MoeRouting
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.core.info import BlockSize, DiffusionInfo, Token
 from headrace.models.architecture import Architecture, NumPositions
 from headrace.models.families.deepseek import Count

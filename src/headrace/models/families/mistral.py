@@ -4,7 +4,7 @@ from typing import Final
 
 from headrace.backends.backend import Forward
 from headrace.backends.ops import MoeRouting
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.models.architecture import Architecture, Epsilon, NumPositions
 from headrace.models.layers.decoder import DecoderOptions, LayerSpec, Sublayer, build_decoder
 from headrace.models.layers.moe import SparseMoe, check_top_k

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from headrace.backends.backend import Forward
 from headrace.backends.ops import MoeRouting
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.architecture import Architecture, NumPositions
 from headrace.models.layers.decoder import DecoderOptions, DenseMlp, LayerSpec, Sublayer, build_decoder

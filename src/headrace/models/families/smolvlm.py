@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from headrace.backends.ops import HeadShape, UngatedActivation
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
 from headrace.core.multimodal import ImageInfo, MultiModalItem, TileLayout
 from headrace.formats.checkpoint_json import convert

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from headrace.backends.backend import Forward
 from headrace.backends.ops import MoeRouting
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
 from headrace.core.multimodal import ImageInfo, MultiModalItem, TileRowLayout
 from headrace.formats.checkpoint_json import convert

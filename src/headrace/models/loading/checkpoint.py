@@ -9,7 +9,7 @@ from typing import Any, get_args
 from msgspec import Struct, ValidationError, convert
 from msgspec.structs import replace
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import BlockSize
 from headrace.formats.gguf.header import read_header
@@ -34,7 +34,7 @@ class Checkpoint(Struct, frozen=True):
     open_tensors: Callable[[], Tensors]  # may download the weights, so validate everything else first
 
 
-def open_checkpoint(args: ServerArgs) -> Checkpoint:
+def open_checkpoint(args: ModelArgs) -> Checkpoint:
     gguf = _find_gguf(args)
     checkpoint = _open_gguf(gguf, args) if gguf else _open_folder(args)
     if args.kv_cache_dtype == "int8" and checkpoint.config.architecture.heads.latent:
@@ -46,7 +46,7 @@ def open_checkpoint(args: ServerArgs) -> Checkpoint:
     return checkpoint
 
 
-def find_tokenizer(args: ServerArgs) -> Path:
+def find_tokenizer(args: ModelArgs) -> Path:
     """Returns the folder or GGUF file that holds the tokenizer, downloading it if needed."""
     if not args.tokenizer_path:
         return _find_gguf(args) or tokenizer_folder(args.model_path, args.revision)
@@ -54,7 +54,7 @@ def find_tokenizer(args: ServerArgs) -> Path:
     return find_gguf(name, revision, preferred="tokenizer.json") or tokenizer_folder(name, revision)
 
 
-def _find_gguf(args: ServerArgs) -> Path | None:
+def _find_gguf(args: ModelArgs) -> Path | None:
     if args.load_format == "safetensors":
         return None
     required = args.load_format == "gguf"
@@ -67,7 +67,7 @@ def _find_gguf(args: ServerArgs) -> Path | None:
     return path
 
 
-def _open_gguf(path: Path, args: ServerArgs) -> Checkpoint:
+def _open_gguf(path: Path, args: ModelArgs) -> Checkpoint:
     header = read_header(path)
     family, raw_tensors = family_of(header), read_raw_tensors(header)
     files = ConfigFiles(config_fields(header, family, raw_tensors), path, generation_fields(header), path)
@@ -79,7 +79,7 @@ def _open_gguf(path: Path, args: ServerArgs) -> Checkpoint:
     return Checkpoint("gguf", config, partial(GgufTensors, path, raw_tensors, config.architecture))
 
 
-def _open_folder(args: ServerArgs) -> Checkpoint:
+def _open_folder(args: ModelArgs) -> Checkpoint:
     dummy = args.load_format == "dummy"
     source = locate(
         args.model_path, args.revision, lambda folder: ["config.json", *([] if dummy else _weight_files(folder))]
@@ -88,7 +88,7 @@ def _open_folder(args: ServerArgs) -> Checkpoint:
     return Checkpoint("safetensors", config, partial(_open_safetensors, source, config.architecture))
 
 
-def _overrides(args: ServerArgs) -> dict[str, Any]:
+def _overrides(args: ModelArgs) -> dict[str, Any]:
     """Returns the config overrides. As in SGLang, --dllm-algorithm-config may set a diffusion model's block size."""
     if (size := args.dllm_algorithm_config.get("block_size")) is None:
         return args.json_model_override_args

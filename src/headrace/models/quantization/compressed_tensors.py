@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from headrace.backends.ops import HostArray, HostMatrix
 from headrace.backends.quantized import INT8, MXFP4
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.quantization.base import (
     Codes,

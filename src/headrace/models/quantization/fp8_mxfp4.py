@@ -6,7 +6,7 @@ from typing import Literal
 
 from headrace.backends.ops import HostMatrix
 from headrace.backends.quantized import FP8, FP8_32, MXFP4
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.core.errors import LaunchError
 from headrace.models.quantization.base import (
     QuantizationConfig,

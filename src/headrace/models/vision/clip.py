@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from headrace.backends.ops import HeadShape
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.models.architecture import Epsilon
 from headrace.models.vision.chunking import Encoding, FloatArray, StageGroup
 from headrace.models.vision.encoder import add_rowwise_stage, load_clip_block, vision_heads

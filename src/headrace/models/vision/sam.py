@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from headrace.backends.ops import Context, EncoderOps, HeadShape, Tensor
-from headrace.config.server_args import Positive
+from headrace.config.field_types import Positive
 from headrace.models.architecture import Epsilon
 from headrace.models.vision.chunking import AttentionStages, EncoderStage, Encoding, FloatArray, StageGroup
 from headrace.models.vision.encoder import add_rowwise_stage, vision_heads

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from headrace.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32, round_to_bfloat16, widen
 from headrace.backends.ops import HostArray, HostMatrix, Ops
 from headrace.backends.quantized import FLOAT_SCHEMES, INPUT_MULTIPLE, INT4, INT8, Quantized, Scheme, dequantize
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 
 # Keyed by --dtype. None follows each tensor's own dtype.
@@ -89,7 +89,7 @@ class Precision(Struct, frozen=True):
         return StorageFormat(rounded.dtype, INT8 if is_embedding else self.scheme)
 
 
-def precision_of(args: ServerArgs, needs_range: bool = False) -> Precision:
+def precision_of(args: ModelArgs, needs_range: bool = False) -> Precision:
     """With `needs_range`, `--dtype auto` means bfloat16, whatever the checkpoint's dtype."""
     return Precision(DTYPES[args.dtype] or (BFLOAT16 if needs_range else None), _SCHEMES[args.quantization])
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as distributed
 from torch._C._distributed_c10d import Store, TCPStore
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.runner.device import resolve_device
 from headrace.runner.distributed.connection import decode, encode
 from headrace.runner.distributed.failure_monitor import FailureMonitor
@@ -40,7 +40,7 @@ def join_store(host: str, port: int) -> Store:
 class RankGroup:
     """The ranks' process group: NCCL on GPUs, Gloo on CPUs. `host` is this rank's address as the others reach it."""
 
-    def __init__(self, args: ServerArgs, rank: int, store: Store, host: str, monitor: FailureMonitor) -> None:
+    def __init__(self, args: ModelArgs, rank: int, store: Store, host: str, monitor: FailureMonitor) -> None:
         self.rank = rank
         self._size = args.tp_size
         self._store = store

@@ -12,7 +12,7 @@ from typing import Final, NoReturn
 
 from headrace.backends.backend import Backend
 from headrace.config.logging_setup import start_logging
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.models.loading.checkpoint import open_checkpoint
 from headrace.runner.distributed import rpc
 from headrace.runner.distributed.connection import RankConnection, decode, encode, read_frame
@@ -29,7 +29,7 @@ logger = logging.getLogger("headrace.runner.distributed.follower")
 _QUIET_SECONDS: Final = 2.0  # after this long without a step, rank 0 has finished draining
 
 
-def serve_node(args: ServerArgs) -> NoReturn:
+def serve_node(args: ModelArgs) -> NoReturn:
     """Runs the ranks of a node other than node 0. The node serves no port, and runs until any rank ends."""
     first, *others = local_ranks(args)
     stopping = threading.Event()
@@ -49,7 +49,7 @@ def serve_node(args: ServerArgs) -> NoReturn:
 
 
 def follow(
-    args: ServerArgs,
+    args: ModelArgs,
     rank: int,
     address: Address,
     monitor: FailureMonitor,
@@ -117,7 +117,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     launch: RankLaunch = decode(read_frame(sys.stdin.buffer)[0], RankLaunch)  # type: ignore[arg-type]
-    start_logging(launch.args.log_format, launch.rank)
+    start_logging(launch.args.server.log_format, launch.rank)
     parent = None if launch.args.node_rank else os.getppid()
     # On node 0, rank 0 prints the cause.
     monitor = FailureMonitor(launch.rank, lambda cause: os._exit(1) if parent else _exit_with_cause(cause, 1))

@@ -8,7 +8,7 @@ from typing import Final
 from msgspec.structs import asdict, replace
 
 from headrace.backends.quantized import dequantize
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.models.loading.checkpoint import Checkpoint
 from headrace.runner.device import resolve_device
@@ -23,7 +23,7 @@ _SHARED_FLAGS: Final = (
 )  # fmt: skip
 
 
-def check_leader(args: ServerArgs) -> None:
+def check_leader(args: ModelArgs) -> None:
     """Raises `LaunchError` unless `args` are valid for rank 0, which runs the scheduler."""
     if args.node_rank:
         raise LaunchError(f"--node-rank {args.node_rank} takes no requests; start that machine with `headrace serve`")
@@ -31,7 +31,7 @@ def check_leader(args: ServerArgs) -> None:
         local_ranks(args)
 
 
-def local_ranks(args: ServerArgs) -> range:
+def local_ranks(args: ModelArgs) -> range:
     """Checks the flags, and returns the ranks that run on this node."""
     if args.tp_size % args.nnodes:
         raise LaunchError(f"--tp-size {args.tp_size} must be a multiple of --nnodes {args.nnodes}")
@@ -49,7 +49,7 @@ def local_ranks(args: ServerArgs) -> range:
     return range(args.node_rank * count, (args.node_rank + 1) * count)
 
 
-def args_for_rank(args: ServerArgs, rank: int) -> ServerArgs:
+def args_for_rank(args: ModelArgs, rank: int) -> ModelArgs:
     """Returns the arguments for one rank, with its own GPU and its share of the node's threads."""
     ranks = local_ranks(args)
     threads = max(1, (args.threads or usable_threads()[0]) // len(ranks))
@@ -61,7 +61,7 @@ def args_for_rank(args: ServerArgs, rank: int) -> ServerArgs:
     )
 
 
-def launch_terms(args: ServerArgs, checkpoint: Checkpoint) -> LaunchTerms:
+def launch_terms(args: ModelArgs, checkpoint: Checkpoint) -> LaunchTerms:
     """Returns what all ranks must agree on.
 
     A model's path may differ between nodes, so its config and a sample of its weights identify it.

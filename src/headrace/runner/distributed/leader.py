@@ -3,7 +3,7 @@
 import logging
 
 from headrace.backends.backend import Backend
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.models.loading.checkpoint import open_checkpoint
 from headrace.runner.distributed.connection import encode
 from headrace.runner.distributed.failure_monitor import FailureMonitor, Stop
@@ -21,7 +21,7 @@ from headrace.runner.model import LoadedModel
 logger = logging.getLogger(__name__)
 
 
-def load_on_ranks(stop: Stop, args: ServerArgs, backend: Backend | None, reserved: Footprint) -> LoadedModel:
+def load_on_ranks(stop: Stop, args: ModelArgs, backend: Backend | None, reserved: Footprint) -> LoadedModel:
     """Loads a tensor-parallel model. With `stop` bound, this is a `ModelLoader`.
 
     Every check that can run before another process starts does so.

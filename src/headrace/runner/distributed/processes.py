@@ -8,9 +8,8 @@ from contextlib import suppress
 from typing import Final
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.runner.distributed.connection import encode, write_frame
 from headrace.runner.distributed.failure_monitor import FailureMonitor
 from headrace.runner.distributed.rendezvous import Address
@@ -19,12 +18,12 @@ _COMMAND: Final = (sys.executable, "-P", "-m", "headrace.runner.distributed.foll
 
 
 class RankLaunch(Struct):
-    args: ServerArgs
+    args: ModelArgs
     rank: int
     address: Address
 
 
-def start_children(args: ServerArgs, ranks: Iterable[int], address: Address, monitor: FailureMonitor) -> None:
+def start_children(args: ModelArgs, ranks: Iterable[int], address: Address, monitor: FailureMonitor) -> None:
     """Starts a process for each of `ranks`, in this process's OS process group.
 
     A child reads its `RankLaunch` from standard input, and exits when that closes.
@@ -32,7 +31,7 @@ def start_children(args: ServerArgs, ranks: Iterable[int], address: Address, mon
     for rank in ranks:
         child = subprocess.Popen([*_COMMAND, str(rank)], stdin=subprocess.PIPE)
         monitor.on_failure(lambda _, child=child: child.kill())  # type: ignore[misc]
-        launch = RankLaunch(replace(args, api_key=None, admin_api_key=None), rank, address)
+        launch = RankLaunch(args.without_keys(), rank, address)
         threading.Thread(target=_watch, args=[child, launch, monitor], name="headrace-rank", daemon=True).start()
 
 

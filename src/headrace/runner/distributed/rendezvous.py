@@ -9,7 +9,7 @@ from typing import Final, Literal, get_args
 import msgspec
 from msgspec import Struct
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.runner.device import resolve_device
 from headrace.runner.distributed.connection import RankConnection, decode, encode, read_frame, write_frame
@@ -39,7 +39,7 @@ class _Hello(Struct):
     terms: LaunchTerms
 
 
-def rendezvous_address(args: ServerArgs) -> Address:
+def rendezvous_address(args: ModelArgs) -> Address:
     if args.nnodes == 1:
         return "127.0.0.1", 0
     host, _, port = (args.dist_init_addr or "").rpartition(":")
@@ -59,7 +59,7 @@ def listen(address: Address) -> socket.socket:
 
 
 def admit(
-    listener: socket.socket, args: ServerArgs, terms: LaunchTerms, monitor: FailureMonitor
+    listener: socket.socket, args: ModelArgs, terms: LaunchTerms, monitor: FailureMonitor
 ) -> list[LaneConnections]:
     """Accepts ranks 1 and up on rank 0, and returns their connections. Connections from other programs are closed."""
     connections: dict[int, LaneConnections] = {rank: {} for rank in range(1, args.tp_size)}
@@ -85,7 +85,7 @@ def admit(
 
 
 def join(
-    address: Address, args: ServerArgs, rank: int, terms: LaunchTerms, monitor: FailureMonitor
+    address: Address, args: ModelArgs, rank: int, terms: LaunchTerms, monitor: FailureMonitor
 ) -> tuple[LaneConnections, str]:
     """Connects to rank 0, which may start later. Returns the connections and this node's address on that route."""
     connections: LaneConnections = {}
@@ -105,8 +105,8 @@ def join(
     return connections, host
 
 
-def _heartbeat_timeout(args: ServerArgs) -> float:
-    return max(_MIN_HEARTBEAT_TIMEOUT, min(_HEARTBEAT_TIMEOUTS[resolve_device(args)], args.watchdog_timeout))
+def _heartbeat_timeout(args: ModelArgs) -> float:
+    return max(_MIN_HEARTBEAT_TIMEOUT, min(_HEARTBEAT_TIMEOUTS[resolve_device(args)], args.server.watchdog_timeout))
 
 
 def _read_hello(connection: socket.socket) -> _Hello | None:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core import weight_messages as calls
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.messages import AbortReq, ControlCall, ControlReply, RelabelReq
@@ -20,7 +20,7 @@ class TensorPayload:
 class WeightUpdater:
     """Updates return the engine's reply, whether or not they succeed. Reads and memory calls raise on failure."""
 
-    def __init__(self, args: ServerArgs, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
+    def __init__(self, args: ModelArgs, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
         self.model_path = args.model_path  # of the latest update from disk
         self.upload_slots = asyncio.Semaphore(MAX_UPLOADS)
         self.large_pickle_lock = (

@@ -5,7 +5,7 @@ from typing import Any, Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.constraint import Grammar, Thinking
 from headrace.core.errors import InvalidRequestError
 from headrace.core.multimodal import ImageInfo
@@ -62,7 +62,7 @@ class ChatModel:
     """Renders and encodes conversations, and plans how their answers are parsed. Safe on any thread."""
 
     def __init__(
-        self, args: ServerArgs, tokenizer_folder: str, tokenizer: Tokenizer, images: ImageInfo | None = None
+        self, args: ModelArgs, tokenizer_folder: str, tokenizer: Tokenizer, images: ImageInfo | None = None
     ) -> None:
         self._tokenizer = tokenizer
         if args.skip_tokenizer_init:

@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from msgspec.structs import replace
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.constraint import Grammar, Thinking
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.service.chat.tools import tool_grammar
@@ -32,7 +32,7 @@ _EFFORTS: Final = {"none": "low", "minimal": "low", "xhigh": "high", "max": "hig
 _FINAL_HEADERS: Final = tuple(map("".join, product(("", ASSISTANT), [FINAL], ("", f" {CONSTRAIN}json"), [MESSAGE])))
 
 
-def uses_harmony(args: ServerArgs, template: str) -> bool:
+def uses_harmony(args: ModelArgs, template: str) -> bool:
     """Harmony covers both reasoning and tool calls, so either parser flag, or the template, selects it for both."""
     named = {args.tool_call_parser, args.reasoning_parser} - {"auto", "none"}
     if PARSER in named and len(named) > 1:

@@ -11,7 +11,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.kv_events import KvEvent
 from headrace.core.messages import (
     ABANDONED,
@@ -62,14 +62,14 @@ class Dispatcher:
     output.
     """
 
-    def __init__(self, args: ServerArgs, loop: asyncio.AbstractEventLoop, launch: Launch) -> None:
+    def __init__(self, args: ModelArgs, loop: asyncio.AbstractEventLoop, launch: Launch) -> None:
         self.loop = loop
         self.priorities = Priorities(args)
         self.stats = RequestStats(self.priorities.labels)
         self.recorder = RequestRecorder(args)
         self.on_kv_events: Callable[[list[KvEvent]], None] | None = None
         self.ids = IdRegistry()
-        self.budget = MemoryBudget(args.max_request_memory or default_limit(host_memory(args)))
+        self.budget = MemoryBudget(args.server.max_request_memory or default_limit(host_memory(args)))
         # Live calls that are too large to abort in one message, each with the aborts that have matched it.
         self._large_calls: dict[Generation, set[AbortReq]] = {}
         self._pausing = asyncio.Lock()

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Final, TypeVar
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.messages import ABORTED_ON_REQUEST, Aborted, Bootstrap, ExpectReq, RefusedReq
 from headrace.engine.replicas import MAX_REPLICAS
@@ -29,7 +29,7 @@ _PAIRING_FIELDS: Final = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 
 
 class PlacementManager:
-    def __init__(self, args: ServerArgs, replicas: Replicas) -> None:
+    def __init__(self, args: ModelArgs, replicas: Replicas) -> None:
         self._role = args.disaggregation_mode
         self._replicas = replicas
         self._numbers = itertools.count()

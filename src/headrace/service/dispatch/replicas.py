@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.messages import EngineUpdate, Message
 from headrace.core.snapshot import Snapshot
 from headrace.engine.handle import Deliver, EngineHandle
 from headrace.engine.replicas import launch_together, replica_args
 
-Launch = Callable[[ServerArgs, Deliver], EngineHandle]
+Launch = Callable[[ModelArgs, Deliver], EngineHandle]
 
 
 class Replica:
@@ -33,7 +33,7 @@ class Replica:
 
 
 class Replicas:
-    def __init__(self, args: ServerArgs, launch: Launch, on_update: Callable[[Replica, EngineUpdate], object]) -> None:
+    def __init__(self, args: ModelArgs, launch: Launch, on_update: Callable[[Replica, EngineUpdate], object]) -> None:
         self._all = [Replica(rank, on_update) for rank in range(args.dp_size)]
         self._pick_counter = itertools.count()
         if args.dp_size == 1:

@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from msgspec import Meta, Struct
 
-from headrace.config.server_args import Seconds
+from headrace.config.field_types import Seconds
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.messages import Aborted
 from headrace.service.inputs.history import SessionHistory, SessionTurn

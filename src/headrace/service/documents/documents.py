@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.service.dispatch.dispatcher import Dispatcher
 from headrace.service.documents.chain import DocumentChain, PageGroupSource
@@ -23,7 +23,7 @@ from headrace.text.served import require_tokenizer
 class DocumentProcessor:
     def __init__(
         self,
-        args: ServerArgs,
+        args: ModelArgs,
         dispatcher: Dispatcher,
         images: ImageInputs,
         input_processor: InputProcessor,

@@ -8,7 +8,7 @@ from typing import Final, Protocol
 from msgspec.structs import replace
 from PIL import Image
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.multimodal import ImageError
 from headrace.multimodal.document_pages import PageRenderer
@@ -33,8 +33,8 @@ class Pages(Protocol):
 
 
 class PageReader:
-    def __init__(self, args: ServerArgs, images: ImageInputs, workers: WorkerThreads) -> None:
-        self._max_pixels = args.max_image_pixels
+    def __init__(self, args: ModelArgs, images: ImageInputs, workers: WorkerThreads) -> None:
+        self._max_pixels = args.server.max_image_pixels
         self._images = images
         self._workers = workers
         self._file_reader = PageRenderer()

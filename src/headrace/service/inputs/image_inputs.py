@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError, LaunchError
 from headrace.core.multimodal import ImageInfo, ImageLayout
 from headrace.multimodal.fetch import ImageFetcher, is_url
@@ -40,16 +40,16 @@ class _ModalityLimits(Struct, forbid_unknown_fields=True):
 
 
 class ImageInputs:
-    def __init__(self, args: ServerArgs, info: ImageInfo, tokenizer: Tokenizer, workers: WorkerThreads) -> None:
+    def __init__(self, args: ModelArgs, info: ImageInfo, tokenizer: Tokenizer, workers: WorkerThreads) -> None:
         try:
             self.max_images_per_prompt = msgspec.convert(args.limit_mm_data_per_request, _ModalityLimits).image
         except msgspec.ValidationError as error:
             raise LaunchError(f"--limit-mm-data-per-request: {error}") from None
-        self._fetcher = ImageFetcher(args.allowed_media_domains, args.max_image_bytes)
-        self._reader = ImageReader(info, args.max_image_bytes, args.max_image_pixels)
+        self._fetcher = ImageFetcher(args.server.allowed_media_domains, args.server.max_image_bytes)
+        self._reader = ImageReader(info, args.server.max_image_bytes, args.server.max_image_pixels)
         self.placeholder = info.placeholder
         self.memory = ImageMemory()
-        self._max_bytes = args.max_image_bytes
+        self._max_bytes = args.server.max_image_bytes
         self._info = info
         self._tokenizer = tokenizer
         self._workers = workers

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.info import EngineInfo
 from headrace.core.multimodal import MultiModalItem
@@ -51,7 +51,7 @@ def tokenize_cost_us(source: PromptSource) -> int:
 
 
 class InputProcessor:
-    def __init__(self, args: ServerArgs, info: EngineInfo) -> None:
+    def __init__(self, args: ModelArgs, info: EngineInfo) -> None:
         self.tokenizer = choose_tokenizer(args, info)
         self.chat = ChatModel(args, info.tokenizer_folder, self.tokenizer, info.model.images)
         self._vocab_size = info.model.vocab_size

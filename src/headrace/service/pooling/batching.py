@@ -8,7 +8,7 @@ from uuid import uuid4
 
 from msgspec.structs import replace
 
-from headrace.config.server_args import Int64
+from headrace.config.field_types import Int64
 from headrace.core.errors import RequestError
 from headrace.core.messages import AbortReq
 from headrace.service.outputs.generation import Generation

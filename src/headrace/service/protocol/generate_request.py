@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from msgspec import field
 
-from headrace.config.server_args import Int64
+from headrace.config.field_types import Int64
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import (
     DEFAULT_MAX_TOKENS,

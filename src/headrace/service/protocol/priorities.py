@@ -4,7 +4,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 
 MAX_LABELS: Final = 32
 _LOWEST: Final = -(2**63)
@@ -18,7 +18,7 @@ class Priority(Struct, frozen=True):
 
 
 class Priorities:
-    def __init__(self, args: ServerArgs) -> None:
+    def __init__(self, args: ModelArgs) -> None:
         self.enabled = args.enable_priority_scheduling
         self._low_first = args.schedule_low_priority_values_first
         worst = _HIGHEST if self._low_first else _LOWEST

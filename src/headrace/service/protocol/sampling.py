@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final, get_args
 
 from msgspec import Meta, Struct, json
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.config.sglang_variables import max_new_tokens_limit
 from headrace.core.constraint import Grammar, GrammarKind
 from headrace.core.errors import InvalidRequestError, LaunchError
@@ -87,7 +87,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 class SamplingRules:
     """Merges a client's sampling parameters over the server's and the model's defaults, and validates the result."""
 
-    def __init__(self, args: ServerArgs, model: ModelInfo, eos_token_ids: frozenset[int]) -> None:
+    def __init__(self, args: ModelArgs, model: ModelInfo, eos_token_ids: frozenset[int]) -> None:
         self._vocab_size = model.vocab_size
         self._eos_token_ids = eos_token_ids
         self._blocks = model.diffusion
@@ -187,14 +187,14 @@ def _grammar(params: SamplingParams) -> Grammar | None:
     return grammar
 
 
-def chat_sampling_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, float]:
+def chat_sampling_defaults(args: ModelArgs, model: ModelInfo) -> dict[str, float]:
     """Returns the default sampling parameters of a chat, for a router that builds chat requests itself."""
     defaults = _model_defaults(args, model)
     names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     return defaults | {name: value for name in names if (value := args.preferred_sampling_params.get(name)) is not None}
 
 
-def _model_defaults(args: ServerArgs, model: ModelInfo) -> dict[str, float]:
+def _model_defaults(args: ModelArgs, model: ModelInfo) -> dict[str, float]:
     defaults = dict(model.sampling_defaults) if args.sampling_defaults == "model" else {}
     if model.diffusion:
         defaults.pop("repetition_penalty", None)  # inherited from a base model; it would get every chat refused

@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from headrace import __version__
 from headrace.config.flags import public_args
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError
 from headrace.core.info import EmbeddingInfo, EngineInfo
 from headrace.core.step import PAGE_TOKENS
@@ -24,14 +24,14 @@ _GIB: Final = 1 << 30
 _LOAD_SECTIONS: Final = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 
 
-def served_name(args: ServerArgs) -> str:
+def served_name(args: ModelArgs) -> str:
     return args.served_model_name or args.model_path
 
 
 class Reports:
     def __init__(
         self,
-        args: ServerArgs,
+        args: ModelArgs,
         dispatcher: Dispatcher,
         weights: WeightUpdater,
         adapters: AdapterRegistry,

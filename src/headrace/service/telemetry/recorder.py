@@ -10,7 +10,7 @@ from itertools import islice
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Final
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.messages import AbortReq, FinishInfo
 from headrace.service.outputs.generation import Generation
@@ -32,10 +32,10 @@ _CLOSE_SECONDS: Final = 1.0
 class RequestRecorder:
     """Logs and traces are written on a thread, so neither a full pipe nor a dead collector stalls a request."""
 
-    def __init__(self, args: ServerArgs) -> None:
+    def __init__(self, args: ModelArgs) -> None:
         self._recent: deque[tuple[FinishedRequest, tuple[str, ...]]] = deque(maxlen=MAX_RECENT)
-        self._spans = _spans(args) if args.enable_trace else None
-        self._log = RequestLog(args) if args.log_requests else None
+        self._spans = _spans(args) if args.server.enable_trace else None
+        self._log = RequestLog(args.server) if args.server.log_requests else None
         self._unwritten: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._dropped = 0
         self._writer = threading.Thread(target=self._write, name="headrace-recorder", daemon=True)
@@ -93,7 +93,7 @@ class RequestRecorder:
             self._log.finished(generation, sample, summary, trace_id)
 
 
-def _spans(args: ServerArgs) -> "SpanWriter":
+def _spans(args: ModelArgs) -> "SpanWriter":
     try:
         from headrace.service.telemetry.spans import SpanWriter
     except ImportError as error:

@@ -15,7 +15,7 @@ from opentelemetry.trace import SpanKind, StatusCode, format_trace_id, set_span_
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from headrace import __version__
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.service.telemetry.overview import FinishedRequest
 
@@ -32,12 +32,12 @@ class SpanWriter:
     The library exports them on its own thread.
     """
 
-    def __init__(self, args: ServerArgs) -> None:
+    def __init__(self, args: ModelArgs) -> None:
         logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it would quote each bad `tracestate`
         ours = Resource.create({"service.name": "headrace", "service.version": __version__})
         # Not the global provider, which belongs to the program that embeds an `Engine`.
         self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
-        exporter = _exporter(args.otlp_traces_endpoint)
+        exporter = _exporter(args.server.otlp_traces_endpoint)
         self._provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=_MAX_UNSENT_SPANS))
         self._tracer = self._provider.get_tracer("headrace", __version__)
         self._propagator = TraceContextTextMapPropagator()

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from headrace.config.server_args import ServerArgs
+from headrace.config.model_args import ModelArgs
 from headrace.features.disaggregation.transport.addresses import PeerAllowlist, listen
 from headrace.features.disaggregation.transport.handshake import Identity
 from headrace.features.disaggregation.transport.tcp import TcpTransport
@@ -12,12 +12,12 @@ from headrace.features.disaggregation.weights import ServedWeights
 from headrace.runner.model import LoadedModel
 
 
-def open_transport(args: ServerArgs, model: LoadedModel, weights: ServedWeights) -> Transport:
+def open_transport(args: ModelArgs, model: LoadedModel, weights: ServedWeights) -> Transport:
     """Creates the transport. On a prefill worker, the bootstrap port is bound when this returns."""
     peers, traits = PeerAllowlist(args.disaggregation_peers), traits_of(model)
     prefills = args.disaggregation_mode == "prefill"
-    listener = listen(args.host, args.disaggregation_bootstrap_port) if prefills else None
-    key = args.api_key or args.admin_api_key
+    listener = listen(args.server.host, args.disaggregation_bootstrap_port) if prefills else None
+    key = args.server.api_key or args.server.admin_api_key
     return TcpTransport(lambda: model.pools, lambda: Identity(traits, weights.id), key, peers, listener)
 
 

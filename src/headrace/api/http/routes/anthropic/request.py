@@ -14,7 +14,7 @@ from headrace.api.http.routes.conversation import (
     merge_texts,
     unsupported_part,
 )
-from headrace.config.server_args import Int64
+from headrace.config.field_types import Int64
 from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol.call import (
     Call,

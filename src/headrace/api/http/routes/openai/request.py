@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final
 from msgspec import Meta, Struct
 
 from headrace.api.http.routes.openai.grammar_fields import GrammarFields
-from headrace.config.server_args import Int64
+from headrace.config.field_types import Int64
 from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol.call import (
     AdapterSelector,

@@ -105,7 +105,7 @@ def _query_options(raw_request: HttpRequest) -> requests.UpdateOptions:
 
 
 async def _from_pickle(raw_request: HttpRequest, payload: TensorPayload, upload: TensorUpload) -> ControlReply:
-    if not raw_request.service.args.admin_api_key:
+    if not raw_request.service.args.server.admin_api_key:
         raise RequestError("Pickled tensors need a server with --admin-api-key. Send a safetensors file instead.", 403)
     async with raw_request.service.weights.large_pickle_lock if await upload.is_large() else nullcontext():
         return await _apply_pickle(raw_request, payload, upload)
