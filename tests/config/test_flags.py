@@ -37,7 +37,8 @@ def parse(**options):
     ],
 )
 def test_values_may_be_typed_or_text(name, given, expected):
-    assert getattr(parse(**{name: given}), name) == expected
+    args = parse(**{name: given})
+    assert getattr(args if flags()[name].owner is ModelArgs else args.server, name) == expected
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,7 @@ def test_tuning_flags_share_one_warning(caplog):
 
 def test_a_real_flag_wins_over_the_sglang_table(monkeypatch):
     monkeypatch.setitem(sglang_flags.UNSUPPORTED, "port", ())
-    assert parse(port=1).port == 1
+    assert parse(port=1).server.port == 1
 
 
 def test_aliases_and_older_spellings():
@@ -135,7 +136,7 @@ def test_prefixes_must_be_unique_and_asked_for():
 
 def test_the_admin_key_defaults_to_the_environment(monkeypatch):
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "from-env")
-    assert (parse().admin_api_key, parse(admin_api_key="given").admin_api_key) == ("from-env", "given")
+    assert (parse().server.admin_api_key, parse(admin_api_key="given").server.admin_api_key) == ("from-env", "given")
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "")
     with pytest.raises(LaunchError, match="SGLANG_ADMIN_API_KEY is empty"):
         parse()
@@ -150,6 +151,10 @@ def test_timeouts_default_to_sglangs_variables(monkeypatch):
         monkeypatch.setenv("SGLANG_REQ_RUNNING_TIMEOUT", value)
         with pytest.raises(LaunchError, match="SGLANG_REQ_RUNNING_TIMEOUT"):
             parse()
+
+
+def test_keys_can_be_withheld_from_a_child_process():
+    assert parse(api_key="a", admin_api_key="b", port=1, tp_size=2).without_keys() == parse(port=1, tp_size=2)
 
 
 def test_keys_are_hidden():

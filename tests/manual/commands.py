@@ -46,7 +46,7 @@ def words_of(command, variables):
     return words
 
 
-def server_args(words):
+def launch_args(words):
     return parse_launch_args(read_options(["MODEL" if word == "..." else word for word in words]))
 
 
@@ -67,7 +67,7 @@ def _headrace(words):
         case ["--version" | "--help"] | [_] | [_, "--help"]:
             assert words == ["--help"] or f"headrace {words[0]}" in USAGE
         case ["serve", *flags]:
-            server_args(flags)
+            launch_args(flags)
         case ["bench", *flags]:
             read_bench_arguments(flags)
         case _:
@@ -125,7 +125,7 @@ def _script(path, words):
     def parse_and_stop(parser, *_):
         if others := parse(parser, words)[1]:
             assert "parse_known_args" in source, f"unknown to {path.name}: {others}"
-            server_args(["MODEL", *others])
+            launch_args(["MODEL", *others])
         raise _ParsedError
 
     with patch.object(argparse.ArgumentParser, "parse_known_args", parse_and_stop), patch.object(sys, "argv", [path]):
@@ -142,7 +142,7 @@ def _docker(words):
     else:
         image = next(at for at, word in enumerate(words) if word.removeprefix("headrace:") in docker_stages())
         assert words[0] == "run"
-        server_args([*entrypoint()[2:], *words[image + 1 :]])
+        launch_args([*entrypoint()[2:], *words[image + 1 :]])
 
 
 def _names_our_files(words):

@@ -13,7 +13,7 @@ from google.protobuf import descriptor_pool, json_format, message_factory
 from smg_grpc_proto.generated import sglang_scheduler_pb2  # noqa: F401 (fills the pool)
 
 from tests.deploy.files import run
-from tests.manual.commands import check, server_args, split_script, words_of
+from tests.manual.commands import check, launch_args, split_script, words_of
 from tests.support.gateway import free_ports, gateway, offline_environment
 from tests.support.server import PATIENCE, Server
 
@@ -52,7 +52,7 @@ class Terminal(ExitStack):
         return ADDRESS.sub(lambda found: f"127.0.0.1:{self._ports[found[1]]}", text)
 
     def _serve(self, words):
-        args = server_args(words)
+        args = launch_args(words)
         if args.device == "cuda" or args.nnodes > 1 or args.tp_size > 2:
             return
         port, words = str(args.server.port), [word for word in words if word != "..."]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.manual.commands import CHECKS, check, server_args, words_of
+from tests.manual.commands import CHECKS, check, launch_args, words_of
 from tests.manual.pages import PAGES, Block, blocks, code_spans
 from tests.manual.snippets import Interpreter
 from tests.manual.terminal import SMALL, Terminal
@@ -105,7 +105,7 @@ def check_data(block, server):
         case "yaml":
             assert yaml.safe_load(block.text)
             Path("block.yaml").write_text(block.text)
-            server_args(["MODEL", "--config", "block.yaml"])
+            launch_args(["MODEL", "--config", "block.yaml"])
         case "text":
             assert not any(map(COMMAND.match, block.text.splitlines())), "a command belongs in an `sh` block"
         case other:
