@@ -29,7 +29,7 @@ class MaskRig(Rig):
         super().__init__(**config)
         self.released, self._woken = threading.Event(), threading.Event()
         self.jobs = mask_jobs.MaskJobs(self.scheduler, self._woken.set)
-        self.scheduler.plugins.append(self.jobs)
+        self.add_plugins(self.jobs)
         self.jobs.start(self.runner, self._woken.set)
 
     def submit_grammar(self, text, samples=1, held=False):

@@ -1,11 +1,15 @@
 """Plugins that the scheduler knows nothing about, in otherwise unused lists. The rig checks every answer."""
 
+from typing import get_args
+
 import pytest
 
 from headrace.core.list_kind import ListKind
 from headrace.core.messages import Aborted, AbortReq, ReachedLength
+from headrace.engine.plugins import ORDER
+from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.output_tokens import extend
-from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.plugin import DecodeStrategy, KvConnector, Lifecycle, Plugin, QueueGate, RequestObserver
 from headrace.scheduler.request_list import move
 from headrace.scheduler.scheduled_requests import schedule_decode
 from tests.support.rig import Rig, tokens
@@ -13,16 +17,16 @@ from tests.support.rig import Rig, tokens
 PARKED, ADOPTED = ListKind.PD_PREALLOC, ListKind.RESTORING
 
 
-class Chain(Plugin):
+class Chain(QueueGate, RequestObserver, Lifecycle):
     """Each request waits for the end of the one before it."""
 
     def __init__(self, scheduler):
         self._lists, self._ended = scheduler.lists, []
 
-    def queue_for(self, req, queue):
+    def arrival_queue(self, req, queue):
         return self._lists[PARKED] if self._lists.find(req.serial - 1) else queue
 
-    def ended(self, req, reason):
+    def on_finish(self, req, reason):
         self._ended.append(req.serial)
 
     def advance(self):
@@ -31,23 +35,23 @@ class Chain(Plugin):
                 move([follower], self._lists[PARKED], self._lists.waiting)
 
 
-class OwnSteps(Plugin):
+class OwnSteps(KvConnector, DecodeStrategy):
     """Plans and commits every step after the prompt."""
 
     def __init__(self, scheduler):
         self._scheduler, self._own = scheduler, scheduler.lists[ADOPTED]
 
-    def takes_computed(self, req, first_token):
+    def take_prefilled(self, req, first_token):
         move([req], self._scheduler.lists.prefill_launched, self._own)
         self._extend(req, first_token.tokens, first_token.version)
         return True
 
-    def planned(self, plan, serials):
+    def extend_plan(self, plan, serials):
         assert self._scheduler.kv_cache.grow(list(self._own))
         plan.scheduled_reqs += map(schedule_decode, self._own)
         serials += [req.serial for req in self._own]
 
-    def committing(self, plan, serials, result):
+    def commit(self, plan, serials, result):
         for serial, sampled in zip(serials, result.tokens, strict=True):
             if req := self._own.get(serial):
                 req.computed = req.scheduled
@@ -60,7 +64,8 @@ class OwnSteps(Plugin):
 
 def rig_with(*kinds, **config):
     rig = Rig(**config)
-    rig.scheduler.plugins += [kind(rig.scheduler) for kind in kinds]
+    versions = rig.scheduler.plugins.find(KvVersions)
+    rig.scheduler.plugins.install(([versions] if versions else []) + [kind(rig.scheduler) for kind in kinds])
     return rig
 
 
@@ -102,12 +107,25 @@ def test_the_scheduler_ends_a_plugins_request_in_the_middle_of_its_step(fault):
 def test_a_request_that_one_plugin_aborts_on_arrival_does_not_arrive_at_the_next():
     rig, seen = rig_with(), []
 
-    class Refuser(Plugin):
-        def arrived(self, req):
+    class Refuser(RequestObserver):
+        def on_arrival(self, req):
             seen.append(self)
             rig.scheduler.finish(req, Aborted("no", 400))
 
-    rig.scheduler.plugins += [Refuser(), Refuser()]
+    first = Refuser()
+    rig.scheduler.plugins.install([first, Refuser()])
     rig.submit(tokens(8))
     rig.finish()
-    assert seen == rig.scheduler.plugins[:1]
+    assert seen == [first]
+
+
+@pytest.mark.parametrize("kind", ORDER)
+def test_a_plugin_has_the_role_of_each_hook_that_it_defines(kind):
+    """Without the role, the hook would never be called."""
+    other_roles = [role for role in get_args(Plugin) if not issubclass(kind, role)]
+    assert [hook for role in other_roles for hook in vars(role) if hook[0] != "_" and hasattr(kind, hook)] == []
+
+
+def test_a_second_decode_strategy_is_refused():
+    with pytest.raises(AssertionError, match="one decode strategy"):
+        rig_with(OwnSteps, OwnSteps)

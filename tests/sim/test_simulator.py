@@ -96,13 +96,13 @@ def keep_the_kv_of_older_weights(monkeypatch):
 
 
 def label_only_the_kv_of_prompts(monkeypatch):
-    stamp = KvVersions.committing
+    stamp = KvVersions.before_commit
 
     def stamp_but_skip_decodes(versions, plan, *rest):
         prompts = [scheduled_req for scheduled_req in plan.scheduled_reqs if len(scheduled_req.tokens) > 1]
         stamp(versions, StepPlan(prompts, plan.weight_version), *rest)
 
-    monkeypatch.setattr(KvVersions, "committing", stamp_but_skip_decodes)
+    monkeypatch.setattr(KvVersions, "before_commit", stamp_but_skip_decodes)
 
 
 def label_tokens_at_commit(monkeypatch):
@@ -196,8 +196,8 @@ def hand_on_the_whole_budget(monkeypatch):
 
 
 def run_on_after_an_aborted_link(monkeypatch):
-    ended = Parking.ended
-    monkeypatch.setattr(Parking, "ended", lambda parking, req, _: ended(parking, req, None))
+    ended = Parking.on_finish
+    monkeypatch.setattr(Parking, "on_finish", lambda parking, req, _: ended(parking, req, None))
 
 
 @pytest.mark.parametrize(

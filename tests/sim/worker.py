@@ -23,7 +23,7 @@ from headrace.core.messages import (
 from headrace.core.weight_messages import ReleaseMemoryReq, ResumeMemoryReq, UpdateFromDiskReq
 from headrace.engine.control_tasks import ControlTaskRunner
 from headrace.engine.loop import EngineLoop
-from headrace.engine.plugins import plug_in
+from headrace.engine.plugins import install_plugins
 from headrace.features.diffusion.launch import dllm_cache_manager
 from headrace.features.disaggregation.prefill import NO_DECODE_REQUEST
 from headrace.features.disaggregation.rooms import PAIRING_TIMEOUT_SECONDS
@@ -87,7 +87,7 @@ class Worker:
         )
         hicache = world.host_cache and self._hicache.make_plugin(scheduler)
         self._parking = Parking(scheduler, lambda *_: rng.random() < 0.3) if world.chain_rate else None
-        plug_in(
+        install_plugins(
             scheduler,
             split and self._offloads.make_plugin(scheduler),
             self._parking,

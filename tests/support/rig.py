@@ -11,7 +11,7 @@ from headrace.core.sampling import Sampler, StopRule
 from headrace.core.weight_messages import UpdateFromDiskReq
 from headrace.engine.control_tasks import ControlTaskRunner
 from headrace.engine.loop import EngineLoop
-from headrace.engine.plugins import plug_in
+from headrace.engine.plugins import install_plugins
 from headrace.engine.tracer import Tracer
 from headrace.features.diffusion.launch import dllm_cache_manager
 from headrace.features.documents.parking import Parking
@@ -78,11 +78,9 @@ class Rig:
             settings, self._clock, dllm_cache_manager(settings) or hisparse_cache_manager(settings)
         )
         hicache = host_cache and self.hicache.make_plugin(scheduler)
-        plug_in(
-            scheduler,
-            device and self.offloads.make_plugin(scheduler),
-            side and side.make_plugin(self.runner, scheduler),
-            hicache,
+        self._features = []
+        self.add_plugins(
+            device and self.offloads.make_plugin(scheduler), side and side.make_plugin(self.runner, scheduler), hicache
         )
         self._checker = make_checker(self.scheduler, self.runner, self._clock, side and side.role)
         self._serials = count()
@@ -106,8 +104,13 @@ class Rig:
     def submit_call(self, samples, prompt, new=4, **fields):
         return self.submit_specs([generate_req(next(self._serials), prompt, new, **fields) for _ in range(samples)])
 
+    def add_plugins(self, *features):
+        """Call this before the first request. A plugin that is added after the rig was built is not started."""
+        self._features += features
+        install_plugins(self.scheduler, *self._features)
+
     def park_chains(self, has_encoded=lambda *_: True):
-        self.scheduler.plugins.append(Parking(self.scheduler, has_encoded))
+        self.add_plugins(Parking(self.scheduler, has_encoded))
 
     def submit_link(self, index, prompt, new=4, budget=1000, chain="chain", **fields):
         return self.submit(prompt, new, parents=(chain,), link=ChainLink(chain, index, budget), **fields)

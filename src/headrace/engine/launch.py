@@ -13,7 +13,7 @@ from headrace.engine.control_tasks import ControlTaskRunner, start_in_thread
 from headrace.engine.controls import ControlPlugin
 from headrace.engine.handle import Deliver, EngineHandle
 from headrace.engine.loop import EngineLoop
-from headrace.engine.plugins import plug_in
+from headrace.engine.plugins import install_plugins
 from headrace.engine.process import ProcessEngine
 from headrace.engine.thread import ThreadEngine
 from headrace.engine.tracer import Tracer
@@ -76,7 +76,8 @@ def make_loop(
     hisparse, diffusion = build_hisparse(model, start_in_thread, scheduler), build_dllm(args, info.model, scheduler)
     short_length = model.config.architecture.short_rope_length
     long_rope = LongRopeSwitch(scheduler, short_length) if short_length else None
-    plug_in(
+    changed = threading.Event()
+    install_plugins(
         scheduler,
         hisparse,
         diffusion,
@@ -85,10 +86,10 @@ def make_loop(
         build_pd_connector(args, model, scheduler),
         long_rope,
         hicache,
+        MaskJobs(scheduler, changed.set),
     )
     grammars = GrammarCompiler(tokenizer, info.model.vocab_size, sorted(collect_eos_token_ids(info.model, tokenizer)))
-    tracer, changed = Tracer(model, time.monotonic), threading.Event()
-    scheduler.plugins.append(MaskJobs(scheduler, changed.set))
+    tracer = Tracer(model, time.monotonic)
     updates = WeightUpdates(args, model, scheduler, drafts)
     tasks = ControlTaskRunner([updates, AdapterSlots(model)], scheduler, changed.set, replicated=args.dp_size > 1)
     controls: list[ControlPlugin] = [tracer, tasks]

@@ -92,7 +92,7 @@ class EngineLoop:
         self._grammars = GrammarJobs(scheduler, compile_grammar, self.changed.set)
         self._fault: BaseException | None = None
         self._publish()
-        for plugin in scheduler.plugins:
+        for plugin in scheduler.plugins.lifecycles:
             self._runner = plugin.start(self._runner, self._wake_plugins)
 
     def step(self) -> bool:
@@ -125,8 +125,8 @@ class EngineLoop:
                 case RefusedReq():
                     self._scheduler.intake.refused(message.bootstrap, message.reason)
                 case ExpectReq():
-                    for plugin in self._scheduler.plugins:
-                        plugin.expecting(message.number, message.bootstraps)
+                    for gate in self._scheduler.plugins.queue_gates:
+                        gate.on_expected(message.number, message.bootstraps)
                 case UnpinReq():
                     self._scheduler.kv_cache.unpin(message.pin)
                 case _:
@@ -135,7 +135,7 @@ class EngineLoop:
 
     def stop(self) -> None:
         """Tells the plugins that the engine has stopped. A step may still be running."""
-        for plugin in self._scheduler.plugins:
+        for plugin in self._scheduler.plugins.lifecycles:
             plugin.stop()
 
     def next_deadline(self) -> float | None:
@@ -149,7 +149,7 @@ class EngineLoop:
         with self._lock:
             for close in self._closers:
                 close()
-            for plugin in self._scheduler.plugins:
+            for plugin in self._scheduler.plugins.lifecycles:
                 plugin.close()
 
     def _submit(self, specs: list[GenerateReq]) -> None:
@@ -165,7 +165,7 @@ class EngineLoop:
                     self._grammars.start(req, req.spec.grammar)
 
     def _advance_plugins(self) -> None:
-        for plugin in self._scheduler.plugins:
+        for plugin in self._scheduler.plugins.lifecycles:
             plugin.advance()
 
     def _wake_plugins(self) -> None:

@@ -1,18 +1,49 @@
-"""Which plugins a scheduler gets, and in what order."""
+"""Which plugins a scheduler gets, and the order in which those of one role are called."""
 
 from collections.abc import Iterator
+from typing import Final
 
-from headrace.features.speculative.draft_slots import DraftSlotAllocator
+from headrace.features.diffusion.strategy import Diffusion
+from headrace.features.disaggregation.decode import DecodeConnector
+from headrace.features.disaggregation.prefill import PrefillConnector
+from headrace.features.documents.parking import Parking
+from headrace.features.hicache.connector import HiCache
+from headrace.features.hisparse.connector import HiSparse
+from headrace.features.speculative.draft_slots import SpeculativeDecoding
 from headrace.scheduler.answer_window import AnswerStarts
-from headrace.scheduler.chunk_rules import WholePrompts
+from headrace.scheduler.chunk_rules import EncoderScheduling, WholePrompts
 from headrace.scheduler.kv_versions import KvVersions
+from headrace.scheduler.long_rope import LongRopeSwitch
+from headrace.scheduler.mask_jobs import MaskJobs
 from headrace.scheduler.plugin import Plugin
 from headrace.scheduler.scheduler import Scheduler
 
+# A plugin without a comment could go anywhere.
+ORDER: Final[tuple[type[Plugin], ...]] = (
+    WholePrompts,
+    AnswerStarts,
+    KvVersions,
+    SpeculativeDecoding,
+    HiSparse,
+    Diffusion,
+    # After the limits that shorten a chunk, so that it waits only for the images in that chunk.
+    EncoderScheduling,
+    Parking,
+    PrefillConnector,
+    DecodeConnector,
+    # After `DecodeConnector`, which replaces a new request's namespace. This plugin then marks it as long.
+    LongRopeSwitch,
+    # After `DecodeConnector`, because a request whose KV comes from a prefill worker must not be restored as well.
+    HiCache,
+    # After the limits that shorten a chunk, because it delays only a prompt's last chunk.
+    MaskJobs,
+)
 
-def plug_in(scheduler: Scheduler, *features: Plugin | None) -> None:
-    """Installs the plugins. Those from the scheduler's config go first: they take no request, and must see all."""
-    scheduler.plugins += [*_configured(scheduler), *filter(None, features)]
+
+def install_plugins(scheduler: Scheduler, *features: Plugin | None) -> None:
+    """Installs `features`, given in any order, and the plugins that the scheduler's config calls for."""
+    plugins = [*_configured(scheduler), *filter(None, features)]
+    scheduler.plugins.install(sorted(plugins, key=lambda plugin: ORDER.index(type(plugin))))
 
 
 def _configured(scheduler: Scheduler) -> Iterator[Plugin]:
@@ -24,4 +55,4 @@ def _configured(scheduler: Scheduler) -> Iterator[Plugin]:
     if config.prefill_spans:
         yield KvVersions()
     if config.max_draft_tokens:
-        yield DraftSlotAllocator(scheduler)
+        yield SpeculativeDecoding(scheduler)

@@ -5,7 +5,6 @@ happens when decoding runs out of pages. "Preemption" here is a retraction that 
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
 
 from headrace.core.request import Request
 from headrace.scheduler.config import SchedulerConfig
@@ -13,7 +12,7 @@ from headrace.scheduler.fairness import BatchShares, spare_requests
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.memory import KvCacheManager
 from headrace.scheduler.outbox import Clock
-from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.plugin_set import PluginSet
 from headrace.scheduler.policies import LongestPrefixFirst, preemption_key, retraction_key
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.stats import SchedulerStats
@@ -31,7 +30,7 @@ class Admission:
         lists: Lists,
         kv_cache: KvCacheManager,
         stats: SchedulerStats,
-        plugins: Sequence[Plugin],
+        plugins: PluginSet,
         clock: Clock,
     ) -> None:
         self._preemption_threshold = config.preemption_threshold
@@ -59,7 +58,7 @@ class Admission:
         return self._kv_cache.fits(head, self._kv_cache.match(head), self._lists.holders())
 
     def is_delayed(self, req: Request, hit: list[int]) -> bool:
-        return any(plugin.delays(req, len(hit)) for plugin in self._plugins)
+        return any(connector.delays_admission(req, len(hit)) for connector in self._plugins.kv_connectors)
 
     def admit_next(self) -> Request | None:
         """Moves the next request to the chunked prefill list, and returns it. Returns None if none can be admitted.
@@ -110,8 +109,10 @@ class Admission:
         Its KV stays in the prefix cache until evicted, so resuming may cost little.
         """
         queue: RequestList = self._lists.waiting
-        for plugin in self._plugins:
-            queue = plugin.retracting(req, queue)
+        for connector in self._plugins.kv_connectors:
+            queue = connector.retraction_queue(req, queue)
+        for observer in self._plugins.request_observers:
+            observer.on_retract(req)
         self._kv_cache.release(req)
         req.num_retractions += 1
         self._stats.retracted(req)

@@ -8,10 +8,10 @@ from headrace.core.step import PAGE_TOKENS, StepPlan, pages_for
 from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.memory import KvCacheManager, allocation_of, expected_pages
-from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.plugin import RequestObserver, StepObserver
 
 
-class AnswerStarts(Plugin):
+class AnswerStarts(RequestObserver, StepObserver):
     """Tells the runner where each prompt ends, and keeps answers out of the prefix cache.
 
     The same tokens have different KV in an answer than in a prompt, even when the answer is recomputed in chunks.
@@ -20,10 +20,10 @@ class AnswerStarts(Plugin):
     def __init__(self, lists: Lists) -> None:
         self._lists = lists
 
-    def arrived(self, req: Request) -> None:
+    def on_arrival(self, req: Request) -> None:
         req.max_shared_tokens = req.prompt_length
 
-    def planned(self, plan: StepPlan, serials: list[int]) -> None:
+    def after_plan(self, plan: StepPlan, serials: list[int]) -> None:
         for scheduled_req, serial in zip(plan.scheduled_reqs, serials, strict=True):
             scheduled_req.answer_start = (self._lists.decoding.get(serial) or self._lists.require(serial)).prompt_length
 

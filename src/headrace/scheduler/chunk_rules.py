@@ -7,7 +7,7 @@ from headrace.core.messages import Aborted
 from headrace.core.multimodal import EncodingError, MultiModalItem, overlapping
 from headrace.core.request import Request
 from headrace.core.step import StepPlan
-from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.plugin import ChunkLimit, StepObserver
 from headrace.scheduler.scheduler import Scheduler
 
 # Takes items and a prefix cache epoch, and returns whether the runner has their embeddings from that epoch. Raises
@@ -15,14 +15,14 @@ from headrace.scheduler.scheduler import Scheduler
 HasEncoded = Callable[[Sequence[MultiModalItem], int], bool]
 
 
-class WholePrompts(Plugin):
+class WholePrompts(ChunkLimit):
     """Disables chunked prefill. A prompt that does not fit the rest of a step's budget starts the next step."""
 
-    def chunk_size(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
+    def limit_chunk(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
         return max_tokens if max_tokens >= len(req.tokens) else 0
 
 
-class EncoderScheduling(Plugin):
+class EncoderScheduling(ChunkLimit, StepObserver):
     """Delays a prefill chunk until its images are encoded. Images within a prefix cache hit are never encoded."""
 
     def __init__(self, scheduler: Scheduler, has_encoded: HasEncoded) -> None:
@@ -30,7 +30,7 @@ class EncoderScheduling(Plugin):
         self._has_encoded = has_encoded
         self._awaited: tuple[int, list[MultiModalItem]] | None = None  # the last delayed serial, and the items it needs
 
-    def planning(self) -> None:
+    def before_plan(self) -> None:
         """Fails the request whose image could not be encoded. The step and its other requests are unaffected."""
         if self._awaited is None:
             return
@@ -42,7 +42,7 @@ class EncoderScheduling(Plugin):
             if req := lists.find(serial):
                 lists.of(req).abort_one(req, Aborted(f"Encoding an image failed: {error}", 500))
 
-    def chunk_size(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
+    def limit_chunk(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
         mm_items = overlapping(req.spec.mm_items, req.scheduled, req.scheduled + max_tokens)
         with suppress(EncodingError):  # the failure was another request's, and this one gets its own attempt
             if not mm_items or self._has_encoded(mm_items, self._scheduler.kv_cache.cache.epoch):

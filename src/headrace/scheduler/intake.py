@@ -13,7 +13,7 @@ from headrace.scheduler.config import SchedulerConfig
 from headrace.scheduler.fairness import next_turn
 from headrace.scheduler.lists import Lists
 from headrace.scheduler.outbox import Outbox
-from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.plugin_set import PluginSet
 from headrace.scheduler.policies import preemption_key
 from headrace.scheduler.request_list import RequestList, move
 
@@ -23,7 +23,7 @@ DISPLACED: Final = Aborted("The request is aborted by a higher priority request.
 
 class Intake:
     def __init__(
-        self, config: SchedulerConfig, lists: Lists, outbox: Outbox, admission: Admission, plugins: Sequence[Plugin]
+        self, config: SchedulerConfig, lists: Lists, outbox: Outbox, admission: Admission, plugins: PluginSet
     ) -> None:
         self._max_queued = config.max_queued_requests
         self._max_running_requests = config.limits.max_running_requests
@@ -38,7 +38,7 @@ class Intake:
         A request with a grammar waits in the grammar list until `grammar_ready`.
         """
         excess = self._excess(paused, len(reqs))
-        if excess and all(map(self.continues, reqs)):
+        if excess and all(map(self.is_continuation, reqs)):
             excess = 0
         # A grammar may fail to compile, so its request displaces no other until it has compiled.
         certain = sum(req.spec.grammar is None for req in reqs)
@@ -57,18 +57,18 @@ class Intake:
             else:
                 self._queue_for(req).join(req)
                 self._outbox.accept(req)
-            for plugin in self._plugins:
-                if req.owner:  # an earlier plugin may have aborted the request
-                    plugin.arrived(req)
+            for observer in self._plugins.request_observers:
+                if req.owner:  # an earlier observer may have aborted the request
+                    observer.on_arrival(req)
         return True
 
-    def continues(self, req: Request) -> bool:
-        return any(plugin.continues(req) for plugin in self._plugins)
+    def is_continuation(self, req: Request) -> bool:
+        return any(gate.is_continuation(req) for gate in self._plugins.queue_gates)
 
     def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
-        """Tells the plugins that a request was answered without joining a list, here or by the service."""
-        for plugin in self._plugins:
-            plugin.refused(bootstrap, reason)
+        """Tells the queue gates that a request was answered without joining a list, here or by the service."""
+        for gate in self._plugins.queue_gates:
+            gate.on_refused(bootstrap, reason)
 
     def grammar_ready(self, serial: int, constraint: Constraint, paused: bool) -> None:
         """Moves a request whose grammar has compiled to the queue. Does nothing if the request has ended."""
@@ -98,8 +98,8 @@ class Intake:
 
     def _queue_for(self, req: Request) -> RequestList:
         queue: RequestList = self._lists.waiting
-        for plugin in self._plugins:
-            queue = plugin.queue_for(req, queue)
+        for gate in self._plugins.queue_gates:
+            queue = gate.arrival_queue(req, queue)
         return queue
 
     def _excess(self, paused: bool, newcomers: int) -> int:

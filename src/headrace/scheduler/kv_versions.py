@@ -7,16 +7,16 @@ from headrace.core.messages import WeightSpan
 from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, StepPlan, StepResult
 from headrace.scheduler.memory import allocation_of
-from headrace.scheduler.plugin import FirstToken, Plugin
+from headrace.scheduler.plugin import RequestObserver, StepObserver
 
 
-class KvVersions(Plugin):
+class KvVersions(RequestObserver, StepObserver):
     """Labels KV slots, not requests, so the version is also right for requests that share or later hit a prefix."""
 
     def __init__(self) -> None:
         self._pages: defaultdict[int, list[str]] = defaultdict(lambda: [""] * PAGE_TOKENS)
 
-    def committing(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
+    def before_commit(self, plan: StepPlan, result: StepResult) -> None:
         for scheduled_req in plan.scheduled_reqs:
             pages = scheduled_req.page_tables[0]
             for position in range(
@@ -24,9 +24,8 @@ class KvVersions(Plugin):
             ):
                 self._pages[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = plan.weight_version
 
-    def takes_computed(self, req: Request, first_token: FirstToken) -> bool:
+    def on_prefill_done(self, req: Request) -> None:
         req.prefill_spans = self._spans(allocation_of(req).pages, req.prompt_length)
-        return False
 
     def adopt(self, pages: list[int], spans: list[WeightSpan]) -> None:
         """Labels KV that another worker computed."""

@@ -6,16 +6,15 @@ from headrace.core.kv_allocation import with_long_rope
 from headrace.core.messages import FinishReason
 from headrace.core.request import Request
 from headrace.core.step import StepPlan
-from headrace.scheduler.plugin import Plugin
-from headrace.scheduler.request_list import RequestList
+from headrace.scheduler.plugin import RequestObserver, StepObserver
 from headrace.scheduler.scheduler import Scheduler
 
 
-class LongRopeSwitch(Plugin):
+class LongRopeSwitch(RequestObserver, StepObserver):
     """Switches a sequence from the short factors to the long ones once it exceeds `short_length` tokens.
 
     A request that crosses that length is retracted, so that all of its KV is recomputed. Long sequences have prefix
-    cache namespaces of their own. This plugin must follow those that set a request's namespace or offer draft slots.
+    cache namespaces of their own.
     """
 
     def __init__(self, scheduler: Scheduler, short_length: int) -> None:
@@ -24,10 +23,10 @@ class LongRopeSwitch(Plugin):
         self._admission = scheduler.admission
         self._needed_last_token: dict[int, bool] = {}  # by serial: the flag as it was before `_wait_for_token`
 
-    def arrived(self, req: Request) -> None:
+    def on_arrival(self, req: Request) -> None:
         self._choose_namespace(req)
 
-    def planning(self) -> None:
+    def before_plan(self) -> None:
         decoding_reqs = chain(self._lists.decoding, self._lists.prefill_launched)
         for req in [req for req in decoding_reqs if req.scheduled == self._short_length]:
             if req.computed < req.scheduled:
@@ -35,7 +34,7 @@ class LongRopeSwitch(Plugin):
             else:
                 self._admission.retract(req)
 
-    def planned(self, plan: StepPlan, serials: list[int]) -> None:
+    def after_plan(self, plan: StepPlan, serials: list[int]) -> None:
         for scheduled_req, serial in zip(plan.scheduled_reqs, serials, strict=True):
             scheduled_req.long_rope = self._is_long(self._lists.decoding.get(serial) or self._lists.require(serial))
         for draft_slots in plan.draft_slots:
@@ -44,13 +43,12 @@ class LongRopeSwitch(Plugin):
                     draft_slots.max_draft_tokens, self._short_length - len(draft_slots.tokens)
                 )
 
-    def retracting(self, req: Request, queue: RequestList) -> RequestList:
+    def on_retract(self, req: Request) -> None:
         # The KV that the request gives up stays cached under its allocation's old namespace.
         self._choose_namespace(req)
         req.needs_last_token = self._needed_last_token.pop(req.serial, req.needs_last_token)
-        return queue
 
-    def ended(self, req: Request, reason: FinishReason) -> None:
+    def on_finish(self, req: Request, reason: FinishReason) -> None:
         self._needed_last_token.pop(req.serial, None)
 
     def _is_long(self, req: Request) -> bool:

@@ -15,7 +15,7 @@ from headrace.core.messages import Aborted, FinishReason
 from headrace.core.request import Request
 from headrace.core.step import StepPlan, StepRunner
 from headrace.scheduler.output_tokens import text_failure
-from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.plugin import ChunkLimit, Lifecycle, RequestObserver, StepObserver
 from headrace.scheduler.scheduler import Scheduler
 
 WAIT_SECONDS: Final = 0.025  # the longest that a step waits for masks
@@ -31,7 +31,7 @@ class _Job(Struct):
     outcome: bytes | Aborted | None = None
 
 
-class MaskJobs(Plugin):
+class MaskJobs(Lifecycle, RequestObserver, StepObserver, ChunkLimit):
     """Skips a request in any step for which its mask is not ready, which changes none of its tokens.
 
     Calls take turns, one mask each, and a call never has more than one thread. After a slow mask, the call's next one
@@ -60,11 +60,11 @@ class MaskJobs(Plugin):
         for queue in self._queues:
             queue.put(None)
 
-    def arrived(self, req: Request) -> None:
+    def on_arrival(self, req: Request) -> None:
         if req.spec.grammar:
             req.ask_for_mask = self._ask
 
-    def planning(self) -> None:
+    def before_plan(self) -> None:
         if not (self._asked or self._done):
             return
         with self._changed:
@@ -79,11 +79,11 @@ class MaskJobs(Plugin):
             if self._open.pop(job.serial, None):
                 self._apply(job)
 
-    def chunk_size(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
+    def limit_chunk(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
         """Delays the last prefill chunk of a request that was retracted while waiting for its mask."""
         return 0 if req.awaits_mask and req.scheduled + max_tokens >= len(req.tokens) else max_tokens
 
-    def ended(self, req: Request, reason: FinishReason) -> None:
+    def on_finish(self, req: Request, reason: FinishReason) -> None:
         if job := self._open.pop(req.serial, None):
             job.constraint = None
 

@@ -1,7 +1,15 @@
-"""The hooks through which a feature takes part in scheduling."""
+"""The roles through which a feature takes part in scheduling.
 
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+A plugin inherits from each role that it plays, and overrides the hooks that it needs. The others do nothing. Plugins of
+one role are called in the order that `engine/plugins.py` gives.
+
+Every hook but `start` and `stop` runs under the scheduler's lock, and only those two and `close` may do I/O. A request
+that a plugin has moved to a list of its own stays there until the plugin moves it on, unless it is aborted or
+retracted. `serials` always has the serial of each request in `plan.scheduled_reqs`.
+"""
+
+from collections.abc import Callable
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -22,130 +30,168 @@ class FirstToken(Struct):
     version: str
 
 
-class Plugin:
-    """Each hook does nothing until it is overridden. Plugins are called in the order of `Scheduler.plugins`.
-
-    Every hook but `start` and `stop` runs under the scheduler's lock, and only those two and `close` may do I/O. A
-    request that a plugin has moved to a list of its own stays there until the plugin moves it on, unless it is aborted
-    or retracted.
-    """
-
-    # The engine's lifecycle
+class Lifecycle:
+    """Starts and stops with the engine, and handles events from outside the step loop."""
 
     def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
-        """Returns the runner to use for every plan, which may wrap `runner`.
+        """Called before the first step. Returns the runner to use for every plan, which may wrap `runner`.
 
         `wake` calls `advance` in the caller's thread, which must hold no lock.
         """
         return runner
 
     def advance(self) -> None:
-        """Handles outside events. Called on `wake`, even in the middle of a step, and before each plan."""
+        """Called before each plan, and on `wake`, even in the middle of a step. May move and finish requests."""
 
     def stop(self) -> None:
         """Called when the engine stops, though a step may still run. Any thread may call this, more than once."""
 
     def close(self) -> None:
-        """Called after the last step."""
+        """Called after the last step, to release threads and files."""
 
-    # A step. `serials` has the serial of each request in `plan.scheduled_reqs`.
 
-    def planning(self) -> None:
-        """Called before each plan, even if the scheduler is halted. Requests may still be moved and retracted."""
+class RequestObserver:
+    """Follows every request, and may set its fields. An observer has no request list of its own."""
 
-    def chunk_size(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
-        """Returns the size of the next prefill chunk, up to `max_tokens`.
+    def on_arrival(self, req: Request) -> None:
+        """Called when a request has joined its first list. May abort it, which hides it from later observers."""
 
-        0 makes `req` and every request behind it wait for the next step.
+    def on_prefill_done(self, req: Request) -> None:
+        """Called when the last prefill chunk is committed, before a KV connector may take the request."""
+
+    def on_retract(self, req: Request) -> None:
+        """Called just before a retraction frees the request's KV, and after the KV connectors chose its queue."""
+
+    def on_finish(self, req: Request, reason: FinishReason) -> None:
+        """Called after a request's final output. Must move no request, because an abort may be iterating the lists."""
+
+
+class StepObserver:
+    """Follows every step, and may annotate its plan. Only the decode strategy adds requests to a plan."""
+
+    def before_plan(self) -> None:
+        """Called before each plan, even while the scheduler is halted. May move, retract and finish requests."""
+
+    def after_plan(self, plan: StepPlan, serials: list[int]) -> None:
+        """Called once the plan has all its requests and draft slots. A plan that stays empty is not launched."""
+
+    def before_commit(self, plan: StepPlan, result: StepResult) -> None:
+        """Called when a step has succeeded, while all its pages are still held. Must move no request."""
+
+
+class ChunkLimit:
+    """Shortens or delays prefill chunks."""
+
+    def limit_chunk(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
+        """Called before each prefill chunk is planned. Returns its size, up to `max_tokens`.
+
+        0 makes `req` and every request behind it wait for the next step. The hook may add to `plan` the work that the
+        request is waiting for.
         """
         return max_tokens
 
-    def planned(self, plan: StepPlan, serials: list[int]) -> None:
-        """Called once the scheduler has added its requests. A plugin may add more. An empty plan is dropped."""
 
-    def committing(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
-        """Called while the step's pages are all still held. The scheduler then commits only its own lists."""
+class QueueGate:
+    """Keeps new requests out of the waiting queue, in a list of its own, until another request is ready or done."""
 
-    def decoded(self, req: Request, scheduled_req: ScheduledRequest, added: int) -> None:
-        """Called when a decoding request has gained `added` tokens, before it may finish. The only per-token hook."""
-
-    # A request's way through the lists. Once a plugin takes a request, later plugins are not asked.
-
-    def continues(self, req: Request) -> bool:
+    def is_continuation(self, req: Request) -> bool:
         """Returns True if `req` continues an accepted call, which exempts it from the queue's limit and timeout."""
         return False
 
-    def queue_for(self, req: Request, queue: RequestList) -> RequestList:
+    def arrival_queue(self, req: Request, queue: RequestList) -> RequestList:
         """Returns the list where a new request waits once its grammar is ready. `queue` is the choice so far."""
         return queue
 
-    def expecting(self, number: int, bootstraps: list[Bootstrap]) -> None:
+    def on_expected(self, number: int, bootstraps: list[Bootstrap]) -> None:
         """Called when the service starts to prepare disaggregated requests, and with no `bootstraps` when done."""
 
-    def arrived(self, req: Request) -> None:
-        """Called when a request has joined its first list."""
-
-    def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
+    def on_refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
         """Called when a request was answered without joining a list."""
 
-    def delays(self, req: Request, page: int) -> bool:
-        """Returns True to delay the admission of `req` and all behind it. Its prefix cache hit ends at `page`."""
+    def on_abort(self, abort_req: AbortReq) -> None:
+        """Called after an abort has ended all the requests that it matches, even if there were none."""
+
+    def on_flush(self) -> None:
+        """Called after a flush of the prefix cache. Gated requests may remain if the scheduler is halted."""
+
+
+class KvConnector:
+    """Moves KV between the cache and somewhere else, and holds a request in a list of its own while that goes on.
+
+    Once a connector takes a request, later connectors are not asked.
+    """
+
+    def delays_admission(self, req: Request, hit_pages: int) -> bool:
+        """Called with the length of a request's prefix cache hit. Returns True to delay it and all behind it."""
         return False
 
-    def takes_admitted(self, req: Request) -> bool:
-        """Called when `req` has a batch slot and KV pages. Returns True if the plugin moved it out of `chunked`."""
+    def take_admitted(self, req: Request) -> bool:
+        """Called when `req` has a batch slot and KV pages. Returns True if the connector moved it out of `chunked`."""
         return False
 
-    def returns_prompt(self) -> Request | None:
-        """May move a taken request back to the empty `chunked` list, ahead of the queue. Returns that request."""
+    def resume_prefill(self) -> Request | None:
+        """Called before each admission. May move a taken request back to the empty `chunked` list, and return it."""
         return None
 
-    def takes_planned(self, req: Request) -> bool:
-        """Called when a prefill chunk is planned.
+    def on_chunk_computed(self, req: Request) -> None:
+        """Called when a prefill chunk other than the last has been committed, so that its KV can be read."""
 
-        Returns True if the plugin moved `req` out of `chunked`. The plugin must then commit that chunk itself.
+    def take_prefilled(self, req: Request, first_token: FirstToken) -> bool:
+        """Called when prefill is complete. Returns True if the connector moved `req` out of `prefill_launched`.
+
+        The connector then handles `first_token`.
         """
         return False
 
-    def chunk_computed(self, req: Request) -> None:
-        """Called when a prefill chunk other than the last has been committed."""
-
-    def takes_computed(self, req: Request, first_token: FirstToken) -> bool:
-        """Called when prefill is complete.
-
-        Returns True if the plugin moved `req` out of `prefill_launched`. The plugin then handles `first_token`.
-        """
-        return False
-
-    def list_for_decoder(self, req: Request, requests: RequestList) -> RequestList:
-        """Called when no plugin took a prefilled request.
+    def decode_list(self, req: Request, requests: RequestList) -> RequestList:
+        """Called when no connector took a prefilled request.
 
         Returns the list in which it gets its first token, and may finish. `requests` is the choice so far.
         """
         return requests
 
-    def retracting(self, req: Request, queue: RequestList) -> RequestList:
+    def retraction_queue(self, req: Request, queue: RequestList) -> RequestList:
         """Called before a request is retracted. Returns the list that it goes to. `queue` is the choice so far."""
         return queue
 
-    def ended(self, req: Request, reason: FinishReason) -> None:
-        """Called after a request's final output. An abort may be iterating the lists, so move others in `advance`."""
-
-    def aborted(self, abort_req: AbortReq) -> None:
-        """Called after an abort has ended all the requests that it matches, even if there were none."""
-
-    def flushed(self) -> None:
-        """Called after a flush of the prefix cache. If the scheduler is halted, requests without KV may remain."""
-
     def retract_all(self) -> None:
-        """Called when a pause retracts everything. The plugin must also free the KV of its unretractable lists."""
+        """Called when a pause retracts everything. The connector must free the KV of its unretractable lists."""
 
-    def kv_outdated(self) -> None:
+    def on_kv_outdated(self) -> None:
         """Called after a weight update or a failed step. No prefill may start from KV that was computed earlier."""
 
 
-P = TypeVar("P", bound=Plugin)
+class DecodeStrategy:
+    """Decides how a request generates tokens after its prompt. A scheduler has exactly one.
+
+    The scheduler itself gives one token a step to each request in its decoding list. A strategy either adds draft
+    tokens to those, or takes requests into a list of its own, whose steps it then plans and commits.
+    """
+
+    uses_draft_tokens: ClassVar[bool] = False  # whether to call `commit_drafts`
+
+    def allocate(self) -> None:
+        """Called first in each plan, even while halted. Allocates KV for the strategy's own list, and may retract."""
+
+    def take_request(self, req: Request) -> bool:
+        """Called when `req` is admitted, and after each of its prefill chunks is planned.
+
+        Returns True if the strategy moved it out of `chunked`. The strategy must then commit any such chunk itself.
+        """
+        return False
+
+    def extend_plan(self, plan: StepPlan, serials: list[int]) -> None:
+        """Called after the scheduler's own decodes and prefill chunks are planned. May add requests or draft slots."""
+
+    def commit(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
+        """Called before the scheduler commits its own lists. Commits the requests in the strategy's list."""
+
+    def commit_drafts(self, req: Request, scheduled_req: ScheduledRequest, added: int) -> None:
+        """Called when a decoding request has gained `added` tokens, before it may finish. The only per-token hook."""
 
 
-def find_plugin(plugins: Iterable[Plugin], kind: type[P]) -> P | None:
-    return next((plugin for plugin in plugins if isinstance(plugin, kind)), None)
+class PlainDecoding(DecodeStrategy):
+    """One token for each request and step, which needs nothing beyond what the scheduler does."""
+
+
+Plugin = Lifecycle | RequestObserver | StepObserver | ChunkLimit | QueueGate | KvConnector | DecodeStrategy

@@ -19,7 +19,8 @@ from headrace.scheduler.lists import Lists
 from headrace.scheduler.memory import KvCacheManager
 from headrace.scheduler.outbox import Clock, Outbox
 from headrace.scheduler.output_tokens import extend
-from headrace.scheduler.plugin import FirstToken, Plugin
+from headrace.scheduler.plugin import FirstToken
+from headrace.scheduler.plugin_set import PluginSet
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduled_requests import schedule_decode, schedule_prefill
 from headrace.scheduler.stats import SchedulerStats
@@ -48,12 +49,12 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig, clock: Clock, kv_cache: KvCacheManager | None = None) -> None:
         self.config = config
-        self.plugins: list[Plugin] = []  # filled before the first request, and empty for ordinary serving
+        self.plugins = PluginSet()
         self.paused = False
         self.asleep = False  # the device's memory is released; like a pause, but `continue` does not end it
         self.steps_blocked = False  # a control task is about to change the model between two steps
         self.in_flight_steps: deque[InFlightStep] = deque()
-        self.outbox = Outbox(clock, config.weight_version, self._ended)
+        self.outbox = Outbox(clock, config.weight_version, self._on_finish)
         self.kv_cache = kv_cache or _kv_cache_manager_for(config)
         self.clock = clock
         self.stats = SchedulerStats()
@@ -74,21 +75,21 @@ class Scheduler:
         queued = self.intake.add(reqs, self.halted)
         for req in reqs:
             self.stats.received(req)
-            if queued and self.config.waiting_timeout and not self.intake.continues(req):
+            if queued and self.config.waiting_timeout and not self.intake.is_continuation(req):
                 self.deadlines.start(req, waiting_timeout(self.config.waiting_timeout))
         return queued
 
     def abort(self, abort_req: AbortReq) -> None:
         for requests in self.request_lists().values():
             requests.abort(abort_req)
-        for plugin in self.plugins:
-            plugin.aborted(abort_req)
+        for gate in self.plugins.queue_gates:
+            gate.on_abort(abort_req)
 
     def flush(self) -> None:
         """Empties the prefix cache. Call this only while the scheduler is idle."""
         self.kv_cache.invalidate()
-        for plugin in self.plugins:
-            plugin.flushed()
+        for gate in self.plugins.queue_gates:
+            gate.on_flush()
 
     def release_reply(self, serial: int, failure: Aborted | None) -> None:
         if (req := self.lists.withheld.get(serial)) and req.withheld:
@@ -111,8 +112,8 @@ class Scheduler:
             self.outbox.finish(req, reason)
 
     def retract_all(self) -> None:
-        for plugin in self.plugins:
-            plugin.retract_all()
+        for connector in self.plugins.kv_connectors:
+            connector.retract_all()
         for req in self.lists.retractable():
             self.admission.retract(req)
 
@@ -126,8 +127,8 @@ class Scheduler:
         Running requests go on with the KV that they have, but no other request can reuse it.
         """
         assert not self.in_flight_steps
-        for plugin in self.plugins:
-            plugin.kv_outdated()
+        for connector in self.plugins.kv_connectors:
+            connector.on_kv_outdated()
         self.kv_cache.invalidate()
         if version is not None:
             self.relabel(version)
@@ -145,16 +146,19 @@ class Scheduler:
 
         Every decoding request gets one token. Chunked prefill then adds up to `chunked_prefill_size` prompt tokens.
         """
-        for plugin in self.plugins:
-            plugin.planning()
+        strategy, observers = self.plugins.decode_strategy, self.plugins.step_observers
+        strategy.allocate()
+        for observer in observers:
+            observer.before_plan()
         decoding_reqs = None if self.halted or self.steps_blocked else self._allocate_decode_slots()
         if decoding_reqs is None:
             return None
         plan = StepPlan(list(map(schedule_decode, decoding_reqs)), self.outbox.weight_version)
         serials = [req.serial for req in decoding_reqs]
         prefill_tokens = self._add_prefill_chunks(plan, serials)
-        for plugin in self.plugins:
-            plugin.planned(plan, serials)
+        strategy.extend_plan(plan, serials)
+        for observer in observers:
+            observer.after_plan(plan, serials)
         if plan.is_empty:
             return None
         self.in_flight_steps.append(
@@ -166,8 +170,9 @@ class Scheduler:
     def commit(self, result: StepResult) -> None:
         """Applies the result of the oldest in-flight step."""
         in_flight, now = self.in_flight_steps.popleft(), self.clock()
-        for plugin in self.plugins:
-            plugin.committing(in_flight.plan, in_flight.serials, result)
+        for observer in self.plugins.step_observers:
+            observer.before_commit(in_flight.plan, result)
+        self.plugins.decode_strategy.commit(in_flight.plan, in_flight.serials, result)
         generated = self._commit_requests(in_flight, result, now)
         self.kv_cache.slide(chain.from_iterable(self.lists.stepped))
         self.kv_cache.step_ended(in_flight.number)
@@ -184,8 +189,8 @@ class Scheduler:
                 self.admission.retract(req)
         for req in list(self.lists.chunked):  # their prefix cache hits may include that step's pages
             self.admission.retract(req)
-        for plugin in self.plugins:
-            plugin.kv_outdated()
+        for connector in self.plugins.kv_connectors:
+            connector.on_kv_outdated()
         self.kv_cache.step_ended(in_flight.number)
 
     def snapshot(self) -> Snapshot:
@@ -236,13 +241,13 @@ class Scheduler:
         budget = full_budget = self.config.limits.chunked_prefill_size
         while budget and (req := self._next_prefill()):
             size = self.kv_cache.extend(req, budget)
-            for plugin in self.plugins:
-                size = size and plugin.chunk_size(req, size, plan)
+            for limit in self.plugins.chunk_limits:
+                size = size and limit.limit_chunk(req, size, plan)
             if not size:
                 break
             scheduled_req = schedule_prefill(req, size)
             self.kv_cache.publish(req)
-            if not any(plugin.takes_planned(req) for plugin in self.plugins) and req.scheduled == len(req.tokens):
+            if not self.plugins.decode_strategy.take_request(req) and req.scheduled == len(req.tokens):
                 move([req], self.lists.chunked, self.lists.prefill_launched)
             plan.scheduled_reqs.append(scheduled_req)
             serials.append(req.serial)
@@ -250,15 +255,17 @@ class Scheduler:
         return full_budget - budget
 
     def _next_prefill(self) -> Request | None:
+        """Returns the request to prefill next: an unfinished one, one that a connector gives back, or a new one."""
         if req := next(iter(self.lists.chunked), None):
             return req
-        for plugin in self.plugins:
-            if req := plugin.returns_prompt():
+        strategy, connectors = self.plugins.decode_strategy, self.plugins.kv_connectors
+        for connector in connectors:
+            if req := connector.resume_prefill():
                 return req
         while req := self.admission.admit_next():
             if self.config.running_timeout and not req.num_retractions:
                 self.deadlines.start(req, running_timeout(self.config.running_timeout))
-            if not any(plugin.takes_admitted(req) for plugin in self.plugins):
+            if not (strategy.take_request(req) or any(connector.take_admitted(req) for connector in connectors)):
                 break
         return req
 
@@ -269,7 +276,8 @@ class Scheduler:
         """
         version, errors, logprobs, generated = in_flight.plan.weight_version, result.errors, result.logprobs, 0
         lists, find_decoding, report = self.lists, self.lists.decoding.get, self.outbox.report
-        listeners = [plugin.decoded for plugin in self.plugins if type(plugin).decoded is not Plugin.decoded]
+        strategy = self.plugins.decode_strategy
+        uses_draft_tokens = strategy.uses_draft_tokens
         for index, (serial, scheduled_req) in enumerate(
             zip(in_flight.serials, in_flight.plan.scheduled_reqs, strict=True)
         ):
@@ -289,9 +297,8 @@ class Scheduler:
             generated += added
             if index in logprobs:
                 req.logprobs += logprobs[index][:added]
-            if listeners and decoding_req:
-                for decoded in listeners:
-                    decoded(req, scheduled_req, added)
+            if uses_draft_tokens and decoding_req:
+                strategy.commit_drafts(req, scheduled_req, added)
             if reason is not None:
                 self.finish(req, reason)
             elif not added:
@@ -302,26 +309,29 @@ class Scheduler:
 
     def _commit_chunk(self, req: Request, result: StepResult, index: int, version: str, now: float) -> bool:
         """Commits a prefill chunk. Returns whether it was the last one and the request goes on to decode."""
+        connectors = self.plugins.kv_connectors
         req.prompt_logprobs += result.prompt_logprobs.get(index, ())
         if req.computed < len(req.tokens):
-            for plugin in self.plugins:
-                plugin.chunk_computed(req)
+            for connector in connectors:
+                connector.on_chunk_computed(req)
             return False
         req.embedding = result.embeddings.get(index, b"")
         if req.first_token_at is None:
             req.first_token_at = now
+        for observer in self.plugins.request_observers:
+            observer.on_prefill_done(req)
         first_token = FirstToken(result.tokens[index], result.logprobs.get(index, []), version)
-        if any(plugin.takes_computed(req, first_token) for plugin in self.plugins):
+        if any(connector.take_prefilled(req, first_token) for connector in connectors):
             return False
         requests = self.lists.decoding
-        for plugin in self.plugins:
-            requests = plugin.list_for_decoder(req, requests)
+        for connector in connectors:
+            requests = connector.decode_list(req, requests)
         move([req], self.lists.prefill_launched, requests)
         return True
 
-    def _ended(self, req: Request, reason: FinishReason) -> None:
-        for plugin in self.plugins:
-            plugin.ended(req, reason)
+    def _on_finish(self, req: Request, reason: FinishReason) -> None:
+        for observer in self.plugins.request_observers:
+            observer.on_finish(req, reason)
 
     def _live_requests_of(self, in_flight: InFlightStep) -> list[Request]:
         found = zip(map(self.lists.find, in_flight.serials), in_flight.plan.scheduled_reqs, strict=True)

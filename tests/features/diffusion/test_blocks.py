@@ -124,7 +124,7 @@ def test_an_abort_sends_nothing_of_the_unfinished_block():
     rig.steps(4 + 3)
     rig.send(AbortReq(reply.spec.rid))
     rig.finish()
-    assert (len(reply.tokens), rig.scheduler.plugins[0]._block_states) == (4, {})
+    assert (len(reply.tokens), rig.scheduler.plugins.decode_strategy._block_states) == (4, {})
 
 
 def test_each_token_has_the_version_of_the_step_that_wrote_it():

@@ -6,7 +6,6 @@ from headrace.core.list_kind import ListKind
 from headrace.core.messages import ContinueReq, FlushReq, PauseReq, WeightSpan
 from headrace.core.sampling import LogprobOptions
 from headrace.features.disaggregation.prefill import PrefillConnector
-from headrace.scheduler.plugin import find_plugin
 from headrace.scheduler.request_list import ListError
 from tests.sim.hicache import FlakyHostCache
 from tests.support.pair import Pair
@@ -65,7 +64,7 @@ def test_requeueing_from_the_wrong_list_raises_and_changes_nothing(kind):
     pair.until(sender, kind)
     scheduler = pair.prefill.scheduler
     with pytest.raises(ListError, match="cannot be requeued"):
-        find_plugin(scheduler.plugins, PrefillConnector).claims.requeue(scheduler.lists.require(sender.spec.serial))
+        scheduler.plugins.find(PrefillConnector).claims.requeue(scheduler.lists.require(sender.spec.serial))
     pair.finish()
     assert (len(sender.tokens), pair.prefill.snapshot.totals.prefill_retries) == (1, 0)
 

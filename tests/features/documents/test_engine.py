@@ -74,7 +74,7 @@ def test_a_long_document_holds_only_a_few_page_groups_however_slow_its_reader(en
     stream = read(engine, PAGES, 2, stream=True)
     wait_until(lambda: dispatcher.is_idle)
     assert len(counts) == 30 and max(counts) <= 3
-    (parking,) = (each for each in dispatcher.replicas[0].engine._loop._scheduler.plugins if isinstance(each, Parking))
+    parking = dispatcher.replicas[0].engine._loop._scheduler.plugins.find(Parking)
     wait_until(lambda: not (windows or parking.num_chains))
     *_, last = stream
     assert len(last["meta_info"]["windows"]) == 30

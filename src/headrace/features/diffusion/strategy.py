@@ -12,8 +12,8 @@ from headrace.features.diffusion.block_state import BlockState
 from headrace.features.diffusion.cache_manager import DiffusionCacheManager
 from headrace.features.diffusion.denoising import schedule_denoising
 from headrace.scheduler.output_tokens import extend
-from headrace.scheduler.plugin import Plugin
-from headrace.scheduler.request_list import RequestList, move
+from headrace.scheduler.plugin import ChunkLimit, DecodeStrategy, Lifecycle, RequestObserver
+from headrace.scheduler.request_list import move
 from headrace.scheduler.scheduler import Scheduler
 
 
@@ -27,7 +27,7 @@ class _SerialRunner:
         return self._runner.launch(plan)
 
 
-class Diffusion(Plugin):
+class Diffusion(DecodeStrategy, ChunkLimit, RequestObserver, Lifecycle):
     """A request's tokens grow only by finished blocks, and `computed` covers only their final KV.
 
     The prefix cache and all other readers of a request therefore never see an unfinished block.
@@ -45,24 +45,21 @@ class Diffusion(Plugin):
     def start(self, runner: StepRunner, wake: Callable[[], None]) -> StepRunner:
         return _SerialRunner(runner)
 
-    def planning(self) -> None:
+    def allocate(self) -> None:
         scheduler = self._scheduler
         while not (scheduler.halted or scheduler.steps_blocked or self._kv_cache.grow(list(self._denoising))):
             scheduler.admission.retract(scheduler.admission.retraction_victim())
 
-    def chunk_size(self, req: Request, most: int, plan: StepPlan) -> int:
-        return min(most, self._kv_cache.block(req).start - req.scheduled)
+    def limit_chunk(self, req: Request, max_tokens: int, plan: StepPlan) -> int:
+        return min(max_tokens, self._kv_cache.block(req).start - req.scheduled)
 
-    def takes_admitted(self, req: Request) -> bool:
-        return self.takes_planned(req)
-
-    def takes_planned(self, req: Request) -> bool:
+    def take_request(self, req: Request) -> bool:
         is_ready = req.scheduled == self._kv_cache.block(req).start
         if is_ready:
             move([req], self._scheduler.lists.chunked, self._denoising)
         return is_ready
 
-    def planned(self, plan: StepPlan, serials: list[int]) -> None:
+    def extend_plan(self, plan: StepPlan, serials: list[int]) -> None:
         """Adds each request's denoising step to the plan.
 
         A first step replaces the prefill chunk that it includes, at the same index, because later prompts in the plan
@@ -85,7 +82,7 @@ class Diffusion(Plugin):
                 plan.scheduled_reqs.append(scheduled_req)
                 serials.append(req.serial)
 
-    def committing(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
+    def commit(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
         for index, serial in enumerate(serials):
             if not (req := self._denoising.get(serial)):
                 continue
@@ -98,11 +95,10 @@ class Diffusion(Plugin):
             if block_state.is_finished:
                 self._emit(req, self._block_states.pop(serial))
 
-    def retracting(self, req: Request, queue: RequestList) -> RequestList:
+    def on_retract(self, req: Request) -> None:
         self._block_states.pop(req.serial, None)
-        return queue
 
-    def ended(self, req: Request, reason: FinishReason) -> None:
+    def on_finish(self, req: Request, reason: FinishReason) -> None:
         self._block_states.pop(req.serial, None)
 
     def _emit(self, req: Request, block_state: BlockState) -> None:

@@ -13,7 +13,7 @@ from headrace.features.disaggregation.kv_transfer import KvTransfer
 from headrace.features.disaggregation.peer_messages import MAX_CAUSE_LENGTH, Cause
 from headrace.features.disaggregation.transport_events import Transport, TransportEvent
 from headrace.features.disaggregation.weights import ServedWeights
-from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.plugin import KvConnector, Lifecycle, QueueGate, RequestObserver
 from headrace.scheduler.scheduler import Scheduler
 
 
@@ -30,8 +30,8 @@ def _hash(value: object) -> bytes:
     return hashlib.blake2b(msgspec.msgpack.encode(value), digest_size=16).digest()
 
 
-class PdConnector(Plugin, ABC):
-    """Tracks requests by serial number. The `ended` hook reports every request that finishes or is aborted."""
+class PdConnector(KvConnector, QueueGate, RequestObserver, Lifecycle, ABC):
+    """Tracks requests by serial number. The `on_finish` hook reports every request that finishes or is aborted."""
 
     def __init__(self, scheduler: Scheduler, transport: Transport, weights: ServedWeights) -> None:
         self._lists = scheduler.lists

@@ -40,7 +40,6 @@ from headrace.features.disaggregation.weights import ServedWeights, are_same
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.memory import allocation_of
 from headrace.scheduler.output_tokens import extend
-from headrace.scheduler.plugin import find_plugin
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduler import Scheduler
 
@@ -93,18 +92,18 @@ class DecodeConnector(PdConnector):
         if self._paused and not self._scheduler.halted:
             move(list(self._paused), self._paused, self._retracted)
 
-    def queue_for(self, req: Request, queue: RequestList) -> RequestList:
+    def arrival_queue(self, req: Request, queue: RequestList) -> RequestList:
         transfer = self._awaited.get(req.serial)
         is_ready = transfer.offered if transfer else not req.spec.bootstrap
         return queue if is_ready else self._prealloc
 
-    def expecting(self, number: int, bootstraps: list[Bootstrap]) -> None:
+    def on_expected(self, number: int, bootstraps: list[Bootstrap]) -> None:
         if bootstraps:
             self._notices.send(number, bootstraps)
         else:
             self._notices.withdraw(number)
 
-    def arrived(self, req: Request) -> None:
+    def on_arrival(self, req: Request) -> None:
         if not (bootstrap := req.spec.bootstrap):
             return
         if options := req.spec.logprobs:  # the prefill worker returns the prompt's logprobs
@@ -115,11 +114,11 @@ class DecodeConnector(PdConnector):
         self._numbers_by_serial[req.serial] = transfer.number
         self._ask(transfer)
 
-    def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
+    def on_refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
         if bootstrap and (connection := self._connections.connection_for(bootstrap)) is not None:
             self._transport.send(connection, Refuse(bootstrap.room, cause_of(reason)))
 
-    def takes_admitted(self, req: Request) -> bool:
+    def take_admitted(self, req: Request) -> bool:
         if not (transfer := self._awaited.get(req.serial)):
             return False
         move([req], self._lists.chunked, self._receiving)
@@ -134,14 +133,14 @@ class DecodeConnector(PdConnector):
         self._transport.send(transfer.connection, Pull(transfer.number))
         return True
 
-    def retracting(self, req: Request, queue: RequestList) -> RequestList:
+    def retraction_queue(self, req: Request, queue: RequestList) -> RequestList:
         if req.serial in self._awaited:
             return self._prealloc  # its first token will still come
         # So that its surviving KV is a prefix hit.
         allocation_of(req).namespace = self._scheduler.kv_cache.namespace(req)
         return self._resume_list()
 
-    def ended(self, req: Request, reason: FinishReason) -> None:
+    def on_finish(self, req: Request, reason: FinishReason) -> None:
         if req.serial in self._numbers_by_serial:
             del self._transfers[self._numbers_by_serial.pop(req.serial)]
         if transfer := self._awaited.pop(req.serial, None):
@@ -248,7 +247,7 @@ class DecodeConnector(PdConnector):
         if req.allocation and has_all_pages:
             req.computed = req.scheduled = req.prompt_length
             self._scheduler.kv_cache.slide([req])
-        if (versions := find_plugin(self._scheduler.plugins, KvVersions)) and (spans := done.prefill_spans):
+        if (versions := self._scheduler.plugins.find(KvVersions)) and (spans := done.prefill_spans):
             req.prefill_spans = spans
             if req.computed:
                 versions.adopt(allocation_of(req).pages, spans)

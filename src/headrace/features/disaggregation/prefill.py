@@ -39,7 +39,7 @@ from headrace.features.disaggregation.transport_events import (
 )
 from headrace.features.disaggregation.weights import ServedWeights
 from headrace.scheduler.output_tokens import extend
-from headrace.scheduler.plugin import FirstToken
+from headrace.scheduler.plugin import FirstToken, StepObserver
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduler import Scheduler
 
@@ -57,7 +57,7 @@ NO_PREFILL_REQUEST: Final = Aborted(
 ARRIVED_LATE: Final = Aborted(f"It had waited {PAIRING_TIMEOUT_SECONDS:g} s for its peer request.", 500)
 
 
-class PrefillConnector(PdConnector):
+class PrefillConnector(PdConnector, StepObserver):
     def __init__(
         self, scheduler: Scheduler, transport: Transport, weights: ServedWeights, attempts: int = 0, replicas: int = 1
     ) -> None:
@@ -83,19 +83,19 @@ class PrefillConnector(PdConnector):
         if self._unpaired:  # the transport's timer also fires during a step, which on a CPU can be long
             self._transport.wake_after(self._unpaired.seconds_left)
 
-    def planning(self) -> None:
+    def before_plan(self) -> None:
         self.claims.arrange()
 
-    def queue_for(self, req: Request, queue: RequestList) -> RequestList:
+    def arrival_queue(self, req: Request, queue: RequestList) -> RequestList:
         return self._bootstrap if req.spec.bootstrap else queue
 
-    def expecting(self, number: int, bootstraps: list[Bootstrap]) -> None:
+    def on_expected(self, number: int, bootstraps: list[Bootstrap]) -> None:
         if bootstraps:
             self._prepared_here.add(number, [bootstrap.room for bootstrap in bootstraps])
         else:
             self._prepared_here.remove(number)
 
-    def arrived(self, req: Request) -> None:
+    def on_arrival(self, req: Request) -> None:
         if not (bootstrap := req.spec.bootstrap):
             return
         room = bootstrap.room
@@ -116,7 +116,7 @@ class PrefillConnector(PdConnector):
         else:
             self._wait_for_peer(room)
 
-    def refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
+    def on_refused(self, bootstrap: Bootstrap | None, reason: Aborted) -> None:
         if not bootstrap or bootstrap.room in self._by_room:
             return
         if self._early_asks.has(bootstrap.room):
@@ -125,25 +125,24 @@ class PrefillConnector(PdConnector):
         elif not self._ended_there.take(bootstrap.room):
             self._ended_here.add(bootstrap.room, reason)
 
-    def chunk_computed(self, req: Request) -> None:
+    def on_chunk_computed(self, req: Request) -> None:
         if transfer := self._transfers.get(req.serial):
             transfer.ready = req.computed
             transfer.proceed(req, self._transport)
 
-    def takes_computed(self, req: Request, first_token: FirstToken) -> bool:
+    def take_prefilled(self, req: Request, first_token: FirstToken) -> bool:
         if not (transfer := self._transfers.get(req.serial)):
             return False
         move([req], self._lists.prefill_launched, self._sending)
         transfer.first_token, transfer.prefill_spans, req.prefill_spans = first_token, req.prefill_spans, None
-        self.chunk_computed(req)
+        self.on_chunk_computed(req)
         return True
 
-    def retracting(self, req: Request, queue: RequestList) -> RequestList:
+    def on_retract(self, req: Request) -> None:
         if transfer := self._transfers.get(req.serial):
             transfer.reset()
-        return queue
 
-    def ended(self, req: Request, reason: FinishReason) -> None:
+    def on_finish(self, req: Request, reason: FinishReason) -> None:
         if not (transfer := self._transfers.get(req.serial)):
             return
         assert isinstance(reason, Aborted)

@@ -12,7 +12,7 @@ from headrace.core.multimodal import EncodingError, overlapping
 from headrace.core.request import Request
 from headrace.core.step import PAGE_TOKENS, StepPlan
 from headrace.scheduler.chunk_rules import HasEncoded
-from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.plugin import Lifecycle, QueueGate, RequestObserver, StepObserver
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.timeouts import waiting_timeout
@@ -31,7 +31,7 @@ class _Chain(Struct):
     encoded: tuple[int, int] | None = None
 
 
-class Parking(Plugin):
+class Parking(QueueGate, RequestObserver, StepObserver, Lifecycle):
     def __init__(self, scheduler: Scheduler, has_encoded: HasEncoded) -> None:
         self._scheduler = scheduler
         self._lists = scheduler.lists
@@ -44,10 +44,10 @@ class Parking(Plugin):
     def num_chains(self) -> int:
         return len(self._chains)
 
-    def continues(self, req: Request) -> bool:
+    def is_continuation(self, req: Request) -> bool:
         return req.spec.link is not None and req.spec.link.index > 0
 
-    def queue_for(self, req: Request, queue: RequestList) -> RequestList:
+    def arrival_queue(self, req: Request, queue: RequestList) -> RequestList:
         if (link := req.spec.link) is None:
             return queue
         chain = self._chain_of(link)
@@ -56,14 +56,14 @@ class Parking(Plugin):
         self._begin_turn(req, chain)
         return queue
 
-    def arrived(self, req: Request) -> None:
+    def on_arrival(self, req: Request) -> None:
         if link := req.spec.link:
             chain = self._chain_of(link)
             chain.serials[link.index] = req.serial
             if chain.failure:
                 self._scheduler.finish(req, chain.failure)
 
-    def ended(self, req: Request, reason: FinishReason) -> None:
+    def on_finish(self, req: Request, reason: FinishReason) -> None:
         if (link := req.spec.link) is None:
             return
         chain = self._changed[link.chain] = self._chain_of(link)
@@ -86,15 +86,15 @@ class Parking(Plugin):
                 self._begin_turn(req, chain)
                 move([req], self._parked, self._lists.waiting)
 
-    def aborted(self, abort: AbortReq) -> None:
-        self._chains.pop(abort.rid, None)
+    def on_abort(self, abort_req: AbortReq) -> None:
+        self._chains.pop(abort_req.rid, None)
 
-    def flushed(self) -> None:
+    def on_flush(self) -> None:
         for req in list(self._parked):
             self._parked.abort_one(req, FLUSHED)
         self.advance()
 
-    def planned(self, plan: StepPlan, serials: list[int]) -> None:
+    def after_plan(self, plan: StepPlan, serials: list[int]) -> None:
         """Uses a decode-only step to encode the images of a parked link whose predecessor is decoding."""
         if (
             not self._parked
@@ -128,7 +128,7 @@ class Parking(Plugin):
         max_new_tokens = min(stop.max_new_tokens, chain.left)
         stop = replace(stop, max_new_tokens=max_new_tokens, min_new_tokens=min(stop.min_new_tokens, max_new_tokens))
         req.spec, req.max_length = replace(req.spec, stop=stop), req.prompt_length + max_new_tokens
-        if self.continues(req):
+        if self.is_continuation(req):
             req.arrived_at = self._scheduler.clock()
             if seconds := self._scheduler.config.waiting_timeout:
                 self._scheduler.deadlines.start(req, waiting_timeout(seconds))

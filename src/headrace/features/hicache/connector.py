@@ -18,7 +18,7 @@ from headrace.features.hicache.file_format import key_of, scope_of
 from headrace.features.hicache.host_cache import HostCache
 from headrace.scheduler.kv_versions import KvVersions
 from headrace.scheduler.memory import allocation_of, max_cached_tokens
-from headrace.scheduler.plugin import Plugin, Start, find_plugin
+from headrace.scheduler.plugin import KvConnector, Lifecycle, Start, StepObserver
 from headrace.scheduler.request_list import move
 from headrace.scheduler.scheduler import Scheduler
 
@@ -33,11 +33,8 @@ class CacheSource(Struct, frozen=True):
     adapter: Callable[[int], bytes]  # by slot
 
 
-class HiCache(Plugin):
-    """Saves pages as they are computed (write-through), so eviction never waits and a restart finds them.
-
-    This must be the last plugin, so that it sees each complete plan.
-    """
+class HiCache(KvConnector, StepObserver, Lifecycle):
+    """Saves pages as they are computed (write-through), so eviction never waits and a restart finds them."""
 
     def __init__(self, source: CacheSource, host_cache: HostCache, start: Start, scheduler: Scheduler) -> None:
         self._source = source
@@ -62,8 +59,9 @@ class HiCache(Plugin):
     def close(self) -> None:
         self._host_cache.close()
 
-    def delays(self, req: Request, page: int) -> bool:
-        """Whether `page` is being restored for another request, in which case waiting gives a prefix hit."""
+    def delays_admission(self, req: Request, hit_pages: int) -> bool:
+        """Whether the page after the hit is being restored for another request, so that waiting lengthens the hit."""
+        page = hit_pages
         return page < max_cached_tokens(req) // PAGE_TOKENS and any(
             page in _restore_of(other).span
             and other.namespace == req.namespace
@@ -71,7 +69,7 @@ class HiCache(Plugin):
             for other in self._restoring
         )
 
-    def takes_admitted(self, req: Request) -> bool:
+    def take_admitted(self, req: Request) -> bool:
         allocation, key = allocation_of(req), self._keys(req)
         span = self._stored_span(key, req.computed // PAGE_TOKENS, max_cached_tokens(req) // PAGE_TOKENS)
         if not (span and self._kv_cache.skip(req, span.stop)):
@@ -79,14 +77,14 @@ class HiCache(Plugin):
         refs = [ref for group in self._groups for ref in self._page_refs(allocation, key, group, span, span.stop)]
         restore = Restore(span, refs)
         allocation.copies.append(restore)
-        if versions := find_plugin(self._scheduler.plugins, KvVersions):
+        if versions := self._scheduler.plugins.find(KvVersions):
             version = self._scheduler.outbox.weight_version
             versions.adopt(allocation.pages, [WeightSpan(version, req.computed, span.stop * PAGE_TOKENS)])
         move([req], self._lists.chunked, self._restoring)
         self._start(partial(restore.run, self._source.pools, self._host_cache, self._wake))
         return True
 
-    def returns_prompt(self) -> Request | None:
+    def resume_prefill(self) -> Request | None:
         for req in [req for req in self._restoring if _restore_of(req).done]:
             restore = _restore_of(req)
             is_complete = restore.restored_pages == len(restore.refs)
@@ -103,11 +101,11 @@ class HiCache(Plugin):
             return req
         return None
 
-    def kv_outdated(self) -> None:
+    def on_kv_outdated(self) -> None:
         for req in list(self._restoring):
             self._scheduler.admission.retract(req)
 
-    def planned(self, plan: StepPlan, serials: list[int]) -> None:
+    def after_plan(self, plan: StepPlan, serials: list[int]) -> None:
         if plan.is_empty:
             return
         refs: list[PageRef] = []

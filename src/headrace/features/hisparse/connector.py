@@ -12,12 +12,12 @@ from headrace.core.step import StepPlan, StepResult, StepRunner
 from headrace.features.hisparse.cache_manager import HostOffloadManager, device_pages
 from headrace.features.hisparse.offload import Offload
 from headrace.scheduler.memory import allocation_of
-from headrace.scheduler.plugin import Plugin, Start
+from headrace.scheduler.plugin import KvConnector, Lifecycle, Start, StepObserver
 from headrace.scheduler.request_list import RequestList, move
 from headrace.scheduler.scheduler import Scheduler
 
 
-class HiSparse(Plugin):
+class HiSparse(KvConnector, StepObserver, Lifecycle):
     """Every request in the decoding list has been staged, and has only its buffer on the device."""
 
     def __init__(self, pools: KvStores, start: Start, scheduler: Scheduler) -> None:
@@ -35,7 +35,7 @@ class HiSparse(Plugin):
         self._wake = wake
         return runner
 
-    def list_for_decoder(self, req: Request, requests: RequestList) -> RequestList:
+    def decode_list(self, req: Request, requests: RequestList) -> RequestList:
         return self._staging
 
     def advance(self) -> None:
@@ -47,11 +47,11 @@ class HiSparse(Plugin):
             elif (offload := cast(Offload, allocation.copies[0])).done:
                 self._staged(req, offload.error)
 
-    def planned(self, plan: StepPlan, serials: list[int]) -> None:
+    def after_plan(self, plan: StepPlan, serials: list[int]) -> None:
         """Records how many requests decode from a device buffer. Decoding requests come first in a plan."""
         plan.buffered = sum(self._decoding.get(serial) is not None for serial in serials)
 
-    def committing(self, plan: StepPlan, serials: list[int], result: StepResult) -> None:
+    def before_commit(self, plan: StepPlan, result: StepResult) -> None:
         self._totals.hisparse_misses += result.misses
 
     def _staged(self, req: Request, error: Exception | None) -> None:

@@ -1,18 +1,20 @@
-"""Lends decoding requests the KV slots for their draft tokens, one step at a time."""
+"""The speculative decode strategy: lends decoding requests KV slots for their draft tokens, one step at a time."""
 
 from headrace.core.request import Request
 from headrace.core.step import DraftSlots, ScheduledRequest, StepPlan
 from headrace.features.speculative.mask_budget import BudgetedConstraint, MaskBudget
 from headrace.scheduler.memory import allocation_of
-from headrace.scheduler.plugin import Plugin
+from headrace.scheduler.plugin import DecodeStrategy
 from headrace.scheduler.scheduler import Scheduler
 
 
-class DraftSlotAllocator(Plugin):
+class SpeculativeDecoding(DecodeStrategy):
     """Draft tokens use only what a finished plan leaves, and return it before the next, so they displace no request.
 
     This relies on the runner keeping only one step in flight.
     """
+
+    uses_draft_tokens = True
 
     def __init__(self, scheduler: Scheduler) -> None:
         config = scheduler.config
@@ -22,7 +24,7 @@ class DraftSlotAllocator(Plugin):
         self._stats = scheduler.stats
         self._decoding = scheduler.lists.decoding
 
-    def planned(self, plan: StepPlan, serials: list[int]) -> None:
+    def extend_plan(self, plan: StepPlan, serials: list[int]) -> None:
         """Adds draft slots for each decoding request. Those requests come first in the plan."""
         plan.draft_token_budget = self._step_tokens - sum(
             len(scheduled_req.tokens) for scheduled_req in plan.scheduled_reqs
@@ -35,7 +37,7 @@ class DraftSlotAllocator(Plugin):
             for req, scheduled_req in zip(decoding_reqs, plan.scheduled_reqs, strict=False)
         ]
 
-    def decoded(self, req: Request, scheduled_req: ScheduledRequest, added: int) -> None:
+    def commit_drafts(self, req: Request, scheduled_req: ScheduledRequest, added: int) -> None:
         """Keeps the KV of the accepted draft tokens, and returns the other slots."""
         accepted = max(added - 1, 0)
         req.computed = req.scheduled = req.computed + accepted
