@@ -22,7 +22,7 @@ import numpy as np
 from benchmarks.compare import model_folder
 from benchmarks.entry import run_main
 from benchmarks.server import headrace
-from headrace.clients.bench.endpoint import Endpoint
+from headrace.clients.bench.endpoint import BlockingClient
 from headrace.clients.bench.errors import BenchmarkError
 from headrace.clients.bench.workloads import random_tokens
 from headrace.clients.remote import TIMEOUT_SECONDS
@@ -36,8 +36,8 @@ class Deployment:
     """One server, or a prefill and a decode worker. Requests are paired here, so that no gateway takes CPU time."""
 
     name: str
-    decode: Endpoint
-    prefill: Endpoint | None = None
+    decode: BlockingClient
+    prefill: BlockingClient | None = None
     bootstrap_port: int = 0
 
     def token_times(self, prompt: list[int], new_tokens: int) -> Iterator[float]:
@@ -56,7 +56,7 @@ class Deployment:
                         yield time.perf_counter()
 
 
-def _prefill(endpoint: Endpoint, body: dict[str, Any]) -> None:
+def _prefill(endpoint: BlockingClient, body: dict[str, Any]) -> None:
     with endpoint.open("/generate", body) as response:
         response.read()
 
@@ -116,13 +116,13 @@ def link_speed(split: Deployment, prompt_tokens: int) -> float:
 
 
 @contextmanager
-def pinned(cores: Sequence[int], model: object, *flags: object) -> Iterator[Endpoint]:
+def pinned(cores: Sequence[int], model: object, *flags: object) -> Iterator[BlockingClient]:
     """Runs a server pinned to `cores`, from which it also takes its number of threads."""
     own = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cores)
     with headrace(model, *flags) as server:
         os.sched_setaffinity(0, own)
-        yield Endpoint(server.url, None, TIMEOUT_SECONDS)
+        yield BlockingClient(server.url, None, TIMEOUT_SECONDS)
 
 
 def deploy(stack: ExitStack, model: object, chunks: Sequence[int], flags: Sequence[str]) -> list[Deployment]:
@@ -132,7 +132,7 @@ def deploy(stack: ExitStack, model: object, chunks: Sequence[int], flags: Sequen
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
-    def start(on: Sequence[int], *own: object) -> Endpoint:
+    def start(on: Sequence[int], *own: object) -> BlockingClient:
         return stack.enter_context(pinned(on, model, *flags, *own))
 
     prefill = start(cores[:half], "--disaggregation-mode", "prefill", "--disaggregation-bootstrap-port", port)

@@ -21,7 +21,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from benchmarks.compare import machine, model_folder
 from benchmarks.server import headrace
 from headrace.clients.bench.client import Client
-from headrace.clients.bench.endpoint import Endpoint
+from headrace.clients.bench.endpoint import BlockingClient
 from headrace.clients.bench.errors import BenchmarkError
 from headrace.clients.bench.workloads import random_tokens
 from headrace.clients.remote import TIMEOUT_SECONDS
@@ -83,7 +83,7 @@ class TransformersBaseline:
 
 def stream(url: str, route: str, body: dict[str, Any], on_choice: Callable[[dict[str, Any]], bool]) -> None:
     """Streams a request, and passes each choice to `on_choice` until that returns False."""
-    with Endpoint(url, None, TIMEOUT_SECONDS).open(route, body | {"temperature": 0, "stream": True}) as response:
+    with BlockingClient(url, None, TIMEOUT_SECONDS).open(route, body | {"temperature": 0, "stream": True}) as response:
         for line in response:
             if line.startswith(b"data: {") and not on_choice(json.decode(line[6:])["choices"][0]):
                 return

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Final
 
 from headrace.clients.bench.client import Client
-from headrace.clients.bench.endpoint import Endpoint
+from headrace.clients.bench.endpoint import BlockingClient
 from headrace.clients.bench.errors import BenchmarkError
 from headrace.clients.bench.load import measure
 from headrace.clients.bench.workloads import Workload, random_tokens
@@ -104,7 +104,7 @@ def _gives_token(url: str) -> bool:
 
 
 def _is_healthy(url: str) -> bool:
-    with suppress(OSError, BenchmarkError), Endpoint(url, None, TIMEOUT_SECONDS).open("/health"):
+    with suppress(OSError, BenchmarkError), BlockingClient(url, None, TIMEOUT_SECONDS).open("/health"):
         return True
     return False
 

@@ -13,7 +13,7 @@ import msgspec
 from benchmarks.compare import model_folder
 from benchmarks.entry import run_main
 from benchmarks.server import headrace
-from headrace.clients.bench.endpoint import Endpoint
+from headrace.clients.bench.endpoint import BlockingClient
 from headrace.clients.bench.errors import BenchmarkError
 from headrace.clients.bench.workloads import random_tokens
 from headrace.clients.remote import TIMEOUT_SECONDS
@@ -33,7 +33,7 @@ def run(model: Path, prompt: list[int], flags: list[str]) -> Run:
     body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, "stream": True}
     with headrace(model, *flags) as server:
         started = time.perf_counter()
-        with Endpoint(server.url, None, TIMEOUT_SECONDS).open("/generate", body) as response:
+        with BlockingClient(server.url, None, TIMEOUT_SECONDS).open("/generate", body) as response:
             frames = [(time.perf_counter(), line[5:]) for line in response if line.startswith(b"data: {")]
         server.check_text()
     meta = msgspec.json.decode(frames[-1][1])["meta_info"]

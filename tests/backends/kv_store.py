@@ -3,7 +3,7 @@
 import numpy as np
 
 from headrace.backends.ops import HeadShape
-from tests.backends.cpu.rig import Shape, logprobs, page_tables, prompt, toy_program
+from tests.backends.cpu.rig import Shape, logprobs, page_tables, prompt, toy_model
 
 SHAPE = Shape(HeadShape(4, 2, 16), dtype=np.float16)
 LENGTH = 21  # ends between the two slots of a pair
@@ -14,12 +14,12 @@ def _pages(tables):
     return tables[0, 0, :2].tolist()
 
 
-def _run(program, tables, tokens, start=0):
-    return logprobs(program, [(0, start, tokens)], tables, read=[len(tokens) - 1])
+def _run(compiled, tables, tokens, start=0):
+    return logprobs(compiled, [(0, start, tokens)], tables, read=[len(tokens) - 1])
 
 
 def a_prompt_continues_in_another_pool(backend, int8):
-    source, target = (toy_program(backend, SHAPE, int8) for _ in range(2))
+    source, target = (toy_model(backend, SHAPE, int8) for _ in range(2))
     _run(source, HERE, prompt(LENGTH))
     data = source.kv.read(_pages(HERE), LENGTH)
     assert data.shape == (2, SHAPE.heads.kv, target.kv.layout.head_bytes)
@@ -28,21 +28,21 @@ def a_prompt_continues_in_another_pool(backend, int8):
 
 
 def read_pages_hold_no_stale_data(backend, int8):
-    program = toy_program(backend, SHAPE, int8)
-    _run(program, HERE, prompt(LENGTH))
-    clean = program.kv.read(_pages(HERE), LENGTH)
-    _run(program, HERE, prompt(32 - LENGTH, seed=1), LENGTH)
-    assert np.array_equal(program.kv.read(_pages(HERE), LENGTH), clean)
-    assert not np.array_equal(program.kv.read(_pages(HERE), LENGTH + 1), clean)
+    compiled = toy_model(backend, SHAPE, int8)
+    _run(compiled, HERE, prompt(LENGTH))
+    clean = compiled.kv.read(_pages(HERE), LENGTH)
+    _run(compiled, HERE, prompt(32 - LENGTH, seed=1), LENGTH)
+    assert np.array_equal(compiled.kv.read(_pages(HERE), LENGTH), clean)
+    assert not np.array_equal(compiled.kv.read(_pages(HERE), LENGTH + 1), clean)
 
 
 def written_bytes_cannot_affect_a_pages_next_owner(backend, int8):
-    program = toy_program(backend, SHAPE, int8)
-    expected = _run(program, HERE, prompt(LENGTH))
-    shape = program.kv.read(_pages(HERE), LENGTH).shape
+    compiled = toy_model(backend, SHAPE, int8)
+    expected = _run(compiled, HERE, prompt(LENGTH))
+    shape = compiled.kv.read(_pages(HERE), LENGTH).shape
     for data in np.full(shape, 255, np.uint8), np.random.default_rng(0).integers(0, 256, shape, np.uint8):
-        program.kv.write(_pages(HERE), data)
-        assert np.array_equal(_run(program, HERE, prompt(LENGTH)), expected)
+        compiled.kv.write(_pages(HERE), data)
+        assert np.array_equal(_run(compiled, HERE, prompt(LENGTH)), expected)
 
 
 CHECKS = [

@@ -7,7 +7,7 @@ import httpx2
 import openai
 from pydantic import BaseModel
 
-from tests.support.server import PATIENCE
+from tests.support.server import TIMEOUT
 
 KEY = "agent-key"
 QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
@@ -35,7 +35,7 @@ class City(BaseModel):
 
 
 def _options(key):
-    return {"api_key": key, "max_retries": 0, "http_client": httpx2.Client(timeout=PATIENCE, trust_env=False)}
+    return {"api_key": key, "max_retries": 0, "http_client": httpx2.Client(timeout=TIMEOUT, trust_env=False)}
 
 
 def openai_client(server, strict=False):

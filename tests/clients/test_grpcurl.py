@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.api.grpc.worker import SCHEDULER, Worker
-from tests.support.server import PATIENCE
+from tests.support.server import TIMEOUT
 
 pytestmark = pytest.mark.clients
 
@@ -22,7 +22,7 @@ def grpcurl(worker, program, offline_env):
     def run(*words, body=None, key="secret"):
         flags = [*(["-d", json.dumps(body)] if body else []), *(["-H", f"authorization: Bearer {key}"] if key else [])]
         command = [program("grpcurl"), "-plaintext", *flags, worker.address, *words]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, env=offline_env)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, env=offline_env)
         return done.stdout + done.stderr
 
     return run

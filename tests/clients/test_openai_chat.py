@@ -12,7 +12,7 @@ TOOL = {"type": "function", "function": {"name": "get_weather", "description": "
 STRICT = {"type": "function", "function": TOOL["function"] | {"strict": True}}
 CLOCK = {"type": "function", "function": {"name": "get_time"}}
 NAMED = {"type": "function", "function": {"name": "get_weather"}}
-NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
+NO_REASONING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
 def calls_of(message):
@@ -30,9 +30,9 @@ def ask(server, messages=QUESTION, extra=None, **fields):
     streamed = state.current_completion_snapshot
 
     def gist(reply):
-        thoughts = [getattr(each.message, "reasoning_content", None) for each in reply.choices]
+        reasonings = [getattr(each.message, "reasoning_content", None) for each in reply.choices]
         answers = [(each.message.content or "", calls_of(each.message), each.finish_reason) for each in reply.choices]
-        return thoughts, answers, reply.usage.completion_tokens, reply.usage.reasoning_tokens
+        return reasonings, answers, reply.usage.completion_tokens, reply.usage.reasoning_tokens
 
     assert gist(streamed) == gist(whole)
     return whole
@@ -40,7 +40,7 @@ def ask(server, messages=QUESTION, extra=None, **fields):
 
 def saying(server, text, **fields):
     """Returns the choice of a reply in which the model is forced to write `text`."""
-    return ask(server, extra={"regex": re.escape(text), **NO_THOUGHT}, **fields).choices[0]
+    return ask(server, extra={"regex": re.escape(text), **NO_REASONING}, **fields).choices[0]
 
 
 def test_a_whole_tool_loop_on_a_model_whose_template_knows_no_tools(smol):
@@ -76,7 +76,7 @@ def test_an_unfinished_or_invalid_call_is_text(thinker):
     for tools, fields in (([CLOCK], {}), ([TOOL], {"tool_choice": "none"})):
         choice = saying(thinker, text, tools=tools, **fields)
         assert (choice.finish_reason, choice.message.content, choice.message.tool_calls) == ("stop", text, None)
-    cut = ask(thinker, extra=NO_THOUGHT, tools=[TOOL], tool_choice="required", max_tokens=12).choices[0]
+    cut = ask(thinker, extra=NO_REASONING, tools=[TOOL], tool_choice="required", max_tokens=12).choices[0]
     assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)
     assert cut.message.content.startswith("<tool_call>\n{")
 
@@ -113,11 +113,11 @@ def test_a_budget_ends_the_reasoning_and_the_grammar_then_applies(thinker):
 
     body = {"messages": QUESTION, "temperature": 0, "max_tokens": 12, "stream_reasoning": False, **budget}
     with thinker.stream("/v1/chat/completions", **body) as frames:
-        thoughts = [frame["choices"][0]["delta"].get("reasoning_content") for frame in frames]
-    assert list(filter(None, thoughts)) == [message.reasoning_content]
+        reasonings = [frame["choices"][0]["delta"].get("reasoning_content") for frame in frames]
+    assert list(filter(None, reasonings)) == [message.reasoning_content]
 
 
-@pytest.mark.parametrize("off", [NO_THOUGHT, {"reasoning_effort": "none"}])
+@pytest.mark.parametrize("off", [NO_REASONING, {"reasoning_effort": "none"}])
 def test_without_thinking_the_answer_is_in_content(thinker, off):
     reply = ask(thinker, extra=off, max_tokens=5)
     assert reply.choices[0].message.content and reply.choices[0].message.reasoning_content is None

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 import headrace
-from tests.support.server import PATIENCE, events, wait_until
+from tests.support.server import TIMEOUT, events, wait_until
 
 pytestmark = pytest.mark.clients
 
@@ -61,7 +61,7 @@ def port():
 
 @pytest.fixture
 def http(port):
-    with httpx.Client(base_url=f"http://127.0.0.1:{port}/llm", timeout=PATIENCE, trust_env=False) as client:
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}/llm", timeout=TIMEOUT, trust_env=False) as client:
         yield client
 
 

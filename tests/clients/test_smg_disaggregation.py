@@ -14,7 +14,7 @@ import pytest
 from tests.api.grpc.worker import Worker
 from tests.support.fleet import Fleet
 from tests.support.gateway import gateway
-from tests.support.server import PATIENCE, events, wait_until
+from tests.support.server import TIMEOUT, events, wait_until
 
 FLAGS = ["--served-model-name", "m", "--max-total-tokens", 4096, "--threads", 1]
 SCHEMA = '{"properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": false}'
@@ -52,7 +52,7 @@ def setup(request, servers):
     url = single.url if request.param == "http" else f"grpc://{single.address}"
     with ExitStack() as stack:
         split, _ = stack.enter_context(fleet.gateway(request.param, "--policy", "round_robin"))
-        whole, _ = stack.enter_context(gateway(1, "--worker-urls", url, "--worker-wedge-secs", PATIENCE))
+        whole, _ = stack.enter_context(gateway(1, "--worker-urls", url, "--worker-wedge-secs", TIMEOUT))
         yield SimpleNamespace(protocol=request.param, fleet=fleet, single=single, split=split, whole=whole)
 
 

@@ -9,7 +9,7 @@ from headrace.config import sglang_variables
 from headrace.config.flags import parse_launch_args
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
-from tests.support.server import PATIENCE, serve_command
+from tests.support.server import TIMEOUT, serve_command
 
 MODEL = {"model_path": "m"}
 
@@ -26,7 +26,7 @@ def test_an_unsupported_variable_stops_the_launch_unless_it_asks_for_nothing(mon
 
 def test_a_server_does_not_start_with_original_logprobs(monkeypatch, tiny_model):
     monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", "1")
-    launch = subprocess.run(serve_command(tiny_model, "--port", 0), capture_output=True, text=True, timeout=PATIENCE)
+    launch = subprocess.run(serve_command(tiny_model, "--port", 0), capture_output=True, text=True, timeout=TIMEOUT)
     assert launch.returncode != 0 and "SGLANG_RETURN_ORIGINAL_LOGPROB" in launch.stderr
 
 

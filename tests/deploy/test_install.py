@@ -14,7 +14,7 @@ from tests.support.server import Server
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
-MOST_MIB = 300
+MAX_MIB = 300
 GREEDY = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
 JUNK = [".env", "model.gguf", "src/headrace/_native.stale.so", "src/headrace/__pycache__/stale.pyc"]
 
@@ -94,7 +94,7 @@ def test_the_package_serves_and_stops_cleanly(environment, tiny_model):
 def test_the_package_is_small_and_knows_its_version(environment):
     mebibytes = int(run("du", "-sm", environment).split()[0])
     print(f"{mebibytes} MiB")
-    assert mebibytes < MOST_MIB
+    assert mebibytes < MAX_MIB
     (record,) = environment.glob("lib/*/site-packages/headrace-*.dist-info")
     assert run(environment / "bin/headrace", "--version").split() == record.stem.split("-")
 

@@ -15,7 +15,7 @@ import yaml
 
 from tests.deploy.files import DEPLOY, alerts, autoscaler_queries, dashboard, panel_queries, read
 from tests.support.gateway import free_ports, offline_environment
-from tests.support.server import PATIENCE, Server, wait_until
+from tests.support.server import TIMEOUT, Server, wait_until
 
 pytestmark = pytest.mark.deploy
 
@@ -27,7 +27,7 @@ PROMPT = "The race carries water from the weir to the wheel. " * 8
 def program(command, port, probe):
     with (
         subprocess.Popen(list(map(str, command)), env=offline_environment()) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE, trust_env=False) as http,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=TIMEOUT, trust_env=False) as http,
     ):
 
         def is_up():

@@ -17,7 +17,7 @@ from headrace.api import body_budget
 from headrace.api.http.connection import protocol
 from tests.api.grpc.worker import LONG_CONTEXT_FLAGS, SCHEDULER, Worker, endless, ends_with, request
 from tests.support import tight_server
-from tests.support.server import PATIENCE, wait_until
+from tests.support.server import TIMEOUT, wait_until
 
 HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n"
 ENDLESS = {"input_ids": [5], "sampling_params": {"max_new_tokens": None, "ignore_eos": True}}
@@ -87,7 +87,7 @@ def dial():
 
         def dial(server, data=b"", url=None):
             port = urlsplit(url or server.url).port
-            client = stack.enter_context(socket.create_connection(("127.0.0.1", port), PATIENCE))
+            client = stack.enter_context(socket.create_connection(("127.0.0.1", port), TIMEOUT))
             client.sendall(data)
             return client
 
@@ -174,7 +174,7 @@ def test_stalled_uploads_share_one_budget_and_are_evicted(tight, dial):
         poller = select.poll()
         for client in unanswered:
             poller.register(client, select.POLLIN)
-        ready = dict(poller.poll(PATIENCE * 1000))
+        ready = dict(poller.poll(TIMEOUT * 1000))
         assert ready
         for client in [client for client in unanswered if client.fileno() in ready]:
             assert status_of(client) == 503

@@ -115,10 +115,10 @@ def test_an_openai_stream_is_aborted_by_the_id_in_its_chunks(two_slots):
 
 
 def test_a_live_id_is_refused_and_then_free_again(two_slots):
-    with two_slots.stream(text="a", rid="twin", sampling_params=ENDLESS) as frames:
-        second = two_slots.post("/generate", {"text": "b", "rid": "twin"})
+    with two_slots.stream(text="a", rid="reused", sampling_params=ENDLESS) as frames:
+        second = two_slots.post("/generate", {"text": "b", "rid": "reused"})
         assert second.status_code == 400 and "rid" in second.text
         assert next(frames)["meta_info"]["finish_reason"] is None and live(two_slots) == 1
-        two_slots.post("/abort_request", {"rid": "twin"})
+        two_slots.post("/abort_request", {"rid": "reused"})
         assert finish_type(frames) == "abort"
-    assert len(two_slots.generate(text="b", rid="twin", sampling_params=SHORT)["output_ids"]) == 4
+    assert len(two_slots.generate(text="b", rid="reused", sampling_params=SHORT)["output_ids"]) == 4

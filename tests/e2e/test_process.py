@@ -2,14 +2,14 @@ import socket
 import subprocess
 import sys
 
-from tests.support.server import PATIENCE, Server, serve_command
+from tests.support.server import TIMEOUT, Server, serve_command
 
 
 def test_a_busy_port_fails_in_one_line_before_the_model_is_read(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         result = subprocess.run(
-            serve_command(tmp_path, "--port", port), capture_output=True, text=True, timeout=PATIENCE
+            serve_command(tmp_path, "--port", port), capture_output=True, text=True, timeout=TIMEOUT
         )
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1 and f"Cannot listen on 127.0.0.1:{port}" in line
@@ -41,5 +41,5 @@ engine = headrace.Engine(model_path={tiny_model!r}, max_total_tokens=4096)
 stream = engine.generate("a", {{"max_new_tokens": None, "ignore_eos": True}}, stream=True)
 print(len(next(stream)["output_ids"]) > 0)
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=PATIENCE)
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=TIMEOUT)
     assert (result.returncode, result.stdout, result.stderr) == (0, "True\n", "")

@@ -124,8 +124,8 @@ def test_a_schema_behind_thinking(engine, plain, tiny_model, monkeypatch):
     earlier = ask(plain, sampling, require_reasoning=True)
     prompts = [reply["output_ids"][:-1] + PROMPTS[0] for reply in earlier]
     for reply in same_answers(engine, plain, sampling, prompts=prompts, require_reasoning=True):
-        thought, _, content = reply["text"].partition("</think>")
-        assert thought and [type(each) for each in json.loads(content)["answers"]] == [bool] * 6
+        reasoning, _, content = reply["text"].partition("</think>")
+        assert reasoning and [type(each) for each in json.loads(content)["answers"]] == [bool] * 6
     assert (ReasoningPhase.ANSWERING, ReasoningPhase.THINKING) in phases
 
 

@@ -15,7 +15,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2  # noqa: F401 (fills t
 from tests.deploy.files import run
 from tests.manual.commands import check, launch_args, split_script, words_of
 from tests.support.gateway import free_ports, gateway, offline_environment
-from tests.support.server import PATIENCE, Server
+from tests.support.server import TIMEOUT, Server
 
 DEFAULT_PORT = "30000"
 SMALL = ("--threads", 1, "--max-total-tokens", 16384)
@@ -79,14 +79,14 @@ class Terminal(ExitStack):
             words = [*words, "--model-path", self._stand_in(words[1]), "--context-length", 128, *SMALL]
         Path("results.jsonl").unlink(missing_ok=True)
         command = [sys.executable, "-m", "headrace", *(self.local(str(word)) for word in words)]
-        run(*command, input="Hello!\n", env=offline_environment(), timeout=PATIENCE)
+        run(*command, input="Hello!\n", env=offline_environment(), timeout=TIMEOUT)
 
     def _curl(self, command, words):
         assert any(ADDRESS.search(word) for word in words), "an example may call only this machine"
         strict = "curl() { command curl --silent --show-error --fail-with-body --noproxy '*' \"$@\"; }\n"
         assigned = "".join(f"{name}='{value}'\n" for name, value in self._variables.items())
         script = f"set -eo pipefail\n{strict}{assigned}{self.local(command)}"
-        done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, timeout=PATIENCE)
+        done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, timeout=TIMEOUT)
         assert done.returncode == 0 and not done.stderr, done.stderr + done.stdout
         assert 'data: {"error"' not in done.stdout
 
@@ -97,7 +97,7 @@ class Terminal(ExitStack):
         method = descriptor_pool.Default().FindMethodByName(path.replace("/", "."))
         request = json_format.Parse(body, message_factory.GetMessageClass(method.input_type)())
         with grpc.insecure_channel(self.local(address), [("grpc.enable_http_proxy", 0)]) as channel:
-            assert list(channel.unary_stream(f"/{path}")(request.SerializeToString(), timeout=PATIENCE))
+            assert list(channel.unary_stream(f"/{path}")(request.SerializeToString(), timeout=TIMEOUT))
 
     def _gateway(self, _, words):
         flags = [str(self._ports.get(word) or self.local(word)) for word in words[1:]]

@@ -88,8 +88,8 @@ def test_a_starved_prompt_sits_out_a_step_and_an_abort_there_leaves_no_lock(in_f
     rig.send(AbortReq(abort_all=True))
     rig.finish()
     assert isinstance(decoding.finish_info.reason, Aborted) and isinstance(prompt.finish_info.reason, Aborted)
-    memory = rig.scheduler.kv_cache
-    assert not memory.cache.tree.locks and not memory.windows.shared.locks
+    kv_cache = rig.scheduler.kv_cache
+    assert not kv_cache.cache.tree.locks and not kv_cache.windows.shared.locks
     assert cached(rig, tokens(600, 2)) == 256
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import headrace
-from tests.support.server import PATIENCE, wait_until
+from tests.support.server import TIMEOUT, wait_until
 
 # The forced answer ends in a token that would show, if it were not trimmed.
 FULL_STOP = 30
@@ -38,7 +38,7 @@ def hold_replies(engine):
         return future
 
     engine.defer_replies(hook)
-    return lambda: held.get(timeout=PATIENCE)
+    return lambda: held.get(timeout=TIMEOUT)
 
 
 def finish_reasons(frames):

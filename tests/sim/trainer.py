@@ -22,8 +22,8 @@ class Trainer:
     def task_for(self, call):
         if isinstance(call, RelabelReq):
             return self._relabel(call)
-        procedures = {UpdateFromDiskReq: self._update, ReleaseMemoryReq: self._sleep, ResumeMemoryReq: self._wake}
-        return procedures[type(call)](call) if type(call) in procedures else None
+        control_tasks = {UpdateFromDiskReq: self._update, ReleaseMemoryReq: self._sleep, ResumeMemoryReq: self._wake}
+        return control_tasks[type(call)](call) if type(call) in control_tasks else None
 
     def start(self, work):
         assert self.job is None, "two exclusive control tasks ran together"

@@ -18,7 +18,7 @@ from uuid import uuid4
 import httpx
 
 from tests.support.checkpoints import write_tiny_llama
-from tests.support.server import PATIENCE, Server
+from tests.support.server import TIMEOUT, Server
 
 CLIENTS = 32
 FLAGS = [
@@ -56,7 +56,7 @@ class Overload:
 
     def _is_on(self):
         """A slow machine gets extra time to reach the required outcomes, within the same overall timeout."""
-        extra = PATIENCE / 2 if missing_outcomes(self.outcomes) else 0
+        extra = TIMEOUT / 2 if missing_outcomes(self.outcomes) else 0
         return time.monotonic() < self._end + extra
 
     async def _bystander(self, body, expected):
@@ -182,7 +182,7 @@ def soak(model, seconds):
         async with httpx.AsyncClient(base_url=server.url, timeout=None, limits=limits, trust_env=False) as http:
             watching = asyncio.create_task(_watch_memory(server.process.pid, samples, seconds / 100))
             # A low priority may starve for as long as the overload lasts, but no longer.
-            async with asyncio.timeout(seconds + PATIENCE):
+            async with asyncio.timeout(seconds + TIMEOUT):
                 await (overload := Overload(http, seconds)).run()
             watching.cancel()
             return overload.outcomes

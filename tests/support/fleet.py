@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.api.grpc.worker import Worker
 from tests.support.gateway import free_ports, gateway
-from tests.support.server import PATIENCE
+from tests.support.server import TIMEOUT
 
 SETTLING_SECONDS = 10
 
@@ -78,4 +78,4 @@ class Fleet:
         """With `--dp-aware` it counts each of a worker's `replicas` as a worker."""
         workers = [flag for member in self.members for flag in member.gateway_flags(protocol)]
         count = replicas * len(self.members)
-        return gateway(count, "--pd-disaggregation", *workers, "--worker-wedge-secs", PATIENCE, *flags)
+        return gateway(count, "--pd-disaggregation", *workers, "--worker-wedge-secs", TIMEOUT, *flags)

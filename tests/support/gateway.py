@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.server import PATIENCE, wait_until
+from tests.support.server import TIMEOUT, wait_until
 
 
 def offline_environment():
@@ -42,7 +42,7 @@ def gateway(workers, *flags):
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=offline_environment())
         try:
-            with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE, trust_env=False) as http:
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=TIMEOUT, trust_env=False) as http:
                 wait_until(lambda: process.poll() is not None or is_ready(http, workers))
                 assert process.poll() is None, Path(log.name).read_text()
                 yield http, f"http://127.0.0.1:{metrics_port}/metrics"

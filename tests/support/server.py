@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-PATIENCE = 120  # seconds; only a broken test waits this long
+TIMEOUT = 120  # seconds; only a broken test waits this long
 
 
 def serve_command(model, *flags, python_flags=(), program=()):
@@ -21,7 +21,7 @@ def serve_command(model, *flags, python_flags=(), program=()):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
@@ -55,7 +55,7 @@ class Server:
             raise
         self.url = self._announced()[1]
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=TIMEOUT, trust_env=False)
 
     def __enter__(self):
         return self
@@ -71,7 +71,7 @@ class Server:
 
     def wait(self):
         """Wait for the process to exit, and return its status."""
-        status = self.process.wait(PATIENCE)
+        status = self.process.wait(TIMEOUT)
         self._reader.join()
         return status
 

@@ -8,7 +8,7 @@ import torch
 from torch.distributed import Backend, PrefixStore, TCPStore
 from torch.distributed.distributed_c10d import _new_process_group_helper
 
-PATIENCE = timedelta(seconds=120)
+TIMEOUT = timedelta(seconds=120)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -19,14 +19,14 @@ def as_torch(values):
 class Trainer:
     def __init__(self, size=2):
         self._size = size
-        self._store = TCPStore("127.0.0.1", 0, size, is_master=True, timeout=PATIENCE, wait_for_workers=False)
+        self._store = TCPStore("127.0.0.1", 0, size, is_master=True, timeout=TIMEOUT, wait_for_workers=False)
         self.port = self._store.port
         self.name = f"weights-{self.port}"
 
     def join(self):
         store = PrefixStore(self.name, self._store)
         self._group, _ = _new_process_group_helper(
-            self._size, 0, [], Backend("gloo"), store, self.name, timeout=PATIENCE
+            self._size, 0, [], Backend("gloo"), store, self.name, timeout=TIMEOUT
         )
 
     def broadcast(self, *arrays):

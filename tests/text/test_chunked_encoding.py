@@ -15,9 +15,9 @@ LENGTH = 10_000
 
 
 def mixture(seed):
-    draw = random.Random(seed).choice
+    choose = random.Random(seed).choice
     units = [" ", "\n", "1", "a", "A", "中", "😀", "é", "-", " the", "\r\n", "</s>", "<|im_end|>"]
-    return "".join(draw(units) * draw([1, 1, 2, 3, 50, 700, 3000]) for _ in range(30))
+    return "".join(choose(units) * choose([1, 1, 2, 3, 50, 700, 3000]) for _ in range(30))
 
 
 TEXTS = {

@@ -21,7 +21,7 @@ CompileRunner = Callable[[], StepRunner]
 
 
 class LoadedModel:
-    """A `StepRunner` whose compiled program can be dropped and compiled again while no step is running."""
+    """A `StepRunner` whose compiled model can be dropped and compiled again while no step is running."""
 
     def __init__(
         self, config: ModelConfig, backend: Backend, weights: Weights, info: EngineInfo, compile_runner: CompileRunner
@@ -40,7 +40,7 @@ class LoadedModel:
 
     @property
     def pools(self) -> Sequence[KvStore]:
-        """The KV pool of each layer group. Do not keep a reference, or a pool would outlive its program."""
+        """The KV pool of each layer group. Do not keep a reference, or a pool would outlive its compiled model."""
         assert isinstance(self._runner, ModelRunner)
         return self._runner.pools
 
@@ -74,9 +74,9 @@ class LoadedModel:
         }
         return self.ops.offload(list(matrices.values()))
 
-    def drop_program(self) -> None:
-        """Frees the compiled program, with its KV pools, buffers and CUDA graphs."""
+    def drop_compiled_model(self) -> None:
+        """Frees the compiled model, with its KV pools, buffers and CUDA graphs."""
         self._runner = None
 
-    def restore_program(self) -> None:
+    def restore_compiled_model(self) -> None:
         self._runner = self._runner or self._compile()

@@ -108,21 +108,21 @@ class ModelRunner:
 
     def __init__(
         self,
-        program: CompiledModel,
+        compiled: CompiledModel,
         limits: Limits,
         max_in_flight: int = 1,
         multimodal: MultiModalInputBuilder | None = None,
     ) -> None:
         self.max_in_flight: Final = max_in_flight
         self.multimodal: Final = multimodal
-        self._program = program
+        self._compiled = compiled
         self._page_tables = PageTables(limits)
         self._answer_window = limits.answer_window
 
     @property
     def pools(self) -> list[KvStore]:
-        program = self._program
-        return [pool for pool in (program.kv, program.window_kv, program.device_kv) if pool is not None]
+        compiled = self._compiled
+        return [pool for pool in (compiled.kv, compiled.window_kv, compiled.device_kv) if pool is not None]
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         if self.multimodal is None:
@@ -191,7 +191,7 @@ class ModelRunner:
         if self.multimodal:
             self.multimodal.fill(batch, scheduled_reqs)
         return _PendingStep(
-            self._program.launch(batch),
+            self._compiled.launch(batch),
             len(plan.scheduled_reqs),
             sample_indexes,
             prompt_ranges,

@@ -4,7 +4,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tests.api.grpc.worker import endless, ends_with
 from tests.support.adapters import write_adapter
-from tests.support.server import PATIENCE, wait_until
+from tests.support.server import TIMEOUT, wait_until
 
 PROMPT = list(range(100, 120))
 GREEDY = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
@@ -23,12 +23,12 @@ def test_an_adapter_is_loaded_used_and_unloaded_under_the_callers_id(worker, tin
     assert loaded(worker) == [pb.LoadedLoRAAdapter(**source)]
     assert stub.GetLoads(pb.GetLoadsRequest()).loads[0].lora.slots_used == 1
 
-    assert stub.FlushCache(common.FlushCacheRequest(timeout_s=PATIENCE)).success
+    assert stub.FlushCache(common.FlushCacheRequest(timeout_s=TIMEOUT)).success
     plain, adapted = (worker.complete(PROMPT, lora_id=lora_id) for lora_id in ("", "minted"))
     over_http = worker.generate(input_ids=PROMPT, sampling_params=GREEDY, lora_path="a")
     assert plain.output_ids != adapted.output_ids == over_http["output_ids"]
     assert (adapted.cached_tokens, over_http["meta_info"]["cached_tokens"]) == (0, 16)
-    feed = stub.SubscribeKvEvents(common.SubscribeKvEventsRequest(), PATIENCE)
+    feed = stub.SubscribeKvEvents(common.SubscribeKvEventsRequest(), TIMEOUT)
     stored = [event.stored for event in next(feed).events if event.HasField("stored")]
     feed.cancel()
     assert sorted((each.lora_name, each.cache_salt) for each in stored) == [("", ""), ("a", "")]

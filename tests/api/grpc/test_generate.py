@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from tests.api.grpc.worker import SCHEDULER, Worker, endless, ends_with, request
 from tests.support.repeats import processor
-from tests.support.server import PATIENCE, wait_until
+from tests.support.server import TIMEOUT, wait_until
 
 VOCAB = 49152
 SCORED = {"return_logprob": True, "logprob_start_len": 1, "top_logprobs_num": 2, "token_ids_logprob": [9, 3]}
@@ -263,7 +263,7 @@ odd_fields = some_of(
 @settings(max_examples=300, suppress_health_check=list(HealthCheck))
 @given(sampling=odd_sampling, fields=odd_fields, stream=st.booleans(), scored=st.booleans())
 def test_odd_values_get_an_answer_or_a_refusal(worker, sampling, fields, stream, scored):
-    call = worker.stub.Generate(request(sampling=sampling, stream=stream, return_logprob=scored, **fields), PATIENCE)
+    call = worker.stub.Generate(request(sampling=sampling, stream=stream, return_logprob=scored, **fields), TIMEOUT)
     try:
         completes = sum(response.HasField("complete") for response in call)
     except Exception:

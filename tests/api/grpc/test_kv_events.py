@@ -2,7 +2,7 @@ from grpc import StatusCode
 from smg_grpc_proto.generated import common_pb2 as common
 
 from tests.api.grpc.worker import Worker, endless, ends_with
-from tests.support.server import PATIENCE
+from tests.support.server import TIMEOUT
 
 
 class Router:
@@ -16,7 +16,7 @@ class Router:
 
     def connect(self):
         request = common.SubscribeKvEventsRequest(start_sequence_number=self.cursor)
-        self.stream = self.worker.stub.SubscribeKvEvents(request, PATIENCE)
+        self.stream = self.worker.stub.SubscribeKvEvents(request, TIMEOUT)
 
     def read_until(self, condition):
         while True:
@@ -94,7 +94,7 @@ def test_namespaces_stay_apart_and_a_flush_clears(worker):
         worker.generate(input_ids=prompt(77), sampling_params={"max_new_tokens": 1}, **namespace)
         router.read_until_cached(prompt(77), salt)
     assert router.cached(prompt(77)) == 0
-    assert worker.stub.FlushCache(common.FlushCacheRequest(timeout_s=PATIENCE)).success
+    assert worker.stub.FlushCache(common.FlushCacheRequest(timeout_s=TIMEOUT)).success
     router.read_until(lambda _: not router.prefixes)
     router.stream.cancel()
 

@@ -12,7 +12,7 @@ from headrace.api.ports import open_ports
 from headrace.config.server_args import ServerArgs
 from headrace.core.errors import LaunchError
 from tests.api.grpc.worker import LONG_CONTEXT_FLAGS, SCHEDULER, Worker, endless, ends_with, request
-from tests.support.server import PATIENCE, Server, serve_command, wait_until
+from tests.support.server import TIMEOUT, Server, serve_command, wait_until
 
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING
 
@@ -123,7 +123,7 @@ def test_a_client_that_stops_reading_stalls_neither_others_nor_the_exit(tiny_mod
 )
 def test_a_busy_port_fails_in_one_line_before_the_model_is_read(worker, tmp_path, flags, named):
     command = serve_command(tmp_path, *flags, worker.address.rpartition(":")[2])
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1 and f"Cannot listen on {worker.address}" in line and f"another {named} " in line
 

@@ -32,7 +32,7 @@ class Shape:
         return f"{self.heads.query}x{self.heads.kv}x{self.heads.size}-{np.dtype(self.dtype).name}"
 
 
-def toy_program(backend, shape, int8=False):
+def toy_model(backend, shape, int8=False):
     """A decoder that uses every operation. Every other layer has biases and head norms."""
     ops, heads, rng = backend.ops, shape.heads, np.random.default_rng(0)
     query, kv = heads.query * heads.size, heads.kv * heads.size
@@ -79,7 +79,7 @@ def toy_program(backend, shape, int8=False):
     return backend.compile(forward, KvShape(shape.layers, heads, int8), LIMITS)
 
 
-def fixed_logits_program(backend, logits):
+def fixed_logits_model(backend, logits):
     """A model that gives `logits` at every position. Its only token is 0."""
     ops = backend.ops
     table, head = ops.matrix([np.zeros((1, 1), np.float32)]), ops.matrix([np.zeros((len(logits), 1), np.float32)])
@@ -114,13 +114,13 @@ def make_batch(sequences, logits_requests, tables=None):
     )
 
 
-def logprobs(program, sequences, tables=None, vocabulary=Shape.vocabulary, read=None, answer_windows=None):
+def logprobs(compiled, sequences, tables=None, vocabulary=Shape.vocabulary, read=None, answer_windows=None):
     """Every logprob after each token in `read` (by default, all), or NaN where the logits are not numbers."""
     options = LogprobOptions(token_ids=tuple(range(vocabulary)))
     read = range(sum(len(tokens) for *_, tokens in sequences)) if read is None else read
     batch = make_batch(sequences, [LogitsRequest(i, Sampler(), options) for i in read], tables)
     batch.answer_windows = answer_windows
-    sampler_output = program.launch(batch).wait()
+    sampler_output = compiled.launch(batch).wait()
     found = np.full((len(read), vocabulary), np.nan)
     for index, scores in sampler_output.logprobs.items():
         found[index] = scores.asked

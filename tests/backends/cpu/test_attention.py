@@ -79,10 +79,10 @@ class Layer:
         kv = KvShape(1, heads, case.int8, case.window, (0,) if case.window else (), case.block or 1)
         tokens = (NAN_PAGE + 1) * 16
         limits = Limits(PAGES_PER_SLOT * PAGE_TOKENS, tokens, BATCH_SLOTS, 1024, max_window_tokens=tokens)
-        self.case, self.program = case, backend.compile(forward, kv, limits)
+        self.case, self.compiled = case, backend.compile(forward, kv, limits)
         pages = [rng.permutation(NAN_PAGE) for _ in kv.groups]
         self.tables = np.array(pages, np.int32).reshape(-1, BATCH_SLOTS, PAGES_PER_SLOT)
-        logprobs(self.program, [(0, 0, [POISON] * 16)], np.full_like(self.tables, NAN_PAGE), read=[])
+        logprobs(self.compiled, [(0, 0, [POISON] * 16)], np.full_like(self.tables, NAN_PAGE), read=[])
 
     def __call__(self, *sequences):
         """Runs the sequences, with the pages outside each one's window replaced by a page of NaN."""
@@ -90,11 +90,11 @@ class Layer:
         for batch_slot, start, _ in sequences if self.case.window else ():
             tables[1, batch_slot, : max(0, start + 1 - self.case.window) // PAGE_TOKENS] = NAN_PAGE
         if not (window := self.case.answer_window):
-            return logprobs(self.program, sequences, tables, OUTPUTS)
+            return logprobs(self.compiled, sequences, tables, OUTPUTS)
         for batch_slot, start, _ in sequences:
             tables[0, batch_slot, pages_for(self.case.prompt) : max(0, start + 1 - window) // PAGE_TOKENS] = NAN_PAGE
         answer_windows = AnswerWindows(window, np.full(len(sequences), self.case.prompt, np.int32))
-        return logprobs(self.program, sequences, tables, OUTPUTS, answer_windows=answer_windows)
+        return logprobs(self.compiled, sequences, tables, OUTPUTS, answer_windows=answer_windows)
 
 
 @cache
@@ -165,12 +165,12 @@ def test_a_prompt_continues_in_another_pool(backend, case, one_prefill):
     source, target = Layer(backend, case), Layer(backend, case)
     source((0, 0, TOKENS[:45]))
     for group, name in enumerate(["kv", "window_kv"][: len(source.tables)]):
-        data = getattr(source.program, name).read(source.tables[group, 0, :3], 37)
-        getattr(target.program, name).write(target.tables[group, 1, :3], data)
+        data = getattr(source.compiled, name).read(source.tables[group, 0, :3], 37)
+        getattr(target.compiled, name).write(target.tables[group, 1, :3], data)
     assert np.array_equal(target((1, 37, [37])), one_prefill[37:38])
 
 
 def test_a_latent_key_is_stored_once_and_layers_only_in_their_own_pool():
-    program = Layer(CpuBackend(1), CASES[-1]).program
-    assert program.kv.layout.page_bytes == 0
-    assert program.window_kv.layout.page_bytes == PAGE_TOKENS * (160 * 2 + 2 * 4)
+    compiled = Layer(CpuBackend(1), CASES[-1]).compiled
+    assert compiled.kv.layout.page_bytes == 0
+    assert compiled.window_kv.layout.page_bytes == PAGE_TOKENS * (160 * 2 + 2 * 4)

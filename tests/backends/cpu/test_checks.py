@@ -9,7 +9,7 @@ from headrace.backends.cpu import CpuBackend, instruction_sets
 from headrace.backends.ops import HeadShape, Norm
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits
-from tests.backends.cpu.rig import BATCH_SLOTS, LIMITS, ONE_HEAD, PAGES, Shape, make_batch, page_tables, toy_program
+from tests.backends.cpu.rig import BATCH_SLOTS, LIMITS, ONE_HEAD, PAGES, Shape, make_batch, page_tables, toy_model
 
 V = Shape.vocabulary
 
@@ -54,12 +54,12 @@ def zeros(*shape, dtype=np.float32):
     ],
 )
 def test_a_bad_batch_raises_and_the_next_one_runs(change, message):
-    program = toy_program(CpuBackend(2), Shape(HeadShape(2, 1, 4)))
+    compiled = toy_model(CpuBackend(2), Shape(HeadShape(2, 1, 4)))
     batch = make_batch([(0, 0, [1, 2, V - 1])], [LogitsRequest(2, Sampler(), LogprobOptions())])
-    before = program.launch(batch).wait()
+    before = compiled.launch(batch).wait()
     with pytest.raises(ValueError, match=message):
-        program.launch(replace(batch, **change))
-    assert program.launch(batch).wait() == before
+        compiled.launch(replace(batch, **change))
+    assert compiled.launch(batch).wait() == before
 
 
 @pytest.mark.parametrize(
@@ -113,6 +113,6 @@ def test_impossible_settings_are_refused():
 
 @pytest.mark.parametrize("pages", [[-1], [PAGES], [0, 1]])
 def test_bytes_go_only_to_pages_that_exist_and_that_they_fill(pages):
-    kv = toy_program(CpuBackend(1), Shape(ONE_HEAD)).kv
+    kv = toy_model(CpuBackend(1), Shape(ONE_HEAD)).kv
     with pytest.raises(ValueError, match="page"):
         kv.write(pages, kv.read([0], 1))

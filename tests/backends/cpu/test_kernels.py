@@ -10,7 +10,7 @@ from headrace.backends.backend import KvShape
 from headrace.backends.ops import HeadShape
 from headrace.backends.reference import ReferenceBackend
 from headrace.backends.reference.kv import Kv
-from tests.backends.cpu.rig import DTYPES, LIMITS, ONE_HEAD, Shape, logprobs, prompt, toy_program
+from tests.backends.cpu.rig import DTYPES, LIMITS, ONE_HEAD, Shape, logprobs, prompt, toy_model
 
 # No shape uses bfloat16, for which some CPUs round activations.
 SHAPES = [
@@ -24,10 +24,10 @@ SHAPES = [
 
 
 def prefill_then_decode(backend, shape):
-    program, long, short = toy_program(backend, shape), prompt(272), prompt(21, seed=1)
+    compiled, long, short = toy_model(backend, shape), prompt(272), prompt(21, seed=1)
     steps = [[(0, 0, long[:270]), (1, 0, short[:20])], [(0, 270, long[270:271])]]
     steps.append([(1, 20, short[20:]), (0, 271, long[271:])])
-    return np.concatenate([logprobs(program, sequences) for sequences in steps])
+    return np.concatenate([logprobs(compiled, sequences) for sequences in steps])
 
 
 @cache
@@ -46,8 +46,8 @@ def test_a_model_agrees_with_the_reference(backend, shape):
 
 
 def run_forward(backend, make_forward, tokens, vocabulary, heads=ONE_HEAD):
-    program = backend.compile(make_forward(backend.ops), KvShape(1, heads), LIMITS)
-    return logprobs(program, [(0, 0, tokens)], vocabulary=vocabulary)
+    compiled = backend.compile(make_forward(backend.ops), KvShape(1, heads), LIMITS)
+    return logprobs(compiled, [(0, 0, tokens)], vocabulary=vocabulary)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -36,7 +36,7 @@ class Layer:
             attended = ops.attention(context, queries, 0, heads, heads.size**-0.5)
             return ops.linear(ops.select_logits_rows(context, attended), head)
 
-        self.size, self.program = heads.size, backend.compile(forward, KvShape(1, heads, int8), LIMITS)
+        self.size, self.compiled = heads.size, backend.compile(forward, KvShape(1, heads, int8), LIMITS)
         self.tables = (
             np.random.default_rng(0)
             .permutation(BATCH_SLOTS * PAGES_PER_SLOT)
@@ -45,7 +45,7 @@ class Layer:
         )
 
     def __call__(self, *sequences):
-        return logprobs(self.program, sequences, self.tables, self.size)
+        return logprobs(self.compiled, sequences, self.tables, self.size)
 
 
 def random_qkv(heads):

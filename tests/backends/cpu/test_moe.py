@@ -34,10 +34,10 @@ def logprobs_of(backend, body, width):
     """Returns a function from tokens to logprobs, whose logits are the output of `body`."""
     ops = backend.ops
     identity = ops.matrix([np.eye(width, dtype=np.float32)])
-    program = backend.compile(
+    compiled = backend.compile(
         lambda c: ops.linear(ops.select_logits_rows(c, body(c)), identity), KvShape(1, ONE_HEAD), LIMITS
     )
-    return lambda tokens: logprobs(program, [(0, 0, tokens)], vocabulary=width)
+    return lambda tokens: logprobs(compiled, [(0, 0, tokens)], vocabulary=width)
 
 
 def moe_layer(

@@ -45,8 +45,8 @@ def decoder(backend, activation="silu"):
         x = ops.rms_norm(ops.gated_linear(ops.reorder(x, order), up, activation), parts.norm, x)
         return ops.soft_cap(ops.linear(ops.select_logits_rows(context, x), table), 2.5)
 
-    program = backend.compile(forward, KV, LIMITS)
-    return lambda batch: np.array([scores.asked for scores in program.launch(batch).wait().logprobs.values()])
+    compiled = backend.compile(forward, KV, LIMITS)
+    return lambda batch: np.array([scores.asked for scores in compiled.launch(batch).wait().logprobs.values()])
 
 
 def encoder(backend):

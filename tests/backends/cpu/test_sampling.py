@@ -9,7 +9,7 @@ from headrace.backends.backend import NO_TOKEN, LogitsRequest
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits
-from tests.backends.cpu.rig import fixed_logits_program, make_batch
+from tests.backends.cpu.rig import fixed_logits_model, make_batch
 
 LOWEST = float(np.finfo(np.float32).min)
 SPREAD = np.random.default_rng(0).normal(0, 2, 1003)
@@ -21,7 +21,7 @@ def sample(backend, logits, sampler_or_token, options=None, edits=None, count=1)
     batch = make_batch(
         [(0, 0, [0] * count)], [LogitsRequest(index, sampler_or_token, options, edits) for index in range(count)]
     )
-    return fixed_logits_program(backend, logits).launch(batch).wait()
+    return fixed_logits_model(backend, logits).launch(batch).wait()
 
 
 @pytest.mark.parametrize("logits", [SPREAD, TIED, [0.5]], ids=["spread", "tied", "single"])

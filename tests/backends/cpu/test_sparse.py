@@ -52,27 +52,27 @@ class Layer:
 
         tokens = BATCH_SLOTS * PAGES_PER_SLOT * PAGE_TOKENS
         limits = Limits(tokens, tokens, BATCH_SLOTS, 2300, max_device_tokens=buffer and tokens, device_buffer=buffer)
-        self.program = backend.compile(forward, shape, limits)
+        self.compiled = backend.compile(forward, shape, limits)
         pages = [rng.permutation(BATCH_SLOTS * PAGES_PER_SLOT) for _ in range(2 if buffer else 1)]
         self.tables = np.array(pages, np.int32).reshape(-1, BATCH_SLOTS, PAGES_PER_SLOT)
 
     def __call__(self, *sequences, read=None):
-        return logprobs(self.program, sequences, self.tables, OUTPUTS, read=read)
+        return logprobs(self.compiled, sequences, self.tables, OUTPUTS, read=read)
 
     def stage(self, length, buffer):
         """Copies batch slot 0 to the host pool, and corrupts the device pages that the buffer does not need."""
         host, device = self.tables[:, 0, : -(-length // PAGE_TOKENS)].tolist()
-        data, kept = self.program.device_kv.read(device, length), -(-buffer // PAGE_TOKENS)
-        self.program.kv.write(host, data)
+        data, kept = self.compiled.device_kv.read(device, length), -(-buffer // PAGE_TOKENS)
+        self.compiled.kv.write(host, data)
         if device[kept:]:
-            self.program.device_kv.write(device[kept:], np.full_like(data[kept:], 255))
+            self.compiled.device_kv.write(device[kept:], np.full_like(data[kept:], 255))
 
     def decode(self, position, tokens=1, buffered=1):
         """Returns the logprobs and the number of buffer misses."""
         arrays = [TOKENS[position : position + tokens], [0, tokens], [position], [0]]
         logits_requests = [LogitsRequest(0, 0, LogprobOptions(token_ids=tuple(range(OUTPUTS))))]
         batch = Batch(*(np.array(each, np.int32) for each in arrays), self.tables, logits_requests, buffered=buffered)
-        sampler_output = self.program.launch(batch).wait()
+        sampler_output = self.compiled.launch(batch).wait()
         return sampler_output.logprobs[0].asked, sampler_output.misses
 
 
@@ -179,10 +179,10 @@ def test_keys_that_every_token_selects_outlast_those_that_none_does(best):
 def test_pages_carry_their_index_keys_and_no_stale_data(best):
     source, target = Layer(best, SMALL), Layer(best, SMALL)
     source((0, 0, TOKENS[:37]))
-    data = source.program.kv.read(source.tables[0, 0, :3].tolist(), 37)
+    data = source.compiled.kv.read(source.tables[0, 0, :3].tolist(), 37)
     expected = source((0, 37, TOKENS[37:45]))
-    assert np.array_equal(source.program.kv.read(source.tables[0, 0, :3].tolist(), 37), data)
-    target.program.kv.write(target.tables[0, 1, :3].tolist(), data)
+    assert np.array_equal(source.compiled.kv.read(source.tables[0, 0, :3].tolist(), 37), data)
+    target.compiled.kv.write(target.tables[0, 1, :3].tolist(), data)
     assert np.array_equal(target((1, 37, TOKENS[37:45])), expected)
 
 

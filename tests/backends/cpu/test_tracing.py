@@ -39,12 +39,12 @@ def test_unusual_passes_agree_with_the_reference(body):
     def scores(backend):
         ops = backend.ops
         weight = ops.matrix([weights])
-        program = backend.compile(
+        compiled = backend.compile(
             lambda context: ops.linear(body(ops, context, ops.embed(context, weight), weight), weight),
             KvShape(1, ONE_HEAD),
             LIMITS,
         )
-        return logprobs(program, [(0, 0, range(20))], vocabulary=40, read=[3, 19])
+        return logprobs(compiled, [(0, 0, range(20))], vocabulary=40, read=[3, 19])
 
     np.testing.assert_allclose(scores(CpuBackend(2)), scores(ReferenceBackend()), atol=1e-5)
 

@@ -76,14 +76,14 @@ class Matmul:
                 return ops.linear(ops.gated_linear(x, self.matrix, "silu", self.bias), identity)
             return ops.linear(x, self.matrix, self.bias)
 
-        self.program = backend.compile(forward, KvShape(1, ONE_HEAD), LIMITS)
+        self.compiled = backend.compile(forward, KvShape(1, ONE_HEAD), LIMITS)
 
     def __call__(self, tokens, slots=None):
         options = LogprobOptions(token_ids=tuple(range(self.outputs)))
         logits_requests = [LogitsRequest(index, Sampler(), options) for index in range(len(tokens))]
         batch = make_batch([(0, 0, [token]) for token in tokens], logits_requests)
         batch.adapters = None if slots is None else np.array(slots, np.int32)
-        scores = self.program.launch(batch).wait().logprobs
+        scores = self.compiled.launch(batch).wait().logprobs
         return np.array([scores[i].asked if i in scores else [np.nan] * self.outputs for i in range(len(tokens))])
 
 

@@ -26,15 +26,15 @@ def _launches_never_wait(monkeypatch):
     """On a GPU, torch raises if anything in a launch waits for the device."""
     if not torch.cuda.is_available():
         return
-    from headrace.backends.cuda.program import CudaProgram
+    from headrace.backends.cuda.compiled_model import CudaCompiledModel
 
-    launch = CudaProgram.launch
+    launch = CudaCompiledModel.launch
 
-    def checked(program, batch):
+    def checked(compiled, batch):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return launch(program, batch)
+            return launch(compiled, batch)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(CudaProgram, "launch", checked)
+    monkeypatch.setattr(CudaCompiledModel, "launch", checked)

@@ -29,19 +29,19 @@ def one_warmup_batch(limits):
 
 
 class ColdBackend(CudaBackend):
-    """Skips the warm-up, and fills the pool with NaN. Its programs take batches that list no new pages."""
+    """Skips the warm-up, and fills the pool with NaN. Its models take batches that list no new pages."""
 
     def __init__(self, deterministic=False, graph_sizes=()):
         super().__init__(device(), deterministic=deterministic, graph_limit=0)
         self._graph_sizes = list(graph_sizes)
 
     def compile(self, forward, kv, limits):
-        program = self._program(forward, kv, limits)
-        for keys, values in program._state.pool:
+        compiled = self._build(forward, kv, limits)
+        for keys, values in compiled._state.pool:
             keys.fill_(np.nan)
             values.fill_(np.nan)
-        program.capture(self._graph_sizes)
-        return _AllPagesNew(program)
+        compiled.capture(self._graph_sizes)
+        return _AllPagesNew(compiled)
 
     def compile_encoder(self, stages, kv, limits):
         with patch("headrace.backends.cuda.backend.warmup_batches", one_warmup_batch):
@@ -49,8 +49,8 @@ class ColdBackend(CudaBackend):
 
 
 class _AllPagesNew:
-    def __init__(self, program):
-        self.inner, self.kv, self.window_kv = program, program.kv, program.window_kv
+    def __init__(self, compiled):
+        self.inner, self.kv, self.window_kv = compiled, compiled.kv, compiled.window_kv
         self.device_kv = None
 
     def launch(self, batch):

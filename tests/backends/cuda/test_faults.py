@@ -33,8 +33,10 @@ def launch(tmp_path, monkeypatch):
     monkeypatch.setattr("headrace.runner.load.resolve_device", lambda _: "cuda")
     monkeypatch.setattr("headrace.runner.load._cuda_backend", lambda _: backend)
     head = SimpleNamespace(x=torch.empty(0), weight=SimpleNamespace(multiply=lambda *_: None), bias=None, cap=None)
-    monkeypatch.setattr("headrace.backends.cuda.program._run", lambda *_: head)
-    monkeypatch.setattr("headrace.backends.cuda.program.sample", lambda *_: SimpleNamespace(add_to=lambda _: None))
+    monkeypatch.setattr("headrace.backends.cuda.compiled_model._run", lambda *_: head)
+    monkeypatch.setattr(
+        "headrace.backends.cuda.compiled_model.sample", lambda *_: SimpleNamespace(add_to=lambda _: None)
+    )
     args = ModelArgs(model_path=str(tmp_path), load_format="dummy", max_total_tokens=32, max_running_requests=2)
     return lambda deliver: launch_in_thread(args, deliver)
 

@@ -104,15 +104,13 @@ def batch_of(sequences, groups=1, given=(), width=WIDTH, tables=TABLES):
     return batch
 
 
-def last_logprobs(program, batch):
-    return np.array(program.launch(batch).wait().logprobs[0].asked)
+def last_logprobs(compiled, batch):
+    return np.array(compiled.launch(batch).wait().logprobs[0].asked)
 
 
-def assert_alike(programs, batches):
+def assert_alike(models, batches):
     for batch in batches:
-        np.testing.assert_allclose(
-            *(last_logprobs(each, batch) for each in programs), rtol=0, atol=3e-2, equal_nan=False
-        )
+        np.testing.assert_allclose(*(last_logprobs(each, batch) for each in models), rtol=0, atol=3e-2, equal_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -121,13 +119,13 @@ def assert_alike(programs, batches):
 )
 def test_sliding_windows_in_a_pool_of_their_own(deterministic, options):
     backend = ColdBackend(deterministic, [2])
-    programs = windowed(backend, **options), windowed(ReferenceBackend(), **options)
+    models = windowed(backend, **options), windowed(ReferenceBackend(), **options)
     step = batch_of([(1, 5, [4])], 2)
     step.rotary_positions = np.array([[7], [1], [3]], np.int32)
-    assert_alike(programs, [batch_of([(1, 0, prompt(3))], 2), batch_of([(1, 3, [1, 2])], 2, given=[0]), step])
+    assert_alike(models, [batch_of([(1, 0, prompt(3))], 2), batch_of([(1, 3, [1, 2])], 2, given=[0]), step])
     assert backend._device.replays == 1
 
-    ours, other = programs[0], windowed(ColdBackend(deterministic), **options)
+    ours, other = models[0], windowed(ColdBackend(deterministic), **options)
     for group, (source, target) in enumerate([(ours.kv, other.kv), (ours.window_kv, other.window_kv)]):
         target.write(TABLES[group, 2, :1], source.read(TABLES[group, 1, :1], 5))
     np.testing.assert_array_equal(
@@ -142,9 +140,9 @@ def test_a_group_without_layers_has_pages_of_no_bytes():
 
 
 def test_a_latent_key_is_stored_once_and_attended_to():
-    programs = latent(ColdBackend(graph_sizes=[2])), latent(ReferenceBackend())
-    assert_alike(programs, [batch_of([(1, 0, prompt(4))]), batch_of([(1, 4, [4])])])
-    assert programs[0].kv.layout.page_bytes == 16 * KvShape(1, LATENT).bytes_per_token
+    models = latent(ColdBackend(graph_sizes=[2])), latent(ReferenceBackend())
+    assert_alike(models, [batch_of([(1, 0, prompt(4))]), batch_of([(1, 4, [4])])])
+    assert models[0].kv.layout.page_bytes == 16 * KvShape(1, LATENT).bytes_per_token
 
 
 @pytest.mark.parametrize("pairs", [8, 0])

@@ -6,7 +6,7 @@ import pytest
 from headrace.backends.dtypes import round_to_bfloat16, widen
 from headrace.backends.ops import HeadShape
 from headrace.backends.reference import ReferenceBackend
-from tests.backends.cpu.rig import POISON, Shape, logprobs, page_tables, prompt, toy_program
+from tests.backends.cpu.rig import POISON, Shape, logprobs, page_tables, prompt, toy_model
 from tests.backends.cuda.rig import DTYPES, ON_GPU, ColdBackend
 
 slow = pytest.mark.slow
@@ -50,7 +50,7 @@ def test_ragged_mixed_steps_match_the_reference(shape, deterministic):
         [(3, 1, [9]), (5, 4, [4]), (0, first, prompt(second, 3))],
         [(0, first + second, [7]), (5, 5, [8]), (3, 2, [6])],
     ]
-    ours, reference = toy_program(ColdBackend(deterministic, [4]), shape), toy_program(ReferenceBackend(), shape)
+    ours, reference = toy_model(ColdBackend(deterministic, [4]), shape), toy_model(ReferenceBackend(), shape)
     for sequences in steps:
         read = sorted({0, 1, *last_tokens(sequences)})
         expected = logprobs(reference, sequences, TABLES, read=read)
@@ -68,7 +68,7 @@ def test_a_later_sequence_reads_the_pages_that_an_earlier_one_writes():
     tables[0, 1, 0] = tables[0, 0, 0]
     sequences = [(0, 0, prompt(17)), (1, 16, [5])]
     found, expected = (
-        logprobs(toy_program(backend, SMALL), sequences, tables, read=[16, 17])
+        logprobs(toy_model(backend, SMALL), sequences, tables, read=[16, 17])
         for backend in (ColdBackend(), ReferenceBackend())
     )
     assert_close(found, expected)
@@ -77,7 +77,7 @@ def test_a_later_sequence_reads_the_pages_that_an_earlier_one_writes():
 def test_a_broken_token_harms_neither_its_prefix_nor_its_neighbours():
     sequences = [(0, 0, [*prompt(16), POISON, 3]), (1, 0, [4])]
     found, expected = (
-        logprobs(toy_program(backend, SMALL), sequences, TABLES, read=[15, 16, 17, 18])
+        logprobs(toy_model(backend, SMALL), sequences, TABLES, read=[15, 16, 17, 18])
         for backend in (ColdBackend(), ReferenceBackend())
     )
     assert np.isnan(found[1:3]).all()
@@ -85,9 +85,9 @@ def test_a_broken_token_harms_neither_its_prefix_nor_its_neighbours():
 
 
 def test_padding_writes_to_the_scratch_page_alone():
-    program = toy_program(ColdBackend(graph_sizes=[4]), SMALL)
-    logprobs(program, [(2, 0, [5])], TABLES)
-    for keys, values in program.inner._state.pool:
+    compiled = toy_model(ColdBackend(graph_sizes=[4]), SMALL)
+    logprobs(compiled, [(2, 0, [5])], TABLES)
+    for keys, values in compiled.inner._state.pool:
         for half in keys, values:
             written = ~half[:-1].isnan().all(-1).all(1)
             assert written.nonzero().tolist() == [[TABLES[0, 2, 0], 0]]
@@ -100,16 +100,16 @@ def test_deterministic_answers_do_not_depend_on_batch_chunking_or_pages():
         Shape(HeadShape(6, 2, 16), hidden=80, dtype=DTYPES[-1] if len(DTYPES) > 2 else np.float16),
     )
     read = [20, 63, 64, 69]
-    whole = logprobs(toy_program(ColdBackend(True), shape), [(0, 0, tokens)], read=read)
+    whole = logprobs(toy_model(ColdBackend(True), shape), [(0, 0, tokens)], read=read)
 
-    program = toy_program(ColdBackend(True, [2]), shape)
+    compiled = toy_model(ColdBackend(True, [2]), shape)
     splits = [
-        logprobs(program, [(1, 0, prompt(3, 1)), (4, 0, tokens[:21])], TABLES, read=[23]),
-        logprobs(program, [(4, 21, tokens[21:64]), (1, 3, [2])], TABLES, read=[42]),
-        logprobs(program, [(4, 64, tokens[64:65])], TABLES, read=[0]),
+        logprobs(compiled, [(1, 0, prompt(3, 1)), (4, 0, tokens[:21])], TABLES, read=[23]),
+        logprobs(compiled, [(4, 21, tokens[21:64]), (1, 3, [2])], TABLES, read=[42]),
+        logprobs(compiled, [(4, 64, tokens[64:65])], TABLES, read=[0]),
     ]
     shared_prefix = TABLES.copy()
     shared_prefix[0, 7, :4] = TABLES[0, 4, :4]
-    splits.append(logprobs(program, [(7, 64, tokens[64:])], shared_prefix, read=[5]))
+    splits.append(logprobs(compiled, [(7, 64, tokens[64:])], shared_prefix, read=[5]))
     assert not np.isnan(whole).any()
     np.testing.assert_array_equal(np.concatenate(splits), whole)

@@ -23,7 +23,7 @@ def load(tmp_path, monkeypatch):
     """Loads on a card of 8 GiB, whose largest step peaks at 0.8 GiB. No kernel runs."""
     (tmp_path / "config.json").write_text(json.dumps(TINY_LLAMA | {"max_position_embeddings": 1 << 20}))
     monkeypatch.setattr(StandIn, "peak_memory", lambda *_: 4 * GIB // 5)
-    monkeypatch.setattr(CudaBackend, "_program", lambda *_: Mock())
+    monkeypatch.setattr(CudaBackend, "_build", lambda *_: Mock())
     monkeypatch.setattr(backend, "warmup_batches", lambda limits: iter([None] if limits.max_total_tokens > 1e8 else []))
 
     def load(memory=8 * GIB, **flags):
@@ -65,7 +65,7 @@ def test_a_card_that_is_too_small_names_the_flag(load):
     [
         (torch, "empty", "--base-gpu-id"),
         (StandIn, "peak_memory", "--chunked-prefill-size"),
-        (CudaBackend, "_program", "--mem-fraction-static"),
+        (CudaBackend, "_build", "--mem-fraction-static"),
     ],
 )
 def test_running_out_of_memory_names_the_flag(load, monkeypatch, owner, call, flag):

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from headrace.backends.backend import NO_TOKEN, LogitsRequest
-from headrace.backends.cuda import program, staging
+from headrace.backends.cuda import compiled_model, staging
 from headrace.backends.reference import ReferenceBackend
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PENDING_TOKEN, LogitEdits
-from tests.backends.cpu.rig import fixed_logits_program, make_batch
+from tests.backends.cpu.rig import fixed_logits_model, make_batch
 from tests.backends.cuda.rig import ON_GPU, ColdBackend
 
 slow = pytest.mark.slow
@@ -23,7 +23,7 @@ def check(logits, *requests):
     logits_requests = [LogitsRequest(index, *request) for index, request in enumerate(requests)]
     batch = make_batch([(0, 0, [0] * len(logits_requests))], logits_requests)
     found, expected = (
-        fixed_logits_program(backend, logits).launch(batch).wait() for backend in (ColdBackend(), ReferenceBackend())
+        fixed_logits_model(backend, logits).launch(batch).wait() for backend in (ColdBackend(), ReferenceBackend())
     )
     assert found.tokens == expected.tokens
     assert found.logprobs.keys() == expected.logprobs.keys()
@@ -106,13 +106,13 @@ def test_a_row_with_every_token_banned_fails_alone():
 
 
 def test_logits_come_in_blocks_and_outgrow_their_pinned_memory(monkeypatch):
-    monkeypatch.setattr(program, "LOGITS_BLOCK", 4)
+    monkeypatch.setattr(compiled_model, "LOGITS_BLOCK", 4)
     monkeypatch.setattr(staging, "_FIRST_SIZE", 64)
     check(TIED, *((target, LogprobOptions(token_ids=(target + 1,) * target)) for target in range(9)), (Sampler(1.0),))
 
 
-def test_a_pending_token_counts_in_the_history_unless_none_was_drawn():
-    ours, sampler = fixed_logits_program(ColdBackend(graph_sizes=[2]), [1.0, 2.0, 3.0]), Sampler(presence_penalty=2)
+def test_a_pending_token_counts_in_the_history_unless_none_was_sampled():
+    ours, sampler = fixed_logits_model(ColdBackend(graph_sizes=[2]), [1.0, 2.0, 3.0]), Sampler(presence_penalty=2)
     first = [LogitsRequest(0, sampler), LogitsRequest(1, sampler, None, LogitEdits([], allowed=b""))]
     second = [LogitsRequest(index, sampler, None, LogitEdits([PENDING_TOKEN])) for index in range(2)]
     steps = [

@@ -66,9 +66,9 @@ def test_two_ranks(tmp_path, monkeypatch):
             np.testing.assert_allclose(logprobs(model, 1, adapter=1), logprobs(oracle, 1, adapter=1), atol=0.02)
             assert model.fingerprint() == oracle.fingerprint()
 
-            model.drop_program()
+            model.drop_compiled_model()
             model.offload()()
-            model.restore_program()
+            model.restore_compiled_model()
             assert logprobs(model, 2, chunk=6) == plain
             pages = model.pools[0].read([1], 13)
             model.pools[0].write([2], pages)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from headrace.backends.backend import LogitsRequest
-from headrace.backends.cuda import CudaBackend, program
+from headrace.backends.cuda import CudaBackend, compiled_model
 from headrace.backends.ops import HeadShape
 from headrace.backends.reference import ReferenceBackend
 from headrace.config.model_args import ModelArgs
@@ -16,7 +16,7 @@ from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import PENDING_TOKEN, LogitEdits, ScheduledRequest
 from headrace.models.weights.parameters import MatrixParameter
 from headrace.runner.load import load_model
-from tests.backends.cpu.rig import Shape, fixed_logits_program, logprobs, make_batch, prompt, toy_program
+from tests.backends.cpu.rig import Shape, fixed_logits_model, logprobs, make_batch, prompt, toy_model
 from tests.backends.cuda.rig import ColdBackend, device, one_warmup_batch
 from tests.support.adapters import Adapted, set_slot, write_adapter
 from tests.support.checkpoints import TINY_LLAMA, random_weights, write_checkpoint
@@ -99,19 +99,19 @@ def test_new_weights_reach_a_graph_and_survive_an_offload(folder, tmp_path, dete
     name = "model.layers.0.self_attn.v_proj.weight"
     np.testing.assert_array_equal(ops.read_rows(held[name].matrix, held[name].part, 3), weights[name][:3])
 
-    ours.drop_program()
+    ours.drop_compiled_model()
     on_device = weakref.ref(held[name].matrix.values)
     restore = ops.offload(list({each.matrix for each in held.values() if isinstance(each, MatrixParameter)}))
     assert on_device() is None
     set_slot(ours, 2, tmp_path / "a")
     restore()
-    ours.restore_program()
+    ours.restore_compiled_model()
     np.testing.assert_array_equal([*step_logprobs(ours, [1]), *step_logprobs(ours, [2])], [*expected, *expected])
 
 
-def test_a_dropped_program_gives_its_pool_back_at_once(monkeypatch):
+def test_a_dropped_compiled_model_gives_its_pool_back_at_once(monkeypatch):
     backend = ColdBackend(graph_sizes=[1])
-    dropped, alive = fixed_logits_program(backend, [1.0]), []
+    dropped, alive = fixed_logits_model(backend, [1.0]), []
     pool = weakref.ref(dropped.inner._state.pool[0][0])
     gc.collect()
     monkeypatch.setattr(backend._device, "release", lambda: alive.append(pool() is not None))
@@ -122,7 +122,7 @@ def test_a_dropped_program_gives_its_pool_back_at_once(monkeypatch):
 @pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_draft_is_verified_in_a_graph_as_its_tokens_would_be_decoded(deterministic):
     shape, backend = Shape(HeadShape(2, 1, 16), dtype=np.float16, layers=1), ColdBackend(deterministic, [4])
-    ours, draft = toy_program(backend, shape), [7, 8, 9]
+    ours, draft = toy_model(backend, shape), [7, 8, 9]
     logprobs(ours, [(0, 0, prompt(15))], read=[])
     found = logprobs(ours, [(1, 0, [3]), (0, 15, draft)])[1:]
     assert backend._device.replays == 1
@@ -131,8 +131,8 @@ def test_a_draft_is_verified_in_a_graph_as_its_tokens_would_be_decoded(determini
 
 
 def test_each_draft_token_has_its_own_history_and_only_the_last_is_pending(monkeypatch):
-    monkeypatch.setattr(program, "LOGITS_BLOCK", 2)
-    ours, sampler = fixed_logits_program(ColdBackend(), [1.0, 2.0, 3.0, 4.0]), Sampler(presence_penalty=9)
+    monkeypatch.setattr(compiled_model, "LOGITS_BLOCK", 2)
+    ours, sampler = fixed_logits_model(ColdBackend(), [1.0, 2.0, 3.0, 4.0]), Sampler(presence_penalty=9)
 
     def step(*histories):
         logits_requests = [

@@ -18,15 +18,15 @@ class Handler(BaseHTTPRequestHandler):
         mock.bodies.append(body)
         mock.before_reply(body)
         prompt = body.get("prompt") or body["messages"][0]["content"]
-        drawn = min(body["max_tokens"], mock.stops_after)
-        reason = "length" if drawn == body["max_tokens"] else "stop"
+        generated = min(body["max_tokens"], mock.stops_after)
+        reason = "length" if generated == body["max_tokens"] else "stop"
         read = len(prompt.split() if isinstance(prompt, str) else prompt)
-        usage = {"prompt_tokens": read, "completion_tokens": drawn} if mock.gives_usage else None
+        usage = {"prompt_tokens": read, "completion_tokens": generated} if mock.gives_usage else None
         if not body["stream"]:
-            self.reply(200, {"choices": [{"text": "x" * drawn, "finish_reason": reason}], "usage": usage})
+            self.reply(200, {"choices": [{"text": "x" * generated, "finish_reason": reason}], "usage": usage})
             return
         piece = {"text": "x"} if "prompt" in body else {"delta": {"content": "x"}}
-        frames = [{"choices": [piece]}] * drawn + [{"choices": [{"finish_reason": reason}]}]
+        frames = [{"choices": [piece]}] * generated + [{"choices": [{"finish_reason": reason}]}]
         if body.get("stream_options"):
             frames.append({"choices": [], "usage": usage})
         lines = [f"data: {json.dumps(frame)}" for frame in frames] + ["data: [DONE]"]

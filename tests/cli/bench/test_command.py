@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from headrace.cli.main import main
-from tests.support.server import PATIENCE, Server
+from tests.support.server import TIMEOUT, Server
 
 SMALL = ["--requests", "4", "--prompt-tokens", "10", "--output-tokens", "6"]
 
@@ -73,7 +73,7 @@ def test_servers_that_differ_get_correct_token_counts(mock, bench, habits, expec
 
 
 @pytest.mark.parametrize(
-    ("ending", "cause"),
+    ("last_lines", "cause"),
     [
         ([], "before it was finished"),
         (['data: {"error": {"message": "[/oops] \\u001b[2J"}}', "data: [DONE]"], "[/oops]"),
@@ -81,8 +81,8 @@ def test_servers_that_differ_get_correct_token_counts(mock, bench, habits, expec
         (['data: {"choi'], "OpenAI's format"),
     ],
 )
-def test_a_failure_midway_is_counted_and_named(mock, bench, capsys, ending, cause):
-    mock.spoil = lambda lines: lines[:2] + ending if len(mock.bodies) == 3 else lines
+def test_a_failure_midway_is_counted_and_named(mock, bench, capsys, last_lines, cause):
+    mock.spoil = lambda lines: lines[:2] + last_lines if len(mock.bodies) == 3 else lines
     [result] = bench(mock.url, "--concurrency", "1", status=1)
     assert counts(result) == (3, 1, 30, 18)
     printed = capsys.readouterr()
@@ -144,10 +144,10 @@ def test_saved_results_compare_with_servers(mock, bench, tmp_path, encoding):
 
 def test_ctrl_c_keeps_the_workloads_that_ended(mock, tmp_path):
     stuck, release = threading.Event(), threading.Event()
-    mock.before_reply = lambda body: body["max_tokens"] == 6 and (stuck.set(), release.wait(PATIENCE))
+    mock.before_reply = lambda body: body["max_tokens"] == 6 and (stuck.set(), release.wait(TIMEOUT))
     words = ["bench", mock.url, "--workloads", "solo", *SMALL, "--json", "out.json"]
     with subprocess.Popen([sys.executable, "-m", "headrace", *words], stderr=subprocess.PIPE) as process:
-        assert stuck.wait(PATIENCE)
+        assert stuck.wait(TIMEOUT)
         process.send_signal(signal.SIGINT)
         assert (process.stderr.read(), process.wait()) == (b"", 130)
     release.set()

@@ -13,14 +13,14 @@ import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.server import PATIENCE
+from tests.support.server import TIMEOUT
 
 KEY = "open-sesame"
 HEADRACE = [sys.executable, "-m", "headrace"]
 
 
 def run(*words, **options):
-    return subprocess.run([*HEADRACE, *map(str, words)], capture_output=True, timeout=PATIENCE, **options)
+    return subprocess.run([*HEADRACE, *map(str, words)], capture_output=True, timeout=TIMEOUT, **options)
 
 
 def chunk(reason=None, **delta):
@@ -98,7 +98,7 @@ class Terminal:
 
     def until(self, pattern):
         """Returns everything that is printed up to the end of the first match."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not (found := re.search(pattern.encode(), self._unseen, re.DOTALL)):
             assert select.select([self._ours], [], [], max(0, deadline - time.monotonic()))[0], self._unseen
             try:
@@ -115,4 +115,4 @@ class Terminal:
 
     def leave(self):
         self.type("\x04")
-        return self.process.wait(PATIENCE)
+        return self.process.wait(TIMEOUT)

@@ -14,7 +14,7 @@ from headrace.clients.batch import source
 from tests.cli.terminal.rig import HEADRACE, KEY, Terminal, echo, run
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.embedders import write_tiny_bert
-from tests.support.server import PATIENCE, Server, wait_until
+from tests.support.server import TIMEOUT, Server, wait_until
 
 
 def request(name, url="/v1/completions", **body):
@@ -93,7 +93,7 @@ def test_embeddings_with_a_progress_bar(batch, tmp_path, tiny_model):
     batch.write([request("a", "/v1/embeddings", input=["one", "two"]), request("b", "/v1/embeddings", input="two")])
     with Terminal(*batch.words("--tokenizer-path", tiny_model)) as terminal:
         assert re.search("━.*2/2", terminal.until("2 succeeded, 0 failed"))
-        assert terminal.process.wait(PATIENCE) == 0
+        assert terminal.process.wait(TIMEOUT) == 0
     both, one = (result["response"]["body"]["data"] for result in batch.results())
     assert both[0]["embedding"] != both[1]["embedding"] == one[0]["embedding"]
 
@@ -270,7 +270,7 @@ def test_a_running_batch_keeps_others_out_and_a_stopped_one_resumes(batch, mock,
         wait_until(lambda: batch.output.exists() and batch.output.read_bytes().count(b"\n") == 45)
         assert (batch.run(), batch.said) == (1, f"headrace: Another run is writing {batch.output}.\n")
         first.send_signal(stop)
-        said = first.communicate(timeout=PATIENCE)[1]
+        said = first.communicate(timeout=TIMEOUT)[1]
     if stop == signal.SIGINT:
         assert (first.returncode, "45 succeeded, 0 failed, 5 left" in said) == (130, True)
     mock.released.set()

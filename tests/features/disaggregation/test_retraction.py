@@ -151,11 +151,11 @@ def test_a_decode_worker_speculates_over_received_kv():
 
 
 def test_a_request_that_gave_way_does_not_preempt_one_that_is_being_restored():
-    shelves = FlakyHostCache(1000)
-    earlier = Rig(host_cache=shelves)
+    host_cache = FlakyHostCache(1000)
+    earlier = Rig(host_cache=host_cache)
     earlier.submit(tokens(40, 1))
     earlier.finish()
-    pair = Pair(attempts=9, prefill={"host_cache": shelves, "pool": 64, "preemption_threshold": 0})
+    pair = Pair(attempts=9, prefill={"host_cache": host_cache, "pool": 64, "preemption_threshold": 0})
     unpaired = pair.to_prefill(pair.spec(tokens(40), priority=5))
     pair.run()
     sender, _ = pair.submit(tokens(40, 1))

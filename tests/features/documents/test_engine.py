@@ -17,7 +17,7 @@ from tests.features.documents.rendering import rendered
 from tests.support import ocr, vision
 from tests.support.adapters import adapter_weights, write_adapter
 from tests.support.pdfs import write_pdf
-from tests.support.server import PATIENCE, wait_until
+from tests.support.server import TIMEOUT, wait_until
 from tests.support.vision import noise
 
 PROMPT = "Read <image>."
@@ -86,7 +86,7 @@ def gap(engine, monkeypatch):
     go_on = threading.Event()
 
     def late(prompt, images, first_page, marker):
-        assert first_page == 1 or go_on.wait(PATIENCE)
+        assert first_page == 1 or go_on.wait(TIMEOUT)
         return for_window(prompt, images, first_page, marker)
 
     monkeypatch.setattr("headrace.service.documents.documents.for_window", late)

@@ -114,7 +114,7 @@ def test_options_take_nulls_and_whole_floats_as_other_fields_do(server):
     assert spans(read(server, PAGES, {"max_window_tokens": 4.0, "first_page": 5.0, "dpi": None})) == [(5, 5)]
 
 
-def test_a_stream_has_one_ending(server):
+def test_a_stream_has_one_final_frame(server):
     whole = read(server, PAGES)
     with server.stream(text="Read <image>.", image_data=PAGES, document=SHORT, sampling_params=GREEDY) as stream:
         *earlier, last = stream

@@ -34,8 +34,12 @@ def model(tmp_path_factory):
 @pytest.fixture
 def launch(model, tmp_path):
     plain = {"model_path": model, "skip_tokenizer_init": True, "threads": 1, "max_total_tokens": 512}
-    tiers = {"enable_hierarchical_cache": True, "hicache_storage_dir": tmp_path / "kv", "chunked_prefill_size": 72}
-    return lambda **flags: Engine(**plain | tiers | flags)
+    hicache_flags = {
+        "enable_hierarchical_cache": True,
+        "hicache_storage_dir": tmp_path / "kv",
+        "chunked_prefill_size": 72,
+    }
+    return lambda **flags: Engine(**plain | hicache_flags | flags)
 
 
 def ask(engine, **fields):

@@ -12,11 +12,11 @@ WINDOW = {"window": 33, "window_pool": 160}
 
 
 def after_a_restart(prompt, new=1, **config):
-    shelves = FlakyHostCache(1000)
-    before = Rig(host_cache=shelves, **config)
+    host_cache = FlakyHostCache(1000)
+    before = Rig(host_cache=host_cache, **config)
     reply = before.submit(prompt, new)
     before.finish()
-    return Rig(host_cache=shelves, **config), reply
+    return Rig(host_cache=host_cache, **config), reply
 
 
 @pytest.mark.parametrize("config", [{}, {"in_flight": 2}, {"max_draft_tokens": 4}, WINDOW])

@@ -93,9 +93,9 @@ def test_a_full_host_pool_retracts_and_changes_no_answer(model, jobs):
 
 def device_bytes(engine):
     """Returns the allocated device bytes, including the indexer keys for the whole host pool."""
-    program = engine.model._runner._program
-    on_device = program.sparse.device() if program.device_kv else program.sparse.latent()
-    return on_device.nbytes + program.sparse.index().nbytes
+    compiled = engine.model._runner._compiled
+    on_device = compiled.sparse.device() if compiled.device_kv else compiled.sparse.latent()
+    return on_device.nbytes + compiled.sparse.index().nbytes
 
 
 def test_the_same_device_memory_decodes_four_times_as_many_long_requests(model, jobs):
@@ -104,16 +104,16 @@ def test_the_same_device_memory_decodes_four_times_as_many_long_requests(model, 
     off = Engine(None, max_total_tokens=8 * 1024, **sizes)
     on = Engine(None, max_total_tokens=1440, hisparse_config={"host_to_device_ratio": 23.5}, **sizes, **ON)
     assert device_bytes(on) <= device_bytes(off)
-    (found, most_on), (expected, most_off) = (serve(each, prompts, new, jobs) for each in (on, off))
-    assert most_on >= 4 * most_off == 4 * 8
+    (found, peak_on), (expected, peak_off) = (serve(each, prompts, new, jobs) for each in (on, off))
+    assert peak_on >= 4 * peak_off == 4 * 8
     assert found == expected
 
 
 def test_the_same_max_total_tokens_decodes_four_times_as_many_by_default(model, jobs):
     prompts = [prompt(480, seed) for seed in range(16)]
     sizes = {"model_path": model, "max_total_tokens": 1056, "max_running_requests": 32, "chunked_prefill_size": 512}
-    most_on, most_off = (serve(Engine(None, **sizes, **flags), prompts, 48, jobs)[1] for flags in (ON, {}))
-    assert most_on >= 4 * most_off == 8
+    peak_on, peak_off = (serve(Engine(None, **sizes, **flags), prompts, 48, jobs)[1] for flags in (ON, {}))
+    assert peak_on >= 4 * peak_off == 8
 
 
 def test_a_prompt_reaches_the_host_pool_only_by_its_copy(model, jobs):

@@ -17,7 +17,7 @@ from headrace.models.loading.checkpoint import open_checkpoint
 from headrace.runner.distributed.shard_layout import split_model
 from tests.runner.distributed.processes import ENDLESS, descendants, is_alive, rank_process
 from tests.runner.distributed.rig import PROMPT, free_address, node_args
-from tests.support.server import PATIENCE, Server, serve_command, wait_until
+from tests.support.server import TIMEOUT, Server, serve_command, wait_until
 
 FLAGS = ["--skip-tokenizer-init", "--max-total-tokens", 131072, "--threads", 1]
 
@@ -49,7 +49,7 @@ def test_two_nodes_serve_with_a_draft_model_and_drain_together(folders):
             other.terminate()
             server.process.terminate()
             assert list(frames)[-1]["meta_info"]["completion_tokens"] == 300
-        assert (server.wait(), other.wait(PATIENCE)) == (0, 0)
+        assert (server.wait(), other.wait(TIMEOUT)) == (0, 0)
 
 
 @pytest.mark.soak
@@ -84,7 +84,7 @@ def test_whichever_rank_dies_or_freezes_all_end(folders, victim, how):
             os.kill(rank_process(other.pid if victim else server.process.pid, victim), how)
             assert ("rank 3 was silent" if victim else "signal 9") in str(list(frames)[-1])
         assert server.http.get("/health").status_code >= 500
-        assert other.wait(PATIENCE) == 1
+        assert other.wait(TIMEOUT) == 1
         wait_until(lambda: not any(map(is_alive, processes)))
         assert "rank" in other.stderr.read()
 
@@ -98,7 +98,7 @@ def test_no_rank_outlives_a_server_that_ends_while_it_loads(folders, frozen):
             if frozen:
                 os.kill(rank_process(server.pid, 1), signal.SIGSTOP)
                 server.send_signal(signal.SIGINT)
-                server.wait(PATIENCE)
+                server.wait(TIMEOUT)
         finally:
             server.kill()
     wait_until(lambda: not any(map(is_alive, processes)))

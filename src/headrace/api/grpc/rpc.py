@@ -86,7 +86,7 @@ class Method(Struct, frozen=True):
     waits_for_model: bool = False  # If so, the request is charged to the service's memory budget while it is queued.
 
 
-class Endpoint:
+class RpcEndpoint:
     def __init__(
         self, descriptor: MethodDescriptor, method: Method, service: Service, keys: ApiKeys, budget: BodyBudget
     ) -> None:

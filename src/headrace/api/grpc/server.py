@@ -12,7 +12,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from headrace.api.access import Access, ApiKeys
 from headrace.api.body_budget import BodyBudget
 from headrace.api.grpc import adapters, control, embed, generate, health, kv_events, reports
-from headrace.api.grpc.rpc import Endpoint, Method
+from headrace.api.grpc.rpc import Method, RpcEndpoint
 from headrace.api.grpc.tokenizer import TokenizerArchive
 from headrace.api.ports import authority
 from headrace.core.errors import LaunchError
@@ -82,7 +82,7 @@ class GrpcServer:
         keys, tables = ApiKeys(service.args.server), _methods(service)
         for descriptor, methods in tables.items():
             handlers = {
-                name: Endpoint(descriptor.methods_by_name[name], method, service, keys, budget).as_handler()
+                name: RpcEndpoint(descriptor.methods_by_name[name], method, service, keys, budget).as_handler()
                 for name, method in methods.items()
             }
             generic = grpc.method_handlers_generic_handler(descriptor.full_name, handlers)

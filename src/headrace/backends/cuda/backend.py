@@ -9,10 +9,10 @@ import numpy as np
 from headrace.backends.backend import Batch, CompiledEncoder, CompiledModel, Forward, KvShape
 from headrace.backends.cuda.attention_planner import AttentionPlanner
 from headrace.backends.cuda.batch_layout import AdapterLimits, GroupLayout
+from headrace.backends.cuda.compiled_model import CudaCompiledModel
 from headrace.backends.cuda.device import CudaDevice, DeviceLost, memory_errors
 from headrace.backends.cuda.encoder import CudaEncoder
 from headrace.backends.cuda.ops import CudaOps
-from headrace.backends.cuda.program import CudaProgram
 from headrace.backends.cuda.state import DeviceState
 from headrace.backends.cuda.warmup import warmup_batches
 from headrace.core.errors import LaunchError
@@ -54,20 +54,20 @@ class CudaBackend:
     @memory_errors()
     def working_memory(self, forward: Forward, kv: KvShape, limits: Limits) -> int:
         largest = next(warmup_batches(limits))
-        peak = self._device.peak_memory(lambda: _warm_up(self._program(forward, kv, limits, full=False), largest))
+        peak = self._device.peak_memory(lambda: _warm_up(self._build(forward, kv, limits, full=False), largest))
         self._step_bytes = max(self._step_bytes, int(peak * _FRAGMENTATION))
         for_adapters = int(self.free_memory() * _LORA_MEMORY_FRACTION) if limits.max_adapters else 0
         return int(peak * _FRAGMENTATION) + _MARGIN_BYTES + for_adapters
 
     @memory_errors()
     def compile(self, forward: Forward, kv: KvShape, limits: Limits) -> CompiledModel:
-        program = self._program(forward, kv, limits)
-        program.capture(graph_sizes(min(self._graph_limit, limits.max_running_requests)))
+        compiled = self._build(forward, kv, limits)
+        compiled.capture(graph_sizes(min(self._graph_limit, limits.max_running_requests)))
         # Capturing empties the allocator's cache. Warming up afterwards leaves the largest step's blocks cached for
         # serving.
         for batch in warmup_batches(limits):
-            _warm_up(program, batch)
-        return program
+            _warm_up(compiled, batch)
+        return compiled
 
     @memory_errors()
     def compile_encoder(self, stages: Sequence[Forward], kv: KvShape, limits: Limits) -> CompiledEncoder:
@@ -78,9 +78,9 @@ class CudaBackend:
                 _run_trial(partial(encoder.run, stage), batch)
         return encoder
 
-    def _program(self, forward: Forward, kv: KvShape, limits: Limits, full: bool = True) -> CudaProgram:
+    def _build(self, forward: Forward, kv: KvShape, limits: Limits, full: bool = True) -> CudaCompiledModel:
         adapters = AdapterLimits(limits.max_adapters, limits.max_adapter_rank)
-        return CudaProgram(self._device, forward, *self._allocate(kv, limits, full), adapters)
+        return CudaCompiledModel(self._device, forward, *self._allocate(kv, limits, full), adapters)
 
     def _allocate(
         self, kv: KvShape, limits: Limits, full: bool = True, bidirectional: bool = False
@@ -103,8 +103,8 @@ class CudaBackend:
         ]
 
 
-def _warm_up(program: CompiledModel, batch: Batch) -> None:
-    _run_trial(lambda batch: program.launch(batch).wait(), batch)
+def _warm_up(compiled: CompiledModel, batch: Batch) -> None:
+    _run_trial(lambda batch: compiled.launch(batch).wait(), batch)
 
 
 def _run_trial(run: Callable[[Batch], object], batch: Batch) -> None:

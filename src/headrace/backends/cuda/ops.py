@@ -108,8 +108,8 @@ class CudaOps(WeightOps):
             x, matmul(self._device.spec, self.materialize(x).to(values.dtype), values, None, values.dtype, heads)
         )
 
-    def activate(self, x: Tensor, curve: UngatedActivation) -> Tensor:
-        return _with_values(x, activations.activate(self.materialize(x), curve))
+    def activate(self, x: Tensor, activation: UngatedActivation) -> Tensor:
+        return _with_values(x, activations.activate(self.materialize(x), activation))
 
     def fused_moe(self, x: Tensor, logits: Tensor, mixture: MoeWeights, residual: Tensor | None = None) -> Tensor:
         scores = self._multiply(cast(DeferredLinear, logits), torch.float32)  # in 16 bits, many router logits would tie

@@ -6,7 +6,7 @@ from typing import Final
 import numpy as np
 
 from headrace.backends.backend import Batch, LogitsRequest
-from headrace.backends.cuda.program import LOGITS_BLOCK
+from headrace.backends.cuda.compiled_model import LOGITS_BLOCK
 from headrace.core.info import Limits
 from headrace.core.sampling import LogprobOptions, Sampler
 from headrace.core.step import LogitEdits, pages_for

@@ -95,7 +95,7 @@ class WeightOps:
             return cast(DeviceMatrix, matrix).read_rows(part, rows).numpy()
 
     def offload(self, matrices: Sequence[Matrix]) -> WeightChange:
-        """Moves `matrices` to the host. They are restored at new addresses, so programs must be compiled again."""
+        """Moves `matrices` to the host. They are restored at new addresses, so models must be compiled again."""
         offloaded = cast(list[DeviceMatrix], list(matrices))
         with self._on_device():
             for matrix in offloaded:

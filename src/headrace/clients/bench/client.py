@@ -8,7 +8,7 @@ from typing import Any, Final
 import msgspec
 
 from headrace.clients.bench.dialect import Dialect, negotiate
-from headrace.clients.bench.endpoint import Endpoint
+from headrace.clients.bench.endpoint import BlockingClient
 from headrace.clients.bench.errors import BenchmarkError, RefusedError
 from headrace.clients.bench.reply import Reply
 from headrace.clients.bench.workloads import random_tokens
@@ -24,7 +24,7 @@ class Client:
     def __init__(
         self, url: str, *, model: str | None = None, key: str | None = None, timeout: float = TIMEOUT_SECONDS
     ) -> None:
-        self.endpoint = Endpoint(url, key, timeout)
+        self.endpoint = BlockingClient(url, key, timeout)
         self.model = model or self._first_model()
         self.dialect = Dialect()
 

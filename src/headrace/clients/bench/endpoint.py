@@ -14,7 +14,7 @@ from headrace.clients.remote import Remote
 _CONNECTIONS: Final = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 
 
-class Endpoint(Remote):
+class BlockingClient(Remote):
     def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         """POSTs `body`, or GETs without one, and returns the JSON reply."""
         with self.open(route, body) as response:

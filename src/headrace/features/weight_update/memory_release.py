@@ -15,7 +15,7 @@ from headrace.scheduler.scheduler import Scheduler
 class MemoryOccupation:
     """Tracks the released memory tags. The engine sleeps while any tag is released.
 
-    KV, buffers and graphs all belong to a model's program, so releasing any tag drops the program.
+    KV, buffers and graphs all belong to the compiled model, so releasing any tag drops it.
     """
 
     def __init__(self, models: Sequence[LoadedModel], scheduler: Scheduler) -> None:
@@ -68,7 +68,7 @@ class MemoryOccupation:
 
     def _transition(self, released: Set[MemoryTag]) -> None:
         for model in self._models if released else ():
-            model.drop_program()
+            model.drop_compiled_model()
         for model in self._models:
             if "weights" in released and model not in self._restorations:
                 self._restorations[model] = model.offload()
@@ -76,6 +76,6 @@ class MemoryOccupation:
                 self._restorations[model]()
                 del self._restorations[model]
         for model in () if released else self._models:
-            model.restore_program()
+            model.restore_compiled_model()
         self._models[0].return_freed_memory()
         self._released = released

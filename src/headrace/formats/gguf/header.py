@@ -27,10 +27,10 @@ _LENGTH: Final = struct.Struct("<Q")
 class TensorInfo(Struct, frozen=True):
     shape: tuple[int, ...]  # outermost first, as in NumPy
     type: int
-    offset: int  # from `Header.data_start`
+    offset: int  # from `GgufHeader.data_start`
 
 
-class Header(Struct, frozen=True):
+class GgufHeader(Struct, frozen=True):
     path: Path
     fields: dict[str, Any]
     tensors: dict[str, TensorInfo]
@@ -56,7 +56,7 @@ def damaged(path: Path, cause: str) -> LaunchError:
     return LaunchError(f"{path} is truncated or damaged; download it again ({cause})")
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     try:
         with path.open("rb") as file:
             if file.read(len(MAGIC)) != MAGIC:
@@ -75,7 +75,7 @@ class _Parser:
         self._offset, self._end = len(MAGIC), min(len(data), _MAX_BYTES)
         self._current_key = "the header"  # what an error message names
 
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
         version = self._number("I")
         if version not in _VERSIONS:
             which = "big-endian GGUF" if version >> 24 in _VERSIONS else f"GGUF version {version}"
@@ -93,7 +93,7 @@ class _Parser:
         alignment = fields.get("general.alignment", _DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
             raise damaged(self._path, "general.alignment is not a power of two")
-        return Header(self._path, fields, tensors, self._offset + -self._offset % alignment, len(self._data))
+        return GgufHeader(self._path, fields, tensors, self._offset + -self._offset % alignment, len(self._data))
 
     def _name(self, seen: dict[str, Any]) -> str:
         (name,) = self._strings(1)

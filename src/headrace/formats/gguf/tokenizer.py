@@ -6,7 +6,7 @@ from typing import Any, Final
 import msgspec
 
 from headrace.core.errors import LaunchError
-from headrace.formats.gguf.header import Header, damaged, read_header, unsupported
+from headrace.formats.gguf.header import GgufHeader, damaged, read_header, unsupported
 from headrace.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from headrace.formats.gguf.vocabulary import PREFIX, TokenType, Vocabulary, read_vocabulary
 
@@ -27,7 +27,7 @@ _UNSUPPORTED_OPTIONS: Final = (
 class GgufTokenizer:
     """The constructor raises a `LaunchError` that names any option it cannot convert correctly."""
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: GgufHeader) -> None:
         self._header = header
         self._vocabulary = vocabulary = read_vocabulary(header)
         if vocabulary.model not in ("gpt2", "llama"):

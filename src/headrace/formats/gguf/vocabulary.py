@@ -5,7 +5,7 @@ from typing import Final, Literal
 
 from msgspec import Struct, field, structs
 
-from headrace.formats.gguf.header import Header, damaged
+from headrace.formats.gguf.header import GgufHeader, damaged
 
 PREFIX: Final = "tokenizer.ggml."
 
@@ -62,7 +62,7 @@ class Vocabulary(Struct, frozen=True):
         }
 
 
-def read_vocabulary(header: Header) -> Vocabulary:
+def read_vocabulary(header: GgufHeader) -> Vocabulary:
     vocabulary = header.section(PREFIX, Vocabulary)
     count = len(vocabulary.tokens)
     for key, values in (("token_type", vocabulary.token_type), ("scores", vocabulary.scores)):

@@ -62,10 +62,10 @@ class RankWorker:
         match request:
             case rpc.DropProgram():
                 self._launched.clear()
-                model.drop_program()
+                model.drop_compiled_model()
             case rpc.RestoreProgram():
                 with self._monitor.guard():  # the GPU warm-up runs collectives with the other ranks
-                    model.restore_program()
+                    model.restore_compiled_model()
             case rpc.ReturnMemory():
                 model.return_freed_memory()
             case rpc.Replace(change, name, values, quantized):

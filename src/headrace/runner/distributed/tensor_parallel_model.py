@@ -91,10 +91,10 @@ class TensorParallelModel(LoadedModel):
     def return_freed_memory(self) -> None:
         self._workers.call("weights", lambda _: rpc.ReturnMemory())
 
-    def drop_program(self) -> None:
-        super().drop_program()
+    def drop_compiled_model(self) -> None:
+        super().drop_compiled_model()
         self._workers.call("steps", lambda _: rpc.DropProgram())
 
-    def restore_program(self) -> None:
+    def restore_compiled_model(self) -> None:
         self._workers.call("steps", lambda _: rpc.RestoreProgram())
-        super().restore_program()
+        super().restore_compiled_model()

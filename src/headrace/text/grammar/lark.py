@@ -88,9 +88,9 @@ def _fixed_text(node: Concat) -> str | None:
 
 def _free_text(node: FreeText) -> str:
     if not node.excludes:
-        return f"/{_ANYTHING}{_escape(node.ending)}/"
+        return f"/{_ANYTHING}{_escape(node.terminator)}/"
     text = f"(/{_ANYTHING}/ & ~/{_ANYTHING}({'|'.join(map(_escape, node.excludes))}){_ANYTHING}/)"
-    return f"{text} /{_escape(node.ending)}/" if node.ending else text
+    return f"{text} /{_escape(node.terminator)}/" if node.terminator else text
 
 
 def _escape(text: str) -> str:

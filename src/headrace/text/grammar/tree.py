@@ -81,11 +81,11 @@ class SpecialToken:
 
 @dataclass(frozen=True, slots=True)
 class FreeText:
-    """Any text without `excludes`, then `ending`. Unless it is lazy, only a `SpecialToken` or the end may follow it."""
+    """Any text without `excludes`, then `terminator`. Unless lazy, only a `SpecialToken` or the end may follow it."""
 
     excludes: tuple[str, ...]
-    ending: str = ""
-    lazy: bool = False  # stops at the first `ending`
+    terminator: str = ""
+    lazy: bool = False  # stops at the first `terminator`
 
 
 Node = Chars | Concat | Alternatives | Repeat | Rule | JsonValue | SpecialToken | FreeText

@@ -12,7 +12,7 @@ from headrace.features.disaggregation.transport.handshake import Identity
 from headrace.features.disaggregation.transport.tcp import TcpTransport
 from headrace.features.disaggregation.transport_events import ConnectionLost, Received
 from tests.sim.sides import weights_id
-from tests.support.server import PATIENCE
+from tests.support.server import TIMEOUT
 
 HOST = "127.0.0.1"
 
@@ -40,7 +40,7 @@ class Pool:
 
     def _pass_gate(self):
         self.touched.set()
-        assert self.may_go_on.wait(PATIENCE)
+        assert self.may_go_on.wait(TIMEOUT)
 
 
 class Endpoint:
@@ -61,7 +61,7 @@ class Endpoint:
     def next(self, kind):
         """Waits for an event of this kind. Like the scheduler, it polls only after a wake-up."""
         while not (found := [event for event in self.events if isinstance(event, kind)]):
-            assert self.woken.acquire(timeout=PATIENCE), self.events
+            assert self.woken.acquire(timeout=TIMEOUT), self.events
             self.events += self.transport.take_events()
         self.events.remove(found[0])
         return found[0]

@@ -14,7 +14,7 @@ from headrace.features.disaggregation.transport.wire import Kind
 from headrace.features.disaggregation.transport_events import ConnectionLost, Received
 from tests.features.disaggregation.transport.rig import HOST, Pool, Relay
 from tests.sim.sides import weights_id
-from tests.support.server import PATIENCE
+from tests.support.server import TIMEOUT
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_a_bad_frame_ends_its_connection_alone(end, kind, size, payload):
 def test_idle_clients_cannot_crowd_a_worker_out(end, monkeypatch):
     monkeypatch.setattr(tcp, "MAX_HANDSHAKES", 1)
     prefill = end(port=0)
-    with socket.create_connection((HOST, prefill.port), PATIENCE) as idle:
+    with socket.create_connection((HOST, prefill.port), TIMEOUT) as idle:
         end().connect_to(prefill)
         assert idle.recv(1) == b""
 
@@ -157,15 +157,15 @@ def test_a_prefill_worker_takes_only_so_many_connections(end, monkeypatch):
 
 def test_a_transport_wakes_its_scheduler_when_asked(end):
     alone = end()
-    alone.transport.wake_after(10 * PATIENCE)
+    alone.transport.wake_after(10 * TIMEOUT)
     alone.transport.wake_after(0.01)
-    assert alone.woken.acquire(timeout=PATIENCE)
+    assert alone.woken.acquire(timeout=TIMEOUT)
 
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this machine has no IPv6")
 def test_the_unspecified_ipv6_address_serves_both_families():
-    with listen("::", 0) as listener, socket.create_connection((HOST, listener.getsockname()[1]), PATIENCE):
-        listener.settimeout(PATIENCE)
+    with listen("::", 0) as listener, socket.create_connection((HOST, listener.getsockname()[1]), TIMEOUT):
+        listener.settimeout(TIMEOUT)
         with listener.accept()[0] as accepted:
             assert (accepted.family, accepted.getpeername()[0]) == (socket.AF_INET6, f"::ffff:{HOST}")
 

@@ -5,7 +5,7 @@ import pytest
 
 from headrace.features.disaggregation.peer_messages import Offer
 from headrace.features.disaggregation.transport_events import ConnectionLost, PagesSent, Received
-from tests.support.server import PATIENCE
+from tests.support.server import TIMEOUT
 
 
 class Pair:
@@ -94,7 +94,7 @@ def test_a_long_transfer_holds_up_no_other(pair):
 
 
 def revoke_during_a_copy(pool, copy):
-    assert pool.touched.wait(PATIENCE)
+    assert pool.touched.wait(TIMEOUT)
     revoking = threading.Thread(target=copy.revoke)
     revoking.start()
     revoking.join(0.1)

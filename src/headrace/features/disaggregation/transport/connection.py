@@ -44,7 +44,7 @@ class PeerConnection:
         # By transfer; each queue starts with pages.
         self._transfer_queues: dict[int, deque[PageSender | PeerMessage]] = {}
         self._queued = asyncio.Event()
-        self._ending = False
+        self._is_closing = False
 
     def queue_message(self, message: PeerMessage) -> None:
         self._transfer_queues.get(getattr(message, "transfer", -1), self._messages).append(message)
@@ -56,7 +56,7 @@ class PeerConnection:
 
     def end(self) -> None:
         """Shuts down the sending side once the queues are empty. The peer then closes the connection."""
-        self._ending = True
+        self._is_closing = True
         self._queued.set()
 
     async def run(self, wire: Wire) -> None:
@@ -91,7 +91,7 @@ class PeerConnection:
                 await wire.send(Kind.MESSAGE, msgspec.msgpack.encode(self._messages.popleft()))
             elif self._transfer_queues:
                 await self._send_next_frame(wire, next(iter(self._transfer_queues)))
-            elif self._ending:
+            elif self._is_closing:
                 return wire.end()
             else:
                 self._queued.clear()

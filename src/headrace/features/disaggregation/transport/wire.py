@@ -34,7 +34,7 @@ class Kind(IntEnum):
 PAGE_KINDS: Final = (Kind.PAGES, Kind.WINDOW_PAGES)  # by layer group
 
 
-class Header(NamedTuple):
+class FrameHeader(NamedTuple):
     kind: int
     size: int
     transfer: int  # `transfer` and `first` apply only to page frames
@@ -59,8 +59,8 @@ class Wire:
             unfilled = unfilled[count:]
         return data
 
-    async def read_header(self) -> Header:
-        return Header(*_HEADER.unpack((await self.read(_HEADER.size)).data))
+    async def read_header(self) -> FrameHeader:
+        return FrameHeader(*_HEADER.unpack((await self.read(_HEADER.size)).data))
 
     async def write(self, data: bytes | memoryview) -> None:
         await self._loop.sock_sendall(self._socket, data)

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from headrace.backends.dtypes import widen
 from headrace.backends.quantized import dequantize
-from headrace.formats.gguf.header import Header, damaged, unsupported
+from headrace.formats.gguf.header import GgufHeader, damaged, unsupported
 from headrace.formats.gguf.vocabulary import read_vocabulary
 from headrace.models.loading.gguf.raw_tensors import RawTensor
 
@@ -56,7 +56,7 @@ _SAMPLING: Final = {
 }
 
 
-def family_of(header: Header) -> str:
+def family_of(header: GgufHeader) -> str:
     file_type, family = header.fields.get("general.type", "model"), str(header.fields.get("general.architecture"))
     if file_type != "model":
         raise unsupported(header.path, f"general.type {file_type!r:.80}", "model")
@@ -65,7 +65,7 @@ def family_of(header: Header) -> str:
     return family
 
 
-def config_fields(header: Header, family: str, tensors: Mapping[str, RawTensor]) -> dict[str, Any]:
+def config_fields(header: GgufHeader, family: str, tensors: Mapping[str, RawTensor]) -> dict[str, Any]:
     keys, sizes = header.under(f"{family}."), _sizes(header, family)
     _reject_unknown_keys(header, family, sizes["head_dim"])
     if "token_embd.weight" not in tensors:
@@ -86,11 +86,11 @@ def config_fields(header: Header, family: str, tensors: Mapping[str, RawTensor])
     }
 
 
-def generation_fields(header: Header) -> dict[str, Any]:
+def generation_fields(header: GgufHeader) -> dict[str, Any]:
     return read_vocabulary(header).generation_config | _rename(header.under("general.sampling."), _SAMPLING)
 
 
-def _sizes(header: Header, family: str) -> dict[str, Any]:
+def _sizes(header: GgufHeader, family: str) -> dict[str, Any]:
     keys = header.under(f"{family}.")
     for key in _REQUIRED | _OPTIONAL:
         if key in _REQUIRED and key not in keys:
@@ -100,14 +100,14 @@ def _sizes(header: Header, family: str) -> dict[str, Any]:
     return {"head_dim": keys["embedding_length"] // keys["attention.head_count"]} | _rename(keys, _REQUIRED | _OPTIONAL)
 
 
-def _reject_unknown_keys(header: Header, family: str, head_dim: int) -> None:
+def _reject_unknown_keys(header: GgufHeader, family: str, head_dim: int) -> None:
     neutral = _NEUTRAL | {"attention.value_length": head_dim, "rope.dimension_count": head_dim}
     for key, value in header.under(f"{family}.").items():
         if key not in (*_REQUIRED, *_OPTIONAL, *_SCALING, *_IGNORED) and value != neutral.get(key):
             raise unsupported(header.path, f"{family}.{key} = {value!r:.80}")
 
 
-def _rope_scaling(header: Header, scaling: dict[str, Any], divisors: RawTensor | None) -> dict[str, Any]:
+def _rope_scaling(header: GgufHeader, scaling: dict[str, Any], divisors: RawTensor | None) -> dict[str, Any]:
     """As in llama.cpp, a factor without a type means linear scaling, and a factor of 0 means no scaling."""
     scaling = {"rope_type": "linear"} | scaling
     if scaling["rope_type"] == "none" or (scaling["rope_type"] == "linear" and scaling.get("factor", 0) in (0, 1)):

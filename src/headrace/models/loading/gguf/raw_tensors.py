@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from headrace.backends.ops import HostArray, HostMatrix
 from headrace.core.errors import LaunchError
-from headrace.formats.gguf.header import Header, damaged, read_header, unsupported
+from headrace.formats.gguf.header import GgufHeader, damaged, read_header, unsupported
 from headrace.models.loading.gguf.blocks import TYPES, UNSUPPORTED_TYPES, TensorType, unpack
 from headrace.models.loading.gguf.files import split_paths
 from headrace.models.weights.storage import Precision
@@ -52,7 +52,7 @@ class _SplitInfo(Struct):
     count: int = 1
 
 
-def read_raw_tensors(first: Header) -> dict[str, RawTensor]:
+def read_raw_tensors(first: GgufHeader) -> dict[str, RawTensor]:
     """Returns the tensors of all parts, after checking that each has a supported type and lies within its file."""
     paths, tensors = split_paths(first.path), {}
     for index, path in enumerate(paths):
@@ -70,7 +70,7 @@ def read_raw_tensors(first: Header) -> dict[str, RawTensor]:
     return tensors
 
 
-def _tensors_in(header: Header) -> Iterator[RawTensor]:
+def _tensors_in(header: GgufHeader) -> Iterator[RawTensor]:
     file, end = TensorFile(header.path), header.data_start
     for name, info in sorted(header.tensors.items(), key=lambda item: item[1].offset):
         tensor_type, start = TYPES.get(info.type), header.data_start + info.offset

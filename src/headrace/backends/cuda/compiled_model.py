@@ -55,7 +55,7 @@ class _PendingOutput:
         return self.sampler_output
 
 
-class CudaProgram:
+class CudaCompiledModel:
     """`launch` only queues work on the stream, whose order keeps a step from overwriting the previous one's tensors."""
 
     def __init__(
