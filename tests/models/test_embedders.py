@@ -116,5 +116,5 @@ def test_a_gpu_refuses_in_one_line(tmp_path):
     class Gpu(ReferenceBackend):
         set_activation_dtype = free_memory = spare_memory = working_memory = staticmethod(lambda *_: 0)
 
-    with pytest.raises(LaunchError, match="do not run on the cuda backend; use --device cpu"):
+    with pytest.raises(LaunchError, match=r"cuda backend cannot be combined with an embedding model.*--device cpu"):
         load_model(ModelArgs(model_path=str(write_tiny_bert(tmp_path))), Gpu())

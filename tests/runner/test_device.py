@@ -52,5 +52,5 @@ def test_there_is_no_silent_fallback(resolve, asked, machine, named):
 
 def test_int8_kv_is_refused_on_a_gpu(monkeypatch):
     monkeypatch.setattr("headrace.runner.load.resolve_device", lambda _: "cuda")
-    with pytest.raises(LaunchError, match="--kv-cache-dtype int8 does not run on the cuda backend"):
+    with pytest.raises(LaunchError, match="--kv-cache-dtype int8 cannot be combined with the cuda backend"):
         load_model(ModelArgs(model_path="absent", kv_cache_dtype="int8"))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from headrace.config.compatibility import check_compatibility
 from headrace.config.model_args import ModelArgs
 from headrace.core.info import EngineInfo
 from headrace.core.messages import GenerateReq
@@ -43,12 +44,13 @@ from headrace.text.tokenizer import Tokenizer
 
 def launch_engine(args: ModelArgs, deliver: Deliver) -> EngineHandle:
     """Loads the model and starts an engine, which delivers its first snapshot before this returns."""
+    on_cuda = resolve_device(args) == "cuda"
+    # Bad settings are refused before the weights are read.
+    check_compatibility(args, on_cuda=on_cuda)
     check_leader(args)
     check_hisparse(args)
-    dllm_algorithm_of(args)  # bad settings are refused before the weights are read
-    needs_process = (
-        args.dp_size > 1 or args.tp_size > 1 or resolve_device(args) == "cuda"
-    )  # threads would share one GIL
+    dllm_algorithm_of(args)
+    needs_process = args.dp_size > 1 or args.tp_size > 1 or on_cuda  # threads would share one GIL
     launch = ProcessEngine if needs_process else launch_in_thread
     return launch(args, deliver)
 

@@ -29,8 +29,6 @@ def replica_args(args: ModelArgs) -> list[ModelArgs]:
     count, port = args.dp_size, args.disaggregation_bootstrap_port
     if count > MAX_REPLICAS:
         raise LaunchError(f"--dp-size may be at most {MAX_REPLICAS}.")
-    if args.nnodes > 1 or args.dist_init_addr:
-        raise LaunchError("--dp-size stays on one machine. Leave out --nnodes and --dist-init-addr.")
     listens = args.disaggregation_mode == "prefill"
     if listens and not 0 < port <= _PORTS - count:
         raise LaunchError(f"--disaggregation-bootstrap-port must be the first of {count} free ports, one a replica.")

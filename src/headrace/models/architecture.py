@@ -184,8 +184,6 @@ class Architecture(Struct, frozen=True, kw_only=True):
             raise LaunchError(f"head_dim must be even, positive and at most {_MAX_HEAD_DIM}, not {heads.size}")
         self._check_layer_types()
         self._check_ropes()
-        if self.diffusion and self.kv.window:
-            raise LaunchError("sliding_window is not supported in a diffusion model")
         if self.diffusion and self.diffusion.mask_token >= self.vocab_size:
             raise LaunchError(
                 f"mask_token_id {self.diffusion.mask_token} is outside the vocabulary of {self.vocab_size}"

@@ -9,21 +9,10 @@ from headrace.models.config import ModelConfig
 
 
 def check_diffusion_args(args: ModelArgs, config: ModelConfig) -> None:
-    """Refuses diffusion flags with any other model, and features that a diffusion model does not support."""
-    if config.architecture.diffusion is None:
-        if args.dllm_algorithm or args.dllm_algorithm_config:
-            flag = "--dllm-algorithm" if args.dllm_algorithm else "--dllm-algorithm-config"
-            raise LaunchError(f"{flag} is for diffusion models, and {config.name} is not one")
-        return
-    unsupported = {
-        "--is-embedding": args.is_embedding,
-        "--speculative-algorithm": args.speculative_algorithm,
-        "--disaggregation-mode": args.disaggregation_mode != "null",
-        "--enable-hierarchical-cache": args.enable_hierarchical_cache,
-        "--enable-prefill-weight-versions": args.enable_prefill_weight_versions,
-    }
-    if refused := [flag for flag, is_on in unsupported.items() if is_on]:
-        raise LaunchError(f"{refused[0]} is not supported with {config.name}, which is a diffusion model")
+    """Refuses the diffusion flags with any other kind of model."""
+    if config.architecture.diffusion is None and (args.dllm_algorithm or args.dllm_algorithm_config):
+        flag = "--dllm-algorithm" if args.dllm_algorithm else "--dllm-algorithm-config"
+        raise LaunchError(f"{flag} is for diffusion models, and {config.name} is not one")
 
 
 def with_diffusion_blocks(limits: Limits, blocks: DiffusionInfo | None) -> Limits:

@@ -10,12 +10,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace.backends.backend import Accelerator, Backend, EmbeddingBackend, KvShape
+from headrace.config.compatibility import check_compatibility
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import EngineInfo, Limits
 from headrace.models.architecture import Architecture
 from headrace.models.config import ModelConfig
 from headrace.models.loading.checkpoint import find_tokenizer, open_checkpoint
+from headrace.models.loading.traits import traits_of
 from headrace.models.loading.unused_tensors import check_unused
 from headrace.models.weights.loader import Weights
 from headrace.models.weights.storage import precision_of
@@ -74,17 +76,13 @@ def load_model(
 
     `reserved` is set aside for another model, such as a draft model, with a KV pool of as many tokens as this one's.
     """
-    if isinstance(backend, Accelerator) or (backend is None and resolve_device(args) == "cuda"):
-        _refuse_cpu_flags(args)
+    on_cuda = isinstance(backend, Accelerator) or (backend is None and resolve_device(args) == "cuda")
+    check_compatibility(args, on_cuda=on_cuda)
+    if on_cuda:
         backend = backend or _cuda_backend(args)
     checkpoint = shard_spec.checkpoint(open_checkpoint(args))
     config, architecture = checkpoint.config, checkpoint.config.architecture
-    if config.embedding and isinstance(backend, Accelerator):
-        raise LaunchError("embedding models do not run on the cuda backend; use --device cpu")
-    if architecture.kv.indexer and isinstance(backend, Accelerator):
-        raise LaunchError(f"{architecture.model_type}'s indexer does not run on the cuda backend; use --device cpu")
-    if config.embedding and args.enable_hierarchical_cache:
-        raise LaunchError("--enable-hierarchical-cache is for models that write text, and this is an embedding model")
+    check_compatibility(args, traits_of(config), config.name, on_cuda)
     check_diffusion_args(args, config)
     images = image_info(args, config)
     tokenizer = "" if args.skip_tokenizer_init else find_tokenizer(args)
@@ -201,11 +199,6 @@ def _load_on_gpu(
 
 def _compile_vision(vision_encoder: VisionEncoder | None, limits: Limits) -> MultiModalInputBuilder | None:
     return vision_encoder.compile(limits) if vision_encoder else None
-
-
-def _refuse_cpu_flags(args: ModelArgs) -> None:
-    if args.kv_cache_dtype == "int8":
-        raise LaunchError("--kv-cache-dtype int8 does not run on the cuda backend; use --device cpu")
 
 
 def _kv_shape(args: ModelArgs, architecture: Architecture) -> KvShape:

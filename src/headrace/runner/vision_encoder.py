@@ -28,8 +28,6 @@ def image_info(args: ModelArgs, config: ModelConfig) -> ImageInfo | None:
         if args.mm_process_config:
             logger.warning("--mm-process-config has no effect, because %s reads no images here", config.name)
         return None
-    if config.embedding:
-        raise LaunchError(f"{config.name} reads images, which --is-embedding does not support")
     source = locate(args.model_path, args.revision, lambda _: ["config.json"])
     newer, usual = PREPROCESSOR_FILES
     source.fetch_optional([usual], rare=[newer])

@@ -49,7 +49,7 @@ def test_adapters_get_room_that_steps_do_not_need(load, tmp_path):
 
 
 def test_a_model_with_an_indexer_is_refused(load):
-    with pytest.raises(LaunchError, match="deepseek_v32's indexer does not run on the cuda backend"):
+    with pytest.raises(LaunchError, match="the cuda backend cannot be combined with a model with an indexer"):
         load(json_model_override_args=FAMILIES["deepseek_v32"])
 
 

@@ -63,14 +63,14 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, text, named):
         ({"json_model_override_args": {"mask_token_id": 331}}, "mask_token_id 331 is outside"),
         (
             {"json_model_override_args": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}},
-            "sliding_window is not supported",
+            "sliding_window cannot be combined",
         ),
         ({"json_model_override_args": {"use_regular_causal": True}}, "use_regular_causal"),
-        ({"is_embedding": True}, "--is-embedding is not supported"),
-        ({"speculative_algorithm": "NGRAM"}, "--speculative-algorithm is not supported"),
-        ({"disaggregation_mode": "decode"}, "--disaggregation-mode is not supported"),
+        ({"is_embedding": True}, "--is-embedding.* a diffusion model"),
+        ({"speculative_algorithm": "NGRAM"}, "--speculative-algorithm cannot be combined"),
+        ({"disaggregation_mode": "decode"}, "--disaggregation-mode cannot be combined"),
         ({"enable_hierarchical_cache": True, "hicache_storage_size": 0, "hicache_ratio": 1}, "--enable-hierarchical"),
-        ({"enable_prefill_weight_versions": True}, "--enable-prefill-weight-versions is not supported"),
+        ({"enable_prefill_weight_versions": True}, "--enable-prefill-weight-versions cannot be combined"),
     ],
 )
 def test_what_cannot_apply_is_refused_by_name(sdar, flags, named):

@@ -184,13 +184,13 @@ def test_sglangs_tuning_is_accepted_and_settings_without_the_switch_get_a_warnin
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ({"tp_size": 2}, "does not go with --tp-size"),
-        ({"disaggregation_mode": "decode"}, "does not go with --disaggregation-mode"),
-        ({"speculative_algorithm": "NGRAM"}, "does not go with --speculative-algorithm"),
-        ({"enable_hierarchical_cache": True}, "does not go with --enable-hierarchical-cache"),
+        ({"tp_size": 2}, "cannot be combined with --tp-size"),
+        ({"disaggregation_mode": "decode"}, "cannot be combined with --disaggregation-mode"),
+        ({"speculative_algorithm": "NGRAM"}, "cannot be combined with --speculative-algorithm"),
+        ({"enable_hierarchical_cache": True}, "cannot be combined with --enable-hierarchical-cache"),
         ({"device": "cuda"}, "cuda"),
         ({"is_embedding": True}, "embedding model"),
-        ({"json_model_override_args": {"architectures": ["DeepseekV3ForCausalLM"]}}, "not DeepseekV3ForCausalLM"),
+        ({"json_model_override_args": {"architectures": ["DeepseekV3ForCausalLM"]}}, "V3ForCausalLM: .* an indexer"),
         ({"hisparse_config": {"top_k": 2048}}, "top_k is 2048, but the model's index_topk is 8"),
         ({"hisparse_config": {"device_buffer_size": 7}}, "device_buffer_size 7 is less than"),
         ({"hisparse_config": {"host_to_device_ratio": 0.5}}, "host_to_device_ratio"),

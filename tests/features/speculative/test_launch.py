@@ -19,7 +19,7 @@ def standalone(model, draft, **flags):
     [
         ({"speculative_algorithm": "STANDALONE"}, "need each other"),
         ({"speculative_algorithm": "NGRAM", "speculative_draft_model_path": "draft"}, "need each other"),
-        ({"speculative_algorithm": "NGRAM", "is_embedding": True}, "writes no tokens"),
+        ({"speculative_algorithm": "NGRAM", "is_embedding": True}, "generates no tokens"),
     ],
 )
 def test_flags_that_cannot_work_are_refused(tiny_model, flags, cause):

@@ -28,8 +28,6 @@ def open_file_backend(args: ModelArgs) -> FileBackend | None:
     """Opens the file backend, if any. Called before the weights are loaded, so that a bad launch fails quickly."""
     if not args.enable_hierarchical_cache:
         return None
-    if args.disable_radix_cache:
-        raise LaunchError("--enable-hierarchical-cache extends the prefix cache, which --disable-radix-cache turns off")
     if not args.hicache_storage_size:
         return None
     default = os.environ.get(FOLDER_VARIABLE) or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace", "kv")

@@ -15,7 +15,6 @@ from headrace.core.step import PAGE_TOKENS, pages_for
 from headrace.features.hisparse.cache_manager import HostOffloadManager
 from headrace.features.hisparse.connector import HiSparse
 from headrace.models.loading.checkpoint import open_checkpoint
-from headrace.runner.device import resolve_device
 from headrace.runner.limits import format_bytes
 from headrace.runner.load import Footprint, ModelLoader, load_model
 from headrace.runner.model import LoadedModel
@@ -39,21 +38,11 @@ class HiSparseConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def check_hisparse(args: ModelArgs) -> None:
-    """Raises `LaunchError` for flags that cannot be combined with HiSparse."""
-    if not args.enable_hisparse:
-        if args.hisparse_config:
-            logger.warning("--hisparse-config has no effect without --enable-hisparse")
-        return
-    _settings(args)
-    conflicts = {
-        "--tp-size": args.tp_size > 1,
-        "--disaggregation-mode": args.disaggregation_mode != "null",
-        "--speculative-algorithm": args.speculative_algorithm,
-        "--enable-hierarchical-cache": args.enable_hierarchical_cache,
-        "the cuda backend": resolve_device(args) == "cuda",
-    }
-    if conflict := next(filter(conflicts.get, conflicts), None):
-        raise LaunchError(f"--enable-hisparse does not go with {conflict}")
+    """Raises `LaunchError` if `--hisparse-config` is malformed."""
+    if args.enable_hisparse:
+        _settings(args)
+    elif args.hisparse_config:
+        logger.warning("--hisparse-config has no effect without --enable-hisparse")
 
 
 def hisparse_loader(args: ModelArgs, usual: ModelLoader) -> ModelLoader:
@@ -72,10 +61,7 @@ def load_with_host_pool(args: ModelArgs, backend: Backend | None, beside: Footpr
     """Loads the model. The usual KV pool becomes the device pool, sized to leave memory for the host pool."""
     settings, config = _settings(args), open_checkpoint(args).config
     kv = config.architecture.kv
-    if kv.indexer is None:
-        raise LaunchError(f"--enable-hisparse needs a model with an indexer, as DeepSeek-V3.2 is, not {config.name}")
-    if config.embedding:
-        raise LaunchError("--enable-hisparse is for models that write text, and this is an embedding model")
+    assert kv.indexer is not None, "open_checkpoint refuses HiSparse without an indexer"
     ratio, buffer = settings.host_to_device_ratio, _buffer(settings, kv.indexer.top_k)
     more = int(ratio * kv.bytes_per_token) - kv.index_bytes_per_token
     model = load_model(

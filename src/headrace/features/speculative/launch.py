@@ -41,8 +41,6 @@ def load_models(args: ModelArgs, backend: Backend | None = None, load: ModelLoad
     """Returns the target model, which `load` loads, followed by the draft model if there is one."""
     if (args.speculative_algorithm == "STANDALONE") != bool(args.speculative_draft_model_path):
         raise LaunchError("--speculative-algorithm STANDALONE and --speculative-draft-model-path need each other")
-    if args.speculative_algorithm and open_checkpoint(args).config.embedding:
-        raise LaunchError("an embedding model writes no tokens, so it has no use for --speculative-algorithm")
     if not args.speculative_draft_model_path:
         return [load(args, backend, NO_FOOTPRINT)]
     draft = ModelArgs(
@@ -87,18 +85,13 @@ def _drafter(model: LoadedModel, draft: LoadedModel | None = None) -> Drafter:
 
 def _check_draft(args: ModelArgs, draft: ModelArgs) -> int:
     """Checks that the draft model suits the target model, and returns the draft model's context length."""
-    config = open_checkpoint(draft).config
-    # A draft model needs those pages for the whole text.
-    if open_checkpoint(args).config.architecture.answer_window:
-        raise LaunchError(
-            f"{args.model_path} keeps only a window of an answer's KV, so it takes no STANDALONE draft model; use NGRAM"
-        )
+    target, config = open_checkpoint(args).config, open_checkpoint(draft).config
     if config.embedding:
         raise LaunchError(f"the draft model {draft.model_path} is an embedding model")
     if config.architecture.diffusion:
         raise LaunchError(f"the draft model {draft.model_path} is a diffusion model")
     if args.skip_tokenizer_init or args.tokenizer_path or args.load_format == "dummy":
-        agree = config.architecture.vocab_size == open_checkpoint(args).config.architecture.vocab_size
+        agree = config.architecture.vocab_size == target.architecture.vocab_size
     else:
         agree = _same_vocabulary(args, draft)
     if not agree:

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from msgspec import Struct, ValidationError, convert
 from msgspec.structs import replace
 
+from headrace.config.compatibility import check_compatibility
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.core.info import BlockSize
@@ -22,6 +23,7 @@ from headrace.models.loading.gguf.files import find_gguf
 from headrace.models.loading.gguf.raw_tensors import read_raw_tensors
 from headrace.models.loading.gguf.tensors import GgufTensors
 from headrace.models.loading.mapped_tensors import map_checkpoint
+from headrace.models.loading.traits import traits_of
 from headrace.models.quantization.base import modules_with
 from headrace.models.quantization.sidecar import GPTQ_FILE, gptq_weight_file, read_sidecar
 from headrace.models.source import ModelSource, locate, tokenizer_folder
@@ -35,12 +37,10 @@ class Checkpoint(Struct, frozen=True):
 
 
 def open_checkpoint(args: ModelArgs) -> Checkpoint:
+    """Reads the config, but no weights. Raises `LaunchError` if the flags exclude this kind of model."""
     gguf = _find_gguf(args)
     checkpoint = _open_gguf(gguf, args) if gguf else _open_folder(args)
-    if args.kv_cache_dtype == "int8" and checkpoint.config.architecture.heads.latent:
-        raise LaunchError(
-            "--kv-cache-dtype int8 is not supported with latent attention, whose KV is compressed already"
-        )
+    check_compatibility(args, traits_of(checkpoint.config), checkpoint.config.name)
     if args.load_format == "dummy":
         return Checkpoint("dummy", checkpoint.config, partial(DummyTensors, checkpoint.config.architecture, args.dtype))
     return checkpoint

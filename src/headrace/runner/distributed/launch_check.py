@@ -8,6 +8,7 @@ from typing import Final
 from msgspec.structs import asdict, replace
 
 from headrace.backends.quantized import dequantize
+from headrace.config.compatibility import check_compatibility
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.models.loading.checkpoint import Checkpoint
@@ -33,12 +34,11 @@ def check_leader(args: ModelArgs) -> None:
 
 def local_ranks(args: ModelArgs) -> range:
     """Checks the flags, and returns the ranks that run on this node."""
+    check_compatibility(args)
     if args.tp_size % args.nnodes:
         raise LaunchError(f"--tp-size {args.tp_size} must be a multiple of --nnodes {args.nnodes}")
     if args.node_rank >= args.nnodes:
         raise LaunchError(f"--node-rank {args.node_rank} must be below --nnodes {args.nnodes}")
-    if args.nnodes > 1 and args.dp_size > 1:
-        raise LaunchError(f"--dp-size {args.dp_size} stays on one machine, so it does not go with --nnodes")
     if args.nnodes > 1 and not args.dist_init_addr:
         raise LaunchError(f"--nnodes {args.nnodes} needs --dist-init-addr, a HOST:PORT on machine 0")
     if find_spec("torch") is None:

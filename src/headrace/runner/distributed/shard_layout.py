@@ -13,7 +13,6 @@ from headrace.models.architecture import Architecture
 from headrace.models.families.deepseek import DeepseekV3
 from headrace.models.families.llada2 import Llada2
 from headrace.models.families.qwen import Qwen3Moe
-from headrace.models.vision.encoder import MultiModalModel
 
 _VOCABULARY_TENSORS: Final = ("embed_tokens.weight", "lm_head.weight")
 _DUMMY_VOCAB_SIZE: Final = 64  # the vocabulary size of the all-zero embedding table on ranks other than 0
@@ -118,12 +117,6 @@ class Shard(Struct, frozen=True):
 def split_model(full_model: Architecture, ranks: int) -> list[Shard]:
     """Returns each rank's shard. Raises `LaunchError` if the model cannot be split that many ways."""
     heads, inner, expert = full_model.heads, full_model.intermediate_size, _expert_intermediate_size(full_model)
-    if isinstance(full_model, MultiModalModel):
-        raise LaunchError(
-            f"--tp-size {ranks} does not split {full_model.model_type}, which reads images; use --dp-size"
-        )
-    if not full_model.causal:
-        raise LaunchError(f"--tp-size {ranks} splits only decoders, not {full_model.model_type}; use --dp-size")
     for count, parts in (heads.query, "attention heads"), (inner, "MLP units"), (expert, "units in an expert"):
         if ranks > count:
             raise LaunchError(f"--tp-size {ranks} is more than the model's {count} {parts}")

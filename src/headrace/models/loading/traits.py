@@ -1,0 +1,21 @@
+"""Reads from a model's config the traits that the compatibility table names."""
+
+from headrace.config.compatibility import Trait
+from headrace.models.config import ModelConfig
+from headrace.models.vision.encoder import MultiModalModel
+
+
+def traits_of(config: ModelConfig) -> set[Trait]:
+    architecture = config.architecture
+    has = {
+        Trait.EMBEDDING: config.embedding is not None,
+        Trait.ENCODER: not architecture.causal,
+        Trait.IMAGES: isinstance(architecture, MultiModalModel),
+        Trait.DIFFUSION: architecture.diffusion is not None,
+        Trait.SLIDING_WINDOW: bool(architecture.kv.window),
+        Trait.ANSWER_WINDOW: bool(architecture.answer_window),
+        Trait.LATENT_ATTENTION: bool(architecture.heads.latent),
+        Trait.INDEXER: architecture.kv.indexer is not None,
+        Trait.NO_INDEXER: architecture.kv.indexer is None,
+    }
+    return {trait for trait in Trait if has[trait]}
