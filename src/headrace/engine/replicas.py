@@ -6,6 +6,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from headrace.config.compatibility import check_compatibility
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import LaunchError
 from headrace.engine.control_tasks import start_in_thread
@@ -29,6 +30,7 @@ def replica_args(args: ModelArgs) -> list[ModelArgs]:
     count, port = args.dp_size, args.disaggregation_bootstrap_port
     if count > MAX_REPLICAS:
         raise LaunchError(f"--dp-size may be at most {MAX_REPLICAS}.")
+    check_compatibility(args)
     listens = args.disaggregation_mode == "prefill"
     if listens and not 0 < port <= _PORTS - count:
         raise LaunchError(f"--disaggregation-bootstrap-port must be the first of {count} free ports, one a replica.")
