@@ -27,7 +27,7 @@ from headrace.service.dispatch.dispatcher import Dispatcher
 from headrace.service.dispatch.large_calls import LargeCalls
 from headrace.service.dispatch.replicas import Launch
 from headrace.service.dispatch.sessions import SessionOptions
-from headrace.service.inputs.input_processor import InputProcessor, tokenize_cost_us
+from headrace.service.inputs.input_processor import InputProcessor, text_length
 from headrace.service.outputs.generation import DeferHook, Generation
 from headrace.service.outputs.response_store import ResponseStore
 from headrace.service.protocol import limits
@@ -37,7 +37,7 @@ from headrace.service.protocol.limits import check_limit
 from headrace.service.reports.info import Reports, served_name
 from headrace.service.reports.kv_feed import KvFeed
 from headrace.service.reports.overview_builder import OverviewBuilder
-from headrace.service.resources.workers import HEAVY_COST_US, WorkerThreads
+from headrace.service.resources.workers import HUGE, InputSize, WorkerThreads
 from headrace.service.submission import Submitter
 from headrace.text.served import require_tokenizer
 
@@ -190,14 +190,14 @@ class Service:
                 if mm_inputs:
                     return [
                         await self.workers.run(
-                            lambda: self._input_processor.tokenize_with_images(prompt, mm_inputs), HEAVY_COST_US
+                            lambda: self._input_processor.tokenize_with_images(prompt, mm_inputs), HUGE
                         )
                     ]
-        size = sum(len(source) if isinstance(source, str) else tokenize_cost_us(source) for source in sources)
+        size = sum(map(text_length, sources))
         check_limit("prompt", size, limits.MAX_TOKENIZE_SIZE, "characters")
         return await self.workers.run(
             lambda: [self._input_processor.tokenize(source, add_special_tokens) for source in sources],
-            size + len(sources),
+            InputSize(items=len(sources), tokens=size),
         )
 
     async def detokenize(self, sequences: list[list[int]], skip_special_tokens: bool) -> list[str]:
@@ -206,7 +206,7 @@ class Service:
         check_limit("tokens", size, limits.MAX_TOKENIZE_SIZE, "tokens")
         return await self.workers.run(
             lambda: [self._input_processor.detokenize(ids, skip_special_tokens) for ids in sequences],
-            size + len(sequences),
+            InputSize(items=len(sequences), tokens=size),
         )
 
     async def drain(self) -> None:

@@ -15,7 +15,7 @@ from headrace.service.dispatch.ids import name_samples
 from headrace.service.dispatch.large_calls import MANY_SAMPLES, LargeCalls
 from headrace.service.dispatch.sessions import SessionManager
 from headrace.service.inputs.history import NO_HISTORY, SessionHistory
-from headrace.service.inputs.input_processor import InputProcessor, ProcessedPrompt, tokenize_cost_us
+from headrace.service.inputs.input_processor import InputProcessor, ProcessedPrompt, tokenize_size
 from headrace.service.outputs.generation import DeferHook, Generation
 from headrace.service.outputs.sample import Sample
 from headrace.service.protocol import limits
@@ -24,14 +24,13 @@ from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.sampling import Sampling, SamplingRules
 from headrace.service.protocol.trace_headers import trace_headers
 from headrace.service.resources.memory_budget import SAMPLE_BYTES, TOKEN_BYTES
-from headrace.service.resources.workers import HEAVY_COST_US, OFFLOAD_COST_US, WorkerThreads
+from headrace.service.resources.workers import HUGE, InputSize, WorkerThreads
 
 if TYPE_CHECKING:
     from headrace.service.documents.documents import DocumentProcessor
     from headrace.service.inputs.image_inputs import ImageInputs
     from headrace.service.inputs.multimodal_inputs import MultiModalInputs
 
-_SMALL_BATCH: Final = 64  # estimating the cost of a larger batch would itself be slow
 _GRACE_POLLS: Final = 12
 _GRACE_POLL_SECONDS: Final = 0.005
 
@@ -66,7 +65,7 @@ class Submitter:
         reservation = self._dispatcher.budget.hold(0)
         try:
             check_accepting()
-            samplings = await self._workers.run(lambda: self._resolve_sampling(call), _sampling_cost_us(call))
+            samplings = await self._workers.run(lambda: self._resolve_sampling(call), _sampling_size(call))
             if call.document:
                 return await self._submit_document(call, samplings[0], defer, check_accepting)
             num_samples = len(samplings) * samplings[0].n
@@ -75,7 +74,9 @@ class Submitter:
             if num_samples > MANY_SAMPLES:
                 self._large_calls.begin()
                 reservation.on_release = lambda: self._large_calls.end(samples)
-            generation = await self._workers.run(lambda: self._make_generation(call, samplings, defer), 4 * num_samples)
+            generation = await self._workers.run(
+                lambda: self._make_generation(call, samplings, defer), InputSize(items=num_samples)
+            )
             generation.trace_headers, generation.reservation, samples = trace_headers(), reservation, generation.samples
             await self._wait_for_predecessor(generation, call)
             check_accepting()  # there is no await between this and `open`, so a drain misses no call
@@ -185,8 +186,8 @@ class Submitter:
 
         def start(prompts: list[Prompt], mm_inputs: "MultiModalInputs | None") -> asyncio.Future[list[ProcessedPrompt]]:
             wanted = takewhile(lambda _: not generation.finished, zip(prompts, samplings, strict=True))
-            cost_us = HEAVY_COST_US if mm_inputs else _text_cost_us(prompts, samplings, history)
-            return self._workers.run(lambda: self._input_processor.prepare(wanted, history, mm_inputs), cost_us)
+            size = HUGE if mm_inputs else tokenize_size(prompts, samplings, history)
+            return self._workers.run(lambda: self._input_processor.prepare(wanted, history, mm_inputs), size)
 
         images = self._images
         job = (
@@ -203,14 +204,8 @@ class Submitter:
             job.cancel()
 
 
-def _text_cost_us(prompts: list[Prompt], samplings: list[Sampling], history: SessionHistory) -> int:
-    if len(prompts) > _SMALL_BATCH or any(sampling.stop.regexes for sampling in samplings):
-        return OFFLOAD_COST_US
-    return sum(tokenize_cost_us(prompt.source) + len(prompt.query) + history.length // 8 for prompt in prompts)
-
-
-def _sampling_cost_us(call: Call) -> int:
-    if len(call.prompts) > _SMALL_BATCH:
-        return OFFLOAD_COST_US
+def _sampling_size(call: Call) -> InputSize:
+    if (size := InputSize(items=len(call.prompts))).is_large:  # measuring each prompt would itself be slow
+        return size
     values = (value for prompt in call.prompts for value in prompt.sampling.values())
-    return sum(len(value) for value in values if isinstance(value, Sized)) // 4
+    return InputSize(items=size.items, tokens=sum(len(value) for value in values if isinstance(value, Sized)))

@@ -10,6 +10,7 @@ from headrace.service.pooling.embeddings import EmbeddingOptions
 from headrace.service.protocol.call import Prompt
 from headrace.service.protocol.foreign_fields import unsupported
 from headrace.service.protocol.limits import MAX_BODY_COMMAS, check_limit
+from headrace.service.resources.workers import InputSize
 
 
 async def embed(rpc: Rpc, request: pb.EmbedRequest) -> pb.EmbedResponse:
@@ -17,7 +18,7 @@ async def embed(rpc: Rpc, request: pb.EmbedRequest) -> pb.EmbedResponse:
     model = (embeddings.cross_encoder if request.is_cross_encoder else embeddings.embedding_model)(service)
     # In this message, rank 0 is indistinguishable from an unset rank.
     options = EmbeddingOptions(rid=request.request_id or None, routed_dp_rank=request.data_parallel_rank or None)
-    prompt = await service.workers.run(lambda: _prompt(request, options), rpc.request_bytes // 16)
+    prompt = await service.workers.run(lambda: _prompt(request, options), InputSize(values=rpc.request_bytes))
     embedded = await embeddings.embed(service, options, [rpc.request_bytes], lambda _: prompt, batch=False)
     (vector,) = embedded.vectors
     values = [embeddings.relevance(vector, model.sigmoid)] if request.is_cross_encoder else vector.tolist()

@@ -14,6 +14,7 @@ from headrace.core.sampling import LogprobOptions, TokenLogprob
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Delta, Sample
 from headrace.service.protocol.parsing import with_client_field_names
+from headrace.service.resources.workers import InputSize
 
 # With this trailer, the gateway blames the request instead of the worker, and does not retry.
 _CONSTRAINT_TRAILERS: Final = (("smg-constraint-failed", "engine"),)
@@ -21,7 +22,8 @@ _CONSTRAINT_TRAILERS: Final = (("smg-constraint-failed", "engine"),)
 
 async def generate(rpc: Rpc, request: pb.GenerateRequest) -> None:
     vocab_size = rpc.service.info.model.vocab_size
-    call = await rpc.service.workers.run(lambda: to_call(request, vocab_size), rpc.request_bytes // 16, parses=True)
+    size = InputSize(values=rpc.request_bytes)
+    call = await rpc.service.workers.run(lambda: to_call(request, vocab_size), size, parses=True)
     if call.placement.bootstrap_host:
         # Until it has the headers, a gateway cannot abort this request, even if its peer request has failed.
         await rpc.context.send_initial_metadata(())

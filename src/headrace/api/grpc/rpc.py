@@ -21,6 +21,7 @@ from headrace.api.throttled_log import ThrottledLog
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.service.protocol.limits import MAX_BODY_BYTES
 from headrace.service.protocol.trace_headers import note_headers
+from headrace.service.resources.workers import InputSize
 from headrace.service.service import Service
 
 logger = logging.getLogger(__name__)
@@ -136,8 +137,8 @@ class RpcEndpoint:
             is_large = len(body) > SMALL_MESSAGE_BYTES
             if self._method.waits_for_model or is_large:
                 reservation.reserve(PARSED_BYTES_PER_BYTE * len(body))
-            effort = len(body) // 4 if is_large else 0
-            request = await self._service.workers.run(lambda: self._parse(body), effort, parses=True)
+            size = InputSize(values=len(body) if is_large else 0)  # a small message is parsed in one C call
+            request = await self._service.workers.run(lambda: self._parse(body), size, parses=True)
             return await self._method.handler(Rpc(self._service, context, len(body)), request)
 
     def _parse(self, body: bytes) -> Message:

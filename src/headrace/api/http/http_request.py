@@ -14,6 +14,7 @@ from headrace.core.errors import InvalidRequestError
 from headrace.service.protocol.call import Placement
 from headrace.service.protocol.limits import MAX_BODY_BYTES, MAX_BODY_COMMAS, MAX_BODY_NESTS
 from headrace.service.protocol.parsing import MalformedRequestError, parse, slices
+from headrace.service.resources.workers import InputSize
 from headrace.service.service import Service
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class HttpRequest:
         It can therefore be called only once.
         """
         parsed = await self.service.workers.run(
-            lambda: self._with_rank_header(_parse_body(self._body, schema)), self.size // 16, parses=True
+            lambda: self._with_rank_header(_parse_body(self._body, schema)), InputSize(values=self.size), parses=True
         )
         self._body = bytearray()
         self._reservation.release()
@@ -64,7 +65,7 @@ class HttpRequest:
 
     def offload(self, task: Callable[[], T]) -> Awaitable[T]:
         """Runs a task whose cost grows with the body, on a worker thread if the body is large."""
-        return self.service.workers.run(task, self.size // 16)
+        return self.service.workers.run(task, InputSize(values=self.size))
 
     def query(self, name: str, read: Callable[[str], T], default: T) -> T:
         value = self.starlette.query_params.get(name)

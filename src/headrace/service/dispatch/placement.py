@@ -15,7 +15,7 @@ from headrace.service.dispatch.replicas import Replica, Replicas
 from headrace.service.outputs.sample import Sample
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import Call, Placement
-from headrace.service.resources.workers import WorkerThreads
+from headrace.service.resources.workers import InputSize, WorkerThreads
 
 T = TypeVar("T")
 
@@ -39,7 +39,8 @@ class PlacementManager:
         """Keeps the call's peer requests from timing out inside the block, however long the call takes to prepare."""
         with ExitStack() as stack:
             if num_samples := self._count_paired_samples(call):
-                for rank, bootstraps in (await workers.run(lambda: self._peers(call), 2 * num_samples)).items():
+                peers = await workers.run(lambda: self._peers(call), InputSize(items=num_samples), parses=True)
+                for rank, bootstraps in peers.items():
                     send = self._replicas[rank].engine.send
                     for start in range(0, len(bootstraps), _ROOMS_PER_MESSAGE):
                         if start:

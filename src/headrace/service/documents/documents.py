@@ -16,7 +16,7 @@ from headrace.service.inputs.multimodal_inputs import MultiModalInputs
 from headrace.service.outputs.generation import Generation
 from headrace.service.protocol.call import Call, Conversation, DocumentOptions, Prompt
 from headrace.service.protocol.sampling import Sampling
-from headrace.service.resources.workers import HEAVY_COST_US, OFFLOAD_COST_US, WorkerThreads
+from headrace.service.resources.workers import HUGE, LARGE, WorkerThreads
 from headrace.text.served import require_tokenizer
 
 
@@ -77,7 +77,7 @@ class _PageGroups:
 
     async def open(self) -> list[range]:
         documents = self._documents
-        self._prompt = await documents.workers.run(lambda: with_pages_apart(self._prompt), OFFLOAD_COST_US)
+        self._prompt = await documents.workers.run(lambda: with_pages_apart(self._prompt), LARGE)
         self._pages = await documents.pages.open(self._prompt, self._options, self._file_reservation)
         return self._pages.groups
 
@@ -86,12 +86,10 @@ class _PageGroups:
 
         async def tokenize(prompts: list[Prompt], mm_inputs: MultiModalInputs | None) -> list[ProcessedPrompt]:
             work = partial(documents.input_processor.prepare, [(prompts[0], sampling)], NO_HISTORY, mm_inputs)
-            return await workers.run(work, HEAVY_COST_US)
+            return await workers.run(work, HUGE)
 
         async with self._pages.images(pages) as images:
-            prompt = await workers.run(
-                lambda: for_window(self._prompt, images, pages.start, documents.marker), OFFLOAD_COST_US
-            )
+            prompt = await workers.run(lambda: for_window(self._prompt, images, pages.start, documents.marker), LARGE)
             return (await documents.images.prepare(group, [prompt], tokenize))[0]
 
     def close(self) -> None:

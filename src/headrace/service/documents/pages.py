@@ -20,7 +20,7 @@ from headrace.service.inputs.multimodal_inputs import image_errors, image_field
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import DocumentOptions, Prompt
 from headrace.service.protocol.limits import check_limit
-from headrace.service.resources.workers import HEAVY_COST_US, WorkerThreads
+from headrace.service.resources.workers import HUGE, WorkerThreads
 from headrace.utils.cancellation import check_cancelled
 
 _MAX_CONCURRENT_RENDERS: Final = 4  # page groups, each of which stays at full size until it is resized
@@ -60,7 +60,7 @@ class PageReader:
                     _check_single(sources[index])
                     self._images.check(sources[index])
 
-        await self._workers.run(check, HEAVY_COST_US)
+        await self._workers.run(check, HUGE)
         return pages
 
     async def _open_file(self, file: bytes, kind: str, options: DocumentOptions, field: str) -> Pages:
@@ -119,7 +119,7 @@ class _FilePages:
             answer = await self._reader.read(request)
             if len(answer.pages) != len(group):
                 raise ImageError(f"is damaged at page {group.start + len(answer.pages)}")
-        return await self._workers.run(lambda: tuple(map(_as_image, answer.pages)), HEAVY_COST_US)
+        return await self._workers.run(lambda: tuple(map(_as_image, answer.pages)), HUGE)
 
 
 def _check_single(source: object) -> None:

@@ -22,7 +22,7 @@ from headrace.service.outputs.generation import Generation
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import Conversation, Prompt
 from headrace.service.protocol.limits import check_limit
-from headrace.service.resources.workers import OFFLOAD_COST_US, WorkerThreads
+from headrace.service.resources.workers import LARGE, WorkerThreads
 from headrace.text.chat.image_parts import take_images
 from headrace.text.tokenizer import Tokenizer
 from headrace.utils.cancellation import check_cancelled
@@ -70,13 +70,13 @@ class ImageInputs:
     @asynccontextmanager
     async def gather(self, given: list[Prompt]) -> AsyncIterator[tuple[list[Prompt], MultiModalInputs | None]]:
         """Yields the prompts, with images moved out of their messages, and the opened images or None."""
-        prompts, uses, urls = await self._workers.run(lambda: self._find(given), OFFLOAD_COST_US)
+        prompts, uses, urls = await self._workers.run(lambda: self._find(given), LARGE)
         if not uses:
             yield prompts, None
             return
         with ImageReservation(self.memory) as reservation:
             files = await self._download(urls, reservation)
-            images = await self._workers.run(lambda: self._open(prompts, uses, files), OFFLOAD_COST_US)
+            images = await self._workers.run(lambda: self._open(prompts, uses, files), LARGE)
             yield prompts, MultiModalInputs(images, self._reader, self._info, self._tokenizer)
 
     async def read_file(self, source: object, reservation: ImageReservation) -> object:
@@ -91,7 +91,7 @@ class ImageInputs:
         if is_url(source):
             return await self._fetcher.fetch(source, reservation.reserve_file)
         reservation.reserve_file(len(source))
-        return await self._workers.run(lambda: from_base64(source, self._max_bytes), OFFLOAD_COST_US)
+        return await self._workers.run(lambda: from_base64(source, self._max_bytes), LARGE)
 
     def check(self, source: object) -> None:
         """Validates a source without downloading or decoding it. Raises `ImageError`. Safe on any thread."""

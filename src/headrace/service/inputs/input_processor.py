@@ -22,6 +22,7 @@ from headrace.service.protocol.call import Conversation, LogprobRequest, Prompt,
 from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.parsing import check_token_ids
 from headrace.service.protocol.sampling import Sampling
+from headrace.service.resources.workers import LARGE, InputSize
 from headrace.text.chat.image_parts import find_images
 from headrace.text.served import choose_tokenizer, collect_eos_token_ids, require_tokenizer
 from headrace.text.stops import check_stop_regexes
@@ -43,11 +44,25 @@ class ProcessedPrompt(Struct, frozen=True, gc=False):
     mm_items: tuple[MultiModalItem, ...] = ()
 
 
-def tokenize_cost_us(source: PromptSource) -> int:
-    """Estimates the microseconds that it takes to tokenize and validate `source`."""
-    if isinstance(source, Conversation):
-        return len(msgspec.json.encode(source))
-    return 20 + (len(source) if isinstance(source, str) else len(source) // 16)
+def text_length(source: str | Conversation) -> int:
+    """Returns the characters in a text. A conversation, which is not yet rendered, is measured as JSON."""
+    return len(source if isinstance(source, str) else msgspec.json.encode(source))
+
+
+def tokenize_size(prompts: list[Prompt], samplings: list[Sampling], history: SessionHistory) -> InputSize:
+    """Returns the size of the input to `InputProcessor.prepare`, for prompts without images."""
+    if (size := InputSize(items=len(prompts))).is_large:  # measuring each prompt would itself be slow
+        return size
+    if any(sampling.stop.regexes for sampling in samplings):
+        return LARGE
+    chars, ids = 0, history.length * len(prompts)
+    for prompt in prompts:
+        chars += len(prompt.query)
+        if isinstance(prompt.source, list):
+            ids += len(prompt.source)
+        else:
+            chars += text_length(prompt.source)
+    return InputSize(items=len(prompts), tokens=chars, values=ids)
 
 
 class InputProcessor:

@@ -12,7 +12,7 @@ from headrace.multimodal.reader import ImageReader, OpenImage
 from headrace.service.inputs.image_memory import ImageReservation
 from headrace.service.inputs.input_processor import ProcessedPrompt
 from headrace.service.protocol.call import Conversation, Prompt
-from headrace.service.resources.workers import HEAVY_COST_US, OFFLOAD_COST_US, WorkerThreads
+from headrace.service.resources.workers import HUGE, LARGE, WorkerThreads
 from headrace.text.served import require_tokenizer
 from headrace.text.tokenizer import Tokenizer
 
@@ -97,7 +97,7 @@ class MultiModalInputs:
             if shared[key].mm_items is None:
                 work = partial(self._reader.mm_items, self._image(prompt, index), prompt.cache_salt)
                 with image_errors_at(prompt, index):
-                    mm_items = await workers.run(work, HEAVY_COST_US)
+                    mm_items = await workers.run(work, HUGE)
                 shared[key].mm_items = shared[key].mm_items or mm_items  # another call may have decoded it first
 
         def fill(prompt: Prompt, unfilled: ProcessedPrompt) -> ProcessedPrompt:
@@ -107,7 +107,7 @@ class MultiModalInputs:
             placed = (replace(each, start=at.start) for each, at in zip(own, unfilled.mm_items[first:], strict=True))
             return replace(unfilled, mm_items=(*unfilled.mm_items[:first], *placed))
 
-        return await workers.run(lambda: list(map(fill, prompts, ready)), OFFLOAD_COST_US)
+        return await workers.run(lambda: list(map(fill, prompts, ready)), LARGE)
 
     def _image(self, prompt: Prompt, index: int) -> OpenImage:
         return self._images[image_key(prompt.images[index])]

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Any, Final
+from typing import Any
 
 import msgspec
 
@@ -12,15 +12,13 @@ from headrace.core.messages import Aborted, FinishReason, ReachedLength, Stopped
 from headrace.core.sampling import LogprobOptions, TokenLogprob
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.json_runs import encoded_runs, extend_runs
-from headrace.service.outputs.sample import Delta, Sample
+from headrace.service.outputs.sample import Delta, Sample, format_size
 from headrace.service.outputs.speculation_reports import request_spec_stats
 from headrace.service.protocol.call import Call
 from headrace.service.protocol.generate_request import GenerateRequest
 
 Reply = dict[str, Any]
 Columns = dict[str, list[Any]]
-
-_SMALL_REPLY_COST_US: Final = 4096
 
 
 class GenerateReplies:
@@ -83,8 +81,7 @@ def encoded_replies(deltas: Iterable[Delta], format_reply: Callable[[Delta], Rep
     """Encodes each small reply at once, so that a call with thousands never holds them all as objects."""
     replies: list[Any] = []
     for delta in deltas:
-        is_small = delta.cost_us < _SMALL_REPLY_COST_US
-        replies += encoded_runs([format_reply(delta)]) if is_small else [format_reply(delta)]
+        replies += [format_reply(delta)] if format_size([delta]).is_large else encoded_runs([format_reply(delta)])
     return replies
 
 

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from headrace.core.errors import RequestError
 from headrace.core.messages import Aborted, RequestOutput
 from headrace.service.outputs.deferred_replies import DeferredWork
-from headrace.service.outputs.sample import Delta, Sample
+from headrace.service.outputs.sample import Delta, Sample, format_size
 from headrace.service.protocol.priorities import Priority
 from headrace.service.resources.memory_budget import LOGPROB_ENTRY_BYTES, LOGPROB_ROW_BYTES, TOKEN_BYTES, Reservation
-from headrace.service.resources.workers import OFFLOAD_COST_US, WorkerThreads
+from headrace.service.resources.workers import InputSize, WorkerThreads
 from headrace.text.served import NoTokenizer
 from headrace.text.tokenizer import Tokenizer
 
@@ -99,16 +99,17 @@ class Generation:
     async def result(self) -> list[Delta]:
         """Waits for every sample to finish, and returns their complete outputs. Raises the first failure."""
         await self._wait_or_raise(lambda: self.finished)
-        cost_us = sum(10 + sample.completion_tokens // 2 for sample in self.samples)
-        return await self._workers.run(lambda: [sample.take(self.tokenizer) for sample in self.samples], cost_us)
+        size = InputSize(items=len(self.samples), tokens=sum(sample.completion_tokens for sample in self.samples))
+        return await self._workers.run(lambda: [sample.take(self.tokenizer) for sample in self.samples], size)
 
     async def format_result(self, formatter: Callable[[Iterable[Delta]], T]) -> T:
         """Applies `formatter` to `result`. With many samples, each delta exists only while it is being formatted."""
-        if len(self.samples) <= _SAMPLES_PER_READ:
+        size = InputSize(items=len(self.samples))
+        if not size.is_large:
             return await self.format_deltas(await self.result(), formatter)
         await self._wait_or_raise(lambda: self.finished)
         deltas = (sample.take(self.tokenizer) for sample in self.samples)
-        return await self._workers.run(lambda: formatter(deltas), OFFLOAD_COST_US + 20 * len(self.samples))
+        return await self._workers.run(lambda: formatter(deltas), size)
 
     async def completion(self) -> None:
         """Waits for every sample to finish. An abort raises too, for replies that cannot be partial."""
@@ -119,12 +120,12 @@ class Generation:
 
     async def format_deltas(self, deltas: list[Delta], formatter: Callable[[list[Delta]], T]) -> T:
         """Applies `formatter` to deltas that were just read, on a worker thread if they are large."""
-        cost_us = sum(delta.cost_us for delta in deltas)
-        if cost_us < OFFLOAD_COST_US:
+        size = format_size(deltas)
+        if not size.is_large:
             return formatter(deltas)
         if not self.finished:
             deltas = [replace(delta, sample=copy(delta.sample)) for delta in deltas]
-        return await self._workers.run(lambda: formatter(deltas), cost_us)
+        return await self._workers.run(lambda: formatter(deltas), size)
 
     async def acceptance(self) -> None:
         """Waits until the engine has queued or finished every sample. Raises the first refusal."""

@@ -21,6 +21,7 @@ from headrace.service.chat.chat_model import AnswerPlan
 from headrace.service.outputs.answer_reader import AnswerReader, Piece
 from headrace.service.protocol.adapter import LoadedAdapter
 from headrace.service.protocol.sampling import Sampling
+from headrace.service.resources.workers import InputSize
 from headrace.text.tokenizer import Tokenizer
 
 Outcome = Literal["stop", "tool_calls", "length", "abort"]
@@ -187,9 +188,14 @@ class Delta(Struct, gc=False):
     tokens: list[int]
     logprobs: list[TokenLogprob]
 
-    @property
-    def cost_us(self) -> int:
-        """An estimate of the microseconds that it takes to format this delta."""
-        sample = self.sample
-        prompt = len(sample.prompt_ids) // 16 + len(sample.prompt_logprobs) * sample.logprobs_per_token
-        return 10 + len(self.logprobs) * sample.logprobs_per_token + (prompt if self.first else 0)
+
+def format_size(deltas: list[Delta]) -> InputSize:
+    """Returns how much there is to format in `deltas`. A sample's first delta includes its prompt."""
+    logprobs = prompt_ids = 0
+    for delta in deltas:
+        sample, rows = delta.sample, len(delta.logprobs)
+        if delta.first:
+            rows += len(sample.prompt_logprobs)
+            prompt_ids += len(sample.prompt_ids)
+        logprobs += rows * sample.logprobs_per_token
+    return InputSize(items=len(deltas), tokens=logprobs, values=prompt_ids)

@@ -15,6 +15,7 @@ from headrace.service.outputs.generation import Generation
 from headrace.service.protocol.call import AdapterSelector, Call, Key, ModelName, PerPrompt, Placement, Prompt
 from headrace.service.protocol.foreign_fields import INPUTS, POOLING
 from headrace.service.protocol.parsing import one_each
+from headrace.service.resources.workers import InputSize
 from headrace.service.service import Service
 
 PART_PROMPTS: Final = 2048
@@ -72,7 +73,7 @@ async def run_in_parts(
 
     A query is repeated in every prompt, so the tokens of a whole batch could take far more memory than its request.
     """
-    parts = await service.workers.run(lambda: _split(sizes), len(sizes) // 4)
+    parts = await service.workers.run(lambda: _split(sizes), InputSize(items=len(sizes)), parses=True)
     if routing.rid in (None, ""):
         routing = replace(routing, rid=uuid4().hex)
 
@@ -82,8 +83,8 @@ async def run_in_parts(
 
     with _aborts_of(service, routing.rid if parts[1:] else None) as aborts:
         for part in parts:
-            cost_us = 2 * len(part) + sum(sizes[part.start : part.stop]) // 256
-            with await service.submit(await service.workers.run(partial(make_call, part), cost_us)) as generation:
+            size = InputSize(items=len(part), values=sum(sizes[part.start : part.stop]))
+            with await service.submit(await service.workers.run(partial(make_call, part), size)) as generation:
                 if aborts:
                     raise RequestError(aborts[0].reason.message, aborts[0].reason.status or 409)
                 await generation.completion()

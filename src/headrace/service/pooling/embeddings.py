@@ -18,6 +18,7 @@ from headrace.service.protocol import limits
 from headrace.service.protocol.call import AdapterSelector, Prompt
 from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.parsing import text_or_input_ids
+from headrace.service.resources.workers import InputSize
 from headrace.service.service import Service
 
 Floats = NDArray[np.float32]
@@ -64,6 +65,10 @@ class EmbeddingResult(Struct):
     prompt_tokens: int = 0
     metadata: Reply = {}  # the weight versions of the first vector
 
+    @property
+    def size(self) -> InputSize:
+        return InputSize(items=len(self.vectors), values=len(self.vectors) * len(self.vectors[0]))
+
 
 def embedding_model(service: Service) -> EmbeddingInfo:
     if service.info.model.embedding is None:
@@ -97,7 +102,8 @@ async def embed(
             embedded.prompt_tokens += sample.prompt_tokens
 
     async for generation in run_in_parts(service, options, sizes, prompt_at, batch, embed=True):
-        await service.workers.run(partial(gather, generation), len(generation.samples) * (10 + model.width // 16))
+        count = len(generation.samples)
+        await service.workers.run(partial(gather, generation), InputSize(items=count, values=count * model.width))
     return embedded
 
 
@@ -113,14 +119,14 @@ async def encode(
     service: Service, request: EncodeRequest, format_vector: Callable[[Floats], object] = np.ndarray.tolist
 ) -> Reply | list[Reply]:
     text, ids = request.text, request.input_ids
-    sources, batch = await service.workers.run(lambda: text_or_input_ids(text, ids), len(ids or ()) // 16)
+    sources, batch = await service.workers.run(lambda: text_or_input_ids(text, ids), InputSize(values=len(ids or ())))
     embedded = await embed_sources(service, sources, batch, request, request.dimensions)
 
     def format_results() -> list[Reply]:
         results = zip(embedded.vectors, embedded.meta_infos, strict=True)
         return [{"embedding": format_vector(vector), "meta_info": meta} for vector, meta in results]
 
-    replies = await service.workers.run(format_results, format_cost_us(embedded))
+    replies = await service.workers.run(format_results, embedded.size)
     return replies if batch else replies[0]
 
 
@@ -143,7 +149,7 @@ async def score_pairs(
         results = zip(embedded.vectors, embedded.meta_infos, strict=True)
         return [(relevance(logit, sigmoid), meta) for logit, meta in results]
 
-    return await service.workers.run(format_results, format_cost_us(embedded))
+    return await service.workers.run(format_results, embedded.size)
 
 
 def cross_encoder(service: Service) -> EmbeddingInfo:
@@ -159,10 +165,6 @@ def relevance(logit: Floats, sigmoid: bool) -> float:
         return value
     small = math.exp(-abs(value))
     return (1 if value >= 0 else small) / (1 + small)
-
-
-def format_cost_us(embedded: EmbeddingResult) -> int:
-    return len(embedded.vectors) * (10 + len(embedded.vectors[0]) // 32)
 
 
 def _unit(vector: Floats) -> Floats:

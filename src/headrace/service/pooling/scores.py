@@ -15,6 +15,7 @@ from headrace.service.protocol.call import LogprobRequest, Prompt, PromptSource
 from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.parsing import texts_or_token_lists, with_client_field_names
 from headrace.service.protocol.sampling import GRAMMAR_FIELDS
+from headrace.service.resources.workers import InputSize
 from headrace.service.service import Service
 
 # Logprobs need one sampled token. The other values keep --preferred-sampling-params from changing the logits.
@@ -51,7 +52,7 @@ async def score(service: Service, request: ScoreRequest, keep: Callable[[list[fl
     service.check_generates()
     if service.info.model.diffusion:
         raise diffusion_rules.refusal("Scoring the next token")
-    items = await service.workers.run(lambda: _checked_items(request), len(request.items) // 4)
+    items = await service.workers.run(lambda: _checked_items(request), InputSize(values=len(request.items)))
     logprobs = LogprobRequest(enabled=True, token_ids=request.label_token_ids)
 
     def prompt_at(index: int) -> Prompt:

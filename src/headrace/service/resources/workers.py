@@ -6,17 +6,44 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 from typing import Final, TypeVar
 
+from msgspec import Struct
+
 from headrace.utils.cancellation import run_cancellable
 
 T = TypeVar("T")
 
-# Costs are rough microseconds. Below this one, waking a thread on a busy machine takes longer than the work.
-OFFLOAD_COST_US: Final = 2000
-HEAVY_COST_US: Final = 200_000
+
+class InputSize(Struct, frozen=True, gc=False):
+    """How much a task works through. This alone decides where the task runs."""
+
+    items: int = 0  # prompts, samples or replies
+    tokens: int = 0  # characters to tokenize, tokens to decode or logprobs to format
+    values: int = 0  # bytes, token ids or floats that are only parsed, scanned or copied
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the task leaves the event loop."""
+        return self._multiple_of_limit() >= 1
+
+    @property
+    def is_huge(self) -> bool:
+        return self._multiple_of_limit() >= _HUGE_MULTIPLE
+
+    def _multiple_of_limit(self) -> float:
+        return self.items / _LIMIT.items + self.tokens / _LIMIT.tokens + self.values / _LIMIT.values
+
+
+# Each of these takes about 2 ms. For less, waking a thread on a busy machine takes longer than the work.
+_LIMIT: Final = InputSize(items=150, tokens=2000, values=32_000)
+_HUGE_MULTIPLE: Final = 100
+
+# For inputs that cannot be measured beforehand, such as a regex to compile or an image to decode.
+LARGE: Final = InputSize(items=_LIMIT.items)
+HUGE: Final = InputSize(items=_LIMIT.items * _HUGE_MULTIPLE)
 
 
 class WorkerThreads:
-    """Runs tasks inline or on a thread, by cost. A task must keep its C calls short, because each one holds the GIL."""
+    """Runs tasks inline or on a thread, by size. A task must keep its C calls short, because each one holds the GIL."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -27,11 +54,14 @@ class WorkerThreads:
         self._parsing = ThreadPoolExecutor(1, thread_name_prefix="headrace-parser")
         self._closed = False
 
-    def run(self, task: Callable[[], T], cost_us: int, parses: bool = False) -> asyncio.Future[T]:
-        """Cancelling the future stops `task` at its next `check_cancelled`."""
-        if cost_us >= OFFLOAD_COST_US and not self._closed:
+    def run(self, task: Callable[[], T], size: InputSize, parses: bool = False) -> asyncio.Future[T]:
+        """Cancelling the future stops `task` at its next `check_cancelled`.
+
+        Set `parses` for a task that reads or checks a request, so that it never queues behind tokenizing.
+        """
+        if size.is_large and not self._closed:
             heavy = self._parsing if parses else self._heavy
-            pool, cancelled = heavy if cost_us >= HEAVY_COST_US else self._light, Event()
+            pool, cancelled = heavy if size.is_huge else self._light, Event()
             future = self._loop.run_in_executor(pool, run_cancellable, task, cancelled)
             future.add_done_callback(lambda _: cancelled.set())
             return future

@@ -84,7 +84,7 @@ async def openai_embeddings(raw_request: HttpRequest) -> ASGIApp:
         vectors = enumerate(embedded.vectors)
         return [{"object": "embedding", "index": index, "embedding": serialize(vector)} for index, vector in vectors]
 
-    data = await service.workers.run(format_items, embeddings.format_cost_us(embedded))
+    data = await service.workers.run(format_items, embedded.size)
     common = _common_fields(raw_request, request, embedded.prompt_tokens, embedded.metadata)
     return json_response({"object": "list", "data": data, **common})
 

@@ -15,6 +15,7 @@ from headrace.core.errors import InvalidRequestError
 from headrace.service.outputs.json_runs import encoded_runs
 from headrace.service.protocol.foreign_fields import CONVERSATION, INPUTS, TOKENIZE, unsupported
 from headrace.service.protocol.parsing import token_lists
+from headrace.service.resources.workers import InputSize
 
 routes: Final = Routes(error_body)
 
@@ -55,10 +56,8 @@ async def tokenize(raw_request: HttpRequest) -> ASGIApp:
     request = await raw_request.json(TokenizeRequest)
     sequences = await _token_ids(raw_request, request)
     batch = isinstance(request.prompt, list)
-    size = sum(map(len, sequences))
-    tokens = await raw_request.service.workers.run(
-        lambda: list(map(encoded_runs, sequences)), size // 8 + len(sequences)
-    )
+    size = InputSize(items=len(sequences), values=sum(map(len, sequences)))
+    tokens = await raw_request.service.workers.run(lambda: list(map(encoded_runs, sequences)), size)
     return json_response(
         Tokenized(
             tokens=tokens if batch else tokens[0],
