@@ -68,8 +68,8 @@ class WeightOps:
 
     def moe_weights(self, experts: Sequence[Expert], routing: MoeRouting, activation: GatedActivation) -> MoeWeights:
         with self._on_device():
-            self._moe_layers.add(mixture := DeviceMoe(experts, routing, activation))
-        return MoeWeights(mixture)
+            self._moe_layers.add(moe := DeviceMoe(experts, routing, activation))
+        return MoeWeights(moe)
 
     def rotary(self, frequencies: NDArray[np.float32], scale: float, axes: NDArray[np.int32] | None = None) -> Rotary:
         with self._on_device():
@@ -105,8 +105,8 @@ class WeightOps:
         def restore() -> None:
             for matrix in offloaded:
                 matrix.move_to_device()
-            for mixture in self._moe_layers:
-                mixture.update_addresses()
+            for moe in self._moe_layers:
+                moe.update_addresses()
 
         return self._deferred(restore)
 
