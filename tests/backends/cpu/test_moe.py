@@ -66,12 +66,12 @@ def moe_layer(
     experts = list(map(expert, range(EXPERTS)))
     change(experts)
     routing = routing if routing.bias is None else replace(routing, bias=ops.vector(routing.bias))
-    moe, rows = ops.moe_weights(experts, routing, activation), ops.matrix([exact_rows(TOKENS, width)])
+    moe_weights, rows = ops.moe_weights(experts, routing, activation), ops.matrix([exact_rows(TOKENS, width)])
     router = ops.matrix([random_logits() if logits is None else logits])
 
     def body(context):
         x = ops.embed(context, rows)
-        return ops.fused_moe(x, ops.embed(context, router), moe, x if extras else None)
+        return ops.fused_moe(x, ops.embed(context, router), moe_weights, x if extras else None)
 
     return logprobs_of(backend, body, width)
 

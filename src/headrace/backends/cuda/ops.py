@@ -111,12 +111,12 @@ class CudaOps(WeightOps):
     def activate(self, x: Tensor, activation: UngatedActivation) -> Tensor:
         return _with_values(x, activations.activate(self.materialize(x), activation))
 
-    def fused_moe(self, x: Tensor, logits: Tensor, moe: MoeWeights, residual: Tensor | None = None) -> Tensor:
+    def fused_moe(self, x: Tensor, logits: Tensor, weights: MoeWeights, residual: Tensor | None = None) -> Tensor:
         scores = self._multiply(cast(DeferredLinear, logits), torch.float32)  # in 16 bits, many router logits would tie
         inputs, residual_values = self.materialize(x).to(self.dtype), self._residual_values(residual)
         if residual_values is None:
             residual_values = torch.zeros_like(inputs, dtype=torch.float32)
-        cast(DeviceMoe, moe).add_to(residual_values, self._device.spec, inputs, scores, _rows_of(x).num_valid)
+        cast(DeviceMoe, weights).add_to(residual_values, self._device.spec, inputs, scores, _rows_of(x).num_valid)
         return _with_values(x, residual_values)
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:

@@ -110,9 +110,9 @@ class ShardOps:
             experts = [replace(expert, down_bias=None) for expert in experts]
         return MoeWeights(_ShardedMoe(self.local_ops.moe_weights(experts, routing, activation), is_row_parallel))
 
-    def fused_moe(self, x: Tensor, logits: Tensor, moe: MoeWeights, residual: Tensor | None = None) -> Tensor:
+    def fused_moe(self, x: Tensor, logits: Tensor, weights: MoeWeights, residual: Tensor | None = None) -> Tensor:
         """The router and its input are replicated, so every rank chooses the same experts."""
-        local, is_row_parallel = cast(_ShardedMoe, moe)
+        local, is_row_parallel = cast(_ShardedMoe, weights)
         if not is_row_parallel:
             return self.local_ops.fused_moe(x, logits, local, residual)
         return self.local_ops.all_reduce(self.local_ops.fused_moe(x, logits, local), self._reduce_fn, residual)
