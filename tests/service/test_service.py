@@ -261,3 +261,41 @@ async def test_a_call_aborted_before_the_engine_saw_it_has_one_empty_span(tiny_m
     (sample,) = (await submitting).samples
     spans = [{"version": "2", "start": 0, "end": 0}]
     assert weight_versions(sample) == {"weight_version": "2", "weight_versions": spans}
+
+
+@pytest.mark.parametrize(
+    ("abort", "left"),
+    [
+        (AbortReq("r_0_1"), ["r_0_0", "r_1_0", "r_1_1"]),
+        (AbortReq("r_1"), ["r_0_0", "r_0_1"]),
+        (AbortReq("r_0", prefix=True), ["r_1_0", "r_1_1"]),
+        (AbortReq("r_", prefix=True), []),
+        (AbortReq("r_2"), ["r_0_0", "r_0_1", "r_1_0", "r_1_1"]),
+    ],
+)
+async def test_a_call_that_is_being_tokenized_lists_and_sends_only_unaborted_samples(
+    tiny_model, slow_tokenizer, abort, left
+):
+    service, engine = scripted_service(tiny_model)
+    pending = asyncio.create_task(service.submit(call(LONG_TEXT, "b", sampling={"n": 2}, rid="r")))
+    await settle(slow_tokenizer[0].is_set)
+    service.abort(abort)
+    preparing = (await service.overview_builder.build()).preparing
+    assert (preparing.count, [request.rid for request in preparing.requests]) == (len(left), left)
+    if left:
+        slow_tokenizer[1].set()
+    samples = (await pending).samples
+    assert [*engine.live] == [sample.rid for sample in samples if sample.finish_info is None] == left
+    assert service.stats.aborted_requests.total() == 4 - len(left)
+
+
+async def test_a_large_call_whose_caller_leaves_during_tokenization_is_counted_and_drained(tiny_model, slow_tokenizer):
+    service, engine = scripted_service(tiny_model)
+    pending = asyncio.create_task(service.submit(call(LONG_TEXT, sampling={"n": 1000})))
+    await settle(slow_tokenizer[0].is_set)
+    draining = asyncio.create_task(service.drain())
+    await service.overview_builder.build()
+    assert not draining.done()
+    pending.cancel()
+    await draining
+    assert (service.stats.aborted_requests.total(), service.budget.used, engine.submits) == (1000, 0, [])

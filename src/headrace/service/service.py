@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
@@ -15,33 +15,48 @@ from headrace.core.messages import (
     AbortReq,
     ContinueReq,
     ControlReply,
+    EngineUpdate,
     FlushReq,
     PauseMode,
     PauseReq,
+    UnpinReq,
 )
 from headrace.engine.launch import launch_engine
+from headrace.engine.replicas import host_memory
 from headrace.service.admin.adapters import AdapterRegistry
 from headrace.service.admin.profiles import ProfileOptions, Profiler
 from headrace.service.admin.weights import WeightUpdater
+from headrace.service.dispatch.aborter import Aborter
+from headrace.service.dispatch.control_calls import ControlCalls
 from headrace.service.dispatch.dispatcher import Dispatcher
 from headrace.service.dispatch.large_calls import LargeCalls
-from headrace.service.dispatch.replicas import Launch
-from headrace.service.dispatch.sessions import SessionOptions
+from headrace.service.dispatch.output_router import OutputRouter
+from headrace.service.dispatch.pacing import SlicePacer
+from headrace.service.dispatch.placement import PlacementManager
+from headrace.service.dispatch.registry import CallRegistry
+from headrace.service.dispatch.replicas import Launch, Replica, Replicas
+from headrace.service.dispatch.sessions import SessionManager, SessionOptions
 from headrace.service.inputs.input_processor import InputProcessor, text_length
+from headrace.service.outputs.deferred_replies import DeferredReplies
 from headrace.service.outputs.generation import DeferHook, Generation
 from headrace.service.outputs.response_store import ResponseStore
 from headrace.service.protocol import limits
 from headrace.service.protocol.adapter import launch_source
 from headrace.service.protocol.call import Call, Conversation, Prompt
 from headrace.service.protocol.limits import check_limit
+from headrace.service.protocol.priorities import Priorities
 from headrace.service.reports.info import Reports, served_name
 from headrace.service.reports.kv_feed import KvFeed
 from headrace.service.reports.overview_builder import OverviewBuilder
+from headrace.service.resources.memory_budget import MemoryBudget, default_limit
 from headrace.service.resources.workers import HUGE, InputSize, WorkerThreads
 from headrace.service.submission import Submitter
+from headrace.service.telemetry.recorder import RequestRecorder
+from headrace.service.telemetry.stats import RequestStats
 from headrace.text.served import require_tokenizer
 
 if TYPE_CHECKING:
+    from headrace.service.documents.documents import DocumentProcessor
     from headrace.service.inputs.image_inputs import ImageInputs
 
 _DRAIN_CHECK_SECONDS: Final = 0.02
@@ -49,7 +64,7 @@ _PROFILE_SECONDS: Final = 10.0
 
 
 class Service:
-    """The constructor blocks while the model loads.
+    """Creates the parts of the service and connects them. The constructor blocks while the model loads.
 
     After that, use the service only on `loop`, starting with `start`.
     """
@@ -58,38 +73,80 @@ class Service:
         started_at = time.time()
         self.args = args
         self._launch_adapters = list(map(launch_source, args.lora_paths))
-        self._dispatcher = Dispatcher(args, loop, launch)
-        self._replicas, self._controls = self._dispatcher.replicas, self._dispatcher.controls
-        self.info = self._replicas.info
-        self.stats = self._dispatcher.stats
-        self.budget = self._dispatcher.budget
-        self.responses = ResponseStore()
-        self.workers = WorkerThreads(loop)
-        self.kv_feed = KvFeed(self._dispatcher)
-        self.weights = WeightUpdater(args, self._dispatcher, self._check_accepting)
-        self.adapters = AdapterRegistry(served_name(args), self._dispatcher, self._check_accepting)
-        self.overview_builder = OverviewBuilder(served_name(args), self._dispatcher, lambda: self.refusal)
-        self._profiler = Profiler(self._dispatcher)
-        self._large_calls = LargeCalls(loop)
         self._draining = self.stopped = False
         self._calls_in_parts: set[Callable[[AbortReq], None]] = set()  # the abort listener of each such call
-        try:
+        self._loop = loop
+        self._calls = calls = CallRegistry()
+        self._large_calls = LargeCalls(loop)
+        self.responses = ResponseStore()
+        self.workers = WorkerThreads(loop)
+        self.budget = MemoryBudget(args.server.max_request_memory or default_limit(host_memory(args)))
+        priorities, pacer = Priorities(args), SlicePacer(loop)
+        self.stats = RequestStats(priorities.labels)
+
+        with ExitStack() as undo:  # a launch that fails leaves no thread or engine behind
+            self._recorder = recorder = RequestRecorder(args)
+            undo.callback(recorder.close)
+            self._replicas = replicas = Replicas(args, launch, self._on_engine_update)
+            undo.callback(replicas.close)
+            self.info = replicas.info
+
+            # Between the service and the engines.
+            self._controls = controls = ControlCalls(replicas, loop)
+            self._placement = placement = PlacementManager(args, replicas)
+            self._aborter = aborter = Aborter(calls, replicas, pacer)
+            self.kv_feed = KvFeed(self.info.model, controls, loop)
+            self._router = OutputRouter(
+                calls,
+                aborter,
+                controls,
+                DeferredReplies(replicas.broadcast),
+                self.budget,
+                self.stats,
+                recorder,
+                on_kv_events=self.kv_feed.take,
+                is_decode_worker=args.disaggregation_mode == "decode",
+            )
+            dispatcher = Dispatcher(args, calls, replicas, placement, priorities, self._router, recorder, pacer)
+
+            # Administration.
+            load_format = replicas[0].engine.info.model.load_format
+            self.weights = WeightUpdater(args, load_format, controls, aborter, self._check_accepting)
+            self.adapters = AdapterRegistry(served_name(args), replicas, controls, self._check_accepting)
+            self._profiler = Profiler(controls)
+
+            # From a call to its samples.
             self._input_processor = InputProcessor(args, self.info)
             self.chat = self._input_processor.chat
-            self.reports = Reports(args, self._dispatcher, self.weights, self.adapters, self.chat, started_at)
-            self._images = self._image_inputs()
+            self._sessions = SessionManager(
+                args.server.max_sessions, loop, lambda pin: replicas.broadcast(UnpinReq(pin))
+            )
+            self._images, documents = self._image_processors(dispatcher)
             self._submitter = Submitter(
                 args,
-                self._dispatcher,
-                self._input_processor,
-                self.adapters,
-                self.workers,
-                self._images,
-                self._large_calls,
+                input_processor=self._input_processor,
+                images=self._images,
+                documents=documents,
+                sessions=self._sessions,
+                adapters=self.adapters,
+                replicas=replicas,
+                placement=placement,
+                calls=calls,
+                dispatcher=dispatcher,
+                aborter=aborter,
+                budget=self.budget,
+                large_calls=self._large_calls,
+                workers=self.workers,
             )
-        except BaseException:
-            self.close()
-            raise
+
+            # Reports.
+            self.reports = Reports(
+                args, replicas, self.stats, priorities, self.weights, self.adapters, self.chat, started_at
+            )
+            self.overview_builder = OverviewBuilder(
+                served_name(args), replicas, controls, calls, self.stats, recorder, lambda: self.refusal
+            )
+            undo.pop_all()
 
     async def start(self) -> None:
         for source in self._launch_adapters:
@@ -125,7 +182,7 @@ class Service:
             self.check_generates()
         # A later part belongs to a call that was accepted, so a drain lets it through.
         check = self._check_working if call.first_index else self._check_accepting
-        async with self._dispatcher.placement.expect_peers(call, self.workers):
+        async with self._placement.expect_peers(call, self.workers):
             return await self._submitter.submit(call, defer, check)
 
     @contextmanager
@@ -147,15 +204,15 @@ class Service:
     def abort(self, abort: AbortReq) -> None:
         for on_abort in self._calls_in_parts:
             on_abort(abort)
-        self._dispatcher.abort(abort)
+        self._aborter.abort(abort)
 
     def open_session(self, options: SessionOptions) -> str:
         self._check_accepting()
         self.check_generates()
-        return self._submitter.sessions.open(options)
+        return self._sessions.open(options)
 
     def close_session(self, session_id: str) -> None:
-        self._submitter.sessions.close(session_id)
+        self._sessions.close(session_id)
 
     async def flush_cache(self, timeout: float = 0.0) -> ControlReply:
         self._check_accepting()
@@ -231,19 +288,36 @@ class Service:
         """Frees the engines, blocking until the current step or update ends. Call it before the loop is closed."""
         self.workers.close()
         self._large_calls.close()
-        self._dispatcher.recorder.close()
+        self._recorder.close()
         self._replicas.close()
 
     @property
     def _has_live_calls(self) -> bool:
-        return bool(self._calls_in_parts) or not self._dispatcher.is_idle
+        return bool(self._calls_in_parts) or not self._calls.is_idle
 
-    def _image_inputs(self) -> "ImageInputs | None":
+    def _on_engine_update(self, replica: Replica, update: EngineUpdate) -> None:
+        """Runs on the engine's thread, and only in answer to a message, so never before the router exists."""
+        self._loop.call_soon_threadsafe(self._router.receive, replica, update)
+
+    def _image_processors(self, dispatcher: Dispatcher) -> "tuple[ImageInputs | None, DocumentProcessor | None]":
         if self.info.model.images is None:
-            return None
-        from headrace.service.inputs.image_inputs import ImageInputs  # importing Pillow would slow other launches
+            return None, None
+        # These import Pillow, which would slow other launches.
+        from headrace.service.documents.documents import DocumentProcessor
+        from headrace.service.inputs.image_inputs import ImageInputs
 
-        return ImageInputs(self.args, self.info.model.images, self._input_processor.tokenizer, self.workers)
+        images = ImageInputs(self.args, self.info.model.images, self._input_processor.tokenizer, self.workers)
+        return images, DocumentProcessor(
+            self.args,
+            images,
+            self._input_processor,
+            self.workers,
+            self._replicas,
+            self._placement,
+            self._calls,
+            dispatcher,
+            self._aborter,
+        )
 
     def _check_working(self) -> None:
         if (failure := self.failure) is not None:

@@ -2,28 +2,34 @@
 
 import asyncio
 from collections.abc import Callable, Sized
+from contextlib import ExitStack
 from functools import partial
-from itertools import takewhile
 from typing import TYPE_CHECKING, Final
 
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError
-from headrace.core.messages import UnpinReq
+from headrace.core.messages import ABANDONED, AbortReq
 from headrace.service.admin.adapters import AdapterRegistry
+from headrace.service.dispatch.aborter import Aborter
 from headrace.service.dispatch.dispatcher import Dispatcher
-from headrace.service.dispatch.ids import name_samples
-from headrace.service.dispatch.large_calls import MANY_SAMPLES, LargeCalls
-from headrace.service.dispatch.sessions import SessionManager
+from headrace.service.dispatch.ids import CallIds, name_samples
+from headrace.service.dispatch.large_calls import LargeCalls
+from headrace.service.dispatch.pending import PendingCall
+from headrace.service.dispatch.placement import Assignment, PlacementManager
+from headrace.service.dispatch.registry import CallRegistry
+from headrace.service.dispatch.replicas import Replicas
+from headrace.service.dispatch.sessions import SessionManager, SessionUse
 from headrace.service.inputs.history import NO_HISTORY, SessionHistory
+from headrace.service.inputs.image_memory import ImageReservation
 from headrace.service.inputs.input_processor import InputProcessor, ProcessedPrompt, tokenize_size
 from headrace.service.outputs.generation import DeferHook, Generation
 from headrace.service.outputs.sample import Sample
 from headrace.service.protocol import limits
-from headrace.service.protocol.call import Call, Prompt
+from headrace.service.protocol.call import Call, Prompt, SessionParams
 from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.sampling import Sampling, SamplingRules
 from headrace.service.protocol.trace_headers import trace_headers
-from headrace.service.resources.memory_budget import SAMPLE_BYTES, TOKEN_BYTES
+from headrace.service.resources.memory_budget import SAMPLE_BYTES, TOKEN_BYTES, MemoryBudget, Reservation
 from headrace.service.resources.workers import HUGE, InputSize, WorkerThreads
 
 if TYPE_CHECKING:
@@ -39,92 +45,79 @@ class Submitter:
     def __init__(
         self,
         args: ModelArgs,
-        dispatcher: Dispatcher,
+        *,
         input_processor: InputProcessor,
-        adapters: AdapterRegistry,
-        workers: WorkerThreads,
         images: "ImageInputs | None",
+        documents: "DocumentProcessor | None",
+        sessions: SessionManager,
+        adapters: AdapterRegistry,
+        replicas: Replicas,
+        placement: PlacementManager,
+        calls: CallRegistry,
+        dispatcher: Dispatcher,
+        aborter: Aborter,
+        budget: MemoryBudget,
         large_calls: LargeCalls,
+        workers: WorkerThreads,
     ) -> None:
-        replicas = dispatcher.replicas
-        self.sessions = SessionManager(
-            args.server.max_sessions, dispatcher.loop, lambda pin: replicas.broadcast(UnpinReq(pin))
-        )
-        self._dispatcher = dispatcher
         self._input_processor = input_processor
-        self._adapters = adapters
-        self._workers = workers
-        self._large_calls = large_calls
         self._images = images
+        self._documents = documents
+        self._sessions = sessions
+        self._adapters = adapters
+        self._replicas = replicas
+        self._placement = placement
+        self._calls = calls
+        self._dispatcher = dispatcher
+        self._aborter = aborter
+        self._budget = budget
+        self._large_calls = large_calls
+        self._workers = workers
         queue = args.max_queued_requests
         self._max_live_samples = None if queue is None else queue + replicas.info.limits.max_running_requests
         self._rules = SamplingRules(args, replicas.info.model, input_processor.eos_token_ids)
-        self._documents = self._make_documents(args, images) if images else None
 
     async def submit(self, call: Call, defer: DeferHook | None, check_accepting: Callable[[], None]) -> Generation:
-        reservation = self._dispatcher.budget.hold(0)
-        try:
+        """Validates, registers, tokenizes and sends a call. Returns once the engine has accepted all of it."""
+        with ExitStack() as undo:  # unwinds a call that fails before it is sent
+            undo.push(lambda _, error, __: self._placement.abort_peers(call, error) if error else None)
+            reservation = undo.enter_context(self._budget.hold(0))
+
+            # Validate the options, and give each sample its id and its place.
             check_accepting()
-            samplings = await self._workers.run(lambda: self._resolve_sampling(call), _sampling_size(call))
+            samplings = await self._workers.run(lambda: self._resolve_sampling(call), _sampling_size(call), parses=True)
             if call.document:
                 return await self._submit_document(call, samplings[0], defer, check_accepting)
             num_samples = len(samplings) * samplings[0].n
             reservation.reserve(num_samples * SAMPLE_BYTES)
-            samples: list[Sample] = []
-            if num_samples > MANY_SAMPLES:
-                self._large_calls.begin()
-                reservation.on_release = lambda: self._large_calls.end(samples)
-            generation = await self._workers.run(
-                lambda: self._make_generation(call, samplings, defer), InputSize(items=num_samples)
-            )
-            generation.trace_headers, generation.reservation, samples = trace_headers(), reservation, generation.samples
-            await self._wait_for_predecessor(generation, call)
+            samples = self._large_calls.sample_list(num_samples, reservation)
+            name_and_place = partial(self._name_and_place, call, samplings, is_deferred=defer is not None)
+            ids, assignments = await self._workers.run(name_and_place, InputSize(items=num_samples))
+
+            # Register the call. From here on it can be aborted, it is listed, and a drain waits for it.
+            await self._wait_for_predecessor(ids.names[0], call.session)
             check_accepting()  # there is no await between this and `open`, so a drain misses no call
-            self._dispatcher.open(generation, self._adapters.choose(call.adapter, len(call.prompts)))
-        except BaseException as error:
-            reservation.release()
-            self._dispatcher.placement.abort_peers(call, error)
-            raise
-        prompts = await self._prepare(generation, call, samplings)
-        try:
-            await self._dispatcher.send(generation, prompts, call.priority)
-            await generation.acceptance()
-        except BaseException:
-            generation.close()
-            raise
-        return generation
+            pending = PendingCall(ids, samplings, self._adapters.choose(call.adapter, len(call.prompts)), assignments)
+            self._calls.open(pending)
+            undo.callback(self._calls.discard, pending)
+            if turn := self._enter_session(call.session, pending):
+                undo.callback(self._sessions.leave, turn)
 
-    def _make_documents(self, args: ModelArgs, images: "ImageInputs") -> "DocumentProcessor":
-        from headrace.service.documents.documents import DocumentProcessor  # imports Pillow
+            # Tokenize the prompts.
+            send = partial(self._send, call, pending, samples, reservation, turn, defer)
+            try:
+                prompts = await self._tokenize(call, pending, turn.history if turn else NO_HISTORY)
+            except asyncio.CancelledError:  # the caller has left, which is logged and counted as an abort
+                undo.pop_all()
+                pending.abort(AbortReq(abort_all=True, reason=ABANDONED), self._replicas.weight_version)
+                send([]).close()
+                raise
+            if prompts:
+                reservation.reserve(sum(len(prompt.ids) for prompt in prompts) * TOKEN_BYTES)
+            undo.pop_all()
 
-        return DocumentProcessor(args, self._dispatcher, images, self._input_processor, self._workers)
-
-    async def _submit_document(
-        self, call: Call, sampling: Sampling, defer: DeferHook | None, check_accepting: Callable[[], None]
-    ) -> Generation:
-        if self._documents is None:
-            raise InvalidRequestError("`document` is given, but this model takes only text.", "document")
-        chain = self._documents.chain(call, sampling, is_deferred=defer is not None)
-        await self._wait_for_predecessor(chain.generation, call)
-        check_accepting()
-        chain.start(self._documents.page_groups(call), *self._adapters.choose(call.adapter, 1))
-        chain.generation.reservation = self._dispatcher.budget.hold(SAMPLE_BYTES)
-        try:
-            await chain.generation.acceptance()
-        except BaseException:
-            chain.generation.close()
-            raise
-        return chain.generation
-
-    async def _wait_for_predecessor(self, generation: Generation, call: Call) -> None:
-        """Waits briefly while the call's id or session is busy.
-
-        A client that resends at once can overtake its own abort.
-        """
-        for _ in range(_GRACE_POLLS):
-            if not (self._dispatcher.is_live(generation.names[0]) or self.sessions.is_busy(call.session)):
-                return
-            await asyncio.sleep(_GRACE_POLL_SECONDS)
+        # Build the samples and send them.
+        return await _accepted(send(prompts))
 
     def _resolve_sampling(self, call: Call) -> list[Sampling]:
         check_limit("text", len(call.prompts), limits.MAX_SAMPLES, "prompts")
@@ -141,67 +134,106 @@ class Submitter:
             check_limit("n", num_samples, self._max_live_samples, "samples, which must all fit the batch and the queue")
         return samplings
 
-    def _make_generation(self, call: Call, samplings: list[Sampling], defer: DeferHook | None) -> Generation:
-        n, version = samplings[0].n, self._dispatcher.replicas.weight_version
-        names, sample_ids = name_samples(call, n)
-        samples = [
-            Sample(index, rid, parents, samplings[index // n], version)
-            for index, (rid, parents) in enumerate(sample_ids)
-        ]
-        self._dispatcher.placement.place(call, samples, deferred=defer is not None)
-        tokenizer = self._input_processor.tokenizer
-        generation = Generation(samples, names, call.stream, tokenizer, self._workers, self._dispatcher.withdraw)
-        generation.defer = defer
-        return generation
+    def _name_and_place(
+        self, call: Call, samplings: list[Sampling], is_deferred: bool
+    ) -> tuple[CallIds, list[Assignment]]:
+        return name_samples(call, samplings[0].n), self._placement.assign(call, samplings, is_deferred)
 
-    async def _prepare(self, generation: Generation, call: Call, samplings: list[Sampling]) -> list[ProcessedPrompt]:
-        use = None
-        try:
-            if call.session:
-                use = self.sessions.enter(call.session, len(generation.samples))
-                generation.pin, generation.on_sample_finished = use.pin, partial(self.sessions.record, use)
-                use.session.rank = self._dispatcher.placement.assign_session_rank(generation.samples, use.session.rank)
-            history = use.history if use else NO_HISTORY
-            repeated = history.length * (len(call.prompts) - 1)
-            check_limit("session_params", repeated, limits.MAX_REPEATED_HISTORY, "tokens of history over a batch")
-            prompts = await self._tokenize(generation, call, samplings, history)
-            if generation.reservation:
-                generation.reservation.reserve(sum(len(prompt.ids) for prompt in prompts) * TOKEN_BYTES)
-            return prompts
-        except Exception as error:
-            generation.release()
-            self._dispatcher.placement.abort_peers(call, error)
-            self._dispatcher.discard(generation)
-            if use:
-                self.sessions.leave(use)
-            raise
-        except BaseException:  # the caller has left
-            generation.close()
-            raise
+    async def _wait_for_predecessor(self, rid: str, session: SessionParams | None) -> None:
+        """Waits briefly while the call's id or session is busy.
 
-    async def _tokenize(
-        self, generation: Generation, call: Call, samplings: list[Sampling], history: SessionHistory
-    ) -> list[ProcessedPrompt]:
-        """Returns the processed prompts, or at once an empty list if the call is aborted meanwhile."""
+        A client that resends at once can overtake its own abort.
+        """
+        for _ in range(_GRACE_POLLS):
+            if not (rid in self._calls.ids or self._sessions.is_busy(session)):
+                return
+            await asyncio.sleep(_GRACE_POLL_SECONDS)
+
+    def _enter_session(self, params: SessionParams | None, pending: PendingCall) -> SessionUse | None:
+        """Starts the call's turn in its session, if it has one, and moves its samples to the session's replica."""
+        if params is None:
+            return None
+        turn = self._sessions.enter(params, pending.ids.num_samples)
+        if turn.session.rank is None:
+            asked_rank, _ = pending.assignments[0]
+            turn.session.rank = self._placement.choose_rank(asked_rank)
+        pending.assignments = [(turn.session.rank, None)] * pending.ids.num_samples
+        return turn
+
+    async def _tokenize(self, call: Call, pending: PendingCall, history: SessionHistory) -> list[ProcessedPrompt]:
+        """Returns the processed prompts, or at once an empty list if the whole call is aborted meanwhile."""
+        repeated = history.length * (len(call.prompts) - 1)
+        check_limit("session_params", repeated, limits.MAX_REPEATED_HISTORY, "tokens of history over a batch")
 
         def start(prompts: list[Prompt], mm_inputs: "MultiModalInputs | None") -> asyncio.Future[list[ProcessedPrompt]]:
-            wanted = takewhile(lambda _: not generation.finished, zip(prompts, samplings, strict=True))
-            size = HUGE if mm_inputs else tokenize_size(prompts, samplings, history)
-            return self._workers.run(lambda: self._input_processor.prepare(wanted, history, mm_inputs), size)
+            pairs = zip(prompts, pending.samplings, strict=True)
+            size = HUGE if mm_inputs else tokenize_size(prompts, pending.samplings, history)
+            return self._workers.run(lambda: self._input_processor.prepare(pairs, history, mm_inputs), size)
 
-        images = self._images
-        job = (
-            asyncio.create_task(images.prepare(generation, call.prompts, start))
-            if images
-            else start(call.prompts, None)
-        )
+        if self._images:
+            pending.images = ImageReservation(self._images.memory)
+            job: asyncio.Future[list[ProcessedPrompt]] = asyncio.create_task(
+                self._images.prepare(call.prompts, start, pending.images)
+            )
+        else:
+            job = start(call.prompts, None)
+        pending.on_aborted = job.cancel
         try:
             if not job.done():
-                job.add_done_callback(lambda _: generation.wake())
-                await generation.until(lambda: job.done() or generation.finished)
-            return [] if generation.finished else job.result()
+                await asyncio.wait([job])
+            return [] if pending.is_aborted else job.result()
         finally:
             job.cancel()
+
+    def _send(
+        self,
+        call: Call,
+        pending: PendingCall,
+        samples: list[Sample],
+        reservation: Reservation,
+        turn: SessionUse | None,
+        defer: DeferHook | None,
+        prompts: list[ProcessedPrompt],
+    ) -> Generation:
+        generation = Generation(
+            samples,
+            num_samples=pending.ids.num_samples,
+            names=pending.ids.names,
+            stream=call.stream,
+            tokenizer=self._input_processor.tokenizer,
+            workers=self._workers,
+            withdraw=self._aborter.withdraw,
+            arrived_at=pending.arrived_at,
+            trace_headers=trace_headers(),
+            reservation=reservation,
+            defer=defer,
+            pin=turn.pin if turn else None,
+            on_sample_finished=partial(self._sessions.record, turn) if turn else None,
+        )
+        self._dispatcher.send(pending, generation, prompts, call.priority)
+        return generation
+
+    async def _submit_document(
+        self, call: Call, sampling: Sampling, defer: DeferHook | None, check_accepting: Callable[[], None]
+    ) -> Generation:
+        if self._documents is None:
+            raise InvalidRequestError("`document` is given, but this model takes only text.", "document")
+        chain = self._documents.chain(call, sampling, is_deferred=defer is not None)
+        await self._wait_for_predecessor(chain.generation.names[0], call.session)
+        check_accepting()
+        chain.start(self._documents.page_groups(call), *self._adapters.choose(call.adapter, 1))
+        chain.generation.reservation = self._budget.hold(SAMPLE_BYTES)
+        return await _accepted(chain.generation)
+
+
+async def _accepted(generation: Generation) -> Generation:
+    """Waits until the engine has accepted every sample. Withdraws the call if one is refused, or the caller leaves."""
+    try:
+        await generation.acceptance()
+    except BaseException:
+        generation.close()
+        raise
+    return generation
 
 
 def _sampling_size(call: Call) -> InputSize:

@@ -62,19 +62,19 @@ def test_a_parked_page_groups_images_are_encoded_before_its_turn(engine, monkeyp
 
 
 def test_a_long_document_holds_only_a_few_page_groups_however_slow_its_reader(engine, monkeypatch):
-    dispatcher, windows, counts = engine._service._dispatcher, weakref.WeakSet(), []
-    open_window = dispatcher.open
+    calls, windows, counts = engine._service._calls, weakref.WeakSet(), []
+    begin_sending = calls.begin_sending
 
-    def spy(window, adapters):
-        windows.add(window.samples[0])
-        counts.append(len(windows))
-        open_window(window, adapters)
+    def spy(pending, window):
+        windows.add(window)
+        counts.append(len(windows) + len(calls.pending) - 1)  # `window` is still pending
+        begin_sending(pending, window)
 
-    monkeypatch.setattr(dispatcher, "open", spy)
+    monkeypatch.setattr(calls, "begin_sending", spy)
     stream = read(engine, PAGES, 2, stream=True)
-    wait_until(lambda: dispatcher.is_idle)
+    wait_until(lambda: calls.is_idle)
     assert len(counts) == 30 and max(counts) <= 3
-    parking = dispatcher.replicas[0].engine._loop._scheduler.plugins.find(Parking)
+    parking = engine._service._replicas[0].engine._loop._scheduler.plugins.find(Parking)
     wait_until(lambda: not (windows or parking.num_chains))
     *_, last = stream
     assert len(last["meta_info"]["windows"]) == 30
@@ -110,7 +110,7 @@ def test_the_budget_and_weight_spans_run_on_across_a_gap(engine, gap):
 def test_a_document_with_no_page_group_in_the_engine_is_still_live(engine, gap):
     with pytest.raises(RequestError, match="Duplicate"):
         read(engine, PAGES, 1, rid="gap")
-    assert not engine._service._dispatcher.is_idle  # so a drain waits
+    assert not engine._service._calls.is_idle  # so a drain waits
     engine.abort("gap")
     *_, last = gap[0]
     assert (last["meta_info"]["finish_reason"]["type"], len(last["output_ids"])) == ("abort", 5)
@@ -135,7 +135,7 @@ def test_a_disaggregated_worker_refuses_a_document(tiny_smolvlm, role):
     with Engine(model_path=str(tiny_smolvlm), **flags) as engine:
         with pytest.raises(RequestError, match="`document` does not work with --disaggregation-mode"):
             read(engine, PAGES[:2], 2)
-        assert engine._service._dispatcher.is_idle
+        assert engine._service._calls.is_idle
 
 
 def test_a_tiff_is_its_pages_and_none_is_dropped_in_silence(engine):
@@ -173,7 +173,7 @@ def test_a_chain_stays_on_one_replica_with_its_adapter_drafts_and_hicache(engine
         pair.load_lora_adapter("a", adapter)
         for rid, asked in [("first", None), ("second", None), ("third", 1)]:
             reply = read(pair, PAGES[:4], 6, lora_path="a", rid=rid, routed_dp_rank=asked)
-            ranks = [view.dp_rank for view in pair._service._dispatcher.recorder.recent(rid, 9)]
+            ranks = [view.dp_rank for view in pair._service._recorder.recent(rid, 9)]
             assert ranks == [reply["meta_info"]["dp_rank"]] * 4 == [int(rid != "first")] * 4
             assert reply["output_ids"] == [token for part in parts for token in part]
         assert pair.unload_lora_adapter("a").success

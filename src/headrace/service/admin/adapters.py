@@ -6,7 +6,8 @@ from collections.abc import Callable, Coroutine
 from headrace.core.errors import InvalidRequestError
 from headrace.core.messages import ControlReply
 from headrace.core.weight_messages import LoadAdapterReq, UnloadAdapterReq
-from headrace.service.dispatch.dispatcher import Dispatcher
+from headrace.service.dispatch.control_calls import ControlCalls
+from headrace.service.dispatch.replicas import Replicas
 from headrace.service.protocol.adapter import AdapterName, AdapterResult, AdapterSource, LoadedAdapter
 from headrace.service.protocol.call import AdapterSelector
 from headrace.service.protocol.parsing import per_prompt
@@ -15,11 +16,14 @@ from headrace.service.protocol.parsing import per_prompt
 class AdapterRegistry:
     """Loads and unloads adapters. Each load or unload runs to completion, even if its caller stops waiting."""
 
-    def __init__(self, model_name: str, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
+    def __init__(
+        self, model_name: str, replicas: Replicas, controls: ControlCalls, check_accepting: Callable[[], None]
+    ) -> None:
         self.loaded: dict[str, LoadedAdapter] = {}  # the adapters that accept requests
-        self.slots = dispatcher.replicas.info.limits.max_adapters
+        self.slots = replicas.info.limits.max_adapters
         self._model_name = model_name
-        self._dispatcher = dispatcher
+        self._replicas = replicas
+        self._controls = controls
         self._check_accepting = check_accepting
         self._pending: dict[LoadedAdapter, asyncio.Task[ControlReply]] = {}  # being loaded or unloaded
         # Every name ever loaded, so that a `model` that names an unloaded adapter never falls back to the base model.
@@ -111,11 +115,9 @@ class AdapterRegistry:
         return AdapterResult(success, message, {name: each.source.lora_path for name, each in self.loaded.items()})
 
     async def _load(self, adapter: LoadedAdapter) -> ControlReply:
-        reply = await self._dispatcher.controls.ask(
-            lambda call: LoadAdapterReq(call, adapter.slot, adapter.source.lora_path)
-        )
-        if not reply.success and len(self._dispatcher.replicas) > 1:  # some replicas may have loaded it
-            await self._dispatcher.controls.ask(lambda call: UnloadAdapterReq(call, adapter.slot))
+        reply = await self._controls.ask(lambda call: LoadAdapterReq(call, adapter.slot, adapter.source.lora_path))
+        if not reply.success and len(self._replicas) > 1:  # some replicas may have loaded it
+            await self._controls.ask(lambda call: UnloadAdapterReq(call, adapter.slot))
         del self._pending[adapter]
         if reply.success:
             self.loaded[adapter.name] = adapter
@@ -124,6 +126,6 @@ class AdapterRegistry:
 
     async def _unload(self, adapter: LoadedAdapter) -> ControlReply:
         await adapter.unused()
-        reply = await self._dispatcher.controls.ask(lambda call: UnloadAdapterReq(call, adapter.slot))
+        reply = await self._controls.ask(lambda call: UnloadAdapterReq(call, adapter.slot))
         del self._pending[adapter]
         return reply

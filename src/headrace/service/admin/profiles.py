@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.messages import ControlReply, EndTraceReq, TraceReq
-from headrace.service.dispatch.dispatcher import Dispatcher
+from headrace.service.dispatch.control_calls import ControlCalls
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +46,8 @@ class ProfileStateError(RequestError):
 
 
 class Profiler:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, controls: ControlCalls) -> None:
+        self._controls = controls
         # The output path, and the task that saves the trace. The task returns an error message or None.
         self._active: tuple[Path, asyncio.Task[str | None]] | None = None
 
@@ -59,7 +59,7 @@ class Profiler:
         path = await asyncio.to_thread(_choose_path, options)
         if self._active and not self._active[1].done():
             raise ProfileStateError("A profile is already being taken.")
-        trace = self._dispatcher.controls.ask(lambda call: TraceReq(call, options.start_step, options.num_steps))
+        trace = self._controls.ask(lambda call: TraceReq(call, options.start_step, options.num_steps))
         self._active = path, asyncio.create_task(_save(trace, path))
         return path
 
@@ -68,7 +68,7 @@ class Profiler:
         if self._active is None:
             raise ProfileStateError("No profile is being taken.")
         path, saving = active = self._active
-        self._dispatcher.controls.ask(EndTraceReq)
+        self._controls.ask(EndTraceReq)
         error_message = await asyncio.shield(saving)
         if self._active is active:
             self._active = None

@@ -8,7 +8,8 @@ from headrace.config.model_args import ModelArgs
 from headrace.core import weight_messages as calls
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.messages import AbortReq, ControlCall, ControlReply, RelabelReq
-from headrace.service.dispatch.dispatcher import Dispatcher
+from headrace.service.dispatch.aborter import Aborter
+from headrace.service.dispatch.control_calls import ControlCalls
 from headrace.service.protocol import weight_requests as requests
 from headrace.service.protocol.limits import MAX_UPLOADS
 
@@ -20,15 +21,21 @@ class TensorPayload:
 class WeightUpdater:
     """Updates return the engine's reply, whether or not they succeed. Reads and memory calls raise on failure."""
 
-    def __init__(self, args: ModelArgs, dispatcher: Dispatcher, check_accepting: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        args: ModelArgs,
+        load_format: str,
+        controls: ControlCalls,
+        aborter: Aborter,
+        check_accepting: Callable[[], None],
+    ) -> None:
         self.model_path = args.model_path  # of the latest update from disk
         self.upload_slots = asyncio.Semaphore(MAX_UPLOADS)
-        self.large_pickle_lock = (
-            asyncio.Lock()
-        )  # a pickle is held in memory whole, so large ones are read one at a time
+        self.large_pickle_lock = asyncio.Lock()  # a pickle is held whole, so large ones are read one at a time
         self._args = args
-        self.load_format = dispatcher.replicas[0].engine.info.model.load_format
-        self._dispatcher = dispatcher
+        self.load_format = load_format
+        self._controls = controls
+        self._aborter = aborter
         self._check_accepting = check_accepting
         self._arriving: set[TensorPayload] = set()
 
@@ -87,7 +94,7 @@ class WeightUpdater:
     async def update_version(self, request: requests.VersionUpdate) -> ControlReply:
         self._check_accepting()
         if request.abort_all_requests:
-            self._dispatcher.abort(AbortReq(abort_all=True))
+            self._aborter.abort(AbortReq(abort_all=True))
         return await self._ask(lambda call: RelabelReq(call, request.new_version))
 
     async def join_group(self, group: requests.GroupOptions) -> ControlReply:
@@ -100,7 +107,7 @@ class WeightUpdater:
                 0, False, f"rank_offset must be above 0, with {replicas * tp_size} ranks from there on."
             )
         rendezvous = (group.group_name, group.master_address, group.master_port)
-        return await self._dispatcher.controls.ask_each(
+        return await self._controls.ask_each(
             lambda call, rank: calls.JoinGroupReq(
                 call, *rendezvous, first + rank * tp_size, group.world_size, group.backend
             )
@@ -135,11 +142,11 @@ class WeightUpdater:
             self._fail_transaction("A call's tensors had not all arrived.")
 
     def _fail_transaction(self, cause: str) -> None:
-        self._dispatcher.controls.ask(lambda call: calls.FailUpdateReq(call, cause))
+        self._controls.ask(lambda call: calls.FailUpdateReq(call, cause))
 
     def _ask(self, message: Callable[[int], ControlCall]) -> asyncio.Future[ControlReply]:
         self._check_accepting()
-        return self._dispatcher.controls.ask(message)
+        return self._controls.ask(message)
 
     async def _ask_or_raise(self, message: Callable[[int], ControlCall]) -> bytes:
         reply = await self._ask(message)

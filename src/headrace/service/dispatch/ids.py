@@ -7,6 +7,7 @@ from typing import Final
 from uuid import uuid4
 
 from headrace.core.errors import InvalidRequestError
+from headrace.core.messages import AbortReq
 from headrace.service.protocol.call import Call
 from headrace.service.protocol.limits import MAX_CALL_ID_CHARS, MAX_ID_CHARS, check_limit
 from headrace.service.protocol.parsing import one_each
@@ -16,8 +17,46 @@ MAX_RECENT_IDS: Final = 16_384
 _MAX_RECENT_IDS_PER_CALL: Final = 4096  # so that one call cannot push out every other call's ids
 
 
-def name_samples(call: Call, n: int) -> tuple[list[str], list[tuple[str, tuple[str, ...]]]]:
-    """Returns all ids of the call, starting with one that covers every sample, and each sample's id and parents."""
+class CallIds:
+    """The ids of a call and of its samples, which are numbered in prompt-major order."""
+
+    def __init__(self, names: list[str], roots: tuple[str, ...], num_prompts: int, n: int) -> None:
+        # Every id that the call claims: its own, each prompt's and, if `n` > 1, each sample's. The first covers all.
+        self.names = names
+        self.n = n
+        self.num_samples = num_prompts * n
+        self._roots = roots  # the parents that all samples share
+        self._first_sample = len(names) - self.num_samples
+        self._first_prompt = self._first_sample - (num_prompts if n > 1 else 0)
+        self._parents = [(*roots, rid) for rid in names[self._first_prompt : self._first_sample]]  # if `n` > 1
+
+    def rid(self, index: int) -> str:
+        return self.names[self._first_sample + index]
+
+    def parents(self, index: int) -> tuple[str, ...]:
+        return self._parents[index // self.n] if self._parents else self._roots
+
+    def matches_all(self, abort: AbortReq) -> bool:
+        return abort.matches(self.names[0], self._roots)
+
+    def matching(self, abort: AbortReq) -> Iterator[int]:
+        """Yields the index of each sample that `abort` matches, once and in order."""
+        if self.matches_all(abort):
+            yield from range(self.num_samples)
+        elif abort.prefix and abort.rid:
+            # A sample's id starts with its prompt's, so the prompts need no search of their own.
+            rids = enumerate(self.names[self._first_sample :])
+            yield from (index for index, rid in rids if rid.startswith(abort.rid))
+        elif abort.rid in self.names:
+            position = self.names.index(abort.rid)
+            if position >= self._first_sample:
+                yield position - self._first_sample
+            else:
+                first = (position - self._first_prompt) * self.n
+                yield from range(first, first + self.n)
+
+
+def name_samples(call: Call, n: int) -> CallIds:
     for rid in call.rid if isinstance(call.rid, list) else [call.rid or ""]:
         check_limit("rid", len(rid), MAX_ID_CHARS, "characters")
         check_limit("rid", len(rid) * len(call.prompts) * n, MAX_CALL_ID_CHARS, "characters over all samples")
@@ -30,15 +69,8 @@ def name_samples(call: Call, n: int) -> tuple[list[str], list[tuple[str, tuple[s
         prompt_ids = [f"{root_ids[0]}_{call.first_index + index}" for index in range(len(call.prompts))]
     else:
         root_ids, prompt_ids = (call.secret_id,) if call.secret_id else (), [call.rid or uuid4().hex]
-    if n == 1:
-        return [*root_ids, *prompt_ids], [(rid, root_ids) for rid in prompt_ids]
-    parent_lists = [(*root_ids, parent) for parent in prompt_ids]
-    samples = [(rid, parents) for parents in parent_lists for rid in _children(parents[-1], n)]
-    return [*root_ids, *prompt_ids, *(rid for rid, _ in samples)], samples
-
-
-def _children(parent: str, count: int) -> Iterator[str]:
-    return (f"{parent}_{index}" for index in range(count))
+    sample_ids = (f"{parent}_{index}" for parent in prompt_ids for index in range(n)) if n > 1 else ()
+    return CallIds([*root_ids, *prompt_ids, *sample_ids], root_ids, len(prompt_ids), n)
 
 
 class _RecentIds:

@@ -6,11 +6,13 @@ would set off one collection after another. Freeing them all at once takes about
 
 import asyncio
 import gc
+from functools import partial
 from typing import Final
 
 from headrace.service.outputs.sample import Sample
+from headrace.service.resources.memory_budget import Reservation
 
-MANY_SAMPLES: Final = 2048
+_MANY_SAMPLES: Final = 2048
 _POSTPONED_THRESHOLD: Final = 1000  # a full collection still runs after about seven million more objects
 _LINGER_SECONDS: Final = 1.0  # by then the call's handler has dropped its references to the samples
 _FREED_AT_ONCE: Final = 256
@@ -24,20 +26,28 @@ class LargeCalls:
         self._live = 0
         self._usual_threshold = gc.get_threshold()
 
-    def begin(self) -> None:
+    def sample_list(self, num_samples: int, reservation: Reservation) -> list[Sample]:
+        """Returns the empty list that a call's samples go in. A large call is live until `reservation` is released."""
+        samples: list[Sample] = []
+        if num_samples > _MANY_SAMPLES:
+            self._begin()
+            reservation.on_release = partial(self._end, samples)
+        return samples
+
+    def close(self) -> None:
+        if self._live:
+            gc.set_threshold(*self._usual_threshold)
+
+    def _begin(self) -> None:
         """Postpones full collections. Young objects are collected as usual."""
         self._live += 1
         if self._live == 1:
             self._usual_threshold = gc.get_threshold()
             gc.set_threshold(*self._usual_threshold[:2], _POSTPONED_THRESHOLD)
 
-    def end(self, samples: list[Sample]) -> None:
-        """Keeps a reference to `samples`, so as to be their last owner and free them one slice at a time."""
+    def _end(self, samples: list[Sample]) -> None:
+        """Keeps a reference to each sample, so as to be their last owner and free them one slice at a time."""
         self._loop.call_later(_LINGER_SECONDS, self._free, list(samples))
-
-    def close(self) -> None:
-        if self._live:
-            gc.set_threshold(*self._usual_threshold)
 
     def _free(self, samples: list[Sample]) -> None:
         del samples[-_FREED_AT_ONCE:]

@@ -11,13 +11,16 @@ from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError, RequestError
 from headrace.core.messages import ABORTED_ON_REQUEST, Aborted, Bootstrap, ExpectReq, RefusedReq
 from headrace.engine.replicas import MAX_REPLICAS
-from headrace.service.dispatch.replicas import Replica, Replicas
-from headrace.service.outputs.sample import Sample
+from headrace.service.dispatch.replicas import Replicas
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import Call, Placement
+from headrace.service.protocol.sampling import Sampling
 from headrace.service.resources.workers import InputSize, WorkerThreads
 
 T = TypeVar("T")
+
+# A sample's replica rank and bootstrap info. The rank is None if load decides it, or if there is only one replica.
+Assignment = tuple[int | None, Bootstrap | None]
 
 _DEFAULT_PORT: Final = 8998
 _PROBE_HOST: Final = "2.2.2.2"  # SGLang's marker for a request that has no peer
@@ -50,31 +53,17 @@ class PlacementManager:
                         stack.callback(send, ExpectReq(number))
             yield
 
-    def place(self, call: Call, samples: list[Sample], deferred: bool) -> None:
-        """Sets the ranks and bootstrap info that the caller asked for. Other ranks are chosen at send time."""
+    def assign(self, call: Call, samplings: list[Sampling], is_deferred: bool) -> list[Assignment]:
+        """Validates the call's routing fields, and returns each sample's assignment."""
         rank, count = _asked_rank(call.placement), len(self._replicas)
         if rank is not None and not 0 <= rank < count:
             raise InvalidRequestError(f"`routed_dp_rank` must be from 0 to {count - 1}.", "routed_dp_rank")
-        self._check_role(call, samples, deferred)
-        assignments = self._assignments(call.placement, len(call.prompts), samples[0].sampling.n)
-        for sample, (rank, bootstrap) in zip(samples, assignments, strict=True):
-            sample.dp_rank, sample.bootstrap = rank if count > 1 else None, bootstrap
+        self._check_role(call, samplings, is_deferred)
+        return self._assignments(call.placement, len(call.prompts), samplings[0].n)
 
-    def assign_session_rank(self, samples: list[Sample], rank: int | None) -> int | None:
-        """Puts the samples on their session's replica, and returns its rank. With None, this turn chooses the rank."""
-        if rank is None:
-            self.replica_for(samples[0], samples)
-            rank = samples[0].dp_rank
-        for sample in samples:
-            sample.dp_rank = rank
-        return rank
-
-    def replica_for(self, sample: Sample, samples: list[Sample]) -> Replica:
-        """Returns the sample's replica, choosing one if needed. A prompt's samples stay together to share its KV."""
-        if sample.dp_rank is None and len(self._replicas) > 1:
-            first = samples[sample.index - sample.sample_index].dp_rank
-            sample.dp_rank = self._replicas.least_loaded() if first is None else first
-        return self._replicas[sample.dp_rank or 0]
+    def choose_rank(self, assigned: int | None) -> int | None:
+        """Returns the assigned rank, or else the least loaded one. With one replica, it returns None."""
+        return self._replicas.least_loaded() if assigned is None and len(self._replicas) > 1 else assigned
 
     def abort_peers(self, call: Call, error: BaseException) -> None:
         """Aborts the peer requests of a call that failed before any of it was sent. The call may be invalid in any way.
@@ -111,30 +100,30 @@ class PlacementManager:
                     peers[(rank or 0) % len(self._replicas)].append(bootstrap)
         return peers
 
-    def _check_role(self, call: Call, samples: list[Sample], deferred: bool) -> None:
+    def _check_role(self, call: Call, samplings: list[Sampling], is_deferred: bool) -> None:
         given = [name for name in _PAIRING_FIELDS if _is_given(getattr(call.placement, name))]
         if self._role == "null":
             if given:
                 raise InvalidRequestError(f"`{given[0]}` needs a server with --disaggregation-mode.", given[0])
         elif call.session:
             raise InvalidRequestError(f"A {self._role} worker keeps no sessions.", "session_params")
-        elif deferred:
+        elif is_deferred:
             raise InvalidRequestError(f"A {self._role} worker defers no replies.")
-        elif "bootstrap_host" not in given and (self._role == "decode" or _wants_decoding(samples)):
+        elif "bootstrap_host" not in given and (self._role == "decode" or _wants_decoding(samplings)):
             advice = "Send the request through a gateway in its prefill/decode mode"
             message = f"This is a {self._role} worker, and needs `bootstrap_host` and `bootstrap_room`. {advice}."
             raise InvalidRequestError(message, "bootstrap_host")
 
-    def _assignments(self, placement: Placement, prompts: int, n: int) -> list[tuple[int | None, Bootstrap | None]]:
-        """Returns each sample's rank, which is None if load decides it, and its bootstrap info."""
-        rank = _asked_rank(placement)
+    def _assignments(self, placement: Placement, prompts: int, n: int) -> list[Assignment]:
+        count = len(self._replicas)
+        rank = _asked_rank(placement) if count > 1 else None
         if not _is_given(placement.bootstrap_host):
             return [(rank, None)] * (prompts * n)
         # The decode worker derives the prefill rank from the room. Only `routed_dp_rank` comes with a field to override
         # it.
-        by_room = self._role == "prefill" and placement.routed_dp_rank is None
+        by_room = count > 1 and self._role == "prefill" and placement.routed_dp_rank is None
         return [
-            (each.room % len(self._replicas) if by_room else rank, None if each.host == _PROBE_HOST else each)
+            (each.room % count if by_room else rank, None if each.host == _PROBE_HOST else each)
             for each in _bootstraps(placement, prompts, n)
         ]
 
@@ -147,8 +136,8 @@ def _is_given(value: object) -> bool:
     return any(item not in (None, "") for item in (value if isinstance(value, list) else [value]))
 
 
-def _wants_decoding(samples: list[Sample]) -> bool:
-    return any(sample.sampling.stop.max_new_tokens > 1 for sample in samples)
+def _wants_decoding(samplings: list[Sampling]) -> bool:
+    return any(sampling.stop.max_new_tokens > 1 for sampling in samplings)
 
 
 def _bootstraps(placement: Placement, prompts: int, n: int) -> list[Bootstrap]:

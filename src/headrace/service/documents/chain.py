@@ -22,8 +22,13 @@ from headrace.core.messages import (
     ReachedLength,
     RequestOutput,
 )
-from headrace.service.dispatch.dispatcher import TOO_MANY_LOGPROBS, Dispatcher
-from headrace.service.dispatch.ids import name_samples
+from headrace.service.dispatch.aborter import Aborter
+from headrace.service.dispatch.dispatcher import Dispatcher
+from headrace.service.dispatch.ids import CallIds
+from headrace.service.dispatch.output_router import TOO_MANY_LOGPROBS
+from headrace.service.dispatch.pending import PendingCall
+from headrace.service.dispatch.registry import CallRegistry
+from headrace.service.dispatch.replicas import Replicas
 from headrace.service.documents.joined import JoinedSample, has_run
 from headrace.service.inputs.input_processor import ProcessedPrompt
 from headrace.service.outputs.generation import Generation
@@ -45,24 +50,43 @@ class PageGroupSource(Protocol):
     async def open(self) -> list[range]:
         """Returns the page numbers of each group."""
 
-    async def prepare(self, group: Generation, pages: range, sampling: Sampling) -> ProcessedPrompt: ...
+    async def prepare(self, pending: PendingCall, pages: range) -> ProcessedPrompt: ...
 
     def close(self) -> None: ...
 
 
 class _PageGroup(Generation):
-    """One page group. The dispatcher, the logs and the metrics see it as a call of its own."""
+    """One page group. The dispatcher, the logs and the metrics see it as a call of its own.
 
-    pages = range(0)
-    on_output: Callable[[Sample], None]
+    Its `samples` are empty until it is sent or aborted.
+    """
 
-    @property
-    def sample(self) -> Sample:
-        return self.samples[0]
+    def __init__(
+        self,
+        pending: PendingCall,
+        document: Generation,
+        workers: WorkerThreads,
+        withdraw: Callable[[Generation], None],
+        on_output: Callable[[Sample], None],
+    ) -> None:
+        super().__init__(
+            [],
+            num_samples=1,
+            names=pending.ids.names,
+            stream=document.stream,
+            tokenizer=document.tokenizer,
+            workers=workers,
+            withdraw=withdraw,
+            arrived_at=pending.arrived_at,
+            trace_headers=document.trace_headers,
+        )
+        self.pending = pending
+        self.pages = range(0)
+        self._on_output = on_output
 
     def add(self, sample: Sample, output: RequestOutput, now: float) -> None:
         super().add(sample, output, now)
-        self.on_output(sample)
+        self._on_output(sample)
 
     async def end(self) -> None:
         await self.until(lambda: self.finished)
@@ -80,12 +104,20 @@ class DocumentChain:
         call: Call,
         options: DocumentOptions,
         sampling: Sampling,
+        ids: CallIds,
+        dp_rank: int | None,
+        *,
+        replicas: Replicas,
+        calls: CallRegistry,
         dispatcher: Dispatcher,
+        aborter: Aborter,
         tokenizer: Tokenizer,
         workers: WorkerThreads,
     ) -> None:
-        names, ((rid, parents),) = name_samples(call, 1)
+        self._replicas = replicas
+        self._calls = calls
         self._dispatcher = dispatcher
+        self._aborter = aborter
         self._workers = workers
         self._adapter: LoadedAdapter | None = None
         self._priority = call.priority
@@ -95,19 +127,27 @@ class DocumentChain:
         self._sampling = replace(
             sampling, stop=replace(sampling.stop, max_new_tokens=max_group_tokens), explicit_length=False
         )
-        self._joined = JoinedSample(rid, parents, sampling, dispatcher.replicas.weight_version, options.separator)
-        dispatcher.placement.place(call, [self._joined], deferred=False)
-        self.generation = Generation(
-            [self._joined], [*names, self._name], call.stream, tokenizer, workers, self._on_reader_left
+        self._joined = JoinedSample(
+            ids.rid(0), ids.parents(0), sampling, replicas.weight_version, dp_rank, options.separator
         )
-        self.generation.trace_headers = trace_headers()
+        self.generation = Generation(
+            [self._joined],
+            num_samples=1,
+            names=[*ids.names, self._name],
+            stream=call.stream,
+            tokenizer=tokenizer,
+            workers=workers,
+            withdraw=self._on_reader_left,
+            arrived_at=time.monotonic(),
+            trace_headers=trace_headers(),
+        )
         self._first_page = options.first_page
         self._groups: deque[_PageGroup] = deque()
         self._feeder: asyncio.Task[None] | None = None
         self._abort_cause: Aborted | None = None  # why the document ended early, if it did
 
     def start(self, source: PageGroupSource, adapter: LoadedAdapter | None) -> None:
-        ids, self._adapter = self._dispatcher.ids, adapter
+        ids, self._adapter = self._calls.ids, adapter
         ids.claim(self.generation.names)
         try:
             self._open(0, self._first_page)
@@ -132,31 +172,32 @@ class DocumentChain:
             source.close()
 
     async def _send(self, source: PageGroupSource, index: int, pages: range, is_last: bool) -> None:
-        dispatcher, group, joined_sample = self._dispatcher, self._groups[-1], self._joined
+        group = self._groups[-1]
         if index:
-            group.arrived_at = time.monotonic()
-        prompt = await source.prepare(group, pages, self._sampling)
-        if not index and dispatcher.ids.take_early_aborts(self.generation.names):
+            group.arrived_at = group.pending.arrived_at = time.monotonic()
+        prompt = await source.prepare(group.pending, pages)
+        if not index and self._calls.ids.take_early_aborts(self.generation.names):
             self._abort(ABORTED_ON_REQUEST)
             return
         if not is_last:
             self._open(index + 1, pages.stop)
-        group.pages, group.sample.dp_rank = pages, joined_sample.dp_rank
-        await dispatcher.send(group, [prompt], self._priority)
-        joined_sample.dp_rank = group.sample.dp_rank
+        group.pages, group.pending.assignments = pages, [(self._joined.dp_rank, None)]
+        self._dispatcher.send(group.pending, group, [prompt], self._priority)
+        (sample,) = group.samples
+        self._joined.dp_rank = sample.dp_rank
         if not index:
-            await group.until(lambda: group.sample.accepted)
-            self.generation.accept(joined_sample)
+            await group.until(lambda: sample.accepted)
+            self.generation.accept(self._joined)
 
     async def _fail(self, failure: RequestError) -> None:
         if not self._joined.accepted:  # like any invalid call, it is neither logged nor counted
             self.generation.failure = failure
             while self._groups:
-                self._dispatcher.discard(self._groups.pop())
+                self._calls.discard(self._groups.pop().pending)
             self._abort(Aborted(failure.message, failure.status))
             return
         # Let the earlier page groups finish, so that the output does not depend on timing.
-        await self._until(lambda: self._groups[0].sample.request is None)
+        await self._until(lambda: not self._groups[0].samples)
         page = self._joined.page_groups[-1].last_page + 1
         self._abort(Aborted(f"The document stopped at page {page}: {failure.message}", failure.status))
 
@@ -166,19 +207,19 @@ class DocumentChain:
             await self._groups[0].end()
 
     def _open(self, index: int, page: int) -> None:
-        joined_sample, generation, dispatcher = self._joined, self.generation, self._dispatcher
-        rid, parents = f"{joined_sample.rid}_page{page}", (*joined_sample.parents, joined_sample.rid, self._name)
-        sample = Sample(0, rid, parents, self._sampling, joined_sample.weight_version)
-        sample.link = ChainLink(self._name, index, self._budget)
-        group = _PageGroup([sample], [rid], generation.stream, generation.tokenizer, self._workers, dispatcher.withdraw)
-        group.on_output, group.trace_headers = self._on_output, generation.trace_headers
-        dispatcher.open(group, [self._adapter])
+        joined = self._joined
+        ids = CallIds([f"{joined.rid}_page{page}"], (*joined.parents, joined.rid, self._name), num_prompts=1, n=1)
+        link = ChainLink(self._name, index, self._budget)
+        pending = PendingCall(ids, [self._sampling], [self._adapter], [(None, None)], link)
+        group = _PageGroup(pending, self.generation, self._workers, self._aborter.withdraw, self._on_output)
+        pending.on_aborted = lambda: self._dispatcher.send(pending, group, [], None)  # finishes the group at once
+        self._calls.open(pending)
         self._groups.append(group)
 
     def _on_output(self, sample: Sample) -> None:
         """Only the oldest page group produces tokens, but any group may be the first to be aborted."""
         generation, groups = self.generation, self._groups
-        if sample is groups[0].sample and has_run(sample):
+        if sample in groups[0].samples and has_run(sample):
             output = self._joined.append_group(sample.take(generation.tokenizer), groups[0].pages)
             generation.add(self._joined, output, time.monotonic())
         while groups and groups[0].finished:
@@ -209,7 +250,7 @@ class DocumentChain:
         if feeder := self._feeder:
             self._feeder = None
             feeder.cancel()
-            self._dispatcher.abort(AbortReq(self._name, reason=reason))
+            self._aborter.abort(AbortReq(self._name, reason=reason))
 
     def _finish(self) -> None:
         if self.generation.finished:
@@ -218,6 +259,6 @@ class DocumentChain:
         reason: FinishReason | None = (
             ReachedLength(self._budget) if self._abort_cause == BUDGET_SPENT else self._abort_cause
         )
-        output = self._joined.final_output(reason, self._dispatcher.replicas.weight_version)
-        self._dispatcher.ids.release(self.generation.names)
+        output = self._joined.final_output(reason, self._replicas.weight_version)
+        self._calls.ids.release(self.generation.names)
         self.generation.add(self._joined, output, time.monotonic())

@@ -4,7 +4,13 @@ from functools import partial
 
 from headrace.config.model_args import ModelArgs
 from headrace.core.errors import InvalidRequestError
+from headrace.service.dispatch.aborter import Aborter
 from headrace.service.dispatch.dispatcher import Dispatcher
+from headrace.service.dispatch.ids import name_samples
+from headrace.service.dispatch.pending import PendingCall
+from headrace.service.dispatch.placement import PlacementManager
+from headrace.service.dispatch.registry import CallRegistry
+from headrace.service.dispatch.replicas import Replicas
 from headrace.service.documents.chain import DocumentChain, PageGroupSource
 from headrace.service.documents.pages import PageReader, Pages
 from headrace.service.documents.prompt import for_window, with_pages_apart
@@ -13,7 +19,6 @@ from headrace.service.inputs.image_inputs import ImageInputs
 from headrace.service.inputs.image_memory import ImageReservation
 from headrace.service.inputs.input_processor import InputProcessor, ProcessedPrompt
 from headrace.service.inputs.multimodal_inputs import MultiModalInputs
-from headrace.service.outputs.generation import Generation
 from headrace.service.protocol.call import Call, Conversation, DocumentOptions, Prompt
 from headrace.service.protocol.sampling import Sampling
 from headrace.service.resources.workers import HUGE, LARGE, WorkerThreads
@@ -24,10 +29,14 @@ class DocumentProcessor:
     def __init__(
         self,
         args: ModelArgs,
-        dispatcher: Dispatcher,
         images: ImageInputs,
         input_processor: InputProcessor,
         workers: WorkerThreads,
+        replicas: Replicas,
+        placement: PlacementManager,
+        calls: CallRegistry,
+        dispatcher: Dispatcher,
+        aborter: Aborter,
     ) -> None:
         self.pages = PageReader(args, images, workers)
         self.workers = workers
@@ -35,7 +44,11 @@ class DocumentProcessor:
         self.input_processor = input_processor
         self.marker = input_processor.tokenizer.token_text(images.placeholder)
         self._is_disaggregated = args.disaggregation_mode != "null"
+        self._replicas = replicas
+        self._placement = placement
+        self._calls = calls
         self._dispatcher = dispatcher
+        self._aborter = aborter
         self._tokenizer = input_processor.tokenizer
 
     def chain(self, call: Call, sampling: Sampling, is_deferred: bool) -> DocumentChain:
@@ -43,7 +56,21 @@ class DocumentProcessor:
         assert options is not None
         require_tokenizer(self._tokenizer, "document")
         self._check(call, sampling, is_deferred)
-        return DocumentChain(call, options, sampling, self._dispatcher, self._tokenizer, self.workers)
+        ids = name_samples(call, 1)
+        ((rank, _),) = self._placement.assign(call, [sampling], is_deferred)
+        return DocumentChain(
+            call,
+            options,
+            sampling,
+            ids,
+            rank,
+            replicas=self._replicas,
+            calls=self._calls,
+            dispatcher=self._dispatcher,
+            aborter=self._aborter,
+            tokenizer=self._tokenizer,
+            workers=self.workers,
+        )
 
     def page_groups(self, call: Call) -> PageGroupSource:
         assert call.document is not None
@@ -81,8 +108,9 @@ class _PageGroups:
         self._pages = await documents.pages.open(self._prompt, self._options, self._file_reservation)
         return self._pages.groups
 
-    async def prepare(self, group: Generation, pages: range, sampling: Sampling) -> ProcessedPrompt:
-        documents, workers = self._documents, self._documents.workers
+    async def prepare(self, pending: PendingCall, pages: range) -> ProcessedPrompt:
+        documents, workers, (sampling,) = self._documents, self._documents.workers, pending.samplings
+        pending.images = ImageReservation(documents.images.memory)
 
         async def tokenize(prompts: list[Prompt], mm_inputs: MultiModalInputs | None) -> list[ProcessedPrompt]:
             work = partial(documents.input_processor.prepare, [(prompts[0], sampling)], NO_HISTORY, mm_inputs)
@@ -90,7 +118,7 @@ class _PageGroups:
 
         async with self._pages.images(pages) as images:
             prompt = await workers.run(lambda: for_window(self._prompt, images, pages.start, documents.marker), LARGE)
-            return (await documents.images.prepare(group, [prompt], tokenize))[0]
+            return (await documents.images.prepare([prompt], tokenize, pending.images))[0]
 
     def close(self) -> None:
         self._file_reservation.release()

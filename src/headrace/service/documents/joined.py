@@ -25,8 +25,10 @@ from headrace.text.tokenizer import Tokenizer
 class JoinedSample(Sample):
     """Keeps no reference to a page group, so a finished group's prompt and pixels are freed even for a slow reader."""
 
-    def __init__(self, rid: str, parents: tuple[str, ...], sampling: Sampling, version: str, separator: str) -> None:
-        super().__init__(0, rid, parents, sampling, version)
+    def __init__(
+        self, rid: str, parents: tuple[str, ...], sampling: Sampling, version: str, dp_rank: int | None, separator: str
+    ) -> None:
+        super().__init__(0, rid, parents, sampling, version, dp_rank=dp_rank)
         self.page_groups: list[PageGroupReport] = []
         self._separator = separator
         self._prompt_tokens = 0

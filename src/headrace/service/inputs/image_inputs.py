@@ -18,7 +18,6 @@ from headrace.multimodal.reader import ImageReader, OpenImage
 from headrace.service.inputs.image_memory import ImageMemory, ImageReservation
 from headrace.service.inputs.input_processor import ProcessedPrompt
 from headrace.service.inputs.multimodal_inputs import MultiModalInputs, image_errors_at, image_field, image_key
-from headrace.service.outputs.generation import Generation
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import Conversation, Prompt
 from headrace.service.protocol.limits import check_limit
@@ -54,17 +53,17 @@ class ImageInputs:
         self._tokenizer = tokenizer
         self._workers = workers
 
-    async def prepare(self, generation: Generation, given: list[Prompt], tokenize: Tokenize) -> list[ProcessedPrompt]:
-        """Tokenizes the prompts and attaches their images.
+    async def prepare(
+        self, given: list[Prompt], tokenize: Tokenize, reservation: ImageReservation
+    ) -> list[ProcessedPrompt]:
+        """Tokenizes the prompts and attaches their images, whose pixels are charged to `reservation`.
 
         No image is decoded until every prompt is valid and memory is reserved for all images.
         """
         async with self.gather(given) as (prompts, mm_inputs):
             ready = await tokenize(prompts, mm_inputs)
-            if mm_inputs is None or generation.finished:
+            if mm_inputs is None:
                 return ready
-            reservation = ImageReservation(self.memory)
-            generation.on_discard = reservation.release
             return await mm_inputs.decode(prompts, ready, reservation, self._workers)
 
     @asynccontextmanager

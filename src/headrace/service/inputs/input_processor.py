@@ -27,6 +27,7 @@ from headrace.text.chat.image_parts import find_images
 from headrace.text.served import choose_tokenizer, collect_eos_token_ids, require_tokenizer
 from headrace.text.stops import check_stop_regexes
 from headrace.text.tokenizer import Tokenizer
+from headrace.utils.cancellation import check_cancelled
 
 if TYPE_CHECKING:
     from headrace.service.inputs.multimodal_inputs import MultiModalInputs
@@ -94,6 +95,7 @@ class InputProcessor:
         if history_items and history_items[-1].end > len(history_ids):
             raise InvalidRequestError("`session_params.offset` falls inside an image.", "session_params")
         for prompt, sampling in prompts:
+            check_cancelled()
             latest = self._prepare(prompt, sampling, history_ids, history_items, mm_inputs)
             if ready and (latest.stop, latest.answer) == (ready[-1].stop, ready[-1].answer):
                 latest = replace(latest, stop=ready[-1].stop, answer=ready[-1].answer)  # a large batch holds one copy

@@ -1,7 +1,6 @@
 """The handle through which an API reads a live call's output. Use it only on the service's event loop."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterable
 from copy import copy
 from itertools import islice
@@ -27,37 +26,47 @@ _SAMPLES_PER_READ: Final = 128
 
 
 class Generation:
-    """The samples of one call, in prompt-major order. Leaving its `with` block aborts the unfinished ones."""
+    """The samples of one call, in prompt-major order. Leaving its `with` block aborts the unfinished ones.
+
+    The dispatcher appends each sample as it sends it, so `samples` is complete once `acceptance` has returned.
+    """
 
     def __init__(
         self,
         samples: list[Sample],
+        *,
+        num_samples: int,
         names: list[str],
         stream: bool,
         tokenizer: Tokenizer,
         workers: WorkerThreads,
         withdraw: Callable[["Generation"], None],
+        arrived_at: float,
+        trace_headers: dict[str, str],
+        reservation: Reservation | None = None,
+        defer: DeferHook | None = None,
+        pin: str | None = None,
+        on_sample_finished: Callable[[Sample], None] | None = None,
     ) -> None:
         self.samples = samples
         self.names = names  # all ids of the call; the first matches every sample
         self.stream = stream
         self.tokenizer = tokenizer
         self.has_text = not isinstance(tokenizer, NoTokenizer)
-        self.arrived_at = time.monotonic()
-        self.priority = Priority()
-        self.trace_headers: dict[str, str] = {}
-        self.pin: str | None = None
-        self.defer: DeferHook | None = None  # receives each finished sample, whose reply waits for the result
-        self.on_sample_finished: Callable[[Sample], None] | None = None
-        self.on_discard: Callable[[], None] | None = None  # runs when the call finishes or turns out invalid
+        self.arrived_at = arrived_at
+        self.trace_headers = trace_headers
+        self.reservation = reservation  # held until the call has finished and its reader has left
+        self.defer = defer  # receives each finished sample, whose reply waits for the result
+        self.pin = pin
+        self.priority = Priority()  # set by the dispatcher
         self.failure: RequestError | None = None  # the first failure of any sample
         self.num_logprobs = 0  # received so far
-        self.reservation: Reservation | None = None  # held until the call has finished and its reader has left
         self.output_bytes = 0
         self._is_closed = False
         self._workers = workers
         self._withdraw = withdraw
-        self._unaccepted = self._unfinished = len(samples)
+        self._on_sample_finished = on_sample_finished
+        self._unaccepted = self._unfinished = num_samples
         self._unread: dict[int, Sample] = {}
         self._changed = asyncio.Event()
 
@@ -136,15 +145,12 @@ class Generation:
             self._changed.clear()
             await self._changed.wait()
 
-    def wake(self) -> None:
-        self._changed.set()
-
     def accept(self, sample: Sample) -> None:
         if not sample.accepted:
             sample.accepted = True
             self._unaccepted -= 1
             if not self._unaccepted:
-                self.wake()
+                self._changed.set()
 
     def add(self, sample: Sample, output: RequestOutput, now: float) -> None:
         sample.add(output, now)
@@ -165,12 +171,12 @@ class Generation:
         if output.finish_info is not None:
             self._unfinished -= 1
             self.failure = self.failure or sample.failure
-            if self.on_sample_finished:
-                self.on_sample_finished(sample)
+            if self._on_sample_finished:
+                self._on_sample_finished(sample)
             if self._is_closed and self.finished:
                 self.release()
         if self.stream or self.finished or self.failure:
-            self.wake()
+            self._changed.set()
 
     async def _wait_or_raise(self, condition: Callable[[], bool]) -> None:
         await self.until(lambda: self.failure is not None or condition())

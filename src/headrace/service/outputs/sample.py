@@ -8,8 +8,6 @@ from msgspec import Struct
 from headrace.core.errors import ConstraintError, InvalidRequestError, RequestError
 from headrace.core.messages import (
     Aborted,
-    Bootstrap,
-    ChainLink,
     FinishInfo,
     GenerateReq,
     ReachedLength,
@@ -47,26 +45,40 @@ class Sample:
     """Buffers output until it is read, so a slow reader stalls no other request."""
 
     __slots__ = (
-        "__weakref__", "_has_calls", "_logprobs", "_reader", "_restored", "_taken", "accepted", "adapter", "bootstrap",
+        "__weakref__", "_adapter", "_has_calls", "_logprobs", "_reader", "_restored", "_taken", "accepted",
         "cached_tokens", "completion_tokens", "dp_rank", "embedding", "finish_info", "first_token_at", "index",
-        "last_output_at", "last_token_at", "link", "num_retractions", "output_ids", "page_groups", "parents", "plan",
+        "last_output_at", "last_token_at", "num_retractions", "output_ids", "page_groups", "parents", "plan",
         "prompt_index", "prompt_logprobs", "reasoning_tokens", "request", "rid", "sample_index", "sampling",
         "weight_version", "withheld",
     )  # fmt: skip
 
-    def __init__(self, index: int, rid: str, parents: tuple[str, ...], sampling: Sampling, weight_version: str) -> None:
+    def __init__(
+        self,
+        index: int,
+        rid: str,
+        parents: tuple[str, ...],
+        sampling: Sampling,
+        weight_version: str,
+        *,
+        dp_rank: int | None,
+        request: GenerateReq | None = None,
+        plan: AnswerPlan = _NO_PLAN,
+        adapter: LoadedAdapter | None = None,
+    ) -> None:
         self.index = index
         self.rid = rid
         self.parents = parents
         self.sampling = sampling
         self.prompt_index, self.sample_index = divmod(index, sampling.n)
-        self.request: GenerateReq | None = None  # None until it is sent; stays None if it is aborted first
-        self.adapter: LoadedAdapter | None = None
-        self.dp_rank: int | None = None  # None on a server with one replica, and until a replica is chosen
-        self.bootstrap: Bootstrap | None = None
-        self.link: ChainLink | None = None  # set for a page group of a document
+        self.dp_rank = dp_rank  # None on a server with one replica, or if no replica was chosen
+        self.request = request  # None if the sample was aborted before it was sent
+        self.plan = plan
+        self._adapter = adapter  # stays loaded until `release_adapter`
+        if adapter:
+            adapter.enter(self)
+
+        # The output so far.
         self.page_groups: list[PageGroupReport] | None = None  # set for a whole document
-        self.plan = _NO_PLAN
         self.accepted = False
         self.output_ids = _NO_TOKENS
         self.completion_tokens = 0
@@ -128,13 +140,10 @@ class Sample:
             return "length"
         return "tool_calls" if self._has_calls else "stop"
 
-    def set_adapter(self, adapter: LoadedAdapter | None) -> None:
-        """Keeps `adapter` loaded for this sample, and releases the previous one."""
-        if self.adapter:
-            self.adapter.leave(self)
-        if adapter:
-            adapter.enter(self)
-        self.adapter = adapter
+    def release_adapter(self) -> None:
+        if self._adapter:
+            self._adapter.leave(self)
+            self._adapter = None
 
     def add(self, output: RequestOutput, now: float) -> None:
         if output.tokens:

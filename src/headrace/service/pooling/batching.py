@@ -93,7 +93,7 @@ async def run_in_parts(
 
 @contextmanager
 def _aborts_of(service: Service, rid: str | list[str] | None) -> Iterator[list[AbortReq]]:
-    """Collects the aborts that match `rid`. Between two parts, the dispatcher does not know the call."""
+    """Collects the aborts that match `rid`. Between two parts, the call is not in the registry."""
     aborts: list[AbortReq] = []
     names = [rid] if isinstance(rid, str) else rid or []
 

@@ -53,7 +53,7 @@ class LoadedAdapter:
         self._left.set()
 
     async def unused(self) -> None:
-        """Waits until no sample uses the adapter."""
+        """Waits until no pending call or sample uses the adapter."""
         while self._users:
             self._left.clear()
             await self._left.wait()

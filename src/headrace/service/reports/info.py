@@ -13,12 +13,13 @@ from headrace.core.step import PAGE_TOKENS
 from headrace.service.admin.adapters import AdapterRegistry
 from headrace.service.admin.weights import WeightUpdater
 from headrace.service.chat.chat_model import ChatModel
-from headrace.service.dispatch.dispatcher import Dispatcher
-from headrace.service.dispatch.replicas import Replica
+from headrace.service.dispatch.replicas import Replica, Replicas
 from headrace.service.outputs.speculation_reports import accept_length, accept_rate
+from headrace.service.protocol.priorities import Priorities
 from headrace.service.protocol.sampling import chat_sampling_defaults
 from headrace.service.reports.loads import core_load, disaggregation, queues
 from headrace.service.reports.metrics import render_metrics
+from headrace.service.telemetry.stats import RequestStats
 
 _GIB: Final = 1 << 30
 _LOAD_SECTIONS: Final = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
@@ -32,7 +33,9 @@ class Reports:
     def __init__(
         self,
         args: ModelArgs,
-        dispatcher: Dispatcher,
+        replicas: Replicas,
+        stats: RequestStats,
+        priorities: Priorities,
         weights: WeightUpdater,
         adapters: AdapterRegistry,
         chat: ChatModel,
@@ -41,12 +44,13 @@ class Reports:
         self.model_name = served_name(args)
         self.started_at = started_at
         self._args = args
-        self._dispatcher = dispatcher
+        self._stats = stats
+        self._priorities = priorities
         self._weights = weights
         self._adapters = adapters
         self._parsers = {"reasoning_parser": chat.reasoning_parser, "tool_call_parser": chat.tool_call_parser}
-        self._replicas = dispatcher.replicas
-        self._info = dispatcher.replicas.info
+        self._replicas = replicas
+        self._info = replicas.info
 
     def model_info(self) -> dict[str, Any]:
         model, limits = self._info.model, self._info.limits
@@ -169,10 +173,10 @@ class Reports:
         return load
 
     def metrics(self) -> bytes:
-        dispatcher, role = self._dispatcher, self._args.disaggregation_mode
+        role = self._args.disaggregation_mode
         labels = {"model_name": self.model_name, "engine_type": "unified" if role == "null" else role}
         snapshots = [replica.snapshot for replica in self._replicas]
-        return render_metrics(labels, snapshots, dispatcher.stats, dispatcher.priorities.labels)
+        return render_metrics(labels, snapshots, self._stats, self._priorities.labels)
 
     def _longest_input(self) -> int:
         """Returns the longest prompt allowed. A generation model needs room for one output token."""

@@ -10,9 +10,10 @@ from typing import Final
 from msgspec import Struct
 
 from headrace.core.errors import RequestError
+from headrace.core.info import ModelInfo
 from headrace.core.kv_events import CacheCleared, KvEvent
 from headrace.core.messages import ControlReply, WatchCacheReq
-from headrace.service.dispatch.dispatcher import Dispatcher
+from headrace.service.dispatch.control_calls import ControlCalls
 from headrace.service.reports.kv_blocks import BlockEvent, BlockStored, CacheMirror
 
 BATCH_CHANGES: Final = 512  # a batch takes a millisecond or two of the event loop
@@ -109,8 +110,10 @@ class Subscription:
 class KvFeed:
     """The engine reports events only from the first subscription until shortly after the last one ends."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, model: ModelInfo, controls: ControlCalls, loop: asyncio.AbstractEventLoop) -> None:
+        self._image_placeholder = model.images.placeholder if model.images else 0
+        self._controls = controls
+        self._loop = loop
         self._subscribers = 0
         # The current watch, and the engine's reply to the request that started it.
         self._watch: tuple[CacheWatch, asyncio.Future[ControlReply]] | None = None
@@ -125,16 +128,19 @@ class KvFeed:
         finally:
             self._subscribers -= 1
             if not self._subscribers:
-                self._stop_timer = self._dispatcher.loop.call_later(LINGER_SECONDS, self._end)
+                self._stop_timer = self._loop.call_later(LINGER_SECONDS, self._end)
+
+    def take(self, events: list[KvEvent]) -> None:
+        """Receives an engine's events. Those that arrive after the watch has ended are dropped."""
+        if self._watch:
+            self._watch[0].take(events)
 
     async def _caught_up(self) -> CacheWatch:
         if self._stop_timer:
             self._stop_timer.cancel()
         if self._watch is None:
-            images = self._dispatcher.replicas.info.model.images
-            watch = CacheWatch(self._dispatcher.loop, images.placeholder if images else 0)
-            self._dispatcher.on_kv_events = watch.take
-            self._watch = watch, self._dispatcher.controls.ask(WatchCacheReq)
+            watch = CacheWatch(self._loop, self._image_placeholder)
+            self._watch = watch, self._controls.ask(WatchCacheReq)
         watch, started = self._watch
         await asyncio.shield(started)
         while watch.backlog:
@@ -142,8 +148,8 @@ class KvFeed:
         return watch
 
     def _end(self) -> None:
-        self._watch = self._dispatcher.on_kv_events = None
-        self._dispatcher.controls.ask(lambda call: WatchCacheReq(call, watch=False))
+        self._watch = None
+        self._controls.ask(lambda call: WatchCacheReq(call, watch=False))
 
 
 def _snapshot(blocks: list[BlockStored], sequence: int) -> list[EventBatch]:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import chain, zip_longest
 from typing import Final
 
 import msgspec
@@ -14,7 +14,10 @@ from headrace.core.list_kind import ListKind, Load
 from headrace.core.messages import AbortReq, ListRequestsReq
 from headrace.core.request_listing import ListContents, RequestListing
 from headrace.core.snapshot import PoolStats, Snapshot
-from headrace.service.dispatch.dispatcher import Dispatcher
+from headrace.service.dispatch.control_calls import ControlCalls
+from headrace.service.dispatch.pending import PendingCall
+from headrace.service.dispatch.registry import CallRegistry
+from headrace.service.dispatch.replicas import Replicas
 from headrace.service.telemetry.overview import (
     Counters,
     KvUsage,
@@ -24,8 +27,8 @@ from headrace.service.telemetry.overview import (
     Overview,
     Pressure,
 )
-from headrace.service.telemetry.recorder import MAX_RECENT
-from headrace.service.telemetry.stats import Histogram
+from headrace.service.telemetry.recorder import MAX_RECENT, RequestRecorder
+from headrace.service.telemetry.stats import Histogram, RequestStats
 from headrace.service.telemetry.summaries import live_summary, unsent_summary
 
 DEFAULT_LIMIT: Final = 50
@@ -38,10 +41,22 @@ _decode: Final = msgspec.msgpack.Decoder(RequestListing).decode
 
 
 class OverviewBuilder:
-    def __init__(self, model: str, dispatcher: Dispatcher, refusal: Callable[[], str | None]) -> None:
+    def __init__(
+        self,
+        model: str,
+        replicas: Replicas,
+        controls: ControlCalls,
+        calls: CallRegistry,
+        stats: RequestStats,
+        recorder: RequestRecorder,
+        refusal: Callable[[], str | None],
+    ) -> None:
         self._model = model
-        self._dispatcher = dispatcher
-        self._replicas = dispatcher.replicas
+        self._replicas = replicas
+        self._controls = controls
+        self._calls = calls
+        self._stats = stats
+        self._recorder = recorder
         self._refusal = refusal
         self._started_at = time.monotonic()
 
@@ -49,7 +64,7 @@ class OverviewBuilder:
         if not 0 <= limit <= MAX_RECENT:
             raise InvalidRequestError(f"`limit` must be from 0 to {MAX_RECENT}.", "limit")
         listings, problem = await self._ask_engines(rid, limit)
-        replicas, stats = self._replicas, self._dispatcher.stats
+        replicas, stats = self._replicas, self._stats
         snapshots = [replica.snapshot for replica in replicas]
         batch_slots = sum(snapshot.max_running_requests for snapshot in snapshots)
         lists = [self._list(kind, [listing[kind] for listing in listings], limit) for kind in ListKind]
@@ -78,7 +93,7 @@ class OverviewBuilder:
             queue_time=_latency(stats.queue_seconds),
             preparing=self._preparing(rid, limit),
             lists=lists,
-            recent=self._dispatcher.recorder.recent(rid, limit),
+            recent=self._recorder.recent(rid, limit),
         )
 
     async def _ask_engines(self, rid: str | None, limit: int) -> tuple[list[RequestListing], str | None]:
@@ -86,7 +101,7 @@ class OverviewBuilder:
 
         Its last snapshot is used then.
         """
-        replies = self._dispatcher.controls.ask_separately(lambda call: ListRequestsReq(call, limit, rid))
+        replies = self._controls.ask_separately(lambda call: ListRequestsReq(call, limit, rid))
         await asyncio.wait(replies, timeout=LISTING_TIMEOUT_SECONDS)
         listings, problem = [], None
         for replica, reply in zip(self._replicas, replies, strict=True):
@@ -104,7 +119,7 @@ class OverviewBuilder:
         count = sum(part.count for part in contents)
         requests: list[LiveRequest] = []
         for listed in filter(None, chain.from_iterable(zip_longest(*(part.members for part in contents)))):
-            if (found := self._dispatcher.find(listed.serial)) is None:
+            if (found := self._calls.sent.get(listed.serial)) is None:
                 count -= 1
             elif len(requests) < limit:
                 requests.append(live_summary(*found, kind, listed))
@@ -112,13 +127,17 @@ class OverviewBuilder:
 
     def _preparing(self, rid: str | None, limit: int) -> ListSummary:
         name, waits_for = _PREPARING
-        unsent, wanted = self._dispatcher.unsent(), AbortReq(rid or "", abort_all=rid is None)
-        asked = ((generation, sample) for generation, sample in unsent if wanted.matches(sample.rid, sample.parents))
-        requests = [unsent_summary(generation, sample, name, waits_for) for generation, sample in islice(asked, limit)]
-        return ListSummary(name=name, load=Load.NONE, waits_for=waits_for, count=len(unsent), requests=requests)
+        wanted, count = AbortReq(rid or "", abort_all=rid is None), 0
+        requests: list[LiveRequest] = []
+        for pending in self._calls.pending.values():
+            count += len(pending.waiting(range(pending.ids.num_samples)))
+            if room := limit - len(requests):
+                indexes = pending.waiting(pending.ids.matching(wanted))[:room]
+                requests += [_pending_summary(pending, index) for index in indexes]
+        return ListSummary(name=name, load=Load.NONE, waits_for=waits_for, count=count, requests=requests)
 
     def _counters(self, snapshots: list[Snapshot]) -> Counters:
-        stats, totals = self._dispatcher.stats, [snapshot.totals for snapshot in snapshots]
+        stats, totals = self._stats, [snapshot.totals for snapshot in snapshots]
         return Counters(
             received_requests=sum(each.received_requests for each in totals),
             finished_requests=stats.requests.total(),
@@ -128,6 +147,11 @@ class OverviewBuilder:
             generated_tokens=sum(each.generated_tokens for each in totals),
             retractions=sum(each.retractions for each in totals),
         )
+
+
+def _pending_summary(pending: PendingCall, index: int) -> LiveRequest:
+    (rank, _), sampling = pending.assignments[index], pending.samplings[index // pending.ids.n]
+    return unsent_summary(pending.ids.rid(index), rank, sampling.stop.max_new_tokens, pending.arrived_at, *_PREPARING)
 
 
 def _kv(pools: Sequence[PoolStats]) -> KvUsage:
@@ -141,5 +165,5 @@ def _latency(histogram: Histogram) -> LatencyHistogram:
     return LatencyHistogram(count=sum(buckets), seconds=sum(histogram.sums.values()), bounds=bounds, buckets=buckets)
 
 
-def _column_sums(batch_slots: Iterable[Sequence[int]]) -> list[int]:
-    return list(map(sum, zip(*batch_slots, strict=True)))
+def _column_sums(rows: Iterable[Sequence[int]]) -> list[int]:
+    return list(map(sum, zip(*rows, strict=True)))

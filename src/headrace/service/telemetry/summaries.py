@@ -33,11 +33,13 @@ def live_summary(generation: Generation, sample: Sample, kind: ListKind, listed:
     )
 
 
-def unsent_summary(generation: Generation, sample: Sample, name: str, waits_for: str) -> LiveRequest:
-    age = _rounded(time.monotonic() - generation.arrived_at)
+def unsent_summary(
+    rid: str, dp_rank: int | None, max_new_tokens: int, arrived_at: float, name: str, waits_for: str
+) -> LiveRequest:
+    age = _rounded(time.monotonic() - arrived_at)
     return LiveRequest(
-        rid=sample.rid,
-        dp_rank=sample.dp_rank,
+        rid=rid,
+        dp_rank=dp_rank,
         priority=None,
         age=age,
         prompt_tokens=0,
@@ -49,7 +51,7 @@ def unsent_summary(generation: Generation, sample: Sample, name: str, waits_for:
         seconds_in_list=age,
         waits_for=waits_for,
         computed_tokens=0,
-        max_new_tokens=sample.sampling.stop.max_new_tokens,
+        max_new_tokens=max_new_tokens,
     )
 
 

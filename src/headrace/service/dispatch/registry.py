@@ -1,0 +1,67 @@
+"""The table of live calls, which aborts, engine outputs, reports and a drain all look calls up in."""
+
+from typing import Final
+
+from headrace.core.messages import AbortReq
+from headrace.service.dispatch.ids import IdRegistry
+from headrace.service.dispatch.pending import PendingCall
+from headrace.service.inputs.image_memory import ImageReservation
+from headrace.service.outputs.generation import Generation
+from headrace.service.outputs.sample import Sample
+
+# The engine holds its lock while it handles a message, so a larger call is sent and aborted in several messages.
+REQUESTS_PER_MESSAGE: Final = 256
+
+
+class CallRegistry:
+    """A call enters with `open`, and leaves with `discard` if it is invalid, or else with `finish`.
+
+    It holds its ids and its image memory throughout. A large call is both pending and sent while its slices go out.
+    """
+
+    def __init__(self) -> None:
+        self.ids = IdRegistry()
+        self.pending: dict[str, PendingCall] = {}  # by the call's first id, oldest first
+        self.sent: dict[int, tuple[Generation, Sample]] = {}  # by serial, until the engine's final output
+        # Calls that are too large to abort in one message, each with the aborts that have matched it.
+        self.large: dict[Generation, set[AbortReq]] = {}
+        self._images: dict[Generation, ImageReservation] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.pending and not self.sent
+
+    def open(self, pending: PendingCall) -> None:
+        """Registers a call, so that aborts reach it, and a drain or an unload of its adapter waits for it."""
+        self.ids.claim(pending.ids.names)
+        self.pending[pending.ids.names[0]] = pending
+        for adapter in filter(None, set(pending.adapters)):
+            adapter.enter(pending)
+
+    def discard(self, pending: PendingCall) -> None:
+        """Forgets a call that turned out to be invalid. It is neither logged nor counted."""
+        self.end_pending(pending)
+        self.ids.release(pending.ids.names)
+        if pending.images:
+            pending.images.release()
+
+    def begin_sending(self, pending: PendingCall, generation: Generation) -> None:
+        pending.on_aborted = None
+        if pending.images:
+            self._images[generation] = pending.images
+        if pending.ids.num_samples > REQUESTS_PER_MESSAGE:
+            self.large[generation] = set()
+
+    def end_pending(self, pending: PendingCall) -> None:
+        """Called once no sample is left to build. Each sample that was sent holds its own adapter."""
+        pending.on_aborted = None
+        del self.pending[pending.ids.names[0]]
+        for adapter in filter(None, set(pending.adapters)):
+            adapter.leave(pending)
+
+    def finish(self, generation: Generation) -> None:
+        """Forgets a call whose samples have all finished."""
+        self.large.pop(generation, None)
+        self.ids.release(generation.names)
+        if images := self._images.pop(generation, None):
+            images.release()
