@@ -1,5 +1,8 @@
 """Errors whose message is written for the user."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 
 class HeadraceError(Exception):
     """Base of every error that Headrace raises on purpose."""
@@ -9,21 +12,39 @@ class LaunchError(HeadraceError):
     """The server cannot start. The message is one line that names the cause."""
 
 
-class RequestError(HeadraceError):
-    """One call failed, and `status` is the HTTP status that says how."""
+class Field(NamedTuple):
+    """A request field in an error's message. The service uses `/generate`'s names, and an API may have its own."""
 
-    def __init__(self, message: str, status: int, field: str | None = None) -> None:
-        super().__init__(message)
-        self.message = message
+    name: str
+
+
+MessageParts = tuple[str | Field, ...]
+
+
+class RequestError(HeadraceError):
+    """One call failed, and `status` is the HTTP status that says how.
+
+    A message that mentions request fields is given in parts. `field`, the one at fault, defaults to the first of them.
+    """
+
+    def __init__(self, message: str | MessageParts, status: int, field: str | None = None) -> None:
+        self.parts = (message,) if isinstance(message, str) else message
+        self.message = "".join(part if isinstance(part, str) else f"`{part.name}`" for part in self.parts)
         self.status = status
-        self.field = field
+        self.field = field or next((part.name for part in self.parts if isinstance(part, Field)), None)
+        super().__init__(self.message)
 
 
 class InvalidRequestError(RequestError, ValueError):
     """The caller's input is wrong. The message names `field`."""
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    def __init__(self, message: str | MessageParts, field: str | None = None) -> None:
         super().__init__(message, 400, field)
+
+    def with_field_names(self, names: Mapping[str, str]) -> "InvalidRequestError":
+        """Returns the error in an API's own terms. `names` maps `/generate`'s field names to that API's."""
+        parts = (part if isinstance(part, str) else Field(names.get(part.name, part.name)) for part in self.parts)
+        return InvalidRequestError(tuple(parts), self.field and names.get(self.field, self.field))
 
 
 class ConstraintError(InvalidRequestError):

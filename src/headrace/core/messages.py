@@ -5,6 +5,7 @@ from typing import Final, Literal
 from msgspec import Struct
 
 from headrace.core.constraint import Grammar
+from headrace.core.errors import MessageParts
 from headrace.core.kv_events import KvEvent
 from headrace.core.multimodal import MultiModalItem
 from headrace.core.sampling import LogprobOptions, Sampler, StopMatch, StopRule, TokenLogprob
@@ -76,6 +77,7 @@ class Aborted(Struct, frozen=True, tag="abort"):
     message: str
     status: int | None = None  # the HTTP status of a failure; None if someone asked for the abort
     by_constraint: bool = False  # the request's grammar could not go on
+    parts: MessageParts = ()  # `message` in parts, if it mentions a field of the request
 
 
 FinishReason = Stopped | ReachedLength | Aborted

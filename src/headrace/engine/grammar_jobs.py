@@ -49,7 +49,7 @@ class GrammarJobs:
             case None:
                 intake.grammar_ready(serial, job.result(), self._scheduler.halted)
             case RequestError() as error:
-                intake.grammar_failed(serial, Aborted(error.message, error.status))
+                intake.grammar_failed(serial, Aborted(error.message, error.status, parts=error.parts))
             case error:
                 logger.error("Compiling a grammar failed", exc_info=error)
                 intake.grammar_failed(serial, Aborted(f"Compiling the grammar failed: {error}", 500))

@@ -77,7 +77,7 @@ class Intake:
         try:
             req.allowed = constraint.mask()
         except RequestError as error:
-            self.grammar_failed(serial, Aborted(error.message, error.status))
+            self.grammar_failed(serial, Aborted(error.message, error.status, parts=error.parts))
             return
         req.constraint, req.cancel_wait = constraint, None
         self._displace(self._displaceable(min(self._excess(paused, 0), 1), req.spec.priority))

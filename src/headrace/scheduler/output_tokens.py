@@ -42,5 +42,5 @@ def _advance_matchers(req: Request, token: int) -> FinishReason | None:
 def text_failure(error: BaseException) -> Aborted:
     """Returns the finish reason of a request whose stop matcher or grammar has raised."""
     if isinstance(error, RequestError):
-        return Aborted(error.message, error.status, by_constraint=True)
+        return Aborted(error.message, error.status, by_constraint=True, parts=error.parts)
     return Aborted(f"Following the answer's text failed: {error!r}", 500)

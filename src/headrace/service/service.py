@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 from headrace.config.model_args import ModelArgs
-from headrace.core.errors import InvalidRequestError, LaunchError, RequestError
+from headrace.core.errors import Field, InvalidRequestError, LaunchError, RequestError
 from headrace.core.messages import (
     ABORTED_BY_PAUSE,
     SHUTTING_DOWN,
@@ -217,7 +217,7 @@ class Service:
     async def flush_cache(self, timeout: float = 0.0) -> ControlReply:
         self._check_accepting()
         if not 0 <= timeout <= limits.MAX_WAIT_SECONDS:
-            raise InvalidRequestError(f"`timeout` must be from 0 to {limits.MAX_WAIT_SECONDS} seconds.", "timeout")
+            raise InvalidRequestError((Field("timeout"), f" must be from 0 to {limits.MAX_WAIT_SECONDS} seconds."))
         return await self._controls.ask(lambda call: FlushReq(call, timeout))
 
     async def pause(self, mode: PauseMode) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Final
 
 from headrace.config.model_args import ModelArgs
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.messages import ABANDONED, AbortReq
 from headrace.service.admin.adapters import AdapterRegistry
 from headrace.service.dispatch.aborter import Aborter
@@ -122,12 +122,12 @@ class Submitter:
     def _resolve_sampling(self, call: Call) -> list[Sampling]:
         check_limit("text", len(call.prompts), limits.MAX_SAMPLES, "prompts")
         if not call.prompts:
-            raise InvalidRequestError("`text` is empty.", "text")
+            raise InvalidRequestError((Field("text"), " is empty."))
         distinct = {id(prompt.sampling): prompt.sampling for prompt in call.prompts}
         resolved = {key: self._rules.resolve(given, call) for key, given in distinct.items()}
         samplings = [resolved[id(prompt.sampling)] for prompt in call.prompts]
         if any(sampling.n != samplings[0].n for sampling in resolved.values()):
-            raise InvalidRequestError("`n` must be the same for every prompt of a batch.", "n")
+            raise InvalidRequestError((Field("n"), " must be the same for every prompt of a batch."))
         num_samples = samplings[0].n * len(samplings)
         check_limit("n", num_samples, limits.MAX_SAMPLES, "samples over all prompts")
         if self._max_live_samples is not None:  # a 503 would invite retries that can never succeed
@@ -217,7 +217,7 @@ class Submitter:
         self, call: Call, sampling: Sampling, defer: DeferHook | None, check_accepting: Callable[[], None]
     ) -> Generation:
         if self._documents is None:
-            raise InvalidRequestError("`document` is given, but this model takes only text.", "document")
+            raise InvalidRequestError((Field("document"), " is given, but this model takes only text."))
         chain = self._documents.chain(call, sampling, is_deferred=defer is not None)
         await self._wait_for_predecessor(chain.generation.names[0], call.session)
         check_accepting()

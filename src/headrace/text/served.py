@@ -3,7 +3,7 @@
 import tokenizers
 
 from headrace.config.model_args import ModelArgs
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.info import EngineInfo, ModelInfo
 from headrace.text.chat.parsers.harmony import CALL, RETURN
 from headrace.text.tokenizer import Tokenizer, served_tokenizer
@@ -25,7 +25,7 @@ class NoTokenizer(Tokenizer):
 
 def require_tokenizer(tokenizer: Tokenizer, field: str) -> None:
     if isinstance(tokenizer, NoTokenizer):
-        raise InvalidRequestError(f"`{field}` needs a tokenizer, but the server has --skip-tokenizer-init.", field)
+        raise InvalidRequestError((Field(field), " needs a tokenizer, but the server has --skip-tokenizer-init."))
 
 
 def choose_tokenizer(args: ModelArgs, info: EngineInfo) -> Tokenizer:

@@ -13,7 +13,6 @@ from headrace.core.messages import ReachedLength, Stopped
 from headrace.core.sampling import LogprobOptions, TokenLogprob
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Delta, Sample
-from headrace.service.protocol.parsing import with_client_field_names
 from headrace.service.resources.workers import InputSize
 
 # With this trailer, the gateway blames the request instead of the worker, and does not retry.
@@ -33,7 +32,7 @@ async def generate(rpc: Rpc, request: pb.GenerateRequest) -> None:
     except ConstraintError as error:
         raise StatusError(StatusCode.FAILED_PRECONDITION, error.message, _CONSTRAINT_TRAILERS) from None
     except InvalidRequestError as error:
-        raise with_client_field_names(error, {"image_data": "mm_inputs"}) from None
+        raise error.with_field_names({"image_data": "mm_inputs"}) from None
 
 
 async def _send(rpc: Rpc, generation: Generation, replies: "_ResponseBuilder") -> None:

@@ -189,10 +189,9 @@ def _authorization(context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
 
 
 def _as_status(error: RequestError) -> StatusError:
-    message = error.message
-    if error.field in _FIELD_NAMES:
-        message = message.replace(f"`{error.field}`", f"`{_FIELD_NAMES[error.field]}`")
-    return StatusError(_CODES.get(error.status, StatusCode.INTERNAL), message)
+    if isinstance(error, InvalidRequestError):
+        error = error.with_field_names(_FIELD_NAMES)
+    return StatusError(_CODES.get(error.status, StatusCode.INTERNAL), error.message)
 
 
 async def _abort_with(context: "grpc.aio.ServicerContext[bytes, bytes]", status: StatusError) -> NoReturn:

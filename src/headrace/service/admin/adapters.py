@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.messages import ControlReply
 from headrace.core.weight_messages import LoadAdapterReq, UnloadAdapterReq
 from headrace.service.dispatch.control_calls import ControlCalls
@@ -67,14 +67,14 @@ class AdapterRegistry:
 
     def _by_name(self, name: str, field: str) -> LoadedAdapter:
         if name not in self.loaded:
-            raise InvalidRequestError(f"`{field}` names the LoRA adapter {name[:80]!r}, which is not loaded.", field)
+            raise InvalidRequestError((Field(field), f" names the LoRA adapter {name[:80]!r}, which is not loaded."))
         return self.loaded[name]
 
     def _by_id(self, lora_id: str) -> LoadedAdapter:
         for adapter in self.loaded.values():
             if adapter.id == lora_id:
                 return adapter
-        raise InvalidRequestError(f"`lora_id` {lora_id[:80]!r} matches no loaded adapter.", "lora_id")
+        raise InvalidRequestError((Field("lora_id"), f" {lora_id[:80]!r} matches no loaded adapter."))
 
     def _free_slot(self) -> int:
         if not self.slots:

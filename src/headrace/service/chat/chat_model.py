@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from headrace.config.model_args import ModelArgs
 from headrace.core.constraint import Grammar, Thinking
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.multimodal import ImageInfo
 from headrace.service.chat import harmony
 from headrace.service.chat.rendering import Renderer
@@ -152,8 +152,8 @@ class ChatModel:
         reasoning_format, source = self._parsed_reasoning_format, prompt.source
         if reasoning_format is None:
             if budget is not None:
-                problem = "`thinking_budget` needs a model that thinks, and a --reasoning-parser that fits it."
-                raise InvalidRequestError(problem, "custom_params")
+                problem = " needs a model that thinks, and a --reasoning-parser that fits it."
+                raise InvalidRequestError((Field("thinking_budget"), problem), "custom_params")
             return None
         if prompt.require_reasoning or budget is not None:
             require_tokenizer(self._tokenizer, "require_reasoning" if budget is None else "thinking_budget")

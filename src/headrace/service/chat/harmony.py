@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from headrace.config.model_args import ModelArgs
 from headrace.core.constraint import Grammar, Thinking
-from headrace.core.errors import InvalidRequestError, LaunchError
+from headrace.core.errors import Field, InvalidRequestError, LaunchError
 from headrace.service.chat.tools import tool_grammar
 from headrace.service.protocol.call import Conversation, ToolUse
 from headrace.text.chat.message import Message
@@ -77,7 +77,7 @@ def answer_grammar(
     """
     if header.startswith(FINAL):
         if use.required:
-            raise InvalidRequestError("`tool_choice` cannot require a call in a continued message.", "tool_choice")
+            raise InvalidRequestError((Field("tool_choice"), " cannot require a call in a continued message."))
         return asked
     limited = thinking is not None and thinking.budget is not None
     # A tool call ends the turn anyway, so the grammar has to be enforced only under a budget.

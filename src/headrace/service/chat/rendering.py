@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.service.chat import harmony
 from headrace.service.protocol.call import Conversation
 from headrace.text.chat.control_tokens import ControlTokens
@@ -106,7 +106,8 @@ def _masked(conversation: Conversation, control_tokens: ControlTokens) -> Conver
             tools=control_tokens.mask(conversation.tools),
             template_kwargs=control_tokens.mask(conversation.template_kwargs),
         )
-    raise InvalidRequestError("A value in `messages`, `tools` or `chat_template_kwargs` nests too deeply.", "messages")
+    fields = Field("messages"), ", ", Field("tools"), " or ", Field("chat_template_kwargs")
+    raise InvalidRequestError(("A value in ", *fields, " nests too deeply."))
 
 
 def _text_before_calls(messages: list[Message], chosen: frozenset[int]) -> list[Message]:

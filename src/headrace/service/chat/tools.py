@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from headrace.core.constraint import Grammar
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import Conversation, ToolUse
 from headrace.service.protocol.limits import check_limit
@@ -21,13 +21,17 @@ def callable_functions(conversation: Conversation) -> list[Function]:
     for index, tool in enumerate(tools):
         function = _parse_function(tool, f"tools[{index}]")
         if functions.setdefault(function.name, function) is not function:
-            raise InvalidRequestError(f"`tools` has two functions named {function.name!r}.", "tools")
+            raise InvalidRequestError((Field("tools"), f" has two functions named {function.name!r}."))
     for name in use.only or ():
         if name not in functions:
-            raise InvalidRequestError(f"`tool_choice` names {name[:80]!r}, which is not in `tools`.", "tool_choice")
+            raise InvalidRequestError(
+                (Field("tool_choice"), f" names {name[:80]!r}, which is not in ", Field("tools"), ".")
+            )
     allowed = [function for name, function in functions.items() if use.only is None or name in use.only]
     if use.required and not allowed:
-        raise InvalidRequestError("`tool_choice` requires a call, but there are no `tools` to call.", "tool_choice")
+        raise InvalidRequestError(
+            (Field("tool_choice"), " requires a call, but there are no ", Field("tools"), " to call.")
+        )
     return allowed
 
 
@@ -39,10 +43,8 @@ def tool_grammar(
     if not functions or not (is_constrained or (asked and asked.kind == "json_schema")):
         return asked
     if asked and asked.kind != "json_schema":
-        raise InvalidRequestError(
-            f"`{asked.kind}` cannot be combined with strict `tools`, a `tool_choice` or a ban on parallel calls.",
-            asked.kind,
-        )
+        conflicts = "strict ", Field("tools"), ", a ", Field("tool_choice"), " or a ban on parallel calls."
+        raise InvalidRequestError((Field(asked.kind), " cannot be combined with ", *conflicts))
     if not use.required:  # a voluntary call needs no help, and a schema would fix the order of its keys
         functions = [each if each.strict else replace(each, parameters={}) for each in functions]
     schema = asked.text if asked and not use.required else None

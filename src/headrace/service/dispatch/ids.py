@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Final
 from uuid import uuid4
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.messages import AbortReq
 from headrace.service.protocol.call import Call
 from headrace.service.protocol.limits import MAX_CALL_ID_CHARS, MAX_ID_CHARS, check_limit
@@ -109,7 +109,7 @@ class IdRegistry:
         claimed = set(names)
         if len(claimed) < len(names) or not self._live.isdisjoint(claimed):
             name = next(name for name, count in Counter(names).items() if count > 1 or name in self._live)
-            raise InvalidRequestError(f"Duplicate `rid`: {name!r} is already in use.", "rid")
+            raise InvalidRequestError(("Duplicate ", Field("rid"), f": {name!r} is already in use."))
         self._live |= claimed
 
     def release(self, names: list[str]) -> None:

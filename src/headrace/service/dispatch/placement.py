@@ -8,7 +8,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Final, TypeVar
 
 from headrace.config.model_args import ModelArgs
-from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.core.errors import Field, InvalidRequestError, RequestError
 from headrace.core.messages import ABORTED_ON_REQUEST, Aborted, Bootstrap, ExpectReq, RefusedReq
 from headrace.engine.replicas import MAX_REPLICAS
 from headrace.service.dispatch.replicas import Replicas
@@ -57,7 +57,7 @@ class PlacementManager:
         """Validates the call's routing fields, and returns each sample's assignment."""
         rank, count = _asked_rank(call.placement), len(self._replicas)
         if rank is not None and not 0 <= rank < count:
-            raise InvalidRequestError(f"`routed_dp_rank` must be from 0 to {count - 1}.", "routed_dp_rank")
+            raise InvalidRequestError((Field("routed_dp_rank"), f" must be from 0 to {count - 1}."))
         self._check_role(call, samplings, is_deferred)
         return self._assignments(call.placement, len(call.prompts), samplings[0].n)
 
@@ -104,7 +104,7 @@ class PlacementManager:
         given = [name for name in _PAIRING_FIELDS if _is_given(getattr(call.placement, name))]
         if self._role == "null":
             if given:
-                raise InvalidRequestError(f"`{given[0]}` needs a server with --disaggregation-mode.", given[0])
+                raise InvalidRequestError((Field(given[0]), " needs a server with --disaggregation-mode."))
         elif call.session:
             raise InvalidRequestError(f"A {self._role} worker keeps no sessions.", "session_params")
         elif is_deferred:
@@ -148,22 +148,22 @@ def _bootstraps(placement: Placement, prompts: int, n: int) -> list[Bootstrap]:
     prefill_rank = placement.disagg_prefill_dp_rank
     if prefill_rank is not None and not 0 <= prefill_rank < MAX_REPLICAS:
         field = "disagg_prefill_dp_rank"
-        raise InvalidRequestError(f"`{field}` must be from 0 to {MAX_REPLICAS - 1}.", field)
+        raise InvalidRequestError((Field(field), f" must be from 0 to {MAX_REPLICAS - 1}."))
     bootstraps = []
     for (host, _), (port, _), (room, offset) in zip(hosts, ports, rooms, strict=True):
         if not host or len(host) > _MAX_HOST_CHARS or not host.isprintable():
-            raise InvalidRequestError("`bootstrap_host` must be a host's name or address.", "bootstrap_host")
+            raise InvalidRequestError((Field("bootstrap_host"), " must be a host's name or address."))
         if port is not None and not 0 < port < 1 << 16:
-            raise InvalidRequestError("`bootstrap_port` must be from 1 to 65535.", "bootstrap_port")
+            raise InvalidRequestError((Field("bootstrap_port"), " must be from 1 to 65535."))
         if room is None or not 0 <= room < 1 << 63:
-            raise InvalidRequestError("`bootstrap_room` must be a number from 0 to 2^63 - 1.", "bootstrap_room")
+            raise InvalidRequestError((Field("bootstrap_room"), " must be a number from 0 to 2^63 - 1."))
         address = host.removeprefix("[").removesuffix("]"), port or _DEFAULT_PORT
         bootstraps.append(Bootstrap(*address, room + offset, prefill_rank))
     named = {(bootstrap.host, bootstrap.port) for bootstrap in bootstraps}
     limits.check_limit("bootstrap_host", len(named), _MAX_PREFILL_WORKERS, "prefill workers")
     paired = [bootstrap.room for bootstrap in bootstraps if bootstrap.host != _PROBE_HOST]
     if len(set(paired)) < len(paired):
-        raise InvalidRequestError("`bootstrap_room` gives two samples the same room.", "bootstrap_room")
+        raise InvalidRequestError((Field("bootstrap_room"), " gives two samples the same room."))
     return bootstraps
 
 
@@ -171,5 +171,5 @@ def _per_sample(field: str, value: list[T] | T, prompts: int, n: int) -> list[tu
     """Returns each sample's item of `value`, and the number of earlier samples that share that item."""
     items = value if isinstance(value, list) else [value]
     if isinstance(value, list) and len(items) not in (prompts, prompts * n):
-        raise InvalidRequestError(f"`{field}` has {len(items)} items for {prompts} prompts of {n} samples.", field)
+        raise InvalidRequestError((Field(field), f" has {len(items)} items for {prompts} prompts of {n} samples."))
     return [(item, offset) for item in items for offset in range(prompts * n // len(items))]

@@ -11,7 +11,7 @@ from uuid import uuid4
 from msgspec import Meta, Struct
 
 from headrace.config.field_types import Seconds
-from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.core.errors import Field, InvalidRequestError, RequestError
 from headrace.core.messages import Aborted
 from headrace.service.inputs.history import SessionHistory, SessionTurn
 from headrace.service.outputs.sample import Sample
@@ -95,7 +95,7 @@ class SessionManager:
     def open(self, options: SessionOptions) -> str:
         name = options.session_id or uuid4().hex
         if name in self._open:
-            raise InvalidRequestError(f"`session_id` {name!r} is already open.", "session_id")
+            raise InvalidRequestError((Field("session_id"), f" {name!r} is already open."))
         if not self._make_room(lambda: len(self._open) < self._max_sessions):
             raise RequestError(f"{self._max_sessions} sessions are open, which is the limit. Close one first.", 503)
         pin = f"\0session {next(self._pins)}" if options.streaming else None

@@ -3,7 +3,7 @@
 from functools import partial
 
 from headrace.config.model_args import ModelArgs
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError, MessageParts
 from headrace.service.dispatch.aborter import Aborter
 from headrace.service.dispatch.dispatcher import Dispatcher
 from headrace.service.dispatch.ids import name_samples
@@ -79,18 +79,18 @@ class DocumentProcessor:
     def _check(self, call: Call, sampling: Sampling, is_deferred: bool) -> None:
         prompt = call.prompts[0]
         chat = prompt.source if isinstance(prompt.source, Conversation) else None
-        conflicts = {
-            "a batch of prompts": call.batch,
-            "`n` above 1": sampling.n > 1,
-            "`session_params`": call.session,
-            "`logprob_start_len`": prompt.logprobs.enabled and prompt.logprobs.start >= 0,
-            "`tools`": chat and chat.tools,
-            "`input_ids`": chat.ids is not None if chat else isinstance(prompt.source, list),
-            "--disaggregation-mode": self._is_disaggregated,
-            "an engine that defers its replies": is_deferred,
+        conflicts: dict[MessageParts, object] = {
+            ("a batch of prompts",): call.batch,
+            (Field("n"), " above 1"): sampling.n > 1,
+            (Field("session_params"),): call.session,
+            (Field("logprob_start_len"),): prompt.logprobs.enabled and prompt.logprobs.start >= 0,
+            (Field("tools"),): chat and chat.tools,
+            (Field("input_ids"),): chat.ids is not None if chat else isinstance(prompt.source, list),
+            ("--disaggregation-mode",): self._is_disaggregated,
+            ("an engine that defers its replies",): is_deferred,
         }
-        if conflict := next((name for name, applies in conflicts.items() if applies), None):
-            raise InvalidRequestError(f"`document` does not work with {conflict}.", "document")
+        if conflict := next((parts for parts, applies in conflicts.items() if applies), None):
+            raise InvalidRequestError((Field("document"), " does not work with ", *conflict, "."))
 
 
 class _PageGroups:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from PIL import Image
 
 from headrace.config.model_args import ModelArgs
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.multimodal import ImageError
 from headrace.multimodal.document_pages import PageRenderer
 from headrace.multimodal.document_pages_child import RenderedPage, RenderRequest
@@ -44,7 +44,7 @@ class PageReader:
         """Validates the document. `prompt` has all of its images, or its one PDF or TIFF."""
         field, sources = image_field(prompt), prompt.images
         if not sources:
-            raise InvalidRequestError(f"`document` needs a PDF or images in `{field}`.", field)
+            raise InvalidRequestError((Field("document"), " needs a PDF or images in ", Field(field), "."), field)
         check_limit("document", options.pages_per_window, self._images.max_images_per_prompt, "pages in a window")
         if len(sources) == 1:
             with image_errors("The file in", field):

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from msgspec.structs import replace
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.service.protocol.call import Conversation, Prompt
 from headrace.text.chat.image_parts import IMAGE_MARK, take_images
 from headrace.text.chat.message import Message
@@ -37,8 +37,12 @@ def for_window(prompt: Prompt, images: tuple[object, ...], first_page: int, mark
         source = replace(source, messages=[_with_marks(message, count) for message in source.messages])
     elif isinstance(source, str):
         if (found := source.count(marker)) != 1:
-            problem = f"`text` has {found} of the token {marker}, but a `document` needs one, where its pages go."
-            raise InvalidRequestError(problem, "text")
+            problem = (
+                f" has {found} of the token {marker}, but a ",
+                Field("document"),
+                " needs one, where its pages go.",
+            )
+            raise InvalidRequestError((Field("text"), *problem))
         source = re.sub(f"({_BEFORE})?{re.escape(marker)}({_AFTER})?", lambda place: place[0] * count, source)
     return replace(prompt, source=source, images=images, first_page=first_page)
 

@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.info import EmbeddingInfo
 from headrace.service.inputs.long_text import encode_enough
 from headrace.service.protocol import limits
@@ -43,7 +43,7 @@ class EmbeddingInputs:
         if not add_special_tokens:
             encoded = _without_special_tokens(encoded)
         if not (query or text) or not encoded.ids:
-            raise InvalidRequestError("`text` is empty.", "text")
+            raise InvalidRequestError((Field("text"), " is empty."))
         kept = range(len(encoded.ids)) if len(encoded.ids) <= self._max_tokens else self._kept_indices(encoded)
         return [encoded.ids[index] for index in kept], [encoded.types[index] for index in kept]
 
@@ -94,9 +94,9 @@ class EmbeddingInputs:
 
     def _from_ids(self, ids: list[int], types: list[int]) -> tuple[list[int], list[int]]:
         if not ids:
-            raise InvalidRequestError("`input_ids` is empty.", "input_ids")
+            raise InvalidRequestError((Field("input_ids"), " is empty."))
         if types and len(types) != len(ids):
-            raise InvalidRequestError(f"`token_type_ids` has {len(types)} items for {len(ids)} ids.", "token_type_ids")
+            raise InvalidRequestError((Field("token_type_ids"), f" has {len(types)} items for {len(ids)} ids."))
         if len(ids) <= self._max_tokens:
             return ids, types
         if not self._truncate:
@@ -107,7 +107,7 @@ class EmbeddingInputs:
         return [*ids[:last], ids[closing]], types and [*types[:last], types[closing]]
 
     def _too_long(self, field: str, size: str) -> InvalidRequestError:
-        return limits.too_long(self._max_tokens, f"`{field}` has {size}", field)
+        return limits.too_long(self._max_tokens, Field(field), f" has {size}")
 
 
 def _without_special_tokens(encoded: EncodedInput) -> EncodedInput:

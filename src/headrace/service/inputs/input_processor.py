@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace.config.model_args import ModelArgs
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.info import EngineInfo
 from headrace.core.multimodal import MultiModalItem
 from headrace.core.sampling import LogprobOptions, StopRule
@@ -132,7 +132,7 @@ class InputProcessor:
         mm_inputs: "MultiModalInputs | None",
     ) -> ProcessedPrompt:
         if prompt.images and mm_inputs is None:
-            raise InvalidRequestError("`image_data` is given, but this model takes only text.", "image_data")
+            raise InvalidRequestError((Field("image_data"), " is given, but this model takes only text."))
         if field := _text_field(prompt, sampling):
             require_tokenizer(self.tokenizer, field)
         namespace = (prompt.cache_salt, prompt.extra_key) if prompt.cache_salt or prompt.extra_key else ()
@@ -149,7 +149,7 @@ class InputProcessor:
             own, ids = ids, history + (ids[1:] if ids and ids[0] == self._bos else ids)
             starts = [start + len(ids) - len(own) for start in starts]
         if not ids:
-            raise InvalidRequestError(f"`{field}` is empty.", field)
+            raise InvalidRequestError((Field(field), " is empty."))
         ids, stop = self._fit(ids, sampling, field, truncate)
         check_token_ids(field, ids, self._vocab_size)
         answer, logprobs = self.chat.plan(prompt, sampling, ids), self._logprobs(prompt.logprobs, len(ids))
@@ -168,7 +168,7 @@ class InputProcessor:
             ids = source.ids
         else:
             if len(source.messages) > self._max_tokens and not truncate:
-                raise limits.too_long(self._max_tokens, f"there are {len(source.messages)} `messages`", "messages")
+                raise limits.too_long(self._max_tokens, f"there are {len(source.messages)} ", Field("messages"))
             text = self.chat.render(source)
             if mm_inputs:
                 text, chosen = find_images(text, mm_inputs.marker, len(prompt.images))
@@ -179,7 +179,7 @@ class InputProcessor:
         source = prompt.source
         max_chars = self._max_tokens * limits.MAX_CHARS_PER_TOKEN
         if len(text) > max_chars and not truncate:
-            raise limits.too_long(self._max_tokens, f"`{_field(source)}` has {len(text)} characters", _field(source))
+            raise limits.too_long(self._max_tokens, Field(_field(source)), f" has {len(text)} characters")
         encode_raw = partial(self.tokenizer.encode, add_special_tokens=prompt.add_special_tokens)
         encode = encode_raw if isinstance(source, str) else self.chat.encode
         if not text:
@@ -190,30 +190,31 @@ class InputProcessor:
         """Returns the ids and the stop rule, both fitted to the context length."""
         wanted, min_new_tokens = sampling.stop.max_new_tokens, sampling.stop.min_new_tokens
         if min_new_tokens > wanted:
-            raise InvalidRequestError(f"`min_new_tokens` is above `max_new_tokens`, {wanted}.", "min_new_tokens")
+            raise InvalidRequestError((Field("min_new_tokens"), " is above ", Field("max_new_tokens"), f", {wanted}."))
         limit = self._limits.max_tokens_with(len(ids))
         longest_prompt = limit - min(wanted, 1)
         if len(ids) > longest_prompt:
             if not truncate:
-                raise limits.too_long(limit, f"`{field}` has {len(ids)} tokens, which leaves no room for output", field)
+                raise limits.too_long(limit, Field(field), f" has {len(ids)} tokens, which leaves no room for output")
             ids = ids[:longest_prompt]
         room = limit - len(ids)
         needed, name = (wanted, "max_new_tokens") if sampling.explicit_length else (min_new_tokens, "min_new_tokens")
         if needed > room and not self._truncate:
-            raise limits.too_long(limit, f"`{field}` has {len(ids)} tokens and `{name}` asks for {needed} more", name)
+            problem = Field(field), f" has {len(ids)} tokens and ", Field(name), f" asks for {needed} more"
+            raise limits.too_long(limit, *problem, field=name)
         return ids, replace(sampling.stop, max_new_tokens=min(wanted, room), min_new_tokens=min(min_new_tokens, room))
 
     def _logprobs(self, asked: LogprobRequest, prompt_tokens: int) -> LogprobOptions | None:
         limit = min(limits.MAX_LOGPROBS_PER_TOKEN, self._vocab_size)
         if not 0 <= asked.top <= limit:
-            raise InvalidRequestError(f"`top_logprobs_num` must be from 0 to the limit of {limit}.", "top_logprobs_num")
+            raise InvalidRequestError((Field("top_logprobs_num"), f" must be from 0 to the limit of {limit}."))
         check_limit("token_ids_logprob", len(asked.token_ids), limits.MAX_LOGPROBS_PER_TOKEN, "ids")
         check_token_ids("token_ids_logprob", asked.token_ids, self._vocab_size)
         if not asked.enabled:
             return None
         if not -1 <= asked.start <= prompt_tokens:
-            message = f"`logprob_start_len` must be from -1 to the prompt's length, {prompt_tokens}."
-            raise InvalidRequestError(message, "logprob_start_len")
+            rule = f" must be from -1 to the prompt's length, {prompt_tokens}."
+            raise InvalidRequestError((Field("logprob_start_len"), rule))
         return LogprobOptions(asked.top, asked.token_ids, asked.start if 0 <= asked.start < prompt_tokens else None)
 
 

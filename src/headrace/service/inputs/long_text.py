@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sized
 from typing import Final, TypeVar
 
+from headrace.core.errors import Field
 from headrace.service.protocol.limits import too_long
 
 Tokens = TypeVar("Tokens", bound=Sized)
@@ -23,5 +24,5 @@ def encode_enough(encode: Callable[[str], Tokens], text: str, max_tokens: int, t
         if chars >= len(text) or (is_over and truncate):
             return tokens
         if is_over:
-            raise too_long(max_tokens, f"`{field}` has more than {len(tokens) - _CUT_TOKENS} tokens", field)
+            raise too_long(max_tokens, Field(field), f" has more than {len(tokens) - _CUT_TOKENS} tokens")
         chars *= 2

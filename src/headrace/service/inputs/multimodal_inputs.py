@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.multimodal import ImageError, ImageInfo, MultiModalItem, TileLayout
 from headrace.multimodal.reader import ImageReader, OpenImage
 from headrace.service.inputs.image_memory import ImageReservation
@@ -38,7 +38,7 @@ def image_errors(name: str, field: str) -> Iterator[None]:
     try:
         yield
     except ImageError as error:
-        raise InvalidRequestError(f"{name} `{field}` {error}.", field) from None
+        raise InvalidRequestError((f"{name} ", Field(field), f" {error}.")) from None
 
 
 class MultiModalInputs:
@@ -136,10 +136,9 @@ class MultiModalInputs:
                 starts.append(positions[taken])
             taken += length
         if len(starts) != len(lengths):
-            field = image_field(prompt)
-            raise InvalidRequestError(
-                f"`{field}` has {len(images)} images, but the prompt has {len(positions)} of the token {self.marker}. "
-                f"It needs one for each image, or all {sum(lengths)} in the places that the model's processor gives.",
-                field,
+            problem = (
+                f" has {len(images)} images, but the prompt has {len(positions)} of the token {self.marker}. "
+                f"It needs one for each image, or all {sum(lengths)} in the places that the model's processor gives."
             )
+            raise InvalidRequestError((Field(image_field(prompt)), problem))
         return starts

@@ -126,7 +126,7 @@ class Sample:
             return None
         if reason.status == 400:
             error = ConstraintError if reason.by_constraint else InvalidRequestError
-            return error(reason.message, self.plan.grammar.kind if self.plan.grammar else None)
+            return error(reason.parts or reason.message, self.plan.grammar.kind if self.plan.grammar else None)
         return RequestError(reason.message, reason.status)
 
     @property

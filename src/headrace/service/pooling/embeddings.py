@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.info import EmbeddingInfo
 from headrace.service.outputs.generate_reply import Reply, meta_info, weight_versions
 from headrace.service.outputs.generation import Generation
@@ -35,7 +35,7 @@ class EmbeddingOptions(BatchFields, kw_only=True):
 
     def to_prompt(self, source: str | list[int], query: str = "", token_types: Sequence[int] = ()) -> Prompt:
         if self.truncate_prompt_tokens == 0:
-            raise InvalidRequestError("`truncate_prompt_tokens` must be -1, or at least 1.", "truncate_prompt_tokens")
+            raise InvalidRequestError((Field("truncate_prompt_tokens"), " must be -1, or at least 1."))
         return Prompt(
             source=source,
             sampling=_NO_OUTPUT,
@@ -87,9 +87,9 @@ async def embed(
     """Embeds a batch. `sizes` has each input's length in characters or ids. A classifier's vector holds its logits."""
     model, embedded = embedding_model(service), EmbeddingResult()
     if dimensions is not None and model.labels:
-        raise InvalidRequestError("`dimensions` does not apply to a classifier.", "dimensions")
+        raise InvalidRequestError((Field("dimensions"), " does not apply to a classifier."))
     if dimensions is not None and not 1 <= dimensions <= model.width:
-        raise InvalidRequestError(f"`dimensions` must be from 1 to the model's {model.width}.", "dimensions")
+        raise InvalidRequestError((Field("dimensions"), f" must be from 1 to the model's {model.width}."))
     check_limit("text", len(sizes) * model.width, limits.MAX_CALL_DIMENSIONS, "dimensions over all inputs")
     normalize = not model.labels and options.activates(model.normalize)
 
@@ -138,7 +138,7 @@ async def score_pairs(
     check_limit("text", len(pairs), limits.MAX_SAMPLES, "pairs")
     check_limit("query", sum(len(query) for query, _ in pairs), limits.MAX_CALL_TOKENS, "characters over all pairs")
     if not all(query for query, _ in pairs):
-        raise InvalidRequestError("`query` is empty.", "query")
+        raise InvalidRequestError((Field("query"), " is empty."))
     sizes = [len(query) + len(text) for query, text in pairs]
     embedded = await embed(
         service, options, sizes, lambda at: options.to_prompt(pairs[at][1], pairs[at][0]), batch=True

@@ -6,14 +6,14 @@ from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.service.outputs.generate_reply import Reply, weight_versions
 from headrace.service.outputs.sample import Delta
 from headrace.service.pooling.batching import BatchFields, run_in_parts
 from headrace.service.protocol import diffusion_rules, limits
 from headrace.service.protocol.call import LogprobRequest, Prompt, PromptSource
 from headrace.service.protocol.limits import check_limit
-from headrace.service.protocol.parsing import texts_or_token_lists, with_client_field_names
+from headrace.service.protocol.parsing import texts_or_token_lists
 from headrace.service.protocol.sampling import GRAMMAR_FIELDS
 from headrace.service.resources.workers import InputSize
 from headrace.service.service import Service
@@ -71,17 +71,17 @@ async def score(service: Service, request: ScoreRequest, keep: Callable[[list[fl
             prompt_tokens += sum(sample.prompt_tokens for sample in generation.samples)
             metadata = metadata or weight_versions(generation.samples[0])
     except InvalidRequestError as error:
-        raise with_client_field_names(error, _FIELD_NAMES | {"return_logprob": "label_token_ids"}) from None
+        raise error.with_field_names(_FIELD_NAMES | {"return_logprob": "label_token_ids"}) from None
     return ScoreResult(rows, prompt_tokens, metadata)
 
 
 def _checked_items(request: ScoreRequest) -> Sequence[str | list[int]]:
     if not request.label_token_ids:
-        raise InvalidRequestError("`label_token_ids` must name at least one token.", "label_token_ids")
+        raise InvalidRequestError((Field("label_token_ids"), " must name at least one token."))
     if request.temperature != 1 and not request.apply_softmax:
-        raise InvalidRequestError("`temperature` applies only with `apply_softmax`.", "temperature")
+        raise InvalidRequestError((Field("temperature"), " applies only with ", Field("apply_softmax"), "."))
     if not request.items:
-        raise InvalidRequestError("`items` is empty.", "items")
+        raise InvalidRequestError((Field("items"), " is empty."))
     items, _ = texts_or_token_lists("items", request.items)
     check_limit("items", len(items), limits.MAX_SAMPLES, "items")
     check_limit("query", len(request.query) * len(items), limits.MAX_CALL_TOKENS, "characters or ids over all items")

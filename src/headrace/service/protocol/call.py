@@ -118,7 +118,7 @@ class Placement(Struct, kw_only=True):
 
 
 class Call(Struct, frozen=True, kw_only=True):
-    """One API request: its prompts and their options. Errors name its fields as `/generate` does, in backticks."""
+    """One API request: its prompts and their options. Errors name its fields as `/generate` does."""
 
     prompts: list[Prompt]
     batch: bool = False  # even a batch of one gives its prompt a child id

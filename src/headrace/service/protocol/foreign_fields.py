@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 
 Defaults = tuple[object, ...]
 
@@ -38,7 +38,7 @@ class ForeignFields(Struct, frozen=True):
 
 
 def unsupported(name: str) -> InvalidRequestError:
-    return InvalidRequestError(f"`{name}` asks for something that this server does not support on this route.", name)
+    return InvalidRequestError((Field(name), " asks for something that this server does not support on this route."))
 
 
 def _values_at(value: object, path: list[str]) -> Iterator[object]:

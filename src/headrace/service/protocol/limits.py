@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 
 MAX_BODY_BYTES: Final = 32 << 20
 MAX_BODY_COMMAS: Final = 1 << 22
@@ -43,9 +43,11 @@ MAX_WAIT_SECONDS: Final = 86_400
 
 def check_limit(field: str, count: int, limit: int, unit: str) -> None:
     if count > limit:
-        raise InvalidRequestError(f"`{field}` comes to {count} {unit}, but the limit is {limit}.", field)
+        raise InvalidRequestError((Field(field), f" comes to {count} {unit}, but the limit is {limit}."))
 
 
-def too_long(max_tokens: int, problem: str, field: str) -> InvalidRequestError:
+def too_long(max_tokens: int, *problem: str | Field, field: str | None = None) -> InvalidRequestError:
     # Clients match this wording.
-    return InvalidRequestError(f"This model's maximum context length is {max_tokens} tokens, but {problem}.", field)
+    return InvalidRequestError(
+        (f"This model's maximum context length is {max_tokens} tokens, but ", *problem, "."), field
+    )

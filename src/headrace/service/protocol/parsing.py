@@ -1,12 +1,11 @@
 """Converts a client's plain data to typed structs, with errors that name the field."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final, TypeVar, cast
 
 import msgspec
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.service.protocol.foreign_fields import CONTROL, ForeignFields
 
 T = TypeVar("T")
@@ -61,7 +60,7 @@ def convert(
         if not problem:
             raise error_class(f"{error}.") from None
         path = path.rstrip("`")
-        raise error_class(f"`{path}` is invalid: {problem}.", path) from None
+        raise error_class((Field(path), f" is invalid: {problem}.")) from None
 
 
 def whole_numbers(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,7 +79,7 @@ def _check_encodable(name: str, value: object) -> None:
         msgspec.json.encode((name, value))
     except (UnicodeEncodeError, RecursionError):
         label = ascii(name)[1:-1]
-        raise MalformedRequestError(f"`{label}` holds invalid Unicode or is nested too deeply.", label) from None
+        raise MalformedRequestError((Field(label), " holds invalid Unicode or is nested too deeply.")) from None
 
 
 def token_lists(field: str, value: Sequence[int | str | list[int]]) -> tuple[list[list[int]], bool]:
@@ -90,7 +89,7 @@ def token_lists(field: str, value: Sequence[int | str | list[int]]) -> tuple[lis
         return cast(list[list[int]], value), True
     if shapes <= {int}:
         return [cast(list[int], value)], False
-    raise MalformedRequestError(f"`{field}` mixes items of different types.", field)
+    raise MalformedRequestError((Field(field), " mixes items of different types."))
 
 
 def text_or_input_ids(
@@ -101,7 +100,7 @@ def text_or_input_ids(
         return token_lists("input_ids", input_ids)
     if text is not None and input_ids is None:
         return ([text], False) if isinstance(text, str) else (text, True)
-    raise InvalidRequestError("Give exactly one of `text` and `input_ids`.", "text")
+    raise InvalidRequestError(("Give exactly one of ", Field("text"), " and ", Field("input_ids"), "."))
 
 
 def texts_or_token_lists(
@@ -113,12 +112,6 @@ def texts_or_token_lists(
     if value and all(isinstance(item, str) for item in value):
         return cast(list[str], value), True
     return token_lists(field, value)
-
-
-def with_client_field_names(error: InvalidRequestError, names: Mapping[str, str]) -> InvalidRequestError:
-    """Returns `error` with its `/generate` field names mapped, by `names`, to those that the client sent."""
-    message = re.sub(r"`(\w+)`", lambda field: f"`{names.get(field[1], field[1])}`", error.message)
-    return InvalidRequestError(message, error.field and names.get(error.field, error.field))
 
 
 def slices(items: S) -> Iterator[S]:
@@ -135,11 +128,11 @@ def per_prompt(field: str, value: list[T] | T, count: int) -> list[T]:
 
 def one_each(field: str, values: list[T], count: int) -> list[T]:
     if len(values) != count:
-        raise InvalidRequestError(f"`{field}` has {len(values)} items for {count} prompts.", field)
+        raise InvalidRequestError((Field(field), f" has {len(values)} items for {count} prompts."))
     return values
 
 
 def check_token_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
     for piece in slices(ids):
         if (wrong := min(piece)) < 0 or (wrong := max(piece)) >= vocab_size:
-            raise InvalidRequestError(f"`{field}` holds token id {wrong}, outside 0 to {vocab_size - 1}.", field)
+            raise InvalidRequestError((Field(field), f" holds token id {wrong}, outside 0 to {vocab_size - 1}."))

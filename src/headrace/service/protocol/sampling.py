@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, json
 from headrace.config.model_args import ModelArgs
 from headrace.config.sglang_variables import max_new_tokens_limit
 from headrace.core.constraint import Grammar, GrammarKind
-from headrace.core.errors import InvalidRequestError, LaunchError
+from headrace.core.errors import Field, InvalidRequestError, LaunchError
 from headrace.core.info import ModelInfo
 from headrace.core.sampling import NgramBan, Sampler, StopRule
 from headrace.service.protocol import diffusion_rules, limits
@@ -141,10 +141,10 @@ class SamplingRules:
         try:
             biases = {int(token): bias for token, bias in given.items()}
         except ValueError:
-            raise InvalidRequestError("The keys of `logit_bias` must be token ids.", "logit_bias") from None
+            raise InvalidRequestError(("The keys of ", Field("logit_bias"), " must be token ids.")) from None
         check_token_ids("logit_bias", list(biases), self._vocab_size)
         if any(map(math.isnan, biases.values())):
-            raise InvalidRequestError("The values of `logit_bias` must not be NaN.", "logit_bias")
+            raise InvalidRequestError(("The values of ", Field("logit_bias"), " must not be NaN."))
         return tuple((token, max(-_LARGEST_BIAS, min(bias, _LARGEST_BIAS))) for token, bias in biases.items())
 
     def _stop_rule(self, params: SamplingParams) -> StopRule:
@@ -153,9 +153,8 @@ class SamplingRules:
         token_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._eos_token_ids)
         banned = token_ids | {self._blocks.mask_token} if self._blocks else token_ids
         if params.min_new_tokens and len(banned) >= self._vocab_size:
-            raise InvalidRequestError(
-                "`min_new_tokens` cannot be met, because `stop_token_ids` leaves no token to sample.", "min_new_tokens"
-            )
+            cause = Field("stop_token_ids"), " leaves no token to sample."
+            raise InvalidRequestError((Field("min_new_tokens"), " cannot be met, because ", *cause))
         limit = self._max_new_tokens
         return StopRule(
             max_new_tokens=limit if params.max_new_tokens is None else min(params.max_new_tokens, limit),
@@ -180,7 +179,7 @@ def _grammar(params: SamplingParams) -> Grammar | None:
     if not kinds:
         return None
     if len(kinds) > 1:
-        raise InvalidRequestError(f"Give only one of `{kinds[0]}` and `{kinds[1]}`.", kinds[1])
+        raise InvalidRequestError(("Give only one of ", Field(kinds[0]), " and ", Field(kinds[1]), "."), kinds[1])
     source = getattr(params, kinds[0])
     grammar = Grammar(kinds[0], source if isinstance(source, str) else json.encode(source).decode())
     check_grammar(grammar)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.weight_messages import AnnouncedTensor, MemoryTag
 from headrace.service.protocol.limits import MAX_LABEL_CHARS, MAX_PATH_CHARS
 
@@ -55,7 +55,9 @@ class GroupUpdate(TensorUpdate, frozen=True, kw_only=True):
 
     def tensors(self) -> list[AnnouncedTensor]:
         if not len(self.names) == len(self.dtypes) == len(self.shapes):
-            raise InvalidRequestError("`names`, `dtypes` and `shapes` must be of one length.", "names")
+            raise InvalidRequestError(
+                (Field("names"), ", ", Field("dtypes"), " and ", Field("shapes"), " must be of one length.")
+            )
         return list(map(AnnouncedTensor, self.names, self.dtypes, self.shapes))
 
 

@@ -3,7 +3,7 @@
 from itertools import accumulate
 from typing import Final
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.text.chat.message import IMAGE_MARK, Message
 
 __all__ = ["BARE_TEMPLATE", "IMAGE_MARK", "as_parts", "find_images", "take_images"]
@@ -65,5 +65,5 @@ def find_images(prompt: str, marker: str, count: int) -> tuple[str, list[int]]:
     pieces = prompt.split(IMAGE_MARK)
     markers = [piece.count(marker) for piece in pieces[:-1]]
     if len(markers) != count or not all(markers):
-        raise InvalidRequestError("The chat template does not show every image of `messages`.", "messages")
+        raise InvalidRequestError(("The chat template does not show every image of ", Field("messages"), "."))
     return "".join(pieces), [total - 1 for total in accumulate(markers)]

@@ -13,7 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.utils.cancellation import check_cancelled
 
 MAX_RENDER_SECONDS: Final = 5  # CPU time per render. Some templates are quadratic in the number of messages.
@@ -33,8 +33,8 @@ class _RenderBudget:
         self._next_check = now + _CHECK_EVERY_SECONDS
         check_cancelled()
         if time.thread_time() > self._deadline:
-            problem = f"The chat template needs more than the limit of {MAX_RENDER_SECONDS} s for these `messages`."
-            raise TemplateTooSlowError(problem, "messages")
+            problem = f"The chat template needs more than the limit of {MAX_RENDER_SECONDS} s for these "
+            raise TemplateTooSlowError((problem, Field("messages"), "."))
 
 
 _budget: Final[ContextVar[_RenderBudget | None]] = ContextVar("budget", default=None)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace.core.constraint import Constraint, Grammar, Thinking
-from headrace.core.errors import InvalidRequestError, RequestError
+from headrace.core.errors import InvalidRequestError, MessageParts, RequestError
 from headrace.text.grammar.jobs import CompileJob, CompileQueue, Waiter
 from headrace.text.grammar.limits import GrammarError, check_grammar, invalid_grammar
 from headrace.text.grammar.reasoning import ReasoningConstraint, ReasoningMasks
@@ -44,7 +44,7 @@ class _Compiled(Struct, frozen=True):
         return matcher
 
 
-_Outcome: TypeAlias = _Compiled | str  # a string is the error message of an invalid grammar
+_Outcome: TypeAlias = _Compiled | MessageParts  # the latter is the error message of an invalid grammar
 
 
 class GrammarCompiler:
@@ -158,9 +158,9 @@ class GrammarCompiler:
                 self._track_memory(compiled)
             return _Compiled(compiled, masks)
         except InvalidRequestError as error:
-            return error.message
+            return error.parts
         except GrammarError as error:
-            return invalid_grammar(grammar.kind, error).message
+            return invalid_grammar(grammar.kind, error).parts
 
     def _track_memory(self, compiled: "CompiledGrammar") -> None:
         """Counts a grammar against the memory limit until it is freed. Each queued request can hold a large one."""
@@ -192,7 +192,7 @@ def _cache_key(grammar: Grammar) -> Grammar:
 def _resolve(waiter: Waiter, grammar: Grammar, outcome: "_Outcome | Exception") -> None:
     if not waiter.set_running_or_notify_cancel():
         return
-    if isinstance(outcome, str):
+    if isinstance(outcome, tuple):
         waiter.set_exception(InvalidRequestError(outcome, grammar.kind))
     elif isinstance(outcome, Exception):
         waiter.set_exception(outcome)
@@ -201,6 +201,6 @@ def _resolve(waiter: Waiter, grammar: Grammar, outcome: "_Outcome | Exception") 
 
 
 def _size(grammar: Grammar, outcome: _Outcome) -> int:
-    if isinstance(outcome, str):
-        return len(grammar.text) + len(outcome)
+    if isinstance(outcome, tuple):
+        return len(grammar.text) + sum(map(len, outcome))
     return len(grammar.text) + (outcome.grammar.size if outcome.grammar else 0)

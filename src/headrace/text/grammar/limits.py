@@ -5,7 +5,7 @@ from typing import Any, Final
 import msgspec
 
 from headrace.core.constraint import Grammar
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 
 _IN_JSON: Final = ("json_schema", "structural_tag", "tools")
 
@@ -21,7 +21,7 @@ class GrammarError(Exception):
 
 
 def invalid_grammar(field: str, cause: object) -> InvalidRequestError:
-    return InvalidRequestError(f"`{field}` cannot be used: {cause}.", field)
+    return InvalidRequestError((Field(field), f" cannot be used: {cause}."))
 
 
 def check_grammar(grammar: Grammar) -> None:

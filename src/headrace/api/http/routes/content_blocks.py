@@ -12,7 +12,6 @@ from headrace.service.outputs.answer_reader import Piece, ToolCall, joined
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Delta, Sample
 from headrace.service.protocol.call import Call
-from headrace.service.protocol.parsing import with_client_field_names
 from headrace.service.service import Service
 
 Event = Mapping[str, object]
@@ -49,7 +48,7 @@ async def respond_in_blocks(
         try:
             return await service.submit(call)
         except InvalidRequestError as error:
-            raise with_client_field_names(error, field_names) from None
+            raise error.with_field_names(field_names) from None
 
     async def open_stream() -> EventSource:
         generation = await submit()

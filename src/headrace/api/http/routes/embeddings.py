@@ -25,7 +25,7 @@ from headrace.service.pooling import embeddings, scores
 from headrace.service.pooling.batching import BatchFields
 from headrace.service.pooling.embeddings import EmbeddingOptions, EncodeRequest, Floats
 from headrace.service.protocol.limits import MAX_SAMPLES, check_limit
-from headrace.service.protocol.parsing import texts_or_token_lists, with_client_field_names
+from headrace.service.protocol.parsing import texts_or_token_lists
 from headrace.service.service import Service
 
 routes: Final = Routes(openai_errors.error_body)
@@ -76,8 +76,8 @@ async def openai_embeddings(raw_request: HttpRequest) -> ASGIApp:
         embedded = await embeddings.embed_sources(service, sources, batch, request, request.dimensions)
     except InvalidRequestError as error:
         if "holds token id" in error.message:
-            error = InvalidRequestError(f"{error.message} {_WRONG_TOKENIZER_HINT}", error.field)
-        raise with_client_field_names(error, _FIELD_NAMES) from None
+            error = InvalidRequestError((*error.parts, f" {_WRONG_TOKENIZER_HINT}"), error.field)
+        raise error.with_field_names(_FIELD_NAMES) from None
     serialize = _base64 if request.encoding_format == "base64" else _floats
 
     def format_items() -> list[dict[str, Any]]:
@@ -104,7 +104,7 @@ async def rerank(raw_request: HttpRequest) -> ASGIApp:
     try:
         scored = await embeddings.score_pairs(raw_request.service, pairs, request)
     except InvalidRequestError as error:
-        raise with_client_field_names(error, {"text": "documents"}) from None
+        raise error.with_field_names({"text": "documents"}) from None
 
     def entry(index: int) -> dict[str, Any]:
         document = request.documents[index] if request.return_documents else None

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final
 from msgspec import Meta, Struct
 
 from headrace.api.http.routes.openai.response_format import grammar_field
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 from headrace.service.protocol.call import Placement
 from headrace.service.protocol.limits import check_limit
 
@@ -68,9 +68,8 @@ class GrammarFields(Placement, kw_only=True):
             RequestedGrammar(field, kind, source) for field, kind, source in candidates if source or source == {}
         ]
         if len(requested) > 1:
-            raise InvalidRequestError(
-                f"Give only one of `{requested[0].field}` and `{requested[1].field}`.", requested[1].field
-            )
+            first, second = (Field(each.field) for each in requested[:2])
+            raise InvalidRequestError(("Give only one of ", first, " and ", second, "."), second.name)
         return requested[0] if requested else None
 
 

@@ -19,7 +19,6 @@ from headrace.service.outputs.generate_reply import encoded_replies, matched_sto
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Delta, Sample
 from headrace.service.protocol.call import Call
-from headrace.service.protocol.parsing import with_client_field_names
 from headrace.service.service import Service
 
 Fields = dict[str, Any]  # an envelope or a sample, which takes one of the forms in `reply_types`
@@ -45,7 +44,7 @@ async def respond(
         try:
             generation = await service.submit(call)
         except InvalidRequestError as error:
-            raise with_client_field_names(error, {**request.field_names(), **field_names}) from None
+            raise error.with_field_names({**request.field_names(), **field_names}) from None
         return _ReplyBuilder(request, generation, writer, request.model or service.reports.model_name)
 
     async def open_stream() -> EventSource:

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.json import encode
 
-from headrace.core.errors import InvalidRequestError
+from headrace.core.errors import Field, InvalidRequestError
 
 
 def grammar_field(response_format: dict[str, Any] | None) -> dict[str, str]:
@@ -31,4 +31,4 @@ def grammar_field(response_format: dict[str, Any] | None) -> dict[str, str]:
 
 
 def _invalid(problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"`response_format` {problem}.", "response_format")
+    return InvalidRequestError((Field("response_format"), f" {problem}."))

@@ -36,7 +36,6 @@ from headrace.service.outputs.answer_reader import Piece, Reasoning, Text, ToolC
 from headrace.service.outputs.generate_reply import weight_versions
 from headrace.service.outputs.response_store import ResponseStore, StoredResponse
 from headrace.service.outputs.sample import Sample
-from headrace.service.protocol.parsing import with_client_field_names
 
 routes: Final = Routes(error_body)
 
@@ -62,7 +61,7 @@ async def create_response(raw_request: HttpRequest) -> ASGIApp:
         messages = await raw_request.offload(lambda: request.messages(history))
         call = await raw_request.offload(lambda: request.call(rid, messages))
     except InvalidRequestError as error:
-        raise with_client_field_names(error, names) from None
+        raise error.with_field_names(names) from None
     tool_names = await raw_request.offload(lambda: namespaced_names(request.tools))
     writer = _ResponseWriter(head | request.echo(), messages, tool_names, service.responses)
     try:
