@@ -20,7 +20,7 @@ from headrace.service.admin.profiles import ProfileOptions
 from headrace.service.admin.weights import TensorPayload
 from headrace.service.dispatch.sessions import SessionOptions
 from headrace.service.outputs.deferred_replies import DeferredWork
-from headrace.service.outputs.generate_reply import GenerateReplies, Reply
+from headrace.service.outputs.generate_reply import GenerateReplies
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.sample import Delta
 from headrace.service.pooling import embeddings, scores
@@ -28,10 +28,11 @@ from headrace.service.protocol import weight_requests as requests
 from headrace.service.protocol.adapter import AdapterName, AdapterResult, AdapterSource
 from headrace.service.protocol.call import Call, PauseOptions
 from headrace.service.protocol.generate_request import GenerateRequest
+from headrace.service.protocol.generate_response import GenerateResponse
 from headrace.service.protocol.parsing import parse
 from headrace.service.service import Service
 
-ReplyHook = Callable[[Reply], DeferredWork]
+ReplyHook = Callable[[GenerateResponse], DeferredWork]
 PathLike = str | os.PathLike[str]
 UpdateResult = tuple[bool, str]  # success, and a message
 
@@ -108,7 +109,7 @@ class Engine:
         request = arguments("async_encode", embeddings.EncodeRequest, text=prompt, **options)
         return await self._thread.async_call(partial(embeddings.encode, self._service, request))
 
-    def rerank(self, prompt: Sequence[Sequence[str]], **options: Any) -> list[Reply]:
+    def rerank(self, prompt: Sequence[Sequence[str]], **options: Any) -> list[dict[str, Any]]:
         """Score each `[query, document]` pair. The replies keep their order, and `embedding` holds the score."""
         request = arguments("rerank", _RerankArguments, prompt=prompt, **options)
         scored = self._thread.call(partial(embeddings.score_pairs, self._service, request.prompt, request))
@@ -320,7 +321,7 @@ class Engine:
 
     async def _generate(
         self, request: GenerateRequest, call: Call, hook: ReplyHook | None
-    ) -> Reply | list[Reply] | Stream:
+    ) -> GenerateResponse | list[GenerateResponse] | Stream:
         defer = None if hook is None else partial(_call_hook, hook, request, call)
         generation = await self._service.submit(call, defer)
         replies = GenerateReplies(request, call, generation, self._args.incremental_streaming_output, as_objects=True)

@@ -5,7 +5,8 @@ from collections import deque
 from typing import Self
 
 from headrace.api.python.loop_thread import LoopThread
-from headrace.service.outputs.generate_reply import GenerateReplies, Reply
+from headrace.service.outputs.generate_reply import GenerateReplies
+from headrace.service.protocol.generate_response import GenerateResponse
 
 
 class Stream:
@@ -14,7 +15,7 @@ class Stream:
     def __init__(self, replies: GenerateReplies, thread: LoopThread) -> None:
         self._replies = replies
         self._thread = thread
-        self._frames: deque[Reply] = deque()
+        self._frames: deque[GenerateResponse] = deque()
         self._abort = weakref.finalize(self, thread.post, replies.generation.close)
 
     def __iter__(self) -> Self:
@@ -23,7 +24,7 @@ class Stream:
     def __aiter__(self) -> Self:
         return self
 
-    def __next__(self) -> Reply:
+    def __next__(self) -> GenerateResponse:
         if not self._frames and self._abort.alive:
             try:
                 self._frames += self._thread.call(self._replies.frames)
@@ -33,7 +34,7 @@ class Stream:
             raise StopIteration
         return self._frames.popleft()
 
-    async def __anext__(self) -> Reply:
+    async def __anext__(self) -> GenerateResponse:
         if not self._frames and self._abort.alive:
             try:
                 self._frames += await self._thread.async_call(self._replies.frames)

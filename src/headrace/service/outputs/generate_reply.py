@@ -3,22 +3,41 @@
 import operator
 from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Any
+from typing import Any, Final, Literal
 
 import msgspec
 
 from headrace.core.errors import RequestError
-from headrace.core.messages import Aborted, FinishReason, ReachedLength, Stopped
+from headrace.core.messages import FinishReason, ReachedLength, Stopped
 from headrace.core.sampling import LogprobOptions, TokenLogprob
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.json_runs import encoded_runs, extend_runs
 from headrace.service.outputs.sample import Delta, Sample, format_size
-from headrace.service.outputs.speculation_reports import request_spec_stats
+from headrace.service.outputs.speculation_reports import add_spec_stats
 from headrace.service.protocol.call import Call
 from headrace.service.protocol.generate_request import GenerateRequest
+from headrace.service.protocol.generate_response import (
+    AbortFinish,
+    GenerateResponse,
+    LengthFinish,
+    MetaInfo,
+    RejectionFrame,
+    StopFinish,
+    WeightVersions,
+)
 
-Reply = dict[str, Any]
-Columns = dict[str, list[Any]]
+ColumnName = Literal[
+    "input_token_logprobs",
+    "input_top_logprobs",
+    "input_token_ids_logprobs",
+    "output_token_logprobs",
+    "output_top_logprobs",
+    "output_token_ids_logprobs",
+]
+Columns = dict[ColumnName, list[Any]]  # the logprob lists of `meta_info`, as rows or as encoded runs of rows
+
+_INPUT_COLUMNS: Final = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
+_OUTPUT_COLUMNS: Final = ("output_token_logprobs", "output_top_logprobs", "output_token_ids_logprobs")
 
 
 class GenerateReplies:
@@ -38,25 +57,28 @@ class GenerateReplies:
         self._token_text = generation.tokenizer.token_text if request.return_text_in_logprobs else _no_text
         self._accumulated: dict[int, tuple[str, list[int], Columns]] = {}
 
-    async def whole(self) -> Reply | list[Reply]:
+    async def whole(self) -> GenerateResponse | list[GenerateResponse]:
         with self.generation:
             return await self.generation.format_result(self._whole)
 
-    def _whole(self, deltas: Iterable[Delta]) -> Reply | list[Reply]:
+    def _whole(self, deltas: Iterable[Delta]) -> GenerateResponse | list[GenerateResponse]:
         if not self._many:
             return self.reply(next(iter(deltas)))
         return list(map(self.reply, deltas)) if self._as_objects else encoded_replies(deltas, self.reply)
 
-    async def frames(self) -> list[Reply]:
+    async def frames(self) -> list[GenerateResponse]:
         """Returns the next frames of a stream, or an empty list once it has ended."""
         return await self.generation.format_deltas(
             await self.generation.read(), lambda deltas: list(map(self._frame, deltas))
         )
 
-    def _frame(self, delta: Delta) -> Reply:
-        return self.reply(delta) | {"index": delta.sample.index} if self._many else self.reply(delta)
+    def _frame(self, delta: Delta) -> GenerateResponse:
+        frame = self.reply(delta)
+        if self._many:
+            frame["index"] = delta.sample.index
+        return frame
 
-    def reply(self, delta: Delta) -> Reply:
+    def reply(self, delta: Delta) -> GenerateResponse:
         sample = delta.sample
         text, ids, columns = delta.text, delta.tokens, logprob_columns(delta, self._token_text, self._as_objects)
         if before := self._accumulated.pop(sample.index, None):
@@ -69,7 +91,11 @@ class GenerateReplies:
                 ids.copy(),
                 {name: column.copy() for name, column in columns.items()},
             )
-        reply = {"text": text, "output_ids": ids, "meta_info": meta_info(self.generation, sample, columns)}
+        reply: GenerateResponse = {
+            "text": text,
+            "output_ids": ids,
+            "meta_info": meta_info(self.generation, sample, columns),
+        }
         if not self.generation.has_text:
             del reply["text"]
         if self._with_prompt_ids:
@@ -77,7 +103,7 @@ class GenerateReplies:
         return reply
 
 
-def encoded_replies(deltas: Iterable[Delta], format_reply: Callable[[Delta], Reply]) -> list[Any]:
+def encoded_replies(deltas: Iterable[Delta], format_reply: Callable[[Delta], object]) -> list[Any]:
     """Encodes each small reply at once, so that a call with thousands never holds them all as objects."""
     replies: list[Any] = []
     for delta in deltas:
@@ -85,14 +111,13 @@ def encoded_replies(deltas: Iterable[Delta], format_reply: Callable[[Delta], Rep
     return replies
 
 
-def failed_frame(error: RequestError) -> Reply:
+def failed_frame(error: RequestError) -> RejectionFrame:
     """Returns the last frame of a stream whose call was refused after the stream had begun."""
-    reason = _finish_reason(Aborted(error.message, error.status))
-    return {"text": "", "output_ids": [], "meta_info": {"finish_reason": reason}}
+    return {"text": "", "output_ids": [], "meta_info": {"finish_reason": _abort_finish(error.message, error.status)}}
 
 
-def meta_info(generation: Generation, sample: Sample, logprobs: Columns) -> Reply:
-    meta: Reply = {
+def meta_info(generation: Generation, sample: Sample, logprobs: Columns) -> MetaInfo:
+    meta: MetaInfo = {
         "id": sample.rid,
         "finish_reason": None,
         "prompt_tokens": sample.prompt_tokens,
@@ -101,25 +126,27 @@ def meta_info(generation: Generation, sample: Sample, logprobs: Columns) -> Repl
         "cached_tokens_details": {"device": 0, "host": 0} | sample.cached_by_tier if sample.cached_tokens else None,
         "reasoning_tokens": sample.reasoning_tokens,
         "num_retractions": sample.num_retractions,
-        **weight_versions(sample),
+        **weight_versions(sample),  # type: ignore[typeddict-item]  # mypy wants the optional keys too
         "dp_rank": sample.dp_rank,
     }
     if logprobs:
-        meta |= logprobs
+        for name, column in logprobs.items():
+            meta[name] = column
         meta["output_token_logprobs_length"] = sample.completion_tokens
     if sample.finish_info is not None:
+        timings = sample.finish_info.timings
         meta["finish_reason"] = _finish_reason(sample.finish_info.reason)
         meta["e2e_latency"] = sample.last_output_at - generation.arrived_at
-        meta["timings"] = msgspec.structs.asdict(sample.finish_info.timings)
-        meta |= request_spec_stats(sample.finish_info.drafts, sample.completion_tokens)
+        meta["timings"] = {"queue": timings.queue, "prefill": timings.prefill, "decode": timings.decode}
+        add_spec_stats(meta, sample.finish_info.drafts, sample.completion_tokens)
         if sample.page_groups is not None:
             meta["windows"] = msgspec.to_builtins(sample.page_groups)
     return meta
 
 
-def weight_versions(sample: Sample) -> Reply:
+def weight_versions(sample: Sample) -> WeightVersions:
     """Returns the weight version fields of `meta_info`. The spans are there only once the sample has finished."""
-    fields: Reply = {"weight_version": sample.weight_version}
+    fields: WeightVersions = {"weight_version": sample.weight_version}
     if finish_info := sample.finish_info:
         fields["weight_versions"] = msgspec.to_builtins(finish_info.weight_spans)
         if finish_info.prefill_spans is not None:
@@ -131,12 +158,16 @@ def matched_stop(reason: Stopped) -> int | str:
     return reason.matched if isinstance(reason.matched, int) else reason.matched.pattern
 
 
-def _finish_reason(reason: FinishReason) -> Reply:
+def _finish_reason(reason: FinishReason) -> StopFinish | LengthFinish | AbortFinish:
     if isinstance(reason, Stopped):
         return {"type": "stop", "matched": matched_stop(reason)}
     if isinstance(reason, ReachedLength):
         return {"type": "length", "length": reason.length, "ignored_stop": None}
-    return {"type": "abort", "message": reason.message, "status_code": reason.status, "err_type": None}
+    return _abort_finish(reason.message, reason.status)
+
+
+def _abort_finish(message: str, status: int | None) -> AbortFinish:
+    return {"type": "abort", "message": message, "status_code": status, "err_type": None}
 
 
 def _no_text(token: int) -> None:
@@ -152,30 +183,34 @@ def logprob_columns(
     if options is None:
         return {}
     start = options.prompt_start if delta.first else None
-    rows = _rows("input", [] if start is None else sample.prompt_logprobs, options, token_text)
+    rows = _rows(_INPUT_COLUMNS, [] if start is None else sample.prompt_logprobs, options, token_text)
     if start is not None:
         # The token at `logprob_start_len` has no logprob of its own.
         token = sample.prompt_ids[start]
         for name, column in rows.items():
             rows[name] = chain([(None, token, token_text(token)) if name == "input_token_logprobs" else None], column)
-    rows |= _rows("output", delta.logprobs, options, token_text)
+    rows |= _rows(_OUTPUT_COLUMNS, delta.logprobs, options, token_text)
     if as_objects:
         return {name: list(column) for name, column in rows.items()}
     return {name: encoded_runs(column, sample.logprobs_per_token) for name, column in rows.items()}
 
 
 def _rows(
-    side: str, logprobs: list[TokenLogprob], options: LogprobOptions, token_text: Callable[[int], str | None]
-) -> dict[str, Iterable[Any]]:
+    names: tuple[ColumnName, ...],
+    logprobs: list[TokenLogprob],
+    options: LogprobOptions,
+    token_text: Callable[[int], str | None],
+) -> dict[ColumnName, Iterable[Any]]:
     def triples(pairs: Iterable[tuple[int, float]]) -> list[tuple[float, int, str | None]]:
         return [(logprob, token, token_text(token)) for token, logprob in pairs]
 
-    rows: dict[str, Iterable[Any]] = {
-        f"{side}_token_logprobs": ((entry.logprob, entry.token, token_text(entry.token)) for entry in logprobs)
+    sampled_name, top_name, named_name = names
+    rows: dict[ColumnName, Iterable[Any]] = {
+        sampled_name: ((entry.logprob, entry.token, token_text(entry.token)) for entry in logprobs)
     }
     if options.top:
-        rows[f"{side}_top_logprobs"] = (triples(entry.top) for entry in logprobs)
+        rows[top_name] = (triples(entry.top) for entry in logprobs)
     if options.token_ids:
         named = (zip(options.token_ids, entry.asked, strict=True) for entry in logprobs)
-        rows[f"{side}_token_ids_logprobs"] = map(triples, named)
+        rows[named_name] = map(triples, named)
     return rows

@@ -2,19 +2,18 @@
 
 from headrace.core.messages import DraftCounts
 from headrace.core.snapshot import Totals
+from headrace.service.protocol.generate_response import MetaInfo
 
 
-def request_spec_stats(drafts: DraftCounts | None, completion_tokens: int) -> dict[str, float]:
-    """Returns the fields for `meta_info`. As in SGLang, the accept length includes the first token."""
+def add_spec_stats(meta: MetaInfo, drafts: DraftCounts | None, completion_tokens: int) -> None:
+    """Adds a speculated request's fields to `meta`. As in SGLang, the accept length includes the first token."""
     if drafts is None or not drafts.steps:
-        return {}
-    return {
-        "spec_accept_length": completion_tokens / drafts.steps,
-        "spec_accept_rate": drafts.accepted / max(drafts.proposed, 1),
-        "spec_verify_ct": drafts.steps,
-        "spec_num_correct_drafts": drafts.accepted,
-        "spec_num_proposed_drafts": drafts.proposed,
-    }
+        return
+    meta["spec_accept_length"] = completion_tokens / drafts.steps
+    meta["spec_accept_rate"] = drafts.accepted / max(drafts.proposed, 1)
+    meta["spec_verify_ct"] = drafts.steps
+    meta["spec_num_correct_drafts"] = drafts.accepted
+    meta["spec_num_proposed_drafts"] = drafts.proposed
 
 
 def accept_length(totals: Totals) -> float:

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from headrace.core.errors import Field, InvalidRequestError
 from headrace.core.info import EmbeddingInfo
-from headrace.service.outputs.generate_reply import Reply, meta_info, weight_versions
+from headrace.service.outputs.generate_reply import meta_info, weight_versions
 from headrace.service.outputs.generation import Generation
 from headrace.service.pooling.batching import BatchFields, run_in_parts
 from headrace.service.protocol import limits
 from headrace.service.protocol.call import AdapterSelector, Prompt
+from headrace.service.protocol.generate_response import MetaInfo, WeightVersions
 from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.parsing import text_or_input_ids
 from headrace.service.resources.workers import InputSize
@@ -61,9 +62,9 @@ class EncodeRequest(EmbeddingOptions, kw_only=True):
 
 class EmbeddingResult(Struct):
     vectors: list[Floats] = []
-    meta_infos: list[Reply] = []  # for each vector
+    meta_infos: list[MetaInfo] = []  # for each vector
     prompt_tokens: int = 0
-    metadata: Reply = {}  # the weight versions of the first vector
+    metadata: WeightVersions | None = None  # of the first vector
 
     @property
     def size(self) -> InputSize:
@@ -117,12 +118,12 @@ async def embed_sources(
 
 async def encode(
     service: Service, request: EncodeRequest, format_vector: Callable[[Floats], object] = np.ndarray.tolist
-) -> Reply | list[Reply]:
+) -> dict[str, Any] | list[dict[str, Any]]:
     text, ids = request.text, request.input_ids
     sources, batch = await service.workers.run(lambda: text_or_input_ids(text, ids), InputSize(values=len(ids or ())))
     embedded = await embed_sources(service, sources, batch, request, request.dimensions)
 
-    def format_results() -> list[Reply]:
+    def format_results() -> list[dict[str, Any]]:
         results = zip(embedded.vectors, embedded.meta_infos, strict=True)
         return [{"embedding": format_vector(vector), "meta_info": meta} for vector, meta in results]
 
@@ -132,7 +133,7 @@ async def encode(
 
 async def score_pairs(
     service: Service, pairs: Sequence[tuple[str, str]], options: EmbeddingOptions
-) -> list[tuple[float, dict[str, Any]]]:
+) -> list[tuple[float, MetaInfo]]:
     """Returns the relevance score and the `meta_info` of each (query, document) pair."""
     model = cross_encoder(service)
     check_limit("text", len(pairs), limits.MAX_SAMPLES, "pairs")
@@ -145,7 +146,7 @@ async def score_pairs(
     )
     sigmoid = options.activates(model.sigmoid)
 
-    def format_results() -> list[tuple[float, dict[str, Any]]]:
+    def format_results() -> list[tuple[float, MetaInfo]]:
         results = zip(embedded.vectors, embedded.meta_infos, strict=True)
         return [(relevance(logit, sigmoid), meta) for logit, meta in results]
 

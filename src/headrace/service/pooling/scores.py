@@ -7,11 +7,12 @@ from typing import Annotated, Any, Final
 from msgspec import Meta, Struct
 
 from headrace.core.errors import Field, InvalidRequestError
-from headrace.service.outputs.generate_reply import Reply, weight_versions
+from headrace.service.outputs.generate_reply import weight_versions
 from headrace.service.outputs.sample import Delta
 from headrace.service.pooling.batching import BatchFields, run_in_parts
 from headrace.service.protocol import diffusion_rules, limits
 from headrace.service.protocol.call import LogprobRequest, Prompt, PromptSource
+from headrace.service.protocol.generate_response import WeightVersions
 from headrace.service.protocol.limits import check_limit
 from headrace.service.protocol.parsing import texts_or_token_lists
 from headrace.service.protocol.sampling import GRAMMAR_FIELDS
@@ -44,7 +45,7 @@ class ScoreRequest(BatchFields, kw_only=True):
 class ScoreResult(Struct, frozen=True):
     scores: list[list[float]]  # a row for each item, and a column for each label
     prompt_tokens: int
-    metadata: Reply  # the weight versions of the first row
+    metadata: WeightVersions | None  # of the first row
 
 
 async def score(service: Service, request: ScoreRequest, keep: Callable[[list[float]], Any] = list) -> ScoreResult:
@@ -63,7 +64,7 @@ async def score(service: Service, request: ScoreRequest, keep: Callable[[list[fl
         return [keep(_row(request, delta.logprobs[0].asked)) for delta in deltas]
 
     rows: list[list[float]] = []
-    metadata: Reply = {}
+    metadata: WeightVersions | None = None
     prompt_tokens, sizes = 0, [len(request.query) + len(item) + len(request.label_token_ids) for item in items]
     try:
         async for generation in run_in_parts(service, request, sizes, prompt_at, batch=True, embed=False):

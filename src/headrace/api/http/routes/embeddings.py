@@ -24,6 +24,7 @@ from headrace.core.errors import InvalidRequestError
 from headrace.service.pooling import embeddings, scores
 from headrace.service.pooling.batching import BatchFields
 from headrace.service.pooling.embeddings import EmbeddingOptions, EncodeRequest, Floats
+from headrace.service.protocol.generate_response import WeightVersions
 from headrace.service.protocol.limits import MAX_SAMPLES, check_limit
 from headrace.service.protocol.parsing import texts_or_token_lists
 from headrace.service.service import Service
@@ -160,7 +161,7 @@ def _base64(vector: Floats) -> object:
 
 
 def _common_fields(
-    raw_request: HttpRequest, request: BatchFields, tokens: int, metadata: dict[str, Any]
+    raw_request: HttpRequest, request: BatchFields, tokens: int, metadata: WeightVersions | None
 ) -> dict[str, Any]:
     model = request.model or raw_request.service.reports.model_name
     return {"model": model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}, "metadata": metadata}

@@ -1,7 +1,7 @@
 """`/v1/messages` and `/v1/messages/count_tokens`."""
 
 from collections.abc import Iterator
-from typing import Final, cast
+from typing import Final
 from uuid import uuid4
 
 from msgspec import Raw, Struct
@@ -35,7 +35,6 @@ from headrace.service.outputs.answer_reader import Piece, Reasoning, Text, ToolC
 from headrace.service.outputs.generate_reply import weight_versions
 from headrace.service.outputs.sample import Sample
 from headrace.service.protocol.call import AdapterSelector
-from headrace.service.protocol.generate_response import WeightVersions
 
 routes: Final = Routes(error_body)
 
@@ -128,7 +127,7 @@ class _MessageWriter:
     def finish(self, sample: Sample) -> Iterator[MessageEvent]:
         stop, usage = self._stop(sample), _usage(sample, sample.completion_tokens)
         usage["output_tokens_details"] = {"thinking_tokens": sample.reasoning_tokens}
-        metadata = cast(WeightVersions, weight_versions(sample))
+        metadata = weight_versions(sample)
         self._finished = self._message(self._content, stop, usage)
         self._finished["metadata"] = metadata
         yield {"type": "message_delta", "delta": stop, "usage": usage, "metadata": metadata}

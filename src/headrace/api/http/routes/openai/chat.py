@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Final, cast
+from typing import Final
 from uuid import uuid4
 
 from starlette.types import ASGIApp
@@ -34,7 +34,6 @@ from headrace.service.outputs.generate_reply import logprob_columns, meta_info
 from headrace.service.outputs.generation import Generation
 from headrace.service.outputs.json_runs import encoded_runs
 from headrace.service.outputs.sample import Delta
-from headrace.service.protocol.generate_response import MetaInfo
 
 routes: Final = Routes(error_body)
 
@@ -75,7 +74,7 @@ class _ChatWriter:
         }
         fields: ChatContent = {"message": message, "logprobs": self._logprobs(generation, delta)}
         if self._request.return_meta_info:
-            fields["meta_info"] = cast(MetaInfo, meta_info(generation, delta.sample, logprob_columns(delta)))
+            fields["meta_info"] = meta_info(generation, delta.sample, logprob_columns(delta))
         return fields
 
     def chunk(self, generation: Generation, delta: Delta) -> tuple[ChatChunkContent, bool]:

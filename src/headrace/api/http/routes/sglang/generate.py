@@ -9,7 +9,7 @@ from headrace.api.http.operation import JSON, POST_OR_PUT, Contract, Routes
 from headrace.api.http.reply.json_responses import json_response
 from headrace.api.http.reply.sse import EventSource, event_stream
 from headrace.api.http.routes.sglang.errors import error_body
-from headrace.service.outputs.generate_reply import GenerateReplies, Reply, failed_frame
+from headrace.service.outputs.generate_reply import GenerateReplies, failed_frame
 from headrace.service.protocol.generate_request import GenerateRequest
 from headrace.service.protocol.generate_response import GenerateResponse, RejectionFrame
 
@@ -37,7 +37,7 @@ async def generate(raw_request: HttpRequest) -> ASGIApp:
     async def open_stream() -> EventSource:
         replies = await submit()
 
-        async def read() -> list[Reply] | None:
+        async def read() -> list[GenerateResponse] | None:
             return await replies.frames() or None
 
         return EventSource(replies.generation, read)
