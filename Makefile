@@ -86,8 +86,7 @@ format: $(VENV)/.dev-installed
 	$(BIN)/ruff format .
 
 docs: install
-	$(BIN)/python -c 'from headrace.cli.help import flags_page; print(flags_page())' > $(VENV)/flags.md
-	mv $(VENV)/flags.md docs/flags.md
+	@$(BIN)/python -m tools.docs
 
 # make bench ARGS='--bits 16 --workloads solo batch --rounds 1'
 bench: install $(VENV)/.dev-installed

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.config.compatibility import EXCLUSIONS, Feature, Trait, check_compatibility, exclusions_as_markdown
+from headrace.config.compatibility import EXCLUSIONS, Feature, Trait, check_compatibility
 from headrace.config.flags import build_args
 from headrace.core.errors import LaunchError
 
@@ -42,9 +42,3 @@ def test_each_side_passes_alone_and_the_pair_is_refused_by_name(row):
 
 def test_features_that_no_row_pairs_go_together():
     check(Feature.DRAFT_MODEL, Feature.HICACHE, Feature.DISAGGREGATION, Feature.TENSOR_PARALLEL, Feature.CUDA)
-
-
-def test_the_markdown_has_a_line_for_each_row_with_flags_as_code():
-    lines = exclusions_as_markdown().splitlines()
-    assert len(lines) == len(EXCLUSIONS) + 2 and all(line.count("|") == 4 for line in lines)
-    assert "| `--kv-cache-dtype int8` | a model with latent attention | its KV is compressed already |" in lines

@@ -17,9 +17,7 @@ from safetensors.numpy import load_file
 
 import headrace
 from headrace.config.flags import parse_launch_args
-from headrace.core import list_kind
-from headrace.models.families import qwen
-from headrace.scheduler import scheduler
+from headrace.core.list_kind import Load
 from tests.manual.pages import ROOT
 from tests.support.rig import Rig, tokens
 from tests.support.vision import SMOLVLM
@@ -41,10 +39,6 @@ class Interpreter(ExitStack):
             return _check_without_ray(tree)
         used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
         own = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-        if "Architecture" in used:
-            self._names |= vars(qwen) | {"Literal": Literal}
-        if self._page == "CONTRIBUTING.md":
-            self._names |= vars(list_kind) | vars(scheduler)
         for name in used - own:
             if name not in self._names and (give := getattr(self, f"_give_{name.lower()}", None)):
                 self._names[name] = give()
@@ -57,7 +51,7 @@ class Interpreter(ExitStack):
         return None
 
     def _give_engine(self):
-        model = self._stand_in(SMOLVLM if self._page in ("docs/images.md", "docs/images.md") else "any")
+        model = self._stand_in(SMOLVLM if self._page == "docs/images.md" else "any")
         return self.enter_context(headrace.Engine(model_path=model, threads=1, max_total_tokens=4096))
 
     def _give_client(self):
@@ -88,6 +82,7 @@ class Interpreter(ExitStack):
     _give_params = staticmethod(lambda: {"max_new_tokens": 4})
     _give_schema = staticmethod(City.model_json_schema)
     _give_city = staticmethod(lambda: City)
+    _give_load = staticmethod(lambda: Load)
     _give_image = staticmethod(lambda: Image)
     _give_train = staticmethod(lambda: lambda: None)
     _give_save = staticmethod(lambda: msgspec.json.encode)

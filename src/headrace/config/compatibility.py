@@ -1,6 +1,5 @@
 """Which features exclude each other. A launch is checked against this table, and the manual prints it."""
 
-import re
 from collections.abc import Set
 from enum import Enum
 from typing import Final, NamedTuple
@@ -89,12 +88,6 @@ def check_compatibility(
         if first in present and second in present:
             subject = f"{model_name}: " if first in traits or second in traits else ""
             raise LaunchError(f"{subject}{first.value} cannot be combined with {second.value}: {reason}")
-
-
-def exclusions_as_markdown() -> str:
-    rows = [f"| {first.value} | {second.value} | {reason} |" for first, second, reason in EXCLUSIONS]
-    table = "\n".join(["| Feature | Cannot be combined with | Reason |", "|---|---|---|", *rows])
-    return re.sub(r"--[a-z][\w-]*( (STANDALONE|int8|cpu))?", r"`\g<0>`", table) + "\n"
 
 
 def _features(args: ModelArgs, on_cuda: bool) -> set[Feature]:
