@@ -24,7 +24,7 @@ def test_the_readme_leads_to_every_page():
     reached = [ROOT / "README.md"]
     for page in reached:
         targets = {resolved(page, link) for link in links(page) if not urlsplit(link).scheme}
-        reached += [target for target in targets if target.suffix == ".md" and target not in reached]
+        reached += [target for target in targets - set(reached) if target.suffix == ".md" and target.exists()]
     assert [page for page in PAGES if ROOT / page not in reached] == []
 
 
